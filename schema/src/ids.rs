@@ -1,0 +1,36 @@
+//! Identifiers. All are counters.
+
+use crate::pack::number;
+
+number! {
+    /// One job.
+    JobId
+}
+
+number! {
+    /// One stay of an agent in the cluster. An agent that rejoins gets a new one.
+    AgentId
+}
+
+number! {
+    /// One dispatcher's standing request for slots of one size.
+    ClaimId
+}
+
+number! {
+    /// Some slots on one agent. Counted under the master's epoch, so no two starts of a master share one.
+    LeaseId
+}
+
+impl LeaseId {
+    /// The first lease of an epoch.
+    pub fn first_of(epoch: u32) -> Self {
+        Self(u64::from(epoch) << 44)
+    }
+}
+
+/// Whether an agent may have this name. It goes into file names, variables, logs and tables.
+pub fn is_agent_name(name: &str) -> bool {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    (1..=crate::limits::NAME_BYTES).contains(&name.len()) && name.bytes().all(allowed)
+}

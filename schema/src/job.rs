@@ -1,0 +1,315 @@
+//! What a job is: a template, a policy and the indexes of its tasks.
+
+use std::io::Write;
+
+use crate::pack::{choice, table};
+use crate::{Resources, limits};
+
+choice! {
+    /// The value that goes in a [`Hole`].
+    Filler {
+        /// The task's index, in decimal.
+        Index,
+        /// The task's input.
+        Input,
+    }
+}
+
+table! {
+    /// A place in a [`Word`] where a value of the task goes.
+    Hole, HoleArgs {
+        /// A byte offset in the text.
+        at: u32,
+        filler: Filler,
+    }
+}
+
+table! {
+    /// Text with holes. Placeholders are found once, by the client, so no input is ever taken for one.
+    Word, WordArgs {
+        text: Vec<u8>,
+        holes: Vec<Hole>,
+    }
+}
+
+impl Word {
+    /// A word that is the same for every task.
+    pub fn literal(text: impl Into<Vec<u8>>) -> Self {
+        Self { text: text.into(), holes: Vec::new() }
+    }
+
+    /// Adds a hole at the end.
+    pub fn push_hole(&mut self, filler: Filler) {
+        self.holes.push(Hole { at: u32::try_from(self.text.len()).unwrap_or(u32::MAX), filler });
+    }
+
+    /// Appends what the word is for one task. Its template must have passed [`Template::check`].
+    pub fn expand(&self, index: u64, input: &[u8], out: &mut Vec<u8>) {
+        let mut done = 0;
+        for hole in &self.holes {
+            out.extend_from_slice(&self.text[done..hole.at as usize]);
+            done = hole.at as usize;
+            match hole.filler {
+                Filler::Index => write!(out, "{index}").expect("a Vec takes every write"),
+                Filler::Input => out.extend_from_slice(input),
+            }
+        }
+        out.extend_from_slice(&self.text[done..]);
+    }
+
+    fn is_well_formed(&self) -> bool {
+        !self.text.contains(&0)
+            && self.holes.is_sorted_by_key(|hole| hole.at)
+            && self.holes.last().is_none_or(|hole| hole.at as usize <= self.text.len())
+    }
+}
+
+table! {
+    /// What all tasks of a job share.
+    Template, TemplateArgs {
+        argv: Vec<Word>,
+        /// `NAME=VALUE` entries, each ended by a NUL.
+        inherited_env: Vec<u8>,
+        /// `NAME=VALUE` entries whose names are not in `inherited_env`.
+        env: Vec<Word>,
+        cwd: Word,
+        timeout_us: Option<u64>,
+        /// Whether output is sent as it is written, not when the task ends.
+        live: bool,
+    }
+}
+
+impl Template {
+    /// Checks the form and the size.
+    pub fn check(&self) -> Result<(), InvalidJob> {
+        if self.argv.first().is_none_or(|program| program.text.is_empty() && program.holes.is_empty()) {
+            return Err(InvalidJob::NoCommand);
+        }
+        let words = || self.argv.iter().chain(&self.env).chain([&self.cwd]);
+        if !words().all(Word::is_well_formed) || self.inherited_env.last().is_some_and(|&byte| byte != 0) {
+            return Err(InvalidJob::Malformed);
+        }
+        // As the kernel does, count a pointer and a NUL for each word. That also bounds the encoded size.
+        let size = |word: &Word| word.text.len() + 9 * (1 + word.holes.len());
+        match self.inherited_env.len() + words().map(size).sum::<usize>() {
+            bytes if bytes > limits::TEMPLATE_BYTES => Err(InvalidJob::TemplateTooLarge(bytes)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether all tasks run one program in one directory, so that if one can't start, none can.
+    pub fn starts_alike(&self) -> bool {
+        let varies = |word: &Word| !word.holes.is_empty();
+        let varying_path = self.env.iter().any(|entry| entry.text.starts_with(b"PATH=") && varies(entry));
+        !(self.argv.first().is_some_and(varies) || varies(&self.cwd) || varying_path)
+    }
+}
+
+table! {
+    /// How a job's tasks are scheduled.
+    Policy, PolicyArgs {
+        /// What each task needs.
+        needs: Resources,
+        /// Further attempts after a failed one.
+        retries: u32,
+        /// After this many final failures, no more tasks start.
+        max_failures: Option<u64>,
+        /// The most tasks at once.
+        max_running: Option<u32>,
+    }
+}
+
+impl Policy {
+    /// Checks that every number is in its range.
+    pub fn check(&self) -> Result<(), InvalidJob> {
+        if !self.needs.is_valid() {
+            Err(InvalidJob::Needs)
+        } else if self.retries > limits::RETRIES {
+            Err(InvalidJob::Retries)
+        } else if self.max_failures == Some(0) || self.max_running == Some(0) {
+            Err(InvalidJob::ZeroLimit)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+table! {
+    /// The indexes `first`, `first + step` and so on: `count` of them.
+    #[derive(Copy)]
+    Range, RangeArgs {
+        first: u64,
+        step: u64,
+        count: u64,
+    }
+}
+
+impl Range {
+    /// The indexes from 0 to below `count`.
+    pub fn upto(count: u64) -> Self {
+        Self { first: 0, step: 1, count }
+    }
+
+    fn last_index(self) -> Option<u64> {
+        self.step.checked_mul(self.count.saturating_sub(1))?.checked_add(self.first)
+    }
+
+    /// The lowest index in both. The ranges are not empty, and their indexes are within the limit.
+    fn first_shared(self, other: Self) -> Option<u64> {
+        let (low, high) = (self.first.max(other.first), self.last_index()?.min(other.last_index()?));
+        if low > high {
+            return None;
+        }
+        // Solves first + step * k = other.first modulo other.step, by Euclid's extended algorithm.
+        let (step, modulus) = (i128::from(self.step), i128::from(other.step));
+        let (mut gcd, mut rest, mut inverse, mut next) = (step, modulus, 1, 0);
+        while rest != 0 {
+            (gcd, rest, inverse, next) = (rest, gcd % rest, next, inverse - gcd / rest * next);
+        }
+        let gap = i128::from(other.first) - i128::from(self.first);
+        if gap % gcd != 0 {
+            return None;
+        }
+        let shared = i128::from(self.first) + step * (gap / gcd * inverse).rem_euclid(modulus / gcd);
+        let lowest = i128::from(low) + (shared - i128::from(low)).rem_euclid(step / gcd * modulus);
+        u64::try_from(lowest).ok().filter(|&index| index <= high)
+    }
+}
+
+impl Iterator for Range {
+    type Item = u64;
+
+    fn next(&mut self) -> Option<u64> {
+        self.nth(0)
+    }
+
+    fn nth(&mut self, skipped: usize) -> Option<u64> {
+        let left = self.count.checked_sub(skipped as u64 + 1);
+        self.count = left.unwrap_or(0);
+        let index = left.map(|_| self.first + self.step * skipped as u64)?;
+        self.first = index.saturating_add(self.step);
+        Some(index)
+    }
+}
+
+/// How many tasks the ranges hold, if they are within the limits and name no index twice.
+pub fn count_tasks(ranges: &[Range]) -> Result<u64, InvalidJob> {
+    /// Ranges that span one another are compared in pairs, so there may be only so many.
+    const MOST_INTERLEAVED: usize = 16;
+
+    let count = ranges.iter().fold(0u64, |sum, range| sum.saturating_add(range.count));
+    if count > limits::TASKS {
+        return Err(InvalidJob::TooManyTasks);
+    }
+    let in_bounds = |range: &Range| {
+        (1..=limits::INDEX).contains(&range.step)
+            && range.last_index().is_some_and(|last| last <= limits::INDEX)
+    };
+    if !ranges.iter().all(in_bounds) {
+        return Err(InvalidJob::Index);
+    }
+    if ranges.len() > limits::RANGES {
+        return Err(InvalidJob::TooManyRanges);
+    }
+    let mut sorted: Vec<Range> = ranges.iter().copied().filter(|range| range.count > 0).collect();
+    sorted.sort_by_key(|range| range.first);
+    let mut open: Vec<Range> = Vec::new();
+    for range in sorted {
+        open.retain(|earlier| earlier.last_index() >= Some(range.first));
+        if let Some(index) = open.iter().find_map(|earlier| earlier.first_shared(range)) {
+            return Err(InvalidJob::RepeatedIndex(index));
+        }
+        open.push(range);
+        if open.len() > MOST_INTERLEAVED {
+            return Err(InvalidJob::TooManyRanges);
+        }
+    }
+    Ok(count)
+}
+
+/// Checks that an input can be passed to a program.
+pub fn check_input(input: &[u8]) -> Result<(), InvalidJob> {
+    if input.len() > limits::INPUT_BYTES {
+        Err(InvalidJob::InputTooLarge)
+    } else if input.contains(&0) {
+        Err(InvalidJob::InputHasNul)
+    } else {
+        Ok(())
+    }
+}
+
+/// Why a job, or one of its inputs, is refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum InvalidJob {
+    #[error("the command is empty; name a program to run")]
+    NoCommand,
+    #[error("the command, its environment or its directory holds a NUL byte or a misplaced placeholder")]
+    Malformed,
+    #[error(
+        "the command and its environment take {0} bytes, and the limit is {limit}; pass large data in a file",
+        limit = limits::TEMPLATE_BYTES
+    )]
+    TemplateTooLarge(usize),
+    #[error("a task may ask for 0.001 to 1000000 cpus, and up to 256 TiB of memory")]
+    Needs,
+    #[error("a task may have at most {} retries", limits::RETRIES)]
+    Retries,
+    #[error("a limit on failures or on running tasks must be at least 1")]
+    ZeroLimit,
+    #[error("a job may have at most {} tasks; split it", limits::TASKS)]
+    TooManyTasks,
+    #[error(
+        "a job may have at most {} ranges, and 16 that interleave; list its tasks as lines",
+        limits::RANGES
+    )]
+    TooManyRanges,
+    #[error("an index may be at most {}, and a step must be at least 1", limits::INDEX)]
+    Index,
+    #[error("index {0} is named twice; name each index once")]
+    RepeatedIndex(u64),
+    #[error("an input may be at most {} bytes; pass large data in a file", limits::INPUT_BYTES)]
+    InputTooLarge,
+    #[error("an input can't hold a NUL byte, which no program can take as an argument")]
+    InputHasNul,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn ranges_are_refused_exactly_when_an_index_repeats(
+            triples in prop::collection::vec((0..60u64, 1..14u64, 0..9u64), 0..5),
+        ) {
+            let ranges: Vec<_> = triples.iter().map(|&(first, step, count)| Range { first, step, count }).collect();
+            let all: Vec<u64> = ranges.iter().copied().flatten().collect();
+            match count_tasks(&ranges) {
+                Ok(count) => prop_assert_eq!(count as usize, BTreeSet::from_iter(&all).len()),
+                Err(InvalidJob::RepeatedIndex(index)) => {
+                    prop_assert!(all.iter().filter(|&&other| other == index).count() > 1);
+                }
+                Err(other) => prop_assert!(false, "{other}"),
+            }
+        }
+
+        #[test]
+        fn no_range_overflows(triples in prop::collection::vec((0..1u64 << 54, 0..1u64 << 54, 0..4u64), 0..4)) {
+            let ranges: Vec<_> = triples.iter().map(|&(first, step, count)| Range { first, step, count }).collect();
+            if count_tasks(&ranges).is_ok() {
+                prop_assert!(ranges.into_iter().flatten().all(|index| index <= limits::INDEX));
+            }
+        }
+    }
+
+    #[test]
+    fn a_hole_outside_its_text_is_refused() {
+        let word = Word { text: b"ab".to_vec(), holes: vec![Hole { at: 3, filler: Filler::Index }] };
+        assert_eq!(Template { argv: vec![word], ..Template::default() }.check(), Err(InvalidJob::Malformed));
+    }
+}

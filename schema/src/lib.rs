@@ -1,0 +1,23 @@
+//! What kaon's processes say to each other: checked types, their FlatBuffers encoding, framing and limits.
+//! Nothing here does I/O.
+
+#[allow(missing_docs, unsafe_code, unused, unsafe_op_in_unsafe_fn, mismatched_lifetime_syntaxes)]
+#[allow(clippy::all, clippy::undocumented_unsafe_blocks, clippy::unwrap_used)]
+#[rustfmt::skip]
+mod generated;
+
+mod frame;
+mod ids;
+mod job;
+pub mod limits;
+pub mod message;
+mod pack;
+mod report;
+mod resources;
+
+pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, settle_version};
+pub use ids::{AgentId, ClaimId, JobId, LeaseId, is_agent_name};
+pub use job::{Filler, Hole, InvalidJob, Policy, Range, Template, Word, check_input, count_tasks};
+pub use message::Message;
+pub use report::{Chunk, Outcome, Report, Stream};
+pub use resources::{MilliCpus, Resources};

@@ -1,0 +1,41 @@
+//! The protocol's limits and windows. `docs/running.md` lists those that users can meet.
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// The largest frame.
+pub const FRAME_BYTES: usize = 8 * MIB;
+/// The largest frame from a peer that has not shown a token yet.
+pub const GREETING_BYTES: usize = 4 * KIB;
+/// Senders start a new frame once one holds this much, which keeps every frame under [`FRAME_BYTES`].
+pub const BATCH_BYTES: usize = 512 * KIB;
+
+/// One input line. Linux takes 128 KiB in one argument or variable, and the line is part of both.
+pub const INPUT_BYTES: usize = 120 * KIB;
+/// A command with its environment and directory.
+pub const TEMPLATE_BYTES: usize = MIB;
+/// Ranges in one `--array`.
+pub const RANGES: usize = 10_000;
+/// Tasks in one job.
+pub const TASKS: u64 = 1_000_000_000_000;
+/// The highest task index: the largest integer that every JSON reader keeps exactly.
+pub const INDEX: u64 = (1 << 53) - 1;
+/// Further attempts at one task.
+pub const RETRIES: u32 = 1_000_000;
+/// An agent's name.
+pub const NAME_BYTES: usize = 128;
+
+/// Streamed inputs of one job that have no result yet.
+pub const INPUT_WINDOW_TASKS: usize = 65_536;
+/// The bytes of those inputs.
+pub const INPUT_WINDOW_BYTES: usize = 16 * MIB;
+/// Output and results that a client has not consumed. Beyond it, the job pauses.
+pub const JOB_WINDOW_BYTES: u64 = 4 * MIB as u64;
+/// What a result counts for in that window, beside its output.
+pub const RESULT_BYTES: u64 = 128;
+/// Output that one lease may send ahead of its holder's credit.
+pub const LEASE_WINDOW_BYTES: u64 = 512 * KIB as u64;
+/// Tasks that may be queued in one lease, beyond its slots.
+pub const PREFETCH_TASKS: u32 = 4096;
+/// Heartbeat intervals that either side lets pass in silence.
+pub const MISSED_HEARTBEATS: u32 = 4;

@@ -1,0 +1,371 @@
+//! The messages of `kaon.fbs`, as checked types.
+
+use std::sync::Arc;
+
+use flatbuffers::{FlatBufferBuilder, WIPOffset};
+
+use crate::pack::{Table, Unpack, choice, table};
+use crate::{
+    AgentId, Chunk, ClaimId, FrameError, JobId, LeaseId, Outcome, Policy, Range, Report, Resources, Template,
+    generated,
+};
+
+table! {
+    /// The dialer's first message. It speaks every version from `oldest_version` to `version`.
+    Hello, HelloArgs {
+        version: u32,
+        oldest_version: u32,
+        token: String,
+    }
+}
+
+table! {
+    /// Accepts a [`Hello`], and settles the version.
+    Welcome, WelcomeArgs {
+        version: u32,
+    }
+}
+
+table! {
+    /// The last message on a connection: why it is being closed.
+    Refused, RefusedArgs {
+        message: String,
+    }
+}
+
+table! {
+    /// An agent asks to enter the cluster. `identity` tells its own earlier life from another agent of its name.
+    Join, JoinArgs {
+        name: String,
+        identity: u64,
+        incarnation: u64,
+        resources: Resources,
+        http: String,
+    }
+}
+
+table! {
+    /// Accepts a [`Join`]. `shard` is the agent's home.
+    Joined, JoinedArgs {
+        agent: AgentId,
+        epoch: u32,
+        shard: u32,
+        heartbeat_us: u64,
+    }
+}
+
+table! {
+    /// Opens an agent's connection to a shard other than its home.
+    Attach, AttachArgs {
+        agent: AgentId,
+    }
+}
+
+table! {
+    /// Sent by an agent, and echoed by its home shard.
+    Heartbeat, HeartbeatArgs {}
+}
+
+table! {
+    /// Grants, grows or recalls a lease held by the master shard `holder`. It grows only once all that was
+    /// recalled is [`Freed`].
+    Resize, ResizeArgs {
+        lease: LeaseId,
+        epoch: u32,
+        incarnation: u64,
+        holder: u32,
+        claim: ClaimId,
+        slot: Resources,
+        slots: u32,
+    }
+}
+
+table! {
+    /// That many recalled slots have no task in them any more.
+    Freed, FreedArgs {
+        lease: LeaseId,
+        slots: u32,
+    }
+}
+
+table! {
+    /// The agent tells a holder the size of a lease that it has installed.
+    Leased, LeasedArgs {
+        lease: LeaseId,
+        claim: ClaimId,
+        slots: u32,
+    }
+}
+
+table! {
+    /// Names the job that the lease's next tasks belong to, and resets its output window.
+    Assign, AssignArgs {
+        lease: LeaseId,
+        job: JobId,
+        template: Arc<Template>,
+    }
+}
+
+table! {
+    /// One attempt to run.
+    Task, TaskArgs {
+        index: u64,
+        attempt: u32,
+        input: Vec<u8>,
+    }
+}
+
+table! {
+    /// Tasks to start as the lease's slots come free, in order.
+    Tasks, TasksArgs {
+        lease: LeaseId,
+        tasks: Vec<Task>,
+    }
+}
+
+table! {
+    /// Asks for up to `count` queued tasks back. Always answered by [`Returned`].
+    TakeBack, TakeBackArgs {
+        lease: LeaseId,
+        count: u32,
+    }
+}
+
+table! {
+    /// These tasks never started, and never will here.
+    Returned, ReturnedArgs {
+        lease: LeaseId,
+        claim: ClaimId,
+        indexes: Vec<u64>,
+    }
+}
+
+table! {
+    /// Ends the lease's running tasks, `gently` with a SIGTERM first, and returns its queued ones.
+    Kill, KillArgs {
+        lease: LeaseId,
+        gently: bool,
+    }
+}
+
+table! {
+    /// Lets the lease send this many more bytes of output.
+    Window, WindowArgs {
+        lease: LeaseId,
+        bytes: u64,
+    }
+}
+
+table! {
+    /// Output from a lease.
+    Output, OutputArgs {
+        lease: LeaseId,
+        claim: ClaimId,
+        chunk: Chunk,
+    }
+}
+
+table! {
+    /// Attempts that ended in a lease.
+    Reports, ReportsArgs {
+        lease: LeaseId,
+        claim: ClaimId,
+        reports: Vec<Report>,
+    }
+}
+
+table! {
+    /// Starts a job that lives as long as the connection. If `streamed`, its tasks follow in [`Inputs`].
+    /// No more than `horizon` tasks are issued until a [`Credit`] moves it.
+    Submit, SubmitArgs {
+        template: Arc<Template>,
+        policy: Policy,
+        ranges: Vec<Range>,
+        streamed: bool,
+        horizon: Option<u64>,
+    }
+}
+
+table! {
+    /// Answers the oldest unanswered [`Submit`].
+    Accepted, AcceptedArgs {
+        job: JobId,
+    }
+}
+
+table! {
+    /// One task's input.
+    Input, InputArgs {
+        bytes: Vec<u8>,
+    }
+}
+
+table! {
+    /// More tasks for a streamed job.
+    Inputs, InputsArgs {
+        job: JobId,
+        inputs: Vec<Input>,
+        last: bool,
+    }
+}
+
+table! {
+    /// The client has consumed this many more bytes of output and results.
+    Credit, CreditArgs {
+        job: JobId,
+        bytes: u64,
+        horizon: Option<u64>,
+    }
+}
+
+table! {
+    /// Ends a job early.
+    Cancel, CancelArgs {
+        job: JobId,
+    }
+}
+
+table! {
+    /// Output of a job's running task.
+    JobOutput, JobOutputArgs {
+        job: JobId,
+        chunk: Chunk,
+    }
+}
+
+table! {
+    /// Final results. Every task that was issued gets exactly one.
+    Results, ResultsArgs {
+        job: JobId,
+        agent: String,
+        reports: Vec<Report>,
+    }
+}
+
+table! {
+    /// No agent can fit the job's tasks, so it waits. `nearest` is absent if the cluster has no agent.
+    Unfit, UnfitArgs {
+        job: JobId,
+        nearest: Option<AgentInfo>,
+    }
+}
+
+table! {
+    /// Something about a job that its user should hear.
+    Notice, NoticeArgs {
+        job: JobId,
+        message: String,
+    }
+}
+
+table! {
+    /// A job's last message. The tasks after the first `issued` share the outcome `rest`.
+    JobEnd, JobEndArgs {
+        job: JobId,
+        issued: u64,
+        rest: Outcome,
+        message: String,
+    }
+}
+
+table! {
+    /// Asks for [`Agents`].
+    ListAgents, ListAgentsArgs {}
+}
+
+choice! {
+    /// Whether an agent is in the cluster.
+    AgentState {
+        /// It is connected, and answers.
+        Up,
+        /// It hung up, or fell silent.
+        Lost,
+    }
+}
+
+table! {
+    /// One agent, as the master knows it.
+    AgentInfo, AgentInfoArgs {
+        name: String,
+        state: AgentState,
+        resources: Resources,
+        http: String,
+    }
+}
+
+table! {
+    /// A slice of the roster.
+    Agents, AgentsArgs {
+        agents: Vec<AgentInfo>,
+        last: bool,
+    }
+}
+
+macro_rules! messages {
+    ($($name:ident: $accessor:ident,)*) => {
+        /// The content of one frame.
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        #[allow(missing_docs)]
+        pub enum Message { $($name($name),)* }
+
+        $(impl From<$name> for Message {
+            fn from(body: $name) -> Self {
+                Self::$name(body)
+            }
+        })*
+
+        impl Message {
+            /// Its name, for errors. Its content may be secret.
+            pub fn name(&self) -> &'static str {
+                match self { $(Self::$name(_) => stringify!($name),)* }
+            }
+
+            pub(crate) fn build<'b>(&self, builder: &mut FlatBufferBuilder<'b>) -> WIPOffset<generated::Frame<'b>> {
+                let (body_type, body) = match self {
+                    $(Self::$name(body) => (generated::Body::$name, body.build(builder).as_union_value()),)*
+                };
+                generated::Frame::create(builder, &generated::FrameArgs { body_type, body: Some(body) })
+            }
+
+            pub(crate) fn read(frame: generated::Frame<'_>) -> Result<Self, FrameError> {
+                match frame.body_type() {
+                    $(generated::Body::$name => Unpack::unpack(frame.$accessor()).map(Self::$name),)*
+                    other => Err(FrameError::Unknown("message", other.0)),
+                }
+            }
+        }
+    };
+}
+
+messages! {
+    Hello: body_as_hello,
+    Welcome: body_as_welcome,
+    Refused: body_as_refused,
+    Join: body_as_join,
+    Joined: body_as_joined,
+    Attach: body_as_attach,
+    Heartbeat: body_as_heartbeat,
+    Resize: body_as_resize,
+    Freed: body_as_freed,
+    Leased: body_as_leased,
+    Assign: body_as_assign,
+    Tasks: body_as_tasks,
+    TakeBack: body_as_take_back,
+    Returned: body_as_returned,
+    Kill: body_as_kill,
+    Window: body_as_window,
+    Output: body_as_output,
+    Reports: body_as_reports,
+    Submit: body_as_submit,
+    Accepted: body_as_accepted,
+    Inputs: body_as_inputs,
+    Credit: body_as_credit,
+    Cancel: body_as_cancel,
+    JobOutput: body_as_job_output,
+    Results: body_as_results,
+    Unfit: body_as_unfit,
+    Notice: body_as_notice,
+    JobEnd: body_as_job_end,
+    ListAgents: body_as_list_agents,
+    Agents: body_as_agents,
+}

@@ -1,0 +1,105 @@
+//! What comes back from a task: its output, and how it ended.
+
+use crate::limits;
+use crate::pack::{choice, table};
+
+choice! {
+    /// How an attempt ended.
+    Outcome {
+        /// The process exited by itself, with any code.
+        Exited,
+        /// A signal that kaon didn't send ended the process.
+        Signaled,
+        /// It ran past its timeout.
+        TimedOut,
+        /// Its job was canceled.
+        Canceled,
+        /// Its agents were lost, too many times.
+        Lost,
+        /// Too many other tasks had failed.
+        Skipped,
+        /// The program doesn't exist.
+        CommandNotFound,
+        /// The program exists, but the kernel won't run it.
+        NotExecutable,
+        /// The working directory can't be entered.
+        BadDirectory,
+        /// The agent couldn't make the process.
+        SpawnFailed,
+    }
+}
+
+impl Outcome {
+    /// Whether an agent tried to start the program, and couldn't.
+    pub fn is_launch_failure(self) -> bool {
+        matches!(self, Self::CommandNotFound | Self::NotExecutable | Self::BadDirectory | Self::SpawnFailed)
+    }
+}
+
+table! {
+    /// The end of one attempt.
+    Report, ReportArgs {
+        index: u64,
+        /// Counted from 1, and 0 for a task that never reached an agent.
+        attempt: u32,
+        outcome: Outcome,
+        exit_code: Option<u8>,
+        signal: Option<u8>,
+        /// What went wrong, where the other fields can't say.
+        message: String,
+        queued_us: u64,
+        /// The agent's `CLOCK_MONOTONIC` when the spawn began.
+        spawned_ns: u64,
+        run_us: u64,
+        cpu_us: u64,
+        max_rss_bytes: u64,
+        /// What the task wrote after its last [`Chunk`].
+        stdout: Vec<u8>,
+        /// As `stdout`.
+        stderr: Vec<u8>,
+    }
+}
+
+impl Report {
+    /// Whether the task exited with 0.
+    pub fn succeeded(&self) -> bool {
+        self.outcome == Outcome::Exited && self.exit_code == Some(0)
+    }
+
+    /// The output that it carries.
+    pub fn output_bytes(&self) -> u64 {
+        (self.stdout.len() + self.stderr.len()) as u64
+    }
+
+    /// What it counts for in its job's window. Never less than its encoded size.
+    pub fn window_bytes(&self) -> u64 {
+        limits::RESULT_BYTES + self.message.len() as u64 + self.output_bytes()
+    }
+}
+
+choice! {
+    /// One of a task's two outputs.
+    Stream {
+        /// Descriptor 1.
+        Stdout,
+        /// Descriptor 2.
+        Stderr,
+    }
+}
+
+table! {
+    /// Output of an attempt that is still running.
+    Chunk, ChunkArgs {
+        index: u64,
+        attempt: u32,
+        stream: Stream,
+        bytes: Vec<u8>,
+    }
+}
+
+impl Chunk {
+    /// What it counts for in its lease's and its job's windows.
+    pub fn window_bytes(&self) -> u64 {
+        limits::RESULT_BYTES + self.bytes.len() as u64
+    }
+}

@@ -1,0 +1,171 @@
+//! Amounts of cpu and memory, in integers, so that a thousand tasks of 0.02 cpus sum to exactly 20.
+
+use std::fmt;
+use std::ops::{Add, AddAssign, Mul, Sub, SubAssign};
+use std::str::FromStr;
+
+use bytesize::ByteSize;
+
+use crate::pack::{number, table};
+
+number! {
+    /// Thousandths of a cpu.
+    MilliCpus
+}
+
+impl MilliCpus {
+    /// The most that one agent may offer, or one task ask for.
+    pub const MAX: Self = Self::whole(1_000_000);
+
+    /// That many whole cpus.
+    pub const fn whole(cpus: u32) -> Self {
+        Self(cpus as u64 * 1000)
+    }
+}
+
+impl FromStr for MilliCpus {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const CURE: &str =
+            "give a number of cpus from 0.001 to 1000000 with at most three decimals, such as 0.5";
+        let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+        let fraction = fraction.trim_end_matches('0');
+        let digits = format!("{whole}{fraction:0<3}");
+        if fraction.len() > 3 || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+            return Err(CURE);
+        }
+        digits.parse().ok().map(Self).filter(|cpus| (Self(1)..=Self::MAX).contains(cpus)).ok_or(CURE)
+    }
+}
+
+impl fmt::Display for MilliCpus {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = format!("{}.{:03}", self.0 / 1000, self.0 % 1000);
+        out.write_str(text.trim_end_matches('0').trim_end_matches('.'))
+    }
+}
+
+table! {
+    /// What a task needs, or what an agent has.
+    #[derive(Copy, PartialOrd, Ord, Hash)]
+    Resources, ResourcesArgs {
+        milli_cpus: MilliCpus,
+        mem_bytes: u64,
+    }
+}
+
+impl Resources {
+    /// The most memory that one agent may offer, or one task ask for. Sums over 65,000 agents still fit.
+    pub const MAX_MEM_BYTES: u64 = 1 << 48;
+
+    /// Whether a task may ask for this, or an agent offer it.
+    pub fn is_valid(self) -> bool {
+        (MilliCpus(1)..=MilliCpus::MAX).contains(&self.milli_cpus) && self.mem_bytes <= Self::MAX_MEM_BYTES
+    }
+
+    /// Whether `other` fits in this.
+    pub fn covers(self, other: Self) -> bool {
+        self.milli_cpus >= other.milli_cpus && self.mem_bytes >= other.mem_bytes
+    }
+
+    /// How many of `slot` fit in this.
+    pub fn slots_of(self, slot: Self) -> u32 {
+        let fit = |have: u64, need: u64| have.checked_div(need).unwrap_or(u64::MAX);
+        let slots = fit(self.milli_cpus.0, slot.milli_cpus.0).min(fit(self.mem_bytes, slot.mem_bytes));
+        u32::try_from(slots).unwrap_or(u32::MAX)
+    }
+
+    /// The fewest of `slot` that cover this, in the resources that `slot` has any of.
+    pub fn slots_to_cover(self, slot: Self) -> u32 {
+        let cover = |need: u64, each: u64| if each == 0 { 0 } else { need.div_ceil(each) };
+        let slots = cover(self.milli_cpus.0, slot.milli_cpus.0).max(cover(self.mem_bytes, slot.mem_bytes));
+        u32::try_from(slots).unwrap_or(u32::MAX)
+    }
+
+    /// The largest part of any resource of `total` that this takes, where all of it is 2^40.
+    pub fn dominant_share(self, total: Self) -> u64 {
+        let part = |used: u64, all: u64| (u128::from(used) << 40).checked_div(all.into()).unwrap_or(0);
+        let share = part(self.milli_cpus.0, total.milli_cpus.0).max(part(self.mem_bytes, total.mem_bytes));
+        u64::try_from(share).unwrap_or(u64::MAX)
+    }
+
+    fn zip(self, other: Self, each: impl Fn(u64, u64) -> u64) -> Self {
+        let milli_cpus = MilliCpus(each(self.milli_cpus.0, other.milli_cpus.0));
+        Self { milli_cpus, mem_bytes: each(self.mem_bytes, other.mem_bytes) }
+    }
+}
+
+impl Add for Resources {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_add)
+    }
+}
+
+/// What is left of each resource, which is never less than none.
+impl Sub for Resources {
+    type Output = Self;
+    fn sub(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_sub)
+    }
+}
+
+impl Mul<u32> for Resources {
+    type Output = Self;
+    fn mul(self, slots: u32) -> Self {
+        self.zip(self, |amount, _| amount.saturating_mul(slots.into()))
+    }
+}
+
+impl AddAssign for Resources {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+impl SubAssign for Resources {
+    fn sub_assign(&mut self, other: Self) {
+        *self = *self - other;
+    }
+}
+
+impl fmt::Display for Resources {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plural = if self.milli_cpus == MilliCpus::whole(1) { "" } else { "s" };
+        write!(out, "{} cpu{plural}", self.milli_cpus)?;
+        if self.mem_bytes > 0 {
+            write!(out, " and {}", ByteSize(self.mem_bytes).display().iec())?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thousand_fiftieths_are_exactly_twenty_cpus() {
+        let task = Resources { milli_cpus: "0.02".parse().unwrap(), mem_bytes: 0 };
+        assert_eq!((task * 1000).milli_cpus, MilliCpus::whole(20));
+        assert_eq!((task * 1000).slots_of(task), 1000);
+    }
+
+    #[test]
+    fn cpus_that_cannot_be_counted_exactly_are_refused() {
+        for text in
+            ["", ".", "0", "0.0001", "-1", "+1", "1e3", "NaN", "1,5", "1000001", "99999999999999999999"]
+        {
+            assert!(text.parse::<MilliCpus>().is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn cpus_read_back_as_they_print() {
+        for milli in (1..20_000).chain([100_000, MilliCpus::MAX.0]) {
+            assert_eq!(MilliCpus(milli).to_string().parse(), Ok(MilliCpus(milli)));
+        }
+        assert_eq!(".50".parse(), Ok(MilliCpus(500)));
+    }
+}
