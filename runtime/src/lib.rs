@@ -1,0 +1,21 @@
+//! How kaon's processes run and reach each other: shards, pinning, sockets, TLS and the files that hold
+//! credentials. Only `uring` names glommio.
+
+mod access;
+pub mod cores;
+mod dial;
+mod link;
+pub mod state;
+pub mod text;
+pub mod tls;
+mod wire;
+
+pub use access::{Access, AccessError, port_of};
+pub use dial::{DialError, GREETING_TIMEOUT};
+pub use link::Link;
+pub use wire::LinkError;
+
+#[cfg(feature = "shards")]
+mod shards;
+#[cfg(feature = "shards")]
+pub use shards::*;

@@ -1,0 +1,155 @@
+//! Accepts connections on a thread of its own, and hands each to the shard that its preamble names.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kaon_schema::Preamble;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use rustls::{ServerConfig, ServerConnection};
+
+use crate::access::local_socket_name;
+use crate::wire::Wire;
+use crate::{GREETING_TIMEOUT, Link, LinkError, dial};
+
+/// The most connections whose preamble has not come. Beyond it the oldest is dropped.
+const MOST_WAITING: usize = 512;
+/// How long to pause when the process is out of descriptors.
+pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// A daemon's listening sockets: TLS on a port, and a Unix socket for its own host.
+pub struct Acceptor {
+    tcp: TcpListener,
+    local: Option<UnixListener>,
+    tls: Arc<ServerConfig>,
+    waiting: VecDeque<Arrival>,
+}
+
+struct Arrival {
+    socket: OwnedFd,
+    peer: String,
+    needs_tls: bool,
+    preamble: Vec<u8>,
+    deadline: Instant,
+}
+
+impl Acceptor {
+    /// Listens on `tcp`, and on the Unix socket of an access file that names `certificate` and `advertised_port`.
+    pub fn new(
+        tcp: TcpListener,
+        tls: Arc<ServerConfig>,
+        certificate: &str,
+        advertised_port: u16,
+    ) -> io::Result<Self> {
+        tcp.set_nonblocking(true)?;
+        // The kernel lowers this to its own limit. The standard library's 128 would drop a rack that boots.
+        rustix::net::listen(&tcp, i32::MAX)?;
+        let name = local_socket_name(certificate, advertised_port).unwrap_or_default();
+        let local = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)
+            .and_then(|local| local.set_nonblocking(true).map(|()| local))
+            .inspect_err(|error| tracing::warn!(%error, "no Unix socket, so this host's peers use TLS too"));
+        Ok(Self { tcp, local: local.ok(), tls, waiting: VecDeque::new() })
+    }
+
+    /// Serves for the rest of the process's life.
+    pub fn spawn(mut self, mut deliver: impl FnMut(Preamble, Link) + Send + 'static) -> io::Result<()> {
+        let serve = move || {
+            loop {
+                self.sleep();
+                self.accept();
+                self.read_preambles(&mut deliver);
+            }
+        };
+        super::spawn_pinned("acceptor".into(), None, serve).map(drop)
+    }
+
+    fn sleep(&self) {
+        let sockets = self.waiting.iter().map(|arrival| arrival.socket.as_fd());
+        let all = sockets.chain([self.tcp.as_fd()]).chain(self.local.as_ref().map(AsFd::as_fd));
+        let mut fds: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let left =
+            self.waiting.front().map(|oldest| oldest.deadline.saturating_duration_since(Instant::now()));
+        // Whatever ended the sleep, every socket is tried next.
+        let _ = poll(&mut fds, left.and_then(|left| Timespec::try_from(left).ok()).as_ref());
+    }
+
+    fn accept(&mut self) {
+        let remote = self.tcp.accept().and_then(|(socket, peer)| {
+            dial::tune(&socket)?;
+            Ok((socket.into(), peer.to_string(), true))
+        });
+        let local =
+            self.local.iter().map(|local| Ok((local.accept()?.0.into(), "this host".to_owned(), false)));
+        for accepted in [remote].into_iter().chain(local) {
+            match accepted {
+                Ok((socket, peer, needs_tls)) => {
+                    let deadline = Instant::now() + GREETING_TIMEOUT;
+                    self.waiting.push_back(Arrival {
+                        socket,
+                        peer,
+                        needs_tls,
+                        preamble: Vec::new(),
+                        deadline,
+                    });
+                }
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted
+                    ) => {}
+                Err(error) => {
+                    tracing::warn!(%error, "can't accept a connection");
+                    std::thread::sleep(ACCEPT_PAUSE);
+                }
+            }
+        }
+    }
+
+    fn read_preambles(&mut self, deliver: &mut impl FnMut(Preamble, Link)) {
+        let now = Instant::now();
+        let surplus = self.waiting.len().saturating_sub(MOST_WAITING);
+        for (age_rank, mut arrival) in std::mem::take(&mut self.waiting).into_iter().enumerate() {
+            let outcome = match arrival.read() {
+                Ok(None) if arrival.deadline > now && age_rank >= surplus => {
+                    self.waiting.push_back(arrival);
+                    continue;
+                }
+                Ok(None) => Err(LinkError::Dropped("it stayed silent".into())),
+                Ok(Some(preamble)) => self.wire_for(&arrival).map(|wire| (preamble, wire)),
+                Err(cause) => Err(cause),
+            };
+            match outcome {
+                Ok((preamble, wire)) => deliver(preamble, Link::new(arrival.socket, wire, arrival.peer)),
+                Err(cause) => tracing::warn!(peer = arrival.peer, "dropped a connection: {cause}"),
+            }
+        }
+    }
+
+    fn wire_for(&self, arrival: &Arrival) -> Result<Wire, LinkError> {
+        if !arrival.needs_tls {
+            return Ok(Wire::default());
+        }
+        Ok(Wire::with_tls(ServerConnection::new(self.tls.clone())?.into()))
+    }
+}
+
+impl Arrival {
+    /// Reads no further than the preamble: the rest is the shard's.
+    fn read(&mut self) -> Result<Option<Preamble>, LinkError> {
+        let mut bytes = [0; Preamble::BYTES];
+        match rustix::net::recv(&self.socket, &mut bytes[self.preamble.len()..], RecvFlags::DONTWAIT) {
+            Ok((0, _)) => return Err(LinkError::Closed),
+            Ok((count, _)) => self.preamble.extend(&bytes[self.preamble.len()..][..count]),
+            Err(Errno::AGAIN) => {}
+            Err(errno) => return Err(io::Error::from(errno).into()),
+        }
+        Ok(Preamble::parse(&self.preamble)?)
+    }
+}

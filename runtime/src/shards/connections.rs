@@ -1,0 +1,244 @@
+//! A shard's connections: reading what is ready, and writing once per peer and turn.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
+
+use futures_lite::{AsyncRead, AsyncWrite};
+use kaon_schema::message::Refused;
+use kaon_schema::{Encoder, Inbox, Message, limits};
+use rustc_hash::FxHashMap;
+
+use super::readiness::Ready;
+use super::uring::{self, Stream};
+use crate::wire::Wire;
+use crate::{GREETING_TIMEOUT, Link, LinkError};
+
+/// The most that is read from one socket in one turn.
+const READ_BYTES: usize = 256 << 10;
+/// Credit keeps an honest peer far below this much unread data.
+const BACKLOG_BYTES: usize = 256 << 20;
+/// The most connections that have shown no token yet. Beyond it the oldest is dropped.
+const MOST_STRANGERS: usize = 4096;
+
+/// One connection of one shard. Never used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnId(u64);
+
+struct Connection {
+    stream: Stream,
+    wire: Wire,
+    peer: String,
+    on_readable: Waker,
+    on_writable: Waker,
+    /// Whether it is on the list of those to write at the end of the turn.
+    listed: bool,
+    trusted: bool,
+}
+
+impl Connection {
+    fn write(&mut self) -> io::Result<bool> {
+        let mut context = Context::from_waker(&self.on_writable);
+        self.wire.write_with(|bytes| match Pin::new(&mut self.stream).poll_write(&mut context, bytes) {
+            Poll::Ready(written) => written,
+            Poll::Pending => Ok(0),
+        })
+    }
+}
+
+pub(super) struct Closed {
+    pub conn: ConnId,
+    pub peer: String,
+    pub cause: LinkError,
+}
+
+/// A shard's way to the world, during a turn. Whatever names a closed connection does nothing.
+pub struct Io {
+    pub(super) now: Instant,
+    pub(super) stopped: bool,
+    /// Connections to read in the next turn, without waiting to hear that they are ready.
+    pub(super) unread: Vec<ConnId>,
+    pub(super) closed: Vec<Closed>,
+    connections: FxHashMap<ConnId, Connection>,
+    /// When each connection that has shown no token is dropped. Later ids have later deadlines.
+    strangers: BTreeMap<ConnId, Instant>,
+    to_write: Vec<ConnId>,
+    next_id: u64,
+    encoder: Encoder,
+    buffer: Vec<u8>,
+}
+
+impl Io {
+    pub(super) fn new() -> Self {
+        Self {
+            now: Instant::now(),
+            stopped: false,
+            unread: Vec::new(),
+            closed: Vec::new(),
+            connections: FxHashMap::default(),
+            strangers: BTreeMap::new(),
+            to_write: Vec::new(),
+            next_id: 0,
+            encoder: Encoder::default(),
+            buffer: vec![0; READ_BYTES],
+        }
+    }
+
+    /// When this turn began.
+    pub fn now(&self) -> Instant {
+        self.now
+    }
+
+    /// Ends the shard after this turn.
+    pub fn stop(&mut self) {
+        self.stopped = true;
+    }
+
+    /// Takes over a connection. Until it is [trusted](Self::trust), its frames must be small and its time is short.
+    pub fn adopt(&mut self, link: Link) -> ConnId {
+        let conn = ConnId(self.next_id);
+        self.next_id += 1;
+        let connection = Connection {
+            stream: uring::stream(link.socket),
+            wire: link.wire,
+            peer: link.peer,
+            on_readable: Ready::Readable(conn).waker(),
+            on_writable: Ready::Writable(conn).waker(),
+            listed: false,
+            trusted: false,
+        };
+        self.connections.insert(conn, connection);
+        self.strangers.insert(conn, self.now + GREETING_TIMEOUT);
+        self.unread.push(conn);
+        conn
+    }
+
+    /// Lifts the limits on a connection whose peer is known.
+    pub fn trust(&mut self, conn: ConnId) {
+        self.strangers.remove(&conn);
+        if let Some(connection) = self.connections.get_mut(&conn) {
+            connection.trusted = true;
+        }
+    }
+
+    /// Queues a message for the end of the turn.
+    pub fn send(&mut self, conn: ConnId, message: impl Into<Message>) {
+        self.mark_for_writing(conn);
+        if let Some(connection) = self.connections.get_mut(&conn) {
+            self.encoder.encode(&message.into(), &mut connection.wire.outbox);
+        }
+    }
+
+    /// Queues a frame as it came from another connection.
+    pub fn forward(&mut self, conn: ConnId, frame: &[u8]) {
+        self.mark_for_writing(conn);
+        if let Some(connection) = self.connections.get_mut(&conn) {
+            connection.wire.outbox.extend_from_slice(frame);
+        }
+    }
+
+    /// Ends a connection, and tells the peer why. The shard hears of it before the turn ends.
+    pub fn close(&mut self, conn: ConnId, cause: LinkError) {
+        match &cause {
+            LinkError::Dropped(message) => self.send(conn, Refused { message: message.clone() }),
+            LinkError::Frame(_) | LinkError::Unexpected(_) => {
+                self.send(conn, Refused { message: format!("this side broke the protocol: {cause}") });
+            }
+            _ => {}
+        }
+        self.strangers.remove(&conn);
+        if let Some(mut connection) = self.connections.remove(&conn) {
+            // The last words are a courtesy, and are not waited for.
+            let _ = connection.write();
+            self.closed.push(Closed { conn, peer: connection.peer, cause });
+        }
+    }
+
+    pub(super) fn mark_for_writing(&mut self, conn: ConnId) {
+        if let Some(connection) = self.connections.get_mut(&conn)
+            && !std::mem::replace(&mut connection.listed, true)
+        {
+            self.to_write.push(conn);
+        }
+    }
+
+    /// Reads the socket, and lends out the inbox. The error, if any, comes after the frames in it.
+    pub(super) fn read(&mut self, conn: ConnId) -> Option<(Inbox, Result<(), LinkError>)> {
+        let connection = self.connections.get_mut(&conn)?;
+        let mut context = Context::from_waker(&connection.on_readable);
+        let mut budget = READ_BYTES;
+        let outcome = loop {
+            match Pin::new(&mut connection.stream).poll_read(&mut context, &mut self.buffer) {
+                Poll::Pending => break Ok(()),
+                Poll::Ready(Ok(0)) => break Err(LinkError::Closed),
+                Poll::Ready(Err(error)) => break Err(ended_by(error)),
+                Poll::Ready(Ok(bytes)) => {
+                    if let Err(error) = connection.wire.receive(&self.buffer[..bytes]) {
+                        break Err(error);
+                    }
+                    budget = budget.saturating_sub(bytes);
+                    if budget == 0 {
+                        self.unread.push(conn);
+                        break Ok(());
+                    }
+                }
+            }
+        };
+        let inbox = std::mem::take(&mut connection.wire.inbox);
+        if connection.wire.has_own_words() {
+            self.mark_for_writing(conn);
+        }
+        Some((inbox, outcome))
+    }
+
+    pub(super) fn restore(&mut self, conn: ConnId, inbox: Inbox) {
+        if let Some(connection) = self.connections.get_mut(&conn) {
+            connection.wire.inbox = inbox;
+        }
+    }
+
+    /// The largest frame that the connection may send, if it is open.
+    pub(super) fn frame_limit(&self, conn: ConnId) -> Option<usize> {
+        Some(if self.connections.get(&conn)?.trusted { limits::FRAME_BYTES } else { limits::GREETING_BYTES })
+    }
+
+    pub(super) fn write_all(&mut self) {
+        let mut to_write = std::mem::take(&mut self.to_write);
+        for conn in to_write.drain(..) {
+            let Some(connection) = self.connections.get_mut(&conn) else { continue };
+            connection.listed = false;
+            match connection.write() {
+                Err(error) => self.close(conn, ended_by(error)),
+                Ok(_) if connection.wire.backlog() > BACKLOG_BYTES => {
+                    self.close(
+                        conn,
+                        LinkError::Dropped(format!("it left over {BACKLOG_BYTES} bytes unread")),
+                    );
+                }
+                Ok(_) => {}
+            }
+        }
+        // What closing listed is closed, so the old list and its memory can come back.
+        self.to_write = to_write;
+    }
+
+    /// Drops strangers that are out of time or room, and says when the next one is due.
+    pub(super) fn expire_strangers(&mut self) -> Option<Instant> {
+        loop {
+            let (&conn, &deadline) = self.strangers.first_key_value()?;
+            if deadline > self.now && self.strangers.len() <= MOST_STRANGERS {
+                return Some(deadline);
+            }
+            self.close(conn, LinkError::Dropped("it stayed silent, and showed no token".into()));
+        }
+    }
+}
+
+fn ended_by(error: io::Error) -> LinkError {
+    match error.kind() {
+        io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe => LinkError::Closed,
+        _ => error.into(),
+    }
+}

@@ -1,0 +1,148 @@
+//! A daemon's HTTP port. Requests are answered on a shard, so `/health` says that the shard turns.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use futures_lite::{AsyncRead, AsyncWrite, FutureExt};
+use futures_rustls::TlsAcceptor;
+use hyper::body::Incoming;
+use hyper::rt::ReadBufCursor;
+use hyper::{Method, Request, Response, StatusCode};
+use rustls::ServerConfig;
+
+use super::acceptor::ACCEPT_PAUSE;
+use super::uring::{self, Timer};
+use crate::GREETING_TIMEOUT;
+
+const MOST_CONNECTIONS: usize = 128;
+
+/// A bound HTTP port.
+pub struct HttpListener {
+    tcp: TcpListener,
+    tls: Option<Arc<ServerConfig>>,
+}
+
+/// An accepted connection, on its way to a shard.
+pub struct HttpConnection {
+    socket: TcpStream,
+    tls: Option<Arc<ServerConfig>>,
+    /// Counts it among the open ones.
+    open: Arc<AtomicUsize>,
+}
+
+impl HttpListener {
+    /// Binds a port. It speaks plain HTTP on loopback or without `tls`, and TLS otherwise.
+    pub fn bind(address: &str, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
+        let tcp = TcpListener::bind(address)?;
+        let loopback = tcp.local_addr()?.ip().is_loopback();
+        Ok(Self { tcp, tls: tls.filter(|_| !loopback) })
+    }
+
+    /// The address that it got.
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.tcp.local_addr()
+    }
+
+    /// Accepts on a thread of its own, for the rest of the process's life.
+    pub fn spawn(self, mut deliver: impl FnMut(HttpConnection) + Send + 'static) -> io::Result<()> {
+        let open = Arc::new(AtomicUsize::new(0));
+        let accept = move || {
+            for accepted in self.tcp.incoming() {
+                match accepted {
+                    Ok(socket) if open.load(Ordering::Relaxed) < MOST_CONNECTIONS => {
+                        open.fetch_add(1, Ordering::Relaxed);
+                        deliver(HttpConnection { socket, tls: self.tls.clone(), open: open.clone() });
+                    }
+                    Ok(_) => tracing::warn!("dropped an HTTP connection: {MOST_CONNECTIONS} are open"),
+                    Err(error) => {
+                        tracing::warn!(%error, "can't accept an HTTP connection");
+                        std::thread::sleep(ACCEPT_PAUSE);
+                    }
+                }
+            }
+        };
+        super::spawn_pinned("http".into(), None, accept).map(drop)
+    }
+}
+
+impl HttpConnection {
+    /// Answers one request, beside the turns of the calling shard.
+    pub fn serve(self) {
+        let Self { socket, tls, open } = self;
+        let stream = uring::stream(socket.into());
+        let exchange = async move {
+            match tls {
+                None => exchange(stream).await,
+                Some(tls) => match TlsAcceptor::from(tls).accept(stream).await {
+                    Ok(stream) => exchange(stream).await,
+                    Err(error) => tracing::warn!(%error, "dropped an HTTP connection"),
+                },
+            }
+        };
+        uring::spawn(async move {
+            exchange.or(Timer::at(Instant::now() + GREETING_TIMEOUT)).await;
+            open.fetch_sub(1, Ordering::Relaxed);
+        });
+    }
+}
+
+async fn exchange(stream: impl AsyncRead + AsyncWrite + Unpin) {
+    let service = hyper::service::service_fn(async |request| Ok::<_, Infallible>(answer(&request)));
+    let mut server = hyper::server::conn::http1::Builder::new();
+    if let Err(error) =
+        server.keep_alive(false).half_close(true).serve_connection(Adapter(stream), service).await
+    {
+        tracing::warn!(%error, "dropped an HTTP connection");
+    }
+}
+
+fn answer(request: &Request<Incoming>) -> Response<String> {
+    let (status, body) = match (request.method(), request.uri().path()) {
+        (&Method::GET | &Method::HEAD, "/health") => (StatusCode::OK, "ok\n"),
+        _ => (StatusCode::NOT_FOUND, "only GET /health is served here\n"),
+    };
+    let mut response = Response::new(body.to_owned());
+    *response.status_mut() = status;
+    response
+}
+
+/// Gives a stream hyper's I/O traits.
+struct Adapter<S>(S);
+
+impl<S: AsyncRead + Unpin> hyper::rt::Read for Adapter<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        mut out: ReadBufCursor<'_>,
+    ) -> Poll<io::Result<()>> {
+        let mut bytes = [0; 4096];
+        let room = out.remaining().min(bytes.len());
+        let count = ready!(Pin::new(&mut self.0).poll_read(context, &mut bytes[..room]))?;
+        out.put_slice(&bytes[..count]);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S: AsyncWrite + Unpin> hyper::rt::Write for Adapter<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_close(context)
+    }
+}

@@ -1,0 +1,178 @@
+//! Bounded channels of batches between threads. A shard never waits on a full one.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
+use std::time::{Duration, Instant};
+
+use rustix::net::SendFlags;
+
+const BATCHES: usize = 256;
+/// How soon a sender tries a full mailbox again.
+const RETRY: Duration = Duration::from_millis(1);
+
+/// Wakes a shard through a socket, which every back end can wait for.
+pub(super) struct Doorbell {
+    button: UnixStream,
+    rung: AtomicBool,
+}
+
+impl Doorbell {
+    pub fn ring(&self) {
+        if !self.rung.swap(true, Ordering::AcqRel) {
+            // It fails only when the shard has stopped.
+            let _ = rustix::net::send(&self.button, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
+    }
+
+    /// Call before looking for mail, so that later mail rings again.
+    pub fn reset(&self) {
+        self.rung.swap(false, Ordering::AcqRel);
+    }
+}
+
+/// The receiving end, for a shard.
+pub struct Mailbox<M> {
+    pub(super) batches: Receiver<Vec<M>>,
+    pub(super) doorbell: Arc<Doorbell>,
+    pub(super) chime: UnixStream,
+}
+
+impl<M> Mailbox<M> {
+    /// The most batches that one turn takes.
+    pub(super) const BATCHES: usize = BATCHES;
+
+    /// A mailbox and its first sender.
+    pub fn new() -> io::Result<(Sender<M>, Self)> {
+        let (button, chime) = UnixStream::pair()?;
+        let doorbell = Arc::new(Doorbell { button, rung: AtomicBool::new(false) });
+        let (mut sender, batches) = Sender::to_thread();
+        sender.doorbell = Some(doorbell.clone());
+        Ok((sender, Self { batches, doorbell, chime }))
+    }
+}
+
+/// Collects mail for one receiver, and sends it as a batch.
+pub struct Sender<M> {
+    channel: SyncSender<Vec<M>>,
+    doorbell: Option<Arc<Doorbell>>,
+    batch: Vec<M>,
+}
+
+impl<M> Sender<M> {
+    /// A channel to a plain thread, which blocks on the receiver.
+    pub fn to_thread() -> (Self, Receiver<Vec<M>>) {
+        let (channel, receiver) = mpsc::sync_channel(BATCHES);
+        (Self { channel, doorbell: None, batch: Vec::new() }, receiver)
+    }
+
+    /// Adds to the next batch.
+    pub fn push(&mut self, mail: M) {
+        self.batch.push(mail);
+    }
+
+    /// Sends the batch. If the mailbox is full, keeps it and says when to try again.
+    #[must_use]
+    pub fn flush(&mut self, now: Instant) -> Option<Instant> {
+        if self.batch.is_empty() {
+            return None;
+        }
+        if let Err(TrySendError::Full(batch)) = self.channel.try_send(std::mem::take(&mut self.batch)) {
+            self.batch = batch;
+            return Some(now + RETRY);
+        }
+        self.ring();
+        None
+    }
+
+    /// Sends the batch, and waits for room. Not for shards.
+    pub fn flush_blocking(&mut self) {
+        // Mail for a receiver that has stopped is dropped.
+        if !self.batch.is_empty() && self.channel.send(std::mem::take(&mut self.batch)).is_ok() {
+            self.ring();
+        }
+    }
+
+    /// Sends one mail now, and waits for room. Not for shards.
+    pub fn send_blocking(&mut self, mail: M) {
+        self.push(mail);
+        self.flush_blocking();
+    }
+
+    fn ring(&self) {
+        if let Some(doorbell) = &self.doorbell {
+            doorbell.ring();
+        }
+    }
+}
+
+impl<M> Clone for Sender<M> {
+    fn clone(&self) -> Self {
+        Self { channel: self.channel.clone(), doorbell: self.doorbell.clone(), batch: Vec::new() }
+    }
+}
+
+/// A sender for each shard of a daemon.
+pub struct Post<M>(Vec<Sender<M>>);
+
+impl<M> Post<M> {
+    /// The post of that many shards, and their mailboxes.
+    pub fn new(shards: usize) -> io::Result<(Self, Vec<Mailbox<M>>)> {
+        let (senders, mailboxes) = (0..shards).map(|_| Mailbox::new()).collect::<io::Result<_>>()?;
+        Ok((Self(senders), mailboxes))
+    }
+
+    /// How many shards there are.
+    pub fn shards(&self) -> u32 {
+        self.0.len() as u32
+    }
+
+    /// The sender for a shard, counted modulo their number.
+    pub fn to(&mut self, shard: u32) -> &mut Sender<M> {
+        let shards = self.0.len();
+        &mut self.0[shard as usize % shards]
+    }
+
+    /// Adds to every shard's next batch.
+    pub fn broadcast(&mut self, mail: impl Fn() -> M) {
+        self.0.iter_mut().for_each(|sender| sender.push(mail()));
+    }
+
+    /// As [`Sender::flush`], for each.
+    #[must_use]
+    pub fn flush(&mut self, now: Instant) -> Option<Instant> {
+        self.0.iter_mut().filter_map(|sender| sender.flush(now)).min()
+    }
+
+    /// As [`Sender::flush_blocking`], for each.
+    pub fn flush_blocking(&mut self) {
+        self.0.iter_mut().for_each(Sender::flush_blocking);
+    }
+}
+
+impl<M> Clone for Post<M> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_mailbox_keeps_mail_in_order_for_later() {
+        let (mut sender, receiver) = Sender::to_thread();
+        let now = Instant::now();
+        for mail in 0..BATCHES + 2 {
+            sender.push(mail);
+            assert_eq!(sender.flush(now).is_some(), mail >= BATCHES);
+        }
+        let mut received: Vec<_> = receiver.try_iter().flatten().collect();
+        assert_eq!(sender.flush(now), None);
+        received.extend(receiver.try_iter().flatten());
+        assert_eq!(received, Vec::from_iter(0..BATCHES + 2));
+    }
+}

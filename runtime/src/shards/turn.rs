@@ -1,0 +1,239 @@
+//! The shard's loop. One turn reads the clock once, handles all that is ready, and writes once per peer.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Poll, Waker};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use futures_lite::AsyncRead;
+use kaon_schema::Message;
+
+use super::mailbox::Doorbell;
+use super::readiness::{self, Ready};
+use super::uring::{self, Executor, Stream, Timer};
+use super::{ConnId, Io, Mailbox};
+use crate::LinkError;
+use crate::cores::CpuList;
+
+/// A turn that takes longer than this is logged.
+const STALL: Duration = Duration::from_millis(250);
+
+/// The logic of one shard. No method may block.
+pub trait Shard: 'static {
+    /// What other threads send it.
+    type Mail: Send + 'static;
+
+    /// Handles mail. A turn's mail comes before its messages.
+    fn on_mail(&mut self, mail: Self::Mail, io: &mut Io);
+
+    /// Handles a message, which came as `frame`. An error closes the connection.
+    fn on_message(
+        &mut self,
+        conn: ConnId,
+        message: Message,
+        frame: &[u8],
+        io: &mut Io,
+    ) -> Result<(), LinkError>;
+
+    /// Hears, once, that a connection has ended, whichever side ended it.
+    fn on_closed(&mut self, conn: ConnId, peer: &str, cause: LinkError, io: &mut Io);
+
+    /// Acts on what the turn brought and on the time, and says when it next needs a turn.
+    fn end_turn(&mut self, io: &mut Io) -> Option<Instant>;
+}
+
+/// A daemon's thread can't start.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum StartError {
+    #[error("can't start a thread: {0}")]
+    Thread(#[from] io::Error),
+    #[error(
+        "can't set up io_uring: {0}\n  hint: kaon needs Linux 5.9, `ulimit -l` of 512 or more, \
+         kernel.io_uring_disabled=0, and no seccomp filter against io_uring"
+    )]
+    Uring(io::Error),
+}
+
+/// Starts a thread, on one cpu if one is given.
+pub fn spawn_pinned(
+    name: String,
+    cpu: Option<usize>,
+    body: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
+    thread::Builder::new().name(name).spawn(move || {
+        if let Some(Err(error)) = cpu.map(|cpu| CpuList(vec![cpu]).confine()) {
+            tracing::warn!(cpu, %error, "a thread runs unpinned");
+        }
+        body();
+    })
+}
+
+/// A shard's thread.
+pub struct ShardThread {
+    thread: JoinHandle<()>,
+    started: mpsc::Receiver<io::Result<()>>,
+}
+
+impl ShardThread {
+    /// Starts a shard. Mail can be sent to it at once.
+    pub fn spawn<S: Shard>(
+        name: String,
+        cpu: Option<usize>,
+        mailbox: Mailbox<S::Mail>,
+        make: impl FnOnce(&mut Io) -> S + Send + 'static,
+    ) -> Result<Self, StartError> {
+        let (report, started) = mpsc::sync_channel(1);
+        let thread = spawn_pinned(name, cpu, move || match Executor::new() {
+            Err(error) => drop(report.send(Err(error))),
+            Ok(executor) => executor.run(async move {
+                drop(report.send(Ok(())));
+                let mut pump = Pump::new(mailbox, make);
+                std::future::poll_fn(|context| pump.poll(context)).await;
+            }),
+        })?;
+        Ok(Self { thread, started })
+    }
+
+    /// Waits until it runs.
+    pub fn started(&self) -> Result<(), StartError> {
+        let outcome = self.started.recv().unwrap_or_else(|_| Err(io::Error::other("the thread ended")));
+        outcome.map_err(StartError::Uring)
+    }
+
+    /// Waits until it has called [`Io::stop`], and closed its sockets.
+    pub fn join(self) {
+        if let Err(panic) = self.thread.join() {
+            std::panic::resume_unwind(panic);
+        }
+    }
+}
+
+struct Pump<S: Shard> {
+    shard: S,
+    io: Io,
+    batches: mpsc::Receiver<Vec<S::Mail>>,
+    doorbell: Arc<Doorbell>,
+    chime: Stream,
+    on_chime: Waker,
+    timer: Option<(Instant, Timer)>,
+    events: Vec<Ready>,
+    /// What the turn last handled, for the stall detector.
+    last_work: &'static str,
+}
+
+impl<S: Shard> Pump<S> {
+    fn new(mailbox: Mailbox<S::Mail>, make: impl FnOnce(&mut Io) -> S) -> Self {
+        let mut io = Io::new();
+        Self {
+            shard: make(&mut io),
+            io,
+            batches: mailbox.batches,
+            doorbell: mailbox.doorbell,
+            chime: uring::stream(mailbox.chime.into()),
+            on_chime: Ready::Doorbell.waker(),
+            timer: None,
+            events: vec![Ready::Doorbell],
+            last_work: "",
+        }
+    }
+
+    fn poll(&mut self, context: &Context<'_>) -> Poll<()> {
+        self.io.now = Instant::now();
+        readiness::collect(&mut self.events, Some(context.waker()));
+        let mail_left = self.take_mail();
+        self.events.extend(self.io.unread.drain(..).map(Ready::Readable));
+        let mut events = std::mem::take(&mut self.events);
+        for event in events.drain(..) {
+            match event {
+                Ready::Readable(conn) => self.read(conn),
+                Ready::Writable(conn) => self.io.mark_for_writing(conn),
+                Ready::Timer => self.timer = None,
+                Ready::Doorbell => {}
+            }
+        }
+        self.events = events;
+        let deadline = self.finish_turn();
+        let took = self.io.now.elapsed();
+        if took > STALL {
+            tracing::warn!(
+                ?took,
+                last = self.last_work,
+                shard = thread::current().name(),
+                "a turn held its core"
+            );
+        }
+        if self.io.stopped {
+            readiness::collect(&mut self.events, None);
+            return Poll::Ready(());
+        }
+        // A task that woke itself would run again before the ring is polled, and starve the other sockets.
+        // The doorbell goes through the ring, and needs no preemption timer.
+        if self.arm(deadline).is_ready() || mail_left || !self.io.unread.is_empty() {
+            self.doorbell.ring();
+        }
+        Poll::Pending
+    }
+
+    /// Returns whether more may be waiting.
+    fn take_mail(&mut self) -> bool {
+        if self.events.contains(&Ready::Doorbell) {
+            let mut context = Context::from_waker(&self.on_chime);
+            while let Poll::Ready(Ok(1..)) = Pin::new(&mut self.chime).poll_read(&mut context, &mut [0; 8]) {}
+            self.doorbell.reset();
+        }
+        for _ in 0..Mailbox::<S::Mail>::BATCHES {
+            let Ok(batch) = self.batches.try_recv() else { return false };
+            self.last_work = "mail";
+            batch.into_iter().for_each(|mail| self.shard.on_mail(mail, &mut self.io));
+        }
+        true
+    }
+
+    fn read(&mut self, conn: ConnId) {
+        let Some((mut inbox, socket_state)) = self.io.read(conn) else { return };
+        let mut handle_frames = || {
+            while let Some(limit) = self.io.frame_limit(conn)
+                && let Some(frame) = inbox.next_frame(limit)?
+            {
+                let message = kaon_schema::decode(frame)?;
+                self.last_work = message.name();
+                match message {
+                    Message::Refused(refused) => return Err(LinkError::Refused(refused.message)),
+                    message => self.shard.on_message(conn, message, frame, &mut self.io)?,
+                }
+            }
+            Ok(())
+        };
+        match handle_frames().and(socket_state) {
+            Ok(()) => self.io.restore(conn, inbox),
+            Err(cause) => self.io.close(conn, cause),
+        }
+    }
+
+    fn finish_turn(&mut self) -> Option<Instant> {
+        let strangers_due = self.io.expire_strangers();
+        loop {
+            for closed in std::mem::take(&mut self.io.closed) {
+                self.shard.on_closed(closed.conn, &closed.peer, closed.cause, &mut self.io);
+            }
+            let shard_due = self.shard.end_turn(&mut self.io);
+            self.io.write_all();
+            if self.io.closed.is_empty() {
+                return shard_due.into_iter().chain(strangers_due).min();
+            }
+        }
+    }
+
+    /// Sets the timer, unless it is set for sooner: an early turn costs less than setting it in every turn.
+    fn arm(&mut self, deadline: Option<Instant>) -> Poll<()> {
+        let sooner = |deadline: &Instant| self.timer.as_ref().is_none_or(|(armed, _)| deadline < armed);
+        let Some(deadline) = deadline.filter(sooner) else { return Poll::Pending };
+        let mut timer = Timer::at(deadline);
+        let due = Pin::new(&mut timer).poll(&mut Context::from_waker(&Ready::Timer.waker()));
+        self.timer = due.is_pending().then_some((deadline, timer));
+        due
+    }
+}

@@ -1,0 +1,130 @@
+//! The cluster's certificate, and TLS 1.3 that trusts that one certificate and nothing else.
+
+use std::sync::Arc;
+
+use ring::rand::{SecureRandom, SystemRandom};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{self, CryptoProvider};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, ServerConfig, SignatureScheme};
+use serde::{Deserialize, Serialize};
+
+const SERVER_NAME: &str = "kaon";
+
+/// A self-signed certificate and its private key, in PEM.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Identity {
+    /// What access files pin.
+    pub certificate: String,
+    key: String,
+}
+
+impl Identity {
+    /// Makes a new one.
+    pub fn generate() -> Self {
+        let made = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])
+            .expect("a fixed name and a new key make a certificate");
+        Self { certificate: made.cert.pem(), key: made.signing_key.serialize_pem() }
+    }
+
+    /// The settings of a server that shows this certificate.
+    pub fn server(&self) -> Result<Arc<ServerConfig>, Error> {
+        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())
+            .map_err(|error| Error::General(format!("the key is not PEM: {error}")))?;
+        let mut config = ServerConfig::builder_with_provider(provider())
+            .with_protocol_versions(&[&rustls::version::TLS13])?
+            .with_no_client_auth()
+            .with_single_cert(vec![parse_certificate(&self.certificate)?], key)?;
+        // Connections are long-lived, and never resumed.
+        config.send_tls13_tickets = 0;
+        Ok(Arc::new(config))
+    }
+}
+
+/// Unguessable bytes from the kernel.
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    SystemRandom::new().fill(&mut bytes).expect("every supported kernel has getrandom");
+    bytes
+}
+
+/// A new secret of 192 bits.
+pub fn new_token() -> String {
+    hex(&random::<24>())
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub(crate) fn parse_certificate(pem: &str) -> Result<CertificateDer<'static>, Error> {
+    let unindented: Vec<&str> = pem.lines().map(str::trim).collect();
+    CertificateDer::from_pem_slice(unindented.join("\n").as_bytes())
+        .map_err(|error| Error::General(format!("the certificate is not PEM: {error}")))
+}
+
+/// The client's side of a connection to whoever holds the key of `certificate`.
+pub(crate) fn connect(certificate: &str) -> Result<rustls::Connection, Error> {
+    let pinned = Pinned { certificate: parse_certificate(certificate)?, provider: provider() };
+    let config = ClientConfig::builder_with_provider(pinned.provider.clone())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(pinned))
+        .with_no_client_auth();
+    let name = ServerName::try_from(SERVER_NAME).expect("the fixed name is a DNS name");
+    Ok(rustls::ClientConnection::new(Arc::new(config), name)?.into())
+}
+
+// rustls prefers aws-lc for its post-quantum key exchange. ring needs only a C compiler, and builds in seconds.
+#[allow(deprecated)]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(crypto::ring::default_provider())
+}
+
+/// Names and dates play no part, so neither a new address nor a wrong clock locks a host out.
+#[derive(Debug)]
+struct Pinned {
+    certificate: CertificateDer<'static>,
+    provider: Arc<CryptoProvider>,
+}
+
+impl ServerCertVerifier for Pinned {
+    fn verify_server_cert(
+        &self,
+        shown: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        if *shown == self.certificate {
+            Ok(ServerCertVerified::assertion())
+        } else {
+            Err(CertificateError::UnknownIssuer.into())
+        }
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        let algorithms = &self.provider.signature_verification_algorithms;
+        crypto::verify_tls13_signature(message, certificate, signature, algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.provider.signature_verification_algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,128 @@
+//! One connection's bytes, without its socket: TLS where there is any, and frames.
+
+use std::io::{self, BufRead, Write};
+
+use kaon_schema::{FrameError, Inbox};
+
+/// Why a connection ended.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum LinkError {
+    #[error("it closed the connection")]
+    Closed,
+    #[error("it did not answer in time")]
+    Silent,
+    #[error("it refused: {0}")]
+    Refused(String),
+    #[error("it sent an unexpected {0} message")]
+    Unexpected(&'static str),
+    /// This side ended it, and told the peer this.
+    #[error("{0}")]
+    Dropped(String),
+    #[error("its certificate is not the one in the access file")]
+    UnknownCertificate,
+    #[error("TLS failed: {0}")]
+    Tls(rustls::Error),
+    #[error(transparent)]
+    Frame(#[from] FrameError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl From<rustls::Error> for LinkError {
+    fn from(error: rustls::Error) -> Self {
+        match error {
+            rustls::Error::InvalidCertificate(_) => Self::UnknownCertificate,
+            rustls::Error::AlertReceived(rustls::AlertDescription::UnknownCA) => {
+                Self::Dropped("its access file holds another cluster's certificate".into())
+            }
+            other => Self::Tls(other),
+        }
+    }
+}
+
+/// Buffers keep this much between bursts.
+const KEPT_BYTES: usize = 256 << 10;
+
+#[derive(Default)]
+pub(crate) struct Wire {
+    tls: Option<Box<rustls::Connection>>,
+    pub inbox: Inbox,
+    /// Frames that were queued since the last write began.
+    pub outbox: Vec<u8>,
+    /// Bytes as the socket takes them, of which `written` have gone.
+    sealed: Vec<u8>,
+    written: usize,
+}
+
+impl Wire {
+    pub fn with_tls(mut tls: rustls::Connection) -> Self {
+        // The caller bounds the backlog.
+        tls.set_buffer_limit(None);
+        Self { tls: Some(Box::new(tls)), ..Self::default() }
+    }
+
+    /// Takes bytes that were read from the socket.
+    pub fn receive(&mut self, mut bytes: &[u8]) -> Result<(), LinkError> {
+        let Some(tls) = &mut self.tls else {
+            self.inbox.extend(bytes);
+            return Ok(());
+        };
+        while !bytes.is_empty() && tls.read_tls(&mut bytes)? > 0 {
+            let mut plain_bytes = tls.process_new_packets()?.plaintext_bytes_to_read();
+            while plain_bytes > 0 {
+                let mut reader = tls.reader();
+                let plain = reader.fill_buf()?;
+                let taken = plain.len();
+                self.inbox.extend(plain);
+                reader.consume(taken);
+                plain_bytes -= taken;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives `write` what is waiting, until it takes none. Returns whether all has gone.
+    pub fn write_with(&mut self, mut write: impl FnMut(&[u8]) -> io::Result<usize>) -> io::Result<bool> {
+        loop {
+            if self.written == self.sealed.len() {
+                self.seal()?;
+                if self.sealed.is_empty() {
+                    return Ok(true);
+                }
+            }
+            match write(&self.sealed[self.written..])? {
+                0 => return Ok(false),
+                taken => self.written += taken,
+            }
+        }
+    }
+
+    fn seal(&mut self) -> io::Result<()> {
+        self.written = 0;
+        self.sealed.clear();
+        self.sealed.shrink_to(KEPT_BYTES);
+        let Some(tls) = &mut self.tls else {
+            std::mem::swap(&mut self.sealed, &mut self.outbox);
+            return Ok(());
+        };
+        tls.writer().write_all(&self.outbox)?;
+        self.outbox.clear();
+        self.outbox.shrink_to(KEPT_BYTES);
+        while tls.wants_write() {
+            tls.write_tls(&mut self.sealed)?;
+        }
+        Ok(())
+    }
+
+    /// Whether TLS itself has something to send, such as its handshake.
+    #[cfg(feature = "shards")]
+    pub fn has_own_words(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.wants_write())
+    }
+
+    /// Bytes that wait for the socket.
+    pub fn backlog(&self) -> usize {
+        self.outbox.len() + self.sealed.len() - self.written
+    }
+}
