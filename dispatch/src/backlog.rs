@@ -1,0 +1,189 @@
+//! A job's tasks that are in no lease: those never issued, and those to be sent again.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use kaon_schema::{AgentId, Range};
+
+use crate::health::Strike;
+
+/// How long a retry waits for another agent before it takes any.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Task {
+    pub index: u64,
+    pub input: Vec<u8>,
+    /// The attempt that is out now, or that comes next.
+    pub attempt: u32,
+    pub ready_at: Instant,
+    pub sent_at: Instant,
+    /// Absent until something goes wrong, which keeps the common task small.
+    pub past: Option<Box<Past>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Past {
+    pub retries_used: u32,
+    pub crashes: u32,
+    pub strikes: Vec<Strike>,
+    pub care: Care,
+}
+
+/// Where a task that is sent again may go.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Care {
+    /// Sorted.
+    pub avoid: Vec<AgentId>,
+    /// Whether it can't start on those agents at all, or would only rather not.
+    pub firmly: bool,
+    /// Whether it was out on an agent that was lost.
+    pub suspect: bool,
+}
+
+struct Group {
+    tasks: VecDeque<Task>,
+    /// When it was formed, or last gave a task.
+    moved_at: Instant,
+}
+
+/// Which tasks a slot may take.
+#[derive(Clone, Copy)]
+pub(crate) struct Opening {
+    pub agent: AgentId,
+    pub takes_fresh: bool,
+    /// Whether the task would wait at the agent for a slot.
+    pub queued: bool,
+}
+
+pub(crate) struct Backlog {
+    ranges: VecDeque<Range>,
+    inputs: VecDeque<(Vec<u8>, Instant)>,
+    submitted_at: Instant,
+    fresh: u64,
+    pub issued: u64,
+    pub horizon: u64,
+    /// Whether more inputs may come.
+    pub open: bool,
+    again: BTreeMap<Care, Group>,
+    again_count: u64,
+}
+
+impl Backlog {
+    pub fn new(ranges: Vec<Range>, open: bool, horizon: Option<u64>, now: Instant) -> Self {
+        Self {
+            fresh: ranges.iter().map(|range| range.count).sum(),
+            ranges: ranges.into_iter().filter(|range| range.count > 0).collect(),
+            inputs: VecDeque::new(),
+            submitted_at: now,
+            issued: 0,
+            horizon: horizon.unwrap_or(u64::MAX),
+            open,
+            again: BTreeMap::new(),
+            again_count: 0,
+        }
+    }
+
+    pub fn push_input(&mut self, input: Vec<u8>, now: Instant) {
+        self.inputs.push_back((input, now));
+        self.fresh += 1;
+    }
+
+    pub fn push_again(&mut self, task: Task, now: Instant) {
+        let care = task.past.as_ref().map(|past| past.care.clone()).unwrap_or_default();
+        let group = self.again.entry(care).or_insert_with(|| Group { tasks: VecDeque::new(), moved_at: now });
+        group.tasks.push_back(task);
+        self.again_count += 1;
+    }
+
+    pub fn is_exhausted(&self) -> bool {
+        !self.open && self.fresh == 0 && self.again_count == 0
+    }
+
+    fn fresh_in_horizon(&self) -> u64 {
+        self.fresh.min(self.horizon.saturating_sub(self.issued))
+    }
+
+    /// How many tasks could be sent now, given the right agents.
+    pub fn runnable(&self) -> u64 {
+        self.again_count + self.fresh_in_horizon()
+    }
+
+    pub fn take(&mut self, opening: Opening, now: Instant) -> Option<Task> {
+        let Some((care, group)) =
+            self.again.iter_mut().find(|(care, _)| !care.avoid.contains(&opening.agent))
+        else {
+            return if opening.takes_fresh { self.take_fresh(now) } else { None };
+        };
+        // A task with a past goes only to a free slot. Queuing nothing before it lets one come free.
+        if opening.queued && *care != Care::default() {
+            return None;
+        }
+        let task = group.tasks.pop_front();
+        group.moved_at = now;
+        self.again_count -= 1;
+        if group.tasks.is_empty() {
+            self.again.retain(|_, group| !group.tasks.is_empty());
+        }
+        task
+    }
+
+    fn take_fresh(&mut self, now: Instant) -> Option<Task> {
+        if self.fresh_in_horizon() == 0 {
+            return None;
+        }
+        let (index, input, ready_at) = match self.ranges.front_mut() {
+            Some(range) => {
+                let index = range.next()?;
+                if range.count == 0 {
+                    self.ranges.pop_front();
+                }
+                (index, Vec::new(), self.submitted_at)
+            }
+            None => self.inputs.pop_front().map(|(input, ready_at)| (self.issued, input, ready_at))?,
+        };
+        self.fresh -= 1;
+        self.issued += 1;
+        Some(Task { index, input, attempt: 1, ready_at, sent_at: now, past: None })
+    }
+
+    /// The agents that no runnable task would go to, given those that take no fresh ones.
+    pub fn unwelcome(&self, no_fresh: impl Iterator<Item = AgentId>) -> Vec<AgentId> {
+        let mut agents: Vec<AgentId> = match self.again.keys().next() {
+            Some(care) if self.fresh_in_horizon() == 0 => care.avoid.clone(),
+            _ => no_fresh.collect(),
+        };
+        agents.retain(|agent| self.again.keys().all(|care| care.avoid.contains(agent)));
+        agents
+    }
+
+    /// Lets tasks go to any agent, where `relax` says so of their group and the time at which it last moved.
+    pub fn relax(&mut self, now: Instant, relax: impl Fn(&Care, Instant) -> bool) {
+        let relaxes = |care: &Care, group: &Group| !care.avoid.is_empty() && relax(care, group.moved_at);
+        let relaxed: Vec<Care> = self
+            .again
+            .iter()
+            .filter(|(care, group)| relaxes(care, group))
+            .map(|(care, _)| care.clone())
+            .collect();
+        for care in relaxed {
+            for mut task in self.again.remove(&care).into_iter().flat_map(|group| group.tasks) {
+                task.past.get_or_insert_default().care = Care { suspect: care.suspect, ..Care::default() };
+                self.again_count -= 1;
+                self.push_again(task, now);
+            }
+        }
+    }
+
+    /// When each group that avoids an agent runs out of patience.
+    pub fn impatient(&self) -> impl Iterator<Item = (&Care, Instant)> {
+        let avoiding = self.again.iter().filter(|(care, _)| !care.avoid.is_empty());
+        avoiding.map(|(care, group)| (care, group.moved_at + PATIENCE))
+    }
+
+    /// Forgets the tasks that were never issued, and gives up those that were.
+    pub fn clear(&mut self) -> Vec<Task> {
+        (self.ranges, self.inputs) = Default::default();
+        (self.fresh, self.again_count, self.open) = (0, 0, false);
+        std::mem::take(&mut self.again).into_values().flat_map(|group| group.tasks).collect()
+    }
+}

@@ -1,0 +1,282 @@
+//! Joins a job to its leases: what to send, what to take back, and what to give up.
+
+use std::time::{Duration, Instant};
+
+use kaon_schema::message::{
+    self, Assign, Credit, Inputs, Kill, Leased, Output, Reports, Returned, Submit, TakeBack, Tasks, Window,
+};
+use kaon_schema::{AgentId, JobId, LeaseId, Outcome, Policy, Resources, limits};
+
+use crate::demand::Demand;
+use crate::job::{Job, Refusal};
+use crate::leases::{Lease, Leases, State};
+use crate::{Action, News, Request};
+
+/// How long idle slots are kept while nobody else wants any.
+const LINGER: Duration = Duration::from_millis(100);
+
+/// Fills one claim's leases with one job's tasks. When the job ends the leases linger, and the next job of
+/// the same size can [take over](Self::take_over) without a word to the allocator.
+pub struct Dispatcher {
+    job: Job,
+    ended: bool,
+    leases: Leases,
+    demand: Demand,
+    /// Leases that have changed size since the last step.
+    resized: Vec<LeaseId>,
+    idle_since: Option<Instant>,
+}
+
+impl Dispatcher {
+    /// A dispatcher with no leases, for a job that `fitting` agents are large enough for.
+    pub fn new(id: JobId, submit: Submit, fitting: usize, now: Instant) -> Result<Self, Refusal> {
+        let mut job = Job::new(id, submit, now)?;
+        job.health.fitting = fitting;
+        let (leases, demand) = Default::default();
+        Ok(Self { job, ended: false, leases, demand, resized: Vec::new(), idle_since: None })
+    }
+
+    /// The job, until it has ended.
+    pub fn job(&self) -> Option<JobId> {
+        (!self.ended).then_some(self.job.id)
+    }
+
+    /// The size of its slots.
+    pub fn slot(&self) -> Resources {
+        self.job.policy.needs
+    }
+
+    /// Whether it has neither a job nor a lease, and can be dropped.
+    pub fn is_spent(&self) -> bool {
+        self.ended && self.leases.slots == 0
+    }
+
+    /// Whether a job with this policy may take over.
+    pub fn suits(&self, policy: &Policy) -> bool {
+        self.ended
+            && policy.needs == self.slot()
+            && policy.max_running.is_none_or(|most| self.demand.peak <= most)
+    }
+
+    /// Starts a job that it [suits](Self::suits), in the leases that linger.
+    pub fn take_over(&mut self, id: JobId, submit: Submit, now: Instant) -> Result<(), Refusal> {
+        let fitting = self.job.health.fitting;
+        self.job = Job::new(id, submit, now)?;
+        self.job.health.fitting = fitting;
+        self.ended = false;
+        Ok(())
+    }
+
+    /// Adds streamed tasks.
+    pub fn on_inputs(&mut self, inputs: Inputs, now: Instant) -> Result<(), Refusal> {
+        self.job.add_inputs(inputs, now)
+    }
+
+    /// Hears how far the client has got.
+    pub fn on_credit(&mut self, credit: &Credit) {
+        self.job.unconsumed_bytes = self.job.unconsumed_bytes.saturating_sub(credit.bytes);
+        self.job.backlog.horizon = credit.horizon.unwrap_or(u64::MAX);
+    }
+
+    /// Ends the running tasks, and starts no more.
+    pub fn cancel(&mut self, out: &mut Vec<Action>) {
+        self.job.give_up(Outcome::Canceled, String::new());
+        let busy = self.leases.iter().filter(|(_, lease)| lease.out() > 0);
+        out.extend(
+            busy.map(|(id, lease)| Action::Send(lease.agent, Kill { lease: id, gently: true }.into())),
+        );
+    }
+
+    /// Hears how many agents are large enough for a task.
+    pub fn on_supply(&mut self, fitting: usize) {
+        self.job.health.fitting = fitting;
+    }
+
+    /// Hears the size of a lease from its agent.
+    pub fn on_leased(&mut self, agent: AgentId, leased: &Leased) {
+        self.leases.add_if_new(leased.lease, agent);
+        if self.leases.is_on(leased.lease, agent) {
+            self.leases.change(leased.lease, |lease| lease.slots = leased.slots);
+            self.resized.extend((leased.slots > 0).then_some(leased.lease));
+        }
+    }
+
+    /// Hears of output. Returns whether it is from a current attempt, and so for the client.
+    pub fn on_output(&mut self, agent: AgentId, Output { lease, chunk, .. }: &Output) -> bool {
+        let is_current = |lease: &mut Lease| {
+            lease.owed_bytes += chunk.window_bytes();
+            lease.tasks.get(&chunk.index).is_some_and(|task| task.attempt == chunk.attempt)
+        };
+        let current =
+            self.leases.is_on(*lease, agent) && self.leases.change(*lease, is_current) == Some(true);
+        self.job.unconsumed_bytes += if current { chunk.window_bytes() } else { 0 };
+        current
+    }
+
+    /// Hears of attempts that ended.
+    pub fn on_reports(&mut self, agent: AgentId, reports: Reports, now: Instant, out: &mut Vec<Action>) {
+        if !self.leases.is_on(reports.lease, agent) {
+            return;
+        }
+        let job = &mut self.job;
+        self.leases.change(reports.lease, |lease| {
+            let settle = |report: kaon_schema::Report| {
+                lease.owed_bytes += report.output_bytes();
+                // A report from a superseded attempt must not overwrite the live one.
+                lease.tasks.get(&report.index).filter(|task| task.attempt == report.attempt)?;
+                job.on_report(lease.tasks.remove(&report.index)?, report, agent, now, out)
+            };
+            let results: Vec<_> = reports.reports.into_iter().filter_map(settle).collect();
+            lease.depth = job.depth(lease.slots);
+            out.extend((!results.is_empty()).then(|| Action::Tell(News::Finished(Some(agent), results))));
+        });
+    }
+
+    /// Hears of tasks that never started.
+    pub fn on_returned(&mut self, agent: AgentId, returned: &Returned, now: Instant) {
+        if self.leases.is_on(returned.lease, agent) {
+            self.leases.change(returned.lease, |lease| {
+                lease.taking_back = false;
+                let tasks = returned.indexes.iter().filter_map(|index| lease.tasks.remove(index));
+                tasks.for_each(|task| self.job.on_returned(task, now));
+            });
+        }
+    }
+
+    /// Hears that an agent is gone, with its leases and whatever ran in them.
+    pub fn on_agent_lost(&mut self, agent: AgentId, now: Instant, out: &mut Vec<Action>) {
+        let lost: Vec<_> =
+            self.leases.iter().filter(|(_, lease)| lease.agent == agent).map(|(id, _)| id).collect();
+        let mut tasks = Vec::new();
+        for id in lost {
+            self.leases.change(id, |lease| {
+                lease.slots = 0;
+                tasks.extend(lease.tasks.drain().map(|(_, task)| task));
+            });
+        }
+        tasks.sort_unstable_by_key(|task| task.index);
+        self.job.health.on_agent_lost(agent);
+        for task in tasks {
+            let result = self.job.on_lost(task, now, out);
+            out.extend(result.map(|result| Action::Tell(News::Finished(Some(agent), vec![result]))));
+        }
+    }
+
+    /// Acts on all that it has heard, and says when it next has to without hearing anything. `contended` is
+    /// whether another claim waits for resources.
+    pub fn step(&mut self, now: Instant, contended: bool, out: &mut Vec<Action>) -> Option<Instant> {
+        let review_due = self.job.review(now, out);
+        if !self.job.is_paused() {
+            self.leases.change_while(State::Owed, |id, lease| {
+                let bytes = std::mem::take(&mut lease.owed_bytes);
+                out.push(Action::Send(lease.agent, Window { lease: id, bytes }.into()));
+                true
+            });
+            self.fill(now, out);
+        }
+        out.extend(self.resized.drain(..).map(|lease| Action::Ask(Request::Filled(lease))));
+        if !self.ended && self.leases.tasks_out == 0 && self.job.backlog.is_exhausted() {
+            self.ended = true;
+            out.push(Action::Tell(News::Ended(self.job.end())));
+        }
+        let linger_due = self.settle_with_allocator(now, contended, out);
+        review_due.into_iter().chain(linger_due).min()
+    }
+
+    /// Free slots come first, then queues, then taking back from queues for slots that are still free.
+    fn fill(&mut self, now: Instant, out: &mut Vec<Action>) {
+        let job = &mut self.job;
+        let mut wanting = 0u32;
+        let has_queues = self.leases.count(State::Queued) > 0;
+        self.leases.change_while(State::Idle, |id, lease| {
+            send(job, id, lease, lease.idle_slots(), now, out);
+            wanting = wanting.saturating_add(if job.health.takes_fresh(lease.agent) {
+                lease.idle_slots()
+            } else {
+                0
+            });
+            has_queues || job.runnable() > 0
+        });
+        let share = job.runnable().div_ceil(self.leases.count(State::Low).max(1) as u64);
+        self.leases.change_while(State::Low, |id, lease| {
+            lease.depth = job.depth(lease.slots);
+            send(job, id, lease, share.min(lease.room().into()) as u32, now, out);
+            job.runnable() > 0
+        });
+        self.leases.change_while(State::Queued, |id, lease| {
+            if wanting > 0 {
+                let count = wanting.clamp(lease.queued() / 2, lease.queued());
+                out.push(Action::Send(lease.agent, TakeBack { lease: id, count }.into()));
+                lease.taking_back = true;
+                wanting = wanting.saturating_sub(count);
+            }
+            wanting > 0
+        });
+    }
+
+    fn settle_with_allocator(
+        &mut self,
+        now: Instant,
+        contended: bool,
+        out: &mut Vec<Action>,
+    ) -> Option<Instant> {
+        let usable =
+            if self.job.health.fitting == 0 { 0 } else { self.leases.tasks_out + self.job.runnable() };
+        let wanted = usable.min(self.job.policy.max_running.unwrap_or(u32::MAX).into()) as u32;
+        let surplus = self.leases.slots.saturating_sub(wanted.into());
+        self.idle_since =
+            (surplus > 0 && self.leases.count(State::Idle) > 0).then(|| self.idle_since.unwrap_or(now));
+        let mut to_shed =
+            if self.idle_since.is_some_and(|since| contended || now >= since + LINGER) { surplus } else { 0 };
+
+        let unwelcome = if self.ended { Vec::new() } else { self.job.unwelcome() };
+        let mut releases = Vec::new();
+        if to_shed > 0 || !unwelcome.is_empty() {
+            self.leases.change_while(State::Idle, |id, lease| {
+                let most = if unwelcome.contains(&lease.agent) { u64::MAX } else { to_shed };
+                let shed = most.min(lease.idle_slots().into());
+                to_shed = to_shed.saturating_sub(shed);
+                lease.slots -= shed as u32;
+                releases.extend(
+                    (shed > 0).then_some(Action::Ask(Request::Release { lease: id, keep: lease.slots })),
+                );
+                true
+            });
+        }
+        // The demand falls before the slots go back, or the allocator would grant them again.
+        out.extend(
+            self.demand.update(wanted, self.leases.slots, &unwelcome, !releases.is_empty()).map(Action::Ask),
+        );
+        out.append(&mut releases);
+        self.idle_since =
+            self.idle_since.filter(|&since| self.leases.slots > wanted.into() && now < since + LINGER);
+        self.idle_since.map(|since| since + LINGER)
+    }
+}
+
+/// Sends up to `most` tasks into a lease.
+fn send(job: &mut Job, id: LeaseId, lease: &mut Lease, most: u32, now: Instant, out: &mut Vec<Action>) {
+    let (mut tasks, mut bytes) = (Vec::new(), 0);
+    for _ in 0..most {
+        let Some(mut task) = job.take(lease.agent, lease.idle_slots() == 0, now) else { break };
+        if lease.assigned.replace(job.id) != Some(job.id) {
+            lease.owed_bytes = 0;
+            let assign = Assign { lease: id, job: job.id, template: job.template.clone() };
+            out.push(Action::Send(lease.agent, assign.into()));
+        }
+        task.sent_at = now;
+        bytes += task.input.len() + limits::RESULT_BYTES as usize;
+        tasks.push(message::Task { index: task.index, attempt: task.attempt, input: task.input.clone() });
+        lease.tasks.insert(task.index, task);
+        if bytes >= limits::BATCH_BYTES {
+            out.push(Action::Send(
+                lease.agent,
+                Tasks { lease: id, tasks: std::mem::take(&mut tasks) }.into(),
+            ));
+            bytes = 0;
+        }
+    }
+    if !tasks.is_empty() {
+        out.push(Action::Send(lease.agent, Tasks { lease: id, tasks }.into()));
+    }
+}

@@ -1,0 +1,117 @@
+//! Tells a broken agent from a broken task, for one job. A failure is held against an agent only once the
+//! same task has done better elsewhere, and never against an agent on which the job has succeeded.
+
+use std::collections::BTreeMap;
+
+use kaon_schema::{AgentId, Report};
+
+/// This much evidence puts an agent on probation while it is unproven, and benches it once proven.
+const ENOUGH: u32 = 8;
+
+/// One task's failure on one agent.
+#[derive(Clone, Copy)]
+pub(crate) struct Strike {
+    pub agent: AgentId,
+    pub at_launch: bool,
+}
+
+impl Strike {
+    fn weight(self) -> u32 {
+        if self.at_launch { ENOUGH } else { 1 }
+    }
+}
+
+#[derive(Default)]
+struct Record {
+    succeeded: bool,
+    /// The weight of strikes by tasks that have no result yet.
+    open: u32,
+    proven: u32,
+    last_failure: String,
+}
+
+impl Record {
+    fn is_benched(&self) -> bool {
+        !self.succeeded && self.proven >= ENOUGH
+    }
+
+    fn takes_fresh(&self) -> bool {
+        self.succeeded || (self.open < ENOUGH && self.proven < ENOUGH)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Health {
+    records: BTreeMap<AgentId, Record>,
+    /// The agents of `records` that take no fresh tasks: few, where `records` may be many.
+    doubted: Vec<AgentId>,
+    /// How many agents could fit a task of the job.
+    pub fitting: usize,
+}
+
+impl Health {
+    pub fn on_success(&mut self, agent: AgentId) {
+        self.change(agent, |record| record.succeeded = true);
+    }
+
+    pub fn on_strike(&mut self, strike: Strike, report: &Report) {
+        self.change(strike.agent, |record| {
+            record.open += strike.weight();
+            record.last_failure =
+                if strike.at_launch { report.message.clone() } else { "its tasks keep failing".into() };
+        });
+    }
+
+    /// Closes a strike. Returns the reason, if that benches its agent.
+    pub fn resolve(&mut self, strike: Strike, proven: bool) -> Option<String> {
+        let was_benched = self.records.get(&strike.agent)?.is_benched();
+        self.change(strike.agent, |record| {
+            record.open -= strike.weight();
+            record.proven = record.proven.saturating_add(if proven { strike.weight() } else { 0 });
+        });
+        (!was_benched && self.is_benched(strike.agent)).then(|| self.last_failure(strike.agent))
+    }
+
+    pub fn on_agent_lost(&mut self, agent: AgentId) {
+        self.records.remove(&agent);
+        self.doubted.retain(|&other| other != agent);
+    }
+
+    /// Gives benched agents another chance when no other is left.
+    pub fn pardon_if_alone(&mut self) {
+        if !self.has_other_than(&[]) {
+            self.doubted.clone().into_iter().for_each(|agent| self.change(agent, |record| record.proven = 0));
+        }
+    }
+
+    pub fn last_failure(&self, agent: AgentId) -> String {
+        self.records.get(&agent).map(|record| record.last_failure.clone()).unwrap_or_default()
+    }
+
+    pub fn doubted(&self) -> impl Iterator<Item = AgentId> {
+        self.doubted.iter().copied()
+    }
+
+    pub fn takes_fresh(&self, agent: AgentId) -> bool {
+        !self.doubted.contains(&agent)
+    }
+
+    pub fn is_benched(&self, agent: AgentId) -> bool {
+        !self.takes_fresh(agent) && self.records[&agent].is_benched()
+    }
+
+    /// Whether some agent that isn't benched, and isn't one of these, could fit a task.
+    pub fn has_other_than(&self, agents: &[AgentId]) -> bool {
+        let present = agents.iter().filter(|agent| self.records.contains_key(agent)).count();
+        let benched =
+            self.doubted().filter(|agent| self.is_benched(*agent) && !agents.contains(agent)).count();
+        present + benched < self.fitting
+    }
+
+    fn change(&mut self, agent: AgentId, change: impl FnOnce(&mut Record)) {
+        let record = self.records.entry(agent).or_default();
+        change(record);
+        self.doubted.retain(|&other| other != agent);
+        self.doubted.extend((!record.takes_fresh()).then_some(agent));
+    }
+}

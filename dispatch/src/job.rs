@@ -1,0 +1,263 @@
+//! One job's fate: which attempts are final, which are tried again and where, and when it gives up.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use kaon_schema::message::{Inputs, JobEnd, Submit};
+use kaon_schema::{AgentId, InvalidJob, JobId, Outcome, Policy, Report, Template, limits};
+
+use crate::backlog::{Backlog, Care, Opening, PATIENCE, Task};
+use crate::health::{Health, Strike};
+use crate::prefetch::Prefetch;
+use crate::{Action, News};
+
+/// How often a task runs again after its agent was lost.
+const CRASH_BUDGET: u32 = 3;
+/// A task that can't start on this many agents is taken to be at fault itself.
+const MOST_AGENTS_TRIED: usize = 32;
+
+/// Why what a client sent is refused.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Refusal {
+    #[error(transparent)]
+    Invalid(#[from] InvalidJob),
+    #[error("inputs were sent to a job that takes no more")]
+    Closed,
+    #[error("more inputs were sent than the window allows")]
+    Window,
+}
+
+pub(crate) struct Job {
+    pub id: JobId,
+    pub template: Arc<Template>,
+    pub policy: Policy,
+    pub backlog: Backlog,
+    pub health: Health,
+    prefetch: Prefetch,
+    /// What becomes of the tasks that haven't started, once the job has given up.
+    rest: Option<(Outcome, String)>,
+    failures: u64,
+    ever_started: bool,
+    told_stranded: bool,
+    /// Streamed inputs that have no result yet, and their bytes.
+    inputs_held: (usize, usize),
+    /// Output and results that the client has not consumed.
+    pub unconsumed_bytes: u64,
+}
+
+impl Job {
+    pub fn new(id: JobId, submit: Submit, now: Instant) -> Result<Self, Refusal> {
+        submit.template.check()?;
+        submit.policy.check()?;
+        let ranges = if submit.streamed { Vec::new() } else { submit.ranges };
+        kaon_schema::count_tasks(&ranges)?;
+        Ok(Self {
+            id,
+            template: submit.template,
+            policy: submit.policy,
+            backlog: Backlog::new(ranges, submit.streamed, submit.horizon, now),
+            health: Health::default(),
+            prefetch: Prefetch::default(),
+            rest: None,
+            failures: 0,
+            ever_started: false,
+            told_stranded: false,
+            inputs_held: (0, 0),
+            unconsumed_bytes: 0,
+        })
+    }
+
+    pub fn add_inputs(&mut self, inputs: Inputs, now: Instant) -> Result<(), Refusal> {
+        if self.rest.is_some() {
+            return Ok(());
+        }
+        if !self.backlog.open {
+            return Err(Refusal::Closed);
+        }
+        for input in inputs.inputs {
+            kaon_schema::check_input(&input.bytes)?;
+            self.inputs_held = (self.inputs_held.0 + 1, self.inputs_held.1 + input.bytes.len());
+            if self.inputs_held.0 > limits::INPUT_WINDOW_TASKS
+                || self.inputs_held.1 > limits::INPUT_WINDOW_BYTES
+            {
+                return Err(Refusal::Window);
+            }
+            self.backlog.push_input(input.bytes, now);
+        }
+        self.backlog.open = !inputs.last;
+        Ok(())
+    }
+
+    /// Whether the client is so far behind that nothing more may be made for it.
+    pub fn is_paused(&self) -> bool {
+        self.unconsumed_bytes >= limits::JOB_WINDOW_BYTES
+    }
+
+    pub fn runnable(&self) -> u64 {
+        if self.is_paused() { 0 } else { self.backlog.runnable() }
+    }
+
+    /// A job with a failure limit queues nothing, so that no task starts after the limit is reached.
+    pub fn depth(&self, slots: u32) -> u32 {
+        if self.policy.max_failures.is_some() { 0 } else { self.prefetch.depth(slots) }
+    }
+
+    pub fn take(&mut self, agent: AgentId, queued: bool, now: Instant) -> Option<Task> {
+        if self.health.is_benched(agent) {
+            return None;
+        }
+        self.backlog.take(Opening { agent, takes_fresh: self.health.takes_fresh(agent), queued }, now)
+    }
+
+    /// The agents on which a slot is of no use now. Sorted.
+    pub fn unwelcome(&self) -> Vec<AgentId> {
+        let mut agents = self.backlog.unwelcome(self.health.doubted());
+        agents.extend(self.health.doubted().filter(|&agent| self.health.is_benched(agent)));
+        agents.sort_unstable();
+        agents.dedup();
+        agents
+    }
+
+    /// Takes the end of an attempt. Returns the report if it is the task's result.
+    pub fn on_report(
+        &mut self,
+        mut task: Task,
+        mut report: Report,
+        agent: AgentId,
+        now: Instant,
+        out: &mut Vec<Action>,
+    ) -> Option<Report> {
+        let waited_us = task.sent_at.saturating_duration_since(task.ready_at).as_micros() as u64;
+        report.queued_us = report.queued_us.saturating_add(waited_us);
+        let at_launch = report.outcome.is_launch_failure();
+        if !at_launch {
+            self.ever_started = true;
+            self.prefetch.observe(report.run_us);
+        }
+        if report.succeeded() {
+            self.health.on_success(agent);
+        } else if self.rest.is_none()
+            && self.plan_another_try(&mut task, &report, Strike { agent, at_launch })
+        {
+            self.backlog.push_again(task, now);
+            return None;
+        }
+        Some(self.finish(task, report, out))
+    }
+
+    /// Takes a task that never started.
+    pub fn on_returned(&mut self, task: Task, now: Instant) {
+        self.backlog.push_again(task, now);
+    }
+
+    /// Takes a task that was out on a lost agent. Returns its result if it may not run again.
+    pub fn on_lost(&mut self, mut task: Task, now: Instant, out: &mut Vec<Action>) -> Option<Report> {
+        let past = task.past.get_or_insert_default();
+        past.crashes += 1;
+        past.care.suspect = true;
+        if past.crashes > CRASH_BUDGET {
+            let message = format!("its agent was lost {} times; it may be what kills them", past.crashes);
+            let report =
+                Report { attempt: task.attempt, outcome: Outcome::Lost, message, ..Report::default() };
+            return Some(self.finish(task, report, out));
+        }
+        task.attempt += 1;
+        self.backlog.push_again(task, now);
+        None
+    }
+
+    pub fn give_up(&mut self, outcome: Outcome, message: String) {
+        self.rest.get_or_insert((outcome, message));
+    }
+
+    /// Acts on the time and on what the last events left. Says when it next has to.
+    pub fn review(&mut self, now: Instant, out: &mut Vec<Action>) -> Option<Instant> {
+        if let Some((outcome, message)) = self.rest.clone() {
+            for task in self.backlog.clear() {
+                let report = Report {
+                    attempt: task.attempt - 1,
+                    outcome,
+                    message: message.clone(),
+                    ..Report::default()
+                };
+                let result = self.finish(task, report, out);
+                out.push(Action::Tell(News::Finished(None, vec![result])));
+            }
+        }
+        self.health.pardon_if_alone();
+        let health = &self.health;
+        self.backlog.relax(now, |care, moved_at| {
+            !health.has_other_than(&care.avoid) || (!care.firmly && now >= moved_at + PATIENCE)
+        });
+        let stranded = self.backlog.impatient().find(|&(_, due)| due <= now);
+        if let Some((care, _)) = stranded.filter(|_| !self.told_stranded) {
+            out.push(Action::Tell(News::Stranded(care.avoid[0], health.last_failure(care.avoid[0]))));
+            self.told_stranded = true;
+        }
+        self.backlog.impatient().map(|(_, due)| due).filter(|&due| due > now).min()
+    }
+
+    pub fn end(&self) -> JobEnd {
+        let (rest, message) = self.rest.clone().unwrap_or((Outcome::Skipped, String::new()));
+        JobEnd { job: self.id, issued: self.backlog.issued, rest, message }
+    }
+
+    /// A task that couldn't start goes on to other agents free of charge. Anything else costs a retry.
+    fn plan_another_try(&mut self, task: &mut Task, report: &Report, strike: Strike) -> bool {
+        let retries_used = task.past.as_ref().map_or(0, |past| past.retries_used);
+        if !strike.at_launch && retries_used >= self.policy.retries {
+            return false;
+        }
+        let past = task.past.get_or_insert_default();
+        if !past.strikes.iter().any(|old| (old.agent, old.at_launch) == (strike.agent, strike.at_launch)) {
+            self.health.on_strike(strike, report);
+            past.strikes.push(strike);
+        }
+        let mut tried: Vec<AgentId> = past
+            .strikes
+            .iter()
+            .filter(|old| old.at_launch || !strike.at_launch)
+            .map(|old| old.agent)
+            .collect();
+        tried.sort_unstable();
+        tried.dedup();
+        let untried_left = self.health.has_other_than(&tried) && tried.len() < MOST_AGENTS_TRIED;
+        if strike.at_launch && untried_left {
+            past.care = Care { avoid: tried, firmly: true, suspect: past.care.suspect };
+            return true;
+        }
+        if strike.at_launch
+            && report.outcome != Outcome::SpawnFailed
+            && !self.ever_started
+            && self.template.starts_alike()
+        {
+            self.give_up(report.outcome, report.message.clone());
+            return false;
+        }
+        if retries_used >= self.policy.retries {
+            return false;
+        }
+        let avoid = if untried_left { tried } else { vec![strike.agent] };
+        past.care = Care { avoid, firmly: false, suspect: past.care.suspect };
+        past.retries_used += 1;
+        task.attempt += 1;
+        true
+    }
+
+    fn finish(&mut self, task: Task, mut report: Report, out: &mut Vec<Action>) -> Report {
+        report.index = task.index;
+        let ran = matches!(report.outcome, Outcome::Exited | Outcome::Signaled | Outcome::TimedOut);
+        for strike in task.past.into_iter().flat_map(|past| past.strikes) {
+            let benched = self.health.resolve(strike, report.succeeded() || (strike.at_launch && ran));
+            out.extend(benched.map(|reason| Action::Tell(News::Benched(strike.agent, reason))));
+        }
+        self.failures += u64::from(!report.succeeded());
+        if self.policy.max_failures.is_some_and(|most| self.failures >= most) {
+            self.give_up(Outcome::Skipped, "the job reached its limit of failures".into());
+        }
+        self.inputs_held = (self.inputs_held.0.saturating_sub(1), self.inputs_held.1 - task.input.len());
+        self.unconsumed_bytes += report.window_bytes();
+        report
+    }
+}

@@ -1,0 +1,126 @@
+//! The leases that a dispatcher holds, indexed by what each could use, so that no step visits them all.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kaon_schema::{AgentId, JobId, LeaseId, limits};
+use rustc_hash::FxHashMap;
+
+use crate::backlog::Task;
+
+pub(crate) struct Lease {
+    pub agent: AgentId,
+    pub slots: u32,
+    /// How many tasks to keep queued beyond the slots.
+    pub depth: u32,
+    /// The tasks that are out in it, by index.
+    pub tasks: FxHashMap<u64, Task>,
+    /// The job whose template the agent has for it.
+    pub assigned: Option<JobId>,
+    pub taking_back: bool,
+    /// Output that it has sent and has not been given credit for.
+    pub owed_bytes: u64,
+}
+
+impl Lease {
+    pub fn out(&self) -> u32 {
+        self.tasks.len() as u32
+    }
+
+    pub fn idle_slots(&self) -> u32 {
+        self.slots.saturating_sub(self.out())
+    }
+
+    pub fn queued(&self) -> u32 {
+        self.out().saturating_sub(self.slots)
+    }
+
+    pub fn room(&self) -> u32 {
+        self.slots.saturating_add(self.depth).saturating_sub(self.out())
+    }
+
+    fn is(&self, state: State) -> bool {
+        match state {
+            State::Idle => self.idle_slots() > 0,
+            // Topping up a half-empty queue takes far fewer messages than keeping it full.
+            State::Low => self.slots > 0 && self.room() > 0 && self.queued() <= self.depth / 2,
+            State::Queued => self.slots > 0 && self.queued() > 0 && !self.taking_back,
+            State::Owed => self.owed_bytes >= limits::LEASE_WINDOW_BYTES / 2,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum State {
+    /// It has a slot with no task.
+    Idle,
+    /// Its queue wants topping up.
+    Low,
+    /// It has tasks that could be taken back.
+    Queued,
+    /// It should get credit for its output.
+    Owed,
+}
+
+const STATES: [State; 4] = [State::Idle, State::Low, State::Queued, State::Owed];
+
+#[derive(Default)]
+pub(crate) struct Leases {
+    all: BTreeMap<LeaseId, Lease>,
+    by_state: [BTreeSet<LeaseId>; STATES.len()],
+    pub slots: u64,
+    pub tasks_out: u64,
+}
+
+impl Leases {
+    pub fn add_if_new(&mut self, id: LeaseId, agent: AgentId) {
+        let tasks = FxHashMap::default();
+        let lease =
+            Lease { agent, slots: 0, depth: 0, tasks, assigned: None, taking_back: false, owed_bytes: 0 };
+        self.all.entry(id).or_insert(lease);
+    }
+
+    /// Whether the lease is held, and on that agent. Nothing else that an agent says about it counts.
+    pub fn is_on(&self, id: LeaseId, agent: AgentId) -> bool {
+        self.all.get(&id).is_some_and(|lease| lease.agent == agent)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (LeaseId, &Lease)> {
+        self.all.iter().map(|(&id, lease)| (id, lease))
+    }
+
+    pub fn count(&self, state: State) -> usize {
+        self.by_state[state as usize].len()
+    }
+
+    /// Changes a lease, and forgets it if that leaves it with no slot and no task.
+    pub fn change<T>(&mut self, id: LeaseId, change: impl FnOnce(&mut Lease) -> T) -> Option<T> {
+        let lease = self.all.get_mut(&id)?;
+        let (before, slots, out) = (STATES.map(|state| lease.is(state)), lease.slots, lease.out());
+        let result = change(lease);
+        self.slots = self.slots + u64::from(lease.slots) - u64::from(slots);
+        self.tasks_out = self.tasks_out + u64::from(lease.out()) - u64::from(out);
+        let spent = lease.slots == 0 && lease.tasks.is_empty();
+        for ((state, was), set) in STATES.into_iter().zip(before).zip(&mut self.by_state) {
+            match (was, lease.is(state) && !spent) {
+                (false, true) => set.insert(id),
+                (true, false) => set.remove(&id),
+                _ => false,
+            };
+        }
+        if spent {
+            self.all.remove(&id);
+        }
+        Some(result)
+    }
+
+    /// Changes each lease that is in a state, for as long as `change` returns true.
+    pub fn change_while(&mut self, state: State, mut change: impl FnMut(LeaseId, &mut Lease) -> bool) {
+        let mut from = LeaseId(0);
+        while let Some(&id) = self.by_state[state as usize].range(from..).next() {
+            match (self.change(id, |lease| change(id, lease)), id.0.checked_add(1)) {
+                (Some(true), Some(next)) => from = LeaseId(next),
+                _ => return,
+            }
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The dispatcher: a state machine that fills leases with one job's tasks. It has no I/O and no clock.
+//!
+//! Its driver calls the `on_*` methods as events come, then [`Dispatcher::step`] once per batch of them,
+//! and carries out the [`Action`]s.
+
+mod backlog;
+mod demand;
+mod dispatcher;
+mod health;
+mod job;
+mod leases;
+mod prefetch;
+
+#[cfg(test)]
+mod tests;
+
+use kaon_schema::message::JobEnd;
+use kaon_schema::{AgentId, LeaseId, Message, Report};
+
+pub use dispatcher::Dispatcher;
+pub use job::Refusal;
+
+/// What a dispatcher needs done.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Send this to an agent.
+    Send(AgentId, Message),
+    /// Ask this of the allocator.
+    Ask(Request),
+    /// Tell the job's client.
+    Tell(News),
+}
+
+/// What a dispatcher asks of the allocator.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// It could use this many slots in all, and wants no new ones on these agents.
+    #[allow(missing_docs)]
+    Demand { slots: u32, avoid: Vec<AgentId> },
+    /// It has had its chance to fill the lease, which may be recalled from now on.
+    Filled(LeaseId),
+    /// It gives back all but `keep` slots of a lease.
+    #[allow(missing_docs)]
+    Release { lease: LeaseId, keep: u32 },
+}
+
+/// What a job's client is told.
+#[derive(Debug, PartialEq, Eq)]
+pub enum News {
+    /// Final results, and the agent that they came from, if any did.
+    Finished(Option<AgentId>, Vec<Report>),
+    /// The job uses this agent no more, for this reason.
+    Benched(AgentId, String),
+    /// A task can't start on this agent, for this reason, and waits for another to have room.
+    Stranded(AgentId, String),
+    /// The job is over.
+    Ended(JobEnd),
+}

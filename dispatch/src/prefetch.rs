@@ -1,0 +1,42 @@
+//! How many tasks to queue at an agent, so that the next starts as the last one ends.
+
+use kaon_schema::limits;
+
+/// The queue holds about this much work per slot, so a lease whose tasks are longer gets fewer, then none.
+const WORK_US: u64 = 40_000;
+const MOST_PER_SLOT: u64 = 128;
+
+/// A running mean of a job's task times.
+#[derive(Default)]
+pub(crate) struct Prefetch {
+    mean_run_us: Option<u64>,
+}
+
+impl Prefetch {
+    pub fn observe(&mut self, run_us: u64) {
+        self.mean_run_us = Some(self.mean_run_us.map_or(run_us, |mean| mean - mean / 8 + run_us / 8));
+    }
+
+    /// Nothing is queued until a task has been measured.
+    pub fn depth(&self, slots: u32) -> u32 {
+        let Some(mean_run_us) = self.mean_run_us else { return 0 };
+        let slots = u64::from(slots);
+        let depth = (slots * WORK_US / mean_run_us.max(1)).min(slots * MOST_PER_SLOT);
+        depth.min(limits::PREFETCH_TASKS.into()) as u32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn depth_follows_task_time_down_to_none() {
+        let mut prefetch = Prefetch::default();
+        assert_eq!(prefetch.depth(4), 0);
+        prefetch.observe(1000);
+        assert_eq!(prefetch.depth(4), 160);
+        prefetch.observe(2_000_000);
+        assert_eq!(prefetch.depth(4), 0);
+    }
+}
