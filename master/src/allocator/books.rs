@@ -1,0 +1,326 @@
+//! The allocator's accounts of agents, claims and leases. Every change goes through here, which keeps the sums
+//! and the indexes true. Policy lives elsewhere.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use kaon_schema::message::Resize;
+use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Resources};
+use rustc_hash::FxHashMap;
+
+use super::Terms;
+use super::shares::{Shares, Standing};
+
+pub(super) struct Agent {
+    incarnation: u64,
+    pub total: Resources,
+    pub free: Resources,
+    pub leases: BTreeSet<LeaseId>,
+    pub reservation: Option<Reservation>,
+}
+
+/// What comes free on the agent goes to this claim alone, until it has had this many slots.
+#[derive(Clone, Copy)]
+pub(super) struct Reservation {
+    pub claim: ClaimId,
+    pub slots: u32,
+    /// Whether it is for a claim that has nothing, and so takes from everyone on the agent.
+    pub urgent: bool,
+}
+
+pub(super) struct Claim {
+    pub terms: Terms,
+    wanted: u32,
+    avoid: Vec<AgentId>,
+    /// The sum of its leases' `slots`.
+    granted: u32,
+    /// The sum of its leases' `slots` and `recalled`.
+    held: u32,
+    reserved: u32,
+    pub leases: BTreeSet<LeaseId>,
+    pub reserved_agents: BTreeSet<AgentId>,
+    /// When it was last granted anything.
+    turn: u64,
+    closed: bool,
+}
+
+impl Claim {
+    pub fn unmet(&self) -> u32 {
+        self.wanted.saturating_sub(self.held)
+    }
+
+    pub fn unpromised(&self) -> u32 {
+        self.unmet().saturating_sub(self.reserved)
+    }
+
+    pub fn is_starving(&self) -> bool {
+        self.held == 0 && self.wanted > 0
+    }
+
+    pub fn welcomes(&self, agent: AgentId) -> bool {
+        !self.avoid.contains(&agent)
+    }
+}
+
+pub(super) struct Lease {
+    pub claim: ClaimId,
+    pub agent: AgentId,
+    pub slots: u32,
+    /// Slots that were recalled, and that the agent hasn't freed yet.
+    pub recalled: u32,
+    /// Whether its holder has had the chance to fill it. Recalling it sooner could pass a slot back and forth
+    /// with no task ever running in it.
+    pub settled: bool,
+}
+
+pub(super) struct Books {
+    epoch: u32,
+    pub agents: BTreeMap<AgentId, Agent>,
+    pub claims: FxHashMap<ClaimId, Claim>,
+    pub leases: FxHashMap<LeaseId, Lease>,
+    pub shares: Shares,
+    /// Unreserved agents that have any cpu free.
+    roomy: BTreeSet<(Reverse<MilliCpus>, AgentId)>,
+    /// Starving claims that have no agent set aside yet, by turn.
+    pub unaided: BTreeSet<(u64, ClaimId)>,
+    pub reserved_and_changed: BTreeSet<AgentId>,
+    /// Leases that changed size in this pass, and the sizes that their agents know.
+    resized: BTreeMap<LeaseId, u32>,
+    next_lease: LeaseId,
+    next_turn: u64,
+}
+
+impl Books {
+    pub fn new(epoch: u32) -> Self {
+        Self {
+            epoch,
+            agents: BTreeMap::new(),
+            claims: FxHashMap::default(),
+            leases: FxHashMap::default(),
+            shares: Shares::default(),
+            roomy: BTreeSet::new(),
+            unaided: BTreeSet::new(),
+            reserved_and_changed: BTreeSet::new(),
+            resized: BTreeMap::new(),
+            next_lease: LeaseId::first_of(epoch),
+            next_turn: 0,
+        }
+    }
+
+    /// Unreserved agents and what they have free, most cpus first.
+    pub fn roomiest(&self) -> impl Iterator<Item = (AgentId, Resources)> {
+        self.roomy.iter().map(|&(_, id)| (id, self.agents[&id].free))
+    }
+
+    pub fn slot_of(&self, lease: &Lease) -> Resources {
+        self.claims[&lease.claim].terms.slot
+    }
+
+    pub fn add_agent(&mut self, id: AgentId, incarnation: u64, total: Resources) {
+        let free = Resources::default();
+        self.agents
+            .insert(id, Agent { incarnation, total, free, leases: BTreeSet::new(), reservation: None });
+        self.change_agent(id, |agent| agent.free = total);
+        self.shares.set_total(self.shares.total() + total);
+    }
+
+    pub fn remove_agent(&mut self, id: AgentId) {
+        let Some(agent) = self.agents.get(&id) else { return };
+        let total = agent.total;
+        for lease in agent.leases.clone() {
+            self.recall(lease, u32::MAX);
+            self.resized.remove(&lease);
+            self.free(id, lease, u32::MAX);
+        }
+        self.reserve(id, None);
+        self.change_agent(id, |agent| agent.free = Resources::default());
+        self.agents.remove(&id);
+        self.shares.set_total(self.shares.total() - total);
+    }
+
+    pub fn open_claim(&mut self, id: ClaimId, terms: Terms) {
+        let (avoid, leases, reserved_agents) = Default::default();
+        let (wanted, granted, held, reserved, turn) = (0, 0, 0, 0, self.take_turn());
+        let claim = Claim {
+            terms,
+            wanted,
+            avoid,
+            granted,
+            held,
+            reserved,
+            leases,
+            reserved_agents,
+            turn,
+            closed: false,
+        };
+        self.claims.insert(id, claim);
+        self.change_claim(id, |_| {});
+    }
+
+    /// The claim is forgotten once its agents have freed its leases.
+    pub fn close_claim(&mut self, id: ClaimId) {
+        let Some(claim) = self.claims.get(&id) else { return };
+        claim.leases.clone().into_iter().for_each(|lease| self.recall(lease, u32::MAX));
+        self.set_demand(id, 0, Vec::new());
+        self.change_claim(id, |claim| claim.closed = true);
+    }
+
+    pub fn set_demand(&mut self, id: ClaimId, wanted: u32, avoid: Vec<AgentId>) {
+        if self.claims.contains_key(&id) {
+            self.change_claim(id, |claim| (claim.wanted, claim.avoid) = (wanted, avoid));
+            self.trim_reservations(id);
+        }
+    }
+
+    /// Grants slots that are free. Only a lease with no recall under way grows, so `Freed` is never ambiguous.
+    pub fn grant(&mut self, claim: ClaimId, agent: AgentId, slots: u32) {
+        let (of_claim, of_agent) = (&self.claims[&claim].leases, &self.agents[&agent].leases);
+        let steady = of_claim.intersection(of_agent).copied().find(|id| self.leases[id].recalled == 0);
+        let id = steady.unwrap_or(self.next_lease);
+        self.next_lease.0 += u64::from(steady.is_none());
+        let lease =
+            self.leases.entry(id).or_insert(Lease { claim, agent, slots: 0, recalled: 0, settled: false });
+        self.resized.entry(id).or_insert(lease.slots);
+        (lease.slots, lease.settled) = (lease.slots + slots, false);
+
+        let (slot, turn) = (self.claims[&claim].terms.slot, self.take_turn());
+        self.change_agent(agent, |agent| {
+            assert!(agent.free.covers(slot * slots), "only what is free is granted");
+            agent.free -= slot * slots;
+            agent.leases.insert(id);
+        });
+        self.change_claim(claim, |claim| {
+            (claim.granted, claim.held, claim.turn) = (claim.granted + slots, claim.held + slots, turn);
+            claim.leases.insert(id);
+        });
+        self.trim_reservations(claim);
+    }
+
+    pub fn settle(&mut self, id: LeaseId) {
+        let Some(lease) = self.leases.get_mut(&id) else { return };
+        lease.settled = true;
+        let agent = lease.agent;
+        self.change_agent(agent, |_| {});
+    }
+
+    /// Recalls up to that many slots. They stay held until the agent frees them.
+    pub fn recall(&mut self, id: LeaseId, slots: u32) {
+        let Some(lease) = self.leases.get_mut(&id).filter(|lease| lease.slots > 0 && slots > 0) else {
+            return;
+        };
+        let (slots, claim) = (slots.min(lease.slots), lease.claim);
+        self.resized.entry(id).or_insert(lease.slots);
+        (lease.slots, lease.recalled) = (lease.slots - slots, lease.recalled + slots);
+        self.change_claim(claim, |claim| claim.granted -= slots);
+    }
+
+    /// Takes an agent's word that recalled slots are free. It can free no more than was recalled from it.
+    pub fn free(&mut self, agent: AgentId, id: LeaseId, slots: u32) {
+        let Some(lease) = self.leases.get_mut(&id).filter(|lease| lease.agent == agent) else { return };
+        let (slots, claim) = (slots.min(lease.recalled), lease.claim);
+        lease.recalled -= slots;
+        let spent = lease.slots + lease.recalled == 0;
+        if spent {
+            self.leases.remove(&id);
+            self.resized.remove(&id);
+        }
+        let slot = self.claims[&claim].terms.slot;
+        self.change_agent(agent, |agent| {
+            agent.free += slot * slots;
+            if spent {
+                agent.leases.remove(&id);
+            }
+        });
+        self.change_claim(claim, |claim| {
+            claim.held -= slots;
+            if spent {
+                claim.leases.remove(&id);
+            }
+        });
+    }
+
+    /// Replaces an agent's reservation.
+    pub fn reserve(&mut self, agent: AgentId, new: Option<Reservation>) {
+        let new = new.filter(|new| new.slots > 0);
+        if let Some(old) = self.change_agent(agent, |agent| std::mem::replace(&mut agent.reservation, new)) {
+            self.change_claim(old.claim, |claim| {
+                claim.reserved -= old.slots;
+                claim.reserved_agents.remove(&agent);
+            });
+        }
+        if let Some(new) = new {
+            self.change_claim(new.claim, |claim| {
+                claim.reserved += new.slots;
+                claim.reserved_agents.insert(agent);
+            });
+        }
+    }
+
+    pub fn take_orders(&mut self) -> Vec<(AgentId, Resize)> {
+        let order = |(id, known): (LeaseId, u32)| {
+            let lease = self.leases.get(&id).filter(|lease| lease.slots != known)?;
+            let Terms { holder, slot, .. } = self.claims[&lease.claim].terms;
+            let (epoch, incarnation) = (self.epoch, self.agents[&lease.agent].incarnation);
+            let resize = Resize {
+                lease: id,
+                epoch,
+                incarnation,
+                holder,
+                claim: lease.claim,
+                slot,
+                slots: lease.slots,
+            };
+            Some((lease.agent, resize))
+        };
+        std::mem::take(&mut self.resized).into_iter().filter_map(order).collect()
+    }
+
+    /// Drops or shrinks the reservations that a claim no longer needs.
+    fn trim_reservations(&mut self, id: ClaimId) {
+        for agent in self.claims[&id].reserved_agents.clone() {
+            let (claim, Some(old)) = (&self.claims[&id], self.agents[&agent].reservation) else { continue };
+            let useless = !claim.welcomes(agent) || (old.urgent && !claim.is_starving());
+            let excess = if useless { old.slots } else { claim.reserved.saturating_sub(claim.unmet()) };
+            if excess > 0 {
+                self.reserve(agent, Some(Reservation { slots: old.slots.saturating_sub(excess), ..old }));
+            }
+        }
+    }
+
+    fn change_agent<T>(&mut self, id: AgentId, change: impl FnOnce(&mut Agent) -> T) -> T {
+        let agent = self.agents.get_mut(&id).expect("leases and reservations are on known agents");
+        self.roomy.remove(&(Reverse(agent.free.milli_cpus), id));
+        let result = change(agent);
+        if agent.reservation.is_some() {
+            self.reserved_and_changed.insert(id);
+        } else if agent.free.milli_cpus > MilliCpus(0) {
+            self.roomy.insert((Reverse(agent.free.milli_cpus), id));
+        }
+        result
+    }
+
+    fn change_claim(&mut self, id: ClaimId, change: impl FnOnce(&mut Claim)) {
+        let claim = self.claims.get_mut(&id).expect("leases and reservations are for known claims");
+        self.unaided.remove(&(claim.turn, id));
+        change(claim);
+        if claim.closed && claim.held == 0 {
+            self.claims.remove(&id);
+            return self.shares.set(id, None);
+        }
+        let is_urgent = |agent| self.agents[agent].reservation.is_some_and(|reservation| reservation.urgent);
+        if claim.is_starving() && !claim.reserved_agents.iter().any(is_urgent) {
+            self.unaided.insert((claim.turn, id));
+        }
+        // A share counts what is promised and not what is leaving, so no imbalance is corrected twice.
+        let used = claim.terms.slot * (claim.granted + claim.reserved);
+        self.shares.set(
+            id,
+            Some(Standing { user: claim.terms.user, used, waiting: claim.unmet() > 0, turn: claim.turn }),
+        );
+    }
+
+    fn take_turn(&mut self) -> u64 {
+        self.next_turn += 1;
+        self.next_turn
+    }
+}

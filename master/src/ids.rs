@@ -1,0 +1,22 @@
+//! Ids that every shard can make alone: each counts in strides of the number of shards.
+
+pub(crate) struct Counter {
+    next: u64,
+    stride: u64,
+}
+
+impl Counter {
+    pub fn new(shard: u32, shards: u32) -> Self {
+        Self { next: u64::from(shard) + 1, stride: shards.into() }
+    }
+
+    pub fn take(&mut self) -> u64 {
+        self.next += self.stride;
+        self.next - self.stride
+    }
+}
+
+/// The shard that made an id.
+pub(crate) fn owner(id: u64, shards: u32) -> u32 {
+    ((id - 1) % u64::from(shards)) as u32
+}

@@ -1,0 +1,238 @@
+//! One shard's jobs. Each has a dispatcher and a claim, which outlive it for a moment, for the next job.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use kaon_dispatch::{Action, Dispatcher, News, Refusal};
+use kaon_runtime::ConnId;
+use kaon_schema::message::{Accepted, JobOutput, Notice, Output, Results, Submit, Unfit};
+use kaon_schema::{AgentId, ClaimId, JobId, Message};
+
+use crate::allocator::{self, Terms, UserId, Waiting};
+use crate::ids::Counter;
+use crate::roster::Roster;
+
+/// The most jobs that one connection may have running.
+const JOBS_PER_CLIENT: usize = 1024;
+/// The bearer of the admin token is the only user.
+const ADMIN: UserId = UserId(0);
+
+/// What the jobs need sent.
+pub(crate) enum Effect {
+    Client(ConnId, Message),
+    Agent(AgentId, Message),
+    Allocator(allocator::Mail),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum JobError {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("one connection may run at most {JOBS_PER_CLIENT} jobs at once")]
+    TooMany,
+}
+
+struct Claim {
+    dispatcher: Dispatcher,
+    /// Absent once the job has ended, or its client has left.
+    client: Option<ConnId>,
+    unfit: Unfitness,
+    deadline: Option<Instant>,
+    actions: Vec<Action>,
+}
+
+#[derive(PartialEq, Eq)]
+enum Unfitness {
+    Fits,
+    Untold,
+    Told,
+}
+
+pub(crate) struct Jobs {
+    shard: u32,
+    ids: Counter,
+    claims: BTreeMap<ClaimId, Claim>,
+    running: BTreeMap<(ConnId, JobId), ClaimId>,
+    lingering: BTreeSet<ClaimId>,
+    changed: BTreeSet<ClaimId>,
+    deadlines: BTreeSet<(Instant, ClaimId)>,
+    waiting: Waiting,
+    pub effects: Vec<Effect>,
+}
+
+impl Jobs {
+    pub fn new(shard: u32, ids: Counter) -> Self {
+        let (claims, running, lingering, changed, deadlines, waiting, effects) = Default::default();
+        Self { shard, ids, claims, running, lingering, changed, deadlines, waiting, effects }
+    }
+
+    pub fn submit(
+        &mut self,
+        client: ConnId,
+        submit: Submit,
+        roster: &Roster,
+        now: Instant,
+    ) -> Result<(), JobError> {
+        if self.jobs_of(client).nth(JOBS_PER_CLIENT - 1).is_some() {
+            return Err(JobError::TooMany);
+        }
+        let (job, slot) = (JobId(self.ids.take()), submit.policy.needs);
+        let fitting = roster.fitting(slot);
+        let unfit = if fitting == 0 { Unfitness::Untold } else { Unfitness::Fits };
+        let warm = self.lingering.iter().copied().find(|id| self.claims[id].dispatcher.suits(&submit.policy));
+        let id = warm.unwrap_or(ClaimId(job.0));
+        if let Some(claim) = self.claims.get_mut(&id) {
+            claim.dispatcher.take_over(job, submit, now)?;
+            (claim.client, claim.unfit) = (Some(client), unfit);
+            self.lingering.remove(&id);
+        } else {
+            let dispatcher = Dispatcher::new(job, submit, fitting, now)?;
+            self.claims.insert(
+                id,
+                Claim { dispatcher, client: Some(client), unfit, deadline: None, actions: Vec::new() },
+            );
+            let terms = Terms { user: ADMIN, holder: self.shard, slot };
+            self.effects.push(Effect::Allocator(allocator::Mail::ClaimOpened(id, terms)));
+        }
+        self.running.insert((client, job), id);
+        self.changed.insert(id);
+        self.effects.push(Effect::Client(client, Accepted { job }.into()));
+        Ok(())
+    }
+
+    /// Passes an event to a claim's dispatcher. One for a claim that is gone comes too late to matter.
+    pub fn with_claim<T>(
+        &mut self,
+        id: ClaimId,
+        event: impl FnOnce(&mut Dispatcher, &mut Vec<Action>) -> T,
+    ) -> Option<T> {
+        let claim = self.claims.get_mut(&id)?;
+        self.changed.insert(id);
+        Some(event(&mut claim.dispatcher, &mut claim.actions))
+    }
+
+    /// Passes an event to the dispatcher of a job, if that is running and is the client's own.
+    pub fn with_job<T>(
+        &mut self,
+        client: ConnId,
+        job: JobId,
+        event: impl FnOnce(&mut Dispatcher, &mut Vec<Action>) -> T,
+    ) -> Option<T> {
+        self.with_claim(*self.running.get(&(client, job))?, event)
+    }
+
+    pub fn on_output(&mut self, agent: AgentId, output: Output) {
+        if self.with_claim(output.claim, |dispatcher, _| dispatcher.on_output(agent, &output)) == Some(true) {
+            let claim = &self.claims[&output.claim];
+            if let (Some(client), Some(job)) = (claim.client, claim.dispatcher.job()) {
+                self.effects.push(Effect::Client(client, JobOutput { job, chunk: output.chunk }.into()));
+            }
+        }
+    }
+
+    /// An attached job lives as long as its client.
+    pub fn on_client_left(&mut self, client: ConnId) {
+        for (job, id) in self.jobs_of(client).collect::<Vec<_>>() {
+            self.with_claim(id, Dispatcher::cancel);
+            self.running.remove(&(client, job));
+            self.claims.entry(id).and_modify(|claim| claim.client = None);
+        }
+    }
+
+    pub fn on_agent_lost(&mut self, agent: AgentId, now: Instant) {
+        self.claims
+            .values_mut()
+            .for_each(|claim| claim.dispatcher.on_agent_lost(agent, now, &mut claim.actions));
+        self.changed.extend(self.claims.keys());
+    }
+
+    pub fn on_roster_changed(&mut self, roster: &Roster) {
+        for claim in self.claims.values_mut() {
+            let fitting = roster.fitting(claim.dispatcher.slot());
+            claim.dispatcher.on_supply(fitting);
+            claim.unfit = match claim.unfit {
+                _ if fitting > 0 => Unfitness::Fits,
+                Unfitness::Told if roster.fitting(Default::default()) == 0 => Unfitness::Told,
+                _ => Unfitness::Untold,
+            };
+        }
+        self.changed.extend(self.claims.keys());
+    }
+
+    pub fn on_waiting(&mut self, waiting: Waiting) {
+        self.waiting = waiting;
+        // A claim with idle slots has a deadline, at which they would stop lingering.
+        self.changed.extend(self.deadlines.iter().map(|&(_, id)| id));
+    }
+
+    /// Steps each dispatcher that has news or a deadline behind it, and says when the next one is due.
+    pub fn step(&mut self, roster: &Roster, now: Instant) -> Option<Instant> {
+        self.changed.extend(self.deadlines.iter().take_while(|(due, _)| *due <= now).map(|&(_, id)| id));
+        while let Some(id) = self.changed.pop_first() {
+            self.step_claim(id, roster, now);
+        }
+        self.deadlines.first().map(|&(due, _)| due)
+    }
+
+    fn step_claim(&mut self, id: ClaimId, roster: &Roster, now: Instant) {
+        let Some(claim) = self.claims.get_mut(&id) else { return };
+        let job = claim.dispatcher.job();
+        let due = claim.dispatcher.step(now, self.waiting.includes_other_than(id), &mut claim.actions);
+        if let Some(old) = std::mem::replace(&mut claim.deadline, due) {
+            self.deadlines.remove(&(old, id));
+        }
+        let listener = claim.client.zip(job);
+        for action in claim.actions.drain(..) {
+            match (action, listener) {
+                (Action::Send(agent, message), _) => self.effects.push(Effect::Agent(agent, message)),
+                (Action::Ask(request), _) => {
+                    self.effects.push(Effect::Allocator(allocator::Mail::Request(id, request)))
+                }
+                (Action::Tell(news), Some((client, job))) => {
+                    self.effects.push(Effect::Client(client, word(news, job, roster)));
+                }
+                (Action::Tell(_), None) => {}
+            }
+        }
+        if claim.dispatcher.job().is_none() {
+            listener.inspect(|listener| _ = self.running.remove(listener));
+            claim.client = None;
+            self.lingering.insert(id);
+        } else if let Some((client, job)) = listener.filter(|_| claim.unfit == Unfitness::Untold) {
+            claim.unfit = Unfitness::Told;
+            let nearest = roster.nearest(claim.dispatcher.slot());
+            self.effects.push(Effect::Client(client, Unfit { job, nearest }.into()));
+        }
+        if claim.dispatcher.is_spent() {
+            self.claims.remove(&id);
+            self.lingering.remove(&id);
+            self.effects.push(Effect::Allocator(allocator::Mail::ClaimClosed(id)));
+        } else {
+            self.deadlines.extend(due.map(|due| (due, id)));
+        }
+    }
+
+    fn jobs_of(&self, client: ConnId) -> impl Iterator<Item = (JobId, ClaimId)> {
+        self.running.range((client, JobId(0))..=(client, JobId(u64::MAX))).map(|(&(_, job), &id)| (job, id))
+    }
+}
+
+fn word(news: News, job: JobId, roster: &Roster) -> Message {
+    let notice = |message| Notice { job, message }.into();
+    match news {
+        News::Finished(agent, reports) => Results {
+            job,
+            agent: agent.map(|agent| roster.name(agent).to_owned()).unwrap_or_default(),
+            reports,
+        }
+        .into(),
+        News::Benched(agent, why) => {
+            notice(format!("agent {} is benched for this job: {why}", roster.name(agent)))
+        }
+        News::Stranded(agent, why) => notice(format!(
+            "a task waits for room on another agent, because on {}: {why}",
+            roster.name(agent)
+        )),
+        News::Ended(end) => end.into(),
+    }
+}

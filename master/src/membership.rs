@@ -1,0 +1,131 @@
+//! The agents whose home is one shard: who may join, and who has fallen silent. An agent's name picks its
+//! home, so two of one name always meet here.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kaon_schema::message::{AgentInfo, AgentState, Join};
+use kaon_schema::{AgentId, limits};
+
+use crate::ids::Counter;
+use crate::roster::Member;
+
+/// Why an agent may not join.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum JoinRefusal {
+    #[error("another agent is named {0}; give this one its own --name")]
+    NameTaken(String),
+    #[error("a later start of the agent {0} has joined")]
+    Superseded(String),
+    #[error("the agent's name, address or resources are out of range")]
+    Invalid,
+}
+
+pub(crate) struct Admission {
+    pub member: Arc<Member>,
+    /// The same agent's earlier stay, which is over now.
+    pub replaces: Option<AgentId>,
+}
+
+pub(crate) struct Membership {
+    ids: Counter,
+    /// Each member, and how many sweeps it has been silent for.
+    members: BTreeMap<AgentId, (Arc<Member>, u32)>,
+    by_name: HashMap<String, AgentId>,
+    pub heartbeat: Duration,
+    next_sweep: Option<Instant>,
+}
+
+impl Membership {
+    pub fn new(ids: Counter, timeout: Duration) -> Self {
+        let heartbeat = timeout / limits::MISSED_HEARTBEATS;
+        Self { ids, members: BTreeMap::new(), by_name: HashMap::new(), heartbeat, next_sweep: None }
+    }
+
+    pub fn admit(&mut self, join: Join, now: Instant) -> Result<Admission, JoinRefusal> {
+        let Join { name, identity, incarnation, resources, http } = join;
+        let http_is_valid = http.is_empty() || http.parse::<std::net::SocketAddr>().is_ok();
+        if !kaon_schema::is_agent_name(&name) || !resources.is_valid() || !http_is_valid {
+            return Err(JoinRefusal::Invalid);
+        }
+        let replaces = match self.by_name.get(&name).map(|id| &self.members[id].0) {
+            Some(old) if old.identity != identity => return Err(JoinRefusal::NameTaken(name)),
+            Some(old) if old.incarnation > incarnation => return Err(JoinRefusal::Superseded(name)),
+            old => old.map(|old| old.id),
+        };
+        replaces.inspect(|&old| self.remove(old));
+        let id = AgentId(self.ids.take());
+        self.by_name.insert(name.clone(), id);
+        let info = AgentInfo { name, state: AgentState::Up, resources, http };
+        let member = Arc::new(Member { id, identity, incarnation, info });
+        self.members.insert(id, (member.clone(), 0));
+        self.next_sweep.get_or_insert(now + self.heartbeat);
+        Ok(Admission { member, replaces })
+    }
+
+    pub fn on_heard(&mut self, id: AgentId) {
+        if let Some((_, silent_sweeps)) = self.members.get_mut(&id) {
+            *silent_sweeps = 0;
+        }
+    }
+
+    pub fn remove(&mut self, id: AgentId) {
+        if let Some((member, _)) = self.members.remove(&id) {
+            self.by_name.remove(&member.info.name);
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.next_sweep
+    }
+
+    /// The agents that have been silent for the timeout. Silence is counted in sweeps and not in time, so a
+    /// master that was itself stalled blames nobody.
+    pub fn sweep(&mut self, now: Instant) -> Vec<AgentId> {
+        if self.next_sweep.is_none_or(|due| now < due) {
+            return Vec::new();
+        }
+        self.next_sweep = (!self.members.is_empty()).then(|| now + self.heartbeat);
+        let overdue = self.members.iter_mut().filter_map(|(&id, (_, silent_sweeps))| {
+            *silent_sweeps += 1;
+            (*silent_sweeps > limits::MISSED_HEARTBEATS).then_some(id)
+        });
+        overdue.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kaon_schema::{MilliCpus, Resources};
+
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn join(identity: u64, incarnation: u64) -> Join {
+        let resources = Resources { milli_cpus: MilliCpus(1000), mem_bytes: 0 };
+        Join { name: "node".into(), identity, incarnation, resources, http: String::new() }
+    }
+
+    #[test]
+    fn only_a_later_life_of_the_same_agent_takes_over_a_name() {
+        let (mut membership, now) = (Membership::new(Counter::new(0, 1), 4 * SECOND), Instant::now());
+        let first = membership.admit(join(1, 5), now).unwrap().member.id;
+        assert_eq!(membership.admit(join(2, 9), now).err(), Some(JoinRefusal::NameTaken("node".into())));
+        assert_eq!(membership.admit(join(1, 4), now).err(), Some(JoinRefusal::Superseded("node".into())));
+        assert_eq!(membership.admit(join(1, 6), now).unwrap().replaces, Some(first));
+    }
+
+    #[test]
+    fn an_agent_is_lost_after_its_own_silence_and_not_the_masters() {
+        let (mut membership, start) = (Membership::new(Counter::new(0, 1), 4 * SECOND), Instant::now());
+        let id = membership.admit(join(1, 1), start).unwrap().member.id;
+        assert_eq!(membership.sweep(start + 600 * SECOND), []);
+        membership.on_heard(id);
+        for second in 601..=604 {
+            assert_eq!(membership.sweep(start + second * SECOND), []);
+        }
+        assert_eq!(membership.sweep(start + 605 * SECOND), [id]);
+    }
+}

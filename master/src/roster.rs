@@ -1,0 +1,73 @@
+//! Each shard's own copy of the cluster's agents.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use kaon_schema::message::{AgentInfo, AgentState};
+use kaon_schema::{AgentId, Resources};
+use rustc_hash::FxHashMap;
+
+/// How many lost agents are still listed.
+const MOST_LOST: usize = 1024;
+
+/// An agent that has joined.
+pub(crate) struct Member {
+    pub id: AgentId,
+    pub identity: u64,
+    pub incarnation: u64,
+    pub info: AgentInfo,
+}
+
+#[derive(Default)]
+pub(crate) struct Roster {
+    up: FxHashMap<AgentId, Arc<Member>>,
+    lost: VecDeque<Arc<Member>>,
+    /// How many agents are up, by size. Clusters have few sizes.
+    sizes: BTreeMap<Resources, usize>,
+}
+
+impl Roster {
+    pub fn add(&mut self, member: Arc<Member>) {
+        self.lost.retain(|lost| lost.info.name != member.info.name);
+        *self.sizes.entry(member.info.resources).or_default() += 1;
+        self.up.insert(member.id, member);
+    }
+
+    pub fn remove(&mut self, id: AgentId) {
+        let Some(member) = self.up.remove(&id) else { return };
+        self.sizes.entry(member.info.resources).and_modify(|count| *count -= 1);
+        self.sizes.retain(|_, count| *count > 0);
+        if self.lost.len() == MOST_LOST {
+            self.lost.pop_front();
+        }
+        self.lost.push_back(member);
+    }
+
+    pub fn is_up(&self, id: AgentId) -> bool {
+        self.up.contains_key(&id)
+    }
+
+    pub fn name(&self, id: AgentId) -> &str {
+        let member = self.up.get(&id).or_else(|| self.lost.iter().rfind(|lost| lost.id == id));
+        member.map_or("", |member| &member.info.name)
+    }
+
+    /// How many agents are large enough for a task.
+    pub fn fitting(&self, needs: Resources) -> usize {
+        self.sizes.iter().filter(|(size, _)| size.covers(needs)).map(|(_, count)| count).sum()
+    }
+
+    /// The agent that lacks the least of what a task needs.
+    pub fn nearest(&self, needs: Resources) -> Option<AgentInfo> {
+        let lack = |info: &&AgentInfo| ((needs - info.resources).dominant_share(needs), info.name.clone());
+        self.up.values().map(|member| &member.info).min_by_key(lack).cloned()
+    }
+
+    /// By name.
+    pub fn list(&self) -> Vec<AgentInfo> {
+        let lost = self.lost.iter().map(|lost| AgentInfo { state: AgentState::Lost, ..lost.info.clone() });
+        let mut agents: Vec<_> = self.up.values().map(|member| member.info.clone()).chain(lost).collect();
+        agents.sort_unstable_by(|one, other| one.name.cmp(&other.name));
+        agents
+    }
+}

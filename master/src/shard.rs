@@ -1,0 +1,261 @@
+//! A master shard: it knows who is on each connection, and passes what they say to the state machines.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kaon_dispatch::Dispatcher;
+use kaon_runtime::http::HttpConnection;
+use kaon_runtime::{ConnId, Io, Link, LinkError, Sender, Shard};
+use kaon_schema::message::{Agents, Heartbeat, Hello, Join, Joined, Resize, Welcome};
+use kaon_schema::{AgentId, Message};
+use rustc_hash::FxHashMap;
+
+use crate::allocator::{self, Waiting};
+use crate::ids::Counter;
+use crate::jobs::{Effect, Jobs};
+use crate::membership::Membership;
+use crate::roster::{Member, Roster};
+use crate::tokens::{Role, Tokens};
+
+const AGENTS_PER_FRAME: usize = 1000;
+
+/// What other threads tell a shard.
+pub(crate) enum Mail {
+    Connected(Box<Link>),
+    Http(HttpConnection),
+    AgentJoined(Arc<Member>),
+    AgentLost(AgentId),
+    /// For an agent whose home this shard is.
+    Resize(AgentId, Resize),
+    Waiting(Waiting),
+}
+
+#[derive(Clone, Copy)]
+enum Peer {
+    /// It has shown a token. With the admin's, it is a client.
+    Greeted(Role),
+    Agent(AgentId),
+}
+
+pub(crate) struct MasterShard {
+    index: u32,
+    epoch: u32,
+    tokens: Tokens,
+    /// A connection that isn't here has shown no token yet.
+    peers: FxHashMap<ConnId, Peer>,
+    agents: FxHashMap<AgentId, ConnId>,
+    membership: Membership,
+    roster: Roster,
+    jobs: Jobs,
+    allocator: Sender<allocator::Mail>,
+}
+
+impl MasterShard {
+    pub fn new(
+        index: u32,
+        shards: u32,
+        epoch: u32,
+        tokens: Tokens,
+        agent_timeout: Duration,
+        allocator: Sender<allocator::Mail>,
+    ) -> Self {
+        Self {
+            index,
+            epoch,
+            tokens,
+            peers: FxHashMap::default(),
+            agents: FxHashMap::default(),
+            membership: Membership::new(Counter::new(index, shards), agent_timeout),
+            roster: Roster::default(),
+            jobs: Jobs::new(index, Counter::new(index, shards)),
+            allocator,
+        }
+    }
+
+    fn on_hello(&mut self, conn: ConnId, hello: &Hello, io: &mut Io) -> Result<(), LinkError> {
+        let version = kaon_schema::settle_version(hello).ok_or_else(|| {
+            dropped(format!(
+                "the master speaks protocol version {}, and its peer {} to {}; upgrade the older of the two",
+                kaon_schema::VERSION,
+                hello.oldest_version,
+                hello.version
+            ))
+        })?;
+        let role =
+            self.tokens.role_of(&hello.token).ok_or_else(|| dropped("the token is not this cluster's"))?;
+        self.peers.insert(conn, Peer::Greeted(role));
+        io.trust(conn);
+        io.send(conn, Welcome { version });
+        Ok(())
+    }
+
+    fn on_join(&mut self, conn: ConnId, join: Join, io: &mut Io) -> Result<(), LinkError> {
+        let admission = self.membership.admit(join, io.now()).map_err(dropped)?;
+        if let Some(earlier) = admission.replaces {
+            self.drop_agent(earlier, "it has joined again", io);
+        }
+        let member = admission.member;
+        tracing::info!("agent {} joined with {}", member.info.name, member.info.resources);
+        self.link_agent(conn, member.id);
+        let heartbeat_us = self.membership.heartbeat.as_micros() as u64;
+        io.send(conn, Joined { agent: member.id, epoch: self.epoch, shard: self.index, heartbeat_us });
+        self.allocator.push(allocator::Mail::AgentJoined(member));
+        Ok(())
+    }
+
+    fn link_agent(&mut self, conn: ConnId, agent: AgentId) {
+        self.jobs.on_client_left(conn);
+        self.peers.insert(conn, Peer::Agent(agent));
+        self.agents.insert(agent, conn);
+    }
+
+    /// Cuts an agent off, and has the allocator tell every shard. Its tasks run elsewhere from then on.
+    fn drop_agent(&mut self, agent: AgentId, why: impl ToString, io: &mut Io) {
+        let why = why.to_string();
+        tracing::warn!("agent {} is lost: {why}", self.roster.name(agent));
+        self.unlink_agent(agent, why, io);
+        self.allocator.push(allocator::Mail::AgentLost(agent));
+    }
+
+    fn unlink_agent(&mut self, agent: AgentId, why: String, io: &mut Io) {
+        self.membership.remove(agent);
+        self.jobs.on_agent_lost(agent, io.now());
+        if let Some(conn) = self.agents.remove(&agent) {
+            io.close(conn, LinkError::Dropped(why));
+        }
+    }
+
+    fn on_agent_message(
+        &mut self,
+        conn: ConnId,
+        agent: AgentId,
+        message: Message,
+        io: &mut Io,
+    ) -> Result<(), LinkError> {
+        self.membership.on_heard(agent);
+        let (jobs, now) = (&mut self.jobs, io.now());
+        match message {
+            Message::Heartbeat(_) => io.send(conn, Heartbeat {}),
+            Message::Freed(freed) => self.allocator.push(allocator::Mail::Freed(agent, freed)),
+            Message::Output(output) => jobs.on_output(agent, output),
+            Message::Leased(leased) => {
+                _ = jobs.with_claim(leased.claim, |it, _| it.on_leased(agent, &leased))
+            }
+            Message::Reports(reports) => {
+                jobs.with_claim(reports.claim, |it, out| it.on_reports(agent, reports, now, out));
+            }
+            Message::Returned(returned) => {
+                jobs.with_claim(returned.claim, |it, _| it.on_returned(agent, &returned, now));
+            }
+            other => return Err(LinkError::Unexpected(other.name())),
+        }
+        Ok(())
+    }
+
+    fn on_client_message(&mut self, conn: ConnId, message: Message, io: &mut Io) -> Result<(), LinkError> {
+        let (jobs, now) = (&mut self.jobs, io.now());
+        match message {
+            Message::Submit(submit) => jobs.submit(conn, submit, &self.roster, now).map_err(dropped)?,
+            Message::Inputs(inputs) => {
+                jobs.with_job(conn, inputs.job, |it, _| it.on_inputs(inputs, now))
+                    .transpose()
+                    .map_err(dropped)?;
+            }
+            Message::Credit(credit) => _ = jobs.with_job(conn, credit.job, |it, _| it.on_credit(&credit)),
+            Message::Cancel(cancel) => _ = jobs.with_job(conn, cancel.job, Dispatcher::cancel),
+            Message::ListAgents(_) => {
+                for agents in self.roster.list().chunks(AGENTS_PER_FRAME) {
+                    io.send(conn, Agents { agents: agents.to_vec(), last: false });
+                }
+                io.send(conn, Agents { agents: Vec::new(), last: true });
+            }
+            other => return Err(LinkError::Unexpected(other.name())),
+        }
+        Ok(())
+    }
+
+    fn send_to_agent(&self, agent: AgentId, message: Message, io: &mut Io) {
+        if let Some(&conn) = self.agents.get(&agent) {
+            io.send(conn, message);
+        }
+    }
+}
+
+impl Shard for MasterShard {
+    type Mail = Mail;
+
+    fn on_mail(&mut self, mail: Mail, io: &mut Io) {
+        match mail {
+            Mail::Connected(link) => _ = io.adopt(*link),
+            Mail::Http(connection) => connection.serve(),
+            Mail::AgentJoined(member) => {
+                self.roster.add(member);
+                self.jobs.on_roster_changed(&self.roster);
+            }
+            Mail::AgentLost(agent) => {
+                self.unlink_agent(agent, "another of its connections ended".into(), io);
+                self.roster.remove(agent);
+                self.jobs.on_roster_changed(&self.roster);
+            }
+            Mail::Resize(agent, resize) => self.send_to_agent(agent, resize.into(), io),
+            Mail::Waiting(waiting) => self.jobs.on_waiting(waiting),
+        }
+    }
+
+    fn on_message(&mut self, conn: ConnId, message: Message, _: &[u8], io: &mut Io) -> Result<(), LinkError> {
+        match (self.peers.get(&conn).copied(), message) {
+            (Some(Peer::Agent(agent)), message) => self.on_agent_message(conn, agent, message, io),
+            (None, Message::Hello(hello)) => self.on_hello(conn, &hello, io),
+            (None, other) => Err(LinkError::Unexpected(other.name())),
+            (Some(Peer::Greeted(_)), Message::Join(join)) => self.on_join(conn, join, io),
+            (Some(Peer::Greeted(_)), Message::Attach(attach)) => {
+                if !self.roster.is_up(attach.agent) || self.agents.contains_key(&attach.agent) {
+                    return Err(dropped("that agent is not in the cluster, or is attached already"));
+                }
+                self.link_agent(conn, attach.agent);
+                Ok(())
+            }
+            (Some(Peer::Greeted(Role::Admin)), message) => self.on_client_message(conn, message, io),
+            (Some(Peer::Greeted(Role::Agent)), _) => {
+                Err(dropped("this token can only join agents; use the master's access.toml"))
+            }
+        }
+    }
+
+    fn on_closed(&mut self, conn: ConnId, peer: &str, cause: LinkError, io: &mut Io) {
+        match self.peers.remove(&conn) {
+            Some(Peer::Agent(agent)) if self.agents.contains_key(&agent) => self.drop_agent(agent, cause, io),
+            Some(Peer::Agent(_)) => {}
+            known => {
+                self.jobs.on_client_left(conn);
+                if known.is_none() || !matches!(cause, LinkError::Closed) {
+                    tracing::warn!(peer, "dropped a connection: {cause}");
+                }
+            }
+        }
+    }
+
+    fn end_turn(&mut self, io: &mut Io) -> Option<Instant> {
+        for agent in self.membership.sweep(io.now()) {
+            self.drop_agent(agent, "it sent no heartbeat in time", io);
+        }
+        let jobs_due = self.jobs.step(&self.roster, io.now());
+        let mut effects = std::mem::take(&mut self.jobs.effects);
+        for effect in effects.drain(..) {
+            match effect {
+                Effect::Client(conn, message) => io.send(conn, message),
+                Effect::Agent(agent, message) => self.send_to_agent(agent, message, io),
+                Effect::Allocator(mail) => self.allocator.push(mail),
+            }
+        }
+        self.jobs.effects = effects;
+        [jobs_due, self.membership.next_deadline(), self.allocator.flush(io.now())]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+}
+
+fn dropped(why: impl ToString) -> LinkError {
+    LinkError::Dropped(why.to_string())
+}
