@@ -94,7 +94,7 @@ impl Dispatcher {
 
     /// Hears the size of a lease from its agent.
     pub fn on_leased(&mut self, agent: AgentId, leased: &Leased) {
-        self.leases.add_if_new(leased.lease, agent);
+        self.leases.add_if_new(leased.lease, agent, leased.claim);
         if self.leases.is_on(leased.lease, agent) {
             self.leases.change(leased.lease, |lease| lease.slots = leased.slots);
             self.resized.extend((leased.slots > 0).then_some(leased.lease));
@@ -271,12 +271,12 @@ fn send(job: &mut Job, id: LeaseId, lease: &mut Lease, most: u32, now: Instant, 
         if bytes >= limits::BATCH_BYTES {
             out.push(Action::Send(
                 lease.agent,
-                Tasks { lease: id, tasks: std::mem::take(&mut tasks) }.into(),
+                Tasks { lease: id, claim: lease.claim, tasks: std::mem::take(&mut tasks) }.into(),
             ));
             bytes = 0;
         }
     }
     if !tasks.is_empty() {
-        out.push(Action::Send(lease.agent, Tasks { lease: id, tasks }.into()));
+        out.push(Action::Send(lease.agent, Tasks { lease: id, claim: lease.claim, tasks }.into()));
     }
 }

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kaon_schema::{AgentId, JobId, LeaseId, limits};
+use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, limits};
 use rustc_hash::FxHashMap;
 
 use crate::backlog::Task;
 
 pub(crate) struct Lease {
     pub agent: AgentId,
+    pub claim: ClaimId,
     pub slots: u32,
     /// How many tasks to keep queued beyond the slots.
     pub depth: u32,
@@ -72,10 +73,18 @@ pub(crate) struct Leases {
 }
 
 impl Leases {
-    pub fn add_if_new(&mut self, id: LeaseId, agent: AgentId) {
+    pub fn add_if_new(&mut self, id: LeaseId, agent: AgentId, claim: ClaimId) {
         let tasks = FxHashMap::default();
-        let lease =
-            Lease { agent, slots: 0, depth: 0, tasks, assigned: None, taking_back: false, owed_bytes: 0 };
+        let lease = Lease {
+            agent,
+            claim,
+            slots: 0,
+            depth: 0,
+            tasks,
+            assigned: None,
+            taking_back: false,
+            owed_bytes: 0,
+        };
         self.all.entry(id).or_insert(lease);
     }
 

@@ -5,6 +5,7 @@ mod access;
 pub mod cores;
 mod dial;
 mod link;
+mod mailbox;
 pub mod state;
 pub mod text;
 pub mod tls;
@@ -13,6 +14,7 @@ mod wire;
 pub use access::{Access, AccessError, port_of};
 pub use dial::{DialError, GREETING_TIMEOUT};
 pub use link::Link;
+pub use mailbox::{Mailbox, Post, Sender};
 pub use wire::LinkError;
 
 #[cfg(feature = "shards")]

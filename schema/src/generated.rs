@@ -1256,9 +1256,10 @@ impl<'a> Template<'a> {
   pub const VT_ARGV: ::flatbuffers::VOffsetT = 4;
   pub const VT_INHERITED_ENV: ::flatbuffers::VOffsetT = 6;
   pub const VT_ENV: ::flatbuffers::VOffsetT = 8;
-  pub const VT_CWD: ::flatbuffers::VOffsetT = 10;
-  pub const VT_TIMEOUT_US: ::flatbuffers::VOffsetT = 12;
-  pub const VT_LIVE: ::flatbuffers::VOffsetT = 14;
+  pub const VT_BASE_DIR: ::flatbuffers::VOffsetT = 10;
+  pub const VT_CWD: ::flatbuffers::VOffsetT = 12;
+  pub const VT_TIMEOUT_US: ::flatbuffers::VOffsetT = 14;
+  pub const VT_LIVE: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1272,6 +1273,7 @@ impl<'a> Template<'a> {
     let mut builder = TemplateBuilder::new(_fbb);
     if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
     if let Some(x) = args.cwd { builder.add_cwd(x); }
+    if let Some(x) = args.base_dir { builder.add_base_dir(x); }
     if let Some(x) = args.env { builder.add_env(x); }
     if let Some(x) = args.inherited_env { builder.add_inherited_env(x); }
     if let Some(x) = args.argv { builder.add_argv(x); }
@@ -1302,6 +1304,14 @@ impl<'a> Template<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Word>>>>(Template::VT_ENV, None)}
+  }
+  /// The directory that cwd is relative to.
+  #[inline]
+  pub fn base_dir(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Template::VT_BASE_DIR, None)}
   }
   #[inline]
   pub fn cwd(&self) -> Option<Word<'a>> {
@@ -1336,6 +1346,7 @@ impl ::flatbuffers::Verifiable for Template<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Word>>>>("argv", Self::VT_ARGV, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("inherited_env", Self::VT_INHERITED_ENV, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Word>>>>("env", Self::VT_ENV, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("base_dir", Self::VT_BASE_DIR, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Word>>("cwd", Self::VT_CWD, false)?
      .visit_field::<u64>("timeout_us", Self::VT_TIMEOUT_US, false)?
      .visit_field::<bool>("live", Self::VT_LIVE, false)?
@@ -1347,6 +1358,7 @@ pub struct TemplateArgs<'a> {
     pub argv: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Word<'a>>>>>,
     pub inherited_env: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub env: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Word<'a>>>>>,
+    pub base_dir: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub cwd: Option<::flatbuffers::WIPOffset<Word<'a>>>,
     pub timeout_us: Option<u64>,
     pub live: bool,
@@ -1358,6 +1370,7 @@ impl<'a> Default for TemplateArgs<'a> {
       argv: None,
       inherited_env: None,
       env: None,
+      base_dir: None,
       cwd: None,
       timeout_us: None,
       live: false,
@@ -1381,6 +1394,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TemplateBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_env(&mut self, env: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Word<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Template::VT_ENV, env);
+  }
+  #[inline]
+  pub fn add_base_dir(&mut self, base_dir: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Template::VT_BASE_DIR, base_dir);
   }
   #[inline]
   pub fn add_cwd(&mut self, cwd: ::flatbuffers::WIPOffset<Word<'b >>) {
@@ -1415,6 +1432,7 @@ impl ::core::fmt::Debug for Template<'_> {
       ds.field("argv", &self.argv());
       ds.field("inherited_env", &self.inherited_env());
       ds.field("env", &self.env());
+      ds.field("base_dir", &self.base_dir());
       ds.field("cwd", &self.cwd());
       ds.field("timeout_us", &self.timeout_us());
       ds.field("live", &self.live());
@@ -3354,7 +3372,8 @@ impl<'a> ::flatbuffers::Follow<'a> for Tasks<'a> {
 
 impl<'a> Tasks<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
-  pub const VT_TASKS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CLAIM: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TASKS: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3366,6 +3385,7 @@ impl<'a> Tasks<'a> {
     args: &'args TasksArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Tasks<'bldr>> {
     let mut builder = TasksBuilder::new(_fbb);
+    builder.add_claim(args.claim);
     builder.add_lease(args.lease);
     if let Some(x) = args.tasks { builder.add_tasks(x); }
     builder.finish()
@@ -3378,6 +3398,13 @@ impl<'a> Tasks<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Tasks::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn claim(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Tasks::VT_CLAIM, Some(0)).unwrap()}
   }
   #[inline]
   pub fn tasks(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Task<'a>>>> {
@@ -3395,6 +3422,7 @@ impl ::flatbuffers::Verifiable for Tasks<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Task>>>>("tasks", Self::VT_TASKS, false)?
      .finish();
     Ok(())
@@ -3402,6 +3430,7 @@ impl ::flatbuffers::Verifiable for Tasks<'_> {
 }
 pub struct TasksArgs<'a> {
     pub lease: u64,
+    pub claim: u64,
     pub tasks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Task<'a>>>>>,
 }
 impl<'a> Default for TasksArgs<'a> {
@@ -3409,6 +3438,7 @@ impl<'a> Default for TasksArgs<'a> {
   fn default() -> Self {
     TasksArgs {
       lease: 0,
+      claim: 0,
       tasks: None,
     }
   }
@@ -3422,6 +3452,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TasksBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_lease(&mut self, lease: u64) {
     self.fbb_.push_slot::<u64>(Tasks::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_claim(&mut self, claim: u64) {
+    self.fbb_.push_slot::<u64>(Tasks::VT_CLAIM, claim, 0);
   }
   #[inline]
   pub fn add_tasks(&mut self, tasks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Task<'b >>>>) {
@@ -3446,6 +3480,7 @@ impl ::core::fmt::Debug for Tasks<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Tasks");
       ds.field("lease", &self.lease());
+      ds.field("claim", &self.claim());
       ds.field("tasks", &self.tasks());
       ds.finish()
   }
@@ -3453,7 +3488,7 @@ impl ::core::fmt::Debug for Tasks<'_> {
 pub enum TakeBackOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Asks for up to count queued tasks back. Always answered by Returned.
+/// Asks for up to count queued tasks back. Answered by Returned while the lease has a slot.
 pub struct TakeBack<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }

@@ -34,3 +34,8 @@ pub fn is_agent_name(name: &str) -> bool {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     (1..=crate::limits::NAME_BYTES).contains(&name.len()) && name.bytes().all(allowed)
 }
+
+/// The master shard that an agent of this name joins, modulo their number: the 32-bit FNV-1a hash of the name.
+pub fn home_shard(name: &str) -> u32 {
+    name.bytes().fold(0x811c_9dc5, |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+}

@@ -72,6 +72,8 @@ table! {
         inherited_env: Vec<u8>,
         /// `NAME=VALUE` entries whose names are not in `inherited_env`.
         env: Vec<Word>,
+        /// The directory that `cwd` is relative to.
+        base_dir: Vec<u8>,
         cwd: Word,
         timeout_us: Option<u64>,
         /// Whether output is sent as it is written, not when the task ends.
@@ -86,12 +88,13 @@ impl Template {
             return Err(InvalidJob::NoCommand);
         }
         let words = || self.argv.iter().chain(&self.env).chain([&self.cwd]);
-        if !words().all(Word::is_well_formed) || self.inherited_env.last().is_some_and(|&byte| byte != 0) {
+        let is_unended = self.inherited_env.last().is_some_and(|&byte| byte != 0);
+        if is_unended || self.base_dir.contains(&0) || !words().all(Word::is_well_formed) {
             return Err(InvalidJob::Malformed);
         }
         // As the kernel does, count a pointer and a NUL for each word. That also bounds the encoded size.
         let size = |word: &Word| word.text.len() + 9 * (1 + word.holes.len());
-        match self.inherited_env.len() + words().map(size).sum::<usize>() {
+        match self.inherited_env.len() + self.base_dir.len() + words().map(size).sum::<usize>() {
             bytes if bytes > limits::TEMPLATE_BYTES => Err(InvalidJob::TemplateTooLarge(bytes)),
             _ => Ok(()),
         }

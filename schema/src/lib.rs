@@ -16,7 +16,7 @@ mod report;
 mod resources;
 
 pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, settle_version};
-pub use ids::{AgentId, ClaimId, JobId, LeaseId, is_agent_name};
+pub use ids::{AgentId, ClaimId, JobId, LeaseId, home_shard, is_agent_name};
 pub use job::{Filler, Hole, InvalidJob, Policy, Range, Template, Word, check_input, count_tasks};
 pub use message::Message;
 pub use report::{Chunk, Outcome, Report, Stream};

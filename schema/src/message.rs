@@ -119,12 +119,13 @@ table! {
     /// Tasks to start as the lease's slots come free, in order.
     Tasks, TasksArgs {
         lease: LeaseId,
+        claim: ClaimId,
         tasks: Vec<Task>,
     }
 }
 
 table! {
-    /// Asks for up to `count` queued tasks back. Always answered by [`Returned`].
+    /// Asks for up to `count` queued tasks back. Answered by [`Returned`] while the lease has a slot.
     TakeBack, TakeBackArgs {
         lease: LeaseId,
         count: u32,

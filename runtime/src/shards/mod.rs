@@ -3,13 +3,11 @@
 mod acceptor;
 mod connections;
 pub mod http;
-mod mailbox;
 mod readiness;
 mod turn;
 mod uring;
 
 pub use acceptor::Acceptor;
 pub use connections::{ConnId, Io};
-pub use mailbox::{Mailbox, Post, Sender};
 pub use turn::{Shard, ShardThread, StartError, spawn_pinned};
 pub use uring::prepare_process;

@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 use futures_lite::AsyncRead;
 use kaon_schema::Message;
 
-use super::mailbox::Doorbell;
 use super::readiness::{self, Ready};
 use super::uring::{self, Executor, Stream, Timer};
-use super::{ConnId, Io, Mailbox};
-use crate::LinkError;
+use super::{ConnId, Io};
 use crate::cores::CpuList;
+use crate::mailbox::{BATCHES, Doorbell};
+use crate::{LinkError, Mailbox};
 
 /// A turn that takes longer than this is logged.
 const STALL: Duration = Duration::from_millis(250);
@@ -184,7 +184,7 @@ impl<S: Shard> Pump<S> {
             while let Poll::Ready(Ok(1..)) = Pin::new(&mut self.chime).poll_read(&mut context, &mut [0; 8]) {}
             self.doorbell.reset();
         }
-        for _ in 0..Mailbox::<S::Mail>::BATCHES {
+        for _ in 0..BATCHES {
             let Ok(batch) = self.batches.try_recv() else { return false };
             self.last_work = "mail";
             batch.into_iter().for_each(|mail| self.shard.on_mail(mail, &mut self.io));

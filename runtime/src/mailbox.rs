@@ -1,20 +1,22 @@
 //! Bounded channels of batches between threads. A shard never waits on a full one.
 
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
 use std::time::{Duration, Instant};
 
-use rustix::net::SendFlags;
+use rustix::net::{RecvFlags, SendFlags};
 
-const BATCHES: usize = 256;
+/// The most batches in one mailbox.
+pub(crate) const BATCHES: usize = 256;
 /// How soon a sender tries a full mailbox again.
 const RETRY: Duration = Duration::from_millis(1);
 
-/// Wakes a shard through a socket, which every back end can wait for.
-pub(super) struct Doorbell {
+/// Wakes a receiver through a socket, which every back end can wait for.
+pub(crate) struct Doorbell {
     button: UnixStream,
     rung: AtomicBool,
 }
@@ -22,7 +24,7 @@ pub(super) struct Doorbell {
 impl Doorbell {
     pub fn ring(&self) {
         if !self.rung.swap(true, Ordering::AcqRel) {
-            // It fails only when the shard has stopped.
+            // It fails only when the receiver has stopped.
             let _ = rustix::net::send(&self.button, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     }
@@ -33,17 +35,14 @@ impl Doorbell {
     }
 }
 
-/// The receiving end, for a shard.
+/// The receiving end, for a shard or for a thread that also waits for a socket. It is readable after a ring.
 pub struct Mailbox<M> {
-    pub(super) batches: Receiver<Vec<M>>,
-    pub(super) doorbell: Arc<Doorbell>,
-    pub(super) chime: UnixStream,
+    pub(crate) batches: Receiver<Vec<M>>,
+    pub(crate) doorbell: Arc<Doorbell>,
+    pub(crate) chime: UnixStream,
 }
 
 impl<M> Mailbox<M> {
-    /// The most batches that one turn takes.
-    pub(super) const BATCHES: usize = BATCHES;
-
     /// A mailbox and its first sender.
     pub fn new() -> io::Result<(Sender<M>, Self)> {
         let (button, chime) = UnixStream::pair()?;
@@ -51,6 +50,28 @@ impl<M> Mailbox<M> {
         let (mut sender, batches) = Sender::to_thread();
         sender.doorbell = Some(doorbell.clone());
         Ok((sender, Self { batches, doorbell, chime }))
+    }
+
+    /// Call once it is readable, before taking mail.
+    pub fn acknowledge(&self) {
+        let _ = rustix::net::recv(&self.chime, &mut [0; 8], RecvFlags::DONTWAIT);
+        self.doorbell.reset();
+    }
+
+    /// The next batch, if one has come.
+    pub fn take(&self) -> Option<Vec<M>> {
+        self.batches.try_recv().ok()
+    }
+
+    /// The next batch, if one comes in time.
+    pub fn take_within(&self, time: Duration) -> Option<Vec<M>> {
+        self.batches.recv_timeout(time).ok()
+    }
+}
+
+impl<M> AsFd for Mailbox<M> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.chime.as_fd()
     }
 }
 
@@ -87,12 +108,17 @@ impl<M> Sender<M> {
         None
     }
 
-    /// Sends the batch, and waits for room. Not for shards.
+    /// Sends the batch, and waits for room. Not for shards. Mail for a receiver that has stopped is dropped.
     pub fn flush_blocking(&mut self) {
-        // Mail for a receiver that has stopped is dropped.
-        if !self.batch.is_empty() && self.channel.send(std::mem::take(&mut self.batch)).is_ok() {
-            self.ring();
+        if !self.batch.is_empty() {
+            let batch = std::mem::take(&mut self.batch);
+            self.deliver(batch);
         }
+    }
+
+    /// Sends a batch of the caller's own, and waits for room. Returns whether the receiver is still there.
+    pub fn deliver(&self, batch: Vec<M>) -> bool {
+        self.channel.send(batch).inspect(|()| self.ring()).is_ok()
     }
 
     /// Sends one mail now, and waits for room. Not for shards.
@@ -101,7 +127,8 @@ impl<M> Sender<M> {
         self.flush_blocking();
     }
 
-    fn ring(&self) {
+    /// Wakes the receiver, with or without mail.
+    pub fn ring(&self) {
         if let Some(doorbell) = &self.doorbell {
             doorbell.ring();
         }

@@ -1,0 +1,85 @@
+//! Opens an agent's connections to the master. That blocks, so it has a thread of its own.
+
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use kaon_runtime::{DialError, GREETING_TIMEOUT, Link, LinkError, Post};
+use kaon_schema::message::{Attach, Join, Joined};
+use kaon_schema::{AgentId, Message};
+
+use crate::shard::{HOME, Mail, Stay};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+
+/// Opens a greeted connection to a shard of the master, counted modulo their number.
+pub type Dial = Box<dyn FnMut(u32) -> Result<Link, DialError> + Send>;
+
+/// What shards ask for.
+pub(crate) enum Request {
+    /// The last stay is over, and nothing of it runs any more.
+    Rejoin,
+    /// The agent's shard `reply_to` needs a connection to the master's shard `holder`.
+    Attach { stay: Stay, agent: AgentId, holder: u32, reply_to: u32 },
+}
+
+pub(crate) struct Dialer {
+    pub dial: Dial,
+    pub join: Join,
+    pub shards: Post<Mail>,
+}
+
+impl Dialer {
+    /// Serves for the rest of the process's life, unless the master refuses the first join.
+    pub fn run(mut self, requests: &Receiver<Vec<Request>>) -> Result<(), DialError> {
+        self.join_with_backoff(true)?;
+        for request in requests.iter().flatten() {
+            match request {
+                Request::Rejoin => self.join_with_backoff(false)?,
+                Request::Attach { stay, agent, holder, reply_to } => match (self.dial)(holder) {
+                    Ok(mut link) => {
+                        link.send(Attach { agent });
+                        self.shards.to(reply_to).send_blocking(Mail::Attached(stay, holder, Box::new(link)));
+                    }
+                    Err(error) => self.shards.to(HOME).send_blocking(Mail::Broken(stay, error.to_string())),
+                },
+            }
+        }
+        Ok(())
+    }
+
+    /// A refusal at the start is a mistake to show at once. A later one may be a master that is being replaced.
+    fn join_with_backoff(&mut self, is_first: bool) -> Result<(), DialError> {
+        let (mut pause, mut last_complaint) = (FIRST_PAUSE, String::new());
+        loop {
+            match self.join_once() {
+                Ok((link, joined)) => {
+                    tracing::info!("{} joined {} with {}", self.join.name, link.peer(), self.join.resources);
+                    self.shards.to(HOME).send_blocking(Mail::Joined(joined, Box::new(link)));
+                    return Ok(());
+                }
+                Err(error) if is_first && error.is_refusal() => return Err(error),
+                Err(error) if error.to_string() == last_complaint => {}
+                Err(error) => {
+                    last_complaint = error.to_string();
+                    tracing::warn!("can't join the master at {error}; trying again until it answers");
+                }
+            }
+            // Agents that lost one master don't all come back in the same moment.
+            let [jitter] = kaon_runtime::tls::random();
+            std::thread::sleep(pause / 2 + pause * jitter.into() / 512);
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    fn join_once(&mut self) -> Result<(Link, Joined), DialError> {
+        let mut link = (self.dial)(kaon_schema::home_shard(&self.join.name))?;
+        link.send(self.join.clone());
+        let cause = match link.receive(Some(Instant::now() + GREETING_TIMEOUT)) {
+            Ok(Message::Joined(joined)) => return Ok((link, joined)),
+            Ok(other) => LinkError::Unexpected(other.name()),
+            Err(cause) => cause,
+        };
+        Err(DialError { address: link.peer().to_owned(), cause })
+    }
+}

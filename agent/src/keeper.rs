@@ -1,0 +1,71 @@
+//! Keeps a launcher running for each shard, and clears up after one that dies.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use kaon_runtime::cores::CpuList;
+use kaon_runtime::{Link, Sender};
+
+use crate::launcher;
+use crate::shard::Mail;
+use crate::strays::Strays;
+
+const RESTART_PAUSE: Duration = Duration::from_millis(100);
+
+/// What an agent's keepers share.
+pub(crate) struct Keepers {
+    agent: String,
+    /// The cpus of launchers, and so of tasks. Absent where they get the agent's own.
+    cpus: Option<CpuList>,
+    strays: Mutex<Strays>,
+    pub stopping: AtomicBool,
+}
+
+impl Keepers {
+    pub fn new(agent: String, cpus: Option<CpuList>) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            agent,
+            cpus,
+            strays: Mutex::new(Strays::adopt()?),
+            stopping: AtomicBool::new(false),
+        }))
+    }
+
+    /// Starts the keeper of one shard's launcher. Its thread ends with the launcher, once the agent is stopping.
+    pub fn spawn(self: Arc<Self>, mut shard: Sender<Mail>) -> io::Result<JoinHandle<()>> {
+        kaon_runtime::spawn_pinned("keeper".into(), None, move || {
+            if let Some(Err(error)) = self.cpus.as_ref().map(CpuList::confine) {
+                tracing::warn!(%error, "tasks may run on the agent's own cores");
+            }
+            while !self.stopping.load(Ordering::Acquire) {
+                let ended = self.start().and_then(|(mut child, link)| {
+                    shard.send_blocking(Mail::Launcher(Box::new(link)));
+                    child.wait()
+                });
+                self.strays.lock().unwrap_or_else(PoisonError::into_inner).clear();
+                match ended {
+                    _ if self.stopping.load(Ordering::Acquire) => return,
+                    Ok(status) => tracing::error!("a launcher ended with {status}, and is started again"),
+                    Err(error) => tracing::error!(%error, "can't start a launcher"),
+                }
+                std::thread::sleep(RESTART_PAUSE);
+            }
+        })
+    }
+
+    fn start(&self) -> io::Result<(Child, Link)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        // This path is the running program even after an upgrade has replaced its file.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("kaon").args([launcher::SUBCOMMAND, &self.agent]).current_dir("/");
+        let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
+        Ok((child, Link::local(ours, "the launcher")))
+    }
+}

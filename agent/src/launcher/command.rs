@@ -1,0 +1,120 @@
+//! Turns a job's template and a task into the strings that `execve` takes.
+
+use std::ffi::CStr;
+use std::io::Write;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use kaon_schema::Template;
+use kaon_schema::message::{Assign, Task};
+
+/// Where programs are looked for when a task has no `PATH`.
+const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
+
+/// What all tasks of one job share on this agent.
+pub(super) struct Assignment {
+    pub template: Arc<Template>,
+    /// `NAME=VALUE` entries, each ended by a NUL.
+    env: Vec<u8>,
+    env_starts: Vec<usize>,
+    path: Vec<u8>,
+}
+
+impl Assignment {
+    pub fn new(Assign { job, template, .. }: Assign, agent: &str) -> Self {
+        let mut env = template.inherited_env.clone();
+        env.extend(format!("KAON_JOB={}\0KAON_AGENT={agent}\0", job.0).bytes());
+        let (mut env_starts, mut path, mut start) = (Vec::new(), DEFAULT_PATH, 0);
+        while let Ok(entry) = CStr::from_bytes_until_nul(&env[start..]) {
+            env_starts.push(start);
+            path = entry.to_bytes().strip_prefix(b"PATH=").unwrap_or(path);
+            start += entry.count_bytes() + 1;
+        }
+        Self { path: path.to_vec(), template, env, env_starts }
+    }
+}
+
+/// One task's strings, and the null-ended arrays of their addresses. The addresses hold while this lives.
+pub(super) struct Command {
+    /// Holds the variables that all tasks share.
+    _assignment: Rc<Assignment>,
+    /// The directory, the arguments, the task's own variables and the files to try, each ended by a NUL.
+    strings: Vec<u8>,
+    pub argv: Vec<*const u8>,
+    pub envp: Vec<*const u8>,
+    /// The files that the program's name may stand for, in order.
+    pub files: Vec<*const u8>,
+}
+
+impl Command {
+    pub fn new(assignment: Rc<Assignment>, task: &Task) -> Self {
+        let template = &assignment.template;
+        let mut strings = Strings { bytes: Vec::with_capacity(1024), starts: Vec::with_capacity(32) };
+        strings.push(|out| {
+            template.cwd.expand(task.index, &task.input, out);
+            if !out.starts_with(b"/") {
+                let slash = (!out.is_empty() && !template.base_dir.ends_with(b"/")).then_some(&b'/');
+                out.splice(..0, template.base_dir.iter().chain(slash).copied());
+            }
+        });
+        for word in template.argv.iter().chain(&template.env) {
+            strings.push(|out| word.expand(task.index, &task.input, out));
+        }
+        let first_variable = 1 + template.argv.len();
+        let own_path =
+            (first_variable..strings.starts.len()).find_map(|at| strings.get(at).strip_prefix(b"PATH="));
+        let (own_path, program) = (own_path.map(<[u8]>::to_vec), strings.get(1).to_vec());
+
+        strings.push(|out| _ = write!(out, "KAON_INDEX={}", task.index));
+        strings.push(|out| _ = write!(out, "KAON_ATTEMPT={}", task.attempt));
+        strings.push(|out| out.extend(b"KAON_INPUT=".iter().chain(&task.input)));
+        let first_file = strings.starts.len();
+        if program.contains(&b'/') {
+            strings.push(|out| out.extend(&program));
+        } else if !program.is_empty() {
+            for dir in own_path.as_ref().unwrap_or(&assignment.path).split(|&byte| byte == b':') {
+                // An empty entry is the working directory.
+                let slash = (!dir.is_empty()).then_some(&b'/');
+                strings.push(|out| out.extend(dir.iter().chain(slash).chain(&program)));
+            }
+        }
+
+        let own = |starts: std::ops::Range<usize>| addresses(&strings.bytes, &strings.starts[starts]);
+        let shared = addresses(&assignment.env, &assignment.env_starts);
+        let argv = own(1..first_variable).chain([std::ptr::null()]).collect();
+        let envp = shared.chain(own(first_variable..first_file)).chain([std::ptr::null()]).collect();
+        let files = own(first_file..strings.starts.len()).collect();
+        Self { _assignment: assignment, strings: strings.bytes, argv, envp, files }
+    }
+
+    /// Empty where the task starts wherever the launcher is.
+    pub fn cwd(&self) -> &CStr {
+        CStr::from_bytes_until_nul(&self.strings).unwrap_or_default()
+    }
+
+    /// The program as the task names it.
+    pub fn program(&self) -> &CStr {
+        CStr::from_bytes_until_nul(&self.strings[self.cwd().count_bytes() + 1..]).unwrap_or_default()
+    }
+}
+
+struct Strings {
+    bytes: Vec<u8>,
+    starts: Vec<usize>,
+}
+
+impl Strings {
+    fn push(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        self.starts.push(self.bytes.len());
+        write(&mut self.bytes);
+        self.bytes.push(0);
+    }
+
+    fn get(&self, at: usize) -> &[u8] {
+        &self.bytes[self.starts[at]..self.starts.get(at + 1).unwrap_or(&self.bytes.len()) - 1]
+    }
+}
+
+fn addresses<'a>(bytes: &'a [u8], starts: &'a [usize]) -> impl Iterator<Item = *const u8> + 'a {
+    starts.iter().map(|&start| bytes[start..].as_ptr())
+}

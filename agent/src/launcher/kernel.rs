@@ -1,0 +1,120 @@
+//! The system calls that no safe wrapper offers in the form that the launcher needs.
+
+#![allow(unsafe_code)]
+
+use std::arch::asm;
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use libc::c_long;
+use rustix::process::Pid;
+
+/// The size of the kernel's signal set.
+pub(super) const SIGSET_BYTES: usize = 8;
+
+/// A system call that leaves `errno` alone, and returns the negated error.
+///
+/// # Safety
+/// The arguments must be right for the call.
+#[inline(always)]
+pub(super) unsafe fn syscall(number: c_long, args: [usize; 4]) -> isize {
+    let result: isize;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: this is the kernel's calling convention, and the caller answers for the call.
+    unsafe {
+        asm!(
+            "syscall", inlateout("rax") number as isize => result,
+            in("rdi") args[0], in("rsi") args[1], in("rdx") args[2], in("r10") args[3], in("r8") 0,
+            lateout("rcx") _, lateout("r11") _, options(nostack),
+        );
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        asm!(
+            "svc 0", in("x8") number, inlateout("x0") args[0] => result,
+            in("x1") args[1], in("x2") args[2], in("x3") args[3], in("x4") 0, options(nostack),
+        );
+    }
+    result
+}
+
+/// Gives every signal its default action, so that tasks inherit none that is ignored. Call before any thread
+/// starts: it also resets the two that the C library keeps for threads, which its own `sigaction` refuses to.
+pub(super) fn reset_signals() {
+    let default_action = [0usize; 4];
+    for signal in 1..=64 {
+        // SAFETY: an all-zero `struct sigaction` is the default action. KILL and STOP refuse, harmlessly.
+        unsafe {
+            syscall(libc::SYS_rt_sigaction, [signal, default_action.as_ptr() as usize, 0, SIGSET_BYTES])
+        };
+    }
+}
+
+/// A signal set of the kernel's.
+pub(super) const fn signal_set(mut signals: &[i32]) -> u64 {
+    let mut set = 0;
+    while let [first, rest @ ..] = signals {
+        (set, signals) = (set | 1 << (*first - 1), rest);
+    }
+    set
+}
+
+/// Blocks exactly these signals in this thread, and in those that it starts.
+pub(super) fn block_signals(set: u64) {
+    let args = [libc::SIG_SETMASK as usize, &raw const set as usize, 0, SIGSET_BYTES];
+    // SAFETY: the set outlives the call.
+    unsafe { syscall(libc::SYS_rt_sigprocmask, args) };
+}
+
+/// A descriptor that reads these signals, which must be blocked.
+pub(super) fn signal_fd(set: u64) -> io::Result<OwnedFd> {
+    let flags = (libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) as usize;
+    // SAFETY: the set outlives the call.
+    match unsafe { syscall(libc::SYS_signalfd4, [usize::MAX, &raw const set as usize, SIGSET_BYTES, flags]) }
+    {
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        fd @ 0.. => Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) }),
+        error => Err(io::Error::from_raw_os_error(-error as i32)),
+    }
+}
+
+/// Gives this thread a descriptor table of its own, with the standard three alone in it. Whatever else the agent
+/// inherited would leak into tasks, and a shared table stalls for milliseconds whenever it grows.
+///
+/// # Safety
+/// This thread must use no descriptor but the standard three that was opened before the call.
+pub(super) unsafe fn keep_standard_descriptors() -> io::Result<()> {
+    let args = [3, u32::MAX as usize, libc::CLOSE_RANGE_UNSHARE as usize, 0];
+    // SAFETY: the caller has no use for what this closes, and other threads keep their table.
+    match unsafe { syscall(libc::SYS_close_range, args) } {
+        0 => Ok(()),
+        error => Err(io::Error::from_raw_os_error(-error as i32)),
+    }
+}
+
+/// How a child ended, and what it and the children that it waited for had used.
+#[derive(Clone, Copy)]
+pub(super) struct Exit {
+    pub status: ExitStatus,
+    pub cpu_us: u64,
+    pub max_rss_bytes: u64,
+}
+
+/// Reaps one child that has ended, if any has.
+pub(super) fn reap() -> Option<(Pid, Exit)> {
+    let mut status = 0;
+    // SAFETY: all zeros is a valid `rusage`.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: both pointers are to locals of the right types.
+    let pid = unsafe { libc::wait4(-1, &raw mut status, libc::WNOHANG, &raw mut usage) };
+    let micros = |time: libc::timeval| time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
+    let exit = Exit {
+        status: ExitStatus::from_raw(status),
+        cpu_us: micros(usage.ru_utime) + micros(usage.ru_stime),
+        max_rss_bytes: usage.ru_maxrss as u64 * 1024,
+    };
+    Some((Pid::from_raw(pid.max(0))?, exit))
+}

@@ -1,0 +1,287 @@
+//! The launcher's leases: which task starts next, and which recalled slots are free. No I/O.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Instant;
+
+use kaon_schema::message::{Freed, Output, Reports, Resize, Returned, Task, Tasks};
+use kaon_schema::{Chunk, ClaimId, LeaseId, Message, Report, limits};
+use rustc_hash::FxHashMap;
+
+use super::command::Assignment;
+
+/// A task that waits for a slot.
+pub(super) struct Queued {
+    pub lease: LeaseId,
+    pub task: Task,
+    pub assignment: Rc<Assignment>,
+    pub since: Instant,
+}
+
+#[derive(Default)]
+struct Lease {
+    claim: ClaimId,
+    slots: u32,
+    /// Its slots, and those that were recalled and are not free yet.
+    held: u32,
+    running: u32,
+    queue: VecDeque<Queued>,
+    assignment: Option<Rc<Assignment>>,
+    /// Output that it may still send. What a task leaves in its pipes is sent regardless, so it can be negative.
+    window_bytes: i64,
+    reports: Vec<Report>,
+    report_bytes: u64,
+    is_listed_ready: bool,
+}
+
+impl Lease {
+    fn can_start(&self) -> bool {
+        self.running < self.slots && !self.queue.is_empty() && self.window_bytes > 0
+    }
+
+    fn send_reports(&mut self, id: LeaseId, outbox: &mut Vec<Message>) {
+        if !self.reports.is_empty() {
+            self.report_bytes = 0;
+            let reports = std::mem::take(&mut self.reports);
+            outbox.push(Reports { lease: id, claim: self.claim, reports }.into());
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Queues {
+    leases: FxHashMap<LeaseId, Lease>,
+    /// Leases that may be able to start a task. They take turns.
+    ready: VecDeque<LeaseId>,
+    /// Leases that may have reports to send or slots to free.
+    changed: Vec<LeaseId>,
+    outbox: Vec<Message>,
+}
+
+impl Queues {
+    pub fn on_resize(&mut self, resize: &Resize) {
+        let lease = self.leases.entry(resize.lease).or_default();
+        (lease.claim, lease.slots, lease.held) = (resize.claim, resize.slots, lease.held.max(resize.slots));
+        if resize.slots == 0 && !lease.queue.is_empty() {
+            self.give_back(resize.lease, u32::MAX);
+        }
+        self.changed.push(resize.lease);
+        self.list_if_ready(resize.lease);
+    }
+
+    pub fn on_assign(&mut self, id: LeaseId, assignment: Assignment) {
+        if let Some(lease) = self.leases.get_mut(&id) {
+            lease.assignment = Some(Rc::new(assignment));
+            lease.window_bytes = limits::LEASE_WINDOW_BYTES as i64;
+        }
+    }
+
+    /// Queues the tasks that there is room for, and returns the rest.
+    pub fn on_tasks(&mut self, Tasks { lease: id, claim, tasks }: Tasks, now: Instant) {
+        let mut tasks = tasks.into_iter();
+        if let Some(lease) = self.leases.get_mut(&id).filter(|lease| lease.slots > 0)
+            && let Some(assignment) = &lease.assignment
+        {
+            let room =
+                (lease.slots as usize + limits::PREFETCH_TASKS as usize).saturating_sub(lease.queue.len());
+            let queued = |task| Queued { lease: id, task, assignment: assignment.clone(), since: now };
+            lease.queue.extend(tasks.by_ref().take(room).map(queued));
+        }
+        let indexes: Vec<u64> = tasks.map(|task| task.index).collect();
+        if !indexes.is_empty() {
+            self.outbox.push(Returned { lease: id, claim, indexes }.into());
+        }
+        self.list_if_ready(id);
+    }
+
+    /// Returns up to `count` tasks from the back of the queue, but none that a slot is free for.
+    pub fn take_back(&mut self, id: LeaseId, count: u32) {
+        if let Some(lease) = self.leases.get(&id) {
+            let waiting =
+                (lease.queue.len() as u32).saturating_sub(lease.slots.saturating_sub(lease.running));
+            self.give_back(id, count.min(waiting));
+        }
+    }
+
+    /// Returns up to `count` tasks from the back of the queue.
+    pub fn give_back(&mut self, id: LeaseId, count: u32) {
+        if let Some(lease) = self.leases.get_mut(&id) {
+            let kept = lease.queue.len().saturating_sub(count as usize);
+            let indexes = lease.queue.drain(kept..).map(|queued| queued.task.index).collect();
+            self.outbox.push(Returned { lease: id, claim: lease.claim, indexes }.into());
+        }
+    }
+
+    pub fn on_window(&mut self, id: LeaseId, bytes: u64) {
+        if let Some(lease) = self.leases.get_mut(&id) {
+            let widened = lease.window_bytes.saturating_add_unsigned(bytes);
+            lease.window_bytes = widened.min(limits::LEASE_WINDOW_BYTES as i64);
+        }
+        self.list_if_ready(id);
+    }
+
+    pub fn may_send_output(&self, id: LeaseId) -> bool {
+        self.leases.get(&id).is_some_and(|lease| lease.window_bytes > 0)
+    }
+
+    /// The next task to start, which has a slot from now until it is [finished](Self::finish) or
+    /// [put back](Self::put_back).
+    pub fn next_to_start(&mut self) -> Option<Queued> {
+        while let Some(id) = self.ready.pop_front() {
+            let Some(lease) = self.leases.get_mut(&id) else { continue };
+            lease.is_listed_ready = false;
+            if lease.can_start() {
+                lease.running += 1;
+                let next = lease.queue.pop_front();
+                self.list_if_ready(id);
+                return next;
+            }
+        }
+        None
+    }
+
+    /// Takes back the task that [`Self::next_to_start`] gave last.
+    pub fn put_back(&mut self, queued: Queued) {
+        let id = queued.lease;
+        let lease = busy(&mut self.leases, id);
+        lease.running -= 1;
+        lease.queue.push_front(queued);
+        self.list_if_ready(id);
+    }
+
+    pub fn send_output(&mut self, id: LeaseId, chunk: Chunk) {
+        let lease = busy(&mut self.leases, id);
+        lease.window_bytes -= chunk.window_bytes() as i64;
+        self.outbox.push(Output { lease: id, claim: lease.claim, chunk }.into());
+    }
+
+    pub fn finish(&mut self, id: LeaseId, report: Report) {
+        let lease = busy(&mut self.leases, id);
+        lease.running -= 1;
+        lease.window_bytes -= report.output_bytes() as i64;
+        lease.report_bytes += report.window_bytes();
+        lease.reports.push(report);
+        if lease.report_bytes >= limits::BATCH_BYTES as u64 {
+            lease.send_reports(id, &mut self.outbox);
+        }
+        self.changed.push(id);
+        self.list_if_ready(id);
+    }
+
+    /// Ends a turn. A lease's last `Freed` is its last message.
+    pub fn take_messages(&mut self) -> impl Iterator<Item = Message> {
+        for id in self.changed.drain(..) {
+            let Some(lease) = self.leases.get_mut(&id) else { continue };
+            lease.send_reports(id, &mut self.outbox);
+            let freed = lease.held - lease.slots.max(lease.running);
+            lease.held -= freed;
+            self.outbox.extend((freed > 0).then(|| Freed { lease: id, slots: freed }.into()));
+            if lease.held == 0 {
+                self.leases.remove(&id);
+            }
+        }
+        self.outbox.drain(..)
+    }
+
+    fn list_if_ready(&mut self, id: LeaseId) {
+        if let Some(lease) = self.leases.get_mut(&id).filter(|lease| lease.can_start())
+            && !std::mem::replace(&mut lease.is_listed_ready, true)
+        {
+            self.ready.push_back(id);
+        }
+    }
+}
+
+fn busy(leases: &mut FxHashMap<LeaseId, Lease>, id: LeaseId) -> &mut Lease {
+    leases.get_mut(&id).expect("a lease lasts as long as a task runs in it")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use kaon_schema::message::Assign;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const LEASE: LeaseId = LeaseId(1);
+
+    fn leased(slots: u32) -> Queues {
+        let mut queues = Queues::default();
+        resize(&mut queues, slots);
+        queues.on_assign(LEASE, Assignment::new(Assign::default(), "node"));
+        queues
+    }
+
+    fn resize(queues: &mut Queues, slots: u32) {
+        queues.on_resize(&Resize { lease: LEASE, slots, ..Resize::default() });
+    }
+
+    fn send(queues: &mut Queues, indexes: std::ops::Range<u64>) {
+        let tasks = indexes.map(|index| Task { index, ..Task::default() }).collect();
+        queues.on_tasks(Tasks { lease: LEASE, tasks, ..Tasks::default() }, Instant::now());
+    }
+
+    #[test]
+    fn no_task_starts_while_the_lease_is_out_of_window() {
+        let mut queues = leased(1);
+        send(&mut queues, 0..2);
+        queues.next_to_start().unwrap();
+        let stdout = vec![0; limits::LEASE_WINDOW_BYTES as usize];
+        queues.finish(LEASE, Report { stdout, ..Report::default() });
+        assert!(queues.next_to_start().is_none());
+        queues.on_window(LEASE, 1);
+        assert_eq!(queues.next_to_start().unwrap().task.index, 1);
+    }
+
+    #[test]
+    fn tasks_beyond_the_queues_bound_are_returned() {
+        let mut queues = leased(1);
+        let most = u64::from(limits::PREFETCH_TASKS) + 1;
+        send(&mut queues, 0..most + 1);
+        let returned = Returned { lease: LEASE, indexes: vec![most], ..Returned::default() };
+        assert_eq!(Vec::from_iter(queues.take_messages()), [returned.into()]);
+    }
+
+    proptest! {
+        #[test]
+        fn each_task_comes_back_once_and_no_slot_is_freed_under_one(
+            steps in prop::collection::vec((0..4u8, 0..6u32), 0..60),
+        ) {
+            let (mut queues, mut slots, mut held) = (leased(4), 4, 4);
+            let (mut sent, mut running, mut back) = (0, Vec::new(), BTreeSet::new());
+            let wind_down = [(3, 9), (1, 9)];
+            for (kind, count) in steps.into_iter().chain(wind_down) {
+                match kind {
+                    0 => {
+                        send(&mut queues, sent..sent + u64::from(count));
+                        sent += u64::from(count);
+                    }
+                    1 => running.drain(..running.len().min(count as usize)).for_each(|index| {
+                        queues.finish(LEASE, Report { index, ..Report::default() });
+                    }),
+                    2 => queues.take_back(LEASE, count),
+                    _ => {
+                        slots -= count.min(slots);
+                        resize(&mut queues, slots);
+                    }
+                }
+                while let Some(queued) = queues.next_to_start() {
+                    running.push(queued.task.index);
+                    prop_assert!(running.len() <= slots as usize);
+                }
+                for message in queues.take_messages() {
+                    match message {
+                        Message::Freed(freed) => held -= freed.slots,
+                        Message::Returned(it) => it.indexes.iter().for_each(|&index| assert!(back.insert(index))),
+                        Message::Reports(it) => it.reports.iter().for_each(|it| assert!(back.insert(it.index))),
+                        other => prop_assert!(false, "{other:?}"),
+                    }
+                }
+                prop_assert_eq!(held, slots.max(running.len() as u32));
+            }
+            prop_assert_eq!((held, back.len() as u64, queues.leases.len()), (0, sent, 0));
+        }
+    }
+}

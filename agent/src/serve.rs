@@ -1,0 +1,115 @@
+//! An agent as a daemon: its state directory, its access file and its HTTP port.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use kaon_runtime::cores::AgentCores;
+use kaon_runtime::http::HttpListener;
+use kaon_runtime::state::{self, FileError};
+use kaon_runtime::tls::{self, Identity};
+use kaon_runtime::{Access, AccessError, DialError, StartError};
+use kaon_schema::Resources;
+use kaon_schema::message::Join;
+use serde::{Deserialize, Serialize};
+
+use crate::Agent;
+use crate::shard::{HOME, Mail};
+
+/// How to run an agent.
+#[allow(missing_docs)]
+pub struct Config {
+    pub access: PathBuf,
+    pub state_dir: PathBuf,
+    pub name: String,
+    pub resources: Resources,
+    pub http: String,
+    /// Whether HTTP is plain even on an address other than loopback.
+    pub http_insecure: bool,
+    pub cores: AgentCores,
+}
+
+/// Why an agent can't start.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum ServeError {
+    #[error("{0}\n  hint: copy agent.toml from the master's state directory, and name it with --access")]
+    Access(#[from] AccessError),
+    #[error(
+        "can't use {0}\n  hint: give each agent a --name of its own, and a --state-dir that it may write"
+    )]
+    State(#[from] FileError),
+    #[error("can't listen on {0}: {1}\n  hint: give --http a free HOST:PORT of this host; port 0 picks one")]
+    Listen(String, io::Error),
+    #[error(transparent)]
+    Start(#[from] StartError),
+}
+
+/// An agent that serves. Its name is locked in its state directory for as long as this lives.
+pub struct Serving {
+    agent: Agent,
+    _lock: File,
+}
+
+impl Serving {
+    /// As [`Agent::stop`].
+    pub fn stop(self) {
+        self.agent.stop();
+    }
+}
+
+/// What an agent keeps between starts.
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    identity: u64,
+    incarnation: u64,
+    /// For HTTP on an address other than loopback.
+    tls: Identity,
+}
+
+impl Stored {
+    /// Reads the file or makes it, and durably raises the incarnation.
+    fn begin_incarnation(path: &Path) -> Result<Self, FileError> {
+        let mut stored = match state::read(path) {
+            Err(error) if error.is_missing() => {
+                // TOML's integers are signed.
+                let identity = u64::from_le_bytes(tls::random()) >> 1;
+                Self { identity, incarnation: 0, tls: Identity::generate() }
+            }
+            other => other?,
+        };
+        stored.incarnation = stored.incarnation.saturating_add(1);
+        state::write(path, "One agent's identity. Never copy this file to another host.", &stored)?;
+        Ok(stored)
+    }
+}
+
+/// Starts an agent, as [`Agent::start`] does.
+pub fn serve(
+    config: Config,
+    on_refusal: impl FnOnce(DialError) + Send + 'static,
+) -> Result<Serving, ServeError> {
+    let Config { access: access_path, state_dir, name, resources, http, http_insecure, cores } = config;
+    let mut access = Access::load(&access_path)?;
+    let lock = state::lock(&state_dir, &format!("agent-{name}.lock"))?;
+    let path = state_dir.join(format!("agent-{name}.toml"));
+    let Stored { identity, incarnation, tls } = Stored::begin_incarnation(&path)?;
+    let tls = tls.server().map_err(|error| state::FileFault::Invalid(error.to_string()).at(&path))?;
+    let cant_listen = |cause| ServeError::Listen(http.clone(), cause);
+    let listener = HttpListener::bind(&http, (!http_insecure).then_some(tls)).map_err(cant_listen)?;
+    let http = listener.address().map_err(cant_listen)?.to_string();
+    tracing::info!(incarnation, http, "shards are on cpus {:?}, and tasks on {}", cores.shards, cores.tasks);
+
+    let dial = move |shard| {
+        // A master that restarts on another port rewrites the file.
+        Access::load(&access_path).into_iter().for_each(|newer| access = newer);
+        access.dial(shard)
+    };
+    let join = Join { name, identity, incarnation, resources, http };
+    let mut agent = Agent::start(join, Some(&cores), Box::new(dial), on_refusal)?;
+    let mut home = agent.shards.to(HOME).clone();
+    listener
+        .spawn(move |connection| home.send_blocking(Mail::Http(connection)))
+        .map_err(StartError::Thread)?;
+    Ok(Serving { agent, _lock: lock })
+}
