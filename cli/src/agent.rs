@@ -1,0 +1,82 @@
+//! `kaon agent`, and its launcher.
+
+use std::path::PathBuf;
+use std::sync::mpsc;
+
+use bpaf::Bpaf;
+use kaon_agent::{Config, ServeError};
+use kaon_runtime::Access;
+use kaon_schema::{MilliCpus, Resources};
+
+use crate::daemon::{Common, Daemon, common};
+use crate::failure::{Failure, status};
+use crate::values;
+
+#[derive(Bpaf)]
+pub struct Args {
+    /// The master's agent.toml [default: $KAON_ACCESS, else the one in the default state directory]
+    #[bpaf(long, argument("FILE"))]
+    access: Option<PathBuf>,
+    /// Its name in the cluster [default: the host's]
+    #[bpaf(long, argument::<String>("NAME"), parse(values::agent_name), optional)]
+    name: Option<String>,
+    /// The cpus to offer [default: what tasks may really use]
+    #[bpaf(long, argument("N"))]
+    cpus: Option<MilliCpus>,
+    /// The memory to offer [default: what tasks may really use]
+    #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
+    mem: Option<u64>,
+    /// Where to serve /health
+    #[bpaf(long, argument("ADDR"), fallback("127.0.0.1:0".into()), display_fallback)]
+    http: String,
+    #[bpaf(external)]
+    common: Common,
+}
+
+pub fn serve(Args { access, name, cpus, mem, http, common }: Args) -> Result<u8, Failure> {
+    let access =
+        access.or_else(|| Access::locate(&[Access::AGENT_FILE, Access::ADMIN_FILE])).ok_or_else(|| {
+            Failure::usage("no cluster is configured")
+                .hint("start `kaon master` here, or copy a master's agent.toml and name it with --access")
+        })?;
+    let mut daemon = Daemon::begin()?;
+    let cores = daemon.topology.place_agent(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
+    let resources = Resources {
+        milli_cpus: cpus.unwrap_or_else(|| kaon_agent::usable_cpus(cores.tasks.0.len())),
+        mem_bytes: mem.unwrap_or_else(kaon_agent::usable_mem_bytes),
+    };
+    let (name, state_dir, http_insecure) =
+        (name.unwrap_or_else(host_name), common.state_dir()?, common.http_insecure);
+    let config = Config { access: access.clone(), state_dir, name, resources, http, http_insecure, cores };
+
+    let ((tell, refusal), waiting) = (mpsc::sync_channel(1), daemon.signals.handle());
+    let on_refusal = move |error| {
+        let _ = tell.send(error);
+        waiting.close();
+    };
+    let serving = kaon_agent::serve(config, on_refusal).map_err(|error| match error {
+        ServeError::Start(_) => Failure::cluster(error),
+        _ => Failure::usage(error),
+    })?;
+    daemon.wait();
+    serving.stop();
+    match refusal.try_recv() {
+        Ok(error) => Err(Failure::cluster(format!(
+            "can't join the cluster that {} names\n  {error}",
+            access.display()
+        ))),
+        Err(_) => Ok(status::SUCCESS),
+    }
+}
+
+/// The host's name, as far as an agent may have it.
+pub fn host_name() -> String {
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    if kaon_schema::is_agent_name(&host) { host } else { "localhost".into() }
+}
+
+pub fn launch(agent: String) -> Result<u8, Failure> {
+    kaon_agent::launcher::run(agent)
+        .map_err(|error| Failure::cluster(format!("the launcher stopped: {error}")))?;
+    Ok(status::SUCCESS)
+}

@@ -1,0 +1,62 @@
+//! What `kaon master` and `kaon agent` share: placement flags, logging and waiting for the end.
+
+use std::path::PathBuf;
+
+use bpaf::Bpaf;
+use kaon_runtime::cores::{CpuList, Topology};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+
+use crate::failure::Failure;
+use crate::values;
+
+#[derive(Bpaf)]
+pub struct Common {
+    /// Where to keep state [default: $XDG_STATE_HOME/kaon; for root, /var/lib/kaon]
+    #[bpaf(long, argument("DIR"))]
+    state_dir: Option<PathBuf>,
+    /// Serve plain HTTP on an address other than loopback, and not TLS
+    #[bpaf(long)]
+    pub http_insecure: bool,
+    /// How many shards to run [default: by the number of cores]
+    #[bpaf(long, argument::<String>("N"), parse(values::shards), optional)]
+    pub shards: Option<usize>,
+    /// The cpus to pin its own threads to, such as 0-3,8
+    #[bpaf(long, argument("LIST"))]
+    pub cores: Option<CpuList>,
+}
+
+impl Common {
+    pub fn state_dir(&self) -> Result<PathBuf, Failure> {
+        let dir = self.state_dir.clone().or_else(kaon_runtime::state::default_dir);
+        dir.ok_or_else(|| Failure::usage("this account has no home directory").hint("give --state-dir"))
+    }
+}
+
+/// A process that has become a daemon. Its last log lines are written when this is dropped.
+pub struct Daemon {
+    pub signals: Signals,
+    pub topology: Topology,
+    _log: WorkerGuard,
+}
+
+impl Daemon {
+    /// Call before any thread starts.
+    pub fn begin() -> Result<Self, Failure> {
+        kaon_runtime::prepare_process();
+        // A shard must not wait for whoever reads the log. Lines beyond this many unwritten ones are dropped.
+        let (writer, log) =
+            NonBlockingBuilder::default().buffered_lines_limit(4096).finish(std::io::stderr());
+        tracing_subscriber::fmt().with_writer(writer).with_target(false).init();
+        let signals = Signals::new([SIGINT, SIGTERM]).map_err(Failure::cluster)?;
+        Ok(Self { signals, topology: Topology::detect().map_err(Failure::cluster)?, _log: log })
+    }
+
+    /// Waits for SIGINT or SIGTERM, or until the handle of `signals` is closed.
+    pub fn wait(&mut self) {
+        if self.signals.forever().next().is_some() {
+            tracing::info!("stopping");
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! The process of an embedded cluster: a master and an agent, for the one client whose connection is stdin.
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use kaon_agent::Agent;
+use kaon_client::embedded::TOKEN;
+use kaon_master::{Master, Tokens};
+use kaon_runtime::cores::CpuList;
+use kaon_runtime::{DialError, Link, LinkError};
+use kaon_schema::message::{Join, Refused};
+use kaon_schema::{MilliCpus, Resources};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+
+use crate::failure::{Failure, status};
+
+/// The two can't lose each other, and a suspended laptop is no reason to run a task twice.
+const AGENT_TIMEOUT: Duration = Duration::from_secs(86_400);
+
+pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
+    kaon_runtime::prepare_process();
+    let _ = rustix::thread::set_name(c"kaon-cluster");
+    let stdin = std::io::stdin();
+    let client = || stdin.as_fd().try_clone_to_owned().map(|socket| Link::local(socket, "the client"));
+    match start(cpus.and_then(|cpus| cpus.parse().ok())) {
+        Ok((mut master, agent)) => {
+            master.accept(0, client().map_err(Failure::cluster)?);
+            while poll(&mut [PollFd::new(&stdin, PollFlags::RDHUP)], None) == Err(Errno::INTR) {}
+            agent.stop();
+            Ok(status::SUCCESS)
+        }
+        Err(failure) => {
+            let mut client = client().map_err(Failure::cluster)?;
+            client.send(Refused { message: failure.message().to_owned() });
+            // Leaving before the client has read it would reset the connection.
+            while client.receive(None).is_ok() {}
+            Ok(status::CLUSTER)
+        }
+    }
+}
+
+fn start(cpus: Option<MilliCpus>) -> Result<(Master, Agent), Failure> {
+    let tokens = Tokens { admin: TOKEN.into(), agent: String::new() };
+    let master = Master::start(None, 1, &tokens, AGENT_TIMEOUT).map_err(Failure::cluster)?;
+    let milli_cpus = match cpus {
+        Some(cpus) => cpus,
+        None => kaon_agent::usable_cpus(CpuList::allowed().map_err(Failure::cluster)?.0.len()),
+    };
+    let resources = Resources { milli_cpus, mem_bytes: kaon_agent::usable_mem_bytes() };
+    let join = Join { name: crate::agent::host_name(), resources, ..Join::default() };
+    let mut dialed = master.clone();
+    let dial = move |shard| {
+        let greeted =
+            Link::pair("the master", "the agent").map_err(LinkError::from).and_then(|(ours, theirs)| {
+                dialed.accept(shard, theirs);
+                ours.greet(TOKEN)
+            });
+        greeted.map_err(|cause| DialError { address: "this process".into(), cause })
+    };
+    let on_refusal = |error| std::process::exit(Failure::cluster(error).report().into());
+    Ok((master, Agent::start(join, None, Box::new(dial), on_refusal).map_err(Failure::cluster)?))
+}

@@ -1,0 +1,77 @@
+//! How the command ends when it can't do its job: an exit status, a cause and a cure.
+
+use std::fmt::Display;
+use std::io::Write;
+
+use kaon_client::Error;
+
+/// The exit statuses.
+pub mod status {
+    pub const SUCCESS: u8 = 0;
+    pub const TASK_FAILED: u8 = 1;
+    pub const USAGE: u8 = 2;
+    pub const TIMED_OUT: u8 = 124;
+    pub const CLUSTER: u8 = 125;
+    pub const CANT_START: u8 = 126;
+    pub const NOT_FOUND: u8 = 127;
+    /// A signal's number is added to this.
+    pub const SIGNALED: u8 = 128;
+    pub const INTERRUPTED: u8 = SIGNALED + libc::SIGINT as u8;
+    pub const READER_LEFT: u8 = SIGNALED + libc::SIGPIPE as u8;
+}
+
+pub struct Failure {
+    status: u8,
+    /// Empty for an end that needs no words.
+    message: String,
+}
+
+impl Failure {
+    pub fn new(status: u8, cause: impl Display) -> Self {
+        Self { status, message: cause.to_string() }
+    }
+
+    pub fn usage(cause: impl Display) -> Self {
+        Self::new(status::USAGE, cause)
+    }
+
+    pub fn cluster(cause: impl Display) -> Self {
+        Self::new(status::CLUSTER, cause)
+    }
+
+    pub fn hint(self, cure: impl Display) -> Self {
+        Self { message: format!("{}\n  hint: {cure}", self.message.trim_end()), ..self }
+    }
+
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// Prints it, and returns the exit status.
+    pub fn report(&self) -> u8 {
+        if !self.message.is_empty() {
+            let _ = writeln!(std::io::stderr(), "error: {}", self.message);
+        }
+        self.status
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match &error {
+            Error::Job(_) => Self::usage(error),
+            Error::LocalForbidden => Self::usage(error).hint("drop --local, or unset KAON_NO_LOCAL"),
+            Error::Access(_) => Self::usage(error).hint(
+                "use the access.toml in the master's state directory, or run on this host with --local",
+            ),
+            Error::NoCluster => Self::cluster(error)
+                .hint("name an access file with --access or KAON_ACCESS; `kaon master` writes one"),
+            Error::Unreachable { cause, .. } if cause.is_refusal() => Self::cluster(error)
+                .hint("use the access.toml that this master wrote, or run on this host with --local"),
+            Error::Unreachable { .. } => {
+                Self::cluster(error).hint("start its master, or run on this host with --local")
+            }
+            _ => Self::cluster(error),
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! `kaon master`.
+
+use std::time::Duration;
+
+use bpaf::Bpaf;
+use kaon_master::{Config, ServeError};
+
+use crate::daemon::{Common, Daemon, common};
+use crate::failure::{Failure, status};
+use crate::values;
+
+#[derive(Bpaf)]
+pub struct Args {
+    /// Where agents and clients connect; port 0 picks a free one
+    #[bpaf(long, argument("ADDR"), fallback("0.0.0.0:7070".into()), display_fallback)]
+    listen: String,
+    /// The address to put in access files, where that is not --listen's
+    #[bpaf(long, argument("ADDR"))]
+    advertise: Option<String>,
+    /// Where to serve /health
+    #[bpaf(long, argument("ADDR"), fallback("127.0.0.1:7071".into()), display_fallback)]
+    http: String,
+    /// How long an agent may be silent before its tasks run elsewhere [default: 10s]
+    #[bpaf(long, argument::<String>("TIME"), parse(agent_timeout), fallback(Duration::from_secs(10)))]
+    agent_timeout: Duration,
+    #[bpaf(external)]
+    common: Common,
+}
+
+fn agent_timeout(text: String) -> Result<Duration, &'static str> {
+    let sane = Duration::from_millis(100)..=Duration::from_secs(86_400);
+    values::duration(text)
+        .ok()
+        .filter(|timeout| sane.contains(timeout))
+        .ok_or("give a time from 100ms to 24h")
+}
+
+pub fn serve(Args { listen, advertise, http, agent_timeout, common }: Args) -> Result<u8, Failure> {
+    let mut daemon = Daemon::begin()?;
+    let cores = daemon.topology.place_master(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
+    let (state_dir, http_insecure) = (common.state_dir()?, common.http_insecure);
+    let config = Config { state_dir, listen, advertise, http, http_insecure, cores, agent_timeout };
+    let _serving = kaon_master::serve(&config).map_err(|error| match error {
+        ServeError::Start(_) => Failure::cluster(error),
+        _ => Failure::usage(error),
+    })?;
+    daemon.wait();
+    Ok(status::SUCCESS)
+}

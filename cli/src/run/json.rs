@@ -1,0 +1,90 @@
+//! A task's result as a line of JSON.
+
+use std::borrow::Cow;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kaon_client::TaskResult;
+use serde::Serialize;
+
+/// The most of each stream that a line holds.
+pub const CAPTURED_BYTES: usize = 16 << 20;
+
+#[derive(Serialize)]
+struct Line<'a> {
+    job: u64,
+    index: u64,
+    input: Option<Cow<'a, str>>,
+    state: &'static str,
+    reason: Option<&'static str>,
+    message: Option<String>,
+    exit_code: Option<u8>,
+    signal: Option<String>,
+    attempts: u32,
+    agent: Option<&'a str>,
+    stdout: Cow<'a, str>,
+    stderr: Cow<'a, str>,
+    stdout_truncated: bool,
+    stderr_truncated: bool,
+    queued_us: u64,
+    run_us: u64,
+    cpu_us: u64,
+    max_rss_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    input_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stdout_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stderr_base64: Option<String>,
+}
+
+/// The report must hold the task's output from its start.
+pub fn line(result: &TaskResult) -> Vec<u8> {
+    let report = &result.report;
+    let (input, input_base64) = result.input.as_deref().map(text).unzip();
+    let ((stdout, stdout_base64), (stderr, stderr_base64)) =
+        (text(cut(&report.stdout)), text(cut(&report.stderr)));
+    let line = Line {
+        job: result.job.0,
+        index: report.index,
+        input,
+        state: result.state().word(),
+        reason: result.reason(),
+        message: result.message(),
+        exit_code: report.exit_code,
+        signal: result.signal_name(),
+        attempts: report.attempt,
+        agent: result.agent.as_deref(),
+        stdout,
+        stderr,
+        stdout_truncated: report.stdout.len() > CAPTURED_BYTES,
+        stderr_truncated: report.stderr.len() > CAPTURED_BYTES,
+        queued_us: report.queued_us,
+        run_us: report.run_us,
+        cpu_us: report.cpu_us,
+        max_rss_bytes: report.max_rss_bytes,
+        input_base64: input_base64.flatten(),
+        stdout_base64,
+        stderr_base64,
+    };
+    let mut bytes = serde_json::to_vec(&line).expect("strings and numbers serialize");
+    bytes.push(b'\n');
+    bytes
+}
+
+/// Cuts at the limit, or before a character that straddles it.
+fn cut(bytes: &[u8]) -> &[u8] {
+    let Some(head) = bytes.get(..CAPTURED_BYTES).filter(|_| bytes.len() > CAPTURED_BYTES) else {
+        return bytes;
+    };
+    match str::from_utf8(head) {
+        Err(error) if error.error_len().is_none() => &head[..error.valid_up_to()],
+        _ => head,
+    }
+}
+
+/// The bytes as text, and also in base64 if that loses any.
+fn text(bytes: &[u8]) -> (Cow<'_, str>, Option<String>) {
+    let text = String::from_utf8_lossy(bytes);
+    let exact = matches!(text, Cow::Owned(_)).then(|| BASE64_STANDARD.encode(bytes));
+    (text, exact)
+}

@@ -1,0 +1,125 @@
+//! Prints tasks' output: live for one task, and otherwise whole, as each ends or in input order.
+
+use std::iter::{Flatten, Peekable};
+
+use kaon_client::{Chunk, Range, Stream, TaskResult};
+use rustc_hash::FxHashMap;
+
+use super::json;
+use super::spool::{Held, Spool};
+use crate::failure::Failure;
+use crate::sink::Sink;
+
+const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Style {
+    Live,
+    Whole,
+    Json,
+}
+
+/// What one attempt has written so far.
+#[derive(Default)]
+struct Capture {
+    attempt: u32,
+    streams: [Held; 2],
+}
+
+pub struct Printer {
+    style: Style,
+    pub sink: Sink,
+    spool: Spool,
+    running: FxHashMap<u64, Capture>,
+    /// The indexes that are still to be printed, where order is kept.
+    order: Option<Peekable<Flatten<std::vec::IntoIter<Range>>>>,
+    /// Tasks that wait for their turn, as they will be printed.
+    finished: FxHashMap<u64, ([Held; 2], Option<String>)>,
+    pub printed: u64,
+}
+
+impl Printer {
+    pub fn new(style: Style, order: Option<Vec<Range>>) -> Self {
+        let (spool, running, finished) = Default::default();
+        let order = order.map(|order| order.into_iter().flatten().peekable());
+        Self { style, sink: Sink::new(), spool, running, order, finished, printed: 0 }
+    }
+
+    pub fn on_output(&mut self, chunk: &Chunk) -> Result<(), Failure> {
+        if self.style == Style::Live {
+            return self.sink.write(chunk.stream, &chunk.bytes);
+        }
+        let mut streams = self.take_output(chunk.index, chunk.attempt);
+        let held = &mut streams[chunk.stream as usize];
+        if self.style != Style::Json || held.bytes <= json::CAPTURED_BYTES as u64 {
+            self.spool.append(held, &chunk.bytes)?;
+        }
+        self.running.insert(chunk.index, Capture { attempt: chunk.attempt, streams });
+        Ok(())
+    }
+
+    /// `remark` is a line that follows the task's stderr.
+    pub fn on_result(&mut self, mut result: TaskResult, remark: Option<String>) -> Result<(), Failure> {
+        let index = result.report.index;
+        let mut streams = self.take_output(index, result.report.attempt);
+        let tails = if self.style == Style::Json {
+            let [stdout, stderr] = std::mem::take(&mut streams);
+            self.prepend(stdout, &mut result.report.stdout)?;
+            self.prepend(stderr, &mut result.report.stderr)?;
+            [json::line(&result), Vec::new()]
+        } else {
+            [result.report.stdout, result.report.stderr]
+        };
+        for (held, tail) in streams.iter_mut().zip(&tails) {
+            self.spool.append(held, tail)?;
+        }
+        if self.order.is_none() {
+            return self.print(streams, remark);
+        }
+        self.finished.insert(index, (streams, remark));
+        self.print_in_order(false)
+    }
+
+    /// Prints what still waits behind tasks that will have no turn.
+    pub fn print_the_rest(&mut self) -> Result<(), Failure> {
+        self.print_in_order(true)
+    }
+
+    fn print_in_order(&mut self, skips_gaps: bool) -> Result<(), Failure> {
+        while let Some(order) = self.order.as_mut().filter(|_| !self.finished.is_empty())
+            && let Some(next) = order.next_if(|next| skips_gaps || self.finished.contains_key(next))
+        {
+            self.finished.remove(&next).map_or(Ok(()), |(streams, remark)| self.print(streams, remark))?;
+        }
+        Ok(())
+    }
+
+    /// What an attempt has written. What earlier attempts wrote is dropped.
+    fn take_output(&mut self, index: u64, attempt: u32) -> [Held; 2] {
+        let capture = self.running.remove(&index).unwrap_or_default();
+        if capture.attempt == attempt {
+            return capture.streams;
+        }
+        capture.streams.into_iter().for_each(|held| self.spool.discard(held));
+        Default::default()
+    }
+
+    fn prepend(&mut self, held: Held, tail: &mut Vec<u8>) -> Result<(), Failure> {
+        let mut whole = Vec::with_capacity(held.bytes as usize + tail.len());
+        self.spool.drain(held, |piece| {
+            whole.extend_from_slice(piece);
+            Ok(())
+        })?;
+        whole.append(tail);
+        *tail = whole;
+        Ok(())
+    }
+
+    fn print(&mut self, streams: [Held; 2], remark: Option<String>) -> Result<(), Failure> {
+        self.printed += 1;
+        for (stream, held) in STREAMS.into_iter().zip(streams) {
+            self.spool.drain(held, |piece| self.sink.write(stream, piece))?;
+        }
+        remark.map_or(Ok(()), |remark| self.sink.say(&remark))
+    }
+}

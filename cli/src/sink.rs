@@ -1,0 +1,86 @@
+//! This process's stdout and stderr, buffered together so that what is written to them keeps its order.
+
+use std::io::{self, IsTerminal};
+use std::os::fd::BorrowedFd;
+
+use indicatif::ProgressBar;
+use kaon_client::Stream;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+
+use crate::failure::{Failure, status};
+
+const BUFFER_BYTES: usize = 64 << 10;
+
+pub struct Sink {
+    buffer: Vec<u8>,
+    /// The stream that the buffer is for.
+    stream: Stream,
+    stdout_is_terminal: bool,
+    pub has_written_stdout: bool,
+    /// Whether the last line is open, where stderr goes.
+    pub is_mid_line: bool,
+    /// A bar that is on the terminal. Dropping it takes it off.
+    pub bar: Option<ProgressBar>,
+}
+
+impl Sink {
+    pub fn new() -> Self {
+        let (buffer, stream, has_written_stdout, is_mid_line, bar) = Default::default();
+        Self {
+            buffer,
+            stream,
+            stdout_is_terminal: io::stdout().is_terminal(),
+            has_written_stdout,
+            is_mid_line,
+            bar,
+        }
+    }
+
+    pub fn write(&mut self, stream: Stream, bytes: &[u8]) -> Result<(), Failure> {
+        let Some(&last) = bytes.last() else { return Ok(()) };
+        if stream != self.stream || self.buffer.len() >= BUFFER_BYTES {
+            self.flush()?;
+        }
+        self.has_written_stdout |= stream == Stream::Stdout;
+        if stream == Stream::Stderr || self.stdout_is_terminal {
+            (self.bar, self.is_mid_line) = (None, last != b'\n');
+        }
+        self.stream = stream;
+        self.buffer.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Writes a line of kaon's own to stderr.
+    pub fn say(&mut self, text: &str) -> Result<(), Failure> {
+        let start = if self.is_mid_line { "\n" } else { "" };
+        self.write(Stream::Stderr, format!("{start}kaon: {text}\n").as_bytes())
+    }
+
+    pub fn flush(&mut self) -> Result<(), Failure> {
+        let fd =
+            if self.stream == Stream::Stdout { rustix::stdio::stdout() } else { rustix::stdio::stderr() };
+        let written = write_all(fd, &self.buffer);
+        self.buffer.clear();
+        written.map_err(|errno| match errno {
+            Errno::PIPE => Failure::new(status::READER_LEFT, ""),
+            _ => Failure::new(
+                status::TASK_FAILED,
+                format!("can't write the output: {}", io::Error::from(errno)),
+            ),
+        })
+    }
+}
+
+fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<(), Errno> {
+    while !bytes.is_empty() {
+        match rustix::io::write(fd, bytes) {
+            Ok(count) => bytes = &bytes[count..],
+            // Another process that shares the descriptor has made it non-blocking.
+            Err(Errno::AGAIN) => _ = poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None),
+            Err(Errno::INTR) => {}
+            Err(errno) => return Err(errno),
+        }
+    }
+    Ok(())
+}

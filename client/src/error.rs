@@ -1,0 +1,31 @@
+//! What can go wrong for a client.
+
+use std::io;
+use std::path::PathBuf;
+
+use kaon_runtime::{AccessError, DialError, LinkError};
+
+use crate::BadJob;
+
+/// Why a client can't do what it was asked.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub enum Error {
+    #[error(transparent)]
+    Job(#[from] BadJob),
+    #[error(transparent)]
+    Access(#[from] AccessError),
+    #[error("no cluster is configured")]
+    NoCluster,
+    #[error("KAON_NO_LOCAL forbids an embedded cluster")]
+    LocalForbidden,
+    #[error("can't use the cluster that {} names\n  {cause}", access.display())]
+    Unreachable { access: PathBuf, cause: Box<DialError> },
+    #[error("can't start an embedded cluster with {}: {cause}", program.display())]
+    Embedded { program: PathBuf, cause: LinkError },
+    #[error("lost the master: {0}")]
+    Link(#[from] LinkError),
+    #[error("this process is out of threads or descriptors: {0}")]
+    Exhausted(io::Error),
+}

@@ -1,0 +1,94 @@
+//! Streams a job's inputs to the master, no faster than its tasks end. Reading them may block, so it has a thread.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::Duration;
+
+use kaon_runtime::{Link, Mailbox, Sender};
+use kaon_schema::message::{self, Input};
+use kaon_schema::{JobId, limits};
+
+use crate::Inputs;
+
+/// An input, or why no more come. A batch with nothing in it is the end.
+pub(crate) type Mail = io::Result<Vec<u8>>;
+
+pub(crate) struct Feed {
+    /// Whether the source is known to end.
+    pub is_finite: bool,
+    /// Inputs that were sent and have no result yet, by index.
+    pub held: BTreeMap<u64, Vec<u8>>,
+    held_bytes: usize,
+    /// How many were taken from the source.
+    pub taken: u64,
+    /// Set when the window fills, until a quarter of it is free, so that inputs travel in batches.
+    is_full: bool,
+    pub has_ended: bool,
+    pub error: Option<io::Error>,
+}
+
+impl Feed {
+    /// The thread ends with the source, or at the next input after the mailbox is dropped.
+    pub fn start(inputs: Inputs, mailbox: Sender<Mail>) -> io::Result<Self> {
+        let Inputs { source, is_finite } = inputs;
+        let check =
+            |input: Vec<u8>| kaon_schema::check_input(&input).map(|()| input).map_err(io::Error::other);
+        std::thread::Builder::new().name("kaon-inputs".into()).spawn(move || {
+            for input in source.map(|input| input.and_then(check)) {
+                let is_bad = input.is_err();
+                if !mailbox.deliver(vec![input]) || is_bad {
+                    return;
+                }
+            }
+            mailbox.deliver(Vec::new());
+        })?;
+        let held = BTreeMap::new();
+        Ok(Self { is_finite, held, held_bytes: 0, taken: 0, is_full: false, has_ended: false, error: None })
+    }
+
+    /// Sends what has been read, as far as the window allows.
+    pub fn send(&mut self, job: JobId, mailbox: &Mailbox<Mail>, link: &mut Link) {
+        self.is_full &= !self.is_within(3);
+        while !self.is_full && !self.has_ended {
+            let (mut inputs, mut bytes) = (Vec::new(), 0);
+            while bytes < limits::BATCH_BYTES
+                && !self.is_full
+                && let Some(input) = mailbox.take().and_then(|batch| self.open(batch))
+            {
+                bytes += input.len() + limits::RESULT_BYTES as usize;
+                self.held_bytes += input.len();
+                self.held.insert(self.taken - 1, input.clone());
+                self.is_full = !self.is_within(4);
+                inputs.push(Input { bytes: input });
+            }
+            if inputs.is_empty() && !self.has_ended {
+                return;
+            }
+            link.send(message::Inputs { job, inputs, last: self.has_ended });
+        }
+    }
+
+    /// The next input that was never sent, if one comes in time.
+    pub fn take_unsent(&mut self, mailbox: &Mailbox<Mail>, time: Duration) -> Option<Vec<u8>> {
+        let batch = (!self.has_ended).then(|| mailbox.take_within(time))??;
+        self.open(batch)
+    }
+
+    /// Takes back the input of a task that has its result.
+    pub fn release(&mut self, index: u64) -> Option<Vec<u8>> {
+        self.held.remove(&index).inspect(|input| self.held_bytes -= input.len())
+    }
+
+    fn open(&mut self, mut batch: Vec<Mail>) -> Option<Vec<u8>> {
+        let input = batch.pop().and_then(|input| input.map_err(|error| self.error = Some(error)).ok());
+        self.taken += u64::from(input.is_some());
+        self.has_ended = input.is_none();
+        input
+    }
+
+    /// Whether any further input would fit in that many quarters of the window.
+    fn is_within(&self, quarters: usize) -> bool {
+        self.held.len() < limits::INPUT_WINDOW_TASKS / 4 * quarters
+            && self.held_bytes + limits::INPUT_BYTES <= limits::INPUT_WINDOW_BYTES / 4 * quarters
+    }
+}

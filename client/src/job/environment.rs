@@ -1,0 +1,64 @@
+//! A task's environment: what it inherits, and what its job sets.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+
+use kaon_schema::Word;
+
+use super::{BadJob, placeholders};
+
+/// What belongs to one login or one host, and so is not inherited.
+const LOCAL_PREFIXES: [&[u8]; 3] = [b"KAON_", b"SSH_", b"SLURM_"];
+const LOCAL_NAMES: [&[u8]; 3] = [b"DISPLAY", b"TMPDIR", b"CUDA_VISIBLE_DEVICES"];
+const RESERVED_NAMES: [&str; 5] = ["KAON_JOB", "KAON_INDEX", "KAON_ATTEMPT", "KAON_AGENT", "KAON_INPUT"];
+
+/// A variable for a job's tasks.
+#[derive(Clone, Debug)]
+pub struct Variable {
+    /// Its name.
+    pub name: OsString,
+    /// Its value, with placeholders. Without one it has this process's value, as it is.
+    pub value: Option<OsString>,
+}
+
+/// The job's own `NAME=VALUE` entries.
+pub(super) fn own(variables: &[Variable], has_inputs: bool) -> Result<Vec<Word>, BadJob> {
+    let mut entries: Vec<Word> = Vec::new();
+    for Variable { name, value } in variables {
+        if name.is_empty() || name.as_bytes().contains(&b'=') {
+            return Err(BadJob::VariableName(name.clone()));
+        }
+        if RESERVED_NAMES.iter().any(|reserved| name == reserved) {
+            return Err(BadJob::ReservedVariable(name.clone()));
+        }
+        let mut entry = Word::literal([name.as_bytes(), b"="].concat());
+        entries.retain(|earlier| !earlier.text.starts_with(&entry.text));
+        match value {
+            Some(value) => placeholders::append(&mut entry, value.as_bytes(), has_inputs),
+            None => {
+                let unset = || BadJob::UnsetVariable(name.display().to_string());
+                entry.text.extend(std::env::var_os(name).ok_or_else(unset)?.as_bytes());
+            }
+        }
+        entries.push(entry);
+    }
+    Ok(entries)
+}
+
+/// This process's entries, each ended by a NUL, less those that `own` replaces.
+pub(super) fn inherited(own: &[Word], starts_elsewhere: bool) -> Vec<u8> {
+    let mut entries = Vec::with_capacity(4096);
+    for (name, value) in std::env::vars_os() {
+        let name = name.as_bytes();
+        let is_replaced =
+            |entry: &Word| entry.text.strip_prefix(name).is_some_and(|rest| rest.starts_with(b"="));
+        let is_local =
+            LOCAL_NAMES.contains(&name) || LOCAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+        if !(is_local || own.iter().any(is_replaced) || (starts_elsewhere && name == b"PWD")) {
+            [name, b"=", value.as_bytes(), b"\0"]
+                .into_iter()
+                .for_each(|part| entries.extend_from_slice(part));
+        }
+    }
+    entries
+}

@@ -1,0 +1,187 @@
+//! Describing a job, and turning the description into what the master takes.
+
+mod environment;
+mod placeholders;
+mod shell;
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kaon_schema::message::Submit;
+use kaon_schema::{Filler, InvalidJob, MilliCpus, Policy, Range, Resources, Template, Word};
+
+pub use self::environment::Variable;
+
+/// Why a job can't be run as it is described.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub enum BadJob {
+    #[error(transparent)]
+    Invalid(#[from] InvalidJob),
+    #[error("{0:?} can't name a variable; write NAME=VALUE, or NAME to forward one")]
+    VariableName(OsString),
+    #[error("{} is set by kaon for every task; choose another name", .0.display())]
+    ReservedVariable(OsString),
+    #[error("{0} is not set here, so it can't be forwarded; set it, or write {0}=VALUE")]
+    UnsetVariable(String),
+    #[error("can't tell which directory this is: {0}; give an absolute working directory")]
+    NoDirectory(io::Error),
+    #[error(
+        "a here-document with a quoted delimiter can't hold {{}}; unquote the delimiter, or write {{{{}}}}"
+    )]
+    QuotedHereDocument,
+}
+
+/// One input for each task, read as the job goes.
+pub struct Inputs {
+    pub(crate) source: Box<dyn Iterator<Item = io::Result<Vec<u8>>> + Send>,
+    pub(crate) is_finite: bool,
+}
+
+impl Inputs {
+    /// From a source that may block, and may never end. An error ends the inputs, and comes out of
+    /// [`Rest::take_input_error`](crate::Rest::take_input_error) once those before it have run.
+    pub fn stream(source: impl Iterator<Item = io::Result<Vec<u8>>> + Send + 'static) -> Self {
+        Self { source: Box::new(source), is_finite: false }
+    }
+
+    /// From a source that ends, and so is read to its end even if the job gives up.
+    pub fn finite(source: impl Iterator<Item = io::Result<Vec<u8>>> + Send + 'static) -> Self {
+        Self { source: Box::new(source), is_finite: true }
+    }
+}
+
+/// Which tasks a job has.
+#[non_exhaustive]
+pub enum Tasks {
+    /// One for each of these indexes.
+    Ranges(Vec<Range>),
+    /// One for each input, indexed from 0.
+    Inputs(Inputs),
+}
+
+impl Tasks {
+    /// That many, indexed from 0.
+    pub fn count(count: u64) -> Self {
+        Self::Ranges(vec![Range::upto(count)])
+    }
+}
+
+/// A command, and how to run it. `{index}`, and `{}` in a job with inputs, are placeholders in `command`, `env`
+/// and `cwd`.
+#[non_exhaustive]
+pub struct Job {
+    /// The program and its arguments. With inputs and no placeholder, the input is the last argument.
+    pub command: Vec<OsString>,
+    /// Whether the command, joined by spaces, is a script for `sh`.
+    pub shell: bool,
+    /// One task by default.
+    pub tasks: Tasks,
+    /// What each task needs. One cpu by default.
+    pub needs: Resources,
+    /// Variables on top of those that are inherited. The last of a name counts.
+    pub env: Vec<Variable>,
+    /// Whether tasks inherit none of this process's variables.
+    pub clean_env: bool,
+    /// Where tasks start, relative to this process's directory.
+    pub cwd: Option<PathBuf>,
+    /// The longest that one attempt may run.
+    pub timeout: Option<Duration>,
+    /// Further attempts after a failed one.
+    pub retries: u32,
+    /// After this many final failures, running tasks finish and the rest are skipped.
+    pub max_failures: Option<u64>,
+    /// The most tasks at once.
+    pub max_running: Option<u32>,
+    /// Whether output comes as it is written. Otherwise a little of it waits for the task's end, which is cheaper.
+    pub live: bool,
+    /// How many tasks may be issued beyond those that the caller has [dealt with](crate::Run::advance).
+    pub most_ahead: Option<u64>,
+}
+
+impl Job {
+    /// One task that runs this command, in this process's directory and environment.
+    pub fn new(command: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        Self {
+            command: command.into_iter().map(Into::into).collect(),
+            shell: false,
+            tasks: Tasks::count(1),
+            needs: Resources { milli_cpus: MilliCpus::whole(1), mem_bytes: 0 },
+            env: Vec::new(),
+            clean_env: false,
+            cwd: None,
+            timeout: None,
+            retries: 0,
+            max_failures: None,
+            max_running: None,
+            live: false,
+            most_ahead: None,
+        }
+    }
+
+    /// Checks it without a cluster.
+    pub fn check(&self) -> Result<(), BadJob> {
+        self.to_submit().map(drop)
+    }
+
+    pub(crate) fn to_submit(&self) -> Result<Submit, BadJob> {
+        let (ranges, streamed) = match &self.tasks {
+            Tasks::Ranges(ranges) => (ranges.clone(), false),
+            Tasks::Inputs(_) => (Vec::new(), true),
+        };
+        let Self { needs, retries, max_failures, max_running, .. } = *self;
+        let (template, policy) =
+            (self.template(streamed)?, Policy { needs, retries, max_failures, max_running });
+        kaon_schema::count_tasks(&ranges)?;
+        template.check()?;
+        policy.check()?;
+        let horizon = self.most_ahead.map(|most| most.max(1));
+        Ok(Submit { template: Arc::new(template), policy, ranges, streamed, horizon })
+    }
+
+    fn template(&self, has_inputs: bool) -> Result<Template, BadJob> {
+        let cwd = self.cwd.as_ref().map_or(&[][..], |cwd| cwd.as_os_str().as_bytes());
+        let cwd = placeholders::parse(cwd, has_inputs);
+        let base_dir = match std::env::current_dir() {
+            Ok(dir) => dir.into_os_string().into_vec(),
+            Err(_) if cwd.text.starts_with(b"/") => Vec::new(),
+            Err(error) => return Err(BadJob::NoDirectory(error)),
+        };
+        let env = environment::own(&self.env, has_inputs)?;
+        let inherited_env =
+            if self.clean_env { Vec::new() } else { environment::inherited(&env, self.cwd.is_some()) };
+        let timeout_us = self.timeout.map(|timeout| u64::try_from(timeout.as_micros()).unwrap_or(u64::MAX));
+        Ok(Template {
+            argv: self.argv(has_inputs)?,
+            inherited_env,
+            env,
+            base_dir,
+            cwd,
+            timeout_us,
+            live: self.live,
+        })
+    }
+
+    fn argv(&self, has_inputs: bool) -> Result<Vec<Word>, BadJob> {
+        if self.command.is_empty() {
+            return Err(InvalidJob::NoCommand.into());
+        }
+        if self.shell {
+            let script = placeholders::parse(self.command.join(" ".as_ref()).as_bytes(), has_inputs);
+            return Ok(vec![Word::literal("/bin/sh"), Word::literal("-c"), shell::bind_input(&script)?]);
+        }
+        let mut argv: Vec<_> =
+            self.command.iter().map(|word| placeholders::parse(word.as_bytes(), has_inputs)).collect();
+        if has_inputs && argv.iter().all(|word| word.holes.is_empty()) {
+            let mut input = Word::default();
+            input.push_hole(Filler::Input);
+            argv.push(input);
+        }
+        Ok(argv)
+    }
+}

@@ -1,0 +1,207 @@
+//! Puts a task's input into a script as data. The input itself never enters the script's text: each `{}` becomes
+//! a reference to `KAON_INPUT`. The script is followed only far enough to quote that reference rightly.
+
+use kaon_schema::{Filler, Word};
+
+use super::BadJob;
+
+/// One word with the input's exact value, whether it stands bare, in double quotes or in a here-document.
+const REFERENCE: &[u8] = br#"${KAON_INPUT+"$KAON_INPUT"}"#;
+/// Shells evaluate a value in arithmetic, and bash runs the commands in it.
+const NUMBERS_ONLY: &[u8] = br#"case ${KAON_INPUT#[+-]} in ''|*[!0-9]*) echo 'kaon: {} is in arithmetic, and the input is not an integer' >&2; exit 2;; esac; "#;
+
+/// What the text so far has opened and not closed.
+#[derive(Clone, PartialEq, Eq)]
+enum Context {
+    Single,
+    Double,
+    Backticks,
+    Parentheses,
+    Arithmetic,
+    Comment,
+    HereDocument(HereDocument),
+}
+
+#[derive(Clone, PartialEq, Eq)]
+struct HereDocument {
+    delimiter: Vec<u8>,
+    is_quoted: bool,
+    strips_tabs: bool,
+}
+
+#[derive(Default)]
+struct Lexer {
+    open: Vec<Context>,
+    /// Here-documents that start on the next line.
+    announced: Vec<HereDocument>,
+    /// Whether the last byte was a backslash that quotes the next.
+    is_escaping: bool,
+    /// Bytes of a token that has been dealt with already.
+    to_skip: usize,
+}
+
+pub(super) fn bind_input(script: &Word) -> Result<Word, BadJob> {
+    let (mut bound, mut lexer, mut done, mut has_arithmetic) = (Word::default(), Lexer::default(), 0, false);
+    for hole in &script.holes {
+        let at = hole.at as usize;
+        (done..at).for_each(|at| lexer.step(&script.text, at));
+        bound.text.extend(&script.text[done..at]);
+        done = at;
+        if std::mem::take(&mut lexer.is_escaping) {
+            // Before a brace, a backslash stands for itself in quotes, and for nothing outside them.
+            match lexer.open.last() {
+                Some(Context::Double | Context::HereDocument(_)) => bound.text.push(b'\\'),
+                _ => _ = bound.text.pop(),
+            }
+        }
+        match (hole.filler, lexer.open.last()) {
+            (Filler::Index, _) => bound.push_hole(Filler::Index),
+            (_, Some(Context::HereDocument(it))) if it.is_quoted => return Err(BadJob::QuotedHereDocument),
+            (_, Some(Context::Single)) => bound.text.extend([b"'", REFERENCE, b"'"].concat()),
+            (_, Some(Context::Arithmetic)) => {
+                has_arithmetic = true;
+                bound.text.extend(b"${KAON_INPUT}");
+            }
+            _ => bound.text.extend(REFERENCE),
+        }
+    }
+    bound.text.extend(&script.text[done..]);
+    if has_arithmetic {
+        bound.text.splice(..0, NUMBERS_ONLY.iter().copied());
+        bound.holes.iter_mut().for_each(|hole| hole.at += NUMBERS_ONLY.len() as u32);
+    }
+    Ok(bound)
+}
+
+impl Lexer {
+    fn step(&mut self, text: &[u8], at: usize) {
+        if self.to_skip > 0 || std::mem::take(&mut self.is_escaping) {
+            self.to_skip = self.to_skip.saturating_sub(1);
+            return;
+        }
+        let rest = &text[at..];
+        let starts_word = at == 0 || b" \t\n;&|(".contains(&text[at - 1]);
+        match (self.open.last(), rest) {
+            (Some(Context::Single), [b'\'', ..])
+            | (Some(Context::Double), [b'"', ..])
+            | (Some(Context::Backticks), [b'`', ..])
+            | (Some(Context::Parentheses | Context::Arithmetic), [b')', ..]) => _ = self.open.pop(),
+            (Some(Context::Comment), [b'\n', next @ ..]) => {
+                self.open.pop();
+                self.on_new_line(next);
+            }
+            (Some(Context::HereDocument(_)), [b'\n', next @ ..]) => self.on_new_line(next),
+            (Some(Context::Single | Context::Comment), _) => {}
+            (Some(Context::HereDocument(it)), _) if it.is_quoted => {}
+            (_, [b'\\', ..]) => self.is_escaping = true,
+            (_, [b'`', ..]) => self.open.push(Context::Backticks),
+            (_, [b'$', b'(', b'(', ..]) => self.enter(Context::Arithmetic, 1),
+            (_, [b'$', b'(', ..]) => self.enter(Context::Parentheses, 1),
+            (Some(Context::Arithmetic), [b'(', ..]) => self.open.push(Context::Arithmetic),
+            (Some(Context::Double | Context::Arithmetic | Context::HereDocument(_)), _) => {}
+            (_, [b'\'', ..]) => self.open.push(Context::Single),
+            (_, [b'"', ..]) => self.open.push(Context::Double),
+            (_, [b'(', b'(', ..]) => self.open.push(Context::Arithmetic),
+            (_, [b'(', ..]) => self.open.push(Context::Parentheses),
+            (_, [b'#', ..]) if starts_word => self.open.push(Context::Comment),
+            (_, [b'<', b'<', b'<', ..]) => self.to_skip = 2,
+            (_, [b'<', b'<', after @ ..]) => self.announced.push(HereDocument::announced_by(after)),
+            (_, [b'\n', next @ ..]) => self.on_new_line(next),
+            _ => {}
+        }
+    }
+
+    fn enter(&mut self, context: Context, further_bytes: usize) {
+        self.open.push(context);
+        self.to_skip = further_bytes;
+    }
+
+    fn on_new_line(&mut self, text: &[u8]) {
+        if !matches!(self.open.last(), Some(Context::HereDocument(_))) && !self.announced.is_empty() {
+            self.open.push(Context::HereDocument(self.announced.remove(0)));
+        }
+        let Some(Context::HereDocument(document)) = self.open.last() else { return };
+        let line = text.split(|&byte| byte == b'\n').next().unwrap_or_default();
+        let tabs = line.iter().take_while(|&&byte| document.strips_tabs && byte == b'\t').count();
+        if line[tabs..] == document.delimiter {
+            self.open.pop();
+            self.to_skip = line.len();
+        }
+    }
+}
+
+impl HereDocument {
+    /// Reads what follows `<<`.
+    fn announced_by(text: &[u8]) -> Self {
+        let strips_tabs = text.starts_with(b"-");
+        let word = text[strips_tabs.into()..]
+            .trim_ascii_start()
+            .iter()
+            .take_while(|byte| !b" \t\n;&|<>()".contains(byte));
+        let (quotes, delimiter): (Vec<u8>, Vec<u8>) = word.partition(|byte| b"'\"\\".contains(byte));
+        Self { delimiter, is_quoted: !quotes.is_empty(), strips_tabs }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Output};
+
+    use super::*;
+    use crate::job::placeholders;
+
+    const HOSTILE: &str = r#"a  'b" * $(echo x) `echo y` \n $HOME; #"#;
+
+    fn run(shell: &str, script: &str, input: &str) -> Output {
+        let mut text = Vec::new();
+        bind_input(&placeholders::parse(script.as_bytes(), true)).unwrap().expand(3, b"", &mut text);
+        Command::new(shell)
+            .arg("-c")
+            .arg(String::from_utf8(text).unwrap())
+            .env("KAON_INPUT", input)
+            .output()
+            .unwrap()
+    }
+
+    #[test]
+    fn a_placeholder_yields_exactly_its_value_wherever_it_stands() {
+        for script in [
+            "printf '[%s]' {}",
+            "printf '[%s]' \"{}\"",
+            "printf '[%s]' '{}'",
+            "printf %s \"[{}\"']'",
+            "printf %s \"$(printf '[%s]' {})\"",
+            "printf %s \"$(printf %s '[{}]')\"",
+            "x=`printf %s '[{}]'`; printf %s \"$x\"",
+            "printf %s \"`printf '[%s]' {}`\"",
+            ": \"it's\" \\' '\\'; printf '[%s]' {}",
+            "# it's {}\nprintf '[%s]' {}",
+            ": $((1 << (2))) a#'b'; printf '[%s]' '{}'",
+            "case a in a) (printf '[%s]' '{}');; esac",
+            "tr -d '\\n' <<END\n[{}]\nEND",
+            ": <<'A' <<-B\nit's\nA\n\t\"\n\tB\nprintf '[%s]' '{}'",
+        ] {
+            for shell in ["sh", "bash"] {
+                let printed = String::from_utf8(run(shell, script, HOSTILE).stdout).unwrap();
+                assert_eq!(printed, format!("[{HOSTILE}]"), "{shell}: {script}");
+            }
+        }
+        assert_eq!(run("sh", r#"printf %s "\{}" \{} '\{}'"#, "a").stdout, br"\aa\a");
+    }
+
+    #[test]
+    fn arithmetic_takes_integers_and_runs_nothing_else() {
+        for shell in ["sh", "bash"] {
+            assert_eq!(run(shell, "echo $(( ({} + 1) * {index} ))", "-5").stdout, b"-12\n");
+            let refused = run(shell, "echo $(( {} ))", "a[$(echo ran >&2)]");
+            assert_eq!(refused.status.code(), Some(2));
+            assert!(!String::from_utf8(refused.stderr).unwrap().contains("ran"));
+        }
+    }
+
+    #[test]
+    fn a_quoted_here_document_is_refused() {
+        let script = placeholders::parse(b"cat <<'END'\n{}\nEND", true);
+        assert!(matches!(bind_input(&script), Err(BadJob::QuotedHereDocument)));
+    }
+}

@@ -1,0 +1,97 @@
+//! A task's result, and the fixed words for it.
+
+use std::sync::Arc;
+
+use kaon_schema::{JobId, Outcome, Report};
+
+/// How a task ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs)]
+pub enum TaskState {
+    Succeeded,
+    Failed,
+    TimedOut,
+    Lost,
+    Canceled,
+    Skipped,
+}
+
+impl TaskState {
+    /// The state of a task that did not succeed.
+    pub fn after(outcome: Outcome) -> Self {
+        match outcome {
+            Outcome::TimedOut => Self::TimedOut,
+            Outcome::Canceled => Self::Canceled,
+            Outcome::Lost => Self::Lost,
+            Outcome::Skipped => Self::Skipped,
+            _ => Self::Failed,
+        }
+    }
+
+    /// Its word in JSON.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::TimedOut => "timed_out",
+            Self::Lost => "lost",
+            Self::Canceled => "canceled",
+            Self::Skipped => "skipped",
+        }
+    }
+}
+
+/// The one result of a task.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TaskResult {
+    /// Its job.
+    pub job: JobId,
+    /// Its input, in a job that has inputs.
+    pub input: Option<Vec<u8>>,
+    /// Where its last attempt ran.
+    pub agent: Option<Arc<str>>,
+    /// Its last attempt. The output in it follows that attempt's [chunks](crate::Event::Output).
+    pub report: Report,
+}
+
+impl TaskResult {
+    /// How it ended.
+    pub fn state(&self) -> TaskState {
+        if self.report.succeeded() { TaskState::Succeeded } else { TaskState::after(self.report.outcome) }
+    }
+
+    /// A stable word for why it did not succeed.
+    pub fn reason(&self) -> Option<&'static str> {
+        (!self.report.succeeded()).then_some(match self.report.outcome {
+            Outcome::Exited => "nonzero_exit",
+            Outcome::Signaled => "signaled",
+            Outcome::TimedOut => "timeout",
+            Outcome::Canceled => "canceled",
+            Outcome::Lost => "agent_lost",
+            Outcome::Skipped => "max_failures",
+            Outcome::CommandNotFound => "command_not_found",
+            Outcome::NotExecutable => "not_executable",
+            Outcome::BadDirectory => "bad_directory",
+            Outcome::SpawnFailed => "spawn_failed",
+        })
+    }
+
+    /// A sentence on why it did not succeed.
+    pub fn message(&self) -> Option<String> {
+        let report = &self.report;
+        (!report.succeeded()).then(|| match report.outcome {
+            Outcome::Exited => format!("exited with code {}", report.exit_code.unwrap_or_default()),
+            Outcome::Signaled => format!("killed by {}", self.signal_name().unwrap_or_default()),
+            Outcome::TimedOut => "ran past its timeout".into(),
+            Outcome::Canceled => "the job was canceled".into(),
+            _ => report.message.clone(),
+        })
+    }
+
+    /// The signal that ended it, such as `SIGSEGV`.
+    pub fn signal_name(&self) -> Option<String> {
+        let name = |signal| signal_hook::low_level::signal_name(i32::from(signal)).map(str::to_owned);
+        self.report.signal.map(|signal| name(signal).unwrap_or_else(|| format!("SIG{signal}")))
+    }
+}

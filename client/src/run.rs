@@ -1,0 +1,204 @@
+//! One running job, as a stream of events. The job runs no further ahead than its events are taken.
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use kaon_runtime::{Link, LinkError, Mailbox, Sender};
+use kaon_schema::message::{AgentInfo, Cancel, Credit, Results};
+use kaon_schema::{Chunk, JobId, Message, Range, limits};
+
+use crate::feed::{self, Feed};
+use crate::{Error, Job, Rest, TaskResult, Tasks};
+
+/// News of a job.
+#[non_exhaustive]
+pub enum Event {
+    /// Output of an attempt that is still running, and may yet be retried.
+    Output(Chunk),
+    /// A task's result.
+    Finished(TaskResult),
+    /// No agent is large enough for a task, so the job waits. This one comes nearest, if there is any agent.
+    Unfit(Option<AgentInfo>),
+    /// Something that the job's user should hear.
+    Notice(String),
+    /// The last event, with the tasks that never started because the job gave up.
+    Ended(Box<Rest>),
+}
+
+/// Cancels a run from another thread.
+#[derive(Clone)]
+pub struct Canceler {
+    is_wanted: Arc<AtomicBool>,
+    waker: Sender<feed::Mail>,
+}
+
+impl Canceler {
+    /// Ends the running tasks, and starts no more. The run goes on to its end.
+    pub fn cancel(&self) {
+        self.is_wanted.store(true, Ordering::Release);
+        self.waker.ring();
+    }
+}
+
+/// A job that is running. Dropping it cancels the job.
+pub struct Run<'a> {
+    link: &'a mut Link,
+    job: JobId,
+    ranges: Vec<Range>,
+    feed: Option<Feed>,
+    /// Made only once another thread has something to say.
+    mailbox: Option<(Canceler, Mailbox<feed::Mail>)>,
+    results: VecDeque<TaskResult>,
+    /// What was taken and has not been given credit for.
+    taken_bytes: u64,
+    /// The job's `most_ahead`, and the horizon that the master knows.
+    horizon: Option<(u64, u64)>,
+    has_ended: bool,
+}
+
+impl<'a> Run<'a> {
+    pub(crate) fn start(link: &'a mut Link, job: Job) -> Result<Self, Error> {
+        let submit = job.to_submit()?;
+        let (ranges, horizon) = (submit.ranges.clone(), submit.horizon.map(|most| (most, most)));
+        link.send(submit);
+        let id = loop {
+            // Anything else is about a run that was dropped.
+            if let Message::Accepted(accepted) = link.receive(None)? {
+                break accepted.job;
+            }
+        };
+        let (feed, mailbox, results) = Default::default();
+        let mut run =
+            Self { link, job: id, ranges, feed, mailbox, results, taken_bytes: 0, horizon, has_ended: false };
+        if let Tasks::Inputs(inputs) = job.tasks {
+            run.feed = Some(Feed::start(inputs, run.canceler()?.waker).map_err(Error::Exhausted)?);
+        }
+        Ok(run)
+    }
+
+    /// The job's id.
+    pub fn job(&self) -> JobId {
+        self.job
+    }
+
+    /// How many tasks the job has, once that is known.
+    pub fn total(&self) -> Option<u64> {
+        match &self.feed {
+            Some(feed) => feed.has_ended.then_some(feed.taken),
+            None => Some(self.ranges.iter().map(|range| range.count).sum()),
+        }
+    }
+
+    /// A handle that cancels this run.
+    pub fn canceler(&mut self) -> Result<Canceler, Error> {
+        let (canceler, _) = match &mut self.mailbox {
+            Some(made) => made,
+            unmade => {
+                let (waker, mailbox) = Mailbox::new().map_err(Error::Exhausted)?;
+                unmade.insert((Canceler { is_wanted: Arc::default(), waker }, mailbox))
+            }
+        };
+        Ok(canceler.clone())
+    }
+
+    /// For a job with [`Job::most_ahead`], says that this many tasks, from the first on, are dealt with.
+    pub fn advance(&mut self, tasks: u64) {
+        if let Some((most_ahead, known)) = &mut self.horizon
+            && tasks.saturating_add(*most_ahead - *most_ahead / 4) >= *known
+            && tasks.saturating_add(*most_ahead) > *known
+        {
+            *known = tasks.saturating_add(*most_ahead);
+            self.send_credit();
+        }
+    }
+
+    /// Waits for the next event. There is none after [`Event::Ended`].
+    pub fn next_event(&mut self) -> Result<Option<Event>, Error> {
+        loop {
+            match self.ready_event()? {
+                None if !self.has_ended => self.wait(None)?,
+                event => return Ok(event),
+            }
+        }
+    }
+
+    /// The next event that has arrived already.
+    pub fn ready_event(&mut self) -> Result<Option<Event>, Error> {
+        loop {
+            if let Some(result) = self.results.pop_front() {
+                self.taken_bytes += result.report.window_bytes();
+                return Ok(Some(Event::Finished(result)));
+            }
+            let Some(message) = (!self.has_ended).then(|| self.link.pop()).transpose()?.flatten() else {
+                return Ok(None);
+            };
+            if let Some(event) = self.on_message(message) {
+                return Ok(Some(event));
+            }
+        }
+    }
+
+    /// Sleeps until more events may be [ready](Self::ready_event), or until the deadline.
+    pub fn wait(&mut self, deadline: Option<Instant>) -> Result<(), Error> {
+        if self.taken_bytes >= limits::JOB_WINDOW_BYTES / 4 {
+            self.send_credit();
+        }
+        if let Some((canceler, mailbox)) = &self.mailbox {
+            if canceler.is_wanted.swap(false, Ordering::AcqRel) {
+                self.link.send(Cancel { job: self.job });
+            }
+            self.feed.iter_mut().for_each(|feed| feed.send(self.job, mailbox, self.link));
+        }
+        let mailbox = self.mailbox.as_ref().map(|(_, mailbox)| mailbox);
+        match self.link.wait(mailbox.map(AsFd::as_fd), deadline) {
+            Ok(true) => mailbox.into_iter().for_each(Mailbox::acknowledge),
+            Ok(false) | Err(LinkError::Silent) => {}
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+
+    fn on_message(&mut self, message: Message) -> Option<Event> {
+        match message {
+            Message::Results(results) if results.job == self.job => self.on_results(results),
+            Message::JobOutput(output) if output.job == self.job => {
+                self.taken_bytes += output.chunk.window_bytes();
+                return Some(Event::Output(output.chunk));
+            }
+            Message::Unfit(unfit) if unfit.job == self.job => return Some(Event::Unfit(unfit.nearest)),
+            Message::Notice(notice) if notice.job == self.job => return Some(Event::Notice(notice.message)),
+            Message::JobEnd(end) if end.job == self.job => {
+                self.has_ended = true;
+                let inputs = self.feed.take().zip(self.mailbox.take().map(|(_, mailbox)| mailbox));
+                return Some(Event::Ended(Box::new(Rest::new(end, self.ranges.clone(), inputs))));
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn on_results(&mut self, Results { job, agent, reports }: Results) {
+        let agent: Option<Arc<str>> = (!agent.is_empty()).then(|| agent.into());
+        self.results.extend(reports.into_iter().map(|report| {
+            let input = self.feed.as_mut().and_then(|feed| feed.release(report.index));
+            TaskResult { job, input, agent: agent.clone(), report }
+        }));
+    }
+
+    fn send_credit(&mut self) {
+        let (bytes, horizon) = (std::mem::take(&mut self.taken_bytes), self.horizon.map(|(_, known)| known));
+        self.link.send(Credit { job: self.job, bytes, horizon });
+    }
+}
+
+impl Drop for Run<'_> {
+    fn drop(&mut self) {
+        if !self.has_ended {
+            self.link.send(Cancel { job: self.job });
+            self.link.flush();
+        }
+    }
+}
