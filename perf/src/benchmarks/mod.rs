@@ -1,0 +1,60 @@
+//! The benchmarks. `docs/performance.md` has their methods and their current figures.
+
+mod footprint;
+mod latency;
+mod syscalls;
+mod throughput;
+
+use anyhow::Result;
+
+use crate::Settings;
+use crate::peers::Peer;
+use crate::report::Report;
+
+pub struct Benchmark {
+    pub name: &'static str,
+    pub about: &'static str,
+    pub run: fn(&Settings, &mut Report) -> Result<()>,
+}
+
+pub const ALL: &[Benchmark] = &[
+    Benchmark {
+        name: "echo",
+        about: "1,000 × echo hello world, 3 agents × 4 cpus, over TLS",
+        run: throughput::echo,
+    },
+    Benchmark {
+        name: "flood",
+        about: "10,000 × /bin/true, 12 at once, embedded, start-up included",
+        run: throughput::flood,
+    },
+    Benchmark {
+        name: "single",
+        about: "one /bin/true at a time, submit to result, warm cluster",
+        run: latency::single,
+    },
+    Benchmark {
+        name: "refill",
+        about: "from a task's end to the next spawn, on an agent of one cpu",
+        run: latency::refill,
+    },
+    Benchmark { name: "cold", about: "kaon run -- true, embedded, from exec to exit", run: latency::cold },
+    Benchmark {
+        name: "scheduling",
+        about: "8 agents × 16 cpus that answer without spawning, over TLS",
+        run: throughput::scheduling,
+    },
+    Benchmark { name: "memory", about: "peak memory with 10,000,000 tasks", run: footprint::memory },
+    Benchmark {
+        name: "idle",
+        about: "a master and an agent with nothing to do, after a job",
+        run: footprint::idle,
+    },
+    Benchmark { name: "syscalls", about: "system calls per task, by strace", run: syscalls::count },
+];
+
+const TRUE: &[&str] = &["/bin/true"];
+
+fn peers(settings: &Settings, report: &mut Report) -> Vec<Peer> {
+    if settings.no_peers { Vec::new() } else { Peer::installed(&settings.python, &mut report.notes) }
+}

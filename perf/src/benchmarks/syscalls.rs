@@ -1,0 +1,81 @@
+//! Counts each daemon's system calls while tasks run.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::Result;
+use kaon_client::{Job, Tasks};
+use kaon_testbed::{Cluster, Process, children_of, wait_until};
+use rustix::process::Signal;
+use tempfile::NamedTempFile;
+
+use super::TRUE;
+use crate::Settings;
+use crate::measure::run_job;
+use crate::report::{Bound, Report, Unit};
+
+const TASKS: u64 = 2000;
+/// Connecting, looking up a name, and asking the kernel for the time.
+const UNWANTED: [&str; 7] = ["connect", "socket", "open", "openat", "clock_gettime", "gettimeofday", "time"];
+
+pub fn count(settings: &Settings, report: &mut Report) -> Result<()> {
+    if crate::peers::find_program("strace").is_none() {
+        report.notes.push("strace is not installed".into());
+        return Ok(());
+    }
+    let mut cluster = Cluster::start(&settings.kaon, &["--shards", "1"]);
+    cluster.add_agent("a", &["--cpus", "4", "--shards", "1"]);
+    let (mut client, agent) = (cluster.client(), cluster.agents["a"].pid());
+    run_job(&mut client, Job::new(TRUE), drop)?;
+    let daemons = [("master", cluster.master.pid()), ("agent", agent), ("launcher", children_of(agent)[0])];
+    let mut unwanted = 0;
+    for (manner, jobs) in [("in a flood", 1), ("one job at a time", TASKS)] {
+        // Tracing slows a daemon, which makes the others' batches larger. So one is traced at a time.
+        for (name, pid) in daemons {
+            let calls = trace(pid, || {
+                (0..jobs).try_for_each(|_| {
+                    let mut job = Job::new(TRUE);
+                    job.tasks = Tasks::count(TASKS / jobs);
+                    run_job(&mut client, job, drop).map(drop)
+                })
+            })?;
+            let per_task = |count: u64| count as f64 / TASKS as f64;
+            let common = calls.iter().filter(|(_, count)| *count >= TASKS / 100);
+            let common: Vec<_> =
+                common.map(|(call, count)| format!("{call} {:.2}", per_task(*count))).collect();
+            let total = per_task(calls.iter().map(|(_, count)| count).sum());
+            report.notes.push(format!("{name}, {manner}: {total:.2} ({})", common.join(", ")));
+            unwanted += calls
+                .iter()
+                .filter(|(call, _)| UNWANTED.contains(&call.as_str()))
+                .map(|it| it.1)
+                .sum::<u64>();
+        }
+    }
+    report.target("connects, name lookups and clock calls", Unit::Count, unwanted as f64, Bound::AtMost(0.0));
+    Ok(())
+}
+
+/// The calls of a process's threads, and not of its children, while `work` runs. The commonest come first.
+fn trace(pid: u32, work: impl FnOnce() -> Result<()>) -> Result<Vec<(String, u64)>> {
+    let threads: Vec<_> =
+        fs::read_dir(format!("/proc/{pid}/task"))?.flatten().map(|it| it.file_name()).collect();
+    let (summary, mut command) = (NamedTempFile::new()?, Command::new("strace"));
+    command.args(["-c", "-S", "calls", "-U", "name,calls", "-o"]).arg(summary.path());
+    let mut strace =
+        Process::spawn(command.args(threads.iter().flat_map(|thread| ["-p".as_ref(), thread.as_os_str()])));
+    wait_until("strace to attach", || strace.log().matches("attached").count() == threads.len());
+    work()?;
+    strace.signal(Signal::INT);
+    strace.wait();
+    let row = |line: &str| {
+        line.trim()
+            .split_once(' ')
+            .and_then(|(call, count)| Some((call.to_owned(), count.trim().parse().ok()?)))
+    };
+    Ok(fs::read_to_string(summary.path())?
+        .lines()
+        .filter_map(row)
+        .filter(|(call, _)| call != "total")
+        .collect())
+}

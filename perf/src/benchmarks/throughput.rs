@@ -1,0 +1,111 @@
+//! How fast many tasks go.
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use kaon_client::{Job, Tasks};
+use kaon_perf::Samples;
+use kaon_testbed::Cluster;
+
+use super::TRUE;
+use crate::floor::Floor;
+use crate::measure::{Subject, cpu_ns, fastest, interleave, run_job, time, time_command};
+use crate::report::{Bound, Report, Unit};
+use crate::{Settings, light_agent, peers};
+
+const SLOTS: usize = 12;
+
+/// kaon, the two floors, and then xargs and GNU parallel.
+fn contenders<'a>(
+    settings: &Settings,
+    mut kaon: Command,
+    floor: &'a Floor,
+    command: &[&str],
+    count: u64,
+    bytes: u64,
+) -> Vec<Subject<'a>> {
+    let check = move |printed: u64| -> Result<()> {
+        ensure!(printed == bytes, "the floor printed {printed} bytes");
+        Ok(())
+    };
+    kaon.args(["--count", &count.to_string(), "--"]).args(command);
+    let mut xargs = peers::xargs(SLOTS, command);
+    let parallel = peers::parallel(SLOTS, command).filter(|_| !settings.no_peers);
+    let mut subjects = vec![
+        Subject::new("kaon run", move || time_command(&mut kaon, 0, bytes)),
+        Subject::timed("floor, a thread per slot", 1, move || check(floor.run_on_threads(count, SLOTS)?)),
+        Subject::timed("floor, one thread", 1, move || check(floor.run_on_one_thread(count, SLOTS)?)),
+        Subject::new("xargs -P", move || time_command(&mut xargs, count, bytes)),
+    ];
+    subjects.extend(
+        parallel
+            .map(|mut it| Subject::new("GNU parallel", move || time_command(&mut it, count, bytes)).slow()),
+    );
+    subjects
+}
+
+pub fn echo(settings: &Settings, report: &mut Report) -> Result<()> {
+    const ECHO: &[&str] = &["echo", "hello", "world"];
+    const COUNT: u64 = 1000;
+    let mut cluster = Cluster::start(&settings.kaon, &[]);
+    ["a", "b", "c"].into_iter().for_each(|name| cluster.add_agent(name, &["--cpus", "4"]));
+    let (floor, peers) = (Floor::new(ECHO)?, super::peers(settings, report));
+    let mut subjects = contenders(
+        settings,
+        cluster.kaon(&["run"]),
+        &floor,
+        ECHO,
+        COUNT,
+        COUNT * "hello world\n".len() as u64,
+    );
+    subjects.extend(
+        peers.iter().map(|peer| Subject::new(peer.label, || peer.time([3, 4], COUNT, 1, ECHO)).slow()),
+    );
+    let found = interleave(settings.rounds, subjects, report)?;
+    let kaon = &found[0].1;
+    report.ratio_target("kaon / the faster floor", kaon.ratio_to(fastest(&found[1..3])), Bound::AtMost(1.15));
+    for (peer, samples) in &found[3..] {
+        report.ratio_target(&format!("{peer} / kaon"), samples.ratio_to(kaon), Bound::AtLeast(1.0));
+    }
+    Ok(())
+}
+
+pub fn flood(settings: &Settings, report: &mut Report) -> Result<()> {
+    let (floor, mut kaon) = (Floor::new(TRUE)?, Command::new(&settings.kaon));
+    kaon.args(["run", "--local", "-j", &SLOTS.to_string()]);
+    let found =
+        interleave(settings.rounds.div_ceil(3), contenders(settings, kaon, &floor, TRUE, 10_000, 0), report)?;
+    for ((peer, samples), least) in found[3..].iter().zip([1.2, 7.0]) {
+        report.ratio_target(&format!("{peer} / kaon"), samples.ratio_to(&found[0].1), Bound::AtLeast(least));
+    }
+    report
+        .notes
+        .push(format!("kaon / the faster floor: {:.3}×", found[0].1.ratio_to(fastest(&found[1..3])).value));
+    Ok(())
+}
+
+pub fn scheduling(settings: &Settings, report: &mut Report) -> Result<()> {
+    const COUNT: u64 = 1_000_000;
+    let cluster = Cluster::start(&settings.kaon, &["--shards", "1"]);
+    (0..8).try_for_each(|agent| light_agent::join(&cluster, &format!("light-{agent}"), 16))?;
+    let (mut client, [mut per_cpu, mut per_wall]) = (cluster.client(), <[Samples; 2]>::default());
+    for _ in 0..settings.rounds.div_ceil(3) {
+        let (mut job, before) = (Job::new(TRUE), cpu_ns(cluster.master.pid())?);
+        job.tasks = Tasks::count(COUNT);
+        let wall_ns = time(|| {
+            ensure!(run_job(&mut client, job, drop)? == COUNT, "results are missing");
+            Ok(())
+        })?;
+        per_cpu.add_round(vec![COUNT * 1_000_000_000 / (cpu_ns(cluster.master.pid())? - before)]);
+        per_wall.add_round(vec![COUNT * 1_000_000_000 / wall_ns]);
+    }
+    report.row("tasks, by the master's cpu time", Unit::PerSecond, &per_cpu);
+    report.row("tasks, by the clock", Unit::PerSecond, &per_wall);
+    report.target(
+        "by the master's cpu time",
+        Unit::PerSecond,
+        per_cpu.percentile(50.0) as f64,
+        Bound::AtLeast(5e5),
+    );
+    Ok(())
+}

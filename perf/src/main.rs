@@ -1,0 +1,61 @@
+//! Runs kaon's benchmarks, each interleaved with its floor and with the peers that are installed.
+
+mod benchmarks;
+mod floor;
+mod light_agent;
+mod measure;
+mod peers;
+mod report;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use bpaf::Bpaf;
+
+use crate::report::Report;
+
+/// Runs kaon's benchmarks against their floors and peers.
+#[derive(Bpaf)]
+#[bpaf(options)]
+struct Settings {
+    /// How many times each contender takes its turn
+    #[bpaf(long, argument("N"), guard(|&rounds| rounds > 0, "give at least one"), fallback(15), display_fallback)]
+    rounds: usize,
+    /// Print one JSON object for each benchmark
+    #[bpaf(long)]
+    json: bool,
+    /// Leave out all peers but xargs
+    #[bpaf(long)]
+    no_peers: bool,
+    /// The interpreter that has Ray, Dask or HyperQueue installed
+    #[bpaf(long, argument("FILE"), fallback("python3".into()))]
+    python: OsString,
+    /// The binary to measure [default: the one beside this program]
+    #[bpaf(long, argument("FILE"), fallback_with(|| std::env::current_exe().map(|exe| exe.with_file_name("kaon"))))]
+    kaon: PathBuf,
+    /// Which to run: echo, flood, single, refill, cold, scheduling, memory, idle, syscalls [default: all]
+    #[bpaf(positional("BENCHMARK"))]
+    names: Vec<String>,
+}
+
+fn main() -> Result<()> {
+    let settings = settings().run();
+    if let Some(unknown) =
+        settings.names.iter().find(|name| benchmarks::ALL.iter().all(|it| it.name != *name))
+    {
+        bail!("there is no benchmark {unknown:?}; --help lists them");
+    }
+    let is_chosen =
+        |name: &str| settings.names.is_empty() || settings.names.iter().any(|chosen| chosen == name);
+    for benchmark in benchmarks::ALL.iter().filter(|benchmark| is_chosen(benchmark.name)) {
+        let mut report = Report::default();
+        (benchmark.run)(&settings, &mut report)?;
+        if settings.json {
+            println!("{}", report.to_json(benchmark.name));
+        } else {
+            println!("{}: {}\n{}\n", benchmark.name, benchmark.about, report.to_text());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! A master and its agents, as processes on loopback.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use kaon_client::{AgentState, Client, Options};
+use kaon_runtime::Access;
+use tempfile::TempDir;
+
+use crate::{Process, wait_until};
+
+/// A cluster. All of its connections use TLS, as between hosts, unless it is told to [stay local](Self::stay_local).
+pub struct Cluster {
+    /// By name.
+    pub agents: BTreeMap<String, Process>,
+    /// The master's process.
+    pub master: Process,
+    program: PathBuf,
+    /// Where the access files in use are.
+    access_dir: PathBuf,
+    dir: TempDir,
+}
+
+impl Cluster {
+    /// Starts a master with these further flags, from the `kaon` binary `program`.
+    pub fn start(program: impl Into<PathBuf>, flags: &[&str]) -> Self {
+        let (program, dir) = (program.into(), TempDir::new().expect("a temporary directory can be made"));
+        let master = start_master(&program, dir.path(), "127.0.0.1:0", flags);
+        Self { agents: BTreeMap::new(), master, program, access_dir: dir.path().to_owned(), dir }
+    }
+
+    /// Uses the master's own access files from now on, which lead to its Unix socket.
+    pub fn stay_local(&mut self) {
+        self.access_dir = self.state_dir();
+    }
+
+    /// Kills the master, and starts another on its directory and address.
+    pub fn restart_master(&mut self) {
+        let address = self.load_access().masters.remove(0);
+        let _ = (self.master.child.kill(), self.master.child.wait());
+        self.master = start_master(&self.program, self.dir.path(), &address, &[]);
+    }
+
+    /// The state directory of the master and of the agents.
+    pub fn state_dir(&self) -> PathBuf {
+        self.dir.path().join("state")
+    }
+
+    /// The admin's access file.
+    pub fn access(&self) -> PathBuf {
+        self.access_dir.join(Access::ADMIN_FILE)
+    }
+
+    /// The agents' access file.
+    pub fn agent_access(&self) -> PathBuf {
+        self.access_dir.join(Access::AGENT_FILE)
+    }
+
+    /// The content of the admin's access file.
+    pub fn load_access(&self) -> Access {
+        Access::load(&self.access()).expect("the master wrote it")
+    }
+
+    /// `kaon` with these arguments, for this cluster.
+    pub fn kaon(&self, args: &[&str]) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(args).env("KAON_ACCESS", self.access()).stdin(Stdio::null());
+        command
+    }
+
+    /// A client of the library's.
+    pub fn client(&self) -> Client {
+        let mut options = Options::default();
+        options.access = Some(self.access());
+        Client::connect(&options).expect("the master answers")
+    }
+
+    /// Starts an agent with these further flags, and waits until it has joined.
+    pub fn add_agent(&mut self, name: &str, flags: &[&str]) {
+        self.add_wrapped_agent(&[], name, flags);
+    }
+
+    /// The same, as the arguments of a command that execs them, such as `taskset 1`.
+    pub fn add_wrapped_agent(&mut self, wrapper: &[&str], name: &str, flags: &[&str]) {
+        self.agents.remove(name);
+        let mut command = Command::new("env");
+        command.args(wrapper).arg(&self.program).args(["agent", "--name", name]).args(flags);
+        command.arg("--access").arg(self.agent_access()).arg("--state-dir").arg(self.state_dir());
+        let agent = Process::spawn(command.stdin(Stdio::null()));
+        agent.wait_for_log(" joined ");
+        self.agents.insert(name.to_owned(), agent);
+        self.wait_for_agent(name, AgentState::Up);
+    }
+
+    /// Waits until the master lists an agent so.
+    #[track_caller]
+    pub fn wait_for_agent(&self, name: &str, state: AgentState) {
+        let mut client = self.client();
+        wait_until(&format!("{name} to be {state:?}"), || {
+            client
+                .agents()
+                .expect("the master answers")
+                .iter()
+                .any(|agent| agent.name == name && agent.state == state)
+        });
+    }
+}
+
+fn start_master(program: &Path, dir: &Path, address: &str, flags: &[&str]) -> Process {
+    let mut command = Command::new(program);
+    command.args(["master", "--listen", address, "--http", "127.0.0.1:0"]).args(flags);
+    let master = Process::spawn(command.arg("--state-dir").arg(dir.join("state")).stdin(Stdio::null()));
+    master.wait_for_log("master is serving");
+    for name in [Access::ADMIN_FILE, Access::AGENT_FILE] {
+        let text =
+            fs::read_to_string(dir.join("state").join(name)).expect("a master that serves has written it");
+        let remote: String =
+            text.split_inclusive('\n').filter(|line| !line.starts_with("local_uid")).collect();
+        fs::write(dir.join(name), remote).expect("the directory is this process's own");
+    }
+    master
+}

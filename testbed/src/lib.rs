@@ -1,0 +1,32 @@
+//! Starts real clusters on free ports, for tests and benchmarks, and clears them away even after a panic.
+//! Whatever goes wrong here is a panic.
+
+mod cluster;
+mod process;
+
+use std::time::{Duration, Instant};
+
+pub use crate::cluster::Cluster;
+pub use crate::process::{Process, children_of, status_bytes};
+
+/// How long anything is waited for. It is far beyond what a loaded machine needs.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Waits until `check` gives something.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = check() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "waited in vain for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Waits until `check` holds.
+#[track_caller]
+pub fn wait_until(what: &str, mut check: impl FnMut() -> bool) {
+    wait_for(what, || check().then_some(()));
+}
