@@ -241,6 +241,8 @@ impl Shard for MasterShard {
         }
         let jobs_due = self.jobs.step(&self.roster, io.now());
         let mut effects = std::mem::take(&mut self.jobs.effects);
+        // Peers are written to in this order, and a task's start is more urgent than news of it.
+        effects.sort_by_key(|effect| !matches!(effect, Effect::Agent(..)));
         for effect in effects.drain(..) {
             match effect {
                 Effect::Client(conn, message) => io.send(conn, message),

@@ -8,7 +8,7 @@ use std::time::Instant;
 use kaon_schema::{Encoder, Message, limits};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags};
+use rustix::net::RecvFlags;
 
 use crate::wire::{LinkError, Wire};
 
@@ -46,13 +46,8 @@ impl Link {
 
     /// Writes what the socket takes now. Returns whether the rest waits for the socket to be writable.
     pub fn flush(&mut self) -> bool {
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        let flushed = self.wire.write_with(|bytes| match rustix::net::send(&self.socket, bytes, flags) {
-            Err(Errno::AGAIN) => Ok(0),
-            other => Ok(other?),
-        });
         // A failed write is left for the next read to report, after any last words from the peer.
-        matches!(flushed, Ok(false))
+        matches!(self.wire.write_to(&self.socket), Ok(false))
     }
 
     /// Bytes that were sent and that the socket has not taken yet.

@@ -29,6 +29,11 @@ impl Doorbell {
         }
     }
 
+    #[cfg(feature = "shards")]
+    pub fn is_rung(&self) -> bool {
+        self.rung.load(Ordering::Acquire)
+    }
+
     /// Call before looking for mail, so that later mail rings again.
     pub fn reset(&self) {
         self.rung.swap(false, Ordering::AcqRel);

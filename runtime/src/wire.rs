@@ -1,8 +1,11 @@
 //! One connection's bytes, without its socket: TLS where there is any, and frames.
 
 use std::io::{self, BufRead, Write};
+use std::os::fd::AsFd;
 
 use kaon_schema::{FrameError, Inbox};
+use rustix::io::Errno;
+use rustix::net::SendFlags;
 
 /// Why a connection ended.
 #[derive(Debug, thiserror::Error)]
@@ -80,6 +83,16 @@ impl Wire {
             }
         }
         Ok(())
+    }
+
+    /// Writes what the socket takes now. Returns whether all has gone.
+    pub fn write_to(&mut self, socket: impl AsFd) -> io::Result<bool> {
+        self.write_with(|bytes| {
+            match rustix::net::send(&socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+                Err(Errno::AGAIN) => Ok(0),
+                other => Ok(other?),
+            }
+        })
     }
 
     /// Gives `write` what is waiting, until it takes none. Returns whether all has gone.

@@ -59,7 +59,7 @@ impl Capture {
         (self.held.len() >= if live { 1 } else { HELD_BYTES }).then(|| std::mem::take(&mut self.held))
     }
 
-    pub fn into_rest(self) -> Vec<u8> {
-        self.held
+    pub fn into_rest(self) -> (Vec<u8>, OwnedFd) {
+        (self.held, self.pipe)
     }
 }

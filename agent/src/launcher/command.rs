@@ -1,5 +1,6 @@
 //! Turns a job's template and a task into the strings that `execve` takes.
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::io::Write;
 use std::rc::Rc;
@@ -18,6 +19,8 @@ pub(super) struct Assignment {
     env: Vec<u8>,
     env_starts: Vec<usize>,
     path: Vec<u8>,
+    /// Which entry of the path held the program, where all tasks run the same one.
+    found_at: Option<Cell<usize>>,
 }
 
 impl Assignment {
@@ -30,14 +33,14 @@ impl Assignment {
             path = entry.to_bytes().strip_prefix(b"PATH=").unwrap_or(path);
             start += entry.count_bytes() + 1;
         }
-        Self { path: path.to_vec(), template, env, env_starts }
+        let found_at = template.starts_alike().then(Cell::default);
+        Self { path: path.to_vec(), found_at, template, env, env_starts }
     }
 }
 
 /// One task's strings, and the null-ended arrays of their addresses. The addresses hold while this lives.
 pub(super) struct Command {
-    /// Holds the variables that all tasks share.
-    _assignment: Rc<Assignment>,
+    assignment: Rc<Assignment>,
     /// The directory, the arguments, the task's own variables and the files to try, each ended by a NUL.
     strings: Vec<u8>,
     pub argv: Vec<*const u8>,
@@ -84,7 +87,16 @@ impl Command {
         let argv = own(1..first_variable).chain([std::ptr::null()]).collect();
         let envp = shared.chain(own(first_variable..first_file)).chain([std::ptr::null()]).collect();
         let files = own(first_file..strings.starts.len()).collect();
-        Self { _assignment: assignment, strings: strings.bytes, argv, envp, files }
+        Self { assignment, strings: strings.bytes, argv, envp, files }
+    }
+
+    /// Which of `files` to try first. As a shell does, a job remembers where it found its program.
+    pub fn likeliest_file(&self) -> usize {
+        self.assignment.found_at.as_ref().map_or(0, Cell::get)
+    }
+
+    pub fn remember_file(&self, at: usize) {
+        self.assignment.found_at.as_ref().inspect(|found_at| found_at.set(at));
     }
 
     /// Empty where the task starts wherever the launcher is.

@@ -85,7 +85,7 @@ impl<'a> Launcher<'a> {
         let mut events: Vec<Event> = Vec::with_capacity(256);
         let mut deadline = None;
         loop {
-            self.tasks.prepare();
+            self.tasks.tidy();
             self.sleep(&mut events, deadline)?;
             let now = Instant::now();
             for Event { data, flags, .. } in events.drain(..) {
@@ -96,8 +96,9 @@ impl<'a> Launcher<'a> {
                     _ => {}
                 }
             }
-            deadline = self.tasks.step(&mut self.queues, now);
-            self.queues.take_messages().for_each(|message| self.link.send(message));
+            let tasks_due = self.tasks.step(&mut self.queues, now);
+            deadline = tasks_due.into_iter().chain(self.queues.end_turn(now)).min();
+            self.queues.outbox.drain(..).for_each(|message| self.link.send(message));
             self.flush()?;
         }
     }

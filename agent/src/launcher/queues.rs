@@ -1,14 +1,18 @@
 //! The launcher's leases: which task starts next, and which recalled slots are free. No I/O.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kaon_schema::message::{Freed, Output, Reports, Resize, Returned, Task, Tasks};
 use kaon_schema::{Chunk, ClaimId, LeaseId, Message, Report, limits};
 use rustc_hash::FxHashMap;
 
 use super::command::Assignment;
+
+/// The longest that a report waits for company, and only while its lease has tasks queued to go on with. Each
+/// message wakes three processes, which costs a tenth of a spawn.
+const REPORT_PATIENCE: Duration = Duration::from_millis(10);
 
 /// A task that waits for a slot.
 pub(super) struct Queued {
@@ -31,6 +35,8 @@ struct Lease {
     window_bytes: i64,
     reports: Vec<Report>,
     report_bytes: u64,
+    /// When the oldest of `reports` has waited long enough.
+    reports_due: Option<Instant>,
     is_listed_ready: bool,
 }
 
@@ -41,7 +47,7 @@ impl Lease {
 
     fn send_reports(&mut self, id: LeaseId, outbox: &mut Vec<Message>) {
         if !self.reports.is_empty() {
-            self.report_bytes = 0;
+            (self.report_bytes, self.reports_due) = (0, None);
             let reports = std::mem::take(&mut self.reports);
             outbox.push(Reports { lease: id, claim: self.claim, reports }.into());
         }
@@ -54,8 +60,8 @@ pub(super) struct Queues {
     /// Leases that may be able to start a task. They take turns.
     ready: VecDeque<LeaseId>,
     /// Leases that may have reports to send or slots to free.
-    changed: Vec<LeaseId>,
-    outbox: Vec<Message>,
+    changed: BTreeSet<LeaseId>,
+    pub outbox: Vec<Message>,
 }
 
 impl Queues {
@@ -65,7 +71,7 @@ impl Queues {
         if resize.slots == 0 && !lease.queue.is_empty() {
             self.give_back(resize.lease, u32::MAX);
         }
-        self.changed.push(resize.lease);
+        self.changed.insert(resize.lease);
         self.list_if_ready(resize.lease);
     }
 
@@ -155,32 +161,41 @@ impl Queues {
         self.outbox.push(Output { lease: id, claim: lease.claim, chunk }.into());
     }
 
-    pub fn finish(&mut self, id: LeaseId, report: Report) {
+    pub fn finish(&mut self, id: LeaseId, report: Report, now: Instant) {
         let lease = busy(&mut self.leases, id);
         lease.running -= 1;
         lease.window_bytes -= report.output_bytes() as i64;
         lease.report_bytes += report.window_bytes();
         lease.reports.push(report);
+        lease.reports_due.get_or_insert(now + REPORT_PATIENCE);
         if lease.report_bytes >= limits::BATCH_BYTES as u64 {
             lease.send_reports(id, &mut self.outbox);
         }
-        self.changed.push(id);
+        self.changed.insert(id);
         self.list_if_ready(id);
     }
 
-    /// Ends a turn. A lease's last `Freed` is its last message.
-    pub fn take_messages(&mut self) -> impl Iterator<Item = Message> {
-        for id in self.changed.drain(..) {
-            let Some(lease) = self.leases.get_mut(&id) else { continue };
-            lease.send_reports(id, &mut self.outbox);
+    /// Sends the reports that are due and frees slots, and says when more will be due. A lease's last `Freed` is
+    /// its last message.
+    pub fn end_turn(&mut self, now: Instant) -> Option<Instant> {
+        let mut soonest = None;
+        self.changed.retain(|&id| {
+            let Some(lease) = self.leases.get_mut(&id) else { return false };
+            let has_work_ahead = lease.queue.len() > lease.reports.len() && lease.window_bytes > 0;
+            let due = lease.reports_due.filter(|&due| has_work_ahead && now < due);
+            if due.is_none() {
+                lease.send_reports(id, &mut self.outbox);
+            }
             let freed = lease.held - lease.slots.max(lease.running);
             lease.held -= freed;
             self.outbox.extend((freed > 0).then(|| Freed { lease: id, slots: freed }.into()));
             if lease.held == 0 {
                 self.leases.remove(&id);
             }
-        }
-        self.outbox.drain(..)
+            soonest = soonest.into_iter().chain(due).min();
+            due.is_some()
+        });
+        soonest
     }
 
     fn list_if_ready(&mut self, id: LeaseId) {
@@ -198,8 +213,6 @@ fn busy(leases: &mut FxHashMap<LeaseId, Lease>, id: LeaseId) -> &mut Lease {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
     use kaon_schema::message::Assign;
     use proptest::prelude::*;
 
@@ -229,10 +242,23 @@ mod tests {
         send(&mut queues, 0..2);
         queues.next_to_start().unwrap();
         let stdout = vec![0; limits::LEASE_WINDOW_BYTES as usize];
-        queues.finish(LEASE, Report { stdout, ..Report::default() });
+        queues.finish(LEASE, Report { stdout, ..Report::default() }, Instant::now());
         assert!(queues.next_to_start().is_none());
         queues.on_window(LEASE, 1);
         assert_eq!(queues.next_to_start().unwrap().task.index, 1);
+    }
+
+    #[test]
+    fn a_report_waits_for_company_only_briefly_and_only_behind_a_queue() {
+        for (tasks, waits) in [(1, false), (9, true)] {
+            let (mut queues, now) = (leased(1), Instant::now());
+            send(&mut queues, 0..tasks);
+            queues.next_to_start().unwrap();
+            queues.finish(LEASE, Report::default(), now);
+            assert_eq!(queues.end_turn(now), waits.then_some(now + REPORT_PATIENCE));
+            assert_eq!(queues.outbox.is_empty(), waits);
+            assert_eq!((queues.end_turn(now + REPORT_PATIENCE), queues.outbox.len()), (None, 1));
+        }
     }
 
     #[test]
@@ -241,7 +267,7 @@ mod tests {
         let most = u64::from(limits::PREFETCH_TASKS) + 1;
         send(&mut queues, 0..most + 1);
         let returned = Returned { lease: LEASE, indexes: vec![most], ..Returned::default() };
-        assert_eq!(Vec::from_iter(queues.take_messages()), [returned.into()]);
+        assert_eq!(queues.outbox, [returned.into()]);
     }
 
     proptest! {
@@ -259,7 +285,7 @@ mod tests {
                         sent += u64::from(count);
                     }
                     1 => running.drain(..running.len().min(count as usize)).for_each(|index| {
-                        queues.finish(LEASE, Report { index, ..Report::default() });
+                        queues.finish(LEASE, Report { index, ..Report::default() }, Instant::now());
                     }),
                     2 => queues.take_back(LEASE, count),
                     _ => {
@@ -271,7 +297,8 @@ mod tests {
                     running.push(queued.task.index);
                     prop_assert!(running.len() <= slots as usize);
                 }
-                for message in queues.take_messages() {
+                queues.end_turn(Instant::now());
+                for message in queues.outbox.drain(..) {
                     match message {
                         Message::Freed(freed) => held -= freed.slots,
                         Message::Returned(it) => it.indexes.iter().for_each(|&index| assert!(back.insert(index))),

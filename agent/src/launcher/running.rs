@@ -1,5 +1,6 @@
 //! A task from its spawn to its report: its output, its timeout, and how it is ended.
 
+use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
@@ -79,12 +80,13 @@ impl Running {
         }
     }
 
-    /// Reports it, with what it left in its pipes, and frees its slot.
-    pub fn finish(mut self, buffer: &mut Vec<u8>, queues: &mut Queues) {
+    /// Reports it, with what it left in its pipes, and frees its slot. Returns the pipes.
+    pub fn finish(mut self, buffer: &mut Vec<u8>, queues: &mut Queues, now: Instant) -> [OwnedFd; 2] {
         for stream in 0..2 {
             (0..LAST_READS).all(|_| self.read(stream, buffer, queues));
         }
-        let [stdout, stderr] = self.captures.map(Capture::into_rest);
-        queues.finish(self.lease, Report { stdout, stderr, ..self.report });
+        let [(stdout, first), (stderr, second)] = self.captures.map(Capture::into_rest);
+        queues.finish(self.lease, Report { stdout, stderr, ..self.report }, now);
+        [first, second]
     }
 }

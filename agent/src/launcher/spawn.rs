@@ -8,7 +8,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 
 use kaon_schema::Outcome;
 use rustix::process::Pid;
@@ -38,6 +38,8 @@ struct Plan {
     cwd: Option<*const u8>,
     outputs: [RawFd; 2],
     open_files: Option<libc::rlimit>,
+    /// Which of the command's files is tried first, and then which was tried last.
+    file: AtomicUsize,
     failed_step: AtomicI32,
     errno: AtomicI32,
 }
@@ -66,6 +68,7 @@ impl Spawner {
     pub fn spawn(&mut self, command: Command, outputs: [BorrowedFd<'_>; 2]) -> io::Result<Child> {
         let plan = NonNull::from(Box::leak(Box::new(Plan {
             cwd: (!command.cwd().is_empty()).then(|| command.cwd().as_ptr().cast()),
+            file: AtomicUsize::new(command.likeliest_file()),
             command,
             outputs: outputs.map(|fd| fd.as_raw_fd()),
             open_files: self.open_files,
@@ -90,6 +93,7 @@ impl Spawner {
     /// Takes back a child that was reaped. Returns why it never became the task, if it didn't.
     pub fn on_reaped(&mut self, child: Child) -> Option<(Outcome, String)> {
         let plan = self.reclaim(child.plan, child.stack);
+        plan.command.remember_file(plan.file.load(Ordering::Acquire));
         let steps = [Step::SetUp, Step::Directory, Step::Find, Step::Interpreter, Step::Execute];
         let step = steps.into_iter().find(|&step| step as i32 == plan.failed_step.load(Ordering::Acquire))?;
         Some(explain(step, plan.errno.load(Ordering::Acquire), &plan.command))
@@ -139,22 +143,22 @@ impl Plan {
         }
 
         let Command { argv, envp, files, .. } = &self.command;
-        for &file in files {
-            let error =
-                call(libc::SYS_execve, [file as usize, argv.as_ptr() as usize, envp.as_ptr() as usize, 0]);
+        let execute = |file: *const u8| {
+            call(libc::SYS_execve, [file as usize, argv.as_ptr() as usize, envp.as_ptr() as usize, 0])
+        };
+        let likeliest = files.iter().enumerate().nth(self.file.load(Ordering::Relaxed));
+        for (at, &file) in likeliest.into_iter().chain(files.iter().enumerate()) {
+            self.file.store(at, Ordering::Release);
+            let error = execute(file);
             if !matches!(-error as i32, libc::ENOENT | libc::ENOTDIR | libc::EACCES) {
                 return Err((Step::Execute, error));
             }
         }
+        self.file.store(0, Ordering::Release);
         // A file that exists was refused for its mode, or because the kernel found no interpreter for it.
-        let may = |file: *const u8, mode: c_int| {
-            call(libc::SYS_faccessat, [libc::AT_FDCWD as usize, file as usize, mode as usize, 0])
-        };
-        let Some(&file) = files.iter().find(|&&file| may(file, libc::F_OK) == 0) else {
-            return Err((Step::Find, 0));
-        };
-        let error =
-            call(libc::SYS_execve, [file as usize, argv.as_ptr() as usize, envp.as_ptr() as usize, 0]);
+        let exists =
+            |file: *const u8| call(libc::SYS_faccessat, [libc::AT_FDCWD as usize, file as usize, 0, 0]) == 0;
+        let error = execute(*files.iter().find(|&&file| exists(file)).ok_or((Step::Find, 0))?);
         Err((if -error as i32 == libc::ENOENT { Step::Interpreter } else { Step::Execute }, error))
     }
 }

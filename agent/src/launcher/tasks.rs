@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use kaon_schema::{LeaseId, Outcome, Report};
@@ -37,6 +37,7 @@ pub(super) struct Tasks<'a> {
     /// The tokens of pipes that may hold output.
     backlog: VecDeque<u64>,
     spare_pipes: Option<Pipes>,
+    to_close: Vec<OwnedFd>,
     next_id: u64,
     /// As many as there are descriptors for. The rest wait in their queues.
     most_running: usize,
@@ -61,6 +62,7 @@ impl<'a> Tasks<'a> {
             strays_due: None,
             backlog: VecDeque::new(),
             spare_pipes: None,
+            to_close: Vec::new(),
             next_id: 0,
             most_running: (descriptors.saturating_sub(RESERVED_DESCRIPTORS) / 2).max(1) as usize,
             buffer: Vec::with_capacity(READ_BYTES),
@@ -98,15 +100,19 @@ impl<'a> Tasks<'a> {
             self.change(id, |task| task.on_deadline(now));
         }
         self.finish_exited(queues, now);
-        let more_to_start = self.start_queued(queues);
+        let more_to_start = self.start_queued(queues, now);
         let more_to_read = self.read_backlog(queues);
         let soonest = self.deadlines.first().map(|&(due, _)| due);
         [soonest, self.strays_due, (more_to_start || more_to_read).then_some(now)].into_iter().flatten().min()
     }
 
-    /// Uses a pause to make the next task's pipes.
-    pub fn prepare(&mut self) {
-        self.spare_pipes = self.take_pipes().ok();
+    /// Does what can wait until reports have gone. The next task's pipes are made only when none runs: a new
+    /// child often waits for this thread's cpu.
+    pub fn tidy(&mut self) {
+        self.to_close.clear();
+        if self.running.is_empty() {
+            self.spare_pipes = self.take_pipes().ok();
+        }
     }
 
     /// Kills every descendant, and waits for them.
@@ -128,12 +134,12 @@ impl<'a> Tasks<'a> {
         self.strays_due = self.strays.sweep(now);
         if self.strays_due.is_none() {
             let exited = self.exited.drain(..).filter_map(|id| self.running.remove(&id));
-            exited.for_each(|task| task.finish(&mut self.buffer, queues));
+            self.to_close.extend(exited.flat_map(|task| task.finish(&mut self.buffer, queues, now)));
         }
     }
 
     /// Returns whether it stopped only to give other work a turn.
-    fn start_queued(&mut self, queues: &mut Queues) -> bool {
+    fn start_queued(&mut self, queues: &mut Queues, now: Instant) -> bool {
         for _ in 0..SPAWNS_PER_TURN {
             let has_room = self.running.len() < self.most_running;
             let Some(queued) = has_room.then(|| queues.next_to_start()).flatten() else { return false };
@@ -150,6 +156,7 @@ impl<'a> Tasks<'a> {
                     queues.finish(
                         queued.lease,
                         Report { index, attempt, outcome, message, ..Report::default() },
+                        now,
                     );
                 }
             }
@@ -180,6 +187,7 @@ impl<'a> Tasks<'a> {
 
     fn take_pipes(&mut self) -> io::Result<Pipes> {
         self.spare_pipes.take().map(Ok).unwrap_or_else(|| {
+            self.to_close.clear();
             self.next_id += 1;
             Pipes::new(self.next_id, self.poller)
         })

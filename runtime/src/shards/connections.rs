@@ -10,9 +10,11 @@ use futures_lite::{AsyncRead, AsyncWrite};
 use kaon_schema::message::Refused;
 use kaon_schema::{Encoder, Inbox, Message, limits};
 use rustc_hash::FxHashMap;
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
 
 use super::readiness::Ready;
-use super::uring::{self, Stream};
+use super::uring::Socket;
 use crate::wire::Wire;
 use crate::{GREETING_TIMEOUT, Link, LinkError};
 
@@ -28,7 +30,7 @@ const MOST_STRANGERS: usize = 4096;
 pub struct ConnId(u64);
 
 struct Connection {
-    stream: Stream,
+    socket: Socket,
     wire: Wire,
     peer: String,
     on_readable: Waker,
@@ -38,12 +40,30 @@ struct Connection {
     trusted: bool,
 }
 
+/// In an early turn these leave the ring alone, and so nothing says when the socket is ready again.
 impl Connection {
-    fn write(&mut self) -> io::Result<bool> {
+    fn read(&mut self, buffer: &mut [u8], is_early: bool) -> Poll<io::Result<usize>> {
+        if !is_early {
+            return Pin::new(&mut self.socket.stream)
+                .poll_read(&mut Context::from_waker(&self.on_readable), buffer);
+        }
+        match rustix::net::recv(&self.socket, buffer, RecvFlags::DONTWAIT) {
+            Err(Errno::AGAIN) => Poll::Pending,
+            received => Poll::Ready(Ok(received?.0)),
+        }
+    }
+
+    /// Returns whether all has gone.
+    fn write(&mut self, is_early: bool) -> io::Result<bool> {
+        if is_early {
+            return self.wire.write_to(&self.socket);
+        }
         let mut context = Context::from_waker(&self.on_writable);
-        self.wire.write_with(|bytes| match Pin::new(&mut self.stream).poll_write(&mut context, bytes) {
-            Poll::Ready(written) => written,
-            Poll::Pending => Ok(0),
+        self.wire.write_with(|bytes| {
+            match Pin::new(&mut self.socket.stream).poll_write(&mut context, bytes) {
+                Poll::Ready(written) => written,
+                Poll::Pending => Ok(0),
+            }
         })
     }
 }
@@ -58,10 +78,14 @@ pub(super) struct Closed {
 pub struct Io {
     pub(super) now: Instant,
     pub(super) stopped: bool,
+    /// Whether the turn runs inside the ring's own work, and so may not use the ring.
+    pub(super) is_early: bool,
     /// Connections to read in the next turn, without waiting to hear that they are ready.
     pub(super) unread: Vec<ConnId>,
     pub(super) closed: Vec<Closed>,
     connections: FxHashMap<ConnId, Connection>,
+    /// The sockets of closed connections, until the ring may be told.
+    pub(super) to_drop: Vec<Socket>,
     /// When each connection that has shown no token is dropped. Later ids have later deadlines.
     strangers: BTreeMap<ConnId, Instant>,
     to_write: Vec<ConnId>,
@@ -75,6 +99,8 @@ impl Io {
         Self {
             now: Instant::now(),
             stopped: false,
+            is_early: false,
+            to_drop: Vec::new(),
             unread: Vec::new(),
             closed: Vec::new(),
             connections: FxHashMap::default(),
@@ -96,12 +122,14 @@ impl Io {
         self.stopped = true;
     }
 
-    /// Takes over a connection. Until it is [trusted](Self::trust), its frames must be small and its time is short.
+    /// Takes over a connection that came by mail. Until it is [trusted](Self::trust), its frames must be small
+    /// and its time is short.
     pub fn adopt(&mut self, link: Link) -> ConnId {
+        assert!(!self.is_early, "an early turn takes no mail");
         let conn = ConnId(self.next_id);
         self.next_id += 1;
         let connection = Connection {
-            stream: uring::stream(link.socket),
+            socket: Socket::new(link.socket),
             wire: link.wire,
             peer: link.peer,
             on_readable: Ready::Readable(conn).waker(),
@@ -151,7 +179,8 @@ impl Io {
         self.strangers.remove(&conn);
         if let Some(mut connection) = self.connections.remove(&conn) {
             // The last words are a courtesy, and are not waited for.
-            let _ = connection.write();
+            let _ = connection.write(true);
+            self.to_drop.push(connection.socket);
             self.closed.push(Closed { conn, peer: connection.peer, cause });
         }
     }
@@ -167,10 +196,9 @@ impl Io {
     /// Reads the socket, and lends out the inbox. The error, if any, comes after the frames in it.
     pub(super) fn read(&mut self, conn: ConnId) -> Option<(Inbox, Result<(), LinkError>)> {
         let connection = self.connections.get_mut(&conn)?;
-        let mut context = Context::from_waker(&connection.on_readable);
         let mut budget = READ_BYTES;
         let outcome = loop {
-            match Pin::new(&mut connection.stream).poll_read(&mut context, &mut self.buffer) {
+            match connection.read(&mut self.buffer, self.is_early) {
                 Poll::Pending => break Ok(()),
                 Poll::Ready(Ok(0)) => break Err(LinkError::Closed),
                 Poll::Ready(Err(error)) => break Err(ended_by(error)),
@@ -179,8 +207,8 @@ impl Io {
                         break Err(error);
                     }
                     budget = budget.saturating_sub(bytes);
-                    if budget == 0 {
-                        self.unread.push(conn);
+                    if budget == 0 || self.is_early {
+                        self.unread.extend((!self.is_early).then_some(conn));
                         break Ok(());
                     }
                 }
@@ -206,10 +234,12 @@ impl Io {
 
     pub(super) fn write_all(&mut self) {
         let mut to_write = std::mem::take(&mut self.to_write);
-        for conn in to_write.drain(..) {
-            let Some(connection) = self.connections.get_mut(&conn) else { continue };
-            connection.listed = false;
-            match connection.write() {
+        to_write.retain(|&conn| {
+            let Some(connection) = self.connections.get_mut(&conn) else { return false };
+            let written = connection.write(self.is_early);
+            let stays_listed = self.is_early && matches!(written, Ok(false));
+            connection.listed = stays_listed;
+            match written {
                 Err(error) => self.close(conn, ended_by(error)),
                 Ok(_) if connection.wire.backlog() > BACKLOG_BYTES => {
                     self.close(
@@ -219,7 +249,8 @@ impl Io {
                 }
                 Ok(_) => {}
             }
-        }
+            stays_listed
+        });
         // What closing listed is closed, so the old list and its memory can come back.
         self.to_write = to_write;
     }

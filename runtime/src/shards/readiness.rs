@@ -1,6 +1,7 @@
 //! Wakers that record *which* socket woke the shard, so that a turn's cost follows the ready sockets alone.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 
@@ -14,10 +15,14 @@ pub(super) enum Ready {
     Timer,
 }
 
+/// Handles a readable socket at once, before the shard has been woken.
+pub(super) type EarlyTurn = Rc<dyn Fn(ConnId)>;
+
 #[derive(Default)]
 struct ReadyList {
     events: Vec<Ready>,
     shard: Option<Waker>,
+    early_turn: Option<EarlyTurn>,
 }
 
 thread_local! {
@@ -27,10 +32,13 @@ thread_local! {
 
 impl Wake for Ready {
     fn wake(self: Arc<Self>) {
-        let shard = READY.with_borrow_mut(|list| {
+        let (shard, early_turn) = READY.with_borrow_mut(|list| {
             list.events.push(*self);
-            list.shard.take()
+            (list.shard.take(), list.early_turn.take())
         });
+        if let (Some(early_turn), Self::Readable(conn)) = (early_turn, *self) {
+            early_turn(conn);
+        }
         if let Some(shard) = shard {
             shard.wake();
         }
@@ -47,6 +55,11 @@ impl Ready {
 pub(super) fn collect(events: &mut Vec<Ready>, shard: Option<&Waker>) {
     READY.with_borrow_mut(|list| {
         events.append(&mut list.events);
-        list.shard = shard.cloned();
+        (list.shard, list.early_turn) = (shard.cloned(), None);
     });
+}
+
+/// Has `turn` called if the next thing to become ready is a readable socket.
+pub(super) fn offer(turn: EarlyTurn) {
+    READY.with_borrow_mut(|list| list.early_turn = Some(turn));
 }

@@ -1,7 +1,9 @@
 //! The shard's loop. One turn reads the clock once, handles all that is ready, and writes once per peer.
 
+use std::cell::RefCell;
 use std::io;
 use std::pin::Pin;
+use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Waker};
 use std::thread::{self, JoinHandle};
@@ -10,7 +12,7 @@ use std::time::{Duration, Instant};
 use futures_lite::AsyncRead;
 use kaon_schema::Message;
 
-use super::readiness::{self, Ready};
+use super::readiness::{self, EarlyTurn, Ready};
 use super::uring::{self, Executor, Stream, Timer};
 use super::{ConnId, Io};
 use crate::cores::CpuList;
@@ -90,8 +92,17 @@ impl ShardThread {
             Err(error) => drop(report.send(Err(error))),
             Ok(executor) => executor.run(async move {
                 drop(report.send(Ok(())));
-                let mut pump = Pump::new(mailbox, make);
-                std::future::poll_fn(|context| pump.poll(context)).await;
+                let pump = Rc::new(RefCell::new(Pump::new(mailbox, make)));
+                let same_pump = pump.clone();
+                let early_turn: EarlyTurn = Rc::new(move |conn| same_pump.borrow_mut().turn_early(conn));
+                let poll = |context: &mut Context<'_>| {
+                    let stopped = pump.borrow_mut().poll(context);
+                    if stopped.is_pending() {
+                        readiness::offer(early_turn.clone());
+                    }
+                    stopped
+                };
+                std::future::poll_fn(poll).await;
             }),
         })?;
         Ok(Self { thread, started })
@@ -156,15 +167,7 @@ impl<S: Shard> Pump<S> {
         }
         self.events = events;
         let deadline = self.finish_turn();
-        let took = self.io.now.elapsed();
-        if took > STALL {
-            tracing::warn!(
-                ?took,
-                last = self.last_work,
-                shard = thread::current().name(),
-                "a turn held its core"
-            );
-        }
+        self.io.to_drop.clear();
         if self.io.stopped {
             readiness::collect(&mut self.events, None);
             return Poll::Ready(());
@@ -175,6 +178,18 @@ impl<S: Shard> Pump<S> {
             self.doorbell.ring();
         }
         Poll::Pending
+    }
+
+    /// Between a completion and the task that it wakes, glommio enters the kernel three times to reset its timers,
+    /// which takes longer than a turn. So the first socket to be ready is served from its waker. A full turn
+    /// follows, which has the ring watch the socket again.
+    fn turn_early(&mut self, conn: ConnId) {
+        if !self.doorbell.is_rung() {
+            (self.io.now, self.io.is_early) = (Instant::now(), true);
+            self.read(conn);
+            self.finish_turn();
+            self.io.is_early = false;
+        }
     }
 
     /// Returns whether more may be waiting.
@@ -222,6 +237,10 @@ impl<S: Shard> Pump<S> {
             let shard_due = self.shard.end_turn(&mut self.io);
             self.io.write_all();
             if self.io.closed.is_empty() {
+                let (took, last) = (self.io.now.elapsed(), self.last_work);
+                if took > STALL {
+                    tracing::warn!(?took, last, shard = thread::current().name(), "a turn held its core");
+                }
                 return shard_due.into_iter().chain(strangers_due).min();
             }
         }

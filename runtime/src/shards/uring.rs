@@ -1,7 +1,7 @@
 //! The io_uring back end: an executor, a stream and a timer. This is all that kaon asks of glommio.
 
 use std::io;
-use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Instant;
@@ -42,6 +42,26 @@ pub(super) type Stream = glommio::net::UnixStream;
 pub(super) fn stream(socket: OwnedFd) -> Stream {
     // SAFETY: the descriptor is open, and its ownership passes to the stream.
     unsafe { Stream::from_raw_fd(socket.into_raw_fd()) }
+}
+
+/// A stream whose socket can also be used without the ring.
+pub(super) struct Socket {
+    pub stream: Stream,
+    fd: RawFd,
+}
+
+impl Socket {
+    pub fn new(socket: OwnedFd) -> Self {
+        Self { fd: socket.as_raw_fd(), stream: stream(socket) }
+    }
+}
+
+impl AsFd for Socket {
+    #[allow(unsafe_code)]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the stream owns the descriptor, and lives as long as this does.
+        unsafe { BorrowedFd::borrow_raw(self.fd) }
+    }
 }
 
 pub(super) struct Timer(glommio::timer::Timer);
