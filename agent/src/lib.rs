@@ -52,7 +52,7 @@ impl Agent {
             keeper_threads.push(keepers.clone().spawn(shards.to(index).clone())?);
             let home = (index == HOME).then(|| Home::new(join.incarnation, join.resources));
             let shard = AgentShard::new(index, home, shards.clone(), to_dialer.clone());
-            threads.push(ShardThread::spawn(format!("agent-{index}"), cpu, mailbox, |_| shard)?);
+            threads.push(ShardThread::spawn(format!("agent-{index}"), cpu, mailbox, shard)?);
         }
         threads.iter().try_for_each(ShardThread::started)?;
         let dialer = Dialer { dial, join, shards: shards.clone() };

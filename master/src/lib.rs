@@ -46,7 +46,7 @@ impl Master {
                 agent_timeout,
                 to_allocator.clone(),
             );
-            threads.push(ShardThread::spawn(format!("master-{index}"), cpu, mailbox, |_| shard)?);
+            threads.push(ShardThread::spawn(format!("master-{index}"), cpu, mailbox, shard)?);
         }
         let post = shards.clone();
         let allocate = move || allocator::run(epoch, &allocator_mailbox, post);

@@ -3,6 +3,7 @@
 
 mod access;
 pub mod cores;
+mod courtesy;
 mod dial;
 mod link;
 mod mailbox;
@@ -12,6 +13,7 @@ pub mod tls;
 mod wire;
 
 pub use access::{Access, AccessError, port_of};
+pub use courtesy::Courtesy;
 pub use dial::{DialError, GREETING_TIMEOUT};
 pub use link::Link;
 pub use mailbox::{Mailbox, Post, Sender};

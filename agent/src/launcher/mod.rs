@@ -85,7 +85,6 @@ impl<'a> Launcher<'a> {
         let mut events: Vec<Event> = Vec::with_capacity(256);
         let mut deadline = None;
         loop {
-            self.tasks.tidy();
             self.sleep(&mut events, deadline)?;
             let now = Instant::now();
             for Event { data, flags, .. } in events.drain(..) {
@@ -100,6 +99,7 @@ impl<'a> Launcher<'a> {
             deadline = tasks_due.into_iter().chain(self.queues.end_turn(now)).min();
             self.queues.outbox.drain(..).for_each(|message| self.link.send(message));
             self.flush()?;
+            self.tasks.tidy(now);
         }
     }
 

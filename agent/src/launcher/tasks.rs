@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use kaon_runtime::Courtesy;
 use kaon_schema::{LeaseId, Outcome, Report};
 use rustc_hash::FxHashMap;
 use rustix::process::{Pid, Resource, Rlimit};
@@ -38,6 +39,7 @@ pub(super) struct Tasks<'a> {
     backlog: VecDeque<u64>,
     spare_pipes: Option<Pipes>,
     to_close: Vec<OwnedFd>,
+    courtesy: Courtesy,
     next_id: u64,
     /// As many as there are descriptors for. The rest wait in their queues.
     most_running: usize,
@@ -63,6 +65,7 @@ impl<'a> Tasks<'a> {
             backlog: VecDeque::new(),
             spare_pipes: None,
             to_close: Vec::new(),
+            courtesy: Courtesy::default(),
             next_id: 0,
             most_running: (descriptors.saturating_sub(RESERVED_DESCRIPTORS) / 2).max(1) as usize,
             buffer: Vec::with_capacity(READ_BYTES),
@@ -83,6 +86,10 @@ impl<'a> Tasks<'a> {
             let launch_failure = self.spawner.on_reaped(child);
             self.change(id, |task| task.on_exit(exit, launch_failure, now));
             self.exited.push(id);
+            if self.children.is_empty() {
+                // The sweep that follows reaps any other child.
+                return;
+            }
         }
     }
 
@@ -108,11 +115,12 @@ impl<'a> Tasks<'a> {
 
     /// Does what can wait until reports have gone. The next task's pipes are made only when none runs: a new
     /// child often waits for this thread's cpu.
-    pub fn tidy(&mut self) {
-        self.to_close.clear();
-        if self.running.is_empty() {
+    pub fn tidy(&mut self, now: Instant) {
+        if self.running.is_empty() && self.spare_pipes.is_none() {
+            self.courtesy.give_way(now);
             self.spare_pipes = self.take_pipes().ok();
         }
+        self.to_close.clear();
     }
 
     /// Kills every descendant, and waits for them.

@@ -77,7 +77,6 @@ pub(super) struct Closed {
 /// A shard's way to the world, during a turn. Whatever names a closed connection does nothing.
 pub struct Io {
     pub(super) now: Instant,
-    pub(super) stopped: bool,
     /// Whether the turn runs inside the ring's own work, and so may not use the ring.
     pub(super) is_early: bool,
     /// Connections to read in the next turn, without waiting to hear that they are ready.
@@ -98,7 +97,6 @@ impl Io {
     pub(super) fn new() -> Self {
         Self {
             now: Instant::now(),
-            stopped: false,
             is_early: false,
             to_drop: Vec::new(),
             unread: Vec::new(),
@@ -115,11 +113,6 @@ impl Io {
     /// When this turn began.
     pub fn now(&self) -> Instant {
         self.now
-    }
-
-    /// Ends the shard after this turn.
-    pub fn stop(&mut self) {
-        self.stopped = true;
     }
 
     /// Takes over a connection that came by mail. Until it is [trusted](Self::trust), its frames must be small

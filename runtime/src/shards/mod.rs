@@ -1,6 +1,7 @@
 //! What daemons run on: pinned threads that each own their sockets and state, and talk by mail.
 
 mod acceptor;
+mod alarm;
 mod connections;
 pub mod http;
 mod readiness;

@@ -12,7 +12,6 @@ pub(super) enum Ready {
     Readable(ConnId),
     Writable(ConnId),
     Doorbell,
-    Timer,
 }
 
 /// Handles a readable socket at once, before the shard has been woken.
@@ -52,10 +51,10 @@ impl Ready {
 }
 
 /// Moves what has become ready into `events`, and has `shard` woken by whatever comes next.
-pub(super) fn collect(events: &mut Vec<Ready>, shard: Option<&Waker>) {
+pub(super) fn collect(events: &mut Vec<Ready>, shard: &Waker) {
     READY.with_borrow_mut(|list| {
         events.append(&mut list.events);
-        (list.shard, list.early_turn) = (shard.cloned(), None);
+        (list.shard, list.early_turn) = (Some(shard.clone()), None);
     });
 }
 

@@ -12,12 +12,13 @@ use std::time::{Duration, Instant};
 use futures_lite::AsyncRead;
 use kaon_schema::Message;
 
+use super::alarm::Alarm;
 use super::readiness::{self, EarlyTurn, Ready};
-use super::uring::{self, Executor, Stream, Timer};
+use super::uring::{self, Executor, Stream};
 use super::{ConnId, Io};
 use crate::cores::CpuList;
 use crate::mailbox::{BATCHES, Doorbell};
-use crate::{LinkError, Mailbox};
+use crate::{Courtesy, LinkError, Mailbox};
 
 /// A turn that takes longer than this is logged.
 const STALL: Duration = Duration::from_millis(250);
@@ -73,52 +74,33 @@ pub fn spawn_pinned(
     })
 }
 
-/// A shard's thread.
-pub struct ShardThread {
-    thread: JoinHandle<()>,
-    started: mpsc::Receiver<io::Result<()>>,
-}
+/// A shard that is starting. Its thread lasts as long as the process.
+pub struct ShardThread(mpsc::Receiver<io::Result<()>>);
 
 impl ShardThread {
     /// Starts a shard. Mail can be sent to it at once.
-    pub fn spawn<S: Shard>(
+    pub fn spawn<S: Shard + Send>(
         name: String,
         cpu: Option<usize>,
         mailbox: Mailbox<S::Mail>,
-        make: impl FnOnce(&mut Io) -> S + Send + 'static,
+        shard: S,
     ) -> Result<Self, StartError> {
         let (report, started) = mpsc::sync_channel(1);
-        let thread = spawn_pinned(name, cpu, move || match Executor::new() {
+        let alarm = Alarm::new(mailbox.doorbell.clone())?;
+        spawn_pinned(name, cpu, move || match Executor::new() {
             Err(error) => drop(report.send(Err(error))),
             Ok(executor) => executor.run(async move {
                 drop(report.send(Ok(())));
-                let pump = Rc::new(RefCell::new(Pump::new(mailbox, make)));
-                let same_pump = pump.clone();
-                let early_turn: EarlyTurn = Rc::new(move |conn| same_pump.borrow_mut().turn_early(conn));
-                let poll = |context: &mut Context<'_>| {
-                    let stopped = pump.borrow_mut().poll(context);
-                    if stopped.is_pending() {
-                        readiness::offer(early_turn.clone());
-                    }
-                    stopped
-                };
-                std::future::poll_fn(poll).await;
+                Pump::new(shard, mailbox, alarm).run().await;
             }),
         })?;
-        Ok(Self { thread, started })
+        Ok(Self(started))
     }
 
     /// Waits until it runs.
     pub fn started(&self) -> Result<(), StartError> {
-        let outcome = self.started.recv().unwrap_or_else(|_| Err(io::Error::other("the thread ended")));
+        let outcome = self.0.recv().unwrap_or_else(|_| Err(io::Error::other("the thread ended")));
         outcome.map_err(StartError::Uring)
-    }
-
-    /// Waits until it has called [`Io::stop`], and closed its sockets.
-    pub fn join(self) {
-        if let Err(panic) = self.thread.join() {
-            std::panic::resume_unwind(panic);
-        }
     }
 }
 
@@ -129,31 +111,44 @@ struct Pump<S: Shard> {
     doorbell: Arc<Doorbell>,
     chime: Stream,
     on_chime: Waker,
-    timer: Option<(Instant, Timer)>,
+    alarm: Alarm,
+    courtesy: Courtesy,
     events: Vec<Ready>,
     /// What the turn last handled, for the stall detector.
     last_work: &'static str,
 }
 
 impl<S: Shard> Pump<S> {
-    fn new(mailbox: Mailbox<S::Mail>, make: impl FnOnce(&mut Io) -> S) -> Self {
-        let mut io = Io::new();
+    fn new(shard: S, mailbox: Mailbox<S::Mail>, alarm: Alarm) -> Self {
         Self {
-            shard: make(&mut io),
-            io,
+            shard,
+            io: Io::new(),
             batches: mailbox.batches,
             doorbell: mailbox.doorbell,
             chime: uring::stream(mailbox.chime.into()),
             on_chime: Ready::Doorbell.waker(),
-            timer: None,
+            alarm,
+            courtesy: Courtesy::default(),
             events: vec![Ready::Doorbell],
             last_work: "",
         }
     }
 
-    fn poll(&mut self, context: &Context<'_>) -> Poll<()> {
+    async fn run(self) {
+        let pump = Rc::new(RefCell::new(self));
+        let same_pump = pump.clone();
+        let early_turn: EarlyTurn = Rc::new(move |conn| same_pump.borrow_mut().turn_early(conn));
+        let take_turn = |context: &mut Context<'_>| {
+            pump.borrow_mut().turn(context.waker());
+            readiness::offer(early_turn.clone());
+            Poll::Pending
+        };
+        std::future::poll_fn(take_turn).await
+    }
+
+    fn turn(&mut self, waker: &Waker) {
         self.io.now = Instant::now();
-        readiness::collect(&mut self.events, Some(context.waker()));
+        readiness::collect(&mut self.events, waker);
         let mail_left = self.take_mail();
         self.events.extend(self.io.unread.drain(..).map(Ready::Readable));
         let mut events = std::mem::take(&mut self.events);
@@ -161,23 +156,18 @@ impl<S: Shard> Pump<S> {
             match event {
                 Ready::Readable(conn) => self.read(conn),
                 Ready::Writable(conn) => self.io.mark_for_writing(conn),
-                Ready::Timer => self.timer = None,
                 Ready::Doorbell => {}
             }
         }
         self.events = events;
         let deadline = self.finish_turn();
         self.io.to_drop.clear();
-        if self.io.stopped {
-            readiness::collect(&mut self.events, None);
-            return Poll::Ready(());
-        }
+        let is_timed = deadline.is_none_or(|deadline| self.alarm.set(deadline, self.io.now));
         // A task that woke itself would run again before the ring is polled, and starve the other sockets.
         // The doorbell goes through the ring, and needs no preemption timer.
-        if self.arm(deadline).is_ready() || mail_left || !self.io.unread.is_empty() {
+        if !is_timed || mail_left || !self.io.unread.is_empty() {
             self.doorbell.ring();
         }
-        Poll::Pending
     }
 
     /// Between a completion and the task that it wakes, glommio enters the kernel three times to reset its timers,
@@ -189,6 +179,7 @@ impl<S: Shard> Pump<S> {
             self.read(conn);
             self.finish_turn();
             self.io.is_early = false;
+            self.courtesy.give_way(self.io.now);
         }
     }
 
@@ -244,15 +235,5 @@ impl<S: Shard> Pump<S> {
                 return shard_due.into_iter().chain(strangers_due).min();
             }
         }
-    }
-
-    /// Sets the timer, unless it is set for sooner: an early turn costs less than setting it in every turn.
-    fn arm(&mut self, deadline: Option<Instant>) -> Poll<()> {
-        let sooner = |deadline: &Instant| self.timer.as_ref().is_none_or(|(armed, _)| deadline < armed);
-        let Some(deadline) = deadline.filter(sooner) else { return Poll::Pending };
-        let mut timer = Timer::at(deadline);
-        let due = Pin::new(&mut timer).poll(&mut Context::from_waker(&Ready::Timer.waker()));
-        self.timer = due.is_pending().then_some((deadline, timer));
-        due
     }
 }
