@@ -3,7 +3,7 @@
 use kaon_schema::limits;
 
 /// The queue holds about this much work per slot, so a lease whose tasks are longer gets fewer, then none.
-const WORK_US: u64 = 40_000;
+const WORK_US: u64 = 100_000;
 const MOST_PER_SLOT: u64 = 128;
 
 /// A running mean of a job's task times.
@@ -35,7 +35,7 @@ mod tests {
         let mut prefetch = Prefetch::default();
         assert_eq!(prefetch.depth(4), 0);
         prefetch.observe(1000);
-        assert_eq!(prefetch.depth(4), 160);
+        assert_eq!(prefetch.depth(4), 400);
         prefetch.observe(2_000_000);
         assert_eq!(prefetch.depth(4), 0);
     }

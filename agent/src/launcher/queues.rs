@@ -12,7 +12,7 @@ use super::command::Assignment;
 
 /// The longest that a report waits for company, and only while its lease has tasks queued to go on with. Each
 /// message wakes three processes, which costs a tenth of a spawn.
-const REPORT_PATIENCE: Duration = Duration::from_millis(10);
+const REPORT_PATIENCE: Duration = Duration::from_millis(25);
 
 /// A task that waits for a slot.
 pub(super) struct Queued {

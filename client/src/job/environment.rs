@@ -1,6 +1,6 @@
 //! A task's environment: what it inherits, and what its job sets.
 
-use std::ffi::OsString;
+use std::ffi::{CStr, OsString, c_char};
 use std::os::unix::ffi::OsStrExt;
 
 use kaon_schema::Word;
@@ -48,17 +48,32 @@ pub(super) fn own(variables: &[Variable], has_inputs: bool) -> Result<Vec<Word>,
 /// This process's entries, each ended by a NUL, less those that `own` replaces.
 pub(super) fn inherited(own: &[Word], starts_elsewhere: bool) -> Vec<u8> {
     let mut entries = Vec::with_capacity(4096);
-    for (name, value) in std::env::vars_os() {
-        let name = name.as_bytes();
-        let is_replaced =
-            |entry: &Word| entry.text.strip_prefix(name).is_some_and(|rest| rest.starts_with(b"="));
+    for_each_entry(|entry| {
+        let Some(name) = entry.iter().position(|&byte| byte == b'=').map(|end| &entry[..end]) else { return };
+        let is_replaced = own.iter().any(|word| word.text.starts_with(&entry[..=name.len()]));
         let is_local =
             LOCAL_NAMES.contains(&name) || LOCAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
-        if !(is_local || own.iter().any(is_replaced) || (starts_elsewhere && name == b"PWD")) {
-            [name, b"=", value.as_bytes(), b"\0"]
-                .into_iter()
-                .for_each(|part| entries.extend_from_slice(part));
+        if !(is_local || is_replaced || (starts_elsewhere && name == b"PWD")) {
+            entries.extend_from_slice(entry);
+        }
+    });
+    entries
+}
+
+/// Visits each entry with its NUL. `std::env::vars_os` copies every name and value, which takes a fiftieth of a
+/// whole short task.
+#[allow(unsafe_code)]
+fn for_each_entry(mut visit: impl FnMut(&[u8])) {
+    unsafe extern "C" {
+        static mut environ: *const *const c_char;
+    }
+    // SAFETY: it is null, or a null-ended array of C strings. Whoever changes it must ensure that no other
+    // thread reads it meanwhile, as for `getenv`.
+    unsafe {
+        let mut next = environ;
+        while !next.is_null() && !(*next).is_null() {
+            visit(CStr::from_ptr(*next).to_bytes_with_nul());
+            next = next.add(1);
         }
     }
-    entries
 }

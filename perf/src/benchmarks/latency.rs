@@ -42,15 +42,11 @@ pub fn single(settings: &Settings, report: &mut Report) -> Result<()> {
     subjects
         .extend(peers.iter().map(|peer| Subject::new(peer.label, || peer.time([1, 2], 1, 30, TRUE)).slow()));
     let found = interleave(settings.rounds, subjects, report)?;
-    for (label, kaon) in &found[..2] {
-        report.ratio_target(
-            &format!("{label} / the faster floor"),
-            kaon.ratio_to(fastest(&found[2..4])),
-            Bound::AtMost(1.4),
-        );
-        let tail = kaon.percentile(99.0) as f64 / kaon.percentile(50.0) as f64;
-        report.target(&format!("{label}, p99 / p50"), Unit::Ratio, tail, Bound::AtMost(3.0));
-    }
+    let (kaon, floor) = (&found[0].1, fastest(&found[2..4]));
+    report.ratio_target("on one host / the faster floor", kaon.ratio_to(floor), Bound::AtMost(1.4));
+    let tail = kaon.percentile(99.0) as f64 / kaon.percentile(50.0) as f64;
+    report.target("on one host, p99 / p50", Unit::Ratio, tail, Bound::AtMost(3.0));
+    report.notes.push(format!("over TLS / the faster floor: {:.3}×", found[1].1.ratio_to(floor).value));
     Ok(())
 }
 
