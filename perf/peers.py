@@ -64,7 +64,8 @@ def hyperqueue(workers: int, cpus: int, scratch: Path) -> Iterator[Batch]:
         # wait_for_jobs looks only once a second. A job can be forgotten as soon as it has ended.
         while True:
             with contextlib.suppress(Exception):
-                return client.forget(submitted)
+                client.forget(submitted)
+                return
             time.sleep(0.002)
 
     with LocalCluster(scratch) as cluster:
@@ -79,7 +80,10 @@ def hq(workers: int, cpus: int, scratch: Path) -> Iterator[Batch]:
     base = ["hq", "--server-dir", str(scratch)]
     daemons = [subprocess.Popen([*base, "server", "start"], stdout=subprocess.DEVNULL)]
     try:
-        while daemons[0].poll() is None and subprocess.run([*base, "server", "info"], capture_output=True).returncode:
+        while (
+            daemons[0].poll() is None
+            and subprocess.run([*base, "server", "info"], capture_output=True).returncode
+        ):
             time.sleep(0.05)
         worker = [*base, "worker", "start", f"--cpus={cpus}"]
         daemons += [subprocess.Popen(worker, stdout=subprocess.DEVNULL) for _ in range(workers)]

@@ -128,7 +128,7 @@ impl Dispatcher {
             };
             let results: Vec<_> = reports.reports.into_iter().filter_map(settle).collect();
             lease.depth = job.depth(lease.slots);
-            out.extend((!results.is_empty()).then(|| Action::Tell(News::Finished(Some(agent), results))));
+            out.extend((!results.is_empty()).then_some(Action::Tell(News::Finished(Some(agent), results))));
         });
     }
 

@@ -36,7 +36,7 @@ mod tests {
         assert_eq!(prefetch.depth(4), 0);
         prefetch.observe(1000);
         assert_eq!(prefetch.depth(4), 400);
-        prefetch.observe(2_000_000);
+        (0..2).for_each(|_| prefetch.observe(2_000_000));
         assert_eq!(prefetch.depth(4), 0);
     }
 }

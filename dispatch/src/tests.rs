@@ -1,1 +1,283 @@
+//! The dispatcher against model agents and a model allocator.
 
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kaon_schema::message::{Credit, JobEnd, Leased, Reports, Returned, Submit, Task};
+use kaon_schema::{
+    AgentId, ClaimId, JobId, LeaseId, Message, MilliCpus, Outcome, Policy, Range, Report, Resources,
+    Template, Word, limits,
+};
+use proptest::prelude::*;
+
+use crate::{Action, Dispatcher, News, Request};
+
+/// An agent, with one lease of its own number.
+#[derive(Default)]
+struct Agent {
+    slots: usize,
+    /// The first `slots` of them are running.
+    tasks: VecDeque<Task>,
+}
+
+struct World {
+    dispatcher: Dispatcher,
+    now: Instant,
+    actions: Vec<Action>,
+    agents: BTreeMap<u64, Agent>,
+    next_agent: u64,
+    results: BTreeMap<u64, Report>,
+    requests: Vec<Request>,
+    benched: Vec<u64>,
+    end: Option<JobEnd>,
+}
+
+fn submit(count: u64, policy: Policy) -> Submit {
+    let template = Arc::new(Template { argv: vec![Word::literal("x")], ..Template::default() });
+    let policy = Policy { needs: Resources { milli_cpus: MilliCpus(1000), mem_bytes: 0 }, ..policy };
+    Submit { template, policy, ranges: vec![Range::upto(count)], ..Submit::default() }
+}
+
+fn exit(code: u8) -> Report {
+    Report { exit_code: Some(code), run_us: 1000, ..Report::default() }
+}
+
+fn not_found() -> Report {
+    Report { outcome: Outcome::CommandNotFound, ..Report::default() }
+}
+
+impl World {
+    fn new(submit: Submit, slots: &[usize]) -> Self {
+        let now = Instant::now();
+        let dispatcher = Dispatcher::new(JobId(1), submit, slots.len(), now).unwrap();
+        let (actions, agents, next_agent, results, requests, benched, end) = Default::default();
+        let mut world =
+            Self { dispatcher, now, actions, agents, next_agent, results, requests, benched, end };
+        slots.iter().for_each(|&slots| world.join(slots));
+        world.step();
+        world
+    }
+
+    fn join(&mut self, slots: usize) {
+        self.agents.insert(self.next_agent, Agent::default());
+        self.dispatcher.on_supply(self.agents.len());
+        self.resize(self.next_agent, slots);
+        self.next_agent += 1;
+    }
+
+    fn resize(&mut self, id: u64, slots: usize) {
+        self.agents.get_mut(&id).unwrap().slots = slots;
+        let leased = Leased { lease: LeaseId(id), claim: ClaimId(1), slots: slots as u32 };
+        self.dispatcher.on_leased(AgentId(id), &leased);
+    }
+
+    fn lose(&mut self, id: u64) {
+        self.agents.remove(&id);
+        self.dispatcher.on_agent_lost(AgentId(id), self.now, &mut self.actions);
+        self.dispatcher.on_supply(self.agents.len());
+    }
+
+    /// Ends an agent's oldest task so, if it has any.
+    fn finish(&mut self, id: u64, report: Report) {
+        if let Some(Task { index, attempt, .. }) = self.agents.get_mut(&id).unwrap().tasks.pop_front() {
+            let reports = vec![Report { index, attempt, ..report }];
+            let reports = Reports { lease: LeaseId(id), claim: ClaimId(1), reports };
+            self.dispatcher.on_reports(AgentId(id), reports, self.now, &mut self.actions);
+        }
+        self.step();
+    }
+
+    fn step(&mut self) {
+        for round in 0.. {
+            self.dispatcher.step(self.now, false, &mut self.actions);
+            if self.actions.is_empty() {
+                return;
+            }
+            assert!(round < 100, "it never comes to rest: {:?}", self.actions);
+            std::mem::take(&mut self.actions).into_iter().for_each(|action| self.carry_out(action));
+        }
+    }
+
+    fn carry_out(&mut self, action: Action) {
+        match action {
+            Action::Send(id, Message::Tasks(batch)) => {
+                self.agents.get_mut(&id.0).unwrap().tasks.extend(batch.tasks)
+            }
+            Action::Send(id, Message::TakeBack(ask)) => {
+                let Agent { slots, tasks } = self.agents.get_mut(&id.0).unwrap();
+                let kept = tasks.len().saturating_sub(ask.count as usize).max(tasks.len().min(*slots));
+                let indexes = tasks.drain(kept..).map(|task| task.index).collect();
+                self.dispatcher.on_returned(
+                    id,
+                    &Returned { lease: ask.lease, claim: ClaimId(1), indexes },
+                    self.now,
+                );
+            }
+            Action::Ask(request) => {
+                if let Request::Release { lease, keep } = request {
+                    self.resize(lease.0, keep as usize);
+                }
+                self.requests.push(request);
+            }
+            Action::Tell(News::Finished(_, reports)) => {
+                assert!(self.end.is_none(), "a result came after the end");
+                reports
+                    .into_iter()
+                    .for_each(|report| assert!(self.results.insert(report.index, report).is_none()));
+            }
+            Action::Tell(News::Benched(agent, _)) => self.benched.push(agent.0),
+            Action::Tell(News::Ended(end)) => assert!(self.end.replace(end).is_none()),
+            Action::Send(..) | Action::Tell(News::Stranded(..)) => {}
+        }
+    }
+
+    /// Runs every task as `outcome` says for its agent. Slots that were given back are granted again.
+    fn run_to_end(&mut self, outcome: impl Fn(u64) -> Report) {
+        for _ in 0..10_000 {
+            if self.end.is_some() {
+                return;
+            }
+            for (id, slots) in self.agents.iter().map(|(&id, agent)| (id, agent.slots)).collect::<Vec<_>>() {
+                self.resize(id, slots.max(1));
+                self.finish(id, outcome(id));
+            }
+            self.now += Duration::from_millis(1);
+        }
+        panic!("the job never ended");
+    }
+
+    fn indexes_on(&self, id: u64) -> Vec<u64> {
+        self.agents[&id].tasks.iter().map(|task| task.index).collect()
+    }
+}
+
+#[test]
+fn nothing_is_queued_until_tasks_are_known_to_be_short() {
+    let mut world = World::new(submit(1000, Policy::default()), &[2]);
+    assert_eq!(world.indexes_on(0), [0, 1]);
+    world.finish(0, Report { run_us: 5_000_000, ..exit(0) });
+    assert_eq!(world.indexes_on(0), [1, 2]);
+    (0..100).for_each(|_| world.finish(0, exit(0)));
+    assert!(world.indexes_on(0).len() > 50);
+}
+
+#[test]
+fn queued_tasks_are_taken_back_for_a_slot_that_is_idle() {
+    let mut world = World::new(submit(9, Policy::default()), &[1]);
+    world.finish(0, exit(0));
+    assert_eq!(world.indexes_on(0).len(), 8);
+    world.join(1);
+    world.step();
+    assert_eq!((world.indexes_on(0)[0], world.indexes_on(1).is_empty()), (1, false));
+}
+
+#[test]
+fn a_retry_goes_to_another_agent() {
+    let mut world = World::new(submit(1, Policy { retries: 1, ..Policy::default() }), &[1, 1]);
+    world.finish(0, exit(1));
+    assert_eq!((world.indexes_on(0), world.agents[&1].tasks[0].attempt), (vec![], 2));
+}
+
+#[test]
+fn a_report_of_another_attempt_or_from_another_agent_counts_for_nothing() {
+    let mut world = World::new(submit(1, Policy::default()), &[1]);
+    for (agent, attempt) in [(0, 2), (7, 1)] {
+        let reports =
+            Reports { lease: LeaseId(0), claim: ClaimId(1), reports: vec![Report { attempt, ..exit(0) }] };
+        world.dispatcher.on_reports(AgentId(agent), reports, world.now, &mut world.actions);
+    }
+    world.step();
+    assert!(world.results.is_empty());
+}
+
+#[test]
+fn a_task_outlives_three_agents_without_retries_and_no_more() {
+    let mut world = World::new(submit(1, Policy::default()), &[1]);
+    for lost in 0..4 {
+        assert_eq!(world.indexes_on(lost), [0]);
+        world.lose(lost);
+        world.join(1);
+        world.step();
+    }
+    assert_eq!((world.results[&0].outcome, world.results[&0].attempt), (Outcome::Lost, 4));
+}
+
+#[test]
+fn an_agent_is_benched_only_once_its_tasks_start_elsewhere() {
+    let mut world = World::new(submit(100, Policy::default()), &[2, 2]);
+    world.run_to_end(|agent| if agent == 0 { not_found() } else { exit(0) });
+    assert!(world.results.len() == 100 && world.results.values().all(Report::succeeded));
+    assert_eq!(world.benched, [0]);
+
+    let mut world = World::new(submit(1_000_000, Policy::default()), &[2, 2]);
+    world.run_to_end(|_| not_found());
+    assert_eq!((world.end.unwrap().rest, world.benched), (Outcome::CommandNotFound, vec![]));
+}
+
+#[test]
+fn a_job_pauses_while_its_client_is_behind() {
+    let mut world = World::new(submit(2, Policy::default()), &[1]);
+    world.finish(0, Report { stdout: vec![0; limits::JOB_WINDOW_BYTES as usize], ..exit(0) });
+    assert_eq!(world.indexes_on(0), []);
+    world.dispatcher.on_credit(&Credit { bytes: limits::JOB_WINDOW_BYTES, ..Credit::default() });
+    world.step();
+    assert_eq!(world.indexes_on(0), [1]);
+}
+
+#[test]
+fn the_next_job_starts_in_a_lingering_lease_without_the_allocator() {
+    let mut world = World::new(submit(1, Policy::default()), &[1]);
+    world.finish(0, exit(0));
+    (world.end, world.results, world.requests) = Default::default();
+    world.dispatcher.take_over(JobId(2), submit(1, Policy::default()), world.now).unwrap();
+    world.step();
+    world.finish(0, exit(0));
+    assert!(world.end.is_some() && world.requests.is_empty());
+    world.now += Duration::from_secs(1);
+    world.step();
+    assert_eq!(world.requests.last(), Some(&Request::Release { lease: LeaseId(0), keep: 0 }));
+    assert!(world.dispatcher.is_spent());
+}
+
+proptest! {
+    #[test]
+    fn whatever_happens_each_issued_task_gets_one_result_and_the_job_ends(
+        count in 0..60u64,
+        retries in 0..3u32,
+        max_failures in prop::option::weighted(0.2, 1..4u64),
+        events in prop::collection::vec((0..40u8, any::<prop::sample::Index>(), 1..4usize), 0..120),
+    ) {
+        let mut world = World::new(submit(count, Policy { retries, max_failures, ..Policy::default() }), &[2, 1]);
+        let mut may_give_up = max_failures.is_some();
+        for (kind, pick, slots) in events {
+            let id = *world.agents.keys().nth(pick.index(world.agents.len())).unwrap();
+            match kind {
+                0..20 => world.finish(id, exit(0)),
+                20..27 => world.finish(id, exit(1)),
+                27..30 => {
+                    may_give_up = true;
+                    world.finish(id, not_found());
+                }
+                30..33 => {
+                    world.lose(id);
+                    world.join(slots);
+                }
+                33 => world.join(slots),
+                34..37 => world.resize(id, slots),
+                37..39 => world.now += Duration::from_millis(700),
+                _ => {
+                    may_give_up = true;
+                    world.dispatcher.cancel(&mut world.actions);
+                }
+            }
+            world.step();
+        }
+        world.run_to_end(|_| exit(0));
+        let issued = world.end.unwrap().issued;
+        prop_assert!(issued == count || may_give_up);
+        prop_assert!(world.results.keys().copied().eq(0..issued));
+        prop_assert!(world.results.values().all(|result| result.attempt <= 1 + retries + 3));
+        prop_assert!(world.agents.values().all(|agent| agent.tasks.is_empty()));
+    }
+}

@@ -2,7 +2,6 @@
 
 mod benchmarks;
 mod floor;
-mod light_agent;
 mod measure;
 mod peers;
 mod report;

@@ -94,6 +94,14 @@ impl Cluster {
         self.wait_for_agent(name, AgentState::Up);
     }
 
+    /// Joins agents that report success without spawning anything. The master must have one shard.
+    pub fn add_light_agents(&self, count: usize, cpus_each: u32) {
+        for name in (0..count).map(|number| format!("light-{number}")) {
+            crate::light_agent::join(&self.load_access(), &name, cpus_each);
+            self.wait_for_agent(&name, AgentState::Up);
+        }
+    }
+
     /// Waits until the master lists an agent so.
     #[track_caller]
     pub fn wait_for_agent(&self, name: &str, state: AgentState) {

@@ -2,6 +2,7 @@
 //! Whatever goes wrong here is a panic.
 
 mod cluster;
+mod light_agent;
 mod process;
 
 use std::time::{Duration, Instant};

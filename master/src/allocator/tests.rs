@@ -1,1 +1,196 @@
+//! The allocator against model agents, which check every order as real ones do.
 
+use std::collections::BTreeMap;
+
+use kaon_dispatch::Request;
+use kaon_schema::message::{Freed, Resize};
+use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Resources};
+use proptest::prelude::*;
+
+use super::{Allocator, Terms, UserId};
+
+struct Lease {
+    agent: AgentId,
+    order: Resize,
+    held: u32,
+}
+
+struct World {
+    allocator: Allocator,
+    agents: BTreeMap<AgentId, Resources>,
+    leases: BTreeMap<LeaseId, Lease>,
+}
+
+fn size(cpus: u32, mem_bytes: u64) -> Resources {
+    Resources { milli_cpus: MilliCpus::whole(cpus), mem_bytes }
+}
+
+impl World {
+    fn new(agents: &[Resources]) -> Self {
+        let mut world =
+            Self { allocator: Allocator::new(1), agents: BTreeMap::new(), leases: BTreeMap::new() };
+        (0..).zip(agents).for_each(|(id, &total)| world.join(id, total));
+        world
+    }
+
+    fn join(&mut self, id: u64, total: Resources) {
+        self.agents.insert(AgentId(id), total);
+        self.allocator.on_agent_joined(AgentId(id), 0, total);
+    }
+
+    fn open(&mut self, claim: u64, user: u32, slot: Resources, slots: u32) {
+        self.allocator.on_claim_opened(ClaimId(claim), Terms { user: UserId(user), holder: 0, slot });
+        self.allocator.on_request(ClaimId(claim), Request::Demand { slots, avoid: Vec::new() });
+    }
+
+    /// Returns whether there was any order.
+    fn allocate(&mut self) -> bool {
+        let orders = self.allocator.allocate();
+        for (agent, order) in &orders {
+            let (slots, held) =
+                self.leases.get(&order.lease).map_or((0, 0), |old| (old.order.slots, old.held));
+            assert!(
+                order.slots < slots || (order.slots > slots && held == slots),
+                "{order:?} after {slots} of {held}"
+            );
+            self.leases.insert(
+                order.lease,
+                Lease { agent: *agent, order: order.clone(), held: held.max(order.slots) },
+            );
+            let on_agent = self.leases.values().filter(|lease| lease.agent == *agent);
+            let used = on_agent.fold(Resources::default(), |sum, lease| sum + lease.order.slot * lease.held);
+            assert!(self.agents[agent].covers(used), "{agent:?} is over-committed");
+            self.allocator.on_request(order.claim, Request::Filled(order.lease));
+        }
+        !orders.is_empty()
+    }
+
+    /// Frees up to that many recalled slots of each lease. Returns whether there were any.
+    fn free(&mut self, most: u32) -> bool {
+        let mut any = false;
+        self.leases.retain(|&id, lease| {
+            let slots = most.min(lease.held - lease.order.slots);
+            lease.held -= slots;
+            any |= slots > 0;
+            self.allocator.on_freed(lease.agent, &Freed { lease: id, slots });
+            lease.held > 0
+        });
+        any
+    }
+
+    fn settle(&mut self) {
+        assert!(
+            (0..1000).any(|_| !(self.allocate() | self.free(1) | self.allocate())),
+            "it never comes to rest"
+        );
+    }
+
+    fn slots(&self, claim: u64) -> u32 {
+        self.leases
+            .values()
+            .filter(|lease| lease.order.claim == ClaimId(claim))
+            .map(|lease| lease.order.slots)
+            .sum()
+    }
+}
+
+#[test]
+fn dominant_shares_come_out_equal() {
+    // The example of the paper that introduced dominant resource fairness.
+    let mut world = World::new(&[size(9, 18)]);
+    world.open(1, 1, size(1, 4), 100);
+    world.open(2, 2, size(3, 1), 100);
+    world.settle();
+    assert_eq!((world.slots(1), world.slots(2)), (3, 2));
+}
+
+#[test]
+fn a_latecomer_gets_its_share_and_gives_it_back() {
+    let mut world = World::new(&[size(4, 0); 3]);
+    world.open(1, 1, size(1, 0), 1000);
+    world.settle();
+    world.open(2, 1, size(1, 0), 1000);
+    world.settle();
+    assert_eq!((world.slots(1), world.slots(2)), (6, 6));
+    world.allocator.on_claim_closed(ClaimId(2));
+    world.settle();
+    assert_eq!(world.slots(1), 12);
+}
+
+#[test]
+fn a_user_gains_nothing_by_running_more_jobs() {
+    let mut world = World::new(&[size(12, 0)]);
+    (1..=3).for_each(|claim| world.open(claim, 1, size(1, 0), 100));
+    world.open(4, 2, size(1, 0), 100);
+    world.settle();
+    assert_eq!([1, 2, 3, 4].map(|claim| world.slots(claim)), [2, 2, 2, 6]);
+}
+
+#[test]
+fn one_agent_is_set_aside_for_a_large_task_and_the_others_stay_busy() {
+    let mut world = World::new(&[size(4, 0); 3]);
+    world.open(1, 1, size(1, 0), 1000);
+    world.settle();
+    world.open(2, 1, size(4, 0), 1);
+    while world.slots(2) == 0 {
+        assert!(world.allocate() | world.free(1), "the large task starves");
+        assert_eq!(world.slots(1), 8);
+    }
+}
+
+#[test]
+fn more_jobs_than_slots_take_turns() {
+    let mut world = World::new(&[size(1, 0)]);
+    (1..=3).for_each(|claim| world.open(claim, 1, size(1, 0), 10));
+    let mut served = Vec::new();
+    while served.len() < 6 {
+        assert!(world.allocate() | world.free(1), "a job starves");
+        served.extend((1..=3).filter(|&claim| world.slots(claim) > 0));
+    }
+    assert_eq!(served, [1, 2, 3, 1, 2, 3]);
+}
+
+proptest! {
+    #[test]
+    fn no_agent_is_over_committed_and_nothing_leaks(
+        events in prop::collection::vec((0..9u8, 0..6u64, 1..5u32, 0..9u32), 0..80),
+    ) {
+        let (mut world, mut next_id) = (World::new(&[size(4, 8)]), 100);
+        let mut claims: BTreeMap<u64, u64> = BTreeMap::new();
+        for (kind, pick, cpus, count) in events {
+            next_id += 1;
+            let agent = world.agents.keys().copied().nth(pick as usize);
+            match (kind, claims.get(&pick).map(|&id| ClaimId(id))) {
+                (0, _) => world.join(next_id, size(cpus, count.into())),
+                (1, _) => agent.into_iter().for_each(|agent| {
+                    world.agents.remove(&agent);
+                    world.leases.retain(|_, lease| lease.agent != agent);
+                    world.allocator.on_agent_lost(agent);
+                }),
+                (2..6, None) => {
+                    claims.insert(pick, next_id);
+                    world.open(next_id, pick as u32 % 2, size(cpus, pick % 3), count);
+                }
+                (2, Some(claim)) => {
+                    claims.remove(&pick);
+                    world.allocator.on_claim_closed(claim);
+                }
+                (3 | 4, Some(claim)) => {
+                    let avoid = agent.filter(|_| kind == 4).into_iter().collect();
+                    world.allocator.on_request(claim, Request::Demand { slots: count, avoid });
+                }
+                (5, Some(claim)) => world.leases.keys().for_each(|&lease| {
+                    world.allocator.on_request(claim, Request::Release { lease, keep: count / 4 });
+                }),
+                _ => _ = world.free(cpus),
+            }
+            world.allocate();
+        }
+        claims.into_values().for_each(|claim| world.allocator.on_claim_closed(ClaimId(claim)));
+        world.settle();
+        prop_assert!(world.leases.is_empty() && world.allocator.books.claims.is_empty());
+        world.open(1, 1, size(1, 0), u32::MAX);
+        world.settle();
+        prop_assert_eq!(world.slots(1), world.agents.values().map(|total| total.slots_of(size(1, 0))).sum::<u32>());
+    }
+}

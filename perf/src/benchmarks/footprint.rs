@@ -9,9 +9,9 @@ use kaon_client::{Job, Tasks};
 use kaon_testbed::{Cluster, Process, children_of, status_bytes};
 
 use super::TRUE;
+use crate::Settings;
 use crate::measure::{cpu_ns, run_job};
 use crate::report::{Bound, Report, Unit};
-use crate::{Settings, light_agent};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -27,7 +27,7 @@ pub fn memory(settings: &Settings, report: &mut Report) -> Result<()> {
         Process::spawn(&mut cluster.kaon(&["run", "--count", &COUNT.to_string(), "--", "true"]));
     waiting.wait_for_log("no agent is up");
     peak("master, --count waiting", cluster.master.pid())?;
-    (0..8).try_for_each(|agent| light_agent::join(&cluster, &format!("light-{agent}"), 16))?;
+    cluster.add_light_agents(8, 16);
     ensure!(waiting.child.wait()?.success(), "{}", waiting.log());
     peak("master, once those have run", cluster.master.pid())?;
 

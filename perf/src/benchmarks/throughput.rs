@@ -11,7 +11,7 @@ use super::TRUE;
 use crate::floor::Floor;
 use crate::measure::{Subject, cpu_ns, fastest, interleave, run_job, time, time_command};
 use crate::report::{Bound, Report, Unit};
-use crate::{Settings, light_agent, peers};
+use crate::{Settings, peers};
 
 const SLOTS: usize = 12;
 
@@ -87,7 +87,7 @@ pub fn flood(settings: &Settings, report: &mut Report) -> Result<()> {
 pub fn scheduling(settings: &Settings, report: &mut Report) -> Result<()> {
     const COUNT: u64 = 1_000_000;
     let cluster = Cluster::start(&settings.kaon, &["--shards", "1"]);
-    (0..8).try_for_each(|agent| light_agent::join(&cluster, &format!("light-{agent}"), 16))?;
+    cluster.add_light_agents(8, 16);
     let (mut client, [mut per_cpu, mut per_wall]) = (cluster.client(), <[Samples; 2]>::default());
     for _ in 0..settings.rounds.div_ceil(3) {
         let (mut job, before) = (Job::new(TRUE), cpu_ns(cluster.master.pid())?);

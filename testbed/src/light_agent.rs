@@ -3,21 +3,16 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use kaon_client::AgentState;
 use kaon_runtime::{Access, Link, LinkError};
 use kaon_schema::message::{Freed, Heartbeat, Join, Leased, Reports, Returned, Tasks};
 use kaon_schema::{Message, MilliCpus, Report, Resources};
-use kaon_testbed::Cluster;
 
 /// Joins one to a master of one shard. Its thread ends with the master.
-pub fn join(cluster: &Cluster, name: &str, cpus: u32) -> Result<()> {
-    let mut link = Access::load(&cluster.agent_access())?.dial(0)?;
+pub(crate) fn join(access: &Access, name: &str, cpus: u32) {
+    let mut link = access.dial(0).expect("the master answers");
     let resources = Resources { milli_cpus: MilliCpus::whole(cpus), mem_bytes: 0 };
     link.send(Join { name: name.to_owned(), resources, ..Join::default() });
     std::thread::spawn(move || serve(link));
-    cluster.wait_for_agent(name, AgentState::Up);
-    Ok(())
 }
 
 fn serve(mut link: Link) -> Result<(), LinkError> {

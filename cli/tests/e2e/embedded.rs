@@ -1,0 +1,64 @@
+//! The cluster that a run starts for itself.
+
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use kaon_testbed::{children_of, wait_until};
+use rustix::process::{Pid, Signal};
+
+use crate::harness::*;
+
+#[test]
+fn a_thousand_echoes_need_nothing_set_up_and_leave_nothing_behind() {
+    let scratch = Scratch::new();
+    let mut run = local("--count 1000", &["echo", "hello", "world"]);
+    run.current_dir(scratch.path(""))
+        .envs(["HOME", "TMPDIR", "XDG_STATE_HOME"].map(|name| (name, scratch.path(""))));
+    assert_eq!(run.finish().exits(0).stdout, "hello world\n".repeat(1000));
+    assert_eq!(fs::read_dir(scratch.path("")).unwrap().count(), 0);
+    let launcher = local("--shell", &["echo $PPID"]).finish().stdout;
+    assert!(!Path::new("/proc").join(launcher.trim()).exists());
+}
+
+#[test]
+fn it_ends_with_its_client_however_that_ends() {
+    for signal in [Signal::INT, Signal::TERM, Signal::KILL] {
+        let sleep = Sleep::new();
+        let run = local("--shell", &[&format!("setsid {sleep} & {sleep}")]).process_group(0).start();
+        sleep.wait_for(2);
+        let cluster = children_of(run.process.pid())[0];
+        // As a terminal does, signal the whole group.
+        rustix::process::kill_process_group(Pid::from_child(&run.process.child), signal).unwrap();
+        assert_eq!(run.finish().code, (signal == Signal::INT).then_some(130));
+        sleep.wait_for(0);
+        wait_until("the cluster to end", || {
+            fs::read(format!("/proc/{cluster}/cmdline")).unwrap_or_default().is_empty()
+        });
+    }
+}
+
+#[test]
+fn many_run_at_once_for_an_unprivileged_user() {
+    const RUNS: usize = 48;
+    let scratch = Scratch::new();
+    sh(&format!("cp {KAON} {0}; chmod 777 {0}", scratch.file("")));
+    let is_root = rustix::process::geteuid().is_root();
+    let start = |_| {
+        let mut run = Command::new("prlimit");
+        let script = format!("echo >>in; {}; id -u", scratch.gate("go"));
+        run.args(["--memlock=8388608", &scratch.file("kaon"), "run", "--local", "--shell", "--", &script]);
+        if is_root {
+            run.uid(65534).gid(65534);
+        }
+        run.current_dir(scratch.path("")).start()
+    };
+    let mut runs: Vec<_> = (0..RUNS).map(start).collect();
+    wait_until("all to run", || {
+        runs.iter_mut().for_each(|run| assert_eq!(run.process.status(), None));
+        scratch.lines("in").len() == RUNS
+    });
+    scratch.create("go");
+    runs.into_iter().for_each(|run| assert_ne!(run.finish().exits(0).stdout, "0\n"));
+}

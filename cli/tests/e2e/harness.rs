@@ -1,0 +1,225 @@
+//! What the tests share, beyond the testbed.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::path::PathBuf;
+use std::process::{ChildStdout, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use kaon_testbed::{Cluster, Process, wait_until};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub const KAON: &str = env!("CARGO_BIN_EXE_kaon");
+
+/// A master, and agents of these many cpus, named `a`, `b` and so on.
+pub fn cluster(cpus: &[u32]) -> Cluster {
+    let mut cluster = Cluster::start(KAON, &[]);
+    for (name, cpus) in ('a'..).zip(cpus) {
+        cluster.add_agent(&name.to_string(), &["--cpus", &cpus.to_string()]);
+    }
+    cluster
+}
+
+/// `kaon`, with no cluster configured.
+pub fn kaon(args: &[&str]) -> Command {
+    let mut command = Command::new(KAON);
+    command
+        .args(args)
+        .env_remove("KAON_ACCESS")
+        .env_remove("KAON_NO_LOCAL")
+        .env("XDG_STATE_HOME", "/nonexistent");
+    command.stdin(Stdio::null());
+    command
+}
+
+/// `kaon run` on an embedded cluster, with flags that are split at spaces.
+pub fn local(flags: &str, command: &[&str]) -> Command {
+    with_run(kaon(&[]), flags, command)
+}
+
+/// The same on a cluster.
+pub fn on(cluster: &Cluster, flags: &str, command: &[&str]) -> Command {
+    with_run(cluster.kaon(&[]), flags, command)
+}
+
+fn with_run(mut kaon: Command, flags: &str, command: &[&str]) -> Command {
+    kaon.arg("run").args(flags.split_whitespace()).arg("--").args(command);
+    kaon
+}
+
+pub trait Runnable {
+    fn feed(&mut self, stdin: impl AsRef<[u8]>) -> &mut Self;
+    fn start(&mut self) -> Started;
+    /// Starts it with its stdout in a pipe.
+    fn start_piped(&mut self) -> (Process, BufReader<ChildStdout>);
+
+    #[track_caller]
+    fn finish(&mut self) -> Ran {
+        self.start().finish()
+    }
+}
+
+impl Runnable for Command {
+    fn feed(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(bytes.as_ref()).unwrap();
+        file.rewind().unwrap();
+        self.stdin(file)
+    }
+
+    fn start(&mut self) -> Started {
+        let stdout = tempfile::tempfile().unwrap();
+        Started { process: Process::spawn(self.stdout(stdout.try_clone().unwrap())), stdout }
+    }
+
+    fn start_piped(&mut self) -> (Process, BufReader<ChildStdout>) {
+        let mut process = Process::spawn(self.stdout(Stdio::piped()));
+        let stdout = BufReader::new(process.child.stdout.take().unwrap());
+        (process, stdout)
+    }
+}
+
+pub fn read_line(reader: &mut impl BufRead) -> String {
+    reader.lines().next().unwrap().unwrap()
+}
+
+pub struct Started {
+    pub process: Process,
+    stdout: File,
+}
+
+impl Started {
+    pub fn printed_bytes(&self) -> u64 {
+        self.stdout.metadata().unwrap().len()
+    }
+
+    #[track_caller]
+    pub fn finish(mut self) -> Ran {
+        let (code, mut bytes) = (self.process.wait().code(), Vec::new());
+        self.stdout.rewind().unwrap();
+        self.stdout.read_to_end(&mut bytes).unwrap();
+        Ran { code, stdout: String::from_utf8_lossy(&bytes).into_owned(), bytes, stderr: self.process.log() }
+    }
+}
+
+pub struct Ran {
+    pub code: Option<i32>,
+    pub bytes: Vec<u8>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "stdout: {:.2000}\nstderr: {:.2000}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn says(self, text: &str) -> Self {
+        assert!(self.stderr.contains(text), "{text:?} is not in: {}", self.stderr);
+        self
+    }
+
+    pub fn json(&self) -> Vec<Value> {
+        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// One field of each line, by index.
+    pub fn column(&self, field: &str) -> Vec<Value> {
+        let mut results = self.json();
+        results.sort_by_key(|result| result["index"].as_u64());
+        results.iter().map(|result| result[field].clone()).collect()
+    }
+
+    /// The numbers that it printed, in rising order.
+    pub fn numbers(&self) -> Vec<u64> {
+        let mut numbers: Vec<u64> = self.stdout.lines().map(|line| line.parse().unwrap()).collect();
+        numbers.sort_unstable();
+        numbers
+    }
+}
+
+/// A directory in which tasks and their test leave each other files.
+pub struct Scratch(TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn file(&self, name: &str) -> String {
+        self.path(name).display().to_string()
+    }
+
+    /// Shell code that waits until a file exists.
+    pub fn gate(&self, name: &str) -> String {
+        format!("until [ -e {} ]; do sleep 0.01; done", self.file(name))
+    }
+
+    pub fn create(&self, name: &str) {
+        File::create(self.path(name)).unwrap();
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, name: &str) {
+        wait_until(name, || self.path(name).exists());
+    }
+
+    pub fn lines(&self, name: &str) -> Vec<String> {
+        fs::read_to_string(self.path(name)).unwrap_or_default().lines().map(String::from).collect()
+    }
+}
+
+/// A `sleep` of ten minutes that can be told from every other.
+pub struct Sleep(String);
+
+impl Sleep {
+    pub fn new() -> Self {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        Self(format!("600.{:07}{:04}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    pub fn running(&self) -> usize {
+        let wanted = format!("sleep\0{}\0", self.0).into_bytes();
+        let processes = fs::read_dir("/proc").unwrap().flatten();
+        processes
+            .filter(|process| fs::read(process.path().join("cmdline")).is_ok_and(|line| line == wanted))
+            .count()
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, count: usize) {
+        wait_until(&format!("{count} of {self}"), || self.running() == count);
+    }
+}
+
+impl std::fmt::Display for Sleep {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "sleep {}", self.0)
+    }
+}
+
+/// Whether a test that needs root has to be skipped. It says so, and in CI it fails instead.
+pub fn lacks_root() -> bool {
+    let lacks = !rustix::process::geteuid().is_root();
+    if lacks {
+        assert!(std::env::var_os("CI").is_none(), "this test needs root, and CI skips nothing");
+        // Unlike eprintln, this gets past the test runner's capture.
+        let _ =
+            writeln!(std::io::stderr(), "SKIPPED, needs root: {}", std::thread::current().name().unwrap());
+    }
+    lacks
+}
+
+/// Runs shell code that must succeed.
+#[track_caller]
+pub fn sh(script: &str) -> Ran {
+    Command::new("sh").args(["-ec", script]).finish().exits(0)
+}

@@ -1,0 +1,98 @@
+//! Which tasks a job has, and how their inputs reach them.
+
+use std::io::Write;
+use std::process::Stdio;
+
+use kaon_schema::limits;
+use kaon_testbed::Cluster;
+
+use crate::harness::*;
+
+#[test]
+fn awkward_lines_arrive_as_they_are_and_nothing_in_them_runs() {
+    let scratch = Scratch::new();
+    let lines: [&[u8]; 7] =
+        [b"it's \"so\"", b"$(touch x)", b"`touch x`; touch x", b"-n", b"a\xFFb", b" * ", b"{index} \\"];
+    let wanted: Vec<u8> = lines.iter().flat_map(|line| [b"[", *line, b"]"].concat()).collect();
+    for (flags, command) in [
+        ("", &["printf", "[%s]"][..]),
+        ("", &["printf", "%s", "[{}]"]),
+        ("--shell", &["printf '[%s]' {}"]),
+        ("--shell", &["printf %s \"[{}]\""]),
+        ("--shell", &["printf %s '[{}]'"]),
+        ("--shell --env LINE=[{}]", &["printf %s \"$LINE\""]),
+    ] {
+        let mut run = local(&format!("--lines - --keep-order {flags}"), command);
+        assert_eq!(
+            run.current_dir(scratch.path("")).feed(lines.join(&b'\n')).finish().exits(0).bytes,
+            wanted
+        );
+    }
+    assert!(!scratch.path("x").exists());
+}
+
+#[test]
+fn a_line_is_appended_only_to_a_command_without_placeholders() {
+    let printed = |flags: &str, command: &[&str]| {
+        local(&format!("--lines - {flags}"), command).feed("\nx\n").finish().stdout
+    };
+    assert_eq!(printed("", &["echo", "{{}}"]), "{} x\n");
+    assert_eq!(printed("", &["echo", "{index}"]), "0\n");
+    assert_eq!(printed("--shell", &["echo a"]), "a\n");
+}
+
+#[test]
+fn nul_separated_inputs_may_hold_line_ends() {
+    assert_eq!(
+        local("--lines - -0 --json", &["true"]).feed("a\nb\0c\r\0").finish().column("input"),
+        ["a\nb", "c\r"]
+    );
+}
+
+#[test]
+fn no_input_is_no_task_and_success() {
+    for flags in ["--count 0", "--lines -", "--lines /dev/null --json --keep-order"] {
+        let ran = local(flags, &["false"]).feed("\n\r\n").finish().exits(0);
+        assert_eq!(ran.stdout + &ran.stderr, "");
+    }
+}
+
+#[test]
+fn tasks_start_before_their_input_has_ended() {
+    let (mut run, mut stdout) = local("--lines -", &["echo"]).stdin(Stdio::piped()).start_piped();
+    let mut stdin = run.child.stdin.take().unwrap();
+    for line in ["a", "b"] {
+        writeln!(stdin, "{line}").unwrap();
+        assert_eq!(read_line(&mut stdout), line);
+    }
+    drop(stdin);
+    assert!(run.wait().success());
+}
+
+#[test]
+fn input_larger_than_the_window_is_streamed_whole() {
+    let cluster = Cluster::start(KAON, &["--shards", "1"]);
+    cluster.add_light_agents(2, 4);
+    let many = (0..2 * limits::INPUT_WINDOW_TASKS).map(|line| line.to_string());
+    let long = (0..300).map(|line| format!("{line:0>60000}").repeat(2));
+    let lines: Vec<String> = many.chain(long).collect();
+    assert!(
+        on(&cluster, "--lines - --json", &["true"]).feed(lines.join("\n")).finish().exits(0).column("input")
+            == lines
+    );
+}
+
+#[test]
+fn the_longest_line_runs() {
+    let line = "x".repeat(limits::INPUT_BYTES);
+    assert!(local("--lines -", &["printf", "%s"]).feed(&line).finish().exits(0).stdout == line);
+}
+
+#[test]
+fn a_bad_line_in_a_file_stops_everything_and_in_a_stream_all_that_follows() {
+    let text = format!("a\n{}\nb\n", "x".repeat(limits::INPUT_BYTES + 1));
+    assert_eq!(local("--lines -", &["echo"]).feed(&text).finish().exits(2).says("stdin, line 2").stdout, "");
+    let mut run = local("--lines -", &["echo"]).stdin(Stdio::piped()).start();
+    let _ = run.process.child.stdin.take().unwrap().write_all(text.as_bytes());
+    assert_eq!(run.finish().exits(2).says("stdin, line 2").stdout, "a\n");
+}

@@ -1,0 +1,189 @@
+//! What a task's process gets, and that nothing of it is left.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use kaon_client::AgentState;
+use kaon_testbed::children_of;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+use crate::harness::*;
+
+#[test]
+fn cancel_kills_children_that_left_the_session() {
+    let (cluster, sleep) = (cluster(&[2]), Sleep::new());
+    let run = on(&cluster, "--json --shell", &[&format!("setsid {sleep} & {sleep}")]).start();
+    sleep.wait_for(2);
+    run.process.signal(Signal::INT);
+    assert_eq!(run.finish().exits(130).column("state"), ["canceled"]);
+    assert_eq!(sleep.running(), 0);
+}
+
+#[test]
+fn no_task_outlives_a_killed_client_or_a_killed_agent() {
+    let (cluster, sleep) = (cluster(&[2]), Sleep::new());
+    for kills_agent in [false, true] {
+        let run = on(&cluster, "--shell", &[&format!("setsid {sleep} & {sleep}")]).start();
+        sleep.wait_for(2);
+        (if kills_agent { &cluster.agents["a"] } else { &run.process }).signal(Signal::KILL);
+        sleep.wait_for(0);
+    }
+}
+
+#[test]
+fn a_killed_launcher_leaves_nothing_and_its_task_runs_again() {
+    let (cluster, sleep) = (cluster(&[1]), Sleep::new());
+    let run = on(
+        &cluster,
+        "--json --shell",
+        &[&format!("[ $KAON_ATTEMPT = 2 ] || {{ setsid {sleep} & {sleep}; }}")],
+    )
+    .start();
+    sleep.wait_for(2);
+    let launcher = children_of(cluster.agents["a"].pid())[0];
+    kill_process(Pid::from_raw(launcher as i32).unwrap(), Signal::KILL).unwrap();
+    assert_eq!(run.finish().exits(0).column("attempts"), [2]);
+    assert_eq!(sleep.running(), 0);
+    cluster.wait_for_agent("a", AgentState::Up);
+}
+
+#[test]
+fn a_task_ends_with_its_process_and_the_child_that_holds_its_pipe_is_killed() {
+    let (cluster, sleep) = (cluster(&[1]), Sleep::new());
+    let ran = on(&cluster, "--shell", &[&format!("(setsid sh -c '{sleep} & {sleep}' &); {sleep} & echo hi")])
+        .finish();
+    assert_eq!((ran.exits(0).stdout.as_str(), sleep.running()), ("hi\n", 0));
+}
+
+#[test]
+fn a_running_task_keeps_its_daemon_when_another_task_ends() {
+    let (cluster, sleep, scratch) = (cluster(&[2]), Sleep::new(), Scratch::new());
+    let run = on(&cluster, "--shell", &[&format!("(setsid {sleep} &); {}", scratch.gate("go"))]).start();
+    sleep.wait_for(1);
+    on(&cluster, "", &["true"]).finish().exits(0);
+    assert_eq!(sleep.running(), 1);
+    scratch.create("go");
+    run.finish().exits(0);
+    assert_eq!(sleep.running(), 0);
+}
+
+#[test]
+fn a_task_that_traps_term_is_killed_after_its_timeout_and_keeps_its_output() {
+    let script = "trap 'echo term' TERM; echo before; while :; do sleep 0.05; done";
+    let ran = local("--timeout 1s --json --shell", &[script]).finish().exits(124);
+    let result = &ran.json()[0];
+    assert_eq!(
+        [&result["state"], &result["stdout"], &result["signal"]],
+        ["timed_out", "before\nterm\n", "SIGKILL"]
+    );
+}
+
+#[test]
+fn no_signal_is_ignored_or_blocked_in_a_task() {
+    let mut cluster = cluster(&[]);
+    cluster.add_wrapped_agent(&["--ignore-signal=PIPE,HUP,CHLD", "--block-signal=USR1"], "a", &[]);
+    let ran = on(&cluster, "--shell", &["yes | head -1"]).finish().exits(0);
+    assert_eq!((ran.stdout.as_str(), ran.stderr.as_str()), ("y\n", ""));
+    let masks = on(&cluster, "", &["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]).finish().stdout;
+    assert_eq!(masks, "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n");
+}
+
+#[test]
+fn a_task_has_empty_stdin_and_no_descriptor_of_the_agents() {
+    let mut cluster = cluster(&[]);
+    cluster.add_wrapped_agent(&["sh", "-c", "exec 7</dev/null; exec \"$@\"", "-"], "a", &["--cpus", "8"]);
+    let ran = on(&cluster, "--count 50", &["ls", "/proc/self/fd"]).finish().exits(0);
+    assert_eq!(ran.stdout, "0\n1\n2\n3\n".repeat(50));
+    assert_eq!(
+        on(&cluster, "--shell", &["cat; echo end >/dev/stdout"]).feed("mine").finish().stdout,
+        "end\n"
+    );
+}
+
+#[test]
+fn a_signal_is_named_and_a_code_is_passed_on() {
+    local("--shell", &["kill -SEGV $$"]).finish().exits(139).says("SIGSEGV");
+    assert_eq!(local("--shell", &["exit 3"]).finish().exits(3).stderr, "");
+    let ran =
+        local("--count 2 --json --shell", &["[ {index} = 0 ] && exit 3; kill -SEGV $$"]).finish().exits(1);
+    assert_eq!(ran.column("exit_code"), [json!(3), json!(null)]);
+    assert_eq!(ran.column("signal"), [json!(null), json!("SIGSEGV")]);
+    assert_eq!(ran.column("state"), ["failed", "failed"]);
+}
+
+#[test]
+fn each_reason_not_to_start_has_its_own_message_with_the_path() {
+    let scratch = Scratch::new();
+    let file = |name: &str, text: &str, mode| {
+        fs::write(scratch.path(name), text).unwrap();
+        fs::set_permissions(scratch.path(name), fs::Permissions::from_mode(mode)).unwrap();
+        scratch.file(name)
+    };
+    let (missing, plain) = (scratch.file("missing"), file("plain", "#!/bin/sh\n", 0o644));
+    local("", &[&missing]).finish().exits(127).says(&format!("command not found: {missing}"));
+    local("", &[&plain]).finish().exits(126).says(&format!("can't execute {plain}: permission denied"));
+    local(&format!("--cwd {missing}"), &["true"])
+        .finish()
+        .exits(126)
+        .says(&format!("working directory {missing}"));
+    local("", &["echo hi"]).finish().exits(127).says("--shell");
+    sh(&format!("printf '#!/bin/sh\\r\\n' >{0}; chmod +x {0}", scratch.file("windows")));
+    local("", &[&scratch.file("windows")]).finish().exits(126).says("line endings");
+    let ran = local("--lines - --json", &["{}"]).feed(format!("{missing}\n{plain}\ntrue")).finish().exits(1);
+    assert_eq!(ran.column("reason"), [json!("command_not_found"), json!("not_executable"), json!(null)]);
+}
+
+#[test]
+fn arguments_keep_their_boundaries() {
+    assert_eq!(
+        local("", &["printf", "[%s]", "a b", "", "$HOME", "--json"]).finish().stdout,
+        "[a b][][$HOME][--json]"
+    );
+}
+
+#[test]
+fn a_task_gets_the_submitters_surroundings_less_what_is_local() {
+    let (cluster, scratch) = (cluster(&[1]), Scratch::new());
+    let variables = |flags: &str| {
+        let mut run = on(&cluster, flags, &["env"]);
+        run.env_clear().env("KAON_ACCESS", cluster.access()).envs([("KEPT", "{index}"), ("OVER", "old")]);
+        run.envs(
+            ["SSH_AUTH_SOCK", "SLURM_JOB_ID", "DISPLAY", "TMPDIR", "CUDA_VISIBLE_DEVICES"]
+                .map(|name| (name, "/tmp")),
+        );
+        let mut lines: Vec<_> = run.finish().exits(0).stdout.lines().map(String::from).collect();
+        lines.sort();
+        lines.join(" ")
+    };
+    let own = |job| format!("KAON_AGENT=a KAON_ATTEMPT=1 KAON_INDEX=7 KAON_INPUT= KAON_JOB={job}");
+    assert_eq!(
+        variables("--array 7 --env OVER=a --env OVER=n{index}"),
+        format!("{} KEPT={{index}} OVER=n7", own(1))
+    );
+    assert_eq!(
+        variables("--array 7 --clean-env --env KEPT --env DISPLAY"),
+        format!("DISPLAY=/tmp {} KEPT={{index}}", own(2))
+    );
+
+    fs::create_dir(scratch.path("sub")).unwrap();
+    let mut run = on(&cluster, "--lines - --keep-order --cwd {} --shell", &["pwd -P"]);
+    let ran = run.current_dir(scratch.path("")).feed("sub\n/usr\n").finish().exits(0);
+    assert_eq!(ran.stdout, format!("{}\n/usr\n", scratch.file("sub")));
+}
+
+#[test]
+fn an_agent_that_is_short_of_descriptors_still_runs_every_task() {
+    let mut cluster = cluster(&[]);
+    cluster.add_wrapped_agent(&["prlimit", "--nofile=512"], "a", &["--cpus", "400"]);
+    let ran =
+        on(&cluster, "--count 5000 --shell", &["[ {index} -ge 400 ] || sleep 1; echo {index}"]).finish();
+    assert_eq!(ran.exits(0).numbers(), Vec::from_iter(0..5000));
+}
+
+#[test]
+fn a_task_gets_the_agents_own_limit_on_descriptors() {
+    let mut cluster = cluster(&[]);
+    cluster.add_wrapped_agent(&["prlimit", "--nofile=300:900"], "a", &[]);
+    assert_eq!(on(&cluster, "--shell", &["ulimit -Sn"]).finish().stdout, "300\n");
+}

@@ -1,0 +1,68 @@
+//! Mistakes on the command line.
+
+use crate::harness::*;
+
+#[test]
+fn bad_flags_exit_2_with_a_cure_before_anything_runs() {
+    let scratch = Scratch::new();
+    for (flags, cure) in [
+        ("--count x", "whole number"),
+        ("--count 1000000000001", "split it"),
+        ("--count 2 --array 1", "give one"),
+        ("--array 5-1", "1-100:2,200"),
+        ("--array 1-9,3", "index 3 is named twice"),
+        ("--lines /nonexistent", "/nonexistent"),
+        ("--lines /", "directory"),
+        ("-0", "add --lines"),
+        ("--cpus 0", "0.001"),
+        ("--cpus 5000", "lower --cpus"),
+        ("--mem 12", "128MiB"),
+        ("--mem 200TiB", "lower --cpus or --mem"),
+        ("--timeout soon", "5s"),
+        ("-j 0", "from 1"),
+        ("--max-failures 0", "at least 1"),
+        ("--env =x", "NAME=VALUE"),
+        ("--env KAON_INPUT=x", "choose another name"),
+        ("--env NOT_SET_ANYWHERE", "NOT_SET_ANYWHERE=VALUE"),
+        ("--access /nonexistent", "--local"),
+        ("--keep-ordre", "--keep-order"),
+    ] {
+        assert_eq!(local(flags, &["touch", &scratch.file("ran")]).finish().exits(2).says(cure).stdout, "");
+    }
+    assert!(!scratch.path("ran").exists());
+    for (args, cure) in [
+        (&["run"][..], "after --"),
+        (&["run", "echo", "hi"], "--"),
+        (&["agent"], "--access"),
+        (&["agent", "--name", "a/b"], "letters"),
+        (&["master", "--shards", "0"], "from 1"),
+        (&["master", "--cores", "1023"], "choose among"),
+        (&["master", "--state-dir", &scratch.file("state"), "--listen", "nowhere"], "HOST:PORT"),
+    ] {
+        kaon(args).finish().exits(2).says(cure);
+    }
+}
+
+#[test]
+fn a_command_past_the_limit_is_refused() {
+    let word = "x".repeat(100_000);
+    local("", &[word.as_str(); 11]).finish().exits(2).says("pass large data in a file");
+}
+
+#[test]
+fn a_configured_cluster_that_is_down_is_never_replaced_by_a_local_one() {
+    let mut cluster = cluster(&[]);
+    cluster.master.signal(rustix::process::Signal::TERM);
+    assert!(cluster.master.wait().success());
+    on(&cluster, "", &["true"]).finish().exits(125).says(cluster.access().to_str().unwrap()).says("--local");
+    on(&cluster, "--local", &["true"]).finish().exits(0);
+    local("", &["true"]).env("KAON_NO_LOCAL", "1").finish().exits(125).says("no cluster is configured");
+    kaon(&["agents"]).finish().exits(125).says("no cluster is configured");
+}
+
+#[test]
+fn a_port_in_use_is_never_shared() {
+    let (cluster, scratch) = (cluster(&[]), Scratch::new());
+    let address = &cluster.load_access().masters[0];
+    kaon(&["master", "--state-dir", &scratch.file(""), "--listen", address]).finish().exits(2).says("in use");
+}
