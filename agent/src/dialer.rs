@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use kaon_runtime::{DialError, GREETING_TIMEOUT, Link, LinkError, Post};
 use kaon_schema::message::{Attach, Join, Joined};
-use kaon_schema::{AgentId, Message};
+use kaon_schema::{AgentId, Message, limits};
 
 use crate::shard::{HOME, Mail, Stay};
 
@@ -32,13 +32,15 @@ pub(crate) struct Dialer {
 impl Dialer {
     /// Serves for the rest of the process's life, unless the master refuses the first join.
     pub fn run(mut self, requests: &Receiver<Vec<Request>>) -> Result<(), DialError> {
-        self.join_with_backoff(true)?;
+        let mut timeout = self.join_with_backoff(true)?;
         for request in requests.iter().flatten() {
             match request {
-                Request::Rejoin => self.join_with_backoff(false)?,
+                Request::Rejoin => timeout = self.join_with_backoff(false)?,
                 Request::Attach { stay, agent, holder, reply_to } => match (self.dial)(holder) {
                     Ok(mut link) => {
-                        link.send(Attach { agent });
+                        // Only the home connection has heartbeats.
+                        link.limit_silence(timeout);
+                        link.send(Attach { agent, identity: self.join.identity });
                         self.shards.to(reply_to).send_blocking(Mail::Attached(stay, holder, Box::new(link)));
                     }
                     Err(error) => self.shards.to(HOME).send_blocking(Mail::Broken(stay, error.to_string())),
@@ -48,15 +50,18 @@ impl Dialer {
         Ok(())
     }
 
+    /// Returns how long either side may be silent.
+    ///
     /// A refusal at the start is a mistake to show at once. A later one may be a master that is being replaced.
-    fn join_with_backoff(&mut self, is_first: bool) -> Result<(), DialError> {
+    fn join_with_backoff(&mut self, is_first: bool) -> Result<Duration, DialError> {
         let (mut pause, mut last_complaint) = (FIRST_PAUSE, String::new());
         loop {
             match self.join_once() {
                 Ok((link, joined)) => {
                     tracing::info!("{} joined {} with {}", self.join.name, link.peer(), self.join.resources);
+                    let timeout = Duration::from_micros(joined.heartbeat_us) * limits::MISSED_HEARTBEATS;
                     self.shards.to(HOME).send_blocking(Mail::Joined(joined, Box::new(link)));
-                    return Ok(());
+                    return Ok(timeout);
                 }
                 Err(error) if is_first && error.is_refusal() => return Err(error),
                 Err(error) if error.to_string() == last_complaint => {}

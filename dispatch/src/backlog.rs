@@ -36,8 +36,23 @@ pub(crate) struct Care {
     pub avoid: Vec<AgentId>,
     /// Whether it can't start on those agents at all, or would only rather not.
     pub firmly: bool,
-    /// Whether it was out on an agent that was lost.
-    pub suspect: bool,
+    pub suspicion: Suspicion,
+}
+
+/// Whether a task was out on agents that were lost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Suspicion {
+    #[default]
+    None,
+    Some,
+    /// One more loss would end it. Such tasks run apart, so that the one that kills agents takes no other along.
+    LastLife,
+}
+
+impl Task {
+    pub fn is_on_last_life(&self) -> bool {
+        self.past.as_ref().is_some_and(|past| past.care.suspicion == Suspicion::LastLife)
+    }
 }
 
 struct Group {
@@ -51,6 +66,7 @@ struct Group {
 pub(crate) struct Opening {
     pub agent: AgentId,
     pub takes_fresh: bool,
+    pub takes_last_life: bool,
     /// Whether the task would wait at the agent for a slot.
     pub queued: bool,
 }
@@ -108,10 +124,16 @@ impl Backlog {
         self.again_count + self.fresh_in_horizon()
     }
 
+    pub fn has_last_life(&self) -> bool {
+        self.again.keys().any(|care| care.suspicion == Suspicion::LastLife)
+    }
+
     pub fn take(&mut self, opening: Opening, now: Instant) -> Option<Task> {
-        let Some((care, group)) =
-            self.again.iter_mut().find(|(care, _)| !care.avoid.contains(&opening.agent))
-        else {
+        let suits = |care: &Care| {
+            !care.avoid.contains(&opening.agent)
+                && (opening.takes_last_life || care.suspicion != Suspicion::LastLife)
+        };
+        let Some((care, group)) = self.again.iter_mut().find(|(care, _)| suits(care)) else {
             return if opening.takes_fresh { self.take_fresh(now) } else { None };
         };
         // A task with a past goes only to a free slot. Queuing nothing before it lets one come free.
@@ -167,7 +189,8 @@ impl Backlog {
             .collect();
         for care in relaxed {
             for mut task in self.again.remove(&care).into_iter().flat_map(|group| group.tasks) {
-                task.past.get_or_insert_default().care = Care { suspect: care.suspect, ..Care::default() };
+                task.past.get_or_insert_default().care =
+                    Care { suspicion: care.suspicion, ..Care::default() };
                 self.again_count -= 1;
                 self.push_again(task, now);
             }

@@ -14,6 +14,10 @@ use crate::{Action, News, Request};
 
 /// How long idle slots are kept while nobody else wants any.
 const LINGER: Duration = Duration::from_millis(100);
+/// The most slots that are used of one lease, whatever its agent says.
+const MOST_SLOTS: u32 = 1 << 16;
+/// The most tasks that one step sends, so that a very large job holds up no other for long.
+const TASKS_PER_STEP: u32 = 1 << 14;
 
 /// Fills one claim's leases with one job's tasks. When the job ends the leases linger, and the next job of
 /// the same size can [take over](Self::take_over) without a word to the allocator.
@@ -25,6 +29,8 @@ pub struct Dispatcher {
     /// Leases that have changed size since the last step.
     resized: Vec<LeaseId>,
     idle_since: Option<Instant>,
+    /// Whether the queues were taken back in this pause.
+    has_emptied_queues: bool,
 }
 
 impl Dispatcher {
@@ -33,7 +39,15 @@ impl Dispatcher {
         let mut job = Job::new(id, submit, now)?;
         job.health.fitting = fitting;
         let (leases, demand) = Default::default();
-        Ok(Self { job, ended: false, leases, demand, resized: Vec::new(), idle_since: None })
+        Ok(Self {
+            job,
+            ended: false,
+            leases,
+            demand,
+            resized: Vec::new(),
+            idle_since: None,
+            has_emptied_queues: false,
+        })
     }
 
     /// The job, until it has ended.
@@ -96,7 +110,9 @@ impl Dispatcher {
     pub fn on_leased(&mut self, agent: AgentId, leased: &Leased) {
         self.leases.add_if_new(leased.lease, agent, leased.claim);
         if self.leases.is_on(leased.lease, agent) {
-            self.leases.change(leased.lease, |lease| lease.slots = leased.slots);
+            self.leases.change(leased.lease, |lease| {
+                (lease.slots, lease.overhang) = (leased.slots.min(MOST_SLOTS), 0)
+            });
             self.resized.extend((leased.slots > 0).then_some(leased.lease));
         }
     }
@@ -124,6 +140,7 @@ impl Dispatcher {
                 lease.owed_bytes += report.output_bytes();
                 // A report from a superseded attempt must not overwrite the live one.
                 lease.tasks.get(&report.index).filter(|task| task.attempt == report.attempt)?;
+                lease.overhang = lease.overhang.saturating_sub(1);
                 job.on_report(lease.tasks.remove(&report.index)?, report, agent, now, out)
             };
             let results: Vec<_> = reports.reports.into_iter().filter_map(settle).collect();
@@ -136,7 +153,9 @@ impl Dispatcher {
     pub fn on_returned(&mut self, agent: AgentId, returned: &Returned, now: Instant) {
         if self.leases.is_on(returned.lease, agent) {
             self.leases.change(returned.lease, |lease| {
-                lease.taking_back = false;
+                if std::mem::take(&mut lease.taking_back) && returned.indexes.is_empty() {
+                    lease.overhang = lease.beyond_slots();
+                }
                 let tasks = returned.indexes.iter().filter_map(|index| lease.tasks.remove(index));
                 tasks.for_each(|task| self.job.on_returned(task, now));
             });
@@ -166,13 +185,21 @@ impl Dispatcher {
     /// whether another claim waits for resources.
     pub fn step(&mut self, now: Instant, contended: bool, out: &mut Vec<Action>) -> Option<Instant> {
         let review_due = self.job.review(now, out);
+        let mut budget = TASKS_PER_STEP;
         if !self.job.is_paused() {
+            self.has_emptied_queues = false;
             self.leases.change_while(State::Owed, |id, lease| {
                 let bytes = std::mem::take(&mut lease.owed_bytes);
                 out.push(Action::Send(lease.agent, Window { lease: id, bytes }.into()));
                 true
             });
-            self.fill(now, out);
+            self.fill(&mut budget, now, out);
+        } else if contended && !std::mem::replace(&mut self.has_emptied_queues, true) {
+            // They can't start, and would keep their slots from those who wait.
+            let busy = self.leases.iter().filter(|(_, lease)| lease.out() > 0);
+            out.extend(busy.map(|(id, lease)| {
+                Action::Send(lease.agent, TakeBack { lease: id, count: u32::MAX }.into())
+            }));
         }
         out.extend(self.resized.drain(..).map(|lease| Action::Ask(Request::Filled(lease))));
         if !self.ended && self.leases.tasks_out == 0 && self.job.backlog.is_exhausted() {
@@ -180,31 +207,31 @@ impl Dispatcher {
             out.push(Action::Tell(News::Ended(self.job.end())));
         }
         let linger_due = self.settle_with_allocator(now, contended, out);
-        review_due.into_iter().chain(linger_due).min()
+        [review_due, linger_due, (budget == 0).then_some(now)].into_iter().flatten().min()
     }
 
     /// Free slots come first, then queues, then taking back from queues for slots that are still free.
-    fn fill(&mut self, now: Instant, out: &mut Vec<Action>) {
+    fn fill(&mut self, budget: &mut u32, now: Instant, out: &mut Vec<Action>) {
         let job = &mut self.job;
         let mut wanting = 0u32;
         let has_queues = self.leases.count(State::Queued) > 0;
         self.leases.change_while(State::Idle, |id, lease| {
-            send(job, id, lease, lease.idle_slots(), now, out);
+            *budget -= send(job, id, lease, lease.idle_slots().min(*budget), now, out);
             wanting = wanting.saturating_add(if job.health.takes_fresh(lease.agent) {
                 lease.idle_slots()
             } else {
                 0
             });
-            has_queues || job.runnable() > 0
+            *budget > 0 && (has_queues || job.runnable() > 0)
         });
         let share = job.runnable().div_ceil(self.leases.count(State::Low).max(1) as u64);
         self.leases.change_while(State::Low, |id, lease| {
             lease.depth = job.depth(lease.slots);
-            send(job, id, lease, share.min(lease.room().into()) as u32, now, out);
-            job.runnable() > 0
+            *budget -= send(job, id, lease, share.min(lease.room().min(*budget).into()) as u32, now, out);
+            *budget > 0 && job.runnable() > 0
         });
         self.leases.change_while(State::Queued, |id, lease| {
-            if wanting > 0 {
+            if wanting > 0 && *budget > 0 {
                 let count = wanting.clamp(lease.queued() / 2, lease.queued());
                 out.push(Action::Send(lease.agent, TakeBack { lease: id, count }.into()));
                 lease.taking_back = true;
@@ -223,7 +250,7 @@ impl Dispatcher {
         let usable =
             if self.job.health.fitting == 0 { 0 } else { self.leases.tasks_out + self.job.runnable() };
         let wanted = usable.min(self.job.policy.max_running.unwrap_or(u32::MAX).into()) as u32;
-        let surplus = self.leases.slots.saturating_sub(wanted.into());
+        let surplus = (self.leases.slots + self.leases.in_recalled_slots).saturating_sub(wanted.into());
         self.idle_since =
             (surplus > 0 && self.leases.count(State::Idle) > 0).then(|| self.idle_since.unwrap_or(now));
         let mut to_shed =
@@ -248,17 +275,23 @@ impl Dispatcher {
             self.demand.update(wanted, self.leases.slots, &unwelcome, !releases.is_empty()).map(Action::Ask),
         );
         out.append(&mut releases);
-        self.idle_since =
-            self.idle_since.filter(|&since| self.leases.slots > wanted.into() && now < since + LINGER);
+        self.idle_since = self.idle_since.filter(|&since| !contended && now < since + LINGER);
         self.idle_since.map(|since| since + LINGER)
     }
 }
 
-/// Sends up to `most` tasks into a lease.
-fn send(job: &mut Job, id: LeaseId, lease: &mut Lease, most: u32, now: Instant, out: &mut Vec<Action>) {
-    let (mut tasks, mut bytes) = (Vec::new(), 0);
+/// Sends up to `most` tasks into a lease, and says how many.
+fn send(
+    job: &mut Job,
+    id: LeaseId,
+    lease: &mut Lease,
+    most: u32,
+    now: Instant,
+    out: &mut Vec<Action>,
+) -> u32 {
+    let (mut tasks, mut bytes, out_before) = (Vec::new(), 0, lease.out());
     for _ in 0..most {
-        let Some(mut task) = job.take(lease.agent, lease.idle_slots() == 0, now) else { break };
+        let Some(mut task) = job.take(lease, now) else { break };
         if lease.assigned.replace(job.id) != Some(job.id) {
             lease.owed_bytes = 0;
             let assign = Assign { lease: id, job: job.id, template: job.template.clone() };
@@ -279,4 +312,5 @@ fn send(job: &mut Job, id: LeaseId, lease: &mut Lease, most: u32, now: Instant, 
     if !tasks.is_empty() {
         out.push(Action::Send(lease.agent, Tasks { lease: id, claim: lease.claim, tasks }.into()));
     }
+    lease.out() - out_before
 }

@@ -13,11 +13,13 @@ const ENOUGH: u32 = 8;
 pub(crate) struct Strike {
     pub agent: AgentId,
     pub at_launch: bool,
+    /// Whether every task of the job would fail there in the same way.
+    pub is_telling: bool,
 }
 
 impl Strike {
     fn weight(self) -> u32 {
-        if self.at_launch { ENOUGH } else { 1 }
+        if self.is_telling { ENOUGH } else { 1 }
     }
 }
 

@@ -6,8 +6,9 @@ use std::time::Instant;
 use kaon_schema::message::{Inputs, JobEnd, Submit};
 use kaon_schema::{AgentId, InvalidJob, JobId, Outcome, Policy, Report, Template, limits};
 
-use crate::backlog::{Backlog, Care, Opening, PATIENCE, Task};
+use crate::backlog::{Backlog, Care, Opening, PATIENCE, Suspicion, Task};
 use crate::health::{Health, Strike};
+use crate::leases::Lease;
 use crate::prefetch::Prefetch;
 use crate::{Action, News};
 
@@ -103,11 +104,17 @@ impl Job {
         if self.policy.max_failures.is_some() { 0 } else { self.prefetch.depth(slots) }
     }
 
-    pub fn take(&mut self, agent: AgentId, queued: bool, now: Instant) -> Option<Task> {
+    pub fn take(&mut self, lease: &Lease, now: Instant) -> Option<Task> {
+        let (agent, queued) = (lease.agent, lease.idle_slots() == 0);
         if self.health.is_benched(agent) {
             return None;
         }
-        self.backlog.take(Opening { agent, takes_fresh: self.health.takes_fresh(agent), queued }, now)
+        let takes_last_life =
+            self.backlog.has_last_life() && !lease.tasks.values().any(Task::is_on_last_life);
+        self.backlog.take(
+            Opening { agent, takes_fresh: self.health.takes_fresh(agent), takes_last_life, queued },
+            now,
+        )
     }
 
     /// The agents on which a slot is of no use now. Sorted.
@@ -138,7 +145,11 @@ impl Job {
         if report.succeeded() {
             self.health.on_success(agent);
         } else if self.rest.is_none()
-            && self.plan_another_try(&mut task, &report, Strike { agent, at_launch })
+            && self.plan_another_try(
+                &mut task,
+                &report,
+                Strike { agent, at_launch, is_telling: at_launch && self.template.starts_alike() },
+            )
         {
             self.backlog.push_again(task, now);
             return None;
@@ -155,7 +166,7 @@ impl Job {
     pub fn on_lost(&mut self, mut task: Task, now: Instant, out: &mut Vec<Action>) -> Option<Report> {
         let past = task.past.get_or_insert_default();
         past.crashes += 1;
-        past.care.suspect = true;
+        past.care.suspicion = if past.crashes < CRASH_BUDGET { Suspicion::Some } else { Suspicion::LastLife };
         if past.crashes > CRASH_BUDGET {
             let message = format!("its agent was lost {} times; it may be what kills them", past.crashes);
             let report =
@@ -224,7 +235,7 @@ impl Job {
         tried.dedup();
         let untried_left = self.health.has_other_than(&tried) && tried.len() < MOST_AGENTS_TRIED;
         if strike.at_launch && untried_left {
-            past.care = Care { avoid: tried, firmly: true, suspect: past.care.suspect };
+            past.care = Care { avoid: tried, firmly: true, suspicion: past.care.suspicion };
             return true;
         }
         if strike.at_launch
@@ -239,7 +250,7 @@ impl Job {
             return false;
         }
         let avoid = if untried_left { tried } else { vec![strike.agent] };
-        past.care = Care { avoid, firmly: false, suspect: past.care.suspect };
+        past.care = Care { avoid, firmly: false, suspicion: past.care.suspicion };
         past.retries_used += 1;
         task.attempt += 1;
         true

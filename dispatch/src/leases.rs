@@ -18,6 +18,8 @@ pub(crate) struct Lease {
     /// The job whose template the agent has for it.
     pub assigned: Option<JobId>,
     pub taking_back: bool,
+    /// Tasks beyond its slots that are known to run, in slots that were recalled.
+    pub overhang: u32,
     /// Output that it has sent and has not been given credit for.
     pub owed_bytes: u64,
 }
@@ -32,7 +34,16 @@ impl Lease {
     }
 
     pub fn queued(&self) -> u32 {
+        self.beyond_slots() - self.in_recalled_slots()
+    }
+
+    pub fn beyond_slots(&self) -> u32 {
         self.out().saturating_sub(self.slots)
+    }
+
+    /// A lease with no slot has returned its queue.
+    fn in_recalled_slots(&self) -> u32 {
+        if self.slots == 0 { self.out() } else { self.overhang.min(self.beyond_slots()) }
     }
 
     pub fn room(&self) -> u32 {
@@ -43,8 +54,10 @@ impl Lease {
         match state {
             State::Idle => self.idle_slots() > 0,
             // Topping up a half-empty queue takes far fewer messages than keeping it full.
-            State::Low => self.slots > 0 && self.room() > 0 && self.queued() <= self.depth / 2,
-            State::Queued => self.slots > 0 && self.queued() > 0 && !self.taking_back,
+            State::Low => {
+                self.slots > 0 && !self.taking_back && self.room() > 0 && self.queued() <= self.depth / 2
+            }
+            State::Queued => self.queued() > 0 && !self.taking_back,
             State::Owed => self.owed_bytes >= limits::LEASE_WINDOW_BYTES / 2,
         }
     }
@@ -70,6 +83,7 @@ pub(crate) struct Leases {
     by_state: [BTreeSet<LeaseId>; STATES.len()],
     pub slots: u64,
     pub tasks_out: u64,
+    pub in_recalled_slots: u64,
 }
 
 impl Leases {
@@ -83,6 +97,7 @@ impl Leases {
             tasks,
             assigned: None,
             taking_back: false,
+            overhang: 0,
             owed_bytes: 0,
         };
         self.all.entry(id).or_insert(lease);
@@ -105,7 +120,9 @@ impl Leases {
     pub fn change<T>(&mut self, id: LeaseId, change: impl FnOnce(&mut Lease) -> T) -> Option<T> {
         let lease = self.all.get_mut(&id)?;
         let (before, slots, out) = (STATES.map(|state| lease.is(state)), lease.slots, lease.out());
+        self.in_recalled_slots -= u64::from(lease.in_recalled_slots());
         let result = change(lease);
+        self.in_recalled_slots += u64::from(lease.in_recalled_slots());
         self.slots = self.slots + u64::from(lease.slots) - u64::from(slots);
         self.tasks_out = self.tasks_out + u64::from(lease.out()) - u64::from(out);
         let spent = lease.slots == 0 && lease.tasks.is_empty();

@@ -17,8 +17,15 @@ use crate::{Action, Dispatcher, News, Request};
 #[derive(Default)]
 struct Agent {
     slots: usize,
-    /// The first `slots` of them are running.
+    running: usize,
+    /// The first are those that are running.
     tasks: VecDeque<Task>,
+}
+
+impl Agent {
+    fn start_tasks(&mut self) {
+        self.running = self.running.max(self.slots).min(self.tasks.len());
+    }
 }
 
 struct World {
@@ -67,7 +74,9 @@ impl World {
     }
 
     fn resize(&mut self, id: u64, slots: usize) {
-        self.agents.get_mut(&id).unwrap().slots = slots;
+        let agent = self.agents.get_mut(&id).unwrap();
+        agent.start_tasks();
+        agent.slots = slots;
         let leased = Leased { lease: LeaseId(id), claim: ClaimId(1), slots: slots as u32 };
         self.dispatcher.on_leased(AgentId(id), &leased);
     }
@@ -80,7 +89,9 @@ impl World {
 
     /// Ends an agent's oldest task so, if it has any.
     fn finish(&mut self, id: u64, report: Report) {
-        if let Some(Task { index, attempt, .. }) = self.agents.get_mut(&id).unwrap().tasks.pop_front() {
+        let agent = self.agents.get_mut(&id).unwrap();
+        agent.running = agent.running.saturating_sub(1);
+        if let Some(Task { index, attempt, .. }) = agent.tasks.pop_front() {
             let reports = vec![Report { index, attempt, ..report }];
             let reports = Reports { lease: LeaseId(id), claim: ClaimId(1), reports };
             self.dispatcher.on_reports(AgentId(id), reports, self.now, &mut self.actions);
@@ -100,13 +111,14 @@ impl World {
     }
 
     fn carry_out(&mut self, action: Action) {
+        self.agents.values_mut().for_each(Agent::start_tasks);
         match action {
             Action::Send(id, Message::Tasks(batch)) => {
                 self.agents.get_mut(&id.0).unwrap().tasks.extend(batch.tasks)
             }
             Action::Send(id, Message::TakeBack(ask)) => {
-                let Agent { slots, tasks } = self.agents.get_mut(&id.0).unwrap();
-                let kept = tasks.len().saturating_sub(ask.count as usize).max(tasks.len().min(*slots));
+                let Agent { running, tasks, .. } = self.agents.get_mut(&id.0).unwrap();
+                let kept = tasks.len().saturating_sub(ask.count as usize).max(*running);
                 let indexes = tasks.drain(kept..).map(|task| task.index).collect();
                 self.dispatcher.on_returned(
                     id,
@@ -170,6 +182,55 @@ fn queued_tasks_are_taken_back_for_a_slot_that_is_idle() {
     world.join(1);
     world.step();
     assert_eq!((world.indexes_on(0)[0], world.indexes_on(1).is_empty()), (1, false));
+}
+
+#[test]
+fn a_task_in_a_recalled_slot_is_not_taken_for_a_queued_one() {
+    let mut world = World::new(submit(3, Policy::default()), &[2, 1]);
+    world.resize(0, 1);
+    world.finish(1, exit(0));
+    world.now += Duration::from_secs(1);
+    world.step();
+    assert_eq!(world.requests.last(), Some(&Request::Release { lease: LeaseId(1), keep: 0 }));
+}
+
+#[test]
+fn a_task_that_kills_agents_takes_no_other_along() {
+    let mut world = World::new(submit(4, Policy::default()), &[4]);
+    for lost in 0..4 {
+        assert_eq!(world.indexes_on(lost)[0], 0);
+        world.lose(lost);
+        world.join(4);
+        world.step();
+    }
+    world.run_to_end(|_| exit(0));
+    assert!(world.results.values().map(Report::succeeded).eq([false, true, true, true]));
+}
+
+#[test]
+fn one_task_that_cannot_start_holds_up_none_that_has_another_program() {
+    let mut job = submit(9, Policy::default());
+    Arc::make_mut(&mut job.template).argv[0].push_hole(kaon_schema::Filler::Index);
+    let mut world = World::new(job, &[1, 0]);
+    world.finish(0, not_found());
+    assert_eq!(world.indexes_on(0), [1]);
+}
+
+#[test]
+fn a_vast_lease_is_filled_in_slices_and_only_so_far() {
+    let mut dispatcher =
+        Dispatcher::new(JobId(1), submit(1 << 30, Policy::default()), 1, Instant::now()).unwrap();
+    dispatcher.on_leased(AgentId(0), &Leased { slots: u32::MAX, ..Leased::default() });
+    let sent_in_a_step = |_| {
+        let mut actions = Vec::new();
+        dispatcher.step(Instant::now(), false, &mut actions);
+        let sizes = actions.iter().map(|action| match action {
+            Action::Send(_, Message::Tasks(batch)) => batch.tasks.len(),
+            _ => 0,
+        });
+        sizes.sum::<usize>()
+    };
+    assert_eq!([(); 5].map(sent_in_a_step), [16_384, 16_384, 16_384, 16_384, 0]);
 }
 
 #[test]

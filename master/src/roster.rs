@@ -43,8 +43,9 @@ impl Roster {
         self.lost.push_back(member);
     }
 
-    pub fn is_up(&self, id: AgentId) -> bool {
-        self.up.contains_key(&id)
+    /// An agent that is up.
+    pub fn get(&self, id: AgentId) -> Option<&Member> {
+        self.up.get(&id).map(Arc::as_ref)
     }
 
     pub fn name(&self, id: AgentId) -> &str {

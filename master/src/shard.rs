@@ -209,7 +209,8 @@ impl Shard for MasterShard {
             (None, other) => Err(LinkError::Unexpected(other.name())),
             (Some(Peer::Greeted(_)), Message::Join(join)) => self.on_join(conn, join, io),
             (Some(Peer::Greeted(_)), Message::Attach(attach)) => {
-                if !self.roster.is_up(attach.agent) || self.agents.contains_key(&attach.agent) {
+                let is_known = self.roster.get(attach.agent).is_some_and(|it| it.identity == attach.identity);
+                if !is_known || self.agents.contains_key(&attach.agent) {
                     return Err(dropped("that agent is not in the cluster, or is attached already"));
                 }
                 self.link_agent(conn, attach.agent);

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kaon_schema::{Encoder, Message, limits};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -58,6 +58,15 @@ impl Link {
     /// The other end's name or address.
     pub fn peer(&self) -> &str {
         &self.peer
+    }
+
+    /// Has a connection to another host fail once that has not answered for this long.
+    pub fn limit_silence(&self, time: Duration) {
+        // A Unix socket refuses, and can't fall silent.
+        let _ = rustix::net::sockopt::set_tcp_user_timeout(
+            &self.socket,
+            time.as_millis().min(i32::MAX as u128) as u32,
+        );
     }
 
     /// Reads what has arrived.

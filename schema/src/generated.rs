@@ -2495,6 +2495,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Attach<'a> {
 
 impl<'a> Attach<'a> {
   pub const VT_AGENT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IDENTITY: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2506,6 +2507,7 @@ impl<'a> Attach<'a> {
     args: &'args AttachArgs
   ) -> ::flatbuffers::WIPOffset<Attach<'bldr>> {
     let mut builder = AttachBuilder::new(_fbb);
+    builder.add_identity(args.identity);
     builder.add_agent(args.agent);
     builder.finish()
   }
@@ -2518,6 +2520,14 @@ impl<'a> Attach<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Attach::VT_AGENT, Some(0)).unwrap()}
   }
+  /// As in its Join, which no other agent knows.
+  #[inline]
+  pub fn identity(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Attach::VT_IDENTITY, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Attach<'_> {
@@ -2527,18 +2537,21 @@ impl ::flatbuffers::Verifiable for Attach<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("agent", Self::VT_AGENT, false)?
+     .visit_field::<u64>("identity", Self::VT_IDENTITY, false)?
      .finish();
     Ok(())
   }
 }
 pub struct AttachArgs {
     pub agent: u64,
+    pub identity: u64,
 }
 impl<'a> Default for AttachArgs {
   #[inline]
   fn default() -> Self {
     AttachArgs {
       agent: 0,
+      identity: 0,
     }
   }
 }
@@ -2551,6 +2564,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AttachBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_agent(&mut self, agent: u64) {
     self.fbb_.push_slot::<u64>(Attach::VT_AGENT, agent, 0);
+  }
+  #[inline]
+  pub fn add_identity(&mut self, identity: u64) {
+    self.fbb_.push_slot::<u64>(Attach::VT_IDENTITY, identity, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AttachBuilder<'a, 'b, A> {
@@ -2571,6 +2588,7 @@ impl ::core::fmt::Debug for Attach<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Attach");
       ds.field("agent", &self.agent());
+      ds.field("identity", &self.identity());
       ds.finish()
   }
 }

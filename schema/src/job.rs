@@ -100,6 +100,12 @@ impl Template {
         }
     }
 
+    /// How many times a task's input goes into its words.
+    pub fn input_holes(&self) -> usize {
+        let holes = self.argv.iter().chain(&self.env).chain([&self.cwd]).flat_map(|word| &word.holes);
+        holes.filter(|hole| hole.filler == Filler::Input).count()
+    }
+
     /// Whether all tasks run one program in one directory, so that if one can't start, none can.
     pub fn starts_alike(&self) -> bool {
         let varies = |word: &Word| !word.holes.is_empty();

@@ -14,6 +14,8 @@ pub const BATCH_BYTES: usize = 512 * KIB;
 pub const INPUT_BYTES: usize = 120 * KIB;
 /// A command with its environment and directory.
 pub const TEMPLATE_BYTES: usize = MIB;
+/// The same once its placeholders are expanded. Linux never takes more.
+pub const EXPANDED_BYTES: usize = 6 * MIB;
 /// Ranges in one `--array`.
 pub const RANGES: usize = 10_000;
 /// Tasks in one job.

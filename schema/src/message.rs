@@ -58,6 +58,8 @@ table! {
     /// Opens an agent's connection to a shard other than its home.
     Attach, AttachArgs {
         agent: AgentId,
+        /// As in its [`Join`], which no other agent knows.
+        identity: u64,
     }
 }
 

@@ -6,11 +6,13 @@ use std::io::Write;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use kaon_schema::Template;
 use kaon_schema::message::{Assign, Task};
+use kaon_schema::{Template, limits};
 
 /// Where programs are looked for when a task has no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
+
+const MOST_PATH_ENTRIES: usize = 4096;
 
 /// What all tasks of one job share on this agent.
 pub(super) struct Assignment {
@@ -19,6 +21,7 @@ pub(super) struct Assignment {
     env: Vec<u8>,
     env_starts: Vec<usize>,
     path: Vec<u8>,
+    input_holes: usize,
     /// Which entry of the path held the program, where all tasks run the same one.
     found_at: Option<Cell<usize>>,
 }
@@ -34,7 +37,12 @@ impl Assignment {
             start += entry.count_bytes() + 1;
         }
         let found_at = template.starts_alike().then(Cell::default);
-        Self { path: path.to_vec(), found_at, template, env, env_starts }
+        Self { path: path.to_vec(), input_holes: template.input_holes(), found_at, template, env, env_starts }
+    }
+
+    /// Whether a task's command is small enough to be worth making.
+    pub fn can_expand(&self, task: &Task) -> bool {
+        self.input_holes.saturating_mul(task.input.len()) <= limits::EXPANDED_BYTES
     }
 }
 
@@ -72,10 +80,15 @@ impl Command {
         strings.push(|out| _ = write!(out, "KAON_ATTEMPT={}", task.attempt));
         strings.push(|out| out.extend(b"KAON_INPUT=".iter().chain(&task.input)));
         let first_file = strings.starts.len();
-        if program.contains(&b'/') {
+        if program.contains(&b'/') || program.len() > libc::NAME_MAX as usize {
             strings.push(|out| out.extend(&program));
         } else if !program.is_empty() {
-            for dir in own_path.as_ref().unwrap_or(&assignment.path).split(|&byte| byte == b':') {
+            for dir in own_path
+                .as_ref()
+                .unwrap_or(&assignment.path)
+                .split(|&byte| byte == b':')
+                .take(MOST_PATH_ENTRIES)
+            {
                 // An empty entry is the working directory.
                 let slash = (!dir.is_empty()).then_some(&b'/');
                 strings.push(|out| out.extend(dir.iter().chain(slash).chain(&program)));

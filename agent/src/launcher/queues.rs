@@ -100,11 +100,12 @@ impl Queues {
         self.list_if_ready(id);
     }
 
-    /// Returns up to `count` tasks from the back of the queue, but none that a slot is free for.
+    /// Returns up to `count` tasks from the back of the queue, but none that is about to start.
     pub fn take_back(&mut self, id: LeaseId, count: u32) {
         if let Some(lease) = self.leases.get(&id) {
-            let waiting =
-                (lease.queue.len() as u32).saturating_sub(lease.slots.saturating_sub(lease.running));
+            let startable =
+                if lease.window_bytes > 0 { lease.slots.saturating_sub(lease.running) } else { 0 };
+            let waiting = (lease.queue.len() as u32).saturating_sub(startable);
             self.give_back(id, count.min(waiting));
         }
     }

@@ -3,7 +3,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
@@ -164,11 +164,11 @@ impl Plan {
 }
 
 fn explain(step: Step, errno: i32, command: &Command) -> (Outcome, String) {
-    let (program, cause) = (command.program().to_string_lossy(), io::Error::from_raw_os_error(errno));
+    let (program, cause) = (clipped(command.program()), io::Error::from_raw_os_error(errno));
     let cant_execute = |why: &str| (Outcome::NotExecutable, format!("can't execute {program}: {why}"));
     match (step, errno) {
         (Step::Directory, _) => {
-            let cwd = command.cwd().to_string_lossy();
+            let cwd = clipped(command.cwd());
             (
                 Outcome::BadDirectory,
                 format!("can't enter the working directory {cwd}: {cause}; choose one with --cwd"),
@@ -194,5 +194,14 @@ fn explain(step: Step, errno: i32, command: &Command) -> (Outcome, String) {
             (Outcome::SpawnFailed, format!("can't start {program}: {cause}; pass large data in a file"))
         }
         (Step::Execute, _) => cant_execute(&cause.to_string()),
+    }
+}
+
+/// A path for a message. One that is cut is too long to be a path.
+fn clipped(path: &CStr) -> String {
+    let bytes = path.to_bytes();
+    match bytes.get(..200).filter(|_| bytes.len() >= libc::PATH_MAX as usize) {
+        Some(start) => format!("{}…", String::from_utf8_lossy(start)),
+        None => path.to_string_lossy().into_owned(),
     }
 }

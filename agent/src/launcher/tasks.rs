@@ -23,6 +23,7 @@ use crate::strays::Strays;
 const RESERVED_DESCRIPTORS: u64 = 16;
 /// The most spawns in one turn, so that a burst of them delays no report and no kill for long.
 const SPAWNS_PER_TURN: usize = 32;
+const SHORTAGE_PAUSE: Duration = Duration::from_millis(20);
 
 pub(super) struct Tasks<'a> {
     poller: BorrowedFd<'a>,
@@ -107,10 +108,10 @@ impl<'a> Tasks<'a> {
             self.change(id, |task| task.on_deadline(now));
         }
         self.finish_exited(queues, now);
-        let more_to_start = self.start_queued(queues, now);
+        let starts_due = self.start_queued(queues, now);
         let more_to_read = self.read_backlog(queues);
         let soonest = self.deadlines.first().map(|&(due, _)| due);
-        [soonest, self.strays_due, (more_to_start || more_to_read).then_some(now)].into_iter().flatten().min()
+        [soonest, self.strays_due, starts_due, more_to_read.then_some(now)].into_iter().flatten().min()
     }
 
     /// Does what can wait until reports have gone. The next task's pipes are made only when none runs: a new
@@ -146,30 +147,29 @@ impl<'a> Tasks<'a> {
         }
     }
 
-    /// Returns whether it stopped only to give other work a turn.
-    fn start_queued(&mut self, queues: &mut Queues, now: Instant) -> bool {
+    /// Says when to go on, if it stopped for anything but the end of a task.
+    fn start_queued(&mut self, queues: &mut Queues, now: Instant) -> Option<Instant> {
         for _ in 0..SPAWNS_PER_TURN {
             let has_room = self.running.len() < self.most_running;
-            let Some(queued) = has_room.then(|| queues.next_to_start()).flatten() else { return false };
-            match self.start(&queued) {
-                Ok(()) => {}
+            let queued = has_room.then(|| queues.next_to_start())??;
+            let message = match queued.assignment.can_expand(&queued.task).then(|| self.start(&queued)) {
+                Some(Ok(())) => continue,
                 // The host is short of processes, descriptors or memory. The end of a task gives some back.
-                Err(_) if !self.running.is_empty() => {
+                Some(Err(_)) if !self.running.is_empty() => {
                     queues.put_back(queued);
-                    return false;
+                    return Some(now + SHORTAGE_PAUSE);
                 }
-                Err(error) => {
-                    let (outcome, message) = (Outcome::SpawnFailed, format!("can't make a process: {error}"));
-                    let (index, attempt) = (queued.task.index, queued.task.attempt);
-                    queues.finish(
-                        queued.lease,
-                        Report { index, attempt, outcome, message, ..Report::default() },
-                        now,
-                    );
-                }
-            }
+                Some(Err(error)) => format!("can't make a process: {error}"),
+                None => "with its input in it, the command is too long; pass large data in a file".into(),
+            };
+            let (index, attempt, outcome) = (queued.task.index, queued.task.attempt, Outcome::SpawnFailed);
+            queues.finish(
+                queued.lease,
+                Report { index, attempt, outcome, message, ..Report::default() },
+                now,
+            );
         }
-        true
+        Some(now)
     }
 
     fn start(&mut self, Queued { lease, task, assignment, since }: &Queued) -> io::Result<()> {

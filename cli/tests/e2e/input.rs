@@ -96,3 +96,13 @@ fn a_bad_line_in_a_file_stops_everything_and_in_a_stream_all_that_follows() {
     let _ = run.process.child.stdin.take().unwrap().write_all(text.as_bytes());
     assert_eq!(run.finish().exits(2).says("stdin, line 2").stdout, "a\n");
 }
+
+#[test]
+fn a_line_that_makes_the_command_enormous_fails_its_own_task() {
+    for holes in [10, 4000] {
+        let ran =
+            local("--lines - --json", &[&"{}".repeat(holes)]).feed("x".repeat(100_000)).finish().exits(1);
+        let result = &ran.json()[0];
+        assert!(result["state"] == "failed" && result["message"].as_str().unwrap().len() < 500);
+    }
+}

@@ -56,6 +56,17 @@ fn a_stalled_reader_holds_up_its_own_job_alone_and_loses_nothing() {
 }
 
 #[test]
+fn a_job_whose_reader_is_stalled_keeps_no_cpu_for_tasks_that_cannot_start() {
+    let cluster = cluster(&[4]);
+    let (_run, mut stdout) =
+        on(&cluster, "--count 1000000", &["head", "-c", "20000", "/dev/zero"]).start_piped();
+    stdout.read_exact(&mut [0]).unwrap();
+    let sleep = Sleep::new();
+    let _other = on(&cluster, "--count 4 --shell", &[&sleep.to_string()]).start();
+    wait_until("another job to have more than its share", || sleep.running() > 2);
+}
+
+#[test]
 fn ctrl_c_works_while_the_reader_is_stalled() {
     let sleep = Sleep::new();
     let (mut run, _stdout) = local("--shell", &[&format!("{sleep} & yes")]).start_piped();

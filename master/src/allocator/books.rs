@@ -83,6 +83,8 @@ pub(super) struct Books {
     roomy: BTreeSet<(Reverse<MilliCpus>, AgentId)>,
     /// Starving claims that have no agent set aside yet, by turn.
     pub unaided: BTreeSet<(u64, ClaimId)>,
+    /// Those that have.
+    pub aided: BTreeSet<(u64, ClaimId)>,
     pub reserved_and_changed: BTreeSet<AgentId>,
     /// Leases that changed size in this pass, and the sizes that their agents know.
     resized: BTreeMap<LeaseId, u32>,
@@ -100,6 +102,7 @@ impl Books {
             shares: Shares::default(),
             roomy: BTreeSet::new(),
             unaided: BTreeSet::new(),
+            aided: BTreeSet::new(),
             reserved_and_changed: BTreeSet::new(),
             resized: BTreeMap::new(),
             next_lease: LeaseId::first_of(epoch),
@@ -302,14 +305,17 @@ impl Books {
     fn change_claim(&mut self, id: ClaimId, change: impl FnOnce(&mut Claim)) {
         let claim = self.claims.get_mut(&id).expect("leases and reservations are for known claims");
         self.unaided.remove(&(claim.turn, id));
+        self.aided.remove(&(claim.turn, id));
         change(claim);
         if claim.closed && claim.held == 0 {
             self.claims.remove(&id);
             return self.shares.set(id, None);
         }
         let is_urgent = |agent| self.agents[agent].reservation.is_some_and(|reservation| reservation.urgent);
-        if claim.is_starving() && !claim.reserved_agents.iter().any(is_urgent) {
-            self.unaided.insert((claim.turn, id));
+        if claim.is_starving() {
+            let starving =
+                if claim.reserved_agents.iter().any(is_urgent) { &mut self.aided } else { &mut self.unaided };
+            starving.insert((claim.turn, id));
         }
         // A share counts what is promised and not what is leaving, so no imbalance is corrected twice.
         let used = claim.terms.slot * (claim.granted + claim.reserved);

@@ -96,6 +96,8 @@ impl Allocator {
         changed.into_iter().for_each(|agent| reclaim::honour(&mut self.books, agent));
         self.grant_what_is_free();
         reclaim::for_the_starving(&mut self.books);
+        // An agent that is no longer set aside may have room.
+        self.grant_what_is_free();
         reclaim::for_fairness(&mut self.books);
         self.books.take_orders()
     }

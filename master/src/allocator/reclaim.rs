@@ -1,6 +1,8 @@
 //! Taking resources from those who hold them. No task is ever killed for it: a recalled slot comes free when
 //! its task ends, and the agent's reservation keeps it for the claim that it was recalled for.
 
+use std::collections::BTreeSet;
+
 use kaon_schema::{AgentId, ClaimId, LeaseId, Resources};
 
 use super::books::{Books, Reservation};
@@ -38,43 +40,59 @@ pub(super) fn honour(books: &mut Books, id: AgentId) {
 /// Sets an agent aside for each claim that has nothing, longest waiting first. This is what lets a large task
 /// through a stream of small ones, and makes jobs take turns when there are more of them than slots.
 pub(super) fn for_the_starving(books: &mut Books) {
-    let starving: Vec<ClaimId> = books.unaided.iter().take(CANDIDATES).map(|&(_, claim)| claim).collect();
-    for claim in starving {
-        if let Some(agent) = agent_to_set_aside(books, claim) {
-            books.claims[&claim]
-                .reserved_agents
-                .clone()
-                .into_iter()
-                .for_each(|other| books.reserve(other, None));
-            books.reserve(agent, Some(Reservation { claim, slots: 1, urgent: true }));
-            honour(books, agent);
+    let first =
+        |claims: &BTreeSet<(u64, ClaimId)>| Vec::from_iter(claims.iter().take(CANDIDATES).map(|it| it.1));
+    // The agent that was chosen may turn out to run a long task, while another has come clear.
+    for claim in first(&books.aided) {
+        let least =
+            books.claims[&claim].reserved_agents.iter().map(|&agent| lack(books, claim, agent).0).min();
+        if least.is_some_and(|least| least != Resources::default())
+            && let Some(agent) =
+                likely_agent(books, claim).filter(|&it| Some(lack(books, claim, it).0) < least)
+        {
+            set_aside(books, claim, agent);
+        }
+    }
+    for claim in first(&books.unaided) {
+        let any = || books.agents.keys().copied().find(|&agent| can_set_aside(books, claim, agent));
+        if let Some(agent) = likely_agent(books, claim).or_else(any) {
+            set_aside(books, claim, agent);
         }
     }
 }
 
-/// Prefers the agent with the least that is held by claims with nothing waiting: their tasks may be long, while
-/// a claim that wants more has a stream of them.
-fn agent_to_set_aside(books: &Books, id: ClaimId) -> Option<AgentId> {
-    let claim = &books.claims[&id];
-    let slot = claim.terms.slot;
-    let suits = |id: &AgentId| {
-        let agent = &books.agents[id];
-        agent.total.covers(slot) && claim.welcomes(*id) && agent.reservation.is_none_or(|other| !other.urgent)
-    };
-    let cost = |id: &AgentId| {
-        let agent = &books.agents[id];
-        let streaming =
-            agent.leases.iter().map(|id| &books.leases[id]).filter(|it| books.claims[&it.claim].unmet() > 0);
-        let soon = streaming
-            .fold(agent.free, |sum, lease| sum + books.slot_of(lease) * (lease.slots + lease.recalled));
-        (slot - soon, slot - agent.free)
-    };
+fn set_aside(books: &mut Books, claim: ClaimId, agent: AgentId) {
+    books.claims[&claim].reserved_agents.clone().into_iter().for_each(|other| books.reserve(other, None));
+    books.reserve(agent, Some(Reservation { claim, slots: 1, urgent: true }));
+    honour(books, agent);
+}
+
+fn can_set_aside(books: &Books, claim: ClaimId, id: AgentId) -> bool {
+    let (claim, agent) = (&books.claims[&claim], &books.agents[&id]);
+    agent.total.covers(claim.terms.slot)
+        && claim.welcomes(id)
+        && agent.reservation.is_none_or(|other| !other.urgent)
+}
+
+/// What an agent lacks for a slot of the claim: once the streams of tasks on it have given way, and now. A claim
+/// that wants more has such a stream, while the tasks of one that doesn't may be long.
+fn lack(books: &Books, claim: ClaimId, agent: AgentId) -> (Resources, Resources) {
+    let (slot, agent) = (books.claims[&claim].terms.slot, &books.agents[&agent]);
+    let streaming =
+        agent.leases.iter().map(|id| &books.leases[id]).filter(|it| books.claims[&it.claim].unmet() > 0);
+    let soon =
+        streaming.fold(agent.free, |sum, lease| sum + books.slot_of(lease) * (lease.slots + lease.recalled));
+    (slot - soon, slot - agent.free)
+}
+
+/// The best of a few agents to set aside.
+fn likely_agent(books: &Books, claim: ClaimId) -> Option<AgentId> {
     let holders =
         books.shares.richest().take(CANDIDATES).chain(books.shares.poorest_waiting().take(CANDIDATES));
     let held = holders.flat_map(|holder| books.claims[&holder].leases.iter().take(CANDIDATES));
     let roomy = books.roomiest().take(CANDIDATES).map(|(agent, _)| agent);
-    let likely = held.map(|lease| books.leases[lease].agent).chain(roomy).filter(suits).min_by_key(cost);
-    likely.or_else(|| books.agents.keys().copied().find(suits))
+    let agents = held.map(|lease| books.leases[lease].agent).chain(roomy);
+    agents.filter(|&agent| can_set_aside(books, claim, agent)).min_by_key(|&agent| lack(books, claim, agent))
 }
 
 /// Moves slots from the richest claims to the poorest that wait, while the giver stays no poorer than the taker.

@@ -139,6 +139,24 @@ fn one_agent_is_set_aside_for_a_large_task_and_the_others_stay_busy() {
 }
 
 #[test]
+fn a_large_task_stops_waiting_for_a_long_one_once_another_agent_has_only_short_ones() {
+    let mut world = World::new(&[size(2, 0); 2]);
+    for (claim, slots) in [(1, 1), (2, 1), (3, 1000)] {
+        world.open(claim, 1, size(1, 0), slots);
+        world.settle();
+    }
+    world.open(4, 1, size(2, 0), 1);
+    world.allocate();
+    // The task whose slot was recalled never ends, and the other does.
+    let (endless, ending) = if world.slots(1) == 0 { (1, 2) } else { (2, 1) };
+    world.leases.retain(|_, lease| lease.order.claim != ClaimId(endless));
+    world.settle();
+    world.allocator.on_claim_closed(ClaimId(ending));
+    world.settle();
+    assert_eq!((world.slots(4), world.slots(3)), (1, 1));
+}
+
+#[test]
 fn more_jobs_than_slots_take_turns() {
     let mut world = World::new(&[size(1, 0)]);
     (1..=3).for_each(|claim| world.open(claim, 1, size(1, 0), 10));

@@ -40,10 +40,10 @@ struct Connection {
     trusted: bool,
 }
 
-/// In an early turn these leave the ring alone, and so nothing says when the socket is ready again.
+/// Without the ring, nothing says when the socket is ready again.
 impl Connection {
-    fn read(&mut self, buffer: &mut [u8], is_early: bool) -> Poll<io::Result<usize>> {
-        if !is_early {
+    fn read(&mut self, buffer: &mut [u8], without_ring: bool) -> Poll<io::Result<usize>> {
+        if !without_ring {
             return Pin::new(&mut self.socket.stream)
                 .poll_read(&mut Context::from_waker(&self.on_readable), buffer);
         }
@@ -54,8 +54,8 @@ impl Connection {
     }
 
     /// Returns whether all has gone.
-    fn write(&mut self, is_early: bool) -> io::Result<bool> {
-        if is_early {
+    fn write(&mut self, without_ring: bool) -> io::Result<bool> {
+        if without_ring {
             return self.wire.write_to(&self.socket);
         }
         let mut context = Context::from_waker(&self.on_writable);

@@ -147,8 +147,10 @@ impl<S: Shard> Pump<S> {
     }
 
     fn turn(&mut self, waker: &Waker) {
-        self.io.now = Instant::now();
         readiness::collect(&mut self.events, waker);
+        self.answer_doorbell();
+        // Any earlier, and the clock could be short of an alarm whose ring has just been answered.
+        self.io.now = Instant::now();
         let mail_left = self.take_mail();
         self.events.extend(self.io.unread.drain(..).map(Ready::Readable));
         let mut events = std::mem::take(&mut self.events);
@@ -183,13 +185,16 @@ impl<S: Shard> Pump<S> {
         }
     }
 
-    /// Returns whether more may be waiting.
-    fn take_mail(&mut self) -> bool {
+    fn answer_doorbell(&mut self) {
         if self.events.contains(&Ready::Doorbell) {
             let mut context = Context::from_waker(&self.on_chime);
             while let Poll::Ready(Ok(1..)) = Pin::new(&mut self.chime).poll_read(&mut context, &mut [0; 8]) {}
             self.doorbell.reset();
         }
+    }
+
+    /// Returns whether more may be waiting.
+    fn take_mail(&mut self) -> bool {
         for _ in 0..BATCHES {
             let Ok(batch) = self.batches.try_recv() else { return false };
             self.last_work = "mail";

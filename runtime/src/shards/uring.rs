@@ -11,6 +11,12 @@ use rustix::thread::{MembarrierCommand, membarrier};
 
 /// Call first in `main`. glommio registers for `membarrier`, which takes some 15 ms once there are threads.
 pub fn prepare_process() {
+    // glommio catches a waker's panic, which would leave a shard running on half-changed state.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
     // Where it fails, glommio falls back by itself.
     let _ = membarrier(MembarrierCommand::RegisterPrivateExpedited);
 }
