@@ -25,7 +25,7 @@ pub fn list(args: Args) -> Result<u8, Failure> {
     let mut options = Options::default();
     options.access = args.access;
     options.access_file().ok_or(Error::NoCluster)?;
-    let agents = Client::connect(&options)?.agents()?;
+    let agents = Client::connect(&options)?.agents().map_err(|error| Failure::of_request(error, &options))?;
     let text = if args.json { agents.iter().map(json_line).collect() } else { table(&agents) };
     let mut sink = Sink::new();
     sink.write(Stream::Stdout, text.as_bytes())?;

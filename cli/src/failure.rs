@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::Write;
 
-use kaon_client::Error;
+use kaon_client::{Error, Options};
 
 /// The exit statuses.
 pub mod status {
@@ -37,6 +37,16 @@ impl Failure {
 
     pub fn cluster(cause: impl Display) -> Self {
         Self::new(status::CLUSTER, cause)
+    }
+
+    /// For a master that let the client in, and then failed its first request.
+    pub fn of_request(error: Error, options: &Options) -> Self {
+        match (error, options.access_file()) {
+            (Error::Link(cause), Some(file)) => {
+                Self::cluster(format!("can't use the cluster that {} names: {cause}", file.display()))
+            }
+            (error, _) => error.into(),
+        }
     }
 
     pub fn hint(self, cure: impl Display) -> Self {

@@ -10,6 +10,7 @@ mod run;
 mod sink;
 mod values;
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -25,16 +26,16 @@ use crate::failure::{Failure, status};
 #[bpaf(options, version, fallback_to_usage)]
 enum Command {
     /// Run tasks and print their output
-    #[bpaf(command, footer(run::EXAMPLES))]
+    #[bpaf(command, usage("Usage: kaon run [FLAGS] -- COMMAND [ARGUMENTS]"), footer(run::EXAMPLES))]
     Run(#[bpaf(external(run::args))] run::Args),
     /// List a cluster's agents
     #[bpaf(command)]
     Agents(#[bpaf(external(agents::args))] agents::Args),
     /// Start a cluster's master
-    #[bpaf(command)]
+    #[bpaf(command, usage("Usage: kaon master [FLAGS]"))]
     Master(#[bpaf(external(master::args))] master::Args),
     /// Start an agent, which runs a cluster's tasks on this host
-    #[bpaf(command)]
+    #[bpaf(command, usage("Usage: kaon agent [FLAGS]"))]
     Agent(#[bpaf(external(agent::args))] agent::Args),
 }
 
@@ -50,19 +51,51 @@ fn main() -> ExitCode {
 
 fn follow_arguments() -> Result<u8, Failure> {
     const WIDTH: usize = 100;
-    match command().run_inner(bpaf::Args::current_args()) {
-        Ok(Command::Run(args)) => run::run(args),
+    let mut words: Vec<OsString> = std::env::args_os().skip(1).collect();
+    // The task's command is cut off first. Otherwise the value of a misspelt flag is blamed for being one.
+    let dashes = words.iter().position(|word| word == "--").filter(|_| words[0] == "run");
+    let task_command = dashes.map(|at| words.drain(at..).skip(1).collect()).unwrap_or_default();
+    if words.first().is_some_and(|word| word == "help") {
+        words.remove(0);
+        words.push("--help".into());
+    }
+    match command().run_inner(bpaf::Args::from(&words[..]).set_name("kaon")) {
+        Ok(Command::Run(args)) => run::run(args, task_command),
         Ok(Command::Agents(args)) => agents::list(args),
         Ok(Command::Master(args)) => master::serve(args),
         Ok(Command::Agent(args)) => agent::serve(args),
         Err(ParseFailure::Stderr(complaint)) => {
-            Err(Failure::usage(format!("{complaint:0$}", usize::from(u16::MAX)))
-                .hint("--help lists what each command takes"))
+            let failure = Failure::usage(with_flag(format!("{complaint:0$}", usize::from(u16::MAX)), &words));
+            Err(failure.hint(match words.first() {
+                Some(word) if word == "run" && dashes.is_none() => {
+                    "put the command after --, as in: kaon run -- echo hello"
+                }
+                _ => "--help lists what each command takes",
+            }))
         }
         Err(ParseFailure::Stdout(help, _)) => {
             let _ = write!(std::io::stdout(), "{help:WIDTH$}");
             Ok(status::SUCCESS)
         }
         Err(ParseFailure::Completion(_)) => Ok(status::SUCCESS),
+    }
+}
+
+/// bpaf quotes a value that it can't parse, and doesn't say whose it is.
+fn with_flag(complaint: String, words: &[OsString]) -> String {
+    let Some((value, cure)) =
+        complaint.strip_prefix("couldn't parse `").and_then(|rest| rest.rsplit_once("`: "))
+    else {
+        return complaint;
+    };
+    let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
+    let mut flags =
+        words.iter().enumerate().filter(|(_, word)| word.starts_with('-')).filter_map(|(at, word)| {
+            let joined = word.strip_suffix(value).filter(|flag| flag.ends_with('=') || flag.len() == 2);
+            words.get(at + 1).filter(|next| *next == value).map(|_| &**word).or(joined)
+        });
+    match (flags.next(), flags.next()) {
+        (Some(flag), None) => format!("{} can't be `{value}`: {cure}", flag.trim_end_matches('=')),
+        _ => complaint.clone(),
     }
 }

@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use indicatif::ProgressBar;
 use kaon_client::Stream;
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use crate::failure::{Failure, status};
@@ -19,7 +20,7 @@ pub struct Sink {
     stdout_is_terminal: bool,
     pub has_written_stdout: bool,
     /// Whether the last line is open, where stderr goes.
-    pub is_mid_line: bool,
+    is_mid_line: bool,
     /// A bar that is on the terminal. Dropping it takes it off.
     pub bar: Option<ProgressBar>,
 }
@@ -49,6 +50,13 @@ impl Sink {
         self.stream = stream;
         self.buffer.extend_from_slice(bytes);
         Ok(())
+    }
+
+    /// Not on a line that is open, nor while another program may be showing what was written to a pipe.
+    pub fn has_room_for_bar(&self) -> bool {
+        let is_pipe =
+            || rustix::fs::fstat(io::stdout()).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_fifo());
+        !(self.is_mid_line || (self.has_written_stdout && is_pipe()))
     }
 
     /// Writes a line of kaon's own to stderr.

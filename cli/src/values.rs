@@ -29,6 +29,10 @@ pub fn count<T: std::str::FromStr>(text: String) -> Result<T, &'static str> {
         .map_err(|_| if is_large { "give a smaller number" } else { "give a whole number, such as 10" })
 }
 
+pub fn positive(text: String) -> Result<u64, &'static str> {
+    count(text).ok().filter(|&count| count > 0).ok_or("give a whole number of at least 1")
+}
+
 /// A number of tasks at once. It is also an embedded agent's cpus, and has their limit.
 pub fn parallelism(text: String) -> Result<u32, &'static str> {
     text.parse().ok().filter(|tasks| (1..=1_000_000).contains(tasks)).ok_or("give a number from 1 to 1000000")

@@ -32,4 +32,4 @@ pub use crate::error::Error;
 pub use crate::job::{BadJob, Inputs, Job, Tasks, Variable};
 pub use crate::rest::Rest;
 pub use crate::result::{TaskResult, TaskState};
-pub use crate::run::{Canceler, Event, Run};
+pub use crate::run::{Event, Remote, Run};

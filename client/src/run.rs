@@ -28,17 +28,22 @@ pub enum Event {
     Ended(Box<Rest>),
 }
 
-/// Cancels a run from another thread.
+/// Steers a run from another thread.
 #[derive(Clone)]
-pub struct Canceler {
-    is_wanted: Arc<AtomicBool>,
+pub struct Remote {
+    wants_cancel: Arc<AtomicBool>,
     waker: Sender<feed::Mail>,
 }
 
-impl Canceler {
+impl Remote {
     /// Ends the running tasks, and starts no more. The run goes on to its end.
     pub fn cancel(&self) {
-        self.is_wanted.store(true, Ordering::Release);
+        self.wants_cancel.store(true, Ordering::Release);
+        self.wake();
+    }
+
+    /// Makes [`Run::wait`] return.
+    pub fn wake(&self) {
         self.waker.ring();
     }
 }
@@ -50,12 +55,13 @@ pub struct Run<'a> {
     ranges: Vec<Range>,
     feed: Option<Feed>,
     /// Made only once another thread has something to say.
-    mailbox: Option<(Canceler, Mailbox<feed::Mail>)>,
+    mailbox: Option<(Remote, Mailbox<feed::Mail>)>,
     results: VecDeque<TaskResult>,
     /// What was taken and has not been given credit for.
     taken_bytes: u64,
     /// The job's `most_ahead`, and the horizon that the master knows.
     horizon: Option<(u64, u64)>,
+    is_held: bool,
     has_ended: bool,
 }
 
@@ -71,10 +77,20 @@ impl<'a> Run<'a> {
             }
         };
         let (feed, mailbox, results) = Default::default();
-        let mut run =
-            Self { link, job: id, ranges, feed, mailbox, results, taken_bytes: 0, horizon, has_ended: false };
+        let mut run = Self {
+            link,
+            job: id,
+            ranges,
+            feed,
+            mailbox,
+            results,
+            taken_bytes: 0,
+            horizon,
+            is_held: false,
+            has_ended: false,
+        };
         if let Tasks::Inputs(inputs) = job.tasks {
-            run.feed = Some(Feed::start(inputs, run.canceler()?.waker).map_err(Error::Exhausted)?);
+            run.feed = Some(Feed::start(inputs, run.remote()?.waker).map_err(Error::Exhausted)?);
         }
         Ok(run)
     }
@@ -92,16 +108,16 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// A handle that cancels this run.
-    pub fn canceler(&mut self) -> Result<Canceler, Error> {
-        let (canceler, _) = match &mut self.mailbox {
+    /// A handle for other threads.
+    pub fn remote(&mut self) -> Result<Remote, Error> {
+        let (remote, _) = match &mut self.mailbox {
             Some(made) => made,
             unmade => {
                 let (waker, mailbox) = Mailbox::new().map_err(Error::Exhausted)?;
-                unmade.insert((Canceler { is_wanted: Arc::default(), waker }, mailbox))
+                unmade.insert((Remote { wants_cancel: Arc::default(), waker }, mailbox))
             }
         };
-        Ok(canceler.clone())
+        Ok(remote.clone())
     }
 
     /// For a job with [`Job::most_ahead`], says that this many tasks, from the first on, are dealt with.
@@ -111,6 +127,13 @@ impl<'a> Run<'a> {
             && tasks.saturating_add(*most_ahead) > *known
         {
             *known = tasks.saturating_add(*most_ahead);
+            self.send_credit();
+        }
+    }
+
+    /// While the job is held, no further task is issued. Those that have been go on.
+    pub fn hold(&mut self, is_held: bool) {
+        if std::mem::replace(&mut self.is_held, is_held) != is_held {
             self.send_credit();
         }
     }
@@ -146,8 +169,8 @@ impl<'a> Run<'a> {
         if self.taken_bytes >= limits::JOB_WINDOW_BYTES / 4 {
             self.send_credit();
         }
-        if let Some((canceler, mailbox)) = &self.mailbox {
-            if canceler.is_wanted.swap(false, Ordering::AcqRel) {
+        if let Some((remote, mailbox)) = &self.mailbox {
+            if remote.wants_cancel.swap(false, Ordering::AcqRel) {
                 self.link.send(Cancel { job: self.job });
             }
             self.feed.iter_mut().for_each(|feed| feed.send(self.job, mailbox, self.link));
@@ -189,7 +212,8 @@ impl<'a> Run<'a> {
     }
 
     fn send_credit(&mut self) {
-        let (bytes, horizon) = (std::mem::take(&mut self.taken_bytes), self.horizon.map(|(_, known)| known));
+        let bytes = std::mem::take(&mut self.taken_bytes);
+        let horizon = if self.is_held { Some(0) } else { self.horizon.map(|(_, known)| known) };
         self.link.send(Credit { job: self.job, bytes, horizon });
     }
 }

@@ -112,9 +112,8 @@ impl MasterShard {
     /// Cuts an agent off, and has the allocator tell every shard. Its tasks run elsewhere from then on.
     fn drop_agent(&mut self, agent: AgentId, why: impl ToString, io: &mut Io) {
         let why = why.to_string();
-        tracing::warn!("agent {} is lost: {why}", self.roster.name(agent));
-        self.unlink_agent(agent, why, io);
-        self.allocator.push(allocator::Mail::AgentLost(agent));
+        self.unlink_agent(agent, why.clone(), io);
+        self.allocator.push(allocator::Mail::AgentLost(agent, why));
     }
 
     fn unlink_agent(&mut self, agent: AgentId, why: String, io: &mut Io) {

@@ -1,7 +1,8 @@
 //! The flags of `kaon run`, and the job that they describe.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bpaf::Bpaf;
@@ -26,9 +27,6 @@ pub struct Args {
     pub output: Output,
     #[bpaf(external)]
     cluster: Cluster,
-    /// The program and its arguments
-    #[bpaf(positional("COMMAND"), strict, many)]
-    command: Vec<OsString>,
 }
 
 /// Which tasks (without one of these, a single task, whose exit status becomes kaon's):
@@ -76,7 +74,7 @@ struct Each {
     #[bpaf(long, argument::<String>("N"), parse(values::count), fallback(0))]
     retries: u32,
     /// After N final failures, let running tasks finish and skip the rest
-    #[bpaf(long, argument::<String>("N"), parse(values::count), optional)]
+    #[bpaf(long, argument::<String>("N"), parse(values::positive), optional)]
     max_failures: Option<u64>,
     /// The most tasks at once; an embedded cluster also gets N cpus
     #[bpaf(short('j'), long("jobs"), argument::<String>("N"), parse(values::parallelism), optional)]
@@ -110,6 +108,8 @@ pub struct Shape {
     /// Whether no flag named any tasks, so that the run stands in for its one command.
     pub is_bare: bool,
     pub total: Option<u64>,
+    /// Whether its lines are typed at a terminal.
+    pub is_typed: bool,
     /// The indexes in input order.
     pub order: Vec<Range>,
 }
@@ -122,13 +122,16 @@ impl Args {
         options
     }
 
-    pub fn into_job(self) -> Result<(Job, Shape), Failure> {
-        if self.command.is_empty() {
+    pub fn into_job(self, command: Vec<OsString>) -> Result<(Job, Shape), Failure> {
+        if command.is_empty() {
             return Err(
                 Failure::usage("no command is given").hint("put it after --, as in: kaon run -- echo hello")
             );
         }
-        let (mut job, each) = (Job::new(self.command), self.each);
+        if self.cluster.local && self.cluster.access.is_some() {
+            return Err(Failure::usage("--local and --access name two clusters").hint("give one"));
+        }
+        let (mut job, each) = (Job::new(command), self.each);
         job.needs = Resources { milli_cpus: each.cpus, mem_bytes: each.mem.unwrap_or(0) };
         (job.shell, job.env, job.clean_env, job.cwd) = (each.shell, each.env, each.clean_env, each.cwd);
         (job.timeout, job.retries) = (each.timeout, each.retries);
@@ -148,7 +151,12 @@ impl Source {
                     let (inputs, total) = lines::open(&path, self.nul)?;
                     return Ok((
                         Tasks::Inputs(inputs),
-                        Shape { is_bare: false, total, order: vec![Range::upto(u64::MAX)] },
+                        Shape {
+                            is_bare: false,
+                            is_typed: path == Path::new("-") && std::io::stdin().is_terminal(),
+                            total,
+                            order: vec![Range::upto(u64::MAX)],
+                        },
                     ));
                 }
                 (_, _, None) if self.nul => {
@@ -164,6 +172,6 @@ impl Source {
                 }
             };
         let total = Some(kaon_schema::count_tasks(&order).map_err(Failure::usage)?);
-        Ok((Tasks::Ranges(order.clone()), Shape { is_bare, total, order }))
+        Ok((Tasks::Ranges(order.clone()), Shape { is_bare, is_typed: false, total, order }))
     }
 }

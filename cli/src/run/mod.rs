@@ -8,7 +8,9 @@ mod progress;
 mod spool;
 mod tally;
 mod watch;
+mod writer;
 
+use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -19,17 +21,18 @@ use kaon_client::{AgentInfo, Client, Event, Outcome, Resources, Rest, Run, TaskR
 use self::args::Shape;
 pub use self::args::{Args, EXAMPLES, args};
 use self::printer::{Printer, Style};
-use self::progress::Progress;
+use self::progress::{Standing, TICK};
 use self::tally::Tally;
 use self::watch::Watch;
+use self::writer::Item;
 use crate::failure::{Failure, status};
 
 /// With `--keep-order`, how many tasks may be issued beyond the oldest that is not printed.
 const MOST_AHEAD: u64 = 65_536;
 
-pub fn run(args: Args) -> Result<u8, Failure> {
+pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     let (started, options, output) = (Instant::now(), args.options(), args.output);
-    let (mut job, shape) = args.into_job()?;
+    let (mut job, shape) = args.into_job(command)?;
     let style = match shape.total {
         _ if output.json => Style::Json,
         Some(1) => Style::Live,
@@ -39,34 +42,35 @@ pub fn run(args: Args) -> Result<u8, Failure> {
 
     let mut client = Client::connect(&options)?;
     let (needs, is_embedded) = (job.needs, client.is_embedded());
-    let mut run = client.run(job)?;
-    let mut view = View {
-        watch: Watch::start(run.canceler()?).map_err(Failure::cluster)?,
-        printer: Printer::new(style, output.keep_order.then(|| shape.order.clone())),
-        progress: Progress::new(shape.total != Some(1), started),
-        tally: Tally::default(),
-        style,
-        shape,
-        needs,
-        is_embedded,
-        started,
-    };
+    let mut run = client.run(job).map_err(|error| Failure::of_request(error, &options))?;
+    let order = output.keep_order.then(|| shape.order.clone());
+    let printer = Printer::new(style, order, run.remote()?).map_err(Failure::cluster)?;
+    let watch = Watch::start(run.remote()?, printer.writer.state.clone()).map_err(Failure::cluster)?;
+    let shows_bar = shape.total != Some(1) && !shape.is_typed && std::io::stderr().is_terminal();
+    let (tally, next_tick, local_cpus) =
+        (Tally::default(), shows_bar.then(|| started + TICK), options.local_cpus);
+    let mut view =
+        View { watch, printer, next_tick, tally, style, shape, needs, is_embedded, local_cpus, started };
     let outcome = view.follow(&mut run);
+    drop(run);
+    drop(client);
     // Whatever ended the run, the output of the tasks that finished is not lost.
-    let flushed = view.printer.print_the_rest().and_then(|()| view.printer.sink.flush());
-    outcome.and_then(|status| flushed.map(|()| status))
+    view.printer.print_the_rest();
+    view.printer.writer.finish().and(outcome)
 }
 
 /// What the user sees of a run.
 struct View {
     watch: Arc<Watch>,
     printer: Printer,
-    progress: Progress,
+    /// When the progress bar is next drawn, if there is one.
+    next_tick: Option<Instant>,
     tally: Tally,
     style: Style,
     shape: Shape,
     needs: Resources,
     is_embedded: bool,
+    local_cpus: Option<u32>,
     started: Instant,
 }
 
@@ -78,17 +82,31 @@ impl View {
                     Event::Output(chunk) => self.printer.on_output(&chunk)?,
                     Event::Finished(result) => self.on_result(result)?,
                     Event::Unfit(nearest) => self.on_unfit(run.job().0, nearest)?,
-                    Event::Notice(message) => self.printer.sink.say(&tally::plain(&message))?,
+                    Event::Notice(message) => self.printer.writer.say(tally::plain(&message)),
                     Event::Ended(rest) => return self.on_end(*rest),
                     _ => {}
                 }
             }
-            self.printer.sink.flush()?;
-            self.watch.has_printed.store(self.printer.sink.has_written_stdout, Ordering::Relaxed);
-            self.progress.tick(&self.tally, self.shape.total.or(run.total()), &mut self.printer.sink);
+            self.tick(run.total());
+            self.printer.writer.flush();
+            if self.printer.writer.state.has_failed.load(Ordering::Acquire) {
+                return Ok(status::TASK_FAILED);
+            }
             run.advance(self.printer.printed);
-            run.wait(self.progress.next_tick).map_err(|error| self.cut_short(error))?;
+            run.hold(self.printer.writer.is_behind());
+            run.wait(self.next_tick).map_err(|error| self.cut_short(error))?;
         }
+    }
+
+    fn tick(&mut self, total: Option<u64>) {
+        let Some(now) = self.next_tick.and_then(|due| Some(Instant::now()).filter(|&now| now >= due)) else {
+            return;
+        };
+        self.next_tick = Some(now + TICK);
+        let (finished, unsuccessful) = (self.tally.finished(), self.tally.unsuccessful());
+        let standing =
+            Standing { finished, unsuccessful, total: self.shape.total.or(total), took: now - self.started };
+        self.printer.writer.push(Item::Progress(standing));
     }
 
     fn on_result(&mut self, result: TaskResult) -> Result<(), Failure> {
@@ -103,37 +121,50 @@ impl View {
 
     fn on_unfit(&mut self, job: u64, nearest: Option<AgentInfo>) -> Result<(), Failure> {
         let needs = self.needs;
-        match nearest {
+        let words = match nearest {
             // Its agent is about to join.
-            None if self.is_embedded => Ok(()),
-            None => self.printer.sink.say(&format!("job {job} waits, because no agent is up\n  hint: start one with `kaon agent`")),
-            Some(agent) if self.is_embedded => {
-                let cause = format!("each task asks for {needs}, and the embedded agent has {}", agent.resources);
-                Err(Failure::usage(cause).hint("lower --cpus or --mem; -j N gives the agent N cpus"))
+            None if self.is_embedded => return Ok(()),
+            None => format!("job {job} waits, because no agent is up\n  hint: start one with `kaon agent`"),
+            Some(AgentInfo { resources, .. }) if self.is_embedded => {
+                let cause = format!("each task asks for {needs}, and the embedded agent has {resources}");
+                return Err(Failure::usage(cause).hint(match self.local_cpus {
+                    Some(cpus) if resources.mem_bytes >= needs.mem_bytes => {
+                        format!("-j {cpus} gives it that many cpus; raise -j, or lower --cpus")
+                    }
+                    _ => "lower --cpus or --mem; -j N gives the agent N cpus".into(),
+                }));
             }
-            Some(AgentInfo { name, resources, .. }) => self.printer.sink.say(&format!(
-                "job {job} can't run on any agent\n  each task asks for {needs}; the largest agent, {name}, has {resources}\n  \
-                 hint: lower --cpus or --mem, or start a larger agent; the job stays queued"
-            )),
-        }
+            Some(AgentInfo { name, resources, .. }) => format!(
+                "job {job} can't run on any agent\n  each task asks for {needs}; the largest agent, {name}, has \
+                 {resources}\n  hint: lower --cpus or --mem, or start a larger agent; the job stays queued"
+            ),
+        };
+        self.printer.writer.say(words);
+        Ok(())
     }
 
     fn on_end(&mut self, mut rest: Rest) -> Result<u8, Failure> {
         if self.style == Style::Json && rest.outcome() != Outcome::Canceled {
-            rest.by_ref().try_for_each(|result| self.on_result(result))?;
+            while !self.printer.writer.state.has_failed.load(Ordering::Acquire)
+                && self.watch.canceled().is_none()
+                && let Some(result) = rest.next()
+            {
+                self.on_result(result)?;
+                self.printer.writer.flush();
+            }
         }
         self.tally.add_many(TaskState::after(rest.outcome()), rest.discard());
-        self.printer.print_the_rest()?;
+        self.printer.print_the_rest();
         let status = match self.watch.canceled() {
             Some(status::READER_LEFT) if self.tally.unsuccessful() > 0 => return Ok(status::READER_LEFT),
             Some(status::INTERRUPTED) => status::INTERRUPTED,
             _ => self.tally.status(self.shape.is_bare),
         };
         if rest.left_input_unread() && rest.outcome() != Outcome::Canceled {
-            self.printer.sink.say("the job has ended, so the rest of its input was not read")?;
+            self.printer.writer.say("the job has ended, so the rest of its input was not read");
         }
         if !self.shape.is_bare && (status != status::SUCCESS || std::io::stderr().is_terminal()) {
-            self.printer.sink.say(&self.tally.summary(self.started.elapsed()))?;
+            self.printer.writer.say(self.tally.summary(self.started.elapsed()));
         }
         rest.take_input_error().map_or(Ok(status), |error| {
             Err(Failure::usage(format!("{error}\n  the lines before it were run, and none after it")))

@@ -2,13 +2,13 @@
 
 use std::iter::{Flatten, Peekable};
 
-use kaon_client::{Chunk, Range, Stream, TaskResult};
+use kaon_client::{Chunk, Range, Remote, Stream, TaskResult};
 use rustc_hash::FxHashMap;
 
 use super::json;
 use super::spool::{Held, Spool};
+use super::writer::{Item, Writer};
 use crate::failure::Failure;
-use crate::sink::Sink;
 
 const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 
@@ -28,7 +28,7 @@ struct Capture {
 
 pub struct Printer {
     style: Style,
-    pub sink: Sink,
+    pub writer: Writer,
     spool: Spool,
     running: FxHashMap<u64, Capture>,
     /// The indexes that are still to be printed, where order is kept.
@@ -36,18 +36,29 @@ pub struct Printer {
     /// Tasks that wait for their turn, as they will be printed.
     finished: FxHashMap<u64, ([Held; 2], Option<String>)>,
     pub printed: u64,
+    /// The attempt whose output was last printed live.
+    live_attempt: Option<u32>,
 }
 
 impl Printer {
-    pub fn new(style: Style, order: Option<Vec<Range>>) -> Self {
-        let (spool, running, finished) = Default::default();
+    pub fn new(style: Style, order: Option<Vec<Range>>, run: Remote) -> std::io::Result<Self> {
+        let (spool, running, finished): (Spool, _, _) = Default::default();
+        // A live task waits for its reader, as it would in a pipeline.
+        let writer = Writer::start(spool.clone(), if style == Style::Live { 4 } else { 16_384 }, run)?;
         let order = order.map(|order| order.into_iter().flatten().peekable());
-        Self { style, sink: Sink::new(), spool, running, order, finished, printed: 0 }
+        Ok(Self { style, writer, spool, running, order, finished, printed: 0, live_attempt: None })
     }
 
     pub fn on_output(&mut self, chunk: &Chunk) -> Result<(), Failure> {
         if self.style == Style::Live {
-            return self.sink.write(chunk.stream, &chunk.bytes);
+            if self.live_attempt.replace(chunk.attempt).is_some_and(|earlier| earlier != chunk.attempt) {
+                self.writer
+                    .say(format!("the task runs again; what follows is from attempt {}", chunk.attempt));
+            }
+            let mut held = Held::default();
+            self.spool.append(&mut held, &chunk.bytes)?;
+            self.writer.push(Item::Output(chunk.stream, held));
+            return Ok(());
         }
         let mut streams = self.take_output(chunk.index, chunk.attempt);
         let held = &mut streams[chunk.stream as usize];
@@ -74,24 +85,25 @@ impl Printer {
             self.spool.append(held, tail)?;
         }
         if self.order.is_none() {
-            return self.print(streams, remark);
+            self.print(streams, remark);
+        } else {
+            self.finished.insert(index, (streams, remark));
+            self.print_in_order(false);
         }
-        self.finished.insert(index, (streams, remark));
-        self.print_in_order(false)
+        Ok(())
     }
 
     /// Prints what still waits behind tasks that will have no turn.
-    pub fn print_the_rest(&mut self) -> Result<(), Failure> {
-        self.print_in_order(true)
+    pub fn print_the_rest(&mut self) {
+        self.print_in_order(true);
     }
 
-    fn print_in_order(&mut self, skips_gaps: bool) -> Result<(), Failure> {
+    fn print_in_order(&mut self, skips_gaps: bool) {
         while let Some(order) = self.order.as_mut().filter(|_| !self.finished.is_empty())
             && let Some(next) = order.next_if(|next| skips_gaps || self.finished.contains_key(next))
         {
-            self.finished.remove(&next).map_or(Ok(()), |(streams, remark)| self.print(streams, remark))?;
+            self.finished.remove(&next).into_iter().for_each(|(streams, remark)| self.print(streams, remark));
         }
-        Ok(())
     }
 
     /// What an attempt has written. What earlier attempts wrote is dropped.
@@ -115,11 +127,12 @@ impl Printer {
         Ok(())
     }
 
-    fn print(&mut self, streams: [Held; 2], remark: Option<String>) -> Result<(), Failure> {
+    fn print(&mut self, streams: [Held; 2], remark: Option<String>) {
         self.printed += 1;
-        for (stream, held) in STREAMS.into_iter().zip(streams) {
-            self.spool.drain(held, |piece| self.sink.write(stream, piece))?;
-        }
-        remark.map_or(Ok(()), |remark| self.sink.say(&remark))
+        STREAMS
+            .into_iter()
+            .zip(streams)
+            .for_each(|(stream, held)| self.writer.push(Item::Output(stream, held)));
+        remark.into_iter().for_each(|remark| self.writer.say(remark));
     }
 }

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use rustix::fs::FallocateFlags;
 
@@ -20,49 +22,50 @@ pub struct Held {
     pub bytes: u64,
 }
 
+/// Its clones share one budget and one file.
+#[derive(Clone, Default)]
+pub struct Spool(Arc<Shared>);
+
 #[derive(Default)]
-pub struct Spool {
-    memory_bytes: usize,
-    file: Option<File>,
-    file_end: u64,
-    /// What is in the file and still wanted.
-    file_bytes: u64,
+struct Shared {
+    memory_bytes: AtomicUsize,
+    file: OnceLock<io::Result<File>>,
+    /// Where the file ends, and how much of it is still wanted.
+    extent: Mutex<(u64, u64)>,
 }
 
 impl Spool {
-    pub fn append(&mut self, held: &mut Held, bytes: &[u8]) -> Result<(), Failure> {
-        held.bytes += bytes.len() as u64;
-        if bytes.is_empty() || (held.spilled.is_empty() && self.memory_bytes + bytes.len() <= MEMORY_BYTES) {
-            self.memory_bytes += bytes.len();
+    pub fn append(&self, held: &mut Held, bytes: &[u8]) -> Result<(), Failure> {
+        let (memory_bytes, length) = (&self.0.memory_bytes, bytes.len() as u64);
+        held.bytes += length;
+        if bytes.is_empty()
+            || (held.spilled.is_empty() && memory_bytes.load(Ordering::Relaxed) + bytes.len() <= MEMORY_BYTES)
+        {
+            memory_bytes.fetch_add(bytes.len(), Ordering::Relaxed);
             held.memory.extend_from_slice(bytes);
             return Ok(());
         }
-        let file = match &mut self.file {
-            Some(file) => file,
-            unmade => unmade.insert(tempfile::tempfile().map_err(failed)?),
-        };
-        file.write_all_at(bytes, self.file_end).map_err(failed)?;
-        let written = self.file_end..self.file_end + bytes.len() as u64;
-        (self.file_end, self.file_bytes) = (written.end, self.file_bytes + bytes.len() as u64);
+        let (end, _) = self.change_extent(|(end, wanted)| (end + length, wanted + length));
+        self.file()?.write_all_at(bytes, end - length).map_err(failed)?;
         match held.spilled.last_mut() {
-            Some(last) if last.end == written.start => last.end = written.end,
-            _ => held.spilled.push(written),
+            Some(last) if last.end == end - length => last.end = end,
+            _ => held.spilled.push(end - length..end),
         }
         Ok(())
     }
 
     /// Gives `take` all of it, in pieces, and frees it.
     pub fn drain(
-        &mut self,
+        &self,
         held: Held,
         mut take: impl FnMut(&[u8]) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         take(&held.memory)?;
         let mut piece = Vec::new();
-        for (file, range) in self.file.iter().cycle().zip(&held.spilled) {
+        for range in &held.spilled {
             for start in range.clone().step_by(READ_BYTES as usize) {
                 piece.resize(READ_BYTES.min(range.end - start) as usize, 0);
-                file.read_exact_at(&mut piece, start).map_err(failed)?;
+                self.file()?.read_exact_at(&mut piece, start).map_err(failed)?;
                 take(&piece)?;
             }
         }
@@ -70,22 +73,31 @@ impl Spool {
         Ok(())
     }
 
-    pub fn discard(&mut self, held: Held) {
-        self.memory_bytes -= held.memory.len();
-        for (file, range) in self.file.iter().cycle().zip(held.spilled) {
+    pub fn discard(&self, held: Held) {
+        self.0.memory_bytes.fetch_sub(held.memory.len(), Ordering::Relaxed);
+        for range in held.spilled {
             let (punch, length) =
                 (FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, range.end - range.start);
             // Where the file system can't, the space is used again once nothing is held.
-            let _ = rustix::fs::fallocate(file, punch, range.start, length);
-            self.file_bytes -= length;
+            let _ = self.file().map(|file| rustix::fs::fallocate(file, punch, range.start, length));
+            self.change_extent(
+                |(end, wanted)| if wanted == length { (0, 0) } else { (end, wanted - length) },
+            );
         }
-        if self.file_bytes == 0 {
-            self.file_end = 0;
-        }
+    }
+
+    fn file(&self) -> Result<&File, Failure> {
+        self.0.file.get_or_init(tempfile::tempfile).as_ref().map_err(failed)
+    }
+
+    fn change_extent(&self, change: impl FnOnce((u64, u64)) -> (u64, u64)) -> (u64, u64) {
+        let mut extent = self.0.extent.lock().unwrap_or_else(PoisonError::into_inner);
+        *extent = change(*extent);
+        *extent
     }
 }
 
-fn failed(error: io::Error) -> Failure {
+fn failed(error: impl std::fmt::Display) -> Failure {
     let cause = format!("can't hold the tasks' output in {}: {error}", std::env::temp_dir().display());
     Failure::new(crate::failure::status::TASK_FAILED, cause)
         .hint("set TMPDIR to a directory with room for it")
@@ -102,7 +114,7 @@ mod tests {
         fn each_stream_comes_back_whole_from_memory_and_file(
             steps in prop::collection::vec((0..3usize, prop::option::weighted(0.8, any::<Vec<u8>>())), 0..30),
         ) {
-            let mut spool = Spool { memory_bytes: MEMORY_BYTES - 150, ..Spool::default() };
+            let spool = Spool(Arc::new(Shared { memory_bytes: (MEMORY_BYTES - 150).into(), ..Shared::default() }));
             let (mut held, mut wanted): ([Held; 3], [Vec<u8>; 3]) = Default::default();
             for (stream, bytes) in steps.into_iter().chain((0..3).map(|stream| (stream, None))) {
                 if let Some(bytes) = bytes {
@@ -118,7 +130,8 @@ mod tests {
                 prop_assert!(spool.drain(std::mem::take(&mut held[stream]), collect).is_ok());
                 prop_assert_eq!(drained, std::mem::take(&mut wanted[stream]));
             }
-            prop_assert_eq!((spool.memory_bytes, spool.file_end), (MEMORY_BYTES - 150, 0));
+            prop_assert_eq!(spool.0.memory_bytes.load(Ordering::Relaxed), MEMORY_BYTES - 150);
+            prop_assert_eq!(spool.change_extent(|extent| extent), (0, 0));
         }
     }
 }

@@ -3,35 +3,35 @@
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
-use kaon_client::Canceler;
+use kaon_client::Remote;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::writer;
 use crate::failure::status;
 
 /// How long a canceled job has to wind down. After that, or a second Ctrl-C, the process just ends.
-const WIND_DOWN: Duration = Duration::from_secs(5);
+const WIND_DOWN: Duration = Duration::from_secs(3);
 /// How long a job has to end by itself once its reader has left. It has often printed all that it will.
 const READER_GRACE: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
 
-#[derive(Default)]
 pub struct Watch {
-    /// Whether anything was printed. A job that prints nothing needs no reader.
-    pub has_printed: AtomicBool,
+    writing: Arc<writer::State>,
     /// The exit status for why the job was canceled, or 0.
     canceled: AtomicU8,
 }
 
 impl Watch {
-    pub fn start(canceler: Canceler) -> io::Result<Arc<Self>> {
-        let (watch, (interrupts, on_signal)) = (Arc::new(Self::default()), UnixStream::pair()?);
+    pub fn start(run: Remote, writing: Arc<writer::State>) -> io::Result<Arc<Self>> {
+        let (watch, (interrupts, on_signal)) =
+            (Arc::new(Self { writing, canceled: AtomicU8::new(0) }), UnixStream::pair()?);
         signal_hook::low_level::pipe::register(signal_hook::consts::SIGINT, on_signal)?;
         let watcher = watch.clone();
         std::thread::Builder::new()
             .name("kaon-watch".into())
-            .spawn(move || watcher.watch(interrupts, &canceler))?;
+            .spawn(move || watcher.watch(interrupts, &run))?;
         Ok(watch)
     }
 
@@ -40,13 +40,13 @@ impl Watch {
         Some(self.canceled.load(Ordering::Acquire)).filter(|&status| status != 0)
     }
 
-    fn watch(&self, mut interrupts: UnixStream, canceler: &Canceler) {
+    fn watch(&self, mut interrupts: UnixStream, run: &Remote) {
         let status = self.wait_for_cause(&interrupts);
         self.canceled.store(status, Ordering::Release);
-        canceler.cancel();
+        run.cancel();
         let _ = interrupts.set_read_timeout(Some(WIND_DOWN));
         let _ = interrupts.read_exact(&mut [0; 2][..1 + usize::from(status == status::INTERRUPTED)]);
-        // The main thread may be stuck in a write. Closing the connection cancels the job just as well.
+        // The writer may be stuck. Closing the connection cancels the job just as well.
         signal_hook::low_level::exit(status.into());
     }
 
@@ -54,7 +54,8 @@ impl Watch {
         let (stdout, mut reader_left) = (io::stdout(), false);
         loop {
             let mut fds = [PollFd::new(interrupts, PollFlags::IN), PollFd::new(&stdout, PollFlags::empty())];
-            let had_printed = self.has_printed.load(Ordering::Relaxed);
+            // A job that prints nothing needs no reader.
+            let had_printed = self.writing.has_written_stdout.load(Ordering::Relaxed);
             let ready =
                 if reader_left { poll(&mut fds[..1], Some(&READER_GRACE)) } else { poll(&mut fds, None) };
             if !fds[0].revents().is_empty() {

@@ -56,14 +56,23 @@ fn a_stalled_reader_holds_up_its_own_job_alone_and_loses_nothing() {
 }
 
 #[test]
-fn a_job_whose_reader_is_stalled_keeps_no_cpu_for_tasks_that_cannot_start() {
-    let cluster = cluster(&[4]);
-    let (_run, mut stdout) =
-        on(&cluster, "--count 1000000", &["head", "-c", "20000", "/dev/zero"]).start_piped();
+fn many_tasks_behind_a_stalled_reader_leave_their_cpus_to_others() {
+    let (cluster, sleep) = (cluster(&[4]), Sleep::new());
+    let (mut run, mut stdout) =
+        on(&cluster, "--count 2000 --shell", &["head -c 100000 /dev/zero"]).start_piped();
     stdout.read_exact(&mut [0]).unwrap();
-    let sleep = Sleep::new();
-    let _other = on(&cluster, "--count 4 --shell", &[&sleep.to_string()]).start();
-    wait_until("another job to have more than its share", || sleep.running() > 2);
+    let other = on(&cluster, "--count 4 --shell", &[&sleep.to_string()]).start();
+    sleep.wait_for(4);
+    assert!(status_bytes(run.pid(), "VmHWM").unwrap() < 64 << 20);
+    drop(other);
+    assert_eq!(std::io::copy(&mut stdout, &mut std::io::sink()).unwrap(), 200_000_000 - 1);
+    assert!(run.wait().success());
+}
+
+#[test]
+fn a_live_task_that_runs_again_says_so() {
+    let ran = local("--retries 1 --shell", &["echo $KAON_ATTEMPT; [ $KAON_ATTEMPT = 2 ]"]).finish();
+    assert_eq!(ran.exits(0).says("attempt 2").stdout, "1\n2\n");
 }
 
 #[test]

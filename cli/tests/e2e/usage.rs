@@ -19,7 +19,10 @@ fn bad_flags_exit_2_with_a_cure_before_anything_runs() {
         ("--mem 12", "128MiB"),
         ("--mem 200TiB", "lower --cpus or --mem"),
         ("--timeout soon", "5s"),
-        ("-j 0", "from 1"),
+        ("-j0", "-j can't be `0`"),
+        ("--cont 2", "--count"),
+        ("--count 2 --count 3", "--count"),
+        ("--local --access x", "give one"),
         ("--max-failures 0", "at least 1"),
         ("--env =x", "NAME=VALUE"),
         ("--env KAON_INPUT=x", "choose another name"),
@@ -32,7 +35,8 @@ fn bad_flags_exit_2_with_a_cure_before_anything_runs() {
     assert!(!scratch.path("ran").exists());
     for (args, cure) in [
         (&["run"][..], "after --"),
-        (&["run", "echo", "hi"], "--"),
+        (&["run", "echo", "hi"], "after --"),
+        (&["run", "--shell", "--", "echo", "a b"], "quote the whole script"),
         (&["agent"], "--access"),
         (&["agent", "--name", "a/b"], "letters"),
         (&["master", "--shards", "0"], "from 1"),

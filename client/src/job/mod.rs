@@ -35,6 +35,8 @@ pub enum BadJob {
         "a here-document with a quoted delimiter can't hold {{}}; unquote the delimiter, or write {{{{}}}}"
     )]
     QuotedHereDocument,
+    #[error("a script is one argument, and {0:?} would lose its quotes in it; quote the whole script")]
+    ScriptInPieces(OsString),
 }
 
 /// One input for each task, read as the job goes.
@@ -172,6 +174,11 @@ impl Job {
             return Err(InvalidJob::NoCommand.into());
         }
         if self.shell {
+            let is_split =
+                |word: &&OsString| word.is_empty() || word.as_bytes().iter().any(u8::is_ascii_whitespace);
+            if let Some(word) = self.command[1..].iter().find(is_split) {
+                return Err(BadJob::ScriptInPieces(word.clone()));
+            }
             let script = placeholders::parse(self.command.join(" ".as_ref()).as_bytes(), has_inputs);
             return Ok(vec![Word::literal("/bin/sh"), Word::literal("-c"), shell::bind_input(&script)?]);
         }

@@ -55,7 +55,12 @@ pub(super) fn bind_input(script: &Word) -> Result<Word, BadJob> {
             }
         }
         match (hole.filler, lexer.open.last()) {
-            (Filler::Index, _) => bound.push_hole(Filler::Index),
+            (
+                Filler::Index,
+                Some(Context::Single | Context::HereDocument(HereDocument { is_quoted: true, .. })),
+            ) => bound.push_hole(Filler::Index),
+            // Digits would become part of a `$NAME` before them, or of a `>` after them.
+            (Filler::Index, _) => bound.text.extend(b"${KAON_INDEX}"),
             (_, Some(Context::HereDocument(it))) if it.is_quoted => return Err(BadJob::QuotedHereDocument),
             (_, Some(Context::Single)) => bound.text.extend([b"'", REFERENCE, b"'"].concat()),
             (_, Some(Context::Arithmetic)) => {
@@ -158,7 +163,7 @@ mod tests {
         Command::new(shell)
             .arg("-c")
             .arg(String::from_utf8(text).unwrap())
-            .env("KAON_INPUT", input)
+            .envs([("KAON_INPUT", input), ("KAON_INDEX", "3")])
             .output()
             .unwrap()
     }
@@ -187,6 +192,14 @@ mod tests {
             }
         }
         assert_eq!(run("sh", r#"printf %s "\{}" \{} '\{}'"#, "a").stdout, br"\aa\a");
+    }
+
+    #[test]
+    fn an_index_joins_nothing_beside_it() {
+        assert_eq!(
+            run("sh", "P=a; echo $P{index} \"$P{index}\" '{index}' {index}>&1", "").stdout,
+            b"a3 a3 3 3\n"
+        );
     }
 
     #[test]

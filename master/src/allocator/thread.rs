@@ -7,6 +7,7 @@ use kaon_dispatch::Request;
 use kaon_runtime::Post;
 use kaon_schema::message::Freed;
 use kaon_schema::{AgentId, ClaimId};
+use rustc_hash::FxHashMap;
 
 use super::{Allocator, Terms, Waiting};
 use crate::roster::Member;
@@ -15,7 +16,8 @@ use crate::shard;
 /// What shards tell the allocator.
 pub(crate) enum Mail {
     AgentJoined(Arc<Member>),
-    AgentLost(AgentId),
+    /// Each shard that had a connection to it may say so, and why.
+    AgentLost(AgentId, String),
     Freed(AgentId, Freed),
     ClaimOpened(ClaimId, Terms),
     ClaimClosed(ClaimId),
@@ -28,7 +30,7 @@ const BATCHES_PER_PASS: usize = 256;
 /// Runs until every shard has stopped.
 pub(crate) fn run(epoch: u32, mailbox: &Receiver<Vec<Mail>>, mut shards: Post<shard::Mail>) {
     let mut allocator = Allocator::new(epoch);
-    let mut waiting = Waiting::None;
+    let (mut waiting, mut members) = (Waiting::None, FxHashMap::default());
     while let Ok(first) = mailbox.recv() {
         for mail in first.into_iter().chain(mailbox.try_iter().take(BATCHES_PER_PASS).flatten()) {
             match mail {
@@ -36,8 +38,11 @@ pub(crate) fn run(epoch: u32, mailbox: &Receiver<Vec<Mail>>, mut shards: Post<sh
                 Mail::AgentJoined(member) => {
                     allocator.on_agent_joined(member.id, member.incarnation, member.info.resources);
                     shards.broadcast(|| shard::Mail::AgentJoined(member.clone()));
+                    members.insert(member.id, member);
                 }
-                Mail::AgentLost(agent) => {
+                Mail::AgentLost(agent, why) => {
+                    let Some(member) = members.remove(&agent) else { continue };
+                    tracing::warn!("agent {} is lost: {why}", member.info.name);
                     allocator.on_agent_lost(agent);
                     shards.broadcast(|| shard::Mail::AgentLost(agent));
                 }
