@@ -144,7 +144,7 @@ impl Dispatcher {
                 job.on_report(lease.tasks.remove(&report.index)?, report, agent, now, out)
             };
             let results: Vec<_> = reports.reports.into_iter().filter_map(settle).collect();
-            lease.depth = job.depth(lease.slots);
+            lease.depth = job.depth(lease);
             out.extend((!results.is_empty()).then_some(Action::Tell(News::Finished(Some(agent), results))));
         });
     }
@@ -226,7 +226,7 @@ impl Dispatcher {
         });
         let share = job.runnable().div_ceil(self.leases.count(State::Low).max(1) as u64);
         self.leases.change_while(State::Low, |id, lease| {
-            lease.depth = job.depth(lease.slots);
+            lease.depth = job.depth(lease);
             *budget -= send(job, id, lease, share.min(lease.room().min(*budget).into()) as u32, now, out);
             *budget > 0 && job.runnable() > 0
         });

@@ -100,8 +100,10 @@ impl Job {
     }
 
     /// A job with a failure limit queues nothing, so that no task starts after the limit is reached.
-    pub fn depth(&self, slots: u32) -> u32 {
-        if self.policy.max_failures.is_some() { 0 } else { self.prefetch.depth(slots) }
+    /// Nor is anything queued where it might only fail.
+    pub fn depth(&self, lease: &Lease) -> u32 {
+        let queues = self.policy.max_failures.is_none() && !self.health.is_unproven(lease.agent);
+        if queues { self.prefetch.depth(lease.slots) } else { 0 }
     }
 
     pub fn take(&mut self, lease: &Lease, now: Instant) -> Option<Task> {
