@@ -68,7 +68,7 @@ def hyperqueue(workers: int, cpus: int, scratch: Path) -> Iterator[Batch]:
                 return
             time.sleep(0.002)
 
-    with LocalCluster(scratch) as cluster:
+    with LocalCluster(str(scratch)) as cluster:
         for _ in range(workers):
             cluster.start_worker(WorkerConfig(cores=cpus))
         client = cluster.client()

@@ -100,7 +100,9 @@ impl Health {
 
     /// Whether tasks have failed there, and none has succeeded yet.
     pub fn is_unproven(&self, agent: AgentId) -> bool {
-        self.records.get(&agent).is_some_and(|record| !record.succeeded && (record.open, record.proven) != (0, 0))
+        self.records
+            .get(&agent)
+            .is_some_and(|record| !record.succeeded && (record.open, record.proven) != (0, 0))
     }
 
     pub fn is_benched(&self, agent: AgentId) -> bool {
