@@ -51,7 +51,10 @@ impl Home {
     pub fn on_resize(&mut self, order: &Resize, shards: u32) -> Result<(u32, AgentId), BadOrder> {
         let State::Member { joined, .. } = &self.state else { return Err(BadOrder::Fenced) };
         self.ledger.on_resize(order, joined.epoch)?;
-        Ok(((HOME + order.holder.abs_diff(joined.shard)) % shards, joined.agent))
+        // A direct client goes wherever it is sent, so claims are spread over the shards.
+        let place =
+            if order.direct { order.claim.0 as u32 } else { HOME + order.holder.abs_diff(joined.shard) };
+        Ok((place % shards, joined.agent))
     }
 
     /// Ends a stay, if it is the present one. Returns whether it was.

@@ -2,6 +2,7 @@
 
 mod capacity;
 mod dialer;
+mod executors;
 mod home;
 mod keeper;
 pub mod launcher;
@@ -16,7 +17,7 @@ use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 
 use kaon_runtime::cores::AgentCores;
-use kaon_runtime::{DialError, Post, Sender, ShardThread, StartError};
+use kaon_runtime::{Acceptor, DialError, Post, Sender, ShardThread, StartError};
 use kaon_schema::message::Join;
 
 pub use crate::capacity::{usable_cpus, usable_mem_bytes};
@@ -36,10 +37,12 @@ pub struct Agent {
 
 impl Agent {
     /// Starts the shards and their launchers, and keeps trying to join. Without `cores` there is one shard, and
-    /// nothing is pinned. If the master refuses the first join, `on_refusal` hears why, and it tries no more.
+    /// nothing is pinned. `acceptor` listens at the endpoint in `join`.
+    /// If the master refuses the first join, `on_refusal` hears why, and it tries no more.
     pub fn start(
         join: Join,
         cores: Option<&AgentCores>,
+        acceptor: Acceptor,
         dial: Dial,
         on_refusal: impl FnOnce(DialError) + Send + 'static,
     ) -> Result<Self, StartError> {
@@ -51,10 +54,15 @@ impl Agent {
         for (index, (cpu, mailbox)) in (0..).zip(cpus.into_iter().zip(mailboxes)) {
             keeper_threads.push(keepers.clone().spawn(shards.to(index).clone())?);
             let home = (index == HOME).then(|| Home::new(join.incarnation, join.resources));
-            let shard = AgentShard::new(index, home, shards.clone(), to_dialer.clone());
+            let shard =
+                AgentShard::new(index, &join.endpoint.socket, home, shards.clone(), to_dialer.clone());
             threads.push(ShardThread::spawn(format!("agent-{index}"), cpu, mailbox, shard)?);
         }
         threads.iter().try_for_each(ShardThread::started)?;
+        let mut post = shards.clone();
+        acceptor.spawn(move |preamble, link| {
+            post.to(preamble.shard).send_blocking(Mail::Connected(Box::new(link)))
+        })?;
         let dialer = Dialer { dial, join, shards: shards.clone() };
         kaon_runtime::spawn_pinned("dialer".into(), None, move || {
             dialer.run(&requests).unwrap_or_else(on_refusal)

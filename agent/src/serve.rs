@@ -2,15 +2,16 @@
 
 use std::fs::File;
 use std::io;
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 
 use kaon_runtime::cores::AgentCores;
 use kaon_runtime::http::HttpListener;
 use kaon_runtime::state::{self, FileError};
 use kaon_runtime::tls::{self, Identity};
-use kaon_runtime::{Access, AccessError, DialError, StartError};
+use kaon_runtime::{Acceptor, Access, AccessError, DialError, StartError};
 use kaon_schema::Resources;
-use kaon_schema::message::Join;
+use kaon_schema::message::{Endpoint, Join};
 use serde::{Deserialize, Serialize};
 
 use crate::Agent;
@@ -23,6 +24,10 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub name: String,
     pub resources: Resources,
+    /// Where direct clients connect.
+    pub listen: String,
+    /// The address that they are given, where that isn't `listen`.
+    pub advertise: Option<String>,
     pub http: String,
     /// Whether HTTP is plain even on an address other than loopback.
     pub http_insecure: bool,
@@ -39,8 +44,8 @@ pub enum ServeError {
         "can't use {0}\n  hint: give each agent a --name of its own, and a --state-dir that it may write"
     )]
     State(#[from] FileError),
-    #[error("can't listen on {0}: {1}\n  hint: give --http a free HOST:PORT of this host; port 0 picks one")]
-    Listen(String, io::Error),
+    #[error("can't listen on {0}: {1}\n  hint: give {2} a free HOST:PORT of this host; port 0 picks one")]
+    Listen(String, io::Error, &'static str),
     #[error(transparent)]
     Start(#[from] StartError),
 }
@@ -63,7 +68,7 @@ impl Serving {
 struct Stored {
     identity: u64,
     incarnation: u64,
-    /// For HTTP on an address other than loopback.
+    /// For direct clients, and for HTTP on an address other than loopback.
     tls: Identity,
 }
 
@@ -89,13 +94,29 @@ pub fn serve(
     config: Config,
     on_refusal: impl FnOnce(DialError) + Send + 'static,
 ) -> Result<Serving, ServeError> {
-    let Config { access: access_path, state_dir, name, resources, http, http_insecure, cores } = config;
+    let Config {
+        access: access_path,
+        state_dir,
+        name,
+        resources,
+        listen,
+        advertise,
+        http,
+        http_insecure,
+        cores,
+    } = config;
     let mut access = Access::load(&access_path)?;
     let lock = state::lock(&state_dir, &format!("agent-{name}.lock"))?;
     let path = state_dir.join(format!("agent-{name}.toml"));
     let Stored { identity, incarnation, tls } = Stored::begin_incarnation(&path)?;
+    let certificate = tls.certificate.clone();
     let tls = tls.server().map_err(|error| state::FileFault::Invalid(error.to_string()).at(&path))?;
-    let cant_listen = |cause| ServeError::Listen(http.clone(), cause);
+    let cant_accept = |cause| ServeError::Listen(listen.clone(), cause, "--listen");
+    let tcp = TcpListener::bind(&listen).map_err(cant_accept)?;
+    let addresses = kaon_runtime::advertised(tcp.local_addr().map_err(cant_accept)?, advertise.as_deref());
+    let endpoint = Endpoint { addresses, certificate, ..kaon_runtime::new_local_endpoint() };
+    let acceptor = Acceptor::new(Some((tcp, tls.clone())), &endpoint.socket).map_err(cant_accept)?;
+    let cant_listen = |cause| ServeError::Listen(http.clone(), cause, "--http");
     let listener = HttpListener::bind(&http, (!http_insecure).then_some(tls)).map_err(cant_listen)?;
     let http = listener.address().map_err(cant_listen)?.to_string();
     tracing::info!(incarnation, http, "shards are on cpus {:?}, and tasks on {}", cores.shards, cores.tasks);
@@ -105,8 +126,8 @@ pub fn serve(
         Access::load(&access_path).into_iter().for_each(|newer| access = newer);
         access.dial(shard)
     };
-    let join = Join { name, identity, incarnation, resources, http };
-    let mut agent = Agent::start(join, Some(&cores), Box::new(dial), on_refusal)?;
+    let join = Join { name, identity, incarnation, resources, http, endpoint };
+    let mut agent = Agent::start(join, Some(&cores), acceptor, Box::new(dial), on_refusal)?;
     let mut home = agent.shards.to(HOME).clone();
     listener
         .spawn(move |connection| home.send_blocking(Mail::Http(connection)))

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use kaon_runtime::http::HttpConnection;
 use kaon_runtime::{ConnId, Io, Link, LinkError, Post, Sender, Shard};
-use kaon_schema::message::{Freed, Heartbeat, Joined, Resize};
+use kaon_schema::message::{Freed, Heartbeat, Installed, Joined, Resize};
 use kaon_schema::{AgentId, Message};
 
 use crate::dialer::Request;
@@ -22,6 +22,8 @@ pub(crate) struct Stay(pub u64);
 /// What other threads tell a shard.
 pub(crate) enum Mail {
     Launcher(Box<Link>),
+    /// A direct client or an executor, which has yet to say so.
+    Connected(Box<Link>),
     Http(HttpConnection),
     /// A connection to this master shard.
     Attached(Stay, u32, Box<Link>),
@@ -34,6 +36,7 @@ pub(crate) enum Mail {
     /// For the home shard, as are those below.
     Joined(Joined, Box<Link>),
     Freed(Freed),
+    Installed(Installed),
     /// The stay can't go on, for this reason.
     Broken(Stay, String),
 }
@@ -51,8 +54,14 @@ pub(crate) struct AgentShard {
 }
 
 impl AgentShard {
-    pub fn new(index: u32, home: Option<Home>, shards: Post<Mail>, dialer: Sender<Request>) -> Self {
-        let (stay, relay) = Default::default();
+    pub fn new(
+        index: u32,
+        socket: &str,
+        home: Option<Home>,
+        shards: Post<Mail>,
+        dialer: Sender<Request>,
+    ) -> Self {
+        let (stay, relay) = (Stay::default(), Relay::new(index, socket));
         Self { index, stay, is_stopping: false, relay, home, master: None, shards, dialer }
     }
 
@@ -63,7 +72,7 @@ impl AgentShard {
 
     fn on_joined(&mut self, joined: Joined, conn: ConnId, io: &mut Io) {
         self.master = Some(conn);
-        self.relay.on_holder(joined.shard, conn, io);
+        self.relay.on_master(joined.shard, conn, io);
         self.home.as_mut().expect("only the home shard is told of a join").on_joined(joined, io.now());
     }
 
@@ -112,9 +121,11 @@ impl Shard for AgentShard {
                 }
                 self.relay.on_launcher(adopt(*link, io), io);
             }
+            Mail::Connected(link) => _ = io.adopt(*link),
+            Mail::Installed(installed) => _ = self.master.inspect(|&master| io.send(master, installed)),
             Mail::Http(connection) => connection.serve(),
             Mail::Attached(stay, holder, link) if stay == self.stay => {
-                self.relay.on_holder(holder, adopt(*link, io), io);
+                self.relay.on_master(holder, adopt(*link, io), io);
             }
             Mail::Attached(..) => {}
             Mail::Resize(agent, order) => {
@@ -150,11 +161,8 @@ impl Shard for AgentShard {
         frame: &[u8],
         io: &mut Io,
     ) -> Result<(), LinkError> {
-        if self.relay.is_launcher(conn) {
-            return self.relay.on_launcher_message(message, frame, io);
-        }
         let Some(home) = self.home.as_mut().filter(|_| self.master == Some(conn)) else {
-            return self.relay.on_holder_message(conn, message, frame, io);
+            return self.relay.on_message(conn, message, frame, io);
         };
         home.on_heard();
         match message {
@@ -164,7 +172,7 @@ impl Shard for AgentShard {
                 let (shard, agent) = booked.map_err(|bad| LinkError::Dropped(bad.to_string()))?;
                 self.tell(shard, Mail::Resize(agent, order), io);
             }
-            other => return self.relay.on_holder_message(conn, other, frame, io),
+            other => return self.relay.on_message(conn, other, frame, io),
         }
         Ok(())
     }
@@ -172,8 +180,10 @@ impl Shard for AgentShard {
     fn on_closed(&mut self, conn: ConnId, peer: &str, cause: LinkError, io: &mut Io) {
         if self.relay.is_launcher(conn) {
             self.on_launcher_lost(io);
-        } else if self.relay.is_holder(conn) {
+        } else if self.relay.is_master(conn) {
             self.tell(HOME, Mail::Broken(self.stay, format!("the master at {peer}: {cause}")), io);
+        } else if !self.relay.on_closed(conn, io) && !matches!(cause, LinkError::Closed) {
+            tracing::warn!(peer, "dropped a connection: {cause}");
         }
     }
 
@@ -182,12 +192,19 @@ impl Shard for AgentShard {
             return None;
         }
         self.do_duties(io);
+        let relay_due = self.relay.end_turn(io);
+        for installed in std::mem::take(&mut self.relay.installed) {
+            self.tell(HOME, Mail::Installed(installed), io);
+        }
         for freed in std::mem::take(&mut self.relay.freed) {
             self.tell(HOME, Mail::Freed(freed), io);
         }
         self.do_duties(io);
         let home_due = self.home.as_ref().and_then(Home::next_deadline);
-        [home_due, self.shards.flush(io.now()), self.dialer.flush(io.now())].into_iter().flatten().min()
+        [home_due, relay_due, self.shards.flush(io.now()), self.dialer.flush(io.now())]
+            .into_iter()
+            .flatten()
+            .min()
     }
 }
 

@@ -26,6 +26,12 @@ pub struct Args {
     /// The memory to offer [default: what tasks may really use]
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
     mem: Option<u64>,
+    /// Where direct clients connect; port 0 picks a free one
+    #[bpaf(long, argument("ADDR"), fallback("0.0.0.0:0".into()), display_fallback)]
+    listen: String,
+    /// The address to give direct clients, where that is not --listen's
+    #[bpaf(long, argument("ADDR"))]
+    advertise: Option<String>,
     /// Where to serve /health
     #[bpaf(long, argument("ADDR"), fallback("127.0.0.1:0".into()), display_fallback)]
     http: String,
@@ -33,7 +39,7 @@ pub struct Args {
     common: Common,
 }
 
-pub fn serve(Args { access, name, cpus, mem, http, common }: Args) -> Result<u8, Failure> {
+pub fn serve(Args { access, name, cpus, mem, listen, advertise, http, common }: Args) -> Result<u8, Failure> {
     let access =
         access.or_else(|| Access::locate(&[Access::AGENT_FILE, Access::ADMIN_FILE])).ok_or_else(|| {
             Failure::usage("no cluster is configured")
@@ -47,7 +53,17 @@ pub fn serve(Args { access, name, cpus, mem, http, common }: Args) -> Result<u8,
     };
     let (name, state_dir, http_insecure) =
         (name.unwrap_or_else(host_name), common.state_dir()?, common.http_insecure);
-    let config = Config { access: access.clone(), state_dir, name, resources, http, http_insecure, cores };
+    let config = Config {
+        access: access.clone(),
+        state_dir,
+        name,
+        resources,
+        listen,
+        advertise,
+        http,
+        http_insecure,
+        cores,
+    };
 
     let ((tell, refusal), waiting) = (mpsc::sync_channel(1), daemon.signals.handle());
     let on_refusal = move |error| {

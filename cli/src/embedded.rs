@@ -4,10 +4,10 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use kaon_agent::Agent;
-use kaon_client::embedded::TOKEN;
+use kaon_client::embedded::Keys;
 use kaon_master::{Master, Tokens};
 use kaon_runtime::cores::CpuList;
-use kaon_runtime::{DialError, Link, LinkError};
+use kaon_runtime::{Acceptor, DialError, Link, LinkError};
 use kaon_schema::message::{Join, Refused};
 use kaon_schema::{MilliCpus, Resources};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -41,23 +41,29 @@ pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
 }
 
 fn start(cpus: Option<MilliCpus>) -> Result<(Master, Agent), Failure> {
-    let tokens = Tokens { admin: TOKEN.into(), agent: String::new() };
+    let Keys { socket, token } =
+        Keys::inherited().ok_or_else(|| Failure::usage("only a client can start this"))?;
+    let tokens = Tokens { admin: token.clone(), agent: String::new() };
     let master = Master::start(None, 1, &tokens, AGENT_TIMEOUT).map_err(Failure::cluster)?;
     let milli_cpus = match cpus {
         Some(cpus) => cpus,
         None => kaon_agent::usable_cpus(CpuList::allowed().map_err(Failure::cluster)?.0.len()),
     };
     let resources = Resources { milli_cpus, mem_bytes: kaon_agent::usable_mem_bytes() };
-    let join = Join { name: crate::agent::host_name(), resources, ..Join::default() };
+    let (mut accepting, endpoint) = (master.clone(), kaon_runtime::new_local_endpoint());
+    let accept = move |_, link| accepting.accept(0, link);
+    Acceptor::new(None, &socket).and_then(|acceptor| acceptor.spawn(accept)).map_err(Failure::cluster)?;
+    let acceptor = Acceptor::new(None, &endpoint.socket).map_err(Failure::cluster)?;
+    let join = Join { name: crate::agent::host_name(), resources, endpoint, ..Join::default() };
     let mut dialed = master.clone();
     let dial = move |shard| {
         let greeted =
             Link::pair("the master", "the agent").map_err(LinkError::from).and_then(|(ours, theirs)| {
                 dialed.accept(shard, theirs);
-                ours.greet(TOKEN)
+                ours.greet(&token)
             });
         greeted.map_err(|cause| DialError { address: "this process".into(), cause })
     };
     let on_refusal = |error| std::process::exit(Failure::cluster(error).report().into());
-    Ok((master, Agent::start(join, None, Box::new(dial), on_refusal).map_err(Failure::cluster)?))
+    Ok((master, Agent::start(join, None, acceptor, Box::new(dial), on_refusal).map_err(Failure::cluster)?))
 }

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
-use kaon_runtime::{Link, Mailbox, Sender};
+use kaon_runtime::{Mailbox, Sender};
 use kaon_schema::message::{self, Input};
 use kaon_schema::{JobId, limits};
 
 use crate::Inputs;
+use crate::scheduler::Scheduler;
 
 /// An input, or why no more come. A batch with nothing in it is the end.
 pub(crate) type Mail = io::Result<Vec<u8>>;
@@ -47,7 +48,7 @@ impl Feed {
     }
 
     /// Sends what has been read, as far as the window allows.
-    pub fn send(&mut self, job: JobId, mailbox: &Mailbox<Mail>, link: &mut Link) {
+    pub fn send(&mut self, job: JobId, mailbox: &Mailbox<Mail>, scheduler: &mut Scheduler<'_>) {
         self.is_full &= !self.is_within(3);
         while !self.is_full && !self.has_ended {
             let (mut inputs, mut bytes) = (Vec::new(), 0);
@@ -64,7 +65,7 @@ impl Feed {
             if inputs.is_empty() && !self.has_ended {
                 return;
             }
-            link.send(message::Inputs { job, inputs, last: self.has_ended });
+            scheduler.send(message::Inputs { job, inputs, last: self.has_ended });
         }
     }
 

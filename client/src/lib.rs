@@ -1,4 +1,6 @@
-//! The Rust client of kaon. It needs no io_uring and no async runtime.
+//! The Rust client of kaon. It needs no io_uring, and works from plain threads and from any async runtime.
+//!
+//! # Commands
 //!
 //! ```no_run
 //! use kaon_client::{Client, Event, Job, Options, Tasks};
@@ -14,22 +16,55 @@
 //! }
 //! # Ok::<(), kaon_client::Error>(())
 //! ```
+//!
+//! # Calls
+//!
+//! A [`Pool`] keeps a program of yours running on the agents, as [executors](executor), and sends it bytes.
+//!
+//! ```no_run
+//! use kaon_client::{Client, Job, Options};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let pool = Client::connect(&Options::default())?.into_pool(&Job::new(["/opt/bin/shout"]))?;
+//! assert_eq!(pool.call("on a thread").wait()?, b"ON A THREAD");
+//! assert_eq!(pool.call("in a task").await?, b"IN A TASK");
+//! # Ok(()) }
+//! ```
 
+pub mod calls;
 mod client;
 pub mod embedded;
 mod error;
+pub mod executor;
 mod feed;
+mod holder;
 mod job;
+mod peers;
+mod pool;
 mod rest;
 mod result;
 mod run;
+mod scheduler;
+mod unfit;
+pub mod values;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use kaon_schema::message::{AgentInfo, AgentState};
-pub use kaon_schema::{Chunk, JobId, MilliCpus, Outcome, Range, Report, Resources, Stream};
+pub use kaon_schema::{Chunk, JobId, MilliCpus, Outcome, Range, Report, Resources, Stream, limits};
 
+pub use crate::calls::{Blob, CallError};
 pub use crate::client::{Client, Options};
 pub use crate::error::Error;
+pub use crate::holder::Traffic;
 pub use crate::job::{BadJob, Inputs, Job, Tasks, Variable};
+pub use crate::pool::{Call, Pool};
 pub use crate::rest::Rest;
 pub use crate::result::{TaskResult, TaskState};
 pub use crate::run::{Event, Remote, Run};
+pub use crate::unfit::Unfit;
+
+/// A caller's panic, in a waker or in a misuse that is checked first, leaves what is locked whole.
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -74,6 +74,7 @@ impl TaskResult {
             Outcome::NotExecutable => "not_executable",
             Outcome::BadDirectory => "bad_directory",
             Outcome::SpawnFailed => "spawn_failed",
+            Outcome::Crashed => "executor_crashed",
         })
     }
 
@@ -91,7 +92,6 @@ impl TaskResult {
 
     /// The signal that ended it, such as `SIGSEGV`.
     pub fn signal_name(&self) -> Option<String> {
-        let name = |signal| signal_hook::low_level::signal_name(i32::from(signal)).map(str::to_owned);
-        self.report.signal.map(|signal| name(signal).unwrap_or_else(|| format!("SIG{signal}")))
+        self.report.signal.map(kaon_schema::signal_name)
     }
 }

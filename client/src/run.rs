@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use kaon_runtime::{Link, LinkError, Mailbox, Sender};
+use kaon_runtime::{Mailbox, Sender};
 use kaon_schema::message::{AgentInfo, Cancel, Credit, Results};
 use kaon_schema::{Chunk, JobId, Message, Range, limits};
 
 use crate::feed::{self, Feed};
-use crate::{Error, Job, Rest, TaskResult, Tasks};
+use crate::scheduler::Scheduler;
+use crate::{Client, Error, Job, Rest, TaskResult, Tasks};
 
 /// News of a job.
 #[non_exhaustive]
@@ -50,7 +51,7 @@ impl Remote {
 
 /// A job that is running. Dropping it cancels the job.
 pub struct Run<'a> {
-    link: &'a mut Link,
+    scheduler: Scheduler<'a>,
     job: JobId,
     ranges: Vec<Range>,
     feed: Option<Feed>,
@@ -66,19 +67,13 @@ pub struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    pub(crate) fn start(link: &'a mut Link, job: Job) -> Result<Self, Error> {
+    pub(crate) fn start(client: &'a mut Client, job: Job) -> Result<Self, Error> {
         let submit = job.to_submit()?;
         let (ranges, horizon) = (submit.ranges.clone(), submit.horizon.map(|most| (most, most)));
-        link.send(submit);
-        let id = loop {
-            // Anything else is about a run that was dropped.
-            if let Message::Accepted(accepted) = link.receive(None)? {
-                break accepted.job;
-            }
-        };
+        let (id, scheduler) = Scheduler::start(client, submit, job.direct)?;
         let (feed, mailbox, results) = Default::default();
         let mut run = Self {
-            link,
+            scheduler,
             job: id,
             ranges,
             feed,
@@ -155,7 +150,7 @@ impl<'a> Run<'a> {
                 self.taken_bytes += result.report.window_bytes();
                 return Ok(Some(Event::Finished(result)));
             }
-            let Some(message) = (!self.has_ended).then(|| self.link.pop()).transpose()?.flatten() else {
+            let Some(message) = (!self.has_ended).then(|| self.scheduler.pop()).transpose()?.flatten() else {
                 return Ok(None);
             };
             if let Some(event) = self.on_message(message) {
@@ -171,15 +166,13 @@ impl<'a> Run<'a> {
         }
         if let Some((remote, mailbox)) = &self.mailbox {
             if remote.wants_cancel.swap(false, Ordering::AcqRel) {
-                self.link.send(Cancel { job: self.job });
+                self.scheduler.send(Cancel { job: self.job });
             }
-            self.feed.iter_mut().for_each(|feed| feed.send(self.job, mailbox, self.link));
+            self.feed.iter_mut().for_each(|feed| feed.send(self.job, mailbox, &mut self.scheduler));
         }
         let mailbox = self.mailbox.as_ref().map(|(_, mailbox)| mailbox);
-        match self.link.wait(mailbox.map(AsFd::as_fd), deadline) {
-            Ok(true) => mailbox.into_iter().for_each(Mailbox::acknowledge),
-            Ok(false) | Err(LinkError::Silent) => {}
-            Err(error) => return Err(error.into()),
+        if self.scheduler.wait(mailbox.map(AsFd::as_fd), deadline)? {
+            mailbox.into_iter().for_each(Mailbox::acknowledge);
         }
         Ok(())
     }
@@ -214,15 +207,14 @@ impl<'a> Run<'a> {
     fn send_credit(&mut self) {
         let bytes = std::mem::take(&mut self.taken_bytes);
         let horizon = if self.is_held { Some(0) } else { self.horizon.map(|(_, known)| known) };
-        self.link.send(Credit { job: self.job, bytes, horizon });
+        self.scheduler.send(Credit { job: self.job, bytes, horizon });
     }
 }
 
 impl Drop for Run<'_> {
     fn drop(&mut self) {
         if !self.has_ended {
-            self.link.send(Cancel { job: self.job });
-            self.link.flush();
+            self.scheduler.send(Cancel { job: self.job });
         }
     }
 }

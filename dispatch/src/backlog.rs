@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use kaon_schema::{AgentId, Range};
+use rustc_hash::FxHashSet;
 
 use crate::health::Strike;
 
@@ -73,7 +74,9 @@ pub(crate) struct Opening {
 
 pub(crate) struct Backlog {
     ranges: VecDeque<Range>,
-    inputs: VecDeque<(Vec<u8>, Instant)>,
+    /// From the index `next_input` on. One that was withdrawn leaves a gap.
+    inputs: VecDeque<Option<(Vec<u8>, Instant)>>,
+    next_input: u64,
     submitted_at: Instant,
     fresh: u64,
     pub issued: u64,
@@ -90,6 +93,7 @@ impl Backlog {
             fresh: ranges.iter().map(|range| range.count).sum(),
             ranges: ranges.into_iter().filter(|range| range.count > 0).collect(),
             inputs: VecDeque::new(),
+            next_input: 0,
             submitted_at: now,
             issued: 0,
             horizon: horizon.unwrap_or(u64::MAX),
@@ -100,8 +104,25 @@ impl Backlog {
     }
 
     pub fn push_input(&mut self, input: Vec<u8>, now: Instant) {
-        self.inputs.push_back((input, now));
+        self.inputs.push_back(Some((input, now)));
         self.fresh += 1;
+    }
+
+    /// Drops those of `calls` that are here and have never started, and moves them to `withdrawn`.
+    pub fn withdraw(&mut self, calls: &mut FxHashSet<u64>, withdrawn: &mut FxHashSet<u64>) {
+        let mut take_fresh = |index: &u64| {
+            let place = index.checked_sub(self.next_input).and_then(|at| self.inputs.get_mut(at as usize));
+            place.and_then(Option::take).inspect(|_| self.fresh -= 1).is_some()
+        };
+        withdrawn.extend(calls.extract_if(&mut take_fresh));
+        self.again.retain(|_, group| {
+            let before = group.tasks.len();
+            group.tasks.retain(|task| {
+                !(task.past.is_none() && calls.remove(&task.index) && withdrawn.insert(task.index))
+            });
+            self.again_count -= (before - group.tasks.len()) as u64;
+            !group.tasks.is_empty()
+        });
     }
 
     pub fn push_again(&mut self, task: Task, now: Instant) {
@@ -161,7 +182,13 @@ impl Backlog {
                 }
                 (index, Vec::new(), self.submitted_at)
             }
-            None => self.inputs.pop_front().map(|(input, ready_at)| (self.issued, input, ready_at))?,
+            None => loop {
+                let next = self.inputs.pop_front()?;
+                self.next_input += 1;
+                if let Some((input, ready_at)) = next {
+                    break (self.next_input - 1, input, ready_at);
+                }
+            },
         };
         self.fresh -= 1;
         self.issued += 1;

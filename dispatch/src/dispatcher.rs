@@ -6,6 +6,7 @@ use kaon_schema::message::{
     self, Assign, Credit, Inputs, Kill, Leased, Output, Reports, Returned, Submit, TakeBack, Tasks, Window,
 };
 use kaon_schema::{AgentId, JobId, LeaseId, Outcome, Policy, Resources, limits};
+use rustc_hash::FxHashSet;
 
 use crate::demand::Demand;
 use crate::job::{Job, Refusal};
@@ -14,6 +15,8 @@ use crate::{Action, News, Request};
 
 /// How long idle slots are kept while nobody else wants any.
 const LINGER: Duration = Duration::from_millis(100);
+/// The same for slots with executors in them, which are dear to start; and how long while others do want some.
+const WARM_LINGER: [Duration; 2] = [Duration::from_secs(60), Duration::from_millis(20)];
 /// The most slots that are used of one lease, whatever its agent says.
 const MOST_SLOTS: u32 = 1 << 16;
 /// The most tasks that one step sends, so that a very large job holds up no other for long.
@@ -86,6 +89,41 @@ impl Dispatcher {
         self.job.add_inputs(inputs, now)
     }
 
+    /// Adds a call to a streamed job of executors. Calls are indexed from 0.
+    pub fn on_call(&mut self, input: Vec<u8>, now: Instant) {
+        self.job.add_call(input, now);
+    }
+
+    /// Drops those of `calls` that have never started and are in no lease. They get no result, and are moved to
+    /// `withdrawn`.
+    pub fn withdraw(&mut self, calls: &mut FxHashSet<u64>, withdrawn: &mut FxHashSet<u64>) {
+        self.job.backlog.withdraw(calls, withdrawn);
+    }
+
+    /// Asks the agents for those of `calls` that wait in their queues, and says which those are.
+    pub fn ask_back(&mut self, calls: &FxHashSet<u64>, out: &mut Vec<Action>) -> Vec<u64> {
+        let mut asked = Vec::new();
+        for (id, lease) in self.leases.iter().filter(|(_, lease)| lease.queued() > 0) {
+            let before = asked.len();
+            asked.extend(lease.waiting().into_iter().filter(|index| calls.contains(index)));
+            let ask = Action::Send(lease.agent, TakeBack { lease: id, count: u32::MAX }.into());
+            out.extend((asked.len() > before).then_some(ask));
+        }
+        asked
+    }
+
+    /// Whether a task has a slot, as far as that can be told from here.
+    pub fn is_running(&self, index: u64) -> bool {
+        self.leases
+            .iter()
+            .any(|(_, lease)| lease.tasks.contains_key(&index) && !lease.waiting().contains(&index))
+    }
+
+    /// Whether a new task could start at once.
+    pub fn has_idle_slot(&self) -> bool {
+        self.leases.count(State::Idle) > 0
+    }
+
     /// Hears how far the client has got.
     pub fn on_credit(&mut self, credit: &Credit) {
         self.job.unconsumed_bytes = self.job.unconsumed_bytes.saturating_sub(credit.bytes);
@@ -96,9 +134,9 @@ impl Dispatcher {
     pub fn cancel(&mut self, out: &mut Vec<Action>) {
         self.job.give_up(Outcome::Canceled, String::new());
         let busy = self.leases.iter().filter(|(_, lease)| lease.out() > 0);
-        out.extend(
-            busy.map(|(id, lease)| Action::Send(lease.agent, Kill { lease: id, gently: true }.into())),
-        );
+        out.extend(busy.map(|(id, lease)| {
+            Action::Send(lease.agent, Kill { lease: id, gently: true, index: None }.into())
+        }));
     }
 
     /// Hears how many agents are large enough for a task.
@@ -117,7 +155,7 @@ impl Dispatcher {
         }
     }
 
-    /// Hears of output. Returns whether it is from a current attempt, and so for the client.
+    /// Hears of output. Returns whether it is for the client: from a current attempt, or from an executor.
     pub fn on_output(&mut self, agent: AgentId, Output { lease, chunk, .. }: &Output) -> bool {
         let is_current = |lease: &mut Lease| {
             lease.owed_bytes += chunk.window_bytes();
@@ -125,6 +163,7 @@ impl Dispatcher {
         };
         let current =
             self.leases.is_on(*lease, agent) && self.leases.change(*lease, is_current) == Some(true);
+        let current = current || self.job.template.executor;
         self.job.unconsumed_bytes += if current { chunk.window_bytes() } else { 0 };
         current
     }
@@ -253,8 +292,10 @@ impl Dispatcher {
         let surplus = (self.leases.slots + self.leases.in_recalled_slots).saturating_sub(wanted.into());
         self.idle_since =
             (surplus > 0 && self.leases.count(State::Idle) > 0).then(|| self.idle_since.unwrap_or(now));
+        let lingers = if self.job.template.executor { WARM_LINGER } else { [LINGER, Duration::ZERO] };
+        let linger = lingers[usize::from(contended)];
         let mut to_shed =
-            if self.idle_since.is_some_and(|since| contended || now >= since + LINGER) { surplus } else { 0 };
+            if self.idle_since.is_some_and(|since| now >= since + linger) { surplus } else { 0 };
 
         let unwelcome = if self.ended { Vec::new() } else { self.job.unwelcome() };
         let mut releases = Vec::new();
@@ -275,8 +316,8 @@ impl Dispatcher {
             self.demand.update(wanted, self.leases.slots, &unwelcome, !releases.is_empty()).map(Action::Ask),
         );
         out.append(&mut releases);
-        self.idle_since = self.idle_since.filter(|&since| !contended && now < since + LINGER);
-        self.idle_since.map(|since| since + LINGER)
+        self.idle_since = self.idle_since.filter(|&since| now < since + linger);
+        self.idle_since.map(|since| since + linger)
     }
 }
 

@@ -55,11 +55,11 @@ impl Job {
         kaon_schema::count_tasks(&ranges)?;
         Ok(Self {
             id,
+            prefetch: Prefetch::new(submit.template.executor),
             template: submit.template,
             policy: submit.policy,
             backlog: Backlog::new(ranges, submit.streamed, submit.horizon, now),
             health: Health::default(),
-            prefetch: Prefetch::default(),
             rest: None,
             failures: 0,
             ever_started: false,
@@ -88,6 +88,11 @@ impl Job {
         }
         self.backlog.open = !inputs.last;
         Ok(())
+    }
+
+    /// A client's own calls need no window: it holds them either way.
+    pub fn add_call(&mut self, input: Vec<u8>, now: Instant) {
+        self.backlog.push_input(input, now);
     }
 
     /// Whether the client is so far behind that nothing more may be made for it.
@@ -240,8 +245,9 @@ impl Job {
             past.care = Care { avoid: tried, firmly: true, suspicion: past.care.suspicion };
             return true;
         }
+        // A host can be short of processes for a moment. An executor that ends before it is ready will again.
         if strike.at_launch
-            && report.outcome != Outcome::SpawnFailed
+            && (report.outcome != Outcome::SpawnFailed || self.template.executor)
             && !self.ever_started
             && self.template.starts_alike()
         {
@@ -269,7 +275,8 @@ impl Job {
         if self.policy.max_failures.is_some_and(|most| self.failures >= most) {
             self.give_up(Outcome::Skipped, "the job reached its limit of failures".into());
         }
-        self.inputs_held = (self.inputs_held.0.saturating_sub(1), self.inputs_held.1 - task.input.len());
+        self.inputs_held =
+            (self.inputs_held.0.saturating_sub(1), self.inputs_held.1.saturating_sub(task.input.len()));
         self.unconsumed_bytes += report.window_bytes();
         report
     }

@@ -37,6 +37,13 @@ impl Lease {
         self.beyond_slots() - self.in_recalled_slots()
     }
 
+    /// The tasks that are likely to be the queued ones: those that were sent last.
+    pub fn waiting(&self) -> Vec<u64> {
+        let mut tasks: Vec<_> = self.tasks.values().map(|task| (task.sent_at, task.index)).collect();
+        tasks.sort_unstable();
+        tasks.into_iter().rev().take(self.queued() as usize).map(|(_, index)| index).collect()
+    }
+
     pub fn beyond_slots(&self) -> u32 {
         self.out().saturating_sub(self.slots)
     }

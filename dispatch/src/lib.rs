@@ -14,8 +14,8 @@ mod prefetch;
 #[cfg(test)]
 mod tests;
 
-use kaon_schema::message::JobEnd;
-use kaon_schema::{AgentId, LeaseId, Message, Report};
+use kaon_schema::message::{JobEnd, Notice, Results};
+use kaon_schema::{AgentId, JobId, LeaseId, Message, Report};
 
 pub use dispatcher::Dispatcher;
 pub use job::Refusal;
@@ -55,4 +55,23 @@ pub enum News {
     Stranded(AgentId, String),
     /// The job is over.
     Ended(JobEnd),
+}
+
+impl News {
+    /// The message that tells it, given the agents' names.
+    pub fn into_message<'a>(self, job: JobId, name: impl Fn(AgentId) -> &'a str) -> Message {
+        let notice = |message| Notice { job, message }.into();
+        match self {
+            Self::Finished(agent, reports) => {
+                Results { job, agent: agent.map_or("", name).to_owned(), reports }.into()
+            }
+            Self::Benched(agent, why) => {
+                notice(format!("agent {} is benched for this job: {why}", name(agent)))
+            }
+            Self::Stranded(agent, why) => {
+                notice(format!("a task waits for room on another agent, because on {}: {why}", name(agent)))
+            }
+            Self::Ended(end) => end.into(),
+        }
+    }
 }

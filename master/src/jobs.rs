@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use kaon_dispatch::{Action, Dispatcher, News, Refusal};
+use kaon_dispatch::{Action, Dispatcher, Refusal};
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Accepted, JobOutput, Notice, Output, Results, Submit, Unfit};
+use kaon_schema::message::{Accepted, JobOutput, Output, Submit, Unfit};
 use kaon_schema::{AgentId, ClaimId, JobId, Message};
 
 use crate::allocator::{self, Terms, UserId, Waiting};
@@ -13,9 +13,9 @@ use crate::ids::Counter;
 use crate::roster::Roster;
 
 /// The most jobs that one connection may have running.
-const JOBS_PER_CLIENT: usize = 1024;
+pub(crate) const JOBS_PER_CLIENT: usize = 1024;
 /// The bearer of the admin token is the only user.
-const ADMIN: UserId = UserId(0);
+pub(crate) const ADMIN: UserId = UserId(0);
 
 /// What the jobs need sent.
 pub(crate) enum Effect {
@@ -30,6 +30,8 @@ pub(crate) enum JobError {
     Refused(#[from] Refusal),
     #[error("one connection may run at most {JOBS_PER_CLIENT} jobs at once")]
     TooMany,
+    #[error("calls to an executor are scheduled by their client, under a claim")]
+    Calls,
 }
 
 struct Claim {
@@ -76,6 +78,9 @@ impl Jobs {
         if self.jobs_of(client).nth(JOBS_PER_CLIENT - 1).is_some() {
             return Err(JobError::TooMany);
         }
+        if submit.template.executor {
+            return Err(JobError::Calls);
+        }
         let (job, slot) = (JobId(self.ids.take()), submit.policy.needs);
         let fitting = roster.fitting(slot);
         let unfit = if fitting == 0 { Unfitness::Untold } else { Unfitness::Fits };
@@ -91,13 +96,18 @@ impl Jobs {
                 id,
                 Claim { dispatcher, client: Some(client), unfit, deadline: None, actions: Vec::new() },
             );
-            let terms = Terms { user: ADMIN, holder: self.shard, slot };
+            let terms = Terms { user: ADMIN, holder: self.shard, slot, direct: false };
             self.effects.push(Effect::Allocator(allocator::Mail::ClaimOpened(id, terms)));
         }
         self.running.insert((client, job), id);
         self.changed.insert(id);
         self.effects.push(Effect::Client(client, Accepted { job }.into()));
         Ok(())
+    }
+
+    /// An id that no job has, and so no job's claim.
+    pub fn new_claim_id(&mut self) -> ClaimId {
+        ClaimId(self.ids.take())
     }
 
     /// Passes an event to a claim's dispatcher. One for a claim that is gone comes too late to matter.
@@ -189,7 +199,8 @@ impl Jobs {
                     self.effects.push(Effect::Allocator(allocator::Mail::Request(id, request)))
                 }
                 (Action::Tell(news), Some((client, job))) => {
-                    self.effects.push(Effect::Client(client, word(news, job, roster)));
+                    self.effects
+                        .push(Effect::Client(client, news.into_message(job, |agent| roster.name(agent))));
                 }
                 (Action::Tell(_), None) => {}
             }
@@ -214,25 +225,5 @@ impl Jobs {
 
     fn jobs_of(&self, client: ConnId) -> impl Iterator<Item = (JobId, ClaimId)> {
         self.running.range((client, JobId(0))..=(client, JobId(u64::MAX))).map(|(&(_, job), &id)| (job, id))
-    }
-}
-
-fn word(news: News, job: JobId, roster: &Roster) -> Message {
-    let notice = |message| Notice { job, message }.into();
-    match news {
-        News::Finished(agent, reports) => Results {
-            job,
-            agent: agent.map(|agent| roster.name(agent).to_owned()).unwrap_or_default(),
-            reports,
-        }
-        .into(),
-        News::Benched(agent, why) => {
-            notice(format!("agent {} is benched for this job: {why}", roster.name(agent)))
-        }
-        News::Stranded(agent, why) => notice(format!(
-            "a task waits for room on another agent, because on {}: {why}",
-            roster.name(agent)
-        )),
-        News::Ended(end) => end.into(),
     }
 }

@@ -1,6 +1,7 @@
 //! kaon's master: shards that hold jobs and agents' connections, and the allocator that leases agents to them.
 
 mod allocator;
+mod direct;
 mod ids;
 mod jobs;
 mod membership;

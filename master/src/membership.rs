@@ -11,6 +11,8 @@ use kaon_schema::{AgentId, limits};
 use crate::ids::Counter;
 use crate::roster::Member;
 
+const MOST_ENDPOINT_BYTES: usize = 16 << 10;
+
 /// Why an agent may not join.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum JoinRefusal {
@@ -44,9 +46,19 @@ impl Membership {
     }
 
     pub fn admit(&mut self, join: Join, now: Instant) -> Result<Admission, JoinRefusal> {
-        let Join { name, identity, incarnation, resources, http } = join;
+        let Join { name, identity, incarnation, resources, http, endpoint } = join;
         let http_is_valid = http.is_empty() || http.parse::<std::net::SocketAddr>().is_ok();
-        if !kaon_schema::is_agent_name(&name) || !resources.is_valid() || !http_is_valid {
+        let endpoint_bytes: usize = endpoint
+            .addresses
+            .iter()
+            .chain([&endpoint.certificate, &endpoint.socket])
+            .map(|text| text.len() + 8)
+            .sum();
+        if !kaon_schema::is_agent_name(&name)
+            || endpoint_bytes > MOST_ENDPOINT_BYTES
+            || !resources.is_valid()
+            || !http_is_valid
+        {
             return Err(JoinRefusal::Invalid);
         }
         let replaces = match self.by_name.get(&name).map(|id| &self.members[id].0) {
@@ -58,7 +70,7 @@ impl Membership {
         let id = AgentId(self.ids.take());
         self.by_name.insert(name.clone(), id);
         let info = AgentInfo { name, state: AgentState::Up, resources, http };
-        let member = Arc::new(Member { id, identity, incarnation, info });
+        let member = Arc::new(Member { id, identity, incarnation, info, endpoint });
         self.members.insert(id, (member.clone(), 0));
         self.next_sweep.get_or_insert(now + self.heartbeat);
         Ok(Admission { member, replaces })
@@ -105,7 +117,7 @@ mod tests {
 
     fn join(identity: u64, incarnation: u64) -> Join {
         let resources = Resources { milli_cpus: MilliCpus(1000), mem_bytes: 0 };
-        Join { name: "node".into(), identity, incarnation, resources, http: String::new() }
+        Join { name: "node".into(), identity, incarnation, resources, ..Join::default() }
     }
 
     #[test]

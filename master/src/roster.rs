@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use kaon_schema::message::{AgentInfo, AgentState};
+use kaon_schema::message::{AgentInfo, AgentState, Endpoint};
 use kaon_schema::{AgentId, Resources};
 use rustc_hash::FxHashMap;
 
@@ -16,6 +16,7 @@ pub(crate) struct Member {
     pub identity: u64,
     pub incarnation: u64,
     pub info: AgentInfo,
+    pub endpoint: Endpoint,
 }
 
 #[derive(Default)]

@@ -2,15 +2,14 @@
 
 use std::fs::File;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use kaon_runtime::cores::MasterCores;
 use kaon_runtime::http::HttpListener;
 use kaon_runtime::state::{self, FileError, FileFault};
-use kaon_runtime::{Acceptor, Access, StartError};
-use rustix::process::{Resource, Rlimit};
+use kaon_runtime::{Acceptor, Access, StartError, advertised, raise_descriptor_limit};
 
 use crate::Master;
 use crate::shard::Mail;
@@ -65,8 +64,14 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
     let tcp = TcpListener::bind(&config.listen).map_err(cant_listen)?;
     let bound = tcp.local_addr().map_err(cant_listen)?;
     let masters = advertised(bound, config.advertise.as_deref());
-    let port = kaon_runtime::port_of(&masters[0]).unwrap_or(bound.port());
-    let acceptor = Acceptor::new(tcp, tls.clone(), &stored.tls.certificate, port).map_err(cant_listen)?;
+    let local_uid = Some(rustix::process::geteuid().as_raw());
+    let agent = Access {
+        masters,
+        token: stored.tokens.agent.clone(),
+        local_uid,
+        certificate: stored.tls.certificate,
+    };
+    let acceptor = Acceptor::new(Some((tcp, tls.clone())), &agent.endpoint().socket).map_err(cant_listen)?;
     let http =
         HttpListener::bind(&config.http, (!config.http_insecure).then_some(tls)).map_err(cant_serve_http)?;
     let http_address = http.address().map_err(cant_serve_http)?;
@@ -77,9 +82,6 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
         .map_err(StartError::Thread)?;
     acceptor.spawn(move |preamble, link| master.accept(preamble.shard, link)).map_err(StartError::Thread)?;
 
-    let local_uid = Some(rustix::process::geteuid().as_raw());
-    let agent =
-        Access { masters, token: stored.tokens.agent, local_uid, certificate: stored.tls.certificate };
     agent.save(&dir.join(Access::AGENT_FILE), "Joins agents to a kaon cluster. Copy it to their hosts.")?;
     let admin = Access { token: stored.tokens.admin, ..agent };
     admin.save(&dir.join(Access::ADMIN_FILE), "Runs anything on a kaon cluster. Keep it secret.")?;
@@ -88,33 +90,4 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
     tracing::info!("shards are on cpus {shards:?}, and the allocator is on cpu {allocator}");
     tracing::info!("{} and {} are in {}", Access::ADMIN_FILE, Access::AGENT_FILE, dir.display());
     Ok(Serving { _lock: lock })
-}
-
-/// A master holds a socket for every agent and every client.
-fn raise_descriptor_limit() {
-    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
-    if let Err(error) = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
-        tracing::warn!(%error, "can't raise the limit on open files");
-    }
-}
-
-/// The addresses for access files. A wildcard stands for the host's interfaces, and then loopback.
-fn advertised(bound: SocketAddr, advertise: Option<&str>) -> Vec<String> {
-    let with_port = |host: &str| match host.parse::<IpAddr>() {
-        Ok(ip) => SocketAddr::new(ip, bound.port()).to_string(),
-        Err(_) if kaon_runtime::port_of(host).is_some() => host.to_owned(),
-        Err(_) => format!("{host}:{}", bound.port()),
-    };
-    if let Some(address) = advertise {
-        return vec![with_port(address)];
-    }
-    if !bound.ip().is_unspecified() {
-        return vec![bound.to_string()];
-    }
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-    let reachable = interfaces.iter().filter(|it| !it.is_loopback() && !it.is_link_local()).map(|it| it.ip());
-    let loopback: IpAddr =
-        if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
-    let ips = reachable.filter(|ip| ip.is_ipv4() || bound.is_ipv6()).chain([loopback]);
-    ips.map(|ip| with_port(&ip.to_string())).collect()
 }

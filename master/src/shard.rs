@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use kaon_dispatch::Dispatcher;
 use kaon_runtime::http::HttpConnection;
 use kaon_runtime::{ConnId, Io, Link, LinkError, Sender, Shard};
-use kaon_schema::message::{Agents, Heartbeat, Hello, Join, Joined, Resize, Welcome};
-use kaon_schema::{AgentId, Message};
+use kaon_schema::message::{Agents, Heartbeat, Hello, Installed, Join, Joined, Resize};
+use kaon_schema::{AgentId, ClaimId, LeaseId, Message, limits};
 use rustc_hash::FxHashMap;
 
 use crate::allocator::{self, Waiting};
+use crate::direct::Direct;
 use crate::ids::Counter;
 use crate::jobs::{Effect, Jobs};
 use crate::membership::Membership;
@@ -28,6 +29,9 @@ pub(crate) enum Mail {
     /// For an agent whose home this shard is.
     Resize(AgentId, Resize),
     Waiting(Waiting),
+    /// For a direct claim, as is the next.
+    Resized(ClaimId, LeaseId),
+    Installed(ClaimId, AgentId, Installed),
 }
 
 #[derive(Clone, Copy)]
@@ -47,6 +51,7 @@ pub(crate) struct MasterShard {
     membership: Membership,
     roster: Roster,
     jobs: Jobs,
+    direct: Direct,
     allocator: Sender<allocator::Mail>,
 }
 
@@ -68,24 +73,18 @@ impl MasterShard {
             membership: Membership::new(Counter::new(index, shards), agent_timeout),
             roster: Roster::default(),
             jobs: Jobs::new(index, Counter::new(index, shards)),
+            direct: Direct::new(index, agent_timeout / limits::MISSED_HEARTBEATS),
             allocator,
         }
     }
 
     fn on_hello(&mut self, conn: ConnId, hello: &Hello, io: &mut Io) -> Result<(), LinkError> {
-        let version = kaon_schema::settle_version(hello).ok_or_else(|| {
-            dropped(format!(
-                "the master speaks protocol version {}, and its peer {} to {}; upgrade the older of the two",
-                kaon_schema::VERSION,
-                hello.oldest_version,
-                hello.version
-            ))
-        })?;
+        let welcome = kaon_runtime::welcome(hello, "the master")?;
         let role =
             self.tokens.role_of(&hello.token).ok_or_else(|| dropped("the token is not this cluster's"))?;
         self.peers.insert(conn, Peer::Greeted(role));
         io.trust(conn);
-        io.send(conn, Welcome { version });
+        io.send(conn, welcome);
         Ok(())
     }
 
@@ -105,6 +104,7 @@ impl MasterShard {
 
     fn link_agent(&mut self, conn: ConnId, agent: AgentId) {
         self.jobs.on_client_left(conn);
+        self.direct.on_client_left(conn);
         self.peers.insert(conn, Peer::Agent(agent));
         self.agents.insert(agent, conn);
     }
@@ -136,6 +136,9 @@ impl MasterShard {
         match message {
             Message::Heartbeat(_) => io.send(conn, Heartbeat {}),
             Message::Freed(freed) => self.allocator.push(allocator::Mail::Freed(agent, freed)),
+            Message::Installed(installed) => {
+                self.allocator.push(allocator::Mail::Installed(agent, installed))
+            }
             Message::Output(output) => jobs.on_output(agent, output),
             Message::Leased(leased) => {
                 _ = jobs.with_claim(leased.claim, |it, _| it.on_leased(agent, &leased))
@@ -152,8 +155,16 @@ impl MasterShard {
     }
 
     fn on_client_message(&mut self, conn: ConnId, message: Message, io: &mut Io) -> Result<(), LinkError> {
-        let (jobs, now) = (&mut self.jobs, io.now());
+        let (jobs, direct, now) = (&mut self.jobs, &mut self.direct, io.now());
+        direct.on_heard(conn);
         match message {
+            Message::Heartbeat(_) => {}
+            Message::OpenClaim(open) => {
+                direct.open(conn, jobs.new_claim_id(), open.slot, now).map_err(dropped)?
+            }
+            Message::Demand(demand) => direct.on_demand(conn, demand),
+            Message::Release(release) => direct.on_release(conn, release.claim, release.lease, release.keep),
+            Message::CloseClaim(close) => direct.close(conn, close.claim),
             Message::Submit(submit) => jobs.submit(conn, submit, &self.roster, now).map_err(dropped)?,
             Message::Inputs(inputs) => {
                 jobs.with_job(conn, inputs.job, |it, _| it.on_inputs(inputs, now))
@@ -189,15 +200,24 @@ impl Shard for MasterShard {
             Mail::Http(connection) => connection.serve(),
             Mail::AgentJoined(member) => {
                 self.roster.add(member);
+                self.direct.on_agent_joined();
                 self.jobs.on_roster_changed(&self.roster);
             }
             Mail::AgentLost(agent) => {
                 self.unlink_agent(agent, "another of its connections ended".into(), io);
                 self.roster.remove(agent);
+                self.direct.on_agent_lost(agent);
                 self.jobs.on_roster_changed(&self.roster);
             }
             Mail::Resize(agent, resize) => self.send_to_agent(agent, resize.into(), io),
-            Mail::Waiting(waiting) => self.jobs.on_waiting(waiting),
+            Mail::Waiting(waiting) => {
+                self.jobs.on_waiting(waiting);
+                self.direct.on_waiting(waiting);
+            }
+            Mail::Resized(claim, lease) => self.direct.on_resized(claim, lease, io.now()),
+            Mail::Installed(claim, agent, installed) => {
+                self.direct.on_installed(claim, agent, installed, &self.roster)
+            }
         }
     }
 
@@ -228,6 +248,7 @@ impl Shard for MasterShard {
             Some(Peer::Agent(_)) => {}
             known => {
                 self.jobs.on_client_left(conn);
+                self.direct.on_client_left(conn);
                 if known.is_none() || !matches!(cause, LinkError::Closed) {
                     tracing::warn!(peer, "dropped a connection: {cause}");
                 }
@@ -240,7 +261,9 @@ impl Shard for MasterShard {
             self.drop_agent(agent, "it sent no heartbeat in time", io);
         }
         let jobs_due = self.jobs.step(&self.roster, io.now());
+        let direct_due = self.direct.step(&self.roster, io.now());
         let mut effects = std::mem::take(&mut self.jobs.effects);
+        effects.append(&mut self.direct.effects);
         // Peers are written to in this order, and a task's start is more urgent than news of it.
         effects.sort_by_key(|effect| !matches!(effect, Effect::Agent(..)));
         for effect in effects.drain(..) {
@@ -251,7 +274,7 @@ impl Shard for MasterShard {
             }
         }
         self.jobs.effects = effects;
-        [jobs_due, self.membership.next_deadline(), self.allocator.flush(io.now())]
+        [jobs_due, direct_due, self.membership.next_deadline(), self.allocator.flush(io.now())]
             .into_iter()
             .flatten()
             .min()

@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use kaon_schema::message::Endpoint;
 use serde::{Deserialize, Serialize};
 
 use crate::state::{self, FileError, FileFault};
-use crate::tls;
+use crate::{DialError, Link, tls};
 
 /// An access file that can't be used.
 #[derive(Debug, thiserror::Error)]
@@ -57,6 +58,24 @@ impl Access {
         Err(FileFault::Invalid(fault).at(path).into())
     }
 
+    /// Where its master listens.
+    pub fn endpoint(&self) -> Endpoint {
+        let port = self.masters.first().and_then(|address| port_of(address));
+        let socket = self.local_uid.and(port).and_then(|port| local_socket_name(&self.certificate, port));
+        let (addresses, certificate) = (self.masters.clone(), self.certificate.clone());
+        Endpoint {
+            addresses,
+            certificate,
+            socket: socket.unwrap_or_default(),
+            uid: self.local_uid.unwrap_or(0),
+        }
+    }
+
+    /// Connects to a shard of its master.
+    pub fn dial(&self, shard: u32) -> Result<Link, DialError> {
+        crate::dial(&self.endpoint(), shard, &self.token)
+    }
+
     /// Writes a file that only its owner can read.
     pub fn save(&self, path: &Path, comment: &str) -> Result<(), FileError> {
         state::write(path, comment, self)
@@ -69,7 +88,7 @@ pub fn port_of(address: &str) -> Option<u16> {
 }
 
 /// The abstract Unix socket of the master that has this certificate and this port.
-pub(crate) fn local_socket_name(certificate: &str, port: u16) -> Option<String> {
+fn local_socket_name(certificate: &str, port: u16) -> Option<String> {
     let digest = ring::digest::digest(&ring::digest::SHA256, &tls::parse_certificate(certificate).ok()?);
     Some(format!("kaon-{}-{port}", tls::hex(&digest.as_ref()[..8])))
 }

@@ -1,4 +1,4 @@
-//! Opening a connection to a master. It blocks, so shards leave it to another thread.
+//! Opening a connection to a daemon. It blocks, so shards leave it to another thread.
 
 use std::io::{self, Write};
 use std::net::{TcpStream, ToSocketAddrs};
@@ -7,19 +7,19 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::Hello;
+use kaon_schema::message::{Endpoint, Hello, Welcome};
 use kaon_schema::{FrameError, Message, Preamble, VERSION};
 use rustix::net::sockopt;
 
-use crate::access::{local_socket_name, port_of};
 use crate::wire::Wire;
-use crate::{Access, Link, LinkError, tls};
+use crate::{Link, LinkError, tls};
 
 /// How long either side waits for each step of opening a connection.
 pub const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const THIS_HOST: &str = "this host";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// No master let the dialer in.
+/// No daemon let the dialer in.
 #[derive(Debug, thiserror::Error)]
 #[error("{address}: {cause}")]
 pub struct DialError {
@@ -36,52 +36,65 @@ impl DialError {
     }
 }
 
-impl Access {
-    /// Connects to a shard of the master, and shows the token. Names are resolved here, once.
-    pub fn dial(&self, shard: u32) -> Result<Link, DialError> {
-        let preamble = Preamble { shard }.to_bytes();
-        let mut nearest: Option<DialError> = None;
-        for address in &self.masters {
-            let opened = match self.open_local(address, &preamble) {
-                Some(link) => Ok(link),
-                None => self.open_tls(address, &preamble),
-            };
-            match opened.and_then(|link| link.greet(&self.token)) {
-                Ok(link) => return Ok(link),
-                Err(cause) => {
-                    let error = DialError { address: address.clone(), cause };
-                    if nearest.as_ref().is_none_or(|nearest| error.is_refusal() && !nearest.is_refusal()) {
-                        nearest = Some(error);
-                    }
+/// Connects to a shard of a daemon, and shows the token. Names are resolved here, once.
+pub fn dial(endpoint: &Endpoint, shard: u32, token: &str) -> Result<Link, DialError> {
+    let preamble = Preamble { shard }.to_bytes();
+    if let Some(link) = open_local(endpoint, &preamble) {
+        let address = link.peer().to_owned();
+        return link.greet(token).map_err(|cause| DialError { address, cause });
+    }
+    let mut nearest: Option<DialError> = None;
+    for address in &endpoint.addresses {
+        match open_tls(address, &endpoint.certificate, &preamble).and_then(|link| link.greet(token)) {
+            Ok(link) => return Ok(link),
+            Err(cause) => {
+                let error = DialError { address: address.clone(), cause };
+                if nearest.as_ref().is_none_or(|nearest| error.is_refusal() && !nearest.is_refusal()) {
+                    nearest = Some(error);
                 }
             }
         }
-        let unlisted = || io::Error::other("no address is listed").into();
-        Err(nearest.unwrap_or_else(|| DialError { address: "masters".into(), cause: unlisted() }))
     }
+    let cause = io::Error::other("nothing listens on its socket").into();
+    Err(nearest.unwrap_or(DialError { address: THIS_HOST.into(), cause }))
+}
 
-    fn open_local(&self, address: &str, preamble: &[u8]) -> Option<Link> {
-        let uid = self.local_uid?;
-        let name = local_socket_name(&self.certificate, port_of(address)?)?;
-        let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
-        // Anyone may bind an abstract name, so the token goes only to the master's own account.
-        if sockopt::socket_peercred(&socket).ok()?.uid.as_raw() != uid {
-            return None;
-        }
-        socket.write_all(preamble).ok()?;
-        Some(Link::local(socket, address))
+fn open_local(endpoint: &Endpoint, preamble: &[u8]) -> Option<Link> {
+    let name = Some(&endpoint.socket).filter(|name| !name.is_empty())?;
+    let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
+    // Anyone may bind an abstract name, so the token goes only to the daemon's own account.
+    if sockopt::socket_peercred(&socket).ok()?.uid.as_raw() != endpoint.uid {
+        return None;
     }
+    socket.write_all(preamble).ok()?;
+    Some(Link::local(socket, endpoint.addresses.first().map_or(THIS_HOST, String::as_str)))
+}
 
-    fn open_tls(&self, address: &str, preamble: &[u8]) -> Result<Link, LinkError> {
-        let mut connected = Err(io::Error::other("the name has no address"));
-        for resolved in address.to_socket_addrs()? {
-            connected = connected.or_else(|_| TcpStream::connect_timeout(&resolved, CONNECT_TIMEOUT));
-        }
-        let mut socket = connected?;
-        tune(&socket)?;
-        socket.write_all(preamble)?;
-        Ok(Link::new(socket.into(), Wire::with_tls(tls::connect(&self.certificate)?), address.to_owned()))
+fn open_tls(address: &str, certificate: &str, preamble: &[u8]) -> Result<Link, LinkError> {
+    let mut connected = Err(io::Error::other("the name has no address"));
+    for resolved in address.to_socket_addrs()? {
+        connected = connected.or_else(|_| TcpStream::connect_timeout(&resolved, CONNECT_TIMEOUT));
     }
+    let mut socket = connected?;
+    tune(&socket)?;
+    socket.write_all(preamble)?;
+    Ok(Link::new(socket.into(), Wire::with_tls(tls::connect(certificate)?), address.to_owned()))
+}
+
+/// A Unix socket of this account's, with a name that nobody has used.
+pub fn new_local_endpoint() -> Endpoint {
+    let socket = format!("kaon-{}", tls::hex(&tls::random::<12>()));
+    Endpoint { socket, uid: rustix::process::geteuid().as_raw(), ..Endpoint::default() }
+}
+
+/// The answer to a dialer, if there is a version that both sides speak. `side` names this one.
+pub fn welcome(hello: &Hello, side: &str) -> Result<Welcome, LinkError> {
+    let Hello { oldest_version: oldest, version: newest, .. } = hello;
+    kaon_schema::settle_version(hello).map(|version| Welcome { version }).ok_or_else(|| {
+        LinkError::Dropped(format!(
+            "{side} speaks protocol version {VERSION}, and its peer {oldest} to {newest}; upgrade the older of the two"
+        ))
+    })
 }
 
 impl Link {

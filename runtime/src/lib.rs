@@ -14,7 +14,7 @@ mod wire;
 
 pub use access::{Access, AccessError, port_of};
 pub use courtesy::Courtesy;
-pub use dial::{DialError, GREETING_TIMEOUT};
+pub use dial::{DialError, GREETING_TIMEOUT, dial, new_local_endpoint, welcome};
 pub use link::Link;
 pub use mailbox::{Mailbox, Post, Sender};
 pub use wire::LinkError;

@@ -14,7 +14,7 @@ use crate::wire::{LinkError, Wire};
 
 const READ_BYTES: usize = 128 << 10;
 
-/// A socket that carries messages. Only [`Link::wait`] and [`Link::receive`] block.
+/// A socket that carries messages. Only [`Link::wait`], [`Link::receive`] and [`Link::drain`] block.
 pub struct Link {
     pub(crate) socket: OwnedFd,
     pub(crate) wire: Wire,
@@ -50,6 +50,13 @@ impl Link {
         matches!(self.wire.write_to(&self.socket), Ok(false))
     }
 
+    /// Waits until the socket has taken all that was sent, or has failed.
+    pub fn drain(&mut self) {
+        while self.flush() {
+            let _ = poll(&mut [PollFd::new(&self.socket, PollFlags::OUT)], None);
+        }
+    }
+
     /// Bytes that were sent and that the socket has not taken yet.
     pub fn backlog(&self) -> usize {
         self.wire.backlog()
@@ -67,6 +74,11 @@ impl Link {
             &self.socket,
             time.as_millis().min(i32::MAX as u128) as u32,
         );
+    }
+
+    /// Ends the connection. Dropping it would not, if a process that this one has forked holds the socket too.
+    pub fn hang_up(&self) {
+        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
     }
 
     /// Reads what has arrived.

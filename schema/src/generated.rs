@@ -90,10 +90,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Filler {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_OUTCOME: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_OUTCOME: u8 = 9;
+pub const ENUM_MAX_OUTCOME: u8 = 10;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_OUTCOME: [Outcome; 10] = [
+pub const ENUM_VALUES_OUTCOME: [Outcome; 11] = [
   Outcome::Exited,
   Outcome::Signaled,
   Outcome::TimedOut,
@@ -104,6 +104,7 @@ pub const ENUM_VALUES_OUTCOME: [Outcome; 10] = [
   Outcome::NotExecutable,
   Outcome::BadDirectory,
   Outcome::SpawnFailed,
+  Outcome::Crashed,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -121,9 +122,10 @@ impl Outcome {
   pub const NotExecutable: Self = Self(7);
   pub const BadDirectory: Self = Self(8);
   pub const SpawnFailed: Self = Self(9);
+  pub const Crashed: Self = Self(10);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 9;
+  pub const ENUM_MAX: u8 = 10;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Exited,
     Self::Signaled,
@@ -135,6 +137,7 @@ impl Outcome {
     Self::NotExecutable,
     Self::BadDirectory,
     Self::SpawnFailed,
+    Self::Crashed,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -149,6 +152,7 @@ impl Outcome {
       Self::NotExecutable => Some("NotExecutable"),
       Self::BadDirectory => Some("BadDirectory"),
       Self::SpawnFailed => Some("SpawnFailed"),
+      Self::Crashed => Some("Crashed"),
       _ => None,
     }
   }
@@ -374,10 +378,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for AgentState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 30;
+pub const ENUM_MAX_BODY: u8 = 45;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 31] = [
+pub const ENUM_VALUES_BODY: [Body; 46] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -409,6 +413,21 @@ pub const ENUM_VALUES_BODY: [Body; 31] = [
   Body::JobEnd,
   Body::ListAgents,
   Body::Agents,
+  Body::Installed,
+  Body::OpenClaim,
+  Body::ClaimOpened,
+  Body::Demand,
+  Body::Release,
+  Body::CloseClaim,
+  Body::Supply,
+  Body::Granted,
+  Body::AgentLost,
+  Body::Present,
+  Body::LeaseEnd,
+  Body::Fetch,
+  Body::Piece,
+  Body::PieceTaken,
+  Body::Ready,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -447,9 +466,24 @@ impl Body {
   pub const JobEnd: Self = Self(28);
   pub const ListAgents: Self = Self(29);
   pub const Agents: Self = Self(30);
+  pub const Installed: Self = Self(31);
+  pub const OpenClaim: Self = Self(32);
+  pub const ClaimOpened: Self = Self(33);
+  pub const Demand: Self = Self(34);
+  pub const Release: Self = Self(35);
+  pub const CloseClaim: Self = Self(36);
+  pub const Supply: Self = Self(37);
+  pub const Granted: Self = Self(38);
+  pub const AgentLost: Self = Self(39);
+  pub const Present: Self = Self(40);
+  pub const LeaseEnd: Self = Self(41);
+  pub const Fetch: Self = Self(42);
+  pub const Piece: Self = Self(43);
+  pub const PieceTaken: Self = Self(44);
+  pub const Ready: Self = Self(45);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 30;
+  pub const ENUM_MAX: u8 = 45;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -482,6 +516,21 @@ impl Body {
     Self::JobEnd,
     Self::ListAgents,
     Self::Agents,
+    Self::Installed,
+    Self::OpenClaim,
+    Self::ClaimOpened,
+    Self::Demand,
+    Self::Release,
+    Self::CloseClaim,
+    Self::Supply,
+    Self::Granted,
+    Self::AgentLost,
+    Self::Present,
+    Self::LeaseEnd,
+    Self::Fetch,
+    Self::Piece,
+    Self::PieceTaken,
+    Self::Ready,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -517,6 +566,21 @@ impl Body {
       Self::JobEnd => Some("JobEnd"),
       Self::ListAgents => Some("ListAgents"),
       Self::Agents => Some("Agents"),
+      Self::Installed => Some("Installed"),
+      Self::OpenClaim => Some("OpenClaim"),
+      Self::ClaimOpened => Some("ClaimOpened"),
+      Self::Demand => Some("Demand"),
+      Self::Release => Some("Release"),
+      Self::CloseClaim => Some("CloseClaim"),
+      Self::Supply => Some("Supply"),
+      Self::Granted => Some("Granted"),
+      Self::AgentLost => Some("AgentLost"),
+      Self::Present => Some("Present"),
+      Self::LeaseEnd => Some("LeaseEnd"),
+      Self::Fetch => Some("Fetch"),
+      Self::Piece => Some("Piece"),
+      Self::PieceTaken => Some("PieceTaken"),
+      Self::Ready => Some("Ready"),
       _ => None,
     }
   }
@@ -1010,6 +1074,157 @@ impl ::core::fmt::Debug for Refused<'_> {
       ds.finish()
   }
 }
+pub enum EndpointOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Where a daemon listens.
+pub struct Endpoint<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Endpoint<'a> {
+  type Inner = Endpoint<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Endpoint<'a> {
+  pub const VT_ADDRESSES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CERTIFICATE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SOCKET: ::flatbuffers::VOffsetT = 8;
+  pub const VT_UID: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Endpoint { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args EndpointArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Endpoint<'bldr>> {
+    let mut builder = EndpointBuilder::new(_fbb);
+    builder.add_uid(args.uid);
+    if let Some(x) = args.socket { builder.add_socket(x); }
+    if let Some(x) = args.certificate { builder.add_certificate(x); }
+    if let Some(x) = args.addresses { builder.add_addresses(x); }
+    builder.finish()
+  }
+
+
+  /// HOST:PORT addresses for TLS. The first that answers is used.
+  #[inline]
+  pub fn addresses(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Endpoint::VT_ADDRESSES, None)}
+  }
+  /// The one certificate to trust there, in PEM.
+  #[inline]
+  pub fn certificate(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Endpoint::VT_CERTIFICATE, None)}
+  }
+  /// An abstract Unix socket on its own host, without the leading NUL, and the account that must own it.
+  #[inline]
+  pub fn socket(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Endpoint::VT_SOCKET, None)}
+  }
+  #[inline]
+  pub fn uid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Endpoint::VT_UID, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Endpoint<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("addresses", Self::VT_ADDRESSES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("certificate", Self::VT_CERTIFICATE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("socket", Self::VT_SOCKET, false)?
+     .visit_field::<u32>("uid", Self::VT_UID, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct EndpointArgs<'a> {
+    pub addresses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub certificate: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub socket: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub uid: u32,
+}
+impl<'a> Default for EndpointArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    EndpointArgs {
+      addresses: None,
+      certificate: None,
+      socket: None,
+      uid: 0,
+    }
+  }
+}
+
+pub struct EndpointBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EndpointBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_addresses(&mut self, addresses: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Endpoint::VT_ADDRESSES, addresses);
+  }
+  #[inline]
+  pub fn add_certificate(&mut self, certificate: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Endpoint::VT_CERTIFICATE, certificate);
+  }
+  #[inline]
+  pub fn add_socket(&mut self, socket: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Endpoint::VT_SOCKET, socket);
+  }
+  #[inline]
+  pub fn add_uid(&mut self, uid: u32) {
+    self.fbb_.push_slot::<u32>(Endpoint::VT_UID, uid, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EndpointBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    EndpointBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Endpoint<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Endpoint<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Endpoint");
+      ds.field("addresses", &self.addresses());
+      ds.field("certificate", &self.certificate());
+      ds.field("socket", &self.socket());
+      ds.field("uid", &self.uid());
+      ds.finish()
+  }
+}
 pub enum HoleOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1260,6 +1475,7 @@ impl<'a> Template<'a> {
   pub const VT_CWD: ::flatbuffers::VOffsetT = 12;
   pub const VT_TIMEOUT_US: ::flatbuffers::VOffsetT = 14;
   pub const VT_LIVE: ::flatbuffers::VOffsetT = 16;
+  pub const VT_EXECUTOR: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1277,6 +1493,7 @@ impl<'a> Template<'a> {
     if let Some(x) = args.env { builder.add_env(x); }
     if let Some(x) = args.inherited_env { builder.add_inherited_env(x); }
     if let Some(x) = args.argv { builder.add_argv(x); }
+    builder.add_executor(args.executor);
     builder.add_live(args.live);
     builder.finish()
   }
@@ -1335,6 +1552,14 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Template::VT_LIVE, Some(false)).unwrap()}
   }
+  /// The command is an executor, and the tasks are calls to it. timeout_us is then for each call.
+  #[inline]
+  pub fn executor(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Template::VT_EXECUTOR, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Template<'_> {
@@ -1350,6 +1575,7 @@ impl ::flatbuffers::Verifiable for Template<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Word>>("cwd", Self::VT_CWD, false)?
      .visit_field::<u64>("timeout_us", Self::VT_TIMEOUT_US, false)?
      .visit_field::<bool>("live", Self::VT_LIVE, false)?
+     .visit_field::<bool>("executor", Self::VT_EXECUTOR, false)?
      .finish();
     Ok(())
   }
@@ -1362,6 +1588,7 @@ pub struct TemplateArgs<'a> {
     pub cwd: Option<::flatbuffers::WIPOffset<Word<'a>>>,
     pub timeout_us: Option<u64>,
     pub live: bool,
+    pub executor: bool,
 }
 impl<'a> Default for TemplateArgs<'a> {
   #[inline]
@@ -1374,6 +1601,7 @@ impl<'a> Default for TemplateArgs<'a> {
       cwd: None,
       timeout_us: None,
       live: false,
+      executor: false,
     }
   }
 }
@@ -1412,6 +1640,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TemplateBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Template::VT_LIVE, live, false);
   }
   #[inline]
+  pub fn add_executor(&mut self, executor: bool) {
+    self.fbb_.push_slot::<bool>(Template::VT_EXECUTOR, executor, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TemplateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TemplateBuilder {
@@ -1436,6 +1668,7 @@ impl ::core::fmt::Debug for Template<'_> {
       ds.field("cwd", &self.cwd());
       ds.field("timeout_us", &self.timeout_us());
       ds.field("live", &self.live());
+      ds.field("executor", &self.executor());
       ds.finish()
   }
 }
@@ -1746,6 +1979,7 @@ impl<'a> Report<'a> {
   pub const VT_MAX_RSS_BYTES: ::flatbuffers::VOffsetT = 24;
   pub const VT_STDOUT: ::flatbuffers::VOffsetT = 26;
   pub const VT_STDERR: ::flatbuffers::VOffsetT = 28;
+  pub const VT_VALUE: ::flatbuffers::VOffsetT = 30;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1763,6 +1997,7 @@ impl<'a> Report<'a> {
     builder.add_spawned_ns(args.spawned_ns);
     builder.add_queued_us(args.queued_us);
     builder.add_index(args.index);
+    if let Some(x) = args.value { builder.add_value(x); }
     if let Some(x) = args.stderr { builder.add_stderr(x); }
     if let Some(x) = args.stdout { builder.add_stdout(x); }
     if let Some(x) = args.message { builder.add_message(x); }
@@ -1867,6 +2102,14 @@ impl<'a> Report<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Report::VT_STDERR, None)}
   }
+  /// What a call returned, in an envelope.
+  #[inline]
+  pub fn value(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Report::VT_VALUE, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Report<'_> {
@@ -1888,6 +2131,7 @@ impl ::flatbuffers::Verifiable for Report<'_> {
      .visit_field::<u64>("max_rss_bytes", Self::VT_MAX_RSS_BYTES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("stdout", Self::VT_STDOUT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("stderr", Self::VT_STDERR, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("value", Self::VT_VALUE, false)?
      .finish();
     Ok(())
   }
@@ -1906,6 +2150,7 @@ pub struct ReportArgs<'a> {
     pub max_rss_bytes: u64,
     pub stdout: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub stderr: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub value: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
 impl<'a> Default for ReportArgs<'a> {
   #[inline]
@@ -1924,6 +2169,7 @@ impl<'a> Default for ReportArgs<'a> {
       max_rss_bytes: 0,
       stdout: None,
       stderr: None,
+      value: None,
     }
   }
 }
@@ -1986,6 +2232,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReportBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Report::VT_STDERR, stderr);
   }
   #[inline]
+  pub fn add_value(&mut self, value: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Report::VT_VALUE, value);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReportBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReportBuilder {
@@ -2016,6 +2266,7 @@ impl ::core::fmt::Debug for Report<'_> {
       ds.field("max_rss_bytes", &self.max_rss_bytes());
       ds.field("stdout", &self.stdout());
       ds.field("stderr", &self.stderr());
+      ds.field("value", &self.value());
       ds.finish()
   }
 }
@@ -2187,6 +2438,7 @@ impl<'a> Join<'a> {
   pub const VT_INCARNATION: ::flatbuffers::VOffsetT = 8;
   pub const VT_RESOURCES: ::flatbuffers::VOffsetT = 10;
   pub const VT_HTTP: ::flatbuffers::VOffsetT = 12;
+  pub const VT_ENDPOINT: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2200,6 +2452,7 @@ impl<'a> Join<'a> {
     let mut builder = JoinBuilder::new(_fbb);
     builder.add_incarnation(args.incarnation);
     builder.add_identity(args.identity);
+    if let Some(x) = args.endpoint { builder.add_endpoint(x); }
     if let Some(x) = args.http { builder.add_http(x); }
     if let Some(x) = args.resources { builder.add_resources(x); }
     if let Some(x) = args.name { builder.add_name(x); }
@@ -2242,6 +2495,13 @@ impl<'a> Join<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Join::VT_HTTP, None)}
   }
+  #[inline]
+  pub fn endpoint(&self) -> Option<Endpoint<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Endpoint>>(Join::VT_ENDPOINT, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Join<'_> {
@@ -2255,6 +2515,7 @@ impl ::flatbuffers::Verifiable for Join<'_> {
      .visit_field::<u64>("incarnation", Self::VT_INCARNATION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("resources", Self::VT_RESOURCES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("http", Self::VT_HTTP, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Endpoint>>("endpoint", Self::VT_ENDPOINT, false)?
      .finish();
     Ok(())
   }
@@ -2265,6 +2526,7 @@ pub struct JoinArgs<'a> {
     pub incarnation: u64,
     pub resources: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub http: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub endpoint: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
 }
 impl<'a> Default for JoinArgs<'a> {
   #[inline]
@@ -2275,6 +2537,7 @@ impl<'a> Default for JoinArgs<'a> {
       incarnation: 0,
       resources: None,
       http: None,
+      endpoint: None,
     }
   }
 }
@@ -2305,6 +2568,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Join::VT_HTTP, http);
   }
   #[inline]
+  pub fn add_endpoint(&mut self, endpoint: ::flatbuffers::WIPOffset<Endpoint<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Endpoint>>(Join::VT_ENDPOINT, endpoint);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinBuilder {
@@ -2327,6 +2594,7 @@ impl ::core::fmt::Debug for Join<'_> {
       ds.field("incarnation", &self.incarnation());
       ds.field("resources", &self.resources());
       ds.field("http", &self.http());
+      ds.field("endpoint", &self.endpoint());
       ds.finish()
   }
 }
@@ -2694,6 +2962,7 @@ impl<'a> Resize<'a> {
   pub const VT_CLAIM: ::flatbuffers::VOffsetT = 12;
   pub const VT_SLOT: ::flatbuffers::VOffsetT = 14;
   pub const VT_SLOTS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_DIRECT: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2712,6 +2981,7 @@ impl<'a> Resize<'a> {
     if let Some(x) = args.slot { builder.add_slot(x); }
     builder.add_holder(args.holder);
     builder.add_epoch(args.epoch);
+    builder.add_direct(args.direct);
     builder.finish()
   }
 
@@ -2765,6 +3035,14 @@ impl<'a> Resize<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Resize::VT_SLOTS, Some(0)).unwrap()}
   }
+  /// A client of the shard `holder` holds it, and not the shard itself.
+  #[inline]
+  pub fn direct(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Resize::VT_DIRECT, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Resize<'_> {
@@ -2780,6 +3058,7 @@ impl ::flatbuffers::Verifiable for Resize<'_> {
      .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("slot", Self::VT_SLOT, false)?
      .visit_field::<u32>("slots", Self::VT_SLOTS, false)?
+     .visit_field::<bool>("direct", Self::VT_DIRECT, false)?
      .finish();
     Ok(())
   }
@@ -2792,6 +3071,7 @@ pub struct ResizeArgs<'a> {
     pub claim: u64,
     pub slot: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub slots: u32,
+    pub direct: bool,
 }
 impl<'a> Default for ResizeArgs<'a> {
   #[inline]
@@ -2804,6 +3084,7 @@ impl<'a> Default for ResizeArgs<'a> {
       claim: 0,
       slot: None,
       slots: 0,
+      direct: false,
     }
   }
 }
@@ -2842,6 +3123,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResizeBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Resize::VT_SLOTS, slots, 0);
   }
   #[inline]
+  pub fn add_direct(&mut self, direct: bool) {
+    self.fbb_.push_slot::<bool>(Resize::VT_DIRECT, direct, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResizeBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ResizeBuilder {
@@ -2866,6 +3151,138 @@ impl ::core::fmt::Debug for Resize<'_> {
       ds.field("claim", &self.claim());
       ds.field("slot", &self.slot());
       ds.field("slots", &self.slots());
+      ds.field("direct", &self.direct());
+      ds.finish()
+  }
+}
+pub enum InstalledOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A direct lease is ready for whoever shows this secret to this shard of the agent.
+pub struct Installed<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Installed<'a> {
+  type Inner = Installed<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Installed<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SHARD: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SECRET: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Installed { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args InstalledArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Installed<'bldr>> {
+    let mut builder = InstalledBuilder::new(_fbb);
+    builder.add_lease(args.lease);
+    if let Some(x) = args.secret { builder.add_secret(x); }
+    builder.add_shard(args.shard);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Installed::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn shard(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Installed::VT_SHARD, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn secret(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Installed::VT_SECRET, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Installed<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u32>("shard", Self::VT_SHARD, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("secret", Self::VT_SECRET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct InstalledArgs<'a> {
+    pub lease: u64,
+    pub shard: u32,
+    pub secret: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for InstalledArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    InstalledArgs {
+      lease: 0,
+      shard: 0,
+      secret: None,
+    }
+  }
+}
+
+pub struct InstalledBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InstalledBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Installed::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_shard(&mut self, shard: u32) {
+    self.fbb_.push_slot::<u32>(Installed::VT_SHARD, shard, 0);
+  }
+  #[inline]
+  pub fn add_secret(&mut self, secret: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Installed::VT_SECRET, secret);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InstalledBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    InstalledBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Installed<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Installed<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Installed");
+      ds.field("lease", &self.lease());
+      ds.field("shard", &self.shard());
+      ds.field("secret", &self.secret());
       ds.finish()
   }
 }
@@ -3767,6 +4184,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Kill<'a> {
 impl<'a> Kill<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
   pub const VT_GENTLY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3778,6 +4196,7 @@ impl<'a> Kill<'a> {
     args: &'args KillArgs
   ) -> ::flatbuffers::WIPOffset<Kill<'bldr>> {
     let mut builder = KillBuilder::new(_fbb);
+    if let Some(x) = args.index { builder.add_index(x); }
     builder.add_lease(args.lease);
     builder.add_gently(args.gently);
     builder.finish()
@@ -3798,6 +4217,14 @@ impl<'a> Kill<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Kill::VT_GENTLY, Some(false)).unwrap()}
   }
+  /// End this running task alone.
+  #[inline]
+  pub fn index(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Kill::VT_INDEX, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Kill<'_> {
@@ -3808,6 +4235,7 @@ impl ::flatbuffers::Verifiable for Kill<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
      .visit_field::<bool>("gently", Self::VT_GENTLY, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
      .finish();
     Ok(())
   }
@@ -3815,6 +4243,7 @@ impl ::flatbuffers::Verifiable for Kill<'_> {
 pub struct KillArgs {
     pub lease: u64,
     pub gently: bool,
+    pub index: Option<u64>,
 }
 impl<'a> Default for KillArgs {
   #[inline]
@@ -3822,6 +4251,7 @@ impl<'a> Default for KillArgs {
     KillArgs {
       lease: 0,
       gently: false,
+      index: None,
     }
   }
 }
@@ -3838,6 +4268,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> KillBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_gently(&mut self, gently: bool) {
     self.fbb_.push_slot::<bool>(Kill::VT_GENTLY, gently, false);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot_always::<u64>(Kill::VT_INDEX, index);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> KillBuilder<'a, 'b, A> {
@@ -3859,6 +4293,7 @@ impl ::core::fmt::Debug for Kill<'_> {
     let mut ds = f.debug_struct("Kill");
       ds.field("lease", &self.lease());
       ds.field("gently", &self.gently());
+      ds.field("index", &self.index());
       ds.finish()
   }
 }
@@ -5910,6 +6345,1702 @@ impl ::core::fmt::Debug for Agents<'_> {
       ds.finish()
   }
 }
+pub enum OpenClaimOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for a claim to slots of one size, which lives as long as this connection. Answered by ClaimOpened.
+pub struct OpenClaim<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for OpenClaim<'a> {
+  type Inner = OpenClaim<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> OpenClaim<'a> {
+  pub const VT_SLOT: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    OpenClaim { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args OpenClaimArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<OpenClaim<'bldr>> {
+    let mut builder = OpenClaimBuilder::new(_fbb);
+    if let Some(x) = args.slot { builder.add_slot(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn slot(&self) -> Option<Resources<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(OpenClaim::VT_SLOT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for OpenClaim<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("slot", Self::VT_SLOT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct OpenClaimArgs<'a> {
+    pub slot: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+}
+impl<'a> Default for OpenClaimArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    OpenClaimArgs {
+      slot: None,
+    }
+  }
+}
+
+pub struct OpenClaimBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenClaimBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_slot(&mut self, slot: ::flatbuffers::WIPOffset<Resources<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(OpenClaim::VT_SLOT, slot);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenClaimBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    OpenClaimBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<OpenClaim<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for OpenClaim<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("OpenClaim");
+      ds.field("slot", &self.slot());
+      ds.finish()
+  }
+}
+pub enum ClaimOpenedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ClaimOpened<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ClaimOpened<'a> {
+  type Inner = ClaimOpened<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ClaimOpened<'a> {
+  pub const VT_CLAIM: ::flatbuffers::VOffsetT = 4;
+  pub const VT_HEARTBEAT_US: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ClaimOpened { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ClaimOpenedArgs
+  ) -> ::flatbuffers::WIPOffset<ClaimOpened<'bldr>> {
+    let mut builder = ClaimOpenedBuilder::new(_fbb);
+    builder.add_heartbeat_us(args.heartbeat_us);
+    builder.add_claim(args.claim);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn claim(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ClaimOpened::VT_CLAIM, Some(0)).unwrap()}
+  }
+  /// A client that sends nothing for four of these loses its leases until it speaks again.
+  #[inline]
+  pub fn heartbeat_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ClaimOpened::VT_HEARTBEAT_US, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ClaimOpened<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
+     .visit_field::<u64>("heartbeat_us", Self::VT_HEARTBEAT_US, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ClaimOpenedArgs {
+    pub claim: u64,
+    pub heartbeat_us: u64,
+}
+impl<'a> Default for ClaimOpenedArgs {
+  #[inline]
+  fn default() -> Self {
+    ClaimOpenedArgs {
+      claim: 0,
+      heartbeat_us: 0,
+    }
+  }
+}
+
+pub struct ClaimOpenedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClaimOpenedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_claim(&mut self, claim: u64) {
+    self.fbb_.push_slot::<u64>(ClaimOpened::VT_CLAIM, claim, 0);
+  }
+  #[inline]
+  pub fn add_heartbeat_us(&mut self, heartbeat_us: u64) {
+    self.fbb_.push_slot::<u64>(ClaimOpened::VT_HEARTBEAT_US, heartbeat_us, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ClaimOpenedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ClaimOpenedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ClaimOpened<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ClaimOpened<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ClaimOpened");
+      ds.field("claim", &self.claim());
+      ds.field("heartbeat_us", &self.heartbeat_us());
+      ds.finish()
+  }
+}
+pub enum DemandOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The claim could use this many slots in all, and wants no new ones on these agents.
+pub struct Demand<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Demand<'a> {
+  type Inner = Demand<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Demand<'a> {
+  pub const VT_CLAIM: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SLOTS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_AVOID: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Demand { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DemandArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Demand<'bldr>> {
+    let mut builder = DemandBuilder::new(_fbb);
+    builder.add_claim(args.claim);
+    if let Some(x) = args.avoid { builder.add_avoid(x); }
+    builder.add_slots(args.slots);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn claim(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Demand::VT_CLAIM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn slots(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Demand::VT_SLOTS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn avoid(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Demand::VT_AVOID, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Demand<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
+     .visit_field::<u32>("slots", Self::VT_SLOTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("avoid", Self::VT_AVOID, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DemandArgs<'a> {
+    pub claim: u64,
+    pub slots: u32,
+    pub avoid: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+}
+impl<'a> Default for DemandArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DemandArgs {
+      claim: 0,
+      slots: 0,
+      avoid: None,
+    }
+  }
+}
+
+pub struct DemandBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DemandBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_claim(&mut self, claim: u64) {
+    self.fbb_.push_slot::<u64>(Demand::VT_CLAIM, claim, 0);
+  }
+  #[inline]
+  pub fn add_slots(&mut self, slots: u32) {
+    self.fbb_.push_slot::<u32>(Demand::VT_SLOTS, slots, 0);
+  }
+  #[inline]
+  pub fn add_avoid(&mut self, avoid: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Demand::VT_AVOID, avoid);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DemandBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DemandBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Demand<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Demand<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Demand");
+      ds.field("claim", &self.claim());
+      ds.field("slots", &self.slots());
+      ds.field("avoid", &self.avoid());
+      ds.finish()
+  }
+}
+pub enum ReleaseOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Gives back all but `keep` slots of a lease.
+pub struct Release<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Release<'a> {
+  type Inner = Release<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Release<'a> {
+  pub const VT_CLAIM: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_KEEP: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Release { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReleaseArgs
+  ) -> ::flatbuffers::WIPOffset<Release<'bldr>> {
+    let mut builder = ReleaseBuilder::new(_fbb);
+    builder.add_lease(args.lease);
+    builder.add_claim(args.claim);
+    builder.add_keep(args.keep);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn claim(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Release::VT_CLAIM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Release::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn keep(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Release::VT_KEEP, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Release<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u32>("keep", Self::VT_KEEP, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReleaseArgs {
+    pub claim: u64,
+    pub lease: u64,
+    pub keep: u32,
+}
+impl<'a> Default for ReleaseArgs {
+  #[inline]
+  fn default() -> Self {
+    ReleaseArgs {
+      claim: 0,
+      lease: 0,
+      keep: 0,
+    }
+  }
+}
+
+pub struct ReleaseBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReleaseBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_claim(&mut self, claim: u64) {
+    self.fbb_.push_slot::<u64>(Release::VT_CLAIM, claim, 0);
+  }
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Release::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_keep(&mut self, keep: u32) {
+    self.fbb_.push_slot::<u32>(Release::VT_KEEP, keep, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReleaseBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReleaseBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Release<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Release<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Release");
+      ds.field("claim", &self.claim());
+      ds.field("lease", &self.lease());
+      ds.field("keep", &self.keep());
+      ds.finish()
+  }
+}
+pub enum CloseClaimOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct CloseClaim<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CloseClaim<'a> {
+  type Inner = CloseClaim<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CloseClaim<'a> {
+  pub const VT_CLAIM: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CloseClaim { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CloseClaimArgs
+  ) -> ::flatbuffers::WIPOffset<CloseClaim<'bldr>> {
+    let mut builder = CloseClaimBuilder::new(_fbb);
+    builder.add_claim(args.claim);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn claim(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(CloseClaim::VT_CLAIM, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CloseClaim<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CloseClaimArgs {
+    pub claim: u64,
+}
+impl<'a> Default for CloseClaimArgs {
+  #[inline]
+  fn default() -> Self {
+    CloseClaimArgs {
+      claim: 0,
+    }
+  }
+}
+
+pub struct CloseClaimBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CloseClaimBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_claim(&mut self, claim: u64) {
+    self.fbb_.push_slot::<u64>(CloseClaim::VT_CLAIM, claim, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CloseClaimBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CloseClaimBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CloseClaim<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CloseClaim<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CloseClaim");
+      ds.field("claim", &self.claim());
+      ds.finish()
+  }
+}
+pub enum SupplyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Supply<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Supply<'a> {
+  type Inner = Supply<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Supply<'a> {
+  pub const VT_CLAIM: ::flatbuffers::VOffsetT = 4;
+  pub const VT_FITTING: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NEAREST: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CONTENDED: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Supply { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SupplyArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Supply<'bldr>> {
+    let mut builder = SupplyBuilder::new(_fbb);
+    builder.add_claim(args.claim);
+    if let Some(x) = args.nearest { builder.add_nearest(x); }
+    builder.add_fitting(args.fitting);
+    builder.add_contended(args.contended);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn claim(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Supply::VT_CLAIM, Some(0)).unwrap()}
+  }
+  /// How many agents are large enough for a slot. With none, `nearest` is as in Unfit.
+  #[inline]
+  pub fn fitting(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Supply::VT_FITTING, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn nearest(&self) -> Option<AgentInfo<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<AgentInfo>>(Supply::VT_NEAREST, None)}
+  }
+  /// Another claim waits for resources.
+  #[inline]
+  pub fn contended(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Supply::VT_CONTENDED, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Supply<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
+     .visit_field::<u32>("fitting", Self::VT_FITTING, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<AgentInfo>>("nearest", Self::VT_NEAREST, false)?
+     .visit_field::<bool>("contended", Self::VT_CONTENDED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SupplyArgs<'a> {
+    pub claim: u64,
+    pub fitting: u32,
+    pub nearest: Option<::flatbuffers::WIPOffset<AgentInfo<'a>>>,
+    pub contended: bool,
+}
+impl<'a> Default for SupplyArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SupplyArgs {
+      claim: 0,
+      fitting: 0,
+      nearest: None,
+      contended: false,
+    }
+  }
+}
+
+pub struct SupplyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SupplyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_claim(&mut self, claim: u64) {
+    self.fbb_.push_slot::<u64>(Supply::VT_CLAIM, claim, 0);
+  }
+  #[inline]
+  pub fn add_fitting(&mut self, fitting: u32) {
+    self.fbb_.push_slot::<u32>(Supply::VT_FITTING, fitting, 0);
+  }
+  #[inline]
+  pub fn add_nearest(&mut self, nearest: ::flatbuffers::WIPOffset<AgentInfo<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<AgentInfo>>(Supply::VT_NEAREST, nearest);
+  }
+  #[inline]
+  pub fn add_contended(&mut self, contended: bool) {
+    self.fbb_.push_slot::<bool>(Supply::VT_CONTENDED, contended, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SupplyBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SupplyBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Supply<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Supply<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Supply");
+      ds.field("claim", &self.claim());
+      ds.field("fitting", &self.fitting());
+      ds.field("nearest", &self.nearest());
+      ds.field("contended", &self.contended());
+      ds.finish()
+  }
+}
+pub enum GrantedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Granted<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Granted<'a> {
+  type Inner = Granted<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Granted<'a> {
+  pub const VT_CLAIM: ::flatbuffers::VOffsetT = 4;
+  pub const VT_AGENT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ENDPOINT: ::flatbuffers::VOffsetT = 10;
+  pub const VT_INSTALLED: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Granted { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args GrantedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Granted<'bldr>> {
+    let mut builder = GrantedBuilder::new(_fbb);
+    builder.add_agent(args.agent);
+    builder.add_claim(args.claim);
+    if let Some(x) = args.installed { builder.add_installed(x); }
+    if let Some(x) = args.endpoint { builder.add_endpoint(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn claim(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Granted::VT_CLAIM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn agent(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Granted::VT_AGENT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Granted::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn endpoint(&self) -> Option<Endpoint<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Endpoint>>(Granted::VT_ENDPOINT, None)}
+  }
+  #[inline]
+  pub fn installed(&self) -> Option<Installed<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Installed>>(Granted::VT_INSTALLED, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Granted<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
+     .visit_field::<u64>("agent", Self::VT_AGENT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Endpoint>>("endpoint", Self::VT_ENDPOINT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Installed>>("installed", Self::VT_INSTALLED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct GrantedArgs<'a> {
+    pub claim: u64,
+    pub agent: u64,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub endpoint: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
+    pub installed: Option<::flatbuffers::WIPOffset<Installed<'a>>>,
+}
+impl<'a> Default for GrantedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    GrantedArgs {
+      claim: 0,
+      agent: 0,
+      name: None,
+      endpoint: None,
+      installed: None,
+    }
+  }
+}
+
+pub struct GrantedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> GrantedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_claim(&mut self, claim: u64) {
+    self.fbb_.push_slot::<u64>(Granted::VT_CLAIM, claim, 0);
+  }
+  #[inline]
+  pub fn add_agent(&mut self, agent: u64) {
+    self.fbb_.push_slot::<u64>(Granted::VT_AGENT, agent, 0);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Granted::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_endpoint(&mut self, endpoint: ::flatbuffers::WIPOffset<Endpoint<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Endpoint>>(Granted::VT_ENDPOINT, endpoint);
+  }
+  #[inline]
+  pub fn add_installed(&mut self, installed: ::flatbuffers::WIPOffset<Installed<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Installed>>(Granted::VT_INSTALLED, installed);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> GrantedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    GrantedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Granted<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Granted<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Granted");
+      ds.field("claim", &self.claim());
+      ds.field("agent", &self.agent());
+      ds.field("name", &self.name());
+      ds.field("endpoint", &self.endpoint());
+      ds.field("installed", &self.installed());
+      ds.finish()
+  }
+}
+pub enum AgentLostOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct AgentLost<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AgentLost<'a> {
+  type Inner = AgentLost<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AgentLost<'a> {
+  pub const VT_AGENT: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AgentLost { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AgentLostArgs
+  ) -> ::flatbuffers::WIPOffset<AgentLost<'bldr>> {
+    let mut builder = AgentLostBuilder::new(_fbb);
+    builder.add_agent(args.agent);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn agent(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AgentLost::VT_AGENT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AgentLost<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("agent", Self::VT_AGENT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AgentLostArgs {
+    pub agent: u64,
+}
+impl<'a> Default for AgentLostArgs {
+  #[inline]
+  fn default() -> Self {
+    AgentLostArgs {
+      agent: 0,
+    }
+  }
+}
+
+pub struct AgentLostBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AgentLostBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_agent(&mut self, agent: u64) {
+    self.fbb_.push_slot::<u64>(AgentLost::VT_AGENT, agent, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AgentLostBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AgentLostBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AgentLost<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AgentLost<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AgentLost");
+      ds.field("agent", &self.agent());
+      ds.finish()
+  }
+}
+pub enum PresentOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Takes up a further lease on a connection that was opened with another's secret.
+pub struct Present<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Present<'a> {
+  type Inner = Present<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Present<'a> {
+  pub const VT_SECRET: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Present { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PresentArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Present<'bldr>> {
+    let mut builder = PresentBuilder::new(_fbb);
+    if let Some(x) = args.secret { builder.add_secret(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn secret(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Present::VT_SECRET, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Present<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("secret", Self::VT_SECRET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PresentArgs<'a> {
+    pub secret: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for PresentArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PresentArgs {
+      secret: None,
+    }
+  }
+}
+
+pub struct PresentBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PresentBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_secret(&mut self, secret: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Present::VT_SECRET, secret);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PresentBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PresentBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Present<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Present<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Present");
+      ds.field("secret", &self.secret());
+      ds.finish()
+  }
+}
+pub enum LeaseEndOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The lease's last message: nothing runs in it any more.
+pub struct LeaseEnd<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for LeaseEnd<'a> {
+  type Inner = LeaseEnd<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> LeaseEnd<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    LeaseEnd { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args LeaseEndArgs
+  ) -> ::flatbuffers::WIPOffset<LeaseEnd<'bldr>> {
+    let mut builder = LeaseEndBuilder::new(_fbb);
+    builder.add_lease(args.lease);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(LeaseEnd::VT_LEASE, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for LeaseEnd<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct LeaseEndArgs {
+    pub lease: u64,
+}
+impl<'a> Default for LeaseEndArgs {
+  #[inline]
+  fn default() -> Self {
+    LeaseEndArgs {
+      lease: 0,
+    }
+  }
+}
+
+pub struct LeaseEndBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LeaseEndBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(LeaseEnd::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LeaseEndBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    LeaseEndBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<LeaseEnd<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for LeaseEnd<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("LeaseEnd");
+      ds.field("lease", &self.lease());
+      ds.finish()
+  }
+}
+pub enum ReadyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// An executor takes calls from now on.
+pub struct Ready<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Ready<'a> {
+  type Inner = Ready<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Ready<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Ready { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ReadyArgs
+  ) -> ::flatbuffers::WIPOffset<Ready<'bldr>> {
+    let mut builder = ReadyBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Ready<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadyArgs {
+}
+impl<'a> Default for ReadyArgs {
+  #[inline]
+  fn default() -> Self {
+    ReadyArgs {
+    }
+  }
+}
+
+pub struct ReadyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadyBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadyBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Ready<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Ready<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Ready");
+      ds.finish()
+  }
+}
+pub enum FetchOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// An executor asks for the Piece of one of its client's blobs that starts at `offset`.
+pub struct Fetch<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Fetch<'a> {
+  type Inner = Fetch<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Fetch<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_EXECUTOR: ::flatbuffers::VOffsetT = 6;
+  pub const VT_BLOB: ::flatbuffers::VOffsetT = 8;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Fetch { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args FetchArgs
+  ) -> ::flatbuffers::WIPOffset<Fetch<'bldr>> {
+    let mut builder = FetchBuilder::new(_fbb);
+    builder.add_offset(args.offset);
+    builder.add_blob(args.blob);
+    builder.add_executor(args.executor);
+    builder.add_lease(args.lease);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Fetch::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn executor(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Fetch::VT_EXECUTOR, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn blob(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Fetch::VT_BLOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Fetch::VT_OFFSET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Fetch<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("executor", Self::VT_EXECUTOR, false)?
+     .visit_field::<u64>("blob", Self::VT_BLOB, false)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FetchArgs {
+    pub lease: u64,
+    pub executor: u64,
+    pub blob: u64,
+    pub offset: u64,
+}
+impl<'a> Default for FetchArgs {
+  #[inline]
+  fn default() -> Self {
+    FetchArgs {
+      lease: 0,
+      executor: 0,
+      blob: 0,
+      offset: 0,
+    }
+  }
+}
+
+pub struct FetchBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FetchBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Fetch::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_executor(&mut self, executor: u64) {
+    self.fbb_.push_slot::<u64>(Fetch::VT_EXECUTOR, executor, 0);
+  }
+  #[inline]
+  pub fn add_blob(&mut self, blob: u64) {
+    self.fbb_.push_slot::<u64>(Fetch::VT_BLOB, blob, 0);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(Fetch::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FetchBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FetchBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Fetch<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Fetch<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Fetch");
+      ds.field("lease", &self.lease());
+      ds.field("executor", &self.executor());
+      ds.field("blob", &self.blob());
+      ds.field("offset", &self.offset());
+      ds.finish()
+  }
+}
+pub enum PieceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// To an executor, part of a blob; `total` is absent if there is no such blob.
+/// From an executor, the next part of the value of the call `index`, which has `total` bytes.
+pub struct Piece<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Piece<'a> {
+  type Inner = Piece<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Piece<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_EXECUTOR: ::flatbuffers::VOffsetT = 6;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 8;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 10;
+  pub const VT_TOTAL: ::flatbuffers::VOffsetT = 12;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Piece { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PieceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Piece<'bldr>> {
+    let mut builder = PieceBuilder::new(_fbb);
+    if let Some(x) = args.total { builder.add_total(x); }
+    builder.add_offset(args.offset);
+    builder.add_index(args.index);
+    builder.add_executor(args.executor);
+    builder.add_lease(args.lease);
+    if let Some(x) = args.bytes { builder.add_bytes(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Piece::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn executor(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Piece::VT_EXECUTOR, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Piece::VT_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Piece::VT_OFFSET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn total(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Piece::VT_TOTAL, None)}
+  }
+  #[inline]
+  pub fn bytes(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Piece::VT_BYTES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Piece<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("executor", Self::VT_EXECUTOR, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .visit_field::<u64>("total", Self::VT_TOTAL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PieceArgs<'a> {
+    pub lease: u64,
+    pub executor: u64,
+    pub index: u64,
+    pub offset: u64,
+    pub total: Option<u64>,
+    pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for PieceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PieceArgs {
+      lease: 0,
+      executor: 0,
+      index: 0,
+      offset: 0,
+      total: None,
+      bytes: None,
+    }
+  }
+}
+
+pub struct PieceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PieceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Piece::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_executor(&mut self, executor: u64) {
+    self.fbb_.push_slot::<u64>(Piece::VT_EXECUTOR, executor, 0);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(Piece::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(Piece::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn add_total(&mut self, total: u64) {
+    self.fbb_.push_slot_always::<u64>(Piece::VT_TOTAL, total);
+  }
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Piece::VT_BYTES, bytes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PieceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PieceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Piece<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Piece<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Piece");
+      ds.field("lease", &self.lease());
+      ds.field("executor", &self.executor());
+      ds.field("index", &self.index());
+      ds.field("offset", &self.offset());
+      ds.field("total", &self.total());
+      ds.field("bytes", &self.bytes());
+      ds.finish()
+  }
+}
+pub enum PieceTakenOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The client has taken one Piece from this executor.
+pub struct PieceTaken<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PieceTaken<'a> {
+  type Inner = PieceTaken<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PieceTaken<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_EXECUTOR: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PieceTaken { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PieceTakenArgs
+  ) -> ::flatbuffers::WIPOffset<PieceTaken<'bldr>> {
+    let mut builder = PieceTakenBuilder::new(_fbb);
+    builder.add_executor(args.executor);
+    builder.add_lease(args.lease);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(PieceTaken::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn executor(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(PieceTaken::VT_EXECUTOR, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PieceTaken<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("executor", Self::VT_EXECUTOR, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PieceTakenArgs {
+    pub lease: u64,
+    pub executor: u64,
+}
+impl<'a> Default for PieceTakenArgs {
+  #[inline]
+  fn default() -> Self {
+    PieceTakenArgs {
+      lease: 0,
+      executor: 0,
+    }
+  }
+}
+
+pub struct PieceTakenBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PieceTakenBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(PieceTaken::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_executor(&mut self, executor: u64) {
+    self.fbb_.push_slot::<u64>(PieceTaken::VT_EXECUTOR, executor, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PieceTakenBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PieceTakenBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PieceTaken<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PieceTaken<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PieceTaken");
+      ds.field("lease", &self.lease());
+      ds.field("executor", &self.executor());
+      ds.finish()
+  }
+}
 pub enum FrameOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -6409,6 +8540,231 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_installed(&self) -> Option<Installed<'a>> {
+    if self.body_type() == Body::Installed {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Installed::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_open_claim(&self) -> Option<OpenClaim<'a>> {
+    if self.body_type() == Body::OpenClaim {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { OpenClaim::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_claim_opened(&self) -> Option<ClaimOpened<'a>> {
+    if self.body_type() == Body::ClaimOpened {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ClaimOpened::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_demand(&self) -> Option<Demand<'a>> {
+    if self.body_type() == Body::Demand {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Demand::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_release(&self) -> Option<Release<'a>> {
+    if self.body_type() == Body::Release {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Release::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_close_claim(&self) -> Option<CloseClaim<'a>> {
+    if self.body_type() == Body::CloseClaim {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { CloseClaim::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_supply(&self) -> Option<Supply<'a>> {
+    if self.body_type() == Body::Supply {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Supply::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_granted(&self) -> Option<Granted<'a>> {
+    if self.body_type() == Body::Granted {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Granted::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_agent_lost(&self) -> Option<AgentLost<'a>> {
+    if self.body_type() == Body::AgentLost {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AgentLost::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_present(&self) -> Option<Present<'a>> {
+    if self.body_type() == Body::Present {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Present::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_lease_end(&self) -> Option<LeaseEnd<'a>> {
+    if self.body_type() == Body::LeaseEnd {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { LeaseEnd::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_fetch(&self) -> Option<Fetch<'a>> {
+    if self.body_type() == Body::Fetch {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Fetch::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_piece(&self) -> Option<Piece<'a>> {
+    if self.body_type() == Body::Piece {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Piece::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_piece_taken(&self) -> Option<PieceTaken<'a>> {
+    if self.body_type() == Body::PieceTaken {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { PieceTaken::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ready(&self) -> Option<Ready<'a>> {
+    if self.body_type() == Body::Ready {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Ready::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -6449,6 +8805,21 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::JobEnd => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<JobEnd>>("Body::JobEnd", pos),
           Body::ListAgents => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListAgents>>("Body::ListAgents", pos),
           Body::Agents => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Agents>>("Body::Agents", pos),
+          Body::Installed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Installed>>("Body::Installed", pos),
+          Body::OpenClaim => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<OpenClaim>>("Body::OpenClaim", pos),
+          Body::ClaimOpened => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ClaimOpened>>("Body::ClaimOpened", pos),
+          Body::Demand => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Demand>>("Body::Demand", pos),
+          Body::Release => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Release>>("Body::Release", pos),
+          Body::CloseClaim => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CloseClaim>>("Body::CloseClaim", pos),
+          Body::Supply => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Supply>>("Body::Supply", pos),
+          Body::Granted => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Granted>>("Body::Granted", pos),
+          Body::AgentLost => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AgentLost>>("Body::AgentLost", pos),
+          Body::Present => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Present>>("Body::Present", pos),
+          Body::LeaseEnd => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<LeaseEnd>>("Body::LeaseEnd", pos),
+          Body::Fetch => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Fetch>>("Body::Fetch", pos),
+          Body::Piece => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Piece>>("Body::Piece", pos),
+          Body::PieceTaken => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PieceTaken>>("Body::PieceTaken", pos),
+          Body::Ready => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Ready>>("Body::Ready", pos),
           _ => Ok(()),
         }
      })?
@@ -6708,6 +9079,111 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Agents => {
           if let Some(x) = self.body_as_agents() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Installed => {
+          if let Some(x) = self.body_as_installed() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::OpenClaim => {
+          if let Some(x) = self.body_as_open_claim() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ClaimOpened => {
+          if let Some(x) = self.body_as_claim_opened() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Demand => {
+          if let Some(x) = self.body_as_demand() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Release => {
+          if let Some(x) = self.body_as_release() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::CloseClaim => {
+          if let Some(x) = self.body_as_close_claim() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Supply => {
+          if let Some(x) = self.body_as_supply() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Granted => {
+          if let Some(x) = self.body_as_granted() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AgentLost => {
+          if let Some(x) = self.body_as_agent_lost() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Present => {
+          if let Some(x) = self.body_as_present() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::LeaseEnd => {
+          if let Some(x) = self.body_as_lease_end() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Fetch => {
+          if let Some(x) = self.body_as_fetch() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Piece => {
+          if let Some(x) = self.body_as_piece() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::PieceTaken => {
+          if let Some(x) = self.body_as_piece_taken() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Ready => {
+          if let Some(x) = self.body_as_ready() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

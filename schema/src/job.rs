@@ -78,6 +78,8 @@ table! {
         timeout_us: Option<u64>,
         /// Whether output is sent as it is written, not when the task ends.
         live: bool,
+        /// Whether the command is an executor, and the tasks are calls to it.
+        executor: bool,
     }
 }
 

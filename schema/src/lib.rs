@@ -6,6 +6,7 @@
 #[rustfmt::skip]
 mod generated;
 
+mod envelope;
 mod frame;
 mod ids;
 mod job;
@@ -15,9 +16,10 @@ mod pack;
 mod report;
 mod resources;
 
+pub use envelope::Envelope;
 pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, settle_version};
 pub use ids::{AgentId, ClaimId, JobId, LeaseId, home_shard, is_agent_name};
 pub use job::{Filler, Hole, InvalidJob, Policy, Range, Template, Word, check_input, count_tasks};
 pub use message::Message;
-pub use report::{Chunk, Outcome, Report, Stream};
+pub use report::{Chunk, Outcome, Report, Stream, signal_name};
 pub use resources::{MilliCpus, Resources};

@@ -24,6 +24,8 @@ pub const TASKS: u64 = 1_000_000_000_000;
 pub const INDEX: u64 = (1 << 53) - 1;
 /// Further attempts at one task.
 pub const RETRIES: u32 = 1_000_000;
+/// The most of each of a task's outputs that a result holds, in JSON or in Python.
+pub const CAPTURED_BYTES: usize = 16 * MIB;
 /// An agent's name.
 pub const NAME_BYTES: usize = 128;
 
@@ -41,3 +43,12 @@ pub const LEASE_WINDOW_BYTES: u64 = 512 * KIB as u64;
 pub const PREFETCH_TASKS: u32 = 4096;
 /// Heartbeat intervals that either side lets pass in silence.
 pub const MISSED_HEARTBEATS: u32 = 4;
+
+/// The most of a call's input or value that travels in its task or its report. More goes in pieces.
+pub const INLINE_BYTES: usize = 32 * KIB;
+/// One piece of a blob or of a large value. All but the last have this size.
+pub const PIECE_BYTES: usize = 256 * KIB;
+/// Pieces that may be on their way to or from one executor.
+pub const PIECE_WINDOW: usize = 8;
+/// A call's input, its value, or a blob.
+pub const PAYLOAD_BYTES: usize = 2048 * MIB;

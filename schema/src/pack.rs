@@ -68,6 +68,21 @@ impl Unpack<Option<&str>> for String {
     }
 }
 
+type Strings<'a> = Vector<'a, ForwardsUOffset<&'a str>>;
+
+impl<'b> Pack<'b, Option<WIPOffset<Strings<'b>>>> for Vec<String> {
+    fn pack(&self, builder: &mut FlatBufferBuilder<'b>) -> Option<WIPOffset<Strings<'b>>> {
+        let items: Vec<_> = self.iter().map(|item| builder.create_string(item)).collect();
+        (!items.is_empty()).then(|| builder.create_vector(&items))
+    }
+}
+
+impl Unpack<Option<Strings<'_>>> for Vec<String> {
+    fn unpack(raw: Option<Strings<'_>>) -> Result<Self, FrameError> {
+        Ok(raw.into_iter().flatten().map(str::to_owned).collect())
+    }
+}
+
 type Tables<'a, T> = Vector<'a, ForwardsUOffset<<T as Table>::Raw<'a>>>;
 
 impl<'b, T: Table> Pack<'b, Option<WIPOffset<Tables<'b, T>>>> for Vec<T> {

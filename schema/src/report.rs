@@ -26,6 +26,8 @@ choice! {
         BadDirectory,
         /// The agent couldn't make the process.
         SpawnFailed,
+        /// A call's executor ended while it ran.
+        Crashed,
     }
 }
 
@@ -57,6 +59,8 @@ table! {
         stdout: Vec<u8>,
         /// As `stdout`.
         stderr: Vec<u8>,
+        /// What a call returned, in an [`Envelope`](crate::Envelope).
+        value: Vec<u8>,
     }
 }
 
@@ -73,7 +77,7 @@ impl Report {
 
     /// What it counts for in its job's window. Never less than its encoded size.
     pub fn window_bytes(&self) -> u64 {
-        limits::RESULT_BYTES + self.message.len() as u64 + self.output_bytes()
+        limits::RESULT_BYTES + (self.message.len() + self.value.len()) as u64 + self.output_bytes()
     }
 }
 
@@ -102,4 +106,9 @@ impl Chunk {
     pub fn window_bytes(&self) -> u64 {
         limits::RESULT_BYTES + self.bytes.len() as u64
     }
+}
+
+/// A signal's name, such as `SIGSEGV`.
+pub fn signal_name(signal: u8) -> String {
+    signal_hook::low_level::signal_name(signal.into()).map_or_else(|| format!("SIG{signal}"), str::to_owned)
 }

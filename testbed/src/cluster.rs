@@ -86,7 +86,11 @@ impl Cluster {
     pub fn add_wrapped_agent(&mut self, wrapper: &[&str], name: &str, flags: &[&str]) {
         self.agents.remove(name);
         let mut command = Command::new("env");
-        command.args(wrapper).arg(&self.program).args(["agent", "--name", name]).args(flags);
+        command
+            .args(wrapper)
+            .arg(&self.program)
+            .args(["agent", "--name", name, "--listen", "127.0.0.1:0"])
+            .args(flags);
         command.arg("--access").arg(self.agent_access()).arg("--state-dir").arg(self.state_dir());
         let agent = Process::spawn(command.stdin(Stdio::null()));
         agent.wait_for_log(" joined ");

@@ -126,8 +126,12 @@ impl<'a> Launcher<'a> {
                 Message::TakeBack(ask) => self.queues.take_back(ask.lease, ask.count),
                 Message::Window(window) => self.queues.on_window(window.lease, window.bytes),
                 Message::Kill(kill) => {
-                    self.queues.give_back(kill.lease, u32::MAX);
-                    self.tasks.kill(Some(kill.lease), kill.gently, now);
+                    if kill.index.is_none() {
+                        self.queues.give_back(kill.lease, u32::MAX);
+                    }
+                    let is_doomed =
+                        |lease, index| lease == kill.lease && kill.index.is_none_or(|it| it == index);
+                    self.tasks.kill(is_doomed, kill.gently, now);
                 }
                 other => return Err(LinkError::Unexpected(other.name())),
             }

@@ -94,9 +94,9 @@ impl<'a> Tasks<'a> {
         }
     }
 
-    /// Ends the tasks of one lease, or of all.
-    pub fn kill(&mut self, lease: Option<LeaseId>, gently: bool, now: Instant) {
-        let doomed = self.running.iter().filter(|(_, task)| lease.is_none_or(|lease| lease == task.lease));
+    /// Ends the tasks that `is_doomed` picks by their lease and index.
+    pub fn kill(&mut self, is_doomed: impl Fn(LeaseId, u64) -> bool, gently: bool, now: Instant) {
+        let doomed = self.running.iter().filter(|(_, task)| is_doomed(task.lease, task.report.index));
         for id in doomed.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.change(id, |task| task.end(Outcome::Canceled, gently, now));
         }
@@ -126,7 +126,7 @@ impl<'a> Tasks<'a> {
 
     /// Kills every descendant, and waits for them.
     pub fn clear(mut self) {
-        self.kill(None, false, Instant::now());
+        self.kill(|_, _| true, false, Instant::now());
         let patience = Instant::now() + Duration::from_secs(5);
         while !self.children.is_empty() && Instant::now() < patience {
             std::thread::sleep(Duration::from_micros(200));

@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_client::{Job, MilliCpus, Options, Range, Resources, Tasks, Variable};
+use kaon_client::{Inputs, Job, MilliCpus, Options, Range, Resources, Tasks, Variable};
 
-use super::lines;
 use crate::failure::Failure;
 use crate::values;
 
@@ -101,6 +100,9 @@ struct Cluster {
     /// Use an embedded cluster on this host, whatever is configured
     #[bpaf(long)]
     local: bool,
+    /// Schedule from this process, straight to the agents
+    #[bpaf(long)]
+    direct: bool,
 }
 
 /// What is known of a job's tasks before it starts.
@@ -136,6 +138,7 @@ impl Args {
         (job.shell, job.env, job.clean_env, job.cwd) = (each.shell, each.env, each.clean_env, each.cwd);
         (job.timeout, job.retries) = (each.timeout, each.retries);
         (job.max_failures, job.max_running) = (each.max_failures, each.max_running);
+        job.direct = self.cluster.direct;
         let shape;
         (job.tasks, shape) = self.source.into_tasks()?;
         job.check().map_err(Failure::usage)?;
@@ -148,7 +151,7 @@ impl Source {
         let (order, is_bare) =
             match (self.count, self.array, self.lines) {
                 (None, None, Some(path)) => {
-                    let (inputs, total) = lines::open(&path, self.nul)?;
+                    let (inputs, total) = Inputs::lines(&path, self.nul).map_err(Failure::usage)?;
                     return Ok((
                         Tasks::Inputs(inputs),
                         Shape {

@@ -4,10 +4,8 @@ use std::borrow::Cow;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kaon_client::TaskResult;
+use kaon_schema::limits::CAPTURED_BYTES;
 use serde::Serialize;
-
-/// The most of each stream that a line holds.
-pub const CAPTURED_BYTES: usize = 16 << 20;
 
 #[derive(Serialize)]
 struct Line<'a> {

@@ -2,7 +2,6 @@
 
 mod args;
 mod json;
-mod lines;
 mod printer;
 mod progress;
 mod spool;

@@ -62,7 +62,7 @@ impl Printer {
         }
         let mut streams = self.take_output(chunk.index, chunk.attempt);
         let held = &mut streams[chunk.stream as usize];
-        if self.style != Style::Json || held.bytes <= json::CAPTURED_BYTES as u64 {
+        if self.style != Style::Json || held.bytes <= kaon_schema::limits::CAPTURED_BYTES as u64 {
             self.spool.append(held, &chunk.bytes)?;
         }
         self.running.insert(chunk.index, Capture { attempt: chunk.attempt, streams });

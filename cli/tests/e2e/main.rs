@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod calls;
+mod direct;
 mod embedded;
 mod harness;
 mod hosts;

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
 use kaon_runtime::{Access, LinkError};
-use kaon_schema::message::{Heartbeat, Submit};
+use kaon_schema::message::{Ready, Submit};
 use kaon_schema::{Message, Preamble};
 use kaon_testbed::Cluster;
 
@@ -114,14 +114,14 @@ fn a_bad_frame_or_message_ends_its_own_connection_and_is_told_why() {
         for (bytes, cause) in [
             (u32::MAX.to_le_bytes().to_vec(), "oversized frame"),
             ([&8u32.to_le_bytes()[..], &[0xFF; 8]].concat(), "malformed frame"),
-            (frame(Heartbeat {}.into()), "unexpected Heartbeat"),
+            (frame(Ready {}.into()), "unexpected Ready"),
             (frame(Submit::default().into()), "the command is empty"),
         ] {
             // The Unix socket has no TLS, so bytes can be put straight on it.
             let mut link = access.dial(0).unwrap();
             rustix::io::write(&link, &bytes).unwrap();
             assert!(
-                matches!(link.receive(None), Err(LinkError::Refused(why)) if why.contains(cause)),
+                matches!(link.receive(Some(std::time::Instant::now() + kaon_testbed::PATIENCE)), Err(LinkError::Refused(why)) if why.contains(cause)),
                 "{cause}"
             );
             cluster.master.wait_for_log(cause);

@@ -1,6 +1,7 @@
 //! Describing a job, and turning the description into what the master takes.
 
 mod environment;
+mod lines;
 mod placeholders;
 mod shell;
 
@@ -37,6 +38,8 @@ pub enum BadJob {
     QuotedHereDocument,
     #[error("a script is one argument, and {0:?} would lose its quotes in it; quote the whole script")]
     ScriptInPieces(OsString),
+    #[error("a pool's tasks are its calls, so its job can't have inputs")]
+    PoolWithInputs,
 }
 
 /// One input for each task, read as the job goes.
@@ -50,6 +53,12 @@ impl Inputs {
     /// [`Rest::take_input_error`](crate::Rest::take_input_error) once those before it have run.
     pub fn stream(source: impl Iterator<Item = io::Result<Vec<u8>>> + Send + 'static) -> Self {
         Self { source: Box::new(source), is_finite: false }
+    }
+
+    /// From a list, which is checked whole here.
+    pub fn list(inputs: Vec<Vec<u8>>) -> Result<Self, BadJob> {
+        inputs.iter().try_for_each(|input| kaon_schema::check_input(input))?;
+        Ok(Self::finite(inputs.into_iter().map(Ok)))
     }
 
     /// From a source that ends, and so is read to its end even if the job gives up.
@@ -104,6 +113,8 @@ pub struct Job {
     pub live: bool,
     /// How many tasks may be issued beyond those that the caller has [dealt with](crate::Run::advance).
     pub most_ahead: Option<u64>,
+    /// Whether this process schedules the tasks, straight to the agents, and the master only leases them.
+    pub direct: bool,
 }
 
 impl Job {
@@ -123,6 +134,7 @@ impl Job {
             max_running: None,
             live: false,
             most_ahead: None,
+            direct: false,
         }
     }
 
@@ -146,6 +158,16 @@ impl Job {
         Ok(Submit { template: Arc::new(template), policy, ranges, streamed, horizon })
     }
 
+    /// For a job whose command is an executor, and whose tasks are the calls to come.
+    pub(crate) fn to_submit_for_calls(&self) -> Result<Submit, BadJob> {
+        if matches!(self.tasks, Tasks::Inputs(_)) {
+            return Err(BadJob::PoolWithInputs);
+        }
+        let mut submit = Submit { streamed: true, horizon: None, ..self.to_submit()? };
+        Arc::make_mut(&mut submit.template).executor = true;
+        Ok(submit)
+    }
+
     fn template(&self, has_inputs: bool) -> Result<Template, BadJob> {
         let cwd = self.cwd.as_ref().map_or(&[][..], |cwd| cwd.as_os_str().as_bytes());
         let cwd = placeholders::parse(cwd, has_inputs);
@@ -166,6 +188,7 @@ impl Job {
             cwd,
             timeout_us,
             live: self.live,
+            executor: false,
         })
     }
 

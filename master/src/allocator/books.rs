@@ -160,12 +160,19 @@ impl Books {
         self.change_claim(id, |_| {});
     }
 
+    /// Recalls all that the claim has, and ends its demand.
+    pub fn empty_claim(&mut self, id: ClaimId) {
+        let leases = self.claims.get(&id).map(|claim| claim.leases.clone());
+        leases.into_iter().flatten().for_each(|lease| self.recall(lease, u32::MAX));
+        self.set_demand(id, 0, Vec::new());
+    }
+
     /// The claim is forgotten once its agents have freed its leases.
     pub fn close_claim(&mut self, id: ClaimId) {
-        let Some(claim) = self.claims.get(&id) else { return };
-        claim.leases.clone().into_iter().for_each(|lease| self.recall(lease, u32::MAX));
-        self.set_demand(id, 0, Vec::new());
-        self.change_claim(id, |claim| claim.closed = true);
+        if self.claims.contains_key(&id) {
+            self.empty_claim(id);
+            self.change_claim(id, |claim| claim.closed = true);
+        }
     }
 
     pub fn set_demand(&mut self, id: ClaimId, wanted: u32, avoid: Vec<AgentId>) {
@@ -262,7 +269,7 @@ impl Books {
     pub fn take_orders(&mut self) -> Vec<(AgentId, Resize)> {
         let order = |(id, known): (LeaseId, u32)| {
             let lease = self.leases.get(&id).filter(|lease| lease.slots != known)?;
-            let Terms { holder, slot, .. } = self.claims[&lease.claim].terms;
+            let Terms { holder, slot, direct, .. } = self.claims[&lease.claim].terms;
             let (epoch, incarnation) = (self.epoch, self.agents[&lease.agent].incarnation);
             let resize = Resize {
                 lease: id,
@@ -272,6 +279,7 @@ impl Books {
                 claim: lease.claim,
                 slot,
                 slots: lease.slots,
+                direct,
             };
             Some((lease.agent, resize))
         };

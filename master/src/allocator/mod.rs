@@ -13,7 +13,7 @@ mod tests;
 
 use kaon_dispatch::Request;
 use kaon_schema::message::{Freed, Resize};
-use kaon_schema::{AgentId, ClaimId, Resources};
+use kaon_schema::{AgentId, ClaimId, LeaseId, Resources};
 
 use self::books::Books;
 pub(crate) use self::thread::{Mail, run};
@@ -29,6 +29,8 @@ pub(crate) struct Terms {
     /// The master shard whose dispatcher fills the leases.
     pub holder: u32,
     pub slot: Resources,
+    /// Whether a client of that shard fills them instead.
+    pub direct: bool,
 }
 
 /// Which claims want more than they have.
@@ -73,6 +75,15 @@ impl Allocator {
 
     pub fn on_claim_closed(&mut self, claim: ClaimId) {
         self.books.close_claim(claim);
+    }
+
+    pub fn on_claim_emptied(&mut self, claim: ClaimId) {
+        self.books.empty_claim(claim);
+    }
+
+    /// The claim of a lease, if that is on this agent.
+    pub fn claim_of(&self, lease: LeaseId, agent: AgentId) -> Option<ClaimId> {
+        self.books.leases.get(&lease).filter(|lease| lease.agent == agent).map(|lease| lease.claim)
     }
 
     pub fn on_request(&mut self, claim: ClaimId, request: Request) {

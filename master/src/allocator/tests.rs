@@ -39,7 +39,8 @@ impl World {
     }
 
     fn open(&mut self, claim: u64, user: u32, slot: Resources, slots: u32) {
-        self.allocator.on_claim_opened(ClaimId(claim), Terms { user: UserId(user), holder: 0, slot });
+        self.allocator
+            .on_claim_opened(ClaimId(claim), Terms { user: UserId(user), holder: 0, slot, direct: false });
         self.allocator.on_request(ClaimId(claim), Request::Demand { slots, avoid: Vec::new() });
     }
 

@@ -5,11 +5,12 @@ use std::sync::mpsc::Receiver;
 
 use kaon_dispatch::Request;
 use kaon_runtime::Post;
-use kaon_schema::message::Freed;
+use kaon_schema::message::{Freed, Installed};
 use kaon_schema::{AgentId, ClaimId};
 use rustc_hash::FxHashMap;
 
 use super::{Allocator, Terms, Waiting};
+use crate::ids::owner;
 use crate::roster::Member;
 use crate::shard;
 
@@ -20,6 +21,8 @@ pub(crate) enum Mail {
     AgentLost(AgentId, String),
     Freed(AgentId, Freed),
     ClaimOpened(ClaimId, Terms),
+    Installed(AgentId, Installed),
+    ClaimEmptied(ClaimId),
     ClaimClosed(ClaimId),
     Request(ClaimId, Request),
 }
@@ -48,13 +51,23 @@ pub(crate) fn run(epoch: u32, mailbox: &Receiver<Vec<Mail>>, mut shards: Post<sh
                 }
                 Mail::Freed(agent, freed) => allocator.on_freed(agent, &freed),
                 Mail::ClaimOpened(claim, terms) => allocator.on_claim_opened(claim, terms),
+                Mail::Installed(agent, installed) => {
+                    if let Some(claim) = allocator.claim_of(installed.lease, agent) {
+                        let holder = shards.to(owner(claim.0, shards.shards()));
+                        holder.push(shard::Mail::Installed(claim, agent, installed));
+                    }
+                }
+                Mail::ClaimEmptied(claim) => allocator.on_claim_emptied(claim),
                 Mail::ClaimClosed(claim) => allocator.on_claim_closed(claim),
                 Mail::Request(claim, request) => allocator.on_request(claim, request),
             }
         }
         shards.flush_blocking();
         for (agent, resize) in allocator.allocate() {
-            shards.to(crate::ids::owner(agent.0, shards.shards())).push(shard::Mail::Resize(agent, resize));
+            if resize.direct {
+                shards.to(resize.holder).push(shard::Mail::Resized(resize.claim, resize.lease));
+            }
+            shards.to(owner(agent.0, shards.shards())).push(shard::Mail::Resize(agent, resize));
         }
         if std::mem::replace(&mut waiting, allocator.waiting()) != waiting {
             shards.broadcast(|| shard::Mail::Waiting(waiting));

@@ -15,7 +15,6 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use rustls::{ServerConfig, ServerConnection};
 
-use crate::access::local_socket_name;
 use crate::wire::Wire;
 use crate::{GREETING_TIMEOUT, Link, LinkError, dial};
 
@@ -26,9 +25,8 @@ pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A daemon's listening sockets: TLS on a port, and a Unix socket for its own host.
 pub struct Acceptor {
-    tcp: TcpListener,
+    remote: Option<(TcpListener, Arc<ServerConfig>)>,
     local: Option<UnixListener>,
-    tls: Arc<ServerConfig>,
     waiting: VecDeque<Arrival>,
 }
 
@@ -41,21 +39,19 @@ struct Arrival {
 }
 
 impl Acceptor {
-    /// Listens on `tcp`, and on the Unix socket of an access file that names `certificate` and `advertised_port`.
-    pub fn new(
-        tcp: TcpListener,
-        tls: Arc<ServerConfig>,
-        certificate: &str,
-        advertised_port: u16,
-    ) -> io::Result<Self> {
+    /// Listens with TLS on `remote`, if there is one, and on the abstract Unix socket of that name.
+    pub fn new(remote: Option<(TcpListener, Arc<ServerConfig>)>, socket: &str) -> io::Result<Self> {
+        let local = UnixListener::bind_addr(&SocketAddr::from_abstract_name(socket)?)
+            .and_then(|local| local.set_nonblocking(true).map(|()| local));
+        let Some((tcp, _)) = &remote else {
+            return Ok(Self { remote, local: Some(local?), waiting: VecDeque::new() });
+        };
         tcp.set_nonblocking(true)?;
         // The kernel lowers this to its own limit. The standard library's 128 would drop a rack that boots.
-        rustix::net::listen(&tcp, i32::MAX)?;
-        let name = local_socket_name(certificate, advertised_port).unwrap_or_default();
-        let local = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)
-            .and_then(|local| local.set_nonblocking(true).map(|()| local))
+        rustix::net::listen(tcp, i32::MAX)?;
+        let local = local
             .inspect_err(|error| tracing::warn!(%error, "no Unix socket, so this host's peers use TLS too"));
-        Ok(Self { tcp, local: local.ok(), tls, waiting: VecDeque::new() })
+        Ok(Self { remote, local: local.ok(), waiting: VecDeque::new() })
     }
 
     /// Serves for the rest of the process's life.
@@ -72,7 +68,9 @@ impl Acceptor {
 
     fn sleep(&self) {
         let sockets = self.waiting.iter().map(|arrival| arrival.socket.as_fd());
-        let all = sockets.chain([self.tcp.as_fd()]).chain(self.local.as_ref().map(AsFd::as_fd));
+        let all = sockets
+            .chain(self.remote.as_ref().map(|(tcp, _)| tcp.as_fd()))
+            .chain(self.local.as_ref().map(AsFd::as_fd));
         let mut fds: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let left =
             self.waiting.front().map(|oldest| oldest.deadline.saturating_duration_since(Instant::now()));
@@ -81,13 +79,14 @@ impl Acceptor {
     }
 
     fn accept(&mut self) {
-        let remote = self.tcp.accept().and_then(|(socket, peer)| {
+        let remote = self.remote.iter().map(|(tcp, _)| -> io::Result<_> {
+            let (socket, peer) = tcp.accept()?;
             dial::tune(&socket)?;
             Ok((socket.into(), peer.to_string(), true))
         });
         let local =
-            self.local.iter().map(|local| Ok((local.accept()?.0.into(), "this host".to_owned(), false)));
-        for accepted in [remote].into_iter().chain(local) {
+            self.local.iter().map(|local| Ok((local.accept()?.0.into(), dial::THIS_HOST.to_owned(), false)));
+        for accepted in remote.chain(local) {
             match accepted {
                 Ok((socket, peer, needs_tls)) => {
                     let deadline = Instant::now() + GREETING_TIMEOUT;
@@ -133,10 +132,10 @@ impl Acceptor {
     }
 
     fn wire_for(&self, arrival: &Arrival) -> Result<Wire, LinkError> {
-        if !arrival.needs_tls {
+        let Some((_, tls)) = self.remote.as_ref().filter(|_| arrival.needs_tls) else {
             return Ok(Wire::default());
-        }
-        Ok(Wire::with_tls(ServerConnection::new(self.tls.clone())?.into()))
+        };
+        Ok(Wire::with_tls(ServerConnection::new(tls.clone())?.into()))
     }
 }
 

@@ -3,6 +3,7 @@
 mod acceptor;
 mod alarm;
 mod connections;
+mod host;
 pub mod http;
 mod readiness;
 mod turn;
@@ -10,5 +11,6 @@ mod uring;
 
 pub use acceptor::Acceptor;
 pub use connections::{ConnId, Io};
+pub use host::{advertised, raise_descriptor_limit};
 pub use turn::{Shard, ShardThread, StartError, spawn_pinned};
 pub use uring::prepare_process;

@@ -1,9 +1,12 @@
 //! The messages of `kaon.fbs`, as checked types.
 
+mod direct;
+
 use std::sync::Arc;
 
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
 
+pub use self::direct::*;
 use crate::pack::{Table, Unpack, choice, table};
 use crate::{
     AgentId, Chunk, ClaimId, FrameError, JobId, LeaseId, Outcome, Policy, Range, Report, Resources, Template,
@@ -41,6 +44,7 @@ table! {
         incarnation: u64,
         resources: Resources,
         http: String,
+        endpoint: Endpoint,
     }
 }
 
@@ -79,6 +83,8 @@ table! {
         claim: ClaimId,
         slot: Resources,
         slots: u32,
+        /// Whether a client of that shard holds it, and not the shard itself.
+        direct: bool,
     }
 }
 
@@ -148,6 +154,8 @@ table! {
     Kill, KillArgs {
         lease: LeaseId,
         gently: bool,
+        /// The one running task to end, where the rest go on.
+        index: Option<u64>,
     }
 }
 
@@ -371,4 +379,19 @@ messages! {
     JobEnd: body_as_job_end,
     ListAgents: body_as_list_agents,
     Agents: body_as_agents,
+    Installed: body_as_installed,
+    OpenClaim: body_as_open_claim,
+    ClaimOpened: body_as_claim_opened,
+    Demand: body_as_demand,
+    Release: body_as_release,
+    CloseClaim: body_as_close_claim,
+    Supply: body_as_supply,
+    Granted: body_as_granted,
+    AgentLost: body_as_agent_lost,
+    Present: body_as_present,
+    LeaseEnd: body_as_lease_end,
+    Fetch: body_as_fetch,
+    Piece: body_as_piece,
+    PieceTaken: body_as_piece_taken,
+    Ready: body_as_ready,
 }

@@ -1,38 +1,43 @@
-//! Reads `--lines`.
+//! Inputs from the lines of a file.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use kaon_client::Inputs;
 use kaon_schema::limits;
 
-use crate::failure::Failure;
+use super::Inputs;
 
-/// The inputs, and how many they are if that can be known. A regular file is checked whole before anything runs.
-pub fn open(path: &Path, nul: bool) -> Result<(Inputs, Option<u64>), Failure> {
-    let is_stdin = path == "-";
-    let name = if is_stdin { "stdin".into() } else { path.display().to_string() };
-    let unreadable = |error| {
-        Failure::usage(format!("can't read {name}: {error}"))
-            .hint("give --lines a readable file, or - for stdin")
-    };
-    let opened =
-        if is_stdin { io::stdin().as_fd().try_clone_to_owned().map(File::from) } else { File::open(path) };
-    let mut file = opened.map_err(unreadable)?;
-    let kind = file.metadata().map_err(unreadable)?.file_type();
-    if kind.is_dir() {
-        return Err(unreadable(io::ErrorKind::IsADirectory.into()));
+impl Inputs {
+    /// From the non-empty lines of a file, or of stdin for `-`. With `nul`, a NUL ends a line. Also says how many
+    /// they are, if that can be known: a regular file is checked whole here.
+    pub fn lines(path: &Path, nul: bool) -> io::Result<(Self, Option<u64>)> {
+        let is_stdin = path == "-";
+        let name = if is_stdin { "stdin".into() } else { path.display().to_string() };
+        let unreadable = |error: io::Error| {
+            let cure = "give --lines a readable file, or - for stdin";
+            io::Error::new(error.kind(), format!("can't read {name}: {error}\n  hint: {cure}"))
+        };
+        let opened = if is_stdin {
+            io::stdin().as_fd().try_clone_to_owned().map(File::from)
+        } else {
+            File::open(path)
+        };
+        let mut file = opened.map_err(unreadable)?;
+        let kind = file.metadata().map_err(unreadable)?.file_type();
+        if kind.is_dir() {
+            return Err(unreadable(io::ErrorKind::IsADirectory.into()));
+        }
+        if !kind.is_file() {
+            return Ok((Self::stream(Lines::new(file, name, nul)), None));
+        }
+        let start = file.stream_position().map_err(unreadable)?;
+        let mut checked = Lines::new(file.try_clone().map_err(unreadable)?, name.clone(), nul);
+        let total = checked.try_fold(0, |total, line| line.map(|_| total + 1))?;
+        file.seek(SeekFrom::Start(start)).map_err(unreadable)?;
+        Ok((Self::finite(Lines::new(file, name, nul)), Some(total)))
     }
-    if !kind.is_file() {
-        return Ok((Inputs::stream(Lines::new(file, name, nul)), None));
-    }
-    let start = file.stream_position().map_err(unreadable)?;
-    let mut checked = Lines::new(file.try_clone().map_err(unreadable)?, name.clone(), nul);
-    let total = checked.try_fold(0, |total, line| line.map(|_| total + 1)).map_err(Failure::usage)?;
-    file.seek(SeekFrom::Start(start)).map_err(unreadable)?;
-    Ok((Inputs::finite(Lines::new(file, name, nul)), Some(total)))
 }
 
 type Source = Box<dyn Read + Send>;

@@ -1,0 +1,129 @@
+//! Direct scheduling: leases that a client holds itself.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use kaon_runtime::{Link, LinkError};
+use kaon_schema::message::{Assign, Demand, Granted, OpenClaim, Task, Tasks};
+use kaon_schema::{Message, MilliCpus, Resources, Template, Word};
+use kaon_testbed::{Cluster, PATIENCE, wait_until};
+use rustix::process::Signal;
+
+use crate::harness::{KAON, Runnable, Scratch, Sleep, cluster, local, on};
+
+#[test]
+fn a_direct_run_gives_what_a_queued_one_does() {
+    let cluster = cluster(&[2, 2]);
+    let lines: String = (0..500).map(|number| format!("{number}\n")).collect();
+    for mut run in [
+        on(&cluster, "--direct --keep-order --lines -", &["echo"]),
+        local("--direct --keep-order --lines -", &["echo"]),
+    ] {
+        assert_eq!(run.feed(&lines).finish().exits(0).stdout, lines);
+    }
+    on(&cluster, "--direct", &["sh", "-c", "exit 3"]).finish().exits(3);
+    let large = on(&cluster, "--direct --count 4", &["head", "-c", "5000000", "/dev/zero"]).finish().exits(0);
+    assert_eq!(large.bytes.len(), 20_000_000);
+}
+
+#[test]
+fn a_direct_run_goes_on_while_the_master_is_stopped() {
+    let (cluster, scratch) = (cluster(&[1]), Scratch::new());
+    let script = format!("touch {}; {}; echo {{index}}", scratch.file("started"), scratch.gate("go"));
+    let run = on(&cluster, "--direct --count 100 --shell", &[&script]).start();
+    scratch.wait_for("started");
+    cluster.master.signal(Signal::STOP);
+    scratch.create("go");
+    assert_eq!(run.finish().exits(0).numbers(), Vec::from_iter(0..100));
+    cluster.master.signal(Signal::CONT);
+}
+
+#[test]
+fn direct_clients_and_queued_jobs_get_equal_shares() {
+    let (cluster, scratch) = (cluster(&[3, 3]), Scratch::new());
+    let sleeps = [(); 3].map(|()| Sleep::new());
+    // Tasks are short until all three runs have had one, and then keep their slots.
+    let _runs = Vec::from_iter(["--direct", "--direct", ""].iter().zip(&sleeps).enumerate().map(
+        |(at, (flag, sleep))| {
+            let (mark, hold) = (scratch.file(&at.to_string()), scratch.file("hold"));
+            let script = format!("echo >> {mark}; if [ -e {hold} ]; then exec {sleep}; fi; sleep 0.2");
+            on(&cluster, &format!("{flag} --count 10000 --shell"), &[&script]).start()
+        },
+    ));
+    wait_until("each to have run a while", || (0..3).all(|at| scratch.lines(&at.to_string()).len() > 10));
+    scratch.create("hold");
+    sleeps.iter().for_each(|sleep| sleep.wait_for(2));
+}
+
+#[test]
+fn a_dead_clients_tasks_die_and_its_leases_come_back() {
+    let (cluster, sleep) = (cluster(&[2]), Sleep::new());
+    let run = on(&cluster, "--direct --count 9 --shell", &[&sleep.to_string()]).start();
+    sleep.wait_for(2);
+    run.process.signal(Signal::KILL);
+    sleep.wait_for(0);
+    on(&cluster, "--cpus 2", &["true"]).finish().exits(0);
+}
+
+#[test]
+fn a_hung_client_loses_its_leases_and_finishes_once_it_wakes() {
+    let (mut cluster, scratch) = (Cluster::start(KAON, &["--agent-timeout", "2s"]), Scratch::new());
+    cluster.add_agent("a", &["--cpus", "2"]);
+    let script = format!("touch {}; sleep 0.02; echo {{index}}", scratch.file("started"));
+    let run = on(&cluster, "--direct --count 200 --shell", &[&script]).start();
+    scratch.wait_for("started");
+    run.process.signal(Signal::STOP);
+    on(&cluster, "--cpus 2", &["true"]).finish().exits(0);
+    run.process.signal(Signal::CONT);
+    assert_eq!(run.finish().exits(0).numbers(), Vec::from_iter(0..200));
+}
+
+#[test]
+fn an_agent_that_a_client_cannot_reach_is_named_and_left_out() {
+    let mut cluster = cluster(&[]);
+    cluster.add_agent("hidden", &["--cpus", "8", "--advertise", "127.0.0.1:1"]);
+    let run = on(&cluster, "--direct --count 4 --json", &["true"]).start();
+    run.process.wait_for_log("can't reach the agent hidden");
+    cluster.add_agent("open", &["--cpus", "1"]);
+    assert_eq!(run.finish().exits(0).column("agent"), ["open"; 4]);
+}
+
+fn lease(cluster: &Cluster) -> (Link, Granted) {
+    let mut master = cluster.load_access().dial(0).unwrap();
+    master.send(OpenClaim { slot: Resources { milli_cpus: MilliCpus::whole(1), mem_bytes: 0 } });
+    loop {
+        match master.receive(Some(Instant::now() + PATIENCE)).unwrap() {
+            Message::ClaimOpened(opened) => {
+                master.send(Demand { claim: opened.claim, slots: 1, avoid: Vec::new() })
+            }
+            Message::Granted(granted) => return (master, granted),
+            _ => {}
+        }
+    }
+}
+
+#[test]
+fn an_agent_takes_tasks_only_with_their_leases_secret() {
+    let (cluster, scratch) = (cluster(&[2]), Scratch::new());
+    let ((_first, mine), (_second, other)) = (lease(&cluster), lease(&cluster));
+    let dial = |token: &str| {
+        kaon_runtime::dial(&mine.endpoint, mine.installed.shard, token).map_err(|error| error.cause)
+    };
+    let mut agent = dial(&mine.installed.secret).unwrap();
+    for token in ["", &cluster.load_access().token, &mine.installed.secret] {
+        assert!(matches!(dial(token), Err(LinkError::Refused(_))), "{token}");
+    }
+
+    for (lease, name) in [(other.installed.lease, "theirs"), (mine.installed.lease, "mine")] {
+        let argv = vec![Word::literal("touch"), Word::literal(scratch.file(name))];
+        agent.send(Assign {
+            lease,
+            template: Arc::new(Template { argv, ..Template::default() }),
+            ..Assign::default()
+        });
+        agent.send(Tasks { lease, claim: mine.claim, tasks: vec![Task::default()] });
+    }
+    let answers = [(); 3].map(|()| agent.receive(Some(Instant::now() + PATIENCE)).unwrap().name());
+    assert_eq!(answers, ["Leased", "Returned", "Reports"]);
+    assert!(scratch.path("mine").exists() && !scratch.path("theirs").exists());
+}

@@ -1,0 +1,27 @@
+"""Function calls and commands on a kaon cluster, or on an embedded one if none is configured.
+
+    with kaon.Executor() as pool:
+        squares = list(pool.map(lambda x: x * x, range(100_000)))
+
+    with kaon.Client() as client:
+        for result in client.submit(["gzip", "{}"], inputs=paths).results():
+            print(result.input, result.state)
+"""
+
+from kaon._client import Client, Job, Result
+from kaon._errors import CallError, CallTimeoutError, ClusterError, KaonError, RemoteTraceback
+from kaon._executor import Executor
+from kaon._native import VERSION
+
+__version__ = VERSION
+__all__ = [
+    "CallError",
+    "CallTimeoutError",
+    "Client",
+    "ClusterError",
+    "Executor",
+    "Job",
+    "KaonError",
+    "RemoteTraceback",
+    "Result",
+]

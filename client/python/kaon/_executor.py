@@ -1,0 +1,165 @@
+"""Function calls on a cluster, as a `concurrent.futures.Executor`."""
+
+import itertools
+import os
+import site
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from types import TracebackType
+from typing import Any, ParamSpec, TypeVar
+
+from kaon import _flags, _payload
+from kaon._flags import Environment, Text, Time
+from kaon._functions import Functions
+from kaon._future import Future
+from kaon._native import VERSION, Blob, Calls
+from kaon._pool import Pool
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# What an agent runs. Any version of Python must get as far as saying that it is the wrong one.
+_BOOTSTRAP = """\
+import sys
+ours, (wanted, version), path = "%d.%d" % sys.version_info[:2], sys.argv[1:3], sys.argv[3:]
+if ours != wanted:
+    sys.exit("%s is Python version %s, and the caller's is %s; give python= one of %s" % (sys.executable, ours, wanted, wanted))
+sys.path[:1], sys.argv[1:] = path, []
+try:
+    from kaon._serve import serve
+except ImportError as error:
+    sys.exit("%s can't import kaon: %s; install kaon on every agent" % (sys.executable, error))
+serve(version)
+"""
+
+
+class Executor(futures.Executor):
+    """Runs calls in Python processes on a cluster's agents, which start as they are needed and stay warm.
+
+    Args:
+        max_workers: The most executors at once. By default, the caller's fair share of the cluster. An embedded
+            cluster gets this many cpus.
+        access: The access file. By default `KAON_ACCESS`, else the default one, else an embedded cluster.
+        local: Use an embedded cluster, whatever is configured.
+        cpus, mem: What each executor needs, such as 0.5 and "2GiB".
+        env: Variables on top of the caller's. None forwards one that isn't inherited.
+        cwd: Where executors start. By default, the caller's directory.
+        timeout: The longest that one call may run, in seconds or such as "5m". Its executor is then replaced.
+        retries: Further attempts at a call that raised, crashed or timed out.
+        python: The interpreter on the agents. By default, the path of the caller's own.
+        initializer, initargs: Called once in each executor, before its first call.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        *,
+        access: Text | None = None,
+        local: bool = False,
+        cpus: float | str = 1,
+        mem: int | str | None = None,
+        env: Environment | None = None,
+        cwd: Text | None = None,
+        timeout: Time | None = None,
+        retries: int = 0,
+        python: Text | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+    ) -> None:
+        max_workers = _flags.whole("max_workers", max_workers)
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be callable")
+        setup = b"" if initializer is None else _payload.dump((initializer, tuple(initargs)), "the initializer")
+        wanted = "{}.{}".format(*sys.version_info)
+        command = [python or sys.executable, "-c", _BOOTSTRAP, wanted, VERSION, *_own_path()]
+        flags = _flags.shared(command, cpus, mem, env, cwd, timeout, retries, max_workers)
+        self._calls = Calls(_flags.cluster(access, local, max_workers), flags)
+        self._pool = Pool(self._calls)
+        self._pool.keepsake = self._calls.share(setup)
+        self._functions = Functions(self._calls.share)
+        weakref.finalize(self, self._calls.shut).atexit = False
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> futures.Future[T]:
+        """Starts `fn(*args, **kwargs)`, with the values that they all have now. It never waits."""
+        return self._submit(fn, None, (args, kwargs))
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[T]:
+        """As the standard library's. Calls are batched by their measured time, so `chunksize` has no effect.
+
+        With `buffersize`, no more than that many calls are made ahead of the results that are taken.
+        """
+        if chunksize < 1 or (buffersize is not None and buffersize < 1):
+            raise ValueError("chunksize and buffersize must be at least 1")
+        deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            blob = self._functions.blob_of(fn)
+        except Exception:
+            # Each call meets it again, and fails with it.
+            blob = None
+        unmade = (self._submit(fn, blob, (args, {})) for args in zip(*iterables, strict=False))
+        return self._in_order(deque(itertools.islice(unmade, buffersize)), unmade, deadline)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """As the standard library's. A Ctrl-C while it waits kills the calls that run."""
+        self._calls.shut()
+        try:
+            if cancel_futures:
+                self._pool.cancel(None)
+            if wait and not self._pool.is_own_thread():
+                self._pool.ended.wait()
+        except KeyboardInterrupt:
+            self._pool.abort()
+            raise
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._pool.abort()
+        else:
+            self.shutdown()
+
+    def _submit(self, function: Callable[..., T], blob: Blob | None, arguments: object) -> Future[T]:
+        calls = self._calls
+        if calls.is_shut:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        future: Future[T] = Future(self._pool)
+        try:
+            blob = blob or self._functions.blob_of(function)
+            if not calls.submit_if_plain(future, blob, arguments):
+                trailer = blob.number.to_bytes(8, "little")
+                calls.submit(future, blob, _payload.dump(arguments, "the call's arguments", trailer))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def _in_order(self, made: deque[Future[T]], unmade: Iterator[Future[T]], deadline: float | None) -> Iterator[T]:
+        try:
+            while made:
+                value = made[0].result(None if deadline is None else deadline - time.monotonic())
+                made.popleft()
+                if not self._calls.is_shut and (another := next(unmade, None)) is not None:
+                    made.append(another)
+                yield value
+        finally:
+            if left := [future._index for future in made if future._state == "PENDING"]:
+                self._pool.cancel(left)
+
+
+def _own_path() -> list[str]:
+    """Where the caller finds modules, beyond its interpreter's own places."""
+    homes = {*site.getsitepackages(), site.getusersitepackages()}
+    library = os.path.dirname(os.__file__)
+    entries = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
+    return [entry for entry in entries if entry not in homes and not f"{entry}/".startswith(f"{library}/")]

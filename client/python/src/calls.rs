@@ -1,0 +1,324 @@
+//! A pool's calls and their futures.
+//!
+//! A plain value is put in its future by whichever thread sees it first, if nothing watches that future. All else
+//! runs Python code, which a Ctrl-C could cut short, so it becomes a *chore* for the pool's own Python thread.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use kaon_client::calls::{self, Listener, News};
+use kaon_client::{Stream, limits};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyByteArray, PyBytes};
+use pyo3::{IntoPyObjectExt, intern};
+use rustc_hash::FxHashMap;
+
+use crate::connection::Cluster;
+use crate::job::Flags;
+use crate::{CallError, ClusterError, SLICE, interruptibly, locked, plain, to_exception};
+
+#[pyclass(frozen, module = "kaon._native")]
+pub struct Blob(kaon_client::Blob);
+
+#[pymethods]
+impl Blob {
+    #[getter]
+    fn number(&self) -> u64 {
+        self.0.number()
+    }
+}
+
+#[derive(Default)]
+struct Inbox {
+    /// What has come, and whether the pool's thread should look.
+    news: Mutex<(Vec<News>, bool)>,
+    rung: Condvar,
+    /// Output that the pool's thread has not taken.
+    output_bytes: AtomicUsize,
+}
+
+impl Inbox {
+    fn ring(&self) {
+        if !std::mem::replace(&mut locked(&self.news).1, true) {
+            self.rung.notify_one();
+        }
+    }
+}
+
+impl Listener for Inbox {
+    fn on_news(&self, news: &mut Vec<News>, is_awaited: bool) {
+        for news in &*news {
+            if let News::Output(chunk) = news {
+                self.output_bytes.fetch_add(chunk.window_bytes() as usize, Ordering::Relaxed);
+            }
+        }
+        locked(&self.news).0.append(news);
+        if !is_awaited {
+            self.ring();
+        }
+    }
+
+    fn is_behind(&self) -> bool {
+        self.output_bytes.load(Ordering::Relaxed) > limits::JOB_WINDOW_BYTES as usize
+    }
+}
+
+/// A call's future, and its function.
+type Pending = (Py<PyAny>, Py<Blob>);
+/// Its kind, its future if it has one, and its data.
+type Chore = (&'static str, Option<Py<PyAny>>, Py<PyAny>);
+
+/// Its locks are taken under the interpreter's, and never held while Python code could run.
+#[pyclass(frozen, module = "kaon._native")]
+pub struct Calls {
+    calls: calls::Calls,
+    inbox: Arc<Inbox>,
+    pending: Mutex<FxHashMap<u64, Pending>>,
+    chores: Mutex<Vec<Chore>>,
+    waiters: AtomicUsize,
+    is_shut: AtomicBool,
+    /// Set in a forked child, which has the sockets and none of the threads.
+    is_disowned: AtomicBool,
+}
+
+#[pymethods]
+impl Calls {
+    #[new]
+    fn new(py: Python<'_>, cluster: Cluster, flags: Flags) -> PyResult<Self> {
+        let job = flags.into_job()?;
+        interruptibly(py, move || {
+            let inbox = Arc::<Inbox>::default();
+            let calls = calls::Calls::start(cluster.connect()?, &job, inbox.clone()).map_err(to_exception)?;
+            let (pending, chores, waiters, is_shut, is_disowned) = Default::default();
+            Ok(Self { calls, inbox, pending, chores, waiters, is_shut, is_disowned })
+        })?
+    }
+
+    fn share(&self, body: PyBackedBytes) -> PyResult<Blob> {
+        self.calls.share(body).map(Blob).map_err(refusal)
+    }
+
+    fn submit_if_plain(
+        &self,
+        future: Bound<'_, PyAny>,
+        function: Py<Blob>,
+        arguments: &Bound<'_, PyAny>,
+    ) -> PyResult<bool> {
+        let input = plain::dump(arguments, &function.get().number().to_le_bytes())?;
+        input.map_or(Ok(false), |input| self.start(future, function, input).map(|()| true))
+    }
+
+    fn submit(&self, future: Bound<'_, PyAny>, function: Py<Blob>, input: PyBackedBytes) -> PyResult<()> {
+        self.start(future, function, input)
+    }
+
+    #[pyo3(signature = (future, seconds, until_chores = false))]
+    fn wait(&self, future: &Bound<'_, PyAny>, seconds: Option<f64>, until_chores: bool) -> PyResult<()> {
+        self.check_owner()?;
+        let time = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
+        self.waiters.fetch_add(1, Ordering::Relaxed);
+        let waited =
+            self.wait_for(future, time.and_then(|time| Instant::now().checked_add(time)), until_chores);
+        self.waiters.fetch_sub(1, Ordering::Relaxed);
+        waited
+    }
+
+    fn wait_for_news(&self, py: Python<'_>) {
+        if self.waiters.load(Ordering::Relaxed) > 0 {
+            self.calls.announce();
+        }
+        py.detach(|| {
+            let rung = self.inbox.rung.wait_while(locked(&self.inbox.news), |(_, is_rung)| !*is_rung);
+            rung.unwrap_or_else(PoisonError::into_inner).1 = false;
+        });
+    }
+
+    fn take_chores(&self, py: Python<'_>) -> PyResult<Vec<Chore>> {
+        self.sort_news(py)?;
+        let was_behind = self.inbox.is_behind();
+        self.inbox.output_bytes.store(0, Ordering::Relaxed);
+        if was_behind {
+            self.calls.announce();
+        }
+        Ok(std::mem::take(&mut locked(&self.chores)))
+    }
+
+    fn announce(&self) {
+        self.calls.announce();
+    }
+
+    fn hurry(&self) {
+        if self.check_owner().is_ok() {
+            self.calls.hurry();
+        }
+    }
+
+    fn cancel(&self, py: Python<'_>, indexes: Option<Vec<u64>>) -> PyResult<Vec<Py<PyAny>>> {
+        self.check_owner()?;
+        let indexes = indexes.unwrap_or_else(|| locked(&self.pending).keys().copied().collect());
+        let canceled = py.detach(|| self.calls.cancel(&indexes));
+        let calls: Vec<_> = canceled.iter().filter_map(|index| locked(&self.pending).remove(index)).collect();
+        self.inbox.ring();
+        Ok(calls.into_iter().map(|(future, _)| future).collect())
+    }
+
+    fn is_running(&self, py: Python<'_>, index: u64) -> PyResult<bool> {
+        self.check_owner().map(|()| py.detach(|| self.calls.is_running(index)))
+    }
+
+    #[getter]
+    fn unfinished(&self) -> usize {
+        locked(&self.pending).len()
+    }
+
+    #[getter]
+    fn is_shut(&self) -> bool {
+        self.is_shut.load(Ordering::Relaxed)
+    }
+
+    fn shut(&self) {
+        self.is_shut.store(true, Ordering::Relaxed);
+        if self.check_owner().is_ok() {
+            self.inbox.ring();
+        }
+    }
+
+    fn close(&self, py: Python<'_>) {
+        if self.check_owner().is_ok() {
+            py.detach(|| self.calls.close());
+        }
+    }
+
+    fn disown(&self) {
+        self.is_disowned.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Calls {
+    fn check_owner(&self) -> PyResult<()> {
+        match self.is_disowned.load(Ordering::Relaxed) {
+            true => Err(ClusterError::new_err(
+                "an Executor can't be used across a fork; make another in the child",
+            )),
+            false => Ok(()),
+        }
+    }
+
+    fn start(
+        &self,
+        future: Bound<'_, PyAny>,
+        function: Py<Blob>,
+        input: impl AsRef<[u8]> + Send + 'static,
+    ) -> PyResult<()> {
+        self.check_owner()?;
+        let index = self.calls.submit(input).map_err(refusal)?;
+        locked(&self.pending).insert(index, (future.clone().unbind(), function));
+        future.setattr(intern!(future.py(), "_index"), index)
+    }
+
+    fn wait_for(
+        &self,
+        future: &Bound<'_, PyAny>,
+        deadline: Option<Instant>,
+        until_chores: bool,
+    ) -> PyResult<()> {
+        let (py, mut is_last_look) = (future.py(), false);
+        loop {
+            let seen = self.calls.round();
+            self.sort_news(py)?;
+            let is_pending = future.getattr(intern!(py, "_state"))?.eq(intern!(py, "PENDING"))?;
+            if !is_pending || is_last_look || (until_chores && !locked(&self.chores).is_empty()) {
+                return Ok(());
+            }
+            py.check_signals()?;
+            let left = deadline.map_or(SLICE, |deadline| deadline.saturating_duration_since(Instant::now()));
+            is_last_look = left.is_zero();
+            py.detach(|| self.calls.wait(seen, left.min(SLICE)));
+        }
+    }
+
+    fn sort_news(&self, py: Python<'_>) -> PyResult<()> {
+        let news = std::mem::take(&mut locked(&self.inbox.news).0);
+        if news.is_empty() {
+            return Ok(());
+        }
+        let mut has_chores = false;
+        for news in news {
+            if let Some(chore) = self.sort(py, news)? {
+                locked(&self.chores).push(chore);
+                has_chores = true;
+            }
+        }
+        if has_chores || (self.is_shut() && self.unfinished() == 0) {
+            self.inbox.ring();
+        }
+        Ok(())
+    }
+
+    fn sort(&self, py: Python<'_>, news: News) -> PyResult<Option<Chore>> {
+        let (kind, future, data) = match news {
+            News::Answer(index, answer) => {
+                let Some((future, _function)) = locked(&self.pending).remove(&index) else { return Ok(None) };
+                let (kind, data) = match answer {
+                    Ok(body) => match plain::load(py, &body) {
+                        Ok(Some(value)) if settle_quietly(future.bind(py), &value)? => return Ok(None),
+                        Ok(Some(value)) => ("plain", value.unbind()),
+                        Ok(None) => ("pickled", PyByteArray::new(py, &body).into_py_any(py)?),
+                        Err(error) => {
+                            ("broke", format!("the call's value can't be read: {error}").into_py_any(py)?)
+                        }
+                    },
+                    Err(kaon_client::CallError::Failed(body)) => {
+                        ("raised", PyByteArray::new(py, &body).into_py_any(py)?)
+                    }
+                    Err(error @ kaon_client::CallError::TimedOut) => {
+                        ("timed_out", error.to_string().into_py_any(py)?)
+                    }
+                    Err(error) => ("broke", error.to_string().into_py_any(py)?),
+                };
+                (kind, Some(future), data)
+            }
+            News::Output(chunk) => {
+                let kind = if chunk.stream == Stream::Stdout { "stdout" } else { "stderr" };
+                (kind, None, (chunk.index, PyBytes::new(py, &chunk.bytes)).into_py_any(py)?)
+            }
+            News::Notice(words) => ("notice", None, words.into_py_any(py)?),
+            News::Closed(why) => {
+                let left = std::mem::take(&mut *locked(&self.pending));
+                let futures: Vec<_> = left.into_values().map(|(future, _)| future).collect();
+                ("closed", None, (&*why, futures).into_py_any(py)?)
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some((kind, future, data)))
+    }
+}
+
+/// A pool that was abandoned as it started.
+impl Drop for Calls {
+    fn drop(&mut self) {
+        if !self.is_disowned.load(Ordering::Relaxed) {
+            self.calls.close();
+        }
+    }
+}
+
+/// Finishes a future that nothing watches. No Python code runs between the look and the change, so no lock is needed.
+fn settle_quietly(future: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let py = future.py();
+    if future.getattr(intern!(py, "_is_watched"))?.is_truthy()? {
+        return Ok(false);
+    }
+    future.setattr(intern!(py, "_result"), value)?;
+    future.setattr(intern!(py, "_state"), intern!(py, "FINISHED"))?;
+    Ok(true)
+}
+
+fn refusal(error: kaon_client::CallError) -> PyErr {
+    match error {
+        kaon_client::CallError::Closed(_) => ClusterError::new_err(error.to_string()),
+        _ => CallError::new_err(error.to_string()),
+    }
+}

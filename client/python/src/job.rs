@@ -1,0 +1,67 @@
+//! A job, from the keywords that describe it.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use kaon_client::{Inputs, Job, Tasks, Variable, values};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+/// `kaon._flags.Flags`.
+#[derive(FromPyObject)]
+pub struct Flags {
+    command: Vec<OsString>,
+    count: Option<u64>,
+    array: Option<String>,
+    inputs: Option<Vec<OsString>>,
+    lines: Option<PathBuf>,
+    null: bool,
+    shell: bool,
+    cpus: String,
+    mem: Option<String>,
+    env: Vec<(OsString, Option<OsString>)>,
+    clean_env: bool,
+    cwd: Option<PathBuf>,
+    timeout: Option<String>,
+    retries: u32,
+    max_failures: Option<u64>,
+    jobs: Option<u32>,
+    direct: bool,
+}
+
+impl Flags {
+    /// It reads `lines`, and so may block.
+    pub fn into_job(self) -> PyResult<Job> {
+        let mut job = Job::new(self.command);
+        job.needs.milli_cpus = parse("cpus", self.cpus, |text| text.parse())?;
+        job.needs.mem_bytes = self.mem.map_or(Ok(0), |text| parse("mem", text, values::size))?;
+        job.timeout = self.timeout.map(|text| parse("timeout", text, values::duration)).transpose()?;
+        job.env = self.env.into_iter().map(|(name, value)| Variable { name, value }).collect();
+        (job.shell, job.clean_env, job.cwd, job.direct) = (self.shell, self.clean_env, self.cwd, self.direct);
+        (job.retries, job.max_failures, job.max_running) = (self.retries, self.max_failures, self.jobs);
+        job.tasks = match (self.count, self.array, self.inputs, self.lines) {
+            (count, None, None, None) => Tasks::count(count.unwrap_or(1)),
+            (None, Some(text), None, None) => Tasks::Ranges(parse("array", text, values::ranges)?),
+            (None, None, Some(inputs), None) => Tasks::Inputs(
+                Inputs::list(inputs.into_iter().map(OsString::into_vec).collect()).map_err(invalid)?,
+            ),
+            (None, None, None, Some(path)) => Tasks::Inputs(Inputs::lines(&path, self.null)?.0),
+            _ => return Err(invalid("count, array, inputs and lines each name all the tasks; give one")),
+        };
+        job.check().map_err(invalid)?;
+        Ok(job)
+    }
+}
+
+fn parse<T>(
+    keyword: &str,
+    text: String,
+    read: impl FnOnce(String) -> Result<T, &'static str>,
+) -> PyResult<T> {
+    read(text.clone()).map_err(|cure| invalid(format!("{keyword} can't be {text:?}: {cure}")))
+}
+
+fn invalid(why: impl ToString) -> PyErr {
+    PyValueError::new_err(why.to_string())
+}

@@ -1,0 +1,74 @@
+//! `kaon._native`: the Rust client, as far as the Python package needs it. `kaon/_native.pyi` describes it.
+//!
+//! No thread of Rust's ever takes the interpreter's lock, so none can hold up its exit.
+
+mod calls;
+mod connection;
+mod executor;
+mod job;
+mod plain;
+mod run;
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+pyo3::import_exception!(kaon._errors, ClusterError);
+pyo3::import_exception!(kaon._errors, CallError);
+
+/// The longest that a wait goes without looking for a Ctrl-C.
+const SLICE: Duration = Duration::from_millis(50);
+
+#[pymodule(gil_used = true)]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add("PAYLOAD_BYTES", kaon_client::limits::PAYLOAD_BYTES)?;
+    module.add_class::<calls::Blob>()?;
+    module.add_class::<calls::Calls>()?;
+    module.add_class::<connection::Connection>()?;
+    module.add_class::<executor::Executor>()?;
+    module.add_class::<run::Run>()
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Does what blocks on another thread, so that Ctrl-C can abandon it.
+fn interruptibly<T: Send + 'static>(
+    py: Python<'_>,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> PyResult<T> {
+    let (sender, receiver) = mpsc::sync_channel(1);
+    std::thread::Builder::new().spawn(move || drop(sender.send(work())))?;
+    receive(py, receiver)
+}
+
+fn receive<T: Send>(py: Python<'_>, mut receiver: mpsc::Receiver<T>) -> PyResult<T> {
+    loop {
+        let receiver = &mut receiver;
+        match py.detach(move || receiver.recv_timeout(SLICE)) {
+            Ok(value) => return Ok(value),
+            Err(RecvTimeoutError::Timeout) => py.check_signals()?,
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(ClusterError::new_err("a thread of kaon's has failed"));
+            }
+        }
+    }
+}
+
+fn to_exception(error: kaon_client::Error) -> PyErr {
+    use kaon_client::Error;
+    let cure = match &error {
+        Error::Job(_) => return PyValueError::new_err(error.to_string()),
+        Error::NoCluster => "; name an access file with access= or KAON_ACCESS",
+        Error::Access(_) | Error::Unreachable { .. } => {
+            "\n  hint: use the access.toml of a master that is up, or run on this host with local=True"
+        }
+        _ => "",
+    };
+    ClusterError::new_err(format!("{error}{cure}"))
+}

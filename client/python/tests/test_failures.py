@@ -1,0 +1,154 @@
+"""Crashes, limits, Ctrl-C and the interpreter's exit."""
+
+import os
+import signal
+import sys
+import time
+from concurrent import futures
+
+import pytest
+from conftest import is_alive, wait_until
+
+import kaon
+
+
+def test_a_crash_fails_its_call_alone(pool):
+    list(pool.map(abs, range(1000)))
+    calls = [pool.submit(os._exit, 9) if n == 500 else pool.submit(abs, n) for n in range(1000)]
+    with pytest.raises(kaon.CallError, match="exited with code 9"):
+        calls.pop(500).result()
+    assert [call.result() for call in calls] == [n for n in range(1000) if n != 500]
+    with pytest.raises(kaon.CallError, match="SIGKILL"):
+        pool.submit(lambda: os.kill(os.getpid(), signal.SIGKILL)).result()
+
+
+def test_a_timeout_fails_its_call_alone_and_spares_the_initializer():
+    with kaon.Executor(1, timeout=1, initializer=time.sleep, initargs=[1.1]) as pool:
+        slow, quick = pool.submit(time.sleep, 600), pool.submit(abs, -1)
+        assert isinstance(slow.exception(), kaon.CallTimeoutError) and quick.result() == 1
+
+
+def test_retries_cover_a_crash_and_an_exception(tmp_path):
+    def third_time_lucky():
+        (tmp_path / str(tries := len(os.listdir(tmp_path)))).touch()
+        return os._exit(1) if tries == 0 else 1 // (tries - 1)
+
+    with kaon.Executor(1, retries=2) as pool:
+        assert pool.submit(third_time_lucky).result() == 1
+
+
+def test_a_module_that_the_agent_lacks_is_named(pool, tmp_path, monkeypatch):
+    (tmp_path / "only_here.py").write_text("def f(): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ModuleNotFoundError, match="only_here"):
+        pool.submit(__import__("only_here").f).result()
+    assert pool.submit(abs, -1).result() == 1
+
+
+def test_a_payload_past_the_limit_fails_its_call_alone(single):
+    import mmap
+    import pickle
+
+    def too_large():
+        return pickle.PickleBuffer(mmap.mmap(-1, 2**31 + 1))
+
+    for future in [lambda: single.submit(len, too_large()), lambda: single.submit(too_large)]:
+        with pytest.raises(kaon.CallError, match="limit is 2147483648"):
+            future().result()
+    assert single.submit(abs, -1).result() == 1
+
+
+def test_an_executor_that_cannot_start_fails_calls_with_the_cause(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 99)")
+    for options, cause in [
+        ({"env": {"PYTHONPATH": tmp_path}}, "is Python version 3.99, and the caller's is 3.1"),
+        ({"python": "/no/python"}, "/no/python"),
+        ({"cwd": "/no/folder"}, "/no/folder"),
+        ({"initializer": lambda: 1 / 0}, "initializer raised ZeroDivisionError"),
+        ({"cpus": 3}, "asks for 3 cpus"),
+    ]:
+        with kaon.Executor(2, **options) as pool:
+            for future in [pool.submit(abs, n) for n in range(20)]:
+                with pytest.raises(kaon.KaonError, match=cause):
+                    future.result()
+
+
+@pytest.mark.parametrize("options", [{"max_workers": 0}, {"cpus": 0}, {"mem": "lots"}, {"timeout": -1}, {"retries": -1}])
+def test_a_bad_keyword_is_named(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} can't be"):
+        kaon.Executor(**options)
+
+
+def test_a_cluster_serves_calls_over_tls_and_its_loss_fails_them(cluster, gate):
+    with kaon.Executor(access=cluster.access) as pool:
+        held = gate.hold(pool)
+        assert pool.submit(bytes.upper, b"x" * 3_000_000).result() == b"X" * 3_000_000
+        cluster.master.kill()
+        assert isinstance(held.exception(), futures.BrokenExecutor)
+    with pytest.raises(kaon.ClusterError, match="local=True"):
+        kaon.Executor(access=cluster.access)
+
+
+def test_what_calls_print_reaches_the_caller(capsys):
+    with kaon.Executor(1) as pool:
+        pool.submit(print, "é" * 3_000_000)
+        pool.submit(lambda: print("no line end", end="", file=sys.stderr))
+    assert capsys.readouterr() == ("é" * 3_000_000 + "\n", "no line end")
+
+
+HELD = """
+import asyncio, os, time, kaon
+from concurrent import futures
+{opening}
+    print(pool.submit(os.getpid).result())
+    slow = pool.submit(lambda: print("started") or time.sleep(600))
+    {last_line}
+"""
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "slow.result()",
+        "slow.exception()",
+        "futures.wait([slow])",
+        "list(futures.as_completed([slow]))",
+        "list(pool.map(time.sleep, [600] * 9))",
+        "pool.shutdown()",
+        "pass",
+        "with kaon.Client() as client: client.submit(['sleep', '600']).wait()",
+    ],
+)
+def test_ctrl_c_ends_every_wait_and_every_process(script, wait):
+    process = script(HELD.format(opening="with kaon.Executor(1) as pool:", last_line=wait))
+    pid = int(process.stdout.readline())
+    assert process.stdout.readline() == "started\n"
+    process.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in process.communicate()[1]
+    wait_until(lambda: not is_alive(pid))
+
+
+@pytest.mark.parametrize("last_line", ["pass", "1 / 0", "os._exit(0)"])
+def test_the_interpreter_exits_with_a_call_running(script, last_line):
+    process = script(HELD.format(opening="if pool := kaon.Executor(1):", last_line=last_line))
+    stdout, stderr = process.communicate()
+    assert ("unfinished" in stderr) == (last_line == "pass")
+    wait_until(lambda: not is_alive(int(stdout.split()[0])))
+
+
+def test_calls_that_keep_ending_are_finished_at_exit(run_script):
+    assert run_script("import kaon; kaon.Executor(1).map(print, range(3))") == ("0\n1\n2\n", "")
+
+
+def test_a_forked_child_leaves_the_pool_alone(run_script):
+    stdout, _ = run_script("""
+        import os, sys, kaon
+        with kaon.Executor(1) as pool:
+            pool.submit(abs, 0).result()
+            if os.fork() == 0:
+                print("across a fork" in str(pool.submit(abs, 0).exception()))
+                sys.exit()
+            os.wait()
+            print(pool.submit(abs, -1).result())
+    """)
+    assert stdout == "True\n1\n"

@@ -1,0 +1,173 @@
+"""What travels: functions, their captured values, arguments, values and exceptions."""
+
+import functools
+import os
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+import kaon
+from kaon import _payload
+
+
+def test_a_script_sends_its_own_functions_classes_and_neighbours(run_script, tmp_path):
+    (tmp_path / "neighbour.py").write_text("def double(x): return 2 * x")
+    stdout, _ = run_script("""
+        import dataclasses, kaon, neighbour
+
+        @dataclasses.dataclass
+        class Point:
+            x: int
+
+        def factorial(n):
+            return n * factorial(n - 1) if n else 1
+
+        with kaon.Executor() as pool:
+            print(pool.submit(factorial, 5).result(), pool.submit(neighbour.double, 4).result())
+            print(pool.submit(lambda point: Point(point.x + 1), Point(1)).result() == Point(2))
+    """)
+    assert stdout == "120 8\nTrue\n"
+
+
+def test_no_captured_value_is_ever_stale(run_script):
+    run_script("""
+        import functools, kaon
+
+        NUMBER, ITEMS = 0, []
+        class Settings:
+            level = 0
+        def inner(): return NUMBER
+        def outer(): return inner()
+        def by_item(): return len(ITEMS)
+        def by_class(): return Settings.level
+        def by_comprehension(): return [NUMBER for _ in "x"][0]
+        def by_default(x=0): return x
+        def by_keyword(*, x=0): return x
+        def by_attribute(): return by_attribute.x
+
+        def main():
+            global NUMBER
+            cell = 0
+            def by_cell(): return cell
+            partial = functools.partial(by_keyword, x=0)
+            for n in range(1, 4):
+                NUMBER = cell = Settings.level = by_attribute.x = partial.keywords["x"] = n
+                ITEMS.append(None)
+                by_default.__defaults__, by_keyword.__kwdefaults__["x"] = (n,), n
+                for function in [
+                    inner, outer, by_item, by_class, by_comprehension, by_default, by_keyword, by_attribute, by_cell,
+                    partial, lambda: n, lambda n=n: n, ITEMS.__len__,
+                ]:
+                    yield n, function, pool.submit(function)
+
+        with kaon.Executor(1) as pool:
+            for n, function, future in list(main()):
+                assert future.result() == n, function
+            assert [type(pool.submit(lambda: x).result()) for x in (1, True, 1.0)] == [int, bool, float]
+    """)
+
+
+def test_a_function_that_cannot_have_changed_is_pickled_once(single, monkeypatch):
+    pickled, dump = [], _payload.dump
+    monkeypatch.setattr(_payload, "dump", lambda value, *rest: pickled.append(value) or dump(value, *rest))
+    offset = (1, "fixed")
+    values = [single.submit(lambda x: x + offset[0], n).result() for n in range(50)]
+    assert values == list(range(1, 51)) and len(pickled) == 1
+
+
+def test_a_function_crosses_the_wire_once_for_each_executor(single, tmp_path):
+    class Witness:
+        def __reduce__(self):
+            return os.system, (f"echo >> {tmp_path}/loads",)
+
+    function = functools.partial(lambda _witness, x: x, Witness())
+    assert [single.submit(function, n).result() for n in range(20)] == list(range(20))
+    assert (tmp_path / "loads").read_text() == "\n"
+
+
+def test_globals_that_the_initializer_sets_are_seen_by_calls(run_script):
+    stdout, _ = run_script("""
+        import kaon
+
+        MODEL, STATE, SCALE = None, {}, 1
+        def load(name):
+            global MODEL, NEW
+            MODEL, NEW, STATE["calls"] = name * SCALE, "new", 0
+        def use():
+            STATE["calls"] += 1
+            return MODEL, NEW, STATE["calls"], SCALE
+
+        with kaon.Executor(1, initializer=load, initargs=["m"]) as pool:
+            print(*pool.submit(use).result())
+            SCALE = 2
+            print(*pool.submit(use).result())
+    """)
+    assert stdout == "m new 1 1\nm new 2 2\n"
+
+
+def test_values_keep_their_types(pool):
+    looped = [1]
+    looped.append(looped)
+    values = [None, True, 2**80, -0.0, "é\udc80", b"\xff", bytearray(b"a"), {1: [(2,)]}, {3}, "x" * 3_000_000, np.float64(1), looped]
+    assert repr(list(pool.map(lambda value: value, values))) == repr(values)
+
+
+@pytest.mark.parametrize("size", [0, 12, 3_000_000])
+def test_arrays_arrive_whole_and_writable(pool, size):
+    def negate(array):
+        array *= -1
+        return {"array": array}
+
+    flat = np.arange(size, dtype=float)
+    for array in [flat, np.asfortranarray(flat.reshape(3, -1 if size else 0)), flat[::2]]:
+        back = pool.submit(negate, array).result()["array"]
+        assert np.array_equal(back, -array) and back.flags.writeable and back.flags.aligned
+
+
+def test_an_array_is_not_in_the_pickle_and_is_not_copied_out_of_the_body():
+    body = bytearray(_payload.dump(np.ones(1000), "it"))
+    assert np.shares_memory(_payload.load(body), np.frombuffer(body, np.uint8))
+
+
+def test_arguments_are_as_they_were_at_the_submit(single, gate):
+    gate.hold(single)
+    array = np.zeros(100_000)
+    future = single.submit(np.sum, array)
+    array += 1
+    gate.open()
+    assert future.result() == 0
+
+
+def test_exceptions_come_back_as_themselves_with_their_traceback(pool):
+    class Odd(Exception):
+        def __init__(self, code, *, why):
+            super().__init__(f"{code}: {why}")
+            self.code = code
+
+    class Locked(Exception):
+        def __init__(self):
+            self.lock = threading.Lock()
+
+    def thrower(make):
+        raise make()
+
+    makers = [lambda: Odd(7, why="no"), lambda: FileNotFoundError(2, "gone", "x"), lambda: SystemExit(3), Locked]
+    for make in makers:
+        error = pool.submit(thrower, make).exception()
+        assert (type(error), str(error)) == (type(make()), str(make()))
+        assert isinstance(error.__cause__, kaon.RemoteTraceback) and "in thrower" in str(error.__cause__)
+    assert pool.submit(thrower, makers[0]).exception().code == 7
+
+
+def test_what_cannot_be_pickled_fails_its_call_alone(pool):
+    lock = threading.Lock()
+    for future, what in [
+        (pool.submit(id, lock), "arguments"),
+        (pool.submit(lambda: lock), "function"),
+        (pool.submit(threading.Lock), "value"),
+    ]:
+        with pytest.raises(pickle.PicklingError, match=f"{what}.*lock"):
+            future.result()
+    assert pool.submit(abs, -1).result() == 1

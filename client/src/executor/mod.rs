@@ -1,0 +1,122 @@
+//! The other side of a [`Pool`](crate::Pool): a program that an agent starts, and that serves calls one at a time.
+//!
+//! ```no_run
+//! kaon_client::executor::serve(|input| String::from_utf8(input).map(|text| text.to_uppercase()))?;
+//! # Ok::<(), kaon_client::executor::ExecutorError>(())
+//! ```
+
+mod session;
+
+use std::fmt::Display;
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
+
+use kaon_runtime::{DialError, LinkError};
+
+use self::session::Session;
+use crate::locked;
+
+/// A batch is meant to take 2 ms. One that has taken this long gives back the calls that have not started.
+const OVERDUE: Duration = Duration::from_millis(8);
+
+/// Why an executor can't go on.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub enum ExecutorError {
+    #[error("this program is an executor, and only an agent can start it; make it the command of a pool")]
+    NoAgent,
+    #[error("can't reach the agent: {0}")]
+    Dial(#[from] Box<DialError>),
+    #[error("lost the agent: {0}")]
+    Link(#[from] LinkError),
+    #[error("the client has no blob {0}; keep a blob until the calls that use it have ended")]
+    NoBlob(u64),
+    #[error("out of threads or memory: {0}")]
+    Exhausted(std::io::Error),
+}
+
+/// Answers calls with a function, until the pool has no more use for this executor.
+pub fn serve<V: AsRef<[u8]>, E: Display>(
+    mut function: impl FnMut(Vec<u8>) -> Result<V, E>,
+) -> Result<(), ExecutorError> {
+    let mut executor = Executor::connect()?;
+    while let Some(input) = executor.next_call()? {
+        match function(input) {
+            Ok(value) => executor.answer(Ok(value.as_ref()))?,
+            Err(error) => executor.answer(Err(error.to_string().as_bytes()))?,
+        }
+    }
+    Ok(())
+}
+
+/// An executor's connection to its agent, for a program that needs more than [`serve`].
+pub struct Executor(Arc<(Mutex<Session>, Condvar)>);
+
+impl Executor {
+    /// Connects to the agent that started this process. It works once.
+    pub fn connect() -> Result<Self, ExecutorError> {
+        let shared = Arc::new((Mutex::new(Session::open()?), Condvar::new()));
+        let watched = shared.clone();
+        let thread = std::thread::Builder::new().name("kaon-watchdog".into());
+        thread.spawn(move || watch(&watched.0, &watched.1)).map_err(ExecutorError::Exhausted)?;
+        Ok(Self(shared))
+    }
+
+    /// Waits for the next call, and gives its input. There is none once the executor should end. What a program
+    /// does before it first asks counts against no call's timeout.
+    ///
+    /// # Panics
+    /// If the last call has not been answered.
+    pub fn next_call(&mut self) -> Result<Option<Vec<u8>>, ExecutorError> {
+        let mut session = locked(&self.0.0);
+        let input = session.next_call();
+        if session.has_company() && !std::mem::replace(&mut session.is_watched, true) {
+            self.0.1.notify_one();
+        }
+        match input {
+            Err(ExecutorError::Link(LinkError::Closed)) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    /// Answers the call with a value, or with an error. Either may be any bytes.
+    ///
+    /// # Panics
+    /// If there is no call to answer.
+    pub fn answer(&mut self, answer: Result<&[u8], &[u8]>) -> Result<(), ExecutorError> {
+        locked(&self.0.0).answer(answer)
+    }
+
+    /// Whether the next call is here already, so that asking for it will not wait.
+    pub fn has_next_call(&self) -> bool {
+        locked(&self.0.0).has_next_call()
+    }
+
+    /// Fetches the [`Blob`](crate::Blob) of this number from the client.
+    pub fn fetch(&mut self, blob: u64) -> Result<Vec<u8>, ExecutorError> {
+        locked(&self.0.0).fetch(blob)
+    }
+}
+
+impl Drop for Executor {
+    fn drop(&mut self) {
+        locked(&self.0.0).close();
+        self.0.1.notify_one();
+    }
+}
+
+/// Sees to it that a call which turns out slow holds up neither the answers before it nor the calls after it.
+fn watch(session: &Mutex<Session>, needed: &Condvar) {
+    let (mut guard, mut last_batch) = (locked(session), None);
+    while !guard.is_closed {
+        let is_new = last_batch.replace(guard.batches) != Some(guard.batches);
+        if !is_new {
+            guard.shed();
+        }
+        guard.is_watched = is_new && (guard.has_company() || guard.is_watched);
+        let time = if guard.is_watched { OVERDUE } else { Duration::MAX };
+        last_batch = last_batch.filter(|_| guard.is_watched);
+        guard = needed.wait_timeout(guard, time).unwrap_or_else(|poisoned| poisoned.into_inner()).0;
+    }
+}

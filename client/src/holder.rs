@@ -1,0 +1,233 @@
+//! Direct scheduling: a job's dispatcher, driven by the client. It speaks to its user in the messages that a
+//! master would, so a run doesn't care which of the two schedules it.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use kaon_dispatch::{Action, Dispatcher, Request};
+use kaon_runtime::{Link, LinkError};
+use kaon_schema::message::{
+    CloseClaim, Demand, Heartbeat, JobOutput, Notice, OpenClaim, Release, Submit, Supply, Unfit,
+};
+use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message};
+
+use crate::Error;
+use crate::peers::{News, Peers, Poller, Ready};
+
+/// How many messages a direct client has exchanged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub struct Traffic {
+    pub to_agents: u64,
+    pub from_agents: u64,
+    /// In both directions, heartbeats aside.
+    pub with_master: u64,
+}
+
+pub(crate) struct Holder {
+    pub dispatcher: Dispatcher,
+    claim: ClaimId,
+    peers: Peers,
+    supply: Option<Supply>,
+    /// The dispatcher's last demand.
+    demand: (u32, Vec<AgentId>),
+    heartbeat: Duration,
+    next_beat: Instant,
+    is_closing: bool,
+    pub actions: Vec<Action>,
+    /// For its user: what a master would say, and what executors say beside their answers.
+    pub inbox: VecDeque<Message>,
+    pub traffic: Traffic,
+}
+
+impl Holder {
+    /// `stays_remote` has it use TLS even to an agent on this host.
+    pub fn open(master: &mut Link, submit: Submit, stays_remote: bool) -> Result<Self, Error> {
+        master.send(OpenClaim { slot: submit.policy.needs });
+        let opened = loop {
+            // Anything else is about a run that was dropped.
+            if let Message::ClaimOpened(opened) = master.receive(None)? {
+                break opened;
+            }
+        };
+        let (claim, now) = (opened.claim, Instant::now());
+        let dispatcher = Dispatcher::new(JobId(claim.0), submit, 0, now).expect("the job was checked");
+        let peers = Peers::new(master, stays_remote).map_err(Error::Exhausted)?;
+        let heartbeat = Duration::from_micros(opened.heartbeat_us)
+            .clamp(Duration::from_millis(1), Duration::from_secs(3600));
+        let (supply, demand, is_closing, actions, inbox, traffic) = Default::default();
+        let next_beat = now + heartbeat;
+        let mut holder = Self {
+            dispatcher,
+            claim,
+            peers,
+            supply,
+            demand,
+            heartbeat,
+            next_beat,
+            is_closing,
+            actions,
+            inbox,
+            traffic,
+        };
+        holder.take_from_master(master, now)?;
+        Ok(holder)
+    }
+
+    pub fn job(&self) -> JobId {
+        JobId(self.claim.0)
+    }
+
+    /// What to wait on, even without this.
+    pub fn poller(&self) -> Poller {
+        self.peers.poller()
+    }
+
+    /// Takes what its user would send a master, and what it has for an executor.
+    pub fn send(&mut self, message: Message, now: Instant) {
+        match message {
+            Message::Inputs(inputs) => {
+                self.dispatcher.on_inputs(inputs, now).expect("the feed keeps to the window")
+            }
+            Message::Credit(credit) => self.dispatcher.on_credit(&credit),
+            Message::Cancel(_) => self.dispatcher.cancel(&mut self.actions),
+            Message::Piece(ref it) => self.peers.send_by_lease(it.lease, message),
+            Message::PieceTaken(ref it) => self.peers.send_by_lease(it.lease, message),
+            other => unreachable!("a holder takes no {}", other.name()),
+        }
+    }
+
+    /// Reads what a wait has found.
+    pub fn on_ready(&mut self, ready: &Ready, master: &mut Link, now: Instant) -> Result<(), LinkError> {
+        if ready.has_master() {
+            master.fill()?;
+            self.take_from_master(master, now)?;
+        }
+        self.peers.read(ready, now);
+        self.take_from_agents(master, now);
+        Ok(())
+    }
+
+    /// Sends what there is to send, and says when it next has to.
+    pub fn step(&mut self, master: &mut Link, now: Instant) -> Instant {
+        let contended = self.supply.as_ref().is_some_and(|supply| supply.contended);
+        let retry_due = self.peers.retry(now);
+        self.take_from_agents(master, now);
+        let due =
+            (!self.is_closing).then(|| self.dispatcher.step(now, contended, &mut self.actions)).flatten();
+        let mut actions = std::mem::take(&mut self.actions);
+        actions.drain(..).for_each(|action| self.carry_out(action, master));
+        self.actions = actions;
+        if self.next_beat <= now {
+            self.next_beat = now + self.heartbeat;
+            master.send(Heartbeat {});
+        }
+        self.peers.flush(master);
+        [due, retry_due].into_iter().flatten().fold(self.next_beat, Instant::min)
+    }
+
+    /// Gives back every lease. What runs in them goes on until this is dropped.
+    pub fn close(&mut self, master: &mut Link) {
+        if !std::mem::replace(&mut self.is_closing, true) {
+            master.send(CloseClaim { claim: self.claim });
+            master.flush();
+        }
+    }
+
+    pub fn has_leases(&self) -> bool {
+        self.peers.has_leases()
+    }
+
+    fn take_from_master(&mut self, master: &mut Link, now: Instant) -> Result<(), LinkError> {
+        while let Some(message) = master.pop()? {
+            self.traffic.with_master += 1;
+            match message {
+                Message::Supply(supply) if supply.claim == self.claim => self.on_supply(supply),
+                Message::Granted(granted) if granted.claim == self.claim && !self.is_closing => {
+                    self.peers.on_granted(granted, now)
+                }
+                Message::AgentLost(lost) => self.peers.drop_agent(lost.agent),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn on_supply(&mut self, supply: Supply) {
+        self.dispatcher.on_supply(supply.fitting as usize);
+        if supply.fitting == 0
+            && self.supply.as_ref().is_none_or(|old| old.fitting > 0 || old.nearest != supply.nearest)
+        {
+            self.inbox.push_back(Unfit { job: self.job(), nearest: supply.nearest.clone() }.into());
+        }
+        self.supply = Some(supply);
+    }
+
+    fn take_from_agents(&mut self, master: &mut Link, now: Instant) {
+        while let Some(news) = self.peers.news.pop_front() {
+            match news {
+                News::Message(agent, message) => self.on_agent_message(agent, message, now),
+                News::Gone(agent, leases) => {
+                    self.dispatcher.on_agent_lost(agent, now, &mut self.actions);
+                    leases.into_iter().for_each(|lease| self.release(lease, 0, master));
+                }
+                News::Unreachable(message) => {
+                    self.inbox.push_back(Notice { job: self.job(), message }.into())
+                }
+                News::AvoidanceChanged => self.ask(master),
+            }
+        }
+    }
+
+    fn on_agent_message(&mut self, agent: AgentId, message: Message, now: Instant) {
+        self.traffic.from_agents += 1;
+        match message {
+            Message::Leased(leased) => self.dispatcher.on_leased(agent, &leased),
+            Message::Reports(reports) => self.dispatcher.on_reports(agent, reports, now, &mut self.actions),
+            Message::Returned(returned) => self.dispatcher.on_returned(agent, &returned, now),
+            Message::Output(output) if self.dispatcher.on_output(agent, &output) => {
+                self.inbox.push_back(JobOutput { job: self.job(), chunk: output.chunk }.into());
+            }
+            Message::Fetch(_) | Message::Piece(_) => self.inbox.push_back(message),
+            _ => {}
+        }
+    }
+
+    fn carry_out(&mut self, action: Action, master: &mut Link) {
+        match action {
+            Action::Send(agent, message) => {
+                self.traffic.to_agents += 1;
+                self.peers.send(agent, message);
+            }
+            Action::Ask(Request::Demand { slots, avoid }) => {
+                self.demand = (slots, avoid);
+                self.ask(master);
+            }
+            Action::Ask(Request::Release { lease, keep }) => self.release(lease, keep, master),
+            // The master can't wait for a client to say so, which may hang.
+            Action::Ask(Request::Filled(_)) => {}
+            Action::Tell(news) => {
+                self.inbox.push_back(news.into_message(self.job(), |agent| self.peers.name(agent)))
+            }
+        }
+    }
+
+    fn ask(&mut self, master: &mut Link) {
+        let avoid = self.demand.1.iter().copied().chain(self.peers.avoided()).map(|agent| agent.0).collect();
+        self.traffic.with_master += 1;
+        master.send(Demand { claim: self.claim, slots: self.demand.0, avoid });
+    }
+
+    fn release(&mut self, lease: LeaseId, keep: u32, master: &mut Link) {
+        self.traffic.with_master += 1;
+        master.send(Release { claim: self.claim, lease, keep });
+    }
+}
+
+impl AsFd for Holder {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.peers.as_fd()
+    }
+}

@@ -1,0 +1,278 @@
+//! A direct client's connections to agents: dialing them, and waiting for them and for the master at once.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kaon_runtime::{DialError, Link, LinkError, Mailbox, Sender};
+use kaon_schema::message::{Granted, Installed, Present};
+use kaon_schema::{AgentId, LeaseId, Message};
+use rustc_hash::FxHashMap;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+
+/// How long an agent that can't be reached is left alone.
+const AVOIDANCE: Duration = Duration::from_secs(5);
+/// Every other token is an agent's id.
+const MASTER: u64 = u64::MAX;
+const MAILBOX: u64 = u64::MAX - 1;
+
+/// The outcome of a dial, and the lease whose secret it showed.
+type Mail = (AgentId, LeaseId, Result<Link, DialError>);
+
+pub(crate) enum News {
+    Message(AgentId, Message),
+    /// The connection has ended, and these leases with it.
+    Gone(AgentId, Vec<LeaseId>),
+    Unreachable(String),
+    AvoidanceChanged,
+}
+
+/// Waits for a holder's sockets, with no need for the holder.
+#[derive(Clone)]
+pub(crate) struct Poller {
+    epoll: Arc<OwnedFd>,
+    waker: Sender<Mail>,
+}
+
+/// The sockets that a wait has found ready.
+pub(crate) struct Ready(Vec<epoll::Event>);
+
+impl Poller {
+    /// A signal ends the wait early.
+    pub fn wait(&self, time: Duration) -> Ready {
+        let (mut events, timeout) = (Vec::with_capacity(32), Timespec::try_from(time).ok());
+        let _ = epoll::wait(&*self.epoll, rustix::buffer::spare_capacity(&mut events), timeout.as_ref());
+        Ready(events)
+    }
+
+    /// Ends the present wait, or the next.
+    pub fn wake(&self) {
+        self.waker.ring();
+    }
+}
+
+impl Ready {
+    pub fn has_master(&self) -> bool {
+        self.tokens().any(|token| token == MASTER)
+    }
+
+    fn tokens(&self) -> impl Iterator<Item = u64> {
+        self.0.iter().map(|event| { event.data }.u64())
+    }
+}
+
+enum Peer {
+    /// With the secret of this lease. The others are shown once that is done.
+    Dialing(LeaseId, Vec<Installed>),
+    Connected {
+        link: Box<Link>,
+        awaits_room: bool,
+    },
+}
+
+pub(crate) struct Peers {
+    poller: Poller,
+    mailbox: Mailbox<Mail>,
+    stays_remote: bool,
+    peers: FxHashMap<AgentId, Peer>,
+    names: FxHashMap<AgentId, String>,
+    leases: BTreeMap<LeaseId, AgentId>,
+    avoided: BTreeMap<AgentId, Instant>,
+    to_flush: Vec<AgentId>,
+    pub news: VecDeque<News>,
+}
+
+impl Peers {
+    pub fn new(master: &Link, stays_remote: bool) -> io::Result<Self> {
+        let (epoll, (waker, mailbox)) = (Arc::new(epoll::create(CreateFlags::CLOEXEC)?), Mailbox::new()?);
+        epoll::add(&*epoll, master, EventData::new_u64(MASTER), EventFlags::IN)?;
+        epoll::add(&*epoll, &mailbox, EventData::new_u64(MAILBOX), EventFlags::IN)?;
+        let (peers, names, leases, avoided, to_flush, news) = Default::default();
+        Ok(Self {
+            poller: Poller { epoll, waker },
+            mailbox,
+            stays_remote,
+            peers,
+            names,
+            leases,
+            avoided,
+            to_flush,
+            news,
+        })
+    }
+
+    pub fn poller(&self) -> Poller {
+        self.poller.clone()
+    }
+
+    pub fn name(&self, agent: AgentId) -> &str {
+        self.names.get(&agent).map_or("", String::as_str)
+    }
+
+    pub fn avoided(&self) -> impl Iterator<Item = AgentId> {
+        self.avoided.keys().copied()
+    }
+
+    pub fn has_leases(&self) -> bool {
+        self.leases.values().any(|agent| matches!(self.peers.get(agent), Some(Peer::Connected { .. })))
+    }
+
+    pub fn on_granted(
+        &mut self,
+        Granted { agent, name, mut endpoint, installed, .. }: Granted,
+        now: Instant,
+    ) {
+        let lease = installed.lease;
+        self.leases.insert(lease, agent);
+        self.names.insert(agent, name);
+        match self.peers.get_mut(&agent) {
+            Some(Peer::Dialing(_, others)) => others.push(installed),
+            Some(Peer::Connected { .. }) => self.send(agent, Present { secret: installed.secret }.into()),
+            None => {
+                if self.stays_remote {
+                    endpoint.socket.clear();
+                }
+                self.peers.insert(agent, Peer::Dialing(lease, Vec::new()));
+                let mut mailbox = self.poller.waker.clone();
+                let dial = move || {
+                    mailbox.send_blocking((
+                        agent,
+                        lease,
+                        kaon_runtime::dial(&endpoint, installed.shard, &installed.secret),
+                    ))
+                };
+                if let Err(error) = std::thread::Builder::new().name("kaon-dial".into()).spawn(dial) {
+                    self.avoid(agent, error, now);
+                }
+            }
+        }
+    }
+
+    pub fn send(&mut self, agent: AgentId, message: Message) {
+        if let Some(Peer::Connected { link, .. }) = self.peers.get_mut(&agent) {
+            link.send(message);
+            self.to_flush.extend((self.to_flush.last() != Some(&agent)).then_some(agent));
+        }
+    }
+
+    pub fn send_by_lease(&mut self, lease: LeaseId, message: Message) {
+        if let Some(&agent) = self.leases.get(&lease) {
+            self.send(agent, message);
+        }
+    }
+
+    pub fn drop_agent(&mut self, agent: AgentId) {
+        if let Some(peer) = self.peers.remove(&agent) {
+            // A forked child may hold the socket too, which would keep it open, and in the poller.
+            if let Peer::Connected { link, .. } = peer {
+                let _ = epoll::delete(&*self.poller.epoll, &*link);
+                link.hang_up();
+            }
+            let leases = self.leases.extract_if(.., |_, holder| *holder == agent).map(|(lease, _)| lease);
+            self.news.push_back(News::Gone(agent, leases.collect()));
+        }
+    }
+
+    pub fn read(&mut self, ready: &Ready, now: Instant) {
+        for token in ready.tokens() {
+            match token {
+                MASTER => {}
+                MAILBOX => {
+                    self.mailbox.acknowledge();
+                    while let Some(batch) = self.mailbox.take() {
+                        batch.into_iter().for_each(|mail| self.on_dialed(mail, now));
+                    }
+                }
+                agent => self.read_agent(AgentId(agent)),
+            }
+        }
+    }
+
+    /// Stops avoiding agents that have been left alone long enough, and says when the next has.
+    pub fn retry(&mut self, now: Instant) -> Option<Instant> {
+        if self.avoided.extract_if(.., |_, until| *until <= now).count() > 0 {
+            self.news.push_back(News::AvoidanceChanged);
+        }
+        self.avoided.values().copied().min()
+    }
+
+    /// What goes to the master is so little that its socket always has room, or will by the next heartbeat.
+    pub fn flush(&mut self, master: &mut Link) {
+        for agent in self.to_flush.drain(..) {
+            let Some(Peer::Connected { link, awaits_room }) = self.peers.get_mut(&agent) else { continue };
+            let is_full = link.flush();
+            if std::mem::replace(awaits_room, is_full) != is_full {
+                let wanted = if is_full { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+                let _ = epoll::modify(&*self.poller.epoll, &**link, EventData::new_u64(agent.0), wanted);
+            }
+        }
+        master.flush();
+    }
+
+    fn on_dialed(&mut self, (agent, lease, dialed): Mail, now: Instant) {
+        let Some(Peer::Dialing(_, others)) =
+            self.peers.get_mut(&agent).filter(|peer| matches!(peer, Peer::Dialing(it, _) if *it == lease))
+        else {
+            return;
+        };
+        let mut link = match dialed {
+            Ok(link) => Box::new(link),
+            // The lease was over before it was taken up.
+            Err(DialError { cause: LinkError::Refused(why), .. }) if why.contains("secret") => {
+                return self.drop_agent(agent);
+            }
+            Err(error) => return self.avoid(agent, error, now),
+        };
+        others.drain(..).for_each(|other| link.send(Present { secret: other.secret }));
+        if let Err(error) =
+            epoll::add(&*self.poller.epoll, &*link, EventData::new_u64(agent.0), EventFlags::IN)
+        {
+            return self.avoid(agent, error, now);
+        }
+        self.peers.insert(agent, Peer::Connected { link, awaits_room: true });
+        self.read_agent(agent);
+    }
+
+    fn avoid(&mut self, agent: AgentId, cause: impl std::fmt::Display, now: Instant) {
+        let name = self.name(agent);
+        let words = format!(
+            "can't reach the agent {name}, so it is left out for now: {cause}; check its --listen and --advertise"
+        );
+        self.avoided.insert(agent, now + AVOIDANCE);
+        self.news.extend([News::Unreachable(words), News::AvoidanceChanged]);
+        self.drop_agent(agent);
+    }
+
+    fn read_agent(&mut self, agent: AgentId) {
+        let Some(Peer::Connected { link, awaits_room }) = self.peers.get_mut(&agent) else { return };
+        self.to_flush.extend(awaits_room.then_some(agent));
+        let mut read = || -> Result<(), LinkError> {
+            link.fill()?;
+            while let Some(message) = link.pop()? {
+                if let Message::LeaseEnd(end) = &message {
+                    self.leases.remove(&end.lease);
+                }
+                self.news.push_back(News::Message(agent, message));
+            }
+            Ok(())
+        };
+        if read().is_err() {
+            self.drop_agent(agent);
+        }
+    }
+}
+
+impl Drop for Peers {
+    fn drop(&mut self) {
+        Vec::from_iter(self.peers.keys().copied()).into_iter().for_each(|agent| self.drop_agent(agent));
+    }
+}
+
+impl AsFd for Peers {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.epoll.as_fd()
+    }
+}

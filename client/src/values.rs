@@ -1,0 +1,77 @@
+//! Sizes, times and indexes as users write them. Each error is the cure.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use kaon_schema::{Range, Resources};
+
+/// Bytes, from a size such as `128MiB`.
+pub fn size(text: String) -> Result<u64, &'static str> {
+    let bytes = text.parse::<ByteSize>().map(|size| size.0).ok();
+    // `--mem 512` is far more often a forgotten unit than 512 bytes.
+    let lacks_unit = |bytes: u64| bytes < 1 << 20 && !text.ends_with(char::is_alphabetic);
+    let valid = bytes.filter(|&bytes| (1..=Resources::MAX_MEM_BYTES).contains(&bytes) && !lacks_unit(bytes));
+    valid.ok_or("give a size with its unit, above 0 and up to 256TiB, such as 128MiB")
+}
+
+/// A time such as `500ms`. A bare number is seconds.
+pub fn duration(text: String) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let valid = seconds.or_else(|| humantime::parse_duration(&text).ok()).filter(|time| time.as_micros() > 0);
+    valid.ok_or("give a time above 0, such as 500ms, 5s or 2h")
+}
+
+/// `1-100:2,200` is every second index from 1 to 100, and then 200.
+pub fn ranges(text: String) -> Result<Vec<Range>, &'static str> {
+    let range = |part: &str| {
+        let number = |text: &str| text.trim().parse::<u64>().ok();
+        let (span, step) = part.split_once(':').unwrap_or((part, "1"));
+        let (first, last) = span.split_once('-').unwrap_or((span, span));
+        let (first, step) = (number(first)?, number(step)?);
+        Some(Range {
+            first,
+            step,
+            count: number(last)?.checked_sub(first)?.checked_div(step)?.checked_add(1)?,
+        })
+    };
+    let ranges: Option<_> = text.split(',').map(range).collect();
+    ranges.ok_or("list indexes and rising ranges, with steps of 1 or more, such as 1-100:2,200")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn indexes(text: &str) -> Option<Vec<u64>> {
+        Some(ranges(text.into()).ok()?.into_iter().flatten().collect())
+    }
+
+    #[test]
+    fn an_array_lists_its_indexes_in_the_order_given() {
+        assert_eq!(indexes("200, 1-6:2,0"), Some(vec![200, 1, 3, 5, 0]));
+        for bad in ["", "1,", "5-1", "1-9:0", "-3", "a", "1-2-3", "0-18446744073709551615"] {
+            assert_eq!(indexes(bad), None, "{bad:?}");
+        }
+    }
+
+    #[test]
+    fn sizes_and_times_need_sense() {
+        assert_eq!(size("128MiB".into()), Ok(128 << 20));
+        assert_eq!(duration("1.5".into()), Ok(Duration::from_millis(1500)));
+        assert_eq!(duration("1m 30s".into()), Ok(Duration::from_secs(90)));
+        for bad in ["", "0", "-1", "nan", "inf", "1 parsec", "1e400"] {
+            assert!(size(bad.into()).is_err() && duration(bad.into()).is_err(), "{bad:?}");
+        }
+        assert!(size("512".into()).is_err());
+    }
+
+    proptest! {
+        #[test]
+        fn a_range_has_the_indexes_of_the_same_loop(first in 0..50u64, length in 0..50u64, step in 1..9usize) {
+            let wanted = (first..=first + length).step_by(step).collect();
+            prop_assert_eq!(indexes(&format!("{first}-{}:{step}", first + length)), Some(wanted));
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The messages of direct scheduling and of executors.
+
+use super::AgentInfo;
+use crate::pack::table;
+use crate::{AgentId, ClaimId, LeaseId, Resources};
+
+table! {
+    /// Where a daemon listens: with TLS and this certificate, or on an abstract Unix socket that `uid` owns.
+    Endpoint, EndpointArgs {
+        addresses: Vec<String>,
+        certificate: String,
+        socket: String,
+        uid: u32,
+    }
+}
+
+table! {
+    /// A direct lease is ready for whoever shows this secret to this shard of the agent.
+    Installed, InstalledArgs {
+        lease: LeaseId,
+        shard: u32,
+        secret: String,
+    }
+}
+
+table! {
+    /// Asks for a claim to slots of one size, which lives as long as the connection.
+    OpenClaim, OpenClaimArgs {
+        slot: Resources,
+    }
+}
+
+table! {
+    /// Answers [`OpenClaim`]. A client that falls silent loses its leases until it speaks again.
+    ClaimOpened, ClaimOpenedArgs {
+        claim: ClaimId,
+        heartbeat_us: u64,
+    }
+}
+
+table! {
+    /// The claim could use this many slots in all, and wants no new ones on these agents.
+    Demand, DemandArgs {
+        claim: ClaimId,
+        slots: u32,
+        avoid: Vec<u64>,
+    }
+}
+
+table! {
+    /// Gives back all but `keep` slots of a lease.
+    Release, ReleaseArgs {
+        claim: ClaimId,
+        lease: LeaseId,
+        keep: u32,
+    }
+}
+
+table! {
+    /// Gives back every lease of a claim, for good.
+    CloseClaim, CloseClaimArgs {
+        claim: ClaimId,
+    }
+}
+
+table! {
+    /// How many agents are large enough for a slot, and whether another claim waits for resources.
+    Supply, SupplyArgs {
+        claim: ClaimId,
+        fitting: u32,
+        nearest: Option<AgentInfo>,
+        contended: bool,
+    }
+}
+
+table! {
+    /// A new lease, and how to reach its agent.
+    Granted, GrantedArgs {
+        claim: ClaimId,
+        agent: AgentId,
+        name: String,
+        endpoint: Endpoint,
+        installed: Installed,
+    }
+}
+
+table! {
+    /// An agent is gone, with its leases.
+    AgentLost, AgentLostArgs {
+        agent: AgentId,
+    }
+}
+
+table! {
+    /// Takes up a further lease on a connection that was opened with another's secret.
+    Present, PresentArgs {
+        secret: String,
+    }
+}
+
+table! {
+    /// A direct lease's last message: nothing runs in it any more.
+    LeaseEnd, LeaseEndArgs {
+        lease: LeaseId,
+    }
+}
+
+table! {
+    /// An executor takes calls from now on.
+    Ready, ReadyArgs {}
+}
+
+table! {
+    /// An executor asks for the [`Piece`] of one of its client's blobs that starts at `offset`.
+    Fetch, FetchArgs {
+        lease: LeaseId,
+        executor: u64,
+        blob: u64,
+        offset: u64,
+    }
+}
+
+table! {
+    /// To an executor, part of a blob, with no `total` if there is none. From one, part of the value of call `index`.
+    Piece, PieceArgs {
+        lease: LeaseId,
+        executor: u64,
+        index: u64,
+        offset: u64,
+        total: Option<u64>,
+        bytes: Vec<u8>,
+    }
+}
+
+table! {
+    /// The client has taken one [`Piece`] from this executor.
+    PieceTaken, PieceTakenArgs {
+        lease: LeaseId,
+        executor: u64,
+    }
+}
