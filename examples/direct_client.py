@@ -54,7 +54,7 @@ class Connection:
 
     def receive(self) -> tuple[str, Any]:
         [length] = struct.unpack("<I", self._read(4))
-        body = fb.FrameT.InitFromPackedBuf(self._read(length)).body
+        body = fb.FrameT.InitFromObj(fb.Frame.GetRootAs(self._read(length))).body
         if isinstance(body, fb.RefusedT):
             sys.exit(f"refused: {body.message.decode()}")
         return type(body).__name__.removesuffix("T"), body

@@ -1,6 +1,7 @@
 //! Runs kaon's benchmarks, each interleaved with its floor and with the peers that are installed.
 
 mod benchmarks;
+mod chain;
 mod floor;
 mod measure;
 mod peers;
@@ -27,19 +28,26 @@ struct Settings {
     /// Leave out all peers but xargs
     #[bpaf(long)]
     no_peers: bool,
-    /// The interpreter that has Ray, Dask or HyperQueue installed
+    /// The interpreter that has kaon, NumPy, Ray, Dask or HyperQueue installed
     #[bpaf(long, argument("FILE"), fallback("python3".into()))]
     python: OsString,
     /// The binary to measure [default: the one beside this program]
     #[bpaf(long, argument("FILE"), fallback_with(|| std::env::current_exe().map(|exe| exe.with_file_name("kaon"))))]
     kaon: PathBuf,
-    /// Which to run: echo, flood, single, refill, cold, scheduling, memory, idle, syscalls [default: all]
+    /// Which to run: call, echo, flood, single, refill, cold, scheduling, memory, idle, syscalls [default: all]
     #[bpaf(positional("BENCHMARK"))]
     names: Vec<String>,
 }
 
 fn main() -> Result<()> {
-    let settings = settings().run();
+    match std::env::args().nth(1).as_deref() {
+        Some(role @ (chain::RELAY | chain::WORKER)) => chain::serve(role == chain::RELAY),
+        Some(benchmarks::EXECUTOR) => Ok(kaon_client::executor::serve(Ok::<_, String>)?),
+        _ => measure(&settings().run()),
+    }
+}
+
+fn measure(settings: &Settings) -> Result<()> {
     if let Some(unknown) =
         settings.names.iter().find(|name| benchmarks::ALL.iter().all(|it| it.name != *name))
     {
@@ -49,7 +57,7 @@ fn main() -> Result<()> {
         |name: &str| settings.names.is_empty() || settings.names.iter().any(|chosen| chosen == name);
     for benchmark in benchmarks::ALL.iter().filter(|benchmark| is_chosen(benchmark.name)) {
         let mut report = Report::default();
-        (benchmark.run)(&settings, &mut report)?;
+        (benchmark.run)(settings, &mut report)?;
         if settings.json {
             println!("{}", report.to_json(benchmark.name));
         } else {

@@ -1,19 +1,21 @@
 //! The other schedulers that are installed here.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs;
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
 
-const SCRIPT: &str = include_str!("../peers.py");
+const COMMANDS_SCRIPT: &str = include_str!("../peers.py");
+const CALLS_SCRIPT: &str = include_str!("../calls.py");
 
-/// A scheduler that `peers.py` drives.
+/// A scheduler that the Python scripts drive.
 pub struct Peer {
     pub label: &'static str,
-    key: &'static str,
+    pub key: &'static str,
     python: OsString,
 }
 
@@ -30,39 +32,65 @@ impl Peer {
             ("Ray", "ray", "ray"),
             ("Dask", "dask", "distributed"),
         ];
-        let usable = all.into_iter().filter(|(label, key, module)| {
-            let check = format!("import importlib.util as it, sys; sys.exit(not it.find_spec('{module}'))");
-            let lack = match Command::new(python).args(["-c", &check]).status() {
-                Ok(found) if found.success() && (*key == "pool" || is_isolated()) => return true,
-                Ok(found) if found.success() => {
-                    "it listens and calls out, so it runs only in perf/run's network namespace"
-                }
-                _ => "it is not installed",
-            };
-            notes.push(format!("{label} is left out: {lack}"));
-            false
-        });
-        usable.map(|(label, key, _)| Self { label, key, python: python.clone() }).collect()
+        all.into_iter().filter_map(|peer| Self::find(peer, python, notes)).collect()
+    }
+
+    /// kaon's own package.
+    pub fn kaon(python: &OsString, notes: &mut Vec<String>) -> Option<Self> {
+        Self::find(("kaon.Executor", "kaon", "kaon"), python, notes)
+    }
+
+    fn find(
+        (label, key, module): (&'static str, &'static str, &str),
+        python: &OsString,
+        notes: &mut Vec<String>,
+    ) -> Option<Self> {
+        let check = format!("import importlib.util as it, sys; sys.exit(not it.find_spec('{module}'))");
+        let lack = match Command::new(python).args(["-c", &check]).status() {
+            Ok(found) if found.success() && (matches!(key, "pool" | "kaon") || is_isolated()) => {
+                return Some(Self { label, key, python: python.clone() });
+            }
+            Ok(found) if found.success() => {
+                "it listens and calls out, so it runs only in perf/run's network namespace"
+            }
+            _ => "it is not installed",
+        };
+        notes.push(format!("{label} is left out: {lack}"));
+        None
+    }
+
+    pub fn takes_calls(&self) -> bool {
+        !matches!(self.key, "hq" | "hyperqueue")
     }
 
     /// Starts it with `[workers, cpus each]`, warms it, and gives the nanoseconds of `repeats` batches.
     pub fn time(&self, size: [usize; 2], batch: u64, repeats: u64, command: &[&str]) -> Result<Vec<u64>> {
-        let mut script = tempfile::NamedTempFile::with_suffix(".py")?;
-        script.write_all(SCRIPT.as_bytes())?;
         let numbers = [size[0] as u64, size[1] as u64, batch, repeats].map(|number| number.to_string());
+        let args = numbers.iter().map(String::as_str).chain(command.iter().copied());
+        let seconds: Vec<f64> = self.run(COMMANDS_SCRIPT, args)?;
+        Ok(seconds.into_iter().map(|seconds| (seconds * 1e9) as u64).collect())
+    }
+
+    /// Starts it, and gives the figures of each measurement in `calls.py`.
+    pub fn time_calls(&self, workers: usize) -> Result<BTreeMap<String, Vec<u64>>> {
+        self.run(CALLS_SCRIPT, [workers.to_string().as_str()])
+    }
+
+    fn run<'a, T: DeserializeOwned>(
+        &self,
+        source: &str,
+        args: impl IntoIterator<Item = &'a str>,
+    ) -> Result<T> {
+        // Ray leaves a token in its home.
+        let home = tempfile::tempdir()?;
+        let script = home.path().join("script.py");
+        fs::write(&script, source)?;
         let mut python = Command::new(&self.python);
-        let ran = python
-            .arg(script.path())
-            .arg(self.key)
-            .args(numbers)
-            .args(command)
-            .stdin(Stdio::null())
-            .output()?;
+        python.arg(script).arg(self.key).args(args).env("HOME", home.path()).stdin(Stdio::null());
+        let ran = python.output()?;
         ensure!(ran.status.success(), "{} failed:\n{}", self.label, String::from_utf8_lossy(&ran.stderr));
         let line = ran.stdout.trim_ascii().rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
-        let seconds: Vec<f64> =
-            serde_json::from_slice(line).with_context(|| format!("{} gave no times", self.label))?;
-        Ok(seconds.into_iter().map(|seconds| (seconds * 1e9) as u64).collect())
+        serde_json::from_slice(line).with_context(|| format!("{} gave no times", self.label))
     }
 }
 

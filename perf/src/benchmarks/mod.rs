@@ -1,5 +1,6 @@
 //! The benchmarks. `docs/performance.md` has their methods and their current figures.
 
+mod calls;
 mod footprint;
 mod latency;
 mod syscalls;
@@ -7,6 +8,7 @@ mod throughput;
 
 use anyhow::Result;
 
+pub use self::calls::EXECUTOR;
 use crate::Settings;
 use crate::peers::Peer;
 use crate::report::Report;
@@ -18,6 +20,7 @@ pub struct Benchmark {
 }
 
 pub const ALL: &[Benchmark] = &[
+    Benchmark { name: "call", about: "function calls, on 2 executors", run: calls::all },
     Benchmark {
         name: "echo",
         about: "1,000 × echo hello world, 3 agents × 4 cpus, over TLS",

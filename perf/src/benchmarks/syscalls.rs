@@ -32,34 +32,51 @@ pub fn count(settings: &Settings, report: &mut Report) -> Result<()> {
     for (manner, jobs) in [("in a flood", 1), ("one job at a time", TASKS)] {
         // Tracing slows a daemon, which makes the others' batches larger. So one is traced at a time.
         for (name, pid) in daemons {
-            let calls = trace(pid, || {
+            let calls = trace(&[pid], || {
                 (0..jobs).try_for_each(|_| {
                     let mut job = Job::new(TRUE);
                     job.tasks = Tasks::count(TASKS / jobs);
                     run_job(&mut client, job, drop).map(drop)
                 })
             })?;
-            let per_task = |count: u64| count as f64 / TASKS as f64;
-            let common = calls.iter().filter(|(_, count)| *count >= TASKS / 100);
-            let common: Vec<_> =
-                common.map(|(call, count)| format!("{call} {:.2}", per_task(*count))).collect();
-            let total = per_task(calls.iter().map(|(_, count)| count).sum());
-            report.notes.push(format!("{name}, {manner}: {total:.2} ({})", common.join(", ")));
-            unwanted += calls
-                .iter()
-                .filter(|(call, _)| UNWANTED.contains(&call.as_str()))
-                .map(|it| it.1)
-                .sum::<u64>();
+            unwanted += note(&format!("{name}, {manner}"), &calls, report);
         }
+    }
+
+    let (pool, cluster) = super::calls::pool(settings, true)?;
+    let agent = cluster.agents["a"].pid();
+    let executors = children_of(children_of(agent)[0]);
+    let processes = [
+        ("client", vec![std::process::id()]),
+        ("master", vec![cluster.master.pid()]),
+        ("agent", vec![agent]),
+        ("executors", executors),
+    ];
+    for (name, pids) in processes {
+        let calls = trace(&pids, || (0..TASKS).try_for_each(|_| super::calls::one_call(&pool)))?;
+        let found = note(&format!("{name}, one call at a time"), &calls, report);
+        // The client's own include reading strace's log.
+        unwanted += if name == "client" { 0 } else { found };
     }
     report.target("connects, name lookups and clock calls", Unit::Count, unwanted as f64, Bound::AtMost(0.0));
     Ok(())
 }
 
-/// The calls of a process's threads, and not of its children, while `work` runs. The commonest come first.
-fn trace(pid: u32, work: impl FnOnce() -> Result<()>) -> Result<Vec<(String, u64)>> {
-    let threads: Vec<_> =
-        fs::read_dir(format!("/proc/{pid}/task"))?.flatten().map(|it| it.file_name()).collect();
+/// Notes the calls for each task, and says how many are unwanted.
+fn note(whose: &str, calls: &[(String, u64)], report: &mut Report) -> u64 {
+    let per_task = |count: u64| count as f64 / TASKS as f64;
+    let common = calls.iter().filter(|(_, count)| *count >= TASKS / 100);
+    let common: Vec<_> = common.map(|(call, count)| format!("{call} {:.2}", per_task(*count))).collect();
+    let total = per_task(calls.iter().map(|(_, count)| count).sum());
+    report.notes.push(format!("{whose}: {total:.2} ({})", common.join(", ")));
+    calls.iter().filter(|(call, _)| UNWANTED.contains(&call.as_str())).map(|it| it.1).sum()
+}
+
+/// The calls of some processes' threads, and not of their children, while `work` runs. The commonest come first.
+fn trace(pids: &[u32], work: impl FnOnce() -> Result<()>) -> Result<Vec<(String, u64)>> {
+    let listings: Vec<_> =
+        pids.iter().map(|pid| fs::read_dir(format!("/proc/{pid}/task"))).collect::<Result<_, _>>()?;
+    let threads: Vec<_> = listings.into_iter().flatten().flatten().map(|it| it.file_name()).collect();
     let (summary, mut command) = (NamedTempFile::new()?, Command::new("strace"));
     command.args(["-c", "-S", "calls", "-U", "name,calls", "-o"]).arg(summary.path());
     let mut strace =
