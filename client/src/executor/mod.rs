@@ -16,8 +16,8 @@ use kaon_runtime::{DialError, LinkError};
 use self::session::Session;
 use crate::locked;
 
-/// A batch is meant to take 2 ms. One that has taken this long gives back the calls that have not started.
-const OVERDUE: Duration = Duration::from_millis(8);
+/// A batch is meant to take 5 ms. One that has taken this long gives back the calls that have not started.
+const OVERDUE: Duration = Duration::from_millis(12);
 
 /// Why an executor can't go on.
 #[derive(Debug, thiserror::Error)]
