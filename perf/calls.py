@@ -43,7 +43,9 @@ class Contender(NamedTuple):
 
 
 def standard(executor: futures.Executor, flood: int) -> Contender:
-    return Contender(lambda: executor.submit(nothing), lambda calls: [it.result() for it in calls], flood, executor)
+    return Contender(
+        lambda: executor.submit(nothing), lambda calls: [it.result() for it in calls], flood, executor
+    )
 
 
 @contextlib.contextmanager

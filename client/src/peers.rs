@@ -55,6 +55,10 @@ impl Poller {
 }
 
 impl Ready {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn has_master(&self) -> bool {
         self.tokens().any(|token| token == MASTER)
     }

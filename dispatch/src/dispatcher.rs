@@ -119,6 +119,11 @@ impl Dispatcher {
             .any(|(_, lease)| lease.tasks.contains_key(&index) && !lease.waiting().contains(&index))
     }
 
+    /// How many slots it holds.
+    pub fn slots(&self) -> u64 {
+        self.leases.slots
+    }
+
     /// Whether a new task could start at once.
     pub fn has_idle_slot(&self) -> bool {
         self.leases.count(State::Idle) > 0

@@ -13,11 +13,12 @@ pub struct Courtesy {
 }
 
 impl Courtesy {
-    /// Lets whatever waits for this cpu go first. `now` may be a little behind.
-    pub fn give_way(&mut self, now: Instant) {
+    /// Lets whatever waits for this cpu go first. `now` may be a little behind. Returns whether that is cheap.
+    pub fn give_way(&mut self, now: Instant) -> bool {
         if self.paused_until.is_none_or(|until| until <= now) {
             std::thread::yield_now();
             self.paused_until = (now.elapsed() > TOO_LONG).then(|| now + PAUSE);
         }
+        self.paused_until.is_none()
     }
 }

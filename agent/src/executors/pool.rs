@@ -11,7 +11,7 @@ use kaon_schema::{ClaimId, LeaseId, Message, Outcome, Report, limits};
 use rustc_hash::FxHashSet;
 
 /// A batch holds about this much work, so calls that take longer go singly.
-const BATCH_TIME: Duration = Duration::from_millis(5);
+const BATCH_TIME: Duration = Duration::from_millis(10);
 /// How long an executor has to end once its socket is closed.
 const GRACE: Duration = Duration::from_secs(1);
 const MOST_SUSPECTS: usize = 1 << 16;

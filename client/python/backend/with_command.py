@@ -1,4 +1,4 @@
-"""maturin's build backend, with the `kaon` command in the wheel. maturin packs a module or a program, not both.
+"""The build backend: maturin's, with the `kaon` command in the wheel beside the module.
 
 KAON_PROFILE names a cargo profile other than `release` for both.
 """
@@ -23,11 +23,15 @@ __all__ = [
 Settings = Mapping[str, object] | None
 
 
-def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
+def build_wheel(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
     return str(maturin.build_wheel(wheel_directory, _add_command(config_settings), metadata_directory))
 
 
-def build_editable(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
+def build_editable(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
     return str(maturin.build_editable(wheel_directory, _add_command(config_settings), metadata_directory))
 
 

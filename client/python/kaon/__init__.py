@@ -1,11 +1,11 @@
 """Function calls and commands on a kaon cluster, or on an embedded one if none is configured.
 
-    with kaon.Executor() as pool:
-        squares = list(pool.map(lambda x: x * x, range(100_000)))
+with kaon.Executor() as pool:
+    squares = list(pool.map(lambda x: x * x, range(100_000)))
 
-    with kaon.Client() as client:
-        for result in client.submit(["gzip", "{}"], inputs=paths).results():
-            print(result.input, result.state)
+with kaon.Client() as client:
+    for result in client.submit(["gzip", "{}"], inputs=paths).results():
+        print(result.input, result.state)
 """
 
 from kaon._client import Client, Job, Result

@@ -99,7 +99,9 @@ class Client:
         local_cpus: The cpus of an embedded cluster. By default, all that this process may use.
     """
 
-    def __init__(self, access: Text | None = None, *, local: bool = False, local_cpus: int | None = None) -> None:
+    def __init__(
+        self, access: Text | None = None, *, local: bool = False, local_cpus: int | None = None
+    ) -> None:
         self._connection = Connection(_flags.cluster(access, local, _flags.whole("local_cpus", local_cpus)))
         self._runs: list[Run] = []
 
@@ -130,7 +132,9 @@ class Client:
         if isinstance(inputs, str | bytes):
             raise TypeError("give inputs as a list; lines= takes the name of a file")
         words = [command] if isinstance(command, str | bytes) else command
-        flags = _flags.shared(words, cpus, mem, env, cwd, timeout, retries, _flags.whole("jobs", jobs))._replace(
+        flags = _flags.shared(
+            words, cpus, mem, env, cwd, timeout, retries, _flags.whole("jobs", jobs)
+        )._replace(
             count=_flags.whole("count", count, least=0, most=_MOST_TASKS),
             array=_array(array) if isinstance(array, range) else array,
             inputs=None if inputs is None else [_input(each) for each in inputs],

@@ -27,7 +27,8 @@ _BOOTSTRAP = """\
 import sys
 ours, (wanted, version), path = "%d.%d" % sys.version_info[:2], sys.argv[1:3], sys.argv[3:]
 if ours != wanted:
-    sys.exit("%s is Python version %s, and the caller's is %s; give python= one of %s" % (sys.executable, ours, wanted, wanted))
+    cure = "name a matching interpreter with python="
+    sys.exit("%s is Python version %s, and the caller's is %s; %s" % (sys.executable, ours, wanted, cure))
 sys.path[:1], sys.argv[1:] = path, []
 try:
     from kaon._serve import serve
@@ -41,7 +42,7 @@ class Executor(futures.Executor):
     """Runs calls in Python processes on a cluster's agents, which start as they are needed and stay warm.
 
     Args:
-        max_workers: The most executors at once. By default, the caller's fair share of the cluster. An embedded
+        max_workers: The most executors at once. By default, the caller's fair share. An embedded
             cluster gets this many cpus.
         access: The access file. By default `KAON_ACCESS`, else the default one, else an embedded cluster.
         local: Use an embedded cluster, whatever is configured.
@@ -73,7 +74,9 @@ class Executor(futures.Executor):
         max_workers = _flags.whole("max_workers", max_workers)
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be callable")
-        setup = b"" if initializer is None else _payload.dump((initializer, tuple(initargs)), "the initializer")
+        setup = (
+            b"" if initializer is None else _payload.dump((initializer, tuple(initargs)), "the initializer")
+        )
         wanted = "{}.{}".format(*sys.version_info)
         command = [python or sys.executable, "-c", _BOOTSTRAP, wanted, VERSION, *_own_path()]
         flags = _flags.shared(command, cpus, mem, env, cwd, timeout, retries, max_workers)
@@ -108,7 +111,9 @@ class Executor(futures.Executor):
             # Each call meets it again, and fails with it.
             blob = None
         unmade = (self._submit(fn, blob, (args, {})) for args in zip(*iterables, strict=False))
-        return self._in_order(deque(itertools.islice(unmade, buffersize)), unmade, deadline)
+        return self._in_order(
+            deque(itertools.islice(unmade, buffersize)), unmade if buffersize else None, deadline
+        )
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As the standard library's. A Ctrl-C while it waits kills the calls that run."""
@@ -144,13 +149,15 @@ class Executor(futures.Executor):
             future.set_exception(error)
         return future
 
-    def _in_order(self, made: deque[Future[T]], unmade: Iterator[Future[T]], deadline: float | None) -> Iterator[T]:
+    def _in_order(
+        self, made: deque[Future[T]], unmade: Iterator[Future[T]] | None, deadline: float | None
+    ) -> Iterator[T]:
         try:
             while made:
                 value = made[0].result(None if deadline is None else deadline - time.monotonic())
                 made.popleft()
-                if not self._calls.is_shut and (another := next(unmade, None)) is not None:
-                    made.append(another)
+                if unmade and not self._calls.is_shut:
+                    made += itertools.islice(unmade, 1)
                 yield value
         finally:
             if left := [future._index for future in made if future._state == "PENDING"]:

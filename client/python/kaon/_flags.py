@@ -83,7 +83,7 @@ def whole(keyword: str, number: int | None, *, least: int = 1, most: int = 1_000
 def _find_program() -> str:
     """The command that was installed with this package, else the one on the PATH."""
     packages = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    # Beside the package after `pip install --target`. Otherwise the package is in PREFIX/lib/pythonX.Y/site-packages.
+    # Beside the package after `pip install --target`. Otherwise that is in PREFIX/lib/*/site-packages.
     for place in ("bin/kaon", "../../../bin/kaon"):
         program = os.path.normpath(os.path.join(packages, place))
         if os.path.isfile(program):

@@ -1,4 +1,4 @@
-"""Functions as blobs. Each is pickled again only when it could have changed, and sent again only when it has."""
+"""Functions as blobs. Each is pickled again only if it could have changed, and sent again only if it has."""
 
 import functools
 import sys
@@ -120,7 +120,9 @@ def _parts(function: Any, names: tuple[str, ...]) -> list[object]:
 def _global_names(code: CodeType) -> tuple[str, ...]:
     import dis
 
-    named = (it.argval for it in dis.get_instructions(code) if "GLOBAL" in it.opname or it.opname == "LOAD_NAME")
+    named = (
+        it.argval for it in dis.get_instructions(code) if "GLOBAL" in it.opname or it.opname == "LOAD_NAME"
+    )
     inner = (_global_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return tuple(dict.fromkeys(chain(named, *inner)))
 

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class _MadeWhenWatched:
-    """A future's lock and lists cost more than a short call, and one that is only asked for its result needs none."""
+    """A future's lock and lists cost more than a short call, and `result` alone needs none of them."""
 
     def __get__(self, future: "Future[Any] | None", _owner: object) -> object:
         if future is None:

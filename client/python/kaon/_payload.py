@@ -1,7 +1,7 @@
 """Values and exceptions as bytes.
 
-A body is a pickle and its out-of-band buffers, each padded to `_ALIGNMENT`, then their sizes, their number and
-`_PICKLED`. The native half makes the bodies of plain values, which end with another byte.
+A body is a pickle and its out-of-band buffers, each padded to `_ALIGNMENT`, then their sizes, their number
+and `_PICKLED`. The native half makes the bodies of plain values, which end with another byte.
 """
 
 import pickle

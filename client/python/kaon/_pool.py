@@ -78,7 +78,7 @@ class Pool:
     def _do_chores(self) -> None:
         self._chores += self.calls.take_chores()
         while self._chores:
-            # The standard library logs a callback's Exception. Nothing else that one raises may end this thread.
+            # A callback's Exception is logged already. Nothing else that it raises may end this thread.
             with contextlib.suppress(BaseException):
                 self._do(*self._chores.popleft())
 
@@ -135,7 +135,10 @@ class Pool:
                     return
         if is_orderly and self.calls.unfinished:
             cure = "to wait for them, use `with` or call shutdown()"
-            print(f"kaon: the program has ended, so {self.calls.unfinished} unfinished calls are canceled; {cure}", file=sys.stderr)
+            print(
+                f"kaon: unfinished calls are canceled at exit: {self.calls.unfinished}; {cure}",
+                file=sys.stderr,
+            )
         self.abort()
         self.ended.wait(_EXIT_PATIENCE_SECONDS)
 

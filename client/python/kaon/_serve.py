@@ -23,10 +23,12 @@ _Globals = dict[str, dict[str, Any]]
 
 def serve(callers_version: str) -> None:
     if callers_version != _native.VERSION:
-        sys.exit(f"this agent has kaon {_native.VERSION}, and the caller {callers_version}; install the same on both")
+        sys.exit(f"this agent has kaon {_native.VERSION}, and the caller {callers_version}; they must match")
     streams = [stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.TextIOWrapper)]
     for stream in streams:
-        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False)
+        stream.reconfigure(
+            encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
+        )
     where = f"on the agent {os.environ.get('KAON_AGENT')}, in process {os.getpid()}:"
     try:
         agent = _native.Executor()
@@ -107,7 +109,9 @@ def _initialize(setup: bytearray) -> _Globals:
 
 def _fingerprint(value: object) -> int | None:
     with contextlib.suppress(pickle.PicklingError):
-        return 0 if isinstance(value, FunctionType) or value is __builtins__ else hash(_payload.dump(value, ""))
+        return (
+            0 if isinstance(value, FunctionType) or value is __builtins__ else hash(_payload.dump(value, ""))
+        )
     return None
 
 

@@ -8,9 +8,8 @@ import textwrap
 import time
 from pathlib import Path
 
-import pytest
-
 import kaon
+import pytest
 
 KAON = str(Path(sys.executable).with_name("kaon"))
 
@@ -75,7 +74,9 @@ def script(tmp_path):
     def start(source):
         (tmp_path / "main.py").write_text(textwrap.dedent(source))
         command = [sys.executable, "-u", tmp_path / "main.py"]
-        started.append(subprocess.Popen(command, cwd="/", stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+        started.append(
+            subprocess.Popen(command, cwd="/", stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        )
         return started[-1]
 
     yield start

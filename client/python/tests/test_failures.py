@@ -6,10 +6,9 @@ import sys
 import time
 from concurrent import futures
 
+import kaon
 import pytest
 from conftest import is_alive, wait_until
-
-import kaon
 
 
 def test_a_crash_fails_its_call_alone(pool):
@@ -73,7 +72,9 @@ def test_an_executor_that_cannot_start_fails_calls_with_the_cause(tmp_path):
                     future.result()
 
 
-@pytest.mark.parametrize("options", [{"max_workers": 0}, {"cpus": 0}, {"mem": "lots"}, {"timeout": -1}, {"retries": -1}])
+@pytest.mark.parametrize(
+    "options", [{"max_workers": 0}, {"cpus": 0}, {"mem": "lots"}, {"timeout": -1}, {"retries": -1}]
+)
 def test_a_bad_keyword_is_named(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} can't be"):
         kaon.Executor(**options)

@@ -5,10 +5,9 @@ import os
 import pickle
 import threading
 
+import kaon
 import numpy as np
 import pytest
-
-import kaon
 from kaon import _payload
 
 
@@ -57,8 +56,8 @@ def test_no_captured_value_is_ever_stale(run_script):
                 ITEMS.append(None)
                 by_default.__defaults__, by_keyword.__kwdefaults__["x"] = (n,), n
                 for function in [
-                    inner, outer, by_item, by_class, by_comprehension, by_default, by_keyword, by_attribute, by_cell,
-                    partial, lambda: n, lambda n=n: n, ITEMS.__len__,
+                    inner, outer, by_item, by_class, by_comprehension, by_default, by_keyword,
+                    by_attribute, by_cell, partial, lambda: n, lambda n=n: n, ITEMS.__len__,
                 ]:
                     yield n, function, pool.submit(function)
 
@@ -110,7 +109,20 @@ def test_globals_that_the_initializer_sets_are_seen_by_calls(run_script):
 def test_values_keep_their_types(pool):
     looped = [1]
     looped.append(looped)
-    values = [None, True, 2**80, -0.0, "é\udc80", b"\xff", bytearray(b"a"), {1: [(2,)]}, {3}, "x" * 3_000_000, np.float64(1), looped]
+    values = [
+        None,
+        True,
+        2**80,
+        -0.0,
+        "é\udc80",
+        b"\xff",
+        bytearray(b"a"),
+        {1: [(2,)]},
+        {3},
+        "x" * 3_000_000,
+        np.float64(1),
+        looped,
+    ]
     assert repr(list(pool.map(lambda value: value, values))) == repr(values)
 
 
@@ -153,7 +165,12 @@ def test_exceptions_come_back_as_themselves_with_their_traceback(pool):
     def thrower(make):
         raise make()
 
-    makers = [lambda: Odd(7, why="no"), lambda: FileNotFoundError(2, "gone", "x"), lambda: SystemExit(3), Locked]
+    makers = [
+        lambda: Odd(7, why="no"),
+        lambda: FileNotFoundError(2, "gone", "x"),
+        lambda: SystemExit(3),
+        Locked,
+    ]
     for make in makers:
         error = pool.submit(thrower, make).exception()
         assert (type(error), str(error)) == (type(make()), str(make()))

@@ -9,10 +9,9 @@ import threading
 import time
 from concurrent import futures
 
+import kaon
 import pytest
 from conftest import is_alive, wait_until
-
-import kaon
 
 
 def test_it_is_an_executor_and_gives_futures(pool):
@@ -74,7 +73,11 @@ def test_it_serves_asyncio(pool):
 
 def test_many_threads_each_get_their_own_results(pool):
     def work(thread):
-        return all(pool.submit(kind, [thread, n]).result() == kind([thread, n]) for n in range(150) for kind in (list, set))
+        return all(
+            pool.submit(kind, [thread, n]).result() == kind([thread, n])
+            for n in range(150)
+            for kind in (list, set)
+        )
 
     with futures.ThreadPoolExecutor(6) as threads:
         assert all(threads.map(work, range(6)))

@@ -7,6 +7,7 @@
 mod blobs;
 mod engine;
 mod error;
+mod vigil;
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -18,6 +19,7 @@ use self::blobs::Blobs;
 use self::engine::{Engine, Staged};
 pub use self::error::CallError;
 pub(crate) use self::error::too_large;
+use self::vigil::Vigil;
 use crate::peers::Poller;
 use crate::{Client, Error, Job, Traffic, locked};
 
@@ -61,6 +63,8 @@ struct Desk {
     staged: Vec<Staged>,
     next_index: u64,
     has_idle_slot: bool,
+    /// Calls that the dispatcher has, beyond its slots.
+    surplus: u64,
     /// When the engine next needs a turn.
     due: Instant,
     round: Round,
@@ -73,6 +77,19 @@ struct Desk {
     closed: Option<Arc<str>>,
 }
 
+impl Desk {
+    /// A few more behind many that wait for a slot can go with the next answer.
+    fn has_urgent_calls(&self) -> bool {
+        self.staged.len() as u64 > self.surplus / 4
+    }
+
+    fn look_at(&mut self, engine: &Engine) {
+        let dispatcher = &engine.holder.dispatcher;
+        (self.has_idle_slot, self.surplus) =
+            (dispatcher.has_idle_slot(), engine.unfinished.saturating_sub(dispatcher.slots()));
+    }
+}
+
 struct Shared {
     /// Absent once the pool is over.
     engine: Mutex<Option<Engine>>,
@@ -80,6 +97,8 @@ struct Shared {
     turn_ended: Condvar,
     background: Condvar,
     poller: Poller,
+    /// For whoever has the turn.
+    vigil: Mutex<Vigil>,
     blobs: Blobs,
     listener: Arc<dyn Listener>,
 }
@@ -98,6 +117,7 @@ impl Calls {
             staged: Vec::new(),
             next_index: 0,
             has_idle_slot: false,
+            surplus: 0,
             due: Instant::now(),
             round: Round::default(),
             is_turn_taken: false,
@@ -107,8 +127,9 @@ impl Calls {
             closed: None,
         };
         let (poller, engine, desk) = (engine.holder.poller(), Mutex::new(Some(engine)), Mutex::new(desk));
-        let (turn_ended, background) = Default::default();
-        let shared = Arc::new(Shared { engine, desk, turn_ended, background, poller, blobs, listener });
+        let (turn_ended, background, vigil) = Default::default();
+        let shared =
+            Arc::new(Shared { engine, desk, turn_ended, background, poller, vigil, blobs, listener });
         let same = shared.clone();
         let thread = std::thread::Builder::new().name("kaon-calls".into());
         thread.spawn(move || same.take_spare_turns()).map_err(Error::Exhausted)?;
@@ -135,7 +156,7 @@ impl Calls {
         {
             drop(desk);
             engine.iter_mut().for_each(|engine| self.0.send_now(engine));
-        } else {
+        } else if desk.has_urgent_calls() {
             self.0.rouse(desk);
         }
         Ok(index)
@@ -261,14 +282,17 @@ impl Shared {
     }
 
     fn take_turn(&self, mut desk: MutexGuard<'_, Desk>, time: Duration, is_awaited: bool) {
-        let time = if desk.staged.is_empty() {
+        let time = if !desk.has_urgent_calls() {
             time.min(desk.due.saturating_duration_since(Instant::now()))
         } else {
             Duration::ZERO
         };
+        // Behind a queue, an answer that comes a little later delays nothing.
+        let is_urgent = is_awaited && desk.surplus == 0;
         (desk.is_turn_taken, desk.is_asleep) = (true, !time.is_zero());
         drop(desk);
-        let ready = self.poller.wait(time);
+        let ready =
+            if is_urgent { locked(&self.vigil).wait(&self.poller, time) } else { self.poller.wait(time) };
 
         let mut slot = locked(&self.engine);
         let outcome = slot.as_mut().map(|engine| {
@@ -279,16 +303,17 @@ impl Shared {
             if !engine.news.is_empty() {
                 self.listener.on_news(&mut engine.news, is_awaited);
             }
-            Ok::<_, String>((due, engine.holder.dispatcher.has_idle_slot()))
+            Ok::<_, String>(due)
         });
         if let Some(Err(why)) = &outcome {
             self.end(&mut slot, why.as_str().into());
         }
         let mut desk = locked(&self.desk);
-        drop(slot);
-        if let Some(Ok(standing)) = outcome {
-            (desk.due, desk.has_idle_slot) = standing;
+        if let (Some(engine), Some(Ok(due))) = (&*slot, outcome) {
+            desk.due = due;
+            desk.look_at(engine);
         }
+        drop(slot);
         desk.is_turn_taken = false;
         self.end_round(&mut desk);
     }
@@ -299,7 +324,7 @@ impl Shared {
         self.unstage(engine, now);
         let due = engine.send(now);
         let mut desk = locked(&self.desk);
-        desk.has_idle_slot = engine.holder.dispatcher.has_idle_slot();
+        desk.look_at(engine);
         if due < desk.due {
             desk.due = due;
             self.rouse(desk);

@@ -16,8 +16,8 @@ use kaon_runtime::{DialError, LinkError};
 use self::session::Session;
 use crate::locked;
 
-/// A batch is meant to take 5 ms. One that has taken this long gives back the calls that have not started.
-const OVERDUE: Duration = Duration::from_millis(12);
+/// A batch is meant to take 10 ms. One that has taken this long gives back the calls that have not started.
+const OVERDUE: Duration = Duration::from_millis(25);
 
 /// Why an executor can't go on.
 #[derive(Debug, thiserror::Error)]
@@ -108,15 +108,16 @@ impl Drop for Executor {
 
 /// Sees to it that a call which turns out slow holds up neither the answers before it nor the calls after it.
 fn watch(session: &Mutex<Session>, needed: &Condvar) {
-    let (mut guard, mut last_batch) = (locked(session), None);
+    let mut guard = locked(session);
     while !guard.is_closed {
-        let is_new = last_batch.replace(guard.batches) != Some(guard.batches);
-        if !is_new {
+        let left = OVERDUE.checked_sub(guard.batch_age());
+        if left.is_none() {
             guard.shed();
         }
-        guard.is_watched = is_new && (guard.has_company() || guard.is_watched);
-        let time = if guard.is_watched { OVERDUE } else { Duration::MAX };
-        last_batch = last_batch.filter(|_| guard.is_watched);
-        guard = needed.wait_timeout(guard, time).unwrap_or_else(|poisoned| poisoned.into_inner()).0;
+        guard.is_watched = left.is_some();
+        guard = needed
+            .wait_timeout(guard, left.unwrap_or(Duration::MAX))
+            .unwrap_or_else(|poisoned| poisoned.into_inner())
+            .0;
     }
 }

@@ -1,7 +1,7 @@
 //! An executor's half of the protocol: batches of calls in, their answers out, and pieces both ways.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kaon_runtime::{Link, LinkError};
 use kaon_schema::message::{Endpoint, Fetch, Piece, Ready, Reports, Returned, Task};
@@ -15,8 +15,8 @@ pub(super) struct Session {
     lease: LeaseId,
     claim: ClaimId,
     number: u64,
-    /// How many batches have come.
-    pub batches: u64,
+    /// When the last batch came.
+    batch_came: Option<Instant>,
     /// The calls of this batch that have not started.
     waiting: VecDeque<Task>,
     /// The index and attempt of the one that runs.
@@ -46,7 +46,7 @@ impl Session {
             lease,
             claim: ClaimId::default(),
             number,
-            batches: 0,
+            batch_came: None,
             waiting: VecDeque::new(),
             running: None,
             since: Instant::now(),
@@ -55,6 +55,10 @@ impl Session {
             is_watched: false,
             is_closed: false,
         })
+    }
+
+    pub fn batch_age(&self) -> Duration {
+        self.batch_came.map_or(Duration::MAX, |came| came.elapsed())
     }
 
     pub fn has_next_call(&self) -> bool {
@@ -164,14 +168,15 @@ impl Session {
     }
 
     fn receive_batch(&mut self) -> Result<(), LinkError> {
-        if self.batches == 0 {
+        if self.batch_came.is_none() {
             self.link.send(Ready {});
         }
         match self.link.receive(None)? {
             Message::Tasks(batch) => (self.claim, self.waiting) = (batch.claim, batch.tasks.into()),
             other => return Err(LinkError::Unexpected(other.name())),
         }
-        (self.batches, self.since) = (self.batches + 1, Instant::now());
+        self.since = Instant::now();
+        self.batch_came = Some(self.since);
         Ok(())
     }
 

@@ -1,0 +1,40 @@
+//! Staying awake for an answer that is about to come. Waking a cpu that has gone idle takes longer than a short call.
+
+use std::time::{Duration, Instant};
+
+use kaon_runtime::Courtesy;
+
+use crate::peers::{Poller, Ready};
+
+/// The longest that a waiting thread polls before it sleeps.
+const AWAKE: Duration = Duration::from_micros(150);
+
+/// Polls only while answers do come that soon, and gives the cpu to whatever else wants it meanwhile.
+#[derive(Default)]
+pub(super) struct Vigil {
+    /// How many waits in a row were long.
+    long_waits: u32,
+    courtesy: Courtesy,
+}
+
+impl Vigil {
+    pub fn wait(&mut self, poller: &Poller, time: Duration) -> Ready {
+        if time.is_zero() {
+            return poller.wait(time);
+        }
+        let started = Instant::now();
+        let mut now = started;
+        while self.long_waits < 2 && now - started < AWAKE.min(time) && self.courtesy.give_way(now) {
+            let ready = poller.wait(Duration::ZERO);
+            if !ready.is_empty() {
+                self.long_waits = 0;
+                return ready;
+            }
+            now = Instant::now();
+        }
+        let ready = poller.wait(time.saturating_sub(now - started));
+        // A wait that sleeps includes the wake-ups that polling would have saved.
+        self.long_waits = if started.elapsed() < 2 * AWAKE { 0 } else { self.long_waits.saturating_add(1) };
+        ready
+    }
+}
