@@ -1,15 +1,17 @@
 //! Joins one shard's leases to their holders on one side, and to its launcher and its executors on the other.
 //! Frames are verified, and then passed on as they came.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use kaon_runtime::{ConnId, Io, LinkError};
 use kaon_schema::message::{Assign, Freed, Hello, Installed, Kill, LeaseEnd, Leased, Resize, Returned};
-use kaon_schema::{InvalidJob, LeaseId, Message, limits};
+use kaon_schema::{InvalidJob, JobId, LeaseId, Message, limits};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::executors::{Ends, Executors};
+
+const MOST_OUTLIVED: usize = 1024;
 
 struct Route {
     /// The lease's last order.
@@ -20,7 +22,7 @@ struct Route {
     conn: Option<ConnId>,
     /// What a direct holder shows.
     secret: String,
-    is_assigned: bool,
+    job: Option<JobId>,
 }
 
 impl Route {
@@ -42,6 +44,8 @@ pub(crate) struct Relay {
     clients: FxHashSet<ConnId>,
     /// The secrets that have not been shown yet.
     secrets: HashMap<String, LeaseId>,
+    /// The latest of those whose lease has ended. A client that is slow to dial gets in with one, and is then quick.
+    outlived: VecDeque<String>,
     executors: Executors,
     /// For the ledger, and for the master.
     pub freed: Vec<Freed>,
@@ -60,6 +64,7 @@ impl Relay {
             masters,
             clients,
             secrets,
+            outlived: VecDeque::new(),
             executors: Executors::new(socket, shard),
             freed,
             installed,
@@ -114,13 +119,8 @@ impl Relay {
         let (lease, slots) = (order.lease, order.slots);
         self.executors.on_resize(&order);
         let route = self.routes.entry(lease).or_insert_with(|| {
-            let mut route = Route {
-                order: order.clone(),
-                held: 0,
-                conn: None,
-                secret: String::new(),
-                is_assigned: false,
-            };
+            let mut route =
+                Route { order: order.clone(), held: 0, conn: None, secret: String::new(), job: None };
             if order.direct {
                 route.secret = kaon_runtime::tls::new_token();
                 self.secrets.insert(route.secret.clone(), lease);
@@ -204,7 +204,10 @@ impl Relay {
         let over: Vec<_> = self.ending.extract_if(.., |lease| !self.executors.is_listening(*lease)).collect();
         for (lease, route) in over.into_iter().filter_map(|lease| self.routes.remove_entry(&lease)) {
             self.executors.close(lease, Ends { holder: route.conn, launcher }, io);
-            self.secrets.remove(&route.secret);
+            self.outlived.extend(self.secrets.contains_key(&route.secret).then_some(route.secret));
+            if self.outlived.len() > MOST_OUTLIVED {
+                self.outlived.pop_front().inspect(|secret| _ = self.secrets.remove(secret));
+            }
             route.conn.filter(|_| route.order.direct).inspect(|&conn| io.send(conn, LeaseEnd { lease }));
         }
         due
@@ -224,10 +227,10 @@ impl Relay {
     }
 
     fn bind(&mut self, secret: &str, conn: ConnId, io: &mut Io) {
-        if let Some(route) = self.secrets.remove(secret).and_then(|lease| self.routes.get_mut(&lease)) {
-            route.conn = Some(conn);
-            self.launcher.inspect(|_| route.announce(io));
-        }
+        let Some(lease) = self.secrets.remove(secret) else { return };
+        let Some(route) = self.routes.get_mut(&lease) else { return io.send(conn, LeaseEnd { lease }) };
+        route.conn = Some(conn);
+        self.launcher.inspect(|_| route.announce(io));
     }
 
     /// Nothing outlives its holder's connection.
@@ -285,8 +288,12 @@ impl Relay {
     ) -> Result<(), LinkError> {
         assign.template.check().map_err(|invalid| LinkError::Dropped(invalid.to_string()))?;
         let Some(route) = self.routes.get_mut(&assign.lease) else { return Ok(()) };
-        let was_assigned = std::mem::replace(&mut route.is_assigned, true);
-        if was_assigned && (assign.template.executor || self.executors.serves(assign.lease)) {
+        let earlier = route.job.replace(assign.job);
+        // A holder that gave the lease up, and then heard that it had grown, takes it for a new one.
+        if earlier == route.job && self.executors.serves(assign.lease) {
+            return Ok(());
+        }
+        if earlier.is_some() && (assign.template.executor || self.executors.serves(assign.lease)) {
             return Err(LinkError::Dropped("a lease that serves calls has one job for all its life".into()));
         }
         if assign.template.executor {

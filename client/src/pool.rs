@@ -1,7 +1,6 @@
 //! A pool of executors, and calls to them as futures.
 
 use std::collections::hash_map::Entry;
-use std::io::Write;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
@@ -33,17 +32,12 @@ struct Board(Mutex<Places>);
 
 impl Listener for Board {
     fn on_news(&self, news: &mut Vec<News>, _: bool) {
-        // There is nobody to tell if this process's own output fails.
         for news in &*news {
-            let _ = match news {
-                News::Output(chunk) if chunk.stream == Stream::Stdout => {
-                    let mut stdout = std::io::stdout();
-                    stdout.write_all(&chunk.bytes).and_then(|()| stdout.flush())
-                }
-                News::Output(chunk) => std::io::stderr().write_all(&chunk.bytes),
-                News::Notice(words) => writeln!(std::io::stderr(), "kaon: {words}"),
-                _ => Ok(()),
-            };
+            match news {
+                News::Output(chunk) => print(chunk.stream, &chunk.bytes),
+                News::Notice(words) => print(Stream::Stderr, format!("kaon: {words}\n").as_bytes()),
+                _ => {}
+            }
         }
         let (mut places, mut wakers) = (locked(&self.0), Vec::new());
         for news in news.drain(..) {
@@ -65,6 +59,15 @@ impl Listener for Board {
         }
         drop(places);
         wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// Takes none of the standard library's locks, which a thread that waits for an answer may hold.
+fn print(stream: Stream, mut bytes: &[u8]) {
+    let fd = if stream == Stream::Stdout { rustix::stdio::stdout() } else { rustix::stdio::stderr() };
+    // There is nobody to tell if this process's own output fails.
+    while let Ok(count @ 1..) = rustix::io::retry_on_intr(|| rustix::io::write(fd, bytes)) {
+        bytes = &bytes[count..];
     }
 }
 

@@ -7423,7 +7423,7 @@ impl ::core::fmt::Debug for Present<'_> {
 pub enum LeaseEndOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// The lease's last message: nothing runs in it any more.
+/// Nothing runs in the lease any more.
 pub struct LeaseEnd<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }

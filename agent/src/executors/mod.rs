@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{ConnId, Io, LinkError};
-use kaon_schema::message::{Assign, Fetch, Piece, PieceTaken, Resize, Task, Tasks};
+use kaon_schema::message::{Assign, Fetch, Kill, Piece, PieceTaken, Resize, Task, Tasks};
 use kaon_schema::{LeaseId, Message};
 use rustc_hash::FxHashMap;
 
@@ -108,14 +108,17 @@ impl Executors {
         match (message, self.pool(lease)) {
             (Message::Tasks(calls), Some(pool)) => pool.on_calls(calls.tasks),
             (Message::TakeBack(ask), Some(pool)) => pool.take_back(ask.count),
+            // To the launcher, an index is an executor's.
+            (Message::Kill(Kill { index: Some(_), .. }), Some(_)) => {}
             (Message::Kill(_), Some(pool)) => {
                 pool.give_back(usize::MAX);
                 return true;
             }
             (
                 Message::Piece(Piece { executor, .. }) | Message::PieceTaken(PieceTaken { executor, .. }),
-                _,
+                pool,
             ) => {
+                pool.into_iter().for_each(|pool| pool.on_piece(executor, true, io.now()));
                 if let Some(&Door::Conn(conn)) = self.doors.get(&(lease, executor)) {
                     io.forward(conn, frame);
                 }
@@ -142,8 +145,11 @@ impl Executors {
             (Message::Returned(declined), Some(pool)) => pool.on_declined(id.1, declined),
             (
                 Message::Fetch(Fetch { lease, executor, .. }) | Message::Piece(Piece { lease, executor, .. }),
-                _,
-            ) if (*lease, *executor) == id => Ok(()),
+                Some(pool),
+            ) if (*lease, *executor) == id => {
+                pool.on_piece(id.1, false, now);
+                Ok(())
+            }
             (other, _) => return Err(LinkError::Unexpected(other.name())),
         };
         checked.map(|()| true).map_err(|error| LinkError::Dropped(error.to_string()))
@@ -197,6 +203,11 @@ impl Executors {
                     self.tokens.insert(token, (lease, number));
                     let tasks = vec![Task { index: number, attempt: 1, input }];
                     (ends.launcher, Tasks { lease, tasks, ..Tasks::default() }.into())
+                }
+                Effect::Evict => {
+                    let why = "it kept an executor waiting in a slot that was recalled";
+                    ends.holder.inspect(|&conn| io.close(conn, LinkError::Dropped(why.into())));
+                    continue;
                 }
                 Effect::Dismiss(number) => {
                     self.dismiss((lease, number), io);

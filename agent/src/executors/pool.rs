@@ -14,6 +14,8 @@ use rustc_hash::FxHashSet;
 const BATCH_TIME: Duration = Duration::from_millis(10);
 /// How long an executor has to end once its socket is closed.
 const GRACE: Duration = Duration::from_secs(1);
+/// How long a holder may keep an executor waiting for a piece in a slot that was recalled.
+const HOLDER_PATIENCE: Duration = Duration::from_secs(5);
 const MOST_SUSPECTS: usize = 1 << 16;
 
 /// What a pool needs done.
@@ -26,6 +28,8 @@ pub(crate) enum Effect {
     Start(u64),
     /// Close its socket, which tells it to end.
     Dismiss(u64),
+    /// Close the connection of a holder that hangs.
+    Evict,
 }
 
 /// An executor answered for a call that it doesn't have.
@@ -52,6 +56,8 @@ struct Executor {
     /// When it is killed.
     deadline: Option<Instant>,
     has_timed_out: bool,
+    /// How many pieces its holder has yet to send or take, and since when none has moved.
+    pieces: Option<(u32, Instant)>,
     /// How its process ended. Its last answers may still be in its socket then.
     end: Option<Report>,
 }
@@ -125,6 +131,15 @@ impl Pool {
         }
     }
 
+    /// Hears that an executor has asked for a piece or sent one, or that its holder has answered that.
+    pub fn on_piece(&mut self, number: u64, is_answer: bool, now: Instant) {
+        self.executors.entry(number).and_modify(|executor| {
+            let before = executor.pieces.map_or(0, |(count, _)| count);
+            let count = if is_answer { before.saturating_sub(1) } else { before.saturating_add(1) };
+            executor.pieces = (count > 0).then_some((count, now));
+        });
+    }
+
     pub fn on_ended(&mut self, report: Report) {
         self.executors.entry(report.index).and_modify(|executor| executor.end = Some(report));
     }
@@ -181,13 +196,19 @@ impl Pool {
         self.start_executors();
         for (&number, executor) in &mut self.executors {
             if executor.deadline.take_if(|due| *due <= now).is_some() {
-                executor.has_timed_out = executor.socket == Socket::Open;
+                executor.has_timed_out |= executor.socket == Socket::Open;
                 self.effects.push(Effect::Launcher(
                     Kill { lease: self.lease, gently: false, index: Some(number) }.into(),
                 ));
             }
         }
-        self.executors.values().filter_map(|executor| executor.deadline).min()
+        let stuck = self.executors.values().filter_map(|executor| Some(executor.pieces?.1 + HOLDER_PATIENCE));
+        let mut eviction = (self.executors.len() > self.slots as usize).then(|| stuck.min()).flatten();
+        if eviction.take_if(|due| *due <= now).is_some() {
+            self.executors.values_mut().for_each(|executor| executor.pieces = None);
+            self.effects.push(Effect::Evict);
+        }
+        self.executors.values().filter_map(|executor| executor.deadline).chain(eviction).min()
     }
 
     /// Charges the end of an executor to the call that it was running, if that is known.
@@ -396,6 +417,19 @@ mod tests {
         world.pool.slots = 0;
         (0..5).for_each(|_| world.turn(&BTreeSet::new(), None));
         assert_eq!((world.results.len(), world.pool.executors.len()), (1, 0));
+    }
+
+    #[test]
+    fn a_holder_that_keeps_a_recalled_slot_waiting_is_evicted() {
+        let mut world = World::new(1, None);
+        world.call([7]);
+        (0..2).for_each(|_| world.turn(&BTreeSet::new(), Some(7)));
+        world.pool.on_piece(0, false, world.now);
+        for (slots, effects) in [(1, vec![]), (0, vec![Effect::Evict])] {
+            world.pool.slots = slots;
+            world.pool.step(world.now + HOLDER_PATIENCE);
+            assert_eq!(world.pool.effects, effects);
+        }
     }
 
     #[test]

@@ -45,10 +45,13 @@ fn many_run_at_once_for_an_unprivileged_user() {
     let scratch = Scratch::new();
     sh(&format!("cp {KAON} {0}; chmod 777 {0}", scratch.file("")));
     let is_root = rustix::process::geteuid().is_root();
+    // Dozens of tasks that polled, each in a session of its own, would leave the test almost no cpu.
+    let gate = std::fs::File::create(scratch.path("gate")).unwrap();
+    gate.lock().unwrap();
     let start = |_| {
         let mut run = Command::new("prlimit");
-        let script = format!("echo >>in; {}; id -u", scratch.gate("go"));
-        run.args(["--memlock=8388608", &scratch.file("kaon"), "run", "--local", "--shell", "--", &script]);
+        let script = "echo >>in; flock --shared gate id -u";
+        run.args(["--memlock=8388608", &scratch.file("kaon"), "run", "--local", "--shell", "--", script]);
         if is_root {
             run.uid(65534).gid(65534);
         }
@@ -59,6 +62,6 @@ fn many_run_at_once_for_an_unprivileged_user() {
         runs.iter_mut().for_each(|run| assert_eq!(run.process.status(), None));
         scratch.lines("in").len() == RUNS
     });
-    scratch.create("go");
+    gate.unlock().unwrap();
     runs.into_iter().for_each(|run| assert_ne!(run.finish().exits(0).stdout, "0\n"));
 }

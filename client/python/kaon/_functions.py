@@ -50,7 +50,8 @@ class Functions:
                 self._by_body, self._by_id, self._bytes = {}, {}, 0
             blob = self._by_body[body] = self._share(body)
             self._bytes += len(body)
-        if snapshot.is_whole:
+        # Another thread may have changed it meanwhile.
+        if snapshot.is_whole and snapshot.matches(function):
             self._by_id[id(function)] = self._by_id[code] = (snapshot, blob)
         return blob
 

@@ -2,7 +2,7 @@
 
 import threading
 from concurrent import futures
-from concurrent.futures._base import FINISHED, PENDING
+from concurrent.futures._base import CANCELLED, FINISHED, PENDING
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Future(futures.Future[T]):
     _state = PENDING
     _result: Any = None
     _exception = None
-    _condition = _MadeWhenWatched()  # type: ignore[assignment]
+    _condition: Any = _MadeWhenWatched()
     _is_watched = False
     # Set by the native half, once the call is made.
     _index: int
@@ -64,5 +64,8 @@ class Future(futures.Future[T]):
         return self.cancelled()
 
     def _on_withdrawn(self) -> None:
+        """The thread that canceled calls this, and so does the pool's, in case that was interrupted."""
         super().cancel()
-        self.set_running_or_notify_cancel()
+        with self._condition:
+            if self._state == CANCELLED:
+                self.set_running_or_notify_cancel()

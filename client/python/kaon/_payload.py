@@ -6,9 +6,9 @@ and `_PICKLED`. The native half makes the bodies of plain values, which end with
 
 import pickle
 import struct
-from collections.abc import Callable
 from typing import Any
 
+from kaon._by_value import CLASS_MARK, ForCaller
 from kaon._errors import CallError, RemoteTraceback
 from kaon._native import PAYLOAD_BYTES
 
@@ -35,14 +35,19 @@ def dump(value: object, what: str, trailer: bytes = b"") -> bytes:
     return b"".join((*padded, sizes, _PICKLED, trailer))
 
 
-def load(body: bytearray, loads: Callable[..., Any] = pickle.loads) -> Any:
-    """Arrays are views of `body`."""
+def split(body: bytearray) -> tuple[memoryview, list[memoryview], bool]:
+    """The pickle, its buffers, and whether it may hold a class by value. Arrays will be views of `body`."""
     [count] = struct.unpack_from("<Q", body, len(body) - 9)
     whole, parts, start = memoryview(body), [], 0
     for size in struct.unpack_from(f"<{count}Q", body, len(body) - 9 - 8 * count):
         parts.append(whole[start : start + size])
         start += size + -size % _ALIGNMENT
-    return loads(parts[0], buffers=parts[1:])
+    return parts[0], parts[1:], body.find(CLASS_MARK, 0, len(parts[0])) >= 0
+
+
+def load(body: bytearray) -> Any:
+    data, buffers, has_class = split(body)
+    return ForCaller(data, buffers).load() if has_class else pickle.loads(data, buffers=buffers)
 
 
 def dump_error(error: BaseException, where: str) -> bytes:
@@ -63,7 +68,8 @@ def load_error(body: bytearray) -> BaseException:
         error: BaseException = load(bytearray(inner))
     except Exception:
         error = CallError(f"the call raised an exception that can't be pickled or unpickled: {summary}")
-    error.__cause__ = RemoteTraceback(text)
+    # A frozen dataclass refuses an assignment.
+    BaseException.__setattr__(error, "__cause__", RemoteTraceback(text))
     return error
 
 
@@ -89,6 +95,6 @@ class _Uninitialized:
 
 def _rebuild(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
     error = kind.__new__(kind)
-    error.args = args
+    BaseException.__setattr__(error, "args", args)
     vars(error).update(attributes)
     return error

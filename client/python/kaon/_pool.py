@@ -78,9 +78,13 @@ class Pool:
     def _do_chores(self) -> None:
         self._chores += self.calls.take_chores()
         while self._chores:
-            # A callback's Exception is logged already. Nothing else that it raises may end this thread.
-            with contextlib.suppress(BaseException):
-                self._do(*self._chores.popleft())
+            kind, future, data = self._chores.popleft()
+            try:
+                self._do(kind, future, data)
+            except BaseException as error:
+                # Not even a callback's SystemExit may end this thread, or leave a future pending.
+                if future is not None and not future.done():
+                    future.set_exception(error)
 
     def _do(self, kind: str, future: Future[Any], data: Any) -> None:
         match kind:
@@ -97,6 +101,8 @@ class Pool:
                     future.set_result(value)
             case "raised":
                 future.set_exception(_payload.load_error(data))
+            case "withdrawn":
+                future._on_withdrawn()
             case "timed_out":
                 future.set_exception(CallTimeoutError(data))
             case "broke":

@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from kaon import _native, _payload
+from kaon._by_value import ForExecutor
 from kaon._errors import ClusterError
 from kaon._functions import MOST_BYTES, MOST_FUNCTIONS
 
@@ -19,6 +20,7 @@ _SETUP_BLOB = 1
 
 # Globals by the name of their module, and then by their own.
 _Globals = dict[str, dict[str, Any]]
+_Setters = list[Callable[[], object]]
 
 
 def serve(callers_version: str) -> None:
@@ -36,11 +38,11 @@ def serve(callers_version: str) -> None:
     except ClusterError:
         # It was dismissed as it started.
         return
-    function_of = _Functions(agent, _initialize(setup) if setup else {}).get
+    loader = _Loader(agent, _initialize(setup) if setup else {})
     with contextlib.suppress(ClusterError):
         while call := agent.next_call():
             try:
-                _run(agent, function_of, *call)
+                _run(agent, loader, *call)
             except BaseException as error:
                 agent.answer(_payload.dump_error(error, where), True)
             del call
@@ -48,9 +50,12 @@ def serve(callers_version: str) -> None:
                 _flush(streams)
 
 
-def _run(agent: _native.Executor, function_of: Callable[[int], Any], blob: int, arguments: Any) -> None:
-    args, kwargs = arguments if type(arguments) is tuple else _payload.load(arguments)
-    value = function_of(blob)(*args, **kwargs)
+def _run(agent: _native.Executor, loader: "_Loader", blob: int, arguments: Any) -> None:
+    args, kwargs = arguments if type(arguments) is tuple else loader.arguments(arguments)
+    function, class_setters = loader.function(blob)
+    if class_setters:
+        loader.restore(class_setters)
+    value = function(*args, **kwargs)
     if not agent.answer_if_plain(value):
         agent.answer(_payload.dump(value, "the call's value"), False)
 
@@ -64,25 +69,43 @@ def _flush(streams: list[io.TextIOWrapper]) -> None:
         pass
 
 
-class _Functions:
-    """The client's functions, each fetched once."""
+class _Loader:
+    """Unpickles calls. Each of the client's functions is fetched once."""
 
     def __init__(self, agent: _native.Executor, initialized: _Globals) -> None:
         self._agent = agent
         self._initialized = initialized
         self._bytes = 0
-        self.get = functools.lru_cache(MOST_FUNCTIONS)(self._load)
+        # Those of the pickle that set its classes last.
+        self._class_setters: _Setters = []
+        self.function = functools.lru_cache(MOST_FUNCTIONS)(self._fetch)
 
-    def _load(self, blob: int) -> Any:
+    def arguments(self, body: bytearray) -> Any:
+        data, buffers, has_class = _payload.split(body)
+        return self._load(data, buffers)[0] if has_class else pickle.loads(data, buffers=buffers)
+
+    def restore(self, class_setters: _Setters) -> None:
+        """Makes a function's classes as they were in its pickle."""
+        if class_setters is not self._class_setters:
+            self._class_setters = class_setters
+            for setter in class_setters:
+                setter()
+
+    def _fetch(self, blob: int) -> tuple[Any, _Setters]:
         if self._bytes > MOST_BYTES:
-            self.get.cache_clear()
+            self.function.cache_clear()
             self._bytes = 0
         body = self._agent.fetch(blob)
         self._bytes += len(body)
-        function, namespaces = _load_with_namespaces(body)
-        for namespace in namespaces:
+        return self._load(*_payload.split(body)[:2])
+
+    def _load(self, data: memoryview, buffers: list[memoryview]) -> tuple[Any, _Setters]:
+        unpickler = ForExecutor(data, buffers)
+        value = unpickler.load()
+        for namespace in unpickler.namespaces.values():
             namespace.update(self._initialized.get(namespace.get("__name__", ""), {}))
-        return function
+        self._class_setters = unpickler.class_setters or self._class_setters
+        return value, unpickler.class_setters
 
 
 def _initialize(setup: bytearray) -> _Globals:
@@ -91,7 +114,8 @@ def _initialize(setup: bytearray) -> _Globals:
     A function from `__main__` brings its own copy of its globals, so these have to be put in each.
     """
     try:
-        (initializer, args), namespaces = _load_with_namespaces(setup)
+        unpickler = ForExecutor(*_payload.split(setup)[:2])
+        (initializer, args), namespaces = unpickler.load(), unpickler.namespaces.values()
         before = [{name: (value, _fingerprint(value)) for name, value in it.items()} for it in namespaces]
         initializer(*args)
     except BaseException as error:
@@ -113,24 +137,3 @@ def _fingerprint(value: object) -> int | None:
             0 if isinstance(value, FunctionType) or value is __builtins__ else hash(_payload.dump(value, ""))
         )
     return None
-
-
-def _load_with_namespaces(body: bytearray) -> tuple[Any, list[dict[str, Any]]]:
-    """Also gives the globals of the functions in it that came by value."""
-    namespaces: dict[int, dict[str, Any]] = {}
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            found = super().find_class(module, name)
-            # Pickles name it, so cloudpickle can't rename it.
-            if not (module.startswith("cloudpickle") and name == "_function_setstate"):
-                return found
-
-            def set_state(function: FunctionType, state: object) -> None:
-                found(function, state)
-                namespaces[id(function.__globals__)] = function.__globals__
-
-            return set_state
-
-    value = _payload.load(body, lambda data, buffers: Unpickler(io.BytesIO(data), buffers=buffers).load())
-    return value, list(namespaces.values())

@@ -160,6 +160,9 @@ impl Calls {
         let indexes = indexes.unwrap_or_else(|| locked(&self.pending).keys().copied().collect());
         let canceled = py.detach(|| self.calls.cancel(&indexes));
         let calls: Vec<_> = canceled.iter().filter_map(|index| locked(&self.pending).remove(index)).collect();
+        let chores: Vec<Chore> =
+            calls.iter().map(|(future, _)| ("withdrawn", Some(future.clone_ref(py)), py.None())).collect();
+        locked(&self.chores).extend(chores);
         self.inbox.ring();
         Ok(calls.into_iter().map(|(future, _)| future).collect())
     }

@@ -188,3 +188,27 @@ def test_what_cannot_be_pickled_fails_its_call_alone(pool):
         with pytest.raises(pickle.PicklingError, match=f"{what}.*lock"):
             future.result()
     assert pool.submit(abs, -1).result() == 1
+
+
+def test_a_class_from_main_is_never_stale_and_never_overwritten(run_script):
+    run_script("""
+        import dataclasses, kaon
+
+        SCALE = 1
+        class Thing:
+            level = 0
+            def scale(self): return SCALE
+        @dataclasses.dataclass(frozen=True)
+        class Frozen(Exception):
+            code: int
+        def level(): return Thing.level
+        def throw(): raise Frozen(3)
+
+        with kaon.Executor(1) as pool:
+            pool.submit(Thing).result()
+            SCALE = 2
+            assert Thing().scale() == pool.submit(Thing().scale).result() == 2
+            for Thing.level in (0, 1, 0):
+                assert pool.submit(level).result() == Thing.level
+            assert pool.submit(throw).exception() == Frozen(3)
+    """)

@@ -99,7 +99,7 @@ table! {
 }
 
 table! {
-    /// A direct lease's last message: nothing runs in it any more.
+    /// Nothing runs in a direct lease any more.
     LeaseEnd, LeaseEndArgs {
         lease: LeaseId,
     }
