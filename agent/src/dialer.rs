@@ -3,7 +3,7 @@
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use kaon_runtime::{DialError, GREETING_TIMEOUT, Link, LinkError, Post};
+use kaon_runtime::{Arrival, DialError, GREETING_TIMEOUT, Link, LinkError, Post};
 use kaon_schema::message::{Attach, Join, Joined};
 use kaon_schema::{AgentId, Message, limits};
 
@@ -16,8 +16,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 pub type Dial = Box<dyn FnMut(u32) -> Result<Link, DialError> + Send>;
 
 /// What shards ask for.
-pub(crate) enum Request {
-    /// The last stay is over, and nothing of it runs any more.
+#[allow(missing_docs)]
+pub enum Request {
+    /// The last stay is over.
     Rejoin,
     /// The agent's shard `reply_to` needs a connection to the master's shard `holder`.
     Attach { stay: Stay, agent: AgentId, holder: u32, reply_to: u32 },
@@ -32,16 +33,21 @@ pub(crate) struct Dialer {
 impl Dialer {
     /// Serves for the rest of the process's life, unless the master refuses the first join.
     pub fn run(mut self, requests: &Receiver<Vec<Request>>) -> Result<(), DialError> {
-        let mut timeout = self.join_with_backoff(true)?;
+        let mut timeout = self.join_with_backoff(LONGEST_PAUSE)?;
+        self.join.has_past = true;
         for request in requests.iter().flatten() {
             match request {
-                Request::Rejoin => timeout = self.join_with_backoff(false)?,
+                // A master that has restarted waits for the timeout, and no longer.
+                Request::Rejoin => timeout = self.join_with_backoff(LONGEST_PAUSE.min(timeout / 10))?,
                 Request::Attach { stay, agent, holder, reply_to } => match (self.dial)(holder) {
                     Ok(mut link) => {
-                        // Only the home connection has heartbeats.
                         link.limit_silence(timeout);
                         link.send(Attach { agent, identity: self.join.identity });
-                        self.shards.to(reply_to).send_blocking(Mail::Attached(stay, holder, Box::new(link)));
+                        self.shards.to(reply_to).send_blocking(Mail::Attached(
+                            stay,
+                            holder,
+                            Arrival::new(link),
+                        ));
                     }
                     Err(error) => self.shards.to(HOME).send_blocking(Mail::Broken(stay, error.to_string())),
                 },
@@ -53,17 +59,18 @@ impl Dialer {
     /// Returns how long either side may be silent.
     ///
     /// A refusal at the start is a mistake to show at once. A later one may be a master that is being replaced.
-    fn join_with_backoff(&mut self, is_first: bool) -> Result<Duration, DialError> {
+    fn join_with_backoff(&mut self, longest_pause: Duration) -> Result<Duration, DialError> {
         let (mut pause, mut last_complaint) = (FIRST_PAUSE, String::new());
         loop {
             match self.join_once() {
                 Ok((link, joined)) => {
                     tracing::info!("{} joined {} with {}", self.join.name, link.peer(), self.join.resources);
                     let timeout = Duration::from_micros(joined.heartbeat_us) * limits::MISSED_HEARTBEATS;
-                    self.shards.to(HOME).send_blocking(Mail::Joined(joined, Box::new(link)));
+                    link.limit_silence(timeout);
+                    self.shards.to(HOME).send_blocking(Mail::Joined(joined, Arrival::new(link)));
                     return Ok(timeout);
                 }
-                Err(error) if is_first && error.is_refusal() => return Err(error),
+                Err(error) if !self.join.has_past && error.is_refusal() => return Err(error),
                 Err(error) if error.to_string() == last_complaint => {}
                 Err(error) => {
                     last_complaint = error.to_string();
@@ -73,7 +80,7 @@ impl Dialer {
             // Agents that lost one master don't all come back in the same moment.
             let [jitter] = kaon_runtime::tls::random();
             std::thread::sleep(pause / 2 + pause * jitter.into() / 512);
-            pause = (pause * 2).min(LONGEST_PAUSE);
+            pause = (pause * 2).min(longest_pause);
         }
     }
 

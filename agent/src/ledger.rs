@@ -1,7 +1,7 @@
 //! The agent's own account of what it has leased out. Whatever a master asks, it never exceeds what it has.
 
-use kaon_schema::message::{Freed, Resize};
-use kaon_schema::{LeaseId, Resources};
+use kaon_schema::message::{Freed, Resize, Vacant};
+use kaon_schema::{LeaseId, Message, Resources};
 use rustc_hash::FxHashMap;
 
 /// Why an order is refused.
@@ -20,11 +20,13 @@ struct Entry {
     slot: Resources,
     slots: u32,
     recalled: u32,
+    /// Whether it is from an earlier stay, and so unknown to the master.
+    is_former: bool,
 }
 
 pub(crate) struct Ledger {
     incarnation: u64,
-    free: Resources,
+    pub free: Resources,
     leases: FxHashMap<LeaseId, Entry>,
 }
 
@@ -33,20 +35,16 @@ impl Ledger {
         Self { incarnation, free: total, leases: FxHashMap::default() }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.leases.is_empty()
-    }
-
     /// Books an order from the master of this epoch.
     pub fn on_resize(&mut self, order: &Resize, epoch: u32) -> Result<(), BadOrder> {
         if (order.epoch, order.incarnation) != (epoch, self.incarnation) {
             return Err(BadOrder::Fenced);
         }
-        let new = Entry { holder: order.holder, slot: order.slot, slots: 0, recalled: 0 };
+        let new = Entry { holder: order.holder, slot: order.slot, slots: 0, recalled: 0, is_former: false };
         let old = self.leases.get(&order.lease).unwrap_or(&new);
         let growth = order.slots.saturating_sub(old.slots);
         let has_other_terms = (old.holder, old.slot) != (order.holder, order.slot) || !order.slot.is_valid();
-        if has_other_terms || (growth > 0 && old.recalled > 0) || order.slots == old.slots {
+        if has_other_terms || old.is_former || (growth > 0 && old.recalled > 0) || order.slots == old.slots {
             return Err(BadOrder::Inconsistent);
         }
         if !self.free.covers(order.slot * growth) {
@@ -58,19 +56,24 @@ impl Ledger {
         Ok(())
     }
 
-    /// Recalls every slot.
+    /// Counts every slot as recalled, and as from an earlier stay.
     pub fn recall_all(&mut self) {
-        self.leases.values_mut().for_each(|entry| entry.recalled += std::mem::take(&mut entry.slots));
+        for entry in self.leases.values_mut() {
+            (entry.recalled, entry.slots, entry.is_former) = (entry.recalled + entry.slots, 0, true);
+        }
     }
 
-    pub fn on_freed(&mut self, freed: &Freed) {
-        let Some(entry) = self.leases.get_mut(&freed.lease) else { return };
+    /// Returns what the master is to be told.
+    pub fn on_freed(&mut self, freed: &Freed) -> Option<Message> {
+        let entry = self.leases.get_mut(&freed.lease)?;
         let slots = freed.slots.min(entry.recalled);
+        let (resources, is_former) = (entry.slot * slots, entry.is_former);
         entry.recalled -= slots;
-        self.free += entry.slot * slots;
+        self.free += resources;
         if entry.slots + entry.recalled == 0 {
             self.leases.remove(&freed.lease);
         }
+        Some(if is_former { Vacant { resources }.into() } else { Freed { lease: freed.lease, slots }.into() })
     }
 }
 

@@ -1,6 +1,7 @@
 //! kaon's agent: shards that install leases and relay their tasks, and the launchers that run them.
 
 mod capacity;
+mod custody;
 mod dialer;
 mod executors;
 mod home;
@@ -8,6 +9,7 @@ mod keeper;
 pub mod launcher;
 mod ledger;
 mod relay;
+mod remains;
 mod serve;
 mod shard;
 mod strays;
@@ -17,16 +19,16 @@ use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 
 use kaon_runtime::cores::AgentCores;
-use kaon_runtime::{Acceptor, DialError, Post, Sender, ShardThread, StartError};
+use kaon_runtime::{Acceptor, Arrival, DialError, Post, Sender, ShardThread, StartError};
 use kaon_schema::message::Join;
 
 pub use crate::capacity::{usable_cpus, usable_mem_bytes};
-pub use crate::dialer::Dial;
 use crate::dialer::Dialer;
-use crate::home::Home;
+pub use crate::dialer::{Dial, Request};
 use crate::keeper::Keepers;
+use crate::remains::Remains;
 pub use crate::serve::{Config, ServeError, Serving, serve};
-use crate::shard::{AgentShard, HOME, Mail};
+pub use crate::shard::{AgentShard, HOME, Mail};
 
 /// A running agent. The program that it is part of must pass [`launcher::SUBCOMMAND`] to [`launcher::run`].
 pub struct Agent {
@@ -46,22 +48,31 @@ impl Agent {
         dial: Dial,
         on_refusal: impl FnOnce(DialError) + Send + 'static,
     ) -> Result<Self, StartError> {
+        Self::start_with(join, cores, acceptor, dial, on_refusal, None)
+    }
+
+    fn start_with(
+        join: Join,
+        cores: Option<&AgentCores>,
+        acceptor: Acceptor,
+        dial: Dial,
+        on_refusal: impl FnOnce(DialError) + Send + 'static,
+        remains: Option<Remains>,
+    ) -> Result<Self, StartError> {
         let cpus: Vec<_> = cores.map_or(vec![None], |cores| cores.shards.iter().copied().map(Some).collect());
         let (mut shards, mailboxes) = Post::new(cpus.len())?;
         let (to_dialer, requests) = Sender::to_thread();
-        let keepers = Keepers::new(join.name.clone(), cores.map(|cores| cores.tasks.clone()))?;
+        let keepers = Keepers::new(join.name.clone(), cores.map(|cores| cores.tasks.clone()), remains)?;
         let (mut threads, mut keeper_threads) = (Vec::new(), Vec::new());
         for (index, (cpu, mailbox)) in (0..).zip(cpus.into_iter().zip(mailboxes)) {
             keeper_threads.push(keepers.clone().spawn(shards.to(index).clone())?);
-            let home = (index == HOME).then(|| Home::new(join.incarnation, join.resources));
-            let shard =
-                AgentShard::new(index, &join.endpoint.socket, home, shards.clone(), to_dialer.clone());
+            let shard = AgentShard::new(index, &join, shards.clone(), to_dialer.clone());
             threads.push(ShardThread::spawn(format!("agent-{index}"), cpu, mailbox, shard)?);
         }
         threads.iter().try_for_each(ShardThread::started)?;
         let mut post = shards.clone();
         acceptor.spawn(move |preamble, link| {
-            post.to(preamble.shard).send_blocking(Mail::Connected(Box::new(link)))
+            post.to(preamble.shard).send_blocking(Mail::Connected(Arrival::new(link)))
         })?;
         let dialer = Dialer { dial, join, shards: shards.clone() };
         kaon_runtime::spawn_pinned("dialer".into(), None, move || {
@@ -70,7 +81,7 @@ impl Agent {
         Ok(Self { shards, keepers, keeper_threads })
     }
 
-    /// Leaves the cluster, and returns once every task and launcher is gone.
+    /// Ends its tasks gently, hands in their results and leaves the cluster. Returns once every task and launcher is gone.
     pub fn stop(mut self) {
         self.keepers.stopping.store(true, Ordering::Release);
         self.shards.broadcast(|| Mail::Stop);

@@ -1,15 +1,18 @@
 //! Joins one shard's leases to their holders on one side, and to its launcher and its executors on the other.
 //! Frames are verified, and then passed on as they came.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Instant;
 
 use kaon_runtime::{ConnId, Io, LinkError};
-use kaon_schema::message::{Assign, Freed, Hello, Installed, Kill, LeaseEnd, Leased, Resize, Returned};
-use kaon_schema::{InvalidJob, JobId, LeaseId, Message, limits};
-use rustc_hash::{FxHashMap, FxHashSet};
+use kaon_schema::message::{
+    Assign, Freed, Hello, Installed, Kill, LeaseEnd, Leased, Reports, Resize, Returned, Window,
+};
+use kaon_schema::{InvalidJob, JobId, LeaseId, Message, Outcome, STORE_SHARD, limits};
+use rustc_hash::FxHashMap;
 
-use crate::executors::{Ends, Executors};
+use crate::custody::Custody;
+use crate::executors::{Ends, Executors, HOLDER_PATIENCE};
 
 const MOST_OUTLIVED: usize = 1024;
 
@@ -23,12 +26,25 @@ struct Route {
     /// What a direct holder shows.
     secret: String,
     job: Option<JobId>,
+    is_durable: bool,
+    /// Output that a direct holder has not given credit for.
+    owed_bytes: u64,
+    /// Whether it is from an earlier stay in the cluster.
+    is_former: bool,
 }
 
 impl Route {
     fn announce(&self, io: &mut Io) {
         let Resize { lease, claim, slots, .. } = self.order;
         self.conn.inspect(|&conn| io.send(conn, Leased { lease, claim, slots }));
+    }
+
+    /// Takes its slots away, without an order.
+    fn recall(&mut self, launcher: ConnId, io: &mut Io) {
+        if std::mem::take(&mut self.order.slots) > 0 {
+            io.send(launcher, self.order.clone());
+            self.announce(io);
+        }
     }
 }
 
@@ -40,13 +56,18 @@ pub(crate) struct Relay {
     ending: Vec<LeaseId>,
     /// The master shards that hold leases here. One with no connection is being dialed.
     masters: FxHashMap<u32, Option<ConnId>>,
-    /// The connections of direct holders.
-    clients: FxHashSet<ConnId>,
+    /// The connections of direct holders, and when each last spoke.
+    clients: FxHashMap<ConnId, Instant>,
+    /// Direct leases that may be out of credit.
+    starved: BTreeSet<LeaseId>,
     /// The secrets that have not been shown yet.
     secrets: HashMap<String, LeaseId>,
     /// The latest of those whose lease has ended. A client that is slow to dial gets in with one, and is then quick.
     outlived: VecDeque<String>,
     executors: Executors,
+    custody: Custody,
+    /// Whether the agent is stopping, so that a task which it ends is to run elsewhere.
+    is_leaving: bool,
     /// For the ledger, and for the master.
     pub freed: Vec<Freed>,
     pub installed: Vec<Installed>,
@@ -63,8 +84,11 @@ impl Relay {
             ending,
             masters,
             clients,
+            starved: BTreeSet::new(),
             secrets,
             outlived: VecDeque::new(),
+            custody: Custody::default(),
+            is_leaving: false,
             executors: Executors::new(socket, shard),
             freed,
             installed,
@@ -95,7 +119,9 @@ impl Relay {
     /// Closes the launcher's connection, and so ends it. Its leases are gone with it.
     pub fn drop_launcher(&mut self, io: &mut Io) {
         self.launcher.take().inspect(|&conn| io.close(conn, LinkError::Closed));
-        self.clients.drain().for_each(|conn| io.close(conn, LinkError::Closed));
+        self.clients.drain().for_each(|(conn, _)| io.close(conn, LinkError::Closed));
+        self.drop_masters(io);
+        self.custody.on_launcher_lost();
         for (lease, route) in self.routes.drain() {
             self.executors.close(lease, Ends { holder: None, launcher: None }, io);
             self.freed.push(Freed { lease, slots: route.held });
@@ -103,24 +129,49 @@ impl Relay {
         self.secrets.clear();
     }
 
-    pub fn on_master(&mut self, shard: u32, conn: ConnId, io: &mut Io) {
+    /// Returns whether that shard of the master has yet to be dialed. From now on it counts as being dialed.
+    pub fn needs_master(&mut self, shard: u32) -> bool {
+        let is_new = !self.masters.contains_key(&shard);
+        self.masters.entry(shard).or_default();
+        is_new
+    }
+
+    pub fn on_master(&mut self, shard: u32, conn: ConnId, has_past: bool, io: &mut Io) {
         self.masters.insert(shard, Some(conn));
-        for route in
-            self.routes.values_mut().filter(|route| route.order.holder == shard && !route.order.direct)
+        if shard == STORE_SHARD && has_past {
+            let (leftovers, frames) = self.custody.begin_connection();
+            leftovers.into_iter().for_each(|leftovers| io.send(conn, leftovers));
+            frames.for_each(|frame| io.forward(conn, frame));
+        }
+        for (&lease, route) in
+            self.routes.iter_mut().filter(|(_, it)| it.order.holder == shard && !it.order.direct)
         {
-            route.conn = Some(conn);
-            self.launcher.inspect(|_| route.announce(io));
+            route.conn = (route.is_durable || !route.is_former).then_some(conn);
+            match self.launcher {
+                // Credit that was on its way is lost.
+                Some(launcher) if route.is_former => io.send(launcher, Window { lease, bytes: u64::MAX }),
+                Some(_) => route.announce(io),
+                None => {}
+            }
         }
     }
 
     /// Installs a lease, and only then tells its holder. Returns whether the holder has to be dialed.
     pub fn on_resize(&mut self, order: Resize, io: &mut Io) -> bool {
-        let must_dial = !order.direct && !self.masters.contains_key(&order.holder);
+        let must_dial = !order.direct && self.needs_master(order.holder);
         let (lease, slots) = (order.lease, order.slots);
         self.executors.on_resize(&order);
         let route = self.routes.entry(lease).or_insert_with(|| {
-            let mut route =
-                Route { order: order.clone(), held: 0, conn: None, secret: String::new(), job: None };
+            let mut route = Route {
+                order: order.clone(),
+                held: 0,
+                conn: None,
+                secret: String::new(),
+                job: None,
+                is_durable: false,
+                owed_bytes: 0,
+                is_former: false,
+            };
             if order.direct {
                 route.secret = kaon_runtime::tls::new_token();
                 self.secrets.insert(route.secret.clone(), lease);
@@ -142,24 +193,63 @@ impl Relay {
         must_dial
     }
 
-    /// Drops the holders, and kills their tasks.
-    pub fn clear(&mut self, io: &mut Io) {
-        let masters = self.masters.drain().filter_map(|(_, conn)| conn);
-        masters.chain(self.clients.drain()).for_each(|conn| io.close(conn, LinkError::Closed));
+    /// Ends a stay in the cluster. Attached tasks are killed. Detached ones run to their end, and direct clients
+    /// keep their leases.
+    pub fn end_stay(&mut self, io: &mut Io) {
+        self.drop_masters(io);
         let Some(launcher) = self.launcher else { return self.drop_launcher(io) };
-        self.secrets.clear();
-        for lease in Vec::from_iter(self.routes.keys().copied()) {
-            self.orphan(lease, io);
-            self.routes.entry(lease).and_modify(|route| route.order.slots = 0);
-            io.send(launcher, self.routes[&lease].order.clone());
+        for (&lease, route) in &mut self.routes {
+            route.is_former = true;
+            if !route.order.direct {
+                route.conn = None;
+                route.recall(launcher, io);
+                if !route.is_durable {
+                    io.send(launcher, Kill { lease, gently: false, index: None });
+                }
+            }
         }
+    }
+
+    /// Recalls what direct clients still have of earlier stays. The master leases it anew.
+    pub fn begin_stay(&mut self, io: &mut Io) {
+        let Some(launcher) = self.launcher else { return };
+        for route in self.routes.values_mut().filter(|route| route.is_former) {
+            route.recall(launcher, io);
+            self.executors.on_resize(&route.order);
+        }
+    }
+
+    /// Starts no more tasks, and asks those that run to end.
+    pub fn leave(&mut self, io: &mut Io) {
+        self.is_leaving = true;
+        // Their calls count as lost, and not as crashed.
+        self.clients.keys().for_each(|&conn| io.close(conn, LinkError::Closed));
+        let Some(launcher) = self.launcher else { return };
+        for (&lease, route) in &mut self.routes {
+            route.recall(launcher, io);
+            self.executors.on_resize(&route.order);
+            io.send(launcher, Kill { lease, gently: true, index: None });
+        }
+    }
+
+    /// Whether no task runs, and no result waits for a master that is there to store it.
+    pub fn is_drained(&self) -> bool {
+        self.routes.is_empty() && (self.custody.holds_nothing() || self.store().is_none())
+    }
+
+    fn store(&self) -> Option<ConnId> {
+        *self.masters.get(&STORE_SHARD)?
+    }
+
+    fn drop_masters(&mut self, io: &mut Io) {
+        self.masters.drain().filter_map(|(_, conn)| conn).for_each(|conn| io.close(conn, LinkError::Closed));
     }
 
     /// For any connection but the launcher's and a master's. Returns whether the peer was known.
     pub fn on_closed(&mut self, conn: ConnId, io: &mut Io) -> bool {
         let was_executor = self.executors.lease_of(conn).is_some();
         self.executors.on_closed(conn, io.now());
-        let was_client = self.clients.remove(&conn);
+        let was_client = self.clients.remove(&conn).is_some();
         if was_client {
             let held =
                 self.routes.iter().filter(|(_, route)| route.conn == Some(conn)).map(|(&lease, _)| lease);
@@ -181,12 +271,17 @@ impl Relay {
             }
             return Ok(());
         }
-        let is_client = self.clients.contains(&conn);
+        let is_client = self.clients.get_mut(&conn).map(|heard| *heard = io.now()).is_some();
         match message {
             _ if self.is_launcher(conn) => self.on_launcher_message(message, frame, io),
             // A lease may be over before its secret is shown, so a wrong one is no fault.
             Message::Present(present) if is_client => {
                 self.bind(&present.secret, conn, io);
+                Ok(())
+            }
+            Message::Heartbeat(_) if is_client => Ok(()),
+            Message::Stored(stored) if self.store() == Some(conn) => {
+                self.custody.on_stored(stored.count);
                 Ok(())
             }
             _ if is_client || self.is_master(conn) => self.on_holder_message(conn, message, frame, io),
@@ -210,13 +305,34 @@ impl Relay {
             }
             route.conn.filter(|_| route.order.direct).inspect(|&conn| io.send(conn, LeaseEnd { lease }));
         }
-        due
+        due.into_iter().chain(self.evict_the_hung(io)).min()
+    }
+
+    /// Tasks that wait for credit from a client that hangs would keep recalled slots for good. Says when it next
+    /// has to look.
+    fn evict_the_hung(&mut self, io: &mut Io) -> Option<Instant> {
+        self.starved.retain(|lease| {
+            self.routes.get(lease).is_some_and(|it| it.owed_bytes >= limits::LEASE_WINDOW_BYTES)
+        });
+        let recalled = self
+            .starved
+            .iter()
+            .map(|lease| &self.routes[lease])
+            .filter(|route| route.held > route.order.slots);
+        let dues = recalled
+            .filter_map(|route| route.conn)
+            .filter_map(|conn| Some((conn, *self.clients.get(&conn)? + HOLDER_PATIENCE)));
+        let (hung, waited_for): (Vec<_>, Vec<_>) = dues.partition(|&(_, due)| due <= io.now());
+        hung.into_iter().for_each(|(conn, _)| {
+            io.close(conn, LinkError::Dropped("it kept tasks waiting in slots that were recalled".into()))
+        });
+        waited_for.into_iter().map(|(_, due)| due).min()
     }
 
     fn on_hello(&mut self, conn: ConnId, hello: &Hello, io: &mut Io) -> Result<(), LinkError> {
         let welcome = kaon_runtime::welcome(hello, "the agent")?;
         if self.secrets.contains_key(&hello.token) {
-            self.clients.insert(conn);
+            self.clients.insert(conn, io.now());
         } else if !self.executors.admit(&hello.token, conn) {
             return Err(LinkError::Dropped("the secret is not that of a lease on this agent".into()));
         }
@@ -258,6 +374,9 @@ impl Relay {
             Message::PieceTaken(it) => it.lease,
             other => return Err(LinkError::Unexpected(other.name())),
         };
+        if let (Message::Window(window), Some(route)) = (&message, self.routes.get_mut(&lease)) {
+            route.owed_bytes = route.owed_bytes.saturating_sub(window.bytes);
+        }
         let serves_calls = self.executors.serves(lease);
         let slots =
             self.routes.get(&lease).filter(|route| route.conn == Some(conn)).map(|route| route.order.slots);
@@ -271,9 +390,17 @@ impl Relay {
             (Message::Assign(assign), _, Some(launcher)) => self.assign(assign, launcher, frame, io)?,
             (message, _, Some(launcher)) => {
                 check(&message, serves_calls).map_err(|invalid| LinkError::Dropped(invalid.to_string()))?;
-                if self.executors.on_holder_message(lease, message, frame, io) {
-                    io.forward(launcher, frame);
+                let durable_job =
+                    self.routes.get(&lease).filter(|route| route.is_durable).and_then(|route| route.job);
+                match (message, durable_job) {
+                    (Message::Tasks(batch), Some(job)) => self.custody.on_tasks(job, batch),
+                    (message, _) => {
+                        if !self.executors.on_holder_message(lease, message, frame, io) {
+                            return Ok(());
+                        }
+                    }
                 }
+                io.forward(launcher, frame);
             }
         }
         Ok(())
@@ -289,6 +416,14 @@ impl Relay {
         assign.template.check().map_err(|invalid| LinkError::Dropped(invalid.to_string()))?;
         let Some(route) = self.routes.get_mut(&assign.lease) else { return Ok(()) };
         let earlier = route.job.replace(assign.job);
+        let may_be_durable =
+            !route.order.direct && route.order.holder == STORE_SHARD && !assign.template.executor;
+        if (assign.durable && !may_be_durable) || (earlier.is_some() && assign.durable != route.is_durable) {
+            return Err(LinkError::Dropped(
+                "only the master's first shard has durable leases, and for all their life".into(),
+            ));
+        }
+        route.is_durable = assign.durable;
         // A holder that gave the lease up, and then heard that it had grown, takes it for a new one.
         if earlier == route.job && self.executors.serves(assign.lease) {
             return Ok(());
@@ -306,15 +441,42 @@ impl Relay {
 
     fn on_launcher_message(&mut self, message: Message, frame: &[u8], io: &mut Io) -> Result<(), LinkError> {
         let lease = match &message {
-            Message::Reports(reports) => reports.lease,
-            Message::Output(output) => output.lease,
-            Message::Returned(returned) => returned.lease,
+            Message::Reports(reports)
+                if self.is_leaving && reports.reports.iter().any(|it| it.outcome == Outcome::Canceled) =>
+            {
+                let lost = Message::from(as_lost(reports.clone()));
+                return self.on_launcher_message(lost.clone(), &kaon_schema::encode(&lost), io);
+            }
+            Message::Reports(reports) => {
+                if reports.durable {
+                    self.custody.hold_reports(reports, frame);
+                }
+                reports.lease
+            }
+            Message::Output(output) => {
+                if output.durable {
+                    self.custody.hold_output(frame);
+                }
+                output.lease
+            }
+            Message::Returned(returned) => {
+                self.custody.on_returned(returned);
+                returned.lease
+            }
             Message::Freed(freed) => {
                 self.on_freed(freed.clone());
                 return Ok(());
             }
             other => return Err(LinkError::Unexpected(other.name())),
         };
+        if let Some(route) = self.routes.get_mut(&lease).filter(|route| route.order.direct) {
+            route.owed_bytes += match &message {
+                Message::Output(output) => output.chunk.window_bytes(),
+                Message::Reports(reports) => reports.reports.iter().map(|report| report.output_bytes()).sum(),
+                _ => 0,
+            };
+            self.starved.extend((route.owed_bytes >= limits::LEASE_WINDOW_BYTES).then_some(lease));
+        }
         if self.executors.on_launcher_message(lease, message) {
             self.forward_to_holder(lease, frame, io);
         }
@@ -340,4 +502,13 @@ fn check(message: &Message, serves_calls: bool) -> Result<(), InvalidJob> {
         true if task.input.len() <= limits::INPUT_BYTES => Ok(()),
         _ => kaon_schema::check_input(&task.input),
     })
+}
+
+fn as_lost(mut reports: Reports) -> Reports {
+    reports
+        .reports
+        .iter_mut()
+        .filter(|it| it.outcome == Outcome::Canceled)
+        .for_each(|it| it.outcome = Outcome::Lost);
+    reports
 }

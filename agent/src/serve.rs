@@ -15,6 +15,7 @@ use kaon_schema::message::{Endpoint, Join};
 use serde::{Deserialize, Serialize};
 
 use crate::Agent;
+use crate::remains::Remains;
 use crate::shard::{HOME, Mail};
 
 /// How to run an agent.
@@ -109,6 +110,7 @@ pub fn serve(
     let lock = state::lock(&state_dir, &format!("agent-{name}.lock"))?;
     let path = state_dir.join(format!("agent-{name}.toml"));
     let Stored { identity, incarnation, tls } = Stored::begin_incarnation(&path)?;
+    let remains = Remains::clear(state_dir.join(format!("agent-{name}.sessions.toml")), &name);
     let certificate = tls.certificate.clone();
     let tls = tls.server().map_err(|error| state::FileFault::Invalid(error.to_string()).at(&path))?;
     let cant_accept = |cause| ServeError::Listen(listen.clone(), cause, "--listen");
@@ -126,8 +128,9 @@ pub fn serve(
         Access::load(&access_path).into_iter().for_each(|newer| access = newer);
         access.dial(shard)
     };
-    let join = Join { name, identity, incarnation, resources, http, endpoint };
-    let mut agent = Agent::start(join, Some(&cores), acceptor, Box::new(dial), on_refusal)?;
+    let join = Join { name, identity, incarnation, resources, http, endpoint, has_past: false };
+    let mut agent =
+        Agent::start_with(join, Some(&cores), acceptor, Box::new(dial), on_refusal, Some(remains))?;
     let mut home = agent.shards.to(HOME).clone();
     listener
         .spawn(move |connection| home.send_blocking(Mail::Http(connection)))

@@ -1,50 +1,58 @@
 //! An agent's shard: it passes what its connections and the other threads say to its relay, and the first one
 //! also to the agent's [`Home`].
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kaon_runtime::http::HttpConnection;
-use kaon_runtime::{ConnId, Io, Link, LinkError, Post, Sender, Shard};
-use kaon_schema::message::{Freed, Heartbeat, Installed, Joined, Resize};
-use kaon_schema::{AgentId, Message};
+use kaon_runtime::{Arrival, ConnId, Io, LinkError, Post, Sender, Shard};
+use kaon_schema::message::{Freed, Heartbeat, Installed, Join, Joined, Resize, Vacant};
+use kaon_schema::{AgentId, Message, STORE_SHARD};
 
 use crate::dialer::Request;
-use crate::home::{Duty, Home};
+use crate::home::Home;
 use crate::relay::Relay;
 
 /// The shard that has the [`Home`].
-pub(crate) const HOME: u32 = 0;
+pub const HOME: u32 = 0;
+/// How long an agent that stops waits for its tasks to end, and for their results to be stored.
+const STOP_TIME: Duration = Duration::from_secs(3);
 
 /// Counts an agent's stays in the cluster, so that late news of one can't disturb the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Stay(pub u64);
+pub struct Stay(pub(crate) u64);
 
 /// What other threads tell a shard.
-pub(crate) enum Mail {
-    Launcher(Box<Link>),
+#[allow(missing_docs)]
+pub enum Mail {
+    Launcher(Arrival),
     /// A direct client or an executor, which has yet to say so.
-    Connected(Box<Link>),
+    Connected(Arrival),
     Http(HttpConnection),
     /// A connection to this master shard.
-    Attached(Stay, u32, Box<Link>),
+    Attached(Stay, u32, Arrival),
     /// An order that the ledger has booked.
     Resize(AgentId, Resize),
     /// The last stay is over, and the next will have this number.
     Clear(Stay),
+    /// The next stay has begun.
+    Begin,
     /// The agent is stopping.
     Stop,
     /// For the home shard, as are those below.
-    Joined(Joined, Box<Link>),
+    Joined(Joined, Arrival),
     Freed(Freed),
     Installed(Installed),
     /// The stay can't go on, for this reason.
     Broken(Stay, String),
 }
 
-pub(crate) struct AgentShard {
+/// The logic of one shard.
+pub struct AgentShard {
     index: u32,
     stay: Stay,
-    is_stopping: bool,
+    /// Once the agent is stopping, when it gives up waiting.
+    stop_by: Option<Instant>,
+    has_stopped: bool,
     relay: Relay,
     home: Option<Home>,
     /// The home shard's connection, on which it joined.
@@ -54,15 +62,11 @@ pub(crate) struct AgentShard {
 }
 
 impl AgentShard {
-    pub fn new(
-        index: u32,
-        socket: &str,
-        home: Option<Home>,
-        shards: Post<Mail>,
-        dialer: Sender<Request>,
-    ) -> Self {
-        let (stay, relay) = (Stay::default(), Relay::new(index, socket));
-        Self { index, stay, is_stopping: false, relay, home, master: None, shards, dialer }
+    /// The shard `index` of the agent that joins so.
+    pub fn new(index: u32, join: &Join, shards: Post<Mail>, dialer: Sender<Request>) -> Self {
+        let (stay, relay) = (Stay::default(), Relay::new(index, &join.endpoint.socket));
+        let home = (index == HOME).then(|| Home::new(join.incarnation, join.resources));
+        Self { index, stay, stop_by: None, has_stopped: false, relay, home, master: None, shards, dialer }
     }
 
     /// Mail to this shard itself is handled at once.
@@ -71,40 +75,44 @@ impl AgentShard {
     }
 
     fn on_joined(&mut self, joined: Joined, conn: ConnId, io: &mut Io) {
+        let home = self.home.as_mut().expect("only the home shard is told of a join");
+        let (agent, shard, has_past) = (joined.agent, joined.shard, self.stay != Stay::default());
+        home.on_joined(joined, io.now());
         self.master = Some(conn);
-        self.relay.on_master(joined.shard, conn, io);
-        self.home.as_mut().expect("only the home shard is told of a join").on_joined(joined, io.now());
+        self.relay.on_master(shard, conn, has_past, io);
+        if has_past {
+            io.send(conn, Vacant { resources: home.ledger.free });
+            (0..self.shards.shards()).for_each(|shard| self.tell(shard, Mail::Begin, io));
+            if self.relay.needs_master(STORE_SHARD) {
+                self.dialer.push(Request::Attach {
+                    stay: self.stay,
+                    agent,
+                    holder: STORE_SHARD,
+                    reply_to: HOME,
+                });
+            }
+        }
     }
 
     fn on_broken(&mut self, stay: Stay, why: &str, io: &mut Io) {
         let Some(next) = self.home.as_mut().and_then(|home| home.leave(stay).then_some(home.stay)) else {
             return;
         };
-        tracing::warn!("left the cluster: {why}; its tasks are killed here, and it joins again");
+        tracing::warn!("left the cluster: {why}; detached tasks and direct leases go on, and it joins again");
         self.master = None;
         (0..self.shards.shards()).for_each(|shard| self.tell(shard, Mail::Clear(next), io));
+        self.dialer.push(Request::Rejoin);
     }
 
     fn on_freed(&mut self, freed: Freed, io: &mut Io) {
-        let Some(home) = &mut self.home else { return };
-        home.ledger.on_freed(&freed);
-        self.master.inspect(|&master| io.send(master, freed));
+        let told = self.home.as_mut().and_then(|home| home.ledger.on_freed(&freed));
+        self.master.zip(told).into_iter().for_each(|(master, told)| io.send(master, told));
     }
 
     /// The stay's end is told first, so that the ledger has recalled the slots that are then freed.
     fn on_launcher_lost(&mut self, io: &mut Io) {
         self.tell(HOME, Mail::Broken(self.stay, "a launcher ended".into()), io);
         self.relay.drop_launcher(io);
-    }
-
-    fn do_duties(&mut self, io: &mut Io) {
-        while let Some(duty) = self.home.as_mut().and_then(|home| home.take_duty(io.now())) {
-            match duty {
-                Duty::Beat => _ = self.master.inspect(|&master| io.send(master, Heartbeat {})),
-                Duty::Leave => self.on_broken(self.stay, "the master answered no heartbeat in time", io),
-                Duty::Rejoin => self.dialer.push(Request::Rejoin),
-            }
-        }
     }
 }
 
@@ -113,19 +121,21 @@ impl Shard for AgentShard {
 
     fn on_mail(&mut self, mail: Mail, io: &mut Io) {
         match mail {
-            _ if self.is_stopping => {}
+            _ if self.has_stopped => {}
+            Mail::Resize(..) | Mail::Connected(_) | Mail::Joined(..) | Mail::Launcher(_)
+                if self.stop_by.is_some() => {}
             Mail::Launcher(link) => {
                 // The keeper can be quicker than the news of the old one's end.
                 if self.relay.has_launcher() {
                     self.on_launcher_lost(io);
                 }
-                self.relay.on_launcher(adopt(*link, io), io);
+                self.relay.on_launcher(adopt(link, io), io);
             }
-            Mail::Connected(link) => _ = io.adopt(*link),
+            Mail::Connected(link) => _ = io.adopt(link),
             Mail::Installed(installed) => _ = self.master.inspect(|&master| io.send(master, installed)),
             Mail::Http(connection) => connection.serve(),
             Mail::Attached(stay, holder, link) if stay == self.stay => {
-                self.relay.on_master(holder, adopt(*link, io), io);
+                self.relay.on_master(holder, adopt(link, io), stay != Stay::default(), io);
             }
             Mail::Attached(..) => {}
             Mail::Resize(agent, order) => {
@@ -141,14 +151,14 @@ impl Shard for AgentShard {
             }
             Mail::Clear(next) => {
                 self.stay = next;
-                self.relay.clear(io);
+                self.relay.end_stay(io);
             }
+            Mail::Begin => self.relay.begin_stay(io),
             Mail::Stop => {
-                self.is_stopping = true;
-                self.relay.drop_launcher(io);
-                self.relay.clear(io);
+                self.stop_by = Some(io.now() + STOP_TIME);
+                self.relay.leave(io);
             }
-            Mail::Joined(joined, link) => self.on_joined(joined, adopt(*link, io), io),
+            Mail::Joined(joined, link) => self.on_joined(joined, adopt(link, io), io),
             Mail::Freed(freed) => self.on_freed(freed, io),
             Mail::Broken(stay, why) => self.on_broken(stay, &why, io),
         }
@@ -164,7 +174,6 @@ impl Shard for AgentShard {
         let Some(home) = self.home.as_mut().filter(|_| self.master == Some(conn)) else {
             return self.relay.on_message(conn, message, frame, io);
         };
-        home.on_heard();
         match message {
             Message::Heartbeat(_) => {}
             Message::Resize(order) => {
@@ -188,10 +197,9 @@ impl Shard for AgentShard {
     }
 
     fn end_turn(&mut self, io: &mut Io) -> Option<Instant> {
-        if self.is_stopping {
+        if self.has_stopped {
             return None;
         }
-        self.do_duties(io);
         let relay_due = self.relay.end_turn(io);
         for installed in std::mem::take(&mut self.relay.installed) {
             self.tell(HOME, Mail::Installed(installed), io);
@@ -199,16 +207,24 @@ impl Shard for AgentShard {
         for freed in std::mem::take(&mut self.relay.freed) {
             self.tell(HOME, Mail::Freed(freed), io);
         }
-        self.do_duties(io);
+        if self.stop_by.is_some_and(|due| due <= io.now() || self.relay.is_drained()) {
+            self.has_stopped = true;
+            self.relay.drop_launcher(io);
+        }
+        if let Some(master) = self.master
+            && self.home.as_mut().is_some_and(|home| home.take_beat(io.now()))
+        {
+            io.send(master, Heartbeat {});
+        }
         let home_due = self.home.as_ref().and_then(Home::next_deadline);
-        [home_due, relay_due, self.shards.flush(io.now()), self.dialer.flush(io.now())]
+        [home_due, relay_due, self.stop_by, self.shards.flush(io.now()), self.dialer.flush(io.now())]
             .into_iter()
             .flatten()
             .min()
     }
 }
 
-fn adopt(link: Link, io: &mut Io) -> ConnId {
+fn adopt(link: Arrival, io: &mut Io) -> ConnId {
     let conn = io.adopt(link);
     io.trust(conn);
     conn

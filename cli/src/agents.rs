@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use bpaf::Bpaf;
 use bytesize::ByteSize;
-use comfy_table::{Table, presets};
 use kaon_client::{AgentInfo, AgentState, Client, Error, Options, Stream};
 use serde_json::json;
 
@@ -53,12 +52,9 @@ fn json_line(agent: &AgentInfo) -> String {
 }
 
 fn table(agents: &[AgentInfo]) -> String {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(["NAME", "STATE", "CPUS", "MEM", "HTTP"]);
-    for agent in agents {
+    let row = |agent: &AgentInfo| {
         let (cpus, mem) = (agent.resources.milli_cpus, ByteSize(agent.resources.mem_bytes).display().iec());
-        table.add_row([&agent.name, state(agent), &cpus.to_string(), &mem.to_string(), &agent.http]);
-    }
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt() + "\n"
+        vec![agent.name.clone(), state(agent).into(), cpus.to_string(), mem.to_string(), agent.http.clone()]
+    };
+    crate::table::text(&["NAME", "STATE", "CPUS", "MEM", "HTTP"], agents.iter().map(row))
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use kaon_agent::Agent;
 use kaon_client::embedded::Keys;
-use kaon_master::{Master, Tokens};
+use kaon_master::store::{MemoryShelf, MemoryStore};
+use kaon_master::{Entrance, Master, Settings, Tokens};
 use kaon_runtime::cores::CpuList;
 use kaon_runtime::{Acceptor, DialError, Link, LinkError};
 use kaon_schema::message::{Join, Refused};
@@ -17,6 +18,8 @@ use crate::failure::{Failure, status};
 
 /// The two can't lose each other, and a suspended laptop is no reason to run a task twice.
 const AGENT_TIMEOUT: Duration = Duration::from_secs(86_400);
+/// The most output of submitted jobs that it keeps in memory.
+const OUTPUT_BYTES: u64 = 1 << 30;
 
 pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
     kaon_runtime::prepare_process();
@@ -40,11 +43,20 @@ pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
     }
 }
 
-fn start(cpus: Option<MilliCpus>) -> Result<(Master, Agent), Failure> {
+fn start(cpus: Option<MilliCpus>) -> Result<(Entrance, Agent), Failure> {
     let Keys { socket, token } =
         Keys::inherited().ok_or_else(|| Failure::usage("only a client can start this"))?;
     let tokens = Tokens { admin: token.clone(), agent: String::new() };
-    let master = Master::start(None, 1, &tokens, AGENT_TIMEOUT).map_err(Failure::cluster)?;
+    let settings = Settings {
+        epoch: 1,
+        tokens,
+        agent_timeout: AGENT_TIMEOUT,
+        keep_jobs: Duration::MAX,
+        keep_output_bytes: OUTPUT_BYTES,
+        clock: Settings::now(),
+    };
+    let master = Master::start(None, &settings, Box::<MemoryStore>::default(), Box::<MemoryShelf>::default());
+    let master = master.map_err(Failure::cluster)?.entrance();
     let milli_cpus = match cpus {
         Some(cpus) => cpus,
         None => kaon_agent::usable_cpus(CpuList::allowed().map_err(Failure::cluster)?.0.len()),

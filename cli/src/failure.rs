@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::Write;
 
-use kaon_client::{Error, Options};
+use kaon_client::{Denial, Error, Options};
 
 /// The exit statuses.
 pub mod status {
@@ -69,7 +69,11 @@ impl Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match &error {
-            Error::Job(_) => Self::usage(error),
+            Error::Denied { kind: Denial::Store, .. } => Self::cluster(error),
+            Error::Denied { kind: Denial::NotFound, .. } => {
+                Self::usage(error).hint("`kaon jobs` lists the jobs")
+            }
+            Error::Job(_) | Error::Input(_) | Error::Denied { .. } => Self::usage(error),
             Error::LocalForbidden => Self::usage(error).hint("drop --local, or unset KAON_NO_LOCAL"),
             Error::Access(_) => Self::usage(error).hint(
                 "use the access.toml in the master's state directory, or run on this host with --local",

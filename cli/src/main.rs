@@ -5,9 +5,12 @@ mod agents;
 mod daemon;
 mod embedded;
 mod failure;
+mod jobs;
 mod master;
 mod run;
 mod sink;
+mod table;
+mod task_flags;
 mod values;
 
 use std::ffi::OsString;
@@ -28,6 +31,7 @@ enum Command {
     /// Run tasks and print their output
     #[bpaf(command, usage("Usage: kaon run [FLAGS] -- COMMAND [ARGUMENTS]"), footer(run::EXAMPLES))]
     Run(#[bpaf(external(run::args))] run::Args),
+    Jobs(#[bpaf(external(jobs::command))] jobs::Command),
     /// List a cluster's agents
     #[bpaf(command)]
     Agents(#[bpaf(external(agents::args))] agents::Args),
@@ -53,7 +57,7 @@ fn follow_arguments() -> Result<u8, Failure> {
     const WIDTH: usize = 100;
     let mut words: Vec<OsString> = std::env::args_os().skip(1).collect();
     // The task's command is cut off first. Otherwise the value of a misspelt flag is blamed for being one.
-    let dashes = words.iter().position(|word| word == "--").filter(|_| words[0] == "run");
+    let dashes = words.iter().position(|word| word == "--").filter(|_| takes_command(&words[0]));
     let task_command = dashes.map(|at| words.drain(at..).skip(1).collect()).unwrap_or_default();
     if words.first().is_some_and(|word| word == "help") {
         words.remove(0);
@@ -61,16 +65,17 @@ fn follow_arguments() -> Result<u8, Failure> {
     }
     match command().run_inner(bpaf::Args::from(&words[..]).set_name("kaon")) {
         Ok(Command::Run(args)) => run::run(args, task_command),
+        Ok(Command::Jobs(command)) => jobs::run(command, task_command),
         Ok(Command::Agents(args)) => agents::list(args),
         Ok(Command::Master(args)) => master::serve(args),
         Ok(Command::Agent(args)) => agent::serve(args),
         Err(ParseFailure::Stderr(complaint)) => {
             let failure = Failure::usage(with_flag(format!("{complaint:0$}", usize::from(u16::MAX)), &words));
             Err(failure.hint(match words.first() {
-                Some(word) if word == "run" && dashes.is_none() => {
-                    "put the command after --, as in: kaon run -- echo hello"
+                Some(word) if takes_command(word) && dashes.is_none() => {
+                    format!("put the command after --, as in: kaon {} -- echo hello", word.display())
                 }
-                _ => "--help lists what each command takes",
+                _ => "--help lists what each command takes".into(),
             }))
         }
         Err(ParseFailure::Stdout(help, _)) => {
@@ -79,6 +84,10 @@ fn follow_arguments() -> Result<u8, Failure> {
         }
         Err(ParseFailure::Completion(_)) => Ok(status::SUCCESS),
     }
+}
+
+fn takes_command(verb: &OsString) -> bool {
+    verb == "run" || verb == "submit"
 }
 
 /// bpaf quotes a value that it can't parse, and doesn't say whose it is.

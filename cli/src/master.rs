@@ -23,6 +23,12 @@ pub struct Args {
     /// How long an agent may be silent before its tasks run elsewhere [default: 10s]
     #[bpaf(long, argument::<String>("TIME"), parse(agent_timeout), fallback(Duration::from_secs(10)))]
     agent_timeout: Duration,
+    /// How long a job is kept after its end [default: 30d]
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(Duration::from_secs(30 * 86_400)))]
+    keep_jobs: Duration,
+    /// How much output of detached jobs is kept; the oldest goes first [default: 10GiB]
+    #[bpaf(long, argument::<String>("SIZE"), parse(values::size), fallback(10 << 30))]
+    keep_output: u64,
     #[bpaf(external)]
     common: Common,
 }
@@ -35,15 +41,28 @@ fn agent_timeout(text: String) -> Result<Duration, &'static str> {
         .ok_or("give a time from 100ms to 24h")
 }
 
-pub fn serve(Args { listen, advertise, http, agent_timeout, common }: Args) -> Result<u8, Failure> {
+pub fn serve(
+    Args { listen, advertise, http, agent_timeout, keep_jobs, keep_output, common }: Args,
+) -> Result<u8, Failure> {
     let mut daemon = Daemon::begin()?;
     let cores = daemon.topology.place_master(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
     let (state_dir, http_insecure) = (common.state_dir()?, common.http_insecure);
-    let config = Config { state_dir, listen, advertise, http, http_insecure, cores, agent_timeout };
-    let _serving = kaon_master::serve(&config).map_err(|error| match error {
+    let config = Config {
+        state_dir,
+        listen,
+        advertise,
+        http,
+        http_insecure,
+        cores,
+        agent_timeout,
+        keep_jobs,
+        keep_output_bytes: keep_output,
+    };
+    let serving = kaon_master::serve(&config).map_err(|error| match error {
         ServeError::Start(_) => Failure::cluster(error),
         _ => Failure::usage(error),
     })?;
     daemon.wait();
+    serving.stop();
     Ok(status::SUCCESS)
 }

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use kaon_runtime::{Access, GREETING_TIMEOUT, Link};
+use kaon_runtime::{Access, GREETING_TIMEOUT, Link, LinkError};
 use kaon_schema::Message;
 use kaon_schema::message::{AgentInfo, Endpoint, ListAgents};
 
+use crate::detached::Jobs;
 use crate::embedded::{Embedded, Keys};
 use crate::{Error, Job, Pool, Run};
 
@@ -34,7 +35,7 @@ impl Options {
 
 /// How a client got in.
 #[derive(Clone)]
-struct Door {
+pub(crate) struct Door {
     endpoint: Endpoint,
     token: String,
     /// Absent for an embedded cluster.
@@ -42,22 +43,50 @@ struct Door {
 }
 
 impl Door {
+    pub fn of_file(path: PathBuf) -> Result<Self, Error> {
+        let access = Access::load(&path)?;
+        Ok(Self { endpoint: access.endpoint(), token: access.token, access: Some(path) })
+    }
+
+    /// A master that restarts on another port rewrites the file.
+    pub fn renewed(&self) -> Self {
+        self.access.clone().and_then(|path| Self::of_file(path).ok()).unwrap_or_else(|| self.clone())
+    }
+
+    pub fn dial(&self, shard: u32) -> Result<Link, Error> {
+        kaon_runtime::dial(&self.endpoint, shard, &self.token).map_err(|cause| match &self.access {
+            Some(access) => Error::Unreachable { access: access.clone(), cause: Box::new(cause) },
+            None => cause.cause.into(),
+        })
+    }
+
+    /// Whether the master may come back after this, and be as it was. An embedded one doesn't.
+    pub fn is_worth_redialing(&self, error: &Error) -> bool {
+        let is_refusal = match error {
+            Error::Unreachable { cause, .. } => cause.is_refusal(),
+            other => matches!(
+                other,
+                Error::Link(LinkError::Refused(_) | LinkError::Frame(_) | LinkError::Unexpected(_))
+            ),
+        };
+        self.access.is_some() && !is_refusal
+    }
+
+    /// Whether its access file asks for TLS even on the master's own host.
+    pub fn stays_remote(&self) -> bool {
+        self.endpoint.socket.is_empty()
+    }
+
     fn open(self) -> Result<Client, Error> {
-        let any_shard = u32::from_le_bytes(kaon_runtime::tls::random());
-        match (kaon_runtime::dial(&self.endpoint, any_shard, &self.token), &self.access) {
-            (Ok(link), _) => Ok(Client { link, door: self, _embedded: None, process: std::process::id() }),
-            (Err(cause), Some(access)) => {
-                Err(Error::Unreachable { access: access.clone(), cause: Box::new(cause) })
-            }
-            (Err(error), None) => Err(error.cause.into()),
-        }
+        let link = self.dial(u32::from_le_bytes(kaon_runtime::tls::random()))?;
+        Ok(Client { link, door: self, _embedded: None, process: std::process::id() })
     }
 }
 
 /// A connection to a cluster. Dropping it cancels its job, and ends an embedded cluster.
 pub struct Client {
     pub(crate) link: Link,
-    door: Door,
+    pub(crate) door: Door,
     /// Only the client that started it has it.
     _embedded: Option<Embedded>,
     /// A forked child's copy must not end the connection.
@@ -68,8 +97,7 @@ impl Client {
     /// Connects. A configured cluster that doesn't answer is an error, never a reason to run locally.
     pub fn connect(options: &Options) -> Result<Self, Error> {
         if let Some(path) = options.access_file() {
-            let access = Access::load(&path)?;
-            return Door { endpoint: access.endpoint(), token: access.token, access: Some(path) }.open();
+            return Door::of_file(path)?.open();
         }
         if std::env::var_os("KAON_NO_LOCAL").is_some_and(|value| !value.is_empty() && value != "0") {
             return Err(if options.local { Error::LocalForbidden } else { Error::NoCluster });
@@ -93,9 +121,9 @@ impl Client {
         self.door.clone().open()
     }
 
-    /// Whether its access file asks for TLS even on the master's own host.
-    pub(crate) fn stays_remote(&self) -> bool {
-        self.door.endpoint.socket.is_empty()
+    /// The cluster's detached jobs, on a connection of their own. An embedded cluster keeps them in memory.
+    pub fn jobs(&self) -> Result<Jobs, Error> {
+        Jobs::open(self.door.clone())
     }
 
     /// Whether the cluster is private to this client, so that no other agent will ever join it.

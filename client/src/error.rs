@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use kaon_runtime::{AccessError, DialError, LinkError};
 
-use crate::BadJob;
+use crate::{BadJob, Denial};
 
 /// Why a client can't do what it was asked.
 #[derive(Debug, thiserror::Error)]
@@ -26,6 +26,12 @@ pub enum Error {
     Embedded { program: PathBuf, cause: LinkError },
     #[error("lost the master: {0}")]
     Link(#[from] LinkError),
+    #[error("{message}")]
+    Denied { kind: Denial, message: String },
+    #[error(transparent)]
+    Input(io::Error),
+    #[error("the request was abandoned, and may or may not have taken effect")]
+    Interrupted,
     #[error("this process is out of threads or descriptors: {0}")]
     Exhausted(io::Error),
 }

@@ -8,12 +8,18 @@ use std::time::{Duration, Instant};
 use kaon_dispatch::{Action, Dispatcher, Request};
 use kaon_runtime::{Link, LinkError};
 use kaon_schema::message::{
-    CloseClaim, Demand, Heartbeat, JobOutput, Notice, OpenClaim, Release, Submit, Supply, Unfit,
+    ClaimOpened, CloseClaim, Demand, Heartbeat, JobOutput, Notice, OpenClaim, Release, Submit, Supply, Unfit,
 };
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message};
 
 use crate::Error;
+use crate::client::Door;
 use crate::peers::{News, Peers, Poller, Ready};
+
+/// How long a client that has no lease waits for a master that has gone.
+const MASTER_PATIENCE: Duration = Duration::from_secs(60);
+/// How often a client that withholds credit tells its agents that it is alive.
+const PAUSED_BEAT: Duration = Duration::from_secs(1);
 
 /// How many messages a direct client has exchanged.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,7 +34,13 @@ pub struct Traffic {
 
 pub(crate) struct Holder {
     pub dispatcher: Dispatcher,
-    claim: ClaimId,
+    job: JobId,
+    /// Absent while the master is away, and until it has answered again.
+    claim: Option<ClaimId>,
+    door: Door,
+    /// Since when the master has been away, and why.
+    outage: Option<(Instant, String)>,
+    next_paused_beat: Instant,
     peers: Peers,
     supply: Option<Supply>,
     /// The dispatcher's last demand.
@@ -43,8 +55,7 @@ pub(crate) struct Holder {
 }
 
 impl Holder {
-    /// `stays_remote` has it use TLS even to an agent on this host.
-    pub fn open(master: &mut Link, submit: Submit, stays_remote: bool) -> Result<Self, Error> {
+    pub fn open(master: &mut Link, submit: Submit, door: Door) -> Result<Self, Error> {
         master.send(OpenClaim { slot: submit.policy.needs });
         let opened = loop {
             // Anything else is about a run that was dropped.
@@ -52,16 +63,19 @@ impl Holder {
                 break opened;
             }
         };
-        let (claim, now) = (opened.claim, Instant::now());
-        let dispatcher = Dispatcher::new(JobId(claim.0), submit, 0, now).expect("the job was checked");
-        let peers = Peers::new(master, stays_remote).map_err(Error::Exhausted)?;
-        let heartbeat = Duration::from_micros(opened.heartbeat_us)
-            .clamp(Duration::from_millis(1), Duration::from_secs(3600));
+        let (job, claim, now) = (opened.job, Some(opened.claim), Instant::now());
+        let dispatcher = Dispatcher::new(job, submit, 0, now).expect("the job was checked");
+        let peers = Peers::new(master, door.stays_remote()).map_err(Error::Exhausted)?;
+        let heartbeat = heartbeat(&opened);
         let (supply, demand, is_closing, actions, inbox, traffic) = Default::default();
         let next_beat = now + heartbeat;
         let mut holder = Self {
             dispatcher,
+            job,
             claim,
+            door,
+            outage: None,
+            next_paused_beat: now,
             peers,
             supply,
             demand,
@@ -77,7 +91,7 @@ impl Holder {
     }
 
     pub fn job(&self) -> JobId {
-        JobId(self.claim.0)
+        self.job
     }
 
     /// What to wait on, even without this.
@@ -101,13 +115,49 @@ impl Holder {
 
     /// Reads what a wait has found.
     pub fn on_ready(&mut self, ready: &Ready, master: &mut Link, now: Instant) -> Result<(), LinkError> {
-        if ready.has_master() {
-            master.fill()?;
-            self.take_from_master(master, now)?;
+        if ready.has_master()
+            && self.outage.is_none()
+            && let Err(cause) = master.fill().and_then(|()| self.take_from_master(master, now))
+        {
+            self.on_master_lost(cause, master, now)?;
         }
         self.peers.read(ready, now);
+        if let Some(link) = self.peers.new_master.take() {
+            (*master, self.outage) = (link, None);
+            master.send(OpenClaim { slot: self.dispatcher.slot() });
+        }
         self.take_from_agents(master, now);
+        match &mut self.outage {
+            Some((since, _)) if self.peers.has_leases() => *since = now,
+            Some((since, why)) if now >= *since + MASTER_PATIENCE => {
+                return Err(LinkError::Dropped(format!("{why}, and it has not come back")));
+            }
+            _ => {}
+        }
         Ok(())
+    }
+
+    /// The leases go on. A new master recalls them, and grants others.
+    fn on_master_lost(&mut self, cause: LinkError, master: &Link, now: Instant) -> Result<(), LinkError> {
+        let why = cause.to_string();
+        match Error::Link(cause) {
+            error if self.door.is_worth_redialing(&error) => {
+                self.peers.redial_master(master, self.door.clone())?
+            }
+            Error::Link(cause) => return Err(cause),
+            _ => unreachable!("it was just made"),
+        }
+        let message = format!("lost the master: {why}; work goes on where it has leases");
+        self.inbox.push_back(Notice { job: self.job, message }.into());
+        (self.claim, self.outage, self.dispatcher.is_cut_off) = (None, Some((now, why)), true);
+        Ok(())
+    }
+
+    fn tell_master<M: Into<Message>>(&mut self, master: &mut Link, message: impl FnOnce(ClaimId) -> M) {
+        if let Some(claim) = self.claim {
+            self.traffic.with_master += 1;
+            master.send(message(claim));
+        }
     }
 
     /// Sends what there is to send, and says when it next has to.
@@ -122,31 +172,45 @@ impl Holder {
         self.actions = actions;
         if self.next_beat <= now {
             self.next_beat = now + self.heartbeat;
-            master.send(Heartbeat {});
+            self.claim.inspect(|_| master.send(Heartbeat {}));
         }
+        let paused_beat = self.dispatcher.is_paused().then(|| {
+            if self.next_paused_beat <= now {
+                self.next_paused_beat = now + PAUSED_BEAT;
+                self.peers.beat();
+            }
+            self.next_paused_beat
+        });
         self.peers.flush(master);
-        [due, retry_due].into_iter().flatten().fold(self.next_beat, Instant::min)
+        [due, retry_due, paused_beat].into_iter().flatten().fold(self.next_beat, Instant::min)
     }
 
     /// Gives back every lease. What runs in them goes on until this is dropped.
     pub fn close(&mut self, master: &mut Link) {
         if !std::mem::replace(&mut self.is_closing, true) {
-            master.send(CloseClaim { claim: self.claim });
+            self.tell_master(master, |claim| CloseClaim { claim });
             master.flush();
         }
     }
 
+    /// Whether it has leases that a master will recall.
     pub fn has_leases(&self) -> bool {
-        self.peers.has_leases()
+        self.claim.is_some() && self.peers.has_leases()
     }
 
     fn take_from_master(&mut self, master: &mut Link, now: Instant) -> Result<(), LinkError> {
         while let Some(message) = master.pop()? {
             self.traffic.with_master += 1;
             match message {
-                Message::Supply(supply) if supply.claim == self.claim => self.on_supply(supply),
-                Message::Granted(granted) if granted.claim == self.claim && !self.is_closing => {
+                Message::Supply(supply) if Some(supply.claim) == self.claim => self.on_supply(supply),
+                Message::Granted(granted) if Some(granted.claim) == self.claim && !self.is_closing => {
                     self.peers.on_granted(granted, now)
+                }
+                Message::ClaimOpened(opened) if self.claim.is_none() && !self.is_closing => {
+                    self.heartbeat = heartbeat(&opened);
+                    (self.claim, self.next_beat, self.dispatcher.is_cut_off) =
+                        (Some(opened.claim), now, false);
+                    self.ask(master);
                 }
                 Message::AgentLost(lost) => self.peers.drop_agent(lost.agent),
                 _ => {}
@@ -207,7 +271,7 @@ impl Holder {
             }
             Action::Ask(Request::Release { lease, keep }) => self.release(lease, keep, master),
             // The master can't wait for a client to say so, which may hang.
-            Action::Ask(Request::Filled(_)) => {}
+            Action::Ask(Request::Filled(_)) | Action::Requeued(..) => {}
             Action::Tell(news) => {
                 self.inbox.push_back(news.into_message(self.job(), |agent| self.peers.name(agent)))
             }
@@ -216,14 +280,17 @@ impl Holder {
 
     fn ask(&mut self, master: &mut Link) {
         let avoid = self.demand.1.iter().copied().chain(self.peers.avoided()).map(|agent| agent.0).collect();
-        self.traffic.with_master += 1;
-        master.send(Demand { claim: self.claim, slots: self.demand.0, avoid });
+        let slots = self.demand.0;
+        self.tell_master(master, |claim| Demand { claim, slots, avoid });
     }
 
     fn release(&mut self, lease: LeaseId, keep: u32, master: &mut Link) {
-        self.traffic.with_master += 1;
-        master.send(Release { claim: self.claim, lease, keep });
+        self.tell_master(master, |claim| Release { claim, lease, keep });
     }
+}
+
+fn heartbeat(opened: &ClaimOpened) -> Duration {
+    Duration::from_micros(opened.heartbeat_us).clamp(Duration::from_millis(1), Duration::from_secs(3600))
 }
 
 impl AsFd for Holder {

@@ -17,6 +17,18 @@
 //! # Ok::<(), kaon_client::Error>(())
 //! ```
 //!
+//! # Detached jobs
+//!
+//! ```no_run
+//! use kaon_client::detached::Jobs;
+//! use kaon_client::{Job, Options};
+//!
+//! let mut jobs = Jobs::connect(&Options::default())?;
+//! let id = jobs.submit(Job::new(["make", "all"]), Some("nightly"))?;
+//! println!("it {}", jobs.wait(id, None)?.state.word());
+//! # Ok::<(), kaon_client::Error>(())
+//! ```
+//!
 //! # Calls
 //!
 //! A [`Pool`] keeps a program of yours running on the agents, as [executors](executor), and sends it bytes.
@@ -33,6 +45,7 @@
 
 pub mod calls;
 mod client;
+pub mod detached;
 pub mod embedded;
 mod error;
 pub mod executor;
@@ -45,13 +58,14 @@ mod rest;
 mod result;
 mod run;
 mod scheduler;
-mod unfit;
 pub mod values;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use kaon_schema::message::{AgentInfo, AgentState};
-pub use kaon_schema::{Chunk, JobId, MilliCpus, Outcome, Range, Report, Resources, Stream, limits};
+pub use kaon_schema::message::{AgentInfo, AgentState, Denial, JobInfo, JobState};
+pub use kaon_schema::{
+    Chunk, JobId, MilliCpus, Outcome, Range, Report, Resources, Stream, TaskState, limits,
+};
 
 pub use crate::calls::{Blob, CallError};
 pub use crate::client::{Client, Options};
@@ -60,9 +74,8 @@ pub use crate::holder::Traffic;
 pub use crate::job::{BadJob, Inputs, Job, Tasks, Variable};
 pub use crate::pool::{Call, Pool};
 pub use crate::rest::Rest;
-pub use crate::result::{TaskResult, TaskState};
+pub use crate::result::TaskResult;
 pub use crate::run::{Event, Remote, Run};
-pub use crate::unfit::Unfit;
 
 /// A caller's panic, in a waker or in a misuse that is checked first, leaves what is locked whole.
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

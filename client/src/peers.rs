@@ -7,11 +7,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{DialError, Link, LinkError, Mailbox, Sender};
-use kaon_schema::message::{Granted, Installed, Present};
+use kaon_schema::message::{Granted, Heartbeat, Installed, Present};
 use kaon_schema::{AgentId, LeaseId, Message};
 use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+
+use crate::client::Door;
 
 /// How long an agent that can't be reached is left alone.
 const AVOIDANCE: Duration = Duration::from_secs(5);
@@ -19,8 +21,13 @@ const AVOIDANCE: Duration = Duration::from_secs(5);
 const MASTER: u64 = u64::MAX;
 const MAILBOX: u64 = u64::MAX - 1;
 
-/// The outcome of a dial, and the lease whose secret it showed.
-type Mail = (AgentId, LeaseId, Result<Link, DialError>);
+const REDIAL_PAUSE: Duration = Duration::from_millis(200);
+
+enum Mail {
+    /// The outcome of a dial, and the lease whose secret it showed.
+    Agent(AgentId, LeaseId, Result<Link, DialError>),
+    Master(Link),
+}
 
 pub(crate) enum News {
     Message(AgentId, Message),
@@ -87,6 +94,8 @@ pub(crate) struct Peers {
     avoided: BTreeMap<AgentId, Instant>,
     to_flush: Vec<AgentId>,
     pub news: VecDeque<News>,
+    /// A connection in place of the one that was lost, which is waited for already.
+    pub new_master: Option<Link>,
 }
 
 impl Peers {
@@ -105,6 +114,7 @@ impl Peers {
             avoided,
             to_flush,
             news,
+            new_master: None,
         })
     }
 
@@ -142,7 +152,7 @@ impl Peers {
                 self.peers.insert(agent, Peer::Dialing(lease, Vec::new()));
                 let mut mailbox = self.poller.waker.clone();
                 let dial = move || {
-                    mailbox.send_blocking((
+                    mailbox.send_blocking(Mail::Agent(
                         agent,
                         lease,
                         kaon_runtime::dial(&endpoint, installed.shard, &installed.secret),
@@ -160,6 +170,32 @@ impl Peers {
             link.send(message);
             self.to_flush.extend((self.to_flush.last() != Some(&agent)).then_some(agent));
         }
+    }
+
+    /// Tells every agent that this client is alive.
+    pub fn beat(&mut self) {
+        Vec::from_iter(self.peers.keys().copied())
+            .into_iter()
+            .for_each(|agent| self.send(agent, Heartbeat {}.into()));
+    }
+
+    /// Dials until the master answers, or this is dropped.
+    pub fn redial_master(&mut self, lost: &Link, door: Door) -> io::Result<()> {
+        epoll::delete(&*self.poller.epoll, lost)?;
+        lost.hang_up();
+        let mailbox = self.poller.waker.clone();
+        let redial = move || {
+            while mailbox.deliver(Vec::new()) {
+                match door.renewed().dial(u32::from_le_bytes(kaon_runtime::tls::random())) {
+                    Ok(link) => {
+                        mailbox.deliver(vec![Mail::Master(link)]);
+                        return;
+                    }
+                    Err(_) => std::thread::sleep(REDIAL_PAUSE),
+                }
+            }
+        };
+        std::thread::Builder::new().name("kaon-dial".into()).spawn(redial).map(drop)
     }
 
     pub fn send_by_lease(&mut self, lease: LeaseId, message: Message) {
@@ -187,7 +223,22 @@ impl Peers {
                 MAILBOX => {
                     self.mailbox.acknowledge();
                     while let Some(batch) = self.mailbox.take() {
-                        batch.into_iter().for_each(|mail| self.on_dialed(mail, now));
+                        for mail in batch {
+                            match mail {
+                                Mail::Agent(agent, lease, dialed) => {
+                                    self.on_dialed(agent, lease, dialed, now)
+                                }
+                                Mail::Master(link) => {
+                                    let watched = epoll::add(
+                                        &*self.poller.epoll,
+                                        &link,
+                                        EventData::new_u64(MASTER),
+                                        EventFlags::IN,
+                                    );
+                                    self.new_master = watched.is_ok().then_some(link);
+                                }
+                            }
+                        }
                     }
                 }
                 agent => self.read_agent(AgentId(agent)),
@@ -216,7 +267,7 @@ impl Peers {
         master.flush();
     }
 
-    fn on_dialed(&mut self, (agent, lease, dialed): Mail, now: Instant) {
+    fn on_dialed(&mut self, agent: AgentId, lease: LeaseId, dialed: Result<Link, DialError>, now: Instant) {
         let Some(Peer::Dialing(_, others)) =
             self.peers.get_mut(&agent).filter(|peer| matches!(peer, Peer::Dialing(it, _) if *it == lease))
         else {

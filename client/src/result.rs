@@ -2,44 +2,7 @@
 
 use std::sync::Arc;
 
-use kaon_schema::{JobId, Outcome, Report};
-
-/// How a task ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[allow(missing_docs)]
-pub enum TaskState {
-    Succeeded,
-    Failed,
-    TimedOut,
-    Lost,
-    Canceled,
-    Skipped,
-}
-
-impl TaskState {
-    /// The state of a task that did not succeed.
-    pub fn after(outcome: Outcome) -> Self {
-        match outcome {
-            Outcome::TimedOut => Self::TimedOut,
-            Outcome::Canceled => Self::Canceled,
-            Outcome::Lost => Self::Lost,
-            Outcome::Skipped => Self::Skipped,
-            _ => Self::Failed,
-        }
-    }
-
-    /// Its word in JSON.
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Succeeded => "succeeded",
-            Self::Failed => "failed",
-            Self::TimedOut => "timed_out",
-            Self::Lost => "lost",
-            Self::Canceled => "canceled",
-            Self::Skipped => "skipped",
-        }
-    }
-}
+use kaon_schema::{JobId, Outcome, Report, TaskState};
 
 /// The one result of a task.
 #[derive(Clone, Debug)]
@@ -53,12 +16,14 @@ pub struct TaskResult {
     pub agent: Option<Arc<str>>,
     /// Its last attempt. The output in it follows that attempt's [chunks](crate::Event::Output).
     pub report: Report,
+    /// Why some of its stored output is missing, if any is.
+    pub lacks: Option<String>,
 }
 
 impl TaskResult {
     /// How it ended.
     pub fn state(&self) -> TaskState {
-        if self.report.succeeded() { TaskState::Succeeded } else { TaskState::after(self.report.outcome) }
+        self.report.state()
     }
 
     /// A stable word for why it did not succeed.

@@ -18,9 +18,9 @@ pub(crate) struct Scheduler<'a> {
 
 impl<'a> Scheduler<'a> {
     pub fn start(client: &'a mut Client, submit: Submit, is_direct: bool) -> Result<(JobId, Self), Error> {
-        let (stays_remote, master) = (client.stays_remote(), &mut client.link);
+        let (door, master) = (&client.door, &mut client.link);
         if is_direct {
-            let holder = Holder::open(master, submit, stays_remote)?;
+            let holder = Holder::open(master, submit, door.clone())?;
             return Ok((holder.job(), Self { master, holder: Some(Box::new(holder)) }));
         }
         master.send(submit);

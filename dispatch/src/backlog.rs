@@ -7,6 +7,7 @@ use kaon_schema::{AgentId, Range};
 use rustc_hash::FxHashSet;
 
 use crate::health::Strike;
+use crate::history::{CRASH_BUDGET, History};
 
 /// How long a retry waits for another agent before it takes any.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
@@ -51,6 +52,31 @@ pub(crate) enum Suspicion {
 }
 
 impl Task {
+    pub fn new(index: u64, input: Vec<u8>, history: History, now: Instant) -> Self {
+        let mut task = Self { index, input, attempt: 1, ready_at: now, sent_at: now, past: None };
+        task.set_history(history);
+        task
+    }
+
+    pub fn history(&self) -> History {
+        let (retries_used, crashes) =
+            self.past.as_ref().map_or((0, 0), |past| (past.retries_used, past.crashes));
+        History { attempt: self.attempt, retries_used, crashes }
+    }
+
+    pub fn set_history(&mut self, History { attempt, retries_used, crashes }: History) {
+        self.attempt = attempt;
+        if (retries_used, crashes) != (0, 0) {
+            let past = self.past.get_or_insert_default();
+            (past.retries_used, past.crashes) = (retries_used, crashes);
+            past.care.suspicion = match crashes {
+                0 => Suspicion::None,
+                1..CRASH_BUDGET => Suspicion::Some,
+                _ => Suspicion::LastLife,
+            };
+        }
+    }
+
     pub fn is_on_last_life(&self) -> bool {
         self.past.as_ref().is_some_and(|past| past.care.suspicion == Suspicion::LastLife)
     }
@@ -77,6 +103,8 @@ pub(crate) struct Backlog {
     /// From the index `next_input` on. One that was withdrawn leaves a gap.
     inputs: VecDeque<Option<(Vec<u8>, Instant)>>,
     next_input: u64,
+    /// Those that the driver has picked itself.
+    picked: VecDeque<Task>,
     submitted_at: Instant,
     fresh: u64,
     pub issued: u64,
@@ -94,6 +122,7 @@ impl Backlog {
             ranges: ranges.into_iter().filter(|range| range.count > 0).collect(),
             inputs: VecDeque::new(),
             next_input: 0,
+            picked: VecDeque::new(),
             submitted_at: now,
             issued: 0,
             horizon: horizon.unwrap_or(u64::MAX),
@@ -105,6 +134,14 @@ impl Backlog {
 
     pub fn push_input(&mut self, input: Vec<u8>, now: Instant) {
         self.inputs.push_back(Some((input, now)));
+        self.fresh += 1;
+    }
+
+    pub fn push_picked(&mut self, task: Task, now: Instant) {
+        if task.past.is_some() {
+            return self.push_again(task, now);
+        }
+        self.picked.push_back(task);
         self.fresh += 1;
     }
 
@@ -174,6 +211,10 @@ impl Backlog {
         if self.fresh_in_horizon() == 0 {
             return None;
         }
+        if let Some(task) = self.picked.pop_front() {
+            (self.fresh, self.issued) = (self.fresh - 1, self.issued + 1);
+            return Some(task);
+        }
         let (index, input, ready_at) = match self.ranges.front_mut() {
             Some(range) => {
                 let index = range.next()?;
@@ -232,7 +273,7 @@ impl Backlog {
 
     /// Forgets the tasks that were never issued, and gives up those that were.
     pub fn clear(&mut self) -> Vec<Task> {
-        (self.ranges, self.inputs) = Default::default();
+        (self.ranges, self.inputs, self.picked) = Default::default();
         (self.fresh, self.again_count, self.open) = (0, 0, false);
         std::mem::take(&mut self.again).into_values().flat_map(|group| group.tasks).collect()
     }

@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 use kaon_schema::message::{
     self, Assign, Credit, Inputs, Kill, Leased, Output, Reports, Returned, Submit, TakeBack, Tasks, Window,
 };
-use kaon_schema::{AgentId, JobId, LeaseId, Outcome, Policy, Resources, limits};
+use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Outcome, Policy, Resources, limits};
 use rustc_hash::FxHashSet;
 
+use crate::backlog::Task;
 use crate::demand::Demand;
-use crate::job::{Job, Refusal};
+use crate::job::{Expected, Job, Refusal};
 use crate::leases::{Lease, Leases, State};
-use crate::{Action, News, Request};
+use crate::{Action, History, News, Request};
 
 /// How long idle slots are kept while nobody else wants any.
 const LINGER: Duration = Duration::from_millis(100);
@@ -34,6 +35,8 @@ pub struct Dispatcher {
     idle_since: Option<Instant>,
     /// Whether the queues were taken back in this pause.
     has_emptied_queues: bool,
+    /// While no allocator can be reached, idle slots are kept.
+    pub is_cut_off: bool,
 }
 
 impl Dispatcher {
@@ -50,6 +53,7 @@ impl Dispatcher {
             resized: Vec::new(),
             idle_since: None,
             has_emptied_queues: false,
+            is_cut_off: false,
         })
     }
 
@@ -71,6 +75,7 @@ impl Dispatcher {
     /// Whether a job with this policy may take over.
     pub fn suits(&self, policy: &Policy) -> bool {
         self.ended
+            && !self.job.is_detached
             && policy.needs == self.slot()
             && policy.max_running.is_none_or(|most| self.demand.peak <= most)
     }
@@ -87,6 +92,53 @@ impl Dispatcher {
     /// Adds streamed tasks.
     pub fn on_inputs(&mut self, inputs: Inputs, now: Instant) -> Result<(), Refusal> {
         self.job.add_inputs(inputs, now)
+    }
+
+    /// How many more tasks of a detached job it would take now.
+    pub fn appetite(&self) -> u64 {
+        let enough = (self.leases.slots + self.leases.tasks_out + 1).min(TASKS_PER_STEP.into());
+        if self.job.has_given_up() { 0 } else { enough.saturating_sub(self.job.backlog.runnable()) }
+    }
+
+    /// Adds a task of a detached job.
+    pub fn on_task(&mut self, index: u64, input: Vec<u8>, history: History, now: Instant) {
+        self.job.backlog.push_picked(Task::new(index, input, history, now), now);
+    }
+
+    /// Hears what else there is of a detached job. It doesn't end before that has come.
+    pub fn expect(&mut self, expected: Expected) {
+        self.job.expected = expected;
+    }
+
+    /// Hears of final failures that it didn't see.
+    pub fn on_failures(&mut self, count: u64) {
+        self.job.count_failures(count);
+    }
+
+    /// Takes over a task that an earlier master sent into a lease, which has no slot any more.
+    pub fn adopt(
+        &mut self,
+        agent: AgentId,
+        lease: LeaseId,
+        task: message::Task,
+        history: History,
+        now: Instant,
+    ) {
+        self.leases.add_if_new(lease, agent, ClaimId::default());
+        self.leases.change(lease, |lease| {
+            lease.is_adopted = true;
+            lease.tasks.insert(task.index, Task::new(task.index, task.input, history, now));
+        });
+    }
+
+    /// Whether this agent may bring tasks in that lease: it is new, or the agent's own and adopted.
+    pub fn may_adopt(&self, lease: LeaseId, agent: AgentId) -> bool {
+        self.leases.get(lease).is_none_or(|lease| lease.agent == agent && lease.is_adopted)
+    }
+
+    /// How many tasks are out and wait at an agent for a slot.
+    pub fn queued(&self) -> u64 {
+        self.leases.tasks_out - self.leases.running
     }
 
     /// Adds a call to a streamed job of executors. Calls are indexed from 0.
@@ -117,6 +169,11 @@ impl Dispatcher {
         self.leases
             .iter()
             .any(|(_, lease)| lease.tasks.contains_key(&index) && !lease.waiting().contains(&index))
+    }
+
+    /// Whether its client is so far behind that it withholds credit.
+    pub fn is_paused(&self) -> bool {
+        self.job.is_paused()
     }
 
     /// How many slots it holds.
@@ -246,7 +303,7 @@ impl Dispatcher {
             }));
         }
         out.extend(self.resized.drain(..).map(|lease| Action::Ask(Request::Filled(lease))));
-        if !self.ended && self.leases.tasks_out == 0 && self.job.backlog.is_exhausted() {
+        if !self.ended && self.leases.tasks_out == 0 && self.job.is_exhausted() {
             self.ended = true;
             out.push(Action::Tell(News::Ended(self.job.end())));
         }
@@ -291,10 +348,17 @@ impl Dispatcher {
         contended: bool,
         out: &mut Vec<Action>,
     ) -> Option<Instant> {
-        let usable =
-            if self.job.health.fitting == 0 { 0 } else { self.leases.tasks_out + self.job.runnable() };
-        let wanted = usable.min(self.job.policy.max_running.unwrap_or(u32::MAX).into()) as u32;
-        let surplus = (self.leases.slots + self.leases.in_recalled_slots).saturating_sub(wanted.into());
+        let adopted = self.leases.adopted;
+        let usable = self.leases.tasks_out - adopted + self.job.runnable() + self.job.to_come();
+        let beside = adopted + self.job.expected.unaccounted;
+        let most = self
+            .job
+            .policy
+            .max_running
+            .map_or(u32::MAX.into(), |most| u64::from(most).saturating_sub(beside));
+        let wanted = if self.job.health.fitting == 0 { 0 } else { usable.min(most) as u32 };
+        let held = (self.leases.slots + self.leases.in_recalled_slots).saturating_sub(adopted);
+        let surplus = if self.is_cut_off { 0 } else { held.saturating_sub(wanted.into()) };
         self.idle_since =
             (surplus > 0 && self.leases.count(State::Idle) > 0).then(|| self.idle_since.unwrap_or(now));
         let lingers = if self.job.template.executor { WARM_LINGER } else { [LINGER, Duration::ZERO] };
@@ -340,7 +404,8 @@ fn send(
         let Some(mut task) = job.take(lease, now) else { break };
         if lease.assigned.replace(job.id) != Some(job.id) {
             lease.owed_bytes = 0;
-            let assign = Assign { lease: id, job: job.id, template: job.template.clone() };
+            let assign =
+                Assign { lease: id, job: job.id, template: job.template.clone(), durable: job.is_detached };
             out.push(Action::Send(lease.agent, assign.into()));
         }
         task.sent_at = now;

@@ -6,14 +6,12 @@ use std::time::Instant;
 use kaon_schema::message::{Inputs, JobEnd, Submit};
 use kaon_schema::{AgentId, InvalidJob, JobId, Outcome, Policy, Report, Template, limits};
 
-use crate::backlog::{Backlog, Care, Opening, PATIENCE, Suspicion, Task};
+use crate::backlog::{Backlog, Care, Opening, PATIENCE, Task};
 use crate::health::{Health, Strike};
 use crate::leases::Lease;
 use crate::prefetch::Prefetch;
-use crate::{Action, News};
+use crate::{Action, History, News};
 
-/// How often a task runs again after its agent was lost.
-const CRASH_BUDGET: u32 = 3;
 /// A task that can't start on this many agents is taken to be at fault itself.
 const MOST_AGENTS_TRIED: usize = 32;
 
@@ -29,6 +27,17 @@ pub enum Refusal {
     Window,
 }
 
+/// A detached job's tasks that its dispatcher doesn't have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Expected {
+    /// Those that wait in the store.
+    pub waiting: u64,
+    /// Those that an earlier master sent out, and whose agents have not reported yet.
+    pub unaccounted: u64,
+    /// Whether none of those that wait can come for now.
+    pub is_stalled: bool,
+}
+
 pub(crate) struct Job {
     pub id: JobId,
     pub template: Arc<Template>,
@@ -39,6 +48,11 @@ pub(crate) struct Job {
     /// What becomes of the tasks that haven't started, once the job has given up.
     rest: Option<(Outcome, String)>,
     failures: u64,
+    pub is_detached: bool,
+    /// What a detached job's driver has yet to add, and to adopt.
+    pub expected: Expected,
+    /// Of a detached job: the tasks that have come back since the last review.
+    requeued: Vec<(u64, History)>,
     ever_started: bool,
     told_stranded: bool,
     /// Streamed inputs that have no result yet, and their bytes.
@@ -62,6 +76,9 @@ impl Job {
             health: Health::default(),
             rest: None,
             failures: 0,
+            is_detached: submit.detach.is_some(),
+            expected: Expected::default(),
+            requeued: Vec::new(),
             ever_started: false,
             told_stranded: false,
             inputs_held: (0, 0),
@@ -97,17 +114,34 @@ impl Job {
 
     /// Whether the client is so far behind that nothing more may be made for it.
     pub fn is_paused(&self) -> bool {
-        self.unconsumed_bytes >= limits::JOB_WINDOW_BYTES
+        // A detached job is held back by its store, which every message to an agent waits for.
+        !self.is_detached && self.unconsumed_bytes >= limits::JOB_WINDOW_BYTES
     }
 
     pub fn runnable(&self) -> u64 {
         if self.is_paused() { 0 } else { self.backlog.runnable() }
     }
 
+    /// How many more could run once the driver has added them.
+    pub fn to_come(&self) -> u64 {
+        if self.rest.is_some() || self.expected.is_stalled { 0 } else { self.expected.waiting }
+    }
+
+    pub fn has_given_up(&self) -> bool {
+        self.rest.is_some()
+    }
+
+    pub fn is_exhausted(&self) -> bool {
+        let Expected { waiting, unaccounted, .. } = self.expected;
+        self.backlog.is_exhausted() && unaccounted == 0 && (waiting == 0 || self.rest.is_some())
+    }
+
     /// A job with a failure limit queues nothing, so that no task starts after the limit is reached.
-    /// Nor is anything queued where it might only fail.
+    /// Nor is anything queued where it might only fail, or would be lost with its agent for good.
     pub fn depth(&self, lease: &Lease) -> u32 {
-        let queues = self.policy.max_failures.is_none() && !self.health.is_unproven(lease.agent);
+        let queues = self.policy.max_failures.is_none()
+            && !self.policy.at_most_once
+            && !self.health.is_unproven(lease.agent);
         if queues { self.prefetch.depth(lease.slots) } else { 0 }
     }
 
@@ -142,6 +176,9 @@ impl Job {
         now: Instant,
         out: &mut Vec<Action>,
     ) -> Option<Report> {
+        if report.outcome == Outcome::Lost {
+            return self.on_lost(task, now, out);
+        }
         let waited_us = task.sent_at.saturating_duration_since(task.ready_at).as_micros() as u64;
         report.queued_us = report.queued_us.saturating_add(waited_us);
         let at_launch = report.outcome.is_launch_failure();
@@ -158,7 +195,7 @@ impl Job {
                 Strike { agent, at_launch, is_telling: at_launch && self.template.starts_alike() },
             )
         {
-            self.backlog.push_again(task, now);
+            self.requeue(task, now);
             return None;
         }
         Some(self.finish(task, report, out))
@@ -166,23 +203,24 @@ impl Job {
 
     /// Takes a task that never started.
     pub fn on_returned(&mut self, task: Task, now: Instant) {
-        self.backlog.push_again(task, now);
+        self.requeue(task, now);
     }
 
     /// Takes a task that was out on a lost agent. Returns its result if it may not run again.
     pub fn on_lost(&mut self, mut task: Task, now: Instant, out: &mut Vec<Action>) -> Option<Report> {
-        let past = task.past.get_or_insert_default();
-        past.crashes += 1;
-        past.care.suspicion = if past.crashes < CRASH_BUDGET { Suspicion::Some } else { Suspicion::LastLife };
-        if past.crashes > CRASH_BUDGET {
-            let message = format!("its agent was lost {} times; it may be what kills them", past.crashes);
-            let report =
-                Report { attempt: task.attempt, outcome: Outcome::Lost, message, ..Report::default() };
-            return Some(self.finish(task, report, out));
+        match task.history().after_loss(task.index, &self.policy) {
+            Ok(history) => task.set_history(history),
+            Err(report) => return Some(self.finish(task, *report, out)),
         }
-        task.attempt += 1;
-        self.backlog.push_again(task, now);
+        self.requeue(task, now);
         None
+    }
+
+    pub fn count_failures(&mut self, more: u64) {
+        self.failures += more;
+        if self.policy.max_failures.is_some_and(|most| self.failures >= most) {
+            self.give_up(Outcome::Skipped, "the job reached its limit of failures".into());
+        }
     }
 
     pub fn give_up(&mut self, outcome: Outcome, message: String) {
@@ -191,6 +229,7 @@ impl Job {
 
     /// Acts on the time and on what the last events left. Says when it next has to.
     pub fn review(&mut self, now: Instant, out: &mut Vec<Action>) -> Option<Instant> {
+        out.extend(self.requeued.drain(..).map(|(index, history)| Action::Requeued(index, history)));
         if let Some((outcome, message)) = self.rest.clone() {
             for task in self.backlog.clear() {
                 let report = Report {
@@ -219,6 +258,11 @@ impl Job {
     pub fn end(&self) -> JobEnd {
         let (rest, message) = self.rest.clone().unwrap_or((Outcome::Skipped, String::new()));
         JobEnd { job: self.id, issued: self.backlog.issued, rest, message }
+    }
+
+    fn requeue(&mut self, task: Task, now: Instant) {
+        self.requeued.extend(self.is_detached.then(|| (task.index, task.history())));
+        self.backlog.push_again(task, now);
     }
 
     /// A task that couldn't start goes on to other agents free of charge. Anything else costs a retry.
@@ -271,10 +315,7 @@ impl Job {
             let benched = self.health.resolve(strike, report.succeeded() || (strike.at_launch && ran));
             out.extend(benched.map(|reason| Action::Tell(News::Benched(strike.agent, reason))));
         }
-        self.failures += u64::from(!report.succeeded());
-        if self.policy.max_failures.is_some_and(|most| self.failures >= most) {
-            self.give_up(Outcome::Skipped, "the job reached its limit of failures".into());
-        }
+        self.count_failures((!report.succeeded()).into());
         self.inputs_held =
             (self.inputs_held.0.saturating_sub(1), self.inputs_held.1.saturating_sub(task.input.len()));
         self.unconsumed_bytes += report.window_bytes();

@@ -18,6 +18,8 @@ pub(crate) struct Lease {
     /// The job whose template the agent has for it.
     pub assigned: Option<JobId>,
     pub taking_back: bool,
+    /// Whether it is from an earlier master, and so no part of the claim.
+    pub is_adopted: bool,
     /// Tasks beyond its slots that are known to run, in slots that were recalled.
     pub overhang: u32,
     /// Output that it has sent and has not been given credit for.
@@ -91,6 +93,9 @@ pub(crate) struct Leases {
     pub slots: u64,
     pub tasks_out: u64,
     pub in_recalled_slots: u64,
+    pub adopted: u64,
+    /// The tasks that are out, and not queued.
+    pub running: u64,
 }
 
 impl Leases {
@@ -104,6 +109,7 @@ impl Leases {
             tasks,
             assigned: None,
             taking_back: false,
+            is_adopted: false,
             overhang: 0,
             owed_bytes: 0,
         };
@@ -113,6 +119,10 @@ impl Leases {
     /// Whether the lease is held, and on that agent. Nothing else that an agent says about it counts.
     pub fn is_on(&self, id: LeaseId, agent: AgentId) -> bool {
         self.all.get(&id).is_some_and(|lease| lease.agent == agent)
+    }
+
+    pub fn get(&self, id: LeaseId) -> Option<&Lease> {
+        self.all.get(&id)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (LeaseId, &Lease)> {
@@ -128,7 +138,13 @@ impl Leases {
         let lease = self.all.get_mut(&id)?;
         let (before, slots, out) = (STATES.map(|state| lease.is(state)), lease.slots, lease.out());
         self.in_recalled_slots -= u64::from(lease.in_recalled_slots());
+        let counts = |lease: &Lease| {
+            (if lease.is_adopted { lease.out().into() } else { 0 }, u64::from(lease.out() - lease.queued()))
+        };
+        let (adopted, running) = counts(lease);
         let result = change(lease);
+        (self.adopted, self.running) =
+            (self.adopted + counts(lease).0 - adopted, self.running + counts(lease).1 - running);
         self.in_recalled_slots += u64::from(lease.in_recalled_slots());
         self.slots = self.slots + u64::from(lease.slots) - u64::from(slots);
         self.tasks_out = self.tasks_out + u64::from(lease.out()) - u64::from(out);

@@ -7,6 +7,7 @@ mod backlog;
 mod demand;
 mod dispatcher;
 mod health;
+mod history;
 mod job;
 mod leases;
 mod prefetch;
@@ -18,7 +19,8 @@ use kaon_schema::message::{JobEnd, Notice, Results};
 use kaon_schema::{AgentId, JobId, LeaseId, Message, Report};
 
 pub use dispatcher::Dispatcher;
-pub use job::Refusal;
+pub use history::History;
+pub use job::{Expected, Refusal};
 
 /// What a dispatcher needs done.
 #[derive(Debug, PartialEq, Eq)]
@@ -29,6 +31,8 @@ pub enum Action {
     Ask(Request),
     /// Tell the job's client.
     Tell(News),
+    /// Tell a detached job's store that the task of this index waits again.
+    Requeued(u64, History),
 }
 
 /// What a dispatcher asks of the allocator.

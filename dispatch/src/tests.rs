@@ -93,7 +93,7 @@ impl World {
         agent.running = agent.running.saturating_sub(1);
         if let Some(Task { index, attempt, .. }) = agent.tasks.pop_front() {
             let reports = vec![Report { index, attempt, ..report }];
-            let reports = Reports { lease: LeaseId(id), claim: ClaimId(1), reports };
+            let reports = Reports { lease: LeaseId(id), claim: ClaimId(1), reports, durable: false };
             self.dispatcher.on_reports(AgentId(id), reports, self.now, &mut self.actions);
         }
         self.step();
@@ -113,6 +113,7 @@ impl World {
     fn carry_out(&mut self, action: Action) {
         self.agents.values_mut().for_each(Agent::start_tasks);
         match action {
+            Action::Requeued(..) => panic!("the job is attached"),
             Action::Send(id, Message::Tasks(batch)) => {
                 self.agents.get_mut(&id.0).unwrap().tasks.extend(batch.tasks)
             }
@@ -244,8 +245,12 @@ fn a_retry_goes_to_another_agent() {
 fn a_report_of_another_attempt_or_from_another_agent_counts_for_nothing() {
     let mut world = World::new(submit(1, Policy::default()), &[1]);
     for (agent, attempt) in [(0, 2), (7, 1)] {
-        let reports =
-            Reports { lease: LeaseId(0), claim: ClaimId(1), reports: vec![Report { attempt, ..exit(0) }] };
+        let reports = Reports {
+            lease: LeaseId(0),
+            claim: ClaimId(1),
+            reports: vec![Report { attempt, ..exit(0) }],
+            durable: false,
+        };
         world.dispatcher.on_reports(AgentId(agent), reports, world.now, &mut world.actions);
     }
     world.step();

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use kaon_dispatch::Request;
 use kaon_runtime::ConnId;
 use kaon_schema::message::{AgentLost, ClaimOpened, Demand, Granted, Installed, Supply};
-use kaon_schema::{AgentId, ClaimId, InvalidJob, LeaseId, Resources, limits};
+use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Resources, limits};
 
 use crate::allocator::{Mail, Terms, Waiting};
 use crate::jobs::{ADMIN, Effect, JOBS_PER_CLIENT, JobError};
@@ -54,7 +54,13 @@ impl Direct {
         Self { shard, heartbeat, clients, owners, quanta, next_sweep, waiting, supply_changed, effects }
     }
 
-    pub fn open(&mut self, conn: ConnId, id: ClaimId, slot: Resources, now: Instant) -> Result<(), JobError> {
+    pub fn open(
+        &mut self,
+        conn: ConnId,
+        (id, job): (ClaimId, JobId),
+        slot: Resources,
+        now: Instant,
+    ) -> Result<(), JobError> {
         if !slot.is_valid() {
             return Err(JobError::Refused(InvalidJob::Needs.into()));
         }
@@ -72,7 +78,7 @@ impl Direct {
             self.heartbeat.as_micros() as u64,
         );
         self.effects.push(Effect::Allocator(Mail::ClaimOpened(id, terms)));
-        self.effects.push(Effect::Client(conn, ClaimOpened { claim: id, heartbeat_us }.into()));
+        self.effects.push(Effect::Client(conn, ClaimOpened { claim: id, heartbeat_us, job }.into()));
         Ok(())
     }
 

@@ -10,6 +10,12 @@ impl Counter {
         Self { next: u64::from(shard) + 1, stride: shards.into() }
     }
 
+    /// The same, but with ids above this one.
+    pub fn above(self, id: u64) -> Self {
+        let strides = (id + 1).saturating_sub(self.next).div_ceil(self.stride);
+        Self { next: self.next + strides * self.stride, ..self }
+    }
+
     pub fn take(&mut self) -> u64 {
         self.next += self.stride;
         self.next - self.stride

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use kaon_dispatch::{Action, Dispatcher, Refusal};
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Accepted, JobOutput, Output, Submit, Unfit};
+use kaon_schema::message::{Accepted, JobOutput, Output, Stored, Submit, Unfit};
 use kaon_schema::{AgentId, ClaimId, JobId, Message};
 
 use crate::allocator::{self, Terms, UserId, Waiting};
@@ -21,6 +21,8 @@ pub(crate) const ADMIN: UserId = UserId(0);
 pub(crate) enum Effect {
     Client(ConnId, Message),
     Agent(AgentId, Message),
+    /// For an agent, on the connection whose messages it counts.
+    Custodian(ConnId, Stored),
     Allocator(allocator::Mail),
 }
 
@@ -38,6 +40,8 @@ struct Claim {
     dispatcher: Dispatcher,
     /// Absent once the job has ended, or its client has left.
     client: Option<ConnId>,
+    /// Its job, if that is detached.
+    detached: Option<JobId>,
     unfit: Unfitness,
     deadline: Option<Instant>,
     actions: Vec<Action>,
@@ -53,6 +57,7 @@ enum Unfitness {
 pub(crate) struct Jobs {
     shard: u32,
     ids: Counter,
+    claim_ids: Counter,
     claims: BTreeMap<ClaimId, Claim>,
     running: BTreeMap<(ConnId, JobId), ClaimId>,
     lingering: BTreeSet<ClaimId>,
@@ -60,12 +65,29 @@ pub(crate) struct Jobs {
     deadlines: BTreeSet<(Instant, ClaimId)>,
     waiting: Waiting,
     pub effects: Vec<Effect>,
+    /// What detached jobs' dispatchers need done, and which of them have stepped.
+    pub detached_actions: Vec<(JobId, ClaimId, Action)>,
+    pub detached_stepped: Vec<JobId>,
 }
 
 impl Jobs {
-    pub fn new(shard: u32, ids: Counter) -> Self {
+    pub fn new(shard: u32, ids: Counter, claim_ids: Counter) -> Self {
+        let (detached_actions, detached_stepped) = Default::default();
         let (claims, running, lingering, changed, deadlines, waiting, effects) = Default::default();
-        Self { shard, ids, claims, running, lingering, changed, deadlines, waiting, effects }
+        Self {
+            shard,
+            ids,
+            claim_ids,
+            claims,
+            running,
+            lingering,
+            changed,
+            deadlines,
+            waiting,
+            effects,
+            detached_actions,
+            detached_stepped,
+        }
     }
 
     pub fn submit(
@@ -81,33 +103,65 @@ impl Jobs {
         if submit.template.executor {
             return Err(JobError::Calls);
         }
-        let (job, slot) = (JobId(self.ids.take()), submit.policy.needs);
-        let fitting = roster.fitting(slot);
-        let unfit = if fitting == 0 { Unfitness::Untold } else { Unfitness::Fits };
+        let job = self.new_job_id();
+        let unfit =
+            if roster.fitting(submit.policy.needs) == 0 { Unfitness::Untold } else { Unfitness::Fits };
         let warm = self.lingering.iter().copied().find(|id| self.claims[id].dispatcher.suits(&submit.policy));
-        let id = warm.unwrap_or(ClaimId(job.0));
-        if let Some(claim) = self.claims.get_mut(&id) {
-            claim.dispatcher.take_over(job, submit, now)?;
-            (claim.client, claim.unfit) = (Some(client), unfit);
-            self.lingering.remove(&id);
-        } else {
-            let dispatcher = Dispatcher::new(job, submit, fitting, now)?;
-            self.claims.insert(
-                id,
-                Claim { dispatcher, client: Some(client), unfit, deadline: None, actions: Vec::new() },
-            );
-            let terms = Terms { user: ADMIN, holder: self.shard, slot, direct: false };
-            self.effects.push(Effect::Allocator(allocator::Mail::ClaimOpened(id, terms)));
-        }
+        let id = match warm {
+            Some(id) => self
+                .with_claim(id, |dispatcher, _| dispatcher.take_over(job, submit, now))
+                .transpose()
+                .map(|_| id)?,
+            None => self.open(job, submit, roster, now)?,
+        };
+        self.lingering.remove(&id);
+        self.claims.entry(id).and_modify(|claim| (claim.client, claim.unfit) = (Some(client), unfit));
         self.running.insert((client, job), id);
         self.changed.insert(id);
         self.effects.push(Effect::Client(client, Accepted { job }.into()));
         Ok(())
     }
 
-    /// An id that no job has, and so no job's claim.
+    /// Starts a dispatcher whose actions go to `detached_actions`.
+    pub fn open_detached(
+        &mut self,
+        job: JobId,
+        submit: Submit,
+        roster: &Roster,
+        now: Instant,
+    ) -> Result<ClaimId, Refusal> {
+        let id = self.open(job, submit, roster, now)?;
+        self.claims.entry(id).and_modify(|claim| claim.detached = Some(job));
+        Ok(id)
+    }
+
+    pub fn new_job_id(&mut self) -> JobId {
+        JobId(self.ids.take())
+    }
+
     pub fn new_claim_id(&mut self) -> ClaimId {
-        ClaimId(self.ids.take())
+        ClaimId(self.claim_ids.take())
+    }
+
+    pub fn dispatcher(&self, id: ClaimId) -> Option<&Dispatcher> {
+        self.claims.get(&id).map(|claim| &claim.dispatcher)
+    }
+
+    fn open(
+        &mut self,
+        job: JobId,
+        submit: Submit,
+        roster: &Roster,
+        now: Instant,
+    ) -> Result<ClaimId, Refusal> {
+        let (id, slot) = (self.new_claim_id(), submit.policy.needs);
+        let dispatcher = Dispatcher::new(job, submit, roster.fitting(slot), now)?;
+        let (client, detached, deadline, actions) = Default::default();
+        self.claims
+            .insert(id, Claim { dispatcher, client, detached, unfit: Unfitness::Fits, deadline, actions });
+        let terms = Terms { user: ADMIN, holder: self.shard, slot, direct: false };
+        self.effects.push(Effect::Allocator(allocator::Mail::ClaimOpened(id, terms)));
+        Ok(id)
     }
 
     /// Passes an event to a claim's dispatcher. One for a claim that is gone comes too late to matter.
@@ -191,6 +245,10 @@ impl Jobs {
         if let Some(old) = std::mem::replace(&mut claim.deadline, due) {
             self.deadlines.remove(&(old, id));
         }
+        if let Some(job) = claim.detached {
+            self.detached_actions.extend(claim.actions.drain(..).map(|action| (job, id, action)));
+            self.detached_stepped.push(job);
+        }
         let listener = claim.client.zip(job);
         for action in claim.actions.drain(..) {
             match (action, listener) {
@@ -202,13 +260,13 @@ impl Jobs {
                     self.effects
                         .push(Effect::Client(client, news.into_message(job, |agent| roster.name(agent))));
                 }
-                (Action::Tell(_), None) => {}
+                (Action::Tell(_), None) | (Action::Requeued(..), _) => {}
             }
         }
         if claim.dispatcher.job().is_none() {
             listener.inspect(|listener| _ = self.running.remove(listener));
             claim.client = None;
-            self.lingering.insert(id);
+            self.lingering.extend(claim.detached.is_none().then_some(id));
         } else if let Some((client, job)) = listener.filter(|_| claim.unfit == Unfitness::Untold) {
             claim.unfit = Unfitness::Told;
             let nearest = roster.nearest(claim.dispatcher.slot());

@@ -1,63 +1,102 @@
-//! kaon's master: shards that hold jobs and agents' connections, and the allocator that leases agents to them.
+//! kaon's master: shards that hold jobs and agents' connections, the allocator that leases agents to them, and the
+//! store of detached jobs.
 
 mod allocator;
+mod detached;
 mod direct;
 mod ids;
 mod jobs;
 mod membership;
+mod parts;
 mod roster;
 mod serve;
 mod shard;
+pub mod store;
 mod stored;
 mod tokens;
 
+use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use kaon_runtime::cores::MasterCores;
-use kaon_runtime::{Link, Post, Sender, ShardThread, StartError};
+use kaon_runtime::{Arrival, Link, Post, Sender, ShardThread, StartError};
+use kaon_schema::STORE_SHARD;
 
+pub use crate::allocator::AllocatorLoop;
+pub use crate::parts::{Parts, Settings};
 pub use crate::serve::{Config, ServeError, Serving, serve};
-use crate::shard::{Mail, MasterShard};
+pub use crate::shard::{Mail, MasterShard};
+use crate::store::{Clerk, Order, Shelf, Store};
 pub use crate::tokens::Tokens;
 
-/// A running master, which listens nowhere by itself. Its threads last as long as the process.
-#[derive(Clone)]
+/// How long a master that stops waits for its store.
+const STOP_TIME: Duration = Duration::from_secs(10);
+
+/// A running master, which listens nowhere by itself. Its shards last as long as the process.
 pub struct Master {
-    shards: Post<Mail>,
+    entrance: Entrance,
+    /// Disconnected once the store is closed.
+    closed: Receiver<()>,
+}
+
+/// Where connections enter a master.
+#[derive(Clone)]
+pub struct Entrance(Post<Mail>);
+
+impl Entrance {
+    /// Hands a connection to a shard, counted modulo their number. The peer must still show a token.
+    pub fn accept(&mut self, shard: u32, link: Link) {
+        self.0.to(shard).send_blocking(Mail::connected(Arrival::new(link)));
+    }
 }
 
 impl Master {
-    /// Starts the shards and the allocator. Without `cores` there is one shard, and nothing is pinned.
+    /// Reads the store, and starts the threads. Without `cores` there is one shard, and nothing is pinned.
     pub fn start(
         cores: Option<&MasterCores>,
-        epoch: u32,
-        tokens: &Tokens,
-        agent_timeout: Duration,
-    ) -> Result<Self, StartError> {
+        settings: &Settings,
+        store: Box<dyn Store>,
+        shelf: Box<dyn Shelf>,
+    ) -> Result<Self, ServeError> {
         let cpus: Vec<_> = cores.map_or(vec![None], |cores| cores.shards.iter().copied().map(Some).collect());
-        let (shards, mailboxes) = Post::new(cpus.len())?;
-        let (to_allocator, allocator_mailbox) = Sender::to_thread();
+        let (mut post, mailboxes) = Post::new(cpus.len()).map_err(StartError::Thread)?;
+        let Parts { shards, allocator, clerk, orders } = Parts::new(settings, store, shelf, post.clone())?;
         let mut threads = Vec::new();
-        for (index, (cpu, mailbox)) in (0..).zip(cpus.into_iter().zip(mailboxes)) {
-            let shard = MasterShard::new(
-                index,
-                shards.shards(),
-                epoch,
-                tokens.clone(),
-                agent_timeout,
-                to_allocator.clone(),
-            );
+        for (index, ((shard, mailbox), cpu)) in shards.into_iter().zip(mailboxes).zip(cpus).enumerate() {
             threads.push(ShardThread::spawn(format!("master-{index}"), cpu, mailbox, shard)?);
         }
-        let post = shards.clone();
-        let allocate = move || allocator::run(epoch, &allocator_mailbox, post);
-        kaon_runtime::spawn_pinned("allocator".into(), cores.map(|cores| cores.allocator), allocate)?;
+        let ((is_open, closed), replies) = (mpsc::channel(), post.to(STORE_SHARD).clone());
+        let keep = move || {
+            keep_store(clerk, &orders, replies);
+            drop(is_open);
+        };
+        kaon_runtime::spawn_pinned("store".into(), None, keep).map_err(StartError::Thread)?;
+        kaon_runtime::spawn_pinned("allocator".into(), cores.map(|cores| cores.allocator), || {
+            allocator.run()
+        })
+        .map_err(StartError::Thread)?;
         threads.iter().try_for_each(ShardThread::started)?;
-        Ok(Self { shards })
+        Ok(Self { entrance: Entrance(post), closed })
     }
 
-    /// Hands a connection to a shard, counted modulo their number. The peer must still show a token.
-    pub fn accept(&mut self, shard: u32, link: Link) {
-        self.shards.to(shard).send_blocking(Mail::Connected(Box::new(link)));
+    /// A way in, for a thread that accepts connections.
+    pub fn entrance(&self) -> Entrance {
+        self.entrance.clone()
+    }
+
+    /// Stores all that it has decided, and closes the store. Tasks go on, for the next master to adopt.
+    pub fn stop(mut self) {
+        self.entrance.0.to(STORE_SHARD).send_blocking(Mail::stop());
+        let _ = self.closed.recv_timeout(STOP_TIME);
+    }
+}
+
+fn keep_store(mut clerk: Clerk, orders: &Receiver<Vec<Order>>, mut replies: Sender<Mail>) {
+    for batch in orders {
+        for order in batch {
+            let Some(reply) = clerk.carry_out(order) else { return };
+            replies.send_blocking(reply);
+        }
+        clerk.tidy();
     }
 }

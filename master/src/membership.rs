@@ -46,7 +46,7 @@ impl Membership {
     }
 
     pub fn admit(&mut self, join: Join, now: Instant) -> Result<Admission, JoinRefusal> {
-        let Join { name, identity, incarnation, resources, http, endpoint } = join;
+        let Join { name, identity, incarnation, resources, http, endpoint, has_past } = join;
         let http_is_valid = http.is_empty() || http.parse::<std::net::SocketAddr>().is_ok();
         let endpoint_bytes: usize = endpoint
             .addresses
@@ -70,7 +70,7 @@ impl Membership {
         let id = AgentId(self.ids.take());
         self.by_name.insert(name.clone(), id);
         let info = AgentInfo { name, state: AgentState::Up, resources, http };
-        let member = Arc::new(Member { id, identity, incarnation, info, endpoint });
+        let member = Arc::new(Member { id, identity, incarnation, info, endpoint, has_past });
         self.members.insert(id, (member.clone(), 0));
         self.next_sweep.get_or_insert(now + self.heartbeat);
         Ok(Admission { member, replaces })

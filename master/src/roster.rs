@@ -17,6 +17,7 @@ pub(crate) struct Member {
     pub incarnation: u64,
     pub info: AgentInfo,
     pub endpoint: Endpoint,
+    pub has_past: bool,
 }
 
 #[derive(Default)]
@@ -47,6 +48,11 @@ impl Roster {
     /// An agent that is up.
     pub fn get(&self, id: AgentId) -> Option<&Member> {
         self.up.get(&id).map(Arc::as_ref)
+    }
+
+    /// Those that are up, in no order.
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.up.values().map(Arc::as_ref)
     }
 
     pub fn name(&self, id: AgentId) -> &str {

@@ -11,9 +11,10 @@ use kaon_runtime::http::HttpListener;
 use kaon_runtime::state::{self, FileError, FileFault};
 use kaon_runtime::{Acceptor, Access, StartError, advertised, raise_descriptor_limit};
 
-use crate::Master;
-use crate::shard::Mail;
+use crate::shard::Letter;
+use crate::store::{DirectoryShelf, RedbStore, StoreError};
 use crate::stored::{self, Stored};
+use crate::{Master, Settings};
 
 /// How to run a master.
 #[allow(missing_docs)]
@@ -27,6 +28,8 @@ pub struct Config {
     pub http_insecure: bool,
     pub cores: MasterCores,
     pub agent_timeout: Duration,
+    pub keep_jobs: Duration,
+    pub keep_output_bytes: u64,
 }
 
 /// Why a master can't start.
@@ -39,19 +42,33 @@ pub enum ServeError {
         "can't listen on {address}: {cause}\n  hint: give {flag} a free HOST:PORT of this host; port 0 picks one"
     )]
     Listen { flag: &'static str, address: String, cause: io::Error },
+    #[error(
+        "can't use the store: {0}\n  hint: restore it from a backup, or start anew in another --state-dir"
+    )]
+    Store(#[from] StoreError),
     #[error(transparent)]
     Start(#[from] StartError),
 }
 
 /// A master that serves. Its state directory is locked for as long as this lives.
 pub struct Serving {
+    master: Master,
     _lock: File,
+}
+
+impl Serving {
+    /// As [`Master::stop`].
+    pub fn stop(self) {
+        self.master.stop();
+    }
 }
 
 /// Starts a master, and writes its access files once it serves.
 pub fn serve(config: &Config) -> Result<Serving, ServeError> {
     let dir = &config.state_dir;
     let lock = state::lock(dir, "master.lock")?;
+    // A store that has gone from a cluster that had one must not pass for an empty one.
+    let store = RedbStore::open(&dir.join("jobs.redb"), !dir.join(stored::FILE).exists())?;
     let stored = Stored::begin_epoch(dir)?;
     let tls = stored
         .tls
@@ -76,11 +93,28 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
         HttpListener::bind(&config.http, (!config.http_insecure).then_some(tls)).map_err(cant_serve_http)?;
     let http_address = http.address().map_err(cant_serve_http)?;
 
-    let mut master = Master::start(Some(&config.cores), stored.epoch, &stored.tokens, config.agent_timeout)?;
-    let mut first_shard = master.shards.to(0).clone();
-    http.spawn(move |connection| first_shard.send_blocking(Mail::Http(connection)))
+    let Config { agent_timeout, keep_jobs, keep_output_bytes, .. } = *config;
+    let settings = Settings {
+        epoch: stored.epoch,
+        tokens: stored.tokens.clone(),
+        agent_timeout,
+        keep_jobs,
+        keep_output_bytes,
+        clock: Settings::now(),
+    };
+    let master = Master::start(
+        Some(&config.cores),
+        &settings,
+        Box::new(store),
+        Box::new(DirectoryShelf(dir.join("output"))),
+    )?;
+    let mut entrance = master.entrance();
+    let mut first_shard = entrance.0.to(0).clone();
+    http.spawn(move |connection| first_shard.send_blocking(Letter::Http(connection).into()))
         .map_err(StartError::Thread)?;
-    acceptor.spawn(move |preamble, link| master.accept(preamble.shard, link)).map_err(StartError::Thread)?;
+    acceptor
+        .spawn(move |preamble, link| entrance.accept(preamble.shard, link))
+        .map_err(StartError::Thread)?;
 
     agent.save(&dir.join(Access::AGENT_FILE), "Joins agents to a kaon cluster. Copy it to their hosts.")?;
     let admin = Access { token: stored.tokens.admin, ..agent };
@@ -89,5 +123,5 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
     tracing::info!(epoch = stored.epoch, listen = %bound, http = %http_address, "master is serving");
     tracing::info!("shards are on cpus {shards:?}, and the allocator is on cpu {allocator}");
     tracing::info!("{} and {} are in {}", Access::ADMIN_FILE, Access::AGENT_FILE, dir.display());
-    Ok(Serving { _lock: lock })
+    Ok(Serving { master, _lock: lock })
 }

@@ -1,28 +1,53 @@
 //! A master shard: it knows who is on each connection, and passes what they say to the state machines.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use kaon_dispatch::Dispatcher;
 use kaon_runtime::http::HttpConnection;
-use kaon_runtime::{ConnId, Io, Link, LinkError, Sender, Shard};
+use kaon_runtime::{Arrival, ConnId, Io, LinkError, Sender, Shard};
 use kaon_schema::message::{Agents, Heartbeat, Hello, Installed, Join, Joined, Resize};
-use kaon_schema::{AgentId, ClaimId, LeaseId, Message, limits};
+use kaon_schema::{AgentId, ClaimId, LeaseId, Message};
 use rustc_hash::FxHashMap;
 
+use crate::Settings;
 use crate::allocator::{self, Waiting};
+use crate::detached::Detached;
 use crate::direct::Direct;
 use crate::ids::Counter;
 use crate::jobs::{Effect, Jobs};
 use crate::membership::Membership;
 use crate::roster::{Member, Roster};
+use crate::store::{Order, Reply};
 use crate::tokens::{Role, Tokens};
 
 const AGENTS_PER_FRAME: usize = 1000;
 
 /// What other threads tell a shard.
-pub(crate) enum Mail {
-    Connected(Box<Link>),
+pub struct Mail(Letter);
+
+impl Mail {
+    /// A new connection, whose peer must still show a token.
+    pub fn connected(arrival: Arrival) -> Self {
+        Self(Letter::Connected(arrival))
+    }
+
+    /// Has the first shard close the store.
+    pub fn stop() -> Self {
+        Self(Letter::Stop)
+    }
+}
+
+impl From<Letter> for Mail {
+    fn from(letter: Letter) -> Self {
+        Self(letter)
+    }
+}
+
+pub(crate) enum Letter {
+    Connected(Arrival),
+    Store(Reply),
+    Stop,
     Http(HttpConnection),
     AgentJoined(Arc<Member>),
     AgentLost(AgentId),
@@ -41,7 +66,8 @@ enum Peer {
     Agent(AgentId),
 }
 
-pub(crate) struct MasterShard {
+/// The logic of one shard.
+pub struct MasterShard {
     index: u32,
     epoch: u32,
     tokens: Tokens,
@@ -52,28 +78,32 @@ pub(crate) struct MasterShard {
     roster: Roster,
     jobs: Jobs,
     direct: Direct,
+    /// The first shard has them, and the way to the store.
+    detached: Option<(Detached, Sender<Order>)>,
     allocator: Sender<allocator::Mail>,
 }
 
 impl MasterShard {
-    pub fn new(
-        index: u32,
-        shards: u32,
-        epoch: u32,
-        tokens: Tokens,
-        agent_timeout: Duration,
+    pub(crate) fn new(
+        (index, shards): (u32, u32),
+        settings: &Settings,
+        last_job: u64,
         allocator: Sender<allocator::Mail>,
+        detached: Option<(Detached, Sender<Order>)>,
     ) -> Self {
+        // Agents, clients and the store may still have the ids of an earlier start.
+        let of_this_start = || Counter::new(index, shards).above(LeaseId::first_of(settings.epoch).0);
         Self {
             index,
-            epoch,
-            tokens,
+            epoch: settings.epoch,
+            tokens: settings.tokens.clone(),
             peers: FxHashMap::default(),
             agents: FxHashMap::default(),
-            membership: Membership::new(Counter::new(index, shards), agent_timeout),
+            membership: Membership::new(of_this_start(), settings.agent_timeout),
             roster: Roster::default(),
-            jobs: Jobs::new(index, Counter::new(index, shards)),
-            direct: Direct::new(index, agent_timeout / limits::MISSED_HEARTBEATS),
+            jobs: Jobs::new(index, Counter::new(index, shards).above(last_job), of_this_start()),
+            direct: Direct::new(index, settings.heartbeat()),
+            detached,
             allocator,
         }
     }
@@ -96,15 +126,29 @@ impl MasterShard {
         let member = admission.member;
         tracing::info!("agent {} joined with {}", member.info.name, member.info.resources);
         self.link_agent(conn, member.id);
-        let heartbeat_us = self.membership.heartbeat.as_micros() as u64;
-        io.send(conn, Joined { agent: member.id, epoch: self.epoch, shard: self.index, heartbeat_us });
         self.allocator.push(allocator::Mail::AgentJoined(member));
         Ok(())
     }
 
-    fn link_agent(&mut self, conn: ConnId, agent: AgentId) {
+    /// An agent is told that it has joined only once every shard can know it.
+    fn on_agent_joined(&mut self, member: Arc<Member>, io: &mut Io) {
+        let heartbeat_us = self.membership.heartbeat.as_micros() as u64;
+        let joined = Joined { agent: member.id, epoch: self.epoch, shard: self.index, heartbeat_us };
+        self.send_to_agent(member.id, joined.into(), io);
+        self.detached.iter_mut().for_each(|(detached, _)| detached.on_agent_joined(&member));
+        self.roster.add(member);
+        self.direct.on_agent_joined();
+        self.jobs.on_roster_changed(&self.roster);
+    }
+
+    fn forget_client(&mut self, conn: ConnId) {
         self.jobs.on_client_left(conn);
         self.direct.on_client_left(conn);
+        self.detached.iter_mut().for_each(|(detached, _)| detached.on_closed(conn));
+    }
+
+    fn link_agent(&mut self, conn: ConnId, agent: AgentId) {
+        self.forget_client(conn);
         self.peers.insert(conn, Peer::Agent(agent));
         self.agents.insert(agent, conn);
     }
@@ -133,9 +177,16 @@ impl MasterShard {
     ) -> Result<(), LinkError> {
         self.membership.on_heard(agent);
         let (jobs, now) = (&mut self.jobs, io.now());
+        if let Some((detached, _)) =
+            self.detached.as_mut().filter(|(detached, _)| detached.concerns(&message))
+        {
+            detached.on_agent_message(conn, agent, message, jobs, &self.roster, now);
+            return Ok(());
+        }
         match message {
             Message::Heartbeat(_) => io.send(conn, Heartbeat {}),
             Message::Freed(freed) => self.allocator.push(allocator::Mail::Freed(agent, freed)),
+            Message::Vacant(vacant) => self.allocator.push(allocator::Mail::Vacant(agent, vacant.resources)),
             Message::Installed(installed) => {
                 self.allocator.push(allocator::Mail::Installed(agent, installed))
             }
@@ -157,11 +208,23 @@ impl MasterShard {
     fn on_client_message(&mut self, conn: ConnId, message: Message, io: &mut Io) -> Result<(), LinkError> {
         let (jobs, direct, now) = (&mut self.jobs, &mut self.direct, io.now());
         direct.on_heard(conn);
+        if Detached::takes(self.detached.as_ref().map(|(detached, _)| detached), conn, &message) {
+            let (detached, _) = self
+                .detached
+                .as_mut()
+                .ok_or_else(|| dropped("detached jobs are on shard 0; dial that one"))?;
+            let is_allowed = detached.on_request(conn, message, jobs, &self.roster, now);
+            return if is_allowed {
+                Ok(())
+            } else {
+                Err(dropped("a request was sent before the last was answered"))
+            };
+        }
         match message {
             Message::Heartbeat(_) => {}
-            Message::OpenClaim(open) => {
-                direct.open(conn, jobs.new_claim_id(), open.slot, now).map_err(dropped)?
-            }
+            Message::OpenClaim(open) => direct
+                .open(conn, (jobs.new_claim_id(), jobs.new_job_id()), open.slot, now)
+                .map_err(dropped)?,
             Message::Demand(demand) => direct.on_demand(conn, demand),
             Message::Release(release) => direct.on_release(conn, release.claim, release.lease, release.keep),
             Message::CloseClaim(close) => direct.close(conn, close.claim),
@@ -195,27 +258,28 @@ impl Shard for MasterShard {
     type Mail = Mail;
 
     fn on_mail(&mut self, mail: Mail, io: &mut Io) {
-        match mail {
-            Mail::Connected(link) => _ = io.adopt(*link),
-            Mail::Http(connection) => connection.serve(),
-            Mail::AgentJoined(member) => {
-                self.roster.add(member);
-                self.direct.on_agent_joined();
-                self.jobs.on_roster_changed(&self.roster);
+        match mail.0 {
+            Letter::Connected(link) => _ = io.adopt(link),
+            Letter::Http(connection) => connection.serve(),
+            Letter::Store(reply) => {
+                _ = self.detached.as_mut().map(|(detached, _)| detached.on_reply(reply, io.now()))
             }
-            Mail::AgentLost(agent) => {
+            Letter::Stop => self.detached.iter_mut().for_each(|(detached, _)| detached.stop()),
+            Letter::AgentJoined(member) => self.on_agent_joined(member, io),
+            Letter::AgentLost(agent) => {
                 self.unlink_agent(agent, "another of its connections ended".into(), io);
                 self.roster.remove(agent);
+                self.detached.iter_mut().for_each(|(detached, _)| detached.on_agent_lost(agent));
                 self.direct.on_agent_lost(agent);
                 self.jobs.on_roster_changed(&self.roster);
             }
-            Mail::Resize(agent, resize) => self.send_to_agent(agent, resize.into(), io),
-            Mail::Waiting(waiting) => {
+            Letter::Resize(agent, resize) => self.send_to_agent(agent, resize.into(), io),
+            Letter::Waiting(waiting) => {
                 self.jobs.on_waiting(waiting);
                 self.direct.on_waiting(waiting);
             }
-            Mail::Resized(claim, lease) => self.direct.on_resized(claim, lease, io.now()),
-            Mail::Installed(claim, agent, installed) => {
+            Letter::Resized(claim, lease) => self.direct.on_resized(claim, lease, io.now()),
+            Letter::Installed(claim, agent, installed) => {
                 self.direct.on_installed(claim, agent, installed, &self.roster)
             }
         }
@@ -243,12 +307,11 @@ impl Shard for MasterShard {
     }
 
     fn on_closed(&mut self, conn: ConnId, peer: &str, cause: LinkError, io: &mut Io) {
+        self.forget_client(conn);
         match self.peers.remove(&conn) {
             Some(Peer::Agent(agent)) if self.agents.contains_key(&agent) => self.drop_agent(agent, cause, io),
             Some(Peer::Agent(_)) => {}
             known => {
-                self.jobs.on_client_left(conn);
-                self.direct.on_client_left(conn);
                 if known.is_none() || !matches!(cause, LinkError::Closed) {
                     tracing::warn!(peer, "dropped a connection: {cause}");
                 }
@@ -260,24 +323,40 @@ impl Shard for MasterShard {
         for agent in self.membership.sweep(io.now()) {
             self.drop_agent(agent, "it sent no heartbeat in time", io);
         }
-        let jobs_due = self.jobs.step(&self.roster, io.now());
+        let (jobs, roster, now) = (&mut self.jobs, &self.roster, io.now());
+        let recovery_due =
+            self.detached.as_mut().and_then(|(detached, _)| detached.prepare(jobs, roster, now));
+        let jobs_due = jobs.step(roster, now);
+        let detached_due = self.detached.as_mut().and_then(|(detached, clerk)| {
+            let due = detached.conclude(jobs, roster, now);
+            detached.orders.drain(..).for_each(|order| clerk.push(order));
+            due.into_iter().chain(clerk.flush(now)).min()
+        });
         let direct_due = self.direct.step(&self.roster, io.now());
         let mut effects = std::mem::take(&mut self.jobs.effects);
         effects.append(&mut self.direct.effects);
         // Peers are written to in this order, and a task's start is more urgent than news of it.
-        effects.sort_by_key(|effect| !matches!(effect, Effect::Agent(..)));
+        effects.sort_by_key(|effect| !matches!(effect, Effect::Agent(..) | Effect::Custodian(..)));
         for effect in effects.drain(..) {
             match effect {
                 Effect::Client(conn, message) => io.send(conn, message),
                 Effect::Agent(agent, message) => self.send_to_agent(agent, message, io),
+                Effect::Custodian(conn, stored) => io.send(conn, stored),
                 Effect::Allocator(mail) => self.allocator.push(mail),
             }
         }
         self.jobs.effects = effects;
-        [jobs_due, direct_due, self.membership.next_deadline(), self.allocator.flush(io.now())]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            recovery_due,
+            detached_due,
+            jobs_due,
+            direct_due,
+            self.membership.next_deadline(),
+            self.allocator.flush(io.now()),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 }
 

@@ -184,6 +184,12 @@ impl<M> Post<M> {
     }
 }
 
+impl<M> FromIterator<Sender<M>> for Post<M> {
+    fn from_iter<I: IntoIterator<Item = Sender<M>>>(senders: I) -> Self {
+        Self(senders.into_iter().collect())
+    }
+}
+
 impl<M> Clone for Post<M> {
     fn clone(&self) -> Self {
         Self(self.0.clone())

@@ -54,7 +54,8 @@ pub fn new_token() -> String {
     hex(&random::<24>())
 }
 
-pub(crate) fn hex(bytes: &[u8]) -> String {
+/// In lower case.
+pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

@@ -77,6 +77,13 @@ impl Encoder {
     }
 }
 
+/// The frame of one message.
+pub fn encode(message: &Message) -> Vec<u8> {
+    let mut frame = Vec::new();
+    Encoder::default().encode(message, &mut frame);
+    frame
+}
+
 /// Verifies and reads a frame that an [`Inbox`] gave.
 pub fn decode(frame: &[u8]) -> Result<Message, FrameError> {
     let body = frame.get(LENGTH_BYTES..).unwrap_or_default();
@@ -146,7 +153,8 @@ mod tests {
             prop::collection::vec(report, 0..5).prop_map(|reports| Reports {
                 lease: LeaseId(7),
                 claim: ClaimId(1),
-                reports
+                reports,
+                durable: true
             }
             .into()),
             any::<Vec<u64>>()

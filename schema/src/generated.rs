@@ -376,12 +376,396 @@ impl<'a> ::flatbuffers::Verifiable for AgentState {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for AgentState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_BODY: u8 = 0;
+pub const ENUM_MIN_DENIAL: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 45;
+pub const ENUM_MAX_DENIAL: u8 = 3;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 46] = [
+pub const ENUM_VALUES_DENIAL: [Denial; 4] = [
+  Denial::Invalid,
+  Denial::NotFound,
+  Denial::Conflict,
+  Denial::Store,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Denial(pub u8);
+#[allow(non_upper_case_globals)]
+impl Denial {
+  pub const Invalid: Self = Self(0);
+  pub const NotFound: Self = Self(1);
+  pub const Conflict: Self = Self(2);
+  pub const Store: Self = Self(3);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 3;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Invalid,
+    Self::NotFound,
+    Self::Conflict,
+    Self::Store,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Invalid => Some("Invalid"),
+      Self::NotFound => Some("NotFound"),
+      Self::Conflict => Some("Conflict"),
+      Self::Store => Some("Store"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Denial {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Denial {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Denial {
+    type Output = Denial;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Denial {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Denial {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Denial {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_JOB_STATE: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_JOB_STATE: u8 = 4;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_JOB_STATE: [JobState; 5] = [
+  JobState::Waiting,
+  JobState::Running,
+  JobState::Succeeded,
+  JobState::Failed,
+  JobState::Canceled,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct JobState(pub u8);
+#[allow(non_upper_case_globals)]
+impl JobState {
+  pub const Waiting: Self = Self(0);
+  pub const Running: Self = Self(1);
+  pub const Succeeded: Self = Self(2);
+  pub const Failed: Self = Self(3);
+  pub const Canceled: Self = Self(4);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 4;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Waiting,
+    Self::Running,
+    Self::Succeeded,
+    Self::Failed,
+    Self::Canceled,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Waiting => Some("Waiting"),
+      Self::Running => Some("Running"),
+      Self::Succeeded => Some("Succeeded"),
+      Self::Failed => Some("Failed"),
+      Self::Canceled => Some("Canceled"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for JobState {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for JobState {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for JobState {
+    type Output = JobState;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for JobState {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for JobState {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for JobState {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_TASK_STATE: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_TASK_STATE: u8 = 7;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_TASK_STATE: [TaskState; 8] = [
+  TaskState::Waiting,
+  TaskState::Running,
+  TaskState::Succeeded,
+  TaskState::Failed,
+  TaskState::TimedOut,
+  TaskState::Lost,
+  TaskState::Canceled,
+  TaskState::Skipped,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct TaskState(pub u8);
+#[allow(non_upper_case_globals)]
+impl TaskState {
+  pub const Waiting: Self = Self(0);
+  pub const Running: Self = Self(1);
+  pub const Succeeded: Self = Self(2);
+  pub const Failed: Self = Self(3);
+  pub const TimedOut: Self = Self(4);
+  pub const Lost: Self = Self(5);
+  pub const Canceled: Self = Self(6);
+  pub const Skipped: Self = Self(7);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 7;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Waiting,
+    Self::Running,
+    Self::Succeeded,
+    Self::Failed,
+    Self::TimedOut,
+    Self::Lost,
+    Self::Canceled,
+    Self::Skipped,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Waiting => Some("Waiting"),
+      Self::Running => Some("Running"),
+      Self::Succeeded => Some("Succeeded"),
+      Self::Failed => Some("Failed"),
+      Self::TimedOut => Some("TimedOut"),
+      Self::Lost => Some("Lost"),
+      Self::Canceled => Some("Canceled"),
+      Self::Skipped => Some("Skipped"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for TaskState {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for TaskState {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for TaskState {
+    type Output = TaskState;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for TaskState {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for TaskState {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for TaskState {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_VERB: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_VERB: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_VERB: [Verb; 3] = [
+  Verb::Cancel,
+  Verb::Retry,
+  Verb::Forget,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Verb(pub u8);
+#[allow(non_upper_case_globals)]
+impl Verb {
+  pub const Cancel: Self = Self(0);
+  pub const Retry: Self = Self(1);
+  pub const Forget: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Cancel,
+    Self::Retry,
+    Self::Forget,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Cancel => Some("Cancel"),
+      Self::Retry => Some("Retry"),
+      Self::Forget => Some("Forget"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Verb {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Verb {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Verb {
+    type Output = Verb;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Verb {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Verb {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Verb {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_BODY: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_BODY: u8 = 61;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_BODY: [Body; 62] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -428,6 +812,22 @@ pub const ENUM_VALUES_BODY: [Body; 46] = [
   Body::Piece,
   Body::PieceTaken,
   Body::Ready,
+  Body::Vacant,
+  Body::Stored,
+  Body::Leftovers,
+  Body::Staged,
+  Body::Denied,
+  Body::AskJob,
+  Body::JobInfo,
+  Body::ListJobs,
+  Body::JobList,
+  Body::Control,
+  Body::ReadResults,
+  Body::ResultPage,
+  Body::ReadOutput,
+  Body::OutputPage,
+  Body::Reconcile,
+  Body::TaskStates,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -481,9 +881,25 @@ impl Body {
   pub const Piece: Self = Self(43);
   pub const PieceTaken: Self = Self(44);
   pub const Ready: Self = Self(45);
+  pub const Vacant: Self = Self(46);
+  pub const Stored: Self = Self(47);
+  pub const Leftovers: Self = Self(48);
+  pub const Staged: Self = Self(49);
+  pub const Denied: Self = Self(50);
+  pub const AskJob: Self = Self(51);
+  pub const JobInfo: Self = Self(52);
+  pub const ListJobs: Self = Self(53);
+  pub const JobList: Self = Self(54);
+  pub const Control: Self = Self(55);
+  pub const ReadResults: Self = Self(56);
+  pub const ResultPage: Self = Self(57);
+  pub const ReadOutput: Self = Self(58);
+  pub const OutputPage: Self = Self(59);
+  pub const Reconcile: Self = Self(60);
+  pub const TaskStates: Self = Self(61);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 45;
+  pub const ENUM_MAX: u8 = 61;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -531,6 +947,22 @@ impl Body {
     Self::Piece,
     Self::PieceTaken,
     Self::Ready,
+    Self::Vacant,
+    Self::Stored,
+    Self::Leftovers,
+    Self::Staged,
+    Self::Denied,
+    Self::AskJob,
+    Self::JobInfo,
+    Self::ListJobs,
+    Self::JobList,
+    Self::Control,
+    Self::ReadResults,
+    Self::ResultPage,
+    Self::ReadOutput,
+    Self::OutputPage,
+    Self::Reconcile,
+    Self::TaskStates,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -581,6 +1013,22 @@ impl Body {
       Self::Piece => Some("Piece"),
       Self::PieceTaken => Some("PieceTaken"),
       Self::Ready => Some("Ready"),
+      Self::Vacant => Some("Vacant"),
+      Self::Stored => Some("Stored"),
+      Self::Leftovers => Some("Leftovers"),
+      Self::Staged => Some("Staged"),
+      Self::Denied => Some("Denied"),
+      Self::AskJob => Some("AskJob"),
+      Self::JobInfo => Some("JobInfo"),
+      Self::ListJobs => Some("ListJobs"),
+      Self::JobList => Some("JobList"),
+      Self::Control => Some("Control"),
+      Self::ReadResults => Some("ReadResults"),
+      Self::ResultPage => Some("ResultPage"),
+      Self::ReadOutput => Some("ReadOutput"),
+      Self::OutputPage => Some("OutputPage"),
+      Self::Reconcile => Some("Reconcile"),
+      Self::TaskStates => Some("TaskStates"),
       _ => None,
     }
   }
@@ -1692,6 +2140,7 @@ impl<'a> Policy<'a> {
   pub const VT_RETRIES: ::flatbuffers::VOffsetT = 6;
   pub const VT_MAX_FAILURES: ::flatbuffers::VOffsetT = 8;
   pub const VT_MAX_RUNNING: ::flatbuffers::VOffsetT = 10;
+  pub const VT_AT_MOST_ONCE: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1707,6 +2156,7 @@ impl<'a> Policy<'a> {
     if let Some(x) = args.max_running { builder.add_max_running(x); }
     builder.add_retries(args.retries);
     if let Some(x) = args.needs { builder.add_needs(x); }
+    builder.add_at_most_once(args.at_most_once);
     builder.finish()
   }
 
@@ -1739,6 +2189,14 @@ impl<'a> Policy<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Policy::VT_MAX_RUNNING, None)}
   }
+  /// A task whose agent is lost ends as Lost. It allows no retries.
+  #[inline]
+  pub fn at_most_once(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Policy::VT_AT_MOST_ONCE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Policy<'_> {
@@ -1751,6 +2209,7 @@ impl ::flatbuffers::Verifiable for Policy<'_> {
      .visit_field::<u32>("retries", Self::VT_RETRIES, false)?
      .visit_field::<u64>("max_failures", Self::VT_MAX_FAILURES, false)?
      .visit_field::<u32>("max_running", Self::VT_MAX_RUNNING, false)?
+     .visit_field::<bool>("at_most_once", Self::VT_AT_MOST_ONCE, false)?
      .finish();
     Ok(())
   }
@@ -1760,6 +2219,7 @@ pub struct PolicyArgs<'a> {
     pub retries: u32,
     pub max_failures: Option<u64>,
     pub max_running: Option<u32>,
+    pub at_most_once: bool,
 }
 impl<'a> Default for PolicyArgs<'a> {
   #[inline]
@@ -1769,6 +2229,7 @@ impl<'a> Default for PolicyArgs<'a> {
       retries: 0,
       max_failures: None,
       max_running: None,
+      at_most_once: false,
     }
   }
 }
@@ -1795,6 +2256,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PolicyBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u32>(Policy::VT_MAX_RUNNING, max_running);
   }
   #[inline]
+  pub fn add_at_most_once(&mut self, at_most_once: bool) {
+    self.fbb_.push_slot::<bool>(Policy::VT_AT_MOST_ONCE, at_most_once, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PolicyBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PolicyBuilder {
@@ -1816,6 +2281,7 @@ impl ::core::fmt::Debug for Policy<'_> {
       ds.field("retries", &self.retries());
       ds.field("max_failures", &self.max_failures());
       ds.field("max_running", &self.max_running());
+      ds.field("at_most_once", &self.at_most_once());
       ds.finish()
   }
 }
@@ -1980,6 +2446,8 @@ impl<'a> Report<'a> {
   pub const VT_STDOUT: ::flatbuffers::VOffsetT = 26;
   pub const VT_STDERR: ::flatbuffers::VOffsetT = 28;
   pub const VT_VALUE: ::flatbuffers::VOffsetT = 30;
+  pub const VT_STDOUT_OFFSET: ::flatbuffers::VOffsetT = 32;
+  pub const VT_STDERR_OFFSET: ::flatbuffers::VOffsetT = 34;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1991,6 +2459,8 @@ impl<'a> Report<'a> {
     args: &'args ReportArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Report<'bldr>> {
     let mut builder = ReportBuilder::new(_fbb);
+    builder.add_stderr_offset(args.stderr_offset);
+    builder.add_stdout_offset(args.stdout_offset);
     builder.add_max_rss_bytes(args.max_rss_bytes);
     builder.add_cpu_us(args.cpu_us);
     builder.add_run_us(args.run_us);
@@ -2110,6 +2580,21 @@ impl<'a> Report<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Report::VT_VALUE, None)}
   }
+  /// How much of each stream went before, in Chunks.
+  #[inline]
+  pub fn stdout_offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_STDOUT_OFFSET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn stderr_offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_STDERR_OFFSET, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Report<'_> {
@@ -2132,6 +2617,8 @@ impl ::flatbuffers::Verifiable for Report<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("stdout", Self::VT_STDOUT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("stderr", Self::VT_STDERR, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("value", Self::VT_VALUE, false)?
+     .visit_field::<u64>("stdout_offset", Self::VT_STDOUT_OFFSET, false)?
+     .visit_field::<u64>("stderr_offset", Self::VT_STDERR_OFFSET, false)?
      .finish();
     Ok(())
   }
@@ -2151,6 +2638,8 @@ pub struct ReportArgs<'a> {
     pub stdout: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub stderr: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub value: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub stdout_offset: u64,
+    pub stderr_offset: u64,
 }
 impl<'a> Default for ReportArgs<'a> {
   #[inline]
@@ -2170,6 +2659,8 @@ impl<'a> Default for ReportArgs<'a> {
       stdout: None,
       stderr: None,
       value: None,
+      stdout_offset: 0,
+      stderr_offset: 0,
     }
   }
 }
@@ -2236,6 +2727,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReportBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Report::VT_VALUE, value);
   }
   #[inline]
+  pub fn add_stdout_offset(&mut self, stdout_offset: u64) {
+    self.fbb_.push_slot::<u64>(Report::VT_STDOUT_OFFSET, stdout_offset, 0);
+  }
+  #[inline]
+  pub fn add_stderr_offset(&mut self, stderr_offset: u64) {
+    self.fbb_.push_slot::<u64>(Report::VT_STDERR_OFFSET, stderr_offset, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReportBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReportBuilder {
@@ -2267,6 +2766,8 @@ impl ::core::fmt::Debug for Report<'_> {
       ds.field("stdout", &self.stdout());
       ds.field("stderr", &self.stderr());
       ds.field("value", &self.value());
+      ds.field("stdout_offset", &self.stdout_offset());
+      ds.field("stderr_offset", &self.stderr_offset());
       ds.finish()
   }
 }
@@ -2290,6 +2791,7 @@ impl<'a> Chunk<'a> {
   pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 6;
   pub const VT_STREAM: ::flatbuffers::VOffsetT = 8;
   pub const VT_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2301,6 +2803,7 @@ impl<'a> Chunk<'a> {
     args: &'args ChunkArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Chunk<'bldr>> {
     let mut builder = ChunkBuilder::new(_fbb);
+    builder.add_offset(args.offset);
     builder.add_index(args.index);
     if let Some(x) = args.bytes { builder.add_bytes(x); }
     builder.add_attempt(args.attempt);
@@ -2337,6 +2840,14 @@ impl<'a> Chunk<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Chunk::VT_BYTES, None)}
   }
+  /// Where in its stream it starts.
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Chunk::VT_OFFSET, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Chunk<'_> {
@@ -2349,6 +2860,7 @@ impl ::flatbuffers::Verifiable for Chunk<'_> {
      .visit_field::<u32>("attempt", Self::VT_ATTEMPT, false)?
      .visit_field::<Stream>("stream", Self::VT_STREAM, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
      .finish();
     Ok(())
   }
@@ -2358,6 +2870,7 @@ pub struct ChunkArgs<'a> {
     pub attempt: u32,
     pub stream: Stream,
     pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub offset: u64,
 }
 impl<'a> Default for ChunkArgs<'a> {
   #[inline]
@@ -2367,6 +2880,7 @@ impl<'a> Default for ChunkArgs<'a> {
       attempt: 0,
       stream: Stream::Stdout,
       bytes: None,
+      offset: 0,
     }
   }
 }
@@ -2393,6 +2907,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChunkBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Chunk::VT_BYTES, bytes);
   }
   #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(Chunk::VT_OFFSET, offset, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChunkBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ChunkBuilder {
@@ -2414,6 +2932,7 @@ impl ::core::fmt::Debug for Chunk<'_> {
       ds.field("attempt", &self.attempt());
       ds.field("stream", &self.stream());
       ds.field("bytes", &self.bytes());
+      ds.field("offset", &self.offset());
       ds.finish()
   }
 }
@@ -2439,6 +2958,7 @@ impl<'a> Join<'a> {
   pub const VT_RESOURCES: ::flatbuffers::VOffsetT = 10;
   pub const VT_HTTP: ::flatbuffers::VOffsetT = 12;
   pub const VT_ENDPOINT: ::flatbuffers::VOffsetT = 14;
+  pub const VT_HAS_PAST: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2456,6 +2976,7 @@ impl<'a> Join<'a> {
     if let Some(x) = args.http { builder.add_http(x); }
     if let Some(x) = args.resources { builder.add_resources(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_has_past(args.has_past);
     builder.finish()
   }
 
@@ -2502,6 +3023,14 @@ impl<'a> Join<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Endpoint>>(Join::VT_ENDPOINT, None)}
   }
+  /// This start of the agent has joined before. It sends Leftovers, and its resources are in use until they are Vacant.
+  #[inline]
+  pub fn has_past(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Join::VT_HAS_PAST, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Join<'_> {
@@ -2516,6 +3045,7 @@ impl ::flatbuffers::Verifiable for Join<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("resources", Self::VT_RESOURCES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("http", Self::VT_HTTP, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Endpoint>>("endpoint", Self::VT_ENDPOINT, false)?
+     .visit_field::<bool>("has_past", Self::VT_HAS_PAST, false)?
      .finish();
     Ok(())
   }
@@ -2527,6 +3057,7 @@ pub struct JoinArgs<'a> {
     pub resources: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub http: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub endpoint: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
+    pub has_past: bool,
 }
 impl<'a> Default for JoinArgs<'a> {
   #[inline]
@@ -2538,6 +3069,7 @@ impl<'a> Default for JoinArgs<'a> {
       resources: None,
       http: None,
       endpoint: None,
+      has_past: false,
     }
   }
 }
@@ -2572,6 +3104,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Endpoint>>(Join::VT_ENDPOINT, endpoint);
   }
   #[inline]
+  pub fn add_has_past(&mut self, has_past: bool) {
+    self.fbb_.push_slot::<bool>(Join::VT_HAS_PAST, has_past, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinBuilder {
@@ -2595,6 +3131,7 @@ impl ::core::fmt::Debug for Join<'_> {
       ds.field("resources", &self.resources());
       ds.field("http", &self.http());
       ds.field("endpoint", &self.endpoint());
+      ds.field("has_past", &self.has_past());
       ds.finish()
   }
 }
@@ -3399,6 +3936,103 @@ impl ::core::fmt::Debug for Freed<'_> {
       ds.finish()
   }
 }
+pub enum VacantOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// No lease of an earlier stay is on these resources any more.
+pub struct Vacant<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Vacant<'a> {
+  type Inner = Vacant<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Vacant<'a> {
+  pub const VT_RESOURCES: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Vacant { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args VacantArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Vacant<'bldr>> {
+    let mut builder = VacantBuilder::new(_fbb);
+    if let Some(x) = args.resources { builder.add_resources(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn resources(&self) -> Option<Resources<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(Vacant::VT_RESOURCES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Vacant<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("resources", Self::VT_RESOURCES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct VacantArgs<'a> {
+    pub resources: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+}
+impl<'a> Default for VacantArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    VacantArgs {
+      resources: None,
+    }
+  }
+}
+
+pub struct VacantBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> VacantBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_resources(&mut self, resources: ::flatbuffers::WIPOffset<Resources<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(Vacant::VT_RESOURCES, resources);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> VacantBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    VacantBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Vacant<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Vacant<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Vacant");
+      ds.field("resources", &self.resources());
+      ds.finish()
+  }
+}
 pub enum LeasedOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -3549,6 +4183,7 @@ impl<'a> Assign<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
   pub const VT_JOB: ::flatbuffers::VOffsetT = 6;
   pub const VT_TEMPLATE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_DURABLE: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3563,6 +4198,7 @@ impl<'a> Assign<'a> {
     builder.add_job(args.job);
     builder.add_lease(args.lease);
     if let Some(x) = args.template { builder.add_template(x); }
+    builder.add_durable(args.durable);
     builder.finish()
   }
 
@@ -3588,6 +4224,14 @@ impl<'a> Assign<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Template>>(Assign::VT_TEMPLATE, None)}
   }
+  /// The job is detached: its tasks outlast the connection, and what they send is held until it is Stored.
+  #[inline]
+  pub fn durable(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Assign::VT_DURABLE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Assign<'_> {
@@ -3599,6 +4243,7 @@ impl ::flatbuffers::Verifiable for Assign<'_> {
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
      .visit_field::<u64>("job", Self::VT_JOB, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Template>>("template", Self::VT_TEMPLATE, false)?
+     .visit_field::<bool>("durable", Self::VT_DURABLE, false)?
      .finish();
     Ok(())
   }
@@ -3607,6 +4252,7 @@ pub struct AssignArgs<'a> {
     pub lease: u64,
     pub job: u64,
     pub template: Option<::flatbuffers::WIPOffset<Template<'a>>>,
+    pub durable: bool,
 }
 impl<'a> Default for AssignArgs<'a> {
   #[inline]
@@ -3615,6 +4261,7 @@ impl<'a> Default for AssignArgs<'a> {
       lease: 0,
       job: 0,
       template: None,
+      durable: false,
     }
   }
 }
@@ -3637,6 +4284,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AssignBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Template>>(Assign::VT_TEMPLATE, template);
   }
   #[inline]
+  pub fn add_durable(&mut self, durable: bool) {
+    self.fbb_.push_slot::<bool>(Assign::VT_DURABLE, durable, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AssignBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AssignBuilder {
@@ -3657,6 +4308,7 @@ impl ::core::fmt::Debug for Assign<'_> {
       ds.field("lease", &self.lease());
       ds.field("job", &self.job());
       ds.field("template", &self.template());
+      ds.field("durable", &self.durable());
       ds.finish()
   }
 }
@@ -4430,6 +5082,7 @@ impl<'a> Output<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
   pub const VT_CLAIM: ::flatbuffers::VOffsetT = 6;
   pub const VT_CHUNK: ::flatbuffers::VOffsetT = 8;
+  pub const VT_DURABLE: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4444,6 +5097,7 @@ impl<'a> Output<'a> {
     builder.add_claim(args.claim);
     builder.add_lease(args.lease);
     if let Some(x) = args.chunk { builder.add_chunk(x); }
+    builder.add_durable(args.durable);
     builder.finish()
   }
 
@@ -4469,6 +5123,13 @@ impl<'a> Output<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Chunk>>(Output::VT_CHUNK, None)}
   }
+  #[inline]
+  pub fn durable(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Output::VT_DURABLE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Output<'_> {
@@ -4480,6 +5141,7 @@ impl ::flatbuffers::Verifiable for Output<'_> {
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
      .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Chunk>>("chunk", Self::VT_CHUNK, false)?
+     .visit_field::<bool>("durable", Self::VT_DURABLE, false)?
      .finish();
     Ok(())
   }
@@ -4488,6 +5150,7 @@ pub struct OutputArgs<'a> {
     pub lease: u64,
     pub claim: u64,
     pub chunk: Option<::flatbuffers::WIPOffset<Chunk<'a>>>,
+    pub durable: bool,
 }
 impl<'a> Default for OutputArgs<'a> {
   #[inline]
@@ -4496,6 +5159,7 @@ impl<'a> Default for OutputArgs<'a> {
       lease: 0,
       claim: 0,
       chunk: None,
+      durable: false,
     }
   }
 }
@@ -4518,6 +5182,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OutputBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Chunk>>(Output::VT_CHUNK, chunk);
   }
   #[inline]
+  pub fn add_durable(&mut self, durable: bool) {
+    self.fbb_.push_slot::<bool>(Output::VT_DURABLE, durable, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OutputBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OutputBuilder {
@@ -4538,6 +5206,7 @@ impl ::core::fmt::Debug for Output<'_> {
       ds.field("lease", &self.lease());
       ds.field("claim", &self.claim());
       ds.field("chunk", &self.chunk());
+      ds.field("durable", &self.durable());
       ds.finish()
   }
 }
@@ -4560,6 +5229,7 @@ impl<'a> Reports<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
   pub const VT_CLAIM: ::flatbuffers::VOffsetT = 6;
   pub const VT_REPORTS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_DURABLE: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4574,6 +5244,7 @@ impl<'a> Reports<'a> {
     builder.add_claim(args.claim);
     builder.add_lease(args.lease);
     if let Some(x) = args.reports { builder.add_reports(x); }
+    builder.add_durable(args.durable);
     builder.finish()
   }
 
@@ -4599,6 +5270,13 @@ impl<'a> Reports<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Report>>>>(Reports::VT_REPORTS, None)}
   }
+  #[inline]
+  pub fn durable(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Reports::VT_DURABLE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Reports<'_> {
@@ -4610,6 +5288,7 @@ impl ::flatbuffers::Verifiable for Reports<'_> {
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
      .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Report>>>>("reports", Self::VT_REPORTS, false)?
+     .visit_field::<bool>("durable", Self::VT_DURABLE, false)?
      .finish();
     Ok(())
   }
@@ -4618,6 +5297,7 @@ pub struct ReportsArgs<'a> {
     pub lease: u64,
     pub claim: u64,
     pub reports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Report<'a>>>>>,
+    pub durable: bool,
 }
 impl<'a> Default for ReportsArgs<'a> {
   #[inline]
@@ -4626,6 +5306,7 @@ impl<'a> Default for ReportsArgs<'a> {
       lease: 0,
       claim: 0,
       reports: None,
+      durable: false,
     }
   }
 }
@@ -4648,6 +5329,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReportsBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Reports::VT_REPORTS, reports);
   }
   #[inline]
+  pub fn add_durable(&mut self, durable: bool) {
+    self.fbb_.push_slot::<bool>(Reports::VT_DURABLE, durable, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReportsBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReportsBuilder {
@@ -4668,13 +5353,373 @@ impl ::core::fmt::Debug for Reports<'_> {
       ds.field("lease", &self.lease());
       ds.field("claim", &self.claim());
       ds.field("reports", &self.reports());
+      ds.field("durable", &self.durable());
+      ds.finish()
+  }
+}
+pub enum StoredOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The first `count` durable messages of this connection need not be held any more.
+pub struct Stored<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Stored<'a> {
+  type Inner = Stored<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Stored<'a> {
+  pub const VT_COUNT: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Stored { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StoredArgs
+  ) -> ::flatbuffers::WIPOffset<Stored<'bldr>> {
+    let mut builder = StoredBuilder::new(_fbb);
+    builder.add_count(args.count);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn count(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Stored::VT_COUNT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Stored<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("count", Self::VT_COUNT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StoredArgs {
+    pub count: u64,
+}
+impl<'a> Default for StoredArgs {
+  #[inline]
+  fn default() -> Self {
+    StoredArgs {
+      count: 0,
+    }
+  }
+}
+
+pub struct StoredBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StoredBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_count(&mut self, count: u64) {
+    self.fbb_.push_slot::<u64>(Stored::VT_COUNT, count, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StoredBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StoredBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Stored<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Stored<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Stored");
+      ds.field("count", &self.count());
+      ds.finish()
+  }
+}
+pub enum LeftoversOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Durable tasks of an earlier stay, which run or whose reports are held. The last has no lease.
+pub struct Leftovers<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Leftovers<'a> {
+  type Inner = Leftovers<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Leftovers<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TASKS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_LAST: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Leftovers { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args LeftoversArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Leftovers<'bldr>> {
+    let mut builder = LeftoversBuilder::new(_fbb);
+    builder.add_job(args.job);
+    builder.add_lease(args.lease);
+    if let Some(x) = args.tasks { builder.add_tasks(x); }
+    builder.add_last(args.last);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Leftovers::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Leftovers::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn tasks(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Task<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Task>>>>(Leftovers::VT_TASKS, None)}
+  }
+  #[inline]
+  pub fn last(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Leftovers::VT_LAST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Leftovers<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Task>>>>("tasks", Self::VT_TASKS, false)?
+     .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct LeftoversArgs<'a> {
+    pub lease: u64,
+    pub job: u64,
+    pub tasks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Task<'a>>>>>,
+    pub last: bool,
+}
+impl<'a> Default for LeftoversArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    LeftoversArgs {
+      lease: 0,
+      job: 0,
+      tasks: None,
+      last: false,
+    }
+  }
+}
+
+pub struct LeftoversBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LeftoversBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Leftovers::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(Leftovers::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_tasks(&mut self, tasks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Task<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Leftovers::VT_TASKS, tasks);
+  }
+  #[inline]
+  pub fn add_last(&mut self, last: bool) {
+    self.fbb_.push_slot::<bool>(Leftovers::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LeftoversBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    LeftoversBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Leftovers<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Leftovers<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Leftovers");
+      ds.field("lease", &self.lease());
+      ds.field("job", &self.job());
+      ds.field("tasks", &self.tasks());
+      ds.field("last", &self.last());
+      ds.finish()
+  }
+}
+pub enum DetachOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Makes a job detached. A second Submit with the same key gets the same job.
+pub struct Detach<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Detach<'a> {
+  type Inner = Detach<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Detach<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Detach { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DetachArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Detach<'bldr>> {
+    let mut builder = DetachBuilder::new(_fbb);
+    if let Some(x) = args.key { builder.add_key(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Detach::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn key(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Detach::VT_KEY, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Detach<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DetachArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for DetachArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DetachArgs {
+      name: None,
+      key: None,
+    }
+  }
+}
+
+pub struct DetachBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DetachBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Detach::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Detach::VT_KEY, key);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DetachBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DetachBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Detach<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Detach<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Detach");
+      ds.field("name", &self.name());
+      ds.field("key", &self.key());
       ds.finish()
   }
 }
 pub enum SubmitOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Starts a job that lives as long as this connection. Answered by Accepted, in order.
+/// Starts a job, which lives as long as this connection unless it is detached. Answered by Accepted, in order.
 pub struct Submit<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -4693,6 +5738,7 @@ impl<'a> Submit<'a> {
   pub const VT_RANGES: ::flatbuffers::VOffsetT = 8;
   pub const VT_STREAMED: ::flatbuffers::VOffsetT = 10;
   pub const VT_HORIZON: ::flatbuffers::VOffsetT = 12;
+  pub const VT_DETACH: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4705,6 +5751,7 @@ impl<'a> Submit<'a> {
   ) -> ::flatbuffers::WIPOffset<Submit<'bldr>> {
     let mut builder = SubmitBuilder::new(_fbb);
     if let Some(x) = args.horizon { builder.add_horizon(x); }
+    if let Some(x) = args.detach { builder.add_detach(x); }
     if let Some(x) = args.ranges { builder.add_ranges(x); }
     if let Some(x) = args.policy { builder.add_policy(x); }
     if let Some(x) = args.template { builder.add_template(x); }
@@ -4750,6 +5797,13 @@ impl<'a> Submit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Submit::VT_HORIZON, None)}
   }
+  #[inline]
+  pub fn detach(&self) -> Option<Detach<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Detach>>(Submit::VT_DETACH, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Submit<'_> {
@@ -4763,6 +5817,7 @@ impl ::flatbuffers::Verifiable for Submit<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Range>>>>("ranges", Self::VT_RANGES, false)?
      .visit_field::<bool>("streamed", Self::VT_STREAMED, false)?
      .visit_field::<u64>("horizon", Self::VT_HORIZON, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Detach>>("detach", Self::VT_DETACH, false)?
      .finish();
     Ok(())
   }
@@ -4773,6 +5828,7 @@ pub struct SubmitArgs<'a> {
     pub ranges: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Range<'a>>>>>,
     pub streamed: bool,
     pub horizon: Option<u64>,
+    pub detach: Option<::flatbuffers::WIPOffset<Detach<'a>>>,
 }
 impl<'a> Default for SubmitArgs<'a> {
   #[inline]
@@ -4783,6 +5839,7 @@ impl<'a> Default for SubmitArgs<'a> {
       ranges: None,
       streamed: false,
       horizon: None,
+      detach: None,
     }
   }
 }
@@ -4813,6 +5870,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SubmitBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u64>(Submit::VT_HORIZON, horizon);
   }
   #[inline]
+  pub fn add_detach(&mut self, detach: ::flatbuffers::WIPOffset<Detach<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Detach>>(Submit::VT_DETACH, detach);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SubmitBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SubmitBuilder {
@@ -4835,6 +5896,7 @@ impl ::core::fmt::Debug for Submit<'_> {
       ds.field("ranges", &self.ranges());
       ds.field("streamed", &self.streamed());
       ds.field("horizon", &self.horizon());
+      ds.field("detach", &self.detach());
       ds.finish()
   }
 }
@@ -6345,6 +7407,2234 @@ impl ::core::fmt::Debug for Agents<'_> {
       ds.finish()
   }
 }
+pub enum StagedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for the next Inputs of a detached job.
+pub struct Staged<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Staged<'a> {
+  type Inner = Staged<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Staged<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Staged { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args StagedArgs
+  ) -> ::flatbuffers::WIPOffset<Staged<'bldr>> {
+    let mut builder = StagedBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Staged<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StagedArgs {
+}
+impl<'a> Default for StagedArgs {
+  #[inline]
+  fn default() -> Self {
+    StagedArgs {
+    }
+  }
+}
+
+pub struct StagedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StagedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StagedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StagedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Staged<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Staged<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Staged");
+      ds.finish()
+  }
+}
+pub enum DeniedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answers any request that failed. The connection stays open.
+pub struct Denied<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Denied<'a> {
+  type Inner = Denied<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Denied<'a> {
+  pub const VT_KIND: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MESSAGE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Denied { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DeniedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Denied<'bldr>> {
+    let mut builder = DeniedBuilder::new(_fbb);
+    if let Some(x) = args.message { builder.add_message(x); }
+    builder.add_kind(args.kind);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn kind(&self) -> Denial {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Denial>(Denied::VT_KIND, Some(Denial::Invalid)).unwrap()}
+  }
+  #[inline]
+  pub fn message(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Denied::VT_MESSAGE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Denied<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<Denial>("kind", Self::VT_KIND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("message", Self::VT_MESSAGE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DeniedArgs<'a> {
+    pub kind: Denial,
+    pub message: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for DeniedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DeniedArgs {
+      kind: Denial::Invalid,
+      message: None,
+    }
+  }
+}
+
+pub struct DeniedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeniedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_kind(&mut self, kind: Denial) {
+    self.fbb_.push_slot::<Denial>(Denied::VT_KIND, kind, Denial::Invalid);
+  }
+  #[inline]
+  pub fn add_message(&mut self, message: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Denied::VT_MESSAGE, message);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeniedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DeniedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Denied<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Denied<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Denied");
+      ds.field("kind", &self.kind());
+      ds.field("message", &self.message());
+      ds.finish()
+  }
+}
+pub enum AskJobOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for the JobInfo of an id, else of the newest job of a name, else of the newest job.
+pub struct AskJob<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AskJob<'a> {
+  type Inner = AskJob<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AskJob<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PATIENCE_US: ::flatbuffers::VOffsetT = 8;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AskJob { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AskJobArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<AskJob<'bldr>> {
+    let mut builder = AskJobBuilder::new(_fbb);
+    if let Some(x) = args.version { builder.add_version(x); }
+    builder.add_patience_us(args.patience_us);
+    builder.add_job(args.job);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskJob::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskJob::VT_NAME, None)}
+  }
+  /// Wait this long for the job to end, or for its version to be another than `version`.
+  #[inline]
+  pub fn patience_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskJob::VT_PATIENCE_US, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn version(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskJob::VT_VERSION, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AskJob<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<u64>("patience_us", Self::VT_PATIENCE_US, false)?
+     .visit_field::<u64>("version", Self::VT_VERSION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AskJobArgs<'a> {
+    pub job: u64,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub patience_us: u64,
+    pub version: Option<u64>,
+}
+impl<'a> Default for AskJobArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AskJobArgs {
+      job: 0,
+      name: None,
+      patience_us: 0,
+      version: None,
+    }
+  }
+}
+
+pub struct AskJobBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskJobBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(AskJob::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskJob::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_patience_us(&mut self, patience_us: u64) {
+    self.fbb_.push_slot::<u64>(AskJob::VT_PATIENCE_US, patience_us, 0);
+  }
+  #[inline]
+  pub fn add_version(&mut self, version: u64) {
+    self.fbb_.push_slot_always::<u64>(AskJob::VT_VERSION, version);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskJobBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AskJobBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AskJob<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AskJob<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AskJob");
+      ds.field("job", &self.job());
+      ds.field("name", &self.name());
+      ds.field("patience_us", &self.patience_us());
+      ds.field("version", &self.version());
+      ds.finish()
+  }
+}
+pub enum JobInfoOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct JobInfo<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for JobInfo<'a> {
+  type Inner = JobInfo<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> JobInfo<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 8;
+  pub const VT_STATE: ::flatbuffers::VOffsetT = 10;
+  pub const VT_COUNTS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_ROUND: ::flatbuffers::VOffsetT = 14;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 16;
+  pub const VT_SUBMITTED_US: ::flatbuffers::VOffsetT = 18;
+  pub const VT_ENDED_US: ::flatbuffers::VOffsetT = 20;
+  pub const VT_NOTE: ::flatbuffers::VOffsetT = 22;
+  pub const VT_ONLY_INDEX: ::flatbuffers::VOffsetT = 24;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    JobInfo { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args JobInfoArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<JobInfo<'bldr>> {
+    let mut builder = JobInfoBuilder::new(_fbb);
+    if let Some(x) = args.only_index { builder.add_only_index(x); }
+    if let Some(x) = args.ended_us { builder.add_ended_us(x); }
+    builder.add_submitted_us(args.submitted_us);
+    builder.add_version(args.version);
+    builder.add_job(args.job);
+    if let Some(x) = args.note { builder.add_note(x); }
+    builder.add_round(args.round);
+    if let Some(x) = args.counts { builder.add_counts(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_state(args.state);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobInfo::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(JobInfo::VT_NAME, None)}
+  }
+  /// Its start, for a person to read.
+  #[inline]
+  pub fn command(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(JobInfo::VT_COMMAND, None)}
+  }
+  #[inline]
+  pub fn state(&self) -> JobState {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<JobState>(JobInfo::VT_STATE, Some(JobState::Waiting)).unwrap()}
+  }
+  /// By TaskState.
+  #[inline]
+  pub fn counts(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(JobInfo::VT_COUNTS, None)}
+  }
+  /// How often it was retried.
+  #[inline]
+  pub fn round(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(JobInfo::VT_ROUND, Some(0)).unwrap()}
+  }
+  /// Changes whenever anything of the job is stored.
+  #[inline]
+  pub fn version(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobInfo::VT_VERSION, Some(0)).unwrap()}
+  }
+  /// Since 1970.
+  #[inline]
+  pub fn submitted_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobInfo::VT_SUBMITTED_US, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn ended_us(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobInfo::VT_ENDED_US, None)}
+  }
+  /// Why it waits or gave up, if there is something to say.
+  #[inline]
+  pub fn note(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(JobInfo::VT_NOTE, None)}
+  }
+  /// Of a job of one task.
+  #[inline]
+  pub fn only_index(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobInfo::VT_ONLY_INDEX, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for JobInfo<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("command", Self::VT_COMMAND, false)?
+     .visit_field::<JobState>("state", Self::VT_STATE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("counts", Self::VT_COUNTS, false)?
+     .visit_field::<u32>("round", Self::VT_ROUND, false)?
+     .visit_field::<u64>("version", Self::VT_VERSION, false)?
+     .visit_field::<u64>("submitted_us", Self::VT_SUBMITTED_US, false)?
+     .visit_field::<u64>("ended_us", Self::VT_ENDED_US, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("note", Self::VT_NOTE, false)?
+     .visit_field::<u64>("only_index", Self::VT_ONLY_INDEX, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct JobInfoArgs<'a> {
+    pub job: u64,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub command: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub state: JobState,
+    pub counts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub round: u32,
+    pub version: u64,
+    pub submitted_us: u64,
+    pub ended_us: Option<u64>,
+    pub note: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub only_index: Option<u64>,
+}
+impl<'a> Default for JobInfoArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    JobInfoArgs {
+      job: 0,
+      name: None,
+      command: None,
+      state: JobState::Waiting,
+      counts: None,
+      round: 0,
+      version: 0,
+      submitted_us: 0,
+      ended_us: None,
+      note: None,
+      only_index: None,
+    }
+  }
+}
+
+pub struct JobInfoBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobInfoBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(JobInfo::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobInfo::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobInfo::VT_COMMAND, command);
+  }
+  #[inline]
+  pub fn add_state(&mut self, state: JobState) {
+    self.fbb_.push_slot::<JobState>(JobInfo::VT_STATE, state, JobState::Waiting);
+  }
+  #[inline]
+  pub fn add_counts(&mut self, counts: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobInfo::VT_COUNTS, counts);
+  }
+  #[inline]
+  pub fn add_round(&mut self, round: u32) {
+    self.fbb_.push_slot::<u32>(JobInfo::VT_ROUND, round, 0);
+  }
+  #[inline]
+  pub fn add_version(&mut self, version: u64) {
+    self.fbb_.push_slot::<u64>(JobInfo::VT_VERSION, version, 0);
+  }
+  #[inline]
+  pub fn add_submitted_us(&mut self, submitted_us: u64) {
+    self.fbb_.push_slot::<u64>(JobInfo::VT_SUBMITTED_US, submitted_us, 0);
+  }
+  #[inline]
+  pub fn add_ended_us(&mut self, ended_us: u64) {
+    self.fbb_.push_slot_always::<u64>(JobInfo::VT_ENDED_US, ended_us);
+  }
+  #[inline]
+  pub fn add_note(&mut self, note: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobInfo::VT_NOTE, note);
+  }
+  #[inline]
+  pub fn add_only_index(&mut self, only_index: u64) {
+    self.fbb_.push_slot_always::<u64>(JobInfo::VT_ONLY_INDEX, only_index);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JobInfoBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    JobInfoBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<JobInfo<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for JobInfo<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("JobInfo");
+      ds.field("job", &self.job());
+      ds.field("name", &self.name());
+      ds.field("command", &self.command());
+      ds.field("state", &self.state());
+      ds.field("counts", &self.counts());
+      ds.field("round", &self.round());
+      ds.field("version", &self.version());
+      ds.field("submitted_us", &self.submitted_us());
+      ds.field("ended_us", &self.ended_us());
+      ds.field("note", &self.note());
+      ds.field("only_index", &self.only_index());
+      ds.finish()
+  }
+}
+pub enum ListJobsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for the jobs with higher ids.
+pub struct ListJobs<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListJobs<'a> {
+  type Inner = ListJobs<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListJobs<'a> {
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListJobs { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ListJobsArgs
+  ) -> ::flatbuffers::WIPOffset<ListJobs<'bldr>> {
+    let mut builder = ListJobsBuilder::new(_fbb);
+    builder.add_after(args.after);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn after(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ListJobs::VT_AFTER, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ListJobs<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("after", Self::VT_AFTER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListJobsArgs {
+    pub after: u64,
+}
+impl<'a> Default for ListJobsArgs {
+  #[inline]
+  fn default() -> Self {
+    ListJobsArgs {
+      after: 0,
+    }
+  }
+}
+
+pub struct ListJobsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListJobsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_after(&mut self, after: u64) {
+    self.fbb_.push_slot::<u64>(ListJobs::VT_AFTER, after, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListJobsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListJobsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListJobs<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListJobs<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListJobs");
+      ds.field("after", &self.after());
+      ds.finish()
+  }
+}
+pub enum JobListOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct JobList<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for JobList<'a> {
+  type Inner = JobList<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> JobList<'a> {
+  pub const VT_JOBS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LAST: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    JobList { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args JobListArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<JobList<'bldr>> {
+    let mut builder = JobListBuilder::new(_fbb);
+    if let Some(x) = args.jobs { builder.add_jobs(x); }
+    builder.add_last(args.last);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn jobs(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<JobInfo<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<JobInfo>>>>(JobList::VT_JOBS, None)}
+  }
+  #[inline]
+  pub fn last(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(JobList::VT_LAST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for JobList<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<JobInfo>>>>("jobs", Self::VT_JOBS, false)?
+     .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct JobListArgs<'a> {
+    pub jobs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<JobInfo<'a>>>>>,
+    pub last: bool,
+}
+impl<'a> Default for JobListArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    JobListArgs {
+      jobs: None,
+      last: false,
+    }
+  }
+}
+
+pub struct JobListBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobListBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_jobs(&mut self, jobs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<JobInfo<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobList::VT_JOBS, jobs);
+  }
+  #[inline]
+  pub fn add_last(&mut self, last: bool) {
+    self.fbb_.push_slot::<bool>(JobList::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JobListBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    JobListBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<JobList<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for JobList<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("JobList");
+      ds.field("jobs", &self.jobs());
+      ds.field("last", &self.last());
+      ds.finish()
+  }
+}
+pub enum ControlOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered by JobInfo. A Retry does nothing unless the job is still in `round`, so it can be sent again.
+pub struct Control<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Control<'a> {
+  type Inner = Control<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Control<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_VERB: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ROUND: ::flatbuffers::VOffsetT = 8;
+  pub const VT_MEM_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_TIMEOUT_US: ::flatbuffers::VOffsetT = 12;
+  pub const VT_MAX_FAILURES: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Control { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ControlArgs
+  ) -> ::flatbuffers::WIPOffset<Control<'bldr>> {
+    let mut builder = ControlBuilder::new(_fbb);
+    if let Some(x) = args.max_failures { builder.add_max_failures(x); }
+    if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
+    if let Some(x) = args.mem_bytes { builder.add_mem_bytes(x); }
+    builder.add_job(args.job);
+    builder.add_round(args.round);
+    builder.add_verb(args.verb);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Control::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn verb(&self) -> Verb {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Verb>(Control::VT_VERB, Some(Verb::Cancel)).unwrap()}
+  }
+  #[inline]
+  pub fn round(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Control::VT_ROUND, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn mem_bytes(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Control::VT_MEM_BYTES, None)}
+  }
+  #[inline]
+  pub fn timeout_us(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Control::VT_TIMEOUT_US, None)}
+  }
+  #[inline]
+  pub fn max_failures(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Control::VT_MAX_FAILURES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Control<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<Verb>("verb", Self::VT_VERB, false)?
+     .visit_field::<u32>("round", Self::VT_ROUND, false)?
+     .visit_field::<u64>("mem_bytes", Self::VT_MEM_BYTES, false)?
+     .visit_field::<u64>("timeout_us", Self::VT_TIMEOUT_US, false)?
+     .visit_field::<u64>("max_failures", Self::VT_MAX_FAILURES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ControlArgs {
+    pub job: u64,
+    pub verb: Verb,
+    pub round: u32,
+    pub mem_bytes: Option<u64>,
+    pub timeout_us: Option<u64>,
+    pub max_failures: Option<u64>,
+}
+impl<'a> Default for ControlArgs {
+  #[inline]
+  fn default() -> Self {
+    ControlArgs {
+      job: 0,
+      verb: Verb::Cancel,
+      round: 0,
+      mem_bytes: None,
+      timeout_us: None,
+      max_failures: None,
+    }
+  }
+}
+
+pub struct ControlBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ControlBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(Control::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_verb(&mut self, verb: Verb) {
+    self.fbb_.push_slot::<Verb>(Control::VT_VERB, verb, Verb::Cancel);
+  }
+  #[inline]
+  pub fn add_round(&mut self, round: u32) {
+    self.fbb_.push_slot::<u32>(Control::VT_ROUND, round, 0);
+  }
+  #[inline]
+  pub fn add_mem_bytes(&mut self, mem_bytes: u64) {
+    self.fbb_.push_slot_always::<u64>(Control::VT_MEM_BYTES, mem_bytes);
+  }
+  #[inline]
+  pub fn add_timeout_us(&mut self, timeout_us: u64) {
+    self.fbb_.push_slot_always::<u64>(Control::VT_TIMEOUT_US, timeout_us);
+  }
+  #[inline]
+  pub fn add_max_failures(&mut self, max_failures: u64) {
+    self.fbb_.push_slot_always::<u64>(Control::VT_MAX_FAILURES, max_failures);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ControlBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ControlBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Control<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Control<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Control");
+      ds.field("job", &self.job());
+      ds.field("verb", &self.verb());
+      ds.field("round", &self.round());
+      ds.field("mem_bytes", &self.mem_bytes());
+      ds.field("timeout_us", &self.timeout_us());
+      ds.field("max_failures", &self.max_failures());
+      ds.finish()
+  }
+}
+pub enum CursorOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A place in a job's results. Empty at the start.
+pub struct Cursor<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Cursor<'a> {
+  type Inner = Cursor<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Cursor<'a> {
+  pub const VT_RESULT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REST: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Cursor { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CursorArgs
+  ) -> ::flatbuffers::WIPOffset<Cursor<'bldr>> {
+    let mut builder = CursorBuilder::new(_fbb);
+    builder.add_rest(args.rest);
+    builder.add_result(args.result);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn result(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Cursor::VT_RESULT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn rest(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Cursor::VT_REST, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Cursor<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("result", Self::VT_RESULT, false)?
+     .visit_field::<u64>("rest", Self::VT_REST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CursorArgs {
+    pub result: u64,
+    pub rest: u64,
+}
+impl<'a> Default for CursorArgs {
+  #[inline]
+  fn default() -> Self {
+    CursorArgs {
+      result: 0,
+      rest: 0,
+    }
+  }
+}
+
+pub struct CursorBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CursorBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_result(&mut self, result: u64) {
+    self.fbb_.push_slot::<u64>(Cursor::VT_RESULT, result, 0);
+  }
+  #[inline]
+  pub fn add_rest(&mut self, rest: u64) {
+    self.fbb_.push_slot::<u64>(Cursor::VT_REST, rest, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CursorBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CursorBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Cursor<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Cursor<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Cursor");
+      ds.field("result", &self.result());
+      ds.field("rest", &self.rest());
+      ds.finish()
+  }
+}
+pub enum ReadResultsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ReadResults<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadResults<'a> {
+  type Inner = ReadResults<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadResults<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CURSOR: ::flatbuffers::VOffsetT = 6;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadResults { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadResultsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReadResults<'bldr>> {
+    let mut builder = ReadResultsBuilder::new(_fbb);
+    if let Some(x) = args.index { builder.add_index(x); }
+    builder.add_job(args.job);
+    if let Some(x) = args.cursor { builder.add_cursor(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadResults::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn cursor(&self) -> Option<Cursor<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Cursor>>(ReadResults::VT_CURSOR, None)}
+  }
+  /// Only this task's.
+  #[inline]
+  pub fn index(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadResults::VT_INDEX, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadResults<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Cursor>>("cursor", Self::VT_CURSOR, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadResultsArgs<'a> {
+    pub job: u64,
+    pub cursor: Option<::flatbuffers::WIPOffset<Cursor<'a>>>,
+    pub index: Option<u64>,
+}
+impl<'a> Default for ReadResultsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReadResultsArgs {
+      job: 0,
+      cursor: None,
+      index: None,
+    }
+  }
+}
+
+pub struct ReadResultsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadResultsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(ReadResults::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_cursor(&mut self, cursor: ::flatbuffers::WIPOffset<Cursor<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Cursor>>(ReadResults::VT_CURSOR, cursor);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot_always::<u64>(ReadResults::VT_INDEX, index);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadResultsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadResultsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadResults<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadResults<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadResults");
+      ds.field("job", &self.job());
+      ds.field("cursor", &self.cursor());
+      ds.field("index", &self.index());
+      ds.finish()
+  }
+}
+pub enum RecordOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Record<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Record<'a> {
+  type Inner = Record<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Record<'a> {
+  pub const VT_AGENT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INPUT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REPORT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_LACKS: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Record { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RecordArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Record<'bldr>> {
+    let mut builder = RecordBuilder::new(_fbb);
+    if let Some(x) = args.lacks { builder.add_lacks(x); }
+    if let Some(x) = args.report { builder.add_report(x); }
+    if let Some(x) = args.input { builder.add_input(x); }
+    if let Some(x) = args.agent { builder.add_agent(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn agent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Record::VT_AGENT, None)}
+  }
+  #[inline]
+  pub fn input(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Record::VT_INPUT, None)}
+  }
+  #[inline]
+  pub fn report(&self) -> Option<Report<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Report>>(Record::VT_REPORT, None)}
+  }
+  /// Why the report lacks its stdout and stderr, if it does.
+  #[inline]
+  pub fn lacks(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Record::VT_LACKS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Record<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("input", Self::VT_INPUT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Report>>("report", Self::VT_REPORT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("lacks", Self::VT_LACKS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RecordArgs<'a> {
+    pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub input: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub report: Option<::flatbuffers::WIPOffset<Report<'a>>>,
+    pub lacks: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for RecordArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RecordArgs {
+      agent: None,
+      input: None,
+      report: None,
+      lacks: None,
+    }
+  }
+}
+
+pub struct RecordBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RecordBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_agent(&mut self, agent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Record::VT_AGENT, agent);
+  }
+  #[inline]
+  pub fn add_input(&mut self, input: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Record::VT_INPUT, input);
+  }
+  #[inline]
+  pub fn add_report(&mut self, report: ::flatbuffers::WIPOffset<Report<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Report>>(Record::VT_REPORT, report);
+  }
+  #[inline]
+  pub fn add_lacks(&mut self, lacks: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Record::VT_LACKS, lacks);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RecordBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RecordBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Record<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Record<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Record");
+      ds.field("agent", &self.agent());
+      ds.field("input", &self.input());
+      ds.field("report", &self.report());
+      ds.field("lacks", &self.lacks());
+      ds.finish()
+  }
+}
+pub enum ResultPageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ResultPage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ResultPage<'a> {
+  type Inner = ResultPage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ResultPage<'a> {
+  pub const VT_RECORDS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CURSOR: ::flatbuffers::VOffsetT = 6;
+  pub const VT_HAS_INPUTS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CAUGHT_UP_TO: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LAST: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ResultPage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ResultPageArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ResultPage<'bldr>> {
+    let mut builder = ResultPageBuilder::new(_fbb);
+    if let Some(x) = args.caught_up_to { builder.add_caught_up_to(x); }
+    if let Some(x) = args.cursor { builder.add_cursor(x); }
+    if let Some(x) = args.records { builder.add_records(x); }
+    builder.add_last(args.last);
+    builder.add_has_inputs(args.has_inputs);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn records(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Record<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Record>>>>(ResultPage::VT_RECORDS, None)}
+  }
+  #[inline]
+  pub fn cursor(&self) -> Option<Cursor<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Cursor>>(ResultPage::VT_CURSOR, None)}
+  }
+  #[inline]
+  pub fn has_inputs(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ResultPage::VT_HAS_INPUTS, Some(false)).unwrap()}
+  }
+  /// No more are stored as of this version of the job.
+  #[inline]
+  pub fn caught_up_to(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ResultPage::VT_CAUGHT_UP_TO, None)}
+  }
+  /// Nor will be.
+  #[inline]
+  pub fn last(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ResultPage::VT_LAST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ResultPage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Record>>>>("records", Self::VT_RECORDS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Cursor>>("cursor", Self::VT_CURSOR, false)?
+     .visit_field::<bool>("has_inputs", Self::VT_HAS_INPUTS, false)?
+     .visit_field::<u64>("caught_up_to", Self::VT_CAUGHT_UP_TO, false)?
+     .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ResultPageArgs<'a> {
+    pub records: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Record<'a>>>>>,
+    pub cursor: Option<::flatbuffers::WIPOffset<Cursor<'a>>>,
+    pub has_inputs: bool,
+    pub caught_up_to: Option<u64>,
+    pub last: bool,
+}
+impl<'a> Default for ResultPageArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ResultPageArgs {
+      records: None,
+      cursor: None,
+      has_inputs: false,
+      caught_up_to: None,
+      last: false,
+    }
+  }
+}
+
+pub struct ResultPageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResultPageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_records(&mut self, records: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Record<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ResultPage::VT_RECORDS, records);
+  }
+  #[inline]
+  pub fn add_cursor(&mut self, cursor: ::flatbuffers::WIPOffset<Cursor<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Cursor>>(ResultPage::VT_CURSOR, cursor);
+  }
+  #[inline]
+  pub fn add_has_inputs(&mut self, has_inputs: bool) {
+    self.fbb_.push_slot::<bool>(ResultPage::VT_HAS_INPUTS, has_inputs, false);
+  }
+  #[inline]
+  pub fn add_caught_up_to(&mut self, caught_up_to: u64) {
+    self.fbb_.push_slot_always::<u64>(ResultPage::VT_CAUGHT_UP_TO, caught_up_to);
+  }
+  #[inline]
+  pub fn add_last(&mut self, last: bool) {
+    self.fbb_.push_slot::<bool>(ResultPage::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResultPageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ResultPageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ResultPage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ResultPage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ResultPage");
+      ds.field("records", &self.records());
+      ds.field("cursor", &self.cursor());
+      ds.field("has_inputs", &self.has_inputs());
+      ds.field("caught_up_to", &self.caught_up_to());
+      ds.field("last", &self.last());
+      ds.finish()
+  }
+}
+pub enum ReadOutputOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for an attempt's Chunks, from one that starts at `offset`.
+pub struct ReadOutput<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadOutput<'a> {
+  type Inner = ReadOutput<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadOutput<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_STREAM: ::flatbuffers::VOffsetT = 10;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadOutput { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadOutputArgs
+  ) -> ::flatbuffers::WIPOffset<ReadOutput<'bldr>> {
+    let mut builder = ReadOutputBuilder::new(_fbb);
+    builder.add_offset(args.offset);
+    builder.add_index(args.index);
+    builder.add_job(args.job);
+    builder.add_attempt(args.attempt);
+    builder.add_stream(args.stream);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadOutput::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadOutput::VT_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn attempt(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ReadOutput::VT_ATTEMPT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn stream(&self) -> Stream {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Stream>(ReadOutput::VT_STREAM, Some(Stream::Stdout)).unwrap()}
+  }
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadOutput::VT_OFFSET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadOutput<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<u32>("attempt", Self::VT_ATTEMPT, false)?
+     .visit_field::<Stream>("stream", Self::VT_STREAM, false)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadOutputArgs {
+    pub job: u64,
+    pub index: u64,
+    pub attempt: u32,
+    pub stream: Stream,
+    pub offset: u64,
+}
+impl<'a> Default for ReadOutputArgs {
+  #[inline]
+  fn default() -> Self {
+    ReadOutputArgs {
+      job: 0,
+      index: 0,
+      attempt: 0,
+      stream: Stream::Stdout,
+      offset: 0,
+    }
+  }
+}
+
+pub struct ReadOutputBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadOutputBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(ReadOutput::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(ReadOutput::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: u32) {
+    self.fbb_.push_slot::<u32>(ReadOutput::VT_ATTEMPT, attempt, 0);
+  }
+  #[inline]
+  pub fn add_stream(&mut self, stream: Stream) {
+    self.fbb_.push_slot::<Stream>(ReadOutput::VT_STREAM, stream, Stream::Stdout);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(ReadOutput::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadOutputBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadOutputBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadOutput<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadOutput<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadOutput");
+      ds.field("job", &self.job());
+      ds.field("index", &self.index());
+      ds.field("attempt", &self.attempt());
+      ds.field("stream", &self.stream());
+      ds.field("offset", &self.offset());
+      ds.finish()
+  }
+}
+pub enum OutputPageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// After `bytes` come bytes that are lost, for the reason `lacks`, up to the offset `next`.
+pub struct OutputPage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for OutputPage<'a> {
+  type Inner = OutputPage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> OutputPage<'a> {
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LACKS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NEXT: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    OutputPage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args OutputPageArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<OutputPage<'bldr>> {
+    let mut builder = OutputPageBuilder::new(_fbb);
+    builder.add_next(args.next);
+    if let Some(x) = args.lacks { builder.add_lacks(x); }
+    if let Some(x) = args.bytes { builder.add_bytes(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn bytes(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(OutputPage::VT_BYTES, None)}
+  }
+  #[inline]
+  pub fn lacks(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OutputPage::VT_LACKS, None)}
+  }
+  #[inline]
+  pub fn next(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(OutputPage::VT_NEXT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for OutputPage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("lacks", Self::VT_LACKS, false)?
+     .visit_field::<u64>("next", Self::VT_NEXT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct OutputPageArgs<'a> {
+    pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub lacks: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub next: u64,
+}
+impl<'a> Default for OutputPageArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    OutputPageArgs {
+      bytes: None,
+      lacks: None,
+      next: 0,
+    }
+  }
+}
+
+pub struct OutputPageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OutputPageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OutputPage::VT_BYTES, bytes);
+  }
+  #[inline]
+  pub fn add_lacks(&mut self, lacks: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OutputPage::VT_LACKS, lacks);
+  }
+  #[inline]
+  pub fn add_next(&mut self, next: u64) {
+    self.fbb_.push_slot::<u64>(OutputPage::VT_NEXT, next, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OutputPageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    OutputPageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<OutputPage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for OutputPage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("OutputPage");
+      ds.field("bytes", &self.bytes());
+      ds.field("lacks", &self.lacks());
+      ds.field("next", &self.next());
+      ds.finish()
+  }
+}
+pub enum ReconcileOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for the states of some of a job's tasks. With no indexes, for all that run, of the job or of every job.
+pub struct Reconcile<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Reconcile<'a> {
+  type Inner = Reconcile<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Reconcile<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INDEXES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NEXT_JOB: ::flatbuffers::VOffsetT = 8;
+  pub const VT_NEXT_POSITION: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Reconcile { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReconcileArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Reconcile<'bldr>> {
+    let mut builder = ReconcileBuilder::new(_fbb);
+    builder.add_next_position(args.next_position);
+    builder.add_next_job(args.next_job);
+    builder.add_job(args.job);
+    if let Some(x) = args.indexes { builder.add_indexes(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Reconcile::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn indexes(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Reconcile::VT_INDEXES, None)}
+  }
+  /// From the last answer.
+  #[inline]
+  pub fn next_job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Reconcile::VT_NEXT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn next_position(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Reconcile::VT_NEXT_POSITION, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Reconcile<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("indexes", Self::VT_INDEXES, false)?
+     .visit_field::<u64>("next_job", Self::VT_NEXT_JOB, false)?
+     .visit_field::<u64>("next_position", Self::VT_NEXT_POSITION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReconcileArgs<'a> {
+    pub job: u64,
+    pub indexes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub next_job: u64,
+    pub next_position: u64,
+}
+impl<'a> Default for ReconcileArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReconcileArgs {
+      job: 0,
+      indexes: None,
+      next_job: 0,
+      next_position: 0,
+    }
+  }
+}
+
+pub struct ReconcileBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReconcileBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(Reconcile::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_indexes(&mut self, indexes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Reconcile::VT_INDEXES, indexes);
+  }
+  #[inline]
+  pub fn add_next_job(&mut self, next_job: u64) {
+    self.fbb_.push_slot::<u64>(Reconcile::VT_NEXT_JOB, next_job, 0);
+  }
+  #[inline]
+  pub fn add_next_position(&mut self, next_position: u64) {
+    self.fbb_.push_slot::<u64>(Reconcile::VT_NEXT_POSITION, next_position, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReconcileBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReconcileBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Reconcile<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Reconcile<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Reconcile");
+      ds.field("job", &self.job());
+      ds.field("indexes", &self.indexes());
+      ds.field("next_job", &self.next_job());
+      ds.field("next_position", &self.next_position());
+      ds.finish()
+  }
+}
+pub enum TaskStatesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// One entry of each column for each task. An entry of `agents` is a place in `names`, whose first is empty.
+pub struct TaskStates<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TaskStates<'a> {
+  type Inner = TaskStates<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TaskStates<'a> {
+  pub const VT_JOBS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INDEXES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_STATES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ATTEMPTS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_AGENTS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_NAMES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_NEXT_JOB: ::flatbuffers::VOffsetT = 16;
+  pub const VT_NEXT_POSITION: ::flatbuffers::VOffsetT = 18;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TaskStates { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TaskStatesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<TaskStates<'bldr>> {
+    let mut builder = TaskStatesBuilder::new(_fbb);
+    builder.add_next_position(args.next_position);
+    builder.add_next_job(args.next_job);
+    if let Some(x) = args.names { builder.add_names(x); }
+    if let Some(x) = args.agents { builder.add_agents(x); }
+    if let Some(x) = args.attempts { builder.add_attempts(x); }
+    if let Some(x) = args.states { builder.add_states(x); }
+    if let Some(x) = args.indexes { builder.add_indexes(x); }
+    if let Some(x) = args.jobs { builder.add_jobs(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn jobs(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(TaskStates::VT_JOBS, None)}
+  }
+  #[inline]
+  pub fn indexes(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(TaskStates::VT_INDEXES, None)}
+  }
+  #[inline]
+  pub fn states(&self) -> Option<::flatbuffers::Vector<'a, TaskState>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, TaskState>>>(TaskStates::VT_STATES, None)}
+  }
+  #[inline]
+  pub fn attempts(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(TaskStates::VT_ATTEMPTS, None)}
+  }
+  #[inline]
+  pub fn agents(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(TaskStates::VT_AGENTS, None)}
+  }
+  #[inline]
+  pub fn names(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(TaskStates::VT_NAMES, None)}
+  }
+  /// 0 in the last answer.
+  #[inline]
+  pub fn next_job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskStates::VT_NEXT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn next_position(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskStates::VT_NEXT_POSITION, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TaskStates<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("jobs", Self::VT_JOBS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("indexes", Self::VT_INDEXES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, TaskState>>>("states", Self::VT_STATES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("attempts", Self::VT_ATTEMPTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("agents", Self::VT_AGENTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("names", Self::VT_NAMES, false)?
+     .visit_field::<u64>("next_job", Self::VT_NEXT_JOB, false)?
+     .visit_field::<u64>("next_position", Self::VT_NEXT_POSITION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TaskStatesArgs<'a> {
+    pub jobs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub indexes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub states: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, TaskState>>>,
+    pub attempts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub agents: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub names: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub next_job: u64,
+    pub next_position: u64,
+}
+impl<'a> Default for TaskStatesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TaskStatesArgs {
+      jobs: None,
+      indexes: None,
+      states: None,
+      attempts: None,
+      agents: None,
+      names: None,
+      next_job: 0,
+      next_position: 0,
+    }
+  }
+}
+
+pub struct TaskStatesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskStatesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_jobs(&mut self, jobs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TaskStates::VT_JOBS, jobs);
+  }
+  #[inline]
+  pub fn add_indexes(&mut self, indexes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TaskStates::VT_INDEXES, indexes);
+  }
+  #[inline]
+  pub fn add_states(&mut self, states: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , TaskState>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TaskStates::VT_STATES, states);
+  }
+  #[inline]
+  pub fn add_attempts(&mut self, attempts: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TaskStates::VT_ATTEMPTS, attempts);
+  }
+  #[inline]
+  pub fn add_agents(&mut self, agents: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TaskStates::VT_AGENTS, agents);
+  }
+  #[inline]
+  pub fn add_names(&mut self, names: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TaskStates::VT_NAMES, names);
+  }
+  #[inline]
+  pub fn add_next_job(&mut self, next_job: u64) {
+    self.fbb_.push_slot::<u64>(TaskStates::VT_NEXT_JOB, next_job, 0);
+  }
+  #[inline]
+  pub fn add_next_position(&mut self, next_position: u64) {
+    self.fbb_.push_slot::<u64>(TaskStates::VT_NEXT_POSITION, next_position, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TaskStatesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TaskStatesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TaskStates<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TaskStates<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TaskStates");
+      ds.field("jobs", &self.jobs());
+      ds.field("indexes", &self.indexes());
+      ds.field("states", &self.states());
+      ds.field("attempts", &self.attempts());
+      ds.field("agents", &self.agents());
+      ds.field("names", &self.names());
+      ds.field("next_job", &self.next_job());
+      ds.field("next_position", &self.next_position());
+      ds.finish()
+  }
+}
 pub enum OpenClaimOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -6460,6 +9750,7 @@ impl<'a> ::flatbuffers::Follow<'a> for ClaimOpened<'a> {
 impl<'a> ClaimOpened<'a> {
   pub const VT_CLAIM: ::flatbuffers::VOffsetT = 4;
   pub const VT_HEARTBEAT_US: ::flatbuffers::VOffsetT = 6;
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6471,6 +9762,7 @@ impl<'a> ClaimOpened<'a> {
     args: &'args ClaimOpenedArgs
   ) -> ::flatbuffers::WIPOffset<ClaimOpened<'bldr>> {
     let mut builder = ClaimOpenedBuilder::new(_fbb);
+    builder.add_job(args.job);
     builder.add_heartbeat_us(args.heartbeat_us);
     builder.add_claim(args.claim);
     builder.finish()
@@ -6492,6 +9784,14 @@ impl<'a> ClaimOpened<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ClaimOpened::VT_HEARTBEAT_US, Some(0)).unwrap()}
   }
+  /// An id for the client's job, which no other job has.
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ClaimOpened::VT_JOB, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ClaimOpened<'_> {
@@ -6502,6 +9802,7 @@ impl ::flatbuffers::Verifiable for ClaimOpened<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
      .visit_field::<u64>("heartbeat_us", Self::VT_HEARTBEAT_US, false)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
      .finish();
     Ok(())
   }
@@ -6509,6 +9810,7 @@ impl ::flatbuffers::Verifiable for ClaimOpened<'_> {
 pub struct ClaimOpenedArgs {
     pub claim: u64,
     pub heartbeat_us: u64,
+    pub job: u64,
 }
 impl<'a> Default for ClaimOpenedArgs {
   #[inline]
@@ -6516,6 +9818,7 @@ impl<'a> Default for ClaimOpenedArgs {
     ClaimOpenedArgs {
       claim: 0,
       heartbeat_us: 0,
+      job: 0,
     }
   }
 }
@@ -6532,6 +9835,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClaimOpenedBuilder<'a, 'b, A>
   #[inline]
   pub fn add_heartbeat_us(&mut self, heartbeat_us: u64) {
     self.fbb_.push_slot::<u64>(ClaimOpened::VT_HEARTBEAT_US, heartbeat_us, 0);
+  }
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(ClaimOpened::VT_JOB, job, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ClaimOpenedBuilder<'a, 'b, A> {
@@ -6553,6 +9860,7 @@ impl ::core::fmt::Debug for ClaimOpened<'_> {
     let mut ds = f.debug_struct("ClaimOpened");
       ds.field("claim", &self.claim());
       ds.field("heartbeat_us", &self.heartbeat_us());
+      ds.field("job", &self.job());
       ds.finish()
   }
 }
@@ -8765,6 +12073,246 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_vacant(&self) -> Option<Vacant<'a>> {
+    if self.body_type() == Body::Vacant {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Vacant::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_stored(&self) -> Option<Stored<'a>> {
+    if self.body_type() == Body::Stored {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Stored::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_leftovers(&self) -> Option<Leftovers<'a>> {
+    if self.body_type() == Body::Leftovers {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Leftovers::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_staged(&self) -> Option<Staged<'a>> {
+    if self.body_type() == Body::Staged {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Staged::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_denied(&self) -> Option<Denied<'a>> {
+    if self.body_type() == Body::Denied {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Denied::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ask_job(&self) -> Option<AskJob<'a>> {
+    if self.body_type() == Body::AskJob {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AskJob::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_job_info(&self) -> Option<JobInfo<'a>> {
+    if self.body_type() == Body::JobInfo {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { JobInfo::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_list_jobs(&self) -> Option<ListJobs<'a>> {
+    if self.body_type() == Body::ListJobs {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListJobs::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_job_list(&self) -> Option<JobList<'a>> {
+    if self.body_type() == Body::JobList {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { JobList::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_control(&self) -> Option<Control<'a>> {
+    if self.body_type() == Body::Control {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Control::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_results(&self) -> Option<ReadResults<'a>> {
+    if self.body_type() == Body::ReadResults {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadResults::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_result_page(&self) -> Option<ResultPage<'a>> {
+    if self.body_type() == Body::ResultPage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ResultPage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_output(&self) -> Option<ReadOutput<'a>> {
+    if self.body_type() == Body::ReadOutput {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadOutput::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_output_page(&self) -> Option<OutputPage<'a>> {
+    if self.body_type() == Body::OutputPage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { OutputPage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_reconcile(&self) -> Option<Reconcile<'a>> {
+    if self.body_type() == Body::Reconcile {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Reconcile::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_task_states(&self) -> Option<TaskStates<'a>> {
+    if self.body_type() == Body::TaskStates {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { TaskStates::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -8820,6 +12368,22 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Piece => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Piece>>("Body::Piece", pos),
           Body::PieceTaken => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PieceTaken>>("Body::PieceTaken", pos),
           Body::Ready => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Ready>>("Body::Ready", pos),
+          Body::Vacant => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Vacant>>("Body::Vacant", pos),
+          Body::Stored => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Stored>>("Body::Stored", pos),
+          Body::Leftovers => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Leftovers>>("Body::Leftovers", pos),
+          Body::Staged => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Staged>>("Body::Staged", pos),
+          Body::Denied => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Denied>>("Body::Denied", pos),
+          Body::AskJob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskJob>>("Body::AskJob", pos),
+          Body::JobInfo => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<JobInfo>>("Body::JobInfo", pos),
+          Body::ListJobs => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListJobs>>("Body::ListJobs", pos),
+          Body::JobList => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<JobList>>("Body::JobList", pos),
+          Body::Control => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Control>>("Body::Control", pos),
+          Body::ReadResults => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadResults>>("Body::ReadResults", pos),
+          Body::ResultPage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ResultPage>>("Body::ResultPage", pos),
+          Body::ReadOutput => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadOutput>>("Body::ReadOutput", pos),
+          Body::OutputPage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<OutputPage>>("Body::OutputPage", pos),
+          Body::Reconcile => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Reconcile>>("Body::Reconcile", pos),
+          Body::TaskStates => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TaskStates>>("Body::TaskStates", pos),
           _ => Ok(()),
         }
      })?
@@ -9184,6 +12748,118 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Ready => {
           if let Some(x) = self.body_as_ready() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Vacant => {
+          if let Some(x) = self.body_as_vacant() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Stored => {
+          if let Some(x) = self.body_as_stored() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Leftovers => {
+          if let Some(x) = self.body_as_leftovers() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Staged => {
+          if let Some(x) = self.body_as_staged() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Denied => {
+          if let Some(x) = self.body_as_denied() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AskJob => {
+          if let Some(x) = self.body_as_ask_job() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::JobInfo => {
+          if let Some(x) = self.body_as_job_info() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ListJobs => {
+          if let Some(x) = self.body_as_list_jobs() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::JobList => {
+          if let Some(x) = self.body_as_job_list() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Control => {
+          if let Some(x) = self.body_as_control() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReadResults => {
+          if let Some(x) = self.body_as_read_results() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ResultPage => {
+          if let Some(x) = self.body_as_result_page() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReadOutput => {
+          if let Some(x) = self.body_as_read_output() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::OutputPage => {
+          if let Some(x) = self.body_as_output_page() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Reconcile => {
+          if let Some(x) = self.body_as_reconcile() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::TaskStates => {
+          if let Some(x) = self.body_as_task_states() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -2,6 +2,9 @@
 
 use crate::pack::number;
 
+/// The master's shard that has the store, and so every detached job.
+pub const STORE_SHARD: u32 = 0;
+
 number! {
     /// One job.
     JobId

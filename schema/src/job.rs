@@ -127,6 +127,8 @@ table! {
         max_failures: Option<u64>,
         /// The most tasks at once.
         max_running: Option<u32>,
+        /// Whether a task whose agent is lost ends so, and never runs again.
+        at_most_once: bool,
     }
 }
 
@@ -137,6 +139,8 @@ impl Policy {
             Err(InvalidJob::Needs)
         } else if self.retries > limits::RETRIES {
             Err(InvalidJob::Retries)
+        } else if self.at_most_once && self.retries > 0 {
+            Err(InvalidJob::RetriesAtMostOnce)
         } else if self.max_failures == Some(0) || self.max_running == Some(0) {
             Err(InvalidJob::ZeroLimit)
         } else {
@@ -238,6 +242,13 @@ pub fn count_tasks(ranges: &[Range]) -> Result<u64, InvalidJob> {
     Ok(count)
 }
 
+/// Checks that a job's name can't be taken for another way to name a job.
+pub fn check_job_name(name: &str) -> Result<(), InvalidJob> {
+    let is_taken = name == "last" || name.bytes().all(|byte| byte.is_ascii_digit());
+    let is_bad = is_taken || name.len() > limits::NAME_BYTES || name.contains(char::is_control);
+    if is_bad { Err(InvalidJob::Name) } else { Ok(()) }
+}
+
 /// Checks that an input can be passed to a program.
 pub fn check_input(input: &[u8]) -> Result<(), InvalidJob> {
     if input.len() > limits::INPUT_BYTES {
@@ -266,6 +277,13 @@ pub enum InvalidJob {
     Needs,
     #[error("a task may have at most {} retries", limits::RETRIES)]
     Retries,
+    #[error("a task that runs at most once can't have retries; drop one of the two")]
+    RetriesAtMostOnce,
+    #[error(
+        "a job's name has up to {} bytes and no control character, and is neither a number nor `last`",
+        limits::NAME_BYTES
+    )]
+    Name,
     #[error("a limit on failures or on running tasks must be at least 1")]
     ZeroLimit,
     #[error("a job may have at most {} tasks; split it", limits::TASKS)]

@@ -17,9 +17,11 @@ mod report;
 mod resources;
 
 pub use envelope::Envelope;
-pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, settle_version};
-pub use ids::{AgentId, ClaimId, JobId, LeaseId, home_shard, is_agent_name};
-pub use job::{Filler, Hole, InvalidJob, Policy, Range, Template, Word, check_input, count_tasks};
+pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, encode, settle_version};
+pub use ids::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD, home_shard, is_agent_name};
+pub use job::{
+    Filler, Hole, InvalidJob, Policy, Range, Template, Word, check_input, check_job_name, count_tasks,
+};
 pub use message::Message;
-pub use report::{Chunk, Outcome, Report, Stream, signal_name};
+pub use report::{Chunk, Outcome, Report, Stream, TaskState, signal_name};
 pub use resources::{MilliCpus, Resources};

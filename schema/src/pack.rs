@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use flatbuffers::{FlatBufferBuilder, Follow, ForwardsUOffset, Push, Vector, WIPOffset};
 
-use crate::FrameError;
+use crate::{FrameError, TaskState, generated};
 
 /// Turns a value into `W`, the type that its field has in a generated `…Args`.
 pub(crate) trait Pack<'b, W> {
@@ -54,7 +54,7 @@ macro_rules! scalar_vectors {
         }
     )*};
 }
-scalar_vectors!(u8 => |raw| raw.bytes().to_vec(), u64 => |raw| raw.iter().collect());
+scalar_vectors!(u8 => |raw| raw.bytes().to_vec(), u32 => |raw| raw.iter().collect(), u64 => |raw| raw.iter().collect());
 
 impl<'b> Pack<'b, Option<WIPOffset<&'b str>>> for String {
     fn pack(&self, builder: &mut FlatBufferBuilder<'b>) -> Option<WIPOffset<&'b str>> {
@@ -172,6 +172,11 @@ macro_rules! choice {
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         pub enum $name { #[default] $($(#[$doc])* $value,)* }
 
+        impl $name {
+            /// Every value, in the order of their numbers on the wire and in the store.
+            pub const ALL: &[Self] = &[$(Self::$value),*];
+        }
+
         impl $crate::pack::Pack<'_, $crate::generated::$name> for $name {
             fn pack(&self, _: &mut flatbuffers::FlatBufferBuilder<'_>) -> $crate::generated::$name {
                 match self { $(Self::$value => $crate::generated::$name::$value,)* }
@@ -186,6 +191,22 @@ macro_rules! choice {
             }
         }
     };
+}
+
+impl<'b> Pack<'b, Option<WIPOffset<Vector<'b, generated::TaskState>>>> for Vec<TaskState> {
+    fn pack(
+        &self,
+        builder: &mut FlatBufferBuilder<'b>,
+    ) -> Option<WIPOffset<Vector<'b, generated::TaskState>>> {
+        let items: Vec<generated::TaskState> = self.iter().map(|item| item.pack(builder)).collect();
+        Some(builder.create_vector(&items))
+    }
+}
+
+impl Unpack<Option<Vector<'_, generated::TaskState>>> for Vec<TaskState> {
+    fn unpack(raw: Option<Vector<'_, generated::TaskState>>) -> Result<Self, FrameError> {
+        raw.into_iter().flatten().map(TaskState::unpack).collect()
+    }
 }
 
 /// Declares a number with a meaning of its own, which is a `ulong` on the wire.

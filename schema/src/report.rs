@@ -38,6 +38,37 @@ impl Outcome {
     }
 }
 
+choice! {
+    /// Where a task stands.
+    #[derive(PartialOrd, Ord)]
+    #[allow(missing_docs)]
+    TaskState { Waiting, Running, Succeeded, Failed, TimedOut, Lost, Canceled, Skipped, }
+}
+
+impl TaskState {
+    /// The state of a task that did not succeed.
+    pub fn after(outcome: Outcome) -> Self {
+        match outcome {
+            Outcome::TimedOut => Self::TimedOut,
+            Outcome::Canceled => Self::Canceled,
+            Outcome::Lost => Self::Lost,
+            Outcome::Skipped => Self::Skipped,
+            _ => Self::Failed,
+        }
+    }
+
+    /// Whether the task has its result.
+    pub fn is_final(self) -> bool {
+        self >= Self::Succeeded
+    }
+
+    /// Its word in JSON.
+    pub fn word(self) -> &'static str {
+        ["waiting", "running", "succeeded", "failed", "timed_out", "lost", "canceled", "skipped"]
+            [self as usize]
+    }
+}
+
 table! {
     /// The end of one attempt.
     Report, ReportArgs {
@@ -61,6 +92,10 @@ table! {
         stderr: Vec<u8>,
         /// What a call returned, in an [`Envelope`](crate::Envelope).
         value: Vec<u8>,
+        /// How much of stdout went before, in chunks.
+        stdout_offset: u64,
+        /// As `stdout_offset`.
+        stderr_offset: u64,
     }
 }
 
@@ -68,6 +103,11 @@ impl Report {
     /// Whether the task exited with 0.
     pub fn succeeded(&self) -> bool {
         self.outcome == Outcome::Exited && self.exit_code == Some(0)
+    }
+
+    /// The state in which it leaves its task, if it is final.
+    pub fn state(&self) -> TaskState {
+        if self.succeeded() { TaskState::Succeeded } else { TaskState::after(self.outcome) }
     }
 
     /// The output that it carries.
@@ -98,6 +138,8 @@ table! {
         attempt: u32,
         stream: Stream,
         bytes: Vec<u8>,
+        /// Where in its stream it starts.
+        offset: u64,
     }
 }
 

@@ -47,7 +47,7 @@ fn serve(mut link: Link) -> Result<(), LinkError> {
                     attempt: task.attempt,
                     ..measured.clone()
                 });
-                link.send(Reports { lease, claim, reports: reports.collect() });
+                link.send(Reports { lease, claim, reports: reports.collect(), durable: false });
             }
             Ok(Message::TakeBack(ask)) => {
                 link.send(Returned { lease: ask.lease, claim: leases[&ask.lease].1, indexes: Vec::new() })

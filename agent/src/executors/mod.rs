@@ -10,6 +10,7 @@ use kaon_schema::message::{Assign, Fetch, Kill, Piece, PieceTaken, Resize, Task,
 use kaon_schema::{LeaseId, Message};
 use rustc_hash::FxHashMap;
 
+pub(crate) use self::pool::HOLDER_PATIENCE;
 use self::pool::{Effect, Pool};
 
 /// An executor: its lease, and its number in that.

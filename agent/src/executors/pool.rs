@@ -14,8 +14,8 @@ use rustc_hash::FxHashSet;
 const BATCH_TIME: Duration = Duration::from_millis(10);
 /// How long an executor has to end once its socket is closed.
 const GRACE: Duration = Duration::from_secs(1);
-/// How long a holder may keep an executor waiting for a piece in a slot that was recalled.
-const HOLDER_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a holder may keep a task waiting, for a piece or for credit, in a slot that was recalled.
+pub(crate) const HOLDER_PATIENCE: Duration = Duration::from_secs(5);
 const MOST_SUSPECTS: usize = 1 << 16;
 
 /// What a pool needs done.
@@ -246,8 +246,9 @@ impl Pool {
         };
         if let Some((index, attempt)) = charged {
             let reports = vec![Report { index, attempt, run_us: 0, ..report }];
-            self.effects
-                .push(Effect::Holder(Reports { lease: self.lease, claim: self.claim, reports }.into()));
+            self.effects.push(Effect::Holder(
+                Reports { lease: self.lease, claim: self.claim, reports, durable: false }.into(),
+            ));
         }
     }
 

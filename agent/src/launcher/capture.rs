@@ -26,7 +26,7 @@ impl Pipes {
             let (pipe, write_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
             rustix::fs::fcntl_setfl(&pipe, OFlags::NONBLOCK)?;
             epoll::add(poller, &pipe, EventData::new_u64(2 * id + stream), EventFlags::IN | EventFlags::ET)?;
-            Ok((Capture { pipe, held: Vec::new(), is_backlogged: false }, write_end))
+            Ok((Capture { pipe, held: Vec::new(), sent_bytes: 0, is_backlogged: false }, write_end))
         };
         let (stdout, stderr) = (pipe(0)?, pipe(1)?);
         Ok(Self { id, captures: [stdout.0, stderr.0], write_ends: [stdout.1, stderr.1] })
@@ -41,6 +41,7 @@ impl Pipes {
 pub(super) struct Capture {
     pipe: OwnedFd,
     held: Vec<u8>,
+    sent_bytes: u64,
     /// Whether it is on the list of those that may hold more than was read.
     pub is_backlogged: bool,
 }
@@ -54,12 +55,16 @@ impl Capture {
         count >= READ_BYTES
     }
 
-    /// What is to be sent now, if anything.
-    pub fn take_chunk(&mut self, live: bool) -> Option<Vec<u8>> {
-        (self.held.len() >= if live { 1 } else { HELD_BYTES }).then(|| std::mem::take(&mut self.held))
+    /// What is to be sent now, if anything, and its offset.
+    pub fn take_chunk(&mut self, live: bool) -> Option<(Vec<u8>, u64)> {
+        let bytes =
+            (self.held.len() >= if live { 1 } else { HELD_BYTES }).then(|| std::mem::take(&mut self.held))?;
+        let offset = self.sent_bytes;
+        self.sent_bytes += bytes.len() as u64;
+        Some((bytes, offset))
     }
 
-    pub fn into_rest(self) -> (Vec<u8>, OwnedFd) {
-        (self.held, self.pipe)
+    pub fn into_rest(self) -> (Vec<u8>, u64, OwnedFd) {
+        (self.held, self.sent_bytes, self.pipe)
     }
 }

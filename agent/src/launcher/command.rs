@@ -15,8 +15,9 @@ const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 const MOST_PATH_ENTRIES: usize = 4096;
 
 /// What all tasks of one job share on this agent.
-pub(super) struct Assignment {
-    pub template: Arc<Template>,
+pub struct Assignment {
+    pub(super) template: Arc<Template>,
+    pub(super) durable: bool,
     /// `NAME=VALUE` entries, each ended by a NUL.
     env: Vec<u8>,
     env_starts: Vec<usize>,
@@ -27,7 +28,8 @@ pub(super) struct Assignment {
 }
 
 impl Assignment {
-    pub fn new(Assign { job, template, .. }: Assign, agent: &str) -> Self {
+    /// For the agent of this name.
+    pub fn new(Assign { job, template, durable, .. }: Assign, agent: &str) -> Self {
         let mut env = template.inherited_env.clone();
         env.extend(format!("KAON_JOB={}\0KAON_AGENT={agent}\0", job.0).bytes());
         let (mut env_starts, mut path, mut start) = (Vec::new(), DEFAULT_PATH, 0);
@@ -37,7 +39,15 @@ impl Assignment {
             start += entry.count_bytes() + 1;
         }
         let found_at = template.starts_alike().then(Cell::default);
-        Self { path: path.to_vec(), input_holes: template.input_holes(), found_at, template, env, env_starts }
+        Self {
+            path: path.to_vec(),
+            input_holes: template.input_holes(),
+            found_at,
+            template,
+            durable,
+            env,
+            env_starts,
+        }
     }
 
     /// Whether a task's command is small enough to be worth making.

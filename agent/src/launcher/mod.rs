@@ -4,6 +4,7 @@
 mod capture;
 mod command;
 mod kernel;
+#[allow(missing_docs)]
 mod queues;
 mod running;
 mod spawn;
@@ -18,8 +19,8 @@ use kaon_schema::Message;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 
-use self::command::Assignment;
-use self::queues::Queues;
+pub use self::command::Assignment;
+pub use self::queues::{Queued, Queues};
 use self::tasks::Tasks;
 
 /// The argument that makes this program a launcher. The agent's name follows it.

@@ -15,7 +15,7 @@ use super::command::Assignment;
 const REPORT_PATIENCE: Duration = Duration::from_millis(25);
 
 /// A task that waits for a slot.
-pub(super) struct Queued {
+pub struct Queued {
     pub lease: LeaseId,
     pub task: Task,
     pub assignment: Rc<Assignment>,
@@ -41,6 +41,10 @@ struct Lease {
 }
 
 impl Lease {
+    fn is_durable(&self) -> bool {
+        self.assignment.as_ref().is_some_and(|assignment| assignment.durable)
+    }
+
     fn can_start(&self) -> bool {
         self.running < self.slots && !self.queue.is_empty() && self.window_bytes > 0
     }
@@ -49,13 +53,13 @@ impl Lease {
         if !self.reports.is_empty() {
             (self.report_bytes, self.reports_due) = (0, None);
             let reports = std::mem::take(&mut self.reports);
-            outbox.push(Reports { lease: id, claim: self.claim, reports }.into());
+            outbox.push(Reports { lease: id, claim: self.claim, reports, durable: self.is_durable() }.into());
         }
     }
 }
 
 #[derive(Default)]
-pub(super) struct Queues {
+pub struct Queues {
     leases: FxHashMap<LeaseId, Lease>,
     /// Leases that may be able to start a task. They take turns.
     ready: VecDeque<LeaseId>,
@@ -159,7 +163,7 @@ impl Queues {
     pub fn send_output(&mut self, id: LeaseId, chunk: Chunk) {
         let lease = busy(&mut self.leases, id);
         lease.window_bytes -= chunk.window_bytes() as i64;
-        self.outbox.push(Output { lease: id, claim: lease.claim, chunk }.into());
+        self.outbox.push(Output { lease: id, claim: lease.claim, chunk, durable: lease.is_durable() }.into());
     }
 
     pub fn finish(&mut self, id: LeaseId, report: Report, now: Instant) {

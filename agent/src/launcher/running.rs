@@ -33,10 +33,10 @@ impl Running {
     /// Reads one of its pipes once, and returns whether that may hold more.
     pub fn read(&mut self, stream: usize, buffer: &mut Vec<u8>, queues: &mut Queues) -> bool {
         let more = self.captures[stream].read(buffer);
-        if let Some(bytes) = self.captures[stream].take_chunk(self.live) {
+        if let Some((bytes, offset)) = self.captures[stream].take_chunk(self.live) {
             let (Report { index, attempt, .. }, stream) =
                 (&self.report, [Stream::Stdout, Stream::Stderr][stream]);
-            queues.send_output(self.lease, Chunk { index: *index, attempt: *attempt, stream, bytes });
+            queues.send_output(self.lease, Chunk { index: *index, attempt: *attempt, stream, bytes, offset });
         }
         more
     }
@@ -85,8 +85,13 @@ impl Running {
         for stream in 0..2 {
             (0..LAST_READS).all(|_| self.read(stream, buffer, queues));
         }
-        let [(stdout, first), (stderr, second)] = self.captures.map(Capture::into_rest);
-        queues.finish(self.lease, Report { stdout, stderr, ..self.report }, now);
+        let [(stdout, stdout_offset, first), (stderr, stderr_offset, second)] =
+            self.captures.map(Capture::into_rest);
+        queues.finish(
+            self.lease,
+            Report { stdout, stderr, stdout_offset, stderr_offset, ..self.report },
+            now,
+        );
         [first, second]
     }
 }

@@ -1,6 +1,6 @@
 //! All of a launcher's processes: starting them, reading them, and reaping them.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -23,6 +23,8 @@ use crate::strays::Strays;
 const RESERVED_DESCRIPTORS: u64 = 16;
 /// The most spawns in one turn, so that a burst of them delays no report and no kill for long.
 const SPAWNS_PER_TURN: usize = 32;
+/// From this age on, the output of a detached job's task is sent as it is written, so that it can be followed.
+const LIVE_AGE: Duration = Duration::from_millis(250);
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(20);
 
 pub(super) struct Tasks<'a> {
@@ -33,6 +35,8 @@ pub(super) struct Tasks<'a> {
     running: FxHashMap<u64, Running>,
     children: FxHashMap<Pid, (u64, Child)>,
     deadlines: BTreeSet<(Instant, u64)>,
+    /// When each task that is not live yet will be. The later id has the later time.
+    to_go_live: BTreeMap<u64, Instant>,
     /// Tasks that were reaped, and wait for the strays to die.
     exited: Vec<u64>,
     strays_due: Option<Instant>,
@@ -61,6 +65,7 @@ impl<'a> Tasks<'a> {
             running: FxHashMap::default(),
             children: FxHashMap::default(),
             deadlines: BTreeSet::new(),
+            to_go_live: BTreeMap::new(),
             exited: Vec::new(),
             strays_due: None,
             backlog: VecDeque::new(),
@@ -87,6 +92,7 @@ impl<'a> Tasks<'a> {
             let launch_failure = self.spawner.on_reaped(child);
             self.change(id, |task| task.on_exit(exit, launch_failure, now));
             self.exited.push(id);
+            self.to_go_live.remove(&id);
             if self.children.is_empty() {
                 // The sweep that follows reaps any other child.
                 return;
@@ -107,11 +113,26 @@ impl<'a> Tasks<'a> {
         while let Some(&(_, id)) = self.deadlines.first().filter(|(due, _)| *due <= now) {
             self.change(id, |task| task.on_deadline(now));
         }
+        while let Some(id) =
+            self.to_go_live.first_entry().filter(|it| *it.get() <= now).map(|it| it.remove_entry().0)
+        {
+            self.change(id, |task| task.live = true);
+            (2 * id..2 * id + 2).for_each(|token| self.on_readable(token));
+        }
         self.finish_exited(queues, now);
         let starts_due = self.start_queued(queues, now);
         let more_to_read = self.read_backlog(queues);
         let soonest = self.deadlines.first().map(|&(due, _)| due);
-        [soonest, self.strays_due, starts_due, more_to_read.then_some(now)].into_iter().flatten().min()
+        [
+            soonest,
+            self.to_go_live.values().next().copied(),
+            self.strays_due,
+            starts_due,
+            more_to_read.then_some(now),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// Does what can wait until reports have gone. The next task's pipes are made only when none runs: a new
@@ -187,6 +208,7 @@ impl<'a> Tasks<'a> {
         let deadline =
             template.timeout_us.and_then(|timeout| started.checked_add(Duration::from_micros(timeout)));
         self.deadlines.extend(deadline.map(|due| (due, id)));
+        self.to_go_live.extend(assignment.durable.then(|| (id, started + LIVE_AGE)));
         let (captures, live, pid) = (pipes.captures, template.live, Some(child.pid));
         self.running.insert(id, Running { lease: *lease, captures, live, started, deadline, pid, report });
         self.children.insert(child.pid, (id, child));

@@ -54,8 +54,8 @@ pub fn line(result: &TaskResult) -> Vec<u8> {
         agent: result.agent.as_deref(),
         stdout,
         stderr,
-        stdout_truncated: report.stdout.len() > CAPTURED_BYTES,
-        stderr_truncated: report.stderr.len() > CAPTURED_BYTES,
+        stdout_truncated: report.stdout.len() > CAPTURED_BYTES || result.lacks.is_some(),
+        stderr_truncated: report.stderr.len() > CAPTURED_BYTES || result.lacks.is_some(),
         queued_us: report.queued_us,
         run_us: report.run_us,
         cpu_us: report.cpu_us,
@@ -81,7 +81,7 @@ fn cut(bytes: &[u8]) -> &[u8] {
 }
 
 /// The bytes as text, and also in base64 if that loses any.
-fn text(bytes: &[u8]) -> (Cow<'_, str>, Option<String>) {
+pub fn text(bytes: &[u8]) -> (Cow<'_, str>, Option<String>) {
     let text = String::from_utf8_lossy(bytes);
     let exact = matches!(text, Cow::Owned(_)).then(|| BASE64_STANDARD.encode(bytes));
     (text, exact)

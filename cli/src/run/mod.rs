@@ -1,7 +1,7 @@
 //! `kaon run`.
 
 mod args;
-mod json;
+pub mod json;
 mod printer;
 mod progress;
 mod spool;
@@ -17,14 +17,15 @@ use std::time::Instant;
 
 use kaon_client::{AgentInfo, Client, Event, Outcome, Resources, Rest, Run, TaskResult, TaskState};
 
-use self::args::Shape;
 pub use self::args::{Args, EXAMPLES, args};
 use self::printer::{Printer, Style};
 use self::progress::{Standing, TICK};
 use self::tally::Tally;
+pub use self::tally::plain;
 use self::watch::Watch;
 use self::writer::Item;
 use crate::failure::{Failure, status};
+use crate::task_flags::Shape;
 
 /// With `--keep-order`, how many tasks may be issued beyond the oldest that is not printed.
 const MOST_AHEAD: u64 = 65_536;

@@ -8,9 +8,10 @@ with kaon.Client() as client:
         print(result.input, result.state)
 """
 
-from kaon._client import Client, Job, Result
-from kaon._errors import CallError, CallTimeoutError, ClusterError, KaonError, RemoteTraceback
+from kaon._client import Client
+from kaon._errors import CallError, CallTimeoutError, ClusterError, JobError, KaonError, RemoteTraceback
 from kaon._executor import Executor
+from kaon._job import Job, Output, Result, Status, Task
 from kaon._native import VERSION
 
 __version__ = VERSION
@@ -21,7 +22,11 @@ __all__ = [
     "ClusterError",
     "Executor",
     "Job",
+    "JobError",
     "KaonError",
+    "Output",
     "RemoteTraceback",
     "Result",
+    "Status",
+    "Task",
 ]

@@ -1,4 +1,4 @@
-"""Unpickling what cloudpickle sent by value.
+"""Pickling by value, beyond what cloudpickle does.
 
 A process has one class for all copies of a by-value class, and cloudpickle overwrites it at every load.
 Pickles name the helpers that are intercepted here, so cloudpickle can't rename them.
@@ -13,6 +13,25 @@ from typing import Any
 
 # Any pickle that holds a class by value has these bytes.
 CLASS_MARK = b"_class_setstate"
+
+
+@functools.cache
+def pickler() -> Any:
+    # Importing it takes as long as starting an executor does, and plain values never need it.
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            is_cached = type(value) is type(pickler)
+            if is_cached and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
+                return _cache, (value.__wrapped__, value.cache_parameters())
+            return super().reducer_override(value)
+
+    return Pickler
+
+
+def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -1,97 +1,22 @@
 """Command jobs."""
 
-import math
+import atexit
 import os
 import sys
-import threading
-import time
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import NamedTuple
 
 from kaon import _flags
-from kaon._flags import Environment, Text, Time
-from kaon._native import Connection, Run
+from kaon._flags import MOST_TASKS, Environment, Text, Time, Word
+from kaon._job import Job, Status, Task
+from kaon._native import Connection
 
-_MOST_TASKS = 10**12
-
-
-class Result(NamedTuple):
-    """How one task ended. The fields are those of `kaon run --json`."""
-
-    job: int
-    index: int  # type: ignore[assignment]
-    input: str | None
-    state: str
-    reason: str | None
-    message: str | None
-    exit_code: int | None
-    signal: str | None
-    attempts: int
-    agent: str | None
-    stdout_bytes: bytes
-    stderr_bytes: bytes
-    stdout_truncated: bool
-    stderr_truncated: bool
-    queued_us: int
-    run_us: int
-    cpu_us: int
-    max_rss_bytes: int
-
-    @property
-    def stdout(self) -> str:
-        return self.stdout_bytes.decode(errors="replace")
-
-    @property
-    def stderr(self) -> str:
-        return self.stderr_bytes.decode(errors="replace")
-
-
-class Job:
-    """A job that runs, or has run. It keeps its results."""
-
-    def __init__(self, run: Run) -> None:
-        self.id = run.job
-        self._run = run
-        self._results: list[Result] = []
-        self._lock = threading.Lock()
-
-    def results(self, timeout: float | None = None) -> Iterator[Result]:
-        """Yields each task's result as it ends, from the first, until the job ends.
-
-        Raises TimeoutError if it has not ended `timeout` seconds after the first result was asked for.
-        """
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        given = 0
-        while self._take() or given < len(self._results):
-            if given == len(self._results):
-                if time.monotonic() >= deadline:
-                    raise TimeoutError(f"job {self.id} has not ended")
-                self._run.wait(deadline - time.monotonic())
-            for result in self._results[given:]:
-                given += 1
-                yield result
-
-    def wait(self, timeout: float | None = None) -> bool:
-        """Waits for the job's end, and says whether every task succeeded."""
-        return sum(result.state != "succeeded" for result in self.results(timeout)) == 0
-
-    def cancel(self) -> None:
-        """Ends the running tasks, and starts no more."""
-        self._run.cancel()
-
-    def _take(self) -> bool:
-        """Returns whether more may come."""
-        for notice in self._run.take_notices():
-            print(f"kaon: {notice}", file=sys.stderr)
-        with self._lock:
-            batch = self._run.take()
-            self._results += (Result(**fields) for fields in batch or ())
-        return batch is not None
+_embedded: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
 class Client:
-    """Runs commands on a cluster. Its jobs end with it.
+    """Runs commands on a cluster. Its jobs outlive it, unless the cluster is embedded.
 
     Args:
         access: The access file. By default `KAON_ACCESS`, else the default one, else an embedded cluster.
@@ -103,15 +28,16 @@ class Client:
         self, access: Text | None = None, *, local: bool = False, local_cpus: int | None = None
     ) -> None:
         self._connection = Connection(_flags.cluster(access, local, _flags.whole("local_cpus", local_cpus)))
-        self._runs: list[Run] = []
+        if self._connection.is_embedded:
+            _embedded.add(self._connection)
 
     def submit(
         self,
-        command: Sequence[Text] | str,
+        command: Sequence[Word] | str,
         *,
         count: int | None = None,
         array: str | range | None = None,
-        inputs: Iterable[Text | int | float] | None = None,
+        inputs: Iterable[Word] | None = None,
         lines: Text | None = None,
         null: bool = False,
         shell: bool = False,
@@ -124,9 +50,10 @@ class Client:
         retries: int = 0,
         max_failures: int | None = None,
         jobs: int | None = None,
-        direct: bool = False,
+        at_most_once: bool = False,
+        name: str | None = None,
     ) -> Job:
-        """Starts a job. The keywords are the flags of `kaon run`, and `inputs` is as the lines of a file."""
+        """Returns once the job is stored. The keywords are the flags of `kaon submit`, and `inputs`."""
         if isinstance(command, str | bytes) and not shell:
             raise TypeError("give the command as a list of words, or as one script with shell=True")
         if isinstance(inputs, str | bytes):
@@ -135,25 +62,33 @@ class Client:
         flags = _flags.shared(
             words, cpus, mem, env, cwd, timeout, retries, _flags.whole("jobs", jobs)
         )._replace(
-            count=_flags.whole("count", count, least=0, most=_MOST_TASKS),
+            count=_flags.whole("count", count, least=0, most=MOST_TASKS),
             array=_array(array) if isinstance(array, range) else array,
-            inputs=None if inputs is None else [_input(each) for each in inputs],
+            inputs=None if inputs is None else [_flags.word("inputs", each) for each in inputs],
             lines=_flags.path(lines),
             null=bool(null),
             shell=bool(shell),
             clean_env=bool(clean_env),
-            max_failures=_flags.whole("max_failures", max_failures, most=_MOST_TASKS),
-            direct=bool(direct),
+            max_failures=_flags.whole("max_failures", max_failures, most=MOST_TASKS),
+            at_most_once=bool(at_most_once),
         )
-        run = self._connection.run(flags)
-        self._runs = [*(other for other in self._runs if not other.join(0)), run]
-        return Job(run)
+        return Job(self._connection, self._connection.submit(flags, name))
+
+    def job(self, job: int | str) -> Job:
+        """The job of an id, the newest of a name, or "last"."""
+        return Job(self._connection, self._connection.status(str(job))["job"])
+
+    def jobs(self) -> list[Status]:
+        """Every job, oldest first."""
+        return [Status(**fields) for fields in self._connection.all()]
+
+    def tasks(self) -> list[Task]:
+        """The tasks that run, of every job."""
+        return [Task(*task) for task in self._connection.tasks(None, None)]
 
     def close(self) -> None:
-        """Cancels the jobs that have not ended."""
-        for run in self._runs:
-            run.cancel()
-        self._join(time.monotonic() + 3)
+        """An embedded cluster ends, with its jobs."""
+        _embedded.discard(self._connection)
         self._connection.close()
 
     def __enter__(self) -> "Client":
@@ -162,18 +97,13 @@ class Client:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        """Waits for the jobs, unless the block raised."""
+        """Waits for an embedded cluster's jobs, unless the block raised."""
         try:
-            if error is None:
-                self._join(math.inf)
+            if error is None and self._connection in _embedded:
+                for status in self.jobs():
+                    Job(self._connection, status.job).wait()
         finally:
             self.close()
-
-    def _join(self, deadline: float) -> None:
-        for run in self._runs:
-            while not run.join(deadline - time.monotonic()) and time.monotonic() < deadline:
-                for notice in run.take_notices():
-                    print(f"kaon: {notice}", file=sys.stderr)
 
 
 def _array(indexes: range) -> str:
@@ -182,5 +112,11 @@ def _array(indexes: range) -> str:
     return f"{indexes[0]}-{indexes[-1]}:{indexes.step}"
 
 
-def _input(value: Text | int | float) -> str:
-    return str(value) if isinstance(value, int | float) else os.fsdecode(value)
+@atexit.register
+def _warn_of_unfinished_jobs() -> None:
+    if unfinished := sum(job["ended"] is None for connection in _embedded for job in connection.all()):
+        cure = "to wait for them, use `with` or call wait()"
+        print(f"kaon: unfinished jobs end with the embedded cluster: {unfinished}; {cure}", file=sys.stderr)
+
+
+os.register_at_fork(after_in_child=_embedded.clear)

@@ -11,6 +11,10 @@ class ClusterError(KaonError, BrokenExecutor):
     """The cluster can't be reached or used, or a pool has ended."""
 
 
+class JobError(KaonError):
+    """There is no such job or task, the job is in no state for the request, or its output is missing."""
+
+
 class CallError(KaonError):
     """One call failed outside its function: its executor crashed, say, or its payload was too large."""
 

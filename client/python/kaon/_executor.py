@@ -156,7 +156,7 @@ class Executor(futures.Executor):
             while made:
                 value = made[0].result(None if deadline is None else deadline - time.monotonic())
                 made.popleft()
-                if unmade and not self._calls.is_shut:
+                if unmade:
                     made += itertools.islice(unmade, 1)
                 yield value
         finally:

@@ -7,8 +7,11 @@ from datetime import timedelta
 from typing import NamedTuple
 
 Text = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-Environment = Mapping[str, Text | None]
+Word = Text | int | float
+Environment = Mapping[str, Word | None]
 Time = float | str | timedelta
+
+MOST_TASKS = 10**12
 
 
 class Cluster(NamedTuple):
@@ -36,7 +39,7 @@ class Flags(NamedTuple):
     shell: bool = False
     clean_env: bool = False
     max_failures: int | None = None
-    direct: bool = False
+    at_most_once: bool = False
 
 
 def cluster(access: Text | None, local: bool, local_cpus: int | None) -> Cluster:
@@ -46,7 +49,7 @@ def cluster(access: Text | None, local: bool, local_cpus: int | None) -> Cluster
 
 
 def shared(
-    command: Sequence[Text],
+    command: Sequence[Word],
     cpus: float | str,
     mem: int | str | None,
     env: Environment | None,
@@ -56,18 +59,30 @@ def shared(
     jobs: int | None,
 ) -> Flags:
     """What executors and commands have in common."""
-    if isinstance(timeout, timedelta):
-        timeout = timeout.total_seconds()
     return Flags(
-        command=[os.fsdecode(word) for word in command],
+        command=[word("the command", each) for each in command],
         cpus=str(cpus),
-        mem=f"{mem}B" if isinstance(mem, int) else None if mem is None else str(mem),
-        env=[(name, path(value)) for name, value in (env or {}).items()],
+        mem=size(mem),
+        env=[(name, None if value is None else word("env", value)) for name, value in (env or {}).items()],
         cwd=path(cwd),
-        timeout=None if timeout is None else str(timeout),
+        timeout=duration(timeout),
         retries=whole("retries", retries, least=0) or 0,
         jobs=jobs,
     )
+
+
+def size(mem: int | str | None) -> str | None:
+    return f"{mem}B" if isinstance(mem, int) else None if mem is None else str(mem)
+
+
+def duration(time: Time | None) -> str | None:
+    return None if time is None else str(time.total_seconds() if isinstance(time, timedelta) else time)
+
+
+def word(where: str, value: Word) -> str:
+    if not isinstance(value, str | bytes | os.PathLike | int | float):
+        raise TypeError(f"{where} can hold text, paths and numbers, and not {value!r:.80}")
+    return str(value) if isinstance(value, int | float) else os.fsdecode(value)
 
 
 def path(text: Text | None) -> str | None:

@@ -4,11 +4,12 @@ A body is a pickle and its out-of-band buffers, each padded to `_ALIGNMENT`, the
 and `_PICKLED`. The native half makes the bodies of plain values, which end with another byte.
 """
 
+import io
 import pickle
 import struct
 from typing import Any
 
-from kaon._by_value import CLASS_MARK, ForCaller
+from kaon._by_value import CLASS_MARK, ForCaller, pickler
 from kaon._errors import CallError, RemoteTraceback
 from kaon._native import PAYLOAD_BYTES
 
@@ -18,13 +19,11 @@ _ALIGNMENT = 64
 
 def dump(value: object, what: str, trailer: bytes = b"") -> bytes:
     """`what` names the value in an error."""
-    # Importing it takes as long as starting an executor does, and plain values never need it.
-    import cloudpickle
-
     buffers: list[pickle.PickleBuffer] = []
+    file = io.BytesIO()
     try:
-        pickled = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-        parts = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
+        pickler()(file, 5, buffers.append).dump(value)
+        parts = [memoryview(file.getvalue()), *(buffer.raw() for buffer in buffers)]
     except Exception as error:
         raise pickle.PicklingError(f"can't pickle {what}: {error}") from error
     if (size := sum(map(len, parts))) > PAYLOAD_BYTES:
@@ -53,8 +52,9 @@ def load(body: bytearray) -> Any:
 def dump_error(error: BaseException, where: str) -> bytes:
     import traceback
 
-    # The first frame is the executor's own loop.
-    frames = error.__traceback__.tb_next if error.__traceback__ else None
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__") == "kaon._serve":
+        frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     summary = "".join(traceback.format_exception_only(type(error), error)).strip()
     return dump((_dump_faithfully(error), summary, f"{where}\n{text}"), "an exception")

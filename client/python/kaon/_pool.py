@@ -119,12 +119,18 @@ class Pool:
                 future.set_exception(ClusterError(data))
 
     def _print(self, name: str, executor: int, chunk: bytes) -> None:
+        stream = getattr(sys, name)
+        if stream is getattr(sys, f"__{name}__"):
+            # Blocked in the stream's own write, this thread would hold a lock that the exit needs.
+            stream.flush()
+            while chunk:
+                chunk = chunk[os.write(stream.fileno(), chunk) :]
+            return
         key = (name, executor)
         decoder = self._decoders.pop(key, None) or codecs.getincrementaldecoder("utf-8")("backslashreplace")
         text = decoder.decode(chunk)
         if decoder.getstate()[0]:
             self._decoders[key] = decoder
-        stream = getattr(sys, name)
         try:
             stream.write(text)
         except UnicodeEncodeError:
@@ -146,7 +152,7 @@ class Pool:
                 file=sys.stderr,
             )
         self.abort()
-        self.ended.wait(_EXIT_PATIENCE_SECONDS)
+        self.ended.wait(0.5)
 
 
 @atexit.register

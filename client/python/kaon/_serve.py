@@ -6,7 +6,6 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -20,7 +19,6 @@ _SETUP_BLOB = 1
 
 # Globals by the name of their module, and then by their own.
 _Globals = dict[str, dict[str, Any]]
-_Setters = list[Callable[[], object]]
 
 
 def serve(callers_version: str) -> None:
@@ -52,9 +50,9 @@ def serve(callers_version: str) -> None:
 
 def _run(agent: _native.Executor, loader: "_Loader", blob: int, arguments: Any) -> None:
     args, kwargs = arguments if type(arguments) is tuple else loader.arguments(arguments)
-    function, class_setters = loader.function(blob)
-    if class_setters:
-        loader.restore(class_setters)
+    function, surroundings = loader.function(blob)
+    if surroundings is not loader.present:
+        loader.enter(surroundings)
     value = function(*args, **kwargs)
     if not agent.answer_if_plain(value):
         agent.answer(_payload.dump(value, "the call's value"), False)
@@ -76,22 +74,32 @@ class _Loader:
         self._agent = agent
         self._initialized = initialized
         self._bytes = 0
-        # Those of the pickle that set its classes last.
-        self._class_setters: _Setters = []
+        # The pickle whose classes and globals were used last.
+        self.present: ForExecutor | None = None
+        self._shared: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self.function = functools.lru_cache(MOST_FUNCTIONS)(self._fetch)
 
     def arguments(self, body: bytearray) -> Any:
         data, buffers, has_class = _payload.split(body)
-        return self._load(data, buffers)[0] if has_class else pickle.loads(data, buffers=buffers)
+        if not has_class:
+            return pickle.loads(data, buffers=buffers)
+        arguments, surroundings = self._load(data, buffers)
+        self.enter(surroundings)
+        return arguments
 
-    def restore(self, class_setters: _Setters) -> None:
-        """Makes a function's classes as they were in its pickle."""
-        if class_setters is not self._class_setters:
-            self._class_setters = class_setters
-            for setter in class_setters:
-                setter()
+    def enter(self, surroundings: ForExecutor) -> None:
+        """Makes classes as they were in a pickle, and hands it the globals that belong to the executor."""
+        for owned, namespace in self._shared:
+            owned.update((name, namespace[name]) for name in owned.keys() & namespace.keys())
+        spaces = ((self._initialized.get(it.get("__name__", "")), it) for it in surroundings.namespaces.values())
+        self._shared = [(owned, namespace) for owned, namespace in spaces if owned]
+        for owned, namespace in self._shared:
+            namespace.update(owned)
+        for setter in surroundings.class_setters:
+            setter()
+        self.present = surroundings
 
-    def _fetch(self, blob: int) -> tuple[Any, _Setters]:
+    def _fetch(self, blob: int) -> tuple[Any, ForExecutor]:
         if self._bytes > MOST_BYTES:
             self.function.cache_clear()
             self._bytes = 0
@@ -99,13 +107,10 @@ class _Loader:
         self._bytes += len(body)
         return self._load(*_payload.split(body)[:2])
 
-    def _load(self, data: memoryview, buffers: list[memoryview]) -> tuple[Any, _Setters]:
+    def _load(self, data: memoryview, buffers: list[memoryview]) -> tuple[Any, ForExecutor]:
+        self.present = None
         unpickler = ForExecutor(data, buffers)
-        value = unpickler.load()
-        for namespace in unpickler.namespaces.values():
-            namespace.update(self._initialized.get(namespace.get("__name__", ""), {}))
-        self._class_setters = unpickler.class_setters or self._class_setters
-        return value, unpickler.class_setters
+        return unpickler.load(), unpickler
 
 
 def _initialize(setup: bytearray) -> _Globals:

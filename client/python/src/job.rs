@@ -27,7 +27,7 @@ pub struct Flags {
     retries: u32,
     max_failures: Option<u64>,
     jobs: Option<u32>,
-    direct: bool,
+    at_most_once: bool,
 }
 
 impl Flags {
@@ -38,7 +38,8 @@ impl Flags {
         job.needs.mem_bytes = self.mem.map_or(Ok(0), |text| parse("mem", text, values::size))?;
         job.timeout = self.timeout.map(|text| parse("timeout", text, values::duration)).transpose()?;
         job.env = self.env.into_iter().map(|(name, value)| Variable { name, value }).collect();
-        (job.shell, job.clean_env, job.cwd, job.direct) = (self.shell, self.clean_env, self.cwd, self.direct);
+        (job.shell, job.clean_env, job.cwd, job.at_most_once) =
+            (self.shell, self.clean_env, self.cwd, self.at_most_once);
         (job.retries, job.max_failures, job.max_running) = (self.retries, self.max_failures, self.jobs);
         job.tasks = match (self.count, self.array, self.inputs, self.lines) {
             (count, None, None, None) => Tasks::count(count.unwrap_or(1)),
@@ -46,7 +47,9 @@ impl Flags {
             (None, None, Some(inputs), None) => Tasks::Inputs(
                 Inputs::list(inputs.into_iter().map(OsString::into_vec).collect()).map_err(invalid)?,
             ),
-            (None, None, None, Some(path)) => Tasks::Inputs(Inputs::lines(&path, self.null)?.0),
+            (None, None, None, Some(path)) => {
+                Tasks::Inputs(Inputs::lines(&path, self.null).map_err(invalid)?.0)
+            }
             _ => return Err(invalid("count, array, inputs and lines each name all the tasks; give one")),
         };
         job.check().map_err(invalid)?;
@@ -54,7 +57,7 @@ impl Flags {
     }
 }
 
-fn parse<T>(
+pub fn parse<T>(
     keyword: &str,
     text: String,
     read: impl FnOnce(String) -> Result<T, &'static str>,

@@ -7,7 +7,7 @@ mod connection;
 mod executor;
 mod job;
 mod plain;
-mod run;
+mod readers;
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -18,6 +18,7 @@ use pyo3::prelude::*;
 
 pyo3::import_exception!(kaon._errors, ClusterError);
 pyo3::import_exception!(kaon._errors, CallError);
+pyo3::import_exception!(kaon._errors, JobError);
 
 /// The longest that a wait goes without looking for a Ctrl-C.
 const SLICE: Duration = Duration::from_millis(50);
@@ -30,7 +31,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<calls::Calls>()?;
     module.add_class::<connection::Connection>()?;
     module.add_class::<executor::Executor>()?;
-    module.add_class::<run::Run>()
+    module.add_class::<readers::LogReader>()?;
+    module.add_class::<readers::ResultReader>()
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -42,12 +44,8 @@ fn interruptibly<T: Send + 'static>(
     py: Python<'_>,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> PyResult<T> {
-    let (sender, receiver) = mpsc::sync_channel(1);
+    let (sender, mut receiver) = mpsc::sync_channel(1);
     std::thread::Builder::new().spawn(move || drop(sender.send(work())))?;
-    receive(py, receiver)
-}
-
-fn receive<T: Send>(py: Python<'_>, mut receiver: mpsc::Receiver<T>) -> PyResult<T> {
     loop {
         let receiver = &mut receiver;
         match py.detach(move || receiver.recv_timeout(SLICE)) {
@@ -61,9 +59,14 @@ fn receive<T: Send>(py: Python<'_>, mut receiver: mpsc::Receiver<T>) -> PyResult
 }
 
 fn to_exception(error: kaon_client::Error) -> PyErr {
-    use kaon_client::Error;
+    use kaon_client::{Denial, Error};
     let cure = match &error {
-        Error::Job(_) => return PyValueError::new_err(error.to_string()),
+        Error::Denied { kind: Denial::NotFound | Denial::Conflict, message } => {
+            return JobError::new_err(message.clone());
+        }
+        Error::Job(_) | Error::Input(_) | Error::Denied { kind: Denial::Invalid, .. } => {
+            return PyValueError::new_err(error.to_string());
+        }
         Error::NoCluster => "; name an access file with access= or KAON_ACCESS",
         Error::Access(_) | Error::Unreachable { .. } => {
             "\n  hint: use the access.toml of a master that is up, or run on this host with local=True"

@@ -25,15 +25,36 @@ def test_a_result_has_the_fields_of_the_commands_json(client):
         assert getattr(result, field) == value or field.endswith(("_us", "_bytes", "job")), field
 
 
-@pytest.mark.parametrize("direct", [False, True])
-def test_jobs_run_side_by_side_and_keep_their_results(cluster, direct):
+def test_jobs_on_a_cluster_outlive_their_client(cluster):
     with kaon.Client(cluster.access) as client:
-        first = client.submit(["echo", "{index}"], count=300, direct=direct)
-        second = client.submit(
-            "echo $X{index}", shell=True, array=range(1, 6, 2), env={"X": "n"}, direct=direct
-        )
-    assert sorted(result.stdout for result in second.results()) == ["n1\n", "n3\n", "n5\n"]
-    assert first.wait() and sorted(int(result.stdout) for result in first.results()) == list(range(300))
+        first = client.submit(["echo", "{index}"], count=300).id
+        client.submit("echo $X{index}", shell=True, array=range(1, 6, 2), env={"X": 7}, name="odd")
+    with kaon.Client(cluster.access) as client:
+        assert sorted(result.stdout for result in client.job("odd").results()) == ["71\n", "73\n", "75\n"]
+        assert client.job(first).wait() and client.job("last").id != first
+        assert sorted(int(output.data) for output in client.job(first).logs()) == list(range(300))
+        assert [(it.name, it.counts["succeeded"]) for it in client.jobs()] == [(None, 300), ("odd", 3)]
+
+
+def test_a_job_can_be_watched_retried_and_forgotten(client, tmp_path):
+    script = f"[ $KAON_ATTEMPT = 2 ] || exit 3; echo again; until [ -e {tmp_path}/go ]; do sleep 0.01; done"
+    job = client.submit(script, shell=True)
+    assert not job.wait()
+    job.retry(timeout="1h")
+    assert next(job.logs(follow=True)) == (0, "stdout", b"again\n")
+    assert client.tasks() == job.tasks([0]) == [(job.id, 0, "running", 2, job.tasks()[0].agent)]
+    with pytest.raises(kaon.JobError, match="has not ended"):
+        job.forget()
+    (tmp_path / "go").touch()
+    assert [(result.state, result.attempts) for result in job.results()] == [("succeeded", 2)]
+    job.forget()
+    with pytest.raises(kaon.JobError, match="no job"):
+        job.status()
+
+
+def test_a_job_that_an_embedded_cluster_can_never_run_is_refused(client):
+    with pytest.raises(kaon.JobError, match="asks for 999 cpus"):
+        client.submit(["true"], cpus=999).wait()
 
 
 def test_inputs_arrive_as_they_are(client, tmp_path):
@@ -75,7 +96,8 @@ def test_bad_input_is_refused_before_anything_runs(client):
         (["echo"], {"inputs": "abc"}, TypeError, "list"),
         (["echo"], {"inputs": ["a", "b\0"]}, ValueError, "NUL"),
         (["echo"], {"count": 1, "array": "1-2"}, ValueError, "give one"),
-        (["echo"], {"lines": "/no/file"}, FileNotFoundError, "/no/file"),
+        (["echo"], {"lines": "/no/file"}, ValueError, "/no/file"),
+        (["echo"], {"name": "last"}, ValueError, "name"),
     ]:
         with pytest.raises(kind, match=words):
             client.submit(command, **flags)

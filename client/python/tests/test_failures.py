@@ -80,12 +80,14 @@ def test_a_bad_keyword_is_named(options):
         kaon.Executor(**options)
 
 
-def test_a_cluster_serves_calls_over_tls_and_its_loss_fails_them(cluster, gate):
+def test_calls_over_tls_go_on_without_the_master(cluster, gate):
     with kaon.Executor(access=cluster.access) as pool:
         held = gate.hold(pool)
         assert pool.submit(bytes.upper, b"x" * 3_000_000).result() == b"X" * 3_000_000
         cluster.master.kill()
-        assert isinstance(held.exception(), futures.BrokenExecutor)
+        cluster.master.wait()
+        gate.open()
+        assert (held.result(), list(pool.map(abs, range(1000)))) == ("passed", list(range(1000)))
     with pytest.raises(kaon.ClusterError, match="local=True"):
         kaon.Executor(access=cluster.access)
 

@@ -14,12 +14,13 @@ from kaon import _payload
 def test_a_script_sends_its_own_functions_classes_and_neighbours(run_script, tmp_path):
     (tmp_path / "neighbour.py").write_text("def double(x): return 2 * x")
     stdout, _ = run_script("""
-        import dataclasses, kaon, neighbour
+        import dataclasses, functools, kaon, neighbour
 
         @dataclasses.dataclass
         class Point:
             x: int
 
+        @functools.cache
         def factorial(n):
             return n * factorial(n - 1) if n else 1
 
@@ -94,6 +95,9 @@ def test_globals_that_the_initializer_sets_are_seen_by_calls(run_script):
         def load(name):
             global MODEL, NEW
             MODEL, NEW, STATE["calls"] = name * SCALE, "new", 0
+        def rename():
+            global MODEL
+            MODEL = "other"
         def use():
             STATE["calls"] += 1
             return MODEL, NEW, STATE["calls"], SCALE
@@ -102,8 +106,10 @@ def test_globals_that_the_initializer_sets_are_seen_by_calls(run_script):
             print(*pool.submit(use).result())
             SCALE = 2
             print(*pool.submit(use).result())
+            pool.submit(rename).result()
+            print(*pool.submit(use).result())
     """)
-    assert stdout == "m new 1 1\nm new 2 2\n"
+    assert stdout == "m new 1 1\nm new 2 2\nother new 3 2\n"
 
 
 def test_values_keep_their_types(pool):

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use kaon_schema::message::{Credit, Piece, PieceTaken};
+use kaon_schema::message::{AgentInfo, Credit, Piece, PieceTaken};
 use kaon_schema::{Chunk, Envelope, Message, Outcome, Report, Stream, limits};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -10,7 +10,7 @@ use super::blobs::{Blob, Blobs};
 use super::{CallError, News};
 use crate::holder::Holder;
 use crate::peers::Ready;
-use crate::{Client, Error, Job, Unfit};
+use crate::{Client, Error, Job};
 
 /// How much of what an executor wrote to stderr may explain why it couldn't start.
 const LAST_WORDS_BYTES: usize = 1024;
@@ -39,9 +39,8 @@ pub(super) struct Engine {
 
 impl Engine {
     pub fn new(mut client: Client, job: &Job, blobs: Blobs) -> Result<Self, Error> {
-        let stays_remote = client.stays_remote();
         Ok(Self {
-            holder: Holder::open(&mut client.link, job.to_submit_for_calls()?, stays_remote)?,
+            holder: Holder::open(&mut client.link, job.to_submit_for_calls()?, client.door.clone())?,
             client,
             blobs,
             staged: Vec::new(),
@@ -142,11 +141,7 @@ impl Engine {
                 self.on_piece(piece);
             }
             Message::Notice(notice) => self.news.push(News::Notice(notice.message)),
-            Message::Unfit(unfit) => {
-                let (needs, is_embedded) = (self.holder.dispatcher.slot(), self.client.is_embedded());
-                self.news
-                    .extend(Unfit { needs, nearest: unfit.nearest, is_embedded }.advice()?.map(News::Notice));
-            }
+            Message::Unfit(unfit) => self.on_unfit(unfit.nearest)?,
             Message::JobEnd(end) => {
                 return Err(format!("the pool has stopped: {}", self.explain(end.rest, end.message)));
             }
@@ -198,6 +193,20 @@ impl Engine {
             self.last_words.drain(..self.last_words.len().saturating_sub(LAST_WORDS_BYTES));
         }
         self.news.push(News::Output(chunk));
+    }
+
+    fn on_unfit(&mut self, nearest: Option<AgentInfo>) -> Result<(), String> {
+        let (needs, is_embedded) = (self.holder.dispatcher.slot(), self.client.is_embedded());
+        self.news.push(News::Notice(match nearest {
+            // Its agent is about to join.
+            None if is_embedded => return Ok(()),
+            None => "calls wait, because no agent is up; start one with `kaon agent`".into(),
+            Some(AgentInfo { resources, .. }) if is_embedded => {
+                return Err(format!("each executor asks for {needs}, and the embedded agent has {resources}; ask for less"));
+            }
+            Some(AgentInfo { name, resources, .. }) => format!("calls wait, because each executor asks for {needs}, and the largest agent, {name}, has {resources}"),
+        }));
+        Ok(())
     }
 
     /// An executor that couldn't start has usually said why.

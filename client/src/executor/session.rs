@@ -187,6 +187,7 @@ impl Session {
                 lease: self.lease,
                 claim: self.claim,
                 reports: std::mem::take(&mut self.answers),
+                durable: false,
             });
         }
         self.link.drain();

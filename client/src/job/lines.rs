@@ -16,7 +16,7 @@ impl Inputs {
         let is_stdin = path == "-";
         let name = if is_stdin { "stdin".into() } else { path.display().to_string() };
         let unreadable = |error: io::Error| {
-            let cure = "give --lines a readable file, or - for stdin";
+            let cure = "name a readable file, or - for stdin";
             io::Error::new(error.kind(), format!("can't read {name}: {error}\n  hint: {cure}"))
         };
         let opened = if is_stdin {

@@ -40,6 +40,8 @@ pub enum BadJob {
     ScriptInPieces(OsString),
     #[error("a pool's tasks are its calls, so its job can't have inputs")]
     PoolWithInputs,
+    #[error("calls run again after a crash in their batch, so a pool can't promise at most once")]
+    PoolAtMostOnce,
 }
 
 /// One input for each task, read as the job goes.
@@ -105,6 +107,8 @@ pub struct Job {
     pub timeout: Option<Duration>,
     /// Further attempts after a failed one.
     pub retries: u32,
+    /// Whether a task whose agent is lost ends so, and never runs again.
+    pub at_most_once: bool,
     /// After this many final failures, running tasks finish and the rest are skipped.
     pub max_failures: Option<u64>,
     /// The most tasks at once.
@@ -130,6 +134,7 @@ impl Job {
             cwd: None,
             timeout: None,
             retries: 0,
+            at_most_once: false,
             max_failures: None,
             max_running: None,
             live: false,
@@ -148,20 +153,23 @@ impl Job {
             Tasks::Ranges(ranges) => (ranges.clone(), false),
             Tasks::Inputs(_) => (Vec::new(), true),
         };
-        let Self { needs, retries, max_failures, max_running, .. } = *self;
+        let Self { needs, retries, max_failures, max_running, at_most_once, .. } = *self;
         let (template, policy) =
-            (self.template(streamed)?, Policy { needs, retries, max_failures, max_running });
+            (self.template(streamed)?, Policy { needs, retries, max_failures, max_running, at_most_once });
         kaon_schema::count_tasks(&ranges)?;
         template.check()?;
         policy.check()?;
         let horizon = self.most_ahead.map(|most| most.max(1));
-        Ok(Submit { template: Arc::new(template), policy, ranges, streamed, horizon })
+        Ok(Submit { template: Arc::new(template), policy, ranges, streamed, horizon, detach: None })
     }
 
     /// For a job whose command is an executor, and whose tasks are the calls to come.
     pub(crate) fn to_submit_for_calls(&self) -> Result<Submit, BadJob> {
         if matches!(self.tasks, Tasks::Inputs(_)) {
             return Err(BadJob::PoolWithInputs);
+        }
+        if self.at_most_once {
+            return Err(BadJob::PoolAtMostOnce);
         }
         let mut submit = Submit { streamed: true, horizon: None, ..self.to_submit()? };
         Arc::make_mut(&mut submit.template).executor = true;

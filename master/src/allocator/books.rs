@@ -15,6 +15,8 @@ pub(super) struct Agent {
     incarnation: u64,
     pub total: Resources,
     pub free: Resources,
+    /// What leases of its earlier stays still have.
+    occupied: Resources,
     pub leases: BTreeSet<LeaseId>,
     pub reservation: Option<Reservation>,
 }
@@ -121,10 +123,21 @@ impl Books {
 
     pub fn add_agent(&mut self, id: AgentId, incarnation: u64, total: Resources) {
         let free = Resources::default();
-        self.agents
-            .insert(id, Agent { incarnation, total, free, leases: BTreeSet::new(), reservation: None });
-        self.change_agent(id, |agent| agent.free = total);
+        self.agents.insert(
+            id,
+            Agent { incarnation, total, free, occupied: total, leases: BTreeSet::new(), reservation: None },
+        );
         self.shares.set_total(self.shares.total() + total);
+    }
+
+    /// An agent's resources are free only once they are vacated.
+    pub fn vacate(&mut self, id: AgentId, resources: Resources) {
+        if self.agents.contains_key(&id) {
+            self.change_agent(id, |agent| {
+                let left = agent.occupied - resources;
+                agent.free += std::mem::replace(&mut agent.occupied, left) - left;
+            });
+        }
     }
 
     pub fn remove_agent(&mut self, id: AgentId) {

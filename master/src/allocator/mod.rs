@@ -16,7 +16,8 @@ use kaon_schema::message::{Freed, Resize};
 use kaon_schema::{AgentId, ClaimId, LeaseId, Resources};
 
 use self::books::Books;
-pub(crate) use self::thread::{Mail, run};
+pub use self::thread::AllocatorLoop;
+pub(crate) use self::thread::Mail;
 
 /// Whose fair share a claim counts toward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -59,6 +60,10 @@ impl Allocator {
 
     pub fn on_agent_joined(&mut self, agent: AgentId, incarnation: u64, resources: Resources) {
         self.books.add_agent(agent, incarnation, resources);
+    }
+
+    pub fn on_vacant(&mut self, agent: AgentId, resources: Resources) {
+        self.books.vacate(agent, resources);
     }
 
     pub fn on_agent_lost(&mut self, agent: AgentId) {

@@ -36,6 +36,7 @@ impl World {
     fn join(&mut self, id: u64, total: Resources) {
         self.agents.insert(AgentId(id), total);
         self.allocator.on_agent_joined(AgentId(id), 0, total);
+        self.allocator.on_vacant(AgentId(id), total);
     }
 
     fn open(&mut self, claim: u64, user: u32, slot: Resources, slots: u32) {

@@ -6,13 +6,13 @@ use std::sync::mpsc::Receiver;
 use kaon_dispatch::Request;
 use kaon_runtime::Post;
 use kaon_schema::message::{Freed, Installed};
-use kaon_schema::{AgentId, ClaimId};
+use kaon_schema::{AgentId, ClaimId, Resources};
 use rustc_hash::FxHashMap;
 
 use super::{Allocator, Terms, Waiting};
 use crate::ids::owner;
 use crate::roster::Member;
-use crate::shard;
+use crate::shard::{self, Letter};
 
 /// What shards tell the allocator.
 pub(crate) enum Mail {
@@ -20,6 +20,7 @@ pub(crate) enum Mail {
     /// Each shard that had a connection to it may say so, and why.
     AgentLost(AgentId, String),
     Freed(AgentId, Freed),
+    Vacant(AgentId, Resources),
     ClaimOpened(ClaimId, Terms),
     Installed(AgentId, Installed),
     ClaimEmptied(ClaimId),
@@ -30,48 +31,86 @@ pub(crate) enum Mail {
 /// The most batches that are heard before the allocator acts.
 const BATCHES_PER_PASS: usize = 256;
 
-/// Runs until every shard has stopped.
-pub(crate) fn run(epoch: u32, mailbox: &Receiver<Vec<Mail>>, mut shards: Post<shard::Mail>) {
-    let mut allocator = Allocator::new(epoch);
-    let (mut waiting, mut members) = (Waiting::None, FxHashMap::default());
-    while let Ok(first) = mailbox.recv() {
-        for mail in first.into_iter().chain(mailbox.try_iter().take(BATCHES_PER_PASS).flatten()) {
-            match mail {
-                // Membership reaches the shards from here, so each knows of an agent before any lease on it.
-                Mail::AgentJoined(member) => {
-                    allocator.on_agent_joined(member.id, member.incarnation, member.info.resources);
-                    shards.broadcast(|| shard::Mail::AgentJoined(member.clone()));
-                    members.insert(member.id, member);
-                }
-                Mail::AgentLost(agent, why) => {
-                    let Some(member) = members.remove(&agent) else { continue };
-                    tracing::warn!("agent {} is lost: {why}", member.info.name);
-                    allocator.on_agent_lost(agent);
-                    shards.broadcast(|| shard::Mail::AgentLost(agent));
-                }
-                Mail::Freed(agent, freed) => allocator.on_freed(agent, &freed),
-                Mail::ClaimOpened(claim, terms) => allocator.on_claim_opened(claim, terms),
-                Mail::Installed(agent, installed) => {
-                    if let Some(claim) = allocator.claim_of(installed.lease, agent) {
-                        let holder = shards.to(owner(claim.0, shards.shards()));
-                        holder.push(shard::Mail::Installed(claim, agent, installed));
-                    }
-                }
-                Mail::ClaimEmptied(claim) => allocator.on_claim_emptied(claim),
-                Mail::ClaimClosed(claim) => allocator.on_claim_closed(claim),
-                Mail::Request(claim, request) => allocator.on_request(claim, request),
-            }
+/// The allocator, between its mailbox and the shards'.
+pub struct AllocatorLoop {
+    allocator: Allocator,
+    waiting: Waiting,
+    members: FxHashMap<AgentId, Arc<Member>>,
+    mailbox: Receiver<Vec<Mail>>,
+    shards: Post<shard::Mail>,
+}
+
+impl AllocatorLoop {
+    pub(crate) fn new(epoch: u32, mailbox: Receiver<Vec<Mail>>, shards: Post<shard::Mail>) -> Self {
+        Self {
+            allocator: Allocator::new(epoch),
+            waiting: Waiting::None,
+            members: FxHashMap::default(),
+            mailbox,
+            shards,
         }
-        shards.flush_blocking();
-        for (agent, resize) in allocator.allocate() {
+    }
+
+    /// Runs until every shard has stopped.
+    pub(crate) fn run(mut self) {
+        while let Ok(first) = self.mailbox.recv() {
+            self.pass(first);
+        }
+    }
+
+    /// Acts on the mail that has come. Returns whether there was any.
+    pub fn poll(&mut self) -> bool {
+        self.mailbox.try_recv().map(|first| self.pass(first)).is_ok()
+    }
+
+    fn pass(&mut self, mut mail: Vec<Mail>) {
+        mail.extend(self.mailbox.try_iter().take(BATCHES_PER_PASS).flatten());
+        mail.into_iter().for_each(|mail| self.hear(mail));
+        // The first shard's goes first, so it knows of an agent before that is told that it has joined.
+        self.shards.flush_blocking();
+        for (agent, resize) in self.allocator.allocate() {
             if resize.direct {
-                shards.to(resize.holder).push(shard::Mail::Resized(resize.claim, resize.lease));
+                self.shards.to(resize.holder).push(Letter::Resized(resize.claim, resize.lease).into());
             }
-            shards.to(owner(agent.0, shards.shards())).push(shard::Mail::Resize(agent, resize));
+            self.shards.to(owner(agent.0, self.shards.shards())).push(Letter::Resize(agent, resize).into());
         }
-        if std::mem::replace(&mut waiting, allocator.waiting()) != waiting {
-            shards.broadcast(|| shard::Mail::Waiting(waiting));
+        if std::mem::replace(&mut self.waiting, self.allocator.waiting()) != self.waiting {
+            self.shards.broadcast(|| Letter::Waiting(self.waiting).into());
         }
-        shards.flush_blocking();
+        self.shards.flush_blocking();
+    }
+
+    fn hear(&mut self, mail: Mail) {
+        let Self { allocator, members, shards, .. } = self;
+        match mail {
+            // Membership reaches the shards from here, so each knows of an agent before any lease on it.
+            Mail::AgentJoined(member) => {
+                allocator.on_agent_joined(member.id, member.incarnation, member.info.resources);
+                if !member.has_past {
+                    allocator.on_vacant(member.id, member.info.resources);
+                }
+                shards.broadcast(|| Letter::AgentJoined(member.clone()).into());
+                members.insert(member.id, member);
+            }
+            Mail::AgentLost(agent, why) => {
+                let Some(member) = members.remove(&agent) else { return };
+                tracing::warn!("agent {} is lost: {why}", member.info.name);
+                allocator.on_agent_lost(agent);
+                shards.broadcast(|| Letter::AgentLost(agent).into());
+            }
+            Mail::Freed(agent, freed) => allocator.on_freed(agent, &freed),
+            Mail::Vacant(agent, resources) => allocator.on_vacant(agent, resources),
+            Mail::ClaimOpened(claim, terms) => allocator.on_claim_opened(claim, terms),
+            Mail::Installed(agent, installed) => {
+                if let Some(claim) = allocator.claim_of(installed.lease, agent) {
+                    shards
+                        .to(owner(claim.0, shards.shards()))
+                        .push(Letter::Installed(claim, agent, installed).into());
+                }
+            }
+            Mail::ClaimEmptied(claim) => allocator.on_claim_emptied(claim),
+            Mail::ClaimClosed(claim) => allocator.on_claim_closed(claim),
+            Mail::Request(claim, request) => allocator.on_request(claim, request),
+        }
     }
 }

@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
+use super::network::{Arrival, ConnId, Network};
 use super::readiness::Ready;
 use super::uring::Socket;
 use crate::wire::Wire;
@@ -24,10 +25,6 @@ const READ_BYTES: usize = 256 << 10;
 const BACKLOG_BYTES: usize = 256 << 20;
 /// The most connections that have shown no token yet. Beyond it the oldest is dropped.
 const MOST_STRANGERS: usize = 4096;
-
-/// One connection of one shard. Never used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ConnId(u64);
 
 struct Connection {
     socket: Socket,
@@ -74,8 +71,7 @@ pub(super) struct Closed {
     pub cause: LinkError,
 }
 
-/// A shard's way to the world, during a turn. Whatever names a closed connection does nothing.
-pub struct Io {
+pub(super) struct Sockets {
     pub(super) now: Instant,
     /// Whether the turn runs inside the ring's own work, and so may not use the ring.
     pub(super) is_early: bool,
@@ -93,7 +89,7 @@ pub struct Io {
     buffer: Vec<u8>,
 }
 
-impl Io {
+impl Sockets {
     pub(super) fn new() -> Self {
         Self {
             now: Instant::now(),
@@ -109,15 +105,15 @@ impl Io {
             buffer: vec![0; READ_BYTES],
         }
     }
+}
 
-    /// When this turn began.
-    pub fn now(&self) -> Instant {
+impl Network for Sockets {
+    fn now(&self) -> Instant {
         self.now
     }
 
-    /// Takes over a connection that came by mail. Until it is [trusted](Self::trust), its frames must be small
-    /// and its time is short.
-    pub fn adopt(&mut self, link: Link) -> ConnId {
+    fn adopt(&mut self, arrival: Arrival) -> ConnId {
+        let link: Link = arrival.open();
         assert!(!self.is_early, "an early turn takes no mail");
         let conn = ConnId(self.next_id);
         self.next_id += 1;
@@ -136,36 +132,37 @@ impl Io {
         conn
     }
 
-    /// Lifts the limits on a connection whose peer is known.
-    pub fn trust(&mut self, conn: ConnId) {
+    fn trust(&mut self, conn: ConnId) {
         self.strangers.remove(&conn);
         if let Some(connection) = self.connections.get_mut(&conn) {
             connection.trusted = true;
         }
     }
 
-    /// Queues a message for the end of the turn.
-    pub fn send(&mut self, conn: ConnId, message: impl Into<Message>) {
+    fn send_message(&mut self, conn: ConnId, message: Message) {
         self.mark_for_writing(conn);
         if let Some(connection) = self.connections.get_mut(&conn) {
-            self.encoder.encode(&message.into(), &mut connection.wire.outbox);
+            self.encoder.encode(&message, &mut connection.wire.outbox);
         }
     }
 
-    /// Queues a frame as it came from another connection.
-    pub fn forward(&mut self, conn: ConnId, frame: &[u8]) {
+    fn forward(&mut self, conn: ConnId, frame: &[u8]) {
         self.mark_for_writing(conn);
         if let Some(connection) = self.connections.get_mut(&conn) {
             connection.wire.outbox.extend_from_slice(frame);
         }
     }
 
-    /// Ends a connection, and tells the peer why. The shard hears of it before the turn ends.
-    pub fn close(&mut self, conn: ConnId, cause: LinkError) {
+    fn close(&mut self, conn: ConnId, cause: LinkError) {
         match &cause {
-            LinkError::Dropped(message) => self.send(conn, Refused { message: message.clone() }),
+            LinkError::Dropped(message) => {
+                self.send_message(conn, Refused { message: message.clone() }.into())
+            }
             LinkError::Frame(_) | LinkError::Unexpected(_) => {
-                self.send(conn, Refused { message: format!("this side broke the protocol: {cause}") });
+                self.send_message(
+                    conn,
+                    Refused { message: format!("this side broke the protocol: {cause}") }.into(),
+                );
             }
             _ => {}
         }
@@ -177,7 +174,9 @@ impl Io {
             self.closed.push(Closed { conn, peer: connection.peer, cause });
         }
     }
+}
 
+impl Sockets {
     pub(super) fn mark_for_writing(&mut self, conn: ConnId) {
         if let Some(connection) = self.connections.get_mut(&conn)
             && !std::mem::replace(&mut connection.listed, true)

@@ -5,12 +5,13 @@ mod alarm;
 mod connections;
 mod host;
 pub mod http;
+mod network;
 mod readiness;
 mod turn;
 mod uring;
 
 pub use acceptor::Acceptor;
-pub use connections::{ConnId, Io};
 pub use host::{advertised, raise_descriptor_limit};
+pub use network::{Arrival, ConnId, Io, Network};
 pub use turn::{Shard, ShardThread, StartError, spawn_pinned};
 pub use uring::prepare_process;

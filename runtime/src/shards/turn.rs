@@ -13,9 +13,10 @@ use futures_lite::AsyncRead;
 use kaon_schema::Message;
 
 use super::alarm::Alarm;
+use super::connections::Sockets;
 use super::readiness::{self, EarlyTurn, Ready};
 use super::uring::{self, Executor, Stream};
-use super::{ConnId, Io};
+use super::{ConnId, Io, Network};
 use crate::cores::CpuList;
 use crate::mailbox::{BATCHES, Doorbell};
 use crate::{Courtesy, LinkError, Mailbox};
@@ -106,7 +107,7 @@ impl ShardThread {
 
 struct Pump<S: Shard> {
     shard: S,
-    io: Io,
+    io: Sockets,
     batches: mpsc::Receiver<Vec<S::Mail>>,
     doorbell: Arc<Doorbell>,
     chime: Stream,
@@ -122,7 +123,7 @@ impl<S: Shard> Pump<S> {
     fn new(shard: S, mailbox: Mailbox<S::Mail>, alarm: Alarm) -> Self {
         Self {
             shard,
-            io: Io::new(),
+            io: Sockets::new(),
             batches: mailbox.batches,
             doorbell: mailbox.doorbell,
             chime: uring::stream(mailbox.chime.into()),

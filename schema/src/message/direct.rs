@@ -2,7 +2,7 @@
 
 use super::AgentInfo;
 use crate::pack::table;
-use crate::{AgentId, ClaimId, LeaseId, Resources};
+use crate::{AgentId, ClaimId, JobId, LeaseId, Resources};
 
 table! {
     /// Where a daemon listens: with TLS and this certificate, or on an abstract Unix socket that `uid` owns.
@@ -35,6 +35,7 @@ table! {
     ClaimOpened, ClaimOpenedArgs {
         claim: ClaimId,
         heartbeat_us: u64,
+        job: JobId,
     }
 }
 

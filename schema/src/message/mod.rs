@@ -1,11 +1,13 @@
 //! The messages of `kaon.fbs`, as checked types.
 
+mod detached;
 mod direct;
 
 use std::sync::Arc;
 
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
 
+pub use self::detached::*;
 pub use self::direct::*;
 use crate::pack::{Table, Unpack, choice, table};
 use crate::{
@@ -45,6 +47,8 @@ table! {
         resources: Resources,
         http: String,
         endpoint: Endpoint,
+        /// Whether this start of it has joined before, and so has [`Leftovers`].
+        has_past: bool,
     }
 }
 
@@ -111,6 +115,8 @@ table! {
         lease: LeaseId,
         job: JobId,
         template: Arc<Template>,
+        /// Whether its tasks outlast the connection, and what they send is held until it is [`Stored`].
+        durable: bool,
     }
 }
 
@@ -173,6 +179,7 @@ table! {
         lease: LeaseId,
         claim: ClaimId,
         chunk: Chunk,
+        durable: bool,
     }
 }
 
@@ -182,11 +189,12 @@ table! {
         lease: LeaseId,
         claim: ClaimId,
         reports: Vec<Report>,
+        durable: bool,
     }
 }
 
 table! {
-    /// Starts a job that lives as long as the connection. If `streamed`, its tasks follow in [`Inputs`].
+    /// Starts a job. If `streamed`, its tasks follow in [`Inputs`].
     /// No more than `horizon` tasks are issued until a [`Credit`] moves it.
     Submit, SubmitArgs {
         template: Arc<Template>,
@@ -194,6 +202,7 @@ table! {
         ranges: Vec<Range>,
         streamed: bool,
         horizon: Option<u64>,
+        detach: Option<Detach>,
     }
 }
 
@@ -394,4 +403,20 @@ messages! {
     Piece: body_as_piece,
     PieceTaken: body_as_piece_taken,
     Ready: body_as_ready,
+    Vacant: body_as_vacant,
+    Stored: body_as_stored,
+    Leftovers: body_as_leftovers,
+    Staged: body_as_staged,
+    Denied: body_as_denied,
+    AskJob: body_as_ask_job,
+    JobInfo: body_as_job_info,
+    ListJobs: body_as_list_jobs,
+    JobList: body_as_job_list,
+    Control: body_as_control,
+    ReadResults: body_as_read_results,
+    ResultPage: body_as_result_page,
+    ReadOutput: body_as_read_output,
+    OutputPage: body_as_output_page,
+    Reconcile: body_as_reconcile,
+    TaskStates: body_as_task_states,
 }

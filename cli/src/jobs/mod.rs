@@ -1,0 +1,216 @@
+//! The commands of a detached job's life.
+
+mod list;
+mod output;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bpaf::Bpaf;
+use kaon_client::detached::{Changes, JobRef, Jobs, Pause};
+use kaon_client::{Error, JobId, JobState, Options, Range, Stream};
+use serde_json::json;
+
+use crate::failure::{Failure, status};
+use crate::run::plain;
+use crate::sink::Sink;
+use crate::{task_flags, values};
+
+/// How long `wait` and `logs --follow` wait for a master that has gone.
+const LONG_PATIENCE: Duration = Duration::from_secs(3600);
+/// An absence of the master that is worth a word.
+const NOTABLE_ABSENCE: Duration = Duration::from_secs(1);
+
+#[derive(Bpaf)]
+pub enum Command {
+    /// Hand tasks to the master, which stores them, and print the job's id
+    #[bpaf(command, usage("Usage: kaon submit [FLAGS] -- COMMAND [ARGUMENTS]"))]
+    Submit {
+        #[bpaf(external(task_flags::flags))]
+        flags: task_flags::Flags,
+        /// A name to use for the job in place of its id
+        #[bpaf(long, argument("NAME"))]
+        name: Option<String>,
+        #[bpaf(external)]
+        common: Common,
+    },
+    /// List the jobs that were submitted
+    #[bpaf(command)]
+    Jobs(#[bpaf(external(common))] Common),
+    /// Say where a job stands
+    #[bpaf(command)]
+    Status(#[bpaf(external(one))] One),
+    /// Wait for a job's end; exit with 0 if every task succeeded
+    #[bpaf(command)]
+    Wait(#[bpaf(external(one))] One),
+    /// List the results of a job's finished tasks
+    #[bpaf(command)]
+    Results(#[bpaf(external(one))] One),
+    /// Print the output of a job, or of one task
+    #[bpaf(command)]
+    Logs {
+        /// Go on until it has ended
+        #[bpaf(short, long)]
+        follow: bool,
+        #[bpaf(external)]
+        one: One,
+        /// A task's index
+        #[bpaf(positional::<String>("INDEX"), parse(values::count), optional)]
+        index: Option<u64>,
+    },
+    /// List the tasks that run, or say where some stand
+    #[bpaf(command)]
+    Tasks {
+        #[bpaf(external)]
+        common: Common,
+        /// A job's id or name, or `last` [default: all]
+        #[bpaf(positional("JOB"))]
+        job: Option<JobRef>,
+        /// Indexes, such as 1-100:2,200 [default: those that run]
+        #[bpaf(positional::<String>("LIST"), parse(values::ranges), optional)]
+        indexes: Option<Vec<Range>>,
+    },
+    /// End a job's running tasks, and start no more
+    #[bpaf(command)]
+    Cancel(#[bpaf(external(one))] One),
+    /// Run again every task of a job that did not succeed
+    #[bpaf(command)]
+    Retry {
+        /// The memory that each task needs from now on
+        #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
+        mem: Option<u64>,
+        /// The timeout from now on
+        #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
+        timeout: Option<Duration>,
+        /// The limit of failures from now on
+        #[bpaf(long, argument::<String>("N"), parse(values::positive), optional)]
+        max_failures: Option<u64>,
+        #[bpaf(external)]
+        one: One,
+    },
+    /// Delete a job that has ended, with its results and output
+    #[bpaf(command)]
+    Forget(#[bpaf(external(one))] One),
+}
+
+#[derive(Bpaf)]
+pub struct Common {
+    /// The cluster's access file [default: $KAON_ACCESS, else the one in the default state directory]
+    #[bpaf(long, argument("FILE"))]
+    access: Option<PathBuf>,
+    /// Print JSON, an object to a line
+    #[bpaf(long)]
+    json: bool,
+}
+
+#[derive(Bpaf)]
+pub struct One {
+    #[bpaf(external)]
+    common: Common,
+    /// A job's id, the newest job of a name, or `last`
+    #[bpaf(positional("JOB"))]
+    job: JobRef,
+}
+
+impl Common {
+    fn connect(&self) -> Result<Jobs, Failure> {
+        let mut options = Options::default();
+        options.access = self.access.clone();
+        let mut jobs = Jobs::connect(&options).map_err(|error| match error {
+            Error::NoCluster => Failure::cluster("no cluster is configured, and a submitted job needs a master to keep it")
+                .hint("start `kaon master` and `kaon agent`, or name an access file with --access; `kaon run` needs neither"),
+            Error::Unreachable { .. } => Failure::cluster(error).hint("start its master, or use `kaon run --local`"),
+            other => other.into(),
+        })?;
+        let mut was_away = Duration::MAX;
+        jobs.on_pause(move |pause| {
+            if let Pause::Redialing(away) = pause
+                && (std::mem::replace(&mut was_away, away)..away).contains(&NOTABLE_ABSENCE)
+            {
+                let mut sink = Sink::new();
+                let _ =
+                    sink.say("lost the master, and waits for it to come back").and_then(|()| sink.flush());
+            }
+            true
+        });
+        Ok(jobs)
+    }
+}
+
+impl One {
+    fn open(self) -> Result<(Jobs, JobId, bool), Failure> {
+        let mut jobs = self.common.connect()?;
+        let id = jobs.status(self.job)?.job;
+        Ok((jobs, id, self.common.json))
+    }
+}
+
+pub fn run(command: Command, task_command: Vec<OsString>) -> Result<u8, Failure> {
+    let mut sink = Sink::new();
+    let outcome = carry_out(command, task_command, &mut sink);
+    sink.flush().and(outcome)
+}
+
+fn carry_out(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Result<u8, Failure> {
+    match command {
+        Command::Submit { flags, name, common } => {
+            let (job, _) = flags.into_job("submit", task_command)?;
+            let mut jobs = common.connect()?;
+            let id = jobs.submit(job, name.as_deref())?.0;
+            let line = if common.json { json!({"job": id}).to_string() } else { id.to_string() };
+            sink.write(Stream::Stdout, format!("{line}\n").as_bytes())?;
+        }
+        Command::Jobs(common) => list::jobs(&common.connect()?.list()?, common.json, sink)?,
+        Command::Status(One { common, job }) => {
+            list::status(&common.connect()?.status(job)?, common.json, sink)?
+        }
+        Command::Wait(one) => return wait(one, sink),
+        Command::Results(one) => {
+            let (mut jobs, id, is_json) = one.open()?;
+            return output::results(&mut jobs, id, is_json, sink);
+        }
+        Command::Logs { follow, one, index } => {
+            let (mut jobs, id, is_json) = one.open()?;
+            if follow {
+                jobs.set_patience(LONG_PATIENCE);
+            }
+            return output::logs(&mut jobs, (id, index), follow, is_json, sink);
+        }
+        Command::Tasks { common, job, indexes } => {
+            let mut jobs = common.connect()?;
+            let id = job.map(|job| jobs.status(job)).transpose()?.map(|info| info.job);
+            list::tasks(&mut jobs, id, indexes, common.json, sink)?;
+        }
+        Command::Cancel(one) => {
+            let (mut jobs, id, is_json) = one.open()?;
+            list::changed(&jobs.cancel(id)?, is_json, sink)?;
+        }
+        Command::Retry { mem, timeout, max_failures, one } => {
+            let ((mut jobs, id, is_json), mut changes) = (one.open()?, Changes::default());
+            (changes.mem_bytes, changes.timeout, changes.max_failures) = (mem, timeout, max_failures);
+            list::changed(&jobs.retry(id, &changes)?, is_json, sink)?;
+        }
+        Command::Forget(one) => {
+            let (mut jobs, id, _) = one.open()?;
+            jobs.forget(id)?;
+        }
+    }
+    Ok(status::SUCCESS)
+}
+
+fn wait(one: One, sink: &mut Sink) -> Result<u8, Failure> {
+    let ((mut jobs, id, is_json), mut told) = (one.open()?, String::new());
+    jobs.set_patience(LONG_PATIENCE);
+    let info = loop {
+        let info = jobs.wait(id, Some(Duration::from_secs(1)))?;
+        if info.ended_us.is_some() {
+            break info;
+        }
+        if std::mem::replace(&mut told, info.note.clone()) != info.note && !info.note.is_empty() {
+            sink.say(&plain(&format!("job {} waits: {}", id.0, info.note))).and_then(|()| sink.flush())?;
+        }
+    };
+    list::changed(&info, is_json, sink)?;
+    Ok(if info.state == JobState::Succeeded { status::SUCCESS } else { status::TASK_FAILED })
+}

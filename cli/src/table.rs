@@ -1,0 +1,40 @@
+//! Tables for a person.
+
+use std::fmt::Display;
+
+use comfy_table::{Table, presets};
+
+/// One whose rows are all known.
+pub fn text(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt() + "\n"
+}
+
+/// One that may have millions of rows, and so has columns of fixed widths.
+pub struct Rows {
+    columns: &'static [(&'static str, usize)],
+    has_begun: bool,
+}
+
+impl Rows {
+    pub fn new(columns: &'static [(&'static str, usize)]) -> Self {
+        Self { columns, has_begun: false }
+    }
+
+    /// The first comes with the header.
+    pub fn line(&mut self, cells: &[&dyn Display]) -> String {
+        let names: Vec<&dyn Display> = self.columns.iter().map(|(name, _)| name as &dyn Display).collect();
+        let header = (!std::mem::replace(&mut self.has_begun, true)).then_some(&names[..]);
+        let line = |cells: &[&dyn Display]| {
+            let padded: String = cells
+                .iter()
+                .zip(self.columns)
+                .map(|(cell, &(_, width))| format!("{cell:<width$}  "))
+                .collect();
+            format!("{}\n", padded.trim_end())
+        };
+        header.into_iter().chain([cells]).map(line).collect()
+    }
+}

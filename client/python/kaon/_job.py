@@ -1,0 +1,155 @@
+"""A job that was submitted."""
+
+import math
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from kaon import _flags
+from kaon._errors import JobError
+from kaon._flags import Time
+from kaon._native import Connection
+
+# How long a wait goes before it says why the job isn't running.
+_NOTE_SECONDS = 1.0
+
+
+class Result(NamedTuple):
+    """How one task ended. The fields are those of `kaon run --json`."""
+
+    job: int
+    index: int  # type: ignore[assignment]
+    input: str | None
+    state: str
+    reason: str | None
+    message: str | None
+    exit_code: int | None
+    signal: str | None
+    attempts: int
+    agent: str | None
+    stdout_bytes: bytes
+    stderr_bytes: bytes
+    stdout_truncated: bool
+    stderr_truncated: bool
+    queued_us: int
+    run_us: int
+    cpu_us: int
+    max_rss_bytes: int
+
+    @property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+
+class Status(NamedTuple):
+    """Where a job stands. The fields are those of `kaon status --json`, with times in seconds since 1970."""
+
+    job: int
+    name: str | None
+    state: str
+    tasks: int
+    counts: dict[str, int]
+    command: str
+    submitted: float
+    ended: float | None
+    note: str | None
+
+
+class Task(NamedTuple):
+    """Where a task stands. `agent` is that of a running one."""
+
+    job: int
+    index: int  # type: ignore[assignment]
+    state: str
+    attempts: int
+    agent: str | None
+
+
+class Output(NamedTuple):
+    """Bytes that a task wrote to "stdout" or "stderr"."""
+
+    index: int  # type: ignore[assignment]
+    stream: str
+    data: bytes
+
+
+class Job:
+    """A job that the master keeps. Every method rides through a restart of the master."""
+
+    def __init__(self, connection: Connection, id: int) -> None:
+        self.id = id
+        self._connection = connection
+        self._told: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<kaon.Job {self.id}>"
+
+    def status(self) -> Status:
+        return Status(**self._connection.status(str(self.id)))
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Waits for the job's end, and says whether every task succeeded."""
+        deadline = _deadline(timeout)
+        while True:
+            status = Status(**self._connection.wait(self.id, min(deadline - time.monotonic(), _NOTE_SECONDS)))
+            if status.ended is not None:
+                return status.state == "succeeded"
+            self._keep_waiting(status, deadline)
+
+    def results(self, timeout: float | None = None) -> Iterator[Result]:
+        """Yields each task's result, from the first, until the job ends.
+
+        Raises TimeoutError if it has not ended `timeout` seconds after the first result was asked for.
+        """
+        deadline, reader = _deadline(timeout), self._connection.results(self.id)
+        while (batch := reader.take(min(deadline - time.monotonic(), _NOTE_SECONDS))) is not None:
+            yield from (Result(**fields) for fields in batch)
+            if not batch and (status := self.status()).ended is None:
+                self._keep_waiting(status, deadline)
+
+    def logs(self, index: int | None = None, *, follow: bool = False) -> Iterator[Output]:
+        """Yields output as `kaon logs` prints it. Raises JobError at the end if any was missing."""
+        reader, lacks = self._connection.logs(self.id, index, follow), None
+        while piece := reader.next():
+            if piece[1] == "lacks":
+                lacks = lacks or f"output is missing, first of task {piece[0]}: {piece[2].decode()}"
+            else:
+                yield Output(*piece)
+        if lacks:
+            raise JobError(lacks)
+
+    def tasks(self, indexes: Iterable[int] | None = None) -> list[Task]:
+        """Where these tasks stand, or else all that run."""
+        return [Task(*task) for task in self._connection.tasks(self.id, None if indexes is None else list(indexes))]
+
+    def cancel(self) -> None:
+        """Ends the running tasks, and starts no more."""
+        self._connection.cancel(self.id)
+
+    def retry(self, *, mem: int | str | None = None, timeout: Time | None = None, max_failures: int | None = None) -> None:
+        """Runs again every task that did not succeed. The job must have ended."""
+        max_failures = _flags.whole("max_failures", max_failures, most=_flags.MOST_TASKS)
+        self._connection.retry(self.id, _flags.size(mem), _flags.duration(timeout), max_failures)
+
+    def forget(self) -> None:
+        """Deletes the job, which must have ended, with its results and its output."""
+        self._connection.forget(self.id)
+
+    def _keep_waiting(self, status: Status, deadline: float) -> None:
+        if status.note and self._connection.is_embedded and status.note.startswith("each task asks"):
+            self.cancel()
+            raise JobError(f"{status.note}; ask for less, or give the Client more local_cpus")
+        if status.note and status.note != self._told:
+            print(f"kaon: job {self.id} waits: {status.note}", file=sys.stderr)
+        self._told = status.note
+        if time.monotonic() >= deadline:
+            raise TimeoutError(f"job {self.id} has not ended")
+
+
+def _deadline(timeout: float | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + timeout

@@ -1,0 +1,127 @@
+//! Reads a detached job's output, of any size.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use kaon_schema::message::ReadOutput;
+use kaon_schema::{JobId, Stream, TaskState};
+
+use super::results::read_output;
+use super::{Jobs, Results};
+use crate::Error;
+
+const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
+
+/// The next part of a job's output.
+#[derive(Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Log {
+    /// The task of this index wrote these bytes.
+    Bytes(u64, Stream, Vec<u8>),
+    /// Here, bytes of that task are lost, for this reason.
+    Lacks(u64, String),
+    /// That task runs again, and what follows is from this attempt.
+    Again(u64, u32),
+}
+
+/// The output of one task as far as it has got, or of each task of a job whole, as they end.
+pub struct Logs {
+    job: JobId,
+    index: Option<u64>,
+    follows: bool,
+    results: Results,
+    /// The index and the attempt that are being read, and how far each stream has been.
+    place: (u64, u32, [u64; 2]),
+    ready: VecDeque<Log>,
+    is_done: bool,
+}
+
+impl Logs {
+    /// With `follows`, it goes on until the task or the job has ended. A job of one task is read as that task.
+    pub fn open(jobs: &mut Jobs, job: JobId, mut index: Option<u64>, follows: bool) -> Result<Self, Error> {
+        if index.is_none() {
+            index = jobs.status(job)?.only_index;
+        }
+        Ok(Self {
+            job,
+            index,
+            follows,
+            results: Results::of(job, index),
+            place: (0, 0, [0; 2]),
+            ready: VecDeque::new(),
+            is_done: false,
+        })
+    }
+
+    /// Whether [`next`](Self::next) has something without asking the master.
+    pub fn is_ready(&self) -> bool {
+        !self.ready.is_empty() || self.results.has_queued()
+    }
+
+    /// There is none at the end.
+    pub fn next(&mut self, jobs: &mut Jobs) -> Result<Option<Log>, Error> {
+        while self.ready.is_empty() && !self.is_done {
+            self.step(jobs)?;
+        }
+        Ok(self.ready.pop_front())
+    }
+
+    fn step(&mut self, jobs: &mut Jobs) -> Result<(), Error> {
+        if let Some(report) = self.results.peek(jobs)?.map(|result| &result.report) {
+            let (index, attempt, known) =
+                (report.index, report.attempt, [report.stdout_offset, report.stderr_offset]);
+            self.move_to(index, attempt);
+            match (0..2).find(|&at| self.place.2[at] < known[at]) {
+                Some(at) => self.read(jobs, at, known[at])?,
+                None => self.finish_task(),
+            }
+            return Ok(());
+        }
+        if let Some(index) = self.index.filter(|_| !self.results.has_ended())
+            && let Some(task) =
+                jobs.tasks(self.job, &[index])?.pop().filter(|task| task.state == TaskState::Running)
+        {
+            self.move_to(index, task.attempts);
+            (0..2).try_for_each(|at| self.read(jobs, at, 0))?;
+        }
+        if self.ready.is_empty() {
+            self.is_done = self.results.has_ended() || !self.follows;
+            if !self.is_done {
+                self.results.wait(jobs, Duration::MAX)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn move_to(&mut self, index: u64, attempt: u32) {
+        if (self.place.0, self.place.1) != (index, attempt) {
+            self.ready.extend((self.place.2 != [0; 2]).then_some(Log::Again(index, attempt)));
+            self.place = (index, attempt, [0; 2]);
+        }
+    }
+
+    fn read(&mut self, jobs: &mut Jobs, at: usize, known: u64) -> Result<(), Error> {
+        let (index, attempt, offsets) = &mut self.place;
+        let request = ReadOutput {
+            job: self.job,
+            index: *index,
+            attempt: *attempt,
+            stream: STREAMS[at],
+            offset: offsets[at],
+        };
+        let page = read_output(jobs, request, known)?;
+        offsets[at] = page.next;
+        self.ready.extend((!page.bytes.is_empty()).then_some(Log::Bytes(*index, STREAMS[at], page.bytes)));
+        self.ready.extend((!page.lacks.is_empty()).then_some(Log::Lacks(*index, page.lacks)));
+        Ok(())
+    }
+
+    fn finish_task(&mut self) {
+        let Some(result) = self.results.skip() else { return };
+        let (index, tails) = (result.report.index, [result.report.stdout, result.report.stderr]);
+        let written = STREAMS.into_iter().zip(tails).filter(|(_, tail)| !tail.is_empty());
+        self.ready.extend(written.map(|(stream, tail)| Log::Bytes(index, stream, tail)));
+        self.ready.extend(result.lacks.map(|why| Log::Lacks(index, why)));
+        (self.place, self.is_done) = ((0, 0, [0; 2]), self.index.is_some());
+    }
+}

@@ -1,0 +1,272 @@
+//! Detached jobs: the master stores them, and they go on without their client.
+
+mod line;
+mod logs;
+mod results;
+
+use std::convert::Infallible;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kaon_runtime::LinkError;
+use kaon_schema::message::{
+    AskJob, Control, Denial, Detach, Input, Inputs, JobInfo, ListJobs, Reconcile, TaskStates, Verb,
+};
+use kaon_schema::{JobId, Message, TaskState, limits};
+
+use self::line::Line;
+pub use self::line::Pause;
+pub use self::logs::{Log, Logs};
+pub use self::results::Results;
+use crate::client::Door;
+use crate::{BadJob, Error, Job, Options, Tasks};
+
+/// The longest that the master is asked to hold an answer back.
+const WATCH_TIME: Duration = Duration::from_secs(10);
+
+/// Asks once more after a lost connection, and takes the answer of one kind.
+macro_rules! ask {
+    ($jobs:expr, $request:expr, $answer:ident) => {{
+        let request = $request;
+        $jobs.line.converse(|line, _| match line.exchange(request.clone())? {
+            kaon_schema::Message::$answer(answer) => Ok(answer),
+            other => Err(kaon_runtime::LinkError::Unexpected(other.name()).into()),
+        })
+    }};
+}
+use ask;
+
+/// A way to name a job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum JobRef {
+    /// By its id.
+    Id(JobId),
+    /// The newest job of this name.
+    Name(String),
+    /// The newest job.
+    Last,
+}
+
+impl FromStr for JobRef {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(match text.parse() {
+            Ok(id @ 1..) if !text.starts_with('+') => Self::Id(JobId(id)),
+            _ if text == "last" => Self::Last,
+            _ => Self::Name(text.into()),
+        })
+    }
+}
+
+impl From<JobId> for JobRef {
+    fn from(id: JobId) -> Self {
+        Self::Id(id)
+    }
+}
+
+/// What a retry changes of a job.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub struct Changes {
+    pub mem_bytes: Option<u64>,
+    pub timeout: Option<Duration>,
+    pub max_failures: Option<u64>,
+}
+
+/// Where one task stands.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub struct TaskStatus {
+    pub job: JobId,
+    pub index: u64,
+    /// A task counts as running from when it is sent to an agent, where it may wait for a moment.
+    pub state: TaskState,
+    pub attempts: u32,
+    /// Of a running task.
+    pub agent: Option<Arc<str>>,
+}
+
+/// A cluster's detached jobs. Every method blocks, and rides through a restart of the master.
+pub struct Jobs {
+    line: Line,
+}
+
+impl Jobs {
+    /// Connects to the cluster that is configured. For an embedded one, use [`Client::jobs`](crate::Client::jobs).
+    pub fn connect(options: &Options) -> Result<Self, Error> {
+        Self::open(Door::of_file(options.access_file().ok_or(Error::NoCluster)?)?)
+    }
+
+    pub(crate) fn open(door: Door) -> Result<Self, Error> {
+        Ok(Self { line: Line::open(door)? })
+    }
+
+    /// How long a master that has gone is waited for. By default, a minute.
+    pub fn set_patience(&mut self, patience: Duration) {
+        self.line.patience = patience;
+    }
+
+    /// Has `hook` called about ten times a second while a request takes long. If it returns false, the request ends
+    /// with [`Error::Interrupted`].
+    pub fn on_pause(&mut self, hook: impl FnMut(Pause) -> bool + Send + 'static) {
+        self.line.hook = Box::new(hook);
+    }
+
+    /// Reads all of the job's inputs, and returns once the master has made it durable.
+    pub fn submit(&mut self, job: Job, name: Option<&str>) -> Result<JobId, Error> {
+        name.map(kaon_schema::check_job_name).transpose().map_err(BadJob::from)?;
+        let detach = Detach {
+            name: name.unwrap_or_default().into(),
+            key: kaon_runtime::tls::hex(&kaon_runtime::tls::random::<16>()),
+        };
+        let submit = kaon_schema::message::Submit { detach: Some(detach), horizon: None, ..job.to_submit()? };
+        // Each input is ended by a NUL, which none holds.
+        let mut inputs = Vec::new();
+        if let Tasks::Inputs(source) = job.tasks {
+            for input in source.source {
+                let input = input.map_err(Error::Input)?;
+                kaon_schema::check_input(&input).map_err(BadJob::from)?;
+                inputs.extend(input.into_iter().chain([0]));
+            }
+        }
+        self.line.converse(|line, _| {
+            let (mut answer, mut left) =
+                (line.exchange(submit.clone())?, inputs.split_inclusive(|&byte| byte == 0).peekable());
+            loop {
+                match answer {
+                    Message::Accepted(accepted) => return Ok(accepted.job),
+                    Message::Staged(_) => {}
+                    other => return Err(LinkError::Unexpected(other.name()).into()),
+                }
+                let (mut batch, mut bytes) = (Vec::new(), 0);
+                while let Some(input) = left.next_if(|_| bytes < limits::BATCH_BYTES) {
+                    bytes += input.len() + 16;
+                    batch.push(Input { bytes: input[..input.len() - 1].to_vec() });
+                }
+                answer =
+                    line.exchange(Inputs { job: JobId(0), inputs: batch, last: left.peek().is_none() })?;
+            }
+        })
+    }
+
+    /// Every job, oldest first.
+    pub fn list(&mut self) -> Result<Vec<JobInfo>, Error> {
+        let mut all = Vec::<JobInfo>::new();
+        loop {
+            let list = ask!(self, ListJobs { after: all.last().map_or(JobId(0), |info| info.job) }, JobList)?;
+            all.extend(list.jobs);
+            if list.last {
+                return Ok(all);
+            }
+        }
+    }
+
+    /// Where a job stands.
+    pub fn status(&mut self, job: impl Into<JobRef>) -> Result<JobInfo, Error> {
+        let request = match job.into() {
+            JobRef::Id(JobId(0)) => AskJob { name: "0".into(), ..AskJob::default() },
+            JobRef::Id(job) => AskJob { job, ..AskJob::default() },
+            JobRef::Name(name) if name.is_empty() => {
+                return Err(BadJob::from(kaon_schema::InvalidJob::Name).into());
+            }
+            JobRef::Name(name) => AskJob { name, ..AskJob::default() },
+            JobRef::Last => AskJob::default(),
+        };
+        ask!(self, request, JobInfo)
+    }
+
+    /// Waits until a job has ended, or the time is up, and says where it stands.
+    pub fn wait(&mut self, job: JobId, time: Option<Duration>) -> Result<JobInfo, Error> {
+        let started = Instant::now();
+        loop {
+            let left = time.map_or(Duration::MAX, |time| time.saturating_sub(started.elapsed()));
+            let info = self.watch(job, None, left)?;
+            if info.ended_us.is_some() || left <= WATCH_TIME {
+                return Ok(info);
+            }
+        }
+    }
+
+    /// Durably cancels a job, and waits a few seconds for its tasks to end.
+    pub fn cancel(&mut self, job: JobId) -> Result<JobInfo, Error> {
+        ask!(self, Control { job, verb: Verb::Cancel, ..Control::default() }, JobInfo)?;
+        self.wait(job, Some(Duration::from_secs(5)))
+    }
+
+    /// Runs again every task that did not succeed, of a job that has ended.
+    pub fn retry(&mut self, job: JobId, changes: &Changes) -> Result<JobInfo, Error> {
+        let (round, Changes { mem_bytes, timeout, max_failures }) =
+            (self.status(job)?.round, changes.clone());
+        let timeout_us = timeout.map(|timeout| u64::try_from(timeout.as_micros()).unwrap_or(u64::MAX));
+        ask!(self, Control { job, verb: Verb::Retry, round, mem_bytes, timeout_us, max_failures }, JobInfo)
+    }
+
+    /// Deletes a job that has ended, with its results and its output.
+    pub fn forget(&mut self, job: JobId) -> Result<(), Error> {
+        self.line.converse(|line, is_repeat| {
+            match line.exchange(Control { job, verb: Verb::Forget, ..Control::default() }) {
+                Err(Error::Denied { kind: Denial::NotFound, .. }) if is_repeat => Ok(()),
+                other => other.map(drop),
+            }
+        })
+    }
+
+    /// Explicit reconciliation: where these tasks of a job stand, in the same order.
+    pub fn tasks(&mut self, job: JobId, indexes: &[u64]) -> Result<Vec<TaskStatus>, Error> {
+        let mut tasks = Vec::with_capacity(indexes.len());
+        for indexes in indexes.chunks(limits::RECONCILE_TASKS) {
+            unpack(
+                ask!(self, Reconcile { job, indexes: indexes.to_vec(), ..Reconcile::default() }, TaskStates)?,
+                &mut tasks,
+            );
+        }
+        Ok(tasks)
+    }
+
+    /// Implicit reconciliation: all tasks that run, of one job or of every job.
+    pub fn running(&mut self, job: Option<JobId>) -> Result<Vec<TaskStatus>, Error> {
+        let (mut tasks, mut request) =
+            (Vec::new(), Reconcile { job: job.unwrap_or_default(), ..Reconcile::default() });
+        loop {
+            let slice = ask!(self, request.clone(), TaskStates)?;
+            (request.next_job, request.next_position) = (slice.next_job, slice.next_position);
+            unpack(slice, &mut tasks);
+            if request.next_job == JobId(0) {
+                return Ok(tasks);
+            }
+        }
+    }
+
+    fn watch(&mut self, job: JobId, version: Option<u64>, time: Duration) -> Result<JobInfo, Error> {
+        ask!(
+            self,
+            AskJob {
+                job,
+                name: String::new(),
+                patience_us: time.min(WATCH_TIME).as_micros() as u64,
+                version
+            },
+            JobInfo
+        )
+    }
+}
+
+fn unpack(
+    TaskStates { jobs, indexes, states, attempts, agents, names, .. }: TaskStates,
+    tasks: &mut Vec<TaskStatus>,
+) {
+    let names: Vec<Option<Arc<str>>> =
+        names.into_iter().map(|name| (!name.is_empty()).then(|| name.into())).collect();
+    let columns = jobs.into_iter().zip(indexes).zip(states).zip(attempts).zip(agents);
+    tasks.extend(columns.map(|((((job, index), state), attempts), agent)| TaskStatus {
+        job: JobId(job),
+        index,
+        state,
+        attempts,
+        agent: names.get(agent as usize).cloned().flatten(),
+    }));
+}

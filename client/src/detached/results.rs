@@ -1,0 +1,120 @@
+//! Reads a detached job's results.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use kaon_schema::message::{OutputPage, ReadOutput, ReadResults, Record};
+use kaon_schema::{JobId, Stream, limits};
+
+use super::{Jobs, ask};
+use crate::{Error, TaskResult};
+
+/// A place in a job's results, which come in the order that they were stored.
+pub struct Results {
+    request: ReadResults,
+    queue: VecDeque<TaskResult>,
+    /// The version of the job as of which there are no more.
+    caught_up_to: Option<u64>,
+    is_last: bool,
+}
+
+impl Results {
+    /// From the first, of all tasks or of one.
+    pub fn of(job: JobId, index: Option<u64>) -> Self {
+        let request = ReadResults { job, index, ..ReadResults::default() };
+        Self { request, queue: VecDeque::new(), caught_up_to: None, is_last: false }
+    }
+
+    /// The next that is stored by now, with up to [`limits::CAPTURED_BYTES`] of each stream, and a little more if
+    /// there is more.
+    pub fn next(&mut self, jobs: &mut Jobs) -> Result<Option<TaskResult>, Error> {
+        let Some(mut result) = self.peek(jobs)?.cloned() else { return Ok(None) };
+        let (job, report) = (result.job, &mut result.report);
+        let streams = [
+            (Stream::Stdout, &mut report.stdout, &mut report.stdout_offset),
+            (Stream::Stderr, &mut report.stderr, &mut report.stderr_offset),
+        ];
+        for (stream, tail, before) in streams.into_iter().filter(|(_, _, before)| **before > 0) {
+            let mut whole = Vec::new();
+            while (whole.len() as u64) < *before && whole.len() <= limits::CAPTURED_BYTES {
+                let request = ReadOutput {
+                    job,
+                    index: report.index,
+                    attempt: report.attempt,
+                    stream,
+                    offset: whole.len() as u64,
+                };
+                let page = read_output(jobs, request, *before)?;
+                whole.extend(page.bytes);
+                if !page.lacks.is_empty() {
+                    result.lacks = Some(page.lacks);
+                    tail.clear();
+                    break;
+                }
+            }
+            whole.append(tail);
+            (*tail, *before) = (whole, 0);
+        }
+        self.queue.pop_front();
+        Ok(Some(result))
+    }
+
+    /// The same, with no more output than came in its report, which is quicker.
+    pub fn next_without_output(&mut self, jobs: &mut Jobs) -> Result<Option<TaskResult>, Error> {
+        self.peek(jobs)?;
+        Ok(self.queue.pop_front())
+    }
+
+    /// Whether the next is here already.
+    pub fn has_queued(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    /// Whether all were taken, and the job has ended.
+    pub fn has_ended(&self) -> bool {
+        self.is_last && self.queue.is_empty()
+    }
+
+    /// After [`next`](Self::next) gave none: returns when more of the job may be stored, or the time is up.
+    pub fn wait(&mut self, jobs: &mut Jobs, time: Duration) -> Result<(), Error> {
+        if let Some(version) = self.caught_up_to.filter(|_| !self.is_last) {
+            jobs.watch(self.request.job, Some(version), time)?;
+            self.caught_up_to = None;
+        }
+        Ok(())
+    }
+
+    /// The next, with only the output that came in its report.
+    pub(super) fn peek(&mut self, jobs: &mut Jobs) -> Result<Option<&TaskResult>, Error> {
+        while self.queue.is_empty() && self.caught_up_to.is_none() {
+            let (job, page) = (self.request.job, ask!(jobs, self.request.clone(), ResultPage)?);
+            (self.request.cursor, self.caught_up_to, self.is_last) =
+                (page.cursor, page.caught_up_to, page.last);
+            self.queue.extend(page.records.into_iter().map(|Record { agent, input, report, lacks }| {
+                TaskResult {
+                    job,
+                    input: page.has_inputs.then_some(input),
+                    agent: (!agent.is_empty()).then(|| agent.into()),
+                    report,
+                    lacks: (!lacks.is_empty()).then_some(lacks),
+                }
+            }));
+        }
+        Ok(self.queue.front())
+    }
+
+    pub(super) fn skip(&mut self) -> Option<TaskResult> {
+        self.queue.pop_front()
+    }
+}
+
+/// `known` is how many bytes the stream is known to have in chunks, so that their absence is a loss.
+pub(super) fn read_output(jobs: &mut Jobs, request: ReadOutput, known: u64) -> Result<OutputPage, Error> {
+    let (offset, page) = (request.offset, ask!(jobs, request, OutputPage)?);
+    let is_missing = page.next <= offset && offset < known;
+    Ok(if is_missing {
+        OutputPage { bytes: Vec::new(), lacks: "it was never stored".into(), next: known }
+    } else {
+        page
+    })
+}

@@ -1,0 +1,59 @@
+//! Cancel, retry and forget.
+
+use kaon_dispatch::History;
+use kaon_schema::TaskState;
+use kaon_schema::message::{Control, Denial, Denied, Verb};
+
+use super::feeds::Feeds;
+use super::journal::Answer;
+use super::marks::Mark;
+use super::records::Records;
+use super::{denied, no_job};
+use crate::jobs::Jobs;
+
+pub(super) fn carry_out(
+    control: &Control,
+    records: &mut Records,
+    feeds: &mut Feeds,
+    jobs: &mut Jobs,
+    now_us: u64,
+) -> Result<Answer, Denied> {
+    let id = control.job;
+    let (job, shown) = records.shown(id).ok_or_else(|| no_job(id))?;
+    let standing = &job.decided.standing;
+    let has_ended = standing.end.is_some() && shown.standing.end.is_some();
+    let unfinished =
+        || denied(Denial::Conflict, format!("job {} has not ended; wait for it, or cancel it", id.0));
+    match control.verb {
+        Verb::Cancel if standing.end.is_none() => {
+            records.change_standing(id, |standing| standing.is_canceled = true);
+            feeds.cancel(id, records, jobs, now_us);
+        }
+        Verb::Cancel => {}
+        Verb::Retry if standing.round != control.round => {}
+        Verb::Retry | Verb::Forget if !has_ended => return Err(unfinished()),
+        Verb::Retry => {
+            let mut new = standing.clone();
+            (new.round, new.is_canceled, new.end) = (new.round.saturating_add(1), false, None);
+            new.mem_bytes = control.mem_bytes.unwrap_or(new.mem_bytes);
+            (new.timeout_us, new.max_failures) =
+                (control.timeout_us.or(new.timeout_us), control.max_failures.or(new.max_failures));
+            new.policy().check().map_err(|error| denied(Denial::Invalid, error))?;
+            let again = job.decided.marks.within(0..u64::MAX).filter_map(|(range, old)| {
+                let new =
+                    Mark::waiting(History { attempt: old.attempts().saturating_add(1), ..History::FRESH });
+                (old.state != TaskState::Succeeded && new != old).then_some((range, new))
+            });
+            let again: Vec<_> = again.collect();
+            records.mark(id, again);
+            records.change_standing(id, |standing| *standing = new);
+            feeds.start(id, records);
+        }
+        Verb::Forget => {
+            let info = Box::new(job.info(id));
+            records.forget(id);
+            return Ok(Answer::Forgotten(info));
+        }
+    }
+    Ok(Answer::Info(id))
+}

@@ -1,0 +1,141 @@
+//! Clients' requests about detached jobs. A client has one request open at a time, which bounds what it can cost.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use kaon_runtime::ConnId;
+use kaon_schema::message::{Accepted, AskJob, Denial, Denied, JobInfo, JobList, Staged};
+use kaon_schema::{JobId, Message, TaskState};
+
+use super::feeds::Feeds;
+use super::journal::Answer;
+use super::records::Records;
+use super::{denied, no_job};
+use crate::jobs::{Effect, Jobs};
+use crate::roster::Roster;
+
+const JOBS_PER_LIST: usize = 512;
+const LONGEST_PATIENCE: Duration = Duration::from_secs(60);
+
+/// All that goes into what a client is told of a job.
+#[derive(Clone, Copy)]
+pub(super) struct View<'a> {
+    pub records: &'a Records,
+    pub feeds: &'a Feeds,
+    pub jobs: &'a Jobs,
+    pub roster: &'a Roster,
+}
+
+impl View<'_> {
+    pub fn info(self, id: JobId) -> Result<JobInfo, Denied> {
+        let (job, shown) = self.records.shown(id).ok_or_else(|| no_job(id))?;
+        let mut info = job.info(id);
+        let Some(feed) = self.feeds.all.get(&id).filter(|_| info.ended_us.is_none()) else { return Ok(info) };
+        let queued = feed.claim.and_then(|claim| self.jobs.dispatcher(claim)).map_or(0, |it| it.queued());
+        let queued = queued.min(info.count(TaskState::Running));
+        info.counts[TaskState::Running as usize] -= queued;
+        info.counts[TaskState::Waiting as usize] += queued;
+        let needs = shown.standing.policy().needs;
+        info.note = if let Some(error) = self.records.journal.failure().or(feed.fault.as_ref()) {
+            format!("it is paused, because the master can't use its store: {error}")
+        } else if feed.expected.unaccounted > 0 {
+            format!(
+                "the master has restarted, and waits for the agents that have {} of its tasks",
+                feed.expected.unaccounted
+            )
+        } else if self.roster.fitting(needs) > 0 {
+            String::new()
+        } else if let Some(agent) = self.roster.nearest(needs) {
+            format!(
+                "each task asks for {needs}, and the largest agent, {}, has {}",
+                agent.name, agent.resources
+            )
+        } else {
+            "no agent is up; start one with `kaon agent`".into()
+        };
+        Ok(info)
+    }
+
+    pub fn list(self, after: JobId) -> JobList {
+        let later = self.records.jobs.range(JobId(after.0.saturating_add(1))..);
+        let jobs: Vec<_> = later.filter_map(|(&id, _)| self.info(id).ok()).take(JOBS_PER_LIST).collect();
+        JobList { last: jobs.len() < JOBS_PER_LIST, jobs }
+    }
+}
+
+struct Watch {
+    job: JobId,
+    version: Option<u64>,
+    deadline: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct Desk {
+    /// Those whose request has not been answered in an earlier turn.
+    open: BTreeSet<ConnId>,
+    watches: BTreeMap<ConnId, Watch>,
+    /// When the watches are next looked at.
+    pub due: Option<Instant>,
+    answers: Vec<(ConnId, Message)>,
+}
+
+impl Desk {
+    /// Returns whether the client may make a request now.
+    pub fn admit(&mut self, conn: ConnId) -> bool {
+        self.open.insert(conn)
+    }
+
+    pub fn on_client_left(&mut self, conn: ConnId) {
+        self.open.remove(&conn);
+        self.watches.remove(&conn);
+    }
+
+    pub fn answer(&mut self, conn: ConnId, answer: Result<impl Into<Message>, Denied>) {
+        self.answers.push((conn, answer.map_or_else(Message::from, Into::into)));
+    }
+
+    pub fn on_stored(&mut self, conn: ConnId, answer: Answer, view: View<'_>) {
+        let message = match answer {
+            Answer::Staged => Ok(Staged {}.into()),
+            Answer::Accepted(job) => Ok(Accepted { job }.into()),
+            Answer::Info(job) => view.info(job).map(Message::from),
+            Answer::Forgotten(info) => Ok((*info).into()),
+        };
+        self.answer(conn, message);
+    }
+
+    pub fn on_ask(
+        &mut self,
+        conn: ConnId,
+        ask: &AskJob,
+        records: &Records,
+        now: Instant,
+    ) -> Result<(), Denied> {
+        let job = records.find(ask).ok_or_else(|| match (ask.job.0, &*ask.name) {
+            (0, "") => denied(Denial::NotFound, "there is no job yet"),
+            (0, name) => denied(Denial::NotFound, format!("no job is named {name:.200}")),
+            _ => no_job(ask.job),
+        })?;
+        let deadline = now + Duration::from_micros(ask.patience_us).min(LONGEST_PATIENCE);
+        self.watches.insert(conn, Watch { job, version: ask.version, deadline });
+        self.due = Some(now);
+        Ok(())
+    }
+
+    /// Answers the watches that are over, and gives all of the turn's answers.
+    pub fn end_turn(&mut self, view: View<'_>, now: Instant) -> Vec<Effect> {
+        if self.due.is_some_and(|due| due <= now) {
+            let is_over = |_: &ConnId, watch: &mut Watch| {
+                let has_news = view.records.shown(watch.job).is_none_or(|(job, shown)| {
+                    watch.version.map_or(shown.standing.end.is_some(), |version| version != job.version)
+                });
+                has_news || watch.deadline <= now
+            };
+            let over = Vec::from_iter(self.watches.extract_if(.., is_over));
+            over.into_iter().for_each(|(conn, watch)| self.answer(conn, view.info(watch.job)));
+            self.due = self.watches.values().map(|watch| watch.deadline).min();
+        }
+        let sent = self.answers.drain(..).inspect(|(conn, _)| _ = self.open.remove(conn));
+        sent.map(|(conn, message)| Effect::Client(conn, message)).collect()
+    }
+}

@@ -1,0 +1,237 @@
+//! Joins each unfinished job to its dispatcher: feeds it the tasks that wait, a few at a time, and records what it does.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use kaon_dispatch::{Action, Dispatcher, Expected, History, News, Request};
+use kaon_schema::message::{Detach, Submit};
+use kaon_schema::{ClaimId, JobId, Message, Outcome, TaskState, Template};
+use rangemap::RangeSet;
+
+use super::journal::Held;
+use super::marks::Mark;
+use super::records::Records;
+use crate::allocator;
+use crate::jobs::{Effect, Jobs};
+use crate::roster::Roster;
+use crate::store::rows::End;
+use crate::store::{Read, StoreError};
+
+pub(super) struct Feed {
+    /// Absent until the template has been read.
+    pub claim: Option<ClaimId>,
+    /// The positions of tasks that wait, and that the dispatcher doesn't have.
+    waiting: RangeSet<u64>,
+    pub expected: Expected,
+    /// Some inputs, and the index of the first.
+    inputs: (u64, Vec<Vec<u8>>),
+    is_reading: bool,
+    /// Why its template or its inputs can't be read.
+    pub fault: Option<StoreError>,
+}
+
+impl Feed {
+    pub fn add_waiting(&mut self, range: Range<u64>) {
+        self.expected.waiting += range.end - range.start;
+        self.waiting.insert(range);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Feeds {
+    pub all: BTreeMap<JobId, Feed>,
+    /// Those whose dispatchers may want more.
+    pub changed: BTreeSet<JobId>,
+    /// The templates of jobs that were just submitted, which saves reading them back.
+    pub fresh_templates: BTreeMap<JobId, Arc<Template>>,
+    pub reads: Vec<Read>,
+}
+
+impl Feeds {
+    /// Starts a job that has not ended, unless it has been started. Its running tasks are unaccounted for.
+    pub fn start(&mut self, id: JobId, records: &Records) {
+        let is_open =
+            |job: &&super::records::Job| job.decided.standing.end.is_none() && !self.all.contains_key(&id);
+        let Some(job) = records.jobs.get(&id).filter(is_open) else { return };
+        let expected =
+            Expected { unaccounted: job.decided.marks.count(TaskState::Running), ..Expected::default() };
+        let mut feed = Feed {
+            claim: None,
+            waiting: RangeSet::new(),
+            expected,
+            inputs: (0, Vec::new()),
+            is_reading: false,
+            fault: None,
+        };
+        let waiting =
+            job.decided.marks.within(0..u64::MAX).filter(|(_, mark)| mark.state == TaskState::Waiting);
+        waiting.for_each(|(range, _)| feed.add_waiting(range));
+        self.all.insert(id, feed);
+        self.changed.insert(id);
+    }
+
+    pub fn on_template(&mut self, id: JobId, template: Result<Arc<Template>, StoreError>) {
+        if let Some(template) = self.on_read(id, template) {
+            self.fresh_templates.insert(id, template);
+        }
+    }
+
+    pub fn on_inputs(&mut self, id: JobId, inputs: Result<(u64, Vec<Vec<u8>>), StoreError>) {
+        if let Some(inputs) = self.on_read(id, inputs) {
+            self.all.entry(id).and_modify(|feed| feed.inputs = inputs);
+        }
+    }
+
+    /// Has the jobs whose reads failed try again.
+    pub fn forgive(&mut self) {
+        self.changed.extend(self.all.iter_mut().filter_map(|(&id, feed)| feed.fault.take().map(|_| id)));
+    }
+
+    /// Gives dispatchers what they have an appetite for.
+    pub fn feed(&mut self, records: &Records, jobs: &mut Jobs, roster: &Roster, now: Instant) {
+        while let Some(id) = self.changed.pop_first() {
+            let (Some(feed), Some(job)) = (self.all.get_mut(&id), records.jobs.get(&id)) else { continue };
+            if feed.claim.is_none() {
+                let Some(mut template) = self.fresh_templates.remove(&id) else {
+                    let must_read = feed.fault.is_none() && !std::mem::replace(&mut feed.is_reading, true);
+                    self.reads.extend(must_read.then_some(Read::Template(id)));
+                    continue;
+                };
+                let (standing, detach) = (&job.decided.standing, Some(Detach::default()));
+                Arc::make_mut(&mut template).timeout_us = standing.timeout_us;
+                let submit = Submit { template, policy: standing.policy(), detach, ..Submit::default() };
+                match jobs.open_detached(id, submit, roster, now) {
+                    Ok(claim) => feed.claim = Some(claim),
+                    Err(refusal) => {
+                        feed.fault = Some(StoreError(format!("its stored command is damaged: {refusal}")))
+                    }
+                }
+                feed.claim.and_then(|claim| {
+                    jobs.with_claim(claim, |dispatcher, out| {
+                        if standing.is_canceled {
+                            dispatcher.cancel(out);
+                        }
+                        dispatcher.on_failures(job.decided.marks.failures());
+                    })
+                });
+            }
+            let Some(claim) = feed.claim else { continue };
+            feed.expected.is_stalled = feed.fault.is_some() || records.journal.failure().is_some();
+            jobs.with_claim(claim, |dispatcher, _| {
+                self.reads.extend(top_up(feed, job, dispatcher, now).map(|index| Read::Inputs(id, index)));
+                dispatcher.expect(feed.expected);
+            });
+        }
+    }
+
+    /// Records what the dispatchers have done, and holds what they send until that is stored. Returns whether any
+    /// of them may want more tasks.
+    pub fn absorb(&mut self, records: &mut Records, jobs: &mut Jobs, roster: &Roster, now_us: u64) -> bool {
+        for (id, claim, action) in std::mem::take(&mut jobs.detached_actions) {
+            match action {
+                Action::Send(agent, message) => {
+                    if let Message::Tasks(batch) = &message {
+                        let tasks = batch.tasks.iter().map(|task| (task.index, task.attempt));
+                        records.mark_tasks(id, tasks, |attempt, old| {
+                            let history = if attempt == 1 { History::FRESH } else { old().history };
+                            Mark { state: TaskState::Running, history, agent }
+                        });
+                    }
+                    records.journal.hold(Held::Effect(Effect::Agent(agent, message)));
+                }
+                Action::Ask(request) => {
+                    // A lease has had its chance only once its tasks have left.
+                    let is_held =
+                        matches!(request, Request::Filled(_)) && records.journal.failure().is_none();
+                    let effect = Effect::Allocator(allocator::Mail::Request(claim, request));
+                    if is_held {
+                        records.journal.hold(Held::Effect(effect))
+                    } else {
+                        jobs.effects.push(effect)
+                    }
+                }
+                Action::Requeued(index, history) => {
+                    records.mark_tasks(id, [(index, history)].into_iter(), |it, _| Mark::waiting(it))
+                }
+                Action::Tell(News::Finished(Some(agent), reports)) => {
+                    records.add_results(id, roster.name(agent), reports)
+                }
+                Action::Tell(News::Ended(end)) => {
+                    self.all.remove(&id);
+                    let end = End { at_us: now_us, rest: end.rest as u8, message: end.message };
+                    records.change_standing(id, |standing| standing.end = Some(end));
+                }
+                Action::Tell(News::Benched(agent, why)) => {
+                    tracing::warn!("agent {} is benched for job {}: {why}", roster.name(agent), id.0)
+                }
+                // A task that the job gave up on while it waited is one of the rest.
+                Action::Tell(News::Finished(None, _) | News::Stranded(..)) => {}
+            }
+        }
+        let is_hungry = |id: &JobId| {
+            let feed = self
+                .all
+                .get(id)
+                .filter(|it| it.expected.waiting > 0 && !it.is_reading && !it.expected.is_stalled);
+            feed.and_then(|feed| jobs.dispatcher(feed.claim?))
+                .is_some_and(|dispatcher| dispatcher.appetite() > 0)
+        };
+        let hungry = Vec::from_iter(jobs.detached_stepped.iter().copied().filter(is_hungry));
+        jobs.detached_stepped.clear();
+        self.changed.extend(hungry);
+        !self.changed.is_empty()
+    }
+
+    /// Ends the running tasks of a job that is marked as canceled.
+    pub fn cancel(&mut self, id: JobId, records: &mut Records, jobs: &mut Jobs, now_us: u64) {
+        match self.all.get(&id) {
+            Some(Feed { claim: Some(claim), .. }) => _ = jobs.with_claim(*claim, Dispatcher::cancel),
+            // With a damaged template it will never have a dispatcher to end it.
+            Some(feed) if feed.fault.is_some() && feed.expected.unaccounted == 0 => {
+                self.all.remove(&id);
+                let end = End { at_us: now_us, rest: Outcome::Canceled as u8, message: String::new() };
+                records.change_standing(id, |standing| standing.end = Some(end));
+            }
+            _ => {}
+        }
+    }
+
+    fn on_read<T>(&mut self, id: JobId, read: Result<T, StoreError>) -> Option<T> {
+        let feed = self.all.get_mut(&id)?;
+        feed.is_reading = false;
+        self.changed.insert(id);
+        read.map_err(|error| feed.fault = Some(error)).ok()
+    }
+}
+
+/// Returns an index whose input has to be read before it can go on.
+fn top_up(
+    feed: &mut Feed,
+    job: &super::records::Job,
+    dispatcher: &mut Dispatcher,
+    now: Instant,
+) -> Option<u64> {
+    let mut appetite = if feed.expected.is_stalled || feed.is_reading { 0 } else { dispatcher.appetite() };
+    while let Some(first) = feed.waiting.first().filter(|_| appetite > 0).cloned() {
+        let (start, inputs) = &feed.inputs;
+        let at_hand =
+            if job.description.has_inputs { *start..start + inputs.len() as u64 } else { 0..u64::MAX };
+        if !at_hand.contains(&first.start) {
+            feed.is_reading = true;
+            return Some(first.start);
+        }
+        let taken = first.start..first.end.min(first.start + appetite).min(at_hand.end);
+        for (run, mark) in job.decided.marks.within(taken.clone()) {
+            for position in run {
+                let input = inputs.get((position - start) as usize).cloned().unwrap_or_default();
+                dispatcher.on_task(job.positions.index(position), input, mark.history, now);
+            }
+        }
+        appetite -= taken.end - taken.start;
+        feed.expected.waiting -= taken.end - taken.start;
+        feed.waiting.remove(taken);
+    }
+    None
+}

@@ -1,0 +1,126 @@
+//! Group commit, and the rule that makes a restart safe: nothing leaves the master before all that was decided
+//! ahead of it is durable. So a task goes to an agent only once the store says that it is there, an agent drops a
+//! result only once the store has it, and a client hears only of what would survive.
+
+use std::time::{Duration, Instant};
+
+use kaon_runtime::ConnId;
+use kaon_schema::JobId;
+use kaon_schema::message::Stored;
+
+use crate::jobs::Effect;
+use crate::store::{StoreError, Write};
+
+/// How soon a commit that failed is tried again.
+const RETRY: Duration = Duration::from_millis(250);
+
+/// What waits for a commit.
+pub(super) enum Held {
+    Effect(Effect),
+    Stored(ConnId, Stored),
+    /// A client, and the answer that is then made for it.
+    Answer(ConnId, Answer),
+}
+
+pub(super) enum Answer {
+    Staged,
+    Accepted(JobId),
+    Info(JobId),
+    Forgotten(Box<kaon_schema::message::JobInfo>),
+}
+
+#[derive(Default)]
+pub(super) struct Journal {
+    writes: Vec<Write>,
+    /// What this turn has added. It is placed at the turn's end, behind all of the turn's writes.
+    unplaced: Vec<Held>,
+    after_next: Vec<Held>,
+    /// Present while a commit is under way.
+    after_this: Option<Vec<Held>>,
+    pub released: Vec<Held>,
+    /// Why the last commit failed, and when to try again.
+    failure: Option<(StoreError, Instant)>,
+}
+
+impl Journal {
+    pub fn write(&mut self, write: Write) {
+        self.writes.push(write);
+    }
+
+    pub fn hold(&mut self, held: Held) {
+        self.unplaced.push(held);
+    }
+
+    pub fn failure(&self) -> Option<&StoreError> {
+        self.failure.as_ref().map(|(error, _)| error)
+    }
+
+    /// Drops what has not been written of a job, which may be what a full disk has no room for.
+    pub fn drop_writes(&mut self, job: JobId) {
+        self.writes.retain(|write| write.job() != Some(job));
+    }
+
+    pub fn may_commit(&self, now: Instant) -> bool {
+        self.after_this.is_none() && self.failure.as_ref().is_none_or(|&(_, due)| due <= now)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.after_this.is_none() && (self.writes.is_empty() || self.failure.is_some())
+    }
+
+    /// Ends a turn, and gives the next commit if it is time for one. `has_unwritten` says that changes wait for it
+    /// which are not writes yet.
+    pub fn cut(&mut self, has_unwritten: bool, now: Instant) -> Option<Vec<Write>> {
+        let place = match &mut self.after_this {
+            _ if has_unwritten || !self.writes.is_empty() => &mut self.after_next,
+            Some(after_this) => after_this,
+            None => &mut self.released,
+        };
+        place.append(&mut self.unplaced);
+        (!self.writes.is_empty() && self.may_commit(now)).then(|| {
+            self.after_this = Some(std::mem::take(&mut self.after_next));
+            std::mem::take(&mut self.writes)
+        })
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.failure.as_ref().filter(|_| self.after_this.is_none()).map(|&(_, due)| due)
+    }
+
+    pub fn on_committed(&mut self) {
+        if self.failure.take().is_some() {
+            tracing::info!("the store can be written again");
+        }
+        self.released.extend(self.after_this.take().unwrap_or_default());
+    }
+
+    /// Returns the clients that were waiting, who are told at once.
+    pub fn on_failed(&mut self, mut writes: Vec<Write>, error: StoreError, now: Instant) -> Vec<ConnId> {
+        if self.failure().is_none() {
+            tracing::error!(
+                "can't write {error}; detached jobs pause, and new ones are refused, until it works again"
+            );
+        }
+        self.failure = Some((error, now + RETRY));
+        writes.append(&mut self.writes);
+        self.writes = writes;
+        let (mut clients, mut kept) = (Vec::new(), Vec::new());
+        for held in self
+            .after_this
+            .take()
+            .into_iter()
+            .flatten()
+            .chain(self.after_next.drain(..))
+            .chain(self.unplaced.drain(..))
+        {
+            match held {
+                Held::Answer(conn, _) => clients.push(conn),
+                // Otherwise the leases could not be recalled for jobs that need no store.
+                Held::Effect(Effect::Allocator(_)) => self.released.push(held),
+                other => kept.push(other),
+            }
+        }
+        self.after_next = kept;
+        clients
+    }
+}

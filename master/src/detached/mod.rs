@@ -1,0 +1,372 @@
+//! Detached jobs, which outlive their clients and the master. No I/O: the store is reached through orders.
+//!
+//! [`records`] has the jobs, and its [`journal`] holds back whatever depends on a write. [`feeds`] runs the
+//! unfinished ones on the shard's dispatchers, and [`recovery`] finds the tasks that an earlier start sent out.
+
+mod control;
+mod desk;
+mod feeds;
+mod journal;
+mod marks;
+mod positions;
+mod reconcile;
+mod records;
+mod recovery;
+mod results;
+mod submissions;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use kaon_runtime::ConnId;
+use kaon_schema::message::{Denial, Denied, Output, Stored};
+use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message};
+
+use self::desk::{Desk, View};
+use self::feeds::Feeds;
+use self::journal::Held;
+use self::records::Records;
+use self::recovery::Recovery;
+use self::results::Step;
+use self::submissions::Submissions;
+use crate::Settings;
+use crate::jobs::{Effect, Jobs};
+use crate::roster::{Member, Roster};
+use crate::store::rows::{Kind, Stay};
+use crate::store::{Loaded, Order, Read, Reply, Work, Write};
+
+/// The most jobs that are kept after their end.
+const MOST_ENDED: usize = 100_000;
+/// The most that are forgotten in one turn.
+const FORGOTTEN_PER_TURN: usize = 16;
+
+pub(crate) struct Detached {
+    records: Records,
+    feeds: Feeds,
+    recovery: Recovery,
+    submissions: Submissions,
+    desk: Desk,
+    /// For each agent's connection: how many durable messages it has sent.
+    received: BTreeMap<ConnId, u64>,
+    /// Agents' messages that wait, with all that follow them, until the templates of a restart have been read.
+    early: Option<VecDeque<(ConnId, AgentId, Message)>>,
+    /// An instant, and the same in microseconds since 1970.
+    clock: (Instant, u64),
+    keep: Duration,
+    is_stopping: bool,
+    pub orders: Vec<Order>,
+}
+
+impl Detached {
+    /// The error is a job that is damaged.
+    pub fn load(loaded: Loaded, settings: &Settings) -> Result<Self, JobId> {
+        let mut records = Records::load(loaded.jobs, LeaseId::first_of(settings.epoch).0)?;
+        loaded.abandoned.into_iter().for_each(|job| records.forget(job));
+        let mut feeds = Feeds::default();
+        records.jobs.keys().for_each(|&id| feeds.start(id, &records));
+        Ok(Self {
+            recovery: Recovery::new(loaded.stays, &records, settings.heartbeat()),
+            records,
+            feeds,
+            submissions: Submissions::default(),
+            desk: Desk::default(),
+            received: BTreeMap::new(),
+            early: Some(VecDeque::new()),
+            clock: settings.clock,
+            keep: settings.keep_jobs,
+            is_stopping: false,
+            orders: Vec::new(),
+        })
+    }
+
+    /// Whether a client's message is a request about detached jobs.
+    pub fn takes(detached: Option<&Self>, conn: ConnId, message: &Message) -> bool {
+        match message {
+            Message::Submit(submit) => submit.detach.is_some(),
+            Message::Inputs(_) => detached.is_some_and(|it| it.submissions.is_uploading(conn)),
+            Message::AskJob(_)
+            | Message::ListJobs(_)
+            | Message::Control(_)
+            | Message::ReadResults(_)
+            | Message::ReadOutput(_)
+            | Message::Reconcile(_) => true,
+            _ => false,
+        }
+    }
+
+    /// Returns whether the client was allowed to ask.
+    pub fn on_request(
+        &mut self,
+        conn: ConnId,
+        request: Message,
+        jobs: &mut Jobs,
+        roster: &Roster,
+        now: Instant,
+    ) -> bool {
+        let is_allowed = self.desk.admit(conn);
+        // A master that is stopping leaves it to the next.
+        if is_allowed
+            && !self.is_stopping
+            && let Err(denied) = self.serve(conn, request, jobs, roster, now)
+        {
+            self.desk.answer(conn, Err::<Message, _>(denied));
+        }
+        is_allowed
+    }
+
+    pub fn on_closed(&mut self, conn: ConnId) {
+        self.desk.on_client_left(conn);
+        self.submissions.abandon(conn, &mut self.records);
+        self.received.remove(&conn);
+    }
+
+    pub fn on_agent_joined(&mut self, member: &Member) {
+        let stay = Stay {
+            name: member.info.name.clone(),
+            identity: member.identity,
+            incarnation: member.incarnation,
+        };
+        self.records.journal.write(Write::Row(None, Kind::Stay.put(&[member.id.0], &stay)));
+        self.recovery.on_joined(member);
+    }
+
+    /// The dispatchers hear of it in the same turn, so the same commit has what became of its tasks.
+    pub fn on_agent_lost(&mut self, agent: AgentId) {
+        self.records.journal.write(Write::Row(None, Kind::Stay.delete(&[agent.0])));
+    }
+
+    /// Whether an agent's message is about detached tasks.
+    pub fn concerns(&self, message: &Message) -> bool {
+        match message {
+            Message::Reports(reports) => reports.durable,
+            Message::Output(output) => output.durable,
+            Message::Returned(returned) => {
+                self.early.is_some() || self.recovery.adopted.contains_key(&returned.lease)
+            }
+            other => matches!(other, Message::Leftovers(_)),
+        }
+    }
+
+    pub fn on_agent_message(
+        &mut self,
+        conn: ConnId,
+        agent: AgentId,
+        message: Message,
+        jobs: &mut Jobs,
+        roster: &Roster,
+        now: Instant,
+    ) {
+        if let Some(early) = &mut self.early {
+            return early.push_back((conn, agent, message));
+        }
+        let Some(member) = roster.get(agent) else { return };
+        let claim_of = |lease, claim: ClaimId| self.recovery.adopted.get(&lease).copied().unwrap_or(claim);
+        match message {
+            Message::Leftovers(it) => {
+                return self.recovery.on_leftovers(member, it, &mut self.records, &mut self.feeds, jobs, now);
+            }
+            Message::Returned(it) => {
+                jobs.with_claim(claim_of(it.lease, it.claim), |to, _| to.on_returned(agent, &it, now));
+                return;
+            }
+            Message::Reports(it) => {
+                _ = jobs
+                    .with_claim(claim_of(it.lease, it.claim), |to, out| to.on_reports(agent, it, now, out))
+            }
+            Message::Output(it) => {
+                let job = jobs.with_claim(claim_of(it.lease, it.claim), |to, _| {
+                    to.job().filter(|_| to.on_output(agent, &it))
+                });
+                if let (Some(job), Output { chunk, .. }) =
+                    (job.flatten().filter(|job| self.feeds.all.contains_key(job)), it)
+                {
+                    self.records.write(job, Write::Chunk(job, chunk));
+                }
+            }
+            _ => return,
+        }
+        let count = self.received.entry(conn).or_default();
+        *count += 1;
+        self.records.journal.hold(Held::Stored(conn, Stored { count: *count }));
+    }
+
+    pub fn on_reply(&mut self, reply: Reply, now: Instant) {
+        let of_store = |error| denied(Denial::Store, error);
+        match reply {
+            Reply::Committed => {
+                if self.records.journal.failure().is_some() {
+                    self.feeds.forgive();
+                    self.feeds.changed.extend(self.feeds.all.keys());
+                }
+                self.records.on_committed().into_iter().for_each(|job| self.feeds.start(job, &self.records));
+                self.desk.due = Some(now);
+            }
+            Reply::Failed(writes, error) => {
+                for conn in self.records.on_failed(writes, error.clone(), now) {
+                    self.submissions.abandon(conn, &mut self.records);
+                    self.desk.answer(conn, Err::<Message, _>(cant_write(&error)));
+                }
+                self.feeds.fresh_templates.retain(|job, _| self.records.jobs.contains_key(job));
+                self.feeds.changed.extend(self.feeds.all.keys());
+            }
+            Reply::Template(job, template) => self.feeds.on_template(job, template),
+            Reply::Inputs(job, inputs) => self.feeds.on_inputs(job, inputs),
+            Reply::Output(conn, page) => self.desk.answer(conn, page.map_err(of_store)),
+            Reply::Results(conn, read) => {
+                match read.map_err(of_store).and_then(|read| results::on_read(read, &self.records)) {
+                    Ok(Step::Read(read)) => self.feeds.reads.push(Read::Results(conn, read)),
+                    Ok(Step::Done(page)) => self.desk.answer(conn, Ok(page)),
+                    Err(denied) => self.desk.answer(conn, Err::<Message, _>(denied)),
+                }
+            }
+        }
+    }
+
+    /// Has the store closed, once what was decided is in it.
+    pub fn stop(&mut self) {
+        self.is_stopping = true;
+    }
+
+    /// The part of a turn's end that comes before the dispatchers step. Says when it next needs a turn.
+    pub fn prepare(&mut self, jobs: &mut Jobs, roster: &Roster, now: Instant) -> Option<Instant> {
+        self.feeds.feed(&self.records, jobs, roster, now);
+        let is_unready = |feed: &feeds::Feed| {
+            feed.claim.is_none() && feed.fault.is_none() && feed.expected.unaccounted > 0
+        };
+        if let Some(early) = self.early.take_if(|_| !self.feeds.all.values().any(is_unready)) {
+            early.into_iter().for_each(|(conn, agent, message)| {
+                self.on_agent_message(conn, agent, message, jobs, roster, now)
+            });
+        }
+        let due = self.recovery.step(&mut self.records, &mut self.feeds, jobs, roster, now);
+        self.feeds.feed(&self.records, jobs, roster, now);
+        due
+    }
+
+    /// The part that comes after. Says when it next needs a turn.
+    pub fn conclude(&mut self, jobs: &mut Jobs, roster: &Roster, now: Instant) -> Option<Instant> {
+        let now_us = self.now_us(now);
+        let is_hungry = self.feeds.absorb(&mut self.records, jobs, roster, now_us);
+        if self.feeds.all.is_empty() {
+            self.recovery.adopted.clear();
+        }
+        let expiry = self.forget_the_oldest(now);
+        let reads = self.feeds.reads.drain(..).map(Work::Read);
+        self.orders.extend(self.records.cut(now).map(Work::Commit).into_iter().chain(reads).map(Order));
+        if self.is_stopping && self.records.journal.is_idle() {
+            self.orders.push(Order(Work::Close));
+        }
+
+        let released = std::mem::take(&mut self.records.journal.released);
+        let (view, mut effects) =
+            (View { records: &self.records, feeds: &self.feeds, jobs, roster }, Vec::new());
+        for held in released {
+            match held {
+                Held::Effect(effect) => effects.push(effect),
+                Held::Stored(conn, stored) => effects.push(Effect::Custodian(conn, stored)),
+                Held::Answer(conn, answer) => self.desk.on_stored(conn, answer, view),
+            }
+        }
+        effects.extend(self.desk.end_turn(view, now));
+        jobs.effects.append(&mut effects);
+        [is_hungry.then_some(now), expiry, self.desk.due, self.records.journal.next_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    fn serve(
+        &mut self,
+        conn: ConnId,
+        request: Message,
+        jobs: &mut Jobs,
+        roster: &Roster,
+        now: Instant,
+    ) -> Result<(), Denied> {
+        let (now_us, records, feeds) = (self.now_us(now), &mut self.records, &mut self.feeds);
+        let is_change = matches!(request, Message::Submit(_) | Message::Inputs(_) | Message::Control(_));
+        if let Some(error) = records.journal.failure().filter(|_| is_change).cloned() {
+            self.submissions.abandon(conn, records);
+            return Err(cant_write(&error));
+        }
+        let answer = match request {
+            Message::Submit(submit) => {
+                self.submissions.on_submit(conn, submit, records, feeds, jobs, now_us)?
+            }
+            Message::Inputs(inputs) => self.submissions.on_inputs(conn, inputs, records, feeds, now_us)?,
+            Message::Control(control) => control::carry_out(&control, records, feeds, jobs, now_us)?,
+            other => return self.read(conn, other, jobs, roster, now),
+        };
+        records.journal.hold(Held::Answer(conn, answer));
+        Ok(())
+    }
+
+    fn read(
+        &mut self,
+        conn: ConnId,
+        request: Message,
+        jobs: &Jobs,
+        roster: &Roster,
+        now: Instant,
+    ) -> Result<(), Denied> {
+        let records = &self.records;
+        match request {
+            Message::AskJob(ask) => self.desk.on_ask(conn, &ask, records, now)?,
+            Message::ListJobs(list) => self
+                .desk
+                .answer(conn, Ok(View { records, feeds: &self.feeds, jobs, roster }.list(list.after))),
+            Message::ReadResults(request) => {
+                self.feeds.reads.push(Read::Results(conn, results::begin(request, records)?))
+            }
+            Message::ReadOutput(request) => {
+                records.shown(request.job).ok_or_else(|| no_job(request.job))?;
+                self.feeds.reads.push(Read::Output(conn, request));
+            }
+            Message::Reconcile(request) => {
+                let name = |agent| self.recovery.name(agent).unwrap_or_else(|| roster.name(agent)).to_owned();
+                self.desk.answer(conn, reconcile::answer(&request, records, &name));
+            }
+            other => unreachable!("{} is no request", other.name()),
+        }
+        Ok(())
+    }
+
+    /// Says when the next is due.
+    fn forget_the_oldest(&mut self, now: Instant) -> Option<Instant> {
+        for _ in 0..FORGOTTEN_PER_TURN {
+            let &(ended_us, job) = self.records.ended.first()?;
+            let left =
+                self.keep.saturating_sub(Duration::from_micros(self.now_us(now).saturating_sub(ended_us)));
+            if !left.is_zero() && self.records.ended.len() <= MOST_ENDED {
+                return now.checked_add(left);
+            }
+            self.records.forget(job);
+        }
+        Some(now)
+    }
+
+    fn now_us(&self, now: Instant) -> u64 {
+        self.clock.1 + now.saturating_duration_since(self.clock.0).as_micros() as u64
+    }
+}
+
+fn denied(kind: Denial, message: impl ToString) -> Denied {
+    Denied { kind, message: message.to_string() }
+}
+
+fn no_job(job: JobId) -> Denied {
+    denied(
+        Denial::NotFound,
+        format!(
+            "there is no job {}; a run that was attached, or a job that was forgotten, leaves nothing",
+            job.0
+        ),
+    )
+}
+
+fn cant_write(error: &crate::store::StoreError) -> Denied {
+    denied(
+        Denial::Store,
+        format!("the master can't write {error}\n  hint: make room on its disk; it then goes on by itself"),
+    )
+}

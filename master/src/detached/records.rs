@@ -1,0 +1,279 @@
+//! Every detached job, twice: as the master has decided, and as the store has it, which is all that clients are shown.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
+use std::time::Instant;
+
+use kaon_runtime::ConnId;
+use kaon_schema::message::{AskJob, JobInfo, JobState};
+use kaon_schema::{JobId, Report, TaskState};
+
+use super::journal::Journal;
+use super::marks::{Mark, Marks, PAGE};
+use super::positions::Positions;
+use crate::store::rows::{self, Description, Kind, Standing};
+use crate::store::{LoadedJob, StoreError, Write};
+
+/// The most results in one row, so that reading one takes little time.
+const RESULTS_PER_ROW: usize = 1024;
+
+/// What changes of a job.
+#[derive(Clone)]
+pub(super) struct State {
+    pub standing: Standing,
+    pub marks: Marks,
+}
+
+impl State {
+    /// The state of a task with this mark. One that has no result when its job ends shares the rest's.
+    pub fn of(&self, mark: TaskState) -> TaskState {
+        let rest = self.standing.end.as_ref().filter(|_| !mark.is_final());
+        rest.map_or(mark, |end| TaskState::after(rows::outcome(end.rest)))
+    }
+}
+
+pub(super) struct Job {
+    pub description: Description,
+    pub positions: Positions,
+    pub decided: State,
+    /// Absent until the job's first commit.
+    pub shown: Option<State>,
+    pub version: u64,
+}
+
+impl Job {
+    /// The job must be shown.
+    pub fn info(&self, job: JobId) -> JobInfo {
+        let Description { name, command, submitted_us, .. } = self.description.clone();
+        let shown = self.shown.as_ref().expect("clients know only of jobs that are stored");
+        let (Standing { round, is_canceled, end, .. }, mut counts) =
+            (&shown.standing, vec![0; TaskState::ALL.len()]);
+        TaskState::ALL.iter().for_each(|&state| counts[shown.of(state) as usize] += shown.marks.count(state));
+        let all_are = |state: TaskState| counts[state as usize] == self.positions.count;
+        let state = match end {
+            None if all_are(TaskState::Waiting) => JobState::Waiting,
+            None => JobState::Running,
+            Some(_) if all_are(TaskState::Succeeded) => JobState::Succeeded,
+            Some(_) if *is_canceled => JobState::Canceled,
+            Some(_) => JobState::Failed,
+        };
+        let (ended_us, note) =
+            (end.as_ref().map(|end| end.at_us), end.as_ref().map(|end| end.message.clone()));
+        JobInfo {
+            job,
+            name,
+            command,
+            state,
+            counts,
+            round: *round,
+            version: self.version,
+            submitted_us,
+            ended_us,
+            note: note.unwrap_or_default(),
+            only_index: (self.positions.count == 1).then(|| self.positions.index(0)),
+        }
+    }
+}
+
+/// What one commit changes of one job.
+#[derive(Default)]
+struct Changes {
+    marks: Vec<(Range<u64>, Mark)>,
+    standing: Option<Standing>,
+}
+
+#[derive(Default)]
+pub(super) struct Records {
+    pub jobs: BTreeMap<JobId, Job>,
+    by_name: BTreeSet<(String, JobId)>,
+    by_key: HashMap<String, JobId>,
+    /// By the time of their end.
+    pub ended: BTreeSet<(u64, JobId)>,
+    pub journal: Journal,
+    /// The changes for the next commit, and those of the one that is under way or has failed.
+    unwritten: BTreeMap<JobId, Changes>,
+    written: Vec<(JobId, Changes)>,
+    /// The number of the last result: decided, written and stored. It is also where versions are counted from.
+    numbers: [u64; 3],
+    last_version: u64,
+}
+
+impl Records {
+    /// Numbers are counted from `base`, which no earlier start has reached.
+    pub fn load(jobs: BTreeMap<JobId, LoadedJob>, base: u64) -> Result<Self, JobId> {
+        let mut records = Self { numbers: [base; 3], last_version: base, ..Self::default() };
+        for (id, LoadedJob { description, standing, pages }) in jobs {
+            let positions = Positions::new(&description.ranges)
+                .ok()
+                .filter(|_| standing.policy().check().is_ok())
+                .ok_or(id)?;
+            let decided = State { standing, marks: Marks::load(positions.count, &pages).ok_or(id)? };
+            records.insert(
+                id,
+                Job { description, positions, shown: Some(decided.clone()), decided, version: base },
+            );
+        }
+        Ok(records)
+    }
+
+    pub fn add(&mut self, id: JobId, description: Description, positions: Positions, standing: Standing) {
+        self.journal.write(Write::Row(Some(id), Kind::Description.put(&[id.0], &description)));
+        let decided = State { standing, marks: Marks::new(positions.count) };
+        self.insert(id, Job { description, positions, decided, shown: None, version: 0 });
+        self.change_standing(id, |_| {});
+    }
+
+    /// A job that clients may know of.
+    pub fn shown(&self, id: JobId) -> Option<(&Job, &State)> {
+        self.jobs.get(&id).and_then(|job| Some((job, job.shown.as_ref()?)))
+    }
+
+    pub fn find(&self, AskJob { job, name, .. }: &AskJob) -> Option<JobId> {
+        let is_shown = |id: &JobId| self.shown(*id).is_some();
+        match (job.0, name.clone()) {
+            (0, name) if name.is_empty() => self.jobs.keys().copied().rfind(is_shown),
+            (0, name) => self
+                .by_name
+                .range((name.clone(), JobId(0))..=(name, JobId(u64::MAX)))
+                .map(|it| it.1)
+                .rfind(is_shown),
+            _ => Some(*job).filter(is_shown),
+        }
+    }
+
+    pub fn with_key(&self, key: &str) -> Option<JobId> {
+        self.by_key.get(key).copied()
+    }
+
+    pub fn last_stored_result(&self) -> u64 {
+        self.numbers[2]
+    }
+
+    pub fn change_standing(&mut self, id: JobId, change: impl FnOnce(&mut Standing)) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let standing = &mut job.decided.standing;
+        standing.end.as_ref().inspect(|end| _ = self.ended.remove(&(end.at_us, id)));
+        change(standing);
+        self.ended.extend(standing.end.as_ref().map(|end| (end.at_us, id)));
+        self.unwritten.entry(id).or_default().standing = Some(standing.clone());
+    }
+
+    /// Marks tasks by position.
+    pub fn mark(&mut self, id: JobId, marks: impl IntoIterator<Item = (Range<u64>, Mark)>) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let changes = &mut self.unwritten.entry(id).or_default().marks;
+        let first = changes.len();
+        for (range, mark) in marks {
+            match changes[first..].last_mut().filter(|last| last.0.end == range.start && last.1 == mark) {
+                Some(last) => last.0.end = range.end,
+                None => changes.push((range, mark)),
+            }
+        }
+        changes[first..].iter().for_each(|(range, mark)| job.decided.marks.set(range.clone(), *mark));
+    }
+
+    /// Marks tasks by index, given the marks that they have.
+    pub fn mark_tasks<T>(
+        &mut self,
+        id: JobId,
+        tasks: impl Iterator<Item = (u64, T)>,
+        mark: impl Fn(T, &dyn Fn() -> Mark) -> Mark,
+    ) {
+        let Some(job) = self.jobs.get(&id) else { return };
+        let placed = tasks.filter_map(|(index, task)| Some((job.positions.of(index)?, task)));
+        let mut marks: Vec<_> =
+            placed.map(|(at, task)| (at..at + 1, mark(task, &|| job.decided.marks.get(at)))).collect();
+        marks.sort_unstable_by_key(|(range, _)| range.start);
+        self.mark(id, marks);
+    }
+
+    pub fn add_results(&mut self, job: JobId, agent: &str, mut reports: Vec<Report>) {
+        self.mark_tasks(job, reports.iter().map(|report| (report.index, report)), |report, _| {
+            Mark::ended(report)
+        });
+        while !reports.is_empty() {
+            let later = reports.split_off(reports.len().min(RESULTS_PER_ROW));
+            self.numbers[0] += reports.len() as u64;
+            let (number, reports) = (self.numbers[0], std::mem::replace(&mut reports, later));
+            self.journal.write(Write::Results { job, number, agent: agent.to_owned(), reports });
+        }
+    }
+
+    /// For anything else that belongs to a job, and gives it a new version.
+    pub fn write(&mut self, job: JobId, write: Write) {
+        self.unwritten.entry(job).or_default();
+        self.journal.write(write);
+    }
+
+    /// Also for one whose inputs were still coming.
+    pub fn forget(&mut self, id: JobId) {
+        if let Some(Job { description, decided, .. }) = self.jobs.remove(&id) {
+            self.by_key.remove(&description.key);
+            self.by_name.remove(&(description.name, id));
+            decided.standing.end.inspect(|end| _ = self.ended.remove(&(end.at_us, id)));
+        }
+        self.unwritten.remove(&id);
+        self.journal.drop_writes(id);
+        self.journal.write(Write::Forget(id));
+    }
+
+    /// Ends a turn, and gives the next commit if it is time for one.
+    pub fn cut(&mut self, now: Instant) -> Option<Vec<Write>> {
+        if self.journal.may_commit(now) {
+            for (id, changes) in std::mem::take(&mut self.unwritten) {
+                let Some(job) = self.jobs.get(&id) else { continue };
+                let pages: BTreeSet<u64> =
+                    changes.marks.iter().flat_map(|(it, _)| it.start / PAGE..it.end.div_ceil(PAGE)).collect();
+                let pages = pages
+                    .into_iter()
+                    .map(|page| Kind::Marks.put(&[id.0, page], &job.decided.marks.page(page)));
+                let standing =
+                    changes.standing.as_ref().map(|standing| Kind::Standing.put(&[id.0], standing));
+                pages.chain(standing).for_each(|change| self.journal.write(Write::Row(Some(id), change)));
+                self.written.push((id, changes));
+            }
+            self.numbers[1] = self.numbers[0];
+        }
+        self.journal.cut(!self.unwritten.is_empty(), now)
+    }
+
+    /// Returns the jobs whose standing has changed.
+    pub fn on_committed(&mut self) -> Vec<JobId> {
+        self.journal.on_committed();
+        (self.numbers[2], self.last_version) = (self.numbers[1], self.last_version + 1);
+        let mut changed = Vec::new();
+        for (id, Changes { marks, standing }) in self.written.drain(..) {
+            let Some(job) = self.jobs.get_mut(&id) else { continue };
+            job.version = self.last_version;
+            if let Some(standing) = standing {
+                let marks =
+                    job.shown.take().map_or_else(|| Marks::new(job.positions.count), |shown| shown.marks);
+                job.shown = Some(State { standing, marks });
+                changed.push(id);
+            }
+            job.shown.iter_mut().for_each(|shown| {
+                marks.iter().for_each(|(range, mark)| shown.marks.set(range.clone(), *mark))
+            });
+        }
+        changed
+    }
+
+    /// Drops the jobs that were never stored. Returns the clients that were waiting.
+    pub fn on_failed(&mut self, writes: Vec<Write>, error: StoreError, now: Instant) -> Vec<ConnId> {
+        let clients = self.journal.on_failed(writes, error, now);
+        let touched = self.written.iter().map(|(id, _)| id).chain(self.unwritten.keys());
+        let unstored = Vec::from_iter(
+            touched.copied().filter(|id| self.jobs.get(id).is_some_and(|job| job.shown.is_none())),
+        );
+        unstored.into_iter().for_each(|id| self.forget(id));
+        clients
+    }
+
+    fn insert(&mut self, id: JobId, job: Job) {
+        let Description { name, key, .. } = &job.description;
+        self.by_name.extend((!name.is_empty()).then(|| (name.clone(), id)));
+        self.by_key.extend((!key.is_empty()).then(|| (key.clone(), id)));
+        self.ended.extend(job.decided.standing.end.as_ref().map(|end| (end.at_us, id)));
+        self.jobs.insert(id, job);
+    }
+}

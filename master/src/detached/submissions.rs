@@ -1,0 +1,170 @@
+//! Takes in jobs. One with inputs exists only once its last input is stored.
+
+use std::collections::BTreeMap;
+
+use kaon_runtime::ConnId;
+use kaon_schema::message::{Assign, Denial, Denied, Inputs, Submit};
+use kaon_schema::{Filler, InvalidJob, JobId, Template, limits};
+
+use super::denied;
+use super::feeds::Feeds;
+use super::journal::Answer;
+use super::positions::Positions;
+use super::records::Records;
+use crate::jobs::Jobs;
+use crate::store::Write;
+use crate::store::rows::{Description, Kind, Standing};
+
+/// The most jobs that have not ended.
+const MOST_UNFINISHED: usize = 100_000;
+/// A row of inputs ends with the one that reaches either of these.
+const INPUTS_PER_ROW: usize = 1024;
+const INPUT_BYTES_PER_ROW: usize = 32 << 10;
+const SHOWN_COMMAND_CHARS: usize = 200;
+
+struct Upload {
+    job: JobId,
+    submit: Submit,
+    count: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Submissions {
+    uploads: BTreeMap<ConnId, Upload>,
+}
+
+impl Submissions {
+    pub fn is_uploading(&self, conn: ConnId) -> bool {
+        self.uploads.contains_key(&conn)
+    }
+
+    pub fn on_submit(
+        &mut self,
+        conn: ConnId,
+        submit: Submit,
+        records: &mut Records,
+        feeds: &mut Feeds,
+        jobs: &mut Jobs,
+        now_us: u64,
+    ) -> Result<Answer, Denied> {
+        self.abandon(conn, records);
+        let detach = submit.detach.clone().unwrap_or_default();
+        if let Some(job) = records.with_key(&detach.key) {
+            return Ok(Answer::Accepted(job));
+        }
+        let named = if detach.name.is_empty() { Ok(()) } else { kaon_schema::check_job_name(&detach.name) };
+        named
+            .and(submit.template.check())
+            .and(submit.policy.check())
+            .and(kaon_schema::count_tasks(&submit.ranges))
+            .map_err(invalid)?;
+        if submit.template.executor || detach.key.len() > limits::NAME_BYTES {
+            return Err(denied(
+                Denial::Invalid,
+                "a detached job has no executors, and a key of at most 128 bytes",
+            ));
+        }
+        if records.jobs.len() - records.ended.len() >= MOST_UNFINISHED {
+            return Err(denied(
+                Denial::Conflict,
+                format!("{MOST_UNFINISHED} jobs have not ended; wait for some, or give one job many tasks"),
+            ));
+        }
+        let upload = Upload { job: jobs.new_job_id(), submit, count: 0 };
+        records.journal.write(Write::Row(None, Kind::LastJob.put(&[], &upload.job.0)));
+        if !upload.submit.streamed {
+            return finish(upload, records, feeds, now_us);
+        }
+        self.uploads.insert(conn, upload);
+        Ok(Answer::Staged)
+    }
+
+    pub fn on_inputs(
+        &mut self,
+        conn: ConnId,
+        inputs: Inputs,
+        records: &mut Records,
+        feeds: &mut Feeds,
+        now_us: u64,
+    ) -> Result<Answer, Denied> {
+        let mut upload =
+            self.uploads.remove(&conn).ok_or_else(|| denied(Denial::Invalid, "no job waits for inputs"))?;
+        let (job, total) = (upload.job, upload.count + inputs.inputs.len() as u64);
+        if let Err(error) = inputs.inputs.iter().try_for_each(|input| kaon_schema::check_input(&input.bytes))
+        {
+            records.forget(job);
+            return Err(invalid(error));
+        }
+        let (mut row, mut bytes) = (Vec::new(), 0);
+        for input in inputs.inputs {
+            (upload.count, bytes) = (upload.count + 1, bytes + input.bytes.len());
+            row.push(input.bytes);
+            if upload.count == total || row.len() == INPUTS_PER_ROW || bytes >= INPUT_BYTES_PER_ROW {
+                records.journal.write(Write::Row(Some(job), Kind::Inputs.put(&[job.0, upload.count], &row)));
+                (row, bytes) = Default::default();
+            }
+        }
+        if inputs.last {
+            return finish(upload, records, feeds, now_us).inspect_err(|_| records.forget(job));
+        }
+        self.uploads.insert(conn, upload);
+        Ok(Answer::Staged)
+    }
+
+    /// Deletes what has come of a connection's inputs.
+    pub fn abandon(&mut self, conn: ConnId, records: &mut Records) {
+        self.uploads.remove(&conn).inspect(|upload| records.forget(upload.job));
+    }
+}
+
+fn finish(
+    Upload { job, submit, count }: Upload,
+    records: &mut Records,
+    feeds: &mut Feeds,
+    now_us: u64,
+) -> Result<Answer, Denied> {
+    let Submit { template, policy, ranges, streamed, detach, .. } = submit;
+    let detach = detach.unwrap_or_default();
+    // The same submission came on another connection meanwhile.
+    if let Some(earlier) = records.with_key(&detach.key) {
+        records.forget(job);
+        return Ok(Answer::Accepted(earlier));
+    }
+    let ranges = if streamed {
+        vec![[0, 1, count]]
+    } else {
+        ranges.iter().map(|it| [it.first, it.step, it.count]).collect()
+    };
+    let positions = Positions::new(&ranges).map_err(invalid)?;
+    let description = Description {
+        name: detach.name,
+        key: detach.key,
+        command: shown(&template),
+        ranges,
+        has_inputs: streamed,
+        submitted_us: now_us,
+    };
+    let frame = kaon_schema::encode(&Assign { template: template.clone(), ..Assign::default() }.into());
+    records.journal.write(Write::Row(Some(job), Kind::Template.put(&[job.0], &frame)));
+    records.add(job, description, positions, Standing::new(&policy, template.timeout_us));
+    feeds.fresh_templates.insert(job, template);
+    Ok(Answer::Accepted(job))
+}
+
+/// The start of the command, with its placeholders.
+fn shown(template: &Template) -> String {
+    let mut text = Vec::new();
+    for word in template.argv.iter().take(SHOWN_COMMAND_CHARS) {
+        let mut done = 0;
+        for hole in &word.holes {
+            text.extend(&word.text[std::mem::replace(&mut done, hole.at as usize)..done]);
+            text.extend(if hole.filler == Filler::Index { &b"{index}"[..] } else { b"{}" });
+        }
+        text.extend(word.text[done..].iter().chain(b" "));
+    }
+    String::from_utf8_lossy(text.trim_ascii_end()).chars().take(SHOWN_COMMAND_CHARS).collect()
+}
+
+fn invalid(error: InvalidJob) -> Denied {
+    denied(Denial::Invalid, error)
+}

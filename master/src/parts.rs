@@ -1,0 +1,75 @@
+//! A master's state machines, joined by their channels. A daemon gives each a thread, and the simulator steps them.
+
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant, SystemTime};
+
+use kaon_runtime::{Post, Sender};
+use kaon_schema::limits;
+
+use crate::detached::Detached;
+use crate::store::{Clerk, Order, Shelf, Store, StoreError};
+use crate::{AllocatorLoop, Mail, MasterShard, Tokens};
+
+/// What a master is told at its start.
+#[derive(Clone)]
+pub struct Settings {
+    /// Higher at every start.
+    pub epoch: u32,
+    /// The cluster's tokens.
+    pub tokens: Tokens,
+    /// How long an agent may be silent.
+    pub agent_timeout: Duration,
+    /// How long a job is kept after its end.
+    pub keep_jobs: Duration,
+    /// The most output that is kept.
+    pub keep_output_bytes: u64,
+    /// An instant, and the same in microseconds since 1970.
+    pub clock: (Instant, u64),
+}
+
+impl Settings {
+    /// The present, for `clock`.
+    pub fn now() -> (Instant, u64) {
+        (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64))
+    }
+
+    pub(crate) fn heartbeat(&self) -> Duration {
+        self.agent_timeout / limits::MISSED_HEARTBEATS
+    }
+}
+
+/// A master that nothing drives yet.
+#[allow(missing_docs)]
+pub struct Parts {
+    pub shards: Vec<MasterShard>,
+    pub allocator: AllocatorLoop,
+    pub clerk: Clerk,
+    /// For the clerk, whose answers are mail for the first shard.
+    pub orders: Receiver<Vec<Order>>,
+}
+
+impl Parts {
+    /// Reads the store. There is a shard for each sender of the post.
+    pub fn new(
+        settings: &Settings,
+        store: Box<dyn Store>,
+        shelf: Box<dyn Shelf>,
+        post: Post<Mail>,
+    ) -> Result<Self, StoreError> {
+        let name = store.name();
+        let (clerk, loaded) = Clerk::open(store, shelf, settings.keep_output_bytes)?;
+        let last_job = loaded.last_job.min(limits::INDEX);
+        let detached = Detached::load(loaded, settings)
+            .map_err(|job| StoreError(format!("{name} is damaged, in job {}", job.0)))?;
+        let ((to_allocator, requests), (to_clerk, orders)) = (Sender::to_thread(), Sender::to_thread());
+        let (count, mut store) = (post.shards(), Some((detached, to_clerk)));
+        let shard =
+            |index| MasterShard::new((index, count), settings, last_job, to_allocator.clone(), store.take());
+        Ok(Self {
+            shards: (0..count).map(shard).collect(),
+            allocator: AllocatorLoop::new(settings.epoch, requests, post),
+            clerk,
+            orders,
+        })
+    }
+}

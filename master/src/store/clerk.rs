@@ -1,0 +1,131 @@
+//! Carries out the first shard's orders to write and to read, one after another.
+
+use std::sync::Arc;
+
+use kaon_runtime::ConnId;
+use kaon_schema::message::OutputPage;
+use kaon_schema::{Chunk, JobId, Report, Template};
+
+use super::output::Output;
+use super::reads::{self, Read, ResultsRead};
+use super::rows::{Ending, Kind, Results};
+use super::{Change, Loaded, Shelf, Store, StoreError, load};
+use crate::shard::{Letter, Mail};
+
+/// One part of a commit, as the shard sees it.
+pub(crate) enum Write {
+    /// With the job that it belongs to, if any.
+    Row(Option<JobId>, Change),
+    /// The last of them has this number.
+    Results {
+        job: JobId,
+        number: u64,
+        agent: String,
+        reports: Vec<Report>,
+    },
+    Chunk(JobId, Chunk),
+    Forget(JobId),
+}
+
+impl Write {
+    pub fn job(&self) -> Option<JobId> {
+        match *self {
+            Self::Row(job, _) => job,
+            Self::Results { job, .. } | Self::Chunk(job, _) | Self::Forget(job) => Some(job),
+        }
+    }
+}
+
+/// What the first shard wants of the store.
+pub struct Order(pub(crate) Work);
+
+pub(crate) enum Work {
+    Commit(Vec<Write>),
+    Read(Read),
+    /// Nothing more comes.
+    Close,
+}
+
+pub(crate) enum Reply {
+    Committed,
+    /// The writes come back, to be tried again.
+    Failed(Vec<Write>, StoreError),
+    Template(JobId, Result<Arc<Template>, StoreError>),
+    /// From the index that is given.
+    Inputs(JobId, Result<(u64, Vec<Vec<u8>>), StoreError>),
+    Results(ConnId, Result<Box<ResultsRead>, StoreError>),
+    Output(ConnId, Result<OutputPage, StoreError>),
+}
+
+/// Has the store and the shelf. Dropping it closes them.
+pub struct Clerk {
+    store: Box<dyn Store>,
+    output: Output,
+}
+
+impl Clerk {
+    pub(crate) fn open(
+        mut store: Box<dyn Store>,
+        shelf: Box<dyn Shelf>,
+        output_bytes: u64,
+    ) -> Result<(Self, Loaded), StoreError> {
+        let loaded = load::load(&mut *store)?;
+        Ok((Self { store, output: Output::open(shelf, output_bytes, &loaded.segment_uses)? }, loaded))
+    }
+
+    /// Returns the answer for the first shard, or none after the last order.
+    pub fn carry_out(&mut self, order: Order) -> Option<Mail> {
+        let reply = match order.0 {
+            Work::Close => return None,
+            Work::Read(read) => reads::answer(read, &mut *self.store, &mut self.output),
+            Work::Commit(writes) => match self.commit(&writes) {
+                Ok(()) => Reply::Committed,
+                Err(error) => {
+                    self.output.on_failed();
+                    Reply::Failed(writes, error)
+                }
+            },
+        };
+        Some(Letter::Store(reply).into())
+    }
+
+    /// For when no order waits.
+    pub fn tidy(&mut self) {
+        self.store.compact().unwrap_or_else(|error| tracing::warn!("can't compact {error}"));
+    }
+
+    fn commit(&mut self, writes: &[Write]) -> Result<(), StoreError> {
+        let (mut changes, mut forgotten) = (Vec::new(), Vec::new());
+        for write in writes {
+            match write {
+                Write::Row(_, change) => changes.push(change.clone()),
+                Write::Results { job, number, agent, reports } => {
+                    let outputs: Vec<&[u8]> =
+                        reports.iter().flat_map(|it| [&it.stdout[..], &it.stderr]).collect();
+                    let (results, output) =
+                        (reports.iter().map(Ending::new).collect(), self.output.add(*job, &outputs.concat()));
+                    changes.push(
+                        Kind::Results
+                            .put(&[job.0, *number], &Results { agent: agent.clone(), results, output }),
+                    );
+                }
+                Write::Chunk(job, Chunk { index, attempt, stream, bytes, offset }) => {
+                    let key = [job.0, *index, (*attempt).into(), *stream as u64, *offset];
+                    changes.extend(self.output.add(*job, bytes).map(|extent| Kind::Chunk.put(&key, &extent)));
+                }
+                Write::Forget(job) => forgotten.push(*job),
+            }
+        }
+        changes.extend(
+            self.output
+                .newcomers
+                .iter()
+                .map(|job| Kind::Segment.put(&[job.0, self.output.open_segment()], &())),
+        );
+        changes.extend(forgotten.iter().flat_map(|job| Kind::OF_JOBS.map(|kind| kind.delete(&[job.0]))));
+        self.output.write()?;
+        self.store.commit(&changes)?;
+        self.output.on_committed(&forgotten);
+        Ok(())
+    }
+}

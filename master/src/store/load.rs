@@ -1,0 +1,77 @@
+//! Reads what a master needs in order to serve. Results, inputs and templates stay in the store until they are wanted.
+
+use std::collections::BTreeMap;
+
+use kaon_schema::{AgentId, JobId};
+
+use super::rows::{Description, FORMAT, Kind, Run, Standing, Stay};
+use super::{Store, StoreError};
+
+pub(crate) struct LoadedJob {
+    pub description: Description,
+    pub standing: Standing,
+    pub pages: Vec<(u64, Vec<Run>)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Loaded {
+    pub last_job: u64,
+    pub stays: BTreeMap<AgentId, Stay>,
+    pub jobs: BTreeMap<JobId, LoadedJob>,
+    /// Jobs whose inputs were still coming.
+    pub abandoned: Vec<JobId>,
+    pub segment_uses: Vec<(JobId, u64)>,
+}
+
+pub(super) fn load(store: &mut dyn Store) -> Result<Loaded, StoreError> {
+    match all::<u32, 0>(store, Kind::Format)?.pop() {
+        None => store.commit(&[Kind::Format.put(&[], &FORMAT)])?,
+        Some((_, FORMAT)) => {}
+        Some((_, other)) => {
+            let name = store.name();
+            return Err(StoreError(format!(
+                "{name} has format version {other}, and this kaon reads {FORMAT}; upgrade kaon"
+            )));
+        }
+    }
+    let mut loaded = Loaded {
+        last_job: all::<u64, 0>(store, Kind::LastJob)?.pop().map_or(0, |(_, last)| last),
+        stays: all(store, Kind::Stay)?.into_iter().map(|([agent], stay)| (AgentId(agent), stay)).collect(),
+        segment_uses: all(store, Kind::Segment)?
+            .into_iter()
+            .map(|([job, number], ())| (JobId(job), number))
+            .collect(),
+        ..Loaded::default()
+    };
+    let mut standings: BTreeMap<[u64; 1], Standing> = all(store, Kind::Standing)?.into_iter().collect();
+    for ([job], description) in all(store, Kind::Description)? {
+        let standing = standings
+            .remove(&[job])
+            .ok_or_else(|| StoreError(format!("{} is damaged, in job {job}", store.name())))?;
+        loaded.jobs.insert(JobId(job), LoadedJob { description, standing, pages: Vec::new() });
+    }
+    for ([job, page], runs) in all(store, Kind::Marks)? {
+        loaded.jobs.entry(JobId(job)).and_modify(|job| job.pages.push((page, runs)));
+    }
+    let mut from = Some(0);
+    while let Some(job) = from.take() {
+        Kind::Inputs.scan(store, &[], &[job], |[job], _: Vec<Vec<u8>>| {
+            loaded.abandoned.extend(Some(JobId(job)).filter(|job| !loaded.jobs.contains_key(job)));
+            from = job.checked_add(1);
+            false
+        })?;
+    }
+    Ok(loaded)
+}
+
+fn all<T: serde::de::DeserializeOwned, const N: usize>(
+    store: &mut dyn Store,
+    kind: Kind,
+) -> Result<Vec<([u64; N], T)>, StoreError> {
+    let mut rows = Vec::new();
+    kind.scan(store, &[], &[], |numbers, row| {
+        rows.push((numbers, row));
+        true
+    })?;
+    Ok(rows)
+}

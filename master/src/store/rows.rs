@@ -1,0 +1,273 @@
+//! The stored format. A key is a [`Kind`] and big-endian numbers. A value is a row in postcard's encoding, and then
+//! the CRC-32 of the key and that. Postcard has no optional fields: any change here is a new [`FORMAT`].
+
+use kaon_schema::{MilliCpus, Outcome, Policy, Report, Resources};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Change, Store, StoreError};
+
+/// The version of what this build writes.
+pub(crate) const FORMAT: u32 = 1;
+
+/// A key's first byte. Each says what follows it in the key, and what the row is.
+#[derive(Clone, Copy, Debug)]
+#[repr(u8)]
+pub(crate) enum Kind {
+    /// Nothing: the format's version.
+    Format = b'V',
+    /// Nothing: the highest job id so far.
+    LastJob = b'N',
+    /// An agent's id: its [`Stay`].
+    Stay = b'A',
+    /// A job, as in all that follow: its [`Description`].
+    Description = b'D',
+    /// Its [`Standing`].
+    Standing = b'J',
+    /// An `Assign` frame of the protocol, with its template.
+    Template = b'T',
+    /// And the index after the last: some of its inputs.
+    Inputs = b'I',
+    /// And a page's number: [`Run`]s.
+    Marks = b'M',
+    /// And the number of the last: some [`Results`].
+    Results = b'R',
+    /// And an index, an attempt, a stream and an offset: an [`Extent`].
+    Chunk = b'C',
+    /// And a segment that has output of it: nothing.
+    Segment = b'S',
+}
+
+impl Kind {
+    pub const OF_JOBS: [Self; 8] = [
+        Self::Description,
+        Self::Standing,
+        Self::Template,
+        Self::Inputs,
+        Self::Marks,
+        Self::Results,
+        Self::Chunk,
+        Self::Segment,
+    ];
+
+    pub fn key(self, numbers: &[u64]) -> Vec<u8> {
+        [self as u8].into_iter().chain(numbers.iter().flat_map(|number| number.to_be_bytes())).collect()
+    }
+
+    /// Above every key that starts with these numbers.
+    fn end(self, numbers: &[u64]) -> Vec<u8> {
+        [&self.key(numbers)[..], &[u8::MAX; 41]].concat()
+    }
+
+    pub fn put(self, numbers: &[u64], row: &impl Serialize) -> Change {
+        let key = self.key(numbers);
+        let mut value = postcard::to_stdvec(row).expect("rows are plain data");
+        value.extend(checksum(&key, &value));
+        Change::Put(key, value)
+    }
+
+    /// Deletes every row whose key starts with these numbers.
+    pub fn delete(self, numbers: &[u64]) -> Change {
+        Change::Delete(self.key(numbers), self.end(numbers))
+    }
+
+    /// Visits the rows whose keys start with `prefix`, from the one in which `from` follows that, until `visit` says
+    /// to stop. It gets the first `N` numbers of each key.
+    pub fn scan<T: DeserializeOwned, const N: usize>(
+        self,
+        store: &mut dyn Store,
+        prefix: &[u64],
+        from: &[u64],
+        mut visit: impl FnMut([u64; N], T) -> bool,
+    ) -> Result<(), StoreError> {
+        let name = store.name();
+        store.scan(&self.key(&[prefix, from].concat()), &self.end(prefix), &mut |key, value| {
+            let numbers = key
+                .get(1..)
+                .and_then(|numbers| numbers.as_chunks().0.first_chunk())
+                .map(|it| it.map(u64::from_be_bytes));
+            let body = value.split_last_chunk().filter(|(body, sum)| **sum == checksum(key, body));
+            match numbers.zip(body.and_then(|(body, _)| postcard::from_bytes(body).ok())) {
+                Some((numbers, row)) => Ok(visit(numbers, row)),
+                None => Err(StoreError(format!("{name} is damaged, in a row of the kind {self:?}"))),
+            }
+        })
+    }
+}
+
+/// What ends a value.
+pub fn checksum(key: &[u8], body: &[u8]) -> [u8; 4] {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(key);
+    hasher.update(body);
+    hasher.finalize().to_le_bytes()
+}
+
+/// An agent that tasks may have been sent to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Stay {
+    pub name: String,
+    pub identity: u64,
+    pub incarnation: u64,
+}
+
+/// What never changes of a job. With this row, the job exists.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Description {
+    pub name: String,
+    pub key: String,
+    pub command: String,
+    /// The first index, the step and the count of each.
+    pub ranges: Vec<[u64; 3]>,
+    pub has_inputs: bool,
+    pub submitted_us: u64,
+}
+
+/// What a cancel, a retry or its end changes of a job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Standing {
+    pub milli_cpus: u64,
+    pub mem_bytes: u64,
+    pub retries: u32,
+    pub max_failures: Option<u64>,
+    pub max_running: Option<u32>,
+    pub at_most_once: bool,
+    pub timeout_us: Option<u64>,
+    pub round: u32,
+    pub is_canceled: bool,
+    pub end: Option<End>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct End {
+    pub at_us: u64,
+    /// The outcome of the tasks that have no result of their own, and why.
+    pub rest: u8,
+    pub message: String,
+}
+
+impl Standing {
+    pub fn new(policy: &Policy, timeout_us: Option<u64>) -> Self {
+        let Policy { needs, retries, max_failures, max_running, at_most_once } = *policy;
+        let (milli_cpus, mem_bytes) = (needs.milli_cpus.0, needs.mem_bytes);
+        Self {
+            milli_cpus,
+            mem_bytes,
+            retries,
+            max_failures,
+            max_running,
+            at_most_once,
+            timeout_us,
+            round: 0,
+            is_canceled: false,
+            end: None,
+        }
+    }
+
+    pub fn policy(&self) -> Policy {
+        let Self { milli_cpus, mem_bytes, retries, max_failures, max_running, at_most_once, .. } = *self;
+        Policy {
+            needs: Resources { milli_cpus: MilliCpus(milli_cpus), mem_bytes },
+            retries,
+            max_failures,
+            max_running,
+            at_most_once,
+        }
+    }
+}
+
+pub(crate) fn outcome(number: u8) -> Outcome {
+    Outcome::ALL.get(usize::from(number)).copied().unwrap_or(Outcome::Lost)
+}
+
+/// Neighbours among a job's tasks that stand alike. `skipped` tasks that have never been sent lie before them.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Run {
+    pub skipped: u16,
+    pub count: u16,
+    pub state: u8,
+    pub attempt: u32,
+    pub retries_used: u32,
+    pub crashes: u32,
+    pub agent: u64,
+}
+
+/// A place in a segment.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Extent {
+    pub segment: u64,
+    pub offset: u64,
+    pub bytes: u32,
+    pub checksum: u32,
+}
+
+/// Results from one agent, and the output that came in their reports, one after another.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Results {
+    pub agent: String,
+    pub results: Vec<Ending>,
+    pub output: Option<Extent>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Ending {
+    pub index: u64,
+    attempt: u32,
+    outcome: u8,
+    exit_code: Option<u8>,
+    signal: Option<u8>,
+    message: String,
+    /// `queued_us`, `spawned_ns`, `run_us`, `cpu_us` and `max_rss_bytes`.
+    measures: [u64; 5],
+    /// Of stdout and stderr: what went in chunks, and what in the report.
+    offsets: [u64; 2],
+    pub output_bytes: [u32; 2],
+}
+
+impl Ending {
+    pub fn new(report: &Report) -> Self {
+        let Report { index, attempt, exit_code, signal, .. } = *report;
+        Self {
+            index,
+            attempt,
+            outcome: report.outcome as u8,
+            exit_code,
+            signal,
+            message: report.message.clone(),
+            measures: [
+                report.queued_us,
+                report.spawned_ns,
+                report.run_us,
+                report.cpu_us,
+                report.max_rss_bytes,
+            ],
+            offsets: [report.stdout_offset, report.stderr_offset],
+            output_bytes: [report.stdout.len() as u32, report.stderr.len() as u32],
+        }
+    }
+
+    /// Without its output.
+    pub fn into_report(self) -> Report {
+        let Self {
+            index, attempt, exit_code, signal, message, offsets: [stdout_offset, stderr_offset], ..
+        } = self;
+        let [queued_us, spawned_ns, run_us, cpu_us, max_rss_bytes] = self.measures;
+        let outcome = outcome(self.outcome);
+        Report {
+            index,
+            attempt,
+            outcome,
+            exit_code,
+            signal,
+            message,
+            queued_us,
+            spawned_ns,
+            run_us,
+            cpu_us,
+            max_rss_bytes,
+            stdout_offset,
+            stderr_offset,
+            ..Report::default()
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! All that a shard's logic knows of the world. Sockets are behind it in a daemon, and a model in the simulator.
+
+use std::any::Any;
+use std::time::Instant;
+
+use kaon_schema::Message;
+
+use crate::LinkError;
+
+/// One connection of one shard. Never used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnId(pub u64);
+
+/// A new connection on its way to a shard, in whatever form that shard's [`Network`] takes. For sockets it is a
+/// [`Link`](crate::Link).
+pub struct Arrival(Box<dyn Any + Send>);
+
+impl Arrival {
+    /// Wraps it.
+    pub fn new(connection: impl Any + Send) -> Self {
+        Self(Box::new(connection))
+    }
+
+    /// For the network.
+    pub fn open<T: Any>(self) -> T {
+        *self.0.downcast().expect("a connection goes to the kind of network that it is from")
+    }
+}
+
+/// A shard's way to the world, during a turn. Whatever names a closed connection does nothing.
+pub trait Network {
+    /// When this turn began.
+    fn now(&self) -> Instant;
+
+    /// Takes over a connection that came by mail. Until it is [trusted](Self::trust), its frames must be small
+    /// and its time is short.
+    fn adopt(&mut self, arrival: Arrival) -> ConnId;
+
+    /// Lifts the limits on a connection whose peer is known.
+    fn trust(&mut self, conn: ConnId);
+
+    /// Queues a message for the end of the turn.
+    fn send_message(&mut self, conn: ConnId, message: Message);
+
+    /// Queues a frame as it came from another connection.
+    fn forward(&mut self, conn: ConnId, frame: &[u8]);
+
+    /// Ends a connection, and tells the peer why. The shard hears of it before the turn ends.
+    fn close(&mut self, conn: ConnId, cause: LinkError);
+}
+
+/// The network, as shards are given it.
+pub type Io = dyn Network;
+
+impl Io {
+    /// As [`Network::send_message`].
+    pub fn send(&mut self, conn: ConnId, message: impl Into<Message>) {
+        self.send_message(conn, message.into());
+    }
+}

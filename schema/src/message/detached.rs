@@ -1,0 +1,244 @@
+//! The messages of detached jobs: requests about them, and what lets them outlast a master.
+
+use super::Task;
+use crate::pack::{choice, table};
+use crate::{JobId, LeaseId, Report, Resources, Stream, TaskState};
+
+table! {
+    /// No lease of an agent's earlier stay is on these resources any more.
+    Vacant, VacantArgs {
+        resources: Resources,
+    }
+}
+
+table! {
+    /// The first `count` durable messages of this connection need not be held any more.
+    Stored, StoredArgs {
+        count: u64,
+    }
+}
+
+table! {
+    /// Durable tasks of an earlier stay, which run or whose reports are held.
+    Leftovers, LeftoversArgs {
+        lease: LeaseId,
+        job: JobId,
+        tasks: Vec<Task>,
+        last: bool,
+    }
+}
+
+table! {
+    /// Makes a job detached. A second submission with the same key gets the same job.
+    Detach, DetachArgs {
+        name: String,
+        key: String,
+    }
+}
+
+table! {
+    /// Asks for the next inputs of a detached job.
+    Staged, StagedArgs {}
+}
+
+choice! {
+    /// Why a request failed.
+    Denial {
+        /// It makes no sense.
+        Invalid,
+        /// There is no such job or task.
+        NotFound,
+        /// The job is in no state for it.
+        Conflict,
+        /// The store can't be written or read.
+        Store,
+    }
+}
+
+table! {
+    /// Answers any request that failed.
+    Denied, DeniedArgs {
+        kind: Denial,
+        message: String,
+    }
+}
+
+table! {
+    /// Asks for the [`JobInfo`] of an id, else of the newest job of a name, else of the newest job. The answer waits
+    /// up to `patience_us` for the job to end, or for its version to be another than `version`.
+    AskJob, AskJobArgs {
+        job: JobId,
+        name: String,
+        patience_us: u64,
+        version: Option<u64>,
+    }
+}
+
+choice! {
+    /// Where a job stands.
+    #[allow(missing_docs)]
+    JobState { Waiting, Running, Succeeded, Failed, Canceled, }
+}
+
+impl JobState {
+    /// Its word in JSON.
+    pub fn word(self) -> &'static str {
+        ["waiting", "running", "succeeded", "failed", "canceled"][self as usize]
+    }
+}
+
+table! {
+    /// A detached job, as it is stored.
+    JobInfo, JobInfoArgs {
+        job: JobId,
+        name: String,
+        /// Its start, for a person to read.
+        command: String,
+        state: JobState,
+        /// By [`TaskState`].
+        counts: Vec<u64>,
+        /// How often it was retried.
+        round: u32,
+        /// Changes whenever anything of the job is stored.
+        version: u64,
+        /// Since 1970, as is the next.
+        submitted_us: u64,
+        ended_us: Option<u64>,
+        /// Why it waits or gave up, if there is something to say.
+        note: String,
+        /// Of a job of one task.
+        only_index: Option<u64>,
+    }
+}
+
+impl JobInfo {
+    /// How many of its tasks are in a state.
+    pub fn count(&self, state: TaskState) -> u64 {
+        self.counts.get(state as usize).copied().unwrap_or(0)
+    }
+
+    /// How many tasks it has.
+    pub fn tasks(&self) -> u64 {
+        self.counts.iter().fold(0, |sum, &count| sum.saturating_add(count))
+    }
+}
+
+table! {
+    /// Asks for the jobs with higher ids.
+    ListJobs, ListJobsArgs {
+        after: JobId,
+    }
+}
+
+table! {
+    /// Some jobs, by id.
+    JobList, JobListArgs {
+        jobs: Vec<JobInfo>,
+        last: bool,
+    }
+}
+
+choice! {
+    /// What to do with a job.
+    #[allow(missing_docs)]
+    Verb { Cancel, Retry, Forget, }
+}
+
+table! {
+    /// Answered by [`JobInfo`]. A retry does nothing unless the job is still in `round`, so it can be sent again.
+    Control, ControlArgs {
+        job: JobId,
+        verb: Verb,
+        round: u32,
+        mem_bytes: Option<u64>,
+        timeout_us: Option<u64>,
+        max_failures: Option<u64>,
+    }
+}
+
+table! {
+    /// A place in a job's results: among those that are stored, and then among the tasks that never ran.
+    #[derive(Copy)]
+    Cursor, CursorArgs {
+        result: u64,
+        rest: u64,
+    }
+}
+
+table! {
+    /// Asks for a [`ResultPage`], of all tasks or of one.
+    ReadResults, ReadResultsArgs {
+        job: JobId,
+        cursor: Cursor,
+        index: Option<u64>,
+    }
+}
+
+table! {
+    /// A task's result.
+    Record, RecordArgs {
+        agent: String,
+        input: Vec<u8>,
+        report: Report,
+        /// Why the report lacks its stdout and stderr, if it does.
+        lacks: String,
+    }
+}
+
+table! {
+    /// The next of a job's results.
+    ResultPage, ResultPageArgs {
+        records: Vec<Record>,
+        cursor: Cursor,
+        has_inputs: bool,
+        /// No more are stored as of this version of the job.
+        caught_up_to: Option<u64>,
+        /// Nor will be.
+        last: bool,
+    }
+}
+
+table! {
+    /// Asks for an attempt's chunks, from one that starts at `offset`.
+    ReadOutput, ReadOutputArgs {
+        job: JobId,
+        index: u64,
+        attempt: u32,
+        stream: Stream,
+        offset: u64,
+    }
+}
+
+table! {
+    /// After `bytes` come bytes that are lost, for the reason `lacks`, up to the offset `next`.
+    OutputPage, OutputPageArgs {
+        bytes: Vec<u8>,
+        lacks: String,
+        next: u64,
+    }
+}
+
+table! {
+    /// Asks for the states of some of a job's tasks. With no indexes, for all that run, of the job or of every job.
+    Reconcile, ReconcileArgs {
+        job: JobId,
+        indexes: Vec<u64>,
+        next_job: JobId,
+        next_position: u64,
+    }
+}
+
+table! {
+    /// One entry of each column for each task. An entry of `agents` is a place in `names`, whose first is empty.
+    TaskStates, TaskStatesArgs {
+        jobs: Vec<u64>,
+        indexes: Vec<u64>,
+        states: Vec<TaskState>,
+        attempts: Vec<u32>,
+        agents: Vec<u32>,
+        names: Vec<String>,
+        /// 0 in the last answer.
+        next_job: JobId,
+        next_position: u64,
+    }
+}

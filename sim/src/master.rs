@@ -1,0 +1,152 @@
+//! One start of the real master, on a disk that outlasts it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+
+use kaon_master::store::{Change, Clerk, MemoryShelf, MemoryStore, Order, Store, StoreError, Visitor};
+use kaon_master::{AllocatorLoop, Mail, MasterShard, Parts, Settings, Tokens};
+use kaon_runtime::{Arrival, ConnId, Post, Sender};
+use kaon_schema::message::Hello;
+use kaon_schema::{STORE_SHARD, VERSION};
+
+use crate::net::{Event, Net, Node};
+use crate::shard::Driven;
+
+pub const AGENT_TIMEOUT: Duration = Duration::from_secs(4);
+const TOKEN: &str = "token";
+
+/// What a commit does.
+#[derive(Clone, Copy)]
+pub enum Health {
+    Works,
+    Fails,
+    /// As when only its last sync does.
+    FailsButLasts,
+}
+
+/// A write that the clerk has not made when the master dies is lost. Its output may have been written already.
+#[derive(Clone, Default)]
+pub struct Disk {
+    rows: MemoryStore,
+    output: MemoryShelf,
+    health: Arc<AtomicU8>,
+}
+
+impl Disk {
+    pub fn set(&self, health: Health) {
+        self.health.store(health as u8, Ordering::Relaxed);
+    }
+}
+
+impl Store for Disk {
+    fn name(&self) -> String {
+        "the disk".into()
+    }
+
+    fn commit(&mut self, changes: &[Change]) -> Result<(), StoreError> {
+        let health = self.health.load(Ordering::Relaxed);
+        if health != Health::Fails as u8 {
+            self.rows.commit(changes)?;
+        }
+        if health == Health::Works as u8 { Ok(()) } else { Err(StoreError("the disk is full".into())) }
+    }
+
+    fn scan(&mut self, from: &[u8], to: &[u8], visit: Visitor<'_>) -> Result<(), StoreError> {
+        self.rows.scan(from, to, visit)
+    }
+}
+
+pub struct Master {
+    shards: Vec<Driven<MasterShard>>,
+    post: Post<Mail>,
+    allocator: AllocatorLoop,
+    clerk: Clerk,
+    orders: Receiver<Vec<Order>>,
+    /// The clerk's work, and its answers that have not been sent yet.
+    work: VecDeque<Order>,
+    replies: VecDeque<Mail>,
+    pub stalled_until: Duration,
+}
+
+impl Master {
+    pub fn start(epoch: u32, shards: u32, disk: &Disk, net: &mut Net) -> Self {
+        let (senders, mailboxes): (Vec<_>, Vec<_>) = (0..shards).map(|_| Sender::to_thread()).unzip();
+        let (post, tokens) = (Post::from_iter(senders), Tokens { admin: TOKEN.into(), agent: String::new() });
+        let clock = (net.instant(), net.now.as_micros() as u64);
+        let settings = Settings {
+            epoch,
+            tokens,
+            agent_timeout: AGENT_TIMEOUT,
+            keep_jobs: Duration::MAX,
+            keep_output_bytes: u64::MAX,
+            clock,
+        };
+        let parts =
+            Parts::new(&settings, Box::new(disk.clone()), Box::new(disk.output.clone()), post.clone());
+        let Parts { shards, allocator, clerk, orders } =
+            parts.expect("whatever a master stored, the next can read");
+        let shards = (0..)
+            .zip(shards)
+            .zip(mailboxes)
+            .map(|((at, shard), mailbox)| Driven::new(Node::MasterShard(at), shard, mailbox));
+        Self {
+            shards: shards.collect(),
+            post,
+            allocator,
+            clerk,
+            orders,
+            work: VecDeque::new(),
+            replies: VecDeque::new(),
+            stalled_until: Duration::ZERO,
+        }
+    }
+
+    pub fn has(node: Node) -> bool {
+        matches!(node, Node::MasterShard(_) | Node::Allocator | Node::Clerk)
+    }
+
+    /// Connects, and sends the `Hello`.
+    pub fn dial(&mut self, from: Node, shard: u32, net: &mut Net) -> ConnId {
+        let shard = shard % self.post.shards();
+        let [ours, theirs] = net.connect(from, Node::MasterShard(shard));
+        self.post.to(shard).send_blocking(Mail::connected(Arrival::new(theirs)));
+        self.shards[shard as usize].check_mail(net);
+        net.send(ours, Hello { version: VERSION, oldest_version: VERSION, token: TOKEN.into() });
+        ours
+    }
+
+    pub fn stall(&mut self, time: Duration, net: &mut Net) {
+        self.stalled_until = self.stalled_until.max(net.now + time);
+        (0..self.post.shards())
+            .for_each(|shard| net.wake(Node::MasterShard(shard), self.stalled_until - net.now, 0));
+    }
+
+    pub fn on_event(&mut self, node: Node, event: Event, net: &mut Net) {
+        match node {
+            Node::MasterShard(shard) => {
+                self.shards[shard as usize].on_event(event, net.now < self.stalled_until, net);
+                let delay = net.delay(5);
+                net.wake(Node::Allocator, delay, 0);
+            }
+            Node::Allocator => _ = self.allocator.poll(),
+            // One wake does an order, and the next sends its answer. The master may die between the two.
+            _ => match self.replies.pop_front() {
+                Some(reply) => self.post.to(STORE_SHARD).send_blocking(reply),
+                None => {
+                    self.replies.extend(self.work.pop_front().and_then(|order| self.clerk.carry_out(order)))
+                }
+            },
+        }
+        for order in self.orders.try_iter().flatten() {
+            self.work.push_back(order);
+            for _ in 0..2 {
+                let delay = net.delay(100);
+                net.wake(Node::Clerk, delay, 0);
+            }
+        }
+        self.shards.iter_mut().for_each(|shard| shard.check_mail(net));
+    }
+}

@@ -1,0 +1,204 @@
+//! The clock, the queue of events, and connections that deliver in order, late or never.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::hash::{DefaultHasher, Hash};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use kaon_runtime::ConnId;
+use kaon_schema::{Encoder, Message};
+
+/// Whatever takes events. Agents are counted from 0, and so are the shards of each daemon.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Node {
+    MasterShard(u32),
+    Allocator,
+    Clerk,
+    AgentShard(usize, u32),
+    Launcher(usize, u32),
+    Dialer(usize),
+    Client(usize),
+    World,
+}
+
+#[derive(Debug, Hash)]
+pub enum Event {
+    Frame(ConnId, Vec<u8>),
+    Closed(ConnId),
+    /// A time that the node asked for, with a number of its own.
+    Wake(u64),
+}
+
+/// One end of a connection. The other's id differs in its lowest bit.
+struct End {
+    /// Absent once it has closed, or its process has died.
+    owner: Option<Node>,
+    /// When the last that was sent to it arrives.
+    busy_until: Duration,
+    /// Whether what is sent to it is lost.
+    is_cut: bool,
+}
+
+pub struct Net {
+    pub rng: Rng,
+    pub now: Duration,
+    origin: Instant,
+    queue: BinaryHeap<Reverse<(Duration, u64)>>,
+    events: BTreeMap<u64, (Node, Event)>,
+    next_event: u64,
+    ends: Vec<End>,
+    /// Until when each agent can't reach the master.
+    pub partitions: BTreeMap<usize, Duration>,
+    encoder: Encoder,
+    pub digest: DefaultHasher,
+    pub trace: bool,
+}
+
+impl Net {
+    pub fn new(seed: u64, trace: bool) -> Self {
+        let (now, queue, events, next_event, ends, partitions, encoder, digest) = Default::default();
+        Self {
+            rng: Rng::with_seed(seed),
+            now,
+            origin: Instant::now(),
+            queue,
+            events,
+            next_event,
+            ends,
+            partitions,
+            encoder,
+            digest,
+            trace,
+        }
+    }
+
+    pub fn instant(&self) -> Instant {
+        self.origin + self.now
+    }
+
+    /// Mostly a small part of `most`, and now and then much of it.
+    pub fn delay(&mut self, most_ms: u64) -> Duration {
+        let most_us = most_ms * if self.rng.u8(..16) == 0 { 1000 } else { 20 };
+        Duration::from_micros(self.rng.u64(1..=most_us))
+    }
+
+    pub fn wake(&mut self, node: Node, after: Duration, number: u64) {
+        self.schedule(self.now + after, node, Event::Wake(number));
+    }
+
+    pub fn wake_at(&mut self, node: Node, time: Instant) {
+        self.wake(node, time.saturating_duration_since(self.instant()).max(Duration::from_micros(1)), 0);
+    }
+
+    /// Gives the next event that still has a taker, and moves the clock to it.
+    pub fn next(&mut self) -> Option<(Node, Event)> {
+        loop {
+            let Reverse((time, id)) = self.queue.pop()?;
+            let Some((node, event)) = self.events.remove(&id) else { continue };
+            self.now = time;
+            let taker = match &event {
+                Event::Frame(conn, _) => self.end(*conn).owner.filter(|_| !self.end(*conn).is_cut),
+                Event::Closed(conn) => self.end(*conn).owner.take(),
+                Event::Wake(_) => Some(node),
+            };
+            if let Some(taker) = taker {
+                (time, taker, &event).hash(&mut self.digest);
+                match &event {
+                    Event::Frame(conn, frame) if self.trace => println!(
+                        "{time:?} {taker:?} {conn:?} {:.600}",
+                        format!("{:?}", kaon_schema::decode(frame))
+                    ),
+                    Event::Closed(conn) if self.trace => println!("{time:?} {taker:?} {conn:?} closed"),
+                    _ => {}
+                }
+                return Some((taker, event));
+            }
+        }
+    }
+
+    /// Gives each node its end.
+    pub fn connect(&mut self, one: Node, other: Node) -> [ConnId; 2] {
+        [one, other].map(|node| {
+            self.ends.push(End { owner: Some(node), busy_until: self.now, is_cut: false });
+            ConnId(self.ends.len() as u64 - 1)
+        })
+    }
+
+    pub fn hand_over(&mut self, conn: ConnId, to: Node) {
+        self.end(conn).owner.iter_mut().for_each(|owner| *owner = to);
+    }
+
+    pub fn send(&mut self, from: ConnId, message: impl Into<Message>) {
+        let mut frame = Vec::new();
+        self.encoder.encode(&message.into(), &mut frame);
+        self.forward(from, frame);
+    }
+
+    pub fn forward(&mut self, from: ConnId, frame: Vec<u8>) {
+        if self.end(from).owner.is_some() {
+            self.deliver(from, Event::Frame(ConnId(from.0 ^ 1), frame));
+        }
+    }
+
+    /// Returns whether it was open.
+    pub fn close(&mut self, conn: ConnId) -> bool {
+        let was_open = self.end(conn).owner.is_some();
+        if was_open {
+            self.deliver(conn, Event::Closed(ConnId(conn.0 ^ 1)));
+            self.end(conn).owner = None;
+        }
+        was_open
+    }
+
+    /// Ends some processes. What they had sent may be lost with them.
+    pub fn kill(&mut self, dies: impl Fn(Node) -> bool) {
+        self.events.retain(|_, (node, event)| !(matches!(event, Event::Wake(_)) && dies(*node)));
+        for conn in self.conns_of(&dies) {
+            self.end(ConnId(conn.0 ^ 1)).is_cut |= self.rng.bool();
+            self.close(conn);
+        }
+    }
+
+    /// Loses all that is on its way, and lets each end find out in its own time.
+    pub fn reset(&mut self, conn: ConnId) {
+        for end in [conn, ConnId(conn.0 ^ 1)] {
+            self.end(end).is_cut = true;
+            let time = self.now + self.delay(3000);
+            self.schedule(time, Node::World, Event::Closed(end));
+        }
+    }
+
+    /// The open ends that such nodes have.
+    pub fn conns_of(&self, is_wanted: impl Fn(Node) -> bool) -> Vec<ConnId> {
+        (0..)
+            .zip(&self.ends)
+            .filter(|(_, end)| end.owner.is_some_and(&is_wanted))
+            .map(|(id, _)| ConnId(id))
+            .collect()
+    }
+
+    fn deliver(&mut self, from: ConnId, event: Event) {
+        let to = ConnId(from.0 ^ 1);
+        let healed = match [self.end(from).owner, self.end(to).owner] {
+            [Some(Node::MasterShard(_)), Some(Node::AgentShard(agent, _) | Node::Dialer(agent))]
+            | [Some(Node::AgentShard(agent, _) | Node::Dialer(agent)), Some(Node::MasterShard(_))] => {
+                self.partitions.get(&agent).copied()
+            }
+            _ => None,
+        };
+        let time = (self.now.max(healed.unwrap_or_default()) + self.delay(20)).max(self.end(to).busy_until);
+        self.end(to).busy_until = time;
+        self.schedule(time, Node::World, event);
+    }
+
+    fn schedule(&mut self, time: Duration, node: Node, event: Event) {
+        self.queue.push(Reverse((time, self.next_event)));
+        self.events.insert(self.next_event, (node, event));
+        self.next_event += 1;
+    }
+
+    fn end(&mut self, conn: ConnId) -> &mut End {
+        &mut self.ends[conn.0 as usize]
+    }
+}

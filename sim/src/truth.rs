@@ -1,0 +1,187 @@
+//! What really ran, and the promises that can be checked against it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use fastrand::Rng;
+use kaon_schema::{MilliCpus, Outcome, Policy, Range, Report, Resources};
+
+/// What one client's job is like.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub is_detached: bool,
+    pub has_inputs: bool,
+    pub indexes: Range,
+    pub policy: Policy,
+    pub longest_task_us: u64,
+    /// One attempt in this many fails.
+    pub failing: u64,
+}
+
+impl Plan {
+    pub fn new(rng: &mut Rng) -> Self {
+        let (is_detached, at_most_once) = (rng.u8(..5) > 0, rng.u8(..4) == 0);
+        let has_inputs = is_detached && rng.bool();
+        let (first, step) = if has_inputs { (0, 1) } else { (rng.u64(..9), rng.u64(1..4)) };
+        let needs =
+            Resources { milli_cpus: MilliCpus([500, 1000, 1000, 2000][rng.usize(..4)]), mem_bytes: 0 };
+        let (max_failures, max_running) =
+            ((rng.u8(..6) == 0).then(|| rng.u64(1..4)), (rng.u8(..4) == 0).then(|| rng.u32(1..4)));
+        let policy = Policy {
+            needs,
+            retries: if at_most_once { 0 } else { rng.u32(..3) },
+            max_failures,
+            max_running,
+            at_most_once,
+        };
+        let (longest_task_us, failing) =
+            ([5000, 200_000, 2_000_000][rng.usize(..3)], [3, 10, u64::MAX][rng.usize(..3)]);
+        Self {
+            is_detached,
+            has_inputs,
+            indexes: Range { first, step, count: rng.u64(..25) },
+            policy,
+            longest_task_us,
+            failing,
+        }
+    }
+
+    pub fn input(&self, index: u64) -> Vec<u8> {
+        if self.has_inputs { format!("input {index}").into() } else { Vec::new() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Attempt {
+    pub client: usize,
+    pub index: u64,
+    pub number: u32,
+}
+
+impl Attempt {
+    /// What it writes at its start, and at its end.
+    pub fn output(self) -> [Vec<u8>; 2] {
+        [
+            if self.index.is_multiple_of(3) { format!("{self:?} begins;").into() } else { Vec::new() },
+            format!("{self:?} ends").into(),
+        ]
+    }
+
+    fn dice(self) -> Rng {
+        Rng::with_seed((self.client as u64) << 40 | self.index << 20 | u64::from(self.number))
+    }
+}
+
+#[derive(Default)]
+pub struct JobTruth {
+    /// How often a retry of the whole job has been asked for.
+    pub rounds: usize,
+    pub may_be_canceled: bool,
+    running: u32,
+}
+
+pub struct Truth {
+    pub plans: Vec<Plan>,
+    pub jobs: Vec<JobTruth>,
+    /// Whether the faults are the master's alone, which may cost no task anything.
+    pub is_gentle: bool,
+    /// Each attempt that started, and whether it exited by itself.
+    attempts: BTreeMap<Attempt, bool>,
+}
+
+impl Truth {
+    pub fn new(is_gentle: bool) -> Self {
+        Self { plans: Vec::new(), jobs: Vec::new(), is_gentle, attempts: BTreeMap::new() }
+    }
+
+    /// Gives the job's client its number.
+    pub fn add(&mut self, plan: Plan) -> usize {
+        self.plans.push(plan);
+        self.jobs.push(JobTruth::default());
+        self.plans.len() - 1
+    }
+
+    pub fn running(&self) -> u32 {
+        self.jobs.iter().map(|job| job.running).sum()
+    }
+
+    /// Returns what it writes at once, and how long it runs.
+    pub fn on_started(&mut self, attempt: Attempt, input: &[u8]) -> (Vec<u8>, Duration) {
+        let (plan, job) = (&self.plans[attempt.client], &mut self.jobs[attempt.client]);
+        let earlier = Vec::from_iter(
+            self.attempts.range(Attempt { number: 0, ..attempt }..=Attempt { number: u32::MAX, ..attempt }),
+        );
+        assert_eq!(input, plan.input(attempt.index), "{attempt:?} got another's input");
+        assert!(!self.attempts.contains_key(&attempt), "{attempt:?} started twice");
+        assert!(
+            !plan.policy.at_most_once || earlier.len() <= job.rounds,
+            "{attempt:?} was to run at most once"
+        );
+        job.running += 1;
+        if self.is_gentle {
+            let most = (job.rounds + 1) * (plan.policy.retries as usize + 1);
+            let has_succeeded =
+                !job.may_be_canceled && earlier.iter().any(|&(&it, &exited)| exited && !fails(plan, it));
+            assert!(earlier.len() < most && !has_succeeded, "a restart of the master repeated {attempt:?}");
+            assert!(
+                plan.policy.max_running.is_none_or(|most| job.running <= most),
+                "{attempt:?} is one too many at once"
+            );
+        }
+        self.attempts.insert(attempt, false);
+        let [first_words, _] = attempt.output();
+        (first_words, run_time(plan, attempt))
+    }
+
+    pub fn on_exited(&mut self, attempt: Attempt) -> Report {
+        self.jobs[attempt.client].running -= 1;
+        self.attempts.insert(attempt, true);
+        let ([first_words, stdout], plan) = (attempt.output(), &self.plans[attempt.client]);
+        let (exit_code, run_us) =
+            (Some(fails(plan, attempt).into()), run_time(plan, attempt).as_micros() as u64);
+        Report {
+            index: attempt.index,
+            attempt: attempt.number,
+            exit_code,
+            run_us,
+            stdout,
+            stdout_offset: first_words.len() as u64,
+            ..Report::default()
+        }
+    }
+
+    pub fn on_killed(&mut self, attempt: Attempt) {
+        let job = &mut self.jobs[attempt.client];
+        job.running -= 1;
+        let is_protected = self.is_gentle && self.plans[attempt.client].is_detached && !job.may_be_canceled;
+        assert!(!is_protected, "a restart of the master killed {attempt:?}");
+    }
+
+    /// Checks a result that a client was given.
+    pub fn check(&self, client: usize, report: &Report) {
+        let (plan, job, attempt) = (
+            &self.plans[client],
+            &self.jobs[client],
+            Attempt { client, index: report.index, number: report.attempt },
+        );
+        let is_true = match report.outcome {
+            Outcome::Exited => {
+                self.attempts.get(&attempt) == Some(&true)
+                    && report.exit_code == Some(fails(plan, attempt).into())
+            }
+            Outcome::Lost => !self.is_gentle && (plan.policy.at_most_once || report.attempt > 3),
+            Outcome::Canceled => job.may_be_canceled,
+            Outcome::Skipped => plan.policy.max_failures.is_some(),
+            _ => false,
+        };
+        assert!(is_true, "client {client} got an untrue result: {report:?}");
+    }
+}
+
+fn fails(plan: &Plan, attempt: Attempt) -> bool {
+    attempt.dice().u64(..plan.failing) == 0
+}
+
+fn run_time(plan: &Plan, attempt: Attempt) -> Duration {
+    Duration::from_micros(attempt.dice().fork().u64(plan.longest_task_us / 2..=plan.longest_task_us))
+}
