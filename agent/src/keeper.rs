@@ -14,7 +14,6 @@ use kaon_runtime::cores::CpuList;
 use kaon_runtime::{Arrival, Link, Sender};
 
 use crate::launcher;
-use crate::remains::Remains;
 use crate::shard::Mail;
 use crate::strays::Strays;
 
@@ -26,16 +25,14 @@ pub(crate) struct Keepers {
     /// The cpus of launchers, and so of tasks. Absent where they get the agent's own.
     cpus: Option<CpuList>,
     strays: Mutex<Strays>,
-    remains: Option<Remains>,
     pub stopping: AtomicBool,
 }
 
 impl Keepers {
-    pub fn new(agent: String, cpus: Option<CpuList>, remains: Option<Remains>) -> io::Result<Arc<Self>> {
+    pub fn new(agent: String, cpus: Option<CpuList>) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             agent,
             cpus,
-            remains,
             strays: Mutex::new(Strays::adopt()?),
             stopping: AtomicBool::new(false),
         }))
@@ -69,7 +66,6 @@ impl Keepers {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("kaon").args([launcher::SUBCOMMAND, &self.agent]).current_dir("/");
         let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
-        self.remains.iter().for_each(|remains| remains.note(child.id()));
         Ok((child, Link::local(ours, "the launcher")))
     }
 }

@@ -26,7 +26,6 @@ pub use crate::capacity::{usable_cpus, usable_mem_bytes};
 use crate::dialer::Dialer;
 pub use crate::dialer::{Dial, Request};
 use crate::keeper::Keepers;
-use crate::remains::Remains;
 pub use crate::serve::{Config, ServeError, Serving, serve};
 pub use crate::shard::{AgentShard, HOME, Mail};
 
@@ -48,21 +47,10 @@ impl Agent {
         dial: Dial,
         on_refusal: impl FnOnce(DialError) + Send + 'static,
     ) -> Result<Self, StartError> {
-        Self::start_with(join, cores, acceptor, dial, on_refusal, None)
-    }
-
-    fn start_with(
-        join: Join,
-        cores: Option<&AgentCores>,
-        acceptor: Acceptor,
-        dial: Dial,
-        on_refusal: impl FnOnce(DialError) + Send + 'static,
-        remains: Option<Remains>,
-    ) -> Result<Self, StartError> {
         let cpus: Vec<_> = cores.map_or(vec![None], |cores| cores.shards.iter().copied().map(Some).collect());
         let (mut shards, mailboxes) = Post::new(cpus.len())?;
         let (to_dialer, requests) = Sender::to_thread();
-        let keepers = Keepers::new(join.name.clone(), cores.map(|cores| cores.tasks.clone()), remains)?;
+        let keepers = Keepers::new(join.name.clone(), cores.map(|cores| cores.tasks.clone()))?;
         let (mut threads, mut keeper_threads) = (Vec::new(), Vec::new());
         for (index, (cpu, mailbox)) in (0..).zip(cpus.into_iter().zip(mailboxes)) {
             keeper_threads.push(keepers.clone().spawn(shards.to(index).clone())?);

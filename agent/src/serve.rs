@@ -15,7 +15,6 @@ use kaon_schema::message::{Endpoint, Join};
 use serde::{Deserialize, Serialize};
 
 use crate::Agent;
-use crate::remains::Remains;
 use crate::shard::{HOME, Mail};
 
 /// How to run an agent.
@@ -110,7 +109,7 @@ pub fn serve(
     let lock = state::lock(&state_dir, &format!("agent-{name}.lock"))?;
     let path = state_dir.join(format!("agent-{name}.toml"));
     let Stored { identity, incarnation, tls } = Stored::begin_incarnation(&path)?;
-    let remains = Remains::clear(state_dir.join(format!("agent-{name}.sessions.toml")), &name);
+    crate::remains::clear_and_mark(identity);
     let certificate = tls.certificate.clone();
     let tls = tls.server().map_err(|error| state::FileFault::Invalid(error.to_string()).at(&path))?;
     let cant_accept = |cause| ServeError::Listen(listen.clone(), cause, "--listen");
@@ -129,8 +128,7 @@ pub fn serve(
         access.dial(shard)
     };
     let join = Join { name, identity, incarnation, resources, http, endpoint, has_past: false };
-    let mut agent =
-        Agent::start_with(join, Some(&cores), acceptor, Box::new(dial), on_refusal, Some(remains))?;
+    let mut agent = Agent::start(join, Some(&cores), acceptor, Box::new(dial), on_refusal)?;
     let mut home = agent.shards.to(HOME).clone();
     listener
         .spawn(move |connection| home.send_blocking(Mail::Http(connection)))

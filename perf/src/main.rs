@@ -34,7 +34,8 @@ struct Settings {
     /// The binary to measure [default: the one beside this program]
     #[bpaf(long, argument("FILE"), fallback_with(|| std::env::current_exe().map(|exe| exe.with_file_name("kaon"))))]
     kaon: PathBuf,
-    /// Which to run: call, echo, flood, single, refill, cold, scheduling, memory, idle, syscalls [default: all]
+    /// Which to run: call, echo, flood, single, refill, cold, scheduling, reconcile, submit, restart, flat,
+    /// memory, idle, syscalls [default: all]
     #[bpaf(positional("BENCHMARK"))]
     names: Vec<String>,
 }

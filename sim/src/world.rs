@@ -146,10 +146,8 @@ impl World {
     fn strike(&mut self) {
         let Self { net, master, truth, .. } = self;
         let longest_us = if net.rng.bool() { 100_000 } else { 3_000_000 };
-        let (next, time) = (
-            Duration::from_micros(net.rng.u64(..longest_us)),
-            Duration::from_millis(net.rng.u64(..7000)),
-        );
+        let (next, time) =
+            (Duration::from_micros(net.rng.u64(..longest_us)), Duration::from_millis(net.rng.u64(..7000)));
         if net.now + next < STORM {
             net.wake(Node::World, next, FAULT);
         }

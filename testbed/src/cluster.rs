@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use kaon_client::{AgentState, Client, Options};
 use kaon_runtime::Access;
@@ -26,7 +28,13 @@ pub struct Cluster {
 impl Cluster {
     /// Starts a master with these further flags, from the `kaon` binary `program`.
     pub fn start(program: impl Into<PathBuf>, flags: &[&str]) -> Self {
-        let (program, dir) = (program.into(), TempDir::new().expect("a temporary directory can be made"));
+        Self::start_in(program, &std::env::temp_dir(), flags)
+    }
+
+    /// The same, with its files under `parent`.
+    pub fn start_in(program: impl Into<PathBuf>, parent: &Path, flags: &[&str]) -> Self {
+        let (program, dir) =
+            (program.into(), TempDir::new_in(parent).expect("a temporary directory can be made"));
         let master = start_master(&program, dir.path(), "127.0.0.1:0", flags);
         Self { agents: BTreeMap::new(), master, program, access_dir: dir.path().to_owned(), dir }
     }
@@ -38,9 +46,14 @@ impl Cluster {
 
     /// Kills the master, and starts another on its directory and address.
     pub fn restart_master(&mut self) {
+        self.restart_master_with(&[]);
+    }
+
+    /// The same, with these flags.
+    pub fn restart_master_with(&mut self, flags: &[&str]) {
         let address = self.load_access().masters.remove(0);
         let _ = (self.master.child.kill(), self.master.child.wait());
-        self.master = start_master(&self.program, self.dir.path(), &address, &[]);
+        self.master = start_master(&self.program, self.dir.path(), &address, flags);
     }
 
     /// The state directory of the master and of the agents.
@@ -104,6 +117,11 @@ impl Cluster {
             crate::light_agent::join(&self.load_access(), &name, cpus_each);
             self.wait_for_agent(&name, AgentState::Up);
         }
+    }
+
+    /// The nanoseconds that the master takes over each heartbeat of one more agent, until `is_over`.
+    pub fn time_heartbeats(&self, interval: Duration, is_over: &AtomicBool) -> Vec<u64> {
+        crate::light_agent::time_heartbeats(&self.load_access(), interval, is_over)
     }
 
     /// Waits until the master lists an agent so.

@@ -1,6 +1,8 @@
 //! An agent that speaks the real protocol over the real wire, and reports success without spawning anything.
+//! A task whose command is `sleep` never ends.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{Access, Link, LinkError};
@@ -15,9 +17,28 @@ pub(crate) fn join(access: &Access, name: &str, cpus: u32) {
     std::thread::spawn(move || serve(link));
 }
 
+/// Joins one that is too small for any task, and gives the nanoseconds that each of its heartbeats took.
+pub(crate) fn time_heartbeats(access: &Access, interval: Duration, is_over: &AtomicBool) -> Vec<u64> {
+    let (mut link, mut times) = (access.dial(0).expect("the master answers"), Vec::new());
+    link.send(Join {
+        name: "probe".into(),
+        resources: Resources { milli_cpus: MilliCpus(1), mem_bytes: 0 },
+        ..Join::default()
+    });
+    link.receive(None).expect("it may join");
+    while !is_over.load(Ordering::Relaxed) {
+        let sent = Instant::now();
+        link.send(Heartbeat {});
+        link.receive(None).expect("the master answers");
+        times.push(sent.elapsed().as_nanos() as u64);
+        std::thread::sleep(interval);
+    }
+    times
+}
+
 fn serve(mut link: Link) -> Result<(), LinkError> {
     const HEARTBEAT: Duration = Duration::from_secs(1);
-    let mut leases = HashMap::new();
+    let (mut leases, mut assigned) = (HashMap::new(), HashMap::new());
     loop {
         match link.receive(Some(Instant::now() + HEARTBEAT)) {
             Err(LinkError::Silent) => link.send(Heartbeat {}),
@@ -31,6 +52,8 @@ fn serve(mut link: Link) -> Result<(), LinkError> {
                     link.send(Freed { lease, slots: earlier - slots });
                 }
             }
+            Ok(Message::Assign(assign)) => _ = assigned.insert(assign.lease, assign),
+            Ok(Message::Tasks(batch)) if assigned[&batch.lease].template.argv[0].text == b"sleep" => {}
             Ok(Message::Tasks(Tasks { lease, claim, tasks })) => {
                 // Every field has a value, as in a real report, so that it costs the master as much.
                 let measured = Report {
@@ -47,7 +70,12 @@ fn serve(mut link: Link) -> Result<(), LinkError> {
                     attempt: task.attempt,
                     ..measured.clone()
                 });
-                link.send(Reports { lease, claim, reports: reports.collect(), durable: false });
+                link.send(Reports {
+                    lease,
+                    claim,
+                    reports: reports.collect(),
+                    durable: assigned[&lease].durable,
+                });
             }
             Ok(Message::TakeBack(ask)) => {
                 link.send(Returned { lease: ask.lease, claim: leases[&ask.lease].1, indexes: Vec::new() })

@@ -43,6 +43,30 @@ pub fn on(cluster: &Cluster, flags: &str, command: &[&str]) -> Command {
     with_run(cluster.kaon(&[]), flags, command)
 }
 
+/// `kaon submit`, as [`on`].
+pub fn submit(cluster: &Cluster, flags: &str, command: &[&str]) -> Command {
+    let mut kaon = cluster.kaon(&["submit"]);
+    kaon.args(flags.split_whitespace()).arg("--").args(command);
+    kaon
+}
+
+/// The id of a job that was accepted.
+#[track_caller]
+pub fn submitted(cluster: &Cluster, flags: &str, command: &[&str]) -> String {
+    submit(cluster, flags, command).finish().exits(0).stdout.trim().into()
+}
+
+/// Any other command, split at spaces.
+#[track_caller]
+pub fn about(cluster: &Cluster, words: &str) -> Ran {
+    cluster.kaon(&Vec::from_iter(words.split(' '))).finish()
+}
+
+#[track_caller]
+pub fn status(cluster: &Cluster, job: &str) -> Value {
+    about(cluster, &format!("status {job} --json")).exits(0).json().remove(0)
+}
+
 fn with_run(mut kaon: Command, flags: &str, command: &[&str]) -> Command {
     kaon.arg("run").args(flags.split_whitespace()).arg("--").args(command);
     kaon

@@ -10,7 +10,7 @@ use kaon_testbed::{Process, wait_until};
 use crate::harness::*;
 
 /// A network namespace, which lasts as long as its one idle process.
-struct Host(Process);
+pub struct Host(Process);
 
 impl Host {
     fn new() -> Self {
@@ -24,13 +24,38 @@ impl Host {
         Self(idle)
     }
 
-    fn command(&self, words: &[&str]) -> Command {
+    /// Hosts from 10.77.0.1 on. The first has the switch, and its link `vN` leads to the one at N.
+    pub fn network<const N: usize>() -> [Self; N] {
+        let hosts = [(); N].map(|()| Self::new());
+        hosts[0].sh("ip link set lo up; ip link add hub type bridge; ip addr add 10.77.0.1/24 dev hub; ip link set hub up");
+        for (at, host) in hosts.iter().enumerate().skip(1) {
+            let pid = host.0.pid();
+            hosts[0].sh(&format!(
+                "ip link add v{at} type veth peer name eth0 netns {pid}; ip link set v{at} master hub up"
+            ));
+            host.sh(&format!(
+                "ip link set lo up; ip addr add 10.77.0.{}/24 dev eth0; ip link set eth0 up",
+                at + 1
+            ));
+        }
+        hosts
+    }
+
+    /// Sockets that `work` opens are this host's.
+    pub fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let namespace = fs::File::open(format!("/proc/{}/ns/net", self.0.pid())).unwrap();
+        let enter =
+            || rustix::thread::move_into_link_name_space(std::os::fd::AsFd::as_fd(&namespace), None).unwrap();
+        std::thread::scope(|scope| scope.spawn(|| (enter(), work()).1).join().unwrap())
+    }
+
+    pub fn command(&self, words: &[&str]) -> Command {
         let mut command = Command::new("nsenter");
         command.args(["--net", "--target", &self.0.pid().to_string()]).args(words);
         command
     }
 
-    fn sh(&self, script: &str) {
+    pub fn sh(&self, script: &str) {
         self.command(&["sh", "-ec", script]).finish().exits(0);
     }
 }
@@ -40,15 +65,7 @@ fn master_agents_and_client_work_across_network_namespaces_and_ride_out_a_cut_li
     if lacks_root() {
         return;
     }
-    let (scratch, [master, hosts @ ..]) = (Scratch::new(), [(); 4].map(|()| Host::new()));
-    master.sh("ip link set lo up; ip link add hub type bridge; ip addr add 10.77.0.1/24 dev hub; ip link set hub up");
-    for (host, number) in hosts.iter().zip(2..) {
-        let pid = host.0.pid();
-        master.sh(&format!(
-            "ip link add v{number} type veth peer name eth0 netns {pid}; ip link set v{number} master hub up"
-        ));
-        host.sh(&format!("ip link set lo up; ip addr add 10.77.0.{number}/24 dev eth0; ip link set eth0 up"));
-    }
+    let (scratch, [master, hosts @ ..]) = (Scratch::new(), Host::network::<4>());
     let state = scratch.file("master");
     let serving = master.command(&[KAON, "master", "--state-dir", &state]).start();
     serving.process.wait_for_log("master is serving");
@@ -80,7 +97,7 @@ fn master_agents_and_client_work_across_network_namespaces_and_ride_out_a_cut_li
         .command(&[KAON, "run", "--access", &access, "--count", "1000", "--shell", "--", &script])
         .start();
     wait_until("both agents to be full", || scratch.lines("marks").len() == 4);
-    master.sh(&format!("ip link set v3 down; touch {}; sleep 2; ip link set v3 up", scratch.file("go")));
+    master.sh(&format!("ip link set v2 down; touch {}; sleep 2; ip link set v2 up", scratch.file("go")));
     assert_eq!(run.finish().exits(0).numbers(), Vec::from_iter(0..1000));
     assert_eq!(scratch.lines("marks").len(), 1000);
 }

@@ -3,14 +3,18 @@
 #![allow(clippy::unwrap_used)]
 
 mod calls;
+mod chaos;
 mod direct;
 mod embedded;
 mod harness;
 mod hosts;
 mod input;
+mod jobs;
 mod membership;
 mod output;
 mod processes;
+mod restarts;
 mod scheduling;
 mod security;
+mod store;
 mod usage;

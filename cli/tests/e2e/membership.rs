@@ -36,18 +36,6 @@ fn a_stopped_agents_task_runs_elsewhere_and_the_agent_rejoins_without_it() {
 }
 
 #[test]
-fn an_agent_whose_master_falls_silent_kills_its_tasks() {
-    let (mut cluster, sleep) = (Cluster::start(KAON, &["--agent-timeout", "2s"]), Sleep::new());
-    cluster.add_agent("a", &[]);
-    let run = on(&cluster, "--shell", &[&format!("[ $KAON_ATTEMPT = 2 ] || {sleep}")]).start();
-    sleep.wait_for(1);
-    cluster.master.signal(Signal::STOP);
-    sleep.wait_for(0);
-    cluster.master.signal(Signal::CONT);
-    run.finish().exits(0);
-}
-
-#[test]
 fn a_task_that_kills_every_launcher_fails_and_the_cluster_lives() {
     let cluster = cluster(&[1, 1]);
     let ran = on(&cluster, "--json --shell", &["kill -9 $PPID; sleep 600"]).finish().exits(1);

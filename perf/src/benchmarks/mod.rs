@@ -1,6 +1,7 @@
 //! The benchmarks. `docs/performance.md` has their methods and their current figures.
 
 mod calls;
+mod detached;
 mod footprint;
 mod latency;
 mod syscalls;
@@ -46,6 +47,22 @@ pub const ALL: &[Benchmark] = &[
         name: "scheduling",
         about: "8 agents × 16 cpus that answer without spawning, over TLS",
         run: throughput::scheduling,
+    },
+    Benchmark {
+        name: "reconcile",
+        about: "the states of all running tasks, on 100 light agents, over TLS",
+        run: detached::reconcile,
+    },
+    Benchmark { name: "submit", about: "what storing a job and its results costs", run: detached::submit },
+    Benchmark {
+        name: "restart",
+        about: "a master with 1,000,000 waiting and 1,000,000 finished tasks",
+        run: detached::restart,
+    },
+    Benchmark {
+        name: "flat",
+        about: "the master's memory over ten submitted jobs of 1,000,000 tasks",
+        run: detached::flat,
     },
     Benchmark { name: "memory", about: "peak memory with 10,000,000 tasks", run: footprint::memory },
     Benchmark {

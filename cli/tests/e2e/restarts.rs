@@ -1,0 +1,170 @@
+//! What a restart or a stall of either daemon costs.
+
+use kaon_client::AgentState;
+use kaon_testbed::{Cluster, children_of, wait_until};
+use rustix::process::{Pid, Signal};
+
+use crate::harness::*;
+
+/// Tasks that leave a mark, and then wait for the file `go`.
+fn marking(scratch: &Scratch) -> String {
+    format!(
+        "echo {{index}} >> {}; echo begins; {}; echo {{index}} >> {}; echo ends",
+        scratch.file("marks"),
+        scratch.gate("go"),
+        scratch.file("ends")
+    )
+}
+
+#[test]
+fn a_masters_restart_kills_no_task_and_repeats_none() {
+    for (signal, flags, shards) in
+        [(Signal::KILL, "", "3"), (Signal::KILL, "--at-most-once", "1"), (Signal::TERM, "", "2")]
+    {
+        let (mut cluster, scratch) = (Cluster::start(KAON, &["--shards", "2"]), Scratch::new());
+        ["a", "b"].into_iter().for_each(|name| cluster.add_agent(name, &["--cpus", "2", "--shards", "2"]));
+        let job = submitted(&cluster, &format!("{flags} --count 40 --shell"), &[&marking(&scratch)]);
+        let waiter = cluster.kaon(&["wait", &job]).start();
+        let (_follower, mut lines) = cluster.kaon(&["logs", &job, "0", "--follow"]).start_piped();
+        assert_eq!(read_line(&mut lines), "begins");
+        wait_until("the agents to be full", || scratch.lines("marks").len() == 4);
+        let running = about(&cluster, "tasks --json").stdout;
+        wait_until("the waiter to connect", || has_socket(waiter.process.pid()));
+
+        cluster.master.signal(signal);
+        assert_eq!(cluster.master.wait().success(), signal == Signal::TERM);
+        cluster.restart_master_with(&["--shards", shards]);
+        wait_until("them to be adopted", || status(&cluster, &job)["note"].is_null());
+        assert_eq!(about(&cluster, "tasks --json").stdout, running);
+
+        // These end with no master to tell.
+        cluster.master.signal(Signal::KILL);
+        scratch.create("go");
+        wait_until("them to end", || scratch.lines("ends").len() == 4);
+        cluster.restart_master();
+        assert_eq!(read_line(&mut lines), "ends");
+        waiter.finish().exits(0);
+        assert_eq!(about(&cluster, "results last --json").column("stdout"), ["begins\nends\n"; 40]);
+        assert_eq!(scratch.lines("marks").len(), 40);
+    }
+}
+
+fn has_socket(pid: u32) -> bool {
+    let is_socket = |fd: std::fs::DirEntry| {
+        std::fs::read_link(fd.path()).is_ok_and(|it| it.to_string_lossy().starts_with("socket"))
+    };
+    std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().any(is_socket)
+}
+
+#[test]
+fn nothing_of_a_finished_job_runs_again() {
+    let (mut cluster, scratch) = (cluster(&[2]), Scratch::new());
+    scratch.create("go");
+    let first = submitted(&cluster, "--count 20 --shell", &[&marking(&scratch)]);
+    about(&cluster, "wait last").exits(0);
+    let results = about(&cluster, "results last --json").stdout;
+    cluster.restart_master();
+    cluster.add_agent("a", &[]);
+    assert_ne!(submitted(&cluster, "", &["true"]), first);
+    about(&cluster, "wait last").exits(0);
+    assert_eq!(
+        (scratch.lines("marks").len(), about(&cluster, &format!("results {first} --json")).stdout),
+        (20, results)
+    );
+}
+
+#[test]
+fn tasks_of_an_agent_that_stays_away_run_elsewhere_after_the_timeout() {
+    let (mut cluster, sleep) = (cluster(&[1]), Sleep::new());
+    submitted(&cluster, "--count 2 --shell", &[&format!("[ $KAON_AGENT = b ] || {sleep}")]);
+    sleep.wait_for(1);
+    cluster.agents["a"].signal(Signal::STOP);
+    cluster.restart_master_with(&["--agent-timeout", "2s"]);
+    cluster.add_agent("b", &[]);
+    about(&cluster, "wait last").exits(0);
+    assert_eq!(about(&cluster, "results last --json").column("attempts"), [2, 1]);
+    cluster.agents["a"].signal(Signal::CONT);
+    sleep.wait_for(0);
+    assert_eq!(about(&cluster, "results last --json").column("agent"), ["b", "b"]);
+}
+
+#[test]
+fn a_stalled_master_blames_no_agent() {
+    let (mut cluster, scratch) = (Cluster::start(KAON, &["--agent-timeout", "1s"]), Scratch::new());
+    cluster.add_agent("a", &["--cpus", "2"]);
+    submitted(&cluster, "--at-most-once --shell", &[&marking(&scratch)]);
+    let run = on(&cluster, "--json --shell", &[&marking(&scratch)]).start();
+    wait_until("both to run", || scratch.lines("marks").len() == 2);
+    cluster.master.signal(Signal::STOP);
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    cluster.master.signal(Signal::CONT);
+    scratch.create("go");
+    about(&cluster, "wait last").exits(0);
+    assert_eq!(run.finish().exits(0).column("attempts"), [1]);
+    assert!(!cluster.master.log().contains("is lost"));
+}
+
+#[test]
+fn a_direct_run_carries_on_through_a_restart_and_gets_new_leases() {
+    let (mut cluster, scratch) = (cluster(&[1]), Scratch::new());
+    let run = on(&cluster, "--direct --count 30 --json --shell", &[&marking(&scratch)]).start();
+    wait_until("one to run", || scratch.lines("marks").len() == 1);
+    cluster.restart_master();
+    cluster.wait_for_agent("a", AgentState::Up);
+    cluster.add_agent("b", &["--cpus", "1"]);
+    wait_until("two to run", || scratch.lines("marks").len() == 2);
+    scratch.create("go");
+    assert_eq!(run.finish().exits(0).column("attempts"), [1; 30]);
+    assert_eq!(scratch.lines("marks").len(), 30);
+    on(&cluster, "--count 2", &["true"]).finish().exits(0);
+}
+
+#[test]
+fn sigterm_has_an_agent_end_its_tasks_gently_and_they_run_elsewhere() {
+    let (mut cluster, scratch, sleep) = (cluster(&[1]), Scratch::new(), Sleep::new());
+    submitted(
+        &cluster,
+        "--shell",
+        &[&format!(
+            "[ $KAON_AGENT = b ] && exit; trap 'touch {}' TERM; {sleep} & wait",
+            scratch.file("told")
+        )],
+    );
+    sleep.wait_for(1);
+    let agent = cluster.agents.get_mut("a").unwrap();
+    agent.signal(Signal::TERM);
+    assert!(agent.wait().success() && scratch.path("told").exists());
+    cluster.add_agent("b", &[]);
+    about(&cluster, "wait last").exits(0);
+}
+
+#[test]
+fn a_restarted_agent_kills_what_its_last_start_left() {
+    let (mut cluster, sleep) = (cluster(&[1]), Sleep::new());
+    submitted(&cluster, "--at-most-once --shell", &[&format!("setsid {sleep} & {sleep}")]);
+    sleep.wait_for(2);
+    // Stopped first, neither can clear up after the other.
+    let agent = cluster.agents["a"].pid();
+    let both = [agent, children_of(agent)[0]].map(|pid| Pid::from_raw(pid as i32).unwrap());
+    cluster.agents["a"].signal(Signal::STOP);
+    both.into_iter().rev().for_each(|pid| rustix::process::kill_process(pid, Signal::KILL).unwrap());
+    about(&cluster, "wait last").exits(1);
+    assert_eq!(sleep.running(), 2);
+    cluster.add_agent("a", &[]);
+    sleep.wait_for(0);
+}
+
+#[test]
+fn a_hung_direct_clients_tasks_that_wait_for_it_give_way() {
+    let (mut cluster, scratch) = (Cluster::start(KAON, &["--agent-timeout", "2s"]), Scratch::new());
+    cluster.add_agent("a", &["--cpus", "1"]);
+    let script =
+        format!("touch {}; {}; head -c 9000000 /dev/zero", scratch.file("started"), scratch.gate("go"));
+    let run = on(&cluster, "--direct --count 2 --shell", &[&script]).start();
+    scratch.wait_for("started");
+    run.process.signal(Signal::STOP);
+    scratch.create("go");
+    on(&cluster, "", &["true"]).finish().exits(0);
+    run.process.signal(Signal::CONT);
+    assert_eq!(run.finish().exits(0).bytes.len(), 18_000_000);
+}
