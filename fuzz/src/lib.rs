@@ -1,0 +1,157 @@
+//! What the targets share: a network that loses all that is sent, and a master that is stepped by hand.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use kaon_master::store::{MemoryShelf, MemoryStore};
+use kaon_master::{Mail, Parts, Settings, Tokens};
+use kaon_runtime::{Arrival, ConnId, LinkError, Network, Post, Sender, Shard};
+use kaon_schema::message::*;
+use kaon_schema::{Chunk, ClaimId, Inbox, JobId, LeaseId, Message, MilliCpus, Policy, Range, Report, Resources, Template, VERSION, Word, limits};
+
+pub const CPU: Resources = Resources { milli_cpus: MilliCpus(1000), mem_bytes: 0 };
+/// The first lease and the first claim of epoch 1.
+pub const LEASE: LeaseId = LeaseId(1 << 44);
+pub const CLAIM: ClaimId = ClaimId((1 << 44) + 1);
+
+pub struct Void {
+    pub now: Instant,
+    open: BTreeSet<ConnId>,
+    closed: Vec<(ConnId, LinkError)>,
+}
+
+impl Default for Void {
+    fn default() -> Self {
+        Self { now: Instant::now(), open: BTreeSet::new(), closed: Vec::new() }
+    }
+}
+
+impl Network for Void {
+    fn now(&self) -> Instant {
+        self.now
+    }
+
+    fn adopt(&mut self, arrival: Arrival) -> ConnId {
+        let conn = arrival.open();
+        self.open.insert(conn);
+        conn
+    }
+
+    fn trust(&mut self, _: ConnId) {}
+
+    fn send_message(&mut self, _: ConnId, message: Message) {
+        assert!(kaon_schema::encode(&message).len() <= limits::FRAME_BYTES);
+    }
+
+    fn forward(&mut self, _: ConnId, _: &[u8]) {}
+
+    fn close(&mut self, conn: ConnId, cause: LinkError) {
+        self.closed.extend(self.open.remove(&conn).then_some((conn, cause)));
+    }
+}
+
+impl Void {
+    /// One turn, with a message if its connection is open.
+    pub fn turn<S: Shard>(&mut self, shard: &mut S, mailbox: &Receiver<Vec<S::Mail>>, message: Option<(ConnId, Message)>) {
+        self.now += Duration::from_millis(20);
+        mailbox.try_iter().flatten().for_each(|mail| shard.on_mail(mail, self));
+        if let Some((conn, message)) = message.filter(|(conn, _)| self.open.contains(conn)) {
+            let frame = kaon_schema::encode(&message);
+            shard.on_message(conn, message, &frame, self).unwrap_or_else(|cause| self.close(conn, cause));
+        }
+        std::mem::take(&mut self.closed).into_iter().for_each(|(conn, cause)| shard.on_closed(conn, "", cause, self));
+        shard.end_turn(self);
+    }
+}
+
+/// Reads fuzz bytes as a list of messages, each with a number. Most are [`samples`] with some bytes changed, since
+/// random bytes seldom verify.
+pub fn messages(mut bytes: &[u8]) -> Vec<(u8, Message)> {
+    let (samples, mut messages) = (samples(), Vec::new());
+    while let Some(&[number, sample, changes]) = bytes.split_off(..3) {
+        let mut frame = kaon_schema::encode(&samples[usize::from(sample) % samples.len()]);
+        for &[at, byte] in bytes.split_off(..2 * usize::from(changes % 8)).unwrap_or_default().as_chunks().0 {
+            let at = usize::from(at) % frame.len();
+            frame[at] = byte;
+        }
+        let mut inbox = Inbox::default();
+        inbox.extend(&frame);
+        let frame = inbox.next_frame(limits::FRAME_BYTES).ok().flatten();
+        messages.extend(frame.and_then(|frame| kaon_schema::decode(frame).ok()).map(|message| (number, message)));
+    }
+    messages
+}
+
+/// Messages that make sense to a new master or agent. Numbers are 1, since a 0 is not on the wire to be changed.
+pub fn samples() -> Vec<Message> {
+    let (job, lease, claim, one) = (JobId(1), LEASE, CLAIM, Some(1));
+    let template = |executor| Arc::new(Template { argv: vec![Word::literal("x")], timeout_us: Some(99_999), executor, ..Template::default() });
+    let policy = Policy { needs: CPU, retries: 1, max_failures: Some(3), max_running: Some(3), at_most_once: false };
+    let submit = |streamed, is_detached: bool| {
+        let (ranges, detach) = (vec![Range { first: 1, step: 1, count: 5 }], is_detached.then(Detach::default));
+        Submit { template: template(false), policy: policy.clone(), ranges, streamed, horizon: Some(9), detach }.into()
+    };
+    let tasks = vec![Task { index: 1, attempt: 1, input: b"a".into() }];
+    let report = Report { index: 1, attempt: 1, exit_code: Some(1), run_us: 1, queued_us: 1, stdout: b"a".into(), stdout_offset: 1, ..Report::default() };
+    let chunk = Chunk { index: 1, attempt: 1, bytes: b"a".into(), offset: 1, ..Chunk::default() };
+    let control = |verb| Control { job, verb, round: 0, mem_bytes: one, timeout_us: one, max_failures: one }.into();
+    let resize = |direct, slots| Resize { lease, epoch: 1, incarnation: 1, holder: 0, claim, slot: CPU, slots, direct }.into();
+    let mut all: Vec<Message> = vec![
+        Join { name: "a".into(), identity: 1, incarnation: 1, resources: CPU * 2, has_past: true, ..Join::default() }.into(),
+        Vacant { resources: CPU * 2 }.into(),
+        Inputs { job, inputs: vec![Input { bytes: b"a".into() }; 3], last: true }.into(),
+        Leased { lease, claim, slots: 2 }.into(),
+        Freed { lease, slots: 1 }.into(),
+        Returned { lease, claim, indexes: vec![1] }.into(),
+        Leftovers { lease, job, tasks: tasks.clone(), last: true }.into(),
+        Credit { job, bytes: 1, horizon: one }.into(),
+        Cancel { job }.into(),
+        OpenClaim { slot: CPU }.into(),
+        Demand { claim, slots: 1, avoid: vec![1] }.into(),
+        Release { claim, lease, keep: 1 }.into(),
+        CloseClaim { claim }.into(),
+        Installed { lease, shard: 1, secret: "a".into() }.into(),
+        AskJob { job, name: "a".into(), patience_us: 1, version: one }.into(),
+        ListJobs { after: job }.into(),
+        ReadResults { job, cursor: Cursor { result: 1, rest: 1 }, index: None }.into(),
+        ReadResults { job, cursor: Cursor::default(), index: one }.into(),
+        ReadOutput { job, index: 1, attempt: 1, offset: 1, ..ReadOutput::default() }.into(),
+        Reconcile { job, indexes: vec![1], next_job: job, next_position: 1 }.into(),
+        Reconcile { job: JobId(0), indexes: Vec::new(), next_job: job, next_position: 1 }.into(),
+        Tasks { lease, claim, tasks }.into(),
+        TakeBack { lease, count: 1 }.into(),
+        Kill { lease, gently: true, index: one }.into(),
+        Window { lease, bytes: 1 }.into(),
+        Stored { count: 1 }.into(),
+        Piece { lease, executor: 1, index: 1, offset: 1, total: one, bytes: b"a".into() }.into(),
+        Assign { lease, job, template: template(true), durable: false }.into(),
+    ];
+    all.extend([Verb::Cancel, Verb::Retry, Verb::Forget].map(control));
+    for flag in [false, true] {
+        all.extend([submit(flag, false), submit(flag, true), resize(flag, 2), resize(flag, 0)]);
+        all.push(Reports { lease, claim, reports: vec![report.clone()], durable: flag }.into());
+        all.push(Output { lease, claim, chunk: chunk.clone(), durable: flag }.into());
+        all.push(Assign { lease, job, template: template(false), durable: flag }.into());
+    }
+    all
+}
+
+/// Starts a master on a store, if that opens, and has it hear the messages on four connections.
+pub fn serve(epoch: u32, store: &MemoryStore, shelf: &MemoryShelf, messages: impl IntoIterator<Item = (u8, Message)>) {
+    let ((mut sender, mailbox), mut void) = (Sender::to_thread(), Void::default());
+    let tokens = Tokens { admin: "a".into(), agent: "b".into() };
+    let settings = Settings { epoch, tokens, agent_timeout: Duration::from_secs(1), keep_jobs: Duration::MAX, keep_output_bytes: 99, clock: (void.now, 0) };
+    let Ok(mut parts) = Parts::new(&settings, Box::new(store.clone()), Box::new(shelf.clone()), Post::from_iter([sender.clone()])) else { return };
+    (0..4).for_each(|conn| sender.send_blocking(Mail::connected(Arrival::new(ConnId(conn)))));
+    let hello = |conn| (conn, Hello { version: VERSION, oldest_version: VERSION, token: "a".into() }.into());
+    for (number, message) in (0..4).map(hello).chain(messages) {
+        void.turn(&mut parts.shards[0], &mailbox, Some((ConnId(u64::from(number % 4)), message)));
+        for _ in 0..3 - number / 64 {
+            parts.allocator.poll();
+            parts.orders.try_iter().flatten().filter_map(|order| parts.clerk.carry_out(order)).for_each(|reply| sender.send_blocking(reply));
+            void.turn(&mut parts.shards[0], &mailbox, None);
+        }
+    }
+}
