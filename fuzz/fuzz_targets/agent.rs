@@ -8,10 +8,13 @@ use kaon_runtime::{Arrival, ConnId, Post, Sender};
 use kaon_schema::message::{Join, Joined};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let ((mut sender, mailbox), (dialer, requests), mut void) = (Sender::to_thread(), Sender::to_thread(), Void::default());
+    let ((mut sender, mailbox), (dialer, requests), mut void) =
+        (Sender::to_thread(), Sender::to_thread(), Void::default());
     let join = Join { incarnation: 1, resources: CPU * 2, ..Join::default() };
     let mut shard = AgentShard::new(0, &join, Post::from_iter([sender.clone()]), dialer);
-    let joined = |conn| Mail::Joined(Joined { epoch: 1, heartbeat_us: 99_999, ..Joined::default() }, Arrival::new(conn));
+    let joined = |conn| {
+        Mail::Joined(Joined { epoch: 1, heartbeat_us: 99_999, ..Joined::default() }, Arrival::new(conn))
+    };
     let mut master = ConnId(1);
     sender.send_blocking(Mail::Launcher(Arrival::new(ConnId(0))));
     sender.send_blocking(joined(master));

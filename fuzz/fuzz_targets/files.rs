@@ -24,7 +24,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     let mut content = SOUND.clone();
     for &[page, at, byte] in bytes.as_chunks().0 {
-        content.get_mut(usize::from(page % 32) * 4096 + usize::from(at)).into_iter().for_each(|old| *old = byte);
+        content
+            .get_mut(usize::from(page % 32) * 4096 + usize::from(at))
+            .into_iter()
+            .for_each(|old| *old = byte);
     }
     content.truncate(content.len() - bytes.len() % 3 * 3000);
     fs::write(file.path(), content).unwrap();

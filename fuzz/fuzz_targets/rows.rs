@@ -5,10 +5,16 @@
 use kaon_master::store::{Change, MemoryShelf, MemoryStore, Shelf, Store, rows};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (mut store, mut shelf, samples) = (MemoryStore::default(), MemoryShelf::default(), kaon_fuzz::samples());
-    let is_submit = |it: &&kaon_schema::Message| matches!(it, kaon_schema::Message::Submit(it) if it.detach.is_some());
-    let from_agent = |it: &&kaon_schema::Message| matches!(it.name(), "Join" | "Vacant" | "Leased" | "Output" | "Reports" | "Leftovers");
-    let is_request = |it: &&kaon_schema::Message| it.name().starts_with("Re") && !from_agent(it) && it.name() != "Returned";
+    let (mut store, mut shelf, samples) =
+        (MemoryStore::default(), MemoryShelf::default(), kaon_fuzz::samples());
+    let is_submit =
+        |it: &&kaon_schema::Message| matches!(it, kaon_schema::Message::Submit(it) if it.detach.is_some());
+    let from_agent = |it: &&kaon_schema::Message| {
+        matches!(it.name(), "Join" | "Vacant" | "Leased" | "Output" | "Reports" | "Leftovers")
+    };
+    let is_request = |it: &&kaon_schema::Message| {
+        it.name().starts_with("Re") && !from_agent(it) && it.name() != "Returned"
+    };
     let agent = || samples.iter().filter(from_agent).map(|it| (1, it.clone()));
     let submits = samples.iter().filter(is_submit).chain(samples.iter().filter(|it| it.name() == "Inputs"));
     kaon_fuzz::serve(1, &store, &shelf, submits.map(|it| (0, it.clone())).chain(agent()));
@@ -26,14 +32,21 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         match how % 8 {
             0 => drop(key.get_mut(usize::from(at) % 32).map(|old| *old = byte)),
             1 => drop(shelf.write(1, at.into(), &[byte])),
-            2 => drop(body.splice(place..place, [byte | 0x80; 9].into_iter().take(usize::from(how / 8) % 10))),
+            2 => {
+                drop(body.splice(place..place, [byte | 0x80; 9].into_iter().take(usize::from(how / 8) % 10)))
+            }
             3 => body.truncate(place),
             _ => drop(body.get_mut(place).map(|old| *old = byte)),
         }
     }
-    let put = |(key, body): (Vec<u8>, Vec<u8>)| Change::Put(key.clone(), [&body[..], &rows::checksum(&key, &body)].concat());
+    let put = |(key, body): (Vec<u8>, Vec<u8>)| {
+        Change::Put(key.clone(), [&body[..], &rows::checksum(&key, &body)].concat())
+    };
     let mut store = MemoryStore::default();
     store.commit(&Vec::from_iter(all.into_iter().map(put))).unwrap();
-    let requests = samples.iter().filter(|it| is_request(it) || matches!(it.name(), "AskJob" | "Control")).map(|it| (0, it.clone()));
+    let requests = samples
+        .iter()
+        .filter(|it| is_request(it) || matches!(it.name(), "AskJob" | "Control"))
+        .map(|it| (0, it.clone()));
     kaon_fuzz::serve(2, &store, &shelf, agent().chain(requests));
 });

@@ -9,7 +9,10 @@ use kaon_master::store::{MemoryShelf, MemoryStore};
 use kaon_master::{Mail, Parts, Settings, Tokens};
 use kaon_runtime::{Arrival, ConnId, LinkError, Network, Post, Sender, Shard};
 use kaon_schema::message::*;
-use kaon_schema::{Chunk, ClaimId, Inbox, JobId, LeaseId, Message, MilliCpus, Policy, Range, Report, Resources, Template, VERSION, Word, limits};
+use kaon_schema::{
+    Chunk, ClaimId, Inbox, JobId, LeaseId, Message, MilliCpus, Policy, Range, Report, Resources, Template,
+    VERSION, Word, limits,
+};
 
 pub const CPU: Resources = Resources { milli_cpus: MilliCpus(1000), mem_bytes: 0 };
 /// The first lease and the first claim of epoch 1.
@@ -54,14 +57,21 @@ impl Network for Void {
 
 impl Void {
     /// One turn, with a message if its connection is open.
-    pub fn turn<S: Shard>(&mut self, shard: &mut S, mailbox: &Receiver<Vec<S::Mail>>, message: Option<(ConnId, Message)>) {
+    pub fn turn<S: Shard>(
+        &mut self,
+        shard: &mut S,
+        mailbox: &Receiver<Vec<S::Mail>>,
+        message: Option<(ConnId, Message)>,
+    ) {
         self.now += Duration::from_millis(20);
         mailbox.try_iter().flatten().for_each(|mail| shard.on_mail(mail, self));
         if let Some((conn, message)) = message.filter(|(conn, _)| self.open.contains(conn)) {
             let frame = kaon_schema::encode(&message);
             shard.on_message(conn, message, &frame, self).unwrap_or_else(|cause| self.close(conn, cause));
         }
-        std::mem::take(&mut self.closed).into_iter().for_each(|(conn, cause)| shard.on_closed(conn, "", cause, self));
+        std::mem::take(&mut self.closed)
+            .into_iter()
+            .for_each(|(conn, cause)| shard.on_closed(conn, "", cause, self));
         shard.end_turn(self);
     }
 }
@@ -79,7 +89,8 @@ pub fn messages(mut bytes: &[u8]) -> Vec<(u8, Message)> {
         let mut inbox = Inbox::default();
         inbox.extend(&frame);
         let frame = inbox.next_frame(limits::FRAME_BYTES).ok().flatten();
-        messages.extend(frame.and_then(|frame| kaon_schema::decode(frame).ok()).map(|message| (number, message)));
+        messages
+            .extend(frame.and_then(|frame| kaon_schema::decode(frame).ok()).map(|message| (number, message)));
     }
     messages
 }
@@ -87,19 +98,56 @@ pub fn messages(mut bytes: &[u8]) -> Vec<(u8, Message)> {
 /// Messages that make sense to a new master or agent. Numbers are 1, since a 0 is not on the wire to be changed.
 pub fn samples() -> Vec<Message> {
     let (job, lease, claim, one) = (JobId(1), LEASE, CLAIM, Some(1));
-    let template = |executor| Arc::new(Template { argv: vec![Word::literal("x")], timeout_us: Some(99_999), executor, ..Template::default() });
-    let policy = Policy { needs: CPU, retries: 1, max_failures: Some(3), max_running: Some(3), at_most_once: false };
+    let template = |executor| {
+        Arc::new(Template {
+            argv: vec![Word::literal("x")],
+            timeout_us: Some(99_999),
+            executor,
+            ..Template::default()
+        })
+    };
+    let policy =
+        Policy { needs: CPU, retries: 1, max_failures: Some(3), max_running: Some(3), at_most_once: false };
     let submit = |streamed, is_detached: bool| {
-        let (ranges, detach) = (vec![Range { first: 1, step: 1, count: 5 }], is_detached.then(Detach::default));
-        Submit { template: template(false), policy: policy.clone(), ranges, streamed, horizon: Some(9), detach }.into()
+        let (ranges, detach) =
+            (vec![Range { first: 1, step: 1, count: 5 }], is_detached.then(Detach::default));
+        Submit {
+            template: template(false),
+            policy: policy.clone(),
+            ranges,
+            streamed,
+            horizon: Some(9),
+            detach,
+        }
+        .into()
     };
     let tasks = vec![Task { index: 1, attempt: 1, input: b"a".into() }];
-    let report = Report { index: 1, attempt: 1, exit_code: Some(1), run_us: 1, queued_us: 1, stdout: b"a".into(), stdout_offset: 1, ..Report::default() };
+    let report = Report {
+        index: 1,
+        attempt: 1,
+        exit_code: Some(1),
+        run_us: 1,
+        queued_us: 1,
+        stdout: b"a".into(),
+        stdout_offset: 1,
+        ..Report::default()
+    };
     let chunk = Chunk { index: 1, attempt: 1, bytes: b"a".into(), offset: 1, ..Chunk::default() };
-    let control = |verb| Control { job, verb, round: 0, mem_bytes: one, timeout_us: one, max_failures: one }.into();
-    let resize = |direct, slots| Resize { lease, epoch: 1, incarnation: 1, holder: 0, claim, slot: CPU, slots, direct }.into();
+    let control =
+        |verb| Control { job, verb, round: 0, mem_bytes: one, timeout_us: one, max_failures: one }.into();
+    let resize = |direct, slots| {
+        Resize { lease, epoch: 1, incarnation: 1, holder: 0, claim, slot: CPU, slots, direct }.into()
+    };
     let mut all: Vec<Message> = vec![
-        Join { name: "a".into(), identity: 1, incarnation: 1, resources: CPU * 2, has_past: true, ..Join::default() }.into(),
+        Join {
+            name: "a".into(),
+            identity: 1,
+            incarnation: 1,
+            resources: CPU * 2,
+            has_past: true,
+            ..Join::default()
+        }
+        .into(),
         Vacant { resources: CPU * 2 }.into(),
         Inputs { job, inputs: vec![Input { bytes: b"a".into() }; 3], last: true }.into(),
         Leased { lease, claim, slots: 2 }.into(),
@@ -139,18 +187,42 @@ pub fn samples() -> Vec<Message> {
 }
 
 /// Starts a master on a store, if that opens, and has it hear the messages on four connections.
-pub fn serve(epoch: u32, store: &MemoryStore, shelf: &MemoryShelf, messages: impl IntoIterator<Item = (u8, Message)>) {
+pub fn serve(
+    epoch: u32,
+    store: &MemoryStore,
+    shelf: &MemoryShelf,
+    messages: impl IntoIterator<Item = (u8, Message)>,
+) {
     let ((mut sender, mailbox), mut void) = (Sender::to_thread(), Void::default());
     let tokens = Tokens { admin: "a".into(), agent: "b".into() };
-    let settings = Settings { epoch, tokens, agent_timeout: Duration::from_secs(1), keep_jobs: Duration::MAX, keep_output_bytes: 99, clock: (void.now, 0) };
-    let Ok(mut parts) = Parts::new(&settings, Box::new(store.clone()), Box::new(shelf.clone()), Post::from_iter([sender.clone()])) else { return };
+    let settings = Settings {
+        epoch,
+        tokens,
+        agent_timeout: Duration::from_secs(1),
+        keep_jobs: Duration::MAX,
+        keep_output_bytes: 99,
+        clock: (void.now, 0),
+    };
+    let Ok(mut parts) = Parts::new(
+        &settings,
+        Box::new(store.clone()),
+        Box::new(shelf.clone()),
+        Post::from_iter([sender.clone()]),
+    ) else {
+        return;
+    };
     (0..4).for_each(|conn| sender.send_blocking(Mail::connected(Arrival::new(ConnId(conn)))));
     let hello = |conn| (conn, Hello { version: VERSION, oldest_version: VERSION, token: "a".into() }.into());
     for (number, message) in (0..4).map(hello).chain(messages) {
         void.turn(&mut parts.shards[0], &mailbox, Some((ConnId(u64::from(number % 4)), message)));
         for _ in 0..3 - number / 64 {
             parts.allocator.poll();
-            parts.orders.try_iter().flatten().filter_map(|order| parts.clerk.carry_out(order)).for_each(|reply| sender.send_blocking(reply));
+            parts
+                .orders
+                .try_iter()
+                .flatten()
+                .filter_map(|order| parts.clerk.carry_out(order))
+                .for_each(|reply| sender.send_blocking(reply));
             void.turn(&mut parts.shards[0], &mailbox, None);
         }
     }

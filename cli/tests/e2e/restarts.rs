@@ -63,9 +63,11 @@ fn nothing_of_a_finished_job_runs_again() {
     let first = submitted(&cluster, "--count 20 --shell", &[&marking(&scratch)]);
     about(&cluster, "wait last").exits(0);
     let results = about(&cluster, "results last --json").stdout;
+    let forgotten = submitted(&cluster, "--count 0", &["true"]);
+    ["wait last", "forget last"].into_iter().for_each(|words| _ = about(&cluster, words).exits(0));
     cluster.restart_master();
     cluster.add_agent("a", &[]);
-    assert_ne!(submitted(&cluster, "", &["true"]), first);
+    assert!(![&first, &forgotten].contains(&&submitted(&cluster, "", &["true"])));
     about(&cluster, "wait last").exits(0);
     assert_eq!(
         (scratch.lines("marks").len(), about(&cluster, &format!("results {first} --json")).stdout),

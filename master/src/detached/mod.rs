@@ -60,7 +60,7 @@ pub(crate) struct Detached {
 impl Detached {
     /// The error is a job that is damaged.
     pub fn load(loaded: Loaded, settings: &Settings) -> Result<Self, JobId> {
-        let mut records = Records::load(loaded.jobs, LeaseId::first_of(settings.epoch).0)?;
+        let mut records = Records::load(loaded.jobs, loaded.last_job, LeaseId::first_of(settings.epoch).0)?;
         loaded.abandoned.into_iter().for_each(|job| records.forget(job));
         let mut feeds = Feeds::default();
         records.jobs.keys().for_each(|&id| feeds.start(id, &records));

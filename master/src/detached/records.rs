@@ -11,7 +11,7 @@ use kaon_schema::{JobId, Report, TaskState};
 use super::journal::Journal;
 use super::marks::{Mark, Marks, PAGE};
 use super::positions::Positions;
-use crate::store::rows::{self, Description, Kind, Standing};
+use crate::store::rows::{self, Description, Kind, Part, Standing};
 use crate::store::{LoadedJob, StoreError, Write};
 
 /// The most results in one row, so that reading one takes little time.
@@ -96,12 +96,15 @@ pub(super) struct Records {
     /// The number of the last result: decided, written and stored. It is also where versions are counted from.
     numbers: [u64; 3],
     last_version: u64,
+    /// No id up to this is used again.
+    last_forgotten: u64,
 }
 
 impl Records {
     /// Numbers are counted from `base`, which no earlier start has reached.
-    pub fn load(jobs: BTreeMap<JobId, LoadedJob>, base: u64) -> Result<Self, JobId> {
-        let mut records = Self { numbers: [base; 3], last_version: base, ..Self::default() };
+    pub fn load(jobs: BTreeMap<JobId, LoadedJob>, last_job: u64, base: u64) -> Result<Self, JobId> {
+        let mut records =
+            Self { numbers: [base; 3], last_version: base, last_forgotten: last_job, ..Self::default() };
         for (id, LoadedJob { description, standing, pages }) in jobs {
             let positions = Positions::new(&description.ranges)
                 .ok()
@@ -117,7 +120,7 @@ impl Records {
     }
 
     pub fn add(&mut self, id: JobId, description: Description, positions: Positions, standing: Standing) {
-        self.journal.write(Write::Row(Some(id), Kind::Description.put(&[id.0], &description)));
+        self.journal.write(Part::Description(description.clone()).put(id));
         let decided = State { standing, marks: Marks::new(positions.count) };
         self.insert(id, Job { description, positions, decided, shown: None, version: 0 });
         self.change_standing(id, |_| {});
@@ -214,6 +217,8 @@ impl Records {
         }
         self.unwritten.remove(&id);
         self.journal.drop_writes(id);
+        self.last_forgotten = self.last_forgotten.max(id.0);
+        self.journal.write(Write::Row(None, Kind::LastJob.put(&[], &self.last_forgotten)));
         self.journal.write(Write::Forget(id));
     }
 
@@ -227,9 +232,11 @@ impl Records {
                 let pages = pages
                     .into_iter()
                     .map(|page| Kind::Marks.put(&[id.0, page], &job.decided.marks.page(page)));
-                let standing =
-                    changes.standing.as_ref().map(|standing| Kind::Standing.put(&[id.0], standing));
-                pages.chain(standing).for_each(|change| self.journal.write(Write::Row(Some(id), change)));
+                let standing = changes.standing.clone().map(|standing| Part::Standing(standing).put(id));
+                pages
+                    .map(|page| Write::Row(Some(id), page))
+                    .chain(standing)
+                    .for_each(|write| self.journal.write(write));
                 self.written.push((id, changes));
             }
             self.numbers[1] = self.numbers[0];

@@ -13,7 +13,7 @@ use super::positions::Positions;
 use super::records::Records;
 use crate::jobs::Jobs;
 use crate::store::Write;
-use crate::store::rows::{Description, Kind, Standing};
+use crate::store::rows::{Description, Kind, Part, Standing};
 
 /// The most jobs that have not ended.
 const MOST_UNFINISHED: usize = 100_000;
@@ -71,7 +71,6 @@ impl Submissions {
             ));
         }
         let upload = Upload { job: jobs.new_job_id(), submit, count: 0 };
-        records.journal.write(Write::Row(None, Kind::LastJob.put(&[], &upload.job.0)));
         if !upload.submit.streamed {
             return finish(upload, records, feeds, now_us);
         }
@@ -145,7 +144,7 @@ fn finish(
         submitted_us: now_us,
     };
     let frame = kaon_schema::encode(&Assign { template: template.clone(), ..Assign::default() }.into());
-    records.journal.write(Write::Row(Some(job), Kind::Template.put(&[job.0], &frame)));
+    records.journal.write(Part::Template(frame).put(job));
     records.add(job, description, positions, Standing::new(&policy, template.timeout_us));
     feeds.fresh_templates.insert(job, template);
     Ok(Answer::Accepted(job))

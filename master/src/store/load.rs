@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use kaon_schema::{AgentId, JobId};
 
-use super::rows::{Description, FORMAT, Kind, Run, Standing, Stay};
+use super::rows::{Description, FORMAT, Kind, Part, Run, Standing, Stay};
 use super::{Store, StoreError};
 
 pub(crate) struct LoadedJob {
@@ -43,12 +43,20 @@ pub(super) fn load(store: &mut dyn Store) -> Result<Loaded, StoreError> {
             .collect(),
         ..Loaded::default()
     };
-    let mut standings: BTreeMap<[u64; 1], Standing> = all(store, Kind::Standing)?.into_iter().collect();
-    for ([job], description) in all(store, Kind::Description)? {
-        let standing = standings
-            .remove(&[job])
-            .ok_or_else(|| StoreError(format!("{} is damaged, in job {job}", store.name())))?;
-        loaded.jobs.insert(JobId(job), LoadedJob { description, standing, pages: Vec::new() });
+    let (mut described, mut lone) = (None, None);
+    Kind::Job.scan(store, &[], &[], |[job], part| {
+        match (part, described.take()) {
+            (Part::Description(description), None) => described = Some((job, description)),
+            (Part::Standing(standing), Some((same, description))) if same == job => {
+                loaded.jobs.insert(JobId(job), LoadedJob { description, standing, pages: Vec::new() });
+            }
+            (Part::Template(_), None) => {}
+            _ => lone = Some(job),
+        }
+        lone.is_none()
+    })?;
+    if let Some(job) = lone.or(described.map(|(job, _)| job)) {
+        return Err(StoreError(format!("{} is damaged, in job {job}", store.name())));
     }
     for ([job, page], runs) in all(store, Kind::Marks)? {
         loaded.jobs.entry(JobId(job)).and_modify(|job| job.pages.push((page, runs)));
@@ -61,6 +69,8 @@ pub(super) fn load(store: &mut dyn Store) -> Result<Loaded, StoreError> {
             false
         })?;
     }
+    loaded.last_job =
+        loaded.jobs.keys().chain(&loaded.abandoned).fold(loaded.last_job, |last, job| last.max(job.0));
     Ok(loaded)
 }
 

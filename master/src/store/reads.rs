@@ -7,7 +7,7 @@ use kaon_schema::message::{OutputPage, ReadOutput, ReadResults, Record, ResultPa
 use kaon_schema::{JobId, Message, Template, limits};
 
 use super::output::Output;
-use super::rows::{Extent, Kind, Results};
+use super::rows::{Extent, Kind, Part, Results};
 use super::{Reply, Store, StoreError};
 
 /// The most results that one read looks at.
@@ -48,8 +48,11 @@ pub(super) fn answer(read: Read, store: &mut dyn Store, output: &mut Output) -> 
 
 fn template(store: &mut dyn Store, job: JobId) -> Result<Arc<Template>, StoreError> {
     let mut found = None;
-    Kind::Template.scan(store, &[job.0], &[], |[], frame: Vec<u8>| {
-        found.replace(kaon_schema::decode(&frame)).is_some()
+    Kind::Job.scan(store, &[job.0, Part::TEMPLATE], &[], |[], part| {
+        if let Part::Template(frame) = part {
+            found = Some(kaon_schema::decode(&frame));
+        }
+        false
     })?;
     match found {
         Some(Ok(Message::Assign(assign))) => Ok(assign.template),

@@ -1,11 +1,11 @@
 //! The stored format. A key is a [`Kind`] and big-endian numbers. A value is a row in postcard's encoding, and then
 //! the CRC-32 of the key and that. Postcard has no optional fields: any change here is a new [`FORMAT`].
 
-use kaon_schema::{MilliCpus, Outcome, Policy, Report, Resources};
+use kaon_schema::{JobId, MilliCpus, Outcome, Policy, Report, Resources};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Store, StoreError};
+use super::{Change, Store, StoreError, Write};
 
 /// The version of what this build writes.
 pub(crate) const FORMAT: u32 = 1;
@@ -16,16 +16,12 @@ pub(crate) const FORMAT: u32 = 1;
 pub(crate) enum Kind {
     /// Nothing: the format's version.
     Format = b'V',
-    /// Nothing: the highest job id so far.
+    /// Nothing: an id that no job which was forgotten is above.
     LastJob = b'N',
     /// An agent's id: its [`Stay`].
     Stay = b'A',
-    /// A job, as in all that follow: its [`Description`].
-    Description = b'D',
-    /// Its [`Standing`].
-    Standing = b'J',
-    /// An `Assign` frame of the protocol, with its template.
-    Template = b'T',
+    /// A job, as in all that follow, and the number of a [`Part`]: that part.
+    Job = b'J',
     /// And the index after the last: some of its inputs.
     Inputs = b'I',
     /// And a page's number: [`Run`]s.
@@ -39,16 +35,8 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    pub const OF_JOBS: [Self; 8] = [
-        Self::Description,
-        Self::Standing,
-        Self::Template,
-        Self::Inputs,
-        Self::Marks,
-        Self::Results,
-        Self::Chunk,
-        Self::Segment,
-    ];
+    pub const OF_JOBS: [Self; 6] =
+        [Self::Job, Self::Inputs, Self::Marks, Self::Results, Self::Chunk, Self::Segment];
 
     pub fn key(self, numbers: &[u64]) -> Vec<u8> {
         [self as u8].into_iter().chain(numbers.iter().flat_map(|number| number.to_be_bytes())).collect()
@@ -101,6 +89,28 @@ pub fn checksum(key: &[u8], body: &[u8]) -> [u8; 4] {
     hasher.update(key);
     hasher.update(body);
     hasher.finalize().to_le_bytes()
+}
+
+/// What a submission writes. The parts are neighbours, so that its commit touches few pages.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Part {
+    Description(Description),
+    Standing(Standing),
+    /// An `Assign` frame of the protocol.
+    Template(Vec<u8>),
+}
+
+impl Part {
+    pub const TEMPLATE: u64 = 2;
+
+    pub fn put(&self, job: JobId) -> Write {
+        let number = match self {
+            Self::Description(_) => 0,
+            Self::Standing(_) => 1,
+            Self::Template(_) => Self::TEMPLATE,
+        };
+        Write::Row(Some(job), Kind::Job.put(&[job.0, number], self))
+    }
 }
 
 /// An agent that tasks may have been sent to.
