@@ -125,13 +125,18 @@ class Job:
 
     def tasks(self, indexes: Iterable[int] | None = None) -> list[Task]:
         """Where these tasks stand, or else all that run."""
-        return [Task(*task) for task in self._connection.tasks(self.id, None if indexes is None else list(indexes))]
+        return [
+            Task(*task)
+            for task in self._connection.tasks(self.id, None if indexes is None else list(indexes))
+        ]
 
     def cancel(self) -> None:
         """Ends the running tasks, and starts no more."""
         self._connection.cancel(self.id)
 
-    def retry(self, *, mem: int | str | None = None, timeout: Time | None = None, max_failures: int | None = None) -> None:
+    def retry(
+        self, *, mem: int | str | None = None, timeout: Time | None = None, max_failures: int | None = None
+    ) -> None:
         """Runs again every task that did not succeed. The job must have ended."""
         max_failures = _flags.whole("max_failures", max_failures, most=_flags.MOST_TASKS)
         self._connection.retry(self.id, _flags.size(mem), _flags.duration(timeout), max_failures)

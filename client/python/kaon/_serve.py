@@ -91,7 +91,9 @@ class _Loader:
         """Makes classes as they were in a pickle, and hands it the globals that belong to the executor."""
         for owned, namespace in self._shared:
             owned.update((name, namespace[name]) for name in owned.keys() & namespace.keys())
-        spaces = ((self._initialized.get(it.get("__name__", "")), it) for it in surroundings.namespaces.values())
+        spaces = (
+            (self._initialized.get(it.get("__name__", "")), it) for it in surroundings.namespaces.values()
+        )
         self._shared = [(owned, namespace) for owned, namespace in spaces if owned]
         for owned, namespace in self._shared:
             namespace.update(owned)

@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import time
-from concurrent import futures
 
 import kaon
 import pytest
