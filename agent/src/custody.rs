@@ -88,17 +88,19 @@ impl Custody {
         }
     }
 
-    /// What a new connection starts with: the tasks, and then every frame again.
+    /// What a new connection starts with: the tasks, and then every frame again. The attempts of one index stay
+    /// in one message.
     pub fn begin_connection(&mut self) -> (Vec<Leftovers>, impl Iterator<Item = &[u8]>) {
         self.stored = 0;
         let (mut leftovers, mut bytes) = (Vec::<Leftovers>::new(), 0);
         for (&(lease, index, attempt), Kept { job, input, .. }) in &self.tasks {
             let task = Task { index, attempt, input: input.clone() };
             bytes += input.len() + limits::RESULT_BYTES as usize;
-            match leftovers
-                .last_mut()
-                .filter(|it| (it.lease, it.job) == (lease, *job) && bytes < limits::BATCH_BYTES)
-            {
+            match leftovers.last_mut().filter(|it| {
+                (it.lease, it.job) == (lease, *job)
+                    && (bytes < limits::BATCH_BYTES
+                        || it.tasks.last().is_some_and(|last| last.index == index))
+            }) {
                 Some(open) => open.tasks.push(task),
                 None => {
                     bytes = input.len();

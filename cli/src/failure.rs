@@ -70,7 +70,7 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match &error {
             Error::Denied { kind: Denial::Store, .. } => Self::cluster(error),
-            Error::Denied { kind: Denial::NotFound, .. } => {
+            Error::Denied { kind: Denial::NotFound, message } if message.contains("no job") => {
                 Self::usage(error).hint("`kaon jobs` lists the jobs")
             }
             Error::Job(_) | Error::Input(_) | Error::Denied { .. } => Self::usage(error),

@@ -10,7 +10,7 @@ use kaon_runtime::{Link, LinkError};
 use kaon_schema::message::{
     ClaimOpened, CloseClaim, Demand, Heartbeat, JobOutput, Notice, OpenClaim, Release, Submit, Supply, Unfit,
 };
-use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message};
+use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message, limits};
 
 use crate::Error;
 use crate::client::Door;
@@ -41,6 +41,8 @@ pub(crate) struct Holder {
     /// Since when the master has been away, and why.
     outage: Option<(Instant, String)>,
     next_paused_beat: Instant,
+    /// When agents that have not reached a new master are given up.
+    roll_call: Option<Instant>,
     peers: Peers,
     supply: Option<Supply>,
     /// The dispatcher's last demand.
@@ -76,6 +78,7 @@ impl Holder {
             door,
             outage: None,
             next_paused_beat: now,
+            roll_call: None,
             peers,
             supply,
             demand,
@@ -163,6 +166,9 @@ impl Holder {
     /// Sends what there is to send, and says when it next has to.
     pub fn step(&mut self, master: &mut Link, now: Instant) -> Instant {
         let contended = self.supply.as_ref().is_some_and(|supply| supply.contended);
+        if self.roll_call.take_if(|due| *due <= now).is_some() && self.claim.is_some() {
+            self.dispatcher.absent_agents().into_iter().for_each(|agent| self.peers.drop_agent(agent));
+        }
         let retry_due = self.peers.retry(now);
         self.take_from_agents(master, now);
         let due =
@@ -208,11 +214,11 @@ impl Holder {
                 }
                 Message::ClaimOpened(opened) if self.claim.is_none() && !self.is_closing => {
                     self.heartbeat = heartbeat(&opened);
-                    (self.claim, self.next_beat, self.dispatcher.is_cut_off) =
-                        (Some(opened.claim), now, false);
-                    self.ask(master);
+                    (self.claim, self.next_beat, self.demand) = (Some(opened.claim), now, Default::default());
+                    self.roll_call = Some(now + self.heartbeat * (limits::MISSED_HEARTBEATS + 1));
+                    self.dispatcher.on_new_claim();
                 }
-                Message::AgentLost(lost) => self.peers.drop_agent(lost.agent),
+                Message::AgentLost(lost) => self.peers.drop_named(&lost.name),
                 _ => {}
             }
         }

@@ -204,6 +204,12 @@ impl Peers {
         }
     }
 
+    /// An agent has another id under each start of the master.
+    pub fn drop_named(&mut self, name: &str) {
+        let named = self.peers.keys().copied().filter(|&agent| self.name(agent) == name);
+        Vec::from_iter(named).into_iter().for_each(|agent| self.drop_agent(agent));
+    }
+
     pub fn drop_agent(&mut self, agent: AgentId) {
         if let Some(peer) = self.peers.remove(&agent) {
             // A forked child may hold the socket too, which would keep it open, and in the poller.

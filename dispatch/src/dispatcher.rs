@@ -107,7 +107,7 @@ impl Dispatcher {
 
     /// Hears what else there is of a detached job. It doesn't end before that has come.
     pub fn expect(&mut self, expected: Expected) {
-        self.job.expected = expected;
+        (self.job.expected, self.job.health.awaits_agents) = (expected, expected.awaits_agents);
     }
 
     /// Hears of final failures that it didn't see.
@@ -134,6 +134,23 @@ impl Dispatcher {
     /// Whether this agent may bring tasks in that lease: it is new, or the agent's own and adopted.
     pub fn may_adopt(&self, lease: LeaseId, agent: AgentId) -> bool {
         self.leases.get(lease).is_none_or(|lease| lease.agent == agent && lease.is_adopted)
+    }
+
+    /// Hears that a new allocator knows nothing of its demand or of its leases, which their agents will recall.
+    pub fn on_new_claim(&mut self) {
+        (self.demand, self.is_cut_off) = (Demand::default(), false);
+        for id in Vec::from_iter(self.leases.iter().map(|(id, _)| id)) {
+            self.leases.change(id, |lease| lease.is_adopted = true);
+        }
+    }
+
+    /// The agents that have not recalled those yet, and so have not reached the new master.
+    pub fn absent_agents(&self) -> Vec<AgentId> {
+        self.leases
+            .iter()
+            .filter(|(_, lease)| lease.is_adopted && lease.slots > 0)
+            .map(|(_, lease)| lease.agent)
+            .collect()
     }
 
     /// How many tasks are out and wait at an agent for a slot.

@@ -49,6 +49,7 @@ pub(crate) struct Health {
     doubted: Vec<AgentId>,
     /// How many agents could fit a task of the job.
     pub fitting: usize,
+    pub awaits_agents: bool,
 }
 
 impl Health {
@@ -114,7 +115,7 @@ impl Health {
         let present = agents.iter().filter(|agent| self.records.contains_key(agent)).count();
         let benched =
             self.doubted().filter(|agent| self.is_benched(*agent) && !agents.contains(agent)).count();
-        present + benched < self.fitting
+        self.awaits_agents || present + benched < self.fitting
     }
 
     fn change(&mut self, agent: AgentId, change: impl FnOnce(&mut Record)) {

@@ -36,6 +36,8 @@ pub struct Expected {
     pub unaccounted: u64,
     /// Whether none of those that wait can come for now.
     pub is_stalled: bool,
+    /// Whether agents may yet come back, on which a task that starts on none of the others would.
+    pub awaits_agents: bool,
 }
 
 pub(crate) struct Job {

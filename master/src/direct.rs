@@ -135,10 +135,13 @@ impl Direct {
         self.supply_changed = true;
     }
 
-    pub fn on_agent_lost(&mut self, agent: AgentId) {
+    pub fn on_agent_lost(&mut self, agent: AgentId, name: &str) {
         self.supply_changed = true;
-        self.effects
-            .extend(self.clients.keys().map(|&conn| Effect::Client(conn, AgentLost { agent }.into())));
+        self.effects.extend(
+            self.clients
+                .keys()
+                .map(|&conn| Effect::Client(conn, AgentLost { agent, name: name.into() }.into())),
+        );
     }
 
     pub fn on_waiting(&mut self, waiting: Waiting) {

@@ -57,7 +57,7 @@ impl Parts {
         post: Post<Mail>,
     ) -> Result<Self, StoreError> {
         let name = store.name();
-        let (clerk, loaded) = Clerk::open(store, shelf, settings.keep_output_bytes)?;
+        let (clerk, loaded) = Clerk::open(store, shelf, settings)?;
         let last_job = loaded.last_job.min(limits::INDEX);
         let detached = Detached::load(loaded, settings)
             .map_err(|job| StoreError(format!("{name} is damaged, in job {}", job.0)))?;

@@ -36,7 +36,7 @@ pub struct Config {
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum ServeError {
-    #[error("can't use {0}\n  hint: give each master a --state-dir of its own that it may write")]
+    #[error("can't use {0}\n  hint: {hint}", hint = cure(&.0.cause))]
     State(#[from] FileError),
     #[error(
         "can't listen on {address}: {cause}\n  hint: give {flag} a free HOST:PORT of this host; port 0 picks one"
@@ -48,6 +48,17 @@ pub enum ServeError {
     Store(#[from] StoreError),
     #[error(transparent)]
     Start(#[from] StartError),
+}
+
+fn cure(fault: &FileFault) -> &'static str {
+    match fault {
+        FileFault::Io(error) if error.kind() == io::ErrorKind::StorageFull => {
+            "make room on its disk; nothing is lost"
+        }
+        FileFault::Invalid(_) => "restore it, or delete it to get new credentials, which keeps the jobs",
+        FileFault::Newer(_) => "start the kaon that wrote it",
+        _ => "give each master a --state-dir of its own that it may write",
+    }
 }
 
 /// A master that serves. Its state directory is locked for as long as this lives.
@@ -68,8 +79,8 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
     let dir = &config.state_dir;
     let lock = state::lock(dir, "master.lock")?;
     // A store that has gone from a cluster that had one must not pass for an empty one.
-    let store = RedbStore::open(&dir.join("jobs.redb"), !dir.join(stored::FILE).exists())?;
-    let stored = Stored::begin_epoch(dir)?;
+    let mut store = RedbStore::open(&dir.join("jobs.redb"), !dir.join(stored::FILE).exists())?;
+    let stored = Stored::begin_epoch(dir, crate::store::last_epoch(&mut store)?)?;
     let tls = stored
         .tls
         .server()

@@ -270,7 +270,7 @@ impl Shard for MasterShard {
                 self.unlink_agent(agent, "another of its connections ended".into(), io);
                 self.roster.remove(agent);
                 self.detached.iter_mut().for_each(|(detached, _)| detached.on_agent_lost(agent));
-                self.direct.on_agent_lost(agent);
+                self.direct.on_agent_lost(agent, self.roster.name(agent));
                 self.jobs.on_roster_changed(&self.roster);
             }
             Letter::Resize(agent, resize) => self.send_to_agent(agent, resize.into(), io),

@@ -19,7 +19,8 @@ pub(crate) struct Stored {
 
 impl Stored {
     /// Reads the file, or founds a cluster, and durably raises the epoch. The directory must be locked.
-    pub fn begin_epoch(dir: &Path) -> Result<Self, FileError> {
+    /// `of_store` is the store's last epoch, which outlasts this file.
+    pub fn begin_epoch(dir: &Path, of_store: u32) -> Result<Self, FileError> {
         let path = dir.join(FILE);
         let mut stored = match state::read(&path) {
             Err(error) if error.is_missing() => {
@@ -27,7 +28,7 @@ impl Stored {
             }
             other => other?,
         };
-        stored.epoch = stored.epoch.saturating_add(1);
+        stored.epoch = stored.epoch.max(of_store).saturating_add(1);
         state::write(&path, "The master's secrets. Never copy this file to another host.", &stored)?;
         Ok(stored)
     }

@@ -10552,6 +10552,7 @@ impl<'a> ::flatbuffers::Follow<'a> for AgentLost<'a> {
 
 impl<'a> AgentLost<'a> {
   pub const VT_AGENT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10560,10 +10561,11 @@ impl<'a> AgentLost<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args AgentLostArgs
+    args: &'args AgentLostArgs<'args>
   ) -> ::flatbuffers::WIPOffset<AgentLost<'bldr>> {
     let mut builder = AgentLostBuilder::new(_fbb);
     builder.add_agent(args.agent);
+    if let Some(x) = args.name { builder.add_name(x); }
     builder.finish()
   }
 
@@ -10575,6 +10577,13 @@ impl<'a> AgentLost<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(AgentLost::VT_AGENT, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AgentLost::VT_NAME, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AgentLost<'_> {
@@ -10584,18 +10593,21 @@ impl ::flatbuffers::Verifiable for AgentLost<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("agent", Self::VT_AGENT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
      .finish();
     Ok(())
   }
 }
-pub struct AgentLostArgs {
+pub struct AgentLostArgs<'a> {
     pub agent: u64,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
-impl<'a> Default for AgentLostArgs {
+impl<'a> Default for AgentLostArgs<'a> {
   #[inline]
   fn default() -> Self {
     AgentLostArgs {
       agent: 0,
+      name: None,
     }
   }
 }
@@ -10608,6 +10620,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AgentLostBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_agent(&mut self, agent: u64) {
     self.fbb_.push_slot::<u64>(AgentLost::VT_AGENT, agent, 0);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AgentLost::VT_NAME, name);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AgentLostBuilder<'a, 'b, A> {
@@ -10628,6 +10644,7 @@ impl ::core::fmt::Debug for AgentLost<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("AgentLost");
       ds.field("agent", &self.agent());
+      ds.field("name", &self.name());
       ds.finish()
   }
 }

@@ -280,7 +280,7 @@ pub enum InvalidJob {
     #[error("a task that runs at most once can't have retries; drop one of the two")]
     RetriesAtMostOnce,
     #[error(
-        "a job's name has up to {} bytes and no control character, and is neither a number nor `last`",
+        "a job's name has 1 to {} bytes and no control character, and is neither a number nor `last`",
         limits::NAME_BYTES
     )]
     Name,

@@ -132,10 +132,20 @@ impl Script {
         );
         assert_eq!(own, [(job, round)], "what was sent again took effect twice");
         assert!(list.jobs.iter().all(|info| !info.name.is_empty()), "an attached job was stored");
+        let forget = Control { job, verb: Verb::Forget, ..Control::default() };
+        while !matches!(
+            self.exchange(forget.clone().into()).await,
+            Some(Message::Denied(Denied { kind: Denial::NotFound, .. }))
+        ) {
+            self.pause(300).await;
+        }
     }
 
     async fn run_attached(&mut self) {
         self.port.borrow_mut().outgoing = Some(self.description().into());
+        if self.plan.is_endless() {
+            return self.pause(5000).await;
+        }
         let leaves_after = if self.rng.u8(..4) == 0 { self.rng.usize(..5) } else { usize::MAX };
         while let Some(message) = self.receive().await.filter(|_| self.seen.len() < leaves_after) {
             match message {

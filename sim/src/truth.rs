@@ -6,6 +6,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use kaon_schema::{MilliCpus, Outcome, Policy, Range, Report, Resources};
 
+pub const ENDLESS_US: u64 = u64::MAX >> 8;
+
 /// What one client's job is like.
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -36,6 +38,7 @@ impl Plan {
         };
         let (longest_task_us, failing) =
             ([5000, 200_000, 2_000_000][rng.usize(..3)], [3, 10, u64::MAX][rng.usize(..3)]);
+        let longest_task_us = if !is_detached && rng.u8(..3) == 0 { ENDLESS_US } else { longest_task_us };
         Self {
             is_detached,
             has_inputs,
@@ -44,6 +47,11 @@ impl Plan {
             longest_task_us,
             failing,
         }
+    }
+
+    /// Only a kill ends its tasks.
+    pub fn is_endless(&self) -> bool {
+        self.longest_task_us == ENDLESS_US
     }
 
     pub fn input(&self, index: u64) -> Vec<u8> {

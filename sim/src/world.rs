@@ -11,7 +11,7 @@ use crate::agent::Agent;
 use crate::client::Client;
 use crate::master::{AGENT_TIMEOUT, Disk, Health, Master};
 use crate::net::{Event, Net, Node};
-use crate::truth::{Plan, Truth};
+use crate::truth::{ENDLESS_US, Plan, Truth};
 
 /// How long faults go on, and how long all work then has to end.
 const STORM: Duration = Duration::from_secs(12);
@@ -83,7 +83,7 @@ pub fn simulate(seed: u64, trace: bool) -> Summary {
         has_inputs: false,
         indexes: Range::upto(count.into()),
         policy,
-        longest_task_us: u64::MAX >> 8,
+        longest_task_us: ENDLESS_US,
         failing: u64::MAX,
     };
     world.clients.push(Client::start(probe, true, &world.truth, &mut world.net));

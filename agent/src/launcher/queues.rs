@@ -131,6 +131,10 @@ impl Queues {
         self.list_if_ready(id);
     }
 
+    pub fn waits_for_store(&self, id: LeaseId) -> bool {
+        self.leases.get(&id).is_some_and(|lease| lease.window_bytes <= 0 && lease.is_durable())
+    }
+
     pub fn may_send_output(&self, id: LeaseId) -> bool {
         self.leases.get(&id).is_some_and(|lease| lease.window_bytes > 0)
     }

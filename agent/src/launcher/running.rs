@@ -23,6 +23,8 @@ pub(super) struct Running {
     pub started: Instant,
     /// When it times out, or its grace ends.
     pub deadline: Option<Instant>,
+    /// What was left of its time when its output began to wait for a master.
+    pub suspended: Option<Duration>,
     /// Absent once it has been reaped.
     pub pid: Option<Pid>,
     /// What is known so far. An outcome other than `Exited` says why the launcher is ending it.
@@ -57,6 +59,22 @@ impl Running {
             let _ = process::kill_process_group(pid, Signal::TERM)
                 .or_else(|_| process::kill_process(pid, Signal::TERM));
             self.deadline = Some(now + GRACE);
+        }
+    }
+
+    /// Its timeout doesn't run while it may be blocked through no fault of its own.
+    pub fn set_blocked(&mut self, is_blocked: bool, now: Instant) {
+        if self.report.outcome != Outcome::Exited || self.pid.is_none() {
+            return;
+        }
+        match is_blocked {
+            true => {
+                self.suspended =
+                    self.suspended.or(self.deadline.take().map(|due| due.saturating_duration_since(now)))
+            }
+            false => {
+                self.deadline = self.deadline.or(self.suspended.take().and_then(|left| now.checked_add(left)))
+            }
         }
     }
 

@@ -121,7 +121,7 @@ impl<'a> Tasks<'a> {
         }
         self.finish_exited(queues, now);
         let starts_due = self.start_queued(queues, now);
-        let more_to_read = self.read_backlog(queues);
+        let more_to_read = self.read_backlog(queues, now);
         let soonest = self.deadlines.first().map(|&(due, _)| due);
         [
             soonest,
@@ -210,7 +210,10 @@ impl<'a> Tasks<'a> {
         self.deadlines.extend(deadline.map(|due| (due, id)));
         self.to_go_live.extend(assignment.durable.then(|| (id, started + LIVE_AGE)));
         let (captures, live, pid) = (pipes.captures, template.live, Some(child.pid));
-        self.running.insert(id, Running { lease: *lease, captures, live, started, deadline, pid, report });
+        self.running.insert(
+            id,
+            Running { lease: *lease, captures, live, started, deadline, suspended: None, pid, report },
+        );
         self.children.insert(child.pid, (id, child));
         Ok(())
     }
@@ -224,7 +227,7 @@ impl<'a> Tasks<'a> {
     }
 
     /// Reads each pipe once, unless its lease is out of window. Returns whether more could be read now.
-    fn read_backlog(&mut self, queues: &mut Queues) -> bool {
+    fn read_backlog(&mut self, queues: &mut Queues, now: Instant) -> bool {
         let mut more = false;
         for _ in 0..self.backlog.len() {
             let Some(token) = self.backlog.pop_front() else { break };
@@ -236,6 +239,10 @@ impl<'a> Tasks<'a> {
             task.captures[stream].is_backlogged = is_backlogged;
             self.backlog.extend(is_backlogged.then_some(token));
             more |= is_backlogged && queues.may_send_output(task.lease);
+            let is_blocked = is_backlogged && queues.waits_for_store(task.lease);
+            if is_blocked || task.suspended.is_some() {
+                self.change(token / 2, |task| task.set_blocked(is_blocked, now));
+            }
         }
         more
     }

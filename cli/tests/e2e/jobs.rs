@@ -171,6 +171,7 @@ fn at_most_once_ends_a_lost_agents_task_as_lost() {
     cluster.add_agent("b", &[]);
     about(&cluster, "wait last").exits(1);
     assert_eq!(about(&cluster, "results last --json").column("state"), ["lost", "lost", "succeeded"]);
+    about(&cluster, "logs last").exits(1).says("its agent was lost");
 }
 
 #[test]

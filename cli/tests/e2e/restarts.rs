@@ -76,6 +76,48 @@ fn nothing_of_a_finished_job_runs_again() {
 }
 
 #[test]
+fn new_credentials_keep_the_jobs() {
+    let mut cluster = cluster(&[]);
+    cluster.stay_local();
+    cluster.add_agent("a", &[]);
+    submitted(&cluster, "--count 9", &["echo", "{index}"]);
+    about(&cluster, "wait last").exits(0);
+    std::fs::remove_file(cluster.state_dir().join("master.toml")).unwrap();
+    cluster.restart_master();
+    assert_eq!(about(&cluster, "logs last").numbers(), Vec::from_iter(0..9));
+}
+
+#[test]
+fn a_task_that_waits_to_print_while_the_master_is_away_does_not_time_out() {
+    let (mut cluster, scratch) = (cluster(&[1]), Scratch::new());
+    submitted(
+        &cluster,
+        "--timeout 3s --shell",
+        &[&format!("touch {}; {}; head -c 3000000 /dev/zero", scratch.file("started"), scratch.gate("go"))],
+    );
+    scratch.wait_for("started");
+    cluster.master.signal(Signal::KILL);
+    scratch.create("go");
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    cluster.restart_master();
+    about(&cluster, "wait last").exits(0);
+    assert_eq!(about(&cluster, "logs last").exits(0).bytes.len(), 3_000_000);
+}
+
+#[test]
+fn tasks_with_large_inputs_are_adopted_too() {
+    let (mut cluster, scratch) = (cluster(&[12]), Scratch::new());
+    let lines = format!("{}\n", "x".repeat(100_000)).repeat(12);
+    submit(&cluster, "--lines - --shell", &[&marking(&scratch)]).feed(lines).finish().exits(0);
+    wait_until("all to run", || scratch.lines("marks").len() == 12);
+    cluster.restart_master();
+    wait_until("them to be adopted", || status(&cluster, "last")["note"].is_null());
+    scratch.create("go");
+    about(&cluster, "wait last").exits(0);
+    assert_eq!(scratch.lines("marks").len(), 12);
+}
+
+#[test]
 fn tasks_of_an_agent_that_stays_away_run_elsewhere_after_the_timeout() {
     let (mut cluster, sleep) = (cluster(&[1]), Sleep::new());
     submitted(&cluster, "--count 2 --shell", &[&format!("[ $KAON_AGENT = b ] || {sleep}")]);

@@ -4,10 +4,13 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use kaon_schema::message::{OutputPage, ReadOutput, ReadResults, Record};
-use kaon_schema::{JobId, Stream, limits};
+use kaon_schema::{JobId, Outcome, Stream, limits};
 
 use super::{Jobs, ask};
 use crate::{Error, TaskResult};
+
+/// The size of a stream that may have more than is stored.
+const UNKNOWN: u64 = u64::MAX;
 
 /// A place in a job's results, which come in the order that they were stored.
 pub struct Results {
@@ -87,9 +90,16 @@ impl Results {
     /// The next, with only the output that came in its report.
     pub(super) fn peek(&mut self, jobs: &mut Jobs) -> Result<Option<&TaskResult>, Error> {
         while self.queue.is_empty() && self.caught_up_to.is_none() {
-            let (job, page) = (self.request.job, ask!(jobs, self.request.clone(), ResultPage)?);
+            let (job, mut page) = (self.request.job, ask!(jobs, self.request.clone(), ResultPage)?);
             (self.request.cursor, self.caught_up_to, self.is_last) =
                 (page.cursor, page.caught_up_to, page.last);
+            // Nobody knows how much an attempt wrote that went with its agent.
+            let lost = page
+                .records
+                .iter_mut()
+                .map(|record| &mut record.report)
+                .filter(|report| report.outcome == Outcome::Lost);
+            lost.for_each(|report| (report.stdout_offset, report.stderr_offset) = (UNKNOWN, UNKNOWN));
             self.queue.extend(page.records.into_iter().map(|Record { agent, input, report, lacks }| {
                 TaskResult {
                     job,
@@ -111,10 +121,11 @@ impl Results {
 /// `known` is how many bytes the stream is known to have in chunks, so that their absence is a loss.
 pub(super) fn read_output(jobs: &mut Jobs, request: ReadOutput, known: u64) -> Result<OutputPage, Error> {
     let (offset, page) = (request.offset, ask!(jobs, request, OutputPage)?);
-    let is_missing = page.next <= offset && offset < known;
-    Ok(if is_missing {
-        OutputPage { bytes: Vec::new(), lacks: "it was never stored".into(), next: known }
+    let why = if known == UNKNOWN {
+        "its agent was lost, with whatever it wrote last"
     } else {
-        page
-    })
+        "it was never stored"
+    };
+    let is_missing = page.next <= offset && offset < known;
+    Ok(if is_missing { OutputPage { bytes: Vec::new(), lacks: why.into(), next: known } } else { page })
 }

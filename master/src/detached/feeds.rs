@@ -47,6 +47,8 @@ pub(super) struct Feeds {
     /// The templates of jobs that were just submitted, which saves reading them back.
     pub fresh_templates: BTreeMap<JobId, Arc<Template>>,
     pub reads: Vec<Read>,
+    /// Whether agents from before a restart may yet come back.
+    pub awaits_agents: bool,
 }
 
 impl Feeds {
@@ -118,6 +120,7 @@ impl Feeds {
                 });
             }
             let Some(claim) = feed.claim else { continue };
+            feed.expected.awaits_agents = self.awaits_agents;
             feed.expected.is_stalled = feed.fault.is_some() || records.journal.failure().is_some();
             jobs.with_claim(claim, |dispatcher, _| {
                 self.reads.extend(top_up(feed, job, dispatcher, now).map(|index| Read::Inputs(id, index)));

@@ -65,7 +65,7 @@ impl Journal {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.after_this.is_none() && (self.writes.is_empty() || self.failure.is_some())
+        self.after_this.is_none()
     }
 
     /// Ends a turn, and gives the next commit if it is time for one. `has_unwritten` says that changes wait for it

@@ -19,7 +19,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Denial, Denied, Output, Stored};
+use kaon_schema::message::{Accepted, Denial, Denied, Output, Stored, Submit};
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message};
 
 use self::desk::{Desk, View};
@@ -39,6 +39,7 @@ use crate::store::{Loaded, Order, Read, Reply, Work, Write};
 const MOST_ENDED: usize = 100_000;
 /// The most that are forgotten in one turn.
 const FORGOTTEN_PER_TURN: usize = 16;
+const REREAD: Duration = Duration::from_secs(1);
 
 pub(crate) struct Detached {
     records: Records,
@@ -53,6 +54,8 @@ pub(crate) struct Detached {
     /// An instant, and the same in microseconds since 1970.
     clock: (Instant, u64),
     keep: Duration,
+    /// When the reads that failed are tried again.
+    reread_at: Option<Instant>,
     is_stopping: bool,
     pub orders: Vec<Order>,
 }
@@ -62,7 +65,7 @@ impl Detached {
     pub fn load(loaded: Loaded, settings: &Settings) -> Result<Self, JobId> {
         let mut records = Records::load(loaded.jobs, loaded.last_job, LeaseId::first_of(settings.epoch).0)?;
         loaded.abandoned.into_iter().for_each(|job| records.forget(job));
-        let mut feeds = Feeds::default();
+        let mut feeds = Feeds { awaits_agents: !loaded.stays.is_empty(), ..Feeds::default() };
         records.jobs.keys().for_each(|&id| feeds.start(id, &records));
         Ok(Self {
             recovery: Recovery::new(loaded.stays, &records, settings.heartbeat()),
@@ -74,6 +77,7 @@ impl Detached {
             early: Some(VecDeque::new()),
             clock: settings.clock,
             keep: settings.keep_jobs,
+            reread_at: None,
             is_stopping: false,
             orders: Vec::new(),
         })
@@ -191,23 +195,27 @@ impl Detached {
     }
 
     pub fn on_reply(&mut self, reply: Reply, now: Instant) {
+        if matches!(reply, Reply::Template(_, Err(_)) | Reply::Inputs(_, Err(_))) {
+            self.reread_at.get_or_insert(now + REREAD);
+        }
         let of_store = |error| denied(Denial::Store, error);
         match reply {
             Reply::Committed => {
                 if self.records.journal.failure().is_some() {
-                    self.feeds.forgive();
                     self.feeds.changed.extend(self.feeds.all.keys());
                 }
                 self.records.on_committed().into_iter().for_each(|job| self.feeds.start(job, &self.records));
                 self.desk.due = Some(now);
             }
             Reply::Failed(writes, error) => {
+                if self.records.journal.failure().is_none() {
+                    self.feeds.changed.extend(self.feeds.all.keys());
+                }
                 for conn in self.records.on_failed(writes, error.clone(), now) {
                     self.submissions.abandon(conn, &mut self.records);
                     self.desk.answer(conn, Err::<Message, _>(cant_write(&error)));
                 }
                 self.feeds.fresh_templates.retain(|job, _| self.records.jobs.contains_key(job));
-                self.feeds.changed.extend(self.feeds.all.keys());
             }
             Reply::Template(job, template) => self.feeds.on_template(job, template),
             Reply::Inputs(job, inputs) => self.feeds.on_inputs(job, inputs),
@@ -229,6 +237,9 @@ impl Detached {
 
     /// The part of a turn's end that comes before the dispatchers step. Says when it next needs a turn.
     pub fn prepare(&mut self, jobs: &mut Jobs, roster: &Roster, now: Instant) -> Option<Instant> {
+        if self.reread_at.take_if(|due| *due <= now).is_some() {
+            self.feeds.forgive();
+        }
         self.feeds.feed(&self.records, jobs, roster, now);
         let is_unready = |feed: &feeds::Feed| {
             feed.claim.is_none() && feed.fault.is_none() && feed.expected.unaccounted > 0
@@ -251,9 +262,10 @@ impl Detached {
             self.recovery.adopted.clear();
         }
         let expiry = self.forget_the_oldest(now);
+        let is_last = self.is_stopping && self.records.journal.is_idle();
         let reads = self.feeds.reads.drain(..).map(Work::Read);
         self.orders.extend(self.records.cut(now).map(Work::Commit).into_iter().chain(reads).map(Order));
-        if self.is_stopping && self.records.journal.is_idle() {
+        if is_last {
             self.orders.push(Order(Work::Close));
         }
 
@@ -269,10 +281,16 @@ impl Detached {
         }
         effects.extend(self.desk.end_turn(view, now));
         jobs.effects.append(&mut effects);
-        [is_hungry.then_some(now), expiry, self.desk.due, self.records.journal.next_deadline()]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            is_hungry.then_some(now),
+            self.reread_at,
+            expiry,
+            self.desk.due,
+            self.records.journal.next_deadline(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     fn serve(
@@ -284,6 +302,14 @@ impl Detached {
         now: Instant,
     ) -> Result<(), Denied> {
         let (now_us, records, feeds) = (self.now_us(now), &mut self.records, &mut self.feeds);
+        // Only its answer was lost, so it needs nothing of the disk.
+        if let Message::Submit(Submit { detach: Some(detach), .. }) = &request
+            && let Some(job) = records.with_key(&detach.key).filter(|&job| records.shown(job).is_some())
+        {
+            self.submissions.abandon(conn, records);
+            self.desk.answer(conn, Ok(Accepted { job }));
+            return Ok(());
+        }
         let is_change = matches!(request, Message::Submit(_) | Message::Inputs(_) | Message::Control(_));
         if let Some(error) = records.journal.failure().filter(|_| is_change).cloned() {
             self.submissions.abandon(conn, records);

@@ -119,10 +119,7 @@ impl Recovery {
         superseded.retain(|&index| {
             records.jobs.get(&id).and_then(|job| job.positions.of(index)).is_none_or(|at| !seen.contains(&at))
         });
-        let kills = match self.adopted.contains_key(&lease) && !is_canceled {
-            true => superseded.into_iter().map(Some).collect(),
-            false => Vec::from_iter((!last).then_some(None)),
-        };
+        let kills = if is_canceled { vec![None] } else { superseded.into_iter().map(Some).collect() };
         for index in kills {
             records.journal.hold(Held::Effect(Effect::Agent(
                 member.id,
@@ -170,6 +167,10 @@ impl Recovery {
             for (id, range) in awaited.tasks {
                 settle(id, range, (agent, &awaited.stay.name), is_lost, records, feeds, jobs);
             }
+            if self.awaited.is_empty() {
+                feeds.awaits_agents = false;
+                feeds.changed.extend(feeds.all.keys());
+            }
             records.journal.write(Write::Row(None, Kind::Stay.delete(&[agent.0])));
         }
         if self.decided.is_empty() { self.sweeps.0 } else { Some(now) }
@@ -197,6 +198,8 @@ fn settle(
 ) {
     let (Some(job), Some(feed)) = (records.jobs.get(&id), feeds.all.get_mut(&id)) else { return };
     let (policy, mut waiting, mut lost) = (job.decided.standing.policy(), Vec::new(), Vec::new());
+    // A job whose template could not be read has adopted nothing, so whatever its agent had has been killed.
+    let is_lost = is_lost || feed.claim.is_none();
     for (run, mark) in job
         .decided
         .marks

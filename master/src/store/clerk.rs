@@ -67,10 +67,13 @@ impl Clerk {
     pub(crate) fn open(
         mut store: Box<dyn Store>,
         shelf: Box<dyn Shelf>,
-        output_bytes: u64,
+        settings: &crate::Settings,
     ) -> Result<(Self, Loaded), StoreError> {
-        let loaded = load::load(&mut *store)?;
-        Ok((Self { store, output: Output::open(shelf, output_bytes, &loaded.segment_uses)? }, loaded))
+        let loaded = load::load(&mut *store, settings.epoch)?;
+        Ok((
+            Self { store, output: Output::open(shelf, settings.keep_output_bytes, &loaded.segment_uses)? },
+            loaded,
+        ))
     }
 
     /// Returns the answer for the first shard, or none after the last order.

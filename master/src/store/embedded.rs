@@ -60,7 +60,10 @@ impl RedbStore {
             Ok(_) => size,
         };
         if wanted.next_multiple_of(PAGE_BYTES) > size && size >= PAGE_BYTES {
-            tracing::warn!("{} has lost its end, and is recovered", self.path.display());
+            tracing::warn!(
+                "{} has lost its end, and is padded to see whether that held anything",
+                self.path.display()
+            );
             file.set_len(wanted.next_multiple_of(PAGE_BYTES))?;
         }
         Ok(())

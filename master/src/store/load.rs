@@ -23,17 +23,27 @@ pub(crate) struct Loaded {
     pub segment_uses: Vec<(JobId, u64)>,
 }
 
-pub(super) fn load(store: &mut dyn Store) -> Result<Loaded, StoreError> {
+/// The epoch of the last master that used the store, or 0. The next must have a higher one.
+pub fn last_epoch(store: &mut dyn Store) -> Result<u32, StoreError> {
+    check_format(store)?;
+    Ok(all::<u32, 0>(store, Kind::Epoch)?.pop().map_or(0, |(_, epoch)| epoch))
+}
+
+fn check_format(store: &mut dyn Store) -> Result<(), StoreError> {
     match all::<u32, 0>(store, Kind::Format)?.pop() {
-        None => store.commit(&[Kind::Format.put(&[], &FORMAT)])?,
-        Some((_, FORMAT)) => {}
-        Some((_, other)) => {
-            let name = store.name();
-            return Err(StoreError(format!(
-                "{name} has format version {other}, and this kaon reads {FORMAT}; upgrade kaon"
-            )));
-        }
+        None | Some((_, FORMAT)) => Ok(()),
+        Some((_, other)) => Err(StoreError(format!(
+            "{} has format version {other}, and this kaon reads {FORMAT}; upgrade kaon",
+            store.name()
+        ))),
     }
+}
+
+pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<Loaded, StoreError> {
+    if last_epoch(store)? >= epoch {
+        return Err(StoreError(format!("{} was used by a master of epoch {epoch} or later", store.name())));
+    }
+    store.commit(&[Kind::Format.put(&[], &FORMAT), Kind::Epoch.put(&[], &epoch)])?;
     let mut loaded = Loaded {
         last_job: all::<u64, 0>(store, Kind::LastJob)?.pop().map_or(0, |(_, last)| last),
         stays: all(store, Kind::Stay)?.into_iter().map(|([agent], stay)| (AgentId(agent), stay)).collect(),

@@ -114,7 +114,7 @@ impl Output {
         let name = self.shelf.name(segment);
         if !self.segments.contains_key(&segment) {
             return Err(format!(
-                "{name} was deleted, as the oldest output is beyond the master's --keep-output"
+                "{name} is gone: either it was the oldest beyond the master's --keep-output, or someone deleted it"
             ));
         }
         let mut read = |offset, bytes: usize| {

@@ -18,6 +18,8 @@ pub(crate) enum Kind {
     Format = b'V',
     /// Nothing: an id that no job which was forgotten is above.
     LastJob = b'N',
+    /// Nothing: the epoch of the last start. Ids and the numbers of results are counted under it.
+    Epoch = b'E',
     /// An agent's id: its [`Stay`].
     Stay = b'A',
     /// A job, as in all that follow, and the number of a [`Part`]: that part.

@@ -89,6 +89,7 @@ table! {
     /// An agent is gone, with its leases.
     AgentLost, AgentLostArgs {
         agent: AgentId,
+        name: String,
     }
 }
 
