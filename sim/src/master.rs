@@ -72,7 +72,8 @@ pub struct Master {
 }
 
 impl Master {
-    pub fn start(epoch: u32, shards: u32, disk: &Disk, net: &mut Net) -> Self {
+    /// It can't on a disk that fails.
+    pub fn start(epoch: u32, shards: u32, disk: &Disk, net: &mut Net) -> Option<Self> {
         let (senders, mailboxes): (Vec<_>, Vec<_>) = (0..shards).map(|_| Sender::to_thread()).unzip();
         let (post, tokens) = (Post::from_iter(senders), Tokens { admin: TOKEN.into(), agent: String::new() });
         let clock = (net.instant(), net.now.as_micros() as u64);
@@ -86,13 +87,16 @@ impl Master {
         };
         let parts =
             Parts::new(&settings, Box::new(disk.clone()), Box::new(disk.output.clone()), post.clone());
+        if disk.health.load(Ordering::Relaxed) != Health::Works as u8 {
+            return None;
+        }
         let Parts { shards, allocator, clerk, orders } =
             parts.expect("whatever a master stored, the next can read");
         let shards = (0..)
             .zip(shards)
             .zip(mailboxes)
             .map(|((at, shard), mailbox)| Driven::new(Node::MasterShard(at), shard, mailbox));
-        Self {
+        Some(Self {
             shards: shards.collect(),
             post,
             allocator,
@@ -101,7 +105,7 @@ impl Master {
             work: VecDeque::new(),
             replies: VecDeque::new(),
             stalled_until: Duration::ZERO,
-        }
+        })
     }
 
     pub fn has(node: Node) -> bool {

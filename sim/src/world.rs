@@ -130,7 +130,10 @@ impl World {
             (Node::World, Event::Wake(FAULT)) => self.strike(),
             (Node::World, Event::Wake(START_MASTER)) => {
                 self.epoch += 1;
-                *master = Some(Master::start(self.epoch, net.rng.u32(1..=3), &self.disk, net));
+                *master = Master::start(self.epoch, net.rng.u32(1..=3), &self.disk, net);
+                if master.is_none() {
+                    net.wake(Node::World, Duration::from_millis(200), START_MASTER);
+                }
             }
             (Node::World, Event::Wake(MEND_DISK)) => self.disk.set(Health::Works),
             (Node::World, Event::Wake(TICK)) => {}
