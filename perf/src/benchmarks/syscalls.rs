@@ -58,6 +58,7 @@ pub fn count(settings: &Settings, report: &mut Report) -> Result<()> {
         // The client's own include reading strace's log.
         unwanted += if name == "client" { 0 } else { found };
     }
+    drop(pool);
     report.target("connects, name lookups and clock calls", Unit::Count, unwanted as f64, Bound::AtMost(0.0));
     Ok(())
 }
