@@ -212,3 +212,29 @@ fn a_hung_direct_clients_tasks_that_wait_for_it_give_way() {
     run.process.signal(Signal::CONT);
     assert_eq!(run.finish().exits(0).bytes.len(), 18_000_000);
 }
+
+#[test]
+fn a_direct_run_gives_up_an_agent_that_never_reaches_the_new_master() {
+    let (mut cluster, sleep) = (cluster(&[1]), Sleep::new());
+    let run = on(&cluster, "--direct --json --shell", &[&format!("[ $KAON_AGENT = b ] || {sleep}")]).start();
+    sleep.wait_for(1);
+    cluster.agents["a"].signal(Signal::STOP);
+    cluster.restart_master_with(&["--agent-timeout", "2s"]);
+    cluster.add_agent("b", &[]);
+    assert_eq!(run.finish().exits(0).column("agent"), ["b"]);
+    cluster.agents["a"].signal(Signal::CONT);
+    sleep.wait_for(0);
+}
+
+#[test]
+fn a_direct_run_keeps_to_its_limit_after_a_restart() {
+    let (mut cluster, scratch) = (cluster(&[4]), Scratch::new());
+    let run = on(&cluster, "--direct -j 1 --count 3 --shell", &[&marking(&scratch)]).start();
+    wait_until("one to run", || scratch.lines("marks").len() == 1);
+    cluster.restart_master();
+    // Long enough for the client to be back, and to get a cpu if it asked for one.
+    on(&cluster, "--cpus 2", &["sleep", "1"]).finish().exits(0);
+    assert_eq!(scratch.lines("marks").len(), 1);
+    scratch.create("go");
+    run.finish().exits(0);
+}
