@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use glommio::{LocalExecutor, LocalExecutorBuilder, Placement};
 use rustix::thread::{MembarrierCommand, membarrier};
@@ -21,13 +21,17 @@ pub fn prepare_process() {
     let _ = membarrier(MembarrierCommand::RegisterPrivateExpedited);
 }
 
+/// If its preemption timer fires between a poll of the ring and the first task, as it does for a thread that was
+/// stopped or starved there, glommio goes to sleep with that task unrun. A shard yields by itself, and needs no timer.
+const NEVER: Duration = Duration::from_secs(365 * 86_400);
+
 pub(super) struct Executor(LocalExecutor);
 
 impl Executor {
     pub fn new() -> io::Result<Self> {
         // glommio's own pinning escapes the affinity mask, so the thread is pinned before it gets here. Its
         // buffers serve file I/O, which shards never do.
-        let builder = LocalExecutorBuilder::new(Placement::Unbound).io_memory(64 << 10);
+        let builder = LocalExecutorBuilder::new(Placement::Unbound).io_memory(64 << 10).preempt_timer(NEVER);
         Ok(Self(builder.make()?))
     }
 
