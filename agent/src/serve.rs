@@ -127,7 +127,8 @@ pub fn serve(
         Access::load(&access_path).into_iter().for_each(|newer| access = newer);
         access.dial(shard)
     };
-    let join = Join { name, identity, incarnation, resources, http, endpoint, has_past: false };
+    let join =
+        Join { name, identity, incarnation, resources, http, endpoint, has_past: false, isolation: None };
     let mut agent = Agent::start(join, Some(&cores), acceptor, Box::new(dial), on_refusal)?;
     let mut home = agent.shards.to(HOME).clone();
     listener

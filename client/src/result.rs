@@ -40,19 +40,15 @@ impl TaskResult {
             Outcome::BadDirectory => "bad_directory",
             Outcome::SpawnFailed => "spawn_failed",
             Outcome::Crashed => "executor_crashed",
+            Outcome::OutOfMemory => "out_of_memory",
+            Outcome::Evicted => "evicted",
+            Outcome::BadContainer => "bad_container",
         })
     }
 
     /// A sentence on why it did not succeed.
     pub fn message(&self) -> Option<String> {
-        let report = &self.report;
-        (!report.succeeded()).then(|| match report.outcome {
-            Outcome::Exited => format!("exited with code {}", report.exit_code.unwrap_or_default()),
-            Outcome::Signaled => format!("killed by {}", self.signal_name().unwrap_or_default()),
-            Outcome::TimedOut => "ran past its timeout".into(),
-            Outcome::Canceled => "the job was canceled".into(),
-            _ => report.message.clone(),
-        })
+        (!self.report.succeeded()).then(|| self.report.sentence())
     }
 
     /// The signal that ended it, such as `SIGSEGV`.

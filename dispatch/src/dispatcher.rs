@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use kaon_schema::message::{
     self, Assign, Credit, Inputs, Kill, Leased, Output, Reports, Returned, Submit, TakeBack, Tasks, Window,
 };
-use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Outcome, Policy, Resources, limits};
+use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Outcome, Resources, limits};
 use rustc_hash::FxHashSet;
 
 use crate::backlog::Task;
@@ -67,14 +67,20 @@ impl Dispatcher {
         self.job.policy.needs
     }
 
+    /// Whether its slots are in what others have to spare.
+    pub fn is_revocable(&self) -> bool {
+        self.job.template.revocable
+    }
+
     /// Whether it has neither a job nor a lease, and can be dropped.
     pub fn is_spent(&self) -> bool {
         self.ended && self.leases.slots == 0
     }
 
-    /// Whether a job with this policy may take over.
-    pub fn suits(&self, policy: &Policy) -> bool {
+    /// Whether this job may take over.
+    pub fn suits(&self, Submit { template, policy, .. }: &Submit) -> bool {
         self.ended
+            && template.revocable == self.is_revocable()
             && !self.job.is_detached
             && policy.needs == self.slot()
             && policy.max_running.is_none_or(|most| self.demand.peak <= most)

@@ -65,8 +65,7 @@ pub(crate) struct Job {
 
 impl Job {
     pub fn new(id: JobId, submit: Submit, now: Instant) -> Result<Self, Refusal> {
-        submit.template.check()?;
-        submit.policy.check()?;
+        submit.template.check_for_job(&submit.policy)?;
         let ranges = if submit.streamed { Vec::new() } else { submit.ranges };
         kaon_schema::count_tasks(&ranges)?;
         Ok(Self {
@@ -180,6 +179,11 @@ impl Job {
     ) -> Option<Report> {
         if report.outcome == Outcome::Lost {
             return self.on_lost(task, now, out);
+        }
+        if report.outcome == Outcome::Evicted {
+            task.attempt = task.attempt.saturating_add(1);
+            self.requeue(task, now);
+            return None;
         }
         let waited_us = task.sent_at.saturating_duration_since(task.ready_at).as_micros() as u64;
         report.queued_us = report.queued_us.saturating_add(waited_us);

@@ -136,7 +136,7 @@ pub fn samples() -> Vec<Message> {
     let control =
         |verb| Control { job, verb, round: 0, mem_bytes: one, timeout_us: one, max_failures: one }.into();
     let resize = |direct, slots| {
-        Resize { lease, epoch: 1, incarnation: 1, holder: 0, claim, slot: CPU, slots, direct }.into()
+        Resize { lease, epoch: 1, incarnation: 1, holder: 0, claim, slot: CPU, slots, direct, ..Resize::default() }.into()
     };
     let mut all: Vec<Message> = vec![
         Join {
@@ -156,7 +156,7 @@ pub fn samples() -> Vec<Message> {
         Leftovers { lease, job, tasks: tasks.clone(), last: true }.into(),
         Credit { job, bytes: 1, horizon: one }.into(),
         Cancel { job }.into(),
-        OpenClaim { slot: CPU }.into(),
+        OpenClaim { slot: CPU, revocable: false }.into(),
         Demand { claim, slots: 1, avoid: vec![1] }.into(),
         Release { claim, lease, keep: 1 }.into(),
         CloseClaim { claim }.into(),

@@ -106,7 +106,7 @@ impl Jobs {
         let job = self.new_job_id();
         let unfit =
             if roster.fitting(submit.policy.needs) == 0 { Unfitness::Untold } else { Unfitness::Fits };
-        let warm = self.lingering.iter().copied().find(|id| self.claims[id].dispatcher.suits(&submit.policy));
+        let warm = self.lingering.iter().copied().find(|id| self.claims[id].dispatcher.suits(&submit));
         let id = match warm {
             Some(id) => self
                 .with_claim(id, |dispatcher, _| dispatcher.take_over(job, submit, now))

@@ -46,7 +46,7 @@ impl Membership {
     }
 
     pub fn admit(&mut self, join: Join, now: Instant) -> Result<Admission, JoinRefusal> {
-        let Join { name, identity, incarnation, resources, http, endpoint, has_past } = join;
+        let Join { name, identity, incarnation, resources, http, endpoint, has_past, isolation } = join;
         let http_is_valid = http.is_empty() || http.parse::<std::net::SocketAddr>().is_ok();
         let endpoint_bytes: usize = endpoint
             .addresses
@@ -69,7 +69,7 @@ impl Membership {
         replaces.inspect(|&old| self.remove(old));
         let id = AgentId(self.ids.take());
         self.by_name.insert(name.clone(), id);
-        let info = AgentInfo { name, state: AgentState::Up, resources, http };
+        let info = AgentInfo { name, state: AgentState::Up, resources, http, isolation };
         let member = Arc::new(Member { id, identity, incarnation, info, endpoint, has_past });
         self.members.insert(id, (member.clone(), 0));
         self.next_sweep.get_or_insert(now + self.heartbeat);

@@ -133,7 +133,13 @@ impl MasterShard {
     /// An agent is told that it has joined only once every shard can know it.
     fn on_agent_joined(&mut self, member: Arc<Member>, io: &mut Io) {
         let heartbeat_us = self.membership.heartbeat.as_micros() as u64;
-        let joined = Joined { agent: member.id, epoch: self.epoch, shard: self.index, heartbeat_us };
+        let joined = Joined {
+            agent: member.id,
+            epoch: self.epoch,
+            shard: self.index,
+            heartbeat_us,
+            readers: self.tokens.readers(),
+        };
         self.send_to_agent(member.id, joined.into(), io);
         self.detached.iter_mut().for_each(|(detached, _)| detached.on_agent_joined(&member));
         self.roster.add(member);

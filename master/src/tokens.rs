@@ -24,6 +24,11 @@ impl Tokens {
         Self { admin: kaon_runtime::tls::new_token(), agent: kaon_runtime::tls::new_token() }
     }
 
+    /// What lets an agent know the tokens that may read its endpoints, and not use them.
+    pub(crate) fn readers(&self) -> Vec<String> {
+        vec![kaon_runtime::tls::fingerprint(&self.admin)]
+    }
+
     pub(crate) fn role_of(&self, shown: &str) -> Option<Role> {
         let matches = |token: &str| !token.is_empty() && bool::from(token.as_bytes().ct_eq(shown.as_bytes()));
         [(&self.admin, Role::Admin), (&self.agent, Role::Agent)]

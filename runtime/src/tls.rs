@@ -54,6 +54,11 @@ pub fn new_token() -> String {
     hex(&random::<24>())
 }
 
+/// A token's SHA-256, in hex.
+pub fn fingerprint(token: &str) -> String {
+    hex(ring::digest::digest(&ring::digest::SHA256, token.as_bytes()).as_ref())
+}
+
 /// In lower case.
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()

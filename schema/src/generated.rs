@@ -88,12 +88,101 @@ impl<'a> ::flatbuffers::Verifiable for Filler {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Filler {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_OUTCOME: u8 = 0;
+pub const ENUM_MIN_CHECK_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_OUTCOME: u8 = 10;
+pub const ENUM_MAX_CHECK_KIND: u8 = 2;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_OUTCOME: [Outcome; 11] = [
+pub const ENUM_VALUES_CHECK_KIND: [CheckKind; 3] = [
+  CheckKind::Tcp,
+  CheckKind::Http,
+  CheckKind::Command,
+];
+
+/// How an instance's health is checked.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct CheckKind(pub u8);
+#[allow(non_upper_case_globals)]
+impl CheckKind {
+  pub const Tcp: Self = Self(0);
+  pub const Http: Self = Self(1);
+  pub const Command: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Tcp,
+    Self::Http,
+    Self::Command,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Tcp => Some("Tcp"),
+      Self::Http => Some("Http"),
+      Self::Command => Some("Command"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for CheckKind {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for CheckKind {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for CheckKind {
+    type Output = CheckKind;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for CheckKind {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for CheckKind {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for CheckKind {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_OUTCOME: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_OUTCOME: u8 = 13;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_OUTCOME: [Outcome; 14] = [
   Outcome::Exited,
   Outcome::Signaled,
   Outcome::TimedOut,
@@ -105,6 +194,9 @@ pub const ENUM_VALUES_OUTCOME: [Outcome; 11] = [
   Outcome::BadDirectory,
   Outcome::SpawnFailed,
   Outcome::Crashed,
+  Outcome::OutOfMemory,
+  Outcome::Evicted,
+  Outcome::BadContainer,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -123,9 +215,12 @@ impl Outcome {
   pub const BadDirectory: Self = Self(8);
   pub const SpawnFailed: Self = Self(9);
   pub const Crashed: Self = Self(10);
+  pub const OutOfMemory: Self = Self(11);
+  pub const Evicted: Self = Self(12);
+  pub const BadContainer: Self = Self(13);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 10;
+  pub const ENUM_MAX: u8 = 13;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Exited,
     Self::Signaled,
@@ -138,6 +233,9 @@ impl Outcome {
     Self::BadDirectory,
     Self::SpawnFailed,
     Self::Crashed,
+    Self::OutOfMemory,
+    Self::Evicted,
+    Self::BadContainer,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -153,6 +251,9 @@ impl Outcome {
       Self::BadDirectory => Some("BadDirectory"),
       Self::SpawnFailed => Some("SpawnFailed"),
       Self::Crashed => Some("Crashed"),
+      Self::OutOfMemory => Some("OutOfMemory"),
+      Self::Evicted => Some("Evicted"),
+      Self::BadContainer => Some("BadContainer"),
       _ => None,
     }
   }
@@ -291,6 +392,95 @@ impl<'a> ::flatbuffers::Verifiable for Stream {
 }
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Stream {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_CLASS: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_CLASS: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_CLASS: [Class; 3] = [
+  Class::Batch,
+  Class::Service,
+  Class::Revocable,
+];
+
+/// Services are served first and never recalled. Revocable leases are on what the others have to spare.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Class(pub u8);
+#[allow(non_upper_case_globals)]
+impl Class {
+  pub const Batch: Self = Self(0);
+  pub const Service: Self = Self(1);
+  pub const Revocable: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Batch,
+    Self::Service,
+    Self::Revocable,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Batch => Some("Batch"),
+      Self::Service => Some("Service"),
+      Self::Revocable => Some("Revocable"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Class {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Class {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Class {
+    type Output = Class;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Class {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Class {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Class {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_AGENT_STATE: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -760,12 +950,392 @@ impl<'a> ::flatbuffers::Verifiable for Verb {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Verb {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_BODY: u8 = 0;
+pub const ENUM_MIN_SERVICE_VERB: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 61;
+pub const ENUM_MAX_SERVICE_VERB: u8 = 4;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 62] = [
+pub const ENUM_VALUES_SERVICE_VERB: [ServiceVerb; 5] = [
+  ServiceVerb::Scale,
+  ServiceVerb::Restart,
+  ServiceVerb::Stop,
+  ServiceVerb::Resume,
+  ServiceVerb::Remove,
+];
+
+/// What to do with a service.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct ServiceVerb(pub u8);
+#[allow(non_upper_case_globals)]
+impl ServiceVerb {
+  pub const Scale: Self = Self(0);
+  pub const Restart: Self = Self(1);
+  pub const Stop: Self = Self(2);
+  pub const Resume: Self = Self(3);
+  pub const Remove: Self = Self(4);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 4;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Scale,
+    Self::Restart,
+    Self::Stop,
+    Self::Resume,
+    Self::Remove,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Scale => Some("Scale"),
+      Self::Restart => Some("Restart"),
+      Self::Stop => Some("Stop"),
+      Self::Resume => Some("Resume"),
+      Self::Remove => Some("Remove"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for ServiceVerb {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for ServiceVerb {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for ServiceVerb {
+    type Output = ServiceVerb;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for ServiceVerb {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for ServiceVerb {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for ServiceVerb {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_INSTANCE_STATE: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_INSTANCE_STATE: u8 = 4;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_INSTANCE_STATE: [InstanceState; 5] = [
+  InstanceState::Starting,
+  InstanceState::Running,
+  InstanceState::Backoff,
+  InstanceState::Stopping,
+  InstanceState::Stopped,
+];
+
+/// Where an instance stands. It is Starting until it first passes its checks, and in Backoff between two runs.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct InstanceState(pub u8);
+#[allow(non_upper_case_globals)]
+impl InstanceState {
+  pub const Starting: Self = Self(0);
+  pub const Running: Self = Self(1);
+  pub const Backoff: Self = Self(2);
+  pub const Stopping: Self = Self(3);
+  pub const Stopped: Self = Self(4);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 4;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Starting,
+    Self::Running,
+    Self::Backoff,
+    Self::Stopping,
+    Self::Stopped,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Starting => Some("Starting"),
+      Self::Running => Some("Running"),
+      Self::Backoff => Some("Backoff"),
+      Self::Stopping => Some("Stopping"),
+      Self::Stopped => Some("Stopped"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for InstanceState {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for InstanceState {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for InstanceState {
+    type Output = InstanceState;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for InstanceState {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for InstanceState {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for InstanceState {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_HEALTH: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_HEALTH: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_HEALTH: [Health; 3] = [
+  Health::Unknown,
+  Health::Healthy,
+  Health::Unhealthy,
+];
+
+/// What an instance's checks say. It is Unknown where there are none, and until they have passed or failed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Health(pub u8);
+#[allow(non_upper_case_globals)]
+impl Health {
+  pub const Unknown: Self = Self(0);
+  pub const Healthy: Self = Self(1);
+  pub const Unhealthy: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Unknown,
+    Self::Healthy,
+    Self::Unhealthy,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Unknown => Some("Unknown"),
+      Self::Healthy => Some("Healthy"),
+      Self::Unhealthy => Some("Unhealthy"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Health {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Health {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Health {
+    type Output = Health;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Health {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Health {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Health {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_SERVICE_STATE: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_SERVICE_STATE: u8 = 4;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_SERVICE_STATE: [ServiceState; 5] = [
+  ServiceState::Deploying,
+  ServiceState::Running,
+  ServiceState::Updating,
+  ServiceState::Halted,
+  ServiceState::Stopped,
+];
+
+/// Where a service stands. It is Halted when an update was given up, and Deploying until all its instances run.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct ServiceState(pub u8);
+#[allow(non_upper_case_globals)]
+impl ServiceState {
+  pub const Deploying: Self = Self(0);
+  pub const Running: Self = Self(1);
+  pub const Updating: Self = Self(2);
+  pub const Halted: Self = Self(3);
+  pub const Stopped: Self = Self(4);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 4;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Deploying,
+    Self::Running,
+    Self::Updating,
+    Self::Halted,
+    Self::Stopped,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Deploying => Some("Deploying"),
+      Self::Running => Some("Running"),
+      Self::Updating => Some("Updating"),
+      Self::Halted => Some("Halted"),
+      Self::Stopped => Some("Stopped"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for ServiceState {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for ServiceState {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for ServiceState {
+    type Output = ServiceState;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for ServiceState {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for ServiceState {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_BODY: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_BODY: u8 = 83;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_BODY: [Body; 84] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -828,6 +1398,28 @@ pub const ENUM_VALUES_BODY: [Body; 62] = [
   Body::OutputPage,
   Body::Reconcile,
   Body::TaskStates,
+  Body::ApplyService,
+  Body::ControlService,
+  Body::AskServices,
+  Body::Instances,
+  Body::ServiceList,
+  Body::ReadLog,
+  Body::LogPiece,
+  Body::Slack,
+  Body::AskImages,
+  Body::ImageList,
+  Body::PutBlob,
+  Body::ReadBlob,
+  Body::BlobPiece,
+  Body::AddImage,
+  Body::RemoveImage,
+  Body::WantImage,
+  Body::ImageRoot,
+  Body::Watch,
+  Body::Unwatch,
+  Body::Evict,
+  Body::RunCheck,
+  Body::Checked,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -897,9 +1489,31 @@ impl Body {
   pub const OutputPage: Self = Self(59);
   pub const Reconcile: Self = Self(60);
   pub const TaskStates: Self = Self(61);
+  pub const ApplyService: Self = Self(62);
+  pub const ControlService: Self = Self(63);
+  pub const AskServices: Self = Self(64);
+  pub const Instances: Self = Self(65);
+  pub const ServiceList: Self = Self(66);
+  pub const ReadLog: Self = Self(67);
+  pub const LogPiece: Self = Self(68);
+  pub const Slack: Self = Self(69);
+  pub const AskImages: Self = Self(70);
+  pub const ImageList: Self = Self(71);
+  pub const PutBlob: Self = Self(72);
+  pub const ReadBlob: Self = Self(73);
+  pub const BlobPiece: Self = Self(74);
+  pub const AddImage: Self = Self(75);
+  pub const RemoveImage: Self = Self(76);
+  pub const WantImage: Self = Self(77);
+  pub const ImageRoot: Self = Self(78);
+  pub const Watch: Self = Self(79);
+  pub const Unwatch: Self = Self(80);
+  pub const Evict: Self = Self(81);
+  pub const RunCheck: Self = Self(82);
+  pub const Checked: Self = Self(83);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 61;
+  pub const ENUM_MAX: u8 = 83;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -963,6 +1577,28 @@ impl Body {
     Self::OutputPage,
     Self::Reconcile,
     Self::TaskStates,
+    Self::ApplyService,
+    Self::ControlService,
+    Self::AskServices,
+    Self::Instances,
+    Self::ServiceList,
+    Self::ReadLog,
+    Self::LogPiece,
+    Self::Slack,
+    Self::AskImages,
+    Self::ImageList,
+    Self::PutBlob,
+    Self::ReadBlob,
+    Self::BlobPiece,
+    Self::AddImage,
+    Self::RemoveImage,
+    Self::WantImage,
+    Self::ImageRoot,
+    Self::Watch,
+    Self::Unwatch,
+    Self::Evict,
+    Self::RunCheck,
+    Self::Checked,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1029,6 +1665,28 @@ impl Body {
       Self::OutputPage => Some("OutputPage"),
       Self::Reconcile => Some("Reconcile"),
       Self::TaskStates => Some("TaskStates"),
+      Self::ApplyService => Some("ApplyService"),
+      Self::ControlService => Some("ControlService"),
+      Self::AskServices => Some("AskServices"),
+      Self::Instances => Some("Instances"),
+      Self::ServiceList => Some("ServiceList"),
+      Self::ReadLog => Some("ReadLog"),
+      Self::LogPiece => Some("LogPiece"),
+      Self::Slack => Some("Slack"),
+      Self::AskImages => Some("AskImages"),
+      Self::ImageList => Some("ImageList"),
+      Self::PutBlob => Some("PutBlob"),
+      Self::ReadBlob => Some("ReadBlob"),
+      Self::BlobPiece => Some("BlobPiece"),
+      Self::AddImage => Some("AddImage"),
+      Self::RemoveImage => Some("RemoveImage"),
+      Self::WantImage => Some("WantImage"),
+      Self::ImageRoot => Some("ImageRoot"),
+      Self::Watch => Some("Watch"),
+      Self::Unwatch => Some("Unwatch"),
+      Self::Evict => Some("Evict"),
+      Self::RunCheck => Some("RunCheck"),
+      Self::Checked => Some("Checked"),
       _ => None,
     }
   }
@@ -1900,6 +2558,675 @@ impl ::core::fmt::Debug for Word<'_> {
       ds.finish()
   }
 }
+pub enum VolumeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A file or a directory of the agent's host, and where a container sees it.
+pub struct Volume<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Volume<'a> {
+  type Inner = Volume<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Volume<'a> {
+  pub const VT_SOURCE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TARGET: ::flatbuffers::VOffsetT = 6;
+  pub const VT_READ_ONLY: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Volume { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args VolumeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Volume<'bldr>> {
+    let mut builder = VolumeBuilder::new(_fbb);
+    if let Some(x) = args.target { builder.add_target(x); }
+    if let Some(x) = args.source { builder.add_source(x); }
+    builder.add_read_only(args.read_only);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn source(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Volume::VT_SOURCE, None)}
+  }
+  #[inline]
+  pub fn target(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Volume::VT_TARGET, None)}
+  }
+  #[inline]
+  pub fn read_only(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Volume::VT_READ_ONLY, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Volume<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("source", Self::VT_SOURCE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("target", Self::VT_TARGET, false)?
+     .visit_field::<bool>("read_only", Self::VT_READ_ONLY, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct VolumeArgs<'a> {
+    pub source: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub target: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub read_only: bool,
+}
+impl<'a> Default for VolumeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    VolumeArgs {
+      source: None,
+      target: None,
+      read_only: false,
+    }
+  }
+}
+
+pub struct VolumeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> VolumeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_source(&mut self, source: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Volume::VT_SOURCE, source);
+  }
+  #[inline]
+  pub fn add_target(&mut self, target: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Volume::VT_TARGET, target);
+  }
+  #[inline]
+  pub fn add_read_only(&mut self, read_only: bool) {
+    self.fbb_.push_slot::<bool>(Volume::VT_READ_ONLY, read_only, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> VolumeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    VolumeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Volume<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Volume<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Volume");
+      ds.field("source", &self.source());
+      ds.field("target", &self.target());
+      ds.field("read_only", &self.read_only());
+      ds.finish()
+  }
+}
+pub enum ContainerOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What a task runs in.
+pub struct Container<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Container<'a> {
+  type Inner = Container<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Container<'a> {
+  pub const VT_IMAGE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PINNED: ::flatbuffers::VOffsetT = 6;
+  pub const VT_VOLUMES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SKIPS_ENTRYPOINT: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Container { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ContainerArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Container<'bldr>> {
+    let mut builder = ContainerBuilder::new(_fbb);
+    if let Some(x) = args.volumes { builder.add_volumes(x); }
+    if let Some(x) = args.pinned { builder.add_pinned(x); }
+    if let Some(x) = args.image { builder.add_image(x); }
+    builder.add_skips_entrypoint(args.skips_entrypoint);
+    builder.finish()
+  }
+
+
+  /// The name of an imported image, or a reference to one in a registry.
+  #[inline]
+  pub fn image(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Container::VT_IMAGE, None)}
+  }
+  /// The id that the name had among the imported images when the job began. The master sets it.
+  #[inline]
+  pub fn pinned(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Container::VT_PINNED, None)}
+  }
+  #[inline]
+  pub fn volumes(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Volume<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Volume>>>>(Container::VT_VOLUMES, None)}
+  }
+  /// Whether the command is run by itself, and not given to the image's entrypoint.
+  #[inline]
+  pub fn skips_entrypoint(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Container::VT_SKIPS_ENTRYPOINT, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Container<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("image", Self::VT_IMAGE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pinned", Self::VT_PINNED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Volume>>>>("volumes", Self::VT_VOLUMES, false)?
+     .visit_field::<bool>("skips_entrypoint", Self::VT_SKIPS_ENTRYPOINT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ContainerArgs<'a> {
+    pub image: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub pinned: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub volumes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Volume<'a>>>>>,
+    pub skips_entrypoint: bool,
+}
+impl<'a> Default for ContainerArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ContainerArgs {
+      image: None,
+      pinned: None,
+      volumes: None,
+      skips_entrypoint: false,
+    }
+  }
+}
+
+pub struct ContainerBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ContainerBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_image(&mut self, image: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Container::VT_IMAGE, image);
+  }
+  #[inline]
+  pub fn add_pinned(&mut self, pinned: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Container::VT_PINNED, pinned);
+  }
+  #[inline]
+  pub fn add_volumes(&mut self, volumes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Volume<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Container::VT_VOLUMES, volumes);
+  }
+  #[inline]
+  pub fn add_skips_entrypoint(&mut self, skips_entrypoint: bool) {
+    self.fbb_.push_slot::<bool>(Container::VT_SKIPS_ENTRYPOINT, skips_entrypoint, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ContainerBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ContainerBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Container<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Container<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Container");
+      ds.field("image", &self.image());
+      ds.field("pinned", &self.pinned());
+      ds.field("volumes", &self.volumes());
+      ds.field("skips_entrypoint", &self.skips_entrypoint());
+      ds.finish()
+  }
+}
+pub enum HealthCheckOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// One way to tell whether an instance works.
+pub struct HealthCheck<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for HealthCheck<'a> {
+  type Inner = HealthCheck<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> HealthCheck<'a> {
+  pub const VT_KIND: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TARGET: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PORT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PORT_INDEX: ::flatbuffers::VOffsetT = 10;
+  pub const VT_INTERVAL_US: ::flatbuffers::VOffsetT = 12;
+  pub const VT_TIMEOUT_US: ::flatbuffers::VOffsetT = 14;
+  pub const VT_GRACE_US: ::flatbuffers::VOffsetT = 16;
+  pub const VT_FAILURES: ::flatbuffers::VOffsetT = 18;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    HealthCheck { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args HealthCheckArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<HealthCheck<'bldr>> {
+    let mut builder = HealthCheckBuilder::new(_fbb);
+    builder.add_grace_us(args.grace_us);
+    builder.add_timeout_us(args.timeout_us);
+    builder.add_interval_us(args.interval_us);
+    builder.add_failures(args.failures);
+    builder.add_port_index(args.port_index);
+    if let Some(x) = args.port { builder.add_port(x); }
+    if let Some(x) = args.target { builder.add_target(x); }
+    builder.add_kind(args.kind);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn kind(&self) -> CheckKind {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<CheckKind>(HealthCheck::VT_KIND, Some(CheckKind::Tcp)).unwrap()}
+  }
+  /// An HTTP path, or a script for sh.
+  #[inline]
+  pub fn target(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(HealthCheck::VT_TARGET, None)}
+  }
+  /// A port on loopback. Without one, it is the instance's PORTn for n = port_index.
+  #[inline]
+  pub fn port(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(HealthCheck::VT_PORT, None)}
+  }
+  #[inline]
+  pub fn port_index(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(HealthCheck::VT_PORT_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn interval_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(HealthCheck::VT_INTERVAL_US, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn timeout_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(HealthCheck::VT_TIMEOUT_US, Some(0)).unwrap()}
+  }
+  /// For this long after a start, failures don't count until the check has passed once.
+  #[inline]
+  pub fn grace_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(HealthCheck::VT_GRACE_US, Some(0)).unwrap()}
+  }
+  /// After this many failures in a row, the instance is started again.
+  #[inline]
+  pub fn failures(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(HealthCheck::VT_FAILURES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for HealthCheck<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<CheckKind>("kind", Self::VT_KIND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("target", Self::VT_TARGET, false)?
+     .visit_field::<u32>("port", Self::VT_PORT, false)?
+     .visit_field::<u32>("port_index", Self::VT_PORT_INDEX, false)?
+     .visit_field::<u64>("interval_us", Self::VT_INTERVAL_US, false)?
+     .visit_field::<u64>("timeout_us", Self::VT_TIMEOUT_US, false)?
+     .visit_field::<u64>("grace_us", Self::VT_GRACE_US, false)?
+     .visit_field::<u32>("failures", Self::VT_FAILURES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct HealthCheckArgs<'a> {
+    pub kind: CheckKind,
+    pub target: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub port: Option<u32>,
+    pub port_index: u32,
+    pub interval_us: u64,
+    pub timeout_us: u64,
+    pub grace_us: u64,
+    pub failures: u32,
+}
+impl<'a> Default for HealthCheckArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    HealthCheckArgs {
+      kind: CheckKind::Tcp,
+      target: None,
+      port: None,
+      port_index: 0,
+      interval_us: 0,
+      timeout_us: 0,
+      grace_us: 0,
+      failures: 0,
+    }
+  }
+}
+
+pub struct HealthCheckBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HealthCheckBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_kind(&mut self, kind: CheckKind) {
+    self.fbb_.push_slot::<CheckKind>(HealthCheck::VT_KIND, kind, CheckKind::Tcp);
+  }
+  #[inline]
+  pub fn add_target(&mut self, target: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(HealthCheck::VT_TARGET, target);
+  }
+  #[inline]
+  pub fn add_port(&mut self, port: u32) {
+    self.fbb_.push_slot_always::<u32>(HealthCheck::VT_PORT, port);
+  }
+  #[inline]
+  pub fn add_port_index(&mut self, port_index: u32) {
+    self.fbb_.push_slot::<u32>(HealthCheck::VT_PORT_INDEX, port_index, 0);
+  }
+  #[inline]
+  pub fn add_interval_us(&mut self, interval_us: u64) {
+    self.fbb_.push_slot::<u64>(HealthCheck::VT_INTERVAL_US, interval_us, 0);
+  }
+  #[inline]
+  pub fn add_timeout_us(&mut self, timeout_us: u64) {
+    self.fbb_.push_slot::<u64>(HealthCheck::VT_TIMEOUT_US, timeout_us, 0);
+  }
+  #[inline]
+  pub fn add_grace_us(&mut self, grace_us: u64) {
+    self.fbb_.push_slot::<u64>(HealthCheck::VT_GRACE_US, grace_us, 0);
+  }
+  #[inline]
+  pub fn add_failures(&mut self, failures: u32) {
+    self.fbb_.push_slot::<u32>(HealthCheck::VT_FAILURES, failures, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HealthCheckBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    HealthCheckBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<HealthCheck<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for HealthCheck<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("HealthCheck");
+      ds.field("kind", &self.kind());
+      ds.field("target", &self.target());
+      ds.field("port", &self.port());
+      ds.field("port_index", &self.port_index());
+      ds.field("interval_us", &self.interval_us());
+      ds.field("timeout_us", &self.timeout_us());
+      ds.field("grace_us", &self.grace_us());
+      ds.field("failures", &self.failures());
+      ds.finish()
+  }
+}
+pub enum SupervisionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Makes a template a service's: the agent keeps its tasks running.
+pub struct Supervision<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Supervision<'a> {
+  type Inner = Supervision<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Supervision<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CHECKS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_BACKOFF_US: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LONGEST_BACKOFF_US: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Supervision { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SupervisionArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Supervision<'bldr>> {
+    let mut builder = SupervisionBuilder::new(_fbb);
+    builder.add_longest_backoff_us(args.longest_backoff_us);
+    builder.add_backoff_us(args.backoff_us);
+    if let Some(x) = args.checks { builder.add_checks(x); }
+    builder.add_version(args.version);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Supervision::VT_NAME, None)}
+  }
+  /// The master sets it.
+  #[inline]
+  pub fn version(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Supervision::VT_VERSION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn checks(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<HealthCheck<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<HealthCheck>>>>(Supervision::VT_CHECKS, None)}
+  }
+  /// The pause before a restart. It doubles with each failure in a row, up to the next.
+  #[inline]
+  pub fn backoff_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Supervision::VT_BACKOFF_US, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn longest_backoff_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Supervision::VT_LONGEST_BACKOFF_US, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Supervision<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<u32>("version", Self::VT_VERSION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<HealthCheck>>>>("checks", Self::VT_CHECKS, false)?
+     .visit_field::<u64>("backoff_us", Self::VT_BACKOFF_US, false)?
+     .visit_field::<u64>("longest_backoff_us", Self::VT_LONGEST_BACKOFF_US, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SupervisionArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub version: u32,
+    pub checks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<HealthCheck<'a>>>>>,
+    pub backoff_us: u64,
+    pub longest_backoff_us: u64,
+}
+impl<'a> Default for SupervisionArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SupervisionArgs {
+      name: None,
+      version: 0,
+      checks: None,
+      backoff_us: 0,
+      longest_backoff_us: 0,
+    }
+  }
+}
+
+pub struct SupervisionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SupervisionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Supervision::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_version(&mut self, version: u32) {
+    self.fbb_.push_slot::<u32>(Supervision::VT_VERSION, version, 0);
+  }
+  #[inline]
+  pub fn add_checks(&mut self, checks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<HealthCheck<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Supervision::VT_CHECKS, checks);
+  }
+  #[inline]
+  pub fn add_backoff_us(&mut self, backoff_us: u64) {
+    self.fbb_.push_slot::<u64>(Supervision::VT_BACKOFF_US, backoff_us, 0);
+  }
+  #[inline]
+  pub fn add_longest_backoff_us(&mut self, longest_backoff_us: u64) {
+    self.fbb_.push_slot::<u64>(Supervision::VT_LONGEST_BACKOFF_US, longest_backoff_us, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SupervisionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SupervisionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Supervision<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Supervision<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Supervision");
+      ds.field("name", &self.name());
+      ds.field("version", &self.version());
+      ds.field("checks", &self.checks());
+      ds.field("backoff_us", &self.backoff_us());
+      ds.field("longest_backoff_us", &self.longest_backoff_us());
+      ds.finish()
+  }
+}
 pub enum TemplateOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1924,6 +3251,12 @@ impl<'a> Template<'a> {
   pub const VT_TIMEOUT_US: ::flatbuffers::VOffsetT = 14;
   pub const VT_LIVE: ::flatbuffers::VOffsetT = 16;
   pub const VT_EXECUTOR: ::flatbuffers::VOffsetT = 18;
+  pub const VT_CONTAINER: ::flatbuffers::VOffsetT = 20;
+  pub const VT_PORTS: ::flatbuffers::VOffsetT = 22;
+  pub const VT_PIDS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_REVOCABLE: ::flatbuffers::VOffsetT = 26;
+  pub const VT_GRACE_US: ::flatbuffers::VOffsetT = 28;
+  pub const VT_SERVICE: ::flatbuffers::VOffsetT = 30;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1935,12 +3268,18 @@ impl<'a> Template<'a> {
     args: &'args TemplateArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Template<'bldr>> {
     let mut builder = TemplateBuilder::new(_fbb);
+    if let Some(x) = args.grace_us { builder.add_grace_us(x); }
     if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
+    if let Some(x) = args.service { builder.add_service(x); }
+    if let Some(x) = args.pids { builder.add_pids(x); }
+    builder.add_ports(args.ports);
+    if let Some(x) = args.container { builder.add_container(x); }
     if let Some(x) = args.cwd { builder.add_cwd(x); }
     if let Some(x) = args.base_dir { builder.add_base_dir(x); }
     if let Some(x) = args.env { builder.add_env(x); }
     if let Some(x) = args.inherited_env { builder.add_inherited_env(x); }
     if let Some(x) = args.argv { builder.add_argv(x); }
+    builder.add_revocable(args.revocable);
     builder.add_executor(args.executor);
     builder.add_live(args.live);
     builder.finish()
@@ -2008,6 +3347,53 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Template::VT_EXECUTOR, Some(false)).unwrap()}
   }
+  /// With one, argv may be empty, base_dir is unused, and the image gives what the rest leaves open.
+  #[inline]
+  pub fn container(&self) -> Option<Container<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Container>>(Template::VT_CONTAINER, None)}
+  }
+  /// How many free ports each task gets, as PORT0 and so on.
+  #[inline]
+  pub fn ports(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Template::VT_PORTS, Some(0)).unwrap()}
+  }
+  /// The most processes and threads in one task.
+  #[inline]
+  pub fn pids(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Template::VT_PIDS, None)}
+  }
+  /// The tasks run in what others have to spare, at idle priority, and may be Evicted.
+  #[inline]
+  pub fn revocable(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Template::VT_REVOCABLE, Some(false)).unwrap()}
+  }
+  /// How long a task has from SIGTERM to SIGKILL. A second, if absent.
+  #[inline]
+  pub fn grace_us(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Template::VT_GRACE_US, None)}
+  }
+  #[inline]
+  pub fn service(&self) -> Option<Supervision<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Supervision>>(Template::VT_SERVICE, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Template<'_> {
@@ -2024,6 +3410,12 @@ impl ::flatbuffers::Verifiable for Template<'_> {
      .visit_field::<u64>("timeout_us", Self::VT_TIMEOUT_US, false)?
      .visit_field::<bool>("live", Self::VT_LIVE, false)?
      .visit_field::<bool>("executor", Self::VT_EXECUTOR, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Container>>("container", Self::VT_CONTAINER, false)?
+     .visit_field::<u32>("ports", Self::VT_PORTS, false)?
+     .visit_field::<u32>("pids", Self::VT_PIDS, false)?
+     .visit_field::<bool>("revocable", Self::VT_REVOCABLE, false)?
+     .visit_field::<u64>("grace_us", Self::VT_GRACE_US, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Supervision>>("service", Self::VT_SERVICE, false)?
      .finish();
     Ok(())
   }
@@ -2037,6 +3429,12 @@ pub struct TemplateArgs<'a> {
     pub timeout_us: Option<u64>,
     pub live: bool,
     pub executor: bool,
+    pub container: Option<::flatbuffers::WIPOffset<Container<'a>>>,
+    pub ports: u32,
+    pub pids: Option<u32>,
+    pub revocable: bool,
+    pub grace_us: Option<u64>,
+    pub service: Option<::flatbuffers::WIPOffset<Supervision<'a>>>,
 }
 impl<'a> Default for TemplateArgs<'a> {
   #[inline]
@@ -2050,6 +3448,12 @@ impl<'a> Default for TemplateArgs<'a> {
       timeout_us: None,
       live: false,
       executor: false,
+      container: None,
+      ports: 0,
+      pids: None,
+      revocable: false,
+      grace_us: None,
+      service: None,
     }
   }
 }
@@ -2092,6 +3496,30 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TemplateBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Template::VT_EXECUTOR, executor, false);
   }
   #[inline]
+  pub fn add_container(&mut self, container: ::flatbuffers::WIPOffset<Container<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Container>>(Template::VT_CONTAINER, container);
+  }
+  #[inline]
+  pub fn add_ports(&mut self, ports: u32) {
+    self.fbb_.push_slot::<u32>(Template::VT_PORTS, ports, 0);
+  }
+  #[inline]
+  pub fn add_pids(&mut self, pids: u32) {
+    self.fbb_.push_slot_always::<u32>(Template::VT_PIDS, pids);
+  }
+  #[inline]
+  pub fn add_revocable(&mut self, revocable: bool) {
+    self.fbb_.push_slot::<bool>(Template::VT_REVOCABLE, revocable, false);
+  }
+  #[inline]
+  pub fn add_grace_us(&mut self, grace_us: u64) {
+    self.fbb_.push_slot_always::<u64>(Template::VT_GRACE_US, grace_us);
+  }
+  #[inline]
+  pub fn add_service(&mut self, service: ::flatbuffers::WIPOffset<Supervision<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Supervision>>(Template::VT_SERVICE, service);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TemplateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TemplateBuilder {
@@ -2117,6 +3545,12 @@ impl ::core::fmt::Debug for Template<'_> {
       ds.field("timeout_us", &self.timeout_us());
       ds.field("live", &self.live());
       ds.field("executor", &self.executor());
+      ds.field("container", &self.container());
+      ds.field("ports", &self.ports());
+      ds.field("pids", &self.pids());
+      ds.field("revocable", &self.revocable());
+      ds.field("grace_us", &self.grace_us());
+      ds.field("service", &self.service());
       ds.finish()
   }
 }
@@ -2936,6 +4370,120 @@ impl ::core::fmt::Debug for Chunk<'_> {
       ds.finish()
   }
 }
+pub enum IsolationOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What an agent can enforce.
+pub struct Isolation<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Isolation<'a> {
+  type Inner = Isolation<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Isolation<'a> {
+  pub const VT_LIMITS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CONTAINERS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Isolation { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args IsolationArgs
+  ) -> ::flatbuffers::WIPOffset<Isolation<'bldr>> {
+    let mut builder = IsolationBuilder::new(_fbb);
+    builder.add_containers(args.containers);
+    builder.add_limits(args.limits);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn limits(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Isolation::VT_LIMITS, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn containers(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Isolation::VT_CONTAINERS, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Isolation<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<bool>("limits", Self::VT_LIMITS, false)?
+     .visit_field::<bool>("containers", Self::VT_CONTAINERS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct IsolationArgs {
+    pub limits: bool,
+    pub containers: bool,
+}
+impl<'a> Default for IsolationArgs {
+  #[inline]
+  fn default() -> Self {
+    IsolationArgs {
+      limits: false,
+      containers: false,
+    }
+  }
+}
+
+pub struct IsolationBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> IsolationBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_limits(&mut self, limits: bool) {
+    self.fbb_.push_slot::<bool>(Isolation::VT_LIMITS, limits, false);
+  }
+  #[inline]
+  pub fn add_containers(&mut self, containers: bool) {
+    self.fbb_.push_slot::<bool>(Isolation::VT_CONTAINERS, containers, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> IsolationBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    IsolationBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Isolation<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Isolation<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Isolation");
+      ds.field("limits", &self.limits());
+      ds.field("containers", &self.containers());
+      ds.finish()
+  }
+}
 pub enum JoinOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -2959,6 +4507,7 @@ impl<'a> Join<'a> {
   pub const VT_HTTP: ::flatbuffers::VOffsetT = 12;
   pub const VT_ENDPOINT: ::flatbuffers::VOffsetT = 14;
   pub const VT_HAS_PAST: ::flatbuffers::VOffsetT = 16;
+  pub const VT_ISOLATION: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2972,6 +4521,7 @@ impl<'a> Join<'a> {
     let mut builder = JoinBuilder::new(_fbb);
     builder.add_incarnation(args.incarnation);
     builder.add_identity(args.identity);
+    if let Some(x) = args.isolation { builder.add_isolation(x); }
     if let Some(x) = args.endpoint { builder.add_endpoint(x); }
     if let Some(x) = args.http { builder.add_http(x); }
     if let Some(x) = args.resources { builder.add_resources(x); }
@@ -3031,6 +4581,13 @@ impl<'a> Join<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Join::VT_HAS_PAST, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn isolation(&self) -> Option<Isolation<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Isolation>>(Join::VT_ISOLATION, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Join<'_> {
@@ -3046,6 +4603,7 @@ impl ::flatbuffers::Verifiable for Join<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("http", Self::VT_HTTP, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Endpoint>>("endpoint", Self::VT_ENDPOINT, false)?
      .visit_field::<bool>("has_past", Self::VT_HAS_PAST, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Isolation>>("isolation", Self::VT_ISOLATION, false)?
      .finish();
     Ok(())
   }
@@ -3058,6 +4616,7 @@ pub struct JoinArgs<'a> {
     pub http: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub endpoint: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
     pub has_past: bool,
+    pub isolation: Option<::flatbuffers::WIPOffset<Isolation<'a>>>,
 }
 impl<'a> Default for JoinArgs<'a> {
   #[inline]
@@ -3070,6 +4629,7 @@ impl<'a> Default for JoinArgs<'a> {
       http: None,
       endpoint: None,
       has_past: false,
+      isolation: None,
     }
   }
 }
@@ -3108,6 +4668,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Join::VT_HAS_PAST, has_past, false);
   }
   #[inline]
+  pub fn add_isolation(&mut self, isolation: ::flatbuffers::WIPOffset<Isolation<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Isolation>>(Join::VT_ISOLATION, isolation);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinBuilder {
@@ -3132,6 +4696,7 @@ impl ::core::fmt::Debug for Join<'_> {
       ds.field("http", &self.http());
       ds.field("endpoint", &self.endpoint());
       ds.field("has_past", &self.has_past());
+      ds.field("isolation", &self.isolation());
       ds.finish()
   }
 }
@@ -3155,6 +4720,7 @@ impl<'a> Joined<'a> {
   pub const VT_EPOCH: ::flatbuffers::VOffsetT = 6;
   pub const VT_SHARD: ::flatbuffers::VOffsetT = 8;
   pub const VT_HEARTBEAT_US: ::flatbuffers::VOffsetT = 10;
+  pub const VT_READERS: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3163,11 +4729,12 @@ impl<'a> Joined<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args JoinedArgs
+    args: &'args JoinedArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Joined<'bldr>> {
     let mut builder = JoinedBuilder::new(_fbb);
     builder.add_heartbeat_us(args.heartbeat_us);
     builder.add_agent(args.agent);
+    if let Some(x) = args.readers { builder.add_readers(x); }
     builder.add_shard(args.shard);
     builder.add_epoch(args.epoch);
     builder.finish()
@@ -3202,6 +4769,14 @@ impl<'a> Joined<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Joined::VT_HEARTBEAT_US, Some(0)).unwrap()}
   }
+  /// The SHA-256, in hex, of each token that may read the agent's HTTP endpoints.
+  #[inline]
+  pub fn readers(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Joined::VT_READERS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Joined<'_> {
@@ -3214,17 +4789,19 @@ impl ::flatbuffers::Verifiable for Joined<'_> {
      .visit_field::<u32>("epoch", Self::VT_EPOCH, false)?
      .visit_field::<u32>("shard", Self::VT_SHARD, false)?
      .visit_field::<u64>("heartbeat_us", Self::VT_HEARTBEAT_US, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("readers", Self::VT_READERS, false)?
      .finish();
     Ok(())
   }
 }
-pub struct JoinedArgs {
+pub struct JoinedArgs<'a> {
     pub agent: u64,
     pub epoch: u32,
     pub shard: u32,
     pub heartbeat_us: u64,
+    pub readers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
-impl<'a> Default for JoinedArgs {
+impl<'a> Default for JoinedArgs<'a> {
   #[inline]
   fn default() -> Self {
     JoinedArgs {
@@ -3232,6 +4809,7 @@ impl<'a> Default for JoinedArgs {
       epoch: 0,
       shard: 0,
       heartbeat_us: 0,
+      readers: None,
     }
   }
 }
@@ -3258,6 +4836,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinedBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Joined::VT_HEARTBEAT_US, heartbeat_us, 0);
   }
   #[inline]
+  pub fn add_readers(&mut self, readers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Joined::VT_READERS, readers);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinedBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinedBuilder {
@@ -3279,6 +4861,7 @@ impl ::core::fmt::Debug for Joined<'_> {
       ds.field("epoch", &self.epoch());
       ds.field("shard", &self.shard());
       ds.field("heartbeat_us", &self.heartbeat_us());
+      ds.field("readers", &self.readers());
       ds.finish()
   }
 }
@@ -3500,6 +5083,7 @@ impl<'a> Resize<'a> {
   pub const VT_SLOT: ::flatbuffers::VOffsetT = 14;
   pub const VT_SLOTS: ::flatbuffers::VOffsetT = 16;
   pub const VT_DIRECT: ::flatbuffers::VOffsetT = 18;
+  pub const VT_CLASS: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3518,6 +5102,7 @@ impl<'a> Resize<'a> {
     if let Some(x) = args.slot { builder.add_slot(x); }
     builder.add_holder(args.holder);
     builder.add_epoch(args.epoch);
+    builder.add_class(args.class);
     builder.add_direct(args.direct);
     builder.finish()
   }
@@ -3580,6 +5165,13 @@ impl<'a> Resize<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Resize::VT_DIRECT, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn class(&self) -> Class {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Class>(Resize::VT_CLASS, Some(Class::Batch)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Resize<'_> {
@@ -3596,6 +5188,7 @@ impl ::flatbuffers::Verifiable for Resize<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("slot", Self::VT_SLOT, false)?
      .visit_field::<u32>("slots", Self::VT_SLOTS, false)?
      .visit_field::<bool>("direct", Self::VT_DIRECT, false)?
+     .visit_field::<Class>("class", Self::VT_CLASS, false)?
      .finish();
     Ok(())
   }
@@ -3609,6 +5202,7 @@ pub struct ResizeArgs<'a> {
     pub slot: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub slots: u32,
     pub direct: bool,
+    pub class: Class,
 }
 impl<'a> Default for ResizeArgs<'a> {
   #[inline]
@@ -3622,6 +5216,7 @@ impl<'a> Default for ResizeArgs<'a> {
       slot: None,
       slots: 0,
       direct: false,
+      class: Class::Batch,
     }
   }
 }
@@ -3664,6 +5259,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResizeBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Resize::VT_DIRECT, direct, false);
   }
   #[inline]
+  pub fn add_class(&mut self, class: Class) {
+    self.fbb_.push_slot::<Class>(Resize::VT_CLASS, class, Class::Batch);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResizeBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ResizeBuilder {
@@ -3689,6 +5288,7 @@ impl ::core::fmt::Debug for Resize<'_> {
       ds.field("slot", &self.slot());
       ds.field("slots", &self.slots());
       ds.field("direct", &self.direct());
+      ds.field("class", &self.class());
       ds.finish()
   }
 }
@@ -7167,6 +8767,7 @@ impl<'a> AgentInfo<'a> {
   pub const VT_STATE: ::flatbuffers::VOffsetT = 6;
   pub const VT_RESOURCES: ::flatbuffers::VOffsetT = 8;
   pub const VT_HTTP: ::flatbuffers::VOffsetT = 10;
+  pub const VT_ISOLATION: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7178,6 +8779,7 @@ impl<'a> AgentInfo<'a> {
     args: &'args AgentInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<AgentInfo<'bldr>> {
     let mut builder = AgentInfoBuilder::new(_fbb);
+    if let Some(x) = args.isolation { builder.add_isolation(x); }
     if let Some(x) = args.http { builder.add_http(x); }
     if let Some(x) = args.resources { builder.add_resources(x); }
     if let Some(x) = args.name { builder.add_name(x); }
@@ -7214,6 +8816,13 @@ impl<'a> AgentInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AgentInfo::VT_HTTP, None)}
   }
+  #[inline]
+  pub fn isolation(&self) -> Option<Isolation<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Isolation>>(AgentInfo::VT_ISOLATION, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AgentInfo<'_> {
@@ -7226,6 +8835,7 @@ impl ::flatbuffers::Verifiable for AgentInfo<'_> {
      .visit_field::<AgentState>("state", Self::VT_STATE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("resources", Self::VT_RESOURCES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("http", Self::VT_HTTP, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Isolation>>("isolation", Self::VT_ISOLATION, false)?
      .finish();
     Ok(())
   }
@@ -7235,6 +8845,7 @@ pub struct AgentInfoArgs<'a> {
     pub state: AgentState,
     pub resources: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub http: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub isolation: Option<::flatbuffers::WIPOffset<Isolation<'a>>>,
 }
 impl<'a> Default for AgentInfoArgs<'a> {
   #[inline]
@@ -7244,6 +8855,7 @@ impl<'a> Default for AgentInfoArgs<'a> {
       state: AgentState::Up,
       resources: None,
       http: None,
+      isolation: None,
     }
   }
 }
@@ -7270,6 +8882,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AgentInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AgentInfo::VT_HTTP, http);
   }
   #[inline]
+  pub fn add_isolation(&mut self, isolation: ::flatbuffers::WIPOffset<Isolation<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Isolation>>(AgentInfo::VT_ISOLATION, isolation);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AgentInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AgentInfoBuilder {
@@ -7291,6 +8907,7 @@ impl ::core::fmt::Debug for AgentInfo<'_> {
       ds.field("state", &self.state());
       ds.field("resources", &self.resources());
       ds.field("http", &self.http());
+      ds.field("isolation", &self.isolation());
       ds.finish()
   }
 }
@@ -9653,6 +11270,7 @@ impl<'a> ::flatbuffers::Follow<'a> for OpenClaim<'a> {
 
 impl<'a> OpenClaim<'a> {
   pub const VT_SLOT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REVOCABLE: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -9665,6 +11283,7 @@ impl<'a> OpenClaim<'a> {
   ) -> ::flatbuffers::WIPOffset<OpenClaim<'bldr>> {
     let mut builder = OpenClaimBuilder::new(_fbb);
     if let Some(x) = args.slot { builder.add_slot(x); }
+    builder.add_revocable(args.revocable);
     builder.finish()
   }
 
@@ -9676,6 +11295,13 @@ impl<'a> OpenClaim<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(OpenClaim::VT_SLOT, None)}
   }
+  #[inline]
+  pub fn revocable(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(OpenClaim::VT_REVOCABLE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for OpenClaim<'_> {
@@ -9685,18 +11311,21 @@ impl ::flatbuffers::Verifiable for OpenClaim<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("slot", Self::VT_SLOT, false)?
+     .visit_field::<bool>("revocable", Self::VT_REVOCABLE, false)?
      .finish();
     Ok(())
   }
 }
 pub struct OpenClaimArgs<'a> {
     pub slot: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+    pub revocable: bool,
 }
 impl<'a> Default for OpenClaimArgs<'a> {
   #[inline]
   fn default() -> Self {
     OpenClaimArgs {
       slot: None,
+      revocable: false,
     }
   }
 }
@@ -9709,6 +11338,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenClaimBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_slot(&mut self, slot: ::flatbuffers::WIPOffset<Resources<'b >>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(OpenClaim::VT_SLOT, slot);
+  }
+  #[inline]
+  pub fn add_revocable(&mut self, revocable: bool) {
+    self.fbb_.push_slot::<bool>(OpenClaim::VT_REVOCABLE, revocable, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenClaimBuilder<'a, 'b, A> {
@@ -9729,6 +11362,7 @@ impl ::core::fmt::Debug for OpenClaim<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("OpenClaim");
       ds.field("slot", &self.slot());
+      ds.field("revocable", &self.revocable());
       ds.finish()
   }
 }
@@ -11366,6 +13000,3841 @@ impl ::core::fmt::Debug for PieceTaken<'_> {
       ds.finish()
   }
 }
+pub enum ApplyServiceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Makes a service, or changes the one of the name in its template. Answered by ServiceList, as are the next two.
+pub struct ApplyService<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ApplyService<'a> {
+  type Inner = ApplyService<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ApplyService<'a> {
+  pub const VT_TEMPLATE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NEEDS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_INSTANCES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_STOPS_FIRST: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ApplyService { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ApplyServiceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ApplyService<'bldr>> {
+    let mut builder = ApplyServiceBuilder::new(_fbb);
+    if let Some(x) = args.instances { builder.add_instances(x); }
+    if let Some(x) = args.needs { builder.add_needs(x); }
+    if let Some(x) = args.template { builder.add_template(x); }
+    builder.add_stops_first(args.stops_first);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn template(&self) -> Option<Template<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Template>>(ApplyService::VT_TEMPLATE, None)}
+  }
+  #[inline]
+  pub fn needs(&self) -> Option<Resources<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(ApplyService::VT_NEEDS, None)}
+  }
+  /// Without it, a new service has one, and another keeps its number.
+  #[inline]
+  pub fn instances(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ApplyService::VT_INSTANCES, None)}
+  }
+  /// Whether an update stops each old instance before it starts the new one.
+  #[inline]
+  pub fn stops_first(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ApplyService::VT_STOPS_FIRST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ApplyService<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Template>>("template", Self::VT_TEMPLATE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("needs", Self::VT_NEEDS, false)?
+     .visit_field::<u32>("instances", Self::VT_INSTANCES, false)?
+     .visit_field::<bool>("stops_first", Self::VT_STOPS_FIRST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ApplyServiceArgs<'a> {
+    pub template: Option<::flatbuffers::WIPOffset<Template<'a>>>,
+    pub needs: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+    pub instances: Option<u32>,
+    pub stops_first: bool,
+}
+impl<'a> Default for ApplyServiceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ApplyServiceArgs {
+      template: None,
+      needs: None,
+      instances: None,
+      stops_first: false,
+    }
+  }
+}
+
+pub struct ApplyServiceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ApplyServiceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_template(&mut self, template: ::flatbuffers::WIPOffset<Template<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Template>>(ApplyService::VT_TEMPLATE, template);
+  }
+  #[inline]
+  pub fn add_needs(&mut self, needs: ::flatbuffers::WIPOffset<Resources<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(ApplyService::VT_NEEDS, needs);
+  }
+  #[inline]
+  pub fn add_instances(&mut self, instances: u32) {
+    self.fbb_.push_slot_always::<u32>(ApplyService::VT_INSTANCES, instances);
+  }
+  #[inline]
+  pub fn add_stops_first(&mut self, stops_first: bool) {
+    self.fbb_.push_slot::<bool>(ApplyService::VT_STOPS_FIRST, stops_first, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ApplyServiceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ApplyServiceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ApplyService<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ApplyService<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ApplyService");
+      ds.field("template", &self.template());
+      ds.field("needs", &self.needs());
+      ds.field("instances", &self.instances());
+      ds.field("stops_first", &self.stops_first());
+      ds.finish()
+  }
+}
+pub enum ControlServiceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A restart does nothing unless the service still has `version`, so it can be sent again.
+pub struct ControlService<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ControlService<'a> {
+  type Inner = ControlService<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ControlService<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_VERB: ::flatbuffers::VOffsetT = 6;
+  pub const VT_INSTANCES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ControlService { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ControlServiceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ControlService<'bldr>> {
+    let mut builder = ControlServiceBuilder::new(_fbb);
+    builder.add_version(args.version);
+    builder.add_instances(args.instances);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_verb(args.verb);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ControlService::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn verb(&self) -> ServiceVerb {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<ServiceVerb>(ControlService::VT_VERB, Some(ServiceVerb::Scale)).unwrap()}
+  }
+  #[inline]
+  pub fn instances(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ControlService::VT_INSTANCES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn version(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ControlService::VT_VERSION, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ControlService<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<ServiceVerb>("verb", Self::VT_VERB, false)?
+     .visit_field::<u32>("instances", Self::VT_INSTANCES, false)?
+     .visit_field::<u32>("version", Self::VT_VERSION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ControlServiceArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub verb: ServiceVerb,
+    pub instances: u32,
+    pub version: u32,
+}
+impl<'a> Default for ControlServiceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ControlServiceArgs {
+      name: None,
+      verb: ServiceVerb::Scale,
+      instances: 0,
+      version: 0,
+    }
+  }
+}
+
+pub struct ControlServiceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ControlServiceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ControlService::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_verb(&mut self, verb: ServiceVerb) {
+    self.fbb_.push_slot::<ServiceVerb>(ControlService::VT_VERB, verb, ServiceVerb::Scale);
+  }
+  #[inline]
+  pub fn add_instances(&mut self, instances: u32) {
+    self.fbb_.push_slot::<u32>(ControlService::VT_INSTANCES, instances, 0);
+  }
+  #[inline]
+  pub fn add_version(&mut self, version: u32) {
+    self.fbb_.push_slot::<u32>(ControlService::VT_VERSION, version, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ControlServiceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ControlServiceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ControlService<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ControlService<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ControlService");
+      ds.field("name", &self.name());
+      ds.field("verb", &self.verb());
+      ds.field("instances", &self.instances());
+      ds.field("version", &self.version());
+      ds.finish()
+  }
+}
+pub enum AskServicesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for the service of a name, with its members. With no name, for those whose names follow `after`.
+pub struct AskServices<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AskServices<'a> {
+  type Inner = AskServices<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AskServices<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AskServices { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AskServicesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<AskServices<'bldr>> {
+    let mut builder = AskServicesBuilder::new(_fbb);
+    if let Some(x) = args.after { builder.add_after(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskServices::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn after(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskServices::VT_AFTER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AskServices<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("after", Self::VT_AFTER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AskServicesArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub after: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for AskServicesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AskServicesArgs {
+      name: None,
+      after: None,
+    }
+  }
+}
+
+pub struct AskServicesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskServicesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskServices::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_after(&mut self, after: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskServices::VT_AFTER, after);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskServicesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AskServicesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AskServices<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AskServices<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AskServices");
+      ds.field("name", &self.name());
+      ds.field("after", &self.after());
+      ds.finish()
+  }
+}
+pub enum InstanceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// One of a service's tasks, over all its restarts.
+pub struct Instance<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Instance<'a> {
+  type Inner = Instance<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Instance<'a> {
+  pub const VT_SERVICE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 10;
+  pub const VT_STATE: ::flatbuffers::VOffsetT = 12;
+  pub const VT_HEALTH: ::flatbuffers::VOffsetT = 14;
+  pub const VT_RESTARTS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_PORTS: ::flatbuffers::VOffsetT = 18;
+  pub const VT_MESSAGE: ::flatbuffers::VOffsetT = 20;
+  pub const VT_CANT_START: ::flatbuffers::VOffsetT = 22;
+  pub const VT_AGENT: ::flatbuffers::VOffsetT = 24;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Instance { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args InstanceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Instance<'bldr>> {
+    let mut builder = InstanceBuilder::new(_fbb);
+    builder.add_index(args.index);
+    builder.add_lease(args.lease);
+    builder.add_service(args.service);
+    if let Some(x) = args.agent { builder.add_agent(x); }
+    if let Some(x) = args.message { builder.add_message(x); }
+    if let Some(x) = args.ports { builder.add_ports(x); }
+    builder.add_restarts(args.restarts);
+    builder.add_version(args.version);
+    builder.add_cant_start(args.cant_start);
+    builder.add_health(args.health);
+    builder.add_state(args.state);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn service(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Instance::VT_SERVICE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn version(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Instance::VT_VERSION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Instance::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Instance::VT_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn state(&self) -> InstanceState {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<InstanceState>(Instance::VT_STATE, Some(InstanceState::Starting)).unwrap()}
+  }
+  #[inline]
+  pub fn health(&self) -> Health {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Health>(Instance::VT_HEALTH, Some(Health::Unknown)).unwrap()}
+  }
+  #[inline]
+  pub fn restarts(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Instance::VT_RESTARTS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn ports(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Instance::VT_PORTS, None)}
+  }
+  /// Why its last run ended, or its last check failed.
+  #[inline]
+  pub fn message(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Instance::VT_MESSAGE, None)}
+  }
+  /// Whether its last run never began.
+  #[inline]
+  pub fn cant_start(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Instance::VT_CANT_START, Some(false)).unwrap()}
+  }
+  /// The master sets it.
+  #[inline]
+  pub fn agent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Instance::VT_AGENT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Instance<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("service", Self::VT_SERVICE, false)?
+     .visit_field::<u32>("version", Self::VT_VERSION, false)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<InstanceState>("state", Self::VT_STATE, false)?
+     .visit_field::<Health>("health", Self::VT_HEALTH, false)?
+     .visit_field::<u32>("restarts", Self::VT_RESTARTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("ports", Self::VT_PORTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("message", Self::VT_MESSAGE, false)?
+     .visit_field::<bool>("cant_start", Self::VT_CANT_START, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct InstanceArgs<'a> {
+    pub service: u64,
+    pub version: u32,
+    pub lease: u64,
+    pub index: u64,
+    pub state: InstanceState,
+    pub health: Health,
+    pub restarts: u32,
+    pub ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub message: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub cant_start: bool,
+    pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for InstanceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    InstanceArgs {
+      service: 0,
+      version: 0,
+      lease: 0,
+      index: 0,
+      state: InstanceState::Starting,
+      health: Health::Unknown,
+      restarts: 0,
+      ports: None,
+      message: None,
+      cant_start: false,
+      agent: None,
+    }
+  }
+}
+
+pub struct InstanceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InstanceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_service(&mut self, service: u64) {
+    self.fbb_.push_slot::<u64>(Instance::VT_SERVICE, service, 0);
+  }
+  #[inline]
+  pub fn add_version(&mut self, version: u32) {
+    self.fbb_.push_slot::<u32>(Instance::VT_VERSION, version, 0);
+  }
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Instance::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(Instance::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_state(&mut self, state: InstanceState) {
+    self.fbb_.push_slot::<InstanceState>(Instance::VT_STATE, state, InstanceState::Starting);
+  }
+  #[inline]
+  pub fn add_health(&mut self, health: Health) {
+    self.fbb_.push_slot::<Health>(Instance::VT_HEALTH, health, Health::Unknown);
+  }
+  #[inline]
+  pub fn add_restarts(&mut self, restarts: u32) {
+    self.fbb_.push_slot::<u32>(Instance::VT_RESTARTS, restarts, 0);
+  }
+  #[inline]
+  pub fn add_ports(&mut self, ports: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Instance::VT_PORTS, ports);
+  }
+  #[inline]
+  pub fn add_message(&mut self, message: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Instance::VT_MESSAGE, message);
+  }
+  #[inline]
+  pub fn add_cant_start(&mut self, cant_start: bool) {
+    self.fbb_.push_slot::<bool>(Instance::VT_CANT_START, cant_start, false);
+  }
+  #[inline]
+  pub fn add_agent(&mut self, agent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Instance::VT_AGENT, agent);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InstanceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    InstanceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Instance<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Instance<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Instance");
+      ds.field("service", &self.service());
+      ds.field("version", &self.version());
+      ds.field("lease", &self.lease());
+      ds.field("index", &self.index());
+      ds.field("state", &self.state());
+      ds.field("health", &self.health());
+      ds.field("restarts", &self.restarts());
+      ds.field("ports", &self.ports());
+      ds.field("message", &self.message());
+      ds.field("cant_start", &self.cant_start());
+      ds.field("agent", &self.agent());
+      ds.finish()
+  }
+}
+pub enum InstancesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Instances that have changed. A new connection begins with all of them, ahead of its Leftovers.
+pub struct Instances<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Instances<'a> {
+  type Inner = Instances<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Instances<'a> {
+  pub const VT_INSTANCES: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Instances { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args InstancesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Instances<'bldr>> {
+    let mut builder = InstancesBuilder::new(_fbb);
+    if let Some(x) = args.instances { builder.add_instances(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn instances(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Instance<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Instance>>>>(Instances::VT_INSTANCES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Instances<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Instance>>>>("instances", Self::VT_INSTANCES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct InstancesArgs<'a> {
+    pub instances: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Instance<'a>>>>>,
+}
+impl<'a> Default for InstancesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    InstancesArgs {
+      instances: None,
+    }
+  }
+}
+
+pub struct InstancesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InstancesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_instances(&mut self, instances: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Instance<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Instances::VT_INSTANCES, instances);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InstancesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    InstancesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Instances<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Instances<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Instances");
+      ds.field("instances", &self.instances());
+      ds.finish()
+  }
+}
+pub enum ServiceInfoOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A service, as the master sees it.
+pub struct ServiceInfo<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ServiceInfo<'a> {
+  type Inner = ServiceInfo<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ServiceInfo<'a> {
+  pub const VT_SERVICE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_STATE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 10;
+  pub const VT_INSTANCES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_RUNNING: ::flatbuffers::VOffsetT = 14;
+  pub const VT_NEEDS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 18;
+  pub const VT_IMAGE: ::flatbuffers::VOffsetT = 20;
+  pub const VT_NOTE: ::flatbuffers::VOffsetT = 22;
+  pub const VT_MEMBERS: ::flatbuffers::VOffsetT = 24;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ServiceInfo { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ServiceInfoArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ServiceInfo<'bldr>> {
+    let mut builder = ServiceInfoBuilder::new(_fbb);
+    builder.add_service(args.service);
+    if let Some(x) = args.members { builder.add_members(x); }
+    if let Some(x) = args.note { builder.add_note(x); }
+    if let Some(x) = args.image { builder.add_image(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    if let Some(x) = args.needs { builder.add_needs(x); }
+    builder.add_running(args.running);
+    builder.add_instances(args.instances);
+    builder.add_version(args.version);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_state(args.state);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn service(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ServiceInfo::VT_SERVICE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServiceInfo::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn state(&self) -> ServiceState {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<ServiceState>(ServiceInfo::VT_STATE, Some(ServiceState::Deploying)).unwrap()}
+  }
+  /// The newest version.
+  #[inline]
+  pub fn version(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServiceInfo::VT_VERSION, Some(0)).unwrap()}
+  }
+  /// How many instances it is meant to have. None, while it is stopped.
+  #[inline]
+  pub fn instances(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServiceInfo::VT_INSTANCES, Some(0)).unwrap()}
+  }
+  /// How many are Running, of any version.
+  #[inline]
+  pub fn running(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServiceInfo::VT_RUNNING, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn needs(&self) -> Option<Resources<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(ServiceInfo::VT_NEEDS, None)}
+  }
+  /// Its start, for a person to read.
+  #[inline]
+  pub fn command(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServiceInfo::VT_COMMAND, None)}
+  }
+  #[inline]
+  pub fn image(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServiceInfo::VT_IMAGE, None)}
+  }
+  /// Why it waits or has halted, if there is something to say.
+  #[inline]
+  pub fn note(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServiceInfo::VT_NOTE, None)}
+  }
+  /// By index. The last to stop of each index is among them, unless a later one has its logs.
+  #[inline]
+  pub fn members(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Instance<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Instance>>>>(ServiceInfo::VT_MEMBERS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ServiceInfo<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("service", Self::VT_SERVICE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<ServiceState>("state", Self::VT_STATE, false)?
+     .visit_field::<u32>("version", Self::VT_VERSION, false)?
+     .visit_field::<u32>("instances", Self::VT_INSTANCES, false)?
+     .visit_field::<u32>("running", Self::VT_RUNNING, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("needs", Self::VT_NEEDS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("command", Self::VT_COMMAND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("image", Self::VT_IMAGE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("note", Self::VT_NOTE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Instance>>>>("members", Self::VT_MEMBERS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ServiceInfoArgs<'a> {
+    pub service: u64,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub state: ServiceState,
+    pub version: u32,
+    pub instances: u32,
+    pub running: u32,
+    pub needs: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+    pub command: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub image: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub note: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub members: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Instance<'a>>>>>,
+}
+impl<'a> Default for ServiceInfoArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ServiceInfoArgs {
+      service: 0,
+      name: None,
+      state: ServiceState::Deploying,
+      version: 0,
+      instances: 0,
+      running: 0,
+      needs: None,
+      command: None,
+      image: None,
+      note: None,
+      members: None,
+    }
+  }
+}
+
+pub struct ServiceInfoBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServiceInfoBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_service(&mut self, service: u64) {
+    self.fbb_.push_slot::<u64>(ServiceInfo::VT_SERVICE, service, 0);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceInfo::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_state(&mut self, state: ServiceState) {
+    self.fbb_.push_slot::<ServiceState>(ServiceInfo::VT_STATE, state, ServiceState::Deploying);
+  }
+  #[inline]
+  pub fn add_version(&mut self, version: u32) {
+    self.fbb_.push_slot::<u32>(ServiceInfo::VT_VERSION, version, 0);
+  }
+  #[inline]
+  pub fn add_instances(&mut self, instances: u32) {
+    self.fbb_.push_slot::<u32>(ServiceInfo::VT_INSTANCES, instances, 0);
+  }
+  #[inline]
+  pub fn add_running(&mut self, running: u32) {
+    self.fbb_.push_slot::<u32>(ServiceInfo::VT_RUNNING, running, 0);
+  }
+  #[inline]
+  pub fn add_needs(&mut self, needs: ::flatbuffers::WIPOffset<Resources<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(ServiceInfo::VT_NEEDS, needs);
+  }
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceInfo::VT_COMMAND, command);
+  }
+  #[inline]
+  pub fn add_image(&mut self, image: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceInfo::VT_IMAGE, image);
+  }
+  #[inline]
+  pub fn add_note(&mut self, note: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceInfo::VT_NOTE, note);
+  }
+  #[inline]
+  pub fn add_members(&mut self, members: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Instance<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceInfo::VT_MEMBERS, members);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServiceInfoBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ServiceInfoBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ServiceInfo<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ServiceInfo<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ServiceInfo");
+      ds.field("service", &self.service());
+      ds.field("name", &self.name());
+      ds.field("state", &self.state());
+      ds.field("version", &self.version());
+      ds.field("instances", &self.instances());
+      ds.field("running", &self.running());
+      ds.field("needs", &self.needs());
+      ds.field("command", &self.command());
+      ds.field("image", &self.image());
+      ds.field("note", &self.note());
+      ds.field("members", &self.members());
+      ds.finish()
+  }
+}
+pub enum ServiceListOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Some services, by name.
+pub struct ServiceList<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ServiceList<'a> {
+  type Inner = ServiceList<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ServiceList<'a> {
+  pub const VT_SERVICES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LAST: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ServiceList { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ServiceListArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ServiceList<'bldr>> {
+    let mut builder = ServiceListBuilder::new(_fbb);
+    if let Some(x) = args.services { builder.add_services(x); }
+    builder.add_last(args.last);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn services(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ServiceInfo<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ServiceInfo>>>>(ServiceList::VT_SERVICES, None)}
+  }
+  #[inline]
+  pub fn last(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ServiceList::VT_LAST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ServiceList<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ServiceInfo>>>>("services", Self::VT_SERVICES, false)?
+     .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ServiceListArgs<'a> {
+    pub services: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ServiceInfo<'a>>>>>,
+    pub last: bool,
+}
+impl<'a> Default for ServiceListArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ServiceListArgs {
+      services: None,
+      last: false,
+    }
+  }
+}
+
+pub struct ServiceListBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServiceListBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_services(&mut self, services: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ServiceInfo<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceList::VT_SERVICES, services);
+  }
+  #[inline]
+  pub fn add_last(&mut self, last: bool) {
+    self.fbb_.push_slot::<bool>(ServiceList::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServiceListBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ServiceListBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ServiceList<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ServiceList<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ServiceList");
+      ds.field("services", &self.services());
+      ds.field("last", &self.last());
+      ds.finish()
+  }
+}
+pub enum ReadLogOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for what the instances of one index wrote on one agent, from `offset` or from the oldest that is kept.
+pub struct ReadLog<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadLog<'a> {
+  type Inner = ReadLog<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadLog<'a> {
+  pub const VT_SERVICE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_AGENT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 8;
+  pub const VT_STREAM: ::flatbuffers::VOffsetT = 10;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 12;
+  pub const VT_TICKET: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadLog { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadLogArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReadLog<'bldr>> {
+    let mut builder = ReadLogBuilder::new(_fbb);
+    builder.add_ticket(args.ticket);
+    builder.add_offset(args.offset);
+    builder.add_index(args.index);
+    builder.add_service(args.service);
+    if let Some(x) = args.agent { builder.add_agent(x); }
+    builder.add_stream(args.stream);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn service(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadLog::VT_SERVICE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn agent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ReadLog::VT_AGENT, None)}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadLog::VT_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn stream(&self) -> Stream {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Stream>(ReadLog::VT_STREAM, Some(Stream::Stdout)).unwrap()}
+  }
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadLog::VT_OFFSET, Some(0)).unwrap()}
+  }
+  /// The master sets it, and the agent repeats it.
+  #[inline]
+  pub fn ticket(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadLog::VT_TICKET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadLog<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("service", Self::VT_SERVICE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<Stream>("stream", Self::VT_STREAM, false)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .visit_field::<u64>("ticket", Self::VT_TICKET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadLogArgs<'a> {
+    pub service: u64,
+    pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub index: u64,
+    pub stream: Stream,
+    pub offset: u64,
+    pub ticket: u64,
+}
+impl<'a> Default for ReadLogArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReadLogArgs {
+      service: 0,
+      agent: None,
+      index: 0,
+      stream: Stream::Stdout,
+      offset: 0,
+      ticket: 0,
+    }
+  }
+}
+
+pub struct ReadLogBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadLogBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_service(&mut self, service: u64) {
+    self.fbb_.push_slot::<u64>(ReadLog::VT_SERVICE, service, 0);
+  }
+  #[inline]
+  pub fn add_agent(&mut self, agent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReadLog::VT_AGENT, agent);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(ReadLog::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_stream(&mut self, stream: Stream) {
+    self.fbb_.push_slot::<Stream>(ReadLog::VT_STREAM, stream, Stream::Stdout);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(ReadLog::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn add_ticket(&mut self, ticket: u64) {
+    self.fbb_.push_slot::<u64>(ReadLog::VT_TICKET, ticket, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadLogBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadLogBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadLog<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadLog<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadLog");
+      ds.field("service", &self.service());
+      ds.field("agent", &self.agent());
+      ds.field("index", &self.index());
+      ds.field("stream", &self.stream());
+      ds.field("offset", &self.offset());
+      ds.field("ticket", &self.ticket());
+      ds.finish()
+  }
+}
+pub enum LogPieceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answers ReadLog. It is empty at the end of the log.
+pub struct LogPiece<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for LogPiece<'a> {
+  type Inner = LogPiece<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> LogPiece<'a> {
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 4;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ERROR: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TICKET: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    LogPiece { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args LogPieceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<LogPiece<'bldr>> {
+    let mut builder = LogPieceBuilder::new(_fbb);
+    builder.add_ticket(args.ticket);
+    builder.add_offset(args.offset);
+    if let Some(x) = args.error { builder.add_error(x); }
+    if let Some(x) = args.bytes { builder.add_bytes(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(LogPiece::VT_OFFSET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn bytes(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(LogPiece::VT_BYTES, None)}
+  }
+  /// Why the log can't be read, if it can't.
+  #[inline]
+  pub fn error(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(LogPiece::VT_ERROR, None)}
+  }
+  #[inline]
+  pub fn ticket(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(LogPiece::VT_TICKET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for LogPiece<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("error", Self::VT_ERROR, false)?
+     .visit_field::<u64>("ticket", Self::VT_TICKET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct LogPieceArgs<'a> {
+    pub offset: u64,
+    pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub error: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub ticket: u64,
+}
+impl<'a> Default for LogPieceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    LogPieceArgs {
+      offset: 0,
+      bytes: None,
+      error: None,
+      ticket: 0,
+    }
+  }
+}
+
+pub struct LogPieceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LogPieceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(LogPiece::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(LogPiece::VT_BYTES, bytes);
+  }
+  #[inline]
+  pub fn add_error(&mut self, error: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(LogPiece::VT_ERROR, error);
+  }
+  #[inline]
+  pub fn add_ticket(&mut self, ticket: u64) {
+    self.fbb_.push_slot::<u64>(LogPiece::VT_TICKET, ticket, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LogPieceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    LogPieceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<LogPiece<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for LogPiece<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("LogPiece");
+      ds.field("offset", &self.offset());
+      ds.field("bytes", &self.bytes());
+      ds.field("error", &self.error());
+      ds.field("ticket", &self.ticket());
+      ds.finish()
+  }
+}
+pub enum SlackOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What an agent's services reserve and don't use, and how much of all that is spare can't be leased now.
+pub struct Slack<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Slack<'a> {
+  type Inner = Slack<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Slack<'a> {
+  pub const VT_UNUSED: ::flatbuffers::VOffsetT = 4;
+  pub const VT_WITHHELD: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Slack { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SlackArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Slack<'bldr>> {
+    let mut builder = SlackBuilder::new(_fbb);
+    if let Some(x) = args.withheld { builder.add_withheld(x); }
+    if let Some(x) = args.unused { builder.add_unused(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn unused(&self) -> Option<Resources<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(Slack::VT_UNUSED, None)}
+  }
+  #[inline]
+  pub fn withheld(&self) -> Option<Resources<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(Slack::VT_WITHHELD, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Slack<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("unused", Self::VT_UNUSED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("withheld", Self::VT_WITHHELD, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SlackArgs<'a> {
+    pub unused: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+    pub withheld: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+}
+impl<'a> Default for SlackArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SlackArgs {
+      unused: None,
+      withheld: None,
+    }
+  }
+}
+
+pub struct SlackBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SlackBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_unused(&mut self, unused: ::flatbuffers::WIPOffset<Resources<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(Slack::VT_UNUSED, unused);
+  }
+  #[inline]
+  pub fn add_withheld(&mut self, withheld: ::flatbuffers::WIPOffset<Resources<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(Slack::VT_WITHHELD, withheld);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SlackBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SlackBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Slack<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Slack<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Slack");
+      ds.field("unused", &self.unused());
+      ds.field("withheld", &self.withheld());
+      ds.finish()
+  }
+}
+pub enum ImageBlobOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A part of an image.
+pub struct ImageBlob<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ImageBlob<'a> {
+  type Inner = ImageBlob<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ImageBlob<'a> {
+  pub const VT_DIGEST: ::flatbuffers::VOffsetT = 4;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ImageBlob { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ImageBlobArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ImageBlob<'bldr>> {
+    let mut builder = ImageBlobBuilder::new(_fbb);
+    builder.add_bytes(args.bytes);
+    if let Some(x) = args.digest { builder.add_digest(x); }
+    builder.finish()
+  }
+
+
+  /// As sha256:HEX.
+  #[inline]
+  pub fn digest(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ImageBlob::VT_DIGEST, None)}
+  }
+  #[inline]
+  pub fn bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ImageBlob::VT_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ImageBlob<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("digest", Self::VT_DIGEST, false)?
+     .visit_field::<u64>("bytes", Self::VT_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ImageBlobArgs<'a> {
+    pub digest: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub bytes: u64,
+}
+impl<'a> Default for ImageBlobArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ImageBlobArgs {
+      digest: None,
+      bytes: 0,
+    }
+  }
+}
+
+pub struct ImageBlobBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ImageBlobBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_digest(&mut self, digest: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageBlob::VT_DIGEST, digest);
+  }
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: u64) {
+    self.fbb_.push_slot::<u64>(ImageBlob::VT_BYTES, bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ImageBlobBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ImageBlobBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ImageBlob<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ImageBlob<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ImageBlob");
+      ds.field("digest", &self.digest());
+      ds.field("bytes", &self.bytes());
+      ds.finish()
+  }
+}
+pub enum ImageInfoOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// An imported image. Its id is the digest of its config.
+pub struct ImageInfo<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ImageInfo<'a> {
+  type Inner = ImageInfo<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ImageInfo<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CONFIG: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LAYERS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IMPORTED_US: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ImageInfo { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ImageInfoArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ImageInfo<'bldr>> {
+    let mut builder = ImageInfoBuilder::new(_fbb);
+    builder.add_imported_us(args.imported_us);
+    if let Some(x) = args.layers { builder.add_layers(x); }
+    if let Some(x) = args.config { builder.add_config(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ImageInfo::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn config(&self) -> Option<ImageBlob<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageBlob>>(ImageInfo::VT_CONFIG, None)}
+  }
+  #[inline]
+  pub fn layers(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ImageBlob<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ImageBlob>>>>(ImageInfo::VT_LAYERS, None)}
+  }
+  /// Since 1970.
+  #[inline]
+  pub fn imported_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ImageInfo::VT_IMPORTED_US, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ImageInfo<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ImageBlob>>("config", Self::VT_CONFIG, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ImageBlob>>>>("layers", Self::VT_LAYERS, false)?
+     .visit_field::<u64>("imported_us", Self::VT_IMPORTED_US, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ImageInfoArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub config: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
+    pub layers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ImageBlob<'a>>>>>,
+    pub imported_us: u64,
+}
+impl<'a> Default for ImageInfoArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ImageInfoArgs {
+      name: None,
+      config: None,
+      layers: None,
+      imported_us: 0,
+    }
+  }
+}
+
+pub struct ImageInfoBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ImageInfoBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageInfo::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_config(&mut self, config: ::flatbuffers::WIPOffset<ImageBlob<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageBlob>>(ImageInfo::VT_CONFIG, config);
+  }
+  #[inline]
+  pub fn add_layers(&mut self, layers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ImageBlob<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageInfo::VT_LAYERS, layers);
+  }
+  #[inline]
+  pub fn add_imported_us(&mut self, imported_us: u64) {
+    self.fbb_.push_slot::<u64>(ImageInfo::VT_IMPORTED_US, imported_us, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ImageInfoBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ImageInfoBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ImageInfo<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ImageInfo<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ImageInfo");
+      ds.field("name", &self.name());
+      ds.field("config", &self.config());
+      ds.field("layers", &self.layers());
+      ds.field("imported_us", &self.imported_us());
+      ds.finish()
+  }
+}
+pub enum AskImagesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for the image of an id or a name. With neither, for those whose names follow `after`.
+pub struct AskImages<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AskImages<'a> {
+  type Inner = AskImages<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AskImages<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ID: ::flatbuffers::VOffsetT = 6;
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AskImages { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AskImagesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<AskImages<'bldr>> {
+    let mut builder = AskImagesBuilder::new(_fbb);
+    if let Some(x) = args.after { builder.add_after(x); }
+    if let Some(x) = args.id { builder.add_id(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskImages::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn id(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskImages::VT_ID, None)}
+  }
+  #[inline]
+  pub fn after(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskImages::VT_AFTER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AskImages<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("id", Self::VT_ID, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("after", Self::VT_AFTER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AskImagesArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub id: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub after: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for AskImagesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AskImagesArgs {
+      name: None,
+      id: None,
+      after: None,
+    }
+  }
+}
+
+pub struct AskImagesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskImagesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskImages::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_id(&mut self, id: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskImages::VT_ID, id);
+  }
+  #[inline]
+  pub fn add_after(&mut self, after: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskImages::VT_AFTER, after);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskImagesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AskImagesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AskImages<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AskImages<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AskImages");
+      ds.field("name", &self.name());
+      ds.field("id", &self.id());
+      ds.field("after", &self.after());
+      ds.finish()
+  }
+}
+pub enum ImageListOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Some images, by name.
+pub struct ImageList<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ImageList<'a> {
+  type Inner = ImageList<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ImageList<'a> {
+  pub const VT_IMAGES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LAST: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ImageList { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ImageListArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ImageList<'bldr>> {
+    let mut builder = ImageListBuilder::new(_fbb);
+    if let Some(x) = args.images { builder.add_images(x); }
+    builder.add_last(args.last);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn images(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ImageInfo<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ImageInfo>>>>(ImageList::VT_IMAGES, None)}
+  }
+  #[inline]
+  pub fn last(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ImageList::VT_LAST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ImageList<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ImageInfo>>>>("images", Self::VT_IMAGES, false)?
+     .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ImageListArgs<'a> {
+    pub images: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ImageInfo<'a>>>>>,
+    pub last: bool,
+}
+impl<'a> Default for ImageListArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ImageListArgs {
+      images: None,
+      last: false,
+    }
+  }
+}
+
+pub struct ImageListBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ImageListBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_images(&mut self, images: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ImageInfo<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageList::VT_IMAGES, images);
+  }
+  #[inline]
+  pub fn add_last(&mut self, last: bool) {
+    self.fbb_.push_slot::<bool>(ImageList::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ImageListBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ImageListBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ImageList<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ImageList<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ImageList");
+      ds.field("images", &self.images());
+      ds.field("last", &self.last());
+      ds.finish()
+  }
+}
+pub enum PutBlobOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The next bytes of a blob. With none, at offset 0, it begins the upload.
+pub struct PutBlob<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PutBlob<'a> {
+  type Inner = PutBlob<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PutBlob<'a> {
+  pub const VT_BLOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 6;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PutBlob { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PutBlobArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PutBlob<'bldr>> {
+    let mut builder = PutBlobBuilder::new(_fbb);
+    builder.add_offset(args.offset);
+    if let Some(x) = args.bytes { builder.add_bytes(x); }
+    if let Some(x) = args.blob { builder.add_blob(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn blob(&self) -> Option<ImageBlob<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageBlob>>(PutBlob::VT_BLOB, None)}
+  }
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(PutBlob::VT_OFFSET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn bytes(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(PutBlob::VT_BYTES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PutBlob<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ImageBlob>>("blob", Self::VT_BLOB, false)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PutBlobArgs<'a> {
+    pub blob: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
+    pub offset: u64,
+    pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for PutBlobArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PutBlobArgs {
+      blob: None,
+      offset: 0,
+      bytes: None,
+    }
+  }
+}
+
+pub struct PutBlobBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PutBlobBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_blob(&mut self, blob: ::flatbuffers::WIPOffset<ImageBlob<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageBlob>>(PutBlob::VT_BLOB, blob);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(PutBlob::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PutBlob::VT_BYTES, bytes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PutBlobBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PutBlobBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PutBlob<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PutBlob<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PutBlob");
+      ds.field("blob", &self.blob());
+      ds.field("offset", &self.offset());
+      ds.field("bytes", &self.bytes());
+      ds.finish()
+  }
+}
+pub enum ReadBlobOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for a blob's bytes from `offset`.
+pub struct ReadBlob<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadBlob<'a> {
+  type Inner = ReadBlob<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadBlob<'a> {
+  pub const VT_DIGEST: ::flatbuffers::VOffsetT = 4;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadBlob { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadBlobArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReadBlob<'bldr>> {
+    let mut builder = ReadBlobBuilder::new(_fbb);
+    builder.add_offset(args.offset);
+    if let Some(x) = args.digest { builder.add_digest(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn digest(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ReadBlob::VT_DIGEST, None)}
+  }
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadBlob::VT_OFFSET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadBlob<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("digest", Self::VT_DIGEST, false)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadBlobArgs<'a> {
+    pub digest: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub offset: u64,
+}
+impl<'a> Default for ReadBlobArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReadBlobArgs {
+      digest: None,
+      offset: 0,
+    }
+  }
+}
+
+pub struct ReadBlobBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadBlobBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_digest(&mut self, digest: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReadBlob::VT_DIGEST, digest);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(ReadBlob::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadBlobBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadBlobBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadBlob<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadBlob<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadBlob");
+      ds.field("digest", &self.digest());
+      ds.field("offset", &self.offset());
+      ds.finish()
+  }
+}
+pub enum BlobPieceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answers ReadBlob with bytes, and PutBlob with how many the master has: all, if it had the blob before.
+pub struct BlobPiece<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for BlobPiece<'a> {
+  type Inner = BlobPiece<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> BlobPiece<'a> {
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 4;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    BlobPiece { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BlobPieceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<BlobPiece<'bldr>> {
+    let mut builder = BlobPieceBuilder::new(_fbb);
+    builder.add_offset(args.offset);
+    if let Some(x) = args.bytes { builder.add_bytes(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(BlobPiece::VT_OFFSET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn bytes(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(BlobPiece::VT_BYTES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for BlobPiece<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BlobPieceArgs<'a> {
+    pub offset: u64,
+    pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for BlobPieceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    BlobPieceArgs {
+      offset: 0,
+      bytes: None,
+    }
+  }
+}
+
+pub struct BlobPieceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BlobPieceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(BlobPiece::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(BlobPiece::VT_BYTES, bytes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BlobPieceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BlobPieceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<BlobPiece<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for BlobPiece<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("BlobPiece");
+      ds.field("offset", &self.offset());
+      ds.field("bytes", &self.bytes());
+      ds.finish()
+  }
+}
+pub enum AddImageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Names an image whose blobs the master has. Answered by ImageList, as is the next.
+pub struct AddImage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AddImage<'a> {
+  type Inner = AddImage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AddImage<'a> {
+  pub const VT_IMAGE: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AddImage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AddImageArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<AddImage<'bldr>> {
+    let mut builder = AddImageBuilder::new(_fbb);
+    if let Some(x) = args.image { builder.add_image(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn image(&self) -> Option<ImageInfo<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageInfo>>(AddImage::VT_IMAGE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AddImage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ImageInfo>>("image", Self::VT_IMAGE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AddImageArgs<'a> {
+    pub image: Option<::flatbuffers::WIPOffset<ImageInfo<'a>>>,
+}
+impl<'a> Default for AddImageArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AddImageArgs {
+      image: None,
+    }
+  }
+}
+
+pub struct AddImageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AddImageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_image(&mut self, image: ::flatbuffers::WIPOffset<ImageInfo<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageInfo>>(AddImage::VT_IMAGE, image);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AddImageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AddImageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AddImage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AddImage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AddImage");
+      ds.field("image", &self.image());
+      ds.finish()
+  }
+}
+pub enum RemoveImageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Deletes an imported image.
+pub struct RemoveImage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RemoveImage<'a> {
+  type Inner = RemoveImage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RemoveImage<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RemoveImage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RemoveImageArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RemoveImage<'bldr>> {
+    let mut builder = RemoveImageBuilder::new(_fbb);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RemoveImage::VT_NAME, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RemoveImage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RemoveImageArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for RemoveImageArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RemoveImageArgs {
+      name: None,
+    }
+  }
+}
+
+pub struct RemoveImageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RemoveImageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RemoveImage::VT_NAME, name);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RemoveImageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RemoveImageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RemoveImage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RemoveImage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RemoveImage");
+      ds.field("name", &self.name());
+      ds.finish()
+  }
+}
+pub enum WantImageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The launcher needs an image before it can start a lease's tasks.
+pub struct WantImage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for WantImage<'a> {
+  type Inner = WantImage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> WantImage<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PINNED: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    WantImage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WantImageArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<WantImage<'bldr>> {
+    let mut builder = WantImageBuilder::new(_fbb);
+    if let Some(x) = args.pinned { builder.add_pinned(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(WantImage::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn pinned(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(WantImage::VT_PINNED, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for WantImage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pinned", Self::VT_PINNED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WantImageArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub pinned: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for WantImageArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WantImageArgs {
+      name: None,
+      pinned: None,
+    }
+  }
+}
+
+pub struct WantImageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WantImageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WantImage::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_pinned(&mut self, pinned: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WantImage::VT_PINNED, pinned);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WantImageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WantImageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<WantImage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for WantImage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("WantImage");
+      ds.field("name", &self.name());
+      ds.field("pinned", &self.pinned());
+      ds.finish()
+  }
+}
+pub enum ImageRootOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answers WantImage with an unpacked image, or with why there is none.
+pub struct ImageRoot<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ImageRoot<'a> {
+  type Inner = ImageRoot<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ImageRoot<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PINNED: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ERROR: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ROOT: ::flatbuffers::VOffsetT = 10;
+  pub const VT_ENTRYPOINT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 14;
+  pub const VT_ENV: ::flatbuffers::VOffsetT = 16;
+  pub const VT_DIRECTORY: ::flatbuffers::VOffsetT = 18;
+  pub const VT_UID: ::flatbuffers::VOffsetT = 20;
+  pub const VT_GID: ::flatbuffers::VOffsetT = 22;
+  pub const VT_GROUPS: ::flatbuffers::VOffsetT = 24;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ImageRoot { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ImageRootArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ImageRoot<'bldr>> {
+    let mut builder = ImageRootBuilder::new(_fbb);
+    if let Some(x) = args.groups { builder.add_groups(x); }
+    builder.add_gid(args.gid);
+    builder.add_uid(args.uid);
+    if let Some(x) = args.directory { builder.add_directory(x); }
+    if let Some(x) = args.env { builder.add_env(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    if let Some(x) = args.entrypoint { builder.add_entrypoint(x); }
+    if let Some(x) = args.root { builder.add_root(x); }
+    if let Some(x) = args.error { builder.add_error(x); }
+    if let Some(x) = args.pinned { builder.add_pinned(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ImageRoot::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn pinned(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ImageRoot::VT_PINNED, None)}
+  }
+  #[inline]
+  pub fn error(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ImageRoot::VT_ERROR, None)}
+  }
+  /// Its directory among the cache's roots.
+  #[inline]
+  pub fn root(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ImageRoot::VT_ROOT, None)}
+  }
+  #[inline]
+  pub fn entrypoint(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ImageRoot::VT_ENTRYPOINT, None)}
+  }
+  #[inline]
+  pub fn command(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ImageRoot::VT_COMMAND, None)}
+  }
+  #[inline]
+  pub fn env(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ImageRoot::VT_ENV, None)}
+  }
+  #[inline]
+  pub fn directory(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ImageRoot::VT_DIRECTORY, None)}
+  }
+  #[inline]
+  pub fn uid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ImageRoot::VT_UID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn gid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ImageRoot::VT_GID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn groups(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(ImageRoot::VT_GROUPS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ImageRoot<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pinned", Self::VT_PINNED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("error", Self::VT_ERROR, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("root", Self::VT_ROOT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("entrypoint", Self::VT_ENTRYPOINT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("command", Self::VT_COMMAND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("env", Self::VT_ENV, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("directory", Self::VT_DIRECTORY, false)?
+     .visit_field::<u32>("uid", Self::VT_UID, false)?
+     .visit_field::<u32>("gid", Self::VT_GID, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("groups", Self::VT_GROUPS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ImageRootArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub pinned: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub error: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub root: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub entrypoint: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub command: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub env: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub directory: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+}
+impl<'a> Default for ImageRootArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ImageRootArgs {
+      name: None,
+      pinned: None,
+      error: None,
+      root: None,
+      entrypoint: None,
+      command: None,
+      env: None,
+      directory: None,
+      uid: 0,
+      gid: 0,
+      groups: None,
+    }
+  }
+}
+
+pub struct ImageRootBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ImageRootBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageRoot::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_pinned(&mut self, pinned: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageRoot::VT_PINNED, pinned);
+  }
+  #[inline]
+  pub fn add_error(&mut self, error: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageRoot::VT_ERROR, error);
+  }
+  #[inline]
+  pub fn add_root(&mut self, root: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageRoot::VT_ROOT, root);
+  }
+  #[inline]
+  pub fn add_entrypoint(&mut self, entrypoint: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageRoot::VT_ENTRYPOINT, entrypoint);
+  }
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageRoot::VT_COMMAND, command);
+  }
+  #[inline]
+  pub fn add_env(&mut self, env: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageRoot::VT_ENV, env);
+  }
+  #[inline]
+  pub fn add_directory(&mut self, directory: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageRoot::VT_DIRECTORY, directory);
+  }
+  #[inline]
+  pub fn add_uid(&mut self, uid: u32) {
+    self.fbb_.push_slot::<u32>(ImageRoot::VT_UID, uid, 0);
+  }
+  #[inline]
+  pub fn add_gid(&mut self, gid: u32) {
+    self.fbb_.push_slot::<u32>(ImageRoot::VT_GID, gid, 0);
+  }
+  #[inline]
+  pub fn add_groups(&mut self, groups: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageRoot::VT_GROUPS, groups);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ImageRootBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ImageRootBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ImageRoot<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ImageRoot<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ImageRoot");
+      ds.field("name", &self.name());
+      ds.field("pinned", &self.pinned());
+      ds.field("error", &self.error());
+      ds.field("root", &self.root());
+      ds.field("entrypoint", &self.entrypoint());
+      ds.field("command", &self.command());
+      ds.field("env", &self.env());
+      ds.field("directory", &self.directory());
+      ds.field("uid", &self.uid());
+      ds.field("gid", &self.gid());
+      ds.field("groups", &self.groups());
+      ds.finish()
+  }
+}
+pub enum WatchOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A task is a service's, or has run for long enough to be measured.
+pub struct Watch<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Watch<'a> {
+  type Inner = Watch<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Watch<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 6;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 10;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 12;
+  pub const VT_CLASS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_NEEDS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_PORTS: ::flatbuffers::VOffsetT = 18;
+  pub const VT_AGE_US: ::flatbuffers::VOffsetT = 20;
+  pub const VT_CGROUP: ::flatbuffers::VOffsetT = 22;
+  pub const VT_EARLIER_USER_US: ::flatbuffers::VOffsetT = 24;
+  pub const VT_EARLIER_SYSTEM_US: ::flatbuffers::VOffsetT = 26;
+  pub const VT_OUTSIDE: ::flatbuffers::VOffsetT = 28;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Watch { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WatchArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Watch<'bldr>> {
+    let mut builder = WatchBuilder::new(_fbb);
+    builder.add_earlier_system_us(args.earlier_system_us);
+    builder.add_earlier_user_us(args.earlier_user_us);
+    builder.add_age_us(args.age_us);
+    builder.add_index(args.index);
+    builder.add_job(args.job);
+    builder.add_lease(args.lease);
+    if let Some(x) = args.outside { builder.add_outside(x); }
+    if let Some(x) = args.cgroup { builder.add_cgroup(x); }
+    if let Some(x) = args.ports { builder.add_ports(x); }
+    if let Some(x) = args.needs { builder.add_needs(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_attempt(args.attempt);
+    builder.add_class(args.class);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Watch::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Watch::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Watch::VT_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn attempt(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Watch::VT_ATTEMPT, Some(0)).unwrap()}
+  }
+  /// Of its service.
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Watch::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn class(&self) -> Class {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Class>(Watch::VT_CLASS, Some(Class::Batch)).unwrap()}
+  }
+  #[inline]
+  pub fn needs(&self) -> Option<Resources<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(Watch::VT_NEEDS, None)}
+  }
+  #[inline]
+  pub fn ports(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Watch::VT_PORTS, None)}
+  }
+  #[inline]
+  pub fn age_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Watch::VT_AGE_US, Some(0)).unwrap()}
+  }
+  /// The name of its cgroup, if it has one.
+  #[inline]
+  pub fn cgroup(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Watch::VT_CGROUP, None)}
+  }
+  /// What earlier tasks used there.
+  #[inline]
+  pub fn earlier_user_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Watch::VT_EARLIER_USER_US, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn earlier_system_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Watch::VT_EARLIER_SYSTEM_US, Some(0)).unwrap()}
+  }
+  /// A process that has yet to be moved there, with its descendants.
+  #[inline]
+  pub fn outside(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Watch::VT_OUTSIDE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Watch<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<u32>("attempt", Self::VT_ATTEMPT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<Class>("class", Self::VT_CLASS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("needs", Self::VT_NEEDS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("ports", Self::VT_PORTS, false)?
+     .visit_field::<u64>("age_us", Self::VT_AGE_US, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("cgroup", Self::VT_CGROUP, false)?
+     .visit_field::<u64>("earlier_user_us", Self::VT_EARLIER_USER_US, false)?
+     .visit_field::<u64>("earlier_system_us", Self::VT_EARLIER_SYSTEM_US, false)?
+     .visit_field::<u32>("outside", Self::VT_OUTSIDE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WatchArgs<'a> {
+    pub lease: u64,
+    pub job: u64,
+    pub index: u64,
+    pub attempt: u32,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub class: Class,
+    pub needs: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+    pub ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub age_us: u64,
+    pub cgroup: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub earlier_user_us: u64,
+    pub earlier_system_us: u64,
+    pub outside: Option<u32>,
+}
+impl<'a> Default for WatchArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WatchArgs {
+      lease: 0,
+      job: 0,
+      index: 0,
+      attempt: 0,
+      name: None,
+      class: Class::Batch,
+      needs: None,
+      ports: None,
+      age_us: 0,
+      cgroup: None,
+      earlier_user_us: 0,
+      earlier_system_us: 0,
+      outside: None,
+    }
+  }
+}
+
+pub struct WatchBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WatchBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Watch::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(Watch::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(Watch::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: u32) {
+    self.fbb_.push_slot::<u32>(Watch::VT_ATTEMPT, attempt, 0);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Watch::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_class(&mut self, class: Class) {
+    self.fbb_.push_slot::<Class>(Watch::VT_CLASS, class, Class::Batch);
+  }
+  #[inline]
+  pub fn add_needs(&mut self, needs: ::flatbuffers::WIPOffset<Resources<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(Watch::VT_NEEDS, needs);
+  }
+  #[inline]
+  pub fn add_ports(&mut self, ports: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Watch::VT_PORTS, ports);
+  }
+  #[inline]
+  pub fn add_age_us(&mut self, age_us: u64) {
+    self.fbb_.push_slot::<u64>(Watch::VT_AGE_US, age_us, 0);
+  }
+  #[inline]
+  pub fn add_cgroup(&mut self, cgroup: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Watch::VT_CGROUP, cgroup);
+  }
+  #[inline]
+  pub fn add_earlier_user_us(&mut self, earlier_user_us: u64) {
+    self.fbb_.push_slot::<u64>(Watch::VT_EARLIER_USER_US, earlier_user_us, 0);
+  }
+  #[inline]
+  pub fn add_earlier_system_us(&mut self, earlier_system_us: u64) {
+    self.fbb_.push_slot::<u64>(Watch::VT_EARLIER_SYSTEM_US, earlier_system_us, 0);
+  }
+  #[inline]
+  pub fn add_outside(&mut self, outside: u32) {
+    self.fbb_.push_slot_always::<u32>(Watch::VT_OUTSIDE, outside);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WatchBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WatchBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Watch<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Watch<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Watch");
+      ds.field("lease", &self.lease());
+      ds.field("job", &self.job());
+      ds.field("index", &self.index());
+      ds.field("attempt", &self.attempt());
+      ds.field("name", &self.name());
+      ds.field("class", &self.class());
+      ds.field("needs", &self.needs());
+      ds.field("ports", &self.ports());
+      ds.field("age_us", &self.age_us());
+      ds.field("cgroup", &self.cgroup());
+      ds.field("earlier_user_us", &self.earlier_user_us());
+      ds.field("earlier_system_us", &self.earlier_system_us());
+      ds.field("outside", &self.outside());
+      ds.finish()
+  }
+}
+pub enum UnwatchOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A task that was watched has ended.
+pub struct Unwatch<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Unwatch<'a> {
+  type Inner = Unwatch<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Unwatch<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Unwatch { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args UnwatchArgs
+  ) -> ::flatbuffers::WIPOffset<Unwatch<'bldr>> {
+    let mut builder = UnwatchBuilder::new(_fbb);
+    builder.add_index(args.index);
+    builder.add_lease(args.lease);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Unwatch::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Unwatch::VT_INDEX, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Unwatch<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct UnwatchArgs {
+    pub lease: u64,
+    pub index: u64,
+}
+impl<'a> Default for UnwatchArgs {
+  #[inline]
+  fn default() -> Self {
+    UnwatchArgs {
+      lease: 0,
+      index: 0,
+    }
+  }
+}
+
+pub struct UnwatchBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UnwatchBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Unwatch::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(Unwatch::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UnwatchBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    UnwatchBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Unwatch<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Unwatch<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Unwatch");
+      ds.field("lease", &self.lease());
+      ds.field("index", &self.index());
+      ds.finish()
+  }
+}
+pub enum EvictOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Kills the tasks in a lease's recalled slots, which end as Evicted.
+pub struct Evict<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Evict<'a> {
+  type Inner = Evict<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Evict<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Evict { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args EvictArgs
+  ) -> ::flatbuffers::WIPOffset<Evict<'bldr>> {
+    let mut builder = EvictBuilder::new(_fbb);
+    builder.add_lease(args.lease);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Evict::VT_LEASE, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Evict<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct EvictArgs {
+    pub lease: u64,
+}
+impl<'a> Default for EvictArgs {
+  #[inline]
+  fn default() -> Self {
+    EvictArgs {
+      lease: 0,
+    }
+  }
+}
+
+pub struct EvictBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EvictBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Evict::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EvictBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    EvictBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Evict<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Evict<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Evict");
+      ds.field("lease", &self.lease());
+      ds.finish()
+  }
+}
+pub enum RunCheckOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Runs one of an instance's command checks, beside it.
+pub struct RunCheck<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RunCheck<'a> {
+  type Inner = RunCheck<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RunCheck<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CHECK: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RunCheck { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RunCheckArgs
+  ) -> ::flatbuffers::WIPOffset<RunCheck<'bldr>> {
+    let mut builder = RunCheckBuilder::new(_fbb);
+    builder.add_index(args.index);
+    builder.add_lease(args.lease);
+    builder.add_check(args.check);
+    builder.add_attempt(args.attempt);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(RunCheck::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(RunCheck::VT_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn attempt(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(RunCheck::VT_ATTEMPT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn check(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(RunCheck::VT_CHECK, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RunCheck<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<u32>("attempt", Self::VT_ATTEMPT, false)?
+     .visit_field::<u32>("check", Self::VT_CHECK, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RunCheckArgs {
+    pub lease: u64,
+    pub index: u64,
+    pub attempt: u32,
+    pub check: u32,
+}
+impl<'a> Default for RunCheckArgs {
+  #[inline]
+  fn default() -> Self {
+    RunCheckArgs {
+      lease: 0,
+      index: 0,
+      attempt: 0,
+      check: 0,
+    }
+  }
+}
+
+pub struct RunCheckBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RunCheckBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(RunCheck::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(RunCheck::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: u32) {
+    self.fbb_.push_slot::<u32>(RunCheck::VT_ATTEMPT, attempt, 0);
+  }
+  #[inline]
+  pub fn add_check(&mut self, check: u32) {
+    self.fbb_.push_slot::<u32>(RunCheck::VT_CHECK, check, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RunCheckBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RunCheckBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RunCheck<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RunCheck<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RunCheck");
+      ds.field("lease", &self.lease());
+      ds.field("index", &self.index());
+      ds.field("attempt", &self.attempt());
+      ds.field("check", &self.check());
+      ds.finish()
+  }
+}
+pub enum CheckedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The end of a health check.
+pub struct Checked<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Checked<'a> {
+  type Inner = Checked<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Checked<'a> {
+  pub const VT_CHECK: ::flatbuffers::VOffsetT = 4;
+  pub const VT_FAILURE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Checked { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CheckedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Checked<'bldr>> {
+    let mut builder = CheckedBuilder::new(_fbb);
+    if let Some(x) = args.failure { builder.add_failure(x); }
+    if let Some(x) = args.check { builder.add_check(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn check(&self) -> Option<RunCheck<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<RunCheck>>(Checked::VT_CHECK, None)}
+  }
+  /// Empty if it passed.
+  #[inline]
+  pub fn failure(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Checked::VT_FAILURE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Checked<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<RunCheck>>("check", Self::VT_CHECK, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("failure", Self::VT_FAILURE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CheckedArgs<'a> {
+    pub check: Option<::flatbuffers::WIPOffset<RunCheck<'a>>>,
+    pub failure: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for CheckedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CheckedArgs {
+      check: None,
+      failure: None,
+    }
+  }
+}
+
+pub struct CheckedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CheckedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_check(&mut self, check: ::flatbuffers::WIPOffset<RunCheck<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<RunCheck>>(Checked::VT_CHECK, check);
+  }
+  #[inline]
+  pub fn add_failure(&mut self, failure: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Checked::VT_FAILURE, failure);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CheckedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CheckedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Checked<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Checked<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Checked");
+      ds.field("check", &self.check());
+      ds.field("failure", &self.failure());
+      ds.finish()
+  }
+}
 pub enum FrameOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -12330,6 +17799,336 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_apply_service(&self) -> Option<ApplyService<'a>> {
+    if self.body_type() == Body::ApplyService {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ApplyService::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_control_service(&self) -> Option<ControlService<'a>> {
+    if self.body_type() == Body::ControlService {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ControlService::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ask_services(&self) -> Option<AskServices<'a>> {
+    if self.body_type() == Body::AskServices {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AskServices::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_instances(&self) -> Option<Instances<'a>> {
+    if self.body_type() == Body::Instances {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Instances::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_service_list(&self) -> Option<ServiceList<'a>> {
+    if self.body_type() == Body::ServiceList {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ServiceList::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_log(&self) -> Option<ReadLog<'a>> {
+    if self.body_type() == Body::ReadLog {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadLog::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_log_piece(&self) -> Option<LogPiece<'a>> {
+    if self.body_type() == Body::LogPiece {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { LogPiece::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_slack(&self) -> Option<Slack<'a>> {
+    if self.body_type() == Body::Slack {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Slack::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ask_images(&self) -> Option<AskImages<'a>> {
+    if self.body_type() == Body::AskImages {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AskImages::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_image_list(&self) -> Option<ImageList<'a>> {
+    if self.body_type() == Body::ImageList {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ImageList::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_put_blob(&self) -> Option<PutBlob<'a>> {
+    if self.body_type() == Body::PutBlob {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { PutBlob::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_blob(&self) -> Option<ReadBlob<'a>> {
+    if self.body_type() == Body::ReadBlob {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadBlob::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_blob_piece(&self) -> Option<BlobPiece<'a>> {
+    if self.body_type() == Body::BlobPiece {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { BlobPiece::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_add_image(&self) -> Option<AddImage<'a>> {
+    if self.body_type() == Body::AddImage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AddImage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_remove_image(&self) -> Option<RemoveImage<'a>> {
+    if self.body_type() == Body::RemoveImage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RemoveImage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_want_image(&self) -> Option<WantImage<'a>> {
+    if self.body_type() == Body::WantImage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { WantImage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_image_root(&self) -> Option<ImageRoot<'a>> {
+    if self.body_type() == Body::ImageRoot {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ImageRoot::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_watch(&self) -> Option<Watch<'a>> {
+    if self.body_type() == Body::Watch {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Watch::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_unwatch(&self) -> Option<Unwatch<'a>> {
+    if self.body_type() == Body::Unwatch {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Unwatch::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_evict(&self) -> Option<Evict<'a>> {
+    if self.body_type() == Body::Evict {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Evict::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_run_check(&self) -> Option<RunCheck<'a>> {
+    if self.body_type() == Body::RunCheck {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RunCheck::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_checked(&self) -> Option<Checked<'a>> {
+    if self.body_type() == Body::Checked {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Checked::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -12401,6 +18200,28 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::OutputPage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<OutputPage>>("Body::OutputPage", pos),
           Body::Reconcile => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Reconcile>>("Body::Reconcile", pos),
           Body::TaskStates => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TaskStates>>("Body::TaskStates", pos),
+          Body::ApplyService => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ApplyService>>("Body::ApplyService", pos),
+          Body::ControlService => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ControlService>>("Body::ControlService", pos),
+          Body::AskServices => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskServices>>("Body::AskServices", pos),
+          Body::Instances => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Instances>>("Body::Instances", pos),
+          Body::ServiceList => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ServiceList>>("Body::ServiceList", pos),
+          Body::ReadLog => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadLog>>("Body::ReadLog", pos),
+          Body::LogPiece => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<LogPiece>>("Body::LogPiece", pos),
+          Body::Slack => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Slack>>("Body::Slack", pos),
+          Body::AskImages => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskImages>>("Body::AskImages", pos),
+          Body::ImageList => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ImageList>>("Body::ImageList", pos),
+          Body::PutBlob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PutBlob>>("Body::PutBlob", pos),
+          Body::ReadBlob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadBlob>>("Body::ReadBlob", pos),
+          Body::BlobPiece => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<BlobPiece>>("Body::BlobPiece", pos),
+          Body::AddImage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AddImage>>("Body::AddImage", pos),
+          Body::RemoveImage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RemoveImage>>("Body::RemoveImage", pos),
+          Body::WantImage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WantImage>>("Body::WantImage", pos),
+          Body::ImageRoot => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ImageRoot>>("Body::ImageRoot", pos),
+          Body::Watch => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Watch>>("Body::Watch", pos),
+          Body::Unwatch => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Unwatch>>("Body::Unwatch", pos),
+          Body::Evict => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Evict>>("Body::Evict", pos),
+          Body::RunCheck => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RunCheck>>("Body::RunCheck", pos),
+          Body::Checked => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Checked>>("Body::Checked", pos),
           _ => Ok(()),
         }
      })?
@@ -12877,6 +18698,160 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::TaskStates => {
           if let Some(x) = self.body_as_task_states() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ApplyService => {
+          if let Some(x) = self.body_as_apply_service() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ControlService => {
+          if let Some(x) = self.body_as_control_service() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AskServices => {
+          if let Some(x) = self.body_as_ask_services() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Instances => {
+          if let Some(x) = self.body_as_instances() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ServiceList => {
+          if let Some(x) = self.body_as_service_list() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReadLog => {
+          if let Some(x) = self.body_as_read_log() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::LogPiece => {
+          if let Some(x) = self.body_as_log_piece() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Slack => {
+          if let Some(x) = self.body_as_slack() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AskImages => {
+          if let Some(x) = self.body_as_ask_images() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ImageList => {
+          if let Some(x) = self.body_as_image_list() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::PutBlob => {
+          if let Some(x) = self.body_as_put_blob() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReadBlob => {
+          if let Some(x) = self.body_as_read_blob() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::BlobPiece => {
+          if let Some(x) = self.body_as_blob_piece() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AddImage => {
+          if let Some(x) = self.body_as_add_image() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::RemoveImage => {
+          if let Some(x) = self.body_as_remove_image() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::WantImage => {
+          if let Some(x) = self.body_as_want_image() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ImageRoot => {
+          if let Some(x) = self.body_as_image_root() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Watch => {
+          if let Some(x) = self.body_as_watch() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Unwatch => {
+          if let Some(x) = self.body_as_unwatch() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Evict => {
+          if let Some(x) = self.body_as_evict() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::RunCheck => {
+          if let Some(x) = self.body_as_run_check() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Checked => {
+          if let Some(x) = self.body_as_checked() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -2,8 +2,9 @@
 
 use std::io::Write;
 
+use crate::message::Class;
 use crate::pack::{choice, table};
-use crate::{Resources, limits};
+use crate::{Container, Resources, Supervision, limits};
 
 choice! {
     /// The value that goes in a [`Hole`].
@@ -80,14 +81,37 @@ table! {
         live: bool,
         /// Whether the command is an executor, and the tasks are calls to it.
         executor: bool,
+        /// With one, `argv` may be empty, `base_dir` is unused, and the image gives what the rest leaves open.
+        container: Option<Container>,
+        /// How many free ports each task gets, as `PORT0` and so on.
+        ports: u32,
+        /// The most processes and threads in one task.
+        pids: Option<u32>,
+        /// Whether the tasks run in what others have to spare, at idle priority, and may be evicted.
+        revocable: bool,
+        /// How long a task has from SIGTERM to SIGKILL. A second, if absent.
+        grace_us: Option<u64>,
+        service: Option<Supervision>,
     }
 }
 
 impl Template {
     /// Checks the form and the size.
     pub fn check(&self) -> Result<(), InvalidJob> {
-        if self.argv.first().is_none_or(|program| program.text.is_empty() && program.holes.is_empty()) {
+        let is_blank = |program: &Word| program.text.is_empty() && program.holes.is_empty();
+        if self.argv.first().map_or(self.container.is_none(), is_blank) {
             return Err(InvalidJob::NoCommand);
+        }
+        self.container.as_ref().map_or(Ok(()), Container::check)?;
+        self.service.as_ref().map_or(Ok(()), |service| service.check(self.ports))?;
+        if self.ports > limits::PORTS || self.pids.is_some_and(|pids| !(1..=limits::PIDS).contains(&pids)) {
+            return Err(InvalidJob::PortsOrPids);
+        }
+        if self.grace_us.is_some_and(|us| !limits::SERVICE_TIMES_US.contains(&us)) {
+            return Err(InvalidJob::ServiceTime);
+        }
+        if self.revocable && (self.executor || self.service.is_some()) {
+            return Err(InvalidJob::Revocable);
         }
         let words = || self.argv.iter().chain(&self.env).chain([&self.cwd]);
         let is_unended = self.inherited_env.last().is_some_and(|&byte| byte != 0);
@@ -99,6 +123,24 @@ impl Template {
         match self.inherited_env.len() + self.base_dir.len() + words().map(size).sum::<usize>() {
             bytes if bytes > limits::TEMPLATE_BYTES => Err(InvalidJob::TemplateTooLarge(bytes)),
             _ => Ok(()),
+        }
+    }
+
+    /// Checks it as that of a job with this policy, and the policy too.
+    pub fn check_for_job(&self, policy: &Policy) -> Result<(), InvalidJob> {
+        self.check().and(policy.check())?;
+        if self.service.is_some() {
+            return Err(InvalidJob::Malformed);
+        }
+        if self.revocable && policy.at_most_once { Err(InvalidJob::Revocable) } else { Ok(()) }
+    }
+
+    /// The kind of lease that its tasks run in.
+    pub fn class(&self) -> Class {
+        match (&self.service, self.revocable) {
+            (Some(_), _) => Class::Service,
+            (None, true) => Class::Revocable,
+            (None, false) => Class::Batch,
         }
     }
 
@@ -301,6 +343,27 @@ pub enum InvalidJob {
     InputTooLarge,
     #[error("an input can't hold a NUL byte, which no program can take as an argument")]
     InputHasNul,
+    #[error("an image's name has 1 to {} bytes, and no control character", limits::IMAGE_NAME_BYTES)]
+    Image,
+    #[error(
+        "a container may have {} volumes, each from an absolute path to one below / that has no `..` in it",
+        limits::VOLUMES
+    )]
+    Volume,
+    #[error("a task may have up to {} ports, and a limit of 1 to {} processes", limits::PORTS, limits::PIDS)]
+    PortsOrPids,
+    #[error("an evicted task runs again, so only commands that may run more than once can be revocable")]
+    Revocable,
+    #[error(
+        "a service's name has 1 to 128 letters, digits, dots, dashes and underscores, and starts with a letter or digit"
+    )]
+    ServiceName,
+    #[error("a grace, a backoff or a time of a health check must be from 10ms to 24h")]
+    ServiceTime,
+    #[error("a health check is wrong: {0}")]
+    Check(&'static str),
+    #[error("a service may have at most {} instances", limits::INSTANCES)]
+    Instances,
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@
 #[rustfmt::skip]
 mod generated;
 
+mod container;
 mod envelope;
 mod frame;
 mod ids;
@@ -15,7 +16,9 @@ pub mod message;
 mod pack;
 mod report;
 mod resources;
+mod supervision;
 
+pub use container::{Container, Volume};
 pub use envelope::Envelope;
 pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, encode, settle_version};
 pub use ids::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD, home_shard, is_agent_name};
@@ -25,3 +28,4 @@ pub use job::{
 pub use message::Message;
 pub use report::{Chunk, Outcome, Report, Stream, TaskState, signal_name};
 pub use resources::{MilliCpus, Resources};
+pub use supervision::{CheckKind, HealthCheck, Supervision, check_service_name};

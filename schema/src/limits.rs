@@ -31,6 +31,27 @@ pub const RECONCILE_TASKS: usize = 8192;
 /// An agent's name, or a job's.
 pub const NAME_BYTES: usize = 128;
 
+/// An image's name.
+pub const IMAGE_NAME_BYTES: usize = 512;
+/// A path, with its NUL, as Linux has it.
+pub const PATH_BYTES: usize = 4096;
+/// Volumes in one container.
+pub const VOLUMES: usize = 64;
+/// Ports of one task.
+pub const PORTS: u32 = 64;
+/// Processes and threads in a task that has a cgroup, unless its job says otherwise.
+pub const DEFAULT_PIDS: u32 = 8192;
+/// The most that a job may say. Linux has no more.
+pub const PIDS: u32 = 1 << 22;
+/// Services in one cluster.
+pub const SERVICES: usize = 10_000;
+/// Instances of one service.
+pub const INSTANCES: u32 = 10_000;
+/// Health checks of one service.
+pub const HEALTH_CHECKS: usize = 8;
+/// Each time in a service's description: from 10 ms to a day.
+pub const SERVICE_TIMES_US: std::ops::RangeInclusive<u64> = 10_000..=86_400_000_000;
+
 /// Streamed inputs of one job that have no result yet.
 pub const INPUT_WINDOW_TASKS: usize = 65_536;
 /// The bytes of those inputs.

@@ -28,13 +28,26 @@ choice! {
         SpawnFailed,
         /// A call's executor ended while it ran.
         Crashed,
+        /// It went over its memory limit.
+        OutOfMemory,
+        /// It was revocable, and had to give way. It runs again, so this is never a result.
+        Evicted,
+        /// Its image or one of its volumes can't be had, or its agent runs no containers.
+        BadContainer,
     }
 }
 
 impl Outcome {
     /// Whether an agent tried to start the program, and couldn't.
     pub fn is_launch_failure(self) -> bool {
-        matches!(self, Self::CommandNotFound | Self::NotExecutable | Self::BadDirectory | Self::SpawnFailed)
+        matches!(
+            self,
+            Self::CommandNotFound
+                | Self::NotExecutable
+                | Self::BadDirectory
+                | Self::SpawnFailed
+                | Self::BadContainer
+        )
     }
 }
 
@@ -108,6 +121,17 @@ impl Report {
     /// The state in which it leaves its task, if it is final.
     pub fn state(&self) -> TaskState {
         if self.succeeded() { TaskState::Succeeded } else { TaskState::after(self.outcome) }
+    }
+
+    /// A sentence on how it ended.
+    pub fn sentence(&self) -> String {
+        match self.outcome {
+            Outcome::Exited => format!("exited with code {}", self.exit_code.unwrap_or_default()),
+            Outcome::Signaled => format!("killed by {}", self.signal.map(signal_name).unwrap_or_default()),
+            Outcome::TimedOut => "ran past its timeout".into(),
+            Outcome::Canceled => "the job was canceled".into(),
+            _ => self.message.clone(),
+        }
     }
 
     /// The output that it carries.

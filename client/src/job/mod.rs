@@ -157,8 +157,7 @@ impl Job {
         let (template, policy) =
             (self.template(streamed)?, Policy { needs, retries, max_failures, max_running, at_most_once });
         kaon_schema::count_tasks(&ranges)?;
-        template.check()?;
-        policy.check()?;
+        template.check_for_job(&policy)?;
         let horizon = self.most_ahead.map(|most| most.max(1));
         Ok(Submit { template: Arc::new(template), policy, ranges, streamed, horizon, detach: None })
     }
@@ -196,7 +195,7 @@ impl Job {
             cwd,
             timeout_us,
             live: self.live,
-            executor: false,
+            ..Template::default()
         })
     }
 

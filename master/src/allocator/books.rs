@@ -293,6 +293,7 @@ impl Books {
                 slot,
                 slots: lease.slots,
                 direct,
+                class: Default::default(),
             };
             Some((lease.agent, resize))
         };

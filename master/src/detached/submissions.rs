@@ -54,8 +54,7 @@ impl Submissions {
         }
         let named = if detach.name.is_empty() { Ok(()) } else { kaon_schema::check_job_name(&detach.name) };
         named
-            .and(submit.template.check())
-            .and(submit.policy.check())
+            .and(submit.template.check_for_job(&submit.policy))
             .and(kaon_schema::count_tasks(&submit.ranges))
             .map_err(invalid)?;
         if submit.template.executor || detach.key.len() > limits::NAME_BYTES {

@@ -27,6 +27,7 @@ table! {
     /// Asks for a claim to slots of one size, which lives as long as the connection.
     OpenClaim, OpenClaimArgs {
         slot: Resources,
+        revocable: bool,
     }
 }
 

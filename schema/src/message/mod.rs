@@ -2,6 +2,9 @@
 
 mod detached;
 mod direct;
+mod images;
+mod launcher;
+mod services;
 
 use std::sync::Arc;
 
@@ -9,6 +12,9 @@ use flatbuffers::{FlatBufferBuilder, WIPOffset};
 
 pub use self::detached::*;
 pub use self::direct::*;
+pub use self::images::*;
+pub use self::launcher::*;
+pub use self::services::*;
 use crate::pack::{Table, Unpack, choice, table};
 use crate::{
     AgentId, Chunk, ClaimId, FrameError, JobId, LeaseId, Outcome, Policy, Range, Report, Resources, Template,
@@ -39,6 +45,16 @@ table! {
 }
 
 table! {
+    /// What an agent can enforce.
+    #[derive(Copy)]
+    Isolation, IsolationArgs {
+        /// Whether it has cgroups.
+        limits: bool,
+        containers: bool,
+    }
+}
+
+table! {
     /// An agent asks to enter the cluster. `identity` tells its own earlier life from another agent of its name.
     Join, JoinArgs {
         name: String,
@@ -49,6 +65,7 @@ table! {
         endpoint: Endpoint,
         /// Whether this start of it has joined before, and so has [`Leftovers`].
         has_past: bool,
+        isolation: Option<Isolation>,
     }
 }
 
@@ -59,6 +76,8 @@ table! {
         epoch: u32,
         shard: u32,
         heartbeat_us: u64,
+        /// The SHA-256, in hex, of each token that may read the agent's HTTP endpoints.
+        readers: Vec<String>,
     }
 }
 
@@ -76,6 +95,18 @@ table! {
     Heartbeat, HeartbeatArgs {}
 }
 
+choice! {
+    /// What a lease is for.
+    Class {
+        /// Tasks that end. Their slots are shared fairly.
+        Batch,
+        /// A service's instances, which are served first and never recalled.
+        Service,
+        /// Tasks in what the others have to spare, which may be evicted.
+        Revocable,
+    }
+}
+
 table! {
     /// Grants, grows or recalls a lease held by the master shard `holder`. It grows only once all that was
     /// recalled is [`Freed`].
@@ -89,6 +120,7 @@ table! {
         slots: u32,
         /// Whether a client of that shard holds it, and not the shard itself.
         direct: bool,
+        class: Class,
     }
 }
 
@@ -310,6 +342,7 @@ table! {
         state: AgentState,
         resources: Resources,
         http: String,
+        isolation: Option<Isolation>,
     }
 }
 
@@ -419,4 +452,26 @@ messages! {
     OutputPage: body_as_output_page,
     Reconcile: body_as_reconcile,
     TaskStates: body_as_task_states,
+    ApplyService: body_as_apply_service,
+    ControlService: body_as_control_service,
+    AskServices: body_as_ask_services,
+    Instances: body_as_instances,
+    ServiceList: body_as_service_list,
+    ReadLog: body_as_read_log,
+    LogPiece: body_as_log_piece,
+    Slack: body_as_slack,
+    AskImages: body_as_ask_images,
+    ImageList: body_as_image_list,
+    PutBlob: body_as_put_blob,
+    ReadBlob: body_as_read_blob,
+    BlobPiece: body_as_blob_piece,
+    AddImage: body_as_add_image,
+    RemoveImage: body_as_remove_image,
+    WantImage: body_as_want_image,
+    ImageRoot: body_as_image_root,
+    Watch: body_as_watch,
+    Unwatch: body_as_unwatch,
+    Evict: body_as_evict,
+    RunCheck: body_as_run_check,
+    Checked: body_as_checked,
 }

@@ -1,0 +1,45 @@
+//! What a container is made of.
+
+use crate::pack::table;
+use crate::{InvalidJob, limits};
+
+table! {
+    /// A file or a directory of the agent's host, and where a container sees it.
+    Volume, VolumeArgs {
+        source: Vec<u8>,
+        target: Vec<u8>,
+        read_only: bool,
+    }
+}
+
+table! {
+    /// What a task runs in.
+    Container, ContainerArgs {
+        /// The name of an imported image, or a reference to one in a registry.
+        image: String,
+        /// The id that the name had among the imported images when the job began. The master sets it.
+        pinned: String,
+        volumes: Vec<Volume>,
+        /// Whether the command is run by itself, and not given to the image's entrypoint.
+        skips_entrypoint: bool,
+    }
+}
+
+impl Container {
+    pub(crate) fn check(&self) -> Result<(), InvalidJob> {
+        let is_name = |text: &str| text.len() <= limits::IMAGE_NAME_BYTES && !text.contains(char::is_control);
+        if self.image.is_empty() || !is_name(&self.image) || !is_name(&self.pinned) {
+            return Err(InvalidJob::Image);
+        }
+        let is_path =
+            |path: &[u8]| path.starts_with(b"/") && path.len() < limits::PATH_BYTES && !path.contains(&0);
+        let is_sound = |volume: &Volume| {
+            let mut steps =
+                volume.target.split(|&byte| byte == b'/').filter(|step| !matches!(*step, b"" | b"."));
+            let is_below_root = steps.clone().next().is_some() && steps.all(|step| step != b"..");
+            is_path(&volume.source) && is_path(&volume.target) && is_below_root
+        };
+        let are_sound = self.volumes.len() <= limits::VOLUMES && self.volumes.iter().all(is_sound);
+        if are_sound { Ok(()) } else { Err(InvalidJob::Volume) }
+    }
+}

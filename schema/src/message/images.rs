@@ -1,0 +1,79 @@
+//! The messages that bring imported images to the master, and from there to agents.
+
+use crate::pack::table;
+
+table! {
+    /// A part of an image.
+    ImageBlob, ImageBlobArgs {
+        /// As sha256:HEX.
+        digest: String,
+        bytes: u64,
+    }
+}
+
+table! {
+    /// An imported image. Its id is the digest of its config.
+    ImageInfo, ImageInfoArgs {
+        name: String,
+        config: ImageBlob,
+        layers: Vec<ImageBlob>,
+        /// Since 1970.
+        imported_us: u64,
+    }
+}
+
+table! {
+    /// Asks for the image of an id or a name. With neither, for those whose names follow `after`.
+    AskImages, AskImagesArgs {
+        name: String,
+        id: String,
+        after: String,
+    }
+}
+
+table! {
+    /// Some images, by name.
+    ImageList, ImageListArgs {
+        images: Vec<ImageInfo>,
+        last: bool,
+    }
+}
+
+table! {
+    /// The next bytes of a blob. With none, at offset 0, it begins the upload.
+    PutBlob, PutBlobArgs {
+        blob: ImageBlob,
+        offset: u64,
+        bytes: Vec<u8>,
+    }
+}
+
+table! {
+    /// Asks for a blob's bytes from `offset`.
+    ReadBlob, ReadBlobArgs {
+        digest: String,
+        offset: u64,
+    }
+}
+
+table! {
+    /// Answers ReadBlob with bytes, and PutBlob with how many the master has: all, if it had the blob before.
+    BlobPiece, BlobPieceArgs {
+        offset: u64,
+        bytes: Vec<u8>,
+    }
+}
+
+table! {
+    /// Names an image whose blobs the master has. Answered by ImageList, as is the next.
+    AddImage, AddImageArgs {
+        image: ImageInfo,
+    }
+}
+
+table! {
+    /// Deletes an imported image.
+    RemoveImage, RemoveImageArgs {
+        name: String,
+    }
+}

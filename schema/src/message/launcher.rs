@@ -1,0 +1,88 @@
+//! The messages that pass only between an agent and its launcher.
+
+use super::Class;
+use crate::pack::table;
+use crate::{JobId, LeaseId, Resources};
+
+table! {
+    /// The launcher needs an image before it can start a lease's tasks.
+    WantImage, WantImageArgs {
+        name: String,
+        pinned: String,
+    }
+}
+
+table! {
+    /// Answers WantImage with an unpacked image, or with why there is none.
+    ImageRoot, ImageRootArgs {
+        name: String,
+        pinned: String,
+        error: String,
+        /// Its directory among the cache's roots.
+        root: String,
+        entrypoint: Vec<String>,
+        command: Vec<String>,
+        env: Vec<String>,
+        directory: String,
+        uid: u32,
+        gid: u32,
+        groups: Vec<u32>,
+    }
+}
+
+table! {
+    /// A task is a service's, or has run for long enough to be measured.
+    Watch, WatchArgs {
+        lease: LeaseId,
+        job: JobId,
+        index: u64,
+        attempt: u32,
+        /// Of its service.
+        name: String,
+        class: Class,
+        needs: Resources,
+        ports: Vec<u32>,
+        age_us: u64,
+        /// The name of its cgroup, if it has one.
+        cgroup: String,
+        /// What earlier tasks used there.
+        earlier_user_us: u64,
+        earlier_system_us: u64,
+        /// A process that has yet to be moved there, with its descendants.
+        outside: Option<u32>,
+    }
+}
+
+table! {
+    /// A task that was watched has ended.
+    Unwatch, UnwatchArgs {
+        lease: LeaseId,
+        index: u64,
+    }
+}
+
+table! {
+    /// Kills the tasks in a lease's recalled slots, which end as Evicted.
+    Evict, EvictArgs {
+        lease: LeaseId,
+    }
+}
+
+table! {
+    /// Runs one of an instance's command checks, beside it.
+    RunCheck, RunCheckArgs {
+        lease: LeaseId,
+        index: u64,
+        attempt: u32,
+        check: u32,
+    }
+}
+
+table! {
+    /// The end of a health check.
+    Checked, CheckedArgs {
+        check: RunCheck,
+        /// Empty if it passed.
+        failure: String,
+    }
+}

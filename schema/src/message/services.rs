@@ -1,0 +1,171 @@
+//! The messages of services: requests about them, and what agents tell of their instances.
+
+use std::sync::Arc;
+
+use crate::pack::{choice, table};
+use crate::{JobId, LeaseId, Resources, Stream, Template};
+
+table! {
+    /// Makes a service, or changes the one of the name in its template. Answered by ServiceList, as are the next two.
+    ApplyService, ApplyServiceArgs {
+        template: Arc<Template>,
+        needs: Resources,
+        /// Without it, a new service has one, and another keeps its number.
+        instances: Option<u32>,
+        /// Whether an update stops each old instance before it starts the new one.
+        stops_first: bool,
+    }
+}
+
+choice! {
+    /// What to do with a service.
+    #[allow(missing_docs)]
+    ServiceVerb { Scale, Restart, Stop, Resume, Remove, }
+}
+
+table! {
+    /// A restart does nothing unless the service still has `version`, so it can be sent again.
+    ControlService, ControlServiceArgs {
+        name: String,
+        verb: ServiceVerb,
+        instances: u32,
+        version: u32,
+    }
+}
+
+table! {
+    /// Asks for the service of a name, with its members. With no name, for those whose names follow `after`.
+    AskServices, AskServicesArgs {
+        name: String,
+        after: String,
+    }
+}
+
+choice! {
+    /// Where an instance stands. It is Starting until it first passes its checks, and in Backoff between two runs.
+    #[allow(missing_docs)]
+    InstanceState { Starting, Running, Backoff, Stopping, Stopped, }
+}
+
+choice! {
+    /// What an instance's checks say. It is Unknown where there are none, and until they have passed or failed.
+    #[allow(missing_docs)]
+    Health { Unknown, Healthy, Unhealthy, }
+}
+
+table! {
+    /// One of a service's tasks, over all its restarts.
+    Instance, InstanceArgs {
+        service: JobId,
+        version: u32,
+        lease: LeaseId,
+        index: u64,
+        state: InstanceState,
+        health: Health,
+        restarts: u32,
+        ports: Vec<u32>,
+        /// Why its last run ended, or its last check failed.
+        message: String,
+        /// Whether its last run never began.
+        cant_start: bool,
+        /// The master sets it.
+        agent: String,
+    }
+}
+
+table! {
+    /// Instances that have changed. A new connection begins with all of them, ahead of its Leftovers.
+    Instances, InstancesArgs {
+        instances: Vec<Instance>,
+    }
+}
+
+choice! {
+    /// Where a service stands. It is Halted when an update was given up, and Deploying until all its instances run.
+    #[allow(missing_docs)]
+    ServiceState { Deploying, Running, Updating, Halted, Stopped, }
+}
+
+table! {
+    /// A service, as the master sees it.
+    ServiceInfo, ServiceInfoArgs {
+        service: JobId,
+        name: String,
+        state: ServiceState,
+        /// The newest version.
+        version: u32,
+        /// How many instances it is meant to have. None, while it is stopped.
+        instances: u32,
+        /// How many are Running, of any version.
+        running: u32,
+        needs: Resources,
+        /// Its start, for a person to read.
+        command: String,
+        image: String,
+        /// Why it waits or has halted, if there is something to say.
+        note: String,
+        /// By index. The last to stop of each index is among them, unless a later one has its logs.
+        members: Vec<Instance>,
+    }
+}
+
+table! {
+    /// Some services, by name.
+    ServiceList, ServiceListArgs {
+        services: Vec<ServiceInfo>,
+        last: bool,
+    }
+}
+
+table! {
+    /// Asks for what the instances of one index wrote on one agent, from `offset` or from the oldest that is kept.
+    ReadLog, ReadLogArgs {
+        service: JobId,
+        agent: String,
+        index: u64,
+        stream: Stream,
+        offset: u64,
+        /// The master sets it, and the agent repeats it.
+        ticket: u64,
+    }
+}
+
+table! {
+    /// Answers ReadLog. It is empty at the end of the log.
+    LogPiece, LogPieceArgs {
+        offset: u64,
+        bytes: Vec<u8>,
+        /// Why the log can't be read, if it can't.
+        error: String,
+        ticket: u64,
+    }
+}
+
+table! {
+    /// What an agent's services reserve and don't use, and how much of all that is spare can't be leased now.
+    Slack, SlackArgs {
+        unused: Resources,
+        withheld: Resources,
+    }
+}
+
+impl InstanceState {
+    /// Its word in JSON.
+    pub fn word(self) -> &'static str {
+        ["starting", "running", "backoff", "stopping", "stopped"][self as usize]
+    }
+}
+
+impl Health {
+    /// Its word in JSON.
+    pub fn word(self) -> &'static str {
+        ["unknown", "healthy", "unhealthy"][self as usize]
+    }
+}
+
+impl ServiceState {
+    /// Its word in JSON.
+    pub fn word(self) -> &'static str {
+        ["deploying", "running", "updating", "halted", "stopped"][self as usize]
+    }
+}
