@@ -1,0 +1,137 @@
+//! What can go wrong with an image.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::Digest;
+
+/// Why an image can't be read, kept or unpacked.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error("{0} is not a digest; write sha256: and 64 lower-case hexadecimal digits")]
+    BadDigest(String),
+    #[error("{name} is not an image name: {why}; write it as [HOST[:PORT]/]PATH[:TAG][@DIGEST]")]
+    BadName { name: String, why: &'static str },
+    /// `place` names the file or image, and the part of it.
+    #[error("{place}: {fault}")]
+    BadImage { place: String, fault: Fault },
+    #[error("{}: {cause}", path.display())]
+    Unreadable { path: PathBuf, cause: io::Error },
+    #[error("no image is named {0}; import it first")]
+    NoSuchImage(String),
+    #[error("blob {0} is not in the library; import the image again")]
+    NoSuchBlob(Digest),
+    #[error("{}: {cause}", path.display())]
+    Disk { path: PathBuf, cause: io::Error },
+    #[error("{}: it has format version {found}, and this kaon reads version {known}; upgrade kaon", path.display())]
+    Newer { path: PathBuf, found: u32, known: u32 },
+    #[error("{}: kaon's own file is damaged ({why}); delete it", path.display())]
+    BadRecord { path: PathBuf, why: String },
+    #[error("can't fetch {place}: {cause}")]
+    Fetch { place: String, cause: io::Error },
+    #[error("can't reach {host}: {cause}")]
+    Unreachable { host: String, cause: String },
+    #[error("{host} has no {what}; check the name and the tag")]
+    NotInRegistry { host: String, what: String },
+    #[error("{host} denies access to {repository}: {cure}")]
+    Denied { host: String, repository: String, cure: String },
+    #[error("{host} {what}")]
+    BadAnswer { host: String, what: String },
+    #[error("{}: {why}", path.display())]
+    BadAuthFile { path: PathBuf, why: String },
+}
+
+/// What is wrong with a part of an image.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Fault {
+    #[error(
+        "it is neither an OCI layout nor an archive from `docker save`: it has no index.json or manifest.json"
+    )]
+    NotAnImage,
+    #[error("it is missing; save the image again")]
+    Missing,
+    #[error(
+        "it has {found} bytes and should have {expected}, so it is damaged; save or push the image again"
+    )]
+    Short { expected: u64, found: u64 },
+    #[error("it has more than its {expected} bytes, so it is damaged; save or push the image again")]
+    Long { expected: u64 },
+    #[error(
+        "it has digest {found} and should have {expected}, so it is damaged; save or push the image again"
+    )]
+    WrongDigest { expected: Digest, found: Digest },
+    #[error("it unpacks to {found}, and the config's diff_id is {expected}; build the image again")]
+    WrongDiffId { expected: Digest, found: Digest },
+    #[error("it is damaged ({0}); save or push the image again")]
+    Malformed(String),
+    #[error("it is over the limit of {most} {what}")]
+    TooLarge { most: u64, what: &'static str },
+    #[error("{0}")]
+    Unsupported(String),
+    #[error("it has no image for {wanted}, only for: {offered}")]
+    NoPlatform { wanted: String, offered: String },
+    #[error("it holds several images, and {name} doesn't pick one; use one of these names: {held}")]
+    Ambiguous { name: String, held: String },
+    #[error("entry {name}: {why}")]
+    Entry { name: String, why: String },
+    #[error("its {kind} {name} is not in its {file}; add it there, or give a number")]
+    NoSuchAccount { kind: &'static str, name: String, file: &'static str },
+}
+
+impl Error {
+    /// Whether the image, blob or archive that was asked for doesn't exist.
+    pub fn is_not_found(&self) -> bool {
+        match self {
+            Error::NoSuchImage(_) | Error::NoSuchBlob(_) | Error::NotInRegistry { .. } => true,
+            Error::Unreadable { cause, .. } | Error::Fetch { cause, .. } => {
+                cause.kind() == io::ErrorKind::NotFound
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether the fault lies in what was asked for or handed over, and not in a disk or the network, so that
+    /// another try would end the same way. What is not found counts, and so do wrong credentials.
+    pub fn is_bad_input(&self) -> bool {
+        match self {
+            Error::BadDigest(_) | Error::BadName { .. } | Error::BadImage { .. } => true,
+            Error::Denied { .. } | Error::BadAuthFile { .. } => true,
+            Error::Unreadable { cause, .. } if cause.kind() == io::ErrorKind::PermissionDenied => true,
+            _ => self.is_not_found(),
+        }
+    }
+}
+
+impl Fault {
+    pub(crate) fn at(self, place: impl ToString) -> Error {
+        Error::BadImage { place: place.to_string(), fault: self }
+    }
+
+    pub(crate) fn malformed(why: impl ToString) -> Fault {
+        Fault::Malformed(printable(&why.to_string()))
+    }
+}
+
+/// Names the file in a failure of kaon's own disk.
+pub(crate) trait OnDisk<T> {
+    fn on_disk(self, path: &Path) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> OnDisk<T> for Result<T, E> {
+    fn on_disk(self, path: &Path) -> Result<T, Error> {
+        self.map_err(|cause| Error::Disk { path: path.to_owned(), cause: cause.into() })
+    }
+}
+
+/// Outside text made fit for a terminal: short, and without control characters.
+pub(crate) fn printable(text: &str) -> String {
+    let mut letters = text.chars().map(|letter| if letter.is_control() { '?' } else { letter });
+    let start: String = letters.by_ref().take(300).collect();
+    if letters.next().is_some() { start + "…" } else { start }
+}
+
+pub(crate) fn quoted(text: impl AsRef<[u8]>) -> String {
+    format!("\"{}\"", printable(&String::from_utf8_lossy(text.as_ref())))
+}

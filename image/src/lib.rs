@@ -1,0 +1,30 @@
+//! Container images, in blocking code. An [`Archive`] or a registry gives an image's blobs, the master's
+//! [`Library`] keeps them as they are, and an agent's cache unpacks them into a root.
+
+mod archive;
+mod digest;
+mod error;
+mod library;
+mod manifest;
+mod platform;
+mod reference;
+
+pub use archive::Archive;
+pub use digest::Digest;
+pub use error::{Error, Fault};
+pub use library::{Entry, Library, Upload};
+pub use manifest::{Blob, Manifest, Source};
+pub use reference::canonical_name;
+
+#[cfg(feature = "cache")]
+mod cache;
+#[cfg(feature = "cache")]
+pub use cache::{Cache, Root, RunConfig};
+
+#[cfg(feature = "registry")]
+mod registry;
+#[cfg(feature = "registry")]
+pub use registry::{Pull, Registry};
+
+#[cfg(feature = "testing")]
+pub mod testing;

@@ -1,0 +1,56 @@
+//! An image as a list of blobs, and where blobs come from.
+
+use std::io::{self, Read};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Digest;
+
+/// A config or a layer, as it is stored and sent.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Blob {
+    /// The digest of its bytes.
+    pub digest: Digest,
+    /// Its length.
+    pub bytes: u64,
+}
+
+/// The blobs of one image for one platform.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// The JSON that says how the image runs, and what its layers unpack to.
+    pub config: Blob,
+    /// Tars, plain or compressed, the lowest first.
+    pub layers: Vec<Blob>,
+}
+
+/// Gives the content of blobs. The reader checks it, so a source need not.
+pub trait Source {
+    /// Starts to read a blob.
+    fn open(&mut self, blob: &Blob) -> io::Result<Box<dyn Read + '_>>;
+}
+
+impl Blob {
+    /// Describes `content`.
+    pub fn of(content: &[u8]) -> Blob {
+        Blob { digest: Digest::of(content), bytes: content.len() as u64 }
+    }
+}
+
+impl Manifest {
+    /// The image's id, which is its config's digest. It doesn't depend on how the layers are compressed.
+    pub fn id(&self) -> &Digest {
+        &self.config.digest
+    }
+
+    /// The config and then the layers. A layer that the image repeats comes once.
+    pub fn blobs(&self) -> impl Iterator<Item = &Blob> {
+        let mut seen = std::collections::HashSet::new();
+        std::iter::once(&self.config).chain(&self.layers).filter(move |blob| seen.insert(*blob))
+    }
+
+    /// The total length of [`Manifest::blobs`].
+    pub fn bytes(&self) -> u64 {
+        self.blobs().fold(0, |sum, blob| sum.saturating_add(blob.bytes))
+    }
+}

@@ -1,0 +1,55 @@
+//! Which images this host can run.
+
+use std::fmt;
+
+use serde::Deserialize;
+
+use crate::error::printable;
+
+/// This host's architecture, by Go's name for it, as images have it.
+pub(crate) const ARCHITECTURE: &str = match std::env::consts::ARCH.as_bytes() {
+    b"x86_64" => "amd64",
+    b"x86" => "386",
+    b"aarch64" => "arm64",
+    b"powerpc64" => "ppc64le",
+    b"loongarch64" => "loong64",
+    _ => std::env::consts::ARCH,
+};
+
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Platform {
+    #[serde(default)]
+    os: String,
+    #[serde(default)]
+    architecture: String,
+    variant: Option<String>,
+}
+
+impl Platform {
+    pub fn host() -> Platform {
+        Platform { os: "linux".into(), architecture: ARCHITECTURE.into(), variant: None }
+    }
+
+    /// An image that doesn't say what it is for gets the benefit of the doubt.
+    pub fn runs_here(&self) -> bool {
+        ["", "linux"].contains(&&*self.os)
+            && ["", ARCHITECTURE, std::env::consts::ARCH].contains(&&*self.architecture)
+    }
+
+    /// Whether it needs more than the architecture's first processors had, as `amd64/v3` does.
+    pub fn is_demanding(&self) -> bool {
+        !matches!(self.variant.as_deref(), None | Some("" | "v1" | "v8"))
+    }
+
+    /// BuildKit marks attestations so.
+    pub fn is_unknown(&self) -> bool {
+        self.os == "unknown"
+    }
+}
+
+impl fmt::Display for Platform {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let variant = self.variant.as_ref().map(|variant| format!("/{variant}")).unwrap_or_default();
+        out.write_str(&printable(&format!("{}/{}{variant}", self.os, self.architecture)))
+    }
+}
