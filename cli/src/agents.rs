@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use bpaf::Bpaf;
 use bytesize::ByteSize;
-use kaon_client::{AgentInfo, AgentState, Client, Error, Options, Stream};
-use serde_json::json;
+use kaon_client::{AgentInfo, AgentState, Client, Error, Isolation, MilliCpus, Options, Stream};
+use serde_json::{Value, json};
 
 use crate::failure::{Failure, status};
 use crate::sink::Sink;
@@ -41,20 +41,37 @@ fn state(agent: &AgentInfo) -> &'static str {
     }
 }
 
+fn enforces(agent: &AgentInfo) -> Vec<&'static str> {
+    let Isolation { limits, containers } = agent.isolation.unwrap_or_default();
+    limits.then_some("limits").into_iter().chain(containers.then_some("containers")).collect()
+}
+
+/// A whole number has no decimal point.
+pub fn cpus_json(MilliCpus(milli): MilliCpus) -> Value {
+    if milli.is_multiple_of(1000) { json!(milli / 1000) } else { json!(milli as f64 / 1000.0) }
+}
+
 fn json_line(agent: &AgentInfo) -> String {
-    let milli = agent.resources.milli_cpus.0;
-    let cpus = if milli.is_multiple_of(1000) { json!(milli / 1000) } else { json!(milli as f64 / 1000.0) };
     let (name, mem_bytes, http) = (&agent.name, agent.resources.mem_bytes, &agent.http);
-    format!(
-        "{}\n",
-        json!({"name": name, "state": state(agent), "cpus": cpus, "mem_bytes": mem_bytes, "http": http})
-    )
+    let line = json!({
+        "name": name, "state": state(agent), "cpus": cpus_json(agent.resources.milli_cpus), "mem_bytes": mem_bytes,
+        "enforces": enforces(agent), "http": http,
+    });
+    format!("{line}\n")
 }
 
 fn table(agents: &[AgentInfo]) -> String {
     let row = |agent: &AgentInfo| {
         let (cpus, mem) = (agent.resources.milli_cpus, ByteSize(agent.resources.mem_bytes).display().iec());
-        vec![agent.name.clone(), state(agent).into(), cpus.to_string(), mem.to_string(), agent.http.clone()]
+        let enforces = Some(enforces(agent).join(",")).filter(|list| !list.is_empty()).unwrap_or("-".into());
+        vec![
+            agent.name.clone(),
+            state(agent).into(),
+            cpus.to_string(),
+            mem.to_string(),
+            enforces,
+            agent.http.clone(),
+        ]
     };
-    crate::table::text(&["NAME", "STATE", "CPUS", "MEM", "HTTP"], agents.iter().map(row))
+    crate::table::text(&["NAME", "STATE", "CPUS", "MEM", "ENFORCES", "HTTP"], agents.iter().map(row))
 }

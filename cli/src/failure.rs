@@ -17,6 +17,7 @@ pub mod status {
     /// A signal's number is added to this.
     pub const SIGNALED: u8 = 128;
     pub const INTERRUPTED: u8 = SIGNALED + libc::SIGINT as u8;
+    pub const KILLED: u8 = SIGNALED + libc::SIGKILL as u8;
     pub const READER_LEFT: u8 = SIGNALED + libc::SIGPIPE as u8;
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_client::{Inputs, Job, MilliCpus, Range, Resources, Tasks, Variable};
+use kaon_client::{Inputs, Job, MilliCpus, Range, Resources, Tasks, Variable, Volume};
 
 use crate::failure::Failure;
 use crate::values;
@@ -15,6 +15,8 @@ use crate::values;
 pub struct Flags {
     #[bpaf(external)]
     source: Source,
+    #[bpaf(external)]
+    launch: Launch,
     #[bpaf(external)]
     each: Each,
 }
@@ -36,27 +38,47 @@ struct Source {
     nul: bool,
 }
 
+/// What each one gets:
+#[derive(Bpaf)]
+pub struct Launch {
+    /// The command is one sh script
+    #[bpaf(long)]
+    pub shell: bool,
+    /// The cpus that it needs, such as 0.5; a weight, not a cap [default: 1, and 0.1 for a service]
+    #[bpaf(long, argument("N"))]
+    pub cpus: Option<MilliCpus>,
+    /// The most memory that it may use, such as 128MiB
+    #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
+    pub mem: Option<u64>,
+    /// The most processes and threads in it
+    #[bpaf(long, argument::<String>("N"), parse(values::count), optional)]
+    pub pids: Option<u32>,
+    /// N free ports, as $PORT0 and so on
+    #[bpaf(long, argument::<String>("N"), parse(values::count), fallback(0))]
+    pub ports: u32,
+    /// Set a variable, or with K alone forward it; repeatable
+    #[bpaf(long, argument::<OsString>("K=V"), map(values::variable), many)]
+    pub env: Vec<Variable>,
+    /// Where it starts [default: here; for a service, /; with --image, the image's directory]
+    #[bpaf(long, argument("DIR"))]
+    pub cwd: Option<PathBuf>,
+    /// Run in a container of this image, whose own command is the default
+    #[bpaf(long, argument("REF"))]
+    pub image: Option<String>,
+    /// Mount a path of the agent's host in the container; repeatable
+    #[bpaf(long("volume"), argument::<OsString>("SRC:DST[:ro]"), parse(values::volume), many)]
+    pub volumes: Vec<Volume>,
+}
+
 /// How they run:
 #[derive(Bpaf)]
 struct Each {
-    /// The command is one sh script
-    #[bpaf(long)]
-    shell: bool,
-    /// The cpus that each task needs, such as 0.5
-    #[bpaf(long, argument("N"), fallback(MilliCpus::whole(1)), display_fallback)]
-    cpus: MilliCpus,
-    /// The memory that each task needs, such as 128MiB; counted, not enforced
-    #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
-    mem: Option<u64>,
-    /// Set a variable, or with K alone forward it; repeatable
-    #[bpaf(long, argument::<OsString>("K=V"), map(values::variable), many)]
-    env: Vec<Variable>,
     /// Inherit no variables
     #[bpaf(long)]
     clean_env: bool,
-    /// Where tasks start [default: here]
-    #[bpaf(long, argument("DIR"))]
-    cwd: Option<PathBuf>,
+    /// Run at idle priority in what services reserve and don't use; an evicted task runs again
+    #[bpaf(long)]
+    revocable: bool,
     /// End an attempt that runs longer, such as 5s
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
     timeout: Option<Duration>,
@@ -92,13 +114,16 @@ impl Flags {
 
     /// `verb` is the command that has them.
     pub fn into_job(self, verb: &str, command: Vec<OsString>) -> Result<(Job, Shape), Failure> {
-        if command.is_empty() {
+        if command.is_empty() && (self.launch.image.is_none() || self.launch.shell) {
             return Err(Failure::usage("no command is given")
                 .hint(format!("put it after --, as in: kaon {verb} -- echo hello")));
         }
-        let (mut job, each) = (Job::new(command), self.each);
-        job.needs = Resources { milli_cpus: each.cpus, mem_bytes: each.mem.unwrap_or(0) };
-        (job.shell, job.env, job.clean_env, job.cwd) = (each.shell, each.env, each.clean_env, each.cwd);
+        let (mut job, launch, each) = (Job::new(command), self.launch, self.each);
+        job.needs = launch.needs(job.needs);
+        (job.shell, job.env, job.cwd) = (launch.shell, launch.env, launch.cwd);
+        (job.image, job.volumes, job.ports, job.pids) =
+            (launch.image, launch.volumes, launch.ports, launch.pids);
+        (job.clean_env, job.revocable) = (each.clean_env, each.revocable);
         (job.timeout, job.retries) = (each.timeout, each.retries);
         (job.max_failures, job.max_running) = (each.max_failures, each.max_running);
         job.at_most_once = each.at_most_once;
@@ -106,6 +131,15 @@ impl Flags {
         (job.tasks, shape) = self.source.into_tasks()?;
         job.check().map_err(Failure::usage)?;
         Ok((job, shape))
+    }
+}
+
+impl Launch {
+    pub fn needs(&self, default: Resources) -> Resources {
+        Resources {
+            milli_cpus: self.cpus.unwrap_or(default.milli_cpus),
+            mem_bytes: self.mem.unwrap_or(default.mem_bytes),
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use kaon_client::Variable;
-pub use kaon_client::values::{duration, ranges, size};
+pub use kaon_client::values::{duration, ranges, size, volume};
 use kaon_runtime::cores::MOST_SHARDS;
 
 pub fn count<T: std::str::FromStr>(text: String) -> Result<T, &'static str> {

@@ -62,7 +62,7 @@ pub mod values;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use kaon_schema::message::{AgentInfo, AgentState, Denial, JobInfo, JobState};
+pub use kaon_schema::message::{AgentInfo, AgentState, Denial, Isolation, JobInfo, JobState};
 pub use kaon_schema::{
     Chunk, JobId, MilliCpus, Outcome, Range, Report, Resources, Stream, TaskState, limits,
 };
@@ -71,7 +71,7 @@ pub use crate::calls::{Blob, CallError};
 pub use crate::client::{Client, Options};
 pub use crate::error::Error;
 pub use crate::holder::Traffic;
-pub use crate::job::{BadJob, Inputs, Job, Tasks, Variable};
+pub use crate::job::{BadJob, Inputs, Job, Tasks, Variable, Volume};
 pub use crate::pool::{Call, Pool};
 pub use crate::rest::Rest;
 pub use crate::result::TaskResult;

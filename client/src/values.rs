@@ -1,9 +1,13 @@
-//! Sizes, times and indexes as users write them. Each error is the cure.
+//! Sizes, times, indexes and volumes as users write them. Each error is the cure.
 
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use kaon_schema::{Range, Resources};
+
+use crate::Volume;
 
 /// Bytes, from a size such as `128MiB`.
 pub fn size(text: String) -> Result<u64, &'static str> {
@@ -38,6 +42,25 @@ pub fn ranges(text: String) -> Result<Vec<Range>, &'static str> {
     ranges.ok_or("list indexes and rising ranges, with steps of 1 or more, such as 1-100:2,200")
 }
 
+/// `SRC:DST`, and then perhaps `:ro` or `:rw`.
+pub fn volume(text: OsString) -> Result<Volume, &'static str> {
+    const CURE: &str =
+        "give a path on the host and an absolute one in the container, as SRC:DST or SRC:DST:ro";
+    let (source, target, read_only) = match Vec::from_iter(text.as_bytes().split(|&byte| byte == b':'))[..] {
+        [source, target] | [source, target, b"rw"] => (source, target, false),
+        [source, target, b"ro"] => (source, target, true),
+        _ => return Err(CURE),
+    };
+    if source.is_empty() || !target.starts_with(b"/") {
+        return Err(CURE);
+    }
+    Ok(Volume {
+        source: OsStr::from_bytes(source).into(),
+        target: OsStr::from_bytes(target).into(),
+        read_only,
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -65,6 +88,15 @@ mod tests {
             assert!(size(bad.into()).is_err() && duration(bad.into()).is_err(), "{bad:?}");
         }
         assert!(size("512".into()).is_err());
+    }
+
+    #[test]
+    fn a_volume_has_two_paths_and_perhaps_a_mode() {
+        let wanted = Volume { source: "data".into(), target: "/in".into(), read_only: true };
+        assert_eq!(volume("data:/in:ro".into()), Ok(wanted));
+        for bad in ["", "/data", ":/in", "/data:", "/data:ro", "/data:in", "/data:/in:z", "/a:/b:ro:ro"] {
+            assert!(volume(bad.into()).is_err(), "{bad:?}");
+        }
     }
 
     proptest! {

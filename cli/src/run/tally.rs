@@ -26,6 +26,7 @@ impl Tally {
         self.last_status = match report.outcome {
             Outcome::Exited => report.exit_code.unwrap_or(status::TASK_FAILED),
             Outcome::Signaled => status::SIGNALED.saturating_add(report.signal.unwrap_or(0)),
+            Outcome::OutOfMemory => status::KILLED,
             Outcome::TimedOut => status::TIMED_OUT,
             Outcome::CommandNotFound => status::NOT_FOUND,
             outcome if outcome.is_launch_failure() => status::CANT_START,

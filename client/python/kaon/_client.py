@@ -33,7 +33,7 @@ class Client:
 
     def submit(
         self,
-        command: Sequence[Word] | str,
+        command: Sequence[Word] | str = (),
         *,
         count: int | None = None,
         array: str | range | None = None,
@@ -46,6 +46,11 @@ class Client:
         env: Environment | None = None,
         clean_env: bool = False,
         cwd: Text | None = None,
+        image: str | None = None,
+        volumes: Iterable[Text] = (),
+        ports: int = 0,
+        pids: int | None = None,
+        revocable: bool = False,
         timeout: Time | None = None,
         retries: int = 0,
         max_failures: int | None = None,
@@ -60,7 +65,7 @@ class Client:
             raise TypeError("give inputs as a list; lines= takes the name of a file")
         words = [command] if isinstance(command, str | bytes) else command
         flags = _flags.shared(
-            words, cpus, mem, env, cwd, timeout, retries, _flags.whole("jobs", jobs)
+            words, cpus, mem, env, cwd, image, volumes, timeout, retries, _flags.whole("jobs", jobs)
         )._replace(
             count=_flags.whole("count", count, least=0, most=MOST_TASKS),
             array=_array(array) if isinstance(array, range) else array,
@@ -71,6 +76,9 @@ class Client:
             clean_env=bool(clean_env),
             max_failures=_flags.whole("max_failures", max_failures, most=MOST_TASKS),
             at_most_once=bool(at_most_once),
+            ports=_flags.whole("ports", ports, least=0) or 0,
+            pids=_flags.whole("pids", pids, most=_flags.MOST_PIDS),
+            revocable=bool(revocable),
         )
         return Job(self._connection, self._connection.submit(flags, name))
 

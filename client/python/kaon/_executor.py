@@ -49,6 +49,8 @@ class Executor(futures.Executor):
         cpus, mem: What each executor needs, such as 0.5 and "2GiB".
         env: Variables on top of the caller's. None forwards one that isn't inherited.
         cwd: Where executors start. By default, the caller's directory.
+        image, volumes: A container for each executor, and its mounts, such as ["data:/data:ro"]. The
+            image must hold Python and kaon. The caller's variables and directory are then not inherited.
         timeout: The longest that one call may run, in seconds or such as "5m". Its executor is then replaced.
         retries: Further attempts at a call that raised, crashed or timed out.
         python: The interpreter on the agents. By default, the path of the caller's own.
@@ -65,6 +67,8 @@ class Executor(futures.Executor):
         mem: int | str | None = None,
         env: Environment | None = None,
         cwd: Text | None = None,
+        image: str | None = None,
+        volumes: Iterable[Text] = (),
         timeout: Time | None = None,
         retries: int = 0,
         python: Text | None = None,
@@ -79,7 +83,7 @@ class Executor(futures.Executor):
         )
         wanted = "{}.{}".format(*sys.version_info)
         command = [python or sys.executable, "-c", _BOOTSTRAP, wanted, VERSION, *_own_path()]
-        flags = _flags.shared(command, cpus, mem, env, cwd, timeout, retries, max_workers)
+        flags = _flags.shared(command, cpus, mem, env, cwd, image, volumes, timeout, retries, max_workers)
         self._calls = Calls(_flags.cluster(access, local, max_workers), flags)
         self._pool = Pool(self._calls)
         self._pool.keepsake = self._calls.share(setup)

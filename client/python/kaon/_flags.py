@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ Environment = Mapping[str, Word | None]
 Time = float | str | timedelta
 
 MOST_TASKS = 10**12
+MOST_PIDS = 2**22
 
 
 class Cluster(NamedTuple):
@@ -27,6 +28,8 @@ class Flags(NamedTuple):
     mem: str | None
     env: Sequence[tuple[str, str | None]]
     cwd: str | None
+    image: str | None
+    volumes: Sequence[str]
     timeout: str | None
     retries: int
     jobs: int | None
@@ -40,6 +43,9 @@ class Flags(NamedTuple):
     clean_env: bool = False
     max_failures: int | None = None
     at_most_once: bool = False
+    ports: int = 0
+    pids: int | None = None
+    revocable: bool = False
 
 
 def cluster(access: Text | None, local: bool, local_cpus: int | None) -> Cluster:
@@ -54,17 +60,23 @@ def shared(
     mem: int | str | None,
     env: Environment | None,
     cwd: Text | None,
+    image: str | None,
+    volumes: Iterable[Text],
     timeout: Time | None,
     retries: int,
     jobs: int | None,
 ) -> Flags:
     """What executors and commands have in common."""
+    if isinstance(volumes, str | bytes | Mapping):
+        raise TypeError('give volumes as a list, such as ["data:/data:ro"]')
     return Flags(
         command=[word("the command", each) for each in command],
         cpus=str(cpus),
         mem=size(mem),
         env=[(name, None if value is None else word("env", value)) for name, value in (env or {}).items()],
         cwd=path(cwd),
+        image=image,
+        volumes=[os.fsdecode(volume) for volume in volumes],
         timeout=duration(timeout),
         retries=whole("retries", retries, least=0) or 0,
         jobs=jobs,

@@ -1,6 +1,7 @@
 //! A job, from the keywords that describe it.
 
 use std::ffi::OsString;
+use std::fmt::Debug;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
@@ -23,6 +24,11 @@ pub struct Flags {
     env: Vec<(OsString, Option<OsString>)>,
     clean_env: bool,
     cwd: Option<PathBuf>,
+    image: Option<String>,
+    volumes: Vec<OsString>,
+    ports: u32,
+    pids: Option<u32>,
+    revocable: bool,
     timeout: Option<String>,
     retries: u32,
     max_failures: Option<u64>,
@@ -41,6 +47,9 @@ impl Flags {
         (job.shell, job.clean_env, job.cwd, job.at_most_once) =
             (self.shell, self.clean_env, self.cwd, self.at_most_once);
         (job.retries, job.max_failures, job.max_running) = (self.retries, self.max_failures, self.jobs);
+        let volumes = self.volumes.into_iter().map(|text| parse("a volume", text, values::volume));
+        (job.image, job.volumes) = (self.image, volumes.collect::<PyResult<_>>()?);
+        (job.ports, job.pids, job.revocable) = (self.ports, self.pids, self.revocable);
         job.tasks = match (self.count, self.array, self.inputs, self.lines) {
             (count, None, None, None) => Tasks::count(count.unwrap_or(1)),
             (None, Some(text), None, None) => Tasks::Ranges(parse("array", text, values::ranges)?),
@@ -57,10 +66,10 @@ impl Flags {
     }
 }
 
-pub fn parse<T>(
+pub fn parse<S: Clone + Debug, T>(
     keyword: &str,
-    text: String,
-    read: impl FnOnce(String) -> Result<T, &'static str>,
+    text: S,
+    read: impl FnOnce(S) -> Result<T, &'static str>,
 ) -> PyResult<T> {
     read(text.clone()).map_err(|cure| invalid(format!("{keyword} can't be {text:?}: {cure}")))
 }

@@ -1,5 +1,6 @@
 //! Describing a job, and turning the description into what the master takes.
 
+mod container;
 mod environment;
 mod lines;
 mod placeholders;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use kaon_schema::message::Submit;
 use kaon_schema::{Filler, InvalidJob, MilliCpus, Policy, Range, Resources, Template, Word};
 
+pub use self::container::Volume;
 pub use self::environment::Variable;
 
 /// Why a job can't be run as it is described.
@@ -30,7 +32,7 @@ pub enum BadJob {
     ReservedVariable(OsString),
     #[error("{0} is not set here, so it can't be forwarded; set it, or write {0}=VALUE")]
     UnsetVariable(String),
-    #[error("can't tell which directory this is: {0}; give an absolute working directory")]
+    #[error("can't tell which directory this is: {0}; give absolute paths")]
     NoDirectory(io::Error),
     #[error(
         "a here-document with a quoted delimiter can't hold {{}}; unquote the delimiter, or write {{{{}}}}"
@@ -42,6 +44,14 @@ pub enum BadJob {
     PoolWithInputs,
     #[error("calls run again after a crash in their batch, so a pool can't promise at most once")]
     PoolAtMostOnce,
+    #[error("{0}")]
+    ImageName(String),
+    #[error("a volume is mounted in a container, and no image is given; name one, or drop the volume")]
+    VolumeWithoutImage,
+    #[error(
+        "the image's own command has no place for an input; give a command, or just {{}} for the entrypoint"
+    )]
+    UnusedInput,
 }
 
 /// One input for each task, read as the job goes.
@@ -89,7 +99,8 @@ impl Tasks {
 /// and `cwd`.
 #[non_exhaustive]
 pub struct Job {
-    /// The program and its arguments. With inputs and no placeholder, the input is the last argument.
+    /// The program and its arguments. With inputs and no placeholder, the input is the last argument. With an
+    /// image it goes to the image's entrypoint, unless it is a script, and an empty one is the image's own.
     pub command: Vec<OsString>,
     /// Whether the command, joined by spaces, is a script for `sh`.
     pub shell: bool,
@@ -101,8 +112,18 @@ pub struct Job {
     pub env: Vec<Variable>,
     /// Whether tasks inherit none of this process's variables.
     pub clean_env: bool,
-    /// Where tasks start, relative to this process's directory.
+    /// Where tasks start, relative to this process's directory, or to the image's.
     pub cwd: Option<PathBuf>,
+    /// Each task runs in a container of this image, and inherits neither variables nor a directory.
+    pub image: Option<String>,
+    /// What those containers see of their host.
+    pub volumes: Vec<Volume>,
+    /// How many free ports each task gets, as `PORT0` and so on.
+    pub ports: u32,
+    /// The most processes and threads in one task.
+    pub pids: Option<u32>,
+    /// Whether tasks run in what others reserve and don't use, and are evicted and run again when that is wanted.
+    pub revocable: bool,
     /// The longest that one attempt may run.
     pub timeout: Option<Duration>,
     /// Further attempts after a failed one.
@@ -132,6 +153,11 @@ impl Job {
             env: Vec::new(),
             clean_env: false,
             cwd: None,
+            image: None,
+            volumes: Vec::new(),
+            ports: 0,
+            pids: None,
+            revocable: false,
             timeout: None,
             retries: 0,
             at_most_once: false,
@@ -158,6 +184,9 @@ impl Job {
             (self.template(streamed)?, Policy { needs, retries, max_failures, max_running, at_most_once });
         kaon_schema::count_tasks(&ranges)?;
         template.check_for_job(&policy)?;
+        if streamed && self.command.is_empty() && template.input_holes() == 0 {
+            return Err(BadJob::UnusedInput);
+        }
         let horizon = self.most_ahead.map(|most| most.max(1));
         Ok(Submit { template: Arc::new(template), policy, ranges, streamed, horizon, detach: None })
     }
@@ -172,20 +201,24 @@ impl Job {
         }
         let mut submit = Submit { streamed: true, horizon: None, ..self.to_submit()? };
         Arc::make_mut(&mut submit.template).executor = true;
+        submit.template.check()?;
         Ok(submit)
     }
 
     fn template(&self, has_inputs: bool) -> Result<Template, BadJob> {
         let cwd = self.cwd.as_ref().map_or(&[][..], |cwd| cwd.as_os_str().as_bytes());
         let cwd = placeholders::parse(cwd, has_inputs);
+        let container = container::of(self)?;
         let base_dir = match std::env::current_dir() {
+            _ if container.is_some() => Vec::new(),
             Ok(dir) => dir.into_os_string().into_vec(),
             Err(_) if cwd.text.starts_with(b"/") => Vec::new(),
             Err(error) => return Err(BadJob::NoDirectory(error)),
         };
         let env = environment::own(&self.env, has_inputs)?;
+        let inherits = !self.clean_env && container.is_none();
         let inherited_env =
-            if self.clean_env { Vec::new() } else { environment::inherited(&env, self.cwd.is_some()) };
+            if inherits { environment::inherited(&env, self.cwd.is_some()) } else { Vec::new() };
         let timeout_us = self.timeout.map(|timeout| u64::try_from(timeout.as_micros()).unwrap_or(u64::MAX));
         Ok(Template {
             argv: self.argv(has_inputs)?,
@@ -195,13 +228,18 @@ impl Job {
             cwd,
             timeout_us,
             live: self.live,
+            container,
+            ports: self.ports,
+            pids: self.pids,
+            revocable: self.revocable,
             ..Template::default()
         })
     }
 
     fn argv(&self, has_inputs: bool) -> Result<Vec<Word>, BadJob> {
         if self.command.is_empty() {
-            return Err(InvalidJob::NoCommand.into());
+            let is_the_images = self.image.is_some() && !self.shell;
+            return if is_the_images { Ok(Vec::new()) } else { Err(InvalidJob::NoCommand.into()) };
         }
         if self.shell {
             let is_split =

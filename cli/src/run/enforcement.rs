@@ -1,0 +1,43 @@
+//! Tells a user whose limits would go unenforced.
+
+use std::time::{Duration, Instant};
+
+use kaon_client::{AgentInfo, AgentState, Client, Error, Job};
+use kaon_runtime::GREETING_TIMEOUT;
+
+use crate::sink::Sink;
+
+/// A job with no limit costs no request.
+pub fn warn_if_lacking(client: &mut Client, job: &Job) -> Result<(), Error> {
+    let flags = match (job.needs.mem_bytes > 0, job.pids.is_some()) {
+        (false, false) => return Ok(()),
+        (true, false) => "--mem is",
+        (false, true) => "--pids is",
+        (true, true) => "--mem and --pids are",
+    };
+    let lacks =
+        |agent: &AgentInfo| agent.state == AgentState::Up && !agent.isolation.unwrap_or_default().limits;
+    let lacking = Vec::from_iter(joined(client)?.into_iter().filter(lacks));
+    let place = match &lacking[..] {
+        [] => return Ok(()),
+        _ if client.is_embedded() => "here, for lack of cgroups".into(),
+        [agent] => format!("on {}, which has no cgroups", agent.name),
+        [agent, others @ ..] => format!("on {} and {} more, which have no cgroups", agent.name, others.len()),
+    };
+    let cure = "kaon has them when it runs as root, or in a delegated cgroup";
+    let mut sink = Sink::new();
+    let _ = sink.say(&format!("{flags} not enforced {place}\n  hint: {cure}")).and_then(|()| sink.flush());
+    Ok(())
+}
+
+/// An embedded cluster answers before its agent has joined.
+fn joined(client: &mut Client) -> Result<Vec<AgentInfo>, Error> {
+    let deadline = Instant::now() + GREETING_TIMEOUT;
+    loop {
+        let agents = client.agents()?;
+        if !agents.is_empty() || !client.is_embedded() || Instant::now() >= deadline {
+            return Ok(agents);
+        }
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}

@@ -1,0 +1,43 @@
+//! The container that a job's tasks run in.
+
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+
+use kaon_schema::Container;
+
+use super::{BadJob, Job};
+
+/// A file or a directory of the agent's host, and where a container sees it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Volume {
+    /// On the agent's host. A relative one is from this process's directory.
+    pub source: PathBuf,
+    /// In the container, from its root.
+    pub target: PathBuf,
+    /// Whether the container can't change it.
+    pub read_only: bool,
+}
+
+pub(super) fn of(job: &Job) -> Result<Option<Container>, BadJob> {
+    let Some(image) = &job.image else {
+        return if job.volumes.is_empty() { Ok(None) } else { Err(BadJob::VolumeWithoutImage) };
+    };
+    let on_the_wire = |Volume { source, target, read_only }: &Volume| {
+        Ok(kaon_schema::Volume {
+            source: std::path::absolute(source).map_err(BadJob::NoDirectory)?.into_os_string().into_vec(),
+            target: target.as_os_str().as_bytes().to_vec(),
+            read_only: *read_only,
+        })
+    };
+    Ok(Some(Container {
+        image: image_name(image)?,
+        pinned: String::new(),
+        volumes: job.volumes.iter().map(on_the_wire).collect::<Result<_, BadJob>>()?,
+        skips_entrypoint: job.shell,
+    }))
+}
+
+/// The one spelling by which the cluster knows an image.
+pub(crate) fn image_name(text: &str) -> Result<String, BadJob> {
+    kaon_image::canonical_name(text).map_err(|error| BadJob::ImageName(error.to_string()))
+}
