@@ -6,7 +6,7 @@ use std::str::FromStr;
 use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{Blob, Error};
 
 /// A SHA-256 digest, written `sha256:HEX`.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -95,6 +95,10 @@ impl Hasher {
 
     pub fn digest(&self) -> Digest {
         Digest(self.context.clone().finish().as_ref().try_into().expect("SHA-256 has 32 bytes"))
+    }
+
+    pub fn blob(&self) -> Blob {
+        Blob { digest: self.digest(), bytes: self.bytes }
     }
 }
 

@@ -112,6 +112,43 @@ impl Fault {
     pub(crate) fn malformed(why: impl ToString) -> Fault {
         Fault::Malformed(printable(&why.to_string()))
     }
+
+    /// What an error from a decoder means. The readers below a decoder pass their faults up through it.
+    pub(crate) fn of_decoder(error: io::Error) -> Fault {
+        error.downcast().unwrap_or_else(Fault::malformed)
+    }
+
+    pub(crate) fn in_entry(name: &[u8], why: impl ToString) -> Fault {
+        Fault::Entry { name: quoted(name), why: why.to_string() }
+    }
+}
+
+/// Ends work on a part of an image, in code that doesn't know what the part is called.
+#[derive(Debug)]
+pub(crate) enum Stop {
+    Fault(Fault),
+    Failed(Error),
+}
+
+impl Stop {
+    pub fn at(self, place: impl ToString) -> Error {
+        match self {
+            Stop::Fault(fault) => fault.at(place),
+            Stop::Failed(error) => error,
+        }
+    }
+}
+
+impl From<Fault> for Stop {
+    fn from(fault: Fault) -> Stop {
+        Stop::Fault(fault)
+    }
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Stop {
+        Stop::Failed(error)
+    }
 }
 
 /// Names the file in a failure of kaon's own disk.
@@ -130,6 +167,13 @@ pub(crate) fn printable(text: &str) -> String {
     let mut letters = text.chars().map(|letter| if letter.is_control() { '?' } else { letter });
     let start: String = letters.by_ref().take(300).collect();
     if letters.next().is_some() { start + "…" } else { start }
+}
+
+/// The first few of `items`, each once.
+pub(crate) fn listed(items: impl IntoIterator<Item = String>) -> String {
+    let items: std::collections::BTreeSet<_> = items.into_iter().collect();
+    let shown: Vec<_> = items.iter().take(20).map(|item| printable(item)).collect();
+    shown.join(", ") + if items.len() > shown.len() { ", …" } else { "" }
 }
 
 pub(crate) fn quoted(text: impl AsRef<[u8]>) -> String {

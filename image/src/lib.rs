@@ -2,12 +2,19 @@
 //! [`Library`] keeps them as they are, and an agent's cache unpacks them into a root.
 
 mod archive;
+mod compression;
+mod config;
 mod digest;
 mod error;
+mod index;
+mod layer;
 mod library;
+pub mod limits;
 mod manifest;
 mod platform;
 mod reference;
+mod store;
+mod tree;
 
 pub use archive::Archive;
 pub use digest::Digest;

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Digest;
+use crate::{Digest, Fault, limits};
 
 /// A config or a layer, as it is stored and sent.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -35,6 +35,18 @@ impl Blob {
     pub fn of(content: &[u8]) -> Blob {
         Blob { digest: Digest::of(content), bytes: content.len() as u64 }
     }
+
+    pub(crate) fn check(&self, found: Blob) -> Result<(), Fault> {
+        if found.bytes > self.bytes {
+            Err(Fault::Long { expected: self.bytes })
+        } else if found.bytes < self.bytes {
+            Err(Fault::Short { expected: self.bytes, found: found.bytes })
+        } else if found.digest != self.digest {
+            Err(Fault::WrongDigest { expected: self.digest.clone(), found: found.digest })
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl Manifest {
@@ -52,5 +64,11 @@ impl Manifest {
     /// The total length of [`Manifest::blobs`].
     pub fn bytes(&self) -> u64 {
         self.blobs().fold(0, |sum, blob| sum.saturating_add(blob.bytes))
+    }
+
+    pub(crate) fn check_limits(&self) -> Result<(), Fault> {
+        limits::DOCUMENT_BYTES.check(self.config.bytes)?;
+        limits::LAYERS.check(self.layers.len())?;
+        self.layers.iter().try_for_each(|layer| limits::BYTES.check(layer.bytes))
     }
 }

@@ -4,7 +4,8 @@ use std::fmt;
 
 use serde::Deserialize;
 
-use crate::error::printable;
+use crate::Fault;
+use crate::error::listed;
 
 /// This host's architecture, by Go's name for it, as images have it.
 pub(crate) const ARCHITECTURE: &str = match std::env::consts::ARCH.as_bytes() {
@@ -26,8 +27,10 @@ pub(crate) struct Platform {
 }
 
 impl Platform {
-    pub fn host() -> Platform {
-        Platform { os: "linux".into(), architecture: ARCHITECTURE.into(), variant: None }
+    /// The fault of an image that is only for the `offered` platforms.
+    pub fn lacking<'a>(offered: impl IntoIterator<Item = &'a Platform>) -> Fault {
+        let offered = listed(offered.into_iter().map(Platform::to_string));
+        Fault::NoPlatform { wanted: format!("linux/{ARCHITECTURE}"), offered }
     }
 
     /// An image that doesn't say what it is for gets the benefit of the doubt.
@@ -50,6 +53,6 @@ impl Platform {
 impl fmt::Display for Platform {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let variant = self.variant.as_ref().map(|variant| format!("/{variant}")).unwrap_or_default();
-        out.write_str(&printable(&format!("{}/{}{variant}", self.os, self.architecture)))
+        write!(out, "{}/{}{variant}", self.os, self.architecture)
     }
 }

@@ -1,58 +1,184 @@
-//! Not built yet.
-#![allow(missing_docs, unused)]
-use crate::{Blob, Digest, Error, Manifest, Source};
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+//! The master's imported images.
+//!
+//! `blobs/HEX` are the blobs as they came. `names/HEX` is an [`Entry`], under the digest of its name.
+//! `claims/HEX` keeps a blob for the imports that have not been given their names yet.
+
+mod upload;
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+pub use upload::Upload;
+
+use crate::error::OnDisk;
+use crate::store::{self, ABANDONED_AFTER, Store};
+use crate::{Blob, Digest, Error, Manifest, canonical_name, limits};
+
+const BLOBS: &str = "blobs";
+const NAMES: &str = "names";
+const CLAIMS: &str = "claims";
+
+/// Images by name, in a directory that several processes may share.
 #[derive(Clone, Debug)]
-pub struct Library;
-#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Library {
+    store: Store,
+}
+
+/// An imported image.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
+    /// As [`canonical_name`] gives it.
     pub name: String,
+    /// Its blobs.
     pub manifest: Manifest,
+    /// When it got its name, since the Unix epoch.
     pub imported_us: u64,
 }
-pub struct Upload;
+
 impl Library {
+    /// Touches nothing: the directory is made at the first write.
     pub fn new(dir: impl Into<PathBuf>) -> Library {
-        todo!()
+        Library { store: Store { dir: dir.into() } }
     }
+
+    /// Every image, in the order of their names.
     pub fn list(&self) -> Result<Vec<Entry>, Error> {
-        todo!()
+        self.store.exists()?;
+        let mut entries: Vec<Entry> = Vec::new();
+        for path in store::children(&self.store.dir.join(NAMES))? {
+            if store::digest_of(&path).is_some() {
+                entries.extend(store::read_json(&path)?);
+            }
+        }
+        entries.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(entries)
     }
+
+    /// The image of this name.
     pub fn get(&self, name: &str) -> Result<Entry, Error> {
-        todo!()
+        let name = canonical_name(name)?;
+        self.store.exists()?;
+        store::read_json(&self.entry_path(&name))?.ok_or(Error::NoSuchImage(name))
     }
+
+    /// Whether an import can do without uploading `blob`. If so, the blob is kept for that import.
     pub fn has(&self, blob: &Blob) -> bool {
-        todo!()
+        let claim = || {
+            let _lock = self.store.lock()?;
+            if self.holds(blob) { self.claim(&blob.digest).map(|()| true) } else { Ok(false) }
+        };
+        self.holds(blob) && self.store.exists().and_then(|_| claim()).unwrap_or(false)
     }
+
+    /// Starts to take a blob in.
     pub fn upload(&self, blob: Blob) -> Result<Upload, Error> {
-        todo!()
+        limits::BYTES.check(blob.bytes).map_err(|fault| fault.at(format_args!("blob {}", blob.digest)))?;
+        self.store.create(&[BLOBS, NAMES, CLAIMS])?;
+        Ok(Upload::new(self.clone(), blob, self.store.scratch_file()?))
     }
+
+    /// Gives `name` to an image whose blobs are all here, durably and in one step.
     pub fn put(&self, name: &str, manifest: &Manifest) -> Result<Entry, Error> {
-        todo!()
+        let name = canonical_name(name)?;
+        manifest.check_limits().map_err(|fault| fault.at(&name))?;
+        if !self.store.exists()? {
+            return Err(Error::NoSuchBlob(manifest.id().clone()));
+        }
+        let _lock = self.store.lock()?;
+        if let Some(missing) = manifest.blobs().find(|blob| !self.holds(blob)) {
+            return Err(Error::NoSuchBlob(missing.digest.clone()));
+        }
+        let entry = Entry { name, manifest: manifest.clone(), imported_us: store::now_us() };
+        self.store.write_json(&self.entry_path(&entry.name), &entry)?;
+        // The image is in. A failure to tidy up is for `collect` to report.
+        let _ = manifest.blobs().try_for_each(|blob| self.release(&blob.digest));
+        let _ = self.sweep();
+        Ok(entry)
     }
+
+    /// Forgets a name, and deletes the blobs that only it needed.
     pub fn remove(&self, name: &str) -> Result<Entry, Error> {
-        todo!()
+        let _lock = self.store.exists()?.then(|| self.store.lock()).transpose()?;
+        let entry = self.get(name)?;
+        store::delete(&self.entry_path(&canonical_name(name)?))?;
+        // Otherwise a crash could bring the name back without its blobs.
+        store::sync(&self.store.dir.join(NAMES))?;
+        let _ = self.sweep();
+        Ok(entry)
     }
+
+    /// A blob's `most` bytes from `offset` on, or as many as there are.
     pub fn read(&self, digest: &Digest, offset: u64, most: usize) -> Result<Vec<u8>, Error> {
-        todo!()
+        self.store.exists()?;
+        let path = self.path(BLOBS, digest);
+        let file = store::if_present(File::open(&path)).on_disk(&path)?;
+        let file = file.ok_or_else(|| Error::NoSuchBlob(digest.clone()))?;
+        let left = file.metadata().on_disk(&path)?.len().saturating_sub(offset);
+        let mut piece = vec![0; left.min(most as u64) as usize];
+        file.read_exact_at(&mut piece, offset).on_disk(&path)?;
+        Ok(piece)
     }
+
+    /// Deletes the blobs that nothing needs, and what imports abandoned an hour ago or more.
     pub fn collect(&self) -> Result<(), Error> {
-        todo!()
+        if !self.store.exists()? {
+            return Ok(());
+        }
+        let _lock = self.store.lock()?;
+        self.sweep()
     }
-}
-impl Upload {
-    pub fn append(&mut self, piece: &[u8]) -> Result<(), Error> {
-        todo!()
+
+    fn sweep(&self) -> Result<(), Error> {
+        // An upload that takes hours must not cost its import the blobs before it.
+        let is_importing = self.store.sweep_scratch()?;
+        let mut needed = HashSet::new();
+        for claim in store::children(&self.store.dir.join(CLAIMS))? {
+            if is_importing || store::age(&claim).is_none_or(|age| age < ABANDONED_AFTER) {
+                needed.extend(store::digest_of(&claim));
+            } else {
+                store::delete(&claim)?;
+            }
+        }
+        for entry in self.list()? {
+            needed.extend(entry.manifest.blobs().map(|blob| blob.digest.clone()));
+        }
+        let blobs = store::children(&self.store.dir.join(BLOBS))?;
+        let is_unneeded =
+            |path: &&PathBuf| store::digest_of(path).is_some_and(|digest| !needed.contains(&digest));
+        blobs.iter().filter(is_unneeded).try_for_each(|path| store::delete(path))
     }
-    pub fn blob(&self) -> &Blob {
-        todo!()
+
+    /// A claim's length counts the imports that rely on the blob, so that one's end doesn't expose another.
+    fn claim(&self, digest: &Digest) -> Result<(), Error> {
+        let path = self.path(CLAIMS, digest);
+        let file = File::options().create(true).append(true).open(&path);
+        file.and_then(|mut file| std::io::Write::write_all(&mut file, b"+")).on_disk(&path)
     }
-    pub fn written(&self) -> u64 {
-        todo!()
+
+    fn release(&self, digest: &Digest) -> Result<(), Error> {
+        let path = self.path(CLAIMS, digest);
+        match fs::metadata(&path).map_or(0, |claim| claim.len()) {
+            0 | 1 => store::delete(&path),
+            count => File::options()
+                .write(true)
+                .open(&path)
+                .and_then(|file| file.set_len(count - 1))
+                .on_disk(&path),
+        }
     }
-    pub fn finish(self) -> Result<(), Error> {
-        todo!()
+
+    fn holds(&self, blob: &Blob) -> bool {
+        fs::metadata(self.path(BLOBS, &blob.digest)).is_ok_and(|found| found.len() == blob.bytes)
+    }
+
+    fn entry_path(&self, name: &str) -> PathBuf {
+        self.path(NAMES, &Digest::of(name.as_bytes()))
+    }
+
+    fn path(&self, part: &str, digest: &Digest) -> PathBuf {
+        self.store.dir.join(part).join(digest.hex())
     }
 }

@@ -1,0 +1,157 @@
+//! The files of an archive, whether it is a directory, a tar or a stream.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom, Take, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::compression::{BUFFER_BYTES, decompress};
+use crate::error::{OnDisk, Stop};
+use crate::layer::{Meter, Metered, clean};
+use crate::store::if_present;
+use crate::{Error, Fault, limits};
+
+const MOST_LINKS: usize = 8;
+
+pub(super) struct Members {
+    pub path: PathBuf,
+    /// Absent for a directory.
+    tar: Option<(File, HashMap<Vec<u8>, Member>)>,
+}
+
+enum Member {
+    File { offset: u64, bytes: u64 },
+    Link(Vec<u8>),
+}
+
+impl Members {
+    pub fn open(path: &Path) -> Result<Members, Stop> {
+        let unreadable = |cause| Error::Unreadable { path: path.into(), cause };
+        let file = File::open(path).map_err(unreadable)?;
+        let kind = file.metadata().map_err(unreadable)?.file_type();
+        if kind.is_dir() {
+            return Ok(Members { path: path.into(), tar: None });
+        }
+        let (plain, was_compressed) = decompress(&file).map_err(|error| read_failure(error, path))?;
+        let spooled = if was_compressed || !kind.is_file() {
+            Some(spool(plain, path)?)
+        } else {
+            drop(plain);
+            None
+        };
+        let mut file = spooled.unwrap_or(file);
+        let bytes =
+            file.seek(SeekFrom::End(0)).and_then(|end| file.rewind().map(|()| end)).map_err(unreadable)?;
+        let members = list(&file, bytes, path)?;
+        Ok(Members { path: path.into(), tar: Some((file, members)) })
+    }
+
+    /// Starts to read a member, whose length is the reader's limit. That ends the reading of any other.
+    pub fn reader(&mut self, name: &str) -> Result<Take<File>, Stop> {
+        let mut name = clean(name.as_bytes()).map_err(Fault::malformed)?;
+        let Some((file, members)) = &self.tar else {
+            let path = self.path.join(OsStr::from_bytes(&name));
+            let unreadable = |cause| Error::Unreadable { path: path.clone(), cause };
+            // Opening a named pipe would wait for ever.
+            let found = if_present(fs::metadata(&path)).map_err(unreadable)?.filter(fs::Metadata::is_file);
+            let bytes = found.ok_or(Fault::Missing)?.len();
+            return Ok(File::open(&path).map_err(unreadable)?.take(bytes));
+        };
+        for _ in 0..MOST_LINKS {
+            match members.get(&name).ok_or(Fault::Missing)? {
+                Member::Link(target) => name.clone_from(target),
+                Member::File { offset, bytes } => {
+                    let mut file = file.try_clone().map_err(|cause| self.unreadable(cause))?;
+                    file.seek(SeekFrom::Start(*offset)).map_err(|cause| self.unreadable(cause))?;
+                    return Ok(file.take(*bytes));
+                }
+            }
+        }
+        Err(Fault::malformed("its links form a loop").into())
+    }
+
+    pub fn document(&mut self, name: &str) -> Result<Vec<u8>, Stop> {
+        let (mut reader, mut json) = (self.reader(name)?, Vec::new());
+        limits::DOCUMENT_BYTES.check(reader.limit())?;
+        reader.read_to_end(&mut json).map_err(|cause| self.unreadable(cause))?;
+        Ok(json)
+    }
+
+    pub fn unreadable(&self, cause: io::Error) -> Error {
+        Error::Unreadable { path: self.path.clone(), cause }
+    }
+
+    /// Names a part of the archive in an error.
+    pub fn place(&self, part: impl std::fmt::Display) -> String {
+        format!("{}: {}", self.path.display(), crate::error::printable(&part.to_string()))
+    }
+}
+
+/// Copies a stream to a file without a name, since an index may come after what it lists.
+fn spool(mut plain: impl Read, path: &Path) -> Result<File, Stop> {
+    let dir = std::env::temp_dir();
+    let mut file = tempfile::tempfile_in(&dir).on_disk(&dir)?;
+    let (mut buffer, mut total) = (Vec::with_capacity(BUFFER_BYTES), 0u64);
+    loop {
+        buffer.clear();
+        let piece = plain.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut buffer);
+        if piece.map_err(|error| read_failure(error, path))? == 0 {
+            return Ok(file);
+        }
+        // What is no tar, such as /dev/zero, must not fill the disk first.
+        if total == 0 && buffer.get(257..262) != Some(b"ustar") {
+            return Err(Fault::NotAnImage.into());
+        }
+        total += buffer.len() as u64;
+        limits::BYTES.check(total)?;
+        file.write_all(&buffer).on_disk(&dir)?;
+    }
+}
+
+fn list(file: &File, file_bytes: u64, path: &Path) -> Result<HashMap<Vec<u8>, Member>, Stop> {
+    let meter = Meter::default();
+    let mut archive = tar::Archive::new(Metered { source: file, meter: &meter });
+    let mut entries = archive.entries_with_seek().map_err(|error| read_failure(error, path))?;
+    let mut members = HashMap::new();
+    for count in 1u64.. {
+        let entry = match meter.record(|| entries.next()).0 {
+            None => break,
+            Some(Ok(entry)) => entry,
+            Some(Err(error)) if count == 1 && error.raw_os_error().is_none() => {
+                return Err(Fault::NotAnImage.into());
+            }
+            Some(Err(error)) => return Err(read_failure(error, path)),
+        };
+        limits::MEMBERS.check(count)?;
+        let Ok(name) = clean(&entry.path_bytes()) else { continue };
+        let (offset, bytes) = (entry.raw_file_position(), entry.size());
+        let target = entry.link_name_bytes().unwrap_or_default();
+        let target = match entry.header().entry_type() {
+            tar::EntryType::Regular if offset.saturating_add(bytes) > file_bytes => {
+                return Err(
+                    Fault::in_entry(&name, "the archive ends inside it; save or copy it again").into()
+                );
+            }
+            tar::EntryType::Regular => {
+                members.insert(name, Member::File { offset, bytes });
+                continue;
+            }
+            tar::EntryType::Symlink if !target.starts_with(b"/") => {
+                clean(&[&name, &b"/../"[..], &target].concat())
+            }
+            tar::EntryType::Symlink | tar::EntryType::Link => clean(&target),
+            _ => continue,
+        };
+        members.extend(target.map(|target| (name, Member::Link(target))));
+    }
+    Ok(members)
+}
+
+fn read_failure(error: io::Error, path: &Path) -> Stop {
+    match error.raw_os_error() {
+        Some(_) => Error::Unreadable { path: path.into(), cause: error }.into(),
+        None => Fault::of_decoder(error).into(),
+    }
+}

@@ -1,0 +1,76 @@
+//! Deletes what is no longer used.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use super::work::{self, Work};
+use super::{CLAIM, Cache, LAYERS, RECORDS, ROOTS, Record, TAGS, Tag, WORK};
+use crate::error::OnDisk;
+use crate::store::{self, ABANDONED_AFTER};
+use crate::{Digest, Error};
+
+pub(super) fn collect(cache: &Cache, unused_for: Duration) -> Result<(), Error> {
+    let list = |part| store::children(&cache.store.dir.join(part));
+    // Things are moved here in one step under their locks, and deleted at leisure.
+    let trash = Work::take(cache.store.dir.join(WORK).join("trash"))?;
+    for left in list(WORK)?.iter().filter(|left| left.is_dir()) {
+        Work::try_take(left)?;
+    }
+    let ids: BTreeSet<_> =
+        list(ROOTS)?.iter().chain(&list(RECORDS)?).filter_map(|path| store::digest_of(path)).collect();
+    for id in ids {
+        collect_root(cache, &id, unused_for, &trash.dir)?;
+    }
+    collect_layers(cache, &trash.dir)?;
+    for path in list(TAGS)? {
+        let is_ready = store::read_json(&path)
+            .ok()
+            .flatten()
+            .is_some_and(|tag: Tag| cache.path(ROOTS, &tag.id).exists());
+        // A tag may be noted before its root is made.
+        if !is_ready && store::age(&path).is_some_and(|age| age >= unused_for.max(ABANDONED_AFTER)) {
+            store::delete(&path)?;
+        }
+    }
+    cache.store.sweep_scratch().map(drop)
+}
+
+fn collect_root(cache: &Cache, id: &Digest, unused_for: Duration, trash: &Path) -> Result<(), Error> {
+    let Some(_work) = Work::try_take(&cache.work_path(ROOTS, id))? else { return Ok(()) };
+    let (dir, record) = (cache.path(ROOTS, id), cache.path(RECORDS, id));
+    if dir.exists() {
+        let Some(_lock) = work::lock_dir(&dir, work::try_exclusive)? else {
+            cache.mark_used(id);
+            return Ok(());
+        };
+        if store::age(&record).is_some_and(|age| age < unused_for) {
+            return Ok(());
+        }
+        fs::rename(&dir, trash.join(format!("{ROOTS}-{}", id.hex()))).on_disk(&dir)?;
+    }
+    store::delete(&record)
+}
+
+fn collect_layers(cache: &Cache, trash: &Path) -> Result<(), Error> {
+    let list = |part| store::children(&cache.store.dir.join(part));
+    // No claim is made meanwhile. Claims are read first, because each ends only after its record is written.
+    let _lock = cache.store.lock()?;
+    let mut needed: HashSet<Digest> = HashSet::new();
+    for work in list(WORK)? {
+        needed.extend(store::read_json::<Vec<Digest>>(&work.join(CLAIM)).ok().flatten().unwrap_or_default());
+    }
+    // A root has its own links to its files, so a damaged record costs at most another fetch.
+    for path in list(RECORDS)? {
+        needed.extend(
+            store::read_json(&path).ok().flatten().into_iter().flat_map(|record: Record| record.layers),
+        );
+    }
+    for dir in list(LAYERS)? {
+        if let Some(diff_id) = store::digest_of(&dir).filter(|diff_id| !needed.contains(diff_id)) {
+            fs::rename(&dir, trash.join(format!("{LAYERS}-{}", diff_id.hex()))).on_disk(&dir)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! Puts a layer on disk. Each inode is named by its number, so no name from the tar reaches the kernel here.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, symlink};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, FileType, Mode};
+
+use super::inode;
+use crate::error::{OnDisk, Stop};
+use crate::layer::{self, Change, Content, Expected, Kind};
+use crate::{Blob, Digest, Error, Source};
+
+const CHANGES: &str = "changes";
+
+pub(super) fn unpack(source: &mut dyn Source, blob: &Blob, diff_id: &Digest, dir: &Path) -> Result<(), Stop> {
+    fs::create_dir(dir).on_disk(dir)?;
+    let reader = source.open(blob).map_err(|cause| fetch_failure(blob, cause))?;
+    let expected = Expected { bytes: blob.bytes, digest: Some(&blob.digest), diff_id };
+    let mut changes = Vec::new();
+    layer::read(reader, expected, |cause| fetch_failure(blob, cause), &mut |change, content| {
+        make(&change, content, &inode_path(dir, changes.len()))?;
+        changes.push(change);
+        Ok(())
+    })?;
+    let path = dir.join(CHANGES);
+    Ok(postcard::to_stdvec(&changes)
+        .map_err(io::Error::other)
+        .and_then(|list| fs::write(&path, list))
+        .on_disk(&path)?)
+}
+
+/// The changes of the layer in `dir`.
+pub(super) fn changes(dir: &Path) -> Result<Vec<Change>, Error> {
+    let path = dir.join(CHANGES);
+    postcard::from_bytes(&fs::read(&path).on_disk(&path)?)
+        .map_err(|error| Error::BadRecord { path: dir.into(), why: error.to_string() })
+}
+
+pub(super) fn inode_path(dir: &Path, change: usize) -> PathBuf {
+    dir.join(change.to_string())
+}
+
+/// This crate's own sources wrap errors that say more.
+pub(super) fn fetch_failure(blob: &Blob, cause: io::Error) -> Error {
+    cause.downcast().unwrap_or_else(|cause| Error::Fetch { place: format!("blob {}", blob.digest), cause })
+}
+
+fn make(change: &Change, content: Content<'_>, path: &Path) -> Result<(), Stop> {
+    match &change.kind {
+        Kind::File { bytes } => {
+            let (file, mut end) = (File::create_new(path).on_disk(path)?, 0);
+            content.copy(|offset, piece| {
+                end = offset + piece.len() as u64;
+                Ok(file.write_all_at(piece, offset).on_disk(path)?)
+            })?;
+            if end < *bytes {
+                file.set_len(*bytes).on_disk(path)?;
+            }
+            inode::set_on_open(&file, &change.attributes, false)
+                .map_err(|errno| inode::failure(errno, &change.path, path))
+        }
+        Kind::Symlink { target } => {
+            symlink(OsStr::from_bytes(target), path).on_disk(path)?;
+            inode::set_by_path(path, &change.attributes, true)
+                .map_err(|errno| inode::failure(errno, &change.path, path))
+        }
+        Kind::Fifo => {
+            rustix::fs::mknodat(CWD, path, FileType::Fifo, Mode::empty(), 0).on_disk(path)?;
+            inode::set_by_path(path, &change.attributes, false)
+                .map_err(|errno| inode::failure(errno, &change.path, path))
+        }
+        Kind::Directory | Kind::HardLink { .. } | Kind::Device | Kind::Whiteout | Kind::Opaque => Ok(()),
+    }
+}

@@ -1,0 +1,136 @@
+//! Manifests and indexes, in OCI's form or Docker's, and the way through them to this host's image.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::error::Stop;
+use crate::platform::Platform;
+use crate::{Blob, Digest, Error, Fault, Manifest, limits};
+
+/// A manifest or an index. Its fields tell which, since its media type is optional.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Document {
+    schema_version: Option<u32>,
+    pub manifests: Option<Vec<Descriptor>>,
+    config: Option<Descriptor>,
+    layers: Option<Vec<Descriptor>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Descriptor {
+    pub digest: Digest,
+    size: u64,
+    media_type: Option<String>,
+    artifact_type: Option<String>,
+    platform: Option<Platform>,
+    annotations: Option<BTreeMap<String, String>>,
+}
+
+impl Descriptor {
+    pub fn blob(&self) -> Blob {
+        Blob { digest: self.digest.clone(), bytes: self.size }
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.annotations.as_ref()?.get(key).map(String::as_str)
+    }
+
+    /// Whether it leads to an image, and not to an attestation, a signature or the like.
+    pub fn is_image(&self) -> bool {
+        let is_config =
+            |kind: &str| kind.ends_with("image.config.v1+json") || kind.ends_with("image.v1+json");
+        !self.platform.as_ref().is_some_and(Platform::is_unknown)
+            && self.annotation("vnd.docker.reference.type").is_none()
+            && self.annotation("io.containerd.manifest.subject").is_none()
+            && self.artifact_type.as_deref().is_none_or(is_config)
+    }
+
+    /// Lower is better.
+    pub fn rank(&self) -> u8 {
+        self.platform.as_ref().map_or(1, |platform| if platform.is_demanding() { 2 } else { 0 })
+    }
+}
+
+impl Document {
+    pub fn parse(json: &[u8]) -> Result<Document, Fault> {
+        serde_json::from_slice(json).map_err(Fault::malformed)
+    }
+
+    fn into_manifest(self) -> Result<Manifest, Fault> {
+        if self.schema_version == Some(1) {
+            return Err(Fault::Unsupported("it has the obsolete schema 1; push it with a newer tool".into()));
+        }
+        let config = self.config.ok_or_else(|| Fault::malformed("it has neither config nor manifests"))?;
+        let layers = self.layers.unwrap_or_default();
+        if layers
+            .iter()
+            .filter_map(|layer| layer.media_type.as_ref())
+            .any(|kind| kind.ends_with("+encrypted"))
+        {
+            return Err(Fault::Unsupported("its layers are encrypted; decrypt the image first".into()));
+        }
+        let manifest =
+            Manifest { config: config.blob(), layers: layers.iter().map(Descriptor::blob).collect() };
+        manifest.check_limits()?;
+        Ok(manifest)
+    }
+}
+
+/// Those of an index's images that may run on this host, the best first. There is at least one.
+pub(crate) fn runnable(mut images: Vec<&Descriptor>) -> Result<Vec<&Descriptor>, Fault> {
+    images.retain(|image| image.is_image());
+    let offered: Vec<_> = images.iter().filter_map(|image| image.platform.as_ref()).collect();
+    images.retain(|image| image.platform.as_ref().is_none_or(Platform::runs_here));
+    images.sort_by_key(|image| image.rank());
+    match (images.is_empty(), offered.is_empty()) {
+        (false, _) => Ok(images),
+        (true, false) => Err(Platform::lacking(offered)),
+        (true, true) => Err(Fault::Unsupported("its index lists no container image".into())),
+    }
+}
+
+/// A search for this host's manifest, below one image's top document.
+pub(crate) struct Search<'a> {
+    place: &'a str,
+    fetch: &'a mut dyn FnMut(&Blob) -> Result<Vec<u8>, Stop>,
+    fetched: u64,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(place: &'a str, fetch: &'a mut dyn FnMut(&Blob) -> Result<Vec<u8>, Stop>) -> Search<'a> {
+        Search { place, fetch, fetched: 0 }
+    }
+
+    /// Fetches and checks a document that lies under `depth` indexes, and goes on from there.
+    pub fn follow(&mut self, blob: &Blob, depth: u64) -> Result<Manifest, Error> {
+        let place = format!("{}: manifest {}", self.place, blob.digest);
+        let mut fetch = || -> Result<Vec<u8>, Stop> {
+            self.fetched += 1;
+            limits::DOCUMENTS.check(self.fetched)?;
+            limits::DOCUMENT_BYTES.check(blob.bytes)?;
+            let json = (self.fetch)(blob)?;
+            blob.check(Blob::of(&json))?;
+            Ok(json)
+        };
+        let json = fetch().map_err(|stop| stop.at(&place))?;
+        self.enter(&json, depth).map_err(|stop| stop.at(&place))
+    }
+
+    pub fn enter(&mut self, json: &[u8], depth: u64) -> Result<Manifest, Stop> {
+        let document = Document::parse(json)?;
+        let Some(images) = &document.manifests else { return Ok(document.into_manifest()?) };
+        limits::INDEX_DEPTH.check(depth + 1)?;
+        let mut lack = None;
+        for image in runnable(images.iter().collect())? {
+            match self.follow(&image.blob(), depth + 1) {
+                // An inner index need not say which platforms it has.
+                Err(error @ Error::BadImage { fault: Fault::NoPlatform { .. }, .. }) => lack = Some(error),
+                outcome => return Ok(outcome?),
+            }
+        }
+        Err(lack.expect("an index with nothing runnable was refused").into())
+    }
+}

@@ -1,0 +1,212 @@
+//! Requests, and the rules on where they may go. No error quotes a URL, whose query may be a secret.
+
+use std::io::Read;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ureq::http::{Response, Uri};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::{Agent, Body};
+
+use crate::error::printable;
+use crate::{Error, limits};
+
+const MOST_REDIRECTS: usize = 10;
+
+pub(super) struct Http {
+    /// Goes through the environment's proxy, if it has one.
+    remote: Agent,
+    local: Agent,
+    /// Only a registry on this host may be plain HTTP, or send kaon on to something that is.
+    is_local: bool,
+}
+
+pub(super) struct Answer {
+    pub response: Response<Body>,
+    /// Where it came from, after redirects.
+    pub url: Uri,
+}
+
+impl Http {
+    pub fn new(registry: &Uri, timeout: Duration) -> Http {
+        let roots = rustls_native_certs::load_native_certs().certs;
+        // The cluster's own TLS uses ring too, so that only one provider is built.
+        #[allow(deprecated)]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let tls = TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(provider)
+            .root_certs(RootCerts::from(roots.iter().map(|root| Certificate::from_der(root).to_owned())))
+            .build();
+        let config = || {
+            (Agent::config_builder().tls_config(tls.clone()))
+                .user_agent(concat!("kaon/", env!("CARGO_PKG_VERSION")))
+                .http_status_as_error(false)
+                .max_redirects(0)
+                .timeout_resolve(Some(timeout))
+                .timeout_connect(Some(timeout))
+                .timeout_recv_response(Some(timeout))
+                .timeout_per_read(Some(timeout))
+                .timeout_per_write(Some(timeout))
+        };
+        let local = config().proxy(None).build().into();
+        Http { remote: config().build().into(), local, is_local: is_loopback(registry) }
+    }
+
+    /// `base`, which is HTTPS, or its plain form if it is on this host and doesn't speak TLS.
+    pub fn settle_scheme(&self, base: String) -> String {
+        let is_plain = self.is_local
+            && match self.local.get(&base).call() {
+                Ok(_) | Err(ureq::Error::Timeout(_)) => false,
+                Err(ureq::Error::Rustls(cause)) => !matches!(cause, rustls::Error::InvalidCertificate(_)),
+                Err(ureq::Error::Io(cause)) => {
+                    !matches!(cause.downcast(), Ok(rustls::Error::InvalidCertificate(_)))
+                }
+                Err(_) => true,
+            };
+        if is_plain { base.replacen("https", "http", 1) } else { base }
+    }
+
+    /// Follows redirects. `authorization` goes only to the scheme, host and port of `first`.
+    pub fn get(&self, first: &Uri, accept: &str, authorization: Option<&str>) -> Result<Answer, Error> {
+        let mut url = first.clone();
+        for _ in 0..=MOST_REDIRECTS {
+            let mut request = self.agent(&url)?.get(&url).header("accept", accept);
+            if let Some(authorization) = authorization.filter(|_| same_origin(first, &url)) {
+                request = request.header("authorization", authorization);
+            }
+            let response = request.call().map_err(|cause| unreachable(&url, cause))?;
+            if !matches!(response.status().as_u16(), 301 | 302 | 303 | 307 | 308) {
+                return Ok(Answer { response, url });
+            }
+            let location = response.headers().get("location").and_then(|location| location.to_str().ok());
+            let next = location.and_then(|location| join(&url, location));
+            url = next.ok_or_else(|| bad_answer(&url, "redirects to something that is not a URL"))?;
+        }
+        Err(bad_answer(first, "redirects without end"))
+    }
+
+    pub fn post(&self, url: &Uri, form: &[(&str, &str)]) -> Result<Answer, Error> {
+        let sent = self.agent(url)?.post(url).send_form(form.iter().copied());
+        Ok(Answer { response: sent.map_err(|cause| unreachable(url, cause))?, url: url.clone() })
+    }
+
+    fn agent(&self, url: &Uri) -> Result<&Agent, Error> {
+        match (url.scheme_str(), is_loopback(url)) {
+            (Some("https"), false) => Ok(&self.remote),
+            (Some("https"), true) => Ok(&self.local),
+            (Some("http"), true) if self.is_local => Ok(&self.local),
+            _ => Err(bad_answer(
+                url,
+                "is where the registry sends kaon, but not by HTTPS; mend the registry's URLs",
+            )),
+        }
+    }
+}
+
+impl Answer {
+    pub fn status(&self) -> u16 {
+        self.response.status().as_u16()
+    }
+
+    pub fn document(self) -> Result<Vec<u8>, Error> {
+        let mut json = Vec::new();
+        let mut reader = self.response.into_body().into_reader().take(limits::DOCUMENT_BYTES.most + 1);
+        reader.read_to_end(&mut json).map_err(|cause| unreachable(&self.url, cause.into()))?;
+        limits::DOCUMENT_BYTES
+            .check(json.len())
+            .map_err(|fault| fault.at(format!("the answer of {}", host(&self.url))))?;
+        Ok(json)
+    }
+
+    /// The error for a status that has no meaning of its own. The body is left out: it may echo a secret.
+    pub fn unexpected(&self) -> Error {
+        let cure = match self.status() {
+            429 | 500.. => "try again later",
+            _ => "check that it is an OCI registry",
+        };
+        bad_answer(&self.url, &format!("answers {}; {cure}", self.response.status()))
+    }
+}
+
+pub(super) fn same_origin(one: &Uri, other: &Uri) -> bool {
+    let port = |url: &Uri| url.port_u16().unwrap_or(if url.scheme_str() == Some("http") { 80 } else { 443 });
+    let origin = |url: &Uri| (url.scheme().cloned(), url.host().map(str::to_ascii_lowercase), port(url));
+    origin(one) == origin(other)
+}
+
+pub(super) fn bad_answer(url: &Uri, what: &str) -> Error {
+    Error::BadAnswer { host: host(url), what: what.into() }
+}
+
+/// What `location` means in an answer from `base`.
+pub(super) fn join(base: &Uri, location: &str) -> Option<Uri> {
+    let (scheme, authority) = (base.scheme_str()?, base.authority()?);
+    let has_scheme = location.split(['/', '?', '#']).next()?.contains(':');
+    let whole = match location.as_bytes() {
+        _ if has_scheme => location.to_owned(),
+        [b'/', b'/', ..] => format!("{scheme}:{location}"),
+        [b'/', ..] => format!("{scheme}://{authority}{location}"),
+        [b'?', ..] => format!("{scheme}://{authority}{}{location}", base.path()),
+        _ => format!("{scheme}://{authority}{}/{location}", base.path().rsplit_once('/')?.0),
+    };
+    whole
+        .parse()
+        .ok()
+        .filter(|url: &Uri| url.scheme().is_some() && url.host().is_some_and(|host| !host.is_empty()))
+}
+
+fn is_loopback(url: &Uri) -> bool {
+    let host = url.host().unwrap_or_default();
+    host.eq_ignore_ascii_case("localhost")
+        || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+}
+
+fn host(url: &Uri) -> String {
+    let port = url.port_u16().map(|port| format!(":{port}")).unwrap_or_default();
+    printable(&format!("{}{port}", url.host().unwrap_or_default()))
+}
+
+fn unreachable(url: &Uri, cause: ureq::Error) -> Error {
+    let mut cause = match cause {
+        ureq::Error::Io(cause) => cause.to_string(),
+        ureq::Error::Timeout(_) => "it doesn't answer in time".into(),
+        ureq::Error::BadUri(_) => "its URL is not valid".into(),
+        cause => cause.to_string(),
+    };
+    if cause.contains("UnknownIssuer") {
+        cause += "; add its authority to this host's trust roots, or set SSL_CERT_FILE";
+    }
+    Error::Unreachable { host: host(url), cause: printable(&cause) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_http_is_only_for_loopback_from_loopback() {
+        let allows = |registry: &str, url: &str| {
+            Http::new(&registry.parse().unwrap(), Duration::MAX).agent(&url.parse().unwrap()).is_ok()
+        };
+        assert!(allows("https://localhost:5000/", "http://[::1]:1/"));
+        assert!(allows("https://a.test/", "https://b.test/"));
+        assert!(!allows("https://localhost:5000/", "http://a.test/"));
+        assert!(!allows("https://a.test/", "http://a.test/"));
+        assert!(!allows("https://a.test/", "http://127.0.0.1/"));
+        assert!(!allows("https://127.0.0.1.a.test/", "http://127.0.0.1.a.test/"));
+    }
+
+    #[test]
+    fn a_location_may_be_relative() {
+        let base = "https://a.test:1/v2/x?q".parse().unwrap();
+        for (location, url) in [
+            ("http://b.test/y", "http://b.test/y"),
+            ("//b.test/y", "https://b.test/y"),
+            ("/y?u=http://c", "https://a.test:1/y?u=http://c"),
+            ("y", "https://a.test:1/v2/y"),
+        ] {
+            assert_eq!(join(&base, location).unwrap().to_string(), url);
+        }
+    }
+}

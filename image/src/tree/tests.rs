@@ -1,0 +1,101 @@
+use std::collections::BTreeMap;
+
+use proptest::prelude::*;
+
+use super::*;
+
+/// Each path, with the change that made it unless it is a directory.
+type Model = BTreeMap<String, Option<Origin>>;
+
+fn change(path: &str, kind: Kind) -> Change {
+    Change { path: path.into(), kind, attributes: Attributes::default() }
+}
+
+fn flatten(tree: &Tree, dir: DirId, prefix: &str, out: &mut Model) {
+    for (name, child) in &tree.dir(dir).children {
+        assert!(!matches!(&name[..], b"" | b"." | b"..") && !name.contains(&b'/'));
+        let path = format!("{prefix}{}", String::from_utf8_lossy(name));
+        match child.node {
+            Node::Dir(below) => {
+                flatten(tree, below, &format!("{path}/"), out);
+                out.insert(path, None)
+            }
+            Node::File(origin) | Node::Fifo(origin) | Node::Symlink(origin, _) => {
+                out.insert(path, Some(origin))
+            }
+            Node::Device => None,
+        };
+    }
+}
+
+/// The specification's own account: a layer's whiteouts come first, wherever they stand in it.
+fn apply_to_model(model: &mut Model, layer: usize, changes: &[Change]) {
+    let below = |path: &str, dir: &str| path.starts_with(&format!("{dir}/"));
+    let changes = changes.iter().map(|change| (str::from_utf8(&change.path).unwrap(), &change.kind));
+    for (path, kind) in changes.clone() {
+        match kind {
+            Kind::Whiteout => model.retain(|other, _| other != path && !below(other, path)),
+            Kind::Opaque => model.retain(|other, _| !below(other, path)),
+            _ => {}
+        }
+    }
+    for (change, (path, kind)) in changes.enumerate() {
+        let made = match kind {
+            Kind::Directory => None,
+            Kind::File { .. } => Some(Origin { layer, change }),
+            _ => continue,
+        };
+        model.retain(|other, _| made.is_none() || !below(other, path));
+        model.extend(path.match_indices('/').map(|(slash, _)| (path[..slash].to_owned(), None)));
+        model.insert(path.into(), made);
+    }
+}
+
+fn plain_kinds() -> impl Strategy<Value = Kind> {
+    prop::sample::select(vec![Kind::Directory, Kind::File { bytes: 0 }, Kind::Whiteout, Kind::Opaque])
+}
+
+fn layers(kinds: impl Strategy<Value = Kind>) -> impl Strategy<Value = Vec<Vec<Change>>> {
+    let changes = ("[ab](/[ab]){0,2}", kinds).prop_map(|(path, kind)| change(&path, kind));
+    prop::collection::vec(prop::collection::vec(changes, 0..6), 1..5)
+}
+
+proptest! {
+    #[test]
+    fn layers_compose_as_the_model_does(layers in layers(plain_kinds())) {
+        let (mut tree, mut model) = (Tree::default(), Model::new());
+        for (layer, changes) in layers.iter().enumerate() {
+            if let Err(fault) = tree.apply(changes) {
+                let is_under_a_file = |inner: &Change| changes.iter().any(|outer| {
+                    matches!(outer.kind, Kind::File { .. }) && inner.path.starts_with(&[&outer.path, &b"/"[..]].concat())
+                });
+                prop_assert!(changes.iter().any(is_under_a_file), "{fault}");
+                break;
+            }
+            apply_to_model(&mut model, layer, changes);
+            let mut composed = Model::new();
+            flatten(&tree, ROOT, "", &mut composed);
+            prop_assert_eq!(&composed, &model);
+        }
+    }
+
+    #[test]
+    fn no_links_give_a_name_that_leaves_its_directory(layers in layers(prop_oneof![
+        plain_kinds(),
+        "/?((a|b|\\.|\\.\\.)/){0,3}(a|b|\\.\\.)".prop_map(|target| Kind::Symlink { target: target.into() }),
+        "[ab](/[ab]){0,2}".prop_map(|target| Kind::HardLink { target: target.into() }),
+    ])) {
+        let mut tree = Tree::default();
+        layers.iter().for_each(|changes| _ = tree.apply(changes));
+        let _ = tree.make_working_dir("/a/../../b/a");
+        flatten(&tree, ROOT, "", &mut Model::new());
+    }
+}
+
+#[test]
+fn links_cannot_deepen_a_path_beyond_the_limit() {
+    let deep = ["d"; 100].join("/");
+    let link = change("link", Kind::Symlink { target: deep.clone().into() });
+    let fault = Tree::default().apply(&[link, change(&format!("link/{deep}"), Kind::Fifo)]).unwrap_err();
+    assert!(matches!(fault, Fault::TooLarge { most: 128, .. }), "{fault}");
+}
