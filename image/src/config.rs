@@ -22,6 +22,21 @@ pub(crate) struct Process {
     pub working_dir: Option<String>,
 }
 
+impl Process {
+    /// `WorkingDir` as an absolute path. As with Docker, `..` undoes the name before it, which need not exist.
+    pub fn directory(&self) -> String {
+        let mut parts = Vec::new();
+        for part in self.working_dir.as_deref().unwrap_or_default().split('/') {
+            match part {
+                "" | "." => {}
+                ".." => _ = parts.pop(),
+                _ => parts.push(part),
+            }
+        }
+        format!("/{}", parts.join("/"))
+    }
+}
+
 #[derive(Deserialize)]
 struct Document {
     #[serde(flatten)]

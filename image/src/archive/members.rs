@@ -1,6 +1,6 @@
 //! The files of an archive, whether it is a directory, a tar or a stream.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Take, Write};
@@ -18,7 +18,14 @@ const MOST_LINKS: usize = 8;
 pub(super) struct Members {
     pub path: PathBuf,
     /// Absent for a directory.
-    tar: Option<(File, HashMap<Vec<u8>, Member>)>,
+    tar: Option<Tar>,
+}
+
+struct Tar {
+    file: File,
+    members: HashMap<Vec<u8>, Member>,
+    /// Starts every name of the image, and is empty or ends in a slash.
+    folder: Vec<u8>,
 }
 
 enum Member {
@@ -45,13 +52,13 @@ impl Members {
         let bytes =
             file.seek(SeekFrom::End(0)).and_then(|end| file.rewind().map(|()| end)).map_err(unreadable)?;
         let members = list(&file, bytes, path)?;
-        Ok(Members { path: path.into(), tar: Some((file, members)) })
+        Ok(Members { path: path.into(), tar: Some(Tar { file, folder: folder(&members), members }) })
     }
 
     /// Starts to read a member, whose length is the reader's limit. That ends the reading of any other.
     pub fn reader(&mut self, name: &str) -> Result<Take<File>, Stop> {
-        let mut name = clean(name.as_bytes()).map_err(Fault::malformed)?;
-        let Some((file, members)) = &self.tar else {
+        let name = clean(name.as_bytes()).map_err(Fault::malformed)?;
+        let Some(Tar { file, members, folder }) = &self.tar else {
             let path = self.path.join(OsStr::from_bytes(&name));
             let unreadable = |cause| Error::Unreadable { path: path.clone(), cause };
             // Opening a named pipe would wait for ever.
@@ -59,6 +66,7 @@ impl Members {
             let bytes = found.ok_or(Fault::Missing)?.len();
             return Ok(File::open(&path).map_err(unreadable)?.take(bytes));
         };
+        let mut name = [&folder[..], &name].concat();
         for _ in 0..MOST_LINKS {
             match members.get(&name).ok_or(Fault::Missing)? {
                 Member::Link(target) => name.clone_from(target),
@@ -147,6 +155,15 @@ fn list(file: &File, file_bytes: u64, path: &Path) -> Result<HashMap<Vec<u8>, Me
         members.extend(target.map(|target| (name, Member::Link(target))));
     }
     Ok(members)
+}
+
+/// `tar cf app.tar app` puts a layout one level down.
+fn folder(members: &HashMap<Vec<u8>, Member>) -> Vec<u8> {
+    let folders: BTreeSet<&[u8]> = (members.keys())
+        .filter_map(|name| name.strip_suffix(b"index.json").or(name.strip_suffix(b"manifest.json")))
+        .filter(|folder| folder.is_empty() || folder.ends_with(b"/"))
+        .collect();
+    folders.first().filter(|_| folders.len() == 1).map(|only| only.to_vec()).unwrap_or_default()
 }
 
 fn read_failure(error: io::Error, path: &Path) -> Stop {

@@ -42,8 +42,7 @@ impl Archive {
             names.insert(blob.digest.clone(), part.member);
             layers.push(blob);
         }
-        let directory = config.process.working_dir.unwrap_or_default();
-        tree.make_working_dir(&directory).map_err(|fault| fault.at(config_place))?;
+        tree.make_working_dir(&config.process.directory()).map_err(|fault| fault.at(config_place))?;
         Ok(Archive { members, manifest: Manifest { config: config_blob, layers }, names })
     }
 

@@ -33,6 +33,7 @@ pub struct RunConfig {
 impl RunConfig {
     /// `passwd` and `group` are the text of the image's own files.
     pub(super) fn resolve(process: Process, passwd: &str, group: &str) -> Result<RunConfig, Fault> {
+        let directory = process.directory();
         let spec = process.user.unwrap_or_default();
         let (user, wanted_group) = spec.split_once(':').unwrap_or((&spec, ""));
         let user = if user.is_empty() { "0" } else { user };
@@ -64,7 +65,6 @@ impl RunConfig {
         }
         // `ENTRYPOINT [""]` is how an image drops its base's entrypoint.
         let entrypoint = process.entrypoint.filter(|words| *words != [""]).unwrap_or_default();
-        let directory = format!("/{}", process.working_dir.unwrap_or_default().trim_start_matches('/'));
         Ok(RunConfig {
             entrypoint,
             command: process.cmd.unwrap_or_default(),
@@ -103,6 +103,8 @@ fn id(text: &str) -> Option<u32> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     const PASSWD: &str = "# users\nroot:x:0:0::/root:/bin/sh\nbroken\nann:x:1000:100::/home/ann:/bin/sh\r\n";
@@ -126,6 +128,21 @@ mod tests {
             let config = resolve(user).unwrap();
             assert_eq!((config.uid, config.gid, &config.groups[..]), (uid, groups[0], groups), "{user}");
             assert_eq!(config.env[1], format!("HOME={home}"));
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn any_account_files_give_a_process_that_can_start(
+            user in "[a01:]{0,4}",
+            passwd in "[a01:::\n\0é]{0,40}",
+            group in "[a01:::,\n\0]{0,40}",
+        ) {
+            let process = Process { user: Some(user), ..Process::default() };
+            if let Ok(config) = RunConfig::resolve(process, &passwd, &group) {
+                prop_assert_eq!(config.groups[0], config.gid);
+                prop_assert!(!config.env.concat().contains('\0'));
+            }
         }
     }
 

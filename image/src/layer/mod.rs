@@ -103,6 +103,15 @@ mod tests {
 
     proptest! {
         #[test]
+        fn a_clean_name_stays_below_the_root(name in "[a./\0]{0,12}") {
+            if let Ok(path) = clean(name.as_bytes()) {
+                let is_plain = |part: &[u8]| !matches!(part, b"" | b"." | b"..") && !part.contains(&0);
+                prop_assert!(path.is_empty() || path.split(|byte| *byte == b'/').all(is_plain));
+                prop_assert_eq!(clean(&path).unwrap(), path);
+            }
+        }
+
+        #[test]
         fn no_damage_to_a_tar_panics(edits in prop::collection::vec((0..5120usize, any::<u8>()), 1..40)) {
             let mut tar = (Layer::new().dir("d").xattr("user.a", "b\nc").pax("mtime", "-1.5"))
                 .file("d/f", "1\n0\n1\n")

@@ -23,6 +23,10 @@ pub(super) fn walk(
     loop {
         let start = meter.position.get();
         let (entry, headers) = meter.record(|| entries.next().transpose());
+        // Some builders end the tar right after the last file's bytes, and Docker takes that.
+        if entry.is_err() && headers.is_empty() && !start.is_multiple_of(BLOCK_BYTES) {
+            break;
+        }
         let Some(mut entry) = entry.map_err(Fault::of_decoder)? else { break };
         limits::BYTES.check(entry.size())?;
         if !entry.header().entry_type().is_pax_global_extensions() {

@@ -31,7 +31,7 @@ struct AuthFile {
     cred_helpers: Option<BTreeMap<String, String>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, PartialEq, Deserialize)]
 #[serde(default)]
 struct Login {
     auth: String,
@@ -68,15 +68,17 @@ impl Credentials {
             return Ok(Credentials::default());
         }
         let file: AuthFile = serde_json::from_slice(text).map_err(|error| {
-            format!(
-                "line {}, column {}: it is not in the format of Docker's config.json",
-                error.line(),
-                error.column()
-            )
+            // Only an error about a value's type quotes the value.
+            if !error.is_data() {
+                return format!("it is not valid JSON: {error}");
+            }
+            let (line, column) = (error.line(), error.column());
+            format!("line {line}, column {column}: it is not in the format of Docker's config.json")
         })?;
         let uses_helper = file.creds_store.is_some()
             || file.cred_helpers.iter().flatten().any(|(key, _)| closeness(key, reference).is_some());
-        let logins = file.auths.into_iter().flatten();
+        // Docker leaves an empty entry for a login that a helper keeps.
+        let logins = file.auths.into_iter().flatten().filter(|(_, login)| *login != Login::default());
         let logins = logins.filter_map(|(key, login)| Some((closeness(&key, reference)?, login)));
         let login =
             logins.max_by_key(|(closeness, _)| *closeness).map(|(_, login)| login).unwrap_or_default();
@@ -136,6 +138,7 @@ mod tests {
     fn credentials_go_only_to_the_registry_that_they_are_for() {
         let text = br#"{"auths": {
             "https://index.docker.io/v1/": {"auth": "aHViOng="},
+            "https://a.test": {},
             "a.test": {"username": "all", "password": "x"},
             "a.test/team": {"username": "team", "password": "x"}
         }}"#;

@@ -182,7 +182,18 @@ fn unreachable(url: &Uri, cause: ureq::Error) -> Error {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+
+    proptest! {
+        #[test]
+        fn any_location_gives_a_whole_url_or_none(location in "(https?:)?[a1/:@?#.\\[\\] é%]{0,10}") {
+            if let Some(url) = join(&"https://a.test/v2/".parse().unwrap(), &location) {
+                prop_assert!(url.scheme().is_some() && !host(&url).is_empty());
+            }
+        }
+    }
 
     #[test]
     fn plain_http_is_only_for_loopback_from_loopback() {
