@@ -74,6 +74,9 @@ impl From<Error> for Failure {
             Error::Denied { kind: Denial::NotFound, message } if message.contains("no job") => {
                 Self::usage(error).hint("`kaon jobs` lists the jobs")
             }
+            Error::Denied { kind: Denial::NotFound, message } if message.contains("no service") => {
+                Self::usage(error).hint("`kaon service list` lists the services")
+            }
             Error::Job(_) | Error::Input(_) | Error::Denied { .. } => Self::usage(error),
             Error::LocalForbidden => Self::usage(error).hint("drop --local, or unset KAON_NO_LOCAL"),
             Error::Access(_) => Self::usage(error).hint(

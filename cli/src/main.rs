@@ -5,9 +5,13 @@ mod agents;
 mod daemon;
 mod embedded;
 mod failure;
+mod images;
 mod jobs;
+mod logs;
 mod master;
+mod request;
 mod run;
+mod services;
 mod sink;
 mod table;
 mod task_flags;
@@ -20,6 +24,7 @@ use std::process::ExitCode;
 use bpaf::{Bpaf, ParseFailure};
 
 use crate::failure::{Failure, status};
+use crate::sink::Sink;
 
 /// A cluster scheduler for very short tasks.
 ///
@@ -32,6 +37,12 @@ enum Command {
     #[bpaf(command, usage("Usage: kaon run [FLAGS] -- COMMAND [ARGUMENTS]"), footer(run::EXAMPLES))]
     Run(#[bpaf(external(run::args))] run::Args),
     Jobs(#[bpaf(external(jobs::command))] jobs::Command),
+    /// Keep commands running: start, scale, update and stop services
+    #[bpaf(command, fallback_to_usage)]
+    Service(#[bpaf(external(services::command))] services::Command),
+    /// Import, list and remove container images
+    #[bpaf(command, fallback_to_usage)]
+    Image(#[bpaf(external(images::command))] images::Command),
     /// List a cluster's agents
     #[bpaf(command)]
     Agents(#[bpaf(external(agents::args))] agents::Args),
@@ -57,7 +68,7 @@ fn follow_arguments() -> Result<u8, Failure> {
     const WIDTH: usize = 100;
     let mut words: Vec<OsString> = std::env::args_os().skip(1).collect();
     // The task's command is cut off first. Otherwise the value of a misspelt flag is blamed for being one.
-    let dashes = words.iter().position(|word| word == "--").filter(|_| takes_command(&words[0]));
+    let dashes = words.iter().position(|word| word == "--").filter(|_| verb_with_command(&words).is_some());
     let task_command = dashes.map(|at| words.drain(at..).skip(1).collect()).unwrap_or_default();
     if words.first().is_some_and(|word| word == "help") {
         words.remove(0);
@@ -65,15 +76,17 @@ fn follow_arguments() -> Result<u8, Failure> {
     }
     match command().run_inner(bpaf::Args::from(&words[..]).set_name("kaon")) {
         Ok(Command::Run(args)) => run::run(args, task_command),
-        Ok(Command::Jobs(command)) => jobs::run(command, task_command),
+        Ok(Command::Jobs(command)) => Sink::with(|sink| jobs::run(command, task_command, sink)),
+        Ok(Command::Service(command)) => Sink::with(|sink| services::run(command, task_command, sink)),
+        Ok(Command::Image(command)) => Sink::with(|sink| images::run(command, sink)),
         Ok(Command::Agents(args)) => agents::list(args),
         Ok(Command::Master(args)) => master::serve(args),
         Ok(Command::Agent(args)) => agent::serve(args),
         Err(ParseFailure::Stderr(complaint)) => {
             let failure = Failure::usage(with_flag(format!("{complaint:0$}", usize::from(u16::MAX)), &words));
-            Err(failure.hint(match words.first() {
-                Some(word) if takes_command(word) && dashes.is_none() => {
-                    format!("put the command after --, as in: kaon {} -- echo hello", word.display())
+            Err(failure.hint(match verb_with_command(&words) {
+                Some(verb) if dashes.is_none() => {
+                    format!("put the command after --, as in: kaon {verb} -- echo hello")
                 }
                 _ => "--help lists what each command takes".into(),
             }))
@@ -86,8 +99,14 @@ fn follow_arguments() -> Result<u8, Failure> {
     }
 }
 
-fn takes_command(verb: &OsString) -> bool {
-    verb == "run" || verb == "submit"
+/// How the words begin, if a task's command follows them.
+fn verb_with_command(words: &[OsString]) -> Option<&'static str> {
+    match words {
+        [verb, ..] if verb == "run" => Some("run"),
+        [verb, ..] if verb == "submit" => Some("submit"),
+        [noun, verb, ..] if noun == "service" && verb == "start" => Some("service start NAME"),
+        _ => None,
+    }
 }
 
 /// bpaf quotes a value that it can't parse, and doesn't say whose it is.

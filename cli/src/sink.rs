@@ -38,6 +38,13 @@ impl Sink {
         }
     }
 
+    /// Does a command's work, and then writes what is left, however that ended.
+    pub fn with<T>(work: impl FnOnce(&mut Self) -> Result<T, Failure>) -> Result<T, Failure> {
+        let mut sink = Self::new();
+        let outcome = work(&mut sink);
+        sink.flush().and(outcome)
+    }
+
     pub fn write(&mut self, stream: Stream, bytes: &[u8]) -> Result<(), Failure> {
         let Some(&last) = bytes.last() else { return Ok(()) };
         if stream != self.stream || self.buffer.len() >= BUFFER_BYTES {

@@ -4,14 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use kaon_client::Variable;
-pub use kaon_client::values::{duration, ranges, size, volume};
+pub use kaon_client::values::{count, duration, port, ranges, size, volume};
 use kaon_runtime::cores::MOST_SHARDS;
-
-pub fn count<T: std::str::FromStr>(text: String) -> Result<T, &'static str> {
-    let is_large = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
-    text.parse()
-        .map_err(|_| if is_large { "give a smaller number" } else { "give a whole number, such as 10" })
-}
 
 pub fn positive(text: String) -> Result<u64, &'static str> {
     count(text).ok().filter(|&count| count > 0).ok_or("give a whole number of at least 1")

@@ -9,7 +9,7 @@ use kaon_schema::message::{AgentInfo, Endpoint, ListAgents};
 
 use crate::detached::Jobs;
 use crate::embedded::{Embedded, Keys};
-use crate::{Error, Job, Pool, Run};
+use crate::{Error, Job, Line, Pool, Run};
 
 /// Which cluster to use. By default, the one that `KAON_ACCESS` names, else the one in the default state
 /// directory, else an embedded one.
@@ -123,7 +123,12 @@ impl Client {
 
     /// The cluster's detached jobs, on a connection of their own. An embedded cluster keeps them in memory.
     pub fn jobs(&self) -> Result<Jobs, Error> {
-        Jobs::open(self.door.clone())
+        self.line().map(Jobs::from)
+    }
+
+    /// A further connection, to make `Jobs`, `Services` or `Images` from.
+    pub fn line(&self) -> Result<Line, Error> {
+        Line::open(self.door.clone())
     }
 
     /// Whether the cluster is private to this client, so that no other agent will ever join it.

@@ -29,6 +29,23 @@
 //! # Ok::<(), kaon_client::Error>(())
 //! ```
 //!
+//! # Services and images
+//!
+//! ```no_run
+//! use kaon_client::Options;
+//! use kaon_client::images::{Images, Import};
+//! use kaon_client::services::{Check, Probe, Service, Services};
+//!
+//! Images::connect(&Options::default())?.import(Import::open("web.tar".as_ref(), "web:2")?)?;
+//! let mut web = Service::new("web", ["serve"]);
+//! (web.image, web.instances, web.ports) = (Some("web:2".into()), Some(3), 1);
+//! web.checks.push(Check::new(Probe::Http("/health".into())));
+//! let mut services = Services::connect(&Options::default())?;
+//! services.start(&web)?;
+//! println!("it is {}", services.wait("web", None)?.state.word());
+//! # Ok::<(), kaon_client::Error>(())
+//! ```
+//!
 //! # Calls
 //!
 //! A [`Pool`] keeps a program of yours running on the agents, as [executors](executor), and sends it bytes.
@@ -51,13 +68,16 @@ mod error;
 pub mod executor;
 mod feed;
 mod holder;
+pub mod images;
 mod job;
+mod line;
 mod peers;
 mod pool;
 mod rest;
 mod result;
 mod run;
 mod scheduler;
+pub mod services;
 pub mod values;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -72,6 +92,7 @@ pub use crate::client::{Client, Options};
 pub use crate::error::Error;
 pub use crate::holder::Traffic;
 pub use crate::job::{BadJob, Inputs, Job, Tasks, Variable, Volume};
+pub use crate::line::{Line, Pause};
 pub use crate::pool::{Call, Pool};
 pub use crate::rest::Rest;
 pub use crate::result::TaskResult;

@@ -1,4 +1,4 @@
-//! Sizes, times, indexes and volumes as users write them. Each error is the cure.
+//! Numbers, sizes, times, indexes and volumes as users write them. Each error is the cure.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -8,6 +8,18 @@ use bytesize::ByteSize;
 use kaon_schema::{Range, Resources};
 
 use crate::Volume;
+
+/// A whole number.
+pub fn count<T: std::str::FromStr>(text: String) -> Result<T, &'static str> {
+    let is_large = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    text.parse()
+        .map_err(|_| if is_large { "give a smaller number" } else { "give a whole number, such as 10" })
+}
+
+/// A TCP port.
+pub fn port(text: String) -> Result<u16, &'static str> {
+    text.parse().ok().filter(|&port| port > 0).ok_or("give a port from 1 to 65535")
+}
 
 /// Bytes, from a size such as `128MiB`.
 pub fn size(text: String) -> Result<u64, &'static str> {
@@ -23,6 +35,11 @@ pub fn duration(text: String) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let valid = seconds.or_else(|| humantime::parse_duration(&text).ok()).filter(|time| time.as_micros() > 0);
     valid.ok_or("give a time above 0, such as 500ms, 5s or 2h")
+}
+
+/// A time as the wire has it.
+pub(crate) fn micros(time: Duration) -> u64 {
+    u64::try_from(time.as_micros()).unwrap_or(u64::MAX)
 }
 
 /// `1-100:2,200` is every second index from 1 to 100, and then 200.

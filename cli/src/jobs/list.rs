@@ -1,7 +1,6 @@
 //! Jobs and tasks, as tables and as JSON.
 
 use std::io::IsTerminal;
-use std::time::{Duration, SystemTime};
 
 use kaon_client::detached::{Jobs, TaskStatus};
 use kaon_client::{JobId, JobInfo, JobState, Range, Stream, TaskState, limits};
@@ -10,7 +9,7 @@ use serde_json::{Map, Value, json};
 use crate::failure::Failure;
 use crate::run::plain;
 use crate::sink::Sink;
-use crate::table;
+use crate::table::{self, time};
 
 pub fn jobs(all: &[JobInfo], is_json: bool, sink: &mut Sink) -> Result<(), Failure> {
     if is_json {
@@ -55,10 +54,7 @@ pub fn status(info: &JobInfo, is_json: bool, sink: &mut Sink) -> Result<(), Fail
             ("ended", info.ended_us.map(time)),
             ("note", text(&info.note)),
         ];
-        fields
-            .into_iter()
-            .filter_map(|(name, value)| Some(format!("{name:<10} {}\n", plain(&value?))))
-            .collect()
+        table::fields(fields)
     };
     sink.write(Stream::Stdout, lines.as_bytes())
 }
@@ -115,13 +111,4 @@ fn counts(info: &JobInfo) -> String {
     let counts: Vec<_> =
         present.map(|&state| format!("{} {}", info.count(state), state.word().replace('_', " "))).collect();
     if counts.is_empty() { "none".into() } else { counts.join(", ") }
-}
-
-fn time(us: u64) -> String {
-    // The last second that has a four-digit year.
-    const LATEST: u64 = 253_402_300_799;
-    humantime::format_rfc3339_seconds(
-        SystemTime::UNIX_EPOCH + Duration::from_secs((us / 1_000_000).min(LATEST)),
-    )
-    .to_string()
 }

@@ -4,23 +4,18 @@ mod list;
 mod output;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_client::detached::{Changes, JobRef, Jobs, Pause};
-use kaon_client::{Error, JobId, JobState, Options, Range, Stream};
+use kaon_client::detached::{Changes, JobRef, Jobs};
+use kaon_client::{JobId, JobState, Range, Stream};
 use serde_json::json;
 
 use crate::failure::{Failure, status};
+use crate::request::{Common, LONG_PATIENCE, common};
 use crate::run::plain;
 use crate::sink::Sink;
 use crate::{task_flags, values};
-
-/// How long `wait` and `logs --follow` wait for a master that has gone.
-const LONG_PATIENCE: Duration = Duration::from_secs(3600);
-/// An absence of the master that is worth a word.
-const NOTABLE_ABSENCE: Duration = Duration::from_secs(1);
 
 #[derive(Bpaf)]
 pub enum Command {
@@ -95,16 +90,6 @@ pub enum Command {
 }
 
 #[derive(Bpaf)]
-pub struct Common {
-    /// The cluster's access file [default: $KAON_ACCESS, else the one in the default state directory]
-    #[bpaf(long, argument("FILE"))]
-    access: Option<PathBuf>,
-    /// Print JSON, an object to a line
-    #[bpaf(long)]
-    json: bool,
-}
-
-#[derive(Bpaf)]
 pub struct One {
     #[bpaf(external)]
     common: Common,
@@ -113,57 +98,30 @@ pub struct One {
     job: JobRef,
 }
 
-impl Common {
-    fn connect(&self) -> Result<Jobs, Failure> {
-        let mut options = Options::default();
-        options.access = self.access.clone();
-        let mut jobs = Jobs::connect(&options).map_err(|error| match error {
-            Error::NoCluster => Failure::cluster("no cluster is configured, and a submitted job needs a master to keep it")
-                .hint("start `kaon master` and `kaon agent`, or name an access file with --access; `kaon run` needs neither"),
-            Error::Unreachable { .. } => Failure::cluster(error).hint("start its master, or use `kaon run --local`"),
-            other => other.into(),
-        })?;
-        let mut was_away = Duration::MAX;
-        jobs.on_pause(move |pause| {
-            if let Pause::Redialing(away) = pause
-                && (std::mem::replace(&mut was_away, away)..away).contains(&NOTABLE_ABSENCE)
-            {
-                let mut sink = Sink::new();
-                let _ =
-                    sink.say("lost the master, and waits for it to come back").and_then(|()| sink.flush());
-            }
-            true
-        });
-        Ok(jobs)
-    }
+fn connect(common: &Common) -> Result<Jobs, Failure> {
+    common.connect("a submitted job").map(Jobs::from)
 }
 
 impl One {
     fn open(self) -> Result<(Jobs, JobId, bool), Failure> {
-        let mut jobs = self.common.connect()?;
+        let mut jobs = connect(&self.common)?;
         let id = jobs.status(self.job)?.job;
         Ok((jobs, id, self.common.json))
     }
 }
 
-pub fn run(command: Command, task_command: Vec<OsString>) -> Result<u8, Failure> {
-    let mut sink = Sink::new();
-    let outcome = carry_out(command, task_command, &mut sink);
-    sink.flush().and(outcome)
-}
-
-fn carry_out(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Result<u8, Failure> {
+pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Result<u8, Failure> {
     match command {
         Command::Submit { flags, name, common } => {
             let (job, _) = flags.into_job("submit", task_command)?;
-            let mut jobs = common.connect()?;
+            let mut jobs = connect(&common)?;
             let id = jobs.submit(job, name.as_deref())?.0;
             let line = if common.json { json!({"job": id}).to_string() } else { id.to_string() };
             sink.write(Stream::Stdout, format!("{line}\n").as_bytes())?;
         }
-        Command::Jobs(common) => list::jobs(&common.connect()?.list()?, common.json, sink)?,
+        Command::Jobs(common) => list::jobs(&connect(&common)?.list()?, common.json, sink)?,
         Command::Status(One { common, job }) => {
-            list::status(&common.connect()?.status(job)?, common.json, sink)?
+            list::status(&connect(&common)?.status(job)?, common.json, sink)?
         }
         Command::Wait(one) => return wait(one, sink),
         Command::Results(one) => {
@@ -178,7 +136,7 @@ fn carry_out(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> 
             return output::logs(&mut jobs, (id, index), follow, is_json, sink);
         }
         Command::Tasks { common, job, indexes } => {
-            let mut jobs = common.connect()?;
+            let mut jobs = connect(&common)?;
             let id = job.map(|job| jobs.status(job)).transpose()?.map(|info| info.job);
             list::tasks(&mut jobs, id, indexes, common.json, sink)?;
         }

@@ -7,6 +7,7 @@ use bpaf::Bpaf;
 use kaon_client::{Job, Options};
 
 use crate::failure::Failure;
+use crate::request;
 use crate::task_flags::{Flags, Shape, flags};
 
 pub const EXAMPLES: &str = "In the command, --env and --cwd, {index} is the task's index and {} is its line.
@@ -50,17 +51,13 @@ struct Cluster {
 }
 
 impl Args {
-    pub fn options(&self) -> Options {
-        let mut options = Options::default();
-        (options.access, options.local) = (self.cluster.access.clone(), self.cluster.local);
-        (options.local_cpus, options.program) = (self.flags.max_running(), Some("/proc/self/exe".into()));
-        options
+    pub fn options(&self) -> Result<Options, Failure> {
+        let mut options = request::options(self.cluster.access.clone(), self.cluster.local)?;
+        options.local_cpus = self.flags.max_running();
+        Ok(options)
     }
 
     pub fn into_job(self, command: Vec<OsString>) -> Result<(Job, Shape), Failure> {
-        if self.cluster.local && self.cluster.access.is_some() {
-            return Err(Failure::usage("--local and --access name two clusters").hint("give one"));
-        }
         let (mut job, shape) = self.flags.into_job("run", command)?;
         job.direct = self.cluster.direct;
         Ok((job, shape))

@@ -25,8 +25,7 @@ pub fn warn_if_lacking(client: &mut Client, job: &Job) -> Result<(), Error> {
         [agent, others @ ..] => format!("on {} and {} more, which have no cgroups", agent.name, others.len()),
     };
     let cure = "kaon has them when it runs as root, or in a delegated cgroup";
-    let mut sink = Sink::new();
-    let _ = sink.say(&format!("{flags} not enforced {place}\n  hint: {cure}")).and_then(|()| sink.flush());
+    let _ = Sink::with(|sink| sink.say(&format!("{flags} not enforced {place}\n  hint: {cure}")));
     Ok(())
 }
 

@@ -32,7 +32,7 @@ use crate::task_flags::Shape;
 const MOST_AHEAD: u64 = 65_536;
 
 pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
-    let (started, options, output) = (Instant::now(), args.options(), args.output);
+    let (started, options, output) = (Instant::now(), args.options()?, args.output);
     let (mut job, shape) = args.into_job(command)?;
     let style = match shape.total {
         _ if output.json => Style::Json,

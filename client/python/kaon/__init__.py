@@ -8,11 +8,12 @@ with kaon.Client() as client:
         print(result.input, result.state)
 """
 
-from kaon._client import Client
+from kaon._client import Client, Image
 from kaon._errors import CallError, CallTimeoutError, ClusterError, JobError, KaonError, RemoteTraceback
 from kaon._executor import Executor
 from kaon._job import Job, Output, Result, Status, Task
 from kaon._native import VERSION
+from kaon._service import Instance, Service, ServiceStatus
 
 __version__ = VERSION
 __all__ = [
@@ -21,12 +22,16 @@ __all__ = [
     "Client",
     "ClusterError",
     "Executor",
+    "Image",
+    "Instance",
     "Job",
     "JobError",
     "KaonError",
     "Output",
     "RemoteTraceback",
     "Result",
+    "Service",
+    "ServiceStatus",
     "Status",
     "Task",
 ]

@@ -1,4 +1,4 @@
-"""Command jobs."""
+"""Command jobs, services and images."""
 
 import atexit
 import os
@@ -6,17 +6,29 @@ import sys
 import weakref
 from collections.abc import Iterable, Sequence
 from types import TracebackType
+from typing import NamedTuple
 
 from kaon import _flags
 from kaon._flags import MOST_TASKS, Environment, Text, Time, Word
 from kaon._job import Job, Status, Task
 from kaon._native import Connection
+from kaon._service import Service, ServiceStatus, status_of
 
 _embedded: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
+class Image(NamedTuple):
+    """The fields are those of `kaon image list --json`, with the time in seconds since 1970."""
+
+    name: str
+    id: str
+    layers: int
+    bytes: int
+    imported: float
+
+
 class Client:
-    """Runs commands on a cluster. Its jobs outlive it, unless the cluster is embedded.
+    """Runs commands on a cluster. Its jobs and services outlive it, unless the cluster is embedded.
 
     Args:
         access: The access file. By default `KAON_ACCESS`, else the default one, else an embedded cluster.
@@ -59,25 +71,19 @@ class Client:
         name: str | None = None,
     ) -> Job:
         """Returns once the job is stored. The keywords are the flags of `kaon submit`, and `inputs`."""
-        if isinstance(command, str | bytes) and not shell:
-            raise TypeError("give the command as a list of words, or as one script with shell=True")
         if isinstance(inputs, str | bytes):
             raise TypeError("give inputs as a list; lines= takes the name of a file")
-        words = [command] if isinstance(command, str | bytes) else command
-        flags = _flags.shared(
-            words, cpus, mem, env, cwd, image, volumes, timeout, retries, _flags.whole("jobs", jobs)
-        )._replace(
+        jobs = _flags.whole("jobs", jobs)
+        common = _flags.shared((), cpus, mem, env, cwd, image, volumes, timeout, retries, jobs)
+        flags = _flags.of_command(command, shell, ports, pids, common)._replace(
             count=_flags.whole("count", count, least=0, most=MOST_TASKS),
             array=_array(array) if isinstance(array, range) else array,
             inputs=None if inputs is None else [_flags.word("inputs", each) for each in inputs],
             lines=_flags.path(lines),
             null=bool(null),
-            shell=bool(shell),
             clean_env=bool(clean_env),
             max_failures=_flags.whole("max_failures", max_failures, most=MOST_TASKS),
             at_most_once=bool(at_most_once),
-            ports=_flags.whole("ports", ports, least=0) or 0,
-            pids=_flags.whole("pids", pids, most=_flags.MOST_PIDS),
             revocable=bool(revocable),
         )
         return Job(self._connection, self._connection.submit(flags, name))
@@ -94,8 +100,81 @@ class Client:
         """The tasks that run, of every job."""
         return [Task(*task) for task in self._connection.tasks(None, None)]
 
+    def start_service(
+        self,
+        name: str,
+        command: Sequence[Word] | str = (),
+        *,
+        instances: int | None = None,
+        shell: bool = False,
+        cpus: float | str = 0.1,
+        mem: int | str | None = None,
+        env: Environment | None = None,
+        cwd: Text | None = None,
+        image: str | None = None,
+        volumes: Iterable[Text] = (),
+        ports: int = 0,
+        pids: int | None = None,
+        health_http: str | None = None,
+        health_tcp: bool = False,
+        health_command: str | None = None,
+        health_port: int | None = None,
+        health_interval: Time | None = None,
+        health_timeout: Time | None = None,
+        health_grace: Time | None = None,
+        health_failures: int | None = None,
+        backoff: Time | None = None,
+        max_backoff: Time | None = None,
+        kill_grace: Time | None = None,
+        stop_first: bool = False,
+    ) -> Service:
+        """Starts, updates or resumes a service. The keywords are the flags of `kaon service start`."""
+        common = _flags.shared((), cpus, mem, env, cwd, image, volumes, timeout=None, retries=0, jobs=None)
+        flags = _flags.ServiceFlags(
+            name=name,
+            launch=_flags.of_command(command, shell, ports, pids, common),
+            instances=_flags.whole("instances", instances, least=0),
+            health_http=health_http,
+            health_tcp=bool(health_tcp),
+            health_command=health_command,
+            health_port=_flags.whole("health_port", health_port, most=65_535),
+            health_interval=_flags.duration(health_interval),
+            health_timeout=_flags.duration(health_timeout),
+            health_grace=_flags.duration(health_grace),
+            health_failures=_flags.whole("health_failures", health_failures),
+            backoff=_flags.duration(backoff),
+            max_backoff=_flags.duration(max_backoff),
+            kill_grace=_flags.duration(kill_grace),
+            stop_first=bool(stop_first),
+        )
+        self._connection.start_service(flags)
+        return Service(self._connection, name)
+
+    def apply_service(self, file: Text) -> Service:
+        """Starts or updates the service that a TOML file describes."""
+        return Service(self._connection, self._connection.apply_service(os.fsdecode(file)))
+
+    def service(self, name: str) -> Service:
+        """A service that was started earlier."""
+        return Service(self._connection, self._connection.service_status(name)["name"])
+
+    def services(self) -> list[ServiceStatus]:
+        """Every service, by name."""
+        return [status_of(fields) for fields in self._connection.services()]
+
+    def import_image(self, file: Text, name: str) -> Image:
+        """Hands the master an OCI layout, as a directory or a tar, or an archive from `docker save`."""
+        return Image(*self._connection.import_image(os.fsdecode(file), name))
+
+    def images(self) -> list[Image]:
+        """Every imported image, by name."""
+        return [Image(*image) for image in self._connection.images()]
+
+    def remove_image(self, name: str) -> None:
+        self._connection.remove_image(name)
+
     def close(self) -> None:
-        """An embedded cluster ends, with its jobs."""
+        """An embedded cluster ends, with its jobs and services."""
         _embedded.discard(self._connection)
         self._connection.close()
 

@@ -12,7 +12,7 @@ class ClusterError(KaonError, BrokenExecutor):
 
 
 class JobError(KaonError):
-    """There is no such job or task, the job is in no state for the request, or its output is missing."""
+    """A job, task, service or image is unknown or in no state for the request, or output is missing."""
 
 
 class CallError(KaonError):

@@ -48,6 +48,24 @@ class Flags(NamedTuple):
     revocable: bool = False
 
 
+class ServiceFlags(NamedTuple):
+    name: str
+    launch: Flags
+    instances: int | None
+    health_http: str | None
+    health_tcp: bool
+    health_command: str | None
+    health_port: int | None
+    health_interval: str | None
+    health_timeout: str | None
+    health_grace: str | None
+    health_failures: int | None
+    backoff: str | None
+    max_backoff: str | None
+    kill_grace: str | None
+    stop_first: bool
+
+
 def cluster(access: Text | None, local: bool, local_cpus: int | None) -> Cluster:
     if local and access is not None:
         raise ValueError("local and access name two clusters; give one")
@@ -80,6 +98,21 @@ def shared(
         timeout=duration(timeout),
         retries=whole("retries", retries, least=0) or 0,
         jobs=jobs,
+    )
+
+
+def of_command(
+    command: Sequence[Word] | str, shell: bool, ports: int, pids: int | None, common: Flags
+) -> Flags:
+    """Adds what jobs and services have in common."""
+    if isinstance(command, str | bytes) and not shell:
+        raise TypeError("give the command as a list of words, or as one script with shell=True")
+    words = [command] if isinstance(command, str | bytes) else command
+    return common._replace(
+        command=[word("the command", each) for each in words],
+        shell=bool(shell),
+        ports=whole("ports", ports, least=0) or 0,
+        pids=whole("pids", pids, most=MOST_PIDS),
     )
 
 

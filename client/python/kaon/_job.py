@@ -9,10 +9,10 @@ from typing import NamedTuple
 from kaon import _flags
 from kaon._errors import JobError
 from kaon._flags import Time
-from kaon._native import Connection
+from kaon._native import Connection, LogReader
 
 # How long a wait goes before it says why the job isn't running.
-_NOTE_SECONDS = 1.0
+NOTE_SECONDS = 1.0
 
 
 class Result(NamedTuple):
@@ -71,7 +71,7 @@ class Task(NamedTuple):
 
 
 class Output(NamedTuple):
-    """Bytes that a task wrote to "stdout" or "stderr"."""
+    """Bytes that a task or an instance wrote to "stdout" or "stderr"."""
 
     index: int  # type: ignore[assignment]
     stream: str
@@ -94,9 +94,9 @@ class Job:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits for the job's end, and says whether every task succeeded."""
-        deadline = _deadline(timeout)
+        deadline = deadline_of(timeout)
         while True:
-            status = Status(**self._connection.wait(self.id, min(deadline - time.monotonic(), _NOTE_SECONDS)))
+            status = Status(**self._connection.wait(self.id, min(deadline - time.monotonic(), NOTE_SECONDS)))
             if status.ended is not None:
                 return status.state == "succeeded"
             self._keep_waiting(status, deadline)
@@ -106,22 +106,15 @@ class Job:
 
         Raises TimeoutError if it has not ended `timeout` seconds after the first result was asked for.
         """
-        deadline, reader = _deadline(timeout), self._connection.results(self.id)
-        while (batch := reader.take(min(deadline - time.monotonic(), _NOTE_SECONDS))) is not None:
+        deadline, reader = deadline_of(timeout), self._connection.results(self.id)
+        while (batch := reader.take(min(deadline - time.monotonic(), NOTE_SECONDS))) is not None:
             yield from (Result(**fields) for fields in batch)
             if not batch and (status := self.status()).ended is None:
                 self._keep_waiting(status, deadline)
 
     def logs(self, index: int | None = None, *, follow: bool = False) -> Iterator[Output]:
         """Yields output as `kaon logs` prints it. Raises JobError at the end if any was missing."""
-        reader, lacks = self._connection.logs(self.id, index, follow), None
-        while piece := reader.next():
-            if piece[1] == "lacks":
-                lacks = lacks or f"output is missing, first of task {piece[0]}: {piece[2].decode()}"
-            else:
-                yield Output(*piece)
-        if lacks:
-            raise JobError(lacks)
+        yield from outputs(self._connection.logs(self.id, index, follow), "task")
 
     def tasks(self, indexes: Iterable[int] | None = None) -> list[Task]:
         """Where these tasks stand, or else all that run."""
@@ -156,5 +149,17 @@ class Job:
             raise TimeoutError(f"job {self.id} has not ended")
 
 
-def _deadline(timeout: float | None) -> float:
+def outputs(reader: LogReader, noun: str) -> Iterator[Output]:
+    """`noun` is what an index stands for."""
+    lacks = None
+    while piece := reader.next():
+        if piece[1] == "lacks":
+            lacks = lacks or f"output is missing, first of {noun} {piece[0]}: {piece[2].decode()}"
+        else:
+            yield Output(*piece)
+    if lacks:
+        raise JobError(lacks)
+
+
+def deadline_of(timeout: float | None) -> float:
     return math.inf if timeout is None else time.monotonic() + timeout

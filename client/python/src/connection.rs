@@ -1,4 +1,4 @@
-//! A connection to a cluster, and its detached jobs.
+//! A connection to a cluster, and its detached jobs, services and images.
 
 use std::cell::Cell;
 use std::path::PathBuf;
@@ -6,12 +6,15 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use kaon_client::detached::{Changes, JobRef, Jobs, Logs, Results};
-use kaon_client::{Client, Error, JobId, JobInfo, Options, TaskState, values};
+use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
+use kaon_client::services::{Logs as ServiceLogs, Service, Services, has_settled, obstacle};
+use kaon_client::{Client, Error, JobId, JobInfo, Line, Options, TaskState, values};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::job::{Flags, parse};
-use crate::readers::{LogReader, ResultReader};
+use crate::job::{Flags, invalid, parse};
+use crate::readers::{AnyLogs, LogReader, ResultReader};
+use crate::services::{self, ServiceFlags};
 use crate::{ClusterError, interruptibly, locked, to_exception};
 
 thread_local! {
@@ -40,34 +43,38 @@ impl Cluster {
 /// A job, an index, a state, the attempts and an agent.
 type Task = (u64, u64, &'static str, u32, Option<String>);
 
+/// A name, an id, the layers, the bytes, and when it was imported.
+type Image = (String, String, usize, u64, f64);
+
 #[pyclass(frozen, weakref, module = "kaon._native")]
 pub struct Connection {
     client: Mutex<Option<Client>>,
     /// Those that no thread is using.
-    idle: Mutex<Vec<Jobs>>,
+    idle: Mutex<Vec<Line>>,
     #[pyo3(get)]
     is_embedded: bool,
 }
 
 impl Connection {
     /// Makes requests without the interpreter's lock, and looks for a Ctrl-C while they take long.
-    pub fn with<T: Send>(
+    pub fn with<C: From<Line> + Into<Line>, T: Send>(
         &self,
         py: Python<'_>,
-        requests: impl FnOnce(&mut Jobs) -> Result<T, Error> + Send,
+        requests: impl FnOnce(&mut C) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
         let outcome = py.detach(|| {
             let idle = locked(&self.idle).pop().map(Ok);
-            let mut jobs = match idle.or_else(|| locked(&self.client).as_ref().map(Client::jobs))? {
-                Ok(jobs) => jobs,
+            let mut line = match idle.or_else(|| locked(&self.client).as_ref().map(Client::line))? {
+                Ok(line) => line,
                 Err(error) => return Some(Err(error)),
             };
-            jobs.on_pause(|_| {
+            line.on_pause(|_| {
                 Python::try_attach(|py| py.check_signals().map_err(|raised| RAISED.set(Some(raised))).is_ok())
                     == Some(true)
             });
-            let outcome = requests(&mut jobs);
-            locked(&self.idle).extend(locked(&self.client).is_some().then_some(jobs));
+            let mut client = C::from(line);
+            let outcome = requests(&mut client);
+            locked(&self.idle).extend(locked(&self.client).is_some().then(|| client.into()));
             Some(outcome)
         });
         let outcome = outcome.ok_or_else(|| ClusterError::new_err("the client is closed"))?;
@@ -82,14 +89,14 @@ impl Connection {
         interruptibly(py, || {
             let client = cluster.connect()?;
             let (idle, is_embedded) =
-                (Mutex::new(vec![client.jobs().map_err(to_exception)?]), client.is_embedded());
+                (Mutex::new(vec![client.line().map_err(to_exception)?]), client.is_embedded());
             Ok(Self { client: Mutex::new(Some(client)), idle, is_embedded })
         })?
     }
 
     fn submit(&self, py: Python<'_>, flags: Flags, name: Option<String>) -> PyResult<u64> {
         let job = py.detach(|| flags.into_job())?;
-        Ok(self.with(py, |jobs| jobs.submit(job, name.as_deref()))?.0)
+        Ok(self.with(py, |jobs: &mut Jobs| jobs.submit(job, name.as_deref()))?.0)
     }
 
     fn all<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyDict>>> {
@@ -98,18 +105,15 @@ impl Connection {
 
     fn status<'py>(&self, py: Python<'py>, job: &str) -> PyResult<Bound<'py, PyDict>> {
         let Ok(job) = job.parse::<JobRef>();
-        fields(py, self.with(py, |jobs| jobs.status(job))?)
+        fields(py, self.with(py, |jobs: &mut Jobs| jobs.status(job))?)
     }
 
     fn wait<'py>(&self, py: Python<'py>, job: u64, seconds: f64) -> PyResult<Bound<'py, PyDict>> {
-        fields(
-            py,
-            self.with(py, |jobs| jobs.wait(JobId(job), Duration::try_from_secs_f64(seconds.max(0.0)).ok()))?,
-        )
+        fields(py, self.with(py, |jobs: &mut Jobs| jobs.wait(JobId(job), time(seconds)))?)
     }
 
     fn cancel(&self, py: Python<'_>, job: u64) -> PyResult<()> {
-        self.with(py, |jobs| jobs.cancel(JobId(job)).map(drop))
+        self.with(py, |jobs: &mut Jobs| jobs.cancel(JobId(job)).map(drop))
     }
 
     fn retry(
@@ -124,15 +128,15 @@ impl Connection {
         changes.mem_bytes = mem.map(|text| parse("mem", text, values::size)).transpose()?;
         changes.timeout = timeout.map(|text| parse("timeout", text, values::duration)).transpose()?;
         changes.max_failures = max_failures;
-        self.with(py, |jobs| jobs.retry(JobId(job), &changes).map(drop))
+        self.with(py, |jobs: &mut Jobs| jobs.retry(JobId(job), &changes).map(drop))
     }
 
     fn forget(&self, py: Python<'_>, job: u64) -> PyResult<()> {
-        self.with(py, |jobs| jobs.forget(JobId(job)))
+        self.with(py, |jobs: &mut Jobs| jobs.forget(JobId(job)))
     }
 
     fn tasks(&self, py: Python<'_>, job: Option<u64>, indexes: Option<Vec<u64>>) -> PyResult<Vec<Task>> {
-        let tasks = self.with(py, |jobs| match (job.map(JobId), indexes) {
+        let tasks = self.with(py, |jobs: &mut Jobs| match (job.map(JobId), indexes) {
             (Some(job), Some(indexes)) => jobs.tasks(job, &indexes),
             (job, _) => jobs.running(job),
         })?;
@@ -156,7 +160,75 @@ impl Connection {
         follows: bool,
     ) -> PyResult<LogReader> {
         let logs = this.get().with(py, |jobs| Logs::open(jobs, JobId(job), index, follows))?;
-        Ok(LogReader { connection: this, logs })
+        Ok(LogReader { connection: this, logs: AnyLogs::Job(logs) })
+    }
+
+    fn start_service(&self, py: Python<'_>, flags: ServiceFlags) -> PyResult<()> {
+        let service = flags.into_service()?;
+        self.with(py, |services: &mut Services| services.start(&service).map(drop))
+    }
+
+    fn apply_service(&self, py: Python<'_>, file: PathBuf) -> PyResult<String> {
+        let service = py.detach(|| Service::read(&file)).map_err(invalid)?;
+        Ok(self.with(py, |services: &mut Services| services.start(&service))?.name)
+    }
+
+    fn services<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyDict>>> {
+        self.with(py, Services::list)?.iter().map(|info| services::fields(py, info)).collect()
+    }
+
+    fn service_status<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyDict>> {
+        services::fields(py, &self.with(py, |services: &mut Services| services.status(name))?)
+    }
+
+    fn wait_for_service(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        seconds: f64,
+    ) -> PyResult<(Option<&'static str>, Option<String>)> {
+        let info = self.with(py, |services: &mut Services| services.wait(name, time(seconds)))?;
+        Ok((has_settled(&info).then(|| info.state.word()), obstacle(&info)))
+    }
+
+    fn scale_service(&self, py: Python<'_>, name: &str, instances: u32) -> PyResult<()> {
+        self.with(py, |services: &mut Services| services.scale(name, instances).map(drop))
+    }
+
+    fn restart_service(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.with(py, |services: &mut Services| services.restart(name).map(drop))
+    }
+
+    fn stop_service(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.with(py, |services: &mut Services| services.stop(name).map(drop))
+    }
+
+    fn remove_service(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.with(py, |services: &mut Services| services.remove(name))
+    }
+
+    fn service_logs(
+        this: Py<Self>,
+        py: Python<'_>,
+        name: &str,
+        index: Option<u64>,
+        follows: bool,
+    ) -> PyResult<LogReader> {
+        let logs = this.get().with(py, |services| ServiceLogs::open(services, name, index, follows))?;
+        Ok(LogReader { connection: this, logs: AnyLogs::Service(logs) })
+    }
+
+    fn import_image(&self, py: Python<'_>, file: PathBuf, name: String) -> PyResult<Image> {
+        let import = interruptibly(py, move || Import::open(&file, &name))?.map_err(to_exception)?;
+        self.with(py, |images: &mut Images| images.import(import)).map(image)
+    }
+
+    fn images(&self, py: Python<'_>) -> PyResult<Vec<Image>> {
+        Ok(self.with(py, Images::list)?.into_iter().map(image).collect())
+    }
+
+    fn remove_image(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.with(py, |images: &mut Images| images.remove(name))
     }
 
     fn close(&self, py: Python<'_>) {
@@ -165,6 +237,15 @@ impl Connection {
             drop((std::mem::take(&mut *locked(&self.idle)), client));
         });
     }
+}
+
+fn time(seconds: f64) -> Option<Duration> {
+    Duration::try_from_secs_f64(seconds.max(0.0)).ok()
+}
+
+fn image(info: ImageInfo) -> Image {
+    let bytes = stored_bytes(&info);
+    (info.name, info.config.digest, info.layers.len(), bytes, info.imported_us as f64 / 1e6)
 }
 
 fn fields(py: Python<'_>, info: JobInfo) -> PyResult<Bound<'_, PyDict>> {

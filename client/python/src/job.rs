@@ -39,6 +39,12 @@ pub struct Flags {
 impl Flags {
     /// It reads `lines`, and so may block.
     pub fn into_job(self) -> PyResult<Job> {
+        let job = self.into_unchecked_job()?;
+        job.check().map_err(invalid)?;
+        Ok(job)
+    }
+
+    pub fn into_unchecked_job(self) -> PyResult<Job> {
         let mut job = Job::new(self.command);
         job.needs.milli_cpus = parse("cpus", self.cpus, |text| text.parse())?;
         job.needs.mem_bytes = self.mem.map_or(Ok(0), |text| parse("mem", text, values::size))?;
@@ -61,7 +67,6 @@ impl Flags {
             }
             _ => return Err(invalid("count, array, inputs and lines each name all the tasks; give one")),
         };
-        job.check().map_err(invalid)?;
         Ok(job)
     }
 }
@@ -74,6 +79,6 @@ pub fn parse<S: Clone + Debug, T>(
     read(text.clone()).map_err(|cure| invalid(format!("{keyword} can't be {text:?}: {cure}")))
 }
 
-fn invalid(why: impl ToString) -> PyErr {
+pub fn invalid(why: impl ToString) -> PyErr {
     PyValueError::new_err(why.to_string())
 }

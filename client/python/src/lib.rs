@@ -8,6 +8,7 @@ mod executor;
 mod job;
 mod plain;
 mod readers;
+mod services;
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, MutexGuard, PoisonError};

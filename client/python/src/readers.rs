@@ -1,11 +1,12 @@
-//! Places in a job's results and in its output.
+//! Places in a job's results, and in a job's or a service's output.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use kaon_client::detached::{Log, Logs, Results};
+use kaon_client::detached::{Jobs, Log, Logs, Results};
 use kaon_client::limits::CAPTURED_BYTES;
+use kaon_client::services;
 use kaon_client::{Stream, TaskResult};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
@@ -23,7 +24,7 @@ impl ResultReader {
     fn take<'py>(&mut self, py: Python<'py>, seconds: f64) -> PyResult<Option<Vec<Bound<'py, PyDict>>>> {
         let (results, time) =
             (&mut self.results, Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX));
-        let taken = self.connection.get().with(py, |jobs| {
+        let taken = self.connection.get().with(py, |jobs: &mut Jobs| {
             let mut taken = Vec::from_iter(results.next(jobs)?);
             if taken.is_empty() {
                 results.wait(jobs, time)?;
@@ -43,14 +44,23 @@ impl ResultReader {
 #[pyclass(module = "kaon._native")]
 pub struct LogReader {
     pub connection: Py<Connection>,
-    pub logs: Logs,
+    pub logs: AnyLogs,
+}
+
+pub enum AnyLogs {
+    Job(Logs),
+    Service(services::Logs),
 }
 
 #[pymethods]
 impl LogReader {
     fn next(&mut self, py: Python<'_>) -> PyResult<Option<(u64, &'static str, Vec<u8>)>> {
         loop {
-            return Ok(match self.connection.get().with(py, |jobs| self.logs.next(jobs))? {
+            let log = match &mut self.logs {
+                AnyLogs::Job(logs) => self.connection.get().with(py, |jobs| logs.next(jobs))?,
+                AnyLogs::Service(logs) => self.connection.get().with(py, |services| logs.next(services))?,
+            };
+            return Ok(match log {
                 Some(Log::Bytes(index, Stream::Stdout, bytes)) => Some((index, "stdout", bytes)),
                 Some(Log::Bytes(index, Stream::Stderr, bytes)) => Some((index, "stderr", bytes)),
                 Some(Log::Lacks(index, why)) => Some((index, "lacks", why.into())),

@@ -10,9 +10,9 @@ use super::results::read_output;
 use super::{Jobs, Results};
 use crate::Error;
 
-const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
+pub(crate) const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 
-/// The next part of a job's output.
+/// The next part of a job's or a service's output.
 #[derive(Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Log {

@@ -1,6 +1,5 @@
 //! Detached jobs: the master stores them, and they go on without their client.
 
-mod line;
 mod logs;
 mod results;
 
@@ -11,31 +10,19 @@ use std::time::{Duration, Instant};
 
 use kaon_runtime::LinkError;
 use kaon_schema::message::{
-    AskJob, Control, Denial, Detach, Input, Inputs, JobInfo, ListJobs, Reconcile, TaskStates, Verb,
+    AskJob, Control, Detach, Input, Inputs, JobInfo, ListJobs, Reconcile, TaskStates, Verb,
 };
 use kaon_schema::{JobId, Message, TaskState, limits};
 
-use self::line::Line;
-pub use self::line::Pause;
+pub(crate) use self::logs::STREAMS;
 pub use self::logs::{Log, Logs};
 pub use self::results::Results;
-use crate::client::Door;
-use crate::{BadJob, Error, Job, Options, Tasks};
+use crate::line::{ask, over_line};
+use crate::values::micros;
+use crate::{BadJob, Error, Job, Line, Tasks};
 
 /// The longest that the master is asked to hold an answer back.
 const WATCH_TIME: Duration = Duration::from_secs(10);
-
-/// Asks once more after a lost connection, and takes the answer of one kind.
-macro_rules! ask {
-    ($jobs:expr, $request:expr, $answer:ident) => {{
-        let request = $request;
-        $jobs.line.converse(|line, _| match line.exchange(request.clone())? {
-            kaon_schema::Message::$answer(answer) => Ok(answer),
-            other => Err(kaon_runtime::LinkError::Unexpected(other.name()).into()),
-        })
-    }};
-}
-use ask;
 
 /// A way to name a job.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -94,28 +81,9 @@ pub struct TaskStatus {
 pub struct Jobs {
     line: Line,
 }
+over_line!(Jobs);
 
 impl Jobs {
-    /// Connects to the cluster that is configured. For an embedded one, use [`Client::jobs`](crate::Client::jobs).
-    pub fn connect(options: &Options) -> Result<Self, Error> {
-        Self::open(Door::of_file(options.access_file().ok_or(Error::NoCluster)?)?)
-    }
-
-    pub(crate) fn open(door: Door) -> Result<Self, Error> {
-        Ok(Self { line: Line::open(door)? })
-    }
-
-    /// How long a master that has gone is waited for. By default, a minute.
-    pub fn set_patience(&mut self, patience: Duration) {
-        self.line.patience = patience;
-    }
-
-    /// Has `hook` called about ten times a second while a request takes long. If it returns false, the request ends
-    /// with [`Error::Interrupted`].
-    pub fn on_pause(&mut self, hook: impl FnMut(Pause) -> bool + Send + 'static) {
-        self.line.hook = Box::new(hook);
-    }
-
     /// Reads all of the job's inputs, and returns once the master has made it durable.
     pub fn submit(&mut self, job: Job, name: Option<&str>) -> Result<JobId, Error> {
         name.map(kaon_schema::check_job_name).transpose().map_err(BadJob::from)?;
@@ -201,18 +169,13 @@ impl Jobs {
     pub fn retry(&mut self, job: JobId, changes: &Changes) -> Result<JobInfo, Error> {
         let (round, Changes { mem_bytes, timeout, max_failures }) =
             (self.status(job)?.round, changes.clone());
-        let timeout_us = timeout.map(|timeout| u64::try_from(timeout.as_micros()).unwrap_or(u64::MAX));
+        let timeout_us = timeout.map(micros);
         ask!(self, Control { job, verb: Verb::Retry, round, mem_bytes, timeout_us, max_failures }, JobInfo)
     }
 
     /// Deletes a job that has ended, with its results and its output.
     pub fn forget(&mut self, job: JobId) -> Result<(), Error> {
-        self.line.converse(|line, is_repeat| {
-            match line.exchange(Control { job, verb: Verb::Forget, ..Control::default() }) {
-                Err(Error::Denied { kind: Denial::NotFound, .. }) if is_repeat => Ok(()),
-                other => other.map(drop),
-            }
-        })
+        self.line.delete(Control { job, verb: Verb::Forget, ..Control::default() })
     }
 
     /// Explicit reconciliation: where these tasks of a job stand, in the same order.

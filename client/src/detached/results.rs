@@ -6,7 +6,8 @@ use std::time::Duration;
 use kaon_schema::message::{OutputPage, ReadOutput, ReadResults, Record};
 use kaon_schema::{JobId, Outcome, Stream, limits};
 
-use super::{Jobs, ask};
+use super::Jobs;
+use crate::line::ask;
 use crate::{Error, TaskResult};
 
 /// The size of a stream that may have more than is stored.

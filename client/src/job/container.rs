@@ -39,5 +39,5 @@ pub(super) fn of(job: &Job) -> Result<Option<Container>, BadJob> {
 
 /// The one spelling by which the cluster knows an image.
 pub(crate) fn image_name(text: &str) -> Result<String, BadJob> {
-    kaon_image::canonical_name(text).map_err(|error| BadJob::ImageName(error.to_string()))
+    kaon_image::canonical_name(text).map_err(BadJob::image)
 }

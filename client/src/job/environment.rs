@@ -13,7 +13,7 @@ const LOCAL_NAMES: [&[u8]; 3] = [b"DISPLAY", b"TMPDIR", b"CUDA_VISIBLE_DEVICES"]
 const RESERVED_NAMES: [&str; 5] = ["KAON_JOB", "KAON_INDEX", "KAON_ATTEMPT", "KAON_AGENT", "KAON_INPUT"];
 
 /// A variable for a job's tasks.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Variable {
     /// Its name.
     pub name: OsString,

@@ -13,13 +13,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kaon_runtime::state::FileError;
 use kaon_schema::message::Submit;
 use kaon_schema::{Filler, InvalidJob, MilliCpus, Policy, Range, Resources, Template, Word};
 
 pub use self::container::Volume;
+pub(crate) use self::container::image_name;
 pub use self::environment::Variable;
+use crate::values::micros;
 
-/// Why a job can't be run as it is described.
+/// Why a job, a service or an image can't be used as it is described.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 #[non_exhaustive]
@@ -44,14 +47,28 @@ pub enum BadJob {
     PoolWithInputs,
     #[error("calls run again after a crash in their batch, so a pool can't promise at most once")]
     PoolAtMostOnce,
-    #[error("{0}")]
-    ImageName(String),
+    #[error(transparent)]
+    Image(Box<kaon_image::Error>),
     #[error("a volume is mounted in a container, and no image is given; name one, or drop the volume")]
     VolumeWithoutImage,
     #[error(
         "the image's own command has no place for an input; give a command, or just {{}} for the entrypoint"
     )]
     UnusedInput,
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error(
+        "a service is described whole, and this has no command or image; give one, or only a name to resume it"
+    )]
+    ServiceInPart,
+    #[error("a health setting has no check to use it; a port needs an HTTP or TCP check, and the rest any")]
+    SettingWithoutCheck,
+}
+
+impl BadJob {
+    pub(crate) fn image(cause: kaon_image::Error) -> Self {
+        Self::Image(Box::new(cause))
+    }
 }
 
 /// One input for each task, read as the job goes.
@@ -219,14 +236,13 @@ impl Job {
         let inherits = !self.clean_env && container.is_none();
         let inherited_env =
             if inherits { environment::inherited(&env, self.cwd.is_some()) } else { Vec::new() };
-        let timeout_us = self.timeout.map(|timeout| u64::try_from(timeout.as_micros()).unwrap_or(u64::MAX));
         Ok(Template {
             argv: self.argv(has_inputs)?,
             inherited_env,
             env,
             base_dir,
             cwd,
-            timeout_us,
+            timeout_us: self.timeout.map(micros),
             live: self.live,
             container,
             ports: self.ports,

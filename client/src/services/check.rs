@@ -1,0 +1,102 @@
+//! Health checks.
+
+use std::time::Duration;
+
+use kaon_schema::{CheckKind, HealthCheck};
+
+use crate::BadJob;
+use crate::values::micros;
+
+/// What a check does.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Probe {
+    /// Connects to the port on loopback.
+    Tcp,
+    /// Gets this path there, and passes on a status from 200 to 399.
+    Http(String),
+    /// Runs this `sh` script in the instance's container, cgroup and environment, and passes if it exits with 0.
+    Command(String),
+}
+
+/// One way to tell whether an instance works.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Check {
+    /// What it does.
+    pub probe: Probe,
+    /// A fixed port. By default, the instance's `PORT0`.
+    pub port: Option<u16>,
+    /// The time between two tries. 5 s by default.
+    pub interval: Duration,
+    /// The longest that a try may take. 5 s by default.
+    pub timeout: Duration,
+    /// For this long after a start, failures don't count until it has passed once. 30 s by default.
+    pub grace: Duration,
+    /// After this many failures in a row, the instance is started again. 3 by default.
+    pub failures: u32,
+}
+
+impl Check {
+    /// With the default times.
+    pub fn new(probe: Probe) -> Self {
+        let [interval, timeout, grace] = [5, 5, 30].map(Duration::from_secs);
+        Self { probe, port: None, interval, timeout, grace, failures: 3 }
+    }
+
+    pub(super) fn on_the_wire(&self) -> HealthCheck {
+        let (kind, target) = match &self.probe {
+            Probe::Tcp => (CheckKind::Tcp, String::new()),
+            Probe::Http(path) => (CheckKind::Http, path.clone()),
+            Probe::Command(script) => (CheckKind::Command, script.clone()),
+        };
+        HealthCheck {
+            kind,
+            target,
+            port: self.port.map(u32::from),
+            port_index: 0,
+            interval_us: micros(self.interval),
+            timeout_us: micros(self.timeout),
+            grace_us: micros(self.grace),
+            failures: self.failures,
+        }
+    }
+}
+
+/// Checks as the `--health-` flags give them: up to one of each kind, which share their settings.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct CheckFlags {
+    pub http: Option<String>,
+    pub tcp: bool,
+    pub command: Option<String>,
+    pub port: Option<u16>,
+    pub interval: Option<Duration>,
+    pub timeout: Option<Duration>,
+    pub grace: Option<Duration>,
+    pub failures: Option<u32>,
+}
+
+impl CheckFlags {
+    /// A setting that no check would use is an error.
+    pub fn into_checks(self) -> Result<Vec<Check>, BadJob> {
+        let Self { http, tcp, command, port, interval, timeout, grace, failures } = self;
+        let has_settings = interval.or(timeout).or(grace).is_some() || failures.is_some();
+        if http.is_none() && !tcp && (port.is_some() || (command.is_none() && has_settings)) {
+            return Err(BadJob::SettingWithoutCheck);
+        }
+        let check = |probe| {
+            let usual = Check::new(probe);
+            Check {
+                port,
+                interval: interval.unwrap_or(usual.interval),
+                timeout: timeout.unwrap_or(usual.timeout),
+                grace: grace.unwrap_or(usual.grace),
+                failures: failures.unwrap_or(usual.failures),
+                ..usual
+            }
+        };
+        let probes = [http.map(Probe::Http), tcp.then_some(Probe::Tcp), command.map(Probe::Command)];
+        Ok(probes.into_iter().flatten().map(check).collect())
+    }
+}

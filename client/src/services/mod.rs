@@ -1,0 +1,139 @@
+//! Services: commands that the cluster keeps running.
+
+mod check;
+mod file;
+mod logs;
+mod service;
+
+use std::time::{Duration, Instant};
+
+use kaon_runtime::LinkError;
+use kaon_schema::message::{AskServices, ControlService, Denial, ServiceList, ServiceVerb};
+pub use kaon_schema::message::{Health, Instance, InstanceState, ServiceInfo, ServiceState};
+use kaon_schema::{InvalidJob, limits};
+
+pub use self::check::{Check, CheckFlags, Probe};
+pub use self::logs::Logs;
+pub use self::service::Service;
+use crate::line::{ask, over_line};
+use crate::{BadJob, Error, Line};
+
+/// The longest pause between two looks at a service that is waited for.
+const POLL_TIME: Duration = Duration::from_millis(100);
+
+/// A cluster's services. Every method blocks, and rides through a restart of the master. One that changes a service
+/// returns once the change is stored, with where the service stands then.
+pub struct Services {
+    line: Line,
+}
+over_line!(Services);
+
+impl Services {
+    /// Makes a service, or updates the one of its name if that differs. With neither a command nor an image, it
+    /// resumes one that was stopped.
+    pub fn start(&mut self, service: &Service) -> Result<ServiceInfo, Error> {
+        let resumed = match service.instances {
+            _ if !service.only_resumes() => return only(ask!(self, service.to_apply()?, ServiceList)?),
+            Some(instances) => self.scale(&service.name, instances),
+            None => self.control(request(&service.name, ServiceVerb::Resume)?),
+        };
+        resumed.map_err(|error| match error {
+            Error::Denied { kind: kind @ Denial::NotFound, message } => {
+                Error::Denied { kind, message: format!("{message}; to make one, give a command or an image") }
+            }
+            other => other,
+        })
+    }
+
+    /// Every service, by name and without its members.
+    pub fn list(&mut self) -> Result<Vec<ServiceInfo>, Error> {
+        let mut all = Vec::<ServiceInfo>::new();
+        loop {
+            let after = all.last().map(|info| info.name.clone()).unwrap_or_default();
+            let list = ask!(self, AskServices { after, ..AskServices::default() }, ServiceList)?;
+            all.extend(list.services);
+            if list.last {
+                return Ok(all);
+            }
+        }
+    }
+
+    /// Where a service and its members stand.
+    pub fn status(&mut self, name: &str) -> Result<ServiceInfo, Error> {
+        only(ask!(self, AskServices { name: checked(name)?, ..AskServices::default() }, ServiceList)?)
+    }
+
+    /// Waits until a service [has settled](has_settled), or the time is up, and says where it stands.
+    pub fn wait(&mut self, name: &str, time: Option<Duration>) -> Result<ServiceInfo, Error> {
+        let started = Instant::now();
+        loop {
+            let (info, waited) = (self.status(name)?, started.elapsed());
+            if has_settled(&info) || time.is_some_and(|time| waited >= time) {
+                return Ok(info);
+            }
+            self.line.rest((waited / 4).clamp(POLL_TIME / 20, POLL_TIME))?;
+        }
+    }
+
+    /// Sets the number of instances, and resumes a service that was stopped.
+    pub fn scale(&mut self, name: &str, instances: u32) -> Result<ServiceInfo, Error> {
+        if instances > limits::INSTANCES {
+            return Err(BadJob::from(InvalidJob::Instances).into());
+        }
+        self.control(ControlService { instances, ..request(name, ServiceVerb::Scale)? })
+    }
+
+    /// Replaces every instance, as an update does.
+    pub fn restart(&mut self, name: &str) -> Result<ServiceInfo, Error> {
+        let version = self.status(name)?.version;
+        self.control(ControlService { version, ..request(name, ServiceVerb::Restart)? })
+    }
+
+    /// Ends every instance, and keeps the description.
+    pub fn stop(&mut self, name: &str) -> Result<ServiceInfo, Error> {
+        self.control(request(name, ServiceVerb::Stop)?)
+    }
+
+    /// Stops a service, and forgets it.
+    pub fn remove(&mut self, name: &str) -> Result<(), Error> {
+        self.line.delete(request(name, ServiceVerb::Remove)?)
+    }
+
+    fn control(&mut self, request: ControlService) -> Result<ServiceInfo, Error> {
+        only(ask!(self, request, ServiceList)?)
+    }
+}
+
+/// Whether its update has halted, or else it runs or is stopped, with no instance that is yet to end.
+pub fn has_settled(info: &ServiceInfo) -> bool {
+    let mut states = info.members.iter().map(|member| member.state);
+    match info.state {
+        ServiceState::Halted => true,
+        ServiceState::Running => states.all(|state| state != InstanceState::Stopping),
+        ServiceState::Stopped => states.all(|state| state == InstanceState::Stopped),
+        ServiceState::Deploying | ServiceState::Updating => false,
+    }
+}
+
+/// What holds a service up: its note, or else the last trouble of an instance that doesn't run.
+pub fn obstacle(info: &ServiceInfo) -> Option<String> {
+    let is_troubled = |member: &&Instance| {
+        matches!(member.state, InstanceState::Starting | InstanceState::Backoff) && !member.message.is_empty()
+    };
+    let trouble = info.members.iter().find(is_troubled);
+    let trouble = trouble.map(|it| format!("instance {} on {}: {}", it.index, it.agent, it.message));
+    Some(info.note.clone()).filter(|note| !note.is_empty()).or(trouble)
+}
+
+fn checked(name: &str) -> Result<String, BadJob> {
+    kaon_schema::check_service_name(name)?;
+    Ok(name.into())
+}
+
+fn request(name: &str, verb: ServiceVerb) -> Result<ControlService, BadJob> {
+    Ok(ControlService { name: checked(name)?, verb, ..ControlService::default() })
+}
+
+fn only(mut list: ServiceList) -> Result<ServiceInfo, Error> {
+    Ok(list.services.pop().ok_or(LinkError::Unexpected("ServiceList"))?)
+}
