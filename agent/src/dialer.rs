@@ -1,19 +1,21 @@
 //! Opens an agent's connections to the master. That blocks, so it has a thread of its own.
 
+use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use kaon_runtime::{Arrival, DialError, GREETING_TIMEOUT, Link, LinkError, Post};
+use kaon_runtime::{Arrival, DialError, GREETING_TIMEOUT, Link, LinkError, Post, Sender};
 use kaon_schema::message::{Attach, Join, Joined};
 use kaon_schema::{AgentId, Message, limits};
 
+use crate::collector::Sighting;
 use crate::shard::{HOME, Mail, Stay};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
 /// Opens a greeted connection to a shard of the master, counted modulo their number.
-pub type Dial = Box<dyn FnMut(u32) -> Result<Link, DialError> + Send>;
+pub type Dial = Arc<dyn Fn(u32) -> Result<Link, DialError> + Send + Sync>;
 
 /// What shards ask for.
 #[allow(missing_docs)]
@@ -28,6 +30,7 @@ pub(crate) struct Dialer {
     pub dial: Dial,
     pub join: Join,
     pub shards: Post<Mail>,
+    pub collector: Sender<Sighting>,
 }
 
 impl Dialer {
@@ -67,6 +70,7 @@ impl Dialer {
                     tracing::info!("{} joined {} with {}", self.join.name, link.peer(), self.join.resources);
                     let timeout = Duration::from_micros(joined.heartbeat_us) * limits::MISSED_HEARTBEATS;
                     link.limit_silence(timeout);
+                    self.collector.send_blocking(Sighting::Master(link.peer().to_owned()));
                     self.shards.to(HOME).send_blocking(Mail::Joined(joined, Arrival::new(link)));
                     return Ok(timeout);
                 }

@@ -5,8 +5,9 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{Joined, Resize};
-use kaon_schema::{AgentId, Resources, STORE_SHARD};
+use kaon_runtime::http::Site;
+use kaon_schema::message::{Joined, Resize, Slack};
+use kaon_schema::{AgentId, MilliCpus, Resources, STORE_SHARD};
 
 use crate::ledger::{BadOrder, Ledger};
 use crate::shard::{HOME, Stay};
@@ -16,22 +17,39 @@ pub(crate) struct Home {
     member: Option<(Joined, Instant)>,
     pub stay: Stay,
     pub ledger: Ledger,
+    /// What the master was last told, and the collector.
+    told_slack: Slack,
+    told_batch: MilliCpus,
+    pub site: Site,
 }
 
 impl Home {
     pub fn new(incarnation: u64, total: Resources) -> Self {
-        Self { member: None, stay: Stay::default(), ledger: Ledger::new(incarnation, total) }
+        let (member, stay, told_slack, told_batch, site) = Default::default();
+        Self { member, stay, ledger: Ledger::new(incarnation, total), told_slack, told_batch, site }
     }
 
     pub fn on_joined(&mut self, joined: Joined, now: Instant) {
         let next_beat = now + interval(&joined);
-        self.member = Some((joined, next_beat));
+        self.site.set_readers(joined.readers.clone());
+        (self.member, self.told_slack) = (Some((joined, next_beat)), Slack::default());
+    }
+
+    /// There is none while the master's view is right.
+    pub fn take_slack(&mut self) -> Option<Slack> {
+        let slack = self.ledger.slack();
+        (std::mem::replace(&mut self.told_slack, slack.clone()) != slack).then_some(slack)
+    }
+
+    /// The same for the collector.
+    pub fn take_batch(&mut self) -> Option<MilliCpus> {
+        (std::mem::replace(&mut self.told_batch, self.ledger.batch) != self.told_batch)
+            .then_some(self.told_batch)
     }
 
     /// Books an order. Returns which of this agent's `shards` has the lease, and the agent's id.
     pub fn on_resize(&mut self, order: &Resize, shards: u32) -> Result<(u32, AgentId), BadOrder> {
         let (joined, _) = self.member.as_ref().ok_or(BadOrder::Fenced)?;
-        self.ledger.on_resize(order, joined.epoch)?;
         let place = match order.holder {
             // A direct client goes wherever it is sent, so claims are spread over the shards.
             _ if order.direct => order.claim.0 as u32,
@@ -39,6 +57,7 @@ impl Home {
             STORE_SHARD => HOME,
             holder => HOME + holder.abs_diff(joined.shard),
         };
+        self.ledger.on_resize(order, joined.epoch, place % shards)?;
         Ok((place % shards, joined.agent))
     }
 

@@ -21,7 +21,7 @@ const RESTART_PAUSE: Duration = Duration::from_millis(100);
 
 /// What an agent's keepers share.
 pub(crate) struct Keepers {
-    agent: String,
+    setup: String,
     /// The cpus of launchers, and so of tasks. Absent where they get the agent's own.
     cpus: Option<CpuList>,
     strays: Mutex<Strays>,
@@ -29,9 +29,9 @@ pub(crate) struct Keepers {
 }
 
 impl Keepers {
-    pub fn new(agent: String, cpus: Option<CpuList>) -> io::Result<Arc<Self>> {
+    pub fn new(setup: &launcher::Setup, cpus: Option<CpuList>) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            agent,
+            setup: toml::to_string(setup).map_err(io::Error::other)?,
             cpus,
             strays: Mutex::new(Strays::adopt()?),
             stopping: AtomicBool::new(false),
@@ -64,7 +64,11 @@ impl Keepers {
         let (ours, theirs) = UnixStream::pair()?;
         // This path is the running program even after an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("kaon").args([launcher::SUBCOMMAND, &self.agent]).current_dir("/");
+        command
+            .arg0("kaon")
+            .arg(launcher::SUBCOMMAND)
+            .env(launcher::SETUP_VARIABLE, &self.setup)
+            .current_dir("/");
         let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
         Ok((child, Link::local(ours, "the launcher")))
     }

@@ -1,8 +1,11 @@
 //! The agent's own account of what it has leased out. Whatever a master asks, it never exceeds what it has.
+//! Revocable leases have an account of their own, since they lie over the others.
 
-use kaon_schema::message::{Freed, Resize, Vacant};
-use kaon_schema::{LeaseId, Message, Resources};
+use kaon_schema::message::{Class, Freed, Resize, Slack, Vacant};
+use kaon_schema::{LeaseId, Message, MilliCpus, Resources};
 use rustc_hash::FxHashMap;
+
+use crate::collector::Spare;
 
 /// Why an order is refused.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -17,40 +20,61 @@ pub(crate) enum BadOrder {
 
 struct Entry {
     holder: u32,
+    /// The agent's shard that has it.
+    shard: u32,
+    class: Class,
     slot: Resources,
     slots: u32,
     recalled: u32,
     /// Whether it is from an earlier stay, and so unknown to the master.
     is_former: bool,
+    /// Whether the tasks in its recalled slots have been evicted.
+    is_evicted: bool,
 }
 
 pub(crate) struct Ledger {
     incarnation: u64,
+    total: Resources,
     pub free: Resources,
+    /// What revocable leases hold: all of them, and those of earlier stays.
+    revocable: Resources,
+    former_revocable: Resources,
+    /// The cpus of the leases that are neither revocable nor a service's.
+    pub batch: MilliCpus,
+    pub spare: Spare,
     leases: FxHashMap<LeaseId, Entry>,
 }
 
 impl Ledger {
     pub fn new(incarnation: u64, total: Resources) -> Self {
-        Self { incarnation, free: total, leases: FxHashMap::default() }
+        let (revocable, former_revocable, batch, spare, leases) = Default::default();
+        Self { incarnation, total, free: total, revocable, former_revocable, batch, spare, leases }
     }
 
-    /// Books an order from the master of this epoch.
-    pub fn on_resize(&mut self, order: &Resize, epoch: u32) -> Result<(), BadOrder> {
+    /// Books an order from the master of this epoch, for one of the agent's shards.
+    pub fn on_resize(&mut self, order: &Resize, epoch: u32, shard: u32) -> Result<(), BadOrder> {
         if (order.epoch, order.incarnation) != (epoch, self.incarnation) {
             return Err(BadOrder::Fenced);
         }
-        let new = Entry { holder: order.holder, slot: order.slot, slots: 0, recalled: 0, is_former: false };
+        let Resize { holder, class, slot, .. } = *order;
+        let new =
+            Entry { holder, shard, class, slot, slots: 0, recalled: 0, is_former: false, is_evicted: false };
         let old = self.leases.get(&order.lease).unwrap_or(&new);
         let growth = order.slots.saturating_sub(old.slots);
-        let has_other_terms = (old.holder, old.slot) != (order.holder, order.slot) || !order.slot.is_valid();
+        let has_other_terms = (old.holder, old.class, old.slot) != (holder, class, slot) || !slot.is_valid();
         if has_other_terms || old.is_former || (growth > 0 && old.recalled > 0) || order.slots == old.slots {
             return Err(BadOrder::Inconsistent);
         }
-        if !self.free.covers(order.slot * growth) {
+        let (room, more) =
+            (if class == Class::Revocable { self.total - self.revocable } else { self.free }, slot * growth);
+        if !room.covers(more) {
             return Err(BadOrder::TooLarge);
         }
-        self.free -= order.slot * growth;
+        match class {
+            Class::Revocable => self.revocable += more,
+            _ => self.free -= more,
+        }
+        self.batch.0 += if class == Class::Batch { more.milli_cpus.0 } else { 0 };
         let recalled = old.recalled + old.slots.saturating_sub(order.slots);
         self.leases.insert(order.lease, Entry { slots: order.slots, recalled, ..new });
         Ok(())
@@ -58,20 +82,52 @@ impl Ledger {
 
     /// Counts every slot as recalled, and as from an earlier stay.
     pub fn recall_all(&mut self) {
+        self.former_revocable = self.revocable;
         for entry in self.leases.values_mut() {
             (entry.recalled, entry.slots, entry.is_former) = (entry.recalled + entry.slots, 0, true);
+            entry.is_evicted = false;
         }
+    }
+
+    /// What the master needs to know to lease what is spare.
+    pub fn slack(&self) -> Slack {
+        Slack {
+            unused: self.spare.unused,
+            withheld: if self.spare.is_pressed { self.total } else { self.former_revocable },
+        }
+    }
+
+    /// While revocable leases hold more than is spare: those whose recalled slots must come free now, and their shards.
+    /// The master hears of the same shortage, and recalls enough.
+    pub fn take_evictions(&mut self) -> Vec<(u32, LeaseId)> {
+        let spare = if self.spare.is_pressed { Resources::default() } else { self.free + self.spare.unused };
+        if spare.covers(self.revocable) {
+            return Vec::new();
+        }
+        let recalled =
+            self.leases.iter_mut().filter(|(_, it)| it.class == Class::Revocable && it.recalled > 0);
+        recalled
+            .filter_map(|(&id, it)| (!std::mem::replace(&mut it.is_evicted, true)).then_some((it.shard, id)))
+            .collect()
     }
 
     /// Returns what the master is to be told.
     pub fn on_freed(&mut self, freed: &Freed) -> Option<Message> {
         let entry = self.leases.get_mut(&freed.lease)?;
         let slots = freed.slots.min(entry.recalled);
-        let (resources, is_former) = (entry.slot * slots, entry.is_former);
+        let (resources, class, is_former) = (entry.slot * slots, entry.class, entry.is_former);
         entry.recalled -= slots;
-        self.free += resources;
+        match class {
+            Class::Revocable => self.revocable -= resources,
+            _ => self.free += resources,
+        }
+        self.batch.0 -= if class == Class::Batch { resources.milli_cpus.0 } else { 0 };
         if entry.slots + entry.recalled == 0 {
             self.leases.remove(&freed.lease);
+        }
+        if is_former && class == Class::Revocable {
+            self.former_revocable -= resources;
+            return None;
         }
         Some(if is_former { Vacant { resources }.into() } else { Freed { lease: freed.lease, slots }.into() })
     }
@@ -92,18 +148,36 @@ mod tests {
     #[test]
     fn a_recalled_slot_is_not_leased_again_until_it_is_freed() {
         let mut ledger = Ledger::new(7, CPU * 4);
-        assert_eq!(ledger.on_resize(&order(1, 4), 3), Ok(()));
-        assert_eq!(ledger.on_resize(&order(1, 2), 3), Ok(()));
-        assert_eq!(ledger.on_resize(&order(2, 1), 3), Err(BadOrder::TooLarge));
-        assert_eq!(ledger.on_resize(&order(1, 3), 3), Err(BadOrder::Inconsistent));
+        assert_eq!(ledger.on_resize(&order(1, 4), 3, 0), Ok(()));
+        assert_eq!(ledger.on_resize(&order(1, 2), 3, 0), Ok(()));
+        assert_eq!(ledger.on_resize(&order(2, 1), 3, 0), Err(BadOrder::TooLarge));
+        assert_eq!(ledger.on_resize(&order(1, 3), 3, 0), Err(BadOrder::Inconsistent));
         ledger.on_freed(&Freed { lease: LeaseId(1), slots: 9 });
-        assert_eq!(ledger.on_resize(&order(2, 3), 3), Err(BadOrder::TooLarge));
-        assert_eq!(ledger.on_resize(&order(2, 2), 3), Ok(()));
+        assert_eq!(ledger.on_resize(&order(2, 3), 3, 0), Err(BadOrder::TooLarge));
+        assert_eq!(ledger.on_resize(&order(2, 2), 3, 0), Ok(()));
+    }
+
+    #[test]
+    fn recalled_revocable_slots_are_evicted_only_while_too_little_is_spare() {
+        let (mut ledger, revocable) =
+            (Ledger::new(7, CPU * 4), |slots| Resize { class: Class::Revocable, ..order(2, slots) });
+        ledger.spare.unused = CPU * 3;
+        for order in [Resize { class: Class::Service, ..order(1, 4) }, revocable(3), revocable(2)] {
+            assert_eq!(ledger.on_resize(&order, 3, 0), Ok(()));
+        }
+        assert_eq!(ledger.take_evictions(), []);
+        ledger.spare.unused = CPU * 2;
+        assert_eq!([ledger.take_evictions(), ledger.take_evictions()], [vec![(0, LeaseId(2))], vec![]]);
+        ledger.recall_all();
+        assert_eq!(ledger.on_freed(&Freed { lease: LeaseId(2), slots: 1 }), None);
+        assert_eq!((ledger.slack().withheld, ledger.take_evictions()), (CPU * 2, vec![]));
+        ledger.spare.is_pressed = true;
+        assert_eq!((ledger.slack().withheld, ledger.take_evictions().len()), (CPU * 4, 1));
     }
 
     #[test]
     fn an_order_from_or_for_another_life_is_refused() {
-        assert_eq!(Ledger::new(7, CPU).on_resize(&order(1, 1), 4), Err(BadOrder::Fenced));
-        assert_eq!(Ledger::new(8, CPU).on_resize(&order(1, 1), 3), Err(BadOrder::Fenced));
+        assert_eq!(Ledger::new(7, CPU).on_resize(&order(1, 1), 4, 0), Err(BadOrder::Fenced));
+        assert_eq!(Ledger::new(8, CPU).on_resize(&order(1, 1), 3, 0), Err(BadOrder::Fenced));
     }
 }

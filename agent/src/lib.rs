@@ -1,7 +1,11 @@
 //! kaon's agent: shards that install leases and relay their tasks, and the launchers that run them.
 
+mod aides;
 mod capacity;
+mod cgroups;
+mod collector;
 mod custody;
+mod depot;
 mod dialer;
 mod executors;
 mod home;
@@ -11,6 +15,7 @@ mod ledger;
 mod relay;
 mod remains;
 mod serve;
+mod services;
 mod shard;
 mod strays;
 
@@ -18,15 +23,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 
+use kaon_image::Cache;
 use kaon_runtime::cores::AgentCores;
 use kaon_runtime::{Acceptor, Arrival, DialError, Post, Sender, ShardThread, StartError};
-use kaon_schema::message::Join;
+use kaon_schema::message::{Isolation, Join};
 
+pub use crate::aides::{Aides, Equipment};
 pub use crate::capacity::{usable_cpus, usable_mem_bytes};
+pub use crate::cgroups::{NoCgroups, Tree};
+pub use crate::depot::ImageConfig;
 use crate::dialer::Dialer;
 pub use crate::dialer::{Dial, Request};
 use crate::keeper::Keepers;
-pub use crate::serve::{Config, ServeError, Serving, serve};
+pub use crate::serve::{Config, IsolationMode, ServeError, Serving, serve};
 pub use crate::shard::{AgentShard, HOME, Mail};
 
 /// A running agent. The program that it is part of must pass [`launcher::SUBCOMMAND`] to [`launcher::run`].
@@ -41,7 +50,8 @@ impl Agent {
     /// nothing is pinned. `acceptor` listens at the endpoint in `join`.
     /// If the master refuses the first join, `on_refusal` hears why, and it tries no more.
     pub fn start(
-        join: Join,
+        mut join: Join,
+        mut equipment: Equipment,
         cores: Option<&AgentCores>,
         acceptor: Acceptor,
         dial: Dial,
@@ -50,11 +60,28 @@ impl Agent {
         let cpus: Vec<_> = cores.map_or(vec![None], |cores| cores.shards.iter().copied().map(Some).collect());
         let (mut shards, mailboxes) = Post::new(cpus.len())?;
         let (to_dialer, requests) = Sender::to_thread();
-        let keepers = Keepers::new(join.name.clone(), cores.map(|cores| cores.tasks.clone()))?;
+        equipment.images.take_if(|_| !launcher::may_run_containers());
+        join.isolation =
+            Some(Isolation { limits: equipment.cgroups.is_some(), containers: equipment.images.is_some() });
+        let setup = launcher::Setup {
+            agent: join.name.clone(),
+            cgroups: equipment.cgroups.clone(),
+            watches: equipment.logs_dir.is_some(),
+            roots: equipment.images.as_ref().map(|images| Cache::new(&images.cache_dir).roots_dir().into()),
+            open_files: kaon_runtime::raise_descriptor_limit(),
+        };
+        let keepers = Keepers::new(&setup, cores.map(|cores| cores.tasks.clone()))?;
+        let aides = Aides::new(to_dialer).start(
+            equipment,
+            &join,
+            cores.map(|it| it.collector),
+            &dial,
+            shards.clone(),
+        )?;
         let (mut threads, mut keeper_threads) = (Vec::new(), Vec::new());
         for (index, (cpu, mailbox)) in (0..).zip(cpus.into_iter().zip(mailboxes)) {
             keeper_threads.push(keepers.clone().spawn(shards.to(index).clone())?);
-            let shard = AgentShard::new(index, &join, shards.clone(), to_dialer.clone());
+            let shard = AgentShard::new(index, &join, shards.clone(), aides.clone());
             threads.push(ShardThread::spawn(format!("agent-{index}"), cpu, mailbox, shard)?);
         }
         threads.iter().try_for_each(ShardThread::started)?;
@@ -62,7 +89,7 @@ impl Agent {
         acceptor.spawn(move |preamble, link| {
             post.to(preamble.shard).send_blocking(Mail::Connected(Arrival::new(link)))
         })?;
-        let dialer = Dialer { dial, join, shards: shards.clone() };
+        let dialer = Dialer { dial, join, shards: shards.clone(), collector: aides.collector };
         kaon_runtime::spawn_pinned("dialer".into(), None, move || {
             dialer.run(&requests).unwrap_or_else(on_refusal)
         })?;

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use kaon_runtime::cores::AgentCores;
 use kaon_runtime::http::HttpListener;
@@ -14,8 +16,8 @@ use kaon_schema::Resources;
 use kaon_schema::message::{Endpoint, Join};
 use serde::{Deserialize, Serialize};
 
-use crate::Agent;
 use crate::shard::{HOME, Mail};
+use crate::{Agent, Equipment, ImageConfig, NoCgroups, Tree};
 
 /// How to run an agent.
 #[allow(missing_docs)]
@@ -32,6 +34,20 @@ pub struct Config {
     /// Whether HTTP is plain even on an address other than loopback.
     pub http_insecure: bool,
     pub cores: AgentCores,
+    pub isolation: IsolationMode,
+    pub keep_images: Duration,
+    pub registry_auth: Option<PathBuf>,
+}
+
+/// How far an agent confines its tasks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum IsolationMode {
+    /// As far as it can.
+    Auto,
+    /// The same, but without cgroups it doesn't start.
+    Cgroups,
+    /// Not at all.
+    None,
 }
 
 /// Why an agent can't start.
@@ -46,6 +62,8 @@ pub enum ServeError {
     State(#[from] FileError),
     #[error("can't listen on {0}: {1}\n  hint: give {2} a free HOST:PORT of this host; port 0 picks one")]
     Listen(String, io::Error, &'static str),
+    #[error("can't use cgroups: {0}\n  hint: with --isolation auto, it runs without them")]
+    Cgroups(#[from] NoCgroups),
     #[error(transparent)]
     Start(#[from] StartError),
 }
@@ -104,8 +122,11 @@ pub fn serve(
         http,
         http_insecure,
         cores,
+        isolation,
+        keep_images,
+        registry_auth,
     } = config;
-    let mut access = Access::load(&access_path)?;
+    let access = Mutex::new(Access::load(&access_path)?);
     let lock = state::lock(&state_dir, &format!("agent-{name}.lock"))?;
     let path = state_dir.join(format!("agent-{name}.toml"));
     let Stored { identity, incarnation, tls } = Stored::begin_incarnation(&path)?;
@@ -120,19 +141,52 @@ pub fn serve(
     let cant_listen = |cause| ServeError::Listen(http.clone(), cause, "--http");
     let listener = HttpListener::bind(&http, (!http_insecure).then_some(tls)).map_err(cant_listen)?;
     let http = listener.address().map_err(cant_listen)?.to_string();
-    tracing::info!(incarnation, http, "shards are on cpus {:?}, and tasks on {}", cores.shards, cores.tasks);
+    let AgentCores { shards, collector, tasks } = &cores;
+    tracing::info!(
+        incarnation,
+        http,
+        "shards are on cpus {shards:?}, the collector on {collector}, and tasks on {tasks}"
+    );
 
     let dial = move |shard| {
         // A master that restarts on another port rewrites the file.
-        Access::load(&access_path).into_iter().for_each(|newer| access = newer);
+        let (newer, mut known) =
+            (Access::load(&access_path), access.lock().unwrap_or_else(PoisonError::into_inner));
+        newer.into_iter().for_each(|newer| *known = newer);
+        let access = known.clone();
+        drop(known);
         access.dial(shard)
     };
+    let state_dir = std::path::absolute(&state_dir).unwrap_or(state_dir);
+    let images = ImageConfig {
+        cache_dir: state_dir.join(ImageConfig::DIR),
+        keep: keep_images,
+        auth_file: registry_auth,
+    };
+    let equipment = equip(isolation, images, state_dir.join("logs").join(&name))?;
     let join =
         Join { name, identity, incarnation, resources, http, endpoint, has_past: false, isolation: None };
-    let mut agent = Agent::start(join, Some(&cores), acceptor, Box::new(dial), on_refusal)?;
+    let mut agent = Agent::start(join, equipment, Some(&cores), acceptor, Arc::new(dial), on_refusal)?;
     let mut home = agent.shards.to(HOME).clone();
     listener
         .spawn(move |connection| home.send_blocking(Mail::Http(connection)))
         .map_err(StartError::Thread)?;
     Ok(Serving { agent, _lock: lock })
+}
+
+/// Finds out what can be enforced, and says so.
+fn equip(isolation: IsolationMode, images: ImageConfig, logs_dir: PathBuf) -> Result<Equipment, NoCgroups> {
+    let mut equipment = Equipment { cgroups: None, images: None, logs_dir: Some(logs_dir) };
+    if isolation == IsolationMode::None {
+        return Ok(equipment);
+    }
+    match Tree::find(true).and_then(Tree::tried) {
+        Ok(tree) => tracing::info!("tasks are limited and measured in {}", equipment.cgroups.insert(tree)),
+        Err(error) if isolation == IsolationMode::Cgroups => return Err(error),
+        Err(error) => tracing::warn!("can't enforce --mem, --pids or cpu weights, or measure tasks: {error}"),
+    }
+    if !crate::launcher::may_run_containers() {
+        tracing::warn!("can't run containers, which takes root");
+    }
+    Ok(Equipment { images: Some(images), ..equipment })
 }

@@ -4,10 +4,12 @@
 use std::time::{Duration, Instant};
 
 use kaon_runtime::http::HttpConnection;
-use kaon_runtime::{Arrival, ConnId, Io, LinkError, Post, Sender, Shard};
-use kaon_schema::message::{Freed, Heartbeat, Installed, Join, Joined, Resize, Vacant};
+use kaon_runtime::{Arrival, ConnId, Io, LinkError, Post, Shard};
+use kaon_schema::message::{Checked, Evict, Freed, Heartbeat, Installed, Join, Joined, Resize, Vacant};
 use kaon_schema::{AgentId, Message, STORE_SHARD};
 
+use crate::aides::Aides;
+use crate::collector::{Sighting, Spare};
 use crate::dialer::Request;
 use crate::home::Home;
 use crate::relay::Relay;
@@ -38,10 +40,17 @@ pub enum Mail {
     Begin,
     /// The agent is stopping.
     Stop,
+    ForLauncher(Message),
     /// For the home shard, as are those below.
     Joined(Joined, Arrival),
     Freed(Freed),
     Installed(Installed),
+    /// For the master's first shard.
+    ForStore(Message),
+    Checked(Checked),
+    Spare(Spare),
+    /// What these paths are to serve.
+    Page(&'static [&'static str], Vec<u8>),
     /// The stay can't go on, for this reason.
     Broken(Stay, String),
 }
@@ -58,15 +67,15 @@ pub struct AgentShard {
     /// The home shard's connection, on which it joined.
     master: Option<ConnId>,
     shards: Post<Mail>,
-    dialer: Sender<Request>,
+    aides: Aides,
 }
 
 impl AgentShard {
     /// The shard `index` of the agent that joins so.
-    pub fn new(index: u32, join: &Join, shards: Post<Mail>, dialer: Sender<Request>) -> Self {
+    pub fn new(index: u32, join: &Join, shards: Post<Mail>, aides: Aides) -> Self {
         let (stay, relay) = (Stay::default(), Relay::new(index, &join.endpoint.socket));
         let home = (index == HOME).then(|| Home::new(join.incarnation, join.resources));
-        Self { index, stay, stop_by: None, has_stopped: false, relay, home, master: None, shards, dialer }
+        Self { index, stay, stop_by: None, has_stopped: false, relay, home, master: None, shards, aides }
     }
 
     /// Mail to this shard itself is handled at once.
@@ -79,18 +88,20 @@ impl AgentShard {
         let (agent, shard, has_past) = (joined.agent, joined.shard, self.stay != Stay::default());
         home.on_joined(joined, io.now());
         self.master = Some(conn);
+        home.take_slack().into_iter().for_each(|slack| io.send(conn, slack));
         self.relay.on_master(shard, conn, has_past, io);
         if has_past {
             io.send(conn, Vacant { resources: home.ledger.free });
             (0..self.shards.shards()).for_each(|shard| self.tell(shard, Mail::Begin, io));
-            if self.relay.needs_master(STORE_SHARD) {
-                self.dialer.push(Request::Attach {
-                    stay: self.stay,
-                    agent,
-                    holder: STORE_SHARD,
-                    reply_to: HOME,
-                });
-            }
+        }
+        // That shard wants its leftovers, and may ask for its logs.
+        if self.relay.needs_master(STORE_SHARD) {
+            self.aides.dialer.push(Request::Attach {
+                stay: self.stay,
+                agent,
+                holder: STORE_SHARD,
+                reply_to: HOME,
+            });
         }
     }
 
@@ -98,15 +109,27 @@ impl AgentShard {
         let Some(next) = self.home.as_mut().and_then(|home| home.leave(stay).then_some(home.stay)) else {
             return;
         };
-        tracing::warn!("left the cluster: {why}; detached tasks and direct leases go on, and it joins again");
+        tracing::warn!(
+            "left the cluster: {why}; services, detached tasks and direct leases go on, and it joins again"
+        );
         self.master = None;
         (0..self.shards.shards()).for_each(|shard| self.tell(shard, Mail::Clear(next), io));
-        self.dialer.push(Request::Rejoin);
+        self.aides.dialer.push(Request::Rejoin);
     }
 
     fn on_freed(&mut self, freed: Freed, io: &mut Io) {
         let told = self.home.as_mut().and_then(|home| home.ledger.on_freed(&freed));
         self.master.zip(told).into_iter().for_each(|(master, told)| io.send(master, told));
+    }
+
+    /// Acts on what this turn has changed in the ledger.
+    fn settle_ledger(&mut self, io: &mut Io) {
+        let Some(home) = &mut self.home else { return };
+        self.master.zip(home.take_slack()).into_iter().for_each(|(master, slack)| io.send(master, slack));
+        home.take_batch().into_iter().for_each(|cpus| self.aides.collector.push(Sighting::Batch(cpus)));
+        for (shard, lease) in home.ledger.take_evictions() {
+            self.tell(shard, Mail::ForLauncher(Evict { lease }.into()), io);
+        }
     }
 
     /// The stay's end is told first, so that the ledger has recalled the slots that are then freed.
@@ -133,7 +156,12 @@ impl Shard for AgentShard {
             }
             Mail::Connected(link) => _ = io.adopt(link),
             Mail::Installed(installed) => _ = self.master.inspect(|&master| io.send(master, installed)),
-            Mail::Http(connection) => connection.serve(),
+            Mail::Http(connection) => _ = self.home.as_ref().map(|home| connection.serve(home.site.clone())),
+            Mail::Page(paths, json) => _ = self.home.as_ref().map(|home| home.site.publish(paths, json)),
+            Mail::Spare(spare) => self.home.iter_mut().for_each(|home| home.ledger.spare = spare),
+            Mail::ForLauncher(message) => self.relay.tell_launcher(message, io),
+            Mail::ForStore(message) => self.relay.tell_store(message, io),
+            Mail::Checked(checked) => self.relay.supervisor.on_checked(checked, io.now()),
             Mail::Attached(stay, holder, link) if stay == self.stay => {
                 self.relay.on_master(holder, adopt(link, io), stay != Stay::default(), io);
             }
@@ -141,7 +169,7 @@ impl Shard for AgentShard {
             Mail::Resize(agent, order) => {
                 let holder = order.holder;
                 if self.relay.on_resize(order, io) {
-                    self.dialer.push(Request::Attach {
+                    self.aides.dialer.push(Request::Attach {
                         stay: self.stay,
                         agent,
                         holder,
@@ -207,6 +235,8 @@ impl Shard for AgentShard {
         for freed in std::mem::take(&mut self.relay.freed) {
             self.tell(HOME, Mail::Freed(freed), io);
         }
+        self.relay.errands.drain(..).for_each(|errand| self.aides.take(self.index, errand));
+        self.settle_ledger(io);
         if self.stop_by.is_some_and(|due| due <= io.now() || self.relay.is_drained()) {
             self.has_stopped = true;
             self.relay.drop_launcher(io);
@@ -217,7 +247,7 @@ impl Shard for AgentShard {
             io.send(master, Heartbeat {});
         }
         let home_due = self.home.as_ref().and_then(Home::next_deadline);
-        [home_due, relay_due, self.stop_by, self.shards.flush(io.now()), self.dialer.flush(io.now())]
+        [home_due, relay_due, self.stop_by, self.shards.flush(io.now()), self.aides.flush(io.now())]
             .into_iter()
             .flatten()
             .min()

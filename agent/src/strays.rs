@@ -59,6 +59,11 @@ impl Strays {
         }
     }
 
+    /// Whether the last sweep found none, not even one that it has given up waiting for.
+    pub fn are_gone(&self) -> bool {
+        self.known.is_empty()
+    }
+
     /// Sweeps until none is left.
     pub fn clear(&mut self) {
         while self.sweep(Instant::now()).is_some() {

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 use std::sync::mpsc;
+use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_agent::{Config, ServeError};
+use kaon_agent::{Config, ImageConfig, IsolationMode, ServeError};
 use kaon_runtime::Access;
 use kaon_schema::{MilliCpus, Resources};
 
@@ -32,14 +33,45 @@ pub struct Args {
     /// The address to give direct clients, where that is not --listen's
     #[bpaf(long, argument("ADDR"))]
     advertise: Option<String>,
-    /// Where to serve /health
+    /// Where to serve /health, /monitor/statistics and /state
     #[bpaf(long, argument("ADDR"), fallback("127.0.0.1:0".into()), display_fallback)]
     http: String,
+    /// auto confines tasks as far as it can, cgroups refuses to start without those, and none does nothing [default: auto]
+    #[bpaf(long, argument::<String>("MODE"), parse(isolation_mode), fallback(IsolationMode::Auto))]
+    isolation: IsolationMode,
+    /// How long an unused image stays unpacked [default: 7d]
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(ImageConfig::KEEP))]
+    keep_images: Duration,
+    /// Credentials for registries, as `docker login` writes them [default: ~/.docker/config.json]
+    #[bpaf(long, argument("FILE"))]
+    registry_auth: Option<PathBuf>,
     #[bpaf(external)]
     common: Common,
 }
 
-pub fn serve(Args { access, name, cpus, mem, listen, advertise, http, common }: Args) -> Result<u8, Failure> {
+fn isolation_mode(word: String) -> Result<IsolationMode, &'static str> {
+    match &*word {
+        "auto" => Ok(IsolationMode::Auto),
+        "cgroups" => Ok(IsolationMode::Cgroups),
+        "none" => Ok(IsolationMode::None),
+        _ => Err("give auto, cgroups or none"),
+    }
+}
+
+pub fn serve(args: Args) -> Result<u8, Failure> {
+    let Args {
+        access,
+        name,
+        cpus,
+        mem,
+        listen,
+        advertise,
+        http,
+        isolation,
+        keep_images,
+        registry_auth,
+        common,
+    } = args;
     let access =
         access.or_else(|| Access::locate(&[Access::AGENT_FILE, Access::ADMIN_FILE])).ok_or_else(|| {
             Failure::usage("no cluster is configured")
@@ -63,6 +95,9 @@ pub fn serve(Args { access, name, cpus, mem, listen, advertise, http, common }: 
         http,
         http_insecure,
         cores,
+        isolation,
+        keep_images,
+        registry_auth,
     };
 
     let ((tell, refusal), waiting) = (mpsc::sync_channel(1), daemon.signals.handle());
@@ -91,8 +126,8 @@ pub fn host_name() -> String {
     if kaon_schema::is_agent_name(&host) { host } else { "localhost".into() }
 }
 
-pub fn launch(agent: String) -> Result<u8, Failure> {
-    kaon_agent::launcher::run(agent)
+pub fn launch() -> Result<u8, Failure> {
+    kaon_agent::launcher::run()
         .map_err(|error| Failure::cluster(format!("the launcher stopped: {error}")))?;
     Ok(status::SUCCESS)
 }

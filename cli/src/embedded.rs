@@ -1,9 +1,10 @@
 //! The process of an embedded cluster: a master and an agent, for the one client whose connection is stdin.
 
 use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use kaon_agent::Agent;
+use kaon_agent::{Agent, Equipment, ImageConfig, Tree};
 use kaon_client::embedded::Keys;
 use kaon_master::store::{MemoryShelf, MemoryStore};
 use kaon_master::{Entrance, Master, Settings, Tokens};
@@ -55,7 +56,9 @@ fn start(cpus: Option<MilliCpus>) -> Result<(Entrance, Agent), Failure> {
         keep_output_bytes: OUTPUT_BYTES,
         clock: Settings::now(),
     };
-    let master = Master::start(None, &settings, Box::<MemoryStore>::default(), Box::<MemoryShelf>::default());
+    let state_dir = kaon_runtime::state::default_dir();
+    let (store, shelf) = (Box::<MemoryStore>::default(), Box::<MemoryShelf>::default());
+    let master = Master::start(None, &settings, store, shelf, state_dir.as_deref());
     let master = master.map_err(Failure::cluster)?.entrance();
     let milli_cpus = match cpus {
         Some(cpus) => cpus,
@@ -67,15 +70,22 @@ fn start(cpus: Option<MilliCpus>) -> Result<(Entrance, Agent), Failure> {
     Acceptor::new(None, &socket).and_then(|acceptor| acceptor.spawn(accept)).map_err(Failure::cluster)?;
     let acceptor = Acceptor::new(None, &endpoint.socket).map_err(Failure::cluster)?;
     let join = Join { name: crate::agent::host_name(), resources, endpoint, ..Join::default() };
-    let mut dialed = master.clone();
+    let dialed = Mutex::new(master.clone());
     let dial = move |shard| {
         let greeted =
             Link::pair("the master", "the agent").map_err(LinkError::from).and_then(|(ours, theirs)| {
-                dialed.accept(shard, theirs);
+                dialed.lock().unwrap_or_else(PoisonError::into_inner).accept(shard, theirs);
                 ours.greet(&token)
             });
         greeted.map_err(|cause| DialError { address: "this process".into(), cause })
     };
     let on_refusal = |error| std::process::exit(Failure::cluster(error).report().into());
-    Ok((master, Agent::start(join, None, acceptor, Box::new(dial), on_refusal).map_err(Failure::cluster)?))
+    let images = state_dir.map(|dir| ImageConfig {
+        cache_dir: dir.join(ImageConfig::DIR),
+        keep: ImageConfig::KEEP,
+        auth_file: None,
+    });
+    let equipment = Equipment { cgroups: Tree::find(false).ok(), images, logs_dir: None };
+    let agent = Agent::start(join, equipment, None, acceptor, Arc::new(dial), on_refusal);
+    Ok((master, agent.map_err(Failure::cluster)?))
 }

@@ -57,7 +57,7 @@ enum Command {
 fn main() -> ExitCode {
     let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
     let outcome = match words.next().as_deref() {
-        Some(kaon_agent::launcher::SUBCOMMAND) => agent::launch(words.next().unwrap_or_default()),
+        Some(kaon_agent::launcher::SUBCOMMAND) => agent::launch(),
         Some(kaon_client::embedded::SUBCOMMAND) => embedded::serve(words.next()),
         _ => follow_arguments(),
     };

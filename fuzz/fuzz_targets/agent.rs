@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use kaon_agent::{AgentShard, Mail};
+use kaon_agent::{AgentShard, Aides, Mail};
 use kaon_fuzz::{CPU, Void};
 use kaon_runtime::{Arrival, ConnId, Post, Sender};
 use kaon_schema::message::{Join, Joined};
@@ -11,7 +11,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let ((mut sender, mailbox), (dialer, requests), mut void) =
         (Sender::to_thread(), Sender::to_thread(), Void::default());
     let join = Join { incarnation: 1, resources: CPU * 2, ..Join::default() };
-    let mut shard = AgentShard::new(0, &join, Post::from_iter([sender.clone()]), dialer);
+    let mut shard = AgentShard::new(0, &join, Post::from_iter([sender.clone()]), Aides::new(dialer));
     let joined = |conn| {
         Mail::Joined(Joined { epoch: 1, heartbeat_us: 99_999, ..Joined::default() }, Arrival::new(conn))
     };

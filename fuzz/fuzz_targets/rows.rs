@@ -16,7 +16,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         it.name().starts_with("Re") && !from_agent(it) && it.name() != "Returned"
     };
     let agent = || samples.iter().filter(from_agent).map(|it| (1, it.clone()));
-    let submits = samples.iter().filter(is_submit).chain(samples.iter().filter(|it| it.name() == "Inputs"));
+    let submits = samples
+        .iter()
+        .filter(is_submit)
+        .chain(samples.iter().filter(|it| matches!(it.name(), "Inputs" | "ApplyService")));
     kaon_fuzz::serve(1, &store, &shelf, submits.map(|it| (0, it.clone())).chain(agent()));
 
     let mut all = Vec::new();
@@ -46,7 +49,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     store.commit(&Vec::from_iter(all.into_iter().map(put))).unwrap();
     let requests = samples
         .iter()
-        .filter(|it| is_request(it) || matches!(it.name(), "AskJob" | "Control"))
+        .filter(|it| {
+            is_request(it) || matches!(it.name(), "AskJob" | "Control" | "AskServices" | "ControlService")
+        })
         .map(|it| (0, it.clone()));
     kaon_fuzz::serve(2, &store, &shelf, agent().chain(requests));
 });

@@ -10,8 +10,8 @@ use kaon_master::{Mail, Parts, Settings, Tokens};
 use kaon_runtime::{Arrival, ConnId, LinkError, Network, Post, Sender, Shard};
 use kaon_schema::message::*;
 use kaon_schema::{
-    Chunk, ClaimId, Inbox, JobId, LeaseId, Message, MilliCpus, Policy, Range, Report, Resources, Template,
-    VERSION, Word, limits,
+    Chunk, ClaimId, Inbox, JobId, LeaseId, Message, MilliCpus, Policy, Range, Report, Resources, Supervision,
+    Template, VERSION, Word, limits,
 };
 
 pub const CPU: Resources = Resources { milli_cpus: MilliCpus(1000), mem_bytes: 0 };
@@ -136,7 +136,18 @@ pub fn samples() -> Vec<Message> {
     let control =
         |verb| Control { job, verb, round: 0, mem_bytes: one, timeout_us: one, max_failures: one }.into();
     let resize = |direct, slots| {
-        Resize { lease, epoch: 1, incarnation: 1, holder: 0, claim, slot: CPU, slots, direct, ..Resize::default() }.into()
+        Resize {
+            lease,
+            epoch: 1,
+            incarnation: 1,
+            holder: 0,
+            claim,
+            slot: CPU,
+            slots,
+            direct,
+            ..Resize::default()
+        }
+        .into()
     };
     let mut all: Vec<Message> = vec![
         Join {
@@ -177,6 +188,50 @@ pub fn samples() -> Vec<Message> {
         Assign { lease, job, template: template(true), durable: false }.into(),
     ];
     all.extend([Verb::Cancel, Verb::Retry, Verb::Forget].map(control));
+    let supervision = Supervision {
+        name: "a".into(),
+        version: 1,
+        checks: Vec::new(),
+        backoff_us: 99_999,
+        longest_backoff_us: 99_999,
+    };
+    let service = Arc::new(Template { service: Some(supervision), ..(*template(false)).clone() });
+    let instance = |&state| Instance {
+        service: job,
+        version: 1,
+        lease,
+        index: 1,
+        state,
+        restarts: 1,
+        ..Instance::default()
+    };
+    all.extend(InstanceState::ALL.iter().map(|state| Instances { instances: vec![instance(state)] }.into()));
+    all.extend(
+        ServiceVerb::ALL
+            .iter()
+            .map(|&verb| ControlService { name: "a".into(), verb, instances: 1, version: 1 }.into()),
+    );
+    all.extend::<[Message; _]>([
+        ApplyService { template: service.clone(), needs: CPU, instances: Some(2), stops_first: true }.into(),
+        Assign { lease, job, template: service, durable: false }.into(),
+        Resize {
+            lease,
+            epoch: 1,
+            incarnation: 1,
+            claim,
+            slot: CPU,
+            slots: 2,
+            class: Class::Service,
+            ..Resize::default()
+        }
+        .into(),
+        AskServices { name: "a".into(), after: "a".into() }.into(),
+        ReadLog { service: job, agent: "a".into(), index: 1, offset: 1, ticket: 1, ..ReadLog::default() }
+            .into(),
+        LogPiece { offset: 1, ticket: 1, ..LogPiece::default() }.into(),
+        Slack { unused: CPU, withheld: CPU }.into(),
+        OpenClaim { slot: CPU, revocable: true }.into(),
+    ]);
     for flag in [false, true] {
         all.extend([submit(flag, false), submit(flag, true), resize(flag, 2), resize(flag, 0)]);
         all.push(Reports { lease, claim, reports: vec![report.clone()], durable: flag }.into());

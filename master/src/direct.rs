@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use kaon_dispatch::Request;
 use kaon_runtime::ConnId;
-use kaon_schema::message::{AgentLost, ClaimOpened, Demand, Granted, Installed, Supply};
+use kaon_schema::message::{AgentLost, ClaimOpened, Class, Demand, Granted, Installed, OpenClaim, Supply};
 use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Resources, limits};
 
 use crate::allocator::{Mail, Terms, Waiting};
@@ -19,6 +19,7 @@ const MOST_AVOIDED: usize = 1024;
 
 struct Claim {
     slot: Resources,
+    is_revocable: bool,
     demand: Request,
     told: Option<Supply>,
 }
@@ -58,7 +59,7 @@ impl Direct {
         &mut self,
         conn: ConnId,
         (id, job): (ClaimId, JobId),
-        slot: Resources,
+        OpenClaim { slot, revocable: is_revocable }: OpenClaim,
         now: Instant,
     ) -> Result<(), JobError> {
         if !slot.is_valid() {
@@ -68,13 +69,16 @@ impl Direct {
         if claims.len() >= JOBS_PER_CLIENT {
             return Err(JobError::TooMany);
         }
-        claims
-            .insert(id, Claim { slot, demand: Request::Demand { slots: 0, avoid: Vec::new() }, told: None });
+        claims.insert(
+            id,
+            Claim { slot, is_revocable, demand: Request::Demand { slots: 0, avoid: Vec::new() }, told: None },
+        );
         self.owners.insert(id, conn);
         self.next_sweep.get_or_insert(now + self.heartbeat);
         self.supply_changed = true;
+        let class = if is_revocable { Class::Revocable } else { Class::Batch };
         let (terms, heartbeat_us) = (
-            Terms { user: ADMIN, holder: self.shard, slot, direct: true },
+            Terms { user: ADMIN, holder: self.shard, slot, direct: true, class },
             self.heartbeat.as_micros() as u64,
         );
         self.effects.push(Effect::Allocator(Mail::ClaimOpened(id, terms)));
@@ -178,8 +182,12 @@ impl Direct {
             for (&id, claim) in &mut client.claims {
                 let fitting = roster.fitting(claim.slot) as u32;
                 let nearest = (fitting == 0).then(|| roster.nearest(claim.slot)).flatten();
-                let supply =
-                    Supply { claim: id, fitting, nearest, contended: self.waiting.includes_other_than(id) };
+                let supply = Supply {
+                    claim: id,
+                    fitting,
+                    nearest,
+                    contended: self.waiting.includes_other_than(id, claim.is_revocable),
+                };
                 if claim.told.replace(supply.clone()).as_ref() != Some(&supply) {
                     self.effects.push(Effect::Client(conn, supply.into()));
                 }

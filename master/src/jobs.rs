@@ -10,6 +10,7 @@ use kaon_schema::{AgentId, ClaimId, JobId, Message};
 
 use crate::allocator::{self, Terms, UserId, Waiting};
 use crate::ids::Counter;
+use crate::librarian::Catalog;
 use crate::roster::Roster;
 
 /// The most jobs that one connection may have running.
@@ -64,6 +65,7 @@ pub(crate) struct Jobs {
     changed: BTreeSet<ClaimId>,
     deadlines: BTreeSet<(Instant, ClaimId)>,
     waiting: Waiting,
+    pub catalog: Catalog,
     pub effects: Vec<Effect>,
     /// What detached jobs' dispatchers need done, and which of them have stepped.
     pub detached_actions: Vec<(JobId, ClaimId, Action)>,
@@ -84,6 +86,7 @@ impl Jobs {
             changed,
             deadlines,
             waiting,
+            catalog: Catalog::default(),
             effects,
             detached_actions,
             detached_stepped,
@@ -93,7 +96,7 @@ impl Jobs {
     pub fn submit(
         &mut self,
         client: ConnId,
-        submit: Submit,
+        mut submit: Submit,
         roster: &Roster,
         now: Instant,
     ) -> Result<(), JobError> {
@@ -103,6 +106,7 @@ impl Jobs {
         if submit.template.executor {
             return Err(JobError::Calls);
         }
+        self.catalog.pin(&mut submit.template);
         let job = self.new_job_id();
         let unfit =
             if roster.fitting(submit.policy.needs) == 0 { Unfitness::Untold } else { Unfitness::Fits };
@@ -126,10 +130,11 @@ impl Jobs {
     pub fn open_detached(
         &mut self,
         job: JobId,
-        submit: Submit,
+        mut submit: Submit,
         roster: &Roster,
         now: Instant,
     ) -> Result<ClaimId, Refusal> {
+        self.catalog.pin(&mut submit.template);
         let id = self.open(job, submit, roster, now)?;
         self.claims.entry(id).and_modify(|claim| claim.detached = Some(job));
         Ok(id)
@@ -154,12 +159,12 @@ impl Jobs {
         roster: &Roster,
         now: Instant,
     ) -> Result<ClaimId, Refusal> {
-        let (id, slot) = (self.new_claim_id(), submit.policy.needs);
+        let (id, slot, class) = (self.new_claim_id(), submit.policy.needs, submit.template.class());
         let dispatcher = Dispatcher::new(job, submit, roster.fitting(slot), now)?;
         let (client, detached, deadline, actions) = Default::default();
         self.claims
             .insert(id, Claim { dispatcher, client, detached, unfit: Unfitness::Fits, deadline, actions });
-        let terms = Terms { user: ADMIN, holder: self.shard, slot, direct: false };
+        let terms = Terms { user: ADMIN, holder: self.shard, slot, direct: false, class };
         self.effects.push(Effect::Allocator(allocator::Mail::ClaimOpened(id, terms)));
         Ok(id)
     }
@@ -241,7 +246,11 @@ impl Jobs {
     fn step_claim(&mut self, id: ClaimId, roster: &Roster, now: Instant) {
         let Some(claim) = self.claims.get_mut(&id) else { return };
         let job = claim.dispatcher.job();
-        let due = claim.dispatcher.step(now, self.waiting.includes_other_than(id), &mut claim.actions);
+        let due = claim.dispatcher.step(
+            now,
+            self.waiting.includes_other_than(id, claim.dispatcher.is_revocable()),
+            &mut claim.actions,
+        );
         if let Some(old) = std::mem::replace(&mut claim.deadline, due) {
             self.deadlines.remove(&(old, id));
         }

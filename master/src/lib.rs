@@ -1,28 +1,34 @@
-//! kaon's master: shards that hold jobs and agents' connections, the allocator that leases agents to them, and the
-//! store of detached jobs.
+//! kaon's master: shards that hold jobs and agents' connections, the allocator that leases agents to them, the
+//! store of detached jobs and services, and the library of images.
 
 mod allocator;
 mod detached;
 mod direct;
 mod ids;
 mod jobs;
+mod librarian;
 mod membership;
 mod parts;
 mod roster;
 mod serve;
+mod services;
 mod shard;
 pub mod store;
 mod stored;
 mod tokens;
 
+use std::path::Path;
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
+use kaon_image::Library;
 use kaon_runtime::cores::MasterCores;
 use kaon_runtime::{Arrival, Link, Post, Sender, ShardThread, StartError};
 use kaon_schema::STORE_SHARD;
 
 pub use crate::allocator::AllocatorLoop;
+pub use crate::librarian::Errand;
+use crate::librarian::Librarian;
 pub use crate::parts::{Parts, Settings};
 pub use crate::serve::{Config, ServeError, Serving, serve};
 pub use crate::shard::{Mail, MasterShard};
@@ -52,15 +58,18 @@ impl Entrance {
 
 impl Master {
     /// Reads the store, and starts the threads. Without `cores` there is one shard, and nothing is pinned.
+    /// Imported images are kept in `state_dir`.
     pub fn start(
         cores: Option<&MasterCores>,
         settings: &Settings,
         store: Box<dyn Store>,
         shelf: Box<dyn Shelf>,
+        state_dir: Option<&Path>,
     ) -> Result<Self, ServeError> {
         let cpus: Vec<_> = cores.map_or(vec![None], |cores| cores.shards.iter().copied().map(Some).collect());
         let (mut post, mailboxes) = Post::new(cpus.len()).map_err(StartError::Thread)?;
-        let Parts { shards, allocator, clerk, orders } = Parts::new(settings, store, shelf, post.clone())?;
+        let Parts { shards, allocator, clerk, orders, errands } =
+            Parts::new(settings, store, shelf, post.clone())?;
         let mut threads = Vec::new();
         for (index, ((shard, mailbox), cpu)) in shards.into_iter().zip(mailboxes).zip(cpus).enumerate() {
             threads.push(ShardThread::spawn(format!("master-{index}"), cpu, mailbox, shard)?);
@@ -71,6 +80,10 @@ impl Master {
             drop(is_open);
         };
         kaon_runtime::spawn_pinned("store".into(), None, keep).map_err(StartError::Thread)?;
+        let librarian =
+            Librarian::new(state_dir.map(|dir| Library::new(dir.join(librarian::DIR))), post.clone());
+        kaon_runtime::spawn_pinned("librarian".into(), None, move || librarian.run(&errands))
+            .map_err(StartError::Thread)?;
         kaon_runtime::spawn_pinned("allocator".into(), cores.map(|cores| cores.allocator), || {
             allocator.run()
         })

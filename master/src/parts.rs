@@ -7,8 +7,9 @@ use kaon_runtime::{Post, Sender};
 use kaon_schema::limits;
 
 use crate::detached::Detached;
+use crate::shard::Keepers;
 use crate::store::{Clerk, Order, Shelf, Store, StoreError};
-use crate::{AllocatorLoop, Mail, MasterShard, Tokens};
+use crate::{AllocatorLoop, Errand, Mail, MasterShard, Tokens};
 
 /// What a master is told at its start.
 #[derive(Clone)]
@@ -46,6 +47,8 @@ pub struct Parts {
     pub clerk: Clerk,
     /// For the clerk, whose answers are mail for the first shard.
     pub orders: Receiver<Vec<Order>>,
+    /// For the librarian.
+    pub errands: Receiver<Vec<Errand>>,
 }
 
 impl Parts {
@@ -62,7 +65,8 @@ impl Parts {
         let detached = Detached::load(loaded, settings)
             .map_err(|job| StoreError(format!("{name} is damaged, in job {}", job.0)))?;
         let ((to_allocator, requests), (to_clerk, orders)) = (Sender::to_thread(), Sender::to_thread());
-        let (count, mut store) = (post.shards(), Some((detached, to_clerk)));
+        let (librarian, errands) = Sender::to_thread();
+        let (count, mut store) = (post.shards(), Some((detached, Keepers { clerk: to_clerk, librarian })));
         let shard =
             |index| MasterShard::new((index, count), settings, last_job, to_allocator.clone(), store.take());
         Ok(Self {
@@ -70,6 +74,7 @@ impl Parts {
             allocator: AllocatorLoop::new(settings.epoch, requests, post),
             clerk,
             orders,
+            errands,
         })
     }
 }

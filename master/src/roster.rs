@@ -50,6 +50,11 @@ impl Roster {
         self.up.get(&id).map(Arc::as_ref)
     }
 
+    /// The same, by its name.
+    pub fn named(&self, name: &str) -> Option<AgentId> {
+        self.members().find(|member| member.info.name == name).map(|member| member.id)
+    }
+
     /// Those that are up, in no order.
     pub fn members(&self) -> impl Iterator<Item = &Member> {
         self.up.values().map(Arc::as_ref)
@@ -69,6 +74,16 @@ impl Roster {
     pub fn nearest(&self, needs: Resources) -> Option<AgentInfo> {
         let lack = |info: &&AgentInfo| ((needs - info.resources).dominant_share(needs), info.name.clone());
         self.up.values().map(|member| &member.info).min_by_key(lack).cloned()
+    }
+
+    /// Why no agent can run a `thing` with these needs, if none can.
+    pub fn why_unfit(&self, thing: &str, needs: Resources) -> Option<String> {
+        (self.fitting(needs) == 0).then(|| match self.nearest(needs) {
+            Some(AgentInfo { name, resources, .. }) => {
+                format!("each {thing} asks for {needs}, and the largest agent, {name}, has {resources}")
+            }
+            None => "no agent is up; start one with `kaon agent`".into(),
+        })
     }
 
     /// By name.

@@ -118,6 +118,7 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
         &settings,
         Box::new(store),
         Box::new(DirectoryShelf(dir.join("output"))),
+        Some(dir),
     )?;
     let mut entrance = master.entrance();
     let mut first_shard = entrance.0.to(0).clone();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use kaon_dispatch::Dispatcher;
-use kaon_runtime::http::HttpConnection;
+use kaon_runtime::http::{HttpConnection, Site};
 use kaon_runtime::{Arrival, ConnId, Io, LinkError, Sender, Shard};
 use kaon_schema::message::{Agents, Heartbeat, Hello, Installed, Join, Joined, Resize};
 use kaon_schema::{AgentId, ClaimId, LeaseId, Message};
@@ -16,6 +16,7 @@ use crate::detached::Detached;
 use crate::direct::Direct;
 use crate::ids::Counter;
 use crate::jobs::{Effect, Jobs};
+use crate::librarian::{Catalog, Errand};
 use crate::membership::Membership;
 use crate::roster::{Member, Roster};
 use crate::store::{Order, Reply};
@@ -47,6 +48,9 @@ impl From<Letter> for Mail {
 pub(crate) enum Letter {
     Connected(Arrival),
     Store(Reply),
+    /// From the librarian, as is the next.
+    Answer(ConnId, Message),
+    Catalog(Catalog),
     Stop,
     Http(HttpConnection),
     AgentJoined(Arc<Member>),
@@ -66,6 +70,12 @@ enum Peer {
     Agent(AgentId),
 }
 
+/// The first shard's ways to the threads that keep things on disk.
+pub(crate) struct Keepers {
+    pub clerk: Sender<Order>,
+    pub librarian: Sender<Errand>,
+}
+
 /// The logic of one shard.
 pub struct MasterShard {
     index: u32,
@@ -78,8 +88,8 @@ pub struct MasterShard {
     roster: Roster,
     jobs: Jobs,
     direct: Direct,
-    /// The first shard has them, and the way to the store.
-    detached: Option<(Detached, Sender<Order>)>,
+    /// The first shard has them.
+    detached: Option<(Detached, Keepers)>,
     allocator: Sender<allocator::Mail>,
 }
 
@@ -89,7 +99,7 @@ impl MasterShard {
         settings: &Settings,
         last_job: u64,
         allocator: Sender<allocator::Mail>,
-        detached: Option<(Detached, Sender<Order>)>,
+        detached: Option<(Detached, Keepers)>,
     ) -> Self {
         // Agents, clients and the store may still have the ids of an earlier start.
         let of_this_start = || Counter::new(index, shards).above(LeaseId::first_of(settings.epoch).0);
@@ -193,6 +203,7 @@ impl MasterShard {
             Message::Heartbeat(_) => io.send(conn, Heartbeat {}),
             Message::Freed(freed) => self.allocator.push(allocator::Mail::Freed(agent, freed)),
             Message::Vacant(vacant) => self.allocator.push(allocator::Mail::Vacant(agent, vacant.resources)),
+            Message::Slack(slack) => self.allocator.push(allocator::Mail::Slack(agent, slack)),
             Message::Installed(installed) => {
                 self.allocator.push(allocator::Mail::Installed(agent, installed))
             }
@@ -218,7 +229,7 @@ impl MasterShard {
             let (detached, _) = self
                 .detached
                 .as_mut()
-                .ok_or_else(|| dropped("detached jobs are on shard 0; dial that one"))?;
+                .ok_or_else(|| dropped("detached jobs, services and images are on shard 0; dial that one"))?;
             let is_allowed = detached.on_request(conn, message, jobs, &self.roster, now);
             return if is_allowed {
                 Ok(())
@@ -228,9 +239,9 @@ impl MasterShard {
         }
         match message {
             Message::Heartbeat(_) => {}
-            Message::OpenClaim(open) => direct
-                .open(conn, (jobs.new_claim_id(), jobs.new_job_id()), open.slot, now)
-                .map_err(dropped)?,
+            Message::OpenClaim(open) => {
+                direct.open(conn, (jobs.new_claim_id(), jobs.new_job_id()), open, now).map_err(dropped)?
+            }
             Message::Demand(demand) => direct.on_demand(conn, demand),
             Message::Release(release) => direct.on_release(conn, release.claim, release.lease, release.keep),
             Message::CloseClaim(close) => direct.close(conn, close.claim),
@@ -266,7 +277,11 @@ impl Shard for MasterShard {
     fn on_mail(&mut self, mail: Mail, io: &mut Io) {
         match mail.0 {
             Letter::Connected(link) => _ = io.adopt(link),
-            Letter::Http(connection) => connection.serve(),
+            Letter::Http(connection) => connection.serve(Site::default()),
+            Letter::Answer(conn, answer) => {
+                _ = self.detached.as_mut().map(|(detached, _)| detached.on_answer(conn, answer))
+            }
+            Letter::Catalog(catalog) => self.jobs.catalog = catalog,
             Letter::Store(reply) => {
                 _ = self.detached.as_mut().map(|(detached, _)| detached.on_reply(reply, io.now()))
             }
@@ -305,7 +320,10 @@ impl Shard for MasterShard {
                 self.link_agent(conn, attach.agent);
                 Ok(())
             }
-            (Some(Peer::Greeted(Role::Admin)), message) => self.on_client_message(conn, message, io),
+            (Some(Peer::Greeted(Role::Admin)), message)
+            | (Some(Peer::Greeted(Role::Agent)), message @ (Message::AskImages(_) | Message::ReadBlob(_))) => {
+                self.on_client_message(conn, message, io)
+            }
             (Some(Peer::Greeted(Role::Agent)), _) => {
                 Err(dropped("this token can only join agents; use the master's access.toml"))
             }
@@ -333,10 +351,11 @@ impl Shard for MasterShard {
         let recovery_due =
             self.detached.as_mut().and_then(|(detached, _)| detached.prepare(jobs, roster, now));
         let jobs_due = jobs.step(roster, now);
-        let detached_due = self.detached.as_mut().and_then(|(detached, clerk)| {
+        let detached_due = self.detached.as_mut().and_then(|(detached, Keepers { clerk, librarian })| {
             let due = detached.conclude(jobs, roster, now);
             detached.orders.drain(..).for_each(|order| clerk.push(order));
-            due.into_iter().chain(clerk.flush(now)).min()
+            detached.errands.drain(..).for_each(|errand| librarian.push(errand));
+            [due, clerk.flush(now), librarian.flush(now)].into_iter().flatten().min()
         });
         let direct_due = self.direct.step(&self.roster, io.now());
         let mut effects = std::mem::take(&mut self.jobs.effects);

@@ -2,6 +2,7 @@
 
 mod benchmarks;
 mod chain;
+mod crowd;
 mod floor;
 mod measure;
 mod peers;
@@ -35,7 +36,7 @@ struct Settings {
     #[bpaf(long, argument("FILE"), fallback_with(|| std::env::current_exe().map(|exe| exe.with_file_name("kaon"))))]
     kaon: PathBuf,
     /// Which to run: call, echo, flood, single, refill, cold, scheduling, reconcile, submit, restart, flat,
-    /// memory, idle, syscalls [default: all]
+    /// container, density, scrape, revocable, memory, idle, syscalls [default: all]
     #[bpaf(positional("BENCHMARK"))]
     names: Vec<String>,
 }
@@ -44,6 +45,7 @@ fn main() -> Result<()> {
     match std::env::args().nth(1).as_deref() {
         Some(role @ (chain::RELAY | chain::WORKER)) => chain::serve(role == chain::RELAY),
         Some(benchmarks::EXECUTOR) => Ok(kaon_client::executor::serve(Ok::<_, String>)?),
+        Some(benchmarks::SERVER) => benchmarks::serve(),
         _ => measure(&settings().run()),
     }
 }

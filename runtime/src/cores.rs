@@ -85,6 +85,8 @@ pub struct MasterCores {
 pub struct AgentCores {
     /// The cpu of each shard.
     pub shards: Vec<usize>,
+    /// The collector's cpu.
+    pub collector: usize,
     /// What is left to tasks.
     pub tasks: CpuList,
 }
@@ -118,23 +120,30 @@ impl Topology {
         Ok(MasterCores { shards, allocator: cpus[count.min(cpus.len() - 1)] })
     }
 
-    /// An agent has a shard per 32 cores, on the last cores, away from a master on the same host. Shards own
-    /// their cores if that takes at most an eighth of them, or if `chosen` names them and leaves some.
+    /// An agent has a shard per 32 cores, on the last cores, away from a master on the same host, and the collector on
+    /// the one before. Shards own their cores if that takes at most an eighth of them, and the collector its own if it
+    /// fits in that eighth too. Those that `chosen` names are owned if that leaves some.
     pub fn place_agent(
         &self,
         shards: Option<usize>,
         chosen: Option<&CpuList>,
     ) -> Result<AgentCores, OutsideMask> {
         let cpus = self.candidates(chosen)?;
-        let count = shards.unwrap_or(if chosen.is_some() { cpus.len() } else { cpus.len() / 32 });
+        let count = shards.unwrap_or(if chosen.is_some() { cpus.len() - 1 } else { cpus.len() / 32 });
         let shards: Vec<usize> =
             cpus.iter().rev().copied().cycle().take(count.clamp(1, MOST_SHARDS)).collect();
+        let collector = cpus[cpus.len().saturating_sub(shards.len() + 1)];
+        let may_own = |threads: usize| chosen.is_some() || threads * 8 <= self.cores.len();
         let owned = |core: &[usize]| {
-            (chosen.is_some() || shards.len() * 8 <= self.cores.len())
-                && core.iter().any(|cpu| shards.contains(cpu))
+            (may_own(shards.len()) && core.iter().any(|cpu| shards.contains(cpu)))
+                || (may_own(shards.len() + 1) && core.contains(&collector))
         };
         let left = self.cpus_of(|core| !owned(core));
-        Ok(AgentCores { tasks: if left.0.is_empty() { self.cpus_of(|_| true) } else { left }, shards })
+        Ok(AgentCores {
+            tasks: if left.0.is_empty() { self.cpus_of(|_| true) } else { left },
+            shards,
+            collector,
+        })
     }
 
     /// The cpus that threads may be pinned to: those chosen, or one of each core.
@@ -174,41 +183,41 @@ mod tests {
         MasterCores { shards: shards.to_vec(), allocator }
     }
 
-    fn agent(shards: &[usize], tasks: &str) -> AgentCores {
-        AgentCores { shards: shards.to_vec(), tasks: list(tasks) }
+    fn agent(shards: &[usize], collector: usize, tasks: &str) -> AgentCores {
+        AgentCores { shards: shards.to_vec(), collector, tasks: list(tasks) }
     }
 
     #[test]
     fn on_one_core_every_role_folds_onto_it() {
         assert_eq!(host(1, 1).place_master(Some(2), None).unwrap(), master(&[0, 0], 0));
-        assert_eq!(host(1, 1).place_agent(None, None).unwrap(), agent(&[0], "0"));
+        assert_eq!(host(1, 1).place_agent(None, None).unwrap(), agent(&[0], 0, "0"));
     }
 
     #[test]
     fn on_two_cores_the_allocator_has_one_and_tasks_keep_both() {
         assert_eq!(host(2, 1).place_master(None, None).unwrap(), master(&[0], 1));
         assert_eq!(host(2, 1).place_master(Some(3), None).unwrap(), master(&[0, 0, 0], 1));
-        assert_eq!(host(2, 1).place_agent(None, None).unwrap(), agent(&[1], "0-1"));
+        assert_eq!(host(2, 1).place_agent(None, None).unwrap(), agent(&[1], 0, "0-1"));
     }
 
     #[test]
     fn on_eight_cores_the_agents_shard_owns_one() {
         assert_eq!(host(8, 1).place_master(None, None).unwrap(), master(&[0], 1));
-        assert_eq!(host(8, 1).place_agent(None, None).unwrap(), agent(&[7], "0-6"));
-        assert_eq!(host(8, 1).place_agent(Some(4), None).unwrap(), agent(&[7, 6, 5, 4], "0-7"));
+        assert_eq!(host(8, 1).place_agent(None, None).unwrap(), agent(&[7], 6, "0-6"));
+        assert_eq!(host(8, 1).place_agent(Some(4), None).unwrap(), agent(&[7, 6, 5, 4], 3, "0-7"));
     }
 
     #[test]
     fn on_64_cores_an_owned_core_takes_its_sibling_from_the_tasks() {
         assert_eq!(host(64, 2).place_master(None, None).unwrap(), master(&[0, 1, 2, 3, 4, 5, 6, 7], 8));
-        assert_eq!(host(64, 2).place_agent(None, None).unwrap(), agent(&[63, 62], "0-61,64-125"));
+        assert_eq!(host(64, 2).place_agent(None, None).unwrap(), agent(&[63, 62], 61, "0-60,64-124"));
     }
 
     #[test]
     fn chosen_cores_override_the_rule_within_the_mask() {
         assert_eq!(host(8, 1).place_master(None, Some(&list("4-6"))).unwrap(), master(&[4, 5], 6));
-        assert_eq!(host(2, 1).place_agent(None, Some(&list("0"))).unwrap(), agent(&[0], "1"));
-        assert_eq!(host(2, 1).place_agent(None, Some(&list("0-1"))).unwrap(), agent(&[1, 0], "0-1"));
+        assert_eq!(host(2, 1).place_agent(None, Some(&list("0"))).unwrap(), agent(&[0], 0, "1"));
+        assert_eq!(host(2, 1).place_agent(None, Some(&list("0-1"))).unwrap(), agent(&[1], 0, "0-1"));
         assert!(host(2, 1).place_agent(None, Some(&list("2"))).is_err());
     }
 

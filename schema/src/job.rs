@@ -135,6 +135,21 @@ impl Template {
         if self.revocable && policy.at_most_once { Err(InvalidJob::Revocable) } else { Ok(()) }
     }
 
+    /// The start of the command, with its placeholders.
+    pub fn shown(&self) -> String {
+        const SHOWN_CHARS: usize = 200;
+        let mut text = Vec::new();
+        for word in self.argv.iter().take(SHOWN_CHARS) {
+            let mut done = 0;
+            for hole in &word.holes {
+                text.extend(&word.text[std::mem::replace(&mut done, hole.at as usize)..done]);
+                text.extend(if hole.filler == Filler::Index { &b"{index}"[..] } else { b"{}" });
+            }
+            text.extend(word.text[done..].iter().chain(b" "));
+        }
+        String::from_utf8_lossy(text.trim_ascii_end()).chars().take(SHOWN_CHARS).collect()
+    }
+
     /// The kind of lease that its tasks run in.
     pub fn class(&self) -> Class {
         match (&self.service, self.revocable) {

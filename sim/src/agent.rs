@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use kaon_agent::{AgentShard, HOME, Mail, Request};
+use kaon_agent::{AgentShard, Aides, HOME, Mail, Request};
 use kaon_runtime::{Arrival, ConnId, Post, Sender};
 use kaon_schema::message::{Attach, Join};
 use kaon_schema::{Message, MilliCpus, Resources};
@@ -46,7 +46,7 @@ impl Agent {
         let shard = |(at, mailbox)| {
             Driven::new(
                 Node::AgentShard(number, at),
-                AgentShard::new(at, &join, post.clone(), dialer.clone()),
+                AgentShard::new(at, &join, post.clone(), Aides::new(dialer.clone())),
                 mailbox,
             )
         };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use kaon_agent::launcher::{Assignment, Queued, Queues};
+use kaon_agent::launcher::{Assignment, Queued, Queues, Root};
 use kaon_runtime::ConnId;
 use kaon_schema::{Chunk, LeaseId, Message, Outcome, Report, Stream};
 
@@ -105,15 +105,13 @@ impl Launcher {
                 self.leases
                     .entry(assign.lease)
                     .and_modify(|lease| lease.client = usize::from(assign.template.argv[0].text[0] - b'a'));
-                self.queues.on_assign(assign.lease, Assignment::new(assign, "agent"));
+                self.queues.on_assign(assign.lease, Assignment::new(assign, Root::Host, "agent"));
             }
             Message::Tasks(tasks) => self.queues.on_tasks(tasks, net.instant()),
             Message::TakeBack(ask) => self.queues.take_back(ask.lease, ask.count),
             Message::Window(window) => self.queues.on_window(window.lease, window.bytes),
             Message::Kill(kill) => {
-                if kill.index.is_none() {
-                    self.queues.give_back(kill.lease, u32::MAX);
-                }
+                self.queues.on_kill(&kill);
                 let is_doomed = |_: &u64, it: &mut (LeaseId, Attempt)| {
                     it.0 == kill.lease && kill.index.is_none_or(|index| index == it.1.index)
                 };

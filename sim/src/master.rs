@@ -90,7 +90,7 @@ impl Master {
         if disk.health.load(Ordering::Relaxed) != Health::Works as u8 {
             return None;
         }
-        let Parts { shards, allocator, clerk, orders } =
+        let Parts { shards, allocator, clerk, orders, .. } =
             parts.expect("whatever a master stored, the next can read");
         let shards = (0..)
             .zip(shards)

@@ -11,7 +11,7 @@ use kaon_client::{AgentState, Client, Options};
 use kaon_runtime::Access;
 use tempfile::TempDir;
 
-use crate::{Process, wait_until};
+use crate::{Process, Scraper, wait_until};
 
 /// A cluster. All of its connections use TLS, as between hosts, unless it is told to [stay local](Self::stay_local).
 pub struct Cluster {
@@ -122,6 +122,17 @@ impl Cluster {
     /// The nanoseconds that the master takes over each heartbeat of one more agent, until `is_over`.
     pub fn time_heartbeats(&self, interval: Duration, is_over: &AtomicBool) -> Vec<u64> {
         crate::light_agent::time_heartbeats(&self.load_access(), interval, is_over)
+    }
+
+    /// The address of an agent's HTTP port.
+    pub fn http_of(&self, name: &str) -> String {
+        let agents = self.client().agents().expect("the master answers");
+        agents.into_iter().find(|agent| agent.name == name).expect("the agent has joined").http
+    }
+
+    /// A connection to that, with the admin's token.
+    pub fn scraper(&self, name: &str) -> Scraper {
+        Scraper::new(&self.http_of(name), &self.load_access().token)
     }
 
     /// Waits until the master lists an agent so.

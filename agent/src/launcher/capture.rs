@@ -1,7 +1,7 @@
 //! One task's stdout and stderr, on their way from its pipes to chunks and its report.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::fs::OFlags;
@@ -24,16 +24,13 @@ impl Pipes {
     pub fn new(id: u64, poller: BorrowedFd<'_>) -> io::Result<Self> {
         let pipe = |stream: u64| -> io::Result<_> {
             let (pipe, write_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+            let pipe = super::kernel::shelve(pipe);
             rustix::fs::fcntl_setfl(&pipe, OFlags::NONBLOCK)?;
             epoll::add(poller, &pipe, EventData::new_u64(2 * id + stream), EventFlags::IN | EventFlags::ET)?;
             Ok((Capture { pipe, held: Vec::new(), sent_bytes: 0, is_backlogged: false }, write_end))
         };
         let (stdout, stderr) = (pipe(0)?, pipe(1)?);
         Ok(Self { id, captures: [stdout.0, stderr.0], write_ends: [stdout.1, stderr.1] })
-    }
-
-    pub fn write_ends(&self) -> [BorrowedFd<'_>; 2] {
-        self.write_ends.each_ref().map(AsFd::as_fd)
     }
 }
 

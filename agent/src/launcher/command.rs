@@ -7,15 +7,33 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use kaon_schema::message::{Assign, Task};
-use kaon_schema::{Template, limits};
+use kaon_schema::{JobId, Template, Word, limits};
+
+use super::images::Image;
 
 /// Where programs are looked for when a task has no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 
 const MOST_PATH_ENTRIES: usize = 4096;
 
+/// What a job's tasks see as `/`.
+#[derive(Clone)]
+pub enum Root {
+    /// The host's own.
+    Host,
+    /// An image that the agent is fetching.
+    Awaited,
+    /// An image.
+    Image(Rc<Image>),
+    /// An image that can't be had, for this reason.
+    Missing(String),
+}
+
 /// What all tasks of one job share on this agent.
 pub struct Assignment {
+    pub(super) job: JobId,
+    pub(super) root: Root,
+    agent: String,
     pub(super) template: Arc<Template>,
     pub(super) durable: bool,
     /// `NAME=VALUE` entries, each ended by a NUL.
@@ -29,17 +47,34 @@ pub struct Assignment {
 
 impl Assignment {
     /// For the agent of this name.
-    pub fn new(Assign { job, template, durable, .. }: Assign, agent: &str) -> Self {
+    pub fn new(Assign { job, mut template, durable, .. }: Assign, mut root: Root, agent: &str) -> Self {
+        if let Root::Image(image) = &root {
+            image.complete(Arc::make_mut(&mut template));
+            if template.argv.is_empty() {
+                root = Root::Missing("the image has no command of its own; give one after --".into());
+            }
+        }
         let mut env = template.inherited_env.clone();
+        env.extend(template.service.iter().flat_map(|it| format!("KAON_SERVICE={}\0", it.name).into_bytes()));
         env.extend(format!("KAON_JOB={}\0KAON_AGENT={agent}\0", job.0).bytes());
         let (mut env_starts, mut path, mut start) = (Vec::new(), DEFAULT_PATH, 0);
         while let Ok(entry) = CStr::from_bytes_until_nul(&env[start..]) {
-            env_starts.push(start);
+            // The first entry of a name counts, and the task's own ports come after these.
+            let name = entry
+                .to_bytes()
+                .split(|&byte| byte == b'=')
+                .next()
+                .and_then(|name| name.strip_prefix(b"PORT"));
+            let is_port = name.is_some_and(|rest| rest == b"S" || rest.iter().all(u8::is_ascii_digit));
+            env_starts.extend((template.ports == 0 || !is_port).then_some(start));
             path = entry.to_bytes().strip_prefix(b"PATH=").unwrap_or(path);
             start += entry.count_bytes() + 1;
         }
         let found_at = template.starts_alike().then(Cell::default);
         Self {
+            job,
+            root,
+            agent: agent.to_owned(),
             path: path.to_vec(),
             input_holes: template.input_holes(),
             found_at,
@@ -48,6 +83,31 @@ impl Assignment {
             env,
             env_starts,
         }
+    }
+
+    /// The same, now that its image has come or failed.
+    pub(super) fn in_root(&self, root: Root) -> Self {
+        let assign = Assign {
+            job: self.job,
+            template: self.template.clone(),
+            durable: self.durable,
+            ..Assign::default()
+        };
+        Self::new(assign, root, &self.agent)
+    }
+
+    /// For a script that runs beside one of its tasks.
+    pub(super) fn for_script(&self, script: &str, timeout_us: u64) -> Self {
+        let argv = ["/bin/sh", "-c", script].map(Word::literal).to_vec();
+        let template = Template {
+            argv,
+            timeout_us: Some(timeout_us),
+            grace_us: Some(0),
+            live: false,
+            ..(*self.template).clone()
+        };
+        let assign = Assign { job: self.job, template: Arc::new(template), ..Assign::default() };
+        Self { root: self.root.clone(), ..Self::new(assign, Root::Host, &self.agent) }
     }
 
     /// Whether a task's command is small enough to be worth making.
@@ -68,7 +128,7 @@ pub(super) struct Command {
 }
 
 impl Command {
-    pub fn new(assignment: Rc<Assignment>, task: &Task) -> Self {
+    pub fn new(assignment: Rc<Assignment>, task: &Task, ports: &[u32]) -> Self {
         let template = &assignment.template;
         let mut strings = Strings { bytes: Vec::with_capacity(1024), starts: Vec::with_capacity(32) };
         strings.push(|out| {
@@ -89,6 +149,15 @@ impl Command {
         strings.push(|out| _ = write!(out, "KAON_INDEX={}", task.index));
         strings.push(|out| _ = write!(out, "KAON_ATTEMPT={}", task.attempt));
         strings.push(|out| out.extend(b"KAON_INPUT=".iter().chain(&task.input)));
+        if let Some(first) = ports.first() {
+            strings.push(|out| _ = write!(out, "PORT={first}"));
+            strings.push(|out| {
+                _ = write!(out, "PORTS={}", Vec::from_iter(ports.iter().map(u32::to_string)).join(","))
+            });
+        }
+        for (at, port) in ports.iter().enumerate() {
+            strings.push(|out| _ = write!(out, "PORT{at}={port}"));
+        }
         let first_file = strings.starts.len();
         if program.contains(&b'/') || program.len() > libc::NAME_MAX as usize {
             strings.push(|out| out.extend(&program));

@@ -4,7 +4,7 @@
 
 use std::arch::asm;
 use std::io;
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
@@ -14,19 +14,20 @@ use rustix::process::Pid;
 /// The size of the kernel's signal set.
 pub(super) const SIGSET_BYTES: usize = 8;
 
-/// A system call that leaves `errno` alone, and returns the negated error.
+/// A system call that leaves `errno` alone, and returns the negated error. Arguments that are left out are 0.
 ///
 /// # Safety
 /// The arguments must be right for the call.
 #[inline(always)]
-pub(super) unsafe fn syscall(number: c_long, args: [usize; 4]) -> isize {
+pub(super) unsafe fn syscall<const N: usize>(number: c_long, args: [usize; N]) -> isize {
+    let arg = |at: usize| args.get(at).copied().unwrap_or(0);
     let result: isize;
     #[cfg(target_arch = "x86_64")]
     // SAFETY: this is the kernel's calling convention, and the caller answers for the call.
     unsafe {
         asm!(
             "syscall", inlateout("rax") number as isize => result,
-            in("rdi") args[0], in("rsi") args[1], in("rdx") args[2], in("r10") args[3], in("r8") 0,
+            in("rdi") arg(0), in("rsi") arg(1), in("rdx") arg(2), in("r10") arg(3), in("r8") arg(4),
             lateout("rcx") _, lateout("r11") _, options(nostack),
         );
     }
@@ -34,11 +35,85 @@ pub(super) unsafe fn syscall(number: c_long, args: [usize; 4]) -> isize {
     // SAFETY: as above.
     unsafe {
         asm!(
-            "svc 0", in("x8") number, inlateout("x0") args[0] => result,
-            in("x1") args[1], in("x2") args[2], in("x3") args[3], in("x4") 0, options(nostack),
+            "svc 0", in("x8") number, inlateout("x0") arg(0) => result,
+            in("x1") arg(1), in("x2") arg(2), in("x3") arg(3), in("x4") arg(4), options(nostack),
         );
     }
     result
+}
+
+/// The memory that a child runs on until it execs. It calls nothing but the kernel, and no signal handler is installed
+/// that could run on it.
+#[repr(align(16))]
+pub(super) struct Stack(#[allow(dead_code)] [u8; 16 << 10]);
+
+/// Makes a process that shares this one's memory, and exits with what `entry` returns. With a `cgroup`, which is a
+/// directory of version 2, it is born in that. Returns its id, or the negated error.
+///
+/// # Safety
+/// The stack and `argument` must outlast its use of them. `entry` must not allocate, panic or use thread-local storage.
+pub(super) unsafe fn clone<T>(
+    flags: i32,
+    cgroup: Option<usize>,
+    stack: *mut Stack,
+    entry: extern "C" fn(&T) -> i32,
+    argument: *const T,
+) -> isize {
+    const INTO_CGROUP: usize = 1 << 33;
+    let (flags, signal) = ((flags | libc::CLONE_VM) as usize, libc::SIGCHLD as usize);
+    // As `struct clone_args`.
+    let long = [
+        flags | INTO_CGROUP,
+        0,
+        0,
+        0,
+        signal,
+        stack as usize,
+        size_of::<Stack>(),
+        0,
+        0,
+        0,
+        cgroup.unwrap_or(0),
+    ];
+    let (number, first, second) = match cgroup {
+        Some(_) => (libc::SYS_clone3, long.as_ptr() as usize, size_of_val(&long)),
+        None => (libc::SYS_clone, flags | signal, stack.wrapping_add(1) as usize),
+    };
+    let result: isize;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the child starts on its own stack, and never leaves this block.
+    unsafe {
+        asm!(
+            "syscall", "test rax, rax", "jnz 2f",
+            "mov rdi, r12", "call r13", "mov edi, eax", "mov eax, {exit}", "syscall",
+            "2:", exit = const libc::SYS_exit, inlateout("rax") number as isize => result,
+            in("rdi") first, in("rsi") second, in("r12") argument, in("r13") entry,
+            lateout("rcx") _, lateout("r11") _, options(nostack),
+        );
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        asm!(
+            "svc 0", "cbnz x0, 2f",
+            "mov x0, x9", "blr x10", "mov x8, {exit}", "svc 0",
+            "2:", exit = const libc::SYS_exit, in("x8") number, inlateout("x0") first => result,
+            in("x1") second, in("x9") argument, in("x10") entry, options(nostack),
+        );
+    }
+    result
+}
+
+/// Moves a descriptor that may stay for long out of the low numbers, which are all that a child copies. So a spawn
+/// costs the same however many tasks run.
+pub(super) fn shelve(fd: OwnedFd) -> OwnedFd {
+    const LOW: i32 = 48;
+    const SHELF: i32 = 256;
+    if (LOW..SHELF).contains(&fd.as_raw_fd()) {
+        rustix::io::fcntl_dupfd_cloexec(&fd, SHELF).unwrap_or(fd)
+    } else {
+        fd
+    }
 }
 
 /// Gives every signal its default action, so that tasks inherit none that is ignored. Call before any thread

@@ -2,54 +2,88 @@
 //! queues of that shard's leases, so a freed slot is refilled without a word to any other process.
 
 mod capture;
+mod child;
 mod command;
+mod images;
 mod kernel;
+mod ports;
+mod quarters;
 #[allow(missing_docs)]
 mod queues;
 mod running;
+mod slots;
 mod spawn;
+mod stage;
 mod tasks;
 
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{Link, LinkError};
-use kaon_schema::Message;
+use kaon_schema::message::{Assign, Checked};
+use kaon_schema::{Container, Message};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 
-pub use self::command::Assignment;
-pub use self::queues::{Queued, Queues};
-use self::tasks::Tasks;
+use serde::{Deserialize, Serialize};
 
-/// The argument that makes this program a launcher. The agent's name follows it.
+pub use self::command::{Assignment, Root};
+use self::images::Images;
+use self::ports::Ports;
+use self::quarters::Quarters;
+pub use self::queues::{Queued, Queues};
+use self::slots::Slots;
+pub use self::stage::may_run_containers;
+use self::tasks::Tasks;
+use crate::cgroups::Tree;
+
+/// The argument that makes this program a launcher.
 pub const SUBCOMMAND: &str = "internal-launcher";
+/// The variable that holds its [`Setup`], in TOML.
+pub(crate) const SETUP_VARIABLE: &str = "KAON_LAUNCHER";
+
+/// What an agent tells its launchers at their start.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Setup {
+    pub agent: String,
+    pub cgroups: Option<Tree>,
+    /// Whether a collector wants to hear of long tasks. If not, no cgroup is touched until a task needs one.
+    pub watches: bool,
+    /// The roots of the image cache, where containers can run.
+    pub roots: Option<OsString>,
+    /// The limit on open files that the agent started with.
+    pub open_files: Option<u64>,
+}
 
 const LINK: u64 = u64::MAX;
 const SIGNALS: u64 = u64::MAX - 1;
+const OOM_ALARM: u64 = u64::MAX - 2;
 const HEARD_SIGNALS: u64 = kernel::signal_set(&[libc::SIGCHLD, libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
 
 /// Serves the agent on the socket that is stdin. When that closes, kills every descendant and returns.
 /// Call it first in `main`.
-pub fn run(agent: String) -> Result<(), LinkError> {
+pub fn run() -> Result<(), LinkError> {
+    let setup = std::env::var(SETUP_VARIABLE).ok().and_then(|text| toml::from_str(&text).ok());
+    let setup: Setup = setup.ok_or_else(|| io::Error::other("only an agent can start it"))?;
     kernel::reset_signals();
     kernel::block_signals(HEARD_SIGNALS | kernel::signal_set(&[libc::SIGPIPE]));
     rustix::thread::set_name(c"kaon-launcher").map_err(io::Error::from)?;
     // Tasks get no terminal, and a terminal's signals reach none of them.
     rustix::process::setsid().map_err(io::Error::from)?;
     // The first thread is left to collect strays.
-    let thread = std::thread::Builder::new().name("kaon-launcher".into()).spawn(move || serve(&agent))?;
+    let thread = std::thread::Builder::new().name("kaon-launcher".into()).spawn(move || serve(&setup))?;
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-fn serve(agent: &str) -> Result<(), LinkError> {
+fn serve(setup: &Setup) -> Result<(), LinkError> {
     #[allow(unsafe_code)]
     // SAFETY: this thread has opened nothing yet.
     unsafe { kernel::keep_standard_descriptors() }?;
     let link = Link::local(take_stdin()?, "the agent");
     let poller = epoll::create(CreateFlags::CLOEXEC).map_err(io::Error::from)?;
-    let mut launcher = Launcher::new(agent, link, poller.as_fd())?;
+    let mut launcher = Launcher::new(setup, link, poller.as_fd())?;
     let Err(cause) = launcher.turn_until_stopped();
     launcher.tasks.clear();
     if matches!(cause, LinkError::Closed) { Ok(()) } else { Err(cause) }
@@ -74,12 +108,27 @@ struct Launcher<'a> {
 }
 
 impl<'a> Launcher<'a> {
-    fn new(agent: &'a str, link: Link, poller: BorrowedFd<'a>) -> io::Result<Self> {
+    fn new(setup: &'a Setup, link: Link, poller: BorrowedFd<'a>) -> io::Result<Self> {
         let signals = kernel::signal_fd(HEARD_SIGNALS)?;
         epoll::add(poller, &link, EventData::new_u64(LINK), EventFlags::IN)?;
         epoll::add(poller, &signals, EventData::new_u64(SIGNALS), EventFlags::IN)?;
-        let (queues, tasks) = (Queues::default(), Tasks::new(poller)?);
-        Ok(Self { agent, link, awaits_room: false, poller, signals, queues, tasks })
+        let mut slots = setup.cgroups.clone().map(Slots::new).transpose()?;
+        if let Some(slots) = &mut slots {
+            epoll::add(
+                poller,
+                slots.oom_alarm(),
+                EventData::new_u64(OOM_ALARM),
+                EventFlags::IN | EventFlags::ET,
+            )?;
+            if setup.watches {
+                slots.gather_plain_tasks()?;
+            }
+        }
+        let quarters =
+            Quarters { slots, images: Images::new(setup.roots.clone().map(Into::into)), ports: Ports::new() };
+        let (queues, tasks) =
+            (Queues::default(), Tasks::new(poller, quarters, setup.open_files, setup.watches)?);
+        Ok(Self { agent: &setup.agent, link, awaits_room: false, poller, signals, queues, tasks })
     }
 
     fn turn_until_stopped(&mut self) -> Result<std::convert::Infallible, LinkError> {
@@ -92,6 +141,7 @@ impl<'a> Launcher<'a> {
                 match data.u64() {
                     LINK => self.read_link(now)?,
                     SIGNALS => self.read_signals(now)?,
+                    OOM_ALARM => self.tasks.on_oom_alarm(now),
                     pipe if flags.contains(EventFlags::IN) => self.tasks.on_readable(pipe),
                     _ => {}
                 }
@@ -100,7 +150,7 @@ impl<'a> Launcher<'a> {
             deadline = tasks_due.into_iter().chain(self.queues.end_turn(now)).min();
             self.queues.outbox.drain(..).for_each(|message| self.link.send(message));
             self.flush()?;
-            self.tasks.tidy(now);
+            deadline = deadline.into_iter().chain(self.tasks.tidy(now)).min();
         }
     }
 
@@ -120,16 +170,28 @@ impl<'a> Launcher<'a> {
         while let Some(message) = self.link.pop()? {
             match message {
                 Message::Resize(resize) => self.queues.on_resize(&resize),
-                Message::Assign(assign) => {
-                    self.queues.on_assign(assign.lease, Assignment::new(assign, self.agent))
+                Message::Assign(assign) => self.on_assign(assign),
+                Message::ImageRoot(answer) => {
+                    let wanted = (answer.name.clone(), answer.pinned.clone());
+                    let is_it = |container: &Container| {
+                        (&container.image, &container.pinned) == (&wanted.0, &wanted.1)
+                    };
+                    let (root, leases) = self.tasks.quarters.images.on_answer(answer, now);
+                    leases.into_iter().for_each(|lease| self.queues.on_root(lease, &root, is_it));
+                }
+                Message::Evict(evict) => {
+                    self.tasks.evict(evict.lease, self.queues.overhang(evict.lease), now)
+                }
+                Message::RunCheck(check) => {
+                    if let Err(error) = self.tasks.run_check(&check) {
+                        self.link.send(Checked { check, failure: format!("can't be started: {error}") });
+                    }
                 }
                 Message::Tasks(tasks) => self.queues.on_tasks(tasks, now),
                 Message::TakeBack(ask) => self.queues.take_back(ask.lease, ask.count),
                 Message::Window(window) => self.queues.on_window(window.lease, window.bytes),
                 Message::Kill(kill) => {
-                    if kill.index.is_none() {
-                        self.queues.give_back(kill.lease, u32::MAX);
-                    }
+                    self.queues.on_kill(&kill);
                     let is_doomed =
                         |lease, index| lease == kill.lease && kill.index.is_none_or(|it| it == index);
                     self.tasks.kill(is_doomed, kill.gently, now);
@@ -138,6 +200,15 @@ impl<'a> Launcher<'a> {
             }
         }
         Ok(())
+    }
+
+    fn on_assign(&mut self, assign: Assign) {
+        let (root, question) = match &assign.template.container {
+            Some(container) => self.tasks.quarters.images.root_for(assign.lease, container),
+            None => (Root::Host, None),
+        };
+        question.into_iter().for_each(|question| self.link.send(question));
+        self.queues.on_assign(assign.lease, Assignment::new(assign, root, self.agent));
     }
 
     fn read_signals(&mut self, now: Instant) -> Result<(), LinkError> {

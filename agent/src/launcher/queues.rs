@@ -4,11 +4,11 @@ use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{Freed, Output, Reports, Resize, Returned, Task, Tasks};
-use kaon_schema::{Chunk, ClaimId, LeaseId, Message, Report, limits};
+use kaon_schema::message::{Freed, Kill, Output, Reports, Resize, Returned, Task, Tasks};
+use kaon_schema::{Chunk, ClaimId, Container, LeaseId, Message, Report, Resources, limits};
 use rustc_hash::FxHashMap;
 
-use super::command::Assignment;
+use super::command::{Assignment, Root};
 
 /// The longest that a report waits for company, and only while its lease has tasks queued to go on with. Each
 /// message wakes three processes, which costs a tenth of a spawn.
@@ -19,12 +19,14 @@ pub struct Queued {
     pub lease: LeaseId,
     pub task: Task,
     pub assignment: Rc<Assignment>,
+    pub slot: Resources,
     pub since: Instant,
 }
 
 #[derive(Default)]
 struct Lease {
     claim: ClaimId,
+    slot: Resources,
     slots: u32,
     /// Its slots, and those that were recalled and are not free yet.
     held: u32,
@@ -46,7 +48,8 @@ impl Lease {
     }
 
     fn can_start(&self) -> bool {
-        self.running < self.slots && !self.queue.is_empty() && self.window_bytes > 0
+        let has_task = self.queue.front().is_some_and(|next| !matches!(next.assignment.root, Root::Awaited));
+        self.running < self.slots && has_task && self.window_bytes > 0
     }
 
     fn send_reports(&mut self, id: LeaseId, outbox: &mut Vec<Message>) {
@@ -72,6 +75,7 @@ impl Queues {
     pub fn on_resize(&mut self, resize: &Resize) {
         let lease = self.leases.entry(resize.lease).or_default();
         (lease.claim, lease.slots, lease.held) = (resize.claim, resize.slots, lease.held.max(resize.slots));
+        lease.slot = resize.slot;
         if resize.slots == 0 && !lease.queue.is_empty() {
             self.give_back(resize.lease, u32::MAX);
         }
@@ -86,6 +90,30 @@ impl Queues {
         }
     }
 
+    /// Gives a root to a lease's job, if that waits for the image that `is_it` picks.
+    pub(super) fn on_root(&mut self, id: LeaseId, root: &Root, is_it: impl Fn(&Container) -> bool) {
+        let Some(lease) = self.leases.get_mut(&id) else { return };
+        let mut done: Option<[Rc<Assignment>; 2]> = None;
+        for assignment in
+            lease.queue.iter_mut().map(|queued| &mut queued.assignment).chain(&mut lease.assignment)
+        {
+            if matches!(assignment.root, Root::Awaited)
+                && assignment.template.container.as_ref().is_some_and(&is_it)
+            {
+                done.take_if(|[old, _]| !Rc::ptr_eq(old, assignment));
+                let [_, new] = done
+                    .get_or_insert_with(|| [assignment.clone(), Rc::new(assignment.in_root(root.clone()))]);
+                *assignment = new.clone();
+            }
+        }
+        self.list_if_ready(id);
+    }
+
+    /// How many of a lease's tasks run in slots that were recalled.
+    pub(super) fn overhang(&self, id: LeaseId) -> u32 {
+        self.leases.get(&id).map_or(0, |lease| lease.running.saturating_sub(lease.slots))
+    }
+
     /// Queues the tasks that there is room for, and returns the rest.
     pub fn on_tasks(&mut self, Tasks { lease: id, claim, tasks }: Tasks, now: Instant) {
         let mut tasks = tasks.into_iter();
@@ -94,7 +122,13 @@ impl Queues {
         {
             let room =
                 (lease.slots as usize + limits::PREFETCH_TASKS as usize).saturating_sub(lease.queue.len());
-            let queued = |task| Queued { lease: id, task, assignment: assignment.clone(), since: now };
+            let queued = |task| Queued {
+                lease: id,
+                task,
+                assignment: assignment.clone(),
+                slot: lease.slot,
+                since: now,
+            };
             lease.queue.extend(tasks.by_ref().take(room).map(queued));
         }
         let indexes: Vec<u64> = tasks.map(|task| task.index).collect();
@@ -114,8 +148,21 @@ impl Queues {
         }
     }
 
+    /// Returns the tasks that it names and that have not started. Of a job's, that is all or none.
+    pub fn on_kill(&mut self, &Kill { lease: id, index, .. }: &Kill) {
+        let Some(index) = index else { return self.give_back(id, u32::MAX) };
+        let is_it =
+            |queued: &Queued| queued.task.index == index && queued.assignment.template.service.is_some();
+        if let Some(lease) = self.leases.get_mut(&id)
+            && let Some(at) = lease.queue.iter().position(is_it)
+        {
+            lease.queue.remove(at);
+            self.outbox.push(Returned { lease: id, claim: lease.claim, indexes: vec![index] }.into());
+        }
+    }
+
     /// Returns up to `count` tasks from the back of the queue.
-    pub fn give_back(&mut self, id: LeaseId, count: u32) {
+    fn give_back(&mut self, id: LeaseId, count: u32) {
         if let Some(lease) = self.leases.get_mut(&id) {
             let kept = lease.queue.len().saturating_sub(count as usize);
             let indexes = lease.queue.drain(kept..).map(|queued| queued.task.index).collect();
@@ -232,7 +279,7 @@ mod tests {
     fn leased(slots: u32) -> Queues {
         let mut queues = Queues::default();
         resize(&mut queues, slots);
-        queues.on_assign(LEASE, Assignment::new(Assign::default(), "node"));
+        queues.on_assign(LEASE, Assignment::new(Assign::default(), Root::Host, "node"));
         queues
     }
 

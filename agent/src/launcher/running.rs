@@ -2,22 +2,49 @@
 
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use kaon_schema::{Chunk, LeaseId, Outcome, Report, Stream};
+use kaon_schema::message::{Checked, RunCheck, Watch};
+use kaon_schema::{Chunk, LeaseId, Outcome, Report, Resources, Stream};
 use rustix::process::{self, Pid, Signal};
 
 use super::capture::Capture;
+use super::command::Assignment;
 use super::kernel::Exit;
+use super::ports::Port;
 use super::queues::Queues;
+use super::slots::Slot;
 
-/// How long a task has from SIGTERM to SIGKILL.
+/// How long a task has from SIGTERM to SIGKILL, unless its job says otherwise.
 const GRACE: Duration = Duration::from_secs(1);
 /// The most reads of one pipe after its task's end. Only a writer outside the launcher's reach needs more.
 const LAST_READS: usize = 1024;
 
+/// How much of a check's last output is told.
+const CHECK_OUTPUT_CHARS: usize = 160;
+
+/// What a task has to itself, beside its slot.
+#[derive(Default)]
+pub(super) struct Holdings {
+    pub cgroup: Option<Slot>,
+    pub ports: Vec<Port>,
+}
+
+impl Holdings {
+    pub fn port_numbers(&self) -> Vec<u32> {
+        self.ports.iter().map(|port| port.number.into()).collect()
+    }
+}
+
 pub(super) struct Running {
     pub lease: LeaseId,
+    pub assignment: Rc<Assignment>,
+    pub needs: Resources,
+    pub holdings: Holdings,
+    /// Present if it is no task, but checks the health of one. It then has no slot, and no output.
+    pub check: Option<RunCheck>,
+    pub is_watched: bool,
     pub captures: [Capture; 2],
     pub live: bool,
     pub started: Instant,
@@ -35,7 +62,9 @@ impl Running {
     /// Reads one of its pipes once, and returns whether that may hold more.
     pub fn read(&mut self, stream: usize, buffer: &mut Vec<u8>, queues: &mut Queues) -> bool {
         let more = self.captures[stream].read(buffer);
-        if let Some((bytes, offset)) = self.captures[stream].take_chunk(self.live) {
+        if let Some((bytes, offset)) =
+            self.captures[stream].take_chunk(self.live).filter(|_| self.check.is_none())
+        {
             let (Report { index, attempt, .. }, stream) =
                 (&self.report, [Stream::Stdout, Stream::Stderr][stream]);
             queues.send_output(self.lease, Chunk { index: *index, attempt: *attempt, stream, bytes, offset });
@@ -58,7 +87,8 @@ impl Running {
         } else if !was_asked {
             let _ = process::kill_process_group(pid, Signal::TERM)
                 .or_else(|_| process::kill_process(pid, Signal::TERM));
-            self.deadline = Some(now + GRACE);
+            self.deadline =
+                Some(now + self.assignment.template.grace_us.map_or(GRACE, Duration::from_micros));
         }
     }
 
@@ -98,6 +128,35 @@ impl Running {
         }
     }
 
+    pub fn on_out_of_memory(&mut self) {
+        if !matches!(self.report.outcome, Outcome::Canceled | Outcome::Evicted) {
+            let limit = bytesize::ByteSize(self.needs.mem_bytes).display().iec();
+            self.report.outcome = Outcome::OutOfMemory;
+            self.report.message = format!("went over its memory limit of {limit}; raise --mem");
+        }
+    }
+
+    /// What its agent is told of it, if it `is_outside` its cgroup or in it.
+    pub fn watch(&self, is_outside: bool, now: Instant) -> Watch {
+        let (template, cgroup) = (&self.assignment.template, self.holdings.cgroup.as_ref());
+        let [earlier_user_us, earlier_system_us] = cgroup.map_or([0; 2], |it| it.earlier_cpu_us);
+        Watch {
+            lease: self.lease,
+            job: self.assignment.job,
+            index: self.report.index,
+            attempt: self.report.attempt,
+            name: template.service.as_ref().map(|service| service.name.clone()).unwrap_or_default(),
+            class: template.class(),
+            needs: self.needs,
+            ports: self.holdings.port_numbers(),
+            age_us: now.saturating_duration_since(self.started).as_micros() as u64,
+            cgroup: cgroup.map(|it| it.name.clone()).unwrap_or_default(),
+            earlier_user_us,
+            earlier_system_us,
+            outside: self.pid.filter(|_| is_outside).map(|pid| pid.as_raw_pid() as u32),
+        }
+    }
+
     /// Reports it, with what it left in its pipes, and frees its slot. Returns the pipes.
     pub fn finish(mut self, buffer: &mut Vec<u8>, queues: &mut Queues, now: Instant) -> [OwnedFd; 2] {
         for stream in 0..2 {
@@ -105,11 +164,21 @@ impl Running {
         }
         let [(stdout, stdout_offset, first), (stderr, stderr_offset, second)] =
             self.captures.map(Capture::into_rest);
-        queues.finish(
-            self.lease,
-            Report { stdout, stderr, stdout_offset, stderr_offset, ..self.report },
-            now,
-        );
+        let report = Report { stdout, stderr, stdout_offset, stderr_offset, ..self.report };
+        match self.check {
+            Some(check) => queues.outbox.push(Checked { check, failure: failure_of_check(&report) }.into()),
+            None => queues.finish(self.lease, report, now),
+        }
         [first, second]
+    }
+}
+
+fn failure_of_check(report: &Report) -> String {
+    let output =
+        String::from_utf8_lossy(if report.stderr.is_empty() { &report.stdout } else { &report.stderr });
+    match output.trim_end().lines().last() {
+        _ if report.succeeded() => String::new(),
+        Some(line) => format!("{}: {line:.CHECK_OUTPUT_CHARS$}", report.sentence()),
+        None => report.sentence(),
     }
 }

@@ -3,205 +3,160 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 
 use kaon_schema::Outcome;
-use rustix::process::Pid;
+use rustc_hash::FxHashMap;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
+use super::child::{Confinement, Door, Plan};
 use super::command::Command;
-use super::kernel::{SIGSET_BYTES, syscall};
+use super::kernel::{self, Exit, Stack};
 
-/// The child calls nothing but the kernel, and no signal handler is installed that could run on its stack.
-const STACK_BYTES: usize = 16 << 10;
-
-#[repr(align(16))]
-struct Stack(#[allow(dead_code)] [u8; STACK_BYTES]);
-
-/// The step at which a child gave up.
-#[derive(Clone, Copy)]
-enum Step {
-    SetUp = 1,
-    Directory,
-    Find,
-    Interpreter,
-    Execute,
-}
-
-/// What a child reads, and where it leaves word of a failure.
-struct Plan {
-    command: Command,
-    cwd: Option<*const u8>,
-    outputs: [RawFd; 2],
-    open_files: Option<libc::rlimit>,
-    /// Which of the command's files is tried first, and then which was tried last.
-    file: AtomicUsize,
-    failed_step: AtomicI32,
-    errno: AtomicI32,
-}
+/// The most stacks that are kept for later children.
+const SPARE_STACKS: usize = 64;
 
 /// A process that has not been reaped. Dropping it leaks its memory, which the process may still be using.
-pub(super) struct Child {
-    pub pid: Pid,
+struct Child {
+    id: u64,
     plan: NonNull<Plan>,
     stack: NonNull<MaybeUninit<Stack>>,
 }
 
-/// Starts children, and reuses their stacks.
+impl Child {
+    fn plan(&self) -> &Plan {
+        // SAFETY: it is freed only with this.
+        unsafe { self.plan.as_ref() }
+    }
+}
+
+/// A child that was reaped.
+pub(super) struct Reaped {
+    pub id: u64,
+    pub exit: Exit,
+    /// Why it never became the task, if it didn't.
+    pub launch_failure: Option<(Outcome, String)>,
+}
+
+/// The launcher's children.
 pub(super) struct Spawner {
     /// The limit that tasks get, where the launcher has raised its own.
     open_files: Option<libc::rlimit>,
+    children: FxHashMap<Pid, Child>,
+    /// Those that were reaped, and whose memory a stray may be using.
+    haunted: Vec<Child>,
+    /// Descriptors that a child may not have copied yet.
+    lent: Vec<(Pid, Vec<OwnedFd>)>,
     #[allow(clippy::vec_box)]
     stacks: Vec<Box<MaybeUninit<Stack>>>,
 }
 
 impl Spawner {
     pub fn new(open_files: Option<libc::rlimit>) -> Self {
-        Self { open_files, stacks: Vec::new() }
+        Self {
+            open_files,
+            children: FxHashMap::default(),
+            haunted: Vec::new(),
+            lent: Vec::new(),
+            stacks: Vec::new(),
+        }
     }
 
-    /// The kernel kills the child when the calling *thread* ends.
-    pub fn spawn(&mut self, command: Command, outputs: [BorrowedFd<'_>; 2]) -> io::Result<Child> {
-        let plan = NonNull::from(Box::leak(Box::new(Plan {
-            cwd: (!command.cwd().is_empty()).then(|| command.cwd().as_ptr().cast()),
-            file: AtomicUsize::new(command.likeliest_file()),
-            command,
-            outputs: outputs.map(|fd| fd.as_raw_fd()),
-            open_files: self.open_files,
-            failed_step: AtomicI32::new(0),
-            errno: AtomicI32::new(0),
-        })));
+    pub fn has_children(&self) -> bool {
+        !self.children.is_empty()
+    }
+
+    /// The first two of `lent` are its stdout and stderr. The kernel kills the child when the calling *thread* ends.
+    pub fn spawn(
+        &mut self,
+        id: u64,
+        command: Command,
+        confinement: Option<Confinement>,
+        lent: Vec<OwnedFd>,
+    ) -> io::Result<Pid> {
+        let door = confinement.as_ref().and_then(|it| it.container.as_ref()).map(|it| it.door);
+        let own_pids = match door {
+            Some(Door::Beside(minder)) => {
+                // SAFETY: it is among those that are lent.
+                Some(give_children_pids_of(unsafe { BorrowedFd::borrow_raw(minder) })?)
+            }
+            _ => None,
+        };
+        let plan =
+            Plan::new(command, confinement, [lent[0].as_raw_fd(), lent[1].as_raw_fd()], self.open_files);
         let stack = NonNull::from(Box::leak(self.stacks.pop().unwrap_or_else(Box::new_uninit)));
-        let (top, flags) = (stack.as_ptr().wrapping_add(1).cast(), libc::CLONE_VM | libc::SIGCHLD);
+        let child = Child { id, plan: NonNull::from(Box::leak(Box::new(plan))), stack };
+        let flags =
+            libc::CLONE_FILES | if matches!(door, Some(Door::Stage(_))) { libc::CLONE_NEWPID } else { 0 };
         // SAFETY: the stack and the plan stay allocated and unchanged until the child is reaped. The child
         // touches no other memory, not even `errno`.
-        let pid = unsafe { libc::clone(become_task, top, flags, plan.as_ptr().cast()) };
-        match Pid::from_raw(pid.max(0)) {
-            Some(pid) => Ok(Child { pid, plan, stack }),
-            None => {
-                let error = io::Error::last_os_error();
-                self.reclaim(plan, stack);
-                Err(error)
-            }
+        let pid =
+            unsafe { kernel::clone(flags, None, stack.as_ptr().cast(), Plan::begin, child.plan.as_ptr()) };
+        if let Some(own) = own_pids {
+            move_into_thread_name_spaces(own.as_fd(), ThreadNameSpaceType::PROCESS_ID)
+                .expect("a process may return to its own namespace");
         }
+        let Some(pid) = Pid::from_raw(pid.max(0) as i32) else {
+            self.reclaim(child);
+            return Err(io::Error::from_raw_os_error(-pid as i32));
+        };
+        self.children.insert(pid, child);
+        self.lent.push((pid, lent));
+        Ok(pid)
     }
 
-    /// Takes back a child that was reaped. Returns why it never became the task, if it didn't.
-    pub fn on_reaped(&mut self, child: Child) -> Option<(Outcome, String)> {
-        let plan = self.reclaim(child.plan, child.stack);
-        plan.command.remember_file(plan.file.load(Ordering::Acquire));
-        let steps = [Step::SetUp, Step::Directory, Step::Find, Step::Interpreter, Step::Execute];
-        let step = steps.into_iter().find(|&step| step as i32 == plan.failed_step.load(Ordering::Acquire))?;
-        Some(explain(step, plan.errno.load(Ordering::Acquire), &plan.command))
+    /// Closes the descriptors that children have copied.
+    pub fn take_back_descriptors(&mut self) {
+        let is_needed = |child: &Child| !child.plan().has_descriptors.load(Ordering::Acquire);
+        self.lent.retain(|(pid, _)| self.children.get(pid).is_some_and(is_needed));
     }
 
-    fn reclaim(&mut self, plan: NonNull<Plan>, stack: NonNull<MaybeUninit<Stack>>) -> Box<Plan> {
+    /// Whether a confined child has started its task.
+    pub fn has_started(&self, pid: Pid) -> bool {
+        let confinement = self.children.get(&pid).and_then(|child| child.plan().confinement.as_ref());
+        confinement.is_some_and(|it| it.has_started.load(Ordering::Acquire))
+    }
+
+    /// Reaps one of its children that has ended, and any strays before it.
+    pub fn reap(&mut self) -> Option<Reaped> {
+        let (child, mut exit) = std::iter::from_fn(kernel::reap)
+            .find_map(|(pid, exit)| Some((self.children.remove(&pid)?, exit)))?;
+        let (id, launch_failure) = (child.id, child.plan().outcome());
+        let confinement = child.plan().confinement.as_ref();
+        exit.status = confinement.and_then(|it| it.status.get()).map_or(exit.status, ExitStatus::from_raw);
+        // A minder that was killed may leave a task that has not execed, and still runs on this memory.
+        if confinement.is_none_or(|it| it.has_started.load(Ordering::Acquire))
+            || exit.status.signal().is_none()
+        {
+            self.reclaim(child);
+        } else {
+            self.haunted.push(child);
+        }
+        Some(Reaped { id, exit, launch_failure })
+    }
+
+    /// Call when no stray is left.
+    pub fn on_strays_gone(&mut self) {
+        std::mem::take(&mut self.haunted).into_iter().for_each(|child| self.reclaim(child));
+    }
+
+    fn reclaim(&mut self, Child { plan, stack, .. }: Child) {
         // SAFETY: both were leaked from boxes in `spawn`, and their child is gone or never was.
-        let (plan, stack) = unsafe { (Box::from_raw(plan.as_ptr()), Box::from_raw(stack.as_ptr())) };
-        self.stacks.push(stack);
-        plan
+        let (_plan, stack) = unsafe { (Box::from_raw(plan.as_ptr()), Box::from_raw(stack.as_ptr())) };
+        self.stacks.extend((self.stacks.len() < SPARE_STACKS).then_some(stack));
     }
 }
 
-extern "C" fn become_task(plan: *mut c_void) -> c_int {
-    // SAFETY: `spawn` passes a plan that outlives this process's use of it.
-    let plan = unsafe { &*plan.cast::<Plan>() };
-    let Err((step, negated_errno)) = plan.carry_out();
-    plan.errno.store(-negated_errno as i32, Ordering::Release);
-    plan.failed_step.store(step as i32, Ordering::Release);
-    127
-}
-
-impl Plan {
-    /// Runs in the child. It must not allocate, panic or use thread-local storage, all of which are shared.
-    fn carry_out(&self) -> Result<std::convert::Infallible, (Step, isize)> {
-        // SAFETY: every pointer that is passed below is into the plan or to a local, and has the call's type.
-        let call = |number, args| unsafe { syscall(number, args) };
-        let must = |step, number, args| match call(number, args) {
-            error @ ..0 => Err((step, error)),
-            _ => Ok(()),
-        };
-        must(Step::SetUp, libc::SYS_setpgid, [0; 4])?;
-        must(Step::SetUp, libc::SYS_prctl, [libc::PR_SET_PDEATHSIG as usize, libc::SIGKILL as usize, 0, 0])?;
-        // The task's orphans stay with it while it lives. So any that reach the launcher may be killed.
-        must(Step::SetUp, libc::SYS_prctl, [libc::PR_SET_CHILD_SUBREAPER as usize, 1, 0, 0])?;
-        must(Step::SetUp, libc::SYS_dup3, [self.outputs[0] as usize, 1, 0, 0])?;
-        must(Step::SetUp, libc::SYS_dup3, [self.outputs[1] as usize, 2, 0, 0])?;
-        if let Some(limit) = &self.open_files {
-            let args = [0, libc::RLIMIT_NOFILE as usize, std::ptr::from_ref(limit) as usize, 0];
-            must(Step::SetUp, libc::SYS_prlimit64, args)?;
-        }
-        let no_signals = 0u64;
-        let args = [libc::SIG_SETMASK as usize, &raw const no_signals as usize, 0, SIGSET_BYTES];
-        must(Step::SetUp, libc::SYS_rt_sigprocmask, args)?;
-        if let Some(cwd) = self.cwd {
-            must(Step::Directory, libc::SYS_chdir, [cwd as usize, 0, 0, 0])?;
-        }
-
-        let Command { argv, envp, files, .. } = &self.command;
-        let execute = |file: *const u8| {
-            call(libc::SYS_execve, [file as usize, argv.as_ptr() as usize, envp.as_ptr() as usize, 0])
-        };
-        let likeliest = files.iter().enumerate().nth(self.file.load(Ordering::Relaxed));
-        for (at, &file) in likeliest.into_iter().chain(files.iter().enumerate()) {
-            self.file.store(at, Ordering::Release);
-            let error = execute(file);
-            if !matches!(-error as i32, libc::ENOENT | libc::ENOTDIR | libc::EACCES) {
-                return Err((Step::Execute, error));
-            }
-        }
-        self.file.store(0, Ordering::Release);
-        // A file that exists was refused for its mode, or because the kernel found no interpreter for it.
-        let exists =
-            |file: *const u8| call(libc::SYS_faccessat, [libc::AT_FDCWD as usize, file as usize, 0, 0]) == 0;
-        let error = execute(*files.iter().find(|&&file| exists(file)).ok_or((Step::Find, 0))?);
-        Err((if -error as i32 == libc::ENOENT { Step::Interpreter } else { Step::Execute }, error))
-    }
-}
-
-fn explain(step: Step, errno: i32, command: &Command) -> (Outcome, String) {
-    let (program, cause) = (clipped(command.program()), io::Error::from_raw_os_error(errno));
-    let cant_execute = |why: &str| (Outcome::NotExecutable, format!("can't execute {program}: {why}"));
-    match (step, errno) {
-        (Step::Directory, _) => {
-            let cwd = clipped(command.cwd());
-            (
-                Outcome::BadDirectory,
-                format!("can't enter the working directory {cwd}: {cause}; choose one with --cwd"),
-            )
-        }
-        (Step::Find, _) if program.contains(' ') => {
-            (Outcome::CommandNotFound, format!("command not found: {program}; a script needs --shell"))
-        }
-        (Step::Find, _) => (Outcome::CommandNotFound, format!("command not found: {program}")),
-        (Step::Interpreter, _) => {
-            cant_execute("its interpreter is missing; check its #! line and its line endings")
-        }
-        (Step::Execute, libc::EACCES) => {
-            cant_execute("permission denied; it must be a file with execute permission")
-        }
-        (Step::Execute, libc::ENOEXEC) => {
-            cant_execute("it is no program for this host; a script needs a #! line")
-        }
-        (Step::SetUp, _) | (_, libc::ENOMEM | libc::EAGAIN | libc::ENFILE | libc::EMFILE) => {
-            (Outcome::SpawnFailed, format!("can't start {program}: {cause}"))
-        }
-        (_, libc::E2BIG) => {
-            (Outcome::SpawnFailed, format!("can't start {program}: {cause}; pass large data in a file"))
-        }
-        (Step::Execute, _) => cant_execute(&cause.to_string()),
-    }
-}
-
-/// A path for a message. One that is cut is too long to be a path.
-fn clipped(path: &CStr) -> String {
-    let bytes = path.to_bytes();
-    match bytes.get(..200).filter(|_| bytes.len() >= libc::PATH_MAX as usize) {
-        Some(start) => format!("{}…", String::from_utf8_lossy(start)),
-        None => path.to_string_lossy().into_owned(),
-    }
+/// Has this thread's next children born in a process's pid namespace. Returns the way back.
+fn give_children_pids_of(pidfd: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    let own = pidfd_open(rustix::process::getpid(), PidfdFlags::empty())?;
+    move_into_thread_name_spaces(pidfd, ThreadNameSpaceType::PROCESS_ID)?;
+    Ok(own)
 }

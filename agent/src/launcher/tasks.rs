@@ -3,43 +3,52 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::Courtesy;
+use kaon_schema::message::{RunCheck, Task, Unwatch};
 use kaon_schema::{LeaseId, Outcome, Report};
 use rustc_hash::FxHashMap;
-use rustix::process::{Pid, Resource, Rlimit};
+use rustix::process::{Resource, Rlimit};
 use rustix::time::ClockId;
 
 use super::capture::{Pipes, READ_BYTES};
-use super::command::Command;
-use super::kernel;
+use super::child::Confinement;
+use super::command::{Command, Root};
+use super::quarters::Quarters;
 use super::queues::{Queued, Queues};
-use super::running::Running;
-use super::spawn::{Child, Spawner};
+use super::running::{Holdings, Running};
+use super::slots::Slots;
+use super::spawn::{Reaped, Spawner};
 use crate::strays::Strays;
 
 /// Descriptors that are not for running tasks: the launcher's own, and the next task's pipes.
-const RESERVED_DESCRIPTORS: u64 = 16;
+const RESERVED_DESCRIPTORS: u64 = 24;
 /// The most spawns in one turn, so that a burst of them delays no report and no kill for long.
 const SPAWNS_PER_TURN: usize = 32;
-/// From this age on, the output of a detached job's task is sent as it is written, so that it can be followed.
-const LIVE_AGE: Duration = Duration::from_millis(250);
+/// From this age on, a task is measured, and if its job is detached, its output is sent as it is written.
+const GROWN_AGE: Duration = Duration::from_millis(250);
+/// The kernel rings before it kills, and only a kill says whose limit it was.
+const OOM_PAUSE: Duration = Duration::from_millis(50);
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(20);
 
 pub(super) struct Tasks<'a> {
     poller: BorrowedFd<'a>,
     spawner: Spawner,
+    pub quarters: Quarters,
+    /// Whether its agent has a collector.
+    watches: bool,
     strays: Strays,
     /// By the id of their pipes.
     running: FxHashMap<u64, Running>,
-    children: FxHashMap<Pid, (u64, Child)>,
     deadlines: BTreeSet<(Instant, u64)>,
-    /// When each task that is not live yet will be. The later id has the later time.
-    to_go_live: BTreeMap<u64, Instant>,
+    /// When each task will be grown. The later id has the later time.
+    young: BTreeMap<u64, Instant>,
     /// Tasks that were reaped, and wait for the strays to die.
     exited: Vec<u64>,
     strays_due: Option<Instant>,
+    oom_due: Option<Instant>,
     /// The tokens of pipes that may hold output.
     backlog: VecDeque<u64>,
     spare_pipes: Option<Pipes>,
@@ -52,22 +61,31 @@ pub(super) struct Tasks<'a> {
 }
 
 impl<'a> Tasks<'a> {
-    pub fn new(poller: BorrowedFd<'a>) -> io::Result<Self> {
+    /// `open_files` is the limit that tasks get, where that isn't this process's own.
+    pub fn new(
+        poller: BorrowedFd<'a>,
+        quarters: Quarters,
+        open_files: Option<u64>,
+        watches: bool,
+    ) -> io::Result<Self> {
         let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
-        let raised = current != maximum
+        let [rlim_cur, rlim_max] =
+            [open_files.or(current), maximum].map(|limit| limit.unwrap_or(libc::RLIM_INFINITY));
+        let raised = rlim_cur != rlim_max
             && rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).is_ok();
-        let [rlim_cur, rlim_max] = [current, maximum].map(|limit| limit.unwrap_or(libc::RLIM_INFINITY));
         let descriptors = if raised { rlim_max } else { rlim_cur };
         Ok(Self {
             poller,
             spawner: Spawner::new(raised.then_some(libc::rlimit { rlim_cur, rlim_max })),
+            quarters,
+            watches,
             strays: Strays::adopt()?,
             running: FxHashMap::default(),
-            children: FxHashMap::default(),
             deadlines: BTreeSet::new(),
-            to_go_live: BTreeMap::new(),
+            young: BTreeMap::new(),
             exited: Vec::new(),
             strays_due: None,
+            oom_due: None,
             backlog: VecDeque::new(),
             spare_pipes: None,
             to_close: Vec::new(),
@@ -87,13 +105,11 @@ impl<'a> Tasks<'a> {
     }
 
     pub fn reap(&mut self, now: Instant) {
-        while let Some((pid, exit)) = kernel::reap() {
-            let Some((id, child)) = self.children.remove(&pid) else { continue };
-            let launch_failure = self.spawner.on_reaped(child);
+        while let Some(Reaped { id, exit, launch_failure }) = self.spawner.reap() {
             self.change(id, |task| task.on_exit(exit, launch_failure, now));
             self.exited.push(id);
-            self.to_go_live.remove(&id);
-            if self.children.is_empty() {
+            self.young.remove(&id);
+            if !self.spawner.has_children() {
                 // The sweep that follows reaps any other child.
                 return;
             }
@@ -102,10 +118,48 @@ impl<'a> Tasks<'a> {
 
     /// Ends the tasks that `is_doomed` picks by their lease and index.
     pub fn kill(&mut self, is_doomed: impl Fn(LeaseId, u64) -> bool, gently: bool, now: Instant) {
-        let doomed = self.running.iter().filter(|(_, task)| is_doomed(task.lease, task.report.index));
-        for id in doomed.map(|(&id, _)| id).collect::<Vec<_>>() {
+        for id in self.find(|task| is_doomed(task.lease, task.report.index)) {
             self.change(id, |task| task.end(Outcome::Canceled, gently, now));
         }
+    }
+
+    /// Kills that many of a lease's tasks: those that are ending anyway, and then those with the least work to lose.
+    pub fn evict(&mut self, lease: LeaseId, count: u32, now: Instant) {
+        let mut ids = self.find(|task| task.lease == lease);
+        let goes_on = |task: &Running| task.pid.is_some() && task.report.outcome == Outcome::Exited;
+        ids.sort_by_key(|&id| (goes_on(&self.running[&id]), std::cmp::Reverse(id)));
+        ids.into_iter()
+            .take(count as usize)
+            .for_each(|id| self.change(id, |task| task.end(Outcome::Evicted, false, now)));
+    }
+
+    pub fn on_oom_alarm(&mut self, now: Instant) {
+        self.oom_due.get_or_insert(now + OOM_PAUSE);
+    }
+
+    /// Its end is told by a `Checked`.
+    pub fn run_check(&mut self, check: &RunCheck) -> io::Result<()> {
+        let is_it = |task: &&Running| {
+            (task.lease, task.report.index, task.report.attempt) == (check.lease, check.index, check.attempt)
+                && task.check.is_none()
+        };
+        let task = self.running.values().find(is_it);
+        let found = task.and_then(|task| {
+            let script = task.assignment.template.service.as_ref()?.checks.get(check.check as usize)?;
+            Some((task, script, task.pid.filter(|&pid| self.spawner.has_started(pid))?))
+        });
+        let (task, script, minder) = found.ok_or_else(|| io::Error::other("the instance is not running"))?;
+        let (confinement, pidfd) = self.quarters.for_check(task, minder)?;
+        let queued = Queued {
+            lease: check.lease,
+            task: Task { index: check.index, attempt: check.attempt, input: Vec::new() },
+            assignment: Rc::new(task.assignment.for_script(&script.target, script.timeout_us)),
+            slot: task.needs,
+            since: Instant::now(),
+        };
+        let id = self.spawn(&queued, &task.holdings.port_numbers(), Some(confinement), Some(pidfd))?;
+        self.change(id, |task| task.check = Some(check.clone()));
+        Ok(())
     }
 
     /// Does what is due, and says when more will be.
@@ -113,47 +167,50 @@ impl<'a> Tasks<'a> {
         while let Some(&(_, id)) = self.deadlines.first().filter(|(due, _)| *due <= now) {
             self.change(id, |task| task.on_deadline(now));
         }
-        while let Some(id) =
-            self.to_go_live.first_entry().filter(|it| *it.get() <= now).map(|it| it.remove_entry().0)
-        {
-            self.change(id, |task| task.live = true);
-            (2 * id..2 * id + 2).for_each(|token| self.on_readable(token));
+        if self.oom_due.take_if(|due| *due <= now).is_some() {
+            for id in self.find(|task| self.quarters.has_run_out_of_memory(task)) {
+                self.change(id, |task| task.end(Outcome::OutOfMemory, false, now));
+            }
         }
         self.finish_exited(queues, now);
         let starts_due = self.start_queued(queues, now);
+        // One a turn, since it may take a new cgroup.
+        if let Some((id, _)) =
+            self.young.first_entry().filter(|it| *it.get() <= now).map(|it| it.remove_entry())
+        {
+            self.on_grown(id, queues, now);
+        }
         let more_to_read = self.read_backlog(queues, now);
-        let soonest = self.deadlines.first().map(|&(due, _)| due);
-        [
-            soonest,
-            self.to_go_live.values().next().copied(),
-            self.strays_due,
-            starts_due,
-            more_to_read.then_some(now),
-        ]
-        .into_iter()
-        .flatten()
-        .min()
+        let (soonest, next_grown) =
+            (self.deadlines.first().map(|&(due, _)| due), self.young.values().next().copied());
+        [soonest, next_grown, self.strays_due, self.oom_due, starts_due, more_to_read.then_some(now)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
-    /// Does what can wait until reports have gone. The next task's pipes are made only when none runs: a new
-    /// child often waits for this thread's cpu.
-    pub fn tidy(&mut self, now: Instant) {
+    /// Does what can wait until reports have gone, and says when it next has to. The next task's pipes are made only
+    /// when none runs: a new child often waits for this thread's cpu.
+    pub fn tidy(&mut self, now: Instant) -> Option<Instant> {
         if self.running.is_empty() && self.spare_pipes.is_none() {
             self.courtesy.give_way(now);
             self.spare_pipes = self.take_pipes().ok();
         }
         self.to_close.clear();
+        self.spawner.take_back_descriptors();
+        self.quarters.tidy(now)
     }
 
-    /// Kills every descendant, and waits for them.
+    /// Kills every descendant, waits for them, and removes their cgroups.
     pub fn clear(mut self) {
         self.kill(|_, _| true, false, Instant::now());
         let patience = Instant::now() + Duration::from_secs(5);
-        while !self.children.is_empty() && Instant::now() < patience {
+        while self.spawner.has_children() && Instant::now() < patience {
             std::thread::sleep(Duration::from_micros(200));
             self.reap(Instant::now());
         }
         self.strays.clear();
+        self.quarters.slots.into_iter().for_each(Slots::close);
     }
 
     /// A task is over only once all that it left behind is dead.
@@ -162,28 +219,52 @@ impl<'a> Tasks<'a> {
             return;
         }
         self.strays_due = self.strays.sweep(now);
-        if self.strays_due.is_none() {
-            let exited = self.exited.drain(..).filter_map(|id| self.running.remove(&id));
-            self.to_close.extend(exited.flat_map(|task| task.finish(&mut self.buffer, queues, now)));
+        if self.strays_due.is_some() {
+            return;
+        }
+        if self.strays.are_gone() {
+            self.spawner.on_strays_gone();
+        }
+        for mut task in self.exited.drain(..).filter_map(|id| self.running.remove(&id)) {
+            let has_run_out =
+                task.report.outcome == Outcome::OutOfMemory || self.quarters.has_run_out_of_memory(&task);
+            if has_run_out {
+                task.on_out_of_memory();
+            }
+            // The collector may still be reading the cgroup of one that it watches.
+            self.quarters.put_back(std::mem::take(&mut task.holdings), !has_run_out && !task.is_watched, now);
+            queues.outbox.extend(
+                task.is_watched.then(|| Unwatch { lease: task.lease, index: task.report.index }.into()),
+            );
+            self.to_close.extend(task.finish(&mut self.buffer, queues, now));
         }
     }
 
     /// Says when to go on, if it stopped for anything but the end of a task.
     fn start_queued(&mut self, queues: &mut Queues, now: Instant) -> Option<Instant> {
+        let is_shortage = |error: &io::Error| {
+            matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE | libc::ENFILE))
+        };
         for _ in 0..SPAWNS_PER_TURN {
             let has_room = self.running.len() < self.most_running;
             let queued = has_room.then(|| queues.next_to_start())??;
-            let message = match queued.assignment.can_expand(&queued.task).then(|| self.start(&queued)) {
-                Some(Ok(())) => continue,
-                // The host is short of processes, descriptors or memory. The end of a task gives some back.
-                Some(Err(_)) if !self.running.is_empty() => {
-                    queues.put_back(queued);
-                    return Some(now + SHORTAGE_PAUSE);
-                }
-                Some(Err(error)) => format!("can't make a process: {error}"),
-                None => "with its input in it, the command is too long; pass large data in a file".into(),
+            let (outcome, message) = match &queued.assignment.root {
+                Root::Missing(why) => (Outcome::BadContainer, why.clone()),
+                _ if !queued.assignment.can_expand(&queued.task) => (
+                    Outcome::SpawnFailed,
+                    "with its input in it, the command is too long; pass large data in a file".into(),
+                ),
+                _ => match self.start(&queued, queues, now) {
+                    Ok(()) => continue,
+                    // The end of a task gives some back.
+                    Err(error) if is_shortage(&error) && !self.running.is_empty() => {
+                        queues.put_back(queued);
+                        return Some(now + SHORTAGE_PAUSE);
+                    }
+                    Err(error) => (Outcome::SpawnFailed, format!("can't make a process: {error}")),
+                },
             };
-            let (index, attempt, outcome) = (queued.task.index, queued.task.attempt, Outcome::SpawnFailed);
+            let (index, attempt) = (queued.task.index, queued.task.attempt);
             queues.finish(
                 queued.lease,
                 Report { index, attempt, outcome, message, ..Report::default() },
@@ -193,10 +274,37 @@ impl<'a> Tasks<'a> {
         Some(now)
     }
 
-    fn start(&mut self, Queued { lease, task, assignment, since }: &Queued) -> io::Result<()> {
-        let (pipes, command) = (self.take_pipes()?, Command::new(assignment.clone(), task));
+    fn start(&mut self, queued: &Queued, queues: &mut Queues, now: Instant) -> io::Result<()> {
+        let (holdings, confinement) = self.quarters.for_task(&queued.assignment, queued.slot)?;
+        let id = match self.spawn(queued, &holdings.port_numbers(), confinement, None) {
+            Ok(id) => id,
+            Err(error) => {
+                self.quarters.put_back(holdings, true, now);
+                return Err(error);
+            }
+        };
+        self.running.entry(id).and_modify(|task| task.holdings = holdings);
+        if queued.assignment.template.service.is_some() {
+            self.watch(id, queues, now);
+        } else if self.watches || queued.assignment.durable {
+            self.young.insert(id, now + GROWN_AGE);
+        }
+        Ok(())
+    }
+
+    fn spawn(
+        &mut self,
+        queued: &Queued,
+        ports: &[u32],
+        confinement: Option<Confinement>,
+        door: Option<OwnedFd>,
+    ) -> io::Result<u64> {
+        let Queued { lease, task, assignment, slot, since } = queued;
+        let (Pipes { id, captures, write_ends }, command) =
+            (self.take_pipes()?, Command::new(assignment.clone(), task, ports));
         let (started, clock) = (Instant::now(), rustix::time::clock_gettime(ClockId::Monotonic));
-        let child = self.spawner.spawn(command, pipes.write_ends())?;
+        let pid =
+            self.spawner.spawn(id, command, confinement, write_ends.into_iter().chain(door).collect())?;
         let report = Report {
             index: task.index,
             attempt: task.attempt,
@@ -204,23 +312,53 @@ impl<'a> Tasks<'a> {
             spawned_ns: clock.tv_sec as u64 * 1_000_000_000 + clock.tv_nsec as u64,
             ..Report::default()
         };
-        let (id, template) = (pipes.id, &assignment.template);
+        let template = &assignment.template;
         let deadline =
             template.timeout_us.and_then(|timeout| started.checked_add(Duration::from_micros(timeout)));
         self.deadlines.extend(deadline.map(|due| (due, id)));
-        self.to_go_live.extend(assignment.durable.then(|| (id, started + LIVE_AGE)));
-        let (captures, live, pid) = (pipes.captures, template.live, Some(child.pid));
-        self.running.insert(
-            id,
-            Running { lease: *lease, captures, live, started, deadline, suspended: None, pid, report },
-        );
-        self.children.insert(child.pid, (id, child));
-        Ok(())
+        let running = Running {
+            lease: *lease,
+            assignment: assignment.clone(),
+            needs: *slot,
+            holdings: Holdings::default(),
+            check: None,
+            is_watched: false,
+            captures,
+            live: template.live,
+            started,
+            deadline,
+            suspended: None,
+            pid: Some(pid),
+            report,
+        };
+        self.running.insert(id, running);
+        Ok(id)
+    }
+
+    fn on_grown(&mut self, id: u64, queues: &mut Queues, now: Instant) {
+        self.change(id, |task| task.live |= task.assignment.durable);
+        (2 * id..2 * id + 2).for_each(|token| self.on_readable(token));
+        if self.watches {
+            self.watch(id, queues, now);
+        }
+    }
+
+    fn watch(&mut self, id: u64, queues: &mut Queues, now: Instant) {
+        if let Some(task) = self.running.get_mut(&id) {
+            let is_outside = self.quarters.house_late(task);
+            task.is_watched = true;
+            queues.outbox.push(task.watch(is_outside, now).into());
+        }
+    }
+
+    fn find(&self, is_wanted: impl Fn(&Running) -> bool) -> Vec<u64> {
+        self.running.iter().filter(|(_, task)| is_wanted(task)).map(|(&id, _)| id).collect()
     }
 
     fn take_pipes(&mut self) -> io::Result<Pipes> {
         self.spare_pipes.take().map(Ok).unwrap_or_else(|| {
             self.to_close.clear();
+            self.spawner.take_back_descriptors();
             self.next_id += 1;
             Pipes::new(self.next_id, self.poller)
         })

@@ -22,8 +22,8 @@ pub enum Command {
     /// Hand tasks to the master, which stores them, and print the job's id
     #[bpaf(command, usage("Usage: kaon submit [FLAGS] -- COMMAND [ARGUMENTS]"))]
     Submit {
-        #[bpaf(external(task_flags::flags))]
-        flags: task_flags::Flags,
+        #[bpaf(external(task_flags::flags), map(Box::new))]
+        flags: Box<task_flags::Flags>,
         /// A name to use for the job in place of its id
         #[bpaf(long, argument("NAME"))]
         name: Option<String>,

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::{ChildStdout, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use kaon_image::testing::{Image, Layer};
 use kaon_testbed::{Cluster, Process, wait_until};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -246,4 +247,23 @@ pub fn lacks_root() -> bool {
 #[track_caller]
 pub fn sh(script: &str) -> Ran {
     Command::new("sh").args(["-ec", script]).finish().exits(0)
+}
+
+/// If the import were lost, this name would still lead to no other host.
+pub const APP: &str = "127.0.0.1:1/app";
+
+#[track_caller]
+pub fn import(cluster: &Cluster, image: &Image, name: &str) -> Ran {
+    let scratch = Scratch::new();
+    image.write_oci_tar(&scratch.path("image.tar"), "saved");
+    about(cluster, &format!("image import {} --name {name} --json", scratch.file("image.tar"))).exits(0)
+}
+
+/// A cluster whose agent has these flags and an image of busybox and `more`, named [`APP`].
+pub fn with_busybox(flags: &str, more: impl FnOnce(Image) -> Image) -> Option<Cluster> {
+    let base = Layer::busybox().filter(|_| !lacks_root())?;
+    let mut cluster = cluster(&[]);
+    cluster.add_agent("a", &Vec::from_iter(flags.split_whitespace()));
+    import(&cluster, &more(Image::new().layer(base)), APP);
+    Some(cluster)
 }

@@ -9,9 +9,6 @@ use serde_json::json;
 
 use crate::harness::*;
 
-/// If the import were lost, this name would still lead to no other host.
-const APP: &str = "127.0.0.1:1/app";
-
 /// Bytes that don't compress.
 fn noise(bytes: usize) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(bytes as u64);
@@ -27,13 +24,6 @@ fn greeter(greeting: &str) -> Option<Image> {
             .layer(Layer::new().file("greeting", greeting))
             .command(&["cat", "/greeting"]),
     )
-}
-
-#[track_caller]
-fn import(cluster: &Cluster, image: &Image, name: &str) -> Ran {
-    let scratch = Scratch::new();
-    image.write_oci_tar(&scratch.path("image.tar"), "saved");
-    about(cluster, &format!("image import {} --name {name} --json", scratch.file("image.tar"))).exits(0)
 }
 
 fn files_under(dir: &Path) -> Vec<PathBuf> {

@@ -4,6 +4,7 @@
 
 mod calls;
 mod chaos;
+mod containers;
 mod direct;
 mod embedded;
 mod harness;
@@ -11,10 +12,13 @@ mod hosts;
 mod images;
 mod input;
 mod jobs;
+mod limits;
 mod membership;
+mod monitoring;
 mod output;
 mod processes;
 mod restarts;
+mod revocable;
 mod scheduling;
 mod security;
 mod services;

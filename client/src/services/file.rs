@@ -32,13 +32,29 @@ struct File {
     image: Option<String>,
     #[serde(default, alias = "volume")]
     volumes: Vec<Mount>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "tables")]
     health: Vec<Health>,
     backoff: Option<Time>,
     max_backoff: Option<Time>,
     kill_grace: Option<Time>,
     #[serde(default)]
     stop_first: bool,
+}
+
+fn tables<'de, D: serde::Deserializer<'de>>(health: D) -> Result<Vec<Health>, D::Error> {
+    struct Tables;
+    impl<'de> serde::de::Visitor<'de> for Tables {
+        type Value = Vec<Health>;
+
+        fn expecting(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            out.write_str("[[health]] tables, with two pairs of brackets")
+        }
+
+        fn visit_seq<A: serde::de::SeqAccess<'de>>(self, mut tables: A) -> Result<Vec<Health>, A::Error> {
+            std::iter::from_fn(|| tables.next_element().transpose()).collect()
+        }
+    }
+    health.deserialize_seq(Tables)
 }
 
 #[derive(Deserialize)]

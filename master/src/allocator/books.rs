@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use kaon_schema::message::Resize;
+use kaon_schema::message::{Class, Resize};
 use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Resources};
 use rustc_hash::FxHashMap;
 
@@ -15,10 +15,28 @@ pub(super) struct Agent {
     incarnation: u64,
     pub total: Resources,
     pub free: Resources,
-    /// What leases of its earlier stays still have.
-    occupied: Resources,
+    /// What these books can't lease: what its earlier stays still have, or in the spare books what is not spare.
+    pub occupied: Resources,
+    /// What their leases hold, and how much of that is services'.
+    held: Resources,
+    for_services: Resources,
     pub leases: BTreeSet<LeaseId>,
     pub reservation: Option<Reservation>,
+}
+
+impl Agent {
+    /// The most that recalls can bring free.
+    pub fn attainable(&self) -> Resources {
+        self.total - self.occupied - self.for_services
+    }
+}
+
+/// A starving claim's place in their order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place {
+    pub is_batch: bool,
+    turn: u64,
+    pub claim: ClaimId,
 }
 
 /// What comes free on the agent goes to this claim alone, until it has had this many slots.
@@ -55,8 +73,17 @@ impl Claim {
         self.unmet().saturating_sub(self.reserved)
     }
 
+    pub fn is_service(&self) -> bool {
+        self.terms.class == Class::Service
+    }
+
+    /// A service starves for as long as it lacks anything.
     pub fn is_starving(&self) -> bool {
-        self.held == 0 && self.wanted > 0
+        self.unmet() > 0 && (self.held == 0 || self.is_service())
+    }
+
+    fn place(&self, claim: ClaimId) -> Place {
+        Place { is_batch: !self.is_service(), turn: self.turn, claim }
     }
 
     pub fn welcomes(&self, agent: AgentId) -> bool {
@@ -83,10 +110,12 @@ pub(super) struct Books {
     pub shares: Shares,
     /// Unreserved agents that have any cpu free.
     roomy: BTreeSet<(Reverse<MilliCpus>, AgentId)>,
-    /// Starving claims that have no agent set aside yet, by turn.
-    pub unaided: BTreeSet<(u64, ClaimId)>,
+    /// Starving claims that have no agent set aside yet.
+    pub unaided: BTreeSet<Place>,
     /// Those that have.
-    pub aided: BTreeSet<(u64, ClaimId)>,
+    pub aided: BTreeSet<Place>,
+    /// Agents whose free resources may have changed.
+    pub changed: BTreeSet<AgentId>,
     pub reserved_and_changed: BTreeSet<AgentId>,
     /// Leases that changed size in this pass, and the sizes that their agents know.
     resized: BTreeMap<LeaseId, u32>,
@@ -95,7 +124,8 @@ pub(super) struct Books {
 }
 
 impl Books {
-    pub fn new(epoch: u32) -> Self {
+    /// Its leases get every other id from this one.
+    pub fn new(epoch: u32, first_lease: LeaseId) -> Self {
         Self {
             epoch,
             agents: BTreeMap::new(),
@@ -105,9 +135,10 @@ impl Books {
             roomy: BTreeSet::new(),
             unaided: BTreeSet::new(),
             aided: BTreeSet::new(),
+            changed: BTreeSet::new(),
             reserved_and_changed: BTreeSet::new(),
             resized: BTreeMap::new(),
-            next_lease: LeaseId::first_of(epoch),
+            next_lease: first_lease,
             next_turn: 0,
         }
     }
@@ -117,27 +148,35 @@ impl Books {
         self.roomy.iter().map(|&(_, id)| (id, self.agents[&id].free))
     }
 
+    /// Those of them that have room for a slot of the claim.
+    pub fn with_room_for(&self, claim: ClaimId) -> impl Iterator<Item = (AgentId, Resources)> {
+        let claim = &self.claims[&claim];
+        let roomy = self.roomiest().take_while(|(_, free)| free.milli_cpus >= claim.terms.slot.milli_cpus);
+        roomy.filter(|(agent, free)| free.covers(claim.terms.slot) && claim.welcomes(*agent))
+    }
+
+    /// What an agent's leases have, without what was recalled.
+    pub fn granted_on(&self, agent: AgentId) -> Resources {
+        let leases = self.agents[&agent].leases.iter().map(|lease| &self.leases[lease]);
+        leases.fold(Resources::default(), |sum, lease| sum + self.slot_of(lease) * lease.slots)
+    }
+
     pub fn slot_of(&self, lease: &Lease) -> Resources {
         self.claims[&lease.claim].terms.slot
     }
 
     pub fn add_agent(&mut self, id: AgentId, incarnation: u64, total: Resources) {
-        let free = Resources::default();
+        let (free, held, for_services, leases, reservation) = Default::default();
         self.agents.insert(
             id,
-            Agent { incarnation, total, free, occupied: total, leases: BTreeSet::new(), reservation: None },
+            Agent { incarnation, total, free, occupied: total, held, for_services, leases, reservation },
         );
         self.shares.set_total(self.shares.total() + total);
     }
 
-    /// An agent's resources are free only once they are vacated.
-    pub fn vacate(&mut self, id: AgentId, resources: Resources) {
-        if self.agents.contains_key(&id) {
-            self.change_agent(id, |agent| {
-                let left = agent.occupied - resources;
-                agent.free += std::mem::replace(&mut agent.occupied, left) - left;
-            });
-        }
+    /// An agent begins wholly occupied.
+    pub fn set_occupied(&mut self, id: AgentId, occupied: Resources) {
+        self.change_agent(id, |agent| agent.occupied = occupied);
     }
 
     pub fn remove_agent(&mut self, id: AgentId) {
@@ -149,7 +188,8 @@ impl Books {
             self.free(id, lease, u32::MAX);
         }
         self.reserve(id, None);
-        self.change_agent(id, |agent| agent.free = Resources::default());
+        self.set_occupied(id, total);
+        self.changed.remove(&id);
         self.agents.remove(&id);
         self.shares.set_total(self.shares.total() - total);
     }
@@ -200,16 +240,18 @@ impl Books {
         let (of_claim, of_agent) = (&self.claims[&claim].leases, &self.agents[&agent].leases);
         let steady = of_claim.intersection(of_agent).copied().find(|id| self.leases[id].recalled == 0);
         let id = steady.unwrap_or(self.next_lease);
-        self.next_lease.0 += u64::from(steady.is_none());
+        self.next_lease.0 += 2 * u64::from(steady.is_none());
         let lease =
             self.leases.entry(id).or_insert(Lease { claim, agent, slots: 0, recalled: 0, settled: false });
         self.resized.entry(id).or_insert(lease.slots);
         (lease.slots, lease.settled) = (lease.slots + slots, false);
 
         let (slot, turn) = (self.claims[&claim].terms.slot, self.take_turn());
+        let is_service = self.claims[&claim].is_service();
         self.change_agent(agent, |agent| {
             assert!(agent.free.covers(slot * slots), "only what is free is granted");
-            agent.free -= slot * slots;
+            agent.held += slot * slots;
+            agent.for_services += slot * (slots * u32::from(is_service));
             agent.leases.insert(id);
         });
         self.change_claim(claim, |claim| {
@@ -247,9 +289,10 @@ impl Books {
             self.leases.remove(&id);
             self.resized.remove(&id);
         }
-        let slot = self.claims[&claim].terms.slot;
+        let (slot, is_service) = (self.claims[&claim].terms.slot, self.claims[&claim].is_service());
         self.change_agent(agent, |agent| {
-            agent.free += slot * slots;
+            agent.held -= slot * slots;
+            agent.for_services -= slot * (slots * u32::from(is_service));
             if spent {
                 agent.leases.remove(&id);
             }
@@ -282,7 +325,7 @@ impl Books {
     pub fn take_orders(&mut self) -> Vec<(AgentId, Resize)> {
         let order = |(id, known): (LeaseId, u32)| {
             let lease = self.leases.get(&id).filter(|lease| lease.slots != known)?;
-            let Terms { holder, slot, direct, .. } = self.claims[&lease.claim].terms;
+            let Terms { holder, slot, direct, class, .. } = self.claims[&lease.claim].terms;
             let (epoch, incarnation) = (self.epoch, self.agents[&lease.agent].incarnation);
             let resize = Resize {
                 lease: id,
@@ -293,7 +336,7 @@ impl Books {
                 slot,
                 slots: lease.slots,
                 direct,
-                class: Default::default(),
+                class,
             };
             Some((lease.agent, resize))
         };
@@ -316,6 +359,8 @@ impl Books {
         let agent = self.agents.get_mut(&id).expect("leases and reservations are on known agents");
         self.roomy.remove(&(Reverse(agent.free.milli_cpus), id));
         let result = change(agent);
+        agent.free = agent.total - agent.occupied - agent.held;
+        self.changed.insert(id);
         if agent.reservation.is_some() {
             self.reserved_and_changed.insert(id);
         } else if agent.free.milli_cpus > MilliCpus(0) {
@@ -326,8 +371,8 @@ impl Books {
 
     fn change_claim(&mut self, id: ClaimId, change: impl FnOnce(&mut Claim)) {
         let claim = self.claims.get_mut(&id).expect("leases and reservations are for known claims");
-        self.unaided.remove(&(claim.turn, id));
-        self.aided.remove(&(claim.turn, id));
+        self.unaided.remove(&claim.place(id));
+        self.aided.remove(&claim.place(id));
         change(claim);
         if claim.closed && claim.held == 0 {
             self.claims.remove(&id);
@@ -337,7 +382,10 @@ impl Books {
         if claim.is_starving() {
             let starving =
                 if claim.reserved_agents.iter().any(is_urgent) { &mut self.aided } else { &mut self.unaided };
-            starving.insert((claim.turn, id));
+            starving.insert(claim.place(id));
+        }
+        if claim.is_service() {
+            return;
         }
         // A share counts what is promised and not what is leaving, so no imbalance is corrected twice.
         let used = claim.terms.slot * (claim.granted + claim.reserved);

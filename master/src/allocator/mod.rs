@@ -1,7 +1,9 @@
 //! The allocator decides who may use what. It hands out leases, and hears nothing of single tasks.
 //!
 //! Free resources go to the poorest claim that fits. When a claim is owed resources that others hold, the
-//! allocator *reserves* an agent for it and recalls slots there; see [`reclaim`].
+//! allocator *reserves* an agent for it and recalls slots there; see [`reclaim`]. Services come before all that.
+//!
+//! Revocable claims are served in the same way from a second set of books, whose agents have what is spare.
 
 mod books;
 mod reclaim;
@@ -12,8 +14,10 @@ mod thread;
 mod tests;
 
 use kaon_dispatch::Request;
-use kaon_schema::message::{Freed, Resize};
+use kaon_schema::message::{Class, Freed, Resize, Slack};
 use kaon_schema::{AgentId, ClaimId, LeaseId, Resources};
+
+use rustc_hash::FxHashMap;
 
 use self::books::Books;
 pub use self::thread::AllocatorLoop;
@@ -32,11 +36,15 @@ pub(crate) struct Terms {
     pub slot: Resources,
     /// Whether a client of that shard fills them instead.
     pub direct: bool,
+    pub class: Class,
 }
 
-/// Which claims want more than they have.
+/// Which claims want more than they have: of those that are not revocable, and of those that are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Waiting {
+pub(crate) struct Waiting([Wanting; 2]);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Wanting {
     #[default]
     None,
     One(ClaimId),
@@ -44,62 +52,84 @@ pub(crate) enum Waiting {
 }
 
 impl Waiting {
-    pub fn includes_other_than(self, claim: ClaimId) -> bool {
-        self != Self::None && self != Self::One(claim)
+    pub fn includes_other_than(self, claim: ClaimId, is_revocable: bool) -> bool {
+        ![Wanting::None, Wanting::One(claim)].contains(&self.0[usize::from(is_revocable)])
     }
 }
 
+/// How many agents a service is spread among at each step.
+const SPREAD: usize = 64;
+
 pub(crate) struct Allocator {
     books: Books,
+    spare: Books,
+    slack: FxHashMap<AgentId, Slack>,
 }
 
 impl Allocator {
     pub fn new(epoch: u32) -> Self {
-        Self { books: Books::new(epoch) }
+        let first = LeaseId::first_of(epoch);
+        Self {
+            books: Books::new(epoch, first),
+            spare: Books::new(epoch, LeaseId(first.0 + 1)),
+            slack: FxHashMap::default(),
+        }
     }
 
     pub fn on_agent_joined(&mut self, agent: AgentId, incarnation: u64, resources: Resources) {
-        self.books.add_agent(agent, incarnation, resources);
+        self.both().for_each(|books| books.add_agent(agent, incarnation, resources));
     }
 
     pub fn on_vacant(&mut self, agent: AgentId, resources: Resources) {
-        self.books.vacate(agent, resources);
+        if let Some(occupied) = self.books.agents.get(&agent).map(|it| it.occupied) {
+            self.books.set_occupied(agent, occupied - resources);
+        }
+    }
+
+    pub fn on_slack(&mut self, agent: AgentId, slack: Slack) {
+        if self.books.agents.contains_key(&agent) {
+            self.slack.insert(agent, slack);
+            self.books.changed.insert(agent);
+        }
     }
 
     pub fn on_agent_lost(&mut self, agent: AgentId) {
-        self.books.remove_agent(agent);
+        self.both().for_each(|books| books.remove_agent(agent));
+        self.slack.remove(&agent);
     }
 
     pub fn on_freed(&mut self, agent: AgentId, freed: &Freed) {
-        self.books.free(agent, freed.lease, freed.slots);
+        self.both().for_each(|books| books.free(agent, freed.lease, freed.slots));
     }
 
     pub fn on_claim_opened(&mut self, claim: ClaimId, terms: Terms) {
-        self.books.open_claim(claim, terms);
+        let books = if terms.class == Class::Revocable { &mut self.spare } else { &mut self.books };
+        books.open_claim(claim, terms);
     }
 
     pub fn on_claim_closed(&mut self, claim: ClaimId) {
-        self.books.close_claim(claim);
+        self.books_of(claim).close_claim(claim);
     }
 
     pub fn on_claim_emptied(&mut self, claim: ClaimId) {
-        self.books.empty_claim(claim);
+        self.books_of(claim).empty_claim(claim);
     }
 
     /// The claim of a lease, if that is on this agent.
     pub fn claim_of(&self, lease: LeaseId, agent: AgentId) -> Option<ClaimId> {
-        self.books.leases.get(&lease).filter(|lease| lease.agent == agent).map(|lease| lease.claim)
+        let lease = self.books.leases.get(&lease).or(self.spare.leases.get(&lease));
+        lease.filter(|lease| lease.agent == agent).map(|lease| lease.claim)
     }
 
     pub fn on_request(&mut self, claim: ClaimId, request: Request) {
-        let slots_of =
-            |lease| self.books.leases.get(&lease).filter(|it| it.claim == claim).map(|it| it.slots);
+        let books = self.books_of(claim);
+        let slots_of = |lease| books.leases.get(&lease).filter(|it| it.claim == claim).map(|it| it.slots);
         match request {
-            Request::Demand { slots, avoid } => self.books.set_demand(claim, slots, avoid),
-            Request::Filled(lease) if slots_of(lease).is_some() => self.books.settle(lease),
+            Request::Demand { slots, avoid } => books.set_demand(claim, slots, avoid),
+            Request::Filled(lease) if slots_of(lease).is_some() => books.settle(lease),
             Request::Release { lease, keep } => {
                 if let Some(slots) = slots_of(lease) {
-                    self.books.recall(lease, slots.saturating_sub(keep));
+                    books.recall(lease, slots.saturating_sub(keep));
                 }
             }
             Request::Filled(_) => {}
@@ -108,43 +138,93 @@ impl Allocator {
 
     /// Acts on all that it has heard. Returns the orders for agents, at most one per lease.
     pub fn allocate(&mut self) -> Vec<(AgentId, Resize)> {
-        let changed = std::mem::take(&mut self.books.reserved_and_changed);
-        changed.into_iter().for_each(|agent| reclaim::honour(&mut self.books, agent));
-        self.grant_what_is_free();
-        reclaim::for_the_starving(&mut self.books);
-        // An agent that is no longer set aside may have room.
-        self.grant_what_is_free();
-        reclaim::for_fairness(&mut self.books);
-        self.books.take_orders()
+        let mut orders = allocate(&mut self.books);
+        // With no revocable claim, the changes gather: at most one for each agent.
+        if !self.spare.claims.is_empty() {
+            std::mem::take(&mut self.books.changed).into_iter().for_each(|agent| self.measure_spare(agent));
+            orders.extend(allocate(&mut self.spare));
+        }
+        orders
     }
 
     pub fn waiting(&self) -> Waiting {
-        let mut waiting = self.books.shares.poorest_waiting();
-        match (waiting.next(), waiting.next()) {
-            (None, _) => Waiting::None,
-            (Some(claim), None) => Waiting::One(claim),
-            _ => Waiting::Many,
-        }
+        Waiting([&self.books, &self.spare].map(|books| {
+            let mut waiting = books.shares.poorest_waiting();
+            match (waiting.next(), waiting.next()) {
+                (None, _) => Wanting::None,
+                (Some(claim), None) => Wanting::One(claim),
+                _ => Wanting::Many,
+            }
+        }))
     }
 
-    /// Progressive filling: the poorest claim that fits anywhere gets a slot, again and again.
-    fn grant_what_is_free(&mut self) {
-        let books = &mut self.books;
-        while books.roomiest().next().is_some() {
-            let mut placeable = books.shares.poorest_waiting().filter_map(|id| {
-                let claim = &books.claims[&id];
-                let roomy =
-                    books.roomiest().take_while(|(_, free)| free.milli_cpus >= claim.terms.slot.milli_cpus);
-                let mut fitting =
-                    roomy.filter(|(agent, free)| free.covers(claim.terms.slot) && claim.welcomes(*agent));
-                fitting
-                    .next()
-                    .map(|(agent, free)| (id, agent, free.slots_of(claim.terms.slot).min(claim.unmet())))
-            });
-            let Some((claim, agent, most)) = placeable.next() else { return };
-            let alone = placeable.next().is_none();
-            drop(placeable);
-            books.grant(claim, agent, if alone { most } else { 1 });
+    /// What nobody leases is spare, and so is what services don't use.
+    fn measure_spare(&mut self, id: AgentId) {
+        let (agent, Slack { unused, withheld }) =
+            (&self.books.agents[&id], self.slack.get(&id).cloned().unwrap_or_default());
+        let within_total = |resources: Resources| agent.total - (agent.total - resources);
+        let in_use = agent.total - (agent.free + within_total(unused));
+        reclaim::withhold(&mut self.spare, id, within_total(in_use + within_total(withheld)));
+    }
+
+    fn both(&mut self) -> impl Iterator<Item = &mut Books> {
+        [&mut self.books, &mut self.spare].into_iter()
+    }
+
+    fn books_of(&mut self, claim: ClaimId) -> &mut Books {
+        if self.spare.claims.contains_key(&claim) { &mut self.spare } else { &mut self.books }
+    }
+}
+
+fn allocate(books: &mut Books) -> Vec<(AgentId, Resize)> {
+    let changed = std::mem::take(&mut books.reserved_and_changed);
+    changed.into_iter().for_each(|agent| reclaim::honour(books, agent));
+    grant_what_is_free(books);
+    reclaim::for_the_starving(books);
+    // An agent that is no longer set aside may have room.
+    grant_what_is_free(books);
+    reclaim::for_fairness(books);
+    books.take_orders()
+}
+
+/// Progressive filling: the poorest claim that fits anywhere gets a slot, again and again.
+fn grant_what_is_free(books: &mut Books) {
+    grant_to_services(books);
+    while books.roomiest().next().is_some() {
+        let mut placeable = books.shares.poorest_waiting().filter_map(|id| {
+            let (claim, (agent, free)) = (&books.claims[&id], books.with_room_for(id).next()?);
+            Some((id, agent, free.slots_of(claim.terms.slot).min(claim.unmet())))
+        });
+        let Some((claim, agent, most)) = placeable.next() else { return };
+        let alone = placeable.next().is_none();
+        drop(placeable);
+        books.grant(claim, agent, if alone { most } else { 1 });
+    }
+}
+
+/// Each slot goes to the agent where its service has the fewest.
+fn grant_to_services(books: &mut Books) {
+    let mut starving = Vec::from_iter(
+        [&books.unaided, &books.aided]
+            .into_iter()
+            .flat_map(|claims| claims.iter().take_while(|it| !it.is_batch))
+            .copied(),
+    );
+    starving.sort_unstable();
+    for id in starving.into_iter().map(|place| place.claim) {
+        let mut slots = FxHashMap::<AgentId, u32>::default();
+        for lease in books.claims[&id].leases.iter().map(|lease| &books.leases[lease]) {
+            *slots.entry(lease.agent).or_default() += lease.slots;
+        }
+        while books.claims[&id].unmet() > 0
+            && let Some(agent) = books
+                .with_room_for(id)
+                .take(SPREAD)
+                .map(|it| it.0)
+                .min_by_key(|it| slots.get(it).copied().unwrap_or(0))
+        {
+            *slots.entry(agent).or_default() += 1;
+            books.grant(id, agent, 1);
         }
     }
 }

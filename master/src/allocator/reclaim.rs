@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use kaon_schema::{AgentId, ClaimId, LeaseId, Resources};
 
-use super::books::{Books, Reservation};
+use super::books::{Books, Claim, Place, Reservation};
 
 /// How many claims or agents are weighed for one choice, so that its cost doesn't grow with the cluster.
 const CANDIDATES: usize = 8;
@@ -22,12 +22,14 @@ pub(super) fn honour(books: &mut Books, id: AgentId) {
     if slots > 0 {
         books.reserve(id, Some(Reservation { slots: reservation.slots - slots, ..reservation }));
         books.grant(reservation.claim, id, slots);
+    } else if !agent.attainable().covers(slot) {
+        books.reserve(id, None);
     } else if reservation.urgent {
         // Nobody knows which tasks end first, so each lease is asked for all that is missing.
         let missing = slot - agent.free;
         for lease_id in agent.leases.clone() {
             let lease = &books.leases[&lease_id];
-            if lease.settled {
+            if lease.settled && !books.claims[&lease.claim].is_service() {
                 books.recall(
                     lease_id,
                     missing.slots_to_cover(books.slot_of(lease)).saturating_sub(lease.recalled),
@@ -37,11 +39,31 @@ pub(super) fn honour(books: &mut Books, id: AgentId) {
     }
 }
 
+/// Sets what can't be leased of an agent, and recalls what its leases have of that, newest first. It is for revocable
+/// ones, whose agent then evicts the tasks.
+pub(super) fn withhold(books: &mut Books, id: AgentId, occupied: Resources) {
+    if !books.agents[&id].occupied.covers(occupied) {
+        // What was recalled for it may no longer be enough.
+        books.reserve(id, None);
+    }
+    books.set_occupied(id, occupied);
+    let mut excess = books.granted_on(id) - books.agents[&id].attainable();
+    for lease in books.agents[&id].leases.clone().into_iter().rev() {
+        let slot = books.slot_of(&books.leases[&lease]);
+        let slots = excess.slots_to_cover(slot).min(books.leases[&lease].slots);
+        books.recall(lease, slots);
+        excess -= slot * slots;
+    }
+}
+
 /// Sets an agent aside for each claim that has nothing, longest waiting first. This is what lets a large task
 /// through a stream of small ones, and makes jobs take turns when there are more of them than slots.
 pub(super) fn for_the_starving(books: &mut Books) {
-    let first =
-        |claims: &BTreeSet<(u64, ClaimId)>| Vec::from_iter(claims.iter().take(CANDIDATES).map(|it| it.1));
+    let first = |claims: &BTreeSet<Place>| {
+        // Services that fit nowhere must not hide the jobs behind them.
+        let of_kind = |is_batch| claims.iter().filter(move |it| it.is_batch == is_batch).take(CANDIDATES);
+        Vec::from_iter(of_kind(false).chain(of_kind(true)).map(|it| it.claim))
+    };
     // The agent that was chosen may turn out to run a long task, while another has come clear.
     for claim in first(&books.aided) {
         let least =
@@ -69,17 +91,19 @@ fn set_aside(books: &mut Books, claim: ClaimId, agent: AgentId) {
 
 fn can_set_aside(books: &Books, claim: ClaimId, id: AgentId) -> bool {
     let (claim, agent) = (&books.claims[&claim], &books.agents[&id]);
-    agent.total.covers(claim.terms.slot)
-        && claim.welcomes(id)
-        && agent.reservation.is_none_or(|other| !other.urgent)
+    let yields = |other: Reservation| {
+        !other.urgent || (claim.is_service() && !books.claims[&other.claim].is_service())
+    };
+    agent.attainable().covers(claim.terms.slot) && claim.welcomes(id) && agent.reservation.is_none_or(yields)
 }
 
 /// What an agent lacks for a slot of the claim: once the streams of tasks on it have given way, and now. A claim
 /// that wants more has such a stream, while the tasks of one that doesn't may be long.
 fn lack(books: &Books, claim: ClaimId, agent: AgentId) -> (Resources, Resources) {
     let (slot, agent) = (books.claims[&claim].terms.slot, &books.agents[&agent]);
+    let has_stream = |claim: &Claim| claim.unmet() > 0 && !claim.is_service();
     let streaming =
-        agent.leases.iter().map(|id| &books.leases[id]).filter(|it| books.claims[&it.claim].unmet() > 0);
+        agent.leases.iter().map(|id| &books.leases[id]).filter(|it| has_stream(&books.claims[&it.claim]));
     let soon =
         streaming.fold(agent.free, |sum, lease| sum + books.slot_of(lease) * (lease.slots + lease.recalled));
     (slot - soon, slot - agent.free)
@@ -142,11 +166,10 @@ fn slots_to_make_room(books: &Books, id: LeaseId, poor: ClaimId) -> Option<u32> 
         Some(reservation) if reservation.claim == poor && !reservation.urgent => reservation.slots,
         Some(_) => return None,
     };
-    let leaving =
-        agent.leases.iter().map(|id| &books.leases[id]).map(|lease| books.slot_of(lease) * lease.recalled);
-    let missing =
-        claim.terms.slot * (reserved + 1) - leaving.fold(agent.free, |sum: Resources, more| sum + more);
+    let needed = claim.terms.slot * (reserved + 1);
+    let missing = needed + books.granted_on(lease.agent) - (agent.total - agent.occupied);
     let slots = missing.slots_to_cover(books.slot_of(lease));
     let enough = slots <= lease.slots && (books.slot_of(lease) * slots).covers(missing);
-    (lease.settled && claim.welcomes(lease.agent) && enough).then_some(slots)
+    (lease.settled && claim.welcomes(lease.agent) && enough && agent.attainable().covers(needed))
+        .then_some(slots)
 }

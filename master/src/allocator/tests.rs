@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use kaon_dispatch::Request;
-use kaon_schema::message::{Freed, Resize};
+use kaon_schema::message::{Class, Freed, Resize, Slack};
 use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Resources};
 use proptest::prelude::*;
 
@@ -19,6 +19,7 @@ struct World {
     allocator: Allocator,
     agents: BTreeMap<AgentId, Resources>,
     leases: BTreeMap<LeaseId, Lease>,
+    may_shrink_services: bool,
 }
 
 fn size(cpus: u32, mem_bytes: u64) -> Resources {
@@ -27,8 +28,12 @@ fn size(cpus: u32, mem_bytes: u64) -> Resources {
 
 impl World {
     fn new(agents: &[Resources]) -> Self {
-        let mut world =
-            Self { allocator: Allocator::new(1), agents: BTreeMap::new(), leases: BTreeMap::new() };
+        let mut world = Self {
+            allocator: Allocator::new(1),
+            agents: BTreeMap::new(),
+            leases: BTreeMap::new(),
+            may_shrink_services: false,
+        };
         (0..).zip(agents).for_each(|(id, &total)| world.join(id, total));
         world
     }
@@ -40,8 +45,14 @@ impl World {
     }
 
     fn open(&mut self, claim: u64, user: u32, slot: Resources, slots: u32) {
-        self.allocator
-            .on_claim_opened(ClaimId(claim), Terms { user: UserId(user), holder: 0, slot, direct: false });
+        self.open_as(Class::Batch, claim, user, slot, slots);
+    }
+
+    fn open_as(&mut self, class: Class, claim: u64, user: u32, slot: Resources, slots: u32) {
+        self.allocator.on_claim_opened(
+            ClaimId(claim),
+            Terms { user: UserId(user), holder: 0, slot, direct: false, class },
+        );
         self.allocator.on_request(ClaimId(claim), Request::Demand { slots, avoid: Vec::new() });
     }
 
@@ -59,7 +70,15 @@ impl World {
                 order.lease,
                 Lease { agent: *agent, order: order.clone(), held: held.max(order.slots) },
             );
-            let on_agent = self.leases.values().filter(|lease| lease.agent == *agent);
+            assert!(
+                order.class != Class::Service || order.slots > slots || self.may_shrink_services,
+                "a service gave way"
+            );
+            let is_revocable = |order: &Resize| order.class == Class::Revocable;
+            let on_agent = self
+                .leases
+                .values()
+                .filter(|it| it.agent == *agent && is_revocable(&it.order) == is_revocable(order));
             let used = on_agent.fold(Resources::default(), |sum, lease| sum + lease.order.slot * lease.held);
             assert!(self.agents[agent].covers(used), "{agent:?} is over-committed");
             self.allocator.on_request(order.claim, Request::Filled(order.lease));
@@ -170,12 +189,50 @@ fn more_jobs_than_slots_take_turns() {
     assert_eq!(served, [1, 2, 3, 1, 2, 3]);
 }
 
+#[test]
+fn a_service_takes_all_that_it_needs_from_jobs_and_gives_way_to_none() {
+    let mut world = World::new(&[size(4, 0); 2]);
+    world.open(1, 1, size(1, 0), 1000);
+    world.settle();
+    world.open_as(Class::Service, 2, 1, size(1, 0), 7);
+    world.settle();
+    assert_eq!((world.slots(1), world.slots(2)), (1, 7));
+    // No agent is set aside for what could fit only in the service's place.
+    world.open(3, 2, size(2, 0), 1);
+    world.settle();
+    assert_eq!([1, 2, 3].map(|claim| world.slots(claim)), [1, 7, 0]);
+}
+
+#[test]
+fn a_service_is_spread_over_agents_of_any_size() {
+    let mut world = World::new(&[size(64, 0), size(2, 0), size(2, 0)]);
+    world.open_as(Class::Service, 1, 1, size(1, 0), 6);
+    world.settle();
+    assert_eq!(Vec::from_iter(world.leases.values().map(|lease| lease.held)), [2, 2, 2]);
+}
+
+#[test]
+fn revocable_claims_get_what_is_spare_and_lose_it_with_that() {
+    let mut world = World::new(&[size(8, 0)]);
+    world.open_as(Class::Service, 1, 1, size(1, 0), 6);
+    world.open_as(Class::Revocable, 2, 1, size(1, 0), 1000);
+    for (unused, withheld, wanted) in [(0, 0, 2), (5, 0, 7), (5, 3, 4), (5, 8, 0), (1, 0, 3)] {
+        world.allocator.on_slack(AgentId(0), Slack { unused: size(unused, 0), withheld: size(withheld, 0) });
+        world.settle();
+        assert_eq!(world.slots(2), wanted);
+    }
+    world.open(3, 1, size(1, 0), 1000);
+    world.settle();
+    assert_eq!((world.slots(2), world.slots(3)), (1, 2));
+}
+
 proptest! {
     #[test]
     fn no_agent_is_over_committed_and_nothing_leaks(
-        events in prop::collection::vec((0..9u8, 0..6u64, 1..5u32, 0..9u32), 0..80),
+        events in prop::collection::vec((0..10u8, 0..6u64, 1..5u32, 0..9u32), 0..80),
     ) {
         let (mut world, mut next_id) = (World::new(&[size(4, 8)]), 100);
+        world.may_shrink_services = true;
         let mut claims: BTreeMap<u64, u64> = BTreeMap::new();
         for (kind, pick, cpus, count) in events {
             next_id += 1;
@@ -189,7 +246,7 @@ proptest! {
                 }),
                 (2..6, None) => {
                     claims.insert(pick, next_id);
-                    world.open(next_id, pick as u32 % 2, size(cpus, pick % 3), count);
+                    world.open_as(Class::ALL[next_id as usize % 3], next_id, pick as u32 % 2, size(cpus, pick % 3), count);
                 }
                 (2, Some(claim)) => {
                     claims.remove(&pick);
@@ -202,13 +259,16 @@ proptest! {
                 (5, Some(claim)) => world.leases.keys().for_each(|&lease| {
                     world.allocator.on_request(claim, Request::Release { lease, keep: count / 4 });
                 }),
+                (6, _) => agent.into_iter().for_each(|agent| {
+                    world.allocator.on_slack(agent, Slack { unused: size(cpus, pick), withheld: size(count / 4, 0) });
+                }),
                 _ => _ = world.free(cpus),
             }
             world.allocate();
         }
         claims.into_values().for_each(|claim| world.allocator.on_claim_closed(ClaimId(claim)));
         world.settle();
-        prop_assert!(world.leases.is_empty() && world.allocator.books.claims.is_empty());
+        prop_assert!(world.leases.is_empty() && world.allocator.both().all(|books| books.claims.is_empty()));
         world.open(1, 1, size(1, 0), u32::MAX);
         world.settle();
         prop_assert_eq!(world.slots(1), world.agents.values().map(|total| total.slots_of(size(1, 0))).sum::<u32>());

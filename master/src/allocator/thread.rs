@@ -5,7 +5,7 @@ use std::sync::mpsc::Receiver;
 
 use kaon_dispatch::Request;
 use kaon_runtime::Post;
-use kaon_schema::message::{Freed, Installed};
+use kaon_schema::message::{Freed, Installed, Slack};
 use kaon_schema::{AgentId, ClaimId, Resources};
 use rustc_hash::FxHashMap;
 
@@ -21,6 +21,7 @@ pub(crate) enum Mail {
     AgentLost(AgentId, String),
     Freed(AgentId, Freed),
     Vacant(AgentId, Resources),
+    Slack(AgentId, Slack),
     ClaimOpened(ClaimId, Terms),
     Installed(AgentId, Installed),
     ClaimEmptied(ClaimId),
@@ -44,7 +45,7 @@ impl AllocatorLoop {
     pub(crate) fn new(epoch: u32, mailbox: Receiver<Vec<Mail>>, shards: Post<shard::Mail>) -> Self {
         Self {
             allocator: Allocator::new(epoch),
-            waiting: Waiting::None,
+            waiting: Waiting::default(),
             members: FxHashMap::default(),
             mailbox,
             shards,
@@ -100,6 +101,7 @@ impl AllocatorLoop {
             }
             Mail::Freed(agent, freed) => allocator.on_freed(agent, &freed),
             Mail::Vacant(agent, resources) => allocator.on_vacant(agent, resources),
+            Mail::Slack(agent, slack) => allocator.on_slack(agent, slack),
             Mail::ClaimOpened(claim, terms) => allocator.on_claim_opened(claim, terms),
             Mail::Installed(agent, installed) => {
                 if let Some(claim) = allocator.claim_of(installed.lease, agent) {

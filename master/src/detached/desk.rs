@@ -43,15 +43,8 @@ impl View<'_> {
                 "the master has restarted, and waits for the agents that have {} of its tasks",
                 feed.expected.unaccounted
             )
-        } else if self.roster.fitting(needs) > 0 {
-            String::new()
-        } else if let Some(agent) = self.roster.nearest(needs) {
-            format!(
-                "each task asks for {needs}, and the largest agent, {}, has {}",
-                agent.name, agent.resources
-            )
         } else {
-            "no agent is up; start one with `kaon agent`".into()
+            self.roster.why_unfit("task", needs).unwrap_or_default()
         };
         Ok(info)
     }
@@ -99,6 +92,7 @@ impl Desk {
             Answer::Staged => Ok(Staged {}.into()),
             Answer::Accepted(job) => Ok(Accepted { job }.into()),
             Answer::Info(job) => view.info(job).map(Message::from),
+            Answer::Services(list) => Ok(list.into()),
             Answer::Forgotten(info) => Ok((*info).into()),
         };
         self.answer(conn, message);

@@ -27,6 +27,7 @@ pub(super) enum Answer {
     Accepted(JobId),
     Info(JobId),
     Forgotten(Box<kaon_schema::message::JobInfo>),
+    Services(kaon_schema::message::ServiceList),
 }
 
 #[derive(Default)]

@@ -1,7 +1,8 @@
 //! Detached jobs, which outlive their clients and the master. No I/O: the store is reached through orders.
 //!
 //! [`records`] has the jobs, and its [`journal`] holds back whatever depends on a write. [`feeds`] runs the
-//! unfinished ones on the shard's dispatchers, and [`recovery`] finds the tasks that an earlier start sent out.
+//! unfinished ones on the shard's dispatchers, and [`recovery`] finds the tasks that an earlier start sent out. Services
+//! write through the same journal, and requests about them and about images pass the same [`desk`].
 
 mod control;
 mod desk;
@@ -15,7 +16,7 @@ mod recovery;
 mod results;
 mod submissions;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
@@ -24,14 +25,16 @@ use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message};
 
 use self::desk::{Desk, View};
 use self::feeds::Feeds;
-use self::journal::Held;
+use self::journal::{Answer, Held};
 use self::records::Records;
 use self::recovery::Recovery;
 use self::results::Step;
 use self::submissions::Submissions;
 use crate::Settings;
 use crate::jobs::{Effect, Jobs};
+use crate::librarian::Errand;
 use crate::roster::{Member, Roster};
+use crate::services::{Deed, Services};
 use crate::store::rows::{Kind, Stay};
 use crate::store::{Loaded, Order, Read, Reply, Work, Write};
 
@@ -46,6 +49,7 @@ pub(crate) struct Detached {
     feeds: Feeds,
     recovery: Recovery,
     submissions: Submissions,
+    services: Services,
     desk: Desk,
     /// For each agent's connection: how many durable messages it has sent.
     received: BTreeMap<ConnId, u64>,
@@ -58,6 +62,9 @@ pub(crate) struct Detached {
     reread_at: Option<Instant>,
     is_stopping: bool,
     pub orders: Vec<Order>,
+    pub errands: Vec<Errand>,
+    /// The clients that have sent the librarian a blob.
+    importers: BTreeSet<ConnId>,
 }
 
 impl Detached {
@@ -72,6 +79,7 @@ impl Detached {
             records,
             feeds,
             submissions: Submissions::default(),
+            services: Services::load(loaded.services)?,
             desk: Desk::default(),
             received: BTreeMap::new(),
             early: Some(VecDeque::new()),
@@ -80,6 +88,8 @@ impl Detached {
             reread_at: None,
             is_stopping: false,
             orders: Vec::new(),
+            errands: Vec::new(),
+            importers: BTreeSet::new(),
         })
     }
 
@@ -93,8 +103,12 @@ impl Detached {
             | Message::Control(_)
             | Message::ReadResults(_)
             | Message::ReadOutput(_)
-            | Message::Reconcile(_) => true,
-            _ => false,
+            | Message::Reconcile(_)
+            | Message::ApplyService(_)
+            | Message::ControlService(_)
+            | Message::AskServices(_)
+            | Message::ReadLog(_) => true,
+            other => is_about_images(other),
         }
     }
 
@@ -122,6 +136,12 @@ impl Detached {
         self.desk.on_client_left(conn);
         self.submissions.abandon(conn, &mut self.records);
         self.received.remove(&conn);
+        self.errands.extend(self.importers.take(&conn).map(|conn| Errand(conn, None)));
+    }
+
+    /// From the librarian.
+    pub fn on_answer(&mut self, conn: ConnId, answer: Message) {
+        self.desk.answer(conn, Ok(answer));
     }
 
     pub fn on_agent_joined(&mut self, member: &Member) {
@@ -132,16 +152,19 @@ impl Detached {
         };
         self.records.journal.write(Write::Row(None, Kind::Stay.put(&[member.id.0], &stay)));
         self.recovery.on_joined(member);
+        self.services.on_agent_joined();
     }
 
     /// The dispatchers hear of it in the same turn, so the same commit has what became of its tasks.
     pub fn on_agent_lost(&mut self, agent: AgentId) {
         self.records.journal.write(Write::Row(None, Kind::Stay.delete(&[agent.0])));
+        self.services.on_agent_lost(agent);
     }
 
-    /// Whether an agent's message is about detached tasks.
+    /// Whether an agent's message is about detached tasks or services.
     pub fn concerns(&self, message: &Message) -> bool {
         match message {
+            _ if self.services.concerns(message) => true,
             Message::Reports(reports) => reports.durable,
             Message::Output(output) => output.durable,
             Message::Returned(returned) => {
@@ -164,6 +187,9 @@ impl Detached {
             return early.push_back((conn, agent, message));
         }
         let Some(member) = roster.get(agent) else { return };
+        if self.services.concerns(&message) {
+            return self.services.on_agent_message(member, message);
+        }
         let claim_of = |lease, claim: ClaimId| self.recovery.adopted.get(&lease).copied().unwrap_or(claim);
         match message {
             Message::Leftovers(it) => {
@@ -261,6 +287,8 @@ impl Detached {
         if self.feeds.all.is_empty() {
             self.recovery.adopted.clear();
         }
+        let services_due = self.services.step(jobs, roster, self.feeds.awaits_agents, now);
+        self.note_deeds();
         let expiry = self.forget_the_oldest(now);
         let is_last = self.is_stopping && self.records.journal.is_idle();
         let reads = self.feeds.reads.drain(..).map(Work::Read);
@@ -284,6 +312,7 @@ impl Detached {
         [
             is_hungry.then_some(now),
             self.reread_at,
+            services_due,
             expiry,
             self.desk.due,
             self.records.journal.next_deadline(),
@@ -310,7 +339,14 @@ impl Detached {
             self.desk.answer(conn, Ok(Accepted { job }));
             return Ok(());
         }
-        let is_change = matches!(request, Message::Submit(_) | Message::Inputs(_) | Message::Control(_));
+        let is_change = matches!(
+            request,
+            Message::Submit(_)
+                | Message::Inputs(_)
+                | Message::Control(_)
+                | Message::ApplyService(_)
+                | Message::ControlService(_)
+        );
         if let Some(error) = records.journal.failure().filter(|_| is_change).cloned() {
             self.submissions.abandon(conn, records);
             return Err(cant_write(&error));
@@ -321,6 +357,13 @@ impl Detached {
             }
             Message::Inputs(inputs) => self.submissions.on_inputs(conn, inputs, records, feeds, now_us)?,
             Message::Control(control) => control::carry_out(&control, records, feeds, jobs, now_us)?,
+            Message::ApplyService(apply) => Answer::Services(self.services.apply(apply, jobs, roster)?),
+            Message::ControlService(control) => {
+                Answer::Services(self.services.control(&control, jobs, roster)?)
+            }
+            Message::AskServices(ask) if records.journal.failure().is_none() => {
+                Answer::Services(self.services.list(&ask, roster)?)
+            }
             other => return self.read(conn, other, jobs, roster, now),
         };
         records.journal.hold(Held::Answer(conn, answer));
@@ -352,9 +395,28 @@ impl Detached {
                 let name = |agent| self.recovery.name(agent).unwrap_or_else(|| roster.name(agent)).to_owned();
                 self.desk.answer(conn, reconcile::answer(&request, records, &name));
             }
-            other => unreachable!("{} is no request", other.name()),
+            Message::AskServices(ask) => self.desk.answer(conn, self.services.list(&ask, roster)),
+            Message::ReadLog(request) => self.services.read_log(conn, request, roster, now)?,
+            about_images => {
+                self.importers.extend(matches!(about_images, Message::PutBlob(_)).then_some(conn));
+                self.errands.push(Errand(conn, Some(about_images)));
+            }
         }
         Ok(())
+    }
+
+    fn note_deeds(&mut self) {
+        for deed in self.services.deeds.drain(..) {
+            match deed {
+                Deed::Write(change) => self.records.journal.write(Write::Row(None, change)),
+                Deed::Retire(id) => self.records.retire(id),
+                Deed::Effect(effect) => self.records.journal.hold(Held::Effect(effect)),
+                Deed::Ask(agent, request) => {
+                    self.records.journal.released.push(Held::Effect(Effect::Agent(agent, request.into())))
+                }
+                Deed::Answer(conn, answer) => self.desk.answer(conn, answer),
+            }
+        }
     }
 
     /// Says when the next is due.
@@ -374,6 +436,11 @@ impl Detached {
     fn now_us(&self, now: Instant) -> u64 {
         self.clock.1 + now.saturating_duration_since(self.clock.0).as_micros() as u64
     }
+}
+
+fn is_about_images(message: &Message) -> bool {
+    use Message::{AddImage, AskImages, PutBlob, ReadBlob, RemoveImage};
+    matches!(message, AskImages(_) | PutBlob(_) | ReadBlob(_) | AddImage(_) | RemoveImage(_))
 }
 
 fn denied(kind: Denial, message: impl ToString) -> Denied {

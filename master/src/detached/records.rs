@@ -217,9 +217,14 @@ impl Records {
         }
         self.unwritten.remove(&id);
         self.journal.drop_writes(id);
+        self.retire(id);
+        self.journal.write(Write::Forget(id));
+    }
+
+    /// Sees to it that no later start gives this id again.
+    pub fn retire(&mut self, id: JobId) {
         self.last_forgotten = self.last_forgotten.max(id.0);
         self.journal.write(Write::Row(None, Kind::LastJob.put(&[], &self.last_forgotten)));
-        self.journal.write(Write::Forget(id));
     }
 
     /// Ends a turn, and gives the next commit if it is time for one.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use kaon_runtime::ConnId;
 use kaon_schema::message::{Assign, Denial, Denied, Inputs, Submit};
-use kaon_schema::{Filler, InvalidJob, JobId, Template, limits};
+use kaon_schema::{InvalidJob, JobId, limits};
 
 use super::denied;
 use super::feeds::Feeds;
@@ -20,7 +20,6 @@ const MOST_UNFINISHED: usize = 100_000;
 /// A row of inputs ends with the one that reaches either of these.
 const INPUTS_PER_ROW: usize = 1024;
 const INPUT_BYTES_PER_ROW: usize = 32 << 10;
-const SHOWN_COMMAND_CHARS: usize = 200;
 
 struct Upload {
     job: JobId,
@@ -137,7 +136,7 @@ fn finish(
     let description = Description {
         name: detach.name,
         key: detach.key,
-        command: shown(&template),
+        command: template.shown(),
         ranges,
         has_inputs: streamed,
         submitted_us: now_us,
@@ -147,20 +146,6 @@ fn finish(
     records.add(job, description, positions, Standing::new(&policy, template.timeout_us));
     feeds.fresh_templates.insert(job, template);
     Ok(Answer::Accepted(job))
-}
-
-/// The start of the command, with its placeholders.
-fn shown(template: &Template) -> String {
-    let mut text = Vec::new();
-    for word in template.argv.iter().take(SHOWN_COMMAND_CHARS) {
-        let mut done = 0;
-        for hole in &word.holes {
-            text.extend(&word.text[std::mem::replace(&mut done, hole.at as usize)..done]);
-            text.extend(if hole.filler == Filler::Index { &b"{index}"[..] } else { b"{}" });
-        }
-        text.extend(word.text[done..].iter().chain(b" "));
-    }
-    String::from_utf8_lossy(text.trim_ascii_end()).chars().take(SHOWN_COMMAND_CHARS).collect()
 }
 
 fn invalid(error: InvalidJob) -> Denied {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use kaon_schema::{AgentId, JobId};
 
-use super::rows::{Description, FORMAT, Kind, Part, Run, Standing, Stay};
+use super::rows::{Course, Description, FORMAT, Kind, Part, Run, ServicePart, Standing, Stay};
 use super::{Store, StoreError};
 
 pub(crate) struct LoadedJob {
@@ -14,7 +14,14 @@ pub(crate) struct LoadedJob {
 }
 
 #[derive(Default)]
+pub(crate) struct LoadedService {
+    pub course: Course,
+    pub versions: BTreeMap<u32, Vec<u8>>,
+}
+
+#[derive(Default)]
 pub(crate) struct Loaded {
+    pub services: BTreeMap<JobId, LoadedService>,
     pub last_job: u64,
     pub stays: BTreeMap<AgentId, Stay>,
     pub jobs: BTreeMap<JobId, LoadedJob>,
@@ -70,6 +77,13 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<Loaded, StoreErr
     }
     for ([job, page], runs) in all(store, Kind::Marks)? {
         loaded.jobs.entry(JobId(job)).and_modify(|job| job.pages.push((page, runs)));
+    }
+    for ([service, version], part) in all(store, Kind::Service)? {
+        let service = loaded.services.entry(JobId(service)).or_default();
+        match part {
+            ServicePart::Course(course) => service.course = course,
+            ServicePart::Version(frame) => _ = service.versions.insert(version as u32, frame),
+        }
     }
     let mut from = Some(0);
     while let Some(job) = from.take() {

@@ -13,7 +13,7 @@ mod segments;
 pub use self::clerk::{Clerk, Order};
 pub(crate) use self::clerk::{Reply, Work, Write};
 pub use self::embedded::RedbStore;
-pub(crate) use self::load::{Loaded, LoadedJob, last_epoch};
+pub(crate) use self::load::{Loaded, LoadedJob, LoadedService, last_epoch};
 pub use self::memory::{MemoryShelf, MemoryStore};
 pub(crate) use self::reads::{Read, ResultsRead};
 pub use self::segments::DirectoryShelf;

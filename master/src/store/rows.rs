@@ -34,6 +34,8 @@ pub(crate) enum Kind {
     Chunk = b'C',
     /// And a segment that has output of it: nothing.
     Segment = b'S',
+    /// A service and 0, or one of its versions: that [`ServicePart`].
+    Service = b'K',
 }
 
 impl Kind {
@@ -113,6 +115,26 @@ impl Part {
         };
         Write::Row(Some(job), Kind::Job.put(&[job.0, number], self))
     }
+}
+
+/// One of a service's rows.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum ServicePart {
+    Course(Course),
+    /// An `ApplyService` frame of the protocol.
+    Version(Vec<u8>),
+}
+
+/// What a service is meant to be. With this row, it exists.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Course {
+    pub instances: u32,
+    pub is_stopped: bool,
+    /// The newest version, and the last that ran well. Only these two are stored.
+    pub target: u32,
+    pub stable: Option<u32>,
+    /// Why the update from the one to the other was given up.
+    pub halt: Option<String>,
 }
 
 /// An agent that tasks may have been sent to.

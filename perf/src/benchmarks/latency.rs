@@ -15,7 +15,7 @@ use crate::report::{Bound, Report, Unit};
 
 const REPEATS: usize = 200;
 
-fn bare_spawns(floor: &Floor) -> [Subject<'_>; 2] {
+pub(super) fn bare_spawns(floor: &Floor) -> [Subject<'_>; 2] {
     [
         Subject::timed("floor, vfork", REPEATS, || floor.run_on_threads(1, 1).map(drop)),
         Subject::timed("floor, clone", REPEATS, || floor.run_on_one_thread(1, 1).map(drop)),

@@ -1,15 +1,18 @@
 //! The benchmarks. `docs/performance.md` has their methods and their current figures.
 
 mod calls;
+mod containers;
 mod detached;
 mod footprint;
 mod latency;
+mod revocable;
 mod syscalls;
 mod throughput;
 
 use anyhow::Result;
 
 pub use self::calls::EXECUTOR;
+pub use self::revocable::{SERVER, serve};
 use crate::Settings;
 use crate::peers::Peer;
 use crate::report::Report;
@@ -63,6 +66,26 @@ pub const ALL: &[Benchmark] = &[
         name: "flat",
         about: "the master's memory over ten submitted jobs of 1,000,000 tasks",
         run: detached::flat,
+    },
+    Benchmark {
+        name: "container",
+        about: "one container of /bin/true, submit to result, on a crowded host",
+        run: containers::single,
+    },
+    Benchmark {
+        name: "density",
+        about: "1,000 containers started one by one, on a crowded host",
+        run: containers::density,
+    },
+    Benchmark {
+        name: "scrape",
+        about: "an agent with 140 and with 1,000 containers, on a crowded host",
+        run: containers::scrape,
+    },
+    Benchmark {
+        name: "revocable",
+        about: "a service's answers, alone and beside revocable tasks",
+        run: revocable::tail,
     },
     Benchmark { name: "memory", about: "peak memory with 10,000,000 tasks", run: footprint::memory },
     Benchmark {

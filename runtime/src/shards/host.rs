@@ -4,12 +4,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use rustix::process::{Resource, Rlimit};
 
-/// For a daemon that holds a socket for every peer, and starts no task.
-pub fn raise_descriptor_limit() {
-    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+/// Returns the limit that there was, which is the one for tasks: a program that uses `select` breaks with a high one.
+pub fn raise_descriptor_limit() -> Option<u64> {
+    let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
     if let Err(error) = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::warn!(%error, "can't raise the limit on open files");
     }
+    current
 }
 
 /// The addresses at which peers can reach a port. A wildcard stands for the host's interfaces, and then loopback.

@@ -1,5 +1,6 @@
 //! A daemon's HTTP port. Requests are answered on a shard, so `/health` says that the shard turns.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -7,20 +8,22 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_lite::{AsyncRead, AsyncWrite, FutureExt};
 use futures_rustls::TlsAcceptor;
-use hyper::body::Incoming;
+use http_body_util::Full;
+use hyper::header::{CONNECTION, HeaderValue};
 use hyper::rt::ReadBufCursor;
-use hyper::{Method, Request, Response, StatusCode};
 use rustls::ServerConfig;
 
 use super::acceptor::ACCEPT_PAUSE;
+pub use super::site::Site;
 use super::uring::{self, Timer};
 use crate::GREETING_TIMEOUT;
 
 const MOST_CONNECTIONS: usize = 128;
+const IDLE_TIME: Duration = Duration::from_secs(120);
 
 /// A bound HTTP port.
 pub struct HttpListener {
@@ -72,44 +75,47 @@ impl HttpListener {
 }
 
 impl HttpConnection {
-    /// Answers one request, beside the turns of the calling shard.
-    pub fn serve(self) {
+    /// Answers its requests, beside the turns of the calling shard.
+    pub fn serve(self, site: Site) {
         let Self { socket, tls, open } = self;
+        let _ = socket.set_nodelay(true);
         let stream = uring::stream(socket.into());
-        let exchange = async move {
-            match tls {
-                None => exchange(stream).await,
-                Some(tls) => match TlsAcceptor::from(tls).accept(stream).await {
-                    Ok(stream) => exchange(stream).await,
-                    Err(error) => tracing::warn!(%error, "dropped an HTTP connection"),
-                },
-            }
-        };
         uring::spawn(async move {
-            exchange.or(Timer::at(Instant::now() + GREETING_TIMEOUT)).await;
+            let deadline = Cell::new(Instant::now() + GREETING_TIMEOUT);
+            let exchange = async {
+                match tls {
+                    None => exchange(stream, &site, &deadline).await,
+                    Some(tls) => match TlsAcceptor::from(tls).accept(stream).await {
+                        Ok(stream) => exchange(stream, &site, &deadline).await,
+                        Err(error) => tracing::warn!(%error, "dropped an HTTP connection"),
+                    },
+                }
+            };
+            let idleness = async {
+                while Instant::now() < deadline.get() {
+                    Timer::at(deadline.get()).await;
+                }
+            };
+            exchange.or(idleness).await;
             open.fetch_sub(1, Ordering::Relaxed);
         });
     }
 }
 
-async fn exchange(stream: impl AsyncRead + AsyncWrite + Unpin) {
-    let service = hyper::service::service_fn(async |request| Ok::<_, Infallible>(answer(&request)));
+/// Only a peer that shows a token keeps its connection.
+async fn exchange(stream: impl AsyncRead + AsyncWrite + Unpin, site: &Site, deadline: &Cell<Instant>) {
+    let service = hyper::service::service_fn(async |request| {
+        let (mut response, is_known) = site.answer(&request);
+        match is_known {
+            true => deadline.set(Instant::now() + IDLE_TIME),
+            false => _ = response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close")),
+        }
+        Ok::<_, Infallible>(response.map(Full::new))
+    });
     let mut server = hyper::server::conn::http1::Builder::new();
-    if let Err(error) =
-        server.keep_alive(false).half_close(true).serve_connection(Adapter(stream), service).await
-    {
+    if let Err(error) = server.half_close(true).serve_connection(Adapter(stream), service).await {
         tracing::warn!(%error, "dropped an HTTP connection");
     }
-}
-
-fn answer(request: &Request<Incoming>) -> Response<String> {
-    let (status, body) = match (request.method(), request.uri().path()) {
-        (&Method::GET | &Method::HEAD, "/health") => (StatusCode::OK, "ok\n"),
-        _ => (StatusCode::NOT_FOUND, "only GET /health is served here\n"),
-    };
-    let mut response = Response::new(body.to_owned());
-    *response.status_mut() = status;
-    response
 }
 
 /// Gives a stream hyper's I/O traits.

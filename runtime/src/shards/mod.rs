@@ -7,6 +7,7 @@ mod host;
 pub mod http;
 mod network;
 mod readiness;
+mod site;
 mod turn;
 mod uring;
 

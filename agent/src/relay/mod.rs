@@ -1,52 +1,27 @@
-//! Joins one shard's leases to their holders on one side, and to its launcher and its executors on the other.
-//! Frames are verified, and then passed on as they came.
+//! Joins one shard's leases to their holders on one side, and to its launcher, its executors and its supervisor on the
+//! other. Frames are verified, and then passed on as they came.
+
+mod route;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Instant;
 
 use kaon_runtime::{ConnId, Io, LinkError};
 use kaon_schema::message::{
-    Assign, Freed, Hello, Installed, Kill, LeaseEnd, Leased, Reports, Resize, Returned, Window,
+    Assign, Freed, Hello, Installed, Kill, LeaseEnd, Reports, Resize, Returned, Window,
 };
-use kaon_schema::{InvalidJob, JobId, LeaseId, Message, Outcome, STORE_SHARD, limits};
+use kaon_schema::{InvalidJob, LeaseId, Message, Outcome, STORE_SHARD, limits};
 use rustc_hash::FxHashMap;
 
+use self::route::Route;
+use crate::aides::Errand;
+use crate::collector::Sighting;
 use crate::custody::Custody;
 use crate::executors::{Ends, Executors, HOLDER_PATIENCE};
+use crate::services::logs::Chore;
+use crate::services::{Action, Supervisor};
 
 const MOST_OUTLIVED: usize = 1024;
-
-struct Route {
-    /// The lease's last order.
-    order: Resize,
-    /// Its slots, and those that were recalled and are not free yet.
-    held: u32,
-    /// Absent until the holder is connected, and after it has gone.
-    conn: Option<ConnId>,
-    /// What a direct holder shows.
-    secret: String,
-    job: Option<JobId>,
-    is_durable: bool,
-    /// Output that a direct holder has not given credit for.
-    owed_bytes: u64,
-    /// Whether it is from an earlier stay in the cluster.
-    is_former: bool,
-}
-
-impl Route {
-    fn announce(&self, io: &mut Io) {
-        let Resize { lease, claim, slots, .. } = self.order;
-        self.conn.inspect(|&conn| io.send(conn, Leased { lease, claim, slots }));
-    }
-
-    /// Takes its slots away, without an order.
-    fn recall(&mut self, launcher: ConnId, io: &mut Io) {
-        if std::mem::take(&mut self.order.slots) > 0 {
-            io.send(launcher, self.order.clone());
-            self.announce(io);
-        }
-    }
-}
 
 pub(crate) struct Relay {
     shard: u32,
@@ -65,12 +40,14 @@ pub(crate) struct Relay {
     /// The latest of those whose lease has ended. A client that is slow to dial gets in with one, and is then quick.
     outlived: VecDeque<String>,
     executors: Executors,
+    pub supervisor: Supervisor,
     custody: Custody,
     /// Whether the agent is stopping, so that a task which it ends is to run elsewhere.
     is_leaving: bool,
     /// For the ledger, and for the master.
     pub freed: Vec<Freed>,
     pub installed: Vec<Installed>,
+    pub errands: Vec<Errand>,
 }
 
 impl Relay {
@@ -87,6 +64,8 @@ impl Relay {
             starved: BTreeSet::new(),
             secrets,
             outlived: VecDeque::new(),
+            supervisor: Supervisor::default(),
+            errands: Vec::new(),
             custody: Custody::default(),
             is_leaving: false,
             executors: Executors::new(socket, shard),
@@ -111,9 +90,18 @@ impl Relay {
     pub fn on_launcher(&mut self, conn: ConnId, io: &mut Io) {
         self.launcher = Some(conn);
         for route in self.routes.values().filter(|route| route.held > 0) {
-            io.send(conn, route.order.clone());
+            route.install(0, conn, io);
             route.announce(io);
         }
+    }
+
+    pub fn tell_launcher(&self, message: Message, io: &mut Io) {
+        self.launcher.inspect(|&launcher| io.send(launcher, message));
+    }
+
+    /// For the master's first shard, if that is there.
+    pub fn tell_store(&self, message: Message, io: &mut Io) {
+        self.store().inspect(|&store| io.send(store, message));
     }
 
     /// Closes the launcher's connection, and so ends it. Its leases are gone with it.
@@ -122,7 +110,9 @@ impl Relay {
         self.clients.drain().for_each(|(conn, _)| io.close(conn, LinkError::Closed));
         self.drop_masters(io);
         self.custody.on_launcher_lost();
+        self.supervisor = Supervisor::default();
         for (lease, route) in self.routes.drain() {
+            self.errands.push(Errand::Sighting(Sighting::Gone(lease)));
             self.executors.close(lease, Ends { holder: None, launcher: None }, io);
             self.freed.push(Freed { lease, slots: route.held });
         }
@@ -139,6 +129,8 @@ impl Relay {
     pub fn on_master(&mut self, shard: u32, conn: ConnId, has_past: bool, io: &mut Io) {
         self.masters.insert(shard, Some(conn));
         if shard == STORE_SHARD && has_past {
+            self.supervisor.on_new_master();
+            self.supervise(io);
             let (leftovers, frames) = self.custody.begin_connection();
             leftovers.into_iter().for_each(|leftovers| io.send(conn, leftovers));
             frames.for_each(|frame| io.forward(conn, frame));
@@ -146,7 +138,7 @@ impl Relay {
         for (&lease, route) in
             self.routes.iter_mut().filter(|(_, it)| it.order.holder == shard && !it.order.direct)
         {
-            route.conn = (route.is_durable || !route.is_former).then_some(conn);
+            route.conn = (route.outlasts_stays() || !route.is_former).then_some(conn);
             match self.launcher {
                 // Credit that was on its way is lost.
                 Some(launcher) if route.is_former => io.send(launcher, Window { lease, bytes: u64::MAX }),
@@ -162,16 +154,7 @@ impl Relay {
         let (lease, slots) = (order.lease, order.slots);
         self.executors.on_resize(&order);
         let route = self.routes.entry(lease).or_insert_with(|| {
-            let mut route = Route {
-                order: order.clone(),
-                held: 0,
-                conn: None,
-                secret: String::new(),
-                job: None,
-                is_durable: false,
-                owed_bytes: 0,
-                is_former: false,
-            };
+            let mut route = Route::new(order.clone());
             if order.direct {
                 route.secret = kaon_runtime::tls::new_token();
                 self.secrets.insert(route.secret.clone(), lease);
@@ -185,7 +168,7 @@ impl Relay {
         let recalled = route.held - slots;
         match self.launcher {
             Some(launcher) => {
-                io.send(launcher, route.order.clone());
+                route.install(self.supervisor.slots_needed(lease), launcher, io);
                 route.announce(io);
             }
             None => self.on_freed(Freed { lease, slots: recalled }),
@@ -193,8 +176,8 @@ impl Relay {
         must_dial
     }
 
-    /// Ends a stay in the cluster. Attached tasks are killed. Detached ones run to their end, and direct clients
-    /// keep their leases.
+    /// Ends a stay in the cluster. Attached tasks are killed. Detached ones run to their end, services go on,
+    /// and direct clients keep their leases.
     pub fn end_stay(&mut self, io: &mut Io) {
         self.drop_masters(io);
         let Some(launcher) = self.launcher else { return self.drop_launcher(io) };
@@ -202,8 +185,8 @@ impl Relay {
             route.is_former = true;
             if !route.order.direct {
                 route.conn = None;
-                route.recall(launcher, io);
-                if !route.is_durable {
+                route.recall(self.supervisor.slots_needed(lease), launcher, io);
+                if !route.outlasts_stays() {
                     io.send(launcher, Kill { lease, gently: false, index: None });
                 }
             }
@@ -213,8 +196,8 @@ impl Relay {
     /// Recalls what direct clients still have of earlier stays. The master leases it anew.
     pub fn begin_stay(&mut self, io: &mut Io) {
         let Some(launcher) = self.launcher else { return };
-        for route in self.routes.values_mut().filter(|route| route.is_former) {
-            route.recall(launcher, io);
+        for route in self.routes.values_mut().filter(|route| route.is_former && route.order.direct) {
+            route.recall(0, launcher, io);
             self.executors.on_resize(&route.order);
         }
     }
@@ -226,9 +209,12 @@ impl Relay {
         self.clients.keys().for_each(|&conn| io.close(conn, LinkError::Closed));
         let Some(launcher) = self.launcher else { return };
         for (&lease, route) in &mut self.routes {
-            route.recall(launcher, io);
+            route.recall(self.supervisor.slots_needed(lease), launcher, io);
             self.executors.on_resize(&route.order);
-            io.send(launcher, Kill { lease, gently: true, index: None });
+            match self.supervisor.serves(lease) {
+                true => self.supervisor.stop(lease, None),
+                false => io.send(launcher, Kill { lease, gently: true, index: None }),
+            }
         }
     }
 
@@ -284,6 +270,10 @@ impl Relay {
                 self.custody.on_stored(stored.count);
                 Ok(())
             }
+            Message::ReadLog(read) if self.store() == Some(conn) => {
+                self.errands.push(Errand::Log(Chore::Read(read)));
+                Ok(())
+            }
             _ if is_client || self.is_master(conn) => self.on_holder_message(conn, message, frame, io),
             Message::Hello(hello) => self.on_hello(conn, &hello, io),
             other => Err(LinkError::Unexpected(other.name())),
@@ -292,6 +282,7 @@ impl Relay {
 
     /// Says when it next needs a turn.
     pub fn end_turn(&mut self, io: &mut Io) -> Option<Instant> {
+        let services_due = self.supervise(io);
         let (routes, launcher) = (&self.routes, self.launcher);
         let due = self
             .executors
@@ -299,13 +290,34 @@ impl Relay {
         let over: Vec<_> = self.ending.extract_if(.., |lease| !self.executors.is_listening(*lease)).collect();
         for (lease, route) in over.into_iter().filter_map(|lease| self.routes.remove_entry(&lease)) {
             self.executors.close(lease, Ends { holder: route.conn, launcher }, io);
+            self.supervisor.close(lease);
             self.outlived.extend(self.secrets.contains_key(&route.secret).then_some(route.secret));
             if self.outlived.len() > MOST_OUTLIVED {
                 self.outlived.pop_front().inspect(|secret| _ = self.secrets.remove(secret));
             }
             route.conn.filter(|_| route.order.direct).inspect(|&conn| io.send(conn, LeaseEnd { lease }));
         }
-        due.into_iter().chain(self.evict_the_hung(io)).min()
+        [due, services_due, self.evict_the_hung(io)].into_iter().flatten().min()
+    }
+
+    fn supervise(&mut self, io: &mut Io) -> Option<Instant> {
+        let due = self.supervisor.step(io.now());
+        for action in std::mem::take(&mut self.supervisor.actions) {
+            match action {
+                Action::Launcher(message) => self.tell_launcher(message, io),
+                Action::Master(message) => self.tell_store(message, io),
+                Action::Log(chore) => self.errands.push(Errand::Log(chore)),
+                Action::Probe(probe) => self.errands.push(Errand::Probe(probe)),
+                Action::Shrunk(lease) => {
+                    let instances = self.supervisor.slots_needed(lease);
+                    self.routes
+                        .get(&lease)
+                        .zip(self.launcher)
+                        .inspect(|(it, to)| it.install(instances, *to, io));
+                }
+            }
+        }
+        due
     }
 
     /// Tasks that wait for credit from a client that hangs would keep recalled slots for good. Says when it next
@@ -388,6 +400,15 @@ impl Relay {
             }
             (_, None, _) | (_, _, None) => {}
             (Message::Assign(assign), _, Some(launcher)) => self.assign(assign, launcher, frame, io)?,
+            (message, Some(slots), _) if self.supervisor.serves(lease) => {
+                match message {
+                    Message::Tasks(batch) => self.supervisor.on_tasks(batch, slots),
+                    Message::Kill(kill) => self.supervisor.stop(lease, kill.index),
+                    other => return Err(LinkError::Unexpected(other.name())),
+                }
+                // The launcher must hear of it ahead of a later order.
+                self.supervise(io);
+            }
             (message, _, Some(launcher)) => {
                 check(&message, serves_calls).map_err(|invalid| LinkError::Dropped(invalid.to_string()))?;
                 let durable_job =
@@ -423,6 +444,15 @@ impl Relay {
                 "only the master's first shard has durable leases, and for all their life".into(),
             ));
         }
+        let is_service = assign.template.service.is_some();
+        if assign.template.class() != route.order.class || (is_service && (!may_be_durable || assign.durable))
+        {
+            return Err(LinkError::Dropped("the lease is for another class of tasks".into()));
+        }
+        if is_service {
+            self.supervisor.open(assign, route.order.claim);
+            return Ok(());
+        }
         route.is_durable = assign.durable;
         // A holder that gave the lease up, and then heard that it had grown, takes it for a new one.
         if earlier == route.job && self.executors.serves(assign.lease) {
@@ -440,6 +470,7 @@ impl Relay {
     }
 
     fn on_launcher_message(&mut self, message: Message, frame: &[u8], io: &mut Io) -> Result<(), LinkError> {
+        let Some(message) = self.divert(message, io.now()) else { return Ok(()) };
         let lease = match &message {
             Message::Reports(reports)
                 if self.is_leaving && reports.reports.iter().any(|it| it.outcome == Outcome::Canceled) =>
@@ -481,6 +512,30 @@ impl Relay {
             self.forward_to_holder(lease, frame, io);
         }
         Ok(())
+    }
+
+    /// Takes what the launcher says that is not for a holder, and gives back the rest.
+    fn divert(&mut self, message: Message, now: Instant) -> Option<Message> {
+        match message {
+            Message::WantImage(want) => self.errands.push(Errand::Image(want)),
+            Message::Watch(watch) => {
+                self.supervisor.on_started(&watch, now);
+                self.errands.push(Errand::Sighting(Sighting::Watch(watch)));
+            }
+            Message::Unwatch(unwatch) => self.errands.push(Errand::Sighting(Sighting::Unwatch(unwatch))),
+            Message::Checked(checked) => self.supervisor.on_checked(checked, now),
+            Message::Output(output) if self.supervisor.serves(output.lease) => {
+                self.supervisor.on_output(output)
+            }
+            Message::Reports(reports) if self.supervisor.serves(reports.lease) => {
+                self.supervisor.on_reports(reports, now)
+            }
+            Message::Returned(returned) if self.supervisor.serves(returned.lease) => {
+                self.supervisor.on_returned(&returned, now)
+            }
+            other => return Some(other),
+        }
+        None
     }
 
     fn forward_to_holder(&self, lease: LeaseId, frame: &[u8], io: &mut Io) {

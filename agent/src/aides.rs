@@ -1,0 +1,102 @@
+//! The threads that do the blocking work of an agent's shards.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use kaon_runtime::{Mailbox, Post, Sender, spawn_pinned};
+use kaon_schema::message::{Join, WantImage};
+
+use crate::cgroups::Tree;
+use crate::collector::{Collector, Host, Sighting};
+use crate::depot::{Depot, ImageConfig};
+use crate::dialer::{Dial, Request};
+use crate::services::logs::{Chore, Logs};
+use crate::services::prober::{self, Probe};
+use crate::shard::{HOME, Mail};
+
+/// What an agent has beside its shards and its launchers.
+#[derive(Default)]
+pub struct Equipment {
+    /// Where its tasks' cgroups go.
+    pub cgroups: Option<Tree>,
+    /// With these, it runs containers.
+    pub images: Option<ImageConfig>,
+    /// Where services' logs go. With this, it is a daemon: it measures its tasks, and checks services' health.
+    pub logs_dir: Option<PathBuf>,
+}
+
+/// What a shard needs of one of those threads.
+pub(crate) enum Errand {
+    Image(WantImage),
+    Sighting(Sighting),
+    Log(Chore),
+    Probe(Probe),
+}
+
+/// A shard's ways to those threads. Mail for one that doesn't run is dropped.
+#[derive(Clone)]
+pub struct Aides {
+    pub(crate) dialer: Sender<Request>,
+    depot: Sender<(u32, WantImage)>,
+    pub(crate) collector: Sender<Sighting>,
+    logs: Sender<Chore>,
+    prober: Sender<Probe>,
+}
+
+impl Aides {
+    /// With no thread but the dialer.
+    pub fn new(dialer: Sender<Request>) -> Self {
+        let (depot, collector) = (Sender::to_thread().0, Sender::to_thread().0);
+        Self { dialer, depot, collector, logs: Sender::to_thread().0, prober: Sender::to_thread().0 }
+    }
+
+    /// Starts the threads that the equipment calls for.
+    pub(crate) fn start(
+        mut self,
+        Equipment { cgroups, images, logs_dir }: Equipment,
+        join: &Join,
+        collector_cpu: Option<usize>,
+        dial: &Dial,
+        mut shards: Post<Mail>,
+    ) -> io::Result<Self> {
+        if let Some(dir) = logs_dir {
+            let (chores, probes, sightings);
+            ((self.logs, chores), (self.collector, sightings)) = (Sender::to_thread(), Sender::to_thread());
+            (self.prober, probes) = Mailbox::new()?;
+            let [for_logs, for_prober, for_collector] = [(); 3].map(|()| shards.to(HOME).clone());
+            spawn_pinned("logs".into(), None, move || Logs::new(&dir).run(&chores, for_logs))?;
+            spawn_pinned("prober".into(), None, move || prober::run(&probes, for_prober))?;
+            let Join { name, http, resources, .. } = join.clone();
+            let host = Host { name, http, resources, started: SystemTime::now(), master: String::new() };
+            spawn_pinned("collector".into(), collector_cpu, move || {
+                Collector::new(host, cgroups).run(&sightings, for_collector)
+            })?;
+        }
+        if let Some(config) = images {
+            let (depot, questions);
+            (depot, (self.depot, questions)) =
+                (Arc::new(Depot::new(config, dial.clone())), Sender::to_thread());
+            spawn_pinned("depot".into(), None, move || depot.run(&questions, shards))?;
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn take(&mut self, shard: u32, errand: Errand) {
+        match errand {
+            Errand::Image(want) => self.depot.push((shard, want)),
+            Errand::Sighting(sighting) => self.collector.push(sighting),
+            Errand::Log(chore) => self.logs.push(chore),
+            Errand::Probe(probe) => self.prober.push(probe),
+        }
+    }
+
+    /// Sends what has gathered, and says when to try again with the rest.
+    pub(crate) fn flush(&mut self, now: Instant) -> Option<Instant> {
+        let Self { dialer, depot, collector, logs, prober } = self;
+        let dues =
+            [dialer.flush(now), depot.flush(now), collector.flush(now), logs.flush(now), prober.flush(now)];
+        dues.into_iter().flatten().min()
+    }
+}

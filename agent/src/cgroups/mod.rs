@@ -1,0 +1,263 @@
+//! An agent's cgroups, in either version. All of it blocks, so only launchers and the collector use it.
+//!
+//! ```text
+//! kaon-ID/plain      the launchers, and the tasks that have no cgroup of their own
+//! kaon-ID/PID-N      a slot of the launcher PID
+//! kaon-ID.idle/PID-N a revocable one. The tree stands apart, so that it gives way to the whole host
+//! ```
+
+mod host;
+mod meter;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+
+use kaon_schema::{MilliCpus, Resources};
+use serde::{Deserialize, Serialize};
+
+pub use self::host::NoCgroups;
+pub(crate) use self::host::ancestry;
+pub(crate) use self::meter::{Meter, Usage, text};
+
+const PREFIX: &str = "kaon-tasks-";
+const IDLE_SUFFIX: &str = ".idle";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Version {
+    One,
+    Two,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Controller {
+    Cpu,
+    Accounting,
+    Memory,
+    Pids,
+}
+
+impl Controller {
+    const ALL: [Self; 4] = [Self::Cpu, Self::Accounting, Self::Memory, Self::Pids];
+
+    fn name(self) -> &'static str {
+        ["cpu", "cpuacct", "memory", "pids"][self as usize]
+    }
+}
+
+/// What a cgroup allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Limits {
+    /// Its cpus are a weight. No memory is no limit.
+    pub needs: Resources,
+    pub pids: Option<u32>,
+    pub is_idle: bool,
+}
+
+/// The cgroups of one start of an agent. A cgroup in it is named by its path below the bases.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tree {
+    pub(crate) version: Version,
+    /// By controller.
+    bases: [PathBuf; 4],
+    /// Where a launcher came from, for the cpu controller.
+    home: PathBuf,
+    name: String,
+}
+
+impl std::fmt::Display for Tree {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            out,
+            "cgroup v{} {}",
+            self.version as u8 + 1,
+            self.dir(Controller::Memory, &self.name).display()
+        )
+    }
+}
+
+impl Tree {
+    /// Makes its top, which stays for as long as any process keeps the result.
+    pub(crate) fn open(&self) -> io::Result<File> {
+        self.sweep();
+        let (top, idle) = (self.dir(Controller::Cpu, &self.name), format!("{}{IDLE_SUFFIX}", self.name));
+        let lock = loop {
+            make_dir(&top)?;
+            // Another process may sweep it away before it is locked.
+            match File::open(&top).and_then(|lock| lock.lock_shared().map(|()| lock)) {
+                Ok(lock)
+                    if rustix::fs::statat(&lock, "cgroup.procs", rustix::fs::AtFlags::empty()).is_ok() =>
+                {
+                    break lock;
+                }
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                _ => {}
+            }
+        };
+        for dir in self.dirs(&self.name).chain(self.dirs(&idle)) {
+            make_dir(&dir)?;
+            if self.version == Version::Two {
+                hand_down(&dir)?;
+            }
+        }
+        // Before Linux 5.15, the least weight is the nearest thing.
+        write(&self.dir(Controller::Cpu, &idle), "cpu.idle", 1)
+            .or_else(|_| self.set_weight(&idle, MilliCpus(0)))?;
+        Ok(lock)
+    }
+
+    /// Removes every tree beside this one that no process keeps open, and this one too.
+    pub(crate) fn sweep(&self) {
+        let names = subdirectories(&self.bases[0])
+            .filter(|name| name.starts_with(PREFIX) && !name.ends_with(IDLE_SUFFIX));
+        for name in names {
+            let Some(_lock) =
+                File::open(self.dir(Controller::Cpu, &name)).ok().filter(|top| top.try_lock().is_ok())
+            else {
+                continue;
+            };
+            // The top that is locked goes last, and only if all else went, so that a later sweep finds the rest.
+            let tops = self.dirs(&format!("{name}{IDLE_SUFFIX}")).chain(self.dirs(&name).rev());
+            let _ = tops.into_iter().try_for_each(|top| {
+                subdirectories(&top).for_each(|child| _ = remove_dir(&top.join(child)));
+                remove_dir(&top)
+            });
+        }
+    }
+
+    /// Moves this process among the plain tasks, which it then passes on to its children for nothing.
+    pub(crate) fn enter_plain(&self) -> io::Result<()> {
+        let dir = self.dir(Controller::Cpu, &self.plain());
+        make_dir(&dir).and_then(|()| write(&dir, "cgroup.procs", 0))
+    }
+
+    pub(crate) fn leave_plain(&self) -> io::Result<()> {
+        write(&self.home, "cgroup.procs", 0)
+    }
+
+    pub(crate) fn plain(&self) -> String {
+        format!("{}/plain", self.name)
+    }
+
+    /// Makes this process's cgroup of this number, and returns its name.
+    pub(crate) fn make(&self, number: u64, limits: &Limits) -> io::Result<String> {
+        let suffix = if limits.is_idle { IDLE_SUFFIX } else { "" };
+        let name = format!("{}{suffix}/{}-{number}", self.name, std::process::id());
+        let made =
+            self.dirs(&name).try_for_each(|dir| make_dir(&dir)).and_then(|()| self.limit(&name, limits));
+        made.inspect_err(|_| _ = self.remove(&name)).map(|()| name)
+    }
+
+    fn limit(&self, name: &str, limits: &Limits) -> io::Result<()> {
+        self.set_weight(name, limits.needs.milli_cpus)?;
+        limits.pids.map_or(Ok(()), |pids| write(&self.dir(Controller::Pids, name), "pids.max", pids))?;
+        let (dir, bytes) = (self.dir(Controller::Memory, name), limits.needs.mem_bytes);
+        match self.version {
+            _ if bytes == 0 => Ok(()),
+            Version::One => {
+                write(&dir, "memory.limit_in_bytes", bytes)?;
+                if_present(write(&dir, "memory.memsw.limit_in_bytes", bytes))
+            }
+            Version::Two => {
+                write(&dir, "memory.max", bytes).and_then(|()| write(&dir, "memory.oom.group", 1))?;
+                if_present(write(&dir, "memory.swap.max", 0))
+            }
+        }
+    }
+
+    /// One cpu has the weight that a process has by default.
+    pub(crate) fn set_weight(&self, name: &str, MilliCpus(milli): MilliCpus) -> io::Result<()> {
+        let dir = self.dir(Controller::Cpu, name);
+        match self.version {
+            Version::One => write(&dir, "cpu.shares", (milli * 1024 / 1000).clamp(2, 262_144)),
+            // A subtree may be delegated without the cpu controller.
+            Version::Two => if_present(write(&dir, "cpu.weight", (milli / 10).clamp(1, 10_000))),
+        }
+    }
+
+    /// It fails while a process is in it.
+    pub(crate) fn remove(&self, name: &str) -> io::Result<()> {
+        self.dirs(name).try_for_each(|dir| remove_dir(&dir))
+    }
+
+    /// Moves a process that runs, with its threads. The kernel can take tens of milliseconds over it.
+    pub(crate) fn admit(&self, name: &str, pid: u32) -> io::Result<()> {
+        self.dirs(name).try_for_each(|dir| write(&dir, "cgroup.procs", pid))
+    }
+
+    /// How a new process gets in with no such wait. In version 1 its one thread writes 0 to each of these files, and
+    /// in version 2 it is cloned into this directory.
+    pub(crate) fn entrances(&self, name: &str) -> impl Iterator<Item = PathBuf> {
+        self.dirs(name).map(|dir| if self.version == Version::One { dir.join("tasks") } else { dir })
+    }
+
+    /// Has an eventfd rung when the kernel is about to kill in it. Version 2 needs none: it kills all or nothing.
+    pub(crate) fn ring_on_oom(&self, name: &str, eventfd: BorrowedFd<'_>) -> io::Result<()> {
+        if self.version == Version::Two {
+            return Ok(());
+        }
+        let dir = self.dir(Controller::Memory, name);
+        let control = File::open(dir.join("memory.oom_control"))?;
+        write(&dir, "cgroup.event_control", format!("{} {}", eventfd.as_raw_fd(), control.as_raw_fd()))
+    }
+
+    pub(crate) fn has_had_oom_kill(&self, name: &str) -> bool {
+        let file = if self.version == Version::One { "memory.oom_control" } else { "memory.events" };
+        read(&self.dir(Controller::Memory, name), file)
+            .is_some_and(|text| meter::field(&text, "oom_kill") > 0)
+    }
+
+    fn dir(&self, controller: Controller, name: &str) -> PathBuf {
+        self.bases[controller as usize].join(name)
+    }
+
+    /// Its directory in each hierarchy, the cpu controller's first.
+    fn dirs(&self, name: &str) -> std::vec::IntoIter<PathBuf> {
+        let distinct = self.bases.iter().enumerate().filter(|&(at, base)| !self.bases[..at].contains(base));
+        Vec::from_iter(distinct.map(|(_, base)| base.join(name))).into_iter()
+    }
+}
+
+/// Lets the children of a version 2 cgroup have limits.
+fn hand_down(dir: &Path) -> io::Result<()> {
+    write(dir, "cgroup.subtree_control", "+memory +pids")?;
+    if_present(write(dir, "cgroup.subtree_control", "+cpu"))
+}
+
+pub(crate) fn read(dir: &Path, file: &str) -> Option<String> {
+    Some(fs::read_to_string(dir.join(file)).ok()?.trim().to_owned())
+}
+
+fn write(dir: &Path, file: &str, value: impl ToString) -> io::Result<()> {
+    let path = dir.join(file);
+    let written =
+        File::options().write(true).open(&path).and_then(|mut it| it.write_all(value.to_string().as_bytes()));
+    written.map_err(|error| at(&path, error))
+}
+
+fn make_dir(dir: &Path) -> io::Result<()> {
+    match fs::create_dir(dir) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(at(dir, error)),
+        _ => Ok(()),
+    }
+}
+
+fn remove_dir(dir: &Path) -> io::Result<()> {
+    if_present(fs::remove_dir(dir))
+}
+
+fn subdirectories(dir: &Path) -> impl Iterator<Item = String> + use<> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries
+        .filter(|it| it.file_type().is_ok_and(|it| it.is_dir()))
+        .filter_map(|it| it.file_name().into_string().ok())
+}
+
+fn if_present(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+fn at(path: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}

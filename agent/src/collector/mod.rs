@@ -1,0 +1,196 @@
+//! The collector: a thread that reads what tasks use from cgroup files that it holds open, and publishes whole
+//! snapshots. Nothing waits for it, and it never walks `/proc`.
+
+mod pages;
+mod slack;
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant, SystemTime};
+
+use kaon_runtime::Sender;
+use kaon_schema::message::{Class, Unwatch, Watch};
+use kaon_schema::{LeaseId, MilliCpus, Resources};
+
+use self::pages::Entry;
+use rustix::process::Resource;
+
+pub(crate) use self::pages::Host;
+pub use self::slack::Spare;
+use self::slack::{Appetite, Pressure};
+use crate::cgroups::{Meter, Tree};
+use crate::shard::Mail;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// A task that has not run is read in full once in this many samples.
+const FULL_EVERY: u64 = 10;
+/// A process may fork between a look and its move.
+const MOST_MOVES: usize = 4096;
+
+/// What shards tell the collector.
+#[allow(missing_docs)]
+pub enum Sighting {
+    Watch(Watch),
+    Unwatch(Unwatch),
+    /// The tasks of this lease went with their launcher.
+    Gone(LeaseId),
+    /// The cpus of the leases that are not revocable, and not a service's.
+    Batch(MilliCpus),
+    /// The address of the master that it has joined.
+    Master(String),
+}
+
+struct Watched {
+    watch: Watch,
+    entry: Entry,
+    /// Absent where it has no cgroup, or ended before that could be opened.
+    meter: Option<Meter>,
+    appetite: Appetite,
+}
+
+pub(crate) struct Collector {
+    host: Host,
+    cgroups: Option<Tree>,
+    watched: BTreeMap<(LeaseId, u64), Watched>,
+    /// As many as there are descriptors for.
+    most_meters: usize,
+    has_complained: bool,
+    /// Whether `/state` is out of date.
+    has_changed: bool,
+    pressure: Pressure,
+    told: Spare,
+    batch: MilliCpus,
+    plain_weight: MilliCpus,
+    samples: u64,
+    buffer: Vec<u8>,
+}
+
+impl Collector {
+    pub fn new(host: Host, cgroups: Option<Tree>) -> Self {
+        let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        // The rest are for sockets and logs.
+        let most_meters = (descriptors.saturating_sub(512) / 4 * 3 / Meter::FILES) as usize;
+        let (watched, told, batch, samples, buffer) = Default::default();
+        let (pressure, plain_weight) = (Pressure::open(), MilliCpus::whole(1));
+        Self {
+            host,
+            cgroups,
+            watched,
+            most_meters,
+            has_complained: false,
+            has_changed: true,
+            pressure,
+            told,
+            batch,
+            plain_weight,
+            samples,
+            buffer,
+        }
+    }
+
+    /// Serves for the rest of the process's life. With no task to watch, it sleeps.
+    pub fn run(mut self, sightings: &Receiver<Vec<Sighting>>, mut home: Sender<Mail>) {
+        let mut due = Some(Instant::now());
+        loop {
+            let now = Instant::now();
+            if due.is_some_and(|due| due <= now) {
+                self.sample(now, &mut home);
+                due = (!self.watched.is_empty() || self.told.is_pressed).then(|| now + INTERVAL);
+            }
+            match sightings
+                .recv_timeout(due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())))
+            {
+                Ok(batch) => batch.into_iter().for_each(|sighting| self.hear(sighting)),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            due = due.or(self.has_changed.then(Instant::now));
+            self.weigh_plain_tasks();
+        }
+    }
+
+    fn hear(&mut self, sighting: Sighting) {
+        match sighting {
+            Sighting::Watch(watch) => {
+                let tree = self.cgroups.as_ref().filter(|_| !watch.cgroup.is_empty());
+                tree.zip(watch.outside).inspect(|(tree, pid)| admit_family(tree, &watch.cgroup, *pid));
+                let has_room = self.watched.len() < self.most_meters;
+                if tree.is_some() && !has_room && !std::mem::replace(&mut self.has_complained, true) {
+                    tracing::warn!(
+                        "only {} tasks are measured at once; raise `ulimit -Hn`",
+                        self.most_meters
+                    );
+                }
+                let meter = tree.filter(|_| has_room).and_then(|tree| Meter::open(tree, &watch.cgroup).ok());
+                let (entry, appetite) =
+                    (Entry::new(&watch, &self.host, seconds_since_1970()), Appetite::new(watch.needs));
+                self.watched.insert((watch.lease, watch.index), Watched { watch, entry, meter, appetite });
+            }
+            Sighting::Unwatch(Unwatch { lease, index }) => _ = self.watched.remove(&(lease, index)),
+            Sighting::Gone(lease) => self.watched.retain(|key, _| key.0 != lease),
+            Sighting::Batch(cpus) => return self.batch = cpus,
+            Sighting::Master(address) => self.host.master = address,
+        }
+        self.has_changed = true;
+    }
+
+    fn sample(&mut self, now: Instant, home: &mut Sender<Mail>) {
+        self.samples += 1;
+        let mut unused = Resources::default();
+        for (turn, task) in (self.samples..).zip(self.watched.values_mut()) {
+            // The cgroup of one that has just ended may be gone, and its last sample stands.
+            let Some(meter) = &mut task.meter else { continue };
+            if meter.sample(turn % FULL_EVERY == 0, &mut self.buffer).is_ok()
+                && task.watch.class == Class::Service
+            {
+                unused += task.appetite.unused(&meter.usage, now);
+            }
+        }
+        let spare = Spare { unused, is_pressed: self.pressure.is_high(now, &mut self.buffer) };
+        if std::mem::replace(&mut self.told, spare) != spare {
+            home.push(Mail::Spare(spare));
+        }
+        let tasks = self
+            .watched
+            .values()
+            .map(|task| (&task.watch, &task.entry, task.meter.as_ref().map(|it| &it.usage)));
+        home.push(Mail::Page(pages::STATISTICS, pages::statistics(tasks, seconds_since_1970())));
+        if std::mem::take(&mut self.has_changed) {
+            let tasks = self.watched.values().map(|task| (&task.watch, &task.entry));
+            home.push(Mail::Page(pages::STATE, pages::state(&self.host, tasks)));
+        }
+        home.flush_blocking();
+    }
+
+    /// Tasks with no cgroup of their own share one, which has the weight of the leases that the others don't account for.
+    fn weigh_plain_tasks(&mut self) {
+        let Some(tree) = self.cgroups.as_ref().filter(|_| self.batch.0 > 0) else { return };
+        let housed = self.watched.values().filter(|task| task.watch.class == Class::Batch);
+        let housed: u64 = housed.map(|task| task.watch.needs.milli_cpus.0).sum();
+        // The launchers are in it too, and must stay quick.
+        let weight = MilliCpus(self.batch.0.saturating_sub(housed)).max(MilliCpus::whole(1));
+        if weight != self.plain_weight && tree.set_weight(&tree.plain(), weight).is_ok() {
+            self.plain_weight = weight;
+        }
+    }
+}
+
+/// Moves a process and its descendants into a cgroup. A parent goes first, so that its later children are born there.
+fn admit_family(tree: &Tree, cgroup: &str, first: u32) {
+    let mut waiting = vec![first];
+    for _ in 0..MOST_MOVES {
+        let Some(pid) = waiting.pop() else { return };
+        if tree.admit(cgroup, pid).is_ok() {
+            let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+            for children in
+                threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok())
+            {
+                waiting.extend(children.split_whitespace().filter_map(|child| child.parse::<u32>().ok()));
+            }
+        }
+    }
+}
+
+fn seconds_since_1970() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}

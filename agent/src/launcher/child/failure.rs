@@ -1,0 +1,88 @@
+//! Why a child never became its task, from the step at which it gave up to a sentence for the user.
+
+use std::ffi::CStr;
+use std::io;
+
+use kaon_schema::Outcome;
+
+use super::Plan;
+
+/// What a child was doing.
+#[derive(Clone, Copy)]
+pub(super) enum Step {
+    SetUp,
+    Cgroup,
+    Container(&'static str),
+    /// Of this place among the container's.
+    Volume(usize),
+    Directory,
+    Find,
+    Interpreter,
+    Execute,
+}
+
+/// A step, and the negated error.
+pub(super) type Failure = (Step, isize);
+
+pub(super) fn explain((step, error): Failure, plan: &Plan) -> (Outcome, String) {
+    let (command, errno) = (&plan.command, -error as i32);
+    let (program, cause) = (clipped(command.program()), io::Error::from_raw_os_error(errno));
+    let cant_execute = |why: &str| (Outcome::NotExecutable, format!("can't execute {program}: {why}"));
+    let container = plan.confinement.as_ref().and_then(|it| it.container.as_ref());
+    let place = if container.is_some() { " in the image" } else { "" };
+    let mem_bytes = plan.confinement.as_ref().and_then(|it| it.cgroup.as_ref()).map_or(0, |it| it.mem_bytes);
+    match (step, errno) {
+        // The kernel doesn't kill a process that has yet to exec. With no page for its arguments, it blames them.
+        (_, libc::ENOMEM) if mem_bytes > 0 => (Outcome::OutOfMemory, String::new()),
+        (_, libc::E2BIG | libc::EFAULT) if (1..1 << 20).contains(&mem_bytes) => {
+            (Outcome::OutOfMemory, String::new())
+        }
+        (Step::Cgroup, _) => (Outcome::SpawnFailed, format!("can't put {program} in its cgroup: {cause}")),
+        (Step::Container(what), _) => {
+            (Outcome::BadContainer, format!("can't {what} for the container: {cause}"))
+        }
+        (Step::Volume(at), _) => {
+            let volume = container.map(|container| container.volume_name(at)).unwrap_or_default();
+            (
+                Outcome::BadContainer,
+                format!("can't mount the volume {volume}: {cause}; its source must be on every agent"),
+            )
+        }
+        (Step::Directory, _) => {
+            let cwd = clipped(command.cwd());
+            (
+                Outcome::BadDirectory,
+                format!("can't enter the working directory {cwd}{place}: {cause}; choose one with --cwd"),
+            )
+        }
+        (Step::Find, _) if program.contains(' ') => {
+            (Outcome::CommandNotFound, format!("command not found{place}: {program}; a script needs --shell"))
+        }
+        (Step::Find, _) => (Outcome::CommandNotFound, format!("command not found{place}: {program}")),
+        (Step::Interpreter, _) => {
+            cant_execute("its interpreter is missing; check its #! line and its line endings")
+        }
+        (Step::Execute, libc::EACCES) => {
+            cant_execute("permission denied; it must be a file with execute permission")
+        }
+        (Step::Execute, libc::ENOEXEC) => {
+            cant_execute("it is no program for this host; a script needs a #! line")
+        }
+        (Step::SetUp, _) | (_, libc::ENOMEM | libc::EAGAIN | libc::ENFILE | libc::EMFILE) => {
+            (Outcome::SpawnFailed, format!("can't start {program}: {cause}"))
+        }
+        (_, libc::E2BIG) => {
+            (Outcome::SpawnFailed, format!("can't start {program}: {cause}; pass large data in a file"))
+        }
+        (Step::Execute, _) => cant_execute(&cause.to_string()),
+    }
+}
+
+/// A path for a message. One that is cut is too long to be a path.
+fn clipped(path: &CStr) -> String {
+    let bytes = path.to_bytes();
+    match bytes.get(..200).filter(|_| bytes.len() >= libc::PATH_MAX as usize) {
+        Some(start) => format!("{}…", String::from_utf8_lossy(start)),
+        None => path.to_string_lossy().into_owned(),
+    }
+}

@@ -1,0 +1,131 @@
+//! A confined task's parent, which is also its container's first process. It passes SIGTERM on, reaps orphans, and
+//! leaves the task's status in the plan. Since it never execs, it costs a stack and no memory of its own.
+//!
+//! It is why a task can enter a cgroup safely. When the kernel kills for memory, it kills all that shares its victim's,
+//! which would be the launcher; but it never picks a child whose parent waits in `vfork`. The minder does that waiting,
+//! outside the cgroup, so that the launcher needn't.
+
+use std::cell::{Cell, UnsafeCell};
+use std::ffi::CString;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::failure::{Failure, Step};
+use super::{Container, HERE, Plan, address, block_signals, call, must, stand_alone, text};
+use crate::cgroups::Version;
+use crate::launcher::kernel::{self, SIGSET_BYTES, Stack};
+
+/// The way into a cgroup, as [`Tree::entrances`](crate::cgroups::Tree::entrances) gives it.
+#[derive(Clone)]
+pub(in crate::launcher) struct Cgroup {
+    pub version: Version,
+    pub entrances: Arc<[CString]>,
+    /// Its limit, or 0.
+    pub mem_bytes: u64,
+}
+
+pub(in crate::launcher) struct Confinement {
+    pub cgroup: Option<Cgroup>,
+    pub container: Option<Container>,
+    is_idle: bool,
+    /// The files that the task has to write to, to enter its cgroup.
+    entrances: [Cell<Option<usize>>; 4],
+    stack: Box<UnsafeCell<MaybeUninit<Stack>>>,
+    /// Whether the container is complete, and the task has been started in it.
+    pub has_started: AtomicBool,
+    /// The task's, as `wait` gives it.
+    pub status: Cell<Option<i32>>,
+}
+
+impl Confinement {
+    pub fn new(cgroup: Option<Cgroup>, container: Option<Container>, is_idle: bool) -> Self {
+        // SAFETY: what it holds may be uninitialized.
+        let stack = unsafe { Box::new_uninit().assume_init() };
+        let (entrances, has_started, status) = Default::default();
+        Self { cgroup, container, is_idle, entrances, stack, has_started, status }
+    }
+
+    /// Starts the task, and returns once it has ended.
+    pub(super) fn mind(&self, plan: &Plan) -> Result<(), Failure> {
+        block_signals(u64::MAX)?;
+        let directory = self.open_cgroup()?;
+        self.container.as_ref().map_or(Ok(()), Container::enter)?;
+        // SAFETY: the plan and the stack outlast this process, which waits until the task has left them.
+        let start = |cgroup| unsafe {
+            kernel::clone(libc::CLONE_VFORK, cgroup, self.stack.get().cast(), begin_task, plan)
+        };
+        let mut task = start(directory);
+        // Seccomp filters often hide `clone3`.
+        if let Some(directory) = directory.filter(|_| task == -libc::ENOSYS as isize) {
+            let flags = (libc::O_WRONLY | libc::O_CLOEXEC) as usize;
+            self.entrances[0].set(Some(must(
+                Step::Cgroup,
+                libc::SYS_openat,
+                [directory, text(c"cgroup.procs"), flags],
+            )?));
+            task = start(None);
+        }
+        if task < 0 {
+            return Err((Step::SetUp, task));
+        }
+        self.has_started.store(true, Ordering::Release);
+        call(libc::SYS_close_range, [0, u32::MAX as usize]);
+        self.status.set(Some(wait_for(task)));
+        Ok(())
+    }
+
+    /// Returns its directory, in version 2.
+    fn open_cgroup(&self) -> Result<Option<usize>, Failure> {
+        let Some(Cgroup { version, entrances, .. }) = &self.cgroup else { return Ok(None) };
+        for (path, opened) in entrances.iter().zip(&self.entrances) {
+            let open = |flags: i32| {
+                must(Step::Cgroup, libc::SYS_openat, [HERE, text(path), (flags | libc::O_CLOEXEC) as usize])
+            };
+            match version {
+                Version::One => opened.set(Some(open(libc::O_WRONLY)?)),
+                Version::Two => return open(libc::O_PATH).map(Some),
+            }
+        }
+        Ok(None)
+    }
+
+    /// In the task's own process.
+    fn close_in(&self) -> Result<(), Failure> {
+        for file in self.entrances.iter().filter_map(Cell::get) {
+            must(Step::Cgroup, libc::SYS_write, [file, text(c"0"), 1])?;
+        }
+        // A directory or a program named through /proc/self/fd must not lead out.
+        must(Step::SetUp, libc::SYS_close_range, [3, u32::MAX as usize])?;
+        self.container.as_ref().map_or(Ok(()), Container::drop_privileges)?;
+        stand_alone()?;
+        if self.is_idle {
+            must(Step::SetUp, libc::SYS_sched_setscheduler, [0, libc::SCHED_IDLE as usize, address(&0i32)])?;
+        }
+        Ok(())
+    }
+}
+
+extern "C" fn begin_task(plan: &Plan) -> i32 {
+    let Err(failure) =
+        plan.confinement.as_ref().map_or(Ok(()), Confinement::close_in).and_then(|()| plan.execute());
+    plan.give_up(failure)
+}
+
+fn wait_for(task: isize) -> i32 {
+    let (heard, term) = (kernel::signal_set(&[libc::SIGCHLD, libc::SIGTERM]), libc::SIGTERM as usize);
+    loop {
+        let signal = call(libc::SYS_rt_sigtimedwait, [address(&heard), 0, 0, SIGSET_BYTES]);
+        if signal == term as isize && call(libc::SYS_kill, [-task as usize, term]) < 0 {
+            call(libc::SYS_kill, [task as usize, term]);
+        }
+        let mut status = 0i32;
+        while let ended @ 1.. =
+            call(libc::SYS_wait4, [usize::MAX, &raw mut status as usize, libc::WNOHANG as usize])
+        {
+            if ended == task {
+                return status;
+            }
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! What a child does between its clone and its exec. It shares the launcher's memory, so nothing here may allocate,
+//! panic or use thread-local storage, but for the constructors and [`Plan::outcome`].
+
+#![allow(unsafe_code)]
+
+mod container;
+mod failure;
+mod minder;
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::ffi::{CStr, c_long};
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use kaon_schema::Outcome;
+
+pub(super) use self::container::{Container, Door};
+use self::failure::{Failure, Step};
+pub(super) use self::minder::{Cgroup, Confinement};
+use super::command::Command;
+use super::kernel::{SIGSET_BYTES, syscall};
+
+/// What a child reads, and where it leaves word. The launcher looks at the cells only once it has reaped the child.
+pub(super) struct Plan {
+    pub command: Command,
+    pub confinement: Option<Confinement>,
+    outputs: [RawFd; 2],
+    /// The highest of the launcher's descriptors that the child needs.
+    last_descriptor: RawFd,
+    open_files: Option<libc::rlimit>,
+    /// Whether the child has its own copies of those.
+    pub has_descriptors: AtomicBool,
+    /// Which of the command's files is tried first, and then which was tried last.
+    file: Cell<usize>,
+    failure: Cell<Option<Failure>>,
+}
+
+impl Plan {
+    pub fn new(
+        command: Command,
+        confinement: Option<Confinement>,
+        outputs: [RawFd; 2],
+        open_files: Option<libc::rlimit>,
+    ) -> Self {
+        let door = confinement.as_ref().and_then(|it| it.container.as_ref()).map(Container::descriptor);
+        Self {
+            last_descriptor: outputs.into_iter().chain(door).max().unwrap_or(2),
+            file: Cell::new(command.likeliest_file()),
+            command,
+            confinement,
+            outputs,
+            open_files,
+            has_descriptors: AtomicBool::new(false),
+            failure: Cell::new(None),
+        }
+    }
+
+    /// For a child that was reaped: why it never became the task, if it didn't.
+    pub fn outcome(&self) -> Option<(Outcome, String)> {
+        self.command.remember_file(self.file.get());
+        self.failure.get().map(|failure| failure::explain(failure, self))
+    }
+
+    /// Where a child starts. It shares the launcher's descriptors at first.
+    pub extern "C" fn begin(&self) -> i32 {
+        let outcome = self.set_up().and_then(|()| match &self.confinement {
+            Some(confinement) => confinement.mind(self),
+            None => self.execute().map(|never| match never {}),
+        });
+        outcome.map_or_else(|failure| self.give_up(failure), |()| 0)
+    }
+
+    fn give_up(&self, failure: Failure) -> i32 {
+        self.failure.set(Some(failure));
+        127
+    }
+
+    fn set_up(&self) -> Result<(), Failure> {
+        let unshare =
+            [self.last_descriptor as usize + 1, u32::MAX as usize, libc::CLOSE_RANGE_UNSHARE as usize];
+        must(Step::SetUp, libc::SYS_close_range, unshare)?;
+        self.has_descriptors.store(true, Ordering::Release);
+        stand_alone()?;
+        // The task's orphans stay with it while it lives. So any that reach the launcher may be killed.
+        must(Step::SetUp, libc::SYS_prctl, [libc::PR_SET_CHILD_SUBREAPER as usize, 1])?;
+        must(Step::SetUp, libc::SYS_dup3, [self.outputs[0] as usize, 1])?;
+        must(Step::SetUp, libc::SYS_dup3, [self.outputs[1] as usize, 2]).map(drop)
+    }
+
+    fn execute(&self) -> Result<Infallible, Failure> {
+        if let Some(limit) = &self.open_files {
+            must(Step::SetUp, libc::SYS_prlimit64, [0, libc::RLIMIT_NOFILE as usize, address(limit)])?;
+        }
+        block_signals(0)?;
+        if !self.command.cwd().is_empty() {
+            must(Step::Directory, libc::SYS_chdir, [text(self.command.cwd())])?;
+        }
+        let Command { argv, envp, files, .. } = &self.command;
+        let execute = |file: *const u8| {
+            call(libc::SYS_execve, [file as usize, argv.as_ptr() as usize, envp.as_ptr() as usize])
+        };
+        let likeliest = files.iter().enumerate().nth(self.file.get());
+        for (at, &file) in likeliest.into_iter().chain(files.iter().enumerate()) {
+            self.file.set(at);
+            let error = execute(file);
+            if !matches!(-error as i32, libc::ENOENT | libc::ENOTDIR | libc::EACCES) {
+                return Err((Step::Execute, error));
+            }
+        }
+        self.file.set(0);
+        // A file that exists was refused for its mode, or because the kernel found no interpreter for it.
+        let exists = |file: *const u8| call(libc::SYS_faccessat, [HERE, file as usize]) == 0;
+        let error = execute(*files.iter().find(|&&file| exists(file)).ok_or((Step::Find, 0))?);
+        Err((if -error as i32 == libc::ENOENT { Step::Interpreter } else { Step::Execute }, error))
+    }
+}
+
+/// Gives this process a group of its own, and has it die with its parent.
+fn stand_alone() -> Result<(), Failure> {
+    must(Step::SetUp, libc::SYS_setpgid, [])?;
+    must(Step::SetUp, libc::SYS_prctl, [libc::PR_SET_PDEATHSIG as usize, libc::SIGKILL as usize]).map(drop)
+}
+
+fn block_signals(set: u64) -> Result<(), Failure> {
+    must(Step::SetUp, libc::SYS_rt_sigprocmask, [libc::SIG_SETMASK as usize, address(&set), 0, SIGSET_BYTES])
+        .map(drop)
+}
+
+const HERE: usize = libc::AT_FDCWD as usize;
+
+fn call<const N: usize>(number: c_long, args: [usize; N]) -> isize {
+    // SAFETY: every address that this module passes is into the plan or of a local, and has the call's type.
+    unsafe { syscall(number, args) }
+}
+
+fn must<const N: usize>(step: Step, number: c_long, args: [usize; N]) -> Result<usize, Failure> {
+    let result = call(number, args);
+    usize::try_from(result).map_err(|_| (step, result))
+}
+
+fn text(text: &CStr) -> usize {
+    text.as_ptr() as usize
+}
+
+fn address<T>(value: &T) -> usize {
+    std::ptr::from_ref(value) as usize
+}

@@ -1,0 +1,96 @@
+//! Decides how far a task is confined, gives it its cgroup, its ports and its container, and takes them back.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::Instant;
+
+use kaon_schema::message::Class;
+use kaon_schema::{Resources, limits};
+use rustix::process::{Pid, PidfdFlags};
+
+use super::child::{Confinement, Container, Door};
+use super::command::{Assignment, Root};
+use super::images::Images;
+use super::ports::Ports;
+use super::running::{Holdings, Running};
+use super::slots::Slots;
+use crate::cgroups::Limits;
+
+pub(super) struct Quarters {
+    /// Absent where the agent has no cgroups.
+    pub slots: Option<Slots>,
+    pub images: Images,
+    pub ports: Ports,
+}
+
+impl Quarters {
+    /// A plain task gets no confinement, and so costs nothing but its spawn.
+    pub fn for_task(
+        &mut self,
+        assignment: &Assignment,
+        needs: Resources,
+    ) -> io::Result<(Holdings, Option<Confinement>)> {
+        let template = &assignment.template;
+        let ports = (0..template.ports).map(|_| self.ports.take()).collect::<io::Result<_>>()?;
+        let has_limits = needs.mem_bytes > 0 || template.pids.is_some();
+        if !has_limits && template.container.is_none() && template.class() == Class::Batch {
+            return Ok((Holdings { cgroup: None, ports }, None));
+        }
+        let limits =
+            Limits { needs, pids: template.pids.or(Some(limits::DEFAULT_PIDS)), is_idle: template.revocable };
+        let holdings =
+            Holdings { cgroup: self.slots.as_mut().map(|slots| slots.take(limits)).transpose()?, ports };
+        let confinement = self.confinement(assignment, &holdings, None);
+        Ok((holdings, Some(confinement)))
+    }
+
+    /// For a process beside a task that has started under this minder. The descriptor must be lent to it.
+    pub fn for_check(&self, task: &Running, minder: Pid) -> io::Result<(Confinement, OwnedFd)> {
+        let pidfd = rustix::process::pidfd_open(minder, PidfdFlags::empty())?;
+        Ok((self.confinement(&task.assignment, &task.holdings, Some(Door::Beside(pidfd.as_raw_fd()))), pidfd))
+    }
+
+    /// Gives a plain task that has turned out long a cgroup for its weight and its statistics. Returns whether it did,
+    /// in which case the task has yet to be moved there.
+    pub fn house_late(&mut self, task: &mut Running) -> bool {
+        let Some(slots) = self.slots.as_mut().filter(|_| task.holdings.cgroup.is_none()) else {
+            return false;
+        };
+        task.holdings.cgroup = slots.take(Limits { needs: task.needs, pids: None, is_idle: false }).ok();
+        task.holdings.cgroup.is_some()
+    }
+
+    pub fn has_run_out_of_memory(&self, task: &Running) -> bool {
+        self.slots
+            .as_ref()
+            .zip(task.holdings.cgroup.as_ref())
+            .is_some_and(|(slots, it)| slots.has_run_out_of_memory(it))
+    }
+
+    pub fn put_back(&mut self, holdings: Holdings, is_reusable: bool, now: Instant) {
+        if let Some((slots, slot)) = self.slots.as_mut().zip(holdings.cgroup) {
+            slots.put_back(slot, is_reusable, now);
+        }
+    }
+
+    /// Lets go of what has been unused for a while, and says when it next has to.
+    pub fn tidy(&mut self, now: Instant) -> Option<Instant> {
+        self.slots.as_mut().and_then(|slots| slots.tidy(now)).into_iter().chain(self.images.expire(now)).min()
+    }
+
+    fn confinement(&self, assignment: &Assignment, holdings: &Holdings, door: Option<Door>) -> Confinement {
+        let container = match (&assignment.root, &assignment.template.container) {
+            (Root::Image(image), Some(container)) => {
+                let stage = self.images.stage.as_ref().expect("there is an image only once there is a stage");
+                let door = door.unwrap_or(Door::Stage(stage.descriptor()));
+                Some(Container::new(door, image.clone(), &container.volumes, stage.capabilities))
+            }
+            _ => None,
+        };
+        Confinement::new(
+            holdings.cgroup.as_ref().map(|slot| slot.cgroup.clone()),
+            container,
+            assignment.template.revocable,
+        )
+    }
+}

@@ -1,0 +1,124 @@
+//! The mount namespace that containers are copied from. It has three mounts however many the host has, so a container
+//! costs the same on any host, and nothing that is mounted for one can show in the host's table.
+//!
+//! ```text
+//! /images  the cache's roots
+//! /base    the layer above every image: mount points, and the host's resolver files
+//! /dev     the devices that a container gets
+//! /own     where a container mounts its writable layer
+//! /root    where it mounts its overlay
+//! ```
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+
+use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
+use rustix::process::DumpableBehavior;
+use rustix::thread::{CapabilitySet, UnshareFlags};
+
+/// Enough to own files, bind low ports and change to another user. Raw sockets would read the host's traffic, and
+/// device nodes its disks.
+const KEPT_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::SYS_CHROOT)
+    .union(CapabilitySet::AUDIT_WRITE)
+    .union(CapabilitySet::SETFCAP);
+const DEVICES: [(&str, u32, u32); 6] =
+    [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+    ("ptmx", "pts/ptmx"),
+];
+const RESOLVER_FILES: [&str; 3] = ["resolv.conf", "hosts", "hostname"];
+
+/// Whether this process has the privileges to run containers.
+pub fn may_run_containers() -> bool {
+    rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
+}
+
+pub(super) struct Stage {
+    namespace: File,
+    /// Its `/base/etc`, and what the resolver files there hold.
+    etc: File,
+    resolver: [Option<Vec<u8>>; 3],
+    /// Those that root keeps in a container, as bits.
+    pub capabilities: u64,
+}
+
+impl Stage {
+    pub fn new(roots: &Path) -> io::Result<Self> {
+        // A minder shares this memory, and no process of its container may look into it.
+        rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        let built = std::thread::scope(|scope| {
+            std::thread::Builder::new().spawn_scoped(scope, || build(roots)).map(|it| it.join())
+        });
+        let (namespace, etc) = built?.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        let capabilities = (rustix::thread::capabilities(None)?.permitted & KEPT_CAPABILITIES).bits();
+        Ok(Self { namespace, etc, resolver: Default::default(), capabilities })
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        self.namespace.as_raw_fd()
+    }
+
+    /// Gives later containers the host's resolver files as they are now.
+    pub fn renew_resolver(&mut self) -> io::Result<()> {
+        for (name, known) in RESOLVER_FILES.into_iter().zip(&mut self.resolver) {
+            let content = fs::read(Path::new("/etc").join(name)).ok();
+            if let Some(content) = content.filter(|content| known.as_ref() != Some(content)) {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
+                let mut file = File::from(rustix::fs::openat(&self.etc, "../../new", flags, Mode::empty())?);
+                file.write_all(&content)
+                    .and_then(|()| file.set_permissions(Permissions::from_mode(0o644)))?;
+                rustix::fs::renameat(&self.etc, "../../new", &self.etc, name)?;
+                *known = Some(content);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Leaves the calling thread in the stage.
+fn build(roots: &Path) -> io::Result<(File, File)> {
+    #[allow(unsafe_code)]
+    // SAFETY: the table of descriptors stays shared.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS | UnshareFlags::NEWNS) }?;
+    mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    let namespace = File::open("/proc/thread-self/ns/mnt")?;
+    let images: OwnedFd =
+        mount::open_tree(CWD, roots, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
+    mount::mount("tmpfs", roots, "tmpfs", MountFlags::NOSUID, c"mode=755")?;
+    std::env::set_current_dir(roots)?;
+    rustix::process::umask(Mode::empty());
+    for dir in
+        ["images", "base", "base/etc", "base/proc", "base/dev", "dev", "dev/pts", "dev/shm", "own", "root"]
+    {
+        rustix::fs::mkdir(dir, Mode::from_raw_mode(0o755))?;
+    }
+    for (name, major, minor) in DEVICES {
+        let (mode, number) = (Mode::from_raw_mode(0o666), rustix::fs::makedev(major, minor));
+        rustix::fs::mknodat(CWD, format!("dev/{name}"), FileType::CharacterDevice, mode, number)?;
+    }
+    DEVICE_LINKS.into_iter().try_for_each(|(name, target)| symlink(target, format!("dev/{name}")))?;
+    mount::move_mount(images.as_fd(), "", CWD, "images", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    // Containers share it.
+    mount::mount_bind("dev", "dev")?;
+    mount::mount_remount("dev", MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID, "")?;
+    rustix::process::pivot_root(".", ".")?;
+    mount::unmount(".", UnmountFlags::DETACH)?;
+    Ok((namespace, File::open("/base/etc")?))
+}

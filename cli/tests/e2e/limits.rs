@@ -1,0 +1,153 @@
+//! Limits by cgroups, in whichever version this host has. `cli/tests/cgroup-v2` runs them in the other.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use kaon_testbed::{Cluster, wait_until};
+use rustix::process::Signal;
+
+use crate::harness::*;
+
+/// Takes 200 MB in one process, and then ends.
+const HOG: &str = "dd if=/dev/zero of=/dev/null bs=200M count=1";
+
+/// The top of an agent's cgroups for memory, as its log names it.
+fn tree(cluster: &Cluster, agent: &str) -> PathBuf {
+    let log = cluster.agents[agent].log();
+    log.split_whitespace().find(|word| word.contains("/kaon-tasks-")).unwrap().into()
+}
+
+fn slots(tree: &Path) -> usize {
+    let is_slot = |entry: &fs::DirEntry| entry.path().is_dir() && entry.file_name() != "plain";
+    fs::read_dir(tree).unwrap().flatten().filter(is_slot).count()
+}
+
+#[test]
+fn a_task_over_its_memory_ends_as_out_of_memory_and_the_next_in_its_slot_does_not() {
+    if lacks_root() {
+        return;
+    }
+    let (cluster, sleep) = (cluster(&[1]), Sleep::new());
+    // Alone, in a child whose end the task ignores, and in one that it would outlive.
+    let script = format!("case {{index}} in 0) exec {HOG};; 2) {HOG}; true;; 4) {HOG}; {sleep};; esac");
+    let ran = on(&cluster, "--count 6 --mem 32MiB --json --shell", &[&script]).finish().exits(1);
+    assert_eq!(ran.column("state"), ["failed", "succeeded"].repeat(3));
+    for (reason, message) in ran.column("reason").iter().zip(ran.column("message")).step_by(2) {
+        assert_eq!(
+            (reason.as_str(), message.as_str().unwrap().contains("32.0 MiB")),
+            (Some("out_of_memory"), true)
+        );
+    }
+    local("--mem 32MiB --shell", &[HOG]).finish().exits(137).says("32.0 MiB");
+    on(&cluster, "--mem 300MiB --shell", &[HOG]).finish().exits(0);
+}
+
+#[test]
+fn a_limit_too_small_for_an_exec_costs_only_its_task() {
+    if lacks_root() {
+        return;
+    }
+    let cluster = cluster(&[2]);
+    for limit in ["1B", "8KiB", "64KiB", "256KiB"] {
+        let ran = on(&cluster, &format!("--count 4 --mem {limit} --json --shell"), &[HOG]).finish().exits(1);
+        assert_eq!(ran.column("reason"), ["out_of_memory"; 4], "{}", ran.stdout);
+    }
+    assert!(!cluster.agents["a"].log().contains("launcher ended"));
+}
+
+#[test]
+fn a_container_has_limits_too_and_its_files_count() {
+    let Some(cluster) = with_busybox("", |image| image) else { return };
+    for script in [HOG, "head -c 200000000 /dev/zero > /file"] {
+        on(&cluster, &format!("--image {APP} --mem 32MiB --shell"), &[script])
+            .finish()
+            .exits(137)
+            .says("memory limit");
+    }
+}
+
+#[test]
+fn a_task_cant_have_more_processes_than_its_pids() {
+    if lacks_root() {
+        return;
+    }
+    let script = "for n in 1 2 3 4 5 6; do sleep 600 & echo $n; done";
+    assert_eq!(local("--pids 4 --shell", &[script]).finish().says("fork").numbers(), [1, 2, 3]);
+}
+
+#[test]
+fn cpus_are_a_weight() {
+    if lacks_root() {
+        return;
+    }
+    let script = r#"d=/sys/fs/cgroup; p=$(sed -nE 's/^[0-9]+:(cpu(,cpuacct)?):/\1/p' /proc/self/cgroup)
+        if [ "$p" ]; then echo $(($(cat $d/$p/cpu.shares) * 100 / 1024)); else cat $d/$(cut -d: -f3 /proc/self/cgroup)/cpu.weight; fi"#;
+    assert_eq!(local("--cpus 0.5 --mem 64MiB --shell", &[script]).finish().exits(0).numbers(), [50]);
+}
+
+#[test]
+fn cgroups_are_reused_and_none_outlasts_its_agent() {
+    if lacks_root() {
+        return;
+    }
+    let mut cluster = cluster(&[1, 1]);
+    let trees = ["a", "b"].map(|agent| tree(&cluster, agent));
+    let ran = on(&cluster, "--count 20 --mem 64MiB -j 1", &["cksum", "/proc/self/cgroup"]).finish().exits(0);
+    assert!(std::collections::BTreeSet::from_iter(ran.stdout.lines()).len() < 20);
+    wait_until("their removal", || trees.iter().all(|tree| slots(tree) == 0));
+    let sleep = Sleep::new();
+    submitted(&cluster, "--count 2 --mem 64MiB --shell", &[&format!("exec {sleep}")]);
+    sleep.wait_for(2);
+    cluster.agents["a"].signal(Signal::KILL);
+    cluster.agents["b"].signal(Signal::TERM);
+    cluster.agents.get_mut("b").unwrap().wait();
+    wait_until("the trees' removal", || !trees.iter().any(|tree| tree.exists()));
+}
+
+#[test]
+fn an_agent_without_privileges_says_what_it_cant_enforce_or_refuses_to_start() {
+    if lacks_root() {
+        return;
+    }
+    let (cluster, scratch) = (cluster(&[]), Scratch::new());
+    sh(&format!(
+        "cp {KAON} {} {dir}; chown -R 65534 {dir}",
+        cluster.agent_access().display(),
+        dir = scratch.file("")
+    ));
+    let agent = |isolation| {
+        let mut agent = std::process::Command::new(scratch.path("kaon"));
+        std::os::unix::process::CommandExt::uid(&mut agent, 65534).current_dir(scratch.path(""));
+        agent
+            .args("agent --access agent.toml --state-dir state --listen 127.0.0.1:0 --isolation".split(' '))
+            .arg(isolation)
+            .start()
+    };
+    agent("cgroups").finish().exits(2).says("Delegate=yes");
+    let running = agent("auto");
+    ["can't enforce --mem", "can't run containers", " joined "]
+        .into_iter()
+        .for_each(|text| running.process.wait_for_log(text));
+    on(&cluster, "--mem 64MiB --cwd /", &["true"]).finish().exits(0).says("not enforced");
+}
+
+#[test]
+#[ignore = "needs cgroup v2; cli/tests/cgroup-v2 runs it"]
+fn an_agent_without_privileges_uses_the_subtree_that_was_delegated_to_it() {
+    let (cluster, scratch, unit) = (cluster(&[]), Scratch::new(), "/sys/fs/cgroup/delegated");
+    sh(&format!(
+        "cp {KAON} {} {dir}; mkdir {unit}; chown -R 65534 {dir} {unit}",
+        cluster.agent_access().display(),
+        dir = scratch.file("")
+    ));
+    let flags = "--access agent.toml --state-dir state --listen 127.0.0.1:0 --isolation cgroups";
+    let script = format!(
+        "echo $$ > {unit}/cgroup.procs; exec setpriv --reuid 65534 --regid 65534 --clear-groups ./kaon agent {flags}"
+    );
+    let agent = std::process::Command::new("sh").args(["-ec", &script]).current_dir(scratch.path("")).start();
+    agent.process.wait_for_log(" joined ");
+    on(&cluster, "--mem 32MiB --cwd / --shell", &[HOG]).finish().exits(137).says("32.0 MiB");
+    agent.process.signal(Signal::TERM);
+    agent.finish().exits(0);
+    sh(&format!("rmdir {unit}/kaon-agent {unit}"));
+}

@@ -1,0 +1,177 @@
+//! The thread that keeps imported images. It answers the first shard's requests about them, one after another.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use kaon_image::{Blob, Entry, Library, Manifest, Upload};
+use kaon_runtime::{ConnId, Post};
+use kaon_schema::message::{AskImages, BlobPiece, Denial, Denied, ImageBlob, ImageInfo, ImageList, PutBlob};
+use kaon_schema::{Message, STORE_SHARD, Template, limits};
+
+use crate::shard::{Letter, Mail};
+
+/// The library's name in a state directory.
+pub(crate) const DIR: &str = "images";
+const IMAGES_PER_LIST: usize = 128;
+/// After this much quiet, it deletes what abandoned imports have left.
+const TIDY_TIME: Duration = Duration::from_secs(3600);
+
+/// What the first shard wants of the librarian.
+pub struct Errand(pub(crate) ConnId, pub(crate) Option<Message>);
+
+/// The id of each imported image, by name.
+#[derive(Clone, Default)]
+pub(crate) struct Catalog(Arc<BTreeMap<String, String>>);
+
+impl Catalog {
+    /// Ties a template to the image that its name means now. An agent that has that one then asks nobody.
+    pub fn pin(&self, template: &mut Arc<Template>) {
+        if template.container.is_some()
+            && let Some(container) = &mut Arc::make_mut(template).container
+        {
+            container.pinned = self.0.get(&container.image).cloned().unwrap_or_default();
+        }
+    }
+}
+
+pub(crate) struct Librarian {
+    /// Absent for an embedded cluster whose user has no state directory.
+    library: Option<Library>,
+    uploads: BTreeMap<ConnId, Upload>,
+    shards: Post<Mail>,
+}
+
+impl Librarian {
+    pub fn new(library: Option<Library>, shards: Post<Mail>) -> Self {
+        Self { library, uploads: BTreeMap::new(), shards }
+    }
+
+    /// Serves until the first shard has stopped. An errand with no request says that its connection has ended.
+    pub fn run(mut self, errands: &Receiver<Vec<Errand>>) {
+        self.announce();
+        loop {
+            match errands.recv_timeout(TIDY_TIME) {
+                Ok(batch) => batch.into_iter().for_each(|errand| self.carry_out(errand)),
+                Err(RecvTimeoutError::Timeout) => self.tidy(),
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    fn carry_out(&mut self, Errand(conn, request): Errand) {
+        let Some(request) = request else { return drop(self.uploads.remove(&conn)) };
+        let is_change = matches!(request, Message::AddImage(_) | Message::RemoveImage(_));
+        let answer = self.answer(conn, request).unwrap_or_else(Message::from);
+        if is_change {
+            self.announce();
+        }
+        self.shards.to(STORE_SHARD).send_blocking(Letter::Answer(conn, answer).into());
+    }
+
+    fn answer(&mut self, conn: ConnId, request: Message) -> Result<Message, Denied> {
+        let Some(library) = self.library.clone() else {
+            let kind =
+                if matches!(request, Message::AskImages(_)) { Denial::NotFound } else { Denial::Invalid };
+            return Err(Denied {
+                kind,
+                message: "there is nowhere to keep images; set HOME or XDG_STATE_HOME".into(),
+            });
+        };
+        let one = |entry| ImageList { images: vec![info(entry)], last: true }.into();
+        Ok(match request {
+            Message::AskImages(AskImages { name, id, .. }) if !name.is_empty() && id.is_empty() => {
+                one(library.get(&name).map_err(denied)?)
+            }
+            Message::AskImages(AskImages { id, after, .. }) => {
+                let is_wanted = |it: &Entry| {
+                    if id.is_empty() { it.name > after } else { it.manifest.id().to_string() == id }
+                };
+                let entries = library.list().map_err(denied)?.into_iter().filter(is_wanted);
+                let images = Vec::from_iter(entries.take(IMAGES_PER_LIST).map(info));
+                ImageList { last: images.len() < IMAGES_PER_LIST, images }.into()
+            }
+            Message::PutBlob(put) => {
+                BlobPiece { offset: self.put(conn, put, &library)?, bytes: Vec::new() }.into()
+            }
+            Message::ReadBlob(read) => {
+                let bytes =
+                    library.read(&read.digest.parse().map_err(denied)?, read.offset, limits::BATCH_BYTES);
+                BlobPiece { offset: read.offset, bytes: bytes.map_err(denied)? }.into()
+            }
+            Message::AddImage(add) => {
+                let layers = add.image.layers.iter().map(blob).collect::<Result<_, _>>()?;
+                one(library
+                    .put(&add.image.name, &Manifest { config: blob(&add.image.config)?, layers })
+                    .map_err(denied)?)
+            }
+            Message::RemoveImage(remove) => one(library.remove(&remove.name).map_err(denied)?),
+            other => unreachable!("{} is no request about images", other.name()),
+        })
+    }
+
+    /// Returns how many of the blob's bytes are here.
+    fn put(&mut self, conn: ConnId, put: PutBlob, library: &Library) -> Result<u64, Denied> {
+        let (blob, open) = (blob(&put.blob)?, self.uploads.remove(&conn));
+        let mut upload = match open.filter(|open| *open.blob() == blob && open.written() == put.offset) {
+            Some(open) => open,
+            None if put.offset != 0 => {
+                return Err(Denied {
+                    kind: Denial::Conflict,
+                    message: "a blob's bytes must come in order, from 0".into(),
+                });
+            }
+            None if library.has(&blob) => return Ok(blob.bytes),
+            None => library.upload(blob.clone()).map_err(denied)?,
+        };
+        upload.append(&put.bytes).map_err(denied)?;
+        let written = upload.written();
+        match written == blob.bytes {
+            true => upload.finish().map_err(denied)?,
+            false => _ = self.uploads.insert(conn, upload),
+        }
+        Ok(written)
+    }
+
+    fn announce(&mut self) {
+        let entries = self.library.as_ref().map_or(Ok(Vec::new()), Library::list);
+        let entries = entries
+            .inspect_err(|error| tracing::error!(%error, "can't list the imported images"))
+            .unwrap_or_default();
+        let catalog = Catalog(Arc::new(
+            entries.into_iter().map(|it| (it.name, it.manifest.id().to_string())).collect(),
+        ));
+        self.shards.broadcast(|| Letter::Catalog(catalog.clone()).into());
+        self.shards.flush_blocking();
+    }
+
+    fn tidy(&self) {
+        if let Some(Err(error)) = self.library.as_ref().map(Library::collect) {
+            tracing::warn!(%error, "can't delete unused blobs");
+        }
+    }
+}
+
+fn blob(blob: &ImageBlob) -> Result<Blob, Denied> {
+    Ok(Blob { digest: blob.digest.parse().map_err(denied)?, bytes: blob.bytes })
+}
+
+fn info(Entry { name, manifest, imported_us }: Entry) -> ImageInfo {
+    let shown = |blob: &Blob| ImageBlob { digest: blob.digest.to_string(), bytes: blob.bytes };
+    ImageInfo {
+        name,
+        config: shown(&manifest.config),
+        layers: manifest.layers.iter().map(shown).collect(),
+        imported_us,
+    }
+}
+
+fn denied(error: kaon_image::Error) -> Denied {
+    let kind = match &error {
+        error if error.is_not_found() => Denial::NotFound,
+        error if error.is_bad_input() => Denial::Invalid,
+        _ => Denial::Store,
+    };
+    Denied { kind, message: error.to_string() }
+}

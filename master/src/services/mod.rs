@@ -1,0 +1,266 @@
+//! Services: which instances there should be, and where. No I/O. Agents restart them and check their health.
+//!
+//! The store has only what each service is meant to be. Where its instances are is learnt from the agents, so a master
+//! that has restarted starts none until they have reported. [`rollout`] decides what to start and to stop, and
+//! [`holdings`] finds the slots.
+
+mod holdings;
+mod rollout;
+mod service;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+use std::time::{Duration, Instant};
+
+use kaon_runtime::ConnId;
+use kaon_schema::message::{
+    ApplyService, AskServices, ControlService, Denial, Denied, Instance, InstanceState, Kill, LogPiece,
+    ReadLog, ServiceList, ServiceVerb,
+};
+use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, Message, limits};
+
+use self::service::Service;
+use crate::jobs::{Effect, Jobs};
+use crate::roster::{Member, Roster};
+use crate::store::{Change, LoadedService};
+
+const SERVICES_PER_LIST: usize = 512;
+const LOG_PATIENCE: Duration = Duration::from_secs(10);
+
+/// What services need done.
+pub(crate) enum Deed {
+    Write(Change),
+    /// This id is never to be given again.
+    Retire(JobId),
+    /// It waits for the writes ahead of it.
+    Effect(Effect),
+    Ask(AgentId, ReadLog),
+    Answer(ConnId, Result<LogPiece, Denied>),
+}
+
+#[derive(Default)]
+pub(crate) struct Services {
+    all: BTreeMap<JobId, Service>,
+    by_name: BTreeMap<String, JobId>,
+    by_claim: BTreeMap<ClaimId, JobId>,
+    changed: BTreeSet<JobId>,
+    deadlines: BTreeMap<JobId, Instant>,
+    /// The services of an earlier start, for as long as agents that may have their instances are awaited.
+    unsurveyed: BTreeSet<JobId>,
+    /// By ticket, and so by deadline: who waits for a piece of a log, and from which agent.
+    readers: BTreeMap<u64, (ConnId, AgentId, Instant)>,
+    last_ticket: u64,
+    pub deeds: Vec<Deed>,
+}
+
+impl Services {
+    /// The error is a service that is damaged.
+    pub fn load(loaded: BTreeMap<JobId, LoadedService>) -> Result<Self, JobId> {
+        let mut services = Self::default();
+        for (id, stored) in loaded {
+            services.insert(Service::load(id, stored).ok_or(id)?);
+            services.unsurveyed.insert(id);
+        }
+        Ok(services)
+    }
+
+    pub fn apply(
+        &mut self,
+        mut apply: ApplyService,
+        jobs: &mut Jobs,
+        roster: &Roster,
+    ) -> Result<ServiceList, Denied> {
+        let name = service::check(&apply).map_err(|invalid| denied(Denial::Invalid, invalid))?.to_owned();
+        jobs.catalog.pin(&mut apply.template);
+        if !self.by_name.contains_key(&name) {
+            if self.all.len() >= limits::SERVICES {
+                return Err(denied(
+                    Denial::Conflict,
+                    format!("a cluster has at most {} services; remove one", limits::SERVICES),
+                ));
+            }
+            let id = jobs.new_job_id();
+            self.deeds.push(Deed::Retire(id));
+            self.insert(Service::new(id, name.clone()));
+        }
+        self.change(&name, roster, |service, deeds| service.apply(apply, deeds))
+    }
+
+    pub fn control(
+        &mut self,
+        control: &ControlService,
+        jobs: &Jobs,
+        roster: &Roster,
+    ) -> Result<ServiceList, Denied> {
+        if control.instances > limits::INSTANCES {
+            return Err(denied(Denial::Invalid, InvalidJob::Instances));
+        }
+        let list = self
+            .change(&control.name, roster, |service, deeds| service.control(control, &jobs.catalog, deeds))?;
+        if control.verb == ServiceVerb::Remove
+            && let Some(service) = self.by_name.remove(&control.name).and_then(|id| self.all.remove(&id))
+        {
+            self.by_claim.retain(|_, id| *id != service.id);
+            self.deadlines.remove(&service.id);
+            service.remove(&mut self.deeds);
+        }
+        Ok(list)
+    }
+
+    pub fn list(
+        &self,
+        AskServices { name, after }: &AskServices,
+        roster: &Roster,
+    ) -> Result<ServiceList, Denied> {
+        let info = |id: &JobId| self.all[id].info(roster, self.unsurveyed.contains(id));
+        if !name.is_empty() {
+            let id = self.by_name.get(name).ok_or_else(|| no_service(name))?;
+            let mut info = info(id);
+            info.members = self.all[id].members();
+            return Ok(ServiceList { services: vec![info], last: true });
+        }
+        let later = self.by_name.range::<str, _>((Bound::Excluded(&**after), Bound::Unbounded));
+        let services = Vec::from_iter(later.take(SERVICES_PER_LIST).map(|(_, id)| info(id)));
+        Ok(ServiceList { last: services.len() < SERVICES_PER_LIST, services })
+    }
+
+    pub fn read_log(
+        &mut self,
+        conn: ConnId,
+        request: ReadLog,
+        roster: &Roster,
+        now: Instant,
+    ) -> Result<(), Denied> {
+        if !self.all.contains_key(&request.service) {
+            return Err(denied(Denial::NotFound, "the service has been removed"));
+        }
+        let agent = roster.named(&request.agent);
+        let agent = agent.ok_or_else(|| {
+            denied(Denial::NotFound, format!("its agent, {:.200}, is not up", request.agent))
+        })?;
+        self.last_ticket += 1;
+        self.readers.insert(self.last_ticket, (conn, agent, now + LOG_PATIENCE));
+        self.deeds.push(Deed::Ask(agent, ReadLog { ticket: self.last_ticket, ..request }));
+        Ok(())
+    }
+
+    pub fn concerns(&self, message: &Message) -> bool {
+        match message {
+            Message::Leased(leased) => self.by_claim.contains_key(&leased.claim),
+            Message::Returned(returned) => self.by_claim.contains_key(&returned.claim),
+            other => matches!(other, Message::Instances(_) | Message::LogPiece(_)),
+        }
+    }
+
+    pub fn on_agent_message(&mut self, agent: &Member, message: Message) {
+        match message {
+            Message::Leased(leased) => {
+                _ = self.of_claim(leased.claim).map(|it| it.holdings.on_leased(agent.id, &leased))
+            }
+            Message::Returned(returned) => {
+                _ = self.of_claim(returned.claim).map(|it| it.on_returned(agent.id, &returned))
+            }
+            Message::Instances(news) => {
+                news.instances.into_iter().for_each(|instance| self.on_instance(agent, instance))
+            }
+            Message::LogPiece(piece) => {
+                let asked = self
+                    .readers
+                    .extract_if(piece.ticket..=piece.ticket, |_, reader| reader.1 == agent.id)
+                    .next();
+                self.deeds.extend(asked.map(|(_, (conn, ..))| Deed::Answer(conn, Ok(piece))));
+            }
+            _ => {}
+        }
+    }
+
+    pub fn on_agent_joined(&mut self) {
+        self.changed.extend(self.deadlines.keys());
+    }
+
+    pub fn on_agent_lost(&mut self, agent: AgentId) {
+        let touched =
+            self.all.values_mut().filter_map(|service| service.on_agent_lost(agent).then_some(service.id));
+        self.changed.extend(touched);
+    }
+
+    /// Steps each service that has news or a deadline behind it, and says when the next is due.
+    pub fn step(
+        &mut self,
+        jobs: &mut Jobs,
+        roster: &Roster,
+        awaits_agents: bool,
+        now: Instant,
+    ) -> Option<Instant> {
+        if !awaits_agents {
+            self.changed.append(&mut self.unsurveyed);
+        }
+        self.changed.extend(self.deadlines.iter().filter(|(_, due)| **due <= now).map(|(id, _)| id));
+        while let Some(id) = self.changed.pop_first() {
+            let Some(service) = self.all.get_mut(&id) else { continue };
+            service.holdings.claims().for_each(|claim| _ = self.by_claim.remove(&claim));
+            let is_surveyed = !self.unsurveyed.contains(&id);
+            let due = service.step(is_surveyed, &mut || jobs.new_claim_id(), roster, now, &mut self.deeds);
+            self.by_claim.extend(service.holdings.claims().map(|claim| (claim, id)));
+            self.deadlines.remove(&id);
+            self.deadlines.extend(due.map(|due| (id, due)));
+        }
+        while let Some(reader) = self.readers.first_entry().filter(|reader| reader.get().2 <= now) {
+            let (conn, agent, _) = reader.remove();
+            let why = format!("its agent, {}, doesn't answer", roster.name(agent));
+            self.deeds.push(Deed::Answer(conn, Err(denied(Denial::NotFound, why))));
+        }
+        self.deadlines.values().copied().chain(self.readers.values().next().map(|reader| reader.2)).min()
+    }
+
+    fn on_instance(&mut self, agent: &Member, instance: Instance) {
+        let Instance { service: id, lease, index, state, .. } = instance;
+        match self.all.get_mut(&id) {
+            Some(service) => {
+                service.on_instance(agent.id, Instance { agent: agent.info.name.clone(), ..instance });
+                self.changed.insert(id);
+            }
+            None if matches!(state, InstanceState::Stopping | InstanceState::Stopped) => {}
+            None => self.deeds.push(tell(agent.id, Kill { lease, gently: true, index: Some(index) })),
+        }
+    }
+
+    fn of_claim(&mut self, claim: ClaimId) -> Option<&mut Service> {
+        let id = *self.by_claim.get(&claim)?;
+        self.changed.insert(id);
+        self.all.get_mut(&id)
+    }
+
+    fn insert(&mut self, service: Service) {
+        self.by_name.insert(service.name.clone(), service.id);
+        self.changed.insert(service.id);
+        self.all.insert(service.id, service);
+    }
+
+    fn change(
+        &mut self,
+        name: &str,
+        roster: &Roster,
+        change: impl FnOnce(&mut Service, &mut Vec<Deed>),
+    ) -> Result<ServiceList, Denied> {
+        let service =
+            self.by_name.get(name).and_then(|id| self.all.get_mut(id)).ok_or_else(|| no_service(name))?;
+        change(service, &mut self.deeds);
+        self.changed.insert(service.id);
+        self.list(&AskServices { name: name.into(), after: String::new() }, roster)
+    }
+}
+
+fn tell(agent: AgentId, message: impl Into<Message>) -> Deed {
+    Deed::Effect(Effect::Agent(agent, message.into()))
+}
+
+fn denied(kind: Denial, message: impl ToString) -> Denied {
+    Denied { kind, message: message.to_string() }
+}
+
+fn no_service(name: &str) -> Denied {
+    denied(Denial::NotFound, format!("no service is named {name:.200}"))
+}

@@ -1,0 +1,101 @@
+//! Which instances to start and which to stop: a pure function of what a service is meant to be, and of what it has.
+
+use std::collections::BTreeMap;
+
+use kaon_schema::message::{Instance, InstanceState};
+use kaon_schema::{AgentId, LeaseId};
+
+use crate::store::rows::Course;
+
+/// An index and a lease.
+pub(super) type Key = (u64, LeaseId);
+
+/// An instance that has not stopped.
+pub(super) struct Member {
+    pub agent: AgentId,
+    pub info: Instance,
+}
+
+impl Member {
+    pub fn is_running(&self) -> bool {
+        self.info.state == InstanceState::Running
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.info.state == InstanceState::Stopping
+    }
+}
+
+impl Course {
+    pub(super) fn wanted(&self) -> u64 {
+        if self.is_stopped { 0 } else { self.instances.into() }
+    }
+
+    /// The version that new instances get.
+    pub(super) fn current(&self) -> u32 {
+        self.stable.filter(|_| self.halt.is_some()).unwrap_or(self.target)
+    }
+
+    pub(super) fn is_updating(&self) -> bool {
+        self.halt.is_none() && self.stable.is_some_and(|stable| stable != self.target)
+    }
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Plan {
+    pub stop: Vec<Key>,
+    /// The indexes that need an instance of the current version.
+    pub start: Vec<u64>,
+    /// The old instances of those, which would give them room.
+    pub in_the_way: Vec<Key>,
+}
+
+pub(super) fn plan(course: &Course, members: &BTreeMap<Key, Member>, stops_first: bool) -> Plan {
+    let (mut plan, current, is_halted) = (Plan::default(), course.current(), course.halt.is_some());
+    let surplus = members.range((course.wanted(), LeaseId(0))..).filter(|(_, member)| !member.is_stopping());
+    plan.stop.extend(surplus.map(|(&key, _)| key));
+    let (mut outdated, mut under_way, mut has_proof) = (Vec::new(), 0, false);
+    for index in 0..course.wanted() {
+        let all = || members.range((index, LeaseId(0))..=(index, LeaseId(u64::MAX)));
+        let live = || all().filter(|(_, member)| !member.is_stopping());
+        // Of equals, the one in the older lease stays.
+        let best = |is_current: bool| {
+            let of_kind = live().rev().filter(|(_, member)| (member.info.version == current) == is_current);
+            of_kind
+                .max_by_key(|(_, member)| member.is_running())
+                .map(|(&key, member)| (key, member.is_running()))
+        };
+        let (new, mut old) = (best(true), best(false));
+        // An old one stays for as long as it serves in a new one's place, or until its turn comes.
+        old.take_if(|&mut (_, runs)| new.map_or(is_halted && !runs, |(_, new_runs)| new_runs || !runs));
+        let is_kept = |key: &Key| [new, old].iter().flatten().any(|kept| kept.0 == *key);
+        plan.stop.extend(live().map(|(&key, _)| key).filter(|key| !is_kept(key)));
+        // Two of one index never share a lease.
+        let must_wait = all()
+            .any(|(_, it)| !is_kept(&(index, it.info.lease)) && (stops_first || it.info.version == current));
+        match (new, old) {
+            (Some((_, true)), _) => has_proof = true,
+            (Some(_), _) => under_way += 1,
+            (None, None) => {
+                under_way += 1;
+                plan.start.extend((!must_wait).then_some(index));
+            }
+            (None, Some((key, runs))) => outdated.extend((!is_halted).then_some((runs, key, must_wait))),
+        }
+    }
+    let width = match course.stable {
+        None => usize::MAX,
+        Some(_) if has_proof => (course.wanted() as usize / 4).max(1),
+        Some(_) => 1,
+    };
+    outdated.sort_unstable();
+    for (runs, key, must_wait) in outdated.into_iter().take(width.saturating_sub(under_way)) {
+        if stops_first || !runs {
+            plan.stop.push(key);
+        } else if !must_wait {
+            plan.start.push(key.0);
+            plan.in_the_way.push(key);
+        }
+    }
+    plan
+}

@@ -1,0 +1,334 @@
+//! One service: its versions, its instances, and how far it is from what it is meant to be.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kaon_schema::message::{
+    ApplyService, ControlService, Instance, InstanceState, Kill, Returned, ServiceInfo, ServiceState,
+    ServiceVerb,
+};
+use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Message, limits};
+
+use super::holdings::{Holdings, Wish};
+use super::rollout::{self, Key, Member};
+use super::{Deed, tell};
+use crate::librarian::Catalog;
+use crate::roster::Roster;
+use crate::store::LoadedService;
+use crate::store::rows::{Course, Kind, ServicePart};
+
+/// How long a new instance waits for room beside the old one.
+const ROOM_PATIENCE: Duration = Duration::from_secs(2);
+/// The most of a frame that a service's members may take.
+const MEMBERS_BYTES: usize = limits::FRAME_BYTES * 3 / 4;
+
+/// Returns the service's name.
+pub(super) fn check(apply: &ApplyService) -> Result<&str, InvalidJob> {
+    apply.template.check()?;
+    match apply.template.service.as_ref().filter(|_| !apply.template.executor) {
+        _ if !apply.needs.is_valid() => Err(InvalidJob::Needs),
+        _ if apply.instances > Some(limits::INSTANCES) => Err(InvalidJob::Instances),
+        Some(supervision) => Ok(&supervision.name),
+        None => Err(InvalidJob::Malformed),
+    }
+}
+
+pub(super) struct Service {
+    pub id: JobId,
+    pub name: String,
+    course: Course,
+    /// Those that the course names.
+    versions: BTreeMap<u32, ApplyService>,
+    members: BTreeMap<Key, Member>,
+    /// The last of each index to stop, which says where its logs are.
+    stopped: BTreeMap<u64, Member>,
+    pub holdings: Holdings,
+    /// How many instances lack a slot, and since when none has been found.
+    unplaced: Option<(usize, Instant)>,
+    is_cramped: bool,
+}
+
+impl Service {
+    /// It has no version until it is applied.
+    pub fn new(id: JobId, name: String) -> Self {
+        let (versions, members, stopped, holdings, unplaced, is_cramped) = Default::default();
+        Self {
+            id,
+            name,
+            course: Course { instances: 1, ..Course::default() },
+            versions,
+            members,
+            stopped,
+            holdings,
+            unplaced,
+            is_cramped,
+        }
+    }
+
+    pub fn load(id: JobId, LoadedService { course, versions }: LoadedService) -> Option<Self> {
+        let read = |number: u32| match kaon_schema::decode(versions.get(&number)?) {
+            Ok(Message::ApplyService(apply)) if check(&apply).is_ok() => Some((number, apply)),
+            _ => None,
+        };
+        let versions: BTreeMap<_, _> =
+            course.stable.into_iter().chain([course.target]).map(read).collect::<Option<_>>()?;
+        let name = check(&versions[&course.target]).ok()?.to_owned();
+        (course.instances <= limits::INSTANCES).then(|| Self { course, versions, ..Self::new(id, name) })
+    }
+
+    pub fn apply(&mut self, mut apply: ApplyService, deeds: &mut Vec<Deed>) {
+        let instances = apply.instances.take().unwrap_or(self.course.instances);
+        let is_same =
+            self.versions.get(&self.course.target) == Some(&numbered(apply.clone(), self.course.target));
+        let target = if is_same { self.course.target } else { self.add_version(apply, deeds) };
+        self.steer(Course { instances, is_stopped: false, target, halt: None, ..self.course }, deeds);
+    }
+
+    pub fn control(&mut self, control: &ControlService, catalog: &Catalog, deeds: &mut Vec<Deed>) {
+        let mut course = Course { is_stopped: false, ..self.course.clone() };
+        match control.verb {
+            ServiceVerb::Scale => course.instances = control.instances,
+            ServiceVerb::Restart if control.version == course.target => {
+                let mut again = self.versions[&course.target].clone();
+                catalog.pin(&mut again.template);
+                (course.target, course.halt) = (self.add_version(again, deeds), None);
+            }
+            ServiceVerb::Restart => return,
+            ServiceVerb::Stop | ServiceVerb::Remove => course.is_stopped = true,
+            ServiceVerb::Resume => {}
+        }
+        self.steer(course, deeds);
+    }
+
+    pub fn remove(mut self, deeds: &mut Vec<Deed>) {
+        deeds.push(Deed::Write(Kind::Service.delete(&[self.id.0])));
+        Vec::from_iter(self.members.keys().copied()).into_iter().for_each(|key| self.stop(key, deeds));
+        self.holdings.close(deeds);
+    }
+
+    pub fn on_instance(&mut self, agent: AgentId, mut info: Instance) {
+        let key = (info.index, info.lease);
+        if info.state == InstanceState::Stopped {
+            self.members.remove(&key);
+            self.stopped
+                .extend((key.0 < limits::INSTANCES.into()).then_some((key.0, Member { agent, info })));
+            return;
+        }
+        // It may have crossed the order to stop.
+        if self.members.get(&key).is_some_and(|known| known.agent == agent && known.is_stopping()) {
+            info.state = InstanceState::Stopping;
+        }
+        self.members.insert(key, Member { agent, info });
+    }
+
+    pub fn on_returned(&mut self, agent: AgentId, Returned { lease, indexes, .. }: &Returned) {
+        for key in indexes.iter().map(|&index| (index, *lease)) {
+            self.members.extract_if(key..=key, |_, member| member.agent == agent).for_each(drop);
+        }
+    }
+
+    /// Returns whether it had anything there.
+    pub fn on_agent_lost(&mut self, agent: AgentId) -> bool {
+        let wanted = self.course.wanted();
+        self.stopped.retain(|&index, member| member.agent != agent || index >= wanted);
+        let lost = self.members.extract_if(.., |_, member| member.agent == agent).count();
+        self.holdings.on_agent_lost(agent) || lost > 0
+    }
+
+    /// Moves toward its course, and says when it next has to. Unless it `is_surveyed`, it may have instances that it
+    /// doesn't know of, and starts none.
+    pub fn step(
+        &mut self,
+        is_surveyed: bool,
+        new_claim: &mut dyn FnMut() -> ClaimId,
+        roster: &Roster,
+        now: Instant,
+        deeds: &mut Vec<Deed>,
+    ) -> Option<Instant> {
+        self.leave_unfit_agents(roster, now, deeds);
+        self.judge(deeds);
+        let version = self.course.current();
+        let mut plan = rollout::plan(&self.course, &self.members, self.versions[&version].stops_first);
+        if !is_surveyed {
+            plan.start.clear();
+            plan.stop.retain(|key| key.0 >= self.course.wanted());
+        }
+        plan.stop.into_iter().for_each(|key| self.stop(key, deeds));
+
+        let mut used = BTreeMap::<LeaseId, u32>::new();
+        self.members.keys().for_each(|key| *used.entry(key.1).or_default() += 1);
+        let mut wish =
+            Wish { service: self.id, version, description: &self.versions[&version], indexes: plan.start };
+        let placed = self.holdings.place(&mut wish, &mut used, deeds);
+        for &(index, lease, agent) in &placed {
+            let info = Instance {
+                service: self.id,
+                version,
+                lease,
+                index,
+                agent: roster.name(agent).into(),
+                ..Instance::default()
+            };
+            self.members.insert((index, lease), Member { agent, info });
+        }
+        let forgiveness = self.holdings.settle(&wish, &used, new_claim, now, deeds);
+
+        // What is stopping will leave room, and where no agent is large enough none can be made.
+        let (unplaced, may_fit) =
+            (BTreeSet::from_iter(wish.indexes), roster.fitting(wish.description.needs) > 0);
+        let is_stuck = placed.is_empty() && !self.members.values().any(Member::is_stopping);
+        let since = self.unplaced.filter(|_| is_stuck).map_or(now, |(_, since)| since);
+        self.unplaced = (!unplaced.is_empty()).then_some((unplaced.len(), since));
+        self.is_cramped = since + ROOM_PATIENCE <= now;
+        if self.is_cramped && may_fit {
+            plan.in_the_way
+                .into_iter()
+                .filter(|key| unplaced.contains(&key.0))
+                .for_each(|key| self.stop(key, deeds));
+        }
+        let next_look = self.unplaced.map(|_| if self.is_cramped { now } else { since } + ROOM_PATIENCE);
+        next_look.into_iter().chain(forgiveness).min()
+    }
+
+    /// Without its members.
+    pub fn info(&self, roster: &Roster, is_unsurveyed: bool) -> ServiceInfo {
+        let (course, ApplyService { template, needs, .. }) =
+            (&self.course, &self.versions[&self.course.target]);
+        let state = match () {
+            () if course.is_stopped => ServiceState::Stopped,
+            () if course.halt.is_some() => ServiceState::Halted,
+            () if self.is_complete() => ServiceState::Running,
+            () if course.is_updating() => ServiceState::Updating,
+            () => ServiceState::Deploying,
+        };
+        let current_needs = self.versions[&course.current()].needs;
+        let note = match (&course.halt, self.unplaced) {
+            _ if course.is_stopped || state == ServiceState::Running => None,
+            (Some(halt), _) => Some(halt.clone()),
+            _ if is_unsurveyed => Some("the master has restarted, and waits for its agents to report".into()),
+            (None, Some((count, _))) => roster.why_unfit("instance", current_needs).or_else(|| {
+                self.is_cramped.then(|| {
+                    format!("there is no room yet for {count} of its instances, of {current_needs} each")
+                })
+            }),
+            (None, None) => None,
+        };
+        ServiceInfo {
+            service: self.id,
+            name: self.name.clone(),
+            state,
+            version: course.target,
+            instances: course.wanted() as u32,
+            running: self.members.values().filter(|member| member.is_running()).count() as u32,
+            needs: *needs,
+            command: template.shown(),
+            image: template.container.as_ref().map(|container| container.image.clone()).unwrap_or_default(),
+            note: note.unwrap_or_default(),
+            members: Vec::new(),
+        }
+    }
+
+    pub fn members(&self) -> Vec<Instance> {
+        let has_successor =
+            |it: &Member| self.of_index(it.info.index).any(|later| later.info.agent == it.info.agent);
+        let mut members = Vec::from_iter(
+            self.stopped.values().filter(|it| !has_successor(it)).chain(self.members.values()),
+        );
+        members.sort_by_key(|member| member.info.index);
+        let mut bytes = 0;
+        let fits = |it: &Instance| {
+            bytes += 128 + it.message.len() + it.agent.len() + 4 * it.ports.len();
+            bytes < MEMBERS_BYTES
+        };
+        members.into_iter().map(|member| member.info.clone()).take_while(fits).collect()
+    }
+
+    /// Whether it has what it is meant to have, and nothing else but what is stopping.
+    fn is_complete(&self) -> bool {
+        let mut live = self.members.values().filter(|member| !member.is_stopping());
+        let is_right = |it: &Member, index| {
+            it.is_running() && (it.info.index, it.info.version) == (index, self.course.target)
+        };
+        (0..self.course.wanted()).all(|index| live.next().is_some_and(|it| is_right(it, index)))
+            && live.next().is_none()
+    }
+
+    fn of_index(&self, index: u64) -> impl Iterator<Item = &Member> {
+        self.members.range((index, LeaseId(0))..=(index, LeaseId(u64::MAX))).map(|(_, member)| member)
+    }
+
+    fn leave_unfit_agents(&mut self, roster: &Roster, now: Instant, deeds: &mut Vec<Deed>) {
+        let version = self.course.current();
+        let is_stuck = |it: &Member| {
+            it.info.cant_start && it.info.version == version && it.info.state == InstanceState::Backoff
+        };
+        for (key, agent) in Vec::from_iter(
+            self.members.iter().filter(|(_, it)| is_stuck(it)).map(|(&key, it)| (key, it.agent)),
+        ) {
+            if self.holdings.avoid(version, agent, roster.fitting(self.versions[&version].needs), now) {
+                self.stop(key, deeds);
+            }
+        }
+    }
+
+    /// Notes that the newest version has proved good, or bad.
+    fn judge(&mut self, deeds: &mut Vec<Deed>) {
+        let mut course = self.course.clone();
+        let mut newest =
+            self.members.values().filter(|it| it.info.version == course.target && !it.is_stopping());
+        let has_failed = |it: &&Member| it.info.state == InstanceState::Backoff || it.info.restarts > 0;
+        if course.stable.is_none() {
+            course.stable = newest.any(Member::is_running).then_some(course.target);
+        } else if course.is_updating() && !course.is_stopped {
+            match newest.find(has_failed) {
+                Some(Member { info: Instance { index, agent, message, .. }, .. }) => {
+                    course.halt = Some(format!(
+                        "instance {index} of version {} failed on {agent}: {message}",
+                        course.target
+                    ));
+                }
+                None if course.wanted() > 0 && self.is_complete() => course.stable = Some(course.target),
+                None => {}
+            }
+        }
+        self.steer(course, deeds);
+    }
+
+    fn stop(&mut self, key: Key, deeds: &mut Vec<Deed>) {
+        if let Some(member) = self.members.get_mut(&key).filter(|member| !member.is_stopping()) {
+            member.info.state = InstanceState::Stopping;
+            deeds.push(tell(member.agent, Kill { lease: key.1, gently: true, index: Some(key.0) }));
+        }
+    }
+
+    fn add_version(&mut self, apply: ApplyService, deeds: &mut Vec<Deed>) -> u32 {
+        let number = self.course.target.saturating_add(1);
+        let version = numbered(apply, number);
+        let frame = kaon_schema::encode(&version.clone().into());
+        deeds.push(Deed::Write(Kind::Service.put(&[self.id.0, number.into()], &ServicePart::Version(frame))));
+        self.versions.insert(number, version);
+        number
+    }
+
+    fn steer(&mut self, course: Course, deeds: &mut Vec<Deed>) {
+        if course != self.course {
+            let unnamed = self
+                .versions
+                .extract_if(.., |&number, _| number != course.target && Some(number) != course.stable);
+            deeds.extend(
+                unnamed.map(|(number, _)| Deed::Write(Kind::Service.delete(&[self.id.0, number.into()]))),
+            );
+            deeds.push(Deed::Write(Kind::Service.put(&[self.id.0, 0], &ServicePart::Course(course.clone()))));
+            self.course = course;
+        }
+    }
+}
+
+fn numbered(mut apply: ApplyService, version: u32) -> ApplyService {
+    Arc::make_mut(&mut apply.template)
+        .service
+        .iter_mut()
+        .for_each(|supervision| supervision.version = version);
+    apply
+}

@@ -1,0 +1,63 @@
+//! What an HTTP port serves: `/health` to all, and finished pages of JSON to those who show a token.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use hyper::body::Bytes;
+use hyper::header::{ALLOW, AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
+use hyper::{Method, Request, Response, StatusCode};
+
+use crate::tls;
+
+/// One shard and its HTTP connections share it, so its lock never waits.
+#[derive(Clone, Default)]
+pub struct Site(Arc<Mutex<Content>>);
+
+#[derive(Default)]
+struct Content {
+    readers: Vec<String>,
+    pages: BTreeMap<&'static str, Bytes>,
+}
+
+impl Site {
+    /// Sets who may read the pages, by the [fingerprints](tls::fingerprint) of their tokens.
+    pub fn set_readers(&self, readers: Vec<String>) {
+        self.content().readers = readers;
+    }
+
+    /// Replaces a page. A request that is being answered keeps the one that it began with.
+    pub fn publish(&self, paths: &[&'static str], json: Vec<u8>) {
+        let json = Bytes::from(json);
+        self.content().pages.extend(paths.iter().map(|&path| (path, json.clone())));
+    }
+
+    /// Also says whether the request had a good token.
+    pub(super) fn answer<B>(&self, request: &Request<B>) -> (Response<Bytes>, bool) {
+        let content = self.content();
+        let credentials =
+            request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        let is_known = credentials.is_some_and(|(scheme, token)| {
+            scheme.eq_ignore_ascii_case("bearer") && content.readers.contains(&tls::fingerprint(token.trim()))
+        });
+        let path = percent_encoding::percent_decode_str(request.uri().path()).decode_utf8_lossy();
+        let text = |status: StatusCode| Response::builder().status(status).header(CONTENT_TYPE, "text/plain");
+        let response = match content.pages.get(&*path) {
+            _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
+                text(StatusCode::METHOD_NOT_ALLOWED)
+                    .header(ALLOW, "GET, HEAD")
+                    .body("only GET is served here\n".into())
+            }
+            _ if path == "/health" => text(StatusCode::OK).body("ok\n".into()),
+            None => text(StatusCode::NOT_FOUND).body("there is no such page\n".into()),
+            Some(_) if !is_known => text(StatusCode::UNAUTHORIZED).header(WWW_AUTHENTICATE, "Bearer").body(
+                "send `Authorization: Bearer TOKEN`, with the token of the master's access.toml\n".into(),
+            ),
+            Some(json) => Response::builder().header(CONTENT_TYPE, "application/json").body(json.clone()),
+        };
+        (response.expect("its headers are valid"), is_known)
+    }
+
+    fn content(&self) -> MutexGuard<'_, Content> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
