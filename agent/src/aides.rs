@@ -17,14 +17,15 @@ use crate::services::prober::{self, Probe};
 use crate::shard::{HOME, Mail};
 
 /// What an agent has beside its shards and its launchers.
-#[derive(Default)]
 pub struct Equipment {
     /// Where its tasks' cgroups go.
     pub cgroups: Option<Tree>,
     /// With these, it runs containers.
     pub images: Option<ImageConfig>,
-    /// Where services' logs go. With this, it is a daemon: it measures its tasks, and checks services' health.
-    pub logs_dir: Option<PathBuf>,
+    /// Where services' logs go.
+    pub logs_dir: PathBuf,
+    /// Whether it has a collector.
+    pub measures: bool,
 }
 
 /// What a shard needs of one of those threads.
@@ -55,19 +56,20 @@ impl Aides {
     /// Starts the threads that the equipment calls for.
     pub(crate) fn start(
         mut self,
-        Equipment { cgroups, images, logs_dir }: Equipment,
+        Equipment { cgroups, images, logs_dir, measures }: Equipment,
         join: &Join,
         collector_cpu: Option<usize>,
         dial: &Dial,
         mut shards: Post<Mail>,
     ) -> io::Result<Self> {
-        if let Some(dir) = logs_dir {
-            let (chores, probes, sightings);
-            ((self.logs, chores), (self.collector, sightings)) = (Sender::to_thread(), Sender::to_thread());
-            (self.prober, probes) = Mailbox::new()?;
-            let [for_logs, for_prober, for_collector] = [(); 3].map(|()| shards.to(HOME).clone());
-            spawn_pinned("logs".into(), None, move || Logs::new(&dir).run(&chores, for_logs))?;
-            spawn_pinned("prober".into(), None, move || prober::run(&probes, for_prober))?;
+        let (chores, probes);
+        ((self.logs, chores), (self.prober, probes)) = (Sender::to_thread(), Mailbox::new()?);
+        let [for_logs, for_prober, for_collector] = [(); 3].map(|()| shards.to(HOME).clone());
+        spawn_pinned("logs".into(), None, move || Logs::new(&logs_dir).run(&chores, for_logs))?;
+        spawn_pinned("prober".into(), None, move || prober::run(&probes, for_prober))?;
+        if measures {
+            let sightings;
+            (self.collector, sightings) = Sender::to_thread();
             let Join { name, http, resources, .. } = join.clone();
             let host = Host { name, http, resources, started: SystemTime::now(), master: String::new() };
             spawn_pinned("collector".into(), collector_cpu, move || {

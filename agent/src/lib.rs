@@ -66,7 +66,7 @@ impl Agent {
         let setup = launcher::Setup {
             agent: join.name.clone(),
             cgroups: equipment.cgroups.clone(),
-            watches: equipment.logs_dir.is_some(),
+            watches: equipment.measures,
             roots: equipment.images.as_ref().map(|images| Cache::new(&images.cache_dir).roots_dir().into()),
             open_files: kaon_runtime::raise_descriptor_limit(),
         };

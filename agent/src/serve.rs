@@ -176,7 +176,7 @@ pub fn serve(
 
 /// Finds out what can be enforced, and says so.
 fn equip(isolation: IsolationMode, images: ImageConfig, logs_dir: PathBuf) -> Result<Equipment, NoCgroups> {
-    let mut equipment = Equipment { cgroups: None, images: None, logs_dir: Some(logs_dir) };
+    let mut equipment = Equipment { cgroups: None, images: None, logs_dir, measures: true };
     if isolation == IsolationMode::None {
         return Ok(equipment);
     }

@@ -1,6 +1,7 @@
 //! The process of an embedded cluster: a master and an agent, for the one client whose connection is stdin.
 
 use std::os::fd::AsFd;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -27,11 +28,15 @@ pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
     let _ = rustix::thread::set_name(c"kaon-cluster");
     let stdin = std::io::stdin();
     let client = || stdin.as_fd().try_clone_to_owned().map(|socket| Link::local(socket, "the client"));
-    match start(cpus.and_then(|cpus| cpus.parse().ok())) {
+    // It is made only if a service writes something.
+    let logs_dir = std::env::temp_dir()
+        .join(format!("kaon-logs-{}", kaon_runtime::tls::hex(&kaon_runtime::tls::random::<12>())));
+    match start(cpus.and_then(|cpus| cpus.parse().ok()), logs_dir.clone()) {
         Ok((mut master, agent)) => {
             master.accept(0, client().map_err(Failure::cluster)?);
             while poll(&mut [PollFd::new(&stdin, PollFlags::RDHUP)], None) == Err(Errno::INTR) {}
             agent.stop();
+            let _ = std::fs::remove_dir_all(logs_dir);
             Ok(status::SUCCESS)
         }
         Err(failure) => {
@@ -44,7 +49,7 @@ pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
     }
 }
 
-fn start(cpus: Option<MilliCpus>) -> Result<(Entrance, Agent), Failure> {
+fn start(cpus: Option<MilliCpus>, logs_dir: PathBuf) -> Result<(Entrance, Agent), Failure> {
     let Keys { socket, token } =
         Keys::inherited().ok_or_else(|| Failure::usage("only a client can start this"))?;
     let tokens = Tokens { admin: token.clone(), agent: String::new() };
@@ -85,7 +90,7 @@ fn start(cpus: Option<MilliCpus>) -> Result<(Entrance, Agent), Failure> {
         keep: ImageConfig::KEEP,
         auth_file: None,
     });
-    let equipment = Equipment { cgroups: Tree::find(false).ok(), images, logs_dir: None };
+    let equipment = Equipment { cgroups: Tree::find(false).ok(), images, logs_dir, measures: false };
     let agent = Agent::start(join, equipment, None, acceptor, Arc::new(dial), on_refusal);
     Ok((master, agent.map_err(Failure::cluster)?))
 }

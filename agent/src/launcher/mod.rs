@@ -15,6 +15,7 @@ mod slots;
 mod spawn;
 mod stage;
 mod tasks;
+mod understudy;
 
 use std::ffi::OsString;
 use std::io;

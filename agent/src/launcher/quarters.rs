@@ -1,4 +1,4 @@
-//! Decides how far a task is confined, gives it its cgroup, its ports and its container, and takes them back.
+//! Decides how far a task is confined, gives it its cgroup and its container, and takes them back.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -30,8 +30,7 @@ impl Quarters {
         assignment: &Assignment,
         needs: Resources,
     ) -> io::Result<(Holdings, Option<Confinement>)> {
-        let template = &assignment.template;
-        let ports = (0..template.ports).map(|_| self.ports.take()).collect::<io::Result<_>>()?;
+        let (template, ports) = (&assignment.template, Vec::new());
         let has_limits = needs.mem_bytes > 0 || template.pids.is_some();
         if !has_limits && template.container.is_none() && template.class() == Class::Batch {
             return Ok((Holdings { cgroup: None, ports }, None));

@@ -16,6 +16,7 @@ use rustc_hash::FxHashMap;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
+use super::capture::Capture;
 use super::child::{Confinement, Door, Plan};
 use super::command::Command;
 use super::kernel::{self, Exit, Stack};
@@ -35,6 +36,13 @@ impl Child {
         // SAFETY: it is freed only with this.
         unsafe { self.plan.as_ref() }
     }
+}
+
+/// A child that runs, and the pipes of its output.
+pub(super) struct Process {
+    pub id: u64,
+    pub pid: Pid,
+    pub captures: [Capture; 2],
 }
 
 /// A child that was reaped.
@@ -110,6 +118,11 @@ impl Spawner {
         self.children.insert(pid, child);
         self.lent.push((pid, lent));
         Ok(pid)
+    }
+
+    /// Gives a minder that [waits](Confinement::waiting) its command.
+    pub fn cue(&self, pid: Pid, command: Command) {
+        self.children.get(&pid).inspect(|child| child.plan().cue(command));
     }
 
     /// Closes the descriptors that children have copied.

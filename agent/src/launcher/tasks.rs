@@ -8,19 +8,20 @@ use std::time::{Duration, Instant};
 
 use kaon_runtime::Courtesy;
 use kaon_schema::message::{RunCheck, Task, Unwatch};
-use kaon_schema::{LeaseId, Outcome, Report};
+use kaon_schema::{LeaseId, Outcome, Report, Resources};
 use rustc_hash::FxHashMap;
 use rustix::process::{Resource, Rlimit};
 use rustix::time::ClockId;
 
 use super::capture::{Pipes, READ_BYTES};
 use super::child::Confinement;
-use super::command::{Command, Root};
+use super::command::{Assignment, Command, Root};
 use super::quarters::Quarters;
 use super::queues::{Queued, Queues};
 use super::running::{Holdings, Running};
 use super::slots::Slots;
-use super::spawn::{Reaped, Spawner};
+use super::spawn::{Process, Reaped, Spawner};
+use super::understudy::{self, Role, Understudy};
 use crate::strays::Strays;
 
 /// Descriptors that are not for running tasks: the launcher's own, and the next task's pipes.
@@ -33,6 +34,16 @@ const GROWN_AGE: Duration = Duration::from_millis(250);
 const OOM_PAUSE: Duration = Duration::from_millis(50);
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(20);
 
+/// An instant, and the same on the clock that other processes can read.
+struct Moment(Instant, u64);
+
+impl Moment {
+    fn now() -> Self {
+        let clock = rustix::time::clock_gettime(ClockId::Monotonic);
+        Self(Instant::now(), clock.tv_sec as u64 * 1_000_000_000 + clock.tv_nsec as u64)
+    }
+}
+
 pub(super) struct Tasks<'a> {
     poller: BorrowedFd<'a>,
     spawner: Spawner,
@@ -43,7 +54,7 @@ pub(super) struct Tasks<'a> {
     /// By the id of their pipes.
     running: FxHashMap<u64, Running>,
     deadlines: BTreeSet<(Instant, u64)>,
-    /// When each task will be grown. The later id has the later time.
+    /// When each task will be grown. A later id has a later time, or nearly.
     young: BTreeMap<u64, Instant>,
     /// Tasks that were reaped, and wait for the strays to die.
     exited: Vec<u64>,
@@ -52,6 +63,8 @@ pub(super) struct Tasks<'a> {
     /// The tokens of pipes that may hold output.
     backlog: VecDeque<u64>,
     spare_pipes: Option<Pipes>,
+    understudy: Option<Understudy>,
+    next_role: Option<Role>,
     to_close: Vec<OwnedFd>,
     courtesy: Courtesy,
     next_id: u64,
@@ -88,6 +101,8 @@ impl<'a> Tasks<'a> {
             oom_due: None,
             backlog: VecDeque::new(),
             spare_pipes: None,
+            understudy: None,
+            next_role: None,
             to_close: Vec::new(),
             courtesy: Courtesy::default(),
             next_id: 0,
@@ -106,6 +121,9 @@ impl<'a> Tasks<'a> {
 
     pub fn reap(&mut self, now: Instant) {
         while let Some(Reaped { id, exit, launch_failure }) = self.spawner.reap() {
+            if let Some(understudy) = self.understudy.take_if(|it| it.process.id == id) {
+                self.quarters.put_back(understudy.holdings, true, now);
+            }
             self.change(id, |task| task.on_exit(exit, launch_failure, now));
             self.exited.push(id);
             self.young.remove(&id);
@@ -157,7 +175,9 @@ impl<'a> Tasks<'a> {
             slot: task.needs,
             since: Instant::now(),
         };
-        let id = self.spawn(&queued, &task.holdings.port_numbers(), Some(confinement), Some(pidfd))?;
+        let command = Command::new(queued.assignment.clone(), &queued.task, &task.holdings.port_numbers());
+        let process = self.spawn(command, Some(confinement), Some(pidfd))?;
+        let id = self.register(&queued, process, Holdings::default(), Moment::now());
         self.change(id, |task| task.check = Some(check.clone()));
         Ok(())
     }
@@ -196,14 +216,16 @@ impl<'a> Tasks<'a> {
             self.courtesy.give_way(now);
             self.spare_pipes = self.take_pipes().ok();
         }
+        let understudy_due = self.keep_understudy(now);
         self.to_close.clear();
         self.spawner.take_back_descriptors();
-        self.quarters.tidy(now)
+        self.quarters.tidy(now).into_iter().chain(understudy_due).min()
     }
 
     /// Kills every descendant, waits for them, and removes their cgroups.
     pub fn clear(mut self) {
         self.kill(|_, _| true, false, Instant::now());
+        self.understudy.iter_mut().for_each(Understudy::dismiss);
         let patience = Instant::now() + Duration::from_secs(5);
         while self.spawner.has_children() && Instant::now() < patience {
             std::thread::sleep(Duration::from_micros(200));
@@ -275,41 +297,99 @@ impl<'a> Tasks<'a> {
     }
 
     fn start(&mut self, queued: &Queued, queues: &mut Queues, now: Instant) -> io::Result<()> {
-        let (holdings, confinement) = self.quarters.for_task(&queued.assignment, queued.slot)?;
-        let id = match self.spawn(queued, &holdings.port_numbers(), confinement, None) {
-            Ok(id) => id,
-            Err(error) => {
-                self.quarters.put_back(holdings, true, now);
-                return Err(error);
-            }
+        let Queued { task, assignment, slot, .. } = queued;
+        let ports = (0..assignment.template.ports)
+            .map(|_| self.quarters.ports.take())
+            .collect::<io::Result<Vec<_>>>()?;
+        let command =
+            Command::new(assignment.clone(), task, &Vec::from_iter(ports.iter().map(|it| it.number.into())));
+        let (role, started) = (Role::of(assignment, *slot), Moment::now());
+        let is_ready = |it: &mut Understudy| {
+            it.until.is_some() && role.as_ref().is_some_and(|role| role.is_like(&it.role))
         };
-        self.running.entry(id).and_modify(|task| task.holdings = holdings);
-        if queued.assignment.template.service.is_some() {
+        let (process, holdings) = match self.understudy.take_if(is_ready) {
+            Some(Understudy { process, holdings, .. }) => {
+                self.spawner.cue(process.pid, command);
+                (process, holdings)
+            }
+            None => self.spawn_in_quarters(assignment, *slot, command, |confinement| confinement, now)?,
+        };
+        self.next_role = role.or(self.next_role.take());
+        let id = self.register(queued, process, Holdings { ports, ..holdings }, started);
+        if assignment.template.service.is_some() {
             self.watch(id, queues, now);
-        } else if self.watches || queued.assignment.durable {
+        } else if self.watches || assignment.durable {
             self.young.insert(id, now + GROWN_AGE);
         }
         Ok(())
     }
 
+    /// Starts an understudy for the last container, or dismisses one that has waited in vain. Says when that is next due.
+    fn keep_understudy(&mut self, now: Instant) -> Option<Instant> {
+        if let Some(role @ Role(assignment, needs)) =
+            &self.next_role.take().filter(|_| self.understudy.is_none())
+        {
+            let unused = Command::new(assignment.clone(), &Task::default(), &[]);
+            let spawned = self.spawn_in_quarters(assignment, *needs, unused, Confinement::waiting, now).ok();
+            let until = Some(now + understudy::PATIENCE);
+            self.understudy = spawned.map(|(process, holdings)| Understudy {
+                role: role.clone(),
+                process,
+                holdings,
+                until,
+            });
+        }
+        let understudy = self.understudy.as_mut()?;
+        if understudy.until? <= now {
+            understudy.dismiss();
+        }
+        understudy.until
+    }
+
+    fn spawn_in_quarters(
+        &mut self,
+        assignment: &Assignment,
+        needs: Resources,
+        command: Command,
+        adapt: fn(Confinement) -> Confinement,
+        now: Instant,
+    ) -> io::Result<(Process, Holdings)> {
+        let (holdings, confinement) = self.quarters.for_task(assignment, needs)?;
+        match self.spawn(command, confinement.map(adapt), None) {
+            Ok(process) => Ok((process, holdings)),
+            Err(error) => {
+                self.quarters.put_back(holdings, true, now);
+                Err(error)
+            }
+        }
+    }
+
     fn spawn(
         &mut self,
-        queued: &Queued,
-        ports: &[u32],
+        command: Command,
         confinement: Option<Confinement>,
         door: Option<OwnedFd>,
-    ) -> io::Result<u64> {
-        let Queued { lease, task, assignment, slot, since } = queued;
-        let (Pipes { id, captures, write_ends }, command) =
-            (self.take_pipes()?, Command::new(assignment.clone(), task, ports));
-        let (started, clock) = (Instant::now(), rustix::time::clock_gettime(ClockId::Monotonic));
+    ) -> io::Result<Process> {
+        let Pipes { id, captures, write_ends } = self.take_pipes()?;
         let pid =
             self.spawner.spawn(id, command, confinement, write_ends.into_iter().chain(door).collect())?;
+        Ok(Process { id, pid, captures })
+    }
+
+    fn register(
+        &mut self,
+        queued: &Queued,
+        process: Process,
+        holdings: Holdings,
+        Moment(started, spawned_ns): Moment,
+    ) -> u64 {
+        let (Queued { lease, task, assignment, slot, since }, Process { id, pid, captures }) =
+            (queued, process);
         let report = Report {
             index: task.index,
             attempt: task.attempt,
             queued_us: started.saturating_duration_since(*since).as_micros() as u64,
-            spawned_ns: clock.tv_sec as u64 * 1_000_000_000 + clock.tv_nsec as u64,
+            spawned_ns,
             ..Report::default()
         };
         let template = &assignment.template;
@@ -320,7 +400,7 @@ impl<'a> Tasks<'a> {
             lease: *lease,
             assignment: assignment.clone(),
             needs: *slot,
-            holdings: Holdings::default(),
+            holdings,
             check: None,
             is_watched: false,
             captures,
@@ -332,7 +412,7 @@ impl<'a> Tasks<'a> {
             report,
         };
         self.running.insert(id, running);
-        Ok(id)
+        id
     }
 
     fn on_grown(&mut self, id: u64, queues: &mut Queues, now: Instant) {

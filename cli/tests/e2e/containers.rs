@@ -4,8 +4,8 @@ use std::fs;
 use std::io::Read;
 use std::net::TcpStream;
 
-use kaon_image::testing::{Layer, skip};
-use kaon_testbed::{Cluster, wait_for, wait_until};
+use kaon_image::testing::{Image, Layer, skip};
+use kaon_testbed::{Cluster, children_of, wait_for, wait_until};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -129,6 +129,26 @@ fn a_containers_status_signal_and_timeout_are_its_commands() {
     assert_eq!(ran.stdout, "term\n");
     on(&cluster, &format!("--image {APP}"), &["nonesuch"]).finish().exits(127).says("in the image");
     on(&cluster, &format!("--direct --count 2 --image {APP}"), &["true"]).finish().exits(0);
+}
+
+#[test]
+fn a_container_that_was_built_ahead_serves_only_a_task_of_its_image_and_limits() {
+    let Some(cluster) = with_busybox("", |image| image.layer(Layer::new().file("which", "app\n"))) else {
+        return;
+    };
+    let other = Image::new().layer(Layer::busybox().unwrap()).layer(Layer::new().file("which", "other\n"));
+    import(&cluster, &other, "127.0.0.1:1/other");
+    let script = "cat /which; dd if=/dev/zero of=/dev/null bs=64M count=1";
+    for _ in 0..2 {
+        inside(&cluster, "--mem 32MiB", script).exits(137);
+        assert_eq!(inside(&cluster, "--mem 128MiB", script).exits(0).stdout, "app\n");
+        let ran = on(&cluster, "--image 127.0.0.1:1/other --mem 128MiB --shell", &[script]).finish();
+        assert_eq!(ran.exits(0).stdout, "other\n");
+    }
+    let launchers = children_of(cluster.agents["a"].pid());
+    wait_until("the last one's dismissal", || {
+        launchers.iter().all(|&launcher| children_of(launcher).is_empty())
+    });
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use kaon_client::{Client, Event, Job, Variable};
+use kaon_client::{Client, Event, Job, Variable, Volume};
 use kaon_image::testing::{Image, Layer};
 use kaon_perf::Samples;
 use kaon_testbed::{Cluster, Process, children_of, status_bytes, wait_until};
@@ -112,7 +112,12 @@ fn small_job(command: &[&str]) -> Job {
 }
 
 fn one_container(client: &mut Client) -> Result<()> {
+    one_container_with(client, Vec::new())
+}
+
+fn one_container_with(client: &mut Client, volumes: Vec<Volume>) -> Result<()> {
     let mut job = small_job(TRUE);
+    job.volumes = volumes;
     // The floor has them.
     job.env = std::env::vars_os().map(|(name, value)| Variable { name, value: Some(value) }).collect();
     ensure!(run_job(client, job, drop)? == 1, "the result is missing");
@@ -163,6 +168,11 @@ pub fn single(settings: &Settings, report: &mut Report) -> Result<()> {
         let mut client = yard.cluster.client();
         let mut subjects = vec![Subject::timed("kaon", REPEATS, || one_container(&mut client))];
         subjects.extend(bare_spawns(&floor));
+        let (mut other_client, source) = (yard.cluster.client(), bundle.path());
+        subjects.push(Subject::timed("kaon, with a volume: never built ahead", REPEATS, move || {
+            let volumes = vec![Volume { source: source.into(), target: "/data".into(), read_only: true }];
+            one_container_with(&mut other_client, volumes)
+        }));
         match find_program("runc").filter(|_| !settings.no_peers) {
             Some(_) => {
                 let mut runc = runc(bundle.path())?;
@@ -180,7 +190,7 @@ pub fn single(settings: &Settings, report: &mut Report) -> Result<()> {
             found[0].1.ratio_to(fastest(&found[1..3])),
             Bound::AtMost(2.5),
         );
-        found.get(3).inspect(|(_, runc)| {
+        found.get(4).inspect(|(_, runc)| {
             report.ratio_target("runc / kaon", runc.ratio_to(&found[0].1), Bound::AtLeast(5.0))
         });
         Ok(())

@@ -57,13 +57,18 @@ pub fn tail(settings: &Settings, report: &mut Report) -> Result<()> {
     let launchers = children_of(cluster.agents["a"].pid());
     let is_flooded = || launchers.iter().flat_map(|&pid| children_of(pid)).count() > 1;
 
-    let floods: [(&str, &[&str]); 3] = [
+    let floods: [(&str, &[&str]); 4] = [
         ("alone", &[]),
         ("beside a flood of /bin/true", &["/bin/true"]),
         ("beside a flood of busy tasks", &["sh", "-c", "n=0; while [ $n -lt 50000 ]; do n=$((n + 1)); done"]),
+        // No scheduler has a part in it.
+        (
+            "beside the floor, a bare spawn loop at idle priority",
+            &["sh", "-c", "while :; do /bin/true; done"],
+        ),
     ];
-    let (mut all, mut tails) = ([(); 3].map(|()| Samples::default()), [(); 3].map(|()| Samples::default()));
-    for at in (0..settings.rounds).flat_map(|round| (round..round + 3).map(|at| at % 3)) {
+    let (mut all, mut tails) = ([(); 4].map(|()| Samples::default()), [(); 4].map(|()| Samples::default()));
+    for at in (0..settings.rounds).flat_map(|round| (round..round + 4).map(|at| at % 4)) {
         let mut run = cluster.kaon(&["run", "--revocable", "--cpus", "0.25", "--count", "1000000000", "--"]);
         let mut flood = (at > 0).then(|| Process::spawn(run.args(floods[at].1)));
         wait_until("the flood to start or to end", || is_flooded() == flood.is_some());
@@ -79,8 +84,9 @@ pub fn tail(settings: &Settings, report: &mut Report) -> Result<()> {
         all[at].add_round(times);
     }
     floods.iter().zip(&all).for_each(|((label, _), samples)| report.row(label, Unit::Nanoseconds, samples));
-    for ((label, _), tail) in floods.iter().zip(&tails).skip(1) {
+    for ((label, _), tail) in floods.iter().zip(&tails).take(3).skip(1) {
         report.ratio_target(&format!("p99 {label} / alone"), tail.ratio_to(&tails[0]), Bound::AtMost(1.2));
     }
+    report.notes.push(format!("p99 beside the floor / alone: {:.3}×", tails[3].ratio_to(&tails[0]).value));
     Ok(())
 }

@@ -25,7 +25,7 @@ pub(super) enum Step {
 pub(super) type Failure = (Step, isize);
 
 pub(super) fn explain((step, error): Failure, plan: &Plan) -> (Outcome, String) {
-    let (command, errno) = (&plan.command, -error as i32);
+    let (command, errno) = (plan.command(), -error as i32);
     let (program, cause) = (clipped(command.program()), io::Error::from_raw_os_error(errno));
     let cant_execute = |why: &str| (Outcome::NotExecutable, format!("can't execute {program}: {why}"));
     let container = plan.confinement.as_ref().and_then(|it| it.container.as_ref());

@@ -9,7 +9,7 @@ use std::cell::{Cell, UnsafeCell};
 use std::ffi::CString;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use super::failure::{Failure, Step};
 use super::{Container, HERE, Plan, address, block_signals, call, must, stand_alone, text};
@@ -32,6 +32,8 @@ pub(in crate::launcher) struct Confinement {
     /// The files that the task has to write to, to enter its cgroup.
     entrances: [Cell<Option<usize>>; 4],
     stack: Box<UnsafeCell<MaybeUninit<Stack>>>,
+    /// A futex, which is 1 while the minder is to start no task.
+    pub(super) waits: AtomicU32,
     /// Whether the container is complete, and the task has been started in it.
     pub has_started: AtomicBool,
     /// The task's, as `wait` gives it.
@@ -42,8 +44,13 @@ impl Confinement {
     pub fn new(cgroup: Option<Cgroup>, container: Option<Container>, is_idle: bool) -> Self {
         // SAFETY: what it holds may be uninitialized.
         let stack = unsafe { Box::new_uninit().assume_init() };
-        let (entrances, has_started, status) = Default::default();
-        Self { cgroup, container, is_idle, entrances, stack, has_started, status }
+        let (entrances, waits, has_started, status) = Default::default();
+        Self { cgroup, container, is_idle, entrances, stack, waits, has_started, status }
+    }
+
+    /// The same, for a minder that builds its container and then waits for its [cue](Plan::cue).
+    pub fn waiting(self) -> Self {
+        Self { waits: AtomicU32::new(1), ..self }
     }
 
     /// Starts the task, and returns once it has ended.
@@ -51,6 +58,10 @@ impl Confinement {
         block_signals(u64::MAX)?;
         let directory = self.open_cgroup()?;
         self.container.as_ref().map_or(Ok(()), Container::enter)?;
+        while self.waits.load(Ordering::Acquire) == 1 {
+            let wait = (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG) as usize;
+            call(libc::SYS_futex, [self.waits.as_ptr() as usize, wait, 1]);
+        }
         // SAFETY: the plan and the stack outlast this process, which waits until the task has left them.
         let start = |cgroup| unsafe {
             kernel::clone(libc::CLONE_VFORK, cgroup, self.stack.get().cast(), begin_task, plan)

@@ -7,13 +7,14 @@ mod container;
 mod failure;
 mod minder;
 
-use std::cell::Cell;
+use std::cell::{Cell, UnsafeCell};
 use std::convert::Infallible;
 use std::ffi::{CStr, c_long};
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use kaon_schema::Outcome;
+use rustix::thread::futex;
 
 pub(super) use self::container::{Container, Door};
 use self::failure::{Failure, Step};
@@ -23,7 +24,8 @@ use super::kernel::{SIGSET_BYTES, syscall};
 
 /// What a child reads, and where it leaves word. The launcher looks at the cells only once it has reaped the child.
 pub(super) struct Plan {
-    pub command: Command,
+    /// Only [`Self::cue`] changes it.
+    command: UnsafeCell<Command>,
     pub confinement: Option<Confinement>,
     outputs: [RawFd; 2],
     /// The highest of the launcher's descriptors that the child needs.
@@ -47,7 +49,7 @@ impl Plan {
         Self {
             last_descriptor: outputs.into_iter().chain(door).max().unwrap_or(2),
             file: Cell::new(command.likeliest_file()),
-            command,
+            command: UnsafeCell::new(command),
             confinement,
             outputs,
             open_files,
@@ -56,9 +58,25 @@ impl Plan {
         }
     }
 
+    fn command(&self) -> &Command {
+        // SAFETY: a child looks at it only after its cue, and the launcher keeps no reference over one.
+        unsafe { &*self.command.get() }
+    }
+
+    /// Replaces the command of a minder that waits, and lets it go on.
+    pub fn cue(&self, command: Command) {
+        let waiting = self.confinement.as_ref().filter(|it| it.waits.load(Ordering::Relaxed) == 1);
+        let waits = &waiting.expect("only a minder that waits gets a cue").waits;
+        self.file.set(command.likeliest_file());
+        // SAFETY: the child has not had its cue.
+        unsafe { *self.command.get() = command };
+        waits.store(0, Ordering::Release);
+        let _ = futex::wake(waits, futex::Flags::PRIVATE, 1);
+    }
+
     /// For a child that was reaped: why it never became the task, if it didn't.
     pub fn outcome(&self) -> Option<(Outcome, String)> {
-        self.command.remember_file(self.file.get());
+        self.command().remember_file(self.file.get());
         self.failure.get().map(|failure| failure::explain(failure, self))
     }
 
@@ -93,10 +111,10 @@ impl Plan {
             must(Step::SetUp, libc::SYS_prlimit64, [0, libc::RLIMIT_NOFILE as usize, address(limit)])?;
         }
         block_signals(0)?;
-        if !self.command.cwd().is_empty() {
-            must(Step::Directory, libc::SYS_chdir, [text(self.command.cwd())])?;
+        if !self.command().cwd().is_empty() {
+            must(Step::Directory, libc::SYS_chdir, [text(self.command().cwd())])?;
         }
-        let Command { argv, envp, files, .. } = &self.command;
+        let Command { argv, envp, files, .. } = self.command();
         let execute = |file: *const u8| {
             call(libc::SYS_execve, [file as usize, argv.as_ptr() as usize, envp.as_ptr() as usize])
         };
