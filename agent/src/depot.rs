@@ -142,10 +142,18 @@ impl Depot {
         if !want.pinned.is_empty() {
             found = master.find(AskImages { id: want.pinned.clone(), ..AskImages::default() })?;
         }
+        // The master keeps a replaced image for services alone.
         if found.is_none() {
             found = master.find(AskImages { name: want.name.clone(), ..AskImages::default() })?;
         }
-        let Some(ImageInfo { config, layers, .. }) = found else { return Ok(None) };
+        let Some(ImageInfo { config, layers, .. }) = found else {
+            // A registry's image of that name would be a stranger's.
+            return if want.pinned.is_empty() {
+                Ok(None)
+            } else {
+                Err("it has been removed; import it again".into())
+            };
+        };
         let blob =
             |blob: &ImageBlob| Ok::<_, Fault>(Blob { digest: blob.digest.parse()?, bytes: blob.bytes });
         let manifest =

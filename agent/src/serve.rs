@@ -185,6 +185,9 @@ fn equip(isolation: IsolationMode, images: ImageConfig, logs_dir: PathBuf) -> Re
         Err(error) if isolation == IsolationMode::Cgroups => return Err(error),
         Err(error) => tracing::warn!("can't enforce --mem, --pids or cpu weights, or measure tasks: {error}"),
     }
+    if equipment.cgroups.as_ref().is_some_and(|tree| !tree.weighs()) {
+        tracing::warn!("can't enforce cpu weights: the cpu controller is not delegated to it");
+    }
     if !crate::launcher::may_run_containers() {
         tracing::warn!("can't run containers, which takes root");
     }

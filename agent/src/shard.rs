@@ -128,6 +128,7 @@ impl AgentShard {
         self.master.zip(home.take_slack()).into_iter().for_each(|(master, slack)| io.send(master, slack));
         home.take_batch().into_iter().for_each(|cpus| self.aides.collector.push(Sighting::Batch(cpus)));
         for (shard, lease) in home.ledger.take_evictions() {
+            tracing::info!(lease = lease.0, "evicts revocable tasks: too little is spare");
             self.tell(shard, Mail::ForLauncher(Evict { lease }.into()), io);
         }
     }

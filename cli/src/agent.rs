@@ -77,6 +77,11 @@ pub fn serve(args: Args) -> Result<u8, Failure> {
             Failure::usage("no cluster is configured")
                 .hint("start `kaon master` here, or copy a master's agent.toml and name it with --access")
         })?;
+    if let Some(file) = &registry_auth {
+        std::fs::File::open(file).map_err(|error| {
+            Failure::usage(format!("can't read --registry-auth {}: {error}", file.display()))
+        })?;
+    }
     let mut daemon = Daemon::begin()?;
     let cores = daemon.topology.place_agent(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
     let resources = Resources {

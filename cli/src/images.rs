@@ -67,7 +67,8 @@ impl Cluster {
 pub fn run(command: Command, sink: &mut Sink) -> Result<u8, Failure> {
     match command {
         Command::Import { name, cluster, file } => {
-            let import = Import::open(&file, &name)?;
+            let import =
+                Import::open(if file.as_os_str() == "-" { "/dev/stdin".as_ref() } else { &file }, &name)?;
             let image = cluster.ask(|images| images.import(import))?;
             if cluster.common.json {
                 sink.write(Stream::Stdout, json_line(&image).as_bytes())?;
@@ -86,7 +87,10 @@ pub fn run(command: Command, sink: &mut Sink) -> Result<u8, Failure> {
                 if cluster.common.json { images.iter().map(json_line).collect() } else { table(&images) };
             sink.write(Stream::Stdout, text.as_bytes())?;
         }
-        Command::Remove { cluster, name } => cluster.ask(|images| images.remove(&name))?,
+        Command::Remove { cluster, name } => {
+            cluster.ask(|images| images.remove(&name))?;
+            sink.say(&format!("removed {}", plain(&name)))?;
+        }
     }
     Ok(status::SUCCESS)
 }

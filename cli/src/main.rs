@@ -4,6 +4,7 @@ mod agent;
 mod agents;
 mod daemon;
 mod embedded;
+mod enforcement;
 mod failure;
 mod images;
 mod jobs;

@@ -18,7 +18,7 @@ pub enum Error {
     BadImage { place: String, fault: Fault },
     #[error("{}: {cause}", path.display())]
     Unreadable { path: PathBuf, cause: io::Error },
-    #[error("no image is named {0}; import it first")]
+    #[error("no imported image is named {0}")]
     NoSuchImage(String),
     #[error("blob {0} is not in the library; import the image again")]
     NoSuchBlob(Digest),

@@ -48,6 +48,8 @@ impl Reference {
         };
         if name.len() > MOST_NAME_BYTES {
             return Err(bad("it is over 255 characters"));
+        } else if name.contains("://") {
+            return Err(bad("it has no http:// or https:// before it"));
         } else if !is_host(host) {
             return Err(bad("its host or port is not valid"));
         } else if !path.split('/').all(is_path_part) {

@@ -19,7 +19,13 @@ const IMAGES_PER_LIST: usize = 128;
 const TIDY_TIME: Duration = Duration::from_secs(3600);
 
 /// What the first shard wants of the librarian.
-pub struct Errand(pub(crate) ConnId, pub(crate) Option<Message>);
+pub struct Errand {
+    pub(crate) conn: ConnId,
+    /// With none, the connection has ended.
+    pub(crate) request: Option<Message>,
+    /// For a request that changes the library: the ids of the images that services have, and one's name for each.
+    pub(crate) in_use: BTreeMap<String, String>,
+}
 
 /// The id of each imported image, by name.
 #[derive(Clone, Default)]
@@ -48,7 +54,7 @@ impl Librarian {
         Self { library, uploads: BTreeMap::new(), shards }
     }
 
-    /// Serves until the first shard has stopped. An errand with no request says that its connection has ended.
+    /// Serves until the first shard has stopped.
     pub fn run(mut self, errands: &Receiver<Vec<Errand>>) {
         self.announce();
         loop {
@@ -60,14 +66,52 @@ impl Librarian {
         }
     }
 
-    fn carry_out(&mut self, Errand(conn, request): Errand) {
+    fn carry_out(&mut self, Errand { conn, request, in_use }: Errand) {
         let Some(request) = request else { return drop(self.uploads.remove(&conn)) };
         let is_change = matches!(request, Message::AddImage(_) | Message::RemoveImage(_));
-        let answer = self.answer(conn, request).unwrap_or_else(Message::from);
+        let answer = self
+            .spare(&request, &in_use)
+            .and_then(|()| self.answer(conn, request))
+            .unwrap_or_else(Message::from);
         if is_change {
+            self.forget_the_spared(&in_use);
             self.announce();
         }
         self.shards.to(STORE_SHARD).send_blocking(Letter::Answer(conn, answer).into());
+    }
+
+    /// Sees to it that a request costs no service its image. One that is replaced stays, as `NAME@ID`.
+    fn spare(&self, request: &Message, in_use: &BTreeMap<String, String>) -> Result<(), Denied> {
+        let (name, successor) = match request {
+            Message::AddImage(add) => (&add.image.name, Some(&add.image.config.digest)),
+            Message::RemoveImage(remove) => (&remove.name, None),
+            _ => return Ok(()),
+        };
+        let Some((library, old)) = self.library.as_ref().and_then(|it| Some((it, it.get(name).ok()?))) else {
+            return Ok(());
+        };
+        let id = old.manifest.id().to_string();
+        match (in_use.get(&id), successor) {
+            (Some(service), None) => Err(Denied::new(
+                Denial::Conflict,
+                format!("service {service} has the image {name}; update or remove that first"),
+            )),
+            (Some(_), Some(new)) if *new != id => {
+                let untagged = old.name.split('@').next().unwrap_or_default();
+                library.put(&format!("{untagged}@{id}"), &old.manifest).map(drop).map_err(denied)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn forget_the_spared(&self, in_use: &BTreeMap<String, String>) {
+        let Some(library) = &self.library else { return };
+        for Entry { name, manifest, .. } in library.list().unwrap_or_default() {
+            let id = manifest.id().to_string();
+            if name.ends_with(&id) && !in_use.contains_key(&id) {
+                let _ = library.remove(&name);
+            }
+        }
     }
 
     fn answer(&mut self, conn: ConnId, request: Message) -> Result<Message, Denied> {
@@ -107,7 +151,7 @@ impl Librarian {
                     .map_err(denied)?)
             }
             Message::RemoveImage(remove) => one(library.remove(&remove.name).map_err(denied)?),
-            other => unreachable!("{} is no request about images", other.name()),
+            other => return Err(Denied::new(Denial::Invalid, format!("{} is no request", other.name()))),
         })
     }
 

@@ -104,8 +104,11 @@ impl Template {
         }
         self.container.as_ref().map_or(Ok(()), Container::check)?;
         self.service.as_ref().map_or(Ok(()), |service| service.check(self.ports))?;
-        if self.ports > limits::PORTS || self.pids.is_some_and(|pids| !(1..=limits::PIDS).contains(&pids)) {
-            return Err(InvalidJob::PortsOrPids);
+        if self.ports > limits::PORTS {
+            return Err(InvalidJob::Ports(self.ports));
+        }
+        if self.pids.is_some_and(|pids| !(1..=limits::PIDS).contains(&pids)) {
+            return Err(InvalidJob::Pids);
         }
         if self.grace_us.is_some_and(|us| !limits::SERVICE_TIMES_US.contains(&us)) {
             return Err(InvalidJob::ServiceTime);
@@ -365,8 +368,10 @@ pub enum InvalidJob {
         limits::VOLUMES
     )]
     Volume,
-    #[error("a task may have up to {} ports, and a limit of 1 to {} processes", limits::PORTS, limits::PIDS)]
-    PortsOrPids,
+    #[error("`ports` is how many free ones a task gets: up to {most} ports, and not {0}", most = limits::PORTS)]
+    Ports(u32),
+    #[error("`pids` must be a limit of 1 to {} processes", limits::PIDS)]
+    Pids,
     #[error("an evicted task runs again, so only commands that may run more than once can be revocable")]
     Revocable,
     #[error(

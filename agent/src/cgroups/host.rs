@@ -95,7 +95,13 @@ fn place(own: &Path, may_move: bool) -> Result<(PathBuf, PathBuf), NoCgroups> {
     }
     // It shares its cgroup, so its tasks go beside that, as long as this frees them of no limit.
     let is_limited = |dir: &Path| {
-        ["memory.max", "cpu.max"].iter().any(|file| read(dir, file).is_some_and(|it| !it.starts_with("max")))
+        // systemd gives most units some limit on pids, and tasks get one of their own.
+        read(dir, "pids.max")
+            .and_then(|it| it.parse().ok())
+            .is_some_and(|pids: u32| pids < kaon_schema::limits::DEFAULT_PIDS)
+            || ["memory.max", "memory.high", "cpu.max"]
+                .iter()
+                .any(|file| read(dir, file).is_some_and(|it| !it.starts_with("max")))
     };
     let above = own
         .ancestors()

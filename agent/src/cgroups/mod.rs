@@ -11,10 +11,12 @@ mod meter;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use kaon_schema::{MilliCpus, Resources};
+use rustix::event::EventfdFlags;
+use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
 
 pub use self::host::NoCgroups;
@@ -160,7 +162,7 @@ impl Tree {
                 if_present(write(&dir, "memory.memsw.limit_in_bytes", bytes))
             }
             Version::Two => {
-                write(&dir, "memory.max", bytes).and_then(|()| write(&dir, "memory.oom.group", 1))?;
+                write(&dir, "memory.max", bytes)?;
                 if_present(write(&dir, "memory.swap.max", 0))
             }
         }
@@ -171,7 +173,6 @@ impl Tree {
         let dir = self.dir(Controller::Cpu, name);
         match self.version {
             Version::One => write(&dir, "cpu.shares", (milli * 1024 / 1000).clamp(2, 262_144)),
-            // A subtree may be delegated without the cpu controller.
             Version::Two => if_present(write(&dir, "cpu.weight", (milli / 10).clamp(1, 10_000))),
         }
     }
@@ -192,14 +193,23 @@ impl Tree {
         self.dirs(name).map(|dir| if self.version == Version::One { dir.join("tasks") } else { dir })
     }
 
-    /// Has an eventfd rung when the kernel is about to kill in it. Version 2 needs none: it kills all or nothing.
-    pub(crate) fn ring_on_oom(&self, name: &str, eventfd: BorrowedFd<'_>) -> io::Result<()> {
-        if self.version == Version::Two {
-            return Ok(());
-        }
+    /// A descriptor that has these events, on their edge, when the kernel may be about to kill in it. Version 2 could kill
+    /// the whole cgroup by itself, but would take the launcher along with a check that has yet to exec.
+    pub(crate) fn oom_alarm(&self, name: &str) -> io::Result<(OwnedFd, EventFlags)> {
         let dir = self.dir(Controller::Memory, name);
-        let control = File::open(dir.join("memory.oom_control"))?;
-        write(&dir, "cgroup.event_control", format!("{} {}", eventfd.as_raw_fd(), control.as_raw_fd()))
+        if self.version == Version::Two {
+            return Ok((File::open(dir.join("memory.events"))?.into(), EventFlags::PRI));
+        }
+        let (alarm, control) =
+            (rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?, File::open(dir.join("memory.oom_control"))?);
+        write(&dir, "cgroup.event_control", format!("{} {}", alarm.as_raw_fd(), control.as_raw_fd()))?;
+        Ok((alarm, EventFlags::IN))
+    }
+
+    /// A subtree may be delegated without the cpu controller.
+    pub(crate) fn weighs(&self) -> bool {
+        let handed_down = read(&self.bases[0], "cgroup.subtree_control").unwrap_or_default();
+        self.version == Version::One || handed_down.split(' ').any(|name| name == "cpu")
     }
 
     pub(crate) fn has_had_oom_kill(&self, name: &str) -> bool {
@@ -259,5 +269,14 @@ fn if_present(outcome: io::Result<()>) -> io::Result<()> {
 }
 
 fn at(path: &Path, error: io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+    if is_shortage(&error) {
+        error
+    } else {
+        io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+    }
+}
+
+/// Whether the end of a task may cure it.
+pub(crate) fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE | libc::ENFILE))
 }

@@ -90,22 +90,27 @@ impl Collector {
 
     /// Serves for the rest of the process's life. With no task to watch, it sleeps.
     pub fn run(mut self, sightings: &Receiver<Vec<Sighting>>, mut home: Sender<Mail>) {
-        let mut due = Some(Instant::now());
+        let (mut due, mut batch) = (Some(Instant::now()), Vec::new().into_iter());
         loop {
             let now = Instant::now();
             if due.is_some_and(|due| due <= now) {
                 self.sample(now, &mut home);
                 due = (!self.watched.is_empty() || self.told.is_pressed).then(|| now + INTERVAL);
             }
+            // One at a time, since a move into a cgroup can be slow.
+            if let Some(sighting) = batch.next() {
+                self.hear(sighting);
+                continue;
+            }
+            self.weigh_plain_tasks();
+            due = due.or(self.has_changed.then_some(now));
             match sightings
                 .recv_timeout(due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())))
             {
-                Ok(batch) => batch.into_iter().for_each(|sighting| self.hear(sighting)),
+                Ok(next) => batch = next.into_iter(),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            due = due.or(self.has_changed.then(Instant::now));
-            self.weigh_plain_tasks();
         }
     }
 

@@ -102,7 +102,7 @@ impl Assignment {
         let template = Template {
             argv,
             timeout_us: Some(timeout_us),
-            grace_us: Some(0),
+            grace_us: None,
             live: false,
             ..(*self.template).clone()
         };

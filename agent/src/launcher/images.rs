@@ -112,7 +112,7 @@ impl Images {
             format!("can't make a mount namespace for containers, which needs root and Linux 5.12: {error}")
         };
         let stage = self.stage.take().map_or_else(|| Stage::new(roots), Ok).map_err(cant_stage)?;
-        self.stage.insert(stage).renew_resolver().map_err(cant_stage)?;
+        self.stage = Some(stage);
         let options = format!("lowerdir=/base:/images/{root},upperdir=/own/upper,workdir=/own/work,volatile");
         let overlay_options = CString::new(options).map_err(|error| error.to_string())?;
         Ok(Image {

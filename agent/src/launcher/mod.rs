@@ -60,7 +60,6 @@ pub(crate) struct Setup {
 
 const LINK: u64 = u64::MAX;
 const SIGNALS: u64 = u64::MAX - 1;
-const OOM_ALARM: u64 = u64::MAX - 2;
 const HEARD_SIGNALS: u64 = kernel::signal_set(&[libc::SIGCHLD, libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
 
 /// Serves the agent on the socket that is stdin. When that closes, kills every descendant and returns.
@@ -113,18 +112,8 @@ impl<'a> Launcher<'a> {
         let signals = kernel::signal_fd(HEARD_SIGNALS)?;
         epoll::add(poller, &link, EventData::new_u64(LINK), EventFlags::IN)?;
         epoll::add(poller, &signals, EventData::new_u64(SIGNALS), EventFlags::IN)?;
-        let mut slots = setup.cgroups.clone().map(Slots::new).transpose()?;
-        if let Some(slots) = &mut slots {
-            epoll::add(
-                poller,
-                slots.oom_alarm(),
-                EventData::new_u64(OOM_ALARM),
-                EventFlags::IN | EventFlags::ET,
-            )?;
-            if setup.watches {
-                slots.gather_plain_tasks()?;
-            }
-        }
+        let mut slots = setup.cgroups.clone().map(|tree| Slots::new(tree, poller)).transpose()?;
+        slots.iter_mut().filter(|_| setup.watches).try_for_each(Slots::gather_plain_tasks)?;
         let quarters =
             Quarters { slots, images: Images::new(setup.roots.clone().map(Into::into)), ports: Ports::new() };
         let (queues, tasks) =
@@ -142,7 +131,9 @@ impl<'a> Launcher<'a> {
                 match data.u64() {
                     LINK => self.read_link(now)?,
                     SIGNALS => self.read_signals(now)?,
-                    OOM_ALARM => self.tasks.on_oom_alarm(now),
+                    alarm @ slots::ALARMS.. => {
+                        self.tasks.quarters.slots.iter_mut().for_each(|it| it.on_alarm(alarm, now))
+                    }
                     pipe if flags.contains(EventFlags::IN) => self.tasks.on_readable(pipe),
                     _ => {}
                 }

@@ -14,6 +14,7 @@ use super::images::Images;
 use super::ports::Ports;
 use super::running::{Holdings, Running};
 use super::slots::Slots;
+use super::stage::Stage;
 use crate::cgroups::Limits;
 
 pub(super) struct Quarters {
@@ -35,6 +36,11 @@ impl Quarters {
         if !has_limits && template.container.is_none() && template.class() == Class::Batch {
             return Ok((Holdings { cgroup: None, ports }, None));
         }
+        self.images
+            .stage
+            .iter_mut()
+            .filter(|_| template.container.is_some())
+            .try_for_each(Stage::renew_resolver)?;
         let limits =
             Limits { needs, pids: template.pids.or(Some(limits::DEFAULT_PIDS)), is_idle: template.revocable };
         let holdings =
@@ -46,7 +52,10 @@ impl Quarters {
     /// For a process beside a task that has started under this minder. The descriptor must be lent to it.
     pub fn for_check(&self, task: &Running, minder: Pid) -> io::Result<(Confinement, OwnedFd)> {
         let pidfd = rustix::process::pidfd_open(minder, PidfdFlags::empty())?;
-        Ok((self.confinement(&task.assignment, &task.holdings, Some(Door::Beside(pidfd.as_raw_fd()))), pidfd))
+        let mut confinement =
+            self.confinement(&task.assignment, &task.holdings, Some(Door::Beside(pidfd.as_raw_fd())));
+        confinement.is_check = true;
+        Ok((confinement, pidfd))
     }
 
     /// Gives a plain task that has turned out long a cgroup for its weight and its statistics. Returns whether it did,

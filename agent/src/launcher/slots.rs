@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ffi::CString;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::time::{Duration, Instant};
 
-use rustix::event::EventfdFlags;
+use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::child::Cgroup;
 use crate::cgroups::{Limits, Tree};
@@ -20,13 +20,21 @@ const RETRY: Duration = Duration::from_millis(100);
 /// The most that are removed in one turn, which keeps a mass exit from delaying a start.
 const REMOVALS_PER_TURN: usize = 2;
 
+/// The kernel rings before it kills, so it is looked at after these pauses, and those that double between them.
+const FIRST_LOOK: Duration = Duration::from_millis(50);
+const LAST_LOOK: Duration = Duration::from_secs(3);
+/// With a cgroup's number, the token of its alarm.
+pub(super) const ALARMS: u64 = 1 << 62;
+
 /// One task's cgroup.
 pub(super) struct Slot {
+    pub number: u64,
     pub name: String,
     pub limits: Limits,
     pub cgroup: Cgroup,
     /// What earlier tasks used in it.
     pub earlier_cpu_us: [u64; 2],
+    _alarm: Option<OwnedFd>,
 }
 
 pub(super) struct Slots {
@@ -38,14 +46,24 @@ pub(super) struct Slots {
     /// Those with no task, and until when each is kept. The newest is last.
     empty: BTreeMap<Limits, VecDeque<(Slot, Instant)>>,
     to_remove: VecDeque<(String, Instant)>,
-    oom_alarm: OwnedFd,
+    /// By number: when each is next looked at, and how long that was put off.
+    rung: BTreeMap<u64, (Instant, Duration)>,
+    poller: OwnedFd,
 }
 
 impl Slots {
-    pub fn new(tree: Tree) -> io::Result<Self> {
-        let oom_alarm = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let (lock, is_among_plain, last_number, empty, to_remove) = Default::default();
-        Ok(Self { tree, lock, is_among_plain, last_number, empty, to_remove, oom_alarm })
+    pub fn new(tree: Tree, poller: BorrowedFd<'_>) -> io::Result<Self> {
+        let (lock, is_among_plain, last_number, empty, to_remove, rung) = Default::default();
+        Ok(Self {
+            tree,
+            lock,
+            is_among_plain,
+            last_number,
+            empty,
+            to_remove,
+            rung,
+            poller: poller.try_clone_to_owned()?,
+        })
     }
 
     /// Gives all tasks without a cgroup of their own one weight together, against those that have one.
@@ -53,9 +71,17 @@ impl Slots {
         self.open().and_then(|()| self.tree.enter_plain()).map(|()| self.is_among_plain = true)
     }
 
-    /// Written to when the kernel is about to kill a part of some task.
-    pub fn oom_alarm(&self) -> BorrowedFd<'_> {
-        self.oom_alarm.as_fd()
+    /// For the token of an alarm.
+    pub fn on_alarm(&mut self, token: u64, now: Instant) {
+        self.rung.entry(token - ALARMS).or_insert((now + FIRST_LOOK, FIRST_LOOK));
+    }
+
+    /// The numbers of those in which to look for a kill now.
+    pub fn take_suspects(&mut self, now: Instant) -> Vec<u64> {
+        let due = Vec::from_iter(self.rung.extract_if(.., |_, (due, _)| *due <= now));
+        let again = due.iter().filter(|(_, (_, pause))| *pause < LAST_LOOK);
+        self.rung.extend(again.map(|&(number, (_, pause))| (number, (now + 2 * pause, 2 * pause))));
+        due.into_iter().map(|(number, _)| number).collect()
     }
 
     pub fn take(&mut self, limits: Limits) -> io::Result<Slot> {
@@ -65,15 +91,12 @@ impl Slots {
         self.open()?;
         self.last_number += 1;
         let name = self.tree.make(self.last_number, &limits)?;
-        if limits.needs.mem_bytes > 0 {
-            self.tree
-                .ring_on_oom(&name, self.oom_alarm.as_fd())
-                .inspect_err(|_| _ = self.tree.remove(&name))?;
-        }
+        let alarm = (limits.needs.mem_bytes > 0).then(|| self.set_alarm(&name)).transpose();
+        let _alarm = alarm.inspect_err(|_| _ = self.tree.remove(&name))?;
         let paths = self.tree.entrances(&name).map(|path| CString::new(path.into_os_string().into_vec()));
         let entrances = paths.collect::<Result<_, _>>()?;
         let cgroup = Cgroup { version: self.tree.version, entrances, mem_bytes: limits.needs.mem_bytes };
-        Ok(Slot { name, limits, cgroup, earlier_cpu_us: [0; 2] })
+        Ok(Slot { number: self.last_number, name, limits, cgroup, earlier_cpu_us: [0; 2], _alarm })
     }
 
     pub fn has_run_out_of_memory(&self, slot: &Slot) -> bool {
@@ -107,7 +130,10 @@ impl Slots {
             self.to_remove.extend(self.tree.remove(&name).is_err().then_some((name, now + RETRY)));
         }
         let expiries = self.empty.values().filter_map(|slots| Some(slots.front()?.1));
-        expiries.chain(self.to_remove.front().map(|&(_, due)| due)).min()
+        expiries
+            .chain(self.rung.values().map(|&(due, _)| due))
+            .chain(self.to_remove.front().map(|&(_, due)| due))
+            .min()
     }
 
     /// The agent's last launcher to do this removes all of its cgroups. No task may be left.
@@ -119,6 +145,18 @@ impl Slots {
             drop(lock);
             self.tree.sweep();
         });
+    }
+
+    fn set_alarm(&self, name: &str) -> io::Result<OwnedFd> {
+        let (alarm, events) = self.tree.oom_alarm(name)?;
+        let alarm = super::kernel::shelve(alarm);
+        epoll::add(
+            &self.poller,
+            &alarm,
+            EventData::new_u64(ALARMS + self.last_number),
+            events | EventFlags::ET,
+        )?;
+        Ok(alarm)
     }
 
     fn open(&mut self) -> io::Result<()> {

@@ -149,7 +149,8 @@ impl Spawner {
             || exit.status.signal().is_none()
         {
             self.reclaim(child);
-        } else {
+        } else if !confinement.is_some_and(|it| it.is_check && it.container.is_some()) {
+            // Such a check falls to its container, where its end is not seen, so its memory is never freed.
             self.haunted.push(child);
         }
         Some(Reaped { id, exit, launch_failure })

@@ -14,6 +14,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
@@ -55,6 +56,7 @@ pub(super) struct Stage {
     /// Its `/base/etc`, and what the resolver files there hold.
     etc: File,
     resolver: [Option<Vec<u8>>; 3],
+    renewed: Option<Instant>,
     /// Those that root keeps in a container, as bits.
     pub capabilities: u64,
 }
@@ -68,15 +70,18 @@ impl Stage {
         });
         let (namespace, etc) = built?.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         let capabilities = (rustix::thread::capabilities(None)?.permitted & KEPT_CAPABILITIES).bits();
-        Ok(Self { namespace, etc, resolver: Default::default(), capabilities })
+        Ok(Self { namespace, etc, resolver: Default::default(), renewed: None, capabilities })
     }
 
     pub fn descriptor(&self) -> RawFd {
         self.namespace.as_raw_fd()
     }
 
-    /// Gives later containers the host's resolver files as they are now.
+    /// Gives later containers the host's resolver files as they are now, or were a second ago.
     pub fn renew_resolver(&mut self) -> io::Result<()> {
+        if self.renewed.is_some_and(|last| last.elapsed() < Duration::from_secs(1)) {
+            return Ok(());
+        }
         for (name, known) in RESOLVER_FILES.into_iter().zip(&mut self.resolver) {
             let content = fs::read(Path::new("/etc").join(name)).ok();
             if let Some(content) = content.filter(|content| known.as_ref() != Some(content)) {
@@ -88,6 +93,7 @@ impl Stage {
                 *known = Some(content);
             }
         }
+        self.renewed = Some(Instant::now());
         Ok(())
     }
 }

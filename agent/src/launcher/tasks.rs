@@ -22,6 +22,7 @@ use super::running::{Holdings, Running};
 use super::slots::Slots;
 use super::spawn::{Process, Reaped, Spawner};
 use super::understudy::{self, Role, Understudy};
+use crate::cgroups::is_shortage;
 use crate::strays::Strays;
 
 /// Descriptors that are not for running tasks: the launcher's own, and the next task's pipes.
@@ -30,8 +31,6 @@ const RESERVED_DESCRIPTORS: u64 = 24;
 const SPAWNS_PER_TURN: usize = 32;
 /// From this age on, a task is measured, and if its job is detached, its output is sent as it is written.
 const GROWN_AGE: Duration = Duration::from_millis(250);
-/// The kernel rings before it kills, and only a kill says whose limit it was.
-const OOM_PAUSE: Duration = Duration::from_millis(50);
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(20);
 
 /// An instant, and the same on the clock that other processes can read.
@@ -59,7 +58,6 @@ pub(super) struct Tasks<'a> {
     /// Tasks that were reaped, and wait for the strays to die.
     exited: Vec<u64>,
     strays_due: Option<Instant>,
-    oom_due: Option<Instant>,
     /// The tokens of pipes that may hold output.
     backlog: VecDeque<u64>,
     spare_pipes: Option<Pipes>,
@@ -98,7 +96,6 @@ impl<'a> Tasks<'a> {
             young: BTreeMap::new(),
             exited: Vec::new(),
             strays_due: None,
-            oom_due: None,
             backlog: VecDeque::new(),
             spare_pipes: None,
             understudy: None,
@@ -151,10 +148,6 @@ impl<'a> Tasks<'a> {
             .for_each(|id| self.change(id, |task| task.end(Outcome::Evicted, false, now)));
     }
 
-    pub fn on_oom_alarm(&mut self, now: Instant) {
-        self.oom_due.get_or_insert(now + OOM_PAUSE);
-    }
-
     /// Its end is told by a `Checked`.
     pub fn run_check(&mut self, check: &RunCheck) -> io::Result<()> {
         let is_it = |task: &&Running| {
@@ -187,8 +180,13 @@ impl<'a> Tasks<'a> {
         while let Some(&(_, id)) = self.deadlines.first().filter(|(due, _)| *due <= now) {
             self.change(id, |task| task.on_deadline(now));
         }
-        if self.oom_due.take_if(|due| *due <= now).is_some() {
-            for id in self.find(|task| self.quarters.has_run_out_of_memory(task)) {
+        if let Some(suspects) =
+            self.quarters.slots.as_mut().map(|it| it.take_suspects(now)).filter(|it| !it.is_empty())
+        {
+            let is_suspect = |task: &Running| {
+                task.holdings.cgroup.as_ref().is_some_and(|it| suspects.binary_search(&it.number).is_ok())
+            };
+            for id in self.find(|task| is_suspect(task) && self.quarters.has_run_out_of_memory(task)) {
                 self.change(id, |task| task.end(Outcome::OutOfMemory, false, now));
             }
         }
@@ -203,7 +201,7 @@ impl<'a> Tasks<'a> {
         let more_to_read = self.read_backlog(queues, now);
         let (soonest, next_grown) =
             (self.deadlines.first().map(|&(due, _)| due), self.young.values().next().copied());
-        [soonest, next_grown, self.strays_due, self.oom_due, starts_due, more_to_read.then_some(now)]
+        [soonest, next_grown, self.strays_due, starts_due, more_to_read.then_some(now)]
             .into_iter()
             .flatten()
             .min()
@@ -264,9 +262,6 @@ impl<'a> Tasks<'a> {
 
     /// Says when to go on, if it stopped for anything but the end of a task.
     fn start_queued(&mut self, queues: &mut Queues, now: Instant) -> Option<Instant> {
-        let is_shortage = |error: &io::Error| {
-            matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE | libc::ENFILE))
-        };
         for _ in 0..SPAWNS_PER_TURN {
             let has_room = self.running.len() < self.most_running;
             let queued = has_room.then(|| queues.next_to_start())??;

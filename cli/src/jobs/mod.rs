@@ -114,8 +114,9 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
     match command {
         Command::Submit { flags, name, common } => {
             let (job, _) = flags.into_job("submit", task_command)?;
-            let mut jobs = connect(&common)?;
+            let (mut jobs, needs, pids) = (connect(&common)?, job.needs, job.pids);
             let id = jobs.submit(job, name.as_deref())?.0;
+            crate::enforcement::warn_afterwards(&common.options()?, needs, pids);
             let line = if common.json { json!({"job": id}).to_string() } else { id.to_string() };
             sink.write(Stream::Stdout, format!("{line}\n").as_bytes())?;
         }

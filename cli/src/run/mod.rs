@@ -1,7 +1,6 @@
 //! `kaon run`.
 
 mod args;
-mod enforcement;
 pub mod json;
 mod printer;
 mod progress;
@@ -42,7 +41,8 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     (job.live, job.most_ahead) = (style == Style::Live, output.keep_order.then_some(MOST_AHEAD));
 
     let mut client = Client::connect(&options)?;
-    enforcement::warn_if_lacking(&mut client, &job).map_err(|error| Failure::of_request(error, &options))?;
+    crate::enforcement::warn_if_lacking(&mut client, job.needs, job.pids)
+        .map_err(|error| Failure::of_request(error, &options))?;
     let (needs, is_embedded) = (job.needs, client.is_embedded());
     let mut run = client.run(job).map_err(|error| Failure::of_request(error, &options))?;
     let order = output.keep_order.then(|| shape.order.clone());

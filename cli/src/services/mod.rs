@@ -101,11 +101,11 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
     let text = match command {
         Command::Start { flags, change, name } => {
             let service = flags.into_service(name, task_command)?;
-            return change.make(|services| services.start(&service), sink);
+            return change.start(&service, sink);
         }
         Command::Apply { change, file } => {
             let service = Service::read(&file).map_err(|error| Failure::usage(plain(&error.to_string())))?;
-            return change.make(|services| services.start(&service), sink);
+            return change.start(&service, sink);
         }
         Command::Scale { change, name, instances } => {
             return change.make(|services| services.scale(&name, instances), sink);
@@ -130,6 +130,16 @@ fn connect(common: &Common) -> Result<Services, Failure> {
 }
 
 impl Change {
+    fn start(self, service: &Service, sink: &mut Sink) -> Result<u8, Failure> {
+        let options = self.common.options()?;
+        let start = |services: &mut Services| {
+            services
+                .start(service)
+                .inspect(|_| crate::enforcement::warn_afterwards(&options, service.needs, service.pids))
+        };
+        self.make(start, sink)
+    }
+
     fn make(
         self,
         request: impl FnOnce(&mut Services) -> Result<ServiceInfo, Error>,
@@ -138,14 +148,18 @@ impl Change {
         let mut services = connect(&self.common)?;
         let mut info = request(&mut services)?;
         sink.say(&outlook(&info))?;
-        if self.wait && !has_settled(&info) {
-            info = wait(&mut services, &info.name, sink)?;
+        // An update ends a halt, so this change is none, and the halt is not its failure.
+        let was_halted = info.state == ServiceState::Halted;
+        let is_done =
+            |info: &ServiceInfo| has_settled(info) && (!was_halted || info.running == info.instances);
+        if self.wait && !is_done(&info) {
+            info = wait(&mut services, &info.name, is_done, sink)?;
             sink.say(&outlook(&info))?;
         }
         if self.common.json {
             sink.write(Stream::Stdout, list::status(&info, true).as_bytes())?;
         }
-        Ok(if self.wait && info.state == ServiceState::Halted {
+        Ok(if self.wait && info.state == ServiceState::Halted && !was_halted {
             status::TASK_FAILED
         } else {
             status::SUCCESS
@@ -166,7 +180,7 @@ fn outlook(info: &ServiceInfo) -> String {
         ServiceState::Updating => format!("service {name} is updating to version {version}{note}; {watch}"),
         ServiceState::Running => format!("service {name} runs version {version}, with {count}"),
         ServiceState::Halted => format!(
-            "service {name} has halted its update{note}\n  hint: see `kaon service logs {name}`, and then start, \
+            "service {name} has halted its update{note}; {running} of {count} running\n  hint: see `kaon service logs {name}`, and then start, \
              apply or restart it again"
         ),
         ServiceState::Stopped => {
@@ -176,14 +190,21 @@ fn outlook(info: &ServiceInfo) -> String {
     }
 }
 
-fn wait(services: &mut Services, name: &str, sink: &mut Sink) -> Result<ServiceInfo, Failure> {
+fn wait(
+    services: &mut Services,
+    name: &str,
+    is_done: impl Fn(&ServiceInfo) -> bool,
+    sink: &mut Sink,
+) -> Result<ServiceInfo, Failure> {
     services.set_patience(LONG_PATIENCE);
     let mut told = String::new();
     loop {
         sink.flush()?;
         let info = services.wait(name, Some(Duration::from_secs(1)))?;
-        if has_settled(&info) {
+        if is_done(&info) {
             return Ok(info);
+        } else if has_settled(&info) {
+            std::thread::sleep(Duration::from_millis(50));
         }
         if let Some(obstacle) = obstacle(&info).filter(|obstacle| *obstacle != told) {
             sink.say(&plain(&format!("service {name} waits: {obstacle}")))?;

@@ -43,6 +43,7 @@ fn root_in_a_container_cant_reach_the_host() {
         "mount -t tmpfs none /etc",
         "mknod /disk b 8 0",
         "touch /dev/new",
+        "chmod 666 /dev/stdin",
         "hostname other",
         "cat /proc/sys/kernel/panic > /proc/sys/kernel/panic",
         "cat /proc/1/environ",
@@ -149,6 +150,36 @@ fn a_container_that_was_built_ahead_serves_only_a_task_of_its_image_and_limits()
     wait_until("the last one's dismissal", || {
         launchers.iter().all(|&launcher| children_of(launcher).is_empty())
     });
+}
+
+#[test]
+fn a_check_leaves_no_process_in_its_container() {
+    let Some(cluster) = with_busybox("", |image| image) else { return };
+    let (left, hung, scratch) = (Sleep::new(), Sleep::new(), Scratch::new());
+    let (volume, check) = (
+        format!("{}:/v", scratch.file("")),
+        format!("test -e /v/calm && exit; echo >> /v/checks; {left} & test -e /v/hang && {hung}; false"),
+    );
+    let mut start = cluster.kaon(&[
+        "service",
+        "start",
+        "web",
+        "--image",
+        APP,
+        "--volume",
+        &volume,
+        "--health-command",
+        &check,
+    ]);
+    start
+        .args("--health-interval 10ms --health-timeout 200ms --health-grace 1h -- sleep 600".split(' '))
+        .finish()
+        .exits(0);
+    wait_until("some checks", || scratch.lines("checks").len() > 2);
+    scratch.create("hang");
+    wait_until("one that hangs", || hung.running() > 0);
+    scratch.create("calm");
+    wait_until("their end", || left.running() + hung.running() == 0);
 }
 
 #[test]

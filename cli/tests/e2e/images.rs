@@ -193,11 +193,35 @@ fn a_service_runs_an_image_and_its_check_runs_in_its_container() {
 }
 
 #[test]
+fn a_service_keeps_its_image_over_an_import_and_a_removal() {
+    let Some((first, second)) = greeter("first\n").zip(greeter("second\n")) else { return };
+    let mut cluster = cluster(&[]);
+    let images = |cluster: &Cluster| about(cluster, "image list --json").json().len();
+    import(&cluster, &first, APP);
+    cluster
+        .kaon(&["service", "start", "web", "--image", APP, "--shell", "--", "cat /greeting; sleep 600"])
+        .finish()
+        .exits(0);
+    about(&cluster, &format!("image remove {APP}")).exits(2).says("service web");
+    import(&cluster, &second, APP);
+    cluster.add_agent("bare", &["--cpus", "8", "--isolation", "none"]);
+    cluster.add_agent("a", &["--cpus", "1"]);
+    wait_until("the first", || about(&cluster, "service logs web").stdout == "first\n");
+    about(&cluster, "service restart web --wait").exits(0);
+    assert_eq!((about(&cluster, "service logs web").stdout, images(&cluster)), ("first\nsecond\n".into(), 2));
+    import(&cluster, &second, APP);
+    assert_eq!(images(&cluster), 1);
+}
+
+#[test]
 fn a_limit_that_an_agent_cant_enforce_gets_one_warning() {
     let mut cluster = cluster(&[]);
     cluster.add_agent("bare", &["--isolation", "none"]);
     assert_eq!(about(&cluster, "agents --json").column("enforces"), [json!([])]);
     let ran = on(&cluster, "--count 3 --mem 64MiB", &["true"]).finish().exits(0);
     assert_eq!(ran.stderr.matches("--mem is not enforced on bare").count(), 1, "{}", ran.stderr);
+    about(&cluster, "service start web --mem 64MiB -- sleep 600")
+        .exits(0)
+        .says("--mem is not enforced on bare");
     assert_eq!(on(&cluster, "--count 3", &["true"]).finish().exits(0).stderr, "");
 }

@@ -67,6 +67,21 @@ fn a_container_has_limits_too_and_its_files_count() {
 }
 
 #[test]
+fn an_instance_that_goes_over_amid_its_checks_takes_nothing_else_along() {
+    if lacks_root() {
+        return;
+    }
+    let cluster = cluster(&[1]);
+    let mut start = cluster.kaon(&["service", "start", "web", "--shell", "--health-command", "true"]);
+    start.args("--mem 16MiB --health-interval 10ms --backoff 10ms --max-backoff 10ms --".split(' '));
+    start.arg(format!("sleep 0.1; {HOG}; sleep 600")).finish().exits(0);
+    wait_until("restarts", || {
+        about(&cluster, "service status web --json").json()[0]["members"][0]["restarts"].as_u64() > Some(8)
+    });
+    assert!(!cluster.agents["a"].log().contains("launcher ended"));
+}
+
+#[test]
 fn a_task_cant_have_more_processes_than_its_pids() {
     if lacks_root() {
         return;

@@ -324,6 +324,38 @@ fn a_halted_update_fills_its_gaps_with_the_last_good_version_until_a_restart() {
 }
 
 #[test]
+fn an_update_that_finds_no_room_in_the_old_ones_place_halts_and_brings_that_back() {
+    let (cluster, scratch) = (cluster(&[2]), Scratch::new());
+    about(&cluster, "service start other --cpus 1 --wait -- sleep 600").exits(0);
+    start_noting(&cluster, &scratch, "--cpus 1", "old");
+    start(&cluster, "--cpus 1.5 --wait", "sleep 600").finish().exits(1).says("no room for version 2");
+    about(&cluster, "service stop web --wait").exits(0);
+    about(&cluster, "service start web --wait").exits(0);
+    assert_eq!(
+        json!([live(&web(&cluster), "version"), live(&web(&cluster), "state")]),
+        json!([[1], ["running"]])
+    );
+}
+
+#[test]
+fn a_service_that_lacks_room_for_some_instances_can_still_be_updated() {
+    let (cluster, sleep) = (cluster(&[1]), Sleep::new());
+    start_checked(&cluster, "--cpus 1 --instances 2", Some("true"), "sleep 600").finish().exits(0);
+    web_when(&cluster, "one to run", |it| it["running"] == 1);
+    start_checked(&cluster, "--cpus 1", Some("true"), &format!("exec {sleep}")).finish().exits(0);
+    web_when(&cluster, "the update", |it| it["state"] == "deploying" && live(it, "version") == [2]);
+    sleep.wait_for(1);
+}
+
+#[test]
+fn with_a_check_on_a_fixed_port_the_old_instance_goes_first() {
+    let (cluster, scratch, http) = (cluster(&[1]), Scratch::new(), Http::on(0, 200));
+    let flags = format!("--health-tcp --health-port {}", http.address.port());
+    ["old", "new"].into_iter().for_each(|version| start_noting(&cluster, &scratch, &flags, version));
+    assert_eq!(scratch.lines("events"), ["start old 0", "stop old 0", "start new 0"]);
+}
+
+#[test]
 fn a_restart_replaces_every_instance() {
     let (cluster, scratch) = (cluster(&[1]), Scratch::new());
     start_noting(&cluster, &scratch, "--instances 2", "same");
@@ -458,10 +490,11 @@ fn logs_name_an_agent_that_is_not_up() {
     cluster.add_agent("gone", &[]);
     start(&cluster, "", &format!("echo hello; exec {sleep}")).finish().exits(0);
     sleep.wait_for(1);
-    about(&cluster, "service stop web --wait").exits(0);
-    cluster.agents["gone"].signal(Signal::TERM);
+    cluster.agents["gone"].signal(Signal::KILL);
     cluster.wait_for_agent("gone", AgentState::Lost);
     about(&cluster, "service logs web").exits(1).says("gone");
+    cluster.restart_master();
+    about(&cluster, "service logs web").exits(1).says("no instance");
 }
 
 #[test]

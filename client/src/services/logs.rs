@@ -77,6 +77,10 @@ impl Logs {
             keeps_lines,
             ready,
         };
+        if info.members.is_empty() && !follows {
+            let why = "the master knows of no instance; the logs of earlier ones are in their agents' state directories";
+            logs.ready.push_back(Log::Lacks(index.unwrap_or(0), why.into()));
+        }
         logs.begin_round(Some(info));
         Ok(logs)
     }

@@ -86,6 +86,10 @@ impl Claim {
         Place { is_batch: !self.is_service(), turn: self.turn, claim }
     }
 
+    pub fn is_choosy(&self) -> bool {
+        !self.avoid.is_empty()
+    }
+
     pub fn welcomes(&self, agent: AgentId) -> bool {
         !self.avoid.contains(&agent)
     }

@@ -9,6 +9,8 @@ use super::books::{Books, Claim, Place, Reservation};
 
 /// How many claims or agents are weighed for one choice, so that its cost doesn't grow with the cluster.
 const CANDIDATES: usize = 8;
+/// How many starving claims are looked at, to find that many that can be helped.
+const MOST_STARVING: usize = 256;
 
 /// Grants what has come free on a reserved agent. For a starving claim, recalls what is still missing.
 pub(super) fn honour(books: &mut Books, id: AgentId) {
@@ -59,13 +61,9 @@ pub(super) fn withhold(books: &mut Books, id: AgentId, occupied: Resources) {
 /// Sets an agent aside for each claim that has nothing, longest waiting first. This is what lets a large task
 /// through a stream of small ones, and makes jobs take turns when there are more of them than slots.
 pub(super) fn for_the_starving(books: &mut Books) {
-    let first = |claims: &BTreeSet<Place>| {
-        // Services that fit nowhere must not hide the jobs behind them.
-        let of_kind = |is_batch| claims.iter().filter(move |it| it.is_batch == is_batch).take(CANDIDATES);
-        Vec::from_iter(of_kind(false).chain(of_kind(true)).map(|it| it.claim))
-    };
+    let first = |claims: &BTreeSet<Place>, most| Vec::from_iter(claims.iter().take(most).map(|it| it.claim));
     // The agent that was chosen may turn out to run a long task, while another has come clear.
-    for claim in first(&books.aided) {
+    for claim in first(&books.aided, CANDIDATES) {
         let least =
             books.claims[&claim].reserved_agents.iter().map(|&agent| lack(books, claim, agent).0).min();
         if least.is_some_and(|least| least != Resources::default())
@@ -75,10 +73,24 @@ pub(super) fn for_the_starving(books: &mut Books) {
             set_aside(books, claim, agent);
         }
     }
-    for claim in first(&books.unaided) {
-        let any = || books.agents.keys().copied().find(|&agent| can_set_aside(books, claim, agent));
-        if let Some(agent) = likely_agent(books, claim).or_else(any) {
-            set_aside(books, claim, agent);
+    // Those that fit nowhere must not hide the others, nor cost a search each.
+    let (mut hopeless, mut aided) = (Vec::<(Resources, bool)>::new(), 0);
+    for id in first(&books.unaided, MOST_STARVING) {
+        let claim = &books.claims[&id];
+        let (slot, is_service, is_choosy) = (claim.terms.slot, claim.is_service(), claim.is_choosy());
+        if hopeless.iter().any(|&(lesser, was_service)| slot.covers(lesser) && (was_service || !is_service)) {
+            continue;
+        }
+        let any = || books.agents.keys().copied().find(|&agent| can_set_aside(books, id, agent));
+        match likely_agent(books, id).or_else(any) {
+            Some(agent) => {
+                set_aside(books, id, agent);
+                aided += 1;
+            }
+            None => hopeless.extend((!is_choosy).then_some((slot, is_service))),
+        }
+        if aided == CANDIDATES {
+            return;
         }
     }
 }

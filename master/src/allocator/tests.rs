@@ -204,6 +204,20 @@ fn a_service_takes_all_that_it_needs_from_jobs_and_gives_way_to_none() {
 }
 
 #[test]
+fn claims_that_fit_nowhere_hide_none_that_does() {
+    for class in [Class::Batch, Class::Service] {
+        let mut world = World::new(&[size(2, 0)]);
+        world.open(1, 1, size(1, 0), 1000);
+        (10..30).for_each(|claim| world.open_as(Class::Service, claim, 1, size(50 - claim as u32, 0), 1));
+        world.settle();
+        world.open_as(class, 2, 1, size(2, 0), 1);
+        while world.slots(2) == 0 {
+            assert!(world.allocate() | world.free(1), "it starves");
+        }
+    }
+}
+
+#[test]
 fn a_service_is_spread_over_agents_of_any_size() {
     let mut world = World::new(&[size(64, 0), size(2, 0), size(2, 0)]);
     world.open_as(Class::Service, 1, 1, size(1, 0), 6);

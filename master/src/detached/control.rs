@@ -7,8 +7,8 @@ use kaon_schema::message::{Control, Denial, Denied, Verb};
 use super::feeds::Feeds;
 use super::journal::Answer;
 use super::marks::Mark;
+use super::no_job;
 use super::records::Records;
-use super::{denied, no_job};
 use crate::jobs::Jobs;
 
 pub(super) fn carry_out(
@@ -23,7 +23,7 @@ pub(super) fn carry_out(
     let standing = &job.decided.standing;
     let has_ended = standing.end.is_some() && shown.standing.end.is_some();
     let unfinished =
-        || denied(Denial::Conflict, format!("job {} has not ended; wait for it, or cancel it", id.0));
+        || Denied::new(Denial::Conflict, format!("job {} has not ended; wait for it, or cancel it", id.0));
     match control.verb {
         Verb::Cancel if standing.end.is_none() => {
             records.change_standing(id, |standing| standing.is_canceled = true);
@@ -38,7 +38,7 @@ pub(super) fn carry_out(
             new.mem_bytes = control.mem_bytes.unwrap_or(new.mem_bytes);
             (new.timeout_us, new.max_failures) =
                 (control.timeout_us.or(new.timeout_us), control.max_failures.or(new.max_failures));
-            new.policy().check().map_err(|error| denied(Denial::Invalid, error))?;
+            new.policy().check().map_err(|error| Denied::new(Denial::Invalid, error))?;
             let again = job.decided.marks.within(0..u64::MAX).filter_map(|(range, old)| {
                 let new =
                     Mark::waiting(History { attempt: old.attempts().saturating_add(1), ..History::FRESH });

@@ -9,8 +9,8 @@ use kaon_schema::{JobId, Message, TaskState};
 
 use super::feeds::Feeds;
 use super::journal::Answer;
+use super::no_job;
 use super::records::Records;
-use super::{denied, no_job};
 use crate::jobs::{Effect, Jobs};
 use crate::roster::Roster;
 
@@ -106,8 +106,8 @@ impl Desk {
         now: Instant,
     ) -> Result<(), Denied> {
         let job = records.find(ask).ok_or_else(|| match (ask.job.0, &*ask.name) {
-            (0, "") => denied(Denial::NotFound, "there is no job yet"),
-            (0, name) => denied(Denial::NotFound, format!("no job is named {name:.200}")),
+            (0, "") => Denied::new(Denial::NotFound, "there is no job yet"),
+            (0, name) => Denied::new(Denial::NotFound, format!("no job is named {name:.200}")),
             _ => no_job(ask.job),
         })?;
         let deadline = now + Duration::from_micros(ask.patience_us).min(LONGEST_PATIENCE);

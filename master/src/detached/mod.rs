@@ -136,7 +136,11 @@ impl Detached {
         self.desk.on_client_left(conn);
         self.submissions.abandon(conn, &mut self.records);
         self.received.remove(&conn);
-        self.errands.extend(self.importers.take(&conn).map(|conn| Errand(conn, None)));
+        self.errands.extend(self.importers.take(&conn).map(|conn| Errand {
+            conn,
+            request: None,
+            in_use: BTreeMap::new(),
+        }));
     }
 
     /// From the librarian.
@@ -224,7 +228,7 @@ impl Detached {
         if matches!(reply, Reply::Template(_, Err(_)) | Reply::Inputs(_, Err(_))) {
             self.reread_at.get_or_insert(now + REREAD);
         }
-        let of_store = |error| denied(Denial::Store, error);
+        let of_store = |error| Denied::new(Denial::Store, error);
         match reply {
             Reply::Committed => {
                 if self.records.journal.failure().is_some() {
@@ -399,7 +403,9 @@ impl Detached {
             Message::ReadLog(request) => self.services.read_log(conn, request, roster, now)?,
             about_images => {
                 self.importers.extend(matches!(about_images, Message::PutBlob(_)).then_some(conn));
-                self.errands.push(Errand(conn, Some(about_images)));
+                let is_change = matches!(about_images, Message::AddImage(_) | Message::RemoveImage(_));
+                let in_use = if is_change { self.services.images() } else { BTreeMap::new() };
+                self.errands.push(Errand { conn, request: Some(about_images), in_use });
             }
         }
         Ok(())
@@ -443,12 +449,8 @@ fn is_about_images(message: &Message) -> bool {
     matches!(message, AskImages(_) | PutBlob(_) | ReadBlob(_) | AddImage(_) | RemoveImage(_))
 }
 
-fn denied(kind: Denial, message: impl ToString) -> Denied {
-    Denied { kind, message: message.to_string() }
-}
-
 fn no_job(job: JobId) -> Denied {
-    denied(
+    Denied::new(
         Denial::NotFound,
         format!(
             "there is no job {}; a run that was attached, or a job that was forgotten, leaves nothing",
@@ -458,7 +460,7 @@ fn no_job(job: JobId) -> Denied {
 }
 
 fn cant_write(error: &crate::store::StoreError) -> Denied {
-    denied(
+    Denied::new(
         Denial::Store,
         format!("the master can't write {error}\n  hint: make room on its disk; it then goes on by itself"),
     )

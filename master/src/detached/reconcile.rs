@@ -6,8 +6,8 @@ use kaon_schema::{AgentId, JobId, TaskState, limits};
 use rustc_hash::FxHashMap;
 
 use super::marks::Mark;
+use super::no_job;
 use super::records::Records;
-use super::{denied, no_job};
 
 struct Slice<'a> {
     answer: TaskStates,
@@ -47,7 +47,7 @@ pub(super) fn answer(
     }
     let (job, shown) = records.shown(request.job).ok_or_else(|| no_job(request.job))?;
     if request.indexes.len() > limits::RECONCILE_TASKS {
-        return Err(denied(
+        return Err(Denied::new(
             Denial::Invalid,
             format!("one request may name at most {} tasks", limits::RECONCILE_TASKS),
         ));
@@ -56,10 +56,9 @@ pub(super) fn answer(
         running(&Reconcile { next_job: request.job, ..request.clone() }, request.job, records, &mut slice);
     }
     for &index in &request.indexes {
-        let position = job
-            .positions
-            .of(index)
-            .ok_or_else(|| denied(Denial::NotFound, format!("job {} has no task {index}", request.job.0)))?;
+        let position = job.positions.of(index).ok_or_else(|| {
+            Denied::new(Denial::NotFound, format!("job {} has no task {index}", request.job.0))
+        })?;
         let mark = shown.marks.get(position);
         slice.add(request.job, [index].into_iter(), shown.of(mark.state), mark);
     }

@@ -5,8 +5,8 @@ use kaon_schema::Report;
 use kaon_schema::message::{Denial, Denied, ReadResults, Record, ResultPage};
 
 use super::marks::Mark;
+use super::no_job;
 use super::records::Records;
-use super::{denied, no_job};
 use crate::store::{ResultsRead, rows};
 
 const REST_PER_PAGE: usize = 2048;
@@ -20,7 +20,7 @@ pub(super) enum Step {
 pub(super) fn begin(request: ReadResults, records: &Records) -> Result<Box<ResultsRead>, Denied> {
     let (job, shown) = records.shown(request.job).ok_or_else(|| no_job(request.job))?;
     if let Some(index) = request.index.filter(|&index| job.positions.of(index).is_none()) {
-        return Err(denied(Denial::NotFound, format!("job {} has no task {index}", request.job.0)));
+        return Err(Denied::new(Denial::NotFound, format!("job {} has no task {index}", request.job.0)));
     }
     let page = ResultPage {
         cursor: request.cursor,

@@ -6,7 +6,6 @@ use kaon_runtime::ConnId;
 use kaon_schema::message::{Assign, Denial, Denied, Inputs, Submit};
 use kaon_schema::{InvalidJob, JobId, limits};
 
-use super::denied;
 use super::feeds::Feeds;
 use super::journal::Answer;
 use super::positions::Positions;
@@ -57,13 +56,13 @@ impl Submissions {
             .and(kaon_schema::count_tasks(&submit.ranges))
             .map_err(invalid)?;
         if submit.template.executor || detach.key.len() > limits::NAME_BYTES {
-            return Err(denied(
+            return Err(Denied::new(
                 Denial::Invalid,
                 "a detached job has no executors, and a key of at most 128 bytes",
             ));
         }
         if records.jobs.len() - records.ended.len() >= MOST_UNFINISHED {
-            return Err(denied(
+            return Err(Denied::new(
                 Denial::Conflict,
                 format!("{MOST_UNFINISHED} jobs have not ended; wait for some, or give one job many tasks"),
             ));
@@ -84,8 +83,10 @@ impl Submissions {
         feeds: &mut Feeds,
         now_us: u64,
     ) -> Result<Answer, Denied> {
-        let mut upload =
-            self.uploads.remove(&conn).ok_or_else(|| denied(Denial::Invalid, "no job waits for inputs"))?;
+        let mut upload = self
+            .uploads
+            .remove(&conn)
+            .ok_or_else(|| Denied::new(Denial::Invalid, "no job waits for inputs"))?;
         let (job, total) = (upload.job, upload.count + inputs.inputs.len() as u64);
         if let Err(error) = inputs.inputs.iter().try_for_each(|input| kaon_schema::check_input(&input.bytes))
         {
@@ -149,5 +150,5 @@ fn finish(
 }
 
 fn invalid(error: InvalidJob) -> Denied {
-    denied(Denial::Invalid, error)
+    Denied::new(Denial::Invalid, error)
 }

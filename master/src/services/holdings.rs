@@ -1,4 +1,5 @@
-//! A service's claims, one for each version that has or needs a slot, and their leases.
+//! A service's claims, one for each version that has or needs a slot, and their leases. It is no dispatcher: an
+//! instance has no queue, result or retry, and its slot is never recalled.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -19,8 +20,6 @@ const MOST_AVOIDED: usize = 8;
 struct Claim {
     id: ClaimId,
     told: Option<Request>,
-    /// And until when.
-    avoided: BTreeMap<AgentId, Instant>,
 }
 
 struct Lease {
@@ -38,6 +37,8 @@ pub(super) struct Wish<'a> {
     pub version: u32,
     pub description: &'a ApplyService,
     pub indexes: Vec<u64>,
+    /// Agents that say that they can't run it.
+    pub unable: Vec<AgentId>,
 }
 
 #[derive(Default)]
@@ -46,6 +47,8 @@ pub(super) struct Holdings {
     claims: BTreeMap<u32, Claim>,
     /// Those of earlier stays or starts are not here: their agents give them up as their instances stop.
     leases: BTreeMap<LeaseId, Lease>,
+    /// The agents that have failed to start a version, and until when they count as such.
+    avoided: BTreeMap<(u32, AgentId), Instant>,
 }
 
 impl Holdings {
@@ -67,17 +70,16 @@ impl Holdings {
 
     /// Returns whether it had a lease there.
     pub fn on_agent_lost(&mut self, agent: AgentId) -> bool {
-        self.claims.values_mut().for_each(|claim| _ = claim.avoided.remove(&agent));
+        self.avoided.retain(|key, _| key.1 != agent);
         self.leases.extract_if(.., |_, lease| lease.agent == agent).count() > 0
     }
 
     /// For an agent that can't start a version. Returns whether another of the `fitting` ones is left to try.
     pub fn avoid(&mut self, version: u32, agent: AgentId, fitting: usize, now: Instant) -> bool {
-        let Some(Claim { avoided, .. }) = self.claims.get_mut(&version) else { return false };
-        if avoided.len() + 1 < fitting.min(MOST_AVOIDED) {
-            avoided.entry(agent).or_insert(now + AVOIDED_FOR);
+        if self.avoided.keys().filter(|key| key.0 == version).count() + 1 < fitting.min(MOST_AVOIDED) {
+            self.avoided.entry((version, agent)).or_insert(now + AVOIDED_FOR);
         }
-        avoided.contains_key(&agent)
+        self.avoided.contains_key(&(version, agent))
     }
 
     /// Starts what it has slots for, and takes those indexes out of the wish. `used` counts each lease's instances.
@@ -90,10 +92,10 @@ impl Holdings {
         let (mut placed, Some(claim)) = (Vec::new(), self.claims.get(&wish.version)) else {
             return Vec::new();
         };
-        let usable = self
-            .leases
-            .iter_mut()
-            .filter(|(_, it)| it.version == wish.version && !claim.avoided.contains_key(&it.agent));
+        let is_welcome =
+            |agent| !self.avoided.contains_key(&(wish.version, agent)) && !wish.unable.contains(&agent);
+        let usable =
+            self.leases.iter_mut().filter(|(_, it)| it.version == wish.version && is_welcome(it.agent));
         for (&id, lease) in usable {
             let used = used.entry(id).or_default();
             let count = wish.indexes.len().min(lease.slots.saturating_sub(*used) as usize);
@@ -131,13 +133,14 @@ impl Holdings {
         let mut ask = |mail| deeds.push(Deed::Effect(Effect::Allocator(mail)));
         if !wish.indexes.is_empty() && !self.claims.contains_key(&wish.version) {
             let (id, slot) = (new_claim(), wish.description.needs);
-            self.claims.insert(wish.version, Claim { id, told: None, avoided: BTreeMap::new() });
+            self.claims.insert(wish.version, Claim { id, told: None });
             ask(Mail::ClaimOpened(
                 id,
                 Terms { user: ADMIN, holder: STORE_SHARD, slot, direct: false, class: Class::Service },
             ));
         }
         let used = |lease: &LeaseId| used.get(lease).copied().unwrap_or(0);
+        self.avoided.retain(|_, until| now < *until);
         self.claims.retain(|&version, claim| {
             let filled: u32 =
                 self.leases.iter().filter(|(_, it)| it.version == version).map(|(id, _)| used(id)).sum();
@@ -146,9 +149,10 @@ impl Holdings {
                 ask(Mail::ClaimClosed(claim.id));
                 return false;
             }
-            claim.avoided.retain(|_, until| now < *until);
             let slots = filled + if version == wish.version { wish.indexes.len() as u32 } else { 0 };
-            let demand = Request::Demand { slots, avoid: claim.avoided.keys().copied().collect() };
+            let avoided = self.avoided.keys().filter(|key| key.0 == version).map(|key| key.1);
+            let demand =
+                Request::Demand { slots, avoid: avoided.chain(wish.unable.iter().copied()).collect() };
             if claim.told.replace(demand.clone()).as_ref() != Some(&demand) {
                 ask(Mail::Request(claim.id, demand));
             }
@@ -163,7 +167,7 @@ impl Holdings {
             true
         });
         self.leases.retain(|id, lease| lease.slots + used(id) > 0);
-        self.claims.values().flat_map(|claim| claim.avoided.values().copied()).min()
+        self.avoided.values().copied().min()
     }
 
     pub fn close(self, deeds: &mut Vec<Deed>) {

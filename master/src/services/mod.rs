@@ -72,11 +72,12 @@ impl Services {
         jobs: &mut Jobs,
         roster: &Roster,
     ) -> Result<ServiceList, Denied> {
-        let name = service::check(&apply).map_err(|invalid| denied(Denial::Invalid, invalid))?.to_owned();
+        let name =
+            service::check(&apply).map_err(|invalid| Denied::new(Denial::Invalid, invalid))?.to_owned();
         jobs.catalog.pin(&mut apply.template);
         if !self.by_name.contains_key(&name) {
             if self.all.len() >= limits::SERVICES {
-                return Err(denied(
+                return Err(Denied::new(
                     Denial::Conflict,
                     format!("a cluster has at most {} services; remove one", limits::SERVICES),
                 ));
@@ -95,7 +96,7 @@ impl Services {
         roster: &Roster,
     ) -> Result<ServiceList, Denied> {
         if control.instances > limits::INSTANCES {
-            return Err(denied(Denial::Invalid, InvalidJob::Instances));
+            return Err(Denied::new(Denial::Invalid, InvalidJob::Instances));
         }
         let list = self
             .change(&control.name, roster, |service, deeds| service.control(control, &jobs.catalog, deeds))?;
@@ -118,7 +119,7 @@ impl Services {
         if !name.is_empty() {
             let id = self.by_name.get(name).ok_or_else(|| no_service(name))?;
             let mut info = info(id);
-            info.members = self.all[id].members();
+            info.members = self.all[id].members(roster);
             return Ok(ServiceList { services: vec![info], last: true });
         }
         let later = self.by_name.range::<str, _>((Bound::Excluded(&**after), Bound::Unbounded));
@@ -134,16 +135,21 @@ impl Services {
         now: Instant,
     ) -> Result<(), Denied> {
         if !self.all.contains_key(&request.service) {
-            return Err(denied(Denial::NotFound, "the service has been removed"));
+            return Err(Denied::new(Denial::NotFound, "the service has been removed"));
         }
         let agent = roster.named(&request.agent);
         let agent = agent.ok_or_else(|| {
-            denied(Denial::NotFound, format!("its agent, {:.200}, is not up", request.agent))
+            Denied::new(Denial::NotFound, format!("its agent, {:.200}, is not up", request.agent))
         })?;
         self.last_ticket += 1;
         self.readers.insert(self.last_ticket, (conn, agent, now + LOG_PATIENCE));
         self.deeds.push(Deed::Ask(agent, ReadLog { ticket: self.last_ticket, ..request }));
         Ok(())
+    }
+
+    /// The ids of the imported images that they have, and a service's name for each.
+    pub fn images(&self) -> BTreeMap<String, String> {
+        self.all.values().flat_map(|it| it.images().map(|id| (id.to_owned(), it.name.clone()))).collect()
     }
 
     pub fn concerns(&self, message: &Message) -> bool {
@@ -210,7 +216,7 @@ impl Services {
         while let Some(reader) = self.readers.first_entry().filter(|reader| reader.get().2 <= now) {
             let (conn, agent, _) = reader.remove();
             let why = format!("its agent, {}, doesn't answer", roster.name(agent));
-            self.deeds.push(Deed::Answer(conn, Err(denied(Denial::NotFound, why))));
+            self.deeds.push(Deed::Answer(conn, Err(Denied::new(Denial::NotFound, why))));
         }
         self.deadlines.values().copied().chain(self.readers.values().next().map(|reader| reader.2)).min()
     }
@@ -257,10 +263,6 @@ fn tell(agent: AgentId, message: impl Into<Message>) -> Deed {
     Deed::Effect(Effect::Agent(agent, message.into()))
 }
 
-fn denied(kind: Denial, message: impl ToString) -> Denied {
-    Denied { kind, message: message.to_string() }
-}
-
 fn no_service(name: &str) -> Denied {
-    denied(Denial::NotFound, format!("no service is named {name:.200}"))
+    Denied::new(Denial::NotFound, format!("no service is named {name:.200}"))
 }

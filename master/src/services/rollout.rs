@@ -48,9 +48,17 @@ pub(super) struct Plan {
     pub start: Vec<u64>,
     /// The old instances of those, which would give them room.
     pub in_the_way: Vec<Key>,
+    /// Whether it stops an old instance that has no successor yet.
+    pub opens_gap: bool,
 }
 
-pub(super) fn plan(course: &Course, members: &BTreeMap<Key, Member>, stops_first: bool) -> Plan {
+/// An index with no instance holds an update up, unless it `ignores_gaps`.
+pub(super) fn plan(
+    course: &Course,
+    members: &BTreeMap<Key, Member>,
+    stops_first: bool,
+    ignores_gaps: bool,
+) -> Plan {
     let (mut plan, current, is_halted) = (Plan::default(), course.current(), course.halt.is_some());
     let surplus = members.range((course.wanted(), LeaseId(0))..).filter(|(_, member)| !member.is_stopping());
     plan.stop.extend(surplus.map(|(&key, _)| key));
@@ -77,7 +85,7 @@ pub(super) fn plan(course: &Course, members: &BTreeMap<Key, Member>, stops_first
             (Some((_, true)), _) => has_proof = true,
             (Some(_), _) => under_way += 1,
             (None, None) => {
-                under_way += 1;
+                under_way += usize::from(!ignores_gaps);
                 plan.start.extend((!must_wait).then_some(index));
             }
             (None, Some((key, runs))) => outdated.extend((!is_halted).then_some((runs, key, must_wait))),
@@ -92,6 +100,7 @@ pub(super) fn plan(course: &Course, members: &BTreeMap<Key, Member>, stops_first
     for (runs, key, must_wait) in outdated.into_iter().take(width.saturating_sub(under_way)) {
         if stops_first || !runs {
             plan.stop.push(key);
+            plan.opens_gap = true;
         } else if !must_wait {
             plan.start.push(key.0);
             plan.in_the_way.push(key);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{
-    ApplyService, ControlService, Instance, InstanceState, Kill, Returned, ServiceInfo, ServiceState,
+    ApplyService, ControlService, Health, Instance, InstanceState, Kill, Returned, ServiceInfo, ServiceState,
     ServiceVerb,
 };
 use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Message, limits};
@@ -20,6 +20,8 @@ use crate::store::rows::{Course, Kind, ServicePart};
 
 /// How long a new instance waits for room beside the old one.
 const ROOM_PATIENCE: Duration = Duration::from_secs(2);
+/// And how long in its place, before the update halts.
+const GAP_PATIENCE: Duration = Duration::from_secs(10);
 /// The most of a frame that a service's members may take.
 const MEMBERS_BYTES: usize = limits::FRAME_BYTES * 3 / 4;
 
@@ -47,12 +49,14 @@ pub(super) struct Service {
     /// How many instances lack a slot, and since when none has been found.
     unplaced: Option<(usize, Instant)>,
     is_cramped: bool,
+    /// Whether an old instance was stopped ahead of its successor, and no slot has been found since.
+    has_gap: bool,
 }
 
 impl Service {
     /// It has no version until it is applied.
     pub fn new(id: JobId, name: String) -> Self {
-        let (versions, members, stopped, holdings, unplaced, is_cramped) = Default::default();
+        let (versions, members, stopped, holdings, unplaced, is_cramped, has_gap) = Default::default();
         Self {
             id,
             name,
@@ -63,6 +67,7 @@ impl Service {
             holdings,
             unplaced,
             is_cramped,
+            has_gap,
         }
     }
 
@@ -111,6 +116,7 @@ impl Service {
         let key = (info.index, info.lease);
         if info.state == InstanceState::Stopped {
             self.members.remove(&key);
+            info.health = Health::Unknown;
             self.stopped
                 .extend((key.0 < limits::INSTANCES.into()).then_some((key.0, Member { agent, info })));
             return;
@@ -130,10 +136,14 @@ impl Service {
 
     /// Returns whether it had anything there.
     pub fn on_agent_lost(&mut self, agent: AgentId) -> bool {
-        let wanted = self.course.wanted();
-        self.stopped.retain(|&index, member| member.agent != agent || index >= wanted);
-        let lost = self.members.extract_if(.., |_, member| member.agent == agent).count();
-        self.holdings.on_agent_lost(agent) || lost > 0
+        let lost =
+            Vec::from_iter(self.members.values().filter(|it| it.agent == agent).map(|it| it.info.clone()));
+        let had_any = self.holdings.on_agent_lost(agent) || !lost.is_empty();
+        for info in lost {
+            let (state, message) = (InstanceState::Stopped, "its agent was lost".into());
+            self.on_instance(agent, Instance { state, message, ports: Vec::new(), ..info });
+        }
+        had_any
     }
 
     /// Moves toward its course, and says when it next has to. Unless it `is_surveyed`, it may have instances that it
@@ -149,7 +159,14 @@ impl Service {
         self.leave_unfit_agents(roster, now, deeds);
         self.judge(deeds);
         let version = self.course.current();
-        let mut plan = rollout::plan(&self.course, &self.members, self.versions[&version].stops_first);
+        let description = &self.versions[&version];
+        // On a fixed port, the old instance would pass the new one's check.
+        let mut checks = description.template.service.iter().flat_map(|it| &it.checks);
+        let stops_first = description.stops_first || checks.any(|check| check.port.is_some());
+        let unable = unable_agents(description, roster);
+        let mut plan =
+            rollout::plan(&self.course, &self.members, stops_first, self.is_cramped && !self.has_gap);
+        self.has_gap |= plan.opens_gap && is_surveyed;
         if !is_surveyed {
             plan.start.clear();
             plan.stop.retain(|key| key.0 >= self.course.wanted());
@@ -158,8 +175,13 @@ impl Service {
 
         let mut used = BTreeMap::<LeaseId, u32>::new();
         self.members.keys().for_each(|key| *used.entry(key.1).or_default() += 1);
-        let mut wish =
-            Wish { service: self.id, version, description: &self.versions[&version], indexes: plan.start };
+        let mut wish = Wish {
+            service: self.id,
+            version,
+            description: &self.versions[&version],
+            indexes: plan.start,
+            unable,
+        };
         let placed = self.holdings.place(&mut wish, &mut used, deeds);
         for &(index, lease, agent) in &placed {
             let info = Instance {
@@ -181,11 +203,17 @@ impl Service {
         let since = self.unplaced.filter(|_| is_stuck).map_or(now, |(_, since)| since);
         self.unplaced = (!unplaced.is_empty()).then_some((unplaced.len(), since));
         self.is_cramped = since + ROOM_PATIENCE <= now;
-        if self.is_cramped && may_fit {
-            plan.in_the_way
-                .into_iter()
-                .filter(|key| unplaced.contains(&key.0))
-                .for_each(|key| self.stop(key, deeds));
+        self.has_gap &= placed.is_empty() || plan.opens_gap;
+        if self.has_gap && self.course.is_updating() && since + GAP_PATIENCE <= now {
+            let halt =
+                Some(format!("there is no room for version {version}, even in an old instance's place"));
+            self.steer(Course { halt, ..self.course.clone() }, deeds);
+            return Some(now);
+        }
+        let in_the_way = plan.in_the_way.into_iter().filter(|key| unplaced.contains(&key.0));
+        for key in Vec::from_iter(in_the_way.filter(|_| self.is_cramped && may_fit)) {
+            self.stop(key, deeds);
+            self.has_gap = true;
         }
         let next_look = self.unplaced.map(|_| if self.is_cramped { now } else { since } + ROOM_PATIENCE);
         next_look.into_iter().chain(forgiveness).min()
@@ -194,7 +222,7 @@ impl Service {
     /// Without its members.
     pub fn info(&self, roster: &Roster, is_unsurveyed: bool) -> ServiceInfo {
         let (course, ApplyService { template, needs, .. }) =
-            (&self.course, &self.versions[&self.course.target]);
+            (&self.course, &self.versions[&self.course.current()]);
         let state = match () {
             () if course.is_stopped => ServiceState::Stopped,
             () if course.halt.is_some() => ServiceState::Halted,
@@ -202,15 +230,13 @@ impl Service {
             () if course.is_updating() => ServiceState::Updating,
             () => ServiceState::Deploying,
         };
-        let current_needs = self.versions[&course.current()].needs;
         let note = match (&course.halt, self.unplaced) {
             _ if course.is_stopped || state == ServiceState::Running => None,
             (Some(halt), _) => Some(halt.clone()),
             _ if is_unsurveyed => Some("the master has restarted, and waits for its agents to report".into()),
-            (None, Some((count, _))) => roster.why_unfit("instance", current_needs).or_else(|| {
-                self.is_cramped.then(|| {
-                    format!("there is no room yet for {count} of its instances, of {current_needs} each")
-                })
+            (None, Some((count, _))) => roster.why_unfit("instance", *needs).or_else(|| {
+                self.is_cramped
+                    .then(|| format!("there is no room yet for {count} of its instances, of {needs} each"))
             }),
             (None, None) => None,
         };
@@ -229,9 +255,11 @@ impl Service {
         }
     }
 
-    pub fn members(&self) -> Vec<Instance> {
-        let has_successor =
-            |it: &Member| self.of_index(it.info.index).any(|later| later.info.agent == it.info.agent);
+    pub fn members(&self, roster: &Roster) -> Vec<Instance> {
+        let has_successor = |it: &Member| {
+            self.of_index(it.info.index)
+                .any(|later| later.info.agent == it.info.agent || roster.get(it.agent).is_none())
+        };
         let mut members = Vec::from_iter(
             self.stopped.values().filter(|it| !has_successor(it)).chain(self.members.values()),
         );
@@ -254,6 +282,20 @@ impl Service {
             && live.next().is_none()
     }
 
+    /// Whether it is complete but for the instances that there is no room for.
+    fn has_replaced_all(&self) -> bool {
+        let mut live = self.members.values().filter(|member| !member.is_stopping()).peekable();
+        let may_be_short = self.is_cramped && !self.has_gap;
+        live.peek().is_some()
+            && (self.is_complete()
+                || (may_be_short && live.all(|it| it.is_running() && it.info.version == self.course.target)))
+    }
+
+    /// The ids of the imported images of its versions.
+    pub fn images(&self) -> impl Iterator<Item = &str> {
+        self.versions.values().filter_map(|version| Some(&*version.template.container.as_ref()?.pinned))
+    }
+
     fn of_index(&self, index: u64) -> impl Iterator<Item = &Member> {
         self.members.range((index, LeaseId(0))..=(index, LeaseId(u64::MAX))).map(|(_, member)| member)
     }
@@ -266,7 +308,10 @@ impl Service {
         for (key, agent) in Vec::from_iter(
             self.members.iter().filter(|(_, it)| is_stuck(it)).map(|(&key, it)| (key, it.agent)),
         ) {
-            if self.holdings.avoid(version, agent, roster.fitting(self.versions[&version].needs), now) {
+            let description = &self.versions[&version];
+            let unable = unable_agents(description, roster);
+            let fitting = roster.fitting(description.needs).saturating_sub(unable.len());
+            if unable.contains(&agent) || self.holdings.avoid(version, agent, fitting, now) {
                 self.stop(key, deeds);
             }
         }
@@ -288,7 +333,7 @@ impl Service {
                         course.target
                     ));
                 }
-                None if course.wanted() > 0 && self.is_complete() => course.stable = Some(course.target),
+                None if self.has_replaced_all() => course.stable = Some(course.target),
                 None => {}
             }
         }
@@ -313,6 +358,9 @@ impl Service {
 
     fn steer(&mut self, course: Course, deeds: &mut Vec<Deed>) {
         if course != self.course {
+            if course.current() != self.course.current() {
+                (self.unplaced, self.is_cramped) = (None, false);
+            }
             let unnamed = self
                 .versions
                 .extract_if(.., |&number, _| number != course.target && Some(number) != course.stable);
@@ -323,6 +371,16 @@ impl Service {
             self.course = course;
         }
     }
+}
+
+/// Those that run no containers, for a version that has one. If that is all of them, they may say so themselves.
+fn unable_agents(description: &ApplyService, roster: &Roster) -> Vec<AgentId> {
+    let is_able =
+        |agent: &&crate::roster::Member| agent.info.isolation.as_ref().is_some_and(|it| it.containers);
+    if description.template.container.is_none() || !roster.members().any(|agent| is_able(&agent)) {
+        return Vec::new();
+    }
+    roster.members().filter(|agent| !is_able(agent)).map(|agent| agent.id).collect()
 }
 
 fn numbered(mut apply: ApplyService, version: u32) -> ApplyService {

@@ -29,7 +29,7 @@ impl World {
     }
 
     fn step(&mut self) {
-        let plan = plan(&self.course, &self.members, self.stops_first);
+        let plan = plan(&self.course, &self.members, self.stops_first, false);
         plan.stop
             .iter()
             .for_each(|key| self.members.get_mut(key).unwrap().info.state = InstanceState::Stopping);

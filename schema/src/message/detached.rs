@@ -242,3 +242,10 @@ table! {
         next_position: u64,
     }
 }
+
+impl Denied {
+    /// With a message for a person.
+    pub fn new(kind: Denial, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+}

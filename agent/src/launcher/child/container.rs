@@ -88,15 +88,19 @@ impl Container {
     pub(super) fn enter(&self) -> Result<(), Failure> {
         let step = Step::Container("make namespaces");
         match self.door {
-            Door::Beside(minder) => _ = must(step, libc::SYS_setns, [minder as usize, NAMESPACES])?,
+            Door::Beside(minder) => {
+                must(step, libc::SYS_setns, [minder as usize, NAMESPACES])?;
+                renew_stdin()?;
+            }
             Door::Stage(stage) => {
                 for (at, volume) in self.volumes.iter().enumerate() {
-                    volume.tree.set(copy(Step::Volume(at), &volume.source, volume.is_read_only)?);
+                    volume.tree.set(copy(Step::Source(at), &volume.source, volume.is_read_only)?);
                 }
                 must(step, libc::SYS_setns, [stage as usize, libc::CLONE_NEWNS as usize])?;
                 must(step, libc::SYS_unshare, [NAMESPACES])?;
                 call(libc::SYS_umask, [0]);
                 self.make_root()?;
+                renew_stdin()?;
                 // From here on, a link in the image leads nowhere but into the image, until there is a /proc.
                 self.volumes
                     .iter()
@@ -164,6 +168,17 @@ impl Mount {
         };
         place(step, self.tree.get(), &self.target)
     }
+}
+
+/// The one that it inherited is the host's `/dev/null`, whose owner and mode root could change.
+fn renew_stdin() -> Result<(), Failure> {
+    let step = Step::Container("open /dev/null");
+    let null = must(
+        step,
+        libc::SYS_openat,
+        [HERE, text(c"/dev/null"), (libc::O_RDONLY | libc::O_CLOEXEC) as usize],
+    )?;
+    must(step, libc::SYS_dup3, [null, 0]).map(drop)
 }
 
 fn mount_proc() -> Result<(), Failure> {

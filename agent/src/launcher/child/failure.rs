@@ -13,7 +13,8 @@ pub(super) enum Step {
     SetUp,
     Cgroup,
     Container(&'static str),
-    /// Of this place among the container's.
+    /// Opening and mounting the volume of this place among the container's.
+    Source(usize),
     Volume(usize),
     Directory,
     Find,
@@ -41,12 +42,13 @@ pub(super) fn explain((step, error): Failure, plan: &Plan) -> (Outcome, String) 
         (Step::Container(what), _) => {
             (Outcome::BadContainer, format!("can't {what} for the container: {cause}"))
         }
-        (Step::Volume(at), _) => {
+        (Step::Source(at) | Step::Volume(at), _) => {
+            let cure = match step {
+                Step::Source(_) => "its source must be on every agent",
+                _ => "its target must be of its source's kind, and can't be made in a read-only volume",
+            };
             let volume = container.map(|container| container.volume_name(at)).unwrap_or_default();
-            (
-                Outcome::BadContainer,
-                format!("can't mount the volume {volume}: {cause}; its source must be on every agent"),
-            )
+            (Outcome::BadContainer, format!("can't mount the volume {volume}: {cause}; {cure}"))
         }
         (Step::Directory, _) => {
             let cwd = clipped(command.cwd());

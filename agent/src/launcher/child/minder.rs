@@ -29,6 +29,8 @@ pub(in crate::launcher) struct Confinement {
     pub cgroup: Option<Cgroup>,
     pub container: Option<Container>,
     is_idle: bool,
+    /// A check gets no grace, and nothing else ends what it leaves in a container.
+    pub is_check: bool,
     /// The files that the task has to write to, to enter its cgroup.
     entrances: [Cell<Option<usize>>; 4],
     stack: Box<UnsafeCell<MaybeUninit<Stack>>>,
@@ -45,7 +47,7 @@ impl Confinement {
         // SAFETY: what it holds may be uninitialized.
         let stack = unsafe { Box::new_uninit().assume_init() };
         let (entrances, waits, has_started, status) = Default::default();
-        Self { cgroup, container, is_idle, entrances, stack, waits, has_started, status }
+        Self { cgroup, container, is_idle, is_check: false, entrances, stack, waits, has_started, status }
     }
 
     /// The same, for a minder that builds its container and then waits for its [cue](Plan::cue).
@@ -82,7 +84,10 @@ impl Confinement {
         }
         self.has_started.store(true, Ordering::Release);
         call(libc::SYS_close_range, [0, u32::MAX as usize]);
-        self.status.set(Some(wait_for(task)));
+        self.status.set(Some(wait_for(task, if self.is_check { libc::SIGKILL } else { libc::SIGTERM })));
+        if self.is_check {
+            call(libc::SYS_kill, [-task as usize, libc::SIGKILL as usize]);
+        }
         Ok(())
     }
 
@@ -123,11 +128,12 @@ extern "C" fn begin_task(plan: &Plan) -> i32 {
     plan.give_up(failure)
 }
 
-fn wait_for(task: isize) -> i32 {
-    let (heard, term) = (kernel::signal_set(&[libc::SIGCHLD, libc::SIGTERM]), libc::SIGTERM as usize);
+/// Passes SIGTERM on as `term`.
+fn wait_for(task: isize, term: i32) -> i32 {
+    let (heard, term) = (kernel::signal_set(&[libc::SIGCHLD, libc::SIGTERM]), term as usize);
     loop {
         let signal = call(libc::SYS_rt_sigtimedwait, [address(&heard), 0, 0, SIGSET_BYTES]);
-        if signal == term as isize && call(libc::SYS_kill, [-task as usize, term]) < 0 {
+        if signal == libc::SIGTERM as isize && call(libc::SYS_kill, [-task as usize, term]) < 0 {
             call(libc::SYS_kill, [task as usize, term]);
         }
         let mut status = 0i32;

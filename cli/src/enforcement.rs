@@ -2,14 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_client::{AgentInfo, AgentState, Client, Error, Job};
+use kaon_client::{AgentInfo, AgentState, Client, Error, Options};
 use kaon_runtime::GREETING_TIMEOUT;
+use kaon_schema::Resources;
 
 use crate::sink::Sink;
 
 /// A job with no limit costs no request.
-pub fn warn_if_lacking(client: &mut Client, job: &Job) -> Result<(), Error> {
-    let flags = match (job.needs.mem_bytes > 0, job.pids.is_some()) {
+pub fn warn_if_lacking(client: &mut Client, needs: Resources, pids: Option<u32>) -> Result<(), Error> {
+    let flags = match (needs.mem_bytes > 0, pids.is_some()) {
         (false, false) => return Ok(()),
         (true, false) => "--mem is",
         (false, true) => "--pids is",
@@ -27,6 +28,13 @@ pub fn warn_if_lacking(client: &mut Client, job: &Job) -> Result<(), Error> {
     let cure = "kaon has them when it runs as root, or in a delegated cgroup";
     let _ = Sink::with(|sink| sink.say(&format!("{flags} not enforced {place}\n  hint: {cure}")));
     Ok(())
+}
+
+/// The same for what the master has stored. It is done by then, so a failure here is no matter.
+pub fn warn_afterwards(options: &Options, needs: Resources, pids: Option<u32>) {
+    if needs.mem_bytes > 0 || pids.is_some() {
+        let _ = Client::connect(options).and_then(|mut client| warn_if_lacking(&mut client, needs, pids));
+    }
 }
 
 /// An embedded cluster answers before its agent has joined.
