@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
+use kaon_runtime::http::{HttpConnection, HttpListener, Site};
 use kaon_runtime::{Mailbox, Post, Sender, spawn_pinned};
 use kaon_schema::message::{Join, WantImage};
 
@@ -24,8 +25,8 @@ pub struct Equipment {
     pub images: Option<ImageConfig>,
     /// Where services' logs go.
     pub logs_dir: PathBuf,
-    /// Whether it has a collector.
-    pub measures: bool,
+    /// With this it has a collector, whose pages are served here.
+    pub http: Option<HttpListener>,
 }
 
 /// What a shard needs of one of those threads.
@@ -44,22 +45,31 @@ pub struct Aides {
     pub(crate) collector: Sender<Sighting>,
     logs: Sender<Chore>,
     prober: Sender<Probe>,
+    pub(crate) http: Sender<HttpConnection>,
 }
 
 impl Aides {
     /// With no thread but the dialer.
     pub fn new(dialer: Sender<Request>) -> Self {
         let (depot, collector) = (Sender::to_thread().0, Sender::to_thread().0);
-        Self { dialer, depot, collector, logs: Sender::to_thread().0, prober: Sender::to_thread().0 }
+        Self {
+            dialer,
+            depot,
+            collector,
+            logs: Sender::to_thread().0,
+            prober: Sender::to_thread().0,
+            http: Sender::to_thread().0,
+        }
     }
 
     /// Starts the threads that the equipment calls for.
     pub(crate) fn start(
         mut self,
-        Equipment { cgroups, images, logs_dir, measures }: Equipment,
+        Equipment { cgroups, images, logs_dir, http }: Equipment,
         join: &Join,
         collector_cpu: Option<usize>,
         dial: &Dial,
+        site: &Site,
         mut shards: Post<Mail>,
     ) -> io::Result<Self> {
         let (chores, probes);
@@ -67,13 +77,16 @@ impl Aides {
         let [for_logs, for_prober, for_collector] = [(); 3].map(|()| shards.to(HOME).clone());
         spawn_pinned("logs".into(), None, move || Logs::new(&logs_dir).run(&chores, for_logs))?;
         spawn_pinned("prober".into(), None, move || prober::run(&probes, for_prober))?;
-        if measures {
+        if let Some(listener) = http {
+            let (connections, site) = (Mailbox::new()?, site.clone());
+            self.http = connections.0;
+            crate::http::open(listener, site.clone(), connections.1, shards.to(HOME).clone())?;
             let sightings;
             (self.collector, sightings) = Sender::to_thread();
             let Join { name, http, resources, .. } = join.clone();
             let host = Host { name, http, resources, started: SystemTime::now(), master: String::new() };
             spawn_pinned("collector".into(), collector_cpu, move || {
-                Collector::new(host, cgroups).run(&sightings, for_collector)
+                Collector::new(host, cgroups, site).run(&sightings, for_collector)
             })?;
         }
         if let Some(config) = images {
@@ -96,9 +109,15 @@ impl Aides {
 
     /// Sends what has gathered, and says when to try again with the rest.
     pub(crate) fn flush(&mut self, now: Instant) -> Option<Instant> {
-        let Self { dialer, depot, collector, logs, prober } = self;
-        let dues =
-            [dialer.flush(now), depot.flush(now), collector.flush(now), logs.flush(now), prober.flush(now)];
+        let Self { dialer, depot, collector, logs, prober, http } = self;
+        let dues = [
+            dialer.flush(now),
+            depot.flush(now),
+            collector.flush(now),
+            logs.flush(now),
+            prober.flush(now),
+            http.flush(now),
+        ];
         dues.into_iter().flatten().min()
     }
 }

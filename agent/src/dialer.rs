@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
+use kaon_runtime::http::Site;
 use kaon_runtime::{Arrival, DialError, GREETING_TIMEOUT, Link, LinkError, Post, Sender};
 use kaon_schema::message::{Attach, Join, Joined};
 use kaon_schema::{AgentId, Message, limits};
@@ -31,6 +32,7 @@ pub(crate) struct Dialer {
     pub join: Join,
     pub shards: Post<Mail>,
     pub collector: Sender<Sighting>,
+    pub site: Site,
 }
 
 impl Dialer {
@@ -70,6 +72,7 @@ impl Dialer {
                     tracing::info!("{} joined {} with {}", self.join.name, link.peer(), self.join.resources);
                     let timeout = Duration::from_micros(joined.heartbeat_us) * limits::MISSED_HEARTBEATS;
                     link.limit_silence(timeout);
+                    self.site.set_readers(joined.readers.clone());
                     self.collector.send_blocking(Sighting::Master(link.peer().to_owned()));
                     self.shards.to(HOME).send_blocking(Mail::Joined(joined, Arrival::new(link)));
                     return Ok(timeout);

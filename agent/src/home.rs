@@ -5,7 +5,6 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_runtime::http::Site;
 use kaon_schema::message::{Joined, Resize, Slack};
 use kaon_schema::{AgentId, MilliCpus, Resources, STORE_SHARD};
 
@@ -20,18 +19,16 @@ pub(crate) struct Home {
     /// What the master was last told, and the collector.
     told_slack: Slack,
     told_batch: MilliCpus,
-    pub site: Site,
 }
 
 impl Home {
     pub fn new(incarnation: u64, total: Resources) -> Self {
-        let (member, stay, told_slack, told_batch, site) = Default::default();
-        Self { member, stay, ledger: Ledger::new(incarnation, total), told_slack, told_batch, site }
+        let (member, stay, told_slack, told_batch) = Default::default();
+        Self { member, stay, ledger: Ledger::new(incarnation, total), told_slack, told_batch }
     }
 
     pub fn on_joined(&mut self, joined: Joined, now: Instant) {
         let next_beat = now + interval(&joined);
-        self.site.set_readers(joined.readers.clone());
         (self.member, self.told_slack) = (Some((joined, next_beat)), Slack::default());
     }
 

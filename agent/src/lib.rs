@@ -9,6 +9,7 @@ mod depot;
 mod dialer;
 mod executors;
 mod home;
+mod http;
 mod keeper;
 pub mod launcher;
 mod ledger;
@@ -25,6 +26,7 @@ use std::thread::JoinHandle;
 
 use kaon_image::Cache;
 use kaon_runtime::cores::AgentCores;
+use kaon_runtime::http::Site;
 use kaon_runtime::{Acceptor, Arrival, DialError, Post, Sender, ShardThread, StartError};
 use kaon_schema::message::{Isolation, Join};
 
@@ -66,16 +68,18 @@ impl Agent {
         let setup = launcher::Setup {
             agent: join.name.clone(),
             cgroups: equipment.cgroups.clone(),
-            watches: equipment.measures,
+            watches: equipment.http.is_some(),
             roots: equipment.images.as_ref().map(|images| Cache::new(&images.cache_dir).roots_dir().into()),
             open_files: kaon_runtime::raise_descriptor_limit(),
         };
         let keepers = Keepers::new(&setup, cores.map(|cores| cores.tasks.clone()))?;
+        let site = Site::default();
         let aides = Aides::new(to_dialer).start(
             equipment,
             &join,
             cores.map(|it| it.collector),
             &dial,
+            &site,
             shards.clone(),
         )?;
         let (mut threads, mut keeper_threads) = (Vec::new(), Vec::new());
@@ -89,7 +93,7 @@ impl Agent {
         acceptor.spawn(move |preamble, link| {
             post.to(preamble.shard).send_blocking(Mail::Connected(Arrival::new(link)))
         })?;
-        let dialer = Dialer { dial, join, shards: shards.clone(), collector: aides.collector };
+        let dialer = Dialer { dial, join, shards: shards.clone(), collector: aides.collector, site };
         kaon_runtime::spawn_pinned("dialer".into(), None, move || {
             dialer.run(&requests).unwrap_or_else(on_refusal)
         })?;

@@ -16,7 +16,6 @@ use kaon_schema::Resources;
 use kaon_schema::message::{Endpoint, Join};
 use serde::{Deserialize, Serialize};
 
-use crate::shard::{HOME, Mail};
 use crate::{Agent, Equipment, ImageConfig, NoCgroups, Tree};
 
 /// How to run an agent.
@@ -166,17 +165,14 @@ pub fn serve(
     let equipment = equip(isolation, images, state_dir.join("logs").join(&name))?;
     let join =
         Join { name, identity, incarnation, resources, http, endpoint, has_past: false, isolation: None };
-    let mut agent = Agent::start(join, equipment, Some(&cores), acceptor, Arc::new(dial), on_refusal)?;
-    let mut home = agent.shards.to(HOME).clone();
-    listener
-        .spawn(move |connection| home.send_blocking(Mail::Http(connection)))
-        .map_err(StartError::Thread)?;
+    let equipment = Equipment { http: Some(listener), ..equipment };
+    let agent = Agent::start(join, equipment, Some(&cores), acceptor, Arc::new(dial), on_refusal)?;
     Ok(Serving { agent, _lock: lock })
 }
 
 /// Finds out what can be enforced, and says so.
 fn equip(isolation: IsolationMode, images: ImageConfig, logs_dir: PathBuf) -> Result<Equipment, NoCgroups> {
-    let mut equipment = Equipment { cgroups: None, images: None, logs_dir, measures: true };
+    let mut equipment = Equipment { cgroups: None, images: None, logs_dir, http: None };
     if isolation == IsolationMode::None {
         return Ok(equipment);
     }

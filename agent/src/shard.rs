@@ -49,8 +49,6 @@ pub enum Mail {
     ForStore(Message),
     Checked(Checked),
     Spare(Spare),
-    /// What these paths are to serve.
-    Page(&'static [&'static str], Vec<u8>),
     /// The stay can't go on, for this reason.
     Broken(Stay, String),
 }
@@ -157,8 +155,7 @@ impl Shard for AgentShard {
             }
             Mail::Connected(link) => _ = io.adopt(link),
             Mail::Installed(installed) => _ = self.master.inspect(|&master| io.send(master, installed)),
-            Mail::Http(connection) => _ = self.home.as_ref().map(|home| connection.serve(home.site.clone())),
-            Mail::Page(paths, json) => _ = self.home.as_ref().map(|home| home.site.publish(paths, json)),
+            Mail::Http(connection) => self.aides.http.push(connection),
             Mail::Spare(spare) => self.home.iter_mut().for_each(|home| home.ledger.spare = spare),
             Mail::ForLauncher(message) => self.relay.tell_launcher(message, io),
             Mail::ForStore(message) => self.relay.tell_store(message, io),

@@ -90,7 +90,7 @@ fn start(cpus: Option<MilliCpus>, logs_dir: PathBuf) -> Result<(Entrance, Agent)
         keep: ImageConfig::KEEP,
         auth_file: None,
     });
-    let equipment = Equipment { cgroups: Tree::find(false).ok(), images, logs_dir, measures: false };
+    let equipment = Equipment { cgroups: Tree::find(false).ok(), images, logs_dir, http: None };
     let agent = Agent::start(join, equipment, None, acceptor, Arc::new(dial), on_refusal);
     Ok((master, agent.map_err(Failure::cluster)?))
 }

@@ -9,6 +9,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant, SystemTime};
 
 use kaon_runtime::Sender;
+use kaon_runtime::http::Site;
 use kaon_schema::message::{Class, Unwatch, Watch};
 use kaon_schema::{LeaseId, MilliCpus, Resources};
 
@@ -50,6 +51,7 @@ struct Watched {
 
 pub(crate) struct Collector {
     host: Host,
+    site: Site,
     cgroups: Option<Tree>,
     watched: BTreeMap<(LeaseId, u64), Watched>,
     /// As many as there are descriptors for.
@@ -66,7 +68,7 @@ pub(crate) struct Collector {
 }
 
 impl Collector {
-    pub fn new(host: Host, cgroups: Option<Tree>) -> Self {
+    pub fn new(host: Host, cgroups: Option<Tree>, site: Site) -> Self {
         let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         // The rest are for sockets and logs.
         let most_meters = (descriptors.saturating_sub(512) / 4 * 3 / Meter::FILES) as usize;
@@ -74,6 +76,7 @@ impl Collector {
         let (pressure, plain_weight) = (Pressure::open(), MilliCpus::whole(1));
         Self {
             host,
+            site,
             cgroups,
             watched,
             most_meters,
@@ -153,18 +156,17 @@ impl Collector {
         }
         let spare = Spare { unused, is_pressed: self.pressure.is_high(now, &mut self.buffer) };
         if std::mem::replace(&mut self.told, spare) != spare {
-            home.push(Mail::Spare(spare));
+            home.send_blocking(Mail::Spare(spare));
         }
         let tasks = self
             .watched
             .values()
             .map(|task| (&task.watch, &task.entry, task.meter.as_ref().map(|it| &it.usage)));
-        home.push(Mail::Page(pages::STATISTICS, pages::statistics(tasks, seconds_since_1970())));
+        self.site.publish(pages::STATISTICS, pages::statistics(tasks, seconds_since_1970()));
         if std::mem::take(&mut self.has_changed) {
             let tasks = self.watched.values().map(|task| (&task.watch, &task.entry));
-            home.push(Mail::Page(pages::STATE, pages::state(&self.host, tasks)));
+            self.site.publish(pages::STATE, pages::state(&self.host, tasks));
         }
-        home.flush_blocking();
     }
 
     /// Tasks with no cgroup of their own share one, which has the weight of the leases that the others don't account for.

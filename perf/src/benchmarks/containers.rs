@@ -1,6 +1,8 @@
 //! Containers: how fast they start, however many there are, and what it costs to watch them.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::Ordering;
@@ -10,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use kaon_client::{Client, Event, Job, Variable, Volume};
 use kaon_image::testing::{Image, Layer};
 use kaon_perf::Samples;
-use kaon_testbed::{Cluster, Process, children_of, status_bytes, wait_until};
+use kaon_testbed::{Cluster, Process, Scraper, children_of, status_bytes, wait_until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -274,21 +276,42 @@ pub fn scrape(settings: &Settings, report: &mut Report) -> Result<()> {
 }
 
 fn time_scrapes(settings: &Settings, yard: &Yard, most_ns: f64, report: &mut Report) -> Result<()> {
-    let (mut scraper, mut samples) = (yard.cluster.scraper("a"), Samples::default());
+    let mut scraper = yard.cluster.scraper("a");
     let (count, bytes) = (yard.residents.len(), crowd::scrape(&mut scraper)?);
-    let mut once = |_| {
-        std::thread::sleep(crowd::POLL_INTERVAL);
-        time(|| crowd::scrape(&mut scraper).map(drop))
-    };
-    samples.add_round((0..20 * settings.rounds).map(&mut once).collect::<Result<_>>()?);
-    report.row(&format!("both pages, {count} containers, {} kB", bytes / 1000), Unit::Nanoseconds, &samples);
+    let (mut scrapers, mut times) = ([scraper, bare_server(bytes / 2)?], [Vec::new(), Vec::new()]);
+    for at in (0..2).cycle().take(40 * settings.rounds) {
+        std::thread::sleep(crowd::POLL_INTERVAL / 2);
+        times[at].push(time(|| crowd::scrape(&mut scrapers[at]).map(drop))?);
+    }
+    let [kaon, floor] = times.map(|times| {
+        let mut samples = Samples::default();
+        samples.add_round(times);
+        samples
+    });
+    report.row(&format!("both pages, {count} containers, {} kB", bytes / 1000), Unit::Nanoseconds, &kaon);
+    report.row("floor, a thread that has those bytes", Unit::Nanoseconds, &floor);
     report.target(
         &format!("p99 at {count}"),
         Unit::Nanoseconds,
-        samples.percentile(99.0) as f64,
+        kaon.percentile(99.0) as f64,
         Bound::AtMost(most_ns),
     );
     Ok(())
+}
+
+/// Answers every request with a page of this size.
+fn bare_server(bytes: usize) -> Result<Scraper> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let (scraper, (mut stream, _)) =
+        (Scraper::new(&listener.local_addr()?.to_string(), ""), listener.accept()?);
+    let answer = format!("HTTP/1.1 200 OK\r\ncontent-length: {bytes}\r\n\r\n{}", " ".repeat(bytes));
+    stream.set_nodelay(true)?;
+    std::thread::spawn(move || {
+        while stream.read(&mut [0; 1024]).is_ok_and(|count| count > 0)
+            && stream.write_all(answer.as_bytes()).is_ok()
+        {}
+    });
+    Ok(scraper)
 }
 
 fn launch_under_scrapes(settings: &Settings, yard: &Yard, report: &mut Report) -> Result<()> {

@@ -9,7 +9,7 @@ use hyper::{Method, Request, Response, StatusCode};
 
 use crate::tls;
 
-/// One shard and its HTTP connections share it, so its lock never waits.
+/// Its lock is held only for a lookup or a swap, and never by two shards.
 #[derive(Clone, Default)]
 pub struct Site(Arc<Mutex<Content>>);
 
