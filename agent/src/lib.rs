@@ -13,6 +13,7 @@ mod http;
 mod keeper;
 pub mod launcher;
 mod ledger;
+mod metrics;
 mod relay;
 mod remains;
 mod serve;
@@ -67,6 +68,7 @@ impl Agent {
             Some(Isolation { limits: equipment.cgroups.is_some(), containers: equipment.images.is_some() });
         let setup = launcher::Setup {
             agent: join.name.clone(),
+            agent_pid: std::process::id() as i32,
             cgroups: equipment.cgroups.clone(),
             watches: equipment.http.is_some(),
             roots: equipment.images.as_ref().map(|images| Cache::new(&images.cache_dir).roots_dir().into()),

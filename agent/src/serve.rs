@@ -25,6 +25,7 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub name: String,
     pub resources: Resources,
+    pub labels: Vec<String>,
     /// Where direct clients connect.
     pub listen: String,
     /// The address that they are given, where that isn't `listen`.
@@ -116,6 +117,7 @@ pub fn serve(
         state_dir,
         name,
         resources,
+        labels,
         listen,
         advertise,
         http,
@@ -163,8 +165,17 @@ pub fn serve(
         auth_file: registry_auth,
     };
     let equipment = equip(isolation, images, state_dir.join("logs").join(&name))?;
-    let join =
-        Join { name, identity, incarnation, resources, http, endpoint, has_past: false, isolation: None };
+    let join = Join {
+        name,
+        identity,
+        incarnation,
+        resources,
+        http,
+        endpoint,
+        has_past: false,
+        isolation: None,
+        labels,
+    };
     let equipment = Equipment { http: Some(listener), ..equipment };
     let agent = Agent::start(join, equipment, Some(&cores), acceptor, Arc::new(dial), on_refusal)?;
     Ok(Serving { agent, _lock: lock })

@@ -81,3 +81,12 @@ impl Strays {
         ids.filter_map(|id| Pid::from_raw(id.parse().ok()?)).collect()
     }
 }
+
+/// A process's threads, and the children of each.
+pub(crate) fn threads_of(process: i32) -> impl Iterator<Item = (Pid, Vec<i32>)> {
+    std::fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten().filter_map(|thread| {
+        let children = std::fs::read_to_string(thread.path().join("children")).ok()?;
+        let children = children.split_whitespace().filter_map(|child| child.parse().ok()).collect();
+        Some((Pid::from_raw(thread.file_name().to_str()?.parse().ok()?)?, children))
+    })
+}

@@ -27,13 +27,16 @@ pub struct Args {
     /// The memory to offer [default: what tasks may really use]
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
     mem: Option<u64>,
+    /// A label for --on to choose it by, such as rack=a; repeatable
+    #[bpaf(long("label"), argument("K=V"), many)]
+    labels: Vec<String>,
     /// Where direct clients connect; port 0 picks a free one
     #[bpaf(long, argument("ADDR"), fallback("0.0.0.0:0".into()), display_fallback)]
     listen: String,
     /// The address to give direct clients, where that is not --listen's
     #[bpaf(long, argument("ADDR"))]
     advertise: Option<String>,
-    /// Where to serve /health, /monitor/statistics and /state
+    /// Where to serve /health, /metrics, /monitor/statistics and /state
     #[bpaf(long, argument("ADDR"), fallback("127.0.0.1:0".into()), display_fallback)]
     http: String,
     /// auto confines tasks as far as it can, cgroups refuses to start without those, and none does nothing [default: auto]
@@ -64,6 +67,7 @@ pub fn serve(args: Args) -> Result<u8, Failure> {
         name,
         cpus,
         mem,
+        labels,
         listen,
         advertise,
         http,
@@ -77,12 +81,13 @@ pub fn serve(args: Args) -> Result<u8, Failure> {
             Failure::usage("no cluster is configured")
                 .hint("start `kaon master` here, or copy a master's agent.toml and name it with --access")
         })?;
+    kaon_schema::check_labels(&labels).map_err(|cure| Failure::usage("a --label is not valid").hint(cure))?;
     if let Some(file) = &registry_auth {
         std::fs::File::open(file).map_err(|error| {
             Failure::usage(format!("can't read --registry-auth {}: {error}", file.display()))
         })?;
     }
-    let mut daemon = Daemon::begin()?;
+    let mut daemon = Daemon::begin(&common)?;
     let cores = daemon.topology.place_agent(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
     let resources = Resources {
         milli_cpus: cpus.unwrap_or_else(|| kaon_agent::usable_cpus(cores.tasks.0.len())),
@@ -95,6 +100,7 @@ pub fn serve(args: Args) -> Result<u8, Failure> {
         state_dir,
         name,
         resources,
+        labels,
         listen,
         advertise,
         http,

@@ -55,7 +55,8 @@ fn json_line(agent: &AgentInfo) -> String {
     let (name, mem_bytes, http) = (&agent.name, agent.resources.mem_bytes, &agent.http);
     let line = json!({
         "name": name, "state": state(agent), "cpus": cpus_json(agent.resources.milli_cpus), "mem_bytes": mem_bytes,
-        "enforces": enforces(agent), "http": http,
+        "leased_cpus": cpus_json(agent.leased.milli_cpus), "leased_mem_bytes": agent.leased.mem_bytes,
+        "labels": agent.labels, "enforces": enforces(agent), "http": http,
     });
     format!("{line}\n")
 }
@@ -71,7 +72,11 @@ fn table(agents: &[AgentInfo]) -> String {
             mem.to_string(),
             enforces,
             agent.http.clone(),
+            agent.labels.join(","),
         ]
     };
-    crate::table::text(&["NAME", "STATE", "CPUS", "MEM", "ENFORCES", "HTTP"], agents.iter().map(row))
+    crate::table::text(
+        &["NAME", "STATE", "CPUS", "MEM", "ENFORCES", "HTTP", "LABELS"],
+        agents.iter().map(row),
+    )
 }

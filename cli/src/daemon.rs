@@ -6,7 +6,10 @@ use bpaf::Bpaf;
 use kaon_runtime::cores::{CpuList, Topology};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
+use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use crate::failure::Failure;
 use crate::values;
@@ -25,6 +28,16 @@ pub struct Common {
     /// The cpus to pin its own threads to, such as 0-3,8
     #[bpaf(long, argument("LIST"))]
     pub cores: Option<CpuList>,
+    /// The least that is logged: error, warn, info or debug [default: info]
+    #[bpaf(long, argument("LEVEL"), fallback(Level::INFO))]
+    log_level: Level,
+    /// text, or json for an object on each line [default: text]
+    #[bpaf(long("log-format"), argument::<String>("FORM"), parse(is_json), fallback(false))]
+    logs_json: bool,
+}
+
+fn is_json(form: String) -> Result<bool, &'static str> {
+    if form == "json" || form == "text" { Ok(form == "json") } else { Err("give text or json") }
 }
 
 impl Common {
@@ -43,12 +56,16 @@ pub struct Daemon {
 
 impl Daemon {
     /// Call before any thread starts.
-    pub fn begin() -> Result<Self, Failure> {
+    pub fn begin(common: &Common) -> Result<Self, Failure> {
         kaon_runtime::prepare_process();
         // A shard must not wait for whoever reads the log. Lines beyond this many unwritten ones are dropped.
         let (writer, log) =
             NonBlockingBuilder::default().buffered_lines_limit(4096).finish(std::io::stderr());
-        tracing_subscriber::fmt().with_writer(writer).with_target(false).init();
+        // A library's own lines could hold what it was given to send.
+        let own = Targets::new().with_target("kaon", common.log_level);
+        let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
+        let lines = if common.logs_json { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
+        tracing_subscriber::registry().with(lines.with_filter(own)).init();
         let signals = Signals::new([SIGINT, SIGTERM]).map_err(Failure::cluster)?;
         Ok(Self { signals, topology: Topology::detect().map_err(Failure::cluster)?, _log: log })
     }

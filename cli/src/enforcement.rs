@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_client::{AgentInfo, AgentState, Client, Error, Options};
+use kaon_client::{AgentInfo, AgentState, Client, Constraint, Error, Options};
 use kaon_runtime::GREETING_TIMEOUT;
 use kaon_schema::Resources;
 
+use crate::failure::Failure;
 use crate::sink::Sink;
 
 /// A job with no limit costs no request.
@@ -35,6 +36,14 @@ pub fn warn_afterwards(options: &Options, needs: Resources, pids: Option<u32>) {
     if needs.mem_bytes > 0 || pids.is_some() {
         let _ = Client::connect(options).and_then(|mut client| warn_if_lacking(&mut client, needs, pids));
     }
+}
+
+/// No other agent will ever join an embedded cluster.
+pub fn check_embedded(client: &mut Client, on: &[Constraint]) -> Result<(), Failure> {
+    if on.is_empty() || !client.is_embedded() || joined(client)?.iter().any(|agent| agent.meets(on)) {
+        return Ok(());
+    }
+    Err(Failure::usage("the embedded agent doesn't meet --on").hint("it has this host's name, and no label"))
 }
 
 /// An embedded cluster answers before its agent has joined.

@@ -16,6 +16,7 @@ mod services;
 mod sink;
 mod table;
 mod task_flags;
+mod trace;
 mod values;
 
 use std::ffi::OsString;

@@ -44,7 +44,7 @@ fn agent_timeout(text: String) -> Result<Duration, &'static str> {
 pub fn serve(
     Args { listen, advertise, http, agent_timeout, keep_jobs, keep_output, common }: Args,
 ) -> Result<u8, Failure> {
-    let mut daemon = Daemon::begin()?;
+    let mut daemon = Daemon::begin(&common)?;
     let cores = daemon.topology.place_master(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
     let (state_dir, http_insecure) = (common.state_dir()?, common.http_insecure);
     let config = Config {

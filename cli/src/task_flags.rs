@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_client::{Inputs, Job, MilliCpus, Range, Resources, Tasks, Variable, Volume};
+use kaon_client::{Constraint, Inputs, Job, MilliCpus, Range, Resources, Tasks, Variable, Volume};
 
 use crate::failure::Failure;
 use crate::values;
@@ -68,6 +68,9 @@ pub struct Launch {
     /// Mount a path of the agent's host in the container; repeatable
     #[bpaf(long("volume"), argument::<OsString>("SRC:DST[:ro]"), parse(values::volume), many)]
     pub volumes: Vec<Volume>,
+    /// Only on agents that meet this: rack=a, rack!=a or name=NODE; repeatable
+    #[bpaf(long, argument("K=V"), many)]
+    pub on: Vec<Constraint>,
 }
 
 /// How they run:
@@ -79,6 +82,9 @@ struct Each {
     /// Run at idle priority in what services reserve and don't use; an evicted task runs again
     #[bpaf(long)]
     revocable: bool,
+    /// Give each one whole physical cores to itself, one for each of its cpus
+    #[bpaf(long)]
+    exclusive: bool,
     /// End an attempt that runs longer, such as 5s
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
     timeout: Option<Duration>,
@@ -126,7 +132,7 @@ impl Flags {
         (job.clean_env, job.revocable) = (each.clean_env, each.revocable);
         (job.timeout, job.retries) = (each.timeout, each.retries);
         (job.max_failures, job.max_running) = (each.max_failures, each.max_running);
-        job.at_most_once = each.at_most_once;
+        (job.at_most_once, job.exclusive, job.on) = (each.at_most_once, each.exclusive, launch.on);
         let shape;
         (job.tasks, shape) = self.source.into_tasks()?;
         job.check().map_err(Failure::usage)?;

@@ -58,7 +58,11 @@ pub(crate) struct Holder {
 
 impl Holder {
     pub fn open(master: &mut Link, submit: Submit, door: Door) -> Result<Self, Error> {
-        master.send(OpenClaim { slot: submit.policy.needs, revocable: submit.template.revocable });
+        master.send(OpenClaim {
+            slot: submit.policy.needs,
+            revocable: submit.template.revocable,
+            on: submit.template.on.clone(),
+        });
         let opened = loop {
             // Anything else is about a run that was dropped.
             if let Message::ClaimOpened(opened) = master.receive(None)? {
@@ -127,8 +131,11 @@ impl Holder {
         self.peers.read(ready, now);
         if let Some(link) = self.peers.new_master.take() {
             (*master, self.outage) = (link, None);
-            master
-                .send(OpenClaim { slot: self.dispatcher.slot(), revocable: self.dispatcher.is_revocable() });
+            master.send(OpenClaim {
+                slot: self.dispatcher.slot(),
+                revocable: self.dispatcher.is_revocable(),
+                on: self.dispatcher.on().to_vec(),
+            });
         }
         self.take_from_agents(master, now);
         match &mut self.outage {

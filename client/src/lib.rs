@@ -78,13 +78,14 @@ mod result;
 mod run;
 mod scheduler;
 pub mod services;
+pub mod trace;
 pub mod values;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use kaon_schema::message::{AgentInfo, AgentState, Denial, Isolation, JobInfo, JobState};
 pub use kaon_schema::{
-    Chunk, JobId, MilliCpus, Outcome, Range, Report, Resources, Stream, TaskState, limits,
+    Chunk, Constraint, JobId, MilliCpus, Outcome, Range, Report, Resources, Stream, TaskState, limits,
 };
 
 pub use crate::calls::{Blob, CallError};

@@ -18,6 +18,8 @@ pub(crate) struct Task {
     /// The attempt that is out now, or that comes next.
     pub attempt: u32,
     pub ready_at: Instant,
+    /// When the lease that it was last sent to began.
+    pub leased_at: Instant,
     pub sent_at: Instant,
     /// Absent until something goes wrong, which keeps the common task small.
     pub past: Option<Box<Past>>,
@@ -53,7 +55,8 @@ pub(crate) enum Suspicion {
 
 impl Task {
     pub fn new(index: u64, input: Vec<u8>, history: History, now: Instant) -> Self {
-        let mut task = Self { index, input, attempt: 1, ready_at: now, sent_at: now, past: None };
+        let mut task =
+            Self { index, input, attempt: 1, ready_at: now, leased_at: now, sent_at: now, past: None };
         task.set_history(history);
         task
     }
@@ -105,7 +108,7 @@ pub(crate) struct Backlog {
     next_input: u64,
     /// Those that the driver has picked itself.
     picked: VecDeque<Task>,
-    submitted_at: Instant,
+    pub submitted_at: Instant,
     fresh: u64,
     pub issued: u64,
     pub horizon: u64,
@@ -177,6 +180,10 @@ impl Backlog {
         self.fresh.min(self.horizon.saturating_sub(self.issued))
     }
 
+    pub fn waiting(&self) -> u64 {
+        self.again_count + self.fresh
+    }
+
     /// How many tasks could be sent now, given the right agents.
     pub fn runnable(&self) -> u64 {
         self.again_count + self.fresh_in_horizon()
@@ -233,7 +240,7 @@ impl Backlog {
         };
         self.fresh -= 1;
         self.issued += 1;
-        Some(Task { index, input, attempt: 1, ready_at, sent_at: now, past: None })
+        Some(Task { index, input, attempt: 1, ready_at, leased_at: now, sent_at: now, past: None })
     }
 
     /// The agents that no runnable task would go to, given those that take no fresh ones.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use kaon_schema::message::{
     self, Assign, Credit, Inputs, Kill, Leased, Output, Reports, Returned, Submit, TakeBack, Tasks, Window,
 };
-use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Outcome, Resources, limits};
+use kaon_schema::{AgentId, ClaimId, Constraint, JobId, LeaseId, Outcome, Resources, limits};
 use rustc_hash::FxHashSet;
 
 use crate::backlog::Task;
@@ -57,6 +57,25 @@ impl Dispatcher {
         })
     }
 
+    /// What its agents must meet.
+    pub fn on(&self) -> &[Constraint] {
+        &self.job.template.on
+    }
+
+    /// How many of its tasks wait for a slot, and how many are with agents.
+    pub fn depths(&self) -> [u64; 2] {
+        if self.ended {
+            [0; 2]
+        } else {
+            [self.job.backlog.waiting() + self.job.to_come(), self.leases.tasks_out]
+        }
+    }
+
+    /// Says how long a detached job had been there when this was made.
+    pub fn set_age(&mut self, age_us: u64) {
+        self.job.age_us = age_us;
+    }
+
     /// The job, until it has ended.
     pub fn job(&self) -> Option<JobId> {
         (!self.ended).then_some(self.job.id)
@@ -81,6 +100,7 @@ impl Dispatcher {
     pub fn suits(&self, Submit { template, policy, .. }: &Submit) -> bool {
         self.ended
             && template.revocable == self.is_revocable()
+            && template.on == self.on()
             && !self.job.is_detached
             && policy.needs == self.slot()
             && policy.max_running.is_none_or(|most| self.demand.peak <= most)
@@ -431,7 +451,7 @@ fn send(
                 Assign { lease: id, job: job.id, template: job.template.clone(), durable: job.is_detached };
             out.push(Action::Send(lease.agent, assign.into()));
         }
-        task.sent_at = now;
+        (task.leased_at, task.sent_at) = (*lease.since.get_or_insert(now), now);
         bytes += task.input.len() + limits::RESULT_BYTES as usize;
         tasks.push(message::Task { index: task.index, attempt: task.attempt, input: task.input.clone() });
         lease.tasks.insert(task.index, task);

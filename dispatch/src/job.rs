@@ -51,6 +51,7 @@ pub(crate) struct Job {
     rest: Option<(Outcome, String)>,
     failures: u64,
     pub is_detached: bool,
+    pub age_us: u64,
     /// What a detached job's driver has yet to add, and to adopt.
     pub expected: Expected,
     /// Of a detached job: the tasks that have come back since the last review.
@@ -78,6 +79,7 @@ impl Job {
             rest: None,
             failures: 0,
             is_detached: submit.detach.is_some(),
+            age_us: 0,
             expected: Expected::default(),
             requeued: Vec::new(),
             ever_started: false,
@@ -185,6 +187,9 @@ impl Job {
             self.requeue(task, now);
             return None;
         }
+        if !self.template.untraced {
+            self.time_stages(&task, &mut report, now);
+        }
         let waited_us = task.sent_at.saturating_duration_since(task.ready_at).as_micros() as u64;
         report.queued_us = report.queued_us.saturating_add(waited_us);
         let at_launch = report.outcome.is_launch_failure();
@@ -264,6 +269,22 @@ impl Job {
     pub fn end(&self) -> JobEnd {
         let (rest, message) = self.rest.clone().unwrap_or((Outcome::Skipped, String::new()));
         JobEnd { job: self.id, issued: self.backlog.issued, rest, message }
+    }
+
+    /// Only spans cross hosts, so clocks needn't agree. What the agent doesn't account for of the round trip is taken
+    /// to be half the way there and half the way back.
+    fn time_stages(&self, task: &Task, report: &mut Report, now: Instant) {
+        let start = self.backlog.submitted_at;
+        let at = |time: Instant| self.age_us + time.saturating_duration_since(start).as_micros() as u64;
+        // A detached job's tasks all came with it, whenever they are fed to its dispatcher.
+        let submitted = if self.is_detached { 0 } else { at(task.ready_at) };
+        let (leased, sent) = (at(task.leased_at).max(submitted), at(task.sent_at));
+        let at_agent = report.queued_us.saturating_add(report.run_us).saturating_add(report.reported_us);
+        let travel = at(now).saturating_sub(sent).saturating_sub(at_agent);
+        (report.submitted_us, report.leased_us, report.sent_us) =
+            (submitted, leased - submitted, sent.saturating_sub(leased));
+        (report.received_us, report.spawned_us) = ((travel / 2).max(1), report.queued_us);
+        report.reported_us = report.reported_us.saturating_add(travel - travel / 2);
     }
 
     fn requeue(&mut self, task: Task, now: Instant) {

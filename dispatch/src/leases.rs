@@ -1,6 +1,7 @@
 //! The leases that a dispatcher holds, indexed by what each could use, so that no step visits them all.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, limits};
 use rustc_hash::FxHashMap;
@@ -11,6 +12,8 @@ pub(crate) struct Lease {
     pub agent: AgentId,
     pub claim: ClaimId,
     pub slots: u32,
+    /// When it was first filled.
+    pub since: Option<Instant>,
     /// How many tasks to keep queued beyond the slots.
     pub depth: u32,
     /// The tasks that are out in it, by index.
@@ -105,6 +108,7 @@ impl Leases {
             agent,
             claim,
             slots: 0,
+            since: None,
             depth: 0,
             tasks,
             assigned: None,

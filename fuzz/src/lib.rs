@@ -167,7 +167,7 @@ pub fn samples() -> Vec<Message> {
         Leftovers { lease, job, tasks: tasks.clone(), last: true }.into(),
         Credit { job, bytes: 1, horizon: one }.into(),
         Cancel { job }.into(),
-        OpenClaim { slot: CPU, revocable: false }.into(),
+        OpenClaim { slot: CPU, revocable: false, on: Vec::new() }.into(),
         Demand { claim, slots: 1, avoid: vec![1] }.into(),
         Release { claim, lease, keep: 1 }.into(),
         CloseClaim { claim }.into(),
@@ -230,7 +230,7 @@ pub fn samples() -> Vec<Message> {
             .into(),
         LogPiece { offset: 1, ticket: 1, ..LogPiece::default() }.into(),
         Slack { unused: CPU, withheld: CPU }.into(),
-        OpenClaim { slot: CPU, revocable: true }.into(),
+        OpenClaim { slot: CPU, revocable: true, on: Vec::new() }.into(),
     ]);
     for flag in [false, true] {
         all.extend([submit(flag, false), submit(flag, true), resize(flag, 2), resize(flag, 0)]);

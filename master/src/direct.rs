@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use kaon_dispatch::Request;
 use kaon_runtime::ConnId;
 use kaon_schema::message::{AgentLost, ClaimOpened, Class, Demand, Granted, Installed, OpenClaim, Supply};
-use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Resources, limits};
+use kaon_schema::{AgentId, ClaimId, Constraint, InvalidJob, JobId, LeaseId, Resources, limits};
 
 use crate::allocator::{Mail, Terms, Waiting};
 use crate::jobs::{ADMIN, Effect, JOBS_PER_CLIENT, JobError};
@@ -19,6 +19,7 @@ const MOST_AVOIDED: usize = 1024;
 
 struct Claim {
     slot: Resources,
+    on: Vec<Constraint>,
     is_revocable: bool,
     demand: Request,
     told: Option<Supply>,
@@ -59,26 +60,33 @@ impl Direct {
         &mut self,
         conn: ConnId,
         (id, job): (ClaimId, JobId),
-        OpenClaim { slot, revocable: is_revocable }: OpenClaim,
+        OpenClaim { slot, revocable: is_revocable, on }: OpenClaim,
         now: Instant,
     ) -> Result<(), JobError> {
         if !slot.is_valid() {
             return Err(JobError::Refused(InvalidJob::Needs.into()));
         }
+        kaon_schema::check_constraints(&on).map_err(|invalid| JobError::Refused(invalid.into()))?;
         let claims = &mut self.clients.entry(conn).or_default().claims;
         if claims.len() >= JOBS_PER_CLIENT {
             return Err(JobError::TooMany);
         }
         claims.insert(
             id,
-            Claim { slot, is_revocable, demand: Request::Demand { slots: 0, avoid: Vec::new() }, told: None },
+            Claim {
+                slot,
+                on: on.clone(),
+                is_revocable,
+                demand: Request::Demand { slots: 0, avoid: Vec::new() },
+                told: None,
+            },
         );
         self.owners.insert(id, conn);
         self.next_sweep.get_or_insert(now + self.heartbeat);
         self.supply_changed = true;
         let class = if is_revocable { Class::Revocable } else { Class::Batch };
         let (terms, heartbeat_us) = (
-            Terms { user: ADMIN, holder: self.shard, slot, direct: true, class },
+            Terms { user: ADMIN, holder: self.shard, slot, direct: true, class, on },
             self.heartbeat.as_micros() as u64,
         );
         self.effects.push(Effect::Allocator(Mail::ClaimOpened(id, terms)));
@@ -180,8 +188,8 @@ impl Direct {
     fn tell_supply(&mut self, roster: &Roster) {
         for (&conn, client) in &mut self.clients {
             for (&id, claim) in &mut client.claims {
-                let fitting = roster.fitting(claim.slot) as u32;
-                let nearest = (fitting == 0).then(|| roster.nearest(claim.slot)).flatten();
+                let fitting = roster.fitting(claim.slot, &claim.on) as u32;
+                let nearest = (fitting == 0).then(|| roster.nearest(claim.slot, &claim.on)).flatten();
                 let supply = Supply {
                     claim: id,
                     fitting,

@@ -11,6 +11,7 @@ use kaon_schema::{AgentId, ClaimId, JobId, Message};
 use crate::allocator::{self, Terms, UserId, Waiting};
 use crate::ids::Counter;
 use crate::librarian::Catalog;
+use crate::metrics::JobsMeter;
 use crate::roster::Roster;
 
 /// The most jobs that one connection may have running.
@@ -46,6 +47,8 @@ struct Claim {
     unfit: Unfitness,
     deadline: Option<Instant>,
     actions: Vec<Action>,
+    /// As the metrics have them.
+    depths: [u64; 2],
 }
 
 #[derive(PartialEq, Eq)]
@@ -65,6 +68,7 @@ pub(crate) struct Jobs {
     changed: BTreeSet<ClaimId>,
     deadlines: BTreeSet<(Instant, ClaimId)>,
     waiting: Waiting,
+    meter: JobsMeter,
     pub catalog: Catalog,
     pub effects: Vec<Effect>,
     /// What detached jobs' dispatchers need done, and which of them have stepped.
@@ -86,6 +90,7 @@ impl Jobs {
             changed,
             deadlines,
             waiting,
+            meter: JobsMeter::new(shard),
             catalog: Catalog::default(),
             effects,
             detached_actions,
@@ -108,8 +113,11 @@ impl Jobs {
         }
         self.catalog.pin(&mut submit.template);
         let job = self.new_job_id();
-        let unfit =
-            if roster.fitting(submit.policy.needs) == 0 { Unfitness::Untold } else { Unfitness::Fits };
+        let unfit = if roster.fitting(submit.policy.needs, &submit.template.on) == 0 {
+            Unfitness::Untold
+        } else {
+            Unfitness::Fits
+        };
         let warm = self.lingering.iter().copied().find(|id| self.claims[id].dispatcher.suits(&submit));
         let id = match warm {
             Some(id) => self
@@ -118,6 +126,7 @@ impl Jobs {
                 .map(|_| id)?,
             None => self.open(job, submit, roster, now)?,
         };
+        tracing::debug!(job = job.0, claim = id.0, "a run begins");
         self.lingering.remove(&id);
         self.claims.entry(id).and_modify(|claim| (claim.client, claim.unfit) = (Some(client), unfit));
         self.running.insert((client, job), id);
@@ -160,11 +169,14 @@ impl Jobs {
         now: Instant,
     ) -> Result<ClaimId, Refusal> {
         let (id, slot, class) = (self.new_claim_id(), submit.policy.needs, submit.template.class());
-        let dispatcher = Dispatcher::new(job, submit, roster.fitting(slot), now)?;
-        let (client, detached, deadline, actions) = Default::default();
-        self.claims
-            .insert(id, Claim { dispatcher, client, detached, unfit: Unfitness::Fits, deadline, actions });
-        let terms = Terms { user: ADMIN, holder: self.shard, slot, direct: false, class };
+        let on = submit.template.on.clone();
+        let dispatcher = Dispatcher::new(job, submit, roster.fitting(slot, &on), now)?;
+        let (client, detached, deadline, actions, depths) = Default::default();
+        self.claims.insert(
+            id,
+            Claim { dispatcher, client, detached, unfit: Unfitness::Fits, deadline, actions, depths },
+        );
+        let terms = Terms { user: ADMIN, holder: self.shard, slot, direct: false, class, on };
         self.effects.push(Effect::Allocator(allocator::Mail::ClaimOpened(id, terms)));
         Ok(id)
     }
@@ -217,11 +229,13 @@ impl Jobs {
 
     pub fn on_roster_changed(&mut self, roster: &Roster) {
         for claim in self.claims.values_mut() {
-            let fitting = roster.fitting(claim.dispatcher.slot());
+            let fitting = roster.fitting(claim.dispatcher.slot(), claim.dispatcher.on());
             claim.dispatcher.on_supply(fitting);
             claim.unfit = match claim.unfit {
                 _ if fitting > 0 => Unfitness::Fits,
-                Unfitness::Told if roster.fitting(Default::default()) == 0 => Unfitness::Told,
+                Unfitness::Told if roster.fitting(Default::default(), claim.dispatcher.on()) == 0 => {
+                    Unfitness::Told
+                }
                 _ => Unfitness::Untold,
             };
         }
@@ -240,6 +254,7 @@ impl Jobs {
         while let Some(id) = self.changed.pop_first() {
             self.step_claim(id, roster, now);
         }
+        self.meter.flush();
         self.deadlines.first().map(|&(due, _)| due)
     }
 
@@ -254,6 +269,8 @@ impl Jobs {
         if let Some(old) = std::mem::replace(&mut claim.deadline, due) {
             self.deadlines.remove(&(old, id));
         }
+        let before = std::mem::replace(&mut claim.depths, claim.dispatcher.depths());
+        self.meter.on_step(&claim.actions, before, claim.depths);
         if let Some(job) = claim.detached {
             self.detached_actions.extend(claim.actions.drain(..).map(|action| (job, id, action)));
             self.detached_stepped.push(job);
@@ -278,7 +295,7 @@ impl Jobs {
             self.lingering.extend(claim.detached.is_none().then_some(id));
         } else if let Some((client, job)) = listener.filter(|_| claim.unfit == Unfitness::Untold) {
             claim.unfit = Unfitness::Told;
-            let nearest = roster.nearest(claim.dispatcher.slot());
+            let nearest = roster.nearest(claim.dispatcher.slot(), claim.dispatcher.on());
             self.effects.push(Effect::Client(client, Unfit { job, nearest }.into()));
         }
         if claim.dispatcher.is_spent() {

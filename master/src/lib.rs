@@ -8,6 +8,7 @@ mod ids;
 mod jobs;
 mod librarian;
 mod membership;
+mod metrics;
 mod parts;
 mod roster;
 mod serve;

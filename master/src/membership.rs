@@ -20,7 +20,7 @@ pub(crate) enum JoinRefusal {
     NameTaken(String),
     #[error("a later start of the agent {0} has joined")]
     Superseded(String),
-    #[error("the agent's name, address or resources are out of range")]
+    #[error("the agent's name, address, labels or resources are out of range")]
     Invalid,
 }
 
@@ -46,7 +46,8 @@ impl Membership {
     }
 
     pub fn admit(&mut self, join: Join, now: Instant) -> Result<Admission, JoinRefusal> {
-        let Join { name, identity, incarnation, resources, http, endpoint, has_past, isolation } = join;
+        let Join { name, identity, incarnation, resources, http, endpoint, has_past, isolation, labels } =
+            join;
         let http_is_valid = http.is_empty() || http.parse::<std::net::SocketAddr>().is_ok();
         let endpoint_bytes: usize = endpoint
             .addresses
@@ -57,6 +58,7 @@ impl Membership {
         if !kaon_schema::is_agent_name(&name)
             || endpoint_bytes > MOST_ENDPOINT_BYTES
             || !resources.is_valid()
+            || kaon_schema::check_labels(&labels).is_err()
             || !http_is_valid
         {
             return Err(JoinRefusal::Invalid);
@@ -69,8 +71,24 @@ impl Membership {
         replaces.inspect(|&old| self.remove(old));
         let id = AgentId(self.ids.take());
         self.by_name.insert(name.clone(), id);
-        let info = AgentInfo { name, state: AgentState::Up, resources, http, isolation };
-        let member = Arc::new(Member { id, identity, incarnation, info, endpoint, has_past });
+        let info = AgentInfo {
+            name,
+            state: AgentState::Up,
+            resources,
+            http,
+            isolation,
+            labels,
+            leased: Default::default(),
+        };
+        let member = Arc::new(Member {
+            id,
+            identity,
+            incarnation,
+            info,
+            endpoint,
+            has_past,
+            leased: Default::default(),
+        });
         self.members.insert(id, (member.clone(), 0));
         self.next_sweep.get_or_insert(now + self.heartbeat);
         Ok(Admission { member, replaces })

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use kaon_schema::message::{AgentInfo, AgentState, Endpoint};
-use kaon_schema::{AgentId, Resources};
+use kaon_schema::{AgentId, Constraint, MilliCpus, Resources};
 use rustc_hash::FxHashMap;
 
 /// How many lost agents are still listed.
@@ -18,6 +19,20 @@ pub(crate) struct Member {
     pub info: AgentInfo,
     pub endpoint: Endpoint,
     pub has_past: bool,
+    /// Its leases' cpus and memory, which the allocator writes. They are only shown.
+    pub leased: [AtomicU64; 2],
+}
+
+impl Member {
+    pub fn set_leased(&self, leased: Resources) {
+        self.leased[0].store(leased.milli_cpus.0, Ordering::Relaxed);
+        self.leased[1].store(leased.mem_bytes, Ordering::Relaxed);
+    }
+
+    fn current_info(&self) -> AgentInfo {
+        let [milli_cpus, mem_bytes] = self.leased.each_ref().map(|it| it.load(Ordering::Relaxed));
+        AgentInfo { leased: Resources { milli_cpus: MilliCpus(milli_cpus), mem_bytes }, ..self.info.clone() }
+    }
 }
 
 #[derive(Default)]
@@ -65,22 +80,28 @@ impl Roster {
         member.map_or("", |member| &member.info.name)
     }
 
-    /// How many agents are large enough for a task.
-    pub fn fitting(&self, needs: Resources) -> usize {
+    /// How many agents are large enough for a task, and meet its conditions.
+    pub fn fitting(&self, needs: Resources, on: &[Constraint]) -> usize {
+        if !on.is_empty() {
+            return self.members().filter(|it| it.info.resources.covers(needs) && it.info.meets(on)).count();
+        }
         self.sizes.iter().filter(|(size, _)| size.covers(needs)).map(|(_, count)| count).sum()
     }
 
-    /// The agent that lacks the least of what a task needs.
-    pub fn nearest(&self, needs: Resources) -> Option<AgentInfo> {
+    /// Of the agents that meet a task's conditions, the one that lacks the least of what it needs.
+    pub fn nearest(&self, needs: Resources, on: &[Constraint]) -> Option<AgentInfo> {
         let lack = |info: &&AgentInfo| ((needs - info.resources).dominant_share(needs), info.name.clone());
-        self.up.values().map(|member| &member.info).min_by_key(lack).cloned()
+        self.up.values().map(|member| &member.info).filter(|info| info.meets(on)).min_by_key(lack).cloned()
     }
 
     /// Why no agent can run a `thing` with these needs, if none can.
-    pub fn why_unfit(&self, thing: &str, needs: Resources) -> Option<String> {
-        (self.fitting(needs) == 0).then(|| match self.nearest(needs) {
+    pub fn why_unfit(&self, thing: &str, needs: Resources, on: &[Constraint]) -> Option<String> {
+        (self.fitting(needs, on) == 0).then(|| match self.nearest(needs, on) {
             Some(AgentInfo { name, resources, .. }) => {
                 format!("each {thing} asks for {needs}, and the largest agent, {name}, has {resources}")
+            }
+            None if !on.is_empty() => {
+                "no agent that is up meets --on; `kaon agents` lists their labels".into()
             }
             None => "no agent is up; start one with `kaon agent`".into(),
         })
@@ -89,7 +110,7 @@ impl Roster {
     /// By name.
     pub fn list(&self) -> Vec<AgentInfo> {
         let lost = self.lost.iter().map(|lost| AgentInfo { state: AgentState::Lost, ..lost.info.clone() });
-        let mut agents: Vec<_> = self.up.values().map(|member| member.info.clone()).chain(lost).collect();
+        let mut agents: Vec<_> = self.up.values().map(|member| member.current_info()).chain(lost).collect();
         agents.sort_unstable_by(|one, other| one.name.cmp(&other.name));
         agents
     }

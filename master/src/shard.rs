@@ -277,7 +277,11 @@ impl Shard for MasterShard {
     fn on_mail(&mut self, mail: Mail, io: &mut Io) {
         match mail.0 {
             Letter::Connected(link) => _ = io.adopt(link),
-            Letter::Http(connection) => connection.serve(Site::default()),
+            Letter::Http(connection) => {
+                let site = Site::default();
+                site.set_readers(self.tokens.readers());
+                connection.serve(site);
+            }
             Letter::Answer(conn, answer) => {
                 _ = self.detached.as_mut().map(|(detached, _)| detached.on_answer(conn, answer))
             }

@@ -22,9 +22,14 @@ impl CpuList {
 
     /// Confines the calling thread, and what it starts from now on, to these cpus.
     pub fn confine(&self) -> io::Result<()> {
+        Ok(sched_setaffinity(None, &self.mask())?)
+    }
+
+    /// As the kernel takes them.
+    pub fn mask(&self) -> CpuSet {
         let mut mask = CpuSet::new();
         self.0.iter().for_each(|&cpu| mask.set(cpu));
-        Ok(sched_setaffinity(None, &mask)?)
+        mask
     }
 }
 
@@ -103,6 +108,11 @@ impl Topology {
             cores.entry(first).or_default().push(cpu);
         }
         Ok(Self { cores: cores.into_values().collect() })
+    }
+
+    /// Each core's cpus.
+    pub fn into_cores(self) -> Vec<Vec<usize>> {
+        self.cores
     }
 
     /// A master has a shard per 8 cores, on the first cores, and the allocator on the next. With too few

@@ -2558,6 +2558,120 @@ impl ::core::fmt::Debug for Word<'_> {
       ds.finish()
   }
 }
+pub enum ConstraintOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// An agent has a label, or lacks it. Its name counts as the label name=NAME.
+pub struct Constraint<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Constraint<'a> {
+  type Inner = Constraint<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Constraint<'a> {
+  pub const VT_LABEL: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NEGATED: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Constraint { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ConstraintArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Constraint<'bldr>> {
+    let mut builder = ConstraintBuilder::new(_fbb);
+    if let Some(x) = args.label { builder.add_label(x); }
+    builder.add_negated(args.negated);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn label(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Constraint::VT_LABEL, None)}
+  }
+  #[inline]
+  pub fn negated(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Constraint::VT_NEGATED, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Constraint<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("label", Self::VT_LABEL, false)?
+     .visit_field::<bool>("negated", Self::VT_NEGATED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ConstraintArgs<'a> {
+    pub label: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub negated: bool,
+}
+impl<'a> Default for ConstraintArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ConstraintArgs {
+      label: None,
+      negated: false,
+    }
+  }
+}
+
+pub struct ConstraintBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ConstraintBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_label(&mut self, label: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Constraint::VT_LABEL, label);
+  }
+  #[inline]
+  pub fn add_negated(&mut self, negated: bool) {
+    self.fbb_.push_slot::<bool>(Constraint::VT_NEGATED, negated, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ConstraintBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ConstraintBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Constraint<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Constraint<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Constraint");
+      ds.field("label", &self.label());
+      ds.field("negated", &self.negated());
+      ds.finish()
+  }
+}
 pub enum VolumeOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -3257,6 +3371,9 @@ impl<'a> Template<'a> {
   pub const VT_REVOCABLE: ::flatbuffers::VOffsetT = 26;
   pub const VT_GRACE_US: ::flatbuffers::VOffsetT = 28;
   pub const VT_SERVICE: ::flatbuffers::VOffsetT = 30;
+  pub const VT_UNTRACED: ::flatbuffers::VOffsetT = 32;
+  pub const VT_EXCLUSIVE: ::flatbuffers::VOffsetT = 34;
+  pub const VT_ON: ::flatbuffers::VOffsetT = 36;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3270,6 +3387,7 @@ impl<'a> Template<'a> {
     let mut builder = TemplateBuilder::new(_fbb);
     if let Some(x) = args.grace_us { builder.add_grace_us(x); }
     if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
+    if let Some(x) = args.on { builder.add_on(x); }
     if let Some(x) = args.service { builder.add_service(x); }
     if let Some(x) = args.pids { builder.add_pids(x); }
     builder.add_ports(args.ports);
@@ -3279,6 +3397,8 @@ impl<'a> Template<'a> {
     if let Some(x) = args.env { builder.add_env(x); }
     if let Some(x) = args.inherited_env { builder.add_inherited_env(x); }
     if let Some(x) = args.argv { builder.add_argv(x); }
+    builder.add_exclusive(args.exclusive);
+    builder.add_untraced(args.untraced);
     builder.add_revocable(args.revocable);
     builder.add_executor(args.executor);
     builder.add_live(args.live);
@@ -3394,6 +3514,30 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Supervision>>(Template::VT_SERVICE, None)}
   }
+  /// Its holder times no stages.
+  #[inline]
+  pub fn untraced(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Template::VT_UNTRACED, Some(false)).unwrap()}
+  }
+  /// Each task gets whole cores to itself.
+  #[inline]
+  pub fn exclusive(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Template::VT_EXCLUSIVE, Some(false)).unwrap()}
+  }
+  /// Its agents must meet all of these.
+  #[inline]
+  pub fn on(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint>>>>(Template::VT_ON, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Template<'_> {
@@ -3416,6 +3560,9 @@ impl ::flatbuffers::Verifiable for Template<'_> {
      .visit_field::<bool>("revocable", Self::VT_REVOCABLE, false)?
      .visit_field::<u64>("grace_us", Self::VT_GRACE_US, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Supervision>>("service", Self::VT_SERVICE, false)?
+     .visit_field::<bool>("untraced", Self::VT_UNTRACED, false)?
+     .visit_field::<bool>("exclusive", Self::VT_EXCLUSIVE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Constraint>>>>("on", Self::VT_ON, false)?
      .finish();
     Ok(())
   }
@@ -3435,6 +3582,9 @@ pub struct TemplateArgs<'a> {
     pub revocable: bool,
     pub grace_us: Option<u64>,
     pub service: Option<::flatbuffers::WIPOffset<Supervision<'a>>>,
+    pub untraced: bool,
+    pub exclusive: bool,
+    pub on: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>>>,
 }
 impl<'a> Default for TemplateArgs<'a> {
   #[inline]
@@ -3454,6 +3604,9 @@ impl<'a> Default for TemplateArgs<'a> {
       revocable: false,
       grace_us: None,
       service: None,
+      untraced: false,
+      exclusive: false,
+      on: None,
     }
   }
 }
@@ -3520,6 +3673,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TemplateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Supervision>>(Template::VT_SERVICE, service);
   }
   #[inline]
+  pub fn add_untraced(&mut self, untraced: bool) {
+    self.fbb_.push_slot::<bool>(Template::VT_UNTRACED, untraced, false);
+  }
+  #[inline]
+  pub fn add_exclusive(&mut self, exclusive: bool) {
+    self.fbb_.push_slot::<bool>(Template::VT_EXCLUSIVE, exclusive, false);
+  }
+  #[inline]
+  pub fn add_on(&mut self, on: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Constraint<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Template::VT_ON, on);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TemplateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TemplateBuilder {
@@ -3551,6 +3716,9 @@ impl ::core::fmt::Debug for Template<'_> {
       ds.field("revocable", &self.revocable());
       ds.field("grace_us", &self.grace_us());
       ds.field("service", &self.service());
+      ds.field("untraced", &self.untraced());
+      ds.field("exclusive", &self.exclusive());
+      ds.field("on", &self.on());
       ds.finish()
   }
 }
@@ -3882,6 +4050,12 @@ impl<'a> Report<'a> {
   pub const VT_VALUE: ::flatbuffers::VOffsetT = 30;
   pub const VT_STDOUT_OFFSET: ::flatbuffers::VOffsetT = 32;
   pub const VT_STDERR_OFFSET: ::flatbuffers::VOffsetT = 34;
+  pub const VT_SUBMITTED_US: ::flatbuffers::VOffsetT = 36;
+  pub const VT_LEASED_US: ::flatbuffers::VOffsetT = 38;
+  pub const VT_SENT_US: ::flatbuffers::VOffsetT = 40;
+  pub const VT_RECEIVED_US: ::flatbuffers::VOffsetT = 42;
+  pub const VT_SPAWNED_US: ::flatbuffers::VOffsetT = 44;
+  pub const VT_REPORTED_US: ::flatbuffers::VOffsetT = 46;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3893,6 +4067,12 @@ impl<'a> Report<'a> {
     args: &'args ReportArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Report<'bldr>> {
     let mut builder = ReportBuilder::new(_fbb);
+    builder.add_reported_us(args.reported_us);
+    builder.add_spawned_us(args.spawned_us);
+    builder.add_received_us(args.received_us);
+    builder.add_sent_us(args.sent_us);
+    builder.add_leased_us(args.leased_us);
+    builder.add_submitted_us(args.submitted_us);
     builder.add_stderr_offset(args.stderr_offset);
     builder.add_stdout_offset(args.stdout_offset);
     builder.add_max_rss_bytes(args.max_rss_bytes);
@@ -4029,6 +4209,50 @@ impl<'a> Report<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Report::VT_STDERR_OFFSET, Some(0)).unwrap()}
   }
+  /// The holder sets these, if it traces. The first is from the job's start, and each other from the stage before. run_us
+  /// comes before the last, for which the agent gives how long it held the report.
+  #[inline]
+  pub fn submitted_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_SUBMITTED_US, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn leased_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_LEASED_US, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn sent_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_SENT_US, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn received_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_RECEIVED_US, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn spawned_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_SPAWNED_US, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn reported_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_REPORTED_US, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Report<'_> {
@@ -4053,6 +4277,12 @@ impl ::flatbuffers::Verifiable for Report<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("value", Self::VT_VALUE, false)?
      .visit_field::<u64>("stdout_offset", Self::VT_STDOUT_OFFSET, false)?
      .visit_field::<u64>("stderr_offset", Self::VT_STDERR_OFFSET, false)?
+     .visit_field::<u64>("submitted_us", Self::VT_SUBMITTED_US, false)?
+     .visit_field::<u64>("leased_us", Self::VT_LEASED_US, false)?
+     .visit_field::<u64>("sent_us", Self::VT_SENT_US, false)?
+     .visit_field::<u64>("received_us", Self::VT_RECEIVED_US, false)?
+     .visit_field::<u64>("spawned_us", Self::VT_SPAWNED_US, false)?
+     .visit_field::<u64>("reported_us", Self::VT_REPORTED_US, false)?
      .finish();
     Ok(())
   }
@@ -4074,6 +4304,12 @@ pub struct ReportArgs<'a> {
     pub value: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub stdout_offset: u64,
     pub stderr_offset: u64,
+    pub submitted_us: u64,
+    pub leased_us: u64,
+    pub sent_us: u64,
+    pub received_us: u64,
+    pub spawned_us: u64,
+    pub reported_us: u64,
 }
 impl<'a> Default for ReportArgs<'a> {
   #[inline]
@@ -4095,6 +4331,12 @@ impl<'a> Default for ReportArgs<'a> {
       value: None,
       stdout_offset: 0,
       stderr_offset: 0,
+      submitted_us: 0,
+      leased_us: 0,
+      sent_us: 0,
+      received_us: 0,
+      spawned_us: 0,
+      reported_us: 0,
     }
   }
 }
@@ -4169,6 +4411,30 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReportBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Report::VT_STDERR_OFFSET, stderr_offset, 0);
   }
   #[inline]
+  pub fn add_submitted_us(&mut self, submitted_us: u64) {
+    self.fbb_.push_slot::<u64>(Report::VT_SUBMITTED_US, submitted_us, 0);
+  }
+  #[inline]
+  pub fn add_leased_us(&mut self, leased_us: u64) {
+    self.fbb_.push_slot::<u64>(Report::VT_LEASED_US, leased_us, 0);
+  }
+  #[inline]
+  pub fn add_sent_us(&mut self, sent_us: u64) {
+    self.fbb_.push_slot::<u64>(Report::VT_SENT_US, sent_us, 0);
+  }
+  #[inline]
+  pub fn add_received_us(&mut self, received_us: u64) {
+    self.fbb_.push_slot::<u64>(Report::VT_RECEIVED_US, received_us, 0);
+  }
+  #[inline]
+  pub fn add_spawned_us(&mut self, spawned_us: u64) {
+    self.fbb_.push_slot::<u64>(Report::VT_SPAWNED_US, spawned_us, 0);
+  }
+  #[inline]
+  pub fn add_reported_us(&mut self, reported_us: u64) {
+    self.fbb_.push_slot::<u64>(Report::VT_REPORTED_US, reported_us, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReportBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReportBuilder {
@@ -4202,6 +4468,12 @@ impl ::core::fmt::Debug for Report<'_> {
       ds.field("value", &self.value());
       ds.field("stdout_offset", &self.stdout_offset());
       ds.field("stderr_offset", &self.stderr_offset());
+      ds.field("submitted_us", &self.submitted_us());
+      ds.field("leased_us", &self.leased_us());
+      ds.field("sent_us", &self.sent_us());
+      ds.field("received_us", &self.received_us());
+      ds.field("spawned_us", &self.spawned_us());
+      ds.field("reported_us", &self.reported_us());
       ds.finish()
   }
 }
@@ -4508,6 +4780,7 @@ impl<'a> Join<'a> {
   pub const VT_ENDPOINT: ::flatbuffers::VOffsetT = 14;
   pub const VT_HAS_PAST: ::flatbuffers::VOffsetT = 16;
   pub const VT_ISOLATION: ::flatbuffers::VOffsetT = 18;
+  pub const VT_LABELS: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4521,6 +4794,7 @@ impl<'a> Join<'a> {
     let mut builder = JoinBuilder::new(_fbb);
     builder.add_incarnation(args.incarnation);
     builder.add_identity(args.identity);
+    if let Some(x) = args.labels { builder.add_labels(x); }
     if let Some(x) = args.isolation { builder.add_isolation(x); }
     if let Some(x) = args.endpoint { builder.add_endpoint(x); }
     if let Some(x) = args.http { builder.add_http(x); }
@@ -4588,6 +4862,14 @@ impl<'a> Join<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Isolation>>(Join::VT_ISOLATION, None)}
   }
+  /// As KEY=VALUE.
+  #[inline]
+  pub fn labels(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Join::VT_LABELS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Join<'_> {
@@ -4604,6 +4886,7 @@ impl ::flatbuffers::Verifiable for Join<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Endpoint>>("endpoint", Self::VT_ENDPOINT, false)?
      .visit_field::<bool>("has_past", Self::VT_HAS_PAST, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Isolation>>("isolation", Self::VT_ISOLATION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("labels", Self::VT_LABELS, false)?
      .finish();
     Ok(())
   }
@@ -4617,6 +4900,7 @@ pub struct JoinArgs<'a> {
     pub endpoint: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
     pub has_past: bool,
     pub isolation: Option<::flatbuffers::WIPOffset<Isolation<'a>>>,
+    pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
 impl<'a> Default for JoinArgs<'a> {
   #[inline]
@@ -4630,6 +4914,7 @@ impl<'a> Default for JoinArgs<'a> {
       endpoint: None,
       has_past: false,
       isolation: None,
+      labels: None,
     }
   }
 }
@@ -4672,6 +4957,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Isolation>>(Join::VT_ISOLATION, isolation);
   }
   #[inline]
+  pub fn add_labels(&mut self, labels: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Join::VT_LABELS, labels);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinBuilder {
@@ -4697,6 +4986,7 @@ impl ::core::fmt::Debug for Join<'_> {
       ds.field("endpoint", &self.endpoint());
       ds.field("has_past", &self.has_past());
       ds.field("isolation", &self.isolation());
+      ds.field("labels", &self.labels());
       ds.finish()
   }
 }
@@ -8768,6 +9058,8 @@ impl<'a> AgentInfo<'a> {
   pub const VT_RESOURCES: ::flatbuffers::VOffsetT = 8;
   pub const VT_HTTP: ::flatbuffers::VOffsetT = 10;
   pub const VT_ISOLATION: ::flatbuffers::VOffsetT = 12;
+  pub const VT_LABELS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_LEASED: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8779,6 +9071,8 @@ impl<'a> AgentInfo<'a> {
     args: &'args AgentInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<AgentInfo<'bldr>> {
     let mut builder = AgentInfoBuilder::new(_fbb);
+    if let Some(x) = args.leased { builder.add_leased(x); }
+    if let Some(x) = args.labels { builder.add_labels(x); }
     if let Some(x) = args.isolation { builder.add_isolation(x); }
     if let Some(x) = args.http { builder.add_http(x); }
     if let Some(x) = args.resources { builder.add_resources(x); }
@@ -8823,6 +9117,21 @@ impl<'a> AgentInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Isolation>>(AgentInfo::VT_ISOLATION, None)}
   }
+  #[inline]
+  pub fn labels(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(AgentInfo::VT_LABELS, None)}
+  }
+  /// What its leases have now, but the revocable ones.
+  #[inline]
+  pub fn leased(&self) -> Option<Resources<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(AgentInfo::VT_LEASED, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AgentInfo<'_> {
@@ -8836,6 +9145,8 @@ impl ::flatbuffers::Verifiable for AgentInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("resources", Self::VT_RESOURCES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("http", Self::VT_HTTP, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Isolation>>("isolation", Self::VT_ISOLATION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("labels", Self::VT_LABELS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("leased", Self::VT_LEASED, false)?
      .finish();
     Ok(())
   }
@@ -8846,6 +9157,8 @@ pub struct AgentInfoArgs<'a> {
     pub resources: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub http: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub isolation: Option<::flatbuffers::WIPOffset<Isolation<'a>>>,
+    pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub leased: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
 }
 impl<'a> Default for AgentInfoArgs<'a> {
   #[inline]
@@ -8856,6 +9169,8 @@ impl<'a> Default for AgentInfoArgs<'a> {
       resources: None,
       http: None,
       isolation: None,
+      labels: None,
+      leased: None,
     }
   }
 }
@@ -8886,6 +9201,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AgentInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Isolation>>(AgentInfo::VT_ISOLATION, isolation);
   }
   #[inline]
+  pub fn add_labels(&mut self, labels: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AgentInfo::VT_LABELS, labels);
+  }
+  #[inline]
+  pub fn add_leased(&mut self, leased: ::flatbuffers::WIPOffset<Resources<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(AgentInfo::VT_LEASED, leased);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AgentInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AgentInfoBuilder {
@@ -8908,6 +9231,8 @@ impl ::core::fmt::Debug for AgentInfo<'_> {
       ds.field("resources", &self.resources());
       ds.field("http", &self.http());
       ds.field("isolation", &self.isolation());
+      ds.field("labels", &self.labels());
+      ds.field("leased", &self.leased());
       ds.finish()
   }
 }
@@ -11271,6 +11596,7 @@ impl<'a> ::flatbuffers::Follow<'a> for OpenClaim<'a> {
 impl<'a> OpenClaim<'a> {
   pub const VT_SLOT: ::flatbuffers::VOffsetT = 4;
   pub const VT_REVOCABLE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ON: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -11282,6 +11608,7 @@ impl<'a> OpenClaim<'a> {
     args: &'args OpenClaimArgs<'args>
   ) -> ::flatbuffers::WIPOffset<OpenClaim<'bldr>> {
     let mut builder = OpenClaimBuilder::new(_fbb);
+    if let Some(x) = args.on { builder.add_on(x); }
     if let Some(x) = args.slot { builder.add_slot(x); }
     builder.add_revocable(args.revocable);
     builder.finish()
@@ -11302,6 +11629,13 @@ impl<'a> OpenClaim<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(OpenClaim::VT_REVOCABLE, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn on(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint>>>>(OpenClaim::VT_ON, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for OpenClaim<'_> {
@@ -11312,6 +11646,7 @@ impl ::flatbuffers::Verifiable for OpenClaim<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("slot", Self::VT_SLOT, false)?
      .visit_field::<bool>("revocable", Self::VT_REVOCABLE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Constraint>>>>("on", Self::VT_ON, false)?
      .finish();
     Ok(())
   }
@@ -11319,6 +11654,7 @@ impl ::flatbuffers::Verifiable for OpenClaim<'_> {
 pub struct OpenClaimArgs<'a> {
     pub slot: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub revocable: bool,
+    pub on: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>>>,
 }
 impl<'a> Default for OpenClaimArgs<'a> {
   #[inline]
@@ -11326,6 +11662,7 @@ impl<'a> Default for OpenClaimArgs<'a> {
     OpenClaimArgs {
       slot: None,
       revocable: false,
+      on: None,
     }
   }
 }
@@ -11342,6 +11679,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenClaimBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_revocable(&mut self, revocable: bool) {
     self.fbb_.push_slot::<bool>(OpenClaim::VT_REVOCABLE, revocable, false);
+  }
+  #[inline]
+  pub fn add_on(&mut self, on: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Constraint<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenClaim::VT_ON, on);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenClaimBuilder<'a, 'b, A> {
@@ -11363,6 +11704,7 @@ impl ::core::fmt::Debug for OpenClaim<'_> {
     let mut ds = f.debug_struct("OpenClaim");
       ds.field("slot", &self.slot());
       ds.field("revocable", &self.revocable());
+      ds.field("on", &self.on());
       ds.finish()
   }
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use crate::message::Class;
 use crate::pack::{choice, table};
-use crate::{Container, Resources, Supervision, limits};
+use crate::{Constraint, Container, Resources, Supervision, limits};
 
 choice! {
     /// The value that goes in a [`Hole`].
@@ -92,6 +92,12 @@ table! {
         /// How long a task has from SIGTERM to SIGKILL. A second, if absent.
         grace_us: Option<u64>,
         service: Option<Supervision>,
+        /// Whether its holder times no stages.
+        untraced: bool,
+        /// Whether each task gets whole cores to itself.
+        exclusive: bool,
+        /// What its agents must meet.
+        on: Vec<Constraint>,
     }
 }
 
@@ -104,6 +110,10 @@ impl Template {
         }
         self.container.as_ref().map_or(Ok(()), Container::check)?;
         self.service.as_ref().map_or(Ok(()), |service| service.check(self.ports))?;
+        crate::check_constraints(&self.on)?;
+        if self.exclusive && self.revocable {
+            return Err(InvalidJob::Exclusive);
+        }
         if self.ports > limits::PORTS {
             return Err(InvalidJob::Ports(self.ports));
         }
@@ -372,6 +382,10 @@ pub enum InvalidJob {
     Ports(u32),
     #[error("`pids` must be a limit of 1 to {} processes", limits::PIDS)]
     Pids,
+    #[error("give up to {} conditions on agents, each as KEY=VALUE or KEY!=VALUE", limits::LABELS)]
+    Constraint,
+    #[error("a task can't both have cores to itself and be revocable")]
+    Exclusive,
     #[error("an evicted task runs again, so only commands that may run more than once can be revocable")]
     Revocable,
     #[error(

@@ -11,6 +11,7 @@ mod envelope;
 mod frame;
 mod ids;
 mod job;
+mod labels;
 pub mod limits;
 pub mod message;
 mod pack;
@@ -25,7 +26,8 @@ pub use ids::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD, home_shard, is_agen
 pub use job::{
     Filler, Hole, InvalidJob, Policy, Range, Template, Word, check_input, check_job_name, count_tasks,
 };
+pub use labels::{Constraint, check_constraints, check_labels};
 pub use message::Message;
-pub use report::{Chunk, Outcome, Report, Stream, TaskState, signal_name};
+pub use report::{Chunk, Outcome, Report, STAGES, Stream, TaskState, signal_name};
 pub use resources::{MilliCpus, Resources};
 pub use supervision::{CheckKind, HealthCheck, Supervision, check_service_name};

@@ -37,6 +37,8 @@ pub const IMAGE_NAME_BYTES: usize = 512;
 pub const PATH_BYTES: usize = 4096;
 /// Volumes in one container.
 pub const VOLUMES: usize = 64;
+/// Labels of one agent, and conditions on them in one job.
+pub const LABELS: usize = 64;
 /// Ports of one task.
 pub const PORTS: u32 = 64;
 /// Processes and threads in a task that has a cgroup, unless its job says otherwise.

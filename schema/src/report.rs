@@ -109,8 +109,20 @@ table! {
         stdout_offset: u64,
         /// As `stdout_offset`.
         stderr_offset: u64,
+        /// From the job's start. With the next five, it is read through [`Self::stages_us`].
+        submitted_us: u64,
+        /// Each from the stage before.
+        leased_us: u64,
+        sent_us: u64,
+        received_us: u64,
+        spawned_us: u64,
+        /// An agent gives how long it held the report, and the holder adds the way back.
+        reported_us: u64,
     }
 }
+
+/// What a task passes, in order.
+pub const STAGES: [&str; 7] = ["submitted", "leased", "sent", "received", "spawned", "exited", "reported"];
 
 impl Report {
     /// Whether the task exited with 0.
@@ -132,6 +144,32 @@ impl Report {
             Outcome::Canceled => "the job was canceled".into(),
             _ => self.message.clone(),
         }
+    }
+
+    /// How long it took to reach each of the [`STAGES`]: the first from its job's start, and the rest from the one
+    /// before. There are none unless its last attempt was traced and came back from an agent.
+    pub fn steps_us(&self) -> Option<[u64; STAGES.len()]> {
+        let Self { submitted_us, leased_us, sent_us, received_us, spawned_us, run_us, reported_us, .. } =
+            *self;
+        (received_us > 0).then_some([
+            submitted_us,
+            leased_us,
+            sent_us,
+            received_us,
+            spawned_us,
+            run_us,
+            reported_us,
+        ])
+    }
+
+    /// When it reached each, from its job's start.
+    pub fn stages_us(&self) -> Option<[u64; STAGES.len()]> {
+        let mut sum = 0u64;
+        let mut add = |step| {
+            sum = sum.saturating_add(step);
+            sum
+        };
+        self.steps_us().map(|steps| steps.map(&mut add))
     }
 
     /// The output that it carries.

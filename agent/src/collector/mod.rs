@@ -188,12 +188,9 @@ fn admit_family(tree: &Tree, cgroup: &str, first: u32) {
     for _ in 0..MOST_MOVES {
         let Some(pid) = waiting.pop() else { return };
         if tree.admit(cgroup, pid).is_ok() {
-            let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-            for children in
-                threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok())
-            {
-                waiting.extend(children.split_whitespace().filter_map(|child| child.parse::<u32>().ok()));
-            }
+            waiting.extend(
+                crate::strays::threads_of(pid as i32).flat_map(|(_, children)| children).map(|it| it as u32),
+            );
         }
     }
 }

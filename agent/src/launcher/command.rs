@@ -8,8 +8,10 @@ use std::sync::Arc;
 
 use kaon_schema::message::{Assign, Task};
 use kaon_schema::{JobId, Template, Word, limits};
+use rustix::thread::CpuSet;
 
 use super::images::Image;
+use super::running::Holdings;
 
 /// Where programs are looked for when a task has no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
@@ -125,10 +127,13 @@ pub(super) struct Command {
     pub envp: Vec<*const u8>,
     /// The files that the program's name may stand for, in order.
     pub files: Vec<*const u8>,
+    /// Those that it is pinned to.
+    pub cpus: Option<Box<CpuSet>>,
 }
 
 impl Command {
-    pub fn new(assignment: Rc<Assignment>, task: &Task, ports: &[u32]) -> Self {
+    pub fn new(assignment: Rc<Assignment>, task: &Task, holdings: &Holdings) -> Self {
+        let ports = holdings.port_numbers();
         let template = &assignment.template;
         let mut strings = Strings { bytes: Vec::with_capacity(1024), starts: Vec::with_capacity(32) };
         strings.push(|out| {
@@ -158,6 +163,12 @@ impl Command {
         for (at, port) in ports.iter().enumerate() {
             strings.push(|out| _ = write!(out, "PORT{at}={port}"));
         }
+        if let Some(cores) = &holdings.cores {
+            strings.push(|out| _ = write!(out, "KAON_CPUS={}", cores.pinned));
+            if !cores.shortfalls.is_empty() {
+                strings.push(|out| _ = write!(out, "KAON_SHARED={}", cores.shortfalls.join("\n")));
+            }
+        }
         let first_file = strings.starts.len();
         if program.contains(&b'/') || program.len() > libc::NAME_MAX as usize {
             strings.push(|out| out.extend(&program));
@@ -179,7 +190,14 @@ impl Command {
         let argv = own(1..first_variable).chain([std::ptr::null()]).collect();
         let envp = shared.chain(own(first_variable..first_file)).chain([std::ptr::null()]).collect();
         let files = own(first_file..strings.starts.len()).collect();
-        Self { assignment, strings: strings.bytes, argv, envp, files }
+        Self {
+            assignment,
+            strings: strings.bytes,
+            argv,
+            envp,
+            files,
+            cpus: holdings.cores.as_ref().map(|it| Box::new(it.pinned.mask())),
+        }
     }
 
     /// Which of `files` to try first. As a shell does, a job remembers where it found its program.

@@ -4,6 +4,7 @@
 mod capture;
 mod child;
 mod command;
+mod cores;
 mod images;
 mod kernel;
 mod ports;
@@ -49,6 +50,7 @@ pub(crate) const SETUP_VARIABLE: &str = "KAON_LAUNCHER";
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Setup {
     pub agent: String,
+    pub agent_pid: i32,
     pub cgroups: Option<Tree>,
     /// Whether a collector wants to hear of long tasks. If not, no cgroup is touched until a task needs one.
     pub watches: bool,
@@ -114,8 +116,12 @@ impl<'a> Launcher<'a> {
         epoll::add(poller, &signals, EventData::new_u64(SIGNALS), EventFlags::IN)?;
         let mut slots = setup.cgroups.clone().map(|tree| Slots::new(tree, poller)).transpose()?;
         slots.iter_mut().filter(|_| setup.watches).try_for_each(Slots::gather_plain_tasks)?;
-        let quarters =
-            Quarters { slots, images: Images::new(setup.roots.clone().map(Into::into)), ports: Ports::new() };
+        let quarters = Quarters {
+            slots,
+            images: Images::new(setup.roots.clone().map(Into::into)),
+            ports: Ports::new(),
+            cores: cores::Cores::detect(setup)?,
+        };
         let (queues, tasks) =
             (Queues::default(), Tasks::new(poller, quarters, setup.open_files, setup.watches)?);
         Ok(Self { agent: &setup.agent, link, awaits_room: false, poller, signals, queues, tasks })

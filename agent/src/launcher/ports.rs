@@ -16,7 +16,6 @@ const MOST_TRIES: usize = 1000;
 /// A port that no other task on this host is given while this lives.
 pub(super) struct Port {
     pub number: u16,
-    /// An abstract socket with the port in its name. Every agent on the host sees it, and it can't be left behind.
     _claim: OwnedFd,
 }
 
@@ -42,14 +41,18 @@ impl Ports {
 }
 
 fn claim(number: u16) -> io::Result<Port> {
-    let claim =
-        UnixDatagram::bind_addr(&net::SocketAddr::from_abstract_name(format!("kaon-port-{number}"))?)?;
+    let _claim = claim_name(&format!("kaon-port-{number}"))?;
     // It never listens, so a child that has a copy of it for a moment is in nobody's way.
     let trial =
         rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     rustix::net::sockopt::set_socket_reuseaddr(&trial, true)?;
     rustix::net::bind(&trial, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, number)))?;
-    Ok(Port { number, _claim: super::kernel::shelve(claim.into()) })
+    Ok(Port { number, _claim })
+}
+
+/// An abstract socket of this name. Every agent on the host sees it, and it can't be left behind.
+pub(super) fn claim_name(name: &str) -> io::Result<OwnedFd> {
+    Ok(super::kernel::shelve(UnixDatagram::bind_addr(&net::SocketAddr::from_abstract_name(name)?)?.into()))
 }
 
 #[cfg(test)]

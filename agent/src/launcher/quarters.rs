@@ -10,6 +10,7 @@ use rustix::process::{Pid, PidfdFlags};
 
 use super::child::{Confinement, Container, Door};
 use super::command::{Assignment, Root};
+use super::cores::Cores;
 use super::images::Images;
 use super::ports::Ports;
 use super::running::{Holdings, Running};
@@ -22,6 +23,7 @@ pub(super) struct Quarters {
     pub slots: Option<Slots>,
     pub images: Images,
     pub ports: Ports,
+    pub cores: Cores,
 }
 
 impl Quarters {
@@ -31,10 +33,10 @@ impl Quarters {
         assignment: &Assignment,
         needs: Resources,
     ) -> io::Result<(Holdings, Option<Confinement>)> {
-        let (template, ports) = (&assignment.template, Vec::new());
+        let template = &assignment.template;
         let has_limits = needs.mem_bytes > 0 || template.pids.is_some();
         if !has_limits && template.container.is_none() && template.class() == Class::Batch {
-            return Ok((Holdings { cgroup: None, ports }, None));
+            return Ok((Holdings::default(), None));
         }
         self.images
             .stage
@@ -43,8 +45,10 @@ impl Quarters {
             .try_for_each(Stage::renew_resolver)?;
         let limits =
             Limits { needs, pids: template.pids.or(Some(limits::DEFAULT_PIDS)), is_idle: template.revocable };
-        let holdings =
-            Holdings { cgroup: self.slots.as_mut().map(|slots| slots.take(limits)).transpose()?, ports };
+        let holdings = Holdings {
+            cgroup: self.slots.as_mut().map(|slots| slots.take(limits)).transpose()?,
+            ..Holdings::default()
+        };
         let confinement = self.confinement(assignment, &holdings, None);
         Ok((holdings, Some(confinement)))
     }

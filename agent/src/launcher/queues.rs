@@ -35,7 +35,8 @@ struct Lease {
     assignment: Option<Rc<Assignment>>,
     /// Output that it may still send. What a task leaves in its pipes is sent regardless, so it can be negative.
     window_bytes: i64,
-    reports: Vec<Report>,
+    /// And when each was made.
+    reports: Vec<(Report, Instant)>,
     report_bytes: u64,
     /// When the oldest of `reports` has waited long enough.
     reports_due: Option<Instant>,
@@ -52,10 +53,14 @@ impl Lease {
         self.running < self.slots && has_task && self.window_bytes > 0
     }
 
-    fn send_reports(&mut self, id: LeaseId, outbox: &mut Vec<Message>) {
+    fn send_reports(&mut self, id: LeaseId, now: Instant, outbox: &mut Vec<Message>) {
         if !self.reports.is_empty() {
             (self.report_bytes, self.reports_due) = (0, None);
-            let reports = std::mem::take(&mut self.reports);
+            let held = |(report, since)| Report {
+                reported_us: now.saturating_duration_since(since).as_micros() as u64,
+                ..report
+            };
+            let reports = self.reports.drain(..).map(held).collect();
             outbox.push(Reports { lease: id, claim: self.claim, reports, durable: self.is_durable() }.into());
         }
     }
@@ -222,10 +227,10 @@ impl Queues {
         lease.running -= 1;
         lease.window_bytes -= report.output_bytes() as i64;
         lease.report_bytes += report.window_bytes();
-        lease.reports.push(report);
+        lease.reports.push((report, now));
         lease.reports_due.get_or_insert(now + REPORT_PATIENCE);
         if lease.report_bytes >= limits::BATCH_BYTES as u64 {
-            lease.send_reports(id, &mut self.outbox);
+            lease.send_reports(id, now, &mut self.outbox);
         }
         self.changed.insert(id);
         self.list_if_ready(id);
@@ -240,7 +245,7 @@ impl Queues {
             let has_work_ahead = lease.queue.len() > lease.reports.len() && lease.window_bytes > 0;
             let due = lease.reports_due.filter(|&due| has_work_ahead && now < due);
             if due.is_none() {
-                lease.send_reports(id, &mut self.outbox);
+                lease.send_reports(id, now, &mut self.outbox);
             }
             let freed = lease.held - lease.slots.max(lease.running);
             lease.held -= freed;

@@ -11,6 +11,7 @@ use rustix::process::{self, Pid, Signal};
 
 use super::capture::Capture;
 use super::command::Assignment;
+use super::cores::Exclusive;
 use super::kernel::Exit;
 use super::ports::Port;
 use super::queues::Queues;
@@ -29,6 +30,7 @@ const CHECK_OUTPUT_CHARS: usize = 160;
 pub(super) struct Holdings {
     pub cgroup: Option<Slot>,
     pub ports: Vec<Port>,
+    pub cores: Option<Exclusive>,
 }
 
 impl Holdings {

@@ -168,7 +168,7 @@ impl<'a> Tasks<'a> {
             slot: task.needs,
             since: Instant::now(),
         };
-        let command = Command::new(queued.assignment.clone(), &queued.task, &task.holdings.port_numbers());
+        let command = Command::new(queued.assignment.clone(), &queued.task, &task.holdings);
         let process = self.spawn(command, Some(confinement), Some(pidfd))?;
         let id = self.register(&queued, process, Holdings::default(), Moment::now());
         self.change(id, |task| task.check = Some(check.clone()));
@@ -274,7 +274,10 @@ impl<'a> Tasks<'a> {
                 _ => match self.start(&queued, queues, now) {
                     Ok(()) => continue,
                     // The end of a task gives some back.
-                    Err(error) if is_shortage(&error) && !self.running.is_empty() => {
+                    Err(error)
+                        if error.kind() == io::ErrorKind::ResourceBusy
+                            || (is_shortage(&error) && !self.running.is_empty()) =>
+                    {
                         queues.put_back(queued);
                         return Some(now + SHORTAGE_PAUSE);
                     }
@@ -296,8 +299,13 @@ impl<'a> Tasks<'a> {
         let ports = (0..assignment.template.ports)
             .map(|_| self.quarters.ports.take())
             .collect::<io::Result<Vec<_>>>()?;
-        let command =
-            Command::new(assignment.clone(), task, &Vec::from_iter(ports.iter().map(|it| it.number.into())));
+        let wanted_cores = assignment.template.exclusive.then(|| slot.milli_cpus.0.div_ceil(1000) as usize);
+        let own = Holdings {
+            cgroup: None,
+            ports,
+            cores: wanted_cores.map(|count| self.quarters.cores.take(count)).transpose()?,
+        };
+        let command = Command::new(assignment.clone(), task, &own);
         let (role, started) = (Role::of(assignment, *slot), Moment::now());
         let is_ready = |it: &mut Understudy| {
             it.until.is_some() && role.as_ref().is_some_and(|role| role.is_like(&it.role))
@@ -310,7 +318,7 @@ impl<'a> Tasks<'a> {
             None => self.spawn_in_quarters(assignment, *slot, command, |confinement| confinement, now)?,
         };
         self.next_role = role.or(self.next_role.take());
-        let id = self.register(queued, process, Holdings { ports, ..holdings }, started);
+        let id = self.register(queued, process, Holdings { cgroup: holdings.cgroup, ..own }, started);
         if assignment.template.service.is_some() {
             self.watch(id, queues, now);
         } else if self.watches || assignment.durable {
@@ -324,7 +332,7 @@ impl<'a> Tasks<'a> {
         if let Some(role @ Role(assignment, needs)) =
             &self.next_role.take().filter(|_| self.understudy.is_none())
         {
-            let unused = Command::new(assignment.clone(), &Task::default(), &[]);
+            let unused = Command::new(assignment.clone(), &Task::default(), &Holdings::default());
             let spawned = self.spawn_in_quarters(assignment, *needs, unused, Confinement::waiting, now).ok();
             let until = Some(now + understudy::PATIENCE);
             self.understudy = spawned.map(|(process, holdings)| Understudy {

@@ -18,6 +18,7 @@ use crate::aides::Errand;
 use crate::collector::Sighting;
 use crate::custody::Custody;
 use crate::executors::{Ends, Executors, HOLDER_PATIENCE};
+use crate::metrics::RelayMeter;
 use crate::services::logs::Chore;
 use crate::services::{Action, Supervisor};
 
@@ -42,6 +43,7 @@ pub(crate) struct Relay {
     executors: Executors,
     pub supervisor: Supervisor,
     custody: Custody,
+    meter: RelayMeter,
     /// Whether the agent is stopping, so that a task which it ends is to run elsewhere.
     is_leaving: bool,
     /// For the ledger, and for the master.
@@ -67,6 +69,7 @@ impl Relay {
             supervisor: Supervisor::default(),
             errands: Vec::new(),
             custody: Custody::default(),
+            meter: RelayMeter::new(shard),
             is_leaving: false,
             executors: Executors::new(socket, shard),
             freed,
@@ -111,6 +114,7 @@ impl Relay {
         self.drop_masters(io);
         self.custody.on_launcher_lost();
         self.supervisor = Supervisor::default();
+        self.meter.held.set(0);
         for (lease, route) in self.routes.drain() {
             self.errands.push(Errand::Sighting(Sighting::Gone(lease)));
             self.executors.close(lease, Ends { holder: None, launcher: None }, io);
@@ -252,6 +256,7 @@ impl Relay {
         io: &mut Io,
     ) -> Result<(), LinkError> {
         if let Some(lease) = self.executors.lease_of(conn) {
+            self.meter.on_executor_message(&message);
             if self.executors.on_executor_message(conn, &message, io.now())? {
                 self.forward_to_holder(lease, frame, io);
             }
@@ -297,6 +302,7 @@ impl Relay {
             }
             route.conn.filter(|_| route.order.direct).inspect(|&conn| io.send(conn, LeaseEnd { lease }));
         }
+        self.meter.end_turn(self.routes.len());
         [due, services_due, self.evict_the_hung(io)].into_iter().flatten().min()
     }
 
@@ -411,6 +417,9 @@ impl Relay {
             }
             (message, _, Some(launcher)) => {
                 check(&message, serves_calls).map_err(|invalid| LinkError::Dropped(invalid.to_string()))?;
+                if let (Message::Tasks(batch), false) = (&message, serves_calls) {
+                    self.meter.held.add(batch.tasks.len() as i64);
+                }
                 let durable_job =
                     self.routes.get(&lease).filter(|route| route.is_durable).and_then(|route| route.job);
                 match (message, durable_job) {
@@ -507,6 +516,9 @@ impl Relay {
                 _ => 0,
             };
             self.starved.extend((route.owed_bytes >= limits::LEASE_WINDOW_BYTES).then_some(lease));
+        }
+        if !self.executors.serves(lease) {
+            self.meter.on_launcher_message(&message);
         }
         if self.executors.on_launcher_message(lease, message) {
             self.forward_to_holder(lease, frame, io);

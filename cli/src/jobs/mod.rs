@@ -54,6 +54,15 @@ pub enum Command {
         #[bpaf(positional::<String>("INDEX"), parse(values::count), optional)]
         index: Option<u64>,
     },
+    /// Say where the time of a job's finished tasks went
+    #[bpaf(command)]
+    Trace {
+        /// Also write a timeline, which ui.perfetto.dev opens
+        #[bpaf(long, argument("FILE"))]
+        out: Option<std::path::PathBuf>,
+        #[bpaf(external)]
+        one: One,
+    },
     /// List the tasks that run, or say where some stand
     #[bpaf(command)]
     Tasks {
@@ -135,6 +144,15 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
                 jobs.set_patience(LONG_PATIENCE);
             }
             return output::logs(&mut jobs, (id, index), follow, is_json, sink);
+        }
+        Command::Trace { out, one } => {
+            let (mut jobs, id, is_json) = one.open()?;
+            let (mut results, mut tracer) =
+                (kaon_client::detached::Results::of(id, None), crate::trace::Tracer::new(out)?);
+            while let Some(result) = results.next_without_output(&mut jobs)? {
+                tracer.add(&result)?;
+            }
+            sink.write(Stream::Stdout, tracer.finish(is_json)?.as_bytes())?;
         }
         Command::Tasks { common, job, indexes } => {
             let mut jobs = connect(&common)?;

@@ -9,6 +9,7 @@ use kaon_client::{Job, Options};
 use crate::failure::Failure;
 use crate::request;
 use crate::task_flags::{Flags, Shape, flags};
+use crate::trace::Tracer;
 
 pub const EXAMPLES: &str = "In the command, --env and --cwd, {index} is the task's index and {} is its line.
  kaon run --count 1000 -- echo hello world
@@ -21,6 +22,12 @@ pub struct Args {
     flags: Flags,
     #[bpaf(external)]
     pub output: Output,
+    /// At the end, say on stderr where the tasks' time went
+    #[bpaf(long)]
+    trace: bool,
+    /// The same, and write a timeline, which ui.perfetto.dev opens
+    #[bpaf(long, argument("FILE"))]
+    out: Option<PathBuf>,
     #[bpaf(external)]
     cluster: Cluster,
 }
@@ -55,6 +62,10 @@ impl Args {
         let mut options = request::options(self.cluster.access.clone(), self.cluster.local)?;
         options.local_cpus = self.flags.max_running();
         Ok(options)
+    }
+
+    pub fn tracer(&self) -> Result<Option<Tracer>, Failure> {
+        (self.trace || self.out.is_some()).then(|| Tracer::new(self.out.clone())).transpose()
     }
 
     pub fn into_job(self, command: Vec<OsString>) -> Result<(Job, Shape), Failure> {

@@ -26,13 +26,16 @@ use self::watch::Watch;
 use self::writer::Item;
 use crate::failure::{Failure, status};
 use crate::task_flags::Shape;
+use crate::trace::Tracer;
 
 /// With `--keep-order`, how many tasks may be issued beyond the oldest that is not printed.
 const MOST_AHEAD: u64 = 65_536;
 
 pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     let (started, options, output) = (Instant::now(), args.options()?, args.output);
+    let tracer = args.tracer()?;
     let (mut job, shape) = args.into_job(command)?;
+    job.traced |= tracer.is_some();
     let style = match shape.total {
         _ if output.json => Style::Json,
         Some(1) => Style::Live,
@@ -43,7 +46,8 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     let mut client = Client::connect(&options)?;
     crate::enforcement::warn_if_lacking(&mut client, job.needs, job.pids)
         .map_err(|error| Failure::of_request(error, &options))?;
-    let (needs, is_embedded) = (job.needs, client.is_embedded());
+    crate::enforcement::check_embedded(&mut client, &job.on)?;
+    let (needs, is_embedded, is_choosy) = (job.needs, client.is_embedded(), !job.on.is_empty());
     let mut run = client.run(job).map_err(|error| Failure::of_request(error, &options))?;
     let order = output.keep_order.then(|| shape.order.clone());
     let printer = Printer::new(style, order, run.remote()?).map_err(Failure::cluster)?;
@@ -51,14 +55,30 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     let shows_bar = shape.total != Some(1) && !shape.is_typed && std::io::stderr().is_terminal();
     let (tally, next_tick, local_cpus) =
         (Tally::default(), shows_bar.then(|| started + TICK), options.local_cpus);
-    let mut view =
-        View { watch, printer, next_tick, tally, style, shape, needs, is_embedded, local_cpus, started };
+    let mut view = View {
+        watch,
+        printer,
+        next_tick,
+        tally,
+        style,
+        shape,
+        needs,
+        is_embedded,
+        local_cpus,
+        started,
+        tracer,
+        is_choosy,
+    };
     let outcome = view.follow(&mut run);
     drop(run);
     drop(client);
     // Whatever ended the run, the output of the tasks that finished is not lost.
     view.printer.print_the_rest();
-    view.printer.writer.finish().and(outcome)
+    let outcome = view.printer.writer.finish().and(outcome);
+    if let Some(tracer) = view.tracer {
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), tracer.finish(output.json)?.as_bytes());
+    }
+    outcome
 }
 
 /// What the user sees of a run.
@@ -74,6 +94,9 @@ struct View {
     is_embedded: bool,
     local_cpus: Option<u32>,
     started: Instant,
+    tracer: Option<Tracer>,
+    /// Whether it has conditions on its agents.
+    is_choosy: bool,
 }
 
 impl View {
@@ -113,6 +136,7 @@ impl View {
 
     fn on_result(&mut self, result: TaskResult) -> Result<(), Failure> {
         self.tally.add(&result);
+        self.tracer.iter_mut().try_for_each(|tracer| tracer.add(&result))?;
         if result.report.outcome == Outcome::Canceled && result.report.attempt == 0 {
             return Ok(());
         }
@@ -126,6 +150,11 @@ impl View {
         let words = match nearest {
             // Its agent is about to join.
             None if self.is_embedded => return Ok(()),
+            None if self.is_choosy => {
+                format!(
+                    "job {job} waits, because no agent that is up meets --on\n  hint: `kaon agents` lists their labels"
+                )
+            }
             None => format!("job {job} waits, because no agent is up\n  hint: start one with `kaon agent`"),
             Some(AgentInfo { resources, .. }) if self.is_embedded => {
                 let cause = format!("each task asks for {needs}, and the embedded agent has {resources}");

@@ -60,9 +60,11 @@ class Client:
         cwd: Text | None = None,
         image: str | None = None,
         volumes: Iterable[Text] = (),
+        on: Iterable[str] | str = (),
         ports: int = 0,
         pids: int | None = None,
         revocable: bool = False,
+        exclusive: bool = False,
         timeout: Time | None = None,
         retries: int = 0,
         max_failures: int | None = None,
@@ -74,7 +76,7 @@ class Client:
         if isinstance(inputs, str | bytes):
             raise TypeError("give inputs as a list; lines= takes the name of a file")
         jobs = _flags.whole("jobs", jobs)
-        common = _flags.shared((), cpus, mem, env, cwd, image, volumes, timeout, retries, jobs)
+        common = _flags.shared((), cpus, mem, env, cwd, image, volumes, on, timeout, retries, jobs)
         flags = _flags.of_command(command, shell, ports, pids, common)._replace(
             count=_flags.whole("count", count, least=0, most=MOST_TASKS),
             array=_array(array) if isinstance(array, range) else array,
@@ -85,6 +87,7 @@ class Client:
             max_failures=_flags.whole("max_failures", max_failures, most=MOST_TASKS),
             at_most_once=bool(at_most_once),
             revocable=bool(revocable),
+            exclusive=bool(exclusive),
         )
         return Job(self._connection, self._connection.submit(flags, name))
 
@@ -113,6 +116,7 @@ class Client:
         cwd: Text | None = None,
         image: str | None = None,
         volumes: Iterable[Text] = (),
+        on: Iterable[str] | str = (),
         ports: int = 0,
         pids: int | None = None,
         health_http: str | None = None,
@@ -129,7 +133,7 @@ class Client:
         stop_first: bool = False,
     ) -> Service:
         """Starts, updates or resumes a service. The keywords are the flags of `kaon service start`."""
-        common = _flags.shared((), cpus, mem, env, cwd, image, volumes, timeout=None, retries=0, jobs=None)
+        common = _flags.shared((), cpus, mem, env, cwd, image, volumes, on, timeout=None, retries=0, jobs=None)
         flags = _flags.ServiceFlags(
             name=name,
             launch=_flags.of_command(command, shell, ports, pids, common),

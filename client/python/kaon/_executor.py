@@ -69,6 +69,7 @@ class Executor(futures.Executor):
         cwd: Text | None = None,
         image: str | None = None,
         volumes: Iterable[Text] = (),
+        on: Iterable[str] | str = (),
         timeout: Time | None = None,
         retries: int = 0,
         python: Text | None = None,
@@ -83,7 +84,7 @@ class Executor(futures.Executor):
         )
         wanted = "{}.{}".format(*sys.version_info)
         command = [python or sys.executable, "-c", _BOOTSTRAP, wanted, VERSION, *_own_path()]
-        flags = _flags.shared(command, cpus, mem, env, cwd, image, volumes, timeout, retries, max_workers)
+        flags = _flags.shared(command, cpus, mem, env, cwd, image, volumes, on, timeout, retries, max_workers)
         self._calls = Calls(_flags.cluster(access, local, max_workers), flags)
         self._pool = Pool(self._calls)
         self._pool.keepsake = self._calls.share(setup)

@@ -30,6 +30,7 @@ class Flags(NamedTuple):
     cwd: str | None
     image: str | None
     volumes: Sequence[str]
+    on: Sequence[str]
     timeout: str | None
     retries: int
     jobs: int | None
@@ -46,6 +47,7 @@ class Flags(NamedTuple):
     ports: int = 0
     pids: int | None = None
     revocable: bool = False
+    exclusive: bool = False
 
 
 class ServiceFlags(NamedTuple):
@@ -80,6 +82,7 @@ def shared(
     cwd: Text | None,
     image: str | None,
     volumes: Iterable[Text],
+    on: Iterable[str] | str,
     timeout: Time | None,
     retries: int,
     jobs: int | None,
@@ -95,6 +98,7 @@ def shared(
         cwd=path(cwd),
         image=image,
         volumes=[os.fsdecode(volume) for volume in volumes],
+        on=[on] if isinstance(on, str) else list(on),
         timeout=duration(timeout),
         retries=whole("retries", retries, least=0) or 0,
         jobs=jobs,

@@ -36,6 +36,7 @@ class Result(NamedTuple):
     run_us: int
     cpu_us: int
     max_rss_bytes: int
+    stages_us: dict[str, int] | None
 
     @property
     def stdout(self) -> str:

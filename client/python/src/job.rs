@@ -29,6 +29,8 @@ pub struct Flags {
     ports: u32,
     pids: Option<u32>,
     revocable: bool,
+    exclusive: bool,
+    on: Vec<String>,
     timeout: Option<String>,
     retries: u32,
     max_failures: Option<u64>,
@@ -56,6 +58,12 @@ impl Flags {
         let volumes = self.volumes.into_iter().map(|text| parse("a volume", text, values::volume));
         (job.image, job.volumes) = (self.image, volumes.collect::<PyResult<_>>()?);
         (job.ports, job.pids, job.revocable) = (self.ports, self.pids, self.revocable);
+        job.exclusive = self.exclusive;
+        job.on = self
+            .on
+            .into_iter()
+            .map(|text| parse("on", text, |text| text.parse()))
+            .collect::<PyResult<_>>()?;
         job.tasks = match (self.count, self.array, self.inputs, self.lines) {
             (count, None, None, None) => Tasks::count(count.unwrap_or(1)),
             (None, Some(text), None, None) => Tasks::Ranges(parse("array", text, values::ranges)?),

@@ -9,7 +9,7 @@ use kaon_client::limits::CAPTURED_BYTES;
 use kaon_client::services;
 use kaon_client::{Stream, TaskResult};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict};
+use pyo3::types::{IntoPyDict, PyBytes, PyDict};
 
 use crate::connection::Connection;
 
@@ -91,6 +91,9 @@ fn fields<'py>(py: Python<'py>, result: &TaskResult) -> PyResult<Bound<'py, PyDi
     }
     fields.set_item("queued_us", report.queued_us)?;
     fields.set_item("run_us", report.run_us)?;
+    let stages =
+        report.stages_us().map(|times| kaon_client::trace::STAGES.into_iter().zip(times).into_py_dict(py));
+    fields.set_item("stages_us", stages.transpose()?)?;
     fields.set_item("cpu_us", report.cpu_us)?;
     fields.set_item("max_rss_bytes", report.max_rss_bytes)?;
     Ok(fields)

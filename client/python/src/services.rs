@@ -34,6 +34,7 @@ impl ServiceFlags {
         let job = self.launch.into_unchecked_job()?;
         let mut service = Service::new(self.name, job.command);
         (service.shell, service.needs, service.env, service.cwd) = (job.shell, job.needs, job.env, job.cwd);
+        service.on = job.on;
         (service.image, service.volumes, service.ports, service.pids) =
             (job.image, job.volumes, job.ports, job.pids);
         (service.instances, service.stop_first) = (self.instances, self.stop_first);

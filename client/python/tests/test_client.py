@@ -101,3 +101,13 @@ def test_bad_input_is_refused_before_anything_runs(client):
     ]:
         with pytest.raises(kind, match=words):
             client.submit(command, **flags)
+
+
+def test_results_have_their_stages_and_tasks_their_conditions(cluster):
+    with kaon.Client(access=cluster.access) as client:
+        [result] = client.submit('test -n "$KAON_CPUS"', shell=True, exclusive=True, on="rack!=x").results()
+        assert result.state == "succeeded"
+        assert list(result.stages_us)[::6] == ["submitted", "reported"]
+        assert result.stages_us["exited"] - result.stages_us["spawned"] == result.run_us
+        with pytest.raises(ValueError, match="rack=a"):
+            client.submit(["true"], on=["rack"])

@@ -157,6 +157,12 @@ pub struct Job {
     pub most_ahead: Option<u64>,
     /// Whether this process schedules the tasks, straight to the agents, and the master only leases them.
     pub direct: bool,
+    /// What its agents must meet.
+    pub on: Vec<crate::Constraint>,
+    /// Whether each task has whole physical cores to itself: one for each of its cpus, rounded up.
+    pub exclusive: bool,
+    /// Whether its results have their [stages](crate::trace). They do, unless `KAON_NO_TRACE` is 1.
+    pub traced: bool,
 }
 
 impl Job {
@@ -183,6 +189,9 @@ impl Job {
             live: false,
             most_ahead: None,
             direct: false,
+            on: Vec::new(),
+            exclusive: false,
+            traced: std::env::var_os("KAON_NO_TRACE").is_none_or(|value| value != "1"),
         }
     }
 
@@ -196,7 +205,10 @@ impl Job {
             Tasks::Ranges(ranges) => (ranges.clone(), false),
             Tasks::Inputs(_) => (Vec::new(), true),
         };
-        let Self { needs, retries, max_failures, max_running, at_most_once, .. } = *self;
+        let Self { mut needs, retries, max_failures, max_running, at_most_once, .. } = *self;
+        if self.exclusive {
+            needs.milli_cpus.0 = needs.milli_cpus.0.checked_next_multiple_of(1000).unwrap_or(u64::MAX);
+        }
         let (template, policy) =
             (self.template(streamed)?, Policy { needs, retries, max_failures, max_running, at_most_once });
         kaon_schema::count_tasks(&ranges)?;
@@ -248,6 +260,9 @@ impl Job {
             ports: self.ports,
             pids: self.pids,
             revocable: self.revocable,
+            untraced: !self.traced,
+            exclusive: self.exclusive,
+            on: self.on.clone(),
             ..Template::default()
         })
     }

@@ -25,6 +25,8 @@ struct File {
     cpus: Option<Cpus>,
     mem: Option<Size>,
     pids: Option<Count>,
+    #[serde(default)]
+    on: Vec<Condition>,
     ports: Option<Count>,
     #[serde(default)]
     env: BTreeMap<String, Text>,
@@ -115,6 +117,7 @@ impl File {
             volumes: self.volumes.into_iter().map(|it| it.0).collect(),
             ports: self.ports.map_or(0, |it| it.0),
             pids: self.pids.map(|it| it.0),
+            on: self.on.into_iter().map(|it| it.0).collect(),
             backoff: time(self.backoff).unwrap_or(service.backoff),
             max_backoff: time(self.max_backoff).unwrap_or(service.max_backoff),
             kill_grace: time(self.kill_grace).unwrap_or(service.kill_grace),
@@ -141,6 +144,7 @@ macro_rules! scalars {
 }
 
 scalars! {
+    Condition(crate::Constraint) = |text| text.parse(), false;
     Count(u32) = values::count, true;
     Port(u16) = values::port, true;
     Cpus(MilliCpus) = |text| text.parse(), true;

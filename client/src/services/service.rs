@@ -33,6 +33,8 @@ pub struct Service {
     pub volumes: Vec<Volume>,
     pub ports: u32,
     pub pids: Option<u32>,
+    /// What its agents must meet.
+    pub on: Vec<crate::Constraint>,
     /// An instance counts as running once all have passed, or with none after a second.
     pub checks: Vec<Check>,
     /// The pause before a restart, which doubles with each failure in a row. 1 s by default.
@@ -60,6 +62,7 @@ impl Service {
             volumes: Vec::new(),
             ports: 0,
             pids: None,
+            on: Vec::new(),
             checks: Vec::new(),
             backoff: Duration::from_secs(1),
             max_backoff: Duration::from_secs(300),
@@ -121,6 +124,8 @@ impl Service {
             base_dir: if job.image.is_some() { Vec::new() } else { b"/".into() },
             grace_us: Some(micros(self.kill_grace)),
             service: Some(supervision),
+            on: self.on.clone(),
+            untraced: true,
             ..Arc::unwrap_or_clone(job.to_submit()?.template)
         };
         template.check()?;

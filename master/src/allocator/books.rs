@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use kaon_schema::message::{Class, Resize};
+use kaon_schema::message::{AgentInfo, Class, Resize};
 use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Resources};
 use rustc_hash::FxHashMap;
 
@@ -13,6 +13,7 @@ use super::shares::{Shares, Standing};
 
 pub(super) struct Agent {
     incarnation: u64,
+    info: AgentInfo,
     pub total: Resources,
     pub free: Resources,
     /// What these books can't lease: what its earlier stays still have, or in the spare books what is not spare.
@@ -52,6 +53,8 @@ pub(super) struct Claim {
     pub terms: Terms,
     wanted: u32,
     avoid: Vec<AgentId>,
+    /// The agents that meet its conditions, if it has any.
+    eligible: BTreeSet<AgentId>,
     /// The sum of its leases' `slots`.
     granted: u32,
     /// The sum of its leases' `slots` and `recalled`.
@@ -87,11 +90,11 @@ impl Claim {
     }
 
     pub fn is_choosy(&self) -> bool {
-        !self.avoid.is_empty()
+        !self.avoid.is_empty() || !self.terms.on.is_empty()
     }
 
     pub fn welcomes(&self, agent: AgentId) -> bool {
-        !self.avoid.contains(&agent)
+        !self.avoid.contains(&agent) && (self.terms.on.is_empty() || self.eligible.contains(&agent))
     }
 }
 
@@ -169,11 +172,25 @@ impl Books {
         self.claims[&lease.claim].terms.slot
     }
 
-    pub fn add_agent(&mut self, id: AgentId, incarnation: u64, total: Resources) {
+    pub fn add_agent(&mut self, id: AgentId, incarnation: u64, info: AgentInfo) {
+        for claim in self.claims.values_mut().filter(|claim| !claim.terms.on.is_empty()) {
+            claim.eligible.extend(info.meets(&claim.terms.on).then_some(id));
+        }
+        let total = info.resources;
         let (free, held, for_services, leases, reservation) = Default::default();
         self.agents.insert(
             id,
-            Agent { incarnation, total, free, occupied: total, held, for_services, leases, reservation },
+            Agent {
+                incarnation,
+                info,
+                total,
+                free,
+                occupied: total,
+                held,
+                for_services,
+                leases,
+                reservation,
+            },
         );
         self.shares.set_total(self.shares.total() + total);
     }
@@ -194,6 +211,7 @@ impl Books {
         self.reserve(id, None);
         self.set_occupied(id, total);
         self.changed.remove(&id);
+        self.claims.values_mut().for_each(|claim| _ = claim.eligible.remove(&id));
         self.agents.remove(&id);
         self.shares.set_total(self.shares.total() - total);
     }
@@ -201,7 +219,11 @@ impl Books {
     pub fn open_claim(&mut self, id: ClaimId, terms: Terms) {
         let (avoid, leases, reserved_agents) = Default::default();
         let (wanted, granted, held, reserved, turn) = (0, 0, 0, 0, self.take_turn());
+        let meeting = self.agents.iter().filter(|(_, agent)| agent.info.meets(&terms.on));
+        let eligible =
+            if terms.on.is_empty() { BTreeSet::new() } else { meeting.map(|(&id, _)| id).collect() };
         let claim = Claim {
+            eligible,
             terms,
             wanted,
             avoid,

@@ -14,8 +14,8 @@ mod thread;
 mod tests;
 
 use kaon_dispatch::Request;
-use kaon_schema::message::{Class, Freed, Resize, Slack};
-use kaon_schema::{AgentId, ClaimId, LeaseId, Resources};
+use kaon_schema::message::{AgentInfo, Class, Freed, Resize, Slack};
+use kaon_schema::{AgentId, ClaimId, Constraint, LeaseId, Resources};
 
 use rustc_hash::FxHashMap;
 
@@ -28,7 +28,7 @@ pub(crate) use self::thread::Mail;
 pub(crate) struct UserId(pub u32);
 
 /// What a claim is for. It never changes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Terms {
     pub user: UserId,
     /// The master shard whose dispatcher fills the leases.
@@ -37,6 +37,7 @@ pub(crate) struct Terms {
     /// Whether a client of that shard fills them instead.
     pub direct: bool,
     pub class: Class,
+    pub on: Vec<Constraint>,
 }
 
 /// Which claims want more than they have: of those that are not revocable, and of those that are.
@@ -76,8 +77,8 @@ impl Allocator {
         }
     }
 
-    pub fn on_agent_joined(&mut self, agent: AgentId, incarnation: u64, resources: Resources) {
-        self.both().for_each(|books| books.add_agent(agent, incarnation, resources));
+    pub fn on_agent_joined(&mut self, agent: AgentId, incarnation: u64, info: &AgentInfo) {
+        self.both().for_each(|books| books.add_agent(agent, incarnation, info.clone()));
     }
 
     pub fn on_vacant(&mut self, agent: AgentId, resources: Resources) {
@@ -145,6 +146,16 @@ impl Allocator {
             orders.extend(allocate(&mut self.spare));
         }
         orders
+    }
+
+    /// What an agent's leases have, but the revocable ones.
+    pub fn leased(&self, agent: AgentId) -> Resources {
+        self.books.agents.get(&agent).map(|it| it.total - it.free).unwrap_or_default()
+    }
+
+    /// How many leases are not revocable, and how many are.
+    pub fn leases(&self) -> [usize; 2] {
+        [self.books.leases.len(), self.spare.leases.len()]
     }
 
     pub fn waiting(&self) -> Waiting {

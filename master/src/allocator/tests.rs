@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use kaon_dispatch::Request;
-use kaon_schema::message::{Class, Freed, Resize, Slack};
+use kaon_schema::message::{AgentInfo, Class, Freed, Resize, Slack};
 use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Resources};
 use proptest::prelude::*;
 
@@ -40,7 +40,11 @@ impl World {
 
     fn join(&mut self, id: u64, total: Resources) {
         self.agents.insert(AgentId(id), total);
-        self.allocator.on_agent_joined(AgentId(id), 0, total);
+        self.allocator.on_agent_joined(
+            AgentId(id),
+            0,
+            &AgentInfo { resources: total, ..AgentInfo::default() },
+        );
         self.allocator.on_vacant(AgentId(id), total);
     }
 
@@ -51,7 +55,7 @@ impl World {
     fn open_as(&mut self, class: Class, claim: u64, user: u32, slot: Resources, slots: u32) {
         self.allocator.on_claim_opened(
             ClaimId(claim),
-            Terms { user: UserId(user), holder: 0, slot, direct: false, class },
+            Terms { user: UserId(user), holder: 0, slot, direct: false, class, on: Vec::new() },
         );
         self.allocator.on_request(ClaimId(claim), Request::Demand { slots, avoid: Vec::new() });
     }

@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Allocator, Terms, Waiting};
 use crate::ids::owner;
+use crate::metrics::AllocatorMeter;
 use crate::roster::Member;
 use crate::shard::{self, Letter};
 
@@ -37,6 +38,8 @@ pub struct AllocatorLoop {
     allocator: Allocator,
     waiting: Waiting,
     members: FxHashMap<AgentId, Arc<Member>>,
+    /// Those whose leases have changed in this pass.
+    touched: Vec<AgentId>,
     mailbox: Receiver<Vec<Mail>>,
     shards: Post<shard::Mail>,
 }
@@ -47,6 +50,7 @@ impl AllocatorLoop {
             allocator: Allocator::new(epoch),
             waiting: Waiting::default(),
             members: FxHashMap::default(),
+            touched: Vec::new(),
             mailbox,
             shards,
         }
@@ -54,6 +58,7 @@ impl AllocatorLoop {
 
     /// Runs until every shard has stopped.
     pub(crate) fn run(mut self) {
+        self.show();
         while let Ok(first) = self.mailbox.recv() {
             self.pass(first);
         }
@@ -70,23 +75,44 @@ impl AllocatorLoop {
         // The first shard's goes first, so it knows of an agent before that is told that it has joined.
         self.shards.flush_blocking();
         for (agent, resize) in self.allocator.allocate() {
+            tracing::debug!(
+                lease = resize.lease.0,
+                claim = resize.claim.0,
+                agent = agent.0,
+                slots = resize.slots,
+                "resizes a lease"
+            );
+            self.touched.push(agent);
             if resize.direct {
                 self.shards.to(resize.holder).push(Letter::Resized(resize.claim, resize.lease).into());
             }
             self.shards.to(owner(agent.0, self.shards.shards())).push(Letter::Resize(agent, resize).into());
         }
+        self.show();
         if std::mem::replace(&mut self.waiting, self.allocator.waiting()) != self.waiting {
             self.shards.broadcast(|| Letter::Waiting(self.waiting).into());
         }
         self.shards.flush_blocking();
     }
 
+    fn show(&mut self) {
+        for agent in self.touched.drain(..) {
+            self.members.get(&agent).inspect(|member| member.set_leased(self.allocator.leased(agent)));
+        }
+        let meter = AllocatorMeter::get();
+        meter.agents.set(self.members.len() as i64);
+        meter.leases.iter().zip(self.allocator.leases()).for_each(|(gauge, count)| gauge.set(count as i64));
+    }
+
     fn hear(&mut self, mail: Mail) {
+        if let Mail::Freed(agent, _) | Mail::Vacant(agent, _) = mail {
+            self.touched.push(agent);
+        }
         let Self { allocator, members, shards, .. } = self;
         match mail {
             // Membership reaches the shards from here, so each knows of an agent before any lease on it.
             Mail::AgentJoined(member) => {
-                allocator.on_agent_joined(member.id, member.incarnation, member.info.resources);
+                allocator.on_agent_joined(member.id, member.incarnation, &member.info);
                 if !member.has_past {
                     allocator.on_vacant(member.id, member.info.resources);
                 }

@@ -44,7 +44,8 @@ impl View<'_> {
                 feed.expected.unaccounted
             )
         } else {
-            self.roster.why_unfit("task", needs).unwrap_or_default()
+            let dispatcher = feed.claim.and_then(|claim| self.jobs.dispatcher(claim));
+            self.roster.why_unfit("task", needs, dispatcher.map_or(&[], |it| it.on())).unwrap_or_default()
         };
         Ok(info)
     }

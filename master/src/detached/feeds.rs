@@ -92,7 +92,13 @@ impl Feeds {
     }
 
     /// Gives dispatchers what they have an appetite for.
-    pub fn feed(&mut self, records: &Records, jobs: &mut Jobs, roster: &Roster, now: Instant) {
+    pub fn feed(
+        &mut self,
+        records: &Records,
+        jobs: &mut Jobs,
+        roster: &Roster,
+        (now, now_us): (Instant, u64),
+    ) {
         while let Some(id) = self.changed.pop_first() {
             let (Some(feed), Some(job)) = (self.all.get_mut(&id), records.jobs.get(&id)) else { continue };
             if feed.claim.is_none() {
@@ -112,6 +118,7 @@ impl Feeds {
                 }
                 feed.claim.and_then(|claim| {
                     jobs.with_claim(claim, |dispatcher, out| {
+                        dispatcher.set_age(now_us.saturating_sub(job.description.submitted_us));
                         if standing.is_canceled {
                             dispatcher.cancel(out);
                         }

@@ -267,10 +267,11 @@ impl Detached {
 
     /// The part of a turn's end that comes before the dispatchers step. Says when it next needs a turn.
     pub fn prepare(&mut self, jobs: &mut Jobs, roster: &Roster, now: Instant) -> Option<Instant> {
+        let now_us = self.now_us(now);
         if self.reread_at.take_if(|due| *due <= now).is_some() {
             self.feeds.forgive();
         }
-        self.feeds.feed(&self.records, jobs, roster, now);
+        self.feeds.feed(&self.records, jobs, roster, (now, now_us));
         let is_unready = |feed: &feeds::Feed| {
             feed.claim.is_none() && feed.fault.is_none() && feed.expected.unaccounted > 0
         };
@@ -280,7 +281,7 @@ impl Detached {
             });
         }
         let due = self.recovery.step(&mut self.records, &mut self.feeds, jobs, roster, now);
-        self.feeds.feed(&self.records, jobs, roster, now);
+        self.feeds.feed(&self.records, jobs, roster, (now, now_us));
         due
     }
 

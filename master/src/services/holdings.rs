@@ -136,7 +136,14 @@ impl Holdings {
             self.claims.insert(wish.version, Claim { id, told: None });
             ask(Mail::ClaimOpened(
                 id,
-                Terms { user: ADMIN, holder: STORE_SHARD, slot, direct: false, class: Class::Service },
+                Terms {
+                    user: ADMIN,
+                    holder: STORE_SHARD,
+                    slot,
+                    direct: false,
+                    class: Class::Service,
+                    on: wish.description.template.on.clone(),
+                },
             ));
         }
         let used = |lease: &LeaseId| used.get(lease).copied().unwrap_or(0);

@@ -197,8 +197,10 @@ impl Service {
         let forgiveness = self.holdings.settle(&wish, &used, new_claim, now, deeds);
 
         // What is stopping will leave room, and where no agent is large enough none can be made.
-        let (unplaced, may_fit) =
-            (BTreeSet::from_iter(wish.indexes), roster.fitting(wish.description.needs) > 0);
+        let (unplaced, may_fit) = (
+            BTreeSet::from_iter(wish.indexes),
+            roster.fitting(wish.description.needs, &wish.description.template.on) > 0,
+        );
         let is_stuck = placed.is_empty() && !self.members.values().any(Member::is_stopping);
         let since = self.unplaced.filter(|_| is_stuck).map_or(now, |(_, since)| since);
         self.unplaced = (!unplaced.is_empty()).then_some((unplaced.len(), since));
@@ -234,7 +236,7 @@ impl Service {
             _ if course.is_stopped || state == ServiceState::Running => None,
             (Some(halt), _) => Some(halt.clone()),
             _ if is_unsurveyed => Some("the master has restarted, and waits for its agents to report".into()),
-            (None, Some((count, _))) => roster.why_unfit("instance", *needs).or_else(|| {
+            (None, Some((count, _))) => roster.why_unfit("instance", *needs, &template.on).or_else(|| {
                 self.is_cramped
                     .then(|| format!("there is no room yet for {count} of its instances, of {needs} each"))
             }),
@@ -310,7 +312,8 @@ impl Service {
         ) {
             let description = &self.versions[&version];
             let unable = unable_agents(description, roster);
-            let fitting = roster.fitting(description.needs).saturating_sub(unable.len());
+            let fitting =
+                roster.fitting(description.needs, &description.template.on).saturating_sub(unable.len());
             if unable.contains(&agent) || self.holdings.avoid(version, agent, fitting, now) {
                 self.stop(key, deeds);
             }

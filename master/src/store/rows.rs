@@ -253,6 +253,8 @@ pub(crate) struct Ending {
     message: String,
     /// `queued_us`, `spawned_ns`, `run_us`, `cpu_us` and `max_rss_bytes`.
     measures: [u64; 5],
+    /// `submitted_us`, `leased_us`, `sent_us`, `received_us`, `spawned_us` and `reported_us`.
+    stages: [u64; 6],
     /// Of stdout and stderr: what went in chunks, and what in the report.
     offsets: [u64; 2],
     pub output_bytes: [u32; 2],
@@ -275,6 +277,14 @@ impl Ending {
                 report.cpu_us,
                 report.max_rss_bytes,
             ],
+            stages: [
+                report.submitted_us,
+                report.leased_us,
+                report.sent_us,
+                report.received_us,
+                report.spawned_us,
+                report.reported_us,
+            ],
             offsets: [report.stdout_offset, report.stderr_offset],
             output_bytes: [report.stdout.len() as u32, report.stderr.len() as u32],
         }
@@ -286,6 +296,7 @@ impl Ending {
             index, attempt, exit_code, signal, message, offsets: [stdout_offset, stderr_offset], ..
         } = self;
         let [queued_us, spawned_ns, run_us, cpu_us, max_rss_bytes] = self.measures;
+        let [submitted_us, leased_us, sent_us, received_us, spawned_us, reported_us] = self.stages;
         let outcome = outcome(self.outcome);
         Report {
             index,
@@ -301,6 +312,12 @@ impl Ending {
             max_rss_bytes,
             stdout_offset,
             stderr_offset,
+            submitted_us,
+            leased_us,
+            sent_us,
+            received_us,
+            spawned_us,
+            reported_us,
             ..Report::default()
         }
     }

@@ -5,6 +5,7 @@ mod alarm;
 mod connections;
 mod host;
 pub mod http;
+pub mod metrics;
 mod network;
 mod readiness;
 mod site;

@@ -1,4 +1,4 @@
-//! What an HTTP port serves: `/health` to all, and finished pages of JSON to those who show a token.
+//! What an HTTP port serves: `/health` to all, and `/metrics` and finished pages of JSON to those who show a token.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -48,10 +48,13 @@ impl Site {
                     .body("only GET is served here\n".into())
             }
             _ if path == "/health" => text(StatusCode::OK).body("ok\n".into()),
-            None => text(StatusCode::NOT_FOUND).body("there is no such page\n".into()),
-            Some(_) if !is_known => text(StatusCode::UNAUTHORIZED).header(WWW_AUTHENTICATE, "Bearer").body(
+            None if path != "/metrics" => text(StatusCode::NOT_FOUND).body("there is no such page\n".into()),
+            _ if !is_known => text(StatusCode::UNAUTHORIZED).header(WWW_AUTHENTICATE, "Bearer").body(
                 "send `Authorization: Bearer TOKEN`, with the token of the master's access.toml\n".into(),
             ),
+            None => Response::builder()
+                .header(CONTENT_TYPE, prometheus::TEXT_FORMAT)
+                .body(super::metrics::render().into()),
             Some(json) => Response::builder().header(CONTENT_TYPE, "application/json").body(json.clone()),
         };
         (response.expect("its headers are valid"), is_known)

@@ -14,6 +14,7 @@ use kaon_schema::Message;
 
 use super::alarm::Alarm;
 use super::connections::Sockets;
+use super::metrics::Load;
 use super::readiness::{self, EarlyTurn, Ready};
 use super::uring::{self, Executor, Stream};
 use super::{ConnId, Io, Network};
@@ -114,6 +115,7 @@ struct Pump<S: Shard> {
     on_chime: Waker,
     alarm: Alarm,
     courtesy: Courtesy,
+    load: Load,
     events: Vec<Ready>,
     /// What the turn last handled, for the stall detector.
     last_work: &'static str,
@@ -130,6 +132,7 @@ impl<S: Shard> Pump<S> {
             on_chime: Ready::Doorbell.waker(),
             alarm,
             courtesy: Courtesy::default(),
+            load: Load::of(thread::current().name().unwrap_or_default()),
             events: vec![Ready::Doorbell],
             last_work: "",
         }
@@ -235,6 +238,7 @@ impl<S: Shard> Pump<S> {
             self.io.write_all();
             if self.io.closed.is_empty() {
                 let (took, last) = (self.io.now.elapsed(), self.last_work);
+                self.load.on_turn(took, took > STALL);
                 if took > STALL {
                     tracing::warn!(?took, last, shard = thread::current().name(), "a turn held its core");
                 }

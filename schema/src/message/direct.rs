@@ -28,6 +28,7 @@ table! {
     OpenClaim, OpenClaimArgs {
         slot: Resources,
         revocable: bool,
+        on: Vec<crate::Constraint>,
     }
 }
 

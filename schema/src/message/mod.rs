@@ -66,6 +66,8 @@ table! {
         /// Whether this start of it has joined before, and so has [`Leftovers`].
         has_past: bool,
         isolation: Option<Isolation>,
+        /// As `KEY=VALUE`.
+        labels: Vec<String>,
     }
 }
 
@@ -343,6 +345,9 @@ table! {
         resources: Resources,
         http: String,
         isolation: Option<Isolation>,
+        labels: Vec<String>,
+        /// What its leases have now, but the revocable ones.
+        leased: Resources,
     }
 }
 

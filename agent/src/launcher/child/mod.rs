@@ -110,6 +110,11 @@ impl Plan {
         if let Some(limit) = &self.open_files {
             must(Step::SetUp, libc::SYS_prlimit64, [0, libc::RLIMIT_NOFILE as usize, address(limit)])?;
         }
+        if let Some(cpus) = self.command().cpus.as_deref() {
+            must(Step::SetUp, libc::SYS_sched_setaffinity, [0, size_of_val(cpus), address(cpus)])?;
+            // It fails where there is only one node.
+            call(libc::SYS_set_mempolicy, [libc::MPOL_LOCAL as usize]);
+        }
         block_signals(0)?;
         if !self.command().cwd().is_empty() {
             must(Step::Directory, libc::SYS_chdir, [text(self.command().cwd())])?;

@@ -1,0 +1,71 @@
+//! The master's part of `/metrics`.
+
+use std::sync::LazyLock;
+
+use kaon_dispatch::{Action, News};
+use kaon_runtime::metrics::{IntGauge, IntGaugeVec, TaskMeter, TaskMetrics, gauges};
+
+/// A shard's jobs.
+pub(crate) struct JobsMeter {
+    tasks: TaskMeter<7>,
+    /// Of the tasks that wait, and of those that are out.
+    depths: [IntGauge; 2],
+}
+
+impl JobsMeter {
+    pub fn new(shard: u32) -> Self {
+        static TASKS: LazyLock<TaskMetrics> = LazyLock::new(|| TaskMetrics::new("kaon"));
+        static DEPTHS: LazyLock<[IntGaugeVec; 2]> = LazyLock::new(|| {
+            [
+                gauges("kaon_tasks_waiting", "Tasks that wait at the master.", &["shard"]),
+                gauges("kaon_tasks_out", "Tasks that run or are queued on agents.", &["shard"]),
+            ]
+        });
+        let tasks = TASKS.meter(["leased", "sent", "received", "spawned", "exited", "reported", "total"]);
+        Self { tasks, depths: DEPTHS.each_ref().map(|it| it.with_label_values(&[format!("master-{shard}")])) }
+    }
+
+    /// For what a dispatcher did in a step, and its depths before and after.
+    pub fn on_step(&mut self, actions: &[Action], before: [u64; 2], after: [u64; 2]) {
+        for action in actions {
+            let Action::Tell(News::Finished(_, reports)) = action else { continue };
+            for report in reports {
+                // The first step is from the job's start, and the total takes its place.
+                let times = report.steps_us().map(|mut steps| {
+                    steps.rotate_left(1);
+                    steps[6] = steps[..6].iter().fold(0, |sum, step| step.saturating_add(sum));
+                    steps
+                });
+                self.tasks.count(report, times);
+            }
+        }
+        for at in (0..2).filter(|&at| before[at] != after[at]) {
+            self.depths[at].add(after[at].wrapping_sub(before[at]) as i64);
+        }
+    }
+
+    pub fn flush(&mut self) {
+        self.tasks.flush();
+    }
+}
+
+/// The allocator's accounts.
+pub(crate) struct AllocatorMeter {
+    pub agents: IntGauge,
+    /// Those that are not revocable, and those that are.
+    pub leases: [IntGauge; 2],
+}
+
+impl AllocatorMeter {
+    pub fn get() -> &'static Self {
+        static METER: LazyLock<AllocatorMeter> = LazyLock::new(|| {
+            let leases = gauges("kaon_leases", "Leases on all agents.", &["class"]);
+            AllocatorMeter {
+                agents: gauges("kaon_agents", "Agents in the cluster.", &["state"])
+                    .with_label_values(&["up"]),
+                leases: ["firm", "revocable"].map(|class| leases.with_label_values(&[class])),
+            }
+        });
+        &METER
+    }
+}
