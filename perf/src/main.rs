@@ -36,7 +36,7 @@ struct Settings {
     #[bpaf(long, argument("FILE"), fallback_with(|| std::env::current_exe().map(|exe| exe.with_file_name("kaon"))))]
     kaon: PathBuf,
     /// Which to run: call, echo, flood, single, refill, cold, scheduling, reconcile, submit, restart, flat,
-    /// container, density, scrape, revocable, memory, idle, syscalls [default: all]
+    /// container, density, scrape, revocable, tracing, memory, idle, syscalls [default: all]
     #[bpaf(positional("BENCHMARK"))]
     names: Vec<String>,
 }

@@ -29,8 +29,8 @@ pub(super) struct Exclusive {
     pub shortfalls: Vec<String>,
     /// With their siblings.
     vacated: Vec<usize>,
-    /// The threads that had masks of their own, and those masks.
-    displaced: BTreeMap<i32, CpuSet>,
+    /// The threads that had masks of their own, and those masks where they were changed.
+    displaced: BTreeMap<i32, Option<CpuSet>>,
     agent: Pid,
     _claims: Vec<OwnedFd>,
 }
@@ -78,6 +78,8 @@ impl Cores {
 impl Exclusive {
     fn vacate(&mut self, commons: &CpuSet) {
         let (general, mut refusals) = (sched_getaffinity(None).ok(), 0);
+        let pinned = masks(self.agent).into_iter().filter(|(_, mask)| Some(*mask) != general);
+        self.displaced.extend(pinned.map(|(thread, _)| (thread.as_raw_pid(), None)));
         for _ in 0..MOST_PASSES {
             let intruders = masks(self.agent)
                 .into_iter()
@@ -92,7 +94,7 @@ impl Exclusive {
                     Ok(()) => moved += 1,
                     Err(errno) => refusals += usize::from(errno != rustix::io::Errno::SRCH),
                 }
-                self.displaced.extend((Some(mask) != general).then_some((thread.as_raw_pid(), mask)));
+                self.displaced.extend((Some(mask) != general).then_some((thread.as_raw_pid(), Some(mask))));
             }
             if moved == 0 {
                 break;
@@ -111,7 +113,10 @@ impl Drop for Exclusive {
         let mut widened = general;
         self.vacated.iter().for_each(|&cpu| widened.set(cpu));
         for (thread, mask) in masks(self.agent) {
-            let restored = self.displaced.get(&thread.as_raw_pid()).or((mask == general).then_some(&widened));
+            let restored = self
+                .displaced
+                .get(&thread.as_raw_pid())
+                .map_or((mask == general).then_some(&widened), Option::as_ref);
             restored.inspect(|restored| _ = sched_setaffinity(Some(thread), restored));
         }
     }

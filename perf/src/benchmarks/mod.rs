@@ -8,6 +8,7 @@ mod latency;
 mod revocable;
 mod syscalls;
 mod throughput;
+mod tracing;
 
 use anyhow::Result;
 
@@ -87,6 +88,7 @@ pub const ALL: &[Benchmark] = &[
         about: "a service's answers, alone and beside revocable tasks",
         run: revocable::tail,
     },
+    Benchmark { name: "tracing", about: "echo and call with their stages, and without", run: tracing::cost },
     Benchmark { name: "memory", about: "peak memory with 10,000,000 tasks", run: footprint::memory },
     Benchmark {
         name: "idle",
