@@ -10,6 +10,7 @@ pub mod status {
     pub const SUCCESS: u8 = 0;
     pub const TASK_FAILED: u8 = 1;
     pub const USAGE: u8 = 2;
+    pub const REGRESSION: u8 = 3;
     pub const TIMED_OUT: u8 = 124;
     pub const CLUSTER: u8 = 125;
     pub const CANT_START: u8 = 126;

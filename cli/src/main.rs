@@ -2,6 +2,7 @@
 
 mod agent;
 mod agents;
+mod bench;
 mod daemon;
 mod embedded;
 mod enforcement;
@@ -39,6 +40,9 @@ enum Command {
     #[bpaf(command, usage("Usage: kaon run [FLAGS] -- COMMAND [ARGUMENTS]"), footer(run::EXAMPLES))]
     Run(#[bpaf(external(run::args))] run::Args),
     Jobs(#[bpaf(external(jobs::command))] jobs::Command),
+    /// Measure and compare commands, on cores of their own
+    #[bpaf(command, usage("Usage: kaon bench [FLAGS] 'COMMAND'..."), footer(bench::EXAMPLES))]
+    Bench(#[bpaf(external(bench::args))] bench::Args),
     /// Keep commands running: start, scale, update and stop services
     #[bpaf(command, fallback_to_usage)]
     Service(#[bpaf(external(services::command))] services::Command),
@@ -61,6 +65,7 @@ fn main() -> ExitCode {
     let outcome = match words.next().as_deref() {
         Some(kaon_agent::launcher::SUBCOMMAND) => agent::launch(),
         Some(kaon_client::embedded::SUBCOMMAND) => embedded::serve(words.next()),
+        Some(kaon_bench::runner::SUBCOMMAND) => bench::serve(words.next()),
         _ => follow_arguments(),
     };
     ExitCode::from(outcome.unwrap_or_else(|failure| failure.report()))
@@ -79,6 +84,7 @@ fn follow_arguments() -> Result<u8, Failure> {
     match command().run_inner(bpaf::Args::from(&words[..]).set_name("kaon")) {
         Ok(Command::Run(args)) => run::run(args, task_command),
         Ok(Command::Jobs(command)) => Sink::with(|sink| jobs::run(command, task_command, sink)),
+        Ok(Command::Bench(args)) => Sink::with(|sink| bench::run(args, sink)),
         Ok(Command::Service(command)) => Sink::with(|sink| services::run(command, task_command, sink)),
         Ok(Command::Image(command)) => Sink::with(|sink| images::run(command, sink)),
         Ok(Command::Agents(args)) => agents::list(args),

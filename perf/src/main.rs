@@ -6,6 +6,7 @@ mod crowd;
 mod floor;
 mod measure;
 mod peers;
+mod profile;
 mod report;
 
 use std::ffi::OsString;
@@ -35,8 +36,11 @@ struct Settings {
     /// The binary to measure [default: the one beside this program]
     #[bpaf(long, argument("FILE"), fallback_with(|| std::env::current_exe().map(|exe| exe.with_file_name("kaon"))))]
     kaon: PathBuf,
+    /// Run under perf, which slows everything, and write a flame graph of the daemons as SVG
+    #[bpaf(long, argument("FILE"))]
+    flamegraph: Option<PathBuf>,
     /// Which to run: call, echo, flood, single, refill, cold, scheduling, reconcile, submit, restart, flat,
-    /// container, density, scrape, revocable, tracing, memory, idle, syscalls [default: all]
+    /// container, density, scrape, revocable, tracing, memory, idle, syscalls, bench [default: all]
     #[bpaf(positional("BENCHMARK"))]
     names: Vec<String>,
 }
@@ -46,6 +50,7 @@ fn main() -> Result<()> {
         Some(role @ (chain::RELAY | chain::WORKER)) => chain::serve(role == chain::RELAY),
         Some(benchmarks::EXECUTOR) => Ok(kaon_client::executor::serve(Ok::<_, String>)?),
         Some(benchmarks::SERVER) => benchmarks::serve(),
+        Some(benchmarks::SPINNER) => benchmarks::spin(),
         _ => measure(&settings().run()),
     }
 }
@@ -55,6 +60,9 @@ fn measure(settings: &Settings) -> Result<()> {
         settings.names.iter().find(|name| benchmarks::ALL.iter().all(|it| it.name != *name))
     {
         bail!("there is no benchmark {unknown:?}; --help lists them");
+    }
+    if let Some(file) = settings.flamegraph.as_ref().filter(|_| !profile::is_under_way()) {
+        return profile::record(file);
     }
     let is_chosen =
         |name: &str| settings.names.is_empty() || settings.names.iter().any(|chosen| chosen == name);

@@ -1,5 +1,6 @@
 //! The benchmarks. `docs/performance.md` has their methods and their current figures.
 
+mod bench;
 mod calls;
 mod containers;
 mod detached;
@@ -12,6 +13,7 @@ mod tracing;
 
 use anyhow::Result;
 
+pub use self::bench::{SPINNER, spin};
 pub use self::calls::EXECUTOR;
 pub use self::revocable::{SERVER, serve};
 use crate::Settings;
@@ -96,6 +98,11 @@ pub const ALL: &[Benchmark] = &[
         run: footprint::idle,
     },
     Benchmark { name: "syscalls", about: "system calls per task, by strace", run: syscalls::count },
+    Benchmark {
+        name: "bench",
+        about: "kaon bench: its verdicts, and its readings beside hyperfine's",
+        run: bench::all,
+    },
 ];
 
 const TRUE: &[&str] = &["/bin/true"];

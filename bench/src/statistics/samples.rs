@@ -1,6 +1,8 @@
-//! Statistics for benchmarks.
+//! Many measurements in bounded memory.
 
 use hdrhistogram::Histogram;
+
+use super::Estimate;
 
 /// Measurements of one thing, in whole units such as nanoseconds, taken over several rounds.
 #[derive(Clone)]
@@ -8,14 +10,6 @@ pub struct Samples {
     all: Histogram<u64>,
     /// Each round's median.
     rounds: Vec<u64>,
-}
-
-/// A figure, and its 95% confidence interval where there were enough rounds for one.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
-pub struct Estimate {
-    pub value: f64,
-    pub interval: Option<(f64, f64)>,
 }
 
 impl Default for Samples {

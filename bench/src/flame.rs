@@ -1,0 +1,58 @@
+//! Flame graphs, from `perf`.
+
+use std::ffi::OsString;
+use std::io::{self, BufReader};
+use std::process::{Command, Stdio};
+
+use inferno::collapse::Collapse;
+use inferno::collapse::perf::Folder;
+use tempfile::TempDir;
+
+/// A place for one `perf record`.
+pub struct Profile(TempDir);
+
+impl Profile {
+    /// Fails if this host has no `perf`.
+    pub fn new() -> io::Result<Self> {
+        match Command::new("perf").arg("version").output() {
+            Ok(ran) if ran.status.success() => TempDir::new().map(Self),
+            _ => Err(io::Error::other("`perf` doesn't run on this host; install it (Debian's linux-perf)")),
+        }
+    }
+
+    /// The words that go before a command, to sample it and its descendants this many times a second.
+    pub fn recorder(&self, hertz: u32) -> Vec<OsString> {
+        let words = format!("perf record -g --no-buildid --no-buildid-cache --freq {hertz} --output");
+        words.split(' ').map(OsString::from).chain([self.data(), "--".into()]).collect()
+    }
+
+    /// What was recorded: a line for each stack, from the thread's name down, with its weight.
+    pub fn stacks(&self) -> io::Result<String> {
+        let mut script = Command::new("perf");
+        script.args(["script", "--input"]).arg(self.data()).stdin(Stdio::null()).stderr(Stdio::null());
+        let mut script = script.stdout(Stdio::piped()).spawn()?;
+        let (samples, mut stacks) = (script.stdout.take().expect("it is piped"), Vec::new());
+        let folded = Folder::default().collapse(BufReader::new(samples), &mut stacks);
+        let status = script.wait()?;
+        folded?;
+        if !status.success() {
+            return Err(io::Error::other(format!("`perf script` can't read the profile ({status})")));
+        }
+        Ok(String::from_utf8_lossy(&stacks).into_owned())
+    }
+
+    fn data(&self) -> OsString {
+        self.0.path().join("perf.data").into()
+    }
+}
+
+/// Draws folded stacks as SVG.
+pub fn draw(title: &str, stacks: &str) -> io::Result<Vec<u8>> {
+    if stacks.trim().is_empty() {
+        return Err(io::Error::other("`perf` took no sample; profile something that uses more cpu time"));
+    }
+    let (mut options, mut svg) = (inferno::flamegraph::Options::default(), Vec::new());
+    (options.title, options.count_name, options.hash) = (title.into(), "events".into(), true);
+    inferno::flamegraph::from_lines(&mut options, stacks.lines(), &mut svg).map_err(io::Error::other)?;
+    Ok(svg)
+}

@@ -1,0 +1,95 @@
+//! Counts hardware events in the commands that this thread starts, from their exec on and in user space.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::FromRawFd;
+
+const HARDWARE: u32 = 0;
+/// Each with its number in `perf_event_open(2)`.
+const EVENTS: [(&str, u64); 4] =
+    [("cycles", 0), ("instructions", 1), ("cache_misses", 3), ("branch_misses", 5)];
+
+/// The first version of `perf_event_attr`, which every kernel takes.
+#[repr(C)]
+#[derive(Default)]
+struct Attributes {
+    kind: u32,
+    size: u32,
+    event: u64,
+    sampling: [u64; 2],
+    read_format: u64,
+    flags: u64,
+    rest: [u64; 2],
+}
+
+pub struct Counters(Vec<(&'static str, File)>);
+
+impl Counters {
+    /// None where the host has no counters, or keeps them from this user.
+    pub fn hardware() -> Option<Self> {
+        Self::open(HARDWARE, &EVENTS)
+    }
+
+    fn open(kind: u32, events: &[(&'static str, u64)]) -> Option<Self> {
+        let opened =
+            Vec::from_iter(events.iter().filter_map(|&(name, event)| Some((name, open(kind, event)?))));
+        (!opened.is_empty()).then_some(Self(opened))
+    }
+
+    /// A counter that had to share the hardware is scaled up to the whole run.
+    pub fn read(self) -> BTreeMap<String, u64> {
+        let read = |(name, mut file): (&str, File)| {
+            let mut words = [[0; 8]; 3];
+            file.read_exact(words.as_flattened_mut()).ok()?;
+            let [count, enabled, running] = words.map(|word| u128::from(u64::from_ne_bytes(word)));
+            Some((name.to_owned(), (count * enabled).checked_div(running)? as u64))
+        };
+        self.0.into_iter().filter_map(read).collect()
+    }
+}
+
+#[allow(unsafe_code)]
+fn open(kind: u32, event: u64) -> Option<File> {
+    const TIMES_ENABLED_AND_RUNNING: u64 = 0b11;
+    const CLOSE_ON_EXEC: libc::c_ulong = 8;
+    let [disabled, inherit, exclude_kernel, exclude_hypervisor, enable_on_exec] =
+        [0, 1, 5, 6, 12].map(|bit| 1 << bit);
+    let attributes = Attributes {
+        kind,
+        size: size_of::<Attributes>() as u32,
+        event,
+        read_format: TIMES_ENABLED_AND_RUNNING,
+        flags: disabled | inherit | exclude_kernel | exclude_hypervisor | enable_on_exec,
+        ..Attributes::default()
+    };
+    // SAFETY: the kernel reads `size` bytes of the attributes, and a descriptor that it returns is new.
+    unsafe {
+        let fd = libc::syscall(libc::SYS_perf_event_open, &raw const attributes, 0, -1, -1, CLOSE_ON_EXEC);
+        (fd >= 0).then(|| File::from_raw_fd(fd as i32))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::process::Command;
+
+    use super::*;
+
+    /// Page faults stand in for hardware events, which few virtual machines have.
+    #[test]
+    fn a_childs_events_are_counted() {
+        let faults = |megabytes: u32| {
+            let counters = Counters::open(1, &[("faults", 2)])?;
+            let script = format!("text=$(yes | head -c {megabytes}000000)");
+            assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
+            Some(counters.read()["faults"])
+        };
+        let Some((few, many)) = faults(0).zip(faults(4)) else {
+            assert!(std::env::var_os("CI").is_none(), "this test needs perf events, and CI skips nothing");
+            return writeln!(std::io::stderr(), "SKIPPED, needs perf events: counters").unwrap();
+        };
+        assert!(few > 0 && many > few + 200, "{few} and {many}");
+    }
+}

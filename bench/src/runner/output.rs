@@ -1,0 +1,72 @@
+//! Keeps the end of what a command writes, in case it fails. A silent command pays nothing for it.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::OFlags;
+use rustix::pipe::PipeFlags;
+
+const KEPT_BYTES: usize = 16 << 10;
+const READ_BYTES: usize = 64 << 10;
+/// A command that writes less never waits for the reader.
+const PIPE_BYTES: usize = 1 << 20;
+
+/// One pipe, for the stdout and stderr of every command.
+pub struct Output {
+    pub inlet: OwnedFd,
+    tail: Arc<Tail>,
+}
+
+struct Tail {
+    outlet: OwnedFd,
+    bytes: Mutex<Vec<u8>>,
+}
+
+impl Output {
+    pub fn new() -> io::Result<Self> {
+        let (outlet, inlet) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        rustix::fs::fcntl_setfl(&outlet, OFlags::NONBLOCK)?;
+        let _ = rustix::pipe::fcntl_setpipe_size(&outlet, PIPE_BYTES);
+        let tail = Arc::new(Tail { outlet, bytes: Mutex::default() });
+        let followed = tail.clone();
+        std::thread::Builder::new().name("kaon-bench-output".into()).spawn(move || followed.follow())?;
+        Ok(Self { inlet, tail })
+    }
+
+    /// The end of what was written since the last call.
+    pub fn take(&self) -> Vec<u8> {
+        std::mem::take(&mut self.tail.drain())
+    }
+}
+
+impl Tail {
+    fn follow(&self) {
+        // A thread of this class doesn't preempt the command when a write wakes it.
+        #[allow(unsafe_code)]
+        // SAFETY: the parameters are integers, and outlive the call.
+        unsafe {
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed())
+        };
+        let mut ready = [PollFd::new(&self.outlet, PollFlags::IN)];
+        while !ready[0].revents().contains(PollFlags::HUP) {
+            let _ = poll(&mut ready, None);
+            drop(self.drain());
+        }
+    }
+
+    /// Reads one pipeful at most, since a process that was left behind may write for ever.
+    fn drain(&self) -> MutexGuard<'_, Vec<u8>> {
+        let mut bytes = self.bytes.lock().unwrap_or_else(PoisonError::into_inner);
+        for _ in 0..PIPE_BYTES / READ_BYTES {
+            bytes.reserve(READ_BYTES);
+            let Ok(1..) = rustix::io::read(&self.outlet, rustix::buffer::spare_capacity(&mut bytes)) else {
+                break;
+            };
+            let excess = bytes.len().saturating_sub(KEPT_BYTES);
+            bytes.drain(..excess);
+        }
+        bytes
+    }
+}

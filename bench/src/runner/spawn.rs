@@ -1,0 +1,159 @@
+//! Starts a command and waits for it, with as little as can be between the two readings of the clock.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, OsStr, c_char, c_int, c_void};
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::ExitStatus;
+use std::time::Instant;
+
+use rustix::fs::Access;
+use rustix::process::WaitOptions;
+
+use super::Error;
+use super::output::Output;
+
+const STACK_BYTES: usize = 64 << 10;
+
+/// What one run took.
+pub struct Usage {
+    pub wall_ns: u64,
+    pub user_ns: u64,
+    pub system_ns: u64,
+    pub max_rss_bytes: u64,
+}
+
+/// A list as `execve` takes it.
+struct Strings {
+    pointers: Vec<*const c_char>,
+    _owned: Vec<CString>,
+}
+
+impl Strings {
+    fn new(strings: impl Iterator<Item = Vec<u8>>) -> io::Result<Self> {
+        let owned = strings.map(CString::new).collect::<Result<Vec<_>, _>>()?;
+        let pointers = owned.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect();
+        Ok(Self { pointers, _owned: owned })
+    }
+}
+
+/// A command whose program has been looked up.
+pub struct Program {
+    /// How an error names it.
+    what: String,
+    path: CString,
+    argv: Strings,
+}
+
+impl Program {
+    pub fn new(what: String, argv: &[impl AsRef<OsStr>]) -> Result<Self, Error> {
+        let name = argv.first().ok_or(Error::Plan)?.as_ref();
+        let Some(path) = locate(name) else {
+            let how = format!(
+                "can't start: {} is not on the PATH; for a shell's builtin, add --shell",
+                name.display()
+            );
+            return Err(Error::Command { what, how, output: String::new() });
+        };
+        let path = CString::new(path.as_os_str().as_bytes()).map_err(|_| Error::Plan)?;
+        let argv = Strings::new(argv.iter().map(|word| word.as_ref().as_bytes().to_vec()));
+        Ok(Self { what, path, argv: argv.map_err(|_| Error::Plan)? })
+    }
+}
+
+fn locate(name: &OsStr) -> Option<PathBuf> {
+    if name.as_bytes().contains(&b'/') {
+        return Some(name.into());
+    }
+    let dirs = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
+    let is_program = |path: &PathBuf| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok();
+    std::env::split_paths(&dirs).map(|dir| dir.join(name)).find(is_program)
+}
+
+pub struct Spawner {
+    environment: Strings,
+    output: Output,
+    /// Its elements have a stack's alignment.
+    stack: Vec<u128>,
+}
+
+/// What a child shares with its parent until it execs.
+struct Start<'a> {
+    program: &'a Program,
+    environment: &'a Strings,
+    output: RawFd,
+    errno: Option<i32>,
+}
+
+impl Spawner {
+    pub fn new(variables: &[(String, String)]) -> io::Result<Self> {
+        // SAFETY: the default is no handler. Rust ignores this signal, and commands would inherit that.
+        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+        // That variable holds the plan.
+        let inherited = std::env::vars_os().filter(|(name, _)| name != "KAON_INPUT");
+        let all = inherited.chain(variables.iter().map(|(name, value)| (name.into(), value.into())));
+        let environment =
+            Strings::new(all.map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'=')))?;
+        Ok(Self { environment, output: Output::new()?, stack: vec![0; STACK_BYTES / size_of::<u128>()] })
+    }
+
+    /// Runs a command that must succeed.
+    pub fn run(&mut self, program: &Program) -> Result<Usage, Error> {
+        let ran = self.spawn_and_wait(program);
+        let output = self.output.take();
+        // A task inherits its descendants' orphans, which would pile up over thousands of runs.
+        while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
+        let how = match ran {
+            Ok((status, usage)) => match (status.code(), status.signal()) {
+                (Some(0), _) => return Ok(usage),
+                (Some(code), _) => format!("exited with code {code}"),
+                _ => format!("was ended by {}", status.to_string().replace(':', "")),
+            },
+            Err(error) => format!("can't start: {error}"),
+        };
+        let output = String::from_utf8_lossy(&output).into_owned();
+        Err(Error::Command { what: program.what.clone(), how, output })
+    }
+
+    fn spawn_and_wait(&mut self, program: &Program) -> io::Result<(ExitStatus, Usage)> {
+        let output = self.output.inlet.as_raw_fd();
+        let mut start = Start { program, environment: &self.environment, output, errno: None };
+        let (stack, flags) =
+            (self.stack.as_mut_ptr_range().end, libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD);
+        // SAFETY: it is made of integers.
+        let (mut status, mut used) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
+        let began = Instant::now();
+        // SAFETY: this thread is suspended until the child execs or exits, so the child has the stack and `start` alone.
+        let pid = unsafe { libc::clone(exec, stack.cast(), flags, (&raw mut start).cast()) };
+        // SAFETY: both pointers are to live locals. No handler is installed that could interrupt the wait.
+        if pid < 0 || unsafe { libc::wait4(pid, &mut status, 0, &mut used) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let wall_ns = began.elapsed().as_nanos() as u64;
+        if let Some(errno) = start.errno {
+            return Err(io::Error::from_raw_os_error(errno));
+        }
+        let [user_ns, system_ns] =
+            [used.ru_utime, used.ru_stime].map(|time| (time.tv_sec * 1_000_000 + time.tv_usec) as u64 * 1000);
+        let usage = Usage { wall_ns, user_ns, system_ns, max_rss_bytes: used.ru_maxrss as u64 * 1024 };
+        Ok((ExitStatus::from_raw(status), usage))
+    }
+}
+
+/// The child. It shares its parent's memory, so it makes system calls and nothing else.
+extern "C" fn exec(start: *mut c_void) -> c_int {
+    // SAFETY: the parent passed a `Start` and waits, and its lists are null-ended arrays of C strings.
+    unsafe {
+        let start = &mut *start.cast::<Start<'_>>();
+        if libc::dup2(start.output, 1) >= 0 && libc::dup2(start.output, 2) >= 0 {
+            let Program { path, argv, .. } = start.program;
+            libc::execve(path.as_ptr(), argv.pointers.as_ptr(), start.environment.pointers.as_ptr());
+        }
+        start.errno = Some(*libc::__errno_location());
+        libc::_exit(127)
+    }
+}

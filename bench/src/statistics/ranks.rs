@@ -1,0 +1,110 @@
+//! Ratios of run times, by Hodges and Lehmann's estimator. Their intervals come from ranks, so they assume no
+//! distribution, and a few wild runs don't move them.
+
+use super::{Estimate, Summary};
+
+/// With fewer runs, not even a clean sweep is rare enough for a 95% interval.
+pub const FEWEST_RUNS: usize = 6;
+/// The chance that is left on each side of an interval.
+const TAIL: f64 = 0.025;
+/// Up to here the signed-rank distribution is counted out. Beyond, it is as good as normal.
+const MOST_EXACT_PAIRS: usize = 60;
+/// How many stretches a series is cut into, where it has no partner.
+const STRETCHES: usize = 10;
+
+/// `ours` over `theirs`, where each round ran both in random order. The interval is that of Wilcoxon's signed-rank
+/// test, which the random order makes valid however the machine drifts.
+pub fn paired_ratio(ours: &[u64], theirs: &[u64]) -> Estimate {
+    let mut logs: Vec<f64> =
+        ours.iter().zip(theirs).map(|(&ours, &theirs)| log(ours) - log(theirs)).collect();
+    logs.sort_by(f64::total_cmp);
+    let pairs = logs.len();
+    let means = pairs * (pairs + 1) / 2;
+    let cut = if pairs <= MOST_EXACT_PAIRS {
+        let mut ways = vec![0.0; means + 1];
+        ways[0] = 1.0;
+        for rank in 1..=pairs {
+            (rank..=means).rev().for_each(|sum| ways[sum] += ways[sum - rank]);
+        }
+        tail_length(&ways)
+    } else {
+        let deviation = (means as f64 * (2 * pairs + 1) as f64 / 12.0).sqrt();
+        (means as f64 / 2.0 - 1.96 * deviation) as usize
+    };
+    estimate(means, cut, |nth| nth_pairwise_mean(&logs, nth))
+}
+
+/// `ours` over `theirs`, measured at different times. Neighbouring runs share their noise, so the interval is Mann and
+/// Whitney's over the medians of stretches, and not over single runs.
+pub fn unpaired_ratio(ours: &[u64], theirs: &[u64]) -> Estimate {
+    let (ours, theirs) = (stretches(ours), stretches(theirs));
+    let mut logs: Vec<f64> = ours.iter().flat_map(|ours| theirs.iter().map(move |it| ours - it)).collect();
+    logs.sort_by(f64::total_cmp);
+    // The coefficients of a Gaussian binomial count the orderings with each number of inversions.
+    let mut ways = vec![0.0; logs.len() + 1];
+    ways[0] = 1.0;
+    for step in 1..=ours.len() {
+        let far = theirs.len() + step;
+        (far..ways.len()).rev().for_each(|at| ways[at] -= ways[at - far]);
+        (step..ways.len()).for_each(|at| ways[at] += ways[at - step]);
+    }
+    estimate(logs.len(), tail_length(&ways), |nth| logs[nth])
+}
+
+/// The later half of a series over the earlier.
+pub fn drift(times: &[u64]) -> Estimate {
+    let (earlier, later) = times.split_at(times.len() / 2);
+    unpaired_ratio(later, earlier)
+}
+
+fn log(time: u64) -> f64 {
+    (time.max(1) as f64).ln()
+}
+
+fn stretches(times: &[u64]) -> Vec<f64> {
+    let count = times.len().min(STRETCHES);
+    let stretch = |at: usize| &times[at * times.len() / count..(at + 1) * times.len() / count];
+    (0..count).map(|at| log(Summary::of(stretch(at)).median() as u64)).collect()
+}
+
+/// How many of a statistic's lowest values have no more than the tail's chance together.
+fn tail_length(ways: &[f64]) -> usize {
+    let (limit, mut sum) = (TAIL * ways.iter().sum::<f64>(), 0.0);
+    let fits = |ways: &&f64| {
+        sum += **ways;
+        sum <= limit
+    };
+    ways.iter().take_while(fits).count()
+}
+
+/// From `count` sorted logarithms: their median, and the `cut`th from each end.
+fn estimate(count: usize, cut: usize, nth: impl Fn(usize) -> f64) -> Estimate {
+    if count == 0 {
+        return Estimate { value: 1.0, interval: None };
+    }
+    Estimate {
+        value: nth((count - 1) / 2).midpoint(nth(count / 2)).exp(),
+        interval: (cut > 0).then(|| (nth(cut - 1).exp(), nth(count - cut).exp())),
+    }
+}
+
+/// Among the means of all pairs, each value with itself too. They are too many to list, so it bisects.
+pub(super) fn nth_pairwise_mean(sorted: &[f64], nth: usize) -> f64 {
+    let (mut low, mut high) = (sorted[0] - 1.0, sorted[sorted.len() - 1]);
+    for _ in 0..64 {
+        let limit = low.midpoint(high);
+        let (mut end, mut within, mut greatest) = (sorted.len(), 0, f64::MIN);
+        for (at, value) in sorted.iter().enumerate() {
+            while end > at && value.midpoint(sorted[end - 1]) > limit {
+                end -= 1;
+            }
+            if end > at {
+                within += end - at;
+                greatest = greatest.max(value.midpoint(sorted[end - 1]));
+            }
+        }
+        // Landing on a real mean keeps ties exact, so equal times never give an interval that excludes 1.
+        if within > nth { high = greatest } else { low = limit }
+    }
+    high
+}

@@ -1,0 +1,130 @@
+//! Puts one combination of parameters into commands, scripts and names.
+
+use std::collections::BTreeMap;
+
+use super::quoting::{self, Quoting, Within};
+use crate::failure::Failure;
+use crate::run::plain;
+
+const VARIABLE_PREFIX: &str = "KAON_PARAM_";
+
+pub type Parameters = BTreeMap<String, String>;
+
+pub fn is_in_name(char: char) -> bool {
+    char.is_ascii_alphanumeric() || char == '_'
+}
+
+pub struct Combination<'a> {
+    pub index: usize,
+    pub parameters: &'a Parameters,
+}
+
+enum Piece<'a> {
+    Text(&'a str),
+    Value { variable: String, value: String },
+}
+
+impl Combination<'_> {
+    /// What the scripts refer to.
+    pub fn variables(&self) -> Vec<(String, String)> {
+        self.parameters
+            .iter()
+            .map(|(name, value)| (format!("{VARIABLE_PREFIX}{name}"), value.clone()))
+            .collect()
+    }
+
+    pub fn text(&self, text: &str) -> Result<String, Failure> {
+        let pieces = self.pieces(text)?;
+        let texts = pieces.iter().map(|piece| match piece {
+            Piece::Text(text) => *text,
+            Piece::Value { value, .. } => value,
+        });
+        Ok(texts.collect())
+    }
+
+    /// The command is split first, so a value is never more than part of one word.
+    pub fn words(&self, command: &str) -> Result<Vec<String>, Failure> {
+        if let Some(operator) = quoting::operator(command) {
+            let cause = format!("`{}` has {operator:?}, and commands run without a shell", plain(command));
+            return Err(Failure::usage(cause).hint("add --shell, or quote it to pass it as text"));
+        }
+        let words = shell_words::split(command).map_err(|_| {
+            Failure::usage(format!("`{}` has a quote that is never closed", plain(command))).hint("close it")
+        })?;
+        words.iter().map(|word| self.text(word)).collect()
+    }
+
+    /// The arguments that run a script. A value enters it as a reference to a variable, and so never as code.
+    pub fn script(&self, script: &str) -> Result<Vec<String>, Failure> {
+        let (mut bound, mut quoting) = (String::new(), Quoting::default());
+        for piece in self.pieces(script)? {
+            let text = match piece {
+                Piece::Text(text) => text.to_owned(),
+                Piece::Value { variable, value } => {
+                    // Before a brace, a backslash stands for itself in quotes, and for nothing outside them.
+                    match (std::mem::take(&mut quoting.is_escaping), quoting.within()) {
+                        (true, Some(Within::Double)) => bound.push('\\'),
+                        (true, _) => _ = bound.pop(),
+                        _ => {}
+                    }
+                    reference(&variable, &value, quoting.within())?
+                }
+            };
+            text.chars().for_each(|char| quoting.step(char));
+            bound += &text;
+        }
+        Ok(vec!["/bin/sh".into(), "-c".into(), bound])
+    }
+
+    fn pieces<'t>(&self, mut text: &'t str) -> Result<Vec<Piece<'t>>, Failure> {
+        let mut pieces = Vec::new();
+        while let Some(first) = text.chars().next() {
+            let escaped =
+                text.strip_prefix('{').and_then(braced).filter(|it| text[it.len() + 3..].starts_with('}'));
+            let (piece, length) = match (braced(text), escaped) {
+                (Some("index"), _) => (
+                    Piece::Value { variable: "KAON_INDEX".into(), value: self.index.to_string() },
+                    "{index}".len(),
+                ),
+                (Some(name), _) if !name.is_empty() && !self.parameters.is_empty() => {
+                    let value = self.parameters.get(name).cloned().ok_or_else(|| {
+                        Failure::usage(format!("{{{name}}} is no parameter")).hint(format!(
+                            "add --param {name}=…, or write {{{{{name}}}}} for the text itself"
+                        ))
+                    })?;
+                    (Piece::Value { variable: format!("{VARIABLE_PREFIX}{name}"), value }, name.len() + 2)
+                }
+                (_, Some(name)) => (Piece::Text(&text[1..name.len() + 3]), name.len() + 4),
+                _ => {
+                    let expansion = text.starts_with("${").then(|| text.find('}')).flatten();
+                    let length = expansion.unwrap_or(first.len_utf8());
+                    (Piece::Text(&text[..length]), length)
+                }
+            };
+            pieces.push(piece);
+            text = &text[length..];
+        }
+        Ok(pieces)
+    }
+}
+
+/// The name in the `{NAME}` or `{}` that the text starts with.
+fn braced(text: &str) -> Option<&str> {
+    let rest = text.strip_prefix('{')?;
+    let (name, after) = rest.split_at(rest.find(|char| !is_in_name(char))?);
+    after.starts_with('}').then_some(name)
+}
+
+fn reference(variable: &str, value: &str, within: Option<Within>) -> Result<String, Failure> {
+    let whole = format!("${{{variable}+\"${variable}\"}}");
+    match within {
+        Some(Within::Single) => Ok(format!("'{whole}'")),
+        Some(Within::Arithmetic) if value.parse::<i64>().is_ok() => Ok(format!("${{{variable}}}")),
+        // Shells evaluate a value there, and bash runs the commands in it.
+        Some(Within::Arithmetic) => {
+            Err(Failure::usage(format!("{value:?} would stand in a script's arithmetic"))
+                .hint("give that parameter only integers"))
+        }
+        _ => Ok(whole),
+    }
+}
