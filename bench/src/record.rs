@@ -53,6 +53,8 @@ pub struct Environment {
     pub elapsed_seconds: f64,
     /// How long a hypervisor kept each of those cpus waiting meanwhile, on average.
     pub steal_seconds: Option<f64>,
+    /// How long each of them ran other processes, likewise.
+    pub others_seconds: Option<f64>,
     /// Linux counts the runner's own memory toward a child's peak, so none reads lower than about this.
     pub memory_floor_bytes: u64,
     /// What the agent could not do to give the commands their cores alone, in sentences.

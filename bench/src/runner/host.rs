@@ -8,6 +8,11 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::Environment;
 
+/// Columns of `/proc/stat`.
+const IDLE: usize = 3;
+const IO_WAIT: usize = 4;
+const STEAL: usize = 7;
+
 /// All that is known before the first run.
 pub fn describe() -> Environment {
     let system = rustix::system::uname();
@@ -34,11 +39,24 @@ pub fn describe() -> Environment {
     }
 }
 
-/// The mean over these cpus, since the host started.
-pub fn steal_seconds(cpus: &[usize]) -> Option<f64> {
-    let stat = read_to_string("/proc/stat").ok()?;
-    let ticks = cpus.iter().map(|&cpu| steal_ticks(&stat, cpu)).sum::<Option<u64>>()?;
-    Some(ticks as f64 / rustix::param::clock_ticks_per_second() as f64 / cpus.len().max(1) as f64)
+/// Where some cpus' time has gone so far, in seconds for each cpu.
+pub struct Spent {
+    pub stolen: f64,
+    /// Idle, stolen, or used by this process and the children that it has waited for.
+    pub explained: f64,
+}
+
+impl Spent {
+    pub fn on(cpus: &[usize]) -> Option<Self> {
+        let (host, own) = (read_to_string("/proc/stat").ok()?, read_to_string("/proc/self/stat").ok()?);
+        let column = |at| cpus.iter().map(|&cpu| ticks(&host, cpu, at)).sum::<Option<u64>>();
+        let (idle, stolen) = (column(IDLE)? + column(IO_WAIT)?, column(STEAL)?);
+        // From `utime` to `cstime`, which follow a name that may hold anything.
+        let used = own.rsplit_once(") ")?.1.split(' ').skip(11).take(4).map(|it| it.parse::<u64>().ok());
+        let per_second = rustix::param::clock_ticks_per_second() as f64 * cpus.len().max(1) as f64;
+        let explained = idle + stolen + used.sum::<Option<u64>>()?;
+        Some(Self { stolen: stolen as f64 / per_second, explained: explained as f64 / per_second })
+    }
 }
 
 pub fn own_peak_bytes() -> u64 {
@@ -46,9 +64,9 @@ pub fn own_peak_bytes() -> u64 {
     field(&status, "VmHWM").and_then(|it| it.strip_suffix(" kB")?.parse::<u64>().ok()).unwrap_or(0) * 1024
 }
 
-fn steal_ticks(stat: &str, cpu: usize) -> Option<u64> {
+fn ticks(stat: &str, cpu: usize, column: usize) -> Option<u64> {
     let name = format!("cpu{cpu} ");
-    stat.lines().find_map(|line| line.strip_prefix(&name))?.split(' ').nth(7)?.parse().ok()
+    stat.lines().find_map(|line| line.strip_prefix(&name))?.split(' ').nth(column)?.parse().ok()
 }
 
 /// Arm's cpus have numbers and no name, and one host may have two kinds.
@@ -71,7 +89,7 @@ mod tests {
     #[test]
     fn the_figures_are_those_of_the_cpu_in_use() {
         let stat = "cpu  1 2 3 4 5 6 7 8 9\ncpu10 1 2 3 4 5 6 7 80 9\ncpu1 1 2 3 4 5 6 7 81 9\n";
-        assert_eq!([1, 10, 2].map(|cpu| steal_ticks(stat, cpu)), [Some(81), Some(80), None]);
+        assert_eq!([1, 10, 2].map(|cpu| ticks(stat, cpu, STEAL)), [Some(81), Some(80), None]);
         let listing = "processor\t: 0\nmodel name\t: Big\n\nprocessor\t: 1\nCPU implementer\t: 0x41\nCPU part\t: 0xd0c\n";
         assert_eq!([0, 1].map(|cpu| cpu_model(listing, cpu).unwrap()), ["Big", "0x41 part 0xd0c"]);
     }

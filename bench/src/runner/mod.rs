@@ -72,11 +72,14 @@ pub fn run(plan: &str) -> Result<Record, Error> {
         entrants.iter().try_for_each(|entrant| entrant.run(&mut spawner).map(drop))?;
     }
 
-    let (started, stolen) = (Instant::now(), host::steal_seconds(&environment.cpus));
+    let (started, before) = (Instant::now(), host::Spent::on(&environment.cpus));
     let mut series = time(&entrants, plan.runs, &mut spawner)?;
     environment.elapsed_seconds = started.elapsed().as_secs_f64();
-    environment.steal_seconds =
-        host::steal_seconds(&environment.cpus).zip(stolen).map(|(now, then)| now - then);
+    if let Some((before, after)) = before.zip(host::Spent::on(&environment.cpus)) {
+        let others = environment.elapsed_seconds - (after.explained - before.explained);
+        environment.others_seconds = Some(others.max(0.0));
+        environment.steal_seconds = Some(after.stolen - before.stolen);
+    }
     environment.memory_floor_bytes = host::own_peak_bytes();
 
     // Counters and profiles slow a process down, so they get runs of their own.

@@ -10,8 +10,11 @@ use super::template::Parameters;
 const OUTLIERS: f64 = 0.01;
 const DRIFT: f64 = 0.03;
 const STEAL: f64 = 0.01;
+const OTHERS: f64 = 0.05;
 /// Linux counts steal time in hundredths of a second, so one of them may be next to nothing.
 const STEAL_SECONDS: f64 = 0.015;
+/// That time is what remains after seven such counts.
+const OTHERS_SECONDS: f64 = 0.07;
 
 #[derive(Serialize)]
 pub struct Warning {
@@ -50,6 +53,16 @@ pub fn of(times: &[u64], host: &Environment) -> Vec<Warning> {
             format!("steal time was {percent:.0}%: the hypervisor ran other guests on these cpus"),
         );
     }
+    if let Some(taken) =
+        host.others_seconds.filter(|&it| it > OTHERS_SECONDS.max(OTHERS * host.elapsed_seconds))
+    {
+        let percent = taken / host.elapsed_seconds * 100.0;
+        warn(
+            "busy",
+            false,
+            format!("other processes took {percent:.0}% of these cpus; stop them, or use a quieter host"),
+        );
+    }
     for governor in host.governors.iter().filter(|governor| *governor != "performance") {
         warn(
             "governor",
@@ -81,14 +94,20 @@ mod tests {
     #[test]
     fn each_disturbance_is_named_and_a_quiet_run_has_none() {
         let governors = vec!["performance".into()];
-        let quiet =
-            Environment { elapsed_seconds: 10.0, steal_seconds: Some(0.05), governors, ..Default::default() };
+        let quiet = Environment {
+            elapsed_seconds: 10.0,
+            steal_seconds: Some(0.05),
+            others_seconds: Some(0.2),
+            governors,
+            ..Default::default()
+        };
         assert_eq!(kinds(|run| 1000 + run % 7, &quiet), [""; 0]);
         assert_eq!(kinds(|run| if run == 9 { 5000 } else { 1000 }, &quiet), ["outliers"]);
         assert_eq!(kinds(|run| 1000 + run * 10, &quiet), ["drift"]);
         assert_eq!(kinds(|run| 1000 - run * 10, &quiet), ["drift"]);
         let (governors, shared) = (vec!["powersave".into()], vec!["one core".into()]);
-        let busy = Environment { steal_seconds: Some(0.5), governors, shared, ..quiet };
-        assert_eq!(kinds(|_| 1000, &busy), ["steal", "governor", "shared"]);
+        let busy =
+            Environment { steal_seconds: Some(0.5), others_seconds: Some(1.0), governors, shared, ..quiet };
+        assert_eq!(kinds(|_| 1000, &busy), ["steal", "busy", "governor", "shared"]);
     }
 }
