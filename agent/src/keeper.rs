@@ -41,10 +41,12 @@ impl Keepers {
     /// Starts the keeper of one shard's launcher. Its thread ends with the launcher, once the agent is stopping.
     pub fn spawn(self: Arc<Self>, mut shard: Sender<Mail>) -> io::Result<JoinHandle<()>> {
         kaon_runtime::spawn_pinned("keeper".into(), None, move || {
-            if let Some(Err(error)) = self.cpus.as_ref().map(CpuList::confine) {
-                tracing::warn!(%error, "tasks may run on the agent's own cores");
-            }
+            let cpus = self.cpus.clone().or_else(|| CpuList::allowed().ok());
             while !self.stopping.load(Ordering::Acquire) {
+                // A launcher that was killed has not given back the cores that its tasks had to themselves.
+                if let Some(Err(error)) = cpus.as_ref().map(CpuList::confine) {
+                    tracing::warn!(%error, "tasks may run on the agent's own cores");
+                }
                 let ended = self.start().and_then(|(mut child, link)| {
                     shard.send_blocking(Mail::Launcher(Arrival::new(link)));
                     child.wait()

@@ -29,8 +29,8 @@ pub(super) struct Exclusive {
     pub shortfalls: Vec<String>,
     /// With their siblings.
     vacated: Vec<usize>,
-    /// The threads that had masks of their own, and those masks where they were changed.
-    displaced: BTreeMap<i32, Option<CpuSet>>,
+    /// For each thread that there was at its start.
+    shifts: BTreeMap<i32, Shift>,
     agent: Pid,
     _claims: Vec<OwnedFd>,
 }
@@ -56,9 +56,9 @@ impl Cores {
         let pinned = cores.iter().map(|core| core[0]).chain((count < wanted).then_some(commons[0]));
         let mut pinned = CpuList(pinned.collect());
         pinned.0.sort_unstable();
-        let (shortfalls, vacated, displaced) = (Vec::new(), cores.concat(), BTreeMap::new());
+        let (shortfalls, vacated, shifts) = (Vec::new(), cores.concat(), BTreeMap::new());
         let mut exclusive =
-            Exclusive { pinned, shortfalls, vacated, displaced, agent: self.agent, _claims: claims };
+            Exclusive { pinned, shortfalls, vacated, shifts, agent: self.agent, _claims: claims };
         if count < wanted {
             let cpu = commons[0];
             exclusive
@@ -70,33 +70,32 @@ impl Cores {
                 .shortfalls
                 .push(format!("cpu {} has a sibling outside the agent's mask, which may be busy", core[0]));
         }
-        exclusive.vacate(&CpuList(commons.clone()).mask());
+        exclusive.vacate(commons);
         Ok(exclusive)
     }
 }
 
 impl Exclusive {
-    fn vacate(&mut self, commons: &CpuSet) {
-        let (general, mut refusals) = (sched_getaffinity(None).ok(), 0);
-        let pinned = masks(self.agent).into_iter().filter(|(_, mask)| Some(*mask) != general);
-        self.displaced.extend(pinned.map(|(thread, _)| (thread.as_raw_pid(), None)));
+    /// The child pins itself too, but until then another task's start would take it for an intruder.
+    pub fn pin(&self, child: Pid) {
+        let _ = sched_setaffinity(Some(child), &self.pinned.mask());
+    }
+
+    fn vacate(&mut self, commons: &[usize]) {
+        let (_turn, mut refusals) = (take_turn(), 0);
         for _ in 0..MOST_PASSES {
-            let intruders = masks(self.agent)
-                .into_iter()
-                .filter(|(_, mask)| self.vacated.iter().any(|&cpu| mask.is_set(cpu)));
-            let (intruders, mut moved) = (Vec::from_iter(intruders), 0);
+            let mut has_moved = false;
             refusals = 0;
-            for (thread, mask) in intruders {
-                let mut narrowed = mask;
-                self.vacated.iter().for_each(|&cpu| narrowed.unset(cpu));
-                match sched_setaffinity(Some(thread), if narrowed.count() == 0 { commons } else { &narrowed })
-                {
-                    Ok(()) => moved += 1,
-                    Err(errno) => refusals += usize::from(errno != rustix::io::Errno::SRCH),
+            for (thread, mask) in masks(self.agent) {
+                let shift = Shift::off(&self.vacated, &mask, commons);
+                if !shift.removed.is_empty() {
+                    let outcome = sched_setaffinity(Some(thread), &shift.applied_to(mask));
+                    has_moved |= outcome.is_ok();
+                    refusals += usize::from(outcome.is_err_and(|errno| errno != rustix::io::Errno::SRCH));
                 }
-                self.displaced.extend((Some(mask) != general).then_some((thread.as_raw_pid(), Some(mask))));
+                self.shifts.entry(thread.as_raw_pid()).or_insert(shift);
             }
-            if moved == 0 {
+            if !has_moved {
                 break;
             }
         }
@@ -107,19 +106,55 @@ impl Exclusive {
 }
 
 impl Drop for Exclusive {
-    /// What has the launcher's own mask, as all does that started meanwhile, gets the cores back with it.
+    /// A thread that has started meanwhile gets the cores if it has all that the launcher has.
     fn drop(&mut self) {
-        let Some(general) = sched_getaffinity(None).ok().filter(|_| !self.vacated.is_empty()) else { return };
-        let mut widened = general;
-        self.vacated.iter().for_each(|&cpu| widened.set(cpu));
+        let (_turn, Ok(general)) = (take_turn(), CpuList::allowed()) else { return };
+        let inherited = Shift { removed: self.vacated.clone(), added: Vec::new() };
         for (thread, mask) in masks(self.agent) {
-            let restored = self
-                .displaced
-                .get(&thread.as_raw_pid())
-                .map_or((mask == general).then_some(&widened), Option::as_ref);
-            restored.inspect(|restored| _ = sched_setaffinity(Some(thread), restored));
+            let is_general = general.0.iter().all(|&cpu| mask.is_set(cpu));
+            let shift = self.shifts.get(&thread.as_raw_pid()).or(is_general.then_some(&inherited));
+            if let Some(shift) = shift.filter(|shift| !shift.removed.is_empty()) {
+                let _ = sched_setaffinity(Some(thread), &shift.undone_in(mask));
+            }
         }
     }
+}
+
+/// What one task has changed of one thread's mask. Tasks can undo theirs in any order.
+struct Shift {
+    removed: Vec<usize>,
+    /// Where nothing else was left.
+    added: Vec<usize>,
+}
+
+impl Shift {
+    fn off(vacated: &[usize], mask: &CpuSet, commons: &[usize]) -> Self {
+        let removed = Vec::from_iter(vacated.iter().copied().filter(|&cpu| mask.is_set(cpu)));
+        Self {
+            added: if removed.len() == mask.count() as usize { commons.into() } else { Vec::new() },
+            removed,
+        }
+    }
+
+    fn applied_to(&self, mask: CpuSet) -> CpuSet {
+        exchange(mask, &self.removed, &self.added)
+    }
+
+    fn undone_in(&self, mask: CpuSet) -> CpuSet {
+        exchange(mask, &self.added, &self.removed)
+    }
+}
+
+fn exchange(mut mask: CpuSet, out: &[usize], into: &[usize]) -> CpuSet {
+    out.iter().for_each(|&cpu| mask.unset(cpu));
+    into.iter().for_each(|&cpu| mask.set(cpu));
+    mask
+}
+
+/// Keeps two launchers from changing masks at once, unless the other is stuck.
+fn take_turn() -> Option<OwnedFd> {
+    let pause = |_: &io::Error| std::thread::sleep(std::time::Duration::from_micros(500));
+    (0..200).find_map(|_| super::ports::claim_name("kaon-masks").inspect_err(pause).ok())
 }
 
 /// Of every thread of the agent and of its descendants.
@@ -139,4 +174,23 @@ fn masks(agent: Pid) -> Vec<(Pid, CpuSet)> {
 fn siblings(cpu: usize) -> usize {
     let list = fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
     list.ok().and_then(|list| list.parse::<CpuList>().ok()).map_or(1, |list| list.0.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mask_comes_back_whole_in_whichever_order_two_tasks_end() {
+        for cpus in [vec![0, 1, 2, 3], vec![3], vec![2, 3], vec![1, 3], vec![0]] {
+            let original = CpuList(cpus).mask();
+            let first = Shift::off(&[3], &original, &[0]);
+            let second = Shift::off(&[2], &first.applied_to(original), &[0]);
+            let narrowed = second.applied_to(first.applied_to(original));
+            assert!(narrowed.count() > 0 && !narrowed.is_set(2) && !narrowed.is_set(3));
+            assert!(!first.undone_in(narrowed).is_set(2) && !second.undone_in(narrowed).is_set(3));
+            assert_eq!(second.undone_in(first.undone_in(narrowed)), original);
+            assert_eq!(first.undone_in(second.undone_in(narrowed)), original);
+        }
+    }
 }

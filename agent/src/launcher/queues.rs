@@ -41,6 +41,7 @@ struct Lease {
     /// When the oldest of `reports` has waited long enough.
     reports_due: Option<Instant>,
     is_listed_ready: bool,
+    is_parked: bool,
 }
 
 impl Lease {
@@ -50,7 +51,7 @@ impl Lease {
 
     fn can_start(&self) -> bool {
         let has_task = self.queue.front().is_some_and(|next| !matches!(next.assignment.root, Root::Awaited));
-        self.running < self.slots && has_task && self.window_bytes > 0
+        self.running < self.slots && has_task && self.window_bytes > 0 && !self.is_parked
     }
 
     fn send_reports(&mut self, id: LeaseId, now: Instant, outbox: &mut Vec<Message>) {
@@ -71,6 +72,8 @@ pub struct Queues {
     leases: FxHashMap<LeaseId, Lease>,
     /// Leases that may be able to start a task. They take turns.
     ready: VecDeque<LeaseId>,
+    /// Those whose next task waits for cores.
+    parked: Vec<LeaseId>,
     /// Leases that may have reports to send or slots to free.
     changed: BTreeSet<LeaseId>,
     pub outbox: Vec<Message>,
@@ -214,6 +217,20 @@ impl Queues {
         lease.running -= 1;
         lease.queue.push_front(queued);
         self.list_if_ready(id);
+    }
+
+    /// The same, and passes its lease over until [`Self::unpark`].
+    pub(super) fn park(&mut self, queued: Queued) {
+        self.parked.push(queued.lease);
+        busy(&mut self.leases, queued.lease).is_parked = true;
+        self.put_back(queued);
+    }
+
+    pub(super) fn unpark(&mut self) {
+        for id in std::mem::take(&mut self.parked) {
+            self.leases.entry(id).and_modify(|lease| lease.is_parked = false);
+            self.list_if_ready(id);
+        }
     }
 
     pub fn send_output(&mut self, id: LeaseId, chunk: Chunk) {

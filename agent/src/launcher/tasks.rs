@@ -58,6 +58,8 @@ pub(super) struct Tasks<'a> {
     /// Tasks that were reaped, and wait for the strays to die.
     exited: Vec<u64>,
     strays_due: Option<Instant>,
+    /// When tasks that wait for cores try again.
+    parked_until: Option<Instant>,
     /// The tokens of pipes that may hold output.
     backlog: VecDeque<u64>,
     spare_pipes: Option<Pipes>,
@@ -96,6 +98,7 @@ impl<'a> Tasks<'a> {
             young: BTreeMap::new(),
             exited: Vec::new(),
             strays_due: None,
+            parked_until: None,
             backlog: VecDeque::new(),
             spare_pipes: None,
             understudy: None,
@@ -190,6 +193,9 @@ impl<'a> Tasks<'a> {
                 self.change(id, |task| task.end(Outcome::OutOfMemory, false, now));
             }
         }
+        if self.parked_until.take_if(|due| *due <= now || !self.exited.is_empty()).is_some() {
+            queues.unpark();
+        }
         self.finish_exited(queues, now);
         let starts_due = self.start_queued(queues, now);
         // One a turn, since it may take a new cgroup.
@@ -201,7 +207,7 @@ impl<'a> Tasks<'a> {
         let more_to_read = self.read_backlog(queues, now);
         let (soonest, next_grown) =
             (self.deadlines.first().map(|&(due, _)| due), self.young.values().next().copied());
-        [soonest, next_grown, self.strays_due, starts_due, more_to_read.then_some(now)]
+        [soonest, next_grown, self.strays_due, self.parked_until, starts_due, more_to_read.then_some(now)]
             .into_iter()
             .flatten()
             .min()
@@ -273,11 +279,13 @@ impl<'a> Tasks<'a> {
                 ),
                 _ => match self.start(&queued, queues, now) {
                     Ok(()) => continue,
+                    Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                        queues.park(queued);
+                        self.parked_until.get_or_insert(now + SHORTAGE_PAUSE);
+                        continue;
+                    }
                     // The end of a task gives some back.
-                    Err(error)
-                        if error.kind() == io::ErrorKind::ResourceBusy
-                            || (is_shortage(&error) && !self.running.is_empty()) =>
-                    {
+                    Err(error) if is_shortage(&error) && !self.running.is_empty() => {
                         queues.put_back(queued);
                         return Some(now + SHORTAGE_PAUSE);
                     }
@@ -317,6 +325,7 @@ impl<'a> Tasks<'a> {
             }
             None => self.spawn_in_quarters(assignment, *slot, command, |confinement| confinement, now)?,
         };
+        own.cores.iter().for_each(|cores| cores.pin(process.pid));
         self.next_role = role.or(self.next_role.take());
         let id = self.register(queued, process, Holdings { cgroup: holdings.cgroup, ..own }, started);
         if assignment.template.service.is_some() {

@@ -85,6 +85,19 @@ fn an_exclusive_task_has_its_core_to_itself_and_then_gives_it_back() {
 }
 
 #[test]
+fn tasks_get_every_core_again_after_a_launcher_dies_under_an_exclusive_one() {
+    let (cluster, sleep) = (cluster(&[2]), Sleep::new());
+    let mask =
+        || on(&cluster, "", &["grep", "Cpus_allowed_list", "/proc/self/status"]).finish().exits(0).stdout;
+    let (before, script) = (mask(), format!("[ $KAON_ATTEMPT != 1 ] || exec {sleep}"));
+    let exclusive = on(&cluster, "--exclusive --shell", &[&script]).start();
+    sleep.wait_for(1);
+    sh(&format!("kill -9 {}", children_of(cluster.agents["a"].pid())[0]));
+    exclusive.finish().exits(0);
+    assert_eq!(mask(), before);
+}
+
+#[test]
 fn an_exclusive_task_is_told_what_its_host_cant_give() {
     let mut cluster = cluster(&[]);
     let cpu = CpuList::allowed().unwrap().0[0].to_string();
