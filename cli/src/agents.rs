@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use bpaf::Bpaf;
 use bytesize::ByteSize;
-use kaon_client::{AgentInfo, AgentState, Client, Error, Isolation, MilliCpus, Options, Stream};
-use serde_json::{Value, json};
+use kaon_client::json::{self, agent_state, enforces};
+use kaon_client::{AgentInfo, Client, Error, Options, Stream};
 
 use crate::failure::{Failure, status};
 use crate::sink::Sink;
@@ -34,31 +34,8 @@ pub fn list(args: Args) -> Result<u8, Failure> {
     sink.flush().map(|()| status::SUCCESS)
 }
 
-fn state(agent: &AgentInfo) -> &'static str {
-    match agent.state {
-        AgentState::Up => "up",
-        AgentState::Lost => "lost",
-    }
-}
-
-fn enforces(agent: &AgentInfo) -> Vec<&'static str> {
-    let Isolation { limits, containers } = agent.isolation.unwrap_or_default();
-    limits.then_some("limits").into_iter().chain(containers.then_some("containers")).collect()
-}
-
-/// A whole number has no decimal point.
-pub fn cpus_json(MilliCpus(milli): MilliCpus) -> Value {
-    if milli.is_multiple_of(1000) { json!(milli / 1000) } else { json!(milli as f64 / 1000.0) }
-}
-
 fn json_line(agent: &AgentInfo) -> String {
-    let (name, mem_bytes, http) = (&agent.name, agent.resources.mem_bytes, &agent.http);
-    let line = json!({
-        "name": name, "state": state(agent), "cpus": cpus_json(agent.resources.milli_cpus), "mem_bytes": mem_bytes,
-        "leased_cpus": cpus_json(agent.leased.milli_cpus), "leased_mem_bytes": agent.leased.mem_bytes,
-        "labels": agent.labels, "enforces": enforces(agent), "http": http,
-    });
-    format!("{line}\n")
+    format!("{}\n", json::agent(agent))
 }
 
 fn table(agents: &[AgentInfo]) -> String {
@@ -67,7 +44,7 @@ fn table(agents: &[AgentInfo]) -> String {
         let enforces = Some(enforces(agent).join(",")).filter(|list| !list.is_empty()).unwrap_or("-".into());
         vec![
             agent.name.clone(),
-            state(agent).into(),
+            agent_state(agent).into(),
             cpus.to_string(),
             mem.to_string(),
             enforces,

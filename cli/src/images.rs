@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use bpaf::Bpaf;
 use bytesize::ByteSize;
 use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
+use kaon_client::json::time;
 use kaon_client::{Client, Denial, Error, Stream};
 use serde_json::json;
 
@@ -12,7 +13,7 @@ use crate::failure::{Failure, status};
 use crate::request::{self, Common, common};
 use crate::run::plain;
 use crate::sink::Sink;
-use crate::table::{self, time};
+use crate::table;
 
 #[derive(Bpaf)]
 pub enum Command {

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use kaon_client::detached::Log;
-use kaon_client::{JobId, Stream};
+use kaon_client::{JobId, Stream, json};
 use serde_json::{Value, json};
 
 use crate::failure::{Failure, status};
-use crate::run::{json, plain};
+use crate::run::plain;
 use crate::sink::Sink;
 
 /// How many different reasons for lost output get a line.

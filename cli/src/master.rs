@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use bpaf::Bpaf;
 use kaon_master::{Config, ServeError};
+use kaon_runtime::StartError;
+use kaon_runtime::http::Handler;
 
 use crate::daemon::{Common, Daemon, common};
 use crate::failure::{Failure, status};
@@ -17,7 +19,7 @@ pub struct Args {
     /// The address to put in access files, where that is not --listen's
     #[bpaf(long, argument("ADDR"))]
     advertise: Option<String>,
-    /// Where to serve /health
+    /// Where to serve the dashboard, /api/v1/, /metrics and /health
     #[bpaf(long, argument("ADDR"), fallback("127.0.0.1:7071".into()), display_fallback)]
     http: String,
     /// How long an agent may be silent before its tasks run elsewhere [default: 10s]
@@ -47,12 +49,14 @@ pub fn serve(
     let mut daemon = Daemon::begin(&common)?;
     let cores = daemon.topology.place_master(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
     let (state_dir, http_insecure) = (common.state_dir()?, common.http_insecure);
+    let (handler, visits) = Handler::new();
     let config = Config {
         state_dir,
         listen,
         advertise,
         http,
         http_insecure,
+        handler,
         cores,
         agent_timeout,
         keep_jobs,
@@ -62,6 +66,8 @@ pub fn serve(
         ServeError::Start(_) => Failure::cluster(error),
         _ => Failure::usage(error),
     })?;
+    kaon_web::start(&visits, serving.endpoint())
+        .map_err(|error| Failure::cluster(StartError::Thread(error)))?;
     daemon.wait();
     serving.stop();
     Ok(status::SUCCESS)

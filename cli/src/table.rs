@@ -1,7 +1,6 @@
 //! Tables for a person.
 
 use std::fmt::Display;
-use std::time::{Duration, SystemTime};
 
 use comfy_table::{Table, presets};
 
@@ -18,16 +17,6 @@ pub fn text(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String 
 /// A line for each of one thing's fields that has a value.
 pub fn fields<const N: usize>(fields: [(&str, Option<String>); N]) -> String {
     fields.into_iter().filter_map(|(name, value)| Some(format!("{name:<10} {}\n", plain(&value?)))).collect()
-}
-
-/// Microseconds since 1970, as a date and a time.
-pub fn time(us: u64) -> String {
-    // The last second that has a four-digit year.
-    const LATEST: u64 = 253_402_300_799;
-    humantime::format_rfc3339_seconds(
-        SystemTime::UNIX_EPOCH + Duration::from_secs((us / 1_000_000).min(LATEST)),
-    )
-    .to_string()
 }
 
 /// One that may have millions of rows, and so has columns of fixed widths.

@@ -38,11 +38,15 @@ impl Options {
 pub(crate) struct Door {
     endpoint: Endpoint,
     token: String,
-    /// Absent for an embedded cluster.
+    /// Absent where the master is in this process or its child, and so never comes back.
     access: Option<PathBuf>,
 }
 
 impl Door {
+    pub fn at(endpoint: Endpoint, token: String) -> Self {
+        Self { endpoint, token, access: None }
+    }
+
     pub fn of_file(path: PathBuf) -> Result<Self, Error> {
         let access = Access::load(&path)?;
         Ok(Self { endpoint: access.endpoint(), token: access.token, access: Some(path) })
@@ -138,17 +142,7 @@ impl Client {
 
     /// The cluster's agents, by name.
     pub fn agents(&mut self) -> Result<Vec<AgentInfo>, Error> {
-        self.link.send(ListAgents {});
-        let mut agents = Vec::new();
-        loop {
-            // Anything else is about a run that was dropped.
-            if let Message::Agents(slice) = self.link.receive(Some(Instant::now() + GREETING_TIMEOUT))? {
-                agents.extend(slice.agents);
-                if slice.last {
-                    return Ok(agents);
-                }
-            }
-        }
+        list_agents(&mut self.link)
     }
 
     /// Starts a job that lives as long as the result does.
@@ -160,6 +154,20 @@ impl Client {
     /// executors, and its timeout and retries those of each call.
     pub fn into_pool(self, job: &Job) -> Result<Pool, Error> {
         Pool::start(self, job)
+    }
+}
+
+pub(crate) fn list_agents(link: &mut Link) -> Result<Vec<AgentInfo>, Error> {
+    link.send(ListAgents {});
+    let mut agents = Vec::new();
+    loop {
+        // Anything else is about a run that was dropped.
+        if let Message::Agents(slice) = link.receive(Some(Instant::now() + GREETING_TIMEOUT))? {
+            agents.extend(slice.agents);
+            if slice.last {
+                return Ok(agents);
+            }
+        }
     }
 }
 

@@ -70,6 +70,7 @@ mod feed;
 mod holder;
 pub mod images;
 mod job;
+pub mod json;
 mod line;
 mod peers;
 mod pool;

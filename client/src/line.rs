@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{Link, LinkError};
-use kaon_schema::message::Denial;
+use kaon_schema::message::{AgentInfo, Denial, Endpoint};
 use kaon_schema::{Message, STORE_SHARD};
 
-use crate::client::Door;
+use crate::client::{Door, list_agents};
 use crate::{Error, Options};
 
 /// The longest that a request goes without a [`Pause`].
@@ -98,6 +98,11 @@ impl Line {
         Self::open(Door::of_file(options.access_file().ok_or(Error::NoCluster)?)?)
     }
 
+    /// Connects with no access file, and so does not wait for a master that has gone.
+    pub fn connect_to(endpoint: Endpoint, token: String) -> Result<Self, Error> {
+        Self::open(Door::at(endpoint, token))
+    }
+
     pub(crate) fn open(door: Door) -> Result<Self, Error> {
         let link = Some(door.dial(STORE_SHARD)?);
         Ok(Self { door, link, patience: Duration::from_secs(60), hook: Box::new(|_| true) })
@@ -112,6 +117,18 @@ impl Line {
     /// with [`Error::Interrupted`].
     pub fn on_pause(&mut self, hook: impl FnMut(Pause) -> bool + Send + 'static) {
         self.hook = Box::new(hook);
+    }
+
+    /// The cluster's agents, by name.
+    pub fn agents(&mut self) -> Result<Vec<AgentInfo>, Error> {
+        self.converse(|line, _| {
+            let mut link = line.take_link()?;
+            list_agents(&mut link).inspect(|_| line.link = Some(link))
+        })
+    }
+
+    fn take_link(&mut self) -> Result<Link, Error> {
+        self.link.take().map_or_else(|| self.door.renewed().dial(STORE_SHARD), Ok)
     }
 
     /// Lets time pass between two requests of a long series, which the hook may end.
@@ -156,7 +173,7 @@ impl Line {
 
     /// One request and its answer, with no second try.
     pub(crate) fn exchange(&mut self, request: impl Into<Message>) -> Result<Message, Error> {
-        let mut link = self.link.take().map_or_else(|| self.door.renewed().dial(STORE_SHARD), Ok)?;
+        let mut link = self.take_link()?;
         link.send(request);
         let asked_at = Instant::now();
         let answer = loop {

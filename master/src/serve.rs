@@ -7,9 +7,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use kaon_runtime::cores::MasterCores;
-use kaon_runtime::http::HttpListener;
+use kaon_runtime::http::{Handler, HttpListener, Site};
 use kaon_runtime::state::{self, FileError, FileFault};
 use kaon_runtime::{Acceptor, Access, StartError, advertised, raise_descriptor_limit};
+use kaon_schema::message::Endpoint;
 
 use crate::shard::Letter;
 use crate::store::{DirectoryShelf, RedbStore, StoreError};
@@ -26,6 +27,8 @@ pub struct Config {
     pub http: String,
     /// Whether HTTP is plain even on an address other than loopback.
     pub http_insecure: bool,
+    /// Answers the HTTP requests that the master has no page for.
+    pub handler: Handler,
     pub cores: MasterCores,
     pub agent_timeout: Duration,
     pub keep_jobs: Duration,
@@ -64,10 +67,16 @@ fn cure(fault: &FileFault) -> &'static str {
 /// A master that serves. Its state directory is locked for as long as this lives.
 pub struct Serving {
     master: Master,
+    endpoint: Endpoint,
     _lock: File,
 }
 
 impl Serving {
+    /// Where its clients connect.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
     /// As [`Master::stop`].
     pub fn stop(self) {
         self.master.stop();
@@ -122,7 +131,10 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
     )?;
     let mut entrance = master.entrance();
     let mut first_shard = entrance.0.to(0).clone();
-    http.spawn(move |connection| first_shard.send_blocking(Letter::Http(connection).into()))
+    let site = Site::default();
+    site.set_readers(stored.tokens.readers());
+    site.set_handler(config.handler.clone());
+    http.spawn(move |connection| first_shard.send_blocking(Letter::Http(connection, site.clone()).into()))
         .map_err(StartError::Thread)?;
     acceptor
         .spawn(move |preamble, link| entrance.accept(preamble.shard, link))
@@ -135,5 +147,5 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
     tracing::info!(epoch = stored.epoch, listen = %bound, http = %http_address, "master is serving");
     tracing::info!("shards are on cpus {shards:?}, and the allocator is on cpu {allocator}");
     tracing::info!("{} and {} are in {}", Access::ADMIN_FILE, Access::AGENT_FILE, dir.display());
-    Ok(Serving { master, _lock: lock })
+    Ok(Serving { master, endpoint: admin.endpoint(), _lock: lock })
 }

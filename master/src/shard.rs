@@ -52,7 +52,7 @@ pub(crate) enum Letter {
     Answer(ConnId, Message),
     Catalog(Catalog),
     Stop,
-    Http(HttpConnection),
+    Http(HttpConnection, Site),
     AgentJoined(Arc<Member>),
     AgentLost(AgentId),
     /// For an agent whose home this shard is.
@@ -277,11 +277,7 @@ impl Shard for MasterShard {
     fn on_mail(&mut self, mail: Mail, io: &mut Io) {
         match mail.0 {
             Letter::Connected(link) => _ = io.adopt(link),
-            Letter::Http(connection) => {
-                let site = Site::default();
-                site.set_readers(self.tokens.readers());
-                connection.serve(site);
-            }
+            Letter::Http(connection, site) => connection.serve(site),
             Letter::Answer(conn, answer) => {
                 _ = self.detached.as_mut().map(|(detached, _)| detached.on_answer(conn, answer))
             }

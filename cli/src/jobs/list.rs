@@ -3,13 +3,13 @@
 use std::io::IsTerminal;
 
 use kaon_client::detached::{Jobs, TaskStatus};
+use kaon_client::json::{self, time};
 use kaon_client::{JobId, JobInfo, JobState, Range, Stream, TaskState, limits};
-use serde_json::{Map, Value, json};
 
 use crate::failure::Failure;
 use crate::run::plain;
 use crate::sink::Sink;
-use crate::table::{self, time};
+use crate::table;
 
 pub fn jobs(all: &[JobInfo], is_json: bool, sink: &mut Sink) -> Result<(), Failure> {
     if is_json {
@@ -36,13 +36,7 @@ pub fn jobs(all: &[JobInfo], is_json: bool, sink: &mut Sink) -> Result<(), Failu
 pub fn status(info: &JobInfo, is_json: bool, sink: &mut Sink) -> Result<(), Failure> {
     let text = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
     let lines = if is_json {
-        let counts: Map<_, Value> =
-            TaskState::ALL.iter().map(|&state| (state.word().to_owned(), info.count(state).into())).collect();
-        let line = json!({
-            "job": info.job.0, "name": text(&info.name), "state": info.state.word(), "tasks": info.tasks(), "counts": counts,
-            "command": info.command, "submitted": time(info.submitted_us), "ended": info.ended_us.map(time), "note": text(&info.note),
-        });
-        format!("{line}\n")
+        format!("{}\n", json::job(info))
     } else {
         let fields = [
             ("job", Some(info.job.0.to_string())),
@@ -83,14 +77,11 @@ pub fn tasks(
 ) -> Result<(), Failure> {
     let mut rows =
         table::Rows::new(&[("JOB", 6), ("INDEX", 8), ("STATE", 10), ("ATTEMPTS", 8), ("AGENT", 0)]);
-    let mut print = |TaskStatus { job, index, state, attempts, agent, .. }: TaskStatus| {
-        let (job, state, agent) = (job.0, state.word(), agent.as_deref());
+    let mut print = |task: TaskStatus| {
+        let (state, agent) = (task.state.word(), task.agent.as_deref().unwrap_or_default());
         let line = match is_json {
-            true => format!(
-                "{}\n",
-                json!({"job": job, "index": index, "state": state, "attempts": attempts, "agent": agent})
-            ),
-            false => rows.line(&[&job, &index, &state, &attempts, &agent.unwrap_or_default()]),
+            true => format!("{}\n", json::task(&task)),
+            false => rows.line(&[&task.job.0, &task.index, &state, &task.attempts, &agent]),
         };
         sink.write(Stream::Stdout, line.as_bytes())
     };

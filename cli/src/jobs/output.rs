@@ -1,11 +1,11 @@
 //! `kaon results` and `kaon logs`.
 
 use kaon_client::detached::{Jobs, Logs, Results};
-use kaon_client::{JobId, Stream};
+use kaon_client::{JobId, Stream, json};
 
 use crate::failure::{Failure, status};
 use crate::logs::LogPrinter;
-use crate::run::{json, plain};
+use crate::run::plain;
 use crate::sink::Sink;
 use crate::table::Rows;
 

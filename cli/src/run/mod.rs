@@ -1,7 +1,6 @@
 //! `kaon run`.
 
 mod args;
-pub mod json;
 mod printer;
 mod progress;
 mod spool;

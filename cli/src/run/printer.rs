@@ -2,10 +2,9 @@
 
 use std::iter::{Flatten, Peekable};
 
-use kaon_client::{Chunk, Range, Remote, Stream, TaskResult};
+use kaon_client::{Chunk, Range, Remote, Stream, TaskResult, json};
 use rustc_hash::FxHashMap;
 
-use super::json;
 use super::spool::{Held, Spool};
 use super::writer::{Item, Writer};
 use crate::failure::Failure;

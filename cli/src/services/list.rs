@@ -1,15 +1,14 @@
 //! Services and their instances, as tables and as JSON.
 
+use kaon_client::json;
 use kaon_client::services::{Instance, ServiceInfo};
-use serde_json::{Value, json};
 
-use crate::agents::cpus_json;
 use crate::run::plain;
 use crate::table;
 
 pub fn services(all: &[ServiceInfo], is_json: bool) -> String {
     if is_json {
-        return all.iter().map(|info| format!("{}\n", summary(info))).collect();
+        return all.iter().map(|info| format!("{}\n", json::service(info))).collect();
     }
     let row = |info: &ServiceInfo| {
         let (state, running) = (info.state.word().into(), format!("{}/{}", info.running, info.instances));
@@ -22,9 +21,7 @@ pub fn services(all: &[ServiceInfo], is_json: bool) -> String {
 
 pub fn status(info: &ServiceInfo, is_json: bool) -> String {
     if is_json {
-        let mut line = summary(info);
-        line["members"] = info.members.iter().map(member).collect();
-        return format!("{line}\n");
+        return format!("{}\n", json::service_status(info));
     }
     let fields = table::fields([
         ("name", Some(info.name.clone())),
@@ -51,21 +48,6 @@ pub fn status(info: &ServiceInfo, is_json: bool) -> String {
     } else {
         fields + "\n" + &table::text(&header, info.members.iter().map(row))
     }
-}
-
-fn summary(info: &ServiceInfo) -> Value {
-    json!({
-        "name": info.name, "state": info.state.word(), "version": info.version, "instances": info.instances,
-        "running": info.running, "cpus": cpus_json(info.needs.milli_cpus), "mem_bytes": info.needs.mem_bytes,
-        "image": text(&info.image), "command": info.command, "note": text(&info.note),
-    })
-}
-
-fn member(it: &Instance) -> Value {
-    json!({
-        "index": it.index, "version": it.version, "agent": it.agent, "state": it.state.word(), "ports": it.ports,
-        "health": it.health.word(), "restarts": it.restarts, "message": text(&it.message),
-    })
 }
 
 fn text(text: &str) -> Option<&str> {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use kaon_runtime::LinkError;
 use kaon_schema::message::{
-    AskJob, Control, Detach, Input, Inputs, JobInfo, ListJobs, Reconcile, TaskStates, Verb,
+    AskJob, Control, Denial, Detach, Input, Inputs, JobInfo, ListJobs, Reconcile, TaskStates, Verb,
 };
 use kaon_schema::{JobId, Message, TaskState, limits};
 
@@ -131,6 +131,31 @@ impl Jobs {
                 return Ok(all);
             }
         }
+    }
+
+    /// The newest `count` jobs whose ids are below `before`, newest first.
+    pub fn list_before(&mut self, before: Option<JobId>, count: usize) -> Result<Vec<JobInfo>, Error> {
+        let mut highest = match before
+            .map_or_else(|| self.status(JobRef::Last).map(|it| it.job.0), |it| Ok(it.0.saturating_sub(1)))
+        {
+            Err(Error::Denied { kind: Denial::NotFound, .. }) => 0,
+            other => other?,
+        };
+        // The master lists upward, and ids have gaps. So each look goes further back than the last.
+        let (mut found, mut span) = (Vec::new(), count as u64);
+        while highest > 0 && found.len() < count {
+            let (floor, mut window) = (highest.saturating_sub(span), Vec::new());
+            let mut after = floor;
+            while after < highest {
+                let list = ask!(self, ListJobs { after: JobId(after) }, JobList)?;
+                after = list.jobs.last().filter(|_| !list.last).map_or(highest, |info| info.job.0);
+                window.extend(list.jobs.into_iter().filter(|info| info.job.0 <= highest));
+                window.drain(..window.len().saturating_sub(count - found.len()));
+            }
+            found.extend(window.into_iter().rev());
+            (highest, span) = (floor, span.saturating_mul(4));
+        }
+        Ok(found)
     }
 
     /// Where a job stands.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use kaon_schema::message::{OutputPage, ReadOutput, ReadResults, Record};
+use kaon_schema::message::{Cursor, OutputPage, ReadOutput, ReadResults, Record};
 use kaon_schema::{JobId, Outcome, Stream, limits};
 
 use super::Jobs;
@@ -27,6 +27,16 @@ impl Results {
     pub fn of(job: JobId, index: Option<u64>) -> Self {
         let request = ReadResults { job, index, ..ReadResults::default() };
         Self { request, queue: VecDeque::new(), caught_up_to: None, is_last: false }
+    }
+
+    /// Of all tasks, from a [`cursor`](Self::cursor).
+    pub fn from_cursor(job: JobId, cursor: Cursor) -> Self {
+        Self { request: ReadResults { job, cursor, index: None }, ..Self::of(job, None) }
+    }
+
+    /// The place after all that it has read, which includes those that are [queued](Self::has_queued).
+    pub fn cursor(&self) -> Cursor {
+        self.request.cursor
     }
 
     /// The next that is stored by now, with up to [`limits::CAPTURED_BYTES`] of each stream, and a little more if

@@ -18,6 +18,7 @@ use hyper::rt::ReadBufCursor;
 use rustls::ServerConfig;
 
 use super::acceptor::ACCEPT_PAUSE;
+pub use super::handler::{Bearer, Handler, Visits};
 pub use super::site::Site;
 use super::uring::{self, Timer};
 use crate::GREETING_TIMEOUT;
@@ -105,10 +106,14 @@ impl HttpConnection {
 /// Only a peer that shows a token keeps its connection.
 async fn exchange(stream: impl AsyncRead + AsyncWrite + Unpin, site: &Site, deadline: &Cell<Instant>) {
     let service = hyper::service::service_fn(async |request| {
-        let (mut response, is_known) = site.answer(&request);
-        match is_known {
-            true => deadline.set(Instant::now() + IDLE_TIME),
-            false => _ = response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close")),
+        let bearer = site.bearer(&request);
+        let is_known = bearer.is_some();
+        if is_known {
+            deadline.set(Instant::now() + IDLE_TIME);
+        }
+        let mut response = site.answer(request, bearer).await;
+        if !is_known {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         Ok::<_, Infallible>(response.map(Full::new))
     });

@@ -3,6 +3,7 @@
 mod acceptor;
 mod alarm;
 mod connections;
+mod handler;
 mod host;
 pub mod http;
 pub mod metrics;

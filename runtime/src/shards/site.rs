@@ -1,12 +1,14 @@
 //! What an HTTP port serves: `/health` to all, and `/metrics` and finished pages of JSON to those who show a token.
+//! Anything else goes to its handler, if it has one.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use hyper::body::Bytes;
+use hyper::body::{Bytes, Incoming};
 use hyper::header::{ALLOW, AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use hyper::{Method, Request, Response, StatusCode};
 
+use super::handler::{Bearer, Handler};
 use crate::tls;
 
 /// Its lock is held only for a lookup or a swap, and never by two shards.
@@ -17,6 +19,7 @@ pub struct Site(Arc<Mutex<Content>>);
 struct Content {
     readers: Vec<String>,
     pages: BTreeMap<&'static str, Bytes>,
+    handler: Option<Handler>,
 }
 
 impl Site {
@@ -31,24 +34,44 @@ impl Site {
         self.content().pages.extend(paths.iter().map(|&path| (path, json.clone())));
     }
 
-    /// Also says whether the request had a good token.
-    pub(super) fn answer<B>(&self, request: &Request<B>) -> (Response<Bytes>, bool) {
+    /// Sets who answers the requests that it has no page for.
+    pub fn set_handler(&self, handler: Handler) {
+        self.content().handler = Some(handler);
+    }
+
+    /// The request's token, if it is a reader's.
+    pub(super) fn bearer<B>(&self, request: &Request<B>) -> Option<Bearer> {
+        let (scheme, token) = request.headers().get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        let token = token.trim();
+        (scheme.eq_ignore_ascii_case("bearer") && self.content().readers.contains(&tls::fingerprint(token)))
+            .then(|| Bearer(token.into()))
+    }
+
+    pub(super) async fn answer(
+        &self,
+        mut request: Request<Incoming>,
+        bearer: Option<Bearer>,
+    ) -> Response<Bytes> {
+        let (own, handler) = (self.own_answer(&request, bearer.is_some()), self.content().handler.clone());
+        let Some(handler) = handler.filter(|_| own.status() == StatusCode::NOT_FOUND) else { return own };
+        bearer.map(|bearer| request.extensions_mut().insert(bearer));
+        handler.answer(request).await
+    }
+
+    fn own_answer<B>(&self, request: &Request<B>, is_known: bool) -> Response<Bytes> {
         let content = self.content();
-        let credentials =
-            request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let is_known = credentials.is_some_and(|(scheme, token)| {
-            scheme.eq_ignore_ascii_case("bearer") && content.readers.contains(&tls::fingerprint(token.trim()))
-        });
         let path = percent_encoding::percent_decode_str(request.uri().path()).decode_utf8_lossy();
         let text = |status: StatusCode| Response::builder().status(status).header(CONTENT_TYPE, "text/plain");
         let response = match content.pages.get(&*path) {
+            None if !["/health", "/metrics"].contains(&&*path) => {
+                text(StatusCode::NOT_FOUND).body("there is no such page\n".into())
+            }
             _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
                 text(StatusCode::METHOD_NOT_ALLOWED)
                     .header(ALLOW, "GET, HEAD")
                     .body("only GET is served here\n".into())
             }
             _ if path == "/health" => text(StatusCode::OK).body("ok\n".into()),
-            None if path != "/metrics" => text(StatusCode::NOT_FOUND).body("there is no such page\n".into()),
             _ if !is_known => text(StatusCode::UNAUTHORIZED).header(WWW_AUTHENTICATE, "Bearer").body(
                 "send `Authorization: Bearer TOKEN`, with the token of the master's access.toml\n".into(),
             ),
@@ -57,7 +80,7 @@ impl Site {
                 .body(super::metrics::render().into()),
             Some(json) => Response::builder().header(CONTENT_TYPE, "application/json").body(json.clone()),
         };
-        (response.expect("its headers are valid"), is_known)
+        response.expect("its headers are valid")
     }
 
     fn content(&self) -> MutexGuard<'_, Content> {

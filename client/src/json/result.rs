@@ -3,9 +3,11 @@
 use std::borrow::Cow;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kaon_client::TaskResult;
 use kaon_schema::limits::CAPTURED_BYTES;
 use serde::Serialize;
+use serde_json::Value;
+
+use crate::TaskResult;
 
 #[derive(Serialize)]
 struct Line<'a> {
@@ -35,13 +37,36 @@ struct Line<'a> {
     stderr_base64: Option<String>,
 }
 
-/// The report must hold the task's output from its start.
+/// A result as one line. Its report must hold the task's output from its start.
 pub fn line(result: &TaskResult) -> Vec<u8> {
+    let mut bytes = serde_json::to_vec(&fields(result)).expect("strings and numbers serialize");
+    bytes.push(b'\n');
+    bytes
+}
+
+/// The same fields, with no more than the last `most_bytes` of each stream that came in the report.
+pub fn preview(result: &TaskResult, most_bytes: usize) -> Value {
+    let mut short = result.clone();
+    let report = &mut short.report;
+    let streams = [(&mut report.stdout, report.stdout_offset), (&mut report.stderr, report.stderr_offset)];
+    let [stdout_truncated, stderr_truncated] = streams.map(|(bytes, before)| {
+        let excess = bytes.len().saturating_sub(most_bytes);
+        // It begins with a whole character.
+        let rest =
+            bytes[excess..].iter().take(3).take_while(|&&byte| excess > 0 && byte & 0xc0 == 0x80).count();
+        bytes.drain(..excess + rest);
+        excess > 0 || before > 0 || result.lacks.is_some()
+    });
+    serde_json::to_value(Line { stdout_truncated, stderr_truncated, ..fields(&short) })
+        .expect("strings and numbers serialize")
+}
+
+fn fields(result: &TaskResult) -> Line<'_> {
     let report = &result.report;
     let (input, input_base64) = result.input.as_deref().map(text).unzip();
     let ((stdout, stdout_base64), (stderr, stderr_base64)) =
         (text(cut(&report.stdout)), text(cut(&report.stderr)));
-    let line = Line {
+    Line {
         job: result.job.0,
         index: report.index,
         input,
@@ -63,10 +88,7 @@ pub fn line(result: &TaskResult) -> Vec<u8> {
         input_base64: input_base64.flatten(),
         stdout_base64,
         stderr_base64,
-    };
-    let mut bytes = serde_json::to_vec(&line).expect("strings and numbers serialize");
-    bytes.push(b'\n');
-    bytes
+    }
 }
 
 /// Cuts at the limit, or before a character that straddles it.

@@ -1,0 +1,92 @@
+//! The JSON forms that the command line prints and the master's API serves.
+
+mod result;
+
+use std::time::{Duration, SystemTime};
+
+use serde_json::{Map, Value, json};
+
+pub use self::result::{line, preview, text};
+use crate::detached::TaskStatus;
+use crate::services::{Instance, ServiceInfo};
+use crate::{AgentInfo, AgentState, Isolation, JobInfo, MilliCpus, TaskState};
+
+/// Where a job stands.
+pub fn job(info: &JobInfo) -> Value {
+    let counts: Map<_, Value> =
+        TaskState::ALL.iter().map(|&state| (state.word().to_owned(), info.count(state).into())).collect();
+    json!({
+        "job": info.job.0, "name": present(&info.name), "state": info.state.word(), "tasks": info.tasks(),
+        "counts": counts, "command": info.command, "submitted": time(info.submitted_us),
+        "ended": info.ended_us.map(time), "note": present(&info.note),
+    })
+}
+
+/// Where a task stands.
+pub fn task(TaskStatus { job, index, state, attempts, agent }: &TaskStatus) -> Value {
+    json!({"job": job.0, "index": index, "state": state.word(), "attempts": attempts, "agent": agent.as_deref()})
+}
+
+/// An agent.
+pub fn agent(agent: &AgentInfo) -> Value {
+    json!({
+        "name": agent.name, "state": agent_state(agent), "cpus": cpus(agent.resources.milli_cpus),
+        "mem_bytes": agent.resources.mem_bytes, "leased_cpus": cpus(agent.leased.milli_cpus),
+        "leased_mem_bytes": agent.leased.mem_bytes, "labels": agent.labels,
+        "enforces": enforces(agent), "http": agent.http,
+    })
+}
+
+/// The word for an agent's state.
+pub fn agent_state(agent: &AgentInfo) -> &'static str {
+    match agent.state {
+        AgentState::Up => "up",
+        AgentState::Lost => "lost",
+    }
+}
+
+/// The words for what an agent enforces.
+pub fn enforces(agent: &AgentInfo) -> Vec<&'static str> {
+    let Isolation { limits, containers } = agent.isolation.unwrap_or_default();
+    limits.then_some("limits").into_iter().chain(containers.then_some("containers")).collect()
+}
+
+/// A service, without its members.
+pub fn service(info: &ServiceInfo) -> Value {
+    json!({
+        "name": info.name, "state": info.state.word(), "version": info.version, "instances": info.instances,
+        "running": info.running, "cpus": cpus(info.needs.milli_cpus), "mem_bytes": info.needs.mem_bytes,
+        "image": present(&info.image), "command": info.command, "note": present(&info.note),
+    })
+}
+
+/// A service, with its members.
+pub fn service_status(info: &ServiceInfo) -> Value {
+    let mut status = service(info);
+    status["members"] = info.members.iter().map(member).collect();
+    status
+}
+
+/// Microseconds since 1970, as a date and a time.
+pub fn time(us: u64) -> String {
+    // The last second that has a four-digit year.
+    const LATEST: u64 = 253_402_300_799;
+    let time = SystemTime::UNIX_EPOCH + Duration::from_secs((us / 1_000_000).min(LATEST));
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+/// A whole number has no decimal point.
+fn cpus(MilliCpus(milli): MilliCpus) -> Value {
+    if milli.is_multiple_of(1000) { json!(milli / 1000) } else { json!(milli as f64 / 1000.0) }
+}
+
+fn member(it: &Instance) -> Value {
+    json!({
+        "index": it.index, "version": it.version, "agent": it.agent, "state": it.state.word(), "ports": it.ports,
+        "health": it.health.word(), "restarts": it.restarts, "message": present(&it.message),
+    })
+}
+
+fn present(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}

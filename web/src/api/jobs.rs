@@ -1,0 +1,40 @@
+//! Listing and retrying jobs.
+
+use std::num::NonZeroU64;
+
+use kaon_client::detached::{Changes, Jobs};
+use kaon_client::{JobId, json, values};
+use serde::Deserialize;
+
+use super::Answer;
+use crate::query::{self, Query};
+use crate::reply::Refusal;
+
+/// The flags of `kaon retry`.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Retry {
+    mem: Option<String>,
+    timeout: Option<String>,
+    max_failures: Option<NonZeroU64>,
+}
+
+pub fn list(jobs: &mut Jobs, query: Query) -> Answer {
+    let limit = query.limit()?;
+    let found = jobs.list_before(query.start()?.map(JobId), limit + 1)?;
+    let next = (found.len() > limit).then(|| found[limit - 1].job.0);
+    Ok(query::page(found.iter().take(limit).map(json::job).collect(), next))
+}
+
+pub fn retry(jobs: &mut Jobs, job: JobId, body: &[u8]) -> Answer {
+    let retry = if body.is_empty() { Ok(Retry::default()) } else { serde_json::from_slice(body) };
+    let Retry { mem, timeout, max_failures } = retry.map_err(|error| {
+        Refusal::invalid(format!(r#"{error}; send no body, or one like {{"mem":"1GiB","timeout":"5m"}}"#))
+    })?;
+    let bad = |name: &'static str| move |cure| Refusal::invalid(format!("`{name}`: {cure}"));
+    let mut changes = Changes::default();
+    changes.mem_bytes = mem.map(values::size).transpose().map_err(bad("mem"))?;
+    changes.timeout = timeout.map(values::duration).transpose().map_err(bad("timeout"))?;
+    changes.max_failures = max_failures.map(NonZeroU64::get);
+    Ok(json::job(&jobs.retry(job, &changes)?))
+}

@@ -1,0 +1,49 @@
+//! A request's parameters, and the paging that they ask for.
+
+use std::str::FromStr;
+
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
+
+use crate::reply::Refusal;
+
+const DEFAULT_LIMIT: usize = 100;
+const MOST_LIMIT: usize = 1000;
+
+#[derive(Clone, Copy)]
+pub struct Query<'a>(pub &'a str);
+
+impl Query<'_> {
+    /// Where a page begins: the `next` of the one before.
+    pub fn start<T: FromStr>(self) -> Result<Option<T>, Refusal> {
+        let refusal =
+            |_| Refusal::invalid("`from` is no place in this list; give the `next` of an earlier page");
+        self.get("from").map(|text| text.parse().map_err(refusal)).transpose()
+    }
+
+    pub fn limit(self) -> Result<usize, Refusal> {
+        let limit = self.get("limit").map_or(Some(DEFAULT_LIMIT), |text| text.parse().ok());
+        limit
+            .filter(|limit| (1..=MOST_LIMIT).contains(limit))
+            .ok_or_else(|| Refusal::invalid(format!("give `limit` a number from 1 to {MOST_LIMIT}")))
+    }
+
+    /// A page of a list that is at hand whole.
+    pub fn page<T>(self, all: &[T], json: impl Fn(&T) -> Value) -> Result<Value, Refusal> {
+        let (start, limit) = (self.start::<usize>()?.unwrap_or(0), self.limit()?);
+        let next = Some(start.saturating_add(limit)).filter(|&next| next < all.len());
+        Ok(page(all.iter().skip(start).take(limit).map(json).collect(), next))
+    }
+
+    fn get(self, name: &str) -> Option<String> {
+        self.0.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')).map(decode)
+    }
+}
+
+pub fn page(items: Vec<Value>, next: Option<impl ToString>) -> Value {
+    json!({"items": items, "next": next.map(|next| next.to_string())})
+}
+
+pub fn decode(text: &str) -> String {
+    percent_decode_str(text).decode_utf8_lossy().into_owned()
+}

@@ -1,0 +1,90 @@
+//! Responses: the headers that all have, and the form of a refusal.
+
+use hyper::body::Bytes;
+use hyper::header::{self, HeaderValue};
+use hyper::{Method, Request, Response, StatusCode};
+use kaon_client::{Denial, Error};
+use serde_json::{Value, json};
+
+/// Only the page's own files run, no string can become markup, and no form can put a token in a URL.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+/// Why a request gets no data.
+pub struct Refusal {
+    status: StatusCode,
+    message: String,
+    header: Option<(header::HeaderName, &'static str)>,
+}
+
+impl Refusal {
+    pub fn invalid(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn not_found(message: impl ToString) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
+    }
+
+    pub fn unauthorized() -> Self {
+        let message = "send `Authorization: Bearer TOKEN`, with the token of the master's access.toml";
+        Self {
+            header: Some((header::WWW_AUTHENTICATE, "Bearer")),
+            ..Self::new(StatusCode::UNAUTHORIZED, message)
+        }
+    }
+
+    fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, message: message.to_string(), header: None }
+    }
+
+    pub fn into_response(self) -> Response<Bytes> {
+        let mut response = json(&json!({"error": self.message}));
+        *response.status_mut() = self.status;
+        response
+            .headers_mut()
+            .extend(self.header.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let status = match error {
+            Error::Job(_) | Error::Denied { kind: Denial::Invalid, .. } => StatusCode::BAD_REQUEST,
+            Error::Denied { kind: Denial::NotFound, .. } => StatusCode::NOT_FOUND,
+            Error::Denied { kind: Denial::Conflict, .. } => StatusCode::CONFLICT,
+            _ => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self::new(status, error)
+    }
+}
+
+/// Refuses any other method. HEAD goes with GET.
+pub fn allow(request: &Request<Bytes>, method: Method) -> Result<(), Refusal> {
+    let is_get = method == Method::GET;
+    if request.method() == method || (is_get && request.method() == Method::HEAD) {
+        return Ok(());
+    }
+    Err(Refusal {
+        header: Some((header::ALLOW, if is_get { "GET, HEAD" } else { "POST" })),
+        ..Refusal::new(StatusCode::METHOD_NOT_ALLOWED, format!("this path takes only {method}"))
+    })
+}
+
+pub fn json(value: &Value) -> Response<Bytes> {
+    with_type("application/json", format!("{value}\n").into())
+}
+
+pub fn with_type(kind: &'static str, body: Bytes) -> Response<Bytes> {
+    let headers = [
+        (header::CONTENT_TYPE, kind),
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "no-referrer"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    let mut response = Response::new(body);
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}

@@ -1,0 +1,114 @@
+//! What is known of a whole job, in bounded memory. Each request reads some more of its results into that.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use kaon_client::detached::{Jobs, Results};
+use kaon_client::trace::Trace;
+use kaon_client::{Error, JobId, JobInfo, TaskResult, TaskState, json};
+use serde_json::{Value, json};
+
+use crate::reply::Refusal;
+use crate::timeline::Timeline;
+
+/// How much of each stream comes with a result in a list.
+pub const PREVIEW_BYTES: usize = 1024;
+const MOST_SUMMARIES: usize = 8;
+const MOST_FAILURES: usize = 1000;
+/// An input can be large, so fewer failures are kept once theirs add up to this.
+const FAILURE_INPUT_BYTES: usize = 1 << 20;
+/// How long one request reads, before it answers with what there is.
+const READING_TIME: Duration = Duration::from_millis(200);
+
+/// A job and its round: a retry supersedes results that have been counted.
+type Key = (JobId, u32);
+
+/// The summaries that were asked for last, the latest at the back.
+#[derive(Default)]
+pub struct Summaries(Mutex<VecDeque<(Key, Arc<Mutex<Summary>>)>>);
+
+impl Summaries {
+    /// `info` must be the caller's own answer from the master, which shows that it may see the job.
+    pub fn read(
+        &self,
+        jobs: &mut Jobs,
+        info: &JobInfo,
+        view: impl FnOnce(&Summary) -> Result<Value, Refusal>,
+    ) -> Result<Value, Refusal> {
+        let summary = self.find((info.job, info.round));
+        let mut summary = summary.lock().unwrap_or_else(PoisonError::into_inner);
+        summary.advance(jobs)?;
+        view(&summary)
+    }
+
+    fn find(&self, key: Key) -> Arc<Mutex<Summary>> {
+        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let found = kept.iter().position(|(other, _)| *other == key).and_then(|at| kept.remove(at));
+        let summary = found.map_or_else(|| Arc::new(Mutex::new(Summary::new(key.0))), |(_, summary)| summary);
+        if kept.len() == MOST_SUMMARIES {
+            kept.pop_front();
+        }
+        kept.push_back((key, summary.clone()));
+        summary
+    }
+}
+
+pub struct Summary {
+    job: JobId,
+    results: Results,
+    read: u64,
+    is_caught_up: bool,
+    trace: Trace,
+    timeline: Timeline,
+    reasons: BTreeMap<&'static str, u64>,
+    failures: Vec<Value>,
+    failure_input_bytes: usize,
+}
+
+impl Summary {
+    fn new(job: JobId) -> Self {
+        let (read, is_caught_up, trace, timeline, reasons, failures, failure_input_bytes) =
+            Default::default();
+        let results = Results::of(job, None);
+        Self { job, results, read, is_caught_up, trace, timeline, reasons, failures, failure_input_bytes }
+    }
+
+    /// The first tasks that failed, timed out or were lost.
+    pub fn failures(&self) -> &[Value] {
+        &self.failures
+    }
+
+    pub fn to_json(&self) -> Value {
+        json!({
+            "job": self.job.0, "read": self.read, "caught_up": self.is_caught_up, "reasons": self.reasons,
+            "trace": self.trace.to_json(), "timeline": self.timeline.to_json(),
+        })
+    }
+
+    fn advance(&mut self, jobs: &mut Jobs) -> Result<(), Error> {
+        let started = Instant::now();
+        self.results.wait(jobs, Duration::ZERO)?;
+        self.is_caught_up = false;
+        while !self.is_caught_up && (self.results.has_queued() || started.elapsed() < READING_TIME) {
+            match self.results.next_without_output(jobs)? {
+                Some(result) => self.add(&result),
+                None => self.is_caught_up = true,
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, result: &TaskResult) {
+        self.read += 1;
+        self.trace.add(result);
+        self.timeline.add(result);
+        let Some(reason) = result.reason() else { return };
+        *self.reasons.entry(reason).or_default() += 1;
+        let has_room = self.failures.len() < MOST_FAILURES && self.failure_input_bytes < FAILURE_INPUT_BYTES;
+        if has_room && !matches!(result.state(), TaskState::Canceled | TaskState::Skipped) {
+            self.failure_input_bytes += result.input.as_ref().map_or(0, Vec::len);
+            self.failures.push(json::preview(result, PREVIEW_BYTES));
+        }
+    }
+}
