@@ -7,8 +7,8 @@ import { table } from "./parts.js";
 
 // Each is the time since the stage before.
 export const STAGES = {
-  leased: "waiting for a slot",
-  sent: "leaving the master",
+  leased: "waiting for a lease",
+  sent: "waiting for a slot",
   received: "on the way to its agent",
   spawned: "queued and starting",
   exited: "running",
@@ -47,18 +47,18 @@ export function timeline({ samples, slice_us, ended }) {
   const rows = samples.toSorted((a, b) => a.times_us[4] - b.times_us[4]);
   const time = linear(ended.length * slice_us, duration);
   const pitch = 1 / Math.max(rows.length, 12);
-  const height = rows.length > 60 ? Math.max(pitch, 0.008) : pitch * 0.72;
-  const stage = (name, at) => {
-    const least = name === "exited" ? 0.003 : 0;
-    const box = ({ times_us }, row) => {
-      const [from, to] = [times_us[at], times_us[at + 1]].map(time.place);
-      return [from, 1 - row * pitch - height, Math.max(to - from, least), height];
-    };
-    return { box, name };
+  const height = rows.length > 60 ? Math.max(pitch, 0.005) : pitch * 0.72;
+  const span = (at, least = 0) => ({ times_us }, row) => {
+    const [from, to] = [times_us[at], times_us[at + 1]].map(time.place);
+    return [from, 1 - row * pitch - height, Math.max(to - from, least), height];
   };
-  const [leased, sent, received, spawned, exited, reported] = NAMES.map(stage);
-  const shapes = [leased, sent, received, spawned, reported, exited].map(({ box, name }) => boxes(rows.map(box), name));
-  shapes.push(boxes(rows.map(exited.box).filter((_, row) => rows[row].state !== "succeeded"), "failed"));
+  // A run is drawn last, and wide enough to see however short it is.
+  const runs = rows.map(span(NAMES.indexOf("exited"), 0.003));
+  const shapes = [
+    NAMES.map((stage, at) => stage !== "exited" && boxes(rows.map(span(at)), stage)),
+    boxes(runs, "exited"),
+    boxes(runs.filter((_, row) => rows[row].state !== "succeeded"), "failed"),
+  ];
 
   const perSecond = (count) => (count * 1e6) / slice_us;
   const rate = linear(perSecond(Math.max(...ended.map(([good, bad]) => good + bad))));

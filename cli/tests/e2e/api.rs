@@ -93,7 +93,12 @@ fn every_route_needs_the_admins_token_and_no_token_is_logged() {
         }
     }
     assert_eq!(status(&cluster, &job)["state"], "running");
-    routes(&job).iter().for_each(|(method, route)| _ = admin.ask(method, route, "", 200));
+    for (method, route) in routes(&job) {
+        admin.ask(method, &route, "", 200);
+        if route.ends_with("cancel") {
+            about(&cluster, "wait last").exits(1);
+        }
+    }
     assert!(![agent, admin.token.unwrap()].iter().any(|token| cluster.master.log().contains(token)));
 }
 

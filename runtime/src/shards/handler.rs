@@ -81,3 +81,27 @@ fn refusal(status: StatusCode, why: String) -> Response<Bytes> {
     let response = Response::builder().status(status).header(CONTENT_TYPE, "text/plain");
     response.body(why.into()).expect("its headers are valid")
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_lite::future::poll_once;
+
+    use super::*;
+
+    #[test]
+    fn a_full_queue_refuses_at_once_and_those_in_it_are_still_answered() {
+        let (handler, visits) = Handler::new();
+        uring::Executor::new().unwrap().run(async move {
+            let ask = |number: usize| Box::pin(handler.ask(Request::new(number.to_string().into())));
+            let mut waiting = Vec::from_iter((0..MOST_QUEUED).map(ask));
+            for asked in &mut waiting {
+                assert!(poll_once(asked).await.is_none());
+            }
+            assert!(matches!(poll_once(ask(MOST_QUEUED)).await, Some(None)));
+            std::thread::spawn(move || visits.serve(|request| Response::new(request.body().clone())));
+            for (number, asked) in waiting.into_iter().enumerate() {
+                assert_eq!(asked.await.unwrap().body(), &number.to_string());
+            }
+        });
+    }
+}

@@ -18,7 +18,7 @@ function cores({ cpus, leased_cpus }) {
 
 const NAME = ["Agent", (it) => h("strong", {}, it.name)];
 const STATE = ["State", (it) => badge(it.state)];
-const CORES = ["Cpus", cores, "wide"];
+const CORES = ["Cpus", cores, "widest"];
 const LEASED = ["Leased", (it) => `${number(it.leased_cpus)} of ${number(it.cpus)}`, "number"];
 
 export const agentList = (all) => (all.length ? table([NAME, STATE, CORES, LEASED], all, (it) => it.name) : none());

@@ -65,10 +65,10 @@ function standing(job, { read, caught_up }) {
 }
 
 function slowest(tasks, index) {
-  const most = Math.max(...tasks.map((it) => it.total_us - it.stages_us.leased));
-  const bar = (it) => stageBar({ ...it.stages_us, leased: 0 }, most);
+  const most = Math.max(...tasks.map((it) => it.total_us - it.stages_us.leased - it.stages_us.sent));
+  const bar = (it) => stageBar({ ...it.stages_us, leased: 0, sent: 0 }, most);
   const ran = ["Ran for", (it) => duration(it.stages_us.exited), "number"];
-  return table([index, AGENT, ["Once leased", bar, "wide"], ran], tasks, (it) => it.index);
+  return table([index, AGENT, ["Once sent", bar, "wide"], ran], tasks, (it) => it.index);
 }
 
 function action(route, job) {
