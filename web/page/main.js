@@ -78,6 +78,7 @@ async function draw() {
     if (error.status === 401) return signOut("The master no longer takes that token. Sign in again.");
     tell(error.message);
   }
+  main.ariaBusy = null;
   if (!isPaused && !document.hidden && route.delay != null) timer = setTimeout(draw, route.delay);
 }
 
@@ -147,6 +148,7 @@ find("#theme").onclick = () => {
 };
 addEventListener("hashchange", () => {
   complaint = null;
+  main.ariaBusy = true;
   draw();
 });
 document.addEventListener("visibilitychange", () => document.hidden || isPaused || draw());

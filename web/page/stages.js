@@ -30,7 +30,7 @@ export function stageTable(rows, fields) {
   const columns = [
     ["Stage", (row) => stageName(row.stage)],
     ["Time spent", (row) => STAGES[row.stage] ?? "from start to end", "soft optional"],
-    [`p50 to p99, from ${scale.labels[0]} to ${scale.labels.at(-1)}`, spread, "wide"],
+    ["p50 to p99, log scale", spread, "wide"],
     ...fields.map((field) => [field, (row) => duration(row[`${field}_us`]), "number"]),
   ];
   return table(columns, rows, (row) => row.stage);

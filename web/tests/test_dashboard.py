@@ -67,6 +67,15 @@ def test_a_job_shows_its_stages_timeline_failures_and_output(page, cluster):
     expect(card(page, "stderr").locator("pre")).to_have_text("oops")
 
 
+def test_a_task_shows_its_output_while_it_runs_and_all_of_it_afterwards(page, cluster, tmp_path):
+    job = cluster.submit(f"echo early; until [ -e {tmp_path}/go ]; do sleep 0.01; done; seq 2000")
+    page.goto(f"{cluster.url}/#/jobs/{job}/tasks/0")
+    expect(card(page, "stdout").locator("pre")).to_have_text("early")
+    (tmp_path / "go").touch()
+    expect(page.locator(".heading .badge")).to_have_text("succeeded")
+    expect(card(page, "stdout").locator("pre")).to_have_text(re.compile(r"^early\s1\s.*\s2000\s*$", re.S))
+
+
 def test_the_keyboard_alone_cancels_and_retries(page, cluster, tmp_path):
     job = cluster.submit(f"[ -e {tmp_path}/go ] || sleep 600", "--name", "slow")
     press(page, page.get_by_role("link", name="Jobs", exact=True))

@@ -14,7 +14,7 @@ const SPANS = [...Object.keys(STAGES), "total"];
 const ACROSS = ["60 s ago", "45 s", "30 s", "15 s", "now"];
 
 export async function overview(route) {
-  const [cluster, jobs, agents] = await Promise.all([get("cluster"), get("jobs", { limit: 5 }), get("agents", { limit: 4 })]);
+  const [cluster, jobs, agents] = await Promise.all([get("cluster"), get("jobs", { limit: 5 }), get("agents", { limit: 6 })]);
   const [all, failed] = [() => true, (state) => ["failed", "timed_out", "lost"].includes(state)].map(live.throughput);
   const rate = (points) => (points.length ? number(Math.round(points.at(-1)[1])) : "–");
   const [p50, p99] = [0.5, 0.99].map((part) => duration(live.overWindow("exited", part)));

@@ -7,11 +7,11 @@ import { badge, card, empty, figures, heading, link, note, notice, table } from 
 import { STAGES, stageName } from "../stages.js";
 
 export async function task(route, job, index) {
-  // In this order, the output of a task that has ended is whole.
   const task = await get(`jobs/${job}/tasks/${index}`);
-  const logs = await get(`jobs/${job}/tasks/${index}/logs`);
   const { result } = task;
-  // To find one result, the master reads through the job's.
+  // To find one result, the master reads through the job's. So it is asked no more often than it must be.
+  const isWhole = result && !result.stdout_truncated && !result.stderr_truncated;
+  const logs = isWhole ? result : await get(`jobs/${job}/tasks/${index}/logs`);
   if (result) route.delay = null;
   const ran = result?.attempts > 0 ? result : null;
   const stream = (name) =>
