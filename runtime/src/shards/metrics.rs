@@ -11,9 +11,9 @@ use prometheus::{Counter, CounterVec, HistogramOpts, HistogramVec, Opts, TextEnc
 pub use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
 
 /// In seconds.
-const BUCKETS: [f64; 23] = [
+const BUCKETS: [f64; 25] = [
     1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5,
-    5.0, 10.0, 30.0, 60.0, 600.0, 3600.0,
+    5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0, 3600.0,
 ];
 
 /// All of this process's, in Prometheus's text format.
