@@ -93,7 +93,7 @@ pub use crate::calls::{Blob, CallError};
 pub use crate::client::{Client, Options};
 pub use crate::error::Error;
 pub use crate::holder::Traffic;
-pub use crate::job::{BadJob, Inputs, Job, Tasks, Variable, Volume};
+pub use crate::job::{BadJob, Inputs, Job, ScriptBinder, Tasks, Variable, Volume, shell_operator};
 pub use crate::line::{Line, Pause};
 pub use crate::pool::{Call, Pool};
 pub use crate::rest::Rest;

@@ -5,7 +5,6 @@ mod baseline;
 mod collect;
 mod export;
 mod plans;
-mod quoting;
 mod report;
 mod template;
 mod terminal;

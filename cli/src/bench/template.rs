@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::quoting::{self, Quoting, Within};
+use kaon_client::{ScriptBinder, shell_operator};
+
 use crate::failure::Failure;
 use crate::run::plain;
 
@@ -44,7 +45,7 @@ impl Combination<'_> {
 
     /// The command is split first, so a value is never more than part of one word.
     pub fn words(&self, command: &str) -> Result<Vec<String>, Failure> {
-        if let Some(operator) = quoting::operator(command) {
+        if let Some(operator) = shell_operator(command) {
             let cause = format!("`{}` has {operator:?}, and commands run without a shell", plain(command));
             return Err(Failure::usage(cause).hint("add --shell, or quote it to pass it as text"));
         }
@@ -56,23 +57,30 @@ impl Combination<'_> {
 
     /// The arguments that run a script. A value enters it as a reference to a variable, and so never as code.
     pub fn script(&self, script: &str) -> Result<Vec<String>, Failure> {
-        let (mut bound, mut quoting) = (String::new(), Quoting::default());
+        let (mut text, mut holes) = (String::new(), Vec::new());
         for piece in self.pieces(script)? {
-            let text = match piece {
-                Piece::Text(text) => text.to_owned(),
+            match piece {
+                Piece::Text(piece) => text += piece,
                 Piece::Value { variable, value } => {
-                    // Before a brace, a backslash stands for itself in quotes, and for nothing outside them.
-                    match (std::mem::take(&mut quoting.is_escaping), quoting.within()) {
-                        (true, Some(Within::Double)) => bound.push('\\'),
-                        (true, _) => _ = bound.pop(),
-                        _ => {}
-                    }
-                    reference(&variable, &value, quoting.within())?
+                    // A hole takes up room, so that a `#` after it opens no comment.
+                    holes.push((text.len()..text.len() + "{}".len(), variable, value));
+                    text += "{}";
                 }
-            };
-            text.chars().for_each(|char| quoting.step(char));
-            bound += &text;
+            }
         }
+        let mut binder = ScriptBinder::new(text.as_bytes());
+        for (hole, variable, value) in holes {
+            let is_in_arithmetic = binder.bind(hole, &variable).map_err(|_| {
+                Failure::usage("a here-document with a quoted delimiter can't hold a parameter or {index}")
+                    .hint("unquote the delimiter, or write {{NAME}} for the text itself")
+            })?;
+            if is_in_arithmetic && value.parse::<i64>().is_err() {
+                return Err(Failure::usage(format!("{value:?} would stand in a script's arithmetic"))
+                    .hint("give that parameter only integers"));
+            }
+        }
+        let bound =
+            String::from_utf8(binder.finish()).expect("binding adds and removes only whole characters");
         Ok(vec!["/bin/sh".into(), "-c".into(), bound])
     }
 
@@ -113,18 +121,4 @@ fn braced(text: &str) -> Option<&str> {
     let rest = text.strip_prefix('{')?;
     let (name, after) = rest.split_at(rest.find(|char| !is_in_name(char))?);
     after.starts_with('}').then_some(name)
-}
-
-fn reference(variable: &str, value: &str, within: Option<Within>) -> Result<String, Failure> {
-    let whole = format!("${{{variable}+\"${variable}\"}}");
-    match within {
-        Some(Within::Single) => Ok(format!("'{whole}'")),
-        Some(Within::Arithmetic) if value.parse::<i64>().is_ok() => Ok(format!("${{{variable}}}")),
-        // Shells evaluate a value there, and bash runs the commands in it.
-        Some(Within::Arithmetic) => {
-            Err(Failure::usage(format!("{value:?} would stand in a script's arithmetic"))
-                .hint("give that parameter only integers"))
-        }
-        _ => Ok(whole),
-    }
 }

@@ -109,6 +109,8 @@ fn bad_usage_is_refused_before_anything_runs() {
     let scratch = Scratch::new();
     for (flags, command, said) in [
         ("", "true | true", "add --shell"),
+        ("", "echo $(true)", "has '('"),
+        ("--param a=1 --shell", "cat <<'EOF'\n{a}\nEOF", "unquote the delimiter"),
         ("", "echo 'a", "never closed"),
         ("", " ", "is empty"),
         ("--runs 0", "true", "--runs can't be"),
@@ -194,6 +196,14 @@ fn each_agent_runs_every_comparison_and_on_narrows_them() {
     assert_eq!(places("--each-agent"), ["1a", "1b", "2a", "2b"]);
     assert_eq!(places("--each-agent --on name!=b"), ["1a", "2a"]);
     assert_eq!(places("--on name=b"), ["1b", "2b"]);
+}
+
+#[test]
+fn a_here_document_holds_a_parameter_whatever_quotes_are_in_it() {
+    let scratch = Scratch::new();
+    let setup = "cat >f <<EOF\nit's {n}\nEOF{n}\n\"{index}\nEOF\necho {n}#'{n}' >>f";
+    bench(&scratch, "-r 1 --param n=4", &["--setup", setup, "true"]).exits(0);
+    assert_eq!(scratch.lines("f"), ["it's 4", "EOF4", "\"0", "4#4"]);
 }
 
 #[test]

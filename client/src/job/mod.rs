@@ -20,6 +20,7 @@ use kaon_schema::{Filler, InvalidJob, MilliCpus, Policy, Range, Resources, Templ
 pub use self::container::Volume;
 pub(crate) use self::container::image_name;
 pub use self::environment::Variable;
+pub use self::shell::{ScriptBinder, shell_operator};
 use crate::values::micros;
 
 /// Why a job, a service or an image can't be used as it is described.

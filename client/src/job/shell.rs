@@ -1,12 +1,12 @@
-//! Puts a task's input into a script as data. The input itself never enters the script's text: each `{}` becomes
-//! a reference to `KAON_INPUT`. The script is followed only far enough to quote that reference rightly.
+//! Puts values into a script as data. A value itself never enters the script's text: each hole becomes a reference
+//! to a variable. The script is followed only far enough to quote that reference rightly.
+
+use std::ops::Range;
 
 use kaon_schema::{Filler, Word};
 
 use super::BadJob;
 
-/// One word with the input's exact value, whether it stands bare, in double quotes or in a here-document.
-const REFERENCE: &[u8] = br#"${KAON_INPUT+"$KAON_INPUT"}"#;
 /// Shells evaluate a value in arithmetic, and bash runs the commands in it.
 const NUMBERS_ONLY: &[u8] = br#"case ${KAON_INPUT#[+-]} in ''|*[!0-9]*) echo 'kaon: {} is in arithmetic, and the input is not an integer' >&2; exit 2;; esac; "#;
 
@@ -40,42 +40,99 @@ struct Lexer {
     to_skip: usize,
 }
 
-pub(super) fn bind_input(script: &Word) -> Result<Word, BadJob> {
-    let (mut bound, mut lexer, mut done, mut has_arithmetic) = (Word::default(), Lexer::default(), 0, false);
-    for hole in &script.holes {
-        let at = hole.at as usize;
-        (done..at).for_each(|at| lexer.step(&script.text, at));
-        bound.text.extend(&script.text[done..at]);
-        done = at;
-        if std::mem::take(&mut lexer.is_escaping) {
+/// Copies a script, and puts references to variables in its holes.
+pub struct ScriptBinder<'a> {
+    script: &'a [u8],
+    done: usize,
+    lexer: Lexer,
+    bound: Word,
+}
+
+impl<'a> ScriptBinder<'a> {
+    /// Starts at the script's first byte.
+    pub fn new(script: &'a [u8]) -> Self {
+        Self { script, done: 0, lexer: Lexer::default(), bound: Word::default() }
+    }
+
+    /// Replaces these bytes, which follow all earlier holes, with one word that is exactly the variable's value.
+    ///
+    /// Returns whether it stands in arithmetic, where any value but an integer may run as code.
+    pub fn bind(&mut self, hole: Range<usize>, variable: &str) -> Result<bool, BadJob> {
+        self.pass(hole);
+        self.refer_to(variable)
+    }
+
+    /// The whole script.
+    pub fn finish(self) -> Vec<u8> {
+        self.into_word().text
+    }
+
+    fn into_word(mut self) -> Word {
+        self.bound.text.extend(&self.script[self.done..]);
+        self.bound
+    }
+
+    /// Copies what precedes a hole, and leaves the hole out.
+    fn pass(&mut self, hole: Range<usize>) {
+        (self.done..hole.start).for_each(|at| self.lexer.step(self.script, at));
+        self.bound.text.extend(&self.script[self.done..hole.start]);
+        self.done = hole.end;
+        if std::mem::take(&mut self.lexer.is_escaping) {
             // Before a brace, a backslash stands for itself in quotes, and for nothing outside them.
-            match lexer.open.last() {
-                Some(Context::Double | Context::HereDocument(_)) => bound.text.push(b'\\'),
-                _ => _ = bound.text.pop(),
+            match self.lexer.open.last() {
+                Some(Context::Double | Context::HereDocument(_)) => self.bound.text.push(b'\\'),
+                _ => _ = self.bound.text.pop(),
             }
         }
-        match (hole.filler, lexer.open.last()) {
+    }
+
+    fn refer_to(&mut self, variable: &str) -> Result<bool, BadJob> {
+        // One word, whether it stands bare, in double quotes or in a here-document.
+        let whole = format!(r#"${{{variable}+"${variable}"}}"#);
+        let context = self.lexer.open.last();
+        let reference = match context {
+            Some(Context::HereDocument(it)) if it.is_quoted => return Err(BadJob::QuotedHereDocument),
+            Some(Context::Single) => format!("'{whole}'"),
+            Some(Context::Arithmetic) => format!("${{{variable}}}"),
+            _ => whole,
+        };
+        self.bound.text.extend(reference.as_bytes());
+        Ok(context == Some(&Context::Arithmetic))
+    }
+}
+
+pub(super) fn bind_input(script: &Word) -> Result<Word, BadJob> {
+    let (mut binder, mut has_arithmetic) = (ScriptBinder::new(&script.text), false);
+    for hole in &script.holes {
+        binder.pass(hole.at as usize..hole.at as usize);
+        match (hole.filler, binder.lexer.open.last()) {
             (
                 Filler::Index,
                 Some(Context::Single | Context::HereDocument(HereDocument { is_quoted: true, .. })),
-            ) => bound.push_hole(Filler::Index),
+            ) => binder.bound.push_hole(Filler::Index),
             // Digits would become part of a `$NAME` before them, or of a `>` after them.
-            (Filler::Index, _) => bound.text.extend(b"${KAON_INDEX}"),
-            (_, Some(Context::HereDocument(it))) if it.is_quoted => return Err(BadJob::QuotedHereDocument),
-            (_, Some(Context::Single)) => bound.text.extend([b"'", REFERENCE, b"'"].concat()),
-            (_, Some(Context::Arithmetic)) => {
-                has_arithmetic = true;
-                bound.text.extend(b"${KAON_INPUT}");
-            }
-            _ => bound.text.extend(REFERENCE),
+            (Filler::Index, _) => binder.bound.text.extend(b"${KAON_INDEX}"),
+            _ => has_arithmetic |= binder.refer_to("KAON_INPUT")?,
         }
     }
-    bound.text.extend(&script.text[done..]);
+    let mut bound = binder.into_word();
     if has_arithmetic {
         bound.text.splice(..0, NUMBERS_ONLY.iter().copied());
         bound.holes.iter_mut().for_each(|hole| hole.at += NUMBERS_ONLY.len() as u32);
     }
     Ok(bound)
+}
+
+/// The first character of a command that only a shell could act on.
+pub fn shell_operator(command: &str) -> Option<char> {
+    let (text, mut lexer) = (command.trim().as_bytes(), Lexer::default());
+    (0..text.len()).find_map(|at| {
+        let is_bare = lexer.open.is_empty() && !lexer.is_escaping;
+        lexer.step(text, at);
+        // The lexer takes `$(` as one token.
+        let byte = if text[at..].starts_with(b"$(") { b'(' } else { text[at] };
+        (is_bare && b"|&;<>()`\n".contains(&byte)).then_some(byte.into())
+    })
 }
 
 impl Lexer {
