@@ -1,6 +1,6 @@
 //! Runs the comparisons as the tasks of a job, and gathers their records.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -23,6 +23,9 @@ pub struct Outcome {
     pub record: Result<Record, String>,
 }
 
+/// Where a job runs: the one agent that it is for, under `--each-agent`, and its constraints.
+type Choice = (Option<String>, Vec<Constraint>);
+
 /// In the order of the comparisons, and then of the agents.
 pub fn measure(place: &Place, comparisons: &[Comparison]) -> Result<Vec<Outcome>, Failure> {
     let options = crate::request::options(place.access.clone(), place.local)?;
@@ -44,16 +47,16 @@ pub fn measure(place: &Place, comparisons: &[Comparison]) -> Result<Vec<Outcome>
     let choices = if place.each_agent && !client.is_embedded() {
         each_agent(client.agents().map_err(refused)?, &place.on)?
     } else {
-        vec![place.on.clone()]
+        vec![(None, place.on.clone())]
     };
-    let jobs = choices.into_iter().map(|on| Ok((client.another()?, job(on)?)));
+    let jobs = choices.into_iter().map(|(agent, on)| Ok((client.another()?, job(on)?, agent)));
     let jobs = jobs.collect::<Result<Vec<_>, Failure>>()?;
 
     let bar = progress_bar(jobs.len() * comparisons.len());
     let gathered = std::thread::scope(|scope| {
         let follower = Follower { comparisons, place, bar: &bar, refused: &refused };
-        let start = |(client, job)| {
-            std::thread::Builder::new().spawn_scoped(scope, move || follower.follow(client, job))
+        let start = |(client, job, agent)| {
+            std::thread::Builder::new().spawn_scoped(scope, move || follower.follow(client, job, agent))
         };
         let threads = jobs.into_iter().map(start).collect::<Result<Vec<_>, _>>().map_err(Failure::cluster)?;
         let ended = threads.into_iter().map(|thread| thread.join().expect("following a job doesn't panic"));
@@ -66,14 +69,16 @@ pub fn measure(place: &Place, comparisons: &[Comparison]) -> Result<Vec<Outcome>
 }
 
 /// A constraint for each agent that is up and matches.
-fn each_agent(agents: Vec<AgentInfo>, on: &[Constraint]) -> Result<Vec<Vec<Constraint>>, Failure> {
+fn each_agent(agents: Vec<AgentInfo>, on: &[Constraint]) -> Result<Vec<Choice>, Failure> {
     let up = Vec::from_iter(agents.into_iter().filter(|agent| agent.state == AgentState::Up));
     if up.is_empty() {
         return Err(Failure::cluster("no agent is up").hint("start one with `kaon agent`"));
     }
     let chosen = up.iter().filter(|agent| agent.meets(on));
     let named = |name: &str| format!("name={name}").parse::<Constraint>().map_err(Failure::cluster);
-    let choices = chosen.map(|agent| Ok(vec![named(&agent.name)?])).collect::<Result<Vec<_>, Failure>>()?;
+    let choices = chosen
+        .map(|agent| Ok((Some(agent.name.clone()), vec![named(&agent.name)?])))
+        .collect::<Result<Vec<_>, Failure>>()?;
     if choices.is_empty() {
         return Err(no_match());
     }
@@ -103,7 +108,7 @@ struct Follower<'a> {
 }
 
 impl Follower<'_> {
-    fn follow(self, mut client: Client, job: Job) -> Result<Vec<Outcome>, Failure> {
+    fn follow(self, mut client: Client, job: Job, agent: Option<String>) -> Result<Vec<Outcome>, Failure> {
         let is_embedded = client.is_embedded();
         let mut run = client.run(job).map_err(self.refused)?;
         let (mut outcomes, mut printed) = (Vec::new(), BTreeMap::<_, [Vec<u8>; 2]>::new());
@@ -118,6 +123,8 @@ impl Follower<'_> {
                     outcomes.extend(self.outcome(result, earlier.unwrap_or_default()));
                     self.bar.inc(1);
                 }
+                // Dropping the run cancels its job.
+                Event::Unfit(nearest) if agent.is_some() => return Ok(self.give_up(outcomes, agent, nearest)),
                 Event::Unfit(nearest) => self.on_unfit(nearest, is_embedded)?,
                 Event::Notice(message) => self.say(&plain(&message))?,
                 _ => {}
@@ -129,6 +136,27 @@ impl Follower<'_> {
             );
         }
         Ok(outcomes)
+    }
+
+    /// Fails the comparisons that one agent has not finished, since no other may take them.
+    fn give_up(
+        self,
+        mut outcomes: Vec<Outcome>,
+        agent: Option<String>,
+        nearest: Option<AgentInfo>,
+    ) -> Vec<Outcome> {
+        let message = match nearest {
+            Some(AgentInfo { state: AgentState::Up, resources, .. }) => {
+                format!("the agent can't give {} whole cores; it has {resources}", self.place.cpus)
+            }
+            _ => "the agent is no longer up".into(),
+        };
+        let finished = BTreeSet::from_iter(outcomes.iter().map(|outcome| outcome.comparison));
+        for comparison in (0..self.comparisons.len()).filter(|it| !finished.contains(it)) {
+            outcomes.push(Outcome { comparison, agent: agent.clone(), record: Err(message.clone()) });
+            self.bar.inc(1);
+        }
+        outcomes
     }
 
     fn on_unfit(self, nearest: Option<AgentInfo>, is_embedded: bool) -> Result<(), Failure> {

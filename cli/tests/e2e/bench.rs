@@ -5,10 +5,11 @@ use std::io::Write;
 use std::process::Command;
 
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
+use kaon_testbed::Cluster;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Ran, Runnable, Scratch, Sleep, cluster, kaon};
+use crate::harness::{KAON, Ran, Runnable, Scratch, Sleep, cluster, kaon};
 
 /// On an embedded cluster, in the scratch directory, with flags that are split at spaces.
 #[track_caller]
@@ -204,6 +205,36 @@ fn a_here_document_holds_a_parameter_whatever_quotes_are_in_it() {
     let setup = "cat >f <<EOF\nit's {n}\nEOF{n}\n\"{index}\nEOF\necho {n}#'{n}' >>f";
     bench(&scratch, "-r 1 --param n=4", &["--setup", setup, "true"]).exits(0);
     assert_eq!(scratch.lines("f"), ["it's 4", "EOF4", "\"0", "4#4"]);
+}
+
+/// The agents of a report's results, and those of its failures.
+fn agents(ran: Ran) -> Value {
+    let report = ran.json().remove(0);
+    let agents = |key| Vec::from_iter(report[key].as_array().unwrap().iter().map(|it| &it["agent"]));
+    json!(["results", "failures"].map(agents))
+}
+
+#[test]
+fn an_agent_that_is_too_small_fails_alone() {
+    let cluster = cluster(&[2, 1]);
+    let ran = cluster.kaon(&["bench", "--json", "--each-agent", "--cpus", "2", "-r", "1", "true"]).finish();
+    let ran = ran.exits(1).says("on b stopped: the agent can't give 2 whole cores");
+    assert_eq!(agents(ran), json!([["a"], ["b"]]));
+}
+
+#[test]
+fn an_agent_that_is_lost_fails_only_its_unfinished_comparisons() {
+    let (mut cluster, sleep) = (Cluster::start(KAON, &["--agent-timeout", "2s"]), Sleep::new());
+    cluster.add_agent("a", &["--cpus", "1"]);
+    let setup = format!("[ {{n}} = 1 ] || {sleep}");
+    let words = ["bench", "--json", "--each-agent", "-r", "1", "--param", "n=1,2", "--setup", &setup, "true"];
+    let started = cluster.kaon(&words).start();
+    sleep.wait_for(1);
+    cluster.agents["a"].signal(Signal::KILL);
+    let ran = started.finish().exits(1).says("with n=2 on a stopped: the agent is no longer up");
+    let agents = agents(ran);
+    // The first result may still have been on its way.
+    assert!(agents == json!([["a"], ["a"]]) || agents == json!([[], ["a", "a"]]), "{agents}");
 }
 
 #[test]
