@@ -34,7 +34,7 @@ pub fn run(args: Args, sink: &mut Sink) -> Result<u8, Failure> {
     let baseline =
         args.gate.baseline.as_deref().map(|path| Baseline::load(path, &comparisons)).transpose()?;
     let outcomes = collect::measure(&args.place, &comparisons)?;
-    let report = Report::new(&comparisons, outcomes, baseline.as_ref(), args.gate.fail_above)?;
+    let report = Report::new(&comparisons, outcomes, baseline.as_ref(), args.gate.fail_above);
 
     let exported = args.exports.write(&report);
     let text = if args.exports.json { export::json(&report) } else { terminal::text(&report) };
@@ -52,6 +52,10 @@ pub fn run(args: Args, sink: &mut Sink) -> Result<u8, Failure> {
             sink.say(&plain(&format!("regression{place}: `{}` {}", entry.command, ratio.sentence())))?;
             status = status::REGRESSION;
         }
+    }
+    if let Some(refusal) = report.refusal {
+        exported.or_else(|failure| sink.say(failure.message()))?;
+        return Err(refusal);
     }
     exported.map(|()| if report.failures.is_empty() { status } else { status::TASK_FAILED })
 }

@@ -20,6 +20,9 @@ pub struct Report {
     version: u32,
     pub results: Vec<Entry>,
     pub failures: Vec<Stopped>,
+    /// Why some result could not be compared with the baseline.
+    #[serde(skip)]
+    pub refusal: Option<Failure>,
 }
 
 /// One command of one comparison.
@@ -79,8 +82,9 @@ impl Report {
         outcomes: Vec<Outcome>,
         baseline: Option<&Baseline>,
         fail_above: Option<f64>,
-    ) -> Result<Self, Failure> {
+    ) -> Self {
         let (mut results, mut failures) = (Vec::<Entry>::new(), Vec::new());
+        let mut refusal = None;
         for (number, Outcome { comparison, agent, record }) in outcomes.into_iter().enumerate() {
             let (comparison, first) = (&comparisons[comparison], results.len());
             let record = match record {
@@ -94,20 +98,25 @@ impl Report {
             for (at, series) in record.series.into_iter().enumerate() {
                 let mut entry = Entry::new(comparison, at, number, &agent, series, &record.environment);
                 let ours = &entry.series.wall_ns;
-                let ratio = match (baseline, results.get(first)) {
-                    (Some(baseline), _) => {
-                        let theirs = baseline.times(&entry.command, &entry.parameters, &agent, model)?;
-                        Some((None, unpaired_ratio(ours, &theirs)))
-                    }
-                    (None, first) => {
-                        first.map(|it| (Some(it.command.clone()), paired_ratio(ours, &it.series.wall_ns)))
-                    }
+                let to_first = |fail_above| {
+                    let first = results.get(first)?;
+                    let estimate = paired_ratio(ours, &first.series.wall_ns);
+                    Some(Ratio::new(Some(first.command.clone()), estimate, fail_above))
                 };
-                entry.ratio = ratio.map(|(against, estimate)| Ratio::new(against, estimate, fail_above));
+                entry.ratio =
+                    match baseline.map(|it| it.times(&entry.command, &entry.parameters, &agent, model)) {
+                        Some(Ok(theirs)) => Some(Ratio::new(None, unpaired_ratio(ours, &theirs), fail_above)),
+                        Some(Err(failure)) => {
+                            refusal.get_or_insert(failure);
+                            // The gate was meant for the baseline.
+                            to_first(None)
+                        }
+                        None => to_first(fail_above),
+                    };
                 results.push(entry);
             }
         }
-        Ok(Self { version: FORMAT, results, failures })
+        Self { version: FORMAT, results, failures, refusal }
     }
 
     /// The results of each comparison. None is empty.

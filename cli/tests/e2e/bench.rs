@@ -164,7 +164,10 @@ fn a_baseline_is_matched_by_name_parameters_and_cpu_however_it_was_saved() {
     gate("-n other --param n=1").exits(2).says("no result for `other`");
     base["results"][1]["environment"]["cpu_model"] = "Z80".into();
     fs::write(scratch.path("base"), base.to_string()).unwrap();
-    gate("-n it --param n=2").exits(2).says("another cpu model").says("Z80");
+    let refused = gate("-n it --param n=2 --export-json new").exits(2).says("another cpu model").says("Z80");
+    assert!(refused.stdout.contains("6 runs with n=2"), "{}", refused.stdout);
+    let new: Value = serde_json::from_str(&read(&scratch, "new")).unwrap();
+    assert_eq!([&new["results"][0]["command"], &new["results"][0]["ratio"]], [&json!("it"), &Value::Null]);
 }
 
 #[test]
