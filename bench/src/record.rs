@@ -26,6 +26,9 @@ pub struct Series {
     pub system_ns: Vec<u64>,
     /// The peak of its largest process.
     pub max_rss_bytes: Vec<u64>,
+    /// How many of the runs ended while a process that they had started ran on.
+    #[serde(default)]
+    pub runs_that_left_a_process: u32,
     /// Hardware events in one further run, by name.
     pub counters: BTreeMap<String, u64>,
     /// Folded stacks, if a profile was asked for.

@@ -115,6 +115,7 @@ fn time(entrants: &[Entrant], runs: Option<u32>, spawner: &mut Spawner) -> Resul
             series.user_ns.push(usage.user_ns);
             series.system_ns.push(usage.system_ns);
             series.max_rss_bytes.push(usage.max_rss_bytes);
+            series.runs_that_left_a_process += u32::from(usage.left_a_process);
         }
         rounds += 1;
         let times: Vec<&[u64]> = series.iter().map(|series| &series.wall_ns[..]).collect();

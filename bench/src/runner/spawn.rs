@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::ffi::{CString, OsStr, c_char, c_int, c_void};
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -25,6 +26,8 @@ pub struct Usage {
     pub user_ns: u64,
     pub system_ns: u64,
     pub max_rss_bytes: u64,
+    /// Whether a process that it started is still running.
+    pub left_a_process: bool,
 }
 
 /// A list as `execve` takes it.
@@ -77,6 +80,8 @@ fn locate(name: &OsStr) -> Option<PathBuf> {
 pub struct Spawner {
     environment: Strings,
     output: Output,
+    /// What earlier runs left running, such as a server from `--setup`.
+    orphans: BTreeSet<u32>,
     /// Its elements have a stack's alignment.
     stack: Vec<u128>,
 }
@@ -98,18 +103,23 @@ impl Spawner {
         let all = inherited.chain(variables.iter().map(|(name, value)| (name.into(), value.into())));
         let environment =
             Strings::new(all.map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'=')))?;
-        Ok(Self { environment, output: Output::new()?, stack: vec![0; STACK_BYTES / size_of::<u128>()] })
+        Ok(Self {
+            environment,
+            output: Output::new()?,
+            orphans: BTreeSet::new(),
+            stack: vec![0; STACK_BYTES / size_of::<u128>()],
+        })
     }
 
     /// Runs a command that must succeed.
     pub fn run(&mut self, program: &Program) -> Result<Usage, Error> {
         let ran = self.spawn_and_wait(program);
         let output = self.output.take();
-        // A task inherits its descendants' orphans, which would pile up over thousands of runs.
-        while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
+        let earlier = std::mem::replace(&mut self.orphans, live_orphans());
+        let left_a_process = !self.orphans.is_subset(&earlier);
         let how = match ran {
             Ok((status, usage)) => match (status.code(), status.signal()) {
-                (Some(0), _) => return Ok(usage),
+                (Some(0), _) => return Ok(Usage { left_a_process, ..usage }),
                 (Some(code), _) => format!("exited with code {code}"),
                 _ => format!("was ended by {}", status.to_string().replace(':', "")),
             },
@@ -139,9 +149,29 @@ impl Spawner {
         }
         let [user_ns, system_ns] =
             [used.ru_utime, used.ru_stime].map(|time| (time.tv_sec * 1_000_000 + time.tv_usec) as u64 * 1000);
-        let usage = Usage { wall_ns, user_ns, system_ns, max_rss_bytes: used.ru_maxrss as u64 * 1024 };
+        let usage = Usage {
+            wall_ns,
+            user_ns,
+            system_ns,
+            max_rss_bytes: used.ru_maxrss as u64 * 1024,
+            left_a_process: false,
+        };
         Ok((ExitStatus::from_raw(status), usage))
     }
+}
+
+/// A task inherits its descendants' orphans. Those that have ended are reaped, or they would pile up.
+fn live_orphans() -> BTreeSet<u32> {
+    loop {
+        match rustix::process::wait(WaitOptions::NOHANG) {
+            Ok(Some(_)) => {}
+            Ok(None) => break,
+            Err(_) => return BTreeSet::new(),
+        }
+    }
+    // The kernel gives orphans to the first thread.
+    let listed = std::fs::read_to_string(format!("/proc/self/task/{}/children", std::process::id()));
+    listed.unwrap_or_default().split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
 }
 
 /// The child. It shares its parent's memory, so it makes system calls and nothing else.

@@ -154,7 +154,7 @@ impl Entry {
             max_rss_bytes: series.max_rss_bytes.iter().copied().max().unwrap_or(0),
             counters: series.counters.clone(),
             ratio: None,
-            warnings: warnings::of(&series.wall_ns, host),
+            warnings: warnings::of(&series, host),
             environment: host.clone(),
             times: seconds(&series.wall_ns),
             user_times: seconds(&series.user_ns),

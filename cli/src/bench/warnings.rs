@@ -1,7 +1,7 @@
 //! What makes a measurement less trustworthy than its interval says.
 
-use kaon_bench::Environment;
 use kaon_bench::statistics::{Summary, drift};
+use kaon_bench::{Environment, Series};
 use serde::Serialize;
 
 use super::template::Parameters;
@@ -25,13 +25,17 @@ pub struct Warning {
     pub is_the_commands: bool,
 }
 
-pub fn of(times: &[u64], host: &Environment) -> Vec<Warning> {
-    let mut warnings = Vec::new();
+pub fn of(series: &Series, host: &Environment) -> Vec<Warning> {
+    let (times, mut warnings) = (&series.wall_ns, Vec::new());
     let mut warn = |kind, is_the_commands, message| warnings.push(Warning { kind, message, is_the_commands });
     let (outliers, runs) = (Summary::of(times).outliers(), times.len());
     if outliers as f64 >= OUTLIERS * runs as f64 {
         let cure = "they move the mean, and hardly the median or the ratio";
         warn("outliers", true, format!("outliers in {outliers} of {runs} runs; {cure}"));
+    }
+    if let left @ 1.. = series.runs_that_left_a_process {
+        let cure = "that work is not in its time and slows later runs, so `wait` for it";
+        warn("background", true, format!("{left} of {runs} runs left a process running; {cure}"));
     }
     let drift = drift(times);
     if drift.is_above(1.0 + DRIFT) || drift.is_below(1.0 / (1.0 + DRIFT)) {
@@ -88,7 +92,8 @@ mod tests {
     use super::*;
 
     fn kinds(times: impl Fn(u64) -> u64, host: &Environment) -> Vec<&'static str> {
-        of(&Vec::from_iter((0..40).map(times)), host).iter().map(|warning| warning.kind).collect()
+        let series = Series { wall_ns: (0..40).map(times).collect(), ..Series::default() };
+        of(&series, host).iter().map(|warning| warning.kind).collect()
     }
 
     #[test]

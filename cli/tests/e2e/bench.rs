@@ -241,6 +241,18 @@ fn an_agent_that_is_lost_fails_only_its_unfinished_comparisons() {
 }
 
 #[test]
+fn only_a_command_that_leaves_a_process_running_is_warned_of() {
+    let (scratch, sleep) = (Scratch::new(), Sleep::new());
+    let leave = format!("{sleep} &");
+    let words = ["--setup", &leave, "--prepare", &leave, &leave, "true & wait"];
+    let found = results(bench(&scratch, "--json --shell -r 3", &words));
+    let [leaves, waits] = [0, 1].map(|at| found[at]["warnings"].to_string());
+    assert!(leaves.contains("3 of 3 runs left a process running"), "{leaves}");
+    assert!(leaves.contains("background") && !waits.contains("background"), "{waits}");
+    sleep.wait_for(0);
+}
+
+#[test]
 fn ctrl_c_ends_the_command_that_is_measured() {
     let sleep = Sleep::new();
     let started = kaon(&["bench", &sleep.to_string()]).start();
