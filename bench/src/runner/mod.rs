@@ -30,7 +30,7 @@ pub enum Error {
     Command { what: String, how: String, output: String },
     #[error("can't profile: {0}")]
     Profile(io::Error),
-    #[error("can't make a pipe and a thread for the commands' output: {0}")]
+    #[error("can't make a pipe and a thread, or open /dev/null, for the commands' output: {0}")]
     Output(io::Error),
 }
 
@@ -42,12 +42,17 @@ struct Entrant {
 
 impl Entrant {
     fn prepare(&self, spawner: &mut Spawner) -> Result<(), Error> {
-        self.prepare.iter().try_for_each(|prepare| spawner.run(prepare).map(drop))
+        self.prepare.iter().try_for_each(|prepare| spawner.run(prepare))
     }
 
-    fn run(&self, spawner: &mut Spawner) -> Result<Usage, Error> {
+    fn warm_up(&self, spawner: &mut Spawner) -> Result<(), Error> {
         self.prepare(spawner)?;
         spawner.run(&self.program)
+    }
+
+    fn measure(&self, spawner: &mut Spawner) -> Result<Usage, Error> {
+        self.prepare(spawner)?;
+        spawner.measure(&self.program)
     }
 }
 
@@ -69,7 +74,7 @@ pub fn run(plan: &str) -> Result<Record, Error> {
             .push(Entrant { prepare: prepare.transpose()?, program: Program::new(what, &contender.argv)? });
     }
     for _ in 0..plan.warmup {
-        entrants.iter().try_for_each(|entrant| entrant.run(&mut spawner).map(drop))?;
+        entrants.iter().try_for_each(|entrant| entrant.warm_up(&mut spawner))?;
     }
 
     let (started, before) = (Instant::now(), host::Spent::on(&environment.cpus));
@@ -87,7 +92,7 @@ pub fn run(plan: &str) -> Result<Record, Error> {
         if Counters::hardware().is_some() {
             entrant.prepare(&mut spawner)?;
             let counters = Counters::hardware();
-            spawner.run(&entrant.program)?;
+            spawner.measure(&entrant.program)?;
             series.counters = counters.map(Counters::read).unwrap_or_default();
         }
         if let Some(profile) = &profile {
@@ -95,7 +100,7 @@ pub fn run(plan: &str) -> Result<Record, Error> {
             let mut argv = profile.recorder(hertz as u32);
             argv.extend(contender.argv.iter().map(OsString::from));
             entrant.prepare(&mut spawner)?;
-            spawner.run(&Program::new(format!("`perf record` of `{}`", contender.name), &argv)?)?;
+            spawner.measure(&Program::new(format!("`perf record` of `{}`", contender.name), &argv)?)?;
             series.stacks = profile.stacks().map_err(Error::Profile)?;
         }
     }
@@ -110,7 +115,7 @@ fn time(entrants: &[Entrant], runs: Option<u32>, spawner: &mut Spawner) -> Resul
     loop {
         fastrand::shuffle(&mut order);
         for &at in &order {
-            let (usage, series) = (entrants[at].run(spawner)?, &mut series[at]);
+            let (usage, series) = (entrants[at].measure(spawner)?, &mut series[at]);
             series.wall_ns.push(usage.wall_ns);
             series.user_ns.push(usage.user_ns);
             series.system_ns.push(usage.system_ns);

@@ -13,7 +13,7 @@ const READ_BYTES: usize = 64 << 10;
 /// A command that writes less never waits for the reader.
 const PIPE_BYTES: usize = 1 << 20;
 
-/// One pipe, for the stdout and stderr of every command.
+/// One pipe, for the stderr of every run and the stdout of those that are not measured.
 pub struct Output {
     pub inlet: OwnedFd,
     tail: Arc<Tail>,

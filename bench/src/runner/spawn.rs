@@ -4,6 +4,7 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{CString, OsStr, c_char, c_int, c_void};
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
@@ -80,6 +81,7 @@ fn locate(name: &OsStr) -> Option<PathBuf> {
 pub struct Spawner {
     environment: Strings,
     output: Output,
+    null: File,
     /// What earlier runs left running, such as a server from `--setup`.
     orphans: BTreeSet<u32>,
     /// Its elements have a stack's alignment.
@@ -90,7 +92,8 @@ pub struct Spawner {
 struct Start<'a> {
     program: &'a Program,
     environment: &'a Strings,
-    output: RawFd,
+    stdout: RawFd,
+    stderr: RawFd,
     errno: Option<i32>,
 }
 
@@ -106,14 +109,24 @@ impl Spawner {
         Ok(Self {
             environment,
             output: Output::new()?,
+            null: File::options().write(true).open("/dev/null")?,
             orphans: BTreeSet::new(),
             stack: vec![0; STACK_BYTES / size_of::<u128>()],
         })
     }
 
     /// Runs a command that must succeed.
-    pub fn run(&mut self, program: &Program) -> Result<Usage, Error> {
-        let ran = self.spawn_and_wait(program);
+    pub fn run(&mut self, program: &Program) -> Result<(), Error> {
+        self.run_to(self.output.inlet.as_raw_fd(), program).map(drop)
+    }
+
+    /// As `run`, but discards its stdout, since reading that would take time on the command's own cores.
+    pub fn measure(&mut self, program: &Program) -> Result<Usage, Error> {
+        self.run_to(self.null.as_raw_fd(), program)
+    }
+
+    fn run_to(&mut self, stdout: RawFd, program: &Program) -> Result<Usage, Error> {
+        let ran = self.spawn_and_wait(stdout, program);
         let output = self.output.take();
         let earlier = std::mem::replace(&mut self.orphans, live_orphans());
         let left_a_process = !self.orphans.is_subset(&earlier);
@@ -129,9 +142,9 @@ impl Spawner {
         Err(Error::Command { what: program.what.clone(), how, output })
     }
 
-    fn spawn_and_wait(&mut self, program: &Program) -> io::Result<(ExitStatus, Usage)> {
-        let output = self.output.inlet.as_raw_fd();
-        let mut start = Start { program, environment: &self.environment, output, errno: None };
+    fn spawn_and_wait(&mut self, stdout: RawFd, program: &Program) -> io::Result<(ExitStatus, Usage)> {
+        let stderr = self.output.inlet.as_raw_fd();
+        let mut start = Start { program, environment: &self.environment, stdout, stderr, errno: None };
         let (stack, flags) =
             (self.stack.as_mut_ptr_range().end, libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD);
         // SAFETY: it is made of integers.
@@ -179,7 +192,7 @@ extern "C" fn exec(start: *mut c_void) -> c_int {
     // SAFETY: the parent passed a `Start` and waits, and its lists are null-ended arrays of C strings.
     unsafe {
         let start = &mut *start.cast::<Start<'_>>();
-        if libc::dup2(start.output, 1) >= 0 && libc::dup2(start.output, 2) >= 0 {
+        if libc::dup2(start.stdout, 1) >= 0 && libc::dup2(start.stderr, 2) >= 0 {
             let Program { path, argv, .. } = start.program;
             libc::execve(path.as_ptr(), argv.pointers.as_ptr(), start.environment.pointers.as_ptr());
         }

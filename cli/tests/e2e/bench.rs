@@ -73,7 +73,7 @@ fn the_commands_run_on_the_one_cpu_that_the_report_names() {
 fn a_failure_stops_its_own_comparison_and_shows_the_end_of_its_output() {
     let scratch = Scratch::new();
     let third =
-        "echo >> {n}; seq 300000; echo oops >&2; [ {n} = good ] || [ $(wc -l < {n}) -lt 3 ] || exit 7";
+        "echo >> {n}; seq 300000 >&2; echo oops >&2; [ {n} = good ] || [ $(wc -l < {n}) -lt 3 ] || exit 7";
     let ran = bench(&scratch, "--json --shell -r 5 --param n=bad,good -n it", &[third]).exits(1);
     let ran = ran.says("with n=bad on ").says("`it` exited with code 7").says("300000\n  oops");
     let report = ran.json().remove(0);
@@ -250,6 +250,15 @@ fn only_a_command_that_leaves_a_process_running_is_warned_of() {
     assert!(leaves.contains("3 of 3 runs left a process running"), "{leaves}");
     assert!(leaves.contains("background") && !waits.contains("background"), "{waits}");
     sleep.wait_for(0);
+}
+
+#[test]
+fn a_timed_run_discards_its_stdout_and_a_warm_up_that_fails_shows_it() {
+    let scratch = Scratch::new();
+    let look = "it=$(readlink /proc/$$/fd/1); echo ${it%%:*} >> stdout";
+    bench(&scratch, "--shell -w 1 -r 2", &[look]).exits(0);
+    assert_eq!(scratch.lines("stdout")[..3], ["pipe", "/dev/null", "/dev/null"]);
+    bench(&scratch, "--shell -n it", &["echo out; echo err >&2; false"]).exits(1).says("out\n  err");
 }
 
 #[test]
