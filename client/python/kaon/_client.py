@@ -133,7 +133,9 @@ class Client:
         stop_first: bool = False,
     ) -> Service:
         """Starts, updates or resumes a service. The keywords are the flags of `kaon service start`."""
-        common = _flags.shared((), cpus, mem, env, cwd, image, volumes, on, timeout=None, retries=0, jobs=None)
+        common = _flags.shared(
+            (), cpus, mem, env, cwd, image, volumes, on, timeout=None, retries=0, jobs=None
+        )
         flags = _flags.ServiceFlags(
             name=name,
             launch=_flags.of_command(command, shell, ports, pids, common),
