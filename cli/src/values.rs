@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use kaon_client::Variable;
 pub use kaon_client::values::{count, duration, port, ranges, size, volume};
@@ -30,4 +31,8 @@ pub fn variable(text: OsString) -> Variable {
     let mut parts =
         text.as_bytes().splitn(2, |&byte| byte == b'=').map(|part| OsStr::from_bytes(part).to_owned());
     Variable { name: parts.next().unwrap_or_default(), value: parts.next() }
+}
+
+pub fn file_to_write(path: PathBuf) -> Result<PathBuf, &'static str> {
+    if path.as_os_str() == "-" { Err("name a file, or /dev/stdout") } else { Ok(path) }
 }

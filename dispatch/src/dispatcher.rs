@@ -71,9 +71,9 @@ impl Dispatcher {
         }
     }
 
-    /// Says how long a detached job had been there when this was made.
-    pub fn set_age(&mut self, age_us: u64) {
-        self.job.age_us = age_us;
+    /// Says how long a detached job had been there when this was made, and when it was last retried.
+    pub fn set_age(&mut self, age_us: u64, round_us: u64) {
+        (self.job.age_us, self.job.round_us) = (age_us, round_us.min(age_us));
     }
 
     /// The job, until it has ended.

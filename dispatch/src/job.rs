@@ -52,6 +52,7 @@ pub(crate) struct Job {
     failures: u64,
     pub is_detached: bool,
     pub age_us: u64,
+    pub round_us: u64,
     /// What a detached job's driver has yet to add, and to adopt.
     pub expected: Expected,
     /// Of a detached job: the tasks that have come back since the last review.
@@ -80,6 +81,7 @@ impl Job {
             failures: 0,
             is_detached: submit.detach.is_some(),
             age_us: 0,
+            round_us: 0,
             expected: Expected::default(),
             requeued: Vec::new(),
             ever_started: false,
@@ -276,8 +278,8 @@ impl Job {
     fn time_stages(&self, task: &Task, report: &mut Report, now: Instant) {
         let start = self.backlog.submitted_at;
         let at = |time: Instant| self.age_us + time.saturating_duration_since(start).as_micros() as u64;
-        // A detached job's tasks all came with it, whenever they are fed to its dispatcher.
-        let submitted = if self.is_detached { 0 } else { at(task.ready_at) };
+        // A detached job's tasks all came with it or with its retry, whenever they are fed to its dispatcher.
+        let submitted = if self.is_detached { self.round_us } else { at(task.ready_at) };
         let (leased, sent) = (at(task.leased_at).max(submitted), at(task.sent_at));
         let at_agent = report.queued_us.saturating_add(report.run_us).saturating_add(report.reported_us);
         let travel = at(now).saturating_sub(sent).saturating_sub(at_agent);

@@ -134,7 +134,12 @@ impl MasterShard {
             self.drop_agent(earlier, "it has joined again", io);
         }
         let member = admission.member;
-        tracing::info!("agent {} joined with {}", member.info.name, member.info.resources);
+        tracing::info!(
+            agent = member.info.name,
+            "agent {} joined with {}",
+            member.info.name,
+            member.info.resources
+        );
         self.link_agent(conn, member.id);
         self.allocator.push(allocator::Mail::AgentJoined(member));
         Ok(())

@@ -46,6 +46,10 @@ impl AgentInfo {
     }
 }
 
+fn key(label: &str) -> Option<&str> {
+    label.split('=').next()
+}
+
 fn is_label(text: &str) -> bool {
     text.split_once('=').is_some_and(|(key, value)| crate::is_agent_name(key) && crate::is_agent_name(value))
 }
@@ -55,6 +59,11 @@ pub fn check_labels(labels: &[String]) -> Result<(), &'static str> {
     match () {
         () if labels.len() > limits::LABELS => Err("give at most 64 labels"),
         () if labels.iter().any(|label| label.starts_with("name=")) => Err("set the name with --name"),
+        () if (1..labels.len())
+            .any(|at| labels[..at].iter().any(|earlier| key(earlier) == key(&labels[at]))) =>
+        {
+            Err("give each key once")
+        }
         () if labels.iter().all(|label| is_label(label)) => Ok(()),
         () => Err(CURE),
     }

@@ -8,10 +8,10 @@ import { table } from "./parts.js";
 // Each is the time since the stage before.
 export const STAGES = {
   leased: "waiting for a lease",
-  sent: "waiting for a slot",
+  sent: "waiting for its turn",
   received: "on the way to its agent",
-  spawned: "queued and starting",
-  exited: "running",
+  spawned: "queued at its agent",
+  exited: "starting and running",
   reported: "on the way back",
 };
 const NAMES = Object.keys(STAGES);

@@ -58,7 +58,7 @@ impl Program {
         let name = argv.first().ok_or(Error::Plan)?.as_ref();
         let Some(path) = locate(name) else {
             let how = format!(
-                "can't start: {} is not on the PATH; for a shell's builtin, add --shell",
+                "can't start: {} is not on the PATH; quote each command whole, and for a shell's builtin, add --shell",
                 name.display()
             );
             return Err(Error::Command { what, how, output: String::new() });

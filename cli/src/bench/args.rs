@@ -120,7 +120,14 @@ impl Args {
             let cause = format!("--fail-above needs a 95% interval, which takes {FEWEST_RUNS} runs");
             return refuse(cause, "raise --runs, or leave it out");
         }
-        self.exports.check()
+        let names = Vec::from_iter(method.names.iter().chain(&commands[method.names.len()..]));
+        if gate.baseline.is_some() && (1..count).any(|at| names[..at].contains(&names[at])) {
+            return refuse(
+                "two commands have one name, which is how a baseline is matched".into(),
+                "give each its own --command-name",
+            );
+        }
+        self.exports.check(gate.baseline.as_deref())
     }
 }
 

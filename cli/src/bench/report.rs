@@ -194,6 +194,8 @@ impl Ratio {
             "no_difference" => "shows no difference from".into(),
             verdict => format!("is {verdict} than"),
         };
-        format!("{finding} {other}: {value:.3}× its time (95% interval {low:.3} to {high:.3})")
+        let is_vague = self.verdict == "no_difference" && high / low > 1.2;
+        let doubt = if is_vague { "; that is too wide to rule one out, so give more --runs" } else { "" };
+        format!("{finding} {other}: {value:.3}× its time (95% interval {low:.3} to {high:.3}){doubt}")
     }
 }

@@ -58,7 +58,7 @@ pub enum Command {
     #[bpaf(command)]
     Trace {
         /// Also write a timeline, which ui.perfetto.dev opens
-        #[bpaf(long, argument("FILE"))]
+        #[bpaf(long, argument::<std::path::PathBuf>("FILE"), parse(values::file_to_write), optional)]
         out: Option<std::path::PathBuf>,
         #[bpaf(external)]
         one: One,

@@ -25,8 +25,8 @@ pub struct Args {
     /// At the end, say on stderr where the tasks' time went
     #[bpaf(long)]
     trace: bool,
-    /// The same, and write a timeline, which ui.perfetto.dev opens
-    #[bpaf(long, argument("FILE"))]
+    /// With --trace, also write a timeline, which ui.perfetto.dev opens
+    #[bpaf(long, argument::<PathBuf>("FILE"), parse(crate::values::file_to_write), optional)]
     out: Option<PathBuf>,
     #[bpaf(external)]
     cluster: Cluster,
@@ -65,7 +65,11 @@ impl Args {
     }
 
     pub fn tracer(&self) -> Result<Option<Tracer>, Failure> {
-        (self.trace || self.out.is_some()).then(|| Tracer::new(self.out.clone())).transpose()
+        if self.out.is_some() && !self.trace {
+            return Err(Failure::usage("--out names the timeline of --trace")
+                .hint("add --trace; the tasks' output goes to stdout"));
+        }
+        self.trace.then(|| Tracer::new(self.out.clone())).transpose()
     }
 
     pub fn into_job(self, command: Vec<OsString>) -> Result<(Job, Shape), Failure> {

@@ -57,6 +57,37 @@ fn a_trace_finds_the_slow_task_and_its_timeline_has_no_overlap_in_a_lane() {
 }
 
 #[test]
+fn a_retried_task_counts_as_submitted_at_its_retry() {
+    let cluster = cluster(&[1]);
+    submitted(&cluster, "--shell", &["[ $KAON_ATTEMPT = 2 ] || { sleep 1; false; }"]);
+    about(&cluster, "wait last").exits(1);
+    let retried = std::time::Instant::now();
+    ["retry last", "wait last"].into_iter().for_each(|words| drop(about(&cluster, words).exits(0)));
+    let (took_us, trace) =
+        (retried.elapsed().as_micros() as u64, about(&cluster, "trace last --json").json().remove(0));
+    assert!(trace["slowest"][0]["total_us"].as_u64().unwrap() <= took_us, "{trace}");
+}
+
+#[test]
+fn flags_that_would_overwrite_or_confuse_are_refused() {
+    for (words, cure) in [
+        ("run --out x -- true", "--trace"),
+        ("trace 1 --out -", "/dev/stdout"),
+        ("bench true --export-json -", "/dev/stdout"),
+        ("bench true --export-json x --export-csv ./x", "twice"),
+        ("bench true --baseline x --export-json x", "twice"),
+        ("bench -n a -n a true false --baseline x", "--command-name"),
+        ("agent --access x --label a=1 --label a=2", "once"),
+    ] {
+        kaon(&Vec::from_iter(words.split(' ')))
+            .current_dir(std::env::temp_dir())
+            .finish()
+            .exits(2)
+            .says(cure);
+    }
+}
+
+#[test]
 fn stages_add_up_to_no_more_than_a_run_took_when_an_agents_clock_differs() {
     if lacks_root() {
         return;

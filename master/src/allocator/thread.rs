@@ -78,7 +78,7 @@ impl AllocatorLoop {
             tracing::debug!(
                 lease = resize.lease.0,
                 claim = resize.claim.0,
-                agent = agent.0,
+                agent = self.members.get(&agent).map(|it| &it.info.name),
                 slots = resize.slots,
                 "resizes a lease"
             );
@@ -121,7 +121,7 @@ impl AllocatorLoop {
             }
             Mail::AgentLost(agent, why) => {
                 let Some(member) = members.remove(&agent) else { return };
-                tracing::warn!("agent {} is lost: {why}", member.info.name);
+                tracing::warn!(agent = member.info.name, "agent {} is lost: {why}", member.info.name);
                 allocator.on_agent_lost(agent);
                 shards.broadcast(|| Letter::AgentLost(agent).into());
             }

@@ -35,6 +35,7 @@ pub(super) fn carry_out(
         Verb::Retry => {
             let mut new = standing.clone();
             (new.round, new.is_canceled, new.end) = (new.round.saturating_add(1), false, None);
+            new.round_us = now_us.saturating_sub(job.description.submitted_us);
             new.mem_bytes = control.mem_bytes.unwrap_or(new.mem_bytes);
             (new.timeout_us, new.max_failures) =
                 (control.timeout_us.or(new.timeout_us), control.max_failures.or(new.max_failures));

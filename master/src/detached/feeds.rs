@@ -118,7 +118,8 @@ impl Feeds {
                 }
                 feed.claim.and_then(|claim| {
                     jobs.with_claim(claim, |dispatcher, out| {
-                        dispatcher.set_age(now_us.saturating_sub(job.description.submitted_us));
+                        dispatcher
+                            .set_age(now_us.saturating_sub(job.description.submitted_us), standing.round_us);
                         if standing.is_canceled {
                             dispatcher.cancel(out);
                         }

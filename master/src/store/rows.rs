@@ -168,6 +168,8 @@ pub(crate) struct Standing {
     pub at_most_once: bool,
     pub timeout_us: Option<u64>,
     pub round: u32,
+    /// When that round began, from the job's submission.
+    pub round_us: u64,
     pub is_canceled: bool,
     pub end: Option<End>,
 }
@@ -193,6 +195,7 @@ impl Standing {
             at_most_once,
             timeout_us,
             round: 0,
+            round_us: 0,
             is_canceled: false,
             end: None,
         }

@@ -14,6 +14,7 @@ use rustix::fs::Access;
 use super::report::Report;
 use crate::failure::{Failure, status};
 use crate::run::plain;
+use crate::values;
 
 /// Output:
 #[derive(Bpaf)]
@@ -45,7 +46,19 @@ type Render = fn(&Report) -> io::Result<Vec<u8>>;
 
 impl Exports {
     /// Finds a bad path before time is spent, and changes no file.
-    pub fn check(&self) -> Result<(), Failure> {
+    pub fn check(&self, baseline: Option<&Path>) -> Result<(), Failure> {
+        let real =
+            |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or(path.into());
+        let mut taken = Vec::from_iter(baseline.map(real));
+        for (path, _) in self.wanted() {
+            values::file_to_write(path.into())
+                .map_err(|cure| Failure::usage("can't export to -").hint(cure))?;
+            if taken.contains(&real(path)) {
+                let cause = plain(&format!("{} is named twice", path.display()));
+                return Err(Failure::usage(cause).hint("give the baseline and each export a file of its own"));
+            }
+            taken.push(real(path));
+        }
         self.wanted().try_for_each(|(path, _)| {
             let dir = path.parent().filter(|dir| *dir != Path::new("")).unwrap_or(".".as_ref());
             let allowed = match path.metadata() {
