@@ -7,7 +7,7 @@ use kaon_testbed::Cluster;
 use super::EXECUTOR;
 use super::calls::{one_call, pipeline};
 use crate::Settings;
-use crate::measure::{Subject, interleave, run_job};
+use crate::measure::{Subject, interleave, run_job, time};
 use crate::report::{Bound, Report};
 
 fn traced(mut job: Job, is_traced: bool) -> Job {
@@ -36,14 +36,25 @@ pub fn cost(settings: &Settings, report: &mut Report) -> Result<()> {
         let pool = cluster.client().into_pool(&job)?;
         pipeline(&pool, 10_000).map(|()| pool)
     };
-    let (on, off, rounds) = (pool(true)?, pool(false)?, 6 * settings.rounds);
-    let one = |(label, pool)| Subject::timed(label, 500, move || one_call(pool));
-    compare("one call", rounds, [("one call, traced", &on), ("one call, not", &off)].map(one), report)?;
-    let many = |(label, pool)| Subject::timed(label, 1, move || pipeline(pool, 100_000));
+    // Two pools differ by a tenth with where their executors land, so each round has new ones.
+    let one = |(label, is_traced)| {
+        Subject::new(label, move || {
+            let pool = pool(is_traced)?;
+            (0..1000).map(|_| time(|| one_call(&pool))).collect()
+        })
+    };
+    let rounds = 8 * settings.rounds;
+    compare("one call", rounds, [("one call, traced", true), ("one call, not", false)].map(one), report)?;
+    let many = |(label, is_traced)| {
+        Subject::new(label, move || {
+            let pool = pool(is_traced)?;
+            Ok(vec![time(|| pipeline(&pool, 100_000))?])
+        })
+    };
     compare(
         "pipelined calls",
         rounds,
-        [("100,000 calls, traced", &on), ("100,000 calls, not", &off)].map(many),
+        [("100,000 calls, traced", true), ("100,000 calls, not", false)].map(many),
         report,
     )
 }
