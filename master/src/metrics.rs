@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use kaon_dispatch::{Action, News};
 use kaon_runtime::metrics::{IntGauge, IntGaugeVec, TaskMeter, TaskMetrics, gauges};
+use kaon_schema::{SPANS, spans_us};
 
 /// A shard's jobs.
 pub(crate) struct JobsMeter {
@@ -21,7 +22,7 @@ impl JobsMeter {
                 gauges("kaon_tasks_out", "Tasks that run or are queued on agents.", &["shard"]),
             ]
         });
-        let tasks = TASKS.meter(["leased", "sent", "received", "spawned", "exited", "reported", "total"]);
+        let tasks = TASKS.meter(SPANS);
         Self { tasks, depths: DEPTHS.each_ref().map(|it| it.with_label_values(&[format!("master-{shard}")])) }
     }
 
@@ -30,13 +31,7 @@ impl JobsMeter {
         for action in actions {
             let Action::Tell(News::Finished(_, reports)) = action else { continue };
             for report in reports {
-                // The first step is from the job's start, and the total takes its place.
-                let times = report.steps_us().map(|mut steps| {
-                    steps.rotate_left(1);
-                    steps[6] = steps[..6].iter().fold(0, |sum, step| step.saturating_add(sum));
-                    steps
-                });
-                self.tasks.count(report, times);
+                self.tasks.count(report, report.steps_us().map(spans_us));
             }
         }
         for at in (0..2).filter(|&at| before[at] != after[at]) {

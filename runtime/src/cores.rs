@@ -20,6 +20,13 @@ impl CpuList {
         Ok(Self((0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect()))
     }
 
+    /// All cpus of the core that has this one. One whose siblings can't be read counts as a core.
+    pub fn core_of(cpu: usize) -> Self {
+        let list =
+            fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
+        list.ok().and_then(|list| list.parse().ok()).unwrap_or_else(|| Self(vec![cpu]))
+    }
+
     /// Confines the calling thread, and what it starts from now on, to these cpus.
     pub fn confine(&self) -> io::Result<()> {
         Ok(sched_setaffinity(None, &self.mask())?)
@@ -97,14 +104,11 @@ pub struct AgentCores {
 }
 
 impl Topology {
-    /// Reads this host's. A cpu whose siblings can't be read counts as a core.
+    /// Reads this host's.
     pub fn detect() -> io::Result<Self> {
         let mut cores: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         for cpu in CpuList::allowed()?.0 {
-            let siblings =
-                fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
-            let first =
-                siblings.ok().and_then(|list| list.parse::<CpuList>().ok()).map_or(cpu, |list| list.0[0]);
+            let first = CpuList::core_of(cpu).0[0];
             cores.entry(first).or_default().push(cpu);
         }
         Ok(Self { cores: cores.into_values().collect() })

@@ -28,6 +28,6 @@ pub use job::{
 };
 pub use labels::{Constraint, check_constraints, check_labels};
 pub use message::Message;
-pub use report::{Chunk, Outcome, Report, STAGES, Stream, TaskState, signal_name};
+pub use report::{Chunk, Outcome, Report, SPANS, STAGES, Stream, TaskState, signal_name, spans_us};
 pub use resources::{MilliCpus, Resources};
 pub use supervision::{CheckKind, HealthCheck, Supervision, check_service_name};

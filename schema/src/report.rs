@@ -124,6 +124,15 @@ table! {
 /// What a task passes, in order.
 pub const STAGES: [&str; 7] = ["submitted", "leased", "sent", "received", "spawned", "exited", "reported"];
 
+/// The stages that have a time since the one before, and the sum of those.
+pub const SPANS: [&str; 7] = ["leased", "sent", "received", "spawned", "exited", "reported", "total"];
+
+/// The times of the [`SPANS`], from a report's [steps](Report::steps_us).
+pub fn spans_us([_, leased, sent, received, spawned, exited, reported]: [u64; 7]) -> [u64; 7] {
+    let total = [leased, sent, received, spawned, exited, reported].into_iter().fold(0, u64::saturating_add);
+    [leased, sent, received, spawned, exited, reported, total]
+}
+
 impl Report {
     /// Whether the task exited with 0.
     pub fn succeeded(&self) -> bool {

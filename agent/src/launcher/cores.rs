@@ -4,7 +4,6 @@
 //! The first core is never given, so that the rest has somewhere to run.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::io;
 use std::os::fd::OwnedFd;
 
@@ -65,7 +64,7 @@ impl Cores {
                 .shortfalls
                 .push(format!("cpu {cpu} is shared with kaon and its other tasks, which need a core"));
         }
-        for core in cores.iter().filter(|core| siblings(core[0]) > core.len()) {
+        for core in cores.iter().filter(|core| CpuList::core_of(core[0]).0.len() > core.len()) {
             exclusive
                 .shortfalls
                 .push(format!("cpu {} has a sibling outside the agent's mask, which may be busy", core[0]));
@@ -169,11 +168,6 @@ fn masks(agent: Pid) -> Vec<(Pid, CpuSet)> {
         }
     }
     found
-}
-
-fn siblings(cpu: usize) -> usize {
-    let list = fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
-    list.ok().and_then(|list| list.parse::<CpuList>().ok()).map_or(1, |list| list.0.len())
 }
 
 #[cfg(test)]

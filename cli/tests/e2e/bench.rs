@@ -1,7 +1,6 @@
 //! `kaon bench`.
 
 use std::fs;
-use std::io::Write;
 use std::process::Command;
 
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
@@ -276,8 +275,7 @@ fn a_flame_graph_has_a_tower_for_the_command() {
     let scratch = Scratch::new();
     let probe = Command::new("perf").args(["record", "-N", "-o", &scratch.file("probe"), "true"]).output();
     if !probe.is_ok_and(|ran| ran.status.success()) {
-        assert!(std::env::var_os("CI").is_none(), "this test needs perf, and CI skips nothing");
-        return writeln!(std::io::stderr(), "SKIPPED, needs perf: flame graphs").unwrap();
+        return kaon_image::testing::skip("perf");
     }
     let busy = "dd if=/dev/zero of=/dev/null bs=64 count=100000";
     bench(&scratch, "-w 0 -r 1 -n <busy> --flamegraph svg", &[busy]).exits(0);

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::{ChildStdout, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use kaon_image::testing::{Image, Layer};
+use kaon_image::testing::{Image, Layer, skip};
 use kaon_testbed::{Cluster, Process, wait_until};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -235,10 +235,7 @@ impl std::fmt::Display for Sleep {
 pub fn lacks_root() -> bool {
     let lacks = !rustix::process::geteuid().is_root();
     if lacks {
-        assert!(std::env::var_os("CI").is_none(), "this test needs root, and CI skips nothing");
-        // Unlike eprintln, this gets past the test runner's capture.
-        let _ =
-            writeln!(std::io::stderr(), "SKIPPED, needs root: {}", std::thread::current().name().unwrap());
+        skip("root");
     }
     lacks
 }

@@ -5,14 +5,12 @@ mod timeline;
 use std::sync::Arc;
 
 use hdrhistogram::Histogram;
-pub use kaon_schema::STAGES;
+pub use kaon_schema::{SPANS, STAGES};
 use serde_json::{Map, Value, json};
 
 pub use self::timeline::Timeline;
 use crate::TaskResult;
 
-/// The stages that have a time since the one before, and the sum of those.
-pub const SPANS: [&str; 7] = ["leased", "sent", "received", "spawned", "exited", "reported", "total"];
 const SLOWEST: usize = 10;
 /// A year.
 const LONGEST_US: u64 = 365 * 86_400_000_000;
@@ -48,14 +46,9 @@ impl Default for Trace {
 impl Trace {
     /// Leaves out a task that has no stages.
     pub fn add(&mut self, result: &TaskResult) {
-        let Some(mut spans_us) =
-            result.report.steps_us().map(|steps| steps.map(|step| step.min(LONGEST_US / 8)))
-        else {
-            return;
-        };
-        let submitted_us = spans_us[0];
-        spans_us.rotate_left(1);
-        spans_us[6] = spans_us[..6].iter().sum();
+        let Some(steps_us) = result.report.steps_us() else { return };
+        let steps_us = steps_us.map(|step| step.min(LONGEST_US / 8));
+        let (submitted_us, spans_us) = (steps_us[0], kaon_schema::spans_us(steps_us));
         self.spans.iter_mut().zip(spans_us).for_each(|(histogram, us)| histogram.saturating_record(us));
         let [_, _, received, _, exited, reported, _] = spans_us;
         let own_us = received + exited + reported;
