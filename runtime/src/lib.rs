@@ -1,5 +1,5 @@
 //! How kaon's processes run and reach each other: shards, pinning, sockets, TLS and the files that hold
-//! credentials. Only `uring` names glommio.
+//! credentials. Only `backend` names glommio and tokio.
 
 mod access;
 pub mod cores;

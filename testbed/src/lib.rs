@@ -5,12 +5,14 @@ mod cluster;
 mod light_agent;
 mod process;
 mod scraper;
+mod seccomp;
 
 use std::time::{Duration, Instant};
 
 pub use crate::cluster::Cluster;
 pub use crate::process::{Process, children_of, status_bytes};
 pub use crate::scraper::Scraper;
+pub use crate::seccomp::forbid;
 
 /// How long anything is waited for. It is far beyond what a loaded machine needs.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod api;
+mod backends;
 mod bench;
 mod calls;
 mod chaos;

@@ -13,9 +13,9 @@ use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
+use super::backend::Stream;
 use super::network::{Arrival, ConnId, Network};
 use super::readiness::Ready;
-use super::uring::Socket;
 use crate::wire::Wire;
 use crate::{GREETING_TIMEOUT, Link, LinkError};
 
@@ -27,7 +27,7 @@ const BACKLOG_BYTES: usize = 256 << 20;
 const MOST_STRANGERS: usize = 4096;
 
 struct Connection {
-    socket: Socket,
+    socket: Stream,
     wire: Wire,
     peer: String,
     on_readable: Waker,
@@ -37,12 +37,11 @@ struct Connection {
     trusted: bool,
 }
 
-/// Without the ring, nothing says when the socket is ready again.
+/// An early turn goes past the back end, so nothing says when the socket is ready again.
 impl Connection {
-    fn read(&mut self, buffer: &mut [u8], without_ring: bool) -> Poll<io::Result<usize>> {
-        if !without_ring {
-            return Pin::new(&mut self.socket.stream)
-                .poll_read(&mut Context::from_waker(&self.on_readable), buffer);
+    fn read(&mut self, buffer: &mut [u8], is_early: bool) -> Poll<io::Result<usize>> {
+        if !is_early {
+            return Pin::new(&mut self.socket).poll_read(&mut Context::from_waker(&self.on_readable), buffer);
         }
         match rustix::net::recv(&self.socket, buffer, RecvFlags::DONTWAIT) {
             Err(Errno::AGAIN) => Poll::Pending,
@@ -51,16 +50,14 @@ impl Connection {
     }
 
     /// Returns whether all has gone.
-    fn write(&mut self, without_ring: bool) -> io::Result<bool> {
-        if without_ring {
+    fn write(&mut self, is_early: bool) -> io::Result<bool> {
+        if is_early {
             return self.wire.write_to(&self.socket);
         }
         let mut context = Context::from_waker(&self.on_writable);
-        self.wire.write_with(|bytes| {
-            match Pin::new(&mut self.socket.stream).poll_write(&mut context, bytes) {
-                Poll::Ready(written) => written,
-                Poll::Pending => Ok(0),
-            }
+        self.wire.write_with(|bytes| match Pin::new(&mut self.socket).poll_write(&mut context, bytes) {
+            Poll::Ready(written) => written,
+            Poll::Pending => Ok(0),
         })
     }
 }
@@ -73,14 +70,14 @@ pub(super) struct Closed {
 
 pub(super) struct Sockets {
     pub(super) now: Instant,
-    /// Whether the turn runs inside the ring's own work, and so may not use the ring.
+    /// Whether the turn runs inside the back end's own work, and so may not use it.
     pub(super) is_early: bool,
     /// Connections to read in the next turn, without waiting to hear that they are ready.
     pub(super) unread: Vec<ConnId>,
     pub(super) closed: Vec<Closed>,
     connections: FxHashMap<ConnId, Connection>,
-    /// The sockets of closed connections, until the ring may be told.
-    pub(super) to_drop: Vec<Socket>,
+    /// The sockets of closed connections, until the back end may be told.
+    pub(super) to_drop: Vec<Stream>,
     /// When each connection that has shown no token is dropped. Later ids have later deadlines.
     strangers: BTreeMap<ConnId, Instant>,
     to_write: Vec<ConnId>,
@@ -118,7 +115,7 @@ impl Network for Sockets {
         let conn = ConnId(self.next_id);
         self.next_id += 1;
         let connection = Connection {
-            socket: Socket::new(link.socket),
+            socket: Stream::new(link.socket),
             wire: link.wire,
             peer: link.peer,
             on_readable: Ready::Readable(conn).waker(),

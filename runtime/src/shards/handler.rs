@@ -10,7 +10,7 @@ use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, RETRY_AFTER};
 use hyper::{Request, Response, StatusCode};
 
-use super::uring;
+use super::backend::Stream;
 
 const MOST_QUEUED: usize = 64;
 const MOST_BODY_BYTES: usize = 16 << 10;
@@ -30,7 +30,7 @@ pub struct Bearer(pub String);
 struct Visit {
     request: Request<Bytes>,
     reply: SyncSender<Response<Bytes>>,
-    /// Closing it wakes the shard. Like mail, that goes through the ring, and not through a waker on another thread.
+    /// Closing it wakes the shard. Like mail, that goes through the back end, and not through a waker on another thread.
     _chime: UnixStream,
 }
 
@@ -58,7 +58,7 @@ impl Handler {
     async fn ask(&self, request: Request<Bytes>) -> Option<Response<Bytes>> {
         let ((ours, theirs), (reply, answer)) = (UnixStream::pair().ok()?, mpsc::sync_channel(1));
         self.0.try_send(Visit { request, reply, _chime: theirs }).ok()?;
-        uring::stream(ours.into()).read(&mut [0]).await.ok()?;
+        Stream::new(ours.into()).read(&mut [0]).await.ok()?;
         answer.try_recv().ok()
     }
 }
@@ -91,7 +91,7 @@ mod tests {
     #[test]
     fn a_full_queue_refuses_at_once_and_those_in_it_are_still_answered() {
         let (handler, visits) = Handler::new();
-        uring::Executor::new().unwrap().run(async move {
+        crate::shards::backend::Executor::new().unwrap().run(async move {
             let ask = |number: usize| Box::pin(handler.ask(Request::new(number.to_string().into())));
             let mut waiting = Vec::from_iter((0..MOST_QUEUED).map(ask));
             for asked in &mut waiting {

@@ -18,9 +18,9 @@ use hyper::rt::ReadBufCursor;
 use rustls::ServerConfig;
 
 use super::acceptor::ACCEPT_PAUSE;
+use super::backend::{self, Stream};
 pub use super::handler::{Bearer, Handler, Visits};
 pub use super::site::Site;
-use super::uring::{self, Timer};
 use crate::GREETING_TIMEOUT;
 
 const MOST_CONNECTIONS: usize = 128;
@@ -80,8 +80,8 @@ impl HttpConnection {
     pub fn serve(self, site: Site) {
         let Self { socket, tls, open } = self;
         let _ = socket.set_nodelay(true);
-        let stream = uring::stream(socket.into());
-        uring::spawn(async move {
+        let stream = Stream::new(socket.into());
+        backend::spawn(async move {
             let deadline = Cell::new(Instant::now() + GREETING_TIMEOUT);
             let exchange = async {
                 match tls {
@@ -94,7 +94,7 @@ impl HttpConnection {
             };
             let idleness = async {
                 while Instant::now() < deadline.get() {
-                    Timer::at(deadline.get()).await;
+                    backend::sleep_until(deadline.get()).await;
                 }
             };
             exchange.or(idleness).await;

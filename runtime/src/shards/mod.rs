@@ -2,6 +2,7 @@
 
 mod acceptor;
 mod alarm;
+mod backend;
 mod connections;
 mod handler;
 mod host;
@@ -11,10 +12,9 @@ mod network;
 mod readiness;
 mod site;
 mod turn;
-mod uring;
 
 pub use acceptor::Acceptor;
+pub use backend::{BackendError, UringError, prepare_process, probe_uring};
 pub use host::{advertised, raise_descriptor_limit};
 pub use network::{Arrival, ConnId, Io, Network};
 pub use turn::{Shard, ShardThread, StartError, spawn_pinned};
-pub use uring::prepare_process;

@@ -13,10 +13,10 @@ use futures_lite::AsyncRead;
 use kaon_schema::Message;
 
 use super::alarm::Alarm;
+use super::backend::{BackendError, Executor, Stream};
 use super::connections::Sockets;
 use super::metrics::Load;
 use super::readiness::{self, EarlyTurn, Ready};
-use super::uring::{self, Executor, Stream};
 use super::{ConnId, Io, Network};
 use crate::cores::CpuList;
 use crate::mailbox::{BATCHES, Doorbell};
@@ -55,11 +55,8 @@ pub trait Shard: 'static {
 pub enum StartError {
     #[error("can't start a thread: {0}")]
     Thread(#[from] io::Error),
-    #[error(
-        "can't set up io_uring: {0}\n  hint: kaon needs Linux 5.9, `ulimit -l` of 512 or more, \
-         kernel.io_uring_disabled=0, and no seccomp filter against io_uring"
-    )]
-    Uring(io::Error),
+    #[error(transparent)]
+    Backend(#[from] BackendError),
 }
 
 /// Starts a thread, on one cpu if one is given.
@@ -77,7 +74,7 @@ pub fn spawn_pinned(
 }
 
 /// A shard that is starting. Its thread lasts as long as the process.
-pub struct ShardThread(mpsc::Receiver<io::Result<()>>);
+pub struct ShardThread(mpsc::Receiver<Result<(), BackendError>>);
 
 impl ShardThread {
     /// Starts a shard. Mail can be sent to it at once.
@@ -101,8 +98,7 @@ impl ShardThread {
 
     /// Waits until it runs.
     pub fn started(&self) -> Result<(), StartError> {
-        let outcome = self.0.recv().unwrap_or_else(|_| Err(io::Error::other("the thread ended")));
-        outcome.map_err(StartError::Uring)
+        Ok(self.0.recv().map_err(|_| io::Error::other("the thread ended"))??)
     }
 }
 
@@ -128,7 +124,7 @@ impl<S: Shard> Pump<S> {
             io: Sockets::new(),
             batches: mailbox.batches,
             doorbell: mailbox.doorbell,
-            chime: uring::stream(mailbox.chime.into()),
+            chime: Stream::new(mailbox.chime.into()),
             on_chime: Ready::Doorbell.waker(),
             alarm,
             courtesy: Courtesy::default(),
@@ -169,8 +165,8 @@ impl<S: Shard> Pump<S> {
         let deadline = self.finish_turn();
         self.io.to_drop.clear();
         let is_timed = deadline.is_none_or(|deadline| self.alarm.set(deadline, self.io.now));
-        // A task that woke itself would run again before the ring is polled, and starve the other sockets.
-        // The doorbell goes through the ring, and needs no preemption timer.
+        // A task that woke itself would run again before the back end polls, and starve the other sockets.
+        // The doorbell goes through the back end, and needs no preemption timer.
         if !is_timed || mail_left || !self.io.unread.is_empty() {
             self.doorbell.ring();
         }
@@ -178,7 +174,7 @@ impl<S: Shard> Pump<S> {
 
     /// Between a completion and the task that it wakes, glommio enters the kernel three times to reset its timers,
     /// which takes longer than a turn. So the first socket to be ready is served from its waker. A full turn
-    /// follows, which has the ring watch the socket again.
+    /// follows, which has the back end watch the socket again.
     fn turn_early(&mut self, conn: ConnId) {
         if !self.doorbell.is_rung() {
             (self.io.now, self.io.is_early) = (Instant::now(), true);

@@ -1,0 +1,141 @@
+//! What a shard waits with: io_uring where it can be set up, and epoll elsewhere. Each gives an executor, a stream and
+//! a timer, and nothing outside this module knows which it has.
+
+mod epoll;
+mod uring;
+
+use std::cell::Cell;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::pin::Pin;
+use std::sync::Once;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use futures_lite::{AsyncRead, AsyncWrite};
+
+pub use self::uring::{UringError, probe as probe_uring};
+
+/// The variable that forces a back end.
+const CHOICE: &str = "KAON_IO";
+
+/// A shard has nothing to wait with.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum BackendError {
+    #[error("{CHOICE} can't be `{0}`\n  hint: give uring or epoll, or unset it")]
+    Unknown(String),
+    #[error("{CHOICE} asks for io_uring, and {0}\n  hint: unset {CHOICE} to run on epoll, or {cure}", cure = .0.cure())]
+    Uring(UringError),
+    #[error("can't set up epoll: {0}\n  hint: raise the limit on open files, `ulimit -n`")]
+    Epoll(io::Error),
+}
+
+/// Call first in `main`, before there are threads.
+pub fn prepare_process() {
+    // Both executors catch panics, which would leave a shard running on half-changed state.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+    uring::prepare_process();
+}
+
+thread_local! {
+    static IS_ON_EPOLL: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(super) enum Executor {
+    Uring(uring::Executor),
+    Epoll(epoll::Executor),
+}
+
+impl Executor {
+    /// One for the calling thread. Locked memory can run out at any shard, so each chooses for itself.
+    pub fn new() -> Result<Self, BackendError> {
+        static EXPLAINED: Once = Once::new();
+        let epoll = || epoll::Executor::new().map(Self::Epoll).map_err(BackendError::Epoll);
+        match &*std::env::var_os(CHOICE).unwrap_or_default().to_string_lossy() {
+            "" => uring::Executor::new().map(Self::Uring).or_else(|why| {
+                EXPLAINED.call_once(|| tracing::info!("running on epoll, since {why}"));
+                epoll()
+            }),
+            "uring" => uring::Executor::new().map(Self::Uring).map_err(BackendError::Uring),
+            "epoll" => {
+                EXPLAINED.call_once(|| tracing::info!("running on epoll, since {CHOICE} asks for it"));
+                epoll()
+            }
+            other => Err(BackendError::Unknown(other.into())),
+        }
+    }
+
+    pub fn run(&self, future: impl Future<Output = ()> + 'static) {
+        IS_ON_EPOLL.set(matches!(self, Self::Epoll(_)));
+        match self {
+            Self::Uring(executor) => executor.run(future),
+            Self::Epoll(executor) => executor.run(future),
+        }
+    }
+}
+
+/// Runs a future beside the shard's turns. It must not hold the core for long.
+pub(super) fn spawn(future: impl Future<Output = ()> + 'static) {
+    if IS_ON_EPOLL.get() { epoll::spawn(future) } else { uring::spawn(future) }
+}
+
+pub(super) async fn sleep_until(deadline: Instant) {
+    if IS_ON_EPOLL.get() { epoll::sleep_until(deadline).await } else { uring::sleep_until(deadline).await }
+}
+
+/// Any stream socket, on the calling shard.
+pub(super) enum Stream {
+    Uring(uring::Stream),
+    Epoll(epoll::Stream),
+}
+
+impl Stream {
+    pub fn new(socket: OwnedFd) -> Self {
+        if IS_ON_EPOLL.get() {
+            Self::Epoll(epoll::Stream::new(socket))
+        } else {
+            Self::Uring(uring::Stream::new(socket))
+        }
+    }
+}
+
+/// The socket can also be used past the back end.
+impl AsFd for Stream {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Uring(stream) => stream.as_fd(),
+            Self::Epoll(stream) => stream.as_fd(),
+        }
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, out: &mut [u8]) -> Poll<io::Result<usize>> {
+        match self.get_mut() {
+            Self::Uring(stream) => stream.poll_read(context, out),
+            Self::Epoll(stream) => stream.poll_read(context, out),
+        }
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        match self.get_mut() {
+            Self::Uring(stream) => stream.poll_write(context, bytes),
+            Self::Epoll(stream) => stream.poll_write(context, bytes),
+        }
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_close(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(rustix::net::shutdown(&*self, rustix::net::Shutdown::Write)?))
+    }
+}
