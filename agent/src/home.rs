@@ -10,12 +10,14 @@ use kaon_schema::{AgentId, MilliCpus, Resources, STORE_SHARD};
 
 use crate::ledger::{BadOrder, Ledger};
 use crate::shard::{HOME, Stay};
+use crate::tenure::Tenure;
 
 pub(crate) struct Home {
     /// While it is in the cluster: on what terms, and when its next heartbeat is due.
     member: Option<(Joined, Instant)>,
     pub stay: Stay,
     pub ledger: Ledger,
+    pub tenure: Tenure,
     /// What the master was last told, and the collector.
     told_slack: Slack,
     told_batch: MilliCpus,
@@ -24,12 +26,20 @@ pub(crate) struct Home {
 impl Home {
     pub fn new(incarnation: u64, total: Resources) -> Self {
         let (member, stay, told_slack, told_batch) = Default::default();
-        Self { member, stay, ledger: Ledger::new(incarnation, total), told_slack, told_batch }
+        Self {
+            member,
+            stay,
+            ledger: Ledger::new(incarnation, total),
+            tenure: Tenure::default(),
+            told_slack,
+            told_batch,
+        }
     }
 
     pub fn on_joined(&mut self, joined: Joined, now: Instant) {
         let next_beat = now + interval(&joined);
         (self.member, self.told_slack) = (Some((joined, next_beat)), Slack::default());
+        self.tenure.expects_orders = true;
     }
 
     /// There is none while the master's view is right.
@@ -64,6 +74,7 @@ impl Home {
         if is_present {
             self.stay = Stay(stay.0 + 1);
             self.ledger.recall_all();
+            self.tenure.expects_orders = false;
         }
         is_present
     }

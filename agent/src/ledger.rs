@@ -6,6 +6,7 @@ use kaon_schema::{LeaseId, Message, MilliCpus, Resources};
 use rustc_hash::FxHashMap;
 
 use crate::collector::Spare;
+use crate::tenure::Load;
 
 /// Why an order is refused.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -86,6 +87,14 @@ impl Ledger {
         for entry in self.leases.values_mut() {
             (entry.recalled, entry.slots, entry.is_former) = (entry.recalled + entry.slots, 0, true);
             entry.is_evicted = false;
+        }
+    }
+
+    pub fn load(&self) -> Load {
+        match self.leases.values().any(|entry| entry.class != Class::Service) {
+            true => Load::Tasks,
+            false if self.leases.is_empty() => Load::None,
+            false => Load::Services,
         }
     }
 

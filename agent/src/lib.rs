@@ -20,6 +20,7 @@ mod serve;
 mod services;
 mod shard;
 mod strays;
+mod tenure;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -40,6 +41,7 @@ pub use crate::dialer::{Dial, Request};
 use crate::keeper::Keepers;
 pub use crate::serve::{Config, IsolationMode, ServeError, Serving, serve};
 pub use crate::shard::{AgentShard, HOME, Mail};
+pub use crate::tenure::Terms;
 
 /// A running agent. The program that it is part of must pass [`launcher::SUBCOMMAND`] to [`launcher::run`].
 pub struct Agent {
@@ -100,6 +102,16 @@ impl Agent {
             dialer.run(&requests).unwrap_or_else(on_refusal)
         })?;
         Ok(Self { shards, keepers, keeper_threads })
+    }
+
+    /// Has `on_retired` called, on a shard, once its terms are over and it has nothing left to do.
+    pub fn set_terms(&mut self, terms: Terms, on_retired: impl FnOnce() + Send + 'static) {
+        self.shards.to(HOME).send_blocking(Mail::Tenure(terms, Box::new(on_retired)));
+    }
+
+    /// Ends its terms now: it takes no more tasks, and finishes those that it has.
+    pub fn retire(&mut self) {
+        self.shards.to(HOME).send_blocking(Mail::Retire);
     }
 
     /// Ends its tasks gently, hands in their results and leaves the cluster. Returns once every task and launcher is gone.

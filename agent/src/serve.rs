@@ -70,7 +70,8 @@ pub enum ServeError {
 
 /// An agent that serves. Its name is locked in its state directory for as long as this lives.
 pub struct Serving {
-    agent: Agent,
+    /// What runs.
+    pub agent: Agent,
     _lock: File,
 }
 

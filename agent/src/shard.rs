@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use kaon_runtime::http::HttpConnection;
 use kaon_runtime::{Arrival, ConnId, Io, LinkError, Post, Shard};
-use kaon_schema::message::{Checked, Evict, Freed, Heartbeat, Installed, Join, Joined, Resize, Vacant};
+use kaon_schema::message::{
+    Checked, Evict, Freed, Heartbeat, Installed, Join, Joined, Resize, Retire, Vacant,
+};
 use kaon_schema::{AgentId, Message, STORE_SHARD};
 
 use crate::aides::Aides;
@@ -13,6 +15,7 @@ use crate::collector::{Sighting, Spare};
 use crate::dialer::Request;
 use crate::home::Home;
 use crate::relay::Relay;
+use crate::tenure::{Load, Step, Terms};
 
 /// The shard that has the [`Home`].
 pub const HOME: u32 = 0;
@@ -36,7 +39,7 @@ pub enum Mail {
     Resize(AgentId, Resize),
     /// The last stay is over, and the next will have this number.
     Clear(Stay),
-    /// The next stay has begun.
+    /// The next stay has begun, or none is waited for.
     Begin,
     /// The agent is stopping.
     Stop,
@@ -49,6 +52,10 @@ pub enum Mail {
     ForStore(Message),
     Checked(Checked),
     Spare(Spare),
+    /// How long the agent stays, and what to call when that is over and it has nothing left to do.
+    Tenure(Terms, Box<dyn FnOnce() + Send>),
+    /// Ends its tenure now.
+    Retire,
     /// The stay can't go on, for this reason.
     Broken(Stay, String),
 }
@@ -64,6 +71,7 @@ pub struct AgentShard {
     home: Option<Home>,
     /// The home shard's connection, on which it joined.
     master: Option<ConnId>,
+    on_retired: Option<Box<dyn FnOnce() + Send>>,
     shards: Post<Mail>,
     aides: Aides,
 }
@@ -73,7 +81,18 @@ impl AgentShard {
     pub fn new(index: u32, join: &Join, shards: Post<Mail>, aides: Aides) -> Self {
         let (stay, relay) = (Stay::default(), Relay::new(index, &join.endpoint.socket));
         let home = (index == HOME).then(|| Home::new(join.incarnation, join.resources));
-        Self { index, stay, stop_by: None, has_stopped: false, relay, home, master: None, shards, aides }
+        Self {
+            index,
+            stay,
+            stop_by: None,
+            has_stopped: false,
+            relay,
+            home,
+            master: None,
+            on_retired: None,
+            shards,
+            aides,
+        }
     }
 
     /// Mail to this shard itself is handled at once.
@@ -87,6 +106,9 @@ impl AgentShard {
         home.on_joined(joined, io.now());
         self.master = Some(conn);
         home.take_slack().into_iter().for_each(|slack| io.send(conn, slack));
+        if home.tenure.is_retiring {
+            io.send(conn, Retire {});
+        }
         self.relay.on_master(shard, conn, has_past, io);
         if has_past {
             io.send(conn, Vacant { resources: home.ledger.free });
@@ -113,6 +135,37 @@ impl AgentShard {
         self.master = None;
         (0..self.shards.shards()).for_each(|shard| self.tell(shard, Mail::Clear(next), io));
         self.aides.dialer.push(Request::Rejoin);
+        if self.home.as_ref().is_some_and(|home| home.tenure.is_retiring) {
+            self.announce_retirement(io);
+        }
+    }
+
+    /// With no master to recall the leases of direct clients, it does so itself.
+    fn announce_retirement(&mut self, io: &mut Io) {
+        match self.master {
+            Some(master) => io.send(master, Retire {}),
+            None => (0..self.shards.shards()).for_each(|shard| self.tell(shard, Mail::Begin, io)),
+        }
+    }
+
+    /// Says when it next has to.
+    fn review_tenure(&mut self, io: &mut Io) -> Option<Instant> {
+        let home = self.home.as_mut().filter(|home| home.tenure.is_limited())?;
+        let load = if self.relay.holds_results() { Load::Tasks } else { home.ledger.load() };
+        match home.tenure.step(load, io.now()) {
+            Step::Stay(until) => until,
+            Step::Retire(why) => {
+                tracing::info!(
+                    "retires, since {why}: it takes no more tasks, and leaves when its own have ended"
+                );
+                self.announce_retirement(io);
+                Some(io.now())
+            }
+            Step::Leave => {
+                self.on_retired.take()?();
+                None
+            }
+        }
     }
 
     fn on_freed(&mut self, freed: Freed, io: &mut Io) {
@@ -157,6 +210,11 @@ impl Shard for AgentShard {
             Mail::Installed(installed) => _ = self.master.inspect(|&master| io.send(master, installed)),
             Mail::Http(connection) => self.aides.http.push(connection),
             Mail::Spare(spare) => self.home.iter_mut().for_each(|home| home.ledger.spare = spare),
+            Mail::Tenure(terms, on_retired) => {
+                self.home.iter_mut().for_each(|home| home.tenure.set_terms(terms, io.now()));
+                self.on_retired = Some(on_retired);
+            }
+            Mail::Retire => self.home.iter_mut().for_each(|home| home.tenure.cut_short(io.now())),
             Mail::ForLauncher(message) => self.relay.tell_launcher(message, io),
             Mail::ForStore(message) => self.relay.tell_store(message, io),
             Mail::Checked(checked) => self.relay.supervisor.on_checked(checked, io.now()),
@@ -202,6 +260,7 @@ impl Shard for AgentShard {
         };
         match message {
             Message::Heartbeat(_) => {}
+            Message::Retire(_) => home.tenure.expects_orders = false,
             Message::Resize(order) => {
                 let booked = home.on_resize(&order, self.shards.shards());
                 let (shard, agent) = booked.map_err(|bad| LinkError::Dropped(bad.to_string()))?;
@@ -235,6 +294,7 @@ impl Shard for AgentShard {
         }
         self.relay.errands.drain(..).for_each(|errand| self.aides.take(self.index, errand));
         self.settle_ledger(io);
+        let tenure_due = self.review_tenure(io);
         if self.stop_by.is_some_and(|due| due <= io.now() || self.relay.is_drained()) {
             self.has_stopped = true;
             self.relay.drop_launcher(io);
@@ -245,10 +305,17 @@ impl Shard for AgentShard {
             io.send(master, Heartbeat {});
         }
         let home_due = self.home.as_ref().and_then(Home::next_deadline);
-        [home_due, relay_due, self.stop_by, self.shards.flush(io.now()), self.aides.flush(io.now())]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            home_due,
+            tenure_due,
+            relay_due,
+            self.stop_by,
+            self.shards.flush(io.now()),
+            self.aides.flush(io.now()),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 }
 

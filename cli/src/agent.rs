@@ -5,9 +5,10 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_agent::{Config, ImageConfig, IsolationMode, ServeError};
+use kaon_agent::{Config, ImageConfig, IsolationMode, ServeError, Terms};
 use kaon_runtime::Access;
 use kaon_schema::{MilliCpus, Resources};
+use signal_hook::consts::SIGUSR1;
 
 use crate::daemon::{Common, Daemon, common};
 use crate::failure::{Failure, status};
@@ -48,6 +49,12 @@ pub struct Args {
     /// Credentials for registries, as `docker login` writes them [default: ~/.docker/config.json]
     #[bpaf(long, argument("FILE"))]
     registry_auth: Option<PathBuf>,
+    /// Leave after this long with nothing to do
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
+    idle_timeout: Option<Duration>,
+    /// At this age, or on SIGUSR1, take no more tasks, and leave when the running ones have ended
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
+    lifetime: Option<Duration>,
     #[bpaf(external)]
     common: Common,
 }
@@ -74,6 +81,8 @@ pub fn serve(args: Args) -> Result<u8, Failure> {
         isolation,
         keep_images,
         registry_auth,
+        idle_timeout,
+        lifetime,
         common,
     } = args;
     let access =
@@ -116,11 +125,14 @@ pub fn serve(args: Args) -> Result<u8, Failure> {
         let _ = tell.send(error);
         waiting.close();
     };
-    let serving = kaon_agent::serve(config, on_refusal).map_err(|error| match error {
+    daemon.signals.add_signal(SIGUSR1).map_err(Failure::cluster)?;
+    let mut serving = kaon_agent::serve(config, on_refusal).map_err(|error| match error {
         ServeError::Start(_) => Failure::cluster(error),
         _ => Failure::usage(error),
     })?;
-    daemon.wait();
+    let waiting = daemon.signals.handle();
+    serving.agent.set_terms(Terms { idle_timeout, lifetime }, move || waiting.close());
+    daemon.wait(|| serving.agent.retire());
     serving.stop();
     match refusal.try_recv() {
         Ok(error) => Err(Failure::cluster(format!(

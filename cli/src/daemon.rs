@@ -71,9 +71,13 @@ impl Daemon {
     }
 
     /// Waits for SIGINT or SIGTERM, or until the handle of `signals` is closed.
-    pub fn wait(&mut self) {
-        if self.signals.forever().next().is_some() {
-            tracing::info!("stopping");
+    pub fn wait(&mut self, mut on_other_signal: impl FnMut()) {
+        for signal in self.signals.forever() {
+            if [SIGINT, SIGTERM].contains(&signal) {
+                tracing::info!("stopping");
+                break;
+            }
+            on_other_signal();
         }
     }
 }

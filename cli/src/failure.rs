@@ -78,6 +78,9 @@ impl From<Error> for Failure {
             Error::Denied { kind: Denial::NotFound, message } if message.contains("no service") => {
                 Self::usage(error).hint("`kaon service list` lists the services")
             }
+            Error::Denied { kind: Denial::NotFound, message } if message.contains("no agent is named") => {
+                Self::usage(error).hint("`kaon agents` lists the agents")
+            }
             Error::Job(_) | Error::Input(_) | Error::Denied { .. } => Self::usage(error),
             Error::LocalForbidden => Self::usage(error).hint("drop --local, or unset KAON_NO_LOCAL"),
             Error::Access(_) => Self::usage(error).hint(

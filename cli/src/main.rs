@@ -4,6 +4,7 @@ mod agent;
 mod agents;
 mod bench;
 mod daemon;
+mod drain;
 mod embedded;
 mod enforcement;
 mod failure;
@@ -52,6 +53,7 @@ enum Command {
     /// List a cluster's agents
     #[bpaf(command)]
     Agents(#[bpaf(external(agents::args))] agents::Args),
+    Drain(#[bpaf(external(drain::command))] drain::Command),
     /// Start a cluster's master
     #[bpaf(command, usage("Usage: kaon master [FLAGS]"))]
     Master(#[bpaf(external(master::args))] master::Args),
@@ -88,6 +90,7 @@ fn follow_arguments() -> Result<u8, Failure> {
         Ok(Command::Service(command)) => Sink::with(|sink| services::run(command, task_command, sink)),
         Ok(Command::Image(command)) => Sink::with(|sink| images::run(command, sink)),
         Ok(Command::Agents(args)) => agents::list(args),
+        Ok(Command::Drain(command)) => Sink::with(|sink| drain::run(command, sink)),
         Ok(Command::Master(args)) => master::serve(args),
         Ok(Command::Agent(args)) => agent::serve(args),
         Err(ParseFailure::Stderr(complaint)) => {

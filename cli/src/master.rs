@@ -68,7 +68,7 @@ pub fn serve(
     })?;
     kaon_web::start(&visits, serving.endpoint())
         .map_err(|error| Failure::cluster(StartError::Thread(error)))?;
-    daemon.wait();
+    daemon.wait(|| {});
     serving.stop();
     Ok(status::SUCCESS)
 }

@@ -60,6 +60,7 @@
 //! # Ok(()) }
 //! ```
 
+pub mod agents;
 pub mod calls;
 mod client;
 pub mod detached;

@@ -143,7 +143,7 @@ impl Direct {
         }
     }
 
-    pub fn on_agent_joined(&mut self) {
+    pub fn on_supply_changed(&mut self) {
         self.supply_changed = true;
     }
 

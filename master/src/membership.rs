@@ -78,7 +78,7 @@ impl Membership {
             http,
             isolation,
             labels,
-            leased: Default::default(),
+            ..AgentInfo::default()
         };
         let member = Arc::new(Member {
             id,
@@ -92,6 +92,10 @@ impl Membership {
         self.members.insert(id, (member.clone(), 0));
         self.next_sweep.get_or_insert(now + self.heartbeat);
         Ok(Admission { member, replaces })
+    }
+
+    pub fn has(&self, id: AgentId) -> bool {
+        self.members.contains_key(&id)
     }
 
     pub fn on_heard(&mut self, id: AgentId) {

@@ -61,7 +61,7 @@ impl Parts {
     ) -> Result<Self, StoreError> {
         let name = store.name();
         let (clerk, loaded) = Clerk::open(store, shelf, settings)?;
-        let last_job = loaded.last_job.min(limits::INDEX);
+        let (last_job, drained) = (loaded.last_job.min(limits::INDEX), loaded.drained.clone());
         let detached = Detached::load(loaded, settings)
             .map_err(|job| StoreError(format!("{name} is damaged, in job {}", job.0)))?;
         let ((to_allocator, requests), (to_clerk, orders)) = (Sender::to_thread(), Sender::to_thread());
@@ -71,7 +71,7 @@ impl Parts {
             |index| MasterShard::new((index, count), settings, last_job, to_allocator.clone(), store.take());
         Ok(Self {
             shards: (0..count).map(shard).collect(),
-            allocator: AllocatorLoop::new(settings.epoch, requests, post),
+            allocator: AllocatorLoop::new(settings.epoch, drained, requests, post),
             clerk,
             orders,
             errands,

@@ -11,6 +11,16 @@ use rustc_hash::FxHashMap;
 /// How many lost agents are still listed.
 const MOST_LOST: usize = 1024;
 
+/// Whether an agent gets work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Duty {
+    Serving,
+    /// By an operator's order, which outlasts its stay.
+    Drained,
+    /// By its own wish, until it leaves.
+    Retiring,
+}
+
 /// An agent that has joined.
 pub(crate) struct Member {
     pub id: AgentId,
@@ -19,45 +29,58 @@ pub(crate) struct Member {
     pub info: AgentInfo,
     pub endpoint: Endpoint,
     pub has_past: bool,
-    /// Its leases' cpus and memory, which the allocator writes. They are only shown.
-    pub leased: [AtomicU64; 2],
+    /// Its leases' cpus, memory and number, which the allocator writes. They are only shown.
+    pub leased: [AtomicU64; 3],
 }
 
 impl Member {
-    pub fn set_leased(&self, leased: Resources) {
-        self.leased[0].store(leased.milli_cpus.0, Ordering::Relaxed);
-        self.leased[1].store(leased.mem_bytes, Ordering::Relaxed);
-    }
-
-    fn current_info(&self) -> AgentInfo {
-        let [milli_cpus, mem_bytes] = self.leased.each_ref().map(|it| it.load(Ordering::Relaxed));
-        AgentInfo { leased: Resources { milli_cpus: MilliCpus(milli_cpus), mem_bytes }, ..self.info.clone() }
+    pub fn set_leased(&self, (leased, leases): (Resources, u32)) {
+        let amounts = [leased.milli_cpus.0, leased.mem_bytes, leases.into()];
+        self.leased.iter().zip(amounts).for_each(|(shown, amount)| shown.store(amount, Ordering::Relaxed));
     }
 }
 
 #[derive(Default)]
 pub(crate) struct Roster {
     up: FxHashMap<AgentId, Arc<Member>>,
-    lost: VecDeque<Arc<Member>>,
-    /// How many agents are up, by size. Clusters have few sizes.
+    lost: VecDeque<(Arc<Member>, Duty)>,
+    /// Those of `up` that get no work.
+    draining: FxHashMap<AgentId, Duty>,
+    /// How many agents get work, by size. Clusters have few sizes.
     sizes: BTreeMap<Resources, usize>,
 }
 
 impl Roster {
     pub fn add(&mut self, member: Arc<Member>) {
-        self.lost.retain(|lost| lost.info.name != member.info.name);
-        *self.sizes.entry(member.info.resources).or_default() += 1;
+        self.lost.retain(|(lost, _)| lost.info.name != member.info.name);
+        self.count(member.info.resources, 1);
         self.up.insert(member.id, member);
+    }
+
+    pub fn set_duty(&mut self, id: AgentId, duty: Duty) {
+        let Some(size) = self.up.get(&id).map(|member| member.info.resources) else { return };
+        let was_draining = self.draining.remove(&id).is_some();
+        self.draining.extend((duty != Duty::Serving).then_some((id, duty)));
+        self.count(size, isize::from(was_draining) - isize::from(duty != Duty::Serving));
     }
 
     pub fn remove(&mut self, id: AgentId) {
         let Some(member) = self.up.remove(&id) else { return };
-        self.sizes.entry(member.info.resources).and_modify(|count| *count -= 1);
-        self.sizes.retain(|_, count| *count > 0);
+        let duty = self.draining.remove(&id).unwrap_or(Duty::Serving);
+        self.count(member.info.resources, -isize::from(duty == Duty::Serving));
         if self.lost.len() == MOST_LOST {
             self.lost.pop_front();
         }
-        self.lost.push_back(member);
+        self.lost.push_back((member, duty));
+    }
+
+    pub fn is_draining(&self, id: AgentId) -> bool {
+        self.draining.contains_key(&id)
+    }
+
+    /// Whether an agent of this name is listed.
+    pub fn knows(&self, name: &str) -> bool {
+        self.named(name).is_some() || self.lost.iter().any(|(lost, _)| lost.info.name == name)
     }
 
     /// An agent that is up.
@@ -76,30 +99,33 @@ impl Roster {
     }
 
     pub fn name(&self, id: AgentId) -> &str {
-        let member = self.up.get(&id).or_else(|| self.lost.iter().rfind(|lost| lost.id == id));
+        let member =
+            self.up.get(&id).or_else(|| self.lost.iter().map(|(lost, _)| lost).rfind(|lost| lost.id == id));
         member.map_or("", |member| &member.info.name)
     }
 
-    /// How many agents are large enough for a task, and meet its conditions.
+    /// How many agents get work, are large enough for a task, and meet its conditions.
     pub fn fitting(&self, needs: Resources, on: &[Constraint]) -> usize {
         if !on.is_empty() {
-            return self.members().filter(|it| it.info.resources.covers(needs) && it.info.meets(on)).count();
+            let fits = |it: &&Member| {
+                it.info.resources.covers(needs) && it.info.meets(on) && !self.is_draining(it.id)
+            };
+            return self.members().filter(fits).count();
         }
         self.sizes.iter().filter(|(size, _)| size.covers(needs)).map(|(_, count)| count).sum()
     }
 
     /// Of the agents that meet a task's conditions, the one that lacks the least of what it needs.
     pub fn nearest(&self, needs: Resources, on: &[Constraint]) -> Option<AgentInfo> {
-        let lack = |info: &&AgentInfo| ((needs - info.resources).dominant_share(needs), info.name.clone());
-        self.up.values().map(|member| &member.info).filter(|info| info.meets(on)).min_by_key(lack).cloned()
+        let lack = |it: &&Member| ((needs - it.info.resources).dominant_share(needs), it.info.name.clone());
+        let nearest = self.members().filter(|it| it.info.meets(on)).min_by_key(lack)?;
+        Some(AgentInfo { state: self.state(nearest.id), ..nearest.info.clone() })
     }
 
     /// Why no agent can run a `thing` with these needs, if none can.
     pub fn why_unfit(&self, thing: &str, needs: Resources, on: &[Constraint]) -> Option<String> {
         (self.fitting(needs, on) == 0).then(|| match self.nearest(needs, on) {
-            Some(AgentInfo { name, resources, .. }) => {
-                format!("each {thing} asks for {needs}, and the largest agent, {name}, has {resources}")
-            }
+            Some(nearest) => nearest.why_unfit(thing, needs),
             None if !on.is_empty() => {
                 "no agent that is up meets --on; `kaon agents` lists their labels".into()
             }
@@ -107,11 +133,27 @@ impl Roster {
         })
     }
 
-    /// By name.
+    /// By name. One that has retired is not missed.
     pub fn list(&self) -> Vec<AgentInfo> {
-        let lost = self.lost.iter().map(|lost| AgentInfo { state: AgentState::Lost, ..lost.info.clone() });
-        let mut agents: Vec<_> = self.up.values().map(|member| member.current_info()).chain(lost).collect();
+        let lost = self.lost.iter().filter(|(_, duty)| *duty != Duty::Retiring);
+        let lost = lost.map(|(lost, _)| AgentInfo { state: AgentState::Lost, ..lost.info.clone() });
+        let up = self.members().map(|member| {
+            let [milli_cpus, mem_bytes, leases] =
+                member.leased.each_ref().map(|it| it.load(Ordering::Relaxed));
+            let leased = Resources { milli_cpus: MilliCpus(milli_cpus), mem_bytes };
+            AgentInfo { state: self.state(member.id), leased, leases: leases as u32, ..member.info.clone() }
+        });
+        let mut agents: Vec<_> = up.chain(lost).collect();
         agents.sort_unstable_by(|one, other| one.name.cmp(&other.name));
         agents
+    }
+
+    fn state(&self, id: AgentId) -> AgentState {
+        if self.is_draining(id) { AgentState::Draining } else { AgentState::Up }
+    }
+
+    fn count(&mut self, size: Resources, more: isize) {
+        let count = self.sizes.remove(&size).unwrap_or(0).saturating_add_signed(more);
+        self.sizes.extend((count > 0).then_some((size, count)));
     }
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use kaon_dispatch::Dispatcher;
 use kaon_runtime::http::{HttpConnection, Site};
 use kaon_runtime::{Arrival, ConnId, Io, LinkError, Sender, Shard};
-use kaon_schema::message::{Agents, Heartbeat, Hello, Installed, Join, Joined, Resize};
+use kaon_schema::message::{Agents, Heartbeat, Hello, Installed, Join, Joined, Resize, Retire};
 use kaon_schema::{AgentId, ClaimId, LeaseId, Message};
 use rustc_hash::FxHashMap;
 
@@ -18,7 +18,7 @@ use crate::ids::Counter;
 use crate::jobs::{Effect, Jobs};
 use crate::librarian::{Catalog, Errand};
 use crate::membership::Membership;
-use crate::roster::{Member, Roster};
+use crate::roster::{Duty, Member, Roster};
 use crate::store::{Order, Reply};
 use crate::tokens::{Role, Tokens};
 
@@ -55,6 +55,7 @@ pub(crate) enum Letter {
     Http(HttpConnection, Site),
     AgentJoined(Arc<Member>),
     AgentLost(AgentId),
+    Duty(AgentId, Duty),
     /// For an agent whose home this shard is.
     Resize(AgentId, Resize),
     Waiting(Waiting),
@@ -158,7 +159,21 @@ impl MasterShard {
         self.send_to_agent(member.id, joined.into(), io);
         self.detached.iter_mut().for_each(|(detached, _)| detached.on_agent_joined(&member));
         self.roster.add(member);
-        self.direct.on_agent_joined();
+        self.on_supply_changed();
+    }
+
+    /// It comes behind every order that gave the agent more, so one that retires has seen them all by the echo.
+    fn on_duty(&mut self, agent: AgentId, duty: Duty, io: &mut Io) {
+        if duty == Duty::Retiring && self.membership.has(agent) {
+            self.send_to_agent(agent, Retire {}.into(), io);
+        }
+        self.roster.set_duty(agent, duty);
+        self.detached.iter_mut().for_each(|(detached, _)| detached.on_duty_changed());
+        self.on_supply_changed();
+    }
+
+    fn on_supply_changed(&mut self) {
+        self.direct.on_supply_changed();
         self.jobs.on_roster_changed(&self.roster);
     }
 
@@ -208,6 +223,7 @@ impl MasterShard {
             Message::Heartbeat(_) => io.send(conn, Heartbeat {}),
             Message::Freed(freed) => self.allocator.push(allocator::Mail::Freed(agent, freed)),
             Message::Vacant(vacant) => self.allocator.push(allocator::Mail::Vacant(agent, vacant.resources)),
+            Message::Retire(_) => self.allocator.push(allocator::Mail::AgentRetires(agent)),
             Message::Slack(slack) => self.allocator.push(allocator::Mail::Slack(agent, slack)),
             Message::Installed(installed) => {
                 self.allocator.push(allocator::Mail::Installed(agent, installed))
@@ -299,6 +315,7 @@ impl Shard for MasterShard {
                 self.direct.on_agent_lost(agent, self.roster.name(agent));
                 self.jobs.on_roster_changed(&self.roster);
             }
+            Letter::Duty(agent, duty) => self.on_duty(agent, duty, io),
             Letter::Resize(agent, resize) => self.send_to_agent(agent, resize.into(), io),
             Letter::Waiting(waiting) => {
                 self.jobs.on_waiting(waiting);

@@ -36,11 +36,14 @@ struct Settings {
     /// The binary to measure [default: the one beside this program]
     #[bpaf(long, argument("FILE"), fallback_with(|| std::env::current_exe().map(|exe| exe.with_file_name("kaon"))))]
     kaon: PathBuf,
+    /// An earlier kaon program, for `change`
+    #[bpaf(long, argument("FILE"))]
+    before: Option<PathBuf>,
     /// Run under perf, which slows everything, and write a flame graph of the daemons as SVG
     #[bpaf(long, argument("FILE"))]
     flamegraph: Option<PathBuf>,
     /// Which to run: call, echo, flood, single, refill, cold, scheduling, reconcile, submit, restart, flat,
-    /// container, density, scrape, revocable, tracing, memory, idle, syscalls, bench [default: all]
+    /// container, density, scrape, revocable, tracing, epoll, change, memory, idle, syscalls, bench [default: all]
     #[bpaf(positional("BENCHMARK"))]
     names: Vec<String>,
 }

@@ -484,12 +484,13 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Class {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_AGENT_STATE: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_AGENT_STATE: u8 = 1;
+pub const ENUM_MAX_AGENT_STATE: u8 = 2;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_AGENT_STATE: [AgentState; 2] = [
+pub const ENUM_VALUES_AGENT_STATE: [AgentState; 3] = [
   AgentState::Up,
   AgentState::Lost,
+  AgentState::Draining,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -499,18 +500,21 @@ pub struct AgentState(pub u8);
 impl AgentState {
   pub const Up: Self = Self(0);
   pub const Lost: Self = Self(1);
+  pub const Draining: Self = Self(2);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 1;
+  pub const ENUM_MAX: u8 = 2;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Up,
     Self::Lost,
+    Self::Draining,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
     match self {
       Self::Up => Some("Up"),
       Self::Lost => Some("Lost"),
+      Self::Draining => Some("Draining"),
       _ => None,
     }
   }
@@ -1332,10 +1336,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 83;
+pub const ENUM_MAX_BODY: u8 = 86;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 84] = [
+pub const ENUM_VALUES_BODY: [Body; 87] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1420,6 +1424,9 @@ pub const ENUM_VALUES_BODY: [Body; 84] = [
   Body::Evict,
   Body::RunCheck,
   Body::Checked,
+  Body::Retire,
+  Body::Drain,
+  Body::Done,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1511,9 +1518,12 @@ impl Body {
   pub const Evict: Self = Self(81);
   pub const RunCheck: Self = Self(82);
   pub const Checked: Self = Self(83);
+  pub const Retire: Self = Self(84);
+  pub const Drain: Self = Self(85);
+  pub const Done: Self = Self(86);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 83;
+  pub const ENUM_MAX: u8 = 86;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1599,6 +1609,9 @@ impl Body {
     Self::Evict,
     Self::RunCheck,
     Self::Checked,
+    Self::Retire,
+    Self::Drain,
+    Self::Done,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1687,6 +1700,9 @@ impl Body {
       Self::Evict => Some("Evict"),
       Self::RunCheck => Some("RunCheck"),
       Self::Checked => Some("Checked"),
+      Self::Retire => Some("Retire"),
+      Self::Drain => Some("Drain"),
+      Self::Done => Some("Done"),
       _ => None,
     }
   }
@@ -5923,6 +5939,85 @@ impl ::core::fmt::Debug for Vacant<'_> {
       ds.finish()
   }
 }
+pub enum RetireOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The agent wants no more work, and will leave when it has none. The master echoes it, and orders no more slots.
+pub struct Retire<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Retire<'a> {
+  type Inner = Retire<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Retire<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Retire { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args RetireArgs
+  ) -> ::flatbuffers::WIPOffset<Retire<'bldr>> {
+    let mut builder = RetireBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Retire<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RetireArgs {
+}
+impl<'a> Default for RetireArgs {
+  #[inline]
+  fn default() -> Self {
+    RetireArgs {
+    }
+  }
+}
+
+pub struct RetireBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RetireBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RetireBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RetireBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Retire<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Retire<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Retire");
+      ds.finish()
+  }
+}
 pub enum LeasedOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -9060,6 +9155,7 @@ impl<'a> AgentInfo<'a> {
   pub const VT_ISOLATION: ::flatbuffers::VOffsetT = 12;
   pub const VT_LABELS: ::flatbuffers::VOffsetT = 14;
   pub const VT_LEASED: ::flatbuffers::VOffsetT = 16;
+  pub const VT_LEASES: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -9071,6 +9167,7 @@ impl<'a> AgentInfo<'a> {
     args: &'args AgentInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<AgentInfo<'bldr>> {
     let mut builder = AgentInfoBuilder::new(_fbb);
+    builder.add_leases(args.leases);
     if let Some(x) = args.leased { builder.add_leased(x); }
     if let Some(x) = args.labels { builder.add_labels(x); }
     if let Some(x) = args.isolation { builder.add_isolation(x); }
@@ -9132,6 +9229,14 @@ impl<'a> AgentInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(AgentInfo::VT_LEASED, None)}
   }
+  /// How many leases it has, of any class.
+  #[inline]
+  pub fn leases(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(AgentInfo::VT_LEASES, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AgentInfo<'_> {
@@ -9147,6 +9252,7 @@ impl ::flatbuffers::Verifiable for AgentInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Isolation>>("isolation", Self::VT_ISOLATION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("labels", Self::VT_LABELS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("leased", Self::VT_LEASED, false)?
+     .visit_field::<u32>("leases", Self::VT_LEASES, false)?
      .finish();
     Ok(())
   }
@@ -9159,6 +9265,7 @@ pub struct AgentInfoArgs<'a> {
     pub isolation: Option<::flatbuffers::WIPOffset<Isolation<'a>>>,
     pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub leased: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+    pub leases: u32,
 }
 impl<'a> Default for AgentInfoArgs<'a> {
   #[inline]
@@ -9171,6 +9278,7 @@ impl<'a> Default for AgentInfoArgs<'a> {
       isolation: None,
       labels: None,
       leased: None,
+      leases: 0,
     }
   }
 }
@@ -9209,6 +9317,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AgentInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(AgentInfo::VT_LEASED, leased);
   }
   #[inline]
+  pub fn add_leases(&mut self, leases: u32) {
+    self.fbb_.push_slot::<u32>(AgentInfo::VT_LEASES, leases, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AgentInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AgentInfoBuilder {
@@ -9233,6 +9345,7 @@ impl ::core::fmt::Debug for AgentInfo<'_> {
       ds.field("isolation", &self.isolation());
       ds.field("labels", &self.labels());
       ds.field("leased", &self.leased());
+      ds.field("leases", &self.leases());
       ds.finish()
   }
 }
@@ -9346,6 +9459,199 @@ impl ::core::fmt::Debug for Agents<'_> {
     let mut ds = f.debug_struct("Agents");
       ds.field("agents", &self.agents());
       ds.field("last", &self.last());
+      ds.finish()
+  }
+}
+pub enum DrainOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// To shard 0: the agent of this name gets no more work, until that is lifted. Answered by Done.
+pub struct Drain<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Drain<'a> {
+  type Inner = Drain<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Drain<'a> {
+  pub const VT_AGENT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LIFTS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Drain { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DrainArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Drain<'bldr>> {
+    let mut builder = DrainBuilder::new(_fbb);
+    if let Some(x) = args.agent { builder.add_agent(x); }
+    builder.add_lifts(args.lifts);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn agent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Drain::VT_AGENT, None)}
+  }
+  #[inline]
+  pub fn lifts(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Drain::VT_LIFTS, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Drain<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
+     .visit_field::<bool>("lifts", Self::VT_LIFTS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DrainArgs<'a> {
+    pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub lifts: bool,
+}
+impl<'a> Default for DrainArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DrainArgs {
+      agent: None,
+      lifts: false,
+    }
+  }
+}
+
+pub struct DrainBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DrainBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_agent(&mut self, agent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Drain::VT_AGENT, agent);
+  }
+  #[inline]
+  pub fn add_lifts(&mut self, lifts: bool) {
+    self.fbb_.push_slot::<bool>(Drain::VT_LIFTS, lifts, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DrainBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DrainBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Drain<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Drain<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Drain");
+      ds.field("agent", &self.agent());
+      ds.field("lifts", &self.lifts());
+      ds.finish()
+  }
+}
+pub enum DoneOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A change is stored.
+pub struct Done<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Done<'a> {
+  type Inner = Done<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Done<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Done { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args DoneArgs
+  ) -> ::flatbuffers::WIPOffset<Done<'bldr>> {
+    let mut builder = DoneBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Done<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DoneArgs {
+}
+impl<'a> Default for DoneArgs {
+  #[inline]
+  fn default() -> Self {
+    DoneArgs {
+    }
+  }
+}
+
+pub struct DoneBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DoneBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DoneBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DoneBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Done<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Done<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Done");
       ds.finish()
   }
 }
@@ -18471,6 +18777,51 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_retire(&self) -> Option<Retire<'a>> {
+    if self.body_type() == Body::Retire {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Retire::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_drain(&self) -> Option<Drain<'a>> {
+    if self.body_type() == Body::Drain {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Drain::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_done(&self) -> Option<Done<'a>> {
+    if self.body_type() == Body::Done {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Done::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -18564,6 +18915,9 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Evict => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Evict>>("Body::Evict", pos),
           Body::RunCheck => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RunCheck>>("Body::RunCheck", pos),
           Body::Checked => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Checked>>("Body::Checked", pos),
+          Body::Retire => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Retire>>("Body::Retire", pos),
+          Body::Drain => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Drain>>("Body::Drain", pos),
+          Body::Done => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Done>>("Body::Done", pos),
           _ => Ok(()),
         }
      })?
@@ -19194,6 +19548,27 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Checked => {
           if let Some(x) = self.body_as_checked() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Retire => {
+          if let Some(x) = self.body_as_retire() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Drain => {
+          if let Some(x) = self.body_as_drain() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Done => {
+          if let Some(x) = self.body_as_done() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

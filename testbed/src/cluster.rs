@@ -20,6 +20,8 @@ pub struct Cluster {
     /// The master's process.
     pub master: Process,
     program: PathBuf,
+    /// `NAME=VALUE` words for the daemons.
+    env: Vec<String>,
     /// Where the access files in use are.
     access_dir: PathBuf,
     dir: TempDir,
@@ -33,10 +35,18 @@ impl Cluster {
 
     /// The same, with its files under `parent`.
     pub fn start_in(program: impl Into<PathBuf>, parent: &Path, flags: &[&str]) -> Self {
-        let (program, dir) =
-            (program.into(), TempDir::new_in(parent).expect("a temporary directory can be made"));
-        let master = start_master(&program, dir.path(), "127.0.0.1:0", flags);
-        Self { agents: BTreeMap::new(), master, program, access_dir: dir.path().to_owned(), dir }
+        Self::new(program.into(), parent, Vec::new(), flags)
+    }
+
+    /// One whose daemons have these `NAME=VALUE` variables.
+    pub fn start_with_env(program: impl Into<PathBuf>, env: &[&str]) -> Self {
+        Self::new(program.into(), &std::env::temp_dir(), env.iter().map(|&it| it.into()).collect(), &[])
+    }
+
+    fn new(program: PathBuf, parent: &Path, env: Vec<String>, flags: &[&str]) -> Self {
+        let dir = TempDir::new_in(parent).expect("a temporary directory can be made");
+        let master = start_master(&program, &env, dir.path(), "127.0.0.1:0", flags);
+        Self { agents: BTreeMap::new(), master, program, env, access_dir: dir.path().to_owned(), dir }
     }
 
     /// Uses the master's own access files from now on, which lead to its Unix socket.
@@ -53,7 +63,7 @@ impl Cluster {
     pub fn restart_master_with(&mut self, flags: &[&str]) {
         let address = self.load_access().masters.remove(0);
         let _ = (self.master.child.kill(), self.master.child.wait());
-        self.master = start_master(&self.program, self.dir.path(), &address, flags);
+        self.master = start_master(&self.program, &self.env, self.dir.path(), &address, flags);
     }
 
     /// The state directory of the master and of the agents.
@@ -97,9 +107,16 @@ impl Cluster {
 
     /// The same, as the arguments of a command that execs them, such as `taskset 1`.
     pub fn add_wrapped_agent(&mut self, wrapper: &[&str], name: &str, flags: &[&str]) {
+        self.start_agent(wrapper, name, flags);
+        self.wait_for_agent(name, AgentState::Up);
+    }
+
+    /// The same, but it waits only for the agent's own word that it has joined.
+    pub fn start_agent(&mut self, wrapper: &[&str], name: &str, flags: &[&str]) {
         self.agents.remove(name);
         let mut command = Command::new("env");
         command
+            .args(&self.env)
             .args(wrapper)
             .arg(&self.program)
             .args(["agent", "--name", name, "--listen", "127.0.0.1:0"])
@@ -108,7 +125,6 @@ impl Cluster {
         let agent = Process::spawn(command.stdin(Stdio::null()));
         agent.wait_for_log(" joined ");
         self.agents.insert(name.to_owned(), agent);
-        self.wait_for_agent(name, AgentState::Up);
     }
 
     /// Joins agents that report success without spawning anything. The master must have one shard.
@@ -149,9 +165,9 @@ impl Cluster {
     }
 }
 
-fn start_master(program: &Path, dir: &Path, address: &str, flags: &[&str]) -> Process {
-    let mut command = Command::new(program);
-    command.args(["master", "--listen", address, "--http", "127.0.0.1:0"]).args(flags);
+fn start_master(program: &Path, env: &[String], dir: &Path, address: &str, flags: &[&str]) -> Process {
+    let mut command = Command::new("env");
+    command.args(env).arg(program).args(["master", "--listen", address, "--http", "127.0.0.1:0"]).args(flags);
     let master = Process::spawn(command.arg("--state-dir").arg(dir.join("state")).stdin(Stdio::null()));
     master.wait_for_log("master is serving");
     for name in [Access::ADMIN_FILE, Access::AGENT_FILE] {

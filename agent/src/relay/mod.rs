@@ -222,6 +222,11 @@ impl Relay {
         }
     }
 
+    /// Whether the master has yet to store something.
+    pub fn holds_results(&self) -> bool {
+        !self.custody.holds_nothing()
+    }
+
     /// Whether no task runs, and no result waits for a master that is there to store it.
     pub fn is_drained(&self) -> bool {
         self.routes.is_empty() && (self.custody.holds_nothing() || self.store().is_none())

@@ -161,6 +161,10 @@ impl Follower<'_> {
 
     fn on_unfit(self, nearest: Option<AgentInfo>, is_embedded: bool) -> Result<(), Failure> {
         match nearest {
+            Some(AgentInfo { name, state: AgentState::Draining, .. }) => {
+                Err(Failure::cluster(format!("the agent {name} is draining"))
+                    .hint(format!("`kaon undrain {name}`")))
+            }
             Some(AgentInfo { name, resources, .. }) => {
                 let cause = format!(
                     "no agent can give {} whole cores; the largest, {name}, has {resources}",

@@ -164,6 +164,11 @@ impl View {
                     _ => "lower --cpus or --mem; -j N gives the agent N cpus".into(),
                 }));
             }
+            Some(draining) if draining.resources.covers(needs) => format!(
+                "job {job} waits, because {}\n  hint: `kaon undrain {}`, or start another agent",
+                draining.why_unfit("task", needs),
+                draining.name
+            ),
             Some(AgentInfo { name, resources, .. }) => format!(
                 "job {job} can't run on any agent\n  each task asks for {needs}; the largest agent, {name}, has \
                  {resources}\n  hint: lower --cpus or --mem, or start a larger agent; the job stays queued"

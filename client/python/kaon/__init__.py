@@ -8,7 +8,7 @@ with kaon.Client() as client:
         print(result.input, result.state)
 """
 
-from kaon._client import Client, Image
+from kaon._client import Agent, Client, Image
 from kaon._errors import CallError, CallTimeoutError, ClusterError, JobError, KaonError, RemoteTraceback
 from kaon._executor import Executor
 from kaon._job import Job, Output, Result, Status, Task
@@ -17,6 +17,7 @@ from kaon._service import Instance, Service, ServiceStatus
 
 __version__ = VERSION
 __all__ = [
+    "Agent",
     "CallError",
     "CallTimeoutError",
     "Client",

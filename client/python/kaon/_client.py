@@ -1,6 +1,7 @@
 """Command jobs, services and images."""
 
 import atexit
+import json
 import os
 import sys
 import weakref
@@ -25,6 +26,20 @@ class Image(NamedTuple):
     layers: int
     bytes: int
     imported: float
+
+
+class Agent(NamedTuple):
+    """The fields are those of `kaon agents --json`."""
+
+    name: str
+    state: str
+    cpus: float
+    mem_bytes: int
+    leased_cpus: float
+    leased_mem_bytes: int
+    labels: list[str]
+    enforces: list[str]
+    http: str
 
 
 class Client:
@@ -178,6 +193,17 @@ class Client:
 
     def remove_image(self, name: str) -> None:
         self._connection.remove_image(name)
+
+    def agents(self) -> list[Agent]:
+        """Every agent, by name."""
+        return [Agent(**json.loads(agent)) for agent in self._connection.agents()]
+
+    def drain(self, agent: str, *, wait: bool = False) -> None:
+        """Gives an agent no more work until it is undrained. With `wait`, returns once nothing runs there."""
+        self._connection.drain(agent, bool(wait))
+
+    def undrain(self, agent: str) -> None:
+        self._connection.undrain(agent)
 
     def close(self) -> None:
         """An embedded cluster ends, with its jobs and services."""

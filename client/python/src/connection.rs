@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use kaon_client::agents::Agents;
 use kaon_client::detached::{Changes, JobRef, Jobs, Logs, Results};
 use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
 use kaon_client::services::{Logs as ServiceLogs, Service, Services, has_settled, obstacle};
@@ -229,6 +230,26 @@ impl Connection {
 
     fn remove_image(&self, py: Python<'_>, name: &str) -> PyResult<()> {
         self.with(py, |images: &mut Images| images.remove(name))
+    }
+
+    /// As JSON.
+    fn agents(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        Ok(self
+            .with(py, Line::agents)?
+            .iter()
+            .map(|agent| kaon_client::json::agent(agent).to_string())
+            .collect())
+    }
+
+    fn drain(&self, py: Python<'_>, name: &str, waits: bool) -> PyResult<()> {
+        self.with(py, |agents: &mut Agents| {
+            agents.drain(name)?;
+            if waits { agents.wait_until_idle(name, None).map(drop) } else { Ok(()) }
+        })
+    }
+
+    fn undrain(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.with(py, |agents: &mut Agents| agents.undrain(name))
     }
 
     fn close(&self, py: Python<'_>) {

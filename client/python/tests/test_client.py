@@ -111,3 +111,17 @@ def test_results_have_their_stages_and_tasks_their_conditions(cluster):
         assert result.stages_us["exited"] - result.stages_us["spawned"] == result.run_us
         with pytest.raises(ValueError, match="rack=a"):
             client.submit(["true"], on=["rack"])
+
+
+def test_a_drained_agent_runs_nothing_until_it_is_undrained():
+    with kaon.Client(local=True) as client:
+        assert client.submit(["true"]).wait().state == "succeeded"
+        [agent] = client.agents()
+        client.drain(agent.name, wait=True)
+        job = client.submit(["true"])
+        assert [each.state for each in client.agents()] == ["draining"]
+        assert "draining" in job.status().note
+        client.undrain(agent.name)
+        assert job.wait().state == "succeeded"
+        with pytest.raises(kaon.KaonError, match="no agent is named nobody"):
+            client.drain("nobody")

@@ -202,9 +202,11 @@ impl Engine {
             None if is_embedded => return Ok(()),
             None => "calls wait, because no agent is up; start one with `kaon agent`".into(),
             Some(AgentInfo { resources, .. }) if is_embedded => {
-                return Err(format!("each executor asks for {needs}, and the embedded agent has {resources}; ask for less"));
+                return Err(format!(
+                    "each executor asks for {needs}, and the embedded agent has {resources}; ask for less"
+                ));
             }
-            Some(AgentInfo { name, resources, .. }) => format!("calls wait, because each executor asks for {needs}, and the largest agent, {name}, has {resources}"),
+            Some(nearest) => format!("calls wait, because {}", nearest.why_unfit("executor", needs)),
         }));
         Ok(())
     }

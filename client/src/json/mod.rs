@@ -41,6 +41,7 @@ pub fn agent(agent: &AgentInfo) -> Value {
 pub fn agent_state(agent: &AgentInfo) -> &'static str {
     match agent.state {
         AgentState::Up => "up",
+        AgentState::Draining => "draining",
         AgentState::Lost => "lost",
     }
 }

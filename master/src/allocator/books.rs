@@ -23,12 +23,22 @@ pub(super) struct Agent {
     for_services: Resources,
     pub leases: BTreeSet<LeaseId>,
     pub reservation: Option<Reservation>,
+    /// Nothing more is granted there.
+    is_draining: bool,
 }
 
 impl Agent {
     /// The most that recalls can bring free.
     pub fn attainable(&self) -> Resources {
-        self.total - self.occupied - self.for_services
+        self.leasable() - self.for_services
+    }
+
+    pub fn in_use(&self) -> Resources {
+        self.occupied + self.held
+    }
+
+    fn leasable(&self) -> Resources {
+        if self.is_draining { Resources::default() } else { self.total - self.occupied }
     }
 }
 
@@ -190,6 +200,7 @@ impl Books {
                 for_services,
                 leases,
                 reservation,
+                is_draining: false,
             },
         );
         self.shares.set_total(self.shares.total() + total);
@@ -198,6 +209,17 @@ impl Books {
     /// An agent begins wholly occupied.
     pub fn set_occupied(&mut self, id: AgentId, occupied: Resources) {
         self.change_agent(id, |agent| agent.occupied = occupied);
+    }
+
+    /// Recalls all but the slots of services, which move by themselves.
+    pub fn set_draining(&mut self, id: AgentId, is_draining: bool) {
+        self.change_agent(id, |agent| agent.is_draining = is_draining);
+        self.reserve(id, None);
+        for lease in self.agents[&id].leases.clone() {
+            if is_draining && !self.claims[&self.leases[&lease].claim].is_service() {
+                self.recall(lease, u32::MAX);
+            }
+        }
     }
 
     pub fn remove_agent(&mut self, id: AgentId) {
@@ -385,7 +407,7 @@ impl Books {
         let agent = self.agents.get_mut(&id).expect("leases and reservations are on known agents");
         self.roomy.remove(&(Reverse(agent.free.milli_cpus), id));
         let result = change(agent);
-        agent.free = agent.total - agent.occupied - agent.held;
+        agent.free = agent.leasable() - agent.held;
         self.changed.insert(id);
         if agent.reservation.is_some() {
             self.reserved_and_changed.insert(id);

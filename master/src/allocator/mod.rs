@@ -94,6 +94,11 @@ impl Allocator {
         }
     }
 
+    /// The agent must have joined.
+    pub fn on_draining(&mut self, agent: AgentId, is_draining: bool) {
+        self.both().for_each(|books| books.set_draining(agent, is_draining));
+    }
+
     pub fn on_agent_lost(&mut self, agent: AgentId) {
         self.both().for_each(|books| books.remove_agent(agent));
         self.slack.remove(&agent);
@@ -148,9 +153,12 @@ impl Allocator {
         orders
     }
 
-    /// What an agent's leases have, but the revocable ones.
-    pub fn leased(&self, agent: AgentId) -> Resources {
-        self.books.agents.get(&agent).map(|it| it.total - it.free).unwrap_or_default()
+    /// What an agent's leases have, but the revocable ones, and how many it has of any class.
+    pub fn leased(&self, agent: AgentId) -> (Resources, u32) {
+        let Some((firm, spare)) = self.books.agents.get(&agent).zip(self.spare.agents.get(&agent)) else {
+            return Default::default();
+        };
+        (firm.in_use(), (firm.leases.len() + spare.leases.len()) as u32)
     }
 
     /// How many leases are not revocable, and how many are.

@@ -1,5 +1,6 @@
 //! The allocator's thread. It has no sockets, so it simply blocks on its mailbox.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
@@ -12,7 +13,7 @@ use rustc_hash::FxHashMap;
 use super::{Allocator, Terms, Waiting};
 use crate::ids::owner;
 use crate::metrics::AllocatorMeter;
-use crate::roster::Member;
+use crate::roster::{Duty, Member};
 use crate::shard::{self, Letter};
 
 /// What shards tell the allocator.
@@ -20,6 +21,9 @@ pub(crate) enum Mail {
     AgentJoined(Arc<Member>),
     /// Each shard that had a connection to it may say so, and why.
     AgentLost(AgentId, String),
+    AgentRetires(AgentId),
+    /// Whether the agent of this name is drained, whenever it is in the cluster.
+    Drained(String, bool),
     Freed(AgentId, Freed),
     Vacant(AgentId, Resources),
     Slack(AgentId, Slack),
@@ -37,7 +41,8 @@ const BATCHES_PER_PASS: usize = 256;
 pub struct AllocatorLoop {
     allocator: Allocator,
     waiting: Waiting,
-    members: FxHashMap<AgentId, Arc<Member>>,
+    members: FxHashMap<AgentId, (Arc<Member>, Duty)>,
+    drained: BTreeSet<String>,
     /// Those whose leases have changed in this pass.
     touched: Vec<AgentId>,
     mailbox: Receiver<Vec<Mail>>,
@@ -45,11 +50,17 @@ pub struct AllocatorLoop {
 }
 
 impl AllocatorLoop {
-    pub(crate) fn new(epoch: u32, mailbox: Receiver<Vec<Mail>>, shards: Post<shard::Mail>) -> Self {
+    pub(crate) fn new(
+        epoch: u32,
+        drained: BTreeSet<String>,
+        mailbox: Receiver<Vec<Mail>>,
+        shards: Post<shard::Mail>,
+    ) -> Self {
         Self {
             allocator: Allocator::new(epoch),
             waiting: Waiting::default(),
             members: FxHashMap::default(),
+            drained,
             touched: Vec::new(),
             mailbox,
             shards,
@@ -78,7 +89,7 @@ impl AllocatorLoop {
             tracing::debug!(
                 lease = resize.lease.0,
                 claim = resize.claim.0,
-                agent = self.members.get(&agent).map(|it| &it.info.name),
+                agent = self.members.get(&agent).map(|it| &it.0.info.name),
                 slots = resize.slots,
                 "resizes a lease"
             );
@@ -97,11 +108,25 @@ impl AllocatorLoop {
 
     fn show(&mut self) {
         for agent in self.touched.drain(..) {
-            self.members.get(&agent).inspect(|member| member.set_leased(self.allocator.leased(agent)));
+            self.members.get(&agent).inspect(|(member, _)| member.set_leased(self.allocator.leased(agent)));
         }
         let meter = AllocatorMeter::get();
         meter.agents.set(self.members.len() as i64);
         meter.leases.iter().zip(self.allocator.leases()).for_each(|(gauge, count)| gauge.set(count as i64));
+    }
+
+    fn set_duty(&mut self, agent: AgentId, new: Duty) {
+        let Some((member, duty)) = self.members.get_mut(&agent).filter(|(_, duty)| *duty != new) else {
+            return;
+        };
+        let name = &member.info.name;
+        match new {
+            Duty::Serving => tracing::info!(agent = name, "agent {name} takes work again"),
+            Duty::Drained | Duty::Retiring => tracing::info!(agent = name, "agent {name} is draining"),
+        }
+        *duty = new;
+        self.allocator.on_draining(agent, new != Duty::Serving);
+        self.shards.broadcast(|| Letter::Duty(agent, new).into());
     }
 
     fn hear(&mut self, mail: Mail) {
@@ -117,13 +142,33 @@ impl AllocatorLoop {
                     allocator.on_vacant(member.id, member.info.resources);
                 }
                 shards.broadcast(|| Letter::AgentJoined(member.clone()).into());
-                members.insert(member.id, member);
+                let (id, is_drained) = (member.id, self.drained.contains(&member.info.name));
+                members.insert(id, (member, Duty::Serving));
+                if is_drained {
+                    self.set_duty(id, Duty::Drained);
+                }
             }
             Mail::AgentLost(agent, why) => {
-                let Some(member) = members.remove(&agent) else { return };
-                tracing::warn!(agent = member.info.name, "agent {} is lost: {why}", member.info.name);
+                let Some((member, duty)) = members.remove(&agent) else { return };
+                let name = &member.info.name;
+                match duty {
+                    Duty::Retiring if allocator.leased(agent) == Default::default() => {
+                        tracing::info!(agent = name, "agent {name} has retired")
+                    }
+                    _ => tracing::warn!(agent = name, "agent {name} is lost: {why}"),
+                }
                 allocator.on_agent_lost(agent);
                 shards.broadcast(|| Letter::AgentLost(agent).into());
+            }
+            Mail::AgentRetires(agent) => self.set_duty(agent, Duty::Retiring),
+            Mail::Drained(name, is_drained) => {
+                let named = members
+                    .iter()
+                    .find(|(_, (member, duty))| member.info.name == name && *duty != Duty::Retiring);
+                if let Some((&agent, _)) = named {
+                    self.set_duty(agent, if is_drained { Duty::Drained } else { Duty::Serving });
+                }
+                _ = if is_drained { self.drained.insert(name) } else { self.drained.remove(&name) };
             }
             Mail::Freed(agent, freed) => allocator.on_freed(agent, &freed),
             Mail::Vacant(agent, resources) => allocator.on_vacant(agent, resources),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Accepted, AskJob, Denial, Denied, JobInfo, JobList, Staged};
+use kaon_schema::message::{Accepted, AskJob, Denial, Denied, Done, JobInfo, JobList, Staged};
 use kaon_schema::{JobId, Message, TaskState};
 
 use super::feeds::Feeds;
@@ -91,6 +91,7 @@ impl Desk {
     pub fn on_stored(&mut self, conn: ConnId, answer: Answer, view: View<'_>) {
         let message = match answer {
             Answer::Staged => Ok(Staged {}.into()),
+            Answer::Done => Ok(Done {}.into()),
             Answer::Accepted(job) => Ok(Accepted { job }.into()),
             Answer::Info(job) => view.info(job).map(Message::from),
             Answer::Services(list) => Ok(list.into()),

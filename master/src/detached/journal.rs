@@ -24,6 +24,7 @@ pub(super) enum Held {
 
 pub(super) enum Answer {
     Staged,
+    Done,
     Accepted(JobId),
     Info(JobId),
     Forgotten(Box<kaon_schema::message::JobInfo>),

@@ -6,6 +6,7 @@
 
 mod control;
 mod desk;
+mod drains;
 mod feeds;
 mod journal;
 mod marks;
@@ -24,6 +25,7 @@ use kaon_schema::message::{Accepted, Denial, Denied, Output, Stored, Submit};
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message};
 
 use self::desk::{Desk, View};
+use self::drains::Drains;
 use self::feeds::Feeds;
 use self::journal::{Answer, Held};
 use self::records::Records;
@@ -50,6 +52,7 @@ pub(crate) struct Detached {
     recovery: Recovery,
     submissions: Submissions,
     services: Services,
+    drains: Drains,
     desk: Desk,
     /// For each agent's connection: how many durable messages it has sent.
     received: BTreeMap<ConnId, u64>,
@@ -80,6 +83,7 @@ impl Detached {
             feeds,
             submissions: Submissions::default(),
             services: Services::load(loaded.services)?,
+            drains: Drains(loaded.drained),
             desk: Desk::default(),
             received: BTreeMap::new(),
             early: Some(VecDeque::new()),
@@ -107,6 +111,7 @@ impl Detached {
             | Message::ApplyService(_)
             | Message::ControlService(_)
             | Message::AskServices(_)
+            | Message::Drain(_)
             | Message::ReadLog(_) => true,
             other => is_about_images(other),
         }
@@ -157,6 +162,10 @@ impl Detached {
         self.records.journal.write(Write::Row(None, Kind::Stay.put(&[member.id.0], &stay)));
         self.recovery.on_joined(member);
         self.services.on_agent_joined();
+    }
+
+    pub fn on_duty_changed(&mut self) {
+        self.services.on_duty_changed();
     }
 
     /// The dispatchers hear of it in the same turn, so the same commit has what became of its tasks.
@@ -351,6 +360,7 @@ impl Detached {
                 | Message::Control(_)
                 | Message::ApplyService(_)
                 | Message::ControlService(_)
+                | Message::Drain(_)
         );
         if let Some(error) = records.journal.failure().filter(|_| is_change).cloned() {
             self.submissions.abandon(conn, records);
@@ -365,6 +375,9 @@ impl Detached {
             Message::ApplyService(apply) => Answer::Services(self.services.apply(apply, jobs, roster)?),
             Message::ControlService(control) => {
                 Answer::Services(self.services.control(&control, jobs, roster)?)
+            }
+            Message::Drain(drain) => {
+                self.drains.carry_out(drain, roster, &mut records.journal).map(|()| Answer::Done)?
             }
             Message::AskServices(ask) if records.journal.failure().is_none() => {
                 Answer::Services(self.services.list(&ask, roster)?)

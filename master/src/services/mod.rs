@@ -183,7 +183,12 @@ impl Services {
     }
 
     pub fn on_agent_joined(&mut self) {
-        self.changed.extend(self.deadlines.keys());
+        let has_use = |it: &&Service| self.deadlines.contains_key(&it.id) || it.would_move;
+        self.changed.extend(self.all.values().filter(has_use).map(|it| it.id));
+    }
+
+    pub fn on_duty_changed(&mut self) {
+        self.changed.extend(self.all.keys());
     }
 
     pub fn on_agent_lost(&mut self, agent: AgentId) {

@@ -52,12 +52,14 @@ pub(super) struct Plan {
     pub opens_gap: bool,
 }
 
-/// An index with no instance holds an update up, unless it `ignores_gaps`.
+/// An index with no instance holds an update up, unless it `ignores_gaps`. An instance on an agent that it
+/// `must_leave` is replaced as an old one is.
 pub(super) fn plan(
     course: &Course,
     members: &BTreeMap<Key, Member>,
     stops_first: bool,
     ignores_gaps: bool,
+    must_leave: impl Fn(AgentId) -> bool,
 ) -> Plan {
     let (mut plan, current, is_halted) = (Plan::default(), course.current(), course.halt.is_some());
     let surplus = members.range((course.wanted(), LeaseId(0))..).filter(|(_, member)| !member.is_stopping());
@@ -68,7 +70,9 @@ pub(super) fn plan(
         let live = || all().filter(|(_, member)| !member.is_stopping());
         // Of equals, the one in the older lease stays.
         let best = |is_current: bool| {
-            let of_kind = live().rev().filter(|(_, member)| (member.info.version == current) == is_current);
+            let of_kind = live()
+                .rev()
+                .filter(|(_, it)| (it.info.version == current && !must_leave(it.agent)) == is_current);
             of_kind
                 .max_by_key(|(_, member)| member.is_running())
                 .map(|(&key, member)| (key, member.is_running()))
@@ -88,7 +92,8 @@ pub(super) fn plan(
                 under_way += usize::from(!ignores_gaps);
                 plan.start.extend((!must_wait).then_some(index));
             }
-            (None, Some((key, runs))) => outdated.extend((!is_halted).then_some((runs, key, must_wait))),
+            (None, Some((key, runs))) => outdated
+                .extend((!is_halted || must_leave(members[&key].agent)).then_some((runs, key, must_wait))),
         }
     }
     let width = match course.stable {
@@ -103,7 +108,7 @@ pub(super) fn plan(
             plan.opens_gap = true;
         } else if !must_wait {
             plan.start.push(key.0);
-            plan.in_the_way.push(key);
+            plan.in_the_way.extend((!must_leave(members[&key].agent)).then_some(key));
         }
     }
     plan

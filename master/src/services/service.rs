@@ -51,6 +51,8 @@ pub(super) struct Service {
     is_cramped: bool,
     /// Whether an old instance was stopped ahead of its successor, and no slot has been found since.
     has_gap: bool,
+    /// Whether it has an instance on an agent that is draining.
+    pub would_move: bool,
 }
 
 impl Service {
@@ -68,6 +70,7 @@ impl Service {
             unplaced,
             is_cramped,
             has_gap,
+            would_move: false,
         }
     }
 
@@ -164,8 +167,11 @@ impl Service {
         let mut checks = description.template.service.iter().flat_map(|it| &it.checks);
         let stops_first = description.stops_first || checks.any(|check| check.port.is_some());
         let unable = unable_agents(description, roster);
-        let mut plan =
-            rollout::plan(&self.course, &self.members, stops_first, self.is_cramped && !self.has_gap);
+        self.would_move = self.members.values().any(|member| roster.is_draining(member.agent));
+        let may_fit = roster.fitting(description.needs, &description.template.on) > 0;
+        let (ignores_gaps, must_leave) =
+            (self.is_cramped && !self.has_gap, |agent| may_fit && roster.is_draining(agent));
+        let mut plan = rollout::plan(&self.course, &self.members, stops_first, ignores_gaps, must_leave);
         self.has_gap |= plan.opens_gap && is_surveyed;
         if !is_surveyed {
             plan.start.clear();
@@ -197,10 +203,7 @@ impl Service {
         let forgiveness = self.holdings.settle(&wish, &used, new_claim, now, deeds);
 
         // What is stopping will leave room, and where no agent is large enough none can be made.
-        let (unplaced, may_fit) = (
-            BTreeSet::from_iter(wish.indexes),
-            roster.fitting(wish.description.needs, &wish.description.template.on) > 0,
-        );
+        let unplaced = BTreeSet::from_iter(wish.indexes);
         let is_stuck = placed.is_empty() && !self.members.values().any(Member::is_stopping);
         let since = self.unplaced.filter(|_| is_stuck).map_or(now, |(_, since)| since);
         self.unplaced = (!unplaced.is_empty()).then_some((unplaced.len(), since));
@@ -233,7 +236,10 @@ impl Service {
             () => ServiceState::Deploying,
         };
         let note = match (&course.halt, self.unplaced) {
-            _ if course.is_stopped || state == ServiceState::Running => None,
+            _ if course.is_stopped => None,
+            (None, _) if state == ServiceState::Running => self
+                .would_move
+                .then(|| "an instance stays on a draining agent until another has room for it".into()),
             (Some(halt), _) => Some(halt.clone()),
             _ if is_unsurveyed => Some("the master has restarted, and waits for its agents to report".into()),
             (None, Some((count, _))) => roster.why_unfit("instance", *needs, &template.on).or_else(|| {

@@ -14,6 +14,8 @@ struct World {
     stops_first: bool,
     members: BTreeMap<Key, Member>,
     leases: u64,
+    /// Where new instances go. Those before it are draining.
+    agent: u64,
 }
 
 impl World {
@@ -29,7 +31,7 @@ impl World {
     }
 
     fn step(&mut self) {
-        let plan = plan(&self.course, &self.members, self.stops_first, false);
+        let plan = plan(&self.course, &self.members, self.stops_first, false, |agent| agent.0 < self.agent);
         plan.stop
             .iter()
             .for_each(|key| self.members.get_mut(key).unwrap().info.state = InstanceState::Stopping);
@@ -41,7 +43,7 @@ impl World {
                 version: self.course.current(),
                 ..Instance::default()
             };
-            self.members.insert((index, info.lease), Member { agent: AgentId(1), info });
+            self.members.insert((index, info.lease), Member { agent: AgentId(self.agent), info });
         }
     }
 
@@ -88,7 +90,7 @@ proptest! {
     }
 
     #[test]
-    fn after_any_halts_losses_and_scalings_each_index_has_one_instance(
+    fn after_any_halts_losses_drains_and_scalings_each_index_has_one_instance(
         stops_first: bool,
         steps in prop::collection::vec((0..8u8, 0..12usize), 0..60),
     ) {
@@ -99,6 +101,7 @@ proptest! {
                 1 => (world.course.target, world.course.halt) = (world.course.target + 1, None),
                 2 => world.course.instances = number as u32,
                 3 => world.members.retain(|key, _| key.1.0 % 12 != number as u64),
+                4 => world.agent += 1,
                 _ => _ = world.advance(number),
             }
             world.step();
@@ -106,5 +109,6 @@ proptest! {
         world.converge();
         let indexes = Vec::from_iter(world.members.keys().map(|key| key.0));
         prop_assert_eq!(indexes, Vec::from_iter(0..world.course.wanted()));
+        prop_assert_eq!(world.count(|it| it.agent.0 < world.agent), 0);
     }
 }

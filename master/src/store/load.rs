@@ -1,6 +1,6 @@
 //! Reads what a master needs in order to serve. Results, inputs and templates stay in the store until they are wanted.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kaon_schema::{AgentId, JobId};
 
@@ -24,6 +24,7 @@ pub(crate) struct Loaded {
     pub services: BTreeMap<JobId, LoadedService>,
     pub last_job: u64,
     pub stays: BTreeMap<AgentId, Stay>,
+    pub drained: BTreeSet<String>,
     pub jobs: BTreeMap<JobId, LoadedJob>,
     /// Jobs whose inputs were still coming.
     pub abandoned: Vec<JobId>,
@@ -54,6 +55,7 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<Loaded, StoreErr
     let mut loaded = Loaded {
         last_job: all::<u64, 0>(store, Kind::LastJob)?.pop().map_or(0, |(_, last)| last),
         stays: all(store, Kind::Stay)?.into_iter().map(|([agent], stay)| (AgentId(agent), stay)).collect(),
+        drained: all::<_, 1>(store, Kind::Drained)?.into_iter().map(|(_, name)| name).collect(),
         segment_uses: all(store, Kind::Segment)?
             .into_iter()
             .map(|([job, number], ())| (JobId(job), number))

@@ -36,6 +36,8 @@ pub(crate) enum Kind {
     Segment = b'S',
     /// A service and 0, or one of its versions: that [`ServicePart`].
     Service = b'K',
+    /// The [number of](number_of) a drained agent's name: that name.
+    Drained = b'D',
 }
 
 impl Kind {
@@ -85,6 +87,11 @@ impl Kind {
             }
         })
     }
+}
+
+/// What stands for a name in a key: the start of its SHA-256.
+pub(crate) fn number_of(name: &str) -> u64 {
+    u64::from_str_radix(&kaon_runtime::tls::fingerprint(name)[..16], 16).expect("a fingerprint is hex")
 }
 
 /// What ends a value.

@@ -9,7 +9,7 @@ mod latency;
 mod revocable;
 mod syscalls;
 mod throughput;
-mod tracing;
+mod variants;
 
 use anyhow::Result;
 
@@ -90,7 +90,17 @@ pub const ALL: &[Benchmark] = &[
         about: "a service's answers, alone and beside revocable tasks",
         run: revocable::tail,
     },
-    Benchmark { name: "tracing", about: "echo and call with their stages, and without", run: tracing::cost },
+    Benchmark {
+        name: "tracing",
+        about: "echo and call with their stages, and without",
+        run: variants::tracing,
+    },
+    Benchmark { name: "epoll", about: "echo and call on epoll, and on io_uring", run: variants::epoll },
+    Benchmark {
+        name: "change",
+        about: "echo and call on this build, and on that of --before",
+        run: variants::change,
+    },
     Benchmark { name: "memory", about: "peak memory with 10,000,000 tasks", run: footprint::memory },
     Benchmark {
         name: "idle",

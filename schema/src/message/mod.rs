@@ -334,6 +334,8 @@ choice! {
         Up,
         /// It hung up, or fell silent.
         Lost,
+        /// It is connected, and gets no more work.
+        Draining,
     }
 }
 
@@ -348,7 +350,44 @@ table! {
         labels: Vec<String>,
         /// What its leases have now, but the revocable ones.
         leased: Resources,
+        /// How many leases it has, of any class.
+        leases: u32,
     }
+}
+
+impl AgentInfo {
+    /// Whether anything runs there, or may.
+    pub fn is_busy(&self) -> bool {
+        self.leases > 0 || self.leased != Resources::default()
+    }
+
+    /// Why no `thing` with these needs can run, if this is the agent that comes nearest.
+    pub fn why_unfit(&self, thing: &str, needs: Resources) -> String {
+        let Self { name, resources, .. } = self;
+        if self.state == AgentState::Draining && resources.covers(needs) {
+            format!("every agent that is large enough is draining, such as {name}")
+        } else {
+            format!("each {thing} asks for {needs}, and the largest agent, {name}, has {resources}")
+        }
+    }
+}
+
+table! {
+    /// The agent wants no more work, and will leave when it has none. The master echoes it, and orders no more slots.
+    Retire, RetireArgs {}
+}
+
+table! {
+    /// The agent of this name gets no more work, until that is lifted. Answered by [`Done`].
+    Drain, DrainArgs {
+        agent: String,
+        lifts: bool,
+    }
+}
+
+table! {
+    /// A change is stored.
+    Done, DoneArgs {}
 }
 
 table! {
@@ -479,4 +518,7 @@ messages! {
     Evict: body_as_evict,
     RunCheck: body_as_run_check,
     Checked: body_as_checked,
+    Retire: body_as_retire,
+    Drain: body_as_drain,
+    Done: body_as_done,
 }

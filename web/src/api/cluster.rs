@@ -9,7 +9,8 @@ use super::Answer;
 use crate::query::Query;
 
 pub fn totals(jobs: &mut Jobs) -> Answer {
-    let (up, lost): (Vec<_>, Vec<_>) = jobs.agents()?.into_iter().partition(|it| it.state == AgentState::Up);
+    let (up, lost): (Vec<_>, Vec<_>) =
+        jobs.agents()?.into_iter().partition(|it| it.state != AgentState::Lost);
     let sum = |amount: fn(&AgentInfo) -> u64| up.iter().map(amount).fold(0, u64::saturating_add);
     Ok(json!({
         "version": env!("CARGO_PKG_VERSION"), "agents_up": up.len(), "agents_lost": lost.len(),
