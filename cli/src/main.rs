@@ -3,6 +3,7 @@
 mod agent;
 mod agents;
 mod bench;
+mod completions;
 mod daemon;
 mod drain;
 mod embedded;
@@ -11,6 +12,7 @@ mod failure;
 mod images;
 mod jobs;
 mod logs;
+mod man;
 mod master;
 mod request;
 mod run;
@@ -60,6 +62,12 @@ enum Command {
     /// Start an agent, which runs a cluster's tasks on this host
     #[bpaf(command, usage("Usage: kaon agent [FLAGS]"))]
     Agent(#[bpaf(external(agent::args))] agent::Args),
+    /// Print the script that makes a shell complete kaon's commands and flags
+    #[bpaf(command, footer(completions::EXAMPLES))]
+    Completions(#[bpaf(external(completions::args))] completions::Args),
+    /// Write a manual page for each command
+    #[bpaf(command)]
+    Man(#[bpaf(external(man::args))] man::Args),
 }
 
 fn main() -> ExitCode {
@@ -68,6 +76,7 @@ fn main() -> ExitCode {
         Some(kaon_agent::launcher::SUBCOMMAND) => agent::launch(),
         Some(kaon_client::embedded::SUBCOMMAND) => embedded::serve(words.next()),
         Some(kaon_bench::runner::SUBCOMMAND) => bench::serve(words.next()),
+        Some(completions::SUBCOMMAND) => completions::answer(&command()),
         _ => follow_arguments(),
     };
     ExitCode::from(outcome.unwrap_or_else(|failure| failure.report()))
@@ -93,6 +102,8 @@ fn follow_arguments() -> Result<u8, Failure> {
         Ok(Command::Drain(command)) => Sink::with(|sink| drain::run(command, sink)),
         Ok(Command::Master(args)) => master::serve(args),
         Ok(Command::Agent(args)) => agent::serve(args),
+        Ok(Command::Completions(args)) => completions::print_script(args),
+        Ok(Command::Man(args)) => man::write(args, &command()),
         Err(ParseFailure::Stderr(complaint)) => {
             let failure = Failure::usage(with_flag(format!("{complaint:0$}", usize::from(u16::MAX)), &words));
             Err(failure.hint(match verb_with_command(&words) {
@@ -103,7 +114,11 @@ fn follow_arguments() -> Result<u8, Failure> {
             }))
         }
         Err(ParseFailure::Stdout(help, _)) => {
-            let _ = write!(std::io::stdout(), "{help:WIDTH$}");
+            let text = format!("{help:WIDTH$}");
+            // Scripts and packagers expect a program's name before its version.
+            let text =
+                text.strip_prefix("Version: ").map_or(text.clone(), |version| format!("kaon {version}"));
+            let _ = write!(std::io::stdout(), "{text}");
             Ok(status::SUCCESS)
         }
         Err(ParseFailure::Completion(_)) => Ok(status::SUCCESS),

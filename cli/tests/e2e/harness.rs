@@ -240,6 +240,15 @@ pub fn lacks_root() -> bool {
     lacks
 }
 
+/// The same for a test that needs a program.
+pub fn lacks_program(name: &str) -> bool {
+    let lacks = !std::env::split_paths(&std::env::var_os("PATH").unwrap()).any(|dir| dir.join(name).exists());
+    if lacks {
+        skip(name);
+    }
+    lacks
+}
+
 /// Runs shell code that must succeed.
 #[track_caller]
 pub fn sh(script: &str) -> Ran {

@@ -17,6 +17,7 @@ mod images;
 mod input;
 mod jobs;
 mod limits;
+mod manuals;
 mod membership;
 mod monitoring;
 mod output;
