@@ -21,6 +21,7 @@ mod manuals;
 mod membership;
 mod monitoring;
 mod output;
+mod packaging;
 mod placement;
 mod processes;
 mod restarts;
