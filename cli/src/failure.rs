@@ -9,6 +9,7 @@ use kaon_client::{Denial, Error, Options};
 pub mod status {
     pub const SUCCESS: u8 = 0;
     pub const TASK_FAILED: u8 = 1;
+    pub const UNFIT_HOST: u8 = 1;
     pub const USAGE: u8 = 2;
     pub const REGRESSION: u8 = 3;
     pub const TIMED_OUT: u8 = 124;

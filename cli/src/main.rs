@@ -5,6 +5,7 @@ mod agents;
 mod bench;
 mod completions;
 mod daemon;
+mod doctor;
 mod drain;
 mod embedded;
 mod enforcement;
@@ -62,6 +63,9 @@ enum Command {
     /// Start an agent, which runs a cluster's tasks on this host
     #[bpaf(command, usage("Usage: kaon agent [FLAGS]"))]
     Agent(#[bpaf(external(agent::args))] agent::Args),
+    /// Check this host and its cluster, and say how to cure what is wrong
+    #[bpaf(command)]
+    Doctor(#[bpaf(external(request::common))] request::Common),
     /// Print the script that makes a shell complete kaon's commands and flags
     #[bpaf(command, footer(completions::EXAMPLES))]
     Completions(#[bpaf(external(completions::args))] completions::Args),
@@ -102,6 +106,7 @@ fn follow_arguments() -> Result<u8, Failure> {
         Ok(Command::Drain(command)) => Sink::with(|sink| drain::run(command, sink)),
         Ok(Command::Master(args)) => master::serve(args),
         Ok(Command::Agent(args)) => agent::serve(args),
+        Ok(Command::Doctor(args)) => Sink::with(|sink| doctor::run(args, sink)),
         Ok(Command::Completions(args)) => completions::print_script(args),
         Ok(Command::Man(args)) => man::write(args, &command()),
         Err(ParseFailure::Stderr(complaint)) => {

@@ -69,6 +69,11 @@ impl Tree {
         Ok(Self { version: Version::One, home: bases[0].clone(), bases, name })
     }
 
+    /// Makes one for this process, which stays where it is, and removes it. Returns whether it had cpu weights.
+    pub fn probe() -> Result<bool, NoCgroups> {
+        Ok(Self::find(false)?.tried()?.weighs())
+    }
+
     /// Makes sure that it can be made.
     pub(crate) fn tried(self) -> Result<Self, NoCgroups> {
         let opened = self.open().map(drop);

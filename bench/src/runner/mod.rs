@@ -10,6 +10,7 @@ use std::io;
 use std::time::Instant;
 
 use self::counters::Counters;
+pub use self::host::describe as describe_host;
 use self::spawn::{Program, Spawner, Usage};
 use crate::flame::Profile;
 use crate::statistics::{Stopping, Summary};

@@ -9,6 +9,7 @@ mod calls;
 mod chaos;
 mod containers;
 mod direct;
+mod doctor;
 mod draining;
 mod embedded;
 mod harness;

@@ -1,0 +1,60 @@
+//! Whether the configured cluster answers, and has agents.
+
+use std::path::PathBuf;
+
+use kaon_client::{AgentState, Client, Error, Options};
+use kaon_runtime::{Access, LinkError};
+
+use super::finding::{Check, Finding};
+
+pub enum Answer {
+    Unconfigured,
+    Failed(Error),
+    /// With the state of each agent, unless the file's token may not list them.
+    Welcomed(PathBuf, Option<Vec<AgentState>>),
+}
+
+pub fn ask(access: Option<PathBuf>) -> Answer {
+    // An agent's host may have only the agents' file.
+    let Some(file) = access.or_else(|| Access::locate(&[Access::ADMIN_FILE, Access::AGENT_FILE])) else {
+        return Answer::Unconfigured;
+    };
+    let mut options = Options::default();
+    options.access = Some(file.clone());
+    match Client::connect(&options).map(|mut client| client.agents()) {
+        Ok(Ok(agents)) => Answer::Welcomed(file, Some(agents.iter().map(|agent| agent.state).collect())),
+        Ok(Err(Error::Link(LinkError::Refused(_)))) => Answer::Welcomed(file, None),
+        Ok(Err(error)) | Err(error) => Answer::Failed(error),
+    }
+}
+
+pub fn judge(answer: Answer) -> Finding {
+    let check = Check("cluster");
+    let (file, agents) = match answer {
+        Answer::Unconfigured => return check.ok("none is configured, so `kaon run` starts one of its own"),
+        Answer::Failed(error) => return check.error(&error, cure(&error)),
+        Answer::Welcomed(file, agents) => (file, agents),
+    };
+    let answers = format!("the master that {} names answers", file.display());
+    let Some(agents) = agents else { return check.ok(format!("{answers}; that file can only join agents")) };
+    let count = |wanted| agents.iter().filter(|state| **state == wanted).count();
+    match (count(AgentState::Up), count(AgentState::Lost)) {
+        (0, _) => check.warning(
+            format!("{answers}, but no agent is up, so tasks wait"),
+            "start `kaon agent` with the master's agent.toml",
+        ),
+        (up, 0) => check.ok(format!("{answers}; agents: {up} up")),
+        (up, lost) => check.warning(
+            format!("{answers}; agents: {up} up, {lost} lost"),
+            "`kaon agents` names the lost ones; start them again",
+        ),
+    }
+}
+
+fn cure(error: &Error) -> &'static str {
+    match error {
+        Error::Access(_) => "name a readable copy of the master's access.toml or agent.toml with --access",
+        Error::Unreachable { cause, .. } if cause.is_refusal() => "use an access file that this master wrote",
+        _ => "start its master, and see that no firewall is in the way",
+    }
+}
