@@ -38,16 +38,19 @@ pub fn judge(answer: Answer) -> Finding {
     let answers = format!("the master that {} names answers", file.display());
     let Some(agents) = agents else { return check.ok(format!("{answers}; that file can only join agents")) };
     let count = |wanted| agents.iter().filter(|state| **state == wanted).count();
-    match (count(AgentState::Up), count(AgentState::Lost)) {
+    let [up, draining, lost] = [AgentState::Up, AgentState::Draining, AgentState::Lost].map(count);
+    let counts = format!("{answers}; agents: {up} up, {lost} lost, {draining} draining");
+    match (up, lost) {
         (0, _) => check.warning(
-            format!("{answers}, but no agent is up, so tasks wait"),
-            "start `kaon agent` with the master's agent.toml",
+            format!("{counts}; no agent is up, so tasks wait"),
+            if draining > 0 {
+                "`kaon undrain` one"
+            } else {
+                "start `kaon agent` with the master's agent.toml"
+            },
         ),
-        (up, 0) => check.ok(format!("{answers}; agents: {up} up")),
-        (up, lost) => check.warning(
-            format!("{answers}; agents: {up} up, {lost} lost"),
-            "`kaon agents` names the lost ones; start them again",
-        ),
+        (_, 0) => check.ok(counts),
+        _ => check.warning(counts, "`kaon agents` names the lost ones; start them again"),
     }
 }
 
