@@ -10,7 +10,7 @@ use kaon_schema::{AgentId, MilliCpus, Resources, STORE_SHARD};
 
 use crate::ledger::{BadOrder, Ledger};
 use crate::shard::{HOME, Stay};
-use crate::tenure::Tenure;
+use crate::tenure::{Footing, Tenure};
 
 pub(crate) struct Home {
     /// While it is in the cluster: on what terms, and when its next heartbeat is due.
@@ -39,7 +39,7 @@ impl Home {
     pub fn on_joined(&mut self, joined: Joined, now: Instant) {
         let next_beat = now + interval(&joined);
         (self.member, self.told_slack) = (Some((joined, next_beat)), Slack::default());
-        self.tenure.expects_orders = true;
+        self.tenure.footing = Footing::TakesOrders;
     }
 
     /// There is none while the master's view is right.
@@ -74,7 +74,7 @@ impl Home {
         if is_present {
             self.stay = Stay(stay.0 + 1);
             self.ledger.recall_all();
-            self.tenure.expects_orders = false;
+            self.tenure.footing = Footing::CutOff;
         }
         is_present
     }

@@ -15,7 +15,7 @@ use crate::collector::{Sighting, Spare};
 use crate::dialer::Request;
 use crate::home::Home;
 use crate::relay::Relay;
-use crate::tenure::{Load, Step, Terms};
+use crate::tenure::{Footing, Load, Step, Terms};
 
 /// The shard that has the [`Home`].
 pub const HOME: u32 = 0;
@@ -107,7 +107,7 @@ impl AgentShard {
         self.master = Some(conn);
         home.take_slack().into_iter().for_each(|slack| io.send(conn, slack));
         if home.tenure.is_retiring {
-            io.send(conn, Retire {});
+            io.send(conn, Retire { is_last: false });
         }
         self.relay.on_master(shard, conn, has_past, io);
         if has_past {
@@ -143,7 +143,7 @@ impl AgentShard {
     /// With no master to recall the leases of direct clients, it does so itself.
     fn announce_retirement(&mut self, io: &mut Io) {
         match self.master {
-            Some(master) => io.send(master, Retire {}),
+            Some(master) => io.send(master, Retire { is_last: false }),
             None => (0..self.shards.shards()).for_each(|shard| self.tell(shard, Mail::Begin, io)),
         }
     }
@@ -152,13 +152,17 @@ impl AgentShard {
     fn review_tenure(&mut self, io: &mut Io) -> Option<Instant> {
         let home = self.home.as_mut().filter(|home| home.tenure.is_limited())?;
         let load = if self.relay.holds_results() { Load::Tasks } else { home.ledger.load() };
-        match home.tenure.step(load, io.now()) {
+        match home.tenure.step(load, self.relay.store().is_some(), io.now()) {
             Step::Stay(until) => until,
             Step::Retire(why) => {
                 tracing::info!(
                     "retires, since {why}: it takes no more tasks, and leaves when its own have ended"
                 );
                 self.announce_retirement(io);
+                Some(io.now())
+            }
+            Step::AskLeave => {
+                self.relay.tell_store(Retire { is_last: true }.into(), io);
                 Some(io.now())
             }
             Step::Leave => {
@@ -255,12 +259,17 @@ impl Shard for AgentShard {
         frame: &[u8],
         io: &mut Io,
     ) -> Result<(), LinkError> {
+        if let (Message::Retire(echo), Some(home)) = (&message, &mut self.home)
+            && self.relay.is_master(conn)
+        {
+            home.tenure.footing = if echo.is_last { Footing::HasLeave } else { Footing::GetsNoOrders };
+            return Ok(());
+        }
         let Some(home) = self.home.as_mut().filter(|_| self.master == Some(conn)) else {
             return self.relay.on_message(conn, message, frame, io);
         };
         match message {
             Message::Heartbeat(_) => {}
-            Message::Retire(_) => home.tenure.expects_orders = false,
             Message::Resize(order) => {
                 let booked = home.on_resize(&order, self.shards.shards());
                 let (shard, agent) = booked.map_err(|bad| LinkError::Dropped(bad.to_string()))?;

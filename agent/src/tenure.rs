@@ -1,12 +1,12 @@
 //! When an agent hands its host back. No I/O.
 //!
-//! It never just leaves, since a lease may be on its way. It asks to retire, and goes once the master has said that
-//! no more will come and the last has ended.
+//! It never just leaves, since a lease or a task may be on its way. It asks for no more work, finishes what it has, and
+//! goes once the master has stored that nothing is left with it.
 
 use std::time::{Duration, Instant};
 
-/// How long services have to move, once nothing else runs.
-const MOVING_TIME: Duration = Duration::from_secs(60);
+/// How long it waits, with nothing else to do, for its services to move or for a master that is away.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// How long an agent stays.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,9 +30,23 @@ pub(crate) enum Load {
 pub(crate) enum Step {
     /// With the time to look again.
     Stay(Option<Instant>),
-    /// For this reason.
+    /// It asks for no more work, for this reason.
     Retire(&'static str),
+    /// It says that it has none.
+    AskLeave,
     Leave,
+}
+
+/// How far it has got with the master.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Footing {
+    #[default]
+    NeverJoined,
+    CutOff,
+    TakesOrders,
+    GetsNoOrders,
+    AsksLeave,
+    HasLeave,
 }
 
 #[derive(Default)]
@@ -43,8 +57,7 @@ pub(crate) struct Tenure {
     /// Its load, and since when.
     load: Option<(Load, Instant)>,
     pub is_retiring: bool,
-    /// Whether a master may still order slots.
-    pub expects_orders: bool,
+    pub footing: Footing,
 }
 
 impl Tenure {
@@ -62,15 +75,20 @@ impl Tenure {
         self.idle_timeout.is_some() || self.end.is_some()
     }
 
-    pub fn step(&mut self, load: Load, now: Instant) -> Step {
+    /// `may_ask` says whether the master's first shard can be reached.
+    pub fn step(&mut self, load: Load, may_ask: bool, now: Instant) -> Step {
         let since = self.load.filter(|(old, _)| *old == load).map_or(now, |(_, since)| since);
         self.load = Some((load, since));
         if self.is_retiring {
-            return match load {
-                _ if self.expects_orders => Step::Stay(None),
-                Load::Tasks => Step::Stay(None),
-                Load::Services if now < since + MOVING_TIME => Step::Stay(Some(since + MOVING_TIME)),
-                Load::Services | Load::None => Step::Leave,
+            return match (load, self.footing) {
+                (Load::Tasks, _) => Step::Stay(None),
+                (Load::None, Footing::NeverJoined | Footing::HasLeave) => Step::Leave,
+                (Load::None, Footing::GetsNoOrders) if may_ask => {
+                    self.footing = Footing::AsksLeave;
+                    Step::AskLeave
+                }
+                _ if now < since + PATIENCE => Step::Stay(Some(since + PATIENCE)),
+                _ => Step::Leave,
             };
         }
         let idle_end = self.idle_timeout.filter(|_| load == Load::None).and_then(|it| since.checked_add(it));
@@ -88,30 +106,35 @@ impl Tenure {
 mod tests {
     use super::*;
 
-    const MINUTE: Duration = Duration::from_secs(60);
+    const HOUR: Duration = Duration::from_secs(3600);
 
     #[test]
     fn work_puts_the_idle_timeout_off_and_a_late_lease_is_still_served() {
-        let (mut tenure, start) = (Tenure { expects_orders: true, ..Tenure::default() }, Instant::now());
-        tenure.set_terms(Terms { idle_timeout: Some(MINUTE), lifetime: None }, start);
-        assert_eq!(tenure.step(Load::None, start), Step::Stay(Some(start + MINUTE)));
-        assert_eq!(tenure.step(Load::Services, start + MINUTE), Step::Stay(None));
-        assert_eq!(tenure.step(Load::None, start + MINUTE * 2), Step::Stay(Some(start + MINUTE * 3)));
-        assert_eq!(tenure.step(Load::None, start + MINUTE * 3), Step::Retire("it has been idle"));
-        assert_eq!(tenure.step(Load::None, start + MINUTE * 4), Step::Stay(None));
-        tenure.expects_orders = false;
-        assert_eq!(tenure.step(Load::Tasks, start + MINUTE * 99), Step::Stay(None));
-        assert_eq!(tenure.step(Load::None, start + MINUTE * 99), Step::Leave);
+        let (mut tenure, start) =
+            (Tenure { footing: Footing::TakesOrders, ..Tenure::default() }, Instant::now());
+        tenure.set_terms(Terms { idle_timeout: Some(HOUR), lifetime: None }, start);
+        let at = |hours| start + HOUR * hours;
+        assert_eq!(tenure.step(Load::None, true, at(0)), Step::Stay(Some(at(1))));
+        assert_eq!(tenure.step(Load::Services, true, at(1)), Step::Stay(None));
+        assert_eq!(tenure.step(Load::None, true, at(2)), Step::Stay(Some(at(3))));
+        assert_eq!(tenure.step(Load::None, true, at(3)), Step::Retire("it has been idle"));
+        assert_eq!(tenure.step(Load::None, true, at(3)), Step::Stay(Some(at(3) + PATIENCE)));
+        tenure.footing = Footing::GetsNoOrders;
+        assert_eq!(tenure.step(Load::Tasks, true, at(9)), Step::Stay(None));
+        assert_eq!(tenure.step(Load::None, true, at(9)), Step::AskLeave);
+        tenure.footing = Footing::HasLeave;
+        assert_eq!(tenure.step(Load::None, true, at(9)), Step::Leave);
     }
 
     #[test]
-    fn a_service_with_nowhere_to_go_keeps_it_only_for_a_while() {
-        let (mut tenure, start) = (Tenure::default(), Instant::now());
-        tenure.set_terms(Terms { idle_timeout: None, lifetime: Some(MINUTE * 9) }, start);
-        assert_eq!(tenure.step(Load::Services, start), Step::Stay(Some(start + MINUTE * 9)));
-        let end = start + MINUTE * 9;
-        assert_eq!(tenure.step(Load::Services, end), Step::Retire("its lifetime is over"));
-        assert_eq!(tenure.step(Load::Services, end), Step::Stay(Some(end + MOVING_TIME)));
-        assert_eq!(tenure.step(Load::Services, end + MOVING_TIME), Step::Leave);
+    fn a_service_with_nowhere_to_go_or_a_master_that_is_away_keeps_it_only_for_a_while() {
+        for (load, footing) in [(Load::Services, Footing::GetsNoOrders), (Load::None, Footing::CutOff)] {
+            let (mut tenure, start) = (Tenure { footing, ..Tenure::default() }, Instant::now());
+            tenure.set_terms(Terms { idle_timeout: None, lifetime: Some(HOUR) }, start);
+            assert_eq!(tenure.step(load, true, start), Step::Stay(Some(start + HOUR)));
+            assert_eq!(tenure.step(load, true, start + HOUR), Step::Retire("its lifetime is over"));
+            assert_eq!(tenure.step(load, true, start + HOUR), Step::Stay(Some(start + HOUR + PATIENCE)));
+            assert_eq!(tenure.step(load, true, start + HOUR + PATIENCE), Step::Leave);
+        }
     }
 }

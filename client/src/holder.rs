@@ -264,6 +264,7 @@ impl Holder {
         match message {
             Message::Leased(leased) => self.dispatcher.on_leased(agent, &leased),
             Message::Reports(reports) => self.dispatcher.on_reports(agent, reports, now, &mut self.actions),
+            Message::LeaseEnd(end) => self.dispatcher.on_lease_end(agent, end.lease, now),
             Message::Returned(returned) => self.dispatcher.on_returned(agent, &returned, now),
             Message::Output(output) if self.dispatcher.on_output(agent, &output) => {
                 self.inbox.push_back(JobOutput { job: self.job(), chunk: output.chunk }.into());

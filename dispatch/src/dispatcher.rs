@@ -306,6 +306,15 @@ impl Dispatcher {
         }
     }
 
+    /// Hears that a lease is over. What was still on its way there never began, whatever becomes of the agent.
+    pub fn on_lease_end(&mut self, agent: AgentId, lease: LeaseId, now: Instant) {
+        if let Some(found) = self.leases.get(lease) {
+            let mut indexes = Vec::from_iter(found.tasks.keys().copied());
+            indexes.sort_unstable();
+            self.on_returned(agent, &Returned { lease, claim: found.claim, indexes }, now);
+        }
+    }
+
     /// Hears that an agent is gone, with its leases and whatever ran in them.
     pub fn on_agent_lost(&mut self, agent: AgentId, now: Instant, out: &mut Vec<Action>) {
         let lost: Vec<_> =

@@ -230,10 +230,10 @@ pub fn samples() -> Vec<Message> {
             .into(),
         LogPiece { offset: 1, ticket: 1, ..LogPiece::default() }.into(),
         Slack { unused: CPU, withheld: CPU }.into(),
-        Retire {}.into(),
         OpenClaim { slot: CPU, revocable: true, on: Vec::new() }.into(),
     ]);
     for flag in [false, true] {
+        all.push(Retire { is_last: flag }.into());
         all.push(Drain { agent: "a".into(), lifts: flag }.into());
         all.extend([submit(flag, false), submit(flag, true), resize(flag, 2), resize(flag, 0)]);
         all.push(Reports { lease, claim, reports: vec![report.clone()], durable: flag }.into());

@@ -165,7 +165,7 @@ impl MasterShard {
     /// It comes behind every order that gave the agent more, so one that retires has seen them all by the echo.
     fn on_duty(&mut self, agent: AgentId, duty: Duty, io: &mut Io) {
         if duty == Duty::Retiring && self.membership.has(agent) {
-            self.send_to_agent(agent, Retire {}.into(), io);
+            self.send_to_agent(agent, Retire { is_last: false }.into(), io);
         }
         self.roster.set_duty(agent, duty);
         self.detached.iter_mut().for_each(|(detached, _)| detached.on_duty_changed());
@@ -234,6 +234,9 @@ impl MasterShard {
             }
             Message::Reports(reports) => {
                 jobs.with_claim(reports.claim, |it, out| it.on_reports(agent, reports, now, out));
+            }
+            Message::LeaseEnd(end) => {
+                _ = jobs.with_claim(end.claim, |it, _| it.on_lease_end(agent, end.lease, now))
             }
             Message::Returned(returned) => {
                 jobs.with_claim(returned.claim, |it, _| it.on_returned(agent, &returned, now));

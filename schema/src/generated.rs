@@ -5956,6 +5956,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Retire<'a> {
 }
 
 impl<'a> Retire<'a> {
+  pub const VT_IS_LAST: ::flatbuffers::VOffsetT = 4;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5964,12 +5965,22 @@ impl<'a> Retire<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    _args: &'args RetireArgs
+    args: &'args RetireArgs
   ) -> ::flatbuffers::WIPOffset<Retire<'bldr>> {
     let mut builder = RetireBuilder::new(_fbb);
+    builder.add_is_last(args.is_last);
     builder.finish()
   }
 
+
+  /// To shard 0: it has none. That echoes it once the store has no task there any more.
+  #[inline]
+  pub fn is_last(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Retire::VT_IS_LAST, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Retire<'_> {
@@ -5978,16 +5989,19 @@ impl ::flatbuffers::Verifiable for Retire<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
+     .visit_field::<bool>("is_last", Self::VT_IS_LAST, false)?
      .finish();
     Ok(())
   }
 }
 pub struct RetireArgs {
+    pub is_last: bool,
 }
 impl<'a> Default for RetireArgs {
   #[inline]
   fn default() -> Self {
     RetireArgs {
+      is_last: false,
     }
   }
 }
@@ -5997,6 +6011,10 @@ pub struct RetireBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RetireBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_is_last(&mut self, is_last: bool) {
+    self.fbb_.push_slot::<bool>(Retire::VT_IS_LAST, is_last, false);
+  }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RetireBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
@@ -6015,6 +6033,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RetireBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for Retire<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Retire");
+      ds.field("is_last", &self.is_last());
       ds.finish()
   }
 }
@@ -13030,7 +13049,7 @@ impl ::core::fmt::Debug for Present<'_> {
 pub enum LeaseEndOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Nothing runs in the lease any more.
+/// Nothing runs in the lease any more, and a task without a report never began. A master's shard is told too.
 pub struct LeaseEnd<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -13045,6 +13064,7 @@ impl<'a> ::flatbuffers::Follow<'a> for LeaseEnd<'a> {
 
 impl<'a> LeaseEnd<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CLAIM: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -13056,6 +13076,7 @@ impl<'a> LeaseEnd<'a> {
     args: &'args LeaseEndArgs
   ) -> ::flatbuffers::WIPOffset<LeaseEnd<'bldr>> {
     let mut builder = LeaseEndBuilder::new(_fbb);
+    builder.add_claim(args.claim);
     builder.add_lease(args.lease);
     builder.finish()
   }
@@ -13068,6 +13089,13 @@ impl<'a> LeaseEnd<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(LeaseEnd::VT_LEASE, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn claim(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(LeaseEnd::VT_CLAIM, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for LeaseEnd<'_> {
@@ -13077,18 +13105,21 @@ impl ::flatbuffers::Verifiable for LeaseEnd<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
      .finish();
     Ok(())
   }
 }
 pub struct LeaseEndArgs {
     pub lease: u64,
+    pub claim: u64,
 }
 impl<'a> Default for LeaseEndArgs {
   #[inline]
   fn default() -> Self {
     LeaseEndArgs {
       lease: 0,
+      claim: 0,
     }
   }
 }
@@ -13101,6 +13132,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LeaseEndBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_lease(&mut self, lease: u64) {
     self.fbb_.push_slot::<u64>(LeaseEnd::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_claim(&mut self, claim: u64) {
+    self.fbb_.push_slot::<u64>(LeaseEnd::VT_CLAIM, claim, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LeaseEndBuilder<'a, 'b, A> {
@@ -13121,6 +13156,7 @@ impl ::core::fmt::Debug for LeaseEnd<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("LeaseEnd");
       ds.field("lease", &self.lease());
+      ds.field("claim", &self.claim());
       ds.finish()
   }
 }

@@ -1,10 +1,12 @@
 //! One start of a real agent, with models of the threads that dial the master and keep its launchers.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use kaon_agent::{AgentShard, Aides, HOME, Mail, Request};
+use kaon_agent::{AgentShard, Aides, HOME, Mail, Request, Terms};
 use kaon_runtime::{Arrival, ConnId, Post, Sender};
 use kaon_schema::message::{Attach, Join};
 use kaon_schema::{Message, MilliCpus, Resources};
@@ -28,6 +30,7 @@ pub struct Agent {
     /// What each connection that the dialer has is for.
     dialing: BTreeMap<ConnId, Request>,
     pub is_stopping: bool,
+    has_retired: Arc<AtomicBool>,
 }
 
 impl Agent {
@@ -56,7 +59,17 @@ impl Agent {
             net.wake(Node::Dialer(number), delay, wake);
         }
         let launchers = shards.iter().map(|_| None).collect();
-        Self { number, join, shards, launchers, post, requests, dialing: BTreeMap::new(), is_stopping: false }
+        Self {
+            number,
+            join,
+            shards,
+            launchers,
+            post,
+            requests,
+            dialing: BTreeMap::new(),
+            is_stopping: false,
+            has_retired: Arc::default(),
+        }
     }
 
     pub fn has(number: usize, node: Node) -> bool {
@@ -76,6 +89,14 @@ impl Agent {
         self.post.broadcast(|| Mail::Stop);
         self.post.flush_blocking();
         self.shards.iter_mut().for_each(|shard| shard.check_mail(net));
+    }
+
+    pub fn retire(&mut self, net: &mut Net) {
+        let has_retired = self.has_retired.clone();
+        let on_retired = Box::new(move || has_retired.store(true, Ordering::Relaxed));
+        self.post.to(HOME).push(Mail::Tenure(Terms::default(), on_retired));
+        self.post.to(HOME).send_blocking(Mail::Retire);
+        self.shards[HOME as usize].check_mail(net);
     }
 
     pub fn kill_launcher(&mut self, shard: u32, truth: &mut Truth, net: &mut Net) {
@@ -117,6 +138,9 @@ impl Agent {
         }
         for request in Vec::from_iter(self.requests.try_iter().flatten()) {
             self.dial(request, master.as_deref_mut(), net);
+        }
+        if self.has_retired.swap(false, Ordering::Relaxed) && !self.is_stopping {
+            self.stop(net);
         }
         self.shards.iter_mut().for_each(|shard| shard.check_mail(net));
     }

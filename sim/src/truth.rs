@@ -91,7 +91,7 @@ pub struct JobTruth {
 pub struct Truth {
     pub plans: Vec<Plan>,
     pub jobs: Vec<JobTruth>,
-    /// Whether the faults are the master's alone, which may cost no task anything.
+    /// Whether the faults are the master's alone, and agents' retirements, which may cost no task anything.
     pub is_gentle: bool,
     /// Each attempt that started, and whether it exited by itself.
     attempts: BTreeMap<Attempt, bool>,

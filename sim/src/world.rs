@@ -154,7 +154,7 @@ impl World {
         if net.now + next < STORM {
             net.wake(Node::World, next, FAULT);
         }
-        let (at, kinds) = (net.rng.usize(..self.agents.len()), if truth.borrow().is_gentle { 6 } else { 12 });
+        let (at, kinds) = (net.rng.usize(..self.agents.len()), if truth.borrow().is_gentle { 7 } else { 13 });
         let fault = net.rng.u8(..kinds);
         if net.trace {
             println!("{:?} fault {fault}, on agent {at} or for {time:?}", net.now);
@@ -182,23 +182,24 @@ impl World {
             (5, ..) => to_master(net, &|node| matches!(node, Node::Client(_)))
                 .into_iter()
                 .for_each(|conn| net.reset(conn)),
-            (6, ..) => net
+            (6, _, Some(agent)) if !agent.is_stopping => agent.retire(net),
+            (7, ..) => net
                 .rng
                 .clone()
                 .choice(to_master(net, &is_agents_link))
                 .into_iter()
                 .for_each(|conn| net.reset(conn)),
-            (7, ..) => {
+            (8, ..) => {
                 net.partitions.insert(at, net.now + time);
                 let doomed =
                     to_master(net, &is_agents_link).into_iter().filter(|_| time > AGENT_TIMEOUT * 3 / 2);
                 doomed.for_each(|conn| net.reset(conn));
             }
-            (8 | 9, _, Some(_)) => self.kill_agent(at),
-            (10, _, Some(agent)) if !agent.is_stopping => {
+            (9 | 10, _, Some(_)) => self.kill_agent(at),
+            (11, _, Some(agent)) if !agent.is_stopping => {
                 agent.kill_launcher(net.rng.u32(..2), &mut truth.borrow_mut(), net)
             }
-            (11, _, Some(agent)) if !agent.is_stopping => agent.stop(net),
+            (12, _, Some(agent)) if !agent.is_stopping => agent.stop(net),
             _ => {}
         }
     }

@@ -232,7 +232,8 @@ impl Relay {
         self.routes.is_empty() && (self.custody.holds_nothing() || self.store().is_none())
     }
 
-    fn store(&self) -> Option<ConnId> {
+    /// The connection to the master's first shard.
+    pub fn store(&self) -> Option<ConnId> {
         *self.masters.get(&STORE_SHARD)?
     }
 
@@ -305,7 +306,7 @@ impl Relay {
             if self.outlived.len() > MOST_OUTLIVED {
                 self.outlived.pop_front().inspect(|secret| _ = self.secrets.remove(secret));
             }
-            route.conn.filter(|_| route.order.direct).inspect(|&conn| io.send(conn, LeaseEnd { lease }));
+            route.conn.inspect(|&conn| io.send(conn, LeaseEnd { lease, claim: route.order.claim }));
         }
         self.meter.end_turn(self.routes.len());
         [due, services_due, self.evict_the_hung(io)].into_iter().flatten().min()
@@ -367,7 +368,9 @@ impl Relay {
 
     fn bind(&mut self, secret: &str, conn: ConnId, io: &mut Io) {
         let Some(lease) = self.secrets.remove(secret) else { return };
-        let Some(route) = self.routes.get_mut(&lease) else { return io.send(conn, LeaseEnd { lease }) };
+        let Some(route) = self.routes.get_mut(&lease) else {
+            return io.send(conn, LeaseEnd { lease, ..LeaseEnd::default() });
+        };
         route.conn = Some(conn);
         self.launcher.inspect(|_| route.announce(io));
     }

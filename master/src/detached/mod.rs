@@ -21,7 +21,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Accepted, Denial, Denied, Output, Stored, Submit};
+use kaon_schema::message::{Accepted, Denial, Denied, Output, Retire, Stored, Submit};
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message};
 
 use self::desk::{Desk, View};
@@ -58,6 +58,8 @@ pub(crate) struct Detached {
     received: BTreeMap<ConnId, u64>,
     /// Agents' messages that wait, with all that follow them, until the templates of a restart have been read.
     early: Option<VecDeque<(ConnId, AgentId, Message)>>,
+    /// The agents that ask whether they may go.
+    leaving: BTreeSet<AgentId>,
     /// An instant, and the same in microseconds since 1970.
     clock: (Instant, u64),
     keep: Duration,
@@ -87,6 +89,7 @@ impl Detached {
             desk: Desk::default(),
             received: BTreeMap::new(),
             early: Some(VecDeque::new()),
+            leaving: BTreeSet::new(),
             clock: settings.clock,
             keep: settings.keep_jobs,
             reread_at: None,
@@ -178,6 +181,7 @@ impl Detached {
     pub fn concerns(&self, message: &Message) -> bool {
         match message {
             _ if self.services.concerns(message) => true,
+            Message::Retire(retire) => retire.is_last,
             Message::Reports(reports) => reports.durable,
             Message::Output(output) => output.durable,
             Message::Returned(returned) => {
@@ -205,6 +209,10 @@ impl Detached {
         }
         let claim_of = |lease, claim: ClaimId| self.recovery.adopted.get(&lease).copied().unwrap_or(claim);
         match message {
+            Message::Retire(_) => {
+                self.leaving.insert(agent);
+                return;
+            }
             Message::Leftovers(it) => {
                 return self.recovery.on_leftovers(member, it, &mut self.records, &mut self.feeds, jobs, now);
             }
@@ -303,6 +311,9 @@ impl Detached {
         }
         let services_due = self.services.step(jobs, roster, self.feeds.awaits_agents, now);
         self.note_deeds();
+        for agent in self.leaving.extract_if(.., |_| !self.recovery.is_settling()) {
+            self.records.journal.hold(Held::Effect(Effect::Agent(agent, Retire { is_last: true }.into())));
+        }
         let expiry = self.forget_the_oldest(now);
         let is_last = self.is_stopping && self.records.journal.is_idle();
         let reads = self.feeds.reads.drain(..).map(Work::Read);

@@ -70,6 +70,11 @@ impl Recovery {
         self.awaited.get(&agent).map(|awaited| &*awaited.stay.name)
     }
 
+    /// Whether some stay's fate is known, and its tasks have yet to be marked so.
+    pub fn is_settling(&self) -> bool {
+        !self.decided.is_empty()
+    }
+
     pub fn on_joined(&mut self, member: &Member) {
         let is_gone = |(_, stay): &(AgentId, &Stay)| !(member.has_past && is_same(stay, member));
         let gone =

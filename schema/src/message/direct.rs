@@ -103,9 +103,10 @@ table! {
 }
 
 table! {
-    /// Nothing runs in a direct lease any more.
+    /// Nothing runs in a lease any more, and a task without a report never began.
     LeaseEnd, LeaseEndArgs {
         lease: LeaseId,
+        claim: ClaimId,
     }
 }
 

@@ -374,7 +374,10 @@ impl AgentInfo {
 
 table! {
     /// The agent wants no more work, and will leave when it has none. The master echoes it, and orders no more slots.
-    Retire, RetireArgs {}
+    Retire, RetireArgs {
+        /// To shard 0: it has none. That echoes it once the store has no task there any more.
+        is_last: bool,
+    }
 }
 
 table! {
