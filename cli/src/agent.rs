@@ -29,7 +29,7 @@ pub struct Args {
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
     mem: Option<u64>,
     /// A label for --on to choose it by, such as rack=a; repeatable
-    #[bpaf(long("label"), argument("K=V"), many)]
+    #[bpaf(long("label"), argument::<String>("K=V"), parse(label), many, parse(distinct_labels))]
     labels: Vec<String>,
     /// Where direct clients connect; port 0 picks a free one
     #[bpaf(long, argument("ADDR"), fallback("0.0.0.0:0".into()), display_fallback)]
@@ -68,7 +68,19 @@ fn isolation_mode(word: String) -> Result<IsolationMode, &'static str> {
     }
 }
 
-pub fn serve(args: Args) -> Result<u8, Failure> {
+fn label(text: String) -> Result<String, &'static str> {
+    kaon_schema::check_labels(std::slice::from_ref(&text)).map(|()| text)
+}
+
+fn distinct_labels(labels: Vec<String>) -> Result<Vec<String>, &'static str> {
+    kaon_schema::check_labels(&labels).map(|()| labels)
+}
+
+pub fn serve(given: Args) -> Result<u8, Failure> {
+    let args = match &given.common.config {
+        Some(file) => crate::config::beneath_flags(file, args())?,
+        None => given,
+    };
     let Args {
         access,
         name,
@@ -90,7 +102,6 @@ pub fn serve(args: Args) -> Result<u8, Failure> {
             Failure::usage("no cluster is configured")
                 .hint("start `kaon master` here, or copy a master's agent.toml and name it with --access")
         })?;
-    kaon_schema::check_labels(&labels).map_err(|cure| Failure::usage("a --label is not valid").hint(cure))?;
     if let Some(file) = &registry_auth {
         std::fs::File::open(file).map_err(|error| {
             Failure::usage(format!("can't read --registry-auth {}: {error}", file.display()))

@@ -1,5 +1,8 @@
-//! What `kaon master` and `kaon agent` share: placement flags, logging and waiting for the end.
+//! What `kaon master` and `kaon agent` share: flags, logging, and waiting for the end.
 
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::PathBuf;
 
 use bpaf::Bpaf;
@@ -16,6 +19,9 @@ use crate::values;
 
 #[derive(Bpaf)]
 pub struct Common {
+    /// A TOML file whose keys are these flags' names; a flag overrides its key
+    #[bpaf(long, argument("FILE"))]
+    pub config: Option<PathBuf>,
     /// Where to keep state [default: $XDG_STATE_HOME/kaon; for root, /var/lib/kaon]
     #[bpaf(long, argument("DIR"))]
     state_dir: Option<PathBuf>,
@@ -70,8 +76,9 @@ impl Daemon {
         Ok(Self { signals, topology: Topology::detect().map_err(Failure::cluster)?, _log: log })
     }
 
-    /// Waits for SIGINT or SIGTERM, or until the handle of `signals` is closed.
+    /// Call once it serves. Waits for SIGINT or SIGTERM, or until the handle of `signals` is closed.
     pub fn wait(&mut self, mut on_other_signal: impl FnMut()) {
+        notify("READY=1");
         for signal in self.signals.forever() {
             if [SIGINT, SIGTERM].contains(&signal) {
                 tracing::info!("stopping");
@@ -79,5 +86,18 @@ impl Daemon {
             }
             on_other_signal();
         }
+        notify("STOPPING=1");
+    }
+}
+
+/// Tells the service manager, if one started this process. The `sd-notify` crate knows no abstract socket.
+fn notify(state: &str) {
+    let Some(name) = std::env::var_os("NOTIFY_SOCKET").filter(|name| !name.is_empty()) else { return };
+    let address = match name.as_bytes() {
+        [b'@', name @ ..] => SocketAddr::from_abstract_name(name),
+        _ => SocketAddr::from_pathname(&name),
+    };
+    if let Err(error) = address.and_then(|it| UnixDatagram::unbound()?.send_to_addr(state.as_bytes(), &it)) {
+        tracing::warn!(%error, "can't reach the service manager at NOTIFY_SOCKET");
     }
 }

@@ -4,6 +4,7 @@ mod agent;
 mod agents;
 mod bench;
 mod completions;
+mod config;
 mod daemon;
 mod doctor;
 mod drain;

@@ -43,9 +43,12 @@ fn agent_timeout(text: String) -> Result<Duration, &'static str> {
         .ok_or("give a time from 100ms to 24h")
 }
 
-pub fn serve(
-    Args { listen, advertise, http, agent_timeout, keep_jobs, keep_output, common }: Args,
-) -> Result<u8, Failure> {
+pub fn serve(given: Args) -> Result<u8, Failure> {
+    let Args { listen, advertise, http, agent_timeout, keep_jobs, keep_output, common } =
+        match &given.common.config {
+            Some(file) => crate::config::beneath_flags(file, args())?,
+            None => given,
+        };
     let mut daemon = Daemon::begin(&common)?;
     let cores = daemon.topology.place_master(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
     let (state_dir, http_insecure) = (common.state_dir()?, common.http_insecure);

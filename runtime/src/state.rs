@@ -1,5 +1,6 @@
 //! State directories, and the small versioned TOML files in them.
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
@@ -78,9 +79,36 @@ pub fn lock(dir: &Path, name: &str) -> Result<File, FileError> {
 
 /// Reads a file that [`write`] made, and that a person may have edited since.
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, FileError> {
+    bytes_of(path).and_then(|bytes| parse(&bytes)).map_err(|fault| fault.at(path))
+}
+
+/// A key at the top of a file.
+#[allow(missing_docs)]
+pub struct Entry {
+    pub line: usize,
+    pub key: String,
+    pub value: toml::Value,
+}
+
+/// Reads a file that a person wrote, in its own order.
+pub fn read_entries(path: &Path) -> Result<Vec<Entry>, FileError> {
+    let text = bytes_of(path).and_then(|bytes| decode(&bytes)).map_err(|fault| fault.at(path))?;
+    let table: BTreeMap<toml::Spanned<String>, toml::Value> = from_toml(&text).map_err(|it| it.at(path))?;
+    let mut entries = Vec::from_iter(table.into_iter().map(|(key, value)| Entry {
+        line: line_at(&text, key.span().start),
+        key: key.into_inner(),
+        value,
+    }));
+    entries.sort_by_key(|entry| entry.line);
+    Ok(entries)
+}
+
+fn bytes_of(path: &Path) -> Result<Vec<u8>, FileFault> {
     let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MOST_FILE_BYTES + 1).read_to_end(&mut bytes));
-    read.map_err(FileFault::Io).and_then(|_| parse(&bytes)).map_err(|fault| fault.at(path))
+    if File::open(path)?.take(MOST_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MOST_FILE_BYTES {
+        return Err(FileFault::Invalid(format!("it is over {MOST_FILE_BYTES} bytes, so it is not kaon's")));
+    }
+    Ok(bytes)
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FileFault> {
@@ -89,25 +117,32 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FileFault> {
         version: Option<u32>,
     }
 
-    if bytes.len() as u64 > MOST_FILE_BYTES {
-        return Err(FileFault::Invalid(format!("it is over {MOST_FILE_BYTES} bytes, so it is not kaon's")));
+    let text = decode(bytes)?;
+    match from_toml::<Header>(&text)?.version {
+        Some(version) if version > FORMAT => Err(FileFault::Newer(version)),
+        _ => from_toml(&text),
     }
+}
+
+fn decode(bytes: &[u8]) -> Result<String, FileFault> {
     let mut text = String::new();
     crate::text::decoded(bytes)?
         .read_to_string(&mut text)
         .map_err(|_| FileFault::Invalid("it is not UTF-8 text; save it as UTF-8".into()))?;
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, FileFault> {
     // toml's own message quotes the line, which may hold a secret.
-    let invalid = |error: toml::de::Error| {
-        let line =
-            error.span().filter(|span| span.end > 0).map(|span| text[..span.start].matches('\n').count());
-        let place = line.map(|line| format!("line {}: ", line + 1)).unwrap_or_default();
+    toml::from_str(text).map_err(|error| {
+        let line = error.span().filter(|span| span.end > 0).map(|span| line_at(text, span.start));
+        let place = line.map(|line| format!("line {line}: ")).unwrap_or_default();
         FileFault::Invalid(format!("{place}{}", error.message()))
-    };
-    match toml::from_str::<Header>(&text).map_err(invalid)?.version {
-        Some(version) if version > FORMAT => Err(FileFault::Newer(version)),
-        _ => toml::from_str(&text).map_err(invalid),
-    }
+    })
+}
+
+fn line_at(text: &str, offset: usize) -> usize {
+    text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1
 }
 
 /// Replaces a file durably and in one step, with mode 0600.

@@ -7,6 +7,7 @@ mod backends;
 mod bench;
 mod calls;
 mod chaos;
+mod config;
 mod containers;
 mod direct;
 mod doctor;

@@ -9,7 +9,7 @@ use super::{BadJob, placeholders};
 
 /// What belongs to one login or one host, and so is not inherited.
 const LOCAL_PREFIXES: [&[u8]; 3] = [b"KAON_", b"SSH_", b"SLURM_"];
-const LOCAL_NAMES: [&[u8]; 3] = [b"DISPLAY", b"TMPDIR", b"CUDA_VISIBLE_DEVICES"];
+const LOCAL_NAMES: [&[u8]; 4] = [b"DISPLAY", b"TMPDIR", b"CUDA_VISIBLE_DEVICES", b"NOTIFY_SOCKET"];
 const RESERVED_NAMES: [&str; 5] = ["KAON_JOB", "KAON_INDEX", "KAON_ATTEMPT", "KAON_AGENT", "KAON_INPUT"];
 
 /// A variable for a job's tasks.
