@@ -65,7 +65,7 @@ impl Agent {
         let cpus: Vec<_> = cores.map_or(vec![None], |cores| cores.shards.iter().copied().map(Some).collect());
         let (mut shards, mailboxes) = Post::new(cpus.len())?;
         let (to_dialer, requests) = Sender::to_thread();
-        equipment.images.take_if(|_| !launcher::may_run_containers());
+        equipment.images.take_if(|_| launcher::check_containers().is_err());
         join.isolation =
             Some(Isolation { limits: equipment.cgroups.is_some(), containers: equipment.images.is_some() });
         let setup = launcher::Setup {

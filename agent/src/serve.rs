@@ -60,8 +60,11 @@ pub enum ServeError {
         "can't use {0}\n  hint: give each agent a --name of its own, and a --state-dir that it may write"
     )]
     State(#[from] FileError),
-    #[error("can't listen on {0}: {1}\n  hint: give {2} a free HOST:PORT of this host; port 0 picks one")]
-    Listen(String, io::Error, &'static str),
+    #[error(
+        "can't listen on {address}: {cause}\n  hint: {}",
+        kaon_runtime::listen_cure(flag, address, cause)
+    )]
+    Listen { flag: &'static str, address: String, cause: io::Error },
     #[error("can't use cgroups: {0}\n  hint: with --isolation auto, it runs without them")]
     Cgroups(#[from] NoCgroups),
     #[error(transparent)]
@@ -135,12 +138,12 @@ pub fn serve(
     crate::remains::clear_and_mark(identity);
     let certificate = tls.certificate.clone();
     let tls = tls.server().map_err(|error| state::FileFault::Invalid(error.to_string()).at(&path))?;
-    let cant_accept = |cause| ServeError::Listen(listen.clone(), cause, "--listen");
+    let cant_accept = |cause| ServeError::Listen { flag: "--listen", address: listen.clone(), cause };
     let tcp = TcpListener::bind(&listen).map_err(cant_accept)?;
     let addresses = kaon_runtime::advertised(tcp.local_addr().map_err(cant_accept)?, advertise.as_deref());
     let endpoint = Endpoint { addresses, certificate, ..kaon_runtime::new_local_endpoint() };
     let acceptor = Acceptor::new(Some((tcp, tls.clone())), &endpoint.socket).map_err(cant_accept)?;
-    let cant_listen = |cause| ServeError::Listen(http.clone(), cause, "--http");
+    let cant_listen = |cause| ServeError::Listen { flag: "--http", address: http.clone(), cause };
     let listener = HttpListener::bind(&http, (!http_insecure).then_some(tls)).map_err(cant_listen)?;
     let http = listener.address().map_err(cant_listen)?.to_string();
     let AgentCores { shards, collector, tasks } = &cores;
@@ -196,8 +199,8 @@ fn equip(isolation: IsolationMode, images: ImageConfig, logs_dir: PathBuf) -> Re
     if equipment.cgroups.as_ref().is_some_and(|tree| !tree.weighs()) {
         tracing::warn!("can't enforce cpu weights: the cpu controller is not delegated to it");
     }
-    if !crate::launcher::may_run_containers() {
-        tracing::warn!("can't run containers, which takes root");
+    if let Err(why) = crate::launcher::check_containers() {
+        tracing::warn!("can't run containers: {why}");
     }
     Ok(Equipment { images: Some(images), ..equipment })
 }

@@ -10,7 +10,7 @@ use kaon_runtime::Access;
 use kaon_schema::{MilliCpus, Resources};
 use signal_hook::consts::SIGUSR1;
 
-use crate::daemon::{Common, Daemon, common};
+use crate::daemon::{Common, Daemon, address, advertised_address, common};
 use crate::failure::{Failure, status};
 use crate::values;
 
@@ -32,13 +32,13 @@ pub struct Args {
     #[bpaf(long("label"), argument::<String>("K=V"), parse(label), many, parse(distinct_labels))]
     labels: Vec<String>,
     /// Where direct clients connect; port 0 picks a free one
-    #[bpaf(long, argument("ADDR"), fallback("0.0.0.0:0".into()), display_fallback)]
+    #[bpaf(long, argument::<String>("ADDR"), parse(address), fallback("0.0.0.0:0".into()), display_fallback)]
     listen: String,
     /// The address to give direct clients, where that is not --listen's
-    #[bpaf(long, argument("ADDR"))]
+    #[bpaf(long, argument::<String>("ADDR"), parse(advertised_address), optional)]
     advertise: Option<String>,
     /// Where to serve /health, /metrics, /monitor/statistics and /state
-    #[bpaf(long, argument("ADDR"), fallback("127.0.0.1:0".into()), display_fallback)]
+    #[bpaf(long, argument::<String>("ADDR"), parse(address), fallback("127.0.0.1:0".into()), display_fallback)]
     http: String,
     /// auto confines tasks as far as it can, cgroups refuses to start without those, and none does nothing [default: auto]
     #[bpaf(long, argument::<String>("MODE"), parse(isolation_mode), fallback(IsolationMode::Auto))]

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use bpaf::Bpaf;
 use kaon_runtime::cores::{CpuList, Topology};
+use kaon_runtime::port_of;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::Level;
@@ -46,6 +47,19 @@ fn is_json(form: String) -> Result<bool, &'static str> {
     if form == "json" || form == "text" { Ok(form == "json") } else { Err("give text or json") }
 }
 
+/// The value of `--listen` or `--http`.
+pub fn address(text: String) -> Result<String, &'static str> {
+    port_of(&text).map(|_| text).ok_or("give HOST:PORT, such as 0.0.0.0:7070, or [::]:7070 with IPv6")
+}
+
+/// The value of `--advertise`, which may lack its port.
+pub fn advertised_address(text: String) -> Result<String, &'static str> {
+    let whole = &kaon_runtime::advertised(([0; 4], 1).into(), Some(&text))[0];
+    let is_wildcard = whole.parse::<std::net::SocketAddr>().is_ok_and(|it| it.ip().is_unspecified());
+    let valid = port_of(whole).filter(|&port| port > 0 && !is_wildcard).map(|_| text);
+    valid.ok_or("give the HOST or HOST:PORT that other hosts dial, such as node-1 or [fd00::1]:7070")
+}
+
 impl Common {
     pub fn state_dir(&self) -> Result<PathBuf, Failure> {
         let dir = self.state_dir.clone().or_else(kaon_runtime::state::default_dir);
@@ -64,6 +78,7 @@ impl Daemon {
     /// Call before any thread starts.
     pub fn begin(common: &Common) -> Result<Self, Failure> {
         kaon_runtime::prepare_process();
+        kaon_agent::launcher::check_threads().map_err(Failure::cluster)?;
         // A shard must not wait for whoever reads the log. Lines beyond this many unwritten ones are dropped.
         let (writer, log) =
             NonBlockingBuilder::default().buffered_lines_limit(4096).finish(std::io::stderr());

@@ -56,6 +56,14 @@ impl Failure {
         Self { message: format!("{}\n  hint: {cure}", self.message.trim_end()), ..self }
     }
 
+    /// Where no thread or process can start, an error says no more than that something is not permitted.
+    pub fn or_its_cause(self) -> Self {
+        match self.message.contains(&std::io::Error::from_raw_os_error(libc::EPERM).to_string()) {
+            true => kaon_agent::launcher::check_threads().map_or_else(Self::cluster, |()| self),
+            false => self,
+        }
+    }
+
     pub fn message(&self) -> &str {
         &self.message
     }

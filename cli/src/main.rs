@@ -84,7 +84,7 @@ fn main() -> ExitCode {
         Some(completions::SUBCOMMAND) => completions::answer(&command()),
         _ => follow_arguments(),
     };
-    ExitCode::from(outcome.unwrap_or_else(|failure| failure.report()))
+    ExitCode::from(outcome.unwrap_or_else(|failure| failure.or_its_cause().report()))
 }
 
 fn follow_arguments() -> Result<u8, Failure> {

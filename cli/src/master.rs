@@ -1,26 +1,28 @@
 //! `kaon master`.
 
+use std::net::SocketAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use bpaf::Bpaf;
 use kaon_master::{Config, ServeError};
-use kaon_runtime::StartError;
 use kaon_runtime::http::Handler;
+use kaon_runtime::{Access, StartError};
 
-use crate::daemon::{Common, Daemon, common};
+use crate::daemon::{Common, Daemon, address, advertised_address, common};
 use crate::failure::{Failure, status};
 use crate::values;
 
 #[derive(Bpaf)]
 pub struct Args {
     /// Where agents and clients connect; port 0 picks a free one
-    #[bpaf(long, argument("ADDR"), fallback("0.0.0.0:7070".into()), display_fallback)]
+    #[bpaf(long, argument::<String>("ADDR"), parse(address), fallback("0.0.0.0:7070".into()), display_fallback)]
     listen: String,
     /// The address to put in access files, where that is not --listen's
-    #[bpaf(long, argument("ADDR"))]
+    #[bpaf(long, argument::<String>("ADDR"), parse(advertised_address), optional)]
     advertise: Option<String>,
     /// Where to serve the dashboard, /api/v1/, /metrics and /health
-    #[bpaf(long, argument("ADDR"), fallback("127.0.0.1:7071".into()), display_fallback)]
+    #[bpaf(long, argument::<String>("ADDR"), parse(address), fallback("127.0.0.1:7071".into()), display_fallback)]
     http: String,
     /// How long an agent may be silent before its tasks run elsewhere [default: 10s]
     #[bpaf(long, argument::<String>("TIME"), parse(agent_timeout), fallback(Duration::from_secs(10)))]
@@ -71,7 +73,25 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
     })?;
     kaon_web::start(&visits, serving.endpoint())
         .map_err(|error| Failure::cluster(StartError::Thread(error)))?;
+    say_how_to_join(&serving.endpoint().addresses, &config.state_dir);
     daemon.wait(|| {});
     serving.stop();
     Ok(status::SUCCESS)
+}
+
+fn say_how_to_join(addresses: &[String], state_dir: &Path) {
+    let is_loopback = |address: &String| address.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_loopback());
+    let (listed, name) = (addresses.join(", "), Access::AGENT_FILE);
+    if addresses.iter().all(is_loopback) {
+        tracing::info!(
+            "only this host can reach it, at {listed}; for others, give --listen an address that they can"
+        );
+    } else {
+        tracing::info!("agents and clients reach it at {listed}");
+        let file = state_dir.join(name);
+        tracing::info!(
+            "to add a host: `scp {} HOST:`, and there `kaon agent --access {name}`",
+            file.display()
+        );
+    }
 }

@@ -42,7 +42,8 @@ pub enum ServeError {
     #[error("can't use {0}\n  hint: {hint}", hint = cure(&.0.cause))]
     State(#[from] FileError),
     #[error(
-        "can't listen on {address}: {cause}\n  hint: give {flag} a free HOST:PORT of this host; port 0 picks one"
+        "can't listen on {address}: {cause}\n  hint: {}",
+        kaon_runtime::listen_cure(flag, address, cause)
     )]
     Listen { flag: &'static str, address: String, cause: io::Error },
     #[error(

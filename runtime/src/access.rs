@@ -1,5 +1,6 @@
 //! The access file: where a cluster is, how to know it, and a token for it.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use kaon_schema::message::Endpoint;
@@ -49,7 +50,7 @@ impl Access {
         let fault = if access.masters.is_empty() {
             "`masters` lists no address".to_owned()
         } else if let Some(address) = access.masters.iter().find(|address| port_of(address).is_none()) {
-            format!("{address:?} in `masters` is not HOST:PORT")
+            format!("{address:?} in `masters` is not HOST:PORT, or [IPV6]:PORT")
         } else if tls::parse_certificate(&access.certificate).is_err() {
             "`certificate` is not a whole PEM certificate".to_owned()
         } else {
@@ -82,9 +83,13 @@ impl Access {
     }
 }
 
-/// The port of a `HOST:PORT` address.
+/// The port of a `HOST:PORT` address. An IPv6 host must be in brackets, or its last group would pass for the port.
 pub fn port_of(address: &str) -> Option<u16> {
-    address.rsplit_once(':').filter(|(host, _)| !host.is_empty())?.1.parse().ok()
+    let is_name = |host: &str| {
+        !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
+    };
+    let named = || address.rsplit_once(':').filter(|(host, _)| is_name(host))?.1.parse().ok();
+    address.parse::<SocketAddr>().ok().map(|address| address.port()).or_else(named)
 }
 
 /// The abstract Unix socket of the master that has this certificate and this port.

@@ -1,7 +1,7 @@
 //! Opening a connection to a daemon. It blocks, so shards leave it to another thread.
 
 use std::io::{self, Write};
-use std::net::{TcpStream, ToSocketAddrs};
+use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
@@ -11,13 +11,13 @@ use kaon_schema::message::{Endpoint, Hello, Welcome};
 use kaon_schema::{FrameError, Message, Preamble, VERSION};
 use rustix::net::sockopt;
 
+use crate::race::Race;
 use crate::wire::Wire;
 use crate::{Link, LinkError, tls};
 
 /// How long either side waits for each step of opening a connection.
 pub const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) const THIS_HOST: &str = "this host";
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// No daemon let the dialer in.
 #[derive(Debug, thiserror::Error)]
@@ -43,20 +43,21 @@ pub fn dial(endpoint: &Endpoint, shard: u32, token: &str) -> Result<Link, DialEr
         let address = link.peer().to_owned();
         return link.greet(token).map_err(|cause| DialError { address, cause });
     }
-    let mut nearest: Option<DialError> = None;
-    for address in &endpoint.addresses {
-        match open_tls(address, &endpoint.certificate, &preamble).and_then(|link| link.greet(token)) {
+    let mut failures = Vec::new();
+    // Only one address at a time is greeted, since a lease's secret works once.
+    for (place, connected) in Race::new(&endpoint.addresses) {
+        let address = &endpoint.addresses[place];
+        let opened = connected
+            .map_err(LinkError::from)
+            .and_then(|socket| open_tls(socket, address, &endpoint.certificate, &preamble)?.greet(token));
+        match opened {
             Ok(link) => return Ok(link),
-            Err(cause) => {
-                let error = DialError { address: address.clone(), cause };
-                if nearest.as_ref().is_none_or(|nearest| error.is_refusal() && !nearest.is_refusal()) {
-                    nearest = Some(error);
-                }
-            }
+            Err(cause) => failures.push((place, DialError { address: address.clone(), cause })),
         }
     }
+    let nearest = failures.into_iter().min_by_key(|(place, error)| (!error.is_refusal(), *place));
     let cause = io::Error::other("nothing listens on its socket").into();
-    Err(nearest.unwrap_or(DialError { address: THIS_HOST.into(), cause }))
+    Err(nearest.map_or(DialError { address: THIS_HOST.into(), cause }, |(_, error)| error))
 }
 
 fn open_local(endpoint: &Endpoint, preamble: &[u8]) -> Option<Link> {
@@ -70,12 +71,12 @@ fn open_local(endpoint: &Endpoint, preamble: &[u8]) -> Option<Link> {
     Some(Link::local(socket, endpoint.addresses.first().map_or(THIS_HOST, String::as_str)))
 }
 
-fn open_tls(address: &str, certificate: &str, preamble: &[u8]) -> Result<Link, LinkError> {
-    let mut connected = Err(io::Error::other("the name has no address"));
-    for resolved in address.to_socket_addrs()? {
-        connected = connected.or_else(|_| TcpStream::connect_timeout(&resolved, CONNECT_TIMEOUT));
-    }
-    let mut socket = connected?;
+fn open_tls(
+    mut socket: TcpStream,
+    address: &str,
+    certificate: &str,
+    preamble: &[u8],
+) -> Result<Link, LinkError> {
     tune(&socket)?;
     socket.write_all(preamble)?;
     Ok(Link::new(socket.into(), Wire::with_tls(tls::connect(certificate)?), address.to_owned()))

@@ -7,6 +7,7 @@ mod courtesy;
 mod dial;
 mod link;
 mod mailbox;
+mod race;
 pub mod state;
 pub mod text;
 pub mod tls;

@@ -69,8 +69,10 @@ impl Images {
     /// Also gives the question for the agent, if one is needed.
     pub fn root_for(&mut self, lease: LeaseId, container: &Container) -> (Root, Option<WantImage>) {
         if self.roots.is_none() {
-            let why = "this agent runs no containers: that takes root, and an --isolation other than none";
-            return (Root::Missing(why.into()), None);
+            let why = super::check_containers().err().map(|why| why.to_string());
+            let why =
+                why.as_deref().unwrap_or("that takes a state directory, and an --isolation other than none");
+            return (Root::Missing(format!("this agent runs no containers: {why}")), None);
         }
         if let Some((image, _)) = self.at_hand.get(&container.pinned) {
             return (Root::Image(image.clone()), None);

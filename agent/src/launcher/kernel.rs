@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::arch::asm;
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
@@ -157,16 +158,63 @@ pub(super) fn signal_fd(set: u64) -> io::Result<OwnedFd> {
 }
 
 /// Gives this thread a descriptor table of its own, with the standard three alone in it. Whatever else the agent
-/// inherited would leak into tasks, and a shared table stalls for milliseconds whenever it grows.
+/// inherited would leak into tasks, and a shared table stalls for milliseconds whenever it grows. Without
+/// `close_range` the table stays shared.
 ///
 /// # Safety
-/// This thread must use no descriptor but the standard three that was opened before the call.
+/// No thread may use a descriptor but the standard three that was opened before the call.
 pub(super) unsafe fn keep_standard_descriptors() -> io::Result<()> {
-    let args = [3, u32::MAX as usize, libc::CLOSE_RANGE_UNSHARE as usize, 0];
-    // SAFETY: the caller has no use for what this closes, and other threads keep their table.
-    match unsafe { syscall(libc::SYS_close_range, args) } {
+    // SAFETY: the caller has no use for what this closes.
+    match unsafe { close_from(3, libc::CLOSE_RANGE_UNSHARE) } {
         0 => Ok(()),
         error => Err(io::Error::from_raw_os_error(-error as i32)),
+    }
+}
+
+/// Closes every descriptor from `first` on. Returns 0, or the negated error. A child may call it.
+///
+/// # Safety
+/// Nothing may use them afterwards.
+pub(super) unsafe fn close_from(first: usize, flags: u32) -> isize {
+    // SAFETY: the caller has no use for what these close.
+    unsafe {
+        match syscall(libc::SYS_close_range, [first, u32::MAX as usize, flags as usize]) {
+            0 => 0,
+            _ => close_listed(first),
+        }
+    }
+}
+
+/// The same without `close_range`. The limit on open files may be a billion, so only those in `/proc` are closed.
+unsafe fn close_listed(first: usize) -> isize {
+    // As `struct linux_dirent64`.
+    const LENGTH_AT: usize = 16;
+    const NAME_AT: usize = 19;
+    let (path, flags) = (c"/proc/thread-self/fd".as_ptr() as usize, libc::O_DIRECTORY | libc::O_CLOEXEC);
+    // SAFETY: the path is a C string.
+    let opened = unsafe { syscall(libc::SYS_openat, [libc::AT_FDCWD as usize, path, flags as usize]) };
+    let Ok(dir) = usize::try_from(opened) else { return opened };
+    let mut page = [0u8; 1024];
+    loop {
+        // SAFETY: the page has this length.
+        let count = unsafe { syscall(libc::SYS_getdents64, [dir, page.as_mut_ptr() as usize, page.len()]) };
+        if count <= 0 {
+            // SAFETY: it was opened above.
+            unsafe { syscall(libc::SYS_close, [dir]) };
+            return count;
+        }
+        let mut entries = page.get(..count as usize).unwrap_or_default();
+        while let Some(&[low, high]) = entries.get(LENGTH_AT..LENGTH_AT + 2)
+            && let Some((entry, rest)) = entries.split_at_checked(u16::from_ne_bytes([low, high]).into())
+        {
+            let name = entry.get(NAME_AT..).and_then(|name| CStr::from_bytes_until_nul(name).ok());
+            let fd = name.and_then(|name| name.to_str().ok()?.parse::<usize>().ok());
+            if let Some(fd) = fd.filter(|&fd| fd >= first && fd != dir) {
+                // SAFETY: the caller has no use for it.
+                unsafe { syscall(libc::SYS_close, [fd]) };
+            }
+            entries = rest;
+        }
     }
 }
 

@@ -5,6 +5,7 @@ mod capture;
 mod child;
 mod command;
 mod cores;
+mod features;
 mod images;
 mod kernel;
 mod ports;
@@ -32,12 +33,12 @@ use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use serde::{Deserialize, Serialize};
 
 pub use self::command::{Assignment, Root};
+pub use self::features::{NoContainers, NoThreads, check_containers, check_threads};
 use self::images::Images;
 use self::ports::Ports;
 use self::quarters::Quarters;
 pub use self::queues::{Queued, Queues};
 use self::slots::Slots;
-pub use self::stage::may_run_containers;
 use self::tasks::Tasks;
 use crate::cgroups::Tree;
 
@@ -81,7 +82,7 @@ pub fn run() -> Result<(), LinkError> {
 
 fn serve(setup: &Setup) -> Result<(), LinkError> {
     #[allow(unsafe_code)]
-    // SAFETY: this thread has opened nothing yet.
+    // SAFETY: neither thread has opened anything yet.
     unsafe { kernel::keep_standard_descriptors() }?;
     let link = Link::local(take_stdin()?, "the agent");
     let poller = epoll::create(CreateFlags::CLOEXEC).map_err(io::Error::from)?;

@@ -53,11 +53,14 @@ impl Quarters {
         Ok((holdings, Some(confinement)))
     }
 
-    /// For a process beside a task that has started under this minder. The descriptor must be lent to it.
-    pub fn for_check(&self, task: &Running, minder: Pid) -> io::Result<(Confinement, OwnedFd)> {
-        let pidfd = rustix::process::pidfd_open(minder, PidfdFlags::empty())?;
-        let mut confinement =
-            self.confinement(&task.assignment, &task.holdings, Some(Door::Beside(pidfd.as_raw_fd())));
+    /// For a process beside a task that has started under this minder. The descriptor, which leads into its
+    /// container, must be lent to it.
+    pub fn for_check(&self, task: &Running, minder: Pid) -> io::Result<(Confinement, Option<OwnedFd>)> {
+        let container = task.assignment.template.container.as_ref();
+        let pidfd =
+            container.map(|_| rustix::process::pidfd_open(minder, PidfdFlags::empty())).transpose()?;
+        let door = pidfd.as_ref().map(|pidfd| Door::Beside(pidfd.as_raw_fd()));
+        let mut confinement = self.confinement(&task.assignment, &task.holdings, door);
         confinement.is_check = true;
         Ok((confinement, pidfd))
     }

@@ -57,6 +57,8 @@ pub(super) struct Reaped {
 pub(super) struct Spawner {
     /// The limit that tasks get, where the launcher has raised its own.
     open_files: Option<libc::rlimit>,
+    /// Whether a child can copy just the lowest descriptors, which takes `close_range`. If not, its clone copies all.
+    shares_descriptors: bool,
     children: FxHashMap<Pid, Child>,
     /// Those that were reaped, and whose memory a stray may be using.
     haunted: Vec<Child>,
@@ -70,6 +72,7 @@ impl Spawner {
     pub fn new(open_files: Option<libc::rlimit>) -> Self {
         Self {
             open_files,
+            shares_descriptors: super::features::has_close_range(),
             children: FxHashMap::default(),
             haunted: Vec::new(),
             lent: Vec::new(),
@@ -97,12 +100,12 @@ impl Spawner {
             }
             _ => None,
         };
-        let plan =
-            Plan::new(command, confinement, [lent[0].as_raw_fd(), lent[1].as_raw_fd()], self.open_files);
+        let outputs = [lent[0].as_raw_fd(), lent[1].as_raw_fd()];
+        let plan = Plan::new(command, confinement, outputs, self.open_files, self.shares_descriptors);
         let stack = NonNull::from(Box::leak(self.stacks.pop().unwrap_or_else(Box::new_uninit)));
         let child = Child { id, plan: NonNull::from(Box::leak(Box::new(plan))), stack };
-        let flags =
-            libc::CLONE_FILES | if matches!(door, Some(Door::Stage(_))) { libc::CLONE_NEWPID } else { 0 };
+        let flags = if self.shares_descriptors { libc::CLONE_FILES } else { 0 }
+            | if matches!(door, Some(Door::Stage(_))) { libc::CLONE_NEWPID } else { 0 };
         // SAFETY: the stack and the plan stay allocated and unchanged until the child is reaped. The child
         // touches no other memory, not even `errno`.
         let pid =

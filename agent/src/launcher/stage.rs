@@ -46,11 +46,6 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 ];
 const RESOLVER_FILES: [&str; 3] = ["resolv.conf", "hosts", "hostname"];
 
-/// Whether this process has the privileges to run containers.
-pub fn may_run_containers() -> bool {
-    rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
-}
-
 pub(super) struct Stage {
     namespace: File,
     /// Its `/base/etc`, and what the resolver files there hold.

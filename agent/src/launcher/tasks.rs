@@ -172,7 +172,7 @@ impl<'a> Tasks<'a> {
             since: Instant::now(),
         };
         let command = Command::new(queued.assignment.clone(), &queued.task, &task.holdings);
-        let process = self.spawn(command, Some(confinement), Some(pidfd))?;
+        let process = self.spawn(command, Some(confinement), pidfd)?;
         let id = self.register(&queued, process, Holdings::default(), Moment::now());
         self.change(id, |task| task.check = Some(check.clone()));
         Ok(())

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod addresses;
 mod api;
 mod backends;
 mod bench;
@@ -18,6 +19,7 @@ mod hosts;
 mod images;
 mod input;
 mod jobs;
+mod kernels;
 mod limits;
 mod manuals;
 mod membership;

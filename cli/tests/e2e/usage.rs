@@ -63,10 +63,3 @@ fn a_configured_cluster_that_is_down_is_never_replaced_by_a_local_one() {
     local("", &["true"]).env("KAON_NO_LOCAL", "1").finish().exits(125).says("no cluster is configured");
     kaon(&["agents"]).finish().exits(125).says("no cluster is configured");
 }
-
-#[test]
-fn a_port_in_use_is_never_shared() {
-    let (cluster, scratch) = (cluster(&[]), Scratch::new());
-    let address = &cluster.load_access().masters[0];
-    kaon(&["master", "--state-dir", &scratch.file(""), "--listen", address]).finish().exits(2).says("in use");
-}

@@ -82,6 +82,8 @@ impl Acceptor {
         let remote = self.remote.iter().map(|(tcp, _)| -> io::Result<_> {
             let (socket, peer) = tcp.accept()?;
             dial::tune(&socket)?;
+            // On `[::]`, an IPv4 peer comes in IPv6's form.
+            let peer = std::net::SocketAddr::new(peer.ip().to_canonical(), peer.port());
             Ok((socket.into(), peer.to_string(), true))
         });
         let local =
@@ -126,6 +128,8 @@ impl Acceptor {
             };
             match outcome {
                 Ok((preamble, wire)) => deliver(preamble, Link::new(arrival.socket, wire, arrival.peer)),
+                // A dialer that tries several addresses at once hangs up on all but one.
+                Err(LinkError::Closed) if arrival.preamble.is_empty() => {}
                 Err(cause) => tracing::warn!(peer = arrival.peer, "dropped a connection: {cause}"),
             }
         }

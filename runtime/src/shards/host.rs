@@ -1,8 +1,12 @@
 //! What a daemon needs of its host in order to be reached.
 
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use rustix::process::{Resource, Rlimit};
+
+/// The most of a host's own addresses that peers are given. Each that is silent delays them.
+const MOST_ADDRESSES: usize = 16;
 
 /// Returns the limit that there was, which is the one for tasks: a program that uses `select` breaks with a high one.
 pub fn raise_descriptor_limit() -> Option<u64> {
@@ -26,10 +30,26 @@ pub fn advertised(bound: SocketAddr, advertise: Option<&str>) -> Vec<String> {
     if !bound.ip().is_unspecified() {
         return vec![bound.to_string()];
     }
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let mut interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    // One that has no carrier yet may get it. An idle bridge for containers has none either, and leads nowhere.
+    interfaces.sort_by_key(|it| !it.is_oper_up());
     let reachable = interfaces.iter().filter(|it| !it.is_loopback() && !it.is_link_local()).map(|it| it.ip());
     let loopback: IpAddr =
         if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
-    let ips = reachable.filter(|ip| ip.is_ipv4() || bound.is_ipv6()).chain([loopback]);
+    let ips = reachable.filter(|ip| ip.is_ipv4() || bound.is_ipv6()).take(MOST_ADDRESSES).chain([loopback]);
     ips.map(|ip| with_port(&ip.to_string())).collect()
+}
+
+/// What to do about an address, given by `flag`, that can't be listened on.
+pub fn listen_cure(flag: &str, address: &str, cause: &io::Error) -> String {
+    let port = crate::port_of(address).unwrap_or_default();
+    match cause.kind() {
+        io::ErrorKind::AddrInUse => format!(
+            "give {flag} another port, or 0 for a free one; `ss -ltnp sport = {port}` shows what has this one"
+        ),
+        io::ErrorKind::PermissionDenied => format!("give {flag} a port above 1023"),
+        _ => format!(
+            "give {flag} an address or a name of this host, or 0.0.0.0:{port} for all of its IPv4 ones"
+        ),
+    }
 }

@@ -15,6 +15,6 @@ mod turn;
 
 pub use acceptor::Acceptor;
 pub use backend::{BackendError, UringError, prepare_process, probe_uring};
-pub use host::{advertised, raise_descriptor_limit};
+pub use host::{advertised, listen_cure, raise_descriptor_limit};
 pub use network::{Arrival, ConnId, Io, Network};
 pub use turn::{Shard, ShardThread, StartError, spawn_pinned};

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use super::failure::{Failure, Step};
-use super::{Container, HERE, Plan, address, block_signals, call, must, stand_alone, text};
+use super::{Container, HERE, Plan, address, block_signals, call, close_from, must, stand_alone, text};
 use crate::cgroups::Version;
 use crate::launcher::kernel::{self, SIGSET_BYTES, Stack};
 
@@ -69,8 +69,9 @@ impl Confinement {
             kernel::clone(libc::CLONE_VFORK, cgroup, self.stack.get().cast(), begin_task, plan)
         };
         let mut task = start(directory);
-        // Seccomp filters often hide `clone3`.
-        if let Some(directory) = directory.filter(|_| task == -libc::ENOSYS as isize) {
+        // Seccomp filters often hide `clone3`, and before Linux 5.7 it has no room for a cgroup.
+        let is_lacking = matches!(-task as i32, libc::ENOSYS | libc::EPERM | libc::E2BIG);
+        if let Some(directory) = directory.filter(|_| is_lacking) {
             let flags = (libc::O_WRONLY | libc::O_CLOEXEC) as usize;
             self.entrances[0].set(Some(must(
                 Step::Cgroup,
@@ -83,7 +84,7 @@ impl Confinement {
             return Err((Step::SetUp, task));
         }
         self.has_started.store(true, Ordering::Release);
-        call(libc::SYS_close_range, [0, u32::MAX as usize]);
+        let _ = close_from(0);
         self.status.set(Some(wait_for(task, if self.is_check { libc::SIGKILL } else { libc::SIGTERM })));
         if self.is_check {
             call(libc::SYS_kill, [-task as usize, libc::SIGKILL as usize]);
@@ -112,7 +113,7 @@ impl Confinement {
             must(Step::Cgroup, libc::SYS_write, [file, text(c"0"), 1])?;
         }
         // A directory or a program named through /proc/self/fd must not lead out.
-        must(Step::SetUp, libc::SYS_close_range, [3, u32::MAX as usize])?;
+        close_from(3)?;
         self.container.as_ref().map_or(Ok(()), Container::drop_privileges)?;
         stand_alone()?;
         if self.is_idle {

@@ -28,8 +28,8 @@ pub(super) struct Plan {
     command: UnsafeCell<Command>,
     pub confinement: Option<Confinement>,
     outputs: [RawFd; 2],
-    /// The highest of the launcher's descriptors that the child needs.
-    last_descriptor: RawFd,
+    /// The highest of the launcher's descriptors that the child needs, if it starts out sharing them.
+    last_descriptor: Option<RawFd>,
     open_files: Option<libc::rlimit>,
     /// Whether the child has its own copies of those.
     pub has_descriptors: AtomicBool,
@@ -44,10 +44,11 @@ impl Plan {
         confinement: Option<Confinement>,
         outputs: [RawFd; 2],
         open_files: Option<libc::rlimit>,
+        shares_descriptors: bool,
     ) -> Self {
         let door = confinement.as_ref().and_then(|it| it.container.as_ref()).map(Container::descriptor);
         Self {
-            last_descriptor: outputs.into_iter().chain(door).max().unwrap_or(2),
+            last_descriptor: outputs.into_iter().chain(door).max().filter(|_| shares_descriptors),
             file: Cell::new(command.likeliest_file()),
             command: UnsafeCell::new(command),
             confinement,
@@ -80,7 +81,7 @@ impl Plan {
         self.failure.get().map(|failure| failure::explain(failure, self))
     }
 
-    /// Where a child starts. It shares the launcher's descriptors at first.
+    /// Where a child starts.
     pub extern "C" fn begin(&self) -> i32 {
         let outcome = self.set_up().and_then(|()| match &self.confinement {
             Some(confinement) => confinement.mind(self),
@@ -95,9 +96,10 @@ impl Plan {
     }
 
     fn set_up(&self) -> Result<(), Failure> {
-        let unshare =
-            [self.last_descriptor as usize + 1, u32::MAX as usize, libc::CLOSE_RANGE_UNSHARE as usize];
-        must(Step::SetUp, libc::SYS_close_range, unshare)?;
+        if let Some(last) = self.last_descriptor {
+            let unshare = [last as usize + 1, u32::MAX as usize, libc::CLOSE_RANGE_UNSHARE as usize];
+            must(Step::SetUp, libc::SYS_close_range, unshare)?;
+        }
         self.has_descriptors.store(true, Ordering::Release);
         stand_alone()?;
         // The task's orphans stay with it while it lives. So any that reach the launcher may be killed.
@@ -143,6 +145,14 @@ impl Plan {
 fn stand_alone() -> Result<(), Failure> {
     must(Step::SetUp, libc::SYS_setpgid, [])?;
     must(Step::SetUp, libc::SYS_prctl, [libc::PR_SET_PDEATHSIG as usize, libc::SIGKILL as usize]).map(drop)
+}
+
+fn close_from(first: usize) -> Result<(), Failure> {
+    // SAFETY: a child has its own table by now, and owns nothing in it.
+    match unsafe { super::kernel::close_from(first, 0) } {
+        0 => Ok(()),
+        error => Err((Step::SetUp, error)),
+    }
 }
 
 fn block_signals(set: u64) -> Result<(), Failure> {
