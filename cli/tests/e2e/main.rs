@@ -14,6 +14,7 @@ mod direct;
 mod doctor;
 mod draining;
 mod embedded;
+mod guides;
 mod harness;
 mod hosts;
 mod images;
