@@ -156,7 +156,7 @@ impl AgentShard {
             Step::Stay(until) => until,
             Step::Retire(why) => {
                 tracing::info!(
-                    "retires, since {why}: it takes no more tasks, and leaves when its own have ended"
+                    "retires, since {why}: it takes no more tasks, and leaves when its own have ended; a service has a minute more to move"
                 );
                 self.announce_retirement(io);
                 Some(io.now())

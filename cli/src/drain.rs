@@ -12,7 +12,7 @@ use crate::request::{Common, LONG_PATIENCE};
 use crate::sink::Sink;
 
 /// A wait that is worth a word on what it is for.
-const NOTABLE_WAIT: Duration = Duration::from_secs(5);
+const NOTABLE_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Bpaf)]
 pub enum Command {

@@ -116,6 +116,9 @@ fn follow_arguments() -> Result<u8, Failure> {
                 Some(verb) if dashes.is_none() => {
                     format!("put the command after --, as in: kaon {verb} -- echo hello")
                 }
+                Some("run" | "submit") if words.iter().any(|word| word == "-P" || word == "-k") => {
+                    "the -P of xargs is -j here, and the -k of parallel is --keep-order".into()
+                }
                 _ => "--help lists what each command takes".into(),
             }))
         }

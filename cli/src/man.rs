@@ -7,6 +7,7 @@ use bpaf::doc::Section;
 use bpaf::{Bpaf, OptionParser, ParseFailure};
 
 use crate::failure::{Failure, status};
+use crate::sink::Sink;
 
 const NAME: &str = ".SH NAME\n";
 const SYNOPSIS: &str = ".SH SYNOPSIS\n";
@@ -28,10 +29,12 @@ pub fn write<T>(Args { dir }: Args, parser: &OptionParser<T>) -> Result<u8, Fail
             fs::write(dir.join(format!("{}.1", command.title())), format!("{preamble}{page}"))
         })
     });
-    written.map(|()| status::SUCCESS).map_err(|error| {
+    written.map_err(|error| {
         Failure::usage(format!("can't write the pages in {}: {error}", dir.display()))
             .hint("name a directory that this account may write")
-    })
+    })?;
+    Sink::with(|sink| sink.say(&format!("wrote {} pages in {}", commands.len(), dir.display())))?;
+    Ok(status::SUCCESS)
 }
 
 /// One command's part of bpaf's page. Its texts are roff.

@@ -47,7 +47,8 @@ impl Agents {
         let started = Instant::now();
         loop {
             let agent = self.line.agents()?.into_iter().find(|agent| agent.name == name);
-            let has_come = agent.is_none_or(|agent| agent.state == AgentState::Lost || holds(&agent));
+            let has_come = agent
+                .is_none_or(|agent| (agent.state == AgentState::Lost && !agent.is_busy()) || holds(&agent));
             if has_come || time.is_some_and(|time| started.elapsed() >= time) {
                 return Ok(has_come);
             }

@@ -133,8 +133,8 @@ impl Roster {
         })
     }
 
-    /// By name. One that has retired is not missed.
-    pub fn list(&self) -> Vec<AgentInfo> {
+    /// By name. One that has retired is not missed, and one that is `awaited` after a restart counts as busy.
+    pub fn list<'a>(&self, awaited: impl Iterator<Item = &'a str>) -> Vec<AgentInfo> {
         let lost = self.lost.iter().filter(|(_, duty)| *duty != Duty::Retiring);
         let lost = lost.map(|(lost, _)| AgentInfo { state: AgentState::Lost, ..lost.info.clone() });
         let up = self.members().map(|member| {
@@ -143,8 +143,15 @@ impl Roster {
             let leased = Resources { milli_cpus: MilliCpus(milli_cpus), mem_bytes };
             AgentInfo { state: self.state(member.id), leased, leases: leases as u32, ..member.info.clone() }
         });
-        let mut agents: Vec<_> = up.chain(lost).collect();
-        agents.sort_unstable_by(|one, other| one.name.cmp(&other.name));
+        let awaited = awaited.map(|name| AgentInfo {
+            name: name.into(),
+            state: AgentState::Lost,
+            leases: 1,
+            ..AgentInfo::default()
+        });
+        let mut agents: Vec<_> = up.chain(lost).chain(awaited).collect();
+        agents.sort_by(|one, other| one.name.cmp(&other.name));
+        agents.dedup_by(|later, earlier| later.name == earlier.name);
         agents
     }
 

@@ -278,7 +278,8 @@ impl MasterShard {
             Message::Credit(credit) => _ = jobs.with_job(conn, credit.job, |it, _| it.on_credit(&credit)),
             Message::Cancel(cancel) => _ = jobs.with_job(conn, cancel.job, Dispatcher::cancel),
             Message::ListAgents(_) => {
-                for agents in self.roster.list().chunks(AGENTS_PER_FRAME) {
+                let awaited = self.detached.iter().flat_map(|(detached, _)| detached.awaited_agents());
+                for agents in self.roster.list(awaited).chunks(AGENTS_PER_FRAME) {
                     io.send(conn, Agents { agents: agents.to_vec(), last: false });
                 }
                 io.send(conn, Agents { agents: Vec::new(), last: true });

@@ -7,7 +7,7 @@ use kaon_runtime::cores::CpuList;
 use super::finding::{Check, Finding};
 use super::host::Host;
 
-const LEAST_KERNEL: (u32, u32) = (5, 9);
+const LEAST_KERNEL: (u32, u32) = (3, 17);
 const CONTAINERS_KERNEL: (u32, u32) = (5, 12);
 /// Room for about 2,000 running tasks, or as many agents.
 const AMPLE_OPEN_FILES: u64 = 4096;
@@ -178,7 +178,7 @@ mod tests {
     #[test]
     fn kernels_are_compared_by_number() {
         let of = |release: &str| faults(|host| host.kernel = release.into());
-        assert_eq!(of("4.19.0"), [("kernel", Error)]);
+        assert_eq!(of("3.10.0"), [("kernel", Error)]);
         assert_eq!(of("5.10-rc1"), [("kernel", Warning)]);
         assert_eq!([of("5.12.0"), of("10.0")], [[], []]);
     }

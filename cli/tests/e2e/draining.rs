@@ -114,3 +114,47 @@ fn an_agent_that_retires_keeps_its_result_until_a_master_has_it() {
     assert_eq!(results(&cluster, &job).column("state"), ["succeeded"]);
     assert!(cluster.agents.get_mut("a").unwrap().wait().success());
 }
+
+#[test]
+fn instances_that_stop_first_move_only_once_there_is_room() {
+    let (mut cluster, sleep) = (cluster(&[2]), Sleep::new());
+    let mut start =
+        cluster.kaon(&["service", "start", "web", "--instances", "2", "--cpus", "1", "--stop-first"]);
+    start.args(["--shell", "--", &format!("exec {sleep}")]).finish().exits(0);
+    cluster.add_agent("b", &["--cpus", "2"]);
+    about(&cluster, "service start full --cpus 2 --on name=b -- sleep 600").exits(0);
+    let web = || about(&cluster, "service status web --json").exits(0).json().remove(0);
+    let agents = || {
+        Vec::from_iter(
+            web()["members"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(|it| it["state"] == "running")
+                .map(|it| it["agent"].clone()),
+        )
+    };
+    wait_until("both to run on a", || agents() == ["a", "a"]);
+    let drain = cluster.kaon(&["drain", "a", "--wait"]).start();
+    drain.process.wait_for_log("until another has room");
+    assert_eq!(agents(), ["a", "a"]);
+    about(&cluster, "service stop full").exits(0);
+    drain.finish().exits(0);
+    wait_until("both to run on b", || agents() == ["b", "b"]);
+    assert_eq!(sleep.running(), 2);
+}
+
+#[test]
+fn a_restart_of_the_master_does_not_end_the_wait_for_a_drain() {
+    let (mut cluster, scratch) = (cluster(&[1]), Scratch::new());
+    submitted(&cluster, "--shell", &[&format!("touch {}; {}", scratch.file("began"), scratch.gate("go"))]);
+    scratch.wait_for("began");
+    about(&cluster, "drain a").exits(0);
+    cluster.agents["a"].signal(Signal::STOP);
+    cluster.restart_master_with(&["--agent-timeout", "10m"]);
+    let drain = cluster.kaon(&["drain", "a", "--wait"]).start();
+    drain.process.wait_for_log("still has work");
+    cluster.agents["a"].signal(Signal::CONT);
+    scratch.create("go");
+    drain.finish().exits(0);
+}

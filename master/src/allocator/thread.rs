@@ -152,8 +152,8 @@ impl AllocatorLoop {
                 let Some((member, duty)) = members.remove(&agent) else { return };
                 let name = &member.info.name;
                 match duty {
-                    Duty::Retiring if allocator.leased(agent) == Default::default() => {
-                        tracing::info!(agent = name, "agent {name} has retired")
+                    Duty::Retiring | Duty::Drained if allocator.leased(agent) == Default::default() => {
+                        tracing::info!(agent = name, "agent {name} has left")
                     }
                     _ => tracing::warn!(agent = name, "agent {name} is lost: {why}"),
                 }

@@ -167,6 +167,11 @@ impl Detached {
         self.services.on_agent_joined();
     }
 
+    /// The agents that an earlier start had, and that may yet come back with their tasks.
+    pub fn awaited_agents(&self) -> impl Iterator<Item = &str> {
+        self.recovery.awaited()
+    }
+
     pub fn on_duty_changed(&mut self) {
         self.services.on_duty_changed();
     }

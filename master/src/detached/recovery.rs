@@ -75,6 +75,11 @@ impl Recovery {
         !self.decided.is_empty()
     }
 
+    /// The names of the agents that have not reported yet.
+    pub fn awaited(&self) -> impl Iterator<Item = &str> {
+        self.by_name.iter().map(|(name, _)| &**name).filter(|name| !name.is_empty())
+    }
+
     pub fn on_joined(&mut self, member: &Member) {
         let is_gone = |(_, stay): &(AgentId, &Stay)| !(member.has_past && is_same(stay, member));
         let gone =

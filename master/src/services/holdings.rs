@@ -37,7 +37,7 @@ pub(super) struct Wish<'a> {
     pub version: u32,
     pub description: &'a ApplyService,
     pub indexes: Vec<u64>,
-    /// Agents that say that they can't run it.
+    /// Agents that say that they can't run it, or that are draining.
     pub unable: Vec<AgentId>,
 }
 
@@ -54,6 +54,19 @@ pub(super) struct Holdings {
 impl Holdings {
     pub fn claims(&self) -> impl Iterator<Item = ClaimId> {
         self.claims.values().map(|claim| claim.id)
+    }
+
+    pub fn agents(&self) -> impl Iterator<Item = AgentId> {
+        self.leases.values().map(|lease| lease.agent)
+    }
+
+    /// How many more instances of the wish could start now.
+    pub fn idle_slots(&self, wish: &Wish<'_>, used: &BTreeMap<LeaseId, u32>) -> usize {
+        let usable = self
+            .leases
+            .iter()
+            .filter(|(_, it)| it.version == wish.version && !wish.unable.contains(&it.agent));
+        usable.map(|(id, it)| it.slots.saturating_sub(used.get(id).copied().unwrap_or(0)) as usize).sum()
     }
 
     pub fn on_leased(&mut self, agent: AgentId, &Leased { lease, claim, slots }: &Leased) {

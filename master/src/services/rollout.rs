@@ -48,6 +48,8 @@ pub(super) struct Plan {
     pub start: Vec<u64>,
     /// The old instances of those, which would give them room.
     pub in_the_way: Vec<Key>,
+    /// Those that must stop before their successors start on another agent, once there is a slot for that.
+    pub stop_for_move: Vec<Key>,
     /// Whether it stops an old instance that has no successor yet.
     pub opens_gap: bool,
 }
@@ -103,7 +105,9 @@ pub(super) fn plan(
     };
     outdated.sort_unstable();
     for (runs, key, must_wait) in outdated.into_iter().take(width.saturating_sub(under_way)) {
-        if stops_first || !runs {
+        if (stops_first || !runs) && must_leave(members[&key].agent) {
+            plan.stop_for_move.push(key);
+        } else if stops_first || !runs {
             plan.stop.push(key);
             plan.opens_gap = true;
         } else if !must_wait {

@@ -166,7 +166,8 @@ impl Service {
         // On a fixed port, the old instance would pass the new one's check.
         let mut checks = description.template.service.iter().flat_map(|it| &it.checks);
         let stops_first = description.stops_first || checks.any(|check| check.port.is_some());
-        let unable = unable_agents(description, roster);
+        let mut unable = unable_agents(description, roster);
+        unable.extend(self.holdings.agents().filter(|&agent| roster.is_draining(agent)));
         self.would_move = self.members.values().any(|member| roster.is_draining(member.agent));
         let may_fit = roster.fitting(description.needs, &description.template.on) > 0;
         let (ignores_gaps, must_leave) =
@@ -200,10 +201,14 @@ impl Service {
             };
             self.members.insert((index, lease), Member { agent, info });
         }
+        let mut moving = plan.stop_for_move;
+        let unready = moving.split_off(moving.len().min(self.holdings.idle_slots(&wish, &used)));
+        wish.indexes.extend(unready.iter().map(|key| key.0).filter(|_| is_surveyed));
         let forgiveness = self.holdings.settle(&wish, &used, new_claim, now, deeds);
 
         // What is stopping will leave room, and where no agent is large enough none can be made.
         let unplaced = BTreeSet::from_iter(wish.indexes);
+        moving.into_iter().for_each(|key| self.stop(key, deeds));
         let is_stuck = placed.is_empty() && !self.members.values().any(Member::is_stopping);
         let since = self.unplaced.filter(|_| is_stuck).map_or(now, |(_, since)| since);
         self.unplaced = (!unplaced.is_empty()).then_some((unplaced.len(), since));

@@ -34,6 +34,7 @@ impl World {
         let plan = plan(&self.course, &self.members, self.stops_first, false, |agent| agent.0 < self.agent);
         plan.stop
             .iter()
+            .chain(&plan.stop_for_move)
             .for_each(|key| self.members.get_mut(key).unwrap().info.state = InstanceState::Stopping);
         for index in plan.start {
             self.leases += 1;

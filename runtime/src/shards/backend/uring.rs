@@ -38,7 +38,7 @@ impl UringError {
         match self {
             Self::Refused(_) => "allow io_uring in the seccomp profile, and set kernel.io_uring_disabled=0",
             Self::LockedMemory(_) => "raise `ulimit -l` to 8192, or LimitMEMLOCK= to 8M",
-            Self::Old => "upgrade to Linux 5.9 or later",
+            Self::Old => "upgrade to Linux 5.8 or later",
             Self::Failed(_) => "raise `ulimit -l` and `ulimit -n`",
         }
     }
