@@ -23,6 +23,8 @@ pub type Dial = Arc<dyn Fn(u32) -> Result<Link, DialError> + Send + Sync>;
 pub enum Request {
     /// The last stay is over.
     Rejoin,
+    /// The fingerprints of those who may read its HTTP endpoints from now on.
+    Readers(Vec<String>),
     /// The agent's shard `reply_to` needs a connection to the master's shard `holder`.
     Attach { stay: Stay, agent: AgentId, holder: u32, reply_to: u32 },
 }
@@ -44,6 +46,7 @@ impl Dialer {
             match request {
                 // A master that has restarted waits for the timeout, and no longer.
                 Request::Rejoin => timeout = self.join_with_backoff(LONGEST_PAUSE.min(timeout / 10))?,
+                Request::Readers(readers) => self.site.set_readers(readers),
                 Request::Attach { stay, agent, holder, reply_to } => match (self.dial)(holder) {
                     Ok(mut link) => {
                         link.limit_silence(timeout);

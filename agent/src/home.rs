@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{Joined, Resize, Slack};
+use kaon_schema::message::{Joined, Recall, Resize, Slack};
 use kaon_schema::{AgentId, MilliCpus, Resources, STORE_SHARD};
 
 use crate::ledger::{BadOrder, Ledger};
@@ -52,6 +52,11 @@ impl Home {
     pub fn take_batch(&mut self) -> Option<MilliCpus> {
         (std::mem::replace(&mut self.told_batch, self.ledger.batch) != self.told_batch)
             .then_some(self.told_batch)
+    }
+
+    /// Whether an order only asks for tasks to be ended, in a lease whose last has ended since.
+    pub fn is_overtaken(&self, order: &Resize) -> bool {
+        order.recall != Recall::Finish && order.slots == 0 && !self.ledger.has(order.lease)
     }
 
     /// Books an order. Returns which of this agent's `shards` has the lease, and the agent's id.

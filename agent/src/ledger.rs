@@ -1,7 +1,7 @@
 //! The agent's own account of what it has leased out. Whatever a master asks, it never exceeds what it has.
 //! Revocable leases have an account of their own, since they lie over the others.
 
-use kaon_schema::message::{Class, Freed, Resize, Slack, Vacant};
+use kaon_schema::message::{Class, Freed, Recall, Resize, Slack, Vacant};
 use kaon_schema::{LeaseId, Message, MilliCpus, Resources};
 use rustc_hash::FxHashMap;
 
@@ -63,7 +63,9 @@ impl Ledger {
         let old = self.leases.get(&order.lease).unwrap_or(&new);
         let growth = order.slots.saturating_sub(old.slots);
         let has_other_terms = (old.holder, old.class, old.slot) != (holder, class, slot) || !slot.is_valid();
-        if has_other_terms || old.is_former || (growth > 0 && old.recalled > 0) || order.slots == old.slots {
+        let is_idle =
+            order.slots == old.slots && (order.recall == Recall::Finish || old.slots + old.recalled == 0);
+        if has_other_terms || old.is_former || (growth > 0 && old.recalled > 0) || is_idle {
             return Err(BadOrder::Inconsistent);
         }
         let (room, more) =
@@ -88,6 +90,10 @@ impl Ledger {
             (entry.recalled, entry.slots, entry.is_former) = (entry.recalled + entry.slots, 0, true);
             entry.is_evicted = false;
         }
+    }
+
+    pub fn has(&self, lease: LeaseId) -> bool {
+        self.leases.contains_key(&lease)
     }
 
     pub fn load(&self) -> Load {
@@ -148,7 +154,7 @@ mod tests {
 
     use super::*;
 
-    const CPU: Resources = Resources { milli_cpus: MilliCpus(1000), mem_bytes: 0 };
+    const CPU: Resources = Resources::new(MilliCpus(1000), 0);
 
     fn order(lease: u64, slots: u32) -> Resize {
         Resize { lease: LeaseId(lease), epoch: 3, incarnation: 7, slot: CPU, slots, ..Resize::default() }

@@ -270,6 +270,8 @@ impl Shard for AgentShard {
         };
         match message {
             Message::Heartbeat(_) => {}
+            Message::Readers(readers) => self.aides.dialer.push(Request::Readers(readers.readers)),
+            Message::Resize(order) if home.is_overtaken(&order) => {}
             Message::Resize(order) => {
                 let booked = home.on_resize(&order, self.shards.shards());
                 let (shard, agent) = booked.map_err(|bad| LinkError::Dropped(bad.to_string()))?;

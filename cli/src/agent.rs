@@ -109,10 +109,10 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
     }
     let mut daemon = Daemon::begin(&common)?;
     let cores = daemon.topology.place_agent(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
-    let resources = Resources {
-        milli_cpus: cpus.unwrap_or_else(|| kaon_agent::usable_cpus(cores.tasks.0.len())),
-        mem_bytes: mem.unwrap_or_else(kaon_agent::usable_mem_bytes),
-    };
+    let resources = Resources::new(
+        cpus.unwrap_or_else(|| kaon_agent::usable_cpus(cores.tasks.0.len())),
+        mem.unwrap_or_else(kaon_agent::usable_mem_bytes),
+    );
     let (name, state_dir, http_insecure) =
         (name.unwrap_or_else(host_name), common.state_dir()?, common.http_insecure);
     let config = Config {

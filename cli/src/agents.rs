@@ -47,13 +47,17 @@ fn table(agents: &[AgentInfo]) -> String {
             agent_state(agent).into(),
             cpus.to_string(),
             mem.to_string(),
+            Vec::from_iter(
+                agent.resources.named.iter().map(|(kind, count)| format!("{}={count}", kind.name())),
+            )
+            .join(","),
             enforces,
             agent.http.clone(),
             agent.labels.join(","),
         ]
     };
     crate::table::text(
-        &["NAME", "STATE", "CPUS", "MEM", "ENFORCES", "HTTP", "LABELS"],
+        &["NAME", "STATE", "CPUS", "MEM", "RESOURCES", "ENFORCES", "HTTP", "LABELS"],
         agents.iter().map(row),
     )
 }

@@ -69,7 +69,7 @@ fn start(cpus: Option<MilliCpus>, logs_dir: PathBuf) -> Result<(Entrance, Agent)
         Some(cpus) => cpus,
         None => kaon_agent::usable_cpus(CpuList::allowed().map_err(Failure::cluster)?.0.len()),
     };
-    let resources = Resources { milli_cpus, mem_bytes: kaon_agent::usable_mem_bytes() };
+    let resources = Resources::new(milli_cpus, kaon_agent::usable_mem_bytes());
     let (mut accepting, endpoint) = (master.clone(), kaon_runtime::new_local_endpoint());
     let accept = move |_, link| accepting.accept(0, link);
     Acceptor::new(None, &socket).and_then(|acceptor| acceptor.spawn(accept)).map_err(Failure::cluster)?;

@@ -80,7 +80,7 @@ impl Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match &error {
-            Error::Denied { kind: Denial::Store, .. } => Self::cluster(error),
+            Error::Denied { kind: Denial::Store | Denial::Forbidden, .. } => Self::cluster(error),
             Error::Denied { kind: Denial::NotFound, message } if message.contains("no job") => {
                 Self::usage(error).hint("`kaon jobs` lists the jobs")
             }

@@ -22,6 +22,7 @@ mod services;
 mod sink;
 mod table;
 mod task_flags;
+mod tokens;
 mod trace;
 mod values;
 
@@ -54,6 +55,9 @@ enum Command {
     /// Import, list and remove container images
     #[bpaf(command, fallback_to_usage)]
     Image(#[bpaf(external(images::command))] images::Command),
+    /// Make, change, list and revoke users' tokens
+    #[bpaf(command, fallback_to_usage)]
+    Token(#[bpaf(external(tokens::command))] tokens::Command),
     /// List a cluster's agents
     #[bpaf(command)]
     Agents(#[bpaf(external(agents::args))] agents::Args),
@@ -103,6 +107,7 @@ fn follow_arguments() -> Result<u8, Failure> {
         Ok(Command::Bench(args)) => Sink::with(|sink| bench::run(args, sink)),
         Ok(Command::Service(command)) => Sink::with(|sink| services::run(command, task_command, sink)),
         Ok(Command::Image(command)) => Sink::with(|sink| images::run(command, sink)),
+        Ok(Command::Token(command)) => Sink::with(|sink| tokens::run(command, sink)),
         Ok(Command::Agents(args)) => agents::list(args),
         Ok(Command::Drain(command)) => Sink::with(|sink| drain::run(command, sink)),
         Ok(Command::Master(args)) => master::serve(args),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_client::{Constraint, Inputs, Job, MilliCpus, Range, Resources, Tasks, Variable, Volume};
+use kaon_client::{Constraint, Inputs, Job, MilliCpus, Named, Range, Resources, Tasks, Variable, Volume};
 
 use crate::failure::Failure;
 use crate::values;
@@ -53,6 +53,9 @@ pub struct Launch {
     /// The most processes and threads in it
     #[bpaf(long, argument::<String>("N"), parse(values::count), optional)]
     pub pids: Option<u32>,
+    /// So many of a resource that agents offer, such as gpu=1; repeatable
+    #[bpaf(long("resource"), argument::<String>("NAME=N"), parse(values::need), many, parse(Named::new))]
+    pub resources: Named,
     /// N free ports, as $PORT0 and so on
     #[bpaf(long, argument::<String>("N"), parse(values::count), fallback(0))]
     pub ports: u32,
@@ -79,9 +82,24 @@ struct Each {
     /// Inherit no variables
     #[bpaf(long)]
     clean_env: bool,
+    /// Copy this file or folder once to each agent, into a scratch folder where tasks start; repeatable
+    #[bpaf(long, argument("PATH"), many)]
+    send: Vec<PathBuf>,
+    /// Write each task's output to this file on its agent, such as out/{index}.txt
+    #[bpaf(long, argument("PATH"))]
+    stdout: Option<PathBuf>,
+    /// The same for its errors
+    #[bpaf(long, argument("PATH"))]
+    stderr: Option<PathBuf>,
     /// Run at idle priority in what services reserve and don't use; an evicted task runs again
     #[bpaf(long)]
     revocable: bool,
+    /// Let a user who has less than their share evict them; an evicted task runs again
+    #[bpaf(long)]
+    preemptible: bool,
+    /// Of your own jobs, those with the highest go first [default: 0]
+    #[bpaf(long, argument::<String>("N"), parse(values::priority), fallback(0))]
+    priority: i32,
     /// Give each one whole physical cores to itself, one for each of its cpus
     #[bpaf(long)]
     exclusive: bool,
@@ -130,6 +148,8 @@ impl Flags {
         (job.image, job.volumes, job.ports, job.pids) =
             (launch.image, launch.volumes, launch.ports, launch.pids);
         (job.clean_env, job.revocable) = (each.clean_env, each.revocable);
+        (job.send, job.stdout, job.stderr) = (each.send, each.stdout, each.stderr);
+        (job.preemptible, job.priority) = (each.preemptible, each.priority);
         (job.timeout, job.retries) = (each.timeout, each.retries);
         (job.max_failures, job.max_running) = (each.max_failures, each.max_running);
         (job.at_most_once, job.exclusive, job.on) = (each.at_most_once, each.exclusive, launch.on);
@@ -142,10 +162,9 @@ impl Flags {
 
 impl Launch {
     pub fn needs(&self, default: Resources) -> Resources {
-        Resources {
-            milli_cpus: self.cpus.unwrap_or(default.milli_cpus),
-            mem_bytes: self.mem.unwrap_or(default.mem_bytes),
-        }
+        let (milli_cpus, mem_bytes) =
+            (self.cpus.unwrap_or(default.milli_cpus), self.mem.unwrap_or(default.mem_bytes));
+        Resources { milli_cpus, mem_bytes, named: self.resources }
     }
 }
 

@@ -36,3 +36,11 @@ pub fn variable(text: OsString) -> Variable {
 pub fn file_to_write(path: PathBuf) -> Result<PathBuf, &'static str> {
     if path.as_os_str() == "-" { Err("name a file, or /dev/stdout") } else { Ok(path) }
 }
+
+pub fn need(text: String) -> Result<(kaon_client::Kind, u32), &'static str> {
+    kaon_client::Named::parse_need(&text)
+}
+
+pub fn priority(text: String) -> Result<i32, &'static str> {
+    text.parse().or(Err("give a whole number, such as 10 or -1"))
+}

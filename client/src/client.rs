@@ -36,7 +36,7 @@ impl Options {
 /// How a client got in.
 #[derive(Clone)]
 pub(crate) struct Door {
-    endpoint: Endpoint,
+    pub endpoint: Endpoint,
     token: String,
     /// Absent where the master is in this process or its child, and so never comes back.
     access: Option<PathBuf>,

@@ -62,6 +62,8 @@ impl Holder {
             slot: submit.policy.needs,
             revocable: submit.template.revocable,
             on: submit.template.on.clone(),
+            priority: submit.policy.priority,
+            preemptible: submit.template.preemptible,
         });
         let opened = loop {
             // Anything else is about a run that was dropped.
@@ -131,11 +133,7 @@ impl Holder {
         self.peers.read(ready, now);
         if let Some(link) = self.peers.new_master.take() {
             (*master, self.outage) = (link, None);
-            master.send(OpenClaim {
-                slot: self.dispatcher.slot(),
-                revocable: self.dispatcher.is_revocable(),
-                on: self.dispatcher.on().to_vec(),
-            });
+            master.send(self.dispatcher.claim());
         }
         self.take_from_agents(master, now);
         match &mut self.outage {

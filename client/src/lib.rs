@@ -81,13 +81,17 @@ mod run;
 mod scheduler;
 pub mod services;
 pub mod trace;
+pub mod users;
 pub mod values;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use kaon_schema::message::{AgentInfo, AgentState, Denial, Isolation, JobInfo, JobState};
+pub use kaon_schema::message::{
+    AgentInfo, AgentState, Denial, Isolation, JobInfo, JobState, Obstacle, Reason,
+};
 pub use kaon_schema::{
-    Chunk, Constraint, JobId, MilliCpus, Outcome, Range, Report, Resources, Stream, TaskState, limits,
+    Chunk, Constraint, JobId, Kind, MilliCpus, Named, Outcome, Range, Report, Resources, Stream, TaskState,
+    limits,
 };
 
 pub use crate::calls::{Blob, CallError};

@@ -127,6 +127,10 @@ impl Line {
         })
     }
 
+    pub(crate) fn endpoint(&self) -> &Endpoint {
+        &self.door.endpoint
+    }
+
     fn take_link(&mut self) -> Result<Link, Error> {
         self.link.take().map_or_else(|| self.door.renewed().dial(STORE_SHARD), Ok)
     }

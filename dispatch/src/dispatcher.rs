@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{
-    self, Assign, Credit, Inputs, Kill, Leased, Output, Reports, Returned, Submit, TakeBack, Tasks, Window,
+    self, Assign, Credit, Inputs, Kill, Leased, OpenClaim, Output, Reports, Returned, Submit, TakeBack,
+    Tasks, Window,
 };
 use kaon_schema::{AgentId, ClaimId, Constraint, JobId, LeaseId, Outcome, Resources, limits};
 use rustc_hash::FxHashSet;
@@ -62,6 +63,18 @@ impl Dispatcher {
         &self.job.template.on
     }
 
+    /// What a direct client asks for, to get its slots.
+    pub fn claim(&self) -> OpenClaim {
+        let (Job { template, policy, .. }, on) = (&self.job, self.on().to_vec());
+        let (revocable, preemptible) = (template.revocable, template.preemptible);
+        OpenClaim { slot: policy.needs, revocable, on, priority: policy.priority, preemptible }
+    }
+
+    /// Its job's limit on running tasks, if that is what the rest wait for.
+    pub fn reached_limit(&self) -> Option<u32> {
+        self.job.policy.max_running.filter(|&most| self.leases.running >= most.into())
+    }
+
     /// How many of its tasks wait for a slot, and how many are with agents.
     pub fn depths(&self) -> [u64; 2] {
         if self.ended {
@@ -101,6 +114,8 @@ impl Dispatcher {
         self.ended
             && template.revocable == self.is_revocable()
             && template.on == self.on()
+            && (template.preemptible, policy.priority)
+                == (self.job.template.preemptible, self.job.policy.priority)
             && !self.job.is_detached
             && policy.needs == self.slot()
             && policy.max_running.is_none_or(|most| self.demand.peak <= most)

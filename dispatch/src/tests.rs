@@ -42,7 +42,7 @@ struct World {
 
 fn submit(count: u64, policy: Policy) -> Submit {
     let template = Arc::new(Template { argv: vec![Word::literal("x")], ..Template::default() });
-    let policy = Policy { needs: Resources { milli_cpus: MilliCpus(1000), mem_bytes: 0 }, ..policy };
+    let policy = Policy { needs: Resources::new(MilliCpus(1000), 0), ..policy };
     Submit { template, policy, ranges: vec![Range::upto(count)], ..Submit::default() }
 }
 

@@ -14,7 +14,7 @@ use kaon_schema::{
     Template, VERSION, Word, limits,
 };
 
-pub const CPU: Resources = Resources { milli_cpus: MilliCpus(1000), mem_bytes: 0 };
+pub const CPU: Resources = Resources::new(MilliCpus(1000), 0);
 /// The first lease and the first claim of epoch 1.
 pub const LEASE: LeaseId = LeaseId(1 << 44);
 pub const CLAIM: ClaimId = ClaimId((1 << 44) + 1);

@@ -10,8 +10,9 @@ use kaon_schema::message::{AgentLost, ClaimOpened, Class, Demand, Granted, Insta
 use kaon_schema::{AgentId, ClaimId, Constraint, InvalidJob, JobId, LeaseId, Resources, limits};
 
 use crate::allocator::{Mail, Terms, Waiting};
-use crate::jobs::{ADMIN, Effect, JOBS_PER_CLIENT, JobError};
+use crate::jobs::{Effect, JOBS_PER_CLIENT, JobError};
 use crate::roster::Roster;
+use crate::users::User;
 
 /// How long new slots can't be recalled: time to dial the agent, and to start an executor and use it.
 const QUANTUM: Duration = Duration::from_millis(200);
@@ -59,14 +60,16 @@ impl Direct {
     pub fn open(
         &mut self,
         conn: ConnId,
+        user: &User,
         (id, job): (ClaimId, JobId),
-        OpenClaim { slot, revocable: is_revocable, on }: OpenClaim,
+        OpenClaim { slot, revocable: is_revocable, on, priority, preemptible: is_preemptible }: OpenClaim,
         now: Instant,
     ) -> Result<(), JobError> {
         if !slot.is_valid() {
             return Err(JobError::Refused(InvalidJob::Needs.into()));
         }
         kaon_schema::check_constraints(&on).map_err(|invalid| JobError::Refused(invalid.into()))?;
+        user.check_quota(slot).map_err(JobError::Quota)?;
         let claims = &mut self.clients.entry(conn).or_default().claims;
         if claims.len() >= JOBS_PER_CLIENT {
             return Err(JobError::TooMany);
@@ -86,7 +89,16 @@ impl Direct {
         self.supply_changed = true;
         let class = if is_revocable { Class::Revocable } else { Class::Batch };
         let (terms, heartbeat_us) = (
-            Terms { user: ADMIN, holder: self.shard, slot, direct: true, class, on },
+            Terms {
+                user: user.id,
+                holder: self.shard,
+                slot,
+                direct: true,
+                class,
+                on,
+                priority,
+                is_preemptible,
+            },
             self.heartbeat.as_micros() as u64,
         );
         self.effects.push(Effect::Allocator(Mail::ClaimOpened(id, terms)));

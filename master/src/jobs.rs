@@ -5,19 +5,18 @@ use std::time::Instant;
 
 use kaon_dispatch::{Action, Dispatcher, Refusal};
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Accepted, JobOutput, Output, Stored, Submit, Unfit};
+use kaon_schema::message::{Accepted, Denied, JobOutput, Output, Stored, Submit, Unfit};
 use kaon_schema::{AgentId, ClaimId, JobId, Message};
 
-use crate::allocator::{self, Terms, UserId, Waiting};
+use crate::allocator::{self, Terms, Waiting};
 use crate::ids::Counter;
 use crate::librarian::Catalog;
 use crate::metrics::JobsMeter;
 use crate::roster::Roster;
+use crate::users::{User, UserId};
 
 /// The most jobs that one connection may have running.
 pub(crate) const JOBS_PER_CLIENT: usize = 1024;
-/// The bearer of the admin token is the only user.
-pub(crate) const ADMIN: UserId = UserId(0);
 
 /// What the jobs need sent.
 pub(crate) enum Effect {
@@ -36,10 +35,13 @@ pub(crate) enum JobError {
     TooMany,
     #[error("calls to an executor are scheduled by their client, under a claim")]
     Calls,
+    #[error("{}", .0.message)]
+    Quota(Denied),
 }
 
 struct Claim {
     dispatcher: Dispatcher,
+    user: UserId,
     /// Absent once the job has ended, or its client has left.
     client: Option<ConnId>,
     /// Its job, if that is detached.
@@ -101,6 +103,7 @@ impl Jobs {
     pub fn submit(
         &mut self,
         client: ConnId,
+        user: &User,
         mut submit: Submit,
         roster: &Roster,
         now: Instant,
@@ -111,6 +114,7 @@ impl Jobs {
         if submit.template.executor {
             return Err(JobError::Calls);
         }
+        user.check_quota(submit.policy.needs).map_err(JobError::Quota)?;
         self.catalog.pin(&mut submit.template);
         let job = self.new_job_id();
         let unfit = if roster.fitting(submit.policy.needs, &submit.template.on) == 0 {
@@ -118,13 +122,14 @@ impl Jobs {
         } else {
             Unfitness::Fits
         };
-        let warm = self.lingering.iter().copied().find(|id| self.claims[id].dispatcher.suits(&submit));
+        let suits = |claim: &Claim| claim.user == user.id && claim.dispatcher.suits(&submit);
+        let warm = self.lingering.iter().copied().find(|id| suits(&self.claims[id]));
         let id = match warm {
             Some(id) => self
                 .with_claim(id, |dispatcher, _| dispatcher.take_over(job, submit, now))
                 .transpose()
                 .map(|_| id)?,
-            None => self.open(job, submit, roster, now)?,
+            None => self.open(job, user.id, submit, roster, now)?,
         };
         tracing::debug!(job = job.0, claim = id.0, "a run begins");
         self.lingering.remove(&id);
@@ -139,12 +144,13 @@ impl Jobs {
     pub fn open_detached(
         &mut self,
         job: JobId,
+        user: UserId,
         mut submit: Submit,
         roster: &Roster,
         now: Instant,
     ) -> Result<ClaimId, Refusal> {
         self.catalog.pin(&mut submit.template);
-        let id = self.open(job, submit, roster, now)?;
+        let id = self.open(job, user, submit, roster, now)?;
         self.claims.entry(id).and_modify(|claim| claim.detached = Some(job));
         Ok(id)
     }
@@ -164,19 +170,20 @@ impl Jobs {
     fn open(
         &mut self,
         job: JobId,
+        user: UserId,
         submit: Submit,
         roster: &Roster,
         now: Instant,
     ) -> Result<ClaimId, Refusal> {
-        let (id, slot, class) = (self.new_claim_id(), submit.policy.needs, submit.template.class());
-        let on = submit.template.on.clone();
-        let dispatcher = Dispatcher::new(job, submit, roster.fitting(slot, &on), now)?;
+        let id = self.new_claim_id();
+        let terms = Terms::of(user, self.shard, &submit.template, submit.policy.needs);
+        let terms = Terms { priority: submit.policy.priority, ..terms };
+        let dispatcher = Dispatcher::new(job, submit, roster.fitting(terms.slot, &terms.on), now)?;
         let (client, detached, deadline, actions, depths) = Default::default();
         self.claims.insert(
             id,
-            Claim { dispatcher, client, detached, unfit: Unfitness::Fits, deadline, actions, depths },
+            Claim { dispatcher, user, client, detached, unfit: Unfitness::Fits, deadline, actions, depths },
         );
-        let terms = Terms { user: ADMIN, holder: self.shard, slot, direct: false, class, on };
         self.effects.push(Effect::Allocator(allocator::Mail::ClaimOpened(id, terms)));
         Ok(id)
     }

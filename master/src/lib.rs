@@ -16,7 +16,7 @@ mod services;
 mod shard;
 pub mod store;
 mod stored;
-mod tokens;
+mod users;
 
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver};
@@ -34,7 +34,7 @@ pub use crate::parts::{Parts, Settings};
 pub use crate::serve::{Config, ServeError, Serving, serve};
 pub use crate::shard::{Mail, MasterShard};
 use crate::store::{Clerk, Order, Shelf, Store};
-pub use crate::tokens::Tokens;
+pub use crate::users::Tokens;
 
 /// How long a master that stops waits for its store.
 const STOP_TIME: Duration = Duration::from_secs(10);

@@ -138,7 +138,7 @@ mod tests {
     const SECOND: Duration = Duration::from_secs(1);
 
     fn join(identity: u64, incarnation: u64) -> Join {
-        let resources = Resources { milli_cpus: MilliCpus(1000), mem_bytes: 0 };
+        let resources = Resources::new(MilliCpus(1000), 0);
         Join { name: "node".into(), identity, incarnation, resources, ..Join::default() }
     }
 

@@ -1,5 +1,6 @@
 //! A master's state machines, joined by their channels. A daemon gives each a thread, and the simulator steps them.
 
+use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -9,6 +10,7 @@ use kaon_schema::limits;
 use crate::detached::Detached;
 use crate::shard::Keepers;
 use crate::store::{Clerk, Order, Shelf, Store, StoreError};
+use crate::users::Users;
 use crate::{AllocatorLoop, Errand, Mail, MasterShard, Tokens};
 
 /// What a master is told at its start.
@@ -60,18 +62,27 @@ impl Parts {
         post: Post<Mail>,
     ) -> Result<Self, StoreError> {
         let name = store.name();
-        let (clerk, loaded) = Clerk::open(store, shelf, settings)?;
+        let (clerk, mut loaded) = Clerk::open(store, shelf, settings)?;
         let (last_job, drained) = (loaded.last_job.min(limits::INDEX), loaded.drained.clone());
-        let detached = Detached::load(loaded, settings)
+        let users = Arc::new(Users::new(&settings.tokens, std::mem::take(&mut loaded.users)));
+        let detached = Detached::load(loaded, users.clone(), settings)
             .map_err(|job| StoreError(format!("{name} is damaged, in job {}", job.0)))?;
         let ((to_allocator, requests), (to_clerk, orders)) = (Sender::to_thread(), Sender::to_thread());
         let (librarian, errands) = Sender::to_thread();
         let (count, mut store) = (post.shards(), Some((detached, Keepers { clerk: to_clerk, librarian })));
-        let shard =
-            |index| MasterShard::new((index, count), settings, last_job, to_allocator.clone(), store.take());
+        let shard = |index| {
+            MasterShard::new(
+                (index, count),
+                settings,
+                users.clone(),
+                last_job,
+                to_allocator.clone(),
+                store.take(),
+            )
+        };
         Ok(Self {
             shards: (0..count).map(shard).collect(),
-            allocator: AllocatorLoop::new(settings.epoch, drained, requests, post),
+            allocator: AllocatorLoop::new(settings.epoch, users, drained, requests, post),
             clerk,
             orders,
             errands,

@@ -1,11 +1,10 @@
 //! Each shard's own copy of the cluster's agents.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use kaon_schema::message::{AgentInfo, AgentState, Endpoint};
-use kaon_schema::{AgentId, Constraint, MilliCpus, Resources};
+use kaon_schema::message::{AgentInfo, AgentState, Endpoint, Obstacle, Reason};
+use kaon_schema::{AgentId, Constraint, Resources};
 use rustc_hash::FxHashMap;
 
 /// How many lost agents are still listed.
@@ -29,14 +28,14 @@ pub(crate) struct Member {
     pub info: AgentInfo,
     pub endpoint: Endpoint,
     pub has_past: bool,
-    /// Its leases' cpus, memory and number, which the allocator writes. They are only shown.
-    pub leased: [AtomicU64; 3],
+    /// What its leases have, and their number. The allocator writes it, and it is only shown.
+    pub leased: Mutex<(Resources, u32)>,
 }
 
 impl Member {
-    pub fn set_leased(&self, (leased, leases): (Resources, u32)) {
-        let amounts = [leased.milli_cpus.0, leased.mem_bytes, leases.into()];
-        self.leased.iter().zip(amounts).for_each(|(shown, amount)| shown.store(amount, Ordering::Relaxed));
+    /// Its lock is held only for a copy.
+    pub fn leased(&self) -> MutexGuard<'_, (Resources, u32)> {
+        self.leased.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -123,13 +122,32 @@ impl Roster {
     }
 
     /// Why no agent can run a `thing` with these needs, if none can.
-    pub fn why_unfit(&self, thing: &str, needs: Resources, on: &[Constraint]) -> Option<String> {
+    pub fn why_unfit(&self, thing: &str, needs: Resources, on: &[Constraint]) -> Option<Reason> {
         (self.fitting(needs, on) == 0).then(|| match self.nearest(needs, on) {
-            Some(nearest) => nearest.why_unfit(thing, needs),
-            None if !on.is_empty() => {
-                "no agent that is up meets --on; `kaon agents` lists their labels".into()
+            Some(nearest) if nearest.resources.covers(needs) => {
+                let cure = format!("`kaon undrain {}`, or start another agent", nearest.name);
+                Reason::new(Obstacle::Drain, nearest.why_unfit(thing, needs), cure)
             }
-            None => "no agent is up; start one with `kaon agent`".into(),
+            Some(nearest) => Reason::new(
+                Obstacle::Resource,
+                nearest.why_unfit(thing, needs),
+                "ask for less, or start an agent that has that",
+            ),
+            None if !on.is_empty() && !self.up.is_empty() => {
+                let on = Vec::from_iter(on.iter().map(Constraint::to_string)).join(" --on ");
+                let message =
+                    format!("no agent that is up meets --on {on}; `kaon agents` lists their labels");
+                Reason::new(
+                    Obstacle::Label,
+                    message,
+                    "start an agent with that --label, or cancel and retry with another --on",
+                )
+            }
+            None => Reason::new(
+                Obstacle::Resource,
+                "no agent is up; start one with `kaon agent`",
+                "it goes on when one joins",
+            ),
         })
     }
 
@@ -138,10 +156,8 @@ impl Roster {
         let lost = self.lost.iter().filter(|(_, duty)| *duty != Duty::Retiring);
         let lost = lost.map(|(lost, _)| AgentInfo { state: AgentState::Lost, ..lost.info.clone() });
         let up = self.members().map(|member| {
-            let [milli_cpus, mem_bytes, leases] =
-                member.leased.each_ref().map(|it| it.load(Ordering::Relaxed));
-            let leased = Resources { milli_cpus: MilliCpus(milli_cpus), mem_bytes };
-            AgentInfo { state: self.state(member.id), leased, leases: leases as u32, ..member.info.clone() }
+            let (leased, leases) = *member.leased();
+            AgentInfo { state: self.state(member.id), leased, leases, ..member.info.clone() }
         });
         let awaited = awaited.map(|name| AgentInfo {
             name: name.into(),

@@ -133,9 +133,9 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
     let mut entrance = master.entrance();
     let mut first_shard = entrance.0.to(0).clone();
     let site = Site::default();
-    site.set_readers(stored.tokens.readers());
+    first_shard.send_blocking(Letter::Site(site.clone()).into());
     site.set_handler(config.handler.clone());
-    http.spawn(move |connection| first_shard.send_blocking(Letter::Http(connection, site.clone()).into()))
+    http.spawn(move |connection| first_shard.send_blocking(Letter::Http(connection).into()))
         .map_err(StartError::Thread)?;
     acceptor
         .spawn(move |preamble, link| entrance.accept(preamble.shard, link))

@@ -6,7 +6,9 @@ use std::time::Instant;
 use kaon_dispatch::Dispatcher;
 use kaon_runtime::http::{HttpConnection, Site};
 use kaon_runtime::{Arrival, ConnId, Io, LinkError, Sender, Shard};
-use kaon_schema::message::{Agents, Heartbeat, Hello, Installed, Join, Joined, Resize, Retire};
+use kaon_schema::message::{
+    Agents, Denial, Denied, Heartbeat, Hello, Installed, Join, Joined, Readers, Resize, Retire, Role,
+};
 use kaon_schema::{AgentId, ClaimId, LeaseId, Message};
 use rustc_hash::FxHashMap;
 
@@ -20,7 +22,7 @@ use crate::librarian::{Catalog, Errand};
 use crate::membership::Membership;
 use crate::roster::{Duty, Member, Roster};
 use crate::store::{Order, Reply};
-use crate::tokens::{Role, Tokens};
+use crate::users::{User, Users, least_right};
 
 const AGENTS_PER_FRAME: usize = 1000;
 
@@ -48,11 +50,14 @@ impl From<Letter> for Mail {
 pub(crate) enum Letter {
     Connected(Arrival),
     Store(Reply),
-    /// From the librarian, as is the next.
+    /// From the librarian or the allocator.
     Answer(ConnId, Message),
     Catalog(Catalog),
     Stop,
-    Http(HttpConnection, Site),
+    /// What the next letters' connections are served from.
+    Site(Site),
+    Http(HttpConnection),
+    Users(Arc<Users>),
     AgentJoined(Arc<Member>),
     AgentLost(AgentId),
     Duty(AgentId, Duty),
@@ -64,11 +69,11 @@ pub(crate) enum Letter {
     Installed(ClaimId, AgentId, Installed),
 }
 
-#[derive(Clone, Copy)]
-enum Peer {
-    /// It has shown a token. With the admin's, it is a client.
-    Greeted(Role),
-    Agent(AgentId),
+/// A connection that has shown a token.
+struct Peer {
+    user: Arc<User>,
+    /// Present once it has joined or attached. Until then it is a client.
+    agent: Option<AgentId>,
 }
 
 /// The first shard's ways to the threads that keep things on disk.
@@ -81,7 +86,8 @@ pub(crate) struct Keepers {
 pub struct MasterShard {
     index: u32,
     epoch: u32,
-    tokens: Tokens,
+    users: Arc<Users>,
+    site: Site,
     /// A connection that isn't here has shown no token yet.
     peers: FxHashMap<ConnId, Peer>,
     agents: FxHashMap<AgentId, ConnId>,
@@ -98,6 +104,7 @@ impl MasterShard {
     pub(crate) fn new(
         (index, shards): (u32, u32),
         settings: &Settings,
+        users: Arc<Users>,
         last_job: u64,
         allocator: Sender<allocator::Mail>,
         detached: Option<(Detached, Keepers)>,
@@ -107,7 +114,8 @@ impl MasterShard {
         Self {
             index,
             epoch: settings.epoch,
-            tokens: settings.tokens.clone(),
+            users,
+            site: Site::default(),
             peers: FxHashMap::default(),
             agents: FxHashMap::default(),
             membership: Membership::new(of_this_start(), settings.agent_timeout),
@@ -121,9 +129,9 @@ impl MasterShard {
 
     fn on_hello(&mut self, conn: ConnId, hello: &Hello, io: &mut Io) -> Result<(), LinkError> {
         let welcome = kaon_runtime::welcome(hello, "the master")?;
-        let role =
-            self.tokens.role_of(&hello.token).ok_or_else(|| dropped("the token is not this cluster's"))?;
-        self.peers.insert(conn, Peer::Greeted(role));
+        let user = self.users.bearer_of(&hello.token);
+        let user = user.ok_or_else(|| dropped("the token is not this cluster's, or was revoked"))?;
+        self.peers.insert(conn, Peer { user: user.clone(), agent: None });
         io.trust(conn);
         io.send(conn, welcome);
         Ok(())
@@ -154,7 +162,7 @@ impl MasterShard {
             epoch: self.epoch,
             shard: self.index,
             heartbeat_us,
-            readers: self.tokens.readers(),
+            readers: self.users.readers(),
         };
         self.send_to_agent(member.id, joined.into(), io);
         self.detached.iter_mut().for_each(|(detached, _)| detached.on_agent_joined(&member));
@@ -172,6 +180,24 @@ impl MasterShard {
         self.on_supply_changed();
     }
 
+    /// A connection lasts only as long as its token and its role do.
+    fn on_users(&mut self, users: Arc<Users>, io: &mut Io) {
+        let readers = users.readers();
+        let are_new = std::mem::replace(&mut self.users, users).readers() != readers;
+        for (&conn, Peer { user, agent }) in &mut self.peers {
+            let is_same =
+                |new: &&Arc<User>| (&new.fingerprint, new.info.role) == (&user.fingerprint, user.info.role);
+            match self.users.get(user.id).filter(is_same) {
+                Some(new) => *user = new.clone(),
+                None => io.close(conn, dropped("its token was revoked, renewed or given another role")),
+            }
+            if are_new && agent.is_some_and(|agent| self.membership.has(agent)) {
+                io.send(conn, Readers { readers: readers.clone() });
+            }
+        }
+        self.site.set_readers(readers);
+    }
+
     fn on_supply_changed(&mut self) {
         self.direct.on_supply_changed();
         self.jobs.on_roster_changed(&self.roster);
@@ -185,7 +211,7 @@ impl MasterShard {
 
     fn link_agent(&mut self, conn: ConnId, agent: AgentId) {
         self.forget_client(conn);
-        self.peers.insert(conn, Peer::Agent(agent));
+        self.peers.entry(conn).and_modify(|peer| peer.agent = Some(agent));
         self.agents.insert(agent, conn);
     }
 
@@ -246,15 +272,33 @@ impl MasterShard {
         Ok(())
     }
 
-    fn on_client_message(&mut self, conn: ConnId, message: Message, io: &mut Io) -> Result<(), LinkError> {
+    fn on_client_message(
+        &mut self,
+        conn: ConnId,
+        user: &Arc<User>,
+        message: Message,
+        io: &mut Io,
+    ) -> Result<(), LinkError> {
+        let (right, role) =
+            (least_right(&message).ok_or(LinkError::Unexpected(message.name()))?, user.info.role);
+        let is_request =
+            Detached::takes(self.detached.as_ref().map(|(detached, _)| detached), conn, &message);
+        match right.is_given_to(role) {
+            true => {}
+            false if is_request && role != Role::Agent => {
+                io.send(conn, Denied::new(Denial::Forbidden, right.refusal(role)));
+                return Ok(());
+            }
+            false => return Err(dropped(right.refusal(role))),
+        }
         let (jobs, direct, now) = (&mut self.jobs, &mut self.direct, io.now());
         direct.on_heard(conn);
-        if Detached::takes(self.detached.as_ref().map(|(detached, _)| detached), conn, &message) {
+        if is_request {
             let (detached, _) = self
                 .detached
                 .as_mut()
                 .ok_or_else(|| dropped("detached jobs, services and images are on shard 0; dial that one"))?;
-            let is_allowed = detached.on_request(conn, message, jobs, &self.roster, now);
+            let is_allowed = detached.on_request(conn, user, message, jobs, &self.roster, now);
             return if is_allowed {
                 Ok(())
             } else {
@@ -263,13 +307,21 @@ impl MasterShard {
         }
         match message {
             Message::Heartbeat(_) => {}
-            Message::OpenClaim(open) => {
-                direct.open(conn, (jobs.new_claim_id(), jobs.new_job_id()), open, now).map_err(dropped)?
+            Message::Join(join) => self.on_join(conn, join, io)?,
+            Message::Attach(attach) => {
+                let is_known = self.roster.get(attach.agent).is_some_and(|it| it.identity == attach.identity);
+                if !is_known || self.agents.contains_key(&attach.agent) {
+                    return Err(dropped("that agent is not in the cluster, or is attached already"));
+                }
+                self.link_agent(conn, attach.agent);
             }
+            Message::OpenClaim(open) => direct
+                .open(conn, user, (jobs.new_claim_id(), jobs.new_job_id()), open, now)
+                .map_err(dropped)?,
             Message::Demand(demand) => direct.on_demand(conn, demand),
             Message::Release(release) => direct.on_release(conn, release.claim, release.lease, release.keep),
             Message::CloseClaim(close) => direct.close(conn, close.claim),
-            Message::Submit(submit) => jobs.submit(conn, submit, &self.roster, now).map_err(dropped)?,
+            Message::Submit(submit) => jobs.submit(conn, user, submit, &self.roster, now).map_err(dropped)?,
             Message::Inputs(inputs) => {
                 jobs.with_job(conn, inputs.job, |it, _| it.on_inputs(inputs, now))
                     .transpose()
@@ -302,7 +354,12 @@ impl Shard for MasterShard {
     fn on_mail(&mut self, mail: Mail, io: &mut Io) {
         match mail.0 {
             Letter::Connected(link) => _ = io.adopt(link),
-            Letter::Http(connection, site) => connection.serve(site),
+            Letter::Site(site) => {
+                site.set_readers(self.users.readers());
+                self.site = site;
+            }
+            Letter::Http(connection) => connection.serve(self.site.clone()),
+            Letter::Users(users) => self.on_users(users, io),
             Letter::Answer(conn, answer) => {
                 _ = self.detached.as_mut().map(|(detached, _)| detached.on_answer(conn, answer))
             }
@@ -333,34 +390,21 @@ impl Shard for MasterShard {
     }
 
     fn on_message(&mut self, conn: ConnId, message: Message, _: &[u8], io: &mut Io) -> Result<(), LinkError> {
-        match (self.peers.get(&conn).copied(), message) {
-            (Some(Peer::Agent(agent)), message) => self.on_agent_message(conn, agent, message, io),
+        match (self.peers.get(&conn), message) {
+            (Some(&Peer { agent: Some(agent), .. }), message) => {
+                self.on_agent_message(conn, agent, message, io)
+            }
+            (Some(Peer { user, .. }), message) => self.on_client_message(conn, &user.clone(), message, io),
             (None, Message::Hello(hello)) => self.on_hello(conn, &hello, io),
             (None, other) => Err(LinkError::Unexpected(other.name())),
-            (Some(Peer::Greeted(_)), Message::Join(join)) => self.on_join(conn, join, io),
-            (Some(Peer::Greeted(_)), Message::Attach(attach)) => {
-                let is_known = self.roster.get(attach.agent).is_some_and(|it| it.identity == attach.identity);
-                if !is_known || self.agents.contains_key(&attach.agent) {
-                    return Err(dropped("that agent is not in the cluster, or is attached already"));
-                }
-                self.link_agent(conn, attach.agent);
-                Ok(())
-            }
-            (Some(Peer::Greeted(Role::Admin)), message)
-            | (Some(Peer::Greeted(Role::Agent)), message @ (Message::AskImages(_) | Message::ReadBlob(_))) => {
-                self.on_client_message(conn, message, io)
-            }
-            (Some(Peer::Greeted(Role::Agent)), _) => {
-                Err(dropped("this token can only join agents; use the master's access.toml"))
-            }
         }
     }
 
     fn on_closed(&mut self, conn: ConnId, peer: &str, cause: LinkError, io: &mut Io) {
         self.forget_client(conn);
-        match self.peers.remove(&conn) {
-            Some(Peer::Agent(agent)) if self.agents.contains_key(&agent) => self.drop_agent(agent, cause, io),
-            Some(Peer::Agent(_)) => {}
+        match self.peers.remove(&conn).map(|peer| peer.agent) {
+            Some(Some(agent)) if self.agents.contains_key(&agent) => self.drop_agent(agent, cause, io),
+            Some(Some(_)) => {}
             known => {
                 if known.is_none() || !matches!(cause, LinkError::Closed) {
                     tracing::warn!(peer, "dropped a connection: {cause}");

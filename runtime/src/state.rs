@@ -145,13 +145,20 @@ fn line_at(text: &str, offset: usize) -> usize {
     text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1
 }
 
+/// What [`write`] puts in a file.
+pub fn text<T: Serialize>(comment: &str, content: &T) -> String {
+    format!(
+        "# {comment}\nversion = {FORMAT}\n{}",
+        toml::to_string(content).expect("it is a table of plain values")
+    )
+}
+
 /// Replaces a file durably and in one step, with mode 0600.
 pub fn write<T: Serialize>(path: &Path, comment: &str, content: &T) -> Result<(), FileError> {
     let replace = || {
         let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let body = toml::to_string(content).map_err(io::Error::other)?;
         let mut file = tempfile::NamedTempFile::new_in(dir)?;
-        file.write_all(format!("# {comment}\nversion = {FORMAT}\n{body}").as_bytes())?;
+        file.write_all(text(comment, content).as_bytes())?;
         file.as_file().sync_all()?;
         file.persist(path)?;
         fs::File::open(dir)?.sync_all()

@@ -24,6 +24,8 @@ pub enum FrameError {
     Malformed(#[from] InvalidFlatbuffer),
     #[error("it sent a message without its {0}")]
     Missing(&'static str),
+    #[error("it sent a value that makes no sense: {0}")]
+    Invalid(&'static str),
     #[error("it sent an unknown {0}, number {1}")]
     Unknown(&'static str, u8),
 }

@@ -6,14 +6,16 @@ extern crate alloc;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_FILLER: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_FILLER: u8 = 1;
+pub const ENUM_MAX_FILLER: u8 = 2;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_FILLER: [Filler; 2] = [
+pub const ENUM_VALUES_FILLER: [Filler; 3] = [
   Filler::Index,
   Filler::Input,
+  Filler::Field,
 ];
 
+/// A Field is the value of a key, in a job whose inputs are JSON objects.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
 pub struct Filler(pub u8);
@@ -21,18 +23,21 @@ pub struct Filler(pub u8);
 impl Filler {
   pub const Index: Self = Self(0);
   pub const Input: Self = Self(1);
+  pub const Field: Self = Self(2);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 1;
+  pub const ENUM_MAX: u8 = 2;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Index,
     Self::Input,
+    Self::Field,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
     match self {
       Self::Index => Some("Index"),
       Self::Input => Some("Input"),
+      Self::Field => Some("Field"),
       _ => None,
     }
   }
@@ -87,6 +92,103 @@ impl<'a> ::flatbuffers::Verifiable for Filler {
 }
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Filler {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_FORM: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_FORM: u8 = 4;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_FORM: [Form; 5] = [
+  Form::Whole,
+  Form::NoExtension,
+  Form::Basename,
+  Form::Dirname,
+  Form::Stem,
+];
+
+/// A value as it is, or as a path: without its extension, its last part, its directory, or its last part's stem.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Form(pub u8);
+#[allow(non_upper_case_globals)]
+impl Form {
+  pub const Whole: Self = Self(0);
+  pub const NoExtension: Self = Self(1);
+  pub const Basename: Self = Self(2);
+  pub const Dirname: Self = Self(3);
+  pub const Stem: Self = Self(4);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 4;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Whole,
+    Self::NoExtension,
+    Self::Basename,
+    Self::Dirname,
+    Self::Stem,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Whole => Some("Whole"),
+      Self::NoExtension => Some("NoExtension"),
+      Self::Basename => Some("Basename"),
+      Self::Dirname => Some("Dirname"),
+      Self::Stem => Some("Stem"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Form {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Form {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Form {
+    type Output = Form;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Form {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Form {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Form {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CHECK_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -482,6 +584,95 @@ impl<'a> ::flatbuffers::Verifiable for Class {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Class {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_RECALL: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_RECALL: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_RECALL: [Recall; 3] = [
+  Recall::Finish,
+  Recall::Evict,
+  Recall::Revoke,
+];
+
+/// What becomes of the tasks in recalled slots: they finish, are Evicted, or are killed with their holder's connection.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Recall(pub u8);
+#[allow(non_upper_case_globals)]
+impl Recall {
+  pub const Finish: Self = Self(0);
+  pub const Evict: Self = Self(1);
+  pub const Revoke: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Finish,
+    Self::Evict,
+    Self::Revoke,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Finish => Some("Finish"),
+      Self::Evict => Some("Evict"),
+      Self::Revoke => Some("Revoke"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Recall {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Recall {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Recall {
+    type Output = Recall;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Recall {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Recall {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Recall {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_AGENT_STATE: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_AGENT_STATE: u8 = 2;
@@ -572,14 +763,15 @@ impl ::flatbuffers::SimpleToVerifyInSlice for AgentState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_DENIAL: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_DENIAL: u8 = 3;
+pub const ENUM_MAX_DENIAL: u8 = 4;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_DENIAL: [Denial; 4] = [
+pub const ENUM_VALUES_DENIAL: [Denial; 5] = [
   Denial::Invalid,
   Denial::NotFound,
   Denial::Conflict,
   Denial::Store,
+  Denial::Forbidden,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -591,14 +783,16 @@ impl Denial {
   pub const NotFound: Self = Self(1);
   pub const Conflict: Self = Self(2);
   pub const Store: Self = Self(3);
+  pub const Forbidden: Self = Self(4);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 3;
+  pub const ENUM_MAX: u8 = 4;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Invalid,
     Self::NotFound,
     Self::Conflict,
     Self::Store,
+    Self::Forbidden,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -607,6 +801,7 @@ impl Denial {
       Self::NotFound => Some("NotFound"),
       Self::Conflict => Some("Conflict"),
       Self::Store => Some("Store"),
+      Self::Forbidden => Some("Forbidden"),
       _ => None,
     }
   }
@@ -953,6 +1148,206 @@ impl<'a> ::flatbuffers::Verifiable for Verb {
 }
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Verb {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_OBSTACLE: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_OBSTACLE: u8 = 7;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_OBSTACLE: [Obstacle; 8] = [
+  Obstacle::Dependency,
+  Obstacle::Quota,
+  Obstacle::Label,
+  Obstacle::Resource,
+  Obstacle::Turn,
+  Obstacle::Limit,
+  Obstacle::Drain,
+  Obstacle::Master,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Obstacle(pub u8);
+#[allow(non_upper_case_globals)]
+impl Obstacle {
+  pub const Dependency: Self = Self(0);
+  pub const Quota: Self = Self(1);
+  pub const Label: Self = Self(2);
+  pub const Resource: Self = Self(3);
+  pub const Turn: Self = Self(4);
+  pub const Limit: Self = Self(5);
+  pub const Drain: Self = Self(6);
+  pub const Master: Self = Self(7);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 7;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Dependency,
+    Self::Quota,
+    Self::Label,
+    Self::Resource,
+    Self::Turn,
+    Self::Limit,
+    Self::Drain,
+    Self::Master,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Dependency => Some("Dependency"),
+      Self::Quota => Some("Quota"),
+      Self::Label => Some("Label"),
+      Self::Resource => Some("Resource"),
+      Self::Turn => Some("Turn"),
+      Self::Limit => Some("Limit"),
+      Self::Drain => Some("Drain"),
+      Self::Master => Some("Master"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Obstacle {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Obstacle {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Obstacle {
+    type Output = Obstacle;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Obstacle {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Obstacle {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Obstacle {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_ROLE: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_ROLE: u8 = 3;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_ROLE: [Role; 4] = [
+  Role::Viewer,
+  Role::User,
+  Role::Agent,
+  Role::Admin,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Role(pub u8);
+#[allow(non_upper_case_globals)]
+impl Role {
+  pub const Viewer: Self = Self(0);
+  pub const User: Self = Self(1);
+  pub const Agent: Self = Self(2);
+  pub const Admin: Self = Self(3);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 3;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Viewer,
+    Self::User,
+    Self::Agent,
+    Self::Admin,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Viewer => Some("Viewer"),
+      Self::User => Some("User"),
+      Self::Agent => Some("Agent"),
+      Self::Admin => Some("Admin"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Role {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Role {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Role {
+    type Output = Role;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Role {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Role {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Role {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_SERVICE_VERB: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -1336,10 +1731,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 86;
+pub const ENUM_MAX_BODY: u8 = 93;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 87] = [
+pub const ENUM_VALUES_BODY: [Body; 94] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1427,6 +1822,13 @@ pub const ENUM_VALUES_BODY: [Body; 87] = [
   Body::Retire,
   Body::Drain,
   Body::Done,
+  Body::Readers,
+  Body::Explain,
+  Body::Explanation,
+  Body::PutUser,
+  Body::RevokeUser,
+  Body::AskUsers,
+  Body::UserList,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1521,9 +1923,16 @@ impl Body {
   pub const Retire: Self = Self(84);
   pub const Drain: Self = Self(85);
   pub const Done: Self = Self(86);
+  pub const Readers: Self = Self(87);
+  pub const Explain: Self = Self(88);
+  pub const Explanation: Self = Self(89);
+  pub const PutUser: Self = Self(90);
+  pub const RevokeUser: Self = Self(91);
+  pub const AskUsers: Self = Self(92);
+  pub const UserList: Self = Self(93);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 86;
+  pub const ENUM_MAX: u8 = 93;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1612,6 +2021,13 @@ impl Body {
     Self::Retire,
     Self::Drain,
     Self::Done,
+    Self::Readers,
+    Self::Explain,
+    Self::Explanation,
+    Self::PutUser,
+    Self::RevokeUser,
+    Self::AskUsers,
+    Self::UserList,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1703,6 +2119,13 @@ impl Body {
       Self::Retire => Some("Retire"),
       Self::Drain => Some("Drain"),
       Self::Done => Some("Done"),
+      Self::Readers => Some("Readers"),
+      Self::Explain => Some("Explain"),
+      Self::Explanation => Some("Explanation"),
+      Self::PutUser => Some("PutUser"),
+      Self::RevokeUser => Some("RevokeUser"),
+      Self::AskUsers => Some("AskUsers"),
+      Self::UserList => Some("UserList"),
       _ => None,
     }
   }
@@ -1759,6 +2182,120 @@ impl<'a> ::flatbuffers::Verifiable for Body {
 impl ::flatbuffers::SimpleToVerifyInSlice for Body {}
 pub struct BodyUnionTableOffset {}
 
+pub enum AmountOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// So many of a resource that has a name, such as gpu.
+pub struct Amount<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Amount<'a> {
+  type Inner = Amount<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Amount<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_COUNT: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Amount { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AmountArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Amount<'bldr>> {
+    let mut builder = AmountBuilder::new(_fbb);
+    builder.add_count(args.count);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Amount::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn count(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Amount::VT_COUNT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Amount<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<u64>("count", Self::VT_COUNT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AmountArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub count: u64,
+}
+impl<'a> Default for AmountArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AmountArgs {
+      name: None,
+      count: 0,
+    }
+  }
+}
+
+pub struct AmountBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AmountBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Amount::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_count(&mut self, count: u64) {
+    self.fbb_.push_slot::<u64>(Amount::VT_COUNT, count, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AmountBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AmountBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Amount<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Amount<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Amount");
+      ds.field("name", &self.name());
+      ds.field("count", &self.count());
+      ds.finish()
+  }
+}
 pub enum ResourcesOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1777,6 +2314,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Resources<'a> {
 impl<'a> Resources<'a> {
   pub const VT_MILLI_CPUS: ::flatbuffers::VOffsetT = 4;
   pub const VT_MEM_BYTES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NAMED: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1785,11 +2323,12 @@ impl<'a> Resources<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args ResourcesArgs
+    args: &'args ResourcesArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Resources<'bldr>> {
     let mut builder = ResourcesBuilder::new(_fbb);
     builder.add_mem_bytes(args.mem_bytes);
     builder.add_milli_cpus(args.milli_cpus);
+    if let Some(x) = args.named { builder.add_named(x); }
     builder.finish()
   }
 
@@ -1808,6 +2347,14 @@ impl<'a> Resources<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Resources::VT_MEM_BYTES, Some(0)).unwrap()}
   }
+  /// Up to 8 kinds.
+  #[inline]
+  pub fn named(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Amount<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Amount>>>>(Resources::VT_NAMED, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Resources<'_> {
@@ -1818,20 +2365,23 @@ impl ::flatbuffers::Verifiable for Resources<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("milli_cpus", Self::VT_MILLI_CPUS, false)?
      .visit_field::<u64>("mem_bytes", Self::VT_MEM_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Amount>>>>("named", Self::VT_NAMED, false)?
      .finish();
     Ok(())
   }
 }
-pub struct ResourcesArgs {
+pub struct ResourcesArgs<'a> {
     pub milli_cpus: u64,
     pub mem_bytes: u64,
+    pub named: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Amount<'a>>>>>,
 }
-impl<'a> Default for ResourcesArgs {
+impl<'a> Default for ResourcesArgs<'a> {
   #[inline]
   fn default() -> Self {
     ResourcesArgs {
       milli_cpus: 0,
       mem_bytes: 0,
+      named: None,
     }
   }
 }
@@ -1848,6 +2398,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResourcesBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_mem_bytes(&mut self, mem_bytes: u64) {
     self.fbb_.push_slot::<u64>(Resources::VT_MEM_BYTES, mem_bytes, 0);
+  }
+  #[inline]
+  pub fn add_named(&mut self, named: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Amount<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Resources::VT_NAMED, named);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResourcesBuilder<'a, 'b, A> {
@@ -1869,6 +2423,7 @@ impl ::core::fmt::Debug for Resources<'_> {
     let mut ds = f.debug_struct("Resources");
       ds.field("milli_cpus", &self.milli_cpus());
       ds.field("mem_bytes", &self.mem_bytes());
+      ds.field("named", &self.named());
       ds.finish()
   }
 }
@@ -2366,6 +2921,8 @@ impl<'a> ::flatbuffers::Follow<'a> for Hole<'a> {
 impl<'a> Hole<'a> {
   pub const VT_AT: ::flatbuffers::VOffsetT = 4;
   pub const VT_FILLER: ::flatbuffers::VOffsetT = 6;
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 8;
+  pub const VT_FORM: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2374,10 +2931,12 @@ impl<'a> Hole<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args HoleArgs
+    args: &'args HoleArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Hole<'bldr>> {
     let mut builder = HoleBuilder::new(_fbb);
+    if let Some(x) = args.key { builder.add_key(x); }
     builder.add_at(args.at);
+    builder.add_form(args.form);
     builder.add_filler(args.filler);
     builder.finish()
   }
@@ -2397,6 +2956,21 @@ impl<'a> Hole<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Filler>(Hole::VT_FILLER, Some(Filler::Index)).unwrap()}
   }
+  /// The key of a Field.
+  #[inline]
+  pub fn key(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Hole::VT_KEY, None)}
+  }
+  #[inline]
+  pub fn form(&self) -> Form {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Form>(Hole::VT_FORM, Some(Form::Whole)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Hole<'_> {
@@ -2407,20 +2981,26 @@ impl ::flatbuffers::Verifiable for Hole<'_> {
     v.visit_table(pos)?
      .visit_field::<u32>("at", Self::VT_AT, false)?
      .visit_field::<Filler>("filler", Self::VT_FILLER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, false)?
+     .visit_field::<Form>("form", Self::VT_FORM, false)?
      .finish();
     Ok(())
   }
 }
-pub struct HoleArgs {
+pub struct HoleArgs<'a> {
     pub at: u32,
     pub filler: Filler,
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub form: Form,
 }
-impl<'a> Default for HoleArgs {
+impl<'a> Default for HoleArgs<'a> {
   #[inline]
   fn default() -> Self {
     HoleArgs {
       at: 0,
       filler: Filler::Index,
+      key: None,
+      form: Form::Whole,
     }
   }
 }
@@ -2437,6 +3017,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HoleBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_filler(&mut self, filler: Filler) {
     self.fbb_.push_slot::<Filler>(Hole::VT_FILLER, filler, Filler::Index);
+  }
+  #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hole::VT_KEY, key);
+  }
+  #[inline]
+  pub fn add_form(&mut self, form: Form) {
+    self.fbb_.push_slot::<Form>(Hole::VT_FORM, form, Form::Whole);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HoleBuilder<'a, 'b, A> {
@@ -2458,6 +3046,8 @@ impl ::core::fmt::Debug for Hole<'_> {
     let mut ds = f.debug_struct("Hole");
       ds.field("at", &self.at());
       ds.field("filler", &self.filler());
+      ds.field("key", &self.key());
+      ds.field("form", &self.form());
       ds.finish()
   }
 }
@@ -3390,6 +3980,11 @@ impl<'a> Template<'a> {
   pub const VT_UNTRACED: ::flatbuffers::VOffsetT = 32;
   pub const VT_EXCLUSIVE: ::flatbuffers::VOffsetT = 34;
   pub const VT_ON: ::flatbuffers::VOffsetT = 36;
+  pub const VT_PREEMPTIBLE: ::flatbuffers::VOffsetT = 38;
+  pub const VT_HAS_NAMED_INPUTS: ::flatbuffers::VOffsetT = 40;
+  pub const VT_STDOUT_PATH: ::flatbuffers::VOffsetT = 42;
+  pub const VT_STDERR_PATH: ::flatbuffers::VOffsetT = 44;
+  pub const VT_PARCEL: ::flatbuffers::VOffsetT = 46;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3403,6 +3998,9 @@ impl<'a> Template<'a> {
     let mut builder = TemplateBuilder::new(_fbb);
     if let Some(x) = args.grace_us { builder.add_grace_us(x); }
     if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
+    if let Some(x) = args.parcel { builder.add_parcel(x); }
+    if let Some(x) = args.stderr_path { builder.add_stderr_path(x); }
+    if let Some(x) = args.stdout_path { builder.add_stdout_path(x); }
     if let Some(x) = args.on { builder.add_on(x); }
     if let Some(x) = args.service { builder.add_service(x); }
     if let Some(x) = args.pids { builder.add_pids(x); }
@@ -3413,6 +4011,8 @@ impl<'a> Template<'a> {
     if let Some(x) = args.env { builder.add_env(x); }
     if let Some(x) = args.inherited_env { builder.add_inherited_env(x); }
     if let Some(x) = args.argv { builder.add_argv(x); }
+    builder.add_has_named_inputs(args.has_named_inputs);
+    builder.add_preemptible(args.preemptible);
     builder.add_exclusive(args.exclusive);
     builder.add_untraced(args.untraced);
     builder.add_revocable(args.revocable);
@@ -3554,6 +4154,45 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint>>>>(Template::VT_ON, None)}
   }
+  /// Its tasks are Evicted for a user who has less than their share.
+  #[inline]
+  pub fn preemptible(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Template::VT_PREEMPTIBLE, Some(false)).unwrap()}
+  }
+  /// Each input is a JSON object.
+  #[inline]
+  pub fn has_named_inputs(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Template::VT_HAS_NAMED_INPUTS, Some(false)).unwrap()}
+  }
+  /// Files on the agent, relative to where a task starts, that get its output in place of its report.
+  #[inline]
+  pub fn stdout_path(&self) -> Option<Word<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Word>>(Template::VT_STDOUT_PATH, None)}
+  }
+  #[inline]
+  pub fn stderr_path(&self) -> Option<Word<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Word>>(Template::VT_STDERR_PATH, None)}
+  }
+  /// The files that tasks start among, in place of base_dir: an archive among the master's blobs.
+  #[inline]
+  pub fn parcel(&self) -> Option<ImageBlob<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageBlob>>(Template::VT_PARCEL, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Template<'_> {
@@ -3579,6 +4218,11 @@ impl ::flatbuffers::Verifiable for Template<'_> {
      .visit_field::<bool>("untraced", Self::VT_UNTRACED, false)?
      .visit_field::<bool>("exclusive", Self::VT_EXCLUSIVE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Constraint>>>>("on", Self::VT_ON, false)?
+     .visit_field::<bool>("preemptible", Self::VT_PREEMPTIBLE, false)?
+     .visit_field::<bool>("has_named_inputs", Self::VT_HAS_NAMED_INPUTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Word>>("stdout_path", Self::VT_STDOUT_PATH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Word>>("stderr_path", Self::VT_STDERR_PATH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ImageBlob>>("parcel", Self::VT_PARCEL, false)?
      .finish();
     Ok(())
   }
@@ -3601,6 +4245,11 @@ pub struct TemplateArgs<'a> {
     pub untraced: bool,
     pub exclusive: bool,
     pub on: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>>>,
+    pub preemptible: bool,
+    pub has_named_inputs: bool,
+    pub stdout_path: Option<::flatbuffers::WIPOffset<Word<'a>>>,
+    pub stderr_path: Option<::flatbuffers::WIPOffset<Word<'a>>>,
+    pub parcel: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
 }
 impl<'a> Default for TemplateArgs<'a> {
   #[inline]
@@ -3623,6 +4272,11 @@ impl<'a> Default for TemplateArgs<'a> {
       untraced: false,
       exclusive: false,
       on: None,
+      preemptible: false,
+      has_named_inputs: false,
+      stdout_path: None,
+      stderr_path: None,
+      parcel: None,
     }
   }
 }
@@ -3701,6 +4355,26 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TemplateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Template::VT_ON, on);
   }
   #[inline]
+  pub fn add_preemptible(&mut self, preemptible: bool) {
+    self.fbb_.push_slot::<bool>(Template::VT_PREEMPTIBLE, preemptible, false);
+  }
+  #[inline]
+  pub fn add_has_named_inputs(&mut self, has_named_inputs: bool) {
+    self.fbb_.push_slot::<bool>(Template::VT_HAS_NAMED_INPUTS, has_named_inputs, false);
+  }
+  #[inline]
+  pub fn add_stdout_path(&mut self, stdout_path: ::flatbuffers::WIPOffset<Word<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Word>>(Template::VT_STDOUT_PATH, stdout_path);
+  }
+  #[inline]
+  pub fn add_stderr_path(&mut self, stderr_path: ::flatbuffers::WIPOffset<Word<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Word>>(Template::VT_STDERR_PATH, stderr_path);
+  }
+  #[inline]
+  pub fn add_parcel(&mut self, parcel: ::flatbuffers::WIPOffset<ImageBlob<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageBlob>>(Template::VT_PARCEL, parcel);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TemplateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TemplateBuilder {
@@ -3735,6 +4409,11 @@ impl ::core::fmt::Debug for Template<'_> {
       ds.field("untraced", &self.untraced());
       ds.field("exclusive", &self.exclusive());
       ds.field("on", &self.on());
+      ds.field("preemptible", &self.preemptible());
+      ds.field("has_named_inputs", &self.has_named_inputs());
+      ds.field("stdout_path", &self.stdout_path());
+      ds.field("stderr_path", &self.stderr_path());
+      ds.field("parcel", &self.parcel());
       ds.finish()
   }
 }
@@ -3759,6 +4438,7 @@ impl<'a> Policy<'a> {
   pub const VT_MAX_FAILURES: ::flatbuffers::VOffsetT = 8;
   pub const VT_MAX_RUNNING: ::flatbuffers::VOffsetT = 10;
   pub const VT_AT_MOST_ONCE: ::flatbuffers::VOffsetT = 12;
+  pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3771,6 +4451,7 @@ impl<'a> Policy<'a> {
   ) -> ::flatbuffers::WIPOffset<Policy<'bldr>> {
     let mut builder = PolicyBuilder::new(_fbb);
     if let Some(x) = args.max_failures { builder.add_max_failures(x); }
+    builder.add_priority(args.priority);
     if let Some(x) = args.max_running { builder.add_max_running(x); }
     builder.add_retries(args.retries);
     if let Some(x) = args.needs { builder.add_needs(x); }
@@ -3815,6 +4496,14 @@ impl<'a> Policy<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Policy::VT_AT_MOST_ONCE, Some(false)).unwrap()}
   }
+  /// Of one user's jobs, those with the highest go first.
+  #[inline]
+  pub fn priority(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(Policy::VT_PRIORITY, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Policy<'_> {
@@ -3828,6 +4517,7 @@ impl ::flatbuffers::Verifiable for Policy<'_> {
      .visit_field::<u64>("max_failures", Self::VT_MAX_FAILURES, false)?
      .visit_field::<u32>("max_running", Self::VT_MAX_RUNNING, false)?
      .visit_field::<bool>("at_most_once", Self::VT_AT_MOST_ONCE, false)?
+     .visit_field::<i32>("priority", Self::VT_PRIORITY, false)?
      .finish();
     Ok(())
   }
@@ -3838,6 +4528,7 @@ pub struct PolicyArgs<'a> {
     pub max_failures: Option<u64>,
     pub max_running: Option<u32>,
     pub at_most_once: bool,
+    pub priority: i32,
 }
 impl<'a> Default for PolicyArgs<'a> {
   #[inline]
@@ -3848,6 +4539,7 @@ impl<'a> Default for PolicyArgs<'a> {
       max_failures: None,
       max_running: None,
       at_most_once: false,
+      priority: 0,
     }
   }
 }
@@ -3878,6 +4570,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PolicyBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Policy::VT_AT_MOST_ONCE, at_most_once, false);
   }
   #[inline]
+  pub fn add_priority(&mut self, priority: i32) {
+    self.fbb_.push_slot::<i32>(Policy::VT_PRIORITY, priority, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PolicyBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PolicyBuilder {
@@ -3900,6 +4596,7 @@ impl ::core::fmt::Debug for Policy<'_> {
       ds.field("max_failures", &self.max_failures());
       ds.field("max_running", &self.max_running());
       ds.field("at_most_once", &self.at_most_once());
+      ds.field("priority", &self.priority());
       ds.finish()
   }
 }
@@ -5171,6 +5868,103 @@ impl ::core::fmt::Debug for Joined<'_> {
       ds.finish()
   }
 }
+pub enum ReadersOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Replaces the `readers` of Joined.
+pub struct Readers<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Readers<'a> {
+  type Inner = Readers<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Readers<'a> {
+  pub const VT_READERS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Readers { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadersArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Readers<'bldr>> {
+    let mut builder = ReadersBuilder::new(_fbb);
+    if let Some(x) = args.readers { builder.add_readers(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn readers(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Readers::VT_READERS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Readers<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("readers", Self::VT_READERS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadersArgs<'a> {
+    pub readers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for ReadersArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReadersArgs {
+      readers: None,
+    }
+  }
+}
+
+pub struct ReadersBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadersBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_readers(&mut self, readers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Readers::VT_READERS, readers);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadersBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadersBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Readers<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Readers<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Readers");
+      ds.field("readers", &self.readers());
+      ds.finish()
+  }
+}
 pub enum AttachOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -5364,6 +6158,139 @@ impl ::core::fmt::Debug for Heartbeat<'_> {
       ds.finish()
   }
 }
+pub enum AccountOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Whom a lease's tasks run for.
+pub struct Account<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Account<'a> {
+  type Inner = Account<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Account<'a> {
+  pub const VT_USER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_UNIX_USER: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_ADMIN: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Account { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AccountArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Account<'bldr>> {
+    let mut builder = AccountBuilder::new(_fbb);
+    if let Some(x) = args.unix_user { builder.add_unix_user(x); }
+    if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_is_admin(args.is_admin);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Account::VT_USER, None)}
+  }
+  /// What they run as on an agent that root runs.
+  #[inline]
+  pub fn unix_user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Account::VT_UNIX_USER, None)}
+  }
+  /// With no unix_user, an admin's run as root there, and another's not at all.
+  #[inline]
+  pub fn is_admin(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Account::VT_IS_ADMIN, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Account<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("unix_user", Self::VT_UNIX_USER, false)?
+     .visit_field::<bool>("is_admin", Self::VT_IS_ADMIN, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AccountArgs<'a> {
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub unix_user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_admin: bool,
+}
+impl<'a> Default for AccountArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AccountArgs {
+      user: None,
+      unix_user: None,
+      is_admin: false,
+    }
+  }
+}
+
+pub struct AccountBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AccountBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Account::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_unix_user(&mut self, unix_user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Account::VT_UNIX_USER, unix_user);
+  }
+  #[inline]
+  pub fn add_is_admin(&mut self, is_admin: bool) {
+    self.fbb_.push_slot::<bool>(Account::VT_IS_ADMIN, is_admin, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AccountBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AccountBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Account<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Account<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Account");
+      ds.field("user", &self.user());
+      ds.field("unix_user", &self.unix_user());
+      ds.field("is_admin", &self.is_admin());
+      ds.finish()
+  }
+}
 pub enum ResizeOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -5390,6 +6317,8 @@ impl<'a> Resize<'a> {
   pub const VT_SLOTS: ::flatbuffers::VOffsetT = 16;
   pub const VT_DIRECT: ::flatbuffers::VOffsetT = 18;
   pub const VT_CLASS: ::flatbuffers::VOffsetT = 20;
+  pub const VT_ACCOUNT: ::flatbuffers::VOffsetT = 22;
+  pub const VT_RECALL: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5404,10 +6333,12 @@ impl<'a> Resize<'a> {
     builder.add_claim(args.claim);
     builder.add_incarnation(args.incarnation);
     builder.add_lease(args.lease);
+    if let Some(x) = args.account { builder.add_account(x); }
     builder.add_slots(args.slots);
     if let Some(x) = args.slot { builder.add_slot(x); }
     builder.add_holder(args.holder);
     builder.add_epoch(args.epoch);
+    builder.add_recall(args.recall);
     builder.add_class(args.class);
     builder.add_direct(args.direct);
     builder.finish()
@@ -5478,6 +6409,21 @@ impl<'a> Resize<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Class>(Resize::VT_CLASS, Some(Class::Batch)).unwrap()}
   }
+  /// That of the lease's first order counts.
+  #[inline]
+  pub fn account(&self) -> Option<Account<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Account>>(Resize::VT_ACCOUNT, None)}
+  }
+  #[inline]
+  pub fn recall(&self) -> Recall {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Recall>(Resize::VT_RECALL, Some(Recall::Finish)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Resize<'_> {
@@ -5495,6 +6441,8 @@ impl ::flatbuffers::Verifiable for Resize<'_> {
      .visit_field::<u32>("slots", Self::VT_SLOTS, false)?
      .visit_field::<bool>("direct", Self::VT_DIRECT, false)?
      .visit_field::<Class>("class", Self::VT_CLASS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Account>>("account", Self::VT_ACCOUNT, false)?
+     .visit_field::<Recall>("recall", Self::VT_RECALL, false)?
      .finish();
     Ok(())
   }
@@ -5509,6 +6457,8 @@ pub struct ResizeArgs<'a> {
     pub slots: u32,
     pub direct: bool,
     pub class: Class,
+    pub account: Option<::flatbuffers::WIPOffset<Account<'a>>>,
+    pub recall: Recall,
 }
 impl<'a> Default for ResizeArgs<'a> {
   #[inline]
@@ -5523,6 +6473,8 @@ impl<'a> Default for ResizeArgs<'a> {
       slots: 0,
       direct: false,
       class: Class::Batch,
+      account: None,
+      recall: Recall::Finish,
     }
   }
 }
@@ -5569,6 +6521,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResizeBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<Class>(Resize::VT_CLASS, class, Class::Batch);
   }
   #[inline]
+  pub fn add_account(&mut self, account: ::flatbuffers::WIPOffset<Account<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Account>>(Resize::VT_ACCOUNT, account);
+  }
+  #[inline]
+  pub fn add_recall(&mut self, recall: Recall) {
+    self.fbb_.push_slot::<Recall>(Resize::VT_RECALL, recall, Recall::Finish);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResizeBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ResizeBuilder {
@@ -5595,6 +6555,8 @@ impl ::core::fmt::Debug for Resize<'_> {
       ds.field("slots", &self.slots());
       ds.field("direct", &self.direct());
       ds.field("class", &self.class());
+      ds.field("account", &self.account());
+      ds.field("recall", &self.recall());
       ds.finish()
   }
 }
@@ -9870,7 +10832,7 @@ impl ::core::fmt::Debug for Denied<'_> {
 pub enum AskJobOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Asks for the JobInfo of an id, else of the newest job of a name, else of the newest job.
+/// Asks for the JobInfo of an id, else of the caller's newest job of a name, else of the caller's newest job.
 pub struct AskJob<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -9888,6 +10850,7 @@ impl<'a> AskJob<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
   pub const VT_PATIENCE_US: ::flatbuffers::VOffsetT = 8;
   pub const VT_VERSION: ::flatbuffers::VOffsetT = 10;
+  pub const VT_IS_ANYONES: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -9903,6 +10866,7 @@ impl<'a> AskJob<'a> {
     builder.add_patience_us(args.patience_us);
     builder.add_job(args.job);
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_anyones(args.is_anyones);
     builder.finish()
   }
 
@@ -9936,6 +10900,14 @@ impl<'a> AskJob<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(AskJob::VT_VERSION, None)}
   }
+  /// With neither id nor name, asks for anyone's newest job.
+  #[inline]
+  pub fn is_anyones(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(AskJob::VT_IS_ANYONES, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AskJob<'_> {
@@ -9948,6 +10920,7 @@ impl ::flatbuffers::Verifiable for AskJob<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
      .visit_field::<u64>("patience_us", Self::VT_PATIENCE_US, false)?
      .visit_field::<u64>("version", Self::VT_VERSION, false)?
+     .visit_field::<bool>("is_anyones", Self::VT_IS_ANYONES, false)?
      .finish();
     Ok(())
   }
@@ -9957,6 +10930,7 @@ pub struct AskJobArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub patience_us: u64,
     pub version: Option<u64>,
+    pub is_anyones: bool,
 }
 impl<'a> Default for AskJobArgs<'a> {
   #[inline]
@@ -9966,6 +10940,7 @@ impl<'a> Default for AskJobArgs<'a> {
       name: None,
       patience_us: 0,
       version: None,
+      is_anyones: false,
     }
   }
 }
@@ -9992,6 +10967,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskJobBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u64>(AskJob::VT_VERSION, version);
   }
   #[inline]
+  pub fn add_is_anyones(&mut self, is_anyones: bool) {
+    self.fbb_.push_slot::<bool>(AskJob::VT_IS_ANYONES, is_anyones, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskJobBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AskJobBuilder {
@@ -10013,6 +10992,7 @@ impl ::core::fmt::Debug for AskJob<'_> {
       ds.field("name", &self.name());
       ds.field("patience_us", &self.patience_us());
       ds.field("version", &self.version());
+      ds.field("is_anyones", &self.is_anyones());
       ds.finish()
   }
 }
@@ -10043,6 +11023,9 @@ impl<'a> JobInfo<'a> {
   pub const VT_ENDED_US: ::flatbuffers::VOffsetT = 20;
   pub const VT_NOTE: ::flatbuffers::VOffsetT = 22;
   pub const VT_ONLY_INDEX: ::flatbuffers::VOffsetT = 24;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 26;
+  pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 28;
+  pub const VT_IS_OPEN_TO_CALLER: ::flatbuffers::VOffsetT = 30;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10059,11 +11042,14 @@ impl<'a> JobInfo<'a> {
     builder.add_submitted_us(args.submitted_us);
     builder.add_version(args.version);
     builder.add_job(args.job);
+    builder.add_priority(args.priority);
+    if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.note { builder.add_note(x); }
     builder.add_round(args.round);
     if let Some(x) = args.counts { builder.add_counts(x); }
     if let Some(x) = args.command { builder.add_command(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_open_to_caller(args.is_open_to_caller);
     builder.add_state(args.state);
     builder.finish()
   }
@@ -10153,6 +11139,28 @@ impl<'a> JobInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(JobInfo::VT_ONLY_INDEX, None)}
   }
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(JobInfo::VT_USER, None)}
+  }
+  #[inline]
+  pub fn priority(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(JobInfo::VT_PRIORITY, Some(0)).unwrap()}
+  }
+  /// Whether the caller may read its results and change it.
+  #[inline]
+  pub fn is_open_to_caller(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(JobInfo::VT_IS_OPEN_TO_CALLER, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for JobInfo<'_> {
@@ -10172,6 +11180,9 @@ impl ::flatbuffers::Verifiable for JobInfo<'_> {
      .visit_field::<u64>("ended_us", Self::VT_ENDED_US, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("note", Self::VT_NOTE, false)?
      .visit_field::<u64>("only_index", Self::VT_ONLY_INDEX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<i32>("priority", Self::VT_PRIORITY, false)?
+     .visit_field::<bool>("is_open_to_caller", Self::VT_IS_OPEN_TO_CALLER, false)?
      .finish();
     Ok(())
   }
@@ -10188,6 +11199,9 @@ pub struct JobInfoArgs<'a> {
     pub ended_us: Option<u64>,
     pub note: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub only_index: Option<u64>,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub priority: i32,
+    pub is_open_to_caller: bool,
 }
 impl<'a> Default for JobInfoArgs<'a> {
   #[inline]
@@ -10204,6 +11218,9 @@ impl<'a> Default for JobInfoArgs<'a> {
       ended_us: None,
       note: None,
       only_index: None,
+      user: None,
+      priority: 0,
+      is_open_to_caller: false,
     }
   }
 }
@@ -10258,6 +11275,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u64>(JobInfo::VT_ONLY_INDEX, only_index);
   }
   #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobInfo::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_priority(&mut self, priority: i32) {
+    self.fbb_.push_slot::<i32>(JobInfo::VT_PRIORITY, priority, 0);
+  }
+  #[inline]
+  pub fn add_is_open_to_caller(&mut self, is_open_to_caller: bool) {
+    self.fbb_.push_slot::<bool>(JobInfo::VT_IS_OPEN_TO_CALLER, is_open_to_caller, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JobInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JobInfoBuilder {
@@ -10286,6 +11315,9 @@ impl ::core::fmt::Debug for JobInfo<'_> {
       ds.field("ended_us", &self.ended_us());
       ds.field("note", &self.note());
       ds.field("only_index", &self.only_index());
+      ds.field("user", &self.user());
+      ds.field("priority", &self.priority());
+      ds.field("is_open_to_caller", &self.is_open_to_caller());
       ds.finish()
   }
 }
@@ -10522,6 +11554,7 @@ impl<'a> Control<'a> {
   pub const VT_MEM_BYTES: ::flatbuffers::VOffsetT = 10;
   pub const VT_TIMEOUT_US: ::flatbuffers::VOffsetT = 12;
   pub const VT_MAX_FAILURES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_ON: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10530,13 +11563,14 @@ impl<'a> Control<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args ControlArgs
+    args: &'args ControlArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Control<'bldr>> {
     let mut builder = ControlBuilder::new(_fbb);
     if let Some(x) = args.max_failures { builder.add_max_failures(x); }
     if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
     if let Some(x) = args.mem_bytes { builder.add_mem_bytes(x); }
     builder.add_job(args.job);
+    if let Some(x) = args.on { builder.add_on(x); }
     builder.add_round(args.round);
     builder.add_verb(args.verb);
     builder.finish()
@@ -10585,6 +11619,14 @@ impl<'a> Control<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Control::VT_MAX_FAILURES, None)}
   }
+  /// If there are any, they replace the template's.
+  #[inline]
+  pub fn on(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint>>>>(Control::VT_ON, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Control<'_> {
@@ -10599,19 +11641,21 @@ impl ::flatbuffers::Verifiable for Control<'_> {
      .visit_field::<u64>("mem_bytes", Self::VT_MEM_BYTES, false)?
      .visit_field::<u64>("timeout_us", Self::VT_TIMEOUT_US, false)?
      .visit_field::<u64>("max_failures", Self::VT_MAX_FAILURES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Constraint>>>>("on", Self::VT_ON, false)?
      .finish();
     Ok(())
   }
 }
-pub struct ControlArgs {
+pub struct ControlArgs<'a> {
     pub job: u64,
     pub verb: Verb,
     pub round: u32,
     pub mem_bytes: Option<u64>,
     pub timeout_us: Option<u64>,
     pub max_failures: Option<u64>,
+    pub on: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>>>,
 }
-impl<'a> Default for ControlArgs {
+impl<'a> Default for ControlArgs<'a> {
   #[inline]
   fn default() -> Self {
     ControlArgs {
@@ -10621,6 +11665,7 @@ impl<'a> Default for ControlArgs {
       mem_bytes: None,
       timeout_us: None,
       max_failures: None,
+      on: None,
     }
   }
 }
@@ -10655,6 +11700,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ControlBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u64>(Control::VT_MAX_FAILURES, max_failures);
   }
   #[inline]
+  pub fn add_on(&mut self, on: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Constraint<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Control::VT_ON, on);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ControlBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ControlBuilder {
@@ -10678,6 +11727,7 @@ impl ::core::fmt::Debug for Control<'_> {
       ds.field("mem_bytes", &self.mem_bytes());
       ds.field("timeout_us", &self.timeout_us());
       ds.field("max_failures", &self.max_failures());
+      ds.field("on", &self.on());
       ds.finish()
   }
 }
@@ -11095,6 +12145,7 @@ impl<'a> ResultPage<'a> {
   pub const VT_HAS_INPUTS: ::flatbuffers::VOffsetT = 8;
   pub const VT_CAUGHT_UP_TO: ::flatbuffers::VOffsetT = 10;
   pub const VT_LAST: ::flatbuffers::VOffsetT = 12;
+  pub const VT_HAS_NAMED_INPUTS: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -11109,6 +12160,7 @@ impl<'a> ResultPage<'a> {
     if let Some(x) = args.caught_up_to { builder.add_caught_up_to(x); }
     if let Some(x) = args.cursor { builder.add_cursor(x); }
     if let Some(x) = args.records { builder.add_records(x); }
+    builder.add_has_named_inputs(args.has_named_inputs);
     builder.add_last(args.last);
     builder.add_has_inputs(args.has_inputs);
     builder.finish()
@@ -11152,6 +12204,13 @@ impl<'a> ResultPage<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ResultPage::VT_LAST, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn has_named_inputs(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ResultPage::VT_HAS_NAMED_INPUTS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ResultPage<'_> {
@@ -11165,6 +12224,7 @@ impl ::flatbuffers::Verifiable for ResultPage<'_> {
      .visit_field::<bool>("has_inputs", Self::VT_HAS_INPUTS, false)?
      .visit_field::<u64>("caught_up_to", Self::VT_CAUGHT_UP_TO, false)?
      .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .visit_field::<bool>("has_named_inputs", Self::VT_HAS_NAMED_INPUTS, false)?
      .finish();
     Ok(())
   }
@@ -11175,6 +12235,7 @@ pub struct ResultPageArgs<'a> {
     pub has_inputs: bool,
     pub caught_up_to: Option<u64>,
     pub last: bool,
+    pub has_named_inputs: bool,
 }
 impl<'a> Default for ResultPageArgs<'a> {
   #[inline]
@@ -11185,6 +12246,7 @@ impl<'a> Default for ResultPageArgs<'a> {
       has_inputs: false,
       caught_up_to: None,
       last: false,
+      has_named_inputs: false,
     }
   }
 }
@@ -11215,6 +12277,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResultPageBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<bool>(ResultPage::VT_LAST, last, false);
   }
   #[inline]
+  pub fn add_has_named_inputs(&mut self, has_named_inputs: bool) {
+    self.fbb_.push_slot::<bool>(ResultPage::VT_HAS_NAMED_INPUTS, has_named_inputs, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResultPageBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ResultPageBuilder {
@@ -11237,6 +12303,7 @@ impl ::core::fmt::Debug for ResultPage<'_> {
       ds.field("has_inputs", &self.has_inputs());
       ds.field("caught_up_to", &self.caught_up_to());
       ds.field("last", &self.last());
+      ds.field("has_named_inputs", &self.has_named_inputs());
       ds.finish()
   }
 }
@@ -11902,6 +12969,936 @@ impl ::core::fmt::Debug for TaskStates<'_> {
       ds.finish()
   }
 }
+pub enum ExplainOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks what a job waits for. Answered by Explanation.
+pub struct Explain<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Explain<'a> {
+  type Inner = Explain<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Explain<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Explain { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ExplainArgs
+  ) -> ::flatbuffers::WIPOffset<Explain<'bldr>> {
+    let mut builder = ExplainBuilder::new(_fbb);
+    builder.add_job(args.job);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Explain::VT_JOB, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Explain<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ExplainArgs {
+    pub job: u64,
+}
+impl<'a> Default for ExplainArgs {
+  #[inline]
+  fn default() -> Self {
+    ExplainArgs {
+      job: 0,
+    }
+  }
+}
+
+pub struct ExplainBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExplainBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(Explain::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExplainBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ExplainBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Explain<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Explain<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Explain");
+      ds.field("job", &self.job());
+      ds.finish()
+  }
+}
+pub enum ReasonOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Reason<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Reason<'a> {
+  type Inner = Reason<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Reason<'a> {
+  pub const VT_OBSTACLE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MESSAGE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CURE: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Reason { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReasonArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Reason<'bldr>> {
+    let mut builder = ReasonBuilder::new(_fbb);
+    if let Some(x) = args.cure { builder.add_cure(x); }
+    if let Some(x) = args.message { builder.add_message(x); }
+    builder.add_obstacle(args.obstacle);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn obstacle(&self) -> Obstacle {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Obstacle>(Reason::VT_OBSTACLE, Some(Obstacle::Dependency)).unwrap()}
+  }
+  #[inline]
+  pub fn message(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Reason::VT_MESSAGE, None)}
+  }
+  /// What would change that.
+  #[inline]
+  pub fn cure(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Reason::VT_CURE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Reason<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<Obstacle>("obstacle", Self::VT_OBSTACLE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("message", Self::VT_MESSAGE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("cure", Self::VT_CURE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReasonArgs<'a> {
+    pub obstacle: Obstacle,
+    pub message: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub cure: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ReasonArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReasonArgs {
+      obstacle: Obstacle::Dependency,
+      message: None,
+      cure: None,
+    }
+  }
+}
+
+pub struct ReasonBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReasonBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_obstacle(&mut self, obstacle: Obstacle) {
+    self.fbb_.push_slot::<Obstacle>(Reason::VT_OBSTACLE, obstacle, Obstacle::Dependency);
+  }
+  #[inline]
+  pub fn add_message(&mut self, message: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Reason::VT_MESSAGE, message);
+  }
+  #[inline]
+  pub fn add_cure(&mut self, cure: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Reason::VT_CURE, cure);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReasonBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReasonBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Reason<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Reason<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Reason");
+      ds.field("obstacle", &self.obstacle());
+      ds.field("message", &self.message());
+      ds.field("cure", &self.cure());
+      ds.finish()
+  }
+}
+pub enum ExplanationOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// With no reason, nothing of the job waits.
+pub struct Explanation<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Explanation<'a> {
+  type Inner = Explanation<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Explanation<'a> {
+  pub const VT_REASONS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Explanation { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ExplanationArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Explanation<'bldr>> {
+    let mut builder = ExplanationBuilder::new(_fbb);
+    if let Some(x) = args.reasons { builder.add_reasons(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn reasons(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Reason<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Reason>>>>(Explanation::VT_REASONS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Explanation<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Reason>>>>("reasons", Self::VT_REASONS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ExplanationArgs<'a> {
+    pub reasons: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Reason<'a>>>>>,
+}
+impl<'a> Default for ExplanationArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ExplanationArgs {
+      reasons: None,
+    }
+  }
+}
+
+pub struct ExplanationBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExplanationBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_reasons(&mut self, reasons: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Reason<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Explanation::VT_REASONS, reasons);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExplanationBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ExplanationBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Explanation<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Explanation<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Explanation");
+      ds.field("reasons", &self.reasons());
+      ds.finish()
+  }
+}
+pub enum UserInfoOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A token's name, and what its bearer may do.
+pub struct UserInfo<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for UserInfo<'a> {
+  type Inner = UserInfo<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> UserInfo<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ROLE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_UNIX_USER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_WEIGHT: ::flatbuffers::VOffsetT = 10;
+  pub const VT_QUOTA: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    UserInfo { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args UserInfoArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<UserInfo<'bldr>> {
+    let mut builder = UserInfoBuilder::new(_fbb);
+    if let Some(x) = args.quota { builder.add_quota(x); }
+    builder.add_weight(args.weight);
+    if let Some(x) = args.unix_user { builder.add_unix_user(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_role(args.role);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(UserInfo::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn role(&self) -> Role {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Role>(UserInfo::VT_ROLE, Some(Role::Viewer)).unwrap()}
+  }
+  #[inline]
+  pub fn unix_user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(UserInfo::VT_UNIX_USER, None)}
+  }
+  #[inline]
+  pub fn weight(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(UserInfo::VT_WEIGHT, Some(0)).unwrap()}
+  }
+  /// The most that their leases may have. `cpus` is in thousandths, and `mem` in bytes.
+  #[inline]
+  pub fn quota(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Amount<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Amount>>>>(UserInfo::VT_QUOTA, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for UserInfo<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<Role>("role", Self::VT_ROLE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("unix_user", Self::VT_UNIX_USER, false)?
+     .visit_field::<u32>("weight", Self::VT_WEIGHT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Amount>>>>("quota", Self::VT_QUOTA, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct UserInfoArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub role: Role,
+    pub unix_user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub weight: u32,
+    pub quota: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Amount<'a>>>>>,
+}
+impl<'a> Default for UserInfoArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    UserInfoArgs {
+      name: None,
+      role: Role::Viewer,
+      unix_user: None,
+      weight: 0,
+      quota: None,
+    }
+  }
+}
+
+pub struct UserInfoBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UserInfoBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(UserInfo::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_role(&mut self, role: Role) {
+    self.fbb_.push_slot::<Role>(UserInfo::VT_ROLE, role, Role::Viewer);
+  }
+  #[inline]
+  pub fn add_unix_user(&mut self, unix_user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(UserInfo::VT_UNIX_USER, unix_user);
+  }
+  #[inline]
+  pub fn add_weight(&mut self, weight: u32) {
+    self.fbb_.push_slot::<u32>(UserInfo::VT_WEIGHT, weight, 0);
+  }
+  #[inline]
+  pub fn add_quota(&mut self, quota: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Amount<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(UserInfo::VT_QUOTA, quota);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UserInfoBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    UserInfoBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<UserInfo<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for UserInfo<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("UserInfo");
+      ds.field("name", &self.name());
+      ds.field("role", &self.role());
+      ds.field("unix_user", &self.unix_user());
+      ds.field("weight", &self.weight());
+      ds.field("quota", &self.quota());
+      ds.finish()
+  }
+}
+pub enum PutUserOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Makes or changes a user. Answered by Done, as is the next.
+pub struct PutUser<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PutUser<'a> {
+  type Inner = PutUser<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PutUser<'a> {
+  pub const VT_USER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_FINGERPRINT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_NEW: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PutUser { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PutUserArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PutUser<'bldr>> {
+    let mut builder = PutUserBuilder::new(_fbb);
+    if let Some(x) = args.fingerprint { builder.add_fingerprint(x); }
+    if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_is_new(args.is_new);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn user(&self) -> Option<UserInfo<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<UserInfo>>(PutUser::VT_USER, None)}
+  }
+  /// The SHA-256, in hex, of their token from now on. With none they keep theirs.
+  #[inline]
+  pub fn fingerprint(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(PutUser::VT_FINGERPRINT, None)}
+  }
+  #[inline]
+  pub fn is_new(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(PutUser::VT_IS_NEW, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PutUser<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<UserInfo>>("user", Self::VT_USER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("fingerprint", Self::VT_FINGERPRINT, false)?
+     .visit_field::<bool>("is_new", Self::VT_IS_NEW, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PutUserArgs<'a> {
+    pub user: Option<::flatbuffers::WIPOffset<UserInfo<'a>>>,
+    pub fingerprint: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_new: bool,
+}
+impl<'a> Default for PutUserArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PutUserArgs {
+      user: None,
+      fingerprint: None,
+      is_new: false,
+    }
+  }
+}
+
+pub struct PutUserBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PutUserBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<UserInfo<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<UserInfo>>(PutUser::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_fingerprint(&mut self, fingerprint: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PutUser::VT_FINGERPRINT, fingerprint);
+  }
+  #[inline]
+  pub fn add_is_new(&mut self, is_new: bool) {
+    self.fbb_.push_slot::<bool>(PutUser::VT_IS_NEW, is_new, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PutUserBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PutUserBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PutUser<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PutUser<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PutUser");
+      ds.field("user", &self.user());
+      ds.field("fingerprint", &self.fingerprint());
+      ds.field("is_new", &self.is_new());
+      ds.finish()
+  }
+}
+pub enum RevokeUserOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Deletes a user, and ends their connections, leases, jobs and services.
+pub struct RevokeUser<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RevokeUser<'a> {
+  type Inner = RevokeUser<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RevokeUser<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RevokeUser { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RevokeUserArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RevokeUser<'bldr>> {
+    let mut builder = RevokeUserBuilder::new(_fbb);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RevokeUser::VT_NAME, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RevokeUser<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RevokeUserArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for RevokeUserArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RevokeUserArgs {
+      name: None,
+    }
+  }
+}
+
+pub struct RevokeUserBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RevokeUserBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RevokeUser::VT_NAME, name);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RevokeUserBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RevokeUserBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RevokeUser<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RevokeUser<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RevokeUser");
+      ds.field("name", &self.name());
+      ds.finish()
+  }
+}
+pub enum AskUsersOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for the users whose names follow `after`. Only an admin is told of others.
+pub struct AskUsers<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AskUsers<'a> {
+  type Inner = AskUsers<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AskUsers<'a> {
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AskUsers { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AskUsersArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<AskUsers<'bldr>> {
+    let mut builder = AskUsersBuilder::new(_fbb);
+    if let Some(x) = args.after { builder.add_after(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn after(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskUsers::VT_AFTER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AskUsers<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("after", Self::VT_AFTER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AskUsersArgs<'a> {
+    pub after: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for AskUsersArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AskUsersArgs {
+      after: None,
+    }
+  }
+}
+
+pub struct AskUsersBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskUsersBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_after(&mut self, after: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskUsers::VT_AFTER, after);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskUsersBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AskUsersBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AskUsers<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AskUsers<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AskUsers");
+      ds.field("after", &self.after());
+      ds.finish()
+  }
+}
+pub enum UserListOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct UserList<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for UserList<'a> {
+  type Inner = UserList<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> UserList<'a> {
+  pub const VT_USERS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LAST: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    UserList { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args UserListArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<UserList<'bldr>> {
+    let mut builder = UserListBuilder::new(_fbb);
+    if let Some(x) = args.users { builder.add_users(x); }
+    builder.add_last(args.last);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn users(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<UserInfo<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<UserInfo>>>>(UserList::VT_USERS, None)}
+  }
+  #[inline]
+  pub fn last(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(UserList::VT_LAST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for UserList<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<UserInfo>>>>("users", Self::VT_USERS, false)?
+     .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct UserListArgs<'a> {
+    pub users: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<UserInfo<'a>>>>>,
+    pub last: bool,
+}
+impl<'a> Default for UserListArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    UserListArgs {
+      users: None,
+      last: false,
+    }
+  }
+}
+
+pub struct UserListBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UserListBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_users(&mut self, users: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<UserInfo<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(UserList::VT_USERS, users);
+  }
+  #[inline]
+  pub fn add_last(&mut self, last: bool) {
+    self.fbb_.push_slot::<bool>(UserList::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UserListBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    UserListBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<UserList<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for UserList<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("UserList");
+      ds.field("users", &self.users());
+      ds.field("last", &self.last());
+      ds.finish()
+  }
+}
 pub enum OpenClaimOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -11922,6 +13919,8 @@ impl<'a> OpenClaim<'a> {
   pub const VT_SLOT: ::flatbuffers::VOffsetT = 4;
   pub const VT_REVOCABLE: ::flatbuffers::VOffsetT = 6;
   pub const VT_ON: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 10;
+  pub const VT_PREEMPTIBLE: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -11933,8 +13932,10 @@ impl<'a> OpenClaim<'a> {
     args: &'args OpenClaimArgs<'args>
   ) -> ::flatbuffers::WIPOffset<OpenClaim<'bldr>> {
     let mut builder = OpenClaimBuilder::new(_fbb);
+    builder.add_priority(args.priority);
     if let Some(x) = args.on { builder.add_on(x); }
     if let Some(x) = args.slot { builder.add_slot(x); }
+    builder.add_preemptible(args.preemptible);
     builder.add_revocable(args.revocable);
     builder.finish()
   }
@@ -11961,6 +13962,20 @@ impl<'a> OpenClaim<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint>>>>(OpenClaim::VT_ON, None)}
   }
+  #[inline]
+  pub fn priority(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(OpenClaim::VT_PRIORITY, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn preemptible(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(OpenClaim::VT_PREEMPTIBLE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for OpenClaim<'_> {
@@ -11972,6 +13987,8 @@ impl ::flatbuffers::Verifiable for OpenClaim<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("slot", Self::VT_SLOT, false)?
      .visit_field::<bool>("revocable", Self::VT_REVOCABLE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Constraint>>>>("on", Self::VT_ON, false)?
+     .visit_field::<i32>("priority", Self::VT_PRIORITY, false)?
+     .visit_field::<bool>("preemptible", Self::VT_PREEMPTIBLE, false)?
      .finish();
     Ok(())
   }
@@ -11980,6 +13997,8 @@ pub struct OpenClaimArgs<'a> {
     pub slot: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub revocable: bool,
     pub on: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>>>,
+    pub priority: i32,
+    pub preemptible: bool,
 }
 impl<'a> Default for OpenClaimArgs<'a> {
   #[inline]
@@ -11988,6 +14007,8 @@ impl<'a> Default for OpenClaimArgs<'a> {
       slot: None,
       revocable: false,
       on: None,
+      priority: 0,
+      preemptible: false,
     }
   }
 }
@@ -12010,6 +14031,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenClaimBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenClaim::VT_ON, on);
   }
   #[inline]
+  pub fn add_priority(&mut self, priority: i32) {
+    self.fbb_.push_slot::<i32>(OpenClaim::VT_PRIORITY, priority, 0);
+  }
+  #[inline]
+  pub fn add_preemptible(&mut self, preemptible: bool) {
+    self.fbb_.push_slot::<bool>(OpenClaim::VT_PREEMPTIBLE, preemptible, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenClaimBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OpenClaimBuilder {
@@ -12030,6 +14059,8 @@ impl ::core::fmt::Debug for OpenClaim<'_> {
       ds.field("slot", &self.slot());
       ds.field("revocable", &self.revocable());
       ds.field("on", &self.on());
+      ds.field("priority", &self.priority());
+      ds.field("preemptible", &self.preemptible());
       ds.finish()
   }
 }
@@ -14491,6 +16522,7 @@ impl<'a> ServiceInfo<'a> {
   pub const VT_IMAGE: ::flatbuffers::VOffsetT = 20;
   pub const VT_NOTE: ::flatbuffers::VOffsetT = 22;
   pub const VT_MEMBERS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -14503,6 +16535,7 @@ impl<'a> ServiceInfo<'a> {
   ) -> ::flatbuffers::WIPOffset<ServiceInfo<'bldr>> {
     let mut builder = ServiceInfoBuilder::new(_fbb);
     builder.add_service(args.service);
+    if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.members { builder.add_members(x); }
     if let Some(x) = args.note { builder.add_note(x); }
     if let Some(x) = args.image { builder.add_image(x); }
@@ -14600,6 +16633,13 @@ impl<'a> ServiceInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Instance>>>>(ServiceInfo::VT_MEMBERS, None)}
   }
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServiceInfo::VT_USER, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ServiceInfo<'_> {
@@ -14619,6 +16659,7 @@ impl ::flatbuffers::Verifiable for ServiceInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("image", Self::VT_IMAGE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("note", Self::VT_NOTE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Instance>>>>("members", Self::VT_MEMBERS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
      .finish();
     Ok(())
   }
@@ -14635,6 +16676,7 @@ pub struct ServiceInfoArgs<'a> {
     pub image: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub note: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub members: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Instance<'a>>>>>,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for ServiceInfoArgs<'a> {
   #[inline]
@@ -14651,6 +16693,7 @@ impl<'a> Default for ServiceInfoArgs<'a> {
       image: None,
       note: None,
       members: None,
+      user: None,
     }
   }
 }
@@ -14705,6 +16748,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServiceInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceInfo::VT_MEMBERS, members);
   }
   #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceInfo::VT_USER, user);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServiceInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ServiceInfoBuilder {
@@ -14733,6 +16780,7 @@ impl ::core::fmt::Debug for ServiceInfo<'_> {
       ds.field("image", &self.image());
       ds.field("note", &self.note());
       ds.field("members", &self.members());
+      ds.field("user", &self.user());
       ds.finish()
   }
 }
@@ -18858,6 +20906,111 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_readers(&self) -> Option<Readers<'a>> {
+    if self.body_type() == Body::Readers {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Readers::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_explain(&self) -> Option<Explain<'a>> {
+    if self.body_type() == Body::Explain {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Explain::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_explanation(&self) -> Option<Explanation<'a>> {
+    if self.body_type() == Body::Explanation {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Explanation::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_put_user(&self) -> Option<PutUser<'a>> {
+    if self.body_type() == Body::PutUser {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { PutUser::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_revoke_user(&self) -> Option<RevokeUser<'a>> {
+    if self.body_type() == Body::RevokeUser {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RevokeUser::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ask_users(&self) -> Option<AskUsers<'a>> {
+    if self.body_type() == Body::AskUsers {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AskUsers::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_user_list(&self) -> Option<UserList<'a>> {
+    if self.body_type() == Body::UserList {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { UserList::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -18954,6 +21107,13 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Retire => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Retire>>("Body::Retire", pos),
           Body::Drain => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Drain>>("Body::Drain", pos),
           Body::Done => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Done>>("Body::Done", pos),
+          Body::Readers => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Readers>>("Body::Readers", pos),
+          Body::Explain => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Explain>>("Body::Explain", pos),
+          Body::Explanation => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Explanation>>("Body::Explanation", pos),
+          Body::PutUser => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PutUser>>("Body::PutUser", pos),
+          Body::RevokeUser => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RevokeUser>>("Body::RevokeUser", pos),
+          Body::AskUsers => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskUsers>>("Body::AskUsers", pos),
+          Body::UserList => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<UserList>>("Body::UserList", pos),
           _ => Ok(()),
         }
      })?
@@ -19605,6 +21765,55 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Done => {
           if let Some(x) = self.body_as_done() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Readers => {
+          if let Some(x) = self.body_as_readers() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Explain => {
+          if let Some(x) = self.body_as_explain() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Explanation => {
+          if let Some(x) = self.body_as_explanation() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::PutUser => {
+          if let Some(x) = self.body_as_put_user() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::RevokeUser => {
+          if let Some(x) = self.body_as_revoke_user() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AskUsers => {
+          if let Some(x) = self.body_as_ask_users() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::UserList => {
+          if let Some(x) = self.body_as_user_list() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use crate::message::Class;
+use crate::message::{Class, ImageBlob};
 use crate::pack::{choice, table};
 use crate::{Constraint, Container, Resources, Supervision, limits};
 
@@ -13,6 +13,24 @@ choice! {
         Index,
         /// The task's input.
         Input,
+        /// The value of a key of the task's input, which is a JSON object.
+        Field,
+    }
+}
+
+choice! {
+    /// What of a value goes in a [`Hole`].
+    Form {
+        /// All of it.
+        Whole,
+        /// A path without its extension.
+        NoExtension,
+        /// A path's last part.
+        Basename,
+        /// A path's directory.
+        Dirname,
+        /// A path's last part, without its extension.
+        Stem,
     }
 }
 
@@ -22,6 +40,9 @@ table! {
         /// A byte offset in the text.
         at: u32,
         filler: Filler,
+        /// Of a field.
+        key: String,
+        form: Form,
     }
 }
 
@@ -41,7 +62,11 @@ impl Word {
 
     /// Adds a hole at the end.
     pub fn push_hole(&mut self, filler: Filler) {
-        self.holes.push(Hole { at: u32::try_from(self.text.len()).unwrap_or(u32::MAX), filler });
+        self.holes.push(Hole {
+            at: u32::try_from(self.text.len()).unwrap_or(u32::MAX),
+            filler,
+            ..Hole::default()
+        });
     }
 
     /// Appends what the word is for one task. Its template must have passed [`Template::check`].
@@ -52,7 +77,7 @@ impl Word {
             done = hole.at as usize;
             match hole.filler {
                 Filler::Index => write!(out, "{index}").expect("a Vec takes every write"),
-                Filler::Input => out.extend_from_slice(input),
+                Filler::Input | Filler::Field => out.extend_from_slice(input),
             }
         }
         out.extend_from_slice(&self.text[done..]);
@@ -98,6 +123,16 @@ table! {
         exclusive: bool,
         /// What its agents must meet.
         on: Vec<Constraint>,
+        /// Whether its tasks are evicted for a user who has less than their share.
+        preemptible: bool,
+        /// Whether each input is a JSON object.
+        has_named_inputs: bool,
+        /// A file on the agent, relative to where a task starts, that gets its output in place of its report.
+        stdout_path: Option<Word>,
+        /// As `stdout_path`.
+        stderr_path: Option<Word>,
+        /// The files that tasks start among, in place of `base_dir`: an archive among the master's blobs.
+        parcel: Option<ImageBlob>,
     }
 }
 
@@ -123,17 +158,16 @@ impl Template {
         if self.grace_us.is_some_and(|us| !limits::SERVICE_TIMES_US.contains(&us)) {
             return Err(InvalidJob::ServiceTime);
         }
-        if self.revocable && (self.executor || self.service.is_some()) {
+        if self.may_be_evicted() && (self.executor || self.service.is_some()) {
             return Err(InvalidJob::Revocable);
         }
-        let words = || self.argv.iter().chain(&self.env).chain([&self.cwd]);
         let is_unended = self.inherited_env.last().is_some_and(|&byte| byte != 0);
-        if is_unended || self.base_dir.contains(&0) || !words().all(Word::is_well_formed) {
+        if is_unended || self.base_dir.contains(&0) || !self.words().all(Word::is_well_formed) {
             return Err(InvalidJob::Malformed);
         }
         // As the kernel does, count a pointer and a NUL for each word. That also bounds the encoded size.
         let size = |word: &Word| word.text.len() + 9 * (1 + word.holes.len());
-        match self.inherited_env.len() + self.base_dir.len() + words().map(size).sum::<usize>() {
+        match self.inherited_env.len() + self.base_dir.len() + self.words().map(size).sum::<usize>() {
             bytes if bytes > limits::TEMPLATE_BYTES => Err(InvalidJob::TemplateTooLarge(bytes)),
             _ => Ok(()),
         }
@@ -145,7 +179,7 @@ impl Template {
         if self.service.is_some() {
             return Err(InvalidJob::Malformed);
         }
-        if self.revocable && policy.at_most_once { Err(InvalidJob::Revocable) } else { Ok(()) }
+        if self.may_be_evicted() && policy.at_most_once { Err(InvalidJob::Revocable) } else { Ok(()) }
     }
 
     /// The start of the command, with its placeholders.
@@ -163,6 +197,14 @@ impl Template {
         String::from_utf8_lossy(text.trim_ascii_end()).chars().take(SHOWN_CHARS).collect()
     }
 
+    fn words(&self) -> impl Iterator<Item = &Word> {
+        self.argv.iter().chain(&self.env).chain([&self.cwd]).chain(&self.stdout_path).chain(&self.stderr_path)
+    }
+
+    fn may_be_evicted(&self) -> bool {
+        self.revocable || self.preemptible
+    }
+
     /// The kind of lease that its tasks run in.
     pub fn class(&self) -> Class {
         match (&self.service, self.revocable) {
@@ -174,7 +216,7 @@ impl Template {
 
     /// How many times a task's input goes into its words.
     pub fn input_holes(&self) -> usize {
-        let holes = self.argv.iter().chain(&self.env).chain([&self.cwd]).flat_map(|word| &word.holes);
+        let holes = self.words().flat_map(|word| &word.holes);
         holes.filter(|hole| hole.filler == Filler::Input).count()
     }
 
@@ -199,6 +241,8 @@ table! {
         max_running: Option<u32>,
         /// Whether a task whose agent is lost ends so, and never runs again.
         at_most_once: bool,
+        /// Of one user's jobs, those with the highest go first.
+        priority: i32,
     }
 }
 
@@ -386,7 +430,9 @@ pub enum InvalidJob {
     Constraint,
     #[error("a task can't both have cores to itself and be revocable")]
     Exclusive,
-    #[error("an evicted task runs again, so only commands that may run more than once can be revocable")]
+    #[error(
+        "an evicted task runs again, so only commands that may run more than once can be revocable or preemptible"
+    )]
     Revocable,
     #[error(
         "a service's name has 1 to 128 letters, digits, dots, dashes and underscores, and starts with a letter or digit"

@@ -14,7 +14,9 @@ mod job;
 mod labels;
 pub mod limits;
 pub mod message;
+mod named;
 mod pack;
+mod quota;
 mod report;
 mod resources;
 mod supervision;
@@ -24,10 +26,12 @@ pub use envelope::Envelope;
 pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, encode, settle_version};
 pub use ids::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD, home_shard, is_agent_name};
 pub use job::{
-    Filler, Hole, InvalidJob, Policy, Range, Template, Word, check_input, check_job_name, count_tasks,
+    Filler, Form, Hole, InvalidJob, Policy, Range, Template, Word, check_input, check_job_name, count_tasks,
 };
 pub use labels::{Constraint, check_constraints, check_labels};
 pub use message::Message;
+pub use named::{Amount, Kind, Named};
+pub use quota::Quota;
 pub use report::{Chunk, Outcome, Report, SPANS, STAGES, Stream, TaskState, signal_name, spans_us};
 pub use resources::{MilliCpus, Resources};
 pub use supervision::{CheckKind, HealthCheck, Supervision, check_service_name};

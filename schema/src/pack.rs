@@ -38,7 +38,7 @@ macro_rules! scalars {
         }
     )*};
 }
-scalars!(bool, u32, u64, Option<u8>, Option<u32>, Option<u64>);
+scalars!(bool, i32, u32, u64, Option<u8>, Option<u32>, Option<u64>);
 
 macro_rules! scalar_vectors {
     ($($scalar:ty => $collect:expr),*) => {$(

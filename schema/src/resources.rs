@@ -1,4 +1,4 @@
-//! Amounts of cpu and memory, in integers, so that a thousand tasks of 0.02 cpus sum to exactly 20.
+//! Amounts of cpu, memory and the rest, in integers, so that a thousand tasks of 0.02 cpus sum to exactly 20.
 
 use std::fmt;
 use std::ops::{Add, AddAssign, Mul, Sub, SubAssign};
@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use bytesize::ByteSize;
 
+use crate::Named;
 use crate::pack::{number, table};
 
 number! {
@@ -52,6 +53,7 @@ table! {
     Resources, ResourcesArgs {
         milli_cpus: MilliCpus,
         mem_bytes: u64,
+        named: Named,
     }
 }
 
@@ -59,40 +61,59 @@ impl Resources {
     /// The most memory that one agent may offer, or one task ask for. Sums over 65,000 agents still fit.
     pub const MAX_MEM_BYTES: u64 = 1 << 48;
 
+    /// Nothing.
+    pub const NONE: Self = Self::new(MilliCpus(0), 0);
+
+    /// With no named resource.
+    pub const fn new(milli_cpus: MilliCpus, mem_bytes: u64) -> Self {
+        Self { milli_cpus, mem_bytes, named: Named::NONE }
+    }
+
     /// Whether a task may ask for this, or an agent offer it.
     pub fn is_valid(self) -> bool {
-        (MilliCpus(1)..=MilliCpus::MAX).contains(&self.milli_cpus) && self.mem_bytes <= Self::MAX_MEM_BYTES
+        (MilliCpus(1)..=MilliCpus::MAX).contains(&self.milli_cpus)
+            && self.mem_bytes <= Self::MAX_MEM_BYTES
+            && self.named.iter().all(|(_, count)| count <= Named::MOST)
     }
 
     /// Whether `other` fits in this.
     pub fn covers(self, other: Self) -> bool {
-        self.milli_cpus >= other.milli_cpus && self.mem_bytes >= other.mem_bytes
+        other.beside(&self).all(|(need, have)| have >= need)
     }
 
     /// How many of `slot` fit in this.
     pub fn slots_of(self, slot: Self) -> u32 {
-        let fit = |have: u64, need: u64| have.checked_div(need).unwrap_or(u64::MAX);
-        let slots = fit(self.milli_cpus.0, slot.milli_cpus.0).min(fit(self.mem_bytes, slot.mem_bytes));
-        u32::try_from(slots).unwrap_or(u32::MAX)
+        let slots = slot.beside(&self).filter_map(|(need, have)| have.checked_div(need)).min();
+        slots.and_then(|slots| slots.try_into().ok()).unwrap_or(u32::MAX)
     }
 
     /// The fewest of `slot` that cover this, in the resources that `slot` has any of.
     pub fn slots_to_cover(self, slot: Self) -> u32 {
-        let cover = |need: u64, each: u64| if each == 0 { 0 } else { need.div_ceil(each) };
-        let slots = cover(self.milli_cpus.0, slot.milli_cpus.0).max(cover(self.mem_bytes, slot.mem_bytes));
-        u32::try_from(slots).unwrap_or(u32::MAX)
+        let slots =
+            slot.beside(&self).filter(|&(each, _)| each > 0).map(|(each, need)| need.div_ceil(each)).max();
+        slots.unwrap_or(0).try_into().unwrap_or(u32::MAX)
     }
 
     /// The largest part of any resource of `total` that this takes, where all of it is 2^40.
     pub fn dominant_share(self, total: Self) -> u64 {
-        let part = |used: u64, all: u64| (u128::from(used) << 40).checked_div(all.into()).unwrap_or(0);
-        let share = part(self.milli_cpus.0, total.milli_cpus.0).max(part(self.mem_bytes, total.mem_bytes));
-        u64::try_from(share).unwrap_or(u64::MAX)
+        let parts =
+            self.beside(&total).filter_map(|(used, all)| (u128::from(used) << 40).checked_div(all.into()));
+        parts.max().unwrap_or(0).try_into().unwrap_or(u64::MAX)
+    }
+
+    /// The amount of each resource that this may have, and `other`'s of the same.
+    fn beside(&self, other: &Self) -> impl Iterator<Item = (u64, u64)> {
+        let named = self.named.iter().map(|(kind, count)| (count.into(), other.named.get(kind).into()));
+        [(self.milli_cpus.0, other.milli_cpus.0), (self.mem_bytes, other.mem_bytes)].into_iter().chain(named)
     }
 
     fn zip(self, other: Self, each: impl Fn(u64, u64) -> u64) -> Self {
         let milli_cpus = MilliCpus(each(self.milli_cpus.0, other.milli_cpus.0));
-        Self { milli_cpus, mem_bytes: each(self.mem_bytes, other.mem_bytes) }
+        Self {
+            milli_cpus,
+            mem_bytes: each(self.mem_bytes, other.mem_bytes),
+            named: self.named.zip(&other.named, each),
+        }
     }
 }
 
@@ -137,7 +158,7 @@ impl fmt::Display for Resources {
         if self.mem_bytes > 0 {
             write!(out, " and {}", ByteSize(self.mem_bytes).display().iec())?;
         }
-        Ok(())
+        self.named.iter().try_for_each(|(kind, count)| write!(out, " and {count} {}", kind.name()))
     }
 }
 

@@ -35,7 +35,7 @@ pub struct Agent {
 
 impl Agent {
     pub fn start(number: usize, incarnation: u64, cpus: u32, net: &mut Net) -> Self {
-        let resources = Resources { milli_cpus: MilliCpus::whole(cpus), mem_bytes: 0 };
+        let resources = Resources::new(MilliCpus::whole(cpus), 0);
         let join = Join {
             name: format!("agent-{number}"),
             identity: number as u64,
@@ -149,6 +149,7 @@ impl Agent {
         let shard = match request {
             Request::Rejoin => kaon_schema::home_shard(&self.join.name),
             Request::Attach { holder, .. } => holder,
+            Request::Readers(_) => return,
         };
         match master {
             Some(master) => {
@@ -179,6 +180,7 @@ impl Agent {
     fn on_failed(&mut self, request: Request, net: &mut Net) {
         match request {
             Request::Rejoin => net.wake(Node::Dialer(self.number), AGENT_TIMEOUT / 10, JOIN),
+            Request::Readers(_) => {}
             Request::Attach { stay, .. } => {
                 self.post.to(HOME).send_blocking(Mail::Broken(stay, "no answer".into()))
             }

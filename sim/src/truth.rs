@@ -25,8 +25,7 @@ impl Plan {
         let (is_detached, at_most_once) = (rng.u8(..5) > 0, rng.u8(..4) == 0);
         let has_inputs = is_detached && rng.bool();
         let (first, step) = if has_inputs { (0, 1) } else { (rng.u64(..9), rng.u64(1..4)) };
-        let needs =
-            Resources { milli_cpus: MilliCpus([500, 1000, 1000, 2000][rng.usize(..4)]), mem_bytes: 0 };
+        let needs = Resources::new(MilliCpus([500, 1000, 1000, 2000][rng.usize(..4)]), 0);
         let (max_failures, max_running) =
             ((rng.u8(..6) == 0).then(|| rng.u64(1..4)), (rng.u8(..4) == 0).then(|| rng.u32(1..4)));
         let policy = Policy {
@@ -35,6 +34,7 @@ impl Plan {
             max_failures,
             max_running,
             at_most_once,
+            priority: rng.i32(0..2),
         };
         let (longest_task_us, failing) =
             ([5000, 200_000, 2_000_000][rng.usize(..3)], [3, 10, u64::MAX][rng.usize(..3)]);

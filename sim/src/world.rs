@@ -76,8 +76,7 @@ pub fn simulate(seed: u64, trace: bool) -> Summary {
     world.run_until("no process and no lease to be left", World::is_clear);
     // Only if the allocator has leaked nothing either can one job have every cpu.
     let count = world.agents.iter().map(|&(cpus, _)| cpus).sum::<u32>();
-    let policy =
-        Policy { needs: Resources { milli_cpus: MilliCpus::whole(1), mem_bytes: 0 }, ..Policy::default() };
+    let policy = Policy { needs: Resources::new(MilliCpus::whole(1), 0), ..Policy::default() };
     let probe = Plan {
         is_detached: true,
         has_inputs: false,

@@ -12,7 +12,7 @@ use kaon_schema::{Message, MilliCpus, Report, Resources};
 /// Joins one to a master of one shard. Its thread ends with the master.
 pub(crate) fn join(access: &Access, name: &str, cpus: u32) {
     let mut link = access.dial(0).expect("the master answers");
-    let resources = Resources { milli_cpus: MilliCpus::whole(cpus), mem_bytes: 0 };
+    let resources = Resources::new(MilliCpus::whole(cpus), 0);
     link.send(Join { name: name.to_owned(), resources, ..Join::default() });
     std::thread::spawn(move || serve(link));
 }
@@ -20,11 +20,7 @@ pub(crate) fn join(access: &Access, name: &str, cpus: u32) {
 /// Joins one that is too small for any task, and gives the nanoseconds that each of its heartbeats took.
 pub(crate) fn time_heartbeats(access: &Access, interval: Duration, is_over: &AtomicBool) -> Vec<u64> {
     let (mut link, mut times) = (access.dial(0).expect("the master answers"), Vec::new());
-    link.send(Join {
-        name: "probe".into(),
-        resources: Resources { milli_cpus: MilliCpus(1), mem_bytes: 0 },
-        ..Join::default()
-    });
+    link.send(Join { name: "probe".into(), resources: Resources::new(MilliCpus(1), 0), ..Join::default() });
     link.receive(None).expect("it may join");
     while !is_over.load(Ordering::Relaxed) {
         let sent = Instant::now();

@@ -22,6 +22,10 @@ impl Refusal {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
+    pub fn forbidden(message: impl ToString) -> Self {
+        Self::new(StatusCode::FORBIDDEN, message)
+    }
+
     pub fn not_found(message: impl ToString) -> Self {
         Self::new(StatusCode::NOT_FOUND, message)
     }
@@ -53,6 +57,7 @@ impl From<Error> for Refusal {
         let status = match error {
             Error::Job(_) | Error::Denied { kind: Denial::Invalid, .. } => StatusCode::BAD_REQUEST,
             Error::Denied { kind: Denial::NotFound, .. } => StatusCode::NOT_FOUND,
+            Error::Denied { kind: Denial::Forbidden, .. } => StatusCode::FORBIDDEN,
             Error::Denied { kind: Denial::Conflict, .. } => StatusCode::CONFLICT,
             _ => StatusCode::SERVICE_UNAVAILABLE,
         };

@@ -41,7 +41,7 @@ impl Appetite {
         let cpu_us = usage.cpu_us[0] + usage.cpu_us[1];
         let Some((then, earlier_us)) = self.last.replace((now, cpu_us)) else { return Resources::default() };
         let milli_cpus = cpu_us.saturating_sub(earlier_us) * 1000 / (now - then).as_micros().max(1) as u64;
-        let Resources { milli_cpus: MilliCpus(own_cpus), mem_bytes: own_bytes } = self.needs;
+        let Resources { milli_cpus: MilliCpus(own_cpus), mem_bytes: own_bytes, .. } = self.needs;
         // Cpu comes back the moment that it is wanted, and memory only by an eviction. So memory gets a margin.
         let tenths =
             [milli_cpus * 10 / own_cpus.max(1), (usage.mem_bytes * 25 / 2).div_ceil(own_bytes.max(1))];
@@ -49,7 +49,7 @@ impl Appetite {
             self.peaks[at].take_if(|&mut (peak, until)| peak <= tenths[at] || until <= now);
             10 - self.peaks[at].get_or_insert((tenths[at], now + MEMORY)).0.min(10)
         });
-        Resources { milli_cpus: MilliCpus(own_cpus * cpu / 10), mem_bytes: own_bytes / 10 * memory }
+        Resources::new(MilliCpus(own_cpus * cpu / 10), own_bytes / 10 * memory)
     }
 }
 
@@ -95,8 +95,7 @@ mod tests {
 
     #[test]
     fn a_rise_in_use_counts_at_once_and_a_fall_only_later() {
-        let (mut appetite, start) =
-            (Appetite::new(Resources { milli_cpus: MilliCpus(2000), mem_bytes: 1000 }), Instant::now());
+        let (mut appetite, start) = (Appetite::new(Resources::new(MilliCpus(2000), 1000)), Instant::now());
         let mut unused = |second, cpu_ms: u64, mem_bytes| {
             let usage = Usage { cpu_us: [cpu_ms * 1000, 0], mem_bytes, ..Usage::default() };
             let unused = appetite.unused(&usage, start + Duration::from_secs(second));

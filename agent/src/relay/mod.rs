@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use kaon_runtime::{ConnId, Io, LinkError};
 use kaon_schema::message::{
-    Assign, Freed, Hello, Installed, Kill, LeaseEnd, Reports, Resize, Returned, Window,
+    Assign, Evict, Freed, Hello, Installed, Kill, LeaseEnd, Recall, Reports, Resize, Returned, Window,
 };
 use kaon_schema::{InvalidJob, LeaseId, Message, Outcome, STORE_SHARD, limits};
 use rustc_hash::FxHashMap;
@@ -155,7 +155,7 @@ impl Relay {
     /// Installs a lease, and only then tells its holder. Returns whether the holder has to be dialed.
     pub fn on_resize(&mut self, order: Resize, io: &mut Io) -> bool {
         let must_dial = !order.direct && self.needs_master(order.holder);
-        let (lease, slots) = (order.lease, order.slots);
+        let (lease, slots, recall) = (order.lease, order.slots, order.recall);
         self.executors.on_resize(&order);
         let route = self.routes.entry(lease).or_insert_with(|| {
             let mut route = Route::new(order.clone());
@@ -169,13 +169,19 @@ impl Relay {
             route
         });
         (route.order, route.held) = (order, route.held.max(slots));
-        let recalled = route.held - slots;
+        let (recalled, direct_holder) = (route.held - slots, route.conn.filter(|_| route.order.direct));
         match self.launcher {
             Some(launcher) => {
                 route.install(self.supervisor.slots_needed(lease), launcher, io);
                 route.announce(io);
             }
             None => self.on_freed(Freed { lease, slots: recalled }),
+        }
+        if recall != Recall::Finish {
+            self.tell_launcher(Evict { lease }.into(), io);
+        }
+        if let (Recall::Revoke, Some(conn)) = (recall, direct_holder) {
+            io.close(conn, LinkError::Dropped("its token was revoked".into()));
         }
         must_dial
     }

@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 
 use kaon_client::detached::{Jobs, TaskStatus};
 use kaon_client::json::{self, time};
-use kaon_client::{JobId, JobInfo, JobState, Range, Stream, TaskState, limits};
+use kaon_client::{JobId, JobInfo, JobState, Range, Reason, Stream, TaskState, limits};
 
 use crate::failure::Failure;
 use crate::run::plain;
@@ -20,6 +20,7 @@ pub fn jobs(all: &[JobInfo], is_json: bool, sink: &mut Sink) -> Result<(), Failu
         vec![
             id,
             plain(&info.name),
+            info.user.clone(),
             state,
             counts(info),
             time(info.submitted_us),
@@ -28,7 +29,7 @@ pub fn jobs(all: &[JobInfo], is_json: bool, sink: &mut Sink) -> Result<(), Failu
     };
     sink.write(
         Stream::Stdout,
-        table::text(&["JOB", "NAME", "STATE", "TASKS", "SUBMITTED", "COMMAND"], all.iter().map(row))
+        table::text(&["JOB", "NAME", "USER", "STATE", "TASKS", "SUBMITTED", "COMMAND"], all.iter().map(row))
             .as_bytes(),
     )
 }
@@ -41,6 +42,8 @@ pub fn status(info: &JobInfo, is_json: bool, sink: &mut Sink) -> Result<(), Fail
         let fields = [
             ("job", Some(info.job.0.to_string())),
             ("name", text(&info.name)),
+            ("user", text(&info.user)),
+            ("priority", (info.priority != 0).then(|| info.priority.to_string())),
             ("state", text(info.state.word())),
             ("tasks", Some(counts(info))),
             ("command", text(&info.command)),
@@ -51,6 +54,25 @@ pub fn status(info: &JobInfo, is_json: bool, sink: &mut Sink) -> Result<(), Fail
         table::fields(fields)
     };
     sink.write(Stream::Stdout, lines.as_bytes())
+}
+
+pub fn explanation(
+    info: &JobInfo,
+    reasons: &[Reason],
+    is_json: bool,
+    sink: &mut Sink,
+) -> Result<(), Failure> {
+    if is_json {
+        return sink.write(Stream::Stdout, format!("{}\n", json::explanation(info, reasons)).as_bytes());
+    }
+    let mut text = format!("job {} {}: {}\n", info.job.0, info.state.word(), counts(info));
+    for Reason { obstacle, message, cure } in reasons {
+        text += &format!("{}: {}\n  hint: {}\n", obstacle.word(), plain(message), plain(cure));
+    }
+    if reasons.is_empty() {
+        text += if info.ended_us.is_some() { "it has ended\n" } else { "nothing holds it up\n" };
+    }
+    sink.write(Stream::Stdout, text.as_bytes())
 }
 
 /// What a command that changed a job, or waited for it, has to say.

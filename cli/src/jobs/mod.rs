@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bpaf::Bpaf;
 use kaon_client::detached::{Changes, JobRef, Jobs};
-use kaon_client::{JobId, JobState, Range, Stream};
+use kaon_client::{Constraint, JobId, JobState, Range, Stream};
 use serde_json::json;
 
 use crate::failure::{Failure, status};
@@ -36,6 +36,9 @@ pub enum Command {
     /// Say where a job stands
     #[bpaf(command)]
     Status(#[bpaf(external(one))] One),
+    /// Say what a job waits for, and what would change that
+    #[bpaf(command)]
+    Explain(#[bpaf(external(one))] One),
     /// Wait for a job's end; exit with 0 if every task succeeded
     #[bpaf(command)]
     Wait(#[bpaf(external(one))] One),
@@ -90,6 +93,9 @@ pub enum Command {
         /// The limit of failures from now on
         #[bpaf(long, argument::<String>("N"), parse(values::positive), optional)]
         max_failures: Option<u64>,
+        /// Which agents from now on: rack=a, rack!=a or name=NODE; repeatable
+        #[bpaf(long, argument("K=V"), many)]
+        on: Vec<Constraint>,
         #[bpaf(external)]
         one: One,
     },
@@ -102,7 +108,7 @@ pub enum Command {
 pub struct One {
     #[bpaf(external)]
     common: Common,
-    /// A job's id, the newest job of a name, or `last`
+    /// A job's id, your newest job of a name, or `last`
     #[bpaf(positional("JOB"))]
     job: JobRef,
 }
@@ -132,6 +138,11 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
         Command::Jobs(common) => list::jobs(&connect(&common)?.list()?, common.json, sink)?,
         Command::Status(One { common, job }) => {
             list::status(&connect(&common)?.status(job)?, common.json, sink)?
+        }
+        Command::Explain(One { common, job }) => {
+            let mut jobs = connect(&common)?;
+            let info = jobs.status(job)?;
+            list::explanation(&info, &jobs.explain(info.job)?, common.json, sink)?
         }
         Command::Wait(one) => return wait(one, sink),
         Command::Results(one) => {
@@ -163,9 +174,10 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
             let (mut jobs, id, is_json) = one.open()?;
             list::changed(&jobs.cancel(id)?, is_json, sink)?;
         }
-        Command::Retry { mem, timeout, max_failures, one } => {
+        Command::Retry { mem, timeout, max_failures, on, one } => {
             let ((mut jobs, id, is_json), mut changes) = (one.open()?, Changes::default());
             (changes.mem_bytes, changes.timeout, changes.max_failures) = (mem, timeout, max_failures);
+            changes.on = on;
             list::changed(&jobs.retry(id, &changes)?, is_json, sink)?;
         }
         Command::Forget(one) => {

@@ -171,7 +171,7 @@ impl View {
             ),
             Some(AgentInfo { name, resources, .. }) => format!(
                 "job {job} can't run on any agent\n  each task asks for {needs}; the largest agent, {name}, has \
-                 {resources}\n  hint: lower --cpus or --mem, or start a larger agent; the job stays queued"
+                 {resources}\n  hint: lower --cpus, --mem or --resource, or start a larger agent; the job stays queued"
             ),
         };
         self.printer.writer.say(words);

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod accounts;
 mod addresses;
 mod api;
 mod backends;
@@ -14,6 +15,9 @@ mod direct;
 mod doctor;
 mod draining;
 mod embedded;
+mod exports;
+mod gpus;
+mod graphs;
 mod guides;
 mod harness;
 mod hosts;
@@ -27,6 +31,7 @@ mod membership;
 mod monitoring;
 mod output;
 mod packaging;
+mod parcels;
 mod placement;
 mod processes;
 mod restarts;
@@ -34,6 +39,9 @@ mod revocable;
 mod scheduling;
 mod security;
 mod services;
+mod sharing;
 mod store;
+mod tables;
 mod traces;
 mod usage;
+mod users;

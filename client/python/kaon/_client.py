@@ -40,6 +40,8 @@ class Agent(NamedTuple):
     labels: list[str]
     enforces: list[str]
     http: str
+    resources: dict[str, int]
+    leased_resources: dict[str, int]
 
 
 class Client:

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use kaon_runtime::LinkError;
 use kaon_schema::message::{
-    AskJob, Control, Denial, Detach, Input, Inputs, JobInfo, ListJobs, Reconcile, TaskStates, Verb,
+    AskJob, Control, Denial, Detach, Explain, Input, Inputs, JobInfo, ListJobs, Reason, Reconcile,
+    TaskStates, Verb,
 };
 use kaon_schema::{JobId, Message, TaskState, limits};
 
@@ -29,9 +30,9 @@ const WATCH_TIME: Duration = Duration::from_secs(10);
 pub enum JobRef {
     /// By its id.
     Id(JobId),
-    /// The newest job of this name.
+    /// The caller's newest job of this name.
     Name(String),
-    /// The newest job.
+    /// The caller's newest job.
     Last,
 }
 
@@ -61,6 +62,8 @@ pub struct Changes {
     pub mem_bytes: Option<u64>,
     pub timeout: Option<Duration>,
     pub max_failures: Option<u64>,
+    /// If there are any, they replace the job's.
+    pub on: Vec<crate::Constraint>,
 }
 
 /// Where one task stands.
@@ -135,12 +138,12 @@ impl Jobs {
 
     /// The newest `count` jobs whose ids are below `before`, newest first.
     pub fn list_before(&mut self, before: Option<JobId>, count: usize) -> Result<Vec<JobInfo>, Error> {
-        let mut highest = match before
-            .map_or_else(|| self.status(JobRef::Last).map(|it| it.job.0), |it| Ok(it.0.saturating_sub(1)))
-        {
-            Err(Error::Denied { kind: Denial::NotFound, .. }) => 0,
-            other => other?,
-        };
+        let mut newest = || ask!(self, AskJob { is_anyones: true, ..AskJob::default() }, JobInfo);
+        let mut highest =
+            match before.map_or_else(|| newest().map(|it| it.job.0), |it| Ok(it.0.saturating_sub(1))) {
+                Err(Error::Denied { kind: Denial::NotFound, .. }) => 0,
+                other => other?,
+            };
         // The master lists upward, and ids have gaps. So each look goes further back than the last.
         let (mut found, mut span) = (Vec::new(), count as u64);
         while highest > 0 && found.len() < count {
@@ -192,10 +195,19 @@ impl Jobs {
 
     /// Runs again every task that did not succeed, of a job that has ended.
     pub fn retry(&mut self, job: JobId, changes: &Changes) -> Result<JobInfo, Error> {
-        let (round, Changes { mem_bytes, timeout, max_failures }) =
+        let (round, Changes { mem_bytes, timeout, max_failures, on }) =
             (self.status(job)?.round, changes.clone());
         let timeout_us = timeout.map(micros);
-        ask!(self, Control { job, verb: Verb::Retry, round, mem_bytes, timeout_us, max_failures }, JobInfo)
+        ask!(
+            self,
+            Control { job, verb: Verb::Retry, round, mem_bytes, timeout_us, max_failures, on },
+            JobInfo
+        )
+    }
+
+    /// What a job waits for, and what would change that. With no reason, nothing of it waits.
+    pub fn explain(&mut self, job: JobId) -> Result<Vec<Reason>, Error> {
+        Ok(ask!(self, Explain { job }, Explanation)?.reasons)
     }
 
     /// Deletes a job that has ended, with its results and its output.
@@ -234,9 +246,9 @@ impl Jobs {
             self,
             AskJob {
                 job,
-                name: String::new(),
                 patience_us: time.min(WATCH_TIME).as_micros() as u64,
-                version
+                version,
+                ..AskJob::default()
             },
             JobInfo
         )

@@ -132,6 +132,12 @@ pub struct Job {
     pub clean_env: bool,
     /// Where tasks start, relative to this process's directory, or to the image's.
     pub cwd: Option<PathBuf>,
+    /// A file on the agent that gets each task's output, in place of its result. It is relative to where the task starts.
+    pub stdout: Option<PathBuf>,
+    /// As `stdout`.
+    pub stderr: Option<PathBuf>,
+    /// Files and folders that are copied once to each agent, into a scratch folder where the tasks start.
+    pub send: Vec<PathBuf>,
     /// Each task runs in a container of this image, and inherits neither variables nor a directory.
     pub image: Option<String>,
     /// What those containers see of their host.
@@ -142,6 +148,10 @@ pub struct Job {
     pub pids: Option<u32>,
     /// Whether tasks run in what others reserve and don't use, and are evicted and run again when that is wanted.
     pub revocable: bool,
+    /// Whether tasks are evicted, and run again, for a user who has less than their share.
+    pub preemptible: bool,
+    /// Of one user's jobs, those with the highest go first. It is 0 by default.
+    pub priority: i32,
     /// The longest that one attempt may run.
     pub timeout: Option<Duration>,
     /// Further attempts after a failed one.
@@ -173,15 +183,20 @@ impl Job {
             command: command.into_iter().map(Into::into).collect(),
             shell: false,
             tasks: Tasks::count(1),
-            needs: Resources { milli_cpus: MilliCpus::whole(1), mem_bytes: 0 },
+            needs: Resources::new(MilliCpus::whole(1), 0),
             env: Vec::new(),
             clean_env: false,
             cwd: None,
+            stdout: None,
+            stderr: None,
+            send: Vec::new(),
             image: None,
             volumes: Vec::new(),
             ports: 0,
             pids: None,
             revocable: false,
+            preemptible: false,
+            priority: 0,
             timeout: None,
             retries: 0,
             at_most_once: false,
@@ -206,12 +221,14 @@ impl Job {
             Tasks::Ranges(ranges) => (ranges.clone(), false),
             Tasks::Inputs(_) => (Vec::new(), true),
         };
-        let Self { mut needs, retries, max_failures, max_running, at_most_once, .. } = *self;
+        let Self { mut needs, retries, max_failures, max_running, at_most_once, priority, .. } = *self;
         if self.exclusive {
             needs.milli_cpus.0 = needs.milli_cpus.0.checked_next_multiple_of(1000).unwrap_or(u64::MAX);
         }
-        let (template, policy) =
-            (self.template(streamed)?, Policy { needs, retries, max_failures, max_running, at_most_once });
+        let (template, policy) = (
+            self.template(streamed)?,
+            Policy { needs, retries, max_failures, max_running, at_most_once, priority },
+        );
         kaon_schema::count_tasks(&ranges)?;
         template.check_for_job(&policy)?;
         if streamed && self.command.is_empty() && template.input_holes() == 0 {
@@ -249,6 +266,9 @@ impl Job {
         let inherits = !self.clean_env && container.is_none();
         let inherited_env =
             if inherits { environment::inherited(&env, self.cwd.is_some()) } else { Vec::new() };
+        let path = |path: &Option<PathBuf>| {
+            Some(placeholders::parse(path.as_ref()?.as_os_str().as_bytes(), has_inputs))
+        };
         Ok(Template {
             argv: self.argv(has_inputs)?,
             inherited_env,
@@ -261,9 +281,12 @@ impl Job {
             ports: self.ports,
             pids: self.pids,
             revocable: self.revocable,
+            preemptible: self.preemptible,
             untraced: !self.traced,
             exclusive: self.exclusive,
             on: self.on.clone(),
+            stdout_path: path(&self.stdout),
+            stderr_path: path(&self.stderr),
             ..Template::default()
         })
     }

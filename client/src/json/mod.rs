@@ -9,7 +9,8 @@ use serde_json::{Map, Value, json};
 pub use self::result::{line, preview, text};
 use crate::detached::TaskStatus;
 use crate::services::{Instance, ServiceInfo};
-use crate::{AgentInfo, AgentState, Isolation, JobInfo, MilliCpus, TaskState};
+use crate::users::{Amount, UserInfo};
+use crate::{AgentInfo, AgentState, Isolation, JobInfo, MilliCpus, Named, Reason, TaskState};
 
 /// Where a job stands.
 pub fn job(info: &JobInfo) -> Value {
@@ -18,7 +19,7 @@ pub fn job(info: &JobInfo) -> Value {
     json!({
         "job": info.job.0, "name": present(&info.name), "state": info.state.word(), "tasks": info.tasks(),
         "counts": counts, "command": info.command, "submitted": time(info.submitted_us),
-        "ended": info.ended_us.map(time), "note": present(&info.note),
+        "ended": info.ended_us.map(time), "note": present(&info.note), "user": info.user, "priority": info.priority,
     })
 }
 
@@ -33,7 +34,8 @@ pub fn agent(agent: &AgentInfo) -> Value {
         "name": agent.name, "state": agent_state(agent), "cpus": cpus(agent.resources.milli_cpus),
         "mem_bytes": agent.resources.mem_bytes, "leased_cpus": cpus(agent.leased.milli_cpus),
         "leased_mem_bytes": agent.leased.mem_bytes, "labels": agent.labels,
-        "enforces": enforces(agent), "http": agent.http,
+        "enforces": enforces(agent), "http": agent.http, "resources": named(&agent.resources.named),
+        "leased_resources": named(&agent.leased.named),
     })
 }
 
@@ -57,7 +59,7 @@ pub fn service(info: &ServiceInfo) -> Value {
     json!({
         "name": info.name, "state": info.state.word(), "version": info.version, "instances": info.instances,
         "running": info.running, "cpus": cpus(info.needs.milli_cpus), "mem_bytes": info.needs.mem_bytes,
-        "image": present(&info.image), "command": info.command, "note": present(&info.note),
+        "image": present(&info.image), "command": info.command, "note": present(&info.note), "user": info.user,
     })
 }
 
@@ -66,6 +68,33 @@ pub fn service_status(info: &ServiceInfo) -> Value {
     let mut status = service(info);
     status["members"] = info.members.iter().map(member).collect();
     status
+}
+
+/// A token, without its secret.
+pub fn user(user: &UserInfo) -> Value {
+    let limit = |Amount { name, count }: &Amount| match &**name {
+        "cpus" => (name.clone(), cpus(MilliCpus(*count))),
+        "mem" => ("mem_bytes".into(), json!(count)),
+        _ => (name.clone(), json!(count)),
+    };
+    json!({
+        "name": user.name, "role": user.role.word(), "unix_user": present(&user.unix_user), "weight": user.weight,
+        "quota": Map::from_iter(user.quota.iter().map(limit)),
+    })
+}
+
+/// What a job waits for.
+pub fn explanation(info: &JobInfo, reasons: &[Reason]) -> Value {
+    let reason =
+        |it: &Reason| json!({"waits_for": it.obstacle.word(), "message": it.message, "cure": it.cure});
+    json!({
+        "job": info.job.0, "state": info.state.word(), "waiting": info.count(TaskState::Waiting),
+        "running": info.count(TaskState::Running), "reasons": Vec::from_iter(reasons.iter().map(reason)),
+    })
+}
+
+fn named(named: &Named) -> Map<String, Value> {
+    named.iter().map(|(kind, count)| (kind.name().into(), count.into())).collect()
 }
 
 /// Microseconds since 1970, as a date and a time.

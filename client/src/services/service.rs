@@ -55,7 +55,7 @@ impl Service {
             instances: None,
             command: command.into_iter().map(Into::into).collect(),
             shell: false,
-            needs: Resources { milli_cpus: MilliCpus(100), mem_bytes: 0 },
+            needs: Resources::new(MilliCpus(100), 0),
             env: Vec::new(),
             cwd: None,
             image: None,

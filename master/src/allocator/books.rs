@@ -3,17 +3,19 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use kaon_schema::message::{AgentInfo, Class, Resize};
-use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Resources};
+use kaon_schema::message::{AgentInfo, Class, Recall, Resize};
+use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Quota, Resources};
 use rustc_hash::FxHashMap;
 
 use super::Terms;
 use super::shares::{Shares, Standing};
+use crate::users::{UserId, Users};
 
 pub(super) struct Agent {
     incarnation: u64,
-    info: AgentInfo,
+    pub info: AgentInfo,
     pub total: Resources,
     pub free: Resources,
     /// What these books can't lease: what its earlier stays still have, or in the spare books what is not spare.
@@ -68,8 +70,8 @@ pub(super) struct Claim {
     /// The sum of its leases' `slots`.
     granted: u32,
     /// The sum of its leases' `slots` and `recalled`.
-    held: u32,
-    reserved: u32,
+    pub held: u32,
+    pub reserved: u32,
     pub leases: BTreeSet<LeaseId>,
     pub reserved_agents: BTreeSet<AgentId>,
     /// When it was last granted anything.
@@ -103,6 +105,12 @@ impl Claim {
         !self.avoid.is_empty() || !self.terms.on.is_empty()
     }
 
+    /// Whether what it waits for could be the very resources that a claim on these terms takes.
+    pub fn is_rival_of(&self, other: &Terms) -> bool {
+        let is_shared = |(kind, _)| other.slot.named.get(kind) > 0;
+        (self.terms.on.is_empty() || self.terms.on == other.on) && self.terms.slot.named.iter().all(is_shared)
+    }
+
     pub fn welcomes(&self, agent: AgentId) -> bool {
         !self.avoid.contains(&agent) && (self.terms.on.is_empty() || self.eligible.contains(&agent))
     }
@@ -117,6 +125,16 @@ pub(super) struct Lease {
     /// Whether its holder has had the chance to fill it. Recalling it sooner could pass a slot back and forth
     /// with no task ever running in it.
     pub settled: bool,
+    /// What its next order says of the tasks in those slots.
+    recall: Recall,
+}
+
+/// What one user's leases have, services' included.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Usage {
+    pub granted: Resources,
+    /// With what was recalled, and is not free yet.
+    pub held: Resources,
 }
 
 pub(super) struct Books {
@@ -125,6 +143,10 @@ pub(super) struct Books {
     pub claims: FxHashMap<ClaimId, Claim>,
     pub leases: FxHashMap<LeaseId, Lease>,
     pub shares: Shares,
+    pub users: Arc<Users>,
+    usage: FxHashMap<UserId, Usage>,
+    /// Users with a quota whose claims have changed.
+    pub limited_and_changed: BTreeSet<UserId>,
     /// Unreserved agents that have any cpu free.
     roomy: BTreeSet<(Reverse<MilliCpus>, AgentId)>,
     /// Starving claims that have no agent set aside yet.
@@ -149,6 +171,9 @@ impl Books {
             claims: FxHashMap::default(),
             leases: FxHashMap::default(),
             shares: Shares::default(),
+            users: Arc::default(),
+            usage: FxHashMap::default(),
+            limited_and_changed: BTreeSet::new(),
             roomy: BTreeSet::new(),
             unaided: BTreeSet::new(),
             aided: BTreeSet::new(),
@@ -180,6 +205,58 @@ impl Books {
 
     pub fn slot_of(&self, lease: &Lease) -> Resources {
         self.claims[&lease.claim].terms.slot
+    }
+
+    pub fn usage(&self, user: UserId) -> Usage {
+        self.usage.get(&user).copied().unwrap_or_default()
+    }
+
+    /// Absent for a user who has none.
+    pub fn quota(&self, user: UserId) -> Option<&Quota> {
+        self.users.get(user).map(|it| &it.quota).filter(|quota| !quota.is_unlimited())
+    }
+
+    /// How many more slots a claim's user may have for it. Room that is too small for their first claim in line is
+    /// kept for that, or smaller tasks would always take it.
+    pub fn allowance(&self, id: ClaimId) -> u32 {
+        let claim = &self.claims[&id];
+        let Some(quota) = self.quota(claim.terms.user) else { return u32::MAX };
+        let held = self.usage(claim.terms.user).held;
+        let first = self.first_in_line(claim.terms.user).filter(|&first| first != id && !claim.is_service());
+        let kept =
+            first.map(|it| self.claims[&it].terms.slot).filter(|&slot| quota.slots_left(held, slot) == 0);
+        quota.slots_left(held + kept.unwrap_or_default(), claim.terms.slot)
+    }
+
+    /// The poorest of a user's waiting claims that their quota could ever let run.
+    pub fn first_in_line(&self, user: UserId) -> Option<ClaimId> {
+        let fits = |id: &ClaimId| {
+            self.quota(user).is_none_or(|it| it.slots_left(Resources::NONE, self.claims[id].terms.slot) > 0)
+        };
+        self.shares.waiting_of(user).find(fits)
+    }
+
+    /// A user who is gone loses all at once. One whose account has changed gives up the leases that have the old one.
+    pub fn set_users(&mut self, users: Arc<Users>) {
+        let old = std::mem::replace(&mut self.users, users.clone());
+        self.shares.set_weights(users.clone());
+        self.limited_and_changed.extend(self.usage.keys());
+        for id in Vec::from_iter(self.claims.iter().filter(|(_, it)| !it.is_service()).map(|(&id, _)| id)) {
+            let user = self.claims[&id].terms.user;
+            let recall = match (old.get(user), users.get(user)) {
+                (Some(_), None) => Recall::Revoke,
+                (Some(old), Some(new)) if old.account() != new.account() => Recall::Finish,
+                _ => continue,
+            };
+            self.claims[&id]
+                .leases
+                .clone()
+                .into_iter()
+                .for_each(|lease| self.recall_so(lease, u32::MAX, recall));
+            if recall == Recall::Revoke {
+                self.set_demand(id, 0, Vec::new());
+            }
+        }
     }
 
     pub fn add_agent(&mut self, id: AgentId, incarnation: u64, info: AgentInfo) {
@@ -289,8 +366,14 @@ impl Books {
         let steady = of_claim.intersection(of_agent).copied().find(|id| self.leases[id].recalled == 0);
         let id = steady.unwrap_or(self.next_lease);
         self.next_lease.0 += 2 * u64::from(steady.is_none());
-        let lease =
-            self.leases.entry(id).or_insert(Lease { claim, agent, slots: 0, recalled: 0, settled: false });
+        let lease = self.leases.entry(id).or_insert(Lease {
+            claim,
+            agent,
+            slots: 0,
+            recalled: 0,
+            settled: false,
+            recall: Recall::Finish,
+        });
         self.resized.entry(id).or_insert(lease.slots);
         (lease.slots, lease.settled) = (lease.slots + slots, false);
 
@@ -312,8 +395,9 @@ impl Books {
     pub fn settle(&mut self, id: LeaseId) {
         let Some(lease) = self.leases.get_mut(&id) else { return };
         lease.settled = true;
-        let agent = lease.agent;
+        let (agent, claim) = (lease.agent, lease.claim);
         self.change_agent(agent, |_| {});
+        self.change_claim(claim, |_| {});
     }
 
     /// Recalls up to that many slots. They stay held until the agent frees them.
@@ -325,6 +409,16 @@ impl Books {
         self.resized.entry(id).or_insert(lease.slots);
         (lease.slots, lease.recalled) = (lease.slots - slots, lease.recalled + slots);
         self.change_claim(claim, |claim| claim.granted -= slots);
+    }
+
+    /// The same, with what becomes of the tasks in all its recalled slots.
+    pub fn recall_so(&mut self, id: LeaseId, slots: u32, recall: Recall) {
+        self.recall(id, slots);
+        if let Some(lease) = self.leases.get_mut(&id).filter(|it| it.recalled > 0 && recall != Recall::Finish)
+        {
+            lease.recall = recall;
+            self.resized.entry(id).or_insert(lease.slots);
+        }
     }
 
     /// Takes an agent's word that recalled slots are free. It can free no more than was recalled from it.
@@ -371,9 +465,14 @@ impl Books {
     }
 
     pub fn take_orders(&mut self) -> Vec<(AgentId, Resize)> {
+        let resized = std::mem::take(&mut self.resized);
         let order = |(id, known): (LeaseId, u32)| {
-            let lease = self.leases.get(&id).filter(|lease| lease.slots != known)?;
-            let Terms { holder, slot, direct, class, .. } = self.claims[&lease.claim].terms;
+            let lease = self.leases.get_mut(&id)?;
+            let recall = std::mem::take(&mut lease.recall);
+            if lease.slots == known && recall == Recall::Finish {
+                return None;
+            }
+            let Terms { user, holder, slot, direct, class, .. } = self.claims[&lease.claim].terms;
             let (epoch, incarnation) = (self.epoch, self.agents[&lease.agent].incarnation);
             let resize = Resize {
                 lease: id,
@@ -385,10 +484,12 @@ impl Books {
                 slots: lease.slots,
                 direct,
                 class,
+                account: Some(self.users.get(user).map(|it| it.account()).unwrap_or_default()),
+                recall,
             };
             Some((lease.agent, resize))
         };
-        std::mem::take(&mut self.resized).into_iter().filter_map(order).collect()
+        resized.into_iter().filter_map(order).collect()
     }
 
     /// Drops or shrinks the reservations that a claim no longer needs.
@@ -421,7 +522,18 @@ impl Books {
         let claim = self.claims.get_mut(&id).expect("leases and reservations are for known claims");
         self.unaided.remove(&claim.place(id));
         self.aided.remove(&claim.place(id));
+        let (user, slot, granted, held) = (claim.terms.user, claim.terms.slot, claim.granted, claim.held);
         change(claim);
+        if (granted, held) != (claim.granted, claim.held) {
+            let usage = self.usage.entry(user).or_default();
+            usage.granted = usage.granted - slot * granted + slot * claim.granted;
+            usage.held = usage.held - slot * held + slot * claim.held;
+            if *usage == Usage::default() {
+                self.usage.remove(&user);
+            }
+        }
+        self.limited_and_changed
+            .extend(self.users.get(user).filter(|it| !it.quota.is_unlimited()).map(|_| user));
         if claim.closed && claim.held == 0 {
             self.claims.remove(&id);
             return self.shares.set(id, None);
@@ -439,7 +551,13 @@ impl Books {
         let used = claim.terms.slot * (claim.granted + claim.reserved);
         self.shares.set(
             id,
-            Some(Standing { user: claim.terms.user, used, waiting: claim.unmet() > 0, turn: claim.turn }),
+            Some(Standing {
+                user,
+                priority: claim.terms.priority,
+                used,
+                waiting: claim.unmet() > 0,
+                turn: claim.turn,
+            }),
         );
     }
 

@@ -6,6 +6,8 @@
 //! Revocable claims are served in the same way from a second set of books, whose agents have what is spare.
 
 mod books;
+mod explain;
+mod quotas;
 mod reclaim;
 mod shares;
 mod thread;
@@ -13,19 +15,18 @@ mod thread;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 use kaon_dispatch::Request;
-use kaon_schema::message::{AgentInfo, Class, Freed, Resize, Slack};
-use kaon_schema::{AgentId, ClaimId, Constraint, LeaseId, Resources};
+use kaon_schema::message::{AgentInfo, Class, Freed, Reason, Resize, Slack};
+use kaon_schema::{AgentId, ClaimId, Constraint, LeaseId, Resources, Template};
 
 use rustc_hash::FxHashMap;
 
 use self::books::Books;
 pub use self::thread::AllocatorLoop;
 pub(crate) use self::thread::Mail;
-
-/// Whose fair share a claim counts toward.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct UserId(pub u32);
+use crate::users::{UserId, Users};
 
 /// What a claim is for. It never changes.
 #[derive(Clone, Debug)]
@@ -38,6 +39,17 @@ pub(crate) struct Terms {
     pub direct: bool,
     pub class: Class,
     pub on: Vec<Constraint>,
+    /// Among its user's claims.
+    pub priority: i32,
+    pub is_preemptible: bool,
+}
+
+impl Terms {
+    /// For tasks that a shard dispatches, with the usual priority.
+    pub fn of(user: UserId, holder: u32, template: &Template, slot: Resources) -> Self {
+        let (class, on, is_preemptible) = (template.class(), template.on.clone(), template.preemptible);
+        Self { user, holder, slot, direct: false, class, on, priority: 0, is_preemptible }
+    }
 }
 
 /// Which claims want more than they have: of those that are not revocable, and of those that are.
@@ -75,6 +87,15 @@ impl Allocator {
             spare: Books::new(epoch, LeaseId(first.0 + 1)),
             slack: FxHashMap::default(),
         }
+    }
+
+    pub fn on_users(&mut self, users: &Arc<Users>) {
+        self.both().for_each(|books| books.set_users(users.clone()));
+    }
+
+    /// Why a claim doesn't get the slots that it wants.
+    pub fn explain(&mut self, claim: ClaimId) -> Option<Reason> {
+        explain::claim(self.books_of(claim), claim)
     }
 
     pub fn on_agent_joined(&mut self, agent: AgentId, incarnation: u64, info: &AgentInfo) {
@@ -168,7 +189,7 @@ impl Allocator {
 
     pub fn waiting(&self) -> Waiting {
         Waiting([&self.books, &self.spare].map(|books| {
-            let mut waiting = books.shares.poorest_waiting();
+            let mut waiting = books.shares.poorest_waiting().filter(|&id| books.allowance(id) > 0);
             match (waiting.next(), waiting.next()) {
                 (None, _) => Wanting::None,
                 (Some(claim), None) => Wanting::One(claim),
@@ -203,6 +224,7 @@ fn allocate(books: &mut Books) -> Vec<(AgentId, Resize)> {
     // An agent that is no longer set aside may have room.
     grant_what_is_free(books);
     reclaim::for_fairness(books);
+    quotas::enforce(books);
     books.take_orders()
 }
 
@@ -212,7 +234,8 @@ fn grant_what_is_free(books: &mut Books) {
     while books.roomiest().next().is_some() {
         let mut placeable = books.shares.poorest_waiting().filter_map(|id| {
             let (claim, (agent, free)) = (&books.claims[&id], books.with_room_for(id).next()?);
-            Some((id, agent, free.slots_of(claim.terms.slot).min(claim.unmet())))
+            let slots = free.slots_of(claim.terms.slot).min(claim.unmet()).min(books.allowance(id));
+            (slots > 0).then_some((id, agent, slots))
         });
         let Some((claim, agent, most)) = placeable.next() else { return };
         let alone = placeable.next().is_none();
@@ -235,7 +258,7 @@ fn grant_to_services(books: &mut Books) {
         for lease in books.claims[&id].leases.iter().map(|lease| &books.leases[lease]) {
             *slots.entry(lease.agent).or_default() += lease.slots;
         }
-        while books.claims[&id].unmet() > 0
+        while books.claims[&id].unmet().min(books.allowance(id)) > 0
             && let Some(agent) = books
                 .with_room_for(id)
                 .take(SPREAD)

@@ -1,14 +1,16 @@
-//! Taking resources from those who hold them. No task is ever killed for it: a recalled slot comes free when
-//! its task ends, and the agent's reservation keeps it for the claim that it was recalled for.
+//! Taking resources from those who hold them. Only a preemptible task is ever killed for it: a recalled slot comes free
+//! when its task ends, and the agent's reservation keeps it for the claim that it was recalled for.
 
 use std::collections::BTreeSet;
 
+use kaon_schema::message::Recall;
 use kaon_schema::{AgentId, ClaimId, LeaseId, Resources};
 
+use super::Terms;
 use super::books::{Books, Claim, Place, Reservation};
 
 /// How many claims or agents are weighed for one choice, so that its cost doesn't grow with the cluster.
-const CANDIDATES: usize = 8;
+pub(super) const CANDIDATES: usize = 8;
 /// How many starving claims are looked at, to find that many that can be helped.
 const MOST_STARVING: usize = 256;
 
@@ -20,25 +22,78 @@ pub(super) fn honour(books: &mut Books, id: AgentId) {
         return;
     };
     let slot = books.claims[&reservation.claim].terms.slot;
-    let slots = agent.free.slots_of(slot).min(reservation.slots);
+    let allowance = books.allowance(reservation.claim);
+    let slots = agent.free.slots_of(slot).min(reservation.slots).min(allowance);
     if slots > 0 {
         books.reserve(id, Some(Reservation { slots: reservation.slots - slots, ..reservation }));
         books.grant(reservation.claim, id, slots);
-    } else if !agent.attainable().covers(slot) {
+    } else if allowance == 0 || !agent.attainable().covers(slot) {
         books.reserve(id, None);
     } else if reservation.urgent {
-        // Nobody knows which tasks end first, so each lease is asked for all that is missing.
-        let missing = slot - agent.free;
-        for lease_id in agent.leases.clone() {
-            let lease = &books.leases[&lease_id];
-            if lease.settled && !books.claims[&lease.claim].is_service() {
-                books.recall(
-                    lease_id,
-                    missing.slots_to_cover(books.slot_of(lease)).saturating_sub(lease.recalled),
-                );
-            }
+        clear_room(books, id, reservation.claim);
+    }
+}
+
+/// Recalls what an agent lacks for one slot of a starving claim.
+fn clear_room(books: &mut Books, id: AgentId, taker: ClaimId) {
+    let (agent, Terms { user, slot, priority, .. }) =
+        (&books.agents[&id], books.claims[&taker].terms.clone());
+    let may_give =
+        |id: &LeaseId| books.leases[id].settled && !books.claims[&books.leases[id].claim].is_service();
+    let (mut missing, leases) =
+        (slot - agent.free, Vec::from_iter(agent.leases.iter().copied().filter(may_give)));
+    for &id in &leases {
+        let lease = &books.leases[&id];
+        let (unit, more) = (books.slot_of(lease), lease.slots);
+        let slots = missing.slots_to_cover(unit).min(lease.recalled + more);
+        let more = slots.saturating_sub(lease.recalled);
+        if slots > 0 && may_preempt(books, lease.claim, unit * more, taker) {
+            books.recall_so(id, more, Recall::Evict);
+            missing -= unit * slots;
         }
     }
+    // Nobody knows which tasks end first, so each lease is asked for all that is missing.
+    for id in leases {
+        let (lease, giver) = (&books.leases[&id], &books.claims[&books.leases[&id].claim]);
+        if !(giver.terms.user == user && giver.terms.priority > priority && giver.unmet() > 0)
+            || books.claims[&taker].is_service()
+        {
+            books.recall(id, missing.slots_to_cover(giver.terms.slot).saturating_sub(lease.recalled));
+        }
+    }
+}
+
+/// Whether tasks of `giver` are killed for a slot that is reserved for `taker`. Two preemptible claims must not
+/// kill each other's tasks by turns, so one of those needs a share that is smaller even afterwards.
+fn may_preempt(books: &Books, giver: ClaimId, loss: Resources, taker: ClaimId) -> bool {
+    let (rich, poor) = (&books.claims[&giver].terms, &books.claims[&taker]);
+    let has_nothing = || !poor.terms.is_preemptible && books.usage(poor.terms.user).held == Resources::NONE;
+    let is_owed = || has_nothing() || books.shares.is_fair_to_move(giver, loss, taker, Resources::NONE);
+    rich.is_preemptible && (poor.is_service() || (rich.user != poor.terms.user && is_owed()))
+}
+
+/// Whether a claim of the same user with a higher priority waits for what this one could take.
+pub(super) fn is_outranked(books: &Books, id: ClaimId) -> bool {
+    let terms = &books.claims[&id].terms;
+    let mut ahead = books.shares.waiting_of(terms.user).take(CANDIDATES).map(|it| &books.claims[&it]);
+    ahead.any(|it| it.terms.priority > terms.priority && it.is_rival_of(terms))
+}
+
+/// Whether a starving claim may have an agent set aside. Otherwise a user could get any share by having many jobs.
+fn deserves_aid(books: &Books, id: ClaimId) -> bool {
+    let (claim, shares) = (&books.claims[&id], &books.shares);
+    let (user, has) = (claim.terms.user, shares.used_by(claim.terms.user) - claim.terms.slot);
+    let is_owed_first = |other| {
+        let first = shares
+            .waiting_of(other)
+            .next()
+            .filter(|&it| books.allowance(it) > 0)
+            .map(|it| &books.claims[&it]);
+        first.is_some_and(|it| it.is_rival_of(&claim.terms))
+            && shares.weigh(other, shares.used_by(other)) < shares.weigh(user, has)
+    };
+    let is_behind = || is_outranked(books, id) || shares.waiting_users().take(CANDIDATES).any(is_owed_first);
+    books.allowance(id) > 0 && (claim.is_service() || !is_behind())
 }
 
 /// Sets what can't be leased of an agent, and recalls what its leases have of that, newest first. It is for revocable
@@ -64,6 +119,13 @@ pub(super) fn for_the_starving(books: &mut Books) {
     let first = |claims: &BTreeSet<Place>, most| Vec::from_iter(claims.iter().take(most).map(|it| it.claim));
     // The agent that was chosen may turn out to run a long task, while another has come clear.
     for claim in first(&books.aided, CANDIDATES) {
+        if !deserves_aid(books, claim) {
+            books.claims[&claim]
+                .reserved_agents
+                .clone()
+                .into_iter()
+                .for_each(|agent| books.reserve(agent, None));
+        }
         let least =
             books.claims[&claim].reserved_agents.iter().map(|&agent| lack(books, claim, agent).0).min();
         if least.is_some_and(|least| least != Resources::default())
@@ -78,7 +140,9 @@ pub(super) fn for_the_starving(books: &mut Books) {
     for id in first(&books.unaided, MOST_STARVING) {
         let claim = &books.claims[&id];
         let (slot, is_service, is_choosy) = (claim.terms.slot, claim.is_service(), claim.is_choosy());
-        if hopeless.iter().any(|&(lesser, was_service)| slot.covers(lesser) && (was_service || !is_service)) {
+        if hopeless.iter().any(|&(lesser, was_service)| slot.covers(lesser) && (was_service || !is_service))
+            || !deserves_aid(books, id)
+        {
             continue;
         }
         let any = || books.agents.keys().copied().find(|&agent| can_set_aside(books, id, agent));
@@ -110,10 +174,10 @@ fn can_set_aside(books: &Books, claim: ClaimId, id: AgentId) -> bool {
 }
 
 /// What an agent lacks for a slot of the claim: once the streams of tasks on it have given way, and now. A claim
-/// that wants more has such a stream, while the tasks of one that doesn't may be long.
+/// that wants more has such a stream, while the tasks of one that doesn't may be long, unless they are preemptible.
 fn lack(books: &Books, claim: ClaimId, agent: AgentId) -> (Resources, Resources) {
     let (slot, agent) = (books.claims[&claim].terms.slot, &books.agents[&agent]);
-    let has_stream = |claim: &Claim| claim.unmet() > 0 && !claim.is_service();
+    let has_stream = |claim: &Claim| (claim.unmet() > 0 || claim.terms.is_preemptible) && !claim.is_service();
     let streaming =
         agent.leases.iter().map(|id| &books.leases[id]).filter(|it| has_stream(&books.claims[&it.claim]));
     let soon =
@@ -136,8 +200,17 @@ pub(super) fn for_fairness(books: &mut Books) {
     while let Some(transfer) = next_transfer(books) {
         let agent = books.leases[&transfer.lease].agent;
         let reserved = books.agents[&agent].reservation.map_or(0, |reservation| reservation.slots);
-        books.recall(transfer.lease, transfer.slots);
         books.reserve(agent, Some(Reservation { claim: transfer.to, slots: reserved + 1, urgent: false }));
+        let (giver, loss) = (
+            books.leases[&transfer.lease].claim,
+            books.slot_of(&books.leases[&transfer.lease]) * transfer.slots,
+        );
+        let recall = if transfer.slots > 0 && may_preempt(books, giver, loss, transfer.to) {
+            Recall::Evict
+        } else {
+            Recall::Finish
+        };
+        books.recall_so(transfer.lease, transfer.slots, recall);
         honour(books, agent);
     }
 }
@@ -150,10 +223,19 @@ struct Transfer {
 }
 
 fn next_transfer(books: &Books) -> Option<Transfer> {
+    let shares = &books.shares;
+    let may_gain =
+        |id: &ClaimId| books.claims[id].unpromised() > 0 && books.allowance(*id) > books.claims[id].reserved;
+    // A few of each user, so that one with many jobs hides no other.
     let poorest =
-        books.shares.poorest_waiting().take(CANDIDATES).filter(|id| books.claims[id].unpromised() > 0);
-    let mut pairs =
-        poorest.flat_map(|poor| books.shares.richest().take(CANDIDATES).map(move |rich| (rich, poor)));
+        shares.waiting_users().take(CANDIDATES).flat_map(|user| shares.waiting_of(user).take(CANDIDATES / 2));
+    let mut pairs = poorest.filter(may_gain).take(CANDIDATES).flat_map(|poor| {
+        let own = shares.holding_of(books.claims[&poor].terms.user).take(CANDIDATES / 2);
+        // Their slots come free at once.
+        let preemptible =
+            shares.richest().take(CANDIDATES).filter(|it| books.claims[it].terms.is_preemptible);
+        preemptible.chain(shares.richest().take(CANDIDATES)).chain(own).map(move |rich| (rich, poor))
+    });
     pairs.find_map(|(rich, poor)| {
         let (gain, unit) = (books.claims[&poor].terms.slot, books.claims[&rich].terms.slot);
         if rich == poor || !books.shares.is_fair_to_move(rich, unit, poor, gain) {

@@ -1,28 +1,34 @@
-//! Dominant resource fairness on two levels: between users, then between one user's claims.
+//! Weighted dominant resource fairness between users. Between one user's claims, priority comes first, and then the same.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use kaon_schema::{ClaimId, Resources};
 use rustc_hash::FxHashMap;
 
-use super::UserId;
+use crate::users::{UserId, Users};
 
 /// A claim's part in the order.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Standing {
     pub user: UserId,
+    pub priority: i32,
     pub used: Resources,
     pub waiting: bool,
     /// Among equals, the lowest turn goes first.
     pub turn: u64,
 }
 
-type Rank = (u64, u64, ClaimId);
+type Rank = (Reverse<i32>, u64, u64, ClaimId);
+/// A user's weighted share, and the turn of their first claim in line, so that equals take turns.
+type Place = (u64, u64, UserId);
 
 #[derive(Default)]
 struct User {
     used: Resources,
-    all: BTreeSet<Rank>,
+    place: Option<Place>,
+    holding: BTreeSet<Rank>,
     waiting: BTreeSet<Rank>,
 }
 
@@ -30,10 +36,11 @@ struct User {
 #[derive(Default)]
 pub(super) struct Shares {
     total: Resources,
+    weights: Arc<Users>,
     standings: FxHashMap<ClaimId, Standing>,
     users: FxHashMap<UserId, User>,
-    all: BTreeSet<(u64, UserId)>,
-    waiting: BTreeSet<(u64, UserId)>,
+    holding: BTreeSet<Place>,
+    waiting: BTreeSet<Place>,
 }
 
 impl Shares {
@@ -42,7 +49,15 @@ impl Shares {
     }
 
     pub fn set_total(&mut self, total: Resources) {
-        let old = std::mem::replace(self, Self { total, ..Self::default() });
+        self.reorder(total, self.weights.clone());
+    }
+
+    pub fn set_weights(&mut self, weights: Arc<Users>) {
+        self.reorder(self.total, weights);
+    }
+
+    fn reorder(&mut self, total: Resources, weights: Arc<Users>) {
+        let old = std::mem::replace(self, Self { total, weights, ..Self::default() });
         old.standings.into_iter().for_each(|(claim, standing)| self.set(claim, Some(standing)));
     }
 
@@ -52,46 +67,81 @@ impl Shares {
             None => self.standings.remove(&claim),
         };
         let Some(id) = old.or(new).map(|standing| standing.user).filter(|_| old != new) else { return };
-        let rank = |standing: Standing| (standing.used.dominant_share(self.total), standing.turn, claim);
-        let user = self.users.entry(id).or_default();
-        let old_place = (user.used.dominant_share(self.total), id);
-        self.all.remove(&old_place);
-        self.waiting.remove(&old_place);
+        let rank = |it: Standing| (Reverse(it.priority), it.used.dominant_share(self.total), it.turn, claim);
+        let mut user = self.users.remove(&id).unwrap_or_default();
+        if let Some(place) = user.place {
+            self.holding.remove(&place);
+            self.waiting.remove(&place);
+        }
         if let Some(old) = old {
             user.used -= old.used;
-            user.all.remove(&rank(old));
+            user.holding.remove(&rank(old));
             user.waiting.remove(&rank(old));
         }
         if let Some(new) = new {
             user.used += new.used;
-            user.all.insert(rank(new));
+            user.holding.extend((new.used != Resources::NONE).then(|| rank(new)));
             user.waiting.extend(new.waiting.then(|| rank(new)));
         }
-        let place = (user.used.dominant_share(self.total), id);
+        let place =
+            *user.place.insert((self.weigh(id, user.used), user.waiting.first().map_or(0, |it| it.2), id));
+        self.holding.extend((!user.holding.is_empty()).then_some(place));
         self.waiting.extend((!user.waiting.is_empty()).then_some(place));
-        if user.all.is_empty() {
-            self.users.remove(&id);
-        } else {
-            self.all.insert(place);
+        if !user.holding.is_empty() || !user.waiting.is_empty() {
+            self.users.insert(id, user);
         }
+    }
+
+    /// Poorest first.
+    pub fn waiting_users(&self) -> impl Iterator<Item = UserId> {
+        self.waiting.iter().map(|place| place.2)
+    }
+
+    /// Richest first.
+    pub fn holding_users(&self) -> impl Iterator<Item = UserId> {
+        self.holding.iter().rev().map(|place| place.2)
+    }
+
+    /// In the order that they are served.
+    pub fn waiting_of(&self, user: UserId) -> impl Iterator<Item = ClaimId> {
+        self.users.get(&user).into_iter().flat_map(|it| &it.waiting).map(|rank| rank.3)
+    }
+
+    /// In the order that they give way.
+    pub fn holding_of(&self, user: UserId) -> impl Iterator<Item = ClaimId> {
+        self.users.get(&user).into_iter().flat_map(|it| it.holding.iter().rev()).map(|rank| rank.3)
     }
 
     pub fn poorest_waiting(&self) -> impl Iterator<Item = ClaimId> {
-        self.waiting.iter().flat_map(|(_, user)| &self.users[user].waiting).map(|rank| rank.2)
+        self.waiting_users().flat_map(|user| self.waiting_of(user))
     }
 
     pub fn richest(&self) -> impl Iterator<Item = ClaimId> {
-        self.all.iter().rev().flat_map(|(_, user)| self.users[user].all.iter().rev()).map(|rank| rank.2)
+        self.holding_users().flat_map(|user| self.holding_of(user))
+    }
+
+    /// What a user has, and is promised.
+    pub fn used_by(&self, user: UserId) -> Resources {
+        self.users.get(&user).map(|it| it.used).unwrap_or_default()
+    }
+
+    pub fn weight(&self, user: UserId) -> u32 {
+        self.weights.get(user).map_or(1, |it| it.info.weight)
+    }
+
+    /// The share that these resources are to a user.
+    pub fn weigh(&self, user: UserId, used: Resources) -> u64 {
+        used.dominant_share(self.total) / u64::from(self.weight(user))
     }
 
     /// Whether `rich` could lose `loss` and `poor` gain `gain`, and `rich` still have no less than `poor`.
     pub fn is_fair_to_move(&self, rich: ClaimId, loss: Resources, poor: ClaimId, gain: Resources) -> bool {
-        let (rich, poor) = (self.standings[&rich], self.standings[&poor]);
-        let (has, lacks) = if rich.user == poor.user {
-            (rich.used, poor.used)
-        } else {
-            (self.users[&rich.user].used, self.users[&poor.user].used)
-        };
-        (has - loss).dominant_share(self.total) >= (lacks + gain).dominant_share(self.total)
+        let (rich, poor) = (&self.standings[&rich], &self.standings[&poor]);
+        if rich.user != poor.user {
+            let (has, lacks) = (self.used_by(rich.user) - loss, self.used_by(poor.user) + gain);
+            return self.weigh(rich.user, has) >= self.weigh(poor.user, lacks);
+        }
+        let share = |used: Resources| used.dominant_share(self.total);
+        (poor.priority, share(rich.used - loss)) >= (rich.priority, share(poor.used + gain))
     }
 }

@@ -23,7 +23,7 @@ struct World {
 }
 
 fn size(cpus: u32, mem_bytes: u64) -> Resources {
-    Resources { milli_cpus: MilliCpus::whole(cpus), mem_bytes }
+    Resources::new(MilliCpus::whole(cpus), mem_bytes)
 }
 
 impl World {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
 use kaon_dispatch::Request;
-use kaon_runtime::Post;
-use kaon_schema::message::{Freed, Installed, Slack};
-use kaon_schema::{AgentId, ClaimId, Resources};
+use kaon_runtime::{ConnId, Post};
+use kaon_schema::message::{Done, Explanation, Freed, Installed, Slack};
+use kaon_schema::{AgentId, ClaimId, Message, Resources, STORE_SHARD};
 use rustc_hash::FxHashMap;
 
 use super::{Allocator, Terms, Waiting};
@@ -15,6 +15,7 @@ use crate::ids::owner;
 use crate::metrics::AllocatorMeter;
 use crate::roster::{Duty, Member};
 use crate::shard::{self, Letter};
+use crate::users::Users;
 
 /// What shards tell the allocator.
 pub(crate) enum Mail {
@@ -24,6 +25,11 @@ pub(crate) enum Mail {
     AgentRetires(AgentId),
     /// Whether the agent of this name is drained, whenever it is in the cluster.
     Drained(String, bool),
+    Users(Arc<Users>),
+    /// A client of the first shard is told that its change is done, once every shard has what came of it.
+    Confirm(ConnId),
+    /// The same is told what a claim waits for.
+    Explain(ConnId, ClaimId),
     Freed(AgentId, Freed),
     Vacant(AgentId, Resources),
     Slack(AgentId, Slack),
@@ -45,6 +51,8 @@ pub struct AllocatorLoop {
     drained: BTreeSet<String>,
     /// Those whose leases have changed in this pass.
     touched: Vec<AgentId>,
+    /// What clients are told at the end of this pass.
+    answers: Vec<(ConnId, Option<ClaimId>)>,
     mailbox: Receiver<Vec<Mail>>,
     shards: Post<shard::Mail>,
 }
@@ -52,12 +60,16 @@ pub struct AllocatorLoop {
 impl AllocatorLoop {
     pub(crate) fn new(
         epoch: u32,
+        users: Arc<Users>,
         drained: BTreeSet<String>,
         mailbox: Receiver<Vec<Mail>>,
         shards: Post<shard::Mail>,
     ) -> Self {
+        let mut allocator = Allocator::new(epoch);
+        allocator.on_users(&users);
         Self {
-            allocator: Allocator::new(epoch),
+            allocator,
+            answers: Vec::new(),
             waiting: Waiting::default(),
             members: FxHashMap::default(),
             drained,
@@ -104,11 +116,17 @@ impl AllocatorLoop {
             self.shards.broadcast(|| Letter::Waiting(self.waiting).into());
         }
         self.shards.flush_blocking();
+        for (conn, claim) in self.answers.drain(..) {
+            let explain =
+                |claim| Explanation { reasons: Vec::from_iter(self.allocator.explain(claim)) }.into();
+            let answer = claim.map_or(Message::Done(Done {}), explain);
+            self.shards.to(STORE_SHARD).send_blocking(Letter::Answer(conn, answer).into());
+        }
     }
 
     fn show(&mut self) {
         for agent in self.touched.drain(..) {
-            self.members.get(&agent).inspect(|(member, _)| member.set_leased(self.allocator.leased(agent)));
+            self.members.get(&agent).inspect(|(member, _)| *member.leased() = self.allocator.leased(agent));
         }
         let meter = AllocatorMeter::get();
         meter.agents.set(self.members.len() as i64);
@@ -160,6 +178,12 @@ impl AllocatorLoop {
                 allocator.on_agent_lost(agent);
                 shards.broadcast(|| Letter::AgentLost(agent).into());
             }
+            Mail::Users(users) => {
+                allocator.on_users(&users);
+                shards.broadcast(|| Letter::Users(users.clone()).into());
+            }
+            Mail::Confirm(conn) => self.answers.push((conn, None)),
+            Mail::Explain(conn, claim) => self.answers.push((conn, Some(claim))),
             Mail::AgentRetires(agent) => self.set_duty(agent, Duty::Retiring),
             Mail::Drained(name, is_drained) => {
                 let named = members

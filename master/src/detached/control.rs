@@ -1,8 +1,8 @@
 //! Cancel, retry and forget.
 
 use kaon_dispatch::History;
-use kaon_schema::TaskState;
 use kaon_schema::message::{Control, Denial, Denied, Verb};
+use kaon_schema::{JobId, TaskState};
 
 use super::feeds::Feeds;
 use super::journal::Answer;
@@ -10,9 +10,11 @@ use super::marks::Mark;
 use super::no_job;
 use super::records::Records;
 use crate::jobs::Jobs;
+use crate::users::Users;
 
 pub(super) fn carry_out(
     control: &Control,
+    users: &Users,
     records: &mut Records,
     feeds: &mut Feeds,
     jobs: &mut Jobs,
@@ -25,11 +27,7 @@ pub(super) fn carry_out(
     let unfinished =
         || Denied::new(Denial::Conflict, format!("job {} has not ended; wait for it, or cancel it", id.0));
     match control.verb {
-        Verb::Cancel if standing.end.is_none() => {
-            records.change_standing(id, |standing| standing.is_canceled = true);
-            feeds.cancel(id, records, jobs, now_us);
-        }
-        Verb::Cancel => {}
+        Verb::Cancel => cancel(id, records, feeds, jobs, now_us),
         Verb::Retry if standing.round != control.round => {}
         Verb::Retry | Verb::Forget if !has_ended => return Err(unfinished()),
         Verb::Retry => {
@@ -39,7 +37,16 @@ pub(super) fn carry_out(
             new.mem_bytes = control.mem_bytes.unwrap_or(new.mem_bytes);
             (new.timeout_us, new.max_failures) =
                 (control.timeout_us.or(new.timeout_us), control.max_failures.or(new.max_failures));
-            new.policy().check().map_err(|error| Denied::new(Denial::Invalid, error))?;
+            new.set_on(&control.on);
+            new.policy()
+                .check()
+                .and(kaon_schema::check_constraints(&control.on))
+                .map_err(|error| Denied::new(Denial::Invalid, error))?;
+            let owner = &job.description.owner.0;
+            let revoked = || {
+                Denied::new(Denial::Conflict, format!("job {} is {owner}'s, whose token was revoked", id.0))
+            };
+            users.named(owner).ok_or_else(revoked)?.check_quota(new.policy().needs)?;
             let again = job.decided.marks.within(0..u64::MAX).filter_map(|(range, old)| {
                 let new =
                     Mark::waiting(History { attempt: old.attempts().saturating_add(1), ..History::FRESH });
@@ -57,4 +64,23 @@ pub(super) fn carry_out(
         }
     }
     Ok(Answer::Info(id))
+}
+
+pub(super) fn cancel_all_of(
+    owner: &str,
+    records: &mut Records,
+    feeds: &mut Feeds,
+    jobs: &mut Jobs,
+    now_us: u64,
+) {
+    Vec::from_iter(records.named(owner, ""))
+        .into_iter()
+        .for_each(|id| cancel(id, records, feeds, jobs, now_us));
+}
+
+fn cancel(id: JobId, records: &mut Records, feeds: &mut Feeds, jobs: &mut Jobs, now_us: u64) {
+    if records.jobs.get(&id).is_some_and(|job| job.decided.standing.end.is_none()) {
+        records.change_standing(id, |standing| standing.is_canceled = true);
+        feeds.cancel(id, records, jobs, now_us);
+    }
 }

@@ -1,18 +1,20 @@
 //! Clients' requests about detached jobs. A client has one request open at a time, which bounds what it can cost.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Accepted, AskJob, Denial, Denied, Done, JobInfo, JobList, Staged};
+use kaon_schema::message::{Accepted, AskJob, Denial, Denied, JobInfo, JobList, Staged};
 use kaon_schema::{JobId, Message, TaskState};
 
 use super::feeds::Feeds;
 use super::journal::Answer;
-use super::no_job;
 use super::records::Records;
+use super::{explain, no_job};
 use crate::jobs::{Effect, Jobs};
 use crate::roster::Roster;
+use crate::users::User;
 
 const JOBS_PER_LIST: usize = 512;
 const LONGEST_PATIENCE: Duration = Duration::from_secs(60);
@@ -28,25 +30,14 @@ pub(super) struct View<'a> {
 
 impl View<'_> {
     pub fn info(self, id: JobId) -> Result<JobInfo, Denied> {
-        let (job, shown) = self.records.shown(id).ok_or_else(|| no_job(id))?;
+        let (job, _) = self.records.shown(id).ok_or_else(|| no_job(id))?;
         let mut info = job.info(id);
         let Some(feed) = self.feeds.all.get(&id).filter(|_| info.ended_us.is_none()) else { return Ok(info) };
         let queued = feed.claim.and_then(|claim| self.jobs.dispatcher(claim)).map_or(0, |it| it.queued());
         let queued = queued.min(info.count(TaskState::Running));
         info.counts[TaskState::Running as usize] -= queued;
         info.counts[TaskState::Waiting as usize] += queued;
-        let needs = shown.standing.policy().needs;
-        info.note = if let Some(error) = self.records.journal.failure().or(feed.fault.as_ref()) {
-            format!("it is paused, because the master can't use its store: {error}")
-        } else if feed.expected.unaccounted > 0 {
-            format!(
-                "the master has restarted, and waits for the agents that have {} of its tasks",
-                feed.expected.unaccounted
-            )
-        } else {
-            let dispatcher = feed.claim.and_then(|claim| self.jobs.dispatcher(claim));
-            self.roster.why_unfit("task", needs, dispatcher.map_or(&[], |it| it.on())).unwrap_or_default()
-        };
+        info.note = explain::obstacle(self, id).map(|reason| reason.message).unwrap_or_default();
         Ok(info)
     }
 
@@ -66,7 +57,7 @@ struct Watch {
 #[derive(Default)]
 pub(super) struct Desk {
     /// Those whose request has not been answered in an earlier turn.
-    open: BTreeSet<ConnId>,
+    open: BTreeMap<ConnId, Arc<User>>,
     watches: BTreeMap<ConnId, Watch>,
     /// When the watches are next looked at.
     pub due: Option<Instant>,
@@ -75,8 +66,8 @@ pub(super) struct Desk {
 
 impl Desk {
     /// Returns whether the client may make a request now.
-    pub fn admit(&mut self, conn: ConnId) -> bool {
-        self.open.insert(conn)
+    pub fn admit(&mut self, conn: ConnId, user: &Arc<User>) -> bool {
+        self.open.insert(conn, user.clone()).is_none()
     }
 
     pub fn on_client_left(&mut self, conn: ConnId) {
@@ -91,7 +82,7 @@ impl Desk {
     pub fn on_stored(&mut self, conn: ConnId, answer: Answer, view: View<'_>) {
         let message = match answer {
             Answer::Staged => Ok(Staged {}.into()),
-            Answer::Done => Ok(Done {}.into()),
+            Answer::Done => unreachable!("the allocator confirms it"),
             Answer::Accepted(job) => Ok(Accepted { job }.into()),
             Answer::Info(job) => view.info(job).map(Message::from),
             Answer::Services(list) => Ok(list.into()),
@@ -104,12 +95,16 @@ impl Desk {
         &mut self,
         conn: ConnId,
         ask: &AskJob,
+        caller: &str,
         records: &Records,
         now: Instant,
     ) -> Result<(), Denied> {
-        let job = records.find(ask).ok_or_else(|| match (ask.job.0, &*ask.name) {
-            (0, "") => Denied::new(Denial::NotFound, "there is no job yet"),
-            (0, name) => Denied::new(Denial::NotFound, format!("no job is named {name:.200}")),
+        let job = records.find(ask, caller).ok_or_else(|| match (ask.job.0, &*ask.name) {
+            (0, "") => Denied::new(Denial::NotFound, format!("there is no job of {caller}'s yet")),
+            (0, name) => Denied::new(
+                Denial::NotFound,
+                format!("no job is named {name:.200}, of those that are {caller}'s"),
+            ),
             _ => no_job(ask.job),
         })?;
         let deadline = now + Duration::from_micros(ask.patience_us).min(LONGEST_PATIENCE);
@@ -131,7 +126,18 @@ impl Desk {
             over.into_iter().for_each(|(conn, watch)| self.answer(conn, view.info(watch.job)));
             self.due = self.watches.values().map(|watch| watch.deadline).min();
         }
-        let sent = self.answers.drain(..).inspect(|(conn, _)| _ = self.open.remove(conn));
-        sent.map(|(conn, message)| Effect::Client(conn, message)).collect()
+        let send = |(conn, mut message)| {
+            let infos = match &mut message {
+                Message::JobInfo(info) => std::slice::from_mut(info),
+                Message::JobList(list) => &mut list.jobs,
+                _ => &mut [][..],
+            };
+            let caller = self.open.remove(&conn);
+            infos.iter_mut().for_each(|it| {
+                it.is_open_to_caller = caller.as_ref().is_some_and(|user| user.may_use(&it.user))
+            });
+            Effect::Client(conn, message)
+        };
+        self.answers.drain(..).map(send).collect()
     }
 }

@@ -18,6 +18,7 @@ use crate::jobs::{Effect, Jobs};
 use crate::roster::Roster;
 use crate::store::rows::End;
 use crate::store::{Read, StoreError};
+use crate::users::UserId;
 
 pub(super) struct Feed {
     /// Absent until the template has been read.
@@ -108,9 +109,11 @@ impl Feeds {
                     continue;
                 };
                 let (standing, detach) = (&job.decided.standing, Some(Detach::default()));
-                Arc::make_mut(&mut template).timeout_us = standing.timeout_us;
+                let own = Arc::make_mut(&mut template);
+                own.timeout_us = standing.timeout_us;
+                standing.on().into_iter().for_each(|on| own.on = on);
                 let submit = Submit { template, policy: standing.policy(), detach, ..Submit::default() };
-                match jobs.open_detached(id, submit, roster, now) {
+                match jobs.open_detached(id, UserId::of(&job.description.owner.0), submit, roster, now) {
                     Ok(claim) => feed.claim = Some(claim),
                     Err(refusal) => {
                         feed.fault = Some(StoreError(format!("its stored command is damaged: {refusal}")))

@@ -24,6 +24,7 @@ pub(super) enum Held {
 
 pub(super) enum Answer {
     Staged,
+    /// For a change that the allocator passes on to the shards.
     Done,
     Accepted(JobId),
     Info(JobId),

@@ -7,6 +7,7 @@
 mod control;
 mod desk;
 mod drains;
+mod explain;
 mod feeds;
 mod journal;
 mod marks;
@@ -18,6 +19,7 @@ mod results;
 mod submissions;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
@@ -33,12 +35,14 @@ use self::recovery::Recovery;
 use self::results::Step;
 use self::submissions::Submissions;
 use crate::Settings;
+use crate::allocator;
 use crate::jobs::{Effect, Jobs};
 use crate::librarian::Errand;
 use crate::roster::{Member, Roster};
 use crate::services::{Deed, Services};
-use crate::store::rows::{Kind, Stay};
+use crate::store::rows::{Bearer, Kind, Stay};
 use crate::store::{Loaded, Order, Read, Reply, Work, Write};
+use crate::users::{User, UserId, Users};
 
 /// The most jobs that are kept after their end.
 const MOST_ENDED: usize = 100_000;
@@ -53,6 +57,8 @@ pub(crate) struct Detached {
     submissions: Submissions,
     services: Services,
     drains: Drains,
+    /// As they were decided. The other threads get them once they are stored.
+    users: Arc<Users>,
     desk: Desk,
     /// For each agent's connection: how many durable messages it has sent.
     received: BTreeMap<ConnId, u64>,
@@ -74,7 +80,7 @@ pub(crate) struct Detached {
 
 impl Detached {
     /// The error is a job that is damaged.
-    pub fn load(loaded: Loaded, settings: &Settings) -> Result<Self, JobId> {
+    pub fn load(loaded: Loaded, users: Arc<Users>, settings: &Settings) -> Result<Self, JobId> {
         let mut records = Records::load(loaded.jobs, loaded.last_job, LeaseId::first_of(settings.epoch).0)?;
         loaded.abandoned.into_iter().for_each(|job| records.forget(job));
         let mut feeds = Feeds { awaits_agents: !loaded.stays.is_empty(), ..Feeds::default() };
@@ -86,6 +92,7 @@ impl Detached {
             submissions: Submissions::default(),
             services: Services::load(loaded.services)?,
             drains: Drains(loaded.drained),
+            users,
             desk: Desk::default(),
             received: BTreeMap::new(),
             early: Some(VecDeque::new()),
@@ -115,6 +122,10 @@ impl Detached {
             | Message::ControlService(_)
             | Message::AskServices(_)
             | Message::Drain(_)
+            | Message::Explain(_)
+            | Message::PutUser(_)
+            | Message::RevokeUser(_)
+            | Message::AskUsers(_)
             | Message::ReadLog(_) => true,
             other => is_about_images(other),
         }
@@ -124,16 +135,19 @@ impl Detached {
     pub fn on_request(
         &mut self,
         conn: ConnId,
+        user: &Arc<User>,
         request: Message,
         jobs: &mut Jobs,
         roster: &Roster,
         now: Instant,
     ) -> bool {
-        let is_allowed = self.desk.admit(conn);
+        let is_allowed = self.desk.admit(conn, user);
         // A master that is stopping leaves it to the next.
         if is_allowed
             && !self.is_stopping
-            && let Err(denied) = self.serve(conn, request, jobs, roster, now)
+            && let Err(denied) = self
+                .check_owner(user, &request)
+                .and_then(|()| self.serve(conn, user, request, jobs, roster, now))
         {
             self.desk.answer(conn, Err::<Message, _>(denied));
         }
@@ -151,7 +165,7 @@ impl Detached {
         }));
     }
 
-    /// From the librarian.
+    /// From the librarian or the allocator.
     pub fn on_answer(&mut self, conn: ConnId, answer: Message) {
         self.desk.answer(conn, Ok(answer));
     }
@@ -334,6 +348,9 @@ impl Detached {
             match held {
                 Held::Effect(effect) => effects.push(effect),
                 Held::Stored(conn, stored) => effects.push(Effect::Custodian(conn, stored)),
+                Held::Answer(conn, Answer::Done) => {
+                    effects.push(Effect::Allocator(allocator::Mail::Confirm(conn)))
+                }
                 Held::Answer(conn, answer) => self.desk.on_stored(conn, answer, view),
             }
         }
@@ -352,9 +369,47 @@ impl Detached {
         .min()
     }
 
+    /// Refuses a request for the content of another's job or service, or to change it.
+    fn check_owner(&self, user: &User, request: &Message) -> Result<(), Denied> {
+        let job = match request {
+            Message::Control(it) => it.job,
+            Message::ReadResults(it) => it.job,
+            Message::ReadOutput(it) => it.job,
+            other => return self.services.check_owner(user, other),
+        };
+        self.records
+            .jobs
+            .get(&job)
+            .map_or(Ok(()), |it| user.check_use(&it.description.owner.0, format_args!("job {}", job.0)))
+    }
+
+    /// Makes or revokes a user, for the other threads to hear of once that is stored.
+    fn change_users(&mut self, request: Message, jobs: &mut Jobs, now_us: u64) -> Result<Answer, Denied> {
+        let mut users = Users::clone(&self.users);
+        let change = match request {
+            Message::RevokeUser(revoke) => {
+                users.revoke(&revoke.name)?;
+                control::cancel_all_of(&revoke.name, &mut self.records, &mut self.feeds, jobs, now_us);
+                self.services.stop_all_of(&revoke.name, jobs);
+                Kind::User.delete(&[UserId::of(&revoke.name).0])
+            }
+            Message::PutUser(put) => {
+                users.put(put).map(|user| Kind::User.put(&[user.id.0], &Bearer::new(user)))?
+            }
+            other => unreachable!("{} changes no user", other.name()),
+        };
+        self.users = Arc::new(users);
+        self.records.journal.write(Write::Row(None, change));
+        self.records
+            .journal
+            .hold(Held::Effect(Effect::Allocator(allocator::Mail::Users(self.users.clone()))));
+        Ok(Answer::Done)
+    }
+
     fn serve(
         &mut self,
         conn: ConnId,
+        user: &User,
         request: Message,
         jobs: &mut Jobs,
         roster: &Roster,
@@ -363,7 +418,8 @@ impl Detached {
         let (now_us, records, feeds) = (self.now_us(now), &mut self.records, &mut self.feeds);
         // Only its answer was lost, so it needs nothing of the disk.
         if let Message::Submit(Submit { detach: Some(detach), .. }) = &request
-            && let Some(job) = records.with_key(&detach.key).filter(|&job| records.shown(job).is_some())
+            && let Some(job) =
+                records.with_key(&user.info.name, &detach.key).filter(|&job| records.shown(job).is_some())
         {
             self.submissions.abandon(conn, records);
             self.desk.answer(conn, Ok(Accepted { job }));
@@ -377,6 +433,8 @@ impl Detached {
                 | Message::ApplyService(_)
                 | Message::ControlService(_)
                 | Message::Drain(_)
+                | Message::PutUser(_)
+                | Message::RevokeUser(_)
         );
         if let Some(error) = records.journal.failure().filter(|_| is_change).cloned() {
             self.submissions.abandon(conn, records);
@@ -384,11 +442,14 @@ impl Detached {
         }
         let answer = match request {
             Message::Submit(submit) => {
-                self.submissions.on_submit(conn, submit, records, feeds, jobs, now_us)?
+                self.submissions.on_submit(conn, user, submit, records, feeds, jobs, now_us)?
             }
             Message::Inputs(inputs) => self.submissions.on_inputs(conn, inputs, records, feeds, now_us)?,
-            Message::Control(control) => control::carry_out(&control, records, feeds, jobs, now_us)?,
-            Message::ApplyService(apply) => Answer::Services(self.services.apply(apply, jobs, roster)?),
+            Message::PutUser(_) | Message::RevokeUser(_) => self.change_users(request, jobs, now_us)?,
+            Message::Control(control) => {
+                control::carry_out(&control, &self.users, records, feeds, jobs, now_us)?
+            }
+            Message::ApplyService(apply) => Answer::Services(self.services.apply(user, apply, jobs, roster)?),
             Message::ControlService(control) => {
                 Answer::Services(self.services.control(&control, jobs, roster)?)
             }
@@ -398,23 +459,33 @@ impl Detached {
             Message::AskServices(ask) if records.journal.failure().is_none() => {
                 Answer::Services(self.services.list(&ask, roster)?)
             }
-            other => return self.read(conn, other, jobs, roster, now),
+            other => return self.read(conn, user, other, jobs, roster, now),
         };
-        records.journal.hold(Held::Answer(conn, answer));
+        self.records.journal.hold(Held::Answer(conn, answer));
         Ok(())
     }
 
     fn read(
         &mut self,
         conn: ConnId,
+        user: &User,
         request: Message,
-        jobs: &Jobs,
+        jobs: &mut Jobs,
         roster: &Roster,
         now: Instant,
     ) -> Result<(), Denied> {
         let records = &self.records;
         match request {
-            Message::AskJob(ask) => self.desk.on_ask(conn, &ask, records, now)?,
+            Message::AskJob(ask) => self.desk.on_ask(conn, &ask, &user.info.name, records, now)?,
+            Message::AskUsers(ask) => self.desk.answer(conn, Ok(self.users.list(user, &ask.after))),
+            Message::Explain(ask) => {
+                match explain::job(View { records, feeds: &self.feeds, jobs, roster }, ask.job)? {
+                    explain::Finding::Known(explanation) => self.desk.answer(conn, Ok(explanation)),
+                    explain::Finding::WithAllocator(claim) => {
+                        jobs.effects.push(Effect::Allocator(allocator::Mail::Explain(conn, claim)))
+                    }
+                }
+            }
             Message::ListJobs(list) => self
                 .desk
                 .answer(conn, Ok(View { records, feeds: &self.feeds, jobs, roster }.list(list.after))),

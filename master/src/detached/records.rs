@@ -44,7 +44,7 @@ pub(super) struct Job {
 impl Job {
     /// The job must be shown.
     pub fn info(&self, job: JobId) -> JobInfo {
-        let Description { name, command, submitted_us, .. } = self.description.clone();
+        let Description { name, command, submitted_us, owner, .. } = self.description.clone();
         let shown = self.shown.as_ref().expect("clients know only of jobs that are stored");
         let (Standing { round, is_canceled, end, .. }, mut counts) =
             (&shown.standing, vec![0; TaskState::ALL.len()]);
@@ -71,6 +71,9 @@ impl Job {
             ended_us,
             note: note.unwrap_or_default(),
             only_index: (self.positions.count == 1).then(|| self.positions.index(0)),
+            user: owner.0,
+            priority: shown.standing.priority,
+            is_open_to_caller: false,
         }
     }
 }
@@ -85,8 +88,9 @@ struct Changes {
 #[derive(Default)]
 pub(super) struct Records {
     pub jobs: BTreeMap<JobId, Job>,
-    by_name: BTreeSet<(String, JobId)>,
-    by_key: HashMap<String, JobId>,
+    /// With their owner's first, as in the next. Each is also here with no name.
+    by_name: BTreeSet<([String; 2], JobId)>,
+    by_key: HashMap<[String; 2], JobId>,
     /// By the time of their end.
     pub ended: BTreeSet<(u64, JobId)>,
     pub journal: Journal,
@@ -131,21 +135,23 @@ impl Records {
         self.jobs.get(&id).and_then(|job| Some((job, job.shown.as_ref()?)))
     }
 
-    pub fn find(&self, AskJob { job, name, .. }: &AskJob) -> Option<JobId> {
+    pub fn find(&self, ask: &AskJob, caller: &str) -> Option<JobId> {
         let is_shown = |id: &JobId| self.shown(*id).is_some();
-        match (job.0, name.clone()) {
-            (0, name) if name.is_empty() => self.jobs.keys().copied().rfind(is_shown),
-            (0, name) => self
-                .by_name
-                .range((name.clone(), JobId(0))..=(name, JobId(u64::MAX)))
-                .map(|it| it.1)
-                .rfind(is_shown),
-            _ => Some(*job).filter(is_shown),
+        match ask.job.0 {
+            0 if ask.is_anyones && ask.name.is_empty() => self.jobs.keys().copied().rfind(is_shown),
+            0 => self.named(caller, &ask.name).rfind(is_shown),
+            _ => Some(ask.job).filter(is_shown),
         }
     }
 
-    pub fn with_key(&self, key: &str) -> Option<JobId> {
-        self.by_key.get(key).copied()
+    /// A user's jobs of a name, or with none all of them. Oldest first.
+    pub fn named(&self, owner: &str, name: &str) -> impl DoubleEndedIterator<Item = JobId> {
+        let key = [owner, name].map(String::from);
+        self.by_name.range((key.clone(), JobId(0))..=(key, JobId(u64::MAX))).map(|it| it.1)
+    }
+
+    pub fn with_key(&self, owner: &str, key: &str) -> Option<JobId> {
+        self.by_key.get(&[owner, key].map(String::from)).copied()
     }
 
     pub fn last_stored_result(&self) -> u64 {
@@ -211,8 +217,11 @@ impl Records {
     /// Also for one whose inputs were still coming.
     pub fn forget(&mut self, id: JobId) {
         if let Some(Job { description, decided, .. }) = self.jobs.remove(&id) {
-            self.by_key.remove(&description.key);
-            self.by_name.remove(&(description.name, id));
+            let owners = |text: String| [description.owner.0.clone(), text];
+            self.by_key.remove(&owners(description.key));
+            [description.name, String::new()]
+                .into_iter()
+                .for_each(|name| _ = self.by_name.remove(&(owners(name), id)));
             decided.standing.end.inspect(|end| _ = self.ended.remove(&(end.at_us, id)));
         }
         self.unwritten.remove(&id);
@@ -282,9 +291,10 @@ impl Records {
     }
 
     fn insert(&mut self, id: JobId, job: Job) {
-        let Description { name, key, .. } = &job.description;
-        self.by_name.extend((!name.is_empty()).then(|| (name.clone(), id)));
-        self.by_key.extend((!key.is_empty()).then(|| (key.clone(), id)));
+        let Description { name, key, owner, .. } = &job.description;
+        let owners = |text: &str| [&owner.0, text].map(String::from);
+        self.by_name.extend([(owners(name), id), (owners(""), id)]);
+        self.by_key.extend((!key.is_empty()).then(|| (owners(key), id)));
         self.ended.extend(job.decided.standing.end.as_ref().map(|end| (end.at_us, id)));
         self.jobs.insert(id, job);
     }

@@ -12,7 +12,8 @@ use super::positions::Positions;
 use super::records::Records;
 use crate::jobs::Jobs;
 use crate::store::Write;
-use crate::store::rows::{Description, Kind, Part, Standing};
+use crate::store::rows::{Description, Kind, Owner, Part, Standing};
+use crate::users::User;
 
 /// The most jobs that have not ended.
 const MOST_UNFINISHED: usize = 100_000;
@@ -21,6 +22,7 @@ const INPUTS_PER_ROW: usize = 1024;
 const INPUT_BYTES_PER_ROW: usize = 32 << 10;
 
 struct Upload {
+    owner: String,
     job: JobId,
     submit: Submit,
     count: u64,
@@ -39,6 +41,7 @@ impl Submissions {
     pub fn on_submit(
         &mut self,
         conn: ConnId,
+        user: &User,
         submit: Submit,
         records: &mut Records,
         feeds: &mut Feeds,
@@ -47,7 +50,7 @@ impl Submissions {
     ) -> Result<Answer, Denied> {
         self.abandon(conn, records);
         let detach = submit.detach.clone().unwrap_or_default();
-        if let Some(job) = records.with_key(&detach.key) {
+        if let Some(job) = records.with_key(&user.info.name, &detach.key) {
             return Ok(Answer::Accepted(job));
         }
         let named = if detach.name.is_empty() { Ok(()) } else { kaon_schema::check_job_name(&detach.name) };
@@ -55,6 +58,7 @@ impl Submissions {
             .and(submit.template.check_for_job(&submit.policy))
             .and(kaon_schema::count_tasks(&submit.ranges))
             .map_err(invalid)?;
+        user.check_quota(submit.policy.needs)?;
         if submit.template.executor || detach.key.len() > limits::NAME_BYTES {
             return Err(Denied::new(
                 Denial::Invalid,
@@ -67,7 +71,7 @@ impl Submissions {
                 format!("{MOST_UNFINISHED} jobs have not ended; wait for some, or give one job many tasks"),
             ));
         }
-        let upload = Upload { job: jobs.new_job_id(), submit, count: 0 };
+        let upload = Upload { owner: user.info.name.clone(), job: jobs.new_job_id(), submit, count: 0 };
         if !upload.submit.streamed {
             return finish(upload, records, feeds, now_us);
         }
@@ -116,7 +120,7 @@ impl Submissions {
 }
 
 fn finish(
-    Upload { job, submit, count }: Upload,
+    Upload { owner, job, submit, count }: Upload,
     records: &mut Records,
     feeds: &mut Feeds,
     now_us: u64,
@@ -124,7 +128,7 @@ fn finish(
     let Submit { template, policy, ranges, streamed, detach, .. } = submit;
     let detach = detach.unwrap_or_default();
     // The same submission came on another connection meanwhile.
-    if let Some(earlier) = records.with_key(&detach.key) {
+    if let Some(earlier) = records.with_key(&owner, &detach.key) {
         records.forget(job);
         return Ok(Answer::Accepted(earlier));
     }
@@ -141,6 +145,9 @@ fn finish(
         ranges,
         has_inputs: streamed,
         submitted_us: now_us,
+        owner: Owner(owner),
+        has_named_inputs: template.has_named_inputs,
+        parcel: template.parcel.as_ref().map(|it| it.digest.clone()).unwrap_or_default(),
     };
     let frame = kaon_schema::encode(&Assign { template: template.clone(), ..Assign::default() }.into());
     records.journal.write(Part::Template(frame).put(job));

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use kaon_dispatch::Request;
-use kaon_schema::message::{ApplyService, Assign, Class, Leased, Task, Tasks};
+use kaon_schema::message::{ApplyService, Assign, Leased, Task, Tasks};
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD};
 
 use super::{Deed, tell};
 use crate::allocator::{Mail, Terms};
-use crate::jobs::{ADMIN, Effect};
+use crate::jobs::Effect;
+use crate::users::UserId;
 
 /// How long an agent that can't start a version gets none of it.
 const AVOIDED_FOR: Duration = Duration::from_secs(60);
@@ -34,6 +35,7 @@ struct Lease {
 /// The instances that are to start.
 pub(super) struct Wish<'a> {
     pub service: JobId,
+    pub user: UserId,
     pub version: u32,
     pub description: &'a ApplyService,
     pub indexes: Vec<u64>,
@@ -147,17 +149,7 @@ impl Holdings {
         if !wish.indexes.is_empty() && !self.claims.contains_key(&wish.version) {
             let (id, slot) = (new_claim(), wish.description.needs);
             self.claims.insert(wish.version, Claim { id, told: None });
-            ask(Mail::ClaimOpened(
-                id,
-                Terms {
-                    user: ADMIN,
-                    holder: STORE_SHARD,
-                    slot,
-                    direct: false,
-                    class: Class::Service,
-                    on: wish.description.template.on.clone(),
-                },
-            ));
+            ask(Mail::ClaimOpened(id, Terms::of(wish.user, STORE_SHARD, &wish.description.template, slot)));
         }
         let used = |lease: &LeaseId| used.get(lease).copied().unwrap_or(0);
         self.avoided.retain(|_, until| now < *until);

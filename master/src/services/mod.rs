@@ -25,6 +25,7 @@ use self::service::Service;
 use crate::jobs::{Effect, Jobs};
 use crate::roster::{Member, Roster};
 use crate::store::{Change, LoadedService};
+use crate::users::User;
 
 const SERVICES_PER_LIST: usize = 512;
 const LOG_PATIENCE: Duration = Duration::from_secs(10);
@@ -68,12 +69,14 @@ impl Services {
 
     pub fn apply(
         &mut self,
+        user: &User,
         mut apply: ApplyService,
         jobs: &mut Jobs,
         roster: &Roster,
     ) -> Result<ServiceList, Denied> {
         let name =
             service::check(&apply).map_err(|invalid| Denied::new(Denial::Invalid, invalid))?.to_owned();
+        user.check_quota(apply.needs)?;
         jobs.catalog.pin(&mut apply.template);
         if !self.by_name.contains_key(&name) {
             if self.all.len() >= limits::SERVICES {
@@ -84,7 +87,7 @@ impl Services {
             }
             let id = jobs.new_job_id();
             self.deeds.push(Deed::Retire(id));
-            self.insert(Service::new(id, name.clone()));
+            self.insert(Service::new(id, name.clone(), user.info.name.clone()));
         }
         self.change(&name, roster, |service, deeds| service.apply(apply, deeds))
     }
@@ -108,6 +111,28 @@ impl Services {
             service.remove(&mut self.deeds);
         }
         Ok(list)
+    }
+
+    /// Refuses a request for the logs of another's service, or to change it.
+    pub fn check_owner(&self, user: &User, request: &Message) -> Result<(), Denied> {
+        let id = match request {
+            Message::ApplyService(apply) => {
+                apply.template.service.as_ref().and_then(|it| self.by_name.get(&it.name))
+            }
+            Message::ControlService(control) => self.by_name.get(&control.name),
+            Message::ReadLog(read) => Some(&read.service),
+            _ => None,
+        };
+        let service = id.and_then(|id| self.all.get(id));
+        service.map_or(Ok(()), |it| user.check_use(it.owner(), format_args!("service {}", it.name)))
+    }
+
+    pub fn stop_all_of(&mut self, owner: &str, jobs: &Jobs) {
+        let stop = ControlService { verb: ServiceVerb::Stop, ..ControlService::default() };
+        for service in self.all.values_mut().filter(|it| it.owner() == owner) {
+            service.control(&stop, &jobs.catalog, &mut self.deeds);
+            self.changed.insert(service.id);
+        }
     }
 
     pub fn list(

@@ -16,7 +16,8 @@ use super::{Deed, tell};
 use crate::librarian::Catalog;
 use crate::roster::Roster;
 use crate::store::LoadedService;
-use crate::store::rows::{Course, Kind, ServicePart};
+use crate::store::rows::{Course, Kind, Owner, ServicePart};
+use crate::users::UserId;
 
 /// How long a new instance waits for room beside the old one.
 const ROOM_PATIENCE: Duration = Duration::from_secs(2);
@@ -57,12 +58,12 @@ pub(super) struct Service {
 
 impl Service {
     /// It has no version until it is applied.
-    pub fn new(id: JobId, name: String) -> Self {
+    pub fn new(id: JobId, name: String, owner: String) -> Self {
         let (versions, members, stopped, holdings, unplaced, is_cramped, has_gap) = Default::default();
         Self {
             id,
             name,
-            course: Course { instances: 1, ..Course::default() },
+            course: Course { instances: 1, owner: Owner(owner), ..Course::default() },
             versions,
             members,
             stopped,
@@ -82,7 +83,15 @@ impl Service {
         let versions: BTreeMap<_, _> =
             course.stable.into_iter().chain([course.target]).map(read).collect::<Option<_>>()?;
         let name = check(&versions[&course.target]).ok()?.to_owned();
-        (course.instances <= limits::INSTANCES).then(|| Self { course, versions, ..Self::new(id, name) })
+        (course.instances <= limits::INSTANCES).then(|| Self {
+            course,
+            versions,
+            ..Self::new(id, name, String::new())
+        })
+    }
+
+    pub fn owner(&self) -> &str {
+        &self.course.owner.0
     }
 
     pub fn apply(&mut self, mut apply: ApplyService, deeds: &mut Vec<Deed>) {
@@ -90,7 +99,7 @@ impl Service {
         let is_same =
             self.versions.get(&self.course.target) == Some(&numbered(apply.clone(), self.course.target));
         let target = if is_same { self.course.target } else { self.add_version(apply, deeds) };
-        self.steer(Course { instances, is_stopped: false, target, halt: None, ..self.course }, deeds);
+        self.steer(Course { instances, is_stopped: false, target, halt: None, ..self.course.clone() }, deeds);
     }
 
     pub fn control(&mut self, control: &ControlService, catalog: &Catalog, deeds: &mut Vec<Deed>) {
@@ -184,6 +193,7 @@ impl Service {
         self.members.keys().for_each(|key| *used.entry(key.1).or_default() += 1);
         let mut wish = Wish {
             service: self.id,
+            user: UserId::of(self.owner()),
             version,
             description: &self.versions[&version],
             indexes: plan.start,
@@ -247,10 +257,13 @@ impl Service {
                 .then(|| "an instance stays on a draining agent until another has room for it".into()),
             (Some(halt), _) => Some(halt.clone()),
             _ if is_unsurveyed => Some("the master has restarted, and waits for its agents to report".into()),
-            (None, Some((count, _))) => roster.why_unfit("instance", *needs, &template.on).or_else(|| {
-                self.is_cramped
-                    .then(|| format!("there is no room yet for {count} of its instances, of {needs} each"))
-            }),
+            (None, Some((count, _))) => {
+                roster.why_unfit("instance", *needs, &template.on).map(|it| it.message).or_else(|| {
+                    self.is_cramped.then(|| {
+                        format!("there is no room yet for {count} of its instances, of {needs} each")
+                    })
+                })
+            }
             (None, None) => None,
         };
         ServiceInfo {
@@ -265,6 +278,7 @@ impl Service {
             image: template.container.as_ref().map(|container| container.image.clone()).unwrap_or_default(),
             note: note.unwrap_or_default(),
             members: Vec::new(),
+            user: self.owner().into(),
         }
     }
 

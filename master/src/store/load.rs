@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kaon_schema::{AgentId, JobId};
 
-use super::rows::{Course, Description, FORMAT, Kind, Part, Run, ServicePart, Standing, Stay};
+use super::rows::{Bearer, Course, Description, FORMAT, Kind, Part, Run, ServicePart, Standing, Stay};
 use super::{Store, StoreError};
+use crate::users::User;
 
 pub(crate) struct LoadedJob {
     pub description: Description,
@@ -25,6 +26,7 @@ pub(crate) struct Loaded {
     pub last_job: u64,
     pub stays: BTreeMap<AgentId, Stay>,
     pub drained: BTreeSet<String>,
+    pub users: Vec<User>,
     pub jobs: BTreeMap<JobId, LoadedJob>,
     /// Jobs whose inputs were still coming.
     pub abandoned: Vec<JobId>,
@@ -39,9 +41,9 @@ pub fn last_epoch(store: &mut dyn Store) -> Result<u32, StoreError> {
 
 fn check_format(store: &mut dyn Store) -> Result<(), StoreError> {
     match all::<u32, 0>(store, Kind::Format)?.pop() {
-        None | Some((_, FORMAT)) => Ok(()),
+        None | Some((_, 1..=FORMAT)) => Ok(()),
         Some((_, other)) => Err(StoreError(format!(
-            "{} has format version {other}, and this kaon reads {FORMAT}; upgrade kaon",
+            "{} has format version {other}, and this kaon reads up to {FORMAT}; upgrade kaon",
             store.name()
         ))),
     }
@@ -62,6 +64,13 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<Loaded, StoreErr
             .collect(),
         ..Loaded::default()
     };
+    for (_, bearer) in all::<Bearer, 1>(store, Kind::User)? {
+        loaded.users.push(
+            bearer
+                .into_user()
+                .ok_or_else(|| StoreError(format!("{} is damaged, in a token", store.name())))?,
+        );
+    }
     let (mut described, mut lone) = (None, None);
     Kind::Job.scan(store, &[], &[], |[job], part| {
         match (part, described.take()) {

@@ -1,14 +1,17 @@
 //! The stored format. A key is a [`Kind`] and big-endian numbers. A value is a row in postcard's encoding, and then
-//! the CRC-32 of the key and that. Postcard has no optional fields: any change here is a new [`FORMAT`].
+//! the CRC-32 of the key and that. Postcard has no optional fields: any change here is a new [`FORMAT`], and
+//! a field can be added only at the end of a row, as one that [`may_be_absent`].
 
-use kaon_schema::{JobId, MilliCpus, Outcome, Policy, Report, Resources};
+use kaon_schema::message::{Role, UserInfo};
+use kaon_schema::{Amount, Constraint, JobId, MilliCpus, Named, Outcome, Policy, Report, Resources};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Change, Store, StoreError, Write};
+use crate::users::{ADMIN, User};
 
-/// The version of what this build writes.
-pub(crate) const FORMAT: u32 = 1;
+/// The version of what this build writes. It reads the earlier ones as they are.
+pub(crate) const FORMAT: u32 = 2;
 
 /// A key's first byte. Each says what follows it in the key, and what the row is.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +41,8 @@ pub(crate) enum Kind {
     Service = b'K',
     /// The [number of](number_of) a drained agent's name: that name.
     Drained = b'D',
+    /// The number of a user's name: their [`Bearer`].
+    User = b'U',
 }
 
 impl Kind {
@@ -94,6 +99,51 @@ pub(crate) fn number_of(name: &str) -> u64 {
     u64::from_str_radix(&kaon_runtime::tls::fingerprint(name)[..16], 16).expect("a fingerprint is hex")
 }
 
+/// A row of an earlier format ends before such a field. Its checksum shows that it was not cut short.
+fn may_be_absent<'de, T: Deserialize<'de> + Default, D: Deserializer<'de>>(rest: D) -> Result<T, D::Error> {
+    Ok(T::deserialize(rest).unwrap_or_default())
+}
+
+/// The name of the user that something belongs to. In format 1 there was only the admin.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Owner(pub String);
+
+impl Default for Owner {
+    fn default() -> Self {
+        Self(ADMIN.into())
+    }
+}
+
+/// A user, with the SHA-256 of their token.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Bearer {
+    name: String,
+    fingerprint: String,
+    role: u8,
+    unix_user: String,
+    weight: u32,
+    quota: Vec<(String, u64)>,
+}
+
+impl Bearer {
+    pub fn new(user: &User) -> Self {
+        let UserInfo { name, role, unix_user, weight, quota } = user.info.clone();
+        let quota = quota.into_iter().map(|it| (it.name, it.count)).collect();
+        Self { name, fingerprint: user.fingerprint.clone(), role: role as u8, unix_user, weight, quota }
+    }
+
+    /// `None` if it makes no sense.
+    pub fn into_user(self) -> Option<User> {
+        let Self { name, fingerprint, role, unix_user, weight, quota } = self;
+        let quota = quota.into_iter().map(|(name, count)| Amount { name, count }).collect();
+        User::new(
+            UserInfo { name, role: *Role::ALL.get(usize::from(role))?, unix_user, weight, quota },
+            fingerprint,
+        )
+        .ok()
+    }
+}
+
 /// What ends a value.
 pub fn checksum(key: &[u8], body: &[u8]) -> [u8; 4] {
     let mut hasher = crc32fast::Hasher::new();
@@ -142,6 +192,8 @@ pub(crate) struct Course {
     pub stable: Option<u32>,
     /// Why the update from the one to the other was given up.
     pub halt: Option<String>,
+    #[serde(deserialize_with = "may_be_absent")]
+    pub owner: Owner,
 }
 
 /// An agent that tasks may have been sent to.
@@ -162,6 +214,13 @@ pub(crate) struct Description {
     pub ranges: Vec<[u64; 3]>,
     pub has_inputs: bool,
     pub submitted_us: u64,
+    #[serde(deserialize_with = "may_be_absent")]
+    pub owner: Owner,
+    #[serde(deserialize_with = "may_be_absent")]
+    pub has_named_inputs: bool,
+    /// The digest of the files that it was sent with, if any.
+    #[serde(deserialize_with = "may_be_absent")]
+    pub parcel: String,
 }
 
 /// What a cancel, a retry or its end changes of a job.
@@ -179,6 +238,13 @@ pub(crate) struct Standing {
     pub round_us: u64,
     pub is_canceled: bool,
     pub end: Option<End>,
+    #[serde(deserialize_with = "may_be_absent")]
+    pub priority: i32,
+    #[serde(deserialize_with = "may_be_absent")]
+    named: Vec<(String, u32)>,
+    /// Each label, and whether it is negated. If there are any, they replace the template's.
+    #[serde(deserialize_with = "may_be_absent")]
+    on: Vec<(String, bool)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -191,7 +257,7 @@ pub(crate) struct End {
 
 impl Standing {
     pub fn new(policy: &Policy, timeout_us: Option<u64>) -> Self {
-        let Policy { needs, retries, max_failures, max_running, at_most_once } = *policy;
+        let Policy { needs, retries, max_failures, max_running, at_most_once, priority } = *policy;
         let (milli_cpus, mem_bytes) = (needs.milli_cpus.0, needs.mem_bytes);
         Self {
             milli_cpus,
@@ -205,17 +271,36 @@ impl Standing {
             round_us: 0,
             is_canceled: false,
             end: None,
+            priority,
+            named: needs.named.iter().map(|(kind, count)| (kind.name().into(), count)).collect(),
+            on: Vec::new(),
         }
     }
 
     pub fn policy(&self) -> Policy {
-        let Self { milli_cpus, mem_bytes, retries, max_failures, max_running, at_most_once, .. } = *self;
-        Policy {
-            needs: Resources { milli_cpus: MilliCpus(milli_cpus), mem_bytes },
-            retries,
-            max_failures,
-            max_running,
-            at_most_once,
+        let Self {
+            milli_cpus, mem_bytes, retries, max_failures, max_running, at_most_once, priority, ..
+        } = *self;
+        let named = self.named.iter().filter_map(|(name, count)| Some((name.parse().ok()?, *count)));
+        let needs = Resources {
+            milli_cpus: MilliCpus(milli_cpus),
+            mem_bytes,
+            named: Named::new(named).unwrap_or_default(),
+        };
+        Policy { needs, retries, max_failures, max_running, at_most_once, priority }
+    }
+
+    /// The conditions that a retry gave it, if one did.
+    pub fn on(&self) -> Option<Vec<Constraint>> {
+        let constraint =
+            |(label, negated): &(String, bool)| Constraint { label: label.clone(), negated: *negated };
+        (!self.on.is_empty()).then(|| self.on.iter().map(constraint).collect())
+    }
+
+    /// With none, it keeps its own.
+    pub fn set_on(&mut self, on: &[Constraint]) {
+        if !on.is_empty() {
+            self.on = on.iter().map(|it| (it.label.clone(), it.negated)).collect();
         }
     }
 }

@@ -52,6 +52,8 @@ choice! {
         Conflict,
         /// The store can't be written or read.
         Store,
+        /// The caller's token doesn't allow it.
+        Forbidden,
     }
 }
 
@@ -64,13 +66,15 @@ table! {
 }
 
 table! {
-    /// Asks for the [`JobInfo`] of an id, else of the newest job of a name, else of the newest job. The answer waits
-    /// up to `patience_us` for the job to end, or for its version to be another than `version`.
+    /// Asks for the [`JobInfo`] of an id, else of the caller's newest job of a name, else of the caller's newest.
+    /// The answer waits up to `patience_us` for the job to end, or for its version to be another than `version`.
     AskJob, AskJobArgs {
         job: JobId,
         name: String,
         patience_us: u64,
         version: Option<u64>,
+        /// With neither id nor name, asks for anyone's newest job.
+        is_anyones: bool,
     }
 }
 
@@ -108,6 +112,10 @@ table! {
         note: String,
         /// Of a job of one task.
         only_index: Option<u64>,
+        user: String,
+        priority: i32,
+        /// Whether the caller may read its results and change it.
+        is_open_to_caller: bool,
     }
 }
 
@@ -153,6 +161,8 @@ table! {
         mem_bytes: Option<u64>,
         timeout_us: Option<u64>,
         max_failures: Option<u64>,
+        /// If there are any, they replace the template's.
+        on: Vec<crate::Constraint>,
     }
 }
 
@@ -195,6 +205,7 @@ table! {
         caught_up_to: Option<u64>,
         /// Nor will be.
         last: bool,
+        has_named_inputs: bool,
     }
 }
 
@@ -240,6 +251,66 @@ table! {
         /// 0 in the last answer.
         next_job: JobId,
         next_position: u64,
+    }
+}
+
+table! {
+    /// Asks what a job waits for.
+    Explain, ExplainArgs {
+        job: JobId,
+    }
+}
+
+choice! {
+    /// What a job can wait for.
+    Obstacle {
+        /// Another job or step.
+        Dependency,
+        /// Room in its user's quota.
+        Quota,
+        /// An agent that meets its conditions.
+        Label,
+        /// An agent that is large enough.
+        Resource,
+        /// Slots that others have.
+        Turn,
+        /// Room under its own limit on running tasks.
+        Limit,
+        /// An agent that is not draining.
+        Drain,
+        /// The master's store, or its recovery.
+        Master,
+    }
+}
+
+impl Obstacle {
+    /// Its word in JSON.
+    pub fn word(self) -> &'static str {
+        ["dependency", "quota", "label", "resource", "turn", "limit", "drain", "master"][self as usize]
+    }
+}
+
+table! {
+    /// One thing that a job waits for.
+    Reason, ReasonArgs {
+        obstacle: Obstacle,
+        message: String,
+        /// What would change that.
+        cure: String,
+    }
+}
+
+impl Reason {
+    /// With words for a person.
+    pub fn new(obstacle: Obstacle, message: impl ToString, cure: impl ToString) -> Self {
+        Self { obstacle, message: message.to_string(), cure: cure.to_string() }
+    }
+}
+
+table! {
+    /// Answers [`Explain`]. With no reason, nothing of the job waits.
+    Explanation, ExplanationArgs {
+        reasons: Vec<Reason>,
     }
 }
 

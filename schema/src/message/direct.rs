@@ -29,6 +29,8 @@ table! {
         slot: Resources,
         revocable: bool,
         on: Vec<crate::Constraint>,
+        priority: i32,
+        preemptible: bool,
     }
 }
 

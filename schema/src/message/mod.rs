@@ -5,6 +5,7 @@ mod direct;
 mod images;
 mod launcher;
 mod services;
+mod users;
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ pub use self::direct::*;
 pub use self::images::*;
 pub use self::launcher::*;
 pub use self::services::*;
+pub use self::users::*;
 use crate::pack::{Table, Unpack, choice, table};
 use crate::{
     AgentId, Chunk, ClaimId, FrameError, JobId, LeaseId, Outcome, Policy, Range, Report, Resources, Template,
@@ -109,6 +111,18 @@ choice! {
     }
 }
 
+choice! {
+    /// What becomes of the tasks in recalled slots.
+    Recall {
+        /// They run to their end.
+        Finish,
+        /// They are killed, and run again.
+        Evict,
+        /// The same, and a direct holder's connection is closed.
+        Revoke,
+    }
+}
+
 table! {
     /// Grants, grows or recalls a lease held by the master shard `holder`. It grows only once all that was
     /// recalled is [`Freed`].
@@ -123,6 +137,9 @@ table! {
         /// Whether a client of that shard holds it, and not the shard itself.
         direct: bool,
         class: Class,
+        /// That of the lease's first order counts.
+        account: Option<Account>,
+        recall: Recall,
     }
 }
 
@@ -524,4 +541,11 @@ messages! {
     Retire: body_as_retire,
     Drain: body_as_drain,
     Done: body_as_done,
+    Readers: body_as_readers,
+    Explain: body_as_explain,
+    Explanation: body_as_explanation,
+    PutUser: body_as_put_user,
+    RevokeUser: body_as_revoke_user,
+    AskUsers: body_as_ask_users,
+    UserList: body_as_user_list,
 }

@@ -106,6 +106,7 @@ table! {
         note: String,
         /// By index. The last to stop of each index is among them, unless a later one has its logs.
         members: Vec<Instance>,
+        user: String,
     }
 }
 

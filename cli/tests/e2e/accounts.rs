@@ -1,0 +1,1 @@
+//! Tasks run as their user's Unix account.

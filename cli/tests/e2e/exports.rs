@@ -1,0 +1,1 @@
+//! Results as tables and logs, and resuming from them.

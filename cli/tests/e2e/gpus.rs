@@ -1,0 +1,1 @@
+//! Countable and indexed resources.

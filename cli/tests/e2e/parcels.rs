@@ -1,0 +1,1 @@
+//! Files sent to agents, and output written there.

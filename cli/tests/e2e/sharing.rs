@@ -1,0 +1,1 @@
+//! Weights, quotas, priorities and preemption, and `explain`.

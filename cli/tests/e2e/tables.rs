@@ -1,0 +1,1 @@
+//! Named inputs: tables, parameters and their placeholders.

@@ -1,0 +1,1 @@
+//! Tokens, and what each role may do.

@@ -1,0 +1,125 @@
+//! Users, who are the bearers of tokens.
+
+use kaon_runtime::{Access, tls};
+use kaon_schema::message::{AskUsers, Denial, PutUser, RevokeUser};
+pub use kaon_schema::message::{Role, UserInfo};
+pub use kaon_schema::{Amount, Quota};
+
+use crate::line::{ask, over_line};
+use crate::{Error, Line, MilliCpus, values};
+
+/// A cluster's tokens. Only an admin may change them. Every method blocks, and rides through a restart of the master.
+pub struct Users {
+    line: Line,
+}
+
+over_line!(Users);
+
+/// What an update changes of a user.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Changes {
+    /// With one that runs no tasks, the rest are dropped.
+    pub role: Option<Role>,
+    /// An empty one names none.
+    pub unix_user: Option<String>,
+    /// From 1 to 10,000.
+    pub weight: Option<u32>,
+    /// It replaces all limits.
+    pub quota: Option<Vec<Amount>>,
+}
+
+impl Changes {
+    /// The user with these changes.
+    pub fn apply(self, old: UserInfo) -> UserInfo {
+        let role = self.role.unwrap_or(old.role);
+        let old = if matches!(role, Role::User | Role::Admin) { old } else { UserInfo::new(old.name, role) };
+        UserInfo {
+            role,
+            unix_user: self.unix_user.unwrap_or(old.unix_user),
+            weight: self.weight.unwrap_or(old.weight),
+            quota: self.quota.unwrap_or(old.quota),
+            ..old
+        }
+    }
+}
+
+impl Users {
+    /// Makes a token, and returns the text of an access file that has it. The master gets only its hash.
+    pub fn create(&mut self, user: UserInfo) -> Result<String, Error> {
+        self.issue(user, true)
+    }
+
+    /// Gives a user a new token, and returns the same. The old one stops working; their jobs and services go on.
+    pub fn renew(&mut self, name: &str) -> Result<String, Error> {
+        self.get(name).and_then(|user| self.issue(user, false))
+    }
+
+    /// Changes a user, and says how they stand then.
+    pub fn update(&mut self, name: &str, changes: Changes) -> Result<UserInfo, Error> {
+        let user = changes.apply(self.get(name)?);
+        ask!(self, PutUser { user: user.clone(), ..PutUser::default() }, Done).map(|_| user)
+    }
+
+    /// Every user, by name. Anyone but an admin is told only of themselves.
+    pub fn list(&mut self) -> Result<Vec<UserInfo>, Error> {
+        let mut all = Vec::<UserInfo>::new();
+        loop {
+            let list = ask!(
+                self,
+                AskUsers { after: all.last().map(|it| it.name.clone()).unwrap_or_default() },
+                UserList
+            )?;
+            all.extend(list.users);
+            if list.last {
+                return Ok(all);
+            }
+        }
+    }
+
+    /// Deletes a token. Its connections and leases end, its unfinished jobs are canceled, and its services stop.
+    pub fn revoke(&mut self, name: &str) -> Result<(), Error> {
+        self.line.delete(RevokeUser { name: name.into() })
+    }
+
+    fn get(&mut self, name: &str) -> Result<UserInfo, Error> {
+        let missing = || Error::Denied {
+            kind: Denial::NotFound,
+            message: format!("no token is named {name:.200}, of those that you may see"),
+        };
+        self.list()?.into_iter().find(|user| user.name == name).ok_or_else(missing)
+    }
+
+    fn issue(&mut self, user: UserInfo, is_new: bool) -> Result<String, Error> {
+        let comment =
+            format!("The token of {}, for a kaon cluster. Keep it secret, in a file of mode 600.", user.name);
+        let token = tls::new_token();
+        ask!(self, PutUser { user, fingerprint: tls::fingerprint(&token), is_new }, Done)?;
+        let endpoint = self.line.endpoint();
+        let local_uid = (!endpoint.socket.is_empty()).then_some(endpoint.uid);
+        let access = Access {
+            masters: endpoint.addresses.clone(),
+            token,
+            local_uid,
+            certificate: endpoint.certificate.clone(),
+        };
+        Ok(kaon_runtime::state::text(&comment, &access))
+    }
+}
+
+/// Reads limits such as `cpus=8,mem=16GiB,gpu=1`, or `none`. The error is the cure.
+pub fn parse_quota(text: &str) -> Result<Vec<Amount>, &'static str> {
+    let limit = |text: &str| {
+        let (name, most) =
+            text.split_once('=').ok_or("write it as cpus=8, mem=16GiB or gpu=1, or as none")?;
+        let count = match (name.trim(), most.trim()) {
+            (_, "0") => 0,
+            ("cpus", most) => most.parse::<MilliCpus>()?.0,
+            ("mem", most) => values::size(most.into())?,
+            (_, most) => values::count(most.into())?,
+        };
+        Ok(Amount { name: name.trim().into(), count })
+    };
+    let limits = text.split(',').filter(|_| text != "none").map(limit).collect::<Result<Vec<_>, _>>()?;
+    Quota::new(&limits).map(|_| limits)
+}

@@ -1,0 +1,63 @@
+//! Why a claim doesn't get the slots that it wants, in words.
+
+use kaon_schema::ClaimId;
+use kaon_schema::message::{Class, Obstacle, Reason};
+
+use super::Terms;
+use super::books::Books;
+use super::reclaim::is_outranked;
+use crate::users::UserId;
+
+const USERS_NAMED: usize = 5;
+
+pub(super) fn claim(books: &Books, id: ClaimId) -> Option<Reason> {
+    let claim = books.claims.get(&id).filter(|claim| claim.unmet() > 0)?;
+    let Terms { user, slot, class, priority, .. } = claim.terms;
+    let name = |user: UserId| books.users.get(user).map_or("a revoked user", |it| &it.info.name);
+    if let Some(quota) = books.quota(user).filter(|_| books.allowance(id) == 0) {
+        let (name, held) = (name(user), books.usage(user).held);
+        return Some(Reason::new(
+            Obstacle::Quota,
+            format!("{name} has {held} of a quota of {quota}, and each task asks for {slot}"),
+            format!(
+                "it goes on as {name}'s tasks end; an admin can raise it with `kaon token update {name} --quota`"
+            ),
+        ));
+    }
+    if !books.agents.iter().any(|(&agent, it)| claim.welcomes(agent) && it.attainable().covers(slot)) {
+        let (message, cure) = match class {
+            Class::Revocable => ("no agent has that much to spare", "wait, or submit it without --revocable"),
+            _ => (
+                "services have that on every agent that is large enough",
+                "stop or scale a service, or start another agent",
+            ),
+        };
+        return Some(Reason::new(
+            Obstacle::Resource,
+            format!("each task asks for {slot}, and {message}"),
+            cure,
+        ));
+    }
+    if is_outranked(books, id) {
+        let message =
+            format!("a job of {}'s with a higher priority than {priority} is waiting too", name(user));
+        return Some(Reason::new(
+            Obstacle::Turn,
+            message,
+            "wait for that, cancel it, or submit with a higher --priority",
+        ));
+    }
+    let holding = |user| {
+        format!("{} has {} (weight {})", name(user), books.shares.used_by(user), books.shares.weight(user))
+    };
+    let holders = Vec::from_iter(books.shares.holding_users().take(USERS_NAMED).map(holding)).join(", ");
+    let place = claim.reserved_agents.first().map(|agent| &books.agents[agent].info.name);
+    Some(Reason::new(
+        Obstacle::Turn,
+        match place {
+            Some(agent) => format!("it is next on {agent}, once tasks there have ended; {holders}"),
+            None => format!("no agent has {slot} free; {holders}"),
+        },
+        "it goes on as tasks end; more agents, a higher --priority or a greater weight would give it more",
+    ))
+}

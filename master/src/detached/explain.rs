@@ -1,0 +1,50 @@
+//! What a job waits for, as far as the first shard knows. The allocator knows the rest.
+
+use kaon_schema::message::{Denied, Explanation, Obstacle, Reason};
+use kaon_schema::{ClaimId, JobId, TaskState};
+
+use super::desk::View;
+
+pub(super) enum Finding {
+    Known(Explanation),
+    /// It wants slots, and agents that could give them are up.
+    WithAllocator(ClaimId),
+}
+
+pub(super) fn job(view: View<'_>, id: JobId) -> Result<Finding, Denied> {
+    let is_waiting = view.info(id)?.count(TaskState::Waiting) > 0;
+    let claim = view.feeds.all.get(&id).and_then(|feed| feed.claim).filter(|_| is_waiting);
+    let limit = || {
+        let most = view.jobs.dispatcher(claim?)?.reached_limit()?;
+        let message = format!("it runs {most} at once, which is its own limit");
+        Some(Reason::new(
+            Obstacle::Limit,
+            message,
+            "it goes on as they end; submit with a higher -j for more",
+        ))
+    };
+    Ok(match (obstacle(view, id).or_else(limit), claim) {
+        (None, Some(claim)) => Finding::WithAllocator(claim),
+        (reason, _) => Finding::Known(Explanation { reasons: Vec::from_iter(reason) }),
+    })
+}
+
+/// What keeps all of a job's waiting tasks from running, whatever others do.
+pub(super) fn obstacle(view: View<'_>, id: JobId) -> Option<Reason> {
+    let (feed, (_, shown)) = view.feeds.all.get(&id).zip(view.records.shown(id))?;
+    if let Some(error) = view.records.journal.failure().or(feed.fault.as_ref()) {
+        let message = format!("it is paused, because the master can't use its store: {error}");
+        return Some(Reason::new(Obstacle::Master, message, "make room on the master's disk, or mend it"));
+    }
+    if let tasks @ 1.. = feed.expected.unaccounted {
+        let message =
+            format!("the master has restarted, and waits for the agents that have {tasks} of its tasks");
+        return Some(Reason::new(
+            Obstacle::Master,
+            message,
+            "it goes on when they are back, or after --agent-timeout",
+        ));
+    }
+    let dispatcher = feed.claim.and_then(|claim| view.jobs.dispatcher(claim));
+    view.roster.why_unfit("task", shown.standing.policy().needs, dispatcher.map_or(&[], |it| it.on()))
+}
