@@ -43,6 +43,7 @@ impl TaskResult {
             Outcome::OutOfMemory => "out_of_memory",
             Outcome::Evicted => "evicted",
             Outcome::BadContainer => "bad_container",
+            Outcome::Blocked => "dependency_failed",
         })
     }
 

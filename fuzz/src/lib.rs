@@ -173,7 +173,7 @@ pub fn samples() -> Vec<Message> {
         CloseClaim { claim }.into(),
         Installed { lease, shard: 1, secret: "a".into() }.into(),
         AskJob { job, name: "a".into(), patience_us: 1, version: one }.into(),
-        ListJobs { after: job }.into(),
+        ListJobs { after: job, graph: job }.into(),
         ReadResults { job, cursor: Cursor { result: 1, rest: 1 }, index: None }.into(),
         ReadResults { job, cursor: Cursor::default(), index: one }.into(),
         ReadOutput { job, index: 1, attempt: 1, offset: 1, ..ReadOutput::default() }.into(),

@@ -281,10 +281,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for CheckKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_OUTCOME: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_OUTCOME: u8 = 13;
+pub const ENUM_MAX_OUTCOME: u8 = 14;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_OUTCOME: [Outcome; 14] = [
+pub const ENUM_VALUES_OUTCOME: [Outcome; 15] = [
   Outcome::Exited,
   Outcome::Signaled,
   Outcome::TimedOut,
@@ -299,6 +299,7 @@ pub const ENUM_VALUES_OUTCOME: [Outcome; 14] = [
   Outcome::OutOfMemory,
   Outcome::Evicted,
   Outcome::BadContainer,
+  Outcome::Blocked,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -320,9 +321,10 @@ impl Outcome {
   pub const OutOfMemory: Self = Self(11);
   pub const Evicted: Self = Self(12);
   pub const BadContainer: Self = Self(13);
+  pub const Blocked: Self = Self(14);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 13;
+  pub const ENUM_MAX: u8 = 14;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Exited,
     Self::Signaled,
@@ -338,6 +340,7 @@ impl Outcome {
     Self::OutOfMemory,
     Self::Evicted,
     Self::BadContainer,
+    Self::Blocked,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -356,6 +359,7 @@ impl Outcome {
       Self::OutOfMemory => Some("OutOfMemory"),
       Self::Evicted => Some("Evicted"),
       Self::BadContainer => Some("BadContainer"),
+      Self::Blocked => Some("Blocked"),
       _ => None,
     }
   }
@@ -8568,6 +8572,138 @@ impl ::core::fmt::Debug for Leftovers<'_> {
       ds.finish()
   }
 }
+pub enum DependencyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A job or a step that must succeed first: all of it, or for each task the one of the same index.
+pub struct Dependency<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Dependency<'a> {
+  type Inner = Dependency<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Dependency<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_STEP: ::flatbuffers::VOffsetT = 6;
+  pub const VT_BY_INDEX: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Dependency { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DependencyArgs
+  ) -> ::flatbuffers::WIPOffset<Dependency<'bldr>> {
+    let mut builder = DependencyBuilder::new(_fbb);
+    builder.add_job(args.job);
+    builder.add_step(args.step);
+    builder.add_by_index(args.by_index);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Dependency::VT_JOB, Some(0)).unwrap()}
+  }
+  /// With no job: an earlier step of the graph that is being submitted, counted from 0.
+  #[inline]
+  pub fn step(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Dependency::VT_STEP, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn by_index(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Dependency::VT_BY_INDEX, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Dependency<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u32>("step", Self::VT_STEP, false)?
+     .visit_field::<bool>("by_index", Self::VT_BY_INDEX, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DependencyArgs {
+    pub job: u64,
+    pub step: u32,
+    pub by_index: bool,
+}
+impl<'a> Default for DependencyArgs {
+  #[inline]
+  fn default() -> Self {
+    DependencyArgs {
+      job: 0,
+      step: 0,
+      by_index: false,
+    }
+  }
+}
+
+pub struct DependencyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DependencyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(Dependency::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_step(&mut self, step: u32) {
+    self.fbb_.push_slot::<u32>(Dependency::VT_STEP, step, 0);
+  }
+  #[inline]
+  pub fn add_by_index(&mut self, by_index: bool) {
+    self.fbb_.push_slot::<bool>(Dependency::VT_BY_INDEX, by_index, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DependencyBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DependencyBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Dependency<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Dependency<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Dependency");
+      ds.field("job", &self.job());
+      ds.field("step", &self.step());
+      ds.field("by_index", &self.by_index());
+      ds.finish()
+  }
+}
 pub enum DetachOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -8587,6 +8723,9 @@ impl<'a> ::flatbuffers::Follow<'a> for Detach<'a> {
 impl<'a> Detach<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
   pub const VT_KEY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_STEP: ::flatbuffers::VOffsetT = 10;
+  pub const VT_IS_LAST_STEP: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8598,8 +8737,11 @@ impl<'a> Detach<'a> {
     args: &'args DetachArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Detach<'bldr>> {
     let mut builder = DetachBuilder::new(_fbb);
+    if let Some(x) = args.step { builder.add_step(x); }
+    if let Some(x) = args.after { builder.add_after(x); }
     if let Some(x) = args.key { builder.add_key(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_last_step(args.is_last_step);
     builder.finish()
   }
 
@@ -8618,6 +8760,28 @@ impl<'a> Detach<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Detach::VT_KEY, None)}
   }
+  #[inline]
+  pub fn after(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Dependency<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Dependency>>>>(Detach::VT_AFTER, None)}
+  }
+  /// Makes it a step of the graph that has that name and key. Each but the last is answered by Staged.
+  #[inline]
+  pub fn step(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Detach::VT_STEP, None)}
+  }
+  #[inline]
+  pub fn is_last_step(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Detach::VT_IS_LAST_STEP, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Detach<'_> {
@@ -8628,6 +8792,9 @@ impl ::flatbuffers::Verifiable for Detach<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Dependency>>>>("after", Self::VT_AFTER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("step", Self::VT_STEP, false)?
+     .visit_field::<bool>("is_last_step", Self::VT_IS_LAST_STEP, false)?
      .finish();
     Ok(())
   }
@@ -8635,6 +8802,9 @@ impl ::flatbuffers::Verifiable for Detach<'_> {
 pub struct DetachArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub after: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Dependency<'a>>>>>,
+    pub step: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_last_step: bool,
 }
 impl<'a> Default for DetachArgs<'a> {
   #[inline]
@@ -8642,6 +8812,9 @@ impl<'a> Default for DetachArgs<'a> {
     DetachArgs {
       name: None,
       key: None,
+      after: None,
+      step: None,
+      is_last_step: false,
     }
   }
 }
@@ -8658,6 +8831,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DetachBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Detach::VT_KEY, key);
+  }
+  #[inline]
+  pub fn add_after(&mut self, after: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Dependency<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Detach::VT_AFTER, after);
+  }
+  #[inline]
+  pub fn add_step(&mut self, step: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Detach::VT_STEP, step);
+  }
+  #[inline]
+  pub fn add_is_last_step(&mut self, is_last_step: bool) {
+    self.fbb_.push_slot::<bool>(Detach::VT_IS_LAST_STEP, is_last_step, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DetachBuilder<'a, 'b, A> {
@@ -8679,6 +8864,9 @@ impl ::core::fmt::Debug for Detach<'_> {
     let mut ds = f.debug_struct("Detach");
       ds.field("name", &self.name());
       ds.field("key", &self.key());
+      ds.field("after", &self.after());
+      ds.field("step", &self.step());
+      ds.field("is_last_step", &self.is_last_step());
       ds.finish()
   }
 }
@@ -11026,6 +11214,9 @@ impl<'a> JobInfo<'a> {
   pub const VT_USER: ::flatbuffers::VOffsetT = 26;
   pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 28;
   pub const VT_IS_OPEN_TO_CALLER: ::flatbuffers::VOffsetT = 30;
+  pub const VT_STEPS: ::flatbuffers::VOffsetT = 32;
+  pub const VT_GRAPH: ::flatbuffers::VOffsetT = 34;
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 36;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -11037,11 +11228,14 @@ impl<'a> JobInfo<'a> {
     args: &'args JobInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<JobInfo<'bldr>> {
     let mut builder = JobInfoBuilder::new(_fbb);
+    builder.add_graph(args.graph);
     if let Some(x) = args.only_index { builder.add_only_index(x); }
     if let Some(x) = args.ended_us { builder.add_ended_us(x); }
     builder.add_submitted_us(args.submitted_us);
     builder.add_version(args.version);
     builder.add_job(args.job);
+    if let Some(x) = args.after { builder.add_after(x); }
+    builder.add_steps(args.steps);
     builder.add_priority(args.priority);
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.note { builder.add_note(x); }
@@ -11161,6 +11355,30 @@ impl<'a> JobInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(JobInfo::VT_IS_OPEN_TO_CALLER, Some(false)).unwrap()}
   }
+  /// Of a graph: how many it has. Its counts are the sums of theirs.
+  #[inline]
+  pub fn steps(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(JobInfo::VT_STEPS, Some(0)).unwrap()}
+  }
+  /// Of a step.
+  #[inline]
+  pub fn graph(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobInfo::VT_GRAPH, Some(0)).unwrap()}
+  }
+  /// The first 16.
+  #[inline]
+  pub fn after(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Dependency<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Dependency>>>>(JobInfo::VT_AFTER, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for JobInfo<'_> {
@@ -11183,6 +11401,9 @@ impl ::flatbuffers::Verifiable for JobInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
      .visit_field::<i32>("priority", Self::VT_PRIORITY, false)?
      .visit_field::<bool>("is_open_to_caller", Self::VT_IS_OPEN_TO_CALLER, false)?
+     .visit_field::<u32>("steps", Self::VT_STEPS, false)?
+     .visit_field::<u64>("graph", Self::VT_GRAPH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Dependency>>>>("after", Self::VT_AFTER, false)?
      .finish();
     Ok(())
   }
@@ -11202,6 +11423,9 @@ pub struct JobInfoArgs<'a> {
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub priority: i32,
     pub is_open_to_caller: bool,
+    pub steps: u32,
+    pub graph: u64,
+    pub after: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Dependency<'a>>>>>,
 }
 impl<'a> Default for JobInfoArgs<'a> {
   #[inline]
@@ -11221,6 +11445,9 @@ impl<'a> Default for JobInfoArgs<'a> {
       user: None,
       priority: 0,
       is_open_to_caller: false,
+      steps: 0,
+      graph: 0,
+      after: None,
     }
   }
 }
@@ -11287,6 +11514,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(JobInfo::VT_IS_OPEN_TO_CALLER, is_open_to_caller, false);
   }
   #[inline]
+  pub fn add_steps(&mut self, steps: u32) {
+    self.fbb_.push_slot::<u32>(JobInfo::VT_STEPS, steps, 0);
+  }
+  #[inline]
+  pub fn add_graph(&mut self, graph: u64) {
+    self.fbb_.push_slot::<u64>(JobInfo::VT_GRAPH, graph, 0);
+  }
+  #[inline]
+  pub fn add_after(&mut self, after: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Dependency<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobInfo::VT_AFTER, after);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JobInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JobInfoBuilder {
@@ -11318,6 +11557,9 @@ impl ::core::fmt::Debug for JobInfo<'_> {
       ds.field("user", &self.user());
       ds.field("priority", &self.priority());
       ds.field("is_open_to_caller", &self.is_open_to_caller());
+      ds.field("steps", &self.steps());
+      ds.field("graph", &self.graph());
+      ds.field("after", &self.after());
       ds.finish()
   }
 }
@@ -11339,6 +11581,7 @@ impl<'a> ::flatbuffers::Follow<'a> for ListJobs<'a> {
 
 impl<'a> ListJobs<'a> {
   pub const VT_AFTER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_GRAPH: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -11350,6 +11593,7 @@ impl<'a> ListJobs<'a> {
     args: &'args ListJobsArgs
   ) -> ::flatbuffers::WIPOffset<ListJobs<'bldr>> {
     let mut builder = ListJobsBuilder::new(_fbb);
+    builder.add_graph(args.graph);
     builder.add_after(args.after);
     builder.finish()
   }
@@ -11362,6 +11606,14 @@ impl<'a> ListJobs<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ListJobs::VT_AFTER, Some(0)).unwrap()}
   }
+  /// Asks for its steps, which are not listed otherwise.
+  #[inline]
+  pub fn graph(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ListJobs::VT_GRAPH, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ListJobs<'_> {
@@ -11371,18 +11623,21 @@ impl ::flatbuffers::Verifiable for ListJobs<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("after", Self::VT_AFTER, false)?
+     .visit_field::<u64>("graph", Self::VT_GRAPH, false)?
      .finish();
     Ok(())
   }
 }
 pub struct ListJobsArgs {
     pub after: u64,
+    pub graph: u64,
 }
 impl<'a> Default for ListJobsArgs {
   #[inline]
   fn default() -> Self {
     ListJobsArgs {
       after: 0,
+      graph: 0,
     }
   }
 }
@@ -11395,6 +11650,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListJobsBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_after(&mut self, after: u64) {
     self.fbb_.push_slot::<u64>(ListJobs::VT_AFTER, after, 0);
+  }
+  #[inline]
+  pub fn add_graph(&mut self, graph: u64) {
+    self.fbb_.push_slot::<u64>(ListJobs::VT_GRAPH, graph, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListJobsBuilder<'a, 'b, A> {
@@ -11415,6 +11674,7 @@ impl ::core::fmt::Debug for ListJobs<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("ListJobs");
       ds.field("after", &self.after());
+      ds.field("graph", &self.graph());
       ds.finish()
   }
 }
@@ -12146,6 +12406,7 @@ impl<'a> ResultPage<'a> {
   pub const VT_CAUGHT_UP_TO: ::flatbuffers::VOffsetT = 10;
   pub const VT_LAST: ::flatbuffers::VOffsetT = 12;
   pub const VT_HAS_NAMED_INPUTS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_IS_OF_GRAPH: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -12160,6 +12421,7 @@ impl<'a> ResultPage<'a> {
     if let Some(x) = args.caught_up_to { builder.add_caught_up_to(x); }
     if let Some(x) = args.cursor { builder.add_cursor(x); }
     if let Some(x) = args.records { builder.add_records(x); }
+    builder.add_is_of_graph(args.is_of_graph);
     builder.add_has_named_inputs(args.has_named_inputs);
     builder.add_last(args.last);
     builder.add_has_inputs(args.has_inputs);
@@ -12211,6 +12473,14 @@ impl<'a> ResultPage<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ResultPage::VT_HAS_NAMED_INPUTS, Some(false)).unwrap()}
   }
+  /// A graph has no results but those of its steps.
+  #[inline]
+  pub fn is_of_graph(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ResultPage::VT_IS_OF_GRAPH, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ResultPage<'_> {
@@ -12225,6 +12495,7 @@ impl ::flatbuffers::Verifiable for ResultPage<'_> {
      .visit_field::<u64>("caught_up_to", Self::VT_CAUGHT_UP_TO, false)?
      .visit_field::<bool>("last", Self::VT_LAST, false)?
      .visit_field::<bool>("has_named_inputs", Self::VT_HAS_NAMED_INPUTS, false)?
+     .visit_field::<bool>("is_of_graph", Self::VT_IS_OF_GRAPH, false)?
      .finish();
     Ok(())
   }
@@ -12236,6 +12507,7 @@ pub struct ResultPageArgs<'a> {
     pub caught_up_to: Option<u64>,
     pub last: bool,
     pub has_named_inputs: bool,
+    pub is_of_graph: bool,
 }
 impl<'a> Default for ResultPageArgs<'a> {
   #[inline]
@@ -12247,6 +12519,7 @@ impl<'a> Default for ResultPageArgs<'a> {
       caught_up_to: None,
       last: false,
       has_named_inputs: false,
+      is_of_graph: false,
     }
   }
 }
@@ -12281,6 +12554,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResultPageBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<bool>(ResultPage::VT_HAS_NAMED_INPUTS, has_named_inputs, false);
   }
   #[inline]
+  pub fn add_is_of_graph(&mut self, is_of_graph: bool) {
+    self.fbb_.push_slot::<bool>(ResultPage::VT_IS_OF_GRAPH, is_of_graph, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResultPageBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ResultPageBuilder {
@@ -12304,6 +12581,7 @@ impl ::core::fmt::Debug for ResultPage<'_> {
       ds.field("caught_up_to", &self.caught_up_to());
       ds.field("last", &self.last());
       ds.field("has_named_inputs", &self.has_named_inputs());
+      ds.field("is_of_graph", &self.is_of_graph());
       ds.finish()
   }
 }

@@ -30,6 +30,10 @@ pub const CAPTURED_BYTES: usize = 16 * MIB;
 pub const RECONCILE_TASKS: usize = 8192;
 /// An agent's name, or a job's.
 pub const NAME_BYTES: usize = 128;
+/// Steps in one graph, and what one job or step depends on.
+pub const STEPS: usize = 4096;
+/// The commands, environments and dependencies of one graph's steps.
+pub const GRAPH_BYTES: usize = 64 * MIB;
 
 /// An image's name.
 pub const IMAGE_NAME_BYTES: usize = 512;

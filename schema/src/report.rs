@@ -34,6 +34,8 @@ choice! {
         Evicted,
         /// Its image or one of its volumes can't be had, or its agent runs no containers.
         BadContainer,
+        /// What it depends on did not succeed.
+        Blocked,
     }
 }
 
@@ -65,7 +67,7 @@ impl TaskState {
             Outcome::TimedOut => Self::TimedOut,
             Outcome::Canceled => Self::Canceled,
             Outcome::Lost => Self::Lost,
-            Outcome::Skipped => Self::Skipped,
+            Outcome::Skipped | Outcome::Blocked => Self::Skipped,
             _ => Self::Failed,
         }
     }

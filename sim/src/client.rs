@@ -298,7 +298,11 @@ impl Script {
 
     fn description(&self) -> Submit {
         let template = Arc::new(Template { argv: vec![Word::literal(self.name())], ..Template::default() });
-        let detach = self.plan.is_detached.then(|| Detach { name: self.name(), key: self.name() });
+        let detach = self.plan.is_detached.then(|| Detach {
+            name: self.name(),
+            key: self.name(),
+            ..Detach::default()
+        });
         Submit {
             template,
             policy: self.plan.policy.clone(),

@@ -90,7 +90,7 @@ fn an_agent_that_a_client_cannot_reach_is_named_and_left_out() {
 
 fn lease(cluster: &Cluster) -> (Link, Granted) {
     let mut master = cluster.load_access().dial(0).unwrap();
-    master.send(OpenClaim { on: Vec::new(), slot: Resources::new(MilliCpus::whole(1), 0), revocable: false });
+    master.send(OpenClaim { slot: Resources::new(MilliCpus::whole(1), 0), ..OpenClaim::default() });
     loop {
         match master.receive(Some(Instant::now() + PATIENCE)).unwrap() {
             Message::ClaimOpened(opened) => {

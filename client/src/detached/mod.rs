@@ -93,6 +93,7 @@ impl Jobs {
         let detach = Detach {
             name: name.unwrap_or_default().into(),
             key: kaon_runtime::tls::hex(&kaon_runtime::tls::random::<16>()),
+            ..Detach::default()
         };
         let submit = kaon_schema::message::Submit { detach: Some(detach), horizon: None, ..job.to_submit()? };
         // Each input is ended by a NUL, which none holds.
@@ -128,7 +129,11 @@ impl Jobs {
     pub fn list(&mut self) -> Result<Vec<JobInfo>, Error> {
         let mut all = Vec::<JobInfo>::new();
         loop {
-            let list = ask!(self, ListJobs { after: all.last().map_or(JobId(0), |info| info.job) }, JobList)?;
+            let list = ask!(
+                self,
+                ListJobs { after: all.last().map_or(JobId(0), |info| info.job), graph: JobId(0) },
+                JobList
+            )?;
             all.extend(list.jobs);
             if list.last {
                 return Ok(all);
@@ -150,7 +155,7 @@ impl Jobs {
             let (floor, mut window) = (highest.saturating_sub(span), Vec::new());
             let mut after = floor;
             while after < highest {
-                let list = ask!(self, ListJobs { after: JobId(after) }, JobList)?;
+                let list = ask!(self, ListJobs { after: JobId(after), graph: JobId(0) }, JobList)?;
                 after = list.jobs.last().filter(|_| !list.last).map_or(highest, |info| info.job.0);
                 window.extend(list.jobs.into_iter().filter(|info| info.job.0 <= highest));
                 window.drain(..window.len().saturating_sub(count - found.len()));

@@ -74,6 +74,7 @@ impl Job {
             user: owner.0,
             priority: shown.standing.priority,
             is_open_to_caller: false,
+            ..JobInfo::default()
         }
     }
 }

@@ -86,18 +86,18 @@ fn compare(
             (variant.cluster(&["a"]), Job::new([std::env::current_exe()?, EXECUTOR.into()]));
         (job.max_running, job.traced) = (Some(2), variant.is_traced);
         let pool = cluster.client().into_pool(&job)?;
-        pipeline(&pool, 10_000).map(|()| (pool, cluster))
+        pipeline(&pool, 10_000).map(|()| (cluster, pool))
     };
     let one = variants.map(|variant| {
         Subject::new(variant.label("one call"), move || {
-            let (pool, _cluster) = pool(variant)?;
+            let (_cluster, pool) = pool(variant)?;
             (0..1000).map(|_| time(|| one_call(&pool))).collect()
         })
     });
     judge("one call", 8 * settings.rounds, bounds[1], one)?;
     let many = variants.map(|variant| {
         Subject::new(variant.label("100,000 calls"), move || {
-            let (pool, _cluster) = pool(variant)?;
+            let (_cluster, pool) = pool(variant)?;
             Ok(vec![time(|| pipeline(&pool, 100_000))?])
         })
     });

@@ -29,10 +29,25 @@ table! {
 }
 
 table! {
+    /// A job or a step that must succeed first: all of it, or for each task the one of the same index.
+    #[derive(Copy)]
+    Dependency, DependencyArgs {
+        job: JobId,
+        /// With no job: an earlier step of the graph that is being submitted, counted from 0.
+        step: u32,
+        by_index: bool,
+    }
+}
+
+table! {
     /// Makes a job detached. A second submission with the same key gets the same job.
     Detach, DetachArgs {
         name: String,
         key: String,
+        after: Vec<Dependency>,
+        /// Makes it a step of the graph that has that name and key. Each but the last is answered by [`Staged`].
+        step: String,
+        is_last_step: bool,
     }
 }
 
@@ -116,6 +131,12 @@ table! {
         priority: i32,
         /// Whether the caller may read its results and change it.
         is_open_to_caller: bool,
+        /// Of a graph: how many it has. Its counts are the sums of theirs.
+        steps: u32,
+        /// Of a step.
+        graph: JobId,
+        /// The first 16.
+        after: Vec<Dependency>,
     }
 }
 
@@ -135,6 +156,8 @@ table! {
     /// Asks for the jobs with higher ids.
     ListJobs, ListJobsArgs {
         after: JobId,
+        /// Asks for its steps, which are not listed otherwise.
+        graph: JobId,
     }
 }
 
@@ -206,6 +229,8 @@ table! {
         /// Nor will be.
         last: bool,
         has_named_inputs: bool,
+        /// A graph has no results but those of its steps.
+        is_of_graph: bool,
     }
 }
 
