@@ -79,6 +79,6 @@ impl Iterator for Rest {
         let (index, input) = self.next_task()?;
         let report =
             Report { index, outcome: self.end.rest, message: self.end.message.clone(), ..Report::default() };
-        Some(TaskResult { job: self.end.job, input, agent: None, report, lacks: None })
+        Some(TaskResult { job: self.end.job, step: None, input, agent: None, report, lacks: None })
     }
 }

@@ -10,6 +10,8 @@ use kaon_schema::{JobId, Outcome, Report, TaskState};
 pub struct TaskResult {
     /// Its job.
     pub job: JobId,
+    /// Among a graph's results: the name of the step, whose id `job` is.
+    pub step: Option<Arc<str>>,
     /// Its input, in a job that has inputs.
     pub input: Option<Vec<u8>>,
     /// Where its last attempt ran.

@@ -200,7 +200,7 @@ impl<'a> Run<'a> {
         let agent: Option<Arc<str>> = (!agent.is_empty()).then(|| agent.into());
         self.results.extend(reports.into_iter().map(|report| {
             let input = self.feed.as_mut().and_then(|feed| feed.release(report.index));
-            TaskResult { job, input, agent: agent.clone(), report, lacks: None }
+            TaskResult { job, step: None, input, agent: agent.clone(), report, lacks: None }
         }));
     }
 

@@ -110,13 +110,13 @@ impl Dispatcher {
     }
 
     /// Whether this job may take over.
-    pub fn suits(&self, Submit { template, policy, .. }: &Submit) -> bool {
+    pub fn suits(&self, Submit { template, policy, detach, .. }: &Submit) -> bool {
         self.ended
             && template.revocable == self.is_revocable()
             && template.on == self.on()
             && (template.preemptible, policy.priority)
                 == (self.job.template.preemptible, self.job.policy.priority)
-            && !self.job.is_detached
+            && self.job.is_detached == detach.is_some()
             && policy.needs == self.slot()
             && policy.max_running.is_none_or(|most| self.demand.peak <= most)
     }
@@ -127,6 +127,10 @@ impl Dispatcher {
         self.job = Job::new(id, submit, now)?;
         self.job.health.fitting = fitting;
         self.ended = false;
+        // A job that is retried has its old id, and perhaps a new template.
+        for id in Vec::from_iter(self.leases.iter().filter(|(_, lease)| lease.assigned == Some(id)).map(|(id, _)| id)) {
+            self.leases.change(id, |lease| lease.assigned = None);
+        }
         Ok(())
     }
 

@@ -32,6 +32,8 @@ pub enum Refusal {
 pub struct Expected {
     /// Those that wait in the store.
     pub waiting: u64,
+    /// Whether more may come to wait, when what they depend on has succeeded.
+    pub is_gated: bool,
     /// Those that an earlier master sent out, and whose agents have not reported yet.
     pub unaccounted: u64,
     /// Whether none of those that wait can come for now.
@@ -137,8 +139,8 @@ impl Job {
     }
 
     pub fn is_exhausted(&self) -> bool {
-        let Expected { waiting, unaccounted, .. } = self.expected;
-        self.backlog.is_exhausted() && unaccounted == 0 && (waiting == 0 || self.rest.is_some())
+        let Expected { waiting, unaccounted, is_gated, .. } = self.expected;
+        self.backlog.is_exhausted() && unaccounted == 0 && ((waiting == 0 && !is_gated) || self.rest.is_some())
     }
 
     /// A job with a failure limit queues nothing, so that no task starts after the limit is reached.

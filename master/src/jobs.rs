@@ -122,17 +122,8 @@ impl Jobs {
         } else {
             Unfitness::Fits
         };
-        let suits = |claim: &Claim| claim.user == user.id && claim.dispatcher.suits(&submit);
-        let warm = self.lingering.iter().copied().find(|id| suits(&self.claims[id]));
-        let id = match warm {
-            Some(id) => self
-                .with_claim(id, |dispatcher, _| dispatcher.take_over(job, submit, now))
-                .transpose()
-                .map(|_| id)?,
-            None => self.open(job, user.id, submit, roster, now)?,
-        };
-        tracing::debug!(job = job.0, claim = id.0, "a run begins");
-        self.lingering.remove(&id);
+        let id = self.take_over_or_open(job, user.id, submit, roster, now)?;
+tracing::debug!(job = job.0, claim = id.0, "a run begins");
         self.claims.entry(id).and_modify(|claim| (claim.client, claim.unfit) = (Some(client), unfit));
         self.running.insert((client, job), id);
         self.changed.insert(id);
@@ -150,7 +141,7 @@ impl Jobs {
         now: Instant,
     ) -> Result<ClaimId, Refusal> {
         self.catalog.pin(&mut submit.template);
-        let id = self.open(job, user, submit, roster, now)?;
+        let id = self.take_over_or_open(job, user, submit, roster, now)?;
         self.claims.entry(id).and_modify(|claim| claim.detached = Some(job));
         Ok(id)
     }
@@ -167,7 +158,7 @@ impl Jobs {
         self.claims.get(&id).map(|claim| &claim.dispatcher)
     }
 
-    fn open(
+    fn take_over_or_open(
         &mut self,
         job: JobId,
         user: UserId,
@@ -175,6 +166,12 @@ impl Jobs {
         roster: &Roster,
         now: Instant,
     ) -> Result<ClaimId, Refusal> {
+        let suits = |claim: &Claim| claim.user == user && claim.dispatcher.suits(&submit);
+        if let Some(id) = self.lingering.iter().copied().find(|id| suits(&self.claims[id])) {
+            self.with_claim(id, |dispatcher, _| dispatcher.take_over(job, submit, now)).transpose()?;
+            self.lingering.remove(&id);
+            return Ok(id);
+        }
         let id = self.new_claim_id();
         let terms = Terms::of(user, self.shard, &submit.template, submit.policy.needs);
         let terms = Terms { priority: submit.policy.priority, ..terms };
@@ -299,7 +296,7 @@ impl Jobs {
         if claim.dispatcher.job().is_none() {
             listener.inspect(|listener| _ = self.running.remove(listener));
             claim.client = None;
-            self.lingering.extend(claim.detached.is_none().then_some(id));
+            self.lingering.insert(id);
         } else if let Some((client, job)) = listener.filter(|_| claim.unfit == Unfitness::Untold) {
             claim.unfit = Unfitness::Told;
             let nearest = roster.nearest(claim.dispatcher.slot(), claim.dispatcher.on());

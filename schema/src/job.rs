@@ -363,6 +363,12 @@ pub fn check_job_name(name: &str) -> Result<(), InvalidJob> {
     if is_bad { Err(InvalidJob::Name) } else { Ok(()) }
 }
 
+/// Checks that a step can be named as `JOB/STEP`.
+pub fn check_step_name(name: &str) -> Result<(), InvalidJob> {
+    let is_bad = name.is_empty() || name.len() > limits::NAME_BYTES || name.contains(|it: char| it == '/' || it.is_control());
+    if is_bad { Err(InvalidJob::StepName) } else { Ok(()) }
+}
+
 /// Checks that an input can be passed to a program.
 pub fn check_input(input: &[u8]) -> Result<(), InvalidJob> {
     if input.len() > limits::INPUT_BYTES {
@@ -398,6 +404,8 @@ pub enum InvalidJob {
         limits::NAME_BYTES
     )]
     Name,
+    #[error("a step's name has 1 to {} bytes, and neither a slash nor a control character", limits::NAME_BYTES)]
+    StepName,
     #[error("a limit on failures or on running tasks must be at least 1")]
     ZeroLimit,
     #[error("a job may have at most {} tasks; split it", limits::TASKS)]

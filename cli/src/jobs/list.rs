@@ -49,11 +49,32 @@ pub fn status(info: &JobInfo, is_json: bool, sink: &mut Sink) -> Result<(), Fail
             ("command", text(&info.command)),
             ("submitted", Some(time(info.submitted_us))),
             ("ended", info.ended_us.map(time)),
+            ("after", text(&after(info, &[]))),
             ("note", text(&info.note)),
         ];
         table::fields(fields)
     };
     sink.write(Stream::Stdout, lines.as_bytes())
+}
+
+/// A graph's steps.
+pub fn steps(steps: &[JobInfo], sink: &mut Sink) -> Result<(), Failure> {
+    let row = |info: &JobInfo| {
+        let (id, state, command) = (info.job.0.to_string(), info.state.word().into(), plain(&info.command));
+        vec![plain(&info.name), id, state, counts(info), format!("{:.60}", after(info, steps)), format!("{command:.60}")]
+    };
+    let table = table::text(&["STEP", "JOB", "STATE", "TASKS", "AFTER", "COMMAND"], steps.iter().map(row));
+    sink.write(Stream::Stdout, table.as_bytes())
+}
+
+/// Those among `steps` go by their names.
+fn after(info: &JobInfo, steps: &[JobInfo]) -> String {
+    let words = info.after.iter().map(|it| {
+        let step = steps.binary_search_by_key(&it.job, |step| step.job);
+        let name = step.map_or_else(|_| format!("job {}", it.job.0), |at| plain(&steps[at].name));
+        if it.by_index { format!("each of {name}") } else { name }
+    });
+    Vec::from_iter(words).join(", ")
 }
 
 pub fn explanation(

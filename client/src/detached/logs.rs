@@ -1,6 +1,7 @@
 //! Reads a detached job's output, of any size.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use kaon_schema::message::ReadOutput;
@@ -8,7 +9,7 @@ use kaon_schema::{JobId, Stream, TaskState};
 
 use super::results::read_output;
 use super::{Jobs, Results};
-use crate::Error;
+use crate::{Error, TaskResult};
 
 pub(crate) const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 
@@ -26,7 +27,9 @@ pub enum Log {
 
 /// The output of one task as far as it has got, or of each task of a job whole, as they end.
 pub struct Logs {
+    /// In a graph, the step that is being read.
     job: JobId,
+    step: Option<Arc<str>>,
     index: Option<u64>,
     follows: bool,
     results: Results,
@@ -43,7 +46,7 @@ impl Logs {
             index = jobs.status(job)?.only_index;
         }
         Ok(Self {
-            job,
+ job, step: None,
             index,
             follows,
             results: Results::of(job, index),
@@ -58,16 +61,22 @@ impl Logs {
         !self.ready.is_empty() || self.results.has_queued()
     }
 
+    /// In a graph: the step that the last part came from.
+    pub fn step(&self) -> Option<(JobId, &str)> {
+        Some((self.job, self.step.as_deref()?))
+    }
+
     /// There is none at the end.
     pub fn next(&mut self, jobs: &mut Jobs) -> Result<Option<Log>, Error> {
         while self.ready.is_empty() && !self.is_done {
-            self.step(jobs)?;
+            self.advance(jobs)?;
         }
         Ok(self.ready.pop_front())
     }
 
-    fn step(&mut self, jobs: &mut Jobs) -> Result<(), Error> {
-        if let Some(report) = self.results.peek(jobs)?.map(|result| &result.report) {
+    fn advance(&mut self, jobs: &mut Jobs) -> Result<(), Error> {
+        if let Some(TaskResult { job, step, report, .. }) = self.results.peek(jobs)? {
+(self.job, self.step) = (*job, step.clone());
             let (index, attempt, known) =
                 (report.index, report.attempt, [report.stdout_offset, report.stderr_offset]);
             self.move_to(index, attempt);

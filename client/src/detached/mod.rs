@@ -1,36 +1,42 @@
 //! Detached jobs: the master stores them, and they go on without their client.
 
+mod graph;
 mod logs;
 mod results;
+mod submit;
 
 use std::convert::Infallible;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kaon_runtime::LinkError;
+
 use kaon_schema::message::{
-    AskJob, Control, Denial, Detach, Explain, Input, Inputs, JobInfo, ListJobs, Reason, Reconcile,
+    AskJob, Control, Denial, Explain, JobInfo, JobState, ListJobs, Reason, Reconcile,
     TaskStates, Verb,
 };
-use kaon_schema::{JobId, Message, TaskState, limits};
+use kaon_schema::{JobId, TaskState, limits};
 
+pub use self::graph::{BadGraph, Graph, Step};
 pub(crate) use self::logs::STREAMS;
 pub use self::logs::{Log, Logs};
 pub use self::results::Results;
+use self::submit::Upload;
 use crate::line::{ask, over_line};
 use crate::values::micros;
-use crate::{BadJob, Error, Job, Line, Tasks};
+use crate::{BadJob, Error, Job, Line};
 
 /// The longest that the master is asked to hold an answer back.
 const WATCH_TIME: Duration = Duration::from_secs(10);
+/// How many of the steps that wait are asked about.
+const STEPS_EXPLAINED: usize = 20;
 
 /// A way to name a job.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum JobRef {
     /// By its id.
     Id(JobId),
-    /// The caller's newest job of this name.
+    /// The caller's newest job of this name. Failing that, `JOB/STEP` is a step of a graph.
     Name(String),
     /// The caller's newest job.
     Last,
@@ -89,51 +95,29 @@ over_line!(Jobs);
 impl Jobs {
     /// Reads all of the job's inputs, and returns once the master has made it durable.
     pub fn submit(&mut self, job: Job, name: Option<&str>) -> Result<JobId, Error> {
-        name.map(kaon_schema::check_job_name).transpose().map_err(BadJob::from)?;
-        let detach = Detach {
-            name: name.unwrap_or_default().into(),
-            key: kaon_runtime::tls::hex(&kaon_runtime::tls::random::<16>()),
-            ..Detach::default()
-        };
-        let submit = kaon_schema::message::Submit { detach: Some(detach), horizon: None, ..job.to_submit()? };
-        // Each input is ended by a NUL, which none holds.
-        let mut inputs = Vec::new();
-        if let Tasks::Inputs(source) = job.tasks {
-            for input in source.source {
-                let input = input.map_err(Error::Input)?;
-                kaon_schema::check_input(&input).map_err(BadJob::from)?;
-                inputs.extend(input.into_iter().chain([0]));
-            }
-        }
-        self.line.converse(|line, _| {
-            let (mut answer, mut left) =
-                (line.exchange(submit.clone())?, inputs.split_inclusive(|&byte| byte == 0).peekable());
-            loop {
-                match answer {
-                    Message::Accepted(accepted) => return Ok(accepted.job),
-                    Message::Staged(_) => {}
-                    other => return Err(LinkError::Unexpected(other.name()).into()),
-                }
-                let (mut batch, mut bytes) = (Vec::new(), 0);
-                while let Some(input) = left.next_if(|_| bytes < limits::BATCH_BYTES) {
-                    bytes += input.len() + 16;
-                    batch.push(Input { bytes: input[..input.len() - 1].to_vec() });
-                }
-                answer =
-                    line.exchange(Inputs { job: JobId(0), inputs: batch, last: left.peek().is_none() })?;
-            }
-        })
+        self.submit_after(job, name, &[])
+    }
+
+    /// The same, for a job that starts once every task of these has succeeded, and is skipped if one hasn't.
+    pub fn submit_after(&mut self, job: Job, name: Option<&str>, after: &[JobId]) -> Result<JobId, Error> {
+        submit::send(&mut self.line, &[Upload::of_job(job, submit::detach(name, after)?)?])
+    }
+
+    /// The same for a graph, which is stored whole or not at all. Its id stands for all of its steps.
+    pub fn submit_graph(&mut self, graph: Graph, name: Option<&str>, after: &[JobId]) -> Result<JobId, Error> {
+        submit::send(&mut self.line, &Upload::of_graph(graph, &submit::detach(name, after)?)?)
     }
 
     /// Every job, oldest first.
     pub fn list(&mut self) -> Result<Vec<JobInfo>, Error> {
+        self.steps(JobId(0))
+    }
+
+    /// A graph's steps, each after those that it depends on. Each is a job with an id of its own.
+    pub fn steps(&mut self, graph: JobId) -> Result<Vec<JobInfo>, Error> {
         let mut all = Vec::<JobInfo>::new();
         loop {
-            let list = ask!(
-                self,
-                ListJobs { after: all.last().map_or(JobId(0), |info| info.job), graph: JobId(0) },
-                JobList
-            )?;
+            let list = ask!(self, ListJobs { after: all.last().map_or(JobId(0), |info| info.job), graph }, JobList)?;
             all.extend(list.jobs);
             if list.last {
                 return Ok(all);
@@ -174,7 +158,13 @@ impl Jobs {
             JobRef::Name(name) if name.is_empty() => {
                 return Err(BadJob::from(kaon_schema::InvalidJob::Name).into());
             }
-            JobRef::Name(name) => AskJob { name, ..AskJob::default() },
+            JobRef::Name(name) => {
+    let found = ask!(self, AskJob { name: name.clone(), ..AskJob::default() }, JobInfo);
+    return match (found, name.rsplit_once('/')) {
+        (Err(Error::Denied { kind: Denial::NotFound, .. }), Some((graph, step))) if !graph.is_empty() => self.step(graph, step),
+        (found, _) => found,
+    };
+}
             JobRef::Last => AskJob::default(),
         };
         ask!(self, request, JobInfo)
@@ -212,7 +202,13 @@ impl Jobs {
 
     /// What a job waits for, and what would change that. With no reason, nothing of it waits.
     pub fn explain(&mut self, job: JobId) -> Result<Vec<Reason>, Error> {
-        Ok(ask!(self, Explain { job }, Explanation)?.reasons)
+        let mut reasons = ask!(self, Explain { job }, Explanation)?.reasons;
+        let waiting = self.steps(job)?.into_iter().filter(|step| step.count(TaskState::Waiting) > 0);
+        for step in waiting.take(STEPS_EXPLAINED) {
+            let of_step = |it: Reason| Reason { message: format!("step {}: {}", step.name, it.message), ..it };
+            reasons.extend(ask!(self, Explain { job: step.job }, Explanation)?.reasons.into_iter().map(of_step));
+        }
+        Ok(reasons)
     }
 
     /// Deletes a job that has ended, with its results and its output.
@@ -236,6 +232,10 @@ impl Jobs {
     pub fn running(&mut self, job: Option<JobId>) -> Result<Vec<TaskStatus>, Error> {
         let (mut tasks, mut request) =
             (Vec::new(), Reconcile { job: job.unwrap_or_default(), ..Reconcile::default() });
+        let steps = job.map(|job| self.steps(job)).transpose()?.unwrap_or_default();
+        for step in steps.into_iter().filter(|step| step.state == JobState::Running) {
+            tasks.extend(self.running(Some(step.job))?);
+        }
         loop {
             let slice = ask!(self, request.clone(), TaskStates)?;
             (request.next_job, request.next_position) = (slice.next_job, slice.next_position);
@@ -244,6 +244,18 @@ impl Jobs {
                 return Ok(tasks);
             }
         }
+    }
+
+    fn step(&mut self, graph: &str, name: &str) -> Result<JobInfo, Error> {
+        let Ok(graph) = graph.parse::<JobRef>();
+        let graph = self.status(graph)?.job;
+        let steps = self.steps(graph)?;
+        steps.iter().find(|step| step.name == name).cloned().ok_or_else(|| {
+            let names = Vec::from_iter(steps.iter().map(|step| &*step.name));
+            let cure = if names.is_empty() { "it is not a graph".into() } else { graph::choices(name, &names) };
+            let message = format!("job {} has no step named {name:.200}; {cure}", graph.0);
+            Error::Denied { kind: Denial::NotFound, message }
+        })
     }
 
     fn watch(&mut self, job: JobId, version: Option<u64>, time: Duration) -> Result<JobInfo, Error> {

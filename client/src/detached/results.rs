@@ -1,9 +1,10 @@
 //! Reads a detached job's results.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
-use kaon_schema::message::{Cursor, OutputPage, ReadOutput, ReadResults, Record};
+use kaon_schema::message::{Cursor, JobInfo, JobState, OutputPage, ReadOutput, ReadResults, Record};
 use kaon_schema::{JobId, Outcome, Stream, limits};
 
 use super::Jobs;
@@ -13,31 +14,47 @@ use crate::{Error, TaskResult};
 /// The size of a stream that may have more than is stored.
 const UNKNOWN: u64 = u64::MAX;
 
-/// A place in a job's results, which come in the order that they were stored.
+/// A place in a job's results, which come in the order that they were stored. Those of a graph come step by step.
 pub struct Results {
-    request: ReadResults,
+    own: Place,
+    steps: Option<Steps>,
     queue: VecDeque<TaskResult>,
+}
+
+struct Place {
+    request: ReadResults,
     /// The version of the job as of which there are no more.
     caught_up_to: Option<u64>,
     is_last: bool,
 }
 
+#[derive(Default)]
+struct Steps {
+    places: BTreeMap<JobId, Place>,
+    /// Those that have changed since they were read, as of this version of the graph, and whether it had ended.
+    due: VecDeque<(JobId, Arc<str>)>,
+    as_of: Option<(u64, bool)>,
+}
+
 impl Results {
     /// From the first, of all tasks or of one.
     pub fn of(job: JobId, index: Option<u64>) -> Self {
-        let request = ReadResults { job, index, ..ReadResults::default() };
-        Self { request, queue: VecDeque::new(), caught_up_to: None, is_last: false }
+        Self::at(ReadResults { job, index, ..ReadResults::default() })
     }
 
-    /// Of all tasks, from a [`cursor`](Self::cursor).
+    /// Of all tasks, from a [`cursor`](Self::cursor). A graph has none: each of its steps has its own.
     pub fn from_cursor(job: JobId, cursor: Cursor) -> Self {
-        Self { request: ReadResults { job, cursor, index: None }, ..Self::of(job, None) }
+        Self::at(ReadResults { job, cursor, index: None })
+    }
+
+    fn at(request: ReadResults) -> Self {
+        Self { own: Place::new(request), steps: None, queue: VecDeque::new() }
     }
 
     /// The place after all that it has read, which includes those that are [queued](Self::has_queued).
     pub fn cursor(&self) -> Cursor {
-        self.request.cursor
-    }
+        self.own.request.cursor
+ }
 
     /// The next that is stored by now, with up to [`limits::CAPTURED_BYTES`] of each stream, and a little more if
     /// there is more.
@@ -86,46 +103,86 @@ impl Results {
 
     /// Whether all were taken, and the job has ended.
     pub fn has_ended(&self) -> bool {
-        self.is_last && self.queue.is_empty()
+        self.own.is_last && self.queue.is_empty()
     }
 
     /// After [`next`](Self::next) gave none: returns when more of the job may be stored, or the time is up.
     pub fn wait(&mut self, jobs: &mut Jobs, time: Duration) -> Result<(), Error> {
-        if let Some(version) = self.caught_up_to.filter(|_| !self.is_last) {
-            jobs.watch(self.request.job, Some(version), time)?;
-            self.caught_up_to = None;
+        if let Some(version) = self.own.caught_up_to.filter(|_| !self.own.is_last) {
+            jobs.watch(self.own.request.job, Some(version), time)?;
+            self.own.caught_up_to = None;
         }
         Ok(())
     }
 
     /// The next, with only the output that came in its report.
     pub(super) fn peek(&mut self, jobs: &mut Jobs) -> Result<Option<&TaskResult>, Error> {
-        while self.queue.is_empty() && self.caught_up_to.is_none() {
-            let (job, mut page) = (self.request.job, ask!(jobs, self.request.clone(), ResultPage)?);
-            (self.request.cursor, self.caught_up_to, self.is_last) =
-                (page.cursor, page.caught_up_to, page.last);
-            // Nobody knows how much an attempt wrote that went with its agent.
-            let lost = page
-                .records
-                .iter_mut()
-                .map(|record| &mut record.report)
-                .filter(|report| report.outcome == Outcome::Lost);
-            lost.for_each(|report| (report.stdout_offset, report.stderr_offset) = (UNKNOWN, UNKNOWN));
-            self.queue.extend(page.records.into_iter().map(|Record { agent, input, report, lacks }| {
-                TaskResult {
-                    job,
-                    input: page.has_inputs.then_some(input),
-                    agent: (!agent.is_empty()).then(|| agent.into()),
-                    report,
-                    lacks: (!lacks.is_empty()).then_some(lacks),
+        while self.queue.is_empty() && self.own.caught_up_to.is_none() {
+            match &mut self.steps {
+                Some(steps) => steps.read(&mut self.own, jobs, &mut self.queue)?,
+                None if self.own.read(None, jobs, &mut self.queue)? => {
+                    (self.own, self.steps) = (Place::new(self.own.request.clone()), Some(Steps::default()))
                 }
-            }));
+                None => {}
+            }
         }
         Ok(self.queue.front())
     }
 
     pub(super) fn skip(&mut self) -> Option<TaskResult> {
         self.queue.pop_front()
+    }
+}
+
+impl Place {
+    fn new(request: ReadResults) -> Self {
+        Self { request, caught_up_to: None, is_last: false }
+    }
+
+    /// Reads a page. Returns whether the job is a graph.
+    fn read(&mut self, step: Option<&Arc<str>>, jobs: &mut Jobs, queue: &mut VecDeque<TaskResult>) -> Result<bool, Error> {
+        let (job, mut page) = (self.request.job, ask!(jobs, self.request.clone(), ResultPage)?);
+        (self.request.cursor, self.caught_up_to, self.is_last) = (page.cursor, page.caught_up_to, page.last);
+        // Nobody knows how much an attempt wrote that went with its agent.
+        let lost = page
+            .records
+            .iter_mut()
+            .map(|record| &mut record.report)
+            .filter(|report| report.outcome == Outcome::Lost);
+        lost.for_each(|report| (report.stdout_offset, report.stderr_offset) = (UNKNOWN, UNKNOWN));
+        queue.extend(page.records.into_iter().map(|Record { agent, input, report, lacks }| TaskResult {
+            job,
+            step: step.cloned(),
+            input: page.has_inputs.then_some(input),
+            agent: (!agent.is_empty()).then(|| agent.into()),
+            report,
+            lacks: (!lacks.is_empty()).then_some(lacks),
+        }));
+        Ok(page.is_of_graph)
+    }
+}
+
+impl Steps {
+    fn read(&mut self, graph: &mut Place, jobs: &mut Jobs, queue: &mut VecDeque<TaskResult>) -> Result<(), Error> {
+        if let Some((job, name)) = self.due.front() {
+            let new = || Place::new(ReadResults { job: *job, ..ReadResults::default() });
+            let place = self.places.entry(*job).or_insert_with(new);
+            place.read(Some(name), jobs, queue)?;
+            if place.caught_up_to.is_some() {
+                self.due.pop_front();
+            }
+        } else if let Some((version, has_ended)) = self.as_of.take() {
+            (graph.caught_up_to, graph.is_last) = (Some(version), has_ended);
+        } else {
+            let info = jobs.status(graph.request.job)?;
+            let is_due = |step: &JobInfo| {
+                let read = self.places.get(&step.job).and_then(|place| place.caught_up_to);
+                step.state != JobState::Waiting && read != Some(step.version)
+            };
+            self.due = jobs.steps(info.job)?.into_iter().filter(is_due).map(|it| (it.job, it.name.into())).collect();
+            self.as_of = Some((info.version, info.ended_us.is_some()));
+        }
+        Ok(())
     }
 }
 

@@ -58,6 +58,8 @@ pub enum BadJob {
     UnusedInput,
     #[error(transparent)]
     File(#[from] FileError),
+    #[error(transparent)]
+    Graph(#[from] crate::detached::BadGraph),
     #[error(
         "a service is described whole, and this has no command or image; give one, or only a name to resume it"
     )]

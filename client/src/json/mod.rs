@@ -20,6 +20,8 @@ pub fn job(info: &JobInfo) -> Value {
         "job": info.job.0, "name": present(&info.name), "state": info.state.word(), "tasks": info.tasks(),
         "counts": counts, "command": info.command, "submitted": time(info.submitted_us),
         "ended": info.ended_us.map(time), "note": present(&info.note), "user": info.user, "priority": info.priority,
+        "steps": info.steps, "graph": (info.graph.0 > 0).then_some(info.graph.0),
+        "after": Vec::from_iter(info.after.iter().map(|it| json!({"job": it.job.0, "by_index": it.by_index}))),
     })
 }
 

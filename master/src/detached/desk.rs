@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Accepted, AskJob, Denial, Denied, JobInfo, JobList, Staged};
+use kaon_schema::message::{Accepted, AskJob, Denial, Denied, JobInfo, JobList, ListJobs, Staged};
 use kaon_schema::{JobId, Message, TaskState};
 
 use super::feeds::Feeds;
+use super::job::Counts;
 use super::journal::Answer;
 use super::records::Records;
 use super::{explain, no_job};
@@ -16,7 +17,9 @@ use crate::jobs::{Effect, Jobs};
 use crate::roster::Roster;
 use crate::users::User;
 
-const JOBS_PER_LIST: usize = 512;
+const JOBS_PER_LIST: u32 = 512;
+/// So many steps take as long to count as a job does to list.
+const STEPS_PER_JOB: u32 = 8;
 const LONGEST_PATIENCE: Duration = Duration::from_secs(60);
 
 /// All that goes into what a client is told of a job.
@@ -31,20 +34,41 @@ pub(super) struct View<'a> {
 impl View<'_> {
     pub fn info(self, id: JobId) -> Result<JobInfo, Denied> {
         let (job, _) = self.records.shown(id).ok_or_else(|| no_job(id))?;
-        let mut info = job.info(id);
-        let Some(feed) = self.feeds.all.get(&id).filter(|_| info.ended_us.is_none()) else { return Ok(info) };
-        let queued = feed.claim.and_then(|claim| self.jobs.dispatcher(claim)).map_or(0, |it| it.queued());
-        let queued = queued.min(info.count(TaskState::Running));
-        info.counts[TaskState::Running as usize] -= queued;
-        info.counts[TaskState::Waiting as usize] += queued;
-        info.note = explain::obstacle(self, id).map(|reason| reason.message).unwrap_or_default();
+        let mut counts = Counts::default();
+        for &part in job.steps.iter().chain([&id]) {
+            counts.iter_mut().zip(self.counts(part)).for_each(|(sum, count)| *sum = sum.saturating_add(count));
+        }
+        let mut info = job.info(id, counts);
+        if info.ended_us.is_none() {
+            info.note = explain::note(self, id).unwrap_or_default();
+        }
         Ok(info)
     }
 
-    pub fn list(self, after: JobId) -> JobList {
-        let later = self.records.jobs.range(JobId(after.0.saturating_add(1))..);
-        let jobs: Vec<_> = later.filter_map(|(&id, _)| self.info(id).ok()).take(JOBS_PER_LIST).collect();
-        JobList { last: jobs.len() < JOBS_PER_LIST, jobs }
+    pub fn list(self, &ListJobs { after, graph }: &ListJobs) -> JobList {
+        let steps = self.records.jobs.get(&graph).map_or(&[][..], |graph| &graph.steps);
+        let others = self.records.jobs.range(JobId(after.0.saturating_add(1))..);
+        let others = others.take_while(|_| graph == JobId(0)).filter(|(_, job)| job.graph().is_none());
+        let ids = steps.iter().copied().filter(|&step| step > after).chain(others.map(|(&id, _)| id));
+        let (mut jobs, mut cost) = (Vec::new(), 0);
+        for info in ids.filter_map(|id| self.info(id).ok()) {
+            cost += 1 + info.steps / STEPS_PER_JOB;
+            jobs.push(info);
+            if cost >= JOBS_PER_LIST {
+                break;
+            }
+        }
+        JobList { last: cost < JOBS_PER_LIST, jobs }
+    }
+
+    /// Of a job's own tasks. Those that are queued at an agent count as waiting.
+    fn counts(self, id: JobId) -> Counts {
+        let mut counts = self.records.shown(id).map(|(_, shown)| shown.counts()).unwrap_or_default();
+        let dispatcher = self.feeds.all.get(&id).and_then(|feed| self.jobs.dispatcher(feed.claim?));
+        let queued = dispatcher.map_or(0, |it| it.queued()).min(counts[TaskState::Running as usize]);
+        counts[TaskState::Running as usize] -= queued;
+        counts[TaskState::Waiting as usize] += queued;
+        counts
     }
 }
 

@@ -4,6 +4,7 @@ use kaon_schema::message::{Denied, Explanation, Obstacle, Reason};
 use kaon_schema::{ClaimId, JobId, TaskState};
 
 use super::desk::View;
+use super::gates::Verdict;
 
 pub(super) enum Finding {
     Known(Explanation),
@@ -29,8 +30,17 @@ pub(super) fn job(view: View<'_>, id: JobId) -> Result<Finding, Denied> {
     })
 }
 
+/// The same in a sentence. That of a graph is about the first step that has not ended.
+pub(super) fn note(view: View<'_>, id: JobId) -> Option<String> {
+    let steps = &view.records.jobs.get(&id)?.steps;
+    let Some(&step) = steps.iter().find(|step| view.feeds.all.contains_key(step)) else {
+        return obstacle(view, id).map(|reason| reason.message);
+    };
+    Some(format!("{}: {}", view.records.title(step), obstacle(view, step)?.message))
+}
+
 /// What keeps all of a job's waiting tasks from running, whatever others do.
-pub(super) fn obstacle(view: View<'_>, id: JobId) -> Option<Reason> {
+fn obstacle(view: View<'_>, id: JobId) -> Option<Reason> {
     let (feed, (_, shown)) = view.feeds.all.get(&id).zip(view.records.shown(id))?;
     if let Some(error) = view.records.journal.failure().or(feed.fault.as_ref()) {
         let message = format!("it is paused, because the master can't use its store: {error}");
@@ -46,5 +56,12 @@ pub(super) fn obstacle(view: View<'_>, id: JobId) -> Option<Reason> {
         ));
     }
     let dispatcher = feed.claim.and_then(|claim| view.jobs.dispatcher(claim));
+    if let Verdict::WaitsFor(other) = feed.gate.verdict(view.records)
+        && dispatcher.map_or(feed.expected.waiting, |it| it.depths()[0]) == 0
+    {
+        let message = format!("it depends on {}, which has not ended", view.records.title(other));
+        let cure = format!("it goes on as that succeeds; `kaon explain {}` says what that waits for", other.0);
+        return Some(Reason::new(Obstacle::Dependency, message, cure));
+    }
     view.roster.why_unfit("task", shown.standing.policy().needs, dispatcher.map_or(&[], |it| it.on()))
 }

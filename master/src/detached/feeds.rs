@@ -10,13 +10,15 @@ use kaon_schema::message::{Detach, Submit};
 use kaon_schema::{ClaimId, JobId, Message, Outcome, TaskState, Template};
 use rangemap::RangeSet;
 
+use super::gates::{Event, Gate, Verdict};
+use super::job::Job;
 use super::journal::Held;
 use super::marks::Mark;
 use super::records::Records;
 use crate::allocator;
 use crate::jobs::{Effect, Jobs};
 use crate::roster::Roster;
-use crate::store::rows::End;
+
 use crate::store::{Read, StoreError};
 use crate::users::UserId;
 
@@ -25,6 +27,7 @@ pub(super) struct Feed {
     pub claim: Option<ClaimId>,
     /// The positions of tasks that wait, and that the dispatcher doesn't have.
     waiting: RangeSet<u64>,
+    pub gate: Gate,
     pub expected: Expected,
     /// Some inputs, and the index of the first.
     inputs: (u64, Vec<Vec<u8>>),
@@ -56,21 +59,22 @@ impl Feeds {
     /// Starts a job that has not ended, unless it has been started. Its running tasks are unaccounted for.
     pub fn start(&mut self, id: JobId, records: &Records) {
         let is_open =
-            |job: &&super::records::Job| job.decided.standing.end.is_none() && !self.all.contains_key(&id);
+            |job: &&Job| job.decided.standing.end.is_none() && job.steps.is_empty() && !self.all.contains_key(&id);
         let Some(job) = records.jobs.get(&id).filter(is_open) else { return };
         let expected =
             Expected { unaccounted: job.decided.marks.count(TaskState::Running), ..Expected::default() };
+        let waiting =
+            job.decided.marks.within(0..u64::MAX).filter(|(_, mark)| mark.state == TaskState::Waiting);
         let mut feed = Feed {
             claim: None,
             waiting: RangeSet::new(),
+            gate: Gate::new(&job.description.after, waiting.map(|(range, _)| range).collect(), records),
             expected,
             inputs: (0, Vec::new()),
             is_reading: false,
             fault: None,
         };
-        let waiting =
-            job.decided.marks.within(0..u64::MAX).filter(|(_, mark)| mark.state == TaskState::Waiting);
-        waiting.for_each(|(range, _)| feed.add_waiting(range));
+        feed.gate.release(0..u64::MAX, records).into_iter().for_each(|range| feed.add_waiting(range));
         self.all.insert(id, feed);
         self.changed.insert(id);
     }
@@ -92,17 +96,45 @@ impl Feeds {
         self.changed.extend(self.all.iter_mut().filter_map(|(&id, feed)| feed.fault.take().map(|_| id)));
     }
 
-    /// Gives dispatchers what they have an appetite for.
+    /// Tells the jobs that depend on others what has become of those.
+    pub fn pass_on(&mut self, records: &mut Records) {
+        for (id, event) in std::mem::take(&mut records.dependents.events) {
+            let mut tell = |dependent| {
+                let Some(feed) = self.all.get_mut(&dependent) else { return };
+                feed.gate.on_event(id, &event, records).into_iter().for_each(|range| feed.add_waiting(range));
+                self.changed.insert(dependent);
+            };
+            match event {
+                Event::Succeeded(_) => records.dependents.by_index_of(id).for_each(&mut tell),
+                Event::Ended => records.dependents.of(id).for_each(&mut tell),
+            }
+        }
+    }
+
+    /// Gives dispatchers what they have an appetite for. A job gets one only when it has a task to run.
     pub fn feed(
         &mut self,
-        records: &Records,
+        records: &mut Records,
         jobs: &mut Jobs,
         roster: &Roster,
         (now, now_us): (Instant, u64),
     ) {
+        self.pass_on(records);
         while let Some(id) = self.changed.pop_first() {
             let (Some(feed), Some(job)) = (self.all.get_mut(&id), records.jobs.get(&id)) else { continue };
+            feed.expected.is_gated = matches!(feed.gate.verdict(records), Verdict::WaitsFor(_));
             if feed.claim.is_none() {
+                let Expected { waiting, unaccounted, is_gated, .. } = feed.expected;
+                if unaccounted == 0 && job.decided.standing.is_canceled {
+                    self.end(id, (Outcome::Canceled, String::new()), records, now_us);
+                    continue;
+                }
+                if waiting + unaccounted == 0 {
+                    if !is_gated {
+                        self.end(id, (Outcome::Skipped, String::new()), records, now_us);
+                    }
+                    continue;
+                }
                 let Some(mut template) = self.fresh_templates.remove(&id) else {
                     let must_read = feed.fault.is_none() && !std::mem::replace(&mut feed.is_reading, true);
                     self.reads.extend(must_read.then_some(Read::Template(id)));
@@ -172,12 +204,8 @@ impl Feeds {
                 Action::Tell(News::Finished(Some(agent), reports)) => {
                     records.add_results(id, roster.name(agent), reports)
                 }
-                Action::Tell(News::Ended(end)) => {
-                    self.all.remove(&id);
-                    let end = End { at_us: now_us, rest: end.rest as u8, message: end.message };
-                    records.change_standing(id, |standing| standing.end = Some(end));
-                }
-                Action::Tell(News::Benched(agent, why)) => {
+                Action::Tell(News::Ended(end)) => self.end(id, (end.rest, end.message), records, now_us),
+Action::Tell(News::Benched(agent, why)) => {
                     tracing::warn!("agent {} is benched for job {}: {why}", roster.name(agent), id.0)
                 }
                 // A task that the job gave up on while it waited is one of the rest.
@@ -195,21 +223,25 @@ impl Feeds {
         let hungry = Vec::from_iter(jobs.detached_stepped.iter().copied().filter(is_hungry));
         jobs.detached_stepped.clear();
         self.changed.extend(hungry);
-        !self.changed.is_empty()
-    }
+        !self.changed.is_empty() || !records.dependents.events.is_empty()
+ }
 
     /// Ends the running tasks of a job that is marked as canceled.
-    pub fn cancel(&mut self, id: JobId, records: &mut Records, jobs: &mut Jobs, now_us: u64) {
-        match self.all.get(&id) {
-            Some(Feed { claim: Some(claim), .. }) => _ = jobs.with_claim(*claim, Dispatcher::cancel),
-            // With a damaged template it will never have a dispatcher to end it.
-            Some(feed) if feed.fault.is_some() && feed.expected.unaccounted == 0 => {
-                self.all.remove(&id);
-                let end = End { at_us: now_us, rest: Outcome::Canceled as u8, message: String::new() };
-                records.change_standing(id, |standing| standing.end = Some(end));
-            }
-            _ => {}
+    pub fn cancel(&mut self, id: JobId, jobs: &mut Jobs) {
+        match self.all.get(&id).and_then(|feed| feed.claim) {
+            Some(claim) => _ = jobs.with_claim(claim, Dispatcher::cancel),
+            None => _ = self.changed.insert(id),
         }
+    }
+
+    /// A job that did not give up has skipped, for no reason of its own, just the tasks behind its gate.
+    fn end(&mut self, id: JobId, (mut rest, mut message): (Outcome, String), records: &mut Records, now_us: u64) {
+        self.fresh_templates.remove(&id);
+        let feed = self.all.remove(&id).filter(|_| rest == Outcome::Skipped && message.is_empty());
+        if let Some(Verdict::BlockedBy(other) | Verdict::WaitsFor(other)) = feed.map(|it| it.gate.verdict(records)) {
+            (rest, message) = (Outcome::Blocked, format!("it depends on {}, which did not succeed", records.title(other)));
+        }
+        records.end(id, rest, message, now_us);
     }
 
     fn on_read<T>(&mut self, id: JobId, read: Result<T, StoreError>) -> Option<T> {
@@ -223,7 +255,7 @@ impl Feeds {
 /// Returns an index whose input has to be read before it can go on.
 fn top_up(
     feed: &mut Feed,
-    job: &super::records::Job,
+    job: &Job,
     dispatcher: &mut Dispatcher,
     now: Instant,
 ) -> Option<u64> {

@@ -2,6 +2,7 @@
 //! ahead of it is durable. So a task goes to an agent only once the store says that it is there, an agent drops a
 //! result only once the store has it, and a client hears only of what would survive.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
@@ -58,9 +59,9 @@ impl Journal {
         self.failure.as_ref().map(|(error, _)| error)
     }
 
-    /// Drops what has not been written of a job, which may be what a full disk has no room for.
-    pub fn drop_writes(&mut self, job: JobId) {
-        self.writes.retain(|write| write.job() != Some(job));
+    /// Drops what has not been written of some jobs, which may be what a full disk has no room for.
+    pub fn drop_writes(&mut self, jobs: &BTreeSet<JobId>) {
+        self.writes.retain(|write| write.job().is_none_or(|job| !jobs.contains(&job)));
     }
 
     pub fn may_commit(&self, now: Instant) -> bool {

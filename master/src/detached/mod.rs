@@ -1,14 +1,17 @@
 //! Detached jobs, which outlive their clients and the master. No I/O: the store is reached through orders.
 //!
 //! [`records`] has the jobs, and its [`journal`] holds back whatever depends on a write. [`feeds`] runs the
-//! unfinished ones on the shard's dispatchers, and [`recovery`] finds the tasks that an earlier start sent out. Services
-//! write through the same journal, and requests about them and about images pass the same [`desk`].
+//! unfinished ones on the shard's dispatchers, as far as their [`gates`] allow, and [`recovery`] finds the tasks that an
+//! earlier start sent out. Services write through the same journal, and requests about them and about images pass the
+//! same [`desk`].
 
 mod control;
 mod desk;
 mod drains;
 mod explain;
 mod feeds;
+mod gates;
+mod job;
 mod journal;
 mod marks;
 mod positions;
@@ -44,7 +47,7 @@ use crate::store::rows::{Bearer, Kind, Stay};
 use crate::store::{Loaded, Order, Read, Reply, Work, Write};
 use crate::users::{User, UserId, Users};
 
-/// The most jobs that are kept after their end.
+/// The most jobs and steps that are kept after their end.
 const MOST_ENDED: usize = 100_000;
 /// The most that are forgotten in one turn.
 const FORGOTTEN_PER_TURN: usize = 16;
@@ -82,7 +85,7 @@ impl Detached {
     /// The error is a job that is damaged.
     pub fn load(loaded: Loaded, users: Arc<Users>, settings: &Settings) -> Result<Self, JobId> {
         let mut records = Records::load(loaded.jobs, loaded.last_job, LeaseId::first_of(settings.epoch).0)?;
-        loaded.abandoned.into_iter().for_each(|job| records.forget(job));
+        records.forget(loaded.abandoned);
         let mut feeds = Feeds { awaits_agents: !loaded.stays.is_empty(), ..Feeds::default() };
         records.jobs.keys().for_each(|&id| feeds.start(id, &records));
         Ok(Self {
@@ -307,7 +310,7 @@ impl Detached {
         if self.reread_at.take_if(|due| *due <= now).is_some() {
             self.feeds.forgive();
         }
-        self.feeds.feed(&self.records, jobs, roster, (now, now_us));
+        self.feeds.feed(&mut self.records, jobs, roster, (now, now_us));
         let is_unready = |feed: &feeds::Feed| {
             feed.claim.is_none() && feed.fault.is_none() && feed.expected.unaccounted > 0
         };
@@ -317,14 +320,20 @@ impl Detached {
             });
         }
         let due = self.recovery.step(&mut self.records, &mut self.feeds, jobs, roster, now);
-        self.feeds.feed(&self.records, jobs, roster, (now, now_us));
+        self.feeds.feed(&mut self.records, jobs, roster, (now, now_us));
         due
     }
 
     /// The part that comes after. Says when it next needs a turn.
     pub fn conclude(&mut self, jobs: &mut Jobs, roster: &Roster, now: Instant) -> Option<Instant> {
         let now_us = self.now_us(now);
-        let is_hungry = self.feeds.absorb(&mut self.records, jobs, roster, now_us);
+        let (mut is_hungry, mut jobs_due) = (self.feeds.absorb(&mut self.records, jobs, roster, now_us), None);
+        // So one commit has both a result and the tasks that it lets through.
+        if !self.records.dependents.events.is_empty() {
+            self.feeds.feed(&mut self.records, jobs, roster, (now, now_us));
+            jobs_due = jobs.step(roster, now);
+            is_hungry = self.feeds.absorb(&mut self.records, jobs, roster, now_us);
+        }
         if self.feeds.all.is_empty() {
             self.recovery.adopted.clear();
         }
@@ -357,7 +366,7 @@ impl Detached {
         effects.extend(self.desk.end_turn(view, now));
         jobs.effects.append(&mut effects);
         [
-            is_hungry.then_some(now),
+            is_hungry.then_some(now),jobs_due,
             self.reread_at,
             services_due,
             expiry,
@@ -384,12 +393,12 @@ impl Detached {
     }
 
     /// Makes or revokes a user, for the other threads to hear of once that is stored.
-    fn change_users(&mut self, request: Message, jobs: &mut Jobs, now_us: u64) -> Result<Answer, Denied> {
-        let mut users = Users::clone(&self.users);
+    fn change_users(&mut self, request: Message, jobs: &mut Jobs) -> Result<Answer, Denied> {
+ let mut users = Users::clone(&self.users);
         let change = match request {
             Message::RevokeUser(revoke) => {
                 users.revoke(&revoke.name)?;
-                control::cancel_all_of(&revoke.name, &mut self.records, &mut self.feeds, jobs, now_us);
+                control::cancel_all_of(&revoke.name, &mut self.records, &mut self.feeds, jobs);
                 self.services.stop_all_of(&revoke.name, jobs);
                 Kind::User.delete(&[UserId::of(&revoke.name).0])
             }
@@ -445,9 +454,9 @@ impl Detached {
                 self.submissions.on_submit(conn, user, submit, records, feeds, jobs, now_us)?
             }
             Message::Inputs(inputs) => self.submissions.on_inputs(conn, inputs, records, feeds, now_us)?,
-            Message::PutUser(_) | Message::RevokeUser(_) => self.change_users(request, jobs, now_us)?,
+            Message::PutUser(_) | Message::RevokeUser(_) => self.change_users(request, jobs)?,
             Message::Control(control) => {
-                control::carry_out(&control, &self.users, records, feeds, jobs, now_us)?
+                control::carry_out(&control, &self.users, records, feeds, jobs, roster, now_us)?
             }
             Message::ApplyService(apply) => Answer::Services(self.services.apply(user, apply, jobs, roster)?),
             Message::ControlService(control) => {
@@ -488,7 +497,7 @@ impl Detached {
             }
             Message::ListJobs(list) => self
                 .desk
-                .answer(conn, Ok(View { records, feeds: &self.feeds, jobs, roster }.list(list.after))),
+                .answer(conn, Ok(View { records, feeds: &self.feeds, jobs, roster }.list(&list))),
             Message::ReadResults(request) => {
                 self.feeds.reads.push(Read::Results(conn, results::begin(request, records)?))
             }
@@ -532,10 +541,14 @@ impl Detached {
             let &(ended_us, job) = self.records.ended.first()?;
             let left =
                 self.keep.saturating_sub(Duration::from_micros(self.now_us(now).saturating_sub(ended_us)));
-            if !left.is_zero() && self.records.ended.len() <= MOST_ENDED {
+            if !left.is_zero() && self.records.ended_count <= MOST_ENDED {
                 return now.checked_add(left);
             }
-            self.records.forget(job);
+            // What depends on it has to hear of its end first.
+            if !self.records.dependents.events.is_empty() {
+                break;
+            }
+            self.records.forget([job]);
         }
         Some(now)
     }

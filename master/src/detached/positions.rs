@@ -2,6 +2,7 @@
 
 use kaon_schema::{InvalidJob, Range};
 
+#[derive(Default)]
 pub(super) struct Positions {
     /// Each range that isn't empty, and the position of its first task.
     ranges: Vec<(Range, u64)>,
@@ -28,6 +29,13 @@ impl Positions {
             (at, highest)
         });
         Ok(Self { by_first: by_first.collect(), ranges, count })
+    }
+
+    /// Whether each position has the same index in both.
+    pub fn has_same_indexes(&self, other: &Self) -> bool {
+        // Between two such places, both go up in even steps.
+        let edges = self.ranges.iter().chain(&other.ranges).flat_map(|&(range, start)| [start, start + range.count - 1]);
+        self.count == other.count && edges.into_iter().all(|at| self.index(at) == other.index(at))
     }
 
     /// The position must be below the count.
@@ -62,6 +70,17 @@ mod tests {
             for index in 0..150 {
                 prop_assert_eq!(positions.of(index), all.iter().position(|&it| it == index).map(|at| at as u64));
             }
+        }
+
+        #[test]
+        fn the_same_indexes_are_known_however_they_are_split(
+            [one, other] in prop::array::uniform2(prop::collection::vec([0..4u64, 1..3u64, 0..4u64], 0..3)),
+        ) {
+            let (Ok(one), Ok(other)) = (Positions::new(&one), Positions::new(&other)) else { return Ok(()) };
+            let all = |it: &Positions| Vec::from_iter((0..it.count).map(|at| it.index(at)));
+            let split = Positions::new(&Vec::from_iter(all(&one).into_iter().map(|index| [index, 1, 1]))).unwrap();
+            prop_assert!(one.has_same_indexes(&split));
+            prop_assert_eq!(one.has_same_indexes(&other), all(&one) == all(&other));
         }
     }
 }

@@ -5,79 +5,19 @@ use std::ops::Range;
 use std::time::Instant;
 
 use kaon_runtime::ConnId;
-use kaon_schema::message::{AskJob, JobInfo, JobState};
-use kaon_schema::{JobId, Report, TaskState};
+use kaon_schema::message::AskJob;
+use kaon_schema::{JobId, Outcome, Report, TaskState};
 
+use super::gates::{Dependents, Event};
+use super::job::{Job, State};
 use super::journal::Journal;
 use super::marks::{Mark, Marks, PAGE};
 use super::positions::Positions;
-use crate::store::rows::{self, Description, Kind, Part, Standing};
+use crate::store::rows::{Description, End, Kind, Part, Standing};
 use crate::store::{LoadedJob, StoreError, Write};
 
 /// The most results in one row, so that reading one takes little time.
 const RESULTS_PER_ROW: usize = 1024;
-
-/// What changes of a job.
-#[derive(Clone)]
-pub(super) struct State {
-    pub standing: Standing,
-    pub marks: Marks,
-}
-
-impl State {
-    /// The state of a task with this mark. One that has no result when its job ends shares the rest's.
-    pub fn of(&self, mark: TaskState) -> TaskState {
-        let rest = self.standing.end.as_ref().filter(|_| !mark.is_final());
-        rest.map_or(mark, |end| TaskState::after(rows::outcome(end.rest)))
-    }
-}
-
-pub(super) struct Job {
-    pub description: Description,
-    pub positions: Positions,
-    pub decided: State,
-    /// Absent until the job's first commit.
-    pub shown: Option<State>,
-    pub version: u64,
-}
-
-impl Job {
-    /// The job must be shown.
-    pub fn info(&self, job: JobId) -> JobInfo {
-        let Description { name, command, submitted_us, owner, .. } = self.description.clone();
-        let shown = self.shown.as_ref().expect("clients know only of jobs that are stored");
-        let (Standing { round, is_canceled, end, .. }, mut counts) =
-            (&shown.standing, vec![0; TaskState::ALL.len()]);
-        TaskState::ALL.iter().for_each(|&state| counts[shown.of(state) as usize] += shown.marks.count(state));
-        let all_are = |state: TaskState| counts[state as usize] == self.positions.count;
-        let state = match end {
-            None if all_are(TaskState::Waiting) => JobState::Waiting,
-            None => JobState::Running,
-            Some(_) if all_are(TaskState::Succeeded) => JobState::Succeeded,
-            Some(_) if *is_canceled => JobState::Canceled,
-            Some(_) => JobState::Failed,
-        };
-        let (ended_us, note) =
-            (end.as_ref().map(|end| end.at_us), end.as_ref().map(|end| end.message.clone()));
-        JobInfo {
-            job,
-            name,
-            command,
-            state,
-            counts,
-            round: *round,
-            version: self.version,
-            submitted_us,
-            ended_us,
-            note: note.unwrap_or_default(),
-            only_index: (self.positions.count == 1).then(|| self.positions.index(0)),
-            user: owner.0,
-            priority: shown.standing.priority,
-            is_open_to_caller: false,
-            ..JobInfo::default()
-        }
-    }
-}
 
 /// What one commit changes of one job.
 #[derive(Default)]
@@ -89,11 +29,14 @@ struct Changes {
 #[derive(Default)]
 pub(super) struct Records {
     pub jobs: BTreeMap<JobId, Job>,
-    /// With their owner's first, as in the next. Each is also here with no name.
+    /// With their owner's first, as in the next. Each is also here with no name. Steps are in none of these three.
     by_name: BTreeSet<([String; 2], JobId)>,
     by_key: HashMap<[String; 2], JobId>,
     /// By the time of their end.
     pub ended: BTreeSet<(u64, JobId)>,
+    /// How many those are, with their steps.
+    pub ended_count: usize,
+    pub dependents: Dependents,
     pub journal: Journal,
     /// The changes for the next commit, and those of the one that is under way or has failed.
     unwritten: BTreeMap<JobId, Changes>,
@@ -116,18 +59,19 @@ impl Records {
                 .filter(|_| standing.policy().check().is_ok())
                 .ok_or(id)?;
             let decided = State { standing, marks: Marks::load(positions.count, &pages).ok_or(id)? };
-            records.insert(
-                id,
-                Job { description, positions, shown: Some(decided.clone()), decided, version: base },
-            );
-        }
-        Ok(records)
+            if description.graph.is_some_and(|graph| !records.jobs.contains_key(&JobId(graph))) {
+    return Err(id);
+}
+let shown = Some(decided.clone());
+records.insert(id, Job { shown, version: base, ..Job::new(description, positions, decided) });
+}
+Ok(records)
     }
 
     pub fn add(&mut self, id: JobId, description: Description, positions: Positions, standing: Standing) {
         self.journal.write(Part::Description(description.clone()).put(id));
         let decided = State { standing, marks: Marks::new(positions.count) };
-        self.insert(id, Job { description, positions, decided, shown: None, version: 0 });
+        self.insert(id, Job::new(description, positions, decided));
         self.change_standing(id, |_| {});
     }
 
@@ -139,7 +83,9 @@ impl Records {
     pub fn find(&self, ask: &AskJob, caller: &str) -> Option<JobId> {
         let is_shown = |id: &JobId| self.shown(*id).is_some();
         match ask.job.0 {
-            0 if ask.is_anyones && ask.name.is_empty() => self.jobs.keys().copied().rfind(is_shown),
+            0 if ask.is_anyones && ask.name.is_empty() => {
+self.jobs.iter().filter(|(_, job)| job.graph().is_none()).map(|(&id, _)| id).rfind(is_shown)
+}
             0 => self.named(caller, &ask.name).rfind(is_shown),
             _ => Some(ask.job).filter(is_shown),
         }
@@ -159,13 +105,36 @@ impl Records {
         self.numbers[2]
     }
 
+    /// Whether a job has succeeded, if it has ended. One that was forgotten holds nothing back.
+    pub fn success(&self, id: JobId) -> Option<bool> {
+        self.jobs.get(&id).map_or(Some(true), |job| job.decided.success())
+    }
+
+    /// What a sentence calls a job.
+    pub fn title(&self, id: JobId) -> String {
+        self.jobs.get(&id).map_or_else(|| format!("job {}", id.0), |job| job.title(id))
+    }
+
     pub fn change_standing(&mut self, id: JobId, change: impl FnOnce(&mut Standing)) {
+        self.count_end(id, false);
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        let standing = &mut job.decided.standing;
-        standing.end.as_ref().inspect(|end| _ = self.ended.remove(&(end.at_us, id)));
-        change(standing);
-        self.ended.extend(standing.end.as_ref().map(|end| (end.at_us, id)));
-        self.unwritten.entry(id).or_default().standing = Some(standing.clone());
+        change(&mut job.decided.standing);
+        self.unwritten.entry(id).or_default().standing = Some(job.decided.standing.clone());
+        self.count_end(id, true);
+    }
+
+    /// Ends a job, and with its last step a graph.
+    pub fn end(&mut self, id: JobId, rest: Outcome, message: String, at_us: u64) {
+        self.change_standing(id, |standing| standing.end = Some(End { at_us, rest: rest as u8, message }));
+        if self.dependents.of(id).next().is_some() {
+            self.dependents.events.push((id, Event::Ended));
+        }
+        let graph = self.jobs.get(&id).and_then(Job::graph).filter(|graph| self.jobs[graph].open_steps == 0);
+        let Some(graph) = graph else { return };
+        match self.jobs[&graph].steps.iter().find(|&&step| self.success(step) == Some(false)) {
+            Some(&step) => self.end(graph, Outcome::Blocked, format!("{} did not succeed", self.title(step)), at_us),
+            None => self.end(graph, Outcome::Skipped, String::new(), at_us),
+        }
     }
 
     /// Marks tasks by position.
@@ -180,6 +149,10 @@ impl Records {
             }
         }
         changes[first..].iter().for_each(|(range, mark)| job.decided.marks.set(range.clone(), *mark));
+if self.dependents.by_index_of(id).next().is_some() {
+    let successes = changes[first..].iter().filter(|(_, mark)| mark.state == TaskState::Succeeded);
+    self.dependents.events.extend(successes.map(|(range, _)| (id, Event::Succeeded(range.clone()))));
+}
     }
 
     /// Marks tasks by index, given the marks that they have.
@@ -215,20 +188,26 @@ impl Records {
         self.journal.write(write);
     }
 
-    /// Also for one whose inputs were still coming.
-    pub fn forget(&mut self, id: JobId) {
-        if let Some(Job { description, decided, .. }) = self.jobs.remove(&id) {
-            let owners = |text: String| [description.owner.0.clone(), text];
-            self.by_key.remove(&owners(description.key));
-            [description.name, String::new()]
-                .into_iter()
-                .for_each(|name| _ = self.by_name.remove(&(owners(name), id)));
-            decided.standing.end.inspect(|end| _ = self.ended.remove(&(end.at_us, id)));
+    /// Also for those whose inputs were still coming. A graph takes its steps along.
+    pub fn forget(&mut self, ids: impl IntoIterator<Item = JobId>) {
+        let steps = |id| self.jobs.get(&id).into_iter().flat_map(|job| job.steps.iter().copied());
+        let ids = BTreeSet::from_iter(ids.into_iter().flat_map(|id| steps(id).chain([id])));
+        let Some(&highest) = ids.last() else { return };
+        self.journal.drop_writes(&ids);
+        self.retire(highest);
+        for id in ids {
+            self.count_end(id, false);
+            if let Some(Job { description, .. }) = self.jobs.remove(&id) {
+                self.dependents.remove(id, &description.after);
+                let owners = |text: String| [description.owner.0.clone(), text];
+                self.by_key.remove(&owners(description.key));
+                [description.name, String::new()]
+                    .into_iter()
+                    .for_each(|name| _ = self.by_name.remove(&(owners(name), id)));
+            }
+            self.unwritten.remove(&id);
+            self.journal.write(Write::Forget(id));
         }
-        self.unwritten.remove(&id);
-        self.journal.drop_writes(id);
-        self.retire(id);
-        self.journal.write(Write::Forget(id));
     }
 
     /// Sees to it that no later start gives this id again.
@@ -276,6 +255,9 @@ impl Records {
             job.shown.iter_mut().for_each(|shown| {
                 marks.iter().for_each(|(range, mark)| shown.marks.set(range.clone(), *mark))
             });
+            if let Some(graph) = job.graph().and_then(|graph| self.jobs.get_mut(&graph)) {
+                graph.version = self.last_version;
+            }
         }
         changed
     }
@@ -287,16 +269,44 @@ impl Records {
         let unstored = Vec::from_iter(
             touched.copied().filter(|id| self.jobs.get(id).is_some_and(|job| job.shown.is_none())),
         );
-        unstored.into_iter().for_each(|id| self.forget(id));
+        self.forget(unstored);
         clients
     }
 
     fn insert(&mut self, id: JobId, job: Job) {
-        let Description { name, key, owner, .. } = &job.description;
-        let owners = |text: &str| [&owner.0, text].map(String::from);
-        self.by_name.extend([(owners(name), id), (owners(""), id)]);
-        self.by_key.extend((!key.is_empty()).then(|| (owners(key), id)));
-        self.ended.extend(job.decided.standing.end.as_ref().map(|end| (end.at_us, id)));
+        let Description { name, key, owner, after, .. } = &job.description;
+        self.dependents.add(id, after);
+        if let Some(graph) = job.graph() {
+            self.count_end(graph, false);
+            self.jobs.entry(graph).and_modify(|graph| {
+                graph.steps.push(id);
+                graph.open_steps += 1;
+            });
+            self.count_end(graph, true);
+        } else {
+            let owners = |text: &str| [&owner.0, text].map(String::from);
+            self.by_name.extend([(owners(name), id), (owners(""), id)]);
+            self.by_key.extend((!key.is_empty()).then(|| (owners(key), id)));
+        }
         self.jobs.insert(id, job);
+        self.count_end(id, true);
+    }
+
+    /// Counts a job that has ended as such, or takes that back.
+    fn count_end(&mut self, id: JobId, counts: bool) {
+        let Some(job) = self.jobs.get(&id) else { return };
+        let Some(End { at_us, .. }) = job.decided.standing.end else { return };
+        match (job.graph(), counts) {
+            (Some(graph), true) => _ = self.jobs.entry(graph).and_modify(|graph| graph.open_steps -= 1),
+            (Some(graph), false) => _ = self.jobs.entry(graph).and_modify(|graph| graph.open_steps += 1),
+            (None, true) => {
+                self.ended.insert((at_us, id));
+                self.ended_count += 1 + job.steps.len();
+            }
+            (None, false) => {
+                self.ended.remove(&(at_us, id));
+                self.ended_count -= 1 + job.steps.len();
+            }
+        }
     }
 }

@@ -205,7 +205,7 @@ pub(crate) struct Stay {
 }
 
 /// What never changes of a job. With this row, the job exists.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Description {
     pub name: String,
     pub key: String,
@@ -221,6 +221,18 @@ pub(crate) struct Description {
     /// The digest of the files that it was sent with, if any.
     #[serde(deserialize_with = "may_be_absent")]
     pub parcel: String,
+    #[serde(deserialize_with = "may_be_absent")]
+    pub after: Vec<After>,
+    /// Of a step: the job that stands for its graph, and has no tasks of its own. That has the lower id.
+    #[serde(deserialize_with = "may_be_absent")]
+    pub graph: Option<u64>,
+}
+
+/// A job that must succeed first: all of it, or for each task the one at the same position.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct After {
+    pub job: u64,
+    pub by_index: bool,
 }
 
 /// What a cancel, a retry or its end changes of a job.

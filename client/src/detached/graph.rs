@@ -1,0 +1,152 @@
+//! Named steps that depend on each other.
+
+use std::collections::{BTreeSet, HashMap};
+
+use kaon_schema::message::Dependency;
+use kaon_schema::{InvalidJob, JobId, limits};
+
+use crate::Job;
+
+/// Why a graph can't be submitted.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub enum BadGraph {
+    #[error("a graph has 1 to {} steps, and this has {0}; a step may be an array of any size", limits::STEPS)]
+    Size(usize),
+    #[error("{0:?} can't name a step: {1}")]
+    Name(String, InvalidJob),
+    #[error("two steps are named {0}; rename one")]
+    Twice(String),
+    #[error("step {step} depends on {unknown:?}, and there is no such step; {cure}")]
+    Unknown { step: String, unknown: String, cure: String },
+    #[error("steps depend on each other in a cycle: {}; drop one of these dependencies", .0.join(" → "))]
+    Cycle(Vec<String>),
+    #[error("step {0}: {1}")]
+    Step(String, Box<dyn std::error::Error + Send + Sync>),
+}
+
+/// A job within a graph.
+#[non_exhaustive]
+pub struct Step {
+    /// No other step of the graph has it.
+    pub name: String,
+    /// Its command and its tasks.
+    pub job: Job,
+    /// The steps of which every task must succeed first.
+    pub after: Vec<String>,
+    /// The steps in which, for each of its tasks, the one of the same index must. They have the same indexes as it.
+    pub after_each: Vec<String>,
+}
+
+impl Step {
+    /// One that depends on nothing.
+    pub fn new(name: impl Into<String>, job: Job) -> Self {
+        Self { name: name.into(), job, after: Vec::new(), after_each: Vec::new() }
+    }
+}
+
+/// Steps that are submitted as one job. It is known to have no cycle.
+pub struct Graph {
+    pub(super) steps: Vec<(Step, Vec<Dependency>)>,
+}
+
+impl Graph {
+    /// Checks the steps, which may come in any order.
+    pub fn new(steps: Vec<Step>) -> Result<Self, BadGraph> {
+        let outline = Vec::from_iter(steps.iter().map(|it| (&*it.name, it.after.iter().chain(&it.after_each))));
+        let order = order(outline)?;
+        for step in &steps {
+            step.job.check().map_err(|error| BadGraph::Step(step.name.clone(), error.into()))?;
+        }
+        let places: HashMap<_, _> = order.iter().map(|&at| steps[at].name.clone()).zip(0..).collect();
+        let mut steps = Vec::from_iter(steps.into_iter().map(|step| {
+            let named = step.after.iter().map(|it| (it, false)).chain(step.after_each.iter().map(|it| (it, true)));
+            let after = named.map(|(name, by_index)| Dependency { job: JobId(0), step: places[name], by_index });
+            let after = after.collect();
+            (step, after)
+        }));
+        steps.sort_by_cached_key(|(step, _)| places[&step.name]);
+        Ok(Self { steps })
+    }
+
+    /// Each comes after those that it depends on.
+    pub fn into_steps(self) -> impl Iterator<Item = Step> {
+        self.steps.into_iter().map(|(step, _)| step)
+    }
+}
+
+/// Given each step's name and what it depends on: their places, with each after those, and otherwise as they came.
+pub(super) fn order<'a>(steps: Vec<(&'a str, impl Iterator<Item = &'a String>)>) -> Result<Vec<usize>, BadGraph> {
+    if !(1..=limits::STEPS).contains(&steps.len()) {
+        return Err(BadGraph::Size(steps.len()));
+    }
+    let (names, mut places) = (Vec::from_iter(steps.iter().map(|step| step.0)), HashMap::new());
+    for (at, &name) in names.iter().enumerate() {
+        kaon_schema::check_step_name(name).map_err(|error| BadGraph::Name(name.into(), error))?;
+        if places.insert(name, at).is_some() {
+            return Err(BadGraph::Twice(name.into()));
+        }
+    }
+    let (mut unmet, mut dependents) = (Vec::new(), vec![Vec::new(); names.len()]);
+    for (at, (step, after)) in steps.into_iter().enumerate() {
+        let place = |name: &String| places.get(&**name).copied().ok_or_else(|| unknown(step, name, &names));
+        unmet.push(after.map(place).collect::<Result<BTreeSet<_>, _>>()?);
+        unmet[at].iter().for_each(|&other| dependents[other].push(at));
+    }
+    let (mut ready, mut order) = (BTreeSet::from_iter((0..names.len()).filter(|&at| unmet[at].is_empty())), Vec::new());
+    while let Some(at) = ready.pop_first() {
+        order.push(at);
+        ready.extend(dependents[at].iter().filter(|&&other| unmet[other].remove(&at) && unmet[other].is_empty()));
+    }
+    // Whatever is left depends on something that is left, so a walk among those comes round.
+    let Some(start) = unmet.iter().position(|after| !after.is_empty()) else { return Ok(order) };
+    let next = |&at: &usize| unmet[at].first().copied();
+    let walk = std::iter::successors(Some(start), next);
+    let within = walk.take(names.len() + 1).last().unwrap_or(start);
+    let rest = std::iter::successors(next(&within), next).take_while(|&at| at != within);
+    let mut cycle = Vec::from_iter([within].into_iter().chain(rest));
+    let first = (0..cycle.len()).min_by_key(|&at| cycle[at]).unwrap_or(0);
+    cycle.rotate_left(first);
+    Err(BadGraph::Cycle(cycle.iter().chain(&cycle[..1]).map(|&at| names[at].into()).collect()))
+}
+
+fn unknown(step: &str, unknown: &str, names: &[&str]) -> BadGraph {
+    BadGraph::Unknown { step: step.into(), unknown: unknown.into(), cure: choices(unknown, names) }
+}
+
+/// What to say of a name that is none of these.
+pub(super) fn choices(unknown: &str, names: &[&str]) -> String {
+    let distance = |name: &&&str| strsim::damerau_levenshtein(&name.to_lowercase(), &format!("{unknown:.200}").to_lowercase());
+    match names.iter().min_by_key(distance).filter(|name| distance(name) <= 2) {
+        Some(name) => format!("did you mean {name}?"),
+        None => format!("the steps are {:.300}", names.join(", ")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn steps_are_ordered_or_a_real_cycle_is_named(edges in prop::collection::vec((0..7usize, 0..7usize), 0..9)) {
+            let names = Vec::from_iter((0..7).map(|at| at.to_string()));
+            let after = |at| edges.iter().filter(move |edge| edge.0 == at).map(|edge| &names[edge.1]);
+            match order((0..7).map(|at| (&*names[at], after(at))).collect()) {
+                Ok(order) => {
+                    let place = |step| order.iter().position(|&it| it == step).unwrap();
+                    prop_assert_eq!(BTreeSet::from_iter(order.iter().copied()), (0..7).collect());
+                    prop_assert!(edges.iter().all(|&(step, first)| place(first) < place(step)));
+                }
+                Err(BadGraph::Cycle(cycle)) => {
+                    prop_assert!(cycle.len() > 1 && cycle.first() == cycle.last());
+                    prop_assert!(cycle.windows(2).all(|it| edges.contains(&(it[0].parse().unwrap(), it[1].parse().unwrap()))));
+                }
+                Err(other) => panic!("{other}"),
+            }
+        }
+    }
+}
