@@ -128,7 +128,9 @@ impl Dispatcher {
         self.job.health.fitting = fitting;
         self.ended = false;
         // A job that is retried has its old id, and perhaps a new template.
-        for id in Vec::from_iter(self.leases.iter().filter(|(_, lease)| lease.assigned == Some(id)).map(|(id, _)| id)) {
+        for id in Vec::from_iter(
+            self.leases.iter().filter(|(_, lease)| lease.assigned == Some(id)).map(|(id, _)| id),
+        ) {
             self.leases.change(id, |lease| lease.assigned = None);
         }
         Ok(())

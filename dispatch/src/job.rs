@@ -140,7 +140,9 @@ impl Job {
 
     pub fn is_exhausted(&self) -> bool {
         let Expected { waiting, unaccounted, is_gated, .. } = self.expected;
-        self.backlog.is_exhausted() && unaccounted == 0 && ((waiting == 0 && !is_gated) || self.rest.is_some())
+        self.backlog.is_exhausted()
+            && unaccounted == 0
+            && ((waiting == 0 && !is_gated) || self.rest.is_some())
     }
 
     /// A job with a failure limit queues nothing, so that no task starts after the limit is reached.

@@ -123,7 +123,7 @@ impl Jobs {
             Unfitness::Fits
         };
         let id = self.take_over_or_open(job, user.id, submit, roster, now)?;
-tracing::debug!(job = job.0, claim = id.0, "a run begins");
+        tracing::debug!(job = job.0, claim = id.0, "a run begins");
         self.claims.entry(id).and_modify(|claim| (claim.client, claim.unfit) = (Some(client), unfit));
         self.running.insert((client, job), id);
         self.changed.insert(id);

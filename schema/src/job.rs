@@ -365,7 +365,9 @@ pub fn check_job_name(name: &str) -> Result<(), InvalidJob> {
 
 /// Checks that a step can be named as `JOB/STEP`.
 pub fn check_step_name(name: &str) -> Result<(), InvalidJob> {
-    let is_bad = name.is_empty() || name.len() > limits::NAME_BYTES || name.contains(|it: char| it == '/' || it.is_control());
+    let is_bad = name.is_empty()
+        || name.len() > limits::NAME_BYTES
+        || name.contains(|it: char| it == '/' || it.is_control());
     if is_bad { Err(InvalidJob::StepName) } else { Ok(()) }
 }
 
@@ -404,7 +406,10 @@ pub enum InvalidJob {
         limits::NAME_BYTES
     )]
     Name,
-    #[error("a step's name has 1 to {} bytes, and neither a slash nor a control character", limits::NAME_BYTES)]
+    #[error(
+        "a step's name has 1 to {} bytes, and neither a slash nor a control character",
+        limits::NAME_BYTES
+    )]
     StepName,
     #[error("a limit on failures or on running tasks must be at least 1")]
     ZeroLimit,

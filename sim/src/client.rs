@@ -11,14 +11,14 @@ use std::time::Duration;
 use fastrand::Rng;
 use kaon_runtime::ConnId;
 use kaon_schema::message::{
-    AskJob, Control, Cursor, Denial, Denied, Detach, Input, Inputs, JobInfo, ListJobs, ReadOutput,
-    ReadResults, Record, Submit, Verb,
+    AskJob, Control, Cursor, Denial, Denied, Dependency, Detach, Input, Inputs, JobInfo, JobState, ListJobs,
+    ReadOutput, ReadResults, Record, Submit, Verb,
 };
 use kaon_schema::{JobId, Message, Outcome, Report, STORE_SHARD, TaskState, Template, Word};
 
 use crate::master::Master;
 use crate::net::{Event, Net, Node};
-use crate::truth::{Attempt, Plan, Truth};
+use crate::truth::{Attempt, FIRST_STEP, JobTruth, Plan, Truth};
 
 /// What a script and its driver share.
 #[derive(Default)]
@@ -115,14 +115,26 @@ impl Script {
                 None => self.pause(300).await,
             }
         };
+        let Message::JobList(steps) = self.ask(ListJobs { graph: job, ..ListJobs::default() }).await else {
+            panic!("no list")
+        };
+        assert_eq!(
+            steps.jobs.len(),
+            2 * usize::from(self.plan.by_index.is_some()),
+            "a graph was stored in part"
+        );
         let mut round = 0;
         loop {
-            self.follow(job).await;
-            if self.is_meek || self.rng.u8(..3) > 0 {
+            let state = self.follow(job, steps.jobs.last().map_or(job, |step| step.job)).await;
+            // There is nothing to retry of a graph that has succeeded.
+            if self.is_meek
+                || self.rng.u8(..3) > 0
+                || (self.plan.by_index.is_some() && state == JobState::Succeeded)
+            {
                 break;
             }
             self.seen.retain(|_, report| report.succeeded());
-            self.truth.borrow_mut().jobs[self.number].rounds += 1;
+            self.note(|job| job.rounds += 1);
             self.control(Control { job, verb: Verb::Retry, round, ..Control::default() }).await;
             round += 1;
         }
@@ -142,7 +154,7 @@ impl Script {
     }
 
     async fn run_attached(&mut self) {
-        self.port.borrow_mut().outgoing = Some(self.description().into());
+        self.port.borrow_mut().outgoing = Some(self.description(self.number).into());
         if self.plan.is_endless() {
             return self.pause(5000).await;
         }
@@ -162,14 +174,19 @@ impl Script {
     }
 
     async fn submit(&mut self) -> Option<JobId> {
-        let mut inputs =
-            self.plan.indexes.map(|index| Input { bytes: self.plan.input(index) }).collect::<Vec<_>>();
-        let mut answer = self.exchange(self.description().into()).await?;
-        while let Message::Staged(_) = answer {
-            let batch = inputs.drain(..inputs.len().min(10)).collect();
-            answer = self
-                .exchange(Inputs { job: JobId(0), inputs: batch, last: inputs.is_empty() }.into())
-                .await?;
+        let mut answer = Message::from(kaon_schema::message::Staged {});
+        for number in self.plan.by_index.map(|_| self.number + FIRST_STEP).into_iter().chain([self.number]) {
+            let inputs =
+                Vec::from_iter(self.plan.indexes.map(|index| Input { bytes: self.plan.input(index) }));
+            let batches = inputs.chunks(10).map(|batch| (batch.to_vec(), false)).chain([(Vec::new(), true)]);
+            let batches = batches
+                .filter(|_| self.plan.has_inputs)
+                .map(|(inputs, last)| Inputs { job: JobId(0), inputs, last }.into());
+            for request in Vec::from_iter([self.description(number).into()].into_iter().chain(batches)) {
+                if matches!(answer, Message::Staged(_)) {
+                    answer = self.exchange(request).await?;
+                }
+            }
         }
         match answer {
             Message::Accepted(accepted) => Some(accepted.job),
@@ -179,24 +196,28 @@ impl Script {
         }
     }
 
-    /// Until the job has ended, and then checks all of it.
-    async fn follow(&mut self, job: JobId) {
+    /// Until the job has ended, and then checks all of it, or of its last step.
+    async fn follow(&mut self, job: JobId, step: JobId) -> JobState {
         loop {
             let patience_us = self.rng.u64(..1_500_000);
             let Message::JobInfo(info) = self.ask(AskJob { job, patience_us, ..AskJob::default() }).await
             else {
                 panic!("no info")
             };
-            assert_eq!(info.tasks(), self.plan.indexes.count);
+            assert_eq!(info.tasks(), self.plan.indexes.count * u64::from(info.steps.max(1)));
             if info.ended_us.is_some() {
-                return self.check_end(&info).await;
+                let Message::JobInfo(last) = self.ask(AskJob { job: step, ..AskJob::default() }).await else {
+                    panic!("no info")
+                };
+                self.check_end(&last).await;
+                return info.state;
             }
             match self.rng.u8(..20) {
                 0 if !self.is_meek => {
-                    self.truth.borrow_mut().jobs[self.number].may_be_canceled = true;
+                    self.note(|job| job.may_be_canceled = true);
                     self.control(Control { job, verb: Verb::Cancel, ..Control::default() }).await;
                 }
-                1..10 => _ = self.read_results(job).await,
+                1..10 => _ = self.read_results(step).await,
                 _ => {}
             }
         }
@@ -292,16 +313,28 @@ impl Script {
             .await;
     }
 
-    fn name(&self) -> String {
-        char::from(b'a' + self.number as u8).into()
+    /// Tells the truth about its job, or about both of its steps.
+    fn note(&self, change: impl Fn(&mut JobTruth)) {
+        [0, FIRST_STEP]
+            .into_iter()
+            .for_each(|more| change(&mut self.truth.borrow_mut().jobs[self.number + more]));
     }
 
-    fn description(&self) -> Submit {
-        let template = Arc::new(Template { argv: vec![Word::literal(self.name())], ..Template::default() });
+    fn name(&self) -> String {
+        letter(self.number)
+    }
+
+    fn description(&self, number: usize) -> Submit {
+        let template =
+            Arc::new(Template { argv: vec![Word::literal(letter(number))], ..Template::default() });
+        let (is_last_step, first) =
+            (number == self.number, |by_index| Dependency { by_index, ..Dependency::default() });
         let detach = self.plan.is_detached.then(|| Detach {
             name: self.name(),
             key: self.name(),
-            ..Detach::default()
+            after: Vec::from_iter(self.plan.by_index.filter(|_| is_last_step).map(first)),
+            step: self.plan.by_index.map(|_| letter(number)).unwrap_or_default(),
+            is_last_step,
         });
         Submit {
             template,
@@ -312,4 +345,8 @@ impl Script {
             detach,
         }
     }
+}
+
+fn letter(number: usize) -> String {
+    char::from(b'a' + number as u8).into()
 }

@@ -8,6 +8,9 @@ use kaon_schema::{MilliCpus, Outcome, Policy, Range, Report, Resources};
 
 pub const ENDLESS_US: u64 = u64::MAX >> 8;
 
+/// What a client's first step has added to the client's number.
+pub const FIRST_STEP: usize = 13;
+
 /// What one client's job is like.
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -18,6 +21,8 @@ pub struct Plan {
     pub longest_task_us: u64,
     /// One attempt in this many fails.
     pub failing: u64,
+    /// Makes it the second step of a graph, and says whether it follows the first by index. Both are alike.
+    pub by_index: Option<bool>,
 }
 
 impl Plan {
@@ -46,6 +51,7 @@ impl Plan {
             policy,
             longest_task_us,
             failing,
+            by_index: (is_detached && rng.u8(..3) == 0).then(|| rng.bool()),
         }
     }
 
@@ -90,7 +96,8 @@ pub struct JobTruth {
 
 pub struct Truth {
     pub plans: Vec<Plan>,
-    pub jobs: Vec<JobTruth>,
+    /// By client, and then for each first step.
+    pub jobs: [JobTruth; 2 * FIRST_STEP],
     /// Whether the faults are the master's alone, and agents' retirements, which may cost no task anything.
     pub is_gentle: bool,
     /// Each attempt that started, and whether it exited by itself.
@@ -99,13 +106,13 @@ pub struct Truth {
 
 impl Truth {
     pub fn new(is_gentle: bool) -> Self {
-        Self { plans: Vec::new(), jobs: Vec::new(), is_gentle, attempts: BTreeMap::new() }
+        Self { plans: Vec::new(), jobs: Default::default(), is_gentle, attempts: BTreeMap::new() }
     }
 
     /// Gives the job's client its number.
     pub fn add(&mut self, plan: Plan) -> usize {
         self.plans.push(plan);
-        self.jobs.push(JobTruth::default());
+
         self.plans.len() - 1
     }
 
@@ -115,7 +122,8 @@ impl Truth {
 
     /// Returns what it writes at once, and how long it runs.
     pub fn on_started(&mut self, attempt: Attempt, input: &[u8]) -> (Vec<u8>, Duration) {
-        let (plan, job) = (&self.plans[attempt.client], &mut self.jobs[attempt.client]);
+        assert!(self.may_start(attempt), "{attempt:?} started before what it depends on had succeeded");
+        let (plan, job) = (&self.plans[attempt.client % FIRST_STEP], &mut self.jobs[attempt.client]);
         let earlier = Vec::from_iter(
             self.attempts.range(Attempt { number: 0, ..attempt }..=Attempt { number: u32::MAX, ..attempt }),
         );
@@ -144,7 +152,7 @@ impl Truth {
     pub fn on_exited(&mut self, attempt: Attempt) -> Report {
         self.jobs[attempt.client].running -= 1;
         self.attempts.insert(attempt, true);
-        let ([first_words, stdout], plan) = (attempt.output(), &self.plans[attempt.client]);
+        let ([first_words, stdout], plan) = (attempt.output(), &self.plans[attempt.client % FIRST_STEP]);
         let (exit_code, run_us) =
             (Some(fails(plan, attempt).into()), run_time(plan, attempt).as_micros() as u64);
         Report {
@@ -161,8 +169,25 @@ impl Truth {
     pub fn on_killed(&mut self, attempt: Attempt) {
         let job = &mut self.jobs[attempt.client];
         job.running -= 1;
-        let is_protected = self.is_gentle && self.plans[attempt.client].is_detached && !job.may_be_canceled;
+        let is_protected =
+            self.is_gentle && self.plans[attempt.client % FIRST_STEP].is_detached && !job.may_be_canceled;
         assert!(!is_protected, "a restart of the master killed {attempt:?}");
+    }
+
+    /// Whether all that a task depends on has really succeeded.
+    fn may_start(&self, Attempt { client, index, .. }: Attempt) -> bool {
+        let Some(plan) = self.plans.get(client) else { return true };
+        let has_succeeded = |index| {
+            let attempt = |number| Attempt { client: client + FIRST_STEP, index, number };
+            self.attempts
+                .range(attempt(0)..=attempt(u32::MAX))
+                .any(|(&it, &exited)| exited && !fails(plan, it))
+        };
+        match plan.by_index {
+            None => true,
+            Some(true) => has_succeeded(index),
+            Some(false) => plan.indexes.into_iter().all(has_succeeded),
+        }
     }
 
     /// Checks a result that a client was given.
@@ -180,6 +205,11 @@ impl Truth {
             Outcome::Lost => !self.is_gentle && (plan.policy.at_most_once || report.attempt > 3),
             Outcome::Canceled => job.may_be_canceled,
             Outcome::Skipped => plan.policy.max_failures.is_some(),
+            // A result that is true may have been lost, and the next attempt may have failed.
+            Outcome::Blocked => {
+                plan.by_index.is_some()
+                    && (!self.is_gentle || job.may_be_canceled || !self.may_start(attempt))
+            }
             _ => false,
         };
         assert!(is_true, "client {client} got an untrue result: {report:?}");

@@ -84,6 +84,7 @@ pub fn simulate(seed: u64, trace: bool) -> Summary {
         policy,
         longest_task_us: ENDLESS_US,
         failing: u64::MAX,
+        by_index: None,
     };
     world.clients.push(Client::start(probe, true, &world.truth, &mut world.net));
     world.run_until("one job to get every cpu", |world| world.truth.borrow().running() == count);

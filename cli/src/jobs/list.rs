@@ -61,7 +61,14 @@ pub fn status(info: &JobInfo, is_json: bool, sink: &mut Sink) -> Result<(), Fail
 pub fn steps(steps: &[JobInfo], sink: &mut Sink) -> Result<(), Failure> {
     let row = |info: &JobInfo| {
         let (id, state, command) = (info.job.0.to_string(), info.state.word().into(), plain(&info.command));
-        vec![plain(&info.name), id, state, counts(info), format!("{:.60}", after(info, steps)), format!("{command:.60}")]
+        vec![
+            plain(&info.name),
+            id,
+            state,
+            counts(info),
+            format!("{:.60}", after(info, steps)),
+            format!("{command:.60}"),
+        ]
     };
     let table = table::text(&["STEP", "JOB", "STATE", "TASKS", "AFTER", "COMMAND"], steps.iter().map(row));
     sink.write(Stream::Stdout, table.as_bytes())

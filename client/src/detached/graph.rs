@@ -12,7 +12,7 @@ use crate::Job;
 #[allow(missing_docs)]
 #[non_exhaustive]
 pub enum BadGraph {
-    #[error("a graph has 1 to {} steps, and this has {0}; a step may be an array of any size", limits::STEPS)]
+    #[error("a graph has 1 to {most} steps, and this has {0}; a step may be an array of any size", most = limits::STEPS)]
     Size(usize),
     #[error("{0:?} can't name a step: {1}")]
     Name(String, InvalidJob),
@@ -54,15 +54,18 @@ pub struct Graph {
 impl Graph {
     /// Checks the steps, which may come in any order.
     pub fn new(steps: Vec<Step>) -> Result<Self, BadGraph> {
-        let outline = Vec::from_iter(steps.iter().map(|it| (&*it.name, it.after.iter().chain(&it.after_each))));
+        let outline =
+            Vec::from_iter(steps.iter().map(|it| (&*it.name, it.after.iter().chain(&it.after_each))));
         let order = order(outline)?;
         for step in &steps {
             step.job.check().map_err(|error| BadGraph::Step(step.name.clone(), error.into()))?;
         }
         let places: HashMap<_, _> = order.iter().map(|&at| steps[at].name.clone()).zip(0..).collect();
         let mut steps = Vec::from_iter(steps.into_iter().map(|step| {
-            let named = step.after.iter().map(|it| (it, false)).chain(step.after_each.iter().map(|it| (it, true)));
-            let after = named.map(|(name, by_index)| Dependency { job: JobId(0), step: places[name], by_index });
+            let named =
+                step.after.iter().map(|it| (it, false)).chain(step.after_each.iter().map(|it| (it, true)));
+            let after =
+                named.map(|(name, by_index)| Dependency { job: JobId(0), step: places[name], by_index });
             let after = after.collect();
             (step, after)
         }));
@@ -77,7 +80,9 @@ impl Graph {
 }
 
 /// Given each step's name and what it depends on: their places, with each after those, and otherwise as they came.
-pub(super) fn order<'a>(steps: Vec<(&'a str, impl Iterator<Item = &'a String>)>) -> Result<Vec<usize>, BadGraph> {
+pub(super) fn order<'a>(
+    steps: Vec<(&'a str, impl Iterator<Item = &'a String>)>,
+) -> Result<Vec<usize>, BadGraph> {
     if !(1..=limits::STEPS).contains(&steps.len()) {
         return Err(BadGraph::Size(steps.len()));
     }
@@ -94,10 +99,13 @@ pub(super) fn order<'a>(steps: Vec<(&'a str, impl Iterator<Item = &'a String>)>)
         unmet.push(after.map(place).collect::<Result<BTreeSet<_>, _>>()?);
         unmet[at].iter().for_each(|&other| dependents[other].push(at));
     }
-    let (mut ready, mut order) = (BTreeSet::from_iter((0..names.len()).filter(|&at| unmet[at].is_empty())), Vec::new());
+    let (mut ready, mut order) =
+        (BTreeSet::from_iter((0..names.len()).filter(|&at| unmet[at].is_empty())), Vec::new());
     while let Some(at) = ready.pop_first() {
         order.push(at);
-        ready.extend(dependents[at].iter().filter(|&&other| unmet[other].remove(&at) && unmet[other].is_empty()));
+        ready.extend(
+            dependents[at].iter().filter(|&&other| unmet[other].remove(&at) && unmet[other].is_empty()),
+        );
     }
     // Whatever is left depends on something that is left, so a walk among those comes round.
     let Some(start) = unmet.iter().position(|after| !after.is_empty()) else { return Ok(order) };
@@ -117,7 +125,9 @@ fn unknown(step: &str, unknown: &str, names: &[&str]) -> BadGraph {
 
 /// What to say of a name that is none of these.
 pub(super) fn choices(unknown: &str, names: &[&str]) -> String {
-    let distance = |name: &&&str| strsim::damerau_levenshtein(&name.to_lowercase(), &format!("{unknown:.200}").to_lowercase());
+    let distance = |name: &&&str| {
+        strsim::damerau_levenshtein(&name.to_lowercase(), &format!("{unknown:.200}").to_lowercase())
+    };
     match names.iter().min_by_key(distance).filter(|name| distance(name) <= 2) {
         Some(name) => format!("did you mean {name}?"),
         None => format!("the steps are {:.300}", names.join(", ")),

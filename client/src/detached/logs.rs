@@ -46,7 +46,8 @@ impl Logs {
             index = jobs.status(job)?.only_index;
         }
         Ok(Self {
- job, step: None,
+            job,
+            step: None,
             index,
             follows,
             results: Results::of(job, index),
@@ -76,7 +77,7 @@ impl Logs {
 
     fn advance(&mut self, jobs: &mut Jobs) -> Result<(), Error> {
         if let Some(TaskResult { job, step, report, .. }) = self.results.peek(jobs)? {
-(self.job, self.step) = (*job, step.clone());
+            (self.job, self.step) = (*job, step.clone());
             let (index, attempt, known) =
                 (report.index, report.attempt, [report.stdout_offset, report.stderr_offset]);
             self.move_to(index, attempt);

@@ -10,10 +10,8 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-
 use kaon_schema::message::{
-    AskJob, Control, Denial, Explain, JobInfo, JobState, ListJobs, Reason, Reconcile,
-    TaskStates, Verb,
+    AskJob, Control, Denial, Explain, JobInfo, JobState, ListJobs, Reason, Reconcile, TaskStates, Verb,
 };
 use kaon_schema::{JobId, TaskState, limits};
 
@@ -104,7 +102,12 @@ impl Jobs {
     }
 
     /// The same for a graph, which is stored whole or not at all. Its id stands for all of its steps.
-    pub fn submit_graph(&mut self, graph: Graph, name: Option<&str>, after: &[JobId]) -> Result<JobId, Error> {
+    pub fn submit_graph(
+        &mut self,
+        graph: Graph,
+        name: Option<&str>,
+        after: &[JobId],
+    ) -> Result<JobId, Error> {
         submit::send(&mut self.line, &Upload::of_graph(graph, &submit::detach(name, after)?)?)
     }
 
@@ -117,7 +120,8 @@ impl Jobs {
     pub fn steps(&mut self, graph: JobId) -> Result<Vec<JobInfo>, Error> {
         let mut all = Vec::<JobInfo>::new();
         loop {
-            let list = ask!(self, ListJobs { after: all.last().map_or(JobId(0), |info| info.job), graph }, JobList)?;
+            let list =
+                ask!(self, ListJobs { after: all.last().map_or(JobId(0), |info| info.job), graph }, JobList)?;
             all.extend(list.jobs);
             if list.last {
                 return Ok(all);
@@ -159,12 +163,16 @@ impl Jobs {
                 return Err(BadJob::from(kaon_schema::InvalidJob::Name).into());
             }
             JobRef::Name(name) => {
-    let found = ask!(self, AskJob { name: name.clone(), ..AskJob::default() }, JobInfo);
-    return match (found, name.rsplit_once('/')) {
-        (Err(Error::Denied { kind: Denial::NotFound, .. }), Some((graph, step))) if !graph.is_empty() => self.step(graph, step),
-        (found, _) => found,
-    };
-}
+                let found = ask!(self, AskJob { name: name.clone(), ..AskJob::default() }, JobInfo);
+                return match (found, name.rsplit_once('/')) {
+                    (Err(Error::Denied { kind: Denial::NotFound, .. }), Some((graph, step)))
+                        if !graph.is_empty() =>
+                    {
+                        self.step(graph, step)
+                    }
+                    (found, _) => found,
+                };
+            }
             JobRef::Last => AskJob::default(),
         };
         ask!(self, request, JobInfo)
@@ -205,8 +213,10 @@ impl Jobs {
         let mut reasons = ask!(self, Explain { job }, Explanation)?.reasons;
         let waiting = self.steps(job)?.into_iter().filter(|step| step.count(TaskState::Waiting) > 0);
         for step in waiting.take(STEPS_EXPLAINED) {
-            let of_step = |it: Reason| Reason { message: format!("step {}: {}", step.name, it.message), ..it };
-            reasons.extend(ask!(self, Explain { job: step.job }, Explanation)?.reasons.into_iter().map(of_step));
+            let of_step =
+                |it: Reason| Reason { message: format!("step {}: {}", step.name, it.message), ..it };
+            reasons
+                .extend(ask!(self, Explain { job: step.job }, Explanation)?.reasons.into_iter().map(of_step));
         }
         Ok(reasons)
     }
@@ -252,7 +262,8 @@ impl Jobs {
         let steps = self.steps(graph)?;
         steps.iter().find(|step| step.name == name).cloned().ok_or_else(|| {
             let names = Vec::from_iter(steps.iter().map(|step| &*step.name));
-            let cure = if names.is_empty() { "it is not a graph".into() } else { graph::choices(name, &names) };
+            let cure =
+                if names.is_empty() { "it is not a graph".into() } else { graph::choices(name, &names) };
             let message = format!("job {} has no step named {name:.200}; {cure}", graph.0);
             Error::Denied { kind: Denial::NotFound, message }
         })

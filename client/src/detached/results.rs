@@ -54,7 +54,7 @@ impl Results {
     /// The place after all that it has read, which includes those that are [queued](Self::has_queued).
     pub fn cursor(&self) -> Cursor {
         self.own.request.cursor
- }
+    }
 
     /// The next that is stored by now, with up to [`limits::CAPTURED_BYTES`] of each stream, and a little more if
     /// there is more.
@@ -140,7 +140,12 @@ impl Place {
     }
 
     /// Reads a page. Returns whether the job is a graph.
-    fn read(&mut self, step: Option<&Arc<str>>, jobs: &mut Jobs, queue: &mut VecDeque<TaskResult>) -> Result<bool, Error> {
+    fn read(
+        &mut self,
+        step: Option<&Arc<str>>,
+        jobs: &mut Jobs,
+        queue: &mut VecDeque<TaskResult>,
+    ) -> Result<bool, Error> {
         let (job, mut page) = (self.request.job, ask!(jobs, self.request.clone(), ResultPage)?);
         (self.request.cursor, self.caught_up_to, self.is_last) = (page.cursor, page.caught_up_to, page.last);
         // Nobody knows how much an attempt wrote that went with its agent.
@@ -163,7 +168,12 @@ impl Place {
 }
 
 impl Steps {
-    fn read(&mut self, graph: &mut Place, jobs: &mut Jobs, queue: &mut VecDeque<TaskResult>) -> Result<(), Error> {
+    fn read(
+        &mut self,
+        graph: &mut Place,
+        jobs: &mut Jobs,
+        queue: &mut VecDeque<TaskResult>,
+    ) -> Result<(), Error> {
         if let Some((job, name)) = self.due.front() {
             let new = || Place::new(ReadResults { job: *job, ..ReadResults::default() });
             let place = self.places.entry(*job).or_insert_with(new);
@@ -179,7 +189,8 @@ impl Steps {
                 let read = self.places.get(&step.job).and_then(|place| place.caught_up_to);
                 step.state != JobState::Waiting && read != Some(step.version)
             };
-            self.due = jobs.steps(info.job)?.into_iter().filter(is_due).map(|it| (it.job, it.name.into())).collect();
+            self.due =
+                jobs.steps(info.job)?.into_iter().filter(is_due).map(|it| (it.job, it.name.into())).collect();
             self.as_of = Some((info.version, info.ended_us.is_some()));
         }
         Ok(())

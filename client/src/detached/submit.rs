@@ -34,8 +34,10 @@ impl Upload {
         let last = graph.steps.len() - 1;
         let upload = |(at, (step, after)): (usize, (super::Step, Vec<Dependency>))| {
             let after = if after.is_empty() { detach.after.clone() } else { after };
-            let detach = Detach { after, step: step.name.clone(), is_last_step: at == last, ..detach.clone() };
-            Self::of_job(step.job, detach).map_err(|error| BadJob::from(BadGraph::Step(step.name, error.into())).into())
+            let detach =
+                Detach { after, step: step.name.clone(), is_last_step: at == last, ..detach.clone() };
+            Self::of_job(step.job, detach)
+                .map_err(|error| BadJob::from(BadGraph::Step(step.name, error.into())).into())
         };
         graph.steps.into_iter().enumerate().map(upload).collect()
     }

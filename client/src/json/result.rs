@@ -12,8 +12,8 @@ use crate::TaskResult;
 #[derive(Serialize)]
 struct Line<'a> {
     job: u64,
-#[serde(skip_serializing_if = "Option::is_none")]
-step: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    step: Option<&'a str>,
     index: u64,
     input: Option<Cow<'a, str>>,
     state: &'static str,
@@ -69,7 +69,8 @@ fn fields(result: &TaskResult) -> Line<'_> {
     let ((stdout, stdout_base64), (stderr, stderr_base64)) =
         (text(cut(&report.stdout)), text(cut(&report.stderr)));
     Line {
-        job: result.job.0,step: result.step.as_deref(),
+        job: result.job.0,
+        step: result.step.as_deref(),
         index: report.index,
         input,
         state: result.state().word(),

@@ -34,7 +34,9 @@ pub(super) fn carry_out(
         Verb::Cancel => cancel(id, records, feeds, jobs),
         Verb::Retry if standing.round != control.round => {}
         Verb::Forget if job.graph().is_some() => return conflict("goes only with its graph; forget that"),
-        Verb::Retry | Verb::Forget if !has_ended => return conflict("has not ended; wait for it, or cancel it"),
+        Verb::Retry | Verb::Forget if !has_ended => {
+            return conflict("has not ended; wait for it, or cancel it");
+        }
         Verb::Retry => {
             let steps = job.steps.iter().copied().filter(|&step| records.success(step) == Some(false));
             let changed = |id| Ok((id, changed(&records.jobs[&id], control, users)?));
@@ -78,8 +80,9 @@ fn changed(job: &Job, control: &Control, users: &Users) -> Result<Standing, Deni
         .check()
         .and(kaon_schema::check_constraints(&control.on))
         .map_err(|error| Denied::new(Denial::Invalid, error))?;
-    let revoked =
-        || Denied::new(Denial::Conflict, format!("job {} is {owner}'s, whose token was revoked", control.job.0));
+    let revoked = || {
+        Denied::new(Denial::Conflict, format!("job {} is {owner}'s, whose token was revoked", control.job.0))
+    };
     users.named(owner).ok_or_else(revoked)?.check_quota(new.policy().needs)?;
     Ok(new)
 }

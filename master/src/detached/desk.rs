@@ -36,7 +36,10 @@ impl View<'_> {
         let (job, _) = self.records.shown(id).ok_or_else(|| no_job(id))?;
         let mut counts = Counts::default();
         for &part in job.steps.iter().chain([&id]) {
-            counts.iter_mut().zip(self.counts(part)).for_each(|(sum, count)| *sum = sum.saturating_add(count));
+            counts
+                .iter_mut()
+                .zip(self.counts(part))
+                .for_each(|(sum, count)| *sum = sum.saturating_add(count));
         }
         let mut info = job.info(id, counts);
         if info.ended_us.is_none() {

@@ -60,7 +60,8 @@ fn obstacle(view: View<'_>, id: JobId) -> Option<Reason> {
         && dispatcher.map_or(feed.expected.waiting, |it| it.depths()[0]) == 0
     {
         let message = format!("it depends on {}, which has not ended", view.records.title(other));
-        let cure = format!("it goes on as that succeeds; `kaon explain {}` says what that waits for", other.0);
+        let cure =
+            format!("it goes on as that succeeds; `kaon explain {}` says what that waits for", other.0);
         return Some(Reason::new(Obstacle::Dependency, message, cure));
     }
     view.roster.why_unfit("task", shown.standing.policy().needs, dispatcher.map_or(&[], |it| it.on()))

@@ -58,8 +58,9 @@ pub(super) struct Feeds {
 impl Feeds {
     /// Starts a job that has not ended, unless it has been started. Its running tasks are unaccounted for.
     pub fn start(&mut self, id: JobId, records: &Records) {
-        let is_open =
-            |job: &&Job| job.decided.standing.end.is_none() && job.steps.is_empty() && !self.all.contains_key(&id);
+        let is_open = |job: &&Job| {
+            job.decided.standing.end.is_none() && job.steps.is_empty() && !self.all.contains_key(&id)
+        };
         let Some(job) = records.jobs.get(&id).filter(is_open) else { return };
         let expected =
             Expected { unaccounted: job.decided.marks.count(TaskState::Running), ..Expected::default() };
@@ -205,7 +206,7 @@ impl Feeds {
                     records.add_results(id, roster.name(agent), reports)
                 }
                 Action::Tell(News::Ended(end)) => self.end(id, (end.rest, end.message), records, now_us),
-Action::Tell(News::Benched(agent, why)) => {
+                Action::Tell(News::Benched(agent, why)) => {
                     tracing::warn!("agent {} is benched for job {}: {why}", roster.name(agent), id.0)
                 }
                 // A task that the job gave up on while it waited is one of the rest.
@@ -224,7 +225,7 @@ Action::Tell(News::Benched(agent, why)) => {
         jobs.detached_stepped.clear();
         self.changed.extend(hungry);
         !self.changed.is_empty() || !records.dependents.events.is_empty()
- }
+    }
 
     /// Ends the running tasks of a job that is marked as canceled.
     pub fn cancel(&mut self, id: JobId, jobs: &mut Jobs) {
@@ -235,11 +236,20 @@ Action::Tell(News::Benched(agent, why)) => {
     }
 
     /// A job that did not give up has skipped, for no reason of its own, just the tasks behind its gate.
-    fn end(&mut self, id: JobId, (mut rest, mut message): (Outcome, String), records: &mut Records, now_us: u64) {
+    fn end(
+        &mut self,
+        id: JobId,
+        (mut rest, mut message): (Outcome, String),
+        records: &mut Records,
+        now_us: u64,
+    ) {
         self.fresh_templates.remove(&id);
         let feed = self.all.remove(&id).filter(|_| rest == Outcome::Skipped && message.is_empty());
-        if let Some(Verdict::BlockedBy(other) | Verdict::WaitsFor(other)) = feed.map(|it| it.gate.verdict(records)) {
-            (rest, message) = (Outcome::Blocked, format!("it depends on {}, which did not succeed", records.title(other)));
+        if let Some(Verdict::BlockedBy(other) | Verdict::WaitsFor(other)) =
+            feed.map(|it| it.gate.verdict(records))
+        {
+            (rest, message) =
+                (Outcome::Blocked, format!("it depends on {}, which did not succeed", records.title(other)));
         }
         records.end(id, rest, message, now_us);
     }
@@ -253,12 +263,7 @@ Action::Tell(News::Benched(agent, why)) => {
 }
 
 /// Returns an index whose input has to be read before it can go on.
-fn top_up(
-    feed: &mut Feed,
-    job: &Job,
-    dispatcher: &mut Dispatcher,
-    now: Instant,
-) -> Option<u64> {
+fn top_up(feed: &mut Feed, job: &Job, dispatcher: &mut Dispatcher, now: Instant) -> Option<u64> {
     let mut appetite = if feed.expected.is_stalled || feed.is_reading { 0 } else { dispatcher.appetite() };
     while let Some(first) = feed.waiting.first().filter(|_| appetite > 0).cloned() {
         let (start, inputs) = &feed.inputs;

@@ -66,7 +66,8 @@ pub(super) struct Gate {
 impl Gate {
     pub fn new(after: &[After], held: RangeSet<u64>, records: &Records) -> Self {
         let jobs = |by_index| after.iter().filter(move |it| it.by_index == by_index).map(|it| JobId(it.job));
-        let mut gate = Self { held, unmet: jobs(false).collect(), failed: None, by_index: jobs(true).collect() };
+        let mut gate =
+            Self { held, unmet: jobs(false).collect(), failed: None, by_index: jobs(true).collect() };
         jobs(false).for_each(|id| _ = gate.review(id, records));
         gate
     }

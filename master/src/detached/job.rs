@@ -82,7 +82,7 @@ impl Job {
         let shown = self.shown.as_ref().expect("clients know only of jobs that are stored");
         let Standing { round, is_canceled, end, priority, .. } = &shown.standing;
         let state = match shown.success() {
-            None if counts[TaskState::Waiting as usize] == counts.iter().sum() => JobState::Waiting,
+            None if counts[TaskState::Waiting as usize] == counts.iter().sum::<u64>() => JobState::Waiting,
             None => JobState::Running,
             Some(true) => JobState::Succeeded,
             Some(false) if *is_canceled => JobState::Canceled,

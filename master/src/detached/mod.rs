@@ -327,7 +327,8 @@ impl Detached {
     /// The part that comes after. Says when it next needs a turn.
     pub fn conclude(&mut self, jobs: &mut Jobs, roster: &Roster, now: Instant) -> Option<Instant> {
         let now_us = self.now_us(now);
-        let (mut is_hungry, mut jobs_due) = (self.feeds.absorb(&mut self.records, jobs, roster, now_us), None);
+        let (mut is_hungry, mut jobs_due) =
+            (self.feeds.absorb(&mut self.records, jobs, roster, now_us), None);
         // So one commit has both a result and the tasks that it lets through.
         if !self.records.dependents.events.is_empty() {
             self.feeds.feed(&mut self.records, jobs, roster, (now, now_us));
@@ -366,7 +367,8 @@ impl Detached {
         effects.extend(self.desk.end_turn(view, now));
         jobs.effects.append(&mut effects);
         [
-            is_hungry.then_some(now),jobs_due,
+            is_hungry.then_some(now),
+            jobs_due,
             self.reread_at,
             services_due,
             expiry,
@@ -394,7 +396,7 @@ impl Detached {
 
     /// Makes or revokes a user, for the other threads to hear of once that is stored.
     fn change_users(&mut self, request: Message, jobs: &mut Jobs) -> Result<Answer, Denied> {
- let mut users = Users::clone(&self.users);
+        let mut users = Users::clone(&self.users);
         let change = match request {
             Message::RevokeUser(revoke) => {
                 users.revoke(&revoke.name)?;
@@ -495,9 +497,9 @@ impl Detached {
                     }
                 }
             }
-            Message::ListJobs(list) => self
-                .desk
-                .answer(conn, Ok(View { records, feeds: &self.feeds, jobs, roster }.list(&list))),
+            Message::ListJobs(list) => {
+                self.desk.answer(conn, Ok(View { records, feeds: &self.feeds, jobs, roster }.list(&list)))
+            }
             Message::ReadResults(request) => {
                 self.feeds.reads.push(Read::Results(conn, results::begin(request, records)?))
             }

@@ -34,7 +34,11 @@ impl Positions {
     /// Whether each position has the same index in both.
     pub fn has_same_indexes(&self, other: &Self) -> bool {
         // Between two such places, both go up in even steps.
-        let edges = self.ranges.iter().chain(&other.ranges).flat_map(|&(range, start)| [start, start + range.count - 1]);
+        let edges = self
+            .ranges
+            .iter()
+            .chain(&other.ranges)
+            .flat_map(|&(range, start)| [start, start + range.count - 1]);
         self.count == other.count && edges.into_iter().all(|at| self.index(at) == other.index(at))
     }
 

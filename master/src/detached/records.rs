@@ -60,12 +60,12 @@ impl Records {
                 .ok_or(id)?;
             let decided = State { standing, marks: Marks::load(positions.count, &pages).ok_or(id)? };
             if description.graph.is_some_and(|graph| !records.jobs.contains_key(&JobId(graph))) {
-    return Err(id);
-}
-let shown = Some(decided.clone());
-records.insert(id, Job { shown, version: base, ..Job::new(description, positions, decided) });
-}
-Ok(records)
+                return Err(id);
+            }
+            let shown = Some(decided.clone());
+            records.insert(id, Job { shown, version: base, ..Job::new(description, positions, decided) });
+        }
+        Ok(records)
     }
 
     pub fn add(&mut self, id: JobId, description: Description, positions: Positions, standing: Standing) {
@@ -84,8 +84,8 @@ Ok(records)
         let is_shown = |id: &JobId| self.shown(*id).is_some();
         match ask.job.0 {
             0 if ask.is_anyones && ask.name.is_empty() => {
-self.jobs.iter().filter(|(_, job)| job.graph().is_none()).map(|(&id, _)| id).rfind(is_shown)
-}
+                self.jobs.iter().filter(|(_, job)| job.graph().is_none()).map(|(&id, _)| id).rfind(is_shown)
+            }
             0 => self.named(caller, &ask.name).rfind(is_shown),
             _ => Some(ask.job).filter(is_shown),
         }
@@ -132,7 +132,9 @@ self.jobs.iter().filter(|(_, job)| job.graph().is_none()).map(|(&id, _)| id).rfi
         let graph = self.jobs.get(&id).and_then(Job::graph).filter(|graph| self.jobs[graph].open_steps == 0);
         let Some(graph) = graph else { return };
         match self.jobs[&graph].steps.iter().find(|&&step| self.success(step) == Some(false)) {
-            Some(&step) => self.end(graph, Outcome::Blocked, format!("{} did not succeed", self.title(step)), at_us),
+            Some(&step) => {
+                self.end(graph, Outcome::Blocked, format!("{} did not succeed", self.title(step)), at_us)
+            }
             None => self.end(graph, Outcome::Skipped, String::new(), at_us),
         }
     }
@@ -149,10 +151,10 @@ self.jobs.iter().filter(|(_, job)| job.graph().is_none()).map(|(&id, _)| id).rfi
             }
         }
         changes[first..].iter().for_each(|(range, mark)| job.decided.marks.set(range.clone(), *mark));
-if self.dependents.by_index_of(id).next().is_some() {
-    let successes = changes[first..].iter().filter(|(_, mark)| mark.state == TaskState::Succeeded);
-    self.dependents.events.extend(successes.map(|(range, _)| (id, Event::Succeeded(range.clone()))));
-}
+        if self.dependents.by_index_of(id).next().is_some() {
+            let successes = changes[first..].iter().filter(|(_, mark)| mark.state == TaskState::Succeeded);
+            self.dependents.events.extend(successes.map(|(range, _)| (id, Event::Succeeded(range.clone()))));
+        }
     }
 
     /// Marks tasks by index, given the marks that they have.

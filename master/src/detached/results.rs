@@ -25,7 +25,8 @@ pub(super) fn begin(request: ReadResults, records: &Records) -> Result<Box<Resul
     let page = ResultPage {
         cursor: request.cursor,
         has_inputs: job.description.has_inputs,
-        has_named_inputs: job.description.has_named_inputs,is_of_graph: !job.steps.is_empty(),
+        has_named_inputs: job.description.has_named_inputs,
+        is_of_graph: !job.steps.is_empty(),
         ..ResultPage::default()
     };
     let ended_round = shown.standing.end.as_ref().map(|_| shown.standing.round);

@@ -131,7 +131,13 @@ impl Submissions {
 }
 
 impl Upload {
-    fn add_draft(&mut self, submit: Submit, detach: Detach, records: &Records, jobs: &mut Jobs) -> Result<(), Denied> {
+    fn add_draft(
+        &mut self,
+        submit: Submit,
+        detach: Detach,
+        records: &Records,
+        jobs: &mut Jobs,
+    ) -> Result<(), Denied> {
         let Submit { template, policy, ranges, streamed, .. } = submit;
         let frame = kaon_schema::encode(&Assign { template: template.clone(), ..Assign::default() }.into());
         self.bytes += frame.len() + size_of_val(&detach.after[..]) + size_of_val(&ranges[..]);
@@ -161,21 +167,34 @@ impl Upload {
         };
         let standing = Standing::new(&policy, template.timeout_us);
         self.drafts.push(Draft { id: jobs.new_job_id(), description, standing, template, frame });
-        (self.inputs, self.has_last_draft) = (streamed.then_some(0), self.graph.is_none() || detach.is_last_step);
+        (self.inputs, self.has_last_draft) =
+            (streamed.then_some(0), self.graph.is_none() || detach.is_last_step);
         Ok(())
     }
 
-    fn resolve(&self, Dependency { job, step, by_index }: Dependency, records: &Records) -> Result<After, Denied> {
+    fn resolve(
+        &self,
+        Dependency { job, step, by_index }: Dependency,
+        records: &Records,
+    ) -> Result<After, Denied> {
         let job = match job {
-            JobId(0) => self.drafts.get(step as usize).ok_or_else(|| invalid("a step depends only on earlier ones"))?.id,
-            _ if by_index => return Err(invalid("only the steps of one graph depend on each other by index")),
+            JobId(0) => {
+                self.drafts
+                    .get(step as usize)
+                    .ok_or_else(|| invalid("a step depends only on earlier ones"))?
+                    .id
+            }
+            _ if by_index => {
+                return Err(invalid("only the steps of one graph depend on each other by index"));
+            }
             _ => records.shown(job).map(|_| job).ok_or_else(|| no_job(job))?,
         };
         Ok(After { job: job.0, by_index })
     }
 
     fn add_inputs(&mut self, inputs: Inputs, records: &mut Records) -> Result<(), Denied> {
-        let (Some(mut count), Some(Draft { id, description, .. })) = (self.inputs, self.drafts.last_mut()) else {
+        let (Some(mut count), Some(Draft { id, description, .. })) = (self.inputs, self.drafts.last_mut())
+        else {
             return Err(invalid("no job waits for inputs"));
         };
         inputs.inputs.iter().try_for_each(|input| kaon_schema::check_input(&input.bytes)).map_err(invalid)?;
@@ -215,7 +234,13 @@ impl Upload {
         Ok(all)
     }
 
-    fn finish(self, positions: Vec<Positions>, records: &mut Records, feeds: &mut Feeds, now_us: u64) -> JobId {
+    fn finish(
+        self,
+        positions: Vec<Positions>,
+        records: &mut Records,
+        feeds: &mut Feeds,
+        now_us: u64,
+    ) -> JobId {
         let id = self.graph.unwrap_or(self.drafts[0].id);
         if self.graph.is_some() {
             let names = Vec::from_iter(self.drafts.iter().map(|draft| &*draft.description.name));
@@ -229,7 +254,9 @@ impl Upload {
             };
             records.add(id, description, Positions::default(), self.drafts[0].standing.clone());
         }
-        for (Draft { id, description, standing, template, frame }, positions) in self.drafts.into_iter().zip(positions) {
+        for (Draft { id, description, standing, template, frame }, positions) in
+            self.drafts.into_iter().zip(positions)
+        {
             records.journal.write(Part::Template(frame).put(id));
             records.add(id, Description { submitted_us: now_us, ..description }, positions, standing);
             feeds.fresh_templates.insert(id, template);
@@ -259,7 +286,9 @@ fn check(submit: &Submit, detach: &Detach, user: &User, unfinished: usize) -> Re
     if unfinished >= MOST_UNFINISHED {
         return Err(Denied::new(
             Denial::Conflict,
-            format!("{MOST_UNFINISHED} jobs and steps have not ended; wait for some, or give one job many tasks"),
+            format!(
+                "{MOST_UNFINISHED} jobs and steps have not ended; wait for some, or give one job many tasks"
+            ),
         ));
     }
     Ok(())

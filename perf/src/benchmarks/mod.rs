@@ -5,6 +5,7 @@ mod calls;
 mod containers;
 mod detached;
 mod footprint;
+mod graphs;
 mod latency;
 mod revocable;
 mod syscalls;
@@ -69,6 +70,12 @@ pub const ALL: &[Benchmark] = &[
         name: "flat",
         about: "the master's memory over ten submitted jobs of 1,000,000 tasks",
         run: detached::flat,
+    },
+    Benchmark { name: "chain", about: "1,000 steps of /bin/true, each after the last", run: graphs::chain },
+    Benchmark {
+        name: "graph",
+        about: "the master's memory for 1,000 waiting steps of 1,000 tasks",
+        run: graphs::waiting,
     },
     Benchmark {
         name: "container",
