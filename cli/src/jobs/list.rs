@@ -58,7 +58,10 @@ pub fn status(info: &JobInfo, is_json: bool, sink: &mut Sink) -> Result<(), Fail
 }
 
 /// A graph's steps.
-pub fn steps(steps: &[JobInfo], sink: &mut Sink) -> Result<(), Failure> {
+pub fn steps(steps: &[JobInfo], is_json: bool, sink: &mut Sink) -> Result<(), Failure> {
+    if is_json {
+        return jobs(steps, true, sink);
+    }
     let row = |info: &JobInfo| {
         let (id, state, command) = (info.job.0.to_string(), info.state.word().into(), plain(&info.command));
         vec![

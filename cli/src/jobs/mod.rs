@@ -1,5 +1,6 @@
 //! The commands of a detached job's life.
 
+pub mod after;
 mod list;
 mod output;
 
@@ -27,12 +28,20 @@ pub enum Command {
         /// A name to use for the job in place of its id
         #[bpaf(long, argument("NAME"))]
         name: Option<String>,
+        #[bpaf(external(after::after))]
+        after: Vec<JobRef>,
         #[bpaf(external)]
         common: Common,
     },
     /// List the jobs that were submitted
     #[bpaf(command)]
-    Jobs(#[bpaf(external(common))] Common),
+    Jobs {
+        /// List the steps of this graph
+        #[bpaf(long, argument("JOB"))]
+        steps: Option<JobRef>,
+        #[bpaf(external)]
+        common: Common,
+    },
     /// Say where a job stands
     #[bpaf(command)]
     Status(#[bpaf(external(one))] One),
@@ -108,7 +117,7 @@ pub enum Command {
 pub struct One {
     #[bpaf(external)]
     common: Common,
-    /// A job's id, your newest job of a name, or `last`
+    /// A job's id, your newest job of a name, or `last`; JOB/STEP is a step of a graph
     #[bpaf(positional("JOB"))]
     job: JobRef,
 }
@@ -127,17 +136,29 @@ impl One {
 
 pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Result<u8, Failure> {
     match command {
-        Command::Submit { flags, name, common } => {
+        Command::Submit { flags, name, after, common } => {
             let (job, _) = flags.into_job("submit", task_command)?;
             let (mut jobs, needs, pids) = (connect(&common)?, job.needs, job.pids);
-            let id = jobs.submit(job, name.as_deref())?.0;
+            let after = after::resolve(&mut jobs, after)?;
+            let id = jobs.submit_after(job, name.as_deref(), &after)?.0;
             crate::enforcement::warn_afterwards(&common.options()?, needs, pids);
             let line = if common.json { json!({"job": id}).to_string() } else { id.to_string() };
             sink.write(Stream::Stdout, format!("{line}\n").as_bytes())?;
         }
-        Command::Jobs(common) => list::jobs(&connect(&common)?.list()?, common.json, sink)?,
+        Command::Jobs { steps: None, common } => list::jobs(&connect(&common)?.list()?, common.json, sink)?,
+        Command::Jobs { steps: Some(graph), common } => {
+            let mut jobs = connect(&common)?;
+            let graph = jobs.status(graph)?.job;
+            list::steps(&jobs.steps(graph)?, common.json, sink)?
+        }
         Command::Status(One { common, job }) => {
-            list::status(&connect(&common)?.status(job)?, common.json, sink)?
+            let mut jobs = connect(&common)?;
+            let info = jobs.status(job)?;
+            list::status(&info, common.json, sink)?;
+            if info.steps > 0 && !common.json {
+                sink.write(Stream::Stdout, b"\n")?;
+                list::steps(&jobs.steps(info.job)?, false, sink)?;
+            }
         }
         Command::Explain(One { common, job }) => {
             let mut jobs = connect(&common)?;

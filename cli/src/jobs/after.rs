@@ -1,0 +1,44 @@
+//! `--after`. The master holds a submitted job back; a run, of which it stores nothing, waits here.
+
+use bpaf::Parser;
+use kaon_client::detached::{JobRef, Jobs};
+use kaon_client::{JobId, JobState, Options};
+
+use crate::failure::Failure;
+use crate::request::{self, LONG_PATIENCE};
+use crate::sink::Sink;
+
+pub fn after() -> impl Parser<Vec<JobRef>> {
+    bpaf::long("after")
+        .help("Start once every task of this job has succeeded; repeatable")
+        .argument("JOB")
+        .many()
+}
+
+pub fn resolve(jobs: &mut Jobs, after: Vec<JobRef>) -> Result<Vec<JobId>, Failure> {
+    after.into_iter().map(|job| Ok(jobs.status(job)?.job)).collect()
+}
+
+/// Returns whether they all succeeded.
+pub fn wait(after: Vec<JobRef>, options: &Options) -> Result<bool, Failure> {
+    if after.is_empty() {
+        return Ok(true);
+    }
+    if options.local {
+        return Err(Failure::usage("an embedded cluster has no job to come --after").hint("drop --local"));
+    }
+    let mut jobs = Jobs::from(request::connect(options, "a job to come --after")?);
+    jobs.set_patience(LONG_PATIENCE);
+    for job in resolve(&mut jobs, after)? {
+        if jobs.status(job)?.ended_us.is_none() {
+            Sink::with(|sink| sink.say(&format!("the run waits for job {}", job.0)))?;
+        }
+        if jobs.wait(job, None)?.state != JobState::Succeeded {
+            Sink::with(|sink| {
+                sink.say(&format!("the run is skipped, because job {} did not succeed", job.0))
+            })?;
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
