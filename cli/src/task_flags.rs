@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_client::{Constraint, Inputs, Job, MilliCpus, Named, Range, Resources, Tasks, Variable, Volume};
+use kaon_client::{Constraint, Job, MilliCpus, Named, Param, Range, Resources, Tasks, Variable, Volume};
 
 use crate::failure::Failure;
 use crate::values;
@@ -36,6 +36,15 @@ struct Source {
     /// Split --lines on NUL, as find -print0 writes
     #[bpaf(short('0'), long("null"))]
     nul: bool,
+    /// A task for each row under the header, with {COLUMN} as a placeholder
+    #[bpaf(long, argument("FILE"))]
+    csv: Option<PathBuf>,
+    /// A task for each JSON object, one on each line, with {KEY} as a placeholder
+    #[bpaf(long, argument("FILE"))]
+    jsonl: Option<PathBuf>,
+    /// A task for each value, as {NAME}; repeatable, and crossed with the others and with one flag above
+    #[bpaf(long("param"), argument("NAME=a,b,c"), many)]
+    params: Vec<Param>,
 }
 
 /// What each one gets:
@@ -153,8 +162,7 @@ impl Flags {
         (job.timeout, job.retries) = (each.timeout, each.retries);
         (job.max_failures, job.max_running) = (each.max_failures, each.max_running);
         (job.at_most_once, job.exclusive, job.on) = (each.at_most_once, each.exclusive, launch.on);
-        let shape;
-        (job.tasks, shape) = self.source.into_tasks()?;
+        let shape = self.source.give_to(&mut job)?;
         job.check().map_err(Failure::usage)?;
         Ok((job, shape))
     }
@@ -169,34 +177,18 @@ impl Launch {
 }
 
 impl Source {
-    fn into_tasks(self) -> Result<(Tasks, Shape), Failure> {
-        let (order, is_bare) =
-            match (self.count, self.array, self.lines) {
-                (None, None, Some(path)) => {
-                    let (inputs, total) = Inputs::lines(&path, self.nul).map_err(Failure::usage)?;
-                    return Ok((
-                        Tasks::Inputs(inputs),
-                        Shape {
-                            is_bare: false,
-                            is_typed: path == Path::new("-") && std::io::stdin().is_terminal(),
-                            total,
-                            order: vec![Range::upto(u64::MAX)],
-                        },
-                    ));
-                }
-                (_, _, None) if self.nul => {
-                    return Err(Failure::usage("-0 says how to split --lines, which is not given")
-                        .hint("add --lines -"));
-                }
-                (None, None, None) => (vec![Range::upto(1)], true),
-                (Some(count), None, None) => (vec![Range::upto(count)], false),
-                (None, Some(ranges), None) => (ranges, false),
-                _ => {
-                    return Err(Failure::usage("--count, --array and --lines each name all the tasks")
-                        .hint("give one"));
-                }
-            };
-        let total = Some(kaon_schema::count_tasks(&order).map_err(Failure::usage)?);
-        Ok((Tasks::Ranges(order.clone()), Shape { is_bare, is_typed: false, total, order }))
+    fn give_to(self, job: &mut Job) -> Result<Shape, Failure> {
+        let mut source = kaon_client::Source::default();
+        (source.count, source.array, source.lines, source.nul) =
+            (self.count, self.array, self.lines, self.nul);
+        (source.csv, source.jsonl, source.params) = (self.csv, self.jsonl, self.params);
+        let is_typed =
+            source.file().is_some_and(|path| path == Path::new("-")) && std::io::stdin().is_terminal();
+        let (is_bare, total) = (source.is_bare(), job.read_tasks(source).map_err(Failure::usage)?);
+        let order = match &job.tasks {
+            Tasks::Ranges(ranges) => ranges.clone(),
+            _ => vec![Range::upto(u64::MAX)],
+        };
+        Ok(Shape { is_bare, is_typed, total, order })
     }
 }

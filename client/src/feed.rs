@@ -17,6 +17,7 @@ pub(crate) type Mail = io::Result<Vec<u8>>;
 pub(crate) struct Feed {
     /// Whether the source is known to end.
     pub is_finite: bool,
+    pub are_named: bool,
     /// Inputs that were sent and have no result yet, by index.
     pub held: BTreeMap<u64, Vec<u8>>,
     held_bytes: usize,
@@ -31,7 +32,7 @@ pub(crate) struct Feed {
 impl Feed {
     /// The thread ends with the source, or at the next input after the mailbox is dropped.
     pub fn start(inputs: Inputs, mailbox: Sender<Mail>) -> io::Result<Self> {
-        let Inputs { source, is_finite } = inputs;
+        let (are_named, Inputs { source, is_finite, .. }) = (inputs.are_named(), inputs);
         let check =
             |input: Vec<u8>| kaon_schema::check_input(&input).map(|()| input).map_err(io::Error::other);
         std::thread::Builder::new().name("kaon-inputs".into()).spawn(move || {
@@ -44,7 +45,16 @@ impl Feed {
             mailbox.deliver(Vec::new());
         })?;
         let held = BTreeMap::new();
-        Ok(Self { is_finite, held, held_bytes: 0, taken: 0, is_full: false, has_ended: false, error: None })
+        Ok(Self {
+            is_finite,
+            are_named,
+            held,
+            held_bytes: 0,
+            taken: 0,
+            is_full: false,
+            has_ended: false,
+            error: None,
+        })
     }
 
     /// Sends what has been read, as far as the window allows.

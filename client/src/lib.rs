@@ -90,15 +90,17 @@ pub use kaon_schema::message::{
     AgentInfo, AgentState, Denial, Isolation, JobInfo, JobState, Obstacle, Reason,
 };
 pub use kaon_schema::{
-    Chunk, Constraint, JobId, Kind, MilliCpus, Named, Outcome, Range, Report, Resources, Stream, TaskState,
-    limits,
+    Chunk, Constraint, JobId, Kind, MilliCpus, Named, Outcome, Range, Report, Resources, Row, Stream,
+    TaskState, limits,
 };
 
 pub use crate::calls::{Blob, CallError};
 pub use crate::client::{Client, Options};
 pub use crate::error::Error;
 pub use crate::holder::Traffic;
-pub use crate::job::{BadJob, Inputs, Job, ScriptBinder, Tasks, Variable, Volume, shell_operator};
+pub use crate::job::{
+    BadJob, Inputs, Job, Param, ScriptBinder, Source, Tasks, Variable, Volume, shell_operator,
+};
 pub use crate::line::{Line, Pause};
 pub use crate::pool::{Call, Pool};
 pub use crate::rest::Rest;

@@ -79,6 +79,15 @@ impl Iterator for Rest {
         let (index, input) = self.next_task()?;
         let report =
             Report { index, outcome: self.end.rest, message: self.end.message.clone(), ..Report::default() };
-        Some(TaskResult { job: self.end.job, step: None, input, agent: None, report, lacks: None })
+        let has_named_input = self.inputs.as_ref().is_some_and(|(feed, _)| feed.are_named);
+        Some(TaskResult {
+            job: self.end.job,
+            step: None,
+            input,
+            has_named_input,
+            agent: None,
+            report,
+            lacks: None,
+        })
     }
 }

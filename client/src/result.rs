@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kaon_schema::{JobId, Outcome, Report, TaskState};
+use kaon_schema::{JobId, Outcome, Report, Row, TaskState};
 
 /// The one result of a task.
 #[derive(Clone, Debug)]
@@ -14,6 +14,8 @@ pub struct TaskResult {
     pub step: Option<Arc<str>>,
     /// Its input, in a job that has inputs.
     pub input: Option<Vec<u8>>,
+    /// Whether that is a [`Row`].
+    pub has_named_input: bool,
     /// Where its last attempt ran.
     pub agent: Option<Arc<str>>,
     /// Its last attempt. The output in it follows that attempt's [chunks](crate::Event::Output).
@@ -26,6 +28,18 @@ impl TaskResult {
     /// How it ended.
     pub fn state(&self) -> TaskState {
         self.report.state()
+    }
+
+    /// Its input's fields, in a job with named inputs.
+    pub fn row(&self) -> Option<Row<'_>> {
+        Row::parse(self.input.as_deref().filter(|_| self.has_named_input)?).ok()
+    }
+
+    /// Its input for a person: the line, or a row's values with spaces between them.
+    pub fn input_words(&self) -> Option<Vec<u8>> {
+        let values =
+            |row: Row<'_>| Vec::from_iter(row.fields().map(|(_, value)| value)).join(" ").into_bytes();
+        self.row().map(values).or_else(|| self.input.clone())
     }
 
     /// A stable word for why it did not succeed.

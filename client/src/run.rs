@@ -200,7 +200,8 @@ impl<'a> Run<'a> {
         let agent: Option<Arc<str>> = (!agent.is_empty()).then(|| agent.into());
         self.results.extend(reports.into_iter().map(|report| {
             let input = self.feed.as_mut().and_then(|feed| feed.release(report.index));
-            TaskResult { job, step: None, input, agent: agent.clone(), report, lacks: None }
+            let has_named_input = self.feed.as_ref().is_some_and(|feed| feed.are_named);
+            TaskResult { job, step: None, input, has_named_input, agent: agent.clone(), report, lacks: None }
         }));
     }
 

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use crate::message::{Class, ImageBlob};
 use crate::pack::{choice, table};
-use crate::{Constraint, Container, Resources, Supervision, limits};
+use crate::{Constraint, Container, Resources, Row, Supervision, limits};
 
 choice! {
     /// The value that goes in a [`Hole`].
@@ -34,6 +34,41 @@ choice! {
     }
 }
 
+impl Form {
+    /// What follows the name in a placeholder, as in GNU parallel.
+    pub fn suffix(self) -> &'static str {
+        match self {
+            Self::Whole => "",
+            Self::NoExtension => ".",
+            Self::Basename => "/",
+            Self::Dirname => "//",
+            Self::Stem => "/.",
+        }
+    }
+
+    fn of(self, path: &[u8]) -> &[u8] {
+        let after_last =
+            |text: &[u8], wanted: u8| text.iter().rposition(|&byte| byte == wanted).map(|at| at + 1);
+        let less_slashes =
+            |end: usize| path[..end].iter().rposition(|&byte| byte != b'/').map_or(0, |at| at + 1);
+        let base = after_last(path, b'/').unwrap_or(0);
+        let stem_end = after_last(&path[base..], b'.').map_or(path.len(), |after| base + after - 1);
+        match self {
+            Self::Whole => path,
+            Self::NoExtension => &path[..stem_end],
+            Self::Basename => &path[base..],
+            Self::Stem => &path[base..stem_end],
+            Self::Dirname => {
+                match after_last(&path[..less_slashes(path.len())], b'/').map_or(0, less_slashes) {
+                    0 if path.starts_with(b"/") => b"/",
+                    0 => b".",
+                    end => &path[..end],
+                }
+            }
+        }
+    }
+}
+
 table! {
     /// A place in a [`Word`] where a value of the task goes.
     Hole, HoleArgs {
@@ -43,6 +78,14 @@ table! {
         /// Of a field.
         key: String,
         form: Form,
+    }
+}
+
+impl std::fmt::Display for Hole {
+    /// As a placeholder.
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let name = if self.filler == Filler::Index { "index" } else { &self.key };
+        write!(out, "{{{name}{}}}", self.form.suffix())
     }
 }
 
@@ -71,13 +114,20 @@ impl Word {
 
     /// Appends what the word is for one task. Its template must have passed [`Template::check`].
     pub fn expand(&self, index: u64, input: &[u8], out: &mut Vec<u8>) {
-        let mut done = 0;
+        let (mut done, mut row) = (0, None);
         for hole in &self.holes {
             out.extend_from_slice(&self.text[done..hole.at as usize]);
             done = hole.at as usize;
             match hole.filler {
                 Filler::Index => write!(out, "{index}").expect("a Vec takes every write"),
-                Filler::Input | Filler::Field => out.extend_from_slice(input),
+                Filler::Input => out.extend_from_slice(hole.form.of(input)),
+                // The client has checked its rows. One that it let through gives nothing, and never a NUL.
+                Filler::Field => {
+                    let row = row.get_or_insert_with(|| Row::parse(input).ok());
+                    let value =
+                        row.as_ref().and_then(|row| row.get(&hole.key)).filter(|it| !it.contains('\0'));
+                    out.extend_from_slice(hole.form.of(value.unwrap_or_default().as_bytes()));
+                }
             }
         }
         out.extend_from_slice(&self.text[done..]);
@@ -166,7 +216,8 @@ impl Template {
             return Err(InvalidJob::Malformed);
         }
         // As the kernel does, count a pointer and a NUL for each word. That also bounds the encoded size.
-        let size = |word: &Word| word.text.len() + 9 * (1 + word.holes.len());
+        let size =
+            |word: &Word| word.text.len() + 9 + word.holes.iter().map(|it| it.key.len() + 9).sum::<usize>();
         match self.inherited_env.len() + self.base_dir.len() + self.words().map(size).sum::<usize>() {
             bytes if bytes > limits::TEMPLATE_BYTES => Err(InvalidJob::TemplateTooLarge(bytes)),
             _ => Ok(()),
@@ -190,7 +241,7 @@ impl Template {
             let mut done = 0;
             for hole in &word.holes {
                 text.extend(&word.text[std::mem::replace(&mut done, hole.at as usize)..done]);
-                text.extend(if hole.filler == Filler::Index { &b"{index}"[..] } else { b"{}" });
+                text.extend(hole.to_string().bytes());
             }
             text.extend(word.text[done..].iter().chain(b" "));
         }
@@ -214,10 +265,10 @@ impl Template {
         }
     }
 
-    /// How many times a task's input goes into its words.
+    /// How many times a task's input, or a part of it, goes into its words.
     pub fn input_holes(&self) -> usize {
         let holes = self.words().flat_map(|word| &word.holes);
-        holes.filter(|hole| hole.filler == Filler::Input).count()
+        holes.filter(|hole| hole.filler != Filler::Index).count()
     }
 
     /// Whether all tasks run one program in one directory, so that if one can't start, none can.
@@ -493,8 +544,38 @@ mod tests {
     }
 
     #[test]
+    fn path_forms_are_those_of_gnu_parallel() {
+        for (path, wanted) in [
+            ("a/b.c/d.tar.gz", ["a/b.c/d.tar", "d.tar.gz", "a/b.c", "d.tar"]),
+            ("a.b/c", ["a.b/c", "c", "a.b", "c"]),
+            ("c.txt", ["c", "c.txt", ".", "c"]),
+            ("/c", ["/c", "c", "/", "c"]),
+            ("a//b/", ["a//b/", "", "a", ""]),
+            ("a/.rc", ["a/", ".rc", "a", ""]),
+            ("/", ["/", "", "/", ""]),
+            ("", ["", "", ".", ""]),
+        ] {
+            let forms = [Form::NoExtension, Form::Basename, Form::Dirname, Form::Stem];
+            assert_eq!(forms.map(|form| form.of(path.as_bytes())), wanted.map(str::as_bytes), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_field_that_a_row_lacks_or_spoils_is_empty() {
+        let hole = Hole { at: 1, filler: Filler::Field, key: "a".into(), form: Form::Whole };
+        let word = Word { text: b"<>".to_vec(), holes: vec![hole] };
+        for (input, wanted) in
+            [(r#"{"a":"x"}"#, "<x>"), (r#"{"a":"\u0000"}"#, "<>"), ("{}", "<>"), ("{", "<>")]
+        {
+            let mut out = Vec::new();
+            word.expand(0, input.as_bytes(), &mut out);
+            assert_eq!(out, wanted.as_bytes());
+        }
+    }
+
+    #[test]
     fn a_hole_outside_its_text_is_refused() {
-        let word = Word { text: b"ab".to_vec(), holes: vec![Hole { at: 3, filler: Filler::Index }] };
+        let word = Word { text: b"ab".to_vec(), holes: vec![Hole { at: 3, ..Hole::default() }] };
         assert_eq!(Template { argv: vec![word], ..Template::default() }.check(), Err(InvalidJob::Malformed));
     }
 }

@@ -19,6 +19,7 @@ mod pack;
 mod quota;
 mod report;
 mod resources;
+mod row;
 mod supervision;
 
 pub use container::{Container, Volume};
@@ -35,4 +36,5 @@ pub use named::{Amount, Kind, Named};
 pub use quota::Quota;
 pub use report::{Chunk, Outcome, Report, SPANS, STAGES, Stream, TaskState, signal_name, spans_us};
 pub use resources::{MilliCpus, Resources};
+pub use row::Row;
 pub use supervision::{CheckKind, HealthCheck, Supervision, check_service_name};

@@ -12,6 +12,10 @@ pub const BATCH_BYTES: usize = 512 * KIB;
 
 /// One input line. Linux takes 128 KiB in one argument or variable, and the line is part of both.
 pub const INPUT_BYTES: usize = 120 * KIB;
+/// Columns of a table, keys of a named input, and a job's parameters.
+pub const COLUMNS: usize = 1024;
+/// Tasks that parameters make, with the rows that they are crossed with.
+pub const COMBINATIONS: u64 = 10_000_000;
 /// A command with its environment and directory.
 pub const TEMPLATE_BYTES: usize = MIB;
 /// The same once its placeholders are expanded. Linux never takes more.

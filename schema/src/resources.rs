@@ -168,7 +168,7 @@ mod tests {
 
     #[test]
     fn a_thousand_fiftieths_are_exactly_twenty_cpus() {
-        let task = Resources { milli_cpus: "0.02".parse().unwrap(), mem_bytes: 0 };
+        let task = Resources::new("0.02".parse().unwrap(), 0);
         assert_eq!((task * 1000).milli_cpus, MilliCpus::whole(20));
         assert_eq!((task * 1000).slots_of(task), 1000);
     }

@@ -26,7 +26,7 @@ pub fn results(jobs: &mut Jobs, job: JobId, is_json: bool, sink: &mut Sink) -> R
             result.lacks.map_or(Ok(()), |why| losses.lacks(report.index, why, sink))?;
             continue;
         }
-        let input = result.input.as_deref().map(|input| format!("{:.80}", String::from_utf8_lossy(input)));
+        let input = result.input_words().map(|input| format!("{:.80}", String::from_utf8_lossy(&input)));
         let words = plain(&Vec::from_iter(input.into_iter().chain(result.message())).join(": "));
         let (seconds, agent) =
             (format!("{:.3}", report.run_us as f64 / 1e6), result.agent.as_deref().unwrap_or("-"));

@@ -70,8 +70,8 @@ impl Tally {
             return (self.remarks == MOST_REMARKS + 1)
                 .then(|| "more tasks failed; --json lists every one".into());
         }
-        let input = result.input.as_deref().map(|input| {
-            let text = String::from_utf8_lossy(input);
+        let input = result.input_words().map(|input| {
+            let text = String::from_utf8_lossy(&input);
             let cut = if text.chars().count() > SHOWN_INPUT_CHARS { "…" } else { "" };
             format!(" ({text:.SHOWN_INPUT_CHARS$}{cut})")
         });

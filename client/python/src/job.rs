@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use kaon_client::{Inputs, Job, Tasks, Variable, values};
+use kaon_client::{Job, Source, Variable, values};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -64,17 +64,11 @@ impl Flags {
             .into_iter()
             .map(|text| parse("on", text, |text| text.parse()))
             .collect::<PyResult<_>>()?;
-        job.tasks = match (self.count, self.array, self.inputs, self.lines) {
-            (count, None, None, None) => Tasks::count(count.unwrap_or(1)),
-            (None, Some(text), None, None) => Tasks::Ranges(parse("array", text, values::ranges)?),
-            (None, None, Some(inputs), None) => Tasks::Inputs(
-                Inputs::list(inputs.into_iter().map(OsString::into_vec).collect()).map_err(invalid)?,
-            ),
-            (None, None, None, Some(path)) => {
-                Tasks::Inputs(Inputs::lines(&path, self.null).map_err(invalid)?.0)
-            }
-            _ => return Err(invalid("count, array, inputs and lines each name all the tasks; give one")),
-        };
+        let mut source = Source::default();
+        source.array = self.array.map(|text| parse("array", text, values::ranges)).transpose()?;
+        source.inputs = self.inputs.map(|inputs| inputs.into_iter().map(OsString::into_vec).collect());
+        (source.count, source.lines, source.nul) = (self.count, self.lines, self.null);
+        job.read_tasks(source).map_err(invalid)?;
         Ok(job)
     }
 }

@@ -159,6 +159,7 @@ impl Place {
             job,
             step: step.cloned(),
             input: page.has_inputs.then_some(input),
+            has_named_input: page.has_named_inputs,
             agent: (!agent.is_empty()).then(|| agent.into()),
             report,
             lacks: (!lacks.is_empty()).then_some(lacks),

@@ -5,7 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 
 use kaon_schema::Word;
 
-use super::{BadJob, placeholders};
+use super::BadJob;
+use super::placeholders::{self, Scope};
+use super::shell::VALUE_PREFIX;
 
 /// What belongs to one login or one host, and so is not inherited.
 const LOCAL_PREFIXES: [&[u8]; 3] = [b"KAON_", b"SSH_", b"SLURM_"];
@@ -22,19 +24,21 @@ pub struct Variable {
 }
 
 /// The job's own `NAME=VALUE` entries.
-pub(super) fn own(variables: &[Variable], has_inputs: bool) -> Result<Vec<Word>, BadJob> {
+pub(super) fn own(variables: &[Variable], scope: &Scope) -> Result<Vec<Word>, BadJob> {
     let mut entries: Vec<Word> = Vec::new();
     for Variable { name, value } in variables {
         if name.is_empty() || name.as_bytes().contains(&b'=') {
             return Err(BadJob::VariableName(name.clone()));
         }
-        if RESERVED_NAMES.iter().any(|reserved| name == reserved) {
+        if RESERVED_NAMES.iter().any(|reserved| name == reserved)
+            || name.as_bytes().starts_with(VALUE_PREFIX.as_bytes())
+        {
             return Err(BadJob::ReservedVariable(name.clone()));
         }
         let mut entry = Word::literal([name.as_bytes(), b"="].concat());
         entries.retain(|earlier| !earlier.text.starts_with(&entry.text));
         match value {
-            Some(value) => placeholders::append(&mut entry, value.as_bytes(), has_inputs),
+            Some(value) => placeholders::append(&mut entry, value.as_bytes(), scope)?,
             None => {
                 let unset = || BadJob::UnsetVariable(name.display().to_string());
                 entry.text.extend(std::env::var_os(name).ok_or_else(unset)?.as_bytes());

@@ -2,9 +2,10 @@
 
 mod container;
 mod environment;
-mod lines;
+mod names;
 mod placeholders;
 mod shell;
+mod source;
 
 use std::ffi::OsString;
 use std::io;
@@ -15,12 +16,15 @@ use std::time::Duration;
 
 use kaon_runtime::state::FileError;
 use kaon_schema::message::Submit;
-use kaon_schema::{Filler, InvalidJob, MilliCpus, Policy, Range, Resources, Template, Word};
+use kaon_schema::{InvalidJob, MilliCpus, Policy, Range, Resources, Template, Word, limits};
 
 pub use self::container::Volume;
 pub(crate) use self::container::image_name;
 pub use self::environment::Variable;
+use self::names::Item;
+use self::placeholders::Scope;
 pub use self::shell::{ScriptBinder, shell_operator};
+pub use self::source::{Param, Source};
 use crate::values::micros;
 
 /// Why a job, a service or an image can't be used as it is described.
@@ -39,7 +43,7 @@ pub enum BadJob {
     #[error("can't tell which directory this is: {0}; give absolute paths")]
     NoDirectory(io::Error),
     #[error(
-        "a here-document with a quoted delimiter can't hold {{}}; unquote the delimiter, or write {{{{}}}}"
+        "a here-document with a quoted delimiter can't hold a placeholder; unquote the delimiter, or double the braces"
     )]
     QuotedHereDocument,
     #[error("a script is one argument, and {0:?} would lose its quotes in it; quote the whole script")]
@@ -66,6 +70,29 @@ pub enum BadJob {
     ServiceInPart,
     #[error("a health setting has no check to use it; a port needs an HTTP or TCP check, and the rest any")]
     SettingWithoutCheck,
+    #[error(transparent)]
+    Input(io::Error),
+    #[error("a count, an array, lines and a table each name all the tasks; give one")]
+    SeveralSources,
+    #[error("-0 says how to split --lines, which is not given\n  hint: add --lines -")]
+    NulWithoutLines,
+    #[error("the parameter {0:?} can't be used: {1}")]
+    Param(String, String),
+    #[error(
+        "up to {} parameters may make up to {} combinations, with their rows; split the job",
+        limits::COLUMNS,
+        limits::COMBINATIONS
+    )]
+    TooManyCombinations,
+    #[error("{{{name}}} names no column, key or parameter\n  the names are {known}\n  hint: {cure}")]
+    UnknownName { name: String, known: String, cure: String },
+    #[error("{{{0}}} could mean {1:?} or {2:?}; spell it exactly as one of them")]
+    AmbiguousName(String, String, String),
+    #[error(
+        "{{index}} could mean the task's index, or the column of that name\n  \
+         hint: write {{INDEX}} for the column; for the task's index, rename the column or use $KAON_INDEX"
+    )]
+    IndexColumn,
 }
 
 impl BadJob {
@@ -78,24 +105,39 @@ impl BadJob {
 pub struct Inputs {
     pub(crate) source: Box<dyn Iterator<Item = io::Result<Vec<u8>>> + Send>,
     pub(crate) is_finite: bool,
+    total: Option<u64>,
+    scope: Scope,
+    /// Those that the inputs take in turn. With none, they count from 0.
+    pub(crate) indexes: Vec<Range>,
 }
 
 impl Inputs {
     /// From a source that may block, and may never end. An error ends the inputs, and comes out of
     /// [`Rest::take_input_error`](crate::Rest::take_input_error) once those before it have run.
     pub fn stream(source: impl Iterator<Item = io::Result<Vec<u8>>> + Send + 'static) -> Self {
-        Self { source: Box::new(source), is_finite: false }
+        Self {
+            source: Box::new(source),
+            is_finite: false,
+            total: None,
+            scope: Scope::Line,
+            indexes: Vec::new(),
+        }
     }
 
     /// From a list, which is checked whole here.
     pub fn list(inputs: Vec<Vec<u8>>) -> Result<Self, BadJob> {
         inputs.iter().try_for_each(|input| kaon_schema::check_input(input))?;
-        Ok(Self::finite(inputs.into_iter().map(Ok)))
+        Ok(Self { total: Some(inputs.len() as u64), ..Self::finite(inputs.into_iter().map(Ok)) })
     }
 
     /// From a source that ends, and so is read to its end even if the job gives up.
     pub fn finite(source: impl Iterator<Item = io::Result<Vec<u8>>> + Send + 'static) -> Self {
-        Self { source: Box::new(source), is_finite: true }
+        Self { is_finite: true, ..Self::stream(source) }
+    }
+
+    /// Whether each is a [`Row`](crate::Row).
+    pub fn are_named(&self) -> bool {
+        matches!(self.scope, Scope::Row(_))
     }
 }
 
@@ -115,8 +157,8 @@ impl Tasks {
     }
 }
 
-/// A command, and how to run it. `{index}`, and `{}` in a job with inputs, are placeholders in `command`, `env`
-/// and `cwd`.
+/// A command, and how to run it. `{index}`, `{}` in a job with lines and `{NAME}` in one with named inputs are
+/// placeholders in `command`, `env`, `cwd`, `stdout` and `stderr`.
 #[non_exhaustive]
 pub struct Job {
     /// The program and its arguments. With inputs and no placeholder, the input is the last argument. With an
@@ -219,21 +261,21 @@ impl Job {
     }
 
     pub(crate) fn to_submit(&self) -> Result<Submit, BadJob> {
-        let (ranges, streamed) = match &self.tasks {
-            Tasks::Ranges(ranges) => (ranges.clone(), false),
-            Tasks::Inputs(_) => (Vec::new(), true),
+        let (ranges, streamed, scope) = match &self.tasks {
+            Tasks::Ranges(ranges) => (ranges.clone(), false, &Scope::Nothing),
+            Tasks::Inputs(inputs) => (inputs.indexes.clone(), true, &inputs.scope),
         };
         let Self { mut needs, retries, max_failures, max_running, at_most_once, priority, .. } = *self;
         if self.exclusive {
             needs.milli_cpus.0 = needs.milli_cpus.0.checked_next_multiple_of(1000).unwrap_or(u64::MAX);
         }
         let (template, policy) = (
-            self.template(streamed)?,
+            self.template(scope)?,
             Policy { needs, retries, max_failures, max_running, at_most_once, priority },
         );
         kaon_schema::count_tasks(&ranges)?;
         template.check_for_job(&policy)?;
-        if streamed && self.command.is_empty() && template.input_holes() == 0 {
+        if matches!(scope, Scope::Line) && self.command.is_empty() && template.input_holes() == 0 {
             return Err(BadJob::UnusedInput);
         }
         let horizon = self.most_ahead.map(|most| most.max(1));
@@ -254,9 +296,9 @@ impl Job {
         Ok(submit)
     }
 
-    fn template(&self, has_inputs: bool) -> Result<Template, BadJob> {
+    fn template(&self, scope: &Scope) -> Result<Template, BadJob> {
         let cwd = self.cwd.as_ref().map_or(&[][..], |cwd| cwd.as_os_str().as_bytes());
-        let cwd = placeholders::parse(cwd, has_inputs);
+        let cwd = placeholders::parse(cwd, scope)?;
         let container = container::of(self)?;
         let base_dir = match std::env::current_dir() {
             _ if container.is_some() => Vec::new(),
@@ -264,15 +306,16 @@ impl Job {
             Err(_) if cwd.text.starts_with(b"/") => Vec::new(),
             Err(error) => return Err(BadJob::NoDirectory(error)),
         };
-        let env = environment::own(&self.env, has_inputs)?;
+        let (argv, values) = self.argv(scope)?;
+        let env = [environment::own(&self.env, scope)?, values].concat();
         let inherits = !self.clean_env && container.is_none();
         let inherited_env =
             if inherits { environment::inherited(&env, self.cwd.is_some()) } else { Vec::new() };
         let path = |path: &Option<PathBuf>| {
-            Some(placeholders::parse(path.as_ref()?.as_os_str().as_bytes(), has_inputs))
+            path.as_ref().map(|path| placeholders::parse(path.as_os_str().as_bytes(), scope)).transpose()
         };
         Ok(Template {
-            argv: self.argv(has_inputs)?,
+            argv,
             inherited_env,
             env,
             base_dir,
@@ -287,16 +330,18 @@ impl Job {
             untraced: !self.traced,
             exclusive: self.exclusive,
             on: self.on.clone(),
-            stdout_path: path(&self.stdout),
-            stderr_path: path(&self.stderr),
+            has_named_inputs: matches!(scope, Scope::Row(_)),
+            stdout_path: path(&self.stdout)?,
+            stderr_path: path(&self.stderr)?,
             ..Template::default()
         })
     }
 
-    fn argv(&self, has_inputs: bool) -> Result<Vec<Word>, BadJob> {
+    /// Also the variables that a script refers to.
+    fn argv(&self, scope: &Scope) -> Result<(Vec<Word>, Vec<Word>), BadJob> {
         if self.command.is_empty() {
             let is_the_images = self.image.is_some() && !self.shell;
-            return if is_the_images { Ok(Vec::new()) } else { Err(InvalidJob::NoCommand.into()) };
+            return if is_the_images { Ok(Default::default()) } else { Err(InvalidJob::NoCommand.into()) };
         }
         if self.shell {
             let is_split =
@@ -304,16 +349,19 @@ impl Job {
             if let Some(word) = self.command[1..].iter().find(is_split) {
                 return Err(BadJob::ScriptInPieces(word.clone()));
             }
-            let script = placeholders::parse(self.command.join(" ".as_ref()).as_bytes(), has_inputs);
-            return Ok(vec![Word::literal("/bin/sh"), Word::literal("-c"), shell::bind_input(&script)?]);
+            let script = placeholders::parse(self.command.join(" ".as_ref()).as_bytes(), scope)?;
+            let (script, values) = shell::bind_input(&script)?;
+            return Ok((vec![Word::literal("/bin/sh"), Word::literal("-c"), script], values));
         }
-        let mut argv: Vec<_> =
-            self.command.iter().map(|word| placeholders::parse(word.as_bytes(), has_inputs)).collect();
-        if has_inputs && argv.iter().all(|word| word.holes.is_empty()) {
-            let mut input = Word::default();
-            input.push_hole(Filler::Input);
-            argv.push(input);
+        let words = self.command.iter().map(|word| placeholders::parse(word.as_bytes(), scope));
+        let mut argv = words.collect::<Result<Vec<_>, _>>()?;
+        let has_lines = match scope {
+            Scope::Row(names) => names.item == Some(Item::Line),
+            other => matches!(other, Scope::Line),
+        };
+        if has_lines && argv.iter().all(|word| word.holes.is_empty()) {
+            argv.push(placeholders::parse(b"{}", scope)?);
         }
-        Ok(argv)
+        Ok((argv, Vec::new()))
     }
 }

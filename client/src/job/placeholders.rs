@@ -1,45 +1,100 @@
 //! Finds the placeholders in a word.
 
-use kaon_schema::{Filler, Word};
+use kaon_schema::{Filler, Form, Hole, Word};
 
-pub(super) fn parse(text: &[u8], has_inputs: bool) -> Word {
+use super::BadJob;
+use super::names::{ITEM, Names, is_in_name};
+
+/// What a job's tasks have beside their indexes.
+#[derive(Clone)]
+pub(crate) enum Scope {
+    Nothing,
+    Line,
+    Row(Names),
+}
+
+pub(super) fn parse(text: &[u8], scope: &Scope) -> Result<Word, BadJob> {
     let mut word = Word::default();
-    append(&mut word, text, has_inputs);
-    word
+    append(&mut word, text, scope)?;
+    Ok(word)
+}
+
+pub(super) fn append(word: &mut Word, text: &[u8], scope: &Scope) -> Result<(), BadJob> {
+    scan(word, text, |inside| scope.hole(inside))
+}
+
+/// What stands between braces where a column's name could.
+pub(super) fn mentions(text: &[u8]) -> Vec<String> {
+    let mut names = Vec::new();
+    let _ = scan(&mut Word::default(), text, |inside| {
+        names.extend([inside, split_form(inside).0].map(String::from));
+        Ok(None)
+    });
+    names.retain(|name| !name.is_empty());
+    names
 }
 
 /// `{{NAME}}` and `{{}}` give the text with single braces. `${…}` and all other braces stay as they are.
-pub(super) fn append(word: &mut Word, mut text: &[u8], has_inputs: bool) {
+fn scan(
+    word: &mut Word,
+    mut text: &[u8],
+    mut hole: impl FnMut(&str) -> Result<Option<Hole>, BadJob>,
+) -> Result<(), BadJob> {
     while !text.is_empty() {
-        let taken = match (braced_name(text), text.strip_prefix(b"{").and_then(braced_name)) {
-            (Some(b"{index}"), _) => {
-                word.push_hole(Filler::Index);
-                b"{index}".len()
-            }
-            (Some(b"{}"), _) if has_inputs => {
-                word.push_hole(Filler::Input);
-                b"{}".len()
-            }
-            (_, Some(inner)) if text.get(1 + inner.len()) == Some(&b'}') => {
-                word.text.extend(inner);
-                inner.len() + 2
-            }
-            _ => {
-                let literal =
-                    if text.starts_with(b"${") { &text[..expansion_bytes(text)] } else { &text[..1] };
-                word.text.extend(literal);
-                literal.len()
-            }
+        let escaped =
+            text.strip_prefix(b"{").and_then(braced).filter(|it| text.get(it.len() + 3) == Some(&b'}'));
+        let taken = if let Some(inside) = braced(text)
+            && let Some(hole) = hole(inside)?
+        {
+            word.holes.push(Hole { at: u32::try_from(word.text.len()).unwrap_or(u32::MAX), ..hole });
+            inside.len() + 2
+        } else if let Some(inside) = escaped
+            && (inside.chars().all(is_in_name) || !matches!(hole(inside), Ok(None)))
+        {
+            word.text.extend(&text[1..inside.len() + 3]);
+            inside.len() + 4
+        } else {
+            let literal = if text.starts_with(b"${") { &text[..expansion_bytes(text)] } else { &text[..1] };
+            word.text.extend(literal);
+            literal.len()
         };
         text = &text[taken..];
     }
+    Ok(())
 }
 
-/// The `{NAME}` or `{}` that the text starts with.
-fn braced_name(text: &[u8]) -> Option<&[u8]> {
-    let name =
-        text.strip_prefix(b"{")?.iter().take_while(|&&byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    text.get(..name.count() + 2).filter(|braced| braced.ends_with(b"}"))
+impl Scope {
+    /// The hole that this text makes between braces, if it makes one.
+    fn hole(&self, inside: &str) -> Result<Option<Hole>, BadJob> {
+        let field = |key: &str, form| Hole { filler: Filler::Field, key: key.into(), form, at: 0 };
+        Ok(match (self, split_form(inside)) {
+            (Self::Row(names), _) if inside == "index" && names.find(inside)?.is_some() => {
+                return Err(BadJob::IndexColumn);
+            }
+            _ if inside == "index" => Some(Hole { filler: Filler::Index, ..Hole::default() }),
+            (Self::Line, ("", form)) => Some(Hole { filler: Filler::Input, form, ..Hole::default() }),
+            (Self::Row(names), ("", form)) => names.item.map(|_| field(ITEM, form)),
+            // A column's own name may end as a form does.
+            (Self::Row(names), (name, form)) => match names.find(inside)? {
+                Some(key) => Some(field(key, Form::Whole)),
+                None => names.require(name)?.map(|key| field(key, form)),
+            },
+            _ => None,
+        })
+    }
+}
+
+fn split_form(inside: &str) -> (&str, Form) {
+    let forms = [Form::Stem, Form::Dirname, Form::Basename, Form::NoExtension];
+    let split = |form: Form| Some((inside.strip_suffix(form.suffix())?, form));
+    forms.into_iter().find_map(split).unwrap_or((inside, Form::Whole))
+}
+
+/// What is inside the innermost braces that the text starts with.
+fn braced(text: &[u8]) -> Option<&str> {
+    let rest = text.strip_prefix(b"{")?;
+    let end = rest.iter().position(|byte| b"{}".contains(byte)).filter(|&end| rest[end] == b'}')?;
+    str::from_utf8(&rest[..end]).ok()
 }
 
 /// The length of the `${…}` that the text starts with. One that is never closed runs to the end.
@@ -58,9 +113,19 @@ mod tests {
 
     use super::*;
 
+    const ROW: &str = r#"{"File Name":"a/b.c","No.":2,"é":"{index}"}"#;
+
     fn expanded(text: &str, input: Option<&str>) -> String {
         let mut out = Vec::new();
-        parse(text.as_bytes(), input.is_some()).expand(7, input.unwrap_or_default().as_bytes(), &mut out);
+        let scope = match input {
+            Some(ROW) => Scope::Row(Names {
+                keys: ["File Name", "No.", "é"].map(String::from).into(),
+                ..Names::default()
+            }),
+            Some(_) => Scope::Line,
+            None => Scope::Nothing,
+        };
+        parse(text.as_bytes(), &scope).unwrap().expand(7, input.unwrap_or_default().as_bytes(), &mut out);
         String::from_utf8(out).unwrap()
     }
 
@@ -76,6 +141,26 @@ mod tests {
             assert_eq!(expanded(text, Some("IN")), wanted);
         }
         assert_eq!(expanded("find -exec rm {} +", None), "find -exec rm {} +");
+    }
+
+    #[test]
+    fn path_forms_need_a_line_or_a_name() {
+        assert_eq!(expanded("{.} {/} {//} {/.} {{/.}} {./}", Some("a/b.c")), "a/b b.c a b {/.} {./}");
+        assert_eq!(expanded("{.} {{.}}", None), "{.} {{.}}");
+    }
+
+    #[test]
+    fn a_name_is_matched_loosely_and_other_braces_stay() {
+        for (text, wanted) in [
+            ("{File Name} {file_name/.} {FILE-NAME//} {no.} {É} {index}", "a/b.c b a 2 {index} 7"),
+            ("{{File Name}} {{other}} {{a-b}} ${é}", "{File Name} {other} {a-b} ${é}"),
+            (
+                "{} {print $1} {print x} {a,b} { é } {1..3} {{.Id}}",
+                "{} {print $1} {print x} {a,b} { é } {1..3} {{.Id}}",
+            ),
+        ] {
+            assert_eq!(expanded(text, Some(ROW)), wanted);
+        }
     }
 
     proptest! {

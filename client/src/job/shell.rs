@@ -3,12 +3,12 @@
 
 use std::ops::Range;
 
-use kaon_schema::{Filler, Word};
+use kaon_schema::{Filler, Form, Hole, Word};
 
 use super::BadJob;
 
-/// Shells evaluate a value in arithmetic, and bash runs the commands in it.
-const NUMBERS_ONLY: &[u8] = br#"case ${KAON_INPUT#[+-]} in ''|*[!0-9]*) echo 'kaon: {} is in arithmetic, and the input is not an integer' >&2; exit 2;; esac; "#;
+/// Of the variables that hold a field, or a part of a path.
+pub(super) const VALUE_PREFIX: &str = "KAON_VALUE_";
 
 /// What the text so far has opened and not closed.
 #[derive(Clone, PartialEq, Eq)]
@@ -38,6 +38,8 @@ struct Lexer {
     is_escaping: bool,
     /// Bytes of a token that has been dealt with already.
     to_skip: usize,
+    /// Where the last hole ended. What follows is in the same word.
+    hole_end: Option<usize>,
 }
 
 /// Copies a script, and puts references to variables in its holes.
@@ -76,7 +78,7 @@ impl<'a> ScriptBinder<'a> {
     fn pass(&mut self, hole: Range<usize>) {
         (self.done..hole.start).for_each(|at| self.lexer.step(self.script, at));
         self.bound.text.extend(&self.script[self.done..hole.start]);
-        self.done = hole.end;
+        (self.done, self.lexer.hole_end) = (hole.end, Some(hole.end));
         if std::mem::take(&mut self.lexer.is_escaping) {
             // Before a brace, a backslash stands for itself in quotes, and for nothing outside them.
             match self.lexer.open.last() {
@@ -101,8 +103,9 @@ impl<'a> ScriptBinder<'a> {
     }
 }
 
-pub(super) fn bind_input(script: &Word) -> Result<Word, BadJob> {
-    let (mut binder, mut has_arithmetic) = (ScriptBinder::new(&script.text), false);
+/// The script, and the `NAME=VALUE` entries that it refers to.
+pub(super) fn bind_input(script: &Word) -> Result<(Word, Vec<Word>), BadJob> {
+    let (mut binder, mut values, mut guards) = (ScriptBinder::new(&script.text), Vec::new(), Vec::new());
     for hole in &script.holes {
         binder.pass(hole.at as usize..hole.at as usize);
         match (hole.filler, binder.lexer.open.last()) {
@@ -112,15 +115,39 @@ pub(super) fn bind_input(script: &Word) -> Result<Word, BadJob> {
             ) => binder.bound.push_hole(Filler::Index),
             // Digits would become part of a `$NAME` before them, or of a `>` after them.
             (Filler::Index, _) => binder.bound.text.extend(b"${KAON_INDEX}"),
-            _ => has_arithmetic |= binder.refer_to("KAON_INPUT")?,
+            _ => {
+                let variable = variable_of(Hole { at: 0, ..hole.clone() }, &mut values);
+                let guard = binder.refer_to(&variable)?.then(|| integers_only(&variable, hole));
+                guards.extend(guard.filter(|guard| !guards.contains(guard)));
+            }
         }
     }
-    let mut bound = binder.into_word();
-    if has_arithmetic {
-        bound.text.splice(..0, NUMBERS_ONLY.iter().copied());
-        bound.holes.iter_mut().for_each(|hole| hole.at += NUMBERS_ONLY.len() as u32);
+    let (mut bound, guards) = (binder.into_word(), guards.concat());
+    bound.text.splice(..0, guards.bytes());
+    bound.holes.iter_mut().for_each(|hole| hole.at += guards.len() as u32);
+    let entry = |(at, hole)| {
+        let text = format!("{VALUE_PREFIX}{at}=").into_bytes();
+        Word { holes: vec![Hole { at: text.len() as u32, ..hole }], text }
+    };
+    Ok((bound, values.into_iter().enumerate().map(entry).collect()))
+}
+
+fn variable_of(hole: Hole, values: &mut Vec<Hole>) -> String {
+    if (hole.filler, hole.form) == (Filler::Input, Form::Whole) {
+        return "KAON_INPUT".into();
     }
-    Ok(bound)
+    let at = values.iter().position(|value| *value == hole).unwrap_or(values.len());
+    values.extend((at == values.len()).then_some(hole));
+    format!("{VALUE_PREFIX}{at}")
+}
+
+/// Shells evaluate a value in arithmetic, and bash runs the commands in it.
+fn integers_only(variable: &str, hole: &Hole) -> String {
+    let shown = hole.to_string().replace(['\'', '\\'], "");
+    format!(
+        "case ${{{variable}#[+-]}} in ''|*[!0-9]*) \
+         echo 'kaon: {shown} is in arithmetic, and the input is not an integer' >&2; exit 2;; esac; "
+    )
 }
 
 /// The first character of a command that only a shell could act on.
@@ -142,7 +169,7 @@ impl Lexer {
             return;
         }
         let rest = &text[at..];
-        let starts_word = at == 0 || b" \t\n;&|(".contains(&text[at - 1]);
+        let starts_word = self.hole_end != Some(at) && (at == 0 || b" \t\n;&|(".contains(&text[at - 1]));
         match (self.open.last(), rest) {
             (Some(Context::Single), [b'\'', ..])
             | (Some(Context::Double), [b'"', ..])
@@ -210,16 +237,23 @@ mod tests {
     use std::process::{Command, Output};
 
     use super::*;
-    use crate::job::placeholders;
+    use crate::job::placeholders::{self, Scope};
 
     const HOSTILE: &str = r#"a  'b" * $(echo x) `echo y` \n $HOME; #"#;
 
     fn run(shell: &str, script: &str, input: &str) -> Output {
-        let mut text = Vec::new();
-        bind_input(&placeholders::parse(script.as_bytes(), true)).unwrap().expand(3, b"", &mut text);
+        let (script, entries) =
+            bind_input(&placeholders::parse(script.as_bytes(), &Scope::Line).unwrap()).unwrap();
+        let text = |word: &Word| {
+            let mut text = Vec::new();
+            word.expand(3, input.as_bytes(), &mut text);
+            String::from_utf8(text).unwrap()
+        };
+        let entries = Vec::from_iter(entries.iter().map(text));
         Command::new(shell)
             .arg("-c")
-            .arg(String::from_utf8(text).unwrap())
+            .arg(text(&script))
+            .envs(entries.iter().filter_map(|entry| entry.split_once('=')))
             .envs([("KAON_INPUT", input), ("KAON_INDEX", "3")])
             .output()
             .unwrap()
@@ -239,11 +273,12 @@ mod tests {
             ": \"it's\" \\' '\\'; printf '[%s]' {}",
             "# it's {}\nprintf '[%s]' {}",
             ": $((1 << (2))) a#'b'; printf '[%s]' '{}'",
+            ": {}#; printf '[%s]' '{}'",
             "case a in a) (printf '[%s]' '{}');; esac",
             "tr -d '\\n' <<END\n[{}]\nEND",
             ": <<'A' <<-B\nit's\nA\n\t\"\n\tB\nprintf '[%s]' '{}'",
         ] {
-            for shell in ["sh", "bash"] {
+            for (shell, script) in [("sh", script), ("bash", script), ("sh", &script.replace("{}", "{/}"))] {
                 let printed = String::from_utf8(run(shell, script, HOSTILE).stdout).unwrap();
                 assert_eq!(printed, format!("[{HOSTILE}]"), "{shell}: {script}");
             }
@@ -263,7 +298,7 @@ mod tests {
     fn arithmetic_takes_integers_and_runs_nothing_else() {
         for shell in ["sh", "bash"] {
             assert_eq!(run(shell, "echo $(( ({} + 1) * {index} ))", "-5").stdout, b"-12\n");
-            let refused = run(shell, "echo $(( {} ))", "a[$(echo ran >&2)]");
+            let refused = run(shell, "echo $(( {//} + {/} ))", "1/a[$(echo ran >&2)]");
             assert_eq!(refused.status.code(), Some(2));
             assert!(!String::from_utf8(refused.stderr).unwrap().contains("ran"));
         }
@@ -271,7 +306,7 @@ mod tests {
 
     #[test]
     fn a_quoted_here_document_is_refused() {
-        let script = placeholders::parse(b"cat <<'END'\n{}\nEND", true);
+        let script = placeholders::parse(b"cat <<'END'\n{}\nEND", &Scope::Line).unwrap();
         assert!(matches!(bind_input(&script), Err(BadJob::QuotedHereDocument)));
     }
 }

@@ -6,6 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use kaon_schema::limits::CAPTURED_BYTES;
 use serde::Serialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::TaskResult;
 
@@ -15,7 +16,7 @@ struct Line<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     step: Option<&'a str>,
     index: u64,
-    input: Option<Cow<'a, str>>,
+    input: Option<Input<'a>>,
     state: &'static str,
     reason: Option<&'static str>,
     message: Option<String>,
@@ -39,6 +40,22 @@ struct Line<'a> {
     stderr_base64: Option<String>,
 }
 
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Input<'a> {
+    Line(Cow<'a, str>),
+    Row(&'a RawValue),
+}
+
+/// An input as JSON, and also in base64 if that loses any of it.
+fn input(bytes: &[u8], is_named: bool) -> (Input<'_>, Option<String>) {
+    if is_named && let Ok(row) = serde_json::from_slice(bytes) {
+        return (Input::Row(row), None);
+    }
+    let (line, exact) = text(bytes);
+    (Input::Line(line), exact)
+}
+
 /// A result as one line. Its report must hold the task's output from its start.
 pub fn line(result: &TaskResult) -> Vec<u8> {
     let mut bytes = serde_json::to_vec(&fields(result)).expect("strings and numbers serialize");
@@ -59,13 +76,15 @@ pub fn preview(result: &TaskResult, most_bytes: usize) -> Value {
         bytes.drain(..excess + rest);
         excess > 0 || before > 0 || result.lacks.is_some()
     });
-    serde_json::to_value(Line { stdout_truncated, stderr_truncated, ..fields(&short) })
-        .expect("strings and numbers serialize")
+    // A row may be nested too deeply for a `Value`, or have too large a number. It is then shown as text.
+    short.has_named_input &=
+        serde_json::from_slice::<Value>(short.input.as_deref().unwrap_or_default()).is_ok();
+    serde_json::to_value(Line { stdout_truncated, stderr_truncated, ..fields(&short) }).unwrap_or_default()
 }
 
 fn fields(result: &TaskResult) -> Line<'_> {
     let report = &result.report;
-    let (input, input_base64) = result.input.as_deref().map(text).unzip();
+    let (input, input_base64) = result.input.as_deref().map(|it| input(it, result.has_named_input)).unzip();
     let ((stdout, stdout_base64), (stderr, stderr_base64)) =
         (text(cut(&report.stdout)), text(cut(&report.stderr)));
     Line {

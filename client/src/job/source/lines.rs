@@ -1,58 +1,39 @@
 //! Inputs from the lines of a file.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
-use std::os::fd::AsFd;
-use std::path::Path;
+use std::io::{self, BufRead, BufReader, Read};
 
 use kaon_schema::limits;
 
-use super::Inputs;
-
-impl Inputs {
-    /// From the non-empty lines of a file, or of stdin for `-`. With `nul`, a NUL ends a line. Also says how many
-    /// they are, if that can be known: a regular file is checked whole here.
-    pub fn lines(path: &Path, nul: bool) -> io::Result<(Self, Option<u64>)> {
-        let is_stdin = path == "-";
-        let name = if is_stdin { "stdin".into() } else { path.display().to_string() };
-        let unreadable = |error: io::Error| {
-            let cure = "name a readable file, or - for stdin";
-            io::Error::new(error.kind(), format!("can't read {name}: {error}\n  hint: {cure}"))
-        };
-        let opened = if is_stdin {
-            io::stdin().as_fd().try_clone_to_owned().map(File::from)
-        } else {
-            File::open(path)
-        };
-        let mut file = opened.map_err(unreadable)?;
-        let kind = file.metadata().map_err(unreadable)?.file_type();
-        if kind.is_dir() {
-            return Err(unreadable(io::ErrorKind::IsADirectory.into()));
-        }
-        if !kind.is_file() {
-            return Ok((Self::stream(Lines::new(file, name, nul)), None));
-        }
-        let start = file.stream_position().map_err(unreadable)?;
-        let mut checked = Lines::new(file.try_clone().map_err(unreadable)?, name.clone(), nul);
-        let total = checked.try_fold(0, |total, line| line.map(|_| total + 1))?;
-        file.seek(SeekFrom::Start(start)).map_err(unreadable)?;
-        Ok((Self::finite(Lines::new(file, name, nul)), Some(total)))
-    }
-}
-
-type Source = Box<dyn Read + Send>;
+use super::file::{Bytes, Records, fault_at};
 
 /// The non-empty lines of a file, without their ends.
-struct Lines {
-    reader: BufReader<Source>,
+pub(super) struct Lines {
+    reader: BufReader<Bytes>,
     name: String,
     nul: bool,
     number: u64,
 }
 
 impl Lines {
-    fn new(source: impl Read + Send + 'static, name: String, nul: bool) -> Self {
+    pub fn new(source: impl Read + Send + 'static, name: String, nul: bool) -> Self {
         Self { reader: BufReader::new(Box::new(source)), name, nul, number: 0 }
+    }
+
+    /// What `convert` makes of each line, if anything. Its error gets the line's number.
+    pub fn converted(
+        mut self,
+        mut convert: impl FnMut(Vec<u8>) -> Result<Option<Vec<u8>>, String> + Send + 'static,
+    ) -> Records {
+        Box::new(std::iter::from_fn(move || {
+            loop {
+                let line = self.next()?;
+                let record = line
+                    .and_then(|line| convert(line).map_err(|fault| fault_at(&self.name, self.number, fault)));
+                if let Some(record) = record.transpose() {
+                    return Some(record);
+                }
+            }
+        }))
     }
 
     fn read_line(&mut self) -> io::Result<Option<Vec<u8>>> {
@@ -86,7 +67,7 @@ impl Iterator for Lines {
     fn next(&mut self) -> Option<Self::Item> {
         let line = std::iter::from_fn(|| self.read_line().transpose())
             .find(|line| !line.as_ref().is_ok_and(Vec::is_empty))?;
-        Some(line.map_err(|error| io::Error::other(format!("{}, line {}: {error}", self.name, self.number))))
+        Some(line.map_err(|error| fault_at(&self.name, self.number, error)))
     }
 }
 

@@ -1,0 +1,75 @@
+//! The names in a job's named inputs, and which of them a placeholder means.
+
+use super::BadJob;
+
+/// The key of the line or the number that parameters are crossed with.
+pub(super) const ITEM: &str = "item";
+const MOST_LISTED: usize = 20;
+
+/// What is under [`ITEM`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Item {
+    Line,
+    Number,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Names {
+    pub(super) keys: Vec<String>,
+    /// Where they were read, such as `in.csv, line 1`.
+    pub(super) place: Option<String>,
+    pub(super) item: Option<Item>,
+    /// Whether the input is empty, so that no name can be called wrong.
+    pub(super) are_unknown: bool,
+}
+
+impl Names {
+    /// The key of exactly this name, or else the only one that is [alike](fold).
+    pub(super) fn find(&self, name: &str) -> Result<Option<&str>, BadJob> {
+        if let Some(key) = self.keys.iter().find(|key| *key == name) {
+            return Ok(Some(key));
+        }
+        // `{ ls }` is the shell's.
+        let folded = Some(name).filter(|name| name.trim() == *name).map(fold);
+        let mut alike = self.keys.iter().filter(|key| folded.as_ref().is_some_and(|it| *it == fold(key)));
+        match (alike.next(), alike.next()) {
+            (Some(one), Some(other)) => Err(BadJob::AmbiguousName(name.into(), one.clone(), other.clone())),
+            (key, _) => Ok(key.map(String::as_str)),
+        }
+    }
+
+    /// The same, and an error for what looks like a name and is none.
+    pub(super) fn require<'a>(&'a self, name: &'a str) -> Result<Option<&'a str>, BadJob> {
+        if let Some(key) = self.find(name)? {
+            return Ok(Some(key));
+        }
+        let is_made_with =
+            |joiners: &str| name.chars().all(|char| is_in_name(char) || joiners.contains(char));
+        if !name.starts_with(is_in_name) || !is_made_with(" -") {
+            return Ok(None);
+        }
+        let (folded, is_one_word) = (fold(name), is_made_with("-"));
+        let distances = self.keys.iter().map(|key| (strsim::osa_distance(&folded, &fold(key)), key));
+        let nearest = distances.min().filter(|(distance, _)| *distance <= (name.len() / 3).max(1));
+        let cure = match nearest {
+            _ if self.are_unknown => return Ok(is_one_word.then_some(name)),
+            Some((_, key)) => format!("did you mean {{{}}}?", key.escape_debug()),
+            None if is_one_word => format!("use one of those, or write {{{{{name}}}}} for the text itself"),
+            None => return Ok(None),
+        };
+        let mut known = Vec::from_iter(self.keys.iter().take(MOST_LISTED).map(|key| format!("{key:?}")));
+        known.extend((self.keys.len() > MOST_LISTED).then(|| "…".into()));
+        let place = self.place.as_ref().map(|place| format!(" ({place})")).unwrap_or_default();
+        Err(BadJob::UnknownName { name: name.into(), known: known.join(", ") + &place, cure })
+    }
+}
+
+pub(super) fn is_in_name(char: char) -> bool {
+    char.is_alphanumeric() || char == '_'
+}
+
+/// One spelling for names that differ only in letter case, or in the spaces, dashes and underscores between words.
+pub(crate) fn fold(name: &str) -> String {
+    let words = name.split(|char: char| char.is_whitespace() || "_-".contains(char));
+    Vec::from_iter(words.filter(|word| !word.is_empty())).join("_").to_lowercase()
+}

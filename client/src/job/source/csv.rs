@@ -1,0 +1,184 @@
+//! Inputs from the rows of a table, as spreadsheets save it.
+
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+
+use csv_core::ReadRecordResult;
+use kaon_schema::limits;
+
+use super::file::fault_at;
+use super::header::{self, Header};
+use super::params::push_string;
+use super::{Bytes, Demands, Names, Records, Scope, too_large};
+
+/// A spreadsheet may pad a row with empty cells, up to its own width.
+const MOST_CELLS: usize = 16_384;
+const UNCLOSED: &str =
+    "a quote in this row is never closed\n  hint: close it, and double each quote inside a cell";
+const NOT_TEXT: &str = "it is not UTF-8 text\n  hint: in a spreadsheet, save it as \"CSV UTF-8\"";
+
+pub(super) fn read(bytes: Bytes, name: &str, demands: &Demands) -> io::Result<(Records, Scope)> {
+    let mut source = BufReader::with_capacity(64 << 10, kaon_runtime::text::decoded(bytes)?);
+    let mut head = Vec::new();
+    let Some(Header { at, line, delimiter }) = header::find(&mut source, &mut head, name, demands)? else {
+        return Ok((
+            Box::new(std::iter::empty()),
+            Scope::Row(Names { are_unknown: true, ..Names::default() }),
+        ));
+    };
+    let mut parser = Parser::new(Cursor::new(head.split_off(at)).chain(source), delimiter, line);
+    let columns =
+        parser.advance().and_then(|_| columns(&parser)).map_err(|fault| fault_at(name, line, fault))?;
+    let prefix = |key: &String| {
+        let mut prefix = Vec::new();
+        push_string(&mut prefix, key);
+        prefix.push(b':');
+        prefix
+    };
+    let prefixes = columns.iter().map(|key| (!key.is_empty()).then(|| prefix(key))).collect();
+    let keys = columns.into_iter().filter(|key| !key.is_empty()).collect();
+    let names = Names { keys, place: Some(format!("{name}, line {line}")), ..Names::default() };
+    let (name, row_bytes) = (name.into(), demands.row_bytes);
+    let rows = Rows { parser, prefixes, name, header_line: line, row_bytes, row: Vec::new() };
+    Ok((Box::new(rows), Scope::Row(names)))
+}
+
+/// The header's names, up to the last. A column with no name, such as a data frame's row numbers, has an empty one.
+fn columns(parser: &Parser<impl BufRead>) -> Result<Vec<String>, String> {
+    let name = |cell| text(cell).map(|name| Vec::from_iter(name.split_whitespace()).join(" "));
+    let mut names = parser.cells().map(name).collect::<Result<Vec<_>, _>>()?;
+    while names.pop_if(|name| name.is_empty()).is_some() {}
+    if names.len() > limits::COLUMNS {
+        return Err(format!(
+            "a table may have at most {} columns; drop those that no task needs",
+            limits::COLUMNS
+        ));
+    }
+    match (0..names.len()).find(|&at| !names[at].is_empty() && names[..at].contains(&names[at])) {
+        Some(at) => Err(format!("two columns are named {:?}; rename one", names[at])),
+        None => Ok(names),
+    }
+}
+
+fn text(cell: &[u8]) -> Result<&str, &'static str> {
+    str::from_utf8(cell).ok().filter(|_| !cell.contains(&0)).ok_or(NOT_TEXT)
+}
+
+struct Rows<R> {
+    parser: Parser<R>,
+    /// `"name":` for each column that has one.
+    prefixes: Vec<Option<Vec<u8>>>,
+    name: String,
+    header_line: u64,
+    row_bytes: usize,
+    row: Vec<u8>,
+}
+
+impl<R: BufRead> Rows<R> {
+    fn read_row(&mut self) -> Result<Option<Vec<u8>>, String> {
+        let is_blank = |cell: &[u8]| cell.trim_ascii().is_empty();
+        loop {
+            if !self.parser.advance()? {
+                return Ok(None);
+            }
+            if !self.parser.cells().all(is_blank) {
+                break;
+            }
+        }
+        let (cells, columns) = (self.parser.cells, self.prefixes.len());
+        if cells < columns || !self.parser.cells().skip(columns).all(is_blank) {
+            let cure = match cells < columns {
+                true => "give each column a cell, even an empty one",
+                false => "quote a cell that holds the delimiter, or name every column",
+            };
+            let (line, plural) = (self.header_line, if cells == 1 { "" } else { "s" });
+            return Err(format!(
+                "the row has {cells} cell{plural}, and the header on line {line} has {columns}\n  hint: {cure}"
+            ));
+        }
+        self.row.clear();
+        for (cell, prefix) in self.parser.cells().zip(&self.prefixes) {
+            let Some(prefix) = prefix else { continue };
+            self.row.push(if self.row.is_empty() { b'{' } else { b',' });
+            self.row.extend_from_slice(prefix);
+            match text(cell)? {
+                text if cell.contains(&b'\r') => {
+                    push_string(&mut self.row, &text.replace("\r\n", "\n").replace('\r', "\n"))
+                }
+                text => push_string(&mut self.row, text),
+            }
+        }
+        self.row.extend_from_slice(if self.row.is_empty() { b"{}" } else { b"}" });
+        if self.row.len() > self.row_bytes { Err(too_large()) } else { Ok(Some(self.row.clone())) }
+    }
+}
+
+impl<R: BufRead> Iterator for Rows<R> {
+    type Item = io::Result<Vec<u8>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.read_row().map_err(|fault| fault_at(&self.name, self.parser.first_line, fault)).transpose()
+    }
+}
+
+/// Splits records into cells. Unlike `csv::Reader`, it bounds a record's size, notices a quote that is never closed,
+/// and counts lines as an editor does.
+pub(super) struct Parser<R> {
+    source: R,
+    core: csv_core::Reader,
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+    cells: usize,
+    /// The line that the last record began on.
+    first_line: u64,
+    line: u64,
+    last_byte: u8,
+}
+
+impl<R: BufRead> Parser<R> {
+    pub fn new(source: R, delimiter: u8, line: u64) -> Self {
+        let core = csv_core::ReaderBuilder::new().delimiter(delimiter).build();
+        let (bytes, ends) = (vec![0; limits::INPUT_BYTES], vec![0; MOST_CELLS]);
+        Self { source, core, bytes, ends, cells: 0, first_line: line, line, last_byte: 0 }
+    }
+
+    /// Reads the next record, and says whether there was one.
+    pub fn advance(&mut self) -> Result<bool, String> {
+        let (mut written, mut has_begun) = (0, false);
+        self.cells = 0;
+        loop {
+            let input = self.source.fill_buf().map_err(|error| error.to_string())?;
+            let is_at_end = input.is_empty();
+            if is_at_end && !has_begun {
+                return Ok(false);
+            }
+            // A line's end finishes the last record, unless that is in a quote.
+            let input = if is_at_end { b"\n" } else { input };
+            let (outcome, read, bytes, cells) =
+                self.core.read_record(input, &mut self.bytes[written..], &mut self.ends[self.cells..]);
+            (written, self.cells) = (written + bytes, self.cells + cells);
+            for &byte in &input[..read] {
+                if byte == b'\r' || byte == b'\n' {
+                    self.line += u64::from(byte == b'\r' || self.last_byte != b'\r');
+                } else if !has_begun {
+                    (self.first_line, has_begun) = (self.line, true);
+                }
+                self.last_byte = byte;
+            }
+            self.source.consume(if is_at_end { 0 } else { read });
+            match outcome {
+                ReadRecordResult::Record => return Ok(true),
+                ReadRecordResult::OutputFull => return Err(too_large() + ", or close a quote that is open"),
+                ReadRecordResult::OutputEndsFull => {
+                    return Err(format!("the row has over {MOST_CELLS} cells"));
+                }
+                _ if is_at_end => return Err(UNCLOSED.into()),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn cells(&self) -> impl Iterator<Item = &[u8]> {
+        let ends = self.ends[..self.cells].iter();
+        ends.scan(0, |start, &end| Some(&self.bytes[std::mem::replace(start, end)..end]))
+    }
+}

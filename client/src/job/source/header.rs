@@ -1,0 +1,144 @@
+//! Finds a table's header under whatever title it has, and the delimiter that it uses.
+
+use std::io::{self, BufRead, Read};
+
+use kaon_schema::limits;
+
+use super::Demands;
+use super::csv::Parser;
+use super::file::fault_at;
+
+const DELIMITERS: [u8; 4] = *b",;\t|";
+/// How many lines that aren't blank are searched.
+const MOST_LINES: usize = 32;
+const MOST_BYTES: usize = 8 * limits::INPUT_BYTES;
+
+/// Where a header starts in the bytes that were read to find it.
+pub(super) struct Header {
+    pub at: usize,
+    pub line: u64,
+    pub delimiter: u8,
+}
+
+/// One line, as one delimiter splits it.
+#[derive(Clone, Copy, Default)]
+struct Split {
+    delimiter: u8,
+    /// Cells that a placeholder names.
+    mentioned: usize,
+    filled: usize,
+    cells: usize,
+}
+
+struct Line {
+    at: usize,
+    number: u64,
+    follows_blank: bool,
+    /// The likeliest first.
+    splits: Vec<Split>,
+}
+
+/// The header is the first line with a name that the job uses. All above it must look like a title: be narrower, or
+/// be set off by an empty row. It reads no further into `head` than it must, as the source may be a pipe.
+pub(super) fn find(
+    source: &mut impl BufRead,
+    head: &mut Vec<u8>,
+    name: &str,
+    demands: &Demands,
+) -> io::Result<Option<Header>> {
+    let (mut lines, mut delimiters) = (Vec::<Line>::new(), DELIMITERS.to_vec());
+    let (mut at, mut number, mut follows_blank) = (0, 0, false);
+    while lines.len() < MOST_LINES && (at < head.len() || read_more(source, head)?) {
+        let (start, rest) = (at, &head[at..]);
+        let text = rest.split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
+        at = head.len().min(at + text.len() + 1 + usize::from(rest[text.len()..].starts_with(b"\r\n")));
+        number += 1;
+        if text.iter().all(|byte| b" \"".contains(byte) || DELIMITERS.contains(byte)) {
+            follows_blank = true;
+            continue;
+        }
+        // Excel's way to name the delimiter.
+        if let (1, [b's', b'e', b'p', b'=', delimiter]) = (number, text) {
+            delimiters = vec![*delimiter];
+            continue;
+        }
+        let mut splits = Vec::from_iter(delimiters.iter().map(|&delimiter| split(rest, delimiter, demands)));
+        splits.sort_by_key(|split| std::cmp::Reverse(split.rank()));
+        let line = Line { at: start, number, follows_blank: std::mem::take(&mut follows_blank), splits };
+        let best = line.splits[0];
+        let is_widest = lines.iter().all(|above| above.by(best.delimiter).filled < best.filled);
+        if best.mentioned > 0 && !is_widest && !line.follows_blank {
+            let fault = format!(
+                "this line has a name that the command uses, and line {} looks like the header\n  \
+                 hint: if all above is a title, delete it or leave an empty row under it; if not, check the placeholders",
+                lines[0].number
+            );
+            return Err(fault_at(name, number, fault));
+        }
+        if best.mentioned > 0 || (demands.mentions.is_empty() && lines.is_empty() && best.filled > 1) {
+            return line.header(name).map(Some);
+        }
+        lines.push(line);
+    }
+    // With no name to go by, a title is lines of one cell over a table of several columns.
+    let wide = lines.iter().position(|line| line.splits[0].filled > 1).filter(|&at| {
+        let (delimiter, below) = (lines[at].splits[0].delimiter, &lines[at + 1..]);
+        !below.is_empty()
+            && below.iter().filter(|line| line.by(delimiter).cells > 1).count() * 2 > below.len()
+    });
+    if lines.is_empty() && head.len() >= MOST_BYTES {
+        return Err(fault_at(name, number, "there is no header yet; delete the empty rows above it"));
+    }
+    lines.get(wide.unwrap_or(0)).map(|line| line.header(name)).transpose()
+}
+
+/// Reads a line, and those that a quote in it reaches into. Returns whether there was one.
+fn read_more(source: &mut impl BufRead, head: &mut Vec<u8>) -> io::Result<bool> {
+    let start = head.len();
+    for _ in 0..MOST_LINES {
+        source.by_ref().take(MOST_BYTES.saturating_sub(head.len()) as u64).read_until(b'\n', head)?;
+        if head[start..].iter().filter(|&&byte| byte == b'"').count().is_multiple_of(2) {
+            break;
+        }
+    }
+    Ok(head.len() > start)
+}
+
+fn split(text: &[u8], delimiter: u8, demands: &Demands) -> Split {
+    let (mut parser, mut split) = (Parser::new(text, delimiter, 1), Split { delimiter, ..Split::default() });
+    if let Ok(true) = parser.advance() {
+        for cell in parser.cells().map(String::from_utf8_lossy) {
+            split.cells += 1;
+            split.filled += usize::from(!cell.trim().is_empty());
+            split.mentioned += usize::from(demands.is_mentioned(&cell));
+        }
+    }
+    split
+}
+
+impl Split {
+    fn rank(&self) -> (usize, usize, usize) {
+        (self.mentioned, self.filled, self.cells)
+    }
+}
+
+impl Line {
+    fn by(&self, delimiter: u8) -> Split {
+        self.splits.iter().copied().find(|split| split.delimiter == delimiter).unwrap_or_default()
+    }
+
+    fn header(&self, name: &str) -> io::Result<Header> {
+        if let [one, other, ..] = self.splits[..]
+            && one.cells > 1
+            && one.rank() == other.rank()
+        {
+            let [one, other] = [one, other].map(|split| char::from(split.delimiter));
+            let fault = format!(
+                "it is unclear whether {one:?} or {other:?} separates the columns\n  \
+                 hint: add a first line that says which, such as sep={one}"
+            );
+            return Err(fault_at(name, self.number, fault));
+        }
+        Ok(Header { at: self.at, line: self.number, delimiter: self.splits[0].delimiter })
+    }
+}

@@ -1,0 +1,65 @@
+//! Inputs from a file with a JSON object on each line.
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+
+use kaon_schema::{Row, limits};
+
+use super::{Bytes, Demands, Lines, Names, Records, Scope};
+
+/// The first object gives the names. Each later one must have those that the job uses.
+pub(super) fn read(bytes: Bytes, name: &str, demands: Arc<Demands>) -> io::Result<(Records, Scope)> {
+    let first_keys = Arc::new(OnceLock::new());
+    let (keys, mut used) = (first_keys.clone(), None);
+    let mut rows = Lines::new(bytes, name.into(), false).converted(move |line| {
+        let object = line.trim_ascii();
+        if object.is_empty() {
+            return Ok(None);
+        }
+        demands.check_size(object)?;
+        let row = Row::parse(&line).map_err(|error| not_an_object(&error))?;
+        let used = used.get_or_insert_with(|| {
+            let keys = keys.get_or_init(|| Vec::from_iter(row.keys().map(String::from)));
+            Vec::from_iter(keys.iter().filter(|key| demands.is_mentioned(key)).cloned())
+        });
+        check(&row, used, &demands)?;
+        Ok(Some(object.to_vec()))
+    });
+    let first = rows.next().transpose()?;
+    let names = Names {
+        keys: first_keys.get().cloned().unwrap_or_default(),
+        place: Some(format!("{name}, first object")),
+        are_unknown: first.is_none(),
+        item: None,
+    };
+    Ok((Box::new(first.map(Ok).into_iter().chain(rows)), Scope::Row(names)))
+}
+
+fn check(row: &Row<'_>, used: &[String], demands: &Demands) -> Result<(), String> {
+    if row.keys().count() > limits::COLUMNS {
+        return Err(format!("an object may have at most {} keys; nest some", limits::COLUMNS));
+    }
+    if let Some(key) = row.keys().find(|key| demands.params.iter().any(|param| param == key)) {
+        return Err(format!("{key:?} is a parameter's name too; rename one of them"));
+    }
+    for key in used {
+        let fault = match row.get(key) {
+            None => "is missing, and a placeholder needs it; add it, with null for nothing",
+            Some(value) if value.contains('\0') => "holds a NUL, which no program can take as an argument",
+            Some(_) if row.keys().filter(|other| other == key).count() > 1 => "is there twice; keep one",
+            Some(_) => continue,
+        };
+        return Err(format!("{key:?} {fault}"));
+    }
+    Ok(())
+}
+
+fn not_an_object(error: &serde_json::Error) -> String {
+    let words = error.to_string();
+    let cause = words.rsplit_once(" at line ").map_or(&*words, |(cause, _)| cause);
+    format!(
+        "it is not one JSON object: {cause:.200}, at column {}\n  \
+         hint: put each object on a line of its own; `jq -c '.[]'` does that to an array",
+        error.column()
+    )
+}
