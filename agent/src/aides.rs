@@ -7,15 +7,17 @@ use std::time::{Instant, SystemTime};
 
 use kaon_runtime::http::{HttpConnection, HttpListener, Site};
 use kaon_runtime::{Mailbox, Post, Sender, spawn_pinned};
-use kaon_schema::message::{Join, WantImage};
+use kaon_schema::message::{Join, WantImage, WantWorkplace};
 
 use crate::cgroups::Tree;
 use crate::collector::{Collector, Host, Sighting};
 use crate::depot::{Depot, ImageConfig};
 use crate::dialer::{Dial, Request};
+use crate::inventory::Items;
 use crate::services::logs::{Chore, Logs};
 use crate::services::prober::{self, Probe};
 use crate::shard::{HOME, Mail};
+use crate::steward::{Steward, WorkplaceConfig};
 
 /// What an agent has beside its shards and its launchers.
 pub struct Equipment {
@@ -23,6 +25,10 @@ pub struct Equipment {
     pub cgroups: Option<Tree>,
     /// With these, it runs containers.
     pub images: Option<ImageConfig>,
+    /// How tasks get their accounts and scratch folders.
+    pub workplaces: WorkplaceConfig,
+    /// The resources whose items have names.
+    pub items: Vec<Items>,
     /// Where services' logs go.
     pub logs_dir: PathBuf,
     /// With this it has a collector, whose pages are served here.
@@ -32,6 +38,7 @@ pub struct Equipment {
 /// What a shard needs of one of those threads.
 pub(crate) enum Errand {
     Image(WantImage),
+    Workplace(WantWorkplace),
     Sighting(Sighting),
     Log(Chore),
     Probe(Probe),
@@ -42,6 +49,7 @@ pub(crate) enum Errand {
 pub struct Aides {
     pub(crate) dialer: Sender<Request>,
     depot: Sender<(u32, WantImage)>,
+    steward: Sender<(u32, WantWorkplace)>,
     pub(crate) collector: Sender<Sighting>,
     logs: Sender<Chore>,
     prober: Sender<Probe>,
@@ -55,6 +63,7 @@ impl Aides {
         Self {
             dialer,
             depot,
+            steward: Sender::to_thread().0,
             collector,
             logs: Sender::to_thread().0,
             prober: Sender::to_thread().0,
@@ -65,13 +74,13 @@ impl Aides {
     /// Starts the threads that the equipment calls for.
     pub(crate) fn start(
         mut self,
-        Equipment { cgroups, images, logs_dir, http }: Equipment,
+        Equipment { cgroups, images, logs_dir, http, workplaces, .. }: Equipment,
         join: &Join,
         collector_cpu: Option<usize>,
         dial: &Dial,
         site: &Site,
         mut shards: Post<Mail>,
-    ) -> io::Result<Self> {
+    ) -> io::Result<(Self, Arc<Steward>)> {
         let (chores, probes);
         ((self.logs, chores), (self.prober, probes)) = (Sender::to_thread(), Mailbox::new()?);
         let [for_logs, for_prober, for_collector] = [(); 3].map(|()| shards.to(HOME).clone());
@@ -89,18 +98,24 @@ impl Aides {
                 Collector::new(host, cgroups, site).run(&sightings, for_collector)
             })?;
         }
+        let (steward, questions);
+        (steward, (self.steward, questions)) =
+            (Arc::new(Steward::new(workplaces, dial.clone())), Sender::to_thread());
+        let (serving, its_shards) = (steward.clone(), shards.clone());
+        spawn_pinned("steward".into(), None, move || serving.run(&questions, its_shards))?;
         if let Some(config) = images {
             let (depot, questions);
             (depot, (self.depot, questions)) =
                 (Arc::new(Depot::new(config, dial.clone())), Sender::to_thread());
             spawn_pinned("depot".into(), None, move || depot.run(&questions, shards))?;
         }
-        Ok(self)
+        Ok((self, steward))
     }
 
     pub(crate) fn take(&mut self, shard: u32, errand: Errand) {
         match errand {
             Errand::Image(want) => self.depot.push((shard, want)),
+            Errand::Workplace(want) => self.steward.push((shard, want)),
             Errand::Sighting(sighting) => self.collector.push(sighting),
             Errand::Log(chore) => self.logs.push(chore),
             Errand::Probe(probe) => self.prober.push(probe),
@@ -109,10 +124,11 @@ impl Aides {
 
     /// Sends what has gathered, and says when to try again with the rest.
     pub(crate) fn flush(&mut self, now: Instant) -> Option<Instant> {
-        let Self { dialer, depot, collector, logs, prober, http } = self;
+        let Self { dialer, depot, steward, collector, logs, prober, http } = self;
         let dues = [
             dialer.flush(now),
             depot.flush(now),
+            steward.flush(now),
             collector.flush(now),
             logs.flush(now),
             prober.flush(now),

@@ -1,25 +1,23 @@
 //! Gets the images that launchers ask for: from the cache, else from the master's imported ones, else from a registry.
 
 use std::collections::VecDeque;
-use std::io::{self, Read};
 use std::path::PathBuf;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use kaon_image::{Blob, Cache, Digest, Manifest, Registry, Root, RunConfig, Source};
-use kaon_runtime::{Link, LinkError, Post};
-use kaon_schema::message::{AskImages, Denial, ImageBlob, ImageInfo, ImageRoot, ReadBlob, WantImage};
-use kaon_schema::{Message, STORE_SHARD};
+use kaon_image::{Blob, Cache, Manifest, Registry, Root, RunConfig};
+use kaon_runtime::Post;
+use kaon_schema::STORE_SHARD;
+use kaon_schema::message::{AskImages, ImageBlob, ImageInfo, ImageRoot, WantImage};
 
+use crate::blobs::MasterSource;
+use crate::crew::{Crew, serve};
 use crate::dialer::Dial;
 use crate::shard::Mail;
 
-/// The most images that are fetched at once.
-const MOST_FETCHES: usize = 8;
 /// How long a registry's word on what a name means is taken for true.
 const TAG_LIFE: Duration = Duration::from_secs(60);
-const MASTER_PATIENCE: Duration = Duration::from_secs(60);
 /// How long a root is held for the launcher that was told of it to take over.
 const HANDOVER: Duration = Duration::from_secs(10);
 
@@ -47,32 +45,19 @@ pub(crate) struct Depot {
     config: ImageConfig,
     cache: Cache,
     dial: Dial,
-    /// The questions that wait for a thread, and how many threads there are.
-    waiting: Mutex<(VecDeque<(u32, WantImage)>, usize)>,
+    crew: Crew,
     handed_over: Mutex<VecDeque<(Instant, Root)>>,
 }
 
 impl Depot {
     pub fn new(config: ImageConfig, dial: Dial) -> Self {
-        let (waiting, handed_over) = Default::default();
-        Self { cache: Cache::new(&config.cache_dir), config, dial, waiting, handed_over }
+        let (crew, handed_over) = Default::default();
+        Self { cache: Cache::new(&config.cache_dir), config, dial, crew, handed_over }
     }
 
     /// Serves for the rest of the process's life. Each question names its shard, which has one open for each image.
     pub fn run(self: Arc<Self>, questions: &Receiver<Vec<(u32, WantImage)>>, mut shards: Post<Mail>) {
-        let interval = (self.config.keep / 4).clamp(Duration::from_secs(1), Duration::from_secs(3600));
-        let mut next_collection = Instant::now() + interval;
-        loop {
-            match questions.recv_timeout(next_collection.saturating_duration_since(Instant::now())) {
-                Ok(batch) => batch.into_iter().for_each(|question| self.take_up(question, &mut shards)),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return,
-            }
-            if next_collection <= Instant::now() {
-                self.collect();
-                next_collection = Instant::now() + interval;
-            }
-        }
+        serve(questions, self.config.keep, |question| self.take_up(question, &mut shards), || self.collect());
     }
 
     /// An image that is here never waits behind one that is being fetched.
@@ -80,30 +65,12 @@ impl Depot {
         if let Some(root) = want.pinned.parse().ok().and_then(|id| self.cache.get(&id).ok()?) {
             return shards.to(shard).send_blocking(self.answer(want, Ok(root)));
         }
-        let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
-        waiting.0.push_back((shard, want));
-        if waiting.1 < MOST_FETCHES {
-            let (depot, its_shards) = (self.clone(), shards.clone());
-            match kaon_runtime::spawn_pinned("fetch".into(), None, move || depot.fetch_all(its_shards)) {
-                Ok(_) => waiting.1 += 1,
-                Err(error) => waiting.0.pop_back().into_iter().for_each(|(shard, want)| {
-                    shards.to(shard).send_blocking(self.answer(want, Err(error.to_string().into())))
-                }),
-            }
-        }
-    }
-
-    fn fetch_all(&self, mut shards: Post<Mail>) {
-        let next = || {
-            let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
-            waiting.1 -= usize::from(waiting.0.is_empty());
-            waiting.0.pop_front()
-        };
-        while let Some((shard, want)) = next() {
-            let root = self.fetch(&want);
-            shards.to(shard).send_blocking(self.answer(want, root));
-        }
-        self.collect();
+        let (depot, mut shard) = (self.clone(), shards.to(shard).clone());
+        self.crew.take_up(move || {
+            let root = depot.fetch(&want);
+            shard.send_blocking(depot.answer(want, root));
+            depot.collect();
+        });
     }
 
     fn fetch(&self, want: &WantImage) -> Result<Root, Fault> {
@@ -112,7 +79,7 @@ impl Depot {
             Some((self.cache.get(&id).ok()??, age))
         };
         let imported = match (self.dial)(STORE_SHARD) {
-            Ok(link) => self.fetch_imported(want, MasterSource(link))?,
+            Ok(link) => self.fetch_imported(want, MasterSource { link, is_for_parcels: false })?,
             // Only the master knows whether the name is its own, so no registry is asked in its place.
             Err(error) => Some(remembered().ok_or_else(|| format!("can't reach the master at {error}"))?.0),
         };
@@ -185,65 +152,5 @@ impl Depot {
         if let Err(error) = self.cache.collect(self.config.keep) {
             tracing::warn!(%error, "can't delete unused images");
         }
-    }
-}
-
-/// The master's imported images.
-struct MasterSource(Link);
-
-impl MasterSource {
-    fn exchange(&mut self, request: impl Into<Message>) -> io::Result<Message> {
-        self.0.send(request);
-        let answer = self.0.receive(Some(Instant::now() + MASTER_PATIENCE));
-        answer.map_err(|error| io::Error::other(format!("the master: {error}")))
-    }
-
-    fn find(&mut self, ask: AskImages) -> io::Result<Option<ImageInfo>> {
-        match self.exchange(ask)? {
-            Message::ImageList(mut list) => Ok(list.images.pop()),
-            Message::Denied(denied) if denied.kind == Denial::NotFound => Ok(None),
-            other => Err(refusal(other)),
-        }
-    }
-}
-
-fn refusal(answer: Message) -> io::Error {
-    match answer {
-        Message::Denied(denied) => io::Error::other(denied.message),
-        other => io::Error::other(LinkError::Unexpected(other.name())),
-    }
-}
-
-impl Source for MasterSource {
-    fn open(&mut self, blob: &Blob) -> io::Result<Box<dyn Read + '_>> {
-        Ok(Box::new(BlobReader {
-            master: self,
-            digest: blob.digest.clone(),
-            offset: 0,
-            piece: io::Cursor::default(),
-        }))
-    }
-}
-
-struct BlobReader<'a> {
-    master: &'a mut MasterSource,
-    digest: Digest,
-    /// Of the next piece.
-    offset: u64,
-    piece: io::Cursor<Vec<u8>>,
-}
-
-impl Read for BlobReader<'_> {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        if self.piece.position() == self.piece.get_ref().len() as u64 {
-            match self.master.exchange(ReadBlob { digest: self.digest.to_string(), offset: self.offset })? {
-                Message::BlobPiece(piece) => {
-                    self.offset += piece.bytes.len() as u64;
-                    self.piece = io::Cursor::new(piece.bytes);
-                }
-                other => return Err(refusal(other)),
-            }
-        }
-        self.piece.read(out)
     }
 }

@@ -1,15 +1,18 @@
 //! kaon's agent: shards that install leases and relay their tasks, and the launchers that run them.
 
 mod aides;
+mod blobs;
 mod capacity;
 mod cgroups;
 mod collector;
+mod crew;
 mod custody;
 mod depot;
 mod dialer;
 mod executors;
 mod home;
 mod http;
+mod inventory;
 mod keeper;
 pub mod launcher;
 mod ledger;
@@ -19,6 +22,7 @@ mod remains;
 mod serve;
 mod services;
 mod shard;
+mod steward;
 mod strays;
 mod tenure;
 
@@ -38,9 +42,12 @@ pub use crate::cgroups::{NoCgroups, Tree};
 pub use crate::depot::ImageConfig;
 use crate::dialer::Dialer;
 pub use crate::dialer::{Dial, Request};
+pub use crate::inventory::{Inventory, Items, Offer};
 use crate::keeper::Keepers;
 pub use crate::serve::{Config, IsolationMode, ServeError, Serving, serve};
 pub use crate::shard::{AgentShard, HOME, Mail};
+use crate::steward::Steward;
+pub use crate::steward::WorkplaceConfig;
 pub use crate::tenure::Terms;
 
 /// A running agent. The program that it is part of must pass [`launcher::SUBCOMMAND`] to [`launcher::run`].
@@ -48,6 +55,7 @@ pub struct Agent {
     shards: Post<Mail>,
     keepers: Arc<Keepers>,
     keeper_threads: Vec<JoinHandle<()>>,
+    steward: Arc<Steward>,
 }
 
 impl Agent {
@@ -71,6 +79,8 @@ impl Agent {
         let setup = launcher::Setup {
             agent: join.name.clone(),
             agent_pid: std::process::id() as i32,
+            agent_key: kaon_runtime::tls::hex(&kaon_runtime::tls::random::<8>()),
+            items: equipment.items.clone(),
             cgroups: equipment.cgroups.clone(),
             watches: equipment.http.is_some(),
             roots: equipment.images.as_ref().map(|images| Cache::new(&images.cache_dir).roots_dir().into()),
@@ -78,7 +88,7 @@ impl Agent {
         };
         let keepers = Keepers::new(&setup, cores.map(|cores| cores.tasks.clone()))?;
         let site = Site::default();
-        let aides = Aides::new(to_dialer).start(
+        let (aides, steward) = Aides::new(to_dialer).start(
             equipment,
             &join,
             cores.map(|it| it.collector),
@@ -101,7 +111,7 @@ impl Agent {
         kaon_runtime::spawn_pinned("dialer".into(), None, move || {
             dialer.run(&requests).unwrap_or_else(on_refusal)
         })?;
-        Ok(Self { shards, keepers, keeper_threads })
+        Ok(Self { shards, keepers, keeper_threads, steward })
     }
 
     /// Has `on_retired` called, on a shard, once its terms are over and it has nothing left to do.
@@ -120,5 +130,6 @@ impl Agent {
         self.shards.broadcast(|| Mail::Stop);
         self.shards.flush_blocking();
         self.keeper_threads.into_iter().for_each(|thread| _ = thread.join());
+        self.steward.scratches.close();
     }
 }

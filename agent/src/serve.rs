@@ -16,7 +16,7 @@ use kaon_schema::Resources;
 use kaon_schema::message::{Endpoint, Join};
 use serde::{Deserialize, Serialize};
 
-use crate::{Agent, Equipment, ImageConfig, NoCgroups, Tree};
+use crate::{Agent, Equipment, ImageConfig, Items, NoCgroups, Tree, WorkplaceConfig};
 
 /// How to run an agent.
 #[allow(missing_docs)]
@@ -37,6 +37,10 @@ pub struct Config {
     pub isolation: IsolationMode,
     pub keep_images: Duration,
     pub registry_auth: Option<PathBuf>,
+    /// Those of `resources` that have names.
+    pub items: Vec<Items>,
+    pub scratch_dir: Option<PathBuf>,
+    pub keep_files: Duration,
 }
 
 /// How far an agent confines its tasks.
@@ -130,7 +134,15 @@ pub fn serve(
         isolation,
         keep_images,
         registry_auth,
+        items,
+        scratch_dir,
+        keep_files,
     } = config;
+    let workplaces = WorkplaceConfig {
+        scratch_dir: scratch_dir.unwrap_or_else(std::env::temp_dir),
+        keep: keep_files,
+        private: [access_path.clone(), state_dir.clone()].into_iter().chain(registry_auth.clone()).collect(),
+    };
     let access = Mutex::new(Access::load(&access_path)?);
     let lock = state::lock(&state_dir, &format!("agent-{name}.lock"))?;
     let path = state_dir.join(format!("agent-{name}.toml"));
@@ -152,6 +164,10 @@ pub fn serve(
         http,
         "shards are on cpus {shards:?}, the collector on {collector}, and tasks on {tasks}"
     );
+
+    for Items { kind, names } in items.iter().filter(|items| !items.names.is_empty()) {
+        tracing::info!("offers {} {kind}: {}", names.len(), names.join(","));
+    }
 
     let dial = move |shard| {
         // A master that restarts on another port rewrites the file.
@@ -180,14 +196,21 @@ pub fn serve(
         isolation: None,
         labels,
     };
-    let equipment = Equipment { http: Some(listener), ..equipment };
+    let equipment = Equipment { http: Some(listener), items, workplaces, ..equipment };
     let agent = Agent::start(join, equipment, Some(&cores), acceptor, Arc::new(dial), on_refusal)?;
     Ok(Serving { agent, _lock: lock })
 }
 
 /// Finds out what can be enforced, and says so.
 fn equip(isolation: IsolationMode, images: ImageConfig, logs_dir: PathBuf) -> Result<Equipment, NoCgroups> {
-    let mut equipment = Equipment { cgroups: None, images: None, logs_dir, http: None };
+    let mut equipment = Equipment {
+        cgroups: None,
+        images: None,
+        logs_dir,
+        http: None,
+        items: Vec::new(),
+        workplaces: WorkplaceConfig::default(),
+    };
     if isolation == IsolationMode::None {
         return Ok(equipment);
     }

@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_agent::{Config, ImageConfig, IsolationMode, ServeError, Terms};
+use kaon_agent::{Config, ImageConfig, Inventory, IsolationMode, Offer, ServeError, Terms, WorkplaceConfig};
 use kaon_runtime::Access;
 use kaon_schema::{MilliCpus, Resources};
 use signal_hook::consts::SIGUSR1;
@@ -28,6 +28,9 @@ pub struct Args {
     /// The memory to offer [default: what tasks may really use]
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
     mem: Option<u64>,
+    /// A resource to offer: a number such as seats=4, or items such as gpu=0,1; repeatable [default: the GPUs that it finds]
+    #[bpaf(long("resource"), argument("NAME=N|A,B"), many)]
+    resources: Vec<Offer>,
     /// A label for --on to choose it by, such as rack=a; repeatable
     #[bpaf(long("label"), argument::<String>("K=V"), parse(label), many, parse(distinct_labels))]
     labels: Vec<String>,
@@ -46,6 +49,12 @@ pub struct Args {
     /// How long an unused image stays unpacked [default: 7d]
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(ImageConfig::KEEP))]
     keep_images: Duration,
+    /// Where jobs' scratch folders go; every account must be able to enter it [default: $TMPDIR, else /tmp]
+    #[bpaf(long, argument("DIR"))]
+    scratch_dir: Option<PathBuf>,
+    /// How long the files of --send stay cached when unused [default: 1h]
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(WorkplaceConfig::KEEP))]
+    keep_files: Duration,
     /// Credentials for registries, as `docker login` writes them [default: ~/.docker/config.json]
     #[bpaf(long, argument("FILE"))]
     registry_auth: Option<PathBuf>,
@@ -86,12 +95,15 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
         name,
         cpus,
         mem,
+        resources,
         labels,
         listen,
         advertise,
         http,
         isolation,
         keep_images,
+        scratch_dir,
+        keep_files,
         registry_auth,
         idle_timeout,
         lifetime,
@@ -107,12 +119,20 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
             Failure::usage(format!("can't read --registry-auth {}: {error}", file.display()))
         })?;
     }
+    let Inventory { named, items } =
+        Inventory::with_detected(resources).map_err(|cure| Failure::usage("bad --resource").hint(cure))?;
+    if let Some(dir) = scratch_dir.as_ref().filter(|dir| !dir.is_dir()) {
+        return Err(
+            Failure::usage(format!("--scratch-dir {} is no directory", dir.display())).hint("make it first")
+        );
+    }
     let mut daemon = Daemon::begin(&common)?;
     let cores = daemon.topology.place_agent(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
-    let resources = Resources::new(
-        cpus.unwrap_or_else(|| kaon_agent::usable_cpus(cores.tasks.0.len())),
-        mem.unwrap_or_else(kaon_agent::usable_mem_bytes),
-    );
+    let resources = Resources {
+        milli_cpus: cpus.unwrap_or_else(|| kaon_agent::usable_cpus(cores.tasks.0.len())),
+        mem_bytes: mem.unwrap_or_else(kaon_agent::usable_mem_bytes),
+        named,
+    };
     let (name, state_dir, http_insecure) =
         (name.unwrap_or_else(host_name), common.state_dir()?, common.http_insecure);
     let config = Config {
@@ -129,6 +149,9 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
         isolation,
         keep_images,
         registry_auth,
+        items,
+        scratch_dir,
+        keep_files,
     };
 
     let ((tell, refusal), waiting) = (mpsc::sync_channel(1), daemon.signals.handle());

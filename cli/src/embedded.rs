@@ -1,11 +1,11 @@
 //! The process of an embedded cluster: a master and an agent, for the one client whose connection is stdin.
 
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use kaon_agent::{Agent, Equipment, ImageConfig, Tree};
+use kaon_agent::{Agent, Equipment, ImageConfig, Inventory, Tree, WorkplaceConfig};
 use kaon_client::embedded::Keys;
 use kaon_master::store::{MemoryShelf, MemoryStore};
 use kaon_master::{Entrance, Master, Settings, Tokens};
@@ -28,15 +28,15 @@ pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
     let _ = rustix::thread::set_name(c"kaon-cluster");
     let stdin = std::io::stdin();
     let client = || stdin.as_fd().try_clone_to_owned().map(|socket| Link::local(socket, "the client"));
-    // It is made only if a service writes something.
-    let logs_dir = std::env::temp_dir()
-        .join(format!("kaon-logs-{}", kaon_runtime::tls::hex(&kaon_runtime::tls::random::<12>())));
-    match start(cpus.and_then(|cpus| cpus.parse().ok()), logs_dir.clone()) {
+    // It is made only if a service writes something, or a job is sent with files.
+    let own_dir = std::env::temp_dir()
+        .join(format!("kaon-cluster-{}", kaon_runtime::tls::hex(&kaon_runtime::tls::random::<12>())));
+    match start(cpus.and_then(|cpus| cpus.parse().ok()), &own_dir) {
         Ok((mut master, agent)) => {
             master.accept(0, client().map_err(Failure::cluster)?);
             while poll(&mut [PollFd::new(&stdin, PollFlags::RDHUP)], None) == Err(Errno::INTR) {}
             agent.stop();
-            let _ = std::fs::remove_dir_all(logs_dir);
+            let _ = std::fs::remove_dir_all(own_dir);
             Ok(status::SUCCESS)
         }
         Err(failure) => {
@@ -49,7 +49,7 @@ pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
     }
 }
 
-fn start(cpus: Option<MilliCpus>, logs_dir: PathBuf) -> Result<(Entrance, Agent), Failure> {
+fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(Entrance, Agent), Failure> {
     let Keys { socket, token } =
         Keys::inherited().ok_or_else(|| Failure::usage("only a client can start this"))?;
     let tokens = Tokens { admin: token.clone(), agent: String::new() };
@@ -63,13 +63,15 @@ fn start(cpus: Option<MilliCpus>, logs_dir: PathBuf) -> Result<(Entrance, Agent)
     };
     let state_dir = kaon_runtime::state::default_dir();
     let (store, shelf) = (Box::<MemoryStore>::default(), Box::<MemoryShelf>::default());
-    let master = Master::start(None, &settings, store, shelf, state_dir.as_deref());
+    let master = Master::start(None, &settings, store, shelf, state_dir.as_deref(), &own_dir.join("parcels"));
     let master = master.map_err(Failure::cluster)?.entrance();
     let milli_cpus = match cpus {
         Some(cpus) => cpus,
         None => kaon_agent::usable_cpus(CpuList::allowed().map_err(Failure::cluster)?.0.len()),
     };
-    let resources = Resources::new(milli_cpus, kaon_agent::usable_mem_bytes());
+    let inventory = Inventory::with_detected(Vec::new()).map_err(Failure::usage)?;
+    let resources =
+        Resources { milli_cpus, mem_bytes: kaon_agent::usable_mem_bytes(), named: inventory.named };
     let (mut accepting, endpoint) = (master.clone(), kaon_runtime::new_local_endpoint());
     let accept = move |_, link| accepting.accept(0, link);
     Acceptor::new(None, &socket).and_then(|acceptor| acceptor.spawn(accept)).map_err(Failure::cluster)?;
@@ -90,7 +92,14 @@ fn start(cpus: Option<MilliCpus>, logs_dir: PathBuf) -> Result<(Entrance, Agent)
         keep: ImageConfig::KEEP,
         auth_file: None,
     });
-    let equipment = Equipment { cgroups: Tree::find(false).ok(), images, logs_dir, http: None };
+    let equipment = Equipment {
+        cgroups: Tree::find(false).ok(),
+        images,
+        logs_dir: own_dir.join("logs"),
+        http: None,
+        items: inventory.items,
+        workplaces: WorkplaceConfig::default(),
+    };
     let agent = Agent::start(join, equipment, None, acceptor, Arc::new(dial), on_refusal);
     Ok((master, agent.map_err(Failure::cluster)?))
 }

@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use kaon_runtime::{Access, GREETING_TIMEOUT, Link, LinkError};
 use kaon_schema::Message;
-use kaon_schema::message::{AgentInfo, Endpoint, ListAgents};
+use kaon_schema::message::{AgentInfo, Endpoint, ListAgents, Submit};
 
 use crate::detached::Jobs;
 use crate::embedded::{Embedded, Keys};
+use crate::images::parcel::Parcel;
 use crate::{Error, Job, Line, Pool, Run};
 
 /// Which cluster to use. By default, the one that `KAON_ACCESS` names, else the one in the default state
@@ -37,7 +38,7 @@ impl Options {
 #[derive(Clone)]
 pub(crate) struct Door {
     pub endpoint: Endpoint,
-    token: String,
+    pub token: String,
     /// Absent where the master is in this process or its child, and so never comes back.
     access: Option<PathBuf>,
 }
@@ -83,7 +84,7 @@ impl Door {
 
     fn open(self) -> Result<Client, Error> {
         let link = self.dial(u32::from_le_bytes(kaon_runtime::tls::random()))?;
-        Ok(Client { link, door: self, _embedded: None, process: std::process::id() })
+        Ok(Client { link, door: self, parcel: None, _embedded: None, process: std::process::id() })
     }
 }
 
@@ -91,6 +92,8 @@ impl Door {
 pub struct Client {
     pub(crate) link: Link,
     pub(crate) door: Door,
+    /// The files of its job, and the line that keeps them at the master.
+    parcel: Option<(Parcel, Line)>,
     /// Only the client that started it has it.
     _embedded: Option<Embedded>,
     /// A forked child's copy must not end the connection.
@@ -114,6 +117,7 @@ impl Client {
         Ok(Self {
             link,
             door: Door { endpoint, token: keys.token, access: None },
+            parcel: None,
             _embedded: Some(embedded),
             process: std::process::id(),
         })
@@ -147,13 +151,31 @@ impl Client {
 
     /// Starts a job that lives as long as the result does.
     pub fn run(&mut self, job: Job) -> Result<Run<'_>, Error> {
+        self.send_files(&job)?;
         Run::start(self, job)
     }
 
     /// Makes a pool whose executors run the job's command. The job's needs and `max_running` are those of the
     /// executors, and its timeout and retries those of each call.
-    pub fn into_pool(self, job: &Job) -> Result<Pool, Error> {
+    pub fn into_pool(mut self, job: &Job) -> Result<Pool, Error> {
+        self.send_files(job)?;
         Pool::start(self, job)
+    }
+
+    /// Its job, with the files that were sent for it.
+    pub(crate) fn with_files(&self, mut submit: Submit) -> Submit {
+        self.parcel.iter().for_each(|(parcel, _)| parcel.enclose_in(&mut submit));
+        submit
+    }
+
+    fn send_files(&mut self, job: &Job) -> Result<(), Error> {
+        self.parcel = None;
+        if !job.send.is_empty() {
+            job.check()?;
+            let mut line = self.line()?;
+            self.parcel = Parcel::send(&job.send, &mut line)?.map(|parcel| (parcel, line));
+        }
+        Ok(())
     }
 }
 

@@ -131,6 +131,10 @@ impl Line {
         &self.door.endpoint
     }
 
+    pub(crate) fn token(&self) -> &str {
+        &self.door.token
+    }
+
     fn take_link(&mut self) -> Result<Link, Error> {
         self.link.take().map_or_else(|| self.door.renewed().dial(STORE_SHARD), Ok)
     }

@@ -18,6 +18,7 @@ pub(crate) struct Scheduler<'a> {
 
 impl<'a> Scheduler<'a> {
     pub fn start(client: &'a mut Client, submit: Submit, is_direct: bool) -> Result<(JobId, Self), Error> {
+        let submit = client.with_files(submit);
         let (door, master) = (&client.door, &mut client.link);
         if is_direct {
             let holder = Holder::open(master, submit, door.clone())?;

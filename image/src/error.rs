@@ -18,6 +18,8 @@ pub enum Error {
     BadImage { place: String, fault: Fault },
     #[error("{}: {cause}", path.display())]
     Unreadable { path: PathBuf, cause: io::Error },
+    #[error("can't send {}: {why}", path.display())]
+    Unsendable { path: PathBuf, why: String },
     #[error("no imported image is named {0}")]
     NoSuchImage(String),
     #[error("blob {0} is not in the library; import the image again")]

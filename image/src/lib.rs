@@ -1,5 +1,6 @@
 //! Container images, in blocking code. An [`Archive`] or a registry gives an image's blobs, the master's
-//! [`Library`] keeps them as they are, and an agent's cache unpacks them into a root.
+//! [`Library`] keeps them as they are, and an agent's cache unpacks them into a root. A [`parcel`] is a layer
+//! that holds a job's files.
 
 mod archive;
 mod compression;
@@ -11,6 +12,7 @@ mod layer;
 mod library;
 pub mod limits;
 mod manifest;
+pub mod parcel;
 mod platform;
 mod reference;
 mod store;

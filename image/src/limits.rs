@@ -30,6 +30,10 @@ pub const HEADER_BYTES: Limit = Limit { most: 1 << 20, what: "bytes in an entry'
 pub const PATH_DEPTH: Limit = Limit { most: 128, what: "levels in a path" };
 /// The members of an archive.
 pub const MEMBERS: Limit = Limit { most: 100_000, what: "files in an archive" };
+/// The size of a parcel, and of the files in it.
+pub const PARCEL_BYTES: Limit = Limit { most: 4 << 30, what: "bytes" };
+/// The files, folders and links in a parcel.
+pub const PARCEL_ENTRIES: Limit = Limit { most: 100_000, what: "files" };
 
 impl Limit {
     pub(crate) fn check(self, count: impl TryInto<u64>) -> Result<(), Fault> {

@@ -9,6 +9,7 @@ mod jobs;
 mod librarian;
 mod membership;
 mod metrics;
+mod parcels;
 mod parts;
 mod roster;
 mod serve;
@@ -19,7 +20,7 @@ mod stored;
 mod users;
 
 use std::path::Path;
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use kaon_image::Library;
@@ -30,6 +31,7 @@ use kaon_schema::STORE_SHARD;
 pub use crate::allocator::AllocatorLoop;
 pub use crate::librarian::Errand;
 use crate::librarian::Librarian;
+use crate::parcels::{Census, Parcels};
 pub use crate::parts::{Parts, Settings};
 pub use crate::serve::{Config, ServeError, Serving, serve};
 pub use crate::shard::{Mail, MasterShard};
@@ -59,13 +61,14 @@ impl Entrance {
 
 impl Master {
     /// Reads the store, and starts the threads. Without `cores` there is one shard, and nothing is pinned.
-    /// Imported images are kept in `state_dir`.
+    /// Imported images are kept in `state_dir`, and jobs' files in `parcels_dir`, which must be this master's alone.
     pub fn start(
         cores: Option<&MasterCores>,
         settings: &Settings,
         store: Box<dyn Store>,
         shelf: Box<dyn Shelf>,
         state_dir: Option<&Path>,
+        parcels_dir: &Path,
     ) -> Result<Self, ServeError> {
         let cpus: Vec<_> = cores.map_or(vec![None], |cores| cores.shards.iter().copied().map(Some).collect());
         let (mut post, mailboxes) = Post::new(cpus.len()).map_err(StartError::Thread)?;
@@ -76,13 +79,17 @@ impl Master {
             threads.push(ShardThread::spawn(format!("master-{index}"), cpu, mailbox, shard)?);
         }
         let ((is_open, closed), replies) = (mpsc::channel(), post.to(STORE_SHARD).clone());
+        let (parcels, census) = Parcels::new(parcels_dir, settings.keep_jobs);
         let keep = move || {
-            keep_store(clerk, &orders, replies);
+            keep_store(clerk, census, &orders, replies);
             drop(is_open);
         };
         kaon_runtime::spawn_pinned("store".into(), None, keep).map_err(StartError::Thread)?;
-        let librarian =
-            Librarian::new(state_dir.map(|dir| Library::new(dir.join(librarian::DIR))), post.clone());
+        let librarian = Librarian::new(
+            state_dir.map(|dir| Library::new(dir.join(librarian::DIR))),
+            parcels,
+            post.clone(),
+        );
         kaon_runtime::spawn_pinned("librarian".into(), None, move || librarian.run(&errands))
             .map_err(StartError::Thread)?;
         kaon_runtime::spawn_pinned("allocator".into(), cores.map(|cores| cores.allocator), || {
@@ -105,8 +112,18 @@ impl Master {
     }
 }
 
-fn keep_store(mut clerk: Clerk, orders: &Receiver<Vec<Order>>, mut replies: Sender<Mail>) {
-    for batch in orders {
+fn keep_store(
+    mut clerk: Clerk,
+    mut census: Census,
+    orders: &Receiver<Vec<Order>>,
+    mut replies: Sender<Mail>,
+) {
+    loop {
+        let batch = match orders.recv_timeout(census.step(&mut clerk)) {
+            Ok(batch) => batch,
+            Err(RecvTimeoutError::Timeout) => continue,
+            Err(RecvTimeoutError::Disconnected) => return,
+        };
         for order in batch {
             let Some(reply) = clerk.carry_out(order) else { return };
             replies.send_blocking(reply);

@@ -1,21 +1,22 @@
-//! The thread that keeps imported images. It answers the first shard's requests about them, one after another.
+//! The thread that keeps imported images and jobs' files. It answers the first shard's requests about them, one after another.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kaon_image::{Blob, Entry, Library, Manifest, Upload};
 use kaon_runtime::{ConnId, Post};
 use kaon_schema::message::{AskImages, BlobPiece, Denial, Denied, ImageBlob, ImageInfo, ImageList, PutBlob};
 use kaon_schema::{Message, STORE_SHARD, Template, limits};
 
+use crate::parcels::Parcels;
 use crate::shard::{Letter, Mail};
 
 /// The library's name in a state directory.
 pub(crate) const DIR: &str = "images";
 const IMAGES_PER_LIST: usize = 128;
-/// After this much quiet, it deletes what abandoned imports have left.
+/// This often, it deletes what abandoned imports have left.
 const TIDY_TIME: Duration = Duration::from_secs(3600);
 
 /// What the first shard wants of the librarian.
@@ -45,29 +46,39 @@ impl Catalog {
 pub(crate) struct Librarian {
     /// Absent for an embedded cluster whose user has no state directory.
     library: Option<Library>,
+    parcels: Parcels,
     uploads: BTreeMap<ConnId, Upload>,
     shards: Post<Mail>,
 }
 
 impl Librarian {
-    pub fn new(library: Option<Library>, shards: Post<Mail>) -> Self {
-        Self { library, uploads: BTreeMap::new(), shards }
+    pub fn new(library: Option<Library>, parcels: Parcels, shards: Post<Mail>) -> Self {
+        Self { library, parcels, uploads: BTreeMap::new(), shards }
     }
 
     /// Serves until the first shard has stopped.
     pub fn run(mut self, errands: &Receiver<Vec<Errand>>) {
         self.announce();
+        let mut tidied = Instant::now();
         loop {
-            match errands.recv_timeout(TIDY_TIME) {
+            match errands.recv_timeout(self.parcels.interval()) {
                 Ok(batch) => batch.into_iter().for_each(|errand| self.carry_out(errand)),
-                Err(RecvTimeoutError::Timeout) => self.tidy(),
+                Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
+            }
+            self.parcels.collect();
+            if tidied.elapsed() >= TIDY_TIME {
+                self.tidy();
+                tidied = Instant::now();
             }
         }
     }
 
     fn carry_out(&mut self, Errand { conn, request, in_use }: Errand) {
-        let Some(request) = request else { return drop(self.uploads.remove(&conn)) };
+        let Some(request) = request else {
+            self.parcels.on_closed(conn);
+            return drop(self.uploads.remove(&conn));
+        };
         let is_change = matches!(request, Message::AddImage(_) | Message::RemoveImage(_));
         let answer = self
             .spare(&request, &in_use)
@@ -115,7 +126,13 @@ impl Librarian {
     }
 
     fn answer(&mut self, conn: ConnId, request: Message) -> Result<Message, Denied> {
-        let Some(library) = self.library.clone() else {
+        let is_parcel = match &request {
+            Message::PutBlob(put) => put.is_parcel,
+            Message::ReadBlob(read) => read.is_parcel,
+            _ => false,
+        };
+        let Some(library) = is_parcel.then_some(&self.parcels.library).or(self.library.as_ref()).cloned()
+        else {
             let kind =
                 if matches!(request, Message::AskImages(_)) { Denial::NotFound } else { Denial::Invalid };
             return Err(Denied {
@@ -158,7 +175,11 @@ impl Librarian {
     /// Returns how many of the blob's bytes are here.
     fn put(&mut self, conn: ConnId, put: PutBlob, library: &Library) -> Result<u64, Denied> {
         let (blob, open) = (blob(&put.blob)?, self.uploads.remove(&conn));
-        let mut upload = match open.filter(|open| *open.blob() == blob && open.written() == put.offset) {
+        let open = open.filter(|open| *open.blob() == blob && open.written() == put.offset);
+        if put.is_parcel && open.is_none() {
+            self.parcels.admit(conn, &blob)?;
+        }
+        let mut upload = match open {
             Some(open) => open,
             None if put.offset != 0 => {
                 return Err(Denied {

@@ -129,6 +129,7 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
         Box::new(store),
         Box::new(DirectoryShelf(dir.join("output"))),
         Some(dir),
+        &dir.join("parcels"),
     )?;
     let mut entrance = master.entrance();
     let mut first_shard = entrance.0.to(0).clone();

@@ -1735,10 +1735,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 93;
+pub const ENUM_MAX_BODY: u8 = 95;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 94] = [
+pub const ENUM_VALUES_BODY: [Body; 96] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1833,6 +1833,8 @@ pub const ENUM_VALUES_BODY: [Body; 94] = [
   Body::RevokeUser,
   Body::AskUsers,
   Body::UserList,
+  Body::WantWorkplace,
+  Body::Workplace,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1934,9 +1936,11 @@ impl Body {
   pub const RevokeUser: Self = Self(91);
   pub const AskUsers: Self = Self(92);
   pub const UserList: Self = Self(93);
+  pub const WantWorkplace: Self = Self(94);
+  pub const Workplace: Self = Self(95);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 93;
+  pub const ENUM_MAX: u8 = 95;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2032,6 +2036,8 @@ impl Body {
     Self::RevokeUser,
     Self::AskUsers,
     Self::UserList,
+    Self::WantWorkplace,
+    Self::Workplace,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2130,6 +2136,8 @@ impl Body {
       Self::RevokeUser => Some("RevokeUser"),
       Self::AskUsers => Some("AskUsers"),
       Self::UserList => Some("UserList"),
+      Self::WantWorkplace => Some("WantWorkplace"),
+      Self::Workplace => Some("Workplace"),
       _ => None,
     }
   }
@@ -18151,6 +18159,7 @@ impl<'a> PutBlob<'a> {
   pub const VT_BLOB: ::flatbuffers::VOffsetT = 4;
   pub const VT_OFFSET: ::flatbuffers::VOffsetT = 6;
   pub const VT_BYTES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IS_PARCEL: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -18165,6 +18174,7 @@ impl<'a> PutBlob<'a> {
     builder.add_offset(args.offset);
     if let Some(x) = args.bytes { builder.add_bytes(x); }
     if let Some(x) = args.blob { builder.add_blob(x); }
+    builder.add_is_parcel(args.is_parcel);
     builder.finish()
   }
 
@@ -18190,6 +18200,14 @@ impl<'a> PutBlob<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(PutBlob::VT_BYTES, None)}
   }
+  /// It is a job's files, and is kept at least while this connection is open.
+  #[inline]
+  pub fn is_parcel(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(PutBlob::VT_IS_PARCEL, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for PutBlob<'_> {
@@ -18201,6 +18219,7 @@ impl ::flatbuffers::Verifiable for PutBlob<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<ImageBlob>>("blob", Self::VT_BLOB, false)?
      .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
+     .visit_field::<bool>("is_parcel", Self::VT_IS_PARCEL, false)?
      .finish();
     Ok(())
   }
@@ -18209,6 +18228,7 @@ pub struct PutBlobArgs<'a> {
     pub blob: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
     pub offset: u64,
     pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub is_parcel: bool,
 }
 impl<'a> Default for PutBlobArgs<'a> {
   #[inline]
@@ -18217,6 +18237,7 @@ impl<'a> Default for PutBlobArgs<'a> {
       blob: None,
       offset: 0,
       bytes: None,
+      is_parcel: false,
     }
   }
 }
@@ -18239,6 +18260,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PutBlobBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PutBlob::VT_BYTES, bytes);
   }
   #[inline]
+  pub fn add_is_parcel(&mut self, is_parcel: bool) {
+    self.fbb_.push_slot::<bool>(PutBlob::VT_IS_PARCEL, is_parcel, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PutBlobBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PutBlobBuilder {
@@ -18259,6 +18284,7 @@ impl ::core::fmt::Debug for PutBlob<'_> {
       ds.field("blob", &self.blob());
       ds.field("offset", &self.offset());
       ds.field("bytes", &self.bytes());
+      ds.field("is_parcel", &self.is_parcel());
       ds.finish()
   }
 }
@@ -18281,6 +18307,7 @@ impl<'a> ::flatbuffers::Follow<'a> for ReadBlob<'a> {
 impl<'a> ReadBlob<'a> {
   pub const VT_DIGEST: ::flatbuffers::VOffsetT = 4;
   pub const VT_OFFSET: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_PARCEL: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -18294,6 +18321,7 @@ impl<'a> ReadBlob<'a> {
     let mut builder = ReadBlobBuilder::new(_fbb);
     builder.add_offset(args.offset);
     if let Some(x) = args.digest { builder.add_digest(x); }
+    builder.add_is_parcel(args.is_parcel);
     builder.finish()
   }
 
@@ -18312,6 +18340,13 @@ impl<'a> ReadBlob<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ReadBlob::VT_OFFSET, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn is_parcel(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ReadBlob::VT_IS_PARCEL, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ReadBlob<'_> {
@@ -18322,6 +18357,7 @@ impl ::flatbuffers::Verifiable for ReadBlob<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("digest", Self::VT_DIGEST, false)?
      .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .visit_field::<bool>("is_parcel", Self::VT_IS_PARCEL, false)?
      .finish();
     Ok(())
   }
@@ -18329,6 +18365,7 @@ impl ::flatbuffers::Verifiable for ReadBlob<'_> {
 pub struct ReadBlobArgs<'a> {
     pub digest: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub offset: u64,
+    pub is_parcel: bool,
 }
 impl<'a> Default for ReadBlobArgs<'a> {
   #[inline]
@@ -18336,6 +18373,7 @@ impl<'a> Default for ReadBlobArgs<'a> {
     ReadBlobArgs {
       digest: None,
       offset: 0,
+      is_parcel: false,
     }
   }
 }
@@ -18352,6 +18390,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadBlobBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_offset(&mut self, offset: u64) {
     self.fbb_.push_slot::<u64>(ReadBlob::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn add_is_parcel(&mut self, is_parcel: bool) {
+    self.fbb_.push_slot::<bool>(ReadBlob::VT_IS_PARCEL, is_parcel, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadBlobBuilder<'a, 'b, A> {
@@ -18373,6 +18415,7 @@ impl ::core::fmt::Debug for ReadBlob<'_> {
     let mut ds = f.debug_struct("ReadBlob");
       ds.field("digest", &self.digest());
       ds.field("offset", &self.offset());
+      ds.field("is_parcel", &self.is_parcel());
       ds.finish()
   }
 }
@@ -18795,6 +18838,487 @@ impl ::core::fmt::Debug for WantImage<'_> {
     let mut ds = f.debug_struct("WantImage");
       ds.field("name", &self.name());
       ds.field("pinned", &self.pinned());
+      ds.finish()
+  }
+}
+pub enum WantWorkplaceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The launcher needs an account looked up, or a scratch folder made, before it can start a lease's tasks.
+pub struct WantWorkplace<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for WantWorkplace<'a> {
+  type Inner = WantWorkplace<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> WantWorkplace<'a> {
+  pub const VT_ACCOUNT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PARCEL: ::flatbuffers::VOffsetT = 6;
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IS_FOR_CONTAINERS: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    WantWorkplace { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WantWorkplaceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<WantWorkplace<'bldr>> {
+    let mut builder = WantWorkplaceBuilder::new(_fbb);
+    builder.add_job(args.job);
+    if let Some(x) = args.parcel { builder.add_parcel(x); }
+    if let Some(x) = args.account { builder.add_account(x); }
+    builder.add_is_for_containers(args.is_for_containers);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn account(&self) -> Option<Account<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Account>>(WantWorkplace::VT_ACCOUNT, None)}
+  }
+  /// With this, the job gets a scratch folder.
+  #[inline]
+  pub fn parcel(&self) -> Option<ImageBlob<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageBlob>>(WantWorkplace::VT_PARCEL, None)}
+  }
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WantWorkplace::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn is_for_containers(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(WantWorkplace::VT_IS_FOR_CONTAINERS, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for WantWorkplace<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Account>>("account", Self::VT_ACCOUNT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ImageBlob>>("parcel", Self::VT_PARCEL, false)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<bool>("is_for_containers", Self::VT_IS_FOR_CONTAINERS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WantWorkplaceArgs<'a> {
+    pub account: Option<::flatbuffers::WIPOffset<Account<'a>>>,
+    pub parcel: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
+    pub job: u64,
+    pub is_for_containers: bool,
+}
+impl<'a> Default for WantWorkplaceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WantWorkplaceArgs {
+      account: None,
+      parcel: None,
+      job: 0,
+      is_for_containers: false,
+    }
+  }
+}
+
+pub struct WantWorkplaceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WantWorkplaceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_account(&mut self, account: ::flatbuffers::WIPOffset<Account<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Account>>(WantWorkplace::VT_ACCOUNT, account);
+  }
+  #[inline]
+  pub fn add_parcel(&mut self, parcel: ::flatbuffers::WIPOffset<ImageBlob<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageBlob>>(WantWorkplace::VT_PARCEL, parcel);
+  }
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(WantWorkplace::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_is_for_containers(&mut self, is_for_containers: bool) {
+    self.fbb_.push_slot::<bool>(WantWorkplace::VT_IS_FOR_CONTAINERS, is_for_containers, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WantWorkplaceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WantWorkplaceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<WantWorkplace<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for WantWorkplace<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("WantWorkplace");
+      ds.field("account", &self.account());
+      ds.field("parcel", &self.parcel());
+      ds.field("job", &self.job());
+      ds.field("is_for_containers", &self.is_for_containers());
+      ds.finish()
+  }
+}
+pub enum LoginOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A Unix account of the agent's host.
+pub struct Login<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Login<'a> {
+  type Inner = Login<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Login<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_HOME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_UID: ::flatbuffers::VOffsetT = 8;
+  pub const VT_GID: ::flatbuffers::VOffsetT = 10;
+  pub const VT_GROUPS: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Login { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args LoginArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Login<'bldr>> {
+    let mut builder = LoginBuilder::new(_fbb);
+    if let Some(x) = args.groups { builder.add_groups(x); }
+    builder.add_gid(args.gid);
+    builder.add_uid(args.uid);
+    if let Some(x) = args.home { builder.add_home(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Login::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn home(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Login::VT_HOME, None)}
+  }
+  #[inline]
+  pub fn uid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Login::VT_UID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn gid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Login::VT_GID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn groups(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Login::VT_GROUPS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Login<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("home", Self::VT_HOME, false)?
+     .visit_field::<u32>("uid", Self::VT_UID, false)?
+     .visit_field::<u32>("gid", Self::VT_GID, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("groups", Self::VT_GROUPS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct LoginArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub home: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+}
+impl<'a> Default for LoginArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    LoginArgs {
+      name: None,
+      home: None,
+      uid: 0,
+      gid: 0,
+      groups: None,
+    }
+  }
+}
+
+pub struct LoginBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LoginBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Login::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_home(&mut self, home: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Login::VT_HOME, home);
+  }
+  #[inline]
+  pub fn add_uid(&mut self, uid: u32) {
+    self.fbb_.push_slot::<u32>(Login::VT_UID, uid, 0);
+  }
+  #[inline]
+  pub fn add_gid(&mut self, gid: u32) {
+    self.fbb_.push_slot::<u32>(Login::VT_GID, gid, 0);
+  }
+  #[inline]
+  pub fn add_groups(&mut self, groups: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Login::VT_GROUPS, groups);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LoginBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    LoginBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Login<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Login<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Login");
+      ds.field("name", &self.name());
+      ds.field("home", &self.home());
+      ds.field("uid", &self.uid());
+      ds.field("gid", &self.gid());
+      ds.field("groups", &self.groups());
+      ds.finish()
+  }
+}
+pub enum WorkplaceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answers WantWorkplace.
+pub struct Workplace<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Workplace<'a> {
+  type Inner = Workplace<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Workplace<'a> {
+  pub const VT_WANT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ERROR: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LOGIN: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SCRATCH: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LOCK: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Workplace { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WorkplaceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Workplace<'bldr>> {
+    let mut builder = WorkplaceBuilder::new(_fbb);
+    if let Some(x) = args.lock { builder.add_lock(x); }
+    if let Some(x) = args.scratch { builder.add_scratch(x); }
+    if let Some(x) = args.login { builder.add_login(x); }
+    if let Some(x) = args.error { builder.add_error(x); }
+    if let Some(x) = args.want { builder.add_want(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn want(&self) -> Option<WantWorkplace<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<WantWorkplace>>(Workplace::VT_WANT, None)}
+  }
+  #[inline]
+  pub fn error(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Workplace::VT_ERROR, None)}
+  }
+  /// Without it, tasks run as the agent does.
+  #[inline]
+  pub fn login(&self) -> Option<Login<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Login>>(Workplace::VT_LOGIN, None)}
+  }
+  /// The scratch folder, and the file whose shared lock keeps it.
+  #[inline]
+  pub fn scratch(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Workplace::VT_SCRATCH, None)}
+  }
+  #[inline]
+  pub fn lock(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Workplace::VT_LOCK, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Workplace<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<WantWorkplace>>("want", Self::VT_WANT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("error", Self::VT_ERROR, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Login>>("login", Self::VT_LOGIN, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("scratch", Self::VT_SCRATCH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("lock", Self::VT_LOCK, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WorkplaceArgs<'a> {
+    pub want: Option<::flatbuffers::WIPOffset<WantWorkplace<'a>>>,
+    pub error: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub login: Option<::flatbuffers::WIPOffset<Login<'a>>>,
+    pub scratch: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub lock: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for WorkplaceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WorkplaceArgs {
+      want: None,
+      error: None,
+      login: None,
+      scratch: None,
+      lock: None,
+    }
+  }
+}
+
+pub struct WorkplaceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WorkplaceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_want(&mut self, want: ::flatbuffers::WIPOffset<WantWorkplace<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<WantWorkplace>>(Workplace::VT_WANT, want);
+  }
+  #[inline]
+  pub fn add_error(&mut self, error: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Workplace::VT_ERROR, error);
+  }
+  #[inline]
+  pub fn add_login(&mut self, login: ::flatbuffers::WIPOffset<Login<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Login>>(Workplace::VT_LOGIN, login);
+  }
+  #[inline]
+  pub fn add_scratch(&mut self, scratch: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Workplace::VT_SCRATCH, scratch);
+  }
+  #[inline]
+  pub fn add_lock(&mut self, lock: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Workplace::VT_LOCK, lock);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WorkplaceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WorkplaceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Workplace<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Workplace<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Workplace");
+      ds.field("want", &self.want());
+      ds.field("error", &self.error());
+      ds.field("login", &self.login());
+      ds.field("scratch", &self.scratch());
+      ds.field("lock", &self.lock());
       ds.finish()
   }
 }
@@ -21289,6 +21813,36 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_want_workplace(&self) -> Option<WantWorkplace<'a>> {
+    if self.body_type() == Body::WantWorkplace {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { WantWorkplace::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_workplace(&self) -> Option<Workplace<'a>> {
+    if self.body_type() == Body::Workplace {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Workplace::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -21392,6 +21946,8 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::RevokeUser => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RevokeUser>>("Body::RevokeUser", pos),
           Body::AskUsers => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskUsers>>("Body::AskUsers", pos),
           Body::UserList => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<UserList>>("Body::UserList", pos),
+          Body::WantWorkplace => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WantWorkplace>>("Body::WantWorkplace", pos),
+          Body::Workplace => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Workplace>>("Body::Workplace", pos),
           _ => Ok(()),
         }
      })?
@@ -22092,6 +22648,20 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::UserList => {
           if let Some(x) = self.body_as_user_list() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::WantWorkplace => {
+          if let Some(x) = self.body_as_want_workplace() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Workplace => {
+          if let Some(x) = self.body_as_workplace() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -7,14 +7,18 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use kaon_schema::message::{Assign, Task};
-use kaon_schema::{JobId, Template, Word, limits};
+use kaon_schema::{JobId, Outcome, Template, Word, limits};
 use rustix::thread::CpuSet;
 
+use super::child::{Identity, Outputs};
 use super::images::Image;
 use super::running::Holdings;
+use super::workplaces::{Place, Workplace};
 
 /// Where programs are looked for when a task has no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
+
+const THREADS: &[u8] = b"OMP_NUM_THREADS=";
 
 const MOST_PATH_ENTRIES: usize = 4096;
 
@@ -35,6 +39,9 @@ pub enum Root {
 pub struct Assignment {
     pub(super) job: JobId,
     pub(super) root: Root,
+    pub(super) place: Place,
+    /// Whose lease it is in.
+    pub(super) user: Rc<str>,
     agent: String,
     pub(super) template: Arc<Template>,
     pub(super) durable: bool,
@@ -43,19 +50,30 @@ pub struct Assignment {
     env_starts: Vec<usize>,
     path: Vec<u8>,
     input_holes: usize,
+    sets_threads: bool,
     /// Which entry of the path held the program, where all tasks run the same one.
     found_at: Option<Cell<usize>>,
 }
 
 impl Assignment {
-    /// For the agent of this name.
-    pub fn new(Assign { job, mut template, durable, .. }: Assign, mut root: Root, agent: &str) -> Self {
-        if let Root::Image(image) = &root {
+    /// For the agent of this name, with no workplace.
+    pub fn new(assign: Assign, root: Root, agent: &str) -> Self {
+        Self::for_user(assign, root, Place::Plain, Rc::default(), agent)
+    }
+
+    /// The template stays as it came for as long as anything is awaited.
+    pub(super) fn for_user(assign: Assign, mut root: Root, place: Place, user: Rc<str>, agent: &str) -> Self {
+        let Assign { job, mut template, durable, .. } = assign;
+        if let (Root::Image(image), Place::Plain | Place::Ready(_)) = (&root, &place) {
             image.complete(Arc::make_mut(&mut template));
             if template.argv.is_empty() {
                 root = Root::Missing("the image has no command of its own; give one after --".into());
             }
         }
+        if let (Root::Host | Root::Image(_), Place::Ready(workplace)) = (&root, &place) {
+            workplace.complete(Arc::make_mut(&mut template));
+        }
+        let mut sets_threads = template.env.iter().any(|entry| entry.text.starts_with(THREADS));
         let mut env = template.inherited_env.clone();
         env.extend(template.service.iter().flat_map(|it| format!("KAON_SERVICE={}\0", it.name).into_bytes()));
         env.extend(format!("KAON_JOB={}\0KAON_AGENT={agent}\0", job.0).bytes());
@@ -70,12 +88,16 @@ impl Assignment {
             let is_port = name.is_some_and(|rest| rest == b"S" || rest.iter().all(u8::is_ascii_digit));
             env_starts.extend((template.ports == 0 || !is_port).then_some(start));
             path = entry.to_bytes().strip_prefix(b"PATH=").unwrap_or(path);
+            sets_threads |= entry.to_bytes().starts_with(THREADS);
             start += entry.count_bytes() + 1;
         }
         let found_at = template.starts_alike().then(Cell::default);
         Self {
             job,
             root,
+            place,
+            user,
+            sets_threads,
             agent: agent.to_owned(),
             path: path.to_vec(),
             input_holes: template.input_holes(),
@@ -87,15 +109,19 @@ impl Assignment {
         }
     }
 
-    /// The same, now that its image has come or failed.
-    pub(super) fn in_root(&self, root: Root) -> Self {
+    pub(super) fn is_awaiting(&self) -> bool {
+        matches!(self.root, Root::Awaited) || matches!(self.place, Place::Awaited(_))
+    }
+
+    /// The same, now that its image or its workplace has come or failed.
+    pub(super) fn with(&self, root: Root, place: Place) -> Self {
         let assign = Assign {
             job: self.job,
             template: self.template.clone(),
             durable: self.durable,
             ..Assign::default()
         };
-        Self::new(assign, root, &self.agent)
+        Self::for_user(assign, root, place, self.user.clone(), &self.agent)
     }
 
     /// For a script that runs beside one of its tasks.
@@ -106,14 +132,81 @@ impl Assignment {
             timeout_us: Some(timeout_us),
             grace_us: None,
             live: false,
+            stdout_path: None,
+            stderr_path: None,
             ..(*self.template).clone()
         };
         let assign = Assign { job: self.job, template: Arc::new(template), ..Assign::default() };
-        Self { root: self.root.clone(), ..Self::new(assign, Root::Host, &self.agent) }
+        let (root, place, user) = (self.root.clone(), self.place.clone(), self.user.clone());
+        Self { root, place, user, ..Self::new(assign, Root::Host, &self.agent) }
+    }
+
+    /// Gives a task's output files, or says why it can't start.
+    pub(super) fn admit(&self, task: &Task) -> Result<Option<Rc<Outputs>>, (Outcome, String)> {
+        match (&self.place, &self.root) {
+            (Place::Refused(why), _) => Err((Outcome::SpawnFailed, why.clone())),
+            (_, Root::Missing(why)) => Err((Outcome::BadContainer, why.clone())),
+            _ if !self.can_expand(task) => Err((
+                Outcome::SpawnFailed,
+                "with its input in it, the command is too long; pass large data in a file".into(),
+            )),
+            _ => self.output_files(task).map_err(|why| (Outcome::BadDirectory, why)),
+        }
+    }
+
+    /// Absent where its tasks run as the agent does.
+    pub(super) fn account(&self) -> Option<&Rc<Identity>> {
+        self.workplace()?.account.as_ref()
+    }
+
+    pub(super) fn has_output_files(&self) -> bool {
+        self.template.stdout_path.is_some() || self.template.stderr_path.is_some()
+    }
+
+    /// The files for a task's output, which are on the host even for a container. The error is for the user.
+    fn output_files(&self, task: &Task) -> Result<Option<Rc<Outputs>>, String> {
+        let Template { container, stdout_path, stderr_path, .. } = &*self.template;
+        let mut dir = Vec::new();
+        let mut locate = |word: &Word| {
+            let mut path = Vec::new();
+            word.expand(task.index, &task.input, &mut path);
+            dir.clear();
+            match (container, self.workplace().and_then(Workplace::scratch)) {
+                _ if path.starts_with(b"/") => return Ok(path),
+                (None, _) => self.write_cwd(task, &mut dir),
+                (Some(_), Some(scratch)) => dir.extend(scratch),
+                (Some(_), None) => {
+                    let path = String::from_utf8_lossy(&path);
+                    return Err(format!(
+                        "output files are on the agent, outside the container; give {path:.200} as an absolute path"
+                    ));
+                }
+            }
+            Ok([dir.strip_suffix(b"/").unwrap_or(&dir), b"/", &path].concat())
+        };
+        let paths = [
+            stdout_path.as_ref().map(&mut locate).transpose()?,
+            stderr_path.as_ref().map(locate).transpose()?,
+        ];
+        Ok(self.has_output_files().then(|| Rc::new(Outputs::new(paths))))
+    }
+
+    fn workplace(&self) -> Option<&Workplace> {
+        if let Place::Ready(workplace) = &self.place { Some(workplace) } else { None }
+    }
+
+    /// Writes where a task starts into `out`, which is empty.
+    fn write_cwd(&self, task: &Task, out: &mut Vec<u8>) {
+        let Template { cwd, base_dir, .. } = &*self.template;
+        cwd.expand(task.index, &task.input, out);
+        if !out.starts_with(b"/") {
+            let slash = (!out.is_empty() && !base_dir.ends_with(b"/")).then_some(&b'/');
+            out.splice(..0, base_dir.iter().chain(slash).copied());
+        }
     }
 
     /// Whether a task's command is small enough to be worth making.
-    pub fn can_expand(&self, task: &Task) -> bool {
+    fn can_expand(&self, task: &Task) -> bool {
         self.input_holes.saturating_mul(task.input.len()) <= limits::EXPANDED_BYTES
     }
 }
@@ -129,6 +222,7 @@ pub(super) struct Command {
     pub files: Vec<*const u8>,
     /// Those that it is pinned to.
     pub cpus: Option<Box<CpuSet>>,
+    pub outputs: Option<Rc<Outputs>>,
 }
 
 impl Command {
@@ -136,14 +230,11 @@ impl Command {
         let ports = holdings.port_numbers();
         let template = &assignment.template;
         let mut strings = Strings { bytes: Vec::with_capacity(1024), starts: Vec::with_capacity(32) };
-        strings.push(|out| {
-            template.cwd.expand(task.index, &task.input, out);
-            if !out.starts_with(b"/") {
-                let slash = (!out.is_empty() && !template.base_dir.ends_with(b"/")).then_some(&b'/');
-                out.splice(..0, template.base_dir.iter().chain(slash).copied());
-            }
-        });
-        for word in template.argv.iter().chain(&template.env) {
+        strings.push(|out| assignment.write_cwd(task, out));
+        // A task can't choose other items than its own.
+        let is_kept =
+            |entry: &[u8]| !holdings.shares.iter().any(|it| entry.starts_with(it.variable.as_bytes()));
+        for word in template.argv.iter().chain(template.env.iter().filter(|entry| is_kept(&entry.text))) {
             strings.push(|out| word.expand(task.index, &task.input, out));
         }
         let first_variable = 1 + template.argv.len();
@@ -169,6 +260,13 @@ impl Command {
                 strings.push(|out| _ = write!(out, "KAON_SHARED={}", cores.shortfalls.join("\n")));
             }
         }
+        for share in &holdings.shares {
+            strings.push(|out| _ = write!(out, "{}{}", share.variable, share.names));
+        }
+        if holdings.whole_cpus > 1 && !assignment.sets_threads {
+            strings
+                .push(|out| _ = out.write_all(THREADS).and_then(|()| write!(out, "{}", holdings.whole_cpus)));
+        }
         let first_file = strings.starts.len();
         if program.contains(&b'/') || program.len() > libc::NAME_MAX as usize {
             strings.push(|out| out.extend(&program));
@@ -186,7 +284,8 @@ impl Command {
         }
 
         let own = |starts: std::ops::Range<usize>| addresses(&strings.bytes, &strings.starts[starts]);
-        let shared = addresses(&assignment.env, &assignment.env_starts);
+        let shared = assignment.env_starts.iter().map(|&start| &assignment.env[start..]);
+        let shared = shared.filter(|entry| is_kept(entry)).map(<[u8]>::as_ptr);
         let argv = own(1..first_variable).chain([std::ptr::null()]).collect();
         let envp = shared.chain(own(first_variable..first_file)).chain([std::ptr::null()]).collect();
         let files = own(first_file..strings.starts.len()).collect();
@@ -197,7 +296,12 @@ impl Command {
             envp,
             files,
             cpus: holdings.cores.as_ref().map(|it| Box::new(it.pinned.mask())),
+            outputs: None,
         }
+    }
+
+    pub fn account(&self) -> Option<Rc<Identity>> {
+        self.assignment.account().cloned()
     }
 
     /// Which of `files` to try first. As a shell does, a job remembers where it found its program.

@@ -10,10 +10,11 @@ use rustix::thread::CapabilitySet;
 use super::kernel::syscall;
 
 /// Each with the Linux that brought it.
-const CONTAINER_CALLS: [(&str, c_long, &str); 4] = [
+const CONTAINER_CALLS: [(&str, c_long, &str); 5] = [
     ("open_tree", libc::SYS_open_tree, "5.2"),
     ("move_mount", libc::SYS_move_mount, "5.2"),
     ("pidfd_open", libc::SYS_pidfd_open, "5.3"),
+    ("openat2", libc::SYS_openat2, "5.6"),
     ("mount_setattr", libc::SYS_mount_setattr, "5.12"),
 ];
 

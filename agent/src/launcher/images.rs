@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use kaon_schema::message::{ImageRoot, WantImage};
 use kaon_schema::{Container, LeaseId, Template, Word};
 
+use super::child::Identity;
 use super::command::Root;
 use super::stage::Stage;
 
@@ -19,9 +20,7 @@ const KEPT: Duration = Duration::from_secs(2);
 /// An unpacked image, which is not collected while this lives.
 pub struct Image {
     pub(super) overlay_options: CString,
-    pub(super) uid: u32,
-    pub(super) gid: u32,
-    pub(super) groups: Vec<u32>,
+    pub(super) identity: Identity,
     entrypoint: Vec<String>,
     command: Vec<String>,
     env: Vec<String>,
@@ -119,9 +118,7 @@ impl Images {
         let overlay_options = CString::new(options).map_err(|error| error.to_string())?;
         Ok(Image {
             overlay_options,
-            uid,
-            gid,
-            groups,
+            identity: Identity { uid, gid, groups },
             entrypoint,
             command,
             env,

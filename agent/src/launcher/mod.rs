@@ -7,6 +7,7 @@ mod command;
 mod cores;
 mod features;
 mod images;
+mod items;
 mod kernel;
 mod ports;
 mod quarters;
@@ -18,6 +19,7 @@ mod spawn;
 mod stage;
 mod tasks;
 mod understudy;
+mod workplaces;
 
 use std::ffi::OsString;
 use std::io;
@@ -25,7 +27,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{Link, LinkError};
-use kaon_schema::message::{Assign, Checked};
+use kaon_schema::message::{Assign, Checked, ImageRoot, Workplace};
 use kaon_schema::{Container, Message};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
@@ -35,12 +37,15 @@ use serde::{Deserialize, Serialize};
 pub use self::command::{Assignment, Root};
 pub use self::features::{NoContainers, NoThreads, check_containers, check_threads};
 use self::images::Images;
+use self::items::Stock;
 use self::ports::Ports;
 use self::quarters::Quarters;
 pub use self::queues::{Queued, Queues};
 use self::slots::Slots;
 use self::tasks::Tasks;
+use self::workplaces::{Place, Workplaces};
 use crate::cgroups::Tree;
+use crate::inventory::Items;
 
 /// The argument that makes this program a launcher.
 pub const SUBCOMMAND: &str = "internal-launcher";
@@ -52,6 +57,9 @@ pub(crate) const SETUP_VARIABLE: &str = "KAON_LAUNCHER";
 pub(crate) struct Setup {
     pub agent: String,
     pub agent_pid: i32,
+    /// Tells this start of the agent from every other on the host.
+    pub agent_key: String,
+    pub items: Vec<Items>,
     pub cgroups: Option<Tree>,
     /// Whether a collector wants to hear of long tasks. If not, no cgroup is touched until a task needs one.
     pub watches: bool,
@@ -120,6 +128,8 @@ impl<'a> Launcher<'a> {
         let quarters = Quarters {
             slots,
             images: Images::new(setup.roots.clone().map(Into::into)),
+            workplaces: Workplaces::new(),
+            stock: Stock::new(setup),
             ports: Ports::new(),
             cores: cores::Cores::detect(setup)?,
         };
@@ -170,14 +180,8 @@ impl<'a> Launcher<'a> {
             match message {
                 Message::Resize(resize) => self.queues.on_resize(&resize),
                 Message::Assign(assign) => self.on_assign(assign),
-                Message::ImageRoot(answer) => {
-                    let wanted = (answer.name.clone(), answer.pinned.clone());
-                    let is_it = |container: &Container| {
-                        (&container.image, &container.pinned) == (&wanted.0, &wanted.1)
-                    };
-                    let (root, leases) = self.tasks.quarters.images.on_answer(answer, now);
-                    leases.into_iter().for_each(|lease| self.queues.on_root(lease, &root, is_it));
-                }
+                Message::ImageRoot(answer) => self.on_image(answer, now),
+                Message::Workplace(answer) => self.on_workplace(answer, now),
                 Message::Evict(evict) => {
                     self.tasks.evict(evict.lease, self.queues.overhang(evict.lease), now)
                 }
@@ -202,12 +206,38 @@ impl<'a> Launcher<'a> {
     }
 
     fn on_assign(&mut self, assign: Assign) {
+        let Some(account) = self.queues.account(assign.lease) else { return };
+        let (place, question) = self.tasks.quarters.workplaces.place_for(&assign, account);
+        question.into_iter().for_each(|question| self.link.send(question));
         let (root, question) = match &assign.template.container {
             Some(container) => self.tasks.quarters.images.root_for(assign.lease, container),
             None => (Root::Host, None),
         };
         question.into_iter().for_each(|question| self.link.send(question));
-        self.queues.on_assign(assign.lease, Assignment::new(assign, root, self.agent));
+        let user = account.user.as_str().into();
+        self.queues.on_assign(assign.lease, Assignment::for_user(assign, root, place, user, self.agent));
+    }
+
+    fn on_image(&mut self, answer: ImageRoot, now: Instant) {
+        let wanted = (answer.name.clone(), answer.pinned.clone());
+        let is_it = |container: &Container| (&container.image, &container.pinned) == (&wanted.0, &wanted.1);
+        let (root, leases) = self.tasks.quarters.images.on_answer(answer, now);
+        let renew = |job: &Assignment| {
+            let waits =
+                matches!(job.root, Root::Awaited) && job.template.container.as_ref().is_some_and(is_it);
+            waits.then(|| job.with(root.clone(), job.place.clone()))
+        };
+        leases.into_iter().for_each(|lease| self.queues.renew(lease, renew));
+    }
+
+    fn on_workplace(&mut self, answer: Workplace, now: Instant) {
+        let wanted = answer.want.clone();
+        let (place, leases) = self.tasks.quarters.workplaces.on_answer(answer, now);
+        let renew = |job: &Assignment| {
+            let waits = matches!(&job.place, Place::Awaited(want) if **want == wanted);
+            waits.then(|| job.with(job.root.clone(), place.clone()))
+        };
+        leases.into_iter().for_each(|lease| self.queues.renew(lease, renew));
     }
 
     fn read_signals(&mut self, now: Instant) -> Result<(), LinkError> {

@@ -12,16 +12,20 @@ use super::child::{Confinement, Container, Door};
 use super::command::{Assignment, Root};
 use super::cores::Cores;
 use super::images::Images;
+use super::items::Stock;
 use super::ports::Ports;
 use super::running::{Holdings, Running};
 use super::slots::Slots;
 use super::stage::Stage;
+use super::workplaces::Workplaces;
 use crate::cgroups::Limits;
 
 pub(super) struct Quarters {
     /// Absent where the agent has no cgroups.
     pub slots: Option<Slots>,
     pub images: Images,
+    pub workplaces: Workplaces,
+    pub stock: Stock,
     pub ports: Ports,
     pub cores: Cores,
 }
@@ -46,7 +50,7 @@ impl Quarters {
         let limits =
             Limits { needs, pids: template.pids.or(Some(limits::DEFAULT_PIDS)), is_idle: template.revocable };
         let holdings = Holdings {
-            cgroup: self.slots.as_mut().map(|slots| slots.take(limits)).transpose()?,
+            cgroup: self.slots.as_mut().map(|slots| slots.take(limits, &assignment.user)).transpose()?,
             ..Holdings::default()
         };
         let confinement = self.confinement(assignment, &holdings, None);
@@ -71,7 +75,8 @@ impl Quarters {
         let Some(slots) = self.slots.as_mut().filter(|_| task.holdings.cgroup.is_none()) else {
             return false;
         };
-        task.holdings.cgroup = slots.take(Limits { needs: task.needs, pids: None, is_idle: false }).ok();
+        task.holdings.cgroup =
+            slots.take(Limits { needs: task.needs, pids: None, is_idle: false }, &task.assignment.user).ok();
         task.holdings.cgroup.is_some()
     }
 
@@ -90,7 +95,8 @@ impl Quarters {
 
     /// Lets go of what has been unused for a while, and says when it next has to.
     pub fn tidy(&mut self, now: Instant) -> Option<Instant> {
-        self.slots.as_mut().and_then(|slots| slots.tidy(now)).into_iter().chain(self.images.expire(now)).min()
+        let slots_due = self.slots.as_mut().and_then(|slots| slots.tidy(now));
+        [slots_due, self.images.expire(now), self.workplaces.expire(now)].into_iter().flatten().min()
     }
 
     fn confinement(&self, assignment: &Assignment, holdings: &Holdings, door: Option<Door>) -> Confinement {

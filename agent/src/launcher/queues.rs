@@ -4,11 +4,11 @@ use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{Freed, Kill, Output, Reports, Resize, Returned, Task, Tasks};
-use kaon_schema::{Chunk, ClaimId, Container, LeaseId, Message, Report, Resources, limits};
+use kaon_schema::message::{Account, Freed, Kill, Output, Reports, Resize, Returned, Task, Tasks};
+use kaon_schema::{Chunk, ClaimId, LeaseId, Message, Report, Resources, limits};
 use rustc_hash::FxHashMap;
 
-use super::command::{Assignment, Root};
+use super::command::Assignment;
 
 /// The longest that a report waits for company, and only while its lease has tasks queued to go on with. Each
 /// message wakes three processes, which costs a tenth of a spawn.
@@ -26,6 +26,8 @@ pub struct Queued {
 #[derive(Default)]
 struct Lease {
     claim: ClaimId,
+    /// That of its first order.
+    account: Account,
     slot: Resources,
     slots: u32,
     /// Its slots, and those that were recalled and are not free yet.
@@ -50,7 +52,7 @@ impl Lease {
     }
 
     fn can_start(&self) -> bool {
-        let has_task = self.queue.front().is_some_and(|next| !matches!(next.assignment.root, Root::Awaited));
+        let has_task = self.queue.front().is_some_and(|next| !next.assignment.is_awaiting());
         self.running < self.slots && has_task && self.window_bytes > 0 && !self.is_parked
     }
 
@@ -72,7 +74,7 @@ pub struct Queues {
     leases: FxHashMap<LeaseId, Lease>,
     /// Leases that may be able to start a task. They take turns.
     ready: VecDeque<LeaseId>,
-    /// Those whose next task waits for cores.
+    /// Those whose next task waits for cores or items.
     parked: Vec<LeaseId>,
     /// Leases that may have reports to send or slots to free.
     changed: BTreeSet<LeaseId>,
@@ -81,7 +83,11 @@ pub struct Queues {
 
 impl Queues {
     pub fn on_resize(&mut self, resize: &Resize) {
-        let lease = self.leases.entry(resize.lease).or_default();
+        let lease = self.leases.entry(resize.lease).or_insert_with(|| {
+            // A master that names none has only its admin.
+            let account = resize.account.clone().unwrap_or(Account { is_admin: true, ..Account::default() });
+            Lease { account, ..Lease::default() }
+        });
         (lease.claim, lease.slots, lease.held) = (resize.claim, resize.slots, lease.held.max(resize.slots));
         lease.slot = resize.slot;
         if resize.slots == 0 && !lease.queue.is_empty() {
@@ -98,19 +104,20 @@ impl Queues {
         }
     }
 
-    /// Gives a root to a lease's job, if that waits for the image that `is_it` picks.
-    pub(super) fn on_root(&mut self, id: LeaseId, root: &Root, is_it: impl Fn(&Container) -> bool) {
+    pub(super) fn account(&self, id: LeaseId) -> Option<&Account> {
+        self.leases.get(&id).map(|lease| &lease.account)
+    }
+
+    /// Replaces those of a lease's jobs that `renew` has news for.
+    pub(super) fn renew(&mut self, id: LeaseId, renew: impl Fn(&Assignment) -> Option<Assignment>) {
         let Some(lease) = self.leases.get_mut(&id) else { return };
         let mut done: Option<[Rc<Assignment>; 2]> = None;
         for assignment in
             lease.queue.iter_mut().map(|queued| &mut queued.assignment).chain(&mut lease.assignment)
         {
-            if matches!(assignment.root, Root::Awaited)
-                && assignment.template.container.as_ref().is_some_and(&is_it)
-            {
-                done.take_if(|[old, _]| !Rc::ptr_eq(old, assignment));
-                let [_, new] = done
-                    .get_or_insert_with(|| [assignment.clone(), Rc::new(assignment.in_root(root.clone()))]);
+            done.take_if(|[old, _]| !Rc::ptr_eq(old, assignment));
+            done = done.or_else(|| renew(assignment).map(|new| [assignment.clone(), Rc::new(new)]));
+            if let Some([_, new]) = &done {
                 *assignment = new.clone();
             }
         }
@@ -295,6 +302,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::launcher::Root;
 
     const LEASE: LeaseId = LeaseId(1);
 

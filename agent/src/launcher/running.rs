@@ -10,8 +10,10 @@ use kaon_schema::{Chunk, LeaseId, Outcome, Report, Resources, Stream};
 use rustix::process::{self, Pid, Signal};
 
 use super::capture::Capture;
+use super::child::Outputs;
 use super::command::Assignment;
 use super::cores::Exclusive;
+use super::items::Share;
 use super::kernel::Exit;
 use super::ports::Port;
 use super::queues::Queues;
@@ -31,6 +33,9 @@ pub(super) struct Holdings {
     pub cgroup: Option<Slot>,
     pub ports: Vec<Port>,
     pub cores: Option<Exclusive>,
+    pub shares: Vec<Share>,
+    /// Of its slot.
+    pub whole_cpus: u64,
 }
 
 impl Holdings {
@@ -48,6 +53,8 @@ pub(super) struct Running {
     pub check: Option<RunCheck>,
     pub is_watched: bool,
     pub captures: [Capture; 2],
+    /// Its output files, until a child has been made to settle them.
+    pub outputs: Option<Rc<Outputs>>,
     pub live: bool,
     pub started: Instant,
     /// When it times out, or its grace ends.
@@ -115,6 +122,9 @@ impl Running {
     }
 
     pub fn on_exit(&mut self, exit: Exit, launch_failure: Option<(Outcome, String)>, now: Instant) {
+        if self.pid.is_none() {
+            return self.on_settled(launch_failure);
+        }
         (self.pid, self.deadline) = (None, None);
         let report = &mut self.report;
         report.run_us = now.saturating_duration_since(self.started).as_micros() as u64;
@@ -127,6 +137,18 @@ impl Running {
         report.signal = exit.status.signal().map(|signal| signal as u8);
         if report.outcome == Outcome::Exited && report.signal.is_some() {
             report.outcome = Outcome::Signaled;
+        }
+    }
+
+    /// Whether its output files are to get their names. Another attempt may have given them those already.
+    pub fn keeps_outputs(&self) -> bool {
+        !matches!(self.report.outcome, Outcome::Canceled | Outcome::Evicted)
+    }
+
+    /// A task whose output is lost has failed.
+    pub fn on_settled(&mut self, failure: Option<(Outcome, String)>) {
+        if let Some(failure) = failure.filter(|_| self.report.outcome == Outcome::Exited) {
+            ((self.report.outcome, self.report.message), self.report.exit_code) = (failure, None);
         }
     }
 

@@ -1,4 +1,4 @@
-//! A launcher's cgroups. Making one costs about as much as a spawn, so the next task with the same limits reuses it.
+//! A launcher's cgroups. Making one costs about as much as a spawn, so a user's next task with the same limits reuses it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::CString;
@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -31,6 +32,7 @@ pub(super) struct Slot {
     pub number: u64,
     pub name: String,
     pub limits: Limits,
+    user: Rc<str>,
     pub cgroup: Cgroup,
     /// What earlier tasks used in it.
     pub earlier_cpu_us: [u64; 2],
@@ -44,7 +46,7 @@ pub(super) struct Slots {
     is_among_plain: bool,
     last_number: u64,
     /// Those with no task, and until when each is kept. The newest is last.
-    empty: BTreeMap<Limits, VecDeque<(Slot, Instant)>>,
+    empty: BTreeMap<(Limits, Rc<str>), VecDeque<(Slot, Instant)>>,
     to_remove: VecDeque<(String, Instant)>,
     /// By number: when each is next looked at, and how long that was put off.
     rung: BTreeMap<u64, (Instant, Duration)>,
@@ -84,8 +86,8 @@ impl Slots {
         due.into_iter().map(|(number, _)| number).collect()
     }
 
-    pub fn take(&mut self, limits: Limits) -> io::Result<Slot> {
-        if let Some((slot, _)) = self.empty.get_mut(&limits).and_then(VecDeque::pop_back) {
+    pub fn take(&mut self, limits: Limits, user: &Rc<str>) -> io::Result<Slot> {
+        if let Some((slot, _)) = self.empty.get_mut(&(limits, user.clone())).and_then(VecDeque::pop_back) {
             return Ok(Slot { earlier_cpu_us: self.tree.cpu_us(&slot.name), ..slot });
         }
         self.open()?;
@@ -96,7 +98,15 @@ impl Slots {
         let paths = self.tree.entrances(&name).map(|path| CString::new(path.into_os_string().into_vec()));
         let entrances = paths.collect::<Result<_, _>>()?;
         let cgroup = Cgroup { version: self.tree.version, entrances, mem_bytes: limits.needs.mem_bytes };
-        Ok(Slot { number: self.last_number, name, limits, cgroup, earlier_cpu_us: [0; 2], _alarm })
+        Ok(Slot {
+            number: self.last_number,
+            name,
+            limits,
+            user: user.clone(),
+            cgroup,
+            earlier_cpu_us: [0; 2],
+            _alarm,
+        })
     }
 
     pub fn has_run_out_of_memory(&self, slot: &Slot) -> bool {
@@ -105,7 +115,9 @@ impl Slots {
 
     pub fn put_back(&mut self, slot: Slot, is_reusable: bool, now: Instant) {
         match is_reusable {
-            true => self.empty.entry(slot.limits).or_default().push_back((slot, now + KEPT)),
+            true => {
+                self.empty.entry((slot.limits, slot.user.clone())).or_default().push_back((slot, now + KEPT))
+            }
             false => self.to_remove.push_front((slot.name, now)),
         }
     }

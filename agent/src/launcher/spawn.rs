@@ -17,7 +17,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
 use super::capture::Capture;
-use super::child::{Confinement, Door, Plan};
+use super::child::{Confinement, Door, Duty, Plan};
 use super::command::Command;
 use super::kernel::{self, Exit, Stack};
 
@@ -92,6 +92,22 @@ impl Spawner {
         confinement: Option<Confinement>,
         lent: Vec<OwnedFd>,
     ) -> io::Result<Pid> {
+        let duty = Duty::Run([lent[0].as_raw_fd(), lent[1].as_raw_fd()]);
+        self.make_child(id, command, confinement, duty).inspect(|&pid| self.lent.push((pid, lent)))
+    }
+
+    /// Makes a child that renames a command's output files, or deletes them.
+    pub fn settle(&mut self, id: u64, command: Command, keeps: bool) -> io::Result<Pid> {
+        self.make_child(id, command, None, Duty::Settle { keeps })
+    }
+
+    fn make_child(
+        &mut self,
+        id: u64,
+        command: Command,
+        confinement: Option<Confinement>,
+        duty: Duty,
+    ) -> io::Result<Pid> {
         let door = confinement.as_ref().and_then(|it| it.container.as_ref()).map(|it| it.door);
         let own_pids = match door {
             Some(Door::Beside(minder)) => {
@@ -100,8 +116,7 @@ impl Spawner {
             }
             _ => None,
         };
-        let outputs = [lent[0].as_raw_fd(), lent[1].as_raw_fd()];
-        let plan = Plan::new(command, confinement, outputs, self.open_files, self.shares_descriptors);
+        let plan = Plan::new(command, confinement, duty, self.open_files, self.shares_descriptors);
         let stack = NonNull::from(Box::leak(self.stacks.pop().unwrap_or_else(Box::new_uninit)));
         let child = Child { id, plan: NonNull::from(Box::leak(Box::new(plan))), stack };
         let flags = if self.shares_descriptors { libc::CLONE_FILES } else { 0 }
@@ -119,7 +134,6 @@ impl Spawner {
             return Err(io::Error::from_raw_os_error(-pid as i32));
         };
         self.children.insert(pid, child);
-        self.lent.push((pid, lent));
         Ok(pid)
     }
 

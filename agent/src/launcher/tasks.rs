@@ -14,8 +14,8 @@ use rustix::process::{Resource, Rlimit};
 use rustix::time::ClockId;
 
 use super::capture::{Pipes, READ_BYTES};
-use super::child::Confinement;
-use super::command::{Assignment, Command, Root};
+use super::child::{Confinement, Outputs};
+use super::command::{Assignment, Command};
 use super::quarters::Quarters;
 use super::queues::{Queued, Queues};
 use super::running::{Holdings, Running};
@@ -58,7 +58,7 @@ pub(super) struct Tasks<'a> {
     /// Tasks that were reaped, and wait for the strays to die.
     exited: Vec<u64>,
     strays_due: Option<Instant>,
-    /// When tasks that wait for cores try again.
+    /// When tasks that wait for cores or items try again.
     parked_until: Option<Instant>,
     /// The tokens of pipes that may hold output.
     backlog: VecDeque<u64>,
@@ -251,7 +251,24 @@ impl<'a> Tasks<'a> {
         if self.strays.are_gone() {
             self.spawner.on_strays_gone();
         }
-        for mut task in self.exited.drain(..).filter_map(|id| self.running.remove(&id)) {
+        for id in self.exited.drain(..) {
+            let Some(mut task) = self.running.remove(&id) else { continue };
+            if let Some(outputs) = task.outputs.take().filter(|outputs| outputs.has_drafts()) {
+                let mut command =
+                    Command::new(task.assignment.clone(), &Task::default(), &Holdings::default());
+                command.outputs = Some(outputs);
+                match self.spawner.settle(id, command, task.keeps_outputs()) {
+                    // It comes here again when that child has ended.
+                    Ok(_) => {
+                        self.running.insert(id, task);
+                        continue;
+                    }
+                    Err(error) => task.on_settled(Some((
+                        Outcome::SpawnFailed,
+                        format!("can't rename its output files: {error}"),
+                    ))),
+                }
+            }
             let has_run_out =
                 task.report.outcome == Outcome::OutOfMemory || self.quarters.has_run_out_of_memory(&task);
             if has_run_out {
@@ -271,13 +288,9 @@ impl<'a> Tasks<'a> {
         for _ in 0..SPAWNS_PER_TURN {
             let has_room = self.running.len() < self.most_running;
             let queued = has_room.then(|| queues.next_to_start())??;
-            let (outcome, message) = match &queued.assignment.root {
-                Root::Missing(why) => (Outcome::BadContainer, why.clone()),
-                _ if !queued.assignment.can_expand(&queued.task) => (
-                    Outcome::SpawnFailed,
-                    "with its input in it, the command is too long; pass large data in a file".into(),
-                ),
-                _ => match self.start(&queued, queues, now) {
+            let (outcome, message) = match queued.assignment.admit(&queued.task) {
+                Err(refusal) => refusal,
+                Ok(outputs) => match self.start(&queued, outputs, queues, now) {
                     Ok(()) => continue,
                     Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
                         queues.park(queued);
@@ -302,7 +315,13 @@ impl<'a> Tasks<'a> {
         Some(now)
     }
 
-    fn start(&mut self, queued: &Queued, queues: &mut Queues, now: Instant) -> io::Result<()> {
+    fn start(
+        &mut self,
+        queued: &Queued,
+        outputs: Option<Rc<Outputs>>,
+        queues: &mut Queues,
+        now: Instant,
+    ) -> io::Result<()> {
         let Queued { task, assignment, slot, .. } = queued;
         let ports = (0..assignment.template.ports)
             .map(|_| self.quarters.ports.take())
@@ -311,9 +330,12 @@ impl<'a> Tasks<'a> {
         let own = Holdings {
             cgroup: None,
             ports,
+            shares: self.quarters.stock.take(&slot.named)?,
+            whole_cpus: slot.milli_cpus.0 / 1000,
             cores: wanted_cores.map(|count| self.quarters.cores.take(count)).transpose()?,
         };
-        let command = Command::new(assignment.clone(), task, &own);
+        let mut command = Command::new(assignment.clone(), task, &own);
+        command.outputs.clone_from(&outputs);
         let (role, started) = (Role::of(assignment, *slot), Moment::now());
         let is_ready = |it: &mut Understudy| {
             it.until.is_some() && role.as_ref().is_some_and(|role| role.is_like(&it.role))
@@ -328,6 +350,9 @@ impl<'a> Tasks<'a> {
         own.cores.iter().for_each(|cores| cores.pin(process.pid));
         self.next_role = role.or(self.next_role.take());
         let id = self.register(queued, process, Holdings { cgroup: holdings.cgroup, ..own }, started);
+        if outputs.is_some() {
+            self.change(id, |task| task.outputs = outputs);
+        }
         if assignment.template.service.is_some() {
             self.watch(id, queues, now);
         } else if self.watches || assignment.durable {
@@ -416,6 +441,7 @@ impl<'a> Tasks<'a> {
             check: None,
             is_watched: false,
             captures,
+            outputs: None,
             live: template.live,
             started,
             deadline,

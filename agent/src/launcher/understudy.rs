@@ -18,16 +18,19 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 pub(super) struct Role(pub Rc<Assignment>, pub Resources);
 
 impl Role {
-    /// There is none with volumes, whose sources must be looked up when their task starts.
+    /// There is none with volumes or output files, whose paths must be looked up when their task starts.
     pub fn of(assignment: &Rc<Assignment>, needs: Resources) -> Option<Self> {
         let has_no_volumes = assignment.template.container.as_ref()?.volumes.is_empty();
-        has_no_volumes.then(|| Self(assignment.clone(), needs))
+        (has_no_volumes && !assignment.has_output_files()).then(|| Self(assignment.clone(), needs))
     }
 
     pub fn is_like(&self, Self(other, needs): &Self) -> bool {
         let (Root::Image(ours), Root::Image(theirs)) = (&self.0.root, &other.root) else { return false };
         let limits = |it: &Assignment| (it.template.pids, it.template.revocable);
-        ours.overlay_options == theirs.overlay_options && (self.1, limits(&self.0)) == (*needs, limits(other))
+        let is_for_same_user = (&self.0.user, self.0.account()) == (&other.user, other.account());
+        is_for_same_user
+            && ours.overlay_options == theirs.overlay_options
+            && (self.1, limits(&self.0)) == (*needs, limits(other))
     }
 }
 

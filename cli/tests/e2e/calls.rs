@@ -33,7 +33,7 @@ fn an_executor_that_no_agent_started_says_so() {
     }
 }
 
-fn job() -> Job {
+pub fn job() -> Job {
     let script = r#"exec "$0" --exact calls::an_executor_that_no_agent_started_says_so >/dev/null"#;
     Job::new(["sh".into(), "-c".into(), script.into(), std::env::current_exe().unwrap()])
 }
@@ -42,7 +42,7 @@ fn pool(cluster: &Cluster) -> Pool {
     cluster.client().into_pool(&job()).unwrap()
 }
 
-fn text(call: Call) -> String {
+pub fn text(call: Call) -> String {
     String::from_utf8(call.wait_timeout(kaon_testbed::PATIENCE).unwrap().unwrap()).unwrap()
 }
 

@@ -1,1 +1,191 @@
 //! Files sent to agents, and output written there.
+
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt, symlink};
+use std::path::Path;
+use std::process::Command;
+
+use kaon_testbed::{Cluster, wait_until};
+use rustix::process::Signal;
+
+use crate::calls;
+use crate::harness::*;
+
+/// A program, `tool`, that prints what is in `data`.
+fn project() -> Scratch {
+    let project = Scratch::new();
+    fs::create_dir_all(project.path("data/deep")).unwrap();
+    fs::write(project.path("data/deep/word"), "hello\n").unwrap();
+    symlink("deep/word", project.path("data/link")).unwrap();
+    fs::write(project.path("tool"), "#!/bin/sh\ntest ! -e unsent && cat data/link\n").unwrap();
+    fs::set_permissions(project.path("tool"), fs::Permissions::from_mode(0o700)).unwrap();
+    project.create("unsent");
+    project
+}
+
+const SEND: &str = "--send tool --send data";
+
+fn within(dir: &Scratch, mut command: Command) -> Ran {
+    command.current_dir(dir.path("")).finish()
+}
+
+/// Adds an agent whose scratch folders are in the result.
+fn add_agent(cluster: &mut Cluster, name: &str, flags: &[&str]) -> Scratch {
+    let dir = Scratch::new();
+    cluster.add_agent(name, &[&["--cpus", "2", "--scratch-dir", &dir.file("")], flags].concat());
+    dir
+}
+
+/// How many files below a directory have this in their path.
+fn count(dir: &Path, part: &str) -> usize {
+    let below = |entry: fs::DirEntry| match entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+        true => count(&entry.path(), part),
+        false => entry.path().to_string_lossy().contains(part).into(),
+    };
+    fs::read_dir(dir).into_iter().flatten().flatten().map(below).sum()
+}
+
+#[test]
+fn every_kind_of_job_starts_among_its_files_which_an_agent_fetches_once() {
+    let (mut cluster, project) = (cluster(&[]), project());
+    let _dir = add_agent(&mut cluster, "a", &["--shards", "2"]);
+    for how in ["", "--direct"] {
+        let run = on(&cluster, &format!("{SEND} --count 5 {how}"), &["./tool"]);
+        assert_eq!(within(&project, run).exits(0).stdout, "hello\n".repeat(5));
+    }
+    within(&project, submit(&cluster, SEND, &["./tool"])).exits(0);
+    about(&cluster, "wait last").exits(0);
+    assert_eq!(about(&cluster, "logs last").stdout, "hello\n");
+    cluster.agents["a"].wait_for_log("fetched a job's files");
+    assert_eq!(cluster.agents["a"].log().matches("fetched a job's files").count(), 1);
+    let mut job = calls::job();
+    job.send = vec![project.path("tool"), project.path("data")];
+    assert_eq!(calls::text(cluster.client().into_pool(&job).unwrap().call("sh ./tool")), "hello\n");
+}
+
+#[test]
+fn an_embedded_cluster_takes_files_and_leaves_none_behind() {
+    let (project, temp) = (project(), Scratch::new());
+    let mut run = local("--send data/deep/word --cwd data --shell", &["cat deep/word $KAON_SCRATCH/data/deep/word; ls"]);
+    run.env("TMPDIR", temp.path(""));
+    assert_eq!(within(&project, run).exits(0).stdout, "hello\nhello\ndeep\n");
+    wait_until("nothing is left", || fs::read_dir(temp.path("")).unwrap().count() == 0);
+}
+
+#[test]
+fn a_job_gets_the_files_as_they_were_sent_whatever_an_earlier_one_did() {
+    let (mut cluster, project) = (cluster(&[]), project());
+    let _dir = add_agent(&mut cluster, "a", &[]);
+    let spoil = || within(&project, on(&cluster, &format!("{SEND} --shell"), &["./tool; echo spoilt > data/link"]));
+    assert_eq!([spoil().exits(0).stdout, spoil().exits(0).stdout], ["hello\n"; 2]);
+    fs::write(project.path("data/deep/word"), "newer\n").unwrap();
+    assert_eq!(spoil().exits(0).stdout, "newer\n");
+}
+
+#[test]
+fn files_last_while_a_job_may_need_them_and_then_go() {
+    const BRIEF: [&str; 2] = ["--keep-jobs", "1s"];
+    let (mut cluster, project) = (Cluster::start(KAON, &BRIEF), project());
+    let dir = add_agent(&mut cluster, "a", &["--keep-files", "1s"]);
+    let job = within(&project, submit(&cluster, &format!("{SEND} --on name=b --stdout {}", project.file("said")), &["./tool"]));
+    job.exits(0);
+    cluster.restart_master_with(&BRIEF);
+    let mut waiting = on(&cluster, "--send data --on name=b", &["cat", "data/link"]);
+    let waiting = waiting.current_dir(project.path("")).start();
+    let parcels = cluster.state_dir().join("parcels");
+    wait_until("two parcels", || count(&parcels, "/blobs/") == 2);
+    // Its parcel is the youngest, so the others have outlived their time when it has gone.
+    within(&project, on(&cluster, "--send tool", &["true"])).exits(0);
+    wait_until("the third has gone", || count(&parcels, "/blobs/") <= 2);
+    wait_until("the agent has deleted its own", || count(&dir.path(""), "/blobs/") + count(&dir.path(""), "/tool") == 0);
+    let _dir = add_agent(&mut cluster, "b", &[]);
+    assert_eq!(waiting.finish().exits(0).stdout, "hello\n");
+    wait_until("the job has run", || project.lines("said") == ["hello"]);
+    wait_until("all have gone", || count(&parcels, "/blobs/") == 0);
+}
+
+#[test]
+fn an_agent_clears_up_after_one_that_was_killed_and_not_after_one_that_runs() {
+    let (mut cluster, project, dir) = (cluster(&[]), project(), Scratch::new());
+    let flags = ["--scratch-dir", &dir.file("")];
+    for name in ["a", "b"] {
+        cluster.add_agent(name, &flags);
+        within(&project, on(&cluster, &format!("{SEND} --on name={name}"), &["./tool"])).exits(0);
+    }
+    cluster.agents["a"].signal(Signal::KILL);
+    cluster.add_agent("c", &[&flags[..], &["--keep-files", "1s"]].concat());
+    wait_until("one has gone", || fs::read_dir(dir.path("")).unwrap().count() == 1);
+    within(&project, on(&cluster, &format!("{SEND} --on name=b"), &["./tool"])).exits(0);
+}
+
+#[test]
+fn what_cant_be_sent_is_named_before_anything_runs() {
+    let project = project();
+    sh(&format!("cd {}; mkfifo pipe; truncate -s 5G huge; touch data/tool", project.file("")));
+    let clash = format!("--send tool --send {}", project.file("data/tool"));
+    for (flags, why) in [
+        ("--send absent", "can't send absent: No such file"),
+        ("--send pipe", "it is no file, folder or link"),
+        ("--send huge", "over the limit of 4294967296 bytes"),
+        (&clash, "would have the same name there"),
+    ] {
+        assert_eq!(within(&project, local(flags, &["echo", "ran"])).exits(2).says(why).stdout, "");
+    }
+}
+
+#[test]
+fn a_container_starts_among_its_files_and_its_output_file_is_on_the_host() {
+    let (project, dir) = (project(), Scratch::new());
+    let Some(cluster) = with_busybox(&format!("--scratch-dir {}", dir.file("")), |image| image) else { return };
+    let flags = format!("{SEND} --image {APP} --shell --count 3 --stdout {}", project.file("out/{index}"));
+    within(&project, on(&cluster, &flags, &["pwd; ./tool"])).exits(0);
+    assert!((0..3).all(|index| project.lines(&format!("out/{index}")) == ["/scratch", "hello"]));
+    on(&cluster, &format!("--image {APP} --stdout out"), &["true"]).finish().exits(126).says("as an absolute path");
+}
+
+#[test]
+fn output_gets_its_name_only_when_its_attempt_ends() {
+    let dir = Scratch::new();
+    let script = format!("echo out; echo err >&2; touch began; {}; exit 3", dir.gate("go"));
+    let mut run = local("--shell --stdout a/b/{index}.out --stderr {index}.err", &[&script]);
+    fs::write(dir.path("0.err"), "earlier").unwrap();
+    let run = run.current_dir(dir.path("")).start();
+    dir.wait_for("began");
+    assert!(!dir.path("a/b/0.out").exists() && dir.lines("0.err") == ["earlier"]);
+    dir.create("go");
+    assert_eq!(run.finish().exits(3).stdout, "");
+    assert_eq!([dir.lines("a/b/0.out"), dir.lines("0.err")], [["out"], ["err"]]);
+    assert_eq!(count(&dir.path(""), "/.kaon-"), 0);
+}
+
+#[test]
+fn a_timeout_keeps_its_output_and_a_cancel_leaves_none() {
+    let (cluster, dir, sleep) = (cluster(&[2]), Scratch::new(), Sleep::new());
+    let script = format!("echo out; echo err >&2; exec {sleep}");
+    within(&dir, on(&cluster, "--shell --timeout 2s --stdout both --stderr both", &[&script])).exits(124);
+    assert_eq!(dir.lines("both"), ["out", "err"]);
+    within(&dir, submit(&cluster, "--shell --stdout both", &[&script])).exits(0);
+    sleep.wait_for(1);
+    about(&cluster, "cancel last").exits(0);
+    wait_until("the draft has gone", || count(&dir.path(""), "/.kaon-") == 0);
+    assert_eq!(dir.lines("both"), ["out", "err"]);
+}
+
+#[test]
+fn a_link_or_a_pipe_is_written_in_place() {
+    let dir = Scratch::new();
+    sh(&format!("cd {}; mkfifo pipe; ln -s real link", dir.file("")));
+    let reader = Command::new("cat").arg(dir.path("pipe")).start();
+    within(&dir, local("--shell --stdout pipe --stderr link", &["echo out; echo err >&2"])).exits(0);
+    assert_eq!((reader.finish().stdout, dir.lines("real")), ("out\n".into(), vec!["err".into()]));
+    assert!(dir.path("pipe").metadata().unwrap().file_type().is_fifo() && dir.path("link").is_symlink());
+}
+
+#[test]
+fn a_task_whose_output_cant_be_written_fails() {
+    let dir = project();
+    within(&dir, local("--stdout tool/out", &["touch", "ran"])).exits(126).says("tool/out: Not a directory");
+    assert!(!dir.path("ran").exists());
+    within(&dir, local("--stderr late", &["mkdir", "late"])).exits(126).says("late: Is a directory");
+    assert_eq!(count(&dir.path(""), "/.kaon-"), 0);
+}

@@ -98,7 +98,7 @@ impl Jobs {
 
     /// The same, for a job that starts once every task of these has succeeded, and is skipped if one hasn't.
     pub fn submit_after(&mut self, job: Job, name: Option<&str>, after: &[JobId]) -> Result<JobId, Error> {
-        submit::send(&mut self.line, &[Upload::of_job(job, submit::detach(name, after)?)?])
+        submit::send(&mut self.line, &mut [Upload::of_job(job, submit::detach(name, after)?)?])
     }
 
     /// The same for a graph, which is stored whole or not at all. Its id stands for all of its steps.
@@ -108,7 +108,7 @@ impl Jobs {
         name: Option<&str>,
         after: &[JobId],
     ) -> Result<JobId, Error> {
-        submit::send(&mut self.line, &Upload::of_graph(graph, &submit::detach(name, after)?)?)
+        submit::send(&mut self.line, &mut Upload::of_graph(graph, &submit::detach(name, after)?)?)
     }
 
     /// Every job, oldest first.

@@ -1,10 +1,13 @@
 //! Hands jobs and graphs to the master.
 
+use std::path::PathBuf;
+
 use kaon_runtime::LinkError;
 use kaon_schema::message::{Dependency, Detach, Input, Inputs, Submit};
 use kaon_schema::{JobId, Message, limits};
 
 use super::graph::{BadGraph, Graph};
+use crate::images::parcel::Parcel;
 use crate::{BadJob, Error, Job, Line, Tasks};
 
 /// A job or a step with all of its inputs, so that it can be sent again.
@@ -12,6 +15,7 @@ pub(super) struct Upload {
     submit: Submit,
     /// Each is ended by a NUL, which none holds.
     inputs: Vec<u8>,
+    files: Vec<PathBuf>,
 }
 
 impl Upload {
@@ -26,7 +30,7 @@ impl Upload {
                 inputs.push(0);
             }
         }
-        Ok(Self { submit, inputs })
+        Ok(Self { submit, inputs, files: job.send })
     }
 
     /// What the graph comes after is passed on to the steps that come after no other.
@@ -54,7 +58,10 @@ pub(super) fn detach(name: Option<&str>, after: &[JobId]) -> Result<Detach, BadJ
 }
 
 /// The master may accept at any point: it does at once if it has them from before a restart.
-pub(super) fn send(line: &mut Line, uploads: &[Upload]) -> Result<JobId, Error> {
+pub(super) fn send(line: &mut Line, uploads: &mut [Upload]) -> Result<JobId, Error> {
+    for Upload { submit, files, .. } in &mut *uploads {
+        Parcel::send(files, line)?.inspect(|parcel| parcel.enclose_in(submit));
+    }
     line.converse(|line, _| {
         for request in uploads.iter().flat_map(requests) {
             match line.exchange(request)? {
@@ -67,7 +74,7 @@ pub(super) fn send(line: &mut Line, uploads: &[Upload]) -> Result<JobId, Error> 
     })
 }
 
-fn requests(Upload { submit, inputs }: &Upload) -> impl Iterator<Item = Message> {
+fn requests(Upload { submit, inputs, .. }: &Upload) -> impl Iterator<Item = Message> {
     let (mut left, mut is_done) = (inputs.split_inclusive(|&byte| byte == 0).peekable(), !submit.streamed);
     let batch = move || {
         let (mut inputs, mut bytes) = (Vec::new(), 0);

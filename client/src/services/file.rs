@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use kaon_runtime::state::{self, FileFault};
-use kaon_schema::MilliCpus;
+use kaon_schema::{MilliCpus, Named};
 use serde::Deserialize;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
@@ -24,6 +24,8 @@ struct File {
     shell: bool,
     cpus: Option<Cpus>,
     mem: Option<Size>,
+    #[serde(default)]
+    resources: BTreeMap<String, Count>,
     pids: Option<Count>,
     #[serde(default)]
     on: Vec<Condition>,
@@ -97,6 +99,10 @@ impl File {
         let (mut service, time) = (Service::new(self.name, words), |time: Option<Time>| time.map(|it| it.0));
         service.needs.milli_cpus = self.cpus.map_or(service.needs.milli_cpus, |it| it.0);
         service.needs.mem_bytes = self.mem.map_or(0, |it| it.0);
+        let named =
+            self.resources.iter().map(|(name, count)| Named::parse_need(&format!("{name}={}", count.0)));
+        let named = named.collect::<Result<Vec<_>, _>>().and_then(Named::new);
+        service.needs.named = named.map_err(|cure| format!("`resources` is wrong: {cure}"))?;
         for Health { http, tcp, command, port, interval, timeout, grace, failures } in self.health {
             if http.is_none() && !tcp && command.is_none() {
                 return Err("a [[health]] table has no check; add `http`, `tcp = true` or `command`".into());

@@ -1,4 +1,4 @@
-//! The master's imported images.
+//! The master's imported images. Parcels have libraries of their own, in which nothing has a name.
 //!
 //! `blobs/HEX` are the blobs as they came. `names/HEX` is an [`Entry`], under the digest of its name.
 //! `claims/HEX` keeps a blob for the imports that have not been given their names yet.
@@ -9,6 +9,7 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 pub use upload::Upload;
@@ -110,12 +111,29 @@ impl Library {
         Ok(entry)
     }
 
-    /// A blob's `most` bytes from `offset` on, or as many as there are.
-    pub fn read(&self, digest: &Digest, offset: u64, most: usize) -> Result<Vec<u8>, Error> {
+    /// A blob's file.
+    pub fn open(&self, digest: &Digest) -> Result<File, Error> {
         self.store.exists()?;
         let path = self.path(BLOBS, digest);
-        let file = store::if_present(File::open(&path)).on_disk(&path)?;
-        let file = file.ok_or_else(|| Error::NoSuchBlob(digest.clone()))?;
+        store::if_present(File::open(&path)).on_disk(&path)?.ok_or_else(|| Error::NoSuchBlob(digest.clone()))
+    }
+
+    /// The size of all its blobs.
+    pub fn bytes(&self) -> u64 {
+        let blobs = store::children(&self.store.dir.join(BLOBS)).unwrap_or_default();
+        blobs.iter().filter_map(|path| path.metadata().ok()).map(|found| found.len()).sum()
+    }
+
+    /// Keeps a blob that has no name for as long as if it had come just now.
+    pub fn renew(&self, digest: &Digest) -> Result<(), Error> {
+        let path = self.path(CLAIMS, digest);
+        let renewed = File::open(&path).and_then(|claim| claim.set_modified(SystemTime::now()));
+        store::if_present(renewed).map(drop).on_disk(&path)
+    }
+
+    /// A blob's `most` bytes from `offset` on, or as many as there are.
+    pub fn read(&self, digest: &Digest, offset: u64, most: usize) -> Result<Vec<u8>, Error> {
+        let (file, path) = (self.open(digest)?, self.path(BLOBS, digest));
         let left = file.metadata().on_disk(&path)?.len().saturating_sub(offset);
         let mut piece = vec![0; left.min(most as u64) as usize];
         file.read_exact_at(&mut piece, offset).on_disk(&path)?;
@@ -124,19 +142,32 @@ impl Library {
 
     /// Deletes the blobs that nothing needs, and what imports abandoned an hour ago or more.
     pub fn collect(&self) -> Result<(), Error> {
+        self.collect_with(Self::sweep)
+    }
+
+    /// Deletes the blobs that have no name, and that were neither offered nor renewed for that long.
+    pub fn collect_unused(&self, unused_for: Duration) -> Result<(), Error> {
+        self.collect_with(|it| it.store.sweep_scratch().and_then(|_| it.sweep_blobs(unused_for)))
+    }
+
+    fn collect_with(&self, sweep: impl FnOnce(&Self) -> Result<(), Error>) -> Result<(), Error> {
         if !self.store.exists()? {
             return Ok(());
         }
         let _lock = self.store.lock()?;
-        self.sweep()
+        sweep(self)
     }
 
     fn sweep(&self) -> Result<(), Error> {
         // An upload that takes hours must not cost its import the blobs before it.
         let is_importing = self.store.sweep_scratch()?;
+        self.sweep_blobs(if is_importing { Duration::MAX } else { ABANDONED_AFTER })
+    }
+
+    fn sweep_blobs(&self, claims_last: Duration) -> Result<(), Error> {
         let mut needed = HashSet::new();
         for claim in store::children(&self.store.dir.join(CLAIMS))? {
-            if is_importing || store::age(&claim).is_none_or(|age| age < ABANDONED_AFTER) {
+            if store::age(&claim).is_none_or(|age| age < claims_last) {
                 needed.extend(store::digest_of(&claim));
             } else {
                 store::delete(&claim)?;

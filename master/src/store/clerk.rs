@@ -1,5 +1,6 @@
 //! Carries out the first shard's orders to write and to read, one after another.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use kaon_runtime::ConnId;
@@ -8,7 +9,7 @@ use kaon_schema::{Chunk, JobId, Report, Template};
 
 use super::output::Output;
 use super::reads::{self, Read, ResultsRead};
-use super::rows::{Ending, Kind, Results};
+use super::rows::{Ending, Kind, Part, Results};
 use super::{Change, Loaded, Shelf, Store, StoreError, load};
 use crate::shard::{Letter, Mail};
 
@@ -95,6 +96,18 @@ impl Clerk {
     /// For when no order waits.
     pub fn tidy(&mut self) {
         self.store.compact().unwrap_or_else(|error| tracing::warn!("can't compact {error}"));
+    }
+
+    /// The digests of the parcels that stored jobs have.
+    pub(crate) fn parcels(&mut self) -> Result<BTreeSet<String>, StoreError> {
+        let mut parcels = BTreeSet::new();
+        Kind::Job.scan(&mut *self.store, &[], &[], |[_], part| {
+            if let Part::Description(description) = part {
+                parcels.insert(description.parcel);
+            }
+            true
+        })?;
+        Ok(parcels)
     }
 
     fn commit(&mut self, writes: &[Write]) -> Result<(), StoreError> {

@@ -3,7 +3,7 @@
 use crate::pack::table;
 
 table! {
-    /// A part of an image.
+    /// A part of an image, or a job's files.
     ImageBlob, ImageBlobArgs {
         /// As sha256:HEX.
         digest: String,
@@ -45,6 +45,8 @@ table! {
         blob: ImageBlob,
         offset: u64,
         bytes: Vec<u8>,
+        /// Whether it is a job's files, which are kept at least while this connection is open.
+        is_parcel: bool,
     }
 }
 
@@ -53,6 +55,7 @@ table! {
     ReadBlob, ReadBlobArgs {
         digest: String,
         offset: u64,
+        is_parcel: bool,
     }
 }
 

@@ -1,6 +1,6 @@
 //! The messages that pass only between an agent and its launcher.
 
-use super::Class;
+use super::{Account, Class, ImageBlob};
 use crate::pack::table;
 use crate::{JobId, LeaseId, Resources};
 
@@ -27,6 +27,41 @@ table! {
         uid: u32,
         gid: u32,
         groups: Vec<u32>,
+    }
+}
+
+table! {
+    /// The launcher needs an account looked up, or a scratch folder made, before it can start a lease's tasks.
+    WantWorkplace, WantWorkplaceArgs {
+        account: Account,
+        /// With this, the job gets a scratch folder.
+        parcel: Option<ImageBlob>,
+        job: JobId,
+        is_for_containers: bool,
+    }
+}
+
+table! {
+    /// A Unix account of the agent's host.
+    Login, LoginArgs {
+        name: String,
+        home: Vec<u8>,
+        uid: u32,
+        gid: u32,
+        groups: Vec<u32>,
+    }
+}
+
+table! {
+    /// Answers WantWorkplace.
+    Workplace, WorkplaceArgs {
+        want: WantWorkplace,
+        error: String,
+        /// Without it, tasks run as the agent does.
+        login: Option<Login>,
+        /// The scratch folder, if there is one, and the file whose shared lock keeps it.
+        scratch: Vec<u8>,
+        lock: Vec<u8>,
     }
 }
 

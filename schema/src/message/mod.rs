@@ -548,4 +548,6 @@ messages! {
     RevokeUser: body_as_revoke_user,
     AskUsers: body_as_ask_users,
     UserList: body_as_user_list,
+    WantWorkplace: body_as_want_workplace,
+    Workplace: body_as_workplace,
 }

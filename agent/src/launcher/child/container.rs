@@ -9,6 +9,7 @@ use kaon_schema::Volume;
 use libc::{MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, c_ulong};
 
 use super::failure::{Failure, Step};
+use super::identity::{Identity, acting_as};
 use super::{HERE, address, call, must, text};
 use crate::launcher::images::Image;
 
@@ -26,6 +27,7 @@ const READ_ONLY_IN_PROC: [&CStr; 7] = [
 const OPEN_TREE_CLONE: usize = 1;
 const MOVE_MOUNT_F_EMPTY_PATH: usize = 0x04;
 const MOVE_MOUNT_T_SYMLINKS: usize = 0x10;
+const MOVE_MOUNT_T_EMPTY_PATH: usize = 0x40;
 
 /// The mount namespace that a child starts from.
 #[derive(Clone, Copy)]
@@ -48,6 +50,8 @@ struct Mount {
 
 pub(in crate::launcher) struct Container {
     pub door: Door,
+    /// The door's, in the child.
+    descriptor: Cell<RawFd>,
     image: Rc<Image>,
     /// Each after those that it lies in.
     volumes: Vec<Mount>,
@@ -71,12 +75,22 @@ impl Container {
         };
         let mut volumes = Vec::from_iter(volumes.iter().map(mount));
         volumes.sort_by_key(|volume| volume.way.len());
-        Self { door, image, volumes, capabilities }
+        let (Door::Stage(fd) | Door::Beside(fd)) = door;
+        Self { door, descriptor: Cell::new(fd), image, volumes, capabilities }
     }
 
     pub(super) fn descriptor(&self) -> RawFd {
-        let (Door::Stage(fd) | Door::Beside(fd)) = self.door;
-        fd
+        self.descriptor.get()
+    }
+
+    /// Makes the door the minder's fourth descriptor. Returns the first that it then has no use for.
+    pub(super) fn lower_door(&self) -> Result<usize, Failure> {
+        match self.descriptor.replace(3) {
+            3 => Ok(4),
+            door => {
+                must(Step::SetUp, libc::SYS_dup3, [door as usize, 3, libc::O_CLOEXEC as usize]).map(|_| 4)
+            }
+        }
     }
 
     pub(super) fn volume_name(&self, at: usize) -> String {
@@ -85,32 +99,42 @@ impl Container {
     }
 
     /// In the minder, which has its pid namespace already.
-    pub(super) fn enter(&self) -> Result<(), Failure> {
-        let step = Step::Container("make namespaces");
+    pub(super) fn enter(&self, account: Option<&Identity>) -> Result<(), Failure> {
+        let (step, door) = (Step::Container("make namespaces"), self.descriptor() as usize);
         match self.door {
-            Door::Beside(minder) => {
-                must(step, libc::SYS_setns, [minder as usize, NAMESPACES])?;
-                renew_stdin()?;
+            Door::Beside(_) => {
+                must(step, libc::SYS_setns, [door, NAMESPACES])?;
+                // An account can't harm the host's, and may have put anything at that path.
+                account.map_or_else(renew_stdin, |_| Ok(()))?;
             }
-            Door::Stage(stage) => {
+            Door::Stage(_) => {
                 for (at, volume) in self.volumes.iter().enumerate() {
-                    volume.tree.set(copy(Step::Source(at), &volume.source, volume.is_read_only)?);
+                    let source = find(Step::Source(at), &volume.source, account)?;
+                    volume.tree.set(copy(Step::Source(at), source, volume.is_read_only)?);
                 }
-                must(step, libc::SYS_setns, [stage as usize, libc::CLONE_NEWNS as usize])?;
+                must(step, libc::SYS_setns, [door, libc::CLONE_NEWNS as usize])?;
                 must(step, libc::SYS_unshare, [NAMESPACES])?;
                 call(libc::SYS_umask, [0]);
                 self.make_root()?;
                 renew_stdin()?;
                 // From here on, a link in the image leads nowhere but into the image, until there is a /proc.
-                self.volumes
-                    .iter()
-                    .enumerate()
-                    .try_for_each(|(at, volume)| volume.attach(Step::Volume(at)))?;
+                self.attach_volumes(account)?;
                 mount_proc()?;
             }
         }
         call(libc::SYS_umask, [0o022]);
         Ok(())
+    }
+
+    /// For an account, targets are made before any volume is there, so that root makes nothing in one.
+    fn attach_volumes(&self, account: Option<&Identity>) -> Result<(), Failure> {
+        self.volumes.iter().filter(|_| account.is_some()).for_each(Mount::make_target);
+        self.volumes.iter().enumerate().try_for_each(|(at, volume)| {
+            if account.is_none() {
+                volume.make_target();
+            }
+            place(Step::Volume(at), volume.tree.get(), find(Step::Volume(at), &volume.target, account)?)
+        })
     }
 
     fn make_root(&self) -> Result<(), Failure> {
@@ -130,10 +154,9 @@ impl Container {
         must(step, libc::SYS_chroot, [text(c".")]).map(drop)
     }
 
-    /// In the task's own process.
-    pub(super) fn drop_privileges(&self) -> Result<(), Failure> {
-        const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
-        let (step, Image { uid, gid, groups, .. }) = (Step::Container("drop privileges"), &*self.image);
+    /// In the task's own process. An account takes the place of the image's user.
+    pub(super) fn drop_privileges(&self, account: Option<&Identity>) -> Result<(), Failure> {
+        let step = Step::Container("drop privileges");
         for capability in (0..64).filter(|capability| self.capabilities & 1 << capability == 0) {
             match call(libc::SYS_prctl, [libc::PR_CAPBSET_DROP as usize, capability]) {
                 0 => {}
@@ -142,23 +165,12 @@ impl Container {
                 error => return Err((step, error)),
             }
         }
-        must(step, libc::SYS_setgroups, [groups.len(), groups.as_ptr() as usize])?;
-        must(step, libc::SYS_setresgid, [*gid as usize; 3])?;
-        if *uid != 0 {
-            // Otherwise it could not open /dev/stdout.
-            (1..=2).for_each(|output| _ = call(libc::SYS_fchown, [output, *uid as usize, *gid as usize]));
-            must(step, libc::SYS_setresuid, [*uid as usize; 3])?;
-        }
-        let kept = if *uid == 0 { self.capabilities as u32 } else { 0 };
-        // Effective, permitted and inheritable: of the first 32, and then of the rest.
-        let (mut header, sets) = ([CAPABILITY_VERSION_3, 0], [kept, kept, 0, 0, 0, 0]);
-        must(step, libc::SYS_capset, [&raw mut header as usize, address(&sets)])?;
-        must(step, libc::SYS_prctl, [libc::PR_SET_NO_NEW_PRIVS as usize, 1]).map(drop)
+        account.unwrap_or(&self.image.identity).assume(self.capabilities)
     }
 }
 
 impl Mount {
-    fn attach(&self, step: Step) -> Result<(), Failure> {
+    fn make_target(&self) {
         let is_directory = call(libc::SYS_faccessat, [self.tree.get(), text(c".")]) == 0;
         // What can't be made is either there already, or is named by the mount's error.
         self.way.iter().for_each(|dir| _ = call(libc::SYS_mkdirat, [HERE, text(dir), 0o755]));
@@ -166,8 +178,22 @@ impl Mount {
             true => call(libc::SYS_mkdirat, [HERE, text(&self.target), 0o755]),
             false => call(libc::SYS_mknodat, [HERE, text(&self.target), (libc::S_IFREG | 0o644) as usize]),
         };
-        place(step, self.tree.get(), &self.target)
     }
+}
+
+/// A place, as the `*at` calls take it.
+#[derive(Clone, Copy)]
+struct Spot<'a>(usize, &'a CStr);
+
+/// With an account, the path is followed with its rights, and through none of the links in /proc.
+fn find<'a>(step: Step, path: &'a CStr, account: Option<&Identity>) -> Result<Spot<'a>, Failure> {
+    if account.is_none() {
+        return Ok(Spot(HERE, path));
+    }
+    // As `struct open_how`.
+    let how = [(libc::O_PATH | libc::O_CLOEXEC) as u64, 0, libc::RESOLVE_NO_MAGICLINKS];
+    let open = || must(step, libc::SYS_openat2, [HERE, text(path), address(&how), size_of_val(&how)]);
+    acting_as(account, open).map(|fd| Spot(fd, c""))
 }
 
 /// The one that it inherited is the host's `/dev/null`, whose owner and mode root could change.
@@ -184,9 +210,9 @@ fn renew_stdin() -> Result<(), Failure> {
 fn mount_proc() -> Result<(), Failure> {
     let step = Step::Container("mount /proc");
     mount(step, c"proc", c"/proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, c"")?;
-    READ_ONLY_IN_PROC.into_iter().try_for_each(|path| match copy(step, path, true) {
+    READ_ONLY_IN_PROC.into_iter().try_for_each(|path| match copy(step, Spot(HERE, path), true) {
         Err((_, error)) if error == -libc::ENOENT as isize => Ok(()),
-        tree => place(step, tree?, path),
+        tree => place(step, tree?, Spot(HERE, path)),
     })
 }
 
@@ -197,12 +223,12 @@ fn mount(step: Step, source: &CStr, target: &CStr, flags: c_ulong, options: &CSt
 }
 
 /// Copies the mounts at and below a path. Nothing that is mounted on the copy ever shows on the original.
-fn copy(step: Step, path: &CStr, is_read_only: bool) -> Result<usize, Failure> {
+fn copy(step: Step, Spot(dir, path): Spot<'_>, is_read_only: bool) -> Result<usize, Failure> {
     let all = libc::AT_RECURSIVE as usize;
     let tree = must(
         step,
         libc::SYS_open_tree,
-        [HERE, text(path), OPEN_TREE_CLONE | libc::O_CLOEXEC as usize | all],
+        [dir, text(path), OPEN_TREE_CLONE | (libc::O_CLOEXEC | libc::AT_EMPTY_PATH) as usize | all],
     )?;
     // As `struct mount_attr`, whose first bit makes it read-only.
     let attributes: [u64; 4] = [is_read_only.into(), 0, libc::MS_PRIVATE, 0];
@@ -211,7 +237,7 @@ fn copy(step: Step, path: &CStr, is_read_only: bool) -> Result<usize, Failure> {
     must(step, libc::SYS_mount_setattr, args).map(|_| tree)
 }
 
-fn place(step: Step, tree: usize, target: &CStr) -> Result<(), Failure> {
-    let flags = MOVE_MOUNT_F_EMPTY_PATH | MOVE_MOUNT_T_SYMLINKS;
-    must(step, libc::SYS_move_mount, [tree, text(c""), HERE, text(target), flags]).map(drop)
+fn place(step: Step, tree: usize, Spot(dir, target): Spot<'_>) -> Result<(), Failure> {
+    let flags = MOVE_MOUNT_F_EMPTY_PATH | MOVE_MOUNT_T_SYMLINKS | MOVE_MOUNT_T_EMPTY_PATH;
+    must(step, libc::SYS_move_mount, [tree, text(c""), dir, text(target), flags]).map(drop)
 }

@@ -12,6 +12,9 @@ use super::Plan;
 pub(super) enum Step {
     SetUp,
     Cgroup,
+    Identity,
+    /// Opening or renaming the file of this stream.
+    Output(usize),
     Container(&'static str),
     /// Opening and mounting the volume of this place among the container's.
     Source(usize),
@@ -39,11 +42,24 @@ pub(super) fn explain((step, error): Failure, plan: &Plan) -> (Outcome, String) 
             (Outcome::OutOfMemory, String::new())
         }
         (Step::Cgroup, _) => (Outcome::SpawnFailed, format!("can't put {program} in its cgroup: {cause}")),
+        (Step::Identity, _) => (
+            Outcome::SpawnFailed,
+            format!("can't run {program} as its user: {cause}; the agent needs CAP_SETUID and CAP_SETGID"),
+        ),
+        (Step::Output(stream), _) => {
+            let path = clipped(plan.outputs.as_ref().map_or(c"", |outputs| outputs.path(stream)));
+            let flag = ["--stdout", "--stderr"][stream];
+            (Outcome::BadDirectory, format!("can't write {path}: {cause}; choose another path with {flag}"))
+        }
         (Step::Container(what), _) => {
             (Outcome::BadContainer, format!("can't {what} for the container: {cause}"))
         }
         (Step::Source(at) | Step::Volume(at), _) => {
             let cure = match step {
+                Step::Source(_) if errno == libc::EACCES => "the task's account must be able to reach it",
+                Step::Volume(_) if plan.account.is_some() => {
+                    "its target must be of its source's kind, within the account's reach, and exist if it is in a volume"
+                }
                 Step::Source(_) => "its source must be on every agent",
                 _ => "its target must be of its source's kind, and can't be made in a read-only volume",
             };

@@ -12,7 +12,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use super::failure::{Failure, Step};
-use super::{Container, HERE, Plan, address, block_signals, call, close_from, must, stand_alone, text};
+use super::{
+    Container, HERE, Identity, Plan, address, block_signals, call, close_from, must, stand_alone, text,
+};
 use crate::cgroups::Version;
 use crate::launcher::kernel::{self, SIGSET_BYTES, Stack};
 
@@ -59,7 +61,7 @@ impl Confinement {
     pub(super) fn mind(&self, plan: &Plan) -> Result<(), Failure> {
         block_signals(u64::MAX)?;
         let directory = self.open_cgroup()?;
-        self.container.as_ref().map_or(Ok(()), Container::enter)?;
+        self.container.as_ref().map_or(Ok(()), |it| it.enter(plan.account.as_deref()))?;
         while self.waits.load(Ordering::Acquire) == 1 {
             let wait = (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG) as usize;
             call(libc::SYS_futex, [self.waits.as_ptr() as usize, wait, 1]);
@@ -108,13 +110,16 @@ impl Confinement {
     }
 
     /// In the task's own process.
-    fn close_in(&self) -> Result<(), Failure> {
+    fn close_in(&self, account: Option<&Identity>) -> Result<(), Failure> {
         for file in self.entrances.iter().filter_map(Cell::get) {
             must(Step::Cgroup, libc::SYS_write, [file, text(c"0"), 1])?;
         }
         // A directory or a program named through /proc/self/fd must not lead out.
         close_from(3)?;
-        self.container.as_ref().map_or(Ok(()), Container::drop_privileges)?;
+        match &self.container {
+            Some(container) => container.drop_privileges(account)?,
+            None => account.map_or(Ok(()), |account| account.assume(0))?,
+        }
         stand_alone()?;
         if self.is_idle {
             must(Step::SetUp, libc::SYS_sched_setscheduler, [0, libc::SCHED_IDLE as usize, address(&0i32)])?;
@@ -124,8 +129,8 @@ impl Confinement {
 }
 
 extern "C" fn begin_task(plan: &Plan) -> i32 {
-    let Err(failure) =
-        plan.confinement.as_ref().map_or(Ok(()), Confinement::close_in).and_then(|()| plan.execute());
+    let closed_in = plan.confinement.as_ref().map_or(Ok(()), |it| it.close_in(plan.account.as_deref()));
+    let Err(failure) = closed_in.and_then(|()| plan.execute());
     plan.give_up(failure)
 }
 

@@ -5,12 +5,15 @@
 
 mod container;
 mod failure;
+mod identity;
 mod minder;
+mod outputs;
 
 use std::cell::{Cell, UnsafeCell};
 use std::convert::Infallible;
 use std::ffi::{CStr, c_long};
 use std::os::fd::RawFd;
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use kaon_schema::Outcome;
@@ -18,16 +21,31 @@ use rustix::thread::futex;
 
 pub(super) use self::container::{Container, Door};
 use self::failure::{Failure, Step};
+pub(super) use self::identity::Identity;
+use self::identity::acting_as;
 pub(super) use self::minder::{Cgroup, Confinement};
+pub(super) use self::outputs::Outputs;
 use super::command::Command;
 use super::kernel::{SIGSET_BYTES, syscall};
+
+/// What a child is made for.
+#[derive(Clone, Copy)]
+pub(super) enum Duty {
+    /// To become a task, or to mind one, with these pipes as its stdout and stderr.
+    Run([RawFd; 2]),
+    /// To rename the output files of a task that has ended, or else to delete them.
+    Settle { keeps: bool },
+}
 
 /// What a child reads, and where it leaves word. The launcher looks at the cells only once it has reaped the child.
 pub(super) struct Plan {
     /// Only [`Self::cue`] changes it.
     command: UnsafeCell<Command>,
     pub confinement: Option<Confinement>,
-    outputs: [RawFd; 2],
+    duty: Duty,
+    /// These two are the first command's, and so can be read before a cue.
+    account: Option<Rc<Identity>>,
+    outputs: Option<Rc<Outputs>>,
     /// The highest of the launcher's descriptors that the child needs, if it starts out sharing them.
     last_descriptor: Option<RawFd>,
     open_files: Option<libc::rlimit>,
@@ -42,17 +60,20 @@ impl Plan {
     pub fn new(
         command: Command,
         confinement: Option<Confinement>,
-        outputs: [RawFd; 2],
+        duty: Duty,
         open_files: Option<libc::rlimit>,
         shares_descriptors: bool,
     ) -> Self {
         let door = confinement.as_ref().and_then(|it| it.container.as_ref()).map(Container::descriptor);
+        let pipes = if let Duty::Run(pipes) = duty { pipes } else { [1, 2] };
         Self {
-            last_descriptor: outputs.into_iter().chain(door).max().filter(|_| shares_descriptors),
+            account: command.account(),
+            outputs: command.outputs.clone(),
+            last_descriptor: pipes.into_iter().chain(door).max().filter(|_| shares_descriptors),
             file: Cell::new(command.likeliest_file()),
             command: UnsafeCell::new(command),
             confinement,
-            outputs,
+            duty,
             open_files,
             has_descriptors: AtomicBool::new(false),
             failure: Cell::new(None),
@@ -77,15 +98,17 @@ impl Plan {
 
     /// For a child that was reaped: why it never became the task, if it didn't.
     pub fn outcome(&self) -> Option<(Outcome, String)> {
-        self.command().remember_file(self.file.get());
+        if matches!(self.duty, Duty::Run(_)) {
+            self.command().remember_file(self.file.get());
+        }
         self.failure.get().map(|failure| failure::explain(failure, self))
     }
 
     /// Where a child starts.
     pub extern "C" fn begin(&self) -> i32 {
-        let outcome = self.set_up().and_then(|()| match &self.confinement {
-            Some(confinement) => confinement.mind(self),
-            None => self.execute().map(|never| match never {}),
+        let outcome = self.set_up().and_then(|()| match self.duty {
+            Duty::Run(pipes) => self.run(pipes),
+            Duty::Settle { keeps } => self.with_outputs(|outputs| outputs.settle(keeps)),
         });
         outcome.map_or_else(|failure| self.give_up(failure), |()| 0)
     }
@@ -101,11 +124,30 @@ impl Plan {
             must(Step::SetUp, libc::SYS_close_range, unshare)?;
         }
         self.has_descriptors.store(true, Ordering::Release);
-        stand_alone()?;
+        stand_alone()
+    }
+
+    fn run(&self, pipes: [RawFd; 2]) -> Result<(), Failure> {
         // The task's orphans stay with it while it lives. So any that reach the launcher may be killed.
         must(Step::SetUp, libc::SYS_prctl, [libc::PR_SET_CHILD_SUBREAPER as usize, 1])?;
-        must(Step::SetUp, libc::SYS_dup3, [self.outputs[0] as usize, 1])?;
-        must(Step::SetUp, libc::SYS_dup3, [self.outputs[1] as usize, 2]).map(drop)
+        must(Step::SetUp, libc::SYS_dup3, [pipes[0] as usize, 1])?;
+        must(Step::SetUp, libc::SYS_dup3, [pipes[1] as usize, 2])?;
+        self.with_outputs(Outputs::open)?;
+        if let Some(confinement) = &self.confinement {
+            return confinement.mind(self);
+        }
+        if let Some(account) = &self.account {
+            close_from(3).and_then(|()| account.assume(0)).and_then(|()| stand_alone())?;
+        }
+        self.execute().map(|never| match never {})
+    }
+
+    fn with_outputs(&self, act: impl FnOnce(&Outputs) -> Result<(), Failure>) -> Result<(), Failure> {
+        let Some(outputs) = &self.outputs else { return Ok(()) };
+        // A path through /proc/self/fd must lead to nothing of the launcher's.
+        let container = self.confinement.as_ref().and_then(|it| it.container.as_ref());
+        close_from(container.map_or(Ok(3), Container::lower_door)?)?;
+        acting_as(self.account.as_deref(), || act(outputs))
     }
 
     fn execute(&self) -> Result<Infallible, Failure> {

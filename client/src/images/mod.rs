@@ -1,19 +1,19 @@
 //! Imported images: the master keeps them, and hands each to an agent once.
 
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+pub(crate) mod parcel;
+mod upload;
 
-use kaon_image::{Archive, Blob, Source};
+use std::path::{Path, PathBuf};
+
+use kaon_image::Archive;
 use kaon_runtime::LinkError;
-use kaon_schema::message::{AddImage, AskImages, Denial, PutBlob, RemoveImage};
+use kaon_schema::message::{AddImage, AskImages, RemoveImage};
 pub use kaon_schema::message::{ImageBlob, ImageInfo};
 
+use self::upload::{on_the_wire, upload};
 use crate::job::image_name;
 use crate::line::{answer, ask, over_line};
 use crate::{BadJob, Error, Line};
-
-const PIECE_BYTES: u64 = 1 << 20;
 
 /// An image in a file, and the name that it is to have.
 pub struct Import {
@@ -27,38 +27,6 @@ impl Import {
     pub fn open(path: &Path, name: &str) -> Result<Self, Error> {
         let name = image_name(name)?;
         Ok(Self { archive: Archive::open(path, &name).map_err(BadJob::image)?, path: path.into(), name })
-    }
-
-    /// Sends what the master lacks of a blob.
-    fn send(&mut self, blob: &Blob, line: &mut Line) -> Result<(), Error> {
-        let put = |line: &mut Line, offset, bytes| {
-            answer!(line.exchange(PutBlob { blob: on_the_wire(blob), offset, bytes })?, BlobPiece)
-                .map(|piece| piece.offset)
-        };
-        let mut stored = put(line, 0, Vec::new())?;
-        if stored >= blob.bytes {
-            return Ok(());
-        }
-        let path = self.path.display();
-        let unreadable = |cause: io::Error| {
-            Error::Input(io::Error::new(cause.kind(), format!("{path}: {}: {cause}", blob.digest)))
-        };
-        let (mut content, mut read) = (self.archive.open(blob).map_err(unreadable)?, 0);
-        while stored < blob.bytes {
-            let skipped = stored.checked_sub(read).ok_or(LinkError::Unexpected("BlobPiece"))?;
-            io::copy(&mut content.by_ref().take(skipped), &mut io::sink()).map_err(unreadable)?;
-            let mut bytes = vec![0; PIECE_BYTES.min(blob.bytes - stored) as usize];
-            content.read_exact(&mut bytes).map_err(unreadable)?;
-            read = stored + bytes.len() as u64;
-            stored = put(line, stored, bytes).map_err(|error| match error {
-                Error::Denied { kind: Denial::Invalid, message } => {
-                    Error::Denied { kind: Denial::Invalid, message: format!("{path}: {message}") }
-                }
-                other => other,
-            })?;
-            line.rest(Duration::ZERO)?;
-        }
-        Ok(())
     }
 }
 
@@ -79,7 +47,9 @@ impl Images {
             imported_us: 0,
         };
         self.line.converse(|line, _| {
-            manifest.blobs().try_for_each(|blob| import.send(blob, line))?;
+            manifest
+                .blobs()
+                .try_for_each(|blob| upload(line, blob, &mut import.archive, &import.path, false))?;
             let mut list = answer!(line.exchange(AddImage { image: image.clone() })?, ImageList)?;
             Ok(list.images.pop().ok_or(LinkError::Unexpected("ImageList"))?)
         })
@@ -107,8 +77,4 @@ impl Images {
 /// The size of an image's config and layers, as they are stored.
 pub fn stored_bytes(image: &ImageInfo) -> u64 {
     image.layers.iter().fold(image.config.bytes, |sum, layer| sum.saturating_add(layer.bytes))
-}
-
-fn on_the_wire(blob: &Blob) -> ImageBlob {
-    ImageBlob { digest: blob.digest.to_string(), bytes: blob.bytes }
 }

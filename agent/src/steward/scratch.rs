@@ -1,0 +1,177 @@
+//! Scratch folders: where tasks start, among files that were put there for them. Accounts have to reach them by their
+//! paths, so they are not in the state directory.
+//!
+//! ```text
+//! kaon-scratch-RANDOM/   the agent's, and locked while it runs
+//!   cache/               what folders are filled from
+//!   N/lock               locked by each launcher that uses the folder
+//!   N/own/               its owner's alone
+//!   N/own/files/         the folder
+//! ```
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, lchown};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::Fault;
+use super::removal::remove_tree;
+
+const PREFIX: &str = "kaon-scratch-";
+
+/// A user and a group, where a folder is not the agent's own.
+pub(super) type Owner = Option<(u32, u32)>;
+
+struct Folder {
+    dir: PathBuf,
+    /// When it was last used. Absent until it is filled.
+    used: Mutex<Option<Instant>>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Made when it is first needed.
+    base: Option<(PathBuf, File)>,
+    folders: BTreeMap<String, Arc<Folder>>,
+    last_number: u64,
+    has_swept: bool,
+    is_closed: bool,
+}
+
+pub(crate) struct Scratches {
+    parent: PathBuf,
+    state: Mutex<State>,
+}
+
+impl Scratches {
+    pub(super) fn new(parent: &Path) -> Self {
+        Self {
+            parent: std::path::absolute(parent).unwrap_or_else(|_| parent.into()),
+            state: Mutex::default(),
+        }
+    }
+
+    /// The folder of this key, and its lock file. A new one is given to `fill` while nobody else can reach it.
+    pub(super) fn provide(
+        &self,
+        key: String,
+        owner: Owner,
+        fill: impl FnOnce(&Path) -> Result<(), Fault>,
+    ) -> Result<[PathBuf; 2], Fault> {
+        let cant = |cause| {
+            format!(
+                "can't make a folder in {}: {cause}; give the agent a --scratch-dir",
+                self.parent.display()
+            )
+        };
+        let folder = self.folder(key).map_err(cant)?;
+        let (own, lock) = (folder.dir.join("own"), folder.dir.join("lock"));
+        let (files, mut used) = (own.join("files"), locked(&folder.used));
+        if used.is_none() {
+            let make = || {
+                make_dir(&folder.dir, 0o711).and_then(|()| make_dir(&own, 0o700))?;
+                File::options().write(true).create_new(true).mode(0o600).open(&lock)?;
+                make_dir(&files, 0o700)
+            };
+            let give =
+                |(uid, gid)| [&files, &own].into_iter().try_for_each(|it| lchown(it, Some(uid), Some(gid)));
+            let made = make().map_err(|cause| cant(cause).into()).and_then(|()| fill(&files));
+            made.and_then(|()| Ok(owner.map_or(Ok(()), give)?)).inspect_err(|_| remove(&folder.dir))?;
+        }
+        *used = Some(Instant::now());
+        Ok([files, lock])
+    }
+
+    /// There is none before the first folder.
+    pub(super) fn cache_dir(&self) -> Option<PathBuf> {
+        locked(&self.state).base.as_ref().map(|(base, _)| base.join("cache"))
+    }
+
+    /// Deletes the folders that no launcher has held for that long, and the first time what killed agents have left.
+    pub(super) fn collect(&self, unused_for: Duration) {
+        let is_unused = |_: &String, folder: &mut Arc<Folder>| {
+            // One that is being provided has another holder.
+            let Some(Folder { dir, used }) = Arc::get_mut(folder) else { return false };
+            let used = used.get_mut().unwrap_or_else(PoisonError::into_inner);
+            if File::open(dir.join("lock")).is_ok_and(|lock| lock.try_lock().is_err()) {
+                *used = Some(Instant::now());
+            }
+            used.is_none_or(|used| used.elapsed() >= unused_for)
+        };
+        let mut state = locked(&self.state);
+        let unused = Vec::from_iter(state.folders.extract_if(.., is_unused));
+        let has_swept = std::mem::replace(&mut state.has_swept, true);
+        drop(state);
+        unused.iter().for_each(|(_, folder)| remove(&folder.dir));
+        if !has_swept {
+            self.sweep();
+        }
+    }
+
+    /// Deletes all. No task may be left.
+    pub fn close(&self) {
+        let mut state = locked(&self.state);
+        state.is_closed = true;
+        state.base.take().inspect(|(base, _)| remove(base));
+    }
+
+    fn folder(&self, key: String) -> io::Result<Arc<Folder>> {
+        let state = &mut *locked(&self.state);
+        let (base, _) = match &mut state.base {
+            _ if state.is_closed => return Err(io::Error::other("the agent is stopping")),
+            Some(base) => base,
+            none => none.insert(self.make_base()?),
+        };
+        state.last_number += 1;
+        let new =
+            || Arc::new(Folder { dir: base.join(state.last_number.to_string()), used: Mutex::default() });
+        Ok(state.folders.entry(key).or_insert_with(new).clone())
+    }
+
+    /// It gets its name only once it is locked, so that no other agent's sweep takes it.
+    fn make_base(&self) -> io::Result<(PathBuf, File)> {
+        let name = format!("{PREFIX}{}", kaon_runtime::tls::hex(&kaon_runtime::tls::random::<8>()));
+        let (draft, base) = (self.parent.join(format!(".{name}")), self.parent.join(name));
+        make_dir(&draft, 0o711)?;
+        let lock = File::open(&draft)?;
+        lock.lock()?;
+        fs::rename(draft, &base).map(|()| (base, lock))
+    }
+
+    fn sweep(&self) {
+        let is_ours = |found: fs::Metadata| {
+            found.is_dir()
+                && found.uid() == rustix::process::geteuid().as_raw()
+                && found.mode() & 0o777 == 0o711
+        };
+        for entry in self.parent.read_dir().into_iter().flatten().flatten() {
+            if entry.file_name().as_bytes().starts_with(PREFIX.as_bytes())
+                && entry.metadata().is_ok_and(is_ours)
+                && let Ok(lock) = File::open(entry.path())
+                && lock.try_lock().is_ok()
+            {
+                remove(&entry.path());
+            }
+        }
+    }
+}
+
+/// With this mode, whatever the umask.
+fn make_dir(path: &Path, mode: u32) -> io::Result<()> {
+    DirBuilder::new().mode(mode).create(path)?;
+    fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+fn remove(dir: &Path) {
+    if let Some(error) = remove_tree(dir).err().filter(|_| dir.exists()) {
+        tracing::warn!(%error, "can't delete {}", dir.display());
+    }
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,40 @@
+//! The files that a job is sent with.
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use kaon_image::{Blob, Source};
+use kaon_schema::message::{ImageBlob, Submit};
+
+use super::upload::{on_the_wire, upload};
+use crate::{BadJob, Error, Line};
+
+/// Files that the master has. It keeps them while the line that brought them is open, or a stored job has them.
+pub(crate) struct Parcel(ImageBlob);
+
+impl Parcel {
+    /// There is none without paths.
+    pub fn send(paths: &[PathBuf], line: &mut Line) -> Result<Option<Self>, Error> {
+        let Some(first) = paths.first() else { return Ok(None) };
+        let (file, blob) = kaon_image::parcel::pack(paths, line.token()).map_err(BadJob::image)?;
+        let mut packed = Packed(file);
+        line.converse(|line, _| upload(line, &blob, &mut packed, first, true))?;
+        Ok(Some(Self(on_the_wire(&blob))))
+    }
+
+    /// Has a job's tasks start among them.
+    pub fn enclose_in(&self, submit: &mut Submit) {
+        Arc::make_mut(&mut submit.template).parcel = Some(self.0.clone());
+    }
+}
+
+struct Packed(File);
+
+impl Source for Packed {
+    fn open(&mut self, _: &Blob) -> io::Result<Box<dyn Read + '_>> {
+        self.0.rewind()?;
+        Ok(Box::new(&self.0))
+    }
+}

@@ -1,0 +1,56 @@
+//! Brings a blob to the master.
+
+use std::io::{self, Read};
+use std::path::Path;
+use std::time::Duration;
+
+use kaon_image::{Blob, Source};
+use kaon_runtime::LinkError;
+use kaon_schema::message::{Denial, ImageBlob, PutBlob};
+
+use crate::line::answer;
+use crate::{Error, Line};
+
+const PIECE_BYTES: u64 = 1 << 20;
+
+/// Sends what the master lacks of it. `path` names its source in an error.
+pub(super) fn upload(
+    line: &mut Line,
+    blob: &Blob,
+    source: &mut dyn Source,
+    path: &Path,
+    is_parcel: bool,
+) -> Result<(), Error> {
+    let put = |line: &mut Line, offset, bytes| {
+        answer!(line.exchange(PutBlob { blob: on_the_wire(blob), offset, bytes, is_parcel })?, BlobPiece)
+            .map(|piece| piece.offset)
+    };
+    let mut stored = put(line, 0, Vec::new())?;
+    if stored >= blob.bytes {
+        return Ok(());
+    }
+    let path = path.display();
+    let unreadable = |cause: io::Error| {
+        Error::Input(io::Error::new(cause.kind(), format!("{path}: {}: {cause}", blob.digest)))
+    };
+    let (mut content, mut read) = (source.open(blob).map_err(unreadable)?, 0);
+    while stored < blob.bytes {
+        let skipped = stored.checked_sub(read).ok_or(LinkError::Unexpected("BlobPiece"))?;
+        io::copy(&mut content.by_ref().take(skipped), &mut io::sink()).map_err(unreadable)?;
+        let mut bytes = vec![0; PIECE_BYTES.min(blob.bytes - stored) as usize];
+        content.read_exact(&mut bytes).map_err(unreadable)?;
+        read = stored + bytes.len() as u64;
+        stored = put(line, stored, bytes).map_err(|error| match error {
+            Error::Denied { kind: Denial::Invalid, message } => {
+                Error::Denied { kind: Denial::Invalid, message: format!("{path}: {message}") }
+            }
+            other => other,
+        })?;
+        line.rest(Duration::ZERO)?;
+    }
+    Ok(())
+}
+
+pub(super) fn on_the_wire(blob: &Blob) -> ImageBlob {
+    ImageBlob { digest: blob.digest.to_string(), bytes: blob.bytes }
+}
