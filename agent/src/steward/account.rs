@@ -1,8 +1,9 @@
 //! Finds the Unix account that a user's tasks run as. A lookup may go over the network, and take any time.
 
 use std::ffi::CString;
+use std::fs::{self, Permissions};
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use kaon_schema::message::{Account, Login};
@@ -36,22 +37,29 @@ pub(super) fn look_up(account: &Account, private: &[PathBuf]) -> Result<Option<L
         gid: found.gid.as_raw(),
         groups: groups.into_iter().map(|group| group.as_raw()).collect(),
     };
-    if let Some(path) = private.iter().find(|path| is_open_to(path, &login)) {
+    if let Some(path) = private.iter().find(|path| !close_to(path, &login)) {
         let path = path.display();
         return Err(format!("the agent's {path} is open to {name}; give it to root, and `chmod go= {path}`"));
     }
     // A child changes its account while it shares the launcher's memory, which the kernel then closes to that account.
-    if std::fs::read("/proc/sys/fs/suid_dumpable").is_ok_and(|mode| mode.starts_with(b"1")) {
+    if fs::read("/proc/sys/fs/suid_dumpable").is_ok_and(|mode| mode.starts_with(b"1")) {
         return Err("with fs.suid_dumpable=1, any account could debug the agent; set it to 0 or 2".into());
     }
     Ok(Some(login))
 }
 
-/// What the agent keeps in a directory is closed by its own mode.
-fn is_open_to(path: &Path, login: &Login) -> bool {
-    path.metadata().is_ok_and(|found| {
-        let (rights, is_member) =
-            (if found.is_dir() { 0o2 } else { 0o6 }, login.groups.contains(&found.gid()));
-        found.uid() == login.uid || (found.mode() >> if is_member { 3 } else { 0 }) & rights != 0
-    })
+/// Returns whether it is closed. A copy of a secret often loses its mode, so that is mended. A directory may be meant
+/// for others too, and only must not take their files: what the agent keeps there is closed by its own mode.
+fn close_to(path: &Path, login: &Login) -> bool {
+    let Ok(found) = path.metadata() else { return true };
+    let class = if login.groups.contains(&found.gid()) { 0o070 } else { 0o007 };
+    match found.mode() & class & if found.is_dir() { 0o022 } else { 0o066 } {
+        _ if found.uid() == login.uid => false,
+        0 => true,
+        _ if found.is_dir() => false,
+        _ => {
+            tracing::warn!("{} was open to other accounts, and is being closed to them", path.display());
+            fs::set_permissions(path, Permissions::from_mode(found.mode() & 0o770 & !class)).is_ok()
+        }
+    }
 }

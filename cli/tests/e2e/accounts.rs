@@ -55,7 +55,10 @@ impl Team {
 
     /// A folder that only root may enter, with a file that anyone may read.
     fn vault(&self) -> String {
-        sh(&format!("cd {}; mkdir -m 700 vault; mkdir vault/in; echo secret > vault/in/file", self.dir.file("")));
+        sh(&format!(
+            "cd {}; mkdir -m 700 vault; mkdir vault/in; echo secret > vault/in/file",
+            self.dir.file("")
+        ));
         self.dir.file("vault")
     }
 }
@@ -101,7 +104,16 @@ fn executors_instances_and_their_checks_do_too() {
         assert_eq!(calls::text(pool.call(format!("sh {ID}"))), id(account));
     }
     let [instance, check] = ["instance", "check"].map(|name| format!("touch {}", team.dir.file(name)));
-    let start = ["service", "start", "web", "--health-command", &check, "--shell", "--", &format!("{instance}; sleep 600")];
+    let start = [
+        "service",
+        "start",
+        "web",
+        "--health-command",
+        &check,
+        "--shell",
+        "--",
+        &format!("{instance}; sleep 600"),
+    ];
     team.by("bob", team.cluster.kaon(&start)).finish().exits(0);
     for name in ["instance", "check"] {
         team.dir.wait_for(name);
@@ -122,21 +134,31 @@ fn a_user_with_no_account_here_is_refused_and_an_admin_is_root() {
     }
     team.add("boss", "--role admin");
     team.add("modest", "--role admin --unix-user nobody");
-    assert_eq!(["boss", "modest"].map(|user| team.sh(user, "", ID).exits(0).stdout), [id("root"), id("nobody")]);
+    assert_eq!(
+        ["boss", "modest"].map(|user| team.sh(user, "", ID).exits(0).stdout),
+        [id("root"), id("nobody")]
+    );
 }
 
 #[test]
 fn a_task_has_none_of_the_agents_files_descriptors_or_privileges() {
     let Some(team) = Team::new() else { return };
     let (access, state) = (team.cluster.agent_access(), team.cluster.state_dir());
+    chmod(&access, 0o644);
     let agent = team.cluster.agents["a"].child.id();
-    let closed = format!("{} {}/agent-a.toml /proc/$PPID/mem /proc/$PPID/fd /proc/{agent}/environ", access.display(), state.display());
-    let script = format!("for it in {closed}; do test -r $it && echo $it; done; ls /proc/self/fd; grep -E '^(CapPrm|NoNewPrivs)' /proc/self/status");
+    let closed = format!(
+        "{} {}/agent-a.toml /proc/$PPID/mem /proc/$PPID/fd /proc/{agent}/environ",
+        access.display(),
+        state.display()
+    );
+    let script = format!(
+        "for it in {closed}; do test -r $it && echo $it; done; ls /proc/self/fd; grep -E '^(CapPrm|NoNewPrivs)' /proc/self/status"
+    );
     for flags in ["", "--mem 64MiB"] {
         let seen = team.sh("ada", flags, &script).exits(0).stdout;
         assert_eq!(seen, "0\n1\n2\n3\nCapPrm:\t0000000000000000\nNoNewPrivs:\t1\n");
     }
-    chmod(&access, 0o644);
+    chmod(&state, 0o777);
     team.sh("bob", "", "true").exits(126).says("is open to daemon");
 }
 
@@ -144,7 +166,11 @@ fn a_task_has_none_of_the_agents_files_descriptors_or_privileges() {
 fn the_paths_that_a_task_names_are_opened_as_its_account() {
     let Some(team) = Team::new() else { return };
     let vault = team.vault();
-    for flags in [format!("--cwd {vault}/in"), format!("--stdout {vault}/in/file"), format!("--stderr {vault}/new/file")] {
+    for flags in [
+        format!("--cwd {vault}/in"),
+        format!("--stdout {vault}/in/file"),
+        format!("--stderr {vault}/new/file"),
+    ] {
         team.sh("ada", &flags, "true").exits(126).says("Permission denied");
     }
     team.sh("ada", "--stdout made/out", "id -u").exits(0);
@@ -165,7 +191,20 @@ fn a_container_runs_as_the_account_even_after_another_users() {
         }
     }
     let (volume, check) = (format!("{}:/shared", team.dir.file("")), "id -u > /shared/check");
-    let start = ["service", "start", "web", "--image", APP, "--volume", &volume, "--health-command", check, "--", "sleep", "600"];
+    let start = [
+        "service",
+        "start",
+        "web",
+        "--image",
+        APP,
+        "--volume",
+        &volume,
+        "--health-command",
+        check,
+        "--",
+        "sleep",
+        "600",
+    ];
     team.by("ada", team.cluster.kaon(&start)).finish().exits(0);
     let nobody = sh("id -u nobody").stdout;
     wait_until("the check", || team.dir.lines("check") == [nobody.trim()]);
@@ -179,9 +218,15 @@ fn a_volume_gives_an_account_no_more_than_it_has() {
     with(format!("--volume {vault}/in:/in"), "true").exits(126).says("account must be able to reach it");
     with(format!("--volume /proc/self/root{dir}:/in"), "true").exits(126).says("can't mount the volume");
     with(format!("--volume {dir}:/all"), "cat /all/vault/in/file").exits(1).says("Permission denied");
-    with(format!("--volume {dir}:/all --volume {dir}:/all/vault/new"), "true").exits(126).says("exist if it is in a volume");
+    with(format!("--volume {dir}:/all --volume {dir}:/all/vault/new"), "true")
+        .exits(126)
+        .says("exist if it is in a volume");
     assert!(!team.dir.path("vault/new").exists());
-    with(format!("--volume {dir}:/a/b --volume {dir}/bob:/file:ro --stdout {dir}/out"), "test -s /file && touch /a/b/mine && id -u").exits(0);
+    with(
+        format!("--volume {dir}:/a/b --volume {dir}/bob:/file:ro --stdout {dir}/out"),
+        "test -s /file && touch /a/b/mine && id -u",
+    )
+    .exits(0);
     assert_eq!(team.dir.lines("out"), [team.dir.path("mine").metadata().unwrap().uid().to_string()]);
 }
 
@@ -189,7 +234,9 @@ fn a_volume_gives_an_account_no_more_than_it_has() {
 fn sent_files_are_their_senders_alone() {
     let Some(team) = Team::with_image() else { return };
     fs::write(team.dir.path("notes"), "private\n").unwrap();
-    let ran = team.sh("ada", "--send notes", "echo more >> notes && touch new && cat $PWD/notes > /dev/null && pwd").exits(0);
+    let ran = team
+        .sh("ada", "--send notes", "echo more >> notes && touch new && cat $PWD/notes > /dev/null && pwd")
+        .exits(0);
     team.sh("bob", "", &format!("cat {}/notes", ran.stdout.trim())).exits(1).says("Permission denied");
     let contained = team.sh("bob", &format!("--send notes --image {APP}"), "touch new && cat notes");
     assert_eq!(contained.exits(0).stdout, "private\n");

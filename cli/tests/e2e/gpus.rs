@@ -14,10 +14,14 @@ const SHOW: &str = "echo ${CUDA_VISIBLE_DEVICES-unset}";
 fn a_task_sees_its_own_gpus_and_no_others() {
     let mut cluster = cluster(&[]);
     cluster.add_agent("a", &["--cpus", "4", "--resource", "gpu=3,5", "--resource", "disk=/a,"]);
-    let shown = |flags: &str, script| on(&cluster, &format!("--shell {flags}"), &[script]).finish().exits(0).stdout;
+    let shown =
+        |flags: &str, script| on(&cluster, &format!("--shell {flags}"), &[script]).finish().exits(0).stdout;
     assert_eq!(shown("", SHOW), "\n");
     assert_eq!(shown("--resource gpu=2", SHOW), "3,5\n");
-    assert_eq!(shown("--resource gpu=1 --env CUDA_VISIBLE_DEVICES=5", "env | grep ^CUDA_VIS"), "CUDA_VISIBLE_DEVICES=3\n");
+    assert_eq!(
+        shown("--resource gpu=1 --env CUDA_VISIBLE_DEVICES=5", "env | grep ^CUDA_VIS"),
+        "CUDA_VISIBLE_DEVICES=3\n"
+    );
     assert_eq!(shown("--resource disk=1 --direct", "echo $KAON_RESOURCE_DISK"), "/a\n");
     assert_eq!(shown("", "echo ${KAON_RESOURCE_DISK-unset}"), "unset\n");
 }
@@ -42,7 +46,10 @@ fn a_countable_resource_bounds_how_many_run() {
     let (mut cluster, scratch) = (cluster(&[]), Scratch::new());
     fs::write(scratch.path("agent.toml"), "resource = ['seats=1']\n").unwrap();
     cluster.add_agent("a", &["--cpus", "4", "--config", &scratch.file("agent.toml")]);
-    let script = format!("mkdir {0} && sleep 0.01 && rmdir {0} && echo ${{KAON_RESOURCE_SEATS-none}}", scratch.file("seat"));
+    let script = format!(
+        "mkdir {0} && sleep 0.01 && rmdir {0} && echo ${{KAON_RESOURCE_SEATS-none}}",
+        scratch.file("seat")
+    );
     let ran = on(&cluster, "--count 8 --shell --resource seats=1", &[&script]).finish().exits(0);
     assert_eq!(ran.stdout, "none\n".repeat(8));
 }
@@ -66,7 +73,10 @@ fn executors_and_instances_hold_their_gpus() {
     let file = format!("name = 'filed'\nshell = true\ncommand = '{script}'\nresources = {{ gpu = 1 }}\n");
     fs::write(scratch.path("service.toml"), file).unwrap();
     about(&cluster, &format!("service apply {}", scratch.file("service.toml"))).exits(0);
-    cluster.kaon(&["service", "start", "flagged", "--resource", "gpu=1", "--shell", "--", &script]).finish().exits(0);
+    cluster
+        .kaon(&["service", "start", "flagged", "--resource", "gpu=1", "--shell", "--", &script])
+        .finish()
+        .exits(0);
     wait_until("both instances", || scratch.lines("seen").len() == 2);
     let mut job = calls::job();
     job.needs.named = Named::new([Named::parse_need("gpu=1").unwrap()]).unwrap();

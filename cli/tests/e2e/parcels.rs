@@ -66,7 +66,10 @@ fn every_kind_of_job_starts_among_its_files_which_an_agent_fetches_once() {
 #[test]
 fn an_embedded_cluster_takes_files_and_leaves_none_behind() {
     let (project, temp) = (project(), Scratch::new());
-    let mut run = local("--send data/deep/word --cwd data --shell", &["cat deep/word $KAON_SCRATCH/data/deep/word; ls"]);
+    let mut run = local(
+        "--send data/deep/word --cwd data --shell",
+        &["cat deep/word $KAON_SCRATCH/data/deep/word; ls"],
+    );
     run.env("TMPDIR", temp.path(""));
     assert_eq!(within(&project, run).exits(0).stdout, "hello\nhello\ndeep\n");
     wait_until("nothing is left", || fs::read_dir(temp.path("")).unwrap().count() == 0);
@@ -76,7 +79,8 @@ fn an_embedded_cluster_takes_files_and_leaves_none_behind() {
 fn a_job_gets_the_files_as_they_were_sent_whatever_an_earlier_one_did() {
     let (mut cluster, project) = (cluster(&[]), project());
     let _dir = add_agent(&mut cluster, "a", &[]);
-    let spoil = || within(&project, on(&cluster, &format!("{SEND} --shell"), &["./tool; echo spoilt > data/link"]));
+    let spoil =
+        || within(&project, on(&cluster, &format!("{SEND} --shell"), &["./tool; echo spoilt > data/link"]));
     assert_eq!([spoil().exits(0).stdout, spoil().exits(0).stdout], ["hello\n"; 2]);
     fs::write(project.path("data/deep/word"), "newer\n").unwrap();
     assert_eq!(spoil().exits(0).stdout, "newer\n");
@@ -87,7 +91,10 @@ fn files_last_while_a_job_may_need_them_and_then_go() {
     const BRIEF: [&str; 2] = ["--keep-jobs", "1s"];
     let (mut cluster, project) = (Cluster::start(KAON, &BRIEF), project());
     let dir = add_agent(&mut cluster, "a", &["--keep-files", "1s"]);
-    let job = within(&project, submit(&cluster, &format!("{SEND} --on name=b --stdout {}", project.file("said")), &["./tool"]));
+    let job = within(
+        &project,
+        submit(&cluster, &format!("{SEND} --on name=b --stdout {}", project.file("said")), &["./tool"]),
+    );
     job.exits(0);
     cluster.restart_master_with(&BRIEF);
     let mut waiting = on(&cluster, "--send data --on name=b", &["cat", "data/link"]);
@@ -97,7 +104,9 @@ fn files_last_while_a_job_may_need_them_and_then_go() {
     // Its parcel is the youngest, so the others have outlived their time when it has gone.
     within(&project, on(&cluster, "--send tool", &["true"])).exits(0);
     wait_until("the third has gone", || count(&parcels, "/blobs/") <= 2);
-    wait_until("the agent has deleted its own", || count(&dir.path(""), "/blobs/") + count(&dir.path(""), "/tool") == 0);
+    wait_until("the agent has deleted its own", || {
+        count(&dir.path(""), "/blobs/") + count(&dir.path(""), "/tool") == 0
+    });
     let _dir = add_agent(&mut cluster, "b", &[]);
     assert_eq!(waiting.finish().exits(0).stdout, "hello\n");
     wait_until("the job has run", || project.lines("said") == ["hello"]);
@@ -136,11 +145,16 @@ fn what_cant_be_sent_is_named_before_anything_runs() {
 #[test]
 fn a_container_starts_among_its_files_and_its_output_file_is_on_the_host() {
     let (project, dir) = (project(), Scratch::new());
-    let Some(cluster) = with_busybox(&format!("--scratch-dir {}", dir.file("")), |image| image) else { return };
+    let Some(cluster) = with_busybox(&format!("--scratch-dir {}", dir.file("")), |image| image) else {
+        return;
+    };
     let flags = format!("{SEND} --image {APP} --shell --count 3 --stdout {}", project.file("out/{index}"));
     within(&project, on(&cluster, &flags, &["pwd; ./tool"])).exits(0);
     assert!((0..3).all(|index| project.lines(&format!("out/{index}")) == ["/scratch", "hello"]));
-    on(&cluster, &format!("--image {APP} --stdout out"), &["true"]).finish().exits(126).says("as an absolute path");
+    on(&cluster, &format!("--image {APP} --stdout out"), &["true"])
+        .finish()
+        .exits(126)
+        .says("as an absolute path");
 }
 
 #[test]
