@@ -1,6 +1,7 @@
 //! The workplaces that a launcher has at hand or has asked its agent for: whom a job's tasks run as, and their scratch
 //! folder.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
@@ -14,6 +15,8 @@ use super::child::Identity;
 
 /// How long a workplace is kept at hand for the next lease, after which the agent is asked again.
 const KEPT: Duration = Duration::from_secs(2);
+/// The most of one user's that are asked for at once.
+const MOST_WANTED: usize = 1024;
 /// Where a container sees the scratch folder.
 const MOUNT_POINT: &[u8] = b"/scratch";
 
@@ -57,15 +60,11 @@ impl Workplace {
             variables
                 .extend([&b"KAON_SCRATCH="[..], b"PWD="].map(|name| [name, &template.base_dir].concat()));
         }
-        let is_among = |entry: &[u8], others: &mut dyn Iterator<Item = &Vec<u8>>| {
-            let name = entry.split_inclusive(|&byte| byte == b'=').next().unwrap_or_default();
-            others.filter(|other| other.starts_with(name)).count() > 0
-        };
         let inherited = template.inherited_env.split(|&byte| byte == 0);
-        let kept = inherited.filter(|entry| !entry.is_empty() && !is_among(entry, &mut variables.iter()));
+        let kept = inherited.filter(|entry| !entry.is_empty() && !is_among(entry, &variables));
         let is_added = |entry: &&[u8]| {
             let starts_elsewhere = entry.starts_with(b"PWD=") && template.cwd != Default::default();
-            !starts_elsewhere && !is_among(entry, &mut template.env.iter().map(|own| &own.text))
+            !starts_elsewhere && !is_among(entry, template.env.iter().map(|own| &own.text))
         };
         let entries = kept.chain(variables.iter().map(Vec::as_slice).filter(is_added));
         template.inherited_env = entries.flat_map(|entry| entry.iter().copied().chain([0])).collect();
@@ -93,12 +92,18 @@ impl Workplace {
     }
 }
 
+/// Whether one of the others sets the same variable.
+fn is_among<'a>(entry: &[u8], others: impl IntoIterator<Item = &'a Vec<u8>>) -> bool {
+    let name = entry.split_inclusive(|&byte| byte == b'=').next().unwrap_or_default();
+    others.into_iter().any(|other| other.starts_with(name))
+}
+
 pub(super) struct Workplaces {
     is_root: bool,
     /// And until when.
     at_hand: Vec<(WantWorkplace, Rc<Workplace>, Instant)>,
     /// With the leases that wait for each.
-    wanted: Vec<(WantWorkplace, Vec<LeaseId>)>,
+    wanted: Vec<(WantWorkplace, BTreeSet<LeaseId>)>,
 }
 
 impl Workplaces {
@@ -122,9 +127,14 @@ impl Workplaces {
         if let Some((_, workplace, _)) = self.at_hand.iter().find(|it| it.0 == want) {
             return (Place::Ready(workplace.clone()), None);
         }
+        if self.wanted.iter().filter(|it| it.0.account.user == account.user).count() >= MOST_WANTED {
+            let why =
+                format!("{MOST_WANTED} of your jobs wait for their files on this agent; send fewer at once");
+            return (Place::Refused(why), None);
+        }
         let waiting = self.wanted.iter_mut().find(|it| it.0 == want);
-        let is_new = waiting.map(|(_, leases)| leases.push(assign.lease)).is_none();
-        self.wanted.extend(is_new.then(|| (want.clone(), vec![assign.lease])));
+        let is_new = waiting.map(|(_, leases)| _ = leases.insert(assign.lease)).is_none();
+        self.wanted.extend(is_new.then(|| (want.clone(), [assign.lease].into())));
         (Place::Awaited(Rc::new(want.clone())), is_new.then_some(want))
     }
 

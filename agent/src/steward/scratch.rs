@@ -88,7 +88,7 @@ impl Scratches {
 
     /// There is none before the first folder.
     pub(super) fn cache_dir(&self) -> Option<PathBuf> {
-        locked(&self.state).base.as_ref().map(|(base, _)| base.join("cache"))
+        self.state().base.as_ref().map(|(base, _)| base.join("cache"))
     }
 
     /// Deletes the folders that no launcher has held for that long, and the first time what killed agents have left.
@@ -102,7 +102,7 @@ impl Scratches {
             }
             used.is_none_or(|used| used.elapsed() >= unused_for)
         };
-        let mut state = locked(&self.state);
+        let mut state = self.state();
         let unused = Vec::from_iter(state.folders.extract_if(.., is_unused));
         let has_swept = std::mem::replace(&mut state.has_swept, true);
         drop(state);
@@ -114,13 +114,25 @@ impl Scratches {
 
     /// Deletes all. No task may be left.
     pub fn close(&self) {
-        let mut state = locked(&self.state);
+        let mut state = self.state();
         state.is_closed = true;
         state.base.take().inspect(|(base, _)| remove(base));
     }
 
+    /// Something that tidies `/tmp` may have deleted the agent's directory, and anyone may then have taken its name.
+    fn state(&self) -> MutexGuard<'_, State> {
+        let (mut state, inode) = (locked(&self.state), |found: fs::Metadata| (found.dev(), found.ino()));
+        let is_gone = |(path, held): &mut (PathBuf, File)| {
+            path.symlink_metadata().map(inode).ok() != held.metadata().map(inode).ok()
+        };
+        if state.base.take_if(is_gone).is_some() {
+            state.folders.clear();
+        }
+        state
+    }
+
     fn folder(&self, key: String) -> io::Result<Arc<Folder>> {
-        let state = &mut *locked(&self.state);
+        let state = &mut *self.state();
         let (base, _) = match &mut state.base {
             _ if state.is_closed => return Err(io::Error::other("the agent is stopping")),
             Some(base) => base,

@@ -128,6 +128,16 @@ fn an_agent_clears_up_after_one_that_was_killed_and_not_after_one_that_runs() {
 }
 
 #[test]
+fn an_agent_whose_directory_was_deleted_makes_another() {
+    let (mut cluster, project) = (cluster(&[]), project());
+    let dir = add_agent(&mut cluster, "a", &[]);
+    for _ in 0..2 {
+        assert_eq!(within(&project, on(&cluster, SEND, &["./tool"])).exits(0).stdout, "hello\n");
+        sh(&format!("rm -r {}", dir.file("kaon-scratch-*")));
+    }
+}
+
+#[test]
 fn what_cant_be_sent_is_named_before_anything_runs() {
     let project = project();
     sh(&format!("cd {}; mkfifo pipe; truncate -s 5G huge; touch data/tool", project.file("")));

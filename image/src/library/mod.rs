@@ -127,7 +127,9 @@ impl Library {
     /// Keeps a blob that has no name for as long as if it had come just now.
     pub fn renew(&self, digest: &Digest) -> Result<(), Error> {
         let path = self.path(CLAIMS, digest);
-        let renewed = File::open(&path).and_then(|claim| claim.set_modified(SystemTime::now()));
+        // A crash may have cost it its claim.
+        let claim = File::options().create(true).append(true).open(&path);
+        let renewed = claim.and_then(|claim| claim.set_modified(SystemTime::now()));
         store::if_present(renewed).map(drop).on_disk(&path)
     }
 
