@@ -47,7 +47,7 @@ pub fn check_embedded(client: &mut Client, on: &[Constraint]) -> Result<(), Fail
 }
 
 /// An embedded cluster answers before its agent has joined.
-fn joined(client: &mut Client) -> Result<Vec<AgentInfo>, Error> {
+pub fn joined(client: &mut Client) -> Result<Vec<AgentInfo>, Error> {
     let deadline = Instant::now() + GREETING_TIMEOUT;
     loop {
         let agents = client.agents()?;

@@ -45,3 +45,10 @@ impl Rows {
         header.into_iter().chain([cells]).map(line).collect()
     }
 }
+
+/// An apostrophe keeps a spreadsheet from taking text for a formula.
+pub fn inert(text: &str) -> String {
+    let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
+    let is_number = text.trim_end().parse::<f64>().is_ok_and(f64::is_finite);
+    if is_formula && !is_number { format!("'{text}") } else { text.into() }
+}

@@ -19,6 +19,9 @@ pub struct Flags {
     launch: Launch,
     #[bpaf(external)]
     each: Each,
+    /// Print each task's command, and run nothing
+    #[bpaf(long)]
+    dry_run: bool,
 }
 
 /// Which tasks (without one of these, a single task):
@@ -45,10 +48,13 @@ struct Source {
     /// A task for each value, as {NAME}; repeatable, and crossed with the others and with one flag above
     #[bpaf(long("param"), argument("NAME=a,b,c"), many)]
     params: Vec<Param>,
+    /// For run: one task on each agent that is up and meets --on
+    #[bpaf(long)]
+    each_agent: bool,
 }
 
 /// What each one gets:
-#[derive(Bpaf)]
+#[derive(Bpaf, Clone)]
 pub struct Launch {
     /// The command is one sh script
     #[bpaf(long)]
@@ -86,7 +92,7 @@ pub struct Launch {
 }
 
 /// How they run:
-#[derive(Bpaf)]
+#[derive(Bpaf, Clone)]
 struct Each {
     /// Inherit no variables
     #[bpaf(long)]
@@ -138,6 +144,17 @@ pub struct Shape {
     pub is_typed: bool,
     /// The indexes in input order.
     pub order: Vec<Range>,
+    /// Whether its one task stands for one on each agent.
+    pub is_on_each_agent: bool,
+    /// Whether they are only to be printed.
+    pub is_dry: bool,
+}
+
+/// All of a job but its tasks.
+pub struct Recipe {
+    command: Vec<OsString>,
+    launch: Launch,
+    each: Each,
 }
 
 impl Flags {
@@ -147,11 +164,31 @@ impl Flags {
 
     /// `verb` is the command that has them.
     pub fn into_job(self, verb: &str, command: Vec<OsString>) -> Result<(Job, Shape), Failure> {
+        if self.source.each_agent {
+            return Err(Failure::usage(format!("{verb} doesn't take --each-agent"))
+                .hint("use kaon run, or name an agent with --on name=NODE"));
+        }
+        self.into_recipe(verb, command).map(|(job, shape, _)| (job, shape))
+    }
+
+    /// The same, with what makes more jobs like it.
+    pub fn into_recipe(self, verb: &str, command: Vec<OsString>) -> Result<(Job, Shape, Recipe), Failure> {
         if command.is_empty() && (self.launch.image.is_none() || self.launch.shell) {
             return Err(Failure::usage("no command is given")
                 .hint(format!("put it after --, as in: kaon {verb} -- echo hello")));
         }
-        let (mut job, launch, each) = (Job::new(command), self.launch, self.each);
+        let recipe = Recipe { command, launch: self.launch, each: self.each };
+        let mut job = recipe.job(Tasks::count(1));
+        let shape = Shape { is_dry: self.dry_run, ..self.source.give_to(&mut job)? };
+        job.check().map_err(Failure::usage)?;
+        Ok((job, shape, recipe))
+    }
+}
+
+impl Recipe {
+    pub fn job(&self, tasks: Tasks) -> Job {
+        let (mut job, launch, each) = (Job::new(&self.command), self.launch.clone(), self.each.clone());
+        job.tasks = tasks;
         job.needs = launch.needs(job.needs);
         (job.shell, job.env, job.cwd) = (launch.shell, launch.env, launch.cwd);
         (job.image, job.volumes, job.ports, job.pids) =
@@ -162,9 +199,7 @@ impl Flags {
         (job.timeout, job.retries) = (each.timeout, each.retries);
         (job.max_failures, job.max_running) = (each.max_failures, each.max_running);
         (job.at_most_once, job.exclusive, job.on) = (each.at_most_once, each.exclusive, launch.on);
-        let shape = self.source.give_to(&mut job)?;
-        job.check().map_err(Failure::usage)?;
-        Ok((job, shape))
+        job
     }
 }
 
@@ -184,11 +219,14 @@ impl Source {
         (source.csv, source.jsonl, source.params) = (self.csv, self.jsonl, self.params);
         let is_typed =
             source.file().is_some_and(|path| path == Path::new("-")) && std::io::stdin().is_terminal();
-        let (is_bare, total) = (source.is_bare(), job.read_tasks(source).map_err(Failure::usage)?);
-        let order = match &job.tasks {
-            Tasks::Ranges(ranges) => ranges.clone(),
-            _ => vec![Range::upto(u64::MAX)],
-        };
-        Ok(Shape { is_bare, is_typed, total, order })
+        if self.each_agent && !source.is_bare() {
+            return Err(
+                Failure::usage("--each-agent and an input flag each name all the tasks").hint("give one")
+            );
+        }
+        let is_bare = source.is_bare() && !self.each_agent;
+        let total = job.read_tasks(source).map_err(Failure::usage)?;
+        let order = job.tasks.indexes();
+        Ok(Shape { is_bare, is_typed, total, order, is_on_each_agent: self.each_agent, is_dry: false })
     }
 }

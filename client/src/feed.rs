@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kaon_runtime::{Mailbox, Sender};
 use kaon_schema::message::{self, Input};
-use kaon_schema::{JobId, limits};
+use kaon_schema::{JobId, Range, limits};
 
 use crate::Inputs;
 use crate::scheduler::Scheduler;
@@ -23,6 +23,7 @@ pub(crate) struct Feed {
     held_bytes: usize,
     /// How many were taken from the source.
     pub taken: u64,
+    indexes: std::iter::Flatten<std::vec::IntoIter<Range>>,
     /// Set when the window fills, until a quarter of it is free, so that inputs travel in batches.
     is_full: bool,
     pub has_ended: bool,
@@ -32,6 +33,7 @@ pub(crate) struct Feed {
 impl Feed {
     /// The thread ends with the source, or at the next input after the mailbox is dropped.
     pub fn start(inputs: Inputs, mailbox: Sender<Mail>) -> io::Result<Self> {
+        let indexes = inputs.indexes().into_iter().flatten();
         let (are_named, Inputs { source, is_finite, .. }) = (inputs.are_named(), inputs);
         let check =
             |input: Vec<u8>| kaon_schema::check_input(&input).map(|()| input).map_err(io::Error::other);
@@ -51,6 +53,7 @@ impl Feed {
             held,
             held_bytes: 0,
             taken: 0,
+            indexes,
             is_full: false,
             has_ended: false,
             error: None,
@@ -64,11 +67,11 @@ impl Feed {
             let (mut inputs, mut bytes) = (Vec::new(), 0);
             while bytes < limits::BATCH_BYTES
                 && !self.is_full
-                && let Some(input) = mailbox.take().and_then(|batch| self.open(batch))
+                && let Some((index, input)) = mailbox.take().and_then(|batch| self.open(batch))
             {
                 bytes += input.len() + limits::RESULT_BYTES as usize;
                 self.held_bytes += input.len();
-                self.held.insert(self.taken - 1, input.clone());
+                self.held.insert(index, input.clone());
                 self.is_full = !self.is_within(4);
                 inputs.push(Input { bytes: input });
             }
@@ -79,8 +82,8 @@ impl Feed {
         }
     }
 
-    /// The next input that was never sent, if one comes in time.
-    pub fn take_unsent(&mut self, mailbox: &Mailbox<Mail>, time: Duration) -> Option<Vec<u8>> {
+    /// The next input that was never sent, with its index, if one comes in time.
+    pub fn take_unsent(&mut self, mailbox: &Mailbox<Mail>, time: Duration) -> Option<(u64, Vec<u8>)> {
         let batch = (!self.has_ended).then(|| mailbox.take_within(time))??;
         self.open(batch)
     }
@@ -90,11 +93,11 @@ impl Feed {
         self.held.remove(&index).inspect(|input| self.held_bytes -= input.len())
     }
 
-    fn open(&mut self, mut batch: Vec<Mail>) -> Option<Vec<u8>> {
+    fn open(&mut self, mut batch: Vec<Mail>) -> Option<(u64, Vec<u8>)> {
         let input = batch.pop().and_then(|input| input.map_err(|error| self.error = Some(error)).ok());
         self.taken += u64::from(input.is_some());
         self.has_ended = input.is_none();
-        input
+        self.indexes.next().zip(input)
     }
 
     /// Whether any further input would fit in that many quarters of the window.

@@ -68,7 +68,7 @@ impl Rest {
             _ if feed.is_finite => Duration::MAX,
             _ => self.deadline.checked_duration_since(Instant::now())?,
         };
-        feed.take_unsent(mailbox, time).map(|input| (feed.taken - 1, Some(input)))
+        feed.take_unsent(mailbox, time).map(|(index, input)| (index, Some(input)))
     }
 }
 

@@ -69,7 +69,8 @@ pub struct Run<'a> {
 impl<'a> Run<'a> {
     pub(crate) fn start(client: &'a mut Client, job: Job) -> Result<Self, Error> {
         let submit = job.to_submit()?;
-        let (ranges, horizon) = (submit.ranges.clone(), submit.horizon.map(|most| (most, most)));
+        let ranges = if submit.streamed { Vec::new() } else { submit.ranges.clone() };
+        let horizon = submit.horizon.map(|most| (most, most));
         let (id, scheduler) = Scheduler::start(client, submit, job.direct)?;
         let (feed, mailbox, results) = Default::default();
         let mut run = Self {

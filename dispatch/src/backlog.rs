@@ -102,7 +102,10 @@ pub(crate) struct Opening {
 }
 
 pub(crate) struct Backlog {
+    /// The indexes to come. A streamed job needs none: its inputs then count from 0.
     ranges: VecDeque<Range>,
+    /// How many more inputs a streamed job has indexes for.
+    room: Option<u64>,
     /// From the index `next_input` on. One that was withdrawn leaves a gap.
     inputs: VecDeque<Option<(Vec<u8>, Instant)>>,
     next_input: u64,
@@ -120,8 +123,10 @@ pub(crate) struct Backlog {
 
 impl Backlog {
     pub fn new(ranges: Vec<Range>, open: bool, horizon: Option<u64>, now: Instant) -> Self {
+        let count = ranges.iter().map(|range| range.count).sum();
         Self {
-            fresh: ranges.iter().map(|range| range.count).sum(),
+            fresh: if open { 0 } else { count },
+            room: open.then_some(if count > 0 { count } else { u64::MAX }),
             ranges: ranges.into_iter().filter(|range| range.count > 0).collect(),
             inputs: VecDeque::new(),
             next_input: 0,
@@ -135,7 +140,12 @@ impl Backlog {
         }
     }
 
+    pub fn takes_inputs(&self, count: usize) -> bool {
+        self.open && self.room.is_some_and(|room| room >= count as u64)
+    }
+
     pub fn push_input(&mut self, input: Vec<u8>, now: Instant) {
+        self.room = self.room.map(|room| room.saturating_sub(1));
         self.inputs.push_back(Some((input, now)));
         self.fresh += 1;
     }
@@ -222,21 +232,25 @@ impl Backlog {
             (self.fresh, self.issued) = (self.fresh - 1, self.issued + 1);
             return Some(task);
         }
-        let (index, input, ready_at) = match self.ranges.front_mut() {
+        let (input, ready_at) = match self.room {
+            None if !self.ranges.is_empty() => (Vec::new(), self.submitted_at),
+            _ => loop {
+                let next = self.inputs.pop_front()?;
+                self.next_input += 1;
+                if let Some(input) = next {
+                    break input;
+                }
+            },
+        };
+        let index = match self.ranges.front_mut() {
             Some(range) => {
                 let index = range.next()?;
                 if range.count == 0 {
                     self.ranges.pop_front();
                 }
-                (index, Vec::new(), self.submitted_at)
+                index
             }
-            None => loop {
-                let next = self.inputs.pop_front()?;
-                self.next_input += 1;
-                if let Some((input, ready_at)) = next {
-                    break (self.next_input - 1, input, ready_at);
-                }
-            },
+            None => self.next_input - 1,
         };
         self.fresh -= 1;
         self.issued += 1;

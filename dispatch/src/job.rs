@@ -70,7 +70,8 @@ pub(crate) struct Job {
 impl Job {
     pub fn new(id: JobId, submit: Submit, now: Instant) -> Result<Self, Refusal> {
         submit.template.check_for_job(&submit.policy)?;
-        let ranges = if submit.streamed { Vec::new() } else { submit.ranges };
+        let counts_from_0 = submit.streamed && (submit.template.executor || submit.detach.is_some());
+        let ranges = if counts_from_0 { Vec::new() } else { submit.ranges };
         kaon_schema::count_tasks(&ranges)?;
         Ok(Self {
             id,
@@ -97,7 +98,7 @@ impl Job {
         if self.rest.is_some() {
             return Ok(());
         }
-        if !self.backlog.open {
+        if !self.backlog.takes_inputs(inputs.inputs.len()) {
             return Err(Refusal::Closed);
         }
         for input in inputs.inputs {

@@ -3,6 +3,7 @@
 pub mod after;
 mod list;
 mod output;
+mod sheet;
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -53,13 +54,25 @@ pub enum Command {
     Wait(#[bpaf(external(one))] One),
     /// List the results of a job's finished tasks
     #[bpaf(command)]
-    Results(#[bpaf(external(one))] One),
+    Results {
+        /// As a table for a spreadsheet, with the input's columns beside each result
+        #[bpaf(long)]
+        csv: bool,
+        /// Only those that did not succeed
+        #[bpaf(long)]
+        failed: bool,
+        #[bpaf(external)]
+        one: One,
+    },
     /// Print the output of a job, or of one task
     #[bpaf(command)]
     Logs {
         /// Go on until it has ended
         #[bpaf(short, long)]
         follow: bool,
+        /// Start each line with its task's input and a tab
+        #[bpaf(long)]
+        tag: bool,
         #[bpaf(external)]
         one: One,
         /// A task's index
@@ -137,7 +150,10 @@ impl One {
 pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Result<u8, Failure> {
     match command {
         Command::Submit { flags, name, after, common } => {
-            let (job, _) = flags.into_job("submit", task_command)?;
+            let (job, shape) = flags.into_job("submit", task_command)?;
+            if shape.is_dry {
+                return crate::dry_run::print(job, common.json, sink);
+            }
             let (mut jobs, needs, pids) = (connect(&common)?, job.needs, job.pids);
             let after = after::resolve(&mut jobs, after)?;
             let id = jobs.submit_after(job, name.as_deref(), &after)?.0;
@@ -166,16 +182,21 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
             list::explanation(&info, &jobs.explain(info.job)?, common.json, sink)?
         }
         Command::Wait(one) => return wait(one, sink),
-        Command::Results(one) => {
+        Command::Results { csv, failed, one } => {
             let (mut jobs, id, is_json) = one.open()?;
-            return output::results(&mut jobs, id, is_json, sink);
+            return match (csv, is_json) {
+                (true, true) => Err(Failure::usage("--csv and --json name two formats").hint("give one")),
+                (true, false) => sheet::print(&mut jobs, id, failed, sink),
+                (false, _) => output::results(&mut jobs, id, failed, is_json, sink),
+            };
         }
-        Command::Logs { follow, one, index } => {
+        Command::Logs { follow, tag, one, index } => {
+            crate::tag::check(tag, one.common.json)?;
             let (mut jobs, id, is_json) = one.open()?;
             if follow {
                 jobs.set_patience(LONG_PATIENCE);
             }
-            return output::logs(&mut jobs, (id, index), follow, is_json, sink);
+            return output::logs(&mut jobs, (id, index), follow, tag, is_json, sink);
         }
         Command::Trace { out, one } => {
             let (mut jobs, id, is_json) = one.open()?;

@@ -1,6 +1,6 @@
 //! `kaon results` and `kaon logs`.
 
-use kaon_client::detached::{Jobs, Logs, Results};
+use kaon_client::detached::{Jobs, Log, Logs, Results};
 use kaon_client::{JobId, Stream, json};
 
 use crate::failure::{Failure, status};
@@ -8,8 +8,15 @@ use crate::logs::LogPrinter;
 use crate::run::plain;
 use crate::sink::Sink;
 use crate::table::Rows;
+use crate::tag::Tagger;
 
-pub fn results(jobs: &mut Jobs, job: JobId, is_json: bool, sink: &mut Sink) -> Result<u8, Failure> {
+pub fn results(
+    jobs: &mut Jobs,
+    job: JobId,
+    only_failed: bool,
+    is_json: bool,
+    sink: &mut Sink,
+) -> Result<u8, Failure> {
     let (mut results, mut losses) = (Results::of(job, None), LogPrinter::of_job(job, is_json));
     let mut rows = Rows::new(&[
         ("INDEX", 8),
@@ -21,6 +28,9 @@ pub fn results(jobs: &mut Jobs, job: JobId, is_json: bool, sink: &mut Sink) -> R
     ]);
     while let Some(result) = if is_json { results.next(jobs)? } else { results.next_without_output(jobs)? } {
         let report = &result.report;
+        if only_failed && report.succeeded() {
+            continue;
+        }
         if is_json {
             sink.write(Stream::Stdout, &json::line(&result))?;
             result.lacks.map_or(Ok(()), |why| losses.lacks(report.index, why, sink))?;
@@ -43,12 +53,28 @@ pub fn logs(
     jobs: &mut Jobs,
     (job, index): (JobId, Option<u64>),
     follows: bool,
+    is_tagged: bool,
     is_json: bool,
     sink: &mut Sink,
 ) -> Result<u8, Failure> {
     let (mut logs, mut printer) = (Logs::open(jobs, job, index, follows)?, LogPrinter::of_job(job, is_json));
+    let (mut tagged, mut tagger) = (None, Tagger::new(None, 0, None));
     while let Some(log) = logs.next(jobs)? {
-        printer.print(log, logs.is_ready(), sink)?;
+        match log {
+            Log::Bytes(index, stream, bytes) if is_tagged => {
+                let (step, name) = logs.step().unzip();
+                if tagged.replace((step, index)) != Some((step, index)) {
+                    tagger.end_lines(sink)?;
+                    tagger = Tagger::new(name, index, logs.input_words());
+                }
+                tagger.write(stream, &bytes, sink)?;
+                if !logs.is_ready() {
+                    sink.flush()?;
+                }
+            }
+            log => printer.print(log, logs.is_ready(), sink)?,
+        }
     }
+    tagger.end_lines(sink)?;
     Ok(printer.status())
 }

@@ -6,14 +6,18 @@ use std::path::PathBuf;
 use bpaf::Bpaf;
 use kaon_client::{Job, Options};
 
+use super::joblog::Successes;
 use crate::failure::Failure;
 use crate::request;
-use crate::task_flags::{Flags, Shape, flags};
+use crate::task_flags::{Flags, Recipe, Shape, flags};
 use crate::trace::Tracer;
 
-pub const EXAMPLES: &str = "In the command, --env and --cwd, {index} is the task's index and {} is its line.
+pub const EXAMPLES: &str =
+    "In the command, --env and --cwd, {index} is the task's index, {} is its line, and {NAME} is a column
+or a parameter. {.}, {/}, {//} and {/.} are parts of a path, as in GNU parallel.
  kaon run --count 1000 -- echo hello world
  find . -name '*.log' | kaon run --lines - -- gzip
+ kaon run --csv samples.csv --param k=21,31 -- ./assemble {reads} -k {k}
  kaon run --array 1-100 --shell -- './simulate {index} > out.{index}'";
 
 #[derive(Bpaf)]
@@ -22,6 +26,12 @@ pub struct Args {
     flags: Flags,
     #[bpaf(external)]
     pub output: Output,
+    /// Append a line of JSON to this file for each task that ends
+    #[bpaf(long, argument::<PathBuf>("FILE"), parse(crate::values::file_to_write), optional)]
+    pub joblog: Option<PathBuf>,
+    /// Skip the inputs that succeeded in --joblog
+    #[bpaf(long)]
+    resume: bool,
     /// At the end, say on stderr where the tasks' time went
     #[bpaf(long)]
     trace: bool,
@@ -41,6 +51,9 @@ pub struct Output {
     /// Print one JSON object for each task, with its output in it
     #[bpaf(long)]
     pub json: bool,
+    /// Start each line with its task's input and a tab
+    #[bpaf(long)]
+    pub tag: bool,
 }
 
 /// Which cluster:
@@ -72,9 +85,28 @@ impl Args {
         self.trace.then(|| Tracer::new(self.out.clone())).transpose()
     }
 
-    pub fn into_job(self, command: Vec<OsString>) -> Result<(Job, Shape), Failure> {
-        let (mut job, shape) = self.flags.into_job("run", command)?;
-        job.direct = self.cluster.direct;
-        Ok((job, shape))
+    pub fn is_direct(&self) -> bool {
+        self.cluster.direct
+    }
+
+    /// What `--resume` skips.
+    pub fn successes(&self) -> Result<Successes, Failure> {
+        match (&self.joblog, self.resume) {
+            (_, false) => Ok(Successes::default()),
+            (Some(path), true) => Successes::read(path),
+            (None, true) => {
+                Err(Failure::usage("--resume goes on from a joblog, and none is named")
+                    .hint("add --joblog FILE"))
+            }
+        }
+    }
+
+    pub fn into_recipe(self, command: Vec<OsString>) -> Result<(Job, Shape, Recipe), Failure> {
+        crate::tag::check(self.output.tag, self.output.json)?;
+        let (job, shape, recipe) = self.flags.into_recipe("run", command)?;
+        if shape.is_on_each_agent && self.cluster.direct {
+            return Err(Failure::usage("--each-agent needs the master to schedule").hint("drop --direct"));
+        }
+        Ok((job, shape, recipe))
     }
 }

@@ -1,6 +1,8 @@
 //! `kaon run`.
 
 mod args;
+mod joblog;
+mod plan;
 mod printer;
 mod progress;
 mod spool;
@@ -14,16 +16,22 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use kaon_client::{AgentInfo, Client, Event, Outcome, Resources, Rest, Run, TaskResult, TaskState};
+use kaon_client::{
+    AgentInfo, Client, Event, Options, Outcome, Remote, Resources, Rest, Run, TaskResult, TaskState,
+};
 
 pub use self::args::{Args, EXAMPLES, args};
-use self::printer::{Printer, Style};
+use self::joblog::Joblog;
+use self::plan::{Part, Plan, Remotes};
+use self::printer::{Margins, Printer, Style};
 use self::progress::{Standing, TICK};
 use self::tally::Tally;
 pub use self::tally::plain;
 use self::watch::Watch;
 use self::writer::Item;
 use crate::failure::{Failure, status};
+use crate::sink::Sink;
+use crate::tag::Tagger;
 use crate::task_flags::Shape;
 use crate::trace::Tracer;
 
@@ -32,48 +40,65 @@ const MOST_AHEAD: u64 = 65_536;
 
 pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     let (started, options, output) = (Instant::now(), args.options()?, args.output);
-    let tracer = args.tracer()?;
-    let (mut job, shape) = args.into_job(command)?;
-    job.traced |= tracer.is_some();
+    let (tracer, done, is_direct) = (args.tracer()?, args.successes()?, args.is_direct());
+    let joblog = args.joblog.clone();
+    let (job, mut shape, recipe) = args.into_recipe(command)?;
+    let joblog = joblog.filter(|_| !shape.is_dry).map(|path| Joblog::open(&path)).transpose()?;
+    let (needs, pids, on) = (job.needs, job.pids, job.on.clone());
+    let mut client = shape.is_on_each_agent.then(|| Client::connect(&options)).transpose()?;
+    let mut plan = match &mut client {
+        Some(client) => Plan::on_each_agent(&job, &recipe, &done, &mut shape, client)?,
+        None => Plan::of_job(job, &recipe, &done, &mut shape)?,
+    };
+    drop(done);
+    if let Some(count) = plan.resumed {
+        Sink::with(|sink| sink.say(&format!("tasks that succeeded earlier are skipped: {count}")))?;
+    }
+    if shape.is_dry {
+        let mut jobs = plan.parts.into_iter().map(|part| part.job);
+        return Sink::with(|sink| {
+            jobs.try_fold(status::SUCCESS, |_, job| crate::dry_run::print(job, output.json, sink))
+        });
+    }
     let style = match shape.total {
         _ if output.json => Style::Json,
-        Some(1) => Style::Live,
+        Some(1) if !output.tag => Style::Live,
         _ => Style::Whole,
     };
-    (job.live, job.most_ahead) = (style == Style::Live, output.keep_order.then_some(MOST_AHEAD));
+    for Part { job, .. } in &mut plan.parts {
+        (job.traced, job.direct) = (job.traced || tracer.is_some(), is_direct);
+        (job.live, job.most_ahead) = (style == Style::Live, output.keep_order.then_some(MOST_AHEAD));
+    }
 
-    let mut client = Client::connect(&options)?;
-    crate::enforcement::warn_if_lacking(&mut client, job.needs, job.pids)
+    let mut client = client.map_or_else(|| Client::connect(&options), Ok)?;
+    crate::enforcement::warn_if_lacking(&mut client, needs, pids)
         .map_err(|error| Failure::of_request(error, &options))?;
-    crate::enforcement::check_embedded(&mut client, &job.on)?;
-    let (needs, is_embedded, is_choosy) = (job.needs, client.is_embedded(), !job.on.is_empty());
-    let mut run = client.run(job).map_err(|error| Failure::of_request(error, &options))?;
-    let order = output.keep_order.then(|| shape.order.clone());
-    let printer = Printer::new(style, order, run.remote()?).map_err(Failure::cluster)?;
-    let watch = Watch::start(run.remote()?, printer.writer.state.clone()).map_err(Failure::cluster)?;
+    crate::enforcement::check_embedded(&mut client, &on)?;
+    let (order, remotes) = (output.keep_order.then(|| shape.order.clone()), Remotes::default());
+    let printer = Printer::new(style, order, remotes.clone()).map_err(Failure::cluster)?;
     let shows_bar = shape.total != Some(1) && !shape.is_typed && std::io::stderr().is_terminal();
-    let (tally, next_tick, local_cpus) =
-        (Tally::default(), shows_bar.then(|| started + TICK), options.local_cpus);
     let mut view = View {
-        watch,
+        watch: Watch::new(printer.writer.state.clone()),
+        remotes,
         printer,
-        next_tick,
-        tally,
+        next_tick: shows_bar.then(|| started + TICK),
+        tally: Tally::default(),
         style,
         shape,
         needs,
-        is_embedded,
-        local_cpus,
+        is_embedded: client.is_embedded(),
+        local_cpus: options.local_cpus,
         started,
         tracer,
-        is_choosy,
+        is_choosy: !on.is_empty(),
+        is_tagged: output.tag,
+        joblog,
     };
-    let outcome = view.follow(&mut run);
-    drop(run);
-    drop(client);
+    let outcome = view.follow_plan(plan, client, &options);
     // Whatever ended the run, the output of the tasks that finished is not lost.
     view.printer.print_the_rest();
-    let outcome = view.printer.writer.finish().and(outcome);
+    let logged = view.joblog.as_mut().map_or(Ok(()), Joblog::flush);
+    let outcome = view.printer.writer.finish().and(logged).and(outcome);
     if let Some(tracer) = view.tracer {
         let _ = std::io::Write::write_all(&mut std::io::stderr(), tracer.finish(output.json)?.as_bytes());
     }
@@ -83,6 +108,7 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
 /// What the user sees of a run.
 struct View {
     watch: Arc<Watch>,
+    remotes: Remotes,
     printer: Printer,
     /// When the progress bar is next drawn, if there is one.
     next_tick: Option<Instant>,
@@ -96,27 +122,70 @@ struct View {
     tracer: Option<Tracer>,
     /// Whether it has conditions on its agents.
     is_choosy: bool,
+    is_tagged: bool,
+    joblog: Option<Joblog>,
 }
 
 impl View {
-    fn follow(&mut self, run: &mut Run<'_>) -> Result<u8, Failure> {
+    fn follow_plan(&mut self, plan: Plan, client: Client, options: &Options) -> Result<u8, Failure> {
+        let others = (1..plan.at_once.min(plan.parts.len())).map(|_| client.another());
+        let mut clients = others.collect::<Result<Vec<_>, _>>()?;
+        clients.push(client);
+        let (mut parts, mut last_rest, mut watch) = (plan.parts.into_iter(), None, Some(self.watch.clone()));
+        while let Some(next) = parts.as_slice().first() {
+            let failures_left =
+                next.job.max_failures.map(|most| most.saturating_sub(self.tally.unsuccessful()));
+            if failures_left == Some(0) || self.watch.canceled().is_some() {
+                let state = if failures_left == Some(0) { TaskState::Skipped } else { TaskState::Canceled };
+                self.tally.add_many(state, parts.map(|part| part.tasks()).sum());
+                break;
+            }
+            let mut runs = Vec::new();
+            for (client, Part { mut job, agent }) in clients.iter_mut().zip(&mut parts) {
+                job.max_failures = failures_left;
+                runs.push((client.run(job).map_err(|error| Failure::of_request(error, options))?, agent));
+            }
+            self.remotes.set(runs.iter_mut().map(|(run, _)| run.remote()).collect::<Result<_, _>>()?);
+            watch
+                .take()
+                .map_or(Ok(()), |watch| watch.start(self.remotes.clone()))
+                .map_err(Failure::cluster)?;
+            if self.watch.canceled().is_some() {
+                self.remotes.each(Remote::cancel);
+            }
+            // The master runs them all meanwhile, and holds what they print.
+            for (run, agent) in &mut runs {
+                let Some(rest) = self.follow(run, agent.as_deref())? else { return Ok(status::TASK_FAILED) };
+                last_rest = Some(rest);
+            }
+        }
+        last_rest.map_or(Ok(status::SUCCESS), |rest| self.conclude(rest))
+    }
+
+    /// Gives nothing if the output can't be written. `agent` is the only one that the job is for.
+    fn follow(&mut self, run: &mut Run<'_>, agent: Option<&str>) -> Result<Option<Rest>, Failure> {
+        let printed_before = self.printer.printed;
         loop {
             while let Some(event) = run.ready_event().map_err(|error| self.cut_short(error))? {
                 match event {
                     Event::Output(chunk) => self.printer.on_output(&chunk)?,
                     Event::Finished(result) => self.on_result(result)?,
-                    Event::Unfit(nearest) => self.on_unfit(run.job().0, nearest)?,
+                    Event::Unfit(nearest) => match agent {
+                        Some(agent) => self.give_up_on(agent, nearest, &run.remote()?),
+                        None => self.on_unfit(run.job().0, nearest)?,
+                    },
                     Event::Notice(message) => self.printer.writer.say(tally::plain(&message)),
-                    Event::Ended(rest) => return self.on_end(*rest),
+                    Event::Ended(rest) => return self.on_end(*rest).map(Some),
                     _ => {}
                 }
             }
             self.tick(run.total());
+            self.joblog.as_mut().map_or(Ok(()), Joblog::flush)?;
             self.printer.writer.flush();
             if self.printer.writer.state.has_failed.load(Ordering::Acquire) {
-                return Ok(status::TASK_FAILED);
+                return Ok(None);
             }
-            run.advance(self.printer.printed);
+            run.advance(self.printer.printed - printed_before);
             run.hold(self.printer.writer.is_behind());
             run.wait(self.next_tick).map_err(|error| self.cut_short(error))?;
         }
@@ -141,7 +210,23 @@ impl View {
         }
         let remark =
             (self.style != Style::Json).then(|| self.tally.remark(&result, self.shape.is_bare)).flatten();
-        self.printer.on_result(result, remark)
+        self.joblog.iter_mut().filter(|_| result.report.attempt > 0).for_each(|joblog| joblog.add(&result));
+        let tagger = self.is_tagged.then(|| {
+            let agent = result.agent.as_deref().filter(|_| self.shape.is_on_each_agent);
+            Tagger::new(
+                None,
+                result.report.index,
+                agent.map(Vec::from).or_else(|| result.input_words()).as_deref(),
+            )
+        });
+        self.printer.on_result(result, Margins { tagger, remark })
+    }
+
+    /// No other agent can take its task, and waiting would hold up the output of the rest.
+    fn give_up_on(&mut self, agent: &str, info: Option<AgentInfo>, run: &Remote) {
+        let why = info.map_or_else(|| "it is no longer up".into(), |info| info.why_unfit("task", self.needs));
+        self.printer.writer.say(format!("the task for {agent} is canceled: {why}"));
+        run.cancel();
     }
 
     fn on_unfit(&mut self, job: u64, nearest: Option<AgentInfo>) -> Result<(), Failure> {
@@ -178,7 +263,7 @@ impl View {
         Ok(())
     }
 
-    fn on_end(&mut self, mut rest: Rest) -> Result<u8, Failure> {
+    fn on_end(&mut self, mut rest: Rest) -> Result<Rest, Failure> {
         if self.style == Style::Json && rest.outcome() != Outcome::Canceled {
             while !self.printer.writer.state.has_failed.load(Ordering::Acquire)
                 && self.watch.canceled().is_none()
@@ -190,6 +275,10 @@ impl View {
         }
         self.tally.add_many(TaskState::after(rest.outcome()), rest.discard());
         self.printer.print_the_rest();
+        Ok(rest)
+    }
+
+    fn conclude(&mut self, mut rest: Rest) -> Result<u8, Failure> {
         let status = match self.watch.canceled() {
             Some(status::READER_LEFT) if self.tally.unsuccessful() > 0 => return Ok(status::READER_LEFT),
             Some(status::INTERRUPTED) => status::INTERRUPTED,

@@ -2,12 +2,14 @@
 
 use std::iter::{Flatten, Peekable};
 
-use kaon_client::{Chunk, Range, Remote, Stream, TaskResult, json};
+use kaon_client::{Chunk, Range, Stream, TaskResult, json};
 use rustc_hash::FxHashMap;
 
+use super::plan::Remotes;
 use super::spool::{Held, Spool};
 use super::writer::{Item, Writer};
 use crate::failure::Failure;
+use crate::tag::Tagger;
 
 const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 
@@ -25,6 +27,13 @@ struct Capture {
     streams: [Held; 2],
 }
 
+/// What goes with a task's output.
+pub struct Margins {
+    pub tagger: Option<Tagger>,
+    /// A line that follows its stderr.
+    pub remark: Option<String>,
+}
+
 pub struct Printer {
     style: Style,
     pub writer: Writer,
@@ -33,17 +42,17 @@ pub struct Printer {
     /// The indexes that are still to be printed, where order is kept.
     order: Option<Peekable<Flatten<std::vec::IntoIter<Range>>>>,
     /// Tasks that wait for their turn, as they will be printed.
-    finished: FxHashMap<u64, ([Held; 2], Option<String>)>,
+    finished: FxHashMap<u64, ([Held; 2], Margins)>,
     pub printed: u64,
     /// The attempt whose output was last printed live.
     live_attempt: Option<u32>,
 }
 
 impl Printer {
-    pub fn new(style: Style, order: Option<Vec<Range>>, run: Remote) -> std::io::Result<Self> {
+    pub fn new(style: Style, order: Option<Vec<Range>>, runs: Remotes) -> std::io::Result<Self> {
         let (spool, running, finished): (Spool, _, _) = Default::default();
         // A live task waits for its reader, as it would in a pipeline.
-        let writer = Writer::start(spool.clone(), if style == Style::Live { 4 } else { 16_384 }, run)?;
+        let writer = Writer::start(spool.clone(), if style == Style::Live { 4 } else { 16_384 }, runs)?;
         let order = order.map(|order| order.into_iter().flatten().peekable());
         Ok(Self { style, writer, spool, running, order, finished, printed: 0, live_attempt: None })
     }
@@ -68,8 +77,7 @@ impl Printer {
         Ok(())
     }
 
-    /// `remark` is a line that follows the task's stderr.
-    pub fn on_result(&mut self, mut result: TaskResult, remark: Option<String>) -> Result<(), Failure> {
+    pub fn on_result(&mut self, mut result: TaskResult, margins: Margins) -> Result<(), Failure> {
         let index = result.report.index;
         let mut streams = self.take_output(index, result.report.attempt);
         let tails = if self.style == Style::Json {
@@ -84,9 +92,9 @@ impl Printer {
             self.spool.append(held, tail)?;
         }
         if self.order.is_none() {
-            self.print(streams, remark);
+            self.print(streams, margins);
         } else {
-            self.finished.insert(index, (streams, remark));
+            self.finished.insert(index, (streams, margins));
             self.print_in_order(false);
         }
         Ok(())
@@ -101,7 +109,10 @@ impl Printer {
         while let Some(order) = self.order.as_mut().filter(|_| !self.finished.is_empty())
             && let Some(next) = order.next_if(|next| skips_gaps || self.finished.contains_key(next))
         {
-            self.finished.remove(&next).into_iter().for_each(|(streams, remark)| self.print(streams, remark));
+            self.finished
+                .remove(&next)
+                .into_iter()
+                .for_each(|(streams, margins)| self.print(streams, margins));
         }
     }
 
@@ -126,12 +137,15 @@ impl Printer {
         Ok(())
     }
 
-    fn print(&mut self, streams: [Held; 2], remark: Option<String>) {
+    fn print(&mut self, streams: [Held; 2], Margins { tagger, remark }: Margins) {
         self.printed += 1;
-        STREAMS
-            .into_iter()
-            .zip(streams)
-            .for_each(|(stream, held)| self.writer.push(Item::Output(stream, held)));
+        match tagger {
+            Some(tagger) => self.writer.push(Item::Tagged(tagger, streams)),
+            None => STREAMS
+                .into_iter()
+                .zip(streams)
+                .for_each(|(stream, held)| self.writer.push(Item::Output(stream, held))),
+        }
         remark.into_iter().for_each(|remark| self.writer.say(remark));
     }
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use kaon_client::Remote;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::plan::Remotes;
 use super::writer;
 use crate::failure::status;
 
@@ -24,15 +25,18 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn start(run: Remote, writing: Arc<writer::State>) -> io::Result<Arc<Self>> {
-        let (watch, (interrupts, on_signal)) =
-            (Arc::new(Self { writing, canceled: AtomicU8::new(0) }), UnixStream::pair()?);
+    pub fn new(writing: Arc<writer::State>) -> Arc<Self> {
+        Arc::new(Self { writing, canceled: AtomicU8::new(0) })
+    }
+
+    /// Until then, Ctrl-C just ends the process.
+    pub fn start(self: Arc<Self>, runs: Remotes) -> io::Result<()> {
+        let (interrupts, on_signal) = UnixStream::pair()?;
         signal_hook::low_level::pipe::register(signal_hook::consts::SIGINT, on_signal)?;
-        let watcher = watch.clone();
         std::thread::Builder::new()
             .name("kaon-watch".into())
-            .spawn(move || watcher.watch(interrupts, &run))?;
-        Ok(watch)
+            .spawn(move || self.watch(interrupts, &runs))
+            .map(drop)
     }
 
     /// The exit status for why the job was canceled, if it was.
@@ -40,10 +44,10 @@ impl Watch {
         Some(self.canceled.load(Ordering::Acquire)).filter(|&status| status != 0)
     }
 
-    fn watch(&self, mut interrupts: UnixStream, run: &Remote) {
+    fn watch(&self, mut interrupts: UnixStream, runs: &Remotes) {
         let status = self.wait_for_cause(&interrupts);
         self.canceled.store(status, Ordering::Release);
-        run.cancel();
+        runs.each(Remote::cancel);
         let _ = interrupts.set_read_timeout(Some(WIND_DOWN));
         let _ = interrupts.read_exact(&mut [0; 2][..1 + usize::from(status == status::INTERRUPTED)]);
         // The writer may be stuck. Closing the connection cancels the job just as well.

@@ -8,10 +8,12 @@ use std::thread::JoinHandle;
 
 use kaon_client::{Remote, Stream};
 
+use super::plan::Remotes;
 use super::progress::{self, Standing};
 use super::spool::{Held, Spool};
 use crate::failure::Failure;
 use crate::sink::Sink;
+use crate::tag::Tagger;
 
 /// With this much unwritten, no more tasks should start.
 const BEHIND_BYTES: u64 = 8 << 20;
@@ -20,6 +22,8 @@ const ITEM_BYTES: u64 = 1 << 10;
 
 pub enum Item {
     Output(Stream, Held),
+    /// The stdout and the stderr of one task.
+    Tagged(Tagger, [Held; 2]),
     /// A line of kaon's own.
     Words(String),
     Progress(Standing),
@@ -27,7 +31,12 @@ pub enum Item {
 
 impl Item {
     fn bytes(&self) -> u64 {
-        ITEM_BYTES + if let Self::Output(_, held) = self { held.bytes } else { 0 }
+        ITEM_BYTES
+            + match self {
+                Self::Output(_, held) => held.bytes,
+                Self::Tagged(_, [stdout, stderr]) => stdout.bytes + stderr.bytes,
+                Self::Words(_) | Self::Progress(_) => 0,
+            }
     }
 }
 
@@ -47,14 +56,14 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Beyond `most_batches` unwritten ones, a flush waits. `run` is woken when the writer catches up, or fails.
-    pub fn start(spool: Spool, most_batches: usize, run: Remote) -> io::Result<Self> {
+    /// Beyond `most_batches` unwritten ones, a flush waits. `runs` are woken when the writer catches up, or fails.
+    pub fn start(spool: Spool, most_batches: usize, runs: Remotes) -> io::Result<Self> {
         let ((batches, arrivals), state) = (mpsc::sync_channel(most_batches), Arc::new(State::default()));
         let shared = state.clone();
         let thread = std::thread::Builder::new().name("kaon-writer".into()).spawn(move || {
-            write(&arrivals, &spool, &shared, &run).inspect_err(|_| {
+            write(&arrivals, &spool, &shared, &runs).inspect_err(|_| {
                 shared.has_failed.store(true, Ordering::Release);
-                run.wake();
+                runs.each(Remote::wake);
             })
         })?;
         Ok(Self { batch: Vec::new(), batches, state, thread })
@@ -90,19 +99,30 @@ impl Writer {
     }
 }
 
-fn write(arrivals: &Receiver<Vec<Item>>, spool: &Spool, state: &State, run: &Remote) -> Result<(), Failure> {
+fn write(
+    arrivals: &Receiver<Vec<Item>>,
+    spool: &Spool,
+    state: &State,
+    runs: &Remotes,
+) -> Result<(), Failure> {
     let mut sink = Sink::new();
     for batch in arrivals {
         for item in batch {
             let bytes = item.bytes();
             match item {
                 Item::Output(stream, held) => spool.drain(held, |piece| sink.write(stream, piece))?,
+                Item::Tagged(mut tagger, [stdout, stderr]) => {
+                    for (stream, held) in [(Stream::Stdout, stdout), (Stream::Stderr, stderr)] {
+                        spool.drain(held, |piece| tagger.write(stream, piece, &mut sink))?;
+                        tagger.end_lines(&mut sink)?;
+                    }
+                }
                 Item::Words(words) => sink.say(&words)?,
                 Item::Progress(standing) => sink.flush().map(|()| progress::draw(&standing, &mut sink))?,
             }
             let before = state.unwritten_bytes.fetch_sub(bytes, Ordering::AcqRel);
             if (before - bytes..before).contains(&(BEHIND_BYTES - 1)) {
-                run.wake();
+                runs.each(Remote::wake);
             }
         }
         sink.flush()?;

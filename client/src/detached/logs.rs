@@ -37,6 +37,7 @@ pub struct Logs {
     place: (u64, u32, [u64; 2]),
     ready: VecDeque<Log>,
     is_done: bool,
+    input_words: Option<Vec<u8>>,
 }
 
 impl Logs {
@@ -54,6 +55,7 @@ impl Logs {
             place: (0, 0, [0; 2]),
             ready: VecDeque::new(),
             is_done: false,
+            input_words: None,
         })
     }
 
@@ -67,6 +69,11 @@ impl Logs {
         Some((self.job, self.step.as_deref()?))
     }
 
+    /// The [input](TaskResult::input_words) of the task that the last part came from, if that task has ended.
+    pub fn input_words(&self) -> Option<&[u8]> {
+        self.input_words.as_deref()
+    }
+
     /// There is none at the end.
     pub fn next(&mut self, jobs: &mut Jobs) -> Result<Option<Log>, Error> {
         while self.ready.is_empty() && !self.is_done {
@@ -76,8 +83,8 @@ impl Logs {
     }
 
     fn advance(&mut self, jobs: &mut Jobs) -> Result<(), Error> {
-        if let Some(TaskResult { job, step, report, .. }) = self.results.peek(jobs)? {
-            (self.job, self.step) = (*job, step.clone());
+        if let Some(result @ TaskResult { job, step, report, .. }) = self.results.peek(jobs)? {
+            (self.job, self.step, self.input_words) = (*job, step.clone(), result.input_words());
             let (index, attempt, known) =
                 (report.index, report.attempt, [report.stdout_offset, report.stderr_offset]);
             self.move_to(index, attempt);

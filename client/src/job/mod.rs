@@ -4,6 +4,8 @@ mod container;
 mod environment;
 mod names;
 mod placeholders;
+mod preview;
+mod remainder;
 mod shell;
 mod source;
 
@@ -23,6 +25,7 @@ pub(crate) use self::container::image_name;
 pub use self::environment::Variable;
 use self::names::Item;
 use self::placeholders::Scope;
+pub use self::preview::Preview;
 pub use self::shell::{ScriptBinder, shell_operator};
 pub use self::source::{Param, Source};
 use crate::values::micros;
@@ -108,7 +111,7 @@ pub struct Inputs {
     total: Option<u64>,
     scope: Scope,
     /// Those that the inputs take in turn. With none, they count from 0.
-    pub(crate) indexes: Vec<Range>,
+    indexes: Vec<Range>,
 }
 
 impl Inputs {
@@ -133,6 +136,10 @@ impl Inputs {
     /// From a source that ends, and so is read to its end even if the job gives up.
     pub fn finite(source: impl Iterator<Item = io::Result<Vec<u8>>> + Send + 'static) -> Self {
         Self { is_finite: true, ..Self::stream(source) }
+    }
+
+    pub(crate) fn indexes(&self) -> Vec<Range> {
+        if self.indexes.is_empty() { vec![Range::upto(u64::MAX)] } else { self.indexes.clone() }
     }
 
     /// Whether each is a [`Row`](crate::Row).

@@ -40,15 +40,17 @@ struct Line<'a> {
     stderr_base64: Option<String>,
 }
 
+/// An input, as a string or an object.
 #[derive(Serialize)]
 #[serde(untagged)]
-enum Input<'a> {
+#[allow(missing_docs)]
+pub enum Input<'a> {
     Line(Cow<'a, str>),
     Row(&'a RawValue),
 }
 
 /// An input as JSON, and also in base64 if that loses any of it.
-fn input(bytes: &[u8], is_named: bool) -> (Input<'_>, Option<String>) {
+pub fn input(bytes: &[u8], is_named: bool) -> (Input<'_>, Option<String>) {
     if is_named && let Ok(row) = serde_json::from_slice(bytes) {
         return (Input::Row(row), None);
     }

@@ -3,6 +3,7 @@
 use std::io;
 
 use crate::bench::report::Report;
+use crate::table::inert;
 
 const COLUMNS: &str = "command,mean,stddev,median,user,system,min,max,p90,p99,ratio,ratio_low,ratio_high,runs,\
     max_rss_bytes,verdict,warnings,agent,cpu_model";
@@ -29,11 +30,4 @@ pub fn render(report: &Report) -> io::Result<Vec<u8>> {
         writer.write_record([inert(&it.command)].into_iter().chain(numbers).chain(texts))?;
     }
     writer.into_inner().map_err(|error| error.into_error())
-}
-
-/// An apostrophe keeps a spreadsheet from taking text for a formula.
-fn inert(text: &str) -> String {
-    let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
-    let is_number = text.parse::<f64>().is_ok_and(f64::is_finite);
-    if is_formula && !is_number { format!("'{text}") } else { text.into() }
 }

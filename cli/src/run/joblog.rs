@@ -1,0 +1,222 @@
+//! `--joblog`: a file with a line of JSON for each task that ended, and what `--resume` learns from it.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::fs::{File, TryLockError};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use kaon_client::{Row, TaskResult, TaskState, json, limits};
+use rustc_hash::FxHashSet;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::failure::{Failure, status};
+
+/// Each line has it, so that logs can be joined and filtered.
+const VERSION: u32 = 1;
+const LINE_START: &[u8] = br#"{"version":"#;
+/// An input of control characters grows sixfold in JSON, and may come in base64 too.
+const LINE_BYTES: u64 = 8 * limits::INPUT_BYTES as u64;
+
+#[derive(Serialize)]
+struct Written<'a> {
+    version: u32,
+    job: u64,
+    index: u64,
+    input: Option<json::Input<'a>>,
+    state: &'static str,
+    reason: Option<&'static str>,
+    exit_code: Option<u8>,
+    signal: Option<String>,
+    attempts: u32,
+    agent: Option<&'a str>,
+    ended: String,
+    run_us: u64,
+    cpu_us: u64,
+    max_rss_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    input_base64: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    version: u32,
+}
+
+#[derive(Deserialize)]
+struct Entry<'a> {
+    index: u64,
+    #[serde(borrow)]
+    input: Option<&'a RawValue>,
+    input_base64: Option<String>,
+    state: Cow<'a, str>,
+    agent: Option<String>,
+}
+
+/// What makes two inputs the same. A row's columns may have moved, or changed their case.
+#[derive(PartialEq, Eq, Hash)]
+enum Identity {
+    Text(String),
+    Base64(String),
+    Row(Vec<(String, String)>),
+}
+
+impl Identity {
+    fn of_row(row: &Row<'_>) -> Self {
+        let mut fields =
+            Vec::from_iter(row.fields().map(|(key, value)| (key.to_lowercase(), value.into_owned())));
+        fields.sort_unstable();
+        Self::Row(fields)
+    }
+}
+
+/// The tasks that succeeded.
+#[derive(Default)]
+pub struct Successes {
+    inputs: FxHashSet<Identity>,
+    /// Of those that had no input.
+    pub indexes: BTreeSet<u64>,
+    /// Where those ran.
+    pub agents: BTreeSet<String>,
+}
+
+impl Successes {
+    /// Those in a file, which need not exist.
+    pub fn read(path: &Path) -> Result<Self, Failure> {
+        let mut successes = Self::default();
+        match File::open(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(unusable(path, error)),
+            Ok(file) if !file.metadata().is_ok_and(|it| it.is_file()) => {
+                return Err(unusable(path, "--resume needs a regular file"));
+            }
+            Ok(file) => _ = scan(&file, path, |entry| successes.add(entry))?,
+        }
+        Ok(successes)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.inputs.is_empty() && self.indexes.is_empty()
+    }
+
+    pub fn has(&self, input: &[u8], is_named: bool) -> bool {
+        self.inputs.contains(&match (is_named.then(|| Row::parse(input)), json::text(input)) {
+            (Some(Ok(row)), _) => Identity::of_row(&row),
+            (_, (_, Some(base64))) => Identity::Base64(base64),
+            (_, (text, None)) => Identity::Text(text.into_owned()),
+        })
+    }
+
+    fn add(&mut self, entry: Entry<'_>) {
+        if entry.state != TaskState::Succeeded.word() {
+            return;
+        }
+        let Some(input) = entry.input.map(RawValue::get) else {
+            self.indexes.insert(entry.index);
+            return self.agents.extend(entry.agent);
+        };
+        let row = || Row::parse(input.as_bytes()).ok().map(|row| Identity::of_row(&row));
+        let text = || serde_json::from_str(input).ok().map(Identity::Text);
+        self.inputs.extend(entry.input_base64.map(Identity::Base64).or_else(row).or_else(text));
+    }
+}
+
+pub struct Joblog {
+    file: File,
+    path: PathBuf,
+    unwritten: Vec<u8>,
+}
+
+impl Joblog {
+    /// Takes the file for this run alone, and drops a last line that a crash tore.
+    pub fn open(path: &Path) -> Result<Self, Failure> {
+        let is_regular = std::fs::metadata(path).map_or(true, |it| it.is_file());
+        let opened = File::options().read(is_regular).append(true).create(true).open(path);
+        let (file, mut unwritten) = (opened.map_err(|error| unusable(path, error))?, Vec::new());
+        if is_regular {
+            // Some network file systems have no locks, and are used without.
+            if let Err(TryLockError::WouldBlock) = file.try_lock() {
+                return Err(unusable(path, "another run is writing it"));
+            }
+            let (whole_bytes, is_ended) = scan(&file, path, |_| {})?;
+            file.set_len(whole_bytes).map_err(|error| unusable(path, error))?;
+            unwritten.extend((!is_ended).then_some(b'\n'));
+        }
+        Ok(Self { file, path: path.into(), unwritten })
+    }
+
+    pub fn add(&mut self, result: &TaskResult) {
+        let (report, now) =
+            (&result.report, SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
+        let (input, base64) =
+            result.input.as_deref().map(|it| json::input(it, result.has_named_input)).unzip();
+        let line = Written {
+            version: VERSION,
+            job: result.job.0,
+            index: report.index,
+            input,
+            state: result.state().word(),
+            reason: result.reason(),
+            exit_code: report.exit_code,
+            signal: result.signal_name(),
+            attempts: report.attempt,
+            agent: result.agent.as_deref(),
+            ended: json::time(now.as_micros() as u64),
+            run_us: report.run_us,
+            cpu_us: report.cpu_us,
+            max_rss_bytes: report.max_rss_bytes,
+            input_base64: base64.flatten(),
+        };
+        serde_json::to_writer(&mut self.unwritten, &line).expect("strings and numbers serialize");
+        self.unwritten.push(b'\n');
+    }
+
+    pub fn flush(&mut self) -> Result<(), Failure> {
+        self.file.write_all(&std::mem::take(&mut self.unwritten)).map_err(|error| {
+            Failure::new(status::TASK_FAILED, format!("can't write {}: {error}", self.path.display()))
+                .hint("make room for it, and run again with --resume")
+        })
+    }
+}
+
+/// Visits each entry. Returns where the last whole one ends, and whether its line does.
+fn scan(file: &File, path: &Path, mut visit: impl FnMut(Entry<'_>)) -> Result<(u64, bool), Failure> {
+    let (mut reader, mut line, mut whole) = (BufReader::new(file), Vec::new(), (0, true));
+    for number in 1.. {
+        line.clear();
+        let bytes =
+            reader.by_ref().take(LINE_BYTES).read_until(b'\n', &mut line).map_err(|it| unusable(path, it))?;
+        if bytes == 0 {
+            break;
+        }
+        let is_ended = line.ends_with(b"\n");
+        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+        // After a power cut, what was not yet written may read as zeros.
+        let start = text.split(|&byte| byte == 0).next().unwrap_or_default();
+        let is_ours = start.starts_with(LINE_START)
+            || (LINE_START.starts_with(start) && (number > 1 || !start.is_empty()));
+        match (serde_json::from_slice(text), serde_json::from_slice(text)) {
+            _ if text.is_empty() => {}
+            (Ok(Versioned { version: VERSION }), Ok(entry)) => visit(entry),
+            (Ok(Versioned { version }), _) if version > VERSION => {
+                let cause = format!(
+                    "line {number} has version {version}, from a newer kaon, and this one reads {VERSION}"
+                );
+                return Err(unusable(path, cause));
+            }
+            // After a whole entry, the file is known to be a joblog.
+            (Err(_), _) if (is_ours || whole.0 > number) && !is_ended && (bytes as u64) < LINE_BYTES => break,
+            _ => return Err(unusable(path, format!("line {number} is not one that --joblog wrote"))),
+        }
+        whole = (whole.0 + bytes as u64, is_ended);
+    }
+    Ok(whole)
+}
+
+fn unusable(path: &Path, cause: impl Display) -> Failure {
+    Failure::usage(format!("can't use {} as a joblog: {cause}", path.display()))
+        .hint("mend that, or name another file")
+}

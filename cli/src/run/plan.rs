@@ -1,0 +1,94 @@
+//! The jobs of one run. It is one job, unless it has one for each agent, or resumes very scattered tasks.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use kaon_client::{AgentState, Client, Constraint, Job, Range, Remote, Tasks};
+
+use super::joblog::Successes;
+use crate::failure::Failure;
+use crate::task_flags::{Recipe, Shape};
+
+/// Each job that runs beside another takes two descriptors.
+const MOST_AT_ONCE: u32 = 256;
+
+pub struct Part {
+    pub job: Job,
+    /// The agent that it is for, with `--each-agent`.
+    pub agent: Option<String>,
+}
+
+pub struct Plan {
+    pub parts: Vec<Part>,
+    /// How many of them run together.
+    pub at_once: usize,
+    /// How many tasks succeeded earlier, if any did and that is known.
+    pub resumed: Option<u64>,
+}
+
+impl Plan {
+    /// The job, less its tasks that succeeded.
+    pub fn of_job(job: Job, recipe: &Recipe, done: &Successes, shape: &mut Shape) -> Result<Self, Failure> {
+        if done.is_empty() {
+            return Ok(Self { parts: vec![Part { job, agent: None }], at_once: 1, resumed: None });
+        }
+        let is_named = matches!(&job.tasks, Tasks::Inputs(inputs) if inputs.are_named());
+        let left =
+            job.tasks.without(&done.indexes, |input| done.has(input, is_named)).map_err(Failure::usage)?;
+        let parts = left.into_iter().map(|tasks| Part { job: recipe.job(tasks), agent: None });
+        Ok(Self::of_parts(parts.collect(), 1, shape.total, shape))
+    }
+
+    /// A task for each agent that is up and meets `--on`, indexed in the order of their names.
+    pub fn on_each_agent(
+        job: &Job,
+        recipe: &Recipe,
+        done: &Successes,
+        shape: &mut Shape,
+        client: &mut Client,
+    ) -> Result<Self, Failure> {
+        let mut agents = crate::enforcement::joined(client)?;
+        agents.retain(|agent| agent.state == AgentState::Up && agent.meets(&job.on));
+        if agents.is_empty() {
+            let cause = if job.on.is_empty() { "no agent is up" } else { "no agent that is up meets --on" };
+            return Err(Failure::cluster(cause).hint("`kaon agents` lists them"));
+        }
+        let all = Some(agents.len() as u64);
+        let parts = (0..).zip(agents).filter(|(_, agent)| !done.agents.contains(&agent.name)).map(
+            |(first, agent)| {
+                let mut job = recipe.job(Tasks::Ranges(vec![Range { first, step: 1, count: 1 }]));
+                job.on = vec![Constraint { label: format!("name={}", agent.name), negated: false }];
+                Part { job, agent: Some(agent.name) }
+            },
+        );
+        let at_once = job.max_running.unwrap_or(MOST_AT_ONCE).min(MOST_AT_ONCE);
+        Ok(Self::of_parts(parts.collect(), at_once as usize, all, shape))
+    }
+
+    fn of_parts(parts: Vec<Part>, at_once: usize, all: Option<u64>, shape: &mut Shape) -> Self {
+        let left = parts.iter().map(Part::tasks).sum();
+        (shape.total, shape.order) =
+            (Some(left), parts.iter().flat_map(|part| part.job.tasks.indexes()).collect());
+        Self { parts, at_once, resumed: all.map(|all| all.saturating_sub(left)).filter(|&count| count > 0) }
+    }
+}
+
+impl Part {
+    /// Of one whose inputs are all read.
+    pub fn tasks(&self) -> u64 {
+        self.job.tasks.indexes().iter().map(|range| range.count).sum()
+    }
+}
+
+/// Steers the jobs that run now, from other threads.
+#[derive(Clone, Default)]
+pub struct Remotes(Arc<Mutex<Vec<Remote>>>);
+
+impl Remotes {
+    pub fn set(&self, remotes: Vec<Remote>) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = remotes;
+    }
+
+    pub fn each(&self, act: impl Fn(&Remote)) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(act);
+    }
+}
