@@ -94,8 +94,12 @@ impl Users {
         let comment =
             format!("The token of {}, for a kaon cluster. Keep it secret, in a file of mode 600.", user.name);
         let token = tls::new_token();
-        ask!(self, PutUser { user, fingerprint: tls::fingerprint(&token), is_new }, Done)?;
+        let answer = ask!(self, PutUser { user, fingerprint: tls::fingerprint(&token), is_new }, Done);
         let endpoint = self.line.endpoint();
+        // An admin who renews their own token loses the connection in place of the answer.
+        if let Err(error) = answer {
+            Line::connect_to(endpoint.clone(), token.clone()).map_err(|_| error)?;
+        }
         let local_uid = (!endpoint.socket.is_empty()).then_some(endpoint.uid);
         let access = Access {
             masters: endpoint.addresses.clone(),
@@ -120,6 +124,6 @@ pub fn parse_quota(text: &str) -> Result<Vec<Amount>, &'static str> {
         };
         Ok(Amount { name: name.trim().into(), count })
     };
-    let limits = text.split(',').filter(|_| text != "none").map(limit).collect::<Result<Vec<_>, _>>()?;
+    let limits = text.split(',').filter(|_| text != "none").map(limit).collect::<Result<Vec<_>, &str>>()?;
     Quota::new(&limits).map(|_| limits)
 }

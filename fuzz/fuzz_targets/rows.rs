@@ -19,7 +19,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let submits = samples
         .iter()
         .filter(is_submit)
-        .chain(samples.iter().filter(|it| matches!(it.name(), "Inputs" | "ApplyService")));
+        .chain(samples.iter().filter(|it| matches!(it.name(), "Inputs" | "ApplyService" | "PutUser")));
     kaon_fuzz::serve(1, &store, &shelf, submits.map(|it| (0, it.clone())).chain(agent()));
 
     let mut all = Vec::new();

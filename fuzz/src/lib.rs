@@ -10,7 +10,7 @@ use kaon_master::{Mail, Parts, Settings, Tokens};
 use kaon_runtime::{Arrival, ConnId, LinkError, Network, Post, Sender, Shard};
 use kaon_schema::message::*;
 use kaon_schema::{
-    Chunk, ClaimId, Inbox, JobId, LeaseId, Message, MilliCpus, Policy, Range, Report, Resources, Supervision,
+    Amount, Chunk, ClaimId, Inbox, JobId, LeaseId, Message, MilliCpus, Named, Policy, Range, Report, Resources, Supervision,
     Template, VERSION, Word, limits,
 };
 
@@ -107,7 +107,7 @@ pub fn samples() -> Vec<Message> {
         })
     };
     let policy =
-        Policy { needs: CPU, retries: 1, max_failures: Some(3), max_running: Some(3), at_most_once: false };
+        Policy { needs: CPU, retries: 1, max_failures: Some(3), max_running: Some(3), priority: 1, ..Policy::default() };
     let submit = |streamed, is_detached: bool| {
         let (ranges, detach) =
             (vec![Range { first: 1, step: 1, count: 5 }], is_detached.then(Detach::default));
@@ -134,7 +134,7 @@ pub fn samples() -> Vec<Message> {
     };
     let chunk = Chunk { index: 1, attempt: 1, bytes: b"a".into(), offset: 1, ..Chunk::default() };
     let control =
-        |verb| Control { job, verb, round: 0, mem_bytes: one, timeout_us: one, max_failures: one }.into();
+        |verb| Control { job, verb, round: 0, mem_bytes: one, timeout_us: one, max_failures: one, on: Vec::new() }.into();
     let resize = |direct, slots| {
         Resize {
             lease,
@@ -167,12 +167,12 @@ pub fn samples() -> Vec<Message> {
         Leftovers { lease, job, tasks: tasks.clone(), last: true }.into(),
         Credit { job, bytes: 1, horizon: one }.into(),
         Cancel { job }.into(),
-        OpenClaim { slot: CPU, revocable: false, on: Vec::new() }.into(),
+        OpenClaim { slot: CPU, priority: 1, preemptible: true, ..OpenClaim::default() }.into(),
         Demand { claim, slots: 1, avoid: vec![1] }.into(),
         Release { claim, lease, keep: 1 }.into(),
         CloseClaim { claim }.into(),
         Installed { lease, shard: 1, secret: "a".into() }.into(),
-        AskJob { job, name: "a".into(), patience_us: 1, version: one }.into(),
+        AskJob { job, name: "a".into(), patience_us: 1, version: one, is_anyones: true }.into(),
         ListJobs { after: job, graph: job }.into(),
         ReadResults { job, cursor: Cursor { result: 1, rest: 1 }, index: None }.into(),
         ReadResults { job, cursor: Cursor::default(), index: one }.into(),
@@ -211,6 +211,18 @@ pub fn samples() -> Vec<Message> {
             .iter()
             .map(|&verb| ControlService { name: "a".into(), verb, instances: 1, version: 1 }.into()),
     );
+    let with_gpu = Resources { named: Named::new([("gpu".parse().unwrap(), 1)]).unwrap(), ..CPU };
+    // Every connection is the admin's, so only that user's quota and account bear on any claim.
+    for (name, role, fingerprint) in [("a", Role::User, "1".repeat(64)), ("admin", Role::Admin, String::new())] {
+        let quota = vec![Amount { name: "cpus".into(), count: 1000 }];
+        let user = UserInfo { unix_user: "a".into(), weight: 2, quota, ..UserInfo::new(name, role) };
+        all.push(PutUser { user, is_new: !fingerprint.is_empty(), fingerprint }.into());
+    }
+    for recall in [Recall::Evict, Recall::Revoke] {
+        let account = Some(Account { user: "a".into(), unix_user: "a".into(), is_admin: true });
+        let order = Resize { lease, epoch: 1, incarnation: 1, claim, slot: CPU, slots: 1, ..Resize::default() };
+        all.push(Resize { account, recall, ..order }.into());
+    }
     all.extend::<[Message; _]>([
         ApplyService { template: service.clone(), needs: CPU, instances: Some(2), stops_first: true }.into(),
         Assign { lease, job, template: service, durable: false }.into(),
@@ -230,7 +242,13 @@ pub fn samples() -> Vec<Message> {
             .into(),
         LogPiece { offset: 1, ticket: 1, ..LogPiece::default() }.into(),
         Slack { unused: CPU, withheld: CPU }.into(),
-        OpenClaim { slot: CPU, revocable: true, on: Vec::new() }.into(),
+        OpenClaim { slot: CPU, revocable: true, ..OpenClaim::default() }.into(),
+        Explain { job }.into(),
+        AskUsers { after: "a".into() }.into(),
+        RevokeUser { name: "a".into() }.into(),
+        Readers { readers: vec!["a".into()] }.into(),
+        OpenClaim { slot: with_gpu, ..OpenClaim::default() }.into(),
+        Join { name: "b".into(), identity: 1, resources: with_gpu * 2, ..Join::default() }.into(),
     ]);
     for flag in [false, true] {
         all.push(Retire { is_last: flag }.into());

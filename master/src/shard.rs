@@ -22,7 +22,7 @@ use crate::librarian::{Catalog, Errand};
 use crate::membership::Membership;
 use crate::roster::{Duty, Member, Roster};
 use crate::store::{Order, Reply};
-use crate::users::{User, Users, least_right};
+use crate::users::{OUTDATED, User, Users, least_right};
 
 const AGENTS_PER_FRAME: usize = 1000;
 
@@ -185,13 +185,13 @@ impl MasterShard {
         let readers = users.readers();
         let are_new = std::mem::replace(&mut self.users, users).readers() != readers;
         for (&conn, Peer { user, agent }) in &mut self.peers {
-            let is_same =
-                |new: &&Arc<User>| (&new.fingerprint, new.info.role) == (&user.fingerprint, user.info.role);
-            match self.users.get(user.id).filter(is_same) {
+            match self.users.still(user) {
                 Some(new) => *user = new.clone(),
-                None => io.close(conn, dropped("its token was revoked, renewed or given another role")),
+                None => io.close(conn, dropped(OUTDATED)),
             }
-            if are_new && agent.is_some_and(|agent| self.membership.has(agent)) {
+            // One that is not on the roster yet gets them in its `Joined`, ahead of which it expects nothing.
+            let has_joined = |agent| self.membership.has(agent) && self.roster.get(agent).is_some();
+            if are_new && agent.is_some_and(has_joined) {
                 io.send(conn, Readers { readers: readers.clone() });
             }
         }

@@ -7,11 +7,11 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use kaon_client::{AgentState, Client, Options};
+use kaon_client::{AgentState, Client};
 use kaon_runtime::Access;
 use tempfile::TempDir;
 
-use crate::{Process, Scraper, wait_until};
+use crate::{Process, Scraper, User, wait_until};
 
 /// A cluster. All of its connections use TLS, as between hosts, unless it is told to [stay local](Self::stay_local).
 pub struct Cluster {
@@ -83,21 +83,31 @@ impl Cluster {
 
     /// The content of the admin's access file.
     pub fn load_access(&self) -> Access {
-        Access::load(&self.access()).expect("the master wrote it")
+        self.admin().load_access()
     }
 
     /// `kaon` with these arguments, for this cluster.
     pub fn kaon(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(&self.program);
-        command.args(args).env("KAON_ACCESS", self.access()).stdin(Stdio::null());
-        command
+        self.admin().kaon(args)
+    }
+
+    /// The bearer of its own `access.toml`.
+    pub fn admin(&self) -> User {
+        User { access: self.access(), program: self.program.clone() }
     }
 
     /// A client of the library's.
     pub fn client(&self) -> Client {
-        let mut options = Options::default();
-        options.access = Some(self.access());
-        Client::connect(&options).expect("the master answers")
+        self.admin().client()
+    }
+
+    /// Makes a token with these flags of `kaon token create`.
+    pub fn add_user(&self, name: &str, flags: &[&str]) -> User {
+        let made = self.kaon(&["token", "create", name]).args(flags).output().expect("the program starts");
+        assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+        let access = self.dir.path().join(format!("user-{name}.toml"));
+        fs::write(&access, made.stdout).expect("the directory is this process's own");
+        User { access, program: self.program.clone() }
     }
 
     /// Starts an agent with these further flags, and waits until it has joined.
@@ -146,7 +156,14 @@ impl Cluster {
         agents.into_iter().find(|agent| agent.name == name).expect("the agent has joined").http
     }
 
-    /// A connection to that, with the admin's token.
+    /// The address of the master's.
+    pub fn http(&self) -> String {
+        let log = self.master.log();
+        let address = log.split_once("http=").and_then(|(_, rest)| rest.split_whitespace().next());
+        address.expect("a master that serves has logged it").into()
+    }
+
+    /// A connection to an agent's, with the admin's token.
     pub fn scraper(&self, name: &str) -> Scraper {
         Scraper::new(&self.http_of(name), &self.load_access().token)
     }

@@ -6,6 +6,7 @@ mod light_agent;
 mod process;
 mod scraper;
 mod seccomp;
+mod user;
 
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,7 @@ pub use crate::cluster::Cluster;
 pub use crate::process::{Process, children_of, status_bytes};
 pub use crate::scraper::Scraper;
 pub use crate::seccomp::forbid;
+pub use crate::user::User;
 
 /// How long anything is waited for. It is far beyond what a loaded machine needs.
 pub const PATIENCE: Duration = Duration::from_secs(60);

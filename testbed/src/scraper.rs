@@ -30,4 +30,10 @@ impl Scraper {
         self.stream.read_exact(&mut self.body).expect("the body is whole");
         (head[0][9..12].parse().expect("an answer has a status"), &self.body)
     }
+
+    /// Waits for more than was asked for, and says whether the connection's end came instead.
+    pub fn is_closed(&mut self) -> bool {
+        self.stream.get_ref().set_read_timeout(Some(crate::PATIENCE)).expect("it is not zero");
+        matches!(self.stream.read(&mut [0]), Ok(0))
+    }
 }

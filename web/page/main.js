@@ -57,8 +57,9 @@ async function render(route) {
     if (view) return await view(route, ...route.path.match(pattern).slice(1));
     throw new api.Refusal(404, "there is no such page");
   } catch (error) {
-    if (error.status !== 404 && error.status !== 400) throw error;
-    return [heading("Not found"), empty(error.message)];
+    const title = { 400: "Not found", 403: "Not yours", 404: "Not found" }[error.status];
+    if (!title) throw error;
+    return [heading(title), empty(error.message)];
   }
 }
 
@@ -131,7 +132,7 @@ find("#sign-in").onsubmit = async (event) => {
     draw();
     main.focus();
   } catch (error) {
-    const cure = "That token can't read this cluster. Use the one in access.toml, not agent.toml.";
+    const cure = "That token can't read this cluster. Use the one in your access file or in access.toml, not an agent's.";
     find("#refusal").textContent = error.status === 401 ? cure : error.message;
   }
 };

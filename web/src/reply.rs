@@ -38,6 +38,10 @@ impl Refusal {
         }
     }
 
+    pub fn is_unavailable(&self) -> bool {
+        self.status == StatusCode::SERVICE_UNAVAILABLE
+    }
+
     fn new(status: StatusCode, message: impl ToString) -> Self {
         Self { status, message: message.to_string(), header: None }
     }

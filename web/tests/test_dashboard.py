@@ -25,7 +25,7 @@ def press(page, target):
     page.keyboard.press("Enter")
 
 
-def test_only_the_admins_token_signs_in_and_signing_out_forgets_it(visitor, cluster):
+def test_no_agents_token_signs_in_and_signing_out_forgets_it(visitor, cluster):
     for token in ["wrong", "sn\N{SNOWMAN}w", cluster.token("agent.toml")]:
         visitor.reload()
         visitor.get_by_label("Token").fill(token)
@@ -40,6 +40,24 @@ def test_only_the_admins_token_signs_in_and_signing_out_forgets_it(visitor, clus
     expect(visitor.get_by_label("Token")).to_be_focused()
     assert cluster.token() not in visitor.evaluate("JSON.stringify([sessionStorage, localStorage])")
     assert "node-1" not in visitor.content()
+
+
+def test_anothers_job_is_shown_without_its_output_until_the_token_is_revoked(visitor, cluster):
+    job = cluster.finish("echo out{index}; false")
+    token = re.search(r'token = "(.*)"', cluster.kaon("token", "create", "ada", "--role", "user"))[1]
+    visitor.get_by_label("Token").fill(token)
+    visitor.keyboard.press("Enter")
+    expect(card(visitor, "Newest jobs").get_by_role("columnheader", name="User")).to_be_visible()
+    expect(rows(visitor, "Newest jobs")).to_contain_text("admin")
+    rows(visitor, "Newest jobs").get_by_role("link").click()
+    expect(card(visitor, "Results")).to_contain_text("Only admin or an admin may read")
+    expect(visitor.get_by_role("progressbar")).to_have_attribute("aria-valuetext", "1 failed")
+    expect(visitor.get_by_role("button", name="Retry", exact=True)).to_have_count(0)
+    visitor.goto(f"{cluster.url}/#/jobs/{job}/tasks/0")
+    expect(visitor.get_by_role("heading", name="Not yours")).to_be_visible()
+    assert "out0" not in visitor.content()
+    cluster.kaon("token", "revoke", "ada")
+    expect(visitor.get_by_role("alert")).to_contain_text("no longer takes that token")
 
 
 def test_the_plots_and_the_cores_follow_the_load(page, cluster):

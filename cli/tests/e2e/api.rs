@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use kaon_runtime::Access;
-use kaon_testbed::{Cluster, wait_for, wait_until};
+use kaon_testbed::{Cluster, User, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -16,9 +16,11 @@ struct Api {
 
 impl Api {
     fn of(cluster: &Cluster) -> Self {
-        let log = cluster.master.log();
-        let address = log.split_once("http=").unwrap().1.split_whitespace().next().unwrap();
-        Self { address: address.into(), token: Some(cluster.load_access().token) }
+        Self::for_user(cluster, &cluster.admin())
+    }
+
+    fn for_user(cluster: &Cluster, user: &User) -> Self {
+        Self { address: cluster.http(), token: Some(user.load_access().token) }
     }
 
     /// The status, the head and the body. `line` is a method and a path.
@@ -67,17 +69,18 @@ impl Api {
     }
 }
 
-/// As the manual lists them.
-fn routes(job: &str) -> Vec<(&'static str, String)> {
+/// As the manual lists them, and whether each is only for the owner and admins.
+fn routes(job: &str) -> Vec<(&'static str, String, bool)> {
     let rows = include_str!("../../../docs/dashboard.md").lines().filter_map(|line| {
         let (method, route) = line.strip_prefix("| `")?.split('`').next()?.split_once(" /api/v1/")?;
-        Some((method, route.replace("JOB", job).replace("INDEX", "0").replace("NAME", "web")))
+        let route = route.replace("JOB", job).replace("INDEX", "0").replace("NAME", "web");
+        Some((method, route, line.contains("` | owner |")))
     });
     rows.collect()
 }
 
 #[test]
-fn every_route_needs_the_admins_token_and_no_token_is_logged() {
+fn every_route_needs_a_token_and_no_token_is_logged() {
     let (cluster, sleep) = (cluster(&[2]), Sleep::new());
     let job = submitted(&cluster, "--shell", &[&sleep.to_string()]);
     about(&cluster, "service start web -- sleep 600").exits(0);
@@ -88,18 +91,61 @@ fn every_route_needs_the_admins_token_and_no_token_is_logged() {
         // A connection to the master that the admin has left open serves nobody else.
         admin.get("cluster");
         let stranger = Api { token, ..Api::of(&cluster) };
-        for (method, route) in routes(&job) {
+        for (method, route, _) in routes(&job) {
             assert!(stranger.ask(method, &route, "", 401)["error"].as_str().unwrap().contains("access.toml"));
         }
     }
     assert_eq!(status(&cluster, &job)["state"], "running");
-    for (method, route) in routes(&job) {
+    for (method, route, _) in routes(&job) {
         admin.ask(method, &route, "", 200);
         if route.ends_with("cancel") {
             about(&cluster, "wait last").exits(1);
         }
     }
     assert!(![agent, admin.token.unwrap()].iter().any(|token| cluster.master.log().contains(token)));
+}
+
+#[test]
+fn each_role_gets_the_routes_that_the_manual_gives_it() {
+    let (cluster, sleep) = (cluster(&[2]), Sleep::new());
+    let (ada, viewer) = (user(&cluster, "ada", ""), cluster.add_user("vic", &["--role", "viewer"]));
+    let job = ada.submitted("--count 2", format!("echo {{index}}-th; [ {{index}} = 0 ] || exec {sleep}"));
+    ada.about("service start web -- sleep 600").exits(0);
+    sleep.wait_for(1);
+    let owner = Api::for_user(&cluster, &ada);
+    // What the master keeps for the owner serves nobody else.
+    wait_until("a result", || owner.summary(&job)["read"] == 1);
+    for other in [user(&cluster, "bob", ""), viewer].map(|it| Api::for_user(&cluster, &it)) {
+        for (method, route, is_owners) in routes(&job) {
+            let answer = other.ask(method, &route, "", if is_owners { 403 } else { 200 }).to_string();
+            assert!(
+                !answer.contains("0-th") && (!is_owners || answer.contains("is ada's")),
+                "{route}: {answer}"
+            );
+        }
+        assert_eq!([&other.get("jobs")["items"][0]["user"], &other.get("services/web")["user"]], ["ada"; 2]);
+    }
+    assert_eq!(status(&cluster, &job)["state"], "running");
+    for api in [owner, Api::for_user(&cluster, &cluster.add_user("ops", &["--role", "admin"]))] {
+        for (method, route, _) in routes(&job) {
+            api.ask(method, &route, "", 200);
+            if route.ends_with("cancel") {
+                ada.about("wait last").exits(1);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_change_of_role_holds_from_the_next_request() {
+    let cluster = cluster(&[1]);
+    let ada = user(&cluster, "ada", "");
+    let (job, api) = (ada.submitted("", "true"), Api::for_user(&cluster, &ada));
+    for (role, status) in [("user", 200), ("viewer", 403), ("admin", 200), ("agent", 401)] {
+        about(&cluster, &format!("token update ada --role {role}")).exits(0);
+        // Each of the API's threads keeps a connection.
+        (0..16).for_each(|_| _ = api.ask("GET", &format!("jobs/{job}/results"), "", status));
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@
 //! | `sh pairs` | The same, and each two print the same lines |
 //! | `sh not-run` | Need other hosts, systemd or a registry. kaon's own commands are only parsed |
 //! | `toml NAME` | Become that file |
+//! | `text` | Are only shown |
 //! | `python` | Run in `client/python/tests/test_guides.py` |
 
 use std::fs;
@@ -20,6 +21,7 @@ use crate::hosts::Host;
 
 const README: &str = include_str!("../../../README.md");
 const OPERATIONS: &str = include_str!("../../../docs/operations.md");
+const USERS: &str = include_str!("../../../docs/users.md");
 const MIGRATING: &str = include_str!("../../../docs/migrating.md");
 
 /// Each block's fence, and its lines that aren't blank.
@@ -52,7 +54,7 @@ impl Reader {
                     assert_eq!(reader.run(pair[1]), printed, "{pair:?}");
                 }),
                 ["toml", name] => fs::write(reader.home.path(name), lines.join("\n")).unwrap(),
-                ["sh", "not-run"] | ["python"] => {}
+                ["sh", "not-run"] | ["python" | "text"] => {}
                 _ => panic!("no test covers a block of {fence:?}"),
             }
         }
@@ -112,6 +114,13 @@ fn the_readmes_commands_work() {
 fn the_commands_for_operators_work() {
     if !lacks_root() {
         Reader::follow(OPERATIONS);
+    }
+}
+
+#[test]
+fn the_commands_for_users_work() {
+    if !lacks_root() {
+        Reader::follow(USERS);
     }
 }
 

@@ -7,7 +7,7 @@ use std::process::{ChildStdout, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use kaon_image::testing::{Image, Layer, skip};
-use kaon_testbed::{Cluster, Process, wait_until};
+use kaon_testbed::{Cluster, Process, User, wait_until};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -66,6 +66,37 @@ pub fn about(cluster: &Cluster, words: &str) -> Ran {
 #[track_caller]
 pub fn status(cluster: &Cluster, job: &str) -> Value {
     about(cluster, &format!("status {job} --json")).exits(0).json().remove(0)
+}
+
+/// A user with these further flags, whose tasks can use a [`Scratch`] on any agent.
+pub fn user(cluster: &Cluster, name: &str, flags: &str) -> User {
+    let flags = ["--role", "user", "--unix-user", "root"].into_iter().chain(flags.split_whitespace());
+    cluster.add_user(name, &Vec::from_iter(flags))
+}
+
+/// Commands with another token than the admin's. Their words are split at spaces.
+pub trait Bearer {
+    /// A command that takes a script for its tasks.
+    fn shell(&self, words: &str, script: impl ToString) -> Command;
+    fn about(&self, words: &str) -> Ran;
+
+    /// The id of a job that was accepted.
+    #[track_caller]
+    fn submitted(&self, flags: &str, script: impl ToString) -> String {
+        self.shell(&format!("submit {flags}"), script).finish().exits(0).stdout.trim().into()
+    }
+}
+
+impl Bearer for User {
+    fn shell(&self, words: &str, script: impl ToString) -> Command {
+        let mut kaon = self.kaon(&Vec::from_iter(words.split_whitespace()));
+        kaon.args(["--shell", "--", &script.to_string()]);
+        kaon
+    }
+
+    fn about(&self, words: &str) -> Ran {
+        self.kaon(&Vec::from_iter(words.split(' '))).finish()
+    }
 }
 
 fn with_run(mut kaon: Command, flags: &str, command: &[&str]) -> Command {

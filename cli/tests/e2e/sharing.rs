@@ -1,1 +1,137 @@
-//! Weights, quotas, priorities and preemption, and `explain`.
+//! Quotas, weights, priorities, preemption and `kaon explain`.
+
+use kaon_testbed::{Cluster, User, wait_for, wait_until};
+
+use crate::harness::*;
+
+/// Waits until a job is said to wait for this, and checks the words for it.
+#[track_caller]
+fn waits_for(user: &User, job: &str, obstacle: &str, message: &str, cure: &str) {
+    let reason = wait_for(&format!("{obstacle}: {message}"), || {
+        let reason = user.about(&format!("explain {job} --json")).exits(0).json()[0]["reasons"][0].take();
+        (reason["waits_for"] == obstacle && reason["message"].as_str()?.contains(message)).then_some(reason)
+    });
+    assert!(reason["cure"].as_str().unwrap().contains(cure), "{reason}");
+    let text = user.about(&format!("explain {job}")).exits(0).stdout;
+    assert!(text.contains(&format!("\n{obstacle}: ")) && text.contains("\n  hint: "), "{text}");
+}
+
+fn leased_cpus(cluster: &Cluster) -> f64 {
+    about(cluster, "agents --json").column("leased_cpus").iter().filter_map(|it| it.as_f64()).sum()
+}
+
+#[test]
+fn a_quota_holds_over_all_of_a_users_work_until_it_is_raised() {
+    let (cluster, sleep) = (cluster(&[4, 4]), Sleep::new());
+    let ada = user(&cluster, "ada", "--quota cpus=3");
+    for words in ["run", "run --direct", "submit", "service start web"] {
+        ada.shell(&format!("{words} --cpus 4"), "true").finish().exits(125).says("ada's quota is cpus=3");
+    }
+    ada.shell("service start web --cpus 1", &sleep).finish().exits(0);
+    let _direct = ada.shell("run --direct", &sleep).start();
+    sleep.wait_for(2);
+    let job = ada.submitted("--count 9", &sleep);
+    sleep.wait_for(3);
+    waits_for(&ada, &job, "quota", "ada has 3 cpus of a quota of cpus=3", "kaon token update ada --quota");
+    assert_eq!((leased_cpus(&cluster), sleep.running()), (3.0, 3));
+    for (quota, running) in [("cpus=5", 5), ("none", 8)] {
+        about(&cluster, &format!("token update ada --quota {quota}")).exits(0);
+        sleep.wait_for(running);
+    }
+}
+
+#[test]
+fn floods_share_by_weight_however_many_jobs_each_user_has() {
+    let (cluster, scratch, sleeps) = (cluster(&[4, 4]), Scratch::new(), [Sleep::new(), Sleep::new()]);
+    let users = [user(&cluster, "ada", ""), user(&cluster, "bob", "--weight 3")];
+    // Tasks are short until there is a file, and then keep their slots.
+    for at in [0, 0, 1] {
+        let script = format!("if [ -e {} ]; then exec {}; fi; sleep 0.2", scratch.file("hold"), sleeps[at]);
+        users[at].submitted("--count 10000", script);
+    }
+    waits_for(&users[1], "last", "turn", "bob has 6 cpus (weight 3)", "weight");
+    scratch.create("hold");
+    wait_until("all slots to be kept", || sleeps.iter().map(Sleep::running).sum::<usize>() == 8);
+    assert_eq!(sleeps.each_ref().map(Sleep::running), [2, 6]);
+}
+
+#[test]
+fn a_users_jobs_run_in_the_order_of_their_priorities() {
+    let (mut cluster, scratch) = (cluster(&[]), Scratch::new());
+    let ada = user(&cluster, "ada", "");
+    let hold = ada.submitted("--priority 9", scratch.gate("go"));
+    cluster.add_agent("a", &["--cpus", "1"]);
+    wait_until("it to run", || status(&cluster, &hold)["state"] == "running");
+    let jobs = ["0", "-1", "5"].map(|priority| {
+        ada.submitted(
+            &format!("--count 3 --priority={priority}"),
+            format!("echo {priority} >> {}", scratch.file("order")),
+        )
+    });
+    waits_for(&ada, &jobs[2], "turn", "next on a", "tasks end");
+    waits_for(&ada, &jobs[0], "turn", "higher priority than 0", "--priority");
+    scratch.create("go");
+    jobs.iter().for_each(|job| _ = ada.about(&format!("wait {job}")).exits(0));
+    assert_eq!(scratch.lines("order"), [["5"; 3], ["0"; 3], ["-1"; 3]].concat());
+}
+
+#[test]
+fn a_preemptible_task_gives_way_to_a_starved_user_and_runs_again_free_of_charge() {
+    for words in ["run", "run --direct"] {
+        let (cluster, scratch, sleep) = (cluster(&[1]), Scratch::new(), Sleep::new());
+        let (ada, bob) = (user(&cluster, "ada", ""), user(&cluster, "bob", ""));
+        let script = format!("test -e {} || exec {sleep}", scratch.file("done"));
+        let yielding = ada.shell(&format!("{words} --preemptible --json"), script).start();
+        sleep.wait_for(1);
+        bob.shell("run", format!("touch {}", scratch.file("done"))).finish().exits(0);
+        assert_eq!(yielding.finish().exits(0).column("attempts"), [2]);
+    }
+    local("--preemptible --at-most-once", &["true"]).finish().exits(2).says("runs again");
+}
+
+#[test]
+fn any_other_task_is_waited_for_and_explain_says_whose_it_is() {
+    let (cluster, sleep) = (cluster(&[1]), Sleep::new());
+    let (ada, bob) = (user(&cluster, "ada", ""), user(&cluster, "bob", "--weight 100"));
+    let first = ada.submitted("", &sleep);
+    sleep.wait_for(1);
+    bob.submitted("--priority 100", "true");
+    waits_for(&bob, "last", "turn", "ada has 1 cpu", "more agents");
+    assert!(ada.about("explain last").exits(0).stdout.ends_with("nothing holds it up\n"));
+    assert_eq!(ada.about(&format!("tasks {first} --json")).column("attempts"), [1]);
+    ada.about("cancel last").exits(0);
+    bob.about("wait last").exits(0);
+    assert!(bob.about("explain last").exits(0).stdout.ends_with("it has ended\n"));
+}
+
+#[test]
+fn what_explain_says_would_help_does() {
+    let mut cluster = cluster(&[]);
+    let (admin, sleep) = (cluster.admin(), Sleep::new());
+    let ends = |job: &str| _ = admin.about(&format!("wait {job}")).exits(0);
+    let (first, large, choosy) =
+        (admin.submitted("", ":"), admin.submitted("--cpus 4", ":"), admin.submitted("--on rack=b", ":"));
+    waits_for(&admin, &first, "resource", "no agent is up", "joins");
+    cluster.add_agent("a", &["--cpus", "2", "--label", "rack=a"]);
+    ends(&first);
+    waits_for(&admin, &large, "resource", "the largest agent, a, has 2 cpus", "start an agent");
+    waits_for(&admin, &choosy, "label", "--on rack=b", "--label");
+
+    admin.about("drain a").exits(0);
+    let limited = admin.submitted("--count 2 -j 1", &sleep);
+    waits_for(&admin, &limited, "drain", "draining", "kaon undrain a");
+    admin.about("undrain a").exits(0);
+    waits_for(&admin, &limited, "limit", "1 at once", "-j");
+
+    admin.about(&format!("cancel {choosy}")).exits(0);
+    admin.about(&format!("retry {choosy} --on rack=a")).exits(0);
+    ends(&choosy);
+    admin.about(&format!("cancel {limited}")).exits(0);
+    admin.about("service start web --cpus 1 --wait -- sleep 600").exits(0);
+    let crowded = admin.submitted("--cpus 2", ":");
+    waits_for(&admin, &crowded, "resource", "services have that", "stop or scale a service");
+    admin.about("service stop web").exits(0);
+    ends(&crowded);
+    cluster.add_agent("b", &["--cpus", "4"]);
+    ends(&large);
+}

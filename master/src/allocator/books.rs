@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::Terms;
 use super::shares::{Shares, Standing};
-use crate::users::{UserId, Users};
+use crate::users::{User, UserId, Users};
 
 pub(super) struct Agent {
     incarnation: u64,
@@ -25,6 +25,8 @@ pub(super) struct Agent {
     for_services: Resources,
     pub leases: BTreeSet<LeaseId>,
     pub reservation: Option<Reservation>,
+    /// What that is for.
+    promised: Resources,
     /// Nothing more is granted there.
     is_draining: bool,
 }
@@ -37,6 +39,11 @@ impl Agent {
 
     pub fn in_use(&self) -> Resources {
         self.occupied + self.held
+    }
+
+    /// What any claim may have. One that waits for a GPU, say, keeps few cpus from the others.
+    fn on_offer(&self) -> Resources {
+        self.free - self.promised
     }
 
     fn leasable(&self) -> Resources {
@@ -52,7 +59,7 @@ pub(super) struct Place {
     pub claim: ClaimId,
 }
 
-/// What comes free on the agent goes to this claim alone, until it has had this many slots.
+/// What comes free on the agent goes to this claim first, until it has had this many slots.
 #[derive(Clone, Copy)]
 pub(super) struct Reservation {
     pub claim: ClaimId,
@@ -135,6 +142,8 @@ pub(super) struct Usage {
     pub granted: Resources,
     /// With what was recalled, and is not free yet.
     pub held: Resources,
+    /// The same, without services'.
+    pub for_jobs: Resources,
 }
 
 pub(super) struct Books {
@@ -147,7 +156,7 @@ pub(super) struct Books {
     usage: FxHashMap<UserId, Usage>,
     /// Users with a quota whose claims have changed.
     pub limited_and_changed: BTreeSet<UserId>,
-    /// Unreserved agents that have any cpu free.
+    /// Agents that have any cpu on offer.
     roomy: BTreeSet<(Reverse<MilliCpus>, AgentId)>,
     /// Starving claims that have no agent set aside yet.
     pub unaided: BTreeSet<Place>,
@@ -185,9 +194,9 @@ impl Books {
         }
     }
 
-    /// Unreserved agents and what they have free, most cpus first.
+    /// Agents and what they have on offer, most cpus first.
     pub fn roomiest(&self) -> impl Iterator<Item = (AgentId, Resources)> {
-        self.roomy.iter().map(|&(_, id)| (id, self.agents[&id].free))
+        self.roomy.iter().map(|&(_, id)| (id, self.agents[&id].on_offer()))
     }
 
     /// Those of them that have room for a slot of the claim.
@@ -211,39 +220,72 @@ impl Books {
         self.usage.get(&user).copied().unwrap_or_default()
     }
 
+    /// Each user whose leases have anything, and what, in no order.
+    pub fn holders(&self) -> impl Iterator<Item = (UserId, Resources)> {
+        self.usage.iter().map(|(&user, usage)| (user, usage.held))
+    }
+
     /// Absent for a user who has none.
     pub fn quota(&self, user: UserId) -> Option<&Quota> {
         self.users.get(user).map(|it| &it.quota).filter(|quota| !quota.is_unlimited())
     }
 
-    /// How many more slots a claim's user may have for it. Room that is too small for their first claim in line is
-    /// kept for that, or smaller tasks would always take it.
+    /// How many more slots a claim's user may have for it. A slot of their first claim in line is kept for that, while it
+    /// starves or lacks the room. Otherwise tasks that are smaller, or easier to place, would always take it.
     pub fn allowance(&self, id: ClaimId) -> u32 {
         let claim = &self.claims[&id];
-        let Some(quota) = self.quota(claim.terms.user) else { return u32::MAX };
+        let Some(User { quota, .. }) = self.users.runner(claim.terms.user) else { return 0 };
+        if quota.is_unlimited() {
+            return u32::MAX;
+        }
         let held = self.usage(claim.terms.user).held;
-        let first = self.first_in_line(claim.terms.user).filter(|&first| first != id && !claim.is_service());
-        let kept =
-            first.map(|it| self.claims[&it].terms.slot).filter(|&slot| quota.slots_left(held, slot) == 0);
+        // A reservation moves its claim back in line, and must not undo itself by that.
+        let must_yield = !claim.is_service() && claim.reserved == 0;
+        let first = self.first_in_line(claim.terms.user).filter(|&first| first != id && must_yield);
+        let is_kept = |it: &&Claim| it.is_starving() || quota.slots_left(held, it.terms.slot) == 0;
+        let kept = first.map(|it| &self.claims[&it]).filter(is_kept).map(|it| it.terms.slot);
         quota.slots_left(held + kept.unwrap_or_default(), claim.terms.slot)
     }
 
-    /// The poorest of a user's waiting claims that their quota could ever let run.
+    /// Of a user's waiting claims that their quota and some agent could let run: a service's, else one that has an agent
+    /// set aside, else the poorest.
     pub fn first_in_line(&self, user: UserId) -> Option<ClaimId> {
-        let fits = |id: &ClaimId| {
-            self.quota(user).is_none_or(|it| it.slots_left(Resources::NONE, self.claims[id].terms.slot) > 0)
-        };
-        self.shares.waiting_of(user).find(fits)
+        let ahead = self.starving_services().chain(self.aided.iter().copied()).map(|it| it.claim);
+        let mut line =
+            ahead.filter(|id| self.claims[id].terms.user == user).chain(self.shares.waiting_of(user));
+        line.find(|&id| self.fits_quota(id) && self.fits_an_agent(id))
     }
 
-    /// A user who is gone loses all at once. One whose account has changed gives up the leases that have the old one.
+    /// Whether its user's quota has room for one of its slots, with nothing else in it.
+    pub fn fits_quota(&self, id: ClaimId) -> bool {
+        let Terms { user, slot, .. } = self.claims[&id].terms;
+        self.quota(user).is_none_or(|quota| quota.slots_left(Resources::NONE, slot) > 0)
+    }
+
+    /// Whether recalls could make room for one of its slots.
+    pub fn fits_an_agent(&self, id: ClaimId) -> bool {
+        let claim = &self.claims[&id];
+        self.agents
+            .iter()
+            .any(|(&agent, it)| claim.welcomes(agent) && it.attainable().covers(claim.terms.slot))
+    }
+
+    /// In no order.
+    pub fn starving_services(&self) -> impl Iterator<Item = Place> {
+        [&self.unaided, &self.aided]
+            .into_iter()
+            .flat_map(|it| it.iter().take_while(|it| !it.is_batch))
+            .copied()
+    }
+
+    /// A user who may run nothing any more loses all at once. One whose account has changed gives up the leases that have the old one.
     pub fn set_users(&mut self, users: Arc<Users>) {
         let old = std::mem::replace(&mut self.users, users.clone());
         self.shares.set_weights(users.clone());
         self.limited_and_changed.extend(self.usage.keys());
         for id in Vec::from_iter(self.claims.iter().filter(|(_, it)| !it.is_service()).map(|(&id, _)| id)) {
             let user = self.claims[&id].terms.user;
-            let recall = match (old.get(user), users.get(user)) {
+            let recall = match (old.runner(user), users.runner(user)) {
                 (Some(_), None) => Recall::Revoke,
                 (Some(old), Some(new)) if old.account() != new.account() => Recall::Finish,
                 _ => continue,
@@ -277,6 +319,7 @@ impl Books {
                 for_services,
                 leases,
                 reservation,
+                promised: Resources::NONE,
                 is_draining: false,
             },
         );
@@ -450,7 +493,12 @@ impl Books {
     /// Replaces an agent's reservation.
     pub fn reserve(&mut self, agent: AgentId, new: Option<Reservation>) {
         let new = new.filter(|new| new.slots > 0);
-        if let Some(old) = self.change_agent(agent, |agent| std::mem::replace(&mut agent.reservation, new)) {
+        let promised = new.map(|it| self.claims[&it.claim].terms.slot * it.slots).unwrap_or_default();
+        let old = self.change_agent(agent, |agent| {
+            agent.promised = promised;
+            std::mem::replace(&mut agent.reservation, new)
+        });
+        if let Some(old) = old {
             self.change_claim(old.claim, |claim| {
                 claim.reserved -= old.slots;
                 claim.reserved_agents.remove(&agent);
@@ -506,15 +554,13 @@ impl Books {
 
     fn change_agent<T>(&mut self, id: AgentId, change: impl FnOnce(&mut Agent) -> T) -> T {
         let agent = self.agents.get_mut(&id).expect("leases and reservations are on known agents");
-        self.roomy.remove(&(Reverse(agent.free.milli_cpus), id));
+        self.roomy.remove(&(Reverse(agent.on_offer().milli_cpus), id));
         let result = change(agent);
         agent.free = agent.leasable() - agent.held;
         self.changed.insert(id);
-        if agent.reservation.is_some() {
-            self.reserved_and_changed.insert(id);
-        } else if agent.free.milli_cpus > MilliCpus(0) {
-            self.roomy.insert((Reverse(agent.free.milli_cpus), id));
-        }
+        self.reserved_and_changed.extend(agent.reservation.map(|_| id));
+        let on_offer = agent.on_offer().milli_cpus;
+        self.roomy.extend((on_offer > MilliCpus(0)).then_some((Reverse(on_offer), id)));
         result
     }
 
@@ -528,6 +574,9 @@ impl Books {
             let usage = self.usage.entry(user).or_default();
             usage.granted = usage.granted - slot * granted + slot * claim.granted;
             usage.held = usage.held - slot * held + slot * claim.held;
+            if !claim.is_service() {
+                usage.for_jobs = usage.for_jobs - slot * held + slot * claim.held;
+            }
             if *usage == Usage::default() {
                 self.usage.remove(&user);
             }

@@ -1,5 +1,7 @@
 //! Why a claim doesn't get the slots that it wants, in words.
 
+use std::cmp::Reverse;
+
 use kaon_schema::ClaimId;
 use kaon_schema::message::{Class, Obstacle, Reason};
 
@@ -16,15 +18,17 @@ pub(super) fn claim(books: &Books, id: ClaimId) -> Option<Reason> {
     let name = |user: UserId| books.users.get(user).map_or("a revoked user", |it| &it.info.name);
     if let Some(quota) = books.quota(user).filter(|_| books.allowance(id) == 0) {
         let (name, held) = (name(user), books.usage(user).held);
+        let wait = match books.fits_quota(id) {
+            true => format!("it goes on as {name}'s tasks end"),
+            false => "no such task fits in it".into(),
+        };
         return Some(Reason::new(
             Obstacle::Quota,
             format!("{name} has {held} of a quota of {quota}, and each task asks for {slot}"),
-            format!(
-                "it goes on as {name}'s tasks end; an admin can raise it with `kaon token update {name} --quota`"
-            ),
+            format!("{wait}; an admin can raise the quota with `kaon token update {name} --quota K=N`"),
         ));
     }
-    if !books.agents.iter().any(|(&agent, it)| claim.welcomes(agent) && it.attainable().covers(slot)) {
+    if !books.fits_an_agent(id) {
         let (message, cure) = match class {
             Class::Revocable => ("no agent has that much to spare", "wait, or submit it without --revocable"),
             _ => (
@@ -47,10 +51,10 @@ pub(super) fn claim(books: &Books, id: ClaimId) -> Option<Reason> {
             "wait for that, cancel it, or submit with a higher --priority",
         ));
     }
-    let holding = |user| {
-        format!("{} has {} (weight {})", name(user), books.shares.used_by(user), books.shares.weight(user))
-    };
-    let holders = Vec::from_iter(books.shares.holding_users().take(USERS_NAMED).map(holding)).join(", ");
+    let mut holders = Vec::from_iter(books.holders());
+    holders.sort_by_key(|&(user, held)| (Reverse(held.dominant_share(books.shares.total())), user));
+    let holding = |&(user, held)| format!("{} has {held} (weight {})", name(user), books.shares.weight(user));
+    let holders = Vec::from_iter(holders.iter().take(USERS_NAMED).map(holding)).join(", ");
     let place = claim.reserved_agents.first().map(|agent| &books.agents[agent].info.name);
     Some(Reason::new(
         Obstacle::Turn,

@@ -246,12 +246,7 @@ fn grant_what_is_free(books: &mut Books) {
 
 /// Each slot goes to the agent where its service has the fewest.
 fn grant_to_services(books: &mut Books) {
-    let mut starving = Vec::from_iter(
-        [&books.unaided, &books.aided]
-            .into_iter()
-            .flat_map(|claims| claims.iter().take_while(|it| !it.is_batch))
-            .copied(),
-    );
+    let mut starving = Vec::from_iter(books.starving_services());
     starving.sort_unstable();
     for id in starving.into_iter().map(|place| place.claim) {
         let mut slots = FxHashMap::<AgentId, u32>::default();

@@ -25,7 +25,7 @@ fn recall_excess(books: &mut Books, user: UserId, taker: Option<ClaimId>) -> boo
     let owes = |giver: ClaimId, loss| {
         let Some(taker) = taker else { return true };
         let (poor, rich) = (&books.claims[&taker], &books.claims[&giver]);
-        let has_turn = poor.held == 0 && poor.terms.priority >= rich.terms.priority;
+        let has_turn = poor.is_service() || (poor.held == 0 && poor.terms.priority >= rich.terms.priority);
         giver != taker && (has_turn || books.shares.is_fair_to_move(giver, loss, taker, gain))
     };
     let found = books.shares.holding_of(user).take(CANDIDATES).find_map(|giver| {

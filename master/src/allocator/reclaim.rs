@@ -4,10 +4,10 @@
 use std::collections::BTreeSet;
 
 use kaon_schema::message::Recall;
-use kaon_schema::{AgentId, ClaimId, LeaseId, Resources};
+use kaon_schema::{AgentId, ClaimId, LeaseId, Named, Resources};
 
-use super::Terms;
-use super::books::{Books, Claim, Place, Reservation};
+use super::books::{Agent, Books, Claim, Place, Reservation};
+use crate::users::UserId;
 
 /// How many claims or agents are weighed for one choice, so that its cost doesn't grow with the cluster.
 pub(super) const CANDIDATES: usize = 8;
@@ -36,8 +36,7 @@ pub(super) fn honour(books: &mut Books, id: AgentId) {
 
 /// Recalls what an agent lacks for one slot of a starving claim.
 fn clear_room(books: &mut Books, id: AgentId, taker: ClaimId) {
-    let (agent, Terms { user, slot, priority, .. }) =
-        (&books.agents[&id], books.claims[&taker].terms.clone());
+    let (agent, slot) = (&books.agents[&id], books.claims[&taker].terms.slot);
     let may_give =
         |id: &LeaseId| books.leases[id].settled && !books.claims[&books.leases[id].claim].is_service();
     let (mut missing, leases) =
@@ -54,13 +53,32 @@ fn clear_room(books: &mut Books, id: AgentId, taker: ClaimId) {
     }
     // Nobody knows which tasks end first, so each lease is asked for all that is missing.
     for id in leases {
-        let (lease, giver) = (&books.leases[&id], &books.claims[&books.leases[&id].claim]);
-        if !(giver.terms.user == user && giver.terms.priority > priority && giver.unmet() > 0)
-            || books.claims[&taker].is_service()
-        {
-            books.recall(id, missing.slots_to_cover(giver.terms.slot).saturating_sub(lease.recalled));
+        let lease = &books.leases[&id];
+        if gives_way(books, lease.claim, taker) {
+            books.recall(id, missing.slots_to_cover(books.slot_of(lease)).saturating_sub(lease.recalled));
         }
     }
+}
+
+/// Whether slots of `giver` are recalled for a starving claim. The jobs of a user who has their share take turns in that.
+fn gives_way(books: &Books, giver: ClaimId, taker: ClaimId) -> bool {
+    let (rich, poor) = (&books.claims[&giver], &books.claims[&taker]);
+    let share = |it: &Claim| share_for(books, poor, it.terms.user, books.usage(it.terms.user).for_jobs);
+    match () {
+        () if rich.is_service() || poor.is_service() => !rich.is_service(),
+        () if rich.terms.user == poor.terms.user => {
+            rich.terms.priority <= poor.terms.priority || rich.unmet() == 0
+        }
+        // A preemptible task that got a poorer user's slot would be evicted for their next task.
+        () if rich.unmet() > 0 || poor.terms.is_preemptible => share(poor) == 0 || share(rich) > share(poor),
+        () => true,
+    }
+}
+
+/// A user's weighted share, for a claim that has nothing. Whoever has the only GPU must still get a cpu.
+fn share_for(books: &Books, claim: &Claim, user: UserId, used: Resources) -> u64 {
+    let named = if claim.terms.slot.named.is_empty() { Named::NONE } else { used.named };
+    books.shares.weigh(user, Resources { named, ..used })
 }
 
 /// Whether tasks of `giver` are killed for a slot that is reserved for `taker`. Two preemptible claims must not
@@ -90,7 +108,8 @@ fn deserves_aid(books: &Books, id: ClaimId) -> bool {
             .filter(|&it| books.allowance(it) > 0)
             .map(|it| &books.claims[&it]);
         first.is_some_and(|it| it.is_rival_of(&claim.terms))
-            && shares.weigh(other, shares.used_by(other)) < shares.weigh(user, has)
+            && share_for(books, claim, other, books.usage(other).for_jobs)
+                < share_for(books, claim, user, has)
     };
     let is_behind = || is_outranked(books, id) || shares.waiting_users().take(CANDIDATES).any(is_owed_first);
     books.allowance(id) > 0 && (claim.is_service() || !is_behind())
@@ -168,18 +187,28 @@ fn set_aside(books: &mut Books, claim: ClaimId, agent: AgentId) {
 fn can_set_aside(books: &Books, claim: ClaimId, id: AgentId) -> bool {
     let (claim, agent) = (&books.claims[&claim], &books.agents[&id]);
     let yields = |other: Reservation| {
-        !other.urgent || (claim.is_service() && !books.claims[&other.claim].is_service())
+        !other.urgent
+            || (claim.is_service() && !books.claims[&other.claim].is_service())
+            || may_pass(claim, &books.claims[&other.claim], agent)
     };
     agent.attainable().covers(claim.terms.slot) && claim.welcomes(id) && agent.reservation.is_none_or(yields)
+}
+
+/// Whether the claim that an agent is reserved for lacks a named resource there, which `claim` has no use for. A wait
+/// for a GPU may be long, and the cpus are shared out meanwhile.
+fn may_pass(claim: &Claim, ahead: &Claim, agent: &Agent) -> bool {
+    claim.terms.slot.named.is_empty() && !(ahead.terms.slot - agent.free).named.is_empty()
 }
 
 /// What an agent lacks for a slot of the claim: once the streams of tasks on it have given way, and now. A claim
 /// that wants more has such a stream, while the tasks of one that doesn't may be long, unless they are preemptible.
 fn lack(books: &Books, claim: ClaimId, agent: AgentId) -> (Resources, Resources) {
     let (slot, agent) = (books.claims[&claim].terms.slot, &books.agents[&agent]);
-    let has_stream = |claim: &Claim| (claim.unmet() > 0 || claim.terms.is_preemptible) && !claim.is_service();
-    let streaming =
-        agent.leases.iter().map(|id| &books.leases[id]).filter(|it| has_stream(&books.claims[&it.claim]));
+    let has_stream = |giver: ClaimId| {
+        let it = &books.claims[&giver];
+        (it.unmet() > 0 || it.terms.is_preemptible) && gives_way(books, giver, claim)
+    };
+    let streaming = agent.leases.iter().map(|id| &books.leases[id]).filter(|it| has_stream(it.claim));
     let soon =
         streaming.fold(agent.free, |sum, lease| sum + books.slot_of(lease) * (lease.slots + lease.recalled));
     (slot - soon, slot - agent.free)
@@ -189,6 +218,8 @@ fn lack(books: &Books, claim: ClaimId, agent: AgentId) -> (Resources, Resources)
 fn likely_agent(books: &Books, claim: ClaimId) -> Option<AgentId> {
     let holders =
         books.shares.richest().take(CANDIDATES).chain(books.shares.poorest_waiting().take(CANDIDATES));
+    let holders =
+        holders.chain(books.shares.holding_of(books.claims[&claim].terms.user).take(CANDIDATES / 2));
     let held = holders.flat_map(|holder| books.claims[&holder].leases.iter().take(CANDIDATES));
     let roomy = books.roomiest().take(CANDIDATES).map(|(agent, _)| agent);
     let agents = held.map(|lease| books.leases[lease].agent).chain(roomy);
@@ -199,7 +230,8 @@ fn likely_agent(books: &Books, claim: ClaimId) -> Option<AgentId> {
 pub(super) fn for_fairness(books: &mut Books) {
     while let Some(transfer) = next_transfer(books) {
         let agent = books.leases[&transfer.lease].agent;
-        let reserved = books.agents[&agent].reservation.map_or(0, |reservation| reservation.slots);
+        let reserved =
+            books.agents[&agent].reservation.filter(|it| it.claim == transfer.to).map_or(0, |it| it.slots);
         books.reserve(agent, Some(Reservation { claim: transfer.to, slots: reserved + 1, urgent: false }));
         let (giver, loss) = (
             books.leases[&transfer.lease].claim,
@@ -258,6 +290,7 @@ fn slots_to_make_room(books: &Books, id: LeaseId, poor: ClaimId) -> Option<u32> 
     let reserved = match agent.reservation {
         None => 0,
         Some(reservation) if reservation.claim == poor && !reservation.urgent => reservation.slots,
+        Some(other) if may_pass(claim, &books.claims[&other.claim], agent) => 0,
         Some(_) => return None,
     };
     let needed = claim.terms.slot * (reserved + 1);

@@ -98,7 +98,7 @@ impl Shares {
     }
 
     /// Richest first.
-    pub fn holding_users(&self) -> impl Iterator<Item = UserId> {
+    fn holding_users(&self) -> impl Iterator<Item = UserId> {
         self.holding.iter().rev().map(|place| place.2)
     }
 

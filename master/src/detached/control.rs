@@ -80,10 +80,7 @@ fn changed(job: &Job, control: &Control, users: &Users) -> Result<Standing, Deni
         .check()
         .and(kaon_schema::check_constraints(&control.on))
         .map_err(|error| Denied::new(Denial::Invalid, error))?;
-    let revoked = || {
-        Denied::new(Denial::Conflict, format!("job {} is {owner}'s, whose token was revoked", control.job.0))
-    };
-    users.named(owner).ok_or_else(revoked)?.check_quota(new.policy().needs)?;
+    users.check_runner(owner, format_args!("job {}", control.job.0))?.check_quota(new.policy().needs)?;
     Ok(new)
 }
 

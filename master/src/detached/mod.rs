@@ -45,7 +45,7 @@ use crate::roster::{Member, Roster};
 use crate::services::{Deed, Services};
 use crate::store::rows::{Bearer, Kind, Stay};
 use crate::store::{Loaded, Order, Read, Reply, Work, Write};
-use crate::users::{User, UserId, Users};
+use crate::users::{OUTDATED, User, UserId, Users};
 
 /// The most jobs and steps that are kept after their end.
 const MOST_ENDED: usize = 100_000;
@@ -382,11 +382,13 @@ impl Detached {
 
     /// Refuses a request for the content of another's job or service, or to change it.
     fn check_owner(&self, user: &User, request: &Message) -> Result<(), Denied> {
+        // Its connection ends only once the change is stored.
+        self.users.still(user).ok_or_else(|| Denied::new(Denial::Forbidden, OUTDATED))?;
         let job = match request {
             Message::Control(it) => it.job,
             Message::ReadResults(it) => it.job,
             Message::ReadOutput(it) => it.job,
-            other => return self.services.check_owner(user, other),
+            other => return self.services.check_owner(user, &self.users, other),
         };
         self.records
             .jobs
@@ -397,18 +399,21 @@ impl Detached {
     /// Makes or revokes a user, for the other threads to hear of once that is stored.
     fn change_users(&mut self, request: Message, jobs: &mut Jobs) -> Result<Answer, Denied> {
         let mut users = Users::clone(&self.users);
-        let change = match request {
+        let (change, name) = match request {
             Message::RevokeUser(revoke) => {
                 users.revoke(&revoke.name)?;
-                control::cancel_all_of(&revoke.name, &mut self.records, &mut self.feeds, jobs);
-                self.services.stop_all_of(&revoke.name, jobs);
-                Kind::User.delete(&[UserId::of(&revoke.name).0])
+                (Kind::User.delete(&[UserId::of(&revoke.name).0]), revoke.name)
             }
             Message::PutUser(put) => {
-                users.put(put).map(|user| Kind::User.put(&[user.id.0], &Bearer::new(user)))?
+                let user = users.put(put)?;
+                (Kind::User.put(&[user.id.0], &Bearer::new(user)), user.info.name.clone())
             }
             other => unreachable!("{} changes no user", other.name()),
         };
+        if users.runner(UserId::of(&name)).is_none() {
+            control::cancel_all_of(&name, &mut self.records, &mut self.feeds, jobs);
+            self.services.stop_all_of(&name, jobs);
+        }
         self.users = Arc::new(users);
         self.records.journal.write(Write::Row(None, change));
         self.records

@@ -25,7 +25,7 @@ use self::service::Service;
 use crate::jobs::{Effect, Jobs};
 use crate::roster::{Member, Roster};
 use crate::store::{Change, LoadedService};
-use crate::users::User;
+use crate::users::{User, Users};
 
 const SERVICES_PER_LIST: usize = 512;
 const LOG_PATIENCE: Duration = Duration::from_secs(10);
@@ -113,8 +113,9 @@ impl Services {
         Ok(list)
     }
 
-    /// Refuses a request for the logs of another's service, or to change it.
-    pub fn check_owner(&self, user: &User, request: &Message) -> Result<(), Denied> {
+    /// Refuses a request for the logs of another's service, or to change it. One whose owner may no longer run tasks
+    /// stays stopped.
+    pub fn check_owner(&self, user: &User, users: &Users, request: &Message) -> Result<(), Denied> {
         let id = match request {
             Message::ApplyService(apply) => {
                 apply.template.service.as_ref().and_then(|it| self.by_name.get(&it.name))
@@ -123,8 +124,16 @@ impl Services {
             Message::ReadLog(read) => Some(&read.service),
             _ => None,
         };
-        let service = id.and_then(|id| self.all.get(id));
-        service.map_or(Ok(()), |it| user.check_use(it.owner(), format_args!("service {}", it.name)))
+        let Some(service) = id.and_then(|id| self.all.get(id)) else { return Ok(()) };
+        let what = format!("service {}", service.name);
+        user.check_use(service.owner(), &what)?;
+        match request {
+            Message::ReadLog(_)
+            | Message::ControlService(ControlService {
+                verb: ServiceVerb::Stop | ServiceVerb::Remove, ..
+            }) => Ok(()),
+            _ => users.check_runner(service.owner(), what).map(drop),
+        }
     }
 
     pub fn stop_all_of(&mut self, owner: &str, jobs: &Jobs) {

@@ -12,12 +12,15 @@ use kaon_schema::{Quota, Resources};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use self::rights::Right;
 pub(crate) use self::rights::least_right;
 use crate::store::rows::number_of;
 
 /// The names of the two tokens that a cluster begins with.
 pub(crate) const ADMIN: &str = "admin";
 const AGENT: &str = "agent";
+/// Why a connection ends when its user changes.
+pub(crate) const OUTDATED: &str = "its token was revoked, renewed or given another role";
 /// Every agent gets the fingerprints of all in one frame.
 const MOST_USERS: usize = 10_000;
 const USERS_PER_LIST: usize = 512;
@@ -134,6 +137,22 @@ impl Users {
 
     pub fn get(&self, id: UserId) -> Option<&Arc<User>> {
         self.by_id.get(&id)
+    }
+
+    /// The same, if their role lets them run tasks.
+    pub fn runner(&self, id: UserId) -> Option<&User> {
+        self.get(id).map(Arc::as_ref).filter(|it| Right::Work.is_given_to(it.info.role))
+    }
+
+    /// Refuses to start anything for an `owner` who may no longer run tasks.
+    pub fn check_runner(&self, owner: &str, what: impl std::fmt::Display) -> Result<&User, Denied> {
+        let refusal = || format!("{what} is {owner}'s, whose token was revoked or runs no tasks");
+        self.runner(UserId::of(owner)).ok_or_else(|| Denied::new(Denial::Conflict, refusal()))
+    }
+
+    /// What has become of a user since they showed their token, if that and their role still hold.
+    pub fn still(&self, user: &User) -> Option<&Arc<User>> {
+        self.get(user.id).filter(|it| (&it.fingerprint, it.info.role) == (&user.fingerprint, user.info.role))
     }
 
     /// What lets an agent know the tokens that may read its endpoints, and not use them.

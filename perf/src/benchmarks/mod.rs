@@ -8,6 +8,7 @@ mod footprint;
 mod graphs;
 mod latency;
 mod revocable;
+mod sharing;
 mod syscalls;
 mod throughput;
 mod variants;
@@ -96,6 +97,16 @@ pub const ALL: &[Benchmark] = &[
         name: "revocable",
         about: "a service's answers, alone and beside revocable tasks",
         run: revocable::tail,
+    },
+    Benchmark {
+        name: "latecomer",
+        about: "a second user's one task, while a flood of 1 ms tasks fills the cluster",
+        run: sharing::latecomer,
+    },
+    Benchmark {
+        name: "weights",
+        about: "two users with weights 1 and 3, both flooding",
+        run: sharing::weights,
     },
     Benchmark {
         name: "tracing",

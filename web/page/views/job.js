@@ -10,7 +10,13 @@ import { stageBar, stageLegend, stageTable, timeline } from "../stages.js";
 export async function job(route, id) {
   const page = (list, limit) => get(`jobs/${id}/${list}`, { from: route.query.get(list), limit });
   const job = await get(`jobs/${id}`);
-  const [summary, results, running] = await Promise.all([get(`jobs/${id}/summary`), page("results", 20), page("tasks", 10)]);
+  const title = (...rest) => heading(job.name ?? `Job ${job.job}`, job.name && h("span.id", {}, `job ${job.job}`), badge(job.state), ...rest);
+  const summary = await get(`jobs/${id}/summary`).catch((error) => (error.status === 403 ? null : Promise.reject(error)));
+  if (!summary) {
+    const why = `Only ${job.user} or an admin may read its results and output, or change it.`;
+    return [title(), notice(job.note), standing(job, { caught_up: true }), card("Results", null, empty(why))];
+  }
+  const [results, running] = await Promise.all([page("results", 20), page("tasks", 10)]);
   const hasFailures = job.counts.failed + job.counts.timed_out + job.counts.lost > 0;
   const failures = hasFailures && (await page("failures", 10));
   if (!summary.caught_up) route.delay = 50;
@@ -20,7 +26,7 @@ export async function job(route, id) {
   const { trace } = summary;
   const reasons = Object.entries(summary.reasons).map(([reason, count]) => `${number(count)} ${words(reason)}`);
   return [
-    heading(job.name ?? `Job ${job.job}`, job.name && h("span.id", {}, `job ${job.job}`), badge(job.state), action(route, job)),
+    title(action(route, job)),
     notice(job.note),
     standing(job, summary),
     trace.tasks > 0 && [
@@ -54,7 +60,7 @@ const sampling = ({ stride }) => (stride > 1 ? `a row for one task in ${number(s
 
 function standing(job, { read, caught_up }) {
   const counts = TASK_STATES.filter((state) => job.counts[state] > 0).map((it) => [it, `${number(job.counts[it])} ${words(it)}`]);
-  const time = `submitted ${ago(job.submitted)}${job.ended ? `, took ${elapsed(job)}` : ""}`;
+  const time = `submitted ${ago(job.submitted)} by ${job.user}${job.ended ? `, took ${elapsed(job)}` : ""}`;
   return card(
     `${number(done(job))} of ${plural(job.tasks, "task")}`,
     note(caught_up ? time : `reading its results: ${number(read)} so far`),

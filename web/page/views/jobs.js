@@ -7,6 +7,7 @@ import { badge, card, code, done, empty, heading, link, pager, progress, table }
 
 const COLUMNS = [
   ["Job", (it) => link(`#/jobs/${it.job}`, h("span.id", {}, it.job), " ", it.name), "name"],
+  ["User", (it) => it.user],
   ["State", (it) => badge(it.state)],
   ["Progress", progress, "wide"],
   ["Tasks", (it) => [number(done(it)), h("span.soft", {}, ` of ${number(it.tasks)}`)], "number"],

@@ -12,6 +12,7 @@ export async function services(route) {
   const page = await get("services", { from: route.query.get("from"), limit: 50 });
   const columns = [
     ["Service", (it) => link(`#/services/${it.name}`, it.name), "name"],
+    ["User", (it) => it.user],
     ["State", (it) => badge(it.state)],
     ["Instances", (it) => meter(it.running, it.instances), "wide"],
     ["Running", running, "number"],
@@ -44,6 +45,7 @@ export async function service(route, name) {
     notice(it.note),
     figures([
       ["Running", running(it)],
+      ["User", it.user],
       ["Version", it.version],
       ["Cpus each", number(it.cpus)],
       ["Memory each", it.mem_bytes ? size(it.mem_bytes) : "no limit"],

@@ -55,6 +55,11 @@ impl Api {
                 let info = jobs.status(job)?;
                 match *rest {
                     [] => Ok(kaon_client::json::job(&info)),
+                    ["tasks"] => query.page(&jobs.running(Some(info.job))?, kaon_client::json::task),
+                    _ if !info.is_open_to_caller => Err(Refusal::forbidden(format!(
+                        "job {} is {}'s; only they or an admin may read or change it",
+                        info.job.0, info.user
+                    ))),
                     ["cancel"] => Ok(kaon_client::json::job(&jobs.cancel(info.job)?)),
                     ["retry"] => jobs::retry(jobs, info.job, request.body()),
                     ["summary"] => summaries.read(jobs, &info, |summary| Ok(summary.to_json())),
@@ -62,7 +67,6 @@ impl Api {
                         summaries.read(jobs, &info, |summary| query.page(summary.failures(), Value::clone))
                     }
                     ["results"] => results::page(jobs, info.job, query),
-                    ["tasks"] => query.page(&jobs.running(Some(info.job))?, kaon_client::json::task),
                     ["tasks", index] => tasks::status(jobs, info.job, index),
                     ["tasks", index, "logs"] => tasks::logs(jobs, info.job, index),
                     _ => Err(no_route()),
@@ -72,16 +76,18 @@ impl Api {
         }
     }
 
-    fn with<C: From<Line> + Into<Line>>(
-        &mut self,
-        token: &str,
-        ask: impl FnOnce(&mut C) -> Answer,
-    ) -> Answer {
-        let mut client = C::from(match self.idle.take() {
-            Some((last, line)) if last == token => line,
-            _ => Line::connect_to(self.endpoint.clone(), token.into())?,
+    fn with<C: From<Line> + Into<Line>>(&mut self, token: &str, ask: impl Fn(&mut C) -> Answer) -> Answer {
+        let idle = self.idle.take().filter(|(last, _)| last == token);
+        let is_old = idle.is_some();
+        let mut client = C::from(match idle {
+            Some((_, line)) => line,
+            None => Line::connect_to(self.endpoint.clone(), token.into())?,
         });
-        let answer = ask(&mut client);
+        let answer = match ask(&mut client) {
+            // The master ends a connection whose token gets another role. The client then dials anew.
+            Err(refusal) if is_old && refusal.is_unavailable() => ask(&mut client),
+            answer => answer,
+        };
         self.idle = Some((token.into(), client.into()));
         answer
     }

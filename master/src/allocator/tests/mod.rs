@@ -1,13 +1,16 @@
 //! The allocator against model agents, which check every order as real ones do.
 
+mod sharing;
+
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use kaon_dispatch::Request;
-use kaon_schema::message::{AgentInfo, Class, Freed, Resize, Slack};
-use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Resources};
+use kaon_schema::message::{AgentInfo, Class, Freed, PutUser, Recall, Resize, Role, Slack, UserInfo};
+use kaon_schema::{AgentId, Amount, ClaimId, LeaseId, MilliCpus, Named, Resources, Template};
 use proptest::prelude::*;
 
-use super::{Allocator, Terms, UserId};
+use super::{Allocator, Terms, UserId, Users};
 
 struct Lease {
     agent: AgentId,
@@ -19,11 +22,32 @@ struct World {
     allocator: Allocator,
     agents: BTreeMap<AgentId, Resources>,
     leases: BTreeMap<LeaseId, Lease>,
+    users: Users,
+    /// The claims whose tasks never end by themselves.
+    endless: Vec<u64>,
+    /// The claim of each order that ended tasks.
+    evicted: Vec<u64>,
     may_shrink_services: bool,
+}
+
+fn name(user: u32) -> String {
+    format!("user-{user}")
+}
+
+fn terms(user: u32, slot: Resources) -> Terms {
+    Terms::of(UserId::of(&name(user)), 0, &Template::default(), slot)
 }
 
 fn size(cpus: u32, mem_bytes: u64) -> Resources {
     Resources::new(MilliCpus::whole(cpus), mem_bytes)
+}
+
+fn with_gpus(size: Resources, count: u32) -> Resources {
+    Resources { named: Named::new([("gpu".parse().unwrap(), count)]).unwrap(), ..size }
+}
+
+fn quota(name: &str, count: u32) -> Vec<Amount> {
+    vec![Amount { name: name.into(), count: count.into() }]
 }
 
 impl World {
@@ -32,10 +56,22 @@ impl World {
             allocator: Allocator::new(1),
             agents: BTreeMap::new(),
             leases: BTreeMap::new(),
+            users: Users::default(),
+            endless: Vec::new(),
+            evicted: Vec::new(),
             may_shrink_services: false,
         };
+        (0..4).for_each(|user| world.set_user(user, |_| {}));
         (0..).zip(agents).for_each(|(id, &total)| world.join(id, total));
         world
+    }
+
+    fn set_user(&mut self, number: u32, change: impl FnOnce(&mut UserInfo)) {
+        let old = self.users.named(&name(number)).map(|it| it.info.clone());
+        let mut user = old.unwrap_or_else(|| UserInfo::new(name(number), Role::User));
+        change(&mut user);
+        self.users.put(PutUser { user, fingerprint: format!("{number:064}"), is_new: true }).unwrap();
+        self.allocator.on_users(&Arc::new(self.users.clone()));
     }
 
     fn join(&mut self, id: u64, total: Resources) {
@@ -43,7 +79,7 @@ impl World {
         self.allocator.on_agent_joined(
             AgentId(id),
             0,
-            &AgentInfo { resources: total, ..AgentInfo::default() },
+            &AgentInfo { name: id.to_string(), resources: total, ..AgentInfo::default() },
         );
         self.allocator.on_vacant(AgentId(id), total);
     }
@@ -53,10 +89,11 @@ impl World {
     }
 
     fn open_as(&mut self, class: Class, claim: u64, user: u32, slot: Resources, slots: u32) {
-        self.allocator.on_claim_opened(
-            ClaimId(claim),
-            Terms { user: UserId(user), holder: 0, slot, direct: false, class, on: Vec::new() },
-        );
+        self.open_on(claim, Terms { class, ..terms(user, slot) }, slots);
+    }
+
+    fn open_on(&mut self, claim: u64, terms: Terms, slots: u32) {
+        self.allocator.on_claim_opened(ClaimId(claim), terms);
         self.allocator.on_request(ClaimId(claim), Request::Demand { slots, avoid: Vec::new() });
     }
 
@@ -66,8 +103,10 @@ impl World {
         for (agent, order) in &orders {
             let (slots, held) =
                 self.leases.get(&order.lease).map_or((0, 0), |old| (old.order.slots, old.held));
+            let ends_tasks = order.recall != Recall::Finish && order.slots < held;
+            self.evicted.extend(ends_tasks.then_some(order.claim.0));
             assert!(
-                order.slots < slots || (order.slots > slots && held == slots),
+                order.slots < slots || ends_tasks || (order.slots > slots && held == slots),
                 "{order:?} after {slots} of {held}"
             );
             self.leases.insert(
@@ -94,7 +133,8 @@ impl World {
     fn free(&mut self, most: u32) -> bool {
         let mut any = false;
         self.leases.retain(|&id, lease| {
-            let slots = most.min(lease.held - lease.order.slots);
+            let goes_on = self.endless.contains(&lease.order.claim.0) && lease.order.recall == Recall::Finish;
+            let slots = if goes_on { 0 } else { most.min(lease.held - lease.order.slots) };
             lease.held -= slots;
             any |= slots > 0;
             self.allocator.on_freed(lease.agent, &Freed { lease: id, slots });
@@ -108,6 +148,15 @@ impl World {
             (0..1000).any(|_| !(self.allocate() | self.free(1) | self.allocate())),
             "it never comes to rest"
         );
+    }
+
+    /// Lets claims take turns, where that never comes to rest. Says what each has had, summed over the steps.
+    fn run<const N: usize>(&mut self, claims: [u64; N]) -> [u32; N] {
+        (0..200).fold([0; N], |sums, _| {
+            self.free(1);
+            self.allocate();
+            std::array::from_fn(|at| sums[at] + self.slots(claims[at]))
+        })
     }
 
     fn slots(&self, claim: u64) -> u32 {
@@ -247,7 +296,7 @@ fn revocable_claims_get_what_is_spare_and_lose_it_with_that() {
 proptest! {
     #[test]
     fn no_agent_is_over_committed_and_nothing_leaks(
-        events in prop::collection::vec((0..10u8, 0..6u64, 1..5u32, 0..9u32), 0..80),
+        events in prop::collection::vec((0..12u8, 0..6u64, 1..5u32, 0..9u32), 0..80),
     ) {
         let (mut world, mut next_id) = (World::new(&[size(4, 8)]), 100);
         world.may_shrink_services = true;
@@ -256,7 +305,7 @@ proptest! {
             next_id += 1;
             let agent = world.agents.keys().copied().nth(pick as usize);
             match (kind, claims.get(&pick).map(|&id| ClaimId(id))) {
-                (0, _) => world.join(next_id, size(cpus, count.into())),
+                (0, _) => world.join(next_id, with_gpus(size(cpus, count.into()), pick as u32 % 3)),
                 (1, _) => agent.into_iter().for_each(|agent| {
                     world.agents.remove(&agent);
                     world.leases.retain(|_, lease| lease.agent != agent);
@@ -264,7 +313,10 @@ proptest! {
                 }),
                 (2..6, None) => {
                     claims.insert(pick, next_id);
-                    world.open_as(Class::ALL[next_id as usize % 3], next_id, pick as u32 % 2, size(cpus, pick % 3), count);
+                    let slot = with_gpus(size(cpus, pick % 3), u32::from(count % 4 == 1));
+                    let (class, priority) = (Class::ALL[next_id as usize % 3], count as i32 % 3);
+                    let is_preemptible = class == Class::Batch && cpus % 2 == 1;
+                    world.open_on(next_id, Terms { class, priority, is_preemptible, ..terms(pick as u32 % 2, slot) }, count);
                 }
                 (2, Some(claim)) => {
                     claims.remove(&pick);
@@ -280,6 +332,9 @@ proptest! {
                 (6, _) => agent.into_iter().for_each(|agent| {
                     world.allocator.on_slack(agent, Slack { unused: size(cpus, pick), withheld: size(count / 4, 0) });
                 }),
+                (7, _) => world.set_user(pick as u32 % 2, |user| {
+                    (user.weight, user.quota) = (cpus, if count < 6 { quota("cpus", count * 1000) } else { Vec::new() });
+                }),
                 _ => _ = world.free(cpus),
             }
             world.allocate();
@@ -287,7 +342,7 @@ proptest! {
         claims.into_values().for_each(|claim| world.allocator.on_claim_closed(ClaimId(claim)));
         world.settle();
         prop_assert!(world.leases.is_empty() && world.allocator.both().all(|books| books.claims.is_empty()));
-        world.open(1, 1, size(1, 0), u32::MAX);
+        world.open(1, 2, size(1, 0), u32::MAX);
         world.settle();
         prop_assert_eq!(world.slots(1), world.agents.values().map(|total| total.slots_of(size(1, 0))).sum::<u32>());
     }
