@@ -31,7 +31,7 @@ const MOST_MOVES: usize = 4096;
 /// What shards tell the collector.
 #[allow(missing_docs)]
 pub enum Sighting {
-    Watch(Watch),
+    Watch(Box<Watch>),
     Unwatch(Unwatch),
     /// The tasks of this lease went with their launcher.
     Gone(LeaseId),
@@ -132,7 +132,8 @@ impl Collector {
                 let meter = tree.filter(|_| has_room).and_then(|tree| Meter::open(tree, &watch.cgroup).ok());
                 let (entry, appetite) =
                     (Entry::new(&watch, &self.host, seconds_since_1970()), Appetite::new(watch.needs));
-                self.watched.insert((watch.lease, watch.index), Watched { watch, entry, meter, appetite });
+                self.watched
+                    .insert((watch.lease, watch.index), Watched { watch: *watch, entry, meter, appetite });
             }
             Sighting::Unwatch(Unwatch { lease, index }) => _ = self.watched.remove(&(lease, index)),
             Sighting::Gone(lease) => self.watched.retain(|key, _| key.0 != lease),

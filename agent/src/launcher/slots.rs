@@ -39,6 +39,9 @@ pub(super) struct Slot {
     _alarm: Option<OwnedFd>,
 }
 
+/// What a task must have in common with the last, to get its cgroup: its limits and its user.
+type Terms = (Limits, Rc<str>);
+
 pub(super) struct Slots {
     tree: Tree,
     /// Present once the tree's top has been made.
@@ -46,7 +49,7 @@ pub(super) struct Slots {
     is_among_plain: bool,
     last_number: u64,
     /// Those with no task, and until when each is kept. The newest is last.
-    empty: BTreeMap<(Limits, Rc<str>), VecDeque<(Slot, Instant)>>,
+    empty: BTreeMap<Terms, VecDeque<(Slot, Instant)>>,
     to_remove: VecDeque<(String, Instant)>,
     /// By number: when each is next looked at, and how long that was put off.
     rung: BTreeMap<u64, (Instant, Duration)>,

@@ -547,7 +547,7 @@ impl Relay {
             Message::WantWorkplace(want) => self.errands.push(Errand::Workplace(want)),
             Message::Watch(watch) => {
                 self.supervisor.on_started(&watch, now);
-                self.errands.push(Errand::Sighting(Sighting::Watch(watch)));
+                self.errands.push(Errand::Sighting(Sighting::Watch(Box::new(watch))));
             }
             Message::Unwatch(unwatch) => self.errands.push(Errand::Sighting(Sighting::Unwatch(unwatch))),
             Message::Checked(checked) => self.supervisor.on_checked(checked, now),
