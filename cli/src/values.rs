@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use kaon_client::Variable;
-pub use kaon_client::values::{count, duration, port, ranges, size, volume};
+pub use kaon_client::values::{count, duration, port, priority, ranges, size, volume};
 use kaon_runtime::cores::MOST_SHARDS;
 
 pub fn positive(text: String) -> Result<u64, &'static str> {
@@ -39,8 +39,4 @@ pub fn file_to_write(path: PathBuf) -> Result<PathBuf, &'static str> {
 
 pub fn need(text: String) -> Result<(kaon_client::Kind, u32), &'static str> {
     kaon_client::Named::parse_need(&text)
-}
-
-pub fn priority(text: String) -> Result<i32, &'static str> {
-    text.parse().or(Err("give a whole number, such as 10 or -1"))
 }

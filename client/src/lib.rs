@@ -68,6 +68,7 @@ pub mod embedded;
 mod error;
 pub mod executor;
 mod feed;
+mod fields;
 mod holder;
 pub mod images;
 mod job;

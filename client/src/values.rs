@@ -21,6 +21,11 @@ pub fn port(text: String) -> Result<u16, &'static str> {
     text.parse().ok().filter(|&port| port > 0).ok_or("give a port from 1 to 65535")
 }
 
+/// A job's priority.
+pub fn priority(text: String) -> Result<i32, &'static str> {
+    text.parse().or(Err("give a whole number, such as 10 or -1"))
+}
+
 /// Bytes, from a size such as `128MiB`.
 pub fn size(text: String) -> Result<u64, &'static str> {
     let bytes = text.parse::<ByteSize>().map(|size| size.0).ok();

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 
 /// The version of every file that this build writes.
 const FORMAT: u32 = 1;
-const MOST_FILE_BYTES: u64 = 64 << 10;
+/// Room for a graph of as many steps as there may be.
+const MOST_FILE_BYTES: u64 = 8 << 20;
 
 /// A file that can't be read or written.
 #[derive(Debug, thiserror::Error)]

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use kaon_schema::message::Dependency;
 use kaon_schema::{InvalidJob, JobId, limits};
 
-use crate::Job;
+use crate::{Job, Source};
 
 /// Why a graph can't be submitted.
 #[derive(Debug, thiserror::Error)]
@@ -33,6 +33,8 @@ pub struct Step {
     pub name: String,
     /// Its command and its tasks.
     pub job: Job,
+    /// Names its tasks, in place of the job. If it names none, the step gets those of the first in `after_each`.
+    pub source: Option<Source>,
     /// The steps of which every task must succeed first.
     pub after: Vec<String>,
     /// The steps in which, for each of its tasks, the one of the same index must. They have the same indexes as it.
@@ -42,7 +44,21 @@ pub struct Step {
 impl Step {
     /// One that depends on nothing.
     pub fn new(name: impl Into<String>, job: Job) -> Self {
-        Self { name: name.into(), job, after: Vec::new(), after_each: Vec::new() }
+        Self { name: name.into(), job, source: None, after: Vec::new(), after_each: Vec::new() }
+    }
+
+    fn read_tasks(
+        &mut self,
+        inherited: Option<Source>,
+    ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+        if let Some(source) = &mut self.source {
+            inherited.filter(|_| source.is_bare()).into_iter().for_each(|inherited| *source = inherited);
+            if source.file().is_some_and(|path| path == std::path::Path::new("-")) {
+                return Err("a step can't read stdin; name a file".into());
+            }
+            self.job.read_tasks(source.clone())?;
+        }
+        Ok(self.job.check()?)
     }
 }
 
@@ -57,19 +73,25 @@ impl Graph {
         let outline =
             Vec::from_iter(steps.iter().map(|it| (&*it.name, it.after.iter().chain(&it.after_each))));
         let order = order(outline)?;
-        for step in &steps {
-            step.job.check().map_err(|error| BadGraph::Step(step.name.clone(), error.into()))?;
-        }
         let places: HashMap<_, _> = order.iter().map(|&at| steps[at].name.clone()).zip(0..).collect();
         let mut steps = Vec::from_iter(steps.into_iter().map(|step| {
             let named =
                 step.after.iter().map(|it| (it, false)).chain(step.after_each.iter().map(|it| (it, true)));
             let after =
                 named.map(|(name, by_index)| Dependency { job: JobId(0), step: places[name], by_index });
-            let after = after.collect();
+            let after = Vec::from_iter(after);
             (step, after)
         }));
         steps.sort_by_cached_key(|(step, _)| places[&step.name]);
+        for at in 0..steps.len() {
+            let first = steps[at]
+                .1
+                .iter()
+                .find(|it| it.by_index)
+                .and_then(|it| steps[it.step as usize].0.source.clone());
+            let step = &mut steps[at].0;
+            step.read_tasks(first).map_err(|why| BadGraph::Step(step.name.clone(), why))?;
+        }
         Ok(Self { steps })
     }
 

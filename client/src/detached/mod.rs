@@ -1,5 +1,6 @@
 //! Detached jobs: the master stores them, and they go on without their client.
 
+mod file;
 mod graph;
 mod logs;
 mod results;
