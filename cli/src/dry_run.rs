@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use kaon_client::detached::Graph;
 use kaon_client::{Job, Preview, Stream, json};
 use serde::Serialize;
 
@@ -10,6 +11,8 @@ use crate::sink::Sink;
 
 #[derive(Serialize)]
 struct Line<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    step: Option<&'a str>,
     index: u64,
     input: Option<json::Input<'a>>,
     command: Vec<Cow<'a, str>>,
@@ -22,23 +25,46 @@ struct Line<'a> {
 }
 
 pub fn print(job: Job, is_json: bool, sink: &mut Sink) -> Result<u8, Failure> {
+    print_tasks(job, None, is_json, sink)
+}
+
+/// In an order that they could run in.
+pub fn print_graph(graph: Graph, is_json: bool, sink: &mut Sink) -> Result<u8, Failure> {
+    graph.into_steps().try_fold(status::SUCCESS, |_, step| {
+        if !is_json {
+            sink.write(Stream::Stdout, format!("# {}\n", step.name).as_bytes())?;
+        }
+        print_tasks(step.job, Some(&step.name), is_json, sink)
+    })
+}
+
+fn print_tasks(job: Job, step: Option<&str>, is_json: bool, sink: &mut Sink) -> Result<u8, Failure> {
     for task in job.into_previews().map_err(Failure::usage)? {
         let task = task.map_err(Failure::usage)?;
-        let mut line = if is_json { as_json(&task) } else { as_script(&task) };
+        let mut line = if is_json { as_json(&task, step) } else { as_script(&task) };
         line.push(b'\n');
         sink.write(Stream::Stdout, &line)?;
     }
     Ok(status::SUCCESS)
 }
 
-fn as_json(task: &Preview) -> Vec<u8> {
+fn as_json(task: &Preview, step: Option<&str>) -> Vec<u8> {
     let (input, base64) = task.input.as_deref().map(|it| json::input(it, task.has_named_input)).unzip();
     let [command, env] =
         [&task.command, &task.env].map(|all| all.iter().map(|it| String::from_utf8_lossy(it)).collect());
     let [cwd, stdout, stderr] = [&task.cwd, &task.outputs[0], &task.outputs[1]]
         .map(|path| path.as_deref().map(String::from_utf8_lossy));
-    let line =
-        Line { index: task.index, input, command, env, cwd, stdout, stderr, input_base64: base64.flatten() };
+    let line = Line {
+        step,
+        index: task.index,
+        input,
+        command,
+        env,
+        cwd,
+        stdout,
+        stderr,
+        input_base64: base64.flatten(),
+    };
     serde_json::to_vec(&line).expect("strings and numbers serialize")
 }
 

@@ -30,6 +30,11 @@ impl LogPrinter {
         Self { owner: is_json.then(|| json!({"service": name})), noun: "instance", reasons: BTreeSet::new() }
     }
 
+    /// What follows is from this step of a graph.
+    pub fn move_to(&mut self, (job, step): (JobId, &str)) {
+        self.owner.iter_mut().for_each(|owner| *owner = json!({"job": job.0, "step": step}));
+    }
+
     pub fn print(&mut self, log: Log, has_more_ready: bool, sink: &mut Sink) -> Result<(), Failure> {
         match (log, self.owner.clone()) {
             (Log::Bytes(index, stream, bytes), Some(mut line)) => {

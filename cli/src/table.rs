@@ -20,13 +20,13 @@ pub fn fields<const N: usize>(fields: [(&str, Option<String>); N]) -> String {
 }
 
 /// One that may have millions of rows, and so has columns of fixed widths.
-pub struct Rows {
-    columns: &'static [(&'static str, usize)],
+pub struct Rows<'a> {
+    columns: &'a [(&'static str, usize)],
     has_begun: bool,
 }
 
-impl Rows {
-    pub fn new(columns: &'static [(&'static str, usize)]) -> Self {
+impl<'a> Rows<'a> {
+    pub fn new(columns: &'a [(&'static str, usize)]) -> Self {
         Self { columns, has_begun: false }
     }
 

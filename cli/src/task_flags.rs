@@ -21,11 +21,11 @@ pub struct Flags {
     each: Each,
     /// Print each task's command, and run nothing
     #[bpaf(long)]
-    dry_run: bool,
+    pub dry_run: bool,
 }
 
 /// Which tasks (without one of these, a single task):
-#[derive(Bpaf)]
+#[derive(Bpaf, Default, PartialEq)]
 struct Source {
     /// N tasks, with indexes from 0
     #[bpaf(long, argument::<String>("N"), parse(values::count), optional)]
@@ -54,7 +54,7 @@ struct Source {
 }
 
 /// What each one gets:
-#[derive(Bpaf, Clone)]
+#[derive(Bpaf, Clone, Default, PartialEq)]
 pub struct Launch {
     /// The command is one sh script
     #[bpaf(long)]
@@ -92,7 +92,7 @@ pub struct Launch {
 }
 
 /// How they run:
-#[derive(Bpaf, Clone)]
+#[derive(Bpaf, Clone, Default, PartialEq)]
 struct Each {
     /// Inherit no variables
     #[bpaf(long)]
@@ -158,6 +158,11 @@ pub struct Recipe {
 }
 
 impl Flags {
+    /// Whether none that describes tasks is given.
+    pub fn are_defaults(&self) -> bool {
+        (&self.source, &self.launch, &self.each) == (&Source::default(), &Launch::default(), &Each::default())
+    }
+
     pub fn max_running(&self) -> Option<u32> {
         self.each.max_running
     }

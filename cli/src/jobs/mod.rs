@@ -4,6 +4,7 @@ pub mod after;
 mod list;
 mod output;
 mod sheet;
+mod submit;
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -11,29 +12,18 @@ use std::time::Duration;
 use bpaf::Bpaf;
 use kaon_client::detached::{Changes, JobRef, Jobs};
 use kaon_client::{Constraint, JobId, JobState, Range, Stream};
-use serde_json::json;
 
 use crate::failure::{Failure, status};
 use crate::request::{Common, LONG_PATIENCE, common};
 use crate::run::plain;
 use crate::sink::Sink;
-use crate::{task_flags, values};
+use crate::values;
 
 #[derive(Bpaf)]
 pub enum Command {
     /// Hand tasks to the master, which stores them, and print the job's id
-    #[bpaf(command, usage("Usage: kaon submit [FLAGS] -- COMMAND [ARGUMENTS]"))]
-    Submit {
-        #[bpaf(external(task_flags::flags), map(Box::new))]
-        flags: Box<task_flags::Flags>,
-        /// A name to use for the job in place of its id
-        #[bpaf(long, argument("NAME"))]
-        name: Option<String>,
-        #[bpaf(external(after::after))]
-        after: Vec<JobRef>,
-        #[bpaf(external)]
-        common: Common,
-    },
+    #[bpaf(command, usage("Usage: kaon submit [FLAGS] (-- COMMAND [ARGUMENTS] | --file JOB.toml)"))]
+    Submit(#[bpaf(external(submit::args), map(Box::new))] Box<submit::Args>),
     /// List the jobs that were submitted
     #[bpaf(command)]
     Jobs {
@@ -149,18 +139,7 @@ impl One {
 
 pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Result<u8, Failure> {
     match command {
-        Command::Submit { flags, name, after, common } => {
-            let (job, shape) = flags.into_job("submit", task_command)?;
-            if shape.is_dry {
-                return crate::dry_run::print(job, common.json, sink);
-            }
-            let (mut jobs, needs, pids) = (connect(&common)?, job.needs, job.pids);
-            let after = after::resolve(&mut jobs, after)?;
-            let id = jobs.submit_after(job, name.as_deref(), &after)?.0;
-            crate::enforcement::warn_afterwards(&common.options()?, needs, pids);
-            let line = if common.json { json!({"job": id}).to_string() } else { id.to_string() };
-            sink.write(Stream::Stdout, format!("{line}\n").as_bytes())?;
-        }
+        Command::Submit(args) => return submit::run(*args, task_command, sink),
         Command::Jobs { steps: None, common } => list::jobs(&connect(&common)?.list()?, common.json, sink)?,
         Command::Jobs { steps: Some(graph), common } => {
             let mut jobs = connect(&common)?;

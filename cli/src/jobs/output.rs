@@ -18,14 +18,16 @@ pub fn results(
     sink: &mut Sink,
 ) -> Result<u8, Failure> {
     let (mut results, mut losses) = (Results::of(job, None), LogPrinter::of_job(job, is_json));
-    let mut rows = Rows::new(&[
-        ("INDEX", 8),
+    let is_graph = jobs.status(job)?.steps > 0;
+    let columns = [
+        if is_graph { ("STEP AND INDEX", 20) } else { ("INDEX", 8) },
         ("STATE", 10),
         ("ATTEMPTS", 8),
         ("SECONDS", 9),
         ("AGENT", 12),
         ("INPUT AND CAUSE", 0),
-    ]);
+    ];
+    let mut rows = Rows::new(&columns);
     while let Some(result) = if is_json { results.next(jobs)? } else { results.next_without_output(jobs)? } {
         let report = &result.report;
         if only_failed && report.succeeded() {
@@ -40,10 +42,18 @@ pub fn results(
         let words = plain(&Vec::from_iter(input.into_iter().chain(result.message())).join(": "));
         let (seconds, agent) =
             (format!("{:.3}", report.run_us as f64 / 1e6), result.agent.as_deref().unwrap_or("-"));
+        let step = result.step.as_deref().map(|step| format!("{step} ")).unwrap_or_default();
         sink.write(
             Stream::Stdout,
-            rows.line(&[&report.index, &result.state().word(), &report.attempt, &seconds, &agent, &words])
-                .as_bytes(),
+            rows.line(&[
+                &format!("{step}{}", report.index),
+                &result.state().word(),
+                &report.attempt,
+                &seconds,
+                &agent,
+                &words,
+            ])
+            .as_bytes(),
         )?;
     }
     Ok(status::SUCCESS)
@@ -72,7 +82,10 @@ pub fn logs(
                     sink.flush()?;
                 }
             }
-            log => printer.print(log, logs.is_ready(), sink)?,
+            log => {
+                logs.step().into_iter().for_each(|step| printer.move_to(step));
+                printer.print(log, logs.is_ready(), sink)?
+            }
         }
     }
     tagger.end_lines(sink)?;

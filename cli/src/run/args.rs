@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use bpaf::Bpaf;
+use kaon_client::detached::JobRef;
 use kaon_client::{Job, Options};
 
 use super::joblog::Successes;
@@ -26,6 +27,8 @@ pub struct Args {
     flags: Flags,
     #[bpaf(external)]
     pub output: Output,
+    #[bpaf(external(crate::jobs::after::after))]
+    pub after: Vec<JobRef>,
     /// Append a line of JSON to this file for each task that ends
     #[bpaf(long, argument::<PathBuf>("FILE"), parse(crate::values::file_to_write), optional)]
     pub joblog: Option<PathBuf>,
@@ -75,6 +78,10 @@ impl Args {
         let mut options = request::options(self.cluster.access.clone(), self.cluster.local)?;
         options.local_cpus = self.flags.max_running();
         Ok(options)
+    }
+
+    pub fn is_dry(&self) -> bool {
+        self.flags.dry_run
     }
 
     pub fn tracer(&self) -> Result<Option<Tracer>, Failure> {

@@ -42,6 +42,10 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     let (started, options, output) = (Instant::now(), args.options()?, args.output);
     let (tracer, done, is_direct) = (args.tracer()?, args.successes()?, args.is_direct());
     let joblog = args.joblog.clone();
+    // The inputs may be what those jobs make.
+    if !args.is_dry() && !crate::jobs::after::wait(args.after.clone(), &options)? {
+        return Ok(status::TASK_FAILED);
+    }
     let (job, mut shape, recipe) = args.into_recipe(command)?;
     let joblog = joblog.filter(|_| !shape.is_dry).map(|path| Joblog::open(&path)).transpose()?;
     let (needs, pids, on) = (job.needs, job.pids, job.on.clone());

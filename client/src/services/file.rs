@@ -69,7 +69,8 @@ impl File {
         let (mut service, time) = (Service::new(self.name, words), |time: Option<Time>| time.map(|it| it.0));
         service.needs.milli_cpus = self.cpus.map_or(service.needs.milli_cpus, |it| it.0);
         service.needs.mem_bytes = self.mem.map_or(0, |it| it.0);
-        service.needs.named = fields::named(&self.resources).map_err(|cure| format!("`resources` is wrong: {cure}"))?;
+        service.needs.named =
+            fields::named(&self.resources).map_err(|cure| format!("`resources` is wrong: {cure}"))?;
         for Health { http, tcp, command, port, interval, timeout, grace, failures } in self.health.0 {
             if http.is_none() && !tcp && command.is_none() {
                 return Err("a [[health]] table has no check; add `http`, `tcp = true` or `command`".into());

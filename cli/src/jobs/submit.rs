@@ -1,0 +1,63 @@
+//! `kaon submit`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use bpaf::Bpaf;
+use kaon_client::Stream;
+use kaon_client::detached::{Graph, JobRef};
+use serde_json::json;
+
+use super::{after, connect};
+use crate::failure::{Failure, status};
+use crate::request::{Common, common};
+use crate::sink::Sink;
+use crate::{dry_run, task_flags};
+
+#[derive(Bpaf)]
+pub struct Args {
+    #[bpaf(external(task_flags::flags))]
+    flags: task_flags::Flags,
+    /// A graph of steps, in place of a command and the flags above
+    #[bpaf(long, argument("JOB.toml"))]
+    file: Option<PathBuf>,
+    /// A name to use for the job in place of its id
+    #[bpaf(long, argument("NAME"))]
+    name: Option<String>,
+    #[bpaf(external(after::after))]
+    after: Vec<JobRef>,
+    #[bpaf(external)]
+    common: Common,
+}
+
+pub fn run(
+    Args { flags, file, name, after, common }: Args,
+    command: Vec<OsString>,
+    sink: &mut Sink,
+) -> Result<u8, Failure> {
+    let id = if let Some(file) = file {
+        if !command.is_empty() || !flags.are_defaults() {
+            return Err(Failure::usage("--file describes all the tasks")
+                .hint("put the command and its flags in a [[step]] there"));
+        }
+        let (graph, own_name) = Graph::read(&file).map_err(Failure::usage)?;
+        if flags.dry_run {
+            return dry_run::print_graph(graph, common.json, sink);
+        }
+        let mut jobs = connect(&common)?;
+        let after = after::resolve(&mut jobs, after)?;
+        jobs.submit_graph(graph, name.or(own_name).as_deref(), &after)?
+    } else {
+        let (job, shape) = flags.into_job("submit", command)?;
+        if shape.is_dry {
+            return dry_run::print(job, common.json, sink);
+        }
+        let (mut jobs, needs, pids) = (connect(&common)?, job.needs, job.pids);
+        let after = after::resolve(&mut jobs, after)?;
+        let id = jobs.submit_after(job, name.as_deref(), &after)?;
+        crate::enforcement::warn_afterwards(&common.options()?, needs, pids);
+        id
+    };
+    let line = if common.json { json!({"job": id.0}).to_string() } else { id.0.to_string() };
+    sink.write(Stream::Stdout, format!("{line}\n").as_bytes()).map(|()| status::SUCCESS)
+}
