@@ -19,13 +19,16 @@ const NOT_TEXT: &str = "it is not UTF-8 text\n  hint: in a spreadsheet, save it 
 pub(super) fn read(bytes: Bytes, name: &str, demands: &Demands) -> io::Result<(Records, Scope)> {
     let mut source = BufReader::with_capacity(64 << 10, kaon_runtime::text::decoded(bytes)?);
     let mut head = Vec::new();
-    let Some(Header { at, line, delimiter }) = header::find(&mut source, &mut head, name, demands)? else {
+    let Some(Header { at, line, delimiter, is_spaced }) =
+        header::find(&mut source, &mut head, name, demands)?
+    else {
         return Ok((
             Box::new(std::iter::empty()),
             Scope::Row(Names { are_unknown: true, ..Names::default() }),
         ));
     };
     let mut parser = Parser::new(Cursor::new(head.split_off(at)).chain(source), delimiter, line);
+    parser.spaced_delimiter = is_spaced.then_some(delimiter);
     let columns =
         parser.advance().and_then(|_| columns(&parser)).map_err(|fault| fault_at(name, line, fault))?;
     let prefix = |key: &String| {
@@ -125,6 +128,8 @@ impl<R: BufRead> Iterator for Rows<R> {
 pub(super) struct Parser<R> {
     source: R,
     core: csv_core::Reader,
+    /// The delimiter, if one space after it is to be dropped.
+    spaced_delimiter: Option<u8>,
     bytes: Vec<u8>,
     ends: Vec<usize>,
     cells: usize,
@@ -138,12 +143,22 @@ impl<R: BufRead> Parser<R> {
     pub fn new(source: R, delimiter: u8, line: u64) -> Self {
         let core = csv_core::ReaderBuilder::new().delimiter(delimiter).build();
         let (bytes, ends) = (vec![0; limits::INPUT_BYTES], vec![0; MOST_CELLS]);
-        Self { source, core, bytes, ends, cells: 0, first_line: line, line, last_byte: 0 }
+        Self {
+            source,
+            core,
+            spaced_delimiter: None,
+            bytes,
+            ends,
+            cells: 0,
+            first_line: line,
+            line,
+            last_byte: 0,
+        }
     }
 
     /// Reads the next record, and says whether there was one.
     pub fn advance(&mut self) -> Result<bool, String> {
-        let (mut written, mut has_begun) = (0, false);
+        let (mut written, mut has_begun, mut drops_space) = (0, false, false);
         self.cells = 0;
         loop {
             let input = self.source.fill_buf().map_err(|error| error.to_string())?;
@@ -151,11 +166,17 @@ impl<R: BufRead> Parser<R> {
             if is_at_end && !has_begun {
                 return Ok(false);
             }
+            if std::mem::take(&mut drops_space) && input.starts_with(b" ") {
+                self.source.consume(1);
+                continue;
+            }
+            let cell_end = self.spaced_delimiter.and_then(|it| input.iter().position(|&byte| byte == it));
             // A line's end finishes the last record, unless that is in a quote.
-            let input = if is_at_end { b"\n" } else { input };
+            let input = if is_at_end { b"\n" } else { cell_end.map_or(input, |end| &input[..=end]) };
             let (outcome, read, bytes, cells) =
                 self.core.read_record(input, &mut self.bytes[written..], &mut self.ends[self.cells..]);
             (written, self.cells) = (written + bytes, self.cells + cells);
+            drops_space = cell_end.is_some() && cells > 0;
             for &byte in &input[..read] {
                 if byte == b'\r' || byte == b'\n' {
                     self.line += u64::from(byte == b'\r' || self.last_byte != b'\r');

@@ -18,6 +18,8 @@ pub(super) struct Header {
     pub at: usize,
     pub line: u64,
     pub delimiter: u8,
+    /// Whether it is typed as `a, b, c`, so that a space is part of each delimiter.
+    pub is_spaced: bool,
 }
 
 /// One line, as one delimiter splits it.
@@ -28,6 +30,7 @@ struct Split {
     mentioned: usize,
     filled: usize,
     cells: usize,
+    is_spaced: bool,
 }
 
 struct Line {
@@ -107,6 +110,10 @@ fn read_more(source: &mut impl BufRead, head: &mut Vec<u8>) -> io::Result<bool> 
 fn split(text: &[u8], delimiter: u8, demands: &Demands) -> Split {
     let (mut parser, mut split) = (Parser::new(text, delimiter, 1), Split { delimiter, ..Split::default() });
     if let Ok(true) = parser.advance() {
+        let is_spaced = |(at, cell): (usize, &[u8])| {
+            cell.len() - cell.trim_ascii().len() == at.min(1) && !cell.ends_with(b" ")
+        };
+        split.is_spaced = parser.cells().count() > 1 && parser.cells().enumerate().all(is_spaced);
         for cell in parser.cells().map(String::from_utf8_lossy) {
             split.cells += 1;
             split.filled += usize::from(!cell.trim().is_empty());
@@ -139,6 +146,7 @@ impl Line {
             );
             return Err(fault_at(name, self.number, fault));
         }
-        Ok(Header { at: self.at, line: self.number, delimiter: self.splits[0].delimiter })
+        let Split { delimiter, is_spaced, .. } = self.splits[0];
+        Ok(Header { at: self.at, line: self.number, delimiter, is_spaced })
     }
 }

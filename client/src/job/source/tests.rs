@@ -82,6 +82,15 @@ fn a_header_is_found_with_no_name_to_go_by() {
 }
 
 #[test]
+fn a_space_belongs_to_the_delimiter_only_if_the_header_has_it_so() {
+    assert_eq!(
+        csv("{a}", "a, \"b\", c\n1, \"2, 3\",  4"),
+        Ok(vec![json!({"a": "1", "b": "2, 3", "c": " 4"})])
+    );
+    assert_eq!(csv("{a}", "a, b,c\n1, 2, 3"), Ok(vec![json!({"a": "1", "b": " 2", "c": " 3"})]));
+}
+
+#[test]
 fn an_empty_table_has_no_task() {
     for text in ["", "\n,\n", "a,b\n"] {
         assert_eq!(csv("{a}", text), Ok(vec![]));
