@@ -11,7 +11,7 @@ with kaon.Client() as client:
 from kaon._client import Agent, Client, Image
 from kaon._errors import CallError, CallTimeoutError, ClusterError, JobError, KaonError, RemoteTraceback
 from kaon._executor import Executor
-from kaon._job import Job, Output, Result, Status, Task
+from kaon._job import Job, Output, Reason, Result, Status, Task
 from kaon._native import VERSION
 from kaon._service import Instance, Service, ServiceStatus
 
@@ -29,6 +29,7 @@ __all__ = [
     "JobError",
     "KaonError",
     "Output",
+    "Reason",
     "RemoteTraceback",
     "Result",
     "Service",

@@ -5,12 +5,12 @@ import json
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import NamedTuple
 
 from kaon import _flags
-from kaon._flags import MOST_TASKS, Environment, Text, Time, Word
+from kaon._flags import MOST_PRIORITY, MOST_TASKS, Environment, Resources, Row, Text, Time, Word
 from kaon._job import Job, Status, Task
 from kaon._native import Connection
 from kaon._service import Service, ServiceStatus, status_of
@@ -66,21 +66,30 @@ class Client:
         *,
         count: int | None = None,
         array: str | range | None = None,
-        inputs: Iterable[Word] | None = None,
+        inputs: Iterable[Word] | Iterable[Row] | None = None,
         lines: Text | None = None,
         null: bool = False,
+        csv: Text | None = None,
+        jsonl: Text | None = None,
+        param: Mapping[str, Iterable[Word]] | None = None,
         shell: bool = False,
         cpus: float | str = 1,
         mem: int | str | None = None,
+        resources: Resources | None = None,
         env: Environment | None = None,
         clean_env: bool = False,
         cwd: Text | None = None,
+        stdout: Text | None = None,
+        stderr: Text | None = None,
+        send: Iterable[Text] | Text = (),
         image: str | None = None,
         volumes: Iterable[Text] = (),
         on: Iterable[str] | str = (),
         ports: int = 0,
         pids: int | None = None,
         revocable: bool = False,
+        preemptible: bool = False,
+        priority: int = 0,
         exclusive: bool = False,
         timeout: Time | None = None,
         retries: int = 0,
@@ -90,23 +99,28 @@ class Client:
         name: str | None = None,
     ) -> Job:
         """Returns once the job is stored. The keywords are the flags of `kaon submit`, and `inputs`."""
-        if isinstance(inputs, str | bytes):
-            raise TypeError("give inputs as a list; lines= takes the name of a file")
         jobs = _flags.whole("jobs", jobs)
-        common = _flags.shared((), cpus, mem, env, cwd, image, volumes, on, timeout, retries, jobs)
+        common = _flags.shared((), cpus, mem, resources, env, cwd, image, volumes, on, timeout, retries, jobs)
         flags = _flags.of_command(command, shell, ports, pids, common)._replace(
             count=_flags.whole("count", count, least=0, most=MOST_TASKS),
             array=_array(array) if isinstance(array, range) else array,
-            inputs=None if inputs is None else [_flags.word("inputs", each) for each in inputs],
             lines=_flags.path(lines),
             null=bool(null),
+            csv=_flags.path(csv),
+            jsonl=_flags.path(jsonl),
+            params=_flags.params(param),
+            stdout=_flags.path(stdout),
+            stderr=_flags.path(stderr),
+            send=_flags.paths(send),
+            preemptible=bool(preemptible),
+            priority=_flags.whole("priority", priority, least=-MOST_PRIORITY, most=MOST_PRIORITY) or 0,
             clean_env=bool(clean_env),
             max_failures=_flags.whole("max_failures", max_failures, most=MOST_TASKS),
             at_most_once=bool(at_most_once),
             revocable=bool(revocable),
             exclusive=bool(exclusive),
         )
-        return Job(self._connection, self._connection.submit(flags, name))
+        return Job(self._connection, self._connection.submit(_flags.with_inputs(flags, inputs), name))
 
     def job(self, job: int | str) -> Job:
         """The job of an id, the newest of a name, or "last"."""
@@ -129,6 +143,7 @@ class Client:
         shell: bool = False,
         cpus: float | str = 0.1,
         mem: int | str | None = None,
+        resources: Resources | None = None,
         env: Environment | None = None,
         cwd: Text | None = None,
         image: str | None = None,
@@ -151,7 +166,7 @@ class Client:
     ) -> Service:
         """Starts, updates or resumes a service. The keywords are the flags of `kaon service start`."""
         common = _flags.shared(
-            (), cpus, mem, env, cwd, image, volumes, on, timeout=None, retries=0, jobs=None
+            (), cpus, mem, resources, env, cwd, image, volumes, on, timeout=None, retries=0, jobs=None
         )
         flags = _flags.ServiceFlags(
             name=name,

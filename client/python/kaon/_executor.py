@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from kaon import _flags, _payload
-from kaon._flags import Environment, Text, Time
+from kaon._flags import Environment, Resources, Text, Time
 from kaon._functions import Functions
 from kaon._future import Future
 from kaon._native import VERSION, Blob, Calls
@@ -47,8 +47,11 @@ class Executor(futures.Executor):
         access: The access file. By default `KAON_ACCESS`, else the default one, else an embedded cluster.
         local: Use an embedded cluster, whatever is configured.
         cpus, mem: What each executor needs, such as 0.5 and "2GiB".
+        resources: What else it needs, such as {"gpu": 1}.
         env: Variables on top of the caller's. None forwards one that isn't inherited.
         cwd: Where executors start. By default, the caller's directory.
+        send: Files and folders that are copied once to each agent, into a scratch folder. Executors start
+            there, and import from there first.
         image, volumes: A container for each executor, and its mounts, such as ["data:/data:ro"]. The
             image must hold Python and kaon. The caller's variables and directory are then not inherited.
         timeout: The longest that one call may run, in seconds or such as "5m". Its executor is then replaced.
@@ -65,8 +68,10 @@ class Executor(futures.Executor):
         local: bool = False,
         cpus: float | str = 1,
         mem: int | str | None = None,
+        resources: Resources | None = None,
         env: Environment | None = None,
         cwd: Text | None = None,
+        send: Iterable[Text] | Text = (),
         image: str | None = None,
         volumes: Iterable[Text] = (),
         on: Iterable[str] | str = (),
@@ -83,9 +88,13 @@ class Executor(futures.Executor):
             b"" if initializer is None else _payload.dump((initializer, tuple(initargs)), "the initializer")
         )
         wanted = "{}.{}".format(*sys.version_info)
-        command = [python or sys.executable, "-c", _BOOTSTRAP, wanted, VERSION, *_own_path()]
-        flags = _flags.shared(command, cpus, mem, env, cwd, image, volumes, on, timeout, retries, max_workers)
-        self._calls = Calls(_flags.cluster(access, local, max_workers), flags)
+        sent = _flags.paths(send)
+        path = [os.curdir, *_own_path()] if sent else _own_path()
+        command = [python or sys.executable, "-c", _BOOTSTRAP, wanted, VERSION, *path]
+        flags = _flags.shared(
+            command, cpus, mem, resources, env, cwd, image, volumes, on, timeout, retries, max_workers
+        )
+        self._calls = Calls(_flags.cluster(access, local, max_workers), flags._replace(send=sent))
         self._pool = Pool(self._calls)
         self._pool.keepsake = self._calls.share(setup)
         self._functions = Functions(self._calls.share)

@@ -1,17 +1,21 @@
 """Keywords, in the form that the native half reads."""
 
+import json
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Text = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Word = Text | int | float
 Environment = Mapping[str, Word | None]
+Row = Mapping[str, Any]
+Resources = Mapping[str, int] | str
 Time = float | str | timedelta
 
 MOST_TASKS = 10**12
+MOST_PRIORITY = 2**31 - 1
 MOST_PIDS = 2**22
 
 
@@ -26,6 +30,7 @@ class Flags(NamedTuple):
     command: Sequence[str]
     cpus: str
     mem: str | None
+    resources: Sequence[str]
     env: Sequence[tuple[str, str | None]]
     cwd: str | None
     image: str | None
@@ -40,6 +45,15 @@ class Flags(NamedTuple):
     inputs: Sequence[str] | None = None
     lines: str | None = None
     null: bool = False
+    csv: str | None = None
+    jsonl: str | None = None
+    rows: str | None = None
+    params: Sequence[tuple[str, Sequence[str]]] = ()
+    stdout: str | None = None
+    stderr: str | None = None
+    send: Sequence[str] = ()
+    preemptible: bool = False
+    priority: int = 0
     shell: bool = False
     clean_env: bool = False
     max_failures: int | None = None
@@ -78,6 +92,7 @@ def shared(
     command: Sequence[Word],
     cpus: float | str,
     mem: int | str | None,
+    resources: Resources | None,
     env: Environment | None,
     cwd: Text | None,
     image: str | None,
@@ -94,11 +109,14 @@ def shared(
         command=[word("the command", each) for each in command],
         cpus=str(cpus),
         mem=size(mem),
+        resources=[resources]
+        if isinstance(resources, str)
+        else [f"{name}={count}" for name, count in (resources or {}).items()],
         env=[(name, None if value is None else word("env", value)) for name, value in (env or {}).items()],
         cwd=path(cwd),
         image=image,
         volumes=[os.fsdecode(volume) for volume in volumes],
-        on=[on] if isinstance(on, str) else list(on),
+        on=conditions(on),
         timeout=duration(timeout),
         retries=whole("retries", retries, least=0) or 0,
         jobs=jobs,
@@ -118,6 +136,36 @@ def of_command(
         ports=whole("ports", ports, least=0) or 0,
         pids=whole("pids", pids, most=MOST_PIDS),
     )
+
+
+def with_inputs(flags: Flags, inputs: Iterable[Word] | Iterable[Row] | None) -> Flags:
+    """Adds a task for each word, or for each dict."""
+    if inputs is None:
+        return flags
+    if isinstance(inputs, str | bytes | Mapping):
+        raise TypeError("give inputs as a list; lines= takes the name of a file, and param= a dict")
+    items: list[Any] = list(inputs)
+    if not items or not all(isinstance(item, Mapping) for item in items):
+        return flags._replace(inputs=[word("inputs", item) for item in items])
+    encoder = json.JSONEncoder(allow_nan=False, default=lambda value: word("a row of inputs", value))
+    return flags._replace(rows="\n".join(encoder.encode(dict(item)) for item in items))
+
+
+def params(param: Mapping[str, Iterable[Word]] | None) -> list[tuple[str, list[str]]]:
+    lists = {} if param is None else param
+    if not isinstance(lists, Mapping) or any(isinstance(values, str | bytes) for values in lists.values()):
+        raise TypeError('give param as a dict of lists, such as {"size": [1, 2]}')
+    return [(name, [word("param", value) for value in values]) for name, values in lists.items()]
+
+
+def conditions(on: Iterable[str] | str) -> list[str]:
+    return [on] if isinstance(on, str) else list(on)
+
+
+def paths(texts: Iterable[Text] | Text) -> list[str]:
+    return [
+        os.fsdecode(text) for text in ([texts] if isinstance(texts, str | bytes | os.PathLike) else texts)
+    ]
 
 
 def size(mem: int | str | None) -> str | None:

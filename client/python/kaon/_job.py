@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kaon import _flags
 from kaon._errors import JobError
@@ -20,7 +20,7 @@ class Result(NamedTuple):
 
     job: int
     index: int  # type: ignore[assignment]
-    input: str | None
+    input: str | dict[str, Any] | None
     state: str
     reason: str | None
     message: str | None
@@ -59,6 +59,16 @@ class Status(NamedTuple):
     submitted: float
     ended: float | None
     note: str | None
+    user: str
+    priority: int
+
+
+class Reason(NamedTuple):
+    """Something that a job waits for, and what would change that."""
+
+    waits_for: str
+    message: str
+    cure: str
 
 
 class Task(NamedTuple):
@@ -92,6 +102,10 @@ class Job:
 
     def status(self) -> Status:
         return Status(**self._connection.status(str(self.id)))
+
+    def explain(self) -> list[Reason]:
+        """What it waits for. With no reason, nothing of it waits."""
+        return [Reason(*reason) for reason in self._connection.explain(self.id)]
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits for the job's end, and says whether every task succeeded."""
@@ -129,11 +143,18 @@ class Job:
         self._connection.cancel(self.id)
 
     def retry(
-        self, *, mem: int | str | None = None, timeout: Time | None = None, max_failures: int | None = None
+        self,
+        *,
+        mem: int | str | None = None,
+        timeout: Time | None = None,
+        max_failures: int | None = None,
+        on: Iterable[str] | str = (),
     ) -> None:
         """Runs again every task that did not succeed. The job must have ended."""
         max_failures = _flags.whole("max_failures", max_failures, most=_flags.MOST_TASKS)
-        self._connection.retry(self.id, _flags.size(mem), _flags.duration(timeout), max_failures)
+        self._connection.retry(
+            self.id, _flags.size(mem), _flags.duration(timeout), max_failures, _flags.conditions(on)
+        )
 
     def forget(self) -> None:
         """Deletes the job, which must have ended, with its results and its output."""

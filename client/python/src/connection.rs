@@ -13,7 +13,7 @@ use kaon_client::{Client, Error, JobId, JobInfo, Line, Options, TaskState, value
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::job::{Flags, invalid, parse};
+use crate::job::{Flags, constraints, invalid, parse};
 use crate::readers::{AnyLogs, LogReader, ResultReader};
 use crate::services::{self, ServiceFlags};
 use crate::{ClusterError, interruptibly, locked, to_exception};
@@ -124,12 +124,19 @@ impl Connection {
         mem: Option<String>,
         timeout: Option<String>,
         max_failures: Option<u64>,
+        on: Vec<String>,
     ) -> PyResult<()> {
         let mut changes = Changes::default();
         changes.mem_bytes = mem.map(|text| parse("mem", text, values::size)).transpose()?;
         changes.timeout = timeout.map(|text| parse("timeout", text, values::duration)).transpose()?;
         changes.max_failures = max_failures;
+        changes.on = constraints(on)?;
         self.with(py, |jobs: &mut Jobs| jobs.retry(JobId(job), &changes).map(drop))
+    }
+
+    fn explain(&self, py: Python<'_>, job: u64) -> PyResult<Vec<(&'static str, String, String)>> {
+        let reasons = self.with(py, |jobs: &mut Jobs| jobs.explain(JobId(job)))?;
+        Ok(reasons.into_iter().map(|it| (it.obstacle.word(), it.message, it.cure)).collect())
     }
 
     fn forget(&self, py: Python<'_>, job: u64) -> PyResult<()> {
@@ -281,5 +288,7 @@ fn fields(py: Python<'_>, info: JobInfo) -> PyResult<Bound<'_, PyDict>> {
     fields.set_item("submitted", seconds(info.submitted_us))?;
     fields.set_item("ended", info.ended_us.map(seconds))?;
     fields.set_item("note", Some(&info.note).filter(|note| !note.is_empty()))?;
+    fields.set_item("user", &info.user)?;
+    fields.set_item("priority", info.priority)?;
     Ok(fields)
 }

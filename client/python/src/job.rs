@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use kaon_client::{Job, Source, Variable, values};
+use kaon_client::{Constraint, Job, Named, Param, Source, Variable, values};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -18,17 +18,27 @@ pub struct Flags {
     inputs: Option<Vec<OsString>>,
     lines: Option<PathBuf>,
     null: bool,
+    csv: Option<PathBuf>,
+    jsonl: Option<PathBuf>,
+    rows: Option<String>,
+    params: Vec<(String, Vec<String>)>,
     shell: bool,
     cpus: String,
     mem: Option<String>,
+    resources: Vec<String>,
     env: Vec<(OsString, Option<OsString>)>,
     clean_env: bool,
     cwd: Option<PathBuf>,
+    stdout: Option<PathBuf>,
+    stderr: Option<PathBuf>,
+    send: Vec<PathBuf>,
     image: Option<String>,
     volumes: Vec<OsString>,
     ports: u32,
     pids: Option<u32>,
     revocable: bool,
+    preemptible: bool,
+    priority: i32,
     exclusive: bool,
     on: Vec<String>,
     timeout: Option<String>,
@@ -39,7 +49,7 @@ pub struct Flags {
 }
 
 impl Flags {
-    /// It reads `lines`, and so may block.
+    /// It reads files, and so may block.
     pub fn into_job(self) -> PyResult<Job> {
         let job = self.into_unchecked_job()?;
         job.check().map_err(invalid)?;
@@ -50,6 +60,9 @@ impl Flags {
         let mut job = Job::new(self.command);
         job.needs.milli_cpus = parse("cpus", self.cpus, |text| text.parse())?;
         job.needs.mem_bytes = self.mem.map_or(Ok(0), |text| parse("mem", text, values::size))?;
+        let needs =
+            self.resources.into_iter().map(|text| parse("a resource", text, |text| Named::parse_need(&text)));
+        job.needs.named = Named::new(needs.collect::<PyResult<Vec<_>>>()?).map_err(invalid)?;
         job.timeout = self.timeout.map(|text| parse("timeout", text, values::duration)).transpose()?;
         job.env = self.env.into_iter().map(|(name, value)| Variable { name, value }).collect();
         (job.shell, job.clean_env, job.cwd, job.at_most_once) =
@@ -58,19 +71,22 @@ impl Flags {
         let volumes = self.volumes.into_iter().map(|text| parse("a volume", text, values::volume));
         (job.image, job.volumes) = (self.image, volumes.collect::<PyResult<_>>()?);
         (job.ports, job.pids, job.revocable) = (self.ports, self.pids, self.revocable);
-        job.exclusive = self.exclusive;
-        job.on = self
-            .on
-            .into_iter()
-            .map(|text| parse("on", text, |text| text.parse()))
-            .collect::<PyResult<_>>()?;
+        (job.exclusive, job.preemptible, job.priority) = (self.exclusive, self.preemptible, self.priority);
+        (job.stdout, job.stderr, job.send) = (self.stdout, self.stderr, self.send);
+        job.on = constraints(self.on)?;
         let mut source = Source::default();
         source.array = self.array.map(|text| parse("array", text, values::ranges)).transpose()?;
         source.inputs = self.inputs.map(|inputs| inputs.into_iter().map(OsString::into_vec).collect());
         (source.count, source.lines, source.nul) = (self.count, self.lines, self.null);
+        (source.csv, source.jsonl, source.rows) = (self.csv, self.jsonl, self.rows.map(String::into_bytes));
+        source.params = self.params.into_iter().map(|(name, values)| Param { name, values }).collect();
         job.read_tasks(source).map_err(invalid)?;
         Ok(job)
     }
+}
+
+pub fn constraints(texts: Vec<String>) -> PyResult<Vec<Constraint>> {
+    texts.into_iter().map(|text| parse("on", text, |text| text.parse())).collect()
 }
 
 pub fn parse<S: Clone + Debug, T>(

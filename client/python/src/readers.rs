@@ -9,6 +9,7 @@ use kaon_client::limits::CAPTURED_BYTES;
 use kaon_client::services;
 use kaon_client::{Stream, TaskResult};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyBytes, PyDict};
 
 use crate::connection::Connection;
@@ -72,10 +73,16 @@ impl LogReader {
 }
 
 fn fields<'py>(py: Python<'py>, result: &TaskResult) -> PyResult<Bound<'py, PyDict>> {
+    static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let (report, fields) = (&result.report, PyDict::new(py));
     fields.set_item("job", result.job.0)?;
     fields.set_item("index", report.index)?;
-    fields.set_item("input", result.input.as_deref().map(OsStr::from_bytes))?;
+    match result.input.as_deref().map(OsStr::from_bytes) {
+        Some(row) if result.has_named_input => {
+            fields.set_item("input", LOADS.import(py, "json", "loads")?.call1((row,))?)
+        }
+        line => fields.set_item("input", line),
+    }?;
     fields.set_item("state", result.state().word())?;
     fields.set_item("reason", result.reason())?;
     fields.set_item("message", result.message())?;
