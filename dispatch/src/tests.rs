@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{Credit, JobEnd, Leased, Reports, Returned, Submit, Task};
+use kaon_schema::message::{Credit, Input, Inputs, JobEnd, Leased, Reports, Returned, Submit, Task};
 use kaon_schema::{
     AgentId, ClaimId, JobId, LeaseId, Message, MilliCpus, Outcome, Policy, Range, Report, Resources,
     Template, Word, limits,
@@ -209,6 +209,17 @@ fn a_task_that_kills_agents_takes_no_other_along() {
 }
 
 #[test]
+fn inputs_take_the_indexes_that_their_job_names_and_no_others() {
+    let ranges = vec![Range { first: 4, step: 3, count: 2 }];
+    let mut world = World::new(Submit { streamed: true, ranges, ..submit(0, Policy::default()) }, &[3]);
+    let inputs = |count| Inputs { inputs: vec![Input::default(); count], ..Inputs::default() };
+    assert!(world.dispatcher.on_inputs(inputs(2), world.now).is_ok());
+    assert!(world.dispatcher.on_inputs(inputs(1), world.now).is_err());
+    world.step();
+    assert_eq!(world.indexes_on(0), [4, 7]);
+}
+
+#[test]
 fn one_task_that_cannot_start_holds_up_none_that_has_another_program() {
     let mut job = submit(9, Policy::default());
     Arc::make_mut(&mut job.template).argv[0].push_hole(kaon_schema::Filler::Index);
@@ -285,7 +296,7 @@ fn an_agent_is_benched_only_once_its_tasks_start_elsewhere() {
 fn a_job_pauses_while_its_client_is_behind() {
     let mut world = World::new(submit(2, Policy::default()), &[1]);
     world.finish(0, Report { stdout: vec![0; limits::JOB_WINDOW_BYTES as usize], ..exit(0) });
-    assert_eq!(world.indexes_on(0), []);
+    assert!(world.indexes_on(0).is_empty());
     world.dispatcher.on_credit(&Credit { bytes: limits::JOB_WINDOW_BYTES, ..Credit::default() });
     world.step();
     assert_eq!(world.indexes_on(0), [1]);
