@@ -36,6 +36,7 @@ class ServiceStatus(NamedTuple):
     image: str | None
     command: str
     note: str | None
+    user: str
     members: list[Instance]
 
 

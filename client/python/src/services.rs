@@ -71,6 +71,7 @@ pub fn fields<'py>(py: Python<'py>, info: &ServiceInfo) -> PyResult<Bound<'py, P
     fields.set_item("mem_bytes", info.needs.mem_bytes)?;
     fields.set_item("image", text(&info.image))?;
     fields.set_item("command", &info.command)?;
+    fields.set_item("user", &info.user)?;
     fields.set_item("note", text(&info.note))?;
     fields.set_item("members", members.collect::<PyResult<Vec<_>>>()?)?;
     Ok(fields)
