@@ -10,8 +10,8 @@ use kaon_master::{Mail, Parts, Settings, Tokens};
 use kaon_runtime::{Arrival, ConnId, LinkError, Network, Post, Sender, Shard};
 use kaon_schema::message::*;
 use kaon_schema::{
-    Amount, Chunk, ClaimId, Inbox, JobId, LeaseId, Message, MilliCpus, Named, Policy, Range, Report, Resources, Supervision,
-    Template, VERSION, Word, limits,
+    Amount, Chunk, ClaimId, Inbox, JobId, LeaseId, Message, MilliCpus, Named, Policy, Range, Report,
+    Resources, Supervision, Template, VERSION, Word, limits,
 };
 
 pub const CPU: Resources = Resources::new(MilliCpus(1000), 0);
@@ -106,8 +106,14 @@ pub fn samples() -> Vec<Message> {
             ..Template::default()
         })
     };
-    let policy =
-        Policy { needs: CPU, retries: 1, max_failures: Some(3), max_running: Some(3), priority: 1, ..Policy::default() };
+    let policy = Policy {
+        needs: CPU,
+        retries: 1,
+        max_failures: Some(3),
+        max_running: Some(3),
+        priority: 1,
+        ..Policy::default()
+    };
     let submit = |streamed, is_detached: bool| {
         let (ranges, detach) =
             (vec![Range { first: 1, step: 1, count: 5 }], is_detached.then(Detach::default));
@@ -133,8 +139,10 @@ pub fn samples() -> Vec<Message> {
         ..Report::default()
     };
     let chunk = Chunk { index: 1, attempt: 1, bytes: b"a".into(), offset: 1, ..Chunk::default() };
-    let control =
-        |verb| Control { job, verb, round: 0, mem_bytes: one, timeout_us: one, max_failures: one, on: Vec::new() }.into();
+    let control = |verb| {
+        Control { job, verb, round: 0, mem_bytes: one, timeout_us: one, max_failures: one, on: Vec::new() }
+            .into()
+    };
     let resize = |direct, slots| {
         Resize {
             lease,
@@ -213,14 +221,17 @@ pub fn samples() -> Vec<Message> {
     );
     let with_gpu = Resources { named: Named::new([("gpu".parse().unwrap(), 1)]).unwrap(), ..CPU };
     // Every connection is the admin's, so only that user's quota and account bear on any claim.
-    for (name, role, fingerprint) in [("a", Role::User, "1".repeat(64)), ("admin", Role::Admin, String::new())] {
+    for (name, role, fingerprint) in
+        [("a", Role::User, "1".repeat(64)), ("admin", Role::Admin, String::new())]
+    {
         let quota = vec![Amount { name: "cpus".into(), count: 1000 }];
         let user = UserInfo { unix_user: "a".into(), weight: 2, quota, ..UserInfo::new(name, role) };
         all.push(PutUser { user, is_new: !fingerprint.is_empty(), fingerprint }.into());
     }
     for recall in [Recall::Evict, Recall::Revoke] {
         let account = Some(Account { user: "a".into(), unix_user: "a".into(), is_admin: true });
-        let order = Resize { lease, epoch: 1, incarnation: 1, claim, slot: CPU, slots: 1, ..Resize::default() };
+        let order =
+            Resize { lease, epoch: 1, incarnation: 1, claim, slot: CPU, slots: 1, ..Resize::default() };
         all.push(Resize { account, recall, ..order }.into());
     }
     all.extend::<[Message; _]>([

@@ -64,12 +64,14 @@ fn clear_room(books: &mut Books, id: AgentId, taker: ClaimId) {
 fn gives_way(books: &Books, giver: ClaimId, taker: ClaimId) -> bool {
     let (rich, poor) = (&books.claims[&giver], &books.claims[&taker]);
     let share = |it: &Claim| share_for(books, poor, it.terms.user, books.usage(it.terms.user).for_jobs);
+    let takes_all = poor.terms.slot.milli_cpus >= books.usage(rich.terms.user).for_jobs.milli_cpus;
     match () {
         () if rich.is_service() || poor.is_service() => !rich.is_service(),
         () if rich.terms.user == poor.terms.user => {
             rich.terms.priority <= poor.terms.priority || rich.unmet() == 0
         }
-        // A preemptible task that got a poorer user's slot would be evicted for their next task.
+        // A preemptible task that took a user's last slots, or a poorer one's, would be evicted for their next task.
+        () if poor.terms.is_preemptible && !rich.terms.is_preemptible && takes_all => false,
         () if rich.unmet() > 0 || poor.terms.is_preemptible => share(poor) == 0 || share(rich) > share(poor),
         () => true,
     }

@@ -168,6 +168,14 @@ fn a_starved_user_gets_the_slot_of_a_preemptible_task_before_any_other() {
 }
 
 #[test]
+fn an_evicted_task_does_not_take_back_the_slot_that_it_would_lose_again() {
+    let mut world = World::new(&[CPU]);
+    world.arrive(1, preemptible(1), 1);
+    world.arrive(2, terms(2, CPU), FLOOD);
+    assert_eq!((world.run([1, 2]), &world.evicted[..]), ([0, 200], &[1][..]));
+}
+
+#[test]
 fn no_task_is_evicted_for_its_own_user_nor_by_turns() {
     for latecomer in [Terms { priority: 9, ..terms(1, CPU) }, preemptible(2)] {
         let mut world = World::new(&[CPU]);
@@ -236,11 +244,11 @@ proptest! {
             }
         }
         prop_assert!(world.evicted.iter().all(|&claim| jobs[claim as usize].3));
-        // A job may wait behind other users for as long as its own has a share through another.
+        // A job may wait behind other users if it is preemptible, or its user has a share through another.
         let is_contended = jobs.iter().any(|job| job.0 != jobs[0].0);
         for claim in unserved {
             let has_share = |(other, job): (u64, &(u32, _, _, _))| job.0 == jobs[claim as usize].0 && other < claim;
-            prop_assert!(is_contended && (0..).zip(&jobs).any(has_share), "claim {claim} starves");
+            prop_assert!(is_contended && (jobs[claim as usize].3 || (0..).zip(&jobs).any(has_share)), "claim {claim} starves");
         }
     }
 }
