@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{ChildStdout, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -68,13 +69,13 @@ pub fn status(cluster: &Cluster, job: &str) -> Value {
     about(cluster, &format!("status {job} --json")).exits(0).json().remove(0)
 }
 
-/// A user with these further flags, whose tasks can use a [`Scratch`] on any agent.
+/// A user with these further flags, whose tasks run as `nobody` on an agent of root's.
 pub fn user(cluster: &Cluster, name: &str, flags: &str) -> User {
-    let flags = ["--role", "user", "--unix-user", "root"].into_iter().chain(flags.split_whitespace());
+    let flags = ["--role", "user", "--unix-user", "nobody"].into_iter().chain(flags.split_whitespace());
     cluster.add_user(name, &Vec::from_iter(flags))
 }
 
-/// Commands with another token than the admin's. Their words are split at spaces.
+/// Commands with another token than the admin's. Their words are split at spaces, and they start in `/`.
 pub trait Bearer {
     /// A command that takes a script for its tasks.
     fn shell(&self, words: &str, script: impl ToString) -> Command;
@@ -90,12 +91,12 @@ pub trait Bearer {
 impl Bearer for User {
     fn shell(&self, words: &str, script: impl ToString) -> Command {
         let mut kaon = self.kaon(&Vec::from_iter(words.split_whitespace()));
-        kaon.args(["--shell", "--", &script.to_string()]);
+        kaon.args(["--shell", "--", &script.to_string()]).current_dir("/");
         kaon
     }
 
     fn about(&self, words: &str) -> Ran {
-        self.kaon(&Vec::from_iter(words.split(' '))).finish()
+        self.kaon(&Vec::from_iter(words.split(' '))).current_dir("/").finish()
     }
 }
 
@@ -204,6 +205,13 @@ pub struct Scratch(TempDir);
 impl Scratch {
     pub fn new() -> Self {
         Self(TempDir::new().unwrap())
+    }
+
+    /// One that the tasks of any [`user`] can write in.
+    pub fn shared() -> Self {
+        let scratch = Self::new();
+        fs::set_permissions(scratch.0.path(), fs::Permissions::from_mode(0o777)).unwrap();
+        scratch
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -42,7 +42,7 @@ fn a_quota_holds_over_all_of_a_users_work_until_it_is_raised() {
 
 #[test]
 fn floods_share_by_weight_however_many_jobs_each_user_has() {
-    let (cluster, scratch, sleeps) = (cluster(&[4, 4]), Scratch::new(), [Sleep::new(), Sleep::new()]);
+    let (cluster, scratch, sleeps) = (cluster(&[4, 4]), Scratch::shared(), [Sleep::new(), Sleep::new()]);
     let users = [user(&cluster, "ada", ""), user(&cluster, "bob", "--weight 3")];
     // Tasks are short until there is a file, and then keep their slots.
     for at in [0, 0, 1] {
@@ -57,7 +57,7 @@ fn floods_share_by_weight_however_many_jobs_each_user_has() {
 
 #[test]
 fn a_users_jobs_run_in_the_order_of_their_priorities() {
-    let (mut cluster, scratch) = (cluster(&[]), Scratch::new());
+    let (mut cluster, scratch) = (cluster(&[]), Scratch::shared());
     let ada = user(&cluster, "ada", "");
     let hold = ada.submitted("--priority 9", scratch.gate("go"));
     cluster.add_agent("a", &["--cpus", "1"]);
@@ -78,7 +78,7 @@ fn a_users_jobs_run_in_the_order_of_their_priorities() {
 #[test]
 fn a_preemptible_task_gives_way_to_a_starved_user_and_runs_again_free_of_charge() {
     for words in ["run", "run --direct"] {
-        let (cluster, scratch, sleep) = (cluster(&[1]), Scratch::new(), Sleep::new());
+        let (cluster, scratch, sleep) = (cluster(&[1]), Scratch::shared(), Sleep::new());
         let (ada, bob) = (user(&cluster, "ada", ""), user(&cluster, "bob", ""));
         let script = format!("test -e {} || exec {sleep}", scratch.file("done"));
         let yielding = ada.shell(&format!("{words} --preemptible --json"), script).start();

@@ -34,7 +34,7 @@ fn a_token_is_kept_as_a_hash_and_outlasts_a_restart() {
 
     let listed = about(&cluster, "token list --json").exits(0);
     let quota = json!({"cpus": 1.5, "gpu": 2, "mem_bytes": 1 << 30});
-    let expected = json!({"name": "ada", "role": "user", "unix_user": "root", "weight": 2, "quota": quota});
+    let expected = json!({"name": "ada", "role": "user", "unix_user": "nobody", "weight": 2, "quota": quota});
     assert_eq!(
         (listed.column("name"), &listed.json()[0]),
         (vec!["ada".into(), "admin".into(), "agent".into()], &expected)
@@ -195,7 +195,7 @@ fn an_agent_that_has_joined_is_no_client() {
 
 #[test]
 fn a_role_that_runs_nothing_is_told_so() {
-    let (cluster, scratch) = (cluster(&[1]), Scratch::new());
+    let (cluster, scratch) = (cluster(&[1]), Scratch::shared());
     for (role, why) in [("agent", "can only join agents"), ("viewer", "can only list")] {
         let bearer = cluster.add_user(&format!("some-{role}"), &["--role", role]);
         for words in ["run", "run --direct", "submit", "service start web"] {
@@ -287,7 +287,7 @@ fn others_see_a_job_and_a_service_listed_and_can_neither_read_nor_change_them() 
 
 #[test]
 fn nobody_else_cancels_an_attached_run() {
-    let (mut cluster, scratch) = (Cluster::start(KAON, &["--shards", "1"]), Scratch::new());
+    let (mut cluster, scratch) = (Cluster::start(KAON, &["--shards", "1"]), Scratch::shared());
     cluster.add_agent("a", &["--cpus", "1"]);
     let script =
         format!("echo $KAON_JOB > {0}.new; mv {0}.new {0}; {1}", scratch.file("job"), scratch.gate("go"));

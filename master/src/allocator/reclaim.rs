@@ -189,9 +189,14 @@ fn set_aside(books: &mut Books, claim: ClaimId, agent: AgentId) {
 fn can_set_aside(books: &Books, claim: ClaimId, id: AgentId) -> bool {
     let (claim, agent) = (&books.claims[&claim], &books.agents[&id]);
     let yields = |other: Reservation| {
+        let ahead = &books.claims[&other.claim];
+        // It may be that nobody gives way to a preemptible claim.
+        let is_firmer =
+            ahead.terms.is_preemptible && !claim.terms.is_preemptible && ahead.terms.user != claim.terms.user;
         !other.urgent
-            || (claim.is_service() && !books.claims[&other.claim].is_service())
-            || may_pass(claim, &books.claims[&other.claim], agent)
+            || (claim.is_service() && !ahead.is_service())
+            || is_firmer
+            || may_pass(claim, ahead, agent)
     };
     agent.attainable().covers(claim.terms.slot) && claim.welcomes(id) && agent.reservation.is_none_or(yields)
 }

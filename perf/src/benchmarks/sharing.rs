@@ -26,16 +26,22 @@ type Shape = (usize, u32);
 fn start(settings: &Settings, (agents, cpus): Shape, weights: [u32; 2]) -> (Cluster, [User; 2]) {
     let mut cluster = Cluster::start(&settings.kaon, &[]);
     (0..agents).for_each(|number| cluster.add_agent(&format!("a{number}"), &["--cpus", &cpus.to_string()]));
-    let account = rustix::process::geteuid().as_raw().to_string();
     let users = [("first", weights[0]), ("second", weights[1])].map(|(name, weight)| {
-        cluster.add_user(name, &["--role", "user", "--unix-user", &account, "--weight", &weight.to_string()])
+        cluster.add_user(name, &["--role", "user", "--unix-user", "nobody", "--weight", &weight.to_string()])
     });
     (cluster, users)
 }
 
+/// One that any account can start.
+fn job(command: &[&str]) -> Job {
+    let mut job = Job::new(command);
+    job.cwd = Some("/".into());
+    job
+}
+
 /// Runs short tasks until it is over, and counts those that end.
 fn flood(mut client: Client, ended: &AtomicU64, is_over: &AtomicBool) -> Result<()> {
-    let mut job = Job::new(SHORT);
+    let mut job = job(SHORT);
     job.tasks = Tasks::count(1 << 30);
     let mut run = client.run(job)?;
     while !is_over.load(Ordering::Relaxed) {
@@ -73,7 +79,7 @@ fn during_floods<const N: usize, T>(
 fn time_start(client: &mut Client) -> Result<u64> {
     std::thread::sleep(PAUSE);
     let (submitted, mut spawned_ns) = (Duration::try_from(clock_gettime(ClockId::Monotonic))?, 0);
-    run_job(client, Job::new(TRUE), |result| spawned_ns = result.report.spawned_ns)?;
+    run_job(client, job(TRUE), |result| spawned_ns = result.report.spawned_ns)?;
     spawned_ns.checked_sub(submitted.as_nanos() as u64).context("the agent has another clock")
 }
 

@@ -79,7 +79,7 @@ impl UserInfo {
                 Err("a token's name has 1 to 128 letters, digits, dots, dashes and underscores")
             }
             () if !self.unix_user.is_empty() && !is_name(&self.unix_user.replace(['@', '$'], "_")) => {
-                Err("give a Unix account by its name or its number")
+                Err("give a Unix account by its name")
             }
             () if !(1..=10_000).contains(&self.weight) => Err("give a whole weight from 1 to 10000"),
             () if !may_run && *self != Self::new(&self.name, self.role) => {
