@@ -46,7 +46,7 @@ use crate::sink::Sink;
 enum Command {
     /// Run tasks and print their output
     #[bpaf(command, usage("Usage: kaon run [FLAGS] -- COMMAND [ARGUMENTS]"), footer(run::EXAMPLES))]
-    Run(#[bpaf(external(run::args))] run::Args),
+    Run(#[bpaf(external(run::args), map(Box::new))] Box<run::Args>),
     Jobs(#[bpaf(external(jobs::command))] jobs::Command),
     /// Measure and compare commands, on cores of their own
     #[bpaf(command, usage("Usage: kaon bench [FLAGS] 'COMMAND'..."), footer(bench::EXAMPLES))]
@@ -104,7 +104,7 @@ fn follow_arguments() -> Result<u8, Failure> {
         words.push("--help".into());
     }
     match command().run_inner(bpaf::Args::from(&words[..]).set_name("kaon")) {
-        Ok(Command::Run(args)) => run::run(args, task_command),
+        Ok(Command::Run(args)) => run::run(*args, task_command),
         Ok(Command::Jobs(command)) => Sink::with(|sink| jobs::run(command, task_command, sink)),
         Ok(Command::Bench(args)) => Sink::with(|sink| bench::run(args, sink)),
         Ok(Command::Service(command)) => Sink::with(|sink| services::run(command, task_command, sink)),
