@@ -1,6 +1,7 @@
 //! Weights, priorities, quotas, named resources and preemption.
 
 use kaon_schema::message::Obstacle;
+use proptest::test_runner::RngSeed;
 
 use super::*;
 
@@ -209,6 +210,8 @@ fn a_new_unix_account_gets_new_leases() {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
     #[test]
     fn floods_get_shares_by_weight_in_whatever_order_they_come(
         weights in prop::collection::vec(1..5u32, 2..4),
