@@ -48,7 +48,7 @@ struct Source {
     /// A task for each value, as {NAME}; repeatable, and crossed with the others and with one flag above
     #[bpaf(long("param"), argument("NAME=a,b,c"), many)]
     params: Vec<Param>,
-    /// For run: one task on each agent that is up and meets --on
+    /// One task on each agent that is up and meets --on
     #[bpaf(long)]
     each_agent: bool,
 }
@@ -167,16 +167,7 @@ impl Flags {
         self.each.max_running
     }
 
-    /// `verb` is the command that has them.
-    pub fn into_job(self, verb: &str, command: Vec<OsString>) -> Result<(Job, Shape), Failure> {
-        if self.source.each_agent {
-            return Err(Failure::usage(format!("{verb} doesn't take --each-agent"))
-                .hint("use kaon run, or name an agent with --on name=NODE"));
-        }
-        self.into_recipe(verb, command).map(|(job, shape, _)| (job, shape))
-    }
-
-    /// The same, with what makes more jobs like it.
+    /// Also gives what makes more jobs like it. `verb` is the command that has them.
     pub fn into_recipe(self, verb: &str, command: Vec<OsString>) -> Result<(Job, Shape, Recipe), Failure> {
         if command.is_empty() && (self.launch.image.is_none() || self.launch.shell) {
             return Err(Failure::usage("no command is given")

@@ -275,7 +275,10 @@ impl Template {
     pub fn starts_alike(&self) -> bool {
         let varies = |word: &Word| !word.holes.is_empty();
         let varying_path = self.env.iter().any(|entry| entry.text.starts_with(b"PATH=") && varies(entry));
-        !(self.argv.first().is_some_and(varies) || varies(&self.cwd) || varying_path)
+        !(self.argv.first().is_some_and(varies)
+            || varies(&self.cwd)
+            || varying_path
+            || self.stdout_path.iter().chain(&self.stderr_path).any(varies))
     }
 }
 

@@ -36,3 +36,5 @@ export function elapsed({ submitted, ended }) {
   const seconds = Math.floor(((ended ? Date.parse(ended) : Date.now()) - Date.parse(submitted)) / 1000);
   return seconds < 1 ? "< 1 s" : duration(seconds * 1e6);
 }
+
+export const inputText = (input) => (typeof input === "object" && input !== null ? JSON.stringify(input) : input);

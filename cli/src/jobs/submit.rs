@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use bpaf::Bpaf;
-use kaon_client::Stream;
 use kaon_client::detached::{Graph, JobRef};
+use kaon_client::{Stream, Tasks};
 use serde_json::json;
 
 use super::{after, connect};
@@ -48,13 +48,24 @@ pub fn run(
         let after = after::resolve(&mut jobs, after)?;
         jobs.submit_graph(graph, name.or(own_name).as_deref(), &after)?
     } else {
-        let (job, shape) = flags.into_job("submit", command)?;
+        let (job, shape, recipe) = flags.into_recipe("submit", command)?;
+        let each_agent = || {
+            let agents = common.connect("a submitted job")?.agents()?;
+            Graph::on_each_agent(&agents, || recipe.job(Tasks::count(1))).map_err(Failure::cluster)
+        };
+        let graph = shape.is_on_each_agent.then(each_agent).transpose()?;
         if shape.is_dry {
-            return dry_run::print(job, common.json, sink);
+            return match graph {
+                Some(graph) => dry_run::print_graph(graph, common.json, sink),
+                None => dry_run::print(job, common.json, sink),
+            };
         }
         let (mut jobs, needs, pids) = (connect(&common)?, job.needs, job.pids);
         let after = after::resolve(&mut jobs, after)?;
-        let id = jobs.submit_after(job, name.as_deref(), &after)?;
+        let id = match graph {
+            Some(graph) => jobs.submit_graph(graph, name.as_deref(), &after)?,
+            None => jobs.submit_after(job, name.as_deref(), &after)?,
+        };
         crate::enforcement::warn_afterwards(&common.options()?, needs, pids);
         id
     };

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use kaon_client::{AgentState, Client, Constraint, Job, Range, Remote, Tasks};
+use kaon_client::{Client, Job, Remote, Tasks};
 
 use super::joblog::Successes;
 use crate::failure::Failure;
@@ -46,20 +46,14 @@ impl Plan {
         shape: &mut Shape,
         client: &mut Client,
     ) -> Result<Self, Failure> {
-        let mut agents = crate::enforcement::joined(client)?;
-        agents.retain(|agent| agent.state == AgentState::Up && agent.meets(&job.on));
+        let agents = Job::on_each_agent(&crate::enforcement::joined(client)?, || recipe.job(Tasks::count(1)));
         if agents.is_empty() {
             let cause = if job.on.is_empty() { "no agent is up" } else { "no agent that is up meets --on" };
             return Err(Failure::cluster(cause).hint("`kaon agents` lists them"));
         }
         let all = Some(agents.len() as u64);
-        let parts = (0..).zip(agents).filter(|(_, agent)| !done.agents.contains(&agent.name)).map(
-            |(first, agent)| {
-                let mut job = recipe.job(Tasks::Ranges(vec![Range { first, step: 1, count: 1 }]));
-                job.on = vec![Constraint { label: format!("name={}", agent.name), negated: false }];
-                Part { job, agent: Some(agent.name) }
-            },
-        );
+        let left = agents.into_iter().filter(|(name, _)| !done.agents.contains(name));
+        let parts = left.map(|(name, job)| Part { job, agent: Some(name) });
         let at_once = job.max_running.unwrap_or(MOST_AT_ONCE).min(MOST_AT_ONCE);
         Ok(Self::of_parts(parts.collect(), at_once as usize, all, shape))
     }

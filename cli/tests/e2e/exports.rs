@@ -185,6 +185,13 @@ fn each_agent_runs_one_task_and_all_at_once() {
         .exits(1)
         .says("1 failed, 2 skipped");
     on(&cluster, "--each-agent --on rack=z", &["true"]).finish().exits(125).says("meets --on");
+    submitted(&cluster, "--each-agent --on name!=a", &["true"]);
+    about(&cluster, "wait last").exits(0);
+    let results = about(&cluster, "results last --json");
+    assert_eq!(
+        (results.column("step")[0].as_str(), results.column("agent")),
+        (Some("b"), results.column("step"))
+    );
     assert_eq!(local("--each-agent", &["echo", "here"]).finish().exits(0).stdout, "here\n");
 }
 

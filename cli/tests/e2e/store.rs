@@ -118,12 +118,11 @@ fn a_full_disk_refuses_jobs_loses_none_and_recovers() {
 }
 
 /// `cli/tests/stores/README.md` says how each was made.
-#[test]
-fn a_state_directory_of_format_1_opens_whole() {
+fn open_format(format: u32) -> Cluster {
     let mut cluster = cluster(&[]);
     let _ = (cluster.master.child.kill(), cluster.master.wait());
     sh(&format!(
-        "tar -xzf {}/tests/stores/1.tar.gz -C {}",
+        "tar -xzf {}/tests/stores/{format}.tar.gz -C {}",
         env!("CARGO_MANIFEST_DIR"),
         cluster.state_dir().display()
     ));
@@ -144,4 +143,19 @@ fn a_state_directory_of_format_1_opens_whole() {
     cluster.add_agent("new", &[]);
     assert_eq!(about(&cluster, "logs unfinished --follow").exits(0).numbers(), [1, 3, 5]);
     assert_eq!(about(&cluster, "results unfinished --json").column("agent"), ["old", "new", "new"]);
+    cluster
+}
+
+#[test]
+fn a_state_directory_of_format_1_opens_whole() {
+    assert_eq!(status(&open_format(1), "ended")["user"], "admin");
+}
+
+#[test]
+fn a_state_directory_of_format_2_opens_whole() {
+    let cluster = open_format(2);
+    assert_eq!(about(&cluster, "logs graph --follow").exits(0).numbers(), [4, 5]);
+    assert_eq!(status(&cluster, "graph/b")["priority"], 7);
+    let users = about(&cluster, "token list --json").json();
+    assert!(users.iter().any(|it| it["name"] == "ada" && it["weight"] == 3 && it["quota"]["cpus"] == 2));
 }

@@ -14,6 +14,7 @@ from kaon._executor import Executor
 from kaon._job import Job, Output, Reason, Result, Status, Task
 from kaon._native import VERSION
 from kaon._service import Instance, Service, ServiceStatus
+from kaon._tasks import Step, TaskFlags
 
 __version__ = VERSION
 __all__ = [
@@ -35,5 +36,7 @@ __all__ = [
     "Service",
     "ServiceStatus",
     "Status",
+    "Step",
     "Task",
+    "TaskFlags",
 ]

@@ -5,15 +5,21 @@ import json
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kaon import _flags
-from kaon._flags import MOST_PRIORITY, MOST_TASKS, Environment, Resources, Row, Text, Time, Word
+from kaon._flags import Environment, Resources, Text, Time, Word
 from kaon._job import Job, Status, Task
 from kaon._native import Connection
 from kaon._service import Service, ServiceStatus, status_of
+from kaon._tasks import Step, TaskFlags, describe
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+JobRef = Job | int | str
 
 _embedded: weakref.WeakSet[Connection] = weakref.WeakSet()
 
@@ -64,66 +70,31 @@ class Client:
         self,
         command: Sequence[Word] | str = (),
         *,
-        count: int | None = None,
-        array: str | range | None = None,
-        inputs: Iterable[Word] | Iterable[Row] | None = None,
-        lines: Text | None = None,
-        null: bool = False,
-        csv: Text | None = None,
-        jsonl: Text | None = None,
-        param: Mapping[str, Iterable[Word]] | None = None,
-        shell: bool = False,
-        cpus: float | str = 1,
-        mem: int | str | None = None,
-        resources: Resources | None = None,
-        env: Environment | None = None,
-        clean_env: bool = False,
-        cwd: Text | None = None,
-        stdout: Text | None = None,
-        stderr: Text | None = None,
-        send: Iterable[Text] | Text = (),
-        image: str | None = None,
-        volumes: Iterable[Text] = (),
-        on: Iterable[str] | str = (),
-        ports: int = 0,
-        pids: int | None = None,
-        revocable: bool = False,
-        preemptible: bool = False,
-        priority: int = 0,
-        exclusive: bool = False,
-        timeout: Time | None = None,
-        retries: int = 0,
-        max_failures: int | None = None,
-        jobs: int | None = None,
-        at_most_once: bool = False,
         name: str | None = None,
+        after: Iterable[JobRef] | JobRef = (),
+        each_agent: bool = False,
+        **flags: "Unpack[TaskFlags]",
     ) -> Job:
         """Returns once the job is stored. The keywords are the flags of `kaon submit`, and `inputs`."""
-        jobs = _flags.whole("jobs", jobs)
-        common = _flags.shared((), cpus, mem, resources, env, cwd, image, volumes, on, timeout, retries, jobs)
-        flags = _flags.of_command(command, shell, ports, pids, common)._replace(
-            count=_flags.whole("count", count, least=0, most=MOST_TASKS),
-            array=_array(array) if isinstance(array, range) else array,
-            lines=_flags.path(lines),
-            null=bool(null),
-            csv=_flags.path(csv),
-            jsonl=_flags.path(jsonl),
-            params=_flags.params(param),
-            stdout=_flags.path(stdout),
-            stderr=_flags.path(stderr),
-            send=_flags.paths(send),
-            preemptible=bool(preemptible),
-            priority=_flags.whole("priority", priority, least=-MOST_PRIORITY, most=MOST_PRIORITY) or 0,
-            clean_env=bool(clean_env),
-            max_failures=_flags.whole("max_failures", max_failures, most=MOST_TASKS),
-            at_most_once=bool(at_most_once),
-            revocable=bool(revocable),
-            exclusive=bool(exclusive),
-        )
-        return Job(self._connection, self._connection.submit(_flags.with_inputs(flags, inputs), name))
+        submit = self._connection.submit_on_each_agent if each_agent else self._connection.submit
+        return Job(self._connection, submit(describe(command, flags), name, self._ids(after)))
+
+    def submit_graph(
+        self, steps: Iterable[Step] | Text, *, name: str | None = None, after: Iterable[JobRef] | JobRef = ()
+    ) -> Job:
+        """Stores these steps, or those of a TOML file, as one job: all of them, or none."""
+        if isinstance(steps, str | bytes | os.PathLike):
+            id = self._connection.submit_file(os.fsdecode(steps), name, self._ids(after))
+        else:
+            id = self._connection.submit_graph(list(steps), name, self._ids(after))
+        return Job(self._connection, id)
+
+    def _ids(self, jobs: Iterable[JobRef] | JobRef) -> list[int]:
+        each = [jobs] if isinstance(jobs, Job | int | str) else jobs
+        return [job.id if isinstance(job, Job) else self.job(job).id for job in each]
 
     def job(self, job: int | str) -> Job:
-        """The job of an id, the newest of a name, or "last"."""
+        """The job of an id, the newest of a name, or "last". "JOB/STEP" is a step of a graph."""
         return Job(self._connection, self._connection.status(str(job))["job"])
 
     def jobs(self) -> list[Status]:
@@ -240,12 +211,6 @@ class Client:
                     Job(self._connection, status.job).wait()
         finally:
             self.close()
-
-
-def _array(indexes: range) -> str:
-    if not indexes:
-        raise ValueError("array is an empty range; use count=0 for a job with no task")
-    return f"{indexes[0]}-{indexes[-1]}:{indexes.step}"
 
 
 @atexit.register

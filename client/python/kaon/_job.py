@@ -37,6 +37,7 @@ class Result(NamedTuple):
     cpu_us: int
     max_rss_bytes: int
     stages_us: dict[str, int] | None
+    step: str | None
 
     @property
     def stdout(self) -> str:
@@ -61,6 +62,9 @@ class Status(NamedTuple):
     note: str | None
     user: str
     priority: int
+    steps: int
+    graph: int | None
+    after: list[dict[str, Any]]
 
 
 class Reason(NamedTuple):
@@ -102,6 +106,10 @@ class Job:
 
     def status(self) -> Status:
         return Status(**self._connection.status(str(self.id)))
+
+    def steps(self) -> dict[str, "Job"]:
+        """A graph's steps by name, each after those that it depends on."""
+        return {step["name"]: Job(self._connection, step["job"]) for step in self._connection.steps(self.id)}
 
     def explain(self) -> list[Reason]:
         """What it waits for. With no reason, nothing of it waits."""

@@ -6,14 +6,14 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use kaon_client::agents::Agents;
-use kaon_client::detached::{Changes, JobRef, Jobs, Logs, Results};
+use kaon_client::detached::{Changes, Graph, JobRef, Jobs, Logs, Results};
 use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
 use kaon_client::services::{Logs as ServiceLogs, Service, Services, has_settled, obstacle};
 use kaon_client::{Client, Error, JobId, JobInfo, Line, Options, TaskState, values};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::job::{Flags, constraints, invalid, parse};
+use crate::job::{Flags, StepFlags, constraints, invalid, parse};
 use crate::readers::{AnyLogs, LogReader, ResultReader};
 use crate::services::{self, ServiceFlags};
 use crate::{ClusterError, interruptibly, locked, to_exception};
@@ -81,6 +81,16 @@ impl Connection {
         let outcome = outcome.ok_or_else(|| ClusterError::new_err("the client is closed"))?;
         outcome.map_err(|error| RAISED.take().unwrap_or_else(|| to_exception(error)))
     }
+
+    fn submit_steps(
+        &self,
+        py: Python<'_>,
+        graph: Graph,
+        name: Option<String>,
+        after: Vec<u64>,
+    ) -> PyResult<u64> {
+        Ok(self.with(py, |jobs: &mut Jobs| jobs.submit_graph(graph, name.as_deref(), &ids(after)))?.0)
+    }
 }
 
 #[pymethods]
@@ -95,9 +105,53 @@ impl Connection {
         })?
     }
 
-    fn submit(&self, py: Python<'_>, flags: Flags, name: Option<String>) -> PyResult<u64> {
+    fn submit(&self, py: Python<'_>, flags: Flags, name: Option<String>, after: Vec<u64>) -> PyResult<u64> {
         let job = py.detach(|| flags.into_job())?;
-        Ok(self.with(py, |jobs: &mut Jobs| jobs.submit(job, name.as_deref()))?.0)
+        Ok(self.with(py, |jobs: &mut Jobs| jobs.submit_after(job, name.as_deref(), &ids(after)))?.0)
+    }
+
+    fn submit_on_each_agent(
+        &self,
+        py: Python<'_>,
+        flags: Flags,
+        name: Option<String>,
+        after: Vec<u64>,
+    ) -> PyResult<u64> {
+        if !flags.clone().into_parts()?.1.is_bare() {
+            return Err(invalid("each_agent and an input each name all the tasks; give one"));
+        }
+        let agents = self.with(py, Line::agents)?;
+        let job = || flags.clone().into_parts().expect("it has been read once").0;
+        self.submit_steps(py, Graph::on_each_agent(&agents, job).map_err(invalid)?, name, after)
+    }
+
+    fn submit_graph(
+        &self,
+        py: Python<'_>,
+        steps: Vec<StepFlags>,
+        name: Option<String>,
+        after: Vec<u64>,
+    ) -> PyResult<u64> {
+        let steps = steps.into_iter().map(StepFlags::into_step).collect::<PyResult<_>>()?;
+        self.submit_steps(py, py.detach(|| Graph::new(steps)).map_err(invalid)?, name, after)
+    }
+
+    fn submit_file(
+        &self,
+        py: Python<'_>,
+        file: PathBuf,
+        name: Option<String>,
+        after: Vec<u64>,
+    ) -> PyResult<u64> {
+        let (graph, own_name) = py.detach(|| Graph::read(&file)).map_err(invalid)?;
+        self.submit_steps(py, graph, name.or(own_name), after)
+    }
+
+    fn steps<'py>(&self, py: Python<'py>, graph: u64) -> PyResult<Vec<Bound<'py, PyDict>>> {
+        self.with(py, |jobs: &mut Jobs| jobs.steps(JobId(graph)))?
+            .into_iter()
+            .map(|info| fields(py, info))
+            .collect()
     }
 
     fn all<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyDict>>> {
@@ -267,6 +321,10 @@ impl Connection {
     }
 }
 
+fn ids(jobs: Vec<u64>) -> Vec<JobId> {
+    jobs.into_iter().map(JobId).collect()
+}
+
 fn time(seconds: f64) -> Option<Duration> {
     Duration::try_from_secs_f64(seconds.max(0.0)).ok()
 }
@@ -290,5 +348,12 @@ fn fields(py: Python<'_>, info: JobInfo) -> PyResult<Bound<'_, PyDict>> {
     fields.set_item("note", Some(&info.note).filter(|note| !note.is_empty()))?;
     fields.set_item("user", &info.user)?;
     fields.set_item("priority", info.priority)?;
+    fields.set_item("steps", info.steps)?;
+    fields.set_item("graph", Some(info.graph.0).filter(|&graph| graph > 0))?;
+    let dependency = |it: &kaon_client::Dependency| {
+        let fields = PyDict::new(py);
+        fields.set_item("job", it.job.0).and(fields.set_item("by_index", it.by_index)).map(|()| fields)
+    };
+    fields.set_item("after", info.after.iter().map(dependency).collect::<PyResult<Vec<_>>>()?)?;
     Ok(fields)
 }

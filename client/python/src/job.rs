@@ -5,12 +5,13 @@ use std::fmt::Debug;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
+use kaon_client::detached::Step;
 use kaon_client::{Constraint, Job, Named, Param, Source, Variable, values};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 /// `kaon._flags.Flags`.
-#[derive(FromPyObject)]
+#[derive(Clone, FromPyObject)]
 pub struct Flags {
     command: Vec<OsString>,
     count: Option<u64>,
@@ -57,6 +58,13 @@ impl Flags {
     }
 
     pub fn into_unchecked_job(self) -> PyResult<Job> {
+        let (mut job, source) = self.into_parts()?;
+        job.read_tasks(source).map_err(invalid)?;
+        Ok(job)
+    }
+
+    /// The job has not read its tasks yet.
+    pub fn into_parts(self) -> PyResult<(Job, Source)> {
         let mut job = Job::new(self.command);
         job.needs.milli_cpus = parse("cpus", self.cpus, |text| text.parse())?;
         job.needs.mem_bytes = self.mem.map_or(Ok(0), |text| parse("mem", text, values::size))?;
@@ -80,8 +88,26 @@ impl Flags {
         (source.count, source.lines, source.nul) = (self.count, self.lines, self.null);
         (source.csv, source.jsonl, source.rows) = (self.csv, self.jsonl, self.rows.map(String::into_bytes));
         source.params = self.params.into_iter().map(|(name, values)| Param { name, values }).collect();
-        job.read_tasks(source).map_err(invalid)?;
-        Ok(job)
+        Ok((job, source))
+    }
+}
+
+/// `kaon.Step`.
+#[derive(FromPyObject)]
+pub struct StepFlags {
+    name: String,
+    after: Vec<String>,
+    after_each: Vec<String>,
+    #[pyo3(attribute("_flags"))]
+    flags: Flags,
+}
+
+impl StepFlags {
+    pub fn into_step(self) -> PyResult<Step> {
+        let (job, source) = self.flags.into_parts()?;
+        let mut step = Step::new(self.name, job);
+        (step.source, step.after, step.after_each) = (Some(source), self.after, self.after_each);
+        Ok(step)
     }
 }
 

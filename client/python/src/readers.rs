@@ -76,6 +76,7 @@ fn fields<'py>(py: Python<'py>, result: &TaskResult) -> PyResult<Bound<'py, PyDi
     static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let (report, fields) = (&result.report, PyDict::new(py));
     fields.set_item("job", result.job.0)?;
+    fields.set_item("step", result.step.as_deref())?;
     fields.set_item("index", report.index)?;
     match result.input.as_deref().map(OsStr::from_bytes) {
         Some(row) if result.has_named_input => {

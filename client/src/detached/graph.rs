@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use kaon_schema::message::Dependency;
 use kaon_schema::{InvalidJob, JobId, limits};
 
-use crate::{Job, Source};
+use crate::{AgentInfo, Job, Source};
 
 /// Why a graph can't be submitted.
 #[derive(Debug, thiserror::Error)]
@@ -22,6 +22,8 @@ pub enum BadGraph {
     Unknown { step: String, unknown: String, cure: String },
     #[error("steps depend on each other in a cycle: {}; drop one of these dependencies", .0.join(" → "))]
     Cycle(Vec<String>),
+    #[error("no agent is up that meets its conditions; `kaon agents` lists them")]
+    NoAgent,
     #[error("step {0}: {1}")]
     Step(String, Box<dyn std::error::Error + Send + Sync>),
 }
@@ -93,6 +95,14 @@ impl Graph {
             step.read_tasks(first).map_err(|why| BadGraph::Step(step.name.clone(), why))?;
         }
         Ok(Self { steps })
+    }
+
+    /// A step for each of these agents that is up and meets the job's conditions. It has that agent's name, and one task.
+    pub fn on_each_agent(agents: &[AgentInfo], job: impl Fn() -> Job) -> Result<Self, BadGraph> {
+        let steps = Vec::from_iter(
+            Job::on_each_agent(agents, job).into_iter().map(|(name, job)| Step::new(name, job)),
+        );
+        if steps.is_empty() { Err(BadGraph::NoAgent) } else { Self::new(steps) }
     }
 
     /// Each comes after those that it depends on.

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kaon_runtime::state::FileError;
-use kaon_schema::message::Submit;
+use kaon_schema::message::{AgentInfo, AgentState, Submit};
 use kaon_schema::{InvalidJob, MilliCpus, Policy, Range, Resources, Template, Word, limits};
 
 pub use self::container::Volume;
@@ -260,6 +260,21 @@ impl Job {
             exclusive: false,
             traced: std::env::var_os("KAON_NO_TRACE").is_none_or(|value| value != "1"),
         }
+    }
+
+    /// For each of these agents that is up and meets the conditions of `job`: its name, and a job of one task for it
+    /// alone. The tasks are indexed in that order.
+    pub fn on_each_agent(agents: &[AgentInfo], job: impl Fn() -> Self) -> Vec<(String, Self)> {
+        let on = job().on;
+        let fitting = agents.iter().filter(|agent| agent.state == AgentState::Up && agent.meets(&on));
+        let own = |(first, agent): (u64, &AgentInfo)| {
+            let on = vec![crate::Constraint { label: format!("name={}", agent.name), negated: false }];
+            (
+                agent.name.clone(),
+                Self { tasks: Tasks::Ranges(vec![Range { first, step: 1, count: 1 }]), on, ..job() },
+            )
+        };
+        (0..).zip(fitting).map(own).collect()
     }
 
     /// Checks it without a cluster.

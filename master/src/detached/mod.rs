@@ -458,7 +458,7 @@ impl Detached {
         }
         let answer = match request {
             Message::Submit(submit) => {
-                self.submissions.on_submit(conn, user, submit, records, feeds, jobs, now_us)?
+                self.submissions.on_submit((conn, user), submit, records, feeds, jobs, now_us)?
             }
             Message::Inputs(inputs) => self.submissions.on_inputs(conn, inputs, records, feeds, now_us)?,
             Message::PutUser(_) | Message::RevokeUser(_) => self.change_users(request, jobs)?,

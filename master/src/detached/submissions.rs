@@ -59,8 +59,7 @@ impl Submissions {
 
     pub fn on_submit(
         &mut self,
-        conn: ConnId,
-        user: &User,
+        (conn, user): (ConnId, &User),
         mut submit: Submit,
         records: &mut Records,
         feeds: &mut Feeds,

@@ -10,6 +10,7 @@ mod latency;
 mod revocable;
 mod sharing;
 mod syscalls;
+mod tables;
 mod throughput;
 mod variants;
 
@@ -71,6 +72,11 @@ pub const ALL: &[Benchmark] = &[
         name: "flat",
         about: "the master's memory over ten submitted jobs of 1,000,000 tasks",
         run: detached::flat,
+    },
+    Benchmark {
+        name: "table",
+        about: "a CSV of 1,000,000 rows, until submit acknowledges it",
+        run: tables::submit,
     },
     Benchmark { name: "chain", about: "1,000 steps of /bin/true, each after the last", run: graphs::chain },
     Benchmark {

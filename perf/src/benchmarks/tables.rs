@@ -33,10 +33,17 @@ pub fn submit(settings: &Settings, report: &mut Report) -> Result<()> {
         });
         Ok(vec![took?])
     };
-    let subjects =
-        vec![Subject::new("100,000 rows", || acknowledge(&small)), Subject::new("1,000,000 rows", || acknowledge(&large))];
+    let subjects = vec![
+        Subject::new("100,000 rows", || acknowledge(&small)),
+        Subject::new("1,000,000 rows", || acknowledge(&large)),
+    ];
     let found = interleave(settings.rounds.div_ceil(2), subjects, report)?;
-    report.target("1,000,000 rows", Unit::Nanoseconds, found[1].1.percentile(50.0) as f64, Bound::AtMost(2e9));
+    report.target(
+        "1,000,000 rows",
+        Unit::Nanoseconds,
+        found[1].1.percentile(50.0) as f64,
+        Bound::AtMost(2e9),
+    );
     report.ratio_target("1,000,000 / 100,000", found[1].1.ratio_to(&found[0].1), Bound::AtMost(12.0));
     Ok(())
 }

@@ -3,14 +3,18 @@
 import { get } from "../api.js";
 import { legend } from "../charts.js";
 import { h } from "../dom.js";
-import { ago, duration, elapsed, number, plural, words } from "../format.js";
+import { ago, duration, elapsed, inputText, number, plural, words } from "../format.js";
 import { TASK_STATES, badge, card, code, confirmed, done, empty, heading, link, note, notice, pager, progress, table } from "../parts.js";
 import { stageBar, stageLegend, stageTable, timeline } from "../stages.js";
 
 export async function job(route, id) {
   const page = (list, limit) => get(`jobs/${id}/${list}`, { from: route.query.get(list), limit });
   const job = await get(`jobs/${id}`);
-  const title = (...rest) => heading(job.name ?? `Job ${job.job}`, job.name && h("span.id", {}, `job ${job.job}`), badge(job.state), ...rest);
+  const graph = job.graph && h("span.id", {}, link(`#/jobs/${job.graph}`, `a step of job ${job.graph}`));
+  const title = (...rest) => heading(job.name ?? `Job ${job.job}`, job.name && h("span.id", {}, `job ${job.job}`), badge(job.state), graph, ...rest);
+  if (job.steps > 0) {
+    return [title(action(route, job)), notice(job.note), standing(job, { caught_up: true }), steps(route, await page("steps", 50))];
+  }
   const summary = await get(`jobs/${id}/summary`).catch((error) => (error.status === 403 ? null : Promise.reject(error)));
   if (!summary) {
     const why = `Only ${job.user} or an admin may read its results and output, or change it.`;
@@ -54,7 +58,7 @@ const STATE = ["State", (it) => badge(it.state)];
 const AGENT = ["Agent", (it) => it.agent ?? "–"];
 const CAUSE = ["Cause", (it) => h("span.clip", { title: it.message }, it.message)];
 const RUN_TIME = ["Ran for", (it) => duration(it.attempts ? it.run_us : null), "number"];
-const inputOf = ({ items }) => (items.some((it) => it.input != null) ? [["Input", (it) => code(it.input)]] : []);
+const inputOf = ({ items }) => (items.some((it) => it.input != null) ? [["Input", (it) => code(inputText(it.input))]] : []);
 const last = (stream) => [`Last line of ${stream}`, (it) => code(it[stream].trimEnd().split("\n").at(-1)), "rest"];
 const sampling = ({ stride }) => (stride > 1 ? `a row for one task in ${number(stride)}` : "a row for each task");
 
@@ -68,6 +72,19 @@ function standing(job, { read, caught_up }) {
     legend(counts),
     h("pre.command", {}, job.command),
   );
+}
+
+function steps(route, { items, next }) {
+  const name = (id) => items.find((it) => it.job === id)?.name ?? `job ${id}`;
+  const after = (it) => it.after.map(({ job, by_index }) => (by_index ? `each of ${name(job)}` : name(job))).join(", ");
+  const columns = [
+    ["Step", (it) => link(`#/jobs/${it.job}`, it.name)],
+    STATE,
+    ["Tasks", progress, "wide"],
+    ["After", (it) => h("span.clip", {}, after(it))],
+    ["Command", (it) => code(it.command), "rest"],
+  ];
+  return card("Steps", null, table(columns, items, (it) => it.job), pager(route, "steps", next));
 }
 
 function slowest(tasks, index) {

@@ -2,7 +2,7 @@
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { duration, share, size } from "../format.js";
+import { duration, inputText, share, size } from "../format.js";
 import { badge, card, empty, figures, heading, link, note, notice, table } from "../parts.js";
 import { STAGES, stageName } from "../stages.js";
 
@@ -31,7 +31,7 @@ export async function task(route, job, index) {
       ["Cpu time", duration(ran?.cpu_us)],
       ["Peak memory", ran ? size(ran.max_rss_bytes) : "–"],
     ]),
-    result?.input != null && card("Input", null, h("pre.output", { tabindex: 0 }, result.input)),
+    result?.input != null && card("Input", null, h("pre.output", { tabindex: 0 }, inputText(result.input))),
     stream("stdout"),
     stream("stderr"),
     task.times_us && card("Stages", note(`${duration(task.times_us[6] - task.times_us[0])} in all`), waterfall(task.times_us)),

@@ -50,28 +50,33 @@ impl Api {
                 Ok(kaon_client::json::service_status(&services.status(name)?))
             }),
             ["jobs"] => self.with(token, |jobs| jobs::list(jobs, query)),
-            ["jobs", job, ref rest @ ..] => self.with(token, |jobs: &mut Jobs| {
-                let Ok(job) = job.parse::<JobRef>();
-                let info = jobs.status(job)?;
-                match *rest {
-                    [] => Ok(kaon_client::json::job(&info)),
-                    ["tasks"] => query.page(&jobs.running(Some(info.job))?, kaon_client::json::task),
-                    _ if !info.is_open_to_caller => Err(Refusal::forbidden(format!(
-                        "job {} is {}'s; only they or an admin may read or change it",
-                        info.job.0, info.user
-                    ))),
-                    ["cancel"] => Ok(kaon_client::json::job(&jobs.cancel(info.job)?)),
-                    ["retry"] => jobs::retry(jobs, info.job, request.body()),
-                    ["summary"] => summaries.read(jobs, &info, |summary| Ok(summary.to_json())),
-                    ["failures"] => {
-                        summaries.read(jobs, &info, |summary| query.page(summary.failures(), Value::clone))
+            ["jobs", job, ref rest @ ..] => {
+                self.with(token, |jobs: &mut Jobs| {
+                    let Ok(job) = job.parse::<JobRef>();
+                    let info = jobs.status(job)?;
+                    match *rest {
+                        [] => Ok(kaon_client::json::job(&info)),
+                        ["tasks"] => query.page(&jobs.running(Some(info.job))?, kaon_client::json::task),
+                        ["steps"] => query.page(&jobs.steps(info.job)?, kaon_client::json::job),
+                        _ if !info.is_open_to_caller => Err(Refusal::forbidden(format!(
+                            "job {} is {}'s; only they or an admin may read or change it",
+                            info.job.0, info.user
+                        ))),
+                        ["cancel"] => Ok(kaon_client::json::job(&jobs.cancel(info.job)?)),
+                        ["retry"] => jobs::retry(jobs, info.job, request.body()),
+                        ["summary" | "failures" | "results"] if info.steps > 0 => Err(Refusal::invalid(
+                            format!("job {} is a graph; ask for those of one of its `steps`", info.job.0),
+                        )),
+                        ["summary"] => summaries.read(jobs, &info, |summary| Ok(summary.to_json())),
+                        ["failures"] => summaries
+                            .read(jobs, &info, |summary| query.page(summary.failures(), Value::clone)),
+                        ["results"] => results::page(jobs, info.job, query),
+                        ["tasks", index] => tasks::status(jobs, info.job, index),
+                        ["tasks", index, "logs"] => tasks::logs(jobs, info.job, index),
+                        _ => Err(no_route()),
                     }
-                    ["results"] => results::page(jobs, info.job, query),
-                    ["tasks", index] => tasks::status(jobs, info.job, index),
-                    ["tasks", index, "logs"] => tasks::logs(jobs, info.job, index),
-                    _ => Err(no_route()),
-                }
-            }),
+                })
+            }
             _ => Err(no_route()),
         }
     }
