@@ -19,13 +19,16 @@ pub struct Link {
     pub(crate) socket: OwnedFd,
     pub(crate) wire: Wire,
     pub(crate) peer: String,
+    /// Whether it carries HTTP, and no messages. Only a shard reads such a one.
+    #[cfg(feature = "shards")]
+    pub(crate) is_http: bool,
     encoder: Encoder,
     buffer: Vec<u8>,
 }
 
 impl Link {
     pub(crate) fn new(socket: OwnedFd, wire: Wire, peer: String) -> Self {
-        Self { socket, wire, peer, encoder: Encoder::default(), buffer: Vec::new() }
+        Self { socket, wire, peer, #[cfg(feature = "shards")] is_http: false, encoder: Encoder::default(), buffer: Vec::new() }
     }
 
     /// A link without TLS, over a socket that never leaves this host. `peer` names the other end in logs.

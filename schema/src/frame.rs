@@ -112,6 +112,16 @@ impl Inbox {
         self.bytes.extend_from_slice(bytes);
     }
 
+    /// What has not been taken, for a peer that speaks something other than frames.
+    pub fn waiting(&self) -> &[u8] {
+        &self.bytes[self.consumed..]
+    }
+
+    /// Takes that many of [those](Self::waiting).
+    pub fn consume(&mut self, count: usize) {
+        self.consumed = self.bytes.len().min(self.consumed + count);
+    }
+
     /// The next whole frame, with its length. One of over `limit` bytes is refused before it has arrived.
     pub fn next_frame(&mut self, limit: usize) -> Result<Option<&[u8]>, FrameError> {
         let waiting = &self.bytes[self.consumed..];

@@ -38,6 +38,14 @@ impl Network for Turn {
         self.sent.push((conn, Some(frame.to_vec())));
     }
 
+    fn answer(&mut self, _: ConnId, _: kaon_runtime::Answer) {
+        unreachable!("no peer here speaks HTTP");
+    }
+
+    fn backlog(&self, _: ConnId) -> usize {
+        0
+    }
+
     fn close(&mut self, conn: ConnId, cause: LinkError) {
         // Every peer here is honest.
         assert!(!matches!(cause, LinkError::Unexpected(_)), "a shard dropped a peer: {cause}");

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use futures_lite::{AsyncRead, AsyncWrite};
+use hyper::{Request, Response};
 use kaon_schema::message::Refused;
 use kaon_schema::{Encoder, Inbox, Message, limits};
 use rustc_hash::FxHashMap;
@@ -14,8 +15,9 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
 use super::backend::Stream;
-use super::network::{Arrival, ConnId, Network};
+use super::network::{Answer, Arrival, ConnId, Network};
 use super::readiness::Ready;
+use super::requests::{HEAD_BYTES, Requests};
 use crate::wire::Wire;
 use crate::{GREETING_TIMEOUT, Link, LinkError};
 
@@ -35,6 +37,8 @@ struct Connection {
     /// Whether it is on the list of those to write at the end of the turn.
     listed: bool,
     trusted: bool,
+    /// Present if it speaks HTTP.
+    requests: Option<Box<Requests>>,
 }
 
 /// An early turn goes past the back end, so nothing says when the socket is ready again.
@@ -121,7 +125,7 @@ impl Network for Sockets {
             on_readable: Ready::Readable(conn).waker(),
             on_writable: Ready::Writable(conn).waker(),
             listed: false,
-            trusted: false,
+            trusted: false,requests: link.is_http.then(Box::default),
         };
         self.connections.insert(conn, connection);
         self.strangers.insert(conn, self.now + GREETING_TIMEOUT);
@@ -150,8 +154,25 @@ impl Network for Sockets {
         }
     }
 
+    fn answer(&mut self, conn: ConnId, answer: Answer) {
+        self.mark_for_writing(conn);
+        let Some(Connection { requests: Some(requests), wire, .. }) = self.connections.get_mut(&conn) else { return };
+        match answer {
+            Answer::Whole(response) => requests.respond(&response, &mut wire.outbox),
+            Answer::Stream(head) => Requests::begin_stream(&head, &mut wire.outbox),
+            Answer::Chunk(bytes) => requests.send_chunk(&bytes, &mut wire.outbox),
+        }
+        // Its next request may have come already.
+        self.unread.extend((!wire.inbox.waiting().is_empty()).then_some(conn));
+    }
+
+    fn backlog(&self, conn: ConnId) -> usize {
+        self.connections.get(&conn).map_or(0, |connection| connection.wire.backlog())
+    }
+
     fn close(&mut self, conn: ConnId, cause: LinkError) {
         match &cause {
+            _ if self.speaks_http(conn) => {}
             LinkError::Dropped(message) => {
                 self.send_message(conn, Refused { message: message.clone() }.into())
             }
@@ -216,6 +237,36 @@ impl Sockets {
         }
     }
 
+    pub(super) fn speaks_http(&self, conn: ConnId) -> bool {
+        self.connections.get(&conn).is_some_and(|connection| connection.requests.is_some())
+    }
+
+    /// The next whole request, once the last is answered. A peer that `admit` knows is trusted from then on.
+    pub(super) fn next_request(
+        &mut self,
+        conn: ConnId,
+        inbox: &mut Inbox,
+        admit: impl FnOnce(&Request<Vec<u8>>) -> Option<usize>,
+    ) -> Result<Option<Request<Vec<u8>>>, LinkError> {
+        let Some(Connection { requests: Some(requests), wire, .. }) = self.connections.get_mut(&conn) else { return Ok(None) };
+        let admit = |head: &_| admit(head).inspect(|_| _ = self.strangers.remove(&conn));
+        let next = requests.next(inbox, &mut wire.outbox, admit);
+        if !wire.outbox.is_empty() {
+            self.mark_for_writing(conn);
+        }
+        match next {
+            Ok(None) if inbox.waiting().len() > READ_BYTES + HEAD_BYTES => {
+                Err(LinkError::Dropped("it sent far ahead of its answers".into()))
+            }
+            Ok(request) => Ok(request),
+            Err((status, why)) => {
+                let response = Response::builder().status(status).body(format!("{why}\n").into());
+                self.answer(conn, Answer::Whole(response.expect("it has no header")));
+                Ok(None)
+            }
+        }
+    }
+
     /// The largest frame that the connection may send, if it is open.
     pub(super) fn frame_limit(&self, conn: ConnId) -> Option<usize> {
         Some(if self.connections.get(&conn)?.trusted { limits::FRAME_BYTES } else { limits::GREETING_BYTES })
@@ -230,6 +281,7 @@ impl Sockets {
             connection.listed = stays_listed;
             match written {
                 Err(error) => self.close(conn, ended_by(error)),
+                Ok(true) if connection.requests.as_ref().is_some_and(|it| it.is_closing()) => self.close(conn, LinkError::Closed),
                 Ok(_) if connection.wire.backlog() > BACKLOG_BYTES => {
                     self.close(
                         conn,

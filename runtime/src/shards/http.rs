@@ -15,13 +15,14 @@ use futures_rustls::TlsAcceptor;
 use http_body_util::Full;
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::rt::ReadBufCursor;
-use rustls::ServerConfig;
+use rustls::{ServerConfig, ServerConnection};
 
 use super::acceptor::ACCEPT_PAUSE;
 use super::backend::{self, Stream};
 pub use super::handler::{Bearer, Handler, Visits};
 pub use super::site::Site;
-use crate::GREETING_TIMEOUT;
+use crate::wire::Wire;
+use crate::{GREETING_TIMEOUT, Link};
 
 const MOST_CONNECTIONS: usize = 128;
 const IDLE_TIME: Duration = Duration::from_secs(120);
@@ -76,6 +77,12 @@ impl HttpListener {
 }
 
 impl HttpConnection {
+    /// For a shard that answers its requests within its turns.
+    pub fn into_link(self) -> io::Result<Link> {
+        self.open.fetch_sub(1, Ordering::Relaxed);
+        Link::http(self.socket, self.tls)
+    }
+
     /// Answers its requests, beside the turns of the calling shard.
     pub fn serve(self, site: Site) {
         let Self { socket, tls, open } = self;
@@ -100,6 +107,18 @@ impl HttpConnection {
             exchange.or(idleness).await;
             open.fetch_sub(1, Ordering::Relaxed);
         });
+    }
+}
+
+impl Link {
+    /// One whose requests go to [`Shard::on_request`](super::Shard::on_request).
+    pub fn http(socket: TcpStream, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
+        crate::dial::tune(&socket)?;
+        let tls = tls.map(ServerConnection::new).transpose().map_err(io::Error::other)?;
+        let (wire, peer) = (tls.map(|tls| Wire::with_tls(tls.into())), socket.peer_addr()?.to_string());
+        let mut link = Self::new(socket.into(), wire.unwrap_or_default(), peer);
+        link.is_http = true;
+        Ok(link)
     }
 }
 

@@ -10,11 +10,12 @@ pub mod http;
 pub mod metrics;
 mod network;
 mod readiness;
+mod requests;
 mod site;
 mod turn;
 
 pub use acceptor::Acceptor;
 pub use backend::{BackendError, UringError, prepare_process, probe_uring};
 pub use host::{advertised, listen_cure, raise_descriptor_limit};
-pub use network::{Arrival, ConnId, Io, Network};
+pub use network::{Answer, Arrival, ConnId, Io, Network};
 pub use turn::{Shard, ShardThread, StartError, spawn_pinned};

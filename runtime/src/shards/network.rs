@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::time::Instant;
 
+use hyper::Response;
 use kaon_schema::Message;
 
 use crate::LinkError;
@@ -27,6 +28,16 @@ impl Arrival {
     }
 }
 
+/// What is sent on a connection that speaks HTTP.
+pub enum Answer {
+    /// To its request, after which the next is read.
+    Whole(Response<Vec<u8>>),
+    /// The head of one whose body follows in chunks.
+    Stream(Response<()>),
+    /// An empty one ends the body and the connection.
+    Chunk(Vec<u8>),
+}
+
 /// A shard's way to the world, during a turn. Whatever names a closed connection does nothing.
 pub trait Network {
     /// When this turn began.
@@ -44,6 +55,12 @@ pub trait Network {
 
     /// Queues a frame as it came from another connection.
     fn forward(&mut self, conn: ConnId, frame: &[u8]);
+
+    /// Queues HTTP for the end of the turn.
+    fn answer(&mut self, conn: ConnId, answer: Answer);
+
+    /// The bytes that were queued for a connection, and that it has not taken yet.
+    fn backlog(&self, conn: ConnId) -> usize;
 
     /// Ends a connection, and tells the peer why. The shard hears of it before the turn ends.
     fn close(&mut self, conn: ConnId, cause: LinkError);

@@ -10,6 +10,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use futures_lite::AsyncRead;
+use hyper::Request;
 use kaon_schema::Message;
 
 use super::alarm::Alarm;
@@ -41,6 +42,16 @@ pub trait Shard: 'static {
         frame: &[u8],
         io: &mut Io,
     ) -> Result<(), LinkError>;
+
+    /// Given the head of an HTTP request: how large its body may be, if its peer is known.
+    fn admit(&self, _conn: ConnId, _head: &Request<Vec<u8>>) -> Option<usize> {
+        None
+    }
+
+    /// Handles an HTTP request. Its connection is read again once that is [answered](Network::answer).
+    fn on_request(&mut self, conn: ConnId, _request: Request<Vec<u8>>, io: &mut Io) {
+        io.close(conn, LinkError::Unexpected("HTTP"));
+    }
 
     /// Hears, once, that a connection has ended, whichever side ended it.
     fn on_closed(&mut self, conn: ConnId, peer: &str, cause: LinkError, io: &mut Io);
@@ -206,6 +217,12 @@ impl<S: Shard> Pump<S> {
     fn read(&mut self, conn: ConnId) {
         let Some((mut inbox, socket_state)) = self.io.read(conn) else { return };
         let mut handle_frames = || {
+            while self.io.speaks_http(conn) {
+                let admit = |head: &_| self.shard.admit(conn, head);
+                let Some(request) = self.io.next_request(conn, &mut inbox, admit)? else { return Ok(()) };
+                self.last_work = "an HTTP request";
+                self.shard.on_request(conn, request, &mut self.io);
+            }
             while let Some(limit) = self.io.frame_limit(conn)
                 && let Some(frame) = inbox.next_frame(limit)?
             {

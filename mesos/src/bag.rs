@@ -1,0 +1,259 @@
+//! Mesos's lists of resources, and the same in kaon's units.
+
+use std::ops::{AddAssign, SubAssign};
+
+use kaon_schema::{Kind, MilliCpus, Named, Resources};
+use rangemap::RangeSet;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+
+use crate::json::{Given, integer, nullable, refuse_any};
+
+const MIB: u64 = 1 << 20;
+
+/// One entry of a list.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Resource {
+    name: String,
+    #[serde(rename = "type", skip_deserializing)]
+    kind: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    scalar: Option<Scalar>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ranges: Option<Ranges>,
+    role: Option<String>,
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    allocation_info: Option<Allocation>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    revocable: Option<Empty>,
+    #[serde(default, skip_serializing)]
+    reservation: Given,
+    #[serde(default, skip_serializing)]
+    reservations: Given,
+    #[serde(default, skip_serializing)]
+    disk: Given,
+    #[serde(skip_serializing)]
+    shared: Option<IgnoredAny>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Allocation {
+    pub role: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Empty {}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Scalar {
+    value: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Ranges {
+    #[serde(default, deserialize_with = "nullable")]
+    range: Vec<Range>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Range {
+    #[serde(deserialize_with = "integer")]
+    begin: u64,
+    #[serde(deserialize_with = "integer")]
+    end: u64,
+}
+
+/// What an offer has, or a task or an executor needs. Only the first two are leased: the gateway counts the rest.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "Vec<Resource>", try_from = "Vec<Resource>")]
+pub struct Bag {
+    pub firm: Resources,
+    pub revocable: Resources,
+    /// In thousandths of a MiB, as Mesos counts it.
+    pub disk: u64,
+    pub ports: RangeSet<u32>,
+}
+
+impl Bag {
+    pub fn of(list: &[Resource]) -> Result<Self, String> {
+        let mut bag = Self::default();
+        list.iter().try_for_each(|it| bag.add(it).map_err(|why| format!("the resource {:.40}: {why}", it.name)))?;
+        let Self { firm, revocable, .. } = bag;
+        if firm - (firm - revocable) != Resources::NONE {
+            return Err("a resource is either revocable or not, within one task or executor".into());
+        }
+        Ok(bag)
+    }
+
+    /// What it has of the firm lease, and of the revocable one.
+    pub fn leased(&self) -> [Resources; 2] {
+        [self.firm, self.revocable]
+    }
+
+    pub fn covers(&self, other: &Self) -> bool {
+        self.firm.covers(other.firm)
+            && self.revocable.covers(other.revocable)
+            && self.disk >= other.disk
+            && other.ports.iter().all(|range| self.ports.gaps(range).next().is_none())
+    }
+
+    /// As an offer lists it. What is not revocable comes first, since some frameworks read only the first of a name.
+    pub fn list(&self, role: Option<&str>) -> Vec<Resource> {
+        let entry = |name: &str, kind, is_revocable: bool| Resource {
+            name: name.into(),
+            kind,
+            role: Some("*".into()),
+            allocation_info: role.map(|role| Allocation { role: role.into() }),
+            revocable: is_revocable.then_some(Empty {}),
+            ..Resource::default()
+        };
+        let scalars = |(resources, disk, is_revocable)| {
+            let scalar = move |(name, value): (String, f64)| Resource {
+                scalar: Some(Scalar { value }),
+                ..entry(&name, "SCALAR", is_revocable)
+            };
+            scalars(resources, disk).filter(|it| it.1 > 0.0).map(scalar)
+        };
+        let range = |it: &std::ops::Range<u32>| Range { begin: it.start.into(), end: (it.end - 1).into() };
+        let ports = (!self.ports.is_empty()).then(|| Resource {
+            ranges: Some(Ranges { range: self.ports.iter().map(range).collect() }),
+            ..entry("ports", "RANGES", false)
+        });
+        scalars((self.firm, self.disk, false)).chain(ports).chain(scalars((self.revocable, 0, true))).collect()
+    }
+
+    /// As the endpoints for monitoring show it, with what is revocable counted in.
+    pub fn summary(&self) -> serde_json::Value {
+        let scalars = scalars(self.firm + self.revocable, self.disk).map(|(name, value)| (name, value.into()));
+        let ports = Vec::from_iter(self.ports.iter().map(|it| format!("{}-{}", it.start, it.end - 1)));
+        let ports = (!ports.is_empty()).then(|| ("ports".into(), format!("[{}]", ports.join(", ")).into()));
+        serde_json::Map::from_iter([("gpus".into(), 0.0.into())].into_iter().chain(scalars).chain(ports)).into()
+    }
+
+    fn add(&mut self, resource: &Resource) -> Result<(), String> {
+        const UNRESERVED: &str = "use what was offered, with the role *";
+        let Resource { name, scalar, ranges, role, revocable, .. } = resource;
+        refuse_any([
+            (Given(role.as_deref().is_some_and(|role| role != "*")), "reserved resources", UNRESERVED),
+            (resource.reservation, "reservations", UNRESERVED),
+            (resource.reservations, "reservations", UNRESERVED),
+            (resource.disk, "persistent volumes and disk sources", "mount a host path in a container"),
+            (Given(resource.shared.is_some()), "shared resources", "leave `shared` out"),
+        ])?;
+        if let ("ports", Some(Ranges { range })) = (&**name, ranges) {
+            for &Range { begin, end } in range {
+                if begin > end || end > u16::MAX.into() {
+                    return Err(format!("{begin}-{end} is no range of ports"));
+                }
+                self.ports.insert(begin as u32..end as u32 + 1);
+            }
+            return Ok(());
+        }
+        let value = scalar.as_ref().map(|it| it.value).filter(|value| (0.0..1e12).contains(value));
+        let milli = (value.ok_or("it must be a SCALAR that is not negative; only ports are RANGES")? * 1e3).round() as u64;
+        let sum = if revocable.is_some() { &mut self.revocable } else { &mut self.firm };
+        match &**name {
+            _ if milli == 0 => {}
+            "cpus" => *sum += Resources::new(MilliCpus(milli), 0),
+            "mem" => *sum += Resources::new(MilliCpus(0), (u128::from(milli) * u128::from(MIB) / 1000) as u64),
+            "disk" => self.disk = self.disk.saturating_add(milli),
+            _ if !milli.is_multiple_of(1000) => return Err("it is counted in whole units".into()),
+            other => {
+                let kind: Kind = if other == "gpus" { "gpu" } else { other }.parse()?;
+                let count = sum.named.get(kind).saturating_add((milli / 1000).try_into().unwrap_or(u32::MAX));
+                sum.named = Named::new(sum.named.iter().filter(|it| it.0 != kind).chain([(kind, count)]))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn scalars(resources: Resources, disk: u64) -> impl Iterator<Item = (String, f64)> {
+    // A whole number of thousandths may have been rounded down to bytes.
+    let mem = ((u128::from(resources.mem_bytes) * 1000 + 999) / u128::from(MIB)) as u64;
+    let usual = [("cpus", resources.milli_cpus.0), ("mem", mem), ("disk", disk)];
+    let name = |kind: Kind| if kind.name() == "gpu" { "gpus" } else { kind.name() }.to_owned();
+    let named = Vec::from_iter(resources.named.iter().map(|(kind, count)| (name(kind), count.into())));
+    usual.into_iter().map(|(name, milli)| (name.into(), milli as f64 / 1e3)).chain(named)
+}
+
+impl AddAssign<&Self> for Bag {
+    fn add_assign(&mut self, other: &Self) {
+        (self.firm, self.revocable) = (self.firm + other.firm, self.revocable + other.revocable);
+        self.disk = self.disk.saturating_add(other.disk);
+        self.ports.extend(other.ports.iter().cloned());
+    }
+}
+
+impl SubAssign<&Self> for Bag {
+    fn sub_assign(&mut self, other: &Self) {
+        (self.firm, self.revocable) = (self.firm - other.firm, self.revocable - other.revocable);
+        self.disk = self.disk.saturating_sub(other.disk);
+        other.ports.iter().for_each(|range| self.ports.remove(range.clone()));
+    }
+}
+
+impl From<Bag> for Vec<Resource> {
+    fn from(bag: Bag) -> Self {
+        bag.list(None)
+    }
+}
+
+impl TryFrom<Vec<Resource>> for Bag {
+    type Error = String;
+
+    fn try_from(list: Vec<Resource>) -> Result<Self, String> {
+        let mut bag = Self::default();
+        list.iter().try_for_each(|resource| bag.add(resource)).map(|()| bag)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    fn read(list: serde_json::Value) -> Result<Bag, String> {
+        Bag::of(&serde_json::from_value::<Vec<Resource>>(list).map_err(|error| error.to_string())?)
+    }
+
+    #[test]
+    fn a_list_is_read_as_mesos_reads_it() {
+        let bag = read(json!([
+            {"name": "cpus", "type": "SCALAR", "scalar": {"value": 0.1}, "role": null},
+            {"name": "cpus", "scalar": {"value": 0.2}, "reservations": []},
+            {"name": "fpgas", "scalar": {"value": 0}},
+            {"name": "gpus", "scalar": {"value": 2}, "novelty": 1},
+            {"name": "ports", "ranges": {"range": [{"begin": "31000", "end": 31001}]}},
+        ]));
+        let summary = json!({"cpus": 0.3, "mem": 0.0, "disk": 0.0, "gpus": 2.0, "ports": "[31000-31001]"});
+        assert_eq!(bag.unwrap().summary(), summary);
+    }
+
+    #[test]
+    fn what_is_not_honoured_is_refused_by_name() {
+        let cpus = json!({"name": "cpus", "scalar": {"value": 1}});
+        for (resource, cause) in [
+            (json!({"name": "cpus", "scalar": {"value": -1}}), "not negative"),
+            (json!({"name": "gpus", "scalar": {"value": 0.5}}), "whole units"),
+            (json!({"name": "mem", "scalar": {"value": 1}, "role": "web"}), "reserved"),
+            (json!({"name": "disk", "scalar": {"value": 1}, "disk": {"persistence": {}}}), "persistent"),
+            (json!({"name": "ports", "ranges": {"range": [{"begin": 2, "end": 1}]}}), "2-1"),
+            (json!({"name": "cpus", "scalar": {"value": 1}, "revocable": {}}), "either revocable or not"),
+        ] {
+            assert!(read(json!([cpus, resource])).unwrap_err().contains(cause), "{cause}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn all_that_is_offered_can_be_asked_for_and_then_reads_back(cpus in 0..1u64 << 30, bytes in 0..1u64 << 48) {
+            let offered = Bag { firm: Resources::new(MilliCpus(cpus), bytes), disk: cpus, ..Bag::default() };
+            let asked = read(json!(offered)).unwrap();
+            prop_assert!(offered.covers(&asked) && bytes - asked.firm.mem_bytes < 1100);
+            prop_assert_eq!((asked.firm.milli_cpus.0, read(json!(asked)).unwrap()), (cpus, asked));
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! How Mesos's JSON differs from the usual.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
+
+/// JSON that is passed on as it came.
+pub type Raw = Box<RawValue>;
+
+pub fn raw(value: &impl Serialize) -> Raw {
+    serde_json::value::to_raw_value(value).expect("messages are plain data")
+}
+
+/// Of a framework, an agent, an offer, a task or an executor.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Id {
+    pub value: Arc<str>,
+}
+
+impl Id {
+    pub fn new(value: impl Into<Arc<str>>) -> Self {
+        Self { value: value.into() }
+    }
+
+    /// Checks that it can name a folder. `what` is the field that it came in.
+    pub fn check(&self, what: &str) -> Result<(), String> {
+        let is_bad = |it: char| it == '/' || it == '\\' || it.is_control();
+        if !(1..=255).contains(&self.value.len()) || [".", ".."].contains(&&*self.value) || self.value.contains(is_bad) {
+            return Err(format!("{what} must have 1 to 255 bytes and no slash or control character, and not be . or .."));
+        }
+        Ok(())
+    }
+}
+
+impl Borrow<str> for Id {
+    fn borrow(&self) -> &str {
+        &self.value
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:.255}", self.value)
+    }
+}
+
+/// A `null` counts as absent.
+pub(crate) fn nullable<'de, T: Deserialize<'de> + Default, D: Deserializer<'de>>(value: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(value)?.unwrap_or_default())
+}
+
+/// A 64-bit integer may come as a string.
+pub(crate) fn integer<'de, D: Deserializer<'de>>(value: D) -> Result<u64, D::Error> {
+    let value = serde_json::Value::deserialize(value)?;
+    let whole = || value.as_f64().filter(|it| *it >= 0.0 && it.fract() == 0.0).map(|it| it as u64);
+    let number = value.as_u64().or_else(whole).or_else(|| value.as_str()?.parse().ok());
+    number.ok_or_else(|| serde::de::Error::custom("expected a whole number that is not negative"))
+}
+
+/// Whether a field that kaon doesn't honour asks for anything.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Given(pub bool);
+
+impl<'de> Deserialize<'de> for Given {
+    fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
+        use serde_json::Value;
+        Ok(Self(match Value::deserialize(value)? {
+            Value::Null | Value::Bool(false) => false,
+            Value::String(text) => !text.is_empty(),
+            Value::Array(list) => !list.is_empty(),
+            Value::Object(map) => !map.is_empty(),
+            _ => true,
+        }))
+    }
+}
+
+/// Refuses the first of these fields that is given. Each comes with its name, and what to do instead.
+pub(crate) fn refuse_any<const N: usize>(fields: [(Given, &str, &str); N]) -> Result<(), String> {
+    let given = fields.into_iter().find(|field| field.0.0);
+    given.map_or(Ok(()), |(_, name, cure)| Err(format!("kaon does not support {name}; {cure}")))
+}

@@ -1,0 +1,131 @@
+//! What the master's gateway and an agent tell each other: JSON, in `Tunnel` messages. As on the wire around it,
+//! fields are only ever added, and a note of an unknown kind is passed over.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kaon_schema::limits;
+use kaon_schema::message::Tunnel;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::scheduler::FrameworkInfo;
+use crate::{Bag, Id, Parsed, Raw, State, TaskInfo};
+
+/// The largest call of a scheduler or an executor: two payloads of 50 MB, in base64.
+pub const CALL_BYTES: usize = 144 << 20;
+
+/// A framework's user and id. Each user has ids of their own, so none can take over another's framework.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Key(pub Arc<str>, pub Id);
+
+/// All that a new master needs in order to know a framework.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Framework {
+    pub key: Key,
+    pub info: Parsed<FrameworkInfo>,
+}
+
+/// What never changes of a task or an executor.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Facts {
+    pub id: Id,
+    pub name: String,
+    pub needs: Bag,
+    /// Of a task that has one.
+    pub executor: Option<Id>,
+    /// Of an executor: its [`digest`](crate::ExecutorInfo::digest).
+    pub digest: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    pub framework: Arc<Framework>,
+    /// The framework's claims: the firm one, and the revocable one.
+    pub claims: [u64; 2],
+    pub task: Parsed<TaskInfo>,
+    /// Whether its executor is to be started, and so has been charged.
+    pub starts_executor: bool,
+    /// The id that its image has among the imported ones.
+    pub pinned: String,
+}
+
+/// A status that its agent holds until the framework has acknowledged it.
+#[derive(Serialize, Deserialize)]
+pub struct Update {
+    pub task: Id,
+    pub state: State,
+    pub uuid: String,
+    pub status: Raw,
+}
+
+/// From the gateway.
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Launch(Box<Launch>),
+    Kill { framework: Key, task: Id, grace: Option<Duration> },
+    Acknowledge { framework: Key, task: Id, uuid: String },
+    Message { framework: Key, executor: Id, data: Raw },
+    Shutdown { framework: Key, executor: Id },
+    /// Ends all that the framework has there, and says nothing of it but what comes free.
+    Teardown(Key),
+}
+
+/// From an agent. A connection begins with what the agent has: each framework, then its executors, its tasks and their
+/// updates. `Ready` ends that.
+#[derive(Serialize, Deserialize)]
+pub enum Note {
+    Framework(Arc<Framework>),
+    Executor(Key, Arc<Facts>),
+    Task(Key, Arc<Facts>, State),
+    /// With what there is to offer of disk, in MiB.
+    Ready { disk: u64 },
+    /// A claim's lease has grown by this. It is all `firm`, whatever the claim.
+    Leased { claim: u64, more: Bag },
+    /// The revocable leases have more than is spare.
+    Pressed,
+    /// With a final one, the task's resources are free.
+    Update(Key, Arc<Update>),
+    Message { framework: Key, executor: Id, data: Raw },
+    /// With a wait status, or -1 if it never ran. Its resources are free.
+    ExecutorEnded { framework: Key, executor: Id, status: i32 },
+    /// Nothing is left of a framework that was torn down.
+    TornDown(Key),
+}
+
+/// The id that frameworks know one start of an agent by. It outlasts masters.
+pub fn agent_id(name: &str, incarnation: u64) -> Id {
+    Id::new(format!("{name}-S{incarnation}"))
+}
+
+/// The messages that carry some notes or orders.
+pub fn pack(batch: &[impl Serialize]) -> Vec<Tunnel> {
+    let bytes = serde_json::to_vec(batch).expect("notes are plain data");
+    if bytes.len() <= limits::BATCH_BYTES {
+        return vec![Tunnel { bytes, last: true }];
+    }
+    let last = (bytes.len() - 1) / limits::BATCH_BYTES;
+    bytes.chunks(limits::BATCH_BYTES).enumerate().map(|(at, it)| Tunnel { bytes: it.into(), last: at == last }).collect()
+}
+
+/// Puts those messages together again.
+#[derive(Default)]
+pub struct Unpacker(Vec<u8>);
+
+impl Unpacker {
+    /// The error says how the peer broke the protocol.
+    pub fn take<T: DeserializeOwned>(&mut self, Tunnel { mut bytes, last }: Tunnel) -> Result<Vec<T>, String> {
+        self.0.append(&mut bytes);
+        if self.0.len() > 2 * CALL_BYTES {
+            return Err("it sent an oversized note".into());
+        }
+        if !last {
+            return Ok(Vec::new());
+        }
+        let bytes = std::mem::take(&mut self.0);
+        serde_json::from_slice(&bytes).or_else(|_| {
+            let each: Vec<Raw> = serde_json::from_slice(&bytes).map_err(|error| format!("it sent a malformed note: {error}"))?;
+            Ok(each.iter().filter_map(|note| serde_json::from_str(note.get()).ok()).collect())
+        })
+    }
+}

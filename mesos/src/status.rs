@@ -1,0 +1,106 @@
+//! What is said of a task.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Id;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum State {
+    #[serde(rename = "TASK_STAGING")]
+    Staging,
+    #[serde(rename = "TASK_STARTING")]
+    Starting,
+    #[serde(rename = "TASK_RUNNING")]
+    Running,
+    #[serde(rename = "TASK_KILLING")]
+    Killing,
+    #[serde(rename = "TASK_UNREACHABLE")]
+    Unreachable,
+    #[serde(rename = "TASK_UNKNOWN")]
+    Unknown,
+    #[serde(rename = "TASK_FINISHED")]
+    Finished,
+    #[serde(rename = "TASK_FAILED")]
+    Failed,
+    #[serde(rename = "TASK_KILLED")]
+    Killed,
+    #[serde(rename = "TASK_ERROR")]
+    Error,
+    #[serde(rename = "TASK_LOST")]
+    Lost,
+    #[serde(rename = "TASK_DROPPED")]
+    Dropped,
+    #[serde(rename = "TASK_GONE")]
+    Gone,
+    #[serde(rename = "TASK_GONE_BY_OPERATOR")]
+    GoneByOperator,
+}
+
+impl State {
+    pub fn is_final(self) -> bool {
+        self >= Self::Finished
+    }
+
+    /// As a framework is told it.
+    pub fn for_framework(self, is_partition_aware: bool) -> Self {
+        let is_a_loss = matches!(self, Self::Unreachable | Self::Unknown) || self > Self::Lost;
+        if is_a_loss && !is_partition_aware { Self::Lost } else { self }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Source {
+    #[serde(rename = "SOURCE_MASTER")]
+    Master,
+    #[serde(rename = "SOURCE_AGENT")]
+    Agent,
+    #[serde(rename = "SOURCE_EXECUTOR")]
+    Executor,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Reason {
+    #[serde(rename = "REASON_AGENT_REMOVED")]
+    AgentRemoved,
+    #[serde(rename = "REASON_AGENT_RESTARTED")]
+    AgentRestarted,
+    #[serde(rename = "REASON_CONTAINER_LAUNCH_FAILED")]
+    ContainerLaunchFailed,
+    #[serde(rename = "REASON_CONTAINER_LIMITATION_MEMORY")]
+    ContainerLimitationMemory,
+    #[serde(rename = "REASON_CONTAINER_PREEMPTED")]
+    ContainerPreempted,
+    #[serde(rename = "REASON_EXECUTOR_REGISTRATION_TIMEOUT")]
+    ExecutorRegistrationTimeout,
+    #[serde(rename = "REASON_EXECUTOR_TERMINATED")]
+    ExecutorTerminated,
+    #[serde(rename = "REASON_INVALID_OFFERS")]
+    InvalidOffers,
+    #[serde(rename = "REASON_RECONCILIATION")]
+    Reconciliation,
+    #[serde(rename = "REASON_TASK_INVALID")]
+    TaskInvalid,
+    #[serde(rename = "REASON_TASK_KILLED_DURING_LAUNCH")]
+    TaskKilledDuringLaunch,
+}
+
+/// One that kaon makes. An executor's own is passed on as it came.
+#[derive(Serialize)]
+pub struct Status<'a> {
+    pub task_id: &'a Id,
+    pub state: State,
+    pub source: Source,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    pub message: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent_id: Option<&'a Id>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub executor_id: Option<&'a Id>,
+    /// With one, it has to be acknowledged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uuid: Option<&'a str>,
+    /// Seconds since 1970.
+    pub timestamp: f64,
+}

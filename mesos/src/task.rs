@@ -1,0 +1,254 @@
+//! What a framework launches.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::json::{Given, integer, nullable, refuse_any};
+use crate::{Bag, Id, Process, Raw, Resource};
+
+/// What kaon reads of a message, and all of it as it came.
+#[derive(Debug)]
+pub struct Parsed<T> {
+    pub fields: T,
+    pub raw: Raw,
+}
+
+impl<'de, T: DeserializeOwned> Deserialize<'de> for Parsed<T> {
+    fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
+        let raw = Raw::deserialize(value)?;
+        Ok(Self { fields: serde_json::from_str(raw.get()).map_err(serde::de::Error::custom)?, raw })
+    }
+}
+
+impl<T> Serialize for Parsed<T> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        self.raw.serialize(out)
+    }
+}
+
+#[derive(Debug, Deserialize)]
+pub struct TaskInfo {
+    pub name: String,
+    pub task_id: Id,
+    pub agent_id: Id,
+    #[serde(default, deserialize_with = "nullable")]
+    resources: Vec<Resource>,
+    command: Option<CommandInfo>,
+    pub executor: Option<Parsed<ExecutorInfo>>,
+    container: Option<ContainerInfo>,
+    kill_policy: Option<KillPolicy>,
+    max_completion_time: Option<DurationInfo>,
+    #[serde(default)]
+    health_check: Given,
+    #[serde(default)]
+    check: Given,
+    #[serde(default)]
+    limits: Given,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct ExecutorInfo {
+    pub executor_id: Id,
+    pub name: Option<String>,
+    command: Option<CommandInfo>,
+    #[serde(default, deserialize_with = "nullable")]
+    resources: Vec<Resource>,
+    container: Option<ContainerInfo>,
+    shutdown_grace_period: Option<DurationInfo>,
+    /// It stands for `data`, which may be large.
+    #[serde(default)]
+    data: Digest,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct CommandInfo {
+    pub value: Option<String>,
+    pub shell: Option<bool>,
+    #[serde(deserialize_with = "nullable")]
+    pub arguments: Vec<String>,
+    #[serde(deserialize_with = "nullable")]
+    pub environment: Environment,
+    #[serde(deserialize_with = "nullable")]
+    pub uris: Vec<Uri>,
+    pub user: Option<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+pub(crate) struct Environment {
+    #[serde(default, deserialize_with = "nullable")]
+    pub variables: Vec<Variable>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct Variable {
+    pub name: String,
+    pub value: Option<String>,
+    #[serde(default)]
+    pub secret: Given,
+}
+
+/// A file for the sandbox.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Uri {
+    pub value: String,
+    pub executable: Option<bool>,
+    pub extract: Option<bool>,
+    pub output_file: Option<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct ContainerInfo {
+    pub docker: Option<Docker>,
+    pub mesos: Option<MesosContainer>,
+    #[serde(deserialize_with = "nullable")]
+    pub volumes: Vec<Volume>,
+    pub hostname: Given,
+    pub network_infos: Given,
+    pub linux_info: Given,
+    pub rlimit_info: Given,
+    pub tty_info: Given,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Docker {
+    pub image: String,
+    pub network: Option<String>,
+    pub port_mappings: Given,
+    pub privileged: Given,
+    pub parameters: Given,
+    pub force_pull_image: Given,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct MesosContainer {
+    pub image: Option<Image>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct Image {
+    pub docker: Option<DockerImage>,
+    pub cached: Option<bool>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct DockerImage {
+    pub name: String,
+    #[serde(default)]
+    pub credential: Given,
+    #[serde(default)]
+    pub config: Given,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct Volume {
+    pub container_path: String,
+    pub host_path: Option<String>,
+    pub mode: Option<String>,
+    pub source: Option<VolumeSource>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct VolumeSource {
+    pub host_path: Option<HostPath>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct HostPath {
+    pub path: String,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct KillPolicy {
+    grace_period: Option<DurationInfo>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+struct DurationInfo {
+    #[serde(deserialize_with = "integer")]
+    nanoseconds: u64,
+}
+
+#[derive(Debug, Default)]
+struct Digest(#[expect(dead_code, reason = "it is compared through `Debug`")] u64);
+
+impl<'de> Deserialize<'de> for Digest {
+    fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
+        Ok(Self(digest(&Option::<String>::deserialize(value)?)))
+    }
+}
+
+impl KillPolicy {
+    pub fn grace(&self) -> Option<Duration> {
+        self.grace_period.map(DurationInfo::get)
+    }
+}
+
+impl DurationInfo {
+    fn get(self) -> Duration {
+        Duration::from_nanos(self.nanoseconds)
+    }
+}
+
+impl TaskInfo {
+    /// What it needs besides its executor. The error is for the framework.
+    pub fn needs(&self) -> Result<Bag, String> {
+        self.task_id.check("task_id")?;
+        let needs = Bag::of(&self.resources)?;
+        match (&self.executor, &self.command) {
+            _ if needs == Bag::default() => Err("the task uses no resources; ask for some cpus".into()),
+            (Some(_), Some(_)) | (None, None) => Err("a task has exactly one of `command` and `executor`".into()),
+            (Some(_), None) if self.container.is_some() || !(needs.firm + needs.revocable).named.is_empty() => {
+                Err("kaon gives a container, GPUs and other named resources to an executor, and not to its tasks".into())
+            }
+            _ => Ok(needs),
+        }
+    }
+
+    /// What is started for it: its own command, or its executor's.
+    pub fn process(&self) -> Result<Process, String> {
+        if let Some(Parsed { fields: executor, .. }) = &self.executor {
+            let command = executor.command.as_ref().ok_or("kaon has no default executor; give `executor.command`")?;
+            return Process::new(command, executor.container.as_ref(), None);
+        }
+        const WATCH: &str = "check it from the framework, or run it as a service";
+        refuse_any([
+            (self.health_check, "`health_check` on a command task", WATCH),
+            (self.check, "`check` on a command task", WATCH),
+            (self.limits, "`limits`", "memory is limited to the `mem` resource, and cpus are a weight"),
+        ])?;
+        let command = self.command.as_ref().ok_or("a task has exactly one of `command` and `executor`")?;
+        Process::new(command, self.container.as_ref(), self.max_completion_time.map(DurationInfo::get))
+    }
+
+    /// How long its process has from being asked to end, if it says.
+    pub fn grace(&self) -> Option<Duration> {
+        match &self.executor {
+            Some(executor) => executor.fields.shutdown_grace_period.map(DurationInfo::get),
+            None => self.kill_policy.as_ref()?.grace(),
+        }
+    }
+}
+
+impl ExecutorInfo {
+    pub fn needs(&self) -> Result<Bag, String> {
+        self.executor_id.check("executor_id")?;
+        Bag::of(&self.resources)
+    }
+
+    /// The same for two that are alike, however their JSON is laid out.
+    pub fn digest(&self) -> u64 {
+        digest(&format!("{self:?}"))
+    }
+}
+
+fn digest(value: &impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
