@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::scheduler::FrameworkInfo;
-use crate::{Bag, Id, Parsed, Raw, State, TaskInfo};
+use crate::{Bag, ExecutorInfo, Id, Parsed, Raw, State, TaskInfo};
 
 /// The largest call of a scheduler or an executor: two payloads of 50 MB, in base64.
 pub const CALL_BYTES: usize = 144 << 20;
@@ -36,6 +36,19 @@ pub struct Facts {
     pub executor: Option<Id>,
     /// Of an executor: its [`digest`](crate::ExecutorInfo::digest).
     pub digest: u64,
+}
+
+impl Facts {
+    pub fn of_task(id: &Id, name: &str, needs: Bag, executor: Option<&ExecutorInfo>) -> Self {
+        let executor = executor.map(|it| it.executor_id.clone());
+        Self { id: id.clone(), name: format!("{name:.255}"), needs, executor, digest: 0 }
+    }
+
+    /// The error is for the framework.
+    pub fn of_executor(info: &ExecutorInfo) -> Result<Self, String> {
+        let name = info.name.as_deref().unwrap_or_default();
+        Ok(Self { digest: info.digest(), ..Self::of_task(&info.executor_id, name, info.needs()?, None) })
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,8 +80,7 @@ pub enum Order {
     Acknowledge { framework: Key, task: Id, uuid: String },
     Message { framework: Key, executor: Id, data: Raw },
     Shutdown { framework: Key, executor: Id },
-    /// Ends all that the framework has there, and says nothing of it but what comes free.
-    Teardown(Key),
+    
 }
 
 /// From an agent. A connection begins with what the agent has: each framework, then its executors, its tasks and their
@@ -89,8 +101,7 @@ pub enum Note {
     Message { framework: Key, executor: Id, data: Raw },
     /// With a wait status, or -1 if it never ran. Its resources are free.
     ExecutorEnded { framework: Key, executor: Id, status: i32 },
-    /// Nothing is left of a framework that was torn down.
-    TornDown(Key),
+    
 }
 
 /// The id that frameworks know one start of an agent by. It outlasts masters.

@@ -2,10 +2,23 @@
 
 use std::sync::Arc;
 
-use kaon_schema::message::AgentInfo;
+use http::{Request, Response};
+use kaon_schema::message::{AgentInfo, UserInfo};
 
 use crate::notes::{Facts, Framework};
 use crate::{Bag, Id, State};
+
+/// Answers what the gateway's port is asked besides the scheduler API. It may block.
+pub type Pages = Arc<dyn Fn(&Visit) -> Response<Vec<u8>> + Send + Sync>;
+
+/// A request for one of those.
+pub struct Visit {
+    pub request: Request<Vec<u8>>,
+    /// Who asks, and a token that the master takes as theirs. Only `/version` is asked for without.
+    pub caller: Option<(UserInfo, String)>,
+    /// It is empty for Marathon's routes.
+    pub snapshot: Snapshot,
+}
 
 /// All times are in seconds since 1970.
 #[derive(Clone, Default)]

@@ -1,0 +1,127 @@
+//! The agents as frameworks see them, and what the gateway counts of each itself: ports and disk.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use kaon_mesos::notes::{self, Order, Unpacker};
+use kaon_mesos::{Bag, Id, Raw};
+use kaon_schema::{AgentId, MilliCpus, Resources};
+use rustc_hash::FxHashMap;
+use serde_json::json;
+
+use crate::roster::Member;
+
+/// Mesos's own. The ports of kaon's tasks are below.
+const PORTS: Range<u32> = 31_000..32_001;
+const MOST_LOST: usize = 16_384;
+/// An acknowledgement waits this long for an order to go with, since each message wakes the agent.
+const ACKNOWLEDGEMENT_PATIENCE: Duration = Duration::from_millis(100);
+
+pub(super) struct Agent {
+    pub id: Id,
+    pub name: String,
+    pub attributes: Option<Raw>,
+    pub total: Bag,
+    /// By offers, tasks and executors. Only its ports and its disk count.
+    pub taken: Bag,
+    pub joined: f64,
+    pub is_draining: bool,
+    pub unpacker: Unpacker,
+    orders: Vec<Order>,
+}
+
+impl Agent {
+    pub fn has_gpus(&self) -> bool {
+        self.total.firm.named.iter().any(|(kind, _)| kind.name() == "gpu")
+    }
+
+    /// An offer has the same part of the ports and the disk as of the cpus, so that the next finds some too.
+    pub fn take_for_offer(&mut self, [firm, revocable]: [Resources; 2]) -> Bag {
+        let (MilliCpus(cpus), MilliCpus(all)) = ((firm + revocable).milli_cpus, self.total.firm.milli_cpus);
+        let part = |whole: u64| (u128::from(whole) * u128::from(cpus)).div_ceil(all.max(1).into()) as u64;
+        let disk = part(self.total.disk).min(self.total.disk.saturating_sub(self.taken.disk));
+        let (mut bag, mut wanted) = (Bag { firm, revocable, disk, ..Bag::default() }, part(PORTS.len() as u64));
+        for gap in self.taken.ports.gaps(&PORTS) {
+            let count = wanted.min(gap.len() as u64);
+            wanted -= count;
+            bag.ports.extend((count > 0).then(|| gap.start..gap.start + count as u32));
+        }
+        self.taken += &bag;
+        bag
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Agents {
+    pub all: FxHashMap<AgentId, Agent>,
+    by_id: HashMap<Id, AgentId>,
+    /// The latest that this master has lost.
+    lost: VecDeque<Id>,
+    /// Those with orders that go in this turn, and those with any at all.
+    urgent: BTreeSet<AgentId>,
+    owed: BTreeSet<AgentId>,
+    pub owed_by: Option<Instant>,
+}
+
+impl Agents {
+    pub fn meet(&mut self, member: &Member, is_draining: bool, time: f64) -> &mut Agent {
+        self.all.entry(member.id).or_insert_with(|| {
+            let (id, info) = (notes::agent_id(&member.info.name, member.incarnation), &member.info);
+            self.by_id.insert(id.clone(), member.id);
+            let attribute = |(name, value)| json!({"name": name, "type": "TEXT", "text": {"value": value}});
+            let attributes = Vec::from_iter(info.labels.iter().filter_map(|it| it.split_once('=')).map(attribute));
+            Agent {
+                id,
+                name: info.name.clone(),
+                attributes: (!attributes.is_empty()).then(|| kaon_mesos::raw(&attributes)),
+                total: Bag { firm: info.resources, ports: [PORTS].into(), ..Bag::default() },
+                taken: Bag::default(),
+                joined: time,
+                is_draining,
+                unpacker: Unpacker::default(),
+                orders: Vec::new(),
+            }
+        })
+    }
+
+    pub fn remove(&mut self, agent: AgentId) -> Option<Id> {
+        let Agent { id, .. } = self.all.remove(&agent)?;
+        self.by_id.remove(&id);
+        self.lost.truncate(MOST_LOST - 1);
+        self.lost.push_front(id.clone());
+        Some(id)
+    }
+
+    pub fn find(&self, id: &Id) -> Option<AgentId> {
+        self.by_id.get(id).copied()
+    }
+
+    pub fn was_lost(&self, id: &Id) -> bool {
+        self.lost.contains(id)
+    }
+
+    pub fn give_back(&mut self, agent: AgentId, bag: &Bag) {
+        self.all.entry(agent).and_modify(|agent| agent.taken -= bag);
+    }
+
+    pub fn order(&mut self, agent: AgentId, order: Order) {
+        let list = if matches!(order, Order::Acknowledge { .. }) { &mut self.owed } else { &mut self.urgent };
+        list.insert(agent);
+        self.all.entry(agent).and_modify(|agent| agent.orders.push(order));
+    }
+
+    /// Those that are to go now.
+    pub fn take_orders(&mut self, now: Instant) -> Vec<(AgentId, Vec<Order>)> {
+        if self.owed_by.take_if(|due| *due <= now).is_some() {
+            self.urgent.append(&mut self.owed);
+        }
+        let take = |agent| {
+            self.owed.remove(&agent);
+            Some((agent, std::mem::take(&mut self.all.get_mut(&agent)?.orders)))
+        };
+        let orders = std::mem::take(&mut self.urgent).into_iter().filter_map(take).collect();
+        self.owed_by = (!self.owed.is_empty()).then(|| self.owed_by.unwrap_or(now + ACKNOWLEDGEMENT_PATIENCE));
+        orders
+    }
+}

@@ -1,0 +1,58 @@
+//! Who is behind a request to the gateway's port.
+
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::header::AUTHORIZATION;
+use http::{Request, StatusCode};
+use kaon_mesos::transport::Refusal;
+
+use super::frameworks::Frameworks;
+use crate::users::{Right, User, Users};
+
+/// What a request's head says of its sender.
+pub(crate) struct Caller {
+    token: Option<String>,
+    pub(super) stream: Option<String>,
+}
+
+impl Caller {
+    pub(super) fn of<B>(request: &Request<B>) -> Self {
+        let header = |name: &str| request.headers().get(name)?.to_str().ok();
+        Self { token: header(AUTHORIZATION.as_str()).and_then(token_in), stream: header("mesos-stream-id").map(Into::into) }
+    }
+
+    /// For a subscription whose credentials are in its body.
+    pub(super) fn or_token(self, token: Option<&String>) -> Self {
+        Self { token: self.token.or(token.cloned()), ..self }
+    }
+
+    /// The user and their token. `anonymous` is the token of whoever shows none of the cluster's, if that is allowed.
+    pub(super) fn bearer<'a>(&'a self, users: &'a Users, anonymous: Option<&'a str>) -> Option<(&'a Arc<User>, &'a str)> {
+        self.token.as_deref().into_iter().chain(anonymous).find_map(|token| Some((users.bearer_of(token)?, token)))
+    }
+
+    /// For the scheduler API, where a stream's id stands for the token that subscribed.
+    pub(super) fn user(&self, users: &Users, frameworks: &Frameworks, anonymous: Option<&str>) -> Option<Arc<User>> {
+        let subscriber = self.stream.as_ref().filter(|_| self.token.is_none()).and_then(|it| frameworks.subscriber(it));
+        subscriber.or_else(|| Some(self.bearer(users, anonymous)?.0)).cloned()
+    }
+}
+
+pub(super) fn unknown() -> Refusal {
+    Refusal(StatusCode::UNAUTHORIZED, "send a kaon token as the password of Basic authentication, with any name".into())
+}
+
+pub(super) fn check(user: &User, right: Right) -> Result<(), Refusal> {
+    let role = user.info.role;
+    if right.is_given_to(role) { Ok(()) } else { Err(Refusal::forbidden(right.refusal(role))) }
+}
+
+fn token_in(authorization: &str) -> Option<String> {
+    let (scheme, rest) = authorization.split_once([' ', '='])?;
+    if !scheme.eq_ignore_ascii_case("basic") {
+        return ["bearer", "token"].iter().any(|it| scheme.eq_ignore_ascii_case(it)).then(|| rest.trim().into());
+    }
+    let credentials = String::from_utf8(BASE64_STANDARD.decode(rest.trim()).ok()?).ok()?;
+    Some(credentials.rsplit_once(':')?.1.trim().into())
+}
