@@ -54,6 +54,8 @@ pub struct Aides {
     logs: Sender<Chore>,
     prober: Sender<Probe>,
     pub(crate) http: Sender<HttpConnection>,
+    /// What was free at the start, where scratch folders go.
+    pub(crate) disk_mib: u64,
 }
 
 impl Aides {
@@ -68,6 +70,7 @@ impl Aides {
             logs: Sender::to_thread().0,
             prober: Sender::to_thread().0,
             http: Sender::to_thread().0,
+            disk_mib: 0,
         }
     }
 
@@ -98,6 +101,8 @@ impl Aides {
                 Collector::new(host, cgroups, site).run(&sightings, for_collector)
             })?;
         }
+        self.disk_mib =
+            rustix::fs::statvfs(&workplaces.scratch_dir).map_or(0, |it| (it.f_bavail * it.f_frsize) >> 20);
         let (steward, questions);
         (steward, (self.steward, questions)) =
             (Arc::new(Steward::new(workplaces, dial.clone())), Sender::to_thread());
@@ -124,7 +129,7 @@ impl Aides {
 
     /// Sends what has gathered, and says when to try again with the rest.
     pub(crate) fn flush(&mut self, now: Instant) -> Option<Instant> {
-        let Self { dialer, depot, steward, collector, logs, prober, http } = self;
+        let Self { dialer, depot, steward, collector, logs, prober, http, .. } = self;
         let dues = [
             dialer.flush(now),
             depot.flush(now),

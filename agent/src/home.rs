@@ -5,10 +5,11 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{Joined, Recall, Resize, Slack};
+use kaon_schema::message::{Allot, Joined, Recall, Resize, Slack};
 use kaon_schema::{AgentId, MilliCpus, Resources, STORE_SHARD};
 
 use crate::ledger::{BadOrder, Ledger};
+use crate::mesos::Host;
 use crate::shard::{HOME, Stay};
 use crate::tenure::{Footing, Tenure};
 
@@ -18,19 +19,21 @@ pub(crate) struct Home {
     pub stay: Stay,
     pub ledger: Ledger,
     pub tenure: Tenure,
+    pub frameworks: Host,
     /// What the master was last told, and the collector.
     told_slack: Slack,
     told_batch: MilliCpus,
 }
 
 impl Home {
-    pub fn new(incarnation: u64, total: Resources) -> Self {
+    pub fn new(incarnation: u64, total: Resources, frameworks: Host) -> Self {
         let (member, stay, told_slack, told_batch) = Default::default();
         Self {
             member,
             stay,
             ledger: Ledger::new(incarnation, total),
             tenure: Tenure::default(),
+            frameworks,
             told_slack,
             told_batch,
         }
@@ -73,12 +76,19 @@ impl Home {
         Ok((place % shards, joined.agent))
     }
 
+    /// Books an order about a bulk lease.
+    pub fn on_allot(&mut self, order: &Allot) -> Result<(), BadOrder> {
+        let (joined, _) = self.member.as_ref().ok_or(BadOrder::Fenced)?;
+        self.ledger.on_allot(order, joined.epoch).map(|()| self.frameworks.on_allot(order))
+    }
+
     /// Ends a stay, if it is the present one. Returns whether it was.
     pub fn leave(&mut self, stay: Stay) -> bool {
         let is_present = self.member.take_if(|_| stay == self.stay).is_some();
         if is_present {
             self.stay = Stay(stay.0 + 1);
             self.ledger.recall_all();
+            self.frameworks.on_gateway_lost();
             self.tenure.footing = Footing::CutOff;
         }
         is_present

@@ -1,10 +1,11 @@
 //! The agent's own account of what it has leased out. Whatever a master asks, it never exceeds what it has.
 //! Revocable leases have an account of their own, since they lie over the others.
 
-use kaon_schema::message::{Class, Freed, Recall, Resize, Slack, Vacant};
+use kaon_schema::message::{Allot, Class, Freed, Recall, Resize, Slack, Vacant};
 use kaon_schema::{LeaseId, Message, MilliCpus, Resources};
 use rustc_hash::FxHashMap;
 
+use crate::allotments::Allotments;
 use crate::collector::Spare;
 use crate::tenure::Load;
 
@@ -44,12 +45,13 @@ pub(crate) struct Ledger {
     pub batch: MilliCpus,
     pub spare: Spare,
     leases: FxHashMap<LeaseId, Entry>,
+    pub bulk: Allotments,
 }
 
 impl Ledger {
     pub fn new(incarnation: u64, total: Resources) -> Self {
-        let (revocable, former_revocable, batch, spare, leases) = Default::default();
-        Self { incarnation, total, free: total, revocable, former_revocable, batch, spare, leases }
+        let (revocable, former_revocable, batch, spare, leases, bulk) = Default::default();
+        Self { incarnation, total, free: total, revocable, former_revocable, batch, spare, leases, bulk }
     }
 
     /// Books an order from the master of this epoch, for one of the agent's shards.
@@ -83,9 +85,50 @@ impl Ledger {
         Ok(())
     }
 
+    /// The same for a bulk lease. A revocable one lies over all else, and is held to what is spare by eviction alone.
+    pub fn on_allot(&mut self, order: &Allot, epoch: u32) -> Result<(), BadOrder> {
+        let is_firm = order.class != Class::Revocable;
+        match () {
+            () if (order.epoch, order.incarnation) != (epoch, self.incarnation) => Err(BadOrder::Fenced),
+            () if !if is_firm { self.free } else { self.total }.covers(order.more) => Err(BadOrder::TooLarge),
+            () if !self.bulk.change(order) => Err(BadOrder::Inconsistent),
+            () => {
+                if is_firm {
+                    self.free = self.free - order.more + order.less;
+                    self.batch.0 = self.batch.0 + order.more.milli_cpus.0 - order.less.milli_cpus.0;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// Frees what tasks have given back to bulk leases of earlier stays. Returns what the master is to be told.
+    pub fn take_vacated(&mut self) -> Option<Vacant> {
+        let resources = Some(std::mem::take(&mut self.bulk.vacated)).filter(|it| *it != Resources::NONE)?;
+        (self.free, self.batch.0) = (self.free + resources, self.batch.0 - resources.milli_cpus.0);
+        Some(Vacant { resources })
+    }
+
+    /// What is spare, if revocable bulk leases have more than that, and what those have idle and in use.
+    pub fn bulk_shortage(&self) -> Option<(Resources, [Resources; 2])> {
+        let [idle, used] = Some(&self.bulk).filter(|bulk| !bulk.is_empty())?.sums(Class::Revocable);
+        (!self.spare().covers(idle + used + self.bulk.former[1])).then(|| (self.spare(), [idle, used]))
+    }
+
+    /// What a bulk lease only offers is no reason to evict a task.
+    fn spare(&self) -> Resources {
+        if self.spare.is_pressed {
+            Resources::NONE
+        } else {
+            self.free + self.spare.unused + self.bulk.sums(Class::Batch)[0]
+        }
+    }
+
     /// Counts every slot as recalled, and as from an earlier stay.
     pub fn recall_all(&mut self) {
         self.former_revocable = self.revocable;
+        let idle = self.bulk.end_stay();
+        (self.free, self.batch.0) = (self.free + idle, self.batch.0 - idle.milli_cpus.0);
         for entry in self.leases.values_mut() {
             (entry.recalled, entry.slots, entry.is_former) = (entry.recalled + entry.slots, 0, true);
             entry.is_evicted = false;
@@ -97,7 +140,8 @@ impl Ledger {
     }
 
     pub fn load(&self) -> Load {
-        match self.leases.values().any(|entry| entry.class != Class::Service) {
+        let has_bulk_tasks = !self.bulk.is_empty();
+        match has_bulk_tasks || self.leases.values().any(|entry| entry.class != Class::Service) {
             true => Load::Tasks,
             false if self.leases.is_empty() => Load::None,
             false => Load::Services,
@@ -108,15 +152,20 @@ impl Ledger {
     pub fn slack(&self) -> Slack {
         Slack {
             unused: self.spare.unused,
-            withheld: if self.spare.is_pressed { self.total } else { self.former_revocable },
+            withheld: if self.spare.is_pressed {
+                self.total
+            } else {
+                self.former_revocable + self.bulk.former[1]
+            },
         }
     }
 
     /// While revocable leases hold more than is spare: those whose recalled slots must come free now, and their shards.
     /// The master hears of the same shortage, and recalls enough.
     pub fn take_evictions(&mut self) -> Vec<(u32, LeaseId)> {
-        let spare = if self.spare.is_pressed { Resources::default() } else { self.free + self.spare.unused };
-        if spare.covers(self.revocable) {
+        if self.revocable == Resources::NONE
+            || self.spare().covers(self.revocable + self.bulk.sums(Class::Revocable)[1])
+        {
             return Vec::new();
         }
         let recalled =

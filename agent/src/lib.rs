@@ -1,6 +1,7 @@
 //! kaon's agent: shards that install leases and relay their tasks, and the launchers that run them.
 
 mod aides;
+mod allotments;
 mod blobs;
 mod capacity;
 mod cgroups;
@@ -16,6 +17,7 @@ mod inventory;
 mod keeper;
 pub mod launcher;
 mod ledger;
+mod mesos;
 mod metrics;
 mod relay;
 mod remains;
@@ -44,6 +46,7 @@ use crate::dialer::Dialer;
 pub use crate::dialer::{Dial, Request};
 pub use crate::inventory::{Inventory, Items, Offer};
 use crate::keeper::Keepers;
+pub use crate::mesos::fetcher;
 pub use crate::serve::{Config, IsolationMode, ServeError, Serving, serve};
 pub use crate::shard::{AgentShard, HOME, Mail};
 use crate::steward::Steward;

@@ -3,6 +3,7 @@
 
 use std::time::{Duration, Instant};
 
+use http::Request as HttpRequest;
 use kaon_runtime::http::HttpConnection;
 use kaon_runtime::{Arrival, ConnId, Io, LinkError, Post, Shard};
 use kaon_schema::message::{
@@ -14,6 +15,7 @@ use crate::aides::Aides;
 use crate::collector::{Sighting, Spare};
 use crate::dialer::Request;
 use crate::home::Home;
+use crate::mesos::{Host, Peer};
 use crate::relay::Relay;
 use crate::tenure::{Footing, Load, Step, Terms};
 
@@ -51,6 +53,8 @@ pub enum Mail {
     /// For the master's first shard.
     ForStore(Message),
     Checked(Checked),
+    /// A connection to the port for frameworks' executors.
+    Executor(Arrival, Peer),
     Spare(Spare),
     /// How long the agent stays, and what to call when that is over and it has nothing left to do.
     Tenure(Terms, Box<dyn FnOnce() + Send>),
@@ -78,9 +82,10 @@ pub struct AgentShard {
 
 impl AgentShard {
     /// The shard `index` of the agent that joins so.
-    pub fn new(index: u32, join: &Join, shards: Post<Mail>, aides: Aides) -> Self {
+    pub fn new(index: u32, join: &Join, mut shards: Post<Mail>, aides: Aides) -> Self {
         let (stay, relay) = (Stay::default(), Relay::new(index, &join.endpoint.socket));
-        let home = (index == HOME).then(|| Home::new(join.incarnation, join.resources));
+        let host = || Host::new(join, aides.disk_mib, shards.to(HOME).clone());
+        let home = (index == HOME).then(host).map(|host| Home::new(join.incarnation, join.resources, host));
         Self {
             index,
             stay,
@@ -109,9 +114,10 @@ impl AgentShard {
         if home.tenure.is_retiring {
             io.send(conn, Retire { is_last: false });
         }
-        self.relay.on_master(shard, conn, has_past, io);
+        let free = home.ledger.free;
+        self.on_master(shard, conn, has_past, io);
         if has_past {
-            io.send(conn, Vacant { resources: home.ledger.free });
+            io.send(conn, Vacant { resources: free });
             (0..self.shards.shards()).for_each(|shard| self.tell(shard, Mail::Begin, io));
         }
         // That shard wants its leftovers, and may ask for its logs.
@@ -123,6 +129,14 @@ impl AgentShard {
                 reply_to: HOME,
             });
         }
+    }
+
+    /// Frameworks' tasks go first, since the master takes the last of the leftovers to mean that it knows all.
+    fn on_master(&mut self, shard: u32, conn: ConnId, has_past: bool, io: &mut Io) {
+        if let Some(home) = self.home.as_mut().filter(|_| shard == STORE_SHARD) {
+            home.frameworks.on_gateway(conn, &home.ledger, io);
+        }
+        self.relay.on_master(shard, conn, has_past, io);
     }
 
     fn on_broken(&mut self, stay: Stay, why: &str, io: &mut Io) {
@@ -180,6 +194,10 @@ impl AgentShard {
     /// Acts on what this turn has changed in the ledger.
     fn settle_ledger(&mut self, io: &mut Io) {
         let Some(home) = &mut self.home else { return };
+        self.master
+            .zip(home.ledger.take_vacated())
+            .into_iter()
+            .for_each(|(master, vacant)| io.send(master, vacant));
         self.master.zip(home.take_slack()).into_iter().for_each(|(master, slack)| io.send(master, slack));
         home.take_batch().into_iter().for_each(|cpus| self.aides.collector.push(Sighting::Batch(cpus)));
         for (shard, lease) in home.ledger.take_evictions() {
@@ -192,6 +210,7 @@ impl AgentShard {
     fn on_launcher_lost(&mut self, io: &mut Io) {
         self.tell(HOME, Mail::Broken(self.stay, "a launcher ended".into()), io);
         self.relay.drop_launcher(io);
+        self.home.iter_mut().for_each(|home| home.frameworks.on_launcher_lost(&mut home.ledger, io));
     }
 }
 
@@ -205,12 +224,20 @@ impl Shard for AgentShard {
                 if self.stop_by.is_some() => {}
             Mail::Launcher(link) => {
                 // The keeper can be quicker than the news of the old one's end.
-                if self.relay.has_launcher() {
+                if self.relay.launcher().is_some() {
                     self.on_launcher_lost(io);
                 }
                 self.relay.on_launcher(adopt(link, io), io);
             }
             Mail::Connected(link) => _ = io.adopt(link),
+            Mail::Executor(link, peer) => {
+                let conn = io.adopt(link);
+                self.home
+                    .as_mut()
+                    .expect("only the home shard has that port")
+                    .frameworks
+                    .on_connected(conn, peer);
+            }
             Mail::Installed(installed) => _ = self.master.inspect(|&master| io.send(master, installed)),
             Mail::Http(connection) => self.aides.http.push(connection),
             Mail::Spare(spare) => self.home.iter_mut().for_each(|home| home.ledger.spare = spare),
@@ -223,7 +250,7 @@ impl Shard for AgentShard {
             Mail::ForStore(message) => self.relay.tell_store(message, io),
             Mail::Checked(checked) => self.relay.supervisor.on_checked(checked, io.now()),
             Mail::Attached(stay, holder, link) if stay == self.stay => {
-                self.relay.on_master(holder, adopt(link, io), stay != Stay::default(), io);
+                self.on_master(holder, adopt(link, io), stay != Stay::default(), io);
             }
             Mail::Attached(..) => {}
             Mail::Resize(agent, order) => {
@@ -245,6 +272,7 @@ impl Shard for AgentShard {
             Mail::Stop => {
                 self.stop_by = Some(io.now() + STOP_TIME);
                 self.relay.leave(io);
+                self.home.iter_mut().for_each(|home| home.frameworks.leave());
             }
             Mail::Joined(joined, link) => self.on_joined(joined, adopt(link, io), io),
             Mail::Freed(freed) => self.on_freed(freed, io),
@@ -259,6 +287,16 @@ impl Shard for AgentShard {
         frame: &[u8],
         io: &mut Io,
     ) -> Result<(), LinkError> {
+        let message = match (message, &mut self.home) {
+            (Message::Tunnel(tunnel), Some(home)) if self.relay.is_master(conn) => {
+                return home.frameworks.on_tunnel(conn, tunnel, &mut home.ledger, io.now());
+            }
+            (message, Some(home)) if self.relay.is_launcher(conn) => {
+                home.frameworks.on_launcher_message(message, &mut home.ledger, io)
+            }
+            (message, _) => Some(message),
+        };
+        let Some(message) = message else { return Ok(()) };
         if let (Message::Retire(echo), Some(home)) = (&message, &mut self.home)
             && self.relay.is_master(conn)
         {
@@ -271,6 +309,9 @@ impl Shard for AgentShard {
         match message {
             Message::Heartbeat(_) => {}
             Message::Readers(readers) => self.aides.dialer.push(Request::Readers(readers.readers)),
+            Message::Allot(order) => {
+                home.on_allot(&order).map_err(|bad| LinkError::Dropped(bad.to_string()))?
+            }
             Message::Resize(order) if home.is_overtaken(&order) => {}
             Message::Resize(order) => {
                 let booked = home.on_resize(&order, self.shards.shards());
@@ -282,7 +323,20 @@ impl Shard for AgentShard {
         Ok(())
     }
 
+    fn admit(&self, conn: ConnId, _: &HttpRequest<Vec<u8>>) -> Option<usize> {
+        self.home.as_ref()?.frameworks.admit(conn)
+    }
+
+    fn on_request(&mut self, conn: ConnId, request: HttpRequest<Vec<u8>>, io: &mut Io) {
+        self.home
+            .iter_mut()
+            .for_each(|home| home.frameworks.on_request(conn, &request, &mut home.ledger, io));
+    }
+
     fn on_closed(&mut self, conn: ConnId, peer: &str, cause: LinkError, io: &mut Io) {
+        if self.home.as_mut().is_some_and(|home| home.frameworks.on_closed(conn, io.now())) {
+            return;
+        }
         if self.relay.is_launcher(conn) {
             self.on_launcher_lost(io);
         } else if self.relay.is_master(conn) {
@@ -304,9 +358,14 @@ impl Shard for AgentShard {
             self.tell(HOME, Mail::Freed(freed), io);
         }
         self.relay.errands.drain(..).for_each(|errand| self.aides.take(self.index, errand));
+        let launcher = self.relay.launcher();
+        let frameworks_due =
+            self.home.as_mut().and_then(|home| home.frameworks.end_turn(launcher, &mut home.ledger, io));
         self.settle_ledger(io);
         let tenure_due = self.review_tenure(io);
-        if self.stop_by.is_some_and(|due| due <= io.now() || self.relay.is_drained()) {
+        let is_drained =
+            || self.relay.is_drained() && self.home.as_ref().is_none_or(|home| home.frameworks.is_idle());
+        if self.stop_by.is_some_and(|due| due <= io.now() || is_drained()) {
             self.has_stopped = true;
             self.relay.drop_launcher(io);
         }
@@ -321,6 +380,7 @@ impl Shard for AgentShard {
             tenure_due,
             relay_due,
             self.stop_by,
+            frameworks_due,
             self.shards.flush(io.now()),
             self.aides.flush(io.now()),
         ]

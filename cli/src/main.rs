@@ -85,6 +85,9 @@ fn main() -> ExitCode {
     let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
     let outcome = match words.next().as_deref() {
         Some(kaon_agent::launcher::SUBCOMMAND) => agent::launch(),
+        Some(kaon_agent::fetcher::SUBCOMMAND) => {
+            kaon_agent::fetcher::run().map(|()| status::SUCCESS).map_err(Failure::usage)
+        }
         Some(kaon_client::embedded::SUBCOMMAND) => embedded::serve(words.next()),
         Some(kaon_bench::runner::SUBCOMMAND) => bench::serve(words.next()),
         Some(completions::SUBCOMMAND) => completions::answer(&command()),

@@ -5,9 +5,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_master::{Config, ServeError};
+use kaon_master::{Config, MesosConfig, ServeError};
 use kaon_runtime::http::Handler;
 use kaon_runtime::{Access, StartError};
+use kaon_schema::message::{Role, UserInfo};
 
 use crate::daemon::{Common, Daemon, address, advertised_address, common};
 use crate::failure::{Failure, status};
@@ -33,6 +34,15 @@ pub struct Args {
     /// How much output of detached jobs is kept; the oldest goes first [default: 10GiB]
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), fallback(10 << 30))]
     keep_output: u64,
+    /// Where to serve Mesos's scheduler API, its monitoring and Marathon's API [default: nowhere]
+    #[bpaf(long, argument::<String>("ADDR"), parse(address), optional)]
+    mesos: Option<String>,
+    /// Let anyone who reaches --mesos run tasks, with no token
+    #[bpaf(long)]
+    mesos_no_auth: bool,
+    /// The Unix account that those run as, on an agent that root runs [default: nobody]
+    #[bpaf(long, argument::<String>("USER"), parse(unix_user), optional)]
+    mesos_user: Option<String>,
     #[bpaf(external)]
     common: Common,
 }
@@ -45,12 +55,39 @@ fn agent_timeout(text: String) -> Result<Duration, &'static str> {
         .ok_or("give a time from 100ms to 24h")
 }
 
+fn unix_user(unix_user: String) -> Result<String, &'static str> {
+    if ["", "root"].contains(&&*unix_user) {
+        return Err("name an account other than root, such as nobody");
+    }
+    let user = UserInfo { unix_user, ..UserInfo::new("anyone", Role::User) };
+    user.check().map(|_| user.unix_user)
+}
+
 pub fn serve(given: Args) -> Result<u8, Failure> {
-    let Args { listen, advertise, http, agent_timeout, keep_jobs, keep_output, common } =
-        match &given.common.config {
-            Some(file) => crate::config::beneath_flags(file, args())?,
-            None => given,
-        };
+    let Args {
+        listen,
+        advertise,
+        http,
+        agent_timeout,
+        keep_jobs,
+        keep_output,
+        mesos,
+        mesos_no_auth,
+        mesos_user,
+        common,
+    } = match &given.common.config {
+        Some(file) => crate::config::beneath_flags(file, args())?,
+        None => given,
+    };
+    if mesos_no_auth && mesos.is_none() {
+        return Err(Failure::usage("--mesos-no-auth opens the port of --mesos, which is not given")
+            .hint("add --mesos 127.0.0.1:5050"));
+    }
+    if mesos_user.is_some() && !mesos_no_auth {
+        return Err(Failure::usage("--mesos-user is for frameworks that show no token")
+            .hint("add --mesos-no-auth, or give their tokens a --unix-user"));
+    }
+    let anonymous_as = mesos_no_auth.then(|| mesos_user.unwrap_or("nobody".into()));
     let mut daemon = Daemon::begin(&common)?;
     let cores = daemon.topology.place_master(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
     let (state_dir, http_insecure) = (common.state_dir()?, common.http_insecure);
@@ -66,6 +103,7 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
         agent_timeout,
         keep_jobs,
         keep_output_bytes: keep_output,
+        mesos: mesos.map(|listen| MesosConfig { listen, anonymous_as, pages: kaon_web::mesos::pages }),
     };
     let serving = kaon_master::serve(&config).map_err(|error| match error {
         ServeError::Start(_) => Failure::cluster(error),

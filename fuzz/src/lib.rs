@@ -288,6 +288,7 @@ pub fn serve(
         keep_jobs: Duration::MAX,
         keep_output_bytes: 99,
         clock: (void.now, 0),
+mesos: None,
     };
     let Ok(mut parts) = Parts::new(
         &settings,

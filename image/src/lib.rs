@@ -33,7 +33,7 @@ pub use cache::{Cache, Root, RunConfig};
 #[cfg(feature = "registry")]
 mod registry;
 #[cfg(feature = "registry")]
-pub use registry::{Pull, Registry};
+pub use registry::{Pull, Registry, download};
 
 #[cfg(feature = "testing")]
 pub mod testing;

@@ -98,6 +98,7 @@ impl Direct {
                 on,
                 priority,
                 is_preemptible,
+                is_bulk: false,
             },
             self.heartbeat.as_micros() as u64,
         );

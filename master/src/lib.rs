@@ -8,6 +8,7 @@ mod ids;
 mod jobs;
 mod librarian;
 mod membership;
+mod mesos;
 mod metrics;
 mod parcels;
 mod parts;
@@ -31,12 +32,14 @@ use kaon_schema::STORE_SHARD;
 pub use crate::allocator::AllocatorLoop;
 pub use crate::librarian::Errand;
 use crate::librarian::Librarian;
+use crate::mesos::Gateway;
+pub use crate::mesos::MesosSettings;
 use crate::parcels::{Census, Parcels};
 pub use crate::parts::{Parts, Settings};
-pub use crate::serve::{Config, ServeError, Serving, serve};
+pub use crate::serve::{Config, MesosConfig, ServeError, Serving, serve};
 pub use crate::shard::{Mail, MasterShard};
 use crate::store::{Clerk, Order, Shelf, Store};
-pub use crate::users::Tokens;
+pub use crate::users::{Anonymous, Tokens};
 
 /// How long a master that stops waits for its store.
 const STOP_TIME: Duration = Duration::from_secs(10);
@@ -72,8 +75,11 @@ impl Master {
     ) -> Result<Self, ServeError> {
         let cpus: Vec<_> = cores.map_or(vec![None], |cores| cores.shards.iter().copied().map(Some).collect());
         let (mut post, mailboxes) = Post::new(cpus.len()).map_err(StartError::Thread)?;
-        let Parts { shards, allocator, clerk, orders, errands } =
+        let Parts { mut shards, allocator, clerk, orders, errands } =
             Parts::new(settings, store, shelf, post.clone())?;
+        let gateway =
+            settings.mesos.as_ref().map(|mesos| Gateway::start(settings, mesos, post.to(STORE_SHARD)));
+        shards[STORE_SHARD as usize].gateway = gateway.transpose().map_err(StartError::Thread)?;
         let mut threads = Vec::new();
         for (index, ((shard, mailbox), cpu)) in shards.into_iter().zip(mailboxes).zip(cpus).enumerate() {
             threads.push(ShardThread::spawn(format!("master-{index}"), cpu, mailbox, shard)?);

@@ -11,7 +11,7 @@ use crate::detached::Detached;
 use crate::shard::Keepers;
 use crate::store::{Clerk, Order, Shelf, Store, StoreError};
 use crate::users::Users;
-use crate::{AllocatorLoop, Errand, Mail, MasterShard, Tokens};
+use crate::{AllocatorLoop, Errand, Mail, MasterShard, MesosSettings, Tokens};
 
 /// What a master is told at its start.
 #[derive(Clone)]
@@ -28,6 +28,8 @@ pub struct Settings {
     pub keep_output_bytes: u64,
     /// An instant, and the same in microseconds since 1970.
     pub clock: (Instant, u64),
+    /// With these, it serves Mesos frameworks.
+    pub mesos: Option<MesosSettings>,
 }
 
 impl Settings {
@@ -64,7 +66,8 @@ impl Parts {
         let name = store.name();
         let (clerk, mut loaded) = Clerk::open(store, shelf, settings)?;
         let (last_job, drained) = (loaded.last_job.min(limits::INDEX), loaded.drained.clone());
-        let users = Arc::new(Users::new(&settings.tokens, std::mem::take(&mut loaded.users)));
+        let anonymous = settings.mesos.as_ref().and_then(|it| it.anonymous.as_ref());
+        let users = Arc::new(Users::new(&settings.tokens, std::mem::take(&mut loaded.users)).with(anonymous));
         let detached = Detached::load(loaded, users.clone(), settings)
             .map_err(|job| StoreError(format!("{name} is damaged, in job {}", job.0)))?;
         let ((to_allocator, requests), (to_clerk, orders)) = (Sender::to_thread(), Sender::to_thread());

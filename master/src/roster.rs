@@ -155,10 +155,7 @@ impl Roster {
     pub fn list<'a>(&self, awaited: impl Iterator<Item = &'a str>) -> Vec<AgentInfo> {
         let lost = self.lost.iter().filter(|(_, duty)| *duty != Duty::Retiring);
         let lost = lost.map(|(lost, _)| AgentInfo { state: AgentState::Lost, ..lost.info.clone() });
-        let up = self.members().map(|member| {
-            let (leased, leases) = *member.leased();
-            AgentInfo { state: self.state(member.id), leased, leases, ..member.info.clone() }
-        });
+        let up = self.members().map(|member| self.info(member));
         let awaited = awaited.map(|name| AgentInfo {
             name: name.into(),
             state: AgentState::Lost,
@@ -169,6 +166,12 @@ impl Roster {
         agents.sort_by(|one, other| one.name.cmp(&other.name));
         agents.dedup_by(|later, earlier| later.name == earlier.name);
         agents
+    }
+
+    /// Of one that is up.
+    pub fn info(&self, member: &Member) -> AgentInfo {
+        let (leased, leases) = *member.leased();
+        AgentInfo { state: self.state(member.id), leased, leases, ..member.info.clone() }
     }
 
     fn state(&self, id: AgentId) -> AgentState {

@@ -6,16 +6,17 @@ use std::net::TcpListener;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use kaon_mesos::snapshot::Pages;
 use kaon_runtime::cores::MasterCores;
 use kaon_runtime::http::{Handler, HttpListener, Site};
 use kaon_runtime::state::{self, FileError, FileFault};
-use kaon_runtime::{Acceptor, Access, StartError, advertised, raise_descriptor_limit};
+use kaon_runtime::{Acceptor, Access, Arrival, StartError, advertised, raise_descriptor_limit};
 use kaon_schema::message::Endpoint;
 
 use crate::shard::Letter;
 use crate::store::{DirectoryShelf, RedbStore, StoreError};
 use crate::stored::{self, Stored};
-use crate::{Master, Settings};
+use crate::{Anonymous, Mail, Master, MesosSettings, Settings};
 
 /// How to run a master.
 #[allow(missing_docs)]
@@ -33,6 +34,17 @@ pub struct Config {
     pub agent_timeout: Duration,
     pub keep_jobs: Duration,
     pub keep_output_bytes: u64,
+    pub mesos: Option<MesosConfig>,
+}
+
+/// How to serve Mesos frameworks.
+pub struct MesosConfig {
+    /// Where.
+    pub listen: String,
+    /// With this, no token is needed there, and tasks run as this Unix account.
+    pub anonymous_as: Option<String>,
+    /// Given where the master's clients connect, makes what answers all routes there but the scheduler API.
+    pub pages: fn(&Endpoint) -> Pages,
 }
 
 /// Why a master can't start.
@@ -110,9 +122,24 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
         certificate: stored.tls.certificate,
     };
     let acceptor = Acceptor::new(Some((tcp, tls.clone())), &agent.endpoint().socket).map_err(cant_listen)?;
-    let http =
-        HttpListener::bind(&config.http, (!config.http_insecure).then_some(tls)).map_err(cant_serve_http)?;
+    let http_tls = (!config.http_insecure).then_some(tls);
+    let http = HttpListener::bind(&config.http, http_tls.clone()).map_err(cant_serve_http)?;
     let http_address = http.address().map_err(cant_serve_http)?;
+
+    let bind_mesos = |MesosConfig { listen, anonymous_as, pages }: &MesosConfig| {
+        let cant_listen = |cause| ServeError::Listen { flag: "--mesos", address: listen.clone(), cause };
+        let listener = HttpListener::bind(listen, http_tls).map_err(cant_listen)?;
+        let anonymous = anonymous_as
+            .clone()
+            .map(|unix_user| Anonymous { token: kaon_runtime::tls::new_token(), unix_user });
+        let settings = MesosSettings {
+            address: listener.address().map_err(cant_listen)?,
+            pages: pages(&agent.endpoint()),
+            anonymous,
+        };
+        Ok::<_, ServeError>((listener, settings))
+    };
+    let (mesos_listener, mesos) = config.mesos.as_ref().map(bind_mesos).transpose()?.unzip();
 
     let Config { agent_timeout, keep_jobs, keep_output_bytes, .. } = *config;
     let settings = Settings {
@@ -122,6 +149,7 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
         keep_jobs,
         keep_output_bytes,
         clock: Settings::now(),
+        mesos,
     };
     let master = Master::start(
         Some(&config.cores),
@@ -133,6 +161,12 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
     )?;
     let mut entrance = master.entrance();
     let mut first_shard = entrance.0.to(0).clone();
+    if let Some((listener, MesosSettings { address, .. })) = mesos_listener.zip(settings.mesos) {
+        tracing::info!(mesos = %address, "serves Mesos frameworks and Marathon's API");
+        let mut first_shard = first_shard.clone();
+        let deliver = move |link| first_shard.send_blocking(Mail::connected(Arrival::new(link)));
+        listener.spawn_links(deliver).map_err(StartError::Thread)?;
+    }
     let site = Site::default();
     first_shard.send_blocking(Letter::Site(site.clone()).into());
     site.set_handler(config.handler.clone());

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use http::Request;
 use kaon_dispatch::Dispatcher;
 use kaon_runtime::http::{HttpConnection, Site};
 use kaon_runtime::{Arrival, ConnId, Io, LinkError, Sender, Shard};
 use kaon_schema::message::{
-    Agents, Denial, Denied, Heartbeat, Hello, Installed, Join, Joined, Readers, Resize, Retire, Role,
+    Agents, Denial, Denied, Heartbeat, Hello, Installed, Join, Joined, Readers, Retire, Role,
 };
 use kaon_schema::{AgentId, ClaimId, LeaseId, Message};
 use rustc_hash::FxHashMap;
@@ -20,6 +21,7 @@ use crate::ids::Counter;
 use crate::jobs::{Effect, Jobs};
 use crate::librarian::{Catalog, Errand};
 use crate::membership::Membership;
+use crate::mesos::{self, Gateway};
 use crate::roster::{Duty, Member, Roster};
 use crate::store::{Order, Reply};
 use crate::users::{OUTDATED, User, Users, least_right};
@@ -57,12 +59,13 @@ pub(crate) enum Letter {
     /// What the next letters' connections are served from.
     Site(Site),
     Http(HttpConnection),
+    Porter(ConnId, mesos::Done),
     Users(Arc<Users>),
     AgentJoined(Arc<Member>),
     AgentLost(AgentId),
     Duty(AgentId, Duty),
     /// For an agent whose home this shard is.
-    Resize(AgentId, Resize),
+    Order(AgentId, Message),
     Waiting(Waiting),
     /// For a direct claim, as is the next.
     Resized(ClaimId, LeaseId),
@@ -95,8 +98,9 @@ pub struct MasterShard {
     roster: Roster,
     jobs: Jobs,
     direct: Direct,
-    /// The first shard has them.
+    /// The first shard has them, and the next if the master serves frameworks.
     detached: Option<(Detached, Keepers)>,
+    pub(crate) gateway: Option<Gateway>,
     allocator: Sender<allocator::Mail>,
 }
 
@@ -123,8 +127,17 @@ impl MasterShard {
             jobs: Jobs::new(index, Counter::new(index, shards).above(last_job), of_this_start()),
             direct: Direct::new(index, settings.heartbeat()),
             detached,
+            gateway: None,
             allocator,
         }
+    }
+
+    fn with_gateway<T>(&mut self, event: impl FnOnce(&mut Gateway, mesos::Shard<'_>) -> T) -> Option<T> {
+        let gateway = self.gateway.as_mut()?;
+        let is_recovering =
+            self.detached.iter().any(|(detached, _)| detached.awaited_agents().next().is_some());
+        let (users, roster, jobs, links) = (&*self.users, &self.roster, &mut self.jobs, &self.agents);
+        Some(event(gateway, mesos::Shard { users, roster, jobs, links, is_recovering }))
     }
 
     fn on_hello(&mut self, conn: ConnId, hello: &Hello, io: &mut Io) -> Result<(), LinkError> {
@@ -176,6 +189,7 @@ impl MasterShard {
             self.send_to_agent(agent, Retire { is_last: false }.into(), io);
         }
         self.roster.set_duty(agent, duty);
+        self.with_gateway(|gateway, shard| gateway.on_duty(agent, shard, io.now()));
         self.detached.iter_mut().for_each(|(detached, _)| detached.on_duty_changed());
         self.on_supply_changed();
     }
@@ -196,6 +210,7 @@ impl MasterShard {
             }
         }
         self.site.set_readers(readers);
+        self.with_gateway(|gateway, shard| gateway.on_users(shard, io));
     }
 
     fn on_supply_changed(&mut self) {
@@ -225,6 +240,7 @@ impl MasterShard {
     fn unlink_agent(&mut self, agent: AgentId, why: String, io: &mut Io) {
         self.membership.remove(agent);
         self.jobs.on_agent_lost(agent, io.now());
+        self.with_gateway(|gateway, shard| gateway.on_agent_lost(agent, shard, io.now()));
         if let Some(conn) = self.agents.remove(&agent) {
             io.close(conn, LinkError::Dropped(why));
         }
@@ -255,6 +271,10 @@ impl MasterShard {
                 self.allocator.push(allocator::Mail::Installed(agent, installed))
             }
             Message::Output(output) => jobs.on_output(agent, output),
+            // Without a gateway, frameworks' tasks run on for a master that has one.
+            Message::Tunnel(tunnel) => {
+                _ = self.with_gateway(|it, shard| it.on_tunnel(agent, tunnel, shard, now)).transpose()?
+            }
             Message::Leased(leased) => {
                 _ = jobs.with_claim(leased.claim, |it, _| it.on_leased(agent, &leased))
             }
@@ -377,10 +397,14 @@ impl Shard for MasterShard {
                 self.jobs.on_roster_changed(&self.roster);
             }
             Letter::Duty(agent, duty) => self.on_duty(agent, duty, io),
-            Letter::Resize(agent, resize) => self.send_to_agent(agent, resize.into(), io),
+            Letter::Order(agent, order) => self.send_to_agent(agent, order, io),
+            Letter::Porter(conn, done) => {
+                _ = self.with_gateway(|gateway, shard| gateway.on_done(conn, done, shard, io))
+            }
             Letter::Waiting(waiting) => {
                 self.jobs.on_waiting(waiting);
                 self.direct.on_waiting(waiting);
+                self.gateway.iter_mut().for_each(|gateway| gateway.on_waiting(waiting, io.now()));
             }
             Letter::Resized(claim, lease) => self.direct.on_resized(claim, lease, io.now()),
             Letter::Installed(claim, agent, installed) => {
@@ -400,7 +424,18 @@ impl Shard for MasterShard {
         }
     }
 
+    fn admit(&self, _: ConnId, head: &Request<Vec<u8>>) -> Option<usize> {
+        self.gateway.as_ref()?.admit(head, &self.users)
+    }
+
+    fn on_request(&mut self, conn: ConnId, request: Request<Vec<u8>>, io: &mut Io) {
+        self.with_gateway(|gateway, shard| gateway.on_request(conn, request, shard, io));
+    }
+
     fn on_closed(&mut self, conn: ConnId, peer: &str, cause: LinkError, io: &mut Io) {
+        if self.with_gateway(|gateway, shard| gateway.on_closed(conn, shard, io)) == Some(true) {
+            return;
+        }
         self.forget_client(conn);
         match self.peers.remove(&conn).map(|peer| peer.agent) {
             Some(Some(agent)) if self.agents.contains_key(&agent) => self.drop_agent(agent, cause, io),
@@ -427,6 +462,7 @@ impl Shard for MasterShard {
             detached.errands.drain(..).for_each(|errand| librarian.push(errand));
             [due, clerk.flush(now), librarian.flush(now)].into_iter().flatten().min()
         });
+        let gateway_due = self.with_gateway(|gateway, shard| gateway.end_turn(shard, io)).flatten();
         let direct_due = self.direct.step(&self.roster, io.now());
         let mut effects = std::mem::take(&mut self.jobs.effects);
         effects.append(&mut self.direct.effects);
@@ -446,6 +482,7 @@ impl Shard for MasterShard {
             detached_due,
             jobs_due,
             direct_due,
+            gateway_due,
             self.membership.next_deadline(),
             self.allocator.flush(io.now()),
         ]

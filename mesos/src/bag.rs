@@ -77,7 +77,8 @@ pub struct Bag {
 impl Bag {
     pub fn of(list: &[Resource]) -> Result<Self, String> {
         let mut bag = Self::default();
-        list.iter().try_for_each(|it| bag.add(it).map_err(|why| format!("the resource {:.40}: {why}", it.name)))?;
+        list.iter()
+            .try_for_each(|it| bag.add(it).map_err(|why| format!("the resource {:.40}: {why}", it.name)))?;
         let Self { firm, revocable, .. } = bag;
         if firm - (firm - revocable) != Resources::NONE {
             return Err("a resource is either revocable or not, within one task or executor".into());
@@ -119,15 +120,20 @@ impl Bag {
             ranges: Some(Ranges { range: self.ports.iter().map(range).collect() }),
             ..entry("ports", "RANGES", false)
         });
-        scalars((self.firm, self.disk, false)).chain(ports).chain(scalars((self.revocable, 0, true))).collect()
+        scalars((self.firm, self.disk, false))
+            .chain(ports)
+            .chain(scalars((self.revocable, 0, true)))
+            .collect()
     }
 
     /// As the endpoints for monitoring show it, with what is revocable counted in.
     pub fn summary(&self) -> serde_json::Value {
-        let scalars = scalars(self.firm + self.revocable, self.disk).map(|(name, value)| (name, value.into()));
+        let scalars =
+            scalars(self.firm + self.revocable, self.disk).map(|(name, value)| (name, value.into()));
         let ports = Vec::from_iter(self.ports.iter().map(|it| format!("{}-{}", it.start, it.end - 1)));
         let ports = (!ports.is_empty()).then(|| ("ports".into(), format!("[{}]", ports.join(", ")).into()));
-        serde_json::Map::from_iter([("gpus".into(), 0.0.into())].into_iter().chain(scalars).chain(ports)).into()
+        serde_json::Map::from_iter([("gpus".into(), 0.0.into())].into_iter().chain(scalars).chain(ports))
+            .into()
     }
 
     fn add(&mut self, resource: &Resource) -> Result<(), String> {
@@ -150,12 +156,15 @@ impl Bag {
             return Ok(());
         }
         let value = scalar.as_ref().map(|it| it.value).filter(|value| (0.0..1e12).contains(value));
-        let milli = (value.ok_or("it must be a SCALAR that is not negative; only ports are RANGES")? * 1e3).round() as u64;
+        let milli = (value.ok_or("it must be a SCALAR that is not negative; only ports are RANGES")? * 1e3)
+            .round() as u64;
         let sum = if revocable.is_some() { &mut self.revocable } else { &mut self.firm };
         match &**name {
             _ if milli == 0 => {}
             "cpus" => *sum += Resources::new(MilliCpus(milli), 0),
-            "mem" => *sum += Resources::new(MilliCpus(0), (u128::from(milli) * u128::from(MIB) / 1000) as u64),
+            "mem" => {
+                *sum += Resources::new(MilliCpus(0), (u128::from(milli) * u128::from(MIB) / 1000) as u64)
+            }
             "disk" => self.disk = self.disk.saturating_add(milli),
             _ if !milli.is_multiple_of(1000) => return Err("it is counted in whole units".into()),
             other => {

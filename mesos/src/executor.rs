@@ -55,7 +55,8 @@ struct Unchecked {
 
 impl Call {
     pub fn parse(body: &[u8]) -> Result<Self, Refusal> {
-        let Envelope { name, framework_id, executor_id, subscribe, update, message } = transport::parse(body)?;
+        let Envelope { name, framework_id, executor_id, subscribe, update, message } =
+            transport::parse(body)?;
         let body = match &*name {
             "SUBSCRIBE" => {
                 let updates = subscribe.into_iter().flat_map(|it| it.unacknowledged_updates);
@@ -72,20 +73,32 @@ impl Call {
 
 impl Update {
     fn new(Unchecked { status: fields }: Unchecked) -> Result<Self, Refusal> {
-        fn field<T: serde::de::DeserializeOwned>(fields: &BTreeMap<String, Raw>, name: &str) -> Result<T, Refusal> {
+        fn field<T: serde::de::DeserializeOwned>(
+            fields: &BTreeMap<String, Raw>,
+            name: &str,
+        ) -> Result<T, Refusal> {
             let value = fields.get(name).and_then(|raw| serde_json::from_str(raw.get()).ok());
             value.ok_or_else(|| Refusal::bad(format!("a status needs a valid `{name}`")))
         }
-        let (task_id, state, uuid) = (field(&fields, "task_id")?, field(&fields, "state")?, field::<String>(&fields, "uuid")?);
-        if matches!(state, State::Staging | State::Unreachable | State::Unknown) || !(1..=64).contains(&uuid.len()) {
-            return Err(Refusal::bad("an executor's status has a uuid of 16 bytes, and is not staging, unreachable or unknown"));
+        let (task_id, state, uuid) =
+            (field(&fields, "task_id")?, field(&fields, "state")?, field::<String>(&fields, "uuid")?);
+        if matches!(state, State::Staging | State::Unreachable | State::Unknown)
+            || !(1..=64).contains(&uuid.len())
+        {
+            return Err(Refusal::bad(
+                "an executor's status has a uuid of 16 bytes, and is not staging, unreachable or unknown",
+            ));
         }
         Ok(Self { task_id, state, uuid, fields })
     }
 
     /// As its framework gets it.
     pub fn into_status(mut self, agent: &Id, executor: &Id, timestamp: f64) -> Raw {
-        let own = [("agent_id", crate::raw(agent)), ("executor_id", crate::raw(executor)), ("source", crate::raw(&crate::Source::Executor))];
+        let own = [
+            ("agent_id", crate::raw(agent)),
+            ("executor_id", crate::raw(executor)),
+            ("source", crate::raw(&crate::Source::Executor)),
+        ];
         self.fields.extend(own.map(|(name, value)| (name.into(), value)));
         self.fields.entry("timestamp".into()).or_insert_with(|| crate::raw(&timestamp));
         crate::raw(&self.fields)

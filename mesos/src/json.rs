@@ -28,8 +28,13 @@ impl Id {
     /// Checks that it can name a folder. `what` is the field that it came in.
     pub fn check(&self, what: &str) -> Result<(), String> {
         let is_bad = |it: char| it == '/' || it == '\\' || it.is_control();
-        if !(1..=255).contains(&self.value.len()) || [".", ".."].contains(&&*self.value) || self.value.contains(is_bad) {
-            return Err(format!("{what} must have 1 to 255 bytes and no slash or control character, and not be . or .."));
+        if !(1..=255).contains(&self.value.len())
+            || [".", ".."].contains(&&*self.value)
+            || self.value.contains(is_bad)
+        {
+            return Err(format!(
+                "{what} must have 1 to 255 bytes and no slash or control character, and not be . or .."
+            ));
         }
         Ok(())
     }
@@ -48,7 +53,9 @@ impl fmt::Display for Id {
 }
 
 /// A `null` counts as absent.
-pub(crate) fn nullable<'de, T: Deserialize<'de> + Default, D: Deserializer<'de>>(value: D) -> Result<T, D::Error> {
+pub(crate) fn nullable<'de, T: Deserialize<'de> + Default, D: Deserializer<'de>>(
+    value: D,
+) -> Result<T, D::Error> {
     Ok(Option::deserialize(value)?.unwrap_or_default())
 }
 

@@ -1,11 +1,12 @@
 //! What the master's gateway and an agent tell each other: JSON, in `Tunnel` messages. As on the wire around it,
 //! fields are only ever added, and a note of an unknown kind is passed over.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kaon_schema::limits;
 use kaon_schema::message::Tunnel;
+use kaon_schema::{MilliCpus, Named, Resources, limits};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -72,6 +73,24 @@ pub struct Update {
     pub status: Raw,
 }
 
+/// Resources to the byte: thousandths of cpus, bytes, and the rest by name.
+#[derive(Serialize, Deserialize)]
+pub struct Exact(u64, u64, Vec<(String, u32)>);
+
+impl From<Resources> for Exact {
+    fn from(Resources { milli_cpus, mem_bytes, named }: Resources) -> Self {
+        Self(milli_cpus.0, mem_bytes, named.iter().map(|(kind, count)| (kind.name().into(), count)).collect())
+    }
+}
+
+impl From<Exact> for Resources {
+    fn from(Exact(cpus, mem_bytes, named): Exact) -> Self {
+        let named =
+            Named::new(named.into_iter().filter_map(|(name, count)| Some((name.parse().ok()?, count))));
+        Self { milli_cpus: MilliCpus(cpus), mem_bytes, named: named.unwrap_or_default() }
+    }
+}
+
 /// From the gateway.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
@@ -80,7 +99,6 @@ pub enum Order {
     Acknowledge { framework: Key, task: Id, uuid: String },
     Message { framework: Key, executor: Id, data: Raw },
     Shutdown { framework: Key, executor: Id },
-    
 }
 
 /// From an agent. A connection begins with what the agent has: each framework, then its executors, its tasks and their
@@ -91,17 +109,29 @@ pub enum Note {
     Executor(Key, Arc<Facts>),
     Task(Key, Arc<Facts>, State),
     /// With what there is to offer of disk, in MiB.
-    Ready { disk: u64 },
-    /// A claim's lease has grown by this. It is all `firm`, whatever the claim.
-    Leased { claim: u64, more: Bag },
+    Ready {
+        disk: u64,
+    },
+    /// A claim's lease has grown by this.
+    Leased {
+        claim: u64,
+        more: Exact,
+    },
     /// The revocable leases have more than is spare.
     Pressed,
     /// With a final one, the task's resources are free.
     Update(Key, Arc<Update>),
-    Message { framework: Key, executor: Id, data: Raw },
+    Message {
+        framework: Key,
+        executor: Id,
+        data: Raw,
+    },
     /// With a wait status, or -1 if it never ran. Its resources are free.
-    ExecutorEnded { framework: Key, executor: Id, status: i32 },
-    
+    ExecutorEnded {
+        framework: Key,
+        executor: Id,
+        status: i32,
+    },
 }
 
 /// The id that frameworks know one start of an agent by. It outlasts masters.
@@ -109,14 +139,25 @@ pub fn agent_id(name: &str, incarnation: u64) -> Id {
     Id::new(format!("{name}-S{incarnation}"))
 }
 
-/// The messages that carry some notes or orders.
-pub fn pack(batch: &[impl Serialize]) -> Vec<Tunnel> {
-    let bytes = serde_json::to_vec(batch).expect("notes are plain data");
+/// The messages that carry the first of some notes or orders, and as many more as make a batch.
+pub fn pack(queue: &mut VecDeque<impl Serialize>) -> Vec<Tunnel> {
+    let mut bytes = vec![b'['];
+    while bytes.len() < limits::BATCH_BYTES
+        && let Some(note) = queue.pop_front()
+    {
+        bytes.extend((bytes.len() > 1).then_some(b','));
+        serde_json::to_writer(&mut bytes, &note).expect("notes are plain data");
+    }
+    bytes.push(b']');
     if bytes.len() <= limits::BATCH_BYTES {
         return vec![Tunnel { bytes, last: true }];
     }
     let last = (bytes.len() - 1) / limits::BATCH_BYTES;
-    bytes.chunks(limits::BATCH_BYTES).enumerate().map(|(at, it)| Tunnel { bytes: it.into(), last: at == last }).collect()
+    bytes
+        .chunks(limits::BATCH_BYTES)
+        .enumerate()
+        .map(|(at, it)| Tunnel { bytes: it.into(), last: at == last })
+        .collect()
 }
 
 /// Puts those messages together again.
@@ -125,7 +166,10 @@ pub struct Unpacker(Vec<u8>);
 
 impl Unpacker {
     /// The error says how the peer broke the protocol.
-    pub fn take<T: DeserializeOwned>(&mut self, Tunnel { mut bytes, last }: Tunnel) -> Result<Vec<T>, String> {
+    pub fn take<T: DeserializeOwned>(
+        &mut self,
+        Tunnel { mut bytes, last }: Tunnel,
+    ) -> Result<Vec<T>, String> {
         self.0.append(&mut bytes);
         if self.0.len() > 2 * CALL_BYTES {
             return Err("it sent an oversized note".into());
@@ -135,7 +179,8 @@ impl Unpacker {
         }
         let bytes = std::mem::take(&mut self.0);
         serde_json::from_slice(&bytes).or_else(|_| {
-            let each: Vec<Raw> = serde_json::from_slice(&bytes).map_err(|error| format!("it sent a malformed note: {error}"))?;
+            let each: Vec<Raw> = serde_json::from_slice(&bytes)
+                .map_err(|error| format!("it sent a malformed note: {error}"))?;
             Ok(each.iter().filter_map(|note| serde_json::from_str(note.get()).ok()).collect())
         })
     }

@@ -25,7 +25,11 @@ pub struct Call {
 pub enum Body {
     Subscribe(Subscribe),
     /// Also a decline, which has no tasks.
-    Accept { offers: Vec<Id>, tasks: Vec<Parsed<TaskInfo>>, refusal: Duration },
+    Accept {
+        offers: Vec<Id>,
+        tasks: Vec<Parsed<TaskInfo>>,
+        refusal: Duration,
+    },
     Suppress,
     Revive,
     Kill(TaskRef),
@@ -146,7 +150,9 @@ impl Call {
         let call: Envelope = transport::parse(body)?;
         let name = call.name.as_deref().ok_or_else(|| Refusal::bad("a call needs a `type`"))?;
         let body = match name {
-            "SUBSCRIBE" => Body::Subscribe(body_of(name, call.subscribe)?.checked(call.framework_id.as_ref())?),
+            "SUBSCRIBE" => {
+                Body::Subscribe(body_of(name, call.subscribe)?.checked(call.framework_id.as_ref())?)
+            }
             "ACCEPT" => body_of(name, call.accept)?.into_body()?,
             "DECLINE" => Accept { operations: Vec::new(), ..body_of(name, call.decline)? }.into_body()?,
             "SUPPRESS" => Body::Suppress,
@@ -169,8 +175,12 @@ impl Subscribe {
         let Parsed { fields: info, raw } = &self.framework_info;
         let [outer, inner] = [framework_id, info.id.as_ref()].map(|id| id.filter(|id| !id.value.is_empty()));
         match () {
-            () if outer.is_some() && outer != inner => Err(Refusal::bad("framework_id differs from framework_info.id")),
-            () if raw.get().len() > FRAMEWORK_INFO_BYTES => Err(Refusal::bad("framework_info has over 64 KiB")),
+            () if outer.is_some() && outer != inner => {
+                Err(Refusal::bad("framework_id differs from framework_info.id"))
+            }
+            () if raw.get().len() > FRAMEWORK_INFO_BYTES => {
+                Err(Refusal::bad("framework_info has over 64 KiB"))
+            }
             () if info.roles.len() > 1 => Err(Refusal::unsupported("several roles for one framework")),
             () => inner.map_or(Ok(()), |id| id.check("framework_id")).map_err(Refusal::bad).map(|()| self),
         }
@@ -308,11 +318,18 @@ mod tests {
 
     #[test]
     fn a_filter_is_five_seconds_unless_it_says_otherwise_and_at_most_a_year() {
-        for (filters, seconds) in
-            [(json!(null), 5), (json!({}), 5), (json!({"refuse_seconds": -1}), 5), (json!({"refuse_seconds": 0}), 0), (json!({"refuse_seconds": 4294967295u64}), YEAR.as_secs())]
-        {
+        for (filters, seconds) in [
+            (json!(null), 5),
+            (json!({}), 5),
+            (json!({"refuse_seconds": -1}), 5),
+            (json!({"refuse_seconds": 0}), 0),
+            (json!({"refuse_seconds": 4294967295u64}), YEAR.as_secs()),
+        ] {
             let call = parse(&json!({"type": "DECLINE", "decline": {"offer_ids": null, "filters": filters}}));
-            assert!(matches!(call, Ok(Body::Accept { refusal, .. }) if refusal.as_secs() == seconds), "{filters}");
+            assert!(
+                matches!(call, Ok(Body::Accept { refusal, .. }) if refusal.as_secs() == seconds),
+                "{filters}"
+            );
         }
     }
 

@@ -175,7 +175,7 @@ struct DurationInfo {
 }
 
 #[derive(Debug, Default)]
-struct Digest(#[expect(dead_code, reason = "it is compared through `Debug`")] u64);
+struct Digest(u64);
 
 impl<'de> Deserialize<'de> for Digest {
     fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
@@ -213,7 +213,8 @@ impl TaskInfo {
     /// What is started for it: its own command, or its executor's.
     pub fn process(&self) -> Result<Process, String> {
         if let Some(Parsed { fields: executor, .. }) = &self.executor {
-            let command = executor.command.as_ref().ok_or("kaon has no default executor; give `executor.command`")?;
+            let command =
+                executor.command.as_ref().ok_or("kaon has no default executor; give `executor.command`")?;
             return Process::new(command, executor.container.as_ref(), None);
         }
         const WATCH: &str = "check it from the framework, or run it as a service";
@@ -243,7 +244,7 @@ impl ExecutorInfo {
 
     /// The same for two that are alike, however their JSON is laid out.
     pub fn digest(&self) -> u64 {
-        digest(&format!("{self:?}"))
+        digest(&(format!("{self:?}"), self.data.0))
     }
 }
 

@@ -19,7 +19,11 @@ pub struct Process {
 }
 
 impl Process {
-    pub(crate) fn new(command: &CommandInfo, container: Option<&ContainerInfo>, timeout: Option<Duration>) -> Result<Self, String> {
+    pub(crate) fn new(
+        command: &CommandInfo,
+        container: Option<&ContainerInfo>,
+        timeout: Option<Duration>,
+    ) -> Result<Self, String> {
         let is_docker = container.is_some_and(|it| it.docker.is_some());
         let mut container = container.map(container_of).transpose()?.flatten();
         let (value, arguments) = (command.value.as_deref(), command.arguments.iter().map(|it| &**it));
@@ -31,7 +35,9 @@ impl Process {
             }
             (Some(program), false) => (program, arguments.collect()),
             (None, false) if container.is_some() => ("", arguments.collect()),
-            (None, _) => return Err("the command has no `value`; to run an image's own, set `shell` to false".into()),
+            (None, _) => {
+                return Err("the command has no `value`; to run an image's own, set `shell` to false".into());
+            }
         };
         container.iter_mut().for_each(|it| it.skips_entrypoint = value.is_some());
         let mut env = Vec::new();
@@ -55,14 +61,19 @@ impl Process {
             ..Template::default()
         };
         template.check().map_err(|invalid| invalid.to_string())?;
-        Ok(Self { template, uris: command.uris.clone(), user: command.user.clone().filter(|it| !it.is_empty()) })
+        Ok(Self {
+            template,
+            uris: command.uris.clone(),
+            user: command.user.clone().filter(|it| !it.is_empty()),
+        })
     }
 }
 
 impl Uri {
     /// Its path on the agent's host, unless it is on the web.
     pub fn path(&self) -> Option<&str> {
-        let path = self.value.strip_prefix("file://").map(|rest| rest.strip_prefix("localhost").unwrap_or(rest));
+        let path =
+            self.value.strip_prefix("file://").map(|rest| rest.strip_prefix("localhost").unwrap_or(rest));
         Some(path.unwrap_or(&self.value)).filter(|path| path.starts_with('/'))
     }
 
@@ -70,10 +81,15 @@ impl Uri {
     pub fn file_name(&self) -> Result<&str, String> {
         let on_web = ["http://", "https://"].iter().find_map(|scheme| self.value.strip_prefix(scheme));
         let path = self.path().or_else(|| on_web?.split(['?', '#']).next());
-        let path = path.ok_or_else(|| format!("kaon fetches absolute paths, and file, http and https URLs, but not {:.200}", self.value))?;
+        let path = path.ok_or_else(|| {
+            format!("kaon fetches absolute paths, and file, http and https URLs, but not {:.200}", self.value)
+        })?;
         let name = self.output_file.as_deref().unwrap_or(path.rsplit('/').next().unwrap_or_default());
         if name.split('/').any(|step| ["", ".."].contains(&step)) || name == "." || name.contains('\0') {
-            return Err(format!("{:.200} needs an `output_file` that is a path within the sandbox", self.value));
+            return Err(format!(
+                "{:.200} needs an `output_file` that is a path within the sandbox",
+                self.value
+            ));
         }
         Ok(name)
     }
@@ -85,7 +101,11 @@ fn container_of(info: &ContainerInfo) -> Result<Option<Container>, String> {
     let (absent, image) = (Docker::default(), info.mesos.as_ref().and_then(|it| it.image.as_ref()));
     let (docker, named) = (info.docker.as_ref().unwrap_or(&absent), image.and_then(|it| it.docker.as_ref()));
     refuse_any([
-        (Given(docker.network.as_deref().is_some_and(|it| it != "HOST")), "a `network` other than HOST", HOST_NETWORK),
+        (
+            Given(docker.network.as_deref().is_some_and(|it| it != "HOST")),
+            "a `network` other than HOST",
+            HOST_NETWORK,
+        ),
         (docker.port_mappings, "`port_mappings`", HOST_NETWORK),
         (info.network_infos, "`network_infos`", HOST_NETWORK),
         (info.hostname, "a container's `hostname`", HOST_NETWORK),
@@ -94,7 +114,11 @@ fn container_of(info: &ContainerInfo) -> Result<Option<Container>, String> {
         (docker.force_pull_image, "`force_pull_image`", PULL),
         (Given(image.is_some_and(|it| it.cached == Some(false))), "`cached: false`", PULL),
         (Given(image.is_some() && named.is_none()), "images other than Docker's", "give `image.docker.name`"),
-        (Given(named.is_some_and(|it| it.credential.0 || it.config.0)), "an image's credentials", "give them to the agent"),
+        (
+            Given(named.is_some_and(|it| it.credential.0 || it.config.0)),
+            "an image's credentials",
+            "give them to the agent",
+        ),
         (info.linux_info, "`linux_info`", "leave it out"),
         (info.rlimit_info, "`rlimit_info`", "call ulimit in the command"),
         (info.tty_info, "`tty_info`", "leave it out"),
@@ -109,6 +133,9 @@ fn container_of(info: &ContainerInfo) -> Result<Option<Container>, String> {
     match info.docker.as_ref().map(|it| &it.image).or(named.map(|it| &it.name)) {
         Some(image) => Ok(Some(Container { image: image.clone(), volumes, ..Container::default() })),
         None if volumes.is_empty() => Ok(None),
-        None => Err("kaon mounts volumes only in a container with an image; name one, or use the host's paths".into()),
+        None => {
+            Err("kaon mounts volumes only in a container with an image; name one, or use the host's paths"
+                .into())
+        }
     }
 }

@@ -23,7 +23,10 @@ impl Refusal {
     }
 
     pub fn unsupported(what: impl std::fmt::Display) -> Self {
-        Self(StatusCode::NOT_IMPLEMENTED, format!("kaon does not support {what:.200}; docs/mesos.md says what works"))
+        Self(
+            StatusCode::NOT_IMPLEMENTED,
+            format!("kaon does not support {what:.200}; docs/mesos.md says what works"),
+        )
     }
 
     pub fn into_response(self) -> Response<Vec<u8>> {
@@ -46,12 +49,16 @@ pub fn check_head<B>(request: &Request<B>) -> Result<(), Refusal> {
     };
     let only_json = |name: &str| format!("kaon speaks JSON here, and not protobuf; send `{name}: {JSON}`");
     match (header(CONTENT_TYPE), header(ACCEPT)) {
-        _ if request.method() != Method::POST => Err(Refusal(StatusCode::METHOD_NOT_ALLOWED, "calls come by POST".into())),
+        _ if request.method() != Method::POST => {
+            Err(Refusal(StatusCode::METHOD_NOT_ALLOWED, "calls come by POST".into()))
+        }
         (None, _) => Err(Refusal::bad(format!("send `Content-Type: {JSON}`"))),
         (Some(sent), _) if !is_among(sent, &[JSON]) => {
             Err(Refusal(StatusCode::UNSUPPORTED_MEDIA_TYPE, only_json("Content-Type")))
         }
-        (_, Some(accepted)) if !is_among(accepted, &[JSON, "application/*", "*/*", "application/recordio", ""]) => {
+        (_, Some(accepted))
+            if !is_among(accepted, &[JSON, "application/*", "*/*", "application/recordio", ""]) =>
+        {
             Err(Refusal(StatusCode::NOT_ACCEPTABLE, only_json("Accept")))
         }
         _ => Ok(()),
@@ -64,7 +71,9 @@ pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Refusal> {
 
 /// The part of a call that its type names.
 pub(crate) fn body_of<T>(name: &str, body: Option<T>) -> Result<T, Refusal> {
-    body.ok_or_else(|| Refusal::bad(format!("a call of the type {name} needs the key `{}`", name.to_lowercase())))
+    body.ok_or_else(|| {
+        Refusal::bad(format!("a call of the type {name} needs the key `{}`", name.to_lowercase()))
+    })
 }
 
 pub fn accepted() -> Response<Vec<u8>> {
@@ -74,7 +83,11 @@ pub fn accepted() -> Response<Vec<u8>> {
 /// What begins a stream of events.
 pub fn stream_head(stream_id: Option<&str>) -> Response<()> {
     let head = Response::builder().header(CONTENT_TYPE, JSON);
-    stream_id.into_iter().fold(head, |head, id| head.header("Mesos-Stream-Id", id)).body(()).expect("an id is ASCII")
+    stream_id
+        .into_iter()
+        .fold(head, |head, id| head.header("Mesos-Stream-Id", id))
+        .body(())
+        .expect("an id is ASCII")
 }
 
 /// Events that wait for the end of a turn.
@@ -88,7 +101,9 @@ impl Records {
     pub fn push(&mut self, event: &impl Serialize) {
         serde_json::to_writer(&mut self.event, event).expect("events are plain data");
         // Some clients split the stream at newlines. In JSON one can only be white space.
-        self.event.iter_mut().for_each(|byte| *byte = if matches!(*byte, b'\n' | b'\r') { b' ' } else { *byte });
+        self.event
+            .iter_mut()
+            .for_each(|byte| *byte = if matches!(*byte, b'\n' | b'\r') { b' ' } else { *byte });
         let _ = writeln!(self.bytes, "{}", self.event.len());
         self.bytes.append(&mut self.event);
         self.event.shrink_to(1 << 16);

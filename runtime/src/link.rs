@@ -28,7 +28,15 @@ pub struct Link {
 
 impl Link {
     pub(crate) fn new(socket: OwnedFd, wire: Wire, peer: String) -> Self {
-        Self { socket, wire, peer, #[cfg(feature = "shards")] is_http: false, encoder: Encoder::default(), buffer: Vec::new() }
+        Self {
+            socket,
+            wire,
+            peer,
+            #[cfg(feature = "shards")]
+            is_http: false,
+            encoder: Encoder::default(),
+            buffer: Vec::new(),
+        }
     }
 
     /// A link without TLS, over a socket that never leaves this host. `peer` names the other end in logs.

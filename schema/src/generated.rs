@@ -1735,10 +1735,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 95;
+pub const ENUM_MAX_BODY: u8 = 98;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 96] = [
+pub const ENUM_VALUES_BODY: [Body; 99] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1835,6 +1835,9 @@ pub const ENUM_VALUES_BODY: [Body; 96] = [
   Body::UserList,
   Body::WantWorkplace,
   Body::Workplace,
+  Body::Allot,
+  Body::Tunnel,
+  Body::Started,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1938,9 +1941,12 @@ impl Body {
   pub const UserList: Self = Self(93);
   pub const WantWorkplace: Self = Self(94);
   pub const Workplace: Self = Self(95);
+  pub const Allot: Self = Self(96);
+  pub const Tunnel: Self = Self(97);
+  pub const Started: Self = Self(98);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 95;
+  pub const ENUM_MAX: u8 = 98;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2038,6 +2044,9 @@ impl Body {
     Self::UserList,
     Self::WantWorkplace,
     Self::Workplace,
+    Self::Allot,
+    Self::Tunnel,
+    Self::Started,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2138,6 +2147,9 @@ impl Body {
       Self::UserList => Some("UserList"),
       Self::WantWorkplace => Some("WantWorkplace"),
       Self::Workplace => Some("Workplace"),
+      Self::Allot => Some("Allot"),
+      Self::Tunnel => Some("Tunnel"),
+      Self::Started => Some("Started"),
       _ => None,
     }
   }
@@ -3997,6 +4009,8 @@ impl<'a> Template<'a> {
   pub const VT_STDOUT_PATH: ::flatbuffers::VOffsetT = 42;
   pub const VT_STDERR_PATH: ::flatbuffers::VOffsetT = 44;
   pub const VT_PARCEL: ::flatbuffers::VOffsetT = 46;
+  pub const VT_PROGRAM: ::flatbuffers::VOffsetT = 48;
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 50;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4010,6 +4024,8 @@ impl<'a> Template<'a> {
     let mut builder = TemplateBuilder::new(_fbb);
     if let Some(x) = args.grace_us { builder.add_grace_us(x); }
     if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    if let Some(x) = args.program { builder.add_program(x); }
     if let Some(x) = args.parcel { builder.add_parcel(x); }
     if let Some(x) = args.stderr_path { builder.add_stderr_path(x); }
     if let Some(x) = args.stdout_path { builder.add_stdout_path(x); }
@@ -4205,6 +4221,22 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageBlob>>(Template::VT_PARCEL, None)}
   }
+  /// The file to run, where that isn't argv's first word. Only an agent sets it, and the next.
+  #[inline]
+  pub fn program(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Template::VT_PROGRAM, None)}
+  }
+  /// A folder that is made within the account's sandboxes, in place of base_dir. Output files go straight there.
+  #[inline]
+  pub fn sandbox(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Template::VT_SANDBOX, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Template<'_> {
@@ -4235,6 +4267,8 @@ impl ::flatbuffers::Verifiable for Template<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Word>>("stdout_path", Self::VT_STDOUT_PATH, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Word>>("stderr_path", Self::VT_STDERR_PATH, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<ImageBlob>>("parcel", Self::VT_PARCEL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("program", Self::VT_PROGRAM, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("sandbox", Self::VT_SANDBOX, false)?
      .finish();
     Ok(())
   }
@@ -4262,6 +4296,8 @@ pub struct TemplateArgs<'a> {
     pub stdout_path: Option<::flatbuffers::WIPOffset<Word<'a>>>,
     pub stderr_path: Option<::flatbuffers::WIPOffset<Word<'a>>>,
     pub parcel: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
+    pub program: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub sandbox: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
 impl<'a> Default for TemplateArgs<'a> {
   #[inline]
@@ -4289,6 +4325,8 @@ impl<'a> Default for TemplateArgs<'a> {
       stdout_path: None,
       stderr_path: None,
       parcel: None,
+      program: None,
+      sandbox: None,
     }
   }
 }
@@ -4387,6 +4425,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TemplateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageBlob>>(Template::VT_PARCEL, parcel);
   }
   #[inline]
+  pub fn add_program(&mut self, program: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Template::VT_PROGRAM, program);
+  }
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Template::VT_SANDBOX, sandbox);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TemplateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TemplateBuilder {
@@ -4426,6 +4472,8 @@ impl ::core::fmt::Debug for Template<'_> {
       ds.field("stdout_path", &self.stdout_path());
       ds.field("stderr_path", &self.stderr_path());
       ds.field("parcel", &self.parcel());
+      ds.field("program", &self.program());
+      ds.field("sandbox", &self.sandbox());
       ds.finish()
   }
 }
@@ -7008,6 +7056,319 @@ impl ::core::fmt::Debug for Retire<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Retire");
       ds.field("is_last", &self.is_last());
+      ds.finish()
+  }
+}
+pub enum AllotOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Changes a bulk claim's lease on an agent, which has no slots, but any amount. Only what no task uses is taken away.
+pub struct Allot<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Allot<'a> {
+  type Inner = Allot<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Allot<'a> {
+  pub const VT_EPOCH: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INCARNATION: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CLAIM: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CLASS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_ACCOUNT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_MORE: ::flatbuffers::VOffsetT = 14;
+  pub const VT_LESS: ::flatbuffers::VOffsetT = 16;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Allot { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AllotArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Allot<'bldr>> {
+    let mut builder = AllotBuilder::new(_fbb);
+    builder.add_claim(args.claim);
+    builder.add_incarnation(args.incarnation);
+    if let Some(x) = args.less { builder.add_less(x); }
+    if let Some(x) = args.more { builder.add_more(x); }
+    if let Some(x) = args.account { builder.add_account(x); }
+    builder.add_epoch(args.epoch);
+    builder.add_class(args.class);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn epoch(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Allot::VT_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn incarnation(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Allot::VT_INCARNATION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn claim(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Allot::VT_CLAIM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn class(&self) -> Class {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Class>(Allot::VT_CLASS, Some(Class::Batch)).unwrap()}
+  }
+  #[inline]
+  pub fn account(&self) -> Option<Account<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Account>>(Allot::VT_ACCOUNT, None)}
+  }
+  #[inline]
+  pub fn more(&self) -> Option<Resources<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(Allot::VT_MORE, None)}
+  }
+  #[inline]
+  pub fn less(&self) -> Option<Resources<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(Allot::VT_LESS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Allot<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("epoch", Self::VT_EPOCH, false)?
+     .visit_field::<u64>("incarnation", Self::VT_INCARNATION, false)?
+     .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
+     .visit_field::<Class>("class", Self::VT_CLASS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Account>>("account", Self::VT_ACCOUNT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("more", Self::VT_MORE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("less", Self::VT_LESS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AllotArgs<'a> {
+    pub epoch: u32,
+    pub incarnation: u64,
+    pub claim: u64,
+    pub class: Class,
+    pub account: Option<::flatbuffers::WIPOffset<Account<'a>>>,
+    pub more: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+    pub less: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+}
+impl<'a> Default for AllotArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AllotArgs {
+      epoch: 0,
+      incarnation: 0,
+      claim: 0,
+      class: Class::Batch,
+      account: None,
+      more: None,
+      less: None,
+    }
+  }
+}
+
+pub struct AllotBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AllotBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_epoch(&mut self, epoch: u32) {
+    self.fbb_.push_slot::<u32>(Allot::VT_EPOCH, epoch, 0);
+  }
+  #[inline]
+  pub fn add_incarnation(&mut self, incarnation: u64) {
+    self.fbb_.push_slot::<u64>(Allot::VT_INCARNATION, incarnation, 0);
+  }
+  #[inline]
+  pub fn add_claim(&mut self, claim: u64) {
+    self.fbb_.push_slot::<u64>(Allot::VT_CLAIM, claim, 0);
+  }
+  #[inline]
+  pub fn add_class(&mut self, class: Class) {
+    self.fbb_.push_slot::<Class>(Allot::VT_CLASS, class, Class::Batch);
+  }
+  #[inline]
+  pub fn add_account(&mut self, account: ::flatbuffers::WIPOffset<Account<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Account>>(Allot::VT_ACCOUNT, account);
+  }
+  #[inline]
+  pub fn add_more(&mut self, more: ::flatbuffers::WIPOffset<Resources<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(Allot::VT_MORE, more);
+  }
+  #[inline]
+  pub fn add_less(&mut self, less: ::flatbuffers::WIPOffset<Resources<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(Allot::VT_LESS, less);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AllotBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AllotBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Allot<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Allot<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Allot");
+      ds.field("epoch", &self.epoch());
+      ds.field("incarnation", &self.incarnation());
+      ds.field("claim", &self.claim());
+      ds.field("class", &self.class());
+      ds.field("account", &self.account());
+      ds.field("more", &self.more());
+      ds.field("less", &self.less());
+      ds.finish()
+  }
+}
+pub enum TunnelOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Between an agent and the master's first shard: a part of a JSON list of notes about Mesos frameworks.
+pub struct Tunnel<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Tunnel<'a> {
+  type Inner = Tunnel<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Tunnel<'a> {
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LAST: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Tunnel { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TunnelArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Tunnel<'bldr>> {
+    let mut builder = TunnelBuilder::new(_fbb);
+    if let Some(x) = args.bytes { builder.add_bytes(x); }
+    builder.add_last(args.last);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn bytes(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Tunnel::VT_BYTES, None)}
+  }
+  #[inline]
+  pub fn last(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Tunnel::VT_LAST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Tunnel<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
+     .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TunnelArgs<'a> {
+    pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub last: bool,
+}
+impl<'a> Default for TunnelArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TunnelArgs {
+      bytes: None,
+      last: false,
+    }
+  }
+}
+
+pub struct TunnelBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TunnelBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Tunnel::VT_BYTES, bytes);
+  }
+  #[inline]
+  pub fn add_last(&mut self, last: bool) {
+    self.fbb_.push_slot::<bool>(Tunnel::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TunnelBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TunnelBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Tunnel<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Tunnel<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Tunnel");
+      ds.field("bytes", &self.bytes());
+      ds.field("last", &self.last());
       ds.finish()
   }
 }
@@ -18862,6 +19223,7 @@ impl<'a> WantWorkplace<'a> {
   pub const VT_PARCEL: ::flatbuffers::VOffsetT = 6;
   pub const VT_JOB: ::flatbuffers::VOffsetT = 8;
   pub const VT_IS_FOR_CONTAINERS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_IS_FOR_SANDBOXES: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -18876,6 +19238,7 @@ impl<'a> WantWorkplace<'a> {
     builder.add_job(args.job);
     if let Some(x) = args.parcel { builder.add_parcel(x); }
     if let Some(x) = args.account { builder.add_account(x); }
+    builder.add_is_for_sandboxes(args.is_for_sandboxes);
     builder.add_is_for_containers(args.is_for_containers);
     builder.finish()
   }
@@ -18910,6 +19273,14 @@ impl<'a> WantWorkplace<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(WantWorkplace::VT_IS_FOR_CONTAINERS, Some(false)).unwrap()}
   }
+  /// It gets one with this too, which is kept for longer.
+  #[inline]
+  pub fn is_for_sandboxes(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(WantWorkplace::VT_IS_FOR_SANDBOXES, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for WantWorkplace<'_> {
@@ -18922,6 +19293,7 @@ impl ::flatbuffers::Verifiable for WantWorkplace<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<ImageBlob>>("parcel", Self::VT_PARCEL, false)?
      .visit_field::<u64>("job", Self::VT_JOB, false)?
      .visit_field::<bool>("is_for_containers", Self::VT_IS_FOR_CONTAINERS, false)?
+     .visit_field::<bool>("is_for_sandboxes", Self::VT_IS_FOR_SANDBOXES, false)?
      .finish();
     Ok(())
   }
@@ -18931,6 +19303,7 @@ pub struct WantWorkplaceArgs<'a> {
     pub parcel: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
     pub job: u64,
     pub is_for_containers: bool,
+    pub is_for_sandboxes: bool,
 }
 impl<'a> Default for WantWorkplaceArgs<'a> {
   #[inline]
@@ -18940,6 +19313,7 @@ impl<'a> Default for WantWorkplaceArgs<'a> {
       parcel: None,
       job: 0,
       is_for_containers: false,
+      is_for_sandboxes: false,
     }
   }
 }
@@ -18966,6 +19340,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WantWorkplaceBuilder<'a, 'b, 
     self.fbb_.push_slot::<bool>(WantWorkplace::VT_IS_FOR_CONTAINERS, is_for_containers, false);
   }
   #[inline]
+  pub fn add_is_for_sandboxes(&mut self, is_for_sandboxes: bool) {
+    self.fbb_.push_slot::<bool>(WantWorkplace::VT_IS_FOR_SANDBOXES, is_for_sandboxes, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WantWorkplaceBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     WantWorkplaceBuilder {
@@ -18987,6 +19365,7 @@ impl ::core::fmt::Debug for WantWorkplace<'_> {
       ds.field("parcel", &self.parcel());
       ds.field("job", &self.job());
       ds.field("is_for_containers", &self.is_for_containers());
+      ds.field("is_for_sandboxes", &self.is_for_sandboxes());
       ds.finish()
   }
 }
@@ -19892,6 +20271,138 @@ impl ::core::fmt::Debug for Watch<'_> {
       ds.field("earlier_user_us", &self.earlier_user_us());
       ds.field("earlier_system_us", &self.earlier_system_us());
       ds.field("outside", &self.outside());
+      ds.finish()
+  }
+}
+pub enum StartedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A task with a sandbox has its first process.
+pub struct Started<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Started<'a> {
+  type Inner = Started<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Started<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PID: ::flatbuffers::VOffsetT = 6;
+  pub const VT_UID: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Started { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StartedArgs
+  ) -> ::flatbuffers::WIPOffset<Started<'bldr>> {
+    let mut builder = StartedBuilder::new(_fbb);
+    builder.add_lease(args.lease);
+    builder.add_uid(args.uid);
+    builder.add_pid(args.pid);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Started::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn pid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Started::VT_PID, Some(0)).unwrap()}
+  }
+  /// Whom it runs as.
+  #[inline]
+  pub fn uid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Started::VT_UID, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Started<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u32>("pid", Self::VT_PID, false)?
+     .visit_field::<u32>("uid", Self::VT_UID, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StartedArgs {
+    pub lease: u64,
+    pub pid: u32,
+    pub uid: u32,
+}
+impl<'a> Default for StartedArgs {
+  #[inline]
+  fn default() -> Self {
+    StartedArgs {
+      lease: 0,
+      pid: 0,
+      uid: 0,
+    }
+  }
+}
+
+pub struct StartedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StartedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Started::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_pid(&mut self, pid: u32) {
+    self.fbb_.push_slot::<u32>(Started::VT_PID, pid, 0);
+  }
+  #[inline]
+  pub fn add_uid(&mut self, uid: u32) {
+    self.fbb_.push_slot::<u32>(Started::VT_UID, uid, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StartedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StartedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Started<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Started<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Started");
+      ds.field("lease", &self.lease());
+      ds.field("pid", &self.pid());
+      ds.field("uid", &self.uid());
       ds.finish()
   }
 }
@@ -21843,6 +22354,51 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_allot(&self) -> Option<Allot<'a>> {
+    if self.body_type() == Body::Allot {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Allot::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_tunnel(&self) -> Option<Tunnel<'a>> {
+    if self.body_type() == Body::Tunnel {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Tunnel::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_started(&self) -> Option<Started<'a>> {
+    if self.body_type() == Body::Started {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Started::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -21948,6 +22504,9 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::UserList => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<UserList>>("Body::UserList", pos),
           Body::WantWorkplace => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WantWorkplace>>("Body::WantWorkplace", pos),
           Body::Workplace => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Workplace>>("Body::Workplace", pos),
+          Body::Allot => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Allot>>("Body::Allot", pos),
+          Body::Tunnel => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Tunnel>>("Body::Tunnel", pos),
+          Body::Started => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Started>>("Body::Started", pos),
           _ => Ok(()),
         }
      })?
@@ -22662,6 +23221,27 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Workplace => {
           if let Some(x) = self.body_as_workplace() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Allot => {
+          if let Some(x) = self.body_as_allot() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Tunnel => {
+          if let Some(x) = self.body_as_tunnel() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Started => {
+          if let Some(x) = self.body_as_started() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

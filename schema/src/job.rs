@@ -183,6 +183,10 @@ table! {
         stderr_path: Option<Word>,
         /// The files that tasks start among, in place of `base_dir`: an archive among the master's blobs.
         parcel: Option<ImageBlob>,
+        /// The file to run, where that isn't the first word. Only an agent sets it, and the next.
+        program: Vec<u8>,
+        /// A folder that is made within the account's sandboxes, in place of `base_dir`. Output files go straight there.
+        sandbox: Vec<u8>,
     }
 }
 
@@ -212,7 +216,8 @@ impl Template {
             return Err(InvalidJob::Revocable);
         }
         let is_unended = self.inherited_env.last().is_some_and(|&byte| byte != 0);
-        if is_unended || self.base_dir.contains(&0) || !self.words().all(Word::is_well_formed) {
+        let has_nul = self.base_dir.contains(&0) || self.program.contains(&0);
+        if is_unended || has_nul || !self.sandbox.is_empty() || !self.words().all(Word::is_well_formed) {
             return Err(InvalidJob::Malformed);
         }
         // As the kernel does, count a pointer and a NUL for each word. That also bounds the encoded size.
@@ -227,7 +232,7 @@ impl Template {
     /// Checks it as that of a job with this policy, and the policy too.
     pub fn check_for_job(&self, policy: &Policy) -> Result<(), InvalidJob> {
         self.check().and(policy.check())?;
-        if self.service.is_some() {
+        if self.service.is_some() || !self.program.is_empty() {
             return Err(InvalidJob::Malformed);
         }
         if self.may_be_evicted() && policy.at_most_once { Err(InvalidJob::Revocable) } else { Ok(()) }

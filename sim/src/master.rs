@@ -84,6 +84,7 @@ impl Master {
             keep_jobs: Duration::MAX,
             keep_output_bytes: u64::MAX,
             clock,
+            mesos: None,
         };
         let parts =
             Parts::new(&settings, Box::new(disk.clone()), Box::new(disk.output.clone()), post.clone());

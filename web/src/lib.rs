@@ -3,6 +3,7 @@
 
 mod api;
 mod files;
+pub mod mesos;
 mod query;
 mod reply;
 mod summary;

@@ -10,7 +10,7 @@ use kaon_schema::message::{Assign, Task};
 use kaon_schema::{JobId, Outcome, Template, Word, limits};
 use rustix::thread::CpuSet;
 
-use super::child::{Identity, Outputs};
+use super::child::{Identity, Manner, Outputs};
 use super::images::Image;
 use super::running::Holdings;
 use super::workplaces::{Place, Workplace};
@@ -159,13 +159,22 @@ impl Assignment {
         self.workplace()?.account.as_ref()
     }
 
+    /// Whom its tasks start as.
+    pub(super) fn uid(&self) -> u32 {
+        match (self.account(), &self.root) {
+            (Some(account), _) => account.uid,
+            (None, Root::Image(image)) => image.identity.uid,
+            (None, _) => rustix::process::geteuid().as_raw(),
+        }
+    }
+
     pub(super) fn has_output_files(&self) -> bool {
         self.template.stdout_path.is_some() || self.template.stderr_path.is_some()
     }
 
     /// The files for a task's output, which are on the host even for a container. The error is for the user.
     fn output_files(&self, task: &Task) -> Result<Option<Rc<Outputs>>, String> {
-        let Template { container, stdout_path, stderr_path, .. } = &*self.template;
+        let Template { container, stdout_path, stderr_path, sandbox, .. } = &*self.template;
         let mut dir = Vec::new();
         let mut locate = |word: &Word| {
             let mut path = Vec::new();
@@ -188,7 +197,8 @@ impl Assignment {
             stdout_path.as_ref().map(&mut locate).transpose()?,
             stderr_path.as_ref().map(locate).transpose()?,
         ];
-        Ok(self.has_output_files().then(|| Rc::new(Outputs::new(paths))))
+        let manner = if sandbox.is_empty() { Manner::Drafted } else { Manner::InPlace(container.is_some()) };
+        Ok(self.has_output_files().then(|| Rc::new(Outputs::new(paths, manner))))
     }
 
     fn workplace(&self) -> Option<&Workplace> {
@@ -240,7 +250,8 @@ impl Command {
         let first_variable = 1 + template.argv.len();
         let own_path =
             (first_variable..strings.starts.len()).find_map(|at| strings.get(at).strip_prefix(b"PATH="));
-        let (own_path, program) = (own_path.map(<[u8]>::to_vec), strings.get(1).to_vec());
+        let program = if template.program.is_empty() { strings.get(1) } else { &template.program };
+        let (own_path, program) = (own_path.map(<[u8]>::to_vec), program.to_vec());
 
         strings.push(|out| _ = write!(out, "KAON_INDEX={}", task.index));
         strings.push(|out| _ = write!(out, "KAON_ATTEMPT={}", task.attempt));

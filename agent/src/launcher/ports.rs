@@ -9,8 +9,8 @@ use std::os::unix::net::{self, UnixDatagram};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
-/// Below those that Linux gives to outgoing connections.
-const RANGE: Range<u16> = 20_000..32_000;
+/// Below those that are offered to Mesos frameworks, and those that Linux gives to outgoing connections.
+const RANGE: Range<u16> = 20_000..31_000;
 const MOST_TRIES: usize = 1000;
 
 /// A port that no other task on this host is given while this lives.

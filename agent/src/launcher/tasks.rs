@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::Courtesy;
-use kaon_schema::message::{RunCheck, Task, Unwatch};
+use kaon_schema::message::{RunCheck, Started, Task, Unwatch};
 use kaon_schema::{LeaseId, Outcome, Report, Resources};
 use rustc_hash::FxHashMap;
 use rustix::process::{Resource, Rlimit};
@@ -349,6 +349,10 @@ impl<'a> Tasks<'a> {
         };
         own.cores.iter().for_each(|cores| cores.pin(process.pid));
         self.next_role = role.or(self.next_role.take());
+        if !assignment.template.sandbox.is_empty() {
+            let (lease, pid, uid) = (queued.lease, process.pid.as_raw_pid() as u32, assignment.uid());
+            queues.outbox.push(Started { lease, pid, uid }.into());
+        }
         let id = self.register(queued, process, Holdings { cgroup: holdings.cgroup, ..own }, started);
         if outputs.is_some() {
             self.change(id, |task| task.outputs = outputs);

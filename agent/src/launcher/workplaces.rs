@@ -19,6 +19,7 @@ const KEPT: Duration = Duration::from_secs(2);
 const MOST_WANTED: usize = 1024;
 /// Where a container sees the scratch folder.
 const MOUNT_POINT: &[u8] = b"/scratch";
+const SANDBOX_MOUNT_POINT: &[u8] = b"/mnt/mesos/sandbox";
 
 /// Where a job stands with its workplace.
 #[derive(Clone)]
@@ -49,16 +50,24 @@ impl Workplace {
     pub fn complete(&self, template: &mut Template) {
         let mut variables = self.variables.clone();
         if let Some(scratch) = self.scratch() {
-            template.base_dir = if template.container.is_some() { MOUNT_POINT } else { scratch }.into();
+            let (mut folder, mut mount_point, mut name) =
+                (scratch.to_vec(), MOUNT_POINT, &b"KAON_SCRATCH="[..]);
+            if !template.sandbox.is_empty() {
+                (folder, mount_point, name) =
+                    ([scratch, &template.sandbox].join(&b'/'), SANDBOX_MOUNT_POINT, b"MESOS_SANDBOX=");
+                variables.push([b"MESOS_DIRECTORY=", &folder[..]].concat());
+                let files = template.stdout_path.iter_mut().chain(&mut template.stderr_path);
+                files.for_each(|file| file.text = [&folder[..], &file.text].join(&b'/'));
+            }
+            template.base_dir = if template.container.is_some() { mount_point } else { &folder }.into();
             if let Some(container) = &mut template.container {
                 container.volumes.push(Volume {
-                    source: scratch.into(),
-                    target: MOUNT_POINT.into(),
+                    source: folder,
+                    target: mount_point.into(),
                     read_only: false,
                 });
             }
-            variables
-                .extend([&b"KAON_SCRATCH="[..], b"PWD="].map(|name| [name, &template.base_dir].concat()));
+            variables.extend([name, b"PWD="].map(|name| [name, &template.base_dir].concat()));
         }
         let inherited = template.inherited_env.split(|&byte| byte == 0);
         let kept = inherited.filter(|entry| !entry.is_empty() && !is_among(entry, &variables));
@@ -115,13 +124,15 @@ impl Workplaces {
     pub fn place_for(&mut self, assign: &Assign, account: &Account) -> (Place, Option<WantWorkplace>) {
         let (template, has_parcel) = (&assign.template, assign.template.parcel.is_some());
         let is_agents_own = !self.is_root || (account.is_admin && account.unix_user.is_empty());
-        if is_agents_own && !has_parcel {
+        let is_for_sandboxes = !template.sandbox.is_empty();
+        if is_agents_own && !has_parcel && !is_for_sandboxes {
             return (Place::Plain, None);
         }
         let want = WantWorkplace {
             account: account.clone(),
             parcel: template.parcel.clone(),
-            job: if has_parcel { assign.job } else { JobId::default() },
+            is_for_sandboxes,
+            job: if has_parcel || is_for_sandboxes { assign.job } else { JobId::default() },
             is_for_containers: has_parcel && template.container.is_some(),
         };
         if let Some((_, workplace, _)) = self.at_hand.iter().find(|it| it.0 == want) {

@@ -77,8 +77,8 @@ impl Relay {
         }
     }
 
-    pub fn has_launcher(&self) -> bool {
-        self.launcher.is_some()
+    pub fn launcher(&self) -> Option<ConnId> {
+        self.launcher
     }
 
     pub fn is_launcher(&self, conn: ConnId) -> bool {

@@ -4,6 +4,7 @@ mod account;
 mod removal;
 mod scratch;
 
+use std::fmt::Display;
 use std::fs::Permissions;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
@@ -36,7 +37,7 @@ type Fault = Box<dyn std::error::Error>;
 pub struct WorkplaceConfig {
     /// The agent makes a directory of its own in this.
     pub scratch_dir: PathBuf,
-    /// How long an unused parcel is kept.
+    /// How long an unused parcel is kept, and a sandbox.
     pub keep: Duration,
     /// Files that no account may read, and directories that none may write.
     pub private: Vec<PathBuf>,
@@ -87,19 +88,28 @@ impl Steward {
 
     fn prepare(&self, want: &WantWorkplace) -> Result<Workplace, Fault> {
         let login = account::look_up(&want.account, &self.config.private)?;
-        let Some(parcel) = &want.parcel else { return Ok(Workplace { login, ..Workplace::default() }) };
-        let blob = Blob { digest: parcel.digest.parse()?, bytes: parcel.bytes };
         let owner = login.as_ref().map(|login| (login.uid, login.gid));
-        let key = format!("{} {owner:?} {} {}", want.job.0, blob.digest, want.account.user);
-        let fill = |dir: &Path| {
-            self.unpack(&blob, dir, owner)?;
-            // An image may name any user. The folder above this keeps others out.
-            let is_open = want.is_for_containers && owner.is_none();
-            Ok(std::fs::set_permissions(dir, Permissions::from_mode(if is_open { 0o777 } else { 0o755 }))?)
+        let key = |content: &dyn Display| format!("{} {owner:?} {content} {}", want.job.0, want.account.user);
+        let [scratch, lock] = match &want.parcel {
+            Some(parcel) => {
+                let blob = Blob { digest: parcel.digest.parse()?, bytes: parcel.bytes };
+                let fill = |dir: &Path| {
+                    self.unpack(&blob, dir, owner)?;
+                    // An image may name any user. The folder above this keeps others out.
+                    let is_open = want.is_for_containers && owner.is_none();
+                    Ok(std::fs::set_permissions(
+                        dir,
+                        Permissions::from_mode(if is_open { 0o777 } else { 0o755 }),
+                    )?)
+                };
+                let folder = self.scratches.provide(key(&blob.digest), owner, Duration::ZERO, fill);
+                folder.map_err(|error| format!("can't get the files that were sent: {error}"))?
+            }
+            None if want.is_for_sandboxes => {
+                self.scratches.provide(key(&"sandboxes"), owner, self.config.keep, |_| Ok(()))?
+            }
+            None => return Ok(Workplace { login, ..Workplace::default() }),
         };
-        let folder = self.scratches.provide(key, owner, fill);
-        let [scratch, lock] =
-            folder.map_err(|error| format!("can't get the files that were sent: {error}"))?;
         let [scratch, lock] = [scratch, lock].map(|path| path.into_os_string().into_vec());
         Ok(Workplace { login, scratch, lock, ..Workplace::default() })
     }

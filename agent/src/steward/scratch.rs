@@ -30,6 +30,8 @@ struct Folder {
     dir: PathBuf,
     /// When it was last used. Absent until it is filled.
     used: Mutex<Option<Instant>>,
+    /// The least time that it is kept after that.
+    rest: Duration,
 }
 
 #[derive(Default)]
@@ -60,6 +62,7 @@ impl Scratches {
         &self,
         key: String,
         owner: Owner,
+        rest: Duration,
         fill: impl FnOnce(&Path) -> Result<(), Fault>,
     ) -> Result<[PathBuf; 2], Fault> {
         let cant = |cause| {
@@ -68,7 +71,7 @@ impl Scratches {
                 self.parent.display()
             )
         };
-        let folder = self.folder(key).map_err(cant)?;
+        let folder = self.folder(key, rest).map_err(cant)?;
         let (own, lock) = (folder.dir.join("own"), folder.dir.join("lock"));
         let (files, mut used) = (own.join("files"), locked(&folder.used));
         if used.is_none() {
@@ -95,12 +98,12 @@ impl Scratches {
     pub(super) fn collect(&self, unused_for: Duration) {
         let is_unused = |_: &String, folder: &mut Arc<Folder>| {
             // One that is being provided has another holder.
-            let Some(Folder { dir, used }) = Arc::get_mut(folder) else { return false };
+            let Some(Folder { dir, used, rest }) = Arc::get_mut(folder) else { return false };
             let used = used.get_mut().unwrap_or_else(PoisonError::into_inner);
             if File::open(dir.join("lock")).is_ok_and(|lock| lock.try_lock().is_err()) {
                 *used = Some(Instant::now());
             }
-            used.is_none_or(|used| used.elapsed() >= unused_for)
+            used.is_none_or(|used| used.elapsed() >= unused_for.max(*rest))
         };
         let mut state = self.state();
         let unused = Vec::from_iter(state.folders.extract_if(.., is_unused));
@@ -131,7 +134,7 @@ impl Scratches {
         state
     }
 
-    fn folder(&self, key: String) -> io::Result<Arc<Folder>> {
+    fn folder(&self, key: String, rest: Duration) -> io::Result<Arc<Folder>> {
         let state = &mut *self.state();
         let (base, _) = match &mut state.base {
             _ if state.is_closed => return Err(io::Error::other("the agent is stopping")),
@@ -139,8 +142,9 @@ impl Scratches {
             none => none.insert(self.make_base()?),
         };
         state.last_number += 1;
-        let new =
-            || Arc::new(Folder { dir: base.join(state.last_number.to_string()), used: Mutex::default() });
+        let new = || {
+            Arc::new(Folder { dir: base.join(state.last_number.to_string()), used: Mutex::default(), rest })
+        };
         Ok(state.folders.entry(key).or_insert_with(new).clone())
     }
 

@@ -5,8 +5,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ureq::config::ConfigBuilder;
 use ureq::http::{Response, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::typestate::AgentScope;
 use ureq::{Agent, Body};
 
 use crate::error::printable;
@@ -28,27 +30,38 @@ pub(super) struct Answer {
     pub url: Uri,
 }
 
+fn config(timeout: Duration) -> impl Fn() -> ConfigBuilder<AgentScope> {
+    let roots = rustls_native_certs::load_native_certs().certs;
+    // The cluster's own TLS uses ring too, so that only one provider is built.
+    #[allow(deprecated)]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(provider)
+        .root_certs(RootCerts::from(roots.iter().map(|root| Certificate::from_der(root).to_owned())))
+        .build();
+    move || {
+        (Agent::config_builder().tls_config(tls.clone()))
+            .user_agent(concat!("kaon/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .timeout_resolve(Some(timeout))
+            .timeout_connect(Some(timeout))
+            .timeout_recv_response(Some(timeout))
+            .timeout_per_read(Some(timeout))
+            .timeout_per_write(Some(timeout))
+    }
+}
+
+/// The content of any HTTP or HTTPS URL, after redirects.
+pub fn download(url: &str) -> std::io::Result<impl Read + use<>> {
+    let config =
+        config(Duration::from_secs(60))().max_redirects(MOST_REDIRECTS as u32).http_status_as_error(true);
+    Ok(Agent::from(config.build()).get(url).call().map_err(ureq::Error::into_io)?.into_body().into_reader())
+}
+
 impl Http {
     pub fn new(registry: &Uri, timeout: Duration) -> Http {
-        let roots = rustls_native_certs::load_native_certs().certs;
-        // The cluster's own TLS uses ring too, so that only one provider is built.
-        #[allow(deprecated)]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(provider)
-            .root_certs(RootCerts::from(roots.iter().map(|root| Certificate::from_der(root).to_owned())))
-            .build();
-        let config = || {
-            (Agent::config_builder().tls_config(tls.clone()))
-                .user_agent(concat!("kaon/", env!("CARGO_PKG_VERSION")))
-                .http_status_as_error(false)
-                .max_redirects(0)
-                .timeout_resolve(Some(timeout))
-                .timeout_connect(Some(timeout))
-                .timeout_recv_response(Some(timeout))
-                .timeout_per_read(Some(timeout))
-                .timeout_per_write(Some(timeout))
-        };
+        let config = config(timeout);
         let local = config().proxy(None).build().into();
         Http { remote: config().build().into(), local, is_local: is_loopback(registry) }
     }

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use credentials::Credentials;
+pub use http::download;
 use repository::Repository;
 
 use crate::index::Search;

@@ -5,28 +5,34 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use kaon_schema::message::{AgentInfo, Class, Recall, Resize};
+use kaon_schema::message::{AgentInfo, Allot, Class, Recall, Resize};
 use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Quota, Resources};
 use rustc_hash::FxHashMap;
 
 use super::Terms;
+use super::bulk::{self, Holdings};
 use super::shares::{Shares, Standing};
 use crate::users::{User, UserId, Users};
 
 pub(super) struct Agent {
-    incarnation: u64,
+    pub incarnation: u64,
     pub info: AgentInfo,
     pub total: Resources,
     pub free: Resources,
     /// What these books can't lease: what its earlier stays still have, or in the spare books what is not spare.
     pub occupied: Resources,
     /// What their leases hold, and how much of that is services'.
-    held: Resources,
+    pub held: Resources,
     for_services: Resources,
     pub leases: BTreeSet<LeaseId>,
     pub reservation: Option<Reservation>,
     /// What that is for.
     promised: Resources,
+    /// What each bulk claim has there, and what it has refused.
+    pub bulk: BTreeMap<ClaimId, Resources>,
+    pub refusals: BTreeMap<ClaimId, Resources>,
+    /// In the spare books: what its services reserve and don't use.
+    pub unused: Resources,
     /// Nothing more is granted there.
     is_draining: bool,
 }
@@ -42,8 +48,12 @@ impl Agent {
     }
 
     /// What any claim may have. One that waits for a GPU, say, keeps few cpus from the others.
-    fn on_offer(&self) -> Resources {
+    pub fn on_offer(&self) -> Resources {
         self.free - self.promised
+    }
+
+    pub fn in_bulk(&self) -> Resources {
+        self.bulk.values().fold(Resources::NONE, |sum, &held| sum + held)
     }
 
     fn leasable(&self) -> Resources {
@@ -81,18 +91,19 @@ pub(super) struct Claim {
     pub reserved: u32,
     pub leases: BTreeSet<LeaseId>,
     pub reserved_agents: BTreeSet<AgentId>,
+    pub bulk: Holdings,
     /// When it was last granted anything.
-    turn: u64,
+    pub turn: u64,
     closed: bool,
 }
 
 impl Claim {
     pub fn unmet(&self) -> u32 {
-        self.wanted.saturating_sub(self.held)
+        if self.bulk.is_sated { 0 } else { self.wanted.saturating_sub(self.held) }
     }
 
     pub fn unpromised(&self) -> u32 {
-        self.unmet().saturating_sub(self.reserved)
+        if self.terms.may_reclaim() { self.unmet().saturating_sub(self.reserved) } else { 0 }
     }
 
     pub fn is_service(&self) -> bool {
@@ -101,7 +112,8 @@ impl Claim {
 
     /// A service starves for as long as it lacks anything.
     pub fn is_starving(&self) -> bool {
-        self.unmet() > 0 && (self.held == 0 || self.is_service())
+        let has_nothing = self.held == 0 && self.bulk.sum.milli_cpus == MilliCpus(0);
+        self.unmet() > 0 && self.terms.may_reclaim() && (has_nothing || self.is_service())
     }
 
     fn place(&self, claim: ClaimId) -> Place {
@@ -109,7 +121,7 @@ impl Claim {
     }
 
     pub fn is_choosy(&self) -> bool {
-        !self.avoid.is_empty() || !self.terms.on.is_empty()
+        !self.avoid.is_empty() || !self.terms.on.is_empty() || !self.bulk.refused.is_empty()
     }
 
     /// Whether what it waits for could be the very resources that a claim on these terms takes.
@@ -119,7 +131,9 @@ impl Claim {
     }
 
     pub fn welcomes(&self, agent: AgentId) -> bool {
-        !self.avoid.contains(&agent) && (self.terms.on.is_empty() || self.eligible.contains(&agent))
+        !self.avoid.contains(&agent)
+            && !self.bulk.refused.contains(&agent)
+            && (self.terms.on.is_empty() || self.eligible.contains(&agent))
     }
 }
 
@@ -147,7 +161,7 @@ pub(super) struct Usage {
 }
 
 pub(super) struct Books {
-    epoch: u32,
+    pub epoch: u32,
     pub agents: BTreeMap<AgentId, Agent>,
     pub claims: FxHashMap<ClaimId, Claim>,
     pub leases: FxHashMap<LeaseId, Lease>,
@@ -165,6 +179,10 @@ pub(super) struct Books {
     /// Agents whose free resources may have changed.
     pub changed: BTreeSet<AgentId>,
     pub reserved_and_changed: BTreeSet<AgentId>,
+    pub bulk_claims: BTreeSet<ClaimId>,
+    pub refused_and_changed: BTreeSet<AgentId>,
+    /// What has changed of bulk leases in this pass, in order.
+    pub allots: Vec<(AgentId, Allot)>,
     /// Leases that changed size in this pass, and the sizes that their agents know.
     resized: BTreeMap<LeaseId, u32>,
     next_lease: LeaseId,
@@ -188,6 +206,9 @@ impl Books {
             aided: BTreeSet::new(),
             changed: BTreeSet::new(),
             reserved_and_changed: BTreeSet::new(),
+            bulk_claims: BTreeSet::new(),
+            refused_and_changed: BTreeSet::new(),
+            allots: Vec::new(),
             resized: BTreeMap::new(),
             next_lease: first_lease,
             next_turn: 0,
@@ -200,16 +221,22 @@ impl Books {
     }
 
     /// Those of them that have room for a slot of the claim.
-    pub fn with_room_for(&self, claim: ClaimId) -> impl Iterator<Item = (AgentId, Resources)> {
-        let claim = &self.claims[&claim];
-        let roomy = self.roomiest().take_while(|(_, free)| free.milli_cpus >= claim.terms.slot.milli_cpus);
-        roomy.filter(|(agent, free)| free.covers(claim.terms.slot) && claim.welcomes(*agent))
+    pub fn with_room_for(&self, id: ClaimId) -> impl Iterator<Item = (AgentId, Resources)> {
+        let (claim, least) = (&self.claims[&id], self.claims[&id].terms.least());
+        let roomy = self.roomiest().take_while(move |(_, free)| free.milli_cpus >= least.milli_cpus);
+        let in_bulk = move |(agent, free)| {
+            (agent, if claim.terms.is_bulk { bulk::on_offer(self, id, agent) } else { free })
+        };
+        roomy
+            .filter(|(agent, _)| claim.welcomes(*agent))
+            .map(in_bulk)
+            .filter(move |(_, free)| free.covers(least))
     }
 
     /// What an agent's leases have, without what was recalled.
     pub fn granted_on(&self, agent: AgentId) -> Resources {
         let leases = self.agents[&agent].leases.iter().map(|lease| &self.leases[lease]);
-        leases.fold(Resources::default(), |sum, lease| sum + self.slot_of(lease) * lease.slots)
+        leases.fold(self.agents[&agent].in_bulk(), |sum, lease| sum + self.slot_of(lease) * lease.slots)
     }
 
     pub fn slot_of(&self, lease: &Lease) -> Resources {
@@ -290,6 +317,7 @@ impl Books {
                 (Some(old), Some(new)) if old.account() != new.account() => Recall::Finish,
                 _ => continue,
             };
+            bulk::renew(self, id);
             self.claims[&id]
                 .leases
                 .clone()
@@ -320,10 +348,14 @@ impl Books {
                 leases,
                 reservation,
                 promised: Resources::NONE,
+                bulk: BTreeMap::new(),
+                refusals: BTreeMap::new(),
+                unused: Resources::NONE,
                 is_draining: false,
             },
         );
         self.shares.set_total(self.shares.total() + total);
+        self.bulk_claims.clone().into_iter().for_each(|claim| self.change_claim(claim, |_| {}));
     }
 
     /// An agent begins wholly occupied.
@@ -350,12 +382,14 @@ impl Books {
             self.resized.remove(&lease);
             self.free(id, lease, u32::MAX);
         }
+        bulk::remove_agent(self, id);
         self.reserve(id, None);
         self.set_occupied(id, total);
         self.changed.remove(&id);
         self.claims.values_mut().for_each(|claim| _ = claim.eligible.remove(&id));
         self.agents.remove(&id);
         self.shares.set_total(self.shares.total() - total);
+        self.bulk_claims.clone().into_iter().for_each(|claim| self.change_claim(claim, |_| {}));
     }
 
     pub fn open_claim(&mut self, id: ClaimId, terms: Terms) {
@@ -364,7 +398,9 @@ impl Books {
         let meeting = self.agents.iter().filter(|(_, agent)| agent.info.meets(&terms.on));
         let eligible =
             if terms.on.is_empty() { BTreeSet::new() } else { meeting.map(|(&id, _)| id).collect() };
+        self.bulk_claims.extend(terms.is_bulk.then_some(id));
         let claim = Claim {
+            bulk: Holdings::default(),
             eligible,
             terms,
             wanted,
@@ -392,6 +428,7 @@ impl Books {
     pub fn close_claim(&mut self, id: ClaimId) {
         if self.claims.contains_key(&id) {
             self.empty_claim(id);
+            bulk::close_claim(self, id);
             self.change_claim(id, |claim| claim.closed = true);
         }
     }
@@ -405,6 +442,9 @@ impl Books {
 
     /// Grants slots that are free. Only a lease with no recall under way grows, so `Freed` is never ambiguous.
     pub fn grant(&mut self, claim: ClaimId, agent: AgentId, slots: u32) {
+        if self.claims[&claim].terms.is_bulk {
+            return bulk::grant(self, claim, agent);
+        }
         let (of_claim, of_agent) = (&self.claims[&claim].leases, &self.agents[&agent].leases);
         let steady = of_claim.intersection(of_agent).copied().find(|id| self.leases[id].recalled == 0);
         let id = steady.unwrap_or(self.next_lease);
@@ -541,7 +581,7 @@ impl Books {
     }
 
     /// Drops or shrinks the reservations that a claim no longer needs.
-    fn trim_reservations(&mut self, id: ClaimId) {
+    pub fn trim_reservations(&mut self, id: ClaimId) {
         for agent in self.claims[&id].reserved_agents.clone() {
             let (claim, Some(old)) = (&self.claims[&id], self.agents[&agent].reservation) else { continue };
             let useless = !claim.welcomes(agent) || (old.urgent && !claim.is_starving());
@@ -552,30 +592,34 @@ impl Books {
         }
     }
 
-    fn change_agent<T>(&mut self, id: AgentId, change: impl FnOnce(&mut Agent) -> T) -> T {
+    pub fn change_agent<T>(&mut self, id: AgentId, change: impl FnOnce(&mut Agent) -> T) -> T {
         let agent = self.agents.get_mut(&id).expect("leases and reservations are on known agents");
         self.roomy.remove(&(Reverse(agent.on_offer().milli_cpus), id));
         let result = change(agent);
         agent.free = agent.leasable() - agent.held;
         self.changed.insert(id);
         self.reserved_and_changed.extend(agent.reservation.map(|_| id));
+        self.refused_and_changed.extend((!agent.refusals.is_empty()).then_some(id));
         let on_offer = agent.on_offer().milli_cpus;
         self.roomy.extend((on_offer > MilliCpus(0)).then_some((Reverse(on_offer), id)));
         result
     }
 
-    fn change_claim(&mut self, id: ClaimId, change: impl FnOnce(&mut Claim)) {
+    pub fn change_claim(&mut self, id: ClaimId, change: impl FnOnce(&mut Claim)) {
         let claim = self.claims.get_mut(&id).expect("leases and reservations are for known claims");
         self.unaided.remove(&claim.place(id));
         self.aided.remove(&claim.place(id));
         let (user, slot, granted, held) = (claim.terms.user, claim.terms.slot, claim.granted, claim.held);
+        let in_bulk = claim.bulk.sum;
         change(claim);
-        if (granted, held) != (claim.granted, claim.held) {
+        claim.bulk.is_sated = claim.terms.is_bulk && claim.bulk.refused.len() >= self.agents.len();
+        if (granted, held, in_bulk) != (claim.granted, claim.held, claim.bulk.sum) {
             let usage = self.usage.entry(user).or_default();
-            usage.granted = usage.granted - slot * granted + slot * claim.granted;
-            usage.held = usage.held - slot * held + slot * claim.held;
+            let [old, new] = [slot * held + in_bulk, slot * claim.held + claim.bulk.sum];
+            usage.granted = usage.granted - slot * granted - in_bulk + slot * claim.granted + claim.bulk.sum;
+            usage.held = usage.held - old + new;
             if !claim.is_service() {
-                usage.for_jobs = usage.for_jobs - slot * held + slot * claim.held;
+                usage.for_jobs = usage.for_jobs - old + new;
             }
             if *usage == Usage::default() {
                 self.usage.remove(&user);
@@ -597,7 +641,7 @@ impl Books {
             return;
         }
         // A share counts what is promised and not what is leaving, so no imbalance is corrected twice.
-        let used = claim.terms.slot * (claim.granted + claim.reserved);
+        let used = claim.terms.slot * (claim.granted + claim.reserved) + claim.bulk.sum;
         self.shares.set(
             id,
             Some(Standing {
@@ -610,7 +654,7 @@ impl Books {
         );
     }
 
-    fn take_turn(&mut self) -> u64 {
+    pub fn take_turn(&mut self) -> u64 {
         self.next_turn += 1;
         self.next_turn
     }

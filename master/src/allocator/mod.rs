@@ -6,6 +6,7 @@
 //! Revocable claims are served in the same way from a second set of books, whose agents have what is spare.
 
 mod books;
+mod bulk;
 mod explain;
 mod quotas;
 mod reclaim;
@@ -18,12 +19,13 @@ mod tests;
 use std::sync::Arc;
 
 use kaon_dispatch::Request;
-use kaon_schema::message::{AgentInfo, Class, Freed, Reason, Resize, Slack};
-use kaon_schema::{AgentId, ClaimId, Constraint, LeaseId, Resources, Template};
+use kaon_schema::message::{AgentInfo, Allot, Class, Freed, Reason, Resize, Slack};
+use kaon_schema::{AgentId, ClaimId, Constraint, LeaseId, MilliCpus, Resources, Template};
 
 use rustc_hash::FxHashMap;
 
 use self::books::Books;
+pub(crate) use self::bulk::{Bulk, LEAST_BULK};
 pub use self::thread::AllocatorLoop;
 pub(crate) use self::thread::Mail;
 use crate::users::{UserId, Users};
@@ -42,19 +44,44 @@ pub(crate) struct Terms {
     /// Among its user's claims.
     pub priority: i32,
     pub is_preemptible: bool,
+    /// Whether its leases are of any amount; see [`bulk`].
+    pub is_bulk: bool,
 }
 
 impl Terms {
     /// For tasks that a shard dispatches, with the usual priority.
     pub fn of(user: UserId, holder: u32, template: &Template, slot: Resources) -> Self {
         let (class, on, is_preemptible) = (template.class(), template.on.clone(), template.preemptible);
-        Self { user, holder, slot, direct: false, class, on, priority: 0, is_preemptible }
+        Self { user, holder, slot, direct: false, class, on, priority: 0, is_preemptible, is_bulk: false }
+    }
+
+    pub fn bulk(user: UserId, holder: u32, class: Class) -> Self {
+        Self {
+            class,
+            is_bulk: true,
+            ..Self::of(user, holder, &Template::default(), Resources::new(MilliCpus::whole(1), 0))
+        }
+    }
+
+    /// The least that it is granted.
+    fn least(&self) -> Resources {
+        if self.is_bulk { LEAST_BULK } else { self.slot }
+    }
+
+    /// Whether others' slots are recalled for it. What they free may be none of what a revocable bulk lease can have.
+    fn may_reclaim(&self) -> bool {
+        !self.is_bulk || self.class != Class::Revocable
     }
 }
 
-/// Which claims want more than they have: of those that are not revocable, and of those that are.
+/// Which claims want more than they have: of those that are not revocable, and of those that are. Bulk claims always
+/// do, and are left out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Waiting([Wanting; 2]);
+pub(crate) struct Waiting {
+    jobs: [Wanting; 2],
+    /// While there are bulk claims: whether any other does, be it a service's or held by its quota.
+    pub beside_bulk: [bool; 2],
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Wanting {
@@ -66,7 +93,7 @@ enum Wanting {
 
 impl Waiting {
     pub fn includes_other_than(self, claim: ClaimId, is_revocable: bool) -> bool {
-        ![Wanting::None, Wanting::One(claim)].contains(&self.0[usize::from(is_revocable)])
+        ![Wanting::None, Wanting::One(claim)].contains(&self.jobs[usize::from(is_revocable)])
     }
 }
 
@@ -163,6 +190,15 @@ impl Allocator {
         }
     }
 
+    pub fn on_bulk(&mut self, claim: ClaimId, agent: AgentId, request: Bulk) {
+        bulk::on_request(self.books_of(claim), claim, agent, request);
+    }
+
+    /// The orders about bulk leases. They go ahead of the others, which may be for what these have freed.
+    pub fn take_allots(&mut self) -> Vec<(AgentId, Allot)> {
+        self.both().flat_map(|books| books.allots.drain(..)).collect()
+    }
+
     /// Acts on all that it has heard. Returns the orders for agents, at most one per lease.
     pub fn allocate(&mut self) -> Vec<(AgentId, Resize)> {
         let mut orders = allocate(&mut self.books);
@@ -179,7 +215,7 @@ impl Allocator {
         let Some((firm, spare)) = self.books.agents.get(&agent).zip(self.spare.agents.get(&agent)) else {
             return Default::default();
         };
-        (firm.in_use(), (firm.leases.len() + spare.leases.len()) as u32)
+        (firm.in_use(), [firm, spare].map(|it| (it.leases.len() + it.bulk.len()) as u32).iter().sum())
     }
 
     /// How many leases are not revocable, and how many are.
@@ -188,14 +224,23 @@ impl Allocator {
     }
 
     pub fn waiting(&self) -> Waiting {
-        Waiting([&self.books, &self.spare].map(|books| {
-            let mut waiting = books.shares.poorest_waiting().filter(|&id| books.allowance(id) > 0);
+        fn in_slots(books: &Books) -> impl Iterator<Item = ClaimId> {
+            books.shares.poorest_waiting().filter(|id| !books.bulk_claims.contains(id))
+        }
+        let wanting = |books| {
+            let mut waiting = in_slots(books).filter(|&id| books.allowance(id) > 0);
             match (waiting.next(), waiting.next()) {
                 (None, _) => Wanting::None,
                 (Some(claim), None) => Wanting::One(claim),
                 _ => Wanting::Many,
             }
-        }))
+        };
+        let beside_bulk = |books: &Books| {
+            let mut all = in_slots(books).chain(books.starving_services().map(|it| it.claim));
+            !books.bulk_claims.is_empty() && all.any(|id| books.fits_quota(id) && books.fits_an_agent(id))
+        };
+        let both = [&self.books, &self.spare];
+        Waiting { jobs: both.map(wanting), beside_bulk: both.map(beside_bulk) }
     }
 
     /// What nobody leases is spare, and so is what services don't use.
@@ -204,7 +249,9 @@ impl Allocator {
             (&self.books.agents[&id], self.slack.get(&id).cloned().unwrap_or_default());
         let within_total = |resources: Resources| agent.total - (agent.total - resources);
         let in_use = agent.total - (agent.free + within_total(unused));
-        reclaim::withhold(&mut self.spare, id, within_total(in_use + within_total(withheld)));
+        let occupied = within_total(in_use + within_total(withheld));
+        self.spare.change_agent(id, |agent| agent.unused = unused);
+        reclaim::withhold(&mut self.spare, id, occupied);
     }
 
     fn both(&mut self) -> impl Iterator<Item = &mut Books> {
@@ -217,6 +264,7 @@ impl Allocator {
 }
 
 fn allocate(books: &mut Books) -> Vec<(AgentId, Resize)> {
+    bulk::review_refusals(books);
     let changed = std::mem::take(&mut books.reserved_and_changed);
     changed.into_iter().for_each(|agent| reclaim::honour(books, agent));
     grant_what_is_free(books);
@@ -234,7 +282,7 @@ fn grant_what_is_free(books: &mut Books) {
     while books.roomiest().next().is_some() {
         let mut placeable = books.shares.poorest_waiting().filter_map(|id| {
             let (claim, (agent, free)) = (&books.claims[&id], books.with_room_for(id).next()?);
-            let slots = free.slots_of(claim.terms.slot).min(claim.unmet()).min(books.allowance(id));
+            let slots = free.slots_of(claim.terms.least()).min(claim.unmet()).min(books.allowance(id));
             (slots > 0).then_some((id, agent, slots))
         });
         let Some((claim, agent, most)) = placeable.next() else { return };

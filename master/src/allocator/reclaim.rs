@@ -89,7 +89,10 @@ fn may_preempt(books: &Books, giver: ClaimId, loss: Resources, taker: ClaimId) -
     let (rich, poor) = (&books.claims[&giver].terms, &books.claims[&taker]);
     let has_nothing = || !poor.terms.is_preemptible && books.usage(poor.terms.user).held == Resources::NONE;
     let is_owed = || has_nothing() || books.shares.is_fair_to_move(giver, loss, taker, Resources::NONE);
-    rich.is_preemptible && (poor.is_service() || (rich.user != poor.terms.user && is_owed()))
+    // A bulk claim asks for more whether or not it has work.
+    rich.is_preemptible
+        && !poor.terms.is_bulk
+        && (poor.is_service() || (rich.user != poor.terms.user && is_owed()))
 }
 
 /// Whether a claim of the same user with a higher priority waits for what this one could take.

@@ -10,7 +10,7 @@ use kaon_schema::message::{Done, Explanation, Freed, Installed, Slack};
 use kaon_schema::{AgentId, ClaimId, Message, Resources, STORE_SHARD};
 use rustc_hash::FxHashMap;
 
-use super::{Allocator, Terms, Waiting};
+use super::{Allocator, Bulk, Terms, Waiting};
 use crate::ids::owner;
 use crate::metrics::AllocatorMeter;
 use crate::roster::{Duty, Member};
@@ -38,6 +38,7 @@ pub(crate) enum Mail {
     ClaimEmptied(ClaimId),
     ClaimClosed(ClaimId),
     Request(ClaimId, Request),
+    Bulk(ClaimId, AgentId, Bulk),
 }
 
 /// The most batches that are heard before the allocator acts.
@@ -97,7 +98,14 @@ impl AllocatorLoop {
         mail.into_iter().for_each(|mail| self.hear(mail));
         // The first shard's goes first, so it knows of an agent before that is told that it has joined.
         self.shards.flush_blocking();
-        for (agent, resize) in self.allocator.allocate() {
+        let resizes = self.allocator.allocate();
+        for (agent, allot) in self.allocator.take_allots() {
+            self.touched.push(agent);
+            self.shards
+                .to(owner(agent.0, self.shards.shards()))
+                .push(Letter::Order(agent, allot.into()).into());
+        }
+        for (agent, resize) in resizes {
             tracing::debug!(
                 lease = resize.lease.0,
                 claim = resize.claim.0,
@@ -109,7 +117,9 @@ impl AllocatorLoop {
             if resize.direct {
                 self.shards.to(resize.holder).push(Letter::Resized(resize.claim, resize.lease).into());
             }
-            self.shards.to(owner(agent.0, self.shards.shards())).push(Letter::Resize(agent, resize).into());
+            self.shards
+                .to(owner(agent.0, self.shards.shards()))
+                .push(Letter::Order(agent, resize.into()).into());
         }
         self.show();
         if std::mem::replace(&mut self.waiting, self.allocator.waiting()) != self.waiting {
@@ -208,6 +218,7 @@ impl AllocatorLoop {
             Mail::ClaimEmptied(claim) => allocator.on_claim_emptied(claim),
             Mail::ClaimClosed(claim) => allocator.on_claim_closed(claim),
             Mail::Request(claim, request) => allocator.on_request(claim, request),
+            Mail::Bulk(claim, agent, request) => allocator.on_bulk(claim, agent, request),
         }
     }
 }

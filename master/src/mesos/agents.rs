@@ -28,7 +28,7 @@ pub(super) struct Agent {
     pub joined: f64,
     pub is_draining: bool,
     pub unpacker: Unpacker,
-    orders: Vec<Order>,
+    orders: VecDeque<Order>,
 }
 
 impl Agent {
@@ -41,7 +41,8 @@ impl Agent {
         let (MilliCpus(cpus), MilliCpus(all)) = ((firm + revocable).milli_cpus, self.total.firm.milli_cpus);
         let part = |whole: u64| (u128::from(whole) * u128::from(cpus)).div_ceil(all.max(1).into()) as u64;
         let disk = part(self.total.disk).min(self.total.disk.saturating_sub(self.taken.disk));
-        let (mut bag, mut wanted) = (Bag { firm, revocable, disk, ..Bag::default() }, part(PORTS.len() as u64));
+        let (mut bag, mut wanted) =
+            (Bag { firm, revocable, disk, ..Bag::default() }, part(PORTS.len() as u64));
         for gap in self.taken.ports.gaps(&PORTS) {
             let count = wanted.min(gap.len() as u64);
             wanted -= count;
@@ -70,7 +71,8 @@ impl Agents {
             let (id, info) = (notes::agent_id(&member.info.name, member.incarnation), &member.info);
             self.by_id.insert(id.clone(), member.id);
             let attribute = |(name, value)| json!({"name": name, "type": "TEXT", "text": {"value": value}});
-            let attributes = Vec::from_iter(info.labels.iter().filter_map(|it| it.split_once('=')).map(attribute));
+            let attributes =
+                Vec::from_iter(info.labels.iter().filter_map(|it| it.split_once('=')).map(attribute));
             Agent {
                 id,
                 name: info.name.clone(),
@@ -80,7 +82,7 @@ impl Agents {
                 joined: time,
                 is_draining,
                 unpacker: Unpacker::default(),
-                orders: Vec::new(),
+                orders: VecDeque::new(),
             }
         })
     }
@@ -108,11 +110,11 @@ impl Agents {
     pub fn order(&mut self, agent: AgentId, order: Order) {
         let list = if matches!(order, Order::Acknowledge { .. }) { &mut self.owed } else { &mut self.urgent };
         list.insert(agent);
-        self.all.entry(agent).and_modify(|agent| agent.orders.push(order));
+        self.all.entry(agent).and_modify(|agent| agent.orders.push_back(order));
     }
 
     /// Those that are to go now.
-    pub fn take_orders(&mut self, now: Instant) -> Vec<(AgentId, Vec<Order>)> {
+    pub fn take_orders(&mut self, now: Instant) -> Vec<(AgentId, VecDeque<Order>)> {
         if self.owed_by.take_if(|due| *due <= now).is_some() {
             self.urgent.append(&mut self.owed);
         }
@@ -121,7 +123,8 @@ impl Agents {
             Some((agent, std::mem::take(&mut self.all.get_mut(&agent)?.orders)))
         };
         let orders = std::mem::take(&mut self.urgent).into_iter().filter_map(take).collect();
-        self.owed_by = (!self.owed.is_empty()).then(|| self.owed_by.unwrap_or(now + ACKNOWLEDGEMENT_PATIENCE));
+        self.owed_by =
+            (!self.owed.is_empty()).then(|| self.owed_by.unwrap_or(now + ACKNOWLEDGEMENT_PATIENCE));
         orders
     }
 }

@@ -19,7 +19,10 @@ pub(crate) struct Caller {
 impl Caller {
     pub(super) fn of<B>(request: &Request<B>) -> Self {
         let header = |name: &str| request.headers().get(name)?.to_str().ok();
-        Self { token: header(AUTHORIZATION.as_str()).and_then(token_in), stream: header("mesos-stream-id").map(Into::into) }
+        Self {
+            token: header(AUTHORIZATION.as_str()).and_then(token_in),
+            stream: header("mesos-stream-id").map(Into::into),
+        }
     }
 
     /// For a subscription whose credentials are in its body.
@@ -28,19 +31,36 @@ impl Caller {
     }
 
     /// The user and their token. `anonymous` is the token of whoever shows none of the cluster's, if that is allowed.
-    pub(super) fn bearer<'a>(&'a self, users: &'a Users, anonymous: Option<&'a str>) -> Option<(&'a Arc<User>, &'a str)> {
-        self.token.as_deref().into_iter().chain(anonymous).find_map(|token| Some((users.bearer_of(token)?, token)))
+    pub(super) fn bearer<'a>(
+        &'a self,
+        users: &'a Users,
+        anonymous: Option<&'a str>,
+    ) -> Option<(&'a Arc<User>, &'a str)> {
+        self.token
+            .as_deref()
+            .into_iter()
+            .chain(anonymous)
+            .find_map(|token| Some((users.bearer_of(token)?, token)))
     }
 
     /// For the scheduler API, where a stream's id stands for the token that subscribed.
-    pub(super) fn user(&self, users: &Users, frameworks: &Frameworks, anonymous: Option<&str>) -> Option<Arc<User>> {
-        let subscriber = self.stream.as_ref().filter(|_| self.token.is_none()).and_then(|it| frameworks.subscriber(it));
+    pub(super) fn user(
+        &self,
+        users: &Users,
+        frameworks: &Frameworks,
+        anonymous: Option<&str>,
+    ) -> Option<Arc<User>> {
+        let subscriber =
+            self.stream.as_ref().filter(|_| self.token.is_none()).and_then(|it| frameworks.subscriber(it));
         subscriber.or_else(|| Some(self.bearer(users, anonymous)?.0)).cloned()
     }
 }
 
 pub(super) fn unknown() -> Refusal {
-    Refusal(StatusCode::UNAUTHORIZED, "send a kaon token as the password of Basic authentication, with any name".into())
+    Refusal(
+        StatusCode::UNAUTHORIZED,
+        "send a kaon token as the password of Basic authentication, with any name".into(),
+    )
 }
 
 pub(super) fn check(user: &User, right: Right) -> Result<(), Refusal> {
@@ -51,7 +71,10 @@ pub(super) fn check(user: &User, right: Right) -> Result<(), Refusal> {
 fn token_in(authorization: &str) -> Option<String> {
     let (scheme, rest) = authorization.split_once([' ', '='])?;
     if !scheme.eq_ignore_ascii_case("basic") {
-        return ["bearer", "token"].iter().any(|it| scheme.eq_ignore_ascii_case(it)).then(|| rest.trim().into());
+        return ["bearer", "token"]
+            .iter()
+            .any(|it| scheme.eq_ignore_ascii_case(it))
+            .then(|| rest.trim().into());
     }
     let credentials = String::from_utf8(BASE64_STANDARD.decode(rest.trim()).ok()?).ok()?;
     Some(credentials.rsplit_once(':')?.1.trim().into())

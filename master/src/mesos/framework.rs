@@ -45,16 +45,31 @@ pub(super) struct Framework {
 }
 
 impl Framework {
-    pub fn new(card: Arc<notes::Framework>, claims: [ClaimId; 2], standing: Standing, registered: f64) -> Self {
+    pub fn new(
+        card: Arc<notes::Framework>,
+        claims: [ClaimId; 2],
+        standing: Standing,
+        registered: f64,
+    ) -> Self {
         let (mut stream, tasks, executors, reconciliation): (Stream, _, _, _) = Default::default();
         stream.is_partition_aware = card.info.fields.is_partition_aware();
-        Self { card, standing, stream, offers: Offers::new(claims), tasks, executors, reconciliation, registered }
+        Self {
+            card,
+            standing,
+            stream,
+            offers: Offers::new(claims),
+            tasks,
+            executors,
+            reconciliation,
+            registered,
+        }
     }
 
     /// Its stream must be open.
     pub fn on_subscribed(&mut self, card: Arc<notes::Framework>, is_suppressed: bool, scene: &mut Scene<'_>) {
         let info = &card.info.fields;
-        (self.offers.takes_revocable, self.offers.takes_gpus) = (info.is_able("REVOCABLE_RESOURCES"), info.is_able("GPU_RESOURCES"));
+        (self.offers.takes_revocable, self.offers.takes_gpus) =
+            (info.is_able("REVOCABLE_RESOURCES"), info.is_able("GPU_RESOURCES"));
         (self.offers.is_wanted, self.stream.is_partition_aware) = (!is_suppressed, info.is_partition_aware());
         (self.card, self.standing) = (card, Standing::Subscribed);
         self.offers.revive(scene);
@@ -74,12 +89,18 @@ impl Framework {
         self.standing = Standing::TornDown;
         for id in Vec::from_iter(self.tasks.all.keys().cloned()) {
             let task = &self.tasks.all[&id];
-            let (agent, state, has_executor) = (task.place.agent, task.shown.state, task.shown.facts.executor.is_some());
-            self.tasks.drop_updates(&id).iter().for_each(|update| acknowledge(self.key(), agent, update, scene));
+            let (agent, state, has_executor) =
+                (task.place.agent, task.shown.state, task.shown.facts.executor.is_some());
+            self.tasks
+                .drop_updates(&id)
+                .iter()
+                .for_each(|update| acknowledge(self.key(), agent, update, scene));
             if state >= State::Unreachable {
                 self.tasks.complete(&id, state);
             } else if !has_executor {
-                scene.agents.order(agent, Order::Kill { framework: self.key().clone(), task: id, grace: None });
+                scene
+                    .agents
+                    .order(agent, Order::Kill { framework: self.key().clone(), task: id, grace: None });
             }
         }
         for (agent, executor) in self.executors.keys().cloned() {
@@ -101,10 +122,13 @@ impl Framework {
                 self.offers.is_wanted = true;
                 self.offers.revive(scene);
             }
-            Body::Kill(task) => match self.tasks.all.get(&task.task_id).is_some_and(|it| it.shown.state < State::Unreachable) {
-                true => self.kill(task, scene),
-                false => has_room = self.reconciliation.ask(vec![task], true, scene.now),
-            },
+            Body::Kill(task) => {
+                match self.tasks.all.get(&task.task_id).is_some_and(|it| it.shown.state < State::Unreachable)
+                {
+                    true => self.kill(task, scene),
+                    false => has_room = self.reconciliation.ask(vec![task], true, scene.now),
+                }
+            }
             Body::Reconcile(tasks) => has_room = self.reconciliation.ask(tasks, false, scene.now),
             Body::Acknowledge(scheduler::Acknowledge { task_id: task, uuid }) => {
                 if let Some(agent) = self.tasks.acknowledge(&task, &uuid, &mut self.stream, scene.now) {
@@ -112,7 +136,8 @@ impl Framework {
                 }
             }
             Body::Message(ToExecutor { agent_id, executor_id: executor, data }) => {
-                let agent = scene.agents.find(&agent_id).filter(|&agent| scene.backlog(agent, io) < BACKLOG_BYTES);
+                let agent =
+                    scene.agents.find(&agent_id).filter(|&agent| scene.backlog(agent, io) < BACKLOG_BYTES);
                 if let Some((agent, data)) = agent.zip(data) {
                     scene.agents.order(agent, Order::Message { framework, executor, data });
                 }
@@ -124,19 +149,34 @@ impl Framework {
             }
             Body::Request | Body::Subscribe(_) | Body::Teardown => {}
         }
-        let too_many = || Refusal(StatusCode::SERVICE_UNAVAILABLE, "too many tasks wait to be reconciled; read the answers first".into());
+        let too_many = || {
+            Refusal(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "too many tasks wait to be reconciled; read the answers first".into(),
+            )
+        };
         has_room.then_some(()).ok_or_else(too_many)
     }
 
     /// Whether what an agent brings from an earlier stay is still wanted. Others than those that are aware of
     /// partitions were told that it is lost.
     pub fn wants_back(&self, agent: &Id, scene: &Scene<'_>) -> bool {
-        self.standing != Standing::TornDown && (self.stream.is_partition_aware || !scene.agents.was_lost(agent))
+        self.standing != Standing::TornDown
+            && (self.stream.is_partition_aware || !scene.agents.was_lost(agent))
     }
 
     /// Returns whether it has taken the task, which it doesn't if another of that id runs. With no state, it is an executor.
-    pub fn adopt(&mut self, agent: AgentId, facts: Arc<Facts>, state: Option<State>, scene: &mut Scene<'_>) -> bool {
-        let (place, Some(host)) = (Place { agent, is_leased: false }, scene.agents.all.get_mut(&agent)) else { return false };
+    pub fn adopt(
+        &mut self,
+        agent: AgentId,
+        facts: Arc<Facts>,
+        state: Option<State>,
+        scene: &mut Scene<'_>,
+    ) -> bool {
+        let (place, Some(host)) = (Place { agent, is_leased: false }, scene.agents.all.get_mut(&agent))
+        else {
+            return false;
+        };
         let old = self.tasks.all.get(&facts.id).map(|task| task.shown.state).filter(|_| state.is_some());
         if old.is_some_and(|old| old != State::Unreachable) {
             return false;
@@ -144,10 +184,13 @@ impl Framework {
         if !state.is_some_and(State::is_final) {
             host.taken += &facts.needs;
         }
-        let Some(state) = state else { return self.executors.insert((agent, facts.id.clone()), (facts, place)).is_none() };
+        let Some(state) = state else {
+            return self.executors.insert((agent, facts.id.clone()), (facts, place)).is_none();
+        };
         if old.is_some() && !state.is_final() {
             let (task, agent, reason) = (&facts.id, Some(&host.id), Reason::Reconciliation);
-            self.stream.tell(Verdict { task, agent, state, reason, message: "its agent is back" }, scene.time);
+            self.stream
+                .tell(Verdict { task, agent, state, reason, message: "its agent is back" }, scene.time);
         }
         self.tasks.add(facts, (host.id.clone(), place), state, scene.time);
         true
@@ -156,10 +199,17 @@ impl Framework {
     /// An agent has said all that it has, so any other task that was there is gone.
     pub fn on_agent_ready(&mut self, name: &str, scene: &mut Scene<'_>) {
         let was_there = |agent: &Id| agent.value.rsplit_once("-S").is_some_and(|(it, _)| it == name);
-        let missed = self.tasks.all.values().take_while(|_| self.stream.is_partition_aware).map(|task| &task.shown);
+        let missed =
+            self.tasks.all.values().take_while(|_| self.stream.is_partition_aware).map(|task| &task.shown);
         let gone = missed.filter(|task| task.state == State::Unreachable && was_there(&task.agent));
         for id in Vec::from_iter(gone.map(|task| task.facts.id.clone())) {
-            self.declare(&id, State::Gone, Reason::AgentRestarted, "its agent has come back without it", scene);
+            self.declare(
+                &id,
+                State::Gone,
+                Reason::AgentRestarted,
+                "its agent has come back without it",
+                scene,
+            );
         }
     }
 
@@ -184,17 +234,29 @@ impl Framework {
         self.stream.send(&Event::Message { message: FromExecutor { agent_id, executor_id, data } });
     }
 
-    pub fn on_executor_ended(&mut self, (agent, agent_id): (AgentId, &Id), id: Id, status: i32, scene: &mut Scene<'_>) {
+    pub fn on_executor_ended(
+        &mut self,
+        (agent, agent_id): (AgentId, &Id),
+        id: Id,
+        status: i32,
+        scene: &mut Scene<'_>,
+    ) {
         let Some((facts, place)) = self.executors.remove(&(agent, id)) else { return };
         free(&mut self.offers, &facts, place, scene);
-        self.stream.send(&Event::Failure { failure: Failure { agent_id, executor_id: Some(&facts.id), status: Some(status) } });
+        self.stream.send(&Event::Failure {
+            failure: Failure { agent_id, executor_id: Some(&facts.id), status: Some(status) },
+        });
     }
 
     pub fn on_agent_lost(&mut self, (agent, agent_id): (AgentId, &Id), scene: &mut Scene<'_>) {
         self.rescind(|offer| offer.agent == agent, scene);
         self.offers.on_agent_lost(agent, scene);
         self.executors.retain(|(there, _), _| *there != agent);
-        let lost = self.tasks.all.iter().filter(|(_, task)| task.place.agent == agent && !task.shown.state.is_final());
+        let lost = self
+            .tasks
+            .all
+            .iter()
+            .filter(|(_, task)| task.place.agent == agent && !task.shown.state.is_final());
         for id in Vec::from_iter(lost.map(|(id, _)| id.clone())) {
             self.declare(&id, State::Unreachable, Reason::AgentRemoved, "its agent is lost", scene);
         }
@@ -208,7 +270,10 @@ impl Framework {
 
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
         let away = if let Standing::AwayUntil(end) = self.standing { Some(end) } else { None };
-        [away, self.offers.next_deadline(now), self.tasks.next_deadline(), self.reconciliation.due].into_iter().flatten().min()
+        [away, self.offers.next_deadline(now), self.tasks.next_deadline(), self.reconciliation.due]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn step(&mut self, contention: Contention<'_>, io: &Io, scene: &mut Scene<'_>) {
@@ -217,7 +282,8 @@ impl Framework {
         let offer = |number: u64| {
             let Offer { agent: id, bag, .. } = self.offers.open.get(&number)?;
             let (agent, role) = (scene.agents.all.get(id)?, self.card.info.fields.role());
-            let executors = self.executors.range((*id, Id::default())..).take_while(|((there, _), _)| there == id);
+            let executors =
+                self.executors.range((*id, Id::default())..).take_while(|((there, _), _)| there == id);
             Some(scheduler::Offer {
                 id: self.offers.id(number),
                 framework_id: &self.card.key.1,
@@ -247,8 +313,17 @@ impl Framework {
             is_connected: self.standing == Standing::Subscribed,
             is_completed: self.standing == Standing::TornDown,
             registered: self.registered,
-            offers: self.offers.open.iter().map(|(&at, it)| (self.offers.id(at), id_of(it.agent), it.bag.clone())).collect(),
-            executors: self.executors.values().map(|(facts, place)| (id_of(place.agent), facts.clone())).collect(),
+            offers: self
+                .offers
+                .open
+                .iter()
+                .map(|(&at, it)| (self.offers.id(at), id_of(it.agent), it.bag.clone()))
+                .collect(),
+            executors: self
+                .executors
+                .values()
+                .map(|(facts, place)| (id_of(place.agent), facts.clone()))
+                .collect(),
             tasks: self.tasks.all.values().map(|task| task.shown.clone()).collect(),
             completed_tasks: self.tasks.completed.iter().rev().cloned().collect(),
         }
@@ -258,20 +333,36 @@ impl Framework {
         &self.card.key
     }
 
-    fn accept(&mut self, offers: &[Id], tasks: Vec<Parsed<TaskInfo>>, refusal: Duration, io: &Io, scene: &mut Scene<'_>) {
+    fn accept(
+        &mut self,
+        offers: &[Id],
+        tasks: Vec<Parsed<TaskInfo>>,
+        refusal: Duration,
+        io: &Io,
+        scene: &mut Scene<'_>,
+    ) {
         let (mut taken, mut has_launched) = (self.offers.take(offers, scene), false);
         for task in tasks {
             let (id, agent_id) = (task.fields.task_id.clone(), task.fields.agent_id.clone());
             let dropped = |why: &str| Err((State::Dropped, Reason::InvalidOffers, why.into()));
             let launched = match &mut taken {
-                None => dropped("an offer was used, rescinded or never made, or the offers are of several agents"),
-                Some((agent, _)) if scene.backlog(*agent, io) >= BACKLOG_BYTES => dropped("too much data is on its way to its agent"),
-                Some((agent, left)) => self.launch(task, *agent, left, scene).map_err(|why| (State::Error, Reason::TaskInvalid, why)),
+                None => {
+                    dropped("an offer was used, rescinded or never made, or the offers are of several agents")
+                }
+                Some((agent, _)) if scene.backlog(*agent, io) >= BACKLOG_BYTES => {
+                    dropped("too much data is on its way to its agent")
+                }
+                Some((agent, left)) => self
+                    .launch(task, *agent, left, scene)
+                    .map_err(|why| (State::Error, Reason::TaskInvalid, why)),
             };
             has_launched |= launched.is_ok();
             if let Err((state, reason, message)) = launched {
                 *scene.ended.entry(state.for_framework(self.stream.is_partition_aware)).or_default() += 1;
-                self.stream.tell(Verdict { task: &id, agent: Some(&agent_id), state, reason, message: &message }, scene.time);
+                self.stream.tell(
+                    Verdict { task: &id, agent: Some(&agent_id), state, reason, message: &message },
+                    scene.time,
+                );
             }
         }
         if let Some((agent, left)) = taken {
@@ -280,17 +371,30 @@ impl Framework {
     }
 
     /// Takes what the task needs from `left`. The error is for the framework.
-    fn launch(&mut self, task: Parsed<TaskInfo>, agent: AgentId, left: &mut Bag, scene: &mut Scene<'_>) -> Result<(), String> {
+    fn launch(
+        &mut self,
+        task: Parsed<TaskInfo>,
+        agent: AgentId,
+        left: &mut Bag,
+        scene: &mut Scene<'_>,
+    ) -> Result<(), String> {
         let TaskInfo { name, task_id, agent_id, executor, .. } = &task.fields;
         let (needs, process) = (task.fields.needs()?, task.fields.process()?);
         match () {
-            () if scene.agents.find(agent_id) != Some(agent) => return Err("its agent_id is not that of the offer".into()),
-            () if self.tasks.all.contains_key(task_id) => return Err(format!("the task id {task_id} is in use")),
-            () if self.tasks.all.len() >= MOST_TASKS => return Err(format!("the framework has {MOST_TASKS} tasks; acknowledge their updates")),
+            () if scene.agents.find(agent_id) != Some(agent) => {
+                return Err("its agent_id is not that of the offer".into());
+            }
+            () if self.tasks.all.contains_key(task_id) => {
+                return Err(format!("the task id {task_id} is in use"));
+            }
+            () if self.tasks.all.len() >= MOST_TASKS => {
+                return Err(format!("the framework has {MOST_TASKS} tasks; acknowledge their updates"));
+            }
             () => {}
         }
         let executor = executor.as_ref().map(|it| &it.fields);
-        let new_executor = match executor.map(|it| (it, self.executors.get(&(agent, it.executor_id.clone())))) {
+        let new_executor = match executor.map(|it| (it, self.executors.get(&(agent, it.executor_id.clone()))))
+        {
             Some((given, Some((known, _)))) if given.digest() != known.digest => {
                 return Err(format!("the executor {} runs there with another ExecutorInfo", known.id));
             }
@@ -304,14 +408,18 @@ impl Framework {
         }
         *left -= &all;
         let (place, starts_executor) = (Place { agent, is_leased: true }, new_executor.is_some());
-        self.executors.extend(new_executor.map(|facts| ((agent, facts.id.clone()), (Arc::new(facts), place))));
+        self.executors
+            .extend(new_executor.map(|facts| ((agent, facts.id.clone()), (Arc::new(facts), place))));
         let facts = Facts::of_task(task_id, name, needs, executor);
         self.tasks.add(Arc::new(facts), (agent_id.clone(), place), State::Staging, scene.time);
         let mut template = Arc::new(process.template);
         scene.jobs.catalog.pin(&mut template);
         let pinned = template.container.as_ref().map(|it| it.pinned.clone()).unwrap_or_default();
         let (framework, claims) = (self.card.clone(), self.offers.claims.map(|claim| claim.0));
-        scene.agents.order(agent, Order::Launch(Box::new(Launch { framework, claims, task, starts_executor, pinned })));
+        scene.agents.order(
+            agent,
+            Order::Launch(Box::new(Launch { framework, claims, task, starts_executor, pinned })),
+        );
         Ok(())
     }
 
@@ -324,9 +432,11 @@ impl Framework {
     fn declare(&mut self, id: &Id, state: State, reason: Reason, message: &str, scene: &mut Scene<'_>) {
         self.tasks.drop_updates(id);
         let Some(task) = self.tasks.all.get_mut(id) else { return };
-        (task.shown.state, task.shown.since) = (state.for_framework(self.stream.is_partition_aware), scene.time);
+        (task.shown.state, task.shown.since) =
+            (state.for_framework(self.stream.is_partition_aware), scene.time);
         let state = task.shown.state;
-        self.stream.tell(Verdict { task: id, agent: Some(&task.shown.agent), state, reason, message }, scene.time);
+        self.stream
+            .tell(Verdict { task: id, agent: Some(&task.shown.agent), state, reason, message }, scene.time);
         if state.is_final() || self.standing == Standing::TornDown {
             *scene.ended.entry(state).or_default() += 1;
             self.tasks.complete(id, state);

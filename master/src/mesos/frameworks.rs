@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
+use kaon_mesos::Id;
 use kaon_mesos::notes::{self, Key, Note, Order};
 use kaon_mesos::scheduler::{Body, Call, Event, Subscribe, Subscribed};
 use kaon_mesos::snapshot::Activity;
 use kaon_mesos::transport::{self, Refusal};
-use kaon_mesos::Id;
 use kaon_runtime::{Answer, ConnId, Io, tls};
 use kaon_schema::message::Class;
 use kaon_schema::{AgentId, ClaimId, Resources, STORE_SHARD};
@@ -59,10 +59,18 @@ impl Frameworks {
         io: &mut Io,
         scene: &mut Scene<'_>,
     ) -> Result<(), Refusal> {
-        let id = framework_info.fields.id.clone().filter(|id| !id.value.is_empty()).unwrap_or_else(|| Id::new(new_uuid()));
+        let id = framework_info
+            .fields
+            .id
+            .clone()
+            .filter(|id| !id.value.is_empty())
+            .unwrap_or_else(|| Id::new(new_uuid()));
         let (key, stream_id) = (Key(user.info.name.as_str().into(), id.clone()), new_uuid());
         if self.all.len() >= MOST_FRAMEWORKS && !self.all.contains_key(&key) {
-            return Err(Refusal(StatusCode::TOO_MANY_REQUESTS, format!("there are {MOST_FRAMEWORKS} frameworks; tear some down")));
+            return Err(Refusal(
+                StatusCode::TOO_MANY_REQUESTS,
+                format!("there are {MOST_FRAMEWORKS} frameworks; tear some down"),
+            ));
         }
         io.trust(conn);
         io.answer(conn, Answer::Stream(transport::stream_head(Some(&stream_id))));
@@ -78,7 +86,11 @@ impl Frameworks {
         self.subscriptions.insert(stream_id, Subscription { key, conn, user: user.clone() });
         let framework = self.meet(&card, scene);
         framework.stream.open(conn, scene.now);
-        let subscribed = Subscribed { framework_id: &id, heartbeat_interval_seconds: HEARTBEAT.as_secs_f64(), master_info };
+        let subscribed = Subscribed {
+            framework_id: &id,
+            heartbeat_interval_seconds: HEARTBEAT.as_secs_f64(),
+            master_info,
+        };
         framework.stream.send(&Event::Subscribed { subscribed });
         framework.stream.flush(io);
         framework.on_subscribed(card, !suppressed_roles.is_empty(), scene);
@@ -86,16 +98,26 @@ impl Frameworks {
     }
 
     /// For any other call.
-    pub fn on_call(&mut self, user: &User, stream: Option<&str>, call: Call, io: &mut Io, scene: &mut Scene<'_>) -> Result<(), Refusal> {
+    pub fn on_call(
+        &mut self,
+        user: &User,
+        stream: Option<&str>,
+        call: Call,
+        io: &mut Io,
+        scene: &mut Scene<'_>,
+    ) -> Result<(), Refusal> {
         let id = call.framework_id.ok_or_else(|| Refusal::bad("a call needs a `framework_id`"))?;
         let key = Key(user.info.name.as_str().into(), id);
         let framework = self.all.get_mut(&key).filter(|it| it.standing != Standing::TornDown);
-        let framework = framework.ok_or_else(|| Refusal::bad(format!("{} has no framework {}", key.0, key.1)))?;
+        let framework =
+            framework.ok_or_else(|| Refusal::bad(format!("{} has no framework {}", key.0, key.1)))?;
         if framework.standing != Standing::Subscribed {
             return Err(Refusal::forbidden("the framework is not subscribed; send SUBSCRIBE with its id"));
         }
         if stream.and_then(|stream| self.subscriptions.get(stream)).is_none_or(|it| it.key != key) {
-            return Err(Refusal::bad("send the Mesos-Stream-Id header that the framework's last SUBSCRIBE got"));
+            return Err(Refusal::bad(
+                "send the Mesos-Stream-Id header that the framework's last SUBSCRIBE got",
+            ));
         }
         match call.body {
             Body::Teardown => self.tear_down(&key, None, io, scene),
@@ -122,8 +144,8 @@ impl Frameworks {
     }
 
     pub fn on_waiting(&mut self, waiting: Waiting, now: Instant) {
-        let old = std::mem::replace(&mut self.waiting, waiting).any();
-        if old.into_iter().zip(waiting.any()).any(|(was, is)| is && !was) {
+        let old = std::mem::replace(&mut self.waiting, waiting).beside_bulk;
+        if old.into_iter().zip(waiting.beside_bulk).any(|(was, is)| is && !was) {
             self.all.values_mut().for_each(|framework| framework.offers.on_contention(now));
         }
     }
@@ -133,18 +155,21 @@ impl Frameworks {
         let id = host.id.clone();
         match note {
             Note::Framework(card) => {
-                if scene.users.runner(UserId::of(&card.key.0)).is_some() && !self.removed.contains(&card.key) {
+                if scene.users.runner(UserId::of(&card.key.0)).is_some() && !self.removed.contains(&card.key)
+                {
                     self.meet(&card, scene);
                 }
             }
             Note::Executor(framework, facts) => {
-                let (executor, wanted) = (facts.id.clone(), self.all.get_mut(&framework).filter(|it| it.wants_back(&id, scene)));
+                let (executor, wanted) =
+                    (facts.id.clone(), self.all.get_mut(&framework).filter(|it| it.wants_back(&id, scene)));
                 if !wanted.is_some_and(|it| it.adopt(agent, facts, None, scene)) {
                     scene.agents.order(agent, Order::Shutdown { framework, executor });
                 }
             }
             Note::Task(framework, facts, state) => {
-                let (task, wanted) = (facts.id.clone(), self.all.get_mut(&framework).filter(|it| it.wants_back(&id, scene)));
+                let (task, wanted) =
+                    (facts.id.clone(), self.all.get_mut(&framework).filter(|it| it.wants_back(&id, scene)));
                 if !wanted.is_some_and(|it| it.adopt(agent, facts, Some(state), scene)) {
                     scene.agents.order(agent, Order::Kill { framework, task, grace: None });
                 }
@@ -156,12 +181,15 @@ impl Frameworks {
             }
             // A claim that is closed has given back all that it had.
             Note::Leased { claim, more } => {
-                if let Some(framework) = self.by_claim.get(&ClaimId(claim)).and_then(|key| self.all.get_mut(key)) {
-                    framework.offers.on_leased(agent, ClaimId(claim), more.firm);
+                if let Some(framework) =
+                    self.by_claim.get(&ClaimId(claim)).and_then(|key| self.all.get_mut(key))
+                {
+                    framework.offers.on_leased(agent, ClaimId(claim), more.into());
                 }
             }
             Note::Pressed => self.all.values_mut().for_each(|framework| {
-                framework.rescind(|offer| offer.agent == agent && offer.bag.revocable != Resources::NONE, scene);
+                framework
+                    .rescind(|offer| offer.agent == agent && offer.bag.revocable != Resources::NONE, scene);
                 framework.offers.on_pressed(agent, scene);
             }),
             Note::Update(key, update) => match self.all.get_mut(&key) {
@@ -172,14 +200,16 @@ impl Frameworks {
                 self.all.entry(framework).and_modify(|it| it.on_message(&id, &executor, &data));
             }
             Note::ExecutorEnded { framework, executor, status } => {
-                self.all.entry(framework).and_modify(|it| it.on_executor_ended((agent, &id), executor, status, scene));
+                self.all
+                    .entry(framework)
+                    .and_modify(|it| it.on_executor_ended((agent, &id), executor, status, scene));
             }
         }
     }
 
     /// Says when it next needs a turn.
     pub fn step(&mut self, io: &mut Io, scene: &mut Scene<'_>) -> Option<Instant> {
-        let (now, waiting) = (scene.now, self.waiting.any());
+        let (now, waiting) = (scene.now, self.waiting.beside_bulk);
         let is_due = |it: &Framework| it.is_over() || it.next_deadline(now).is_some_and(|due| due <= now);
         for key in Vec::from_iter(self.all.iter().filter(|(_, it)| is_due(it)).map(|(key, _)| key.clone())) {
             if matches!(self.all[&key].standing, Standing::AwayUntil(end) if end <= now) {
@@ -210,17 +240,22 @@ impl Frameworks {
         self.all.entry(card.key.clone()).or_insert_with(|| {
             let claims = [Class::Batch, Class::Revocable].map(|class| {
                 let claim = scene.jobs.new_claim_id();
-                scene.mail.push(Mail::ClaimOpened(claim, Terms::bulk(UserId::of(&card.key.0), STORE_SHARD, class)));
+                scene
+                    .mail
+                    .push(Mail::ClaimOpened(claim, Terms::bulk(UserId::of(&card.key.0), STORE_SHARD, class)));
                 self.by_claim.insert(claim, card.key.clone());
                 claim
             });
-            let standing = Standing::AwayUntil(scene.now + card.info.fields.failover_timeout().max(RECOVERY_TIME));
+            let standing =
+                Standing::AwayUntil(scene.now + card.info.fields.failover_timeout().max(RECOVERY_TIME));
             Box::new(Framework::new(card.clone(), claims, standing, scene.time))
         })
     }
 
     fn disconnect(&mut self, key: &Key, error: Option<&str>, io: &mut Io, scene: &mut Scene<'_>) {
-        let Some(framework) = self.all.get_mut(key).filter(|it| it.standing == Standing::Subscribed) else { return };
+        let Some(framework) = self.all.get_mut(key).filter(|it| it.standing == Standing::Subscribed) else {
+            return;
+        };
         self.subscriptions.retain(|_, subscription| subscription.key != *key);
         framework.stream.close(error, io);
         framework.on_left(scene);
@@ -228,7 +263,9 @@ impl Frameworks {
 
     fn tear_down(&mut self, key: &Key, error: Option<&str>, io: &mut Io, scene: &mut Scene<'_>) {
         self.disconnect(key, error, io, scene);
-        let Some(framework) = self.all.get_mut(key).filter(|it| it.standing != Standing::TornDown) else { return };
+        let Some(framework) = self.all.get_mut(key).filter(|it| it.standing != Standing::TornDown) else {
+            return;
+        };
         tracing::info!(user = &*key.0, framework = %key.1, "framework {:.200?} is torn down", framework.card.info.fields.name);
         framework.tear_down(scene);
         self.removed.truncate(MOST_REMOVED - 1);

@@ -18,15 +18,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use http::{Request, Response};
+use kaon_mesos::State;
 use kaon_mesos::notes::{self, CALL_BYTES};
 use kaon_mesos::scheduler::{Body, Call};
 use kaon_mesos::snapshot::{self, Pages, Snapshot, Visit};
 use kaon_mesos::transport::{self, Refusal};
-use kaon_mesos::State;
 use kaon_runtime::{Answer, ConnId, Io, LinkError, Sender};
 use kaon_schema::AgentId;
 use kaon_schema::message::{AgentInfo, Tunnel};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::{Value, json};
 
 use self::agents::Agents;
@@ -34,16 +34,29 @@ use self::door::Caller;
 use self::frameworks::Frameworks;
 pub(crate) use self::porters::Done;
 use self::porters::{Chore, Porters};
-use crate::jobs::Jobs;
+use crate::jobs::{Effect, Jobs};
 use crate::roster::Roster;
-use crate::users::{Right, Users};
+use crate::users::{Anonymous, Right, Users};
 use crate::{Mail, Settings, allocator};
 
 const SCHEDULER_PATHS: [&str; 2] = ["/api/v1/scheduler", "/master/api/v1/scheduler"];
+/// Clients need an idle connection kept for ever.
+const MOST_CONNECTIONS: usize = 8192;
 /// A larger call is read off the shard.
 const INLINE_BYTES: usize = 256 << 10;
 /// The largest body of any other request.
 const PAGE_BODY_BYTES: usize = 1 << 20;
+
+/// What a master's gateway is told at its start.
+#[derive(Clone)]
+pub struct MesosSettings {
+    /// Of its port.
+    pub address: SocketAddr,
+    /// For all routes there but the scheduler API.
+    pub pages: Pages,
+    /// Who those are that show no token, if they are let in.
+    pub anonymous: Option<Anonymous>,
+}
 
 /// What the gateway sees of its shard.
 pub(crate) struct Shard<'a> {
@@ -85,7 +98,8 @@ struct Shared {
 
 impl Shared {
     fn scene<'a>(&'a mut self, shard: Shard<'a>, now: Instant) -> Scene<'a> {
-        let (Self { agents, mail, ended, clock }, Shard { users, jobs, links, is_recovering, .. }) = (self, shard);
+        let (Self { agents, mail, ended, clock }, Shard { users, jobs, links, is_recovering, .. }) =
+            (self, shard);
         let time = clock.1 + now.saturating_duration_since(clock.0).as_secs_f64();
         Scene { agents, mail, ended, users, jobs, links, is_recovering, now, time }
     }
@@ -93,6 +107,7 @@ impl Shared {
 
 pub(crate) struct Gateway {
     frameworks: Frameworks,
+    connections: FxHashSet<ConnId>,
     shared: Shared,
     porters: Porters,
     master_info: Value,
@@ -101,7 +116,8 @@ pub(crate) struct Gateway {
 }
 
 impl Gateway {
-    pub fn start(settings: &Settings, address: SocketAddr, pages: &Pages, shard: &Sender<Mail>) -> io::Result<Self> {
+    pub fn start(settings: &Settings, config: &MesosSettings, shard: &Sender<Mail>) -> io::Result<Self> {
+        let MesosSettings { address, pages, .. } = config;
         // Mesos has the address's bytes in the order of the network.
         let ip = if let IpAddr::V4(ip) = address.ip() { u32::from_le_bytes(ip.octets()) } else { 0 };
         let (host, port) = (address.ip().to_string(), address.port());
@@ -112,10 +128,11 @@ impl Gateway {
         let clock = (settings.clock.0, settings.clock.1 as f64 / 1e6);
         Ok(Self {
             frameworks: Frameworks::default(),
+            connections: FxHashSet::default(),
             shared: Shared { agents: Agents::default(), mail: Vec::new(), ended: BTreeMap::new(), clock },
             porters: Porters::start(pages, shard)?,
             master_info,
-            anonymous: settings.tokens.anonymous.as_ref().map(|it| it.token.clone()),
+            anonymous: config.anonymous.as_ref().map(|it| it.token.clone()),
         })
     }
 
@@ -128,12 +145,18 @@ impl Gateway {
 
     pub fn on_request(&mut self, conn: ConnId, request: Request<Vec<u8>>, shard: Shard<'_>, io: &mut Io) {
         let caller = Caller::of(&request);
+        if self.connections.insert(conn) && self.connections.len() > MOST_CONNECTIONS {
+            tracing::warn!("dropped a connection to the Mesos port: {MOST_CONNECTIONS} are open");
+            return io.close(conn, LinkError::Closed);
+        }
         let handled = match request.uri().path() {
             "/health" | "/master/health" => {
                 io.answer(conn, Answer::Whole(Response::default()));
                 Ok(())
             }
-            path if !SCHEDULER_PATHS.contains(&path) => self.ask_for_page(conn, &caller, request, shard, io.now()),
+            path if !SCHEDULER_PATHS.contains(&path) => {
+                self.ask_for_page(conn, &caller, request, shard, io.now())
+            }
             _ => transport::check_head(&request).and_then(|()| match request.into_body() {
                 body if body.len() > INLINE_BYTES => self.porters.give(conn, Chore::Read(caller, body)),
                 body => self.on_call(conn, caller, Call::parse(&body), shard, io),
@@ -149,20 +172,39 @@ impl Gateway {
             Done::Read(_, call) if matches!(*call, Ok(Call { body: Body::Subscribe(_), .. })) => {
                 Some(Refusal::bad(format!("a SUBSCRIBE has at most {INLINE_BYTES} bytes")).into_response())
             }
-            Done::Read(caller, call) => self.on_call(conn, caller, *call, shard, io).err().map(Refusal::into_response),
+            Done::Read(caller, call) => {
+                self.on_call(conn, caller, *call, shard, io).err().map(Refusal::into_response)
+            }
         };
         response.into_iter().for_each(|response| io.answer(conn, Answer::Whole(response)));
     }
 
-    pub fn on_closed(&mut self, conn: ConnId, shard: Shard<'_>, io: &mut Io) {
-        let now = io.now();
-        self.frameworks.on_closed(conn, io, &mut self.shared.scene(shard, now));
+    /// Returns whether the connection had brought it a request.
+    pub fn on_closed(&mut self, conn: ConnId, shard: Shard<'_>, io: &mut Io) -> bool {
+        let (now, was_its_own) = (io.now(), self.connections.remove(&conn));
+        if was_its_own {
+            self.frameworks.on_closed(conn, io, &mut self.shared.scene(shard, now));
+        }
+        was_its_own
     }
 
-    pub fn on_tunnel(&mut self, agent: AgentId, tunnel: Tunnel, shard: Shard<'_>, now: Instant) -> Result<(), LinkError> {
-        let (Some(member), is_draining) = (shard.roster.get(agent), shard.roster.is_draining(agent)) else { return Ok(()) };
+    pub fn on_tunnel(
+        &mut self,
+        agent: AgentId,
+        tunnel: Tunnel,
+        shard: Shard<'_>,
+        now: Instant,
+    ) -> Result<(), LinkError> {
+        let (Some(member), is_draining) = (shard.roster.get(agent), shard.roster.is_draining(agent)) else {
+            return Ok(());
+        };
         let scene = &mut self.shared.scene(shard, now);
-        let notes = scene.agents.meet(member, is_draining, scene.time).unpacker.take(tunnel).map_err(LinkError::Dropped)?;
+        let notes = scene
+            .agents
+            .meet(member, is_draining, scene.time)
+            .unpacker
+            .take(tunnel)
+            .map_err(LinkError::Dropped)?;
         notes.into_iter().for_each(|note| self.frameworks.on_note(agent, note, scene));
         Ok(())
     }
@@ -177,7 +219,10 @@ impl Gateway {
         let is_draining = shard.roster.is_draining(agent);
         let scene = &mut self.shared.scene(shard, now);
         scene.agents.all.entry(agent).and_modify(|agent| agent.is_draining = is_draining);
-        self.frameworks.all.values_mut().for_each(|it| it.rescind(|offer| is_draining && offer.agent == agent, scene));
+        self.frameworks
+            .all
+            .values_mut()
+            .for_each(|it| it.rescind(|offer| is_draining && offer.agent == agent, scene));
     }
 
     pub fn on_users(&mut self, shard: Shard<'_>, io: &mut Io) {
@@ -190,29 +235,44 @@ impl Gateway {
     }
 
     /// Says when it next needs a turn.
-    pub fn end_turn(&mut self, allocator: &mut Sender<allocator::Mail>, shard: Shard<'_>, io: &mut Io) -> Option<Instant> {
+    pub fn end_turn(&mut self, shard: Shard<'_>, io: &mut Io) -> Option<Instant> {
         let now = io.now();
         let scene = &mut self.shared.scene(shard, now);
         let due = self.frameworks.step(io, scene);
-        for (agent, orders) in scene.agents.take_orders(now) {
+        for (agent, mut orders) in scene.agents.take_orders(now) {
             let Some(&conn) = scene.links.get(&agent) else { continue };
-            notes::pack(&orders).into_iter().for_each(|tunnel| io.send(conn, tunnel));
+            while !orders.is_empty() {
+                notes::pack(&mut orders).into_iter().for_each(|tunnel| io.send(conn, tunnel));
+            }
         }
-        scene.mail.drain(..).for_each(|mail| allocator.push(mail));
+        scene.jobs.effects.extend(scene.mail.drain(..).map(Effect::Allocator));
         due.into_iter().chain(scene.agents.owed_by).min()
     }
 
-    fn on_call(&mut self, conn: ConnId, mut caller: Caller, call: Result<Call, Refusal>, shard: Shard<'_>, io: &mut Io) -> Result<(), Refusal> {
+    fn on_call(
+        &mut self,
+        conn: ConnId,
+        mut caller: Caller,
+        call: Result<Call, Refusal>,
+        shard: Shard<'_>,
+        io: &mut Io,
+    ) -> Result<(), Refusal> {
         if let Ok(Call { body: Body::Subscribe(subscribe), .. }) = &call {
             caller = caller.or_token(subscribe.credentials.as_ref().map(|it| &it.secret));
         }
-        let user = caller.user(shard.users, &self.frameworks, self.anonymous.as_deref()).ok_or_else(door::unknown)?;
+        let user = caller
+            .user(shard.users, &self.frameworks, self.anonymous.as_deref())
+            .ok_or_else(door::unknown)?;
         door::check(&user, Right::Work)?;
         let now = io.now();
         let scene = &mut self.shared.scene(shard, now);
         match call? {
-            Call { body: Body::Subscribe(_), .. } if caller.stream.is_some() => Err(Refusal::bad("a SUBSCRIBE has no Mesos-Stream-Id header")),
-            Call { body: Body::Subscribe(subscribe), .. } => self.frameworks.subscribe(conn, &user, subscribe, &self.master_info, io, scene),
+            Call { body: Body::Subscribe(_), .. } if caller.stream.is_some() => {
+                Err(Refusal::bad("a SUBSCRIBE has no Mesos-Stream-Id header"))
+            }
+            Call { body: Body::Subscribe(subscribe), .. } => {
+                self.frameworks.subscribe(conn, &user, subscribe, &self.master_info, io, scene)
+            }
             call => {
                 self.frameworks.on_call(&user, caller.stream.as_deref(), call, io, scene)?;
                 io.answer(conn, Answer::Whole(transport::accepted()));
@@ -221,12 +281,21 @@ impl Gateway {
         }
     }
 
-    fn ask_for_page(&mut self, conn: ConnId, caller: &Caller, request: Request<Vec<u8>>, shard: Shard<'_>, now: Instant) -> Result<(), Refusal> {
+    fn ask_for_page(
+        &mut self,
+        conn: ConnId,
+        caller: &Caller,
+        request: Request<Vec<u8>>,
+        shard: Shard<'_>,
+        now: Instant,
+    ) -> Result<(), Refusal> {
         let (path, mut snapshot) = (request.uri().path(), Snapshot::default());
         let caller = match caller.bearer(shard.users, self.anonymous.as_deref()) {
             // Clients ask for it before they show their credentials.
             _ if path == "/version" => None,
-            Some((user, token)) => door::check(user, Right::Look).map(|()| Some((user.info.clone(), token.into())))?,
+            Some((user, token)) => {
+                door::check(user, Right::Look).map(|()| Some((user.info.clone(), token.into())))?
+            }
             None => return Err(door::unknown()),
         };
         if caller.is_some() && !path.starts_with("/v2/") {
@@ -240,7 +309,12 @@ impl Gateway {
         let scene = self.shared.scene(shard, now);
         let agent = |(&id, agent): (&AgentId, &agents::Agent)| {
             let info: AgentInfo = roster.info(roster.get(id)?);
-            Some(snapshot::Agent { id: agent.id.clone(), info, total: agent.total.clone(), joined: agent.joined })
+            Some(snapshot::Agent {
+                id: agent.id.clone(),
+                info,
+                total: agent.total.clone(),
+                joined: agent.joined,
+            })
         };
         let active = self.frameworks.all.values().map(|framework| framework.activity(&scene));
         Snapshot {

@@ -106,7 +106,9 @@ impl Offers {
 
     /// A filter holds back only what fits inside it, and now there is more.
     pub fn on_freed(&mut self, agent: AgentId, bag: &Bag, scene: &mut Scene<'_>) {
-        (0..2).filter(|&class| bag.leased()[class] != Resources::NONE).for_each(|class| self.lift(agent, class, scene));
+        (0..2)
+            .filter(|&class| bag.leased()[class] != Resources::NONE)
+            .for_each(|class| self.lift(agent, class, scene));
         self.add_idle(agent, bag);
     }
 
@@ -127,7 +129,14 @@ impl Offers {
     }
 
     /// Takes back what an answer has left of that sum.
-    pub fn refuse(&mut self, agent: AgentId, left: &Bag, time: Duration, has_launched: bool, scene: &mut Scene<'_>) {
+    pub fn refuse(
+        &mut self,
+        agent: AgentId,
+        left: &Bag,
+        time: Duration,
+        has_launched: bool,
+        scene: &mut Scene<'_>,
+    ) {
         let time = if has_launched { time } else { time.max(LEAST_REFUSAL) };
         for (class, refused) in left.leased().into_iter().enumerate() {
             if !time.is_zero() && refused.covers(LEAST_BULK) {
@@ -139,7 +148,9 @@ impl Offers {
 
     pub fn revive(&mut self, scene: &mut Scene<'_>) {
         self.pause = None;
-        Vec::from_iter(self.filters.keys().copied()).into_iter().for_each(|(agent, class)| self.lift(agent, class, scene));
+        Vec::from_iter(self.filters.keys().copied())
+            .into_iter()
+            .for_each(|(agent, class)| self.lift(agent, class, scene));
     }
 
     /// Takes back the offers that `is_it` picks, and gives their numbers.
@@ -168,7 +179,10 @@ impl Offers {
 
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
         let has_news = !self.changed.is_empty() || self.demands != self.wishes();
-        [has_news.then_some(now), self.review_due, self.filter_ends.first().map(|it| it.0)].into_iter().flatten().min()
+        [has_news.then_some(now), self.review_due, self.filter_ends.first().map(|it| it.0)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn step(&mut self, contention: Contention<'_>, scene: &mut Scene<'_>) -> News {
@@ -192,7 +206,8 @@ impl Offers {
         }
         let is_paused = self.pause.is_some_and(|(_, end)| end.is_some());
         if is_paused || !self.open.is_empty() || !self.idle.is_empty() {
-            self.review_due.get_or_insert(scene.now + if self.pause.is_some() { PATIENCE[1] } else { REVIEW });
+            self.review_due
+                .get_or_insert(scene.now + if self.pause.is_some() { PATIENCE[1] } else { REVIEW });
         }
         news
     }
@@ -209,7 +224,8 @@ impl Offers {
         }
         let is_in_the_way = |Offer { agent, bag, made }: &Offer| {
             let mut parts = bag.leased().into_iter().zip(contention(*agent));
-            *made + patience <= now && parts.any(|(part, is_contended)| is_contended && part != Resources::NONE)
+            *made + patience <= now
+                && parts.any(|(part, is_contended)| is_contended && part != Resources::NONE)
         };
         let lapsed = self.withdraw(is_in_the_way, scene);
         if !lapsed.is_empty() {
@@ -222,7 +238,8 @@ impl Offers {
     fn offer_or_release(&mut self, id: AgentId, contention: [bool; 2], scene: &mut Scene<'_>) -> Option<u64> {
         let (Idle { resources, is_granted }, agent) = self.idle.remove(&id).zip(scene.agents.all.get(&id))?;
         // As in Mesos, so that the cpus beside GPUs are left to those who use both.
-        let (is_shunned, total, is_draining) = (agent.has_gpus() && !self.takes_gpus, agent.total.firm, agent.is_draining);
+        let (is_shunned, total, is_draining) =
+            (agent.has_gpus() && !self.takes_gpus, agent.total.firm, agent.is_draining);
         let mut offered = [Resources::NONE; 2];
         for (class, idle) in resources.into_iter().enumerate().filter(|(_, idle)| *idle != Resources::NONE) {
             let filter = self.filters.get(&(id, class)).copied().filter(|(refused, _)| refused.covers(idle));
@@ -245,7 +262,12 @@ impl Offers {
             }
             scene.mail.push(Mail::Bulk(self.claims[class], id, Bulk::Release(idle)));
         }
-        let bag = scene.agents.all.get_mut(&id).filter(|_| offered != [Resources::NONE; 2])?.take_for_offer(offered);
+        let bag = scene
+            .agents
+            .all
+            .get_mut(&id)
+            .filter(|_| offered != [Resources::NONE; 2])?
+            .take_for_offer(offered);
         self.next_number += 1;
         self.open.insert(self.next_number, Offer { agent: id, bag, made: scene.now });
         Some(self.next_number)
@@ -262,7 +284,14 @@ impl Offers {
         self.changed.insert(agent);
     }
 
-    fn filter(&mut self, agent: AgentId, class: usize, refused: Resources, end: Instant, scene: &mut Scene<'_>) {
+    fn filter(
+        &mut self,
+        agent: AgentId,
+        class: usize,
+        refused: Resources,
+        end: Instant,
+        scene: &mut Scene<'_>,
+    ) {
         if let Some((_, old)) = self.filters.insert((agent, class), (refused, end)) {
             self.filter_ends.remove(&(old, agent, class));
         }

@@ -49,7 +49,12 @@ impl Porters {
     }
 
     pub fn give(&self, conn: ConnId, chore: Chore) -> Result<(), Refusal> {
-        let busy = |_| Refusal(StatusCode::SERVICE_UNAVAILABLE, "too many requests are waiting; try again in a second".into());
+        let busy = |_| {
+            Refusal(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "too many requests are waiting; try again in a second".into(),
+            )
+        };
         self.0.try_send((conn, chore)).map_err(busy)
     }
 }

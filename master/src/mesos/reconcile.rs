@@ -44,7 +44,13 @@ impl Reconciliation {
     }
 
     /// Returns the tasks that were to be killed before they were known.
-    pub fn step(&mut self, tasks: &Tasks, stream: &mut Stream, is_behind: bool, scene: &Scene<'_>) -> Vec<TaskRef> {
+    pub fn step(
+        &mut self,
+        tasks: &Tasks,
+        stream: &mut Stream,
+        is_behind: bool,
+        scene: &Scene<'_>,
+    ) -> Vec<TaskRef> {
         let mut to_kill = Vec::new();
         if self.due.take_if(|due| *due <= scene.now).is_none() {
             return to_kill;
@@ -56,17 +62,23 @@ impl Reconciliation {
         for question in self.asked.drain(..slice.min(self.asked.len())) {
             let TaskRef { task_id, agent_id, .. } = &question.task;
             match tasks.all.get(task_id) {
-                Some(task) if question.is_kill && task.shown.state < State::Unreachable => to_kill.push(question.task),
+                Some(task) if question.is_kill && task.shown.state < State::Unreachable => {
+                    to_kill.push(question.task)
+                }
                 Some(task) => tell_of(task, stream, scene),
                 None => match state_of_unknown(agent_id.as_ref(), scene) {
-                    Some(state) => stream.tell(verdict(task_id, agent_id.as_ref(), state, "the task is unknown"), scene.time),
+                    Some(state) => stream
+                        .tell(verdict(task_id, agent_id.as_ref(), state, "the task is unknown"), scene.time),
                     None => self.deferred.push_back(question),
                 },
             }
         }
         if let Some(from) = self.implicit.take_if(|_| !is_behind) {
             let slice = tasks.all.range((from, Bound::Unbounded)).take(PER_TURN);
-            self.implicit = slice.inspect(|(_, task)| tell_of(task, stream, scene)).last().map(|(id, _)| Bound::Excluded(id.clone()));
+            self.implicit = slice
+                .inspect(|(_, task)| tell_of(task, stream, scene))
+                .last()
+                .map(|(id, _)| Bound::Excluded(id.clone()));
         }
         self.due = match !self.asked.is_empty() || self.implicit.is_some() {
             true if !is_behind => Some(scene.now),

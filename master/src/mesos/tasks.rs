@@ -60,7 +60,8 @@ impl Tasks {
 
     /// Returns the agent that holds the update, if it is the one that was sent.
     pub fn acknowledge(&mut self, id: &Id, uuid: &str, stream: &mut Stream, now: Instant) -> Option<AgentId> {
-        let task = self.all.get_mut(id).filter(|task| task.updates.front().is_some_and(|it| it.uuid == uuid))?;
+        let task =
+            self.all.get_mut(id).filter(|task| task.updates.front().is_some_and(|it| it.uuid == uuid))?;
         let (agent, update) = (task.place.agent, task.updates.pop_front()?);
         if update.state.is_final() {
             self.complete(id, update.state);

@@ -12,13 +12,14 @@ use kaon_schema::{Quota, Resources};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use self::rights::Right;
-pub(crate) use self::rights::least_right;
+pub(crate) use self::rights::{Right, least_right};
 use crate::store::rows::number_of;
 
 /// The names of the two tokens that a cluster begins with.
 pub(crate) const ADMIN: &str = "admin";
 const AGENT: &str = "agent";
+/// The name of those who come to the Mesos port with no token, where that is allowed.
+const ANONYMOUS: &str = "mesos-anonymous";
 /// Why a connection ends when its user changes.
 pub(crate) const OUTDATED: &str = "its token was revoked, renewed or given another role";
 /// Every agent gets the fingerprints of all in one frame.
@@ -39,6 +40,15 @@ impl Tokens {
     pub fn generate() -> Self {
         Self { admin: new_token(), agent: new_token() }
     }
+}
+
+/// The user of those who come to the Mesos port with no token.
+#[derive(Clone)]
+pub struct Anonymous {
+    /// It is new at each start, and never leaves the master's process.
+    pub token: String,
+    /// What their tasks run as.
+    pub unix_user: String,
 }
 
 /// It follows from the name, so a token that is made again has the jobs of the old one.
@@ -126,6 +136,18 @@ impl Users {
         users
     }
 
+    /// It keeps the weight and the quota that an admin has given it.
+    pub fn with(mut self, anonymous: Option<&Anonymous>) -> Self {
+        let stored = self.named(ANONYMOUS).map(|it| it.info.clone());
+        self.remove(ANONYMOUS);
+        if let Some(Anonymous { token, unix_user }) = anonymous.cloned() {
+            let info =
+                UserInfo { unix_user, ..stored.unwrap_or_else(|| UserInfo::new(ANONYMOUS, Role::User)) };
+            User::new(info, fingerprint(&token)).into_iter().for_each(|user| self.insert(user));
+        }
+        self
+    }
+
     /// Only a hash is looked up, so the time that it takes says nothing of any token.
     pub fn bearer_of(&self, token: &str) -> Option<&Arc<User>> {
         self.by_fingerprint.get(&fingerprint(token))
@@ -180,6 +202,7 @@ impl Users {
         let conflict = |message: String| Err(Denied::new(Denial::Conflict, message));
         let fingerprint = match old {
             None if !is_new => return Err(no_user(&name)),
+            None if is_built_in(&name) => return Err(built_in(&name)),
             None if self.by_name.len() >= MOST_USERS => {
                 return conflict(format!("there are {MOST_USERS} tokens; revoke some"));
             }
@@ -227,11 +250,14 @@ impl Users {
 }
 
 fn is_built_in(name: &str) -> bool {
-    name == ADMIN || name == AGENT
+    [ADMIN, AGENT, ANONYMOUS].contains(&name)
 }
 
 fn built_in(name: &str) -> Denied {
-    let cure = "to replace it, stop the master and delete master.toml";
+    let cure = match name {
+        ANONYMOUS => "it comes and goes with --mesos-no-auth",
+        _ => "to replace it, stop the master and delete master.toml",
+    };
     Denied::new(
         Denial::Conflict,
         format!("the token {name} is the master's own, and keeps its role and its secret; {cure}"),

@@ -125,7 +125,8 @@ impl Network for Sockets {
             on_readable: Ready::Readable(conn).waker(),
             on_writable: Ready::Writable(conn).waker(),
             listed: false,
-            trusted: false,requests: link.is_http.then(Box::default),
+            trusted: false,
+            requests: link.is_http.then(Box::default),
         };
         self.connections.insert(conn, connection);
         self.strangers.insert(conn, self.now + GREETING_TIMEOUT);
@@ -156,7 +157,9 @@ impl Network for Sockets {
 
     fn answer(&mut self, conn: ConnId, answer: Answer) {
         self.mark_for_writing(conn);
-        let Some(Connection { requests: Some(requests), wire, .. }) = self.connections.get_mut(&conn) else { return };
+        let Some(Connection { requests: Some(requests), wire, .. }) = self.connections.get_mut(&conn) else {
+            return;
+        };
         match answer {
             Answer::Whole(response) => requests.respond(&response, &mut wire.outbox),
             Answer::Stream(head) => Requests::begin_stream(&head, &mut wire.outbox),
@@ -248,7 +251,9 @@ impl Sockets {
         inbox: &mut Inbox,
         admit: impl FnOnce(&Request<Vec<u8>>) -> Option<usize>,
     ) -> Result<Option<Request<Vec<u8>>>, LinkError> {
-        let Some(Connection { requests: Some(requests), wire, .. }) = self.connections.get_mut(&conn) else { return Ok(None) };
+        let Some(Connection { requests: Some(requests), wire, .. }) = self.connections.get_mut(&conn) else {
+            return Ok(None);
+        };
         let admit = |head: &_| admit(head).inspect(|_| _ = self.strangers.remove(&conn));
         let next = requests.next(inbox, &mut wire.outbox, admit);
         if !wire.outbox.is_empty() {
@@ -281,7 +286,9 @@ impl Sockets {
             connection.listed = stays_listed;
             match written {
                 Err(error) => self.close(conn, ended_by(error)),
-                Ok(true) if connection.requests.as_ref().is_some_and(|it| it.is_closing()) => self.close(conn, LinkError::Closed),
+                Ok(true) if connection.requests.as_ref().is_some_and(|it| it.is_closing()) => {
+                    self.close(conn, LinkError::Closed)
+                }
                 Ok(_) if connection.wire.backlog() > BACKLOG_BYTES => {
                     self.close(
                         conn,

@@ -54,6 +54,16 @@ impl HttpListener {
         self.tcp.local_addr()
     }
 
+    /// As [`Self::spawn`], for a shard that answers requests within its turns, and bounds its connections itself.
+    pub fn spawn_links(self, mut deliver: impl FnMut(Link) + Send + 'static) -> io::Result<()> {
+        // Some clients open a connection for each call.
+        rustix::net::listen(&self.tcp, i32::MAX)?;
+        self.spawn(move |HttpConnection { socket, tls, open }| {
+            open.fetch_sub(1, Ordering::Relaxed);
+            Link::http(socket, tls).into_iter().for_each(&mut deliver);
+        })
+    }
+
     /// Accepts on a thread of its own, for the rest of the process's life.
     pub fn spawn(self, mut deliver: impl FnMut(HttpConnection) + Send + 'static) -> io::Result<()> {
         let open = Arc::new(AtomicUsize::new(0));
@@ -77,12 +87,6 @@ impl HttpListener {
 }
 
 impl HttpConnection {
-    /// For a shard that answers its requests within its turns.
-    pub fn into_link(self) -> io::Result<Link> {
-        self.open.fetch_sub(1, Ordering::Relaxed);
-        Link::http(self.socket, self.tls)
-    }
-
     /// Answers its requests, beside the turns of the calling shard.
     pub fn serve(self, site: Site) {
         let Self { socket, tls, open } = self;

@@ -109,11 +109,17 @@ impl Requests {
                 break;
             }
             let Some(end) = inbox.waiting().iter().take(HEAD_BYTES).position(|&byte| byte == b'\n') else {
-                return if inbox.waiting().len() < HEAD_BYTES { Ok(None) } else { Err(bad("a chunk's line is too long")) };
+                return if inbox.waiting().len() < HEAD_BYTES {
+                    Ok(None)
+                } else {
+                    Err(bad("a chunk's line is too long"))
+                };
             };
             let line = &inbox.waiting()[..=end];
             (*framing, *left) = match (*framing, httparse::parse_chunk_size(line)) {
-                (Framing::Trailers, _) => (if line == b"\r\n" { Framing::Whole } else { Framing::Trailers }, 0),
+                (Framing::Trailers, _) => {
+                    (if line == b"\r\n" { Framing::Whole } else { Framing::Trailers }, 0)
+                }
                 (Framing::Chunks(true), _) if line == b"\r\n" => (Framing::Chunks(false), 0),
                 (Framing::Chunks(false), Ok(Status::Complete((_, 0)))) => (Framing::Trailers, 0),
                 (Framing::Chunks(false), Ok(Status::Complete((_, size)))) => {
@@ -124,7 +130,9 @@ impl Requests {
             };
             inbox.consume(end + 1);
         }
-        let Stage::Body(request, ..) = std::mem::replace(&mut self.stage, Stage::Answering) else { return Ok(None) };
+        let Stage::Body(request, ..) = std::mem::replace(&mut self.stage, Stage::Answering) else {
+            return Ok(None);
+        };
         Ok(Some(*request))
     }
 
@@ -139,7 +147,12 @@ impl Requests {
         let length = match head.parse(&waiting[..waiting.len().min(HEAD_BYTES)]).map_err(bad)? {
             Status::Complete(length) => length,
             Status::Partial if waiting.len() < HEAD_BYTES => return Ok(()),
-            Status::Partial => return Err((StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, format!("a head has at most {HEAD_BYTES} bytes"))),
+            Status::Partial => {
+                return Err((
+                    StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+                    format!("a head has at most {HEAD_BYTES} bytes"),
+                ));
+            }
         };
         let request = Request::builder()
             .method(head.method.unwrap_or_default())
@@ -149,19 +162,24 @@ impl Requests {
         let request = request.body(Vec::new()).map_err(bad)?;
         inbox.consume(length);
         let says = |name: HeaderName, word: &str| {
-            request.headers().get(name).is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(word.as_bytes()))
+            request
+                .headers()
+                .get(name)
+                .is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(word.as_bytes()))
         };
         let known = admit(&request);
         self.most_bytes = known.unwrap_or(STRANGERS_BODY_BYTES);
         self.is_last = says(CONNECTION, "close") || request.version() == Version::HTTP_10 || known.is_none();
         self.wants_only_head = request.method() == Method::HEAD;
-        let mut lengths = request.headers().get_all(CONTENT_LENGTH).iter().map(|it| it.to_str().ok()?.parse::<u64>().ok());
-        let (framing, left) = match (request.headers().contains_key(TRANSFER_ENCODING), lengths.next(), lengths.next()) {
-            (true, None, _) if says(TRANSFER_ENCODING, "chunked") => (Framing::Chunks(false), 0),
-            (false, None, _) => (Framing::Whole, 0),
-            (false, Some(Some(length)), None) => (Framing::Whole, length),
-            _ => return Err(bad("give one Content-Length, or send the body in chunks")),
-        };
+        let mut lengths =
+            request.headers().get_all(CONTENT_LENGTH).iter().map(|it| it.to_str().ok()?.parse::<u64>().ok());
+        let (framing, left) =
+            match (request.headers().contains_key(TRANSFER_ENCODING), lengths.next(), lengths.next()) {
+                (true, None, _) if says(TRANSFER_ENCODING, "chunked") => (Framing::Chunks(false), 0),
+                (false, None, _) => (Framing::Whole, 0),
+                (false, Some(Some(length)), None) => (Framing::Whole, length),
+                _ => return Err(bad("give one Content-Length, or send the body in chunks")),
+            };
         check_size(left, self.most_bytes)?;
         if says(EXPECT, "100-continue") {
             out.extend_from_slice(b"HTTP/1.1 100 Continue\r\n\r\n");
@@ -177,7 +195,9 @@ fn write_head<B>(response: &Response<B>, out: &mut Vec<u8>) {
     for (name, value) in response.headers() {
         let name = name.as_str().as_bytes();
         let starts_word = |at: usize| at == 0 || name[at - 1] == b'-';
-        out.extend((0..name.len()).map(|at| if starts_word(at) { name[at].to_ascii_uppercase() } else { name[at] }));
+        out.extend(
+            (0..name.len()).map(|at| if starts_word(at) { name[at].to_ascii_uppercase() } else { name[at] }),
+        );
         [b": ", value.as_bytes(), b"\r\n"].into_iter().for_each(|part| out.extend_from_slice(part));
     }
 }
@@ -185,7 +205,10 @@ fn write_head<B>(response: &Response<B>, out: &mut Vec<u8>) {
 fn check_size(bytes: u64, most: usize) -> Result<(), Unreadable> {
     match (bytes <= most as u64, most) {
         (true, _) => Ok(()),
-        (false, STRANGERS_BODY_BYTES) => Err((StatusCode::PAYLOAD_TOO_LARGE, format!("without credentials, a body has at most {most} bytes"))),
+        (false, STRANGERS_BODY_BYTES) => Err((
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("without credentials, a body has at most {most} bytes"),
+        )),
         (false, _) => Err((StatusCode::PAYLOAD_TOO_LARGE, format!("a body has at most {most} bytes"))),
     }
 }
@@ -229,7 +252,11 @@ mod tests {
             ("Transfer-Encoding: chunked\r\n\r\nffffffffffffffff", 413),
             (&long, 431),
         ] {
-            assert_eq!(read(format!("POST / HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes(), 7).1, Some(status), "{headers:.60}");
+            assert_eq!(
+                read(format!("POST / HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes(), 7).1,
+                Some(status),
+                "{headers:.60}"
+            );
         }
     }
 

@@ -38,6 +38,8 @@ table! {
         parcel: Option<ImageBlob>,
         job: JobId,
         is_for_containers: bool,
+        /// It gets one with this too, which is kept for longer.
+        is_for_sandboxes: bool,
     }
 }
 
@@ -119,5 +121,15 @@ table! {
         check: RunCheck,
         /// Empty if it passed.
         failure: String,
+    }
+}
+
+table! {
+    /// A task with a sandbox has its first process.
+    Started, StartedArgs {
+        lease: LeaseId,
+        pid: u32,
+        /// Whom it runs as.
+        uid: u32,
     }
 }

@@ -1,5 +1,6 @@
 //! The messages of `kaon.fbs`, as checked types.
 
+mod bulk;
 mod detached;
 mod direct;
 mod images;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
 
+pub use self::bulk::*;
 pub use self::detached::*;
 pub use self::direct::*;
 pub use self::images::*;
@@ -550,4 +552,7 @@ messages! {
     UserList: body_as_user_list,
     WantWorkplace: body_as_want_workplace,
     Workplace: body_as_workplace,
+    Allot: body_as_allot,
+    Tunnel: body_as_tunnel,
+    Started: body_as_started,
 }

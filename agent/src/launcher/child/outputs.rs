@@ -8,12 +8,22 @@ use std::mem::MaybeUninit;
 use super::failure::{Failure, Step};
 use super::{HERE, call, must, text};
 
+/// How a file is written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::launcher) enum Manner {
+    Drafted,
+    /// Under its own name, in a sandbox. With `true` anyone may write there, as an image's user must. The folder above
+    /// keeps others out.
+    InPlace(bool),
+}
+
 struct OutputFile {
     path: CString,
     /// The directories that lead to it.
     way: Vec<CString>,
     draft: CString,
     has_draft: Cell<bool>,
+    manner: Manner,
 }
 
 /// For stdout and stderr.
@@ -21,7 +31,7 @@ pub(in crate::launcher) struct Outputs([Option<OutputFile>; 2]);
 
 impl Outputs {
     /// The paths are absolute.
-    pub fn new(paths: [Option<Vec<u8>>; 2]) -> Self {
+    pub fn new(paths: [Option<Vec<u8>>; 2], manner: Manner) -> Self {
         let string = |bytes: &[u8]| CString::new(bytes).unwrap_or_default();
         let file = |path: Vec<u8>| {
             let slashes = || (0..path.len().min(libc::PATH_MAX as usize)).filter(|&at| path[at] == b'/');
@@ -31,6 +41,7 @@ impl Outputs {
                 draft: string(&[&path[..slashes().next_back().unwrap_or(0)], name.as_bytes()].concat()),
                 path: string(&path),
                 has_draft: Cell::new(false),
+                manner,
             }
         };
         Self(paths.map(|path| path.map(file)))
@@ -83,18 +94,29 @@ impl OutputFile {
             let flags = libc::O_WRONLY | libc::O_CREAT | libc::O_CLOEXEC | libc::O_NOCTTY | how;
             must(step, libc::SYS_openat, [HERE, text(path), flags as usize, 0o666])
         };
+        let make = |path: &CStr, how: i32| {
+            open(path, how).or_else(|failure| {
+                let makes = self.way.iter().map(|dir| call(libc::SYS_mkdirat, [HERE, text(dir), 0o777]));
+                match makes.filter(|&error| error != -libc::EEXIST as isize).find(|&error| error < 0) {
+                    Some(error) if failure.1 == -libc::ENOENT as isize => Err((step, error)),
+                    _ => open(path, how),
+                }
+            })
+        };
+        if let Manner::InPlace(is_open) = self.manner {
+            let opened = make(&self.path, libc::O_APPEND);
+            self.way
+                .last()
+                .filter(|_| is_open)
+                .inspect(|dir| _ = call(libc::SYS_fchmodat, [HERE, text(dir), 0o777]));
+            return opened;
+        }
         // A rename would replace /dev/null, and not write to it.
         if self.is_special() {
             return open(&self.path, libc::O_TRUNC);
         }
         self.has_draft.set(true);
-        let opened = open(&self.draft, libc::O_EXCL).or_else(|failure| {
-            let makes = self.way.iter().map(|dir| call(libc::SYS_mkdirat, [HERE, text(dir), 0o777]));
-            match makes.filter(|&error| error != -libc::EEXIST as isize).find(|&error| error < 0) {
-                Some(error) if failure.1 == -libc::ENOENT as isize => Err((step, error)),
-                _ => open(&self.draft, libc::O_EXCL),
-            }
-        });
+        let opened = make(&self.draft, libc::O_EXCL);
         self.has_draft.set(opened.is_ok());
         opened
     }

@@ -1,0 +1,141 @@
+//! Frameworks' tasks on this agent, each with the updates that its framework has not acknowledged. A new master learns
+//! of them from here.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kaon_mesos::notes::{Facts, Framework, Key, Note, Update};
+use kaon_mesos::{Id, Reason, Source, State, Status};
+use kaon_schema::LeaseId;
+
+use super::processes::Ending;
+use crate::allotments::{Allotments, Ticket};
+
+const MOST_UPDATES: usize = 1024;
+const MOST_HELD_BYTES: usize = 1 << 30;
+
+pub(super) struct Task {
+    pub framework: Arc<Framework>,
+    pub facts: Arc<Facts>,
+    pub state: State,
+    /// Until its end.
+    ticket: Option<Ticket>,
+    /// Of a command.
+    pub process: Option<LeaseId>,
+    updates: VecDeque<Arc<Update>>,
+}
+
+pub(super) struct Tasks {
+    pub all: BTreeMap<(Key, Id), Task>,
+    pub agent: Id,
+    /// The last update's. They count up from a random number.
+    uuid: u128,
+    held_bytes: usize,
+    pub notes: VecDeque<Note>,
+}
+
+impl Tasks {
+    pub fn new(agent: Id) -> Self {
+        let uuid = u128::from_be_bytes(kaon_runtime::tls::random());
+        Self { all: BTreeMap::new(), agent, uuid, held_bytes: 0, notes: VecDeque::new() }
+    }
+
+    pub fn add(&mut self, framework: Arc<Framework>, facts: Facts, ticket: Option<Ticket>) -> &mut Task {
+        let (key, facts) = ((framework.key.clone(), facts.id.clone()), Arc::new(facts));
+        let task =
+            Task { framework, facts, state: State::Staging, ticket, process: None, updates: VecDeque::new() };
+        self.all.entry(key).or_insert(task)
+    }
+
+    pub fn get(&self, framework: &Key, id: &Id) -> Option<&Task> {
+        self.all.get(&(framework.clone(), id.clone()))
+    }
+
+    /// Whether it can hold another of an executor's updates.
+    pub fn has_room_for(&self, task: &Task) -> bool {
+        task.updates.len() < MOST_UPDATES && self.held_bytes < MOST_HELD_BYTES
+    }
+
+    /// Makes an update in the agent's own words, or in those of Mesos's executor for commands.
+    pub fn make(
+        &mut self,
+        framework: &Framework,
+        task: &Id,
+        executor: Option<&Id>,
+        ending: &Ending,
+        timestamp: f64,
+    ) -> Update {
+        self.uuid = self.uuid.wrapping_add(1);
+        let (Ending { state, reason, message, .. }, uuid) =
+            (ending, BASE64_STANDARD.encode(self.uuid.to_be_bytes()));
+        let state = state.for_framework(framework.info.fields.is_partition_aware());
+        let is_executors =
+            executor.is_none() && reason.is_none_or(|reason| reason == Reason::TaskKilledDuringLaunch);
+        let status = kaon_mesos::raw(&Status {
+            task_id: task,
+            state,
+            source: if is_executors { Source::Executor } else { Source::Agent },
+            reason: *reason,
+            message,
+            agent_id: Some(&self.agent),
+            executor_id: Some(executor.unwrap_or(task)),
+            uuid: Some(&uuid),
+            timestamp,
+        });
+        Update { task: task.clone(), state, uuid, status }
+    }
+
+    /// The same for one of these tasks, and records it.
+    pub fn report(
+        &mut self,
+        key: &Key,
+        id: &Id,
+        ending: &Ending,
+        timestamp: f64,
+        allotments: &mut Allotments,
+    ) {
+        let Some((framework, facts)) = self.get(key, id).map(|it| (it.framework.clone(), it.facts.clone()))
+        else {
+            return;
+        };
+        let update = self.make(&framework, id, facts.executor.as_ref(), ending, timestamp);
+        self.record(key, update, allotments);
+    }
+
+    /// Nothing follows a final update, and none comes twice.
+    pub fn record(&mut self, key: &Key, update: Update, allotments: &mut Allotments) {
+        let is_open =
+            |task: &&mut Task| !task.state.is_final() && task.updates.iter().all(|it| it.uuid != update.uuid);
+        let Some(task) = self.all.get_mut(&(key.clone(), update.task.clone())).filter(is_open) else {
+            return;
+        };
+        task.state = update.state;
+        task.ticket
+            .take_if(|_| update.state.is_final())
+            .into_iter()
+            .for_each(|ticket| allotments.give_back(ticket));
+        self.held_bytes += update.status.get().len();
+        let update = Arc::new(update);
+        task.updates.push_back(update.clone());
+        self.notes.push_back(Note::Update(key.clone(), update));
+    }
+
+    pub fn acknowledge(&mut self, framework: Key, id: Id, uuid: &str) {
+        let key = (framework, id);
+        let Some(task) = self.all.get_mut(&key) else { return };
+        let count = task.updates.iter().position(|update| update.uuid == uuid).map_or(0, |at| at + 1);
+        self.held_bytes -= task.updates.drain(..count).map(|update| update.status.get().len()).sum::<usize>();
+        if task.state.is_final() && task.updates.is_empty() {
+            self.all.remove(&key);
+        }
+    }
+
+    /// For a new connection to the master, once that has been told of the frameworks.
+    pub fn tell_all(&mut self) {
+        for ((key, _), task) in &self.all {
+            self.notes.push_back(Note::Task(key.clone(), task.facts.clone(), task.state));
+            self.notes.extend(task.updates.iter().map(|update| Note::Update(key.clone(), update.clone())));
+        }
+    }
+}
