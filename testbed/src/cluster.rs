@@ -66,6 +66,13 @@ impl Cluster {
         self.master = start_master(&self.program, &self.env, self.dir.path(), &address, flags);
     }
 
+    /// The address that its master got for `--mesos`.
+    pub fn mesos_address(&self) -> String {
+        let log = self.master.log();
+        let (_, rest) = log.split_once("mesos=").expect("the master was given --mesos");
+        rest.split_whitespace().next().unwrap_or_default().into()
+    }
+
     /// The state directory of the master and of the agents.
     pub fn state_dir(&self) -> PathBuf {
         self.dir.path().join("state")

@@ -3,6 +3,7 @@
 
 mod cluster;
 mod light_agent;
+pub mod mesos;
 mod process;
 mod scraper;
 mod seccomp;

@@ -28,6 +28,7 @@ mod kernels;
 mod limits;
 mod manuals;
 mod membership;
+mod mesos;
 mod monitoring;
 mod output;
 mod packaging;

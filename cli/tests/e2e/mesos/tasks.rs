@@ -1,0 +1,159 @@
+//! Command tasks: their updates, sandboxes, files and containers.
+
+use std::io::{BufRead, BufReader, Write};
+
+use kaon_image::testing::{Image, Layer};
+use kaon_testbed::mesos::*;
+use serde_json::json;
+
+use super::*;
+
+/// The last status of a script's task, with these fields in place of its own.
+fn end_of(scheduler: &mut Scheduler, fields: Value) -> Value {
+    let offer = scheduler.offer();
+    let mut task = script(&offer, "t", "true");
+    fields.as_object().unwrap().iter().for_each(|(key, value)| task[key] = value.clone());
+    scheduler.launch(&offer, &[task], 0.0);
+    scheduler.end()
+}
+
+#[test]
+fn an_update_waits_behind_the_last_and_comes_again_until_it_is_acknowledged() {
+    let cluster = mesos_cluster(&["--cpus 1"]);
+    let mut scheduler = Scheduler::start(&cluster, json!({}));
+    let offer = scheduler.offer();
+    scheduler.launch(&offer, &[script(&offer, "t", "exit 3")], 0.0);
+    let running = scheduler.unacknowledged();
+    assert_eq!((&running["state"], &running["source"]), (&json!("TASK_RUNNING"), &json!("SOURCE_EXECUTOR")));
+    scheduler.offer();
+    scheduler.send("RECONCILE", json!({}));
+    let known = scheduler.unacknowledged();
+    assert!(known["state"] == "TASK_FAILED" && known["uuid"].is_null(), "{known}");
+    assert_eq!(scheduler.update(), running);
+    assert_says(&scheduler.update(), "TASK_FAILED", "exited with status 3");
+    scheduler.send("RECONCILE", json!({"tasks": [{"task_id": {"value": "t"}}]}));
+    assert_says(&scheduler.update(), "TASK_LOST REASON_RECONCILIATION", "unknown");
+}
+
+#[test]
+fn a_command_runs_in_a_sandbox_that_has_its_output_and_its_files() {
+    let (cluster, scratch) = (mesos_cluster(&["--cpus 1"]), Scratch::new());
+    sh(&format!(
+        "cd {}; echo 'echo tool' > tool; echo packed > inner; tar -czf all.tgz inner",
+        scratch.file("")
+    ));
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/served?secret=1", server.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for (status, mut peer) in ["200 OK", "404 Not Found"].into_iter().zip(server.incoming().flatten()) {
+            BufReader::new(&peer)
+                .lines()
+                .map_while(Result::ok)
+                .take_while(|line| !line.is_empty())
+                .for_each(drop);
+            write!(peer, "HTTP/1.1 {status}\r\nContent-Length: 4\r\n\r\nweb\n").unwrap();
+        }
+    });
+    let uris = json!([
+        {"value": scratch.file("tool"), "executable": true, "output_file": "bin/it"},
+        {"value": format!("file://{}", scratch.file("all.tgz"))},
+        {"value": url},
+    ]);
+    let code = format!(
+        "bin/it; cat inner served; echo $0 $A $MESOS_TASK_ID >&2; [ $PWD = $MESOS_SANDBOX ] && pwd > {}",
+        scratch.file("where")
+    );
+    let environment = json!({"variables": [{"name": "A", "value": "{index}"}]});
+    let command = json!({"shell": false, "value": "sh", "arguments": ["named", "-c", code], "uris": uris, "environment": environment});
+    let mut scheduler = Scheduler::start(&cluster, json!({}));
+    assert_says(&end_of(&mut scheduler, json!({"command": command})), "TASK_FINISHED", "");
+    let written = ["stdout", "stderr"]
+        .map(|name| std::fs::read_to_string(format!("{}/{name}", scratch.lines("where")[0])).unwrap());
+    assert_eq!(written, ["tool\npacked\nweb\n", "named {index} t\n"]);
+
+    let failed = end_of(&mut scheduler, json!({"command": {"value": "true", "uris": [{"value": url}]}}));
+    assert_says(&failed, "TASK_FAILED REASON_CONTAINER_LAUNCH_FAILED", "404");
+    assert!(!failed.to_string().contains("secret"));
+    let missing = json!({"command": {"shell": false, "value": "/no/such"}});
+    assert_says(&end_of(&mut scheduler, missing), "TASK_FAILED REASON_CONTAINER_LAUNCH_FAILED", "/no/such");
+}
+
+#[test]
+fn a_bad_task_or_a_field_that_is_not_honoured_is_an_error_that_says_which() {
+    let cluster = mesos_cluster(&["--cpus 1"]);
+    let mut scheduler = Scheduler::start(&cluster, json!({}));
+    for (fields, words) in [
+        (json!({"resources": resources(&[("cpus", 1.5)])}), "the offer has"),
+        (json!({"resources": []}), "no resources"),
+        (json!({"task_id": {"value": "../t"}}), "task_id"),
+        (json!({"agent_id": {"value": "other"}}), "agent_id"),
+        (json!({"command": null}), "exactly one"),
+        (json!({"health_check": {"type": "TCP"}}), "health_check"),
+        (json!({"command": {"value": "true", "uris": [{"value": "hdfs://x/y"}]}}), "hdfs://x/y"),
+        (
+            json!({"command": {"value": "true", "uris": [{"value": "/a", "output_file": "../b"}]}}),
+            "output_file",
+        ),
+        (json!({"container": {"type": "DOCKER", "docker": {"image": "a", "network": "BRIDGE"}}}), "network"),
+    ] {
+        assert_says(&end_of(&mut scheduler, fields), "TASK_ERROR REASON_TASK_INVALID", words);
+    }
+}
+
+#[test]
+fn a_kill_asks_first_and_leaves_nothing() {
+    let (cluster, sleep, scratch) = (mesos_cluster(&["--cpus 2"]), Sleep::new(), Scratch::new());
+    let mut scheduler = Scheduler::start(&cluster, json!({"capabilities": [{"type": "TASK_KILLING_STATE"}]}));
+    let offer = scheduler.offer();
+    let mut stubborn = script(
+        &offer,
+        "t",
+        &format!("trap 'touch {}' TERM; setsid {sleep} & while :; do wait; done", scratch.file("asked")),
+    );
+    stubborn["kill_policy"] = json!({"grace_period": {"nanoseconds": "3600000000000"}});
+    scheduler.launch(&offer, &[stubborn.clone(), stubborn], 0.0);
+    assert_says(&scheduler.update(), "TASK_ERROR", "in use");
+    assert_says(&scheduler.update(), "TASK_RUNNING", "");
+    sleep.wait_for(1);
+    scheduler.send("KILL", json!({"task_id": {"value": "t"}}));
+    assert_says(&scheduler.update(), "TASK_KILLING", "");
+    scratch.wait_for("asked");
+    scheduler.send(
+        "KILL",
+        json!({"task_id": {"value": "t"}, "kill_policy": {"grace_period": {"nanoseconds": 0}}}),
+    );
+    assert_says(&scheduler.update(), "TASK_KILLED", "");
+    assert_eq!(sleep.running(), 0);
+    scheduler.send("KILL", json!({"task_id": {"value": "t"}}));
+    assert_says(&scheduler.update(), "TASK_LOST REASON_RECONCILIATION", "");
+}
+
+#[test]
+fn both_kinds_of_container_see_their_image_their_volumes_and_their_sandbox() {
+    let Some(base) = Layer::busybox().filter(|_| !lacks_root()) else { return };
+    let (cluster, scratch) = (mesos_cluster(&["--cpus 1"]), Scratch::new());
+    import(&cluster, &Image::new().layer(base), APP);
+    let mut scheduler = Scheduler::start(&cluster, json!({}));
+    let volumes = json!([{"host_path": scratch.file(""), "container_path": "/out", "mode": "RW"}]);
+    for (name, container) in [
+        ("docker", json!({"type": "DOCKER", "docker": {"image": APP}, "volumes": volumes})),
+        (
+            "mesos",
+            json!({"type": "MESOS", "mesos": {"image": {"type": "DOCKER", "docker": {"name": APP}}}, "volumes": volumes}),
+        ),
+    ] {
+        let command = json!({"value": format!("[ ! -e /usr/bin/env ] || [ ! -e /usr/lib ] && echo $PWD && cp stdout /out/{name}")});
+        assert_says(
+            &end_of(&mut scheduler, json!({"container": container, "command": command})),
+            "TASK_FINISHED",
+            "",
+        );
+        assert_eq!(scratch.lines(name), ["/mnt/mesos/sandbox"]);
+    }
+    let greedy = json!({"command": {"value": "dd if=/dev/zero of=/dev/null bs=200M count=1"}});
+    assert_says(
+        &end_of(&mut scheduler, greedy),
+        "TASK_FAILED REASON_CONTAINER_LIMITATION_MEMORY Memory limit exceeded:",
+        "",
+    );
+}
