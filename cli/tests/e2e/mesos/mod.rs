@@ -1,8 +1,11 @@
 //! Mesos frameworks.
 
 mod calls;
+mod clients;
 mod executors;
 mod failures;
+mod marathon;
+mod monitoring;
 mod offers;
 mod tasks;
 

@@ -1,0 +1,1 @@
+//! Real clients of Mesos and Marathon.
