@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use kaon_runtime::http::{HttpConnection, HttpListener, Site};
 use kaon_runtime::{Mailbox, Post, Sender, spawn_pinned};
@@ -89,20 +89,19 @@ impl Aides {
         let [for_logs, for_prober, for_collector] = [(); 3].map(|()| shards.to(HOME).clone());
         spawn_pinned("logs".into(), None, move || Logs::new(&logs_dir).run(&chores, for_logs))?;
         spawn_pinned("prober".into(), None, move || prober::run(&probes, for_prober))?;
+        self.disk_mib =
+            rustix::fs::statvfs(&workplaces.scratch_dir).map_or(0, |it| (it.f_bavail * it.f_frsize) >> 20);
         if let Some(listener) = http {
             let (connections, site) = (Mailbox::new()?, site.clone());
             self.http = connections.0;
             crate::http::open(listener, site.clone(), connections.1, shards.to(HOME).clone())?;
             let sightings;
             (self.collector, sightings) = Sender::to_thread();
-            let Join { name, http, resources, .. } = join.clone();
-            let host = Host { name, http, resources, started: SystemTime::now(), master: String::new() };
+            let host = Host::new(join, self.disk_mib);
             spawn_pinned("collector".into(), collector_cpu, move || {
                 Collector::new(host, cgroups, site).run(&sightings, for_collector)
             })?;
         }
-        self.disk_mib =
-            rustix::fs::statvfs(&workplaces.scratch_dir).map_or(0, |it| (it.f_bavail * it.f_frsize) >> 20);
         let (steward, questions);
         (steward, (self.steward, questions)) =
             (Arc::new(Steward::new(workplaces, dial.clone())), Sender::to_thread());

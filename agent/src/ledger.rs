@@ -115,6 +115,11 @@ impl Ledger {
         (!self.spare().covers(idle + used + self.bulk.former[1])).then(|| (self.spare(), [idle, used]))
     }
 
+    /// What is leased and not revocable, less what is only offered.
+    pub fn used(&self) -> Resources {
+        self.total - self.free - self.bulk.sums(Class::Batch)[0]
+    }
+
     /// What a bulk lease only offers is no reason to evict a task.
     fn spare(&self) -> Resources {
         if self.spare.is_pressed {

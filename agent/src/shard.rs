@@ -200,6 +200,7 @@ impl AgentShard {
             .for_each(|(master, vacant)| io.send(master, vacant));
         self.master.zip(home.take_slack()).into_iter().for_each(|(master, slack)| io.send(master, slack));
         home.take_batch().into_iter().for_each(|cpus| self.aides.collector.push(Sighting::Batch(cpus)));
+        home.frameworks.take_sightings().into_iter().for_each(|it| self.aides.collector.push(it));
         for (shard, lease) in home.ledger.take_evictions() {
             tracing::info!(lease = lease.0, "evicts revocable tasks: too little is spare");
             self.tell(shard, Mail::ForLauncher(Evict { lease }.into()), io);
@@ -246,7 +247,12 @@ impl Shard for AgentShard {
                 self.on_retired = Some(on_retired);
             }
             Mail::Retire => self.home.iter_mut().for_each(|home| home.tenure.cut_short(io.now())),
-            Mail::ForLauncher(message) => self.relay.tell_launcher(message, io),
+            Mail::ForLauncher(message) => {
+                if let (Message::Workplace(workplace), Some(home)) = (&message, &mut self.home) {
+                    home.frameworks.on_workplace(workplace);
+                }
+                self.relay.tell_launcher(message, io);
+            }
             Mail::ForStore(message) => self.relay.tell_store(message, io),
             Mail::Checked(checked) => self.relay.supervisor.on_checked(checked, io.now()),
             Mail::Attached(stay, holder, link) if stay == self.stay => {

@@ -64,3 +64,26 @@ impl AllocatorMeter {
         &METER
     }
 }
+
+/// The gateway's accounts.
+pub(crate) struct FrameworksMeter {
+    /// Those that are subscribed, and those that may come back.
+    pub frameworks: [IntGauge; 2],
+    pub offers: IntGauge,
+    pub tasks: IntGauge,
+}
+
+impl FrameworksMeter {
+    pub fn get() -> &'static Self {
+        static METER: LazyLock<FrameworksMeter> = LazyLock::new(|| {
+            let frameworks = gauges("kaon_mesos_frameworks", "Mesos frameworks.", &["state"]);
+            let single = |name, help| gauges(name, help, &[]).with_label_values::<&str>(&[]);
+            FrameworksMeter {
+                frameworks: ["subscribed", "away"].map(|state| frameworks.with_label_values(&[state])),
+                offers: single("kaon_mesos_offers", "Offers that frameworks have not answered."),
+                tasks: single("kaon_mesos_tasks", "Frameworks' tasks, until their end is acknowledged."),
+            }
+        });
+        &METER
+    }
+}

@@ -1,11 +1,14 @@
 //! Mesos's lists of resources, and the same in kaon's units.
 
+use std::borrow::Cow;
+use std::fmt;
 use std::ops::{AddAssign, SubAssign};
 
 use kaon_schema::{Kind, MilliCpus, Named, Resources};
 use rangemap::RangeSet;
 use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
+use serde::ser::SerializeMap;
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::json::{Given, integer, nullable, refuse_any};
 
@@ -109,7 +112,7 @@ impl Bag {
             ..Resource::default()
         };
         let scalars = |(resources, disk, is_revocable)| {
-            let scalar = move |(name, value): (String, f64)| Resource {
+            let scalar = move |(name, value): (Cow<'_, str>, f64)| Resource {
                 scalar: Some(Scalar { value }),
                 ..entry(&name, "SCALAR", is_revocable)
             };
@@ -127,13 +130,8 @@ impl Bag {
     }
 
     /// As the endpoints for monitoring show it, with what is revocable counted in.
-    pub fn summary(&self) -> serde_json::Value {
-        let scalars =
-            scalars(self.firm + self.revocable, self.disk).map(|(name, value)| (name, value.into()));
-        let ports = Vec::from_iter(self.ports.iter().map(|it| format!("{}-{}", it.start, it.end - 1)));
-        let ports = (!ports.is_empty()).then(|| ("ports".into(), format!("[{}]", ports.join(", ")).into()));
-        serde_json::Map::from_iter([("gpus".into(), 0.0.into())].into_iter().chain(scalars).chain(ports))
-            .into()
+    pub fn summary(&self) -> Summary<'_> {
+        Summary(self)
     }
 
     fn add(&mut self, resource: &Resource) -> Result<(), String> {
@@ -177,12 +175,43 @@ impl Bag {
     }
 }
 
-fn scalars(resources: Resources, disk: u64) -> impl Iterator<Item = (String, f64)> {
+/// A bag as one flat object.
+#[derive(Clone, Copy)]
+pub struct Summary<'a>(&'a Bag);
+
+impl Summary<'_> {
+    /// `cpus`, `mem`, `disk` and `gpus` are always among them.
+    pub fn scalars(self) -> impl Iterator<Item = (Cow<'static, str>, f64)> {
+        let all = self.0.firm + self.0.revocable;
+        let lacks_gpus = all.named.iter().all(|(kind, _)| kind.name() != "gpu");
+        scalars(all, self.0.disk).chain(lacks_gpus.then(|| ("gpus".into(), 0.0)))
+    }
+}
+
+impl Serialize for Summary<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let mut map = out.serialize_map(None)?;
+        self.scalars().try_for_each(|(name, value)| map.serialize_entry(&name, &value))?;
+        if !self.0.ports.is_empty() {
+            let ports = Vec::from_iter(self.0.ports.iter().map(|it| format!("{}-{}", it.start, it.end - 1)));
+            map.serialize_entry("ports", &format_args!("[{}]", ports.join(", ")))?;
+        }
+        map.end()
+    }
+}
+
+impl fmt::Display for Summary<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        crate::raw(self).fmt(out)
+    }
+}
+
+fn scalars(resources: Resources, disk: u64) -> impl Iterator<Item = (Cow<'static, str>, f64)> {
     // A whole number of thousandths may have been rounded down to bytes.
     let mem = ((u128::from(resources.mem_bytes) * 1000 + 999) / u128::from(MIB)) as u64;
     let usual = [("cpus", resources.milli_cpus.0), ("mem", mem), ("disk", disk)];
     let name = |kind: Kind| if kind.name() == "gpu" { "gpus" } else { kind.name() }.to_owned();
-    let named = Vec::from_iter(resources.named.iter().map(|(kind, count)| (name(kind), count.into())));
+    let named = Vec::from_iter(resources.named.iter().map(|(kind, count)| (name(kind).into(), count.into())));
     usual.into_iter().map(|(name, milli)| (name.into(), milli as f64 / 1e3)).chain(named)
 }
 
@@ -238,7 +267,7 @@ mod tests {
             {"name": "ports", "ranges": {"range": [{"begin": "31000", "end": 31001}]}},
         ]));
         let summary = json!({"cpus": 0.3, "mem": 0.0, "disk": 0.0, "gpus": 2.0, "ports": "[31000-31001]"});
-        assert_eq!(bag.unwrap().summary(), summary);
+        assert_eq!(json!(bag.unwrap().summary()), summary);
     }
 
     #[test]

@@ -8,6 +8,7 @@
 mod bag;
 pub mod executor;
 mod json;
+pub mod monitoring;
 pub mod notes;
 pub mod scheduler;
 pub mod snapshot;
@@ -16,7 +17,7 @@ mod task;
 mod template;
 pub mod transport;
 
-pub use crate::bag::{Bag, Resource};
+pub use crate::bag::{Bag, Resource, Summary};
 pub use crate::json::{Id, Raw, raw};
 pub use crate::status::{Reason, Source, State, Status};
 pub use crate::task::{ExecutorInfo, Parsed, TaskInfo, Uri};

@@ -206,6 +206,11 @@ impl FrameworkInfo {
         self.roles.first().or(self.role.as_ref()).map_or("*", |role| role)
     }
 
+    /// Its name, its user and its role, cut to what a page shows of them.
+    pub fn names(&self) -> [String; 3] {
+        [&self.name, &self.user, self.role()].map(|text| format!("{text:.255}"))
+    }
+
     pub fn failover_timeout(&self) -> Duration {
         time(self.failover_timeout.unwrap_or(0.0))
     }

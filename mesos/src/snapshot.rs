@@ -37,6 +37,8 @@ pub struct Agent {
     pub id: Id,
     /// Its `leased` counts kaon's own jobs and services too, and what is offered.
     pub info: AgentInfo,
+    /// Where others reach its HTTP port.
+    pub http: String,
     /// With its disk and its ports.
     pub total: Bag,
     pub joined: f64,

@@ -37,6 +37,21 @@ pub enum State {
 }
 
 impl State {
+    /// Those that monitors get counts of, each with its word in a metric's name.
+    pub const COUNTED: [(Self, &str); 11] = [
+        (Self::Staging, "staging"),
+        (Self::Starting, "starting"),
+        (Self::Running, "running"),
+        (Self::Killing, "killing"),
+        (Self::Finished, "finished"),
+        (Self::Failed, "failed"),
+        (Self::Killed, "killed"),
+        (Self::Error, "error"),
+        (Self::Lost, "lost"),
+        (Self::Dropped, "dropped"),
+        (Self::Gone, "gone"),
+    ];
+
     pub fn is_final(self) -> bool {
         self >= Self::Finished
     }

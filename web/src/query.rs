@@ -35,7 +35,7 @@ impl Query<'_> {
         Ok(page(all.iter().skip(start).take(limit).map(json).collect(), next))
     }
 
-    fn get(self, name: &str) -> Option<String> {
+    pub fn get(self, name: &str) -> Option<String> {
         self.0.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')).map(decode)
     }
 }

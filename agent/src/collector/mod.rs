@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant, SystemTime};
 
+use kaon_mesos::monitoring;
 use kaon_runtime::Sender;
 use kaon_runtime::http::Site;
 use kaon_schema::message::{Class, Unwatch, Watch};
@@ -17,6 +18,7 @@ use self::pages::Entry;
 use rustix::process::Resource;
 
 pub(crate) use self::pages::Host;
+pub use self::pages::{Tally, Tenant};
 pub use self::slack::Spare;
 use self::slack::{Appetite, Pressure};
 use crate::cgroups::{Meter, Tree};
@@ -33,6 +35,9 @@ const MOST_MOVES: usize = 4096;
 pub enum Sighting {
     Watch(Box<Watch>),
     Unwatch(Unwatch),
+    /// What a lease's watched process is to its framework. It comes again when that changes.
+    Tenant(LeaseId, Box<Tenant>),
+    Tally(Box<Tally>),
     /// The tasks of this lease went with their launcher.
     Gone(LeaseId),
     /// The cpus of the leases that are not revocable, and not a service's.
@@ -43,7 +48,8 @@ pub enum Sighting {
 
 struct Watched {
     watch: Watch,
-    entry: Entry,
+    /// A framework's process has none until its tenant is known.
+    entry: Option<Entry>,
     /// Absent where it has no cgroup, or ended before that could be opened.
     meter: Option<Meter>,
     appetite: Appetite,
@@ -51,13 +57,14 @@ struct Watched {
 
 pub(crate) struct Collector {
     host: Host,
+    tally: Tally,
     site: Site,
     cgroups: Option<Tree>,
     watched: BTreeMap<(LeaseId, u64), Watched>,
     /// As many as there are descriptors for.
     most_meters: usize,
     has_complained: bool,
-    /// Whether `/state` is out of date.
+    /// Whether `/state` and `/metrics/snapshot` are out of date.
     has_changed: bool,
     pressure: Pressure,
     told: Spare,
@@ -74,8 +81,10 @@ impl Collector {
         let most_meters = (descriptors.saturating_sub(512) / 4 * 3 / Meter::FILES) as usize;
         let (watched, told, batch, samples, buffer) = Default::default();
         let (pressure, plain_weight) = (Pressure::open(), MilliCpus::whole(1));
+        site.publish(pages::VERSION, monitoring::version());
         Self {
             host,
+            tally: Tally::default(),
             site,
             cgroups,
             watched,
@@ -130,12 +139,18 @@ impl Collector {
                     );
                 }
                 let meter = tree.filter(|_| has_room).and_then(|tree| Meter::open(tree, &watch.cgroup).ok());
-                let (entry, appetite) =
-                    (Entry::new(&watch, &self.host, seconds_since_1970()), Appetite::new(watch.needs));
+                let is_native = !crate::mesos::is_own(watch.lease);
+                let entry = is_native.then(|| Entry::of_native(&watch, &self.host, seconds_since_1970()));
+                let appetite = Appetite::new(watch.needs);
                 self.watched
                     .insert((watch.lease, watch.index), Watched { watch: *watch, entry, meter, appetite });
             }
             Sighting::Unwatch(Unwatch { lease, index }) => _ = self.watched.remove(&(lease, index)),
+            Sighting::Tenant(lease, tenant) => {
+                let Some(task) = self.watched.get_mut(&(lease, 0)) else { return };
+                task.entry = Some(Entry::of_tenant(&tenant, &task.watch, &self.host));
+            }
+            Sighting::Tally(tally) => self.tally = *tally,
             Sighting::Gone(lease) => self.watched.retain(|key, _| key.0 != lease),
             Sighting::Batch(cpus) => return self.batch = cpus,
             Sighting::Master(address) => self.host.master = address,
@@ -159,14 +174,19 @@ impl Collector {
         if std::mem::replace(&mut self.told, spare) != spare {
             home.send_blocking(Mail::Spare(spare));
         }
-        let tasks = self
-            .watched
-            .values()
-            .map(|task| (&task.watch, &task.entry, task.meter.as_ref().map(|it| &it.usage)));
-        self.site.publish(pages::STATISTICS, pages::statistics(tasks, seconds_since_1970()));
+        let tasks = Vec::from_iter(self.watched.values().filter_map(|task| {
+            Some((&task.watch, task.entry.as_ref()?, task.meter.as_ref().map(|it| &it.usage)))
+        }));
+        self.site.publish(pages::STATISTICS, pages::statistics(&tasks, seconds_since_1970()));
         if std::mem::take(&mut self.has_changed) {
-            let tasks = self.watched.values().map(|task| (&task.watch, &task.entry));
-            self.site.publish(pages::STATE, pages::state(&self.host, tasks));
+            let entries = tasks.iter().map(|task| task.1);
+            let (metrics, started) =
+                (pages::metrics(&self.host, &self.tally, entries.clone()), self.host.started);
+            // Its uptime and load go on while the collector sleeps.
+            self.site.publish_fresh(pages::METRICS, move || {
+                metrics.clone().render(seconds_since_1970() - started, kaon_runtime::metrics::system())
+            });
+            self.site.publish(pages::STATE, pages::state(&self.host, entries));
         }
     }
 

@@ -264,6 +264,7 @@ fn on_update(executor: &mut Executor, update: Update, scene: &mut Scene<'_>) -> 
         scene.tasks.record(
             key,
             kaon_mesos::notes::Update { task: task.clone(), state, uuid: uuid.clone(), status },
+            scene.time,
             scene.allotments,
         );
     }

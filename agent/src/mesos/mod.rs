@@ -1,6 +1,7 @@
 //! Runs the tasks and executors of Mesos frameworks, in their bulk leases, on the agent's first shard. They go on
 //! without a master, and the next one learns of them from here.
 
+mod census;
 mod door;
 mod executor;
 mod executors;
@@ -16,14 +17,17 @@ use http::Request;
 use kaon_mesos::State;
 use kaon_mesos::notes::{self, CALL_BYTES, Note, Unpacker};
 use kaon_runtime::{ConnId, Io, LinkError, Sender};
-use kaon_schema::message::{Allot, Join, Tunnel};
+use kaon_schema::message::{Allot, Join, Tunnel, Workplace};
 use kaon_schema::{ClaimId, Message, Resources};
 
+use self::census::{Census, View};
 pub use self::door::Peer;
 use self::executors::Executors;
+pub(crate) use self::processes::is_own;
 use self::processes::{Ending, Event, Processes};
 use self::tasks::Tasks;
 use crate::allotments::Allotments;
+use crate::collector::Sighting;
 use crate::ledger::Ledger;
 use crate::shard::Mail;
 
@@ -44,6 +48,7 @@ pub(crate) struct Host {
     tasks: Tasks,
     processes: Processes,
     executors: Executors,
+    census: Census,
     /// The connection to the master's first shard.
     gateway: Option<(ConnId, Unpacker)>,
     disk_mib: u64,
@@ -59,6 +64,7 @@ impl Host {
             tasks: Tasks::new(notes::agent_id(&join.name, join.incarnation)),
             processes: Processes::default(),
             executors: Executors::new(join.name.clone(), shard),
+            census: Census::default(),
             gateway: None,
             disk_mib,
             pressed: None,
@@ -132,13 +138,30 @@ impl Host {
         ledger: &mut Ledger,
         io: &mut Io,
     ) -> Option<Message> {
+        let Self { tasks, processes, executors, census, .. } = self;
+        match &message {
+            Message::Watch(watch) => census.on_watch(watch.lease, View { tasks, processes, executors }),
+            Message::Unwatch(unwatch) => census.on_unwatch(unwatch.lease),
+            _ => {}
+        }
         let Some(lease) = processes::lease_of(&message) else { return Some(message) };
         let event = self.processes.on_launcher_message(lease, message)?;
         self.on_event(event, ledger, io);
         None
     }
 
+    /// For the steward's answer, on its way to the launcher.
+    pub fn on_workplace(&mut self, workplace: &Workplace) {
+        self.census.on_workplace(workplace, &self.processes);
+    }
+
+    /// They must reach the collector behind what the launcher has said in this turn.
+    pub fn take_sightings(&mut self) -> Vec<Sighting> {
+        std::mem::take(&mut self.census.sightings)
+    }
+
     pub fn on_launcher_lost(&mut self, ledger: &mut Ledger, io: &mut Io) {
+        self.census.on_launcher_lost();
         self.processes.on_launcher_lost().into_iter().for_each(|event| self.on_event(event, ledger, io));
     }
 
@@ -179,7 +202,10 @@ impl Host {
         if let Some(launcher) = launcher {
             self.processes.for_launcher.drain(..).for_each(|message| io.send(launcher, message));
         }
-        [executors_due, processes_due, self.flush(io)].into_iter().flatten().min()
+        let Self { tasks, processes, executors, census, gateway, .. } = self;
+        let census_due =
+            census.step(View { tasks, processes, executors }, ledger, gateway.is_some(), io.now());
+        [executors_due, processes_due, census_due, self.flush(io)].into_iter().flatten().min()
     }
 
     fn flush(&mut self, io: &mut Io) -> Option<Instant> {

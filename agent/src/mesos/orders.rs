@@ -77,7 +77,7 @@ fn start(
     let (claims, id, needs) = (order.claims.map(ClaimId), facts.id.clone(), facts.needs.clone());
     let ticket = scene.allotments.take(claims, needs.leased());
     let has_ticket = ticket.is_some();
-    scene.tasks.add(order.framework.clone(), facts, ticket);
+    scene.tasks.add(order.framework.clone(), facts, ticket, scene.time);
     let account = scene.allotments.account(claims).filter(|_| has_ticket).ok_or_else(unleased)?.clone();
     let (Launch { framework, task: Parsed { fields: task, raw }, starts_executor, pinned, .. }, is_executor) =
         (&order, order.task.fields.executor.is_some());

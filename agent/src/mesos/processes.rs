@@ -63,8 +63,17 @@ pub(super) enum Event {
     Ended(Owner, Ending),
 }
 
+/// All who share a generation and an account have their sandboxes in one scratch folder.
+pub(super) struct Sandbox {
+    pub generation: JobId,
+    pub account: Account,
+    /// Within that.
+    pub path: String,
+}
+
 struct Entry {
     owner: Owner,
+    sandbox: Sandbox,
     /// Its own, while its files are fetched.
     next: Option<Assign>,
     revocable: Resources,
@@ -91,12 +100,25 @@ pub(super) fn lease_of(message: &Message) -> Option<LeaseId> {
         Message::Freed(it) => it.lease,
         _ => return None,
     };
-    (lease.0 & OWN_LEASE != 0).then_some(lease)
+    is_own(lease).then_some(lease)
+}
+
+/// Whether a lease is that of a framework's process.
+pub(crate) fn is_own(lease: LeaseId) -> bool {
+    lease.0 & OWN_LEASE != 0
 }
 
 impl Processes {
     pub fn is_empty(&self) -> bool {
         self.all.is_empty()
+    }
+
+    pub fn get(&self, lease: LeaseId) -> Option<(&Owner, &Sandbox)> {
+        self.all.get(&lease).map(|entry| (&entry.owner, &entry.sandbox))
+    }
+
+    pub fn oldest_generation(&self) -> Option<JobId> {
+        self.all.values().next().map(|entry| entry.sandbox.generation)
     }
 
     /// `time` is in seconds since 1970.
@@ -114,9 +136,11 @@ impl Processes {
             })
         };
         let variables = variables.iter().map(|it| &**it).chain(template.container.is_none().then_some(PATH));
+        let path = format!("{}/{:.48}.{}", owner.framework.1, owner.id.value, self.last);
+        let sandbox = Sandbox { generation: job, account: account.clone(), path };
         let template = Template {
             inherited_env: variables.filter(is_unset).flat_map(|entry| entry.bytes().chain([0])).collect(),
-            sandbox: format!("{}/{:.48}.{}", owner.framework.1, owner.id.value, self.last).into(),
+            sandbox: sandbox.path.clone().into(),
             stdout_path: Some(Word::literal("stdout")),
             stderr_path: Some(Word::literal("stderr")),
             revocable: needs.revocable.milli_cpus.0 > 0,
@@ -149,7 +173,7 @@ impl Processes {
             None => (assign(template), None),
         };
         self.run(first);
-        self.all.insert(lease, Entry { owner, next, revocable: needs.revocable, ending: None });
+        self.all.insert(lease, Entry { owner, sandbox, next, revocable: needs.revocable, ending: None });
         lease
     }
 

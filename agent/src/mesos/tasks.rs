@@ -19,6 +19,8 @@ pub(super) struct Task {
     pub framework: Arc<Framework>,
     pub facts: Arc<Facts>,
     pub state: State,
+    /// When it came to be in that, in seconds since 1970.
+    pub since: f64,
     /// Until its end.
     ticket: Option<Ticket>,
     /// Of a command.
@@ -29,6 +31,8 @@ pub(super) struct Task {
 pub(super) struct Tasks {
     pub all: BTreeMap<(Key, Id), Task>,
     pub agent: Id,
+    /// How many are in each live state, and how many have ended in each final one.
+    pub counts: BTreeMap<State, u64>,
     /// The last update's. They count up from a random number.
     uuid: u128,
     held_bytes: usize,
@@ -38,13 +42,34 @@ pub(super) struct Tasks {
 impl Tasks {
     pub fn new(agent: Id) -> Self {
         let uuid = u128::from_be_bytes(kaon_runtime::tls::random());
-        Self { all: BTreeMap::new(), agent, uuid, held_bytes: 0, notes: VecDeque::new() }
+        Self {
+            all: BTreeMap::new(),
+            agent,
+            counts: BTreeMap::new(),
+            uuid,
+            held_bytes: 0,
+            notes: VecDeque::new(),
+        }
     }
 
-    pub fn add(&mut self, framework: Arc<Framework>, facts: Facts, ticket: Option<Ticket>) -> &mut Task {
+    pub fn add(
+        &mut self,
+        framework: Arc<Framework>,
+        facts: Facts,
+        ticket: Option<Ticket>,
+        since: f64,
+    ) -> &mut Task {
+        *self.counts.entry(State::Staging).or_default() += 1;
         let (key, facts) = ((framework.key.clone(), facts.id.clone()), Arc::new(facts));
-        let task =
-            Task { framework, facts, state: State::Staging, ticket, process: None, updates: VecDeque::new() };
+        let task = Task {
+            framework,
+            facts,
+            state: State::Staging,
+            since,
+            ticket,
+            process: None,
+            updates: VecDeque::new(),
+        };
         self.all.entry(key).or_insert(task)
     }
 
@@ -100,17 +125,19 @@ impl Tasks {
             return;
         };
         let update = self.make(&framework, id, facts.executor.as_ref(), ending, timestamp);
-        self.record(key, update, allotments);
+        self.record(key, update, timestamp, allotments);
     }
 
     /// Nothing follows a final update, and none comes twice.
-    pub fn record(&mut self, key: &Key, update: Update, allotments: &mut Allotments) {
+    pub fn record(&mut self, key: &Key, update: Update, time: f64, allotments: &mut Allotments) {
         let is_open =
             |task: &&mut Task| !task.state.is_final() && task.updates.iter().all(|it| it.uuid != update.uuid);
         let Some(task) = self.all.get_mut(&(key.clone(), update.task.clone())).filter(is_open) else {
             return;
         };
-        task.state = update.state;
+        self.counts.entry(task.state).and_modify(|count| *count -= 1);
+        *self.counts.entry(update.state).or_default() += 1;
+        (task.state, task.since) = (update.state, time);
         task.ticket
             .take_if(|_| update.state.is_final())
             .into_iter()

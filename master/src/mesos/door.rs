@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::AUTHORIZATION;
 use http::{Request, StatusCode};
 use kaon_mesos::transport::Refusal;
+use kaon_runtime::http::token_in;
 
 use super::frameworks::Frameworks;
 use crate::users::{Right, User, Users};
@@ -66,16 +66,4 @@ pub(super) fn unknown() -> Refusal {
 pub(super) fn check(user: &User, right: Right) -> Result<(), Refusal> {
     let role = user.info.role;
     if right.is_given_to(role) { Ok(()) } else { Err(Refusal::forbidden(right.refusal(role))) }
-}
-
-fn token_in(authorization: &str) -> Option<String> {
-    let (scheme, rest) = authorization.split_once([' ', '='])?;
-    if !scheme.eq_ignore_ascii_case("basic") {
-        return ["bearer", "token"]
-            .iter()
-            .any(|it| scheme.eq_ignore_ascii_case(it))
-            .then(|| rest.trim().into());
-    }
-    let credentials = String::from_utf8(BASE64_STANDARD.decode(rest.trim()).ok()?).ok()?;
-    Some(credentials.rsplit_once(':')?.1.trim().into())
 }

@@ -306,6 +306,10 @@ impl Framework {
         }
     }
 
+    pub fn task_count(&self) -> usize {
+        self.tasks.all.len()
+    }
+
     pub fn activity(&self, scene: &Scene<'_>) -> Activity {
         let id_of = |agent| scene.agents.all.get(&agent).map(|it| it.id.clone()).unwrap_or_default();
         Activity {

@@ -18,6 +18,7 @@ use super::Scene;
 use super::framework::{Framework, Standing, acknowledge};
 use super::stream::{HEARTBEAT, Stream};
 use crate::allocator::{Mail, Terms, Waiting};
+use crate::metrics::FrameworksMeter;
 use crate::users::{OUTDATED, User, UserId};
 
 const MOST_FRAMEWORKS: usize = 1024;
@@ -232,7 +233,18 @@ impl Frameworks {
             self.completed.truncate(MOST_COMPLETED - 1);
             self.completed.push_front(framework.activity(scene));
         }
+        self.measure();
         self.all.values_mut().flat_map(|it| [it.stream.flush(io), it.next_deadline(now)]).flatten().min()
+    }
+
+    fn measure(&self) {
+        let FrameworksMeter { frameworks: [subscribed, away], offers, tasks } = FrameworksMeter::get();
+        let sum =
+            |count: fn(&Framework) -> usize| self.all.values().map(|it| count(it)).sum::<usize>() as i64;
+        subscribed.set(self.subscriptions.len() as i64);
+        away.set(sum(|it| matches!(it.standing, Standing::AwayUntil(_)).into()));
+        offers.set(sum(|it| it.offers.open.len()));
+        tasks.set(sum(Framework::task_count));
     }
 
     /// A new one counts as away.

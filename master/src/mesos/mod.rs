@@ -18,14 +18,14 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use http::{Request, Response};
-use kaon_mesos::State;
 use kaon_mesos::notes::{self, CALL_BYTES};
 use kaon_mesos::scheduler::{Body, Call};
 use kaon_mesos::snapshot::{self, Pages, Snapshot, Visit};
 use kaon_mesos::transport::{self, Refusal};
+use kaon_mesos::{State, monitoring};
 use kaon_runtime::{Answer, ConnId, Io, LinkError, Sender};
 use kaon_schema::AgentId;
-use kaon_schema::message::{AgentInfo, Tunnel};
+use kaon_schema::message::Tunnel;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::{Value, json};
 
@@ -308,10 +308,11 @@ impl Gateway {
         let (roster, started) = (shard.roster, self.shared.clock.1);
         let scene = self.shared.scene(shard, now);
         let agent = |(&id, agent): (&AgentId, &agents::Agent)| {
-            let info: AgentInfo = roster.info(roster.get(id)?);
+            let member = roster.get(id)?;
             Some(snapshot::Agent {
                 id: agent.id.clone(),
-                info,
+                info: roster.info(member),
+                http: monitoring::address(&member.info.http, &member.endpoint),
                 total: agent.total.clone(),
                 joined: agent.joined,
             })

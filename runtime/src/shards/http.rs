@@ -20,7 +20,7 @@ use rustls::{ServerConfig, ServerConnection};
 use super::acceptor::ACCEPT_PAUSE;
 use super::backend::{self, Stream};
 pub use super::handler::{Bearer, Handler, Visits};
-pub use super::site::Site;
+pub use super::site::{Site, token_in};
 use crate::wire::Wire;
 use crate::{GREETING_TIMEOUT, Link};
 

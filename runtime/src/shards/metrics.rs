@@ -21,6 +21,26 @@ pub fn render() -> String {
     TextEncoder::new().encode_to_string(&prometheus::gather()).expect("a string takes any text")
 }
 
+/// The host's load and memory, under the names that Mesos's monitors know.
+pub fn system() -> [(&'static str, f64); 6] {
+    // A thread's affinity would give only the cpus that it may use.
+    static CPUS: LazyLock<usize> = LazyLock::new(|| {
+        let stat = std::fs::read_to_string("/proc/stat").unwrap_or_default();
+        stat.lines().filter(|line| line.starts_with("cpu") && !line.starts_with("cpu ")).count()
+    });
+    let host = rustix::system::sysinfo();
+    let loads = host.loads.map(|load| load as f64 / f64::from(1 << 16));
+    let [total, free] = [host.totalram, host.freeram].map(|units| units as f64 * f64::from(host.mem_unit));
+    [
+        ("cpus_total", *CPUS as f64),
+        ("load_1min", loads[0]),
+        ("load_5min", loads[1]),
+        ("load_15min", loads[2]),
+        ("mem_total_bytes", total),
+        ("mem_free_bytes", free),
+    ]
+}
+
 fn registered<M: Collector + Clone + 'static>(metric: prometheus::Result<M>) -> M {
     let metric = metric.expect("its name and labels are valid");
     prometheus::register(Box::new(metric.clone())).expect("each metric is made once");

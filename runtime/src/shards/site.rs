@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{ALLOW, AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use hyper::{Method, Request, Response, StatusCode};
@@ -15,10 +16,12 @@ use crate::tls;
 #[derive(Clone, Default)]
 pub struct Site(Arc<Mutex<Content>>);
 
+type Page = Arc<dyn Fn() -> Bytes + Send + Sync>;
+
 #[derive(Default)]
 struct Content {
     readers: Vec<String>,
-    pages: BTreeMap<&'static str, Bytes>,
+    pages: BTreeMap<&'static str, Page>,
     handler: Option<Handler>,
 }
 
@@ -31,7 +34,17 @@ impl Site {
     /// Replaces a page. A request that is being answered keeps the one that it began with.
     pub fn publish(&self, paths: &[&'static str], json: Vec<u8>) {
         let json = Bytes::from(json);
-        self.content().pages.extend(paths.iter().map(|&path| (path, json.clone())));
+        self.publish_fresh(paths, move || json.clone());
+    }
+
+    /// The same for a small page that is finished at each request. `finish` must not block.
+    pub fn publish_fresh<B: Into<Bytes>>(
+        &self,
+        paths: &[&'static str],
+        finish: impl Fn() -> B + Send + Sync + 'static,
+    ) {
+        let page: Page = Arc::new(move || finish().into());
+        self.content().pages.extend(paths.iter().map(|&path| (path, page.clone())));
     }
 
     /// Sets who answers the requests that it has no page for.
@@ -41,10 +54,11 @@ impl Site {
 
     /// The request's token, if it is a reader's.
     pub(super) fn bearer<B>(&self, request: &Request<B>) -> Option<Bearer> {
-        let (scheme, token) = request.headers().get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-        let token = token.trim();
-        (scheme.eq_ignore_ascii_case("bearer") && self.content().readers.contains(&tls::fingerprint(token)))
-            .then(|| Bearer(token.into()))
+        let authorization = request.headers().get(AUTHORIZATION)?.to_str().ok()?;
+        let is_bearer = authorization.split_once(' ')?.0.eq_ignore_ascii_case("bearer");
+        let token = token_in(authorization).filter(|_| is_bearer || self.takes_basic())?;
+        let fingerprint = tls::fingerprint(&token);
+        self.content().readers.contains(&fingerprint).then_some(Bearer(token))
     }
 
     pub(super) async fn answer(
@@ -59,10 +73,10 @@ impl Site {
     }
 
     fn own_answer<B>(&self, request: &Request<B>, is_known: bool) -> Response<Bytes> {
-        let content = self.content();
         let path = percent_encoding::percent_decode_str(request.uri().path()).decode_utf8_lossy();
         let text = |status: StatusCode| Response::builder().status(status).header(CONTENT_TYPE, "text/plain");
-        let response = match content.pages.get(&*path) {
+        let page = self.content().pages.get(&*path).cloned();
+        let response = match page {
             None if !["/health", "/metrics"].contains(&&*path) => {
                 text(StatusCode::NOT_FOUND).body("there is no such page\n".into())
             }
@@ -72,18 +86,45 @@ impl Site {
                     .body("only GET is served here\n".into())
             }
             _ if path == "/health" => text(StatusCode::OK).body("ok\n".into()),
-            _ if !is_known => text(StatusCode::UNAUTHORIZED).header(WWW_AUTHENTICATE, "Bearer").body(
-                "send `Authorization: Bearer TOKEN`, with the token of the master's access.toml\n".into(),
-            ),
+            _ if !is_known => {
+                let head = text(StatusCode::UNAUTHORIZED).header(WWW_AUTHENTICATE, "Bearer");
+                let head = if self.takes_basic() {
+                    head.header(WWW_AUTHENTICATE, "Basic realm=\"kaon\"")
+                } else {
+                    head
+                };
+                head.body(
+                    "send `Authorization: Bearer TOKEN`, with the token of the master's access.toml\n".into(),
+                )
+            }
             None => Response::builder()
                 .header(CONTENT_TYPE, prometheus::TEXT_FORMAT)
                 .body(super::metrics::render().into()),
-            Some(json) => Response::builder().header(CONTENT_TYPE, "application/json").body(json.clone()),
+            Some(page) => Response::builder().header(CONTENT_TYPE, "application/json").body(page()),
         };
         response.expect("its headers are valid")
+    }
+
+    /// A browser repeats Basic credentials in requests that other sites make it send. That is harmless only with no
+    /// handler, where a request changes nothing.
+    fn takes_basic(&self) -> bool {
+        self.content().handler.is_none()
     }
 
     fn content(&self) -> MutexGuard<'_, Content> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// The token in an `Authorization` header. With Basic authentication it is the password.
+pub fn token_in(authorization: &str) -> Option<String> {
+    let (scheme, rest) = authorization.split_once([' ', '='])?;
+    if !scheme.eq_ignore_ascii_case("basic") {
+        return ["bearer", "token"]
+            .iter()
+            .any(|it| scheme.eq_ignore_ascii_case(it))
+            .then(|| rest.trim().into());
+    }
+    let credentials = String::from_utf8(BASE64_STANDARD.decode(rest.trim()).ok()?).ok()?;
+    Some(credentials.rsplit_once(':')?.1.trim().into())
 }

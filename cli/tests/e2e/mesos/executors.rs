@@ -7,7 +7,7 @@ use serde_json::json;
 use super::*;
 
 /// A task whose name tells the executor what to do.
-fn executor_task(offer: &Value, name: &str, arguments: &[&str]) -> Value {
+pub(super) fn executor_task(offer: &Value, name: &str, arguments: &[&str]) -> Value {
     let arguments = [&["python3", "-c", include_str!("executor.py")], arguments].concat();
     let command = json!({"shell": false, "value": "python3", "arguments": arguments});
     let mut task = task(offer, name, &[("cpus", 0.5), ("gpus", 0.0)]);

@@ -1,0 +1,127 @@
+//! What the master's pages for monitoring and an agent's have in common. Their ids are bare strings.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use kaon_schema::message::Endpoint;
+use serde::Serialize;
+
+use crate::bag::Summary;
+use crate::notes::Facts;
+use crate::{Bag, State, VERSION};
+
+/// `/version`, which also says which kaon this is.
+pub fn version() -> Vec<u8> {
+    serde_json::json!({"version": VERSION, "kaon_version": env!("CARGO_PKG_VERSION")}).to_string().into()
+}
+
+/// Where others reach an agent's HTTP port, as `HOST:PORT`. One that is on every interface is on its endpoint's host.
+pub fn address(http: &str, endpoint: &Endpoint) -> String {
+    let everywhere = http.parse::<SocketAddr>().ok().filter(|it| it.ip().is_unspecified());
+    let host = endpoint.addresses.first().and_then(|it| it.rsplit_once(':'));
+    everywhere.zip(host).map_or(http.into(), |(bound, (host, _))| format!("{host}:{}", bound.port()))
+}
+
+/// The `pid` of the agent at that address.
+pub fn pid(address: &str) -> String {
+    format!("slave(1)@{address}")
+}
+
+/// An agent's `attributes`, from its labels.
+pub fn attributes(labels: &[String]) -> BTreeMap<&str, &str> {
+    labels.iter().filter_map(|label| label.split_once('=')).collect()
+}
+
+#[derive(Serialize)]
+pub struct Task<'a> {
+    id: &'a str,
+    name: &'a str,
+    framework_id: &'a str,
+    executor_id: &'a str,
+    slave_id: &'a str,
+    state: State,
+    resources: Summary<'a>,
+    /// Only the latest is kept.
+    statuses: [Status; 1],
+}
+
+#[derive(Serialize)]
+struct Status {
+    state: State,
+    timestamp: f64,
+}
+
+impl<'a> Task<'a> {
+    /// It has been in `state` since that many seconds after 1970.
+    pub fn new(facts: &'a Facts, framework_id: &'a str, slave_id: &'a str, state: State, since: f64) -> Self {
+        Self {
+            id: &facts.id.value,
+            name: &facts.name,
+            framework_id,
+            executor_id: facts.executor.as_ref().map_or("", |id| &id.value),
+            slave_id,
+            state,
+            resources: facts.needs.summary(),
+            statuses: [Status { state, timestamp: since }],
+        }
+    }
+}
+
+/// `/metrics/snapshot`.
+#[derive(Clone)]
+pub struct Metrics {
+    /// `master` or `slave`.
+    daemon: &'static str,
+    figures: BTreeMap<String, f64>,
+}
+
+impl Metrics {
+    /// `tasks` says how many are in a live state, and how many have ended in a final one.
+    pub fn new(daemon: &'static str, total: &Bag, used: &Bag, tasks: impl Fn(State) -> u64) -> Self {
+        let mut metrics = Self { daemon, figures: BTreeMap::new() };
+        let used = BTreeMap::from_iter(used.summary().scalars());
+        for (name, total) in total.summary().scalars() {
+            let used = used.get(&name).copied().unwrap_or_default();
+            let part = if total > 0.0 { used / total } else { 0.0 };
+            for (kind, figure) in [("total", total), ("used", used), ("percent", part)] {
+                metrics.set(&format!("{name}_{kind}"), figure);
+            }
+        }
+        for (state, word) in State::COUNTED {
+            metrics.set(&format!("tasks_{word}"), tasks(state) as f64);
+        }
+        metrics
+    }
+
+    pub fn set(&mut self, name: &str, figure: f64) {
+        self.figures.insert(format!("{}/{name}", self.daemon), figure);
+    }
+
+    /// With the figures that change all the time.
+    pub fn render(
+        mut self,
+        uptime_secs: f64,
+        system: impl IntoIterator<Item = (&'static str, f64)>,
+    ) -> Vec<u8> {
+        self.set("uptime_secs", uptime_secs.max(0.0));
+        self.figures.extend(system.into_iter().map(|(name, figure)| (format!("system/{name}"), figure)));
+        serde_json::to_vec(&self.figures).expect("it is plain data")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_on_every_interface_is_shown_at_the_host_that_its_agent_advertises() {
+        for (http, advertised, shown) in [
+            ("0.0.0.0:5051", "node-1:7", "node-1:5051"),
+            ("[::]:5051", "[2001:db8::1]:7", "[2001:db8::1]:5051"),
+            ("127.0.0.1:5051", "node-1:7", "127.0.0.1:5051"),
+        ] {
+            let endpoint = Endpoint { addresses: vec![advertised.into()], ..Endpoint::default() };
+            assert_eq!(address(http, &endpoint), shown);
+        }
+    }
+}
