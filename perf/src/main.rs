@@ -15,6 +15,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use bpaf::Bpaf;
 
+use crate::benchmarks::guests;
 use crate::report::Report;
 
 /// Runs kaon's benchmarks against their floors and peers.
@@ -33,6 +34,9 @@ struct Settings {
     /// The interpreter that has kaon, NumPy, Ray, Dask or HyperQueue installed
     #[bpaf(long, argument("FILE"), fallback("python3".into()))]
     python: OsString,
+    /// The interpreter that has pymesos installed [default: that of --python]
+    #[bpaf(long, argument("FILE"))]
+    mesos_python: Option<OsString>,
     /// The binary to measure [default: the one beside this program]
     #[bpaf(long, argument("FILE"), fallback_with(|| std::env::current_exe().map(|exe| exe.with_file_name("kaon"))))]
     kaon: PathBuf,
@@ -43,7 +47,8 @@ struct Settings {
     #[bpaf(long, argument("FILE"))]
     flamegraph: Option<PathBuf>,
     /// Which to run: call, echo, flood, single, refill, cold, scheduling, reconcile, submit, restart, flat,
-    /// container, density, scrape, revocable, tracing, epoll, change, memory, idle, syscalls, bench [default: all]
+    /// container, density, scrape, revocable, mesos-echo, mesos-offer, mesos-launch, mesos-executor,
+    /// mesos-reconcile, tracing, epoll, change, memory, idle, syscalls, bench [default: all]
     #[bpaf(positional("BENCHMARK"))]
     names: Vec<String>,
 }
@@ -54,6 +59,8 @@ fn main() -> Result<()> {
         Some(benchmarks::EXECUTOR) => Ok(kaon_client::executor::serve(Ok::<_, String>)?),
         Some(benchmarks::SERVER) => benchmarks::serve(),
         Some(benchmarks::SPINNER) => benchmarks::spin(),
+        Some(guests::STAMPER) => guests::stamp(),
+        Some(guests::EXECUTOR) => guests::execute(),
         _ => measure(&settings().run()),
     }
 }

@@ -1,10 +1,13 @@
 //! An agent that speaks the real protocol over the real wire, and reports success without spawning anything.
-//! A task whose command is `sleep` never ends.
+//! A task whose command is `sleep` never ends, nor does a framework's.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use kaon_mesos::notes::{self, Launch, Note, Order, Unpacker, Update};
+use kaon_mesos::{Source, State, Status};
 use kaon_runtime::{Access, Link, LinkError};
 use kaon_schema::message::{Freed, Heartbeat, Join, Leased, Reports, Returned, Tasks};
 use kaon_schema::{Message, MilliCpus, Report, Resources};
@@ -35,6 +38,7 @@ pub(crate) fn time_heartbeats(access: &Access, interval: Duration, is_over: &Ato
 fn serve(mut link: Link) -> Result<(), LinkError> {
     const HEARTBEAT: Duration = Duration::from_secs(1);
     let (mut leases, mut assigned) = (HashMap::new(), HashMap::new());
+    let mut unpacker = Unpacker::default();
     loop {
         match link.receive(Some(Instant::now() + HEARTBEAT)) {
             Err(LinkError::Silent) => link.send(Heartbeat {}),
@@ -76,7 +80,42 @@ fn serve(mut link: Link) -> Result<(), LinkError> {
             Ok(Message::TakeBack(ask)) => {
                 link.send(Returned { lease: ask.lease, claim: leases[&ask.lease].1, indexes: Vec::new() })
             }
+            Ok(Message::Allot(order)) if order.more != Resources::NONE => {
+                tell(&mut link, [Note::Leased { claim: order.claim.0, more: order.more.into() }].into());
+            }
+            Ok(Message::Tunnel(tunnel)) => {
+                let orders = unpacker.take(tunnel).map_err(LinkError::Dropped)?.into_iter();
+                let answer = |order| if let Order::Launch(it) = order { Some(running(&it)) } else { None };
+                tell(&mut link, orders.filter_map(answer).collect());
+            }
             Ok(_) => {}
         }
     }
+}
+
+fn tell(link: &mut Link, mut notes: VecDeque<Note>) {
+    while !notes.is_empty() {
+        notes::pack(&mut notes).into_iter().for_each(|tunnel| link.send(tunnel));
+    }
+}
+
+fn running(Launch { framework, task, .. }: &Launch) -> Note {
+    // An update is told only from the others of its task.
+    const UUID: &str = "AAAAAAAAAAAAAAAAAAAAAA==";
+    let (task_id, state) = (&task.fields.task_id, State::Running);
+    let status = kaon_mesos::raw(&Status {
+        task_id,
+        state,
+        source: Source::Executor,
+        reason: None,
+        message: "",
+        agent_id: Some(&task.fields.agent_id),
+        executor_id: Some(task_id),
+        uuid: Some(UUID),
+        timestamp: 0.0,
+    });
+    Note::Update(
+        framework.key.clone(),
+        Arc::new(Update { task: task_id.clone(), state, uuid: UUID.into(), status }),
+    )
 }

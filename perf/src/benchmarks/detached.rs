@@ -1,6 +1,7 @@
 //! What durability costs, and how fast a master accounts for very many tasks.
 
 use std::io::Write;
+use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -16,6 +17,8 @@ use crate::measure::{Subject, interleave, time, time_command};
 use crate::report::{Bound, Report, Unit};
 
 const MILLION: u64 = 1_000_000;
+/// The light ones whose tasks are reconciled.
+pub(super) const AGENTS: usize = 100;
 
 fn counted(command: &[&str], count: u64) -> Job {
     let mut job = Job::new(command);
@@ -29,8 +32,33 @@ fn run_to_end(jobs: &mut Jobs, count: u64) -> Result<JobId> {
     Ok(job)
 }
 
+/// Does `work` while one more agent times a heartbeat each millisecond.
+pub(super) fn with_heartbeats<T>(cluster: &Cluster, work: impl FnOnce() -> T) -> (T, Samples) {
+    let (is_over, mut samples) = (AtomicBool::new(false), Samples::default());
+    std::thread::scope(|scope| {
+        let beats = scope.spawn(|| cluster.time_heartbeats(Duration::from_millis(1), &is_over));
+        let done = std::panic::catch_unwind(AssertUnwindSafe(work));
+        is_over.store(true, Ordering::Relaxed);
+        samples.add_round(beats.join().expect("it doesn't panic"));
+        (done.unwrap_or_else(|panic| std::panic::resume_unwind(panic)), samples)
+    })
+}
+
+pub(super) fn judge_heartbeats(cluster: &Cluster, beats: &Samples, report: &mut Report) -> Result<()> {
+    report.row("a heartbeat meanwhile", Unit::Nanoseconds, beats);
+    report.target(
+        "the latest heartbeat",
+        Unit::Nanoseconds,
+        beats.percentile(100.0) as f64,
+        Bound::AtMost(10e6),
+    );
+    let agents = cluster.client().agents()?;
+    let up = agents.iter().filter(|it| it.state == AgentState::Up && it.name.starts_with("light")).count();
+    report.target("agents lost", Unit::Count, (AGENTS - up) as f64, Bound::AtMost(0.0));
+    Ok(())
+}
+
 pub fn reconcile(settings: &Settings, report: &mut Report) -> Result<()> {
-    const AGENTS: usize = 100;
     let mut medians = Vec::new();
     for (count, labels) in [
         (100_000, ["explicit, 100,000", "implicit, 100,000"]),
@@ -56,31 +84,10 @@ pub fn reconcile(settings: &Settings, report: &mut Report) -> Result<()> {
             Subject::timed(labels[0], 1, || check(explicit.tasks(job, &indexes)?)),
             Subject::timed(labels[1], 1, || check(implicit.running(None)?)),
         ];
-        let is_over = AtomicBool::new(false);
-        let (found, beats) = std::thread::scope(|scope| {
-            let beats = scope.spawn(|| cluster.time_heartbeats(Duration::from_millis(1), &is_over));
-            let found = interleave(settings.rounds, subjects, report);
-            is_over.store(true, Ordering::Relaxed);
-            (found, beats.join().expect("it doesn't panic"))
-        });
+        let (found, beats) = with_heartbeats(&cluster, || interleave(settings.rounds, subjects, report));
         medians.push(Vec::from_iter(found?.iter().map(|(_, samples)| samples.percentile(50.0) as f64)));
         if count == MILLION {
-            let mut samples = Samples::default();
-            samples.add_round(beats);
-            report.row("a heartbeat meanwhile", Unit::Nanoseconds, &samples);
-            report.target(
-                "the latest heartbeat",
-                Unit::Nanoseconds,
-                samples.percentile(100.0) as f64,
-                Bound::AtMost(10e6),
-            );
-            let up = cluster
-                .client()
-                .agents()?
-                .iter()
-                .filter(|it| it.state == AgentState::Up && it.name.starts_with("light"))
-                .count();
-            report.target("agents lost", Unit::Count, (AGENTS - up) as f64, Bound::AtMost(0.0));
+            judge_heartbeats(&cluster, &beats, report)?;
         }
     }
     for (at, kind) in ["explicit", "implicit"].into_iter().enumerate() {

@@ -13,7 +13,7 @@ use crate::floor::Floor;
 use crate::measure::{Subject, fastest, interleave, run_job, time_command};
 use crate::report::{Bound, Report, Unit};
 
-const REPEATS: usize = 200;
+pub(super) const REPEATS: usize = 200;
 
 pub(super) fn bare_spawns(floor: &Floor) -> [Subject<'_>; 2] {
     [

@@ -7,6 +7,7 @@ mod detached;
 mod footprint;
 mod graphs;
 mod latency;
+mod mesos;
 mod revocable;
 mod sharing;
 mod syscalls;
@@ -18,6 +19,7 @@ use anyhow::Result;
 
 pub use self::bench::{SPINNER, spin};
 pub use self::calls::EXECUTOR;
+pub use self::mesos::guests;
 pub use self::revocable::{SERVER, serve};
 use crate::Settings;
 use crate::peers::Peer;
@@ -113,6 +115,31 @@ pub const ALL: &[Benchmark] = &[
         name: "weights",
         about: "two users with weights 1 and 3, both flooding",
         run: sharing::weights,
+    },
+    Benchmark {
+        name: "mesos-echo",
+        about: "1,000 × echo hello world from a pymesos framework, 3 agents × 4 cpus",
+        run: mesos::echo,
+    },
+    Benchmark {
+        name: "mesos-offer",
+        about: "from a task's end to the offer of its cpu, on an agent of one cpu",
+        run: mesos::offer,
+    },
+    Benchmark {
+        name: "mesos-launch",
+        about: "one /bin/true at a time, from ACCEPT to TASK_RUNNING",
+        run: mesos::launch,
+    },
+    Benchmark {
+        name: "mesos-executor",
+        about: "one no-op task at a time on a custom executor, from ACCEPT to TASK_FINISHED",
+        run: mesos::executor,
+    },
+    Benchmark {
+        name: "mesos-reconcile",
+        about: "a framework's 100,000 running tasks, on 100 light agents",
+        run: mesos::reconcile,
     },
     Benchmark {
         name: "tracing",

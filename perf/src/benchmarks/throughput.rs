@@ -14,6 +14,19 @@ use crate::report::{Bound, Report, Unit};
 use crate::{Settings, peers};
 
 const SLOTS: usize = 12;
+pub(super) const ECHO: &[&str] = &["echo", "hello", "world"];
+pub(super) const ECHOES: u64 = 1000;
+
+pub(super) fn floors(floor: &Floor, count: u64, bytes: u64) -> [Subject<'_>; 2] {
+    let check = move |printed: u64| -> Result<()> {
+        ensure!(printed == bytes, "the floor printed {printed} bytes");
+        Ok(())
+    };
+    [
+        Subject::timed("floor, a thread per slot", 1, move || check(floor.run_on_threads(count, SLOTS)?)),
+        Subject::timed("floor, one thread", 1, move || check(floor.run_on_one_thread(count, SLOTS)?)),
+    ]
+}
 
 /// kaon, the two floors, and then xargs and GNU parallel.
 fn contenders<'a>(
@@ -24,17 +37,14 @@ fn contenders<'a>(
     count: u64,
     bytes: u64,
 ) -> Vec<Subject<'a>> {
-    let check = move |printed: u64| -> Result<()> {
-        ensure!(printed == bytes, "the floor printed {printed} bytes");
-        Ok(())
-    };
     kaon.args(["--count", &count.to_string(), "--"]).args(command);
     let mut xargs = peers::xargs(SLOTS, command);
     let parallel = peers::parallel(SLOTS, command).filter(|_| !settings.no_peers);
+    let [threads, one_thread] = floors(floor, count, bytes);
     let mut subjects = vec![
         Subject::new("kaon run", move || time_command(&mut kaon, 0, bytes)),
-        Subject::timed("floor, a thread per slot", 1, move || check(floor.run_on_threads(count, SLOTS)?)),
-        Subject::timed("floor, one thread", 1, move || check(floor.run_on_one_thread(count, SLOTS)?)),
+        threads,
+        one_thread,
         Subject::new("xargs -P", move || time_command(&mut xargs, count, bytes)),
     ];
     subjects.extend(
@@ -45,8 +55,6 @@ fn contenders<'a>(
 }
 
 pub fn echo(settings: &Settings, report: &mut Report) -> Result<()> {
-    const ECHO: &[&str] = &["echo", "hello", "world"];
-    const COUNT: u64 = 1000;
     let mut cluster = Cluster::start(&settings.kaon, &[]);
     ["a", "b", "c"].into_iter().for_each(|name| cluster.add_agent(name, &["--cpus", "4"]));
     let (floor, peers) = (Floor::new(ECHO)?, super::peers(settings, report));
@@ -55,11 +63,11 @@ pub fn echo(settings: &Settings, report: &mut Report) -> Result<()> {
         cluster.kaon(&["run"]),
         &floor,
         ECHO,
-        COUNT,
-        COUNT * "hello world\n".len() as u64,
+        ECHOES,
+        ECHOES * "hello world\n".len() as u64,
     );
     subjects.extend(
-        peers.iter().map(|peer| Subject::new(peer.label, || peer.time([3, 4], COUNT, 1, ECHO)).slow()),
+        peers.iter().map(|peer| Subject::new(peer.label, || peer.time([3, 4], ECHOES, 1, ECHO)).slow()),
     );
     let found = interleave(settings.rounds, subjects, report)?;
     let kaon = &found[0].1;

@@ -1,0 +1,274 @@
+//! How fast Mesos frameworks go. The daemons talk over TLS.
+
+pub mod guests;
+
+use std::cell::RefCell;
+use std::ffi::OsStr;
+use std::io::{Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use kaon_bench::Samples;
+use kaon_testbed::Cluster;
+use kaon_testbed::mesos::{SCHEDULER, Scheduler, call, resources, scalar, task};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::TRUE;
+use super::detached::{AGENTS, judge_heartbeats, with_heartbeats};
+use super::latency::{REPEATS, bare_spawns};
+use super::throughput::{ECHO, ECHOES, floors};
+use crate::Settings;
+use crate::floor::Floor;
+use crate::measure::{Subject, fastest, interleave, time, time_command};
+use crate::report::{Bound, Report, Unit};
+
+const FRAMEWORK: &str = include_str!("../../../../examples/mesos_framework.py");
+const MESOS: [&str; 2] = ["--mesos", "127.0.0.1:0"];
+
+/// A scheduler that runs one task of one cpu at a time.
+struct Single {
+    scheduler: Scheduler,
+    /// Of that cpu.
+    offer: Value,
+    launched: u64,
+    _cluster: Cluster,
+}
+
+impl Single {
+    fn start(settings: &Settings, cpus: &str) -> Self {
+        let mut cluster = Cluster::start(&settings.kaon, &MESOS);
+        cluster.add_agent("a", &["--cpus", cpus]);
+        let mut scheduler = Scheduler::start(&cluster, json!({}));
+        Self { offer: scheduler.offer(), scheduler, launched: 0, _cluster: cluster }
+    }
+
+    /// Launches a task with these further fields, and says when it began to accept the offer.
+    fn launch(&mut self, fields: &[(&str, Value)]) -> Instant {
+        self.launched += 1;
+        let mut task = task(&self.offer, &self.launched.to_string(), &[("cpus", 1.0), ("mem", 32.0)]);
+        fields.iter().for_each(|(name, value)| task[name] = value.clone());
+        let began = Instant::now();
+        self.scheduler.launch(&self.offer, &[task], 0.0);
+        began
+    }
+
+    /// Says when the next update came, which it has then acknowledged.
+    fn expect(&mut self, state: &str) -> Result<Instant> {
+        let (status, came) = (self.scheduler.unacknowledged(), Instant::now());
+        ensure!(status["state"] == state, "this is not {state}: {status}");
+        self.scheduler.acknowledge(&status);
+        Ok(came)
+    }
+
+    fn await_offer(&mut self) {
+        self.offer = self.scheduler.offer();
+    }
+}
+
+fn command(argv: &[&str]) -> Value {
+    json!({"shell": false, "value": argv[0], "arguments": argv})
+}
+
+fn own_program() -> Result<String> {
+    Ok(std::env::current_exe()?.to_str().context("this program's path is not UTF-8")?.into())
+}
+
+fn repeated<'a>(label: &'static str, mut once: impl FnMut() -> Result<u64> + 'a) -> Subject<'a> {
+    Subject::new(label, move || (0..REPEATS).map(|_| once()).collect())
+}
+
+fn median(samples: &Samples) -> f64 {
+    samples.percentile(50.0) as f64
+}
+
+pub fn echo(settings: &Settings, report: &mut Report) -> Result<()> {
+    let python: &OsStr = settings.mesos_python.as_ref().unwrap_or(&settings.python);
+    if !Command::new(python).args(["-c", "import pymesos"]).output().is_ok_and(|ran| ran.status.success()) {
+        report.notes.push("it is left out: give --mesos-python an interpreter that has pymesos".into());
+        return Ok(());
+    }
+    let mut cluster = Cluster::start(&settings.kaon, &MESOS);
+    ["a", "b", "c"].into_iter().for_each(|name| cluster.add_agent(name, &["--cpus", "4"]));
+    let (floor, mut framework) = (Floor::new(ECHO)?, Command::new(python));
+    framework.args(["-c", FRAMEWORK, &cluster.mesos_address(), &ECHOES.to_string()]).args(ECHO);
+    framework.env("MESOS_SECRET", cluster.load_access().token);
+    let said = format!("{ECHOES} of {ECHOES} tasks finished\n").len() as u64;
+    let mut subjects = vec![Subject::new("pymesos, exec to exit", || time_command(&mut framework, 0, said))];
+    subjects.extend(floors(&floor, ECHOES, ECHOES * "hello world\n".len() as u64));
+    let found = interleave(settings.rounds, subjects, report)?;
+    report.target("p50", Unit::Nanoseconds, median(&found[0].1), Bound::AtMost(2e9));
+    report
+        .notes
+        .push(format!("pymesos / the faster floor: {:.3}×", found[0].1.ratio_to(fastest(&found[1..])).value));
+    Ok(())
+}
+
+/// The end is the task's last instruction, so the kernel's clearing away of its process counts too. The floor is that alone.
+pub fn offer(settings: &Settings, report: &mut Report) -> Result<()> {
+    let (mut single, dir, program) = (Single::start(settings, "1"), tempfile::tempdir()?, own_program()?);
+    let path = dir.path().join("socket").display().to_string();
+    let (listener, argv) = (UnixListener::bind(&path)?, [&program, guests::STAMPER, &path]);
+    let release = || {
+        let (mut socket, _) = listener.accept()?;
+        socket.write_all(&[0]).map(|()| socket)
+    };
+    let since_stamp = |mut socket: UnixStream| {
+        let (now, mut stamp) = (guests::clock_ns(), [0; 8]);
+        socket.read_exact(&mut stamp)?;
+        now.checked_sub(u64::from_le_bytes(stamp)).context("the task had not ended")
+    };
+    let offered = || {
+        single.launch(&[("command", command(&argv))]);
+        single.expect("TASK_RUNNING")?;
+        let socket = release()?;
+        single.await_offer();
+        let took = since_stamp(socket)?;
+        single.expect("TASK_FINISHED").map(|_| took)
+    };
+    let reaped = || {
+        let mut child = Command::new(argv[0]).args(&argv[1..]).env_clear().spawn()?;
+        let socket = release();
+        child.wait()?;
+        since_stamp(socket?)
+    };
+    let subjects = vec![repeated("end to offer", offered), repeated("floor, end to a parent's wait", reaped)];
+    let found = interleave(settings.rounds, subjects, report)?;
+    report.target("p50", Unit::Nanoseconds, median(&found[0].1), Bound::AtMost(300e3));
+    report.notes.push(format!("over the floor: {:.1} µs", (median(&found[0].1) - median(&found[1].1)) / 1e3));
+    Ok(())
+}
+
+pub fn launch(settings: &Settings, report: &mut Report) -> Result<()> {
+    let (mut single, floor) = (Single::start(settings, "1"), Floor::new(TRUE)?);
+    let running = || {
+        let began = single.launch(&[("command", command(TRUE))]);
+        let took = single.expect("TASK_RUNNING")? - began;
+        single.expect("TASK_FINISHED")?;
+        single.await_offer();
+        Ok(took.as_nanos() as u64)
+    };
+    let spawned = || {
+        let (mut command, mut child) = (Command::new(TRUE[0]), None);
+        let took = time(|| Ok(command.spawn().map(|it| child = Some(it))?))?;
+        child.map(|mut it| it.wait()).transpose()?;
+        Ok(took)
+    };
+    let mut subjects =
+        vec![repeated("ACCEPT to TASK_RUNNING", running), repeated("posix_spawn, without the wait", spawned)];
+    subjects.extend(bare_spawns(&floor));
+    let found = interleave(settings.rounds, subjects, report)?;
+    let over = |floor| median(&found[0].1) - median(floor);
+    report.target(
+        "over the faster floor",
+        Unit::Nanoseconds,
+        over(fastest(&found[2..])),
+        Bound::AtMost(500e3),
+    );
+    report.notes.push(format!("over posix_spawn without the wait: {:.1} µs", over(&found[1].1) / 1e3));
+    Ok(())
+}
+
+/// What the scheduler and the executor spend themselves is small, and is left in.
+pub fn executor(settings: &Settings, report: &mut Report) -> Result<()> {
+    let single = RefCell::new(Single::start(settings, "2"));
+    let command = command(&[&own_program()?, guests::EXECUTOR]);
+    let executor =
+        json!({"executor_id": {"value": "e"}, "command": command, "resources": resources(&[("cpus", 1.0)])});
+    let run = |states: &str| {
+        let mut single = single.borrow_mut();
+        let began = single.launch(&[("name", states.into()), ("executor", executor.clone())]);
+        let ended = states.split(' ').try_fold(began, |_, state| single.expect(state))?;
+        single.await_offer();
+        Ok((ended - began).as_nanos() as u64)
+    };
+    run("TASK_FINISHED")?;
+    let subjects = vec![
+        repeated("with TASK_FINISHED alone", || run("TASK_FINISHED")),
+        repeated("with TASK_RUNNING first", || run("TASK_RUNNING TASK_FINISHED")),
+    ];
+    for (label, samples) in interleave(settings.rounds, subjects, report)? {
+        report.target(label, Unit::Nanoseconds, median(&samples), Bound::AtMost(300e3));
+    }
+    Ok(())
+}
+
+/// What a scheduler needs of an event, to bring its table up to date.
+#[derive(Deserialize)]
+struct Event<'a> {
+    #[serde(borrow)]
+    update: Option<Update<'a>>,
+}
+
+#[derive(Deserialize)]
+struct Update<'a> {
+    #[serde(borrow)]
+    status: Status<'a>,
+}
+
+#[derive(Deserialize)]
+struct Status<'a> {
+    task_id: Id<'a>,
+    state: &'a str,
+}
+
+#[derive(Deserialize)]
+struct Id<'a> {
+    value: &'a str,
+}
+
+pub fn reconcile(settings: &Settings, report: &mut Report) -> Result<()> {
+    const COUNT: usize = 100_000;
+    let cluster = Cluster::start(&settings.kaon, &[&MESOS[..], &["--shards", "1"]].concat());
+    cluster.add_light_agents(AGENTS, (COUNT / AGENTS) as u32);
+    let (mut scheduler, mut agents) = (Scheduler::start(&cluster, json!({})), Vec::new());
+    while agents.len() < COUNT {
+        let offer = scheduler.offer();
+        let sleeper = |number: usize| {
+            let mut task = task(&offer, &number.to_string(), &[("cpus", 1.0)]);
+            task["command"] = command(&["sleep"]);
+            task
+        };
+        let tasks = Vec::from_iter((agents.len()..).take(scalar(&offer, "cpus") as usize).map(sleeper));
+        scheduler.launch(&offer, &tasks, 0.0);
+        for _ in tasks {
+            let mut status = scheduler.update();
+            ensure!(status["state"] == "TASK_RUNNING", "a task doesn't run: {status}");
+            agents.push(status["agent_id"].take());
+        }
+    }
+    // In no order, as a framework's own table would have them.
+    let scattered = (0..COUNT).map(|at| at * 7919 % COUNT);
+    let named = scattered.map(|at| json!({"task_id": {"value": at.to_string()}, "agent_id": agents[at]}));
+    let [explicit, implicit] = [named.collect(), Vec::new()].map(|tasks| {
+        let mut call = call("RECONCILE", json!({"tasks": tasks}));
+        call["framework_id"] = scheduler.id.clone();
+        call.to_string()
+    });
+    let scheduler = RefCell::new(scheduler);
+    let ask = |body: &str| {
+        let Scheduler { calls, events, headers, .. } = &mut *scheduler.borrow_mut();
+        let reply = calls.ask(SCHEDULER, &Vec::from_iter(headers.iter().map(String::as_str)), body);
+        ensure!(reply.status == 202, "{reply:?}");
+        let (mut is_known, mut left) = (vec![false; COUNT], COUNT);
+        while left > 0 {
+            let record = events.record().context("the stream ended")?;
+            let Some(Update { status }) = serde_json::from_slice::<Event>(&record)?.update else { continue };
+            let was_known = std::mem::replace(&mut is_known[status.task_id.value.parse::<usize>()?], true);
+            ensure!(status.state == "TASK_RUNNING" && !was_known, "{}", String::from_utf8_lossy(&record));
+            left -= 1;
+        }
+        Ok(())
+    };
+    let subjects = vec![
+        Subject::timed("explicit", 1, || ask(&explicit)),
+        Subject::timed("implicit", 1, || ask(&implicit)),
+    ];
+    let (found, beats) = with_heartbeats(&cluster, || interleave(settings.rounds, subjects, report));
+    for (label, samples) in found? {
+        report.target(label, Unit::Nanoseconds, median(&samples), Bound::AtMost(500e6));
+    }
+    judge_heartbeats(&cluster, &beats, report)
+}
