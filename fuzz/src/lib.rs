@@ -199,11 +199,13 @@ pub fn samples() -> Vec<Message> {
     let supervision = Supervision {
         name: "a".into(),
         version: 1,
-        checks: Vec::new(),
         backoff_us: 99_999,
         longest_backoff_us: 99_999,
+        is_app: true,
+        ..Supervision::default()
     };
     let service = Arc::new(Template { service: Some(supervision), ..(*template(false)).clone() });
+    let run = EndRun { lease, index: 1, attempt: 2 };
     let instance = |&state| Instance {
         service: job,
         version: 1,
@@ -217,7 +219,7 @@ pub fn samples() -> Vec<Message> {
     all.extend(
         ServiceVerb::ALL
             .iter()
-            .map(|&verb| ControlService { name: "a".into(), verb, instances: 1, version: 1 }.into()),
+            .map(|&verb| ControlService { name: "a".into(), verb, instances: 1, version: 1, runs: vec![run.clone()] }.into()),
     );
     let with_gpu = Resources { named: Named::new([("gpu".parse().unwrap(), 1)]).unwrap(), ..CPU };
     // Every connection is the admin's, so only that user's quota and account bear on any claim.
@@ -235,7 +237,8 @@ pub fn samples() -> Vec<Message> {
         all.push(Resize { account, recall, ..order }.into());
     }
     all.extend::<[Message; _]>([
-        ApplyService { template: service.clone(), needs: CPU, instances: Some(2), stops_first: true }.into(),
+        ApplyService { template: service.clone(), needs: CPU, instances: Some(2), stops_first: true, one_per_agent: true, ..ApplyService::default() }.into(),
+        run.into(),
         Assign { lease, job, template: service, durable: false }.into(),
         Resize {
             lease,

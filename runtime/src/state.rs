@@ -83,6 +83,11 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, FileError> {
     bytes_of(path).and_then(|bytes| parse(&bytes)).map_err(|fault| fault.at(path))
 }
 
+/// Reads a file that a person wrote, however they saved it.
+pub fn read_text(path: &Path) -> Result<String, FileError> {
+    bytes_of(path).and_then(|bytes| decode(&bytes)).map_err(|fault| fault.at(path))
+}
+
 /// A key at the top of a file.
 #[allow(missing_docs)]
 pub struct Entry {
@@ -93,7 +98,7 @@ pub struct Entry {
 
 /// Reads a file that a person wrote, in its own order.
 pub fn read_entries(path: &Path) -> Result<Vec<Entry>, FileError> {
-    let text = bytes_of(path).and_then(|bytes| decode(&bytes)).map_err(|fault| fault.at(path))?;
+    let text = read_text(path)?;
     let table: BTreeMap<toml::Spanned<String>, toml::Value> = from_toml(&text).map_err(|it| it.at(path))?;
     let mut entries = Vec::from_iter(table.into_iter().map(|(key, value)| Entry {
         line: line_at(&text, key.span().start),
@@ -113,15 +118,19 @@ fn bytes_of(path: &Path) -> Result<Vec<u8>, FileFault> {
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FileFault> {
+    parse_text(&decode(bytes)?)
+}
+
+/// What [`read`] makes of a file's text.
+pub fn parse_text<T: DeserializeOwned>(text: &str) -> Result<T, FileFault> {
     #[derive(Deserialize)]
     struct Header {
         version: Option<u32>,
     }
 
-    let text = decode(bytes)?;
-    match from_toml::<Header>(&text)?.version {
+    match from_toml::<Header>(text)?.version {
         Some(version) if version > FORMAT => Err(FileFault::Newer(version)),
-        _ => from_toml(&text),
+        _ => from_toml(text),
     }
 }
 

@@ -1355,15 +1355,16 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Role {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_SERVICE_VERB: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_SERVICE_VERB: u8 = 4;
+pub const ENUM_MAX_SERVICE_VERB: u8 = 5;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_SERVICE_VERB: [ServiceVerb; 5] = [
+pub const ENUM_VALUES_SERVICE_VERB: [ServiceVerb; 6] = [
   ServiceVerb::Scale,
   ServiceVerb::Restart,
   ServiceVerb::Stop,
   ServiceVerb::Resume,
   ServiceVerb::Remove,
+  ServiceVerb::EndRuns,
 ];
 
 /// What to do with a service.
@@ -1377,15 +1378,17 @@ impl ServiceVerb {
   pub const Stop: Self = Self(2);
   pub const Resume: Self = Self(3);
   pub const Remove: Self = Self(4);
+  pub const EndRuns: Self = Self(5);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 4;
+  pub const ENUM_MAX: u8 = 5;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Scale,
     Self::Restart,
     Self::Stop,
     Self::Resume,
     Self::Remove,
+    Self::EndRuns,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1395,6 +1398,7 @@ impl ServiceVerb {
       Self::Stop => Some("Stop"),
       Self::Resume => Some("Resume"),
       Self::Remove => Some("Remove"),
+      Self::EndRuns => Some("EndRuns"),
       _ => None,
     }
   }
@@ -1735,10 +1739,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 98;
+pub const ENUM_MAX_BODY: u8 = 99;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 99] = [
+pub const ENUM_VALUES_BODY: [Body; 100] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1838,6 +1842,7 @@ pub const ENUM_VALUES_BODY: [Body; 99] = [
   Body::Allot,
   Body::Tunnel,
   Body::Started,
+  Body::EndRun,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1944,9 +1949,10 @@ impl Body {
   pub const Allot: Self = Self(96);
   pub const Tunnel: Self = Self(97);
   pub const Started: Self = Self(98);
+  pub const EndRun: Self = Self(99);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 98;
+  pub const ENUM_MAX: u8 = 99;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2047,6 +2053,7 @@ impl Body {
     Self::Allot,
     Self::Tunnel,
     Self::Started,
+    Self::EndRun,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2150,6 +2157,7 @@ impl Body {
       Self::Allot => Some("Allot"),
       Self::Tunnel => Some("Tunnel"),
       Self::Started => Some("Started"),
+      Self::EndRun => Some("EndRun"),
       _ => None,
     }
   }
@@ -3826,6 +3834,10 @@ impl<'a> Supervision<'a> {
   pub const VT_CHECKS: ::flatbuffers::VOffsetT = 8;
   pub const VT_BACKOFF_US: ::flatbuffers::VOffsetT = 10;
   pub const VT_LONGEST_BACKOFF_US: ::flatbuffers::VOffsetT = 12;
+  pub const VT_BACKOFF_PERMILLE: ::flatbuffers::VOffsetT = 14;
+  pub const VT_MADE_US: ::flatbuffers::VOffsetT = 16;
+  pub const VT_IS_APP: ::flatbuffers::VOffsetT = 18;
+  pub const VT_PORT_VARIABLES: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3837,11 +3849,15 @@ impl<'a> Supervision<'a> {
     args: &'args SupervisionArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Supervision<'bldr>> {
     let mut builder = SupervisionBuilder::new(_fbb);
+    builder.add_made_us(args.made_us);
     builder.add_longest_backoff_us(args.longest_backoff_us);
     builder.add_backoff_us(args.backoff_us);
+    if let Some(x) = args.port_variables { builder.add_port_variables(x); }
+    if let Some(x) = args.backoff_permille { builder.add_backoff_permille(x); }
     if let Some(x) = args.checks { builder.add_checks(x); }
     builder.add_version(args.version);
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_app(args.is_app);
     builder.finish()
   }
 
@@ -3883,6 +3899,38 @@ impl<'a> Supervision<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Supervision::VT_LONGEST_BACKOFF_US, Some(0)).unwrap()}
   }
+  /// What each failure multiplies the pause by, in thousandths. It doubles, if absent.
+  #[inline]
+  pub fn backoff_permille(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Supervision::VT_BACKOFF_PERMILLE, None)}
+  }
+  /// When the version was made, since 1970. The master sets it.
+  #[inline]
+  pub fn made_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Supervision::VT_MADE_US, Some(0)).unwrap()}
+  }
+  /// Its instances get the variables of a Marathon task.
+  #[inline]
+  pub fn is_app(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Supervision::VT_IS_APP, Some(false)).unwrap()}
+  }
+  /// Another variable for each port in turn, or an empty string.
+  #[inline]
+  pub fn port_variables(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Supervision::VT_PORT_VARIABLES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Supervision<'_> {
@@ -3896,6 +3944,10 @@ impl ::flatbuffers::Verifiable for Supervision<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<HealthCheck>>>>("checks", Self::VT_CHECKS, false)?
      .visit_field::<u64>("backoff_us", Self::VT_BACKOFF_US, false)?
      .visit_field::<u64>("longest_backoff_us", Self::VT_LONGEST_BACKOFF_US, false)?
+     .visit_field::<u32>("backoff_permille", Self::VT_BACKOFF_PERMILLE, false)?
+     .visit_field::<u64>("made_us", Self::VT_MADE_US, false)?
+     .visit_field::<bool>("is_app", Self::VT_IS_APP, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("port_variables", Self::VT_PORT_VARIABLES, false)?
      .finish();
     Ok(())
   }
@@ -3906,6 +3958,10 @@ pub struct SupervisionArgs<'a> {
     pub checks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<HealthCheck<'a>>>>>,
     pub backoff_us: u64,
     pub longest_backoff_us: u64,
+    pub backoff_permille: Option<u32>,
+    pub made_us: u64,
+    pub is_app: bool,
+    pub port_variables: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
 impl<'a> Default for SupervisionArgs<'a> {
   #[inline]
@@ -3916,6 +3972,10 @@ impl<'a> Default for SupervisionArgs<'a> {
       checks: None,
       backoff_us: 0,
       longest_backoff_us: 0,
+      backoff_permille: None,
+      made_us: 0,
+      is_app: false,
+      port_variables: None,
     }
   }
 }
@@ -3946,6 +4006,22 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SupervisionBuilder<'a, 'b, A>
     self.fbb_.push_slot::<u64>(Supervision::VT_LONGEST_BACKOFF_US, longest_backoff_us, 0);
   }
   #[inline]
+  pub fn add_backoff_permille(&mut self, backoff_permille: u32) {
+    self.fbb_.push_slot_always::<u32>(Supervision::VT_BACKOFF_PERMILLE, backoff_permille);
+  }
+  #[inline]
+  pub fn add_made_us(&mut self, made_us: u64) {
+    self.fbb_.push_slot::<u64>(Supervision::VT_MADE_US, made_us, 0);
+  }
+  #[inline]
+  pub fn add_is_app(&mut self, is_app: bool) {
+    self.fbb_.push_slot::<bool>(Supervision::VT_IS_APP, is_app, false);
+  }
+  #[inline]
+  pub fn add_port_variables(&mut self, port_variables: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Supervision::VT_PORT_VARIABLES, port_variables);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SupervisionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SupervisionBuilder {
@@ -3968,6 +4044,10 @@ impl ::core::fmt::Debug for Supervision<'_> {
       ds.field("checks", &self.checks());
       ds.field("backoff_us", &self.backoff_us());
       ds.field("longest_backoff_us", &self.longest_backoff_us());
+      ds.field("backoff_permille", &self.backoff_permille());
+      ds.field("made_us", &self.made_us());
+      ds.field("is_app", &self.is_app());
+      ds.field("port_variables", &self.port_variables());
       ds.finish()
   }
 }
@@ -16383,6 +16463,9 @@ impl<'a> ApplyService<'a> {
   pub const VT_NEEDS: ::flatbuffers::VOffsetT = 6;
   pub const VT_INSTANCES: ::flatbuffers::VOffsetT = 8;
   pub const VT_STOPS_FIRST: ::flatbuffers::VOffsetT = 10;
+  pub const VT_ONE_PER_AGENT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_UNIX_USER: ::flatbuffers::VOffsetT = 14;
+  pub const VT_DEFINITION: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16394,9 +16477,12 @@ impl<'a> ApplyService<'a> {
     args: &'args ApplyServiceArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ApplyService<'bldr>> {
     let mut builder = ApplyServiceBuilder::new(_fbb);
+    if let Some(x) = args.definition { builder.add_definition(x); }
+    if let Some(x) = args.unix_user { builder.add_unix_user(x); }
     if let Some(x) = args.instances { builder.add_instances(x); }
     if let Some(x) = args.needs { builder.add_needs(x); }
     if let Some(x) = args.template { builder.add_template(x); }
+    builder.add_one_per_agent(args.one_per_agent);
     builder.add_stops_first(args.stops_first);
     builder.finish()
   }
@@ -16432,6 +16518,30 @@ impl<'a> ApplyService<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ApplyService::VT_STOPS_FIRST, Some(false)).unwrap()}
   }
+  /// Whether no two instances may be on one agent.
+  #[inline]
+  pub fn one_per_agent(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ApplyService::VT_ONE_PER_AGENT, Some(false)).unwrap()}
+  }
+  /// If not empty, it is refused unless the owner's tasks run as this account.
+  #[inline]
+  pub fn unix_user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ApplyService::VT_UNIX_USER, None)}
+  }
+  /// What it was translated from. The master keeps it with the version, and never reads it.
+  #[inline]
+  pub fn definition(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ApplyService::VT_DEFINITION, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ApplyService<'_> {
@@ -16444,6 +16554,9 @@ impl ::flatbuffers::Verifiable for ApplyService<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("needs", Self::VT_NEEDS, false)?
      .visit_field::<u32>("instances", Self::VT_INSTANCES, false)?
      .visit_field::<bool>("stops_first", Self::VT_STOPS_FIRST, false)?
+     .visit_field::<bool>("one_per_agent", Self::VT_ONE_PER_AGENT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("unix_user", Self::VT_UNIX_USER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("definition", Self::VT_DEFINITION, false)?
      .finish();
     Ok(())
   }
@@ -16453,6 +16566,9 @@ pub struct ApplyServiceArgs<'a> {
     pub needs: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub instances: Option<u32>,
     pub stops_first: bool,
+    pub one_per_agent: bool,
+    pub unix_user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub definition: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for ApplyServiceArgs<'a> {
   #[inline]
@@ -16462,6 +16578,9 @@ impl<'a> Default for ApplyServiceArgs<'a> {
       needs: None,
       instances: None,
       stops_first: false,
+      one_per_agent: false,
+      unix_user: None,
+      definition: None,
     }
   }
 }
@@ -16488,6 +16607,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ApplyServiceBuilder<'a, 'b, A
     self.fbb_.push_slot::<bool>(ApplyService::VT_STOPS_FIRST, stops_first, false);
   }
   #[inline]
+  pub fn add_one_per_agent(&mut self, one_per_agent: bool) {
+    self.fbb_.push_slot::<bool>(ApplyService::VT_ONE_PER_AGENT, one_per_agent, false);
+  }
+  #[inline]
+  pub fn add_unix_user(&mut self, unix_user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ApplyService::VT_UNIX_USER, unix_user);
+  }
+  #[inline]
+  pub fn add_definition(&mut self, definition: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ApplyService::VT_DEFINITION, definition);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ApplyServiceBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ApplyServiceBuilder {
@@ -16509,6 +16640,9 @@ impl ::core::fmt::Debug for ApplyService<'_> {
       ds.field("needs", &self.needs());
       ds.field("instances", &self.instances());
       ds.field("stops_first", &self.stops_first());
+      ds.field("one_per_agent", &self.one_per_agent());
+      ds.field("unix_user", &self.unix_user());
+      ds.field("definition", &self.definition());
       ds.finish()
   }
 }
@@ -16533,6 +16667,7 @@ impl<'a> ControlService<'a> {
   pub const VT_VERB: ::flatbuffers::VOffsetT = 6;
   pub const VT_INSTANCES: ::flatbuffers::VOffsetT = 8;
   pub const VT_VERSION: ::flatbuffers::VOffsetT = 10;
+  pub const VT_RUNS: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16544,6 +16679,7 @@ impl<'a> ControlService<'a> {
     args: &'args ControlServiceArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ControlService<'bldr>> {
     let mut builder = ControlServiceBuilder::new(_fbb);
+    if let Some(x) = args.runs { builder.add_runs(x); }
     builder.add_version(args.version);
     builder.add_instances(args.instances);
     if let Some(x) = args.name { builder.add_name(x); }
@@ -16580,6 +16716,13 @@ impl<'a> ControlService<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(ControlService::VT_VERSION, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn runs(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<EndRun<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<EndRun>>>>(ControlService::VT_RUNS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ControlService<'_> {
@@ -16592,6 +16735,7 @@ impl ::flatbuffers::Verifiable for ControlService<'_> {
      .visit_field::<ServiceVerb>("verb", Self::VT_VERB, false)?
      .visit_field::<u32>("instances", Self::VT_INSTANCES, false)?
      .visit_field::<u32>("version", Self::VT_VERSION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<EndRun>>>>("runs", Self::VT_RUNS, false)?
      .finish();
     Ok(())
   }
@@ -16601,6 +16745,7 @@ pub struct ControlServiceArgs<'a> {
     pub verb: ServiceVerb,
     pub instances: u32,
     pub version: u32,
+    pub runs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<EndRun<'a>>>>>,
 }
 impl<'a> Default for ControlServiceArgs<'a> {
   #[inline]
@@ -16610,6 +16755,7 @@ impl<'a> Default for ControlServiceArgs<'a> {
       verb: ServiceVerb::Scale,
       instances: 0,
       version: 0,
+      runs: None,
     }
   }
 }
@@ -16636,6 +16782,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ControlServiceBuilder<'a, 'b,
     self.fbb_.push_slot::<u32>(ControlService::VT_VERSION, version, 0);
   }
   #[inline]
+  pub fn add_runs(&mut self, runs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<EndRun<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ControlService::VT_RUNS, runs);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ControlServiceBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ControlServiceBuilder {
@@ -16657,6 +16807,138 @@ impl ::core::fmt::Debug for ControlService<'_> {
       ds.field("verb", &self.verb());
       ds.field("instances", &self.instances());
       ds.field("version", &self.version());
+      ds.field("runs", &self.runs());
+      ds.finish()
+  }
+}
+pub enum EndRunOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Ends an instance's process if that is still of this attempt. Its agent then starts it again.
+pub struct EndRun<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for EndRun<'a> {
+  type Inner = EndRun<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> EndRun<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    EndRun { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args EndRunArgs
+  ) -> ::flatbuffers::WIPOffset<EndRun<'bldr>> {
+    let mut builder = EndRunBuilder::new(_fbb);
+    builder.add_index(args.index);
+    builder.add_lease(args.lease);
+    builder.add_attempt(args.attempt);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(EndRun::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(EndRun::VT_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn attempt(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(EndRun::VT_ATTEMPT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for EndRun<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<u32>("attempt", Self::VT_ATTEMPT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct EndRunArgs {
+    pub lease: u64,
+    pub index: u64,
+    pub attempt: u32,
+}
+impl<'a> Default for EndRunArgs {
+  #[inline]
+  fn default() -> Self {
+    EndRunArgs {
+      lease: 0,
+      index: 0,
+      attempt: 0,
+    }
+  }
+}
+
+pub struct EndRunBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EndRunBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(EndRun::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(EndRun::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: u32) {
+    self.fbb_.push_slot::<u32>(EndRun::VT_ATTEMPT, attempt, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EndRunBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    EndRunBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<EndRun<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for EndRun<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("EndRun");
+      ds.field("lease", &self.lease());
+      ds.field("index", &self.index());
+      ds.field("attempt", &self.attempt());
       ds.finish()
   }
 }
@@ -16802,6 +17084,7 @@ impl<'a> Instance<'a> {
   pub const VT_MESSAGE: ::flatbuffers::VOffsetT = 20;
   pub const VT_CANT_START: ::flatbuffers::VOffsetT = 22;
   pub const VT_AGENT: ::flatbuffers::VOffsetT = 24;
+  pub const VT_SINCE_US: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16813,6 +17096,7 @@ impl<'a> Instance<'a> {
     args: &'args InstanceArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Instance<'bldr>> {
     let mut builder = InstanceBuilder::new(_fbb);
+    builder.add_since_us(args.since_us);
     builder.add_index(args.index);
     builder.add_lease(args.lease);
     builder.add_service(args.service);
@@ -16908,6 +17192,14 @@ impl<'a> Instance<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Instance::VT_AGENT, None)}
   }
+  /// When the master first heard of this run, since 1970.
+  #[inline]
+  pub fn since_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Instance::VT_SINCE_US, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Instance<'_> {
@@ -16927,6 +17219,7 @@ impl ::flatbuffers::Verifiable for Instance<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("message", Self::VT_MESSAGE, false)?
      .visit_field::<bool>("cant_start", Self::VT_CANT_START, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
+     .visit_field::<u64>("since_us", Self::VT_SINCE_US, false)?
      .finish();
     Ok(())
   }
@@ -16943,6 +17236,7 @@ pub struct InstanceArgs<'a> {
     pub message: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub cant_start: bool,
     pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub since_us: u64,
 }
 impl<'a> Default for InstanceArgs<'a> {
   #[inline]
@@ -16959,6 +17253,7 @@ impl<'a> Default for InstanceArgs<'a> {
       message: None,
       cant_start: false,
       agent: None,
+      since_us: 0,
     }
   }
 }
@@ -17013,6 +17308,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InstanceBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Instance::VT_AGENT, agent);
   }
   #[inline]
+  pub fn add_since_us(&mut self, since_us: u64) {
+    self.fbb_.push_slot::<u64>(Instance::VT_SINCE_US, since_us, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InstanceBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InstanceBuilder {
@@ -17041,6 +17340,7 @@ impl ::core::fmt::Debug for Instance<'_> {
       ds.field("message", &self.message());
       ds.field("cant_start", &self.cant_start());
       ds.field("agent", &self.agent());
+      ds.field("since_us", &self.since_us());
       ds.finish()
   }
 }
@@ -17170,6 +17470,8 @@ impl<'a> ServiceInfo<'a> {
   pub const VT_NOTE: ::flatbuffers::VOffsetT = 22;
   pub const VT_MEMBERS: ::flatbuffers::VOffsetT = 24;
   pub const VT_USER: ::flatbuffers::VOffsetT = 26;
+  pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 28;
+  pub const VT_IS_OPEN_TO_CALLER: ::flatbuffers::VOffsetT = 30;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -17182,6 +17484,7 @@ impl<'a> ServiceInfo<'a> {
   ) -> ::flatbuffers::WIPOffset<ServiceInfo<'bldr>> {
     let mut builder = ServiceInfoBuilder::new(_fbb);
     builder.add_service(args.service);
+    if let Some(x) = args.versions { builder.add_versions(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.members { builder.add_members(x); }
     if let Some(x) = args.note { builder.add_note(x); }
@@ -17192,6 +17495,7 @@ impl<'a> ServiceInfo<'a> {
     builder.add_instances(args.instances);
     builder.add_version(args.version);
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_open_to_caller(args.is_open_to_caller);
     builder.add_state(args.state);
     builder.finish()
   }
@@ -17287,6 +17591,21 @@ impl<'a> ServiceInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServiceInfo::VT_USER, None)}
   }
+  /// The last good version, and then the newest if that is another.
+  #[inline]
+  pub fn versions(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ServiceVersion<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ServiceVersion>>>>(ServiceInfo::VT_VERSIONS, None)}
+  }
+  #[inline]
+  pub fn is_open_to_caller(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ServiceInfo::VT_IS_OPEN_TO_CALLER, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ServiceInfo<'_> {
@@ -17307,6 +17626,8 @@ impl ::flatbuffers::Verifiable for ServiceInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("note", Self::VT_NOTE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Instance>>>>("members", Self::VT_MEMBERS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ServiceVersion>>>>("versions", Self::VT_VERSIONS, false)?
+     .visit_field::<bool>("is_open_to_caller", Self::VT_IS_OPEN_TO_CALLER, false)?
      .finish();
     Ok(())
   }
@@ -17324,6 +17645,8 @@ pub struct ServiceInfoArgs<'a> {
     pub note: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub members: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Instance<'a>>>>>,
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub versions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ServiceVersion<'a>>>>>,
+    pub is_open_to_caller: bool,
 }
 impl<'a> Default for ServiceInfoArgs<'a> {
   #[inline]
@@ -17341,6 +17664,8 @@ impl<'a> Default for ServiceInfoArgs<'a> {
       note: None,
       members: None,
       user: None,
+      versions: None,
+      is_open_to_caller: false,
     }
   }
 }
@@ -17399,6 +17724,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServiceInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceInfo::VT_USER, user);
   }
   #[inline]
+  pub fn add_versions(&mut self, versions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ServiceVersion<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceInfo::VT_VERSIONS, versions);
+  }
+  #[inline]
+  pub fn add_is_open_to_caller(&mut self, is_open_to_caller: bool) {
+    self.fbb_.push_slot::<bool>(ServiceInfo::VT_IS_OPEN_TO_CALLER, is_open_to_caller, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServiceInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ServiceInfoBuilder {
@@ -17428,6 +17761,157 @@ impl ::core::fmt::Debug for ServiceInfo<'_> {
       ds.field("note", &self.note());
       ds.field("members", &self.members());
       ds.field("user", &self.user());
+      ds.field("versions", &self.versions());
+      ds.field("is_open_to_caller", &self.is_open_to_caller());
+      ds.finish()
+  }
+}
+pub enum ServiceVersionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ServiceVersion<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ServiceVersion<'a> {
+  type Inner = ServiceVersion<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ServiceVersion<'a> {
+  pub const VT_NUMBER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MADE_US: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_GOOD: ::flatbuffers::VOffsetT = 8;
+  pub const VT_DEFINITION: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ServiceVersion { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ServiceVersionArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ServiceVersion<'bldr>> {
+    let mut builder = ServiceVersionBuilder::new(_fbb);
+    builder.add_made_us(args.made_us);
+    if let Some(x) = args.definition { builder.add_definition(x); }
+    builder.add_number(args.number);
+    builder.add_is_good(args.is_good);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn number(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServiceVersion::VT_NUMBER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn made_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ServiceVersion::VT_MADE_US, Some(0)).unwrap()}
+  }
+  /// Whether its instances have proved that they run.
+  #[inline]
+  pub fn is_good(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ServiceVersion::VT_IS_GOOD, Some(false)).unwrap()}
+  }
+  /// Empty for a caller who may not change the service.
+  #[inline]
+  pub fn definition(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServiceVersion::VT_DEFINITION, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ServiceVersion<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("number", Self::VT_NUMBER, false)?
+     .visit_field::<u64>("made_us", Self::VT_MADE_US, false)?
+     .visit_field::<bool>("is_good", Self::VT_IS_GOOD, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("definition", Self::VT_DEFINITION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ServiceVersionArgs<'a> {
+    pub number: u32,
+    pub made_us: u64,
+    pub is_good: bool,
+    pub definition: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ServiceVersionArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ServiceVersionArgs {
+      number: 0,
+      made_us: 0,
+      is_good: false,
+      definition: None,
+    }
+  }
+}
+
+pub struct ServiceVersionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServiceVersionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_number(&mut self, number: u32) {
+    self.fbb_.push_slot::<u32>(ServiceVersion::VT_NUMBER, number, 0);
+  }
+  #[inline]
+  pub fn add_made_us(&mut self, made_us: u64) {
+    self.fbb_.push_slot::<u64>(ServiceVersion::VT_MADE_US, made_us, 0);
+  }
+  #[inline]
+  pub fn add_is_good(&mut self, is_good: bool) {
+    self.fbb_.push_slot::<bool>(ServiceVersion::VT_IS_GOOD, is_good, false);
+  }
+  #[inline]
+  pub fn add_definition(&mut self, definition: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceVersion::VT_DEFINITION, definition);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServiceVersionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ServiceVersionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ServiceVersion<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ServiceVersion<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ServiceVersion");
+      ds.field("number", &self.number());
+      ds.field("made_us", &self.made_us());
+      ds.field("is_good", &self.is_good());
+      ds.field("definition", &self.definition());
       ds.finish()
   }
 }
@@ -22399,6 +22883,21 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_end_run(&self) -> Option<EndRun<'a>> {
+    if self.body_type() == Body::EndRun {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { EndRun::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -22507,6 +23006,7 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Allot => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Allot>>("Body::Allot", pos),
           Body::Tunnel => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Tunnel>>("Body::Tunnel", pos),
           Body::Started => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Started>>("Body::Started", pos),
+          Body::EndRun => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<EndRun>>("Body::EndRun", pos),
           _ => Ok(()),
         }
      })?
@@ -23242,6 +23742,13 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Started => {
           if let Some(x) = self.body_as_started() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::EndRun => {
+          if let Some(x) = self.body_as_end_run() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -59,6 +59,8 @@ pub const SERVICES: usize = 10_000;
 pub const INSTANCES: u32 = 10_000;
 /// Health checks of one service.
 pub const HEALTH_CHECKS: usize = 8;
+/// What a service was translated from.
+pub const DEFINITION_BYTES: usize = 256 * KIB;
 /// Each time in a service's description: from 10 ms to a day.
 pub const SERVICE_TIMES_US: std::ops::RangeInclusive<u64> = 10_000..=86_400_000_000;
 

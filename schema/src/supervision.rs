@@ -1,7 +1,7 @@
 //! How an agent keeps a service's tasks running.
 
 use crate::pack::{choice, table};
-use crate::{InvalidJob, limits};
+use crate::{InvalidJob, JobId, limits};
 
 choice! {
     /// How an instance's health is checked.
@@ -37,16 +37,41 @@ table! {
         /// The pause before a restart. It doubles with each failure in a row, up to the next.
         backoff_us: u64,
         longest_backoff_us: u64,
+        /// What each failure multiplies the pause by, in thousandths. It doubles, if absent.
+        backoff_permille: Option<u32>,
+        /// When the version was made, since 1970. The master sets it.
+        made_us: u64,
+        /// Its instances get the variables of a Marathon task.
+        is_app: bool,
+        /// Another variable for each port in turn, or an empty string.
+        port_variables: Vec<String>,
     }
 }
 
 impl Supervision {
+    /// The id that Marathon's API and `MESOS_TASK_ID` give to one run of an instance.
+    pub fn task_id(
+        name: &str,
+        job: JobId,
+        version: u32,
+        (index, attempt): (u64, u32),
+        agent: &str,
+    ) -> String {
+        format!("{name}.{}-{version}-{index}-{attempt}-{agent}", job.0)
+    }
+
     /// For a template with that many ports.
     pub(crate) fn check(&self, ports: u32) -> Result<(), InvalidJob> {
         check_service_name(&self.name)?;
         let is_time = |us: u64| (limits::SERVICE_TIMES_US).contains(&us);
         if !is_time(self.backoff_us) || !is_time(self.longest_backoff_us) {
             return Err(InvalidJob::ServiceTime);
+        }
+        let is_variable = |name: &String| name.is_empty() || crate::is_agent_name(name);
+        let are_variables =
+            self.port_variables.len() <= ports as usize && self.port_variables.iter().all(is_variable);
+        if !are_variables || self.backoff_permille.is_some_and(|it| it < 1000) {
+            return Err(InvalidJob::Malformed);
         }
         if self.checks.len() > limits::HEALTH_CHECKS {
             return Err(InvalidJob::Check("a service may have at most 8"));

@@ -58,14 +58,17 @@ impl Refusal {
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        let status = match error {
-            Error::Job(_) | Error::Denied { kind: Denial::Invalid, .. } => StatusCode::BAD_REQUEST,
-            Error::Denied { kind: Denial::NotFound, .. } => StatusCode::NOT_FOUND,
-            Error::Denied { kind: Denial::Forbidden, .. } => StatusCode::FORBIDDEN,
-            Error::Denied { kind: Denial::Conflict, .. } => StatusCode::CONFLICT,
-            _ => StatusCode::SERVICE_UNAVAILABLE,
-        };
-        Self::new(status, error)
+        Self::new(status_of(&error), error)
+    }
+}
+
+pub fn status_of(error: &Error) -> StatusCode {
+    match error {
+        Error::Job(_) | Error::Denied { kind: Denial::Invalid, .. } => StatusCode::BAD_REQUEST,
+        Error::Denied { kind: Denial::NotFound, .. } => StatusCode::NOT_FOUND,
+        Error::Denied { kind: Denial::Forbidden, .. } => StatusCode::FORBIDDEN,
+        Error::Denied { kind: Denial::Conflict, .. } => StatusCode::CONFLICT,
+        _ => StatusCode::SERVICE_UNAVAILABLE,
     }
 }
 

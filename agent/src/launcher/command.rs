@@ -5,9 +5,10 @@ use std::ffi::CStr;
 use std::io::Write;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use kaon_schema::message::{Assign, Task};
-use kaon_schema::{JobId, Outcome, Template, Word, limits};
+use kaon_schema::{JobId, Outcome, Supervision, Template, Word, limits};
 use rustix::thread::CpuSet;
 
 use super::child::{Identity, Manner, Outputs};
@@ -265,6 +266,9 @@ impl Command {
         for (at, port) in ports.iter().enumerate() {
             strings.push(|out| _ = write!(out, "PORT{at}={port}"));
         }
+        if let Some(app) = template.service.as_ref().filter(|it| it.is_app) {
+            app_variables(app, &assignment, task, &ports, &mut strings);
+        }
         if let Some(cores) = &holdings.cores {
             strings.push(|out| _ = write!(out, "KAON_CPUS={}", cores.pinned));
             if !cores.shortfalls.is_empty() {
@@ -349,6 +353,26 @@ impl Strings {
 
     fn get(&self, at: usize) -> &[u8] {
         &self.bytes[self.starts[at]..self.starts.get(at + 1).unwrap_or(&self.bytes.len()) - 1]
+    }
+}
+
+/// Those of a Marathon task that its template can't hold.
+fn app_variables(
+    app: &Supervision,
+    assignment: &Assignment,
+    task: &Task,
+    ports: &[u32],
+    strings: &mut Strings,
+) {
+    let Assignment { job, agent, .. } = assignment;
+    let id = Supervision::task_id(&app.name, *job, app.version, (task.index, task.attempt), agent);
+    let version =
+        humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_micros(app.made_us.min(1 << 57)));
+    strings.push(|out| _ = write!(out, "MESOS_TASK_ID={id}"));
+    strings.push(|out| _ = write!(out, "MARATHON_APP_VERSION={version}"));
+    strings.push(|out| _ = write!(out, "HOST={agent}"));
+    for (name, port) in app.port_variables.iter().zip(ports).filter(|(name, _)| !name.is_empty()) {
+        strings.push(|out| _ = write!(out, "{name}={port}"));
     }
 }
 

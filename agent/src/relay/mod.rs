@@ -401,6 +401,7 @@ impl Relay {
             Message::Tasks(it) => it.lease,
             Message::TakeBack(it) => it.lease,
             Message::Kill(it) => it.lease,
+            Message::EndRun(it) => it.lease,
             Message::Window(it) => it.lease,
             Message::Piece(it) => it.lease,
             Message::PieceTaken(it) => it.lease,
@@ -424,11 +425,13 @@ impl Relay {
                 match message {
                     Message::Tasks(batch) => self.supervisor.on_tasks(batch, slots),
                     Message::Kill(kill) => self.supervisor.stop(lease, kill.index),
+                    Message::EndRun(run) => self.supervisor.end_run(&run),
                     other => return Err(LinkError::Unexpected(other.name())),
                 }
                 // The launcher must hear of it ahead of a later order.
                 self.supervise(io);
             }
+            (Message::EndRun(_), ..) => {}
             (message, _, Some(launcher)) => {
                 check(&message, serves_calls).map_err(|invalid| LinkError::Dropped(invalid.to_string()))?;
                 if let (Message::Tasks(batch), false) = (&message, serves_calls) {

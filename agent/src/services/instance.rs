@@ -30,7 +30,7 @@ enum Phase {
         since: Instant,
         checks: Vec<Check>,
     },
-    /// It is being ended for its health.
+    /// It is being ended for its health, or on request.
     Failing,
     Resting {
         until: Instant,
@@ -72,6 +72,7 @@ impl Instance {
 
     pub fn on_deadline(&mut self, now: Instant) -> Option<Due> {
         let message::Instance { lease, index, restarts, .. } = self.shown;
+        let attempt = self.shown.attempt();
         match &mut self.phase {
             Phase::Up { checks, .. } if checks.is_empty() => {
                 (self.shown.state, self.shown.cant_start) = (InstanceState::Running, false);
@@ -80,12 +81,12 @@ impl Instance {
             Phase::Up { checks, .. } => {
                 let check =
                     checks.iter_mut().position(|check| check.due.take_if(|due| *due <= now).is_some())?;
-                Some(Due::Check(RunCheck { lease, index, attempt: attempt(restarts), check: check as u32 }))
+                Some(Due::Check(RunCheck { lease, index, attempt, check: check as u32 }))
             }
             _ => {
                 (self.phase, self.shown.restarts) = (Phase::Launching, restarts.saturating_add(1));
                 (self.shown.state, self.shown.health) = (InstanceState::Starting, Health::Unknown);
-                Some(Due::Launch(attempt(self.shown.restarts)))
+                Some(Due::Launch(self.shown.attempt()))
             }
         }
     }
@@ -105,8 +106,7 @@ impl Instance {
     /// Returns whether it has to be killed.
     pub fn on_checked(&mut self, ran: &RunCheck, failure: String, rules: &Supervision, now: Instant) -> bool {
         let Phase::Up { since, checks } = &mut self.phase else { return false };
-        let is_awaited =
-            |check: &&mut Check| check.due.is_none() && ran.attempt == attempt(self.shown.restarts);
+        let is_awaited = |check: &&mut Check| check.due.is_none() && ran.attempt == self.shown.attempt();
         let Some(check) = checks.get_mut(ran.check as usize).filter(is_awaited) else { return false };
         let rule = &rules.checks[ran.check as usize];
         check.has_passed |= failure.is_empty();
@@ -151,9 +151,23 @@ impl Instance {
         (self.shown.state, self.shown.cant_start) =
             (InstanceState::Backoff, report.outcome.is_launch_failure());
         let longest_us = rules.longest_backoff_us.max(rules.backoff_us);
-        let pause_us = rules.backoff_us.saturating_mul(2u64.saturating_pow(self.short_runs)).min(longest_us);
+        let factor = rules.backoff_permille.map_or(2.0, |it| f64::from(it) / 1000.0);
+        let pause_us =
+            ((rules.backoff_us as f64 * factor.powf(self.short_runs.into())) as u64).min(longest_us);
         self.short_runs = self.short_runs.saturating_add(1);
         self.phase = Phase::Resting { until: now + Duration::from_micros(pause_us) };
+    }
+
+    /// Returns whether it has to be killed.
+    pub fn end_run(&mut self, attempt: u32) -> bool {
+        let runs =
+            matches!(self.phase, Phase::Launching | Phase::Up { .. }) && attempt == self.shown.attempt();
+        if runs {
+            (self.phase, self.short_runs) = (Phase::Failing, 0);
+            (self.shown.state, self.shown.health) = (InstanceState::Backoff, Health::Unknown);
+            self.shown.message = "it was killed on request".into();
+        }
+        runs
     }
 
     /// Returns whether it has to be killed.
@@ -163,10 +177,6 @@ impl Instance {
         self.shown.state = if is_resting { InstanceState::Stopped } else { InstanceState::Stopping };
         matches!(was, Phase::Launching | Phase::Up { .. })
     }
-}
-
-fn attempt(restarts: u32) -> u32 {
-    restarts.saturating_add(1)
 }
 
 fn clipped(message: String) -> String {

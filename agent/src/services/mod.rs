@@ -14,7 +14,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use kaon_schema::message::{
-    self, Assign, Checked, InstanceState, Instances, Kill, Output, Reports, Returned, Task, Tasks, Watch,
+    self, Assign, Checked, EndRun, InstanceState, Instances, Kill, Output, Reports, Returned, Task, Tasks,
+    Watch,
 };
 use kaon_schema::{CheckKind, ClaimId, LeaseId, Message, Outcome, Report, Stream, Supervision};
 
@@ -116,6 +117,12 @@ impl Supervisor {
             if self.change(key, |instance, _| instance.stop()) == Some(true) {
                 self.kill(key);
             }
+        }
+    }
+
+    pub fn end_run(&mut self, &EndRun { lease, index, attempt }: &EndRun) {
+        if self.change((lease, index), |instance, _| instance.end_run(attempt)) == Some(true) {
+            self.kill((lease, index));
         }
     }
 

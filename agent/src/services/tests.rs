@@ -112,6 +112,21 @@ fn an_instance_beyond_the_leases_slots_is_returned() {
     );
 }
 
+#[test]
+fn a_run_is_ended_on_request_only_by_its_own_attempt() {
+    let mut rig = Rig::new(0);
+    let end = |rig: &mut Rig| {
+        rig.supervisor.end_run(&EndRun { lease: LEASE, index: 0, attempt: 1 });
+        rig.pass(Duration::ZERO);
+    };
+    end(&mut rig);
+    assert_eq!(rig.launched, Some((1, true)));
+    rig.end(SECOND);
+    rig.pass(SECOND);
+    end(&mut rig);
+    assert_eq!((rig.launched, &*rig.shown.message), (Some((2, false)), "it was killed on request"));
+}
+
 proptest! {
     #[test]
     fn an_instance_never_runs_twice_and_a_stop_is_final(

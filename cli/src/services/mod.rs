@@ -33,12 +33,12 @@ pub enum Command {
         #[bpaf(external)]
         name: String,
     },
-    /// Start or update the service that a TOML file describes
+    /// Start or update the service that a TOML file, or a Marathon app's JSON, describes
     #[bpaf(command)]
     Apply {
         #[bpaf(external)]
         change: Change,
-        /// Its keys are the flags of `start`, with `name` and `command`
+        /// In TOML, its keys are the flags of `start`, with `name` and `command`
         #[bpaf(positional("FILE"))]
         file: PathBuf,
     },

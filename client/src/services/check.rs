@@ -25,8 +25,10 @@ pub enum Probe {
 pub struct Check {
     /// What it does.
     pub probe: Probe,
-    /// A fixed port. By default, the instance's `PORT0`.
+    /// A fixed port. By default, one of the instance's.
     pub port: Option<u16>,
+    /// Which of those. `PORT0` by default.
+    pub port_index: u32,
     /// The time between two tries. 5 s by default.
     pub interval: Duration,
     /// The longest that a try may take. 5 s by default.
@@ -41,7 +43,7 @@ impl Check {
     /// With the default times.
     pub fn new(probe: Probe) -> Self {
         let [interval, timeout, grace] = [5, 5, 30].map(Duration::from_secs);
-        Self { probe, port: None, interval, timeout, grace, failures: 3 }
+        Self { probe, port: None, port_index: 0, interval, timeout, grace, failures: 3 }
     }
 
     pub(super) fn on_the_wire(&self) -> HealthCheck {
@@ -54,7 +56,7 @@ impl Check {
             kind,
             target,
             port: self.port.map(u32::from),
-            port_index: 0,
+            port_index: self.port_index,
             interval_us: micros(self.interval),
             timeout_us: micros(self.timeout),
             grace_us: micros(self.grace),

@@ -1,10 +1,11 @@
-//! A service as a TOML file.
+//! A service as a file.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use kaon_runtime::state::{self, FileFault};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{CheckFlags, Service};
 use crate::BadJob;
@@ -56,10 +57,29 @@ struct Health {
 }
 
 impl Service {
-    /// Reads and checks a TOML file. Relative paths in it are from its own directory.
+    /// Reads and checks a TOML file, or one of Marathon's apps in JSON. Relative paths in the first are from its own
+    /// directory.
     pub fn read(path: &Path) -> Result<Self, BadJob> {
-        let service = state::read::<File>(path)?.into_service(path.parent().unwrap_or(path));
+        let text = state::read_text(path)?;
+        let service = if text.trim_start().starts_with('{') || path.extension() == Some("json".as_ref()) {
+            from_json(&text)
+        } else {
+            let file: File = state::parse_text(&text).map_err(|fault| fault.at(path))?;
+            file.into_service(path.parent().unwrap_or(path))
+        };
         Ok(service.map_err(|why| FileFault::Invalid(why.to_string()).at(path))?)
+    }
+}
+
+/// An app, bare or as `GET /v2/apps/ID` wraps it.
+fn from_json(text: &str) -> Result<Service, Box<dyn std::error::Error>> {
+    let mut json: Value =
+        serde_json::from_str(text).map_err(|error| format!("it is not valid JSON: {error}"))?;
+    match json.get_mut("app").map(Value::take).unwrap_or(json) {
+        Value::Object(app) if !["apps", "groups"].iter().any(|key| app.contains_key(*key)) => {
+            Ok(Service::from_app(app)?)
+        }
+        _ => Err("it is not one app; give each app of a list or a group a file of its own".into()),
     }
 }
 

@@ -3,13 +3,14 @@
 mod check;
 mod file;
 mod logs;
+pub mod marathon;
 mod service;
 
 use std::time::{Duration, Instant};
 
 use kaon_runtime::LinkError;
-use kaon_schema::message::{AskServices, ControlService, Denial, ServiceList, ServiceVerb};
-pub use kaon_schema::message::{Health, Instance, InstanceState, ServiceInfo, ServiceState};
+use kaon_schema::message::{AskServices, ControlService, Denial, EndRun, ServiceList, ServiceVerb};
+pub use kaon_schema::message::{Health, Instance, InstanceState, ServiceInfo, ServiceState, ServiceVersion};
 use kaon_schema::{InvalidJob, limits};
 
 pub use self::check::{Check, CheckFlags, Probe};
@@ -87,6 +88,15 @@ impl Services {
     pub fn restart(&mut self, name: &str) -> Result<ServiceInfo, Error> {
         let version = self.status(name)?.version;
         self.control(ControlService { version, ..request(name, ServiceVerb::Restart)? })
+    }
+
+    /// Ends the present processes of these members. Their agents start them again.
+    pub fn end_runs(&mut self, name: &str, members: &[&Instance]) -> Result<ServiceInfo, Error> {
+        let run = |it: &&Instance| EndRun { lease: it.lease, index: it.index, attempt: it.attempt() };
+        self.control(ControlService {
+            runs: members.iter().map(run).collect(),
+            ..request(name, ServiceVerb::EndRuns)?
+        })
     }
 
     /// Ends every instance, and keeps the description.

@@ -10,6 +10,7 @@ use kaon_schema::message::ApplyService;
 use kaon_schema::{InvalidJob, MilliCpus, Resources, Supervision, Template, limits};
 
 use super::Check;
+use super::marathon::App;
 use crate::values::micros;
 use crate::{BadJob, Job, Variable, Volume};
 
@@ -45,6 +46,7 @@ pub struct Service {
     pub kill_grace: Duration,
     /// Whether an update stops each old instance before it starts the new one.
     pub stop_first: bool,
+    pub(super) app: Option<App>,
 }
 
 impl Service {
@@ -68,6 +70,7 @@ impl Service {
             max_backoff: Duration::from_secs(300),
             kill_grace: Duration::from_secs(3),
             stop_first: false,
+            app: None,
         }
     }
 
@@ -115,12 +118,12 @@ impl Service {
             Job { shell, needs, env, clean_env: true, cwd, image, volumes, ports, pids, ..Job::new(command) };
         let supervision = Supervision {
             name: self.name.clone(),
-            version: 0,
             checks: self.checks.iter().map(Check::on_the_wire).collect(),
             backoff_us: micros(self.backoff),
             longest_backoff_us: micros(self.max_backoff.max(self.backoff)),
+            ..Supervision::default()
         };
-        let template = Template {
+        let mut template = Template {
             base_dir: if job.image.is_some() { Vec::new() } else { b"/".into() },
             grace_us: Some(micros(self.kill_grace)),
             service: Some(supervision),
@@ -128,8 +131,11 @@ impl Service {
             untraced: true,
             ..Arc::unwrap_or_clone(job.to_submit()?.template)
         };
+        self.app.iter().for_each(|app| app.complete(self, &mut template));
         template.check()?;
         let (instances, stops_first) = (self.instances, self.stop_first);
-        Ok(ApplyService { template: Arc::new(template), needs, instances, stops_first })
+        let App { definition, unix_user, one_per_agent, .. } = self.app.clone().unwrap_or_default();
+        let template = Arc::new(template);
+        Ok(ApplyService { template, needs, instances, stops_first, one_per_agent, unix_user, definition })
     }
 }

@@ -338,7 +338,7 @@ impl Detached {
         if self.feeds.all.is_empty() {
             self.recovery.adopted.clear();
         }
-        let services_due = self.services.step(jobs, roster, self.feeds.awaits_agents, now);
+        let services_due = self.services.step(jobs, roster, self.feeds.awaits_agents, (now, now_us));
         self.note_deeds();
         for agent in self.leaving.extract_if(.., |_| !self.recovery.is_settling()) {
             self.records.journal.hold(Held::Effect(Effect::Agent(agent, Retire { is_last: true }.into())));
@@ -465,15 +465,17 @@ impl Detached {
             Message::Control(control) => {
                 control::carry_out(&control, &self.users, records, feeds, jobs, roster, now_us)?
             }
-            Message::ApplyService(apply) => Answer::Services(self.services.apply(user, apply, jobs, roster)?),
+            Message::ApplyService(apply) => {
+                Answer::Services(self.services.apply(user, apply, jobs, roster, now_us)?)
+            }
             Message::ControlService(control) => {
-                Answer::Services(self.services.control(&control, jobs, roster)?)
+                Answer::Services(self.services.control(user, &control, jobs, roster, now_us)?)
             }
             Message::Drain(drain) => {
                 self.drains.carry_out(drain, roster, &mut records.journal).map(|()| Answer::Done)?
             }
             Message::AskServices(ask) if records.journal.failure().is_none() => {
-                Answer::Services(self.services.list(&ask, roster)?)
+                Answer::Services(self.services.list(user, &ask, roster)?)
             }
             other => return self.read(conn, user, other, jobs, roster, now),
         };
@@ -516,7 +518,7 @@ impl Detached {
                 let name = |agent| self.recovery.name(agent).unwrap_or_else(|| roster.name(agent)).to_owned();
                 self.desk.answer(conn, reconcile::answer(&request, records, &name));
             }
-            Message::AskServices(ask) => self.desk.answer(conn, self.services.list(&ask, roster)),
+            Message::AskServices(ask) => self.desk.answer(conn, self.services.list(user, &ask, roster)),
             Message::ReadLog(request) => self.services.read_log(conn, request, roster, now)?,
             about_images => {
                 self.importers.extend(matches!(about_images, Message::PutBlob(_)).then_some(conn));

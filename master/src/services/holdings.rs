@@ -39,7 +39,7 @@ pub(super) struct Wish<'a> {
     pub version: u32,
     pub description: &'a ApplyService,
     pub indexes: Vec<u64>,
-    /// Agents that say that they can't run it, or that are draining.
+    /// Agents that say that they can't run it, that are draining, or that may have no more of its instances.
     pub unable: Vec<AgentId>,
 }
 
@@ -107,15 +107,18 @@ impl Holdings {
         let (mut placed, Some(claim)) = (Vec::new(), self.claims.get(&wish.version)) else {
             return Vec::new();
         };
-        let is_welcome =
-            |agent| !self.avoided.contains_key(&(wish.version, agent)) && !wish.unable.contains(&agent);
+        let is_welcome = |agent| !self.avoided.contains_key(&(wish.version, agent));
         let usable =
             self.leases.iter_mut().filter(|(_, it)| it.version == wish.version && is_welcome(it.agent));
         for (&id, lease) in usable {
             let used = used.entry(id).or_default();
-            let count = wish.indexes.len().min(lease.slots.saturating_sub(*used) as usize);
-            if count == 0 {
+            let mut count = wish.indexes.len().min(lease.slots.saturating_sub(*used) as usize);
+            if count == 0 || wish.unable.contains(&lease.agent) {
                 continue;
+            }
+            if wish.description.one_per_agent {
+                count = 1;
+                wish.unable.push(lease.agent);
             }
             if !std::mem::replace(&mut lease.is_assigned, true) {
                 let template = wish.description.template.clone();

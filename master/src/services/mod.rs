@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use kaon_runtime::ConnId;
 use kaon_schema::message::{
     ApplyService, AskServices, ControlService, Denial, Denied, Instance, InstanceState, Kill, LogPiece,
-    ReadLog, ServiceList, ServiceVerb,
+    ReadLog, ServiceList, ServiceVerb, UserInfo,
 };
 use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, Message, limits};
 
@@ -73,6 +73,7 @@ impl Services {
         mut apply: ApplyService,
         jobs: &mut Jobs,
         roster: &Roster,
+        now_us: u64,
     ) -> Result<ServiceList, Denied> {
         let name =
             service::check(&apply).map_err(|invalid| Denied::new(Denial::Invalid, invalid))?.to_owned();
@@ -89,20 +90,23 @@ impl Services {
             self.deeds.push(Deed::Retire(id));
             self.insert(Service::new(id, name.clone(), user.info.name.clone()));
         }
-        self.change(&name, roster, |service, deeds| service.apply(apply, deeds))
+        self.change(user, &name, roster, |service, deeds| service.apply(apply, now_us, deeds))
     }
 
     pub fn control(
         &mut self,
+        user: &User,
         control: &ControlService,
         jobs: &Jobs,
         roster: &Roster,
+        now_us: u64,
     ) -> Result<ServiceList, Denied> {
         if control.instances > limits::INSTANCES {
             return Err(Denied::new(Denial::Invalid, InvalidJob::Instances));
         }
-        let list = self
-            .change(&control.name, roster, |service, deeds| service.control(control, &jobs.catalog, deeds))?;
+        let list = self.change(user, &control.name, roster, |service, deeds| {
+            service.control(control, &jobs.catalog, now_us, deeds)
+        })?;
         if control.verb == ServiceVerb::Remove
             && let Some(service) = self.by_name.remove(&control.name).and_then(|id| self.all.remove(&id))
         {
@@ -124,7 +128,11 @@ impl Services {
             Message::ReadLog(read) => Some(&read.service),
             _ => None,
         };
-        let Some(service) = id.and_then(|id| self.all.get(id)) else { return Ok(()) };
+        let check_account = |owner| match request {
+            Message::ApplyService(apply) => check_account(owner, &apply.unix_user),
+            _ => Ok(()),
+        };
+        let Some(service) = id.and_then(|id| self.all.get(id)) else { return check_account(user) };
         let what = format!("service {}", service.name);
         user.check_use(service.owner(), &what)?;
         match request {
@@ -132,24 +140,25 @@ impl Services {
             | Message::ControlService(ControlService {
                 verb: ServiceVerb::Stop | ServiceVerb::Remove, ..
             }) => Ok(()),
-            _ => users.check_runner(service.owner(), what).map(drop),
+            _ => users.check_runner(service.owner(), what).and_then(check_account),
         }
     }
 
     pub fn stop_all_of(&mut self, owner: &str, jobs: &Jobs) {
         let stop = ControlService { verb: ServiceVerb::Stop, ..ControlService::default() };
         for service in self.all.values_mut().filter(|it| it.owner() == owner) {
-            service.control(&stop, &jobs.catalog, &mut self.deeds);
+            service.control(&stop, &jobs.catalog, 0, &mut self.deeds);
             self.changed.insert(service.id);
         }
     }
 
     pub fn list(
         &self,
+        user: &User,
         AskServices { name, after }: &AskServices,
         roster: &Roster,
     ) -> Result<ServiceList, Denied> {
-        let info = |id: &JobId| self.all[id].info(roster, self.unsurveyed.contains(id));
+        let info = |id: &JobId| self.all[id].info(user, roster, self.unsurveyed.contains(id));
         if !name.is_empty() {
             let id = self.by_name.get(name).ok_or_else(|| no_service(name))?;
             let mut info = info(id);
@@ -157,8 +166,15 @@ impl Services {
             return Ok(ServiceList { services: vec![info], last: true });
         }
         let later = self.by_name.range::<str, _>((Bound::Excluded(&**after), Bound::Unbounded));
-        let services = Vec::from_iter(later.take(SERVICES_PER_LIST).map(|(_, id)| info(id)));
-        Ok(ServiceList { last: services.len() < SERVICES_PER_LIST, services })
+        let (mut services, mut bytes) = (Vec::new(), 0);
+        for info in later.map(|(_, id)| info(id)) {
+            if services.len() == SERVICES_PER_LIST || bytes > limits::BATCH_BYTES {
+                return Ok(ServiceList { services, last: false });
+            }
+            bytes += info.versions.iter().map(|it| it.definition.len()).sum::<usize>();
+            services.push(info);
+        }
+        Ok(ServiceList { services, last: true })
     }
 
     pub fn read_log(
@@ -237,7 +253,7 @@ impl Services {
         jobs: &mut Jobs,
         roster: &Roster,
         awaits_agents: bool,
-        now: Instant,
+        (now, now_us): (Instant, u64),
     ) -> Option<Instant> {
         if !awaits_agents {
             self.changed.append(&mut self.unsurveyed);
@@ -248,6 +264,7 @@ impl Services {
             service.holdings.claims().for_each(|claim| _ = self.by_claim.remove(&claim));
             let is_surveyed = !self.unsurveyed.contains(&id);
             let due = service.step(is_surveyed, &mut || jobs.new_claim_id(), roster, now, &mut self.deeds);
+            service.date_runs(now_us);
             self.by_claim.extend(service.holdings.claims().map(|claim| (claim, id)));
             self.deadlines.remove(&id);
             self.deadlines.extend(due.map(|due| (id, due)));
@@ -286,6 +303,7 @@ impl Services {
 
     fn change(
         &mut self,
+        user: &User,
         name: &str,
         roster: &Roster,
         change: impl FnOnce(&mut Service, &mut Vec<Deed>),
@@ -294,12 +312,27 @@ impl Services {
             self.by_name.get(name).and_then(|id| self.all.get_mut(id)).ok_or_else(|| no_service(name))?;
         change(service, &mut self.deeds);
         self.changed.insert(service.id);
-        self.list(&AskServices { name: name.into(), after: String::new() }, roster)
+        self.list(user, &AskServices { name: name.into(), after: String::new() }, roster)
     }
 }
 
 fn tell(agent: AgentId, message: impl Into<Message>) -> Deed {
     Deed::Effect(Effect::Agent(agent, message.into()))
+}
+
+/// Refuses a service that names another account than its owner's. An admin who has none stands for root.
+fn check_account(owner: &User, named: &str) -> Result<(), Denied> {
+    let UserInfo { name, unix_user, .. } = &owner.info;
+    if [unix_user.as_str(), ""].contains(&named)
+        || (named == "root" && unix_user.is_empty() && owner.is_admin())
+    {
+        return Ok(());
+    }
+    let why = format!(
+        "`user` is {named:.100}, but {name}'s services run as their token's account; leave it out, or use a token \
+         that was made with that --unix-user"
+    );
+    Err(Denied::new(Denial::Invalid, why))
 }
 
 fn no_service(name: &str) -> Denied {

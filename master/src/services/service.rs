@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{
-    ApplyService, ControlService, Health, Instance, InstanceState, Kill, Returned, ServiceInfo, ServiceState,
-    ServiceVerb,
+    ApplyService, ControlService, EndRun, Health, Instance, InstanceState, Kill, Returned, ServiceInfo,
+    ServiceState, ServiceVerb, ServiceVersion,
 };
 use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Message, limits};
 
@@ -17,7 +17,7 @@ use crate::librarian::Catalog;
 use crate::roster::Roster;
 use crate::store::LoadedService;
 use crate::store::rows::{Course, Kind, Owner, ServicePart};
-use crate::users::UserId;
+use crate::users::{User, UserId};
 
 /// How long a new instance waits for room beside the old one.
 const ROOM_PATIENCE: Duration = Duration::from_secs(2);
@@ -32,6 +32,7 @@ pub(super) fn check(apply: &ApplyService) -> Result<&str, InvalidJob> {
     match apply.template.service.as_ref().filter(|_| !apply.template.executor) {
         _ if !apply.needs.is_valid() => Err(InvalidJob::Needs),
         _ if apply.instances > Some(limits::INSTANCES) => Err(InvalidJob::Instances),
+        _ if apply.definition.len() > limits::DEFINITION_BYTES => Err(InvalidJob::Malformed),
         Some(supervision) => Ok(&supervision.name),
         None => Err(InvalidJob::Malformed),
     }
@@ -94,26 +95,38 @@ impl Service {
         &self.course.owner.0
     }
 
-    pub fn apply(&mut self, mut apply: ApplyService, deeds: &mut Vec<Deed>) {
+    pub fn apply(&mut self, mut apply: ApplyService, now_us: u64, deeds: &mut Vec<Deed>) {
         let instances = apply.instances.take().unwrap_or(self.course.instances);
+        let newest = self.versions.get(&self.course.target);
         let is_same =
-            self.versions.get(&self.course.target) == Some(&numbered(apply.clone(), self.course.target));
-        let target = if is_same { self.course.target } else { self.add_version(apply, deeds) };
+            newest.is_some_and(|it| *it == numbered(apply.clone(), self.course.target, made_us(it)));
+        let target = if is_same { self.course.target } else { self.add_version(apply, now_us, deeds) };
         self.steer(Course { instances, is_stopped: false, target, halt: None, ..self.course.clone() }, deeds);
     }
 
-    pub fn control(&mut self, control: &ControlService, catalog: &Catalog, deeds: &mut Vec<Deed>) {
+    pub fn control(
+        &mut self,
+        control: &ControlService,
+        catalog: &Catalog,
+        now_us: u64,
+        deeds: &mut Vec<Deed>,
+    ) {
         let mut course = Course { is_stopped: false, ..self.course.clone() };
         match control.verb {
             ServiceVerb::Scale => course.instances = control.instances,
             ServiceVerb::Restart if control.version == course.target => {
                 let mut again = self.versions[&course.target].clone();
                 catalog.pin(&mut again.template);
-                (course.target, course.halt) = (self.add_version(again, deeds), None);
+                (course.target, course.halt) = (self.add_version(again, now_us, deeds), None);
             }
             ServiceVerb::Restart => return,
             ServiceVerb::Stop | ServiceVerb::Remove => course.is_stopped = true,
             ServiceVerb::Resume => {}
+            ServiceVerb::EndRuns => {
+                let runs = BTreeMap::from_iter(control.runs.iter().map(|run| ((run.index, run.lease), run)));
+                let order = |(key, &run)| Some(tell(self.members.get(key)?.agent, EndRun::clone(run)));
+                return deeds.extend(runs.iter().filter_map(order));
+            }
         }
         self.steer(course, deeds);
     }
@@ -137,7 +150,14 @@ impl Service {
         if self.members.get(&key).is_some_and(|known| known.agent == agent && known.is_stopping()) {
             info.state = InstanceState::Stopping;
         }
+        let known = self.members.get(&key).filter(|known| known.info.restarts == info.restarts);
+        info.since_us = known.map_or(0, |known| known.info.since_us);
         self.members.insert(key, Member { agent, info });
+    }
+
+    /// Gives a time to the runs that are new.
+    pub fn date_runs(&mut self, now_us: u64) {
+        self.members.values_mut().filter(|it| it.info.since_us == 0).for_each(|it| it.info.since_us = now_us);
     }
 
     pub fn on_returned(&mut self, agent: AgentId, Returned { lease, indexes, .. }: &Returned) {
@@ -177,6 +197,9 @@ impl Service {
         let stops_first = description.stops_first || checks.any(|check| check.port.is_some());
         let mut unable = unable_agents(description, roster);
         unable.extend(self.holdings.agents().filter(|&agent| roster.is_draining(agent)));
+        if description.one_per_agent {
+            unable.extend(self.members.values().map(|member| member.agent));
+        }
         self.would_move = self.members.values().any(|member| roster.is_draining(member.agent));
         let may_fit = roster.fitting(description.needs, &description.template.on) > 0;
         let (ignores_gaps, must_leave) =
@@ -240,8 +263,8 @@ impl Service {
     }
 
     /// Without its members.
-    pub fn info(&self, roster: &Roster, is_unsurveyed: bool) -> ServiceInfo {
-        let (course, ApplyService { template, needs, .. }) =
+    pub fn info(&self, caller: &User, roster: &Roster, is_unsurveyed: bool) -> ServiceInfo {
+        let (course, ApplyService { template, needs, one_per_agent, .. }) =
             (&self.course, &self.versions[&self.course.current()]);
         let state = match () {
             () if course.is_stopped => ServiceState::Stopped,
@@ -260,11 +283,19 @@ impl Service {
             (None, Some((count, _))) => {
                 roster.why_unfit("instance", *needs, &template.on).map(|it| it.message).or_else(|| {
                     self.is_cramped.then(|| {
-                        format!("there is no room yet for {count} of its instances, of {needs} each")
+                        let apart = if *one_per_agent { " and on an agent with no other" } else { "" };
+                        format!("there is no room yet for {count} of its instances, of {needs} each{apart}")
                     })
                 })
             }
             (None, None) => None,
+        };
+        let is_open_to_caller = caller.may_use(self.owner());
+        let version = |(&number, it): (&u32, &ApplyService)| ServiceVersion {
+            number,
+            made_us: made_us(it),
+            is_good: course.stable == Some(number),
+            definition: if is_open_to_caller { it.definition.clone() } else { String::new() },
         };
         ServiceInfo {
             service: self.id,
@@ -279,6 +310,8 @@ impl Service {
             note: note.unwrap_or_default(),
             members: Vec::new(),
             user: self.owner().into(),
+            versions: self.versions.iter().map(version).collect(),
+            is_open_to_caller,
         }
     }
 
@@ -375,9 +408,11 @@ impl Service {
         }
     }
 
-    fn add_version(&mut self, apply: ApplyService, deeds: &mut Vec<Deed>) -> u32 {
+    fn add_version(&mut self, apply: ApplyService, now_us: u64, deeds: &mut Vec<Deed>) -> u32 {
         let number = self.course.target.saturating_add(1);
-        let version = numbered(apply, number);
+        // Marathon's API names a version by its millisecond.
+        let earliest_us = self.versions.values().map(|it| made_us(it).saturating_add(1000)).max();
+        let version = numbered(apply, number, now_us.max(earliest_us.unwrap_or(0)));
         let frame = kaon_schema::encode(&version.clone().into());
         deeds.push(Deed::Write(Kind::Service.put(&[self.id.0, number.into()], &ServicePart::Version(frame))));
         self.versions.insert(number, version);
@@ -411,10 +446,14 @@ fn unable_agents(description: &ApplyService, roster: &Roster) -> Vec<AgentId> {
     roster.members().filter(|agent| !is_able(agent)).map(|agent| agent.id).collect()
 }
 
-fn numbered(mut apply: ApplyService, version: u32) -> ApplyService {
+fn made_us(version: &ApplyService) -> u64 {
+    version.template.service.as_ref().map_or(0, |it| it.made_us)
+}
+
+fn numbered(mut apply: ApplyService, version: u32, made_us: u64) -> ApplyService {
     Arc::make_mut(&mut apply.template)
         .service
         .iter_mut()
-        .for_each(|supervision| supervision.version = version);
+        .for_each(|supervision| (supervision.version, supervision.made_us) = (version, made_us));
     apply
 }

@@ -555,4 +555,5 @@ messages! {
     Allot: body_as_allot,
     Tunnel: body_as_tunnel,
     Started: body_as_started,
+    EndRun: body_as_end_run,
 }

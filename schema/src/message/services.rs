@@ -14,13 +14,19 @@ table! {
         instances: Option<u32>,
         /// Whether an update stops each old instance before it starts the new one.
         stops_first: bool,
+        /// Whether no two instances may be on one agent.
+        one_per_agent: bool,
+        /// If not empty, it is refused unless the owner's tasks run as this account.
+        unix_user: String,
+        /// What it was translated from. The master keeps it with the version, and never reads it.
+        definition: String,
     }
 }
 
 choice! {
     /// What to do with a service.
     #[allow(missing_docs)]
-    ServiceVerb { Scale, Restart, Stop, Resume, Remove, }
+    ServiceVerb { Scale, Restart, Stop, Resume, Remove, EndRuns, }
 }
 
 table! {
@@ -30,6 +36,16 @@ table! {
         verb: ServiceVerb,
         instances: u32,
         version: u32,
+        runs: Vec<EndRun>,
+    }
+}
+
+table! {
+    /// Ends an instance's process if that is still of this attempt. Its agent then starts it again.
+    EndRun, EndRunArgs {
+        lease: LeaseId,
+        index: u64,
+        attempt: u32,
     }
 }
 
@@ -70,6 +86,8 @@ table! {
         cant_start: bool,
         /// The master sets it.
         agent: String,
+        /// When the master first heard of this run, since 1970.
+        since_us: u64,
     }
 }
 
@@ -107,6 +125,23 @@ table! {
         /// By index. The last to stop of each index is among them, unless a later one has its logs.
         members: Vec<Instance>,
         user: String,
+        /// The last good version, and then the newest if that is another.
+        versions: Vec<ServiceVersion>,
+        /// Whether the caller is its owner or an admin.
+        is_open_to_caller: bool,
+    }
+}
+
+table! {
+    /// A version that the master keeps.
+    ServiceVersion, ServiceVersionArgs {
+        number: u32,
+        /// Since 1970.
+        made_us: u64,
+        /// Whether its instances have proved that they run.
+        is_good: bool,
+        /// Empty for a caller who may not change the service.
+        definition: String,
     }
 }
 
@@ -147,6 +182,13 @@ table! {
     Slack, SlackArgs {
         unused: Resources,
         withheld: Resources,
+    }
+}
+
+impl Instance {
+    /// That of its present run, or of its last.
+    pub fn attempt(&self) -> u32 {
+        self.restarts.saturating_add(1)
     }
 }
 
