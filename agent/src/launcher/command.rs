@@ -11,7 +11,7 @@ use kaon_schema::message::{Assign, Task};
 use kaon_schema::{JobId, Outcome, Supervision, Template, Word, limits};
 use rustix::thread::CpuSet;
 
-use super::child::{Identity, Manner, Outputs};
+use super::child::{Identity, Location, Manner, Outputs};
 use super::images::Image;
 use super::running::Holdings;
 use super::workplaces::{Place, Workplace};
@@ -182,7 +182,7 @@ impl Assignment {
             word.expand(task.index, &task.input, &mut path);
             dir.clear();
             match (container, self.workplace().and_then(Workplace::scratch)) {
-                _ if path.starts_with(b"/") => return Ok(path),
+                _ if path.starts_with(b"/") => return Ok(Location { path, fence: None }),
                 (None, _) => self.write_cwd(task, &mut dir),
                 (Some(_), Some(scratch)) => dir.extend(scratch),
                 (Some(_), None) => {
@@ -192,7 +192,9 @@ impl Assignment {
                     ));
                 }
             }
-            Ok([dir.strip_suffix(b"/").unwrap_or(&dir), b"/", &path].concat())
+            let dir = dir.strip_suffix(b"/").unwrap_or(&dir);
+            let fence = (container.is_some() || !sandbox.is_empty()).then_some(dir.len());
+            Ok(Location { path: [dir, b"/", &path].concat(), fence })
         };
         let paths = [
             stdout_path.as_ref().map(&mut locate).transpose()?,

@@ -151,11 +151,27 @@ impl Scratches {
     /// It gets its name only once it is locked, so that no other agent's sweep takes it.
     fn make_base(&self) -> io::Result<(PathBuf, File)> {
         let name = format!("{PREFIX}{}", kaon_runtime::tls::hex(&kaon_runtime::tls::random::<8>()));
-        let (draft, base) = (self.parent.join(format!(".{name}")), self.parent.join(name));
+        let parent = self.safe_parent()?;
+        let (draft, base) = (parent.join(format!(".{name}")), parent.join(name));
         make_dir(&draft, 0o711)?;
         let lock = File::open(&draft)?;
         lock.lock()?;
         fs::rename(draft, &base).map(|()| (base, lock))
+    }
+
+    /// Root writes and deletes below it by path, so no other account may be able to swap a directory on the way.
+    fn safe_parent(&self) -> io::Result<PathBuf> {
+        let parent = self.parent.canonicalize()?;
+        for dir in parent.ancestors().filter(|_| rustix::process::geteuid().is_root()) {
+            let found = dir.metadata()?;
+            if found.uid() != 0 || (found.mode() & 0o022 != 0 && found.mode() & libc::S_ISVTX == 0) {
+                return Err(io::Error::other(format!(
+                    "others than root can rename what is in {}",
+                    dir.display()
+                )));
+            }
+        }
+        Ok(parent)
     }
 
     fn sweep(&self) {
@@ -164,7 +180,7 @@ impl Scratches {
                 && found.uid() == rustix::process::geteuid().as_raw()
                 && found.mode() & 0o777 == 0o711
         };
-        for entry in self.parent.read_dir().into_iter().flatten().flatten() {
+        for entry in self.safe_parent().and_then(fs::read_dir).into_iter().flatten().flatten() {
             if entry.file_name().as_bytes().starts_with(PREFIX.as_bytes())
                 && entry.metadata().is_ok_and(is_ours)
                 && let Ok(lock) = File::open(entry.path())

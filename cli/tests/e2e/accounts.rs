@@ -243,3 +243,34 @@ fn sent_files_are_their_senders_alone() {
     // So neither can name the other's.
     assert_eq!(fs::read_dir(team.cluster.state_dir().join("parcels/blobs")).unwrap().count(), 2);
 }
+
+#[test]
+fn output_follows_no_link_that_a_container_has_made() {
+    let Some(team) = Team::with_image() else { return };
+    fs::write(team.dir.path("notes"), "").unwrap();
+    fs::write(team.dir.path("host"), "mine\n").unwrap();
+    chmod(&team.dir.path("host"), 0o666);
+    // The first task lays a link where the second's output goes.
+    for (link, state) in [
+        (format!("mkdir 1 && ln -s {} 1/host", team.dir.file("host")), "succeeded"),
+        (format!("ln -s {} 1", team.dir.file("")), "failed"),
+    ] {
+        let flags = format!("--send notes --image {APP} --count 2 -j 1 --stdout {{index}}/host --json");
+        let ran = team.sh("ada", &flags, &format!("echo theirs; [ {{index}} = 1 ] || ( {link} )"));
+        assert_eq!(ran.column("state")[1], state);
+        assert_eq!(team.dir.lines("host"), ["mine"]);
+    }
+}
+
+#[test]
+fn root_makes_no_folder_where_an_account_could_swap_it() {
+    if lacks_root() {
+        return;
+    }
+    let (mut cluster, scratch) = (cluster(&[]), Scratch::new());
+    chmod(&scratch.path(""), 0o777);
+    scratch.create("notes");
+    cluster.add_agent("a", &["--scratch-dir", &scratch.file("")]);
+    let ran = on(&cluster, &format!("--send {}", scratch.file("notes")), &["true"]).finish();
+    ran.exits(126).says("others than root can rename what is in");
+}

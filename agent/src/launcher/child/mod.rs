@@ -24,7 +24,7 @@ use self::failure::{Failure, Step};
 pub(super) use self::identity::Identity;
 use self::identity::acting_as;
 pub(super) use self::minder::{Cgroup, Confinement};
-pub(super) use self::outputs::{Manner, Outputs};
+pub(super) use self::outputs::{Location, Manner, Outputs};
 use super::command::Command;
 use super::kernel::{SIGSET_BYTES, syscall};
 
