@@ -54,6 +54,20 @@ fn a_failure_skips_what_depends_on_it_and_a_retry_resumes_there() {
 }
 
 #[test]
+fn a_retry_leaves_the_own_failures_of_what_depends_on_it() {
+    let (cluster, scratch) = (cluster(&[2]), Scratch::new());
+    let toml =
+        [step("a", "count = 2", "[ {index} = 0 ] || [ -e mended ]"), step("b", "after_each = 'a'", "false")];
+    submit_file(&cluster, &scratch, "--name flow", &toml.concat()).exits(0);
+    about(&cluster, "wait flow").exits(1);
+    assert_eq!(states(&cluster, "flow/b"), ["failed", "skipped"]);
+    scratch.create("mended");
+    about(&cluster, "retry flow/a").exits(0);
+    about(&cluster, "wait flow").exits(1);
+    assert_eq!(about(&cluster, "results flow/b --json").column("attempts"), [1, 1]);
+}
+
+#[test]
 fn steps_follow_each_other_whole_or_index_by_index() {
     let (cluster, scratch) = (cluster(&[4]), Scratch::new());
     std::fs::write(scratch.path("in.csv"), "word\nx\ny\nz\n").unwrap();

@@ -37,6 +37,9 @@ pub(super) fn carry_out(
         Verb::Retry | Verb::Forget if !has_ended => {
             return conflict("has not ended; wait for it, or cancel it");
         }
+        Verb::Forget if records.has_new_dependent(id) => {
+            return conflict("is named by a job that is being submitted; try again");
+        }
         Verb::Retry => {
             let steps = job.steps.iter().copied().filter(|&step| records.success(step) == Some(false));
             let changed = |id| Ok((id, changed(&records.jobs[&id], control, users)?));
@@ -87,7 +90,7 @@ fn changed(job: &Job, control: &Control, users: &Users) -> Result<Standing, Deni
 /// Opens these jobs again, with their graphs, and whatever of the same owner's was skipped for them.
 fn retry(standings: Vec<(JobId, Standing)>, records: &mut Records, feeds: &mut Feeds, now_us: u64) {
     let mut opened = Vec::from_iter(standings.iter().map(|(id, _)| *id));
-    standings.into_iter().for_each(|(id, standing)| reopen(id, standing, records, now_us));
+    standings.into_iter().for_each(|(id, standing)| reopen(id, standing, true, records, now_us));
     let mut next = 0;
     while let Some(&id) = opened.get(next) {
         next += 1;
@@ -101,7 +104,7 @@ fn retry(standings: Vec<(JobId, Standing)>, records: &mut Records, feeds: &mut F
         for other in Vec::from_iter(records.dependents.of(id).filter(was_skipped).chain(job.graph())) {
             let standing = &records.jobs[&other].decided.standing;
             if standing.end.is_some() {
-                reopen(other, standing.clone(), records, now_us);
+                reopen(other, standing.clone(), false, records, now_us);
                 opened.push(other);
             }
         }
@@ -109,13 +112,19 @@ fn retry(standings: Vec<(JobId, Standing)>, records: &mut Records, feeds: &mut F
     opened.into_iter().for_each(|id| feeds.start(id, records));
 }
 
-fn reopen(id: JobId, mut new: Standing, records: &mut Records, now_us: u64) {
+/// Only a job whose retry was asked for runs its own failures again.
+fn reopen(id: JobId, mut new: Standing, is_asked_for: bool, records: &mut Records, now_us: u64) {
     let job = &records.jobs[&id];
     (new.round, new.is_canceled, new.end) = (new.round.saturating_add(1), false, None);
     new.round_us = now_us.saturating_sub(job.description.submitted_us);
     let again = job.decided.marks.within(0..u64::MAX).filter_map(|(range, old)| {
         let new = Mark::waiting(History { attempt: old.attempts().saturating_add(1), ..History::FRESH });
-        (old.state != TaskState::Succeeded && new != old).then_some((range, new))
+        let is_again = if is_asked_for {
+            old.state != TaskState::Succeeded
+        } else {
+            matches!(old.state, TaskState::Waiting | TaskState::Running | TaskState::Skipped)
+        };
+        (is_again && new != old).then_some((range, new))
     });
     let again: Vec<_> = again.collect();
     records.mark(id, again);

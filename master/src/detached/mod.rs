@@ -557,6 +557,9 @@ impl Detached {
             if !self.records.dependents.events.is_empty() {
                 break;
             }
+            if self.records.has_new_dependent(job) {
+                return Some(now + Duration::from_millis(10));
+            }
             self.records.forget([job]);
         }
         Some(now)

@@ -110,6 +110,12 @@ impl Records {
         self.jobs.get(&id).map_or(Some(true), |job| job.decided.success())
     }
 
+    /// Whether a job that is not stored yet depends on it, or on a step of it, and so has still to learn how it ended.
+    pub fn has_new_dependent(&self, id: JobId) -> bool {
+        let steps = self.jobs.get(&id).into_iter().flat_map(|job| job.steps.iter().copied());
+        steps.chain([id]).flat_map(|it| self.dependents.of(it)).any(|it| self.shown(it).is_none())
+    }
+
     /// What a sentence calls a job.
     pub fn title(&self, id: JobId) -> String {
         self.jobs.get(&id).map_or_else(|| format!("job {}", id.0), |job| job.title(id))
