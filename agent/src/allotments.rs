@@ -65,6 +65,10 @@ impl Allotments {
         self.leases.is_empty() && self.former == [Resources::NONE; 2]
     }
 
+    pub fn is_in_use(&self) -> bool {
+        self.leases.values().any(|lease| lease.used != Resources::NONE) || self.former != [Resources::NONE; 2]
+    }
+
     /// Whom the claims' tasks run for, if they have a lease.
     pub fn account(&self, claims: [ClaimId; 2]) -> Option<&Account> {
         claims.iter().find_map(|claim| self.leases.get(claim)).map(|lease| &lease.account)

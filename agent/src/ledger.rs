@@ -144,8 +144,9 @@ impl Ledger {
         self.leases.contains_key(&lease)
     }
 
-    pub fn load(&self) -> Load {
-        let has_bulk_tasks = !self.bulk.is_empty();
+    /// What is only on offer is no work, but an agent that retires waits for it: a launch may be on its way.
+    pub fn load(&self, is_retiring: bool) -> Load {
+        let has_bulk_tasks = if is_retiring { !self.bulk.is_empty() } else { self.bulk.is_in_use() };
         match has_bulk_tasks || self.leases.values().any(|entry| entry.class != Class::Service) {
             true => Load::Tasks,
             false if self.leases.is_empty() => Load::None,

@@ -165,7 +165,8 @@ impl AgentShard {
     /// Says when it next has to.
     fn review_tenure(&mut self, io: &mut Io) -> Option<Instant> {
         let home = self.home.as_mut().filter(|home| home.tenure.is_limited())?;
-        let load = if self.relay.holds_results() { Load::Tasks } else { home.ledger.load() };
+        let load =
+            if self.relay.holds_results() { Load::Tasks } else { home.ledger.load(home.tenure.is_retiring) };
         match home.tenure.step(load, self.relay.store().is_some(), io.now()) {
             Step::Stay(until) => until,
             Step::Retire(why) => {

@@ -17,8 +17,8 @@ pub struct Call {
 }
 
 pub enum Body {
-    /// With the updates that it has had no acknowledgement of.
-    Subscribe(Vec<Update>),
+    /// With the updates, and the tasks, that it has had no acknowledgement of.
+    Subscribe(Vec<Update>, Vec<Id>),
     Update(Update),
     Message(Raw),
     Heartbeat,
@@ -42,10 +42,17 @@ struct Envelope {
     message: Option<Data<Raw>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Subscribe {
     #[serde(default, deserialize_with = "nullable")]
     unacknowledged_updates: Vec<Unchecked>,
+    #[serde(default, deserialize_with = "nullable")]
+    unacknowledged_tasks: Vec<HeldTask>,
+}
+
+#[derive(Deserialize)]
+struct HeldTask {
+    task_id: Id,
 }
 
 #[derive(Deserialize)]
@@ -59,8 +66,10 @@ impl Call {
             transport::parse(body)?;
         let body = match &*name {
             "SUBSCRIBE" => {
-                let updates = subscribe.into_iter().flat_map(|it| it.unacknowledged_updates);
-                Body::Subscribe(updates.map(Update::new).collect::<Result<_, _>>()?)
+                let Subscribe { unacknowledged_updates: updates, unacknowledged_tasks: tasks } =
+                    subscribe.unwrap_or_default();
+                let updates = updates.into_iter().map(Update::new).collect::<Result<_, _>>()?;
+                Body::Subscribe(updates, tasks.into_iter().map(|it| it.task_id).collect())
             }
             "UPDATE" => Body::Update(Update::new(body_of(&name, update)?)?),
             "MESSAGE" => Body::Message(body_of(&name, message)?.data),

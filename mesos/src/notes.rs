@@ -37,18 +37,24 @@ pub struct Facts {
     pub executor: Option<Id>,
     /// Of an executor: its [`digest`](crate::ExecutorInfo::digest).
     pub digest: u64,
+    /// Of an executor: what tells it from earlier ones of its id.
+    pub serial: u64,
 }
 
 impl Facts {
     pub fn of_task(id: &Id, name: &str, needs: Bag, executor: Option<&ExecutorInfo>) -> Self {
         let executor = executor.map(|it| it.executor_id.clone());
-        Self { id: id.clone(), name: format!("{name:.255}"), needs, executor, digest: 0 }
+        Self { id: id.clone(), name: format!("{name:.255}"), needs, executor, digest: 0, serial: 0 }
     }
 
     /// The error is for the framework.
-    pub fn of_executor(info: &ExecutorInfo) -> Result<Self, String> {
+    pub fn of_executor(info: &ExecutorInfo, serial: u64) -> Result<Self, String> {
         let name = info.name.as_deref().unwrap_or_default();
-        Ok(Self { digest: info.digest(), ..Self::of_task(&info.executor_id, name, info.needs()?, None) })
+        Ok(Self {
+            digest: info.digest(),
+            serial,
+            ..Self::of_task(&info.executor_id, name, info.needs()?, None)
+        })
     }
 }
 
@@ -58,8 +64,8 @@ pub struct Launch {
     /// The framework's claims: the firm one, and the revocable one.
     pub claims: [u64; 2],
     pub task: Parsed<TaskInfo>,
-    /// Whether its executor is to be started, and so has been charged.
-    pub starts_executor: bool,
+    /// The serial of its executor, if that is to be started, and so has been charged.
+    pub starts_executor: Option<u64>,
     /// The id that its image has among the imported ones.
     pub pinned: String,
 }
@@ -101,6 +107,17 @@ pub enum Order {
     Shutdown { framework: Key, executor: Id },
 }
 
+impl Order {
+    /// About what it takes in a tunnel.
+    pub fn bytes(&self) -> usize {
+        256 + match self {
+            Self::Launch(launch) => launch.framework.info.raw.get().len() + launch.task.raw.get().len(),
+            Self::Message { data, .. } => data.get().len(),
+            _ => 0,
+        }
+    }
+}
+
 /// From an agent. A connection begins with what the agent has: each framework, then its executors, its tasks and their
 /// updates. `Ready` ends that.
 #[derive(Serialize, Deserialize)]
@@ -130,6 +147,7 @@ pub enum Note {
     ExecutorEnded {
         framework: Key,
         executor: Id,
+        serial: u64,
         status: i32,
     },
 }

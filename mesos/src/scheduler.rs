@@ -1,10 +1,11 @@
 //! The calls of a framework's scheduler, and the events that it gets.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use serde_json::value::RawValue;
-use serde_json::{Map, Value};
 
 pub use crate::bag::Allocation;
 use crate::json::nullable;
@@ -181,6 +182,9 @@ impl Subscribe {
             () if raw.get().len() > FRAMEWORK_INFO_BYTES => {
                 Err(Refusal::bad("framework_info has over 64 KiB"))
             }
+            () if self.framework_info.members().is_none() => {
+                Err(Refusal::bad("framework_info must be an object"))
+            }
             () if info.roles.len() > 1 => Err(Refusal::unsupported("several roles for one framework")),
             () => inner.map_or(Ok(()), |id| id.check("framework_id")).map_err(Refusal::bad).map(|()| self),
         }
@@ -227,10 +231,15 @@ impl FrameworkInfo {
 impl Parsed<FrameworkInfo> {
     /// Executors expect to find it there.
     pub fn with_id(mut self, id: Id) -> Self {
-        let mut all: Map<String, Value> = serde_json::from_str(self.raw.get()).unwrap_or_default();
-        all.insert("id".into(), serde_json::json!(id));
+        let mut all = self.members().unwrap_or_default();
+        all.insert("id".into(), crate::raw(&id));
         self.fields.id = Some(id);
         Self { raw: crate::raw(&all), ..self }
+    }
+
+    /// Their values stay text, since what kaon doesn't read may be no number or string that it could hold.
+    fn members(&self) -> Option<BTreeMap<String, Raw>> {
+        serde_json::from_str(self.raw.get()).ok()
     }
 }
 
@@ -361,4 +370,18 @@ mod tests {
             }
         }
     }
+}
+
+#[test]
+fn a_framework_info_keeps_what_kaon_could_not_read() {
+    let subscribe = |info| {
+        Call::parse(format!(r#"{{"type":"SUBSCRIBE","subscribe":{{"framework_info":{info}}}}}"#).as_bytes())
+    };
+    let Ok(Call { body: Body::Subscribe(it), .. }) =
+        subscribe(r#"{"name":"n","user":"u","x":[1e999,"\udcff"]}"#)
+    else {
+        panic!()
+    };
+    let info = it.framework_info.with_id(Id::new("f"));
+    assert_eq!(info.raw.get(), r#"{"id":{"value":"f"},"name":"n","user":"u","x":[1e999,"\udcff"]}"#);
 }

@@ -181,6 +181,7 @@ impl Executors {
         scene.tasks.notes.push_back(Note::ExecutorEnded {
             framework: framework.clone(),
             executor: id.clone(),
+            serial: executor.facts.serial,
             status: ending.status,
         });
     }
@@ -215,7 +216,9 @@ impl Executors {
         }
         self.changed.insert(name.clone());
         match call.body {
-            Body::Subscribe(updates) => {
+            Body::Subscribe(updates, held) => {
+                let mut sent = executor.tasks.clone();
+                executor.queued.iter().map(|(id, _)| id).chain(&held).for_each(|id| _ = sent.remove(id));
                 let port = self.door.as_ref().map(|door| door.address.port());
                 *subscriber = Some(name.clone());
                 executor.subscribe(
@@ -225,6 +228,7 @@ impl Executors {
                 );
                 // One that finds no room comes again at the next subscription, or never mattered.
                 updates.into_iter().for_each(|update| _ = on_update(executor, update, scene));
+                sent.iter().for_each(|task| drop_if_unheard_of(executor, task, scene));
                 return Ok(());
             }
             _ if !executor.has_subscribed => {
@@ -243,6 +247,20 @@ impl Executors {
         io.answer(conn, Answer::Whole(transport::accepted()));
         Ok(())
     }
+}
+
+/// For a task that was sent on a stream that broke, and that its executor doesn't say it has.
+fn drop_if_unheard_of(executor: &mut Executor, id: &Id, scene: &mut Scene<'_>) {
+    let key = &executor.framework.key;
+    let Some(task) = scene.tasks.get(key, id).filter(|task| task.state == State::Staging) else { return };
+    executor.tasks.remove(id);
+    scene.processes.change_revocable(executor.process, |held| held - task.facts.needs.revocable);
+    let ending = Ending::new(
+        State::Dropped,
+        Reason::AgentRestarted,
+        "its executor's stream broke before the task reached it",
+    );
+    scene.tasks.report(key, id, &ending, scene.time, scene.allotments);
 }
 
 /// One for a task that has ended, or isn't its own, is only acknowledged.

@@ -60,12 +60,9 @@ fn launch(order: Launch, executors: &mut Executors, scene: &mut Scene<'_>) {
     } else {
         scene.tasks.report(key, &id, &ending, scene.time, scene.allotments);
     }
-    let ended = executor.filter(|_| starts_executor);
-    scene.tasks.notes.extend(ended.map(|executor| Note::ExecutorEnded {
-        framework: key.clone(),
-        executor,
-        status: -1,
-    }));
+    let ended =
+        |(executor, serial)| Note::ExecutorEnded { framework: key.clone(), executor, serial, status: -1 };
+    scene.tasks.notes.extend(executor.zip(starts_executor).map(ended));
 }
 
 fn start(
@@ -97,8 +94,8 @@ fn start(
         scene.tasks.all.entry((key.clone(), id)).and_modify(|task| task.process = Some(process));
         return Ok(());
     };
-    if *starts_executor {
-        let facts = Facts::of_executor(info).map_err(invalid)?;
+    if let Some(serial) = *starts_executor {
+        let facts = Facts::of_executor(info, serial).map_err(invalid)?;
         let start = plan(&facts.id, facts.needs.clone(), variables_for(info, key, grace, executors, scene)?)?;
         let ticket = scene.allotments.take(claims, facts.needs.leased()).ok_or_else(unleased)?;
         let process = scene.processes.start(start, scene.time);

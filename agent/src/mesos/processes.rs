@@ -185,7 +185,8 @@ impl Processes {
     /// Signals it if `is_asked`, and kills it at the latest at `deadline`. The first ending that is given stands.
     pub fn end(&mut self, lease: LeaseId, ending: Option<Ending>, is_asked: bool, deadline: Option<Instant>) {
         let Some(entry) = self.all.get_mut(&lease) else { return };
-        entry.ending = entry.ending.take().or(ending);
+        // Its fetcher may have ended already, so that nothing is there to be signalled.
+        entry.ending = entry.ending.take().or(ending).or_else(|| entry.next.as_ref().map(|_| killed_early()));
         self.for_launcher.extend(is_asked.then(|| Kill { lease, gently: true, index: None }.into()));
         self.deadlines.extend(deadline.map(|due| (due, lease)));
     }

@@ -29,6 +29,8 @@ pub(super) struct Agent {
     pub is_draining: bool,
     pub unpacker: Unpacker,
     orders: VecDeque<Order>,
+    /// About what those take once they are packed.
+    pub order_bytes: usize,
 }
 
 impl Agent {
@@ -83,6 +85,7 @@ impl Agents {
                 is_draining,
                 unpacker: Unpacker::default(),
                 orders: VecDeque::new(),
+                order_bytes: 0,
             }
         })
     }
@@ -110,7 +113,10 @@ impl Agents {
     pub fn order(&mut self, agent: AgentId, order: Order) {
         let list = if matches!(order, Order::Acknowledge { .. }) { &mut self.owed } else { &mut self.urgent };
         list.insert(agent);
-        self.all.entry(agent).and_modify(|agent| agent.orders.push_back(order));
+        if let Some(agent) = self.all.get_mut(&agent) {
+            agent.order_bytes += order.bytes();
+            agent.orders.push_back(order);
+        }
     }
 
     /// Those that are to go now.
@@ -120,7 +126,9 @@ impl Agents {
         }
         let take = |agent| {
             self.owed.remove(&agent);
-            Some((agent, std::mem::take(&mut self.all.get_mut(&agent)?.orders)))
+            let Agent { orders, order_bytes, .. } = self.all.get_mut(&agent)?;
+            *order_bytes = 0;
+            Some((agent, std::mem::take(orders)))
         };
         let orders = std::mem::take(&mut self.urgent).into_iter().filter_map(take).collect();
         self.owed_by =

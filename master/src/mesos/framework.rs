@@ -1,6 +1,7 @@
 //! One framework: what its calls do, and what it is told of its agents.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,13 +17,11 @@ use kaon_schema::{AgentId, ClaimId};
 use super::Scene;
 use super::offers::{Contention, Offer, Offers};
 use super::reconcile::Reconciliation;
-use super::stream::{Stream, Verdict};
+use super::stream::{BACKLOG_BYTES, BACKLOG_PAUSE, Stream, Verdict};
 use super::tasks::{Place, Tasks};
 
 /// With those whose last update has not been acknowledged.
 const MOST_TASKS: usize = 1_000_000;
-/// What may wait on a connection before no more is made for it.
-const BACKLOG_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Standing {
@@ -230,18 +229,26 @@ impl Framework {
         }
     }
 
+    /// Mesos promises no message its arrival.
     pub fn on_message(&mut self, agent_id: &Id, executor_id: &Id, data: &Raw) {
-        self.stream.send(&Event::Message { message: FromExecutor { agent_id, executor_id, data } });
+        if !self.stream.is_behind() {
+            self.stream.send(&Event::Message { message: FromExecutor { agent_id, executor_id, data } });
+        }
     }
 
     pub fn on_executor_ended(
         &mut self,
         (agent, agent_id): (AgentId, &Id),
-        id: Id,
+        (id, serial): (Id, u64),
         status: i32,
         scene: &mut Scene<'_>,
     ) {
-        let Some((facts, place)) = self.executors.remove(&(agent, id)) else { return };
+        let Entry::Occupied(known) = self.executors.entry((agent, id)) else { return };
+        // The end of one that was not taken back may cross the launch of its successor.
+        if known.get().0.serial != serial {
+            return;
+        }
+        let (facts, place) = known.remove();
         free(&mut self.offers, &facts, place, scene);
         self.stream.send(&Event::Failure {
             failure: Failure { agent_id, executor_id: Some(&facts.id), status: Some(status) },
@@ -270,13 +277,13 @@ impl Framework {
 
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
         let away = if let Standing::AwayUntil(end) = self.standing { Some(end) } else { None };
-        [away, self.offers.next_deadline(now), self.tasks.next_deadline(), self.reconciliation.due]
-            .into_iter()
-            .flatten()
-            .min()
+        let soonest = if self.stream.is_behind() { now + BACKLOG_PAUSE } else { now };
+        let [updates, answers] =
+            [self.tasks.next_deadline(), self.reconciliation.due].map(|due| Some(due?.max(soonest)));
+        [away, self.offers.next_deadline(now), updates, answers].into_iter().flatten().min()
     }
 
-    pub fn step(&mut self, contention: Contention<'_>, io: &Io, scene: &mut Scene<'_>) {
+    pub fn step(&mut self, contention: Contention<'_>, scene: &mut Scene<'_>) {
         let news = self.offers.step(contention, scene);
         self.tell_rescinded(news.rescinded);
         let offer = |number: u64| {
@@ -300,8 +307,8 @@ impl Framework {
             self.stream.send(&Event::Offers { offers });
         }
         self.tasks.step(&mut self.stream, scene.now);
-        let is_behind = self.stream.conn().is_some_and(|conn| io.backlog(conn) >= BACKLOG_BYTES);
-        for task in self.reconciliation.step(&self.tasks, &mut self.stream, is_behind, scene) {
+
+        for task in self.reconciliation.step(&self.tasks, &mut self.stream, scene) {
             self.kill(task, scene);
         }
     }
@@ -402,16 +409,24 @@ impl Framework {
             Some((given, Some((known, _)))) if given.digest() != known.digest => {
                 return Err(format!("the executor {} runs there with another ExecutorInfo", known.id));
             }
-            Some((given, None)) => Some(Facts::of_executor(given)?),
+            Some((given, None)) => {
+                Some(Facts::of_executor(given, u64::from_be_bytes(kaon_runtime::tls::random()))?)
+            }
             _ => None,
         };
+        let shares_port =
+            |executor: &Facts| needs.ports.iter().any(|ports| executor.needs.ports.overlaps(ports));
+        if new_executor.as_ref().is_some_and(shares_port) {
+            return Err("it names a port that its executor names too".into());
+        }
         let mut all = needs.clone();
         new_executor.iter().for_each(|executor| all += &executor.needs);
         if !left.covers(&all) {
             return Err(format!("it needs {}, and the offer has {} left", all.summary(), left.summary()));
         }
         *left -= &all;
-        let (place, starts_executor) = (Place { agent, is_leased: true }, new_executor.is_some());
+        let (place, starts_executor) =
+            (Place { agent, is_leased: true }, new_executor.as_ref().map(|it| it.serial));
         self.executors
             .extend(new_executor.map(|facts| ((agent, facts.id.clone()), (Arc::new(facts), place))));
         let facts = Facts::of_task(task_id, name, needs, executor);

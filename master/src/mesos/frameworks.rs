@@ -200,10 +200,10 @@ impl Frameworks {
             Note::Message { framework, executor, data } => {
                 self.all.entry(framework).and_modify(|it| it.on_message(&id, &executor, &data));
             }
-            Note::ExecutorEnded { framework, executor, status } => {
+            Note::ExecutorEnded { framework, executor, serial, status } => {
                 self.all
                     .entry(framework)
-                    .and_modify(|it| it.on_executor_ended((agent, &id), executor, status, scene));
+                    .and_modify(|it| it.on_executor_ended((agent, &id), (executor, serial), status, scene));
             }
         }
     }
@@ -221,7 +221,7 @@ impl Frameworks {
                 let others = self.all.values().map(|other| other.offers.wants(agent));
                 others.fold(waiting, |sum, wants| [sum[0] || wants[0], sum[1] || wants[1]])
             };
-            framework.step(&contention, io, scene);
+            framework.step(&contention, scene);
             if !framework.is_over() {
                 self.all.insert(key, framework);
                 continue;

@@ -84,7 +84,8 @@ struct Scene<'a> {
 
 impl Scene<'_> {
     fn backlog(&self, agent: AgentId, io: &Io) -> usize {
-        self.links.get(&agent).map_or(0, |&conn| io.backlog(conn))
+        let unsent = self.links.get(&agent).map_or(0, |&conn| io.backlog(conn));
+        unsent + self.agents.all.get(&agent).map_or(0, |it| it.order_bytes)
     }
 }
 

@@ -44,13 +44,7 @@ impl Reconciliation {
     }
 
     /// Returns the tasks that were to be killed before they were known.
-    pub fn step(
-        &mut self,
-        tasks: &Tasks,
-        stream: &mut Stream,
-        is_behind: bool,
-        scene: &Scene<'_>,
-    ) -> Vec<TaskRef> {
+    pub fn step(&mut self, tasks: &Tasks, stream: &mut Stream, scene: &Scene<'_>) -> Vec<TaskRef> {
         let mut to_kill = Vec::new();
         if self.due.take_if(|due| *due <= scene.now).is_none() {
             return to_kill;
@@ -58,7 +52,7 @@ impl Reconciliation {
         if self.asked.is_empty() {
             std::mem::swap(&mut self.asked, &mut self.deferred);
         }
-        let slice = if is_behind { 0 } else { PER_TURN };
+        let slice = if stream.is_behind() { 0 } else { PER_TURN };
         for question in self.asked.drain(..slice.min(self.asked.len())) {
             let TaskRef { task_id, agent_id, .. } = &question.task;
             match tasks.all.get(task_id) {
@@ -73,7 +67,7 @@ impl Reconciliation {
                 },
             }
         }
-        if let Some(from) = self.implicit.take_if(|_| !is_behind) {
+        if let Some(from) = self.implicit.take_if(|_| !stream.is_behind()) {
             let slice = tasks.all.range((from, Bound::Unbounded)).take(PER_TURN);
             self.implicit = slice
                 .inspect(|(_, task)| tell_of(task, stream, scene))
@@ -81,9 +75,9 @@ impl Reconciliation {
                 .map(|(id, _)| Bound::Excluded(id.clone()));
         }
         self.due = match !self.asked.is_empty() || self.implicit.is_some() {
-            true if !is_behind => Some(scene.now),
+            true => Some(scene.now),
             false if self.deferred.is_empty() => None,
-            _ => Some(scene.now + PAUSE),
+            false => Some(scene.now + PAUSE),
         };
         to_kill
     }

@@ -8,10 +8,15 @@ use kaon_mesos::{Id, Reason, Source, State, Status};
 use kaon_runtime::{Answer, ConnId, Io};
 
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(15);
+/// What may wait on a connection before no more is made for it, and how soon that is then looked at again.
+pub(super) const BACKLOG_BYTES: usize = 64 << 20;
+pub(super) const BACKLOG_PAUSE: Duration = Duration::from_millis(5);
 
 struct Open {
     conn: ConnId,
     records: Records,
+    /// What was unsent after the last flush.
+    backlog: usize,
     heartbeat_due: Instant,
 }
 
@@ -33,11 +38,16 @@ pub(super) struct Verdict<'a> {
 
 impl Stream {
     pub fn open(&mut self, conn: ConnId, now: Instant) {
-        self.open = Some(Open { conn, records: Records::default(), heartbeat_due: now });
+        self.open = Some(Open { conn, records: Records::default(), backlog: 0, heartbeat_due: now });
     }
 
     pub fn conn(&self) -> Option<ConnId> {
         self.open.as_ref().map(|open| open.conn)
+    }
+
+    /// Whether its scheduler has so much left to read that whatever can wait should.
+    pub fn is_behind(&self) -> bool {
+        self.open.as_ref().is_some_and(|open| open.backlog + open.records.bytes.len() >= BACKLOG_BYTES)
     }
 
     pub fn send(&mut self, event: &Event<'_>) {
@@ -68,12 +78,13 @@ impl Stream {
 
     /// Says when it next has to. A heartbeat ends every batch, since some clients act on an event only when the next begins.
     pub fn flush(&mut self, io: &mut Io) -> Option<Instant> {
-        let Open { conn, records, heartbeat_due } = self.open.as_mut()?;
+        let Open { conn, records, backlog, heartbeat_due } = self.open.as_mut()?;
         if !records.bytes.is_empty() || *heartbeat_due <= io.now() {
             records.push(&Event::Heartbeat);
             io.answer(*conn, Answer::Chunk(std::mem::take(&mut records.bytes)));
             *heartbeat_due = io.now() + HEARTBEAT;
         }
+        *backlog = io.backlog(*conn);
         Some(*heartbeat_due)
     }
 }

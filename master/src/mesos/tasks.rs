@@ -100,7 +100,8 @@ impl Tasks {
 
     pub fn step(&mut self, stream: &mut Stream, now: Instant) {
         for _ in 0..RESENT_PER_TURN {
-            let Some((_, id)) = self.resends.first().filter(|it| it.0 <= now).cloned() else { return };
+            let due = self.resends.first().filter(|it| it.0 <= now && !stream.is_behind());
+            let Some((_, id)) = due.cloned() else { return };
             let pause = self.all[&id].resend.map_or(RESEND[0], |(_, last)| RESEND[1].min(last * 2));
             self.send_first(&id, pause, stream, now);
         }
@@ -110,9 +111,14 @@ impl Tasks {
         let Some(task) = self.all.get_mut(id) else { return };
         task.resend.take().inspect(|(due, _)| _ = self.resends.remove(&(*due, id.clone())));
         let Some(update) = task.updates.front() else { return };
-        stream.send(&Event::Update { update: scheduler::Update::Passed { status: &update.status } });
-        task.resend = Some((now + pause, pause));
-        self.resends.insert((now + pause, id.clone()));
+        let (due, pause) = if stream.is_behind() {
+            (now, pause / 2)
+        } else {
+            stream.send(&Event::Update { update: scheduler::Update::Passed { status: &update.status } });
+            (now + pause, pause)
+        };
+        task.resend = Some((due, pause));
+        self.resends.insert((due, id.clone()));
     }
 
     fn take(&mut self, id: &Id) -> Option<Task> {

@@ -32,11 +32,15 @@ while length := stream.readline():
         assert (body["executor_info"]["executor_id"], body["framework_info"]["id"]) == (IDS["executor_id"], IDS["framework_id"])
     elif event["type"] == "LAUNCH":
         task = body["task"]
+        if task["name"] == "missed":
+            events = http.client.HTTPConnection(os.environ["MESOS_AGENT_ENDPOINT"])
+            stream = call(events, "SUBSCRIBE", {"unacknowledged_tasks": []})
+            continue
         update(task["task_id"], "TASK_RUNNING", message=f"{os.getpid()} {os.environ['MESOS_AGENT_ENDPOINT']}")
         if task["name"] == "crash":
             sys.exit(7)
         if task["name"] != "stay":
-            update(task["task_id"], "TASK_FINISHED", data=task.get("data"))
+            update(task["task_id"], "TASK_FINISHED", data="QUJD" * (12 << 20) if task["name"].startswith("talk") else task.get("data"))
     elif event["type"] == "KILL":
         update(body["task_id"], "TASK_KILLED")
     elif event["type"] == "MESSAGE":

@@ -112,3 +112,34 @@ fn only_an_account_that_the_executor_runs_as_speaks_for_it() {
     };
     assert_eq!(["1", "65534"].map(status_as), ["403\n", "202\n"]);
 }
+
+#[test]
+fn a_task_that_a_broken_stream_swallowed_is_lost_and_a_port_is_not_given_twice() {
+    let cluster = mesos_cluster(&["--cpus 0.75"]);
+    let mut scheduler = Scheduler::start(&cluster, json!({}));
+    let offer = scheduler.offer();
+    let port =
+        json!({"name": "ports", "type": "RANGES", "ranges": {"range": [{"begin": 31000, "end": 31000}]}});
+    let mut twice = executor_task(&offer, "twice", &[]);
+    twice["resources"].as_array_mut().unwrap().push(port.clone());
+    twice["executor"]["resources"].as_array_mut().unwrap().push(port);
+    scheduler.launch(&offer, &[twice, executor_task(&offer, "missed", &[])], 0.0);
+    assert_says(&scheduler.update(), "TASK_ERROR", "a port that its executor names too");
+    assert_says(&scheduler.update(), "TASK_LOST", "stream broke");
+    assert_eq!(scalar(&scheduler.offer(), "cpus"), 0.5);
+}
+
+#[test]
+fn updates_wait_for_a_scheduler_that_reads_slowly() {
+    let cluster = mesos_cluster(&["--cpus 3.25"]);
+    let mut scheduler = Scheduler::start(&cluster, json!({"failover_timeout": 60}));
+    let offer = scheduler.offer();
+    let tasks = Vec::from_iter((0..6).map(|number| executor_task(&offer, &format!("talk{number}"), &[])));
+    scheduler.launch(&offer, &tasks, 60.0);
+    let running = [(); 6].map(|()| scheduler.unacknowledged());
+    on(&cluster, "--cpus 3", &["true"]).finish().exits(0);
+    // Together they are more than a connection holds, and none is read until all are due.
+    running.iter().for_each(|status| scheduler.acknowledge(status));
+    let finished = std::iter::repeat_with(|| scheduler.update()).filter(|it| it["state"] == "TASK_FINISHED");
+    assert_eq!(Vec::from_iter(finished.take(6).map(|it| it["data"].as_str().unwrap().len())), [48 << 20; 6]);
+}

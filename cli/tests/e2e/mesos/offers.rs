@@ -152,3 +152,13 @@ fn what_a_service_leaves_unused_is_offered_as_revocable_and_taken_back() {
     assert_says(&scheduler.end(), "TASK_LOST REASON_CONTAINER_PREEMPTED", "");
     assert_eq!(sleep.running(), 0);
 }
+
+#[test]
+fn an_agent_that_is_only_on_offer_is_idle() {
+    let mut cluster = mesos_cluster(&[]);
+    let mut scheduler = Scheduler::start(&cluster, json!({}));
+    cluster.start_agent(&[], "a", &["--idle-timeout", "1s"]);
+    let offer = scheduler.offer();
+    assert_eq!(scheduler.next("RESCIND")["offer_id"], offer["id"]);
+    assert!(cluster.agents.get_mut("a").unwrap().wait().success());
+}
