@@ -183,6 +183,23 @@ impl Line {
     pub(crate) fn exchange(&mut self, request: impl Into<Message>) -> Result<Message, Error> {
         let mut link = self.take_link()?;
         link.send(request);
+        self.answer_on(link)
+    }
+
+    /// The same, and does something while the master works. If that fails, the connection ends.
+    pub(crate) fn exchange_while(
+        &mut self,
+        request: Message,
+        meanwhile: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<Message, Error> {
+        let (mut link, deadline) = (self.take_link()?, Instant::now() + SLICE);
+        link.send(request);
+        link.drain(Some(deadline));
+        meanwhile()?;
+        self.answer_on(link)
+    }
+
+    fn answer_on(&mut self, mut link: Link) -> Result<Message, Error> {
         let asked_at = Instant::now();
         let answer = loop {
             match link.receive(Some(Instant::now() + SLICE)) {

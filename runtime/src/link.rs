@@ -61,10 +61,10 @@ impl Link {
         matches!(self.wire.write_to(&self.socket), Ok(false))
     }
 
-    /// Waits until the socket has taken all that was sent, or has failed.
-    pub fn drain(&mut self) {
-        while self.flush() {
-            let _ = poll(&mut [PollFd::new(&self.socket, PollFlags::OUT)], None);
+    /// Waits until the socket has taken all that was sent, or has failed, or the deadline has come.
+    pub fn drain(&mut self, deadline: Option<Instant>) {
+        while self.flush() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
+            let _ = poll(&mut [PollFd::new(&self.socket, PollFlags::OUT)], timeout_for(deadline).as_ref());
         }
     }
 
@@ -132,8 +132,7 @@ impl Link {
             PollFd::from_borrowed_fd(socket, wanted),
             PollFd::from_borrowed_fd(also.unwrap_or(socket), PollFlags::IN),
         ];
-        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let timeout = left.and_then(|left| Timespec::try_from(left).ok());
+        let timeout = timeout_for(deadline);
         match poll(&mut fds[..1 + usize::from(also.is_some())], timeout.as_ref()) {
             Ok(0) => return Err(LinkError::Silent),
             Ok(_) | Err(Errno::INTR) => {}
@@ -164,4 +163,8 @@ impl AsFd for Link {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
+}
+
+fn timeout_for(deadline: Option<Instant>) -> Option<Timespec> {
+    Timespec::try_from(deadline?.saturating_duration_since(Instant::now())).ok()
 }

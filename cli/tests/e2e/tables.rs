@@ -101,3 +101,14 @@ fn a_refused_table_leaves_no_job() {
     piped.finish().exits(2).says("stdin, line 50002");
     assert_eq!(about(&cluster, "jobs --json").exits(0).stdout, "");
 }
+
+#[test]
+fn a_table_that_is_sent_while_it_is_read_is_stored_whole_or_not_at_all() {
+    let (cluster, scratch) = (cluster(&[]), Scratch::new());
+    let table = format!("a,b\n{}", format!("{},2\n", "x".repeat(1000)).repeat(6000));
+    for (last_row, status) in [("short\n", 2), ("1,2\n", 0)] {
+        std::fs::write(scratch.path("t.csv"), format!("{table}{last_row}")).unwrap();
+        submit(&cluster, &format!("--csv {}", scratch.file("t.csv")), &["true"]).finish().exits(status);
+    }
+    assert_eq!(about(&cluster, "jobs --json").column("tasks"), [6001]);
+}

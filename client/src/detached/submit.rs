@@ -1,5 +1,6 @@
 //! Hands jobs and graphs to the master.
 
+use std::ffi::CStr;
 use std::path::PathBuf;
 
 use kaon_runtime::LinkError;
@@ -10,27 +11,24 @@ use super::graph::{BadGraph, Graph};
 use crate::images::parcel::Parcel;
 use crate::{BadJob, Error, Job, Line, Tasks};
 
-/// A job or a step with all of its inputs, so that it can be sent again.
+/// This much of a job's inputs is read before the master hears of it. The rest is read while the master stores those.
+const READ_AHEAD_BYTES: usize = 4 << 20;
+
+/// A job or a step, which keeps the inputs that it has read so that it can be sent again.
 pub(super) struct Upload {
     submit: Submit,
     /// Each is ended by a NUL, which none holds.
     inputs: Vec<u8>,
+    unread: Option<Box<dyn Iterator<Item = std::io::Result<Vec<u8>>> + Send>>,
     files: Vec<PathBuf>,
 }
 
 impl Upload {
     pub fn of_job(job: Job, detach: Detach) -> Result<Self, Error> {
         let submit = Submit { detach: Some(detach), horizon: None, ..job.to_submit()? };
-        let mut inputs = Vec::new();
-        if let Tasks::Inputs(source) = job.tasks {
-            for input in source.source {
-                let input = input.map_err(Error::Input)?;
-                kaon_schema::check_input(&input).map_err(BadJob::from)?;
-                inputs.extend_from_slice(&input);
-                inputs.push(0);
-            }
-        }
-        Ok(Self { submit, inputs, files: job.send })
+        let unread = if let Tasks::Inputs(inputs) = job.tasks { Some(inputs.source) } else { None };
+        let mut upload = Self { submit, inputs: Vec::new(), unread, files: job.send };
+        upload.read_up_to(READ_AHEAD_BYTES).map(|()| upload)
     }
 
     /// What the graph comes after is passed on to the steps that come after no other.
@@ -41,9 +39,37 @@ impl Upload {
             let detach =
                 Detach { after, step: step.name.clone(), is_last_step: at == last, ..detach.clone() };
             Self::of_job(step.job, detach)
+                .and_then(|mut upload| upload.read_up_to(usize::MAX).map(|()| upload))
                 .map_err(|error| BadJob::from(BadGraph::Step(step.name, error.into())).into())
         };
         graph.steps.into_iter().enumerate().map(upload).collect()
+    }
+
+    fn read_up_to(&mut self, bytes: usize) -> Result<(), Error> {
+        while let Some(source) = self.unread.as_mut().filter(|_| self.inputs.len() < bytes) {
+            let Some(input) = source.next().transpose().map_err(Error::Input)? else {
+                self.unread = None;
+                break;
+            };
+            kaon_schema::check_input(&input).map_err(BadJob::from)?;
+            self.inputs.extend_from_slice(&input);
+            self.inputs.push(0);
+        }
+        Ok(())
+    }
+
+    /// The batch that begins `at` so many bytes, and where the next does, if there is one.
+    fn batch(&mut self, mut at: usize) -> Result<(Message, Option<usize>), Error> {
+        self.read_up_to(at + limits::BATCH_BYTES)?;
+        let (mut inputs, mut bytes) = (Vec::new(), 0);
+        while bytes < limits::BATCH_BYTES
+            && let Ok(input) = CStr::from_bytes_until_nul(&self.inputs[at..])
+        {
+            (at, bytes) = (at + input.count_bytes() + 1, bytes + input.count_bytes() + 17);
+            inputs.push(Input { bytes: input.to_bytes().to_vec() });
+        }
+        let last = at == self.inputs.len() && self.unread.is_none();
+        Ok((Inputs { job: JobId(0), inputs, last }.into(), (!last).then_some(at)))
     }
 }
 
@@ -63,27 +89,17 @@ pub(super) fn send(line: &mut Line, uploads: &mut [Upload]) -> Result<JobId, Err
         Parcel::send(files, line)?.inspect(|parcel| parcel.enclose_in(submit));
     }
     line.converse(|line, _| {
-        for request in uploads.iter().flat_map(requests) {
-            match line.exchange(request)? {
-                Message::Accepted(accepted) => return Ok(accepted.job),
-                Message::Staged(_) => {}
-                other => return Err(LinkError::Unexpected(other.name()).into()),
+        for upload in &mut *uploads {
+            let mut next = Some((upload.submit.clone().into(), upload.submit.streamed.then_some(0)));
+            while let Some((request, at)) = next.take() {
+                let prepare = || at.map(|at| upload.batch(at)).transpose().map(|batch| next = batch);
+                match line.exchange_while(request, prepare)? {
+                    Message::Accepted(accepted) => return Ok(accepted.job),
+                    Message::Staged(_) => {}
+                    other => return Err(LinkError::Unexpected(other.name()).into()),
+                }
             }
         }
         Err(LinkError::Unexpected("Staged").into())
     })
-}
-
-fn requests(Upload { submit, inputs, .. }: &Upload) -> impl Iterator<Item = Message> {
-    let (mut left, mut is_done) = (inputs.split_inclusive(|&byte| byte == 0).peekable(), !submit.streamed);
-    let batch = move || {
-        let (mut inputs, mut bytes) = (Vec::new(), 0);
-        while let Some(input) = left.next_if(|_| bytes < limits::BATCH_BYTES) {
-            bytes += input.len() + 16;
-            inputs.push(Input { bytes: input[..input.len() - 1].to_vec() });
-        }
-        let last = left.peek().is_none();
-        (!std::mem::replace(&mut is_done, last)).then(|| Inputs { job: JobId(0), inputs, last }.into())
-    };
-    [submit.clone().into()].into_iter().chain(std::iter::from_fn(batch))
 }

@@ -190,7 +190,7 @@ impl Session {
                 durable: false,
             });
         }
-        self.link.drain();
+        self.link.drain(None);
     }
 
     fn send_pieces(&mut self, index: u64, value: &[u8]) -> Result<(), LinkError> {
