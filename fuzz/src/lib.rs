@@ -216,11 +216,9 @@ pub fn samples() -> Vec<Message> {
         ..Instance::default()
     };
     all.extend(InstanceState::ALL.iter().map(|state| Instances { instances: vec![instance(state)] }.into()));
-    all.extend(
-        ServiceVerb::ALL
-            .iter()
-            .map(|&verb| ControlService { name: "a".into(), verb, instances: 1, version: 1, runs: vec![run.clone()] }.into()),
-    );
+    all.extend(ServiceVerb::ALL.iter().map(|&verb| {
+        ControlService { name: "a".into(), verb, instances: 1, version: 1, runs: vec![run.clone()] }.into()
+    }));
     let with_gpu = Resources { named: Named::new([("gpu".parse().unwrap(), 1)]).unwrap(), ..CPU };
     // Every connection is the admin's, so only that user's quota and account bear on any claim.
     for (name, role, fingerprint) in
@@ -237,7 +235,15 @@ pub fn samples() -> Vec<Message> {
         all.push(Resize { account, recall, ..order }.into());
     }
     all.extend::<[Message; _]>([
-        ApplyService { template: service.clone(), needs: CPU, instances: Some(2), stops_first: true, one_per_agent: true, ..ApplyService::default() }.into(),
+        ApplyService {
+            template: service.clone(),
+            needs: CPU,
+            instances: Some(2),
+            stops_first: true,
+            one_per_agent: true,
+            ..ApplyService::default()
+        }
+        .into(),
         run.into(),
         Assign { lease, job, template: service, durable: false }.into(),
         Resize {
@@ -258,6 +264,13 @@ pub fn samples() -> Vec<Message> {
         Slack { unused: CPU, withheld: CPU }.into(),
         OpenClaim { slot: CPU, revocable: true, ..OpenClaim::default() }.into(),
         Explain { job }.into(),
+        Allot { epoch: 1, incarnation: 1, claim, more: CPU, ..Allot::default() }.into(),
+        Allot { epoch: 1, incarnation: 1, claim, less: CPU, ..Allot::default() }.into(),
+        Tunnel {
+            bytes: br#"[{"Shutdown":{"framework":["a",{"value":"f"}],"executor":{"value":"e"}}}]"#.into(),
+            last: true,
+        }
+        .into(),
         AskUsers { after: "a".into() }.into(),
         RevokeUser { name: "a".into() }.into(),
         Readers { readers: vec!["a".into()] }.into(),
@@ -291,7 +304,7 @@ pub fn serve(
         keep_jobs: Duration::MAX,
         keep_output_bytes: 99,
         clock: (void.now, 0),
-mesos: None,
+        mesos: None,
     };
     let Ok(mut parts) = Parts::new(
         &settings,

@@ -1,5 +1,6 @@
 //! The allocator against model agents, which check every order as real ones do.
 
+mod bulk;
 mod sharing;
 
 use std::collections::BTreeMap;
