@@ -49,7 +49,8 @@ class Repeater(Scheduler):  # type: ignore[misc]
             "agent_id": offer["agent_id"],
             "command": self.command,
             "resources": [
-                {"name": name, "type": "SCALAR", "scalar": {"value": amount}} for name, amount in NEEDS.items()
+                {"name": name, "type": "SCALAR", "scalar": {"value": amount}}
+                for name, amount in NEEDS.items()
             ],
         }
 

@@ -38,10 +38,13 @@ pub(crate) fn time_heartbeats(access: &Access, interval: Duration, is_over: &Ato
 fn serve(mut link: Link) -> Result<(), LinkError> {
     const HEARTBEAT: Duration = Duration::from_secs(1);
     let (mut leases, mut assigned) = (HashMap::new(), HashMap::new());
-    let mut unpacker = Unpacker::default();
+    let (mut unpacker, mut due) = (Unpacker::default(), Instant::now() + HEARTBEAT);
     loop {
-        match link.receive(Some(Instant::now() + HEARTBEAT)) {
-            Err(LinkError::Silent) => link.send(Heartbeat {}),
+        match link.receive(Some(due)) {
+            Err(LinkError::Silent) => {
+                link.send(Heartbeat {});
+                due = Instant::now() + HEARTBEAT;
+            }
             Err(error) => return Err(error),
             Ok(Message::Resize(order)) => {
                 let (lease, slots) = (order.lease, order.slots);

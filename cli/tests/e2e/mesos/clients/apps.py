@@ -24,7 +24,11 @@ def settled(count, without=()):
     while True:
         app = client.get_app("web")
         ids = {task.id for task in app.tasks}
-        if len(ids) == app.tasks_running == count and ids.isdisjoint(without) and not client.list_deployments():
+        if (
+            len(ids) == app.tasks_running == count
+            and ids.isdisjoint(without)
+            and not client.list_deployments()
+        ):
             return ids
         time.sleep(0.02)
 
@@ -36,7 +40,9 @@ assert client.create_app("web", app).id == "/web"
 assert refusal(client.create_app, "web", app).status_code == 409
 first = settled(2)
 
-apart = MarathonApp(cmd="sleep 600", cpus=0.1, mem=32, instances=0, constraints=[MarathonConstraint("hostname", "UNIQUE")])
+apart = MarathonApp(
+    cmd="sleep 600", cpus=0.1, mem=32, instances=0, constraints=[MarathonConstraint("hostname", "UNIQUE")]
+)
 assert client.create_app("apart", apart, minimal=False).constraints[0].operator == "UNIQUE"
 listed = MarathonClient(url, auth_token=token).list_apps(embed_tasks=True, embed_counts=True)
 assert {it.id: len(it.tasks) for it in listed} == {"/web": 2, "/apart": 0}

@@ -20,7 +20,9 @@ class Shouter(Executor):
     def launchTask(self, driver, task):
         driver.sendStatusUpdate({"task_id": task["task_id"], "state": "TASK_RUNNING"})
         if "data" in task:
-            driver.sendStatusUpdate({"task_id": task["task_id"], "state": "TASK_FINISHED", "data": shout(task["data"])})
+            driver.sendStatusUpdate(
+                {"task_id": task["task_id"], "state": "TASK_FINISHED", "data": shout(task["data"])}
+            )
 
     def killTask(self, driver, task_id):
         driver.sendStatusUpdate({"task_id": task_id, "state": "TASK_KILLED"})
@@ -39,7 +41,10 @@ class Prompter(Scheduler):
         if hasattr(self, "agent_id"):
             return
         self.agent_id = offers[0]["agent_id"]
-        command = {"value": f"exec {sys.executable} shouter.py", "uris": [{"value": os.path.abspath(__file__)}]}
+        command = {
+            "value": f"exec {sys.executable} shouter.py",
+            "uris": [{"value": os.path.abspath(__file__)}],
+        }
         executor = {"executor_id": self.executor_id, "command": command, "resources": cpus(0.1)}
         common = {"agent_id": self.agent_id, "executor": executor, "resources": cpus(0.4)}
         stay = {"name": "stay", "task_id": {"value": "stay"}, **common}
