@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Cursor, Read};
 use csv_core::ReadRecordResult;
 use kaon_schema::limits;
 
-use super::file::fault_at;
+use super::file::{Pass, fault_at};
 use super::header::{self, Header};
 use super::params::push_string;
 use super::{Bytes, Demands, Names, Records, Scope, too_large};
@@ -16,7 +16,7 @@ const UNCLOSED: &str =
     "a quote in this row is never closed\n  hint: close it, and double each quote inside a cell";
 const NOT_TEXT: &str = "it is not UTF-8 text\n  hint: in a spreadsheet, save it as \"CSV UTF-8\"";
 
-pub(super) fn read(bytes: Bytes, name: &str, demands: &Demands) -> io::Result<(Records, Scope)> {
+pub(super) fn read(bytes: Bytes, name: &str, pass: Pass, demands: &Demands) -> io::Result<(Records, Scope)> {
     let mut source = BufReader::with_capacity(64 << 10, kaon_runtime::text::decoded(bytes)?);
     let mut head = Vec::new();
     let Some(Header { at, line, delimiter, is_spaced }) =
@@ -37,11 +37,12 @@ pub(super) fn read(bytes: Bytes, name: &str, demands: &Demands) -> io::Result<(R
         prefix.push(b':');
         prefix
     };
-    let prefixes = columns.iter().map(|key| (!key.is_empty()).then(|| prefix(key))).collect();
+    let prefixes = Vec::from_iter(columns.iter().map(|key| (!key.is_empty()).then(|| prefix(key))));
+    let frame_bytes = prefixes.iter().flatten().map(|prefix| prefix.len() + 3).sum::<usize>() + 2;
     let keys = columns.into_iter().filter(|key| !key.is_empty()).collect();
     let names = Names { keys, place: Some(format!("{name}, line {line}")), ..Names::default() };
     let (name, row_bytes) = (name.into(), demands.row_bytes);
-    let rows = Rows { parser, prefixes, name, header_line: line, row_bytes, row: Vec::new() };
+    let rows = Rows { parser, prefixes, name, header_line: line, row_bytes, frame_bytes, pass };
     Ok((Box::new(rows), Scope::Row(names)))
 }
 
@@ -73,7 +74,9 @@ struct Rows<R> {
     name: String,
     header_line: u64,
     row_bytes: usize,
-    row: Vec<u8>,
+    /// The most that names and punctuation add to a row.
+    frame_bytes: usize,
+    pass: Pass,
 }
 
 impl<R: BufRead> Rows<R> {
@@ -98,20 +101,31 @@ impl<R: BufRead> Rows<R> {
                 "the row has {cells} cell{plural}, and the header on line {line} has {columns}\n  hint: {cure}"
             ));
         }
-        self.row.clear();
+        let bytes = self.parser.bytes();
+        // Most rows need no escape. This has no early exit, so that it is vectorized.
+        let is_plain = |byte: u8| (b' '..=b'~').contains(&byte) & (byte != b'"') & (byte != b'\\');
+        let is_plain = bytes.iter().fold(true, |all, &byte| all & is_plain(byte));
+        let plain_bytes = bytes.len() + self.frame_bytes;
+        if self.pass == Pass::Check && is_plain && plain_bytes <= self.row_bytes {
+            return Ok(Some(Vec::new()));
+        }
+        let mut row = Vec::with_capacity(plain_bytes);
         for (cell, prefix) in self.parser.cells().zip(&self.prefixes) {
             let Some(prefix) = prefix else { continue };
-            self.row.push(if self.row.is_empty() { b'{' } else { b',' });
-            self.row.extend_from_slice(prefix);
-            match text(cell)? {
-                text if cell.contains(&b'\r') => {
-                    push_string(&mut self.row, &text.replace("\r\n", "\n").replace('\r', "\n"))
-                }
-                text => push_string(&mut self.row, text),
+            row.push(if row.is_empty() { b'{' } else { b',' });
+            row.extend_from_slice(prefix);
+            if is_plain {
+                row.push(b'"');
+                row.extend_from_slice(cell);
+                row.push(b'"');
+            } else if cell.contains(&b'\r') {
+                push_string(&mut row, &text(cell)?.replace("\r\n", "\n").replace('\r', "\n"));
+            } else {
+                push_string(&mut row, text(cell)?);
             }
         }
-        self.row.extend_from_slice(if self.row.is_empty() { b"{}" } else { b"}" });
-        if self.row.len() > self.row_bytes { Err(too_large()) } else { Ok(Some(self.row.clone())) }
+        row.extend_from_slice(if row.is_empty() { b"{}" } else { b"}" });
+        if row.len() > self.row_bytes { Err(too_large()) } else { Ok(Some(row)) }
     }
 }
 
@@ -196,6 +210,11 @@ impl<R: BufRead> Parser<R> {
                 _ => {}
             }
         }
+    }
+
+    /// All cells, with nothing between them.
+    fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.ends[..self.cells].last().map_or(0, |&end| end)]
     }
 
     pub fn cells(&self) -> impl Iterator<Item = &[u8]> {

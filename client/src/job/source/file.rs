@@ -10,11 +10,19 @@ use super::{BadJob, Inputs, Scope};
 pub(super) type Bytes = Box<dyn Read + Send>;
 pub(super) type Records = Box<dyn Iterator<Item = io::Result<Vec<u8>>> + Send>;
 
+/// Why a file is read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pass {
+    /// Its records are only counted, so they may be left empty.
+    Check,
+    Use,
+}
+
 /// `format` takes the bytes and the file's name. A regular file is read twice, so that a fault anywhere in it is found
 /// before any task runs, and none of it is held in memory.
 pub(super) fn read(
     path: &Path,
-    format: impl Fn(Bytes, &str) -> io::Result<(Records, Scope)>,
+    format: impl Fn(Bytes, &str, Pass) -> io::Result<(Records, Scope)>,
 ) -> Result<Inputs, BadJob> {
     let is_stdin = path == "-";
     let name = if is_stdin { "stdin".into() } else { path.display().to_string() };
@@ -32,12 +40,12 @@ pub(super) fn read(
     let mut total = None;
     if kind.is_file() {
         let start = file.stream_position().map_err(unreadable)?;
-        let (mut checked, _) =
-            format(Box::new(file.try_clone().map_err(unreadable)?), &name).map_err(BadJob::Input)?;
+        let (mut checked, _) = format(Box::new(file.try_clone().map_err(unreadable)?), &name, Pass::Check)
+            .map_err(BadJob::Input)?;
         total = Some(checked.try_fold(0, |total, record| record.map(|_| total + 1)).map_err(BadJob::Input)?);
         file.seek(SeekFrom::Start(start)).map_err(unreadable)?;
     }
-    let (source, scope) = format(Box::new(file), &name).map_err(BadJob::Input)?;
+    let (source, scope) = format(Box::new(file), &name, Pass::Use).map_err(BadJob::Input)?;
     Ok(Inputs { source, is_finite: total.is_some(), total, scope, indexes: Vec::new() })
 }
 

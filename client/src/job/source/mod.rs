@@ -87,14 +87,14 @@ impl Source {
         let (demands, is_crossed) = (std::sync::Arc::new(demands), !grid.is_empty());
         let jsonl = |bytes: Bytes, name: &str| jsonl::read(bytes, name, demands.clone());
         let inputs = if let Some(path) = self.csv {
-            file::read(&path, |bytes, name| csv::read(bytes, name, &demands))?
+            file::read(&path, |bytes, name, pass| csv::read(bytes, name, pass, &demands))?
         } else if let Some(path) = self.jsonl {
-            file::read(&path, jsonl)?
+            file::read(&path, |bytes, name, _| jsonl(bytes, name))?
         } else if let Some(text) = self.rows {
             let (rows, scope) = jsonl(Box::new(io::Cursor::new(text)), "the rows").map_err(BadJob::Input)?;
             Inputs { scope, ..Inputs::list(rows.collect::<io::Result<_>>().map_err(BadJob::Input)?)? }
         } else if let Some(path) = self.lines {
-            file::read(&path, |bytes, name| {
+            file::read(&path, |bytes, name, _| {
                 let (lines, demands) = (Lines::new(bytes, name.into(), self.nul), demands.clone());
                 Ok(match is_crossed {
                     true => (lines.converted(move |line| demands.row_of(&line).map(Some)), items(Item::Line)),
