@@ -1,10 +1,10 @@
-//! Tells a user whose limits would go unenforced.
+//! Tells a user whose limits would go unenforced, or whose needs no agent meets.
 
 use std::time::{Duration, Instant};
 
 use kaon_client::{AgentInfo, AgentState, Client, Constraint, Error, Options};
 use kaon_runtime::GREETING_TIMEOUT;
-use kaon_schema::Resources;
+use kaon_schema::{MilliCpus, Resources};
 
 use crate::failure::Failure;
 use crate::sink::Sink;
@@ -36,6 +36,26 @@ pub fn warn_afterwards(options: &Options, needs: Resources, pids: Option<u32>) {
     if needs.mem_bytes > 0 || pids.is_some() {
         let _ = Client::connect(options).and_then(|mut client| warn_if_lacking(&mut client, needs, pids));
     }
+}
+
+/// Each is a title, and what its tasks ask for. If all ask for no more than the default, it costs no request.
+pub fn warn_if_unfit(options: &Options, mut jobs: Vec<(String, Resources, Vec<Constraint>)>) {
+    jobs.retain(|(_, needs, on)| !on.is_empty() || !Resources::new(MilliCpus::whole(1), 0).covers(*needs));
+    if jobs.is_empty() {
+        return;
+    }
+    let mut agents = Client::connect(options).and_then(|mut client| client.agents()).unwrap_or_default();
+    agents.retain(|agent| agent.state != AgentState::Lost);
+    let unfit = jobs.iter().filter(|_| !agents.is_empty()).find_map(|(title, needs, on)| {
+        let allowed = Vec::from_iter(agents.iter().filter(|agent| agent.meets(on)));
+        let why = match allowed.iter().min_by_key(|it| (*needs - it.resources).dominant_share(*needs)) {
+            _ if allowed.iter().any(|it| it.resources.covers(*needs)) => return None,
+            Some(nearest) => nearest.why_too_small("task", *needs, &allowed, !on.is_empty()),
+            None => "no agent that is up meets its --on".into(),
+        };
+        Some(format!("{title} waits: {why}\n  hint: `kaon agents` lists what there is; the job stays queued"))
+    });
+    let _ = unfit.map(|words| Sink::with(|sink| sink.say(&words)));
 }
 
 /// No other agent will ever join an embedded cluster.

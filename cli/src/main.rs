@@ -121,6 +121,9 @@ fn follow_arguments() -> Result<u8, Failure> {
         Ok(Command::Completions(args)) => completions::print_script(args),
         Ok(Command::Man(args)) => man::write(args, &command()),
         Err(ParseFailure::Stderr(complaint)) => {
+            if let Some(failure) = misplaced(&words) {
+                return Err(failure);
+            }
             let failure = Failure::usage(with_flag(format!("{complaint:0$}", usize::from(u16::MAX)), &words));
             Err(failure.hint(match verb_with_command(&words) {
                 Some(verb) if dashes.is_none() => {
@@ -152,6 +155,32 @@ fn verb_with_command(words: &[OsString]) -> Option<&'static str> {
         [noun, verb, ..] if noun == "service" && verb == "start" => Some("service start NAME"),
         _ => None,
     }
+}
+
+/// For a word that belongs elsewhere, bpaf would suggest a flag that only looks like it.
+fn misplaced(words: &[OsString]) -> Option<Failure> {
+    let verb = verb_with_command(words)?;
+    let words = Vec::from_iter(words.iter().map(|word| word.to_string_lossy()));
+    // Without `--`, later words may be the flags of a task's command.
+    let is_value = |at: usize| words[at].starts_with('-') || words[at - 1].starts_with('-');
+    let start = verb.split(' ').count();
+    let end = (start..words.len()).find(|&at| !is_value(at)).map_or(words.len(), |at| at + 1);
+    (start..end).find_map(|at| {
+        let word = words[at].split('=').next()?;
+        let cure: String = match (verb, word) {
+            (_, "--gpu" | "--gpus" | "--gres") => "ask for GPUs as in --resource gpu=1".into(),
+            ("submit", "--joblog" | "--resume") => {
+                "only `kaon run` takes it; the master keeps a submitted job's results, for `kaon results` and `kaon retry`".into()
+            }
+            ("submit", "--keep-order" | "--tag" | "--direct" | "--local" | "--trace") => "only `kaon run` takes it".into(),
+            ("run", "--file") => "a graph goes to `kaon submit --file`; for a task on each line, use --lines".into(),
+            ("run" | "submit", _) if word.ends_with(".toml") && !is_value(at) => {
+                format!("for a graph, write: kaon submit --file {word}")
+            }
+            _ => return None,
+        };
+        Some(Failure::usage(format!("`{word}` is not expected here")).hint(cure))
+    })
 }
 
 /// bpaf quotes a value that it can't parse, and doesn't say whose it is.

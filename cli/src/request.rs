@@ -6,7 +6,7 @@ use std::time::Duration;
 use bpaf::Bpaf;
 use kaon_client::{Error, Line, Options, Pause};
 
-use crate::failure::Failure;
+use crate::failure::{Failure, NEW_ACCESS};
 use crate::sink::Sink;
 
 /// How long a command that waits or follows waits for a master that has gone.
@@ -39,6 +39,7 @@ pub fn connect(options: &Options, what: &str) -> Result<Line, Failure> {
     let line = Line::connect(options).map_err(|error| match error {
         Error::NoCluster => Failure::cluster(format!("no cluster is configured, and {what} needs a master to keep it"))
             .hint("start `kaon master` and `kaon agent`, or name an access file with --access; `kaon run` needs neither"),
+        Error::Unreachable { ref cause, .. } if cause.is_refusal() => Failure::cluster(error).hint(NEW_ACCESS),
         Error::Unreachable { .. } => Failure::cluster(error).hint("start its master, or use `kaon run --local`"),
         other => other.into(),
     })?;

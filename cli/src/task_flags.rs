@@ -9,6 +9,7 @@ use bpaf::Bpaf;
 use kaon_client::{Constraint, Job, MilliCpus, Named, Param, Range, Resources, Tasks, Variable, Volume};
 
 use crate::failure::Failure;
+use crate::sink::Sink;
 use crate::values;
 
 #[derive(Bpaf)]
@@ -177,6 +178,7 @@ impl Flags {
         let mut job = recipe.job(Tasks::count(1));
         let shape = Shape { is_dry: self.dry_run, ..self.source.give_to(&mut job)? };
         job.check().map_err(Failure::usage)?;
+        Sink::with(|sink| job.warnings().iter().try_for_each(|warning| sink.say(warning)))?;
         Ok((job, shape, recipe))
     }
 }

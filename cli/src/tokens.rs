@@ -102,7 +102,18 @@ pub fn run(command: Command, sink: &mut Sink) -> Result<u8, Failure> {
         }
         Command::Update { role, terms, renew, one } => {
             let mut users = connect(&one.common)?;
+            let sets_limits = terms.quota.iter().any(|limits| !limits.is_empty());
+            let old = users.list()?.into_iter().find(|user| user.name == one.name);
             let user = users.update(&one.name, terms.into_changes(role))?;
+            let mut dropped = old.map(|old| old.quota).unwrap_or_default();
+            dropped.retain(|old| user.quota.iter().all(|new| new.name != old.name));
+            if sets_limits && !dropped.is_empty() {
+                let [whole, dropped] = [[&*dropped, &user.quota].concat(), dropped]
+                    .map(|it| Quota::new(&it).unwrap_or_default());
+                sink.say(&format!(
+                    "--quota replaces all limits, so {dropped} is dropped\n  hint: to keep it, give --quota {whole}"
+                ))?;
+            }
             match renew {
                 true => with_access(&user, users.renew(&one.name)?, one.common.json),
                 false => list(&[user], one.common.json),

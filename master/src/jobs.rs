@@ -1,11 +1,11 @@
 //! One shard's jobs. Each has a dispatcher and a claim, which outlive it for a moment, for the next job.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kaon_dispatch::{Action, Dispatcher, Refusal};
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Accepted, Denied, JobOutput, Output, Stored, Submit, Unfit};
+use kaon_schema::message::{Accepted, Denied, JobOutput, Notice, Output, Stored, Submit, Unfit};
 use kaon_schema::{AgentId, ClaimId, JobId, Message};
 
 use crate::allocator::{self, Terms, Waiting};
@@ -17,6 +17,8 @@ use crate::users::{User, UserId};
 
 /// The most jobs that one connection may have running.
 pub(crate) const JOBS_PER_CLIENT: usize = 1024;
+/// How long a run has no slot before its client is told of its user's quota.
+const NOTABLE_WAIT: Duration = Duration::from_secs(1);
 
 /// What the jobs need sent.
 pub(crate) enum Effect {
@@ -47,6 +49,8 @@ struct Claim {
     /// Its job, if that is detached.
     detached: Option<JobId>,
     unfit: Unfitness,
+    /// What its client is told, and when, unless a task has started by then.
+    quota_notice: Option<(Instant, String)>,
     deadline: Option<Instant>,
     actions: Vec<Action>,
     /// As the metrics have them.
@@ -124,7 +128,16 @@ impl Jobs {
         };
         let id = self.take_over_or_open(job, user.id, submit, roster, now)?;
         tracing::debug!(job = job.0, claim = id.0, "a run begins");
-        self.claims.entry(id).and_modify(|claim| (claim.client, claim.unfit) = (Some(client), unfit));
+        let quota_notice = (!user.quota.is_unlimited()).then(|| {
+            let (job, name, quota) = (job.0, &user.info.name, &user.quota);
+            let message = format!(
+                "job {job} waits for a slot; {name}'s jobs and services share a quota of {quota}, which an admin can raise"
+            );
+            (now + NOTABLE_WAIT, message)
+        });
+        self.claims.entry(id).and_modify(|claim| {
+            (claim.client, claim.unfit, claim.quota_notice) = (Some(client), unfit, quota_notice)
+        });
         self.running.insert((client, job), id);
         self.changed.insert(id);
         self.effects.push(Effect::Client(client, Accepted { job }.into()));
@@ -176,10 +189,20 @@ impl Jobs {
         let terms = Terms::of(user, self.shard, &submit.template, submit.policy.needs);
         let terms = Terms { priority: submit.policy.priority, ..terms };
         let dispatcher = Dispatcher::new(job, submit, roster.fitting(terms.slot, &terms.on), now)?;
-        let (client, detached, deadline, actions, depths) = Default::default();
+        let (client, detached, quota_notice, deadline, actions, depths) = Default::default();
         self.claims.insert(
             id,
-            Claim { dispatcher, user, client, detached, unfit: Unfitness::Fits, deadline, actions, depths },
+            Claim {
+                dispatcher,
+                user,
+                client,
+                detached,
+                unfit: Unfitness::Fits,
+                quota_notice,
+                deadline,
+                actions,
+                depths,
+            },
         );
         self.effects.push(Effect::Allocator(allocator::Mail::ClaimOpened(id, terms)));
         Ok(id)
@@ -270,6 +293,14 @@ impl Jobs {
             self.waiting.includes_other_than(id, claim.dispatcher.is_revocable()),
             &mut claim.actions,
         );
+        let [waiting, running] = claim.dispatcher.depths();
+        if let Some((_, message)) = claim.quota_notice.take_if(|(at, _)| running > 0 || *at <= now)
+            && let Some((client, job)) = claim.client.zip(job)
+            && (waiting > 0 && running == 0 && claim.unfit == Unfitness::Fits)
+        {
+            self.effects.push(Effect::Client(client, Notice { job, message }.into()));
+        }
+        let due = due.into_iter().chain(claim.quota_notice.as_ref().map(|(at, _)| *at)).min();
         if let Some(old) = std::mem::replace(&mut claim.deadline, due) {
             self.deadlines.remove(&(old, id));
         }

@@ -128,11 +128,11 @@ impl Roster {
                 let cure = format!("`kaon undrain {}`, or start another agent", nearest.name);
                 Reason::new(Obstacle::Drain, nearest.why_unfit(thing, needs), cure)
             }
-            Some(nearest) => Reason::new(
-                Obstacle::Resource,
-                nearest.why_unfit(thing, needs),
-                "ask for less, or start an agent that has that",
-            ),
+            Some(nearest) => {
+                let allowed = Vec::from_iter(self.members().map(|it| &it.info).filter(|it| it.meets(on)));
+                let message = nearest.why_too_small(thing, needs, &allowed, !on.is_empty());
+                Reason::new(Obstacle::Resource, message, "ask for less, or start an agent that has that")
+            }
             None if !on.is_empty() && !self.up.is_empty() => {
                 let on = Vec::from_iter(on.iter().map(Constraint::to_string)).join(" --on ");
                 let message =

@@ -4,6 +4,7 @@ use bpaf::Parser;
 use kaon_client::detached::{JobRef, Jobs};
 use kaon_client::{JobId, JobState, Options};
 
+use super::causes::has_failed;
 use crate::failure::Failure;
 use crate::request::{self, LONG_PATIENCE};
 use crate::sink::Sink;
@@ -15,8 +16,15 @@ pub fn after() -> impl Parser<Vec<JobRef>> {
         .many()
 }
 
-pub fn resolve(jobs: &mut Jobs, after: Vec<JobRef>) -> Result<Vec<JobId>, Failure> {
-    after.into_iter().map(|job| Ok(jobs.status(job)?.job)).collect()
+/// For a job that is about to be submitted.
+pub fn resolve(jobs: &mut Jobs, after: Vec<JobRef>, sink: &mut Sink) -> Result<Vec<JobId>, Failure> {
+    let after = after.into_iter().map(|job| jobs.status(job)).collect::<Result<Vec<_>, _>>()?;
+    if let Some(JobId(id)) = after.iter().find(|info| has_failed(info)).map(|info| info.job) {
+        sink.say(&format!(
+            "the new job is skipped, because job {id} did not succeed\n  hint: `kaon explain {id}` says what to retry"
+        ))?;
+    }
+    Ok(after.iter().map(|info| info.job).collect())
 }
 
 /// Returns whether they all succeeded.
@@ -29,7 +37,8 @@ pub fn wait(after: Vec<JobRef>, options: &Options) -> Result<bool, Failure> {
     }
     let mut jobs = Jobs::from(request::connect(options, "a job to come --after")?);
     jobs.set_patience(LONG_PATIENCE);
-    for job in resolve(&mut jobs, after)? {
+    let after = after.into_iter().map(|job| jobs.status(job).map(|info| info.job));
+    for job in after.collect::<Result<Vec<_>, _>>()? {
         if jobs.status(job)?.ended_us.is_none() {
             Sink::with(|sink| sink.say(&format!("the run waits for job {}", job.0)))?;
         }

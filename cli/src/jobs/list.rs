@@ -100,7 +100,7 @@ pub fn explanation(
     for Reason { obstacle, message, cure } in reasons {
         text += &format!("{}: {}\n  hint: {}\n", obstacle.word(), plain(message), plain(cure));
     }
-    if reasons.is_empty() {
+    if reasons.is_empty() && !super::causes::has_failed(info) {
         text += if info.ended_us.is_some() { "it has ended\n" } else { "nothing holds it up\n" };
     }
     sink.write(Stream::Stdout, text.as_bytes())

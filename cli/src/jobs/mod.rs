@@ -1,6 +1,7 @@
 //! The commands of a detached job's life.
 
 pub mod after;
+mod causes;
 mod list;
 mod output;
 mod sheet;
@@ -36,7 +37,7 @@ pub enum Command {
     /// Say where a job stands
     #[bpaf(command)]
     Status(#[bpaf(external(one))] One),
-    /// Say what a job waits for, and what would change that
+    /// Say what a job waits for or why it failed, and what would change that
     #[bpaf(command)]
     Explain(#[bpaf(external(one))] One),
     /// Wait for a job's end; exit with 0 if every task succeeded
@@ -158,7 +159,10 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
         Command::Explain(One { common, job }) => {
             let mut jobs = connect(&common)?;
             let info = jobs.status(job)?;
-            list::explanation(&info, &jobs.explain(info.job)?, common.json, sink)?
+            list::explanation(&info, &jobs.explain(info.job)?, common.json, sink)?;
+            if causes::has_failed(&info) && !common.json {
+                sink.write(Stream::Stdout, causes::explain(&mut jobs, &info)?.as_bytes())?;
+            }
         }
         Command::Wait(one) => return wait(one, sink),
         Command::Results { csv, failed, one } => {
@@ -199,7 +203,7 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
             let ((mut jobs, id, is_json), mut changes) = (one.open()?, Changes::default());
             (changes.mem_bytes, changes.timeout, changes.max_failures) = (mem, timeout, max_failures);
             changes.on = on;
-            list::changed(&jobs.retry(id, &changes)?, is_json, sink)?;
+            list::changed(&causes::retry(&mut jobs, id, &changes, sink)?, is_json, sink)?;
         }
         Command::Forget(one) => {
             let (mut jobs, id, _) = one.open()?;

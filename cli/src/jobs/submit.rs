@@ -41,12 +41,19 @@ pub fn run(
                 .hint("put the command and its flags in a [[step]] there"));
         }
         let (graph, own_name) = Graph::read(&file).map_err(Failure::usage)?;
+        for step in graph.steps() {
+            step.job.warnings().iter().try_for_each(|it| sink.say(&format!("step {}: {it}", step.name)))?;
+        }
         if flags.dry_run {
             return dry_run::print_graph(graph, common.json, sink);
         }
         let mut jobs = connect(&common)?;
-        let after = after::resolve(&mut jobs, after)?;
-        jobs.submit_graph(graph, name.or(own_name).as_deref(), &after)?
+        let after = after::resolve(&mut jobs, after, sink)?;
+        let asks =
+            graph.steps().map(|it| (format!("step {}", it.name), it.job.needs, it.job.on.clone())).collect();
+        let id = jobs.submit_graph(graph, name.or(own_name).as_deref(), &after)?;
+        crate::enforcement::warn_if_unfit(&common.options()?, asks);
+        id
     } else {
         let (job, shape, recipe) = flags.into_recipe("submit", command)?;
         let each_agent = || {
@@ -60,13 +67,14 @@ pub fn run(
                 None => dry_run::print(job, common.json, sink),
             };
         }
-        let (mut jobs, needs, pids) = (connect(&common)?, job.needs, job.pids);
-        let after = after::resolve(&mut jobs, after)?;
+        let (mut jobs, needs, pids, on) = (connect(&common)?, job.needs, job.pids, job.on.clone());
+        let after = after::resolve(&mut jobs, after, sink)?;
         let id = match graph {
             Some(graph) => jobs.submit_graph(graph, name.as_deref(), &after)?,
             None => jobs.submit_after(job, name.as_deref(), &after)?,
         };
         crate::enforcement::warn_afterwards(&common.options()?, needs, pids);
+        crate::enforcement::warn_if_unfit(&common.options()?, vec![(format!("job {}", id.0), needs, on)]);
         id
     };
     let line = if common.json { json!({"job": id.0}).to_string() } else { id.0.to_string() };

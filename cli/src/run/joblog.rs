@@ -8,7 +8,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use kaon_client::{Row, TaskResult, TaskState, json, limits};
+use kaon_client::{Row, TaskResult, TaskState, fold_name, json, limits};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -56,7 +56,7 @@ struct Entry<'a> {
     agent: Option<String>,
 }
 
-/// What makes two inputs the same. A row's columns may have moved, or changed their case.
+/// What makes two inputs the same. A row's columns may have moved, or be spelt in another way that placeholders treat alike.
 #[derive(PartialEq, Eq, Hash)]
 enum Identity {
     Text(String),
@@ -67,7 +67,7 @@ enum Identity {
 impl Identity {
     fn of_row(row: &Row<'_>) -> Self {
         let mut fields =
-            Vec::from_iter(row.fields().map(|(key, value)| (key.to_lowercase(), value.into_owned())));
+            Vec::from_iter(row.fields().map(|(key, value)| (fold_name(key), value.into_owned())));
         fields.sort_unstable();
         Self::Row(fields)
     }

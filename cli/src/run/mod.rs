@@ -54,10 +54,14 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
         Some(client) => Plan::on_each_agent(&job, &recipe, &done, &mut shape, client)?,
         None => Plan::of_job(job, &recipe, &done, &mut shape)?,
     };
-    drop(done);
     if let Some(count) = plan.resumed {
         Sink::with(|sink| sink.say(&format!("tasks that succeeded earlier are skipped: {count}")))?;
+    } else if !done.is_empty() {
+        Sink::with(|sink| {
+            sink.say("no task is skipped: none has the input or index of a success in the joblog")
+        })?;
     }
+    drop(done);
     if shape.is_dry {
         let mut jobs = plan.parts.into_iter().map(|part| part.job);
         return Sink::with(|sink| {
@@ -247,6 +251,9 @@ impl View {
             Some(AgentInfo { resources, .. }) if self.is_embedded => {
                 let cause = format!("each task asks for {needs}, and the embedded agent has {resources}");
                 return Err(Failure::usage(cause).hint(match self.local_cpus {
+                    _ if needs.named.iter().any(|(kind, count)| resources.named.get(kind) < count) => {
+                        "lower or drop --resource, or use a cluster with a `kaon agent --resource` that offers it".into()
+                    }
                     Some(cpus) if resources.mem_bytes >= needs.mem_bytes => {
                         format!("-j {cpus} gives it that many cpus; raise -j, or lower --cpus")
                     }
@@ -259,8 +266,9 @@ impl View {
                 draining.name
             ),
             Some(AgentInfo { name, resources, .. }) => format!(
-                "job {job} can't run on any agent\n  each task asks for {needs}; the largest agent, {name}, has \
-                 {resources}\n  hint: lower --cpus, --mem or --resource, or start a larger agent; the job stays queued"
+                "job {job} can't run on any agent\n  each task asks for {needs}; the largest agent{}, {name}, has \
+                 {resources}\n  hint: lower --cpus, --mem or --resource, or start a larger agent; the job stays queued",
+                if self.is_choosy { " that --on allows" } else { "" }
             ),
         };
         self.printer.writer.say(words);

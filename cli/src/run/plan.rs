@@ -1,5 +1,6 @@
 //! The jobs of one run. It is one job, unless it has one for each agent, or resumes very scattered tasks.
 
+use std::cell::Cell;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use kaon_client::{Client, Job, Remote, Tasks};
@@ -21,7 +22,7 @@ pub struct Plan {
     pub parts: Vec<Part>,
     /// How many of them run together.
     pub at_once: usize,
-    /// How many tasks succeeded earlier, if any did and that is known.
+    /// How many tasks succeeded earlier, if any did.
     pub resumed: Option<u64>,
 }
 
@@ -32,10 +33,14 @@ impl Plan {
             return Ok(Self { parts: vec![Part { job, agent: None }], at_once: 1, resumed: None });
         }
         let is_named = matches!(&job.tasks, Tasks::Inputs(inputs) if inputs.are_named());
-        let left =
-            job.tasks.without(&done.indexes, |input| done.has(input, is_named)).map_err(Failure::usage)?;
+        let read = Cell::new(0);
+        let is_done = |input: &[u8]| {
+            read.set(read.get() + 1);
+            done.has(input, is_named)
+        };
+        let left = job.tasks.without(&done.indexes, is_done).map_err(Failure::usage)?;
         let parts = left.into_iter().map(|tasks| Part { job: recipe.job(tasks), agent: None });
-        Ok(Self::of_parts(parts.collect(), 1, shape.total, shape))
+        Ok(Self::of_parts(parts.collect(), 1, shape.total.unwrap_or(read.get()), shape))
     }
 
     /// A task for each agent that is up and meets `--on`, indexed in the order of their names.
@@ -51,18 +56,18 @@ impl Plan {
             let cause = if job.on.is_empty() { "no agent is up" } else { "no agent that is up meets --on" };
             return Err(Failure::cluster(cause).hint("`kaon agents` lists them"));
         }
-        let all = Some(agents.len() as u64);
+        let all = agents.len() as u64;
         let left = agents.into_iter().filter(|(name, _)| !done.agents.contains(name));
         let parts = left.map(|(name, job)| Part { job, agent: Some(name) });
         let at_once = job.max_running.unwrap_or(MOST_AT_ONCE).min(MOST_AT_ONCE);
         Ok(Self::of_parts(parts.collect(), at_once as usize, all, shape))
     }
 
-    fn of_parts(parts: Vec<Part>, at_once: usize, all: Option<u64>, shape: &mut Shape) -> Self {
+    fn of_parts(parts: Vec<Part>, at_once: usize, all: u64, shape: &mut Shape) -> Self {
         let left = parts.iter().map(Part::tasks).sum();
         (shape.total, shape.order) =
             (Some(left), parts.iter().flat_map(|part| part.job.tasks.indexes()).collect());
-        Self { parts, at_once, resumed: all.map(|all| all.saturating_sub(left)).filter(|&count| count > 0) }
+        Self { parts, at_once, resumed: Some(all.saturating_sub(left)).filter(|&count| count > 0) }
     }
 }
 

@@ -161,3 +161,32 @@ fn a_bad_graph_is_named_and_leaves_nothing() {
     assert_eq!(shown.matches("touch ran").count(), 2, "{shown}");
     assert_eq!((about(&cluster, "jobs --json").json(), scratch.path("ran").exists()), (vec![], false));
 }
+
+#[test]
+fn a_skipped_job_says_what_to_retry() {
+    let cluster = cluster(&[1]);
+    submitted(&cluster, "--name a --shell", &["exit 3"]);
+    about(&cluster, "wait a").exits(1);
+    submit(&cluster, "--name b --after a", &["true"]).finish().exits(0).says("job 1 did not succeed");
+    submitted(&cluster, "--name c --after b", &["true"]);
+    about(&cluster, "wait c").exits(1);
+    let [a, c] = ["explain a", "explain c"].map(|words| about(&cluster, words).exits(0).stdout);
+    assert!(a.contains("task 0: ") && a.contains("`kaon retry 1`") && c.contains("`kaon retry 1`"), "{a}{c}");
+    about(&cluster, "retry c").exits(2).says("`kaon retry 1`");
+    about(&cluster, "forget a").exits(0);
+    about(&cluster, "retry b").exits(0).says("job 1, which was forgotten");
+    about(&cluster, "wait c").exits(0);
+}
+
+#[test]
+fn a_graph_says_how_its_indexes_are_named() {
+    let (cluster, scratch) = (cluster(&[]), Scratch::new());
+    let graph = |keys: &str| {
+        step("a", "count = 2", "true") + &step("b", &format!("after_each = 'a'\n{keys}"), "true")
+    };
+    for keys in ["count = 3", "array = '1-2'"] {
+        submit_file(&cluster, &scratch, "--dry-run", &graph(keys)).exits(2).says("name no tasks in b");
+    }
+    submit_file(&cluster, &scratch, "", &graph("array = '0,1'")).exits(0);
+    about(&cluster, "logs 1 1").exits(2).says("1/STEP 1");
+}

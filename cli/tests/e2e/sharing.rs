@@ -135,3 +135,36 @@ fn what_explain_says_would_help_does() {
     cluster.add_agent("b", &["--cpus", "4"]);
     ends(&large);
 }
+
+#[test]
+fn a_job_that_no_agent_can_run_is_told_what_is_lacking() {
+    let mut cluster = cluster(&[]);
+    cluster.add_agent("a", &["--cpus", "1", "--resource", "gpu=0"]);
+    let (admin, sleep) = (cluster.admin(), Sleep::new());
+    for (flags, obstacle, words) in [
+        ("--resource gpus=1", "resource", "no agent offers gpus, only gpu"),
+        ("--cpus 9 --on name=a", "resource", "the largest agent that --on allows, a,"),
+        ("--on rak=a", "label", "no agent that is up meets"),
+    ] {
+        admin.shell(&format!("submit {flags}"), ":").finish().exits(0).says(words);
+        waits_for(&admin, "last", obstacle, words, "");
+        admin.about("cancel last").exits(0);
+    }
+    admin.submitted("--count 99", &sleep);
+    sleep.wait_for(1);
+    waits_for(&admin, "last", "turn", "admin has", "; more agents would");
+}
+
+#[test]
+fn a_user_hears_of_their_quota_and_of_their_tokens_end() {
+    let (cluster, sleep) = (cluster(&[2]), Sleep::new());
+    let ada = user(&cluster, "ada", "--quota cpus=1");
+    ada.submitted("", &sleep);
+    sleep.wait_for(1);
+    let run = ada.shell("run", ":").start();
+    run.process.wait_for_log("a quota of cpus=1");
+    about(&cluster, "token update ada --quota gpu=1").exits(0).says("give --quota cpus=1,gpu=1");
+    run.finish().exits(0);
+    about(&cluster, "token revoke ada").exits(0);
+    ada.about("jobs").exits(125).says("ask an admin");
+}

@@ -112,3 +112,13 @@ fn a_table_that_is_sent_while_it_is_read_is_stored_whole_or_not_at_all() {
     }
     assert_eq!(about(&cluster, "jobs --json").column("tasks"), [6001]);
 }
+
+#[test]
+fn a_resume_knows_a_row_whose_header_was_respelt() {
+    let scratch = Scratch::new();
+    let flags = format!("--csv - --resume --joblog {}", scratch.file("log"));
+    let run = |text: &str| local(&flags, &["echo", "{sample_id}"]).feed(text).finish().exits(0);
+    run("Sample ID\na");
+    assert_eq!(run("sample_id\na\nb").says("skipped: 1").stdout, "b\n");
+    assert_eq!(run("sample_id,lane\na,1").says("no task is skipped").stdout, "a\n");
+}

@@ -28,6 +28,11 @@ fn bad_flags_exit_2_with_a_cure_before_anything_runs() {
         ("--env KAON_INPUT=x", "choose another name"),
         ("--env NOT_SET_ANYWHERE", "NOT_SET_ANYWHERE=VALUE"),
         ("--access /nonexistent", "--local"),
+        ("--count 3 --stdout same.txt", "put {index} in the path"),
+        ("--stderr out/", "name a file in it"),
+        ("--gpus 1", "--resource gpu=1"),
+        ("--file p.toml", "kaon submit --file"),
+        ("--resource abacus=1", "drop --resource"),
         ("--keep-ordre", "--keep-order"),
     ] {
         assert_eq!(local(flags, &["touch", &scratch.file("ran")]).finish().exits(2).says(cure).stdout, "");
@@ -37,6 +42,8 @@ fn bad_flags_exit_2_with_a_cure_before_anything_runs() {
         (&["run"][..], "after --"),
         (&["run", "echo", "hi"], "after --"),
         (&["run", "--shell", "--", "echo", "a b"], "quote the whole script"),
+        (&["submit", "p.toml"], "kaon submit --file p.toml"),
+        (&["submit", "--joblog", "x", "--", "true"], "only `kaon run`"),
         (&["agent"], "--access"),
         (&["agent", "--name", "a/b"], "letters"),
         (&["master", "--shards", "0"], "from 1"),
@@ -62,4 +69,24 @@ fn a_configured_cluster_that_is_down_is_never_replaced_by_a_local_one() {
     on(&cluster, "--local", &["true"]).finish().exits(0);
     local("", &["true"]).env("KAON_NO_LOCAL", "1").finish().exits(125).says("no cluster is configured");
     kaon(&["agents"]).finish().exits(125).says("no cluster is configured");
+}
+
+#[test]
+fn a_likely_mistake_gets_a_warning_and_its_cure() {
+    let scratch = Scratch::new();
+    scratch.create("s.sh");
+    let dry = |flags: &str, command: &[&str]| {
+        local(&format!("--dry-run {flags}"), command).current_dir(scratch.path("")).finish().exits(0)
+    };
+    dry("--send s.sh --stdout out/{index}", &["true"]).says("absolute path");
+    dry("--send s.sh", &["s.sh"]).says("write ./s.sh");
+    assert_eq!(dry("--param n=1", &["echo", "{}"]).says("as in {n}").stdout, "echo '{}'\n");
+    for (flags, word) in [
+        ("--send s.sh --count 2 --stdout /dev/null", "x"),
+        ("--count 2 --cwd {index} --stdout out", "x"),
+        ("--param n=1,2 --stdout out/{n}", "{{}}"),
+        ("--param n=1", "{n} {}"),
+    ] {
+        assert_eq!(dry(flags, &["./s.sh", word]).stderr, "");
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use kaon_schema::message::Dependency;
-use kaon_schema::{InvalidJob, JobId, limits};
+use kaon_schema::{InvalidJob, JobId, Range, limits};
 
 use crate::{AgentInfo, Job, Source};
 
@@ -22,6 +22,11 @@ pub enum BadGraph {
     Unknown { step: String, unknown: String, cure: String },
     #[error("steps depend on each other in a cycle: {}; drop one of these dependencies", .0.join(" → "))]
     Cycle(Vec<String>),
+    #[error(
+        "step {0} follows step {1} index by index, but their indexes differ: they have {2} and {3} tasks\n  \
+         hint: name no tasks in {0}, so that it gets those of {1}, or use `after` in place of `after_each`"
+    )]
+    Indexes(String, String, u64, u64),
     #[error("no agent is up that meets its conditions; `kaon agents` lists them")]
     NoAgent,
     #[error("step {0}: {1}")]
@@ -62,6 +67,17 @@ impl Step {
         }
         Ok(self.job.check()?)
     }
+
+    /// The master has the last word, on inputs that aren't counted yet and on very long arrays.
+    fn check_follows(&self, other: &Self) -> Result<(), BadGraph> {
+        let Some((own, others)) = self.job.tasks.total().zip(other.job.tasks.total()) else { return Ok(()) };
+        let [ours, theirs] = [self, other].map(|step| step.job.tasks.indexes());
+        let first = |ranges: Vec<Range>| ranges.into_iter().flatten().take(own.min(1 << 16) as usize);
+        match own == others && (ours == theirs || first(ours).eq(first(theirs))) {
+            true => Ok(()),
+            false => Err(BadGraph::Indexes(self.name.clone(), other.name.clone(), own, others)),
+        }
+    }
 }
 
 /// Steps that are submitted as one job. It is known to have no cycle.
@@ -93,6 +109,9 @@ impl Graph {
                 .and_then(|it| steps[it.step as usize].0.source.clone());
             let step = &mut steps[at].0;
             step.read_tasks(first).map_err(|why| BadGraph::Step(step.name.clone(), why))?;
+            let (step, after) = &steps[at];
+            let mut followed = after.iter().filter(|it| it.by_index).map(|it| &steps[it.step as usize].0);
+            followed.try_for_each(|other| step.check_follows(other))?;
         }
         Ok(Self { steps })
     }
@@ -106,6 +125,11 @@ impl Graph {
     }
 
     /// Each comes after those that it depends on.
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.steps.iter().map(|(step, _)| step)
+    }
+
+    /// The same, by value.
     pub fn into_steps(self) -> impl Iterator<Item = Step> {
         self.steps.into_iter().map(|(step, _)| step)
     }

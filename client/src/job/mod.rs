@@ -3,6 +3,7 @@
 mod container;
 mod environment;
 mod names;
+mod pitfalls;
 mod placeholders;
 mod preview;
 mod remainder;
@@ -24,6 +25,7 @@ pub use self::container::Volume;
 pub(crate) use self::container::image_name;
 pub use self::environment::Variable;
 use self::names::Item;
+pub use self::names::fold as fold_name;
 use self::placeholders::Scope;
 pub use self::preview::Preview;
 pub use self::shell::{ScriptBinder, shell_operator};
@@ -96,6 +98,12 @@ pub enum BadJob {
          hint: write {{INDEX}} for the column; for the task's index, rename the column or use $KAON_INDEX"
     )]
     IndexColumn,
+    #[error(
+        "every task would write its {0} to {1}\n  hint: put {{index}} in the path, as in out/{{index}}.txt"
+    )]
+    SharedOutput(&'static str, String),
+    #[error("{0} goes to a file, and {1} is a folder\n  hint: name a file in it, such as {{index}}.txt")]
+    OutputFolder(&'static str, String),
 }
 
 impl BadJob {
@@ -161,6 +169,14 @@ impl Tasks {
     /// That many, indexed from 0.
     pub fn count(count: u64) -> Self {
         Self::Ranges(vec![Range::upto(count)])
+    }
+
+    /// How many they are, if that is known before they run.
+    pub(crate) fn total(&self) -> Option<u64> {
+        match self {
+            Self::Ranges(ranges) => kaon_schema::count_tasks(ranges).ok(),
+            Self::Inputs(inputs) => inputs.total,
+        }
     }
 }
 
@@ -297,6 +313,7 @@ impl Job {
         );
         kaon_schema::count_tasks(&ranges)?;
         template.check_for_job(&policy)?;
+        pitfalls::check_outputs(&template, self.tasks.total())?;
         if matches!(scope, Scope::Line) && self.command.is_empty() && template.input_holes() == 0 {
             return Err(BadJob::UnusedInput);
         }

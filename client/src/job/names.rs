@@ -45,23 +45,37 @@ impl Names {
         }
         let is_made_with =
             |joiners: &str| name.chars().all(|char| is_in_name(char) || joiners.contains(char));
-        if !name.starts_with(is_in_name) || !is_made_with(" -") {
-            return Ok(None);
-        }
-        let (folded, is_one_word) = (fold(name), is_made_with("-"));
-        let distances = self.keys.iter().map(|key| (strsim::osa_distance(&folded, &fold(key)), key));
+        let (folded, is_one_word) = (fold(name), name.starts_with(is_in_name) && is_made_with("-"));
+        let keys = self.keys.iter().filter(|key| could_misspell(name, key));
+        let distances = keys.map(|key| (strsim::osa_distance(&folded, &fold(key)), key));
         let nearest = distances.min().filter(|(distance, _)| *distance <= (name.len() / 3).max(1));
-        let cure = match nearest {
+        let path = name.split_once(['.', '[']).filter(|(_, rest)| rest.starts_with(is_in_name));
+        let outer = path.filter(|_| is_made_with("-.[]")).and_then(|(outer, _)| self.find(outer).ok()?);
+        let cure = match (outer, nearest) {
             _ if self.are_unknown => return Ok(is_one_word.then_some(name)),
-            Some((_, key)) => format!("did you mean {{{}}}?", key.escape_debug()),
-            None if is_one_word => format!("use one of those, or write {{{{{name}}}}} for the text itself"),
-            None => return Ok(None),
+            (Some(key), _) => format!(
+                "{{{key}}} gives the whole value, and no placeholder reaches into one; \
+                 flatten the input, or write {{{{{name}}}}} for the text itself"
+            ),
+            (_, Some((_, key))) => format!("did you mean {{{}}}?", key.escape_debug()),
+            _ if is_one_word => format!("use one of those, or write {{{{{name}}}}} for the text itself"),
+            _ => return Ok(None),
         };
+        Err(BadJob::UnknownName { name: name.into(), known: self.list(), cure })
+    }
+
+    pub(super) fn list(&self) -> String {
         let mut known = Vec::from_iter(self.keys.iter().take(MOST_LISTED).map(|key| format!("{key:?}")));
         known.extend((self.keys.len() > MOST_LISTED).then(|| "…".into()));
-        let place = self.place.as_ref().map(|place| format!(" ({place})")).unwrap_or_default();
-        Err(BadJob::UnknownName { name: name.into(), known: known.join(", ") + &place, cure })
+        known.join(", ") + &self.place.as_ref().map(|place| format!(" ({place})")).unwrap_or_default()
     }
+}
+
+/// Punctuation that the key lacks marks code, such as `{a,b}` or `{count++}`.
+fn could_misspell(name: &str, key: &str) -> bool {
+    name.starts_with(|char| is_in_name(char) || key.starts_with(char))
+        && name.chars().all(|char| is_in_name(char) || " -.()[]".contains(char) || key.contains(char))
+        && !name.contains("..")
 }
 
 pub(super) fn is_in_name(char: char) -> bool {
@@ -69,7 +83,7 @@ pub(super) fn is_in_name(char: char) -> bool {
 }
 
 /// One spelling for names that differ only in letter case, or in the spaces, dashes and underscores between words.
-pub(crate) fn fold(name: &str) -> String {
+pub fn fold(name: &str) -> String {
     let words = name.split(|char: char| char.is_whitespace() || "_-".contains(char));
     Vec::from_iter(words.filter(|word| !word.is_empty())).join("_").to_lowercase()
 }

@@ -25,7 +25,7 @@ pub(super) fn claim(books: &Books, id: ClaimId) -> Option<Reason> {
         return Some(Reason::new(
             Obstacle::Quota,
             format!("{name} has {held} of a quota of {quota}, and each task asks for {slot}"),
-            format!("{wait}; an admin can raise the quota with `kaon token update {name} --quota K=N`"),
+            format!("{wait}; an admin can raise a limit in `kaon token update {name} --quota {quota}`"),
         ));
     }
     if !books.fits_an_agent(id) {
@@ -53,6 +53,13 @@ pub(super) fn claim(books: &Books, id: ClaimId) -> Option<Reason> {
     }
     let mut holders = Vec::from_iter(books.holders());
     holders.sort_by_key(|&(user, held)| (Reverse(held.dominant_share(books.shares.total())), user));
+    let mut own = books.shares.holding_of(user).chain(books.shares.waiting_of(user));
+    let helps = [
+        Some("more agents"),
+        own.any(|other| other != id).then_some("a higher --priority"),
+        holders.iter().any(|&(other, _)| other != user).then_some("a greater weight"),
+    ];
+    let helps = Vec::from_iter(helps.into_iter().flatten()).join(" or ");
     let holding = |&(user, held)| format!("{} has {held} (weight {})", name(user), books.shares.weight(user));
     let holders = Vec::from_iter(holders.iter().take(USERS_NAMED).map(holding)).join(", ");
     let place = claim.reserved_agents.first().map(|agent| &books.agents[agent].info.name);
@@ -62,6 +69,6 @@ pub(super) fn claim(books: &Books, id: ClaimId) -> Option<Reason> {
             Some(agent) => format!("it is next on {agent}, once tasks there have ended; {holders}"),
             None => format!("no agent has {slot} free; {holders}"),
         },
-        "it goes on as tasks end; more agents, a higher --priority or a greater weight would give it more",
+        format!("it goes on as tasks end; {helps} would give it more"),
     ))
 }

@@ -1,6 +1,6 @@
 //! What the master knows of one detached job, step or graph.
 
-use kaon_schema::message::{Dependency, JobInfo, JobState};
+use kaon_schema::message::{Denial, Denied, Dependency, JobInfo, JobState};
 use kaon_schema::{JobId, Outcome, TaskState};
 
 use super::marks::Marks;
@@ -74,6 +74,18 @@ impl Job {
             Some(graph) => format!("step {}/{}", graph.0, self.description.name),
             None => format!("job {}", id.0),
         }
+    }
+
+    /// The answer to an index that it doesn't have.
+    pub fn no_task(&self, JobId(id): JobId, index: u64) -> Denied {
+        let message = match self.steps.is_empty() {
+            true => format!("job {id} has no task {index}"),
+            false => format!(
+                "job {id} is a graph, and its tasks are in its steps\n  \
+                 hint: write {id}/STEP {index}; `kaon status {id}` lists the steps"
+            ),
+        };
+        Denied::new(Denial::NotFound, message)
     }
 
     /// The job must be shown.

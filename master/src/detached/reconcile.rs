@@ -56,9 +56,7 @@ pub(super) fn answer(
         running(&Reconcile { next_job: request.job, ..request.clone() }, request.job, records, &mut slice);
     }
     for &index in &request.indexes {
-        let position = job.positions.of(index).ok_or_else(|| {
-            Denied::new(Denial::NotFound, format!("job {} has no task {index}", request.job.0))
-        })?;
+        let position = job.positions.of(index).ok_or_else(|| job.no_task(request.job, index))?;
         let mark = shown.marks.get(position);
         slice.add(request.job, [index].into_iter(), shown.of(mark.state), mark);
     }

@@ -2,7 +2,7 @@
 //! those of the tasks that it gave up on, which are made up as they are asked for.
 
 use kaon_schema::Report;
-use kaon_schema::message::{Denial, Denied, ReadResults, Record, ResultPage};
+use kaon_schema::message::{Denied, ReadResults, Record, ResultPage};
 
 use super::marks::Mark;
 use super::no_job;
@@ -20,7 +20,7 @@ pub(super) enum Step {
 pub(super) fn begin(request: ReadResults, records: &Records) -> Result<Box<ResultsRead>, Denied> {
     let (job, shown) = records.shown(request.job).ok_or_else(|| no_job(request.job))?;
     if let Some(index) = request.index.filter(|&index| job.positions.of(index).is_none()) {
-        return Err(Denied::new(Denial::NotFound, format!("job {} has no task {index}", request.job.0)));
+        return Err(job.no_task(request.job, index));
     }
     let page = ResultPage {
         cursor: request.cursor,

@@ -219,7 +219,8 @@ impl Upload {
                 match self.drafts.binary_search_by_key(&JobId(job), |draft| draft.id) {
                     Ok(at) if by_index && !all[at].has_same_indexes(&own) => {
                         return Err(invalid(format!(
-                            "step {} follows step {} index by index, but their indexes differ: they have {} and {} tasks",
+                            "step {} follows step {} index by index, but their indexes differ: they have {} and {} tasks\n  \
+                             hint: give them the same tasks, or use `after` in place of `after_each`",
                             description.name, self.drafts[at].description.name, own.count, all[at].count
                         )));
                     }

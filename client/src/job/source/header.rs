@@ -30,6 +30,9 @@ struct Split {
     mentioned: usize,
     filled: usize,
     cells: usize,
+    /// Cells that are a number or a date, and those that could name a column.
+    numbers: usize,
+    words: usize,
     is_spaced: bool,
 }
 
@@ -78,10 +81,14 @@ pub(super) fn find(
             );
             return Err(fault_at(name, number, fault));
         }
-        if best.mentioned > 0 || (demands.mentions.is_empty() && lines.is_empty() && best.filled > 1) {
+        if best.mentioned > 0 {
             return line.header(name).map(Some);
         }
         lines.push(line);
+        let first = lines[0].splits[0];
+        if demands.mentions.is_empty() && first.filled > 1 && (first.numbers != 1 || lines.len() > 1) {
+            break;
+        }
     }
     // With no name to go by, a title is lines of one cell over a table of several columns.
     let wide = lines.iter().position(|line| line.splits[0].filled > 1).filter(|&at| {
@@ -92,7 +99,18 @@ pub(super) fn find(
     if lines.is_empty() && head.len() >= MOST_BYTES {
         return Err(fault_at(name, number, "there is no header yet; delete the empty rows above it"));
     }
-    lines.get(wide.unwrap_or(0)).map(|line| line.header(name)).transpose()
+    let at = wide.unwrap_or(0);
+    if let [line, next, ..] = &lines[at..]
+        && line.may_be_title_of(next)
+    {
+        let fault = format!(
+            "it is unclear whether this line or line {} is the header\n  \
+             hint: if this is a title, delete it; if not, use one of its names in a placeholder, as in --env X={{NAME}}",
+            next.number
+        );
+        return Err(fault_at(name, line.number, fault));
+    }
+    lines.get(at).map(|line| line.header(name)).transpose()
 }
 
 /// Reads a line, and those that a quote in it reaches into. Returns whether there was one.
@@ -117,7 +135,11 @@ fn split(text: &[u8], delimiter: u8, demands: &Demands) -> Split {
         for cell in parser.cells().map(String::from_utf8_lossy) {
             split.cells += 1;
             split.filled += usize::from(!cell.trim().is_empty());
-            split.mentioned += usize::from(demands.is_mentioned(&cell));
+            let (cell, has_letter) = (cell.trim(), cell.contains(char::is_alphabetic));
+            let is_missing = ["na", "n/a", "nan", "null"].iter().any(|it| it.eq_ignore_ascii_case(cell));
+            split.numbers += usize::from(!has_letter && cell.contains(char::is_numeric));
+            split.words += usize::from(has_letter && !is_missing);
+            split.mentioned += usize::from(demands.is_mentioned(cell));
         }
     }
     split
@@ -132,6 +154,12 @@ impl Split {
 impl Line {
     fn by(&self, delimiter: u8) -> Split {
         self.splits.iter().copied().find(|split| split.delimiter == delimiter).unwrap_or_default()
+    }
+
+    /// As `My study, 2026` over `sample,reads`. A header with several numbers is one of years or doses.
+    fn may_be_title_of(&self, next: &Self) -> bool {
+        let (own, next) = (self.splits[0], next.splits[0]);
+        own.filled > 1 && own.numbers == 1 && next.words == next.filled && next.words >= own.filled
     }
 
     fn header(&self, name: &str) -> io::Result<Header> {

@@ -82,6 +82,28 @@ fn a_header_is_found_with_no_name_to_go_by() {
 }
 
 #[test]
+fn a_title_as_wide_as_the_header_is_not_taken_for_it() {
+    for command in ["", "{index}"] {
+        refused(
+            csv(command, "My study, 2026\nsample,reads\nA,a"),
+            "line 1: it is unclear whether this line or line 2",
+        );
+    }
+    assert_eq!(csv("", "site,2026\nA,7"), Ok(vec![json!({"site": "A", "2026": "7"})]));
+    assert_eq!(csv("{site}", "site,2026\nA,x"), Ok(vec![json!({"site": "A", "2026": "x"})]));
+    assert!(csv("", "site,2026\nA,NA").is_ok() && csv("", "site,2025,2026\nA,yes,no").is_ok());
+}
+
+#[test]
+fn a_near_miss_of_any_name_is_refused_and_code_is_not() {
+    let table = "Dose (mg),a.b,größe,count\n1,2,3,4";
+    refused(csv("{Dose (g)}", table), "did you mean {Dose (mg)}?");
+    refused(csv("{a.c}", table), "did you mean {a.b}?");
+    refused(jsonl("{a.b}", r#"{"a":{"b":1}}"#), "{a} gives the whole value");
+    assert!(csv(r#"{a,b} {count++} {print $1} {"a.b":1} {a:b} {a..b} {{a.c}}"#, table).is_ok());
+}
+
+#[test]
 fn a_space_belongs_to_the_delimiter_only_if_the_header_has_it_so() {
     assert_eq!(
         csv("{a}", "a, \"b\", c\n1, \"2, 3\",  4"),
