@@ -48,12 +48,11 @@ pub(super) fn on_offer(books: &Books, claim: ClaimId, id: AgentId) -> Resources 
         if agent.reservation.is_some_and(|it| it.claim == claim) { agent.free } else { agent.on_offer() };
     // What nobody leases is on offer to the firm claim, and would be so twice.
     if terms.class == Class::Revocable {
-        room -= room - (agent.unused - agent.in_bulk());
+        let beyond = room - (agent.unused - agent.in_bulk());
+        room -= beyond;
     }
-    room - books
-        .quota(terms.user)
-        .map(|it| it.excess(books.usage(terms.user).held + room))
-        .unwrap_or_default()
+    let over_quota = books.quota(terms.user).map(|it| it.excess(books.usage(terms.user).held + room));
+    room - over_quota.unwrap_or_default()
 }
 
 pub(super) fn grant(books: &mut Books, claim: ClaimId, agent: AgentId) {
