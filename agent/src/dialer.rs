@@ -5,8 +5,8 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::http::Site;
-use kaon_runtime::{Arrival, DialError, GREETING_TIMEOUT, Link, LinkError, Post, Sender};
-use kaon_schema::message::{Attach, Join, Joined};
+use kaon_runtime::{Arrival, DialError, GREETING_TIMEOUT, Link, LinkError, Post, Sender, Watch};
+use kaon_schema::message::{Attach, Join, Joined, Masters};
 use kaon_schema::{AgentId, Message, limits};
 
 use crate::collector::Sighting;
@@ -25,6 +25,8 @@ pub enum Request {
     Rejoin,
     /// The fingerprints of those who may read its HTTP endpoints from now on.
     Readers(Vec<String>),
+    /// The leader's word on its standbys.
+    Masters(Masters),
     /// The agent's shard `reply_to` needs a connection to the master's shard `holder`.
     Attach { stay: Stay, agent: AgentId, holder: u32, reply_to: u32 },
 }
@@ -35,6 +37,8 @@ pub(crate) struct Dialer {
     pub shards: Post<Mail>,
     pub collector: Sender<Sighting>,
     pub site: Site,
+    /// Of the connection on which it joined.
+    pub watch: Option<Watch>,
 }
 
 impl Dialer {
@@ -47,6 +51,7 @@ impl Dialer {
                 // A master that has restarted waits for the timeout, and no longer.
                 Request::Rejoin => timeout = self.join_with_backoff(LONGEST_PAUSE.min(timeout / 10))?,
                 Request::Readers(readers) => self.site.set_readers(readers),
+                Request::Masters(masters) => self.watch.iter().for_each(|watch| watch.learn(&masters)),
                 Request::Attach { stay, agent, holder, reply_to } => match (self.dial)(holder) {
                     Ok(mut link) => {
                         link.limit_silence(timeout);
@@ -69,9 +74,11 @@ impl Dialer {
     /// A refusal at the start is a mistake to show at once. A later one may be a master that is being replaced.
     fn join_with_backoff(&mut self, longest_pause: Duration) -> Result<Duration, DialError> {
         let (mut pause, mut last_complaint) = (FIRST_PAUSE, String::new());
+        self.watch = None;
         loop {
             match self.join_once() {
-                Ok((link, joined)) => {
+                Ok((mut link, joined)) => {
+                    self.watch = link.take_watch();
                     tracing::info!("{} joined {} with {}", self.join.name, link.peer(), self.join.resources);
                     let timeout = Duration::from_micros(joined.heartbeat_us) * limits::MISSED_HEARTBEATS;
                     link.limit_silence(timeout);

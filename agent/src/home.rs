@@ -1,7 +1,8 @@
 //! What an agent's first shard does alone: its stay in the cluster, its heartbeats and its ledger.
 //!
 //! A stay ends when any connection to the master does, and the agent then joins again. A master that is only
-//! stalled keeps its connections, so its silence ends nothing. TCP notices a host that is gone.
+//! stalled keeps its connections, so its silence ends nothing. TCP notices a host that is gone, and
+//! the dialer's lookouts a leader that has been replaced.
 
 use std::time::{Duration, Instant};
 

@@ -110,7 +110,8 @@ impl Agent {
         acceptor.spawn(move |preamble, link| {
             post.to(preamble.shard).send_blocking(Mail::Connected(Arrival::new(link)))
         })?;
-        let dialer = Dialer { dial, join, shards: shards.clone(), collector: aides.collector, site };
+        let dialer =
+            Dialer { dial, join, shards: shards.clone(), collector: aides.collector, site, watch: None };
         kaon_runtime::spawn_pinned("dialer".into(), None, move || {
             dialer.run(&requests).unwrap_or_else(on_refusal)
         })?;

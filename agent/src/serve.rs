@@ -11,7 +11,7 @@ use kaon_runtime::cores::AgentCores;
 use kaon_runtime::http::HttpListener;
 use kaon_runtime::state::{self, FileError};
 use kaon_runtime::tls::{self, Identity};
-use kaon_runtime::{Acceptor, Access, AccessError, DialError, StartError};
+use kaon_runtime::{Acceptor, Access, AccessError, Bearings, DialError, StartError};
 use kaon_schema::Resources;
 use kaon_schema::message::{Endpoint, Join};
 use serde::{Deserialize, Serialize};
@@ -169,6 +169,7 @@ pub fn serve(
         tracing::info!("offers {} {kind}: {}", names.len(), names.join(","));
     }
 
+    let bearings = Bearings::default();
     let dial = move |shard| {
         // A master that restarts on another port rewrites the file.
         let (newer, mut known) =
@@ -176,7 +177,7 @@ pub fn serve(
         newer.into_iter().for_each(|newer| *known = newer);
         let access = known.clone();
         drop(known);
-        access.dial(shard)
+        bearings.dial(&access.endpoint(), shard, &access.token)
     };
     let state_dir = std::path::absolute(&state_dir).unwrap_or(state_dir);
     let images = ImageConfig {

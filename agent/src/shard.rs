@@ -316,6 +316,7 @@ impl Shard for AgentShard {
         match message {
             Message::Heartbeat(_) => {}
             Message::Readers(readers) => self.aides.dialer.push(Request::Readers(readers.readers)),
+            Message::Masters(masters) => self.aides.dialer.push(Request::Masters(masters)),
             Message::Allot(order) => {
                 home.on_allot(&order).map_err(|bad| LinkError::Dropped(bad.to_string()))?
             }

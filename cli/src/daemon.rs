@@ -3,6 +3,7 @@
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 
 use bpaf::Bpaf;
@@ -15,7 +16,7 @@ use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::failure::Failure;
+use crate::failure::{Failure, status};
 use crate::values;
 
 #[derive(Bpaf)]
@@ -93,16 +94,45 @@ impl Daemon {
 
     /// Call once it serves. Waits for SIGINT or SIGTERM, or until the handle of `signals` is closed.
     pub fn wait(&mut self, mut on_other_signal: impl FnMut()) {
-        notify("READY=1");
+        self.say_ready();
         for signal in self.signals.forever() {
             if [SIGINT, SIGTERM].contains(&signal) {
-                tracing::info!("stopping");
                 break;
             }
             on_other_signal();
         }
-        notify("STOPPING=1");
+        say_stopping();
     }
+
+    /// For one that doesn't [wait](Self::wait), as is the next.
+    pub fn say_ready(&self) {
+        notify("READY=1");
+    }
+
+    /// It says so once.
+    pub fn is_stopping(&mut self) -> bool {
+        self.signals.pending().next().inspect(|_| say_stopping()).is_some()
+    }
+
+    /// Replaces the process by the same command, under the same id. Every thread and connection ends.
+    pub fn start_anew(mut self) -> Result<u8, Failure> {
+        if self.is_stopping() {
+            return Ok(status::SUCCESS);
+        }
+        drop(self._log);
+        // The file may have been replaced by a newer one, which is then not what was started.
+        let program =
+            std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
+        let mut words = std::env::args_os();
+        let error =
+            std::process::Command::new(program).arg0(words.next().unwrap_or_default()).args(words).exec();
+        Err(Failure::cluster(format!("can't start anew: {error}")))
+    }
+}
+
+fn say_stopping() {
+    tracing::info!("stopping");
+    notify("STOPPING=1");
 }
 
 /// Tells the service manager, if one started this process. The `sd-notify` crate knows no abstract socket.

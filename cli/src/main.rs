@@ -11,6 +11,7 @@ mod drain;
 mod dry_run;
 mod embedded;
 mod enforcement;
+mod etcd;
 mod failure;
 mod images;
 mod jobs;
@@ -66,10 +67,13 @@ enum Command {
     Drain(#[bpaf(external(drain::command))] drain::Command),
     /// Start a cluster's master
     #[bpaf(command, usage("Usage: kaon master [FLAGS]"))]
-    Master(#[bpaf(external(master::args))] master::Args),
+    Master(#[bpaf(external(master::args), map(Box::new))] Box<master::Args>),
     /// Start an agent, which runs a cluster's tasks on this host
     #[bpaf(command, usage("Usage: kaon agent [FLAGS]"))]
     Agent(#[bpaf(external(agent::args))] agent::Args),
+    /// Move a cluster's state into etcd, and back it up
+    #[bpaf(command, fallback_to_usage)]
+    Etcd(#[bpaf(external(etcd::command))] etcd::Command),
     /// Check this host and its cluster, and say how to cure what is wrong
     #[bpaf(command)]
     Doctor(#[bpaf(external(request::common))] request::Common),
@@ -115,8 +119,9 @@ fn follow_arguments() -> Result<u8, Failure> {
         Ok(Command::Token(command)) => Sink::with(|sink| tokens::run(command, sink)),
         Ok(Command::Agents(args)) => agents::list(args),
         Ok(Command::Drain(command)) => Sink::with(|sink| drain::run(command, sink)),
-        Ok(Command::Master(args)) => master::serve(args),
+        Ok(Command::Master(args)) => master::serve(*args),
         Ok(Command::Agent(args)) => agent::serve(args),
+        Ok(Command::Etcd(command)) => Sink::with(|sink| etcd::run(command, sink)),
         Ok(Command::Doctor(args)) => Sink::with(|sink| doctor::run(args, sink)),
         Ok(Command::Completions(args)) => completions::print_script(args),
         Ok(Command::Man(args)) => man::write(args, &command()),

@@ -1,18 +1,18 @@
 //! `kaon master`.
 
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_master::{Config, MesosConfig, ServeError};
-use kaon_runtime::http::Handler;
+use kaon_master::{Config, Ending, Host, MesosConfig, ServeError};
+use kaon_runtime::http::{Handler, Visits};
 use kaon_runtime::{Access, StartError};
-use kaon_schema::message::{Role, UserInfo};
+use kaon_schema::message::{Endpoint, Role, UserInfo};
 
 use crate::daemon::{Common, Daemon, address, advertised_address, common};
 use crate::failure::{Failure, status};
-use crate::values;
+use crate::{etcd, values};
 
 #[derive(Bpaf)]
 pub struct Args {
@@ -34,6 +34,9 @@ pub struct Args {
     /// How much output of detached jobs is kept; the oldest goes first [default: 10GiB]
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), fallback(10 << 30))]
     keep_output: u64,
+    /// Where to keep imported images and sent files; several masters may share it [default: the state directory]
+    #[bpaf(long, argument("DIR"))]
+    library_dir: Option<PathBuf>,
     /// Where to serve Mesos's scheduler API, its monitoring and Marathon's API [default: nowhere]
     #[bpaf(long, argument::<String>("ADDR"), parse(address), optional)]
     mesos: Option<String>,
@@ -43,6 +46,11 @@ pub struct Args {
     /// The Unix account that those run as, on an agent that root runs [default: nobody]
     #[bpaf(long, argument::<String>("USER"), parse(unix_user), optional)]
     mesos_user: Option<String>,
+    #[bpaf(external(etcd::flags))]
+    etcd: etcd::Flags,
+    /// How long a leader may be silent before another is elected [default: 5s]
+    #[bpaf(long, argument::<String>("TIME"), parse(etcd::lease), optional)]
+    etcd_lease: Option<Duration>,
     #[bpaf(external)]
     common: Common,
 }
@@ -71,9 +79,12 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
         agent_timeout,
         keep_jobs,
         keep_output,
+        library_dir,
         mesos,
         mesos_no_auth,
         mesos_user,
+        etcd,
+        etcd_lease,
         common,
     } = match &given.common.config {
         Some(file) => crate::config::beneath_flags(file, args())?,
@@ -88,11 +99,13 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
             .hint("add --mesos-no-auth, or give their tokens a --unix-user"));
     }
     let anonymous_as = mesos_no_auth.then(|| mesos_user.unwrap_or("nobody".into()));
+    let etcd = etcd.config(etcd_lease)?;
     let mut daemon = Daemon::begin(&common)?;
     let cores = daemon.topology.place_master(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
     let (state_dir, http_insecure) = (common.state_dir()?, common.http_insecure);
     let (handler, visits) = Handler::new();
     let config = Config {
+        library_dir: library_dir.unwrap_or(state_dir.clone()),
         state_dir,
         listen,
         advertise,
@@ -105,16 +118,47 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
         keep_output_bytes: keep_output,
         mesos: mesos.map(|listen| MesosConfig { listen, anonymous_as, pages: kaon_web::mesos::pages }),
     };
-    let serving = kaon_master::serve(&config).map_err(|error| match error {
-        ServeError::Start(_) => Failure::cluster(error),
-        _ => Failure::usage(error),
-    })?;
-    kaon_web::start(&visits, serving.endpoint())
-        .map_err(|error| Failure::cluster(StartError::Thread(error)))?;
+    let mut process = Process { daemon: &mut daemon, visits, state_dir: &config.state_dir };
+    if let Some(etcd) = etcd {
+        return match kaon_master::serve_elected(&config, &etcd, &mut process).map_err(failure)? {
+            Ending::Stopped => Ok(status::SUCCESS),
+            Ending::Deposed => daemon.start_anew(),
+        };
+    }
+    let serving = kaon_master::serve(&config).map_err(failure)?;
+    process.on_elected(serving.endpoint()).map_err(Failure::cluster)?;
     say_how_to_join(&serving.endpoint().addresses, &config.state_dir);
     daemon.wait(|| {});
     serving.stop();
     Ok(status::SUCCESS)
+}
+
+pub fn failure(error: ServeError) -> Failure {
+    match error {
+        ServeError::Start(_) | ServeError::Etcd(..) => Failure::cluster(error),
+        _ => Failure::usage(error),
+    }
+}
+
+struct Process<'a> {
+    daemon: &'a mut Daemon,
+    visits: Visits,
+    state_dir: &'a Path,
+}
+
+impl Host for Process<'_> {
+    fn is_stopping(&mut self) -> bool {
+        self.daemon.is_stopping()
+    }
+
+    fn on_seated(&mut self, addresses: &[String]) {
+        say_how_to_join(addresses, self.state_dir);
+        self.daemon.say_ready();
+    }
+
+    fn on_elected(&mut self, endpoint: &Endpoint) -> Result<(), StartError> {
+        Ok(kaon_web::start(&self.visits, endpoint)?)
+    }
 }
 
 fn say_how_to_join(addresses: &[String], state_dir: &Path) {

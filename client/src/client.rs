@@ -1,9 +1,9 @@
 //! Finding a cluster, and the connection to it.
 
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use kaon_runtime::{Access, GREETING_TIMEOUT, Link, LinkError};
+use kaon_runtime::{Access, Bearings, GREETING_TIMEOUT, Link, LinkError};
 use kaon_schema::Message;
 use kaon_schema::message::{AgentInfo, Endpoint, ListAgents, Submit};
 
@@ -11,6 +11,10 @@ use crate::detached::Jobs;
 use crate::embedded::{Embedded, Keys};
 use crate::images::parcel::Parcel;
 use crate::{Error, Job, Line, Pool, Run};
+
+/// How long a first connection waits for masters that stand by to elect a leader.
+const ELECTION_TIME: Duration = Duration::from_secs(15);
+const ELECTION_PAUSE: Duration = Duration::from_millis(100);
 
 /// Which cluster to use. By default, the one that `KAON_ACCESS` names, else the one in the default state
 /// directory, else an embedded one.
@@ -41,28 +45,50 @@ pub(crate) struct Door {
     pub token: String,
     /// Absent where the master is in this process or its child, and so never comes back.
     access: Option<PathBuf>,
+    bearings: Bearings,
 }
 
 impl Door {
     pub fn at(endpoint: Endpoint, token: String) -> Self {
-        Self { endpoint, token, access: None }
+        Self { endpoint, token, access: None, bearings: Bearings::default() }
     }
 
     pub fn of_file(path: PathBuf) -> Result<Self, Error> {
         let access = Access::load(&path)?;
-        Ok(Self { endpoint: access.endpoint(), token: access.token, access: Some(path) })
+        Ok(Self { access: Some(path), ..Self::at(access.endpoint(), access.token) })
     }
 
     /// A master that restarts on another port rewrites the file.
     pub fn renewed(&self) -> Self {
-        self.access.clone().and_then(|path| Self::of_file(path).ok()).unwrap_or_else(|| self.clone())
+        let renewed = self.access.clone().and_then(|path| Self::of_file(path).ok());
+        renewed.map_or_else(|| self.clone(), |door| Self { bearings: self.bearings.clone(), ..door })
     }
 
     pub fn dial(&self, shard: u32) -> Result<Link, Error> {
-        kaon_runtime::dial(&self.endpoint, shard, &self.token).map_err(|cause| match &self.access {
+        self.bearings.dial(&self.endpoint, shard, &self.token).map_err(|cause| match &self.access {
             Some(access) => Error::Unreachable { access: access.clone(), cause: Box::new(cause) },
             None => cause.cause.into(),
         })
+    }
+
+    /// The same for a first connection, which waits out an election but not a cluster that is down.
+    pub fn enter(&self, shard: u32) -> Result<Link, Error> {
+        let deadline = Instant::now() + ELECTION_TIME;
+        loop {
+            match self.dial(shard) {
+                Err(Error::Unreachable { cause, .. }) if cause.is_election() && Instant::now() < deadline => {
+                    std::thread::sleep(ELECTION_PAUSE)
+                }
+                other => return other,
+            }
+        }
+    }
+
+    /// The content of an access file for another token.
+    pub fn access_for(&self, token: String) -> Access {
+        let Endpoint { certificate, socket, uid, .. } = self.endpoint.clone();
+        let local_uid = (!socket.is_empty() && self.bearings.epoch() == 0).then_some(uid);
+        Access { masters: self.bearings.addresses(&self.endpoint), token, local_uid, certificate }
     }
 
     /// Whether the master may come back after this, and be as it was. An embedded one doesn't.
@@ -83,7 +109,7 @@ impl Door {
     }
 
     fn open(self) -> Result<Client, Error> {
-        let link = self.dial(u32::from_le_bytes(kaon_runtime::tls::random()))?;
+        let link = self.enter(u32::from_le_bytes(kaon_runtime::tls::random()))?;
         Ok(Client { link, door: self, parcel: None, _embedded: None, process: std::process::id() })
     }
 }
@@ -116,7 +142,7 @@ impl Client {
             .map_err(|cause| Error::Embedded { program, cause })?;
         Ok(Self {
             link,
-            door: Door { endpoint, token: keys.token, access: None },
+            door: Door::at(endpoint, keys.token),
             parcel: None,
             _embedded: Some(embedded),
             process: std::process::id(),

@@ -104,7 +104,7 @@ impl Line {
     }
 
     pub(crate) fn open(door: Door) -> Result<Self, Error> {
-        let link = Some(door.dial(STORE_SHARD)?);
+        let link = Some(door.enter(STORE_SHARD)?);
         Ok(Self { door, link, patience: Duration::from_secs(60), hook: Box::new(|_| true) })
     }
 
@@ -127,12 +127,8 @@ impl Line {
         })
     }
 
-    pub(crate) fn endpoint(&self) -> &Endpoint {
-        &self.door.endpoint
-    }
-
-    pub(crate) fn token(&self) -> &str {
-        &self.door.token
+    pub(crate) fn door(&self) -> &Door {
+        &self.door
     }
 
     fn take_link(&mut self) -> Result<Link, Error> {

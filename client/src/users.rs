@@ -1,6 +1,6 @@
 //! Users, who are the bearers of tokens.
 
-use kaon_runtime::{Access, tls};
+use kaon_runtime::tls;
 use kaon_schema::message::{AskUsers, Denial, PutUser, RevokeUser};
 pub use kaon_schema::message::{Role, UserInfo};
 pub use kaon_schema::{Amount, Quota};
@@ -95,19 +95,12 @@ impl Users {
             format!("The token of {}, for a kaon cluster. Keep it secret, in a file of mode 600.", user.name);
         let token = tls::new_token();
         let answer = ask!(self, PutUser { user, fingerprint: tls::fingerprint(&token), is_new }, Done);
-        let endpoint = self.line.endpoint();
+        let door = self.line.door();
         // An admin who renews their own token loses the connection in place of the answer.
         if let Err(error) = answer {
-            Line::connect_to(endpoint.clone(), token.clone()).map_err(|_| error)?;
+            Line::connect_to(door.endpoint.clone(), token.clone()).map_err(|_| error)?;
         }
-        let local_uid = (!endpoint.socket.is_empty()).then_some(endpoint.uid);
-        let access = Access {
-            masters: endpoint.addresses.clone(),
-            token,
-            local_uid,
-            certificate: endpoint.certificate.clone(),
-        };
-        Ok(kaon_runtime::state::text(&comment, &access))
+        Ok(kaon_runtime::state::text(&comment, &door.access_for(token)))
     }
 }
 

@@ -4,6 +4,7 @@
 mod allocator;
 mod detached;
 mod direct;
+mod election;
 mod ids;
 mod jobs;
 mod librarian;
@@ -12,6 +13,7 @@ mod mesos;
 mod metrics;
 mod parcels;
 mod parts;
+mod ports;
 mod roster;
 mod serve;
 mod services;
@@ -21,7 +23,7 @@ mod stored;
 mod users;
 
 use std::path::Path;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
 use std::time::Duration;
 
 use kaon_image::Library;
@@ -30,6 +32,7 @@ use kaon_runtime::{Arrival, Link, Post, Sender, ShardThread, StartError};
 use kaon_schema::STORE_SHARD;
 
 pub use crate::allocator::AllocatorLoop;
+pub use crate::election::{Ending, EtcdConfig, Host, Moved, Term, back_up, import, serve_elected};
 pub use crate::librarian::Errand;
 use crate::librarian::Librarian;
 use crate::mesos::Gateway;
@@ -58,7 +61,11 @@ pub struct Entrance(Post<Mail>);
 impl Entrance {
     /// Hands a connection to a shard, counted modulo their number. The peer must still show a token.
     pub fn accept(&mut self, shard: u32, link: Link) {
-        self.0.to(shard).send_blocking(Mail::connected(Arrival::new(link)));
+        self.tell(shard, Mail::connected(Arrival::new(link)));
+    }
+
+    fn tell(&self, shard: u32, mail: Mail) {
+        self.0.deliver(shard, mail);
     }
 }
 
@@ -111,9 +118,14 @@ impl Master {
         self.entrance.clone()
     }
 
+    /// Whether it has found its store taken over by another master.
+    fn is_deposed(&self) -> bool {
+        self.closed.try_recv() == Err(TryRecvError::Disconnected)
+    }
+
     /// Stores all that it has decided, and closes the store. Tasks go on, for the next master to adopt.
-    pub fn stop(mut self) {
-        self.entrance.0.to(STORE_SHARD).send_blocking(Mail::stop());
+    pub fn stop(self) {
+        self.entrance.tell(STORE_SHARD, Mail::stop());
         let _ = self.closed.recv_timeout(STOP_TIME);
     }
 }

@@ -69,7 +69,7 @@ impl Parts {
         let anonymous = settings.mesos.as_ref().and_then(|it| it.anonymous.as_ref());
         let users = Arc::new(Users::new(&settings.tokens, std::mem::take(&mut loaded.users)).with(anonymous));
         let detached = Detached::load(loaded, users.clone(), settings)
-            .map_err(|job| StoreError(format!("{name} is damaged, in job {}", job.0)))?;
+            .map_err(|job| StoreError::new(format!("{name} is damaged, in job {}", job.0)))?;
         let ((to_allocator, requests), (to_clerk, orders)) = (Sender::to_thread(), Sender::to_thread());
         let (librarian, errands) = Sender::to_thread();
         let (count, mut store) = (post.shards(), Some((detached, Keepers { clerk: to_clerk, librarian })));

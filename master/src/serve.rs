@@ -1,27 +1,28 @@
-//! A master as a daemon: its state directory, its ports and its access files.
+//! A master as a daemon: its state directory and its access files.
 
 use std::fs::File;
 use std::io;
-use std::net::TcpListener;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use kaon_mesos::snapshot::Pages;
 use kaon_runtime::cores::MasterCores;
-use kaon_runtime::http::{Handler, HttpListener, Site};
+use kaon_runtime::http::Handler;
 use kaon_runtime::state::{self, FileError, FileFault};
-use kaon_runtime::{Acceptor, Access, Arrival, StartError, advertised, raise_descriptor_limit};
+use kaon_runtime::{Access, StartError};
 use kaon_schema::message::Endpoint;
 
-use crate::shard::Letter;
-use crate::store::{DirectoryShelf, RedbStore, StoreError};
-use crate::stored::{self, Stored};
-use crate::{Anonymous, Mail, Master, MesosSettings, Settings};
+use crate::ports::{Ports, Switch, Whereabouts};
+use crate::store::{DirectoryShelf, RedbStore, Shelf, Store, StoreError};
+use crate::stored::{self, Seat, Stored};
+use crate::{Master, Settings, Tokens};
 
 /// How to run a master.
 #[allow(missing_docs)]
 pub struct Config {
     pub state_dir: PathBuf,
+    /// Where imported images and the files sent with jobs are kept.
+    pub library_dir: PathBuf,
     pub listen: String,
     /// The address for access files, as `HOST:PORT` or `HOST`, where that isn't `listen`.
     pub advertise: Option<String>,
@@ -62,6 +63,11 @@ pub enum ServeError {
         "can't use the store: {0}\n  hint: restore it from a backup, or start anew in another --state-dir"
     )]
     Store(#[from] StoreError),
+    /// What it was given doesn't fit together. With the cure, as is the next.
+    #[error("{0}\n  hint: {1}")]
+    Unfit(String, String),
+    #[error("{0}\n  hint: {1}")]
+    Etcd(String, &'static str),
     #[error(transparent)]
     Start(#[from] StartError),
 }
@@ -96,92 +102,62 @@ impl Serving {
     }
 }
 
-/// Starts a master, and writes its access files once it serves.
+/// Starts a single master, and writes its access files once it serves.
 pub fn serve(config: &Config) -> Result<Serving, ServeError> {
     let dir = &config.state_dir;
-    let lock = state::lock(dir, "master.lock")?;
-    // A store that has gone from a cluster that had one must not pass for an empty one.
-    let mut store = RedbStore::open(&dir.join("jobs.redb"), !dir.join(stored::FILE).exists())?;
-    let stored = Stored::begin_epoch(dir, crate::store::last_epoch(&mut store)?)?;
-    let tls = stored
-        .tls
-        .server()
-        .map_err(|error| FileFault::Invalid(error.to_string()).at(&dir.join(stored::FILE)))?;
-    raise_descriptor_limit();
-
-    let cant_listen = |cause| ServeError::Listen { flag: "--listen", address: config.listen.clone(), cause };
-    let cant_serve_http = |cause| ServeError::Listen { flag: "--http", address: config.http.clone(), cause };
-    let tcp = TcpListener::bind(&config.listen).map_err(cant_listen)?;
-    let bound = tcp.local_addr().map_err(cant_listen)?;
-    let masters = advertised(bound, config.advertise.as_deref());
-    let local_uid = Some(rustix::process::geteuid().as_raw());
-    let agent = Access {
-        masters,
-        token: stored.tokens.agent.clone(),
-        local_uid,
-        certificate: stored.tls.certificate,
-    };
-    let acceptor = Acceptor::new(Some((tcp, tls.clone())), &agent.endpoint().socket).map_err(cant_listen)?;
-    let http_tls = (!config.http_insecure).then_some(tls);
-    let http = HttpListener::bind(&config.http, http_tls.clone()).map_err(cant_serve_http)?;
-    let http_address = http.address().map_err(cant_serve_http)?;
-
-    let bind_mesos = |MesosConfig { listen, anonymous_as, pages }: &MesosConfig| {
-        let cant_listen = |cause| ServeError::Listen { flag: "--mesos", address: listen.clone(), cause };
-        let listener = HttpListener::bind(listen, http_tls).map_err(cant_listen)?;
-        let anonymous = anonymous_as
-            .clone()
-            .map(|unix_user| Anonymous { token: kaon_runtime::tls::new_token(), unix_user });
-        let settings = MesosSettings {
-            address: listener.address().map_err(cant_listen)?,
-            pages: pages(&agent.endpoint()),
-            anonymous,
-        };
-        Ok::<_, ServeError>((listener, settings))
-    };
-    let (mesos_listener, mesos) = config.mesos.as_ref().map(bind_mesos).transpose()?.unzip();
-
-    let Config { agent_timeout, keep_jobs, keep_output_bytes, .. } = *config;
-    let settings = Settings {
-        epoch: stored.epoch,
-        tokens: stored.tokens.clone(),
-        agent_timeout,
-        keep_jobs,
-        keep_output_bytes,
-        clock: Settings::now(),
-        mesos,
-    };
-    let master = Master::start(
-        Some(&config.cores),
-        &settings,
-        Box::new(store),
-        Box::new(DirectoryShelf(dir.join("output"))),
-        Some(dir),
-        &dir.join("parcels"),
-    )?;
-    let mut entrance = master.entrance();
-    let mut first_shard = entrance.0.to(0).clone();
-    if let Some((listener, MesosSettings { address, .. })) = mesos_listener.zip(settings.mesos) {
-        tracing::info!(mesos = %address, "serves Mesos frameworks and Marathon's API");
-        let mut first_shard = first_shard.clone();
-        let deliver = move |link| first_shard.send_blocking(Mail::connected(Arrival::new(link)));
-        listener.spawn_links(deliver).map_err(StartError::Thread)?;
+    let lock = state::lock(dir, stored::LOCK_FILE)?;
+    if Seat::read(dir)?.is_some() {
+        return Err(ServeError::Unfit(
+            format!("{} is that of a master whose cluster is in etcd", dir.display()),
+            "give --etcd; to go back to a single master, start it on the directory that `kaon etcd backup` makes".into(),
+        ));
     }
-    let site = Site::default();
-    first_shard.send_blocking(Letter::Site(site.clone()).into());
-    site.set_handler(config.handler.clone());
-    http.spawn(move |connection| first_shard.send_blocking(Letter::Http(connection).into()))
-        .map_err(StartError::Thread)?;
-    acceptor
-        .spawn(move |preamble, link| entrance.accept(preamble.shard, link))
-        .map_err(StartError::Thread)?;
+    // A store that has gone from a cluster that had one must not pass for an empty one.
+    let mut store = RedbStore::open(&dir.join(stored::STORE_FILE), !dir.join(stored::FILE).exists())?;
+    let Stored { epoch, secrets } = Stored::begin_epoch(dir, crate::store::last_epoch(&mut store)?)?;
+    let (ports, whereabouts) = Ports::bind(config, &secrets)?;
+    let shelf = DirectoryShelf(dir.join(stored::OUTPUT_DIR));
+    let master = config.start(config.settings(epoch, &secrets.tokens, &whereabouts), store, shelf)?;
+    let switch = Switch::default();
+    switch.turn_to(master.entrance(), config);
+    ports.open(&switch)?;
+    write_access_files(dir, &whereabouts.access, &secrets.tokens)?;
+    config.announce(epoch, &whereabouts);
+    Ok(Serving { master, endpoint: whereabouts.access.endpoint(), _lock: lock })
+}
 
+impl Config {
+    pub(crate) fn settings(&self, epoch: u32, tokens: &Tokens, whereabouts: &Whereabouts) -> Settings {
+        let Self { agent_timeout, keep_jobs, keep_output_bytes, .. } = *self;
+        let (tokens, clock, mesos) = (tokens.clone(), Settings::now(), whereabouts.mesos.clone());
+        Settings { epoch, tokens, agent_timeout, keep_jobs, keep_output_bytes, clock, mesos }
+    }
+
+    pub(crate) fn start(
+        &self,
+        settings: Settings,
+        store: impl Store + 'static,
+        shelf: impl Shelf + 'static,
+    ) -> Result<Master, ServeError> {
+        let (store, shelf, dir) = (Box::new(store), Box::new(shelf), &self.library_dir);
+        Master::start(Some(&self.cores), &settings, store, shelf, Some(dir), &dir.join("parcels"))
+    }
+
+    pub(crate) fn announce(&self, epoch: u32, Whereabouts { listen, http, .. }: &Whereabouts) {
+        let MasterCores { shards, allocator } = &self.cores;
+        tracing::info!(epoch, %listen, %http, "master is serving");
+        tracing::info!("shards are on cpus {shards:?}, and the allocator is on cpu {allocator}");
+        tracing::info!(
+            "{} and {} are in {}",
+            Access::ADMIN_FILE,
+            Access::AGENT_FILE,
+            self.state_dir.display()
+        );
+    }
+}
+
+pub(crate) fn write_access_files(dir: &Path, agent: &Access, tokens: &Tokens) -> Result<(), FileError> {
     agent.save(&dir.join(Access::AGENT_FILE), "Joins agents to a kaon cluster. Copy it to their hosts.")?;
-    let admin = Access { token: stored.tokens.admin, ..agent };
-    admin.save(&dir.join(Access::ADMIN_FILE), "Runs anything on a kaon cluster. Keep it secret.")?;
-    let MasterCores { shards, allocator } = &config.cores;
-    tracing::info!(epoch = stored.epoch, listen = %bound, http = %http_address, "master is serving");
-    tracing::info!("shards are on cpus {shards:?}, and the allocator is on cpu {allocator}");
-    tracing::info!("{} and {} are in {}", Access::ADMIN_FILE, Access::AGENT_FILE, dir.display());
-    Ok(Serving { master, endpoint: admin.endpoint(), _lock: lock })
+    let admin = Access { token: tokens.admin.clone(), ..agent.clone() };
+    admin.save(&dir.join(Access::ADMIN_FILE), "Runs anything on a kaon cluster. Keep it secret.")
 }

@@ -1,14 +1,14 @@
 //! A master shard: it knows who is on each connection, and passes what they say to the state machines.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use http::Request;
 use kaon_dispatch::Dispatcher;
 use kaon_runtime::http::{HttpConnection, Site};
 use kaon_runtime::{Arrival, ConnId, Io, LinkError, Sender, Shard};
 use kaon_schema::message::{
-    Agents, Denial, Denied, Heartbeat, Hello, Installed, Join, Joined, Readers, Retire, Role,
+    Agents, Denial, Denied, Heartbeat, Hello, Installed, Join, Joined, Readers, Retire, Role, Welcome,
 };
 use kaon_schema::{AgentId, ClaimId, LeaseId, Message};
 use rustc_hash::FxHashMap;
@@ -17,6 +17,7 @@ use crate::Settings;
 use crate::allocator::{self, Waiting};
 use crate::detached::Detached;
 use crate::direct::Direct;
+use crate::election::Term;
 use crate::ids::Counter;
 use crate::jobs::{Effect, Jobs};
 use crate::librarian::{Catalog, Errand};
@@ -27,6 +28,8 @@ use crate::store::{Order, Reply};
 use crate::users::{OUTDATED, User, Users, least_right};
 
 const AGENTS_PER_FRAME: usize = 1000;
+/// A leader that has been replaced finds out within this time.
+const HUSH_TIME: Duration = Duration::from_secs(2);
 
 /// What other threads tell a shard.
 pub struct Mail(Letter);
@@ -35,6 +38,11 @@ impl Mail {
     /// A new connection, whose peer must still show a token.
     pub fn connected(arrival: Arrival) -> Self {
         Self(Letter::Connected(arrival))
+    }
+
+    /// For every shard of a master that was elected, ahead of any connection and at each change.
+    pub fn term(term: Arc<Term>) -> Self {
+        Self(Letter::Term(term))
     }
 
     /// Has the first shard close the store.
@@ -61,6 +69,7 @@ pub(crate) enum Letter {
     Http(HttpConnection),
     Porter(ConnId, mesos::Done),
     Users(Arc<Users>),
+    Term(Arc<Term>),
     AgentJoined(Arc<Member>),
     AgentLost(AgentId),
     Duty(AgentId, Duty),
@@ -89,6 +98,10 @@ pub(crate) struct Keepers {
 pub struct MasterShard {
     index: u32,
     epoch: u32,
+    /// Present for a master that was elected.
+    term: Option<Arc<Term>>,
+    /// Until then, frameworks are told nothing.
+    hushed_until: Option<Instant>,
     users: Arc<Users>,
     site: Site,
     /// A connection that isn't here has shown no token yet.
@@ -118,6 +131,8 @@ impl MasterShard {
         Self {
             index,
             epoch: settings.epoch,
+            term: None,
+            hushed_until: None,
             users,
             site: Site::default(),
             peers: FxHashMap::default(),
@@ -146,7 +161,7 @@ impl MasterShard {
         let user = user.ok_or_else(|| dropped("the token is not this cluster's, or was revoked"))?;
         self.peers.insert(conn, Peer { user: user.clone(), agent: None });
         io.trust(conn);
-        io.send(conn, welcome);
+        io.send(conn, Welcome { masters: self.term.as_ref().map(|term| term.masters.clone()), ..welcome });
         Ok(())
     }
 
@@ -178,6 +193,8 @@ impl MasterShard {
             readers: self.users.readers(),
         };
         self.send_to_agent(member.id, joined.into(), io);
+        // The standbys may have changed since its welcome.
+        self.term.iter().for_each(|term| self.send_to_agent(member.id, term.masters.clone().into(), io));
         self.detached.iter_mut().for_each(|(detached, _)| detached.on_agent_joined(&member));
         self.roster.add(member);
         self.on_supply_changed();
@@ -213,6 +230,16 @@ impl MasterShard {
         self.with_gateway(|gateway, shard| gateway.on_users(shard, io));
     }
 
+    fn on_term(&mut self, term: Arc<Term>, io: &mut Io) {
+        if self.term.as_ref().is_none_or(|old| old.masters != term.masters) {
+            let has_joined = |agent| self.membership.has(agent) && self.roster.get(agent).is_some();
+            let agents = self.agents.iter().filter(|&(&agent, _)| has_joined(agent));
+            agents.for_each(|(_, &conn)| io.send(conn, term.masters.clone()));
+        }
+        self.detached.iter_mut().for_each(|(detached, _)| detached.shortage.clone_from(&term.shortage));
+        self.term = Some(term);
+    }
+
     fn on_supply_changed(&mut self) {
         self.direct.on_supply_changed();
         self.jobs.on_roster_changed(&self.roster);
@@ -238,6 +265,10 @@ impl MasterShard {
     }
 
     fn unlink_agent(&mut self, agent: AgentId, why: String, io: &mut Io) {
+        // The agent may have gone over to a new leader, and its tasks are then not lost at all.
+        if self.term.as_ref().is_some_and(|term| term.sure_until <= io.now()) {
+            self.hushed_until.get_or_insert(io.now() + HUSH_TIME);
+        }
         self.membership.remove(agent);
         self.jobs.on_agent_lost(agent, io.now());
         self.with_gateway(|gateway, shard| gateway.on_agent_lost(agent, shard, io.now()));
@@ -380,6 +411,7 @@ impl Shard for MasterShard {
             }
             Letter::Http(connection) => connection.serve(self.site.clone()),
             Letter::Users(users) => self.on_users(users, io),
+            Letter::Term(term) => self.on_term(term, io),
             Letter::Answer(conn, answer) => {
                 _ = self.detached.as_mut().map(|(detached, _)| detached.on_answer(conn, answer))
             }
@@ -462,7 +494,9 @@ impl Shard for MasterShard {
             detached.errands.drain(..).for_each(|errand| librarian.push(errand));
             [due, clerk.flush(now), librarian.flush(now)].into_iter().flatten().min()
         });
-        let gateway_due = self.with_gateway(|gateway, shard| gateway.end_turn(shard, io)).flatten();
+        self.hushed_until.take_if(|due| *due <= io.now());
+        let gateway_due =
+            self.hushed_until.or_else(|| self.with_gateway(|it, shard| it.end_turn(shard, io))?);
         let direct_due = self.direct.step(&self.roster, io.now());
         let mut effects = std::mem::take(&mut self.jobs.effects);
         effects.append(&mut self.direct.effects);

@@ -1,35 +1,89 @@
-//! What a master keeps between starts: the cluster's certificate and tokens, and the epoch.
+//! What a master keeps between starts, beside its store: a single one the cluster's secrets and the epoch, and one of
+//! several its seat.
 
 use std::path::Path;
 
 use kaon_runtime::state::{self, FileError};
-use kaon_runtime::tls::Identity;
+use kaon_runtime::tls::{self, Identity};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Tokens;
 
+/// The names in a state directory.
 pub(crate) const FILE: &str = "master.toml";
+pub(crate) const SEAT_FILE: &str = "seat.toml";
+pub(crate) const LOCK_FILE: &str = "master.lock";
+pub(crate) const STORE_FILE: &str = "jobs.redb";
+pub(crate) const OUTPUT_DIR: &str = "output";
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Stored {
-    pub epoch: u32,
+/// What makes a cluster itself.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Secrets {
     pub tokens: Tokens,
     pub tls: Identity,
 }
 
+impl Secrets {
+    pub fn generate() -> Self {
+        Self { tokens: Tokens::generate(), tls: Identity::generate() }
+    }
+
+    /// What tells it from another, and is no secret.
+    pub fn fingerprint(&self) -> String {
+        tls::fingerprint(&self.tls.certificate)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Stored {
+    pub epoch: u32,
+    #[serde(flatten)]
+    pub secrets: Secrets,
+}
+
 impl Stored {
+    pub fn read(dir: &Path) -> Result<Option<Self>, FileError> {
+        if_present(&dir.join(FILE))
+    }
+
+    pub fn write(&self, dir: &Path) -> Result<(), FileError> {
+        state::write(&dir.join(FILE), "The master's secrets. Never copy this file to another host.", self)
+    }
+
     /// Reads the file, or founds a cluster, and durably raises the epoch. The directory must be locked.
     /// `of_store` is the store's last epoch, which outlasts this file.
     pub fn begin_epoch(dir: &Path, of_store: u32) -> Result<Self, FileError> {
-        let path = dir.join(FILE);
-        let mut stored = match state::read(&path) {
-            Err(error) if error.is_missing() => {
-                Self { epoch: 0, tokens: Tokens::generate(), tls: Identity::generate() }
-            }
-            other => other?,
-        };
+        let mut stored = Self::read(dir)?.unwrap_or_else(|| Self { epoch: 0, secrets: Secrets::generate() });
         stored.epoch = stored.epoch.max(of_store).saturating_add(1);
-        state::write(&path, "The master's secrets. Never copy this file to another host.", &stored)?;
-        Ok(stored)
+        stored.write(dir).map(|()| stored)
+    }
+}
+
+/// One master's place among several.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Seat {
+    pub id: String,
+    /// The [fingerprint](Secrets::fingerprint) of its cluster.
+    pub cluster: String,
+}
+
+impl Seat {
+    pub fn read(dir: &Path) -> Result<Option<Self>, FileError> {
+        if_present(&dir.join(SEAT_FILE))
+    }
+
+    pub fn take(dir: &Path, secrets: &Secrets) -> Result<Self, FileError> {
+        let seat = Self { id: tls::hex(&tls::random::<8>()), cluster: secrets.fingerprint() };
+        let comment =
+            "This master's seat in a cluster whose state is in etcd. Never copy this file to another master.";
+        state::write(&dir.join(SEAT_FILE), comment, &seat).map(|()| seat)
+    }
+}
+
+fn if_present<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, FileError> {
+    match state::read(path) {
+        Err(error) if error.is_missing() => Ok(None),
+        other => other.map(Some),
     }
 }

@@ -13,7 +13,7 @@ use rustix::net::sockopt;
 
 use crate::race::Race;
 use crate::wire::Wire;
-use crate::{Link, LinkError, tls};
+use crate::{Leadership, Link, LinkError, tls};
 
 /// How long either side waits for each step of opening a connection.
 pub const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,28 +34,51 @@ impl DialError {
     pub fn is_refusal(&self) -> bool {
         matches!(self.cause, LinkError::Refused(_) | LinkError::UnknownCertificate | LinkError::Frame(_))
     }
+
+    /// Whether a master answered that does not lead, so that another soon may.
+    pub fn is_election(&self) -> bool {
+        matches!(self.cause, LinkError::StandsBy | LinkError::Deposed(..))
+    }
 }
 
-/// Connects to a shard of a daemon, and shows the token. Names are resolved here, once.
+/// Connects to a shard of a daemon, and shows the token. Names are resolved here, once. Whoever dials a cluster again
+/// and again does so through [`Bearings`](crate::Bearings).
 pub fn dial(endpoint: &Endpoint, shard: u32, token: &str) -> Result<Link, DialError> {
-    let preamble = Preamble { shard }.to_bytes();
+    let mut leadership = Leadership::default();
+    dial_first(endpoint, shard, token, |link| leadership.admit(link.masters.as_deref()))
+}
+
+/// The same, to the first daemon that `judge` takes.
+pub(crate) fn dial_first(
+    endpoint: &Endpoint,
+    shard: u32,
+    token: &str,
+    mut judge: impl FnMut(&Link) -> Result<(), LinkError>,
+) -> Result<Link, DialError> {
+    let (preamble, mut failures) = (Preamble { shard }.to_bytes(), Vec::new());
+    let mut greet = |link: Link| link.greet(token).and_then(|link| judge(&link).map(|()| link));
     if let Some(link) = open_local(endpoint, &preamble) {
         let address = link.peer().to_owned();
-        return link.greet(token).map_err(|cause| DialError { address, cause });
-    }
-    let mut failures = Vec::new();
-    // Only one address at a time is greeted, since a lease's secret works once.
-    for (place, connected) in Race::new(&endpoint.addresses) {
-        let address = &endpoint.addresses[place];
-        let opened = connected
-            .map_err(LinkError::from)
-            .and_then(|socket| open_tls(socket, address, &endpoint.certificate, &preamble)?.greet(token));
-        match opened {
-            Ok(link) => return Ok(link),
-            Err(cause) => failures.push((place, DialError { address: address.clone(), cause })),
+        match greet(link) {
+            Err(cause @ (LinkError::StandsBy | LinkError::Deposed(..))) => {
+                failures.push((0, DialError { address, cause }))
+            }
+            other => return other.map_err(|cause| DialError { address, cause }),
         }
     }
-    let nearest = failures.into_iter().min_by_key(|(place, error)| (!error.is_refusal(), *place));
+    let open =
+        |place: usize, socket| open_tls(socket, &endpoint.addresses[place], &endpoint.certificate, &preamble);
+    // Only one address at a time is greeted, since a lease's secret works once.
+    for (place, opened) in Race::new(&endpoint.addresses, &open) {
+        match opened.and_then(&mut greet) {
+            Ok(link) => return Ok(link),
+            Err(cause) => {
+                failures.push((place, DialError { address: endpoint.addresses[place].clone(), cause }))
+            }
+        }
+    }
+    let nearest =
+        failures.into_iter().min_by_key(|(place, error)| (!error.is_refusal(), !error.is_election(), *place));
     let cause = io::Error::other("nothing listens on its socket").into();
     Err(nearest.map_or(DialError { address: THIS_HOST.into(), cause }, |(_, error)| error))
 }
@@ -91,7 +114,7 @@ pub fn new_local_endpoint() -> Endpoint {
 /// The answer to a dialer, if there is a version that both sides speak. `side` names this one.
 pub fn welcome(hello: &Hello, side: &str) -> Result<Welcome, LinkError> {
     let Hello { oldest_version: oldest, version: newest, .. } = hello;
-    kaon_schema::settle_version(hello).map(|version| Welcome { version }).ok_or_else(|| {
+    kaon_schema::settle_version(hello).map(|version| Welcome { version, masters: None }).ok_or_else(|| {
         LinkError::Dropped(format!(
             "{side} speaks protocol version {VERSION}, and its peer {oldest} to {newest}; upgrade the older of the two"
         ))
@@ -103,7 +126,10 @@ impl Link {
     pub fn greet(mut self, token: &str) -> Result<Self, LinkError> {
         self.send(Hello { version: VERSION, oldest_version: VERSION, token: token.to_owned() });
         match self.receive(Some(Instant::now() + GREETING_TIMEOUT))? {
-            Message::Welcome(welcome) if welcome.version == VERSION => Ok(self),
+            Message::Welcome(welcome) if welcome.version == VERSION => {
+                self.masters = welcome.masters.map(Box::new);
+                Ok(self)
+            }
             Message::Welcome(other) => Err(FrameError::Version(other.version).into()),
             other => Err(LinkError::Unexpected(other.name())),
         }

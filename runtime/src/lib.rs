@@ -2,6 +2,7 @@
 //! credentials. Only `backend` names glommio and tokio.
 
 mod access;
+mod bearings;
 pub mod cores;
 mod courtesy;
 mod dial;
@@ -14,6 +15,7 @@ pub mod tls;
 mod wire;
 
 pub use access::{Access, AccessError, port_of};
+pub use bearings::{Bearings, Leadership, Watch};
 pub use courtesy::Courtesy;
 pub use dial::{DialError, GREETING_TIMEOUT, dial, new_local_endpoint, welcome};
 pub use link::Link;

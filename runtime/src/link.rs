@@ -5,11 +5,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use kaon_schema::message::Masters;
 use kaon_schema::{Encoder, Message, limits};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
+use crate::Watch;
 use crate::wire::{LinkError, Wire};
 
 const READ_BYTES: usize = 128 << 10;
@@ -22,6 +24,9 @@ pub struct Link {
     /// Whether it carries HTTP, and no messages. Only a shard reads such a one.
     #[cfg(feature = "shards")]
     pub(crate) is_http: bool,
+    /// What its peer's welcome said, if that is one of several masters.
+    pub(crate) masters: Option<Box<Masters>>,
+    pub(crate) watch: Option<Watch>,
     encoder: Encoder,
     buffer: Vec<u8>,
 }
@@ -34,6 +39,8 @@ impl Link {
             peer,
             #[cfg(feature = "shards")]
             is_http: false,
+            masters: None,
+            watch: None,
             encoder: Encoder::default(),
             buffer: Vec::new(),
         }
@@ -76,6 +83,11 @@ impl Link {
     /// The other end's name or address.
     pub fn peer(&self) -> &str {
         &self.peer
+    }
+
+    /// For a link to one of several masters, which a shard is to adopt. The shard itself would drop it.
+    pub fn take_watch(&mut self) -> Option<Watch> {
+        self.watch.take()
     }
 
     /// Has a connection to another host fail once that has not answered for this long.

@@ -167,6 +167,11 @@ impl<M> Post<M> {
         &mut self.0[shard as usize % shards]
     }
 
+    /// Sends one mail now, ahead of any batch, and waits for room. Not for shards.
+    pub fn deliver(&self, shard: u32, mail: M) {
+        self.0[shard as usize % self.0.len()].deliver(vec![mail]);
+    }
+
     /// Adds to every shard's next batch.
     pub fn broadcast(&mut self, mail: impl Fn() -> M) {
         self.0.iter_mut().for_each(|sender| sender.push(mail()));

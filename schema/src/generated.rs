@@ -1739,10 +1739,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 99;
+pub const ENUM_MAX_BODY: u8 = 100;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 100] = [
+pub const ENUM_VALUES_BODY: [Body; 101] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1843,6 +1843,7 @@ pub const ENUM_VALUES_BODY: [Body; 100] = [
   Body::Tunnel,
   Body::Started,
   Body::EndRun,
+  Body::Masters,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1950,9 +1951,10 @@ impl Body {
   pub const Tunnel: Self = Self(97);
   pub const Started: Self = Self(98);
   pub const EndRun: Self = Self(99);
+  pub const Masters: Self = Self(100);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 99;
+  pub const ENUM_MAX: u8 = 100;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2054,6 +2056,7 @@ impl Body {
     Self::Tunnel,
     Self::Started,
     Self::EndRun,
+    Self::Masters,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2158,6 +2161,7 @@ impl Body {
       Self::Tunnel => Some("Tunnel"),
       Self::Started => Some("Started"),
       Self::EndRun => Some("EndRun"),
+      Self::Masters => Some("Masters"),
       _ => None,
     }
   }
@@ -2607,6 +2611,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Welcome<'a> {
 
 impl<'a> Welcome<'a> {
   pub const VT_VERSION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MASTERS: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2615,9 +2620,10 @@ impl<'a> Welcome<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args WelcomeArgs
+    args: &'args WelcomeArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Welcome<'bldr>> {
     let mut builder = WelcomeBuilder::new(_fbb);
+    if let Some(x) = args.masters { builder.add_masters(x); }
     builder.add_version(args.version);
     builder.finish()
   }
@@ -2630,6 +2636,14 @@ impl<'a> Welcome<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Welcome::VT_VERSION, Some(0)).unwrap()}
   }
+  /// From a master that is one of several.
+  #[inline]
+  pub fn masters(&self) -> Option<Masters<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Masters>>(Welcome::VT_MASTERS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Welcome<'_> {
@@ -2639,18 +2653,21 @@ impl ::flatbuffers::Verifiable for Welcome<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u32>("version", Self::VT_VERSION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Masters>>("masters", Self::VT_MASTERS, false)?
      .finish();
     Ok(())
   }
 }
-pub struct WelcomeArgs {
+pub struct WelcomeArgs<'a> {
     pub version: u32,
+    pub masters: Option<::flatbuffers::WIPOffset<Masters<'a>>>,
 }
-impl<'a> Default for WelcomeArgs {
+impl<'a> Default for WelcomeArgs<'a> {
   #[inline]
   fn default() -> Self {
     WelcomeArgs {
       version: 0,
+      masters: None,
     }
   }
 }
@@ -2663,6 +2680,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WelcomeBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_version(&mut self, version: u32) {
     self.fbb_.push_slot::<u32>(Welcome::VT_VERSION, version, 0);
+  }
+  #[inline]
+  pub fn add_masters(&mut self, masters: ::flatbuffers::WIPOffset<Masters<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Masters>>(Welcome::VT_MASTERS, masters);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WelcomeBuilder<'a, 'b, A> {
@@ -2683,6 +2704,159 @@ impl ::core::fmt::Debug for Welcome<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Welcome");
       ds.field("version", &self.version());
+      ds.field("masters", &self.masters());
+      ds.finish()
+  }
+}
+pub enum MastersOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Who leads. A standby sends it again at each change, and a leader does so to its agents.
+pub struct Masters<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Masters<'a> {
+  type Inner = Masters<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Masters<'a> {
+  pub const VT_EPOCH: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_LEADER: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LEADER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_STANDBYS: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Masters { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MastersArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Masters<'bldr>> {
+    let mut builder = MastersBuilder::new(_fbb);
+    if let Some(x) = args.standbys { builder.add_standbys(x); }
+    if let Some(x) = args.leader { builder.add_leader(x); }
+    builder.add_epoch(args.epoch);
+    builder.add_is_leader(args.is_leader);
+    builder.finish()
+  }
+
+
+  /// The highest that any leader has had.
+  #[inline]
+  pub fn epoch(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Masters::VT_EPOCH, Some(0)).unwrap()}
+  }
+  /// Whether the sender leads. A standby takes no request.
+  #[inline]
+  pub fn is_leader(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Masters::VT_IS_LEADER, Some(false)).unwrap()}
+  }
+  /// The leader's addresses, or none during an election.
+  #[inline]
+  pub fn leader(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Masters::VT_LEADER, None)}
+  }
+  /// The addresses of each other master.
+  #[inline]
+  pub fn standbys(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Endpoint<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Endpoint>>>>(Masters::VT_STANDBYS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Masters<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("epoch", Self::VT_EPOCH, false)?
+     .visit_field::<bool>("is_leader", Self::VT_IS_LEADER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("leader", Self::VT_LEADER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Endpoint>>>>("standbys", Self::VT_STANDBYS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MastersArgs<'a> {
+    pub epoch: u32,
+    pub is_leader: bool,
+    pub leader: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub standbys: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Endpoint<'a>>>>>,
+}
+impl<'a> Default for MastersArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MastersArgs {
+      epoch: 0,
+      is_leader: false,
+      leader: None,
+      standbys: None,
+    }
+  }
+}
+
+pub struct MastersBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MastersBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_epoch(&mut self, epoch: u32) {
+    self.fbb_.push_slot::<u32>(Masters::VT_EPOCH, epoch, 0);
+  }
+  #[inline]
+  pub fn add_is_leader(&mut self, is_leader: bool) {
+    self.fbb_.push_slot::<bool>(Masters::VT_IS_LEADER, is_leader, false);
+  }
+  #[inline]
+  pub fn add_leader(&mut self, leader: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Masters::VT_LEADER, leader);
+  }
+  #[inline]
+  pub fn add_standbys(&mut self, standbys: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Endpoint<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Masters::VT_STANDBYS, standbys);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MastersBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MastersBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Masters<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Masters<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Masters");
+      ds.field("epoch", &self.epoch());
+      ds.field("is_leader", &self.is_leader());
+      ds.field("leader", &self.leader());
+      ds.field("standbys", &self.standbys());
       ds.finish()
   }
 }
@@ -22898,6 +23072,21 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_masters(&self) -> Option<Masters<'a>> {
+    if self.body_type() == Body::Masters {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Masters::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -23007,6 +23196,7 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Tunnel => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Tunnel>>("Body::Tunnel", pos),
           Body::Started => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Started>>("Body::Started", pos),
           Body::EndRun => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<EndRun>>("Body::EndRun", pos),
+          Body::Masters => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Masters>>("Body::Masters", pos),
           _ => Ok(()),
         }
      })?
@@ -23749,6 +23939,13 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::EndRun => {
           if let Some(x) = self.body_as_end_run() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Masters => {
+          if let Some(x) = self.body_as_masters() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

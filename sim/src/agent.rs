@@ -7,7 +7,7 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use kaon_agent::{AgentShard, Aides, HOME, Mail, Request, Terms};
-use kaon_runtime::{Arrival, ConnId, Post, Sender};
+use kaon_runtime::{Arrival, ConnId, Leadership, Post, Sender};
 use kaon_schema::message::{Attach, Join};
 use kaon_schema::{Message, MilliCpus, Resources};
 
@@ -30,6 +30,7 @@ pub struct Agent {
     /// What each connection that the dialer has is for.
     dialing: BTreeMap<ConnId, Request>,
     pub is_stopping: bool,
+    pub leadership: Leadership,
     has_retired: Arc<AtomicBool>,
 }
 
@@ -68,6 +69,7 @@ impl Agent {
             requests,
             dialing: BTreeMap::new(),
             is_stopping: false,
+            leadership: Leadership::default(),
             has_retired: Arc::default(),
         }
     }
@@ -149,7 +151,7 @@ impl Agent {
         let shard = match request {
             Request::Rejoin => kaon_schema::home_shard(&self.join.name),
             Request::Attach { holder, .. } => holder,
-            Request::Readers(_) => return,
+            Request::Readers(_) | Request::Masters(_) => return,
         };
         match master {
             Some(master) => {
@@ -160,6 +162,12 @@ impl Agent {
     }
 
     fn on_answer(&mut self, conn: ConnId, answer: Message, net: &mut Net) {
+        if let Message::Welcome(welcome) = &answer
+            && self.leadership.admit(welcome.masters.as_ref()).is_err()
+        {
+            net.close(conn);
+            return self.dialing.remove(&conn).into_iter().for_each(|request| self.on_failed(request, net));
+        }
         let (shard, mail) = match (&self.dialing[&conn], answer) {
             (Request::Rejoin, Message::Welcome(_)) => return net.send(conn, self.join.clone()),
             (Request::Rejoin, Message::Joined(joined)) => {
@@ -180,7 +188,7 @@ impl Agent {
     fn on_failed(&mut self, request: Request, net: &mut Net) {
         match request {
             Request::Rejoin => net.wake(Node::Dialer(self.number), AGENT_TIMEOUT / 10, JOIN),
-            Request::Readers(_) => {}
+            Request::Readers(_) | Request::Masters(_) => {}
             Request::Attach { stay, .. } => {
                 self.post.to(HOME).send_blocking(Mail::Broken(stay, "no answer".into()))
             }

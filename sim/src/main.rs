@@ -3,6 +3,7 @@
 
 mod agent;
 mod client;
+mod disk;
 mod launcher;
 mod master;
 mod net;

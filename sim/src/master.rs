@@ -1,65 +1,25 @@
-//! One start of the real master, on a disk that outlasts it.
+//! One start of the real master.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use kaon_master::store::{Change, Clerk, MemoryShelf, MemoryStore, Order, Store, StoreError, Visitor};
-use kaon_master::{AllocatorLoop, Mail, MasterShard, Parts, Settings, Tokens};
+use kaon_master::store::{Clerk, Order};
+use kaon_master::{AllocatorLoop, Mail, MasterShard, Parts, Settings, Term, Tokens};
 use kaon_runtime::{Arrival, ConnId, Post, Sender};
-use kaon_schema::message::Hello;
+use kaon_schema::message::{Hello, Masters};
 use kaon_schema::{STORE_SHARD, VERSION};
 
+use crate::disk::Disk;
 use crate::net::{Event, Net, Node};
 use crate::shard::Driven;
 
 pub const AGENT_TIMEOUT: Duration = Duration::from_secs(4);
 const TOKEN: &str = "token";
 
-/// What a commit does.
-#[derive(Clone, Copy)]
-pub enum Health {
-    Works,
-    Fails,
-    /// As when only its last sync does.
-    FailsButLasts,
-}
-
-/// A write that the clerk has not made when the master dies is lost. Its output may have been written already.
-#[derive(Clone, Default)]
-pub struct Disk {
-    rows: MemoryStore,
-    output: MemoryShelf,
-    health: Arc<AtomicU8>,
-}
-
-impl Disk {
-    pub fn set(&self, health: Health) {
-        self.health.store(health as u8, Ordering::Relaxed);
-    }
-}
-
-impl Store for Disk {
-    fn name(&self) -> String {
-        "the disk".into()
-    }
-
-    fn commit(&mut self, changes: &[Change]) -> Result<(), StoreError> {
-        let health = self.health.load(Ordering::Relaxed);
-        if health != Health::Fails as u8 {
-            self.rows.commit(changes)?;
-        }
-        if health == Health::Works as u8 { Ok(()) } else { Err(StoreError("the disk is full".into())) }
-    }
-
-    fn scan(&mut self, from: &[u8], to: &[u8], visit: Visitor<'_>) -> Result<(), StoreError> {
-        self.rows.scan(from, to, visit)
-    }
-}
-
 pub struct Master {
+    pub epoch: u32,
     shards: Vec<Driven<MasterShard>>,
     post: Post<Mail>,
     allocator: AllocatorLoop,
@@ -87,17 +47,23 @@ impl Master {
             mesos: None,
         };
         let parts =
-            Parts::new(&settings, Box::new(disk.clone()), Box::new(disk.output.clone()), post.clone());
-        if disk.health.load(Ordering::Relaxed) != Health::Works as u8 {
+            disk.open(epoch).and_then(|(store, shelf)| Parts::new(&settings, store, shelf, post.clone()));
+        if !disk.works() {
             return None;
         }
+        let masters = Masters { epoch, is_leader: true, ..Masters::default() };
+        let term = Arc::new(Term { masters, sure_until: net.instant(), shortage: None });
+        (0..shards)
+            .filter(|_| disk.etcd.is_some())
+            .for_each(|shard| post.deliver(shard, Mail::term(term.clone())));
         let Parts { shards, allocator, clerk, orders, .. } =
             parts.expect("whatever a master stored, the next can read");
         let shards = (0..)
             .zip(shards)
             .zip(mailboxes)
-            .map(|((at, shard), mailbox)| Driven::new(Node::MasterShard(at), shard, mailbox));
+            .map(|((at, shard), mailbox)| Driven::new(Node::MasterShard(epoch, at), shard, mailbox));
         Some(Self {
+            epoch,
             shards: shards.collect(),
             post,
             allocator,
@@ -109,14 +75,18 @@ impl Master {
         })
     }
 
-    pub fn has(node: Node) -> bool {
-        matches!(node, Node::MasterShard(_) | Node::Allocator | Node::Clerk)
+    /// Of the master that a node is a part of.
+    pub fn epoch_of(node: Node) -> Option<u32> {
+        match node {
+            Node::MasterShard(epoch, _) | Node::Allocator(epoch) | Node::Clerk(epoch) => Some(epoch),
+            _ => None,
+        }
     }
 
     /// Connects, and sends the `Hello`.
     pub fn dial(&mut self, from: Node, shard: u32, net: &mut Net) -> ConnId {
         let shard = shard % self.post.shards();
-        let [ours, theirs] = net.connect(from, Node::MasterShard(shard));
+        let [ours, theirs] = net.connect(from, Node::MasterShard(self.epoch, shard));
         self.post.to(shard).send_blocking(Mail::connected(Arrival::new(theirs)));
         self.shards[shard as usize].check_mail(net);
         net.send(ours, Hello { version: VERSION, oldest_version: VERSION, token: TOKEN.into() });
@@ -125,18 +95,19 @@ impl Master {
 
     pub fn stall(&mut self, time: Duration, net: &mut Net) {
         self.stalled_until = self.stalled_until.max(net.now + time);
-        (0..self.post.shards())
-            .for_each(|shard| net.wake(Node::MasterShard(shard), self.stalled_until - net.now, 0));
+        (0..self.post.shards()).for_each(|shard| {
+            net.wake(Node::MasterShard(self.epoch, shard), self.stalled_until - net.now, 0)
+        });
     }
 
     pub fn on_event(&mut self, node: Node, event: Event, net: &mut Net) {
         match node {
-            Node::MasterShard(shard) => {
+            Node::MasterShard(_, shard) => {
                 self.shards[shard as usize].on_event(event, net.now < self.stalled_until, net);
                 let delay = net.delay(5);
-                net.wake(Node::Allocator, delay, 0);
+                net.wake(Node::Allocator(self.epoch), delay, 0);
             }
-            Node::Allocator => _ = self.allocator.poll(),
+            Node::Allocator(_) => _ = self.allocator.poll(),
             // One wake does an order, and the next sends its answer. The master may die between the two.
             _ => match self.replies.pop_front() {
                 Some(reply) => self.post.to(STORE_SHARD).send_blocking(reply),
@@ -149,7 +120,7 @@ impl Master {
             self.work.push_back(order);
             for _ in 0..2 {
                 let delay = net.delay(100);
-                net.wake(Node::Clerk, delay, 0);
+                net.wake(Node::Clerk(self.epoch), delay, 0);
             }
         }
         self.shards.iter_mut().for_each(|shard| shard.check_mail(net));

@@ -9,12 +9,12 @@ use fastrand::Rng;
 use kaon_runtime::ConnId;
 use kaon_schema::{Encoder, Message};
 
-/// Whatever takes events. Agents are counted from 0, and so are the shards of each daemon.
+/// Whatever takes events. Agents are counted from 0, and so are the shards of each daemon. A master goes by its epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Node {
-    MasterShard(u32),
-    Allocator,
-    Clerk,
+    MasterShard(u32, u32),
+    Allocator(u32),
+    Clerk(u32),
     AgentShard(usize, u32),
     Launcher(usize, u32),
     Dialer(usize),
@@ -169,8 +169,22 @@ impl Net {
         }
     }
 
+    /// Ends a connection under its owner, as a lookout does.
+    pub fn shut_down(&mut self, conn: ConnId) {
+        self.end(conn).is_cut = true;
+        self.schedule(self.now, Node::World, Event::Closed(conn));
+        self.deliver(conn, Event::Closed(ConnId(conn.0 ^ 1)));
+    }
+
+    /// The open ends that one kind of node has, of connections to another.
+    pub fn conns_between(&self, has: impl Fn(Node) -> bool, is_peer: impl Fn(Node) -> bool) -> Vec<ConnId> {
+        let mut conns = self.conns_of(has);
+        conns.retain(|conn| self.ends[conn.0 as usize ^ 1].owner.is_some_and(&is_peer));
+        conns
+    }
+
     /// The open ends that such nodes have.
-    pub fn conns_of(&self, is_wanted: impl Fn(Node) -> bool) -> Vec<ConnId> {
+    fn conns_of(&self, is_wanted: impl Fn(Node) -> bool) -> Vec<ConnId> {
         (0..)
             .zip(&self.ends)
             .filter(|(_, end)| end.owner.is_some_and(&is_wanted))
@@ -181,8 +195,8 @@ impl Net {
     fn deliver(&mut self, from: ConnId, event: Event) {
         let to = ConnId(from.0 ^ 1);
         let healed = match [self.end(from).owner, self.end(to).owner] {
-            [Some(Node::MasterShard(_)), Some(Node::AgentShard(agent, _) | Node::Dialer(agent))]
-            | [Some(Node::AgentShard(agent, _) | Node::Dialer(agent)), Some(Node::MasterShard(_))] => {
+            [Some(Node::MasterShard(..)), Some(Node::AgentShard(agent, _) | Node::Dialer(agent))]
+            | [Some(Node::AgentShard(agent, _) | Node::Dialer(agent)), Some(Node::MasterShard(..))] => {
                 self.partitions.get(&agent).copied()
             }
             _ => None,

@@ -5,11 +5,13 @@ use std::hash::Hasher;
 use std::rc::Rc;
 use std::time::Duration;
 
+use kaon_schema::message::Masters;
 use kaon_schema::{MilliCpus, Policy, Range, Resources};
 
 use crate::agent::Agent;
 use crate::client::Client;
-use crate::master::{AGENT_TIMEOUT, Disk, Health, Master};
+use crate::disk::Disk;
+use crate::master::{AGENT_TIMEOUT, Master};
 use crate::net::{Event, Net, Node};
 use crate::truth::{ENDLESS_US, Plan, Truth};
 
@@ -23,7 +25,9 @@ const FAULT: u64 = 0;
 const START_MASTER: u64 = 1;
 const MEND_DISK: u64 = 2;
 const TICK: u64 = 3;
-const START_AGENT: u64 = 4;
+const LOOK_OUT: u64 = 4;
+const END_DEPOSED: u64 = 5;
+const START_AGENT: u64 = 6;
 
 /// What a seed did.
 #[derive(Debug, PartialEq, Eq)]
@@ -36,6 +40,8 @@ struct World {
     net: Net,
     disk: Disk,
     master: Option<Master>,
+    /// A leader whose lease has run out, and that doesn't know it yet.
+    deposed: Option<Master>,
     epoch: u32,
     /// Each one's cpus, and its last start if that lives.
     agents: Vec<(u32, Option<Agent>)>,
@@ -56,9 +62,10 @@ pub fn simulate(seed: u64, trace: bool) -> Summary {
     let starts = (START_AGENT..).take(agents.len()).chain([START_MASTER, FAULT]);
     starts.for_each(|wake| net.wake(Node::World, Duration::ZERO, wake));
     let mut world = World {
+        disk: Disk::new(net.rng.bool()),
         net,
-        disk: Disk::default(),
         master: None,
+        deposed: None,
         epoch: 0,
         agents,
         incarnation: 0,
@@ -109,12 +116,14 @@ impl World {
     }
 
     fn step(&mut self, node: Node, event: Event) {
-        let Self { net, master, truth, .. } = self;
+        let Self { net, master, deposed, truth, .. } = self;
         match (node, event) {
+            // Whoever has spoken to a new leader never goes back, and these clients don't wait for a welcome.
             (Node::Client(at), event) => self.clients[at].on_event(event, master.as_mut(), net),
             (Node::AgentShard(at, _) | Node::Launcher(at, _) | Node::Dialer(at), event) => {
                 let agent = self.agents[at].1.as_mut().expect("the dead get no events");
-                agent.on_event(node, event, master.as_mut(), &mut truth.borrow_mut(), net);
+                let wrong = deposed.as_mut().filter(|it| it.stalled_until <= net.now && net.rng.u8(..4) == 0);
+                agent.on_event(node, event, wrong.or(master.as_mut()), &mut truth.borrow_mut(), net);
                 let ((cpus, held), running) = (
                     agent.cpus(),
                     agent.launchers.iter().flatten().map(|it| it.running_milli_cpus()).sum::<u64>(),
@@ -133,17 +142,39 @@ impl World {
                 *master = Master::start(self.epoch, net.rng.u32(1..=3), &self.disk, net);
                 if master.is_none() {
                     net.wake(Node::World, Duration::from_millis(200), START_MASTER);
+                } else if let Some(deposed) = deposed {
+                    let delays =
+                        [net.delay(600), net.delay(600) + deposed.stalled_until.saturating_sub(net.now)];
+                    net.wake(Node::World, delays[0], LOOK_OUT);
+                    net.wake(Node::World, delays[0] + delays[1], END_DEPOSED);
                 }
             }
-            (Node::World, Event::Wake(MEND_DISK)) => self.disk.set(Health::Works),
+            (Node::World, Event::Wake(LOOK_OUT)) => self.look_out(),
+            (Node::World, Event::Wake(END_DEPOSED)) => {
+                deposed.take().inspect(|old| net.kill(|node| Master::epoch_of(node) == Some(old.epoch)));
+            }
+            (Node::World, Event::Wake(MEND_DISK)) => self.disk.mend(),
             (Node::World, Event::Wake(TICK)) => {}
             (Node::World, Event::Wake(number)) => {
                 let at = (number - START_AGENT) as usize;
                 self.incarnation += 1;
                 self.agents[at].1 = Some(Agent::start(at, self.incarnation, self.agents[at].0, net));
             }
-            (_, event) => master.as_mut().expect("the dead get no events").on_event(node, event, net),
+            (_, event) => {
+                let owner =
+                    master.iter_mut().chain(deposed).find(|it| Master::epoch_of(node) == Some(it.epoch));
+                owner.expect("the dead get no events").on_event(node, event, net)
+            }
         }
+    }
+
+    /// Every peer hears from a standby that the deposed leader's epoch is over.
+    fn look_out(&mut self) {
+        let Some(old) = self.deposed.as_ref().map(|it| it.epoch) else { return };
+        let news = Masters { epoch: old + 1, ..Masters::default() };
+        self.agents.iter_mut().flat_map(|(_, agent)| agent).for_each(|agent| agent.leadership.learn(&news));
+        let conns = self.net.conns_between(|_| true, |peer| Master::epoch_of(peer) == Some(old));
+        conns.into_iter().for_each(|conn| self.net.shut_down(conn));
     }
 
     fn strike(&mut self) {
@@ -161,22 +192,24 @@ impl World {
         }
         let is_agents_link = |node| matches!(node, Node::AgentShard(it, _) if it == at);
         let to_master = |net: &Net, is_peer: &dyn Fn(Node) -> bool| {
-            let peers = net.conns_of(is_peer);
-            Vec::from_iter(
-                net.conns_of(Master::has)
-                    .into_iter()
-                    .filter(|conn| peers.iter().any(|peer| peer.0 == conn.0 ^ 1)),
-            )
+            net.conns_between(|node| Master::epoch_of(node).is_some(), is_peer)
         };
+        self.disk.etcd.iter().filter(|_| net.rng.bool()).for_each(|etcd| etcd.deliver_late_writes());
         match (fault, master.as_mut(), self.agents[at].1.as_mut()) {
-            (0..=2, Some(_), _) => {
+            // It is paused, or cut off from etcd, and another is elected.
+            (0 | 1, Some(leader), _) if self.disk.etcd.is_some() && self.deposed.is_none() => {
+                leader.stall(time * fault.into(), net);
+                self.deposed = master.take();
+                net.wake(Node::World, time / 8, START_MASTER);
+            }
+            (0..=2, Some(&mut Master { epoch, .. }), _) => {
                 *master = None;
-                net.kill(Master::has);
+                net.kill(|node| Master::epoch_of(node) == Some(epoch));
                 net.wake(Node::World, time / [1, 100][usize::from(fault > 0)], START_MASTER);
             }
             (3, Some(master), _) => master.stall(time, net),
             (4, Some(_), _) => {
-                self.disk.set(if net.rng.bool() { Health::Fails } else { Health::FailsButLasts });
+                self.disk.fail(&mut net.rng);
                 net.wake(Node::World, time / 4, MEND_DISK);
             }
             (5, ..) => to_master(net, &|node| matches!(node, Node::Client(_)))

@@ -19,6 +19,8 @@ pub struct Cluster {
     pub agents: BTreeMap<String, Process>,
     /// The master's process.
     pub master: Process,
+    /// The other masters, where the first was given `--etcd`. Any of them may lead by now.
+    pub standbys: Vec<Process>,
     program: PathBuf,
     /// `NAME=VALUE` words for the daemons.
     env: Vec<String>,
@@ -45,8 +47,16 @@ impl Cluster {
 
     fn new(program: PathBuf, parent: &Path, env: Vec<String>, flags: &[&str]) -> Self {
         let dir = TempDir::new_in(parent).expect("a temporary directory can be made");
-        let master = start_master(&program, &env, dir.path(), "127.0.0.1:0", flags);
-        Self { agents: BTreeMap::new(), master, program, env, access_dir: dir.path().to_owned(), dir }
+        let master = start_master(&program, &env, &dir.path().join("state"), "127.0.0.1:0", flags);
+        Self {
+            agents: BTreeMap::new(),
+            master,
+            standbys: Vec::new(),
+            program,
+            env,
+            access_dir: dir.path().to_owned(),
+            dir,
+        }
     }
 
     /// Uses the master's own access files from now on, which lead to its Unix socket.
@@ -61,16 +71,20 @@ impl Cluster {
 
     /// The same, with these flags.
     pub fn restart_master_with(&mut self, flags: &[&str]) {
-        let address = self.load_access().masters.remove(0);
+        let address = self.master.logged("listen");
         let _ = (self.master.child.kill(), self.master.child.wait());
-        self.master = start_master(&self.program, &self.env, self.dir.path(), &address, flags);
+        self.master = start_master(&self.program, &self.env, &self.state_dir(), &address, flags);
+    }
+
+    /// Starts another master with these flags. The access files then list it too.
+    pub fn add_standby(&mut self, flags: &[&str]) {
+        let state_dir = self.dir.path().join(format!("standby-{}", self.standbys.len()));
+        self.standbys.push(start_master(&self.program, &self.env, &state_dir, "127.0.0.1:0", flags));
     }
 
     /// The address that its master got for `--mesos`.
     pub fn mesos_address(&self) -> String {
-        let log = self.master.log();
-        let (_, rest) = log.split_once("mesos=").expect("the master was given --mesos");
-        rest.split_whitespace().next().unwrap_or_default().into()
+        self.master.logged("mesos")
     }
 
     /// The state directory of the master and of the agents.
@@ -165,9 +179,7 @@ impl Cluster {
 
     /// The address of the master's.
     pub fn http(&self) -> String {
-        let log = self.master.log();
-        let address = log.split_once("http=").and_then(|(_, rest)| rest.split_whitespace().next());
-        address.expect("a master that serves has logged it").into()
+        self.master.logged("http")
     }
 
     /// A connection to an agent's, with the admin's token.
@@ -189,17 +201,17 @@ impl Cluster {
     }
 }
 
-fn start_master(program: &Path, env: &[String], dir: &Path, address: &str, flags: &[&str]) -> Process {
+fn start_master(program: &Path, env: &[String], state_dir: &Path, address: &str, flags: &[&str]) -> Process {
     let mut command = Command::new("env");
     command.args(env).arg(program).args(["master", "--listen", address, "--http", "127.0.0.1:0"]).args(flags);
-    let master = Process::spawn(command.arg("--state-dir").arg(dir.join("state")).stdin(Stdio::null()));
-    master.wait_for_log("master is serving");
+    let master = Process::spawn(command.arg("--state-dir").arg(state_dir).stdin(Stdio::null()));
+    // It logs its ports once it serves or stands by.
+    master.wait_for_log("listen=");
     for name in [Access::ADMIN_FILE, Access::AGENT_FILE] {
-        let text =
-            fs::read_to_string(dir.join("state").join(name)).expect("a master that serves has written it");
+        let text = fs::read_to_string(state_dir.join(name)).expect("a master that serves has written it");
         let remote: String =
             text.split_inclusive('\n').filter(|line| !line.starts_with("local_uid")).collect();
-        fs::write(dir.join(name), remote).expect("the directory is this process's own");
+        fs::write(state_dir.with_file_name(name), remote).expect("the directory is this process's own");
     }
     master
 }

@@ -2,6 +2,7 @@
 //! Whatever goes wrong here is a panic.
 
 mod cluster;
+mod etcd;
 mod light_agent;
 pub mod mesos;
 mod process;
@@ -12,6 +13,7 @@ mod user;
 use std::time::{Duration, Instant};
 
 pub use crate::cluster::Cluster;
+pub use crate::etcd::Etcd;
 pub use crate::process::{Process, children_of, status_bytes};
 pub use crate::scraper::Scraper;
 pub use crate::seccomp::forbid;

@@ -38,6 +38,14 @@ impl Process {
         String::from_utf8_lossy(&fs::read(self.log.path()).unwrap_or_default()).into_owned()
     }
 
+    /// The last value that it has logged under this name.
+    pub fn logged(&self, name: &str) -> String {
+        let log = self.log();
+        let value =
+            log.rsplit_once(&format!(" {name}=")).and_then(|(_, rest)| rest.split_whitespace().next());
+        value.unwrap_or_else(|| panic!("it has logged no {name}")).into()
+    }
+
     /// Waits until its stderr holds this text.
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) {

@@ -86,7 +86,7 @@ fn every_route_needs_a_token_and_no_token_is_logged() {
     about(&cluster, "service start web -- sleep 600").exits(0);
     sleep.wait_for(1);
     let (admin, agent) = (Api::of(&cluster), Access::load(&cluster.agent_access()).unwrap().token);
-    assert_eq!(routes(&job).len(), 14);
+    assert_eq!(routes(&job).len(), 15);
     for token in [None, Some(String::new()), Some("wrong".into()), Some(agent.clone())] {
         // A connection to the master that the admin has left open serves nobody else.
         admin.get("cluster");

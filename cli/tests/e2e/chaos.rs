@@ -5,36 +5,62 @@ use std::time::{Duration, Instant};
 
 use kaon_client::detached::{Jobs, Results};
 use kaon_client::{JobId, Options, TaskState};
+use kaon_testbed::{Etcd, Process};
 use rustix::process::Signal;
 
 use crate::harness::*;
 use crate::hosts::Host;
 
-const TASKS: u64 = 100_000;
-
 #[test]
 fn no_task_is_lost_or_recorded_twice() {
-    if lacks_root() {
-        return;
+    if !lacks_root() {
+        run_in_chaos(&Host::network::<3>(), None, 100_000);
     }
+}
+
+/// Each master shares its host, and so each cut link, with a member of etcd.
+#[test]
+fn no_task_is_lost_or_recorded_twice_through_failovers() {
+    if !lacks_root() && !lacks_program("etcd") {
+        let hosts = Host::network::<5>();
+        let members = (0..3).map(|at| (format!("10.77.0.{}", at + 1), hosts[at].wrapper()));
+        run_in_chaos(&hosts, Some(Etcd::start_on(members.collect(), &[])), 20_000);
+    }
+}
+
+fn pause(process: &Process, time: Duration) {
+    process.signal(Signal::STOP);
+    std::thread::sleep(time);
+    process.signal(Signal::CONT);
+}
+
+/// The last two hosts have agents, and the others masters.
+fn run_in_chaos(hosts: &[Host], mut etcd: Option<Etcd>, tasks: u64) {
     let seed = std::env::var("KAON_CHAOS_SEED").map_or(1, |seed| seed.parse().unwrap());
     println!("KAON_CHAOS_SEED={seed} picks the same faults");
-    let (mut rng, scratch, hosts) = (fastrand::Rng::with_seed(seed), Scratch::new(), Host::network::<3>());
-    let (state, access) = (scratch.file("0"), format!("{}/access.toml", scratch.file("0")));
+    let (mut rng, scratch, masters) = (fastrand::Rng::with_seed(seed), Scratch::new(), hosts.len() - 2);
+    let access = format!("{}/access.toml", scratch.file(&(masters - 1).to_string()));
+    let elected =
+        etcd.as_ref().map(|etcd| format!("--etcd-lease 2s --etcd {}", etcd.urls())).unwrap_or_default();
     let start = |at: usize| {
-        let (name, dir) = (format!("agent-{at}"), scratch.file(&at.to_string()));
-        let master = [KAON, "master", "--agent-timeout", "2s", "--shards", "2", "--state-dir", &state];
-        let agent = [KAON, "agent", "--cpus", "3", "--access", &access, "--name", &name, "--state-dir", &dir];
-        let started = hosts[at].command(if at == 0 { &master } else { &agent }).start();
-        started.process.wait_for_log(if at == 0 { "master is serving" } else { "shards are on" });
+        let flags = match at < masters {
+            true => format!("master --agent-timeout 2s --shards 2 {elected}"),
+            false => format!("agent --cpus 3 --access {access} --name agent-{at}"),
+        };
+        let mut daemon = hosts[at].command(&[KAON]);
+        let started = daemon
+            .args(flags.split_whitespace())
+            .args(["--state-dir", &scratch.file(&at.to_string())])
+            .start();
+        started.process.wait_for_log(if at < masters { "listen=" } else { "shards are on" });
         started
     };
-    let mut daemons = [0, 1, 2].map(start);
+    let mut daemons = Vec::from_iter((0..hosts.len()).map(start));
     let client =
         |words: &[&str]| hosts[0].command(&[KAON, words[0], "--access", &access]).args(&words[1..]).start();
     let script =
         format!("echo $KAON_JOB {{index}} $KAON_ATTEMPT >> {}; echo $KAON_ATTEMPT", scratch.file("marks"));
-    let jobs = [(TASKS, "--retries=0"), (TASKS / 20, "--at-most-once")].map(|(count, flag)| {
+    let jobs = [(tasks, "--retries=0"), (tasks / 20, "--at-most-once")].map(|(count, flag)| {
         let job =
             client(&["submit", flag, "--clean-env", "--count", &count.to_string(), "--shell", "--", &script])
                 .finish();
@@ -46,19 +72,22 @@ fn no_task_is_lost_or_recorded_twice() {
     std::thread::sleep(Duration::from_secs(1));
     while waiters.iter_mut().any(|waiter| waiter.process.status().is_none()) {
         assert!(Instant::now() < deadline, "the jobs have not ended");
-        let (at, time) = (rng.usize(..3), Duration::from_millis(rng.u64(..3500)));
-        match rng.u8(..4) {
-            0 | 1 => {
+        let time = Duration::from_millis(rng.u64(..if etcd.is_some() { 5000 } else { 3500 }));
+        let leads =
+            |at: &usize| daemons[*at].process.log().rsplit("master ").any(|it| it.starts_with("is serving"));
+        let epoch = |at: &usize| daemons[*at].process.logged("epoch").parse::<u32>().unwrap();
+        let leader = (0..masters).filter(leads).max_by_key(epoch).filter(|_| masters > 1 && rng.u8(..3) > 0);
+        let at = leader.unwrap_or_else(|| rng.usize(..hosts.len()));
+        match (rng.u8(..if etcd.is_some() { 6 } else { 4 }), &mut etcd) {
+            (0 | 1, _) => {
                 daemons[at].process.signal(Signal::KILL);
                 daemons[at].process.wait();
                 std::thread::sleep(time / 4);
                 daemons[at] = start(at);
             }
-            2 => {
-                daemons[at].process.signal(Signal::STOP);
-                std::thread::sleep(time);
-                daemons[at].process.signal(Signal::CONT);
-            }
+            (2, _) => pause(&daemons[at].process, time),
+            (4, Some(etcd)) => etcd.restart(at % masters),
+            (5, Some(etcd)) => pause(&etcd.members[at % masters], time),
             _ => hosts[0].sh(&format!(
                 "ip link set v{0} down; sleep {1}; ip link set v{0} up",
                 at.max(1),
@@ -68,7 +97,7 @@ fn no_task_is_lost_or_recorded_twice() {
         faults += 1;
         std::thread::sleep(Duration::from_millis(rng.u64(500..4000)));
     }
-    assert!(faults >= 5 && daemons.iter_mut().all(|daemon| daemon.process.status().is_none()));
+    assert!(faults >= 4 && daemons.iter_mut().all(|daemon| daemon.process.status().is_none()));
 
     let mut marks = BTreeMap::<(u64, u64), Vec<u32>>::new();
     for line in scratch.lines("marks") {

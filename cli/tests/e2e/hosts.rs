@@ -49,9 +49,14 @@ impl Host {
         std::thread::scope(|scope| scope.spawn(|| (enter(), work()).1).join().unwrap())
     }
 
+    /// What runs the words after it there.
+    pub fn wrapper(&self) -> Vec<String> {
+        ["nsenter", "--net", "--target", &self.0.pid().to_string()].map(String::from).into()
+    }
+
     pub fn command(&self, words: &[&str]) -> Command {
         let mut command = Command::new("nsenter");
-        command.args(["--net", "--target", &self.0.pid().to_string()]).args(words);
+        command.args(&self.wrapper()[1..]).args(words);
         command
     }
 

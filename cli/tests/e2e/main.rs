@@ -15,6 +15,7 @@ mod direct;
 mod doctor;
 mod draining;
 mod embedded;
+mod etcd;
 mod exports;
 mod gpus;
 mod graphs;

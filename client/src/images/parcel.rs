@@ -18,7 +18,7 @@ impl Parcel {
     /// There is none without paths.
     pub fn send(paths: &[PathBuf], line: &mut Line) -> Result<Option<Self>, Error> {
         let Some(first) = paths.first() else { return Ok(None) };
-        let (file, blob) = kaon_image::parcel::pack(paths, line.token()).map_err(BadJob::image)?;
+        let (file, blob) = kaon_image::parcel::pack(paths, &line.door().token).map_err(BadJob::image)?;
         let mut packed = Packed(file);
         line.converse(|line, _| upload(line, &blob, &mut packed, first, true))?;
         Ok(Some(Self(on_the_wire(&blob))))

@@ -44,7 +44,7 @@ fn obstacle(view: View<'_>, id: JobId) -> Option<Reason> {
     let (feed, (_, shown)) = view.feeds.all.get(&id).zip(view.records.shown(id))?;
     if let Some(error) = view.records.journal.failure().or(feed.fault.as_ref()) {
         let message = format!("it is paused, because the master can't use its store: {error}");
-        return Some(Reason::new(Obstacle::Master, message, "make room on the master's disk, or mend it"));
+        return Some(Reason::new(Obstacle::Master, message, error.cure));
     }
     if let tasks @ 1.. = feed.expected.unaccounted {
         let message =

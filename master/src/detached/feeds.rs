@@ -149,7 +149,8 @@ impl Feeds {
                 match jobs.open_detached(id, UserId::of(&job.description.owner.0), submit, roster, now) {
                     Ok(claim) => feed.claim = Some(claim),
                     Err(refusal) => {
-                        feed.fault = Some(StoreError(format!("its stored command is damaged: {refusal}")))
+                        feed.fault =
+                            Some(StoreError::new(format!("its stored command is damaged: {refusal}")))
                     }
                 }
                 feed.claim.and_then(|claim| {

@@ -75,6 +75,8 @@ pub(crate) struct Detached {
     /// When the reads that failed are tried again.
     reread_at: Option<Instant>,
     is_stopping: bool,
+    /// Why nothing more is taken in, while the store is nearly full.
+    pub shortage: Option<String>,
     pub orders: Vec<Order>,
     pub errands: Vec<Errand>,
     /// The clients that have sent the librarian a blob.
@@ -104,6 +106,7 @@ impl Detached {
             keep: settings.keep_jobs,
             reread_at: None,
             is_stopping: false,
+            shortage: None,
             orders: Vec::new(),
             errands: Vec::new(),
             importers: BTreeSet::new(),
@@ -456,6 +459,10 @@ impl Detached {
             self.submissions.abandon(conn, records);
             return Err(cant_write(&error));
         }
+        if let (Some(why), Message::Submit(_) | Message::Inputs(_)) = (&self.shortage, &request) {
+            self.submissions.abandon(conn, records);
+            return Err(Denied::new(Denial::Store, why));
+        }
         let answer = match request {
             Message::Submit(submit) => {
                 self.submissions.on_submit((conn, user), submit, records, feeds, jobs, now_us)?
@@ -588,6 +595,6 @@ fn no_job(job: JobId) -> Denied {
 fn cant_write(error: &crate::store::StoreError) -> Denied {
     Denied::new(
         Denial::Store,
-        format!("the master can't write {error}\n  hint: make room on its disk; it then goes on by itself"),
+        format!("the master can't write {error}\n  hint: {}; it then goes on by itself", error.cure),
     )
 }

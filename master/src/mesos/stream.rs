@@ -41,10 +41,6 @@ impl Stream {
         self.open = Some(Open { conn, records: Records::default(), backlog: 0, heartbeat_due: now });
     }
 
-    pub fn conn(&self) -> Option<ConnId> {
-        self.open.as_ref().map(|open| open.conn)
-    }
-
     /// Whether its scheduler has so much left to read that whatever can wait should.
     pub fn is_behind(&self) -> bool {
         self.open.as_ref().is_some_and(|open| open.backlog + open.records.bytes.len() >= BACKLOG_BYTES)

@@ -77,13 +77,14 @@ impl Clerk {
         ))
     }
 
-    /// Returns the answer for the first shard, or none after the last order.
+    /// Returns the answer for the first shard, or none after the last order, or once the store is another's.
     pub fn carry_out(&mut self, order: Order) -> Option<Mail> {
         let reply = match order.0 {
             Work::Close => return None,
             Work::Read(read) => reads::answer(read, &mut *self.store, &mut self.output),
             Work::Commit(writes) => match self.commit(&writes) {
                 Ok(()) => Reply::Committed,
+                Err(_) if self.store.is_taken() => return None,
                 Err(error) => {
                     self.output.on_failed();
                     Reply::Failed(writes, error)

@@ -88,9 +88,9 @@ impl RedbStore {
 
     fn fault(&self, error: redb::Error) -> StoreError {
         match error {
-            redb::Error::Corrupted(why) => StoreError(format!("{} is damaged: {why}", self.name())),
-            redb::Error::Io(error) => StoreError(format!("{}: {error}", self.name())),
-            other => StoreError(format!("{}: {other}", self.name())),
+            redb::Error::Corrupted(why) => StoreError::new(format!("{} is damaged: {why}", self.name())),
+            redb::Error::Io(error) => StoreError::new(format!("{}: {error}", self.name())),
+            other => StoreError::new(format!("{}: {other}", self.name())),
         }
     }
 }

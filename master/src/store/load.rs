@@ -42,7 +42,7 @@ pub fn last_epoch(store: &mut dyn Store) -> Result<u32, StoreError> {
 fn check_format(store: &mut dyn Store) -> Result<(), StoreError> {
     match all::<u32, 0>(store, Kind::Format)?.pop() {
         None | Some((_, 1..=FORMAT)) => Ok(()),
-        Some((_, other)) => Err(StoreError(format!(
+        Some((_, other)) => Err(StoreError::new(format!(
             "{} has format version {other}, and this kaon reads up to {FORMAT}; upgrade kaon",
             store.name()
         ))),
@@ -51,12 +51,16 @@ fn check_format(store: &mut dyn Store) -> Result<(), StoreError> {
 
 pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<Loaded, StoreError> {
     if last_epoch(store)? >= epoch {
-        return Err(StoreError(format!("{} was used by a master of epoch {epoch} or later", store.name())));
+        return Err(StoreError::new(format!(
+            "{} was used by a master of epoch {epoch} or later",
+            store.name()
+        )));
     }
     store.commit(&[Kind::Format.put(&[], &FORMAT), Kind::Epoch.put(&[], &epoch)])?;
     let mut loaded = Loaded {
         last_job: all::<u64, 0>(store, Kind::LastJob)?.pop().map_or(0, |(_, last)| last),
         stays: all(store, Kind::Stay)?.into_iter().map(|([agent], stay)| (AgentId(agent), stay)).collect(),
+        users: users(store)?,
         drained: all::<_, 1>(store, Kind::Drained)?.into_iter().map(|(_, name)| name).collect(),
         segment_uses: all(store, Kind::Segment)?
             .into_iter()
@@ -64,13 +68,6 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<Loaded, StoreErr
             .collect(),
         ..Loaded::default()
     };
-    for (_, bearer) in all::<Bearer, 1>(store, Kind::User)? {
-        loaded.users.push(
-            bearer
-                .into_user()
-                .ok_or_else(|| StoreError(format!("{} is damaged, in a token", store.name())))?,
-        );
-    }
     let (mut described, mut lone) = (None, None);
     Kind::Job.scan(store, &[], &[], |[job], part| {
         match (part, described.take()) {
@@ -84,7 +81,7 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<Loaded, StoreErr
         lone.is_none()
     })?;
     if let Some(job) = lone.or(described.map(|(job, _)| job)) {
-        return Err(StoreError(format!("{} is damaged, in job {job}", store.name())));
+        return Err(StoreError::new(format!("{} is damaged, in job {job}", store.name())));
     }
     for ([job, page], runs) in all(store, Kind::Marks)? {
         loaded.jobs.entry(JobId(job)).and_modify(|job| job.pages.push((page, runs)));
@@ -96,17 +93,22 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<Loaded, StoreErr
             ServicePart::Version(frame) => _ = service.versions.insert(version as u32, frame),
         }
     }
-    let mut from = Some(0);
-    while let Some(job) = from.take() {
-        Kind::Inputs.scan(store, &[], &[job], |[job], _: Vec<Vec<u8>>| {
-            loaded.abandoned.extend(Some(JobId(job)).filter(|job| !loaded.jobs.contains_key(job)));
-            from = job.checked_add(1);
-            false
-        })?;
-    }
+    Kind::Inputs.scan_keys(store, |job| {
+        if !loaded.jobs.contains_key(&JobId(job)) && loaded.abandoned.last() != Some(&JobId(job)) {
+            loaded.abandoned.push(JobId(job));
+        }
+    })?;
     loaded.last_job =
         loaded.jobs.keys().chain(&loaded.abandoned).fold(loaded.last_job, |last, job| last.max(job.0));
     Ok(loaded)
+}
+
+/// The bearers of the tokens that were made.
+pub fn users(store: &mut dyn Store) -> Result<Vec<User>, StoreError> {
+    let users = all::<Bearer, 1>(store, Kind::User)?.into_iter().map(|(_, bearer)| bearer.into_user());
+    users
+        .collect::<Option<_>>()
+        .ok_or_else(|| StoreError::new(format!("{} is damaged, in a token", store.name())))
 }
 
 fn all<T: serde::de::DeserializeOwned, const N: usize>(

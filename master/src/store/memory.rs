@@ -1,9 +1,9 @@
-//! A store and a shelf in memory, for an embedded cluster and for the simulator. Clones share their content.
+//! A store, a shelf and a keyspace in memory, for an embedded cluster and for the simulator. Clones share their content.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::{Change, Shelf, Store, StoreError, Visitor};
+use super::{Change, Fence, Keyspace, Limits, Page, Shelf, Store, StoreError, Visitor};
 
 type Shared<K> = Arc<Mutex<BTreeMap<K, Vec<u8>>>>;
 
@@ -66,10 +66,90 @@ impl Shelf for MemoryShelf {
         let found = locked(&self.0)
             .get(&segment)
             .and_then(|whole| Some(whole.get(offset as usize..)?.get(..bytes)?.to_vec()));
-        found.ok_or_else(|| StoreError(format!("{} is cut short", self.name(segment))))
+        found.ok_or_else(|| StoreError::new(format!("{} is cut short", self.name(segment))))
     }
 
     fn remove(&mut self, segment: u64) {
         locked(&self.0).remove(&segment);
+    }
+}
+
+/// A [`Keyspace`] with tiny limits, which it asserts as etcd would. It can be made to fail.
+#[derive(Clone, Default)]
+pub struct MemoryKeys(Arc<Mutex<Keys>>);
+
+#[derive(Default)]
+struct Keys {
+    rows: MemoryStore,
+    fence: Fence,
+    writes_left: Option<u32>,
+    /// Those that failed, and are still on their way.
+    late: Vec<(Fence, Vec<Change>)>,
+}
+
+impl MemoryKeys {
+    /// Has every write fail once so many more have worked.
+    pub fn fail_after(&self, writes: Option<u32>) {
+        self.keys().writes_left = writes;
+    }
+
+    /// Lets the writes that failed arrive after all.
+    pub fn deliver_late_writes(&self) {
+        let mut keys = self.keys();
+        std::mem::take(&mut keys.late)
+            .into_iter()
+            .for_each(|(fence, changes)| _ = keys.write(fence, &changes));
+    }
+
+    fn keys(&self) -> MutexGuard<'_, Keys> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Keys {
+    fn write(&mut self, fence: Fence, changes: &[Change]) -> bool {
+        let is_in_time = self.fence < fence;
+        self.fence = self.fence.max(fence);
+        is_in_time && self.rows.commit(changes).is_ok()
+    }
+}
+
+impl Keyspace for MemoryKeys {
+    fn name(&self) -> String {
+        "the keyspace in memory".into()
+    }
+
+    fn limits(&self) -> Limits {
+        Limits { changes: 4, bytes: 1024 }
+    }
+
+    fn write(&mut self, fence: Fence, changes: &[Change]) -> Result<bool, StoreError> {
+        let touches = |change: &Change, key: &Vec<u8>| match change {
+            Change::Put(other, _) => other == key,
+            Change::Delete(from, to) => (from..to).contains(&key),
+        };
+        let mut bytes = 0;
+        for change @ (Change::Put(one, other) | Change::Delete(one, other)) in changes {
+            let is_alone = changes.iter().filter(|it| touches(it, one)).count() == 1;
+            assert!(is_alone || matches!(change, Change::Delete(..)), "a key that is put is touched once");
+            bytes += one.len() + other.len();
+        }
+        assert!(changes.len() <= self.limits().changes && bytes <= self.limits().bytes + 64, "it fits");
+        let mut keys = self.keys();
+        if keys.writes_left == Some(0) {
+            keys.late.push((fence, changes.to_vec()));
+            return Err(StoreError::new(format!("{} does not answer", self.name())));
+        }
+        keys.writes_left.iter_mut().for_each(|left| *left -= 1);
+        Ok(keys.write(fence, changes))
+    }
+
+    fn read(&mut self, from: &[u8], to: &[u8], most: usize, _: bool) -> Result<Page, StoreError> {
+        let mut page = Page::new();
+        self.keys().rows.scan(from, to, &mut |key, value| {
+            page.push((key.to_vec(), value.to_vec()));
+            Ok(page.len() < most)
+        })?;
+        Ok(page)
     }
 }

@@ -3,28 +3,46 @@
 
 mod clerk;
 mod embedded;
+mod fenced;
 mod load;
 mod memory;
 mod output;
 mod reads;
+mod row_shelf;
 pub mod rows;
 mod segments;
 
 pub use self::clerk::{Clerk, Order};
 pub(crate) use self::clerk::{Reply, Work, Write};
 pub use self::embedded::RedbStore;
-pub(crate) use self::load::{Loaded, LoadedJob, LoadedService, last_epoch};
-pub use self::memory::{MemoryShelf, MemoryStore};
+pub use self::fenced::{Fence, FencedStore, Keyspace, Limits, Page};
+pub(crate) use self::load::{Loaded, LoadedJob, LoadedService, last_epoch, users};
+pub use self::memory::{MemoryKeys, MemoryShelf, MemoryStore};
 pub(crate) use self::reads::{Read, ResultsRead};
+pub use self::row_shelf::RowShelf;
 pub use self::segments::DirectoryShelf;
 
 /// Why something can't be stored or read. It names the file.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct StoreError(pub String);
+#[error("{cause}")]
+pub struct StoreError {
+    cause: String,
+    pub(crate) cure: &'static str,
+}
+
+impl StoreError {
+    /// One that a disk is to blame for.
+    pub fn new(cause: String) -> Self {
+        Self { cause, cure: "make room on the master's disk, or mend it" }
+    }
+
+    pub(crate) fn with_cure(self, cure: &'static str) -> Self {
+        Self { cure, ..self }
+    }
+}
 
 /// One part of a commit.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub enum Change {
     /// Sets a key's value.
     Put(Vec<u8>, Vec<u8>),
@@ -35,7 +53,7 @@ pub enum Change {
 /// Hears a key and its value, and says whether to go on.
 pub type Visitor<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> Result<bool, StoreError>;
 
-/// Ordered keys and values, with atomic commits. No value is over about a megabyte.
+/// Ordered keys and values, with atomic commits. Keys are those of [`rows`].
 pub trait Store: Send {
     /// What to call it in an error.
     fn name(&self) -> String;
@@ -45,6 +63,16 @@ pub trait Store: Send {
 
     /// Visits the keys from `from`, and below `to`.
     fn scan(&mut self, from: &[u8], to: &[u8], visit: Visitor<'_>) -> Result<(), StoreError>;
+
+    /// The same, where the values don't matter, and may be left out.
+    fn scan_keys(&mut self, from: &[u8], to: &[u8], visit: Visitor<'_>) -> Result<(), StoreError> {
+        self.scan(from, to, visit)
+    }
+
+    /// Whether a later master has taken it over, so that no commit will ever work again.
+    fn is_taken(&self) -> bool {
+        false
+    }
 
     /// Gives back the space of what was deleted, if that is worth it.
     fn compact(&mut self) -> Result<(), StoreError> {
@@ -60,7 +88,7 @@ pub trait Shelf: Send {
     /// Each segment, and its size.
     fn list(&mut self) -> Result<Vec<(u64, u64)>, StoreError>;
 
-    /// Durably makes these the segment's bytes from `offset` to its end.
+    /// Durably makes these the segment's bytes from `offset` to its end. An earlier write began or ended there.
     fn write(&mut self, segment: u64, offset: u64, bytes: &[u8]) -> Result<(), StoreError>;
 
     /// Reads exactly that many bytes.

@@ -118,7 +118,9 @@ impl Output {
             ));
         }
         let mut read = |offset, bytes: usize| {
-            self.shelf.read(segment, offset, bytes.min(limits::FRAME_BYTES)).map_err(|error| error.0)
+            self.shelf
+                .read(segment, offset, bytes.min(limits::FRAME_BYTES))
+                .map_err(|error| error.to_string())
         };
         if read(0, HEADER.len())? != HEADER {
             return Err(format!("{name} is damaged at its start, or is from a newer kaon"));

@@ -56,7 +56,11 @@ fn template(store: &mut dyn Store, job: JobId) -> Result<Arc<Template>, StoreErr
     })?;
     match found {
         Some(Ok(Message::Assign(assign))) => Ok(assign.template),
-        _ => Err(StoreError(format!("{} is damaged: it lacks the command of job {}", store.name(), job.0))),
+        _ => Err(StoreError::new(format!(
+            "{} is damaged: it lacks the command of job {}",
+            store.name(),
+            job.0
+        ))),
     }
 }
 
@@ -68,7 +72,7 @@ fn inputs(store: &mut dyn Store, job: JobId, index: u64) -> Result<(u64, Vec<Vec
         false
     })?;
     found.ok_or_else(|| {
-        StoreError(format!("{} is damaged: it lacks input {index} of job {}", store.name(), job.0))
+        StoreError::new(format!("{} is damaged: it lacks input {index} of job {}", store.name(), job.0))
     })
 }
 

@@ -43,6 +43,10 @@ pub(crate) enum Kind {
     Drained = b'D',
     /// The number of a user's name: their [`Bearer`].
     User = b'U',
+    /// A segment and an offset: the bytes that end there. Only a [`RowShelf`](super::RowShelf) has this kind and the next.
+    Piece = b'p',
+    /// A segment: its size.
+    Size = b's',
 }
 
 impl Kind {
@@ -54,7 +58,7 @@ impl Kind {
     }
 
     /// Above every key that starts with these numbers.
-    fn end(self, numbers: &[u64]) -> Vec<u8> {
+    pub fn end(self, numbers: &[u64]) -> Vec<u8> {
         [&self.key(numbers)[..], &[u8::MAX; 41]].concat()
     }
 
@@ -88,8 +92,16 @@ impl Kind {
             let body = value.split_last_chunk().filter(|(body, sum)| **sum == checksum(key, body));
             match numbers.zip(body.and_then(|(body, _)| postcard::from_bytes(body).ok())) {
                 Some((numbers, row)) => Ok(visit(numbers, row)),
-                None => Err(StoreError(format!("{name} is damaged, in a row of the kind {self:?}"))),
+                None => Err(StoreError::new(format!("{name} is damaged, in a row of the kind {self:?}"))),
             }
+        })
+    }
+
+    /// Visits the first number in the key of every row.
+    pub fn scan_keys(self, store: &mut dyn Store, mut visit: impl FnMut(u64)) -> Result<(), StoreError> {
+        store.scan_keys(&self.key(&[]), &self.end(&[]), &mut |key, _| {
+            key[1..].first_chunk().into_iter().for_each(|&number| visit(u64::from_be_bytes(number)));
+            Ok(true)
         })
     }
 }

@@ -17,8 +17,8 @@ impl DirectoryShelf {
 
     fn fault(&self, segment: u64, error: io::Error) -> StoreError {
         match error.kind() {
-            io::ErrorKind::UnexpectedEof => StoreError(format!("{} is cut short", self.name(segment))),
-            _ => StoreError(format!("{}: {error}", self.name(segment))),
+            io::ErrorKind::UnexpectedEof => StoreError::new(format!("{} is cut short", self.name(segment))),
+            _ => StoreError::new(format!("{}: {error}", self.name(segment))),
         }
     }
 }
@@ -43,7 +43,7 @@ impl Shelf for DirectoryShelf {
             }
             Ok(segments)
         };
-        list().map_err(|error| StoreError(format!("{}: {error}", self.0.display())))
+        list().map_err(|error| StoreError::new(format!("{}: {error}", self.0.display())))
     }
 
     fn write(&mut self, segment: u64, offset: u64, bytes: &[u8]) -> Result<(), StoreError> {

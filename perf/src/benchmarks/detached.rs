@@ -20,13 +20,13 @@ const MILLION: u64 = 1_000_000;
 /// The light ones whose tasks are reconciled.
 pub(super) const AGENTS: usize = 100;
 
-fn counted(command: &[&str], count: u64) -> Job {
+pub(super) fn counted(command: &[&str], count: u64) -> Job {
     let mut job = Job::new(command);
     job.tasks = Tasks::count(count);
     job
 }
 
-fn run_to_end(jobs: &mut Jobs, count: u64) -> Result<JobId> {
+pub(super) fn run_to_end(jobs: &mut Jobs, count: u64) -> Result<JobId> {
     let job = jobs.submit(counted(TRUE, count), None)?;
     ensure!(jobs.wait(job, None)?.state == JobState::Succeeded, "the job failed");
     Ok(job)

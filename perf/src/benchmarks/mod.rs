@@ -4,6 +4,7 @@ mod bench;
 mod calls;
 mod containers;
 mod detached;
+mod etcd;
 mod footprint;
 mod graphs;
 mod latency;
@@ -69,6 +70,16 @@ pub const ALL: &[Benchmark] = &[
         name: "restart",
         about: "a master with 1,000,000 waiting and 1,000,000 finished tasks",
         run: detached::restart,
+    },
+    Benchmark {
+        name: "etcd",
+        about: "10,000 × /bin/true by submit and wait, with three masters on etcd and with one on redb",
+        run: etcd::flood,
+    },
+    Benchmark {
+        name: "failover",
+        about: "how long work stops when the leader is killed under load",
+        run: etcd::failover,
     },
     Benchmark {
         name: "flat",

@@ -58,10 +58,7 @@ impl HttpListener {
     pub fn spawn_links(self, mut deliver: impl FnMut(Link) + Send + 'static) -> io::Result<()> {
         // Some clients open a connection for each call.
         rustix::net::listen(&self.tcp, i32::MAX)?;
-        self.spawn(move |HttpConnection { socket, tls, open }| {
-            open.fetch_sub(1, Ordering::Relaxed);
-            Link::http(socket, tls).into_iter().for_each(&mut deliver);
-        })
+        self.spawn(move |connection| connection.into_link().into_iter().for_each(&mut deliver))
     }
 
     /// Accepts on a thread of its own, for the rest of the process's life.
@@ -87,6 +84,12 @@ impl HttpListener {
 }
 
 impl HttpConnection {
+    /// As [`Link::http`].
+    pub fn into_link(self) -> io::Result<Link> {
+        self.open.fetch_sub(1, Ordering::Relaxed);
+        Link::http(self.socket, self.tls)
+    }
+
     /// Answers its requests, beside the turns of the calling shard.
     pub fn serve(self, site: Site) {
         let Self { socket, tls, open } = self;

@@ -38,6 +38,22 @@ table! {
     /// Accepts a [`Hello`], and settles the version.
     Welcome, WelcomeArgs {
         version: u32,
+        /// From a master that is one of several.
+        masters: Option<Masters>,
+    }
+}
+
+table! {
+    /// Who leads. A standby sends it again at each change, and a leader does so to its agents.
+    Masters, MastersArgs {
+        /// The highest that any leader has had.
+        epoch: u32,
+        /// Whether the sender leads. A standby takes no request.
+        is_leader: bool,
+        /// The leader's addresses, or none during an election.
+        leader: Vec<String>,
+        /// The addresses of each other master.
+        standbys: Vec<Endpoint>,
     }
 }
 
@@ -573,4 +589,5 @@ messages! {
     Tunnel: body_as_tunnel,
     Started: body_as_started,
     EndRun: body_as_end_run,
+    Masters: body_as_masters,
 }

@@ -1,0 +1,146 @@
+//! The flags that lead to etcd, and `kaon etcd`.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bpaf::Bpaf;
+use bytesize::ByteSize;
+use kaon_etcd::{Credentials, Members};
+use kaon_master::{EtcdConfig, Moved, ServeError};
+
+use crate::failure::{Failure, status};
+use crate::sink::Sink;
+use crate::values;
+
+const DEFAULT_LEASE: Duration = Duration::from_secs(5);
+
+#[derive(Bpaf, Default, PartialEq)]
+pub struct Flags {
+    /// The members of the etcd that has the cluster's state, as http://HOST:2379, with commas between
+    #[bpaf(long("etcd"), argument("URLS"), many)]
+    urls: Vec<String>,
+    /// What the cluster's keys start with [default: /kaon]
+    #[bpaf(long, argument::<String>("KEY"), parse(prefix), optional)]
+    etcd_prefix: Option<String>,
+    /// What etcd's --quota-backend-bytes is [default: 2GiB]
+    #[bpaf(long, argument::<String>("SIZE"), parse(quota), optional)]
+    etcd_quota: Option<u64>,
+    /// The authority that signed etcd's certificates [default: the system's]
+    #[bpaf(long, argument("FILE"))]
+    etcd_cacert: Option<PathBuf>,
+    /// A certificate to show etcd
+    #[bpaf(long, argument("FILE"))]
+    etcd_cert: Option<PathBuf>,
+    /// Its key
+    #[bpaf(long, argument("FILE"))]
+    etcd_key: Option<PathBuf>,
+    /// A user of etcd's
+    #[bpaf(long, argument("NAME"))]
+    etcd_user: Option<String>,
+    /// A file whose first line is their password
+    #[bpaf(long, argument("FILE"))]
+    etcd_password_file: Option<PathBuf>,
+}
+
+#[derive(Bpaf)]
+pub enum Command {
+    /// Copy a stopped master's state directory, or a backup, into etcd
+    #[bpaf(command)]
+    Import(#[bpaf(external(transfer))] Transfer),
+    /// Copy a cluster's state from etcd into a new directory, while it runs
+    #[bpaf(command)]
+    Backup(#[bpaf(external(transfer))] Transfer),
+}
+
+#[derive(Bpaf)]
+pub struct Transfer {
+    #[bpaf(external(flags))]
+    etcd: Flags,
+    /// Print what was copied as JSON
+    #[bpaf(long)]
+    json: bool,
+    #[bpaf(positional("DIR"))]
+    dir: PathBuf,
+}
+
+fn prefix(text: String) -> Result<String, &'static str> {
+    let prefix = text.trim_end_matches('/');
+    let is_sane = (1..=256).contains(&prefix.len()) && !prefix.contains(char::is_control);
+    is_sane.then(|| prefix.into()).ok_or("give a key of up to 256 bytes, such as /kaon")
+}
+
+pub fn lease(text: String) -> Result<Duration, &'static str> {
+    let is_sane = |time: &Duration| time.subsec_nanos() == 0 && (2..=3600).contains(&time.as_secs());
+    values::duration(text).ok().filter(is_sane).ok_or("give whole seconds, from 2s to 1h")
+}
+
+fn quota(text: String) -> Result<u64, &'static str> {
+    values::size(text).ok().filter(|&bytes| bytes >= 16 << 20).ok_or("give a size of 16MiB or more")
+}
+
+impl Flags {
+    /// There is none without `--etcd`.
+    pub fn config(self, lease: Option<Duration>) -> Result<Option<EtcdConfig>, Failure> {
+        if self == Self::default() && lease.is_none() {
+            return Ok(None);
+        } else if self.urls.is_empty() {
+            return Err(
+                Failure::usage("a flag for etcd is given, and --etcd is not").hint("add --etcd URL,…")
+            );
+        }
+        let login =
+            match both(self.etcd_user, self.etcd_password_file, "--etcd-user and --etcd-password-file")? {
+                Some((name, file)) => {
+                    let text = kaon_runtime::state::read_text(&file);
+                    let text =
+                        text.map_err(|error| Failure::usage(format!("can't read the password in {error}")))?;
+                    Some((name, text.lines().next().unwrap_or_default().into()))
+                }
+                None => None,
+            };
+        let identity = both(self.etcd_cert, self.etcd_key, "--etcd-cert and --etcd-key")?;
+        let urls =
+            self.urls.iter().flat_map(|urls| urls.split(',')).map(str::trim).filter(|url| !url.is_empty());
+        let credentials = Credentials { authority: self.etcd_cacert, identity, login };
+        let members = Members::new(&Vec::from_iter(urls.map(String::from)), &credentials);
+        Ok(Some(EtcdConfig {
+            members: members.map_err(|fault| Failure::usage(format!("--etcd: {fault}")))?,
+            prefix: self.etcd_prefix.unwrap_or("/kaon".into()),
+            lease: lease.unwrap_or(DEFAULT_LEASE),
+            quota_bytes: self.etcd_quota.unwrap_or(2 << 30),
+        }))
+    }
+}
+
+fn both<A, B>(one: Option<A>, other: Option<B>, names: &str) -> Result<Option<(A, B)>, Failure> {
+    match one.is_some() == other.is_some() {
+        true => Ok(one.zip(other)),
+        false => Err(Failure::usage(format!("{names} go together")).hint("give both, or neither")),
+    }
+}
+
+pub fn run(command: Command, sink: &mut Sink) -> Result<u8, Failure> {
+    type Copy = fn(&Path, &EtcdConfig) -> Result<Moved, ServeError>;
+    let (Transfer { etcd, json, dir }, copy, next): (_, Copy, _) = match command {
+        Command::Import(it) => (it, kaon_master::import, "start the masters with the same --etcd"),
+        Command::Backup(it) => {
+            (it, kaon_master::back_up, "it holds the cluster's secrets, and no images or sent files")
+        }
+    };
+    let etcd =
+        etcd.config(None)?.ok_or_else(|| Failure::usage("no etcd is named").hint("add --etcd URL,…"))?;
+    let Moved { row_bytes, output_bytes, output_bytes_left } =
+        copy(&dir, &etcd).map_err(crate::master::failure)?;
+    let [rows, output, left] = [row_bytes, output_bytes, output_bytes_left].map(ByteSize);
+    sink.say(&format!("copied {rows} of jobs, services and tokens, and {output} of output; {next}"))?;
+    if output_bytes_left > 0 {
+        sink.say(&format!(
+            "the oldest {left} of output stays behind, since output gets a quarter of etcd's quota"
+        ))?;
+    }
+    if json {
+        let line = serde_json::json!({"row_bytes": row_bytes, "output_bytes": output_bytes, "output_bytes_left": output_bytes_left});
+        sink.write(kaon_client::Stream::Stdout, format!("{line}\n").as_bytes())?;
+    }
+    Ok(status::SUCCESS)
+}

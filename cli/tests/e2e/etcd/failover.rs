@@ -1,0 +1,146 @@
+//! What a change of leader keeps.
+
+use kaon_testbed::mesos::{Http, Scheduler, script};
+use kaon_testbed::wait_until;
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::*;
+
+/// Long enough for a loaded machine not to lose it by accident.
+const LEASE: &str = "--etcd-lease 4s";
+
+/// Four tasks, of which two run and wait for the file `go`.
+fn gated_job(cluster: &Cluster, scratch: &Scratch) -> String {
+    let script =
+        format!("echo {{index}} >> {}; {}; echo out {{index}}", scratch.file("ran"), scratch.gate("go"));
+    let job = submitted(cluster, "--count 4 --shell", &[&script]);
+    wait_until("two tasks to run", || scratch.lines("ran").len() == 2);
+    job
+}
+
+#[track_caller]
+fn assert_each_ran_once(cluster: &Cluster, scratch: &Scratch, job: &str) {
+    about(cluster, &format!("wait {job}")).exits(0);
+    assert_eq!(sh(&format!("cat {}", scratch.file("ran"))).numbers(), [0, 1, 2, 3]);
+    assert_eq!(about(cluster, &format!("results {job} --json")).column("attempts"), [1; 4]);
+    assert_eq!(about(cluster, &format!("logs {job} 3")).exits(0).stdout, "out 3\n");
+}
+
+#[test]
+fn a_killed_leader_costs_no_task_no_output_no_service_and_no_token() {
+    let Some(etcd) = etcd(3, &[]) else { return };
+    let (mut cluster, scratch, sleep) = (elected(&etcd, 2, LEASE), Scratch::new(), Sleep::new());
+    let early = submitted(&cluster, "--shell", &["seq 300000"]);
+    about(&cluster, &format!("wait {early}")).exits(0);
+    cluster.add_agent("b", &["--cpus", "0.1"]);
+    let (job, ada) = (gated_job(&cluster, &scratch), user(&cluster, "ada", ""));
+    about(&cluster, &format!("service start web -- {sleep}")).exits(0);
+    sleep.wait_for(1);
+    let waiter = cluster.kaon(&["wait", &job]).start();
+
+    cluster.master.signal(Signal::KILL);
+    scratch.create("go");
+    assert_eq!(ada.about("jobs --json").exits(0).json().len(), 2);
+    waiter.finish().exits(0);
+    assert_each_ran_once(&cluster, &scratch, &job);
+    assert_eq!(about(&cluster, &format!("logs {early}")).exits(0).stdout, sh("seq 300000").stdout);
+    wait_until("its instance", || about(&cluster, "service list --json").column("running") == [1]);
+    let service = about(&cluster, "service status web --json").json().remove(0);
+    assert_eq!((sleep.running(), &service["members"][0]["restarts"]), (1, &json!(0)), "{service}");
+}
+
+#[test]
+fn a_paused_leader_is_left_and_stands_by_when_it_wakes() {
+    let Some(etcd) = etcd(1, &[]) else { return };
+    let (cluster, scratch) = (elected(&etcd, 1, &format!("{LEASE} --agent-timeout 1h")), Scratch::new());
+    let job = gated_job(&cluster, &scratch);
+    // It has no timeout that would end its wait.
+    let attached = on(&cluster, "--cpus 9", &["true"]).start();
+    attached.process.wait_for_log("can't run on any agent");
+
+    cluster.master.signal(Signal::STOP);
+    scratch.create("go");
+    assert_each_ran_once(&cluster, &scratch, &job);
+    attached.finish().exits(125);
+    cluster.master.signal(Signal::CONT);
+    cluster.master.wait_for_log(&format!("stands by, and {} leads", cluster.standbys[0].logged("listen")));
+    assert_each_ran_once(&cluster, &scratch, &job);
+
+    // One that is stopped hands over.
+    cluster.standbys[0].signal(Signal::TERM);
+    cluster.master.wait_for_log("epoch=3");
+    on(&cluster, "", &["true"]).finish().exits(0);
+}
+
+#[test]
+fn while_etcd_is_away_work_goes_on_and_a_submit_says_why_it_fails() {
+    let Some(mut etcd) = etcd(3, &[]) else { return };
+    let (mut cluster, scratch) = (elected(&etcd, 1, ""), Scratch::new());
+    let job = gated_job(&cluster, &scratch);
+    etcd.members[0].signal(Signal::KILL);
+    let other = submitted(&cluster, "", &["true"]);
+
+    etcd.members[1].signal(Signal::KILL);
+    submit(&cluster, "", &["true"])
+        .finish()
+        .exits(125)
+        .says("etcd at http")
+        .says("more than half of etcd's members");
+    cluster.add_agent("b", &["--cpus", "1"]);
+    on(&cluster, "--count 10", &["true"]).finish().exits(0);
+    about(&cluster, &format!("explain {job}")).exits(0);
+    scratch.create("go");
+
+    [0, 1].into_iter().for_each(|member| etcd.restart(member));
+    assert_each_ran_once(&cluster, &scratch, &job);
+    about(&cluster, &format!("wait {other}")).exits(0);
+    assert_eq!(about(&cluster, "jobs --json").json().len(), 2);
+}
+
+#[test]
+fn a_framework_is_sent_to_the_leader_and_hears_no_loss_from_a_deposed_one() {
+    let Some(etcd) = etcd(1, &[]) else { return };
+    let (cluster, sleep) = (elected(&etcd, 1, &format!("{LEASE} --mesos 127.0.0.1:0")), Sleep::new());
+    let (standby, token) = (&cluster.standbys[0], cluster.load_access().token);
+    for (port, path) in [("mesos", "/api/v1/scheduler"), ("http", "/api/v1/jobs?limit=1")] {
+        let reply = Http::connect(&standby.logged(port)).ask(&format!("POST {path}"), &[], "{}");
+        let location = format!("//{}{path}", cluster.master.logged(port));
+        assert_eq!((reply.status, reply.header("Location")), (307, Some(&*location)));
+        assert_eq!(Http::connect(&standby.logged(port)).ask("GET /health", &[], "").status, 200);
+    }
+    let mut first = Scheduler::start(&cluster, json!({"failover_timeout": 3600}));
+    let offer = first.offer();
+    first.launch(&offer, &[script(&offer, "t", &format!("exec {sleep}"))], 3600.0);
+    assert_eq!(first.update()["state"], "TASK_RUNNING");
+
+    cluster.master.signal(Signal::STOP);
+    wait_for_lead(standby);
+    let mut second = Scheduler::subscribe(&standby.logged("mesos"), &token, json!({"id": first.id}));
+    second.send("RECONCILE", json!({"tasks": [{"task_id": {"value": "t"}}]}));
+    assert_eq!(second.update()["state"], "TASK_RUNNING");
+    cluster.master.signal(Signal::CONT);
+    while let Some(event) = first.events.event() {
+        assert!(!["UPDATE", "FAILURE"].contains(&event["type"].as_str().unwrap()), "{event}");
+    }
+    assert_eq!(sleep.running(), 1);
+}
+
+#[test]
+fn a_direct_run_and_sent_files_in_a_shared_library_outlast_a_leader() {
+    let Some(etcd) = etcd(1, &[]) else { return };
+    let scratch = Scratch::new();
+    let mut cluster = elected(&etcd, 1, &format!("{LEASE} --library-dir {}", scratch.file("library")));
+    std::fs::write(scratch.path("sent"), "hello\n").unwrap();
+    let job = submitted(&cluster, &format!("--on name=b --send {}", scratch.file("sent")), &["cat", "sent"]);
+    let script = format!("touch {}; {}", scratch.file("began"), scratch.gate("go"));
+    let direct = on(&cluster, "--direct --count 6 --shell", &[&script]).start();
+    scratch.wait_for("began");
+
+    cluster.master.signal(Signal::KILL);
+    wait_for_lead(&cluster.standbys[0]);
+    cluster.add_agent("b", &["--cpus", "1"]);
+    scratch.create("go");
+    direct.finish().exits(0);
+    assert_eq!(about(&cluster, &format!("logs {job} --follow")).exits(0).stdout, "hello\n");
+}

@@ -1,0 +1,231 @@
+//! A master that has a seat: it stands by, campaigns whenever nobody leads, and leads once it has won.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kaon_etcd::Error;
+use kaon_runtime::{Access, Bearings, Mailbox, Sender, ShardThread, StartError};
+use kaon_schema::message::Masters;
+
+use super::board::{Board, Notice, View};
+use super::janitor::Janitor;
+use super::keys::EtcdKeys;
+use super::lease::Lease;
+use super::standby::{self, News, Standby};
+use super::{Ending, EtcdConfig, Host, TICK, Term};
+use crate::ports::{Ports, Switch, Whereabouts};
+use crate::serve::write_access_files;
+use crate::store::FencedStore;
+use crate::stored::{Seat, Secrets};
+use crate::users::Users;
+use crate::{Config, Mail, Master, ServeError, Settings};
+
+/// How often a standby reads who has a token.
+const USERS_TICK: Duration = Duration::from_secs(5);
+
+pub(super) struct Candidate<'a> {
+    config: &'a Config,
+    etcd: &'a EtcdConfig,
+    host: &'a mut dyn Host,
+    board: Board,
+    lease: Lease,
+    secrets: Secrets,
+    seat: Seat,
+    whereabouts: Whereabouts,
+    notice: Notice,
+    switch: Switch,
+    standby: Sender<standby::Mail>,
+    /// The addresses in its access files.
+    listed: Option<Vec<String>>,
+}
+
+impl<'a> Candidate<'a> {
+    /// Opens its ports.
+    pub fn new(
+        config: &'a Config,
+        etcd: &'a EtcdConfig,
+        host: &'a mut dyn Host,
+        board: Board,
+        (secrets, seat): (Secrets, Seat),
+    ) -> Result<Self, ServeError> {
+        let (ports, whereabouts) = Ports::bind(config, &secrets)?;
+        let (standby, mailbox) = Mailbox::new().map_err(StartError::Thread)?;
+        ShardThread::spawn("standby".into(), None, mailbox, Standby::default())?.started()?;
+        let switch = Switch::with_standby(standby.clone());
+        ports.open(&switch)?;
+        let (notice, lease) = (Notice::of(&whereabouts), Lease::keep(etcd, etcd.lease)?);
+        Ok(Self {
+            config,
+            etcd,
+            host,
+            board,
+            lease,
+            secrets,
+            seat,
+            whereabouts,
+            notice,
+            switch,
+            standby,
+            listed: None,
+        })
+    }
+
+    pub fn serve(mut self) -> Result<Ending, ServeError> {
+        let ending = self.stand_by().and_then(|outcome| match outcome {
+            ControlFlow::Continue(view) => self.lead(view),
+            ControlFlow::Break(ending) => Ok(ending),
+        });
+        // The next then needn't wait for it to run out. A deposed leader's has, and its shards must not go on meanwhile.
+        if !matches!(ending, Ok(Ending::Deposed)) {
+            self.lease.give_up(&mut self.board);
+        }
+        ending
+    }
+
+    /// Goes on with the view in which it has won.
+    fn stand_by(&mut self) -> Result<ControlFlow<Ending, View>, ServeError> {
+        let (mut users_due, mut rows) = (Instant::now(), FencedStore::new(EtcdKeys::new(self.etcd)?, 0));
+        let mut last_news = None;
+        while !self.host.is_stopping() {
+            let Some(view) = self.look() else {
+                std::thread::sleep(TICK);
+                continue;
+            };
+            if !view.is_of(&self.seat) {
+                return Ok(ControlFlow::Break(Ending::Deposed));
+            }
+            if users_due <= Instant::now() {
+                let users = crate::store::users(&mut rows).unwrap_or_default();
+                self.standby.send_blocking(standby::Mail::Users(Users::new(&self.secrets.tokens, users)));
+                users_due = Instant::now() + USERS_TICK;
+            }
+            let (news, own) = (News::new(&view, &self.notice), self.lease.id());
+            if view.leader.as_ref().is_some_and(|&(_, lease)| Some(lease) == own) {
+                self.standby.send_blocking(standby::Mail::News(news));
+                return Ok(ControlFlow::Continue(view));
+            }
+            if last_news.replace(news.clone()).as_ref() != Some(&news) {
+                self.standby.send_blocking(standby::Mail::News(news.clone()));
+                self.list(&news.masters)?;
+                let Whereabouts { listen, http, .. } = self.whereabouts;
+                tracing::info!(%listen, %http, "master stands by, and {} leads", news.leader());
+            }
+            let campaign =
+                own.filter(|_| view.leader.is_none()).map(|it| self.board.campaign(&self.seat, it, &view));
+            if campaign.and_then(|outcome| self.board.note(outcome)).is_none() {
+                std::thread::sleep(TICK);
+            }
+        }
+        Ok(ControlFlow::Break(Ending::Stopped))
+    }
+
+    fn lead(&mut self, mut view: View) -> Result<Ending, ServeError> {
+        let epoch = view.epoch.unwrap_or_default();
+        let Some(master) = self.start(epoch)? else { return Ok(Ending::Deposed) };
+        // Its lookouts tell it of a successor even while it can't reach etcd.
+        let (bearings, mut janitor) = (Bearings::default(), Janitor::new(self.etcd.quota_bytes));
+        bearings.show(&self.secrets.tls.certificate, &self.secrets.tokens.agent);
+        let mut term = self.term(&view, &janitor);
+        self.publish(&term, &master, &bearings);
+        self.switch.turn_to(master.entrance(), self.config);
+        self.standby.send_blocking(standby::Mail::Retire(term.masters.clone()));
+        self.host.on_elected(&self.whereabouts.access.endpoint())?;
+        self.config.announce(epoch, &self.whereabouts);
+        while !self.host.is_stopping() {
+            let is_current = self.look().map(|newer| view = newer).is_some();
+            if view.epoch != Some(epoch)
+                || !view.is_of(&self.seat)
+                || bearings.epoch() > epoch
+                || master.is_deposed()
+            {
+                tracing::warn!(epoch, "another master has taken over");
+                return Ok(Ending::Deposed);
+            }
+            if is_current {
+                // Its lease ran out, and nobody has taken over.
+                let vacancy = self.lease.id().filter(|_| view.leader.is_none());
+                vacancy
+                    .map(|lease| self.board.reclaim(&self.seat, lease, epoch))
+                    .and_then(|it| self.board.note(it));
+                janitor.step(&mut self.board, &view);
+            }
+            let last = std::mem::replace(&mut term, self.term(&view, &janitor));
+            if last != term {
+                self.publish(&term, &master, &bearings);
+            }
+            if last.masters != term.masters {
+                let others = Vec::from_iter(term.masters.standbys.iter().map(|it| &*it.addresses[0]));
+                tracing::info!("the other masters are at [{}]", others.join(", "));
+            }
+            std::thread::sleep(TICK);
+        }
+        master.stop();
+        Ok(Ending::Stopped)
+    }
+
+    /// There is none if etcd went away meanwhile, or another took over.
+    fn start(&mut self, epoch: u32) -> Result<Option<Master>, ServeError> {
+        let (keys, mut for_output) = (EtcdKeys::new(self.etcd)?, EtcdKeys::new(self.etcd)?);
+        let was_interrupted = keys.was_interrupted.clone();
+        for_output.was_interrupted = was_interrupted.clone();
+        let mut store = FencedStore::new(keys, epoch);
+        let shelf = store.shelf(for_output);
+        let settings = Settings {
+            keep_output_bytes: self.config.keep_output_bytes.min(self.etcd.most_output_bytes()),
+            ..self.config.settings(epoch, &self.secrets.tokens, &self.whereabouts)
+        };
+        match store
+            .settle()
+            .map_err(ServeError::from)
+            .and_then(|()| self.config.start(settings, store, shelf))
+        {
+            Err(ServeError::Store(error)) if was_interrupted.get().is_some() => {
+                tracing::warn!("can't take over: {error}");
+                self.lease.give_up(&mut self.board);
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+
+    /// It is sure only of a lease that its key was seen to have.
+    fn term(&self, view: &View, janitor: &Janitor) -> Arc<Term> {
+        let masters = Masters { is_leader: true, ..view.masters(Some(&self.seat.id)) };
+        let sure_until = self.lease.sure_until(view.leader.as_ref().map(|&(_, lease)| lease));
+        Arc::new(Term { masters, sure_until, shortage: janitor.shortage() })
+    }
+
+    fn publish(&mut self, term: &Arc<Term>, master: &Master, bearings: &Bearings) {
+        let entrance = &master.entrance;
+        (0..entrance.0.shards()).for_each(|shard| entrance.tell(shard, Mail::term(term.clone())));
+        bearings.learn(&term.masters);
+        self.list(&term.masters).unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
+
+    /// With its own notice on the board.
+    fn look(&mut self) -> Option<View> {
+        let outcome = self.board.look().and_then(|mut view| -> Result<_, Error> {
+            if view.is_of(&self.seat) {
+                self.board.post(&self.seat, &self.notice, &mut view)?;
+            }
+            Ok(view)
+        });
+        self.board.note(outcome)
+    }
+
+    /// The files lead to no Unix socket, since the master on this host may not be the one to talk to.
+    fn list(&mut self, masters: &Masters) -> Result<(), ServeError> {
+        let standbys = masters.standbys.iter().flat_map(|it| &it.addresses);
+        let addresses = Vec::from_iter(masters.leader.iter().chain(standbys).cloned());
+        if self.listed.as_ref() != Some(&addresses) {
+            let access =
+                Access { masters: addresses.clone(), local_uid: None, ..self.whereabouts.access.clone() };
+            write_access_files(&self.config.state_dir, &access, &self.secrets.tokens)?;
+            if self.listed.replace(addresses).is_none() {
+                self.host.on_seated(&access.masters);
+            }
+        }
+        Ok(())
+    }
+}

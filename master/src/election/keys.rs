@@ -1,0 +1,130 @@
+//! The store's keyspace in etcd, under `PREFIX/store/`.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use kaon_etcd::{Client, Compare, Error, Op, Patience, Range, Txn};
+use kaon_runtime::StartError;
+
+use super::EtcdConfig;
+use crate::store::{Change, Fence, Keyspace, Limits, Page, StoreError};
+
+/// etcd's defaults are 128 operations and 1.5 MiB. The rest is for the fence, and for the prefix on every key.
+const LIMITS: Limits = Limits { changes: 127, bytes: 1 << 20 };
+/// etcd elects a leader of its own within this, so that no client hears of it.
+const PATIENCE: Patience = Patience { attempt: Duration::from_secs(2), total: Duration::from_secs(5) };
+
+pub(super) struct EtcdKeys {
+    client: Client,
+    name: String,
+    prefix: Vec<u8>,
+    fence_key: Vec<u8>,
+    /// What it reads as of, or 0 for the present.
+    pub revision: i64,
+    /// Set once a call has failed for no fault of the store's content.
+    pub was_interrupted: Arc<OnceLock<()>>,
+}
+
+impl EtcdKeys {
+    pub fn new(etcd: &EtcdConfig) -> Result<Self, StartError> {
+        Ok(Self {
+            client: Client::new(etcd.members.clone(), PATIENCE)?,
+            name: etcd.name(),
+            prefix: rows_prefix(&etcd.prefix),
+            fence_key: super::board::key(&etcd.prefix, "fence"),
+            revision: 0,
+            was_interrupted: Arc::default(),
+        })
+    }
+
+    fn key(&self, key: &[u8]) -> Vec<u8> {
+        [&self.prefix, key].concat()
+    }
+
+    fn fault(&self, error: &Error) -> StoreError {
+        if !matches!(error, Error::Refused(_)) {
+            self.was_interrupted.get_or_init(|| ());
+        }
+        StoreError::new(format!("{}: {error}", self.name)).with_cure(cure(error))
+    }
+}
+
+impl Keyspace for EtcdKeys {
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn limits(&self) -> Limits {
+        LIMITS
+    }
+
+    fn write(&mut self, fence: Fence, changes: &[Change]) -> Result<bool, StoreError> {
+        let op = |change: &Change| match change {
+            Change::Put(key, value) => Op::put(self.key(key), value.clone()),
+            Change::Delete(from, to) => Op::delete(self.key(from), self.key(to)),
+        };
+        let (key, fence) = (&self.fence_key, fence_bytes(fence));
+        let txn = Txn {
+            conditions: vec![Compare::below(key.clone(), fence.clone())],
+            then: changes.iter().map(op).chain([Op::put(key.clone(), fence.clone())]).collect(),
+            otherwise: vec![Op::get(key.clone())],
+        };
+        let answer = self.client.txn(&txn).map_err(|error| self.fault(&error))?;
+        // One that was sent again finds its own fence.
+        let is_made = answer.held || answer.value() == Some(&fence);
+        if !is_made {
+            self.was_interrupted.get_or_init(|| ());
+        }
+        Ok(is_made)
+    }
+
+    fn read(&mut self, from: &[u8], to: &[u8], most: usize, keys_only: bool) -> Result<Page, StoreError> {
+        let range = Range {
+            from: self.key(from),
+            to: self.key(to),
+            limit: most as i64,
+            revision: self.revision,
+            keys_only,
+        };
+        let rows = self.client.range(&range).map_err(|error| self.fault(&error))?.rows;
+        Ok(rows
+            .into_iter()
+            .filter_map(|row| Some((row.key.strip_prefix(&*self.prefix)?.to_vec(), row.value)))
+            .collect())
+    }
+}
+
+pub(super) fn rows_prefix(prefix: &str) -> Vec<u8> {
+    format!("{prefix}/store/").into()
+}
+
+/// Above every key under a prefix that ends in a slash.
+pub(super) fn end_of(prefix: &[u8]) -> Vec<u8> {
+    [&prefix[..prefix.len() - 1], &[b'/' + 1]].concat()
+}
+
+/// They sort as fences do.
+pub(super) fn fence_bytes(Fence { epoch, count }: Fence) -> Vec<u8> {
+    [&epoch.to_be_bytes()[..], &count.to_be_bytes()].concat()
+}
+
+pub(super) fn cure(error: &Error) -> &'static str {
+    // A member that takes a connection and then ends it, again and again, doesn't like how it was greeted.
+    const OF_TLS: [&str; 7] = ["ertificate", "alert", "closed", "reset", "pipe", "frame", "corrupt"];
+    match error {
+        Error::Away { cause, .. } if OF_TLS.iter().any(|word| cause.contains(word)) => {
+            "check whether etcd wants http or https, and --etcd-cacert, --etcd-cert and --etcd-key"
+        }
+        Error::Away { .. } => "see that more than half of etcd's members run, and that --etcd names them",
+        Error::Full => {
+            "raise etcd's --quota-backend-bytes or run `etcdctl defrag`, and then `etcdctl alarm disarm`"
+        }
+        Error::Refused(why) if why.contains("too many operations") || why.contains("too large") => {
+            "give etcd at least its default --max-txn-ops and --max-request-bytes"
+        }
+        Error::Refused(why) if ["auth", "permission", "user"].iter().any(|word| why.contains(word)) => {
+            "give --etcd-user and --etcd-password-file, of a user who may read and write under --etcd-prefix"
+        }
+        Error::Refused(_) => "check --etcd and --etcd-prefix, and see etcd's log",
+    }
+}

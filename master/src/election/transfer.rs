@@ -1,0 +1,204 @@
+//! Copies a cluster's state between etcd and a single master's directory, which is also the form of a backup.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use kaon_runtime::state::{self, FileFault};
+
+use super::board::{Board, PATIENCE};
+use super::keys::EtcdKeys;
+use super::lease::Lease;
+use super::{EtcdConfig, TICK};
+use crate::ServeError;
+use crate::store::rows::Kind;
+use crate::store::{Change, DirectoryShelf, FencedStore, RedbStore, RowShelf, Shelf, Store, StoreError};
+use crate::stored::{self, Seat, Stored};
+
+/// What is copied at a time. It is one of etcd's transactions.
+const BATCH_ROWS: usize = 120;
+const BATCH_BYTES: usize = 768 << 10;
+/// How long history is held for a backup that has died.
+const BACKUP_LEASE: Duration = Duration::from_secs(30);
+/// How long a backup waits for a moment between two commits.
+const BACKUP_PATIENCE: Duration = Duration::from_secs(60);
+
+/// What was copied.
+#[derive(Default)]
+#[allow(missing_docs)]
+pub struct Moved {
+    /// Of jobs, services and tokens.
+    pub row_bytes: u64,
+    pub output_bytes: u64,
+    /// The oldest, for which there was no room.
+    pub output_bytes_left: u64,
+}
+
+/// Copies a single master's state into an etcd that has no cluster. The directory keeps it.
+pub fn import(dir: &Path, etcd: &EtcdConfig) -> Result<Moved, ServeError> {
+    let no_state = || {
+        let cure = "name the --state-dir of a single master, or what `kaon etcd backup` made";
+        unfit(format!("{} has no {}", dir.display(), stored::FILE), cure)
+    };
+    let Stored { epoch, secrets } = Stored::read(dir)?.ok_or_else(no_state)?;
+    let _lock = state::lock(dir, stored::LOCK_FILE).map_err(|error| match error.cause {
+        FileFault::Locked => {
+            unfit(format!("a master is running on {}", dir.display()), "stop it first; its tasks go on")
+        }
+        _ => error.into(),
+    })?;
+    if Seat::read(dir)?.is_some() {
+        let cause =
+            format!("{} has been used with etcd since, so its own state is out of date", dir.display());
+        return Err(unfit(cause, "import a backup, or delete its seat.toml to go back to that state"));
+    }
+    let mut source = RedbStore::open(&dir.join(stored::STORE_FILE), false)?;
+    let (mut board, mut bytes) = (Board::new(etcd)?, 0);
+    source.scan(&[], &[u8::MAX], &mut |key, value| {
+        bytes += (key.len() + value.len()) as u64;
+        Ok(true)
+    })?;
+    if bytes > etcd.quota_bytes / 2 {
+        let cause = format!("its jobs take {} MiB, which is over half of etcd's quota", bytes >> 20);
+        return Err(unfit(
+            cause,
+            "`kaon forget` some, or raise etcd's --quota-backend-bytes and give --etcd-quota",
+        ));
+    }
+    let view = board.look().map_err(|error| etcd.failure(&error))?;
+    let epoch = epoch.max(crate::store::last_epoch(&mut source)?).max(view.epoch.map_or(0, |it| it + 1));
+    let check_free = |is_free: Result<bool, _>| match is_free.map_err(|error| etcd.failure(&error))? {
+        true => Ok(()),
+        false => Err(unfit(
+            format!("{} has a cluster under {} already", etcd.name(), etcd.prefix),
+            "give another --etcd-prefix, or stop its masters and delete its keys with `etcdctl del --prefix`",
+        )),
+    };
+    check_free(board.begin_import(&view, epoch))?;
+    let mut target = FencedStore::new(EtcdKeys::new(etcd)?, epoch);
+    let row_bytes = copy_rows(&mut source, &mut target).map_err(cut_short)?;
+    let mut output = DirectoryShelf(dir.join(stored::OUTPUT_DIR));
+    let moved =
+        copy_output(&mut output, &mut RowShelf::new(target), etcd.most_output_bytes()).map_err(cut_short)?;
+    check_free(board.end_import(&secrets, epoch))?;
+    Ok(Moved { row_bytes, ..moved })
+}
+
+/// Makes a new directory of what etcd has at one moment. The cluster goes on meanwhile.
+pub fn back_up(dir: &Path, etcd: &EtcdConfig) -> Result<Moved, ServeError> {
+    if dir.symlink_metadata().is_ok() {
+        return Err(unfit(format!("{} exists", dir.display()), "name a new directory"));
+    }
+    let (mut board, lease) = (Board::new(etcd)?, Lease::keep(etcd, BACKUP_LEASE)?);
+    let backup =
+        snapshot(etcd, &mut board, &lease).and_then(|(stored, store)| write_backup(dir, &stored, store));
+    lease.give_up(&mut board);
+    backup
+}
+
+fn snapshot(
+    etcd: &EtcdConfig,
+    board: &mut Board,
+    lease: &Lease,
+) -> Result<(Stored, FencedStore<EtcdKeys>), ServeError> {
+    let (began, mut is_held) = (Instant::now(), false);
+    loop {
+        let view = board.look().map_err(|error| etcd.failure(&error))?;
+        let Some((secrets, epoch)) = view.secrets.zip(view.epoch) else {
+            return Err(unfit(
+                format!("{} has no cluster under {}", etcd.name(), etcd.prefix),
+                "check --etcd and --etcd-prefix",
+            ));
+        };
+        // An etcd that is full grants no lease. Its history then stays as it is, and a backup is most needed.
+        if is_held || began.elapsed() > PATIENCE.total {
+            let mut keys = EtcdKeys::new(etcd)?;
+            keys.revision = view.revision;
+            let mut store = FencedStore::new(keys, epoch);
+            if !store.is_midway().map_err(cut_short)? {
+                return Ok((Stored { epoch, secrets }, store));
+            } else if began.elapsed() > BACKUP_PATIENCE {
+                return Err(ServeError::Etcd(
+                    "a large commit is unfinished".into(),
+                    "start a master, which finishes it",
+                ));
+            }
+        }
+        match lease.id().filter(|_| !is_held) {
+            Some(lease) => is_held = board.hold_history(lease).is_ok(),
+            None => std::thread::sleep(TICK / 10),
+        }
+    }
+}
+
+/// It gets its name only once it is whole.
+fn write_backup(dir: &Path, stored: &Stored, mut source: FencedStore<EtcdKeys>) -> Result<Moved, ServeError> {
+    let parent = dir.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let cant_write = |error| {
+        unfit(
+            format!("can't make {}: {error}", dir.display()),
+            "name a new directory in one that you may write",
+        )
+    };
+    let draft = tempfile::Builder::new()
+        .prefix(".kaon-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir_in(parent);
+    let draft = draft.map_err(cant_write)?;
+    let copy = || {
+        let row_bytes =
+            copy_rows(&mut source, &mut RedbStore::open(&draft.path().join(stored::STORE_FILE), true)?)?;
+        let mut output = DirectoryShelf(draft.path().join(stored::OUTPUT_DIR));
+        // That makes its directory.
+        output.list()?;
+        Ok(Moved { row_bytes, ..copy_output(&mut RowShelf::new(source), &mut output, u64::MAX)? })
+    };
+    let moved = copy().map_err(cut_short)?;
+    stored.write(draft.path())?;
+    fs::rename(draft.path(), dir).and_then(|()| File::open(parent)?.sync_all()).map_err(cant_write)?;
+    Ok(moved)
+}
+
+fn copy_rows(source: &mut dyn Store, target: &mut dyn Store) -> Result<u64, StoreError> {
+    let (mut batch, mut bytes, mut total) = (Vec::new(), 0, 0);
+    source.scan(&[], &Kind::Piece.key(&[]), &mut |key, value| {
+        if batch.len() == BATCH_ROWS || bytes + value.len() > BATCH_BYTES {
+            target.commit(&std::mem::take(&mut batch))?;
+            bytes = 0;
+        }
+        (bytes, total) = (bytes + value.len(), total + value.len() as u64);
+        batch.push(Change::Put(key.into(), value.into()));
+        Ok(true)
+    })?;
+    target.commit(&batch).map(|()| total)
+}
+
+/// The newest segments that fit.
+fn copy_output(source: &mut dyn Shelf, target: &mut dyn Shelf, most_bytes: u64) -> Result<Moved, StoreError> {
+    let (mut segments, mut moved) = (source.list()?, Moved::default());
+    segments.sort_unstable();
+    for (segment, size) in segments.into_iter().rev() {
+        if moved.output_bytes_left > 0 || size > most_bytes - moved.output_bytes {
+            moved.output_bytes_left += size;
+            continue;
+        }
+        for offset in (0..size).step_by(BATCH_BYTES) {
+            target.write(
+                segment,
+                offset,
+                &source.read(segment, offset, BATCH_BYTES.min((size - offset) as usize))?,
+            )?;
+        }
+        moved.output_bytes += size;
+    }
+    Ok(moved)
+}
+
+fn unfit(cause: String, cure: &str) -> ServeError {
+    ServeError::Unfit(cause, cure.into())
+}
+
+fn cut_short(error: StoreError) -> ServeError {
+    ServeError::Etcd(format!("the copy was cut short, and can be made again: {error}"), error.cure)
+}

@@ -1,0 +1,214 @@
+//! A store on a shared [`Keyspace`], such as etcd's, whose transactions are small and may arrive late.
+//!
+//! Every transaction raises a [`Fence`], and is refused if that is higher already. So nothing that a deposed leader
+//! sends takes effect, and neither does a request that timed out and was overtaken.
+//!
+//! A commit that needs several transactions first stores them as an **intent**. The transaction that marks the intent
+//! as whole decides the commit. Whoever writes next, this master or another, finishes it.
+//!
+//! | Key | Value |
+//! |---|---|
+//! | `r` and a row's key | [`WHOLE`] and the row, or [`HEAD`], the number of further pieces and the first |
+//! | The same, 255 and a number | [`PIECE`] and that piece |
+//! | `i` | Nothing. The intent is whole |
+//! | `i` and a number | One of its transactions |
+
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use self::plan::{HEAD, PIECE, WHOLE, piece_key, row_key};
+use super::{Change, RowShelf, Store, StoreError, Visitor};
+
+const INTENT: u8 = b'i';
+/// A scan asks for this many rows at first, since most want only one, and then for about this many bytes at a time.
+const FIRST_PAGE_ROWS: usize = 4;
+const MOST_PAGE_ROWS: usize = 4096;
+const PAGE_BYTES: usize = 4 << 20;
+
+/// What orders all writes: the leader's epoch, and a count of its transactions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs)]
+pub struct Fence {
+    pub epoch: u32,
+    pub count: u64,
+}
+
+/// What one transaction may hold.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// At least 3.
+    pub changes: usize,
+    /// Of keys and values, and at least 1024. It may be passed by a few bytes for each change.
+    pub bytes: usize,
+}
+
+/// Keys and their values, in order.
+pub type Page = Vec<(Vec<u8>, Vec<u8>)>;
+
+/// Ordered keys that several masters can reach.
+pub trait Keyspace: Send {
+    /// What to call it in an error.
+    fn name(&self) -> String;
+
+    /// Those of its transactions.
+    fn limits(&self) -> Limits;
+
+    /// Makes changes of which none overlaps another, and sets the fence, all at once. Returns false, and does nothing,
+    /// if the fence is higher. After an error, it may happen at any later time.
+    fn write(&mut self, fence: Fence, changes: &[Change]) -> Result<bool, StoreError>;
+
+    /// The first `most` keys from `from`, and below `to`.
+    fn read(&mut self, from: &[u8], to: &[u8], most: usize, keys_only: bool) -> Result<Page, StoreError>;
+}
+
+/// A [`Store`] for the leader of one epoch.
+pub struct FencedStore<K> {
+    keys: K,
+    /// Its shelf has the same.
+    writer: Arc<Mutex<Writer>>,
+}
+
+struct Writer {
+    fence: Fence,
+    /// Whether it is known that there is no intent, and that no write is on its way.
+    is_settled: bool,
+    is_taken: bool,
+}
+
+impl<K: Keyspace> FencedStore<K> {
+    /// It touches nothing yet. Until it is [settled](Self::settle), a scan may see part of a commit.
+    pub fn new(keys: K, epoch: u32) -> Self {
+        let writer = Writer { fence: Fence { epoch, count: 0 }, is_settled: false, is_taken: false };
+        Self { keys, writer: Arc::new(Mutex::new(writer)) }
+    }
+
+    /// A shelf in it, for the same thread. That needs a way in of its own, since it is read during a scan.
+    pub fn shelf(&self, keys: K) -> RowShelf<Self> {
+        RowShelf::new(Self { keys, writer: self.writer.clone() })
+    }
+
+    /// Shuts out every earlier write, and finishes the commit that one has decided.
+    pub fn settle(&mut self) -> Result<(), StoreError> {
+        if !self.writer().is_settled {
+            self.write(&[])?;
+            for changes in self.intent()? {
+                self.write(&changes)?;
+            }
+            self.write(&[end_of_intent()])?;
+            self.writer().is_settled = true;
+        }
+        Ok(())
+    }
+
+    /// Whether a scan could see part of a commit.
+    pub(crate) fn is_midway(&mut self) -> Result<bool, StoreError> {
+        self.keys.read(&[INTENT], &[INTENT, 0], 1, true).map(|marks| !marks.is_empty())
+    }
+
+    /// The transactions of a commit that is decided, and may not be finished.
+    fn intent(&mut self) -> Result<Vec<Vec<Change>>, StoreError> {
+        let mut transactions = Vec::new();
+        if self.is_midway()? {
+            self.pages(vec![INTENT, 0], &[INTENT + 1], false, |keys, _, value| {
+                let damaged = |_| StoreError::new(format!("{} is damaged, in its last commit", keys.name()));
+                transactions.push(postcard::from_bytes(value).map_err(damaged)?);
+                Ok(true)
+            })?;
+        }
+        Ok(transactions)
+    }
+
+    fn write(&mut self, changes: &[Change]) -> Result<(), StoreError> {
+        let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        writer.fence.count += 1;
+        writer.is_taken = writer.is_taken || !self.keys.write(writer.fence, changes)?;
+        if writer.is_taken {
+            Err(StoreError::new(format!("{} has another leader", self.name())))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn writer(&self) -> MutexGuard<'_, Writer> {
+        self.writer.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn pages(
+        &mut self,
+        mut from: Vec<u8>,
+        to: &[u8],
+        keys_only: bool,
+        mut visit: impl FnMut(&mut K, &[u8], &[u8]) -> Result<bool, StoreError>,
+    ) -> Result<(), StoreError> {
+        let mut most = FIRST_PAGE_ROWS;
+        loop {
+            let page = self.keys.read(&from, to, most, keys_only)?;
+            for (key, value) in &page {
+                if !visit(&mut self.keys, key, value)? {
+                    return Ok(());
+                }
+            }
+            let Some((last, _)) = page.last().filter(|_| page.len() == most) else { return Ok(()) };
+            let bytes: usize = page.iter().map(|(key, value)| key.len() + value.len()).sum();
+            from = [last, &[0][..]].concat();
+            most = (most * PAGE_BYTES / bytes).clamp(1, MOST_PAGE_ROWS.min(most * 8));
+        }
+    }
+}
+
+impl<K: Keyspace> Store for FencedStore<K> {
+    fn name(&self) -> String {
+        self.keys.name()
+    }
+
+    fn commit(&mut self, changes: &[Change]) -> Result<(), StoreError> {
+        self.settle()?;
+        self.writer().is_settled = false;
+        let mut transactions = plan::transactions(changes, self.keys.limits());
+        if let [first, rest @ ..] = &mut transactions[..]
+            && !rest.is_empty()
+        {
+            for (number, changes) in (0u32..).zip(&*rest) {
+                let value = postcard::to_stdvec(changes).expect("changes are plain data");
+                self.write(&[Change::Put([&[INTENT][..], &number.to_be_bytes()].concat(), value)])?;
+            }
+            first.push(Change::Put(vec![INTENT], Vec::new()));
+            rest[rest.len() - 1].push(end_of_intent());
+        }
+        transactions.iter().try_for_each(|changes| self.write(changes))?;
+        self.writer().is_settled = true;
+        Ok(())
+    }
+
+    fn scan(&mut self, from: &[u8], to: &[u8], visit: Visitor<'_>) -> Result<(), StoreError> {
+        self.pages(row_key(from), &row_key(to), false, |keys, key, value| match value {
+            [WHOLE, row @ ..] => visit(&key[1..], row),
+            [PIECE, ..] => Ok(true),
+            [HEAD, a, b, c, d, first @ ..] => {
+                let (count, mut row) = (u32::from_be_bytes([*a, *b, *c, *d]), first.to_vec());
+                // A piece that is missing shows in the row's checksum.
+                let pieces = keys.read(&piece_key(key, 0), &piece_key(key, count), count as usize, false)?;
+                pieces.iter().for_each(|(_, piece)| row.extend(piece.get(1..).unwrap_or_default()));
+                visit(&key[1..], &row)
+            }
+            _ => Err(StoreError::new(format!("{} is damaged, at the start of a row", keys.name()))),
+        })
+    }
+
+    fn scan_keys(&mut self, from: &[u8], to: &[u8], visit: Visitor<'_>) -> Result<(), StoreError> {
+        self.pages(row_key(from), &row_key(to), true, |_, key, _| {
+            if plan::is_piece_key(key) { Ok(true) } else { visit(&key[1..], &[]) }
+        })
+    }
+
+    fn is_taken(&self) -> bool {
+        self.writer().is_taken
+    }
+}
+
+fn end_of_intent() -> Change {
+    Change::Delete(vec![INTENT], vec![INTENT + 1])
+}
