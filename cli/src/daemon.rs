@@ -114,8 +114,8 @@ impl Daemon {
         self.signals.pending().next().inspect(|_| say_stopping()).is_some()
     }
 
-    /// Replaces the process by the same command, under the same id. Every thread and connection ends.
-    pub fn start_anew(mut self) -> Result<u8, Failure> {
+    /// Replaces the process by the same command, under the same id and with one more variable. Every thread and connection ends.
+    pub fn start_anew(mut self, variable: &str, value: &str) -> Result<u8, Failure> {
         if self.is_stopping() {
             return Ok(status::SUCCESS);
         }
@@ -124,8 +124,11 @@ impl Daemon {
         let program =
             std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
         let mut words = std::env::args_os();
-        let error =
-            std::process::Command::new(program).arg0(words.next().unwrap_or_default()).args(words).exec();
+        let error = std::process::Command::new(program)
+            .arg0(words.next().unwrap_or_default())
+            .args(words)
+            .env(variable, value)
+            .exec();
         Err(Failure::cluster(format!("can't start anew: {error}")))
     }
 }

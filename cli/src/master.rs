@@ -14,6 +14,9 @@ use crate::daemon::{Common, Daemon, address, advertised_address, common};
 use crate::failure::{Failure, status};
 use crate::{etcd, values};
 
+/// Tells a master that has started anew which ports it had, so that a port of 0 is not picked again.
+const LAST_PORTS: &str = "KAON_LAST_PORTS";
+
 #[derive(Bpaf)]
 pub struct Args {
     /// Where agents and clients connect; port 0 picks a free one
@@ -107,22 +110,29 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
     let config = Config {
         library_dir: library_dir.unwrap_or(state_dir.clone()),
         state_dir,
-        listen,
+        listen: with_last_port(listen, 0),
         advertise,
-        http,
+        http: with_last_port(http, 1),
         http_insecure,
         handler,
         cores,
         agent_timeout,
         keep_jobs,
         keep_output_bytes: keep_output,
-        mesos: mesos.map(|listen| MesosConfig { listen, anonymous_as, pages: kaon_web::mesos::pages }),
+        mesos: mesos.map(|listen| MesosConfig {
+            listen: with_last_port(listen, 2),
+            anonymous_as,
+            pages: kaon_web::mesos::pages,
+        }),
     };
-    let mut process = Process { daemon: &mut daemon, visits, state_dir: &config.state_dir };
+    let mut process = Process { daemon: &mut daemon, visits, state_dir: &config.state_dir, ports: [0; 3] };
     if let Some(etcd) = etcd {
         return match kaon_master::serve_elected(&config, &etcd, &mut process).map_err(failure)? {
             Ending::Stopped => Ok(status::SUCCESS),
-            Ending::Deposed => daemon.start_anew(),
+            Ending::Deposed => {
+                let ports = process.ports.map(|port| port.to_string()).join(",");
+                daemon.start_anew(LAST_PORTS, &ports)
+            }
         };
     }
     let serving = kaon_master::serve(&config).map_err(failure)?;
@@ -131,6 +141,13 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
     daemon.wait(|| {});
     serving.stop();
     Ok(status::SUCCESS)
+}
+
+fn with_last_port(address: String, which: usize) -> String {
+    let ports = std::env::var(LAST_PORTS).unwrap_or_default();
+    let last =
+        address.strip_suffix(":0").zip(ports.split(',').nth(which).and_then(|port| port.parse::<u16>().ok()));
+    last.map(|(host, port)| format!("{host}:{port}")).unwrap_or(address)
 }
 
 pub fn failure(error: ServeError) -> Failure {
@@ -144,6 +161,7 @@ struct Process<'a> {
     daemon: &'a mut Daemon,
     visits: Visits,
     state_dir: &'a Path,
+    ports: [u16; 3],
 }
 
 impl Host for Process<'_> {
@@ -151,7 +169,8 @@ impl Host for Process<'_> {
         self.daemon.is_stopping()
     }
 
-    fn on_seated(&mut self, addresses: &[String]) {
+    fn on_seated(&mut self, addresses: &[String], ports: [u16; 3]) {
+        self.ports = ports;
         say_how_to_join(addresses, self.state_dir);
         self.daemon.say_ready();
     }

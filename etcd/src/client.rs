@@ -134,6 +134,8 @@ impl Client {
                 | Code::Unknown
                 | Code::Internal => {}
                 Code::ResourceExhausted if cause.contains("too many requests") => {}
+                // Another member may be whole.
+                _ if cause.contains("learner") || status.code() == Code::DataLoss => {}
                 _ => return Err(Error::Refused(cause)),
             }
             let url = self.members.endpoints[self.at].0.clone();

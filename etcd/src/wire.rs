@@ -122,6 +122,7 @@ pub struct Compare {
 
 impl Compare {
     const EQUAL: i32 = 0;
+    const GREATER: i32 = 1;
     const LESS: i32 = 2;
     const CREATION: i32 = 1;
     const VALUE: i32 = 3;
@@ -129,6 +130,11 @@ impl Compare {
     /// There is no such key.
     pub fn absent(key: Vec<u8>) -> Self {
         Self { relation: Self::EQUAL, target: Self::CREATION, key, created_at: Some(0), value: None }
+    }
+
+    /// There is such a key, and its bytes sort after these.
+    pub fn above(key: Vec<u8>, value: Vec<u8>) -> Self {
+        Self { relation: Self::GREATER, ..Self::below(key, value) }
     }
 
     /// There is such a key, and its bytes sort before these.

@@ -28,8 +28,8 @@ use crate::store::{Order, Reply};
 use crate::users::{OUTDATED, User, Users, least_right};
 
 const AGENTS_PER_FRAME: usize = 1000;
-/// A leader that has been replaced finds out within this time.
-const HUSH_TIME: Duration = Duration::from_secs(2);
+/// A leader that has been replaced finds out within this time, even if it waits for etcd meanwhile.
+const HUSH_TIME: Duration = Duration::from_secs(5);
 
 /// What other threads tell a shard.
 pub struct Mail(Letter);
@@ -267,7 +267,7 @@ impl MasterShard {
     fn unlink_agent(&mut self, agent: AgentId, why: String, io: &mut Io) {
         // The agent may have gone over to a new leader, and its tasks are then not lost at all.
         if self.term.as_ref().is_some_and(|term| term.sure_until <= io.now()) {
-            self.hushed_until.get_or_insert(io.now() + HUSH_TIME);
+            self.hushed_until = Some(io.now() + HUSH_TIME);
         }
         self.membership.remove(agent);
         self.jobs.on_agent_lost(agent, io.now());

@@ -66,6 +66,8 @@ pub(crate) struct Seat {
     pub id: String,
     /// The [fingerprint](Secrets::fingerprint) of its cluster.
     pub cluster: String,
+    /// The highest that it has seen. An etcd that was restored has a lower one, which agents would refuse.
+    pub epoch: u32,
 }
 
 impl Seat {
@@ -74,10 +76,14 @@ impl Seat {
     }
 
     pub fn take(dir: &Path, secrets: &Secrets) -> Result<Self, FileError> {
-        let seat = Self { id: tls::hex(&tls::random::<8>()), cluster: secrets.fingerprint() };
+        let seat = Self { id: tls::hex(&tls::random::<8>()), cluster: secrets.fingerprint(), epoch: 0 };
+        seat.write(dir).map(|()| seat)
+    }
+
+    pub fn write(&self, dir: &Path) -> Result<(), FileError> {
         let comment =
             "This master's seat in a cluster whose state is in etcd. Never copy this file to another master.";
-        state::write(&dir.join(SEAT_FILE), comment, &seat).map(|()| seat)
+        state::write(&dir.join(SEAT_FILE), comment, self)
     }
 }
 

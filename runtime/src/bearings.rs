@@ -33,14 +33,13 @@ impl Leadership {
         }
     }
 
-    /// Given what a daemon's welcome said, whether to obey it. A single master has no epoch to show, and no rival.
+    /// Given what a daemon's welcome said, whether to obey it. A single master shows no epoch, and gives way to any that does.
     pub fn admit(&mut self, masters: Option<&Masters>) -> Result<(), LinkError> {
-        let Some(masters) = masters else { return Ok(()) };
-        self.learn(masters);
-        match masters.is_leader {
-            false => Err(LinkError::StandsBy),
-            true if masters.epoch < self.0.epoch => Err(LinkError::Deposed(masters.epoch, self.0.epoch)),
-            true => Ok(()),
+        masters.inspect(|masters| self.learn(masters));
+        match masters.map_or((0, true), |it| (it.epoch, it.is_leader)) {
+            (_, false) => Err(LinkError::StandsBy),
+            (epoch, true) if epoch < self.0.epoch => Err(LinkError::Deposed(self.0.epoch)),
+            _ => Ok(()),
         }
     }
 }
@@ -78,14 +77,19 @@ impl Bearings {
     pub fn dial(&self, endpoint: &Endpoint, shard: u32, token: &str) -> Result<Link, DialError> {
         self.show(&endpoint.certificate, token);
         let attempt = |addresses| {
-            dial_first(&Endpoint { addresses, ..endpoint.clone() }, shard, token, |link| self.admit(link))
+            // The master on this host may be one that hangs.
+            let socket = if self.epoch() == 0 { endpoint.socket.clone() } else { String::new() };
+            dial_first(&Endpoint { addresses, socket, ..endpoint.clone() }, shard, token, |link| {
+                self.admit(link)
+            })
         };
-        let (tried, standby) = self.worth_trying(endpoint);
-        let mut link = attempt(tried.clone()).or_else(|error| {
-            let mut named = self.known().leadership.0.leader.clone();
-            named.retain(|address| !tried.contains(address));
+        let (addresses, standby) = self.worth_trying(endpoint);
+        let mut link = attempt(addresses).or_else(|error| {
+            let named = self.known().leadership.0.leader.clone();
             match standby {
-                _ if !named.is_empty() => attempt(named),
+                _ if error.is_election() && !named.is_empty() && !named.contains(&error.address) => {
+                    attempt(named).map_err(|second| if second.is_refusal() { second } else { error })
+                }
                 Some(address) if !error.is_refusal() => {
                     Err(DialError { address, cause: LinkError::StandsBy })
                 }
@@ -148,15 +152,16 @@ impl Bearings {
         all
     }
 
-    /// A standby that has a lookout is left out, and named: it will speak up, and needs no crowd of dialers.
+    /// Once a lookout is connected, whose standby is then named, the standbys are left to the lookouts. They need no
+    /// crowd of dialers, and one of them may be a deposed leader that hangs.
     fn worth_trying(&self, endpoint: &Endpoint) -> (Vec<String>, Option<String>) {
-        let (all, known) = (self.addresses(endpoint), self.known());
-        let is_watched = |address: &String| {
-            !known.leadership.0.leader.contains(address)
-                && known.lookouts.iter().any(|(its, &is_connected)| is_connected && its.contains(address))
-        };
-        let (watched, others): (Vec<_>, _) = all.into_iter().partition(is_watched);
-        (others, watched.into_iter().next())
+        let (mut addresses, known) = (self.addresses(endpoint), self.known());
+        let standby =
+            known.lookouts.iter().find(|&(_, &is_connected)| is_connected).and_then(|(its, _)| its.first());
+        let standbys = &known.leadership.0.standbys;
+        addresses
+            .retain(|address| standby.is_none() || standbys.iter().all(|it| !it.addresses.contains(address)));
+        (addresses, standby.cloned())
     }
 
     fn admit(&self, link: &Link) -> Result<(), LinkError> {
@@ -220,7 +225,7 @@ mod tests {
         let mut leadership = Leadership::default();
         assert!(leadership.admit(Some(&word(3, true))).is_ok());
         assert!(matches!(leadership.admit(Some(&word(4, false))), Err(LinkError::StandsBy)));
-        assert!(matches!(leadership.admit(Some(&word(3, true))), Err(LinkError::Deposed(3, 4))));
-        assert!(leadership.admit(Some(&word(4, true))).is_ok() && leadership.admit(None).is_ok());
+        assert!(matches!(leadership.admit(Some(&word(3, true))), Err(LinkError::Deposed(4))));
+        assert!(leadership.admit(Some(&word(4, true))).is_ok() && leadership.admit(None).is_err());
     }
 }

@@ -13,7 +13,7 @@ use rustix::net::sockopt;
 
 use crate::race::Race;
 use crate::wire::Wire;
-use crate::{Leadership, Link, LinkError, tls};
+use crate::{Link, LinkError, tls};
 
 /// How long either side waits for each step of opening a connection.
 pub const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -41,14 +41,14 @@ impl DialError {
     }
 }
 
-/// Connects to a shard of a daemon, and shows the token. Names are resolved here, once. Whoever dials a cluster again
-/// and again does so through [`Bearings`](crate::Bearings).
+/// Connects to a shard of a daemon, and shows the token. Names are resolved here, once. Masters, of which there may be
+/// several, are dialed through [`Bearings`](crate::Bearings).
 pub fn dial(endpoint: &Endpoint, shard: u32, token: &str) -> Result<Link, DialError> {
-    let mut leadership = Leadership::default();
-    dial_first(endpoint, shard, token, |link| leadership.admit(link.masters.as_deref()))
+    dial_first(endpoint, shard, token, |_| Ok(()))
 }
 
-/// The same, to the first daemon that `judge` takes.
+/// The same, to the first daemon that `judge` takes. A standby that knows who leads ends the search, so that a leader
+/// which hangs isn't waited for.
 pub(crate) fn dial_first(
     endpoint: &Endpoint,
     shard: u32,
@@ -56,25 +56,24 @@ pub(crate) fn dial_first(
     mut judge: impl FnMut(&Link) -> Result<(), LinkError>,
 ) -> Result<Link, DialError> {
     let (preamble, mut failures) = (Preamble { shard }.to_bytes(), Vec::new());
-    let mut greet = |link: Link| link.greet(token).and_then(|link| judge(&link).map(|()| link));
-    if let Some(link) = open_local(endpoint, &preamble) {
-        let address = link.peer().to_owned();
-        match greet(link) {
-            Err(cause @ (LinkError::StandsBy | LinkError::Deposed(..))) => {
-                failures.push((0, DialError { address, cause }))
-            }
-            other => return other.map_err(|cause| DialError { address, cause }),
-        }
-    }
     let open =
         |place: usize, socket| open_tls(socket, &endpoint.addresses[place], &endpoint.certificate, &preamble);
+    let local = open_local(endpoint, &preamble).map(|link| (None, Ok(link)));
+    let remote = Race::new(&endpoint.addresses, &open).map(|(place, opened)| (Some(place), opened));
     // Only one address at a time is greeted, since a lease's secret works once.
-    for (place, opened) in Race::new(&endpoint.addresses, &open) {
-        match opened.and_then(&mut greet) {
-            Ok(link) => return Ok(link),
-            Err(cause) => {
-                failures.push((place, DialError { address: endpoint.addresses[place].clone(), cause }))
-            }
+    for (place, opened) in local.into_iter().chain(remote) {
+        let address = endpoint.addresses.get(place.unwrap_or(0)).map_or(THIS_HOST, String::as_str).into();
+        let (cause, is_final) = match opened
+            .and_then(|link| link.greet(token))
+            .map(|link| (judge(&link), link))
+        {
+            Ok((Ok(()), link)) => return Ok(link),
+            Ok((Err(cause), link)) => (cause, link.masters.is_some_and(|it| !it.is_leader && it.epoch > 0)),
+            Err(cause) => (cause, place.is_none()),
+        };
+        failures.push((place, DialError { address, cause }));
+        if is_final {
+            break;
         }
     }
     let nearest =

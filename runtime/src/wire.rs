@@ -22,12 +22,12 @@ pub enum LinkError {
     /// This side ended it, and told the peer this.
     #[error("{0}")]
     Dropped(String),
-    #[error("it stands by, and no master leads")]
+    #[error("it stands by, and no leader answers")]
     StandsBy,
     #[error(
-        "it leads in epoch {0}, and epoch {1} has begun; if the cluster was restored from a backup, restart this process"
+        "a later leader, of epoch {0}, has replaced it; if the cluster was restored from a backup, restart this process"
     )]
-    Deposed(u32, u32),
+    Deposed(u32),
     #[error("its certificate is not the one in the access file")]
     UnknownCertificate,
     #[error("TLS failed: {0}")]

@@ -285,7 +285,11 @@ impl Detached {
                 }
                 for conn in self.records.on_failed(writes, error.clone(), now) {
                     self.submissions.abandon(conn, &mut self.records);
-                    self.desk.answer(conn, Err::<Message, _>(cant_write(&error)));
+                    let mut denied = cant_write(&error);
+                    if error.is_passing {
+                        denied.message += "\n  the request may yet take effect, so look before you repeat it";
+                    }
+                    self.desk.answer(conn, Err::<Message, _>(denied));
                 }
                 self.feeds.fresh_templates.retain(|job, _| self.records.jobs.contains_key(job));
             }
@@ -315,7 +319,9 @@ impl Detached {
         }
         self.feeds.feed(&mut self.records, jobs, roster, (now, now_us));
         let is_unready = |feed: &feeds::Feed| {
-            feed.claim.is_none() && feed.fault.is_none() && feed.expected.unaccounted > 0
+            feed.claim.is_none()
+                && feed.fault.as_ref().is_none_or(|it| it.is_passing)
+                && feed.expected.unaccounted > 0
         };
         if let Some(early) = self.early.take_if(|_| !self.feeds.all.values().any(is_unready)) {
             early.into_iter().for_each(|(conn, agent, message)| {

@@ -8,7 +8,7 @@
 //! | `seats/ID` | A master's [`Notice`] in TOML, until a week after it last ran |
 //! | `backup/ID` | Nothing. History is kept while it is there |
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
@@ -72,18 +72,14 @@ impl View {
 
     /// As a standby tells it, if this seat leads.
     pub fn masters(&self, leader: Option<&String>) -> Masters {
-        let others = self.seats.iter().filter(|&(id, _)| Some(id) != leader);
-        Masters {
-            epoch: self.epoch.unwrap_or_default(),
-            is_leader: false,
-            leader: leader
-                .and_then(|id| self.seats.get(id))
-                .map(|it| it.addresses.clone())
-                .unwrap_or_default(),
-            standbys: others
-                .map(|(_, it)| Endpoint { addresses: it.addresses.clone(), ..Endpoint::default() })
-                .collect(),
-        }
+        let leader =
+            leader.and_then(|id| self.seats.get(id)).map(|it| it.addresses.clone()).unwrap_or_default();
+        // A host that was installed anew has two seats for a while.
+        let others =
+            BTreeSet::from_iter(self.seats.values().map(|it| &it.addresses).filter(|&it| *it != leader));
+        let standbys =
+            others.into_iter().map(|it| Endpoint { addresses: it.clone(), ..Endpoint::default() }).collect();
+        Masters { epoch: self.epoch.unwrap_or_default(), is_leader: false, leader, standbys }
     }
 }
 
@@ -169,7 +165,7 @@ impl Board {
     /// Takes the empty place and raises the fence, in one step. The next look shows who has won.
     pub fn campaign(&mut self, seat: &Seat, lease: i64, view: &View) -> Result<(), Error> {
         let epoch = view.epoch.unwrap_or_default();
-        let raise = Op::put(self.key("fence"), after(epoch));
+        let raise = Op::put(self.key("fence"), after(epoch.max(seat.epoch)));
         self.provided(self.is_vacant(epoch), vec![self.put_leader(seat, lease), raise]).map(drop)
     }
 

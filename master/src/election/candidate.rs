@@ -102,6 +102,7 @@ impl<'a> Candidate<'a> {
             }
             let (news, own) = (News::new(&view, &self.notice), self.lease.id());
             if view.leader.as_ref().is_some_and(|&(_, lease)| Some(lease) == own) {
+                self.list(&news.masters)?;
                 self.standby.send_blocking(standby::Mail::News(news));
                 return Ok(ControlFlow::Continue(view));
             }
@@ -166,11 +167,8 @@ impl<'a> Candidate<'a> {
 
     /// There is none if etcd went away meanwhile, or another took over.
     fn start(&mut self, epoch: u32) -> Result<Option<Master>, ServeError> {
-        let (keys, mut for_output) = (EtcdKeys::new(self.etcd)?, EtcdKeys::new(self.etcd)?);
-        let was_interrupted = keys.was_interrupted.clone();
-        for_output.was_interrupted = was_interrupted.clone();
-        let mut store = FencedStore::new(keys, epoch);
-        let shelf = store.shelf(for_output);
+        let mut store = FencedStore::new(EtcdKeys::new(self.etcd)?, epoch);
+        let shelf = store.shelf(EtcdKeys::new(self.etcd)?);
         let settings = Settings {
             keep_output_bytes: self.config.keep_output_bytes.min(self.etcd.most_output_bytes()),
             ..self.config.settings(epoch, &self.secrets.tokens, &self.whereabouts)
@@ -180,7 +178,7 @@ impl<'a> Candidate<'a> {
             .map_err(ServeError::from)
             .and_then(|()| self.config.start(settings, store, shelf))
         {
-            Err(ServeError::Store(error)) if was_interrupted.get().is_some() => {
+            Err(ServeError::Store(error)) if error.is_passing => {
                 tracing::warn!("can't take over: {error}");
                 self.lease.give_up(&mut self.board);
                 Ok(None)
@@ -200,7 +198,7 @@ impl<'a> Candidate<'a> {
         let entrance = &master.entrance;
         (0..entrance.0.shards()).for_each(|shard| entrance.tell(shard, Mail::term(term.clone())));
         bearings.learn(&term.masters);
-        self.list(&term.masters).unwrap_or_else(|error| tracing::warn!("{error}"));
+        let _ = self.list(&term.masters);
     }
 
     /// With its own notice on the board.
@@ -208,6 +206,12 @@ impl<'a> Candidate<'a> {
         let outcome = self.board.look().and_then(|mut view| -> Result<_, Error> {
             if view.is_of(&self.seat) {
                 self.board.post(&self.seat, &self.notice, &mut view)?;
+                if view.epoch > Some(self.seat.epoch) {
+                    self.seat.epoch = view.epoch.unwrap_or_default();
+                    self.seat
+                        .write(&self.config.state_dir)
+                        .unwrap_or_else(|error| tracing::warn!("can't write {error}"));
+                }
             }
             Ok(view)
         });
@@ -221,9 +225,15 @@ impl<'a> Candidate<'a> {
         if self.listed.as_ref() != Some(&addresses) {
             let access =
                 Access { masters: addresses.clone(), local_uid: None, ..self.whereabouts.access.clone() };
-            write_access_files(&self.config.state_dir, &access, &self.secrets.tokens)?;
+            match write_access_files(&self.config.state_dir, &access, &self.secrets.tokens) {
+                // A full disk must not cost the cluster a master that serves.
+                Err(error) if self.listed.is_some() => tracing::warn!("can't write {error}"),
+                other => other?,
+            }
             if self.listed.replace(addresses).is_none() {
-                self.host.on_seated(&access.masters);
+                let Whereabouts { listen, http, mesos, .. } = &self.whereabouts;
+                let mesos = mesos.as_ref().map_or(0, |it| it.address.port());
+                self.host.on_seated(&access.masters, [listen.port(), http.port(), mesos]);
             }
         }
         Ok(())

@@ -17,26 +17,29 @@ pub(super) struct Janitor {
     compacted: i64,
     /// A revision, and when it was the newest.
     mark: Option<(i64, Instant)>,
-    has_complained: bool,
+    /// When it tries again, after etcd has refused.
+    resting_until: Option<Instant>,
 }
 
 impl Janitor {
     pub fn new(quota_bytes: u64) -> Self {
-        Self { quota_bytes, used_bytes: 0, least_bytes: 0, compacted: 0, mark: None, has_complained: false }
+        Self { quota_bytes, used_bytes: 0, least_bytes: 0, compacted: 0, mark: None, resting_until: None }
     }
 
     pub fn step(&mut self, board: &mut Board, view: &View) {
+        if self.resting_until.is_some_and(|until| Instant::now() < until) {
+            return;
+        }
         let status = board.client.status().map(|status| self.used_bytes = status.used_bytes.max(0) as u64);
         let due = self.due(view.revision, Instant::now()).filter(|_| !view.has_backup);
         let compacted = due.map_or(Ok(()), |revision| {
             (self.compacted, self.least_bytes) = (revision, self.used_bytes);
             board.client.compact(revision)
         });
-        if let Err(error @ kaon_etcd::Error::Refused(_)) = status.and(compacted)
-            && !std::mem::replace(&mut self.has_complained, true)
-        {
-            tracing::warn!(
-                "can't measure or compact etcd: {error}; start it with --auto-compaction-retention=5m"
+        if let Err(error @ kaon_etcd::Error::Refused(_)) = status.and(compacted) {
+            self.resting_until = Some(Instant::now() + HISTORY);
+            tracing::error!(
+                "can't measure or compact etcd, which will fill up: {error}; give --etcd-user the root role"
             );
         }
     }

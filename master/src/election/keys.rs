@@ -1,18 +1,19 @@
 //! The store's keyspace in etcd, under `PREFIX/store/`.
 
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kaon_etcd::{Client, Compare, Error, Op, Patience, Range, Txn};
 use kaon_runtime::StartError;
 
 use super::EtcdConfig;
-use crate::store::{Change, Fence, Keyspace, Limits, Page, StoreError};
+use crate::store::{Change, FIRST_PAGE_ROWS, Fence, Keyspace, Limits, Page, StoreError};
 
 /// etcd's defaults are 128 operations and 1.5 MiB. The rest is for the fence, and for the prefix on every key.
 const LIMITS: Limits = Limits { changes: 127, bytes: 1 << 20 };
 /// etcd elects a leader of its own within this, so that no client hears of it.
 const PATIENCE: Patience = Patience { attempt: Duration::from_secs(2), total: Duration::from_secs(5) };
+/// After that, calls fail at once for this long, so that those which have queued up don't each wait as well.
+const RESPITE: Duration = Duration::from_secs(1);
 
 pub(super) struct EtcdKeys {
     client: Client,
@@ -21,8 +22,7 @@ pub(super) struct EtcdKeys {
     fence_key: Vec<u8>,
     /// What it reads as of, or 0 for the present.
     pub revision: i64,
-    /// Set once a call has failed for no fault of the store's content.
-    pub was_interrupted: Arc<OnceLock<()>>,
+    outage: Option<(Instant, Error)>,
 }
 
 impl EtcdKeys {
@@ -33,7 +33,7 @@ impl EtcdKeys {
             prefix: rows_prefix(&etcd.prefix),
             fence_key: super::board::key(&etcd.prefix, "fence"),
             revision: 0,
-            was_interrupted: Arc::default(),
+            outage: None,
         })
     }
 
@@ -41,11 +41,19 @@ impl EtcdKeys {
         [&self.prefix, key].concat()
     }
 
-    fn fault(&self, error: &Error) -> StoreError {
-        if !matches!(error, Error::Refused(_)) {
-            self.was_interrupted.get_or_init(|| ());
-        }
-        StoreError::new(format!("{}: {error}", self.name)).with_cure(cure(error))
+    fn call<T>(&mut self, call: impl FnOnce(&mut Client) -> Result<T, Error>) -> Result<T, StoreError> {
+        self.outage.take_if(|(until, _)| *until <= Instant::now());
+        let answer =
+            self.outage.as_ref().map_or_else(|| call(&mut self.client), |(_, error)| Err(error.clone()));
+        answer.map_err(|error| {
+            let (cause, cure) = (format!("{}: {error}", self.name), cure(&error));
+            match error {
+                Error::Refused(_) => return StoreError::new(cause).with_cure(cure),
+                Error::Away { .. } => _ = self.outage.get_or_insert((Instant::now() + RESPITE, error)),
+                Error::Full => {}
+            }
+            StoreError::passing(cause, cure)
+        })
     }
 }
 
@@ -58,24 +66,25 @@ impl Keyspace for EtcdKeys {
         LIMITS
     }
 
-    fn write(&mut self, fence: Fence, changes: &[Change]) -> Result<bool, StoreError> {
+    fn write(&mut self, allowed: std::ops::Range<Fence>, changes: &[Change]) -> Result<bool, StoreError> {
         let op = |change: &Change| match change {
             Change::Put(key, value) => Op::put(self.key(key), value.clone()),
             Change::Delete(from, to) => Op::delete(self.key(from), self.key(to)),
         };
-        let (key, fence) = (&self.fence_key, fence_bytes(fence));
+        let (key, fence) = (&self.fence_key, fence_bytes(allowed.end));
+        let earlier =
+            allowed.start.count.checked_sub(1).map(|count| fence_bytes(Fence { count, ..allowed.start }));
         let txn = Txn {
-            conditions: vec![Compare::below(key.clone(), fence.clone())],
+            conditions: vec![
+                Compare::below(key.clone(), fence.clone()),
+                Compare::above(key.clone(), earlier.unwrap_or(vec![0])),
+            ],
             then: changes.iter().map(op).chain([Op::put(key.clone(), fence.clone())]).collect(),
             otherwise: vec![Op::get(key.clone())],
         };
-        let answer = self.client.txn(&txn).map_err(|error| self.fault(&error))?;
+        let answer = self.call(|client| client.txn(&txn))?;
         // One that was sent again finds its own fence.
-        let is_made = answer.held || answer.value() == Some(&fence);
-        if !is_made {
-            self.was_interrupted.get_or_init(|| ());
-        }
-        Ok(is_made)
+        Ok(answer.held || answer.value() == Some(&fence))
     }
 
     fn read(&mut self, from: &[u8], to: &[u8], most: usize, keys_only: bool) -> Result<Page, StoreError> {
@@ -86,7 +95,10 @@ impl Keyspace for EtcdKeys {
             revision: self.revision,
             keys_only,
         };
-        let rows = self.client.range(&range).map_err(|error| self.fault(&error))?.rows;
+        let rows = self.call(|client| client.range(&range));
+        // A long page may have failed for its size alone, and a short one comes next.
+        self.outage.take_if(|_| most > FIRST_PAGE_ROWS);
+        let rows = rows?.rows;
         Ok(rows
             .into_iter()
             .filter_map(|row| Some((row.key.strip_prefix(&*self.prefix)?.to_vec(), row.value)))

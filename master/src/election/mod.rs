@@ -60,8 +60,8 @@ pub trait Host {
     /// Whether it has been told to end.
     fn is_stopping(&mut self) -> bool;
 
-    /// The access files are written, and list these addresses.
-    fn on_seated(&mut self, addresses: &[String]);
+    /// The access files are written, and list these addresses. Its own ports are for peers, HTTP and Mesos, or 0.
+    fn on_seated(&mut self, addresses: &[String], ports: [u16; 3]);
 
     /// It leads, and its own clients connect there.
     fn on_elected(&mut self, endpoint: &Endpoint) -> Result<(), StartError>;

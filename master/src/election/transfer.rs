@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use kaon_runtime::Access;
 use kaon_runtime::state::{self, FileFault};
 
 use super::board::{Board, PATIENCE};
@@ -35,7 +36,7 @@ pub struct Moved {
     pub output_bytes_left: u64,
 }
 
-/// Copies a single master's state into an etcd that has no cluster. The directory keeps it.
+/// Copies a single master's state into an etcd that has no cluster. The directory keeps it, but no longer serves it.
 pub fn import(dir: &Path, etcd: &EtcdConfig) -> Result<Moved, ServeError> {
     let no_state = || {
         let cure = "name the --state-dir of a single master, or what `kaon etcd backup` made";
@@ -49,8 +50,7 @@ pub fn import(dir: &Path, etcd: &EtcdConfig) -> Result<Moved, ServeError> {
         _ => error.into(),
     })?;
     if Seat::read(dir)?.is_some() {
-        let cause =
-            format!("{} has been used with etcd since, so its own state is out of date", dir.display());
+        let cause = format!("{} has moved into etcd already, so its own state is out of date", dir.display());
         return Err(unfit(cause, "import a backup, or delete its seat.toml to go back to that state"));
     }
     let mut source = RedbStore::open(&dir.join(stored::STORE_FILE), false)?;
@@ -82,6 +82,10 @@ pub fn import(dir: &Path, etcd: &EtcdConfig) -> Result<Moved, ServeError> {
     let moved =
         copy_output(&mut output, &mut RowShelf::new(target), etcd.most_output_bytes()).map_err(cut_short)?;
     check_free(board.end_import(&secrets, epoch))?;
+    // Otherwise its master could start again, and lead beside the others. A backup has no access file.
+    if dir.join(Access::ADMIN_FILE).exists() {
+        Seat::take(dir, &secrets)?;
+    }
     Ok(Moved { row_bytes, ..moved })
 }
 

@@ -1,6 +1,7 @@
 //! A store, a shelf and a keyspace in memory, for an embedded cluster and for the simulator. Clones share their content.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::{Change, Fence, Keyspace, Limits, Page, Shelf, Store, StoreError, Visitor};
@@ -84,11 +85,11 @@ struct Keys {
     fence: Fence,
     writes_left: Option<u32>,
     /// Those that failed, and are still on their way.
-    late: Vec<(Fence, Vec<Change>)>,
+    late: Vec<(Range<Fence>, Vec<Change>)>,
 }
 
 impl MemoryKeys {
-    /// Has every write fail once so many more have worked.
+    /// Has every call fail once so many more writes have worked.
     pub fn fail_after(&self, writes: Option<u32>) {
         self.keys().writes_left = writes;
     }
@@ -107,10 +108,17 @@ impl MemoryKeys {
 }
 
 impl Keys {
-    fn write(&mut self, fence: Fence, changes: &[Change]) -> bool {
-        let is_in_time = self.fence < fence;
-        self.fence = self.fence.max(fence);
-        is_in_time && self.rows.commit(changes).is_ok()
+    fn write(&mut self, fence: Range<Fence>, changes: &[Change]) -> bool {
+        let is_due = fence.contains(&self.fence);
+        if is_due {
+            self.fence = fence.end;
+        }
+        is_due && self.rows.commit(changes).is_ok()
+    }
+
+    fn check(&self) -> Result<(), StoreError> {
+        let away = || StoreError::passing("the keyspace does not answer".into(), "wait");
+        if self.writes_left == Some(0) { Err(away()) } else { Ok(()) }
     }
 }
 
@@ -123,7 +131,7 @@ impl Keyspace for MemoryKeys {
         Limits { changes: 4, bytes: 1024 }
     }
 
-    fn write(&mut self, fence: Fence, changes: &[Change]) -> Result<bool, StoreError> {
+    fn write(&mut self, fence: Range<Fence>, changes: &[Change]) -> Result<bool, StoreError> {
         let touches = |change: &Change, key: &Vec<u8>| match change {
             Change::Put(other, _) => other == key,
             Change::Delete(from, to) => (from..to).contains(&key),
@@ -136,15 +144,13 @@ impl Keyspace for MemoryKeys {
         }
         assert!(changes.len() <= self.limits().changes && bytes <= self.limits().bytes + 64, "it fits");
         let mut keys = self.keys();
-        if keys.writes_left == Some(0) {
-            keys.late.push((fence, changes.to_vec()));
-            return Err(StoreError::new(format!("{} does not answer", self.name())));
-        }
+        keys.check().inspect_err(|_| keys.late.push((fence.clone(), changes.to_vec())))?;
         keys.writes_left.iter_mut().for_each(|left| *left -= 1);
         Ok(keys.write(fence, changes))
     }
 
     fn read(&mut self, from: &[u8], to: &[u8], most: usize, _: bool) -> Result<Page, StoreError> {
+        self.keys().check()?;
         let mut page = Page::new();
         self.keys().rows.scan(from, to, &mut |key, value| {
             page.push((key.to_vec(), value.to_vec()));

@@ -15,6 +15,7 @@ mod segments;
 pub use self::clerk::{Clerk, Order};
 pub(crate) use self::clerk::{Reply, Work, Write};
 pub use self::embedded::RedbStore;
+pub(crate) use self::fenced::FIRST_PAGE_ROWS;
 pub use self::fenced::{Fence, FencedStore, Keyspace, Limits, Page};
 pub(crate) use self::load::{Loaded, LoadedJob, LoadedService, last_epoch, users};
 pub use self::memory::{MemoryKeys, MemoryShelf, MemoryStore};
@@ -28,12 +29,18 @@ pub use self::segments::DirectoryShelf;
 pub struct StoreError {
     cause: String,
     pub(crate) cure: &'static str,
+    /// Whether the store is only out of reach, so that nothing may be given up for it.
+    pub(crate) is_passing: bool,
 }
 
 impl StoreError {
     /// One that a disk is to blame for.
     pub fn new(cause: String) -> Self {
-        Self { cause, cure: "make room on the master's disk, or mend it" }
+        Self { cause, cure: "make room on the master's disk, or mend it", is_passing: false }
+    }
+
+    pub(crate) fn passing(cause: String, cure: &'static str) -> Self {
+        Self { cause, cure, is_passing: true }
     }
 
     pub(crate) fn with_cure(self, cure: &'static str) -> Self {

@@ -109,24 +109,32 @@ impl Output {
         });
     }
 
-    /// The bytes, or why they are lost.
-    pub fn read(&mut self, Extent { segment, offset, bytes, checksum }: Extent) -> Result<Vec<u8>, String> {
+    /// The bytes, or why they are lost. The outer error says that they can't be read just now.
+    pub fn read(&mut self, extent: Extent) -> Result<Result<Vec<u8>, String>, StoreError> {
+        match self.read_checked(extent) {
+            Err(error) if error.is_passing => Err(error),
+            other => Ok(other.map_err(|error| error.to_string())),
+        }
+    }
+
+    fn read_checked(
+        &mut self,
+        Extent { segment, offset, bytes, checksum }: Extent,
+    ) -> Result<Vec<u8>, StoreError> {
         let name = self.shelf.name(segment);
+        let fault = |what: &str| Err(StoreError::new(format!("{name} {what}")));
         if !self.segments.contains_key(&segment) {
-            return Err(format!(
-                "{name} is gone: either it was the oldest beyond the master's --keep-output, or someone deleted it"
-            ));
+            return fault(
+                "is gone: either it was the oldest beyond the master's --keep-output, or someone deleted it",
+            );
         }
-        let mut read = |offset, bytes: usize| {
-            self.shelf
-                .read(segment, offset, bytes.min(limits::FRAME_BYTES))
-                .map_err(|error| error.to_string())
-        };
-        if read(0, HEADER.len())? != HEADER {
-            return Err(format!("{name} is damaged at its start, or is from a newer kaon"));
+        if self.shelf.read(segment, 0, HEADER.len())? != HEADER {
+            return fault("is damaged at its start, or is from a newer kaon");
         }
-        let found = Some(read(offset, bytes as usize)?).filter(|found| crc32fast::hash(found) == checksum);
-        found.ok_or_else(|| format!("{name} is damaged, in the {bytes} bytes from {offset}"))
+        match self.shelf.read(segment, offset, (bytes as usize).min(limits::FRAME_BYTES))? {
+            found if crc32fast::hash(&found) == checksum => Ok(found),
+            _ => fault(&format!("is damaged, in the {bytes} bytes from {offset}")),
+        }
     }
 
     fn size(&self) -> u64 {

@@ -114,6 +114,7 @@ fn stored_results(
 ) -> Result<bool, StoreError> {
     let (ResultPage { records, cursor, .. }, wanted) = (&mut read.page, read.request.index);
     let (mut looked_at, mut bytes, mut is_full) = (0, 0, false);
+    let mut failure = Ok(());
     Kind::Results.scan(
         store,
         &[read.request.job.0],
@@ -124,8 +125,9 @@ fn stored_results(
             }
             let is_wanted = |index: u64| wanted.is_none_or(|wanted| wanted == index);
             let needs_output = row.results.iter().any(|result| is_wanted(result.index));
-            let written =
-                row.output.filter(|_| needs_output).map_or(Ok(Vec::new()), |extent| output.read(extent));
+            let read =
+                row.output.filter(|_| needs_output).map_or(Ok(Ok(Vec::new())), |extent| output.read(extent));
+            let Ok(written) = read.map_err(|error| failure = Err(error)) else { return false };
             let (mut rest, first) =
                 (written.as_deref().unwrap_or_default(), last.saturating_sub(row.results.len() as u64));
             looked_at += row.results.len();
@@ -147,7 +149,7 @@ fn stored_results(
             !is_full
         },
     )?;
-    Ok(!is_full)
+    failure.map(|()| !is_full)
 }
 
 fn chunks(
@@ -156,6 +158,7 @@ fn chunks(
     request: &ReadOutput,
 ) -> Result<OutputPage, StoreError> {
     let (mut page, mut count) = (OutputPage { next: request.offset, ..OutputPage::default() }, 0);
+    let mut failure = Ok(());
     let stream = [request.job.0, request.index, request.attempt.into(), request.stream as u64];
     Kind::Chunk.scan(store, &stream, &[request.offset], |[_, _, _, _, offset], extent: Extent| {
         if offset != page.next {
@@ -163,11 +166,15 @@ fn chunks(
             return false;
         }
         match output.read(extent) {
-            Ok(bytes) => page.bytes.extend(bytes),
-            Err(why) => page.lacks = why,
+            Ok(Ok(bytes)) => page.bytes.extend(bytes),
+            Ok(Err(why)) => page.lacks = why,
+            Err(error) => failure = Err(error),
         }
         (page.next, count) = (offset.saturating_add(extent.bytes.into()), count + 1);
-        page.lacks.is_empty() && page.bytes.len() < limits::BATCH_BYTES && count < MOST_CHUNKS
+        failure.is_ok()
+            && page.lacks.is_empty()
+            && page.bytes.len() < limits::BATCH_BYTES
+            && count < MOST_CHUNKS
     })?;
-    Ok(page)
+    failure.map(|()| page)
 }

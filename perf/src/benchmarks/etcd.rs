@@ -1,10 +1,12 @@
 //! What several masters cost, and how long a cluster is without a leader.
 
+use std::cell::Cell;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 use kaon_client::{JobState, TaskState};
 use kaon_testbed::{Cluster, Etcd, wait_until};
+use rustix::process::Signal;
 
 use super::TRUE;
 use super::detached::{counted, run_to_end};
@@ -59,10 +61,10 @@ pub fn failover(settings: &Settings, report: &mut Report) -> Result<()> {
     if lacks_etcd(report) {
         return Ok(());
     }
-    let mut harmed = 0;
-    let round = || {
+    let harmed = Cell::new(0);
+    let round = |signal| {
         let etcd = Etcd::start(3, &[]);
-        let mut cluster = elected(settings, &etcd);
+        let cluster = elected(settings, &etcd);
         let (mut jobs, gate) = (cluster.client().jobs()?, cluster.state_dir().join("gate"));
         let script = format!("until [ -e {} ]; do sleep 0.2; done", gate.display());
         let (long, flood) = (
@@ -71,23 +73,24 @@ pub fn failover(settings: &Settings, report: &mut Report) -> Result<()> {
         );
         wait_until("a load", || jobs.status(flood).is_ok_and(|info| info.count(TaskState::Succeeded) > 2000));
         let took = time(|| {
-            cluster.master.child.kill()?;
+            cluster.master.signal(signal);
             run_to_end(&mut jobs, 1).map(drop)
         })?;
         ensure!(jobs.cancel(flood)?.count(TaskState::Lost) == 0, "tasks of the flood were lost");
         std::fs::write(gate, "")?;
         ensure!(jobs.wait(long, None)?.state == JobState::Succeeded, "the long tasks failed");
-        harmed += jobs.tasks(long, &[0, 1, 2, 3])?.iter().filter(|task| task.attempts != 1).count();
+        harmed.set(
+            harmed.get() + jobs.tasks(long, &[0, 1, 2, 3])?.iter().filter(|task| task.attempts != 1).count(),
+        );
         Ok(vec![took])
     };
-    let subject = Subject::new("SIGKILL to the result of a new task", round);
-    let found = interleave(settings.rounds.div_ceil(2), vec![subject], report)?;
-    report.target(
-        "the slowest",
-        Unit::Nanoseconds,
-        found[0].1.percentile(100.0) as f64,
-        Bound::AtMost(LEASE_NS + 2e9),
-    );
-    report.target("running tasks killed", Unit::Count, harmed as f64, Bound::AtMost(0.0));
+    let subjects = vec![
+        Subject::new("SIGKILL to the result of a new task", || round(Signal::KILL)),
+        Subject::new("SIGSTOP to the same", || round(Signal::STOP)),
+    ];
+    let found = interleave(settings.rounds.div_ceil(3), subjects, report)?;
+    let slowest = found.iter().map(|(_, samples)| samples.percentile(100.0)).max().unwrap_or_default();
+    report.target("the slowest", Unit::Nanoseconds, slowest as f64, Bound::AtMost(LEASE_NS + 2e9));
+    report.target("running tasks killed", Unit::Count, harmed.get() as f64, Bound::AtMost(0.0));
     Ok(())
 }

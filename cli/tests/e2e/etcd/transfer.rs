@@ -34,7 +34,8 @@ fn a_cluster_moves_into_etcd_and_out_through_a_backup_with_its_tasks_running() {
     let elected = kaon(&["master", "--etcd", &urls, "--state-dir", &state]).finish();
     elected.exits(2).says("kaon etcd import");
     transfer("import", &state, "/kaon").exits(0).says("MiB of output");
-    transfer("import", &state, "/kaon").exits(2).says("has a cluster under /kaon already");
+    transfer("import", &state, "/kaon").exits(2).says("has moved into etcd already");
+    kaon(&["master", "--state-dir", &state]).finish().exits(2).says("give --etcd");
     cluster.restart_master_with(&["--etcd", &urls]);
     is_whole(&cluster);
 
@@ -42,13 +43,16 @@ fn a_cluster_moves_into_etcd_and_out_through_a_backup_with_its_tasks_running() {
     transfer("backup", &scratch.file("backup"), "/kaon").exits(2).says("name a new directory");
     cluster.master.signal(Signal::TERM);
     cluster.master.wait();
-    kaon(&["master", "--state-dir", &state]).finish().exits(2).says("give --etcd");
+    transfer("import", &scratch.file("backup"), "/kaon").exits(2).says("has a cluster under /kaon already");
     let elsewhere =
         kaon(&["master", "--etcd", &urls, "--etcd-prefix", "/other", "--state-dir", &state]).finish();
     elsewhere.exits(2).says("has nothing under /other");
     transfer("import", &scratch.file("backup"), "/other").exits(0);
     cluster.restart_master_with(&["--etcd", &urls, "--etcd-prefix", "/other"]);
     is_whole(&cluster);
+    scratch.create("go");
+    about(&cluster, &format!("wait {running}")).exits(0);
+    assert_eq!(scratch.lines("ran").len(), 1);
 
     cluster.master.signal(Signal::TERM);
     cluster.master.wait();
@@ -56,8 +60,20 @@ fn a_cluster_moves_into_etcd_and_out_through_a_backup_with_its_tasks_running() {
     sh(&format!("rm {state}/seat.toml; rm -r {state}/output; cp -r {}/. {state}", scratch.file("last")))
         .exits(0);
     cluster.restart_master();
+    cluster.agents["a"].wait_for_log("has replaced it");
+    cluster.add_agent("a", &[]);
     is_whole(&cluster);
-    scratch.create("go");
-    about(&cluster, &format!("wait {running}")).exits(0);
-    assert_eq!(scratch.lines("ran").len(), 1);
+}
+
+#[test]
+fn a_leader_whose_etcd_has_gone_back_reads_it_anew_under_a_higher_epoch() {
+    let Some(etcd) = etcd(1, &[]) else { return };
+    let cluster = elected(&etcd, 0, "--etcd-lease 2s");
+    about(&cluster, &format!("wait {}", submitted(&cluster, "", &["true"]))).exits(0);
+    // Epoch 1, at its first write.
+    let fence = [0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 1];
+    let mut put = std::process::Command::new("etcdctl");
+    put.args(["--endpoints", &etcd.urls(), "put", "/kaon/board/fence"]).feed(fence).finish().exits(0);
+    about(&cluster, &format!("wait {}", submitted(&cluster, "", &["true"]))).exits(0);
+    assert_eq!(cluster.master.logged("epoch"), "2");
 }

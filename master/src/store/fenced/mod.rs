@@ -1,7 +1,8 @@
 //! A store on a shared [`Keyspace`], such as etcd's, whose transactions are small and may arrive late.
 //!
 //! Every transaction raises a [`Fence`], and is refused if that is higher already. So nothing that a deposed leader
-//! sends takes effect, and neither does a request that timed out and was overtaken.
+//! sends takes effect, and neither does a request that timed out and was overtaken. It is also refused if the fence
+//! has gone back, as it does when the keyspace is restored under a leader that remembers more.
 //!
 //! A commit that needs several transactions first stores them as an **intent**. The transaction that marks the intent
 //! as whole decides the commit. Whoever writes next, this master or another, finishes it.
@@ -17,6 +18,7 @@ mod plan;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use self::plan::{HEAD, PIECE, WHOLE, piece_key, row_key};
@@ -24,8 +26,8 @@ use super::{Change, RowShelf, Store, StoreError, Visitor};
 
 const INTENT: u8 = b'i';
 /// A scan asks for this many rows at first, since most want only one, and then for about this many bytes at a time.
-const FIRST_PAGE_ROWS: usize = 4;
-const MOST_PAGE_ROWS: usize = 4096;
+pub(crate) const FIRST_PAGE_ROWS: usize = 4;
+const MOST_PAGE_ROWS: usize = 2048;
 const PAGE_BYTES: usize = 4 << 20;
 
 /// What orders all writes: the leader's epoch, and a count of its transactions.
@@ -56,9 +58,9 @@ pub trait Keyspace: Send {
     /// Those of its transactions.
     fn limits(&self) -> Limits;
 
-    /// Makes changes of which none overlaps another, and sets the fence, all at once. Returns false, and does nothing,
-    /// if the fence is higher. After an error, it may happen at any later time.
-    fn write(&mut self, fence: Fence, changes: &[Change]) -> Result<bool, StoreError>;
+    /// Makes changes of which none overlaps another, and raises the fence to the range's end, all at once. Returns false,
+    /// and does nothing, unless it was in that range. After an error, it may happen at any later time.
+    fn write(&mut self, fence: Range<Fence>, changes: &[Change]) -> Result<bool, StoreError>;
 
     /// The first `most` keys from `from`, and below `to`.
     fn read(&mut self, from: &[u8], to: &[u8], most: usize, keys_only: bool) -> Result<Page, StoreError>;
@@ -72,7 +74,9 @@ pub struct FencedStore<K> {
 }
 
 struct Writer {
+    /// Of the last write that was sent, and of the last that is known to have been made.
     fence: Fence,
+    confirmed: Fence,
     /// Whether it is known that there is no intent, and that no write is on its way.
     is_settled: bool,
     is_taken: bool,
@@ -81,7 +85,12 @@ struct Writer {
 impl<K: Keyspace> FencedStore<K> {
     /// It touches nothing yet. Until it is [settled](Self::settle), a scan may see part of a commit.
     pub fn new(keys: K, epoch: u32) -> Self {
-        let writer = Writer { fence: Fence { epoch, count: 0 }, is_settled: false, is_taken: false };
+        let writer = Writer {
+            fence: Fence { epoch, count: 0 },
+            confirmed: Fence::default(),
+            is_settled: false,
+            is_taken: false,
+        };
         Self { keys, writer: Arc::new(Mutex::new(writer)) }
     }
 
@@ -124,12 +133,13 @@ impl<K: Keyspace> FencedStore<K> {
     fn write(&mut self, changes: &[Change]) -> Result<(), StoreError> {
         let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
         writer.fence.count += 1;
-        writer.is_taken = writer.is_taken || !self.keys.write(writer.fence, changes)?;
+        writer.is_taken = writer.is_taken || !self.keys.write(writer.confirmed..writer.fence, changes)?;
         if writer.is_taken {
-            Err(StoreError::new(format!("{} has another leader", self.name())))
-        } else {
-            Ok(())
+            let cause = format!("{} has another leader, or was restored from a snapshot", self.name());
+            return Err(StoreError::passing(cause, "try again"));
         }
+        writer.confirmed = writer.fence;
+        Ok(())
     }
 
     fn writer(&self) -> MutexGuard<'_, Writer> {
@@ -143,9 +153,16 @@ impl<K: Keyspace> FencedStore<K> {
         keys_only: bool,
         mut visit: impl FnMut(&mut K, &[u8], &[u8]) -> Result<bool, StoreError>,
     ) -> Result<(), StoreError> {
-        let mut most = FIRST_PAGE_ROWS;
+        let (mut most, mut ceiling) = (FIRST_PAGE_ROWS, MOST_PAGE_ROWS);
         loop {
-            let page = self.keys.read(&from, to, most, keys_only)?;
+            let page = match self.keys.read(&from, to, most, keys_only) {
+                // Large rows after small ones may have made it too large to arrive in time.
+                Err(error) if error.is_passing && most > FIRST_PAGE_ROWS => {
+                    (most, ceiling) = (FIRST_PAGE_ROWS, FIRST_PAGE_ROWS.max(most / 8));
+                    continue;
+                }
+                other => other?,
+            };
             for (key, value) in &page {
                 if !visit(&mut self.keys, key, value)? {
                     return Ok(());
@@ -154,7 +171,7 @@ impl<K: Keyspace> FencedStore<K> {
             let Some((last, _)) = page.last().filter(|_| page.len() == most) else { return Ok(()) };
             let bytes: usize = page.iter().map(|(key, value)| key.len() + value.len()).sum();
             from = [last, &[0][..]].concat();
-            most = (most * PAGE_BYTES / bytes).clamp(1, MOST_PAGE_ROWS.min(most * 8));
+            most = (most * PAGE_BYTES / bytes).clamp(1, ceiling.min(most * 8));
         }
     }
 }
