@@ -55,7 +55,7 @@ pub struct Args {
     /// How long the files of --send stay cached when unused [default: 1h]
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(WorkplaceConfig::KEEP))]
     keep_files: Duration,
-    /// Credentials for registries, as `docker login` writes them [default: ~/.docker/config.json]
+    /// Credentials for registries, as `docker login` writes them [default: $REGISTRY_AUTH_FILE, else config.json in $DOCKER_CONFIG or ~/.docker]
     #[bpaf(long, argument("FILE"))]
     registry_auth: Option<PathBuf>,
     /// Leave after this long with nothing to do

@@ -24,7 +24,7 @@ pub struct Common {
     /// A TOML file whose keys are these flags' names; a flag overrides its key
     #[bpaf(long, argument("FILE"))]
     pub config: Option<PathBuf>,
-    /// Where to keep state [default: $XDG_STATE_HOME/kaon; for root, /var/lib/kaon]
+    /// Where to keep state [default: $XDG_STATE_HOME/kaon, else /var/lib/kaon for root and ~/.local/state/kaon for others]
     #[bpaf(long, argument("DIR"))]
     state_dir: Option<PathBuf>,
     /// Serve plain HTTP on an address other than loopback, and not TLS

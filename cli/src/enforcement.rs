@@ -63,7 +63,8 @@ pub fn check_embedded(client: &mut Client, on: &[Constraint]) -> Result<(), Fail
     if on.is_empty() || !client.is_embedded() || joined(client)?.iter().any(|agent| agent.meets(on)) {
         return Ok(());
     }
-    Err(Failure::usage("the embedded agent doesn't meet --on").hint("it has this host's name, and no label"))
+    Err(Failure::usage("the embedded agent doesn't meet --on")
+        .hint("it has this host's name, and no label; drop --on, or use a cluster"))
 }
 
 /// An embedded cluster answers before its agent has joined.

@@ -31,13 +31,13 @@ pub struct Flags {
     /// A certificate to show etcd
     #[bpaf(long, argument("FILE"))]
     etcd_cert: Option<PathBuf>,
-    /// Its key
+    /// The key of --etcd-cert
     #[bpaf(long, argument("FILE"))]
     etcd_key: Option<PathBuf>,
-    /// A user of etcd's
+    /// The user to sign in to etcd as
     #[bpaf(long, argument("NAME"))]
     etcd_user: Option<String>,
-    /// A file whose first line is their password
+    /// A file whose first line is that user's password
     #[bpaf(long, argument("FILE"))]
     etcd_password_file: Option<PathBuf>,
 }
@@ -59,6 +59,7 @@ pub struct Transfer {
     /// Print what was copied as JSON
     #[bpaf(long)]
     json: bool,
+    /// The state directory to import, or the new one to back up into
     #[bpaf(positional("DIR"))]
     dir: PathBuf,
 }
@@ -84,9 +85,8 @@ impl Flags {
         if self == Self::default() && lease.is_none() {
             return Ok(None);
         } else if self.urls.is_empty() {
-            return Err(
-                Failure::usage("a flag for etcd is given, and --etcd is not").hint("add --etcd URL,…")
-            );
+            return Err(Failure::usage("a flag for etcd is given, and --etcd is not")
+                .hint("name its members, as in --etcd http://etcd-1:2379,http://etcd-2:2379"));
         }
         let login =
             match both(self.etcd_user, self.etcd_password_file, "--etcd-user and --etcd-password-file")? {
@@ -127,8 +127,10 @@ pub fn run(command: Command, sink: &mut Sink) -> Result<u8, Failure> {
             (it, kaon_master::back_up, "it holds the cluster's secrets, and no images or sent files")
         }
     };
-    let etcd =
-        etcd.config(None)?.ok_or_else(|| Failure::usage("no etcd is named").hint("add --etcd URL,…"))?;
+    let etcd = etcd.config(None)?.ok_or_else(|| {
+        Failure::usage("no etcd is named")
+            .hint("name its members, as in --etcd http://etcd-1:2379,http://etcd-2:2379")
+    })?;
     let Moved { row_bytes, output_bytes, output_bytes_left } =
         copy(&dir, &etcd).map_err(crate::master::failure)?;
     let [rows, output, left] = [row_bytes, output_bytes, output_bytes_left].map(ByteSize);

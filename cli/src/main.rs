@@ -137,7 +137,7 @@ fn follow_arguments() -> Result<u8, Failure> {
                 Some("run" | "submit") if words.iter().any(|word| word == "-P" || word == "-k") => {
                     "the -P of xargs is -j here, and the -k of parallel is --keep-order".into()
                 }
-                _ => "--help lists what each command takes".into(),
+                _ => "add --help to see what this command takes".into(),
             }))
         }
         Err(ParseFailure::Stdout(help, _)) => {

@@ -37,10 +37,16 @@ impl Common {
 /// `what` is the thing that can't do with an embedded cluster.
 pub fn connect(options: &Options, what: &str) -> Result<Line, Failure> {
     let line = Line::connect(options).map_err(|error| match error {
-        Error::NoCluster => Failure::cluster(format!("no cluster is configured, and {what} needs a master to keep it"))
-            .hint("start `kaon master` and `kaon agent`, or name an access file with --access; `kaon run` needs neither"),
-        Error::Unreachable { ref cause, .. } if cause.is_refusal() => Failure::cluster(error).hint(NEW_ACCESS),
-        Error::Unreachable { .. } => Failure::cluster(error).hint("start its master, or use `kaon run --local`"),
+        Error::NoCluster => Failure::cluster(format!(
+            "no cluster is configured, and {what} needs a master to keep it"
+        ))
+        .hint("start `kaon master` and `kaon agent`, or name an access file with --access or KAON_ACCESS"),
+        Error::Unreachable { ref cause, .. } if cause.is_refusal() => {
+            Failure::cluster(error).hint(NEW_ACCESS)
+        }
+        Error::Unreachable { .. } => {
+            Failure::cluster(error).hint("start its master, or use `kaon run --local`")
+        }
         other => other.into(),
     })?;
     Ok(telling_of_absence(line))

@@ -46,7 +46,7 @@ struct Source {
     /// A task for each JSON object, one on each line, with {KEY} as a placeholder
     #[bpaf(long, argument("FILE"))]
     jsonl: Option<PathBuf>,
-    /// A task for each value, as {NAME}; repeatable, and crossed with the others and with one flag above
+    /// A task for each value, as {NAME}; repeatable, and crossed with the others and with one of the flags above
     #[bpaf(long("param"), argument("NAME=a,b,c"), many)]
     params: Vec<Param>,
     /// One task on each agent that is up and meets --on
@@ -218,9 +218,8 @@ impl Source {
         let is_typed =
             source.file().is_some_and(|path| path == Path::new("-")) && std::io::stdin().is_terminal();
         if self.each_agent && !source.is_bare() {
-            return Err(
-                Failure::usage("--each-agent and an input flag each name all the tasks").hint("give one")
-            );
+            return Err(Failure::usage("--each-agent and an input flag or --param each name all the tasks")
+                .hint("give one"));
         }
         let is_bare = source.is_bare() && !self.each_agent;
         let total = job.read_tasks(source).map_err(Failure::usage)?;

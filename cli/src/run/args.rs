@@ -14,8 +14,8 @@ use crate::task_flags::{Flags, Recipe, Shape, flags};
 use crate::trace::Tracer;
 
 pub const EXAMPLES: &str =
-    "In the command, --env and --cwd, {index} is the task's index, {} is its line, and {NAME} is a column
-or a parameter. {.}, {/}, {//} and {/.} are parts of a path, as in GNU parallel.
+    "In the command, --env, --cwd, --stdout and --stderr, {index} is the task's index, {} is its line,
+and {NAME} is a column or a parameter. {.}, {/}, {//} and {/.} are parts of a path, as in GNU parallel.
  kaon run --count 1000 -- echo hello world
  find . -name '*.log' | kaon run --lines - -- gzip
  kaon run --csv samples.csv --param k=21,31 -- ./assemble {reads} -k {k}
