@@ -110,6 +110,11 @@ fn follow_arguments() -> Result<u8, Failure> {
         words.remove(0);
         words.push("--help".into());
     }
+    // bpaf takes a negative number for a flag.
+    if let Some(at) = words.windows(2).position(|pair| pair[0] == "--priority") {
+        let value = words.remove(at + 1);
+        words[at].extend(["=".as_ref(), value.as_os_str()]);
+    }
     match command().run_inner(bpaf::Args::from(&words[..]).set_name("kaon")) {
         Ok(Command::Run(args)) => run::run(*args, task_command),
         Ok(Command::Jobs(command)) => Sink::with(|sink| jobs::run(command, task_command, sink)),
@@ -178,6 +183,13 @@ fn misplaced(words: &[OsString]) -> Option<Failure> {
                 "only `kaon run` takes it; the master keeps a submitted job's results, for `kaon results` and `kaon retry`".into()
             }
             ("submit", "--keep-order" | "--tag" | "--direct" | "--local" | "--trace") => "only `kaon run` takes it".into(),
+            ("service start", "--count" | "--array" | "--each-agent" | "-j") => "a service has --instances".into(),
+            ("service start", "--clean-env") => "a service inherits no variables anyway".into(),
+            ("service start", "--send") => "a service takes its files from an --image, or from its agents' disks".into(),
+            ("service start", "--timeout" | "--retries" | "--max-failures" | "--at-most-once") => {
+                "a service is restarted for ever; see --backoff and the --health flags".into()
+            }
+            ("service start", "--priority" | "--exclusive" | "--after") => "only `kaon run` and `kaon submit` take it".into(),
             ("run", "--file") => "a graph goes to `kaon submit --file`; for a task on each line, use --lines".into(),
             ("run" | "submit", _) if word.ends_with(".toml") && !is_value(at) => {
                 format!("for a graph, write: kaon submit --file {word}")

@@ -29,6 +29,9 @@ pub struct Args {
     pub output: Output,
     #[bpaf(external(crate::jobs::after::after))]
     pub after: Vec<JobRef>,
+    /// What to call it beside its progress bar
+    #[bpaf(long, argument("NAME"))]
+    pub name: Option<String>,
     /// Append a line of JSON to this file for each task that ends
     #[bpaf(long, argument::<PathBuf>("FILE"), parse(crate::values::file_to_write), optional)]
     pub joblog: Option<PathBuf>,

@@ -41,7 +41,7 @@ const MOST_AHEAD: u64 = 65_536;
 pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     let (started, options, output) = (Instant::now(), args.options()?, args.output);
     let (tracer, done, is_direct) = (args.tracer()?, args.successes()?, args.is_direct());
-    let joblog = args.joblog.clone();
+    let (joblog, name) = (args.joblog.clone(), args.name.clone());
     // The inputs may be what those jobs make.
     if !args.is_dry() && !crate::jobs::after::wait(args.after.clone(), &options)? {
         return Ok(status::TASK_FAILED);
@@ -101,6 +101,7 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
         is_choosy: !on.is_empty(),
         is_tagged: output.tag,
         joblog,
+        name,
     };
     let outcome = view.follow_plan(plan, client, &options);
     // Whatever ended the run, the output of the tasks that finished is not lost.
@@ -115,6 +116,7 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
 
 /// What the user sees of a run.
 struct View {
+    name: Option<String>,
     watch: Arc<Watch>,
     remotes: Remotes,
     printer: Printer,
@@ -205,8 +207,13 @@ impl View {
         };
         self.next_tick = Some(now + TICK);
         let (finished, unsuccessful) = (self.tally.finished(), self.tally.unsuccessful());
-        let standing =
-            Standing { finished, unsuccessful, total: self.shape.total.or(total), took: now - self.started };
+        let standing = Standing {
+            name: self.name.clone(),
+            finished,
+            unsuccessful,
+            total: self.shape.total.or(total),
+            took: now - self.started,
+        };
         self.printer.writer.push(Item::Progress(standing));
     }
 

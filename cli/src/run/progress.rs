@@ -10,13 +10,14 @@ pub const TICK: Duration = Duration::from_millis(100);
 
 /// How far a job has got.
 pub struct Standing {
+    pub name: Option<String>,
     pub finished: u64,
     pub unsuccessful: u64,
     pub total: Option<u64>,
     pub took: Duration,
 }
 
-pub fn draw(&Standing { finished, unsuccessful, total, took }: &Standing, sink: &mut Sink) {
+pub fn draw(&Standing { ref name, finished, unsuccessful, total, took }: &Standing, sink: &mut Sink) {
     if !sink.has_room_for_bar() {
         sink.bar = None;
         return;
@@ -29,8 +30,10 @@ pub fn draw(&Standing { finished, unsuccessful, total, took }: &Standing, sink: 
     let bar = sink.bar.get_or_insert_with(|| {
         ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr())
             .with_finish(ProgressFinish::AndClear)
+            .with_prefix(name.as_ref().map(|name| format!("{} ", name.escape_debug())).unwrap_or_default())
     });
-    let layout = if total.is_some() { "{wide_bar} {pos}/{len} {msg}" } else { "{pos} tasks, {msg}" };
+    let layout =
+        if total.is_some() { "{prefix}{wide_bar} {pos}/{len} {msg}" } else { "{prefix}{pos} tasks, {msg}" };
     bar.set_style(ProgressStyle::with_template(layout).expect("both layouts are valid"));
     bar.update(|state| {
         state.set_pos(finished);

@@ -174,6 +174,9 @@ fn outlook(info: &ServiceInfo) -> String {
     let note = if info.note.is_empty() { String::new() } else { format!(": {}", plain(&info.note)) };
     let watch = format!("`kaon service status {name}` shows how far it is");
     match info.state {
+        ServiceState::Deploying if running > instances => {
+            format!("service {name} is going down from {running} to {count}{note}; {watch}")
+        }
         ServiceState::Deploying => {
             format!("service {name} is starting, with {running} of {count} running{note}; {watch}")
         }

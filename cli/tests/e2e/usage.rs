@@ -43,6 +43,7 @@ fn bad_flags_exit_2_with_a_cure_before_anything_runs() {
         (&["run", "echo", "hi"], "after --"),
         (&["run", "--shell", "--", "echo", "a b"], "quote the whole script"),
         (&["submit", "p.toml"], "kaon submit --file p.toml"),
+        (&["service", "start", "web", "--count", "2", "--", "true"], "--instances"),
         (&["submit", "--joblog", "x", "--", "true"], "only `kaon run`"),
         (&["agent"], "--access"),
         (&["agent", "--name", "a/b"], "letters"),
@@ -89,4 +90,9 @@ fn a_likely_mistake_gets_a_warning_and_its_cure() {
     ] {
         assert_eq!(dry(flags, &["./s.sh", word]).stderr, "");
     }
+}
+
+#[test]
+fn run_takes_a_name_and_a_negative_priority_as_submit_does() {
+    assert_eq!(local("--name hi --priority -1", &["echo", "hi"]).finish().exits(0).stdout, "hi\n");
 }
