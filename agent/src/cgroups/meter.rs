@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 use super::{Controller, Tree, Version};
 
@@ -29,6 +30,8 @@ pub(crate) struct Meter {
     memory: File,
     memory_kinds: File,
     processes: File,
+    /// Version 1 gives an open file the same list until that has gone unread for a second, so it is opened anew here.
+    processes_path: PathBuf,
     threads: File,
     /// The exact time at the last full reading.
     exact_time: Option<u64>,
@@ -51,13 +54,15 @@ impl Meter {
             }
             Version::Two => (None, "memory.current"),
         };
+        let processes_path = tree.dir(Controller::Pids, name).join("cgroup.procs");
         Ok(Self {
             version: tree.version,
             accounting,
             cpu: open(Controller::Cpu, "cpu.stat")?,
             memory: open(Controller::Memory, memory)?,
             memory_kinds: open(Controller::Memory, "memory.stat")?,
-            processes: open(Controller::Pids, "cgroup.procs")?,
+            processes: File::open(&processes_path)?,
+            processes_path,
             threads: open(Controller::Pids, "pids.current")?,
             exact_time: None,
             usage: Usage::default(),
@@ -89,6 +94,11 @@ impl Meter {
         usage.processes = if usage.threads <= 1 {
             usage.threads
         } else {
+            if self.version == Version::One
+                && let Ok(fresh) = File::open(&self.processes_path)
+            {
+                self.processes = fresh;
+            }
             text(&self.processes, buffer)?.lines().count() as u64
         };
         self.usage = usage;
@@ -140,7 +150,12 @@ pub(super) fn field(text: &str, name: &str) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use std::process::Command;
+
+    use kaon_schema::Resources;
+
     use super::*;
+    use crate::cgroups::Limits;
 
     #[test]
     fn a_field_is_not_taken_for_one_whose_name_starts_the_same() {
@@ -152,5 +167,24 @@ mod tests {
     fn both_versions_give_microseconds() {
         assert_eq!(cpu_us(Version::One, "user 150\nsystem 2\n"), [1_500_000, 20_000]);
         assert_eq!(cpu_us(Version::Two, "usage_usec 12\nuser_usec 9\nsystem_usec 3\n"), [9, 3]);
+    }
+
+    #[test]
+    fn each_sample_counts_the_processes_anew() {
+        let Ok(tree) = Tree::find(false).and_then(Tree::tried) else { return };
+        let lock = tree.open().unwrap();
+        let name = tree.make(0, &Limits { needs: Resources::default(), pids: None, is_idle: false }).unwrap();
+        let (mut meter, mut children) = (Meter::open(&tree, &name).unwrap(), Vec::new());
+        let counts = [(); 4].map(|()| {
+            children.push(Command::new("sleep").arg("60").spawn().ok()?);
+            tree.admit(&name, children.last()?.id()).ok()?;
+            meter.sample(true, &mut Vec::new()).ok().map(|()| meter.usage.processes)
+        });
+        for mut child in children {
+            child.kill().and_then(|()| child.wait()).unwrap();
+        }
+        drop(lock);
+        tree.sweep();
+        assert_eq!(counts, [1, 2, 3, 4].map(Some));
     }
 }
