@@ -99,15 +99,6 @@ fn place(own: &Path, may_move: bool) -> Result<(PathBuf, PathBuf), NoCgroups> {
         }
     }
     // It shares its cgroup, so its tasks go beside that, as long as this frees them of no limit.
-    let is_limited = |dir: &Path| {
-        // systemd gives most units some limit on pids, and tasks get one of their own.
-        read(dir, "pids.max")
-            .and_then(|it| it.parse().ok())
-            .is_some_and(|pids: u32| pids < kaon_schema::limits::DEFAULT_PIDS)
-            || ["memory.max", "memory.high", "cpu.max"]
-                .iter()
-                .any(|file| read(dir, file).is_some_and(|it| !it.starts_with("max")))
-    };
     let above = own
         .ancestors()
         .take_while(|dir| *dir != Path::new(MOUNT) && !is_limited(dir))
@@ -117,6 +108,17 @@ fn place(own: &Path, may_move: bool) -> Result<(PathBuf, PathBuf), NoCgroups> {
         .next()
         .map(|base| (base.to_owned(), own.to_owned()))
         .ok_or_else(|| NoCgroups::Forbidden(own.to_owned()))
+}
+
+fn is_limited(dir: &Path) -> bool {
+    /// Where there is no limit, each is absent, empty, or starts with `max`.
+    const LIMITS: [&str; 7] =
+        ["memory.max", "memory.high", "memory.swap.max", "cpu.max", "cpuset.cpus", "cpuset.mems", "io.max"];
+    // systemd gives most units some limit on pids, and tasks get one of their own.
+    read(dir, "pids.max")
+        .and_then(|it| it.parse().ok())
+        .is_some_and(|pids: u32| pids < kaon_schema::limits::DEFAULT_PIDS)
+        || LIMITS.iter().filter_map(|file| read(dir, file)).any(|it| !it.is_empty() && !it.starts_with("max"))
 }
 
 fn is_ours(dir: &Path) -> bool {
@@ -144,5 +146,23 @@ mod tests {
             under_mount(&["cpu,cpuacct/a/b", "cpu,cpuacct/a", "cpu,cpuacct"])
         );
         assert_eq!(directories(membership, "memory"), under_mount(&["c", ""]));
+    }
+
+    #[test]
+    fn tasks_leave_no_cgroup_that_has_a_limit() {
+        for (file, none, some) in [
+            ("cpu.max", "max 100000", "50000 100000"),
+            ("memory.swap.max", "max", "0"),
+            ("cpuset.cpus", "", "0-3"),
+            ("cpuset.mems", "", "0"),
+            ("io.max", "", "8:0 rbps=max wbps=1048576 riops=max wiops=max"),
+        ] {
+            let dir = tempfile::tempdir().unwrap();
+            let seen = [none, some].map(|text| {
+                fs::write(dir.path().join(file), format!("{text}\n")).unwrap();
+                is_limited(dir.path())
+            });
+            assert_eq!(seen, [false, true], "{file}");
+        }
     }
 }

@@ -101,6 +101,11 @@ impl Tree {
             make_dir(&dir)?;
             if self.version == Version::Two {
                 hand_down(&dir)?;
+            } else if read(&dir, "memory.oom_control")
+                .is_some_and(|it| meter::field(&it, "oom_kill_disable") > 0)
+            {
+                // That is inherited, and would leave a task at its limit asleep for good.
+                write(&dir, "memory.oom_control", 0)?;
             }
         }
         // Before Linux 5.15, the least weight is the nearest thing.
@@ -159,7 +164,13 @@ impl Tree {
             _ if bytes == 0 => Ok(()),
             Version::One => {
                 write(&dir, "memory.limit_in_bytes", bytes)?;
-                if_present(write(&dir, "memory.memsw.limit_in_bytes", bytes))
+                match write(&dir, "memory.memsw.limit_in_bytes", bytes) {
+                    // Where swap is not accounted, a task at its limit would swap without bound.
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                        if_present(write(&dir, "memory.swappiness", 0))
+                    }
+                    outcome => outcome,
+                }
             }
             Version::Two => {
                 write(&dir, "memory.max", bytes)?;
@@ -232,7 +243,11 @@ impl Tree {
 /// Lets the children of a version 2 cgroup have limits.
 fn hand_down(dir: &Path) -> io::Result<()> {
     write(dir, "cgroup.subtree_control", "+memory +pids")?;
-    if_present(write(dir, "cgroup.subtree_control", "+cpu"))
+    match write(dir, "cgroup.subtree_control", "+cpu") {
+        // Some kernels withhold it while a realtime process is in a cgroup below. The limits work without it.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+        outcome => if_present(outcome),
+    }
 }
 
 pub(crate) fn read(dir: &Path, file: &str) -> Option<String> {
@@ -279,4 +294,39 @@ fn at(path: &Path, error: io::Error) -> io::Error {
 /// Whether the end of a task may cure it.
 pub(crate) fn is_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE | libc::ENFILE))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A version 1 tree of plain files, named `top`.
+    fn imitation(base: &Path, files: &[(&str, &str)]) -> Tree {
+        for (file, text) in files {
+            fs::create_dir_all(base.join(file).parent().unwrap()).unwrap();
+            fs::write(base.join(file), text).unwrap();
+        }
+        let bases = Controller::ALL.map(|_| base.to_owned());
+        Tree { version: Version::One, bases, home: base.into(), name: "top".into() }
+    }
+
+    #[test]
+    fn a_tree_does_not_inherit_a_ban_on_killing_for_memory() {
+        let (base, controls) =
+            (tempfile::tempdir().unwrap(), ["top/memory.oom_control", "top.idle/memory.oom_control"]);
+        let [plain, idle] = controls.map(|file| (file, "oom_kill_disable 1"));
+        imitation(base.path(), &[plain, idle, ("top/cgroup.procs", ""), ("top.idle/cpu.idle", "")])
+            .open()
+            .unwrap();
+        assert!(controls.iter().all(|file| read(base.path(), file).unwrap().starts_with('0')));
+    }
+
+    #[test]
+    fn a_task_does_not_swap_where_swap_is_not_accounted() {
+        let base = tempfile::tempdir().unwrap();
+        let files = ["a/cpu.shares", "a/memory.limit_in_bytes", "a/memory.swappiness"];
+        let limits = Limits { needs: Resources::new(MilliCpus(500), 4096), pids: None, is_idle: false };
+        imitation(base.path(), &files.map(|file| (file, ""))).limit("a", &limits).unwrap();
+        assert_eq!(files.map(|file| read(base.path(), file).unwrap()), ["512", "4096", "0"]);
+    }
 }
