@@ -80,10 +80,22 @@ impl RedbStore {
         work: impl FnOnce(&mut Database) -> Result<T, redb::Error>,
     ) -> Result<T, StoreError> {
         let opened = self.database.take().map_or_else(|| Self::builder().open(&self.path), Ok);
-        let mut database = opened.map_err(|error| self.fault(error.into()))?;
-        let done = work(&mut database).map_err(|error| self.fault(error))?;
-        self.database = Some(database);
-        Ok(done)
+        let outcome = opened.map_err(redb::Error::from).and_then(|mut database| {
+            let done = work(&mut database)?;
+            self.database = Some(database);
+            Ok(done)
+        });
+        outcome.inspect_err(|_| self.forget_cached_pages()).map_err(|error| self.fault(error))
+    }
+
+    /// After a failed sync, Linux keeps the pages that it could not write, and takes them for written. The next open
+    /// would find that commit whole, and later ones would build on what the disk never got.
+    fn forget_cached_pages(&self) {
+        if let Ok(file) = File::open(&self.path) {
+            // Only pages that no write waits for are dropped.
+            let _ = file.sync_data();
+            let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed);
+        }
     }
 
     fn fault(&self, error: redb::Error) -> StoreError {
