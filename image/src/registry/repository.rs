@@ -72,7 +72,7 @@ impl Repository {
             let realm = parameter("realm").and_then(|realm| http::join(&answer.url, &realm));
             let realm =
                 realm.ok_or_else(|| http::bad_answer(&answer.url, "wants a token but doesn't say whose"))?;
-            self.fetch_token(&realm, parameter("service").as_deref())
+            self.fetch_token(&realm, parameter("service").as_deref(), &parameter("scope").unwrap_or_default())
         } else if find("basic").is_some() {
             self.credentials.basic.clone().ok_or_else(|| self.denied())
         } else {
@@ -80,14 +80,18 @@ impl Repository {
         }
     }
 
-    fn fetch_token(&self, realm: &Uri, service: Option<&str>) -> Result<String, Error> {
-        let scope = format!("repository:{}:pull", self.reference.repository);
-        let mut form = vec![("scope", &*scope)];
-        form.extend(service.map(|service| ("service", service)));
+    /// `demanded` are the challenge's scopes. A mirror or a proxy may know the repository by another name.
+    fn fetch_token(&self, realm: &Uri, service: Option<&str>, demanded: &str) -> Result<String, Error> {
+        let own = format!("repository:{}:pull", self.reference.repository);
+        let mut scopes = Vec::from_iter(demanded.split_whitespace().filter(|scope| *scope != own));
+        scopes.push(&own);
+        let mut form = Vec::from_iter(service.map(|service| ("service", service)));
         let answer = if let Some(token) = &self.credentials.identity_token {
-            form.extend([("grant_type", "refresh_token"), ("client_id", "kaon"), ("refresh_token", token)]);
-            self.http.post(realm, &form)?
+            let scopes = scopes.join(" ");
+            let grant = [("grant_type", "refresh_token"), ("client_id", "kaon"), ("refresh_token", token)];
+            self.http.post(realm, &[&form[..], &grant, &[("scope", &scopes)]].concat())?
         } else {
+            form.extend(scopes.iter().map(|scope| ("scope", *scope)));
             let query: Vec<_> = form.iter().map(|(key, value)| format!("{key}={}", escaped(value))).collect();
             let url =
                 format!("{realm}{}{}", if realm.query().is_some() { '&' } else { '?' }, query.join("&"));

@@ -131,3 +131,25 @@ fn a_bad_auth_file_is_named_and_never_quoted() {
         assert!(!fails_with(pull(), &["auth.json", cause]).to_string().contains("secret"));
     }
 }
+
+#[test]
+fn a_token_is_asked_for_with_the_scope_of_the_challenge() {
+    let host = serve(|request| {
+        let request = percent_encoding::percent_decode_str(request).decode_utf8().unwrap();
+        if request.contains(" /token") {
+            let is_enough = request.contains("scope=repository:mirror/app:pull");
+            reply("200 OK", "", json!({"token": if is_enough { "enough" } else { "empty" }}).to_string())
+        } else if header(&request, "authorization") == Some("Bearer enough") {
+            reply("200 OK", "", sample("a").pack().document)
+        } else {
+            let challenge = r#"Bearer realm="/token",scope="repository:mirror/app:pull""#;
+            reply("401 Unauthorized", &format!("www-authenticate: {challenge}\r\n"), "")
+        }
+    });
+    let site = Site::new();
+    for login in [json!({}), json!({"identitytoken": "anns"})] {
+        fs::write(site.path("logins"), json!({"auths": {&host: login}}).to_string()).unwrap();
+        let pull = Registry::new(Some(site.path("logins"))).pull(&format!("{host}/app")).unwrap();
+        assert_eq!(pull.manifest(), &sample("a").pack().manifest);
+    }
+}
