@@ -1,38 +1,42 @@
 //! Writes a composed tree as a directory of hard links. Each call names one new entry in a directory that was
 //! just made, so no link is ever followed.
 
+use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags};
+use rustix::io::Errno;
 
 use super::{inode, unpack};
 use crate::error::{OnDisk, Stop};
 use crate::layer::Attributes;
-use crate::tree::{DirId, Node, ROOT, Tree};
+use crate::tree::{DirId, Node, Origin, ROOT, Tree};
 
-/// `layers` are the directories of the tree's layers, in order.
+/// `layers` are the directories of the tree's layers, in order. Scratch files are left beside `root`.
 pub(super) fn write(tree: &Tree, layers: &[PathBuf], root: &Path) -> Result<(), Stop> {
     let dir = make_dir(CWD, root.as_os_str().as_encoded_bytes()).on_disk(root)?;
-    Writer { tree, layers, root }.fill(ROOT, &dir, b"")
+    Writer { tree, layers, root, stand_ins: HashMap::new(), copies: 0 }.fill(ROOT, &dir, b"")
 }
 
 struct Writer<'a> {
     tree: &'a Tree,
     layers: &'a [PathBuf],
     root: &'a Path,
+    /// Copies of the inodes that can take no more links.
+    stand_ins: HashMap<Origin, PathBuf>,
+    copies: usize,
 }
 
 impl Writer<'_> {
-    fn fill(&self, id: DirId, dir: &OwnedFd, path: &[u8]) -> Result<(), Stop> {
+    fn fill(&mut self, id: DirId, dir: &OwnedFd, path: &[u8]) -> Result<(), Stop> {
         for (name, child) in &self.tree.dir(id).children {
             match child.node {
                 Node::Dir(below) => {
                     self.fill(below, &make_dir(dir, name).on_disk(self.root)?, &[path, name, b"/"].concat())?;
                 }
                 Node::File(origin) | Node::Fifo(origin) | Node::Symlink(origin, _) => {
-                    let inode = unpack::inode_path(&self.layers[origin.layer], origin.change);
-                    fs::linkat(CWD, &inode, dir, &name[..], AtFlags::empty()).on_disk(&inode)?;
+                    self.link(origin, dir, name)?;
                 }
                 Node::Device => {}
             }
@@ -41,6 +45,23 @@ impl Writer<'_> {
         let implied = Attributes { mode: 0o755, ..Attributes::default() };
         let attributes = self.tree.dir(id).attributes.as_ref().unwrap_or(&implied);
         inode::set_on_open(dir, attributes, true).map_err(|errno| inode::failure(errno, path, self.root))
+    }
+
+    /// ext4 allows an inode 65,000 links, and each root over a BusyBox takes some 400 of one.
+    fn link(&mut self, origin: Origin, dir: &OwnedFd, name: &[u8]) -> Result<(), Stop> {
+        let layer = &self.layers[origin.layer];
+        let own = unpack::inode_path(layer, origin.change);
+        let link = |inode: &Path| fs::linkat(CWD, inode, dir, name, AtFlags::empty());
+        match link(self.stand_ins.get(&origin).unwrap_or(&own)) {
+            Err(Errno::MLINK) => {}
+            outcome => return Ok(outcome.on_disk(&own)?),
+        }
+        self.copies += 1;
+        let copy = self.root.with_extension(self.copies.to_string());
+        unpack::duplicate(layer, origin.change, &copy)?;
+        link(&copy).on_disk(&copy)?;
+        self.stand_ins.insert(origin, copy);
+        Ok(())
     }
 }
 

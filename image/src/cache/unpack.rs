@@ -11,7 +11,7 @@ use rustix::fs::{CWD, FileType, Mode};
 
 use super::inode;
 use crate::error::{OnDisk, Stop};
-use crate::layer::{self, Change, Content, Expected, Kind};
+use crate::layer::{self, Change, Expected, Kind};
 use crate::{Blob, Digest, Error, Source};
 
 const CHANGES: &str = "changes";
@@ -22,7 +22,15 @@ pub(super) fn unpack(source: &mut dyn Source, blob: &Blob, diff_id: &Digest, dir
     let expected = Expected { bytes: blob.bytes, digest: Some(&blob.digest), diff_id };
     let mut changes = Vec::new();
     layer::read(reader, expected, |cause| fetch_failure(blob, cause), &mut |change, content| {
-        make(&change, content, &inode_path(dir, changes.len()))?;
+        let path = inode_path(dir, changes.len());
+        make(&change, &path, |file| {
+            let mut end = 0;
+            content.copy(|offset, piece| {
+                end = offset + piece.len() as u64;
+                Ok(file.write_all_at(piece, offset).on_disk(&path)?)
+            })?;
+            Ok(end)
+        })?;
         changes.push(change);
         Ok(())
     })?;
@@ -49,15 +57,21 @@ pub(super) fn fetch_failure(blob: &Blob, cause: io::Error) -> Error {
     cause.downcast().unwrap_or_else(|cause| Error::Fetch { place: format!("blob {}", blob.digest), cause })
 }
 
-fn make(change: &Change, content: Content<'_>, path: &Path) -> Result<(), Stop> {
+/// Makes another inode at `path`, like that of a change of the layer in `dir`.
+pub(super) fn duplicate(dir: &Path, change: usize, path: &Path) -> Result<(), Stop> {
+    let changes = changes(dir)?;
+    make(changes.get(change).ok_or(io::ErrorKind::NotFound).on_disk(dir)?, path, |mut file| {
+        let original = File::open(inode_path(dir, change));
+        Ok(original.and_then(|mut original| io::copy(&mut original, &mut file)).on_disk(path)?)
+    })
+}
+
+/// `fill` writes a file's content, and says where that ended.
+fn make(change: &Change, path: &Path, fill: impl FnOnce(&File) -> Result<u64, Stop>) -> Result<(), Stop> {
     match &change.kind {
         Kind::File { bytes } => {
-            let (file, mut end) = (File::create_new(path).on_disk(path)?, 0);
-            content.copy(|offset, piece| {
-                end = offset + piece.len() as u64;
-                Ok(file.write_all_at(piece, offset).on_disk(path)?)
-            })?;
-            if end < *bytes {
+            let file = File::create_new(path).on_disk(path)?;
+            if fill(&file)? < *bytes {
                 file.set_len(*bytes).on_disk(path)?;
             }
             inode::set_on_open(&file, &change.attributes, false)

@@ -53,7 +53,7 @@ pub(crate) enum Node {
 }
 
 /// The change that made an inode. Both numbers start at zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Origin {
     pub layer: usize,
     pub change: usize,

@@ -42,6 +42,19 @@ fn a_hard_link_shares_its_inode_and_outlives_its_target() {
 }
 
 #[test]
+fn a_file_may_have_more_links_than_the_file_system_allows() {
+    let base = Layer::new().file("a", "shared").mode(0o750).mtime(77).hard_link("b", "a").hard_link("c", "a");
+    let site = Site::new();
+    let first = site.prepare(&image_of([base.clone()])).unwrap();
+    // These stand for other images on the same base. Some file systems have no limit in reach.
+    let link = |number: &u32| fs::hard_link(first.dir.join("a"), site.path(&number.to_string())).is_ok();
+    (0..66_000).take_while(link).for_each(drop);
+    let second = site.prepare(&image_of([base, Layer::new().file("own", "")])).unwrap();
+    let [a, c] = ["a", "c"].map(|name| fs::metadata(second.dir.join(name)).unwrap());
+    assert_eq!((&*text(&second, "c"), c.mode() & 0o7777, c.mtime(), c.ino()), ("shared", 0o750, 77, a.ino()));
+}
+
+#[test]
 fn pipes_are_made_and_devices_are_not() {
     let site = Site::new();
     let root = site.prepare(&image_of([Layer::new().fifo("pipe").device("disk")])).unwrap();
