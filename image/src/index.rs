@@ -2,17 +2,27 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 use crate::error::Stop;
-use crate::platform::Platform;
+use crate::platform::{Demand, Platform};
 use crate::{Blob, Digest, Error, Fault, Manifest, limits};
+
+/// How the media types of manifests and indexes start.
+const DOCUMENT_TYPES: [&str; 3] = [
+    "application/vnd.oci.image.manifest.",
+    "application/vnd.oci.image.index.",
+    "application/vnd.docker.distribution.manifest.",
+];
 
 /// A manifest or an index. Its fields tell which, since its media type is optional.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Document {
     schema_version: Option<u32>,
+    #[serde(default, deserialize_with = "entries")]
     pub manifests: Option<Vec<Descriptor>>,
     config: Option<Descriptor>,
     layers: Option<Vec<Descriptor>>,
@@ -29,6 +39,16 @@ pub(crate) struct Descriptor {
     annotations: Option<BTreeMap<String, String>>,
 }
 
+/// An index's entries. One whose digest is of another algorithm must not spoil the rest.
+fn entries<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<Descriptor>>, D::Error> {
+    let Some(mut entries) = Option::<Vec<Value>>::deserialize(from)? else { return Ok(None) };
+    let is_foreign = |entry: &Value| entry["digest"].as_str().is_some_and(|it| !it.starts_with("sha256:"));
+    if !entries.iter().all(is_foreign) {
+        entries.retain(|entry| !is_foreign(entry));
+    }
+    serde_json::from_value(entries.into()).map_err(D::Error::custom)
+}
+
 impl Descriptor {
     pub fn blob(&self) -> Blob {
         Blob { digest: self.digest.clone(), bytes: self.size }
@@ -42,15 +62,18 @@ impl Descriptor {
     pub fn is_image(&self) -> bool {
         let is_config =
             |kind: &str| kind.ends_with("image.config.v1+json") || kind.ends_with("image.v1+json");
-        !self.platform.as_ref().is_some_and(Platform::is_unknown)
+        let is_document =
+            |kind: &str| kind.is_empty() || DOCUMENT_TYPES.iter().any(|start| kind.starts_with(start));
+        self.media_type.as_deref().is_none_or(is_document)
+            && !self.platform.as_ref().is_some_and(Platform::is_unknown)
             && self.annotation("vnd.docker.reference.type").is_none()
             && self.annotation("io.containerd.manifest.subject").is_none()
             && self.artifact_type.as_deref().is_none_or(is_config)
     }
 
     /// Lower is better.
-    pub fn rank(&self) -> u8 {
-        self.platform.as_ref().map_or(1, |platform| if platform.is_demanding() { 2 } else { 0 })
+    pub fn rank(&self) -> (Demand, bool) {
+        (self.platform.as_ref().map(Platform::demand).unwrap_or_default(), self.platform.is_none())
     }
 }
 
@@ -132,5 +155,42 @@ impl<'a> Search<'a> {
             }
         }
         Err(lack.expect("an index with nothing runnable was refused").into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::platform::ARCHITECTURE;
+
+    fn entry(size: u64, variant: &str) -> Value {
+        json!({
+            "mediaType": "application/vnd.oci.image.manifest.v1+json",
+            "digest": Digest::of(b""),
+            "size": size,
+            "platform": {"os": "linux", "architecture": ARCHITECTURE, "variant": variant},
+        })
+    }
+
+    fn runnable_sizes(entries: &[Value]) -> Result<Vec<u64>, Fault> {
+        let index = Document::parse(json!({"manifests": entries}).to_string().as_bytes())?.manifests.unwrap();
+        Ok(runnable(index.iter().collect())?.iter().map(|image| image.size).collect())
+    }
+
+    #[test]
+    fn an_entry_of_an_unknown_type_or_algorithm_is_passed_over() {
+        let (mut text, mut hashed_otherwise) = (entry(1, ""), entry(2, ""));
+        text["mediaType"] = json!("application/xml");
+        hashed_otherwise["digest"] = json!(format!("sha512:{}", "0".repeat(128)));
+        assert_eq!(runnable_sizes(&[text, hashed_otherwise.clone(), entry(3, "")]).unwrap(), [3]);
+        assert!(runnable_sizes(&[hashed_otherwise]).unwrap_err().to_string().contains("sha512"));
+    }
+
+    #[test]
+    fn the_variant_that_most_processors_run_comes_first() {
+        let entries = [entry(5, "other"), entry(4, "v4"), entry(3, "v3"), entry(2, "v2"), entry(1, "")];
+        assert_eq!(runnable_sizes(&entries).unwrap(), [1, 2, 3, 4, 5]);
     }
 }

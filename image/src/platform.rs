@@ -26,6 +26,16 @@ pub(crate) struct Platform {
     variant: Option<String>,
 }
 
+/// What a variant needs beyond its architecture's first processors, the least first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Demand {
+    #[default]
+    Baseline,
+    /// As in `amd64/v3` or `arm64/v8.2`.
+    Level((u32, u32)),
+    Unknown,
+}
+
 impl Platform {
     /// The fault of an image that is only for the `offered` platforms.
     pub fn lacking<'a>(offered: impl IntoIterator<Item = &'a Platform>) -> Fault {
@@ -39,9 +49,13 @@ impl Platform {
             && ["", ARCHITECTURE, std::env::consts::ARCH].contains(&&*self.architecture)
     }
 
-    /// Whether it needs more than the architecture's first processors had, as `amd64/v3` does.
-    pub fn is_demanding(&self) -> bool {
-        !matches!(self.variant.as_deref(), None | Some("" | "v1" | "v8"))
+    pub fn demand(&self) -> Demand {
+        let level = match self.variant.as_deref() {
+            None | Some("" | "v1" | "v8" | "v8.0") => return Demand::Baseline,
+            Some(variant) => variant.trim_start_matches(char::is_alphabetic),
+        };
+        let (major, minor) = level.split_once('.').unwrap_or((level, "0"));
+        major.parse().ok().zip(minor.parse().ok()).map_or(Demand::Unknown, Demand::Level)
     }
 
     /// BuildKit marks attestations so.

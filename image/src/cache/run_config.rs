@@ -1,5 +1,7 @@
 //! How an image's process starts.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Fault;
@@ -57,7 +59,13 @@ impl RunConfig {
         groups.truncate(MOST_GROUPS);
 
         let mut env = process.env.unwrap_or_default();
-        env.retain(|variable| variable.find('=').is_some_and(|equals| equals > 0));
+        // The last value of a name counts, as with Docker, whereas `getenv` would find the first.
+        let mut seen = HashSet::new();
+        env.reverse();
+        env.retain(|variable| {
+            variable.split_once('=').is_some_and(|(name, _)| !name.is_empty() && seen.insert(name.to_owned()))
+        });
+        env.reverse();
         for (start, value) in [("PATH=", DEFAULT_PATH), ("HOME=", field(5).unwrap_or("/"))] {
             if !env.iter().any(|variable| variable.starts_with(start)) {
                 env.push(format!("{start}{value}"));
@@ -151,5 +159,12 @@ mod tests {
         for user in ["bob", "broken", "ann:staff", "-1", "4294967295", "4294967296"] {
             assert!(matches!(resolve(user), Err(Fault::NoSuchAccount { .. })), "{user}");
         }
+    }
+
+    #[test]
+    fn a_variable_that_is_set_twice_has_its_last_value() {
+        let env = ["PATH=/base", "HOME=/h", "=x", "bare", "PATH=/own"].map(String::from).into();
+        let config = RunConfig::resolve(Process { env: Some(env), ..Process::default() }, "", "").unwrap();
+        assert_eq!(config.env, ["HOME=/h", "PATH=/own"]);
     }
 }
