@@ -22,6 +22,8 @@ from kaon._pool import Pool
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_SHUT = "cannot schedule new futures after shutdown"
+
 # What an agent runs. Any version of Python must get as far as saying that it is the wrong one.
 _BOOTSTRAP = """\
 import sys
@@ -152,27 +154,33 @@ class Executor(futures.Executor):
     def _submit(self, function: Callable[..., T], blob: Blob | None, arguments: object) -> Future[T]:
         calls = self._calls
         if calls.is_shut:
-            raise RuntimeError("cannot schedule new futures after shutdown")
+            raise RuntimeError(_SHUT)
         future: Future[T] = Future(self._pool)
         try:
             blob = blob or self._functions.blob_of(function)
-            if not calls.submit_if_plain(future, blob, arguments):
-                trailer = blob.number.to_bytes(8, "little")
-                calls.submit(future, blob, _payload.dump(arguments, "the call's arguments", trailer))
+            # Another thread may shut the pool during any pickling, and would not wait for this call.
+            if not calls.is_shut and calls.submit_if_plain(future, blob, arguments):
+                return future
+            body = _payload.dump(arguments, "the call's arguments", blob.number.to_bytes(8, "little"))
+            if not calls.is_shut:
+                calls.submit(future, blob, body)
+                return future
         except Exception as error:
-            future.set_exception(error)
-        return future
+            if not calls.is_shut:
+                future.set_exception(error)
+                return future
+        raise RuntimeError(_SHUT)
 
     def _in_order(
         self, made: deque[Future[T]], unmade: Iterator[Future[T]] | None, deadline: float | None
     ) -> Iterator[T]:
         try:
             while made:
-                value = made[0].result(None if deadline is None else deadline - time.monotonic())
-                made.popleft()
+                made[0].result(None if deadline is None else deadline - time.monotonic())
                 if unmade:
                     made += itertools.islice(unmade, 1)
-                yield value
+                # No variable holds the value, so it is freed as soon as the caller drops it.
+                yield made.popleft()._result
         finally:
             if left := [future._index for future in made if future._state == "PENDING"]:
                 self._pool.cancel(left)

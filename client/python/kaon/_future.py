@@ -30,7 +30,7 @@ class _MadeWhenWatched:
 class Future(futures.Future[T]):
     _state = PENDING
     _result: Any = None
-    _exception = None
+    _exception: BaseException | None = None
     _condition: Any = _MadeWhenWatched()
     _is_watched = False
     # Set by the native half, once the call is made.
@@ -45,6 +45,9 @@ class Future(futures.Future[T]):
         if self._state == FINISHED and self._exception is None:
             return self._result  # type: ignore[no-any-return]
         try:
+            if self._state == FINISHED and self._exception is not None:
+                # The base class returns None for an exception that is false, such as an empty collection.
+                raise self._exception
             return super().result(0)
         finally:
             # Otherwise the exception's traceback and the future would keep each other alive.

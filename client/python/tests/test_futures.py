@@ -7,6 +7,7 @@ import operator
 import os
 import threading
 import time
+import weakref
 from concurrent import futures
 
 import kaon
@@ -118,3 +119,34 @@ def test_an_executor_that_is_dropped_finishes_its_calls_and_ends():
     future = kaon.Executor(1).submit(os.getpid)
     gc.collect()
     wait_until(lambda: not is_alive(future.result()))
+
+
+def test_map_keeps_no_value_that_it_has_given(pool):
+    values = pool.map(set, ["a", "b"])
+    first = weakref.ref(next(values))
+    wait_until(lambda: first() is None)
+    assert list(values) == [{"b"}]
+
+
+def test_an_exception_that_is_false_is_raised_too(pool):
+    class Problems(Exception):
+        def __len__(self):
+            return 0
+
+    def fail():
+        raise Problems
+
+    with pytest.raises(Problems):
+        pool.submit(fail).result()
+
+
+@pytest.mark.parametrize("where", ["function", "arguments"])
+def test_a_submit_that_a_shutdown_overtakes_is_refused(single, where):
+    class Overtaken:
+        def __reduce__(self):
+            single.shutdown()
+            return int, ()
+
+    value = Overtaken()
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        single.submit(*([lambda: value] if where == "function" else [abs, value]))
