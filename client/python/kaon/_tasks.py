@@ -92,7 +92,9 @@ def describe(command: Sequence[Word] | str, given: TaskFlags) -> Flags:
         given.get("retries", 0),
         _flags.whole("jobs", given.get("jobs")),
     )
-    launch = _flags.of_command(command, given.get("shell", False), given.get("ports", 0), given.get("pids"), common)
+    launch = _flags.of_command(
+        command, given.get("shell", False), given.get("ports", 0), given.get("pids"), common
+    )
     array, priority = given.get("array"), given.get("priority")
     flags = launch._replace(
         count=_flags.whole("count", given.get("count"), least=0, most=MOST_TASKS),
