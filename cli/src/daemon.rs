@@ -5,15 +5,18 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use bpaf::Bpaf;
 use kaon_runtime::cores::{CpuList, Topology};
 use kaon_runtime::port_of;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tracing::Level;
+use tracing::{Level, Metadata};
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{FilterExt, Targets, dynamic_filter_fn};
+use tracing_subscriber::layer::Context;
 use tracing_subscriber::prelude::*;
 
 use crate::failure::{Failure, status};
@@ -87,7 +90,9 @@ impl Daemon {
         let own = Targets::new().with_target("kaon", common.log_level);
         let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
         let lines = if common.logs_json { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
-        tracing_subscriber::registry().with(lines.with_filter(own)).init();
+        tracing_subscriber::registry()
+            .with(lines.with_filter(own.and(dynamic_filter_fn(not_too_often()))))
+            .init();
         let signals = Signals::new([SIGINT, SIGTERM]).map_err(Failure::cluster)?;
         Ok(Self { signals, topology: Topology::detect().map_err(Failure::cluster)?, _log: log })
     }
@@ -130,6 +135,21 @@ impl Daemon {
             .env(variable, value)
             .exec();
         Err(Failure::cluster(format!("can't start anew: {error}")))
+    }
+}
+
+/// Lets about ten lines a second through of those about a dropped peer, which may dial again with no pause.
+fn not_too_often<S>() -> impl Fn(&Metadata<'_>, &Context<'_, S>) -> bool {
+    const COST_MS: u64 = 100;
+    const BURST_MS: u64 = 100 * COST_MS;
+    let (began, spent_ms) = (Instant::now(), AtomicU64::new(0));
+    move |line, _| {
+        let spend = |spent: u64| {
+            let now = began.elapsed().as_millis() as u64;
+            (spent < now + BURST_MS).then(|| spent.max(now) + COST_MS)
+        };
+        line.fields().field("peer").is_none()
+            || spent_ms.fetch_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_ok()
     }
 }
 

@@ -122,7 +122,7 @@ fn both<A, B>(one: Option<A>, other: Option<B>, names: &str) -> Result<Option<(A
 pub fn run(command: Command, sink: &mut Sink) -> Result<u8, Failure> {
     type Copy = fn(&Path, &EtcdConfig) -> Result<Moved, ServeError>;
     let (Transfer { etcd, json, dir }, copy, next): (_, Copy, _) = match command {
-        Command::Import(it) => (it, kaon_master::import, "start the masters with the same --etcd"),
+        Command::Import(it) => (it, kaon_master::import, "start the masters with the same flags for etcd"),
         Command::Backup(it) => {
             (it, kaon_master::back_up, "it holds the cluster's secrets, and no images or sent files")
         }

@@ -21,7 +21,7 @@ const ROUND_PAUSE: Duration = Duration::from_millis(100);
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     /// No member served it in time. It may yet take effect.
-    #[error("no member answers; at {url}: {cause}")]
+    #[error("no member serves; at {url}: {cause}")]
     Away {
         /// The last that was tried.
         url: String,

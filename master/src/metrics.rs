@@ -77,7 +77,6 @@ impl FrameworksMeter {
     pub fn get() -> &'static Self {
         static METER: LazyLock<FrameworksMeter> = LazyLock::new(|| {
             let frameworks = gauges("kaon_mesos_frameworks", "Mesos frameworks.", &["state"]);
-            let single = |name, help| gauges(name, help, &[]).with_label_values::<&str>(&[]);
             FrameworksMeter {
                 frameworks: ["subscribed", "away"].map(|state| frameworks.with_label_values(&[state])),
                 offers: single("kaon_mesos_offers", "Offers that frameworks have not answered."),
@@ -86,4 +85,31 @@ impl FrameworksMeter {
         });
         &METER
     }
+}
+
+/// Those of one of several masters.
+pub(crate) struct ElectionMeter {
+    pub leads: IntGauge,
+    pub epoch: IntGauge,
+    pub reaches_etcd: IntGauge,
+    pub etcd_bytes: IntGauge,
+}
+
+impl ElectionMeter {
+    pub fn get() -> &'static Self {
+        static METER: LazyLock<ElectionMeter> = LazyLock::new(|| ElectionMeter {
+            leads: single("kaon_master_leads", "Whether this master leads."),
+            epoch: single("kaon_master_epoch", "The highest epoch that this master has seen."),
+            reaches_etcd: single("kaon_etcd_up", "Whether etcd served this master's last read."),
+            etcd_bytes: single(
+                "kaon_etcd_used_bytes",
+                "How much of etcd's quota is used, as the leader sees it.",
+            ),
+        });
+        &METER
+    }
+}
+
+fn single(name: &str, help: &str) -> IntGauge {
+    gauges(name, help, &[]).with_label_values::<&str>(&[])
 }

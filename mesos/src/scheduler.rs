@@ -52,10 +52,27 @@ pub struct Subscribe {
     pub credentials: Option<Credentials>,
 }
 
+/// mesoshttp sends a list of one.
 #[derive(Deserialize)]
-pub struct Credentials {
+#[serde(untagged)]
+pub enum Credentials {
+    List(Vec<Credential>),
+    One(Credential),
+}
+
+#[derive(Deserialize)]
+pub struct Credential {
     #[serde(default)]
-    pub secret: String,
+    secret: String,
+}
+
+impl Credentials {
+    pub fn secret(&self) -> Option<&String> {
+        match self {
+            Self::List(all) => all.first().map(|it| &it.secret),
+            Self::One(it) => Some(&it.secret),
+        }
+    }
 }
 
 #[derive(Debug, Deserialize)]

@@ -140,6 +140,11 @@ impl Bearings {
         self.known().leadership.0.epoch
     }
 
+    /// The newest word that it has.
+    pub fn masters(&self) -> Masters {
+        self.known().leadership.0.clone()
+    }
+
     /// The addresses of the leader, then the endpoint's, and then those of the standbys.
     pub fn addresses(&self, endpoint: &Endpoint) -> Vec<String> {
         let Masters { leader, standbys, .. } = self.known().leadership.0.clone();

@@ -2729,6 +2729,7 @@ impl<'a> Masters<'a> {
   pub const VT_IS_LEADER: ::flatbuffers::VOffsetT = 6;
   pub const VT_LEADER: ::flatbuffers::VOffsetT = 8;
   pub const VT_STANDBYS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_TROUBLE: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2740,6 +2741,7 @@ impl<'a> Masters<'a> {
     args: &'args MastersArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Masters<'bldr>> {
     let mut builder = MastersBuilder::new(_fbb);
+    if let Some(x) = args.trouble { builder.add_trouble(x); }
     if let Some(x) = args.standbys { builder.add_standbys(x); }
     if let Some(x) = args.leader { builder.add_leader(x); }
     builder.add_epoch(args.epoch);
@@ -2780,6 +2782,14 @@ impl<'a> Masters<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Endpoint>>>>(Masters::VT_STANDBYS, None)}
   }
+  /// From a leader that can store no new job: why, in words for a person.
+  #[inline]
+  pub fn trouble(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Masters::VT_TROUBLE, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Masters<'_> {
@@ -2792,6 +2802,7 @@ impl ::flatbuffers::Verifiable for Masters<'_> {
      .visit_field::<bool>("is_leader", Self::VT_IS_LEADER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("leader", Self::VT_LEADER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Endpoint>>>>("standbys", Self::VT_STANDBYS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("trouble", Self::VT_TROUBLE, false)?
      .finish();
     Ok(())
   }
@@ -2801,6 +2812,7 @@ pub struct MastersArgs<'a> {
     pub is_leader: bool,
     pub leader: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub standbys: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Endpoint<'a>>>>>,
+    pub trouble: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for MastersArgs<'a> {
   #[inline]
@@ -2810,6 +2822,7 @@ impl<'a> Default for MastersArgs<'a> {
       is_leader: false,
       leader: None,
       standbys: None,
+      trouble: None,
     }
   }
 }
@@ -2836,6 +2849,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MastersBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Masters::VT_STANDBYS, standbys);
   }
   #[inline]
+  pub fn add_trouble(&mut self, trouble: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Masters::VT_TROUBLE, trouble);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MastersBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     MastersBuilder {
@@ -2857,6 +2874,7 @@ impl ::core::fmt::Debug for Masters<'_> {
       ds.field("is_leader", &self.is_leader());
       ds.field("leader", &self.leader());
       ds.field("standbys", &self.standbys());
+      ds.field("trouble", &self.trouble());
       ds.finish()
   }
 }

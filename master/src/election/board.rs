@@ -79,7 +79,7 @@ impl View {
             BTreeSet::from_iter(self.seats.values().map(|it| &it.addresses).filter(|&it| *it != leader));
         let standbys =
             others.into_iter().map(|it| Endpoint { addresses: it.clone(), ..Endpoint::default() }).collect();
-        Masters { epoch: self.epoch.unwrap_or_default(), is_leader: false, leader, standbys }
+        Masters { epoch: self.epoch.unwrap_or_default(), leader, standbys, ..Masters::default() }
     }
 }
 
@@ -139,6 +139,12 @@ impl Board {
         }
         self.complaint = outcome.as_ref().err().cloned();
         outcome.ok()
+    }
+
+    /// Why etcd can't be reached, with the cure.
+    pub fn trouble(&self) -> Option<String> {
+        let outage = self.complaint.as_ref().filter(|error| matches!(error, Error::Away { .. }))?;
+        Some(format!("the leader can't reach {}\n  hint: {}", self.name, cure(outage)))
     }
 
     /// Does nothing if another was quicker.

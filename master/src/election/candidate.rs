@@ -14,6 +14,7 @@ use super::keys::EtcdKeys;
 use super::lease::Lease;
 use super::standby::{self, News, Standby};
 use super::{Ending, EtcdConfig, Host, TICK, Term};
+use crate::metrics::ElectionMeter;
 use crate::ports::{Ports, Switch, Whereabouts};
 use crate::serve::write_access_files;
 use crate::store::FencedStore;
@@ -51,7 +52,9 @@ impl<'a> Candidate<'a> {
     ) -> Result<Self, ServeError> {
         let (ports, whereabouts) = Ports::bind(config, &secrets)?;
         let (standby, mailbox) = Mailbox::new().map_err(StartError::Thread)?;
-        ShardThread::spawn("standby".into(), None, mailbox, Standby::default())?.started()?;
+        let certificate = (!config.http_insecure).then(|| secrets.tls.certificate.clone());
+        ShardThread::spawn("standby".into(), None, mailbox, Standby::new(standby.clone(), certificate))?
+            .started()?;
         let switch = Switch::with_standby(standby.clone());
         ports.open(&switch)?;
         let (notice, lease) = (Notice::of(&whereabouts), Lease::keep(etcd, etcd.lease)?);
@@ -132,6 +135,7 @@ impl<'a> Candidate<'a> {
         self.switch.turn_to(master.entrance(), self.config);
         self.standby.send_blocking(standby::Mail::Retire(term.masters.clone()));
         self.host.on_elected(&self.whereabouts.access.endpoint())?;
+        ElectionMeter::get().leads.set(1);
         self.config.announce(epoch, &self.whereabouts);
         while !self.host.is_stopping() {
             let is_current = self.look().map(|newer| view = newer).is_some();
@@ -155,7 +159,7 @@ impl<'a> Candidate<'a> {
             if last != term {
                 self.publish(&term, &master, &bearings);
             }
-            if last.masters != term.masters {
+            if last.masters.standbys != term.masters.standbys {
                 let others = Vec::from_iter(term.masters.standbys.iter().map(|it| &*it.addresses[0]));
                 tracing::info!("the other masters are at [{}]", others.join(", "));
             }
@@ -189,7 +193,11 @@ impl<'a> Candidate<'a> {
 
     /// It is sure only of a lease that its key was seen to have.
     fn term(&self, view: &View, janitor: &Janitor) -> Arc<Term> {
-        let masters = Masters { is_leader: true, ..view.masters(Some(&self.seat.id)) };
+        let masters = Masters {
+            is_leader: true,
+            trouble: self.board.trouble().or(janitor.shortage()).unwrap_or_default(),
+            ..view.masters(Some(&self.seat.id))
+        };
         let sure_until = self.lease.sure_until(view.leader.as_ref().map(|&(_, lease)| lease));
         Arc::new(Term { masters, sure_until, shortage: janitor.shortage() })
     }
@@ -215,6 +223,9 @@ impl<'a> Candidate<'a> {
             }
             Ok(view)
         });
+        let meter = ElectionMeter::get();
+        meter.reaches_etcd.set(outcome.is_ok().into());
+        meter.epoch.set(self.seat.epoch.into());
         self.board.note(outcome)
     }
 

@@ -31,6 +31,7 @@ impl Janitor {
             return;
         }
         let status = board.client.status().map(|status| self.used_bytes = status.used_bytes.max(0) as u64);
+        crate::metrics::ElectionMeter::get().etcd_bytes.set(self.used_bytes as i64);
         let due = self.due(view.revision, Instant::now()).filter(|_| !view.has_backup);
         let compacted = due.map_or(Ok(()), |revision| {
             (self.compacted, self.least_bytes) = (revision, self.used_bytes);

@@ -149,7 +149,10 @@ fn take_seat(
                     &format!("move it there with `kaon etcd import {}`", dir.display()),
                 );
             }
-            Ok(_) => board.found(&Secrets::generate()),
+            Ok(_) => {
+                tracing::info!("founds a new cluster, since {} has none under {}", etcd.name(), etcd.prefix);
+                board.found(&Secrets::generate())
+            }
             Err(error) => Err(error),
         };
         if let Err(error @ Error::Refused(_)) = &outcome {

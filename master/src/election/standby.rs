@@ -1,20 +1,26 @@
 //! The shard of a master that stands by. It points every peer to the leader, and tells lookouts when that changes.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::header::{CONTENT_TYPE, LOCATION, RETRY_AFTER};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, LOCATION, RETRY_AFTER};
 use http::{Request, Response, StatusCode};
-use kaon_runtime::{Answer, Arrival, ConnId, Io, LinkError, Shard};
+use kaon_runtime::http::{forward, token_in};
+use kaon_runtime::{Answer, Arrival, ConnId, Io, LinkError, Sender, Shard, metrics};
 use kaon_schema::Message;
 use kaon_schema::message::{Masters, Welcome};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::board::{Notice, View};
-use crate::users::Users;
+use crate::users::{Right, Users};
 
 /// How long a request waits for an election. Some clients ask again with no pause.
 const REQUEST_PATIENCE: Duration = Duration::from_secs(1);
+/// How long one that is passed on waits for the leader, and how many may.
+const FORWARD_PATIENCE: Duration = Duration::from_secs(4);
+const MOST_FORWARDED: usize = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Port {
@@ -49,48 +55,105 @@ pub(crate) enum Mail {
     Connected(Arrival, Port),
     Users(Users),
     News(News),
+    /// The leader's answer to a request that was passed on.
+    Forwarded(ConnId, Response<Vec<u8>>),
     /// This process leads now, and has other shards for that.
     Retire(Masters),
 }
 
-#[derive(Default)]
 pub(crate) struct Standby {
+    mailbox: Sender<Mail>,
+    /// The cluster's, if its HTTP ports speak TLS off loopback. Each request that is being passed on has a clone.
+    certificate: Arc<Option<String>>,
     news: News,
     users: Option<Users>,
     ports: FxHashMap<ConnId, Port>,
     /// Those that have shown a token.
     lookouts: FxHashSet<ConnId>,
-    /// Each with its path and query, and when it is given up.
-    requests: VecDeque<(ConnId, String, Instant)>,
+    /// Each with when it is given up.
+    requests: VecDeque<(ConnId, Request<Vec<u8>>, Instant)>,
     is_retired: bool,
 }
 
 impl Standby {
+    pub fn new(mailbox: Sender<Mail>, certificate: Option<String>) -> Self {
+        let (news, users, ports, lookouts, requests) = Default::default();
+        Self {
+            mailbox,
+            certificate: Arc::new(certificate),
+            news,
+            users,
+            ports,
+            lookouts,
+            requests,
+            is_retired: false,
+        }
+    }
+
     fn tell(&mut self, masters: &Masters, io: &mut Io) {
         self.lookouts.iter().for_each(|&conn| io.send(conn, masters.clone()));
     }
 
-    /// There is none while it is worth waiting for a leader.
-    fn answer(&self, conn: ConnId, path: &str, is_due: bool) -> Option<Response<Vec<u8>>> {
-        let text = Response::builder().header(CONTENT_TYPE, "text/plain");
-        let leader =
-            if self.ports.get(&conn) == Some(&Port::Mesos) { &self.news.mesos } else { &self.news.http };
-        let response = match leader {
-            _ if ["/health", "/master/health"].contains(&path) => text.body("ok\n".into()),
-            Some(leader) => {
-                let path = if path.ends_with("/redirect") { "" } else { path };
-                text.status(StatusCode::TEMPORARY_REDIRECT)
-                    .header(LOCATION, format!("//{leader}{path}"))
-                    .body(Vec::new())
-            }
-            None if is_due => {
-                let body = format!("this master stands by, and {} leads\n", self.news.leader());
-                text.status(StatusCode::SERVICE_UNAVAILABLE).header(RETRY_AFTER, 1).body(body.into())
-            }
-            None => return None,
+    /// Returns whether it is dealt with. Until it is due, it may wait for a leader.
+    fn serve(&self, conn: ConnId, request: &Request<Vec<u8>>, is_due: bool, io: &mut Io) -> bool {
+        let (path, is_for_mesos) = (request.uri().path(), self.ports.get(&conn) == Some(&Port::Mesos));
+        let token = request.headers().get(AUTHORIZATION).and_then(|it| token_in(it.to_str().ok()?));
+        let may_look = || {
+            let user = token.as_ref().and_then(|token| self.users.as_ref()?.bearer_of(token));
+            user.is_some_and(|user| Right::Look.is_given_to(user.info.role))
         };
-        response.ok()
+        let response = match if is_for_mesos { &self.news.mesos } else { &self.news.http } {
+            _ if ["/health", "/master/health"].contains(&path) => text(StatusCode::OK, "ok\n".into()),
+            _ if path == "/metrics" && may_look() => text(StatusCode::OK, metrics::render()),
+            _ if path == "/metrics" => {
+                text(StatusCode::UNAUTHORIZED, "send `Authorization: Bearer TOKEN`\n".into())
+            }
+            Some(leader) if path.ends_with("/redirect") => redirect(format!("//{leader}")),
+            // Marathon's clients and monitors drop their token at a redirect. Schedulers expect one.
+            Some(leader) if is_for_mesos && token.is_some() && !path.ends_with("/scheduler") => {
+                match leader.parse().ok().and_then(|leader| self.pass_on(conn, request.clone(), leader)) {
+                    Some(()) => return true,
+                    None => unavailable("too many requests are on their way to the leader".into()),
+                }
+            }
+            Some(leader) => {
+                redirect(format!("//{leader}{}", request.uri().path_and_query().map_or("", |it| it.as_str())))
+            }
+            None if is_due => unavailable(format!("this master stands by, and {} leads", self.news.leader())),
+            None => return false,
+        };
+        io.answer(conn, Answer::Whole(response));
+        true
     }
+
+    fn pass_on(&self, conn: ConnId, request: Request<Vec<u8>>, leader: SocketAddr) -> Option<()> {
+        let (certificate, mut mailbox) = (self.certificate.clone(), self.mailbox.clone());
+        (Arc::strong_count(&certificate) <= MOST_FORWARDED).then_some(())?;
+        let ask = move || {
+            let trusted = certificate.as_deref().filter(|_| !leader.ip().is_loopback());
+            let response = forward(&request, leader, trusted, Instant::now() + FORWARD_PATIENCE);
+            let response =
+                response.unwrap_or_else(|error| unavailable(format!("the leader at {leader}: {error}")));
+            mailbox.send_blocking(Mail::Forwarded(conn, response));
+        };
+        kaon_runtime::spawn_pinned("forward".into(), None, ask).ok().map(drop)
+    }
+}
+
+fn text(status: StatusCode, body: String) -> Response<Vec<u8>> {
+    let head = Response::builder().status(status).header(CONTENT_TYPE, "text/plain");
+    head.body(body.into()).expect("its header is valid")
+}
+
+fn redirect(location: String) -> Response<Vec<u8>> {
+    let head = Response::builder().status(StatusCode::TEMPORARY_REDIRECT).header(LOCATION, location);
+    head.body(Vec::new()).unwrap_or_else(|_| unavailable("the leader's address is damaged".into()))
+}
+
+fn unavailable(why: String) -> Response<Vec<u8>> {
+    let mut response = text(StatusCode::SERVICE_UNAVAILABLE, why + "\n");
+    response.headers_mut().insert(RETRY_AFTER, 1.into());
+    response
 }
 
 impl Shard for Standby {
@@ -99,6 +162,7 @@ impl Shard for Standby {
     fn on_mail(&mut self, mail: Mail, io: &mut Io) {
         match mail {
             Mail::Connected(link, port) => _ = self.ports.insert(io.adopt(link), port),
+            Mail::Forwarded(conn, response) => io.answer(conn, Answer::Whole(response)),
             Mail::Users(users) => self.users = Some(users),
             Mail::News(news) => {
                 self.tell(&news.masters, io);
@@ -131,8 +195,7 @@ impl Shard for Standby {
     }
 
     fn on_request(&mut self, conn: ConnId, request: Request<Vec<u8>>, io: &mut Io) {
-        let path = request.uri().path_and_query().map_or("/", |it| it.as_str());
-        self.requests.push_back((conn, path.into(), io.now() + REQUEST_PATIENCE));
+        self.requests.push_back((conn, request, io.now() + REQUEST_PATIENCE));
     }
 
     fn on_closed(&mut self, conn: ConnId, _: &str, _: LinkError, _: &mut Io) {
@@ -142,10 +205,7 @@ impl Shard for Standby {
 
     fn end_turn(&mut self, io: &mut Io) -> Option<Instant> {
         let mut requests = std::mem::take(&mut self.requests);
-        requests.retain(|(conn, path, due)| {
-            let answer = self.answer(*conn, path, *due <= io.now());
-            answer.map(|response| io.answer(*conn, Answer::Whole(response))).is_none() && *due > io.now()
-        });
+        requests.retain(|(conn, request, due)| !self.serve(*conn, request, *due <= io.now(), io));
         self.requests = requests;
         self.requests.front().map(|&(.., due)| due)
     }

@@ -54,13 +54,14 @@ impl Caller {
             self.stream.as_ref().filter(|_| self.token.is_none()).and_then(|it| frameworks.subscriber(it));
         subscriber.or_else(|| Some(self.bearer(users, anonymous)?.0)).cloned()
     }
-}
 
-pub(super) fn unknown() -> Refusal {
-    Refusal(
-        StatusCode::UNAUTHORIZED,
-        "send a kaon token as the password of Basic authentication, with any name".into(),
-    )
+    /// The answer to one who is not let in.
+    pub(super) fn unknown(&self) -> Refusal {
+        let cause =
+            if self.token.is_some() { "the token is not this cluster's, or was revoked; " } else { "" };
+        let cure = "send a kaon token as the password of Basic authentication, with any name";
+        Refusal(StatusCode::UNAUTHORIZED, format!("{cause}{cure}"))
+    }
 }
 
 pub(super) fn check(user: &User, right: Right) -> Result<(), Refusal> {

@@ -19,7 +19,7 @@ use std::time::Instant;
 
 use http::{Request, Response};
 use kaon_mesos::notes::{self, CALL_BYTES};
-use kaon_mesos::scheduler::{Body, Call};
+use kaon_mesos::scheduler::{Body, Call, Credentials};
 use kaon_mesos::snapshot::{self, Pages, Snapshot, Visit};
 use kaon_mesos::transport::{self, Refusal};
 use kaon_mesos::{State, monitoring};
@@ -259,11 +259,11 @@ impl Gateway {
         io: &mut Io,
     ) -> Result<(), Refusal> {
         if let Ok(Call { body: Body::Subscribe(subscribe), .. }) = &call {
-            caller = caller.or_token(subscribe.credentials.as_ref().map(|it| &it.secret));
+            caller = caller.or_token(subscribe.credentials.as_ref().and_then(Credentials::secret));
         }
         let user = caller
             .user(shard.users, &self.frameworks, self.anonymous.as_deref())
-            .ok_or_else(door::unknown)?;
+            .ok_or_else(|| caller.unknown())?;
         door::check(&user, Right::Work)?;
         let now = io.now();
         let scene = &mut self.shared.scene(shard, now);
@@ -297,7 +297,7 @@ impl Gateway {
             Some((user, token)) => {
                 door::check(user, Right::Look).map(|()| Some((user.info.clone(), token.into())))?
             }
-            None => return Err(door::unknown()),
+            None => return Err(caller.unknown()),
         };
         if caller.is_some() && !path.starts_with("/v2/") {
             snapshot = self.snapshot(shard, now);

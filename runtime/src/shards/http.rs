@@ -19,6 +19,7 @@ use rustls::{ServerConfig, ServerConnection};
 
 use super::acceptor::ACCEPT_PAUSE;
 use super::backend::{self, Stream};
+pub use super::forward::forward;
 pub use super::handler::{Bearer, Handler, Visits};
 pub use super::site::{Site, token_in};
 use crate::wire::Wire;

@@ -4,6 +4,7 @@ mod acceptor;
 mod alarm;
 mod backend;
 mod connections;
+mod forward;
 mod handler;
 mod host;
 pub mod http;

@@ -54,6 +54,8 @@ table! {
         leader: Vec<String>,
         /// The addresses of each other master.
         standbys: Vec<Endpoint>,
+        /// From a leader that can store no new job: why, in words for a person.
+        trouble: String,
     }
 }
 

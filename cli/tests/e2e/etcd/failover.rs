@@ -1,7 +1,7 @@
 //! What a change of leader keeps.
 
-use kaon_testbed::mesos::{Http, Scheduler, script};
-use kaon_testbed::wait_until;
+use kaon_testbed::mesos::{Http, Scheduler, basic, script};
+use kaon_testbed::{Scraper, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -81,12 +81,18 @@ fn while_etcd_is_away_work_goes_on_and_a_submit_says_why_it_fails() {
     etcd.members[0].signal(Signal::KILL);
     let other = submitted(&cluster, "", &["true"]);
 
+    assert!(
+        about(&cluster, "doctor")
+            .stdout
+            .contains(&format!("standing by: {}", cluster.standbys[0].logged("listen")))
+    );
     etcd.members[1].signal(Signal::KILL);
     submit(&cluster, "", &["true"])
         .finish()
         .exits(125)
         .says("etcd at http")
         .says("more than half of etcd's members");
+    wait_until("doctor to know", || about(&cluster, "doctor").stdout.contains("the leader can't reach etcd"));
     cluster.add_agent("b", &["--cpus", "1"]);
     on(&cluster, "--count 10", &["true"]).finish().exits(0);
     about(&cluster, &format!("explain {job}")).exits(0);
@@ -108,6 +114,16 @@ fn a_framework_is_sent_to_the_leader_and_hears_no_loss_from_a_deposed_one() {
         let location = format!("//{}{path}", cluster.master.logged(port));
         assert_eq!((reply.status, reply.header("Location")), (307, Some(&*location)));
         assert_eq!(Http::connect(&standby.logged(port)).ask("GET /health", &[], "").status, 200);
+    }
+    let app = json!({"id": "app", "cmd": "true", "instances": 0}).to_string();
+    let headers = [&*basic(&token), "Content-Type: application/json"];
+    assert_eq!(Http::connect(&standby.logged("mesos")).ask("POST /v2/apps", &headers, &app).status, 201);
+    for (master, leads) in [(&cluster.master, 1), (standby, 0)] {
+        let mut scraper = Scraper::new(&master.logged("http"), &token);
+        assert!(
+            String::from_utf8_lossy(scraper.get("/metrics").1)
+                .contains(&format!("\nkaon_master_leads {leads}\n"))
+        );
     }
     let mut first = Scheduler::start(&cluster, json!({"failover_timeout": 3600}));
     let offer = first.offer();
@@ -137,7 +153,7 @@ fn a_direct_run_and_sent_files_in_a_shared_library_outlast_a_leader() {
     let direct = on(&cluster, "--direct --count 6 --shell", &[&script]).start();
     scratch.wait_for("began");
 
-    cluster.master.signal(Signal::KILL);
+    cluster.master.signal(Signal::STOP);
     wait_for_lead(&cluster.standbys[0]);
     cluster.add_agent("b", &["--cpus", "1"]);
     scratch.create("go");

@@ -52,7 +52,7 @@ fn only_those_who_run_tasks_subscribe_and_each_has_their_own_frameworks() {
     let token =
         |role| kaon_runtime::Access::load(&cluster.add_user(role, &["--role", role]).access).unwrap().token;
     let subscribe = |token: &str| {
-        let credentials = json!({"principal": "p", "secret": token});
+        let credentials = json!([{"principal": "p", "secret": token}]);
         let body = call("SUBSCRIBE", json!({"framework_info": {"name": "n"}, "credentials": credentials}));
         Http::connect(&cluster.mesos_address()).ask(SCHEDULER, &[JSON], &body.to_string()).status
     };

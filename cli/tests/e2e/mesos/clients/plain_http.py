@@ -6,7 +6,7 @@ import sys
 from mesoshttp.client import MesosClient
 
 client = MesosClient([f"http://{sys.argv[1]}"])
-client.requests_auth = ("anyone", os.environ["MESOS_SECRET"])
+client.set_credentials("anyone", os.environ["MESOS_SECRET"])
 client.set_failover_timeout(3600)
 scripts = [("short", "true"), ("long", "exec sleep 600")]
 
