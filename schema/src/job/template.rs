@@ -1,0 +1,165 @@
+//! What all tasks of a job share: their command, their environment and their confinement.
+
+use super::{Filler, InvalidJob, Policy, Word};
+use crate::message::{Class, ImageBlob};
+use crate::pack::table;
+use crate::{Constraint, Container, Supervision, limits};
+
+table! {
+    /// What all tasks of a job share.
+    Template, TemplateArgs {
+        argv: Vec<Word>,
+        /// `NAME=VALUE` entries, each ended by a NUL.
+        inherited_env: Vec<u8>,
+        /// `NAME=VALUE` entries whose names are not in `inherited_env`.
+        env: Vec<Word>,
+        /// The directory that `cwd` is relative to.
+        base_dir: Vec<u8>,
+        cwd: Word,
+        timeout_us: Option<u64>,
+        /// Whether output is sent as it is written, not when the task ends.
+        live: bool,
+        /// Whether the command is an executor, and the tasks are calls to it.
+        executor: bool,
+        /// With one, `argv` may be empty, `base_dir` is unused, and the image gives what the rest leaves open.
+        container: Option<Container>,
+        /// How many free ports each task gets, as `PORT0` and so on.
+        ports: u32,
+        /// The most processes and threads in one task.
+        pids: Option<u32>,
+        /// Whether the tasks run in what others have to spare, at idle priority, and may be evicted.
+        revocable: bool,
+        /// How long a task has from SIGTERM to SIGKILL. A second, if absent.
+        grace_us: Option<u64>,
+        service: Option<Supervision>,
+        /// Whether its holder times no stages.
+        untraced: bool,
+        /// Whether each task gets whole cores to itself.
+        exclusive: bool,
+        /// What its agents must meet.
+        on: Vec<Constraint>,
+        /// Whether its tasks are evicted for a user who has less than their share.
+        preemptible: bool,
+        /// Whether each input is a JSON object.
+        has_named_inputs: bool,
+        /// A file on the agent, relative to where a task starts, that gets its output in place of its report.
+        stdout_path: Option<Word>,
+        /// As `stdout_path`.
+        stderr_path: Option<Word>,
+        /// The files that tasks start among, in place of `base_dir`: an archive among the master's blobs.
+        parcel: Option<ImageBlob>,
+        /// The file to run, where that isn't the first word. Only an agent sets it, and the next.
+        program: Vec<u8>,
+        /// A folder that is made within the account's sandboxes, in place of `base_dir`. Output files go straight there.
+        sandbox: Vec<u8>,
+    }
+}
+
+impl Template {
+    /// Checks the form and the size.
+    pub fn check(&self) -> Result<(), InvalidJob> {
+        let is_blank = |program: &Word| program.text.is_empty() && program.holes.is_empty();
+        if self.argv.first().map_or(self.container.is_none(), is_blank) {
+            return Err(InvalidJob::NoCommand);
+        }
+        self.container.as_ref().map_or(Ok(()), Container::check)?;
+        self.service.as_ref().map_or(Ok(()), |service| service.check(self.ports))?;
+        crate::check_constraints(&self.on)?;
+        if self.exclusive && self.revocable {
+            return Err(InvalidJob::Exclusive);
+        }
+        if self.ports > limits::PORTS {
+            return Err(InvalidJob::Ports(self.ports));
+        }
+        if self.pids.is_some_and(|pids| !(1..=limits::PIDS).contains(&pids)) {
+            return Err(InvalidJob::Pids);
+        }
+        if self.grace_us.is_some_and(|us| !limits::SERVICE_TIMES_US.contains(&us)) {
+            return Err(InvalidJob::ServiceTime);
+        }
+        if self.may_be_evicted() && (self.executor || self.service.is_some()) {
+            return Err(InvalidJob::Revocable);
+        }
+        let is_unended = self.inherited_env.last().is_some_and(|&byte| byte != 0);
+        let has_nul = self.base_dir.contains(&0) || self.program.contains(&0);
+        if is_unended || has_nul || !self.sandbox.is_empty() || !self.words().all(Word::is_well_formed) {
+            return Err(InvalidJob::Malformed);
+        }
+        // As the kernel does, count a pointer and a NUL for each word. That also bounds the encoded size.
+        let size =
+            |word: &Word| word.text.len() + 9 + word.holes.iter().map(|it| it.key.len() + 9).sum::<usize>();
+        match self.inherited_env.len() + self.base_dir.len() + self.words().map(size).sum::<usize>() {
+            bytes if bytes > limits::TEMPLATE_BYTES => Err(InvalidJob::TemplateTooLarge(bytes)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks it as that of a job with this policy, and the policy too.
+    pub fn check_for_job(&self, policy: &Policy) -> Result<(), InvalidJob> {
+        self.check().and(policy.check())?;
+        if self.service.is_some() || !self.program.is_empty() {
+            return Err(InvalidJob::Malformed);
+        }
+        if self.may_be_evicted() && policy.at_most_once { Err(InvalidJob::Revocable) } else { Ok(()) }
+    }
+
+    /// The start of the command, with its placeholders.
+    pub fn shown(&self) -> String {
+        const SHOWN_CHARS: usize = 200;
+        let mut text = Vec::new();
+        for word in self.argv.iter().take(SHOWN_CHARS) {
+            let mut done = 0;
+            for hole in &word.holes {
+                text.extend(&word.text[std::mem::replace(&mut done, hole.at as usize)..done]);
+                text.extend(hole.to_string().bytes());
+            }
+            text.extend(word.text[done..].iter().chain(b" "));
+        }
+        String::from_utf8_lossy(text.trim_ascii_end()).chars().take(SHOWN_CHARS).collect()
+    }
+
+    fn words(&self) -> impl Iterator<Item = &Word> {
+        self.argv.iter().chain(&self.env).chain([&self.cwd]).chain(&self.stdout_path).chain(&self.stderr_path)
+    }
+
+    fn may_be_evicted(&self) -> bool {
+        self.revocable || self.preemptible
+    }
+
+    /// The kind of lease that its tasks run in.
+    pub fn class(&self) -> Class {
+        match (&self.service, self.revocable) {
+            (Some(_), _) => Class::Service,
+            (None, true) => Class::Revocable,
+            (None, false) => Class::Batch,
+        }
+    }
+
+    /// How many times a task's input, or a part of it, goes into its words.
+    pub fn input_holes(&self) -> usize {
+        let holes = self.words().flat_map(|word| &word.holes);
+        holes.filter(|hole| hole.filler != Filler::Index).count()
+    }
+
+    /// Whether all tasks run one program in one directory, so that if one can't start, none can.
+    pub fn starts_alike(&self) -> bool {
+        let varies = |word: &Word| !word.holes.is_empty();
+        let varying_path = self.env.iter().any(|entry| entry.text.starts_with(b"PATH=") && varies(entry));
+        !(self.argv.first().is_some_and(varies)
+            || varies(&self.cwd)
+            || varying_path
+            || self.stdout_path.iter().chain(&self.stderr_path).any(varies))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Hole;
+
+    #[test]
+    fn a_hole_outside_its_text_is_refused() {
+        let word = Word { text: b"ab".to_vec(), holes: vec![Hole { at: 3, ..Hole::default() }] };
+        assert_eq!(Template { argv: vec![word], ..Template::default() }.check(), Err(InvalidJob::Malformed));
+    }
+}

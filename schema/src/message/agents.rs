@@ -1,0 +1,154 @@
+//! The messages about agents: joining the cluster, being listed, and leaving it.
+
+use super::Endpoint;
+use crate::pack::{choice, table};
+use crate::{AgentId, Resources};
+
+table! {
+    /// What an agent can enforce.
+    #[derive(Copy)]
+    Isolation, IsolationArgs {
+        /// Whether it has cgroups.
+        limits: bool,
+        containers: bool,
+    }
+}
+
+table! {
+    /// An agent asks to enter the cluster. `identity` tells its own earlier life from another agent of its name.
+    Join, JoinArgs {
+        name: String,
+        identity: u64,
+        incarnation: u64,
+        resources: Resources,
+        http: String,
+        endpoint: Endpoint,
+        /// Whether this start of it has joined before, and so has [`Leftovers`](super::Leftovers).
+        has_past: bool,
+        isolation: Option<Isolation>,
+        /// As `KEY=VALUE`.
+        labels: Vec<String>,
+    }
+}
+
+table! {
+    /// Accepts a [`Join`]. `shard` is the agent's home.
+    Joined, JoinedArgs {
+        agent: AgentId,
+        epoch: u32,
+        shard: u32,
+        heartbeat_us: u64,
+        /// The SHA-256, in hex, of each token that may read the agent's HTTP endpoints.
+        readers: Vec<String>,
+    }
+}
+
+table! {
+    /// Opens an agent's connection to a shard other than its home.
+    Attach, AttachArgs {
+        agent: AgentId,
+        /// As in its [`Join`], which no other agent knows.
+        identity: u64,
+    }
+}
+
+table! {
+    /// Sent by an agent, and echoed by its home shard.
+    Heartbeat, HeartbeatArgs {}
+}
+
+table! {
+    /// Asks for [`Agents`].
+    ListAgents, ListAgentsArgs {}
+}
+
+choice! {
+    /// Whether an agent is in the cluster.
+    AgentState {
+        /// It is connected, and answers.
+        Up,
+        /// It hung up, or fell silent.
+        Lost,
+        /// It is connected, and gets no more work.
+        Draining,
+    }
+}
+
+table! {
+    /// One agent, as the master knows it.
+    AgentInfo, AgentInfoArgs {
+        name: String,
+        state: AgentState,
+        resources: Resources,
+        http: String,
+        isolation: Option<Isolation>,
+        labels: Vec<String>,
+        /// What its leases have now, but the revocable ones.
+        leased: Resources,
+        /// How many leases it has, of any class.
+        leases: u32,
+    }
+}
+
+impl AgentInfo {
+    /// Whether anything runs there, or may.
+    pub fn is_busy(&self) -> bool {
+        self.leases > 0 || self.leased != Resources::default()
+    }
+
+    /// Why no `thing` with these needs can run, if this is the agent that comes nearest.
+    pub fn why_unfit(&self, thing: &str, needs: Resources) -> String {
+        let Self { name, resources, .. } = self;
+        if self.state == AgentState::Draining && resources.covers(needs) {
+            format!("every agent that is large enough is draining, such as {name}")
+        } else {
+            format!("each {thing} asks for {needs}, and the largest agent, {name}, has {resources}")
+        }
+    }
+
+    /// The same for one that is too small, knowing all the agents that are `allowed` by the conditions.
+    pub fn why_too_small(&self, thing: &str, needs: Resources, allowed: &[&Self], is_choosy: bool) -> String {
+        let Self { name, resources, .. } = self;
+        let which = if is_choosy { " that --on allows" } else { "" };
+        let offered = allowed.iter().flat_map(|it| it.resources.named.iter()).map(|(kind, _)| kind);
+        let offered = std::collections::BTreeSet::from_iter(offered);
+        let lack = match needs.named.iter().find(|(kind, _)| !offered.contains(kind)) {
+            None => format!("the largest agent{which}, {name}, has {resources}"),
+            Some((kind, _)) if offered.is_empty() => format!("no agent{which} offers {}", kind.name()),
+            Some((kind, _)) => {
+                let others = Vec::from_iter(offered.iter().map(|it| it.name())).join(", ");
+                format!("no agent{which} offers {}, only {others:.200}", kind.name())
+            }
+        };
+        format!("each {thing} asks for {needs}, and {lack}")
+    }
+}
+
+table! {
+    /// The agent wants no more work, and will leave when it has none. The master echoes it, and orders no more slots.
+    Retire, RetireArgs {
+        /// To shard 0: it has none. That echoes it once the store has no task there any more.
+        is_last: bool,
+    }
+}
+
+table! {
+    /// The agent of this name gets no more work, until that is lifted. Answered by [`Done`].
+    Drain, DrainArgs {
+        agent: String,
+        lifts: bool,
+    }
+}
+
+table! {
+    /// A change is stored.
+    Done, DoneArgs {}
+}
+
+table! {
+    /// A slice of the roster.
+    Agents, AgentsArgs {
+        agents: Vec<AgentInfo>,
+        last: bool,
+    }
+}

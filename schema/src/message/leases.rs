@@ -1,0 +1,152 @@
+//! The messages of a lease: its orders, and the tasks and reports between its holder and its agent.
+
+use std::sync::Arc;
+
+use super::Account;
+use crate::pack::{choice, table};
+use crate::{Chunk, ClaimId, JobId, LeaseId, Report, Resources, Template};
+
+choice! {
+    /// What a lease is for.
+    Class {
+        /// Tasks that end. Their slots are shared fairly.
+        Batch,
+        /// A service's instances, which are served first and never recalled.
+        Service,
+        /// Tasks in what the others have to spare, which may be evicted.
+        Revocable,
+    }
+}
+
+choice! {
+    /// What becomes of the tasks in recalled slots.
+    Recall {
+        /// They run to their end.
+        Finish,
+        /// They are killed, and run again.
+        Evict,
+        /// The same, and a direct holder's connection is closed.
+        Revoke,
+    }
+}
+
+table! {
+    /// Grants, grows or recalls a lease held by the master shard `holder`. It grows only once all that was
+    /// recalled is [`Freed`].
+    Resize, ResizeArgs {
+        lease: LeaseId,
+        epoch: u32,
+        incarnation: u64,
+        holder: u32,
+        claim: ClaimId,
+        slot: Resources,
+        slots: u32,
+        /// Whether a client of that shard holds it, and not the shard itself.
+        direct: bool,
+        class: Class,
+        /// That of the lease's first order counts.
+        account: Option<Account>,
+        recall: Recall,
+    }
+}
+
+table! {
+    /// That many recalled slots have no task in them any more.
+    Freed, FreedArgs {
+        lease: LeaseId,
+        slots: u32,
+    }
+}
+
+table! {
+    /// The agent tells a holder the size of a lease that it has installed.
+    Leased, LeasedArgs {
+        lease: LeaseId,
+        claim: ClaimId,
+        slots: u32,
+    }
+}
+
+table! {
+    /// Names the job that the lease's next tasks belong to, and resets its output window.
+    Assign, AssignArgs {
+        lease: LeaseId,
+        job: JobId,
+        template: Arc<Template>,
+        /// Whether its tasks outlast the connection, and what they send is held until it is [`Stored`](super::Stored).
+        durable: bool,
+    }
+}
+
+table! {
+    /// One attempt to run.
+    Task, TaskArgs {
+        index: u64,
+        attempt: u32,
+        input: Vec<u8>,
+    }
+}
+
+table! {
+    /// Tasks to start as the lease's slots come free, in order.
+    Tasks, TasksArgs {
+        lease: LeaseId,
+        claim: ClaimId,
+        tasks: Vec<Task>,
+    }
+}
+
+table! {
+    /// Asks for up to `count` queued tasks back. Answered by [`Returned`] while the lease has a slot.
+    TakeBack, TakeBackArgs {
+        lease: LeaseId,
+        count: u32,
+    }
+}
+
+table! {
+    /// These tasks never started, and never will here.
+    Returned, ReturnedArgs {
+        lease: LeaseId,
+        claim: ClaimId,
+        indexes: Vec<u64>,
+    }
+}
+
+table! {
+    /// Ends the lease's running tasks, `gently` with a SIGTERM first, and returns its queued ones.
+    Kill, KillArgs {
+        lease: LeaseId,
+        gently: bool,
+        /// The one running task to end, where the rest go on.
+        index: Option<u64>,
+    }
+}
+
+table! {
+    /// Lets the lease send this many more bytes of output.
+    Window, WindowArgs {
+        lease: LeaseId,
+        bytes: u64,
+    }
+}
+
+table! {
+    /// Output from a lease.
+    Output, OutputArgs {
+        lease: LeaseId,
+        claim: ClaimId,
+        chunk: Chunk,
+        durable: bool,
+    }
+}
+
+table! {
+    /// Attempts that ended in a lease.
+    Reports, ReportsArgs {
+        lease: LeaseId,
+        claim: ClaimId,
+        reports: Vec<Report>,
+        durable: bool,
+    }
+}
