@@ -2,6 +2,7 @@
 
 mod container;
 mod environment;
+mod error;
 mod names;
 mod pitfalls;
 mod placeholders;
@@ -9,176 +10,29 @@ mod preview;
 mod remainder;
 mod shell;
 mod source;
+mod tasks;
 
 use std::ffi::OsString;
-use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kaon_runtime::state::FileError;
 use kaon_schema::message::{AgentInfo, AgentState, Submit};
-use kaon_schema::{InvalidJob, MilliCpus, Policy, Range, Resources, Template, Word, limits};
+use kaon_schema::{InvalidJob, MilliCpus, Policy, Range, Resources, Template, Word};
 
 pub use self::container::Volume;
 pub(crate) use self::container::image_name;
 pub use self::environment::Variable;
+pub use self::error::BadJob;
 use self::names::Item;
 pub use self::names::fold as fold_name;
 use self::placeholders::Scope;
 pub use self::preview::Preview;
 pub use self::shell::{ScriptBinder, shell_operator};
 pub use self::source::{Param, Source};
+pub use self::tasks::{Inputs, Tasks};
 use crate::values::micros;
-
-/// Why a job, a service or an image can't be used as it is described.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-#[non_exhaustive]
-pub enum BadJob {
-    #[error(transparent)]
-    Invalid(#[from] InvalidJob),
-    #[error("{0:?} can't name a variable; write NAME=VALUE, or NAME to forward one")]
-    VariableName(OsString),
-    #[error("{} is set by kaon for every task; choose another name", .0.display())]
-    ReservedVariable(OsString),
-    #[error("{0} is not set here, so it can't be forwarded; set it, or write {0}=VALUE")]
-    UnsetVariable(String),
-    #[error("can't tell which directory this is: {0}; give absolute paths")]
-    NoDirectory(io::Error),
-    #[error(
-        "a here-document with a quoted delimiter can't hold a placeholder; unquote the delimiter, or double the braces"
-    )]
-    QuotedHereDocument,
-    #[error("a script is one argument, and {0:?} would lose its quotes in it; quote the whole script")]
-    ScriptInPieces(OsString),
-    #[error("a pool's tasks are its calls, so its job can't have inputs")]
-    PoolWithInputs,
-    #[error("calls run again after a crash in their batch, so a pool can't promise at most once")]
-    PoolAtMostOnce,
-    #[error(transparent)]
-    Image(Box<kaon_image::Error>),
-    #[error("a volume is mounted in a container, and no image is given; name one, or drop the volume")]
-    VolumeWithoutImage,
-    #[error(
-        "the image's own command has no place for an input; give a command, or just {{}} for the entrypoint"
-    )]
-    UnusedInput,
-    #[error(transparent)]
-    File(#[from] FileError),
-    #[error(transparent)]
-    Graph(#[from] crate::detached::BadGraph),
-    #[error(
-        "a service is described whole, and this has no command or image; give one, or only a name to resume it"
-    )]
-    ServiceInPart,
-    #[error("a health setting has no check to use it; a port needs an HTTP or TCP check, and the rest any")]
-    SettingWithoutCheck,
-    #[error(transparent)]
-    Input(io::Error),
-    #[error("a count, an array, lines and a table each name all the tasks; give one")]
-    SeveralSources,
-    #[error("-0 says how to split --lines, which is not given\n  hint: add --lines -")]
-    NulWithoutLines,
-    #[error("the parameter {0:?} can't be used: {1}")]
-    Param(String, String),
-    #[error(
-        "up to {} parameters may make up to {} combinations, with their rows; split the job",
-        limits::COLUMNS,
-        limits::COMBINATIONS
-    )]
-    TooManyCombinations,
-    #[error("{{{name}}} names no column, key or parameter\n  the names are {known}\n  hint: {cure}")]
-    UnknownName { name: String, known: String, cure: String },
-    #[error("{{{0}}} could mean {1:?} or {2:?}; spell it exactly as one of them")]
-    AmbiguousName(String, String, String),
-    #[error(
-        "{{index}} could mean the task's index, or the column of that name\n  \
-         hint: write {{INDEX}} for the column; for the task's index, rename the column or use $KAON_INDEX"
-    )]
-    IndexColumn,
-    #[error(
-        "every task would write its {0} to {1}\n  hint: put {{index}} in the path, as in out/{{index}}.txt"
-    )]
-    SharedOutput(&'static str, String),
-    #[error("{0} goes to a file, and {1} is a folder\n  hint: name a file in it, such as {{index}}.txt")]
-    OutputFolder(&'static str, String),
-}
-
-impl BadJob {
-    pub(crate) fn image(cause: kaon_image::Error) -> Self {
-        Self::Image(Box::new(cause))
-    }
-}
-
-/// One input for each task, read as the job goes.
-pub struct Inputs {
-    pub(crate) source: Box<dyn Iterator<Item = io::Result<Vec<u8>>> + Send>,
-    pub(crate) is_finite: bool,
-    total: Option<u64>,
-    scope: Scope,
-    /// Those that the inputs take in turn. With none, they count from 0.
-    indexes: Vec<Range>,
-}
-
-impl Inputs {
-    /// From a source that may block, and may never end. An error ends the inputs, and comes out of
-    /// [`Rest::take_input_error`](crate::Rest::take_input_error) once those before it have run.
-    pub fn stream(source: impl Iterator<Item = io::Result<Vec<u8>>> + Send + 'static) -> Self {
-        Self {
-            source: Box::new(source),
-            is_finite: false,
-            total: None,
-            scope: Scope::Line,
-            indexes: Vec::new(),
-        }
-    }
-
-    /// From a list, which is checked whole here.
-    pub fn list(inputs: Vec<Vec<u8>>) -> Result<Self, BadJob> {
-        inputs.iter().try_for_each(|input| kaon_schema::check_input(input))?;
-        Ok(Self { total: Some(inputs.len() as u64), ..Self::finite(inputs.into_iter().map(Ok)) })
-    }
-
-    /// From a source that ends, and so is read to its end even if the job gives up.
-    pub fn finite(source: impl Iterator<Item = io::Result<Vec<u8>>> + Send + 'static) -> Self {
-        Self { is_finite: true, ..Self::stream(source) }
-    }
-
-    pub(crate) fn indexes(&self) -> Vec<Range> {
-        if self.indexes.is_empty() { vec![Range::upto(u64::MAX)] } else { self.indexes.clone() }
-    }
-
-    /// Whether each is a [`Row`](crate::Row).
-    pub fn are_named(&self) -> bool {
-        matches!(self.scope, Scope::Row(_))
-    }
-}
-
-/// Which tasks a job has.
-#[non_exhaustive]
-pub enum Tasks {
-    /// One for each of these indexes.
-    Ranges(Vec<Range>),
-    /// One for each input, indexed from 0.
-    Inputs(Inputs),
-}
-
-impl Tasks {
-    /// That many, indexed from 0.
-    pub fn count(count: u64) -> Self {
-        Self::Ranges(vec![Range::upto(count)])
-    }
-
-    /// How many they are, if that is known before they run.
-    pub(crate) fn total(&self) -> Option<u64> {
-        match self {
-            Self::Ranges(ranges) => kaon_schema::count_tasks(ranges).ok(),
-            Self::Inputs(inputs) => inputs.total,
-        }
-    }
-}
 
 /// A command, and how to run it. `{index}`, `{}` in a job with lines and `{NAME}` in one with named inputs are
 /// placeholders in `command`, `env`, `cwd`, `stdout` and `stderr`.
