@@ -11,8 +11,7 @@ use serde_json::json;
 
 use crate::failure::{Failure, status};
 use crate::request::{self, Common, common};
-use crate::run::plain;
-use crate::sink::Sink;
+use crate::sink::{Sink, plain};
 use crate::table;
 
 #[derive(Bpaf)]

@@ -7,8 +7,7 @@ use kaon_client::{JobId, Stream, json};
 use serde_json::{Value, json};
 
 use crate::failure::{Failure, status};
-use crate::run::plain;
-use crate::sink::Sink;
+use crate::sink::{Sink, plain};
 
 /// How many different reasons for lost output get a line.
 const MOST_REASONS: usize = 20;

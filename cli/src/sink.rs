@@ -99,3 +99,10 @@ fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<(), Errno> {
     }
     Ok(())
 }
+
+/// Keeps a user's text from steering the terminal.
+pub fn plain(text: &str) -> String {
+    let shown =
+        |char: char| if char.is_control() { char.escape_default().collect() } else { String::from(char) };
+    text.chars().map(shown).collect()
+}

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use comfy_table::{Table, presets};
 
-use crate::run::plain;
+use crate::sink::plain;
 
 /// One whose rows are all known.
 pub fn text(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {

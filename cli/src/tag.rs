@@ -3,8 +3,7 @@
 use kaon_client::Stream;
 
 use crate::failure::Failure;
-use crate::run::plain;
-use crate::sink::Sink;
+use crate::sink::{Sink, plain};
 
 /// Writes the output of one task.
 pub struct Tagger {

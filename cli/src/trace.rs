@@ -8,7 +8,7 @@ use kaon_client::TaskResult;
 use kaon_client::trace::{SPANS, Timeline, Trace};
 
 use crate::failure::Failure;
-use crate::run::plain;
+use crate::sink::plain;
 
 /// A trace, and the file of its timeline.
 pub struct Tracer {

@@ -11,7 +11,7 @@ use super::plans::Comparison;
 use super::template::Parameters;
 use super::warnings::place;
 use crate::failure::Failure;
-use crate::run::plain;
+use crate::sink::plain;
 
 const CURE: &str = "make one with `kaon bench --export-json FILE`";
 

@@ -13,8 +13,7 @@ use kaon_client::{
 use super::args::Place;
 use super::plans::Comparison;
 use crate::failure::Failure;
-use crate::run::plain;
-use crate::sink::Sink;
+use crate::sink::{Sink, plain};
 
 /// How one comparison went on one agent.
 pub struct Outcome {

@@ -21,8 +21,7 @@ use self::baseline::Baseline;
 use self::report::Report;
 use self::warnings::place;
 use crate::failure::{Failure, status};
-use crate::run::plain;
-use crate::sink::Sink;
+use crate::sink::{Sink, plain};
 
 pub fn run(args: Args, sink: &mut Sink) -> Result<u8, Failure> {
     // The end of this process cancels its jobs, and there is nothing half done that is worth printing.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kaon_client::{ScriptBinder, shell_operator};
 
 use crate::failure::Failure;
-use crate::run::plain;
+use crate::sink::plain;
 
 const VARIABLE_PREFIX: &str = "KAON_PARAM_";
 

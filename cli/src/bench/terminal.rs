@@ -3,7 +3,7 @@
 use super::report::{Entry, Report};
 use super::units::{Axis, memory, time};
 use super::warnings::place;
-use crate::run::plain;
+use crate::sink::plain;
 
 const BINS: usize = 60;
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];

@@ -6,8 +6,7 @@ use kaon_client::detached::{Changes, Jobs, Results};
 use kaon_client::{Denial, Error, JobId, JobInfo, JobState, TaskState};
 
 use crate::failure::Failure;
-use crate::run::plain;
-use crate::sink::Sink;
+use crate::sink::{Sink, plain};
 
 /// How many results are searched for a failure.
 const MOST_SEARCHED: usize = 100_000;

@@ -7,8 +7,7 @@ use kaon_client::json::{self, time};
 use kaon_client::{JobId, JobInfo, JobState, Range, Reason, Stream, TaskState, limits};
 
 use crate::failure::Failure;
-use crate::run::plain;
-use crate::sink::Sink;
+use crate::sink::{Sink, plain};
 use crate::table;
 
 pub fn jobs(all: &[JobInfo], is_json: bool, sink: &mut Sink) -> Result<(), Failure> {

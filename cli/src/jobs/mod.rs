@@ -16,8 +16,7 @@ use kaon_client::{Constraint, JobId, JobState, Range, Stream};
 
 use crate::failure::{Failure, status};
 use crate::request::{Common, LONG_PATIENCE, common};
-use crate::run::plain;
-use crate::sink::Sink;
+use crate::sink::{Sink, plain};
 use crate::values;
 
 #[derive(Bpaf)]

@@ -5,8 +5,7 @@ use kaon_client::{JobId, Stream, json};
 
 use crate::failure::{Failure, status};
 use crate::logs::LogPrinter;
-use crate::run::plain;
-use crate::sink::Sink;
+use crate::sink::{Sink, plain};
 use crate::table::Rows;
 use crate::tag::Tagger;
 

@@ -1,9 +1,8 @@
 //! The jobs of one run. It is one job, unless it has one for each agent, or resumes very scattered tasks.
 
 use std::cell::Cell;
-use std::sync::{Arc, Mutex, PoisonError};
 
-use kaon_client::{Client, Job, Remote, Tasks};
+use kaon_client::{Client, Job, Tasks};
 
 use super::joblog::Successes;
 use crate::failure::Failure;
@@ -75,19 +74,5 @@ impl Part {
     /// Of one whose inputs are all read.
     pub fn tasks(&self) -> u64 {
         self.job.tasks.indexes().iter().map(|range| range.count).sum()
-    }
-}
-
-/// Steers the jobs that run now, from other threads.
-#[derive(Clone, Default)]
-pub struct Remotes(Arc<Mutex<Vec<Remote>>>);
-
-impl Remotes {
-    pub fn set(&self, remotes: Vec<Remote>) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = remotes;
-    }
-
-    pub fn each(&self, act: impl Fn(&Remote)) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(act);
     }
 }

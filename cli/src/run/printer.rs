@@ -5,7 +5,7 @@ use std::iter::{Flatten, Peekable};
 use kaon_client::{Chunk, Range, Stream, TaskResult, json};
 use rustc_hash::FxHashMap;
 
-use super::plan::Remotes;
+use super::remotes::Remotes;
 use super::spool::{Held, Spool};
 use super::writer::{Item, Writer};
 use crate::failure::Failure;

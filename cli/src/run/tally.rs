@@ -6,6 +6,7 @@ use std::time::Duration;
 use kaon_client::{Outcome, TaskResult, TaskState};
 
 use crate::failure::status;
+use crate::sink::plain;
 
 /// How many failed tasks get a line of their own.
 const MOST_REMARKS: u64 = 20;
@@ -89,11 +90,4 @@ impl Tally {
             if tasks == 0 { String::new() } else { format!(": {}", counts.collect::<Vec<_>>().join(", ")) };
         format!("{tasks} task{} in {seconds:.2} s{detail}", if tasks == 1 { "" } else { "s" })
     }
-}
-
-/// Keeps a user's text from steering the terminal.
-pub fn plain(text: &str) -> String {
-    let shown =
-        |char: char| if char.is_control() { char.escape_default().collect() } else { String::from(char) };
-    text.chars().map(shown).collect()
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use kaon_client::Remote;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::plan::Remotes;
+use super::remotes::Remotes;
 use super::writer;
 use crate::failure::status;
 

@@ -8,8 +8,8 @@ use std::thread::JoinHandle;
 
 use kaon_client::{Remote, Stream};
 
-use super::plan::Remotes;
 use super::progress::{self, Standing};
+use super::remotes::Remotes;
 use super::spool::{Held, Spool};
 use crate::failure::Failure;
 use crate::sink::Sink;

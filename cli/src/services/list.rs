@@ -3,7 +3,7 @@
 use kaon_client::json;
 use kaon_client::services::{Instance, ServiceInfo};
 
-use crate::run::plain;
+use crate::sink::plain;
 use crate::table;
 
 pub fn services(all: &[ServiceInfo], is_json: bool) -> String {

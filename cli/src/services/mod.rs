@@ -14,8 +14,7 @@ use kaon_client::{Error, Stream};
 use crate::failure::{Failure, status};
 use crate::logs::LogPrinter;
 use crate::request::{Common, LONG_PATIENCE, common};
-use crate::run::plain;
-use crate::sink::Sink;
+use crate::sink::{Sink, plain};
 use crate::values;
 
 const EXAMPLES: &str = "With no command and no image, it resumes a service that was stopped.

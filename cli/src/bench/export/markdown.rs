@@ -3,7 +3,7 @@
 use crate::bench::report::{Entry, Report};
 use crate::bench::terminal::{findings, heading};
 use crate::bench::units::{memory, time};
-use crate::run::plain;
+use crate::sink::plain;
 
 const HEAD: &str =
     "| Command | Median | Mean | Min | Max | Peak memory | Ratio |\n|:--|--:|--:|--:|--:|--:|--:|\n";

@@ -13,7 +13,7 @@ use rustix::fs::Access;
 
 use super::report::Report;
 use crate::failure::{Failure, status};
-use crate::run::plain;
+use crate::sink::plain;
 use crate::values;
 
 /// Output:

@@ -3,7 +3,7 @@
 use crate::bench::report::{Entry, Report};
 use crate::bench::terminal::heading;
 use crate::bench::units::{Axis, time};
-use crate::run::plain;
+use crate::sink::plain;
 
 const WIDTH: f64 = 800.0;
 const MARGIN: f64 = 50.0;

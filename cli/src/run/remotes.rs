@@ -1,0 +1,18 @@
+//! Steers the jobs that run now, from other threads.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use kaon_client::Remote;
+
+#[derive(Clone, Default)]
+pub struct Remotes(Arc<Mutex<Vec<Remote>>>);
+
+impl Remotes {
+    pub fn set(&self, remotes: Vec<Remote>) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = remotes;
+    }
+
+    pub fn each(&self, act: impl Fn(&Remote)) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(act);
+    }
+}
