@@ -1,9 +1,9 @@
 //! Joins one shard's leases to their holders on one side, and to its launcher, its executors and its supervisor on the
 //! other. Frames are verified, and then passed on as they came.
 
+mod clients;
 mod route;
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Instant;
 
 use kaon_runtime::{ConnId, Io, LinkError};
@@ -13,16 +13,15 @@ use kaon_schema::message::{
 use kaon_schema::{InvalidJob, LeaseId, Message, Outcome, STORE_SHARD, limits};
 use rustc_hash::FxHashMap;
 
+use self::clients::Clients;
 use self::route::Route;
 use crate::aides::Errand;
 use crate::collector::Sighting;
 use crate::custody::Custody;
-use crate::executors::{Ends, Executors, HOLDER_PATIENCE};
+use crate::executors::{Ends, Executors};
 use crate::metrics::RelayMeter;
 use crate::services::logs::Chore;
 use crate::services::{Action, Supervisor};
-
-const MOST_OUTLIVED: usize = 1024;
 
 pub(crate) struct Relay {
     shard: u32,
@@ -32,14 +31,7 @@ pub(crate) struct Relay {
     ending: Vec<LeaseId>,
     /// The master shards that hold leases here. One with no connection is being dialed.
     masters: FxHashMap<u32, Option<ConnId>>,
-    /// The connections of direct holders, and when each last spoke.
-    clients: FxHashMap<ConnId, Instant>,
-    /// Direct leases that may be out of credit.
-    starved: BTreeSet<LeaseId>,
-    /// The secrets that have not been shown yet.
-    secrets: HashMap<String, LeaseId>,
-    /// The latest of those whose lease has ended. A client that is slow to dial gets in with one, and is then quick.
-    outlived: VecDeque<String>,
+    clients: Clients,
     executors: Executors,
     pub supervisor: Supervisor,
     custody: Custody,
@@ -55,7 +47,7 @@ pub(crate) struct Relay {
 impl Relay {
     /// `socket` is the agent's Unix socket.
     pub fn new(shard: u32, socket: &str) -> Self {
-        let (launcher, routes, ending, masters, clients, secrets, freed, installed) = Default::default();
+        let (launcher, routes, ending, masters, clients, freed, installed) = Default::default();
         Self {
             shard,
             launcher,
@@ -63,9 +55,6 @@ impl Relay {
             ending,
             masters,
             clients,
-            starved: BTreeSet::new(),
-            secrets,
-            outlived: VecDeque::new(),
             supervisor: Supervisor::default(),
             errands: Vec::new(),
             custody: Custody::default(),
@@ -110,7 +99,7 @@ impl Relay {
     /// Closes the launcher's connection, and so ends it. Its leases are gone with it.
     pub fn drop_launcher(&mut self, io: &mut Io) {
         self.launcher.take().inspect(|&conn| io.close(conn, LinkError::Closed));
-        self.clients.drain().for_each(|(conn, _)| io.close(conn, LinkError::Closed));
+        self.clients.drop_all(io);
         self.drop_masters(io);
         self.custody.on_launcher_lost();
         self.supervisor = Supervisor::default();
@@ -120,7 +109,6 @@ impl Relay {
             self.executors.close(lease, Ends { holder: None, launcher: None }, io);
             self.freed.push(Freed { lease, slots: route.held });
         }
-        self.secrets.clear();
     }
 
     /// Returns whether that shard of the master has yet to be dialed. From now on it counts as being dialed.
@@ -160,8 +148,7 @@ impl Relay {
         let route = self.routes.entry(lease).or_insert_with(|| {
             let mut route = Route::new(order.clone());
             if order.direct {
-                route.secret = kaon_runtime::tls::new_token();
-                self.secrets.insert(route.secret.clone(), lease);
+                route.secret = self.clients.new_secret(lease);
                 self.installed.push(Installed { lease, shard: self.shard, secret: route.secret.clone() });
             } else {
                 route.conn = *self.masters.entry(order.holder).or_default();
@@ -216,7 +203,7 @@ impl Relay {
     pub fn leave(&mut self, io: &mut Io) {
         self.is_leaving = true;
         // Their calls count as lost, and not as crashed.
-        self.clients.keys().for_each(|&conn| io.close(conn, LinkError::Closed));
+        self.clients.close_all(io);
         let Some(launcher) = self.launcher else { return };
         for (&lease, route) in &mut self.routes {
             route.recall(self.supervisor.slots_needed(lease), launcher, io);
@@ -251,7 +238,7 @@ impl Relay {
     pub fn on_closed(&mut self, conn: ConnId, io: &mut Io) -> bool {
         let was_executor = self.executors.lease_of(conn).is_some();
         self.executors.on_closed(conn, io.now());
-        let was_client = self.clients.remove(&conn).is_some();
+        let was_client = self.clients.on_closed(conn);
         if was_client {
             let held =
                 self.routes.iter().filter(|(_, route)| route.conn == Some(conn)).map(|(&lease, _)| lease);
@@ -274,7 +261,7 @@ impl Relay {
             }
             return Ok(());
         }
-        let is_client = self.clients.get_mut(&conn).map(|heard| *heard = io.now()).is_some();
+        let is_client = self.clients.on_heard(conn, io.now());
         match message {
             _ if self.is_launcher(conn) => self.on_launcher_message(message, frame, io),
             // A lease may be over before its secret is shown, so a wrong one is no fault.
@@ -308,14 +295,11 @@ impl Relay {
         for (lease, route) in over.into_iter().filter_map(|lease| self.routes.remove_entry(&lease)) {
             self.executors.close(lease, Ends { holder: route.conn, launcher }, io);
             self.supervisor.close(lease);
-            self.outlived.extend(self.secrets.contains_key(&route.secret).then_some(route.secret));
-            if self.outlived.len() > MOST_OUTLIVED {
-                self.outlived.pop_front().inspect(|secret| _ = self.secrets.remove(secret));
-            }
+            self.clients.on_lease_end(route.secret);
             route.conn.inspect(|&conn| io.send(conn, LeaseEnd { lease, claim: route.order.claim }));
         }
         self.meter.end_turn(self.routes.len());
-        [due, services_due, self.evict_the_hung(io)].into_iter().flatten().min()
+        [due, services_due, self.clients.evict_the_hung(&self.routes, io)].into_iter().flatten().min()
     }
 
     fn supervise(&mut self, io: &mut Io) -> Option<Instant> {
@@ -338,32 +322,9 @@ impl Relay {
         due
     }
 
-    /// Tasks that wait for credit from a client that hangs would keep recalled slots for good. Says when it next
-    /// has to look.
-    fn evict_the_hung(&mut self, io: &mut Io) -> Option<Instant> {
-        self.starved.retain(|lease| {
-            self.routes.get(lease).is_some_and(|it| it.owed_bytes >= limits::LEASE_WINDOW_BYTES)
-        });
-        let recalled = self
-            .starved
-            .iter()
-            .map(|lease| &self.routes[lease])
-            .filter(|route| route.held > route.order.slots);
-        let dues = recalled
-            .filter_map(|route| route.conn)
-            .filter_map(|conn| Some((conn, *self.clients.get(&conn)? + HOLDER_PATIENCE)));
-        let (hung, waited_for): (Vec<_>, Vec<_>) = dues.partition(|&(_, due)| due <= io.now());
-        hung.into_iter().for_each(|(conn, _)| {
-            io.close(conn, LinkError::Dropped("it kept tasks waiting in slots that were recalled".into()))
-        });
-        waited_for.into_iter().map(|(_, due)| due).min()
-    }
-
     fn on_hello(&mut self, conn: ConnId, hello: &Hello, io: &mut Io) -> Result<(), LinkError> {
         let welcome = kaon_runtime::welcome(hello, "the agent")?;
-        if self.secrets.contains_key(&hello.token) {
-            self.clients.insert(conn, io.now());
-        } else if !self.executors.admit(&hello.token, conn) {
+        if !self.clients.admit(&hello.token, conn, io.now()) && !self.executors.admit(&hello.token, conn) {
             return Err(LinkError::Dropped("the secret is not that of a lease on this agent".into()));
         }
         io.trust(conn);
@@ -373,7 +334,7 @@ impl Relay {
     }
 
     fn bind(&mut self, secret: &str, conn: ConnId, io: &mut Io) {
-        let Some(lease) = self.secrets.remove(secret) else { return };
+        let Some(lease) = self.clients.redeem(secret) else { return };
         let Some(route) = self.routes.get_mut(&lease) else {
             return io.send(conn, LeaseEnd { lease, ..LeaseEnd::default() });
         };
@@ -386,7 +347,7 @@ impl Relay {
         self.routes.entry(lease).and_modify(|route| route.conn = None);
         let kill = Message::from(Kill { lease, gently: false, index: None });
         self.executors.on_holder_message(lease, kill.clone(), &[], io);
-        self.launcher.inspect(|&launcher| io.send(launcher, kill));
+        self.tell_launcher(kill, io);
     }
 
     fn on_holder_message(
@@ -527,12 +488,7 @@ impl Relay {
             other => return Err(LinkError::Unexpected(other.name())),
         };
         if let Some(route) = self.routes.get_mut(&lease).filter(|route| route.order.direct) {
-            route.owed_bytes += match &message {
-                Message::Output(output) => output.chunk.window_bytes(),
-                Message::Reports(reports) => reports.reports.iter().map(|report| report.output_bytes()).sum(),
-                _ => 0,
-            };
-            self.starved.extend((route.owed_bytes >= limits::LEASE_WINDOW_BYTES).then_some(lease));
+            self.clients.charge(route, &message);
         }
         if !self.executors.serves(lease) {
             self.meter.on_launcher_message(&message);
