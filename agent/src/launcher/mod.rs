@@ -1,5 +1,8 @@
 //! The launcher: a small process beside each of an agent's shards, which spawns and reaps tasks. It holds the
 //! queues of that shard's leases, so a freed slot is refilled without a word to any other process.
+//!
+//! A task waits in `queues`, gets its process from the `starter`, becomes its `command` in the `child`, and is
+//! among the running `tasks` until its report.
 
 mod capture;
 mod child;
@@ -17,6 +20,7 @@ mod running;
 mod slots;
 mod spawn;
 mod stage;
+mod starter;
 mod tasks;
 mod understudy;
 mod workplaces;
@@ -42,6 +46,7 @@ use self::ports::Ports;
 use self::quarters::Quarters;
 pub use self::queues::{Queued, Queues};
 use self::slots::Slots;
+use self::starter::Starter;
 use self::tasks::Tasks;
 use self::workplaces::{Place, Workplaces};
 use crate::cgroups::Tree;
@@ -133,8 +138,8 @@ impl<'a> Launcher<'a> {
             ports: Ports::new(),
             cores: cores::Cores::detect(setup)?,
         };
-        let (queues, tasks) =
-            (Queues::default(), Tasks::new(poller, quarters, setup.open_files, setup.watches)?);
+        let tasks = Tasks::new(Starter::new(poller, setup.open_files), quarters, setup.watches)?;
+        let queues = Queues::default();
         Ok(Self { agent: &setup.agent, link, awaits_room: false, poller, signals, queues, tasks })
     }
 

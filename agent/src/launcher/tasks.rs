@@ -1,51 +1,34 @@
-//! All of a launcher's processes: starting them, reading them, and reaping them.
+//! All of a launcher's running tasks: when each starts, and reading, ending and reaping it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use kaon_runtime::Courtesy;
 use kaon_schema::message::{RunCheck, Started, Task, Unwatch};
-use kaon_schema::{LeaseId, Outcome, Report, Resources};
+use kaon_schema::{LeaseId, Outcome, Report};
 use rustc_hash::FxHashMap;
-use rustix::process::{Resource, Rlimit};
-use rustix::time::ClockId;
 
-use super::capture::{Pipes, READ_BYTES};
-use super::child::{Confinement, Outputs};
-use super::command::{Assignment, Command};
+use super::capture::READ_BYTES;
+use super::child::Outputs;
+use super::command::Command;
 use super::quarters::Quarters;
 use super::queues::{Queued, Queues};
 use super::running::{Holdings, Running};
 use super::slots::Slots;
-use super::spawn::{Process, Reaped, Spawner};
-use super::understudy::{self, Role, Understudy};
+use super::spawn::{Process, Reaped};
+use super::starter::{Moment, Starter};
 use crate::cgroups::is_shortage;
 use crate::strays::Strays;
 
-/// Descriptors that are not for running tasks: the launcher's own, and the next task's pipes.
-const RESERVED_DESCRIPTORS: u64 = 24;
 /// The most spawns in one turn, so that a burst of them delays no report and no kill for long.
 const SPAWNS_PER_TURN: usize = 32;
 /// From this age on, a task is measured, and if its job is detached, its output is sent as it is written.
 const GROWN_AGE: Duration = Duration::from_millis(250);
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(20);
 
-/// An instant, and the same on the clock that other processes can read.
-struct Moment(Instant, u64);
-
-impl Moment {
-    fn now() -> Self {
-        let clock = rustix::time::clock_gettime(ClockId::Monotonic);
-        Self(Instant::now(), clock.tv_sec as u64 * 1_000_000_000 + clock.tv_nsec as u64)
-    }
-}
-
 pub(super) struct Tasks<'a> {
-    poller: BorrowedFd<'a>,
-    spawner: Spawner,
+    starter: Starter<'a>,
     pub quarters: Quarters,
     /// Whether its agent has a collector.
     watches: bool,
@@ -62,34 +45,13 @@ pub(super) struct Tasks<'a> {
     parked_until: Option<Instant>,
     /// The tokens of pipes that may hold output.
     backlog: VecDeque<u64>,
-    spare_pipes: Option<Pipes>,
-    understudy: Option<Understudy>,
-    next_role: Option<Role>,
-    to_close: Vec<OwnedFd>,
-    courtesy: Courtesy,
-    next_id: u64,
-    /// As many as there are descriptors for. The rest wait in their queues.
-    most_running: usize,
     buffer: Vec<u8>,
 }
 
 impl<'a> Tasks<'a> {
-    /// `open_files` is the limit that tasks get, where that isn't this process's own.
-    pub fn new(
-        poller: BorrowedFd<'a>,
-        quarters: Quarters,
-        open_files: Option<u64>,
-        watches: bool,
-    ) -> io::Result<Self> {
-        let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
-        let [rlim_cur, rlim_max] =
-            [open_files.or(current), maximum].map(|limit| limit.unwrap_or(libc::RLIM_INFINITY));
-        let raised = rlim_cur != rlim_max
-            && rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).is_ok();
-        let descriptors = if raised { rlim_max } else { rlim_cur };
+    pub fn new(starter: Starter<'a>, quarters: Quarters, watches: bool) -> io::Result<Self> {
         Ok(Self {
-            poller,
-            spawner: Spawner::new(raised.then_some(libc::rlimit { rlim_cur, rlim_max })),
+            starter,
             quarters,
             watches,
             strays: Strays::adopt()?,
@@ -100,13 +62,6 @@ impl<'a> Tasks<'a> {
             strays_due: None,
             parked_until: None,
             backlog: VecDeque::new(),
-            spare_pipes: None,
-            understudy: None,
-            next_role: None,
-            to_close: Vec::new(),
-            courtesy: Courtesy::default(),
-            next_id: 0,
-            most_running: (descriptors.saturating_sub(RESERVED_DESCRIPTORS) / 2).max(1) as usize,
             buffer: Vec::with_capacity(READ_BYTES),
         })
     }
@@ -120,14 +75,12 @@ impl<'a> Tasks<'a> {
     }
 
     pub fn reap(&mut self, now: Instant) {
-        while let Some(Reaped { id, exit, launch_failure }) = self.spawner.reap() {
-            if let Some(understudy) = self.understudy.take_if(|it| it.process.id == id) {
-                self.quarters.put_back(understudy.holdings, true, now);
-            }
+        while let Some(Reaped { id, exit, launch_failure }) = self.starter.spawner.reap() {
+            self.starter.on_reaped(id, &mut self.quarters, now);
             self.change(id, |task| task.on_exit(exit, launch_failure, now));
             self.exited.push(id);
             self.young.remove(&id);
-            if !self.spawner.has_children() {
+            if !self.starter.spawner.has_children() {
                 // The sweep that follows reaps any other child.
                 return;
             }
@@ -160,7 +113,7 @@ impl<'a> Tasks<'a> {
         let task = self.running.values().find(is_it);
         let found = task.and_then(|task| {
             let script = task.assignment.template.service.as_ref()?.checks.get(check.check as usize)?;
-            Some((task, script, task.pid.filter(|&pid| self.spawner.has_started(pid))?))
+            Some((task, script, task.pid.filter(|&pid| self.starter.spawner.has_started(pid))?))
         });
         let (task, script, minder) = found.ok_or_else(|| io::Error::other("the instance is not running"))?;
         let (confinement, pidfd) = self.quarters.for_check(task, minder)?;
@@ -172,7 +125,7 @@ impl<'a> Tasks<'a> {
             since: Instant::now(),
         };
         let command = Command::new(queued.assignment.clone(), &queued.task, &task.holdings);
-        let process = self.spawn(command, Some(confinement), pidfd)?;
+        let process = self.starter.spawn(command, Some(confinement), pidfd)?;
         let id = self.register(&queued, process, Holdings::default(), Moment::now());
         self.change(id, |task| task.check = Some(check.clone()));
         Ok(())
@@ -213,25 +166,18 @@ impl<'a> Tasks<'a> {
             .min()
     }
 
-    /// Does what can wait until reports have gone, and says when it next has to. The next task's pipes are made only
-    /// when none runs: a new child often waits for this thread's cpu.
+    /// Does what can wait until reports have gone, and says when it next has to.
     pub fn tidy(&mut self, now: Instant) -> Option<Instant> {
-        if self.running.is_empty() && self.spare_pipes.is_none() {
-            self.courtesy.give_way(now);
-            self.spare_pipes = self.take_pipes().ok();
-        }
-        let understudy_due = self.keep_understudy(now);
-        self.to_close.clear();
-        self.spawner.take_back_descriptors();
-        self.quarters.tidy(now).into_iter().chain(understudy_due).min()
+        let starter_due = self.starter.prepare(self.running.is_empty(), &mut self.quarters, now);
+        self.quarters.tidy(now).into_iter().chain(starter_due).min()
     }
 
     /// Kills every descendant, waits for them, and removes their cgroups.
     pub fn clear(mut self) {
         self.kill(|_, _| true, false, Instant::now());
-        self.understudy.iter_mut().for_each(Understudy::dismiss);
+        self.starter.dismiss_understudy();
         let patience = Instant::now() + Duration::from_secs(5);
-        while self.spawner.has_children() && Instant::now() < patience {
+        while self.starter.spawner.has_children() && Instant::now() < patience {
             std::thread::sleep(Duration::from_micros(200));
             self.reap(Instant::now());
         }
@@ -249,7 +195,7 @@ impl<'a> Tasks<'a> {
             return;
         }
         if self.strays.are_gone() {
-            self.spawner.on_strays_gone();
+            self.starter.spawner.on_strays_gone();
         }
         for id in self.exited.drain(..) {
             let Some(mut task) = self.running.remove(&id) else { continue };
@@ -257,7 +203,7 @@ impl<'a> Tasks<'a> {
                 let mut command =
                     Command::new(task.assignment.clone(), &Task::default(), &Holdings::default());
                 command.outputs = Some(outputs);
-                match self.spawner.settle(id, command, task.keeps_outputs()) {
+                match self.starter.spawner.settle(id, command, task.keeps_outputs()) {
                     // It comes here again when that child has ended.
                     Ok(_) => {
                         self.running.insert(id, task);
@@ -279,14 +225,14 @@ impl<'a> Tasks<'a> {
             queues.outbox.extend(
                 task.is_watched.then(|| Unwatch { lease: task.lease, index: task.report.index }.into()),
             );
-            self.to_close.extend(task.finish(&mut self.buffer, queues, now));
+            self.starter.to_close.extend(task.finish(&mut self.buffer, queues, now));
         }
     }
 
     /// Says when to go on, if it stopped for anything but the end of a task.
     fn start_queued(&mut self, queues: &mut Queues, now: Instant) -> Option<Instant> {
         for _ in 0..SPAWNS_PER_TURN {
-            let has_room = self.running.len() < self.most_running;
+            let has_room = self.running.len() < self.starter.most_running;
             let queued = has_room.then(|| queues.next_to_start())??;
             let (outcome, message) = match queued.assignment.admit(&queued.task) {
                 Err(refusal) => refusal,
@@ -322,38 +268,14 @@ impl<'a> Tasks<'a> {
         queues: &mut Queues,
         now: Instant,
     ) -> io::Result<()> {
-        let Queued { task, assignment, slot, .. } = queued;
-        let ports = (0..assignment.template.ports)
-            .map(|_| self.quarters.ports.take())
-            .collect::<io::Result<Vec<_>>>()?;
-        let wanted_cores = assignment.template.exclusive.then(|| slot.milli_cpus.0.div_ceil(1000) as usize);
-        let own = Holdings {
-            cgroup: None,
-            ports,
-            shares: self.quarters.stock.take(&slot.named)?,
-            whole_cpus: slot.milli_cpus.0 / 1000,
-            cores: wanted_cores.map(|count| self.quarters.cores.take(count)).transpose()?,
-        };
-        let mut command = Command::new(assignment.clone(), task, &own);
-        command.outputs.clone_from(&outputs);
-        let (role, started) = (Role::of(assignment, *slot), Moment::now());
-        let is_ready = |it: &mut Understudy| {
-            it.until.is_some() && role.as_ref().is_some_and(|role| role.is_like(&it.role))
-        };
-        let (process, holdings) = match self.understudy.take_if(is_ready) {
-            Some(Understudy { process, holdings, .. }) => {
-                self.spawner.cue(process.pid, command);
-                (process, holdings)
-            }
-            None => self.spawn_in_quarters(assignment, *slot, command, |confinement| confinement, now)?,
-        };
-        own.cores.iter().for_each(|cores| cores.pin(process.pid));
-        self.next_role = role.or(self.next_role.take());
+        let (process, holdings, started) =
+            self.starter.start(queued, outputs.clone(), &mut self.quarters, now)?;
+        let assignment = &queued.assignment;
         if !assignment.template.sandbox.is_empty() {
             let (lease, pid, uid) = (queued.lease, process.pid.as_raw_pid() as u32, assignment.uid());
             queues.outbox.push(Started { lease, pid, uid }.into());
         }
-        let id = self.register(queued, process, Holdings { cgroup: holdings.cgroup, ..own }, started);
+        let id = self.register(queued, process, holdings, started);
         if outputs.is_some() {
             self.change(id, |task| task.outputs = outputs);
         }
@@ -363,58 +285,6 @@ impl<'a> Tasks<'a> {
             self.young.insert(id, now + GROWN_AGE);
         }
         Ok(())
-    }
-
-    /// Starts an understudy for the last container, or dismisses one that has waited in vain. Says when that is next due.
-    fn keep_understudy(&mut self, now: Instant) -> Option<Instant> {
-        if let Some(role @ Role(assignment, needs)) =
-            &self.next_role.take().filter(|_| self.understudy.is_none())
-        {
-            let unused = Command::new(assignment.clone(), &Task::default(), &Holdings::default());
-            let spawned = self.spawn_in_quarters(assignment, *needs, unused, Confinement::waiting, now).ok();
-            let until = Some(now + understudy::PATIENCE);
-            self.understudy = spawned.map(|(process, holdings)| Understudy {
-                role: role.clone(),
-                process,
-                holdings,
-                until,
-            });
-        }
-        let understudy = self.understudy.as_mut()?;
-        if understudy.until? <= now {
-            understudy.dismiss();
-        }
-        understudy.until
-    }
-
-    fn spawn_in_quarters(
-        &mut self,
-        assignment: &Assignment,
-        needs: Resources,
-        command: Command,
-        adapt: fn(Confinement) -> Confinement,
-        now: Instant,
-    ) -> io::Result<(Process, Holdings)> {
-        let (holdings, confinement) = self.quarters.for_task(assignment, needs)?;
-        match self.spawn(command, confinement.map(adapt), None) {
-            Ok(process) => Ok((process, holdings)),
-            Err(error) => {
-                self.quarters.put_back(holdings, true, now);
-                Err(error)
-            }
-        }
-    }
-
-    fn spawn(
-        &mut self,
-        command: Command,
-        confinement: Option<Confinement>,
-        door: Option<OwnedFd>,
-    ) -> io::Result<Process> {
-        let Pipes { id, captures, write_ends } = self.take_pipes()?;
-        let pid =
-            self.spawner.spawn(id, command, confinement, write_ends.into_iter().chain(door).collect())?;
-        Ok(Process { id, pid, captures })
     }
 
     fn register(
@@ -475,15 +345,6 @@ impl<'a> Tasks<'a> {
 
     fn find(&self, is_wanted: impl Fn(&Running) -> bool) -> Vec<u64> {
         self.running.iter().filter(|(_, task)| is_wanted(task)).map(|(&id, _)| id).collect()
-    }
-
-    fn take_pipes(&mut self) -> io::Result<Pipes> {
-        self.spare_pipes.take().map(Ok).unwrap_or_else(|| {
-            self.to_close.clear();
-            self.spawner.take_back_descriptors();
-            self.next_id += 1;
-            Pipes::new(self.next_id, self.poller)
-        })
     }
 
     /// Reads each pipe once, unless its lease is out of window. Returns whether more could be read now.
