@@ -1,4 +1,4 @@
-//! Clients' requests about detached jobs. A client has one request open at a time, which bounds what it can cost.
+//! The requests that are open, and their answers. A client has one open at a time, which bounds what it can cost.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -2,8 +2,8 @@
 //!
 //! [`records`] has the jobs, and its [`journal`] holds back whatever depends on a write. [`feeds`] runs the
 //! unfinished ones on the shard's dispatchers, as far as their [`gates`] allow, and [`recovery`] finds the tasks that an
-//! earlier start sent out. Services write through the same journal, and requests about them and about images pass the
-//! same [`desk`].
+//! earlier start sent out. Services write through the same journal. [`requests`] serves clients, whether they ask about
+//! jobs, services, images, drains or users.
 
 mod control;
 mod desk;
@@ -18,6 +18,7 @@ mod positions;
 mod reconcile;
 mod records;
 mod recovery;
+mod requests;
 mod results;
 mod submissions;
 
@@ -26,26 +27,25 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Accepted, Denial, Denied, Output, Retire, Stored, Submit};
+use kaon_schema::message::{Denial, Denied, Output, Retire, Stored};
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message};
 
-use self::desk::{Desk, View};
-use self::drains::Drains;
+use self::desk::View;
 use self::feeds::Feeds;
 use self::journal::{Answer, Held};
 use self::records::Records;
 use self::recovery::Recovery;
+use self::requests::{Context, Requests};
 use self::results::Step;
-use self::submissions::Submissions;
 use crate::Settings;
 use crate::allocator;
 use crate::jobs::{Effect, Jobs};
 use crate::librarian::Errand;
 use crate::roster::{Member, Roster};
 use crate::services::{Deed, Services};
-use crate::store::rows::{Bearer, Kind, Stay};
+use crate::store::rows::{Kind, Stay};
 use crate::store::{Loaded, Order, Read, Reply, Work, Write};
-use crate::users::{OUTDATED, User, UserId, Users};
+use crate::users::{User, Users};
 
 /// The most jobs and steps that are kept after their end.
 const MOST_ENDED: usize = 100_000;
@@ -57,12 +57,8 @@ pub(crate) struct Detached {
     records: Records,
     feeds: Feeds,
     recovery: Recovery,
-    submissions: Submissions,
     services: Services,
-    drains: Drains,
-    /// As they were decided. The other threads get them once they are stored.
-    users: Arc<Users>,
-    desk: Desk,
+    requests: Requests,
     /// For each agent's connection: how many durable messages it has sent.
     received: BTreeMap<ConnId, u64>,
     /// Agents' messages that wait, with all that follow them, until the templates of a restart have been read.
@@ -79,8 +75,6 @@ pub(crate) struct Detached {
     pub shortage: Option<String>,
     pub orders: Vec<Order>,
     pub errands: Vec<Errand>,
-    /// The clients that have sent the librarian a blob.
-    importers: BTreeSet<ConnId>,
 }
 
 impl Detached {
@@ -94,11 +88,8 @@ impl Detached {
             recovery: Recovery::new(loaded.stays, &records, settings.heartbeat()),
             records,
             feeds,
-            submissions: Submissions::default(),
             services: Services::load(loaded.services)?,
-            drains: Drains(loaded.drained),
-            users,
-            desk: Desk::default(),
+            requests: Requests::new(users, loaded.drained),
             received: BTreeMap::new(),
             early: Some(VecDeque::new()),
             leaving: BTreeSet::new(),
@@ -109,32 +100,12 @@ impl Detached {
             shortage: None,
             orders: Vec::new(),
             errands: Vec::new(),
-            importers: BTreeSet::new(),
         })
     }
 
     /// Whether a client's message is a request about detached jobs.
     pub fn takes(detached: Option<&Self>, conn: ConnId, message: &Message) -> bool {
-        match message {
-            Message::Submit(submit) => submit.detach.is_some(),
-            Message::Inputs(_) => detached.is_some_and(|it| it.submissions.is_uploading(conn)),
-            Message::AskJob(_)
-            | Message::ListJobs(_)
-            | Message::Control(_)
-            | Message::ReadResults(_)
-            | Message::ReadOutput(_)
-            | Message::Reconcile(_)
-            | Message::ApplyService(_)
-            | Message::ControlService(_)
-            | Message::AskServices(_)
-            | Message::Drain(_)
-            | Message::Explain(_)
-            | Message::PutUser(_)
-            | Message::RevokeUser(_)
-            | Message::AskUsers(_)
-            | Message::ReadLog(_) => true,
-            other => is_about_images(other),
-        }
+        Requests::takes(detached.map(|it| &it.requests), conn, message)
     }
 
     /// Returns whether the client was allowed to ask.
@@ -147,33 +118,34 @@ impl Detached {
         roster: &Roster,
         now: Instant,
     ) -> bool {
-        let is_allowed = self.desk.admit(conn, user);
+        let is_allowed = self.requests.desk.admit(conn, user);
         // A master that is stopping leaves it to the next.
-        if is_allowed
-            && !self.is_stopping
-            && let Err(denied) = self
-                .check_owner(user, &request)
-                .and_then(|()| self.serve(conn, user, request, jobs, roster, now))
-        {
-            self.desk.answer(conn, Err::<Message, _>(denied));
+        if is_allowed && !self.is_stopping {
+            let context = Context {
+                now_us: self.now_us(now),
+                records: &mut self.records,
+                feeds: &mut self.feeds,
+                services: &mut self.services,
+                recovery: &self.recovery,
+                shortage: self.shortage.as_deref(),
+                errands: &mut self.errands,
+                jobs,
+                roster,
+                now,
+            };
+            self.requests.on_request(conn, user, request, context);
         }
         is_allowed
     }
 
     pub fn on_closed(&mut self, conn: ConnId) {
-        self.desk.on_client_left(conn);
-        self.submissions.abandon(conn, &mut self.records);
+        self.errands.extend(self.requests.on_closed(conn, &mut self.records));
         self.received.remove(&conn);
-        self.errands.extend(self.importers.take(&conn).map(|conn| Errand {
-            conn,
-            request: None,
-            in_use: BTreeMap::new(),
-        }));
     }
 
     /// From the librarian or the allocator.
     pub fn on_answer(&mut self, conn: ConnId, answer: Message) {
-        self.desk.answer(conn, Ok(answer));
+        self.requests.desk.answer(conn, Ok(answer));
     }
 
     pub fn on_agent_joined(&mut self, member: &Member) {
@@ -277,30 +249,25 @@ impl Detached {
                     self.feeds.changed.extend(self.feeds.all.keys());
                 }
                 self.records.on_committed().into_iter().for_each(|job| self.feeds.start(job, &self.records));
-                self.desk.due = Some(now);
+                self.requests.desk.due = Some(now);
             }
             Reply::Failed(writes, error) => {
                 if self.records.journal.failure().is_none() {
                     self.feeds.changed.extend(self.feeds.all.keys());
                 }
                 for conn in self.records.on_failed(writes, error.clone(), now) {
-                    self.submissions.abandon(conn, &mut self.records);
-                    let mut denied = cant_write(&error);
-                    if error.is_passing {
-                        denied.message += "\n  the request may yet take effect, so look before you repeat it";
-                    }
-                    self.desk.answer(conn, Err::<Message, _>(denied));
+                    self.requests.on_unwritten(conn, &error, &mut self.records);
                 }
                 self.feeds.fresh_templates.retain(|job, _| self.records.jobs.contains_key(job));
             }
             Reply::Template(job, template) => self.feeds.on_template(job, template),
             Reply::Inputs(job, inputs) => self.feeds.on_inputs(job, inputs),
-            Reply::Output(conn, page) => self.desk.answer(conn, page.map_err(of_store)),
+            Reply::Output(conn, page) => self.requests.desk.answer(conn, page.map_err(of_store)),
             Reply::Results(conn, read) => {
                 match read.map_err(of_store).and_then(|read| results::on_read(read, &self.records)) {
                     Ok(Step::Read(read)) => self.feeds.reads.push(Read::Results(conn, read)),
-                    Ok(Step::Done(page)) => self.desk.answer(conn, Ok(page)),
-                    Err(denied) => self.desk.answer(conn, Err::<Message, _>(denied)),
+                    Ok(Step::Done(page)) => self.requests.desk.answer(conn, Ok(page)),
+                    Err(denied) => self.requests.desk.answer(conn, Err::<Message, _>(denied)),
                 }
             }
         }
@@ -370,10 +337,10 @@ impl Detached {
                 Held::Answer(conn, Answer::Done) => {
                     effects.push(Effect::Allocator(allocator::Mail::Confirm(conn)))
                 }
-                Held::Answer(conn, answer) => self.desk.on_stored(conn, answer, view),
+                Held::Answer(conn, answer) => self.requests.desk.on_stored(conn, answer, view),
             }
         }
-        effects.extend(self.desk.end_turn(view, now));
+        effects.extend(self.requests.desk.end_turn(view, now));
         jobs.effects.append(&mut effects);
         [
             is_hungry.then_some(now),
@@ -381,166 +348,12 @@ impl Detached {
             self.reread_at,
             services_due,
             expiry,
-            self.desk.due,
+            self.requests.desk.due,
             self.records.journal.next_deadline(),
         ]
         .into_iter()
         .flatten()
         .min()
-    }
-
-    /// Refuses a request for the content of another's job or service, or to change it.
-    fn check_owner(&self, user: &User, request: &Message) -> Result<(), Denied> {
-        // Its connection ends only once the change is stored.
-        self.users.still(user).ok_or_else(|| Denied::new(Denial::Forbidden, OUTDATED))?;
-        let job = match request {
-            Message::Control(it) => it.job,
-            Message::ReadResults(it) => it.job,
-            Message::ReadOutput(it) => it.job,
-            other => return self.services.check_owner(user, &self.users, other),
-        };
-        self.records
-            .jobs
-            .get(&job)
-            .map_or(Ok(()), |it| user.check_use(&it.description.owner.0, format_args!("job {}", job.0)))
-    }
-
-    /// Makes or revokes a user, for the other threads to hear of once that is stored.
-    fn change_users(&mut self, request: Message, jobs: &mut Jobs) -> Result<Answer, Denied> {
-        let mut users = Users::clone(&self.users);
-        let (change, name) = match request {
-            Message::RevokeUser(revoke) => {
-                users.revoke(&revoke.name)?;
-                (Kind::User.delete(&[UserId::of(&revoke.name).0]), revoke.name)
-            }
-            Message::PutUser(put) => {
-                let user = users.put(put)?;
-                (Kind::User.put(&[user.id.0], &Bearer::new(user)), user.info.name.clone())
-            }
-            other => unreachable!("{} changes no user", other.name()),
-        };
-        if users.runner(UserId::of(&name)).is_none() {
-            control::cancel_all_of(&name, &mut self.records, &mut self.feeds, jobs);
-            self.services.stop_all_of(&name, jobs);
-        }
-        self.users = Arc::new(users);
-        self.records.journal.write(Write::Row(None, change));
-        self.records
-            .journal
-            .hold(Held::Effect(Effect::Allocator(allocator::Mail::Users(self.users.clone()))));
-        Ok(Answer::Done)
-    }
-
-    fn serve(
-        &mut self,
-        conn: ConnId,
-        user: &User,
-        request: Message,
-        jobs: &mut Jobs,
-        roster: &Roster,
-        now: Instant,
-    ) -> Result<(), Denied> {
-        let (now_us, records, feeds) = (self.now_us(now), &mut self.records, &mut self.feeds);
-        // Only its answer was lost, so it needs nothing of the disk.
-        if let Message::Submit(Submit { detach: Some(detach), .. }) = &request
-            && let Some(job) =
-                records.with_key(&user.info.name, &detach.key).filter(|&job| records.shown(job).is_some())
-        {
-            self.submissions.abandon(conn, records);
-            self.desk.answer(conn, Ok(Accepted { job }));
-            return Ok(());
-        }
-        let is_change = matches!(
-            request,
-            Message::Submit(_)
-                | Message::Inputs(_)
-                | Message::Control(_)
-                | Message::ApplyService(_)
-                | Message::ControlService(_)
-                | Message::Drain(_)
-                | Message::PutUser(_)
-                | Message::RevokeUser(_)
-        );
-        if let Some(error) = records.journal.failure().filter(|_| is_change).cloned() {
-            self.submissions.abandon(conn, records);
-            return Err(cant_write(&error));
-        }
-        if let (Some(why), Message::Submit(_) | Message::Inputs(_)) = (&self.shortage, &request) {
-            self.submissions.abandon(conn, records);
-            return Err(Denied::new(Denial::Store, why));
-        }
-        let answer = match request {
-            Message::Submit(submit) => {
-                self.submissions.on_submit((conn, user), submit, records, feeds, jobs, now_us)?
-            }
-            Message::Inputs(inputs) => self.submissions.on_inputs(conn, inputs, records, feeds, now_us)?,
-            Message::PutUser(_) | Message::RevokeUser(_) => self.change_users(request, jobs)?,
-            Message::Control(control) => {
-                control::carry_out(&control, &self.users, records, feeds, jobs, roster, now_us)?
-            }
-            Message::ApplyService(apply) => {
-                Answer::Services(self.services.apply(user, apply, jobs, roster, now_us)?)
-            }
-            Message::ControlService(control) => {
-                Answer::Services(self.services.control(user, &control, jobs, roster, now_us)?)
-            }
-            Message::Drain(drain) => {
-                self.drains.carry_out(drain, roster, &mut records.journal).map(|()| Answer::Done)?
-            }
-            Message::AskServices(ask) if records.journal.failure().is_none() => {
-                Answer::Services(self.services.list(user, &ask, roster)?)
-            }
-            other => return self.read(conn, user, other, jobs, roster, now),
-        };
-        self.records.journal.hold(Held::Answer(conn, answer));
-        Ok(())
-    }
-
-    fn read(
-        &mut self,
-        conn: ConnId,
-        user: &User,
-        request: Message,
-        jobs: &mut Jobs,
-        roster: &Roster,
-        now: Instant,
-    ) -> Result<(), Denied> {
-        let records = &self.records;
-        match request {
-            Message::AskJob(ask) => self.desk.on_ask(conn, &ask, &user.info.name, records, now)?,
-            Message::AskUsers(ask) => self.desk.answer(conn, Ok(self.users.list(user, &ask.after))),
-            Message::Explain(ask) => {
-                match explain::job(View { records, feeds: &self.feeds, jobs, roster }, ask.job)? {
-                    explain::Finding::Known(explanation) => self.desk.answer(conn, Ok(explanation)),
-                    explain::Finding::WithAllocator(claim) => {
-                        jobs.effects.push(Effect::Allocator(allocator::Mail::Explain(conn, claim)))
-                    }
-                }
-            }
-            Message::ListJobs(list) => {
-                self.desk.answer(conn, Ok(View { records, feeds: &self.feeds, jobs, roster }.list(&list)))
-            }
-            Message::ReadResults(request) => {
-                self.feeds.reads.push(Read::Results(conn, results::begin(request, records)?))
-            }
-            Message::ReadOutput(request) => {
-                records.shown(request.job).ok_or_else(|| no_job(request.job))?;
-                self.feeds.reads.push(Read::Output(conn, request));
-            }
-            Message::Reconcile(request) => {
-                let name = |agent| self.recovery.name(agent).unwrap_or_else(|| roster.name(agent)).to_owned();
-                self.desk.answer(conn, reconcile::answer(&request, records, &name));
-            }
-            Message::AskServices(ask) => self.desk.answer(conn, self.services.list(user, &ask, roster)),
-            Message::ReadLog(request) => self.services.read_log(conn, request, roster, now)?,
-            about_images => {
-                self.importers.extend(matches!(about_images, Message::PutBlob(_)).then_some(conn));
-                let is_change = matches!(about_images, Message::AddImage(_) | Message::RemoveImage(_));
-                let in_use = if is_change { self.services.images() } else { BTreeMap::new() };
-                self.errands.push(Errand { conn, request: Some(about_images), in_use });
-            }
-        }
-        Ok(())
     }
 
     fn note_deeds(&mut self) {
@@ -552,7 +365,7 @@ impl Detached {
                 Deed::Ask(agent, request) => {
                     self.records.journal.released.push(Held::Effect(Effect::Agent(agent, request.into())))
                 }
-                Deed::Answer(conn, answer) => self.desk.answer(conn, answer),
+                Deed::Answer(conn, answer) => self.requests.desk.answer(conn, answer),
             }
         }
     }
@@ -583,11 +396,6 @@ impl Detached {
     }
 }
 
-fn is_about_images(message: &Message) -> bool {
-    use Message::{AddImage, AskImages, PutBlob, ReadBlob, RemoveImage};
-    matches!(message, AskImages(_) | PutBlob(_) | ReadBlob(_) | AddImage(_) | RemoveImage(_))
-}
-
 fn no_job(job: JobId) -> Denied {
     Denied::new(
         Denial::NotFound,
@@ -595,12 +403,5 @@ fn no_job(job: JobId) -> Denied {
             "there is no job {}; a run that was attached, or a job that was forgotten, leaves nothing",
             job.0
         ),
-    )
-}
-
-fn cant_write(error: &crate::store::StoreError) -> Denied {
-    Denied::new(
-        Denial::Store,
-        format!("the master can't write {error}\n  hint: {}; it then goes on by itself", error.cure),
     )
 }
