@@ -110,7 +110,7 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
             LeaseEnd Fetch Piece PieceTaken Ready Vacant Stored Leftovers Staged Denied JobInfo JobList ResultPage
             OutputPage TaskStates Instances ServiceList LogPiece Slack ImageList BlobPiece WantImage ImageRoot Watch
             Unwatch Evict RunCheck Checked Retire Done Readers Explanation UserList WantWorkplace Workplace
-            Allot Tunnel Started EndRun;
+            Allot Tunnel Started EndRun Masters;
     };
     let mut all = Vec::from_iter(
         rules
