@@ -183,13 +183,13 @@ fn misplaced(words: &[OsString]) -> Option<Failure> {
                 "only `kaon run` takes it; the master keeps a submitted job's results, for `kaon results` and `kaon retry`".into()
             }
             ("submit", "--keep-order" | "--tag" | "--direct" | "--local" | "--trace") => "only `kaon run` takes it".into(),
-            ("service start", "--count" | "--array" | "--each-agent" | "-j") => "a service has --instances".into(),
-            ("service start", "--clean-env") => "a service inherits no variables anyway".into(),
-            ("service start", "--send") => "a service takes its files from an --image, or from its agents' disks".into(),
-            ("service start", "--timeout" | "--retries" | "--max-failures" | "--at-most-once") => {
+            ("service start NAME", "--count" | "--array" | "--each-agent" | "-j") => "a service has --instances".into(),
+            ("service start NAME", "--clean-env") => "a service inherits no variables anyway".into(),
+            ("service start NAME", "--send") => "a service takes its files from an --image, or from its agents' disks".into(),
+            ("service start NAME", "--timeout" | "--retries" | "--max-failures" | "--at-most-once") => {
                 "a service is restarted for ever; see --backoff and the --health flags".into()
             }
-            ("service start", "--priority" | "--exclusive" | "--after") => "only `kaon run` and `kaon submit` take it".into(),
+            ("service start NAME", "--priority" | "--exclusive" | "--after") => "only `kaon run` and `kaon submit` take it".into(),
             ("run", "--file") => "a graph goes to `kaon submit --file`; for a task on each line, use --lines".into(),
             ("run" | "submit", _) if word.ends_with(".toml") && !is_value(at) => {
                 format!("for a graph, write: kaon submit --file {word}")

@@ -274,6 +274,7 @@ pub fn samples() -> Vec<Message> {
         AskUsers { after: "a".into() }.into(),
         RevokeUser { name: "a".into() }.into(),
         Readers { readers: vec!["a".into()] }.into(),
+        Masters { epoch: 1, standbys: vec![Endpoint::default()], ..Masters::default() }.into(),
         OpenClaim { slot: with_gpu, ..OpenClaim::default() }.into(),
         Join { name: "b".into(), identity: 1, resources: with_gpu * 2, ..Join::default() }.into(),
     ]);

@@ -25,7 +25,8 @@ impl Scraper {
         let head = Vec::from_iter(
             self.stream.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()),
         );
-        let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+        let length =
+            head.iter().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
         self.body.resize(length.expect("an answer has a length"), 0);
         self.stream.read_exact(&mut self.body).expect("the body is whole");
         (head[0][9..12].parse().expect("an answer has a status"), &self.body)
