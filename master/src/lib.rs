@@ -31,7 +31,7 @@ use kaon_runtime::cores::MasterCores;
 use kaon_runtime::{Arrival, Link, Post, Sender, ShardThread, StartError};
 use kaon_schema::STORE_SHARD;
 
-pub use crate::allocator::AllocatorLoop;
+pub use crate::allocator::{AllocatorLoop, Rig};
 pub use crate::election::{Ending, EtcdConfig, Host, Moved, Term, back_up, import, serve_elected};
 pub use crate::librarian::Errand;
 use crate::librarian::Librarian;

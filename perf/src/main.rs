@@ -3,6 +3,7 @@
 mod benchmarks;
 mod chain;
 mod crowd;
+mod echo_server;
 mod floor;
 mod measure;
 mod peers;
@@ -13,7 +14,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use bpaf::Bpaf;
+use bpaf::{Bpaf, Parser};
 
 use crate::benchmarks::guests;
 use crate::report::Report;
@@ -46,16 +47,20 @@ struct Settings {
     /// Run under perf, which slows everything, and write a flame graph of the daemons as SVG
     #[bpaf(long, argument("FILE"))]
     flamegraph: Option<PathBuf>,
-    /// Which to run: call, echo, flood, single, refill, cold, scheduling, reconcile, submit, restart, flat,
-    /// container, density, scrape, revocable, mesos-echo, mesos-offer, mesos-launch, mesos-executor,
-    /// mesos-reconcile, tracing, epoll, change, memory, idle, syscalls, bench [default: all]
-    #[bpaf(positional("BENCHMARK"))]
+    #[bpaf(external)]
     names: Vec<String>,
+}
+
+fn names() -> impl Parser<Vec<String>> {
+    let all = Vec::from_iter(benchmarks::ALL.iter().map(|it| it.name)).join(", ");
+    bpaf::positional("BENCHMARK").help(&*format!("Which to run: {all} [default: all]")).many()
 }
 
 fn main() -> Result<()> {
     match std::env::args().nth(1).as_deref() {
         Some(role @ (chain::RELAY | chain::WORKER)) => chain::serve(role == chain::RELAY),
+        Some(echo_server::SERVER) => echo_server::serve(),
+        Some(echo_server::AGENTS) => echo_server::beat(),
         Some(benchmarks::EXECUTOR) => Ok(kaon_client::executor::serve(Ok::<_, String>)?),
         Some(benchmarks::SERVER) => benchmarks::serve(),
         Some(benchmarks::SPINNER) => benchmarks::spin(),

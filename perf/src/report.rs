@@ -22,6 +22,7 @@ impl Unit {
             Self::Nanoseconds if value >= 1e9 => format!("{:.2} s", value / 1e9),
             Self::Nanoseconds if value >= 1e6 => format!("{:.2} ms", value / 1e6),
             Self::Nanoseconds => format!("{:.1} µs", value / 1e3),
+            Self::Bytes if value < 1e3 => format!("{value:.0} B"),
             Self::Bytes if value < 1e6 => format!("{:.1} kB", value / 1e3),
             Self::Bytes => format!("{:.1} MiB", value / f64::from(1 << 20)),
             Self::PerSecond => format!("{value:.0}/s"),

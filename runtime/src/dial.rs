@@ -93,7 +93,8 @@ fn open_local(endpoint: &Endpoint, preamble: &[u8]) -> Option<Link> {
     Some(Link::local(socket, endpoint.addresses.first().map_or(THIS_HOST, String::as_str)))
 }
 
-fn open_tls(
+/// Begins TLS on a socket that has just connected. It waits for nothing.
+pub fn open_tls(
     mut socket: TcpStream,
     address: &str,
     certificate: &str,

@@ -17,7 +17,7 @@ mod wire;
 pub use access::{Access, AccessError, port_of};
 pub use bearings::{Bearings, Leadership, Watch};
 pub use courtesy::Courtesy;
-pub use dial::{DialError, GREETING_TIMEOUT, dial, new_local_endpoint, welcome};
+pub use dial::{DialError, GREETING_TIMEOUT, dial, new_local_endpoint, open_tls, welcome};
 pub use link::Link;
 pub use mailbox::{Mailbox, Post, Sender};
 pub use wire::LinkError;

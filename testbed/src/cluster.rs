@@ -158,12 +158,9 @@ impl Cluster {
         self.agents.insert(name.to_owned(), agent);
     }
 
-    /// Joins agents that report success without spawning anything. The master must have one shard.
+    /// Joins agents that report success without spawning anything. They end with this start of the master.
     pub fn add_light_agents(&self, count: usize, cpus_each: u32) {
-        for name in (0..count).map(|number| format!("light-{number}")) {
-            crate::light_agent::join(&self.load_access(), &name, cpus_each);
-            self.wait_for_agent(&name, AgentState::Up);
-        }
+        crate::Fleet::join(self.load_access(), count, cpus_each).leave_to_master();
     }
 
     /// The nanoseconds that the master takes over each heartbeat of one more agent, until `is_over`.

@@ -3,6 +3,7 @@
 
 mod cluster;
 mod etcd;
+mod fleet;
 mod light_agent;
 pub mod mesos;
 mod process;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use crate::cluster::Cluster;
 pub use crate::etcd::Etcd;
+pub use crate::fleet::Fleet;
 pub use crate::process::{Process, children_of, status_bytes};
 pub use crate::scraper::Scraper;
 pub use crate::seccomp::forbid;

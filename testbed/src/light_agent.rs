@@ -1,23 +1,105 @@
-//! An agent that speaks the real protocol over the real wire, and reports success without spawning anything.
-//! A task whose command is `sleep` never ends, nor does a framework's.
+//! An agent that speaks the real protocol, and reports success without spawning anything. A task whose command is
+//! `sleep` never ends, nor does a framework's. A [`Fleet`](crate::Fleet) has its sockets.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use kaon_mesos::notes::{self, Launch, Note, Order, Unpacker, Update};
 use kaon_mesos::{Source, State, Status};
-use kaon_runtime::{Access, Link, LinkError};
-use kaon_schema::message::{Freed, Heartbeat, Join, Leased, Reports, Returned, Tasks};
-use kaon_schema::{Message, MilliCpus, Report, Resources};
+use kaon_runtime::{Access, LinkError};
+use kaon_schema::message::{
+    Assign, Freed, Heartbeat, Join, Joined, Leased, Leftovers, Reports, Resize, Returned, Task, Tasks, Vacant,
+};
+use kaon_schema::{LeaseId, Message, MilliCpus, Report, Resources, STORE_SHARD};
 
-/// Joins one to a master of one shard. Its thread ends with the master.
-pub(crate) fn join(access: &Access, name: &str, cpus: u32) {
-    let mut link = access.dial(0).expect("the master answers");
-    let resources = Resources::new(MilliCpus::whole(cpus), 0);
-    link.send(Join { name: name.to_owned(), resources, ..Join::default() });
-    std::thread::spawn(move || serve(link));
+/// Messages, each with the master's shard that it is for.
+pub(crate) type Outbox = Vec<(u32, Message)>;
+
+struct Lease {
+    order: Resize,
+    assign: Assign,
+    sleepers: Vec<Task>,
+}
+
+pub(crate) struct LightAgent {
+    pub join: Join,
+    leases: BTreeMap<LeaseId, Lease>,
+    unpacker: Unpacker,
+}
+
+impl LightAgent {
+    pub fn new(name: String, cpus: u32) -> Self {
+        let join = Join { name, resources: Resources::new(MilliCpus::whole(cpus), 0), ..Join::default() };
+        Self { join, leases: BTreeMap::new(), unpacker: Unpacker::default() }
+    }
+
+    /// From its second stay on, it says what it has free, and which detached tasks it still runs.
+    pub fn on_joined(&mut self, joined: &Joined, out: &mut Outbox) {
+        if !std::mem::replace(&mut self.join.has_past, true) {
+            return;
+        }
+        self.leases.retain(|_, lease| lease.assign.durable && !lease.sleepers.is_empty());
+        let mut resources = self.join.resources;
+        for (&lease, Lease { order, assign, sleepers }) in &self.leases {
+            resources -= order.slot * sleepers.len() as u32;
+            let leftovers = Leftovers { lease, job: assign.job, tasks: sleepers.clone(), last: false };
+            out.push((STORE_SHARD, leftovers.into()));
+        }
+        out.push((STORE_SHARD, Leftovers { last: true, ..Leftovers::default() }.into()));
+        out.push((joined.shard, Vacant { resources }.into()));
+    }
+
+    pub fn on_message(&mut self, message: Message, home: u32, out: &mut Outbox) -> Result<(), LinkError> {
+        match message {
+            Message::Resize(order) => {
+                let Resize { lease, claim, slots, holder, .. } = order;
+                out.push((holder, Leased { lease, claim, slots }.into()));
+                let new = || Lease { order: order.clone(), assign: Assign::default(), sleepers: Vec::new() };
+                let earlier =
+                    std::mem::replace(&mut self.leases.entry(lease).or_insert_with(new).order, order);
+                out.extend(
+                    (earlier.slots > slots)
+                        .then(|| (home, Freed { lease, slots: earlier.slots - slots }.into())),
+                );
+            }
+            Message::Assign(assign) => {
+                let lease = self.lease(assign.lease);
+                lease.assign = assign;
+            }
+            Message::Tasks(Tasks { lease: id, claim, tasks }) => {
+                let Lease { order, assign, sleepers } = self.lease(id);
+                if assign.template.argv[0].text == b"sleep" {
+                    sleepers.extend(tasks);
+                } else {
+                    let reports = tasks.iter().map(success).collect();
+                    out.push((
+                        order.holder,
+                        Reports { lease: id, claim, reports, durable: assign.durable }.into(),
+                    ));
+                }
+            }
+            Message::TakeBack(ask) => {
+                let Resize { lease, claim, holder, .. } = self.lease(ask.lease).order;
+                out.push((holder, Returned { lease, claim, indexes: Vec::new() }.into()));
+            }
+            Message::Allot(order) if order.more != Resources::NONE => {
+                tell([Note::Leased { claim: order.claim.0, more: order.more.into() }].into(), out);
+            }
+            Message::Tunnel(tunnel) => {
+                let orders = self.unpacker.take(tunnel).map_err(LinkError::Dropped)?.into_iter();
+                let answer = |order| if let Order::Launch(it) = order { Some(running(&it)) } else { None };
+                tell(orders.filter_map(answer).collect(), out);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn lease(&mut self, id: LeaseId) -> &mut Lease {
+        self.leases.get_mut(&id).expect("a holder hears of a lease from its agent")
+    }
 }
 
 /// Joins one that is too small for any task, and gives the nanoseconds that each of its heartbeats took.
@@ -35,70 +117,24 @@ pub(crate) fn time_heartbeats(access: &Access, interval: Duration, is_over: &Ato
     times
 }
 
-fn serve(mut link: Link) -> Result<(), LinkError> {
-    const HEARTBEAT: Duration = Duration::from_secs(1);
-    let (mut leases, mut assigned) = (HashMap::new(), HashMap::new());
-    let (mut unpacker, mut due) = (Unpacker::default(), Instant::now() + HEARTBEAT);
-    loop {
-        match link.receive(Some(due)) {
-            Err(LinkError::Silent) => {
-                link.send(Heartbeat {});
-                due = Instant::now() + HEARTBEAT;
-            }
-            Err(error) => return Err(error),
-            Ok(Message::Resize(order)) => {
-                let (lease, slots) = (order.lease, order.slots);
-                link.send(Leased { lease, claim: order.claim, slots });
-                if let Some((earlier, _)) =
-                    leases.insert(lease, (slots, order.claim)).filter(|it| it.0 > slots)
-                {
-                    link.send(Freed { lease, slots: earlier - slots });
-                }
-            }
-            Ok(Message::Assign(assign)) => _ = assigned.insert(assign.lease, assign),
-            Ok(Message::Tasks(batch)) if assigned[&batch.lease].template.argv[0].text == b"sleep" => {}
-            Ok(Message::Tasks(Tasks { lease, claim, tasks })) => {
-                // Every field has a value, as in a real report, so that it costs the master as much.
-                let measured = Report {
-                    exit_code: Some(0),
-                    queued_us: 1,
-                    spawned_ns: 1,
-                    run_us: 1,
-                    cpu_us: 1,
-                    max_rss_bytes: 1,
-                    ..Report::default()
-                };
-                let reports = tasks.iter().map(|task| Report {
-                    index: task.index,
-                    attempt: task.attempt,
-                    ..measured.clone()
-                });
-                link.send(Reports {
-                    lease,
-                    claim,
-                    reports: reports.collect(),
-                    durable: assigned[&lease].durable,
-                });
-            }
-            Ok(Message::TakeBack(ask)) => {
-                link.send(Returned { lease: ask.lease, claim: leases[&ask.lease].1, indexes: Vec::new() })
-            }
-            Ok(Message::Allot(order)) if order.more != Resources::NONE => {
-                tell(&mut link, [Note::Leased { claim: order.claim.0, more: order.more.into() }].into());
-            }
-            Ok(Message::Tunnel(tunnel)) => {
-                let orders = unpacker.take(tunnel).map_err(LinkError::Dropped)?.into_iter();
-                let answer = |order| if let Order::Launch(it) = order { Some(running(&it)) } else { None };
-                tell(&mut link, orders.filter_map(answer).collect());
-            }
-            Ok(_) => {}
-        }
+/// Every field has a value, as in a real report, so that it costs the master as much.
+fn success(&Task { index, attempt, .. }: &Task) -> Report {
+    Report {
+        index,
+        attempt,
+        exit_code: Some(0),
+        queued_us: 1,
+        spawned_ns: 1,
+        run_us: 1,
+        cpu_us: 1,
+        max_rss_bytes: 1,
+        ..Report::default()
     }
 }
 
-fn tell(link: &mut Link, mut notes: VecDeque<Note>) {
+fn tell(mut notes: VecDeque<Note>, out: &mut Outbox) {
     while !notes.is_empty() {
-        notes::pack(&mut notes).into_iter().for_each(|tunnel| link.send(tunnel));
+        out.extend(notes::pack(&mut notes).into_iter().map(|tunnel| (STORE_SHARD, tunnel.into())));
     }
 }
 

@@ -10,6 +10,7 @@ mod bulk;
 mod explain;
 mod quotas;
 mod reclaim;
+mod rig;
 mod shares;
 mod thread;
 
@@ -26,6 +27,7 @@ use rustc_hash::FxHashMap;
 
 use self::books::Books;
 pub(crate) use self::bulk::{Bulk, LEAST_BULK};
+pub use self::rig::Rig;
 pub use self::thread::AllocatorLoop;
 pub(crate) use self::thread::Mail;
 use crate::users::{UserId, Users};

@@ -1,5 +1,6 @@
 //! The benchmarks. `docs/performance.md` has their methods and their current figures.
 
+mod allocation;
 mod bench;
 mod calls;
 mod containers;
@@ -10,6 +11,7 @@ mod graphs;
 mod latency;
 mod mesos;
 mod revocable;
+mod scale;
 mod sharing;
 mod syscalls;
 mod tables;
@@ -59,6 +61,23 @@ pub const ALL: &[Benchmark] = &[
         name: "scheduling",
         about: "8 agents × 16 cpus that answer without spawning, over TLS",
         run: throughput::scheduling,
+    },
+    Benchmark { name: "agents", about: "10,000 idle light agents, over TLS", run: scale::agents },
+    Benchmark {
+        name: "reconnect",
+        about: "10,000 busy light agents after their master's SIGKILL, over TLS",
+        run: scale::reconnect,
+    },
+    Benchmark {
+        name: "running",
+        about: "the master's memory for 1,000,000 running tasks, on 10,000 light agents",
+        run: scale::running,
+    },
+    Benchmark { name: "leases", about: "16 jobs on each of 10,000 light agents", run: scale::leases },
+    Benchmark {
+        name: "allocation",
+        about: "the allocator alone, with 1,000 users, at 100 and at 10,000 agents",
+        run: allocation::decisions,
     },
     Benchmark {
         name: "reconcile",

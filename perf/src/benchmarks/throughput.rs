@@ -4,10 +4,11 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use kaon_bench::Samples;
-use kaon_client::{Job, Tasks};
+use kaon_client::{Client, Job};
 use kaon_testbed::Cluster;
 
 use super::TRUE;
+use super::detached::counted;
 use crate::floor::Floor;
 use crate::measure::{Subject, cpu_ns, fastest, interleave, run_job, time, time_command};
 use crate::report::{Bound, Report, Unit};
@@ -94,26 +95,64 @@ pub fn flood(settings: &Settings, report: &mut Report) -> Result<()> {
 
 pub fn scheduling(settings: &Settings, report: &mut Report) -> Result<()> {
     const COUNT: u64 = 1_000_000;
-    let cluster = Cluster::start(&settings.kaon, &["--shards", "1"]);
-    cluster.add_light_agents(8, 16);
-    let (mut client, [mut per_cpu, mut per_wall]) = (cluster.client(), <[Samples; 2]>::default());
-    for _ in 0..settings.rounds.div_ceil(3) {
-        let (mut job, before) = (Job::new(TRUE), cpu_ns(cluster.master.pid())?);
-        job.tasks = Tasks::count(COUNT);
-        let wall_ns = time(|| {
-            ensure!(run_job(&mut client, job, drop)? == COUNT, "results are missing");
-            Ok(())
-        })?;
-        per_cpu.add_round(vec![COUNT * 1_000_000_000 / (cpu_ns(cluster.master.pid())? - before)]);
-        per_wall.add_round(vec![COUNT * 1_000_000_000 / wall_ns]);
+    let mut contenders = Vec::new();
+    for (label, shards, jobs) in
+        [("1 job, 1 shard", 1, 1), ("4 jobs, 1 shard", 1, 4), ("4 jobs, 4 shards", 4, 4)]
+    {
+        let cluster = Cluster::start(&settings.kaon, &["--shards", &shards.to_string()]);
+        cluster.add_light_agents(8, 16);
+        let clients: Result<Vec<_>> =
+            (0..jobs).map(|job| client_of(&cluster, job % shards, shards)).collect();
+        contenders.push((label, clients?, cluster, <[Samples; 2]>::default()));
     }
-    report.row("tasks, by the master's cpu time", Unit::PerSecond, &per_cpu);
-    report.row("tasks, by the clock", Unit::PerSecond, &per_wall);
+    for _ in 0..settings.rounds.div_ceil(2) {
+        for (_, clients, cluster, [per_cpu, per_wall]) in &mut contenders {
+            let (each, before) = (COUNT / clients.len() as u64, cpu_ns(cluster.master.pid())?);
+            let run = |client| {
+                ensure!(run_job(client, counted(TRUE, each), drop)? == each, "results are missing");
+                Ok(())
+            };
+            let wall_ns = time(|| {
+                std::thread::scope(|scope| {
+                    let runs =
+                        Vec::from_iter(clients.iter_mut().map(|client| scope.spawn(move || run(client))));
+                    runs.into_iter().try_for_each(|run| run.join().expect("it doesn't panic"))
+                })
+            })?;
+            per_cpu.add_round(vec![COUNT * 1_000_000_000 / (cpu_ns(cluster.master.pid())? - before)]);
+            per_wall.add_round(vec![COUNT * 1_000_000_000 / wall_ns]);
+        }
+    }
+    for (label, .., [per_cpu, per_wall]) in &contenders {
+        report.row(&format!("{label}, by the master's cpu time"), Unit::PerSecond, per_cpu);
+        report.row(&format!("{label}, by the clock"), Unit::PerSecond, per_wall);
+    }
+    let [alone, together, sharded] = [0, 1, 2].map(|at| &contenders[at].3[0]);
     report.target(
-        "by the master's cpu time",
+        "1 job, by the master's cpu time",
         Unit::PerSecond,
-        per_cpu.percentile(50.0) as f64,
-        Bound::AtLeast(5e5),
+        alone.percentile(50.0) as f64,
+        Bound::AtLeast(1e6),
     );
+    report.ratio_target(
+        "a task's cpu time, 4 jobs on 4 shards / 1 on 1",
+        alone.ratio_to(sharded),
+        Bound::AtMost(1.2),
+    );
+    report.ratio_target("the same / 4 on 1", together.ratio_to(sharded), Bound::AtMost(1.2));
     Ok(())
+}
+
+/// A client picks its shard at random, and the ids of its jobs tell which.
+fn client_of(cluster: &Cluster, shard: u64, shards: u64) -> Result<Client> {
+    loop {
+        let mut client = cluster.client();
+        let mut run = client.run(Job::new(TRUE))?;
+        while run.next_event()?.is_some() {}
+        let is_there = (run.job().0 - 1) % shards == shard;
+        drop(run);
+        if is_there {
+            return Ok(client);
+        }
+    }
 }

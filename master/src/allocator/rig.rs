@@ -1,0 +1,61 @@
+//! The allocator with no thread around it, so that a benchmark can time its passes.
+
+use std::sync::Arc;
+
+use kaon_dispatch::Request;
+use kaon_schema::message::{AgentInfo, Freed, PutUser, Resize, Role, UserInfo};
+use kaon_schema::{AgentId, ClaimId, Resources, Template};
+
+use super::{Allocator, Terms};
+use crate::users::{UserId, Users};
+
+/// An allocator whose agents and users are numbered from 0.
+pub struct Rig {
+    allocator: Allocator,
+    users: Vec<UserId>,
+}
+
+impl Rig {
+    /// One with agents of these sizes, and that many users.
+    pub fn new(agents: impl Iterator<Item = Resources>, users: usize) -> Self {
+        let (mut allocator, mut table) = (Allocator::new(1), Users::default());
+        let add = |number| {
+            let user = UserInfo::new(format!("user-{number}"), Role::User);
+            Some(table.put(PutUser { user, fingerprint: format!("{number:064}"), is_new: true }).ok()?.id)
+        };
+        let users = (0..users).map_while(add).collect();
+        allocator.on_users(&Arc::new(table));
+        for (id, resources) in (0..).map(AgentId).zip(agents) {
+            allocator.on_agent_joined(id, 0, &AgentInfo { resources, ..AgentInfo::default() });
+            allocator.on_vacant(id, resources);
+        }
+        Self { allocator, users }
+    }
+
+    /// A job begins.
+    pub fn open(&mut self, claim: ClaimId, user: usize, slot: Resources) {
+        self.allocator.on_claim_opened(claim, Terms::of(self.users[user], 0, &Template::default(), slot));
+    }
+
+    /// It ends.
+    pub fn close(&mut self, claim: ClaimId) {
+        self.allocator.on_claim_closed(claim);
+    }
+
+    /// Its dispatcher speaks.
+    pub fn on_request(&mut self, claim: ClaimId, request: Request) {
+        self.allocator.on_request(claim, request);
+    }
+
+    /// An agent speaks.
+    pub fn on_freed(&mut self, agent: AgentId, freed: &Freed) {
+        self.allocator.on_freed(agent, freed);
+    }
+
+    /// All that the allocator's thread asks of it after a batch of mail.
+    pub fn pass(&mut self) -> Vec<(AgentId, Resize)> {
+        let orders = self.allocator.allocate();
+        std::hint::black_box((self.allocator.take_allots(), self.allocator.waiting()));
+        orders
+    }
+}
