@@ -90,6 +90,7 @@ impl Named {
     }
 
     /// Whether there is nothing of any kind.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.0[0].1 == 0
     }
@@ -100,10 +101,8 @@ impl Named {
     }
 
     /// Combines the counts of each kind. Only a sum over several agents can have more kinds than fit: the last go.
+    #[inline(never)]
     pub(crate) fn zip(&self, other: &Self, each: impl Fn(u64, u64) -> u64) -> Self {
-        if self.is_empty() && other.is_empty() {
-            return Self::NONE;
-        }
         let mut kinds = Vec::from_iter(self.iter().chain(other.iter()).map(|(kind, _)| kind));
         kinds.sort_unstable();
         kinds.dedup();

@@ -77,11 +77,13 @@ impl Resources {
     }
 
     /// Whether `other` fits in this.
+    #[inline]
     pub fn covers(self, other: Self) -> bool {
         other.beside(&self).all(|(need, have)| have >= need)
     }
 
     /// How many of `slot` fit in this.
+    #[inline]
     pub fn slots_of(self, slot: Self) -> u32 {
         let slots = slot.beside(&self).filter_map(|(need, have)| have.checked_div(need)).min();
         slots.and_then(|slots| slots.try_into().ok()).unwrap_or(u32::MAX)
@@ -95,6 +97,7 @@ impl Resources {
     }
 
     /// The largest part of any resource of `total` that this takes, where all of it is 2^40.
+    #[inline]
     pub fn dominant_share(self, total: Self) -> u64 {
         let parts =
             self.beside(&total).filter_map(|(used, all)| (u128::from(used) << 40).checked_div(all.into()));
@@ -102,52 +105,62 @@ impl Resources {
     }
 
     /// The amount of each resource that this may have, and `other`'s of the same.
+    #[inline]
     fn beside(&self, other: &Self) -> impl Iterator<Item = (u64, u64)> {
         let named = self.named.iter().map(|(kind, count)| (count.into(), other.named.get(kind).into()));
         [(self.milli_cpus.0, other.milli_cpus.0), (self.mem_bytes, other.mem_bytes)].into_iter().chain(named)
     }
 
-    fn zip(self, other: Self, each: impl Fn(u64, u64) -> u64) -> Self {
-        let milli_cpus = MilliCpus(each(self.milli_cpus.0, other.milli_cpus.0));
-        Self {
-            milli_cpus,
-            mem_bytes: each(self.mem_bytes, other.mem_bytes),
-            named: self.named.zip(&other.named, each),
+    /// In place, since most of its bytes are for named resources, which few have.
+    #[inline]
+    fn combine(&mut self, other: &Self, each: impl Fn(u64, u64) -> u64) {
+        self.milli_cpus.0 = each(self.milli_cpus.0, other.milli_cpus.0);
+        self.mem_bytes = each(self.mem_bytes, other.mem_bytes);
+        if !self.named.is_empty() || !other.named.is_empty() {
+            self.named = self.named.zip(&other.named, each);
         }
     }
 }
 
 impl Add for Resources {
     type Output = Self;
-    fn add(self, other: Self) -> Self {
-        self.zip(other, u64::saturating_add)
+    #[inline]
+    fn add(mut self, other: Self) -> Self {
+        self += other;
+        self
     }
 }
 
 /// What is left of each resource, which is never less than none.
 impl Sub for Resources {
     type Output = Self;
-    fn sub(self, other: Self) -> Self {
-        self.zip(other, u64::saturating_sub)
+    #[inline]
+    fn sub(mut self, other: Self) -> Self {
+        self -= other;
+        self
     }
 }
 
 impl Mul<u32> for Resources {
     type Output = Self;
-    fn mul(self, slots: u32) -> Self {
-        self.zip(self, |amount, _| amount.saturating_mul(slots.into()))
+    #[inline]
+    fn mul(mut self, slots: u32) -> Self {
+        self.combine(&Self::NONE, |amount, _| amount.saturating_mul(slots.into()));
+        self
     }
 }
 
 impl AddAssign for Resources {
+    #[inline]
     fn add_assign(&mut self, other: Self) {
-        *self = *self + other;
+        self.combine(&other, u64::saturating_add);
     }
 }
 
 impl SubAssign for Resources {
+    #[inline]
     fn sub_assign(&mut self, other: Self) {
-        *self = *self - other;
+        self.combine(&other, u64::saturating_sub);
     }
 }
 

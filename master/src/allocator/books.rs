@@ -1,16 +1,17 @@
 //! The allocator's accounts of agents, claims and leases. Every change goes through here, which keeps the sums
 //! and the indexes true. Policy lives elsewhere.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use kaon_schema::message::{AgentInfo, Allot, Class, Recall, Resize};
 use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Quota, Resources};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Terms;
 use super::bulk::{self, Holdings};
+use super::reclaim::CANDIDATES;
+use super::room::{Listing, NeedId, Room};
 use super::shares::{Shares, Standing};
 use crate::users::{User, UserId, Users};
 
@@ -21,10 +22,12 @@ pub(super) struct Agent {
     pub free: Resources,
     /// What these books can't lease: what its earlier stays still have, or in the spare books what is not spare.
     pub occupied: Resources,
-    /// What their leases hold, and how much of that is services'.
+    /// What their leases hold, and how much of that is services', and how much was recalled.
     pub held: Resources,
     for_services: Resources,
-    pub leases: BTreeSet<LeaseId>,
+    recalled: Resources,
+    pub leases: BTreeMap<LeaseId, ClaimId>,
+    listing: Option<Listing>,
     pub reservation: Option<Reservation>,
     /// What that is for.
     promised: Resources,
@@ -41,6 +44,11 @@ impl Agent {
     /// The most that recalls can bring free.
     pub fn attainable(&self) -> Resources {
         self.leasable() - self.for_services
+    }
+
+    /// What its leases have, without what was recalled.
+    pub fn granted(&self) -> Resources {
+        self.held - self.recalled
     }
 
     pub fn in_use(&self) -> Resources {
@@ -80,6 +88,7 @@ pub(super) struct Reservation {
 
 pub(super) struct Claim {
     pub terms: Terms,
+    need: NeedId,
     wanted: u32,
     avoid: Vec<AgentId>,
     /// The agents that meet its conditions, if it has any.
@@ -90,7 +99,11 @@ pub(super) struct Claim {
     pub held: u32,
     pub reserved: u32,
     pub leases: BTreeSet<LeaseId>,
+    /// The last that gave to a poorer claim. Those before it are likely to have nothing left to give.
+    pub last_giver: LeaseId,
     pub reserved_agents: BTreeSet<AgentId>,
+    /// The one of those whose reservation is urgent.
+    pub set_aside: Option<AgentId>,
     pub bulk: Holdings,
     /// When it was last granted anything.
     pub turn: u64,
@@ -162,7 +175,11 @@ pub(super) struct Usage {
 
 pub(super) struct Books {
     pub epoch: u32,
-    pub agents: BTreeMap<AgentId, Agent>,
+    pub agents: FxHashMap<AgentId, Box<Agent>>,
+    /// Clusters have few sizes.
+    by_size: BTreeMap<Resources, BTreeSet<AgentId>>,
+    /// The sum of their sizes. Shares follow it at the next pass, since all change with it.
+    pub total: Resources,
     pub claims: FxHashMap<ClaimId, Claim>,
     pub leases: FxHashMap<LeaseId, Lease>,
     pub shares: Shares,
@@ -170,14 +187,15 @@ pub(super) struct Books {
     usage: FxHashMap<UserId, Usage>,
     /// Users with a quota whose claims have changed.
     pub limited_and_changed: BTreeSet<UserId>,
-    /// Agents that have any cpu on offer.
-    roomy: BTreeSet<(Reverse<MilliCpus>, AgentId)>,
+    /// Claims that have conditions.
+    conditional: BTreeSet<ClaimId>,
+    pub room: Room,
     /// Starving claims that have no agent set aside yet.
     pub unaided: BTreeSet<Place>,
     /// Those that have.
     pub aided: BTreeSet<Place>,
     /// Agents whose free resources may have changed.
-    pub changed: BTreeSet<AgentId>,
+    pub changed: FxHashSet<AgentId>,
     pub reserved_and_changed: BTreeSet<AgentId>,
     pub bulk_claims: BTreeSet<ClaimId>,
     pub refused_and_changed: BTreeSet<AgentId>,
@@ -194,17 +212,20 @@ impl Books {
     pub fn new(epoch: u32, first_lease: LeaseId) -> Self {
         Self {
             epoch,
-            agents: BTreeMap::new(),
+            agents: FxHashMap::default(),
+            by_size: BTreeMap::new(),
+            total: Resources::NONE,
             claims: FxHashMap::default(),
             leases: FxHashMap::default(),
             shares: Shares::default(),
             users: Arc::default(),
             usage: FxHashMap::default(),
             limited_and_changed: BTreeSet::new(),
-            roomy: BTreeSet::new(),
+            conditional: BTreeSet::new(),
+            room: Room::default(),
             unaided: BTreeSet::new(),
             aided: BTreeSet::new(),
-            changed: BTreeSet::new(),
+            changed: FxHashSet::default(),
             reserved_and_changed: BTreeSet::new(),
             bulk_claims: BTreeSet::new(),
             refused_and_changed: BTreeSet::new(),
@@ -215,28 +236,45 @@ impl Books {
         }
     }
 
-    /// Agents and what they have on offer, most cpus first.
-    pub fn roomiest(&self) -> impl Iterator<Item = (AgentId, Resources)> {
-        self.roomy.iter().map(|&(_, id)| (id, self.agents[&id].on_offer()))
+    /// The waiting claims of jobs, poorest first, from the first user for whom any agent has room.
+    pub fn poorest_with_room(&self) -> impl Iterator<Item = ClaimId> {
+        self.shares.poorest_waiting_from(|need| self.meeting(need).next().is_some())
     }
 
-    /// Those of them that have room for a slot of the claim.
+    /// The agents that have room for a slot of the claim, and what it could get there. Those with most cpus come first,
+    /// and once more among the rest.
     pub fn with_room_for(&self, id: ClaimId) -> impl Iterator<Item = (AgentId, Resources)> {
-        let (claim, least) = (&self.claims[&id], self.claims[&id].terms.least());
-        let roomy = self.roomiest().take_while(move |(_, free)| free.milli_cpus >= least.milli_cpus);
-        let in_bulk = move |(agent, free)| {
-            (agent, if claim.terms.is_bulk { bulk::on_offer(self, id, agent) } else { free })
+        let claim = &self.claims[&id];
+        let mut meeting = self.meeting(claim.need).peekable();
+        let roomiest = self.room.roomiest().take(if meeting.peek().is_some() { CANDIDATES } else { 0 });
+        let offer = move |agent| match claim.terms.is_bulk {
+            true => (agent, bulk::on_offer(self, id, agent)),
+            false => (agent, self.agents[&agent].on_offer()),
         };
-        roomy
-            .filter(|(agent, _)| claim.welcomes(*agent))
-            .map(in_bulk)
-            .filter(move |(_, free)| free.covers(least))
+        let welcome = roomiest.chain(meeting).filter(|&agent| claim.welcomes(agent));
+        welcome.map(offer).filter(|(_, free)| free.covers(claim.terms.least()))
     }
 
-    /// What an agent's leases have, without what was recalled.
-    pub fn granted_on(&self, agent: AgentId) -> Resources {
-        let leases = self.agents[&agent].leases.iter().map(|lease| &self.leases[lease]);
-        leases.fold(self.agents[&agent].in_bulk(), |sum, lease| sum + self.slot_of(lease) * lease.slots)
+    fn meeting(&self, need: NeedId) -> impl Iterator<Item = AgentId> {
+        self.room.meeting(need, |id| {
+            let agent = &self.agents[&id];
+            (&agent.info, agent.on_offer())
+        })
+    }
+
+    /// The agents on which recalls could make room for one of its slots.
+    pub fn attainable_for(&self, id: ClaimId) -> impl Iterator<Item = AgentId> {
+        let claim = &self.claims[&id];
+        let is_open = claim.terms.on.is_empty();
+        let sizes = self
+            .by_size
+            .iter()
+            .take_while(move |_| is_open)
+            .filter(|(size, _)| size.covers(claim.terms.slot));
+        let likely = sizes.flat_map(|(_, agents)| agents).chain(&claim.eligible).copied();
+        likely.filter(|agent| {
+            claim.welcomes(*agent) && self.agents[agent].attainable().covers(claim.terms.slot)
+        })
     }
 
     pub fn slot_of(&self, lease: &Lease) -> Resources {
@@ -291,10 +329,7 @@ impl Books {
 
     /// Whether recalls could make room for one of its slots.
     pub fn fits_an_agent(&self, id: ClaimId) -> bool {
-        let claim = &self.claims[&id];
-        self.agents
-            .iter()
-            .any(|(&agent, it)| claim.welcomes(agent) && it.attainable().covers(claim.terms.slot))
+        self.attainable_for(id).next().is_some()
     }
 
     /// In no order.
@@ -330,31 +365,34 @@ impl Books {
     }
 
     pub fn add_agent(&mut self, id: AgentId, incarnation: u64, info: AgentInfo) {
-        for claim in self.claims.values_mut().filter(|claim| !claim.terms.on.is_empty()) {
-            claim.eligible.extend(info.meets(&claim.terms.on).then_some(id));
+        for claim in &self.conditional {
+            self.claims
+                .entry(*claim)
+                .and_modify(|it| it.eligible.extend(info.meets(&it.terms.on).then_some(id)));
         }
         let total = info.resources;
-        let (free, held, for_services, leases, reservation) = Default::default();
-        self.agents.insert(
-            id,
-            Agent {
-                incarnation,
-                info,
-                total,
-                free,
-                occupied: total,
-                held,
-                for_services,
-                leases,
-                reservation,
-                promised: Resources::NONE,
-                bulk: BTreeMap::new(),
-                refusals: BTreeMap::new(),
-                unused: Resources::NONE,
-                is_draining: false,
-            },
-        );
-        self.shares.set_total(self.shares.total() + total);
+        let (free, held, for_services, recalled, leases, listing, reservation) = Default::default();
+        let agent = Agent {
+            incarnation,
+            info,
+            total,
+            free,
+            occupied: total,
+            held,
+            for_services,
+            recalled,
+            leases,
+            listing,
+            reservation,
+            promised: Resources::NONE,
+            bulk: BTreeMap::new(),
+            refusals: BTreeMap::new(),
+            unused: Resources::NONE,
+            is_draining: false,
+        };
+        self.agents.insert(id, Box::new(agent));
+        self.by_size.entry(total).or_default().insert(id);
+        self.total += total;
         self.bulk_claims.clone().into_iter().for_each(|claim| self.change_claim(claim, |_| {}));
     }
 
@@ -367,8 +405,8 @@ impl Books {
     pub fn set_draining(&mut self, id: AgentId, is_draining: bool) {
         self.change_agent(id, |agent| agent.is_draining = is_draining);
         self.reserve(id, None);
-        for lease in self.agents[&id].leases.clone() {
-            if is_draining && !self.claims[&self.leases[&lease].claim].is_service() {
+        for (lease, claim) in self.agents[&id].leases.clone() {
+            if is_draining && !self.claims[&claim].is_service() {
                 self.recall(lease, u32::MAX);
             }
         }
@@ -377,7 +415,7 @@ impl Books {
     pub fn remove_agent(&mut self, id: AgentId) {
         let Some(agent) = self.agents.get(&id) else { return };
         let total = agent.total;
-        for lease in agent.leases.clone() {
+        for lease in agent.leases.clone().into_keys() {
             self.recall(lease, u32::MAX);
             self.resized.remove(&lease);
             self.free(id, lease, u32::MAX);
@@ -386,9 +424,14 @@ impl Books {
         self.reserve(id, None);
         self.set_occupied(id, total);
         self.changed.remove(&id);
-        self.claims.values_mut().for_each(|claim| _ = claim.eligible.remove(&id));
+        for claim in &self.conditional {
+            self.claims.entry(*claim).and_modify(|it| _ = it.eligible.remove(&id));
+        }
         self.agents.remove(&id);
-        self.shares.set_total(self.shares.total() - total);
+        if self.by_size.get_mut(&total).is_some_and(|agents| agents.remove(&id) && agents.is_empty()) {
+            self.by_size.remove(&total);
+        }
+        self.total -= total;
         self.bulk_claims.clone().into_iter().for_each(|claim| self.change_claim(claim, |_| {}));
     }
 
@@ -399,7 +442,9 @@ impl Books {
         let eligible =
             if terms.on.is_empty() { BTreeSet::new() } else { meeting.map(|(&id, _)| id).collect() };
         self.bulk_claims.extend(terms.is_bulk.then_some(id));
+        self.conditional.extend((!terms.on.is_empty()).then_some(id));
         let claim = Claim {
+            need: self.room.add_claim(terms.least(), &terms.on),
             bulk: Holdings::default(),
             eligible,
             terms,
@@ -409,7 +454,9 @@ impl Books {
             held,
             reserved,
             leases,
+            last_giver: LeaseId(0),
             reserved_agents,
+            set_aside: None,
             turn,
             closed: false,
         };
@@ -435,7 +482,8 @@ impl Books {
 
     pub fn set_demand(&mut self, id: ClaimId, wanted: u32, avoid: Vec<AgentId>) {
         if self.claims.contains_key(&id) {
-            self.change_claim(id, |claim| (claim.wanted, claim.avoid) = (wanted, avoid));
+            self.change_claim(id, |claim| (claim.wanted, claim.avoid) = (wanted, avoid.clone()));
+            avoid.into_iter().for_each(|agent| self.unreserve(id, agent));
             self.trim_reservations(id);
         }
     }
@@ -445,8 +493,8 @@ impl Books {
         if self.claims[&claim].terms.is_bulk {
             return bulk::grant(self, claim, agent);
         }
-        let (of_claim, of_agent) = (&self.claims[&claim].leases, &self.agents[&agent].leases);
-        let steady = of_claim.intersection(of_agent).copied().find(|id| self.leases[id].recalled == 0);
+        let is_steady = |&(id, of): &(&LeaseId, &ClaimId)| *of == claim && self.leases[id].recalled == 0;
+        let steady = self.agents[&agent].leases.iter().find(is_steady).map(|(&id, _)| id);
         let id = steady.unwrap_or(self.next_lease);
         self.next_lease.0 += 2 * u64::from(steady.is_none());
         let lease = self.leases.entry(id).or_insert(Lease {
@@ -466,7 +514,7 @@ impl Books {
             assert!(agent.free.covers(slot * slots), "only what is free is granted");
             agent.held += slot * slots;
             agent.for_services += slot * (slots * u32::from(is_service));
-            agent.leases.insert(id);
+            agent.leases.insert(id, claim);
         });
         self.change_claim(claim, |claim| {
             (claim.granted, claim.held, claim.turn) = (claim.granted + slots, claim.held + slots, turn);
@@ -491,6 +539,9 @@ impl Books {
         let (slots, claim) = (slots.min(lease.slots), lease.claim);
         self.resized.entry(id).or_insert(lease.slots);
         (lease.slots, lease.recalled) = (lease.slots - slots, lease.recalled + slots);
+        self.agents
+            .entry(lease.agent)
+            .and_modify(|agent| agent.recalled += self.claims[&claim].terms.slot * slots);
         self.change_claim(claim, |claim| claim.granted -= slots);
     }
 
@@ -517,6 +568,7 @@ impl Books {
         let (slot, is_service) = (self.claims[&claim].terms.slot, self.claims[&claim].is_service());
         self.change_agent(agent, |agent| {
             agent.held -= slot * slots;
+            agent.recalled -= slot * slots;
             agent.for_services -= slot * (slots * u32::from(is_service));
             if spent {
                 agent.leases.remove(&id);
@@ -542,12 +594,14 @@ impl Books {
             self.change_claim(old.claim, |claim| {
                 claim.reserved -= old.slots;
                 claim.reserved_agents.remove(&agent);
+                claim.set_aside.take_if(|it| *it == agent);
             });
         }
         if let Some(new) = new {
             self.change_claim(new.claim, |claim| {
                 claim.reserved += new.slots;
                 claim.reserved_agents.insert(agent);
+                claim.set_aside = claim.set_aside.or(new.urgent.then_some(agent));
             });
         }
     }
@@ -580,28 +634,40 @@ impl Books {
         resized.into_iter().filter_map(order).collect()
     }
 
+    /// Drops an agent's reservation, if that is for this claim.
+    pub fn unreserve(&mut self, id: ClaimId, agent: AgentId) {
+        if self.claims[&id].reserved_agents.contains(&agent) {
+            self.reserve(agent, None);
+        }
+    }
+
     /// Drops or shrinks the reservations that a claim no longer needs.
     pub fn trim_reservations(&mut self, id: ClaimId) {
-        for agent in self.claims[&id].reserved_agents.clone() {
-            let (claim, Some(old)) = (&self.claims[&id], self.agents[&agent].reservation) else { continue };
-            let useless = !claim.welcomes(agent) || (old.urgent && !claim.is_starving());
-            let excess = if useless { old.slots } else { claim.reserved.saturating_sub(claim.unmet()) };
-            if excess > 0 {
-                self.reserve(agent, Some(Reservation { slots: old.slots.saturating_sub(excess), ..old }));
-            }
+        let claim = &self.claims[&id];
+        if let Some(agent) = claim.set_aside.filter(|_| !claim.is_starving()) {
+            self.reserve(agent, None);
+        }
+        while let claim = &self.claims[&id]
+            && let excess @ 1.. = claim.reserved.saturating_sub(claim.unmet())
+            && let Some(&agent) = claim.reserved_agents.first()
+            && let Some(old) = self.agents[&agent].reservation
+        {
+            self.reserve(agent, Some(Reservation { slots: old.slots.saturating_sub(excess), ..old }));
         }
     }
 
     pub fn change_agent<T>(&mut self, id: AgentId, change: impl FnOnce(&mut Agent) -> T) -> T {
         let agent = self.agents.get_mut(&id).expect("leases and reservations are on known agents");
-        self.roomy.remove(&(Reverse(agent.on_offer().milli_cpus), id));
+        let offered = agent.on_offer();
         let result = change(agent);
         agent.free = agent.leasable() - agent.held;
         self.changed.insert(id);
         self.reserved_and_changed.extend(agent.reservation.map(|_| id));
         self.refused_and_changed.extend((!agent.refusals.is_empty()).then_some(id));
-        let on_offer = agent.on_offer().milli_cpus;
-        self.roomy.extend((on_offer > MilliCpus(0)).then_some((Reverse(on_offer), id)));
+        let on_offer = agent.on_offer();
+        if on_offer != offered {
+            self.room.relist(id, &mut agent.listing, on_offer.milli_cpus);
+        }
         result
     }
 
@@ -628,13 +694,13 @@ impl Books {
         self.limited_and_changed
             .extend(self.users.get(user).filter(|it| !it.quota.is_unlimited()).map(|_| user));
         if claim.closed && claim.held == 0 {
+            self.room.remove_claim(claim.need);
+            self.conditional.remove(&id);
             self.claims.remove(&id);
             return self.shares.set(id, None);
         }
-        let is_urgent = |agent| self.agents[agent].reservation.is_some_and(|reservation| reservation.urgent);
         if claim.is_starving() {
-            let starving =
-                if claim.reserved_agents.iter().any(is_urgent) { &mut self.aided } else { &mut self.unaided };
+            let starving = if claim.set_aside.is_some() { &mut self.aided } else { &mut self.unaided };
             starving.insert(claim.place(id));
         }
         if claim.is_service() {
@@ -648,7 +714,7 @@ impl Books {
                 user,
                 priority: claim.terms.priority,
                 used,
-                waiting: claim.unmet() > 0,
+                waits_for: (claim.unmet() > 0).then_some(claim.need),
                 turn: claim.turn,
             }),
         );

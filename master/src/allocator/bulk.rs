@@ -103,6 +103,9 @@ fn refuse(books: &mut Books, claim: ClaimId, id: AgentId, refused: Option<Resour
     books.change_claim(claim, |claim| {
         _ = if refused.is_some() { claim.bulk.refused.insert(id) } else { claim.bulk.refused.remove(&id) };
     });
+    if refused.is_some() {
+        books.unreserve(claim, id);
+    }
     books.trim_reservations(claim);
 }
 

@@ -7,10 +7,12 @@
 
 mod books;
 mod bulk;
+mod effort;
 mod explain;
 mod quotas;
 mod reclaim;
 mod rig;
+mod room;
 mod shares;
 mod thread;
 
@@ -27,6 +29,7 @@ use rustc_hash::FxHashMap;
 
 use self::books::Books;
 pub(crate) use self::bulk::{Bulk, LEAST_BULK};
+use self::effort::Effort;
 pub use self::rig::Rig;
 pub use self::thread::AllocatorLoop;
 pub(crate) use self::thread::Mail;
@@ -106,6 +109,7 @@ pub(crate) struct Allocator {
     books: Books,
     spare: Books,
     slack: FxHashMap<AgentId, Slack>,
+    effort: Effort,
 }
 
 impl Allocator {
@@ -115,6 +119,7 @@ impl Allocator {
             books: Books::new(epoch, first),
             spare: Books::new(epoch, LeaseId(first.0 + 1)),
             slack: FxHashMap::default(),
+            effort: Effort::default(),
         }
     }
 
@@ -202,14 +207,20 @@ impl Allocator {
     }
 
     /// Acts on all that it has heard. Returns the orders for agents, at most one per lease.
-    pub fn allocate(&mut self) -> Vec<(AgentId, Resize)> {
-        let mut orders = allocate(&mut self.books);
+    pub fn allocate(&mut self, has_news: bool) -> Vec<(AgentId, Resize)> {
+        self.effort.begin_pass(has_news);
+        let mut orders = allocate(&mut self.books, &self.effort);
         // With no revocable claim, the changes gather: at most one for each agent.
         if !self.spare.claims.is_empty() {
             std::mem::take(&mut self.books.changed).into_iter().for_each(|agent| self.measure_spare(agent));
-            orders.extend(allocate(&mut self.spare));
+            orders.extend(allocate(&mut self.spare, &self.effort));
         }
         orders
+    }
+
+    /// Whether another pass could find more to do, even with no news.
+    pub fn is_cut_short(&self) -> bool {
+        self.effort.is_cut_short()
     }
 
     /// What an agent's leases have, but the revocable ones, and how many it has of any class.
@@ -265,15 +276,16 @@ impl Allocator {
     }
 }
 
-fn allocate(books: &mut Books) -> Vec<(AgentId, Resize)> {
+fn allocate(books: &mut Books, effort: &Effort) -> Vec<(AgentId, Resize)> {
+    books.shares.set_total(books.total);
     bulk::review_refusals(books);
     let changed = std::mem::take(&mut books.reserved_and_changed);
     changed.into_iter().for_each(|agent| reclaim::honour(books, agent));
     grant_what_is_free(books);
-    reclaim::for_the_starving(books);
+    reclaim::for_the_starving(books, effort);
     // An agent that is no longer set aside may have room.
     grant_what_is_free(books);
-    reclaim::for_fairness(books);
+    reclaim::for_fairness(books, effort);
     quotas::enforce(books);
     books.take_orders()
 }
@@ -281,14 +293,14 @@ fn allocate(books: &mut Books) -> Vec<(AgentId, Resize)> {
 /// Progressive filling: the poorest claim that fits anywhere gets a slot, again and again.
 fn grant_what_is_free(books: &mut Books) {
     grant_to_services(books);
-    while books.roomiest().next().is_some() {
-        let mut placeable = books.shares.poorest_waiting().filter_map(|id| {
+    loop {
+        let mut placeable = books.poorest_with_room().filter_map(|id| {
             let (claim, (agent, free)) = (&books.claims[&id], books.with_room_for(id).next()?);
             let slots = free.slots_of(claim.terms.least()).min(claim.unmet()).min(books.allowance(id));
             (slots > 0).then_some((id, agent, slots))
         });
         let Some((claim, agent, most)) = placeable.next() else { return };
-        let alone = placeable.next().is_none();
+        let alone = most > 1 && placeable.next().is_none();
         drop(placeable);
         books.grant(claim, agent, if alone { most } else { 1 });
     }
@@ -299,6 +311,9 @@ fn grant_to_services(books: &mut Books) {
     let mut starving = Vec::from_iter(books.starving_services());
     starving.sort_unstable();
     for id in starving.into_iter().map(|place| place.claim) {
+        if books.with_room_for(id).next().is_none() {
+            continue;
+        }
         let mut slots = FxHashMap::<AgentId, u32>::default();
         for lease in books.claims[&id].leases.iter().map(|lease| &books.leases[lease]) {
             *slots.entry(lease.agent).or_default() += lease.slots;

@@ -5,8 +5,10 @@ use std::collections::BTreeSet;
 
 use kaon_schema::message::Recall;
 use kaon_schema::{AgentId, ClaimId, LeaseId, Named, Resources};
+use rustc_hash::FxHashSet;
 
 use super::books::{Agent, Books, Claim, Place, Reservation};
+use super::effort::Effort;
 use crate::users::UserId;
 
 /// How many claims or agents are weighed for one choice, so that its cost doesn't grow with the cluster.
@@ -37,10 +39,10 @@ pub(super) fn honour(books: &mut Books, id: AgentId) {
 /// Recalls what an agent lacks for one slot of a starving claim.
 fn clear_room(books: &mut Books, id: AgentId, taker: ClaimId) {
     let (agent, slot) = (&books.agents[&id], books.claims[&taker].terms.slot);
-    let may_give =
-        |id: &LeaseId| books.leases[id].settled && !books.claims[&books.leases[id].claim].is_service();
-    let (mut missing, leases) =
-        (slot - agent.free, Vec::from_iter(agent.leases.iter().copied().filter(may_give)));
+    let may_give = |(&id, claim): (&LeaseId, &ClaimId)| {
+        (books.leases[&id].settled && !books.claims[claim].is_service()).then_some(id)
+    };
+    let (mut missing, leases) = (slot - agent.free, Vec::from_iter(agent.leases.iter().filter_map(may_give)));
     for &id in &leases {
         let lease = &books.leases[&id];
         let (unit, more) = (books.slot_of(lease), lease.slots);
@@ -106,15 +108,11 @@ pub(super) fn is_outranked(books: &Books, id: ClaimId) -> bool {
 fn deserves_aid(books: &Books, id: ClaimId) -> bool {
     let (claim, shares) = (&books.claims[&id], &books.shares);
     let (user, has) = (claim.terms.user, shares.used_by(claim.terms.user) - claim.terms.slot);
+    let share = share_for(books, claim, user, has);
     let is_owed_first = |other| {
-        let first = shares
-            .waiting_of(other)
-            .next()
-            .filter(|&it| books.allowance(it) > 0)
-            .map(|it| &books.claims[&it]);
-        first.is_some_and(|it| it.is_rival_of(&claim.terms))
-            && share_for(books, claim, other, books.usage(other).for_jobs)
-                < share_for(books, claim, user, has)
+        let is_rival = |first| books.allowance(first) > 0 && books.claims[&first].is_rival_of(&claim.terms);
+        share_for(books, claim, other, books.usage(other).for_jobs) < share
+            && shares.waiting_of(other).next().is_some_and(is_rival)
     };
     let is_behind = || is_outranked(books, id) || shares.waiting_users().take(CANDIDATES).any(is_owed_first);
     books.allowance(id) > 0 && (claim.is_service() || !is_behind())
@@ -128,8 +126,8 @@ pub(super) fn withhold(books: &mut Books, id: AgentId, occupied: Resources) {
         books.reserve(id, None);
     }
     books.set_occupied(id, occupied);
-    let mut excess = books.granted_on(id) - books.agents[&id].attainable();
-    for lease in books.agents[&id].leases.clone().into_iter().rev() {
+    let mut excess = books.agents[&id].granted() - books.agents[&id].attainable();
+    for lease in books.agents[&id].leases.clone().into_keys().rev() {
         let slot = books.slot_of(&books.leases[&lease]);
         let slots = excess.slots_to_cover(slot).min(books.leases[&lease].slots);
         books.recall(lease, slots);
@@ -139,7 +137,7 @@ pub(super) fn withhold(books: &mut Books, id: AgentId, occupied: Resources) {
 
 /// Sets an agent aside for each claim that has nothing, longest waiting first. This is what lets a large task
 /// through a stream of small ones, and makes jobs take turns when there are more of them than slots.
-pub(super) fn for_the_starving(books: &mut Books) {
+pub(super) fn for_the_starving(books: &mut Books, effort: &Effort) {
     let first = |claims: &BTreeSet<Place>, most| Vec::from_iter(claims.iter().take(most).map(|it| it.claim));
     // The agent that was chosen may turn out to run a long task, while another has come clear.
     for claim in first(&books.aided, CANDIDATES) {
@@ -150,9 +148,11 @@ pub(super) fn for_the_starving(books: &mut Books) {
                 .into_iter()
                 .for_each(|agent| books.reserve(agent, None));
         }
-        let least =
-            books.claims[&claim].reserved_agents.iter().map(|&agent| lack(books, claim, agent).0).min();
+        let Claim { reserved_agents, set_aside: chosen, .. } = &books.claims[&claim];
+        let reserved = chosen.iter().chain(reserved_agents.iter().take(CANDIDATES));
+        let least = reserved.map(|&agent| lack(books, claim, agent).0).min();
         if least.is_some_and(|least| least != Resources::default())
+            && effort.allows(CANDIDATES * CANDIDATES)
             && let Some(agent) =
                 likely_agent(books, claim).filter(|&it| Some(lack(books, claim, it).0) < least)
         {
@@ -161,7 +161,8 @@ pub(super) fn for_the_starving(books: &mut Books) {
     }
     // Those that fit nowhere must not hide the others, nor cost a search each.
     let (mut hopeless, mut aided) = (Vec::<(Resources, bool)>::new(), 0);
-    for id in first(&books.unaided, MOST_STARVING) {
+    let unaided = first(&books.unaided, MOST_STARVING).into_iter().enumerate();
+    for (_, id) in unaided.take_while(|&(looks, _)| effort.allows(looks)) {
         let claim = &books.claims[&id];
         let (slot, is_service, is_choosy) = (claim.terms.slot, claim.is_service(), claim.is_choosy());
         if hopeless.iter().any(|&(lesser, was_service)| slot.covers(lesser) && (was_service || !is_service))
@@ -169,7 +170,7 @@ pub(super) fn for_the_starving(books: &mut Books) {
         {
             continue;
         }
-        let any = || books.agents.keys().copied().find(|&agent| can_set_aside(books, id, agent));
+        let any = || books.attainable_for(id).find(|&agent| can_set_aside(books, id, agent));
         match likely_agent(books, id).or_else(any) {
             Some(agent) => {
                 set_aside(books, id, agent);
@@ -218,9 +219,13 @@ fn lack(books: &Books, claim: ClaimId, agent: AgentId) -> (Resources, Resources)
         let it = &books.claims[&giver];
         (it.unmet() > 0 || it.terms.is_preemptible) && gives_way(books, giver, claim)
     };
-    let streaming = agent.leases.iter().map(|id| &books.leases[id]).filter(|it| has_stream(it.claim));
-    let soon =
-        streaming.fold(agent.free, |sum, lease| sum + books.slot_of(lease) * (lease.slots + lease.recalled));
+    let mut streaming = agent.leases.iter().filter(|(_, giver)| has_stream(**giver));
+    let mut soon = agent.free;
+    while !soon.covers(slot)
+        && let Some(lease) = streaming.next().map(|(id, _)| &books.leases[id])
+    {
+        soon += books.slot_of(lease) * (lease.slots + lease.recalled);
+    }
     (slot - soon, slot - agent.free)
 }
 
@@ -231,14 +236,20 @@ fn likely_agent(books: &Books, claim: ClaimId) -> Option<AgentId> {
     let holders =
         holders.chain(books.shares.holding_of(books.claims[&claim].terms.user).take(CANDIDATES / 2));
     let held = holders.flat_map(|holder| books.claims[&holder].leases.iter().take(CANDIDATES));
-    let roomy = books.roomiest().take(CANDIDATES).map(|(agent, _)| agent);
-    let agents = held.map(|lease| books.leases[lease].agent).chain(roomy);
-    agents.filter(|&agent| can_set_aside(books, claim, agent)).min_by_key(|&agent| lack(books, claim, agent))
+    let rate = |agent| can_set_aside(books, claim, agent).then(|| (lack(books, claim, agent), agent));
+    // Once streams alone would make room, only more room could be better, and the roomiest are weighed anyway.
+    let mut has_streams = false;
+    let held = held.filter_map(|lease| rate(books.leases[lease].agent));
+    let held =
+        held.take_while(|((soon, _), _)| !std::mem::replace(&mut has_streams, *soon == Resources::NONE));
+    let roomy = books.room.roomiest().take(CANDIDATES).filter_map(rate);
+    held.chain(roomy).min_by_key(|&(lack, _)| lack).map(|(_, agent)| agent)
 }
 
 /// Moves slots from the richest claims to the poorest that wait, while the giver stays no poorer than the taker.
-pub(super) fn for_fairness(books: &mut Books) {
-    while let Some(transfer) = next_transfer(books) {
+pub(super) fn for_fairness(books: &mut Books, effort: &Effort) {
+    let mut fruitless = FxHashSet::default();
+    while let Some(transfer) = next_transfer(books, &mut fruitless, effort) {
         let agent = books.leases[&transfer.lease].agent;
         let reserved =
             books.agents[&agent].reservation.filter(|it| it.claim == transfer.to).map_or(0, |it| it.slots);
@@ -252,6 +263,7 @@ pub(super) fn for_fairness(books: &mut Books) {
         } else {
             Recall::Finish
         };
+        books.claims.entry(giver).and_modify(|giver| giver.last_giver = transfer.lease);
         books.recall_so(transfer.lease, transfer.slots, recall);
         honour(books, agent);
     }
@@ -264,34 +276,49 @@ struct Transfer {
     to: ClaimId,
 }
 
-fn next_transfer(books: &Books) -> Option<Transfer> {
+/// `fruitless` has the givers and takers between which this pass has found none.
+fn next_transfer(
+    books: &Books,
+    fruitless: &mut FxHashSet<(ClaimId, ClaimId)>,
+    effort: &Effort,
+) -> Option<Transfer> {
     let shares = &books.shares;
     let may_gain =
         |id: &ClaimId| books.claims[id].unpromised() > 0 && books.allowance(*id) > books.claims[id].reserved;
     // A few of each user, so that one with many jobs hides no other.
     let poorest =
         shares.waiting_users().take(CANDIDATES).flat_map(|user| shares.waiting_of(user).take(CANDIDATES / 2));
-    let mut pairs = poorest.filter(may_gain).take(CANDIDATES).flat_map(|poor| {
-        let own = shares.holding_of(books.claims[&poor].terms.user).take(CANDIDATES / 2);
-        // Their slots come free at once.
-        let preemptible =
-            shares.richest().take(CANDIDATES).filter(|it| books.claims[it].terms.is_preemptible);
-        preemptible.chain(shares.richest().take(CANDIDATES)).chain(own).map(move |rich| (rich, poor))
-    });
-    pairs.find_map(|(rich, poor)| {
-        let (gain, unit) = (books.claims[&poor].terms.slot, books.claims[&rich].terms.slot);
-        if rich == poor || !books.shares.is_fair_to_move(rich, unit, poor, gain) {
-            return None;
+    let mut takers = poorest.filter(may_gain).take(CANDIDATES).peekable();
+    takers.peek()?;
+    // Each with its user's share after one slot has gone, which rules out most pairs at once.
+    let mut richest = Vec::from_iter(shares.richest().take(CANDIDATES).map(|id| {
+        let terms = &books.claims[&id].terms;
+        (id, terms, shares.share_after(terms.user, |used| *used -= terms.slot))
+    }));
+    // Their slots come free at once.
+    richest.sort_by_key(|(_, terms, _)| !terms.is_preemptible);
+    let mut looks = 0..;
+    for poor in takers {
+        let (user, gain) = (books.claims[&poor].terms.user, books.claims[&poor].terms.slot);
+        let share = shares.share_after(user, |used| *used += gain);
+        let richer =
+            richest.iter().filter(|(_, terms, left)| terms.user == user || *left >= share).map(|it| it.0);
+        for rich in richer.chain(shares.holding_of(user).take(CANDIDATES / 2)).filter(|&rich| rich != poor) {
+            let Claim { terms, leases, last_giver, .. } = &books.claims[&rich];
+            let is_fair = |slots| shares.is_fair_to_move(rich, terms.slot * slots, poor, gain);
+            if fruitless.contains(&(rich, poor)) || !is_fair(1) {
+                continue;
+            }
+            for &lease in leases.range(last_giver..).chain(leases.range(..last_giver)) {
+                looks.next().filter(|&looks| effort.allows(looks))?;
+                if let Some(slots) = slots_to_make_room(books, lease, poor).filter(|&slots| is_fair(slots)) {
+                    return Some(Transfer { lease, slots, to: poor });
+                }
+            }
+            fruitless.insert((rich, poor));
         }
-        books.claims[&rich].leases.iter().find_map(|&lease| {
-            let slots = slots_to_make_room(books, lease, poor)?;
-            books.shares.is_fair_to_move(rich, unit * slots, poor, gain).then_some(Transfer {
-                lease,
-                slots,
-                to: poor,
-            })
-        })
-    })
+    }
+    None
 }
 
 fn slots_to_make_room(books: &Books, id: LeaseId, poor: ClaimId) -> Option<u32> {
@@ -304,7 +331,7 @@ fn slots_to_make_room(books: &Books, id: LeaseId, poor: ClaimId) -> Option<u32> 
         Some(_) => return None,
     };
     let needed = claim.terms.slot * (reserved + 1);
-    let missing = needed + books.granted_on(lease.agent) - (agent.total - agent.occupied);
+    let missing = needed + agent.granted() - (agent.total - agent.occupied);
     let slots = missing.slots_to_cover(books.slot_of(lease));
     let enough = slots <= lease.slots && (books.slot_of(lease) * slots).covers(missing);
     (lease.settled && claim.welcomes(lease.agent) && enough && agent.attainable().covers(needed))

@@ -54,7 +54,7 @@ impl Rig {
 
     /// All that the allocator's thread asks of it after a batch of mail.
     pub fn pass(&mut self) -> Vec<(AgentId, Resize)> {
-        let orders = self.allocator.allocate();
+        let orders = self.allocator.allocate(true);
         std::hint::black_box((self.allocator.take_allots(), self.allocator.waiting()));
         orders
     }

@@ -1,12 +1,13 @@
 //! Weighted dominant resource fairness between users. Between one user's claims, priority comes first, and then the same.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use kaon_schema::{ClaimId, Resources};
 use rustc_hash::FxHashMap;
 
+use super::room::NeedId;
 use crate::users::{UserId, Users};
 
 /// A claim's part in the order.
@@ -15,7 +16,8 @@ pub(super) struct Standing {
     pub user: UserId,
     pub priority: i32,
     pub used: Resources,
-    pub waiting: bool,
+    /// Present while it wants more.
+    pub waits_for: Option<NeedId>,
     /// Among equals, the lowest turn goes first.
     pub turn: u64,
 }
@@ -27,9 +29,12 @@ type Place = (u64, u64, UserId);
 #[derive(Default)]
 struct User {
     used: Resources,
+    weight: u32,
     place: Option<Place>,
     holding: BTreeSet<Rank>,
     waiting: BTreeSet<Rank>,
+    /// How many of those wait for each.
+    needs: BTreeMap<NeedId, u32>,
 }
 
 /// Keeps claims in order of their dominant share, at a cost that is logarithmic in their number.
@@ -41,6 +46,7 @@ pub(super) struct Shares {
     users: FxHashMap<UserId, User>,
     holding: BTreeSet<Place>,
     waiting: BTreeSet<Place>,
+    waiting_for: BTreeMap<NeedId, BTreeSet<Place>>,
 }
 
 impl Shares {
@@ -49,7 +55,9 @@ impl Shares {
     }
 
     pub fn set_total(&mut self, total: Resources) {
-        self.reorder(total, self.weights.clone());
+        if total != self.total {
+            self.reorder(total, self.weights.clone());
+        }
     }
 
     pub fn set_weights(&mut self, weights: Arc<Users>) {
@@ -67,28 +75,44 @@ impl Shares {
             None => self.standings.remove(&claim),
         };
         let Some(id) = old.or(new).map(|standing| standing.user).filter(|_| old != new) else { return };
-        let rank = |it: Standing| (Reverse(it.priority), it.used.dominant_share(self.total), it.turn, claim);
-        let mut user = self.users.remove(&id).unwrap_or_default();
+        let rank = |it: &Standing| (Reverse(it.priority), it.used.dominant_share(self.total), it.turn, claim);
+        let weight = self.weight(id);
+        let user = self.users.entry(id).or_insert_with(|| User { weight, ..User::default() });
         if let Some(place) = user.place {
             self.holding.remove(&place);
             self.waiting.remove(&place);
+            for need in user.needs.keys() {
+                self.waiting_for.get_mut(need).map(|users| users.remove(&place));
+            }
         }
-        if let Some(old) = old {
+        if let Some(old) = &old {
+            let rank = rank(old);
             user.used -= old.used;
-            user.holding.remove(&rank(old));
-            user.waiting.remove(&rank(old));
+            user.holding.remove(&rank);
+            user.waiting.remove(&rank);
+            old.waits_for.map(|need| user.needs.entry(need).and_modify(|claims| *claims -= 1));
         }
-        if let Some(new) = new {
+        if let Some(new) = &new {
+            let rank = rank(new);
             user.used += new.used;
-            user.holding.extend((new.used != Resources::NONE).then(|| rank(new)));
-            user.waiting.extend(new.waiting.then(|| rank(new)));
+            user.holding.extend((new.used != Resources::NONE).then_some(rank));
+            user.waiting.extend(new.waits_for.map(|_| rank));
+            new.waits_for.inspect(|&need| *user.needs.entry(need).or_default() += 1);
         }
-        let place =
-            *user.place.insert((self.weigh(id, user.used), user.waiting.first().map_or(0, |it| it.2), id));
+        let share = user.used.dominant_share(self.total) / u64::from(weight);
+        let place = *user.place.insert((share, user.waiting.first().map_or(0, |it| it.2), id));
         self.holding.extend((!user.holding.is_empty()).then_some(place));
         self.waiting.extend((!user.waiting.is_empty()).then_some(place));
-        if !user.holding.is_empty() || !user.waiting.is_empty() {
-            self.users.insert(id, user);
+        user.needs.retain(|&need, &mut claims| {
+            let users = self.waiting_for.entry(need).or_default();
+            users.extend((claims > 0).then_some(place));
+            if users.is_empty() {
+                self.waiting_for.remove(&need);
+            }
+            claims > 0
+        });
+        if user.holding.is_empty() && user.waiting.is_empty() {
+            self.users.remove(&id);
         }
     }
 
@@ -116,6 +140,14 @@ impl Shares {
         self.waiting_users().flat_map(|user| self.waiting_of(user))
     }
 
+    /// The same, without the users ahead of the first who waits for a need that can be met.
+    pub fn poorest_waiting_from(&self, can_meet: impl Fn(NeedId) -> bool) -> impl Iterator<Item = ClaimId> {
+        let first =
+            self.waiting_for.iter().filter(|(need, _)| can_meet(**need)).filter_map(|it| it.1.first()).min();
+        let users = first.into_iter().flat_map(|first| self.waiting.range(first..));
+        users.flat_map(|place| self.waiting_of(place.2))
+    }
+
     pub fn richest(&self) -> impl Iterator<Item = ClaimId> {
         self.holding_users().flat_map(|user| self.holding_of(user))
     }
@@ -134,12 +166,20 @@ impl Shares {
         used.dominant_share(self.total) / u64::from(self.weight(user))
     }
 
+    /// A user's share, were what they have to change so.
+    pub fn share_after(&self, id: UserId, change: impl FnOnce(&mut Resources)) -> u64 {
+        let user = self.users.get(&id);
+        let mut used = *user.map_or(&Resources::NONE, |it| &it.used);
+        change(&mut used);
+        used.dominant_share(self.total) / u64::from(user.map_or_else(|| self.weight(id), |it| it.weight))
+    }
+
     /// Whether `rich` could lose `loss` and `poor` gain `gain`, and `rich` still have no less than `poor`.
     pub fn is_fair_to_move(&self, rich: ClaimId, loss: Resources, poor: ClaimId, gain: Resources) -> bool {
         let (rich, poor) = (&self.standings[&rich], &self.standings[&poor]);
         if rich.user != poor.user {
-            let (has, lacks) = (self.used_by(rich.user) - loss, self.used_by(poor.user) + gain);
-            return self.weigh(rich.user, has) >= self.weigh(poor.user, lacks);
+            let has = self.share_after(rich.user, |used| *used -= loss);
+            return has >= self.share_after(poor.user, |used| *used += gain);
         }
         let share = |used: Resources| used.dominant_share(self.total);
         (poor.priority, share(rich.used - loss)) >= (rich.priority, share(poor.used + gain))

@@ -84,21 +84,29 @@ impl AllocatorLoop {
     pub(crate) fn run(mut self) {
         self.show();
         while let Ok(first) = self.mailbox.recv() {
-            self.pass(first);
+            self.work(first);
         }
     }
 
     /// Acts on the mail that has come. Returns whether there was any.
     pub fn poll(&mut self) -> bool {
-        self.mailbox.try_recv().map(|first| self.pass(first)).is_ok()
+        self.mailbox.try_recv().map(|first| self.work(first)).is_ok()
+    }
+
+    fn work(&mut self, first: Vec<Mail>) {
+        self.pass(first);
+        while self.allocator.is_cut_short() {
+            self.pass(Vec::new());
+        }
     }
 
     fn pass(&mut self, mut mail: Vec<Mail>) {
         mail.extend(self.mailbox.try_iter().take(BATCHES_PER_PASS).flatten());
+        let has_news = !mail.is_empty();
         mail.into_iter().for_each(|mail| self.hear(mail));
         // The first shard's goes first, so it knows of an agent before that is told that it has joined.
         self.shards.flush_blocking();
-        let resizes = self.allocator.allocate();
+        let resizes = self.allocator.allocate(has_news);
         for (agent, allot) in self.allocator.take_allots() {
             self.touched.push(agent);
             self.shards

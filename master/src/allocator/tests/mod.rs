@@ -1,6 +1,7 @@
 //! The allocator against model agents, which check every order as real ones do.
 
 mod bulk;
+mod scale;
 mod sharing;
 
 use std::collections::BTreeMap;
@@ -23,6 +24,8 @@ struct World {
     allocator: Allocator,
     agents: BTreeMap<AgentId, Resources>,
     leases: BTreeMap<LeaseId, Lease>,
+    /// Holders answer once the allocator has come to rest.
+    unfilled: Vec<(ClaimId, LeaseId)>,
     users: Users,
     /// The claims whose tasks never end by themselves.
     endless: Vec<u64>,
@@ -57,6 +60,7 @@ impl World {
             allocator: Allocator::new(1),
             agents: BTreeMap::new(),
             leases: BTreeMap::new(),
+            unfilled: Vec::new(),
             users: Users::default(),
             endless: Vec::new(),
             evicted: Vec::new(),
@@ -100,7 +104,18 @@ impl World {
 
     /// Returns whether there was any order.
     fn allocate(&mut self) -> bool {
-        let orders = self.allocator.allocate();
+        let mut any = self.pass(true);
+        while self.allocator.is_cut_short() {
+            any |= self.pass(false);
+        }
+        for (claim, lease) in self.unfilled.drain(..) {
+            self.allocator.on_request(claim, Request::Filled(lease));
+        }
+        any
+    }
+
+    fn pass(&mut self, has_news: bool) -> bool {
+        let orders = self.allocator.allocate(has_news);
         for (agent, order) in &orders {
             let (slots, held) =
                 self.leases.get(&order.lease).map_or((0, 0), |old| (old.order.slots, old.held));
@@ -125,7 +140,7 @@ impl World {
                 .filter(|it| it.agent == *agent && is_revocable(&it.order) == is_revocable(order));
             let used = on_agent.fold(Resources::default(), |sum, lease| sum + lease.order.slot * lease.held);
             assert!(self.agents[agent].covers(used), "{agent:?} is over-committed");
-            self.allocator.on_request(order.claim, Request::Filled(order.lease));
+            self.unfilled.push((order.claim, order.lease));
         }
         !orders.is_empty()
     }
@@ -339,6 +354,7 @@ proptest! {
                 _ => _ = world.free(cpus),
             }
             world.allocate();
+            world.check_indexes();
         }
         claims.into_values().for_each(|claim| world.allocator.on_claim_closed(ClaimId(claim)));
         world.settle();
