@@ -12,14 +12,13 @@ use crate::history::{CRASH_BUDGET, History};
 /// How long a retry waits for another agent before it takes any.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
 
+/// A master has one for each task that runs, so its size counts.
 pub(crate) struct Task {
     pub index: u64,
-    pub input: Vec<u8>,
+    pub input: Box<[u8]>,
     /// The attempt that is out now, or that comes next.
     pub attempt: u32,
     pub ready_at: Instant,
-    /// When the lease that it was last sent to began.
-    pub leased_at: Instant,
     pub sent_at: Instant,
     /// Absent until something goes wrong, which keeps the common task small.
     pub past: Option<Box<Past>>,
@@ -56,7 +55,7 @@ pub(crate) enum Suspicion {
 impl Task {
     pub fn new(index: u64, input: Vec<u8>, history: History, now: Instant) -> Self {
         let mut task =
-            Self { index, input, attempt: 1, ready_at: now, leased_at: now, sent_at: now, past: None };
+            Self { index, input: input.into(), attempt: 1, ready_at: now, sent_at: now, past: None };
         task.set_history(history);
         task
     }
@@ -254,7 +253,7 @@ impl Backlog {
         };
         self.fresh -= 1;
         self.issued += 1;
-        Some(Task { index, input, attempt: 1, ready_at, leased_at: now, sent_at: now, past: None })
+        Some(Task { index, input: input.into(), attempt: 1, ready_at, sent_at: now, past: None })
     }
 
     /// The agents that no runnable task would go to, given those that take no fresh ones.

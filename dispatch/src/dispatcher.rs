@@ -1,5 +1,6 @@
 //! Joins a job to its leases: what to send, what to take back, and what to give up.
 
+use std::collections::hash_map::Entry;
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{
@@ -301,14 +302,18 @@ impl Dispatcher {
         }
         let job = &mut self.job;
         self.leases.change(reports.lease, |lease| {
-            let settle = |report: kaon_schema::Report| {
+            // Reports are large, and stay where they were read.
+            let mut results = reports.reports;
+            results.retain_mut(|report| {
                 lease.owed_bytes += report.output_bytes();
-                // A report from a superseded attempt must not overwrite the live one.
-                lease.tasks.get(&report.index).filter(|task| task.attempt == report.attempt)?;
+                let task = match lease.tasks.entry(report.index) {
+                    Entry::Occupied(task) if task.get().attempt == report.attempt => task.remove(),
+                    // A report from a superseded attempt must not overwrite the live one.
+                    _ => return false,
+                };
                 lease.overhang = lease.overhang.saturating_sub(1);
-                job.on_report(lease.tasks.remove(&report.index)?, report, agent, now, out)
-            };
-            let results: Vec<_> = reports.reports.into_iter().filter_map(settle).collect();
+                job.on_report(task, report, lease, now, out)
+            });
             lease.depth = job.depth(lease);
             out.extend((!results.is_empty()).then_some(Action::Tell(News::Finished(Some(agent), results))));
         });
@@ -336,12 +341,15 @@ impl Dispatcher {
         }
     }
 
+    /// Whether it has a lease on the agent, or knows how tasks have fared there.
+    pub fn knows(&self, agent: AgentId) -> bool {
+        !self.leases.on(agent).is_empty() || self.job.health.knows(agent)
+    }
+
     /// Hears that an agent is gone, with its leases and whatever ran in them.
     pub fn on_agent_lost(&mut self, agent: AgentId, now: Instant, out: &mut Vec<Action>) {
-        let lost: Vec<_> =
-            self.leases.iter().filter(|(_, lease)| lease.agent == agent).map(|(id, _)| id).collect();
         let mut tasks = Vec::new();
-        for id in lost {
+        for id in self.leases.on(agent) {
             self.leases.change(id, |lease| {
                 lease.slots = 0;
                 tasks.extend(lease.tasks.drain().map(|(_, task)| task));
@@ -481,9 +489,10 @@ fn send(
                 Assign { lease: id, job: job.id, template: job.template.clone(), durable: job.is_detached };
             out.push(Action::Send(lease.agent, assign.into()));
         }
-        (task.leased_at, task.sent_at) = (*lease.since.get_or_insert(now), now);
+        lease.since.get_or_insert(now);
+        task.sent_at = now;
         bytes += task.input.len() + limits::RESULT_BYTES as usize;
-        tasks.push(message::Task { index: task.index, attempt: task.attempt, input: task.input.clone() });
+        tasks.push(message::Task { index: task.index, attempt: task.attempt, input: task.input.to_vec() });
         lease.tasks.insert(task.index, task);
         if bytes >= limits::BATCH_BYTES {
             out.push(Action::Send(

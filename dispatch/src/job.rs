@@ -177,25 +177,26 @@ impl Job {
         agents
     }
 
-    /// Takes the end of an attempt. Returns the report if it is the task's result.
+    /// Takes the end of an attempt. Returns whether the report, as it is left, is the task's result.
     pub fn on_report(
         &mut self,
         mut task: Task,
-        mut report: Report,
-        agent: AgentId,
+        report: &mut Report,
+        lease: &Lease,
         now: Instant,
         out: &mut Vec<Action>,
-    ) -> Option<Report> {
+    ) -> bool {
+        let agent = lease.agent;
         if report.outcome == Outcome::Lost {
-            return self.on_lost(task, now, out);
+            return self.on_lost(task, now, out).map(|result| *report = result).is_some();
         }
         if report.outcome == Outcome::Evicted {
             task.attempt = task.attempt.saturating_add(1);
             self.requeue(task, now);
-            return None;
+            return false;
         }
         if !self.template.untraced {
-            self.time_stages(&task, &mut report, now);
+            self.time_stages(&task, lease, report, now);
         }
         let waited_us = task.sent_at.saturating_duration_since(task.ready_at).as_micros() as u64;
         report.queued_us = report.queued_us.saturating_add(waited_us);
@@ -209,14 +210,15 @@ impl Job {
         } else if self.rest.is_none()
             && self.plan_another_try(
                 &mut task,
-                &report,
+                report,
                 Strike { agent, at_launch, is_telling: at_launch && self.template.starts_alike() },
             )
         {
             self.requeue(task, now);
-            return None;
+            return false;
         }
-        Some(self.finish(task, report, out))
+        self.finish(task, report, out);
+        true
     }
 
     /// Takes a task that never started.
@@ -228,7 +230,10 @@ impl Job {
     pub fn on_lost(&mut self, mut task: Task, now: Instant, out: &mut Vec<Action>) -> Option<Report> {
         match task.history().after_loss(task.index, &self.policy) {
             Ok(history) => task.set_history(history),
-            Err(report) => return Some(self.finish(task, *report, out)),
+            Err(mut report) => {
+                self.finish(task, &mut report, out);
+                return Some(*report);
+            }
         }
         self.requeue(task, now);
         None
@@ -250,14 +255,14 @@ impl Job {
         out.extend(self.requeued.drain(..).map(|(index, history)| Action::Requeued(index, history)));
         if let Some((outcome, message)) = self.rest.clone() {
             for task in self.backlog.clear() {
-                let report = Report {
+                let mut report = Report {
                     attempt: task.attempt - 1,
                     outcome,
                     message: message.clone(),
                     ..Report::default()
                 };
-                let result = self.finish(task, report, out);
-                out.push(Action::Tell(News::Finished(None, vec![result])));
+                self.finish(task, &mut report, out);
+                out.push(Action::Tell(News::Finished(None, vec![report])));
             }
         }
         self.health.pardon_if_alone();
@@ -280,12 +285,12 @@ impl Job {
 
     /// Only spans cross hosts, so clocks needn't agree. What the agent doesn't account for of the round trip is taken
     /// to be half the way there and half the way back.
-    fn time_stages(&self, task: &Task, report: &mut Report, now: Instant) {
+    fn time_stages(&self, task: &Task, lease: &Lease, report: &mut Report, now: Instant) {
         let start = self.backlog.submitted_at;
         let at = |time: Instant| self.age_us + time.saturating_duration_since(start).as_micros() as u64;
         // A detached job's tasks all came with it or with its retry, whenever they are fed to its dispatcher.
         let submitted = if self.is_detached { self.round_us } else { at(task.ready_at) };
-        let (leased, sent) = (at(task.leased_at).max(submitted), at(task.sent_at));
+        let (leased, sent) = (at(lease.since.unwrap_or(task.sent_at)).max(submitted), at(task.sent_at));
         let at_agent = report.queued_us.saturating_add(report.run_us).saturating_add(report.reported_us);
         let travel = at(now).saturating_sub(sent).saturating_sub(at_agent);
         (report.submitted_us, report.leased_us, report.sent_us) =
@@ -342,7 +347,7 @@ impl Job {
         true
     }
 
-    fn finish(&mut self, task: Task, mut report: Report, out: &mut Vec<Action>) -> Report {
+    fn finish(&mut self, task: Task, report: &mut Report, out: &mut Vec<Action>) {
         report.index = task.index;
         let ran = matches!(report.outcome, Outcome::Exited | Outcome::Signaled | Outcome::TimedOut);
         for strike in task.past.into_iter().flat_map(|past| past.strikes) {
@@ -353,6 +358,5 @@ impl Job {
         self.inputs_held =
             (self.inputs_held.0.saturating_sub(1), self.inputs_held.1.saturating_sub(task.input.len()));
         self.unconsumed_bytes += report.window_bytes();
-        report
     }
 }

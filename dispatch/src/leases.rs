@@ -92,6 +92,7 @@ const STATES: [State; 4] = [State::Idle, State::Low, State::Queued, State::Owed]
 #[derive(Default)]
 pub(crate) struct Leases {
     all: BTreeMap<LeaseId, Lease>,
+    by_agent: BTreeSet<(AgentId, LeaseId)>,
     by_state: [BTreeSet<LeaseId>; STATES.len()],
     pub slots: u64,
     pub tasks_out: u64,
@@ -117,12 +118,16 @@ impl Leases {
             overhang: 0,
             owed_bytes: 0,
         };
-        self.all.entry(id).or_insert(lease);
+        self.by_agent.insert((self.all.entry(id).or_insert(lease).agent, id));
     }
 
     /// Whether the lease is held, and on that agent. Nothing else that an agent says about it counts.
     pub fn is_on(&self, id: LeaseId, agent: AgentId) -> bool {
         self.all.get(&id).is_some_and(|lease| lease.agent == agent)
+    }
+
+    pub fn on(&self, agent: AgentId) -> Vec<LeaseId> {
+        self.by_agent.range((agent, LeaseId(0))..=(agent, LeaseId(u64::MAX))).map(|&(_, id)| id).collect()
     }
 
     pub fn get(&self, id: LeaseId) -> Option<&Lease> {
@@ -161,6 +166,7 @@ impl Leases {
             };
         }
         if spent {
+            self.by_agent.remove(&(lease.agent, id));
             self.all.remove(&id);
         }
         Some(result)

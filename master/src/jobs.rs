@@ -74,6 +74,7 @@ pub(crate) struct Jobs {
     changed: BTreeSet<ClaimId>,
     deadlines: BTreeSet<(Instant, ClaimId)>,
     waiting: Waiting,
+    supply_changed: bool,
     meter: JobsMeter,
     pub catalog: Catalog,
     pub effects: Vec<Effect>,
@@ -96,6 +97,7 @@ impl Jobs {
             changed,
             deadlines,
             waiting,
+            supply_changed: false,
             meter: JobsMeter::new(shard),
             catalog: Catalog::default(),
             effects,
@@ -248,13 +250,18 @@ impl Jobs {
     }
 
     pub fn on_agent_lost(&mut self, agent: AgentId, now: Instant) {
-        self.claims
-            .values_mut()
-            .for_each(|claim| claim.dispatcher.on_agent_lost(agent, now, &mut claim.actions));
-        self.changed.extend(self.claims.keys());
+        for (&id, claim) in self.claims.iter_mut().filter(|(_, claim)| claim.dispatcher.knows(agent)) {
+            claim.dispatcher.on_agent_lost(agent, now, &mut claim.actions);
+            self.changed.insert(id);
+        }
     }
 
-    pub fn on_roster_changed(&mut self, roster: &Roster) {
+    /// Every claim hears of it, and so only once in a turn, however many agents come or go.
+    pub fn on_supply_changed(&mut self) {
+        self.supply_changed = true;
+    }
+
+    fn tell_supply(&mut self, roster: &Roster) {
         for claim in self.claims.values_mut() {
             let fitting = roster.fitting(claim.dispatcher.slot(), claim.dispatcher.on());
             claim.dispatcher.on_supply(fitting);
@@ -277,6 +284,9 @@ impl Jobs {
 
     /// Steps each dispatcher that has news or a deadline behind it, and says when the next one is due.
     pub fn step(&mut self, roster: &Roster, now: Instant) -> Option<Instant> {
+        if std::mem::take(&mut self.supply_changed) {
+            self.tell_supply(roster);
+        }
         self.changed.extend(self.deadlines.iter().take_while(|(due, _)| *due <= now).map(|&(_, id)| id));
         while let Some(id) = self.changed.pop_first() {
             self.step_claim(id, roster, now);

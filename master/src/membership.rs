@@ -1,12 +1,13 @@
 //! The agents whose home is one shard: who may join, and who has fallen silent. An agent's name picks its
 //! home, so two of one name always meet here.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{AgentInfo, AgentState, Join};
 use kaon_schema::{AgentId, limits};
+use rustc_hash::FxHashMap;
 
 use crate::ids::Counter;
 use crate::roster::Member;
@@ -33,7 +34,7 @@ pub(crate) struct Admission {
 pub(crate) struct Membership {
     ids: Counter,
     /// Each member, and how many sweeps it has been silent for.
-    members: BTreeMap<AgentId, (Arc<Member>, u32)>,
+    members: FxHashMap<AgentId, (Arc<Member>, u32)>,
     by_name: HashMap<String, AgentId>,
     pub heartbeat: Duration,
     next_sweep: Option<Instant>,
@@ -42,7 +43,7 @@ pub(crate) struct Membership {
 impl Membership {
     pub fn new(ids: Counter, timeout: Duration) -> Self {
         let heartbeat = timeout / limits::MISSED_HEARTBEATS;
-        Self { ids, members: BTreeMap::new(), by_name: HashMap::new(), heartbeat, next_sweep: None }
+        Self { ids, members: FxHashMap::default(), by_name: HashMap::new(), heartbeat, next_sweep: None }
     }
 
     pub fn admit(&mut self, join: Join, now: Instant) -> Result<Admission, JoinRefusal> {
@@ -125,7 +126,9 @@ impl Membership {
             *silent_sweeps += 1;
             (*silent_sweeps > limits::MISSED_HEARTBEATS).then_some(id)
         });
-        overdue.collect()
+        let mut overdue = Vec::from_iter(overdue);
+        overdue.sort_unstable();
+        overdue
     }
 }
 

@@ -116,8 +116,9 @@ impl Roster {
 
     /// Of the agents that meet a task's conditions, the one that lacks the least of what it needs.
     pub fn nearest(&self, needs: Resources, on: &[Constraint]) -> Option<AgentInfo> {
-        let lack = |it: &&Member| ((needs - it.info.resources).dominant_share(needs), it.info.name.clone());
-        let nearest = self.members().filter(|it| it.info.meets(on)).min_by_key(lack)?;
+        let allowed = self.members().filter(|it| it.info.meets(on));
+        let nearest =
+            allowed.min_by_key(|&it| ((needs - it.info.resources).dominant_share(needs), &it.info.name))?;
         Some(AgentInfo { state: self.state(nearest.id), ..nearest.info.clone() })
     }
 

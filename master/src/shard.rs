@@ -242,7 +242,7 @@ impl MasterShard {
 
     fn on_supply_changed(&mut self) {
         self.direct.on_supply_changed();
-        self.jobs.on_roster_changed(&self.roster);
+        self.jobs.on_supply_changed();
     }
 
     fn forget_client(&mut self, conn: ConnId) {
@@ -426,7 +426,7 @@ impl Shard for MasterShard {
                 self.roster.remove(agent);
                 self.detached.iter_mut().for_each(|(detached, _)| detached.on_agent_lost(agent));
                 self.direct.on_agent_lost(agent, self.roster.name(agent));
-                self.jobs.on_roster_changed(&self.roster);
+                self.jobs.on_supply_changed();
             }
             Letter::Duty(agent, duty) => self.on_duty(agent, duty, io),
             Letter::Order(agent, order) => self.send_to_agent(agent, order, io),

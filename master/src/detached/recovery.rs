@@ -22,6 +22,9 @@ use crate::roster::{Member, Roster};
 use crate::store::Write;
 use crate::store::rows::{Kind, Stay};
 
+/// How many stays and runs of their tasks are settled in one turn, before the next stay has to wait.
+const SETTLED_PER_TURN: usize = 1024;
+
 struct Awaited {
     stay: Stay,
     tasks: Vec<(JobId, Range<u64>)>,
@@ -144,7 +147,7 @@ impl Recovery {
         self.decided.extend(stays.into_iter().filter(|_| last).map(|stay| (stay, false)));
     }
 
-    /// Settles the tasks of one stay whose fate is known, and says when it next has to.
+    /// Settles the tasks of some stays whose fate is known, and says when it next has to.
     pub fn step(
         &mut self,
         records: &mut Records,
@@ -170,9 +173,12 @@ impl Recovery {
                 );
             }
         }
-        if let Some((agent, is_lost)) = self.decided.pop_front()
-            && let Some(awaited) = self.awaited.remove(&agent)
+        let mut settled = 0;
+        while settled < SETTLED_PER_TURN
+            && let Some((agent, is_lost)) = self.decided.pop_front()
         {
+            let Some(awaited) = self.awaited.remove(&agent) else { continue };
+            settled += 1 + awaited.tasks.len();
             self.by_name.remove(&(awaited.stay.name.clone(), agent));
             for (id, range) in awaited.tasks {
                 settle(id, range, (agent, &awaited.stay.name), is_lost, records, feeds, jobs);
