@@ -134,6 +134,12 @@ impl Wire {
         Ok(())
     }
 
+    /// Those for writing. They are empty once all has gone.
+    #[cfg(feature = "shards")]
+    pub fn buffers(&mut self) -> [&mut Vec<u8>; 2] {
+        [&mut self.outbox, &mut self.sealed]
+    }
+
     /// Whether TLS itself has something to send, such as its handshake.
     #[cfg(feature = "shards")]
     pub fn has_own_words(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use kaon_testbed::{Process, forbid};
+use kaon_testbed::{Cluster, Fleet, Process, Scraper, forbid};
 
 use crate::harness::{KAON, Runnable, Scratch, kaon, local};
 
@@ -60,6 +60,23 @@ fn io_uring_is_the_default_and_either_can_be_forced() {
         kaon.env("KAON_IO", choice);
         assert_eq!(has_ring(&master(kaon, &scratch)), is_uring, "{choice}");
     }
+}
+
+#[test]
+fn a_shard_with_many_connections_moves_to_epoll_and_drops_none() {
+    if let Err(why) = kaon_runtime::probe_uring() {
+        return kaon_image::testing::skip(&format!("io_uring ({why})"));
+    }
+    let cluster = Cluster::start_with_env(KAON, &["KAON_IO="]);
+    let scraper = || Scraper::new(&cluster.http(), &cluster.load_access().token);
+    let (mut client, mut early) = (cluster.client(), scraper());
+    assert_eq!(early.get("/metrics").0, 200);
+    // A larger host's master has more shards, and every agent dials the first.
+    let fleet = Fleet::join(cluster.load_access(), 300, 1);
+    cluster.master.wait_for_log("moves to epoll");
+    cluster.kaon(&["run", "--count", "1000", "--", "true"]).finish().exits(0);
+    assert_eq!((client.agents().unwrap().len(), fleet.stays()), (300, 300));
+    assert_eq!((early.get("/metrics").0, scraper().get("/metrics").0), (200, 200));
 }
 
 #[test]

@@ -20,6 +20,8 @@ use crate::{GREETING_TIMEOUT, Link, LinkError, dial};
 
 /// The most connections whose preamble has not come. Beyond it the oldest is dropped.
 const MOST_WAITING: usize = 512;
+/// The most that are accepted from one listener between two sleeps, each of which asks about all that wait.
+const ACCEPTED_AT_ONCE: usize = 64;
 /// How long to pause when the process is out of descriptors.
 pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -59,7 +61,7 @@ impl Acceptor {
         let serve = move || {
             loop {
                 self.sleep();
-                self.accept();
+                (0..ACCEPTED_AT_ONCE).take_while(|_| self.accept()).for_each(drop);
                 self.read_preambles(&mut deliver);
             }
         };
@@ -78,7 +80,9 @@ impl Acceptor {
         let _ = poll(&mut fds, left.and_then(|left| Timespec::try_from(left).ok()).as_ref());
     }
 
-    fn accept(&mut self) {
+    /// Returns whether there was any.
+    fn accept(&mut self) -> bool {
+        let before = self.waiting.len();
         let remote = self.remote.iter().map(|(tcp, _)| -> io::Result<_> {
             let (socket, peer) = tcp.accept()?;
             dial::tune(&socket)?;
@@ -111,6 +115,7 @@ impl Acceptor {
                 }
             }
         }
+        self.waiting.len() > before
     }
 
     fn read_preambles(&mut self, deliver: &mut impl FnMut(Preamble, Link)) {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
@@ -18,6 +19,7 @@ use super::backend::Stream;
 use super::network::{Answer, Arrival, ConnId, Network};
 use super::readiness::Ready;
 use super::requests::{HEAD_BYTES, Requests};
+use super::spares::Spares;
 use crate::wire::Wire;
 use crate::{GREETING_TIMEOUT, Link, LinkError};
 
@@ -66,6 +68,22 @@ impl Connection {
     }
 }
 
+/// A connection that no back end has.
+struct Parked {
+    link: Link,
+    trusted: bool,
+    requests: Option<Box<Requests>>,
+}
+
+/// A shard's connections, on their way to another thread.
+#[derive(Default)]
+pub(super) struct Packed {
+    connections: Vec<(ConnId, Parked)>,
+    strangers: BTreeMap<ConnId, Instant>,
+    next_id: u64,
+    closed: Vec<Closed>,
+}
+
 pub(super) struct Closed {
     pub conn: ConnId,
     pub peer: String,
@@ -88,23 +106,65 @@ pub(super) struct Sockets {
     next_id: u64,
     encoder: Encoder,
     buffer: Vec<u8>,
+    spares: Spares,
 }
 
 impl Sockets {
-    pub(super) fn new() -> Self {
-        Self {
+    pub(super) fn new(Packed { connections, strangers, next_id, closed }: Packed) -> Self {
+        let mut sockets = Self {
             now: Instant::now(),
             is_early: false,
             to_drop: Vec::new(),
             unread: Vec::new(),
-            closed: Vec::new(),
+            closed,
             connections: FxHashMap::default(),
-            strangers: BTreeMap::new(),
+            strangers,
             to_write: Vec::new(),
-            next_id: 0,
+            next_id,
             encoder: Encoder::default(),
             buffer: vec![0; READ_BYTES],
+            spares: Spares::default(),
+        };
+        for (conn, parked) in connections {
+            sockets.insert(conn, parked);
+            sockets.mark_for_writing(conn);
         }
+        sockets
+    }
+
+    /// Call between turns. What is half read or half written goes along.
+    pub(super) fn pack(self) -> Packed {
+        let Self { connections, strangers, next_id, closed, .. } = self;
+        let mut packed = Packed { connections: Vec::new(), strangers, next_id, closed };
+        for (conn, Connection { socket, wire, peer, trusted, requests, .. }) in connections {
+            // glommio gives no descriptor back.
+            match socket.as_fd().try_clone_to_owned() {
+                Ok(fd) => packed
+                    .connections
+                    .push((conn, Parked { link: Link::new(fd, wire, peer), trusted, requests })),
+                Err(error) => packed.closed.push(Closed { conn, peer, cause: error.into() }),
+            }
+        }
+        packed
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.connections.len()
+    }
+
+    fn insert(&mut self, conn: ConnId, Parked { link, trusted, requests }: Parked) {
+        let connection = Connection {
+            socket: Stream::new(link.socket),
+            wire: link.wire,
+            peer: link.peer,
+            on_readable: Ready::Readable(conn).waker(),
+            on_writable: Ready::Writable(conn).waker(),
+            listed: false,
+            trusted,
+            requests,
+        };
+        self.connections.insert(conn, connection);
+        self.unread.push(conn);
     }
 }
 
@@ -118,19 +178,9 @@ impl Network for Sockets {
         assert!(!self.is_early, "an early turn takes no mail");
         let conn = ConnId(self.next_id);
         self.next_id += 1;
-        let connection = Connection {
-            socket: Stream::new(link.socket),
-            wire: link.wire,
-            peer: link.peer,
-            on_readable: Ready::Readable(conn).waker(),
-            on_writable: Ready::Writable(conn).waker(),
-            listed: false,
-            trusted: false,
-            requests: link.is_http.then(Box::default),
-        };
-        self.connections.insert(conn, connection);
+        let requests = link.is_http.then(Box::default);
+        self.insert(conn, Parked { link, trusted: false, requests });
         self.strangers.insert(conn, self.now + GREETING_TIMEOUT);
-        self.unread.push(conn);
         conn
     }
 
@@ -202,6 +252,7 @@ impl Sockets {
         if let Some(connection) = self.connections.get_mut(&conn)
             && !std::mem::replace(&mut connection.listed, true)
         {
+            self.spares.lend(&mut connection.wire.outbox);
             self.to_write.push(conn);
         }
     }
@@ -209,6 +260,7 @@ impl Sockets {
     /// Reads the socket, and lends out the inbox. The error, if any, comes after the frames in it.
     pub(super) fn read(&mut self, conn: ConnId) -> Option<(Inbox, Result<(), LinkError>)> {
         let connection = self.connections.get_mut(&conn)?;
+        self.spares.lend_inbox(&mut connection.wire.inbox);
         let mut budget = READ_BYTES;
         let outcome = loop {
             match connection.read(&mut self.buffer, self.is_early) {
@@ -236,7 +288,7 @@ impl Sockets {
 
     pub(super) fn restore(&mut self, conn: ConnId, inbox: Inbox) {
         if let Some(connection) = self.connections.get_mut(&conn) {
-            connection.wire.inbox = inbox;
+            connection.wire.inbox = self.spares.take_back_inbox(inbox);
         }
     }
 
@@ -281,7 +333,9 @@ impl Sockets {
         let mut to_write = std::mem::take(&mut self.to_write);
         to_write.retain(|&conn| {
             let Some(connection) = self.connections.get_mut(&conn) else { return false };
+            connection.wire.buffers().into_iter().for_each(|buffer| self.spares.lend(buffer));
             let written = connection.write(self.is_early);
+            connection.wire.buffers().into_iter().for_each(|buffer| self.spares.take_back(buffer));
             let stays_listed = self.is_early && matches!(written, Ok(false));
             connection.listed = stays_listed;
             match written {

@@ -13,6 +13,8 @@ mod network;
 mod readiness;
 mod requests;
 mod site;
+mod spares;
+mod successor;
 mod turn;
 
 pub use acceptor::Acceptor;

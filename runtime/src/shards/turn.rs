@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
@@ -14,10 +15,11 @@ use hyper::Request;
 use kaon_schema::Message;
 
 use super::alarm::Alarm;
-use super::backend::{BackendError, Executor, Stream};
-use super::connections::Sockets;
+use super::backend::{self, BackendError, Executor, Stream};
+use super::connections::{Packed, Sockets};
 use super::metrics::Load;
 use super::readiness::{self, EarlyTurn, Ready};
+use super::successor::Successor;
 use super::{ConnId, Io, Network};
 use crate::cores::CpuList;
 use crate::mailbox::{BATCHES, Doorbell};
@@ -101,7 +103,11 @@ impl ShardThread {
             Err(error) => drop(report.send(Err(error))),
             Ok(executor) => executor.run(async move {
                 drop(report.send(Ok(())));
-                Pump::new(shard, mailbox, alarm).run().await;
+                let Mailbox { batches, doorbell, chime } = mailbox;
+                let (chime, connections) = (chime.into(), Packed::default());
+                Pump::new(Luggage { shard, batches, doorbell, chime, alarm, connections }).run().await;
+                // The HTTP connections that were open when the shard moved are served here to their end.
+                std::future::pending().await
             }),
         })?;
         Ok(Self(started))
@@ -111,6 +117,16 @@ impl ShardThread {
     pub fn started(&self) -> Result<(), StartError> {
         Ok(self.0.recv().map_err(|_| io::Error::other("the thread ended"))??)
     }
+}
+
+/// All that a shard brings to its thread.
+struct Luggage<S: Shard> {
+    shard: S,
+    batches: mpsc::Receiver<Vec<S::Mail>>,
+    doorbell: Arc<Doorbell>,
+    chime: OwnedFd,
+    alarm: Alarm,
+    connections: Packed,
 }
 
 struct Pump<S: Shard> {
@@ -126,35 +142,57 @@ struct Pump<S: Shard> {
     events: Vec<Ready>,
     /// What the turn last handled, for the stall detector.
     last_work: &'static str,
+    successor: Option<Successor<Luggage<S>>>,
 }
 
-impl<S: Shard> Pump<S> {
-    fn new(shard: S, mailbox: Mailbox<S::Mail>, alarm: Alarm) -> Self {
+impl<S: Shard + Send> Pump<S> {
+    fn new(Luggage { shard, batches, doorbell, chime, alarm, connections }: Luggage<S>) -> Self {
         Self {
             shard,
-            io: Sockets::new(),
-            batches: mailbox.batches,
-            doorbell: mailbox.doorbell,
-            chime: Stream::new(mailbox.chime.into()),
+            io: Sockets::new(connections),
+            batches,
+            doorbell,
+            chime: Stream::new(chime),
             on_chime: Ready::Doorbell.waker(),
             alarm,
             courtesy: Courtesy::default(),
             load: Load::of(thread::current().name().unwrap_or_default()),
             events: vec![Ready::Doorbell],
             last_work: "",
+            successor: None,
         }
     }
 
+    /// Ends only if the shard moves to another thread.
     async fn run(self) {
         let pump = Rc::new(RefCell::new(self));
-        let same_pump = pump.clone();
+        let (same_pump, own_pump) = (pump.clone(), pump.clone());
         let early_turn: EarlyTurn = Rc::new(move |conn| same_pump.borrow_mut().turn_early(conn));
-        let take_turn = |context: &mut Context<'_>| {
-            pump.borrow_mut().turn(context.waker());
-            readiness::offer(early_turn.clone());
-            Poll::Pending
+        let take_turn = move |context: &mut Context<'_>| {
+            let mut pump = own_pump.borrow_mut();
+            pump.turn(context.waker());
+            let departure = pump.prepare_to_move();
+            if departure.is_none() {
+                readiness::offer(early_turn.clone());
+            }
+            departure.map_or(Poll::Pending, Poll::Ready)
         };
-        std::future::poll_fn(take_turn).await
+        let (successor, chime) = std::future::poll_fn(take_turn).await;
+        let pump = Rc::into_inner(pump).expect("a turn takes back the early one that was on offer");
+        let Self { shard, io, batches, doorbell, alarm, .. } = pump.into_inner();
+        tracing::info!(shard = thread::current().name(), "a shard moves to epoll, for its many connections");
+        successor.hand_over(Luggage { shard, batches, doorbell, chime, alarm, connections: io.pack() });
+    }
+
+    /// Gives the thread that is to take over and a chime for it, once that is called for and ready.
+    fn prepare_to_move(&mut self) -> Option<(Successor<Luggage<S>>, OwnedFd)> {
+        if !backend::is_crowded(self.io.count()) {
+            return None;
+        }
+        let start = || Successor::start(|luggage| Box::pin(Self::new(luggage).run()));
+        self.successor.get_or_insert_with(start).is_ready().then_some(())?;
+        let chime = self.chime.as_fd().try_clone_to_owned().ok()?;
+        Some((self.successor.take()?, chime))
     }
 
     fn turn(&mut self, waker: &Waker) {

@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::pin::Pin;
-use std::sync::Once;
+use std::sync::{LazyLock, Once};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
@@ -55,19 +55,22 @@ impl Executor {
     /// One for the calling thread. Locked memory can run out at any shard, so each chooses for itself.
     pub fn new() -> Result<Self, BackendError> {
         static EXPLAINED: Once = Once::new();
-        let epoll = || epoll::Executor::new().map(Self::Epoll).map_err(BackendError::Epoll);
         match &*std::env::var_os(CHOICE).unwrap_or_default().to_string_lossy() {
             "" => uring::Executor::new().map(Self::Uring).or_else(|why| {
                 EXPLAINED.call_once(|| tracing::info!("running on epoll, since {why}"));
-                epoll()
+                Self::epoll()
             }),
             "uring" => uring::Executor::new().map(Self::Uring).map_err(BackendError::Uring),
             "epoll" => {
                 EXPLAINED.call_once(|| tracing::info!("running on epoll, since {CHOICE} asks for it"));
-                epoll()
+                Self::epoll()
             }
             other => Err(BackendError::Unknown(other.into())),
         }
+    }
+
+    pub fn epoll() -> Result<Self, BackendError> {
+        epoll::Executor::new().map(Self::Epoll).map_err(BackendError::Epoll)
     }
 
     pub fn run(&self, future: impl Future<Output = ()> + 'static) {
@@ -77,6 +80,13 @@ impl Executor {
             Self::Epoll(executor) => executor.run(future),
         }
     }
+}
+
+/// Whether the calling shard would be better off on epoll, with this many sockets.
+pub(super) fn is_crowded(sockets: usize) -> bool {
+    static IS_FREE_TO_CHOOSE: LazyLock<bool> =
+        LazyLock::new(|| std::env::var_os(CHOICE).unwrap_or_default().is_empty());
+    sockets > uring::MOST_SOCKETS && !IS_ON_EPOLL.get() && *IS_FREE_TO_CHOOSE
 }
 
 /// Runs a future beside the shard's turns. It must not hold the core for long.

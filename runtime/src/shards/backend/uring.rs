@@ -18,6 +18,9 @@ const LOCKED_BYTES: u64 = 512 << 10;
 /// stopped or starved there, glommio goes to sleep with that task unrun. A shard yields by itself, and needs no timer.
 const NEVER: Duration = Duration::from_secs(365 * 86_400);
 
+/// glommio cancels its timers at every sleep, and the kernel looks for each among the polls of the ring's sockets.
+pub const MOST_SOCKETS: usize = 256;
+
 /// Why io_uring can't be used.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
