@@ -82,10 +82,10 @@ pub(crate) fn connect(certificate: &str) -> Result<rustls::Connection, Error> {
     Ok(rustls::ClientConnection::new(Arc::new(config), name)?.into())
 }
 
-// rustls prefers aws-lc for its post-quantum key exchange. ring needs only a C compiler, and builds in seconds.
-#[allow(deprecated)]
+// With ring, rustls settles on P-384 throughout, whose code there is slow: a handshake costs a shard over a millisecond.
+// aws-lc signs several times as fast with the same key, and has a post-quantum key exchange that is cheaper too.
 fn provider() -> Arc<CryptoProvider> {
-    Arc::new(crypto::ring::default_provider())
+    Arc::new(crypto::aws_lc_rs::default_provider())
 }
 
 /// Names and dates play no part, so neither a new address nor a wrong clock locks a host out.
