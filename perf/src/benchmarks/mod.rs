@@ -73,7 +73,7 @@ pub const ALL: &[Benchmark] = &[
         about: "the master's memory for 1,000,000 running tasks, on 10,000 light agents",
         run: scale::running,
     },
-    Benchmark { name: "leases", about: "16 jobs on each of 10,000 light agents", run: scale::leases },
+    Benchmark { name: "leases", about: "16 jobs that share 10,000 light agents", run: scale::leases },
     Benchmark {
         name: "allocation",
         about: "the allocator alone, with 1,000 users, at 100 and at 10,000 agents",

@@ -134,7 +134,7 @@ pub fn running(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Jobs that wait together take turns at each agent that joins, so every slot is a lease of its own.
+/// Jobs that wait together take turns at each agent that joins, so a lease has only a slot or two.
 pub fn leases(settings: &Settings, report: &mut Report) -> Result<()> {
     const CPUS: u32 = 16;
     let mut costs = Vec::new();
@@ -158,7 +158,7 @@ pub fn leases(settings: &Settings, report: &mut Report) -> Result<()> {
     let [bytes, cpu, leases] = [0, 1, 2].map(|at| costs[1][at] - costs[0][at]);
     let (bytes, cpu_us) = (bytes / leases, cpu / leases / 1e3);
     report.notes.push(format!(
-        "a lease with one task takes {bytes:.0} B, and {cpu_us:.0} µs of the master's cpu to begin"
+        "a lease, with its tasks, takes {bytes:.0} B, and {cpu_us:.0} µs of the master's cpu to begin"
     ));
     Ok(())
 }
