@@ -14,6 +14,7 @@ mod gates;
 mod job;
 mod journal;
 mod marks;
+mod patience;
 mod positions;
 mod reconcile;
 mod records;

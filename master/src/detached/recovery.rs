@@ -10,12 +10,13 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{Kill, Leftovers};
-use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, TaskState, limits};
+use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, TaskState};
 use rustc_hash::FxHashMap;
 
 use super::feeds::Feeds;
 use super::journal::Held;
 use super::marks::Mark;
+use super::patience::Patience;
 use super::records::Records;
 use crate::jobs::{Effect, Jobs};
 use crate::roster::{Member, Roster};
@@ -38,9 +39,7 @@ pub(super) struct Recovery {
     pub adopted: FxHashMap<LeaseId, ClaimId>,
     /// Stays whose fate is known, and whether that is loss.
     decided: VecDeque<(AgentId, bool)>,
-    heartbeat: Duration,
-    /// When the next sweep is due, and how many there have been. A master that stalls doesn't count that time.
-    sweeps: (Option<Instant>, u32),
+    patience: Patience,
 }
 
 impl Recovery {
@@ -59,14 +58,8 @@ impl Recovery {
             }
         }
         let by_name = awaited.iter().map(|(&id, it)| (it.stay.name.clone(), id)).collect();
-        Self {
-            awaited,
-            by_name,
-            adopted: FxHashMap::default(),
-            decided: VecDeque::new(),
-            heartbeat,
-            sweeps: (None, 0),
-        }
+        let patience = Patience::new(heartbeat);
+        Self { awaited, by_name, adopted: FxHashMap::default(), decided: VecDeque::new(), patience }
     }
 
     pub fn name(&self, agent: AgentId) -> Option<&str> {
@@ -160,18 +153,11 @@ impl Recovery {
             self.decided.clear();
             return None;
         }
-        if *self.sweeps.0.get_or_insert(now + self.heartbeat) <= now {
-            self.sweeps = (Some(now + self.heartbeat), self.sweeps.1 + 1);
-            if self.sweeps.1 > limits::MISSED_HEARTBEATS {
-                // One that is here is about to report.
-                let here: BTreeSet<_> = roster.members().map(|member| &member.info.name).collect();
-                self.decided.extend(
-                    self.awaited
-                        .iter()
-                        .filter(|(_, it)| !here.contains(&it.stay.name))
-                        .map(|(&id, _)| (id, true)),
-                );
-            }
+        if self.patience.runs_out(self.awaited.len(), now) {
+            // One that is here is about to report.
+            let here: BTreeSet<_> = roster.members().map(|member| &member.info.name).collect();
+            let away = self.awaited.iter().filter(|(_, it)| !here.contains(&it.stay.name));
+            self.decided.extend(away.map(|(&id, _)| (id, true)));
         }
         let mut settled = 0;
         while settled < SETTLED_PER_TURN
@@ -189,7 +175,7 @@ impl Recovery {
             }
             records.journal.write(Write::Row(None, Kind::Stay.delete(&[agent.0])));
         }
-        if self.decided.is_empty() { self.sweeps.0 } else { Some(now) }
+        if self.decided.is_empty() { self.patience.next_sweep } else { Some(now) }
     }
 
     fn stays_named(&self, name: &str) -> impl Iterator<Item = (AgentId, &Stay)> {

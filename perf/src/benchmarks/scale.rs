@@ -103,7 +103,7 @@ pub fn reconnect(settings: &Settings, report: &mut Report) -> Result<()> {
         costs.add_round(vec![cpu_ns(cluster.master.pid())? / AGENTS as u64]);
         // By then the master has given up on whoever it still misses.
         let verdict = HEARTBEAT * (MISSED_HEARTBEATS + 1) + HEARTBEAT / 4;
-        std::thread::sleep(verdict.saturating_sub(serving.elapsed()));
+        std::thread::sleep(verdict.saturating_sub(serving.elapsed()).max(HEARTBEAT * 2));
     }
     report.row("from the SIGKILL until all have joined", Unit::Nanoseconds, &times);
     report.row("the master's cpu until then, for each", Unit::Nanoseconds, &costs);
