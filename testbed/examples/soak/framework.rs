@@ -1,0 +1,56 @@
+//! A Mesos framework, from its subscription to its teardown or its death.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use fastrand::Rng;
+use kaon_testbed::PATIENCE;
+use kaon_testbed::mesos::{Scheduler, scalar, task};
+use serde_json::{Value, json};
+
+use crate::site::Site;
+
+/// Every task that it launches must end, as finished or as lost. One that was lost is made up for.
+pub fn life(site: &Site, rng: &mut Rng) -> u64 {
+    let _master = site.keep_master();
+    let mut scheduler = Scheduler::subscribe(&site.mesos_address, &site.admin.load_access().token, json!({}));
+    let (wanted, deadline) = (rng.usize(1..20), Instant::now() + PATIENCE);
+    let (mut launched, mut finished, mut open) = (0, 0, BTreeSet::new());
+    while finished < wanted {
+        assert!(Instant::now() < deadline, "{finished} of {wanted} tasks finished, and {open:?} are open");
+        // Heartbeats count as records, so the deadline is seen.
+        let record = scheduler.events.record().expect("the stream goes on");
+        let event: Value = serde_json::from_slice(&record).expect("it is JSON");
+        for offer in event["offers"]["offers"].as_array().into_iter().flatten() {
+            let room = (scalar(offer, "cpus") / 0.25).min(scalar(offer, "mem") / 32.0) as usize;
+            let tasks = Vec::from_iter((0..room.min(wanted - finished - open.len())).map(|_| {
+                launched += 1;
+                open.insert(launched.to_string());
+                let mut task = task(offer, &launched.to_string(), &[("cpus", 0.25), ("mem", 32.0)]);
+                task["command"] = json!({"value": if rng.bool() { "echo hello" } else { "sleep 0.3" }});
+                task
+            }));
+            if tasks.is_empty() {
+                scheduler
+                    .send("DECLINE", json!({"offer_ids": [offer["id"]], "filters": {"refuse_seconds": 0.5}}));
+            } else {
+                scheduler.launch(offer, &tasks, 0.1);
+            }
+        }
+        let status = &event["update"]["status"];
+        let (Some(state), Some(id)) = (status["state"].as_str(), status["task_id"]["value"].as_str()) else {
+            continue;
+        };
+        scheduler.acknowledge(status);
+        match state {
+            "TASK_RUNNING" => {}
+            "TASK_FINISHED" => finished += usize::from(open.remove(id)),
+            "TASK_LOST" => _ = open.remove(id),
+            _ => panic!("{status}"),
+        }
+    }
+    if rng.bool() {
+        scheduler.send("TEARDOWN", Value::Null);
+    }
+    wanted as u64
+}
