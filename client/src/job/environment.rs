@@ -1,5 +1,6 @@
 //! A task's environment: what it inherits, and what its job sets.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, OsString, c_char};
 use std::os::unix::ffi::OsStrExt;
 
@@ -23,10 +24,11 @@ pub struct Variable {
     pub value: Option<OsString>,
 }
 
-/// The job's own `NAME=VALUE` entries.
+/// The job's own `NAME=VALUE` entries. Of those with one name, the last counts.
 pub(super) fn own(variables: &[Variable], scope: &Scope) -> Result<Vec<Word>, BadJob> {
-    let mut entries: Vec<Word> = Vec::new();
-    for Variable { name, value } in variables {
+    let last_of = BTreeMap::from_iter(variables.iter().enumerate().map(|(at, it)| (&it.name, at)));
+    let mut entries = Vec::new();
+    for (at, Variable { name, value }) in variables.iter().enumerate() {
         if name.is_empty() || name.as_bytes().contains(&b'=') {
             return Err(BadJob::VariableName(name.clone()));
         }
@@ -36,7 +38,6 @@ pub(super) fn own(variables: &[Variable], scope: &Scope) -> Result<Vec<Word>, Ba
             return Err(BadJob::ReservedVariable(name.clone()));
         }
         let mut entry = Word::literal([name.as_bytes(), b"="].concat());
-        entries.retain(|earlier| !earlier.text.starts_with(&entry.text));
         match value {
             Some(value) => placeholders::append(&mut entry, value.as_bytes(), scope)?,
             None => {
@@ -44,7 +45,7 @@ pub(super) fn own(variables: &[Variable], scope: &Scope) -> Result<Vec<Word>, Ba
                 entry.text.extend(std::env::var_os(name).ok_or_else(unset)?.as_bytes());
             }
         }
-        entries.push(entry);
+        entries.extend((last_of[name] == at).then_some(entry));
     }
     Ok(entries)
 }
@@ -79,5 +80,21 @@ fn for_each_entry(mut visit: impl FnMut(&[u8])) {
             visit(CStr::from_ptr(*next).to_bytes_with_nul());
             next = next.add(1);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_value_of_each_name_counts_among_any_number() {
+        let variable = |at: u32| Variable {
+            name: format!("V{}", at % 50_000).into(),
+            value: Some(at.to_string().into()),
+        };
+        let entries = own(&Vec::from_iter((0..50_002).map(variable)), &Scope::Nothing).unwrap();
+        let wanted = (2..50_002).map(|at| Word::literal(format!("V{}={at}", at % 50_000)));
+        assert!(entries.into_iter().eq(wanted));
     }
 }
