@@ -112,7 +112,9 @@ pub fn read_entries(path: &Path) -> Result<Vec<Entry>, FileError> {
 fn bytes_of(path: &Path) -> Result<Vec<u8>, FileFault> {
     let mut bytes = Vec::new();
     if File::open(path)?.take(MOST_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MOST_FILE_BYTES {
-        return Err(FileFault::Invalid(format!("it is over {MOST_FILE_BYTES} bytes, so it is not kaon's")));
+        return Err(FileFault::Invalid(format!(
+            "it is over the limit of {MOST_FILE_BYTES} bytes; check the path, or move large values into files of their own"
+        )));
     }
     Ok(bytes)
 }
@@ -192,6 +194,12 @@ mod tests {
         for bytes in [text.as_bytes(), &utf16] {
             assert_eq!(parse::<Secret>(bytes).unwrap().token, "abc");
         }
+    }
+
+    #[test]
+    fn an_endless_file_is_refused_with_the_limit_and_the_cure() {
+        let message = bytes_of(Path::new("/dev/zero")).unwrap_err().to_string();
+        assert!(message.contains("limit of 8388608 bytes; check the path"), "{message}");
     }
 
     #[test]
