@@ -78,7 +78,7 @@ fn flags_that_lead_to_no_etcd_are_refused() {
     for (flags, cure) in [
         ("--etcd localhost:2379", "http://HOST:PORT"),
         ("--etcd http://ada:pw@localhost:2379", "may not hold a user"),
-        ("--etcd-lease 3s", "add --etcd"),
+        ("--etcd-lease 3s", "name its members"),
         ("--etcd http://localhost:2379 --etcd-lease 1s", "from 2s"),
         ("--etcd http://localhost:2379 --etcd-user ada", "go together"),
         ("--etcd https://localhost:2379 --etcd-cacert /dev/null", "not in PEM"),
