@@ -9,8 +9,8 @@ use kaon_testbed::{Cluster, PATIENCE, Process, children_of, status_bytes};
 
 use crate::site::STEADY;
 
-/// Memory may grow by this much and a tenth, since buffers and allocators keep what their busiest moment took.
-const MEMORY_SLACK_KIB: u64 = 2048;
+/// Memory may grow by this much and a tenth. What the allocator keeps of large calls comes and goes by some 3 MiB.
+const MEMORY_SLACK_KIB: u64 = 4096;
 /// Leases and idle cgroups linger for less than this.
 const SETTLING: Duration = Duration::from_secs(12);
 
