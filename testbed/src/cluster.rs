@@ -202,8 +202,9 @@ fn start_master(program: &Path, env: &[String], state_dir: &Path, address: &str,
     let mut command = Command::new("env");
     command.args(env).arg(program).args(["master", "--listen", address, "--http", "127.0.0.1:0"]).args(flags);
     let master = Process::spawn(command.arg("--state-dir").arg(state_dir).stdin(Stdio::null()));
-    // It logs its ports once it serves or stands by.
-    master.wait_for_log("listen=");
+    wait_until("a master to start", || {
+        ["is serving", "stands by"].iter().any(|it| master.log().contains(it))
+    });
     for name in [Access::ADMIN_FILE, Access::AGENT_FILE] {
         let text = fs::read_to_string(state_dir.join(name)).expect("a master that serves has written it");
         let remote: String =
