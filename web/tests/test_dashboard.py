@@ -161,7 +161,9 @@ def test_an_unknown_job_and_a_master_that_is_gone_are_both_said(page, cluster):
 
 def test_a_graph_leads_to_its_steps_and_their_named_inputs(page, cluster, tmp_path):
     first = "[[step]]\nname = 'first'\nparam = {size = [7]}\ncommand = ['true']\n"
-    (tmp_path / "job.toml").write_text(first + "[[step]]\nname = 'second'\nafter_each = 'first'\ncommand = ['true']")
+    (tmp_path / "job.toml").write_text(
+        first + "[[step]]\nname = 'second'\nafter_each = 'first'\ncommand = ['true']"
+    )
     job = cluster.kaon("submit", "--file", tmp_path / "job.toml")
     page.goto(f"{cluster.url}/#/jobs/{job}")
     expect(rows(page, "Steps").nth(1)).to_contain_text("each of first")

@@ -20,7 +20,12 @@ def call(connection, name, body):
 
 
 def update(task_id, state, **more):
-    status = {"task_id": task_id, "state": state, "uuid": base64.b64encode(uuid.uuid4().bytes).decode(), **more}
+    status = {
+        "task_id": task_id,
+        "state": state,
+        "uuid": base64.b64encode(uuid.uuid4().bytes).decode(),
+        **more,
+    }
     assert call(calls, "UPDATE", {"status": {"source": "SOURCE_EXECUTOR", **status}}).read() == b""
 
 
@@ -29,7 +34,10 @@ while length := stream.readline():
     event = json.loads(stream.read(int(length)))
     body = event.get(event["type"].lower())
     if event["type"] == "SUBSCRIBED":
-        assert (body["executor_info"]["executor_id"], body["framework_info"]["id"]) == (IDS["executor_id"], IDS["framework_id"])
+        assert (body["executor_info"]["executor_id"], body["framework_info"]["id"]) == (
+            IDS["executor_id"],
+            IDS["framework_id"],
+        )
     elif event["type"] == "LAUNCH":
         task = body["task"]
         if task["name"] == "missed":
@@ -40,7 +48,11 @@ while length := stream.readline():
         if task["name"] == "crash":
             sys.exit(7)
         if task["name"] != "stay":
-            update(task["task_id"], "TASK_FINISHED", data="QUJD" * (12 << 20) if task["name"].startswith("talk") else task.get("data"))
+            update(
+                task["task_id"],
+                "TASK_FINISHED",
+                data="QUJD" * (12 << 20) if task["name"].startswith("talk") else task.get("data"),
+            )
     elif event["type"] == "KILL":
         update(body["task_id"], "TASK_KILLED")
     elif event["type"] == "MESSAGE":
