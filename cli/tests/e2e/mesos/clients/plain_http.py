@@ -1,4 +1,4 @@
-"""A mesoshttp framework. It runs one task to its end, reconciles and kills another, and prints what it hears."""
+"""A mesoshttp framework. It runs one task, reconciles and kills another, and prints what it hears."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""A pymesos framework, and with no arguments its executor, which answers in capitals. It prints what it hears."""
+"""A pymesos framework, and with no arguments its executor, which shouts back. It prints what it hears."""
 
 import os
 import sys
