@@ -22,6 +22,8 @@ pub struct Cluster {
     /// The other masters, where the first was given `--etcd`. Any of them may lead by now.
     pub standbys: Vec<Process>,
     program: PathBuf,
+    /// What the master listens on.
+    address: String,
     /// `NAME=VALUE` words for the daemons.
     env: Vec<String>,
     /// Where the access files in use are.
@@ -48,7 +50,9 @@ impl Cluster {
     fn new(program: PathBuf, parent: &Path, env: Vec<String>, flags: &[&str]) -> Self {
         let dir = TempDir::new_in(parent).expect("a temporary directory can be made");
         let master = start_master(&program, &env, &dir.path().join("state"), "127.0.0.1:0", flags);
+        let access = Access::load(&dir.path().join(Access::ADMIN_FILE)).expect("the master has written it");
         Self {
+            address: access.masters[0].clone(),
             agents: BTreeMap::new(),
             master,
             standbys: Vec::new(),
@@ -71,7 +75,7 @@ impl Cluster {
 
     /// The same, with these flags.
     pub fn restart_master_with(&mut self, flags: &[&str]) {
-        let address = self.master.logged("listen");
+        let address = self.address.clone();
         let _ = (self.master.child.kill(), self.master.child.wait());
         self.master = start_master(&self.program, &self.env, &self.state_dir(), &address, flags);
     }
