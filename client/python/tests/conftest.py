@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,9 @@ import kaon
 import pytest
 
 KAON = str(Path(sys.executable).with_name("kaon"))
+
+# A shell starts a background job with SIGINT ignored, and the scripts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def wait_until(check):
