@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use kaon_master::store::{MemoryShelf, MemoryStore};
 use kaon_master::{Mail, Parts, Settings, Tokens};
-use kaon_runtime::{Arrival, ConnId, LinkError, Network, Post, Sender, Shard};
+use kaon_runtime::{Answer, Arrival, ConnId, LinkError, Network, Post, Sender, Shard};
 use kaon_schema::message::*;
 use kaon_schema::{
     Amount, Chunk, ClaimId, Inbox, JobId, LeaseId, Message, MilliCpus, Named, Policy, Range, Report,
@@ -32,6 +32,12 @@ impl Default for Void {
 }
 
 impl Network for Void {
+    fn answer(&mut self, _: ConnId, _: Answer) {}
+
+    fn backlog(&self, _: ConnId) -> usize {
+        0
+    }
+
     fn now(&self) -> Instant {
         self.now
     }
