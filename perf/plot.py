@@ -47,7 +47,9 @@ def main() -> None:
     rows = {report["benchmark"]: report["rows"] for report in map(json.loads, sys.stdin)}
     parts, top = [], 22
     for benchmark, ending, title in PANELS:
-        chosen = [row for row in rows[benchmark] if row["subject"].endswith(ending)]
+        chosen = [row for row in rows.get(benchmark, []) if row["subject"].endswith(ending)]
+        if not chosen:
+            continue
         medians = sorted((row["p50"], row["subject"].removesuffix(ending)) for row in chosen)
         parts += panel(title, medians, top)
         top += ROW * len(medians) + 60

@@ -96,10 +96,19 @@ impl Bearings {
                 _ => Err(error),
             }
         })?;
-        if let Some((masters, socket)) = link.masters.take().zip(link.as_fd().try_clone_to_owned().ok()) {
+        if let Some((mut masters, socket)) = link.masters.take().zip(link.as_fd().try_clone_to_owned().ok()) {
             let socket = Arc::new(socket);
             self.known().watched.push((masters.epoch, Arc::downgrade(&socket)));
             link.watch = Some(Watch { bearings: self.clone(), _socket: socket });
+            // The access file may list a master that has only just started, and that the leader has yet to hear of.
+            for address in &endpoint.addresses {
+                let mut told = masters.standbys.iter().flat_map(|it| &it.addresses).chain(&masters.leader);
+                if address != link.peer() && !told.any(|it| it == address) {
+                    masters
+                        .standbys
+                        .push(Endpoint { addresses: vec![address.clone()], ..Endpoint::default() });
+                }
+            }
             // Its leader may have been replaced since its welcome.
             self.learn(&masters);
         }
