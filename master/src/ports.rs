@@ -11,7 +11,7 @@ use kaon_schema::STORE_SHARD;
 use crate::election::standby::{self, Port};
 use crate::shard::Letter;
 use crate::stored::Secrets;
-use crate::{Anonymous, Config, Entrance, Mail, MesosConfig, MesosSettings, ServeError};
+use crate::{Anonymous, Config, Entrance, MesosConfig, MesosSettings, ServeError};
 
 /// Where a master is found.
 pub(crate) struct Whereabouts {
@@ -115,16 +115,16 @@ impl Switch {
         *self.master.lock().unwrap_or_else(PoisonError::into_inner) = Some(master);
     }
 
-    fn master(&mut self) -> Option<&Entrance> {
+    fn master(&mut self) -> Option<&mut Entrance> {
         if self.known.is_none() {
             self.known = self.master.lock().unwrap_or_else(PoisonError::into_inner).clone();
         }
-        self.known.as_ref()
+        self.known.as_mut()
     }
 
     fn connect(&mut self, shard: u32, link: Link, port: Port) {
         match self.master() {
-            Some(master) => master.tell(shard, Mail::connected(Arrival::new(link))),
+            Some(master) => master.accept(shard, link),
             None => self.connect_standby(link, port),
         }
     }

@@ -220,9 +220,7 @@ impl MasterShard {
                 Some(new) => *user = new.clone(),
                 None => io.close(conn, dropped(OUTDATED)),
             }
-            // One that is not on the roster yet gets them in its `Joined`, ahead of which it expects nothing.
-            let has_joined = |agent| self.membership.has(agent) && self.roster.get(agent).is_some();
-            if are_new && agent.is_some_and(has_joined) {
+            if are_new && agent.is_some_and(|agent| has_joined(agent, &self.membership, &self.roster)) {
                 io.send(conn, Readers { readers: readers.clone() });
             }
         }
@@ -232,8 +230,8 @@ impl MasterShard {
 
     fn on_term(&mut self, term: Arc<Term>, io: &mut Io) {
         if self.term.as_ref().is_none_or(|old| old.masters != term.masters) {
-            let has_joined = |agent| self.membership.has(agent) && self.roster.get(agent).is_some();
-            let agents = self.agents.iter().filter(|&(&agent, _)| has_joined(agent));
+            let agents =
+                self.agents.iter().filter(|&(&agent, _)| has_joined(agent, &self.membership, &self.roster));
             agents.for_each(|(_, &conn)| io.send(conn, term.masters.clone()));
         }
         self.detached.iter_mut().for_each(|(detached, _)| detached.shortage.clone_from(&term.shortage));
@@ -524,6 +522,12 @@ impl Shard for MasterShard {
         .flatten()
         .min()
     }
+}
+
+/// Whether this is an agent's home, and has sent it its `Joined`. It expects nothing ahead of that, and gets the
+/// newest readers and masters then.
+fn has_joined(agent: AgentId, membership: &Membership, roster: &Roster) -> bool {
+    membership.has(agent) && roster.get(agent).is_some()
 }
 
 fn dropped(why: impl ToString) -> LinkError {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use kaon_schema::Message;
 use kaon_schema::message::{Endpoint, Masters};
 
-use crate::dial::dial_first;
+use crate::dial::{dial, dial_first};
 use crate::{DialError, Link, LinkError};
 
 /// A lookout waits about this long before each dial. Most commands have ended before the first.
@@ -199,7 +199,7 @@ impl Lookout {
             let [jitter] = crate::tls::random();
             std::thread::sleep(LOOKOUT_PAUSE / 2 + LOOKOUT_PAUSE * jitter.into() / 256);
             let (endpoint, token) = self.report(None, false)?;
-            if let Ok(mut link) = dial_first(&endpoint, 0, &token, |_| Ok(())) {
+            if let Ok(mut link) = dial(&endpoint, 0, &token) {
                 let mut news = link.masters.take().map(|masters| *masters);
                 let stands_by = news.as_ref().is_some_and(|masters| !masters.is_leader);
                 while self.report(news.take(), stands_by).map(|_| stands_by)? {
