@@ -10,7 +10,7 @@ use kaon_schema::message::{Attach, Join, Joined, Masters};
 use kaon_schema::{AgentId, Message, limits};
 
 use crate::collector::Sighting;
-use crate::shard::{HOME, Mail, Stay};
+use crate::shard::{HOME, Mail, StayNumber};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
@@ -28,7 +28,7 @@ pub enum Request {
     /// The leader's word on its standbys.
     Masters(Masters),
     /// The agent's shard `reply_to` needs a connection to the master's shard `holder`.
-    Attach { stay: Stay, agent: AgentId, holder: u32, reply_to: u32 },
+    Attach { stay: StayNumber, agent: AgentId, holder: u32, reply_to: u32 },
 }
 
 pub(crate) struct Dialer {

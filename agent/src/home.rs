@@ -11,13 +11,13 @@ use kaon_schema::{AgentId, MilliCpus, Resources, STORE_SHARD};
 
 use crate::ledger::{BadOrder, Ledger};
 use crate::mesos::Host;
-use crate::shard::{HOME, Stay};
+use crate::shard::{HOME, StayNumber};
 use crate::tenure::{Footing, Tenure};
 
 pub(crate) struct Home {
     /// While it is in the cluster: on what terms, and when its next heartbeat is due.
     member: Option<(Joined, Instant)>,
-    pub stay: Stay,
+    pub stay: StayNumber,
     pub ledger: Ledger,
     pub tenure: Tenure,
     pub frameworks: Host,
@@ -48,7 +48,7 @@ impl Home {
 
     /// There is none while the master's view is right.
     pub fn take_slack(&mut self) -> Option<Slack> {
-        let slack = self.ledger.slack();
+        let slack = self.ledger.slack(&self.told_slack);
         (std::mem::replace(&mut self.told_slack, slack.clone()) != slack).then_some(slack)
     }
 
@@ -84,10 +84,10 @@ impl Home {
     }
 
     /// Ends a stay, if it is the present one. Returns whether it was.
-    pub fn leave(&mut self, stay: Stay) -> bool {
+    pub fn leave(&mut self, stay: StayNumber) -> bool {
         let is_present = self.member.take_if(|_| stay == self.stay).is_some();
         if is_present {
-            self.stay = Stay(stay.0 + 1);
+            self.stay = StayNumber(stay.0 + 1);
             self.ledger.recall_all();
             self.frameworks.on_gateway_lost();
             self.tenure.footing = Footing::CutOff;

@@ -154,9 +154,14 @@ impl Ledger {
         }
     }
 
-    /// What the master needs to know to lease what is spare.
-    pub fn slack(&self) -> Slack {
+    /// What the master needs to know to lease what is spare, given what it was last `told`.
+    pub fn slack(&self, told: &Slack) -> Slack {
+        // Each task of a framework's would cost two messages. The first revocable slot brings the truth out.
+        let [_, used] = self.bulk.sums(Class::Batch);
+        let untold =
+            if self.revocable == Resources::NONE { used - told.used_in_bulk } else { Resources::NONE };
         Slack {
+            used_in_bulk: used - untold,
             unused: self.spare.unused,
             withheld: if self.spare.is_pressed {
                 self.total
@@ -240,9 +245,9 @@ mod tests {
         assert_eq!([ledger.take_evictions(), ledger.take_evictions()], [vec![(0, LeaseId(2))], vec![]]);
         ledger.recall_all();
         assert_eq!(ledger.on_freed(&Freed { lease: LeaseId(2), slots: 1 }), None);
-        assert_eq!((ledger.slack().withheld, ledger.take_evictions()), (CPU * 2, vec![]));
+        assert_eq!((ledger.slack(&Slack::default()).withheld, ledger.take_evictions()), (CPU * 2, vec![]));
         ledger.spare.is_pressed = true;
-        assert_eq!((ledger.slack().withheld, ledger.take_evictions().len()), (CPU * 4, 1));
+        assert_eq!((ledger.slack(&Slack::default()).withheld, ledger.take_evictions().len()), (CPU * 4, 1));
     }
 
     #[test]

@@ -26,7 +26,7 @@ const STOP_TIME: Duration = Duration::from_secs(3);
 
 /// Counts an agent's stays in the cluster, so that late news of one can't disturb the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stay(pub(crate) u64);
+pub struct StayNumber(pub(crate) u64);
 
 /// What other threads tell a shard.
 #[allow(missing_docs)]
@@ -36,11 +36,11 @@ pub enum Mail {
     Connected(Arrival),
     Http(HttpConnection),
     /// A connection to this master shard.
-    Attached(Stay, u32, Arrival),
+    Attached(StayNumber, u32, Arrival),
     /// An order that the ledger has booked.
     Resize(AgentId, Resize),
     /// The last stay is over, and the next will have this number.
-    Clear(Stay),
+    Clear(StayNumber),
     /// The next stay has begun, or none is waited for.
     Begin,
     /// The agent is stopping.
@@ -61,13 +61,13 @@ pub enum Mail {
     /// Ends its tenure now.
     Retire,
     /// The stay can't go on, for this reason.
-    Broken(Stay, String),
+    Broken(StayNumber, String),
 }
 
 /// The logic of one shard.
 pub struct AgentShard {
     index: u32,
-    stay: Stay,
+    stay: StayNumber,
     /// Once the agent is stopping, when it gives up waiting.
     stop_by: Option<Instant>,
     has_stopped: bool,
@@ -83,7 +83,7 @@ pub struct AgentShard {
 impl AgentShard {
     /// The shard `index` of the agent that joins so.
     pub fn new(index: u32, join: &Join, mut shards: Post<Mail>, aides: Aides) -> Self {
-        let (stay, relay) = (Stay::default(), Relay::new(index, &join.endpoint.socket));
+        let (stay, relay) = (StayNumber::default(), Relay::new(index, &join.endpoint.socket));
         let host = || Host::new(join, aides.disk_mib, shards.to(HOME).clone());
         let home = (index == HOME).then(host).map(|host| Home::new(join.incarnation, join.resources, host));
         Self {
@@ -107,7 +107,7 @@ impl AgentShard {
 
     fn on_joined(&mut self, joined: Joined, conn: ConnId, io: &mut Io) {
         let home = self.home.as_mut().expect("only the home shard is told of a join");
-        let (agent, shard, has_past) = (joined.agent, joined.shard, self.stay != Stay::default());
+        let (agent, shard, has_past) = (joined.agent, joined.shard, self.stay != StayNumber::default());
         home.on_joined(joined, io.now());
         self.master = Some(conn);
         home.take_slack().into_iter().for_each(|slack| io.send(conn, slack));
@@ -139,7 +139,7 @@ impl AgentShard {
         self.relay.on_master(shard, conn, has_past, io);
     }
 
-    fn on_broken(&mut self, stay: Stay, why: &str, io: &mut Io) {
+    fn on_broken(&mut self, stay: StayNumber, why: &str, io: &mut Io) {
         let Some(next) = self.home.as_mut().and_then(|home| home.leave(stay).then_some(home.stay)) else {
             return;
         };
@@ -257,7 +257,7 @@ impl Shard for AgentShard {
             Mail::ForStore(message) => self.relay.tell_store(message, io),
             Mail::Checked(checked) => self.relay.supervisor.on_checked(checked, io.now()),
             Mail::Attached(stay, holder, link) if stay == self.stay => {
-                self.on_master(holder, adopt(link, io), stay != Stay::default(), io);
+                self.on_master(holder, adopt(link, io), stay != StayNumber::default(), io);
             }
             Mail::Attached(..) => {}
             Mail::Resize(agent, order) => {

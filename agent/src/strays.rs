@@ -16,9 +16,29 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Strays {
     children: File,
-    /// Until when each one that has been dealt with is waited for.
-    known: FxHashMap<Pid, Instant>,
+    known: FxHashMap<Pid, Stray>,
     text: Vec<u8>,
+}
+
+/// One that has been dealt with.
+#[derive(Clone, Copy)]
+struct Stray {
+    /// Until when it is waited for.
+    due: Instant,
+    is_idle: bool,
+}
+
+impl Stray {
+    fn kill(pid: Pid, now: Instant) -> Self {
+        #[allow(unsafe_code)]
+        // SAFETY: it takes no pointer.
+        let is_idle = unsafe { libc::sched_getscheduler(pid.as_raw_pid()) } == libc::SCHED_IDLE;
+        // A child's id is not reused until it is reaped, so this can hit no other process.
+        Self {
+            due: if process::kill_process(pid, Signal::KILL).is_ok() { now + PATIENCE } else { now },
+            is_idle,
+        }
+    }
 }
 
 impl Strays {
@@ -33,30 +53,33 @@ impl Strays {
                 ))
             })?;
         let mut strays = Self { children, known: FxHashMap::default(), text: Vec::new() };
-        strays.known = strays.list().into_iter().map(|pid| (pid, Instant::now())).collect();
+        let spared = Stray { due: Instant::now(), is_idle: false };
+        strays.known = strays.list().into_iter().map(|pid| (pid, spared)).collect();
         Ok(strays)
     }
 
-    /// Kills every stray. While some are dying, whose children will be next, returns how long to wait for them.
+    /// Kills every stray. While some are dying, whose children will be next, returns when to look again.
     pub fn sweep(&mut self, now: Instant) -> Option<Instant> {
         loop {
             let strays = self.list();
             let earlier = std::mem::take(&mut self.known);
             let mut reaped_any = false;
             for pid in strays {
-                // A child's id is not reused until it is reaped, so this can hit no other process.
-                let due = earlier.get(&pid).copied().unwrap_or_else(|| {
-                    if process::kill_process(pid, Signal::KILL).is_ok() { now + PATIENCE } else { now }
-                });
+                let stray = earlier.get(&pid).copied().unwrap_or_else(|| Stray::kill(pid, now));
                 match process::waitpid(Some(pid), WaitOptions::NOHANG) {
                     Ok(Some(_)) => reaped_any = true,
-                    _ => _ = self.known.insert(pid, due),
+                    _ => _ = self.known.insert(pid, stray),
                 }
             }
             if !reaped_any {
-                return self.known.values().copied().filter(|&due| due > now).max();
+                return self.known.values().map(|it| it.due).filter(|&due| due > now).min();
             }
         }
+    }
+
+    /// Whether all that are waited for have idle priority. On a busy host those are slow to get the cpu to die on.
+    pub fn are_idle(&self, now: Instant) -> bool {
+        self.known.values().all(|it| it.is_idle || it.due <= now)
     }
 
     /// Whether the last sweep found none, not even one that it has given up waiting for.

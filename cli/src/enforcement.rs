@@ -2,15 +2,26 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_client::{AgentInfo, AgentState, Client, Constraint, Error, Options};
+use kaon_client::{AgentInfo, AgentState, Client, Constraint, Error, Line};
 use kaon_runtime::GREETING_TIMEOUT;
 use kaon_schema::{MilliCpus, Resources};
 
 use crate::failure::Failure;
 use crate::sink::Sink;
 
-/// A job with no limit costs no request.
+/// Says so if some agent of the cluster would not enforce a job's limits.
 pub fn warn_if_lacking(client: &mut Client, needs: Resources, pids: Option<u32>) -> Result<(), Error> {
+    let is_embedded = client.is_embedded();
+    warn_of_limits(needs, pids, is_embedded, || joined(client))
+}
+
+/// A job with no limit costs no request.
+fn warn_of_limits(
+    needs: Resources,
+    pids: Option<u32>,
+    is_embedded: bool,
+    agents: impl FnOnce() -> Result<Vec<AgentInfo>, Error>,
+) -> Result<(), Error> {
     let flags = match (needs.mem_bytes > 0, pids.is_some()) {
         (false, false) => return Ok(()),
         (true, false) => "--mem is",
@@ -19,10 +30,10 @@ pub fn warn_if_lacking(client: &mut Client, needs: Resources, pids: Option<u32>)
     };
     let lacks =
         |agent: &AgentInfo| agent.state == AgentState::Up && !agent.isolation.unwrap_or_default().limits;
-    let lacking = Vec::from_iter(joined(client)?.into_iter().filter(lacks));
+    let lacking = Vec::from_iter(agents()?.into_iter().filter(lacks));
     let place = match &lacking[..] {
         [] => return Ok(()),
-        _ if client.is_embedded() => "here, for lack of cgroups".into(),
+        _ if is_embedded => "here, for lack of cgroups".into(),
         [agent] => format!("on {}, which has no cgroups", agent.name),
         [agent, others @ ..] => format!("on {} and {} more, which have no cgroups", agent.name, others.len()),
     };
@@ -32,19 +43,17 @@ pub fn warn_if_lacking(client: &mut Client, needs: Resources, pids: Option<u32>)
 }
 
 /// The same for what the master has stored. It is done by then, so a failure here is no matter.
-pub fn warn_afterwards(options: &Options, needs: Resources, pids: Option<u32>) {
-    if needs.mem_bytes > 0 || pids.is_some() {
-        let _ = Client::connect(options).and_then(|mut client| warn_if_lacking(&mut client, needs, pids));
-    }
+pub fn warn_afterwards(line: &mut Line, needs: Resources, pids: Option<u32>) {
+    let _ = warn_of_limits(needs, pids, false, || line.agents());
 }
 
 /// Each is a title, and what its tasks ask for. If all ask for no more than the default, it costs no request.
-pub fn warn_if_unfit(options: &Options, mut jobs: Vec<(String, Resources, Vec<Constraint>)>) {
+pub fn warn_if_unfit(line: &mut Line, mut jobs: Vec<(String, Resources, Vec<Constraint>)>) {
     jobs.retain(|(_, needs, on)| !on.is_empty() || !Resources::new(MilliCpus::whole(1), 0).covers(*needs));
     if jobs.is_empty() {
         return;
     }
-    let mut agents = Client::connect(options).and_then(|mut client| client.agents()).unwrap_or_default();
+    let mut agents = line.agents().unwrap_or_default();
     agents.retain(|agent| agent.state != AgentState::Lost);
     let unfit = jobs.iter().filter(|_| !agents.is_empty()).find_map(|(title, needs, on)| {
         let allowed = Vec::from_iter(agents.iter().filter(|agent| agent.meets(on)));

@@ -111,7 +111,11 @@ fn follow_arguments() -> Result<u8, Failure> {
         words.push("--help".into());
     }
     // bpaf takes a negative number for a flag.
-    if let Some(at) = words.windows(2).position(|pair| pair[0] == "--priority") {
+    let is_negative = |word: &OsString| matches!(word.as_encoded_bytes(), [b'-', b'0'..=b'9', ..]);
+    let is_bare_flag = |word: &OsString| {
+        word.to_str().is_some_and(|it| it.len() > 2 && it.starts_with("--") && !it.contains('='))
+    };
+    while let Some(at) = words.windows(2).position(|pair| is_bare_flag(&pair[0]) && is_negative(&pair[1])) {
         let value = words.remove(at + 1);
         words[at].extend(["=".as_ref(), value.as_os_str()]);
     }

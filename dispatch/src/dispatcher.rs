@@ -64,11 +64,9 @@ impl Dispatcher {
         &self.job.template.on
     }
 
-    /// What a direct client asks for, to get its slots.
+    /// The terms on which it gets its slots.
     pub fn claim(&self) -> OpenClaim {
-        let (Job { template, policy, .. }, on) = (&self.job, self.on().to_vec());
-        let (revocable, preemptible) = (template.revocable, template.preemptible);
-        OpenClaim { slot: policy.needs, revocable, on, priority: policy.priority, preemptible }
+        OpenClaim::of(&self.job.template, &self.job.policy)
     }
 
     /// Its job's limit on running tasks, if that is what the rest wait for.
@@ -113,12 +111,8 @@ impl Dispatcher {
     /// Whether this job may take over.
     pub fn suits(&self, Submit { template, policy, detach, .. }: &Submit) -> bool {
         self.ended
-            && template.revocable == self.is_revocable()
-            && template.on == self.on()
-            && (template.preemptible, policy.priority)
-                == (self.job.template.preemptible, self.job.policy.priority)
+            && OpenClaim::of(template, policy) == self.claim()
             && self.job.is_detached == detach.is_some()
-            && policy.needs == self.slot()
             && policy.max_running.is_none_or(|most| self.demand.peak <= most)
     }
 

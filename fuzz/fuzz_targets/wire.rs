@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use kaon_schema::{Envelope, Inbox, Message, Preamble, decode, encode, limits};
+use kaon_schema::{Envelope, Filling, Inbox, Message, Preamble, decode, encode, limits};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = (Preamble::parse(bytes), Envelope::open(bytes.to_vec()));
@@ -19,7 +19,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             && submit.template.check().is_ok()
         {
             let _ = (submit.policy.check(), kaon_schema::count_tasks(&submit.ranges));
-            submit.template.argv.iter().for_each(|word| word.expand(7, b"input", &mut Vec::new()));
+            submit.template.argv.iter().for_each(|word| word.expand(&Filling::new(7, b"input"), &mut Vec::new()));
         }
     }
 });

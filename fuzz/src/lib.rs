@@ -267,7 +267,7 @@ pub fn samples() -> Vec<Message> {
         ReadLog { service: job, agent: "a".into(), index: 1, offset: 1, ticket: 1, ..ReadLog::default() }
             .into(),
         LogPiece { offset: 1, ticket: 1, ..LogPiece::default() }.into(),
-        Slack { unused: CPU, withheld: CPU }.into(),
+        Slack { unused: CPU, withheld: CPU, used_in_bulk: CPU }.into(),
         OpenClaim { slot: CPU, revocable: true, ..OpenClaim::default() }.into(),
         Explain { job }.into(),
         Allot { epoch: 1, incarnation: 1, claim, more: CPU, ..Allot::default() }.into(),

@@ -68,8 +68,8 @@ pub enum Fault {
     WrongDiffId { expected: Digest, found: Digest },
     #[error("it is damaged ({0}); save or push the image again")]
     Malformed(String),
-    #[error("it is over the limit of {most} {what}")]
-    TooLarge { most: u64, what: &'static str },
+    #[error("it is over the limit of {most} {what}; {cure}")]
+    TooLarge { most: u64, what: &'static str, cure: &'static str },
     #[error("{0}")]
     Unsupported(String),
     #[error("it has no image for {wanted}, only for: {offered}")]

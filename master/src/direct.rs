@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use kaon_dispatch::Request;
 use kaon_runtime::ConnId;
-use kaon_schema::message::{AgentLost, ClaimOpened, Class, Demand, Granted, Installed, OpenClaim, Supply};
+use kaon_schema::message::{AgentLost, ClaimOpened, Demand, Granted, Installed, OpenClaim, Supply};
 use kaon_schema::{AgentId, ClaimId, Constraint, InvalidJob, JobId, LeaseId, Resources, limits};
 
 use crate::allocator::{Mail, Terms, Waiting};
@@ -62,9 +62,10 @@ impl Direct {
         conn: ConnId,
         user: &User,
         (id, job): (ClaimId, JobId),
-        OpenClaim { slot, revocable: is_revocable, on, priority, preemptible: is_preemptible }: OpenClaim,
+        open: OpenClaim,
         now: Instant,
     ) -> Result<(), JobError> {
+        let (slot, on, is_revocable) = (open.slot, open.on.clone(), open.revocable);
         if !slot.is_valid() {
             return Err(JobError::Refused(InvalidJob::Needs.into()));
         }
@@ -78,7 +79,7 @@ impl Direct {
             id,
             Claim {
                 slot,
-                on: on.clone(),
+                on,
                 is_revocable,
                 demand: Request::Demand { slots: 0, avoid: Vec::new() },
                 told: None,
@@ -87,21 +88,8 @@ impl Direct {
         self.owners.insert(id, conn);
         self.next_sweep.get_or_insert(now + self.heartbeat);
         self.supply_changed = true;
-        let class = if is_revocable { Class::Revocable } else { Class::Batch };
-        let (terms, heartbeat_us) = (
-            Terms {
-                user: user.id,
-                holder: self.shard,
-                slot,
-                direct: true,
-                class,
-                on,
-                priority,
-                is_preemptible,
-                is_bulk: false,
-            },
-            self.heartbeat.as_micros() as u64,
-        );
+        let terms = Terms { direct: true, ..Terms::of_job(user.id, self.shard, open) };
+        let heartbeat_us = self.heartbeat.as_micros() as u64;
         self.effects.push(Effect::Allocator(Mail::ClaimOpened(id, terms)));
         self.effects.push(Effect::Client(conn, ClaimOpened { claim: id, heartbeat_us, job }.into()));
         Ok(())

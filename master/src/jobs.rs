@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use kaon_dispatch::{Action, Dispatcher, Refusal};
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Accepted, Denied, JobOutput, Notice, Output, Stored, Submit, Unfit};
+use kaon_schema::message::{Accepted, Denied, JobOutput, Notice, OpenClaim, Output, Stored, Submit, Unfit};
 use kaon_schema::{AgentId, ClaimId, JobId, Message};
 
 use crate::allocator::{self, Terms, Waiting};
@@ -17,7 +17,7 @@ use crate::users::{User, UserId};
 
 /// The most jobs that one connection may have running.
 pub(crate) const JOBS_PER_CLIENT: usize = 1024;
-/// How long a run has no slot before its client is told of its user's quota.
+/// How long a run has no slot before its client is told of a likely cause.
 const NOTABLE_WAIT: Duration = Duration::from_secs(1);
 
 /// What the jobs need sent.
@@ -50,7 +50,7 @@ struct Claim {
     detached: Option<JobId>,
     unfit: Unfitness,
     /// What its client is told, and when, unless a task has started by then.
-    quota_notice: Option<(Instant, String)>,
+    wait_notice: Option<(Instant, String)>,
     deadline: Option<Instant>,
     actions: Vec<Action>,
     /// As the metrics have them.
@@ -122,7 +122,7 @@ impl Jobs {
         }
         user.check_quota(submit.policy.needs).map_err(JobError::Quota)?;
         self.catalog.pin(&mut submit.template);
-        let job = self.new_job_id();
+        let (job, is_revocable) = (self.new_job_id(), submit.template.revocable);
         let unfit = if roster.fitting(submit.policy.needs, &submit.template.on) == 0 {
             Unfitness::Untold
         } else {
@@ -130,15 +130,18 @@ impl Jobs {
         };
         let id = self.take_over_or_open(job, user.id, submit, roster, now)?;
         tracing::debug!(job = job.0, claim = id.0, "a run begins");
-        let quota_notice = (!user.quota.is_unlimited()).then(|| {
-            let (job, name, quota) = (job.0, &user.info.name, &user.quota);
-            let message = format!(
-                "job {job} waits for a slot; {name}'s jobs and services share a quota of {quota}, which an admin can raise"
-            );
-            (now + NOTABLE_WAIT, message)
-        });
+        let cause = match &user.quota {
+            _ if is_revocable => Some("it is --revocable, and gets only what others leave spare".into()),
+            quota if quota.is_unlimited() => None,
+            quota => {
+                let name = &user.info.name;
+                Some(format!("{name}'s jobs and services share a quota of {quota}, which an admin can raise"))
+            }
+        };
+        let wait_notice =
+            cause.map(|cause| (now + NOTABLE_WAIT, format!("job {} waits for a slot; {cause}", job.0)));
         self.claims.entry(id).and_modify(|claim| {
-            (claim.client, claim.unfit, claim.quota_notice) = (Some(client), unfit, quota_notice)
+            (claim.client, claim.unfit, claim.wait_notice) = (Some(client), unfit, wait_notice)
         });
         self.running.insert((client, job), id);
         self.changed.insert(id);
@@ -188,10 +191,9 @@ impl Jobs {
             return Ok(id);
         }
         let id = self.new_claim_id();
-        let terms = Terms::of(user, self.shard, &submit.template, submit.policy.needs);
-        let terms = Terms { priority: submit.policy.priority, ..terms };
+        let terms = Terms::of_job(user, self.shard, OpenClaim::of(&submit.template, &submit.policy));
         let dispatcher = Dispatcher::new(job, submit, roster.fitting(terms.slot, &terms.on), now)?;
-        let (client, detached, quota_notice, deadline, actions, depths) = Default::default();
+        let (client, detached, wait_notice, deadline, actions, depths) = Default::default();
         self.claims.insert(
             id,
             Claim {
@@ -200,7 +202,7 @@ impl Jobs {
                 client,
                 detached,
                 unfit: Unfitness::Fits,
-                quota_notice,
+                wait_notice,
                 deadline,
                 actions,
                 depths,
@@ -304,13 +306,13 @@ impl Jobs {
             &mut claim.actions,
         );
         let [waiting, running] = claim.dispatcher.depths();
-        if let Some((_, message)) = claim.quota_notice.take_if(|(at, _)| running > 0 || *at <= now)
+        if let Some((_, message)) = claim.wait_notice.take_if(|(at, _)| running > 0 || *at <= now)
             && let Some((client, job)) = claim.client.zip(job)
             && (waiting > 0 && running == 0 && claim.unfit == Unfitness::Fits)
         {
             self.effects.push(Effect::Client(client, Notice { job, message }.into()));
         }
-        let due = due.into_iter().chain(claim.quota_notice.as_ref().map(|(at, _)| *at)).min();
+        let due = due.into_iter().chain(claim.wait_notice.as_ref().map(|(at, _)| *at)).min();
         if let Some(old) = std::mem::replace(&mut claim.deadline, due) {
             self.deadlines.remove(&(old, id));
         }

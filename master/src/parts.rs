@@ -7,8 +7,8 @@ use std::time::{Duration, Instant, SystemTime};
 use kaon_runtime::{Post, Sender};
 use kaon_schema::limits;
 
-use crate::detached::Detached;
-use crate::shard::Keepers;
+use crate::office::Office;
+use crate::shard::Staff;
 use crate::store::{Clerk, Order, Shelf, Store, StoreError};
 use crate::users::Users;
 use crate::{AllocatorLoop, Errand, Mail, MasterShard, MesosSettings, Tokens};
@@ -68,11 +68,11 @@ impl Parts {
         let (last_job, drained) = (loaded.last_job.min(limits::INDEX), loaded.drained.clone());
         let anonymous = settings.mesos.as_ref().and_then(|it| it.anonymous.as_ref());
         let users = Arc::new(Users::new(&settings.tokens, std::mem::take(&mut loaded.users)).with(anonymous));
-        let detached = Detached::load(loaded, users.clone(), settings)
+        let office = Office::load(loaded, users.clone(), settings)
             .map_err(|job| StoreError::new(format!("{name} is damaged, in job {}", job.0)))?;
         let ((to_allocator, requests), (to_clerk, orders)) = (Sender::to_thread(), Sender::to_thread());
         let (librarian, errands) = Sender::to_thread();
-        let (count, mut store) = (post.shards(), Some((detached, Keepers { clerk: to_clerk, librarian })));
+        let (count, mut store) = (post.shards(), Some((office, Staff { clerk: to_clerk, librarian })));
         let shard = |index| {
             MasterShard::new(
                 (index, count),

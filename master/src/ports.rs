@@ -10,7 +10,7 @@ use kaon_schema::STORE_SHARD;
 
 use crate::election::standby::{self, Port};
 use crate::shard::Letter;
-use crate::stored::Secrets;
+use crate::state_dir::Secrets;
 use crate::{Anonymous, Config, Entrance, MesosConfig, MesosSettings, ServeError};
 
 /// Where a master is found.
@@ -41,7 +41,7 @@ pub(crate) struct Switch {
 impl Ports {
     pub fn bind(config: &Config, secrets: &Secrets) -> Result<(Self, Whereabouts), ServeError> {
         let tls = secrets.tls.server().map_err(|error| {
-            let cure = format!("restore {} from a backup", crate::stored::FILE);
+            let cure = format!("restore {} from a backup", crate::state_dir::FILE);
             ServeError::Unfit(format!("the cluster's certificate is damaged: {error}"), cure)
         })?;
         raise_descriptor_limit();

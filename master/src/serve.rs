@@ -13,8 +13,8 @@ use kaon_runtime::{Access, StartError};
 use kaon_schema::message::Endpoint;
 
 use crate::ports::{Ports, Switch, Whereabouts};
+use crate::state_dir::{self, Seat, Stored};
 use crate::store::{DirectoryShelf, RedbStore, Shelf, Store, StoreError};
-use crate::stored::{self, Seat, Stored};
 use crate::{Master, Settings, Tokens};
 
 /// How to run a master.
@@ -105,7 +105,7 @@ impl Serving {
 /// Starts a single master, and writes its access files once it serves.
 pub fn serve(config: &Config) -> Result<Serving, ServeError> {
     let dir = &config.state_dir;
-    let lock = state::lock(dir, stored::LOCK_FILE)?;
+    let lock = state::lock(dir, state_dir::LOCK_FILE)?;
     if Seat::read(dir)?.is_some() {
         return Err(ServeError::Unfit(
             format!("{} is that of a master whose cluster is in etcd", dir.display()),
@@ -113,10 +113,10 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
         ));
     }
     // A store that has gone from a cluster that had one must not pass for an empty one.
-    let mut store = RedbStore::open(&dir.join(stored::STORE_FILE), !dir.join(stored::FILE).exists())?;
+    let mut store = RedbStore::open(&dir.join(state_dir::STORE_FILE), !dir.join(state_dir::FILE).exists())?;
     let Stored { epoch, secrets } = Stored::begin_epoch(dir, crate::store::last_epoch(&mut store)?)?;
     let (ports, whereabouts) = Ports::bind(config, &secrets)?;
-    let shelf = DirectoryShelf(dir.join(stored::OUTPUT_DIR));
+    let shelf = DirectoryShelf(dir.join(state_dir::OUTPUT_DIR));
     let master = config.start(config.settings(epoch, &secrets.tokens, &whereabouts), store, shelf)?;
     let switch = Switch::default();
     switch.turn_to(master.entrance(), config);

@@ -10,12 +10,11 @@ use kaon_runtime::{Arrival, ConnId, Io, LinkError, Sender, Shard};
 use kaon_schema::message::{
     Agents, Denial, Denied, Heartbeat, Hello, Installed, Join, Joined, Readers, Retire, Role, Welcome,
 };
-use kaon_schema::{AgentId, ClaimId, LeaseId, Message};
+use kaon_schema::{AgentId, ClaimId, LeaseId, Message, limits};
 use rustc_hash::FxHashMap;
 
 use crate::Settings;
 use crate::allocator::{self, Waiting};
-use crate::detached::Detached;
 use crate::direct::Direct;
 use crate::election::Term;
 use crate::ids::Counter;
@@ -23,6 +22,7 @@ use crate::jobs::{Effect, Jobs};
 use crate::librarian::{Catalog, Errand};
 use crate::membership::Membership;
 use crate::mesos::{self, Gateway};
+use crate::office::Office;
 use crate::roster::{Duty, Member, Roster};
 use crate::store::{Order, Reply};
 use crate::users::{OUTDATED, User, Users, least_right};
@@ -89,7 +89,7 @@ struct Peer {
 }
 
 /// The first shard's ways to the threads that keep things on disk.
-pub(crate) struct Keepers {
+pub(crate) struct Staff {
     pub clerk: Sender<Order>,
     pub librarian: Sender<Errand>,
 }
@@ -112,7 +112,7 @@ pub struct MasterShard {
     jobs: Jobs,
     direct: Direct,
     /// The first shard has them, and the next if the master serves frameworks.
-    detached: Option<(Detached, Keepers)>,
+    office: Option<(Office, Staff)>,
     pub(crate) gateway: Option<Gateway>,
     allocator: Sender<allocator::Mail>,
 }
@@ -124,7 +124,7 @@ impl MasterShard {
         users: Arc<Users>,
         last_job: u64,
         allocator: Sender<allocator::Mail>,
-        detached: Option<(Detached, Keepers)>,
+        office: Option<(Office, Staff)>,
     ) -> Self {
         // Agents, clients and the store may still have the ids of an earlier start.
         let of_this_start = || Counter::new(index, shards).above(LeaseId::first_of(settings.epoch).0);
@@ -141,18 +141,20 @@ impl MasterShard {
             roster: Roster::default(),
             jobs: Jobs::new(index, Counter::new(index, shards).above(last_job), of_this_start()),
             direct: Direct::new(index, settings.heartbeat()),
-            detached,
+            office,
             gateway: None,
             allocator,
         }
     }
 
-    fn with_gateway<T>(&mut self, event: impl FnOnce(&mut Gateway, mesos::Shard<'_>) -> T) -> Option<T> {
+    fn with_gateway<T>(
+        &mut self,
+        event: impl FnOnce(&mut Gateway, mesos::Surroundings<'_>) -> T,
+    ) -> Option<T> {
         let gateway = self.gateway.as_mut()?;
-        let is_recovering =
-            self.detached.iter().any(|(detached, _)| detached.awaited_agents().next().is_some());
+        let is_recovering = self.office.iter().any(|(office, _)| office.awaited_agents().next().is_some());
         let (users, roster, jobs, links) = (&*self.users, &self.roster, &mut self.jobs, &self.agents);
-        Some(event(gateway, mesos::Shard { users, roster, jobs, links, is_recovering }))
+        Some(event(gateway, mesos::Surroundings { users, roster, jobs, links, is_recovering }))
     }
 
     fn on_hello(&mut self, conn: ConnId, hello: &Hello, io: &mut Io) -> Result<(), LinkError> {
@@ -195,7 +197,7 @@ impl MasterShard {
         self.send_to_agent(member.id, joined.into(), io);
         // The standbys may have changed since its welcome.
         self.term.iter().for_each(|term| self.send_to_agent(member.id, term.masters.clone().into(), io));
-        self.detached.iter_mut().for_each(|(detached, _)| detached.on_agent_joined(&member));
+        self.office.iter_mut().for_each(|(office, _)| office.on_agent_joined(&member));
         self.roster.add(member);
         self.on_supply_changed();
     }
@@ -207,7 +209,7 @@ impl MasterShard {
         }
         self.roster.set_duty(agent, duty);
         self.with_gateway(|gateway, shard| gateway.on_duty(agent, shard, io.now()));
-        self.detached.iter_mut().for_each(|(detached, _)| detached.on_duty_changed());
+        self.office.iter_mut().for_each(|(office, _)| office.on_duty_changed());
         self.on_supply_changed();
     }
 
@@ -234,7 +236,7 @@ impl MasterShard {
                 self.agents.iter().filter(|&(&agent, _)| has_joined(agent, &self.membership, &self.roster));
             agents.for_each(|(_, &conn)| io.send(conn, term.masters.clone()));
         }
-        self.detached.iter_mut().for_each(|(detached, _)| detached.shortage.clone_from(&term.shortage));
+        self.office.iter_mut().for_each(|(office, _)| office.shortage.clone_from(&term.shortage));
         self.term = Some(term);
     }
 
@@ -246,7 +248,7 @@ impl MasterShard {
     fn forget_client(&mut self, conn: ConnId) {
         self.jobs.on_client_left(conn);
         self.direct.on_client_left(conn);
-        self.detached.iter_mut().for_each(|(detached, _)| detached.on_closed(conn));
+        self.office.iter_mut().for_each(|(office, _)| office.on_closed(conn));
     }
 
     fn link_agent(&mut self, conn: ConnId, agent: AgentId) {
@@ -284,10 +286,8 @@ impl MasterShard {
     ) -> Result<(), LinkError> {
         self.membership.on_heard(agent);
         let (jobs, now) = (&mut self.jobs, io.now());
-        if let Some((detached, _)) =
-            self.detached.as_mut().filter(|(detached, _)| detached.concerns(&message))
-        {
-            detached.on_agent_message(conn, agent, message, jobs, &self.roster, now);
+        if let Some((office, _)) = self.office.as_mut().filter(|(office, _)| office.concerns(&message)) {
+            office.on_agent_message(conn, agent, message, jobs, &self.roster, now);
             return Ok(());
         }
         match message {
@@ -330,8 +330,7 @@ impl MasterShard {
     ) -> Result<(), LinkError> {
         let (right, role) =
             (least_right(&message).ok_or(LinkError::Unexpected(message.name()))?, user.info.role);
-        let is_request =
-            Detached::takes(self.detached.as_ref().map(|(detached, _)| detached), conn, &message);
+        let is_request = Office::takes(self.office.as_ref().map(|(office, _)| office), conn, &message);
         match right.is_given_to(role) {
             true => {}
             false if is_request && role != Role::Agent => {
@@ -343,11 +342,11 @@ impl MasterShard {
         let (jobs, direct, now) = (&mut self.jobs, &mut self.direct, io.now());
         direct.on_heard(conn);
         if is_request {
-            let (detached, _) = self
-                .detached
+            let (office, _) = self
+                .office
                 .as_mut()
                 .ok_or_else(|| dropped("detached jobs, services and images are on shard 0; dial that one"))?;
-            let is_allowed = detached.on_request(conn, user, message, jobs, &self.roster, now);
+            let is_allowed = office.on_request(conn, user, message, jobs, &self.roster, now);
             return if is_allowed {
                 Ok(())
             } else {
@@ -378,8 +377,12 @@ impl MasterShard {
             }
             Message::Credit(credit) => _ = jobs.with_job(conn, credit.job, |it, _| it.on_credit(&credit)),
             Message::Cancel(cancel) => _ = jobs.with_job(conn, cancel.job, Dispatcher::cancel),
+            // A list of many agents takes megabytes, and one read may bring thousands of requests.
+            Message::ListAgents(_) if io.backlog(conn) > limits::FRAME_BYTES => {
+                return Err(dropped("it asks for the agents, and doesn't read the answers"));
+            }
             Message::ListAgents(_) => {
-                let awaited = self.detached.iter().flat_map(|(detached, _)| detached.awaited_agents());
+                let awaited = self.office.iter().flat_map(|(office, _)| office.awaited_agents());
                 for agents in self.roster.list(awaited).chunks(AGENTS_PER_FRAME) {
                     io.send(conn, Agents { agents: agents.to_vec(), last: false });
                 }
@@ -411,18 +414,18 @@ impl Shard for MasterShard {
             Letter::Users(users) => self.on_users(users, io),
             Letter::Term(term) => self.on_term(term, io),
             Letter::Answer(conn, answer) => {
-                _ = self.detached.as_mut().map(|(detached, _)| detached.on_answer(conn, answer))
+                _ = self.office.as_mut().map(|(office, _)| office.on_answer(conn, answer))
             }
             Letter::Catalog(catalog) => self.jobs.catalog = catalog,
             Letter::Store(reply) => {
-                _ = self.detached.as_mut().map(|(detached, _)| detached.on_reply(reply, io.now()))
+                _ = self.office.as_mut().map(|(office, _)| office.on_reply(reply, io.now()))
             }
-            Letter::Stop => self.detached.iter_mut().for_each(|(detached, _)| detached.stop()),
+            Letter::Stop => self.office.iter_mut().for_each(|(office, _)| office.stop()),
             Letter::AgentJoined(member) => self.on_agent_joined(member, io),
             Letter::AgentLost(agent) => {
                 self.unlink_agent(agent, "another of its connections ended".into(), io);
                 self.roster.remove(agent);
-                self.detached.iter_mut().for_each(|(detached, _)| detached.on_agent_lost(agent));
+                self.office.iter_mut().for_each(|(office, _)| office.on_agent_lost(agent));
                 self.direct.on_agent_lost(agent, self.roster.name(agent));
                 self.jobs.on_supply_changed();
             }
@@ -483,13 +486,12 @@ impl Shard for MasterShard {
             self.drop_agent(agent, "it sent no heartbeat in time", io);
         }
         let (jobs, roster, now) = (&mut self.jobs, &self.roster, io.now());
-        let recovery_due =
-            self.detached.as_mut().and_then(|(detached, _)| detached.prepare(jobs, roster, now));
+        let recovery_due = self.office.as_mut().and_then(|(office, _)| office.prepare(jobs, roster, now));
         let jobs_due = jobs.step(roster, now);
-        let detached_due = self.detached.as_mut().and_then(|(detached, Keepers { clerk, librarian })| {
-            let due = detached.conclude(jobs, roster, now);
-            detached.orders.drain(..).for_each(|order| clerk.push(order));
-            detached.errands.drain(..).for_each(|errand| librarian.push(errand));
+        let office_due = self.office.as_mut().and_then(|(office, Staff { clerk, librarian })| {
+            let due = office.conclude(jobs, roster, now);
+            office.orders.drain(..).for_each(|order| clerk.push(order));
+            office.errands.drain(..).for_each(|errand| librarian.push(errand));
             [due, clerk.flush(now), librarian.flush(now)].into_iter().flatten().min()
         });
         self.hushed_until.take_if(|due| *due <= io.now());
@@ -511,7 +513,7 @@ impl Shard for MasterShard {
         self.jobs.effects = effects;
         [
             recovery_due,
-            detached_due,
+            office_due,
             jobs_due,
             direct_due,
             gateway_due,

@@ -17,7 +17,7 @@ pub struct Visit {
     /// Who asks, and a token that the master takes as theirs. Only `/version` is asked for without.
     pub caller: Option<(UserInfo, String)>,
     /// It is empty for Marathon's routes.
-    pub snapshot: Snapshot,
+    pub snapshot: Arc<Snapshot>,
 }
 
 /// All times are in seconds since 1970.

@@ -94,6 +94,7 @@ pub fn port_of(address: &str) -> Option<u16> {
 
 /// The abstract Unix socket of the master that has this certificate and this port.
 fn local_socket_name(certificate: &str, port: u16) -> Option<String> {
-    let digest = ring::digest::digest(&ring::digest::SHA256, &tls::parse_certificate(certificate).ok()?);
+    let digest =
+        aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &tls::parse_certificate(certificate).ok()?);
     Some(format!("kaon-{}-{port}", tls::hex(&digest.as_ref()[..8])))
 }

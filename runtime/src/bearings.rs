@@ -53,10 +53,18 @@ struct Known {
     leadership: Leadership,
     certificate: String,
     token: String,
+    /// The addresses of possible standbys that the last word left out.
+    untold: Vec<Vec<String>>,
     /// By their standby's addresses, with whether each is connected.
     lookouts: BTreeMap<Vec<String>, bool>,
     /// With the epoch of the leader that each leads to.
     watched: Vec<(u32, Weak<OwnedFd>)>,
+}
+
+impl Known {
+    fn standbys(&self) -> impl Iterator<Item = &Vec<String>> {
+        self.leadership.0.standbys.iter().map(|it| &it.addresses).chain(&self.untold)
+    }
 }
 
 /// While this lives, a link to a leader is ended once another has taken over.
@@ -96,21 +104,18 @@ impl Bearings {
                 _ => Err(error),
             }
         })?;
-        if let Some((mut masters, socket)) = link.masters.take().zip(link.as_fd().try_clone_to_owned().ok()) {
+        if let Some((masters, socket)) = link.masters.take().zip(link.as_fd().try_clone_to_owned().ok()) {
             let socket = Arc::new(socket);
             self.known().watched.push((masters.epoch, Arc::downgrade(&socket)));
             link.watch = Some(Watch { bearings: self.clone(), _socket: socket });
             // The access file may list a master that has only just started, and that the leader has yet to hear of.
-            for address in &endpoint.addresses {
+            let is_untold = |address: &&String| {
                 let mut told = masters.standbys.iter().flat_map(|it| &it.addresses).chain(&masters.leader);
-                if address != link.peer() && !told.any(|it| it == address) {
-                    masters
-                        .standbys
-                        .push(Endpoint { addresses: vec![address.clone()], ..Endpoint::default() });
-                }
-            }
+                *address != link.peer() && !told.any(|it| it == *address)
+            };
+            let untold = endpoint.addresses.iter().filter(is_untold).map(|it| vec![it.clone()]);
             // Its leader may have been replaced since its welcome.
-            self.learn(&masters);
+            self.learn_beside(&masters, untold.take(MOST_STANDBYS).collect());
         }
         Ok(link)
     }
@@ -126,8 +131,16 @@ impl Bearings {
 
     /// Takes note of a master's word, and acts on it.
     pub fn learn(&self, masters: &Masters) {
-        let Known { leadership, lookouts, watched, .. } = &mut *self.known();
+        self.learn_beside(masters, Vec::new());
+    }
+
+    fn learn_beside(&self, masters: &Masters, others: Vec<Vec<String>>) {
+        let mut known = self.known();
+        let Known { leadership, untold, watched, .. } = &mut *known;
         leadership.learn(masters);
+        if masters.epoch == leadership.0.epoch {
+            *untold = others;
+        }
         watched.retain(|(epoch, socket)| match socket.upgrade() {
             Some(socket) if *epoch < leadership.0.epoch => {
                 let _ = rustix::net::shutdown(&socket, rustix::net::Shutdown::Both);
@@ -135,11 +148,11 @@ impl Bearings {
             }
             socket => socket.is_some(),
         });
-        for Endpoint { addresses, .. } in &leadership.0.standbys {
-            if !lookouts.contains_key(addresses) {
+        for addresses in Vec::from_iter(known.standbys().cloned()) {
+            if !known.lookouts.contains_key(&addresses) {
                 let lookout = Lookout { known: Arc::downgrade(&self.0), addresses: addresses.clone() };
                 let thread = std::thread::Builder::new().name("kaon-lookout".into()).spawn(|| lookout.run());
-                lookouts.extend(thread.ok().map(|_| (addresses.clone(), false)));
+                known.lookouts.extend(thread.ok().map(|_| (addresses, false)));
             }
         }
     }
@@ -172,9 +185,7 @@ impl Bearings {
         let (mut addresses, known) = (self.addresses(endpoint), self.known());
         let standby =
             known.lookouts.iter().find(|&(_, &is_connected)| is_connected).and_then(|(its, _)| its.first());
-        let standbys = &known.leadership.0.standbys;
-        addresses
-            .retain(|address| standby.is_none() || standbys.iter().all(|it| !it.addresses.contains(address)));
+        addresses.retain(|address| standby.is_none() || known.standbys().all(|it| !it.contains(address)));
         (addresses, standby.cloned())
     }
 
@@ -219,7 +230,7 @@ impl Lookout {
         let bearings = Bearings(self.known.upgrade()?);
         news.inspect(|masters| bearings.learn(masters));
         let mut known = bearings.known();
-        if known.leadership.0.standbys.iter().all(|standby| standby.addresses != self.addresses) {
+        if known.standbys().all(|standby| *standby != self.addresses) {
             known.lookouts.remove(&self.addresses);
             return None;
         }

@@ -106,20 +106,19 @@ impl Link {
 
     /// Reads what has arrived.
     pub fn fill(&mut self) -> Result<(), LinkError> {
-        self.read(RecvFlags::DONTWAIT).map(drop)
-    }
-
-    /// Returns whether anything was read.
-    fn read(&mut self, flags: RecvFlags) -> Result<bool, LinkError> {
         self.buffer.clear();
         self.buffer.reserve(READ_BYTES);
-        match rustix::net::recv(&self.socket, rustix::buffer::spare_capacity(&mut self.buffer), flags) {
+        match rustix::net::recv(
+            &self.socket,
+            rustix::buffer::spare_capacity(&mut self.buffer),
+            RecvFlags::DONTWAIT,
+        ) {
             Ok((0, _)) | Err(Errno::CONNRESET) => Err(LinkError::Closed),
-            Ok(_) => self.wire.receive(&self.buffer).map(|()| true).inspect_err(|_| {
+            Ok(_) => self.wire.receive(&self.buffer).inspect_err(|_| {
                 // Sends the TLS alert, so that the peer can log the cause.
                 self.flush();
             }),
-            Err(Errno::AGAIN | Errno::INTR) => Ok(false),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(()),
             Err(errno) => Err(io::Error::from(errno).into()),
         }
     }
@@ -163,10 +162,8 @@ impl Link {
             if let Some(message) = self.pop()? {
                 return Ok(message);
             }
-            // With nothing else to wait for, the read can do the waiting.
-            if deadline.is_some() || self.flush() || !self.read(RecvFlags::empty())? {
-                self.wait(None, deadline)?;
-            }
+            // A read that blocks on a Unix socket is also woken whenever the peer reads, at that peer's cost.
+            self.wait(None, deadline)?;
         }
     }
 }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use ring::rand::{SecureRandom, SystemRandom};
+use aws_lc_rs::digest::{SHA256, digest};
+use rcgen::{CertificateParams, KeyPair};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, CryptoProvider};
 use rustls::pki_types::pem::PemObject;
@@ -23,9 +24,13 @@ pub struct Identity {
 impl Identity {
     /// Makes a new one.
     pub fn generate() -> Self {
-        let made = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])
-            .expect("a fixed name and a new key make a certificate");
-        Self { certificate: made.cert.pem(), key: made.signing_key.serialize_pem() }
+        // rcgen's default is P-384, which takes a shard several times as long at each handshake.
+        let make = || {
+            let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+            let certificate = CertificateParams::new([SERVER_NAME.to_owned()])?.self_signed(&key)?;
+            Ok::<_, rcgen::Error>(Self { certificate: certificate.pem(), key: key.serialize_pem() })
+        };
+        make().expect("a fixed name and a new key make a certificate")
     }
 
     /// The settings of a server that shows this certificate.
@@ -45,7 +50,7 @@ impl Identity {
 /// Unguessable bytes from the kernel.
 pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    SystemRandom::new().fill(&mut bytes).expect("every supported kernel has getrandom");
+    getrandom::fill(&mut bytes).expect("every supported kernel has getrandom");
     bytes
 }
 
@@ -56,7 +61,7 @@ pub fn new_token() -> String {
 
 /// A token's SHA-256, in hex.
 pub fn fingerprint(token: &str) -> String {
-    hex(ring::digest::digest(&ring::digest::SHA256, token.as_bytes()).as_ref())
+    hex(digest(&SHA256, token.as_bytes()).as_ref())
 }
 
 /// In lower case.
@@ -82,8 +87,6 @@ pub(crate) fn connect(certificate: &str) -> Result<rustls::Connection, Error> {
     Ok(rustls::ClientConnection::new(Arc::new(config), name)?.into())
 }
 
-// With ring, rustls settles on P-384 throughout, whose code there is slow: a handshake costs a shard over a millisecond.
-// aws-lc signs several times as fast with the same key, and has a post-quantum key exchange that is cheaper too.
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(crypto::aws_lc_rs::default_provider())
 }

@@ -18572,6 +18572,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Slack<'a> {
 impl<'a> Slack<'a> {
   pub const VT_UNUSED: ::flatbuffers::VOffsetT = 4;
   pub const VT_WITHHELD: ::flatbuffers::VOffsetT = 6;
+  pub const VT_USED_IN_BULK: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -18583,6 +18584,7 @@ impl<'a> Slack<'a> {
     args: &'args SlackArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Slack<'bldr>> {
     let mut builder = SlackBuilder::new(_fbb);
+    if let Some(x) = args.used_in_bulk { builder.add_used_in_bulk(x); }
     if let Some(x) = args.withheld { builder.add_withheld(x); }
     if let Some(x) = args.unused { builder.add_unused(x); }
     builder.finish()
@@ -18603,6 +18605,15 @@ impl<'a> Slack<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(Slack::VT_WITHHELD, None)}
   }
+  /// What tasks use of its firm bulk leases. The rest of those is only on offer, and so is spare. A rise is told only
+  /// while the agent has a revocable lease of slots.
+  #[inline]
+  pub fn used_in_bulk(&self) -> Option<Resources<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(Slack::VT_USED_IN_BULK, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Slack<'_> {
@@ -18613,6 +18624,7 @@ impl ::flatbuffers::Verifiable for Slack<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("unused", Self::VT_UNUSED, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("withheld", Self::VT_WITHHELD, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("used_in_bulk", Self::VT_USED_IN_BULK, false)?
      .finish();
     Ok(())
   }
@@ -18620,6 +18632,7 @@ impl ::flatbuffers::Verifiable for Slack<'_> {
 pub struct SlackArgs<'a> {
     pub unused: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub withheld: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+    pub used_in_bulk: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
 }
 impl<'a> Default for SlackArgs<'a> {
   #[inline]
@@ -18627,6 +18640,7 @@ impl<'a> Default for SlackArgs<'a> {
     SlackArgs {
       unused: None,
       withheld: None,
+      used_in_bulk: None,
     }
   }
 }
@@ -18643,6 +18657,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SlackBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_withheld(&mut self, withheld: ::flatbuffers::WIPOffset<Resources<'b >>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(Slack::VT_WITHHELD, withheld);
+  }
+  #[inline]
+  pub fn add_used_in_bulk(&mut self, used_in_bulk: ::flatbuffers::WIPOffset<Resources<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(Slack::VT_USED_IN_BULK, used_in_bulk);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SlackBuilder<'a, 'b, A> {
@@ -18664,6 +18682,7 @@ impl ::core::fmt::Debug for Slack<'_> {
     let mut ds = f.debug_struct("Slack");
       ds.field("unused", &self.unused());
       ds.field("withheld", &self.withheld());
+      ds.field("used_in_bulk", &self.used_in_bulk());
       ds.finish()
   }
 }

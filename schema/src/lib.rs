@@ -27,7 +27,7 @@ pub use envelope::Envelope;
 pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, encode, settle_version};
 pub use ids::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD, home_shard, is_agent_name};
 pub use job::{
-    Filler, Form, Hole, InvalidJob, Policy, Range, Template, Word, check_input, check_job_name,
+    Filler, Filling, Form, Hole, InvalidJob, Policy, Range, Template, Word, check_input, check_job_name,
     check_step_name, count_tasks,
 };
 pub use labels::{Constraint, check_constraints, check_labels};

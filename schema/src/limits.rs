@@ -1,4 +1,4 @@
-//! The protocol's limits and windows. `docs/running.md` lists those that users can meet.
+//! The protocol's limits and windows. The manual lists those that users can meet.
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;

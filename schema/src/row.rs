@@ -8,7 +8,11 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 /// The fields of a named input, in its order.
-pub struct Row<'a>(Vec<(Text<'a>, &'a RawValue)>);
+pub struct Row<'a> {
+    fields: Vec<(Text<'a>, &'a RawValue)>,
+    /// Their places, in the order of their keys. A command may name each of a thousand.
+    by_key: Vec<usize>,
+}
 
 /// A string that is copied only if it has escapes.
 #[derive(Deserialize)]
@@ -22,18 +26,25 @@ impl<'a> Row<'a> {
 
     /// Its keys.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().map(|(key, _)| &*key.0)
+        self.fields.iter().map(|(key, _)| &*key.0)
     }
 
     /// Its keys, each with its [value](Self::get).
     pub fn fields(&self) -> impl Iterator<Item = (&str, Cow<'a, str>)> {
-        self.0.iter().map(|(key, value)| (&*key.0, text(value)))
+        self.fields.iter().map(|(key, value)| (&*key.0, text(value)))
     }
 
     /// A value as a task gets it: a string's own text, nothing for null, and all else as it is written, so that no
     /// number is rounded.
     pub fn get(&self, key: &str) -> Option<Cow<'a, str>> {
-        self.0.iter().find(|(other, _)| other.0 == key).map(|(_, value)| text(value))
+        self.all(key).next()
+    }
+
+    /// Each value that a key has. JSON allows several.
+    pub fn all(&self, key: &str) -> impl Iterator<Item = Cow<'a, str>> {
+        let first = self.by_key.partition_point(|&at| *self.fields[at].0.0 < *key);
+        let fields = self.by_key[first..].iter().map(|&at| &self.fields[at]);
+        fields.take_while(move |(other, _)| other.0 == key).map(|(_, value)| text(value))
     }
 }
 
@@ -49,7 +60,7 @@ fn text(value: &RawValue) -> Cow<'_, str> {
 
 impl<'a> Deserialize<'a> for Row<'a> {
     fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Row(Vec::new()))
+        deserializer.deserialize_map(Row { fields: Vec::new(), by_key: Vec::new() })
     }
 }
 
@@ -62,8 +73,10 @@ impl<'a> Visitor<'a> for Row<'a> {
 
     fn visit_map<M: MapAccess<'a>>(mut self, mut map: M) -> Result<Self, M::Error> {
         while let Some(field) = map.next_entry()? {
-            self.0.push(field);
+            self.fields.push(field);
         }
+        self.by_key.extend(0..self.fields.len());
+        self.by_key.sort_by_key(|&at| &self.fields[at].0.0);
         Ok(self)
     }
 }
@@ -81,6 +94,8 @@ mod tests {
         let wanted =
             [("s", "a\né"), ("n", "1.10"), ("b", "12345678901234567890123"), ("z", ""), ("l", r#"[1, "x"]"#)];
         assert_eq!(Vec::from_iter(row.fields()), wanted.map(|(key, value)| (key, value.into())));
+        wanted.iter().for_each(|&(key, value)| assert_eq!(row.get(key).unwrap(), value));
+        assert!(Row::parse(br#"{"b": 2, "a": 0, "b": 1}"#).unwrap().all("b").eq(["2", "1"]));
         assert!(row.get("x").is_none() && Row::parse(b"[1]").is_err() && Row::parse(b"{} x").is_err());
     }
 }

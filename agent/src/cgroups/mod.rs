@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! kaon-ID/plain      the launchers, and the tasks that have no cgroup of their own
-//! kaon-ID/PID-N      a slot of the launcher PID
+//! kaon-ID/PID-N      a pen of the launcher PID
 //! kaon-ID.idle/PID-N a revocable one. The tree stands apart, so that it gives way to the whole host
 //! ```
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use kaon_schema::message::{Assign, Task};
-use kaon_schema::{JobId, Outcome, Supervision, Template, Word, limits};
+use kaon_schema::{Filling, JobId, Outcome, Supervision, Template, Word, limits};
 use rustix::thread::CpuSet;
 
 use super::child::{Identity, Location, Manner, Outputs};
@@ -176,14 +176,14 @@ impl Assignment {
     /// The files for a task's output, which are on the host even for a container. The error is for the user.
     fn output_files(&self, task: &Task) -> Result<Option<Rc<Outputs>>, String> {
         let Template { container, stdout_path, stderr_path, sandbox, .. } = &*self.template;
-        let mut dir = Vec::new();
+        let (mut dir, filling) = (Vec::new(), Filling::new(task.index, &task.input));
         let mut locate = |word: &Word| {
             let mut path = Vec::new();
-            word.expand(task.index, &task.input, &mut path);
+            word.expand(&filling, &mut path);
             dir.clear();
             match (container, self.workplace().and_then(Workplace::scratch)) {
                 _ if path.starts_with(b"/") => return Ok(Location { path, fence: None }),
-                (None, _) => self.write_cwd(task, &mut dir),
+                (None, _) => self.write_cwd(&filling, &mut dir),
                 (Some(_), Some(scratch)) => dir.extend(scratch),
                 (Some(_), None) => {
                     let path = String::from_utf8_lossy(&path);
@@ -209,9 +209,9 @@ impl Assignment {
     }
 
     /// Writes where a task starts into `out`, which is empty.
-    fn write_cwd(&self, task: &Task, out: &mut Vec<u8>) {
+    fn write_cwd(&self, filling: &Filling<'_>, out: &mut Vec<u8>) {
         let Template { cwd, base_dir, .. } = &*self.template;
-        cwd.expand(task.index, &task.input, out);
+        cwd.expand(filling, out);
         if !out.starts_with(b"/") {
             let slash = (!out.is_empty() && !base_dir.ends_with(b"/")).then_some(&b'/');
             out.splice(..0, base_dir.iter().chain(slash).copied());
@@ -240,15 +240,15 @@ pub(super) struct Command {
 
 impl Command {
     pub fn new(assignment: Rc<Assignment>, task: &Task, holdings: &Holdings) -> Self {
-        let ports = holdings.port_numbers();
+        let (ports, filling) = (holdings.port_numbers(), Filling::new(task.index, &task.input));
         let template = &assignment.template;
         let mut strings = Strings { bytes: Vec::with_capacity(1024), starts: Vec::with_capacity(32) };
-        strings.push(|out| assignment.write_cwd(task, out));
+        strings.push(|out| assignment.write_cwd(&filling, out));
         // A task can't choose other items than its own.
         let is_kept =
             |entry: &[u8]| !holdings.shares.iter().any(|it| entry.starts_with(it.variable.as_bytes()));
         for word in template.argv.iter().chain(template.env.iter().filter(|entry| is_kept(&entry.text))) {
-            strings.push(|out| word.expand(task.index, &task.input, out));
+            strings.push(|out| word.expand(&filling, out));
         }
         let first_variable = 1 + template.argv.len();
         let own_path =

@@ -12,12 +12,12 @@ mod features;
 mod images;
 mod items;
 mod kernel;
+mod pens;
 mod ports;
 mod quarters;
 #[allow(missing_docs)]
 mod queues;
 mod running;
-mod slots;
 mod spawn;
 mod stage;
 mod starter;
@@ -42,10 +42,10 @@ pub use self::command::{Assignment, Root};
 pub use self::features::{NoContainers, NoThreads, check_containers, check_threads};
 use self::images::Images;
 use self::items::Stock;
+use self::pens::Pens;
 use self::ports::Ports;
 use self::quarters::Quarters;
 pub use self::queues::{Queued, Queues};
-use self::slots::Slots;
 use self::starter::Starter;
 use self::tasks::Tasks;
 use self::workplaces::{Place, Workplaces};
@@ -128,10 +128,10 @@ impl<'a> Launcher<'a> {
         let signals = kernel::signal_fd(HEARD_SIGNALS)?;
         epoll::add(poller, &link, EventData::new_u64(LINK), EventFlags::IN)?;
         epoll::add(poller, &signals, EventData::new_u64(SIGNALS), EventFlags::IN)?;
-        let mut slots = setup.cgroups.clone().map(|tree| Slots::new(tree, poller)).transpose()?;
-        slots.iter_mut().filter(|_| setup.watches).try_for_each(Slots::gather_plain_tasks)?;
+        let mut pens = setup.cgroups.clone().map(|tree| Pens::new(tree, poller)).transpose()?;
+        pens.iter_mut().filter(|_| setup.watches).try_for_each(Pens::gather_plain_tasks)?;
         let quarters = Quarters {
-            slots,
+            pens,
             images: Images::new(setup.roots.clone().map(Into::into)),
             workplaces: Workplaces::new(),
             stock: Stock::new(setup),
@@ -153,8 +153,8 @@ impl<'a> Launcher<'a> {
                 match data.u64() {
                     LINK => self.read_link(now)?,
                     SIGNALS => self.read_signals(now)?,
-                    alarm @ slots::ALARMS.. => {
-                        self.tasks.quarters.slots.iter_mut().for_each(|it| it.on_alarm(alarm, now))
+                    alarm @ pens::ALARMS.. => {
+                        self.tasks.quarters.pens.iter_mut().for_each(|it| it.on_alarm(alarm, now))
                     }
                     pipe if flags.contains(EventFlags::IN) => self.tasks.on_readable(pipe),
                     _ => {}

@@ -13,16 +13,16 @@ use super::command::{Assignment, Root};
 use super::cores::Cores;
 use super::images::Images;
 use super::items::Stock;
+use super::pens::Pens;
 use super::ports::Ports;
 use super::running::{Holdings, Running};
-use super::slots::Slots;
 use super::stage::Stage;
 use super::workplaces::Workplaces;
 use crate::cgroups::Limits;
 
 pub(super) struct Quarters {
     /// Absent where the agent has no cgroups.
-    pub slots: Option<Slots>,
+    pub pens: Option<Pens>,
     pub images: Images,
     pub workplaces: Workplaces,
     pub stock: Stock,
@@ -50,7 +50,7 @@ impl Quarters {
         let limits =
             Limits { needs, pids: template.pids.or(Some(limits::DEFAULT_PIDS)), is_idle: template.revocable };
         let holdings = Holdings {
-            cgroup: self.slots.as_mut().map(|slots| slots.take(limits, &assignment.user)).transpose()?,
+            cgroup: self.pens.as_mut().map(|pens| pens.take(limits, &assignment.user)).transpose()?,
             ..Holdings::default()
         };
         let confinement = self.confinement(assignment, &holdings, None);
@@ -72,31 +72,31 @@ impl Quarters {
     /// Gives a plain task that has turned out long a cgroup for its weight and its statistics. Returns whether it did,
     /// in which case the task has yet to be moved there.
     pub fn house_late(&mut self, task: &mut Running) -> bool {
-        let Some(slots) = self.slots.as_mut().filter(|_| task.holdings.cgroup.is_none()) else {
+        let Some(pens) = self.pens.as_mut().filter(|_| task.holdings.cgroup.is_none()) else {
             return false;
         };
         task.holdings.cgroup =
-            slots.take(Limits { needs: task.needs, pids: None, is_idle: false }, &task.assignment.user).ok();
+            pens.take(Limits { needs: task.needs, pids: None, is_idle: false }, &task.assignment.user).ok();
         task.holdings.cgroup.is_some()
     }
 
     pub fn has_run_out_of_memory(&self, task: &Running) -> bool {
-        self.slots
+        self.pens
             .as_ref()
             .zip(task.holdings.cgroup.as_ref())
-            .is_some_and(|(slots, it)| slots.has_run_out_of_memory(it))
+            .is_some_and(|(pens, it)| pens.has_run_out_of_memory(it))
     }
 
     pub fn put_back(&mut self, holdings: Holdings, is_reusable: bool, now: Instant) {
-        if let Some((slots, slot)) = self.slots.as_mut().zip(holdings.cgroup) {
-            slots.put_back(slot, is_reusable, now);
+        if let Some((pens, pen)) = self.pens.as_mut().zip(holdings.cgroup) {
+            pens.put_back(pen, is_reusable, now);
         }
     }
 
     /// Lets go of what has been unused for a while, and says when it next has to.
     pub fn tidy(&mut self, now: Instant) -> Option<Instant> {
-        let slots_due = self.slots.as_mut().and_then(|slots| slots.tidy(now));
-        [slots_due, self.images.expire(now), self.workplaces.expire(now)].into_iter().flatten().min()
+        let pens_due = self.pens.as_mut().and_then(|pens| pens.tidy(now));
+        [pens_due, self.images.expire(now), self.workplaces.expire(now)].into_iter().flatten().min()
     }
 
     fn confinement(&self, assignment: &Assignment, holdings: &Holdings, door: Option<Door>) -> Confinement {
@@ -109,7 +109,7 @@ impl Quarters {
             _ => None,
         };
         Confinement::new(
-            holdings.cgroup.as_ref().map(|slot| slot.cgroup.clone()),
+            holdings.cgroup.as_ref().map(|pen| pen.cgroup.clone()),
             container,
             assignment.template.revocable,
         )

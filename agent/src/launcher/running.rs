@@ -15,9 +15,9 @@ use super::command::Assignment;
 use super::cores::Exclusive;
 use super::items::Share;
 use super::kernel::Exit;
+use super::pens::Pen;
 use super::ports::Port;
 use super::queues::Queues;
-use super::slots::Slot;
 
 /// How long a task has from SIGTERM to SIGKILL, unless its job says otherwise.
 const GRACE: Duration = Duration::from_secs(1);
@@ -30,7 +30,7 @@ const CHECK_OUTPUT_CHARS: usize = 160;
 /// What a task has to itself, beside its slot.
 #[derive(Default)]
 pub(super) struct Holdings {
-    pub cgroup: Option<Slot>,
+    pub cgroup: Option<Pen>,
     pub ports: Vec<Port>,
     pub cores: Option<Exclusive>,
     pub shares: Vec<Share>,

@@ -12,10 +12,10 @@ use rustc_hash::FxHashMap;
 use super::capture::READ_BYTES;
 use super::child::Outputs;
 use super::command::Command;
+use super::pens::Pens;
 use super::quarters::Quarters;
 use super::queues::{Queued, Queues};
 use super::running::{Holdings, Running};
-use super::slots::Slots;
 use super::spawn::{Process, Reaped};
 use super::starter::{Moment, Starter};
 use crate::cgroups::is_shortage;
@@ -137,7 +137,7 @@ impl<'a> Tasks<'a> {
             self.change(id, |task| task.on_deadline(now));
         }
         if let Some(suspects) =
-            self.quarters.slots.as_mut().map(|it| it.take_suspects(now)).filter(|it| !it.is_empty())
+            self.quarters.pens.as_mut().map(|it| it.take_suspects(now)).filter(|it| !it.is_empty())
         {
             let is_suspect = |task: &Running| {
                 task.holdings.cgroup.as_ref().is_some_and(|it| suspects.binary_search(&it.number).is_ok())
@@ -182,22 +182,28 @@ impl<'a> Tasks<'a> {
             self.reap(Instant::now());
         }
         self.strays.clear();
-        self.quarters.slots.into_iter().for_each(Slots::close);
+        self.quarters.pens.into_iter().for_each(Pens::close);
     }
 
     /// A task is over only once all that it left behind is dead.
     fn finish_exited(&mut self, queues: &mut Queues, now: Instant) {
-        if self.exited.is_empty() {
+        // One that was given up on may yet die, and leave children.
+        if self.exited.is_empty() && self.strays.are_gone() {
             return;
         }
         self.strays_due = self.strays.sweep(now);
-        if self.strays_due.is_some() {
+        if !self.strays.are_idle(now) {
             return;
         }
         if self.strays.are_gone() {
             self.starter.spawner.on_strays_gone();
         }
-        for id in self.exited.drain(..) {
+        for id in std::mem::take(&mut self.exited) {
+            let is_revocable = |task: &Running| task.assignment.template.revocable;
+            if self.strays_due.is_some() && self.running.get(&id).is_some_and(is_revocable) {
+                self.exited.push(id);
+                continue;
+            }
             let Some(mut task) = self.running.remove(&id) else { continue };
             if let Some(outputs) = task.outputs.take().filter(|outputs| outputs.has_drafts()) {
                 let mut command =

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use bpaf::Bpaf;
 use kaon_client::detached::{Graph, JobRef};
@@ -52,7 +53,8 @@ pub fn run(
         let asks =
             graph.steps().map(|it| (format!("step {}", it.name), it.job.needs, it.job.on.clone())).collect();
         let id = jobs.submit_graph(graph, name.or(own_name).as_deref(), &after)?;
-        crate::enforcement::warn_if_unfit(&common.options()?, asks);
+        jobs.set_patience(Duration::ZERO);
+        crate::enforcement::warn_if_unfit(&mut jobs, asks);
         id
     } else {
         let (job, shape, recipe) = flags.into_recipe("submit", command)?;
@@ -73,8 +75,10 @@ pub fn run(
             Some(graph) => jobs.submit_graph(graph, name.as_deref(), &after)?,
             None => jobs.submit_after(job, name.as_deref(), &after)?,
         };
-        crate::enforcement::warn_afterwards(&common.options()?, needs, pids);
-        crate::enforcement::warn_if_unfit(&common.options()?, vec![(format!("job {}", id.0), needs, on)]);
+        // A master that has gone since is not waited for, just to warn.
+        jobs.set_patience(Duration::ZERO);
+        crate::enforcement::warn_afterwards(&mut jobs, needs, pids);
+        crate::enforcement::warn_if_unfit(&mut jobs, vec![(format!("job {}", id.0), needs, on)]);
         id
     };
     let line = if common.json { json!({"job": id.0}).to_string() } else { id.0.to_string() };

@@ -130,11 +130,10 @@ fn connect(common: &Common) -> Result<Services, Failure> {
 
 impl Change {
     fn start(self, service: &Service, sink: &mut Sink) -> Result<u8, Failure> {
-        let options = self.common.options()?;
         let start = |services: &mut Services| {
             services
                 .start(service)
-                .inspect(|_| crate::enforcement::warn_afterwards(&options, service.needs, service.pids))
+                .inspect(|_| crate::enforcement::warn_afterwards(services, service.needs, service.pids))
         };
         self.make(start, sink)
     }

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
 use kaon_runtime::{Access, LinkError};
-use kaon_schema::message::{Ready, Submit};
+use kaon_schema::message::{ListAgents, Ready, Submit};
 use kaon_schema::{Message, Preamble};
 use kaon_testbed::Cluster;
 
@@ -126,5 +126,16 @@ fn a_bad_frame_or_message_ends_its_own_connection_and_is_told_why() {
             );
             cluster.master.wait_for_log(cause);
         }
+    });
+}
+
+#[test]
+fn a_client_that_asks_for_lists_and_reads_none_is_dropped() {
+    while_a_task_runs(|cluster| {
+        let access = cluster.load_access();
+        let mut link = kaon_runtime::dial(&access.endpoint(), 0, &access.token).unwrap();
+        (0..200_000).for_each(|_| link.send(ListAgents {}));
+        link.drain(None);
+        cluster.master.wait_for_log("doesn't read the answers");
     });
 }

@@ -13,6 +13,7 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from kaon import _flags, _payload
+from kaon._errors import ClusterError
 from kaon._flags import Environment, Resources, Text, Time
 from kaon._functions import Functions
 from kaon._future import Future
@@ -167,6 +168,9 @@ class Executor(futures.Executor):
                 return future
         except Exception as error:
             if not calls.is_shut:
+                # As the standard library's pools do once they are broken.
+                if isinstance(error, ClusterError):
+                    raise
                 future.set_exception(error)
                 return future
         raise RuntimeError(_SHUT)

@@ -1,9 +1,11 @@
 """Crashes, limits, Ctrl-C and the interpreter's exit."""
 
+import contextlib
 import os
 import signal
 import sys
 import time
+from concurrent.futures import BrokenExecutor
 
 import kaon
 import pytest
@@ -66,9 +68,18 @@ def test_an_executor_that_cannot_start_fails_calls_with_the_cause(tmp_path):
         ({"cpus": 3}, "asks for 3 cpus"),
     ]:
         with kaon.Executor(2, **options) as pool:
-            for future in [pool.submit(abs, n) for n in range(20)]:
+            futures = [pool.submit(abs, 0)]
+            with contextlib.suppress(kaon.ClusterError):
+                futures += (pool.submit(abs, n) for n in range(20))
+            for future in futures:
                 with pytest.raises(kaon.KaonError, match=cause):
                     future.result()
+
+
+def test_a_pool_that_has_stopped_refuses_a_call():
+    with kaon.Executor(1, python="/no/python") as pool, pytest.raises(BrokenExecutor, match="/no/python"):
+        for _ in range(1000):
+            pool.submit(abs, 0).exception()
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,9 @@ mod tests {
             Some(_) => Scope::Line,
             None => Scope::Nothing,
         };
-        parse(text.as_bytes(), &scope).unwrap().expand(7, input.unwrap_or_default().as_bytes(), &mut out);
+        parse(text.as_bytes(), &scope)
+            .unwrap()
+            .expand(&kaon_schema::Filling::new(7, input.unwrap_or_default().as_bytes()), &mut out);
         String::from_utf8(out).unwrap()
     }
 

@@ -1,6 +1,6 @@
 //! What a job's tasks would run, worked out with no cluster.
 
-use kaon_schema::Word;
+use kaon_schema::{Filling, Word};
 
 use super::{BadJob, Job, Tasks};
 
@@ -38,9 +38,10 @@ impl Job {
         Ok(indexes.into_iter().flatten().zip(inputs).map(move |(index, input)| {
             let input = input.transpose().map_err(BadJob::Input)?;
             let bytes = input.as_deref().unwrap_or_default();
+            let filling = Filling::new(index, bytes);
             let expand = |word: &Word| {
                 let mut out = Vec::new();
-                word.expand(index, bytes, &mut out);
+                word.expand(&filling, &mut out);
                 out
             };
             let mut env = Vec::from_iter(template.env.iter().filter(|it| !it.holes.is_empty()).map(expand));

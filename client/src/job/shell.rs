@@ -246,7 +246,7 @@ mod tests {
             bind_input(&placeholders::parse(script.as_bytes(), &Scope::Line).unwrap()).unwrap();
         let text = |word: &Word| {
             let mut text = Vec::new();
-            word.expand(3, input.as_bytes(), &mut text);
+            word.expand(&kaon_schema::Filling::new(3, input.as_bytes()), &mut text);
             String::from_utf8(text).unwrap()
         };
         let entries = Vec::from_iter(entries.iter().map(text));

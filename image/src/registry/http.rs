@@ -32,9 +32,8 @@ pub(super) struct Answer {
 
 fn config(timeout: Duration) -> impl Fn() -> ConfigBuilder<AgentScope> {
     let roots = rustls_native_certs::load_native_certs().certs;
-    // The cluster's own TLS uses ring too, so that only one provider is built.
     #[allow(deprecated)]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let tls = TlsConfig::builder()
         .unversioned_rustls_crypto_provider(provider)
         .root_certs(RootCerts::from(roots.iter().map(|root| Certificate::from_der(root).to_owned())))

@@ -22,8 +22,8 @@ mod tests;
 use std::sync::Arc;
 
 use kaon_dispatch::Request;
-use kaon_schema::message::{AgentInfo, Allot, Class, Freed, Reason, Resize, Slack};
-use kaon_schema::{AgentId, ClaimId, Constraint, LeaseId, MilliCpus, Resources, Template};
+use kaon_schema::message::{AgentInfo, Allot, Class, Freed, OpenClaim, Reason, Resize, Slack};
+use kaon_schema::{AgentId, ClaimId, Constraint, LeaseId, MilliCpus, Resources};
 
 use rustc_hash::FxHashMap;
 
@@ -54,18 +54,21 @@ pub(crate) struct Terms {
 }
 
 impl Terms {
-    /// For tasks that a shard dispatches, with the usual priority.
-    pub fn of(user: UserId, holder: u32, template: &Template, slot: Resources) -> Self {
-        let (class, on, is_preemptible) = (template.class(), template.on.clone(), template.preemptible);
-        Self { user, holder, slot, direct: false, class, on, priority: 0, is_preemptible, is_bulk: false }
+    /// For plain tasks that may run anywhere.
+    pub fn new(user: UserId, holder: u32, slot: Resources) -> Self {
+        let (direct, on, priority, is_preemptible, is_bulk) = Default::default();
+        Self { user, holder, slot, direct, class: Class::Batch, on, priority, is_preemptible, is_bulk }
+    }
+
+    /// For a job's tasks, which a shard dispatches.
+    pub fn of_job(user: UserId, holder: u32, claim: OpenClaim) -> Self {
+        let OpenClaim { slot, revocable, on, priority, preemptible: is_preemptible } = claim;
+        let class = if revocable { Class::Revocable } else { Class::Batch };
+        Self { class, on, priority, is_preemptible, ..Self::new(user, holder, slot) }
     }
 
     pub fn bulk(user: UserId, holder: u32, class: Class) -> Self {
-        Self {
-            class,
-            is_bulk: true,
-            ..Self::of(user, holder, &Template::default(), Resources::new(MilliCpus::whole(1), 0))
-        }
+        Self { class, is_bulk: true, ..Self::new(user, holder, Resources::new(MilliCpus::whole(1), 0)) }
     }
 
     /// The least that it is granted.
@@ -256,12 +259,12 @@ impl Allocator {
         Waiting { jobs: both.map(wanting), beside_bulk: both.map(beside_bulk) }
     }
 
-    /// What nobody leases is spare, and so is what services don't use.
+    /// What nobody leases is spare, and so is what services don't use, and what is only on offer to a framework.
     fn measure_spare(&mut self, id: AgentId) {
-        let (agent, Slack { unused, withheld }) =
+        let (agent, Slack { unused, withheld, used_in_bulk }) =
             (&self.books.agents[&id], self.slack.get(&id).cloned().unwrap_or_default());
         let within_total = |resources: Resources| agent.total - (agent.total - resources);
-        let in_use = agent.total - (agent.free + within_total(unused));
+        let in_use = agent.total - (agent.free + (agent.in_bulk() - used_in_bulk)) - within_total(unused);
         let occupied = within_total(in_use + within_total(withheld));
         self.spare.change_agent(id, |agent| agent.unused = unused);
         reclaim::withhold(&mut self.spare, id, occupied);

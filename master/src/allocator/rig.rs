@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use kaon_dispatch::Request;
 use kaon_schema::message::{AgentInfo, Freed, PutUser, Resize, Role, UserInfo};
-use kaon_schema::{AgentId, ClaimId, Resources, Template};
+use kaon_schema::{AgentId, ClaimId, Resources};
 
 use super::{Allocator, Terms};
 use crate::users::{UserId, Users};
@@ -34,7 +34,7 @@ impl Rig {
 
     /// A job begins.
     pub fn open(&mut self, claim: ClaimId, user: usize, slot: Resources) {
-        self.allocator.on_claim_opened(claim, Terms::of(self.users[user], 0, &Template::default(), slot));
+        self.allocator.on_claim_opened(claim, Terms::new(self.users[user], 0, slot));
     }
 
     /// It ends.

@@ -12,17 +12,17 @@ use rangemap::RangeSet;
 
 use super::gates::{Event, Gate, Verdict};
 use super::job::Job;
-use super::journal::Held;
 use super::marks::Mark;
 use super::records::Records;
 use crate::allocator;
 use crate::jobs::{Effect, Jobs};
+use crate::journal::Held;
 use crate::roster::Roster;
 
 use crate::store::{Read, StoreError};
 use crate::users::UserId;
 
-pub(super) struct Feed {
+pub(crate) struct Feed {
     /// Absent until the template has been read.
     pub claim: Option<ClaimId>,
     /// The positions of tasks that wait, and that the dispatcher doesn't have.
@@ -44,7 +44,7 @@ impl Feed {
 }
 
 #[derive(Default)]
-pub(super) struct Feeds {
+pub(crate) struct Feeds {
     pub all: BTreeMap<JobId, Feed>,
     /// Those whose dispatchers may want more.
     pub changed: BTreeSet<JobId>,

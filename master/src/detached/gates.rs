@@ -11,7 +11,7 @@ use super::records::Records;
 use crate::store::rows::After;
 
 /// What has happened to a job that others depend on.
-pub(super) enum Event {
+pub(crate) enum Event {
     /// The tasks at these positions.
     Succeeded(Range<u64>),
     Ended,
@@ -19,7 +19,7 @@ pub(super) enum Event {
 
 /// Who depends on whom, and the events that they have yet to hear of.
 #[derive(Default)]
-pub(super) struct Dependents {
+pub(crate) struct Dependents {
     /// A job, whether the other depends on it by index, and that other.
     edges: BTreeSet<(JobId, bool, JobId)>,
     pub events: Vec<(JobId, Event)>,
@@ -45,7 +45,7 @@ impl Dependents {
 
 /// Where the tasks behind a gate stand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(crate) enum Verdict {
     /// There are none.
     Open,
     WaitsFor(JobId),
@@ -55,7 +55,7 @@ pub(super) enum Verdict {
 
 /// An unfinished job's tasks that may not run yet.
 #[derive(Default)]
-pub(super) struct Gate {
+pub(crate) struct Gate {
     held: RangeSet<u64>,
     /// The jobs that have yet to succeed whole, and one of them that has failed to.
     unmet: BTreeSet<JobId>,

@@ -10,11 +10,11 @@ use crate::store::rows::{self, Description, Standing};
 const DEPENDENCIES_SHOWN: usize = 16;
 
 /// By state.
-pub(super) type Counts = [u64; TaskState::ALL.len()];
+pub(crate) type Counts = [u64; TaskState::ALL.len()];
 
 /// What changes of a job.
 #[derive(Clone)]
-pub(super) struct State {
+pub(crate) struct State {
     pub standing: Standing,
     pub marks: Marks,
 }
@@ -46,7 +46,7 @@ impl State {
     }
 }
 
-pub(super) struct Job {
+pub(crate) struct Job {
     pub description: Description,
     pub positions: Positions,
     pub decided: State,
@@ -79,7 +79,7 @@ impl Job {
     /// The answer to an index that it doesn't have.
     pub fn no_task(&self, JobId(id): JobId, index: u64) -> Denied {
         let message = match self.steps.is_empty() {
-            true => format!("job {id} has no task {index}"),
+            true => format!("job {id} has no task {index}; `kaon results {id}` lists those that have ended"),
             false => format!(
                 "job {id} is a graph, and its tasks are in its steps\n  \
                  hint: write {id}/STEP {index}; `kaon status {id}` lists the steps"

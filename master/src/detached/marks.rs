@@ -9,10 +9,10 @@ use rangemap::RangeMap;
 use crate::store::rows::Run;
 
 /// Positions in one stored row.
-pub(super) const PAGE: u64 = 4096;
+pub(crate) const PAGE: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Mark {
+pub(crate) struct Mark {
     pub state: TaskState,
     pub history: History,
     /// Of a running task.
@@ -35,7 +35,7 @@ impl Mark {
 }
 
 #[derive(Clone)]
-pub(super) struct Marks {
+pub(crate) struct Marks {
     /// It has every position.
     runs: RangeMap<u64, Mark>,
     /// By state.

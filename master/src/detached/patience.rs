@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use kaon_schema::limits;
 
-pub(super) struct Patience {
+pub(crate) struct Patience {
     heartbeat: Duration,
     pub next_sweep: Option<Instant>,
     /// A master that stalls doesn't count that time.

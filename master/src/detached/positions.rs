@@ -3,7 +3,7 @@
 use kaon_schema::{InvalidJob, Range};
 
 #[derive(Default)]
-pub(super) struct Positions {
+pub(crate) struct Positions {
     /// Each range that isn't empty, and the position of its first task.
     ranges: Vec<(Range, u64)>,
     /// Places in `ranges` by first index, each with the highest index in it and in those before it.

@@ -10,9 +10,9 @@ use kaon_schema::{JobId, Outcome, Report, TaskState};
 
 use super::gates::{Dependents, Event};
 use super::job::{Job, State};
-use super::journal::Journal;
 use super::marks::{Mark, Marks, PAGE};
 use super::positions::Positions;
+use crate::journal::Journal;
 use crate::store::rows::{Description, End, Kind, Part, Standing};
 use crate::store::{LoadedJob, StoreError, Write};
 
@@ -27,7 +27,7 @@ struct Changes {
 }
 
 #[derive(Default)]
-pub(super) struct Records {
+pub(crate) struct Records {
     pub jobs: BTreeMap<JobId, Job>,
     /// With their owner's first, as in the next. Each is also here with no name. Steps are in none of these three.
     by_name: BTreeSet<([String; 2], JobId)>,

@@ -14,11 +14,11 @@ use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, TaskState};
 use rustc_hash::FxHashMap;
 
 use super::feeds::Feeds;
-use super::journal::Held;
 use super::marks::Mark;
 use super::patience::Patience;
 use super::records::Records;
 use crate::jobs::{Effect, Jobs};
+use crate::journal::Held;
 use crate::roster::{Member, Roster};
 use crate::store::Write;
 use crate::store::rows::{Kind, Stay};
@@ -31,7 +31,7 @@ struct Awaited {
     tasks: Vec<(JobId, Range<u64>)>,
 }
 
-pub(super) struct Recovery {
+pub(crate) struct Recovery {
     /// By the ids that they had.
     awaited: BTreeMap<AgentId, Awaited>,
     by_name: BTreeSet<(String, AgentId)>,

@@ -17,8 +17,8 @@ use super::{Ending, EtcdConfig, Host, TICK, Term};
 use crate::metrics::ElectionMeter;
 use crate::ports::{Ports, Switch, Whereabouts};
 use crate::serve::write_access_files;
+use crate::state_dir::{Seat, Secrets};
 use crate::store::FencedStore;
-use crate::stored::{Seat, Secrets};
 use crate::users::Users;
 use crate::{Config, Mail, Master, ServeError, Settings};
 

@@ -21,7 +21,7 @@ use kaon_schema::message::{Endpoint, Masters};
 use self::board::{Board, View};
 use self::candidate::Candidate;
 pub use self::transfer::{Moved, back_up, import};
-use crate::stored::{self, Seat, Secrets, Stored};
+use crate::state_dir::{self, Seat, Secrets, Stored};
 use crate::{Config, ServeError};
 
 /// How often a master looks at the board. A watch would be quicker by half of this, and could go silent unnoticed.
@@ -89,7 +89,7 @@ pub struct Term {
 
 /// Stands by, and leads if it is elected.
 pub fn serve_elected(config: &Config, etcd: &EtcdConfig, host: &mut dyn Host) -> Result<Ending, ServeError> {
-    let _lock = state::lock(&config.state_dir, stored::LOCK_FILE)?;
+    let _lock = state::lock(&config.state_dir, state_dir::LOCK_FILE)?;
     let mut board = Board::new(etcd)?;
     match take_seat(&config.state_dir, etcd, &mut board, host)? {
         Some(place) => Candidate::new(config, etcd, host, board, place)?.serve(),

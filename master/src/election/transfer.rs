@@ -13,9 +13,9 @@ use super::keys::EtcdKeys;
 use super::lease::Lease;
 use super::{EtcdConfig, TICK};
 use crate::ServeError;
+use crate::state_dir::{self, Seat, Stored};
 use crate::store::rows::Kind;
 use crate::store::{Change, DirectoryShelf, FencedStore, RedbStore, RowShelf, Shelf, Store, StoreError};
-use crate::stored::{self, Seat, Stored};
 
 /// What is copied at a time. It is one of etcd's transactions.
 const BATCH_ROWS: usize = 120;
@@ -40,10 +40,10 @@ pub struct Moved {
 pub fn import(dir: &Path, etcd: &EtcdConfig) -> Result<Moved, ServeError> {
     let no_state = || {
         let cure = "name the --state-dir of a single master, or what `kaon etcd backup` made";
-        unfit(format!("{} has no {}", dir.display(), stored::FILE), cure)
+        unfit(format!("{} has no {}", dir.display(), state_dir::FILE), cure)
     };
     let Stored { epoch, secrets } = Stored::read(dir)?.ok_or_else(no_state)?;
-    let _lock = state::lock(dir, stored::LOCK_FILE).map_err(|error| match error.cause {
+    let _lock = state::lock(dir, state_dir::LOCK_FILE).map_err(|error| match error.cause {
         FileFault::Locked => {
             unfit(format!("a master is running on {}", dir.display()), "stop it first; its tasks go on")
         }
@@ -53,7 +53,7 @@ pub fn import(dir: &Path, etcd: &EtcdConfig) -> Result<Moved, ServeError> {
         let cause = format!("{} has moved into etcd already, so its own state is out of date", dir.display());
         return Err(unfit(cause, "import a backup, or delete its seat.toml to go back to that state"));
     }
-    let mut source = RedbStore::open(&dir.join(stored::STORE_FILE), false)?;
+    let mut source = RedbStore::open(&dir.join(state_dir::STORE_FILE), false)?;
     let (mut board, mut bytes) = (Board::new(etcd)?, 0);
     source.scan(&[], &[u8::MAX], &mut |key, value| {
         bytes += (key.len() + value.len()) as u64;
@@ -78,7 +78,7 @@ pub fn import(dir: &Path, etcd: &EtcdConfig) -> Result<Moved, ServeError> {
     check_free(board.begin_import(&view, epoch))?;
     let mut target = FencedStore::new(EtcdKeys::new(etcd)?, epoch);
     let row_bytes = copy_rows(&mut source, &mut target).map_err(cut_short)?;
-    let mut output = DirectoryShelf(dir.join(stored::OUTPUT_DIR));
+    let mut output = DirectoryShelf(dir.join(state_dir::OUTPUT_DIR));
     let moved =
         copy_output(&mut output, &mut RowShelf::new(target), etcd.most_output_bytes()).map_err(cut_short)?;
     check_free(board.end_import(&secrets, epoch))?;
@@ -152,8 +152,8 @@ fn write_backup(dir: &Path, stored: &Stored, mut source: FencedStore<EtcdKeys>) 
     let draft = draft.map_err(cant_write)?;
     let copy = || {
         let row_bytes =
-            copy_rows(&mut source, &mut RedbStore::open(&draft.path().join(stored::STORE_FILE), true)?)?;
-        let mut output = DirectoryShelf(draft.path().join(stored::OUTPUT_DIR));
+            copy_rows(&mut source, &mut RedbStore::open(&draft.path().join(state_dir::STORE_FILE), true)?)?;
+        let mut output = DirectoryShelf(draft.path().join(state_dir::OUTPUT_DIR));
         // That makes its directory.
         output.list()?;
         Ok(Moved { row_bytes, ..copy_output(&mut RowShelf::new(source), &mut output, u64::MAX)? })

@@ -15,7 +15,8 @@ mod tasks;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::time::Instant;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use http::{Request, Response};
 use kaon_mesos::notes::{self, CALL_BYTES};
@@ -46,6 +47,8 @@ const MOST_CONNECTIONS: usize = 8192;
 const INLINE_BYTES: usize = 256 << 10;
 /// The largest body of any other request.
 const PAGE_BODY_BYTES: usize = 1 << 20;
+/// A snapshot of more tasks than this also serves the requests that come while it is in use, for that long.
+const SHARED_SNAPSHOT: (usize, Duration) = (10_000, Duration::from_secs(1));
 
 /// What a master's gateway is told at its start.
 #[derive(Clone)]
@@ -59,7 +62,7 @@ pub struct MesosSettings {
 }
 
 /// What the gateway sees of its shard.
-pub(crate) struct Shard<'a> {
+pub(crate) struct Surroundings<'a> {
     pub users: &'a Users,
     pub roster: &'a Roster,
     pub jobs: &'a mut Jobs,
@@ -98,8 +101,8 @@ struct Shared {
 }
 
 impl Shared {
-    fn scene<'a>(&'a mut self, shard: Shard<'a>, now: Instant) -> Scene<'a> {
-        let (Self { agents, mail, ended, clock }, Shard { users, jobs, links, is_recovering, .. }) =
+    fn scene<'a>(&'a mut self, shard: Surroundings<'a>, now: Instant) -> Scene<'a> {
+        let (Self { agents, mail, ended, clock }, Surroundings { users, jobs, links, is_recovering, .. }) =
             (self, shard);
         let time = clock.1 + now.saturating_duration_since(clock.0).as_secs_f64();
         Scene { agents, mail, ended, users, jobs, links, is_recovering, now, time }
@@ -112,6 +115,8 @@ pub(crate) struct Gateway {
     shared: Shared,
     porters: Porters,
     master_info: Value,
+    /// A large one, and until when it may be used again.
+    last_snapshot: Option<(Weak<Snapshot>, Instant)>,
     /// The token of whoever shows none, if that is allowed.
     anonymous: Option<String>,
 }
@@ -133,6 +138,7 @@ impl Gateway {
             shared: Shared { agents: Agents::default(), mail: Vec::new(), ended: BTreeMap::new(), clock },
             porters: Porters::start(pages, shard)?,
             master_info,
+            last_snapshot: None,
             anonymous: config.anonymous.as_ref().map(|it| it.token.clone()),
         })
     }
@@ -144,7 +150,13 @@ impl Gateway {
         Some(if is_call { CALL_BYTES } else { PAGE_BODY_BYTES })
     }
 
-    pub fn on_request(&mut self, conn: ConnId, request: Request<Vec<u8>>, shard: Shard<'_>, io: &mut Io) {
+    pub fn on_request(
+        &mut self,
+        conn: ConnId,
+        request: Request<Vec<u8>>,
+        shard: Surroundings<'_>,
+        io: &mut Io,
+    ) {
         let caller = Caller::of(&request);
         if self.connections.insert(conn) && self.connections.len() > MOST_CONNECTIONS {
             tracing::warn!("dropped a connection to the Mesos port: {MOST_CONNECTIONS} are open");
@@ -166,7 +178,7 @@ impl Gateway {
         handled.unwrap_or_else(|refusal| io.answer(conn, Answer::Whole(refusal.into_response())));
     }
 
-    pub fn on_done(&mut self, conn: ConnId, done: Done, shard: Shard<'_>, io: &mut Io) {
+    pub fn on_done(&mut self, conn: ConnId, done: Done, shard: Surroundings<'_>, io: &mut Io) {
         let response = match done {
             Done::Page(response) => Some(response),
             // Nobody would hear of the end of a stream that has ended already.
@@ -181,7 +193,7 @@ impl Gateway {
     }
 
     /// Returns whether the connection had brought it a request.
-    pub fn on_closed(&mut self, conn: ConnId, shard: Shard<'_>, io: &mut Io) -> bool {
+    pub fn on_closed(&mut self, conn: ConnId, shard: Surroundings<'_>, io: &mut Io) -> bool {
         let (now, was_its_own) = (io.now(), self.connections.remove(&conn));
         if was_its_own {
             self.frameworks.on_closed(conn, io, &mut self.shared.scene(shard, now));
@@ -193,7 +205,7 @@ impl Gateway {
         &mut self,
         agent: AgentId,
         tunnel: Tunnel,
-        shard: Shard<'_>,
+        shard: Surroundings<'_>,
         now: Instant,
     ) -> Result<(), LinkError> {
         let (Some(member), is_draining) = (shard.roster.get(agent), shard.roster.is_draining(agent)) else {
@@ -210,13 +222,13 @@ impl Gateway {
         Ok(())
     }
 
-    pub fn on_agent_lost(&mut self, agent: AgentId, shard: Shard<'_>, now: Instant) {
+    pub fn on_agent_lost(&mut self, agent: AgentId, shard: Surroundings<'_>, now: Instant) {
         let scene = &mut self.shared.scene(shard, now);
         let Some(id) = scene.agents.remove(agent) else { return };
         self.frameworks.all.values_mut().for_each(|framework| framework.on_agent_lost((agent, &id), scene));
     }
 
-    pub fn on_duty(&mut self, agent: AgentId, shard: Shard<'_>, now: Instant) {
+    pub fn on_duty(&mut self, agent: AgentId, shard: Surroundings<'_>, now: Instant) {
         let is_draining = shard.roster.is_draining(agent);
         let scene = &mut self.shared.scene(shard, now);
         scene.agents.all.entry(agent).and_modify(|agent| agent.is_draining = is_draining);
@@ -226,7 +238,7 @@ impl Gateway {
             .for_each(|it| it.rescind(|offer| is_draining && offer.agent == agent, scene));
     }
 
-    pub fn on_users(&mut self, shard: Shard<'_>, io: &mut Io) {
+    pub fn on_users(&mut self, shard: Surroundings<'_>, io: &mut Io) {
         let now = io.now();
         self.frameworks.on_users(io, &mut self.shared.scene(shard, now));
     }
@@ -236,7 +248,7 @@ impl Gateway {
     }
 
     /// Says when it next needs a turn.
-    pub fn end_turn(&mut self, shard: Shard<'_>, io: &mut Io) -> Option<Instant> {
+    pub fn end_turn(&mut self, shard: Surroundings<'_>, io: &mut Io) -> Option<Instant> {
         let now = io.now();
         let scene = &mut self.shared.scene(shard, now);
         let due = self.frameworks.step(io, scene);
@@ -255,7 +267,7 @@ impl Gateway {
         conn: ConnId,
         mut caller: Caller,
         call: Result<Call, Refusal>,
-        shard: Shard<'_>,
+        shard: Surroundings<'_>,
         io: &mut Io,
     ) -> Result<(), Refusal> {
         if let Ok(Call { body: Body::Subscribe(subscribe), .. }) = &call {
@@ -287,10 +299,10 @@ impl Gateway {
         conn: ConnId,
         caller: &Caller,
         request: Request<Vec<u8>>,
-        shard: Shard<'_>,
+        shard: Surroundings<'_>,
         now: Instant,
     ) -> Result<(), Refusal> {
-        let (path, mut snapshot) = (request.uri().path(), Snapshot::default());
+        let (path, mut snapshot) = (request.uri().path(), Arc::default());
         let caller = match caller.bearer(shard.users, self.anonymous.as_deref()) {
             // Clients ask for it before they show their credentials.
             _ if path == "/version" => None,
@@ -300,12 +312,13 @@ impl Gateway {
             None => return Err(caller.unknown()),
         };
         if caller.is_some() && !path.starts_with("/v2/") {
-            snapshot = self.snapshot(shard, now);
+            let last = self.last_snapshot.as_ref().filter(|(_, until)| now < *until);
+            snapshot = last.and_then(|(last, _)| last.upgrade()).unwrap_or_else(|| self.snapshot(shard, now));
         }
         self.porters.give(conn, Chore::Page(Box::new(Visit { request, caller, snapshot })))
     }
 
-    fn snapshot(&mut self, shard: Shard<'_>, now: Instant) -> Snapshot {
+    fn snapshot(&mut self, shard: Surroundings<'_>, now: Instant) -> Arc<Snapshot> {
         let (roster, started) = (shard.roster, self.shared.clock.1);
         let scene = self.shared.scene(shard, now);
         let agent = |(&id, agent): (&AgentId, &agents::Agent)| {
@@ -319,12 +332,16 @@ impl Gateway {
             })
         };
         let active = self.frameworks.all.values().map(|framework| framework.activity(&scene));
-        Snapshot {
+        let snapshot = Arc::new(Snapshot {
             master_info: self.master_info.clone(),
             started,
             agents: scene.agents.all.iter().filter_map(agent).collect(),
             frameworks: active.chain(self.frameworks.completed.iter().cloned()).collect(),
             ended: scene.ended.iter().map(|(&state, &count)| (state, count)).collect(),
-        }
+        });
+        let (tasks, time) = SHARED_SNAPSHOT;
+        let is_large = snapshot.frameworks.iter().map(|it| it.tasks.len()).sum::<usize>() > tasks;
+        self.last_snapshot = is_large.then(|| (Arc::downgrade(&snapshot), now + time));
+        snapshot
     }
 }

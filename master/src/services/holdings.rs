@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use kaon_dispatch::Request;
-use kaon_schema::message::{ApplyService, Assign, Leased, Task, Tasks};
+use kaon_schema::message::{ApplyService, Assign, Class, Leased, Task, Tasks};
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD};
 
 use super::{Deed, tell};
@@ -152,7 +152,8 @@ impl Holdings {
         if !wish.indexes.is_empty() && !self.claims.contains_key(&wish.version) {
             let (id, slot) = (new_claim(), wish.description.needs);
             self.claims.insert(wish.version, Claim { id, told: None });
-            ask(Mail::ClaimOpened(id, Terms::of(wish.user, STORE_SHARD, &wish.description.template, slot)));
+            let (class, on) = (Class::Service, wish.description.template.on.clone());
+            ask(Mail::ClaimOpened(id, Terms { class, on, ..Terms::new(wish.user, STORE_SHARD, slot) }));
         }
         let used = |lease: &LeaseId| used.get(lease).copied().unwrap_or(0);
         self.avoided.retain(|_, until| now < *until);

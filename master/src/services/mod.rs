@@ -336,5 +336,5 @@ fn check_account(owner: &User, named: &str) -> Result<(), Denied> {
 }
 
 fn no_service(name: &str) -> Denied {
-    Denied::new(Denial::NotFound, format!("no service is named {name:.200}"))
+    Denied::new(Denial::NotFound, format!("no service is named {name:.200}; `kaon service list` lists them"))
 }

@@ -11,12 +11,12 @@ use crate::store::rows::Course;
 pub(super) type Key = (u64, LeaseId);
 
 /// An instance that has not stopped.
-pub(super) struct Member {
+pub(super) struct Placed {
     pub agent: AgentId,
     pub info: Instance,
 }
 
-impl Member {
+impl Placed {
     pub fn is_running(&self) -> bool {
         self.info.state == InstanceState::Running
     }
@@ -58,7 +58,7 @@ pub(super) struct Plan {
 /// `must_leave` is replaced as an old one is.
 pub(super) fn plan(
     course: &Course,
-    members: &BTreeMap<Key, Member>,
+    members: &BTreeMap<Key, Placed>,
     stops_first: bool,
     ignores_gaps: bool,
     must_leave: impl Fn(AgentId) -> bool,

@@ -11,7 +11,7 @@ use kaon_schema::message::{
 use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Message, limits};
 
 use super::holdings::{Holdings, Wish};
-use super::rollout::{self, Key, Member};
+use super::rollout::{self, Key, Placed};
 use super::{Deed, tell};
 use crate::librarian::Catalog;
 use crate::roster::Roster;
@@ -44,9 +44,9 @@ pub(super) struct Service {
     course: Course,
     /// Those that the course names.
     versions: BTreeMap<u32, ApplyService>,
-    members: BTreeMap<Key, Member>,
+    members: BTreeMap<Key, Placed>,
     /// The last of each index to stop, which says where its logs are.
-    stopped: BTreeMap<u64, Member>,
+    stopped: BTreeMap<u64, Placed>,
     pub holdings: Holdings,
     /// How many instances lack a slot, and since when none has been found.
     unplaced: Option<(usize, Instant)>,
@@ -143,7 +143,7 @@ impl Service {
             self.members.remove(&key);
             info.health = Health::Unknown;
             self.stopped
-                .extend((key.0 < limits::INSTANCES.into()).then_some((key.0, Member { agent, info })));
+                .extend((key.0 < limits::INSTANCES.into()).then_some((key.0, Placed { agent, info })));
             return;
         }
         // It may have crossed the order to stop.
@@ -152,7 +152,7 @@ impl Service {
         }
         let known = self.members.get(&key).filter(|known| known.info.restarts == info.restarts);
         info.since_us = known.map_or(0, |known| known.info.since_us);
-        self.members.insert(key, Member { agent, info });
+        self.members.insert(key, Placed { agent, info });
     }
 
     /// Gives a time to the runs that are new.
@@ -232,7 +232,7 @@ impl Service {
                 agent: roster.name(agent).into(),
                 ..Instance::default()
             };
-            self.members.insert((index, lease), Member { agent, info });
+            self.members.insert((index, lease), Placed { agent, info });
         }
         let mut moving = plan.stop_for_move;
         let unready = moving.split_off(moving.len().min(self.holdings.idle_slots(&wish, &used)));
@@ -242,7 +242,7 @@ impl Service {
         // What is stopping will leave room, and where no agent is large enough none can be made.
         let unplaced = BTreeSet::from_iter(wish.indexes);
         moving.into_iter().for_each(|key| self.stop(key, deeds));
-        let is_stuck = placed.is_empty() && !self.members.values().any(Member::is_stopping);
+        let is_stuck = placed.is_empty() && !self.members.values().any(Placed::is_stopping);
         let since = self.unplaced.filter(|_| is_stuck).map_or(now, |(_, since)| since);
         self.unplaced = (!unplaced.is_empty()).then_some((unplaced.len(), since));
         self.is_cramped = since + ROOM_PATIENCE <= now;
@@ -316,7 +316,7 @@ impl Service {
     }
 
     pub fn members(&self, roster: &Roster) -> Vec<Instance> {
-        let has_successor = |it: &Member| {
+        let has_successor = |it: &Placed| {
             self.of_index(it.info.index)
                 .any(|later| later.info.agent == it.info.agent || roster.get(it.agent).is_none())
         };
@@ -335,7 +335,7 @@ impl Service {
     /// Whether it has what it is meant to have, and nothing else but what is stopping.
     fn is_complete(&self) -> bool {
         let mut live = self.members.values().filter(|member| !member.is_stopping());
-        let is_right = |it: &Member, index| {
+        let is_right = |it: &Placed, index| {
             it.is_running() && (it.info.index, it.info.version) == (index, self.course.target)
         };
         (0..self.course.wanted()).all(|index| live.next().is_some_and(|it| is_right(it, index)))
@@ -356,13 +356,13 @@ impl Service {
         self.versions.values().filter_map(|version| Some(&*version.template.container.as_ref()?.pinned))
     }
 
-    fn of_index(&self, index: u64) -> impl Iterator<Item = &Member> {
+    fn of_index(&self, index: u64) -> impl Iterator<Item = &Placed> {
         self.members.range((index, LeaseId(0))..=(index, LeaseId(u64::MAX))).map(|(_, member)| member)
     }
 
     fn leave_unfit_agents(&mut self, roster: &Roster, now: Instant, deeds: &mut Vec<Deed>) {
         let version = self.course.current();
-        let is_stuck = |it: &Member| {
+        let is_stuck = |it: &Placed| {
             it.info.cant_start && it.info.version == version && it.info.state == InstanceState::Backoff
         };
         for (key, agent) in Vec::from_iter(
@@ -383,12 +383,12 @@ impl Service {
         let mut course = self.course.clone();
         let mut newest =
             self.members.values().filter(|it| it.info.version == course.target && !it.is_stopping());
-        let has_failed = |it: &&Member| it.info.state == InstanceState::Backoff || it.info.restarts > 0;
+        let has_failed = |it: &&Placed| it.info.state == InstanceState::Backoff || it.info.restarts > 0;
         if course.stable.is_none() {
-            course.stable = newest.any(Member::is_running).then_some(course.target);
+            course.stable = newest.any(Placed::is_running).then_some(course.target);
         } else if course.is_updating() && !course.is_stopped {
             match newest.find(has_failed) {
-                Some(Member { info: Instance { index, agent, message, .. }, .. }) => {
+                Some(Placed { info: Instance { index, agent, message, .. }, .. }) => {
                     course.halt = Some(format!(
                         "instance {index} of version {} failed on {agent}: {message}",
                         course.target

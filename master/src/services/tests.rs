@@ -4,7 +4,7 @@ use kaon_schema::message::{Instance, InstanceState};
 use kaon_schema::{AgentId, LeaseId};
 use proptest::prelude::*;
 
-use super::rollout::{Key, Member, plan};
+use super::rollout::{Key, Placed, plan};
 use crate::store::rows::Course;
 
 /// A service's members, and agents that do as they are told when a test lets them.
@@ -12,7 +12,7 @@ use crate::store::rows::Course;
 struct World {
     course: Course,
     stops_first: bool,
-    members: BTreeMap<Key, Member>,
+    members: BTreeMap<Key, Placed>,
     leases: u64,
     /// Where new instances go. Those before it are draining.
     agent: u64,
@@ -44,7 +44,7 @@ impl World {
                 version: self.course.current(),
                 ..Instance::default()
             };
-            self.members.insert((index, info.lease), Member { agent: AgentId(self.agent), info });
+            self.members.insert((index, info.lease), Placed { agent: AgentId(self.agent), info });
         }
     }
 
@@ -64,7 +64,7 @@ impl World {
         assert!((0..1000).any(|_| (self.step(), !self.advance(0)).1), "it never comes to rest");
     }
 
-    fn count(&self, is_it: impl Fn(&Member) -> bool) -> u32 {
+    fn count(&self, is_it: impl Fn(&Placed) -> bool) -> u32 {
         self.members.values().filter(|it| is_it(it)).count() as u32
     }
 }
@@ -79,7 +79,7 @@ proptest! {
         let (mut world, quarter) = (World::running(instances, stops_first), (instances / 4).max(1));
         for choice in choices {
             world.step();
-            let (running, live) = (world.count(Member::is_running), world.count(|it| !it.is_stopping()));
+            let (running, live) = (world.count(Placed::is_running), world.count(|it| !it.is_stopping()));
             prop_assert!(running + quarter * u32::from(stops_first) >= instances && live <= instances + quarter);
             prop_assert!(!stops_first || world.members.len() as u32 <= instances);
             prop_assert!(world.count(|it| it.info.version == 2) <= 1 || world.count(|it| it.info.version == 2 && it.is_running()) > 0);

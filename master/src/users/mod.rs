@@ -265,5 +265,5 @@ fn built_in(name: &str) -> Denied {
 }
 
 fn no_user(name: &str) -> Denied {
-    Denied::new(Denial::NotFound, format!("no token is named {name:.200}"))
+    Denied::new(Denial::NotFound, format!("no token is named {name:.200}; `kaon token list` lists them"))
 }

@@ -102,7 +102,9 @@ pub(super) struct Sockets {
     pub(super) to_drop: Vec<Stream>,
     /// When each connection that has shown no token is dropped. Later ids have later deadlines.
     strangers: BTreeMap<ConnId, Instant>,
-    to_write: Vec<ConnId>,
+    /// In the order of their first message, but with those that speak HTTP behind the others. Each write may cost a
+    /// wake-up, and the answer to a call is less urgent than what the call has set off.
+    to_write: [Vec<ConnId>; 2],
     next_id: u64,
     encoder: Encoder,
     buffer: Vec<u8>,
@@ -119,7 +121,7 @@ impl Sockets {
             closed,
             connections: FxHashMap::default(),
             strangers,
-            to_write: Vec::new(),
+            to_write: Default::default(),
             next_id,
             encoder: Encoder::default(),
             buffer: vec![0; READ_BYTES],
@@ -253,7 +255,7 @@ impl Sockets {
             && !std::mem::replace(&mut connection.listed, true)
         {
             self.spares.lend(&mut connection.wire.outbox);
-            self.to_write.push(conn);
+            self.to_write[usize::from(connection.requests.is_some())].push(conn);
         }
     }
 
@@ -330,7 +332,8 @@ impl Sockets {
     }
 
     pub(super) fn write_all(&mut self) {
-        let mut to_write = std::mem::take(&mut self.to_write);
+        let [mut to_write, mut of_http] = std::mem::take(&mut self.to_write);
+        to_write.append(&mut of_http);
         to_write.retain(|&conn| {
             let Some(connection) = self.connections.get_mut(&conn) else { return false };
             connection.wire.buffers().into_iter().for_each(|buffer| self.spares.lend(buffer));
@@ -353,8 +356,8 @@ impl Sockets {
             }
             stays_listed
         });
-        // What closing listed is closed, so the old list and its memory can come back.
-        self.to_write = to_write;
+        // What closing listed is closed, so the old lists and their memory can come back.
+        self.to_write = [to_write, of_http];
     }
 
     /// Drops strangers that are out of time or room, and says when the next one is due.

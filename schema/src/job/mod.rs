@@ -6,7 +6,7 @@ mod word;
 
 pub use self::range::{Range, count_tasks};
 pub use self::template::Template;
-pub use self::word::{Filler, Form, Hole, Word};
+pub use self::word::{Filler, Filling, Form, Hole, Word};
 use crate::pack::table;
 use crate::{Resources, limits};
 

@@ -103,19 +103,23 @@ impl Template {
         if self.may_be_evicted() && policy.at_most_once { Err(InvalidJob::Revocable) } else { Ok(()) }
     }
 
-    /// The start of the command, with its placeholders.
+    /// The start of the command, with its placeholders, and with quotes that show where each word ends.
     pub fn shown(&self) -> String {
         const SHOWN_CHARS: usize = 200;
-        let mut text = Vec::new();
+        let mut text = String::new();
         for word in self.argv.iter().take(SHOWN_CHARS) {
-            let mut done = 0;
+            let needs_quotes = word.text.iter().any(|byte| b" \t\n'\"".contains(byte))
+                || (word.text.is_empty() && word.holes.is_empty());
+            let (quote, mut shown, mut done) = (if needs_quotes { "'" } else { "" }, Vec::new(), 0);
             for hole in &word.holes {
-                text.extend(&word.text[std::mem::replace(&mut done, hole.at as usize)..done]);
-                text.extend(hole.to_string().bytes());
+                shown.extend(&word.text[std::mem::replace(&mut done, hole.at as usize)..done]);
+                shown.extend(hole.to_string().bytes());
             }
-            text.extend(word.text[done..].iter().chain(b" "));
+            shown.extend(&word.text[done..]);
+            let shown = String::from_utf8_lossy(&shown).replace('\'', r"'\''");
+            text.extend([quote, &shown, quote, " "]);
         }
-        String::from_utf8_lossy(text.trim_ascii_end()).chars().take(SHOWN_CHARS).collect()
+        text.trim_end().chars().take(SHOWN_CHARS).collect()
     }
 
     fn words(&self) -> impl Iterator<Item = &Word> {

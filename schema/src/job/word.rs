@@ -1,5 +1,6 @@
 //! Text with holes for a task's index and input, and what it becomes for one task.
 
+use std::cell::OnceCell;
 use std::io::Write;
 
 use crate::Row;
@@ -96,6 +97,20 @@ table! {
     }
 }
 
+/// What one task has for the holes of all its words.
+pub struct Filling<'a> {
+    index: u64,
+    input: &'a [u8],
+    row: OnceCell<Option<Row<'a>>>,
+}
+
+impl<'a> Filling<'a> {
+    /// For the task of this index and input.
+    pub fn new(index: u64, input: &'a [u8]) -> Self {
+        Self { index, input, row: OnceCell::new() }
+    }
+}
+
 impl Word {
     /// A word that is the same for every task.
     pub fn literal(text: impl Into<Vec<u8>>) -> Self {
@@ -112,8 +127,8 @@ impl Word {
     }
 
     /// Appends what the word is for one task. Its template must have passed [its check](super::Template::check).
-    pub fn expand(&self, index: u64, input: &[u8], out: &mut Vec<u8>) {
-        let (mut done, mut row) = (0, None);
+    pub fn expand(&self, Filling { index, input, row }: &Filling<'_>, out: &mut Vec<u8>) {
+        let mut done = 0;
         for hole in &self.holes {
             out.extend_from_slice(&self.text[done..hole.at as usize]);
             done = hole.at as usize;
@@ -122,7 +137,7 @@ impl Word {
                 Filler::Input => out.extend_from_slice(hole.form.of(input)),
                 // The client has checked its rows. One that it let through gives nothing, and never a NUL.
                 Filler::Field => {
-                    let row = row.get_or_insert_with(|| Row::parse(input).ok());
+                    let row = row.get_or_init(|| Row::parse(input).ok());
                     let value =
                         row.as_ref().and_then(|row| row.get(&hole.key)).filter(|it| !it.contains('\0'));
                     out.extend_from_slice(hole.form.of(value.unwrap_or_default().as_bytes()));
@@ -168,7 +183,7 @@ mod tests {
             [(r#"{"a":"x"}"#, "<x>"), (r#"{"a":"\u0000"}"#, "<>"), ("{}", "<>"), ("{", "<>")]
         {
             let mut out = Vec::new();
-            word.expand(0, input.as_bytes(), &mut out);
+            word.expand(&Filling::new(0, input.as_bytes()), &mut out);
             assert_eq!(out, wanted.as_bytes());
         }
     }

@@ -2,7 +2,7 @@
 
 use super::AgentInfo;
 use crate::pack::table;
-use crate::{AgentId, ClaimId, JobId, LeaseId, Resources};
+use crate::{AgentId, ClaimId, JobId, LeaseId, Policy, Resources, Template};
 
 table! {
     /// Where a daemon listens: with TLS and this certificate, or on an abstract Unix socket that `uid` owns.
@@ -31,6 +31,20 @@ table! {
         on: Vec<crate::Constraint>,
         priority: i32,
         preemptible: bool,
+    }
+}
+
+impl OpenClaim {
+    /// The claim that such a job's tasks run under.
+    pub fn of(template: &Template, policy: &Policy) -> Self {
+        let (revocable, preemptible) = (template.revocable, template.preemptible);
+        Self {
+            slot: policy.needs,
+            revocable,
+            on: template.on.clone(),
+            priority: policy.priority,
+            preemptible,
+        }
     }
 }
 

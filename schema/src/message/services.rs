@@ -182,6 +182,8 @@ table! {
     Slack, SlackArgs {
         unused: Resources,
         withheld: Resources,
+        /// What tasks use of its firm bulk leases, or less while it has no revocable slot.
+        used_in_bulk: Resources,
     }
 }
 

@@ -162,3 +162,18 @@ fn an_agent_that_is_only_on_offer_is_idle() {
     assert_eq!(scheduler.next("RESCIND")["offer_id"], offer["id"]);
     assert!(cluster.agents.get_mut("a").unwrap().wait().success());
 }
+
+#[test]
+fn a_revocable_job_runs_in_what_is_only_offered_and_gives_way_to_a_launch() {
+    let (cluster, [firm, revocable]) = (mesos_cluster(&["--cpus 1"]), [Sleep::new(), Sleep::new()]);
+    let mut scheduler = Scheduler::start(&cluster, json!({}));
+    let offer = scheduler.offer();
+    let _running = on(&cluster, "--revocable --shell", &[&format!("exec {revocable}")]).start();
+    revocable.wait_for(1);
+    scheduler.launch(&offer, &[script(&offer, "t", &format!("exec {firm}"))], 0.0);
+    firm.wait_for(1);
+    revocable.wait_for(0);
+    on(&cluster, "--revocable", &["true"]).start().process.wait_for_log("it is --revocable");
+    scheduler.send("KILL", json!({"task_id": {"value": "t"}}));
+    revocable.wait_for(1);
+}

@@ -39,14 +39,14 @@ fn check(row: &Row<'_>, used: &[String], demands: &Demands) -> Result<(), String
     if row.keys().count() > limits::COLUMNS {
         return Err(format!("an object may have at most {} keys; nest some", limits::COLUMNS));
     }
-    if let Some(key) = row.keys().find(|key| demands.params.iter().any(|param| param == key)) {
+    if let Some(key) = demands.params.iter().find(|param| row.get(param).is_some()) {
         return Err(format!("{key:?} is a parameter's name too; rename one of them"));
     }
     for key in used {
         let fault = match row.get(key) {
             None => "is missing, and a placeholder needs it; add it, with null for nothing",
             Some(value) if value.contains('\0') => "holds a NUL, which no program can take as an argument",
-            Some(_) if row.keys().filter(|other| other == key).count() > 1 => "is there twice; keep one",
+            Some(_) if row.all(key).nth(1).is_some() => "is there twice; keep one",
             Some(_) => continue,
         };
         return Err(format!("{key:?} {fault}"));

@@ -51,3 +51,15 @@ fn a_quota_caps_it_and_its_end_frees_all() {
     world.allocator.on_claim_closed(BULK);
     assert_eq!((gain(&mut world), world.allocator.leased(AGENT)), Default::default());
 }
+
+#[test]
+fn revocable_slots_lie_over_what_it_only_offers() {
+    let mut world = with_bulk_claim(size(4, 0));
+    assert_eq!(gain(&mut world), size(4, 0));
+    world.open_as(Class::Revocable, 1, 1, size(1, 0), 9);
+    for used in [0, 3, 1] {
+        world.allocator.on_slack(AGENT, Slack { used_in_bulk: size(used, 0), ..Slack::default() });
+        world.settle();
+        assert_eq!(world.slots(1), 4 - used);
+    }
+}

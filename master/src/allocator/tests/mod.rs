@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use kaon_dispatch::Request;
 use kaon_schema::message::{AgentInfo, Class, Freed, PutUser, Recall, Resize, Role, Slack, UserInfo};
-use kaon_schema::{AgentId, Amount, ClaimId, LeaseId, MilliCpus, Named, Resources, Template};
+use kaon_schema::{AgentId, Amount, ClaimId, LeaseId, MilliCpus, Named, Resources};
 use proptest::prelude::*;
 
 use super::{Allocator, Terms, UserId, Users};
@@ -39,7 +39,7 @@ fn name(user: u32) -> String {
 }
 
 fn terms(user: u32, slot: Resources) -> Terms {
-    Terms::of(UserId::of(&name(user)), 0, &Template::default(), slot)
+    Terms::new(UserId::of(&name(user)), 0, slot)
 }
 
 fn size(cpus: u32, mem_bytes: u64) -> Resources {
@@ -300,7 +300,10 @@ fn revocable_claims_get_what_is_spare_and_lose_it_with_that() {
     world.open_as(Class::Service, 1, 1, size(1, 0), 6);
     world.open_as(Class::Revocable, 2, 1, size(1, 0), 1000);
     for (unused, withheld, wanted) in [(0, 0, 2), (5, 0, 7), (5, 3, 4), (5, 8, 0), (1, 0, 3)] {
-        world.allocator.on_slack(AgentId(0), Slack { unused: size(unused, 0), withheld: size(withheld, 0) });
+        world.allocator.on_slack(
+            AgentId(0),
+            Slack { unused: size(unused, 0), withheld: size(withheld, 0), ..Slack::default() },
+        );
         world.settle();
         assert_eq!(world.slots(2), wanted);
     }
@@ -346,7 +349,7 @@ proptest! {
                     world.allocator.on_request(claim, Request::Release { lease, keep: count / 4 });
                 }),
                 (6, _) => agent.into_iter().for_each(|agent| {
-                    world.allocator.on_slack(agent, Slack { unused: size(cpus, pick), withheld: size(count / 4, 0) });
+                    world.allocator.on_slack(agent, Slack { unused: size(cpus, pick), withheld: size(count / 4, 0), ..Slack::default() });
                 }),
                 (7, _) => world.set_user(pick as u32 % 2, |user| {
                     (user.weight, user.quota) = (cpus, if count < 6 { quota("cpus", count * 1000) } else { Vec::new() });

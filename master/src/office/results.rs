@@ -4,9 +4,9 @@
 use kaon_schema::Report;
 use kaon_schema::message::{Denied, ReadResults, Record, ResultPage};
 
-use super::marks::Mark;
 use super::no_job;
-use super::records::Records;
+use crate::detached::marks::Mark;
+use crate::detached::records::Records;
 use crate::store::{ResultsRead, rows};
 
 const REST_PER_PAGE: usize = 2048;

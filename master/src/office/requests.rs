@@ -11,14 +11,14 @@ use kaon_schema::message::{Accepted, Denial, Denied, Submit};
 
 use super::desk::{Desk, View};
 use super::drains::Drains;
-use super::feeds::Feeds;
-use super::journal::{Answer, Held};
-use super::records::Records;
-use super::recovery::Recovery;
 use super::submissions::Submissions;
 use super::{control, explain, no_job, reconcile, results};
 use crate::allocator;
+use crate::detached::feeds::Feeds;
+use crate::detached::records::Records;
+use crate::detached::recovery::Recovery;
 use crate::jobs::{Effect, Jobs};
+use crate::journal::{Answer, Held};
 use crate::librarian::Errand;
 use crate::roster::Roster;
 use crate::services::Services;

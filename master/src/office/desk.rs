@@ -8,12 +8,12 @@ use kaon_runtime::ConnId;
 use kaon_schema::message::{Accepted, AskJob, Denial, Denied, JobInfo, JobList, ListJobs, Staged};
 use kaon_schema::{JobId, Message, TaskState};
 
-use super::feeds::Feeds;
-use super::job::Counts;
-use super::journal::Answer;
-use super::records::Records;
 use super::{explain, no_job};
+use crate::detached::feeds::Feeds;
+use crate::detached::job::Counts;
+use crate::detached::records::Records;
 use crate::jobs::{Effect, Jobs};
+use crate::journal::Answer;
 use crate::roster::Roster;
 use crate::users::User;
 

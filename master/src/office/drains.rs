@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use kaon_schema::message::{Denial, Denied, Drain};
 
-use super::journal::{Held, Journal};
 use crate::allocator::Mail;
 use crate::jobs::Effect;
+use crate::journal::{Held, Journal};
 use crate::roster::Roster;
 use crate::store::Write;
 use crate::store::rows::{Kind, number_of};
@@ -23,7 +23,10 @@ impl Drains {
         journal: &mut Journal,
     ) -> Result<(), Denied> {
         if !self.0.contains(&agent) && !roster.knows(&agent) {
-            return Err(Denied::new(Denial::NotFound, format!("no agent is named {agent:.200}")));
+            return Err(Denied::new(
+                Denial::NotFound,
+                format!("no agent is named {agent:.200}; `kaon agents` lists them"),
+            ));
         }
         if !lifts && self.0.len() >= MOST_DRAINED {
             return Err(Denied::new(

@@ -7,12 +7,12 @@ use kaon_runtime::ConnId;
 use kaon_schema::message::{Assign, Denial, Denied, Dependency, Detach, Inputs, Submit};
 use kaon_schema::{JobId, Template, limits};
 
-use super::feeds::Feeds;
-use super::journal::Answer;
 use super::no_job;
-use super::positions::Positions;
-use super::records::Records;
+use crate::detached::feeds::Feeds;
+use crate::detached::positions::Positions;
+use crate::detached::records::Records;
 use crate::jobs::Jobs;
+use crate::journal::Answer;
 use crate::store::Write;
 use crate::store::rows::{After, Description, Kind, Owner, Part, Standing};
 use crate::users::User;

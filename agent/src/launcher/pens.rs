@@ -1,4 +1,4 @@
-//! A launcher's cgroups. Making one costs about as much as a spawn, so a user's next task with the same limits reuses it.
+//! A launcher's cgroups, each a **pen** for one task at a time. Making one costs about as much as a spawn, so a user's next task with the same limits reuses it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::CString;
@@ -28,7 +28,7 @@ const LAST_LOOK: Duration = Duration::from_secs(3);
 pub(super) const ALARMS: u64 = 1 << 62;
 
 /// One task's cgroup.
-pub(super) struct Slot {
+pub(super) struct Pen {
     pub number: u64,
     pub name: String,
     pub limits: Limits,
@@ -42,21 +42,21 @@ pub(super) struct Slot {
 /// What a task must have in common with the last, to get its cgroup: its limits and its user.
 type Terms = (Limits, Rc<str>);
 
-pub(super) struct Slots {
+pub(super) struct Pens {
     tree: Tree,
     /// Present once the tree's top has been made.
     lock: Option<File>,
     is_among_plain: bool,
     last_number: u64,
     /// Those with no task, and until when each is kept. The newest is last.
-    empty: BTreeMap<Terms, VecDeque<(Slot, Instant)>>,
+    empty: BTreeMap<Terms, VecDeque<(Pen, Instant)>>,
     to_remove: VecDeque<(String, Instant)>,
     /// By number: when each is next looked at, and how long that was put off.
     rung: BTreeMap<u64, (Instant, Duration)>,
     poller: OwnedFd,
 }
 
-impl Slots {
+impl Pens {
     pub fn new(tree: Tree, poller: BorrowedFd<'_>) -> io::Result<Self> {
         let (lock, is_among_plain, last_number, empty, to_remove, rung) = Default::default();
         Ok(Self {
@@ -89,9 +89,9 @@ impl Slots {
         due.into_iter().map(|(number, _)| number).collect()
     }
 
-    pub fn take(&mut self, limits: Limits, user: &Rc<str>) -> io::Result<Slot> {
-        if let Some((slot, _)) = self.empty.get_mut(&(limits, user.clone())).and_then(VecDeque::pop_back) {
-            return Ok(Slot { earlier_cpu_us: self.tree.cpu_us(&slot.name), ..slot });
+    pub fn take(&mut self, limits: Limits, user: &Rc<str>) -> io::Result<Pen> {
+        if let Some((pen, _)) = self.empty.get_mut(&(limits, user.clone())).and_then(VecDeque::pop_back) {
+            return Ok(Pen { earlier_cpu_us: self.tree.cpu_us(&pen.name), ..pen });
         }
         self.open()?;
         self.last_number += 1;
@@ -101,7 +101,7 @@ impl Slots {
         let paths = self.tree.entrances(&name).map(|path| CString::new(path.into_os_string().into_vec()));
         let entrances = paths.collect::<Result<_, _>>()?;
         let cgroup = Cgroup { version: self.tree.version, entrances, mem_bytes: limits.needs.mem_bytes };
-        Ok(Slot {
+        Ok(Pen {
             number: self.last_number,
             name,
             limits,
@@ -112,25 +112,25 @@ impl Slots {
         })
     }
 
-    pub fn has_run_out_of_memory(&self, slot: &Slot) -> bool {
-        slot.limits.needs.mem_bytes > 0 && self.tree.has_had_oom_kill(&slot.name)
+    pub fn has_run_out_of_memory(&self, pen: &Pen) -> bool {
+        pen.limits.needs.mem_bytes > 0 && self.tree.has_had_oom_kill(&pen.name)
     }
 
-    pub fn put_back(&mut self, slot: Slot, is_reusable: bool, now: Instant) {
+    pub fn put_back(&mut self, pen: Pen, is_reusable: bool, now: Instant) {
         match is_reusable {
             true => {
-                self.empty.entry((slot.limits, slot.user.clone())).or_default().push_back((slot, now + KEPT))
+                self.empty.entry((pen.limits, pen.user.clone())).or_default().push_back((pen, now + KEPT))
             }
-            false => self.to_remove.push_front((slot.name, now)),
+            false => self.to_remove.push_front((pen.name, now)),
         }
     }
 
     /// Removes a few that are due, and says when more will be.
     pub fn tidy(&mut self, now: Instant) -> Option<Instant> {
-        self.empty.retain(|_, slots| {
-            let expired = slots.drain(..slots.partition_point(|&(_, until)| until <= now));
-            expired.for_each(|(slot, _)| self.to_remove.push_front((slot.name, now)));
-            !slots.is_empty()
+        self.empty.retain(|_, pens| {
+            let expired = pens.drain(..pens.partition_point(|&(_, until)| until <= now));
+            expired.for_each(|(pen, _)| self.to_remove.push_front((pen.name, now)));
+            !pens.is_empty()
         });
         for _ in 0..REMOVALS_PER_TURN {
             let Some((name, _)) = self
@@ -144,7 +144,7 @@ impl Slots {
             };
             self.to_remove.extend(self.tree.remove(&name).is_err().then_some((name, now + RETRY)));
         }
-        let expiries = self.empty.values().filter_map(|slots| Some(slots.front()?.1));
+        let expiries = self.empty.values().filter_map(|pens| Some(pens.front()?.1));
         expiries
             .chain(self.rung.values().map(|&(due, _)| due))
             .chain(self.to_remove.front().map(|&(_, due)| due))

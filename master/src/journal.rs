@@ -9,6 +9,7 @@ use kaon_runtime::ConnId;
 use kaon_schema::JobId;
 use kaon_schema::message::Stored;
 
+use crate::allocator::Mail;
 use crate::jobs::Effect;
 use crate::store::{StoreError, Write};
 
@@ -16,14 +17,14 @@ use crate::store::{StoreError, Write};
 const RETRY: Duration = Duration::from_millis(250);
 
 /// What waits for a commit.
-pub(super) enum Held {
+pub(crate) enum Held {
     Effect(Effect),
     Stored(ConnId, Stored),
     /// A client, and the answer that is then made for it.
     Answer(ConnId, Answer),
 }
 
-pub(super) enum Answer {
+pub(crate) enum Answer {
     Staged,
     /// For a change that the allocator passes on to the shards.
     Done,
@@ -34,7 +35,7 @@ pub(super) enum Answer {
 }
 
 #[derive(Default)]
-pub(super) struct Journal {
+pub(crate) struct Journal {
     writes: Vec<Write>,
     /// What this turn has added. It is placed at the turn's end, behind all of the turn's writes.
     unplaced: Vec<Held>,
@@ -119,6 +120,8 @@ impl Journal {
         {
             match held {
                 Held::Answer(conn, _) => clients.push(conn),
+                // These tell of what the commit holds.
+                Held::Effect(Effect::Allocator(Mail::Users(_) | Mail::Drained(..))) => kept.push(held),
                 // Otherwise the leases could not be recalled for jobs that need no store.
                 Held::Effect(Effect::Allocator(_)) => self.released.push(held),
                 other => kept.push(other),
@@ -126,5 +129,28 @@ impl Journal {
         }
         self.after_next = kept;
         clients
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kaon_schema::ClaimId;
+
+    use super::*;
+    use crate::store::rows::Kind;
+
+    #[test]
+    fn a_failed_commit_lets_leases_go_and_holds_back_a_drain_until_that_is_stored() {
+        let (mut journal, now) = (Journal::default(), Instant::now());
+        journal.write(Write::Row(None, Kind::Drained.put(&[1], &String::from("a"))));
+        for mail in [Mail::Drained("a".into(), true), Mail::ClaimClosed(ClaimId(1))] {
+            journal.hold(Held::Effect(Effect::Allocator(mail)));
+        }
+        let writes = journal.cut(false, now).unwrap();
+        journal.on_failed(writes, StoreError::new("the disk is full".to_string()), now);
+        assert!(matches!(journal.released[..], [Held::Effect(Effect::Allocator(Mail::ClaimClosed(_)))]));
+        journal.cut(false, now + RETRY).unwrap();
+        journal.on_committed();
+        assert!(matches!(journal.released[..], [_, Held::Effect(Effect::Allocator(Mail::Drained(..)))]));
     }
 }

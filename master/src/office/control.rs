@@ -5,13 +5,13 @@ use kaon_schema::message::{Control, Denial, Denied, Verb};
 use kaon_schema::{JobId, Outcome, TaskState};
 
 use super::desk::View;
-use super::feeds::Feeds;
-use super::job::Job;
-use super::journal::Answer;
-use super::marks::Mark;
 use super::no_job;
-use super::records::Records;
+use crate::detached::feeds::Feeds;
+use crate::detached::job::Job;
+use crate::detached::marks::Mark;
+use crate::detached::records::Records;
 use crate::jobs::Jobs;
+use crate::journal::Answer;
 use crate::roster::Roster;
 use crate::store::rows::Standing;
 use crate::users::Users;

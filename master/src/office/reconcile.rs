@@ -5,9 +5,9 @@ use kaon_schema::message::{Denial, Denied, Reconcile, TaskStates};
 use kaon_schema::{AgentId, JobId, TaskState, limits};
 use rustc_hash::FxHashMap;
 
-use super::marks::Mark;
 use super::no_job;
-use super::records::Records;
+use crate::detached::marks::Mark;
+use crate::detached::records::Records;
 
 struct Slice<'a> {
     answer: TaskStates,
