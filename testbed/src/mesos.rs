@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
@@ -14,6 +15,8 @@ pub struct Http {
     socket: BufReader<TcpStream>,
     /// What has come of a stream, from the start of a record.
     records: VecDeque<u8>,
+    /// When it began to write the last request, or had read the last chunk of its stream.
+    pub last_used: Instant,
 }
 
 /// The answer to a request. That which begins a stream has no body.
@@ -37,7 +40,11 @@ impl Http {
     pub fn connect(address: &str) -> Self {
         let socket = TcpStream::connect(address).expect("it listens");
         socket.set_nodelay(true).and(socket.set_read_timeout(Some(PATIENCE))).expect("it is TCP");
-        Self { socket: BufReader::with_capacity(1 << 16, socket), records: VecDeque::new() }
+        Self {
+            socket: BufReader::with_capacity(1 << 16, socket),
+            records: VecDeque::new(),
+            last_used: Instant::now(),
+        }
     }
 
     /// `line` is a method and a path, and each of `headers` is `Name: value`.
@@ -45,6 +52,7 @@ impl Http {
         let headers: String = headers.iter().flat_map(|header| [header, "\r\n"]).collect();
         let request =
             format!("{line} HTTP/1.1\r\nHost: kaon\r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len());
+        self.last_used = Instant::now();
         self.socket.get_mut().write_all(request.as_bytes()).expect("the connection is open");
         let status =
             self.line().split(' ').nth(1).and_then(|status| status.parse().ok()).expect("it answers");
@@ -68,6 +76,7 @@ impl Http {
             }
             let size = usize::from_str_radix(&self.line(), 16).ok().filter(|&size| size > 0)?;
             let chunk = self.bytes(size + 2);
+            self.last_used = Instant::now();
             self.records.extend(&chunk[..size]);
         }
     }

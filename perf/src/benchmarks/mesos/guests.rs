@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 
 /// The argument that makes it a task which tells when it ends. The next is the path of a socket.
 pub const STAMPER: &str = "--mesos-stamper";
-/// The one that makes it an executor whose tasks do nothing. Each one's name lists the states to report.
+/// The one that makes it an executor whose tasks do nothing. Each one's name lists the states to report. Each
+/// status's message is how many nanoseconds the executor itself took to begin its answer to the task before.
 pub const EXECUTOR: &str = "--mesos-executor";
 
 /// The same in all processes.
@@ -47,14 +48,19 @@ pub fn execute() -> Result<()> {
     };
     let (mut events, mut calls, mut updates) = (Http::connect(&address), Http::connect(&address), 0_u64);
     send(&mut events, "SUBSCRIBE", json!({}))?;
+    let mut held = Duration::ZERO;
     while let Some(event) = events.event().filter(|event| event["type"] != "SHUTDOWN") {
-        let task = &event["launch"]["task"];
-        for state in task["name"].as_str().unwrap_or_default().split_whitespace() {
+        let (task, message) = (&event["launch"]["task"], held.as_nanos().to_string());
+        for (at, state) in task["name"].as_str().unwrap_or_default().split_whitespace().enumerate() {
             updates += 1;
             // Digits are base64 too.
             let uuid = format!("{updates:021}A==");
-            let status = json!({"task_id": task["task_id"], "state": state, "source": "SOURCE_EXECUTOR", "uuid": uuid});
+            let status = json!({
+                "task_id": task["task_id"], "state": state, "source": "SOURCE_EXECUTOR", "uuid": uuid,
+                "message": message,
+            });
             send(&mut calls, "UPDATE", json!({"status": status}))?;
+            held = if at == 0 { calls.last_used - events.last_used } else { held };
         }
     }
     Ok(())

@@ -55,12 +55,12 @@ impl Single {
         began
     }
 
-    /// Says when the next update came, which it has then acknowledged.
-    fn expect(&mut self, state: &str) -> Result<Instant> {
+    /// Says when the next update came, and gives its status, which it has then acknowledged.
+    fn expect(&mut self, state: &str) -> Result<(Instant, Value)> {
         let (status, came) = (self.scheduler.unacknowledged(), Instant::now());
         ensure!(status["state"] == state, "this is not {state}: {status}");
         self.scheduler.acknowledge(&status);
-        Ok(came)
+        Ok((came, status))
     }
 
     fn await_offer(&mut self) {
@@ -145,7 +145,7 @@ pub fn launch(settings: &Settings, report: &mut Report) -> Result<()> {
     let (mut single, floor) = (Single::start(settings, "1"), Floor::new(TRUE)?);
     let running = || {
         let began = single.launch(&[("command", command(TRUE))]);
-        let took = single.expect("TASK_RUNNING")? - began;
+        let took = single.expect("TASK_RUNNING")?.0 - began;
         single.expect("TASK_FINISHED")?;
         single.await_offer();
         Ok(took.as_nanos() as u64)
@@ -171,26 +171,38 @@ pub fn launch(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// What the scheduler and the executor spend themselves is small, and is left in.
+/// kaon's share runs from the scheduler's write to its read, less the executor's own time between the two.
 pub fn executor(settings: &Settings, report: &mut Report) -> Result<()> {
-    let single = RefCell::new(Single::start(settings, "2"));
+    let mut single = Single::start(settings, "2");
     let command = command(&[&own_program()?, guests::EXECUTOR]);
     let executor =
         json!({"executor_id": {"value": "e"}, "command": command, "resources": resources(&[("cpus", 1.0)])});
-    let run = |states: &str| {
-        let mut single = single.borrow_mut();
+    // The whole time, the part between write and read, and the executor's part of the task before.
+    let mut run = |states: &str| {
         let began = single.launch(&[("name", states.into()), ("executor", executor.clone())]);
-        let ended = states.split(' ').try_fold(began, |_, state| single.expect(state))?;
+        let (written, mut last) = (single.scheduler.calls.last_used, None);
+        for state in states.split(' ') {
+            last = Some(single.expect(state)?);
+        }
+        let (came, status) = last.context("there is no state")?;
+        let [whole, between] = [came - began, single.scheduler.events.last_used - written];
         single.await_offer();
-        Ok((ended - began).as_nanos() as u64)
+        let held: u64 = status["message"].as_str().unwrap_or_default().parse()?;
+        anyhow::Ok([whole.as_nanos() as u64, between.as_nanos() as u64, held])
     };
-    run("TASK_FINISHED")?;
-    let subjects = vec![
-        repeated("with TASK_FINISHED alone", || run("TASK_FINISHED")),
-        repeated("with TASK_RUNNING first", || run("TASK_RUNNING TASK_FINISHED")),
-    ];
-    for (label, samples) in interleave(settings.rounds, subjects, report)? {
-        report.target(label, Unit::Nanoseconds, median(&samples), Bound::AtMost(300e3));
+    for (label, states) in
+        [("TASK_FINISHED alone", "TASK_FINISHED"), ("TASK_RUNNING first", "TASK_RUNNING TASK_FINISHED")]
+    {
+        let (mut whole, mut own) = (Samples::default(), Samples::default());
+        for _ in 0..settings.rounds {
+            let tasks = (0..=REPEATS).map(|_| run(states)).collect::<Result<Vec<_>>>()?;
+            whole.add_round(tasks[1..].iter().map(|task| task[0]).collect());
+            own.add_round(tasks.windows(2).map(|pair| pair[0][1].saturating_sub(pair[1][2])).collect());
+        }
+        report.row(&format!("{label}, the whole"), Unit::Nanoseconds, &whole);
+        let label = format!("{label}, kaon's share");
+        report.row(&label, Unit::Nanoseconds, &own);
+        report.target(&label, Unit::Nanoseconds, median(&own), Bound::AtMost(300e3));
     }
     Ok(())
 }
