@@ -1,6 +1,5 @@
 """Crashes, limits, Ctrl-C and the interpreter's exit."""
 
-import contextlib
 import os
 import signal
 import sys
@@ -68,9 +67,12 @@ def test_an_executor_that_cannot_start_fails_calls_with_the_cause(tmp_path):
         ({"cpus": 3}, "asks for 3 cpus"),
     ]:
         with kaon.Executor(2, **options) as pool:
-            futures = [pool.submit(abs, 0)]
-            with contextlib.suppress(kaon.ClusterError):
+            futures = []
+            # The pool may stop before any of them is made.
+            try:
                 futures += (pool.submit(abs, n) for n in range(20))
+            except kaon.ClusterError as error:
+                assert cause in str(error)
             for future in futures:
                 with pytest.raises(kaon.KaonError, match=cause):
                     future.result()
@@ -159,7 +161,10 @@ def test_a_forked_child_leaves_the_pool_alone(run_script):
         with kaon.Executor(1) as pool:
             pool.submit(abs, 0).result()
             if os.fork() == 0:
-                print("across a fork" in str(pool.submit(abs, 0).exception()))
+                try:
+                    pool.submit(abs, 0)
+                except kaon.ClusterError as error:
+                    print("across a fork" in str(error))
                 sys.exit()
             os.wait()
             print(pool.submit(abs, -1).result())
