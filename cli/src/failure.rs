@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::Write;
 
 use kaon_client::{Denial, Error, Options};
+use kaon_runtime::LinkError;
 
 /// The exit statuses.
 pub mod status {
@@ -49,6 +50,9 @@ impl Failure {
     /// For a master that let the client in, and then failed its first request.
     pub fn of_request(error: Error, options: &Options) -> Self {
         match (error, options.access_file()) {
+            (Error::Link(LinkError::Refused(why)), Some(file)) => {
+                Self::cluster(format!("the cluster that {} names refuses: {why}", file.display()))
+            }
             (Error::Link(cause), Some(file)) => {
                 Self::cluster(format!("can't use the cluster that {} names: {cause}", file.display()))
             }
@@ -87,12 +91,6 @@ impl From<Error> for Failure {
             Error::Denied { kind: Denial::Store | Denial::Forbidden, .. } => Self::cluster(error),
             Error::Denied { kind: Denial::NotFound, message } if message.contains("no job") => {
                 Self::usage(error).hint("`kaon jobs` lists the jobs")
-            }
-            Error::Denied { kind: Denial::NotFound, message } if message.contains("no service") => {
-                Self::usage(error).hint("`kaon service list` lists the services")
-            }
-            Error::Denied { kind: Denial::NotFound, message } if message.contains("no agent is named") => {
-                Self::usage(error).hint("`kaon agents` lists the agents")
             }
             Error::Job(_) | Error::Input(_) | Error::Denied { .. } => Self::usage(error),
             Error::LocalForbidden => Self::usage(error).hint("drop --local, or unset KAON_NO_LOCAL"),

@@ -27,6 +27,7 @@ mod tag;
 mod task_flags;
 mod tokens;
 mod trace;
+mod usage;
 mod values;
 
 use std::ffi::OsString;
@@ -37,6 +38,7 @@ use bpaf::{Bpaf, ParseFailure};
 
 use crate::failure::{Failure, status};
 use crate::sink::Sink;
+use crate::usage::{explain, verb_with_command};
 
 /// A cluster scheduler for very short tasks.
 ///
@@ -135,19 +137,7 @@ fn follow_arguments() -> Result<u8, Failure> {
         Ok(Command::Completions(args)) => completions::print_script(args),
         Ok(Command::Man(args)) => man::write(args, &command()),
         Err(ParseFailure::Stderr(complaint)) => {
-            if let Some(failure) = misplaced(&words) {
-                return Err(failure);
-            }
-            let failure = Failure::usage(with_flag(format!("{complaint:0$}", usize::from(u16::MAX)), &words));
-            Err(failure.hint(match verb_with_command(&words) {
-                Some(verb) if dashes.is_none() => {
-                    format!("put the command after --, as in: kaon {verb} -- echo hello")
-                }
-                Some("run" | "submit") if words.iter().any(|word| word == "-P" || word == "-k") => {
-                    "the -P of xargs is -j here, and the -k of parallel is --keep-order".into()
-                }
-                _ => "add --help to see what this command takes".into(),
-            }))
+            Err(explain(format!("{complaint:0$}", usize::from(u16::MAX)), &words, dashes.is_some()))
         }
         Err(ParseFailure::Stdout(help, _)) => {
             let text = format!("{help:WIDTH$}");
@@ -158,67 +148,5 @@ fn follow_arguments() -> Result<u8, Failure> {
             Ok(status::SUCCESS)
         }
         Err(ParseFailure::Completion(_)) => Ok(status::SUCCESS),
-    }
-}
-
-/// How the words begin, if a task's command follows them.
-fn verb_with_command(words: &[OsString]) -> Option<&'static str> {
-    match words {
-        [verb, ..] if verb == "run" => Some("run"),
-        [verb, ..] if verb == "submit" => Some("submit"),
-        [noun, verb, ..] if noun == "service" && verb == "start" => Some("service start NAME"),
-        _ => None,
-    }
-}
-
-/// For a word that belongs elsewhere, bpaf would suggest a flag that only looks like it.
-fn misplaced(words: &[OsString]) -> Option<Failure> {
-    let verb = verb_with_command(words)?;
-    let words = Vec::from_iter(words.iter().map(|word| word.to_string_lossy()));
-    // Without `--`, later words may be the flags of a task's command.
-    let is_value = |at: usize| words[at].starts_with('-') || words[at - 1].starts_with('-');
-    let start = verb.split(' ').count();
-    let end = (start..words.len()).find(|&at| !is_value(at)).map_or(words.len(), |at| at + 1);
-    (start..end).find_map(|at| {
-        let word = words[at].split('=').next()?;
-        let cure: String = match (verb, word) {
-            (_, "--gpu" | "--gpus" | "--gres") => "ask for GPUs as in --resource gpu=1".into(),
-            ("submit", "--joblog" | "--resume") => {
-                "only `kaon run` takes it; the master keeps a submitted job's results, for `kaon results` and `kaon retry`".into()
-            }
-            ("submit", "--keep-order" | "--tag" | "--direct" | "--local" | "--trace") => "only `kaon run` takes it".into(),
-            ("service start NAME", "--count" | "--array" | "--each-agent" | "-j") => "a service has --instances".into(),
-            ("service start NAME", "--clean-env") => "a service inherits no variables anyway".into(),
-            ("service start NAME", "--send") => "a service takes its files from an --image, or from its agents' disks".into(),
-            ("service start NAME", "--timeout" | "--retries" | "--max-failures" | "--at-most-once") => {
-                "a service is restarted for ever; see --backoff and the --health flags".into()
-            }
-            ("service start NAME", "--priority" | "--exclusive" | "--after") => "only `kaon run` and `kaon submit` take it".into(),
-            ("run", "--file") => "a graph goes to `kaon submit --file`; for a task on each line, use --lines".into(),
-            ("run" | "submit", _) if word.ends_with(".toml") && !is_value(at) => {
-                format!("for a graph, write: kaon submit --file {word}")
-            }
-            _ => return None,
-        };
-        Some(Failure::usage(format!("`{word}` is not expected here")).hint(cure))
-    })
-}
-
-/// bpaf quotes a value that it can't parse, and doesn't say whose it is.
-fn with_flag(complaint: String, words: &[OsString]) -> String {
-    let Some((value, cure)) =
-        complaint.strip_prefix("couldn't parse `").and_then(|rest| rest.rsplit_once("`: "))
-    else {
-        return complaint;
-    };
-    let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
-    let mut flags =
-        words.iter().enumerate().filter(|(_, word)| word.starts_with('-')).filter_map(|(at, word)| {
-            let joined = word.strip_suffix(value).filter(|flag| flag.ends_with('=') || flag.len() == 2);
-            words.get(at + 1).filter(|next| *next == value).map(|_| &**word).or(joined)
-        });
-    match (flags.next(), flags.next()) {
-        (Some(flag), None) => format!("{} can't be `{value}`: {cure}", flag.trim_end_matches('=')),
-        _ => complaint.clone(),
     }
 }

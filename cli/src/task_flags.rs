@@ -78,9 +78,15 @@ pub struct Launch {
     /// Set a variable, or with K alone forward it; repeatable
     #[bpaf(long, argument::<OsString>("K=V"), map(values::variable), many)]
     pub env: Vec<Variable>,
+    /// Inherit no variables, as a service never does
+    #[bpaf(long)]
+    clean_env: bool,
     /// Where it starts [default: here; for a service, /; with --image, the image's directory]
     #[bpaf(long, argument("DIR"))]
     pub cwd: Option<PathBuf>,
+    /// Copy this file or folder once to each agent, into a scratch folder where tasks start; repeatable
+    #[bpaf(long, argument("PATH"), many)]
+    pub send: Vec<PathBuf>,
     /// Run in a container of this image, whose own command is the default
     #[bpaf(long, argument("REF"))]
     pub image: Option<String>,
@@ -90,17 +96,17 @@ pub struct Launch {
     /// Only on agents that meet this: rack=a, rack!=a or name=NODE; repeatable
     #[bpaf(long, argument("K=V"), many)]
     pub on: Vec<Constraint>,
+    /// Of your own jobs or services, those with the highest go first [default: 0]
+    #[bpaf(long, argument::<String>("N"), parse(values::priority), fallback(0))]
+    pub priority: i32,
+    /// Give each one whole physical cores to itself, one for each of its cpus
+    #[bpaf(long)]
+    pub exclusive: bool,
 }
 
 /// How they run:
 #[derive(Bpaf, Clone, Default, PartialEq)]
 struct Each {
-    /// Inherit no variables
-    #[bpaf(long)]
-    clean_env: bool,
-    /// Copy this file or folder once to each agent, into a scratch folder where tasks start; repeatable
-    #[bpaf(long, argument("PATH"), many)]
-    send: Vec<PathBuf>,
     /// Write each task's output to this file on its agent, such as out/{index}.txt
     #[bpaf(long, argument("PATH"))]
     stdout: Option<PathBuf>,
@@ -113,12 +119,6 @@ struct Each {
     /// Let a user who has less than their share evict them; an evicted task runs again
     #[bpaf(long)]
     preemptible: bool,
-    /// Of your own jobs, those with the highest go first [default: 0]
-    #[bpaf(long, argument::<String>("N"), parse(values::priority), fallback(0))]
-    priority: i32,
-    /// Give each one whole physical cores to itself, one for each of its cpus
-    #[bpaf(long)]
-    exclusive: bool,
     /// End an attempt that runs longer, such as 5s
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
     timeout: Option<Duration>,
@@ -191,12 +191,12 @@ impl Recipe {
         (job.shell, job.env, job.cwd) = (launch.shell, launch.env, launch.cwd);
         (job.image, job.volumes, job.ports, job.pids) =
             (launch.image, launch.volumes, launch.ports, launch.pids);
-        (job.clean_env, job.revocable) = (each.clean_env, each.revocable);
-        (job.send, job.stdout, job.stderr) = (each.send, each.stdout, each.stderr);
-        (job.preemptible, job.priority) = (each.preemptible, each.priority);
+        (job.clean_env, job.revocable) = (launch.clean_env, each.revocable);
+        (job.send, job.stdout, job.stderr) = (launch.send, each.stdout, each.stderr);
+        (job.preemptible, job.priority) = (each.preemptible, launch.priority);
         (job.timeout, job.retries) = (each.timeout, each.retries);
         (job.max_failures, job.max_running) = (each.max_failures, each.max_running);
-        (job.at_most_once, job.exclusive, job.on) = (each.at_most_once, each.exclusive, launch.on);
+        (job.at_most_once, job.exclusive, job.on) = (each.at_most_once, launch.exclusive, launch.on);
         job
     }
 }

@@ -52,7 +52,7 @@ pub struct Terms {
     /// What its tasks run as on an agent that root runs
     #[bpaf(long, argument("ACCOUNT"))]
     unix_user: Option<String>,
-    /// Its share of a busy cluster, relative to other users' [default: 1]
+    /// Its share of a busy cluster, relative to other users' [default: 1, or the one that it has]
     #[bpaf(long, argument::<String>("N"), parse(values::count), optional)]
     weight: Option<u32>,
     /// The most that it may have at once, such as cpus=8, mem=16GiB or gpu=1, or none; repeatable

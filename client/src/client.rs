@@ -190,7 +190,7 @@ impl Client {
 
     /// Its job, with the files that were sent for it.
     pub(crate) fn with_files(&self, mut submit: Submit) -> Submit {
-        self.parcel.iter().for_each(|(parcel, _)| parcel.enclose_in(&mut submit));
+        self.parcel.iter().for_each(|(parcel, _)| parcel.enclose_in(&mut submit.template));
         submit
     }
 

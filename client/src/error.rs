@@ -24,7 +24,7 @@ pub enum Error {
     Unreachable { access: PathBuf, cause: Box<DialError> },
     #[error("can't start an embedded cluster with {}: {cause}", program.display())]
     Embedded { program: PathBuf, cause: LinkError },
-    #[error("lost the master: {0}")]
+    #[error("{}", link_ended(.0))]
     Link(#[from] LinkError),
     #[error("{message}")]
     Denied { kind: Denial, message: String },
@@ -34,4 +34,11 @@ pub enum Error {
     Interrupted,
     #[error("this process is out of threads or descriptors: {0}")]
     Exhausted(io::Error),
+}
+
+fn link_ended(cause: &LinkError) -> String {
+    match cause {
+        LinkError::Refused(why) => format!("the master refuses: {why}"),
+        other => format!("lost the master: {other}"),
+    }
 }

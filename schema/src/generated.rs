@@ -16658,6 +16658,7 @@ impl<'a> ApplyService<'a> {
   pub const VT_ONE_PER_AGENT: ::flatbuffers::VOffsetT = 12;
   pub const VT_UNIX_USER: ::flatbuffers::VOffsetT = 14;
   pub const VT_DEFINITION: ::flatbuffers::VOffsetT = 16;
+  pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16669,6 +16670,7 @@ impl<'a> ApplyService<'a> {
     args: &'args ApplyServiceArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ApplyService<'bldr>> {
     let mut builder = ApplyServiceBuilder::new(_fbb);
+    builder.add_priority(args.priority);
     if let Some(x) = args.definition { builder.add_definition(x); }
     if let Some(x) = args.unix_user { builder.add_unix_user(x); }
     if let Some(x) = args.instances { builder.add_instances(x); }
@@ -16734,6 +16736,14 @@ impl<'a> ApplyService<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ApplyService::VT_DEFINITION, None)}
   }
+  /// Of one user's services that wait for room, the highest goes first.
+  #[inline]
+  pub fn priority(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(ApplyService::VT_PRIORITY, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ApplyService<'_> {
@@ -16749,6 +16759,7 @@ impl ::flatbuffers::Verifiable for ApplyService<'_> {
      .visit_field::<bool>("one_per_agent", Self::VT_ONE_PER_AGENT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("unix_user", Self::VT_UNIX_USER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("definition", Self::VT_DEFINITION, false)?
+     .visit_field::<i32>("priority", Self::VT_PRIORITY, false)?
      .finish();
     Ok(())
   }
@@ -16761,6 +16772,7 @@ pub struct ApplyServiceArgs<'a> {
     pub one_per_agent: bool,
     pub unix_user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub definition: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub priority: i32,
 }
 impl<'a> Default for ApplyServiceArgs<'a> {
   #[inline]
@@ -16773,6 +16785,7 @@ impl<'a> Default for ApplyServiceArgs<'a> {
       one_per_agent: false,
       unix_user: None,
       definition: None,
+      priority: 0,
     }
   }
 }
@@ -16811,6 +16824,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ApplyServiceBuilder<'a, 'b, A
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ApplyService::VT_DEFINITION, definition);
   }
   #[inline]
+  pub fn add_priority(&mut self, priority: i32) {
+    self.fbb_.push_slot::<i32>(ApplyService::VT_PRIORITY, priority, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ApplyServiceBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ApplyServiceBuilder {
@@ -16835,6 +16852,7 @@ impl ::core::fmt::Debug for ApplyService<'_> {
       ds.field("one_per_agent", &self.one_per_agent());
       ds.field("unix_user", &self.unix_user());
       ds.field("definition", &self.definition());
+      ds.field("priority", &self.priority());
       ds.finish()
   }
 }

@@ -78,7 +78,7 @@ pub enum Command {
         #[bpaf(external)]
         one: One,
     },
-    /// List the tasks that run, or say where some stand
+    /// List the running tasks of submitted jobs, or say where some stand
     #[bpaf(command)]
     Tasks {
         #[bpaf(external)]

@@ -75,7 +75,8 @@ impl Flags {
         (service.instances, service.needs) = (instances, launch.needs(service.needs));
         (service.shell, service.env, service.cwd) = (launch.shell, launch.env, launch.cwd);
         (service.image, service.volumes) = (launch.image, launch.volumes);
-        service.on = launch.on;
+        (service.on, service.send) = (launch.on, launch.send);
+        (service.exclusive, service.priority) = (launch.exclusive, launch.priority);
         (service.ports, service.pids, service.stop_first) = (launch.ports, launch.pids, upkeep.stop_first);
         service.backoff = upkeep.backoff.unwrap_or(service.backoff);
         service.max_backoff = upkeep.max_backoff.unwrap_or(service.max_backoff);

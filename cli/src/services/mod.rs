@@ -37,7 +37,7 @@ pub enum Command {
     Apply {
         #[bpaf(external)]
         change: Change,
-        /// In TOML, its keys are the flags of `start`, with `name` and `command`
+        /// In TOML, it has `name`, `command`, the flags of `start` as keys, and a [[health]] table for each check
         #[bpaf(positional("FILE"))]
         file: PathBuf,
     },
@@ -151,8 +151,13 @@ impl Change {
         let is_done =
             |info: &ServiceInfo| has_settled(info) && (!was_halted || info.running == info.instances);
         if self.wait && !is_done(&info) {
-            info = wait(&mut services, &info.name, is_done, sink)?;
-            sink.say(&outlook(&info))?;
+            info = wait(&mut services, &info, is_done, sink)?;
+            sink.say(&match info.state {
+                ServiceState::Halted if was_halted => {
+                    format!("service {} has {} running, of its last good version", info.name, info.running)
+                }
+                _ => outlook(&info),
+            })?;
         }
         if self.common.json {
             sink.write(Stream::Stdout, list::status(&info, true).as_bytes())?;
@@ -193,12 +198,12 @@ fn outlook(info: &ServiceInfo) -> String {
 
 fn wait(
     services: &mut Services,
-    name: &str,
+    ServiceInfo { name, note, .. }: &ServiceInfo,
     is_done: impl Fn(&ServiceInfo) -> bool,
     sink: &mut Sink,
 ) -> Result<ServiceInfo, Failure> {
     services.set_patience(LONG_PATIENCE);
-    let mut told = String::new();
+    let mut told = note.clone();
     loop {
         sink.flush()?;
         let info = services.wait(name, Some(Duration::from_secs(1)))?;

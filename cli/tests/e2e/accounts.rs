@@ -274,3 +274,10 @@ fn root_makes_no_folder_where_an_account_could_swap_it() {
     let ran = on(&cluster, &format!("--send {}", scratch.file("notes")), &["true"]).finish();
     ran.exits(126).says("others than root can rename what is in");
 }
+
+#[test]
+fn a_program_behind_a_closed_folder_is_forbidden_and_not_missing() {
+    let Some(team) = Team::new() else { return };
+    let program = format!("{}/in/file", team.vault());
+    team.by("ada", on(&team.cluster, "", &[&program])).finish().exits(126).says("permission denied");
+}

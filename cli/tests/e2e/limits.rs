@@ -166,3 +166,15 @@ fn an_agent_without_privileges_uses_the_subtree_that_was_delegated_to_it() {
     agent.finish().exits(0);
     sh(&format!("rmdir {unit}/kaon-agent {unit}"));
 }
+
+#[test]
+fn a_call_that_takes_its_executor_over_its_memory_says_so() {
+    if lacks_root() {
+        return;
+    }
+    let (cluster, mut job) = (cluster(&[1]), crate::calls::job());
+    job.needs.mem_bytes = 64 << 20;
+    let pool = cluster.client().into_pool(&job).unwrap();
+    let error = pool.call(format!("sh {HOG}; {}", Sleep::new())).wait().unwrap_err().to_string();
+    assert!(error.contains("its executor went over its memory limit of 64.0 MiB"), "{error}");
+}

@@ -213,3 +213,27 @@ fn a_task_whose_output_cant_be_written_fails() {
     within(&dir, local("--stderr late", &["mkdir", "late"])).exits(126).says("late: Is a directory");
     assert_eq!(count(&dir.path(""), "/.kaon-"), 0);
 }
+
+#[test]
+fn a_service_keeps_its_files_until_it_is_removed_and_other_files_update_it() {
+    let (mut cluster, project) = (Cluster::start(KAON, &["--keep-jobs", "1s"]), project());
+    let (said, parcels) = (project.file("said"), cluster.state_dir().join("parcels"));
+    let start = |cluster: &Cluster, flags: &str| {
+        let words = format!("service start web {SEND} --clean-env --on name=b --json --shell {flags}");
+        let mut kaon = cluster.kaon(&Vec::from_iter(words.split_whitespace()));
+        kaon.args(["--", &format!("./tool >> {said}; exec sleep 600")]);
+        within(&project, kaon).exits(0)
+    };
+    let _dir = add_agent(&mut cluster, "a", &[]);
+    start(&cluster, "").says("no agent that is up meets --on name=b");
+    // This parcel is the younger, so the service's has outlived its time when it has gone.
+    within(&project, on(&cluster, "--send tool", &["true"])).exits(0);
+    wait_until("the second has gone", || count(&parcels, "/blobs/") <= 1);
+    let _dir = add_agent(&mut cluster, "b", &[]);
+    assert_eq!(start(&cluster, "--wait").column("version"), [1]);
+    fs::write(project.path("data/deep/word"), "again\n").unwrap();
+    assert_eq!(start(&cluster, "--wait").column("version"), [2]);
+    wait_until("both versions have run", || project.lines("said") == ["hello", "again"]);
+    about(&cluster, "service remove web").exits(0);
+    wait_until("all have gone", || count(&parcels, "/blobs/") == 0);
+}

@@ -177,7 +177,7 @@ fn a_wait_says_why_an_instance_is_not_running() {
 fn a_service_that_fits_no_agent_says_so_and_starts_when_one_joins() {
     let mut cluster = cluster(&[1]);
     let waiting = start_checked(&cluster, "--cpus 2 --wait", Some("true"), &Sleep::new().to_string()).start();
-    waiting.process.wait_for_log("web waits: ");
+    waiting.process.wait_for_log("each instance asks for 2 cpus");
     cluster.add_agent("large", &["--cpus", "2"]);
     waiting.finish().exits(0);
 }
@@ -560,4 +560,33 @@ fn bad_flags_of_a_service_exit_2_before_any_cluster_is_asked() {
         kaon(&["service", "start"]).args(words.split(' ')).finish().exits(2).says(cure);
     }
     kaon(&["service", "start", "web", "--", "true"]).finish().exits(125).says("a service needs a master");
+}
+
+#[test]
+fn an_exclusive_service_has_whole_cores_and_is_updated_in_place() {
+    let (cluster, scratch) = (cluster(&[2]), Scratch::new());
+    for version in ["1", "2"] {
+        let script = format!("test -n \"$KAON_CPUS\" || exit; {}", noting(&scratch, version));
+        start_checked(&cluster, "--exclusive --wait", Some(&has_started(&scratch, version)), &script)
+            .finish()
+            .exits(0);
+    }
+    assert_eq!(scratch.lines("events"), ["start 1 0", "stop 1 0", "start 2 0"]);
+    assert_eq!(web(&cluster)["cpus"], 1.0);
+}
+
+#[test]
+fn room_in_a_quota_or_a_cluster_goes_to_the_service_with_the_highest_priority() {
+    for (cpus, quota, note) in [(4, "--quota cpus=1", "ada's quota of cpus=1"), (1, "", "no room yet")] {
+        let cluster = cluster(&[cpus]);
+        let ada = user(&cluster, "ada", quota);
+        for service in ["first --wait", "low", "web --priority 1"] {
+            ada.shell(&format!("service start {service} --cpus 1"), "exec sleep 600").finish().exits(0);
+        }
+        web_when(&cluster, "it says why it waits", |it| {
+            it["note"].as_str().is_some_and(|it| it.contains(note))
+        });
+        ada.about("service remove first").exits(0);
+        web_when(&cluster, "it runs", |it| it["running"] == 1);
+    }
 }

@@ -96,3 +96,16 @@ fn a_likely_mistake_gets_a_warning_and_its_cure() {
 fn run_takes_a_name_and_a_negative_priority_as_submit_does() {
     assert_eq!(local("--name hi --priority -1", &["echo", "hi"]).finish().exits(0).stdout, "hi\n");
 }
+
+#[test]
+fn a_word_in_the_wrong_place_gets_its_own_cure() {
+    for (words, cure) in [
+        ("ps", "no command `ps`\n  hint: `kaon --help`"),
+        ("service ls", "no command `ls`\n  hint: `kaon service --help`"),
+        ("--access file jobs", "flags follow the command"),
+        ("run --count", "`N`\n  hint: add --help"),
+        ("service start web --name x -- true", "its name follows"),
+    ] {
+        kaon(&Vec::from_iter(words.split(' '))).finish().exits(2).says(cure);
+    }
+}

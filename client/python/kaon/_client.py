@@ -122,6 +122,9 @@ class Client:
         on: Iterable[str] | str = (),
         ports: int = 0,
         pids: int | None = None,
+        send: Iterable[Text] | Text = (),
+        exclusive: bool = False,
+        priority: int = 0,
         health_http: str | None = None,
         health_tcp: bool = False,
         health_command: str | None = None,
@@ -138,7 +141,7 @@ class Client:
         """Starts, updates or resumes a service. The keywords are the flags of `kaon service start`."""
         common = _flags.shared(
             (), cpus, mem, resources, env, cwd, image, volumes, on, timeout=None, retries=0, jobs=None
-        )
+        )._replace(send=_flags.paths(send), exclusive=bool(exclusive), priority=_flags.priority(priority))
         flags = _flags.ServiceFlags(
             name=name,
             launch=_flags.of_command(command, shell, ports, pids, common),

@@ -158,6 +158,10 @@ def params(param: Mapping[str, Iterable[Word]] | None) -> list[tuple[str, list[s
     return [(name, [word("param", value) for value in values]) for name, values in lists.items()]
 
 
+def priority(number: int | None) -> int:
+    return whole("priority", number, least=-MOST_PRIORITY, most=MOST_PRIORITY) or 0
+
+
 def conditions(on: Iterable[str] | str) -> list[str]:
     return [on] if isinstance(on, str) else list(on)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypedDict
 
 from kaon import _flags
-from kaon._flags import MOST_PRIORITY, MOST_TASKS, Environment, Flags, Resources, Row, Text, Time, Word
+from kaon._flags import MOST_TASKS, Environment, Flags, Resources, Row, Text, Time, Word
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -108,7 +108,7 @@ def describe(command: Sequence[Word] | str, given: TaskFlags) -> Flags:
         stderr=_flags.path(given.get("stderr")),
         send=_flags.paths(given.get("send", ())),
         preemptible=bool(given.get("preemptible")),
-        priority=_flags.whole("priority", priority, least=-MOST_PRIORITY, most=MOST_PRIORITY) or 0,
+        priority=_flags.priority(priority),
         clean_env=bool(given.get("clean_env")),
         max_failures=_flags.whole("max_failures", given.get("max_failures"), most=MOST_TASKS),
         at_most_once=bool(given.get("at_most_once")),

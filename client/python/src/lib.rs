@@ -69,6 +69,9 @@ fn to_exception(error: kaon_client::Error) -> PyErr {
             return PyValueError::new_err(error.to_string());
         }
         Error::NoCluster => "; name an access file with access= or KAON_ACCESS",
+        Error::Unreachable { cause, .. } if cause.is_refusal() => {
+            "\n  hint: ask an admin for a new access file, or use the access.toml that this master wrote"
+        }
         Error::Access(_) | Error::Unreachable { .. } => {
             "\n  hint: use the access.toml of a master that is up, or run on this host with local=True"
         }

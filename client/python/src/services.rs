@@ -34,7 +34,8 @@ impl ServiceFlags {
         let job = self.launch.into_unchecked_job()?;
         let mut service = Service::new(self.name, job.command);
         (service.shell, service.needs, service.env, service.cwd) = (job.shell, job.needs, job.env, job.cwd);
-        service.on = job.on;
+        (service.on, service.send) = (job.on, job.send);
+        (service.exclusive, service.priority) = (job.exclusive, job.priority);
         (service.image, service.volumes, service.ports, service.pids) =
             (job.image, job.volumes, job.ports, job.pids);
         (service.instances, service.stop_first) = (self.instances, self.stop_first);

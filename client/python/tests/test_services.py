@@ -107,3 +107,12 @@ def test_images_are_imported_listed_and_removed(tmp_path, monkeypatch):
         client.remove_image("app")
         with pytest.raises(kaon.JobError, match="app:latest"):
             client.remove_image("app")
+
+
+def test_a_service_takes_files_cores_and_a_priority(cluster, tmp_path):
+    (tmp_path / "word").write_text("hello\n")
+    with kaon.Client(cluster.access) as client:
+        options = {"send": tmp_path / "word", "exclusive": True, "priority": 3}
+        web = client.start_service("web", "cat word; exec sleep 600", shell=True, **options, **BRISK)
+        assert web.wait() and web.status().cpus == 1
+        wait_until(lambda: list(web.logs()) == [(0, "stdout", b"hello\n")])

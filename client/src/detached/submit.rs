@@ -86,7 +86,7 @@ pub(super) fn detach(name: Option<&str>, after: &[JobId]) -> Result<Detach, BadJ
 /// The master may accept at any point: it does at once if it has them from before a restart.
 pub(super) fn send(line: &mut Line, uploads: &mut [Upload]) -> Result<JobId, Error> {
     for Upload { submit, files, .. } in &mut *uploads {
-        Parcel::send(files, line)?.inspect(|parcel| parcel.enclose_in(submit));
+        Parcel::send(files, line)?.inspect(|parcel| parcel.enclose_in(&mut submit.template));
     }
     line.converse(|line, _| {
         for upload in &mut *uploads {

@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use kaon_image::{Blob, Source};
-use kaon_schema::message::{ImageBlob, Submit};
+use kaon_schema::Template;
+use kaon_schema::message::ImageBlob;
 
 use super::upload::{on_the_wire, upload};
 use crate::{BadJob, Error, Line};
 
-/// Files that the master has. It keeps them while the line that brought them is open, or a stored job has them.
+/// Files that the master has. It keeps them while the line that brought them is open, or a stored job or service has them.
 pub(crate) struct Parcel(ImageBlob);
 
 impl Parcel {
@@ -25,8 +26,8 @@ impl Parcel {
     }
 
     /// Has a job's tasks start among them.
-    pub fn enclose_in(&self, submit: &mut Submit) {
-        Arc::make_mut(&mut submit.template).parcel = Some(self.0.clone());
+    pub fn enclose_in(&self, template: &mut Arc<Template>) {
+        Arc::make_mut(template).parcel = Some(self.0.clone());
     }
 }
 

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::{CheckFlags, Service};
 use crate::BadJob;
-use crate::fields::{self, Command, Condition, Count, Cpus, Mount, Port, Size, Tables, Text, Time};
+use crate::fields::{self, Command, Condition, Count, Cpus, Mount, Port, Priority, Size, Tables, Text, Time};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,6 +30,11 @@ struct File {
     #[serde(default)]
     env: BTreeMap<String, Text>,
     cwd: Option<PathBuf>,
+    #[serde(default)]
+    send: Vec<PathBuf>,
+    #[serde(default)]
+    exclusive: bool,
+    priority: Option<Priority>,
     image: Option<String>,
     #[serde(default, alias = "volume")]
     volumes: Vec<Mount>,
@@ -105,6 +110,9 @@ impl File {
             shell: self.shell,
             env: fields::variables(self.env),
             cwd: self.cwd,
+            send: self.send,
+            exclusive: self.exclusive,
+            priority: self.priority.map_or(0, |it| it.0),
             image: self.image,
             volumes: self.volumes.into_iter().map(|it| it.0).collect(),
             ports: self.ports.map_or(0, |it| it.0),

@@ -16,6 +16,7 @@ use kaon_schema::{InvalidJob, limits};
 pub use self::check::{Check, CheckFlags, Probe};
 pub use self::logs::Logs;
 pub use self::service::Service;
+use crate::images::parcel::Parcel;
 use crate::line::{ask, over_line};
 use crate::{BadJob, Error, Line};
 
@@ -34,7 +35,7 @@ impl Services {
     /// resumes one that was stopped.
     pub fn start(&mut self, service: &Service) -> Result<ServiceInfo, Error> {
         let resumed = match service.instances {
-            _ if !service.only_resumes() => return only(ask!(self, service.to_apply()?, ServiceList)?),
+            _ if !service.only_resumes() => return self.apply(service),
             Some(instances) => self.scale(&service.name, instances),
             None => self.control(request(&service.name, ServiceVerb::Resume)?),
         };
@@ -44,6 +45,12 @@ impl Services {
             }
             other => other,
         })
+    }
+
+    fn apply(&mut self, service: &Service) -> Result<ServiceInfo, Error> {
+        let mut apply = service.to_apply()?;
+        Parcel::send(&service.send, &mut self.line)?.inspect(|parcel| parcel.enclose_in(&mut apply.template));
+        only(ask!(self, apply, ServiceList)?)
     }
 
     /// Every service, by name and without its members.

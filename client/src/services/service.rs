@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use kaon_schema::message::ApplyService;
-use kaon_schema::{InvalidJob, MilliCpus, Resources, Supervision, Template, limits};
+use kaon_schema::message::{ApplyService, Submit};
+use kaon_schema::{InvalidJob, MilliCpus, Policy, Resources, Supervision, Template, limits};
 
 use super::Check;
 use super::marathon::App;
@@ -28,8 +28,12 @@ pub struct Service {
     /// A tenth of a cpu by default.
     pub needs: Resources,
     pub env: Vec<Variable>,
-    /// `/` by default, or the image's directory.
+    /// `/` by default, or the image's directory, or the folder of the files that are sent.
     pub cwd: Option<PathBuf>,
+    /// Any change in these files makes a new version.
+    pub send: Vec<PathBuf>,
+    pub exclusive: bool,
+    pub priority: i32,
     pub image: Option<String>,
     pub volumes: Vec<Volume>,
     pub ports: u32,
@@ -60,6 +64,9 @@ impl Service {
             needs: Resources::new(MilliCpus(100), 0),
             env: Vec::new(),
             cwd: None,
+            send: Vec::new(),
+            exclusive: false,
+            priority: 0,
             image: None,
             volumes: Vec::new(),
             ports: 0,
@@ -84,15 +91,20 @@ impl Service {
         *self == Self { instances: self.instances, ..Self::new(&self.name, [""; 0]) }
     }
 
+    fn starts_on_the_host(&self) -> bool {
+        self.image.is_none() && self.send.is_empty()
+    }
+
     /// Makes the relative paths on the host absolute, from `dir`. That includes a program such as `./serve`, unless
-    /// the service has a directory to find it in.
+    /// the service has a directory or sent files to find it in.
     pub(super) fn anchored(mut self, dir: &Path) -> Result<Self, BadJob> {
         let absolute = |path: &Path| std::path::absolute(dir.join(path)).map_err(BadJob::NoDirectory);
         for volume in &mut self.volumes {
             volume.source = absolute(&volume.source)?;
         }
+        let starts_on_the_host = self.starts_on_the_host();
         match (&mut self.cwd, self.command.first_mut()) {
-            _ if self.image.is_some() => {}
+            _ if !starts_on_the_host => {}
             (Some(cwd), _) => *cwd = absolute(cwd)?.components().collect(),
             (None, Some(program)) if !self.shell && program.as_bytes().contains(&b'/') => {
                 *program = absolute(program.as_ref())?.into();
@@ -110,12 +122,36 @@ impl Service {
             return Err(InvalidJob::Instances.into());
         }
         // Any difference makes a new version, so neither the caller's directory nor the order of variables may show.
-        let Self { command, shell, needs, mut env, cwd, image, volumes, ports, pids, .. } =
-            self.clone().anchored(Path::new("."))?;
+        let Self {
+            command,
+            shell,
+            needs,
+            mut env,
+            cwd,
+            image,
+            volumes,
+            ports,
+            pids,
+            exclusive,
+            priority,
+            ..
+        } = self.clone().anchored(Path::new("."))?;
         env.sort_by(|one, other| one.name.cmp(&other.name));
-        let cwd = cwd.or_else(|| image.is_none().then(|| "/".into()));
-        let job =
-            Job { shell, needs, env, clean_env: true, cwd, image, volumes, ports, pids, ..Job::new(command) };
+        let cwd = cwd.or_else(|| self.starts_on_the_host().then(|| "/".into()));
+        let job = Job {
+            shell,
+            needs,
+            env,
+            clean_env: true,
+            cwd,
+            image,
+            volumes,
+            ports,
+            pids,
+            exclusive,
+            ..Job::new(command)
+        };
+        let Submit { template, policy: Policy { needs, .. }, .. } = job.to_submit()?;
         let supervision = Supervision {
             name: self.name.clone(),
             checks: self.checks.iter().map(Check::on_the_wire).collect(),
@@ -129,13 +165,22 @@ impl Service {
             service: Some(supervision),
             on: self.on.clone(),
             untraced: true,
-            ..Arc::unwrap_or_clone(job.to_submit()?.template)
+            ..Arc::unwrap_or_clone(template)
         };
         self.app.iter().for_each(|app| app.complete(self, &mut template));
         template.check()?;
         let (instances, stops_first) = (self.instances, self.stop_first);
         let App { definition, unix_user, one_per_agent, .. } = self.app.clone().unwrap_or_default();
         let template = Arc::new(template);
-        Ok(ApplyService { template, needs, instances, stops_first, one_per_agent, unix_user, definition })
+        Ok(ApplyService {
+            template,
+            needs,
+            instances,
+            stops_first,
+            one_per_agent,
+            unix_user,
+            definition,
+            priority,
+        })
     }
 }

@@ -126,7 +126,7 @@ fn unsendable(path: &Path, why: impl ToString) -> Error {
 }
 
 fn too_much(path: &Path, fault: crate::Fault) -> Error {
-    unsendable(path, format!("with the rest, {fault}; send less, or use a shared disk or an image"))
+    unsendable(path, format!("with the rest, {fault}"))
 }
 
 struct Hashing<W>(W, Hasher);

@@ -309,11 +309,20 @@ fn grant_what_is_free(books: &mut Books) {
     }
 }
 
+/// The longest waiting first. Among the places that one user has, theirs go by priority.
+fn services_in_line(books: &Books) -> Vec<ClaimId> {
+    let mut places = Vec::from_iter(books.starving_services());
+    places.sort_unstable();
+    let terms = |id: &ClaimId| &books.claims[id].terms;
+    let mut by_user = FxHashMap::<UserId, Vec<ClaimId>>::default();
+    places.iter().rev().for_each(|it| by_user.entry(terms(&it.claim).user).or_default().push(it.claim));
+    by_user.values_mut().for_each(|own| own.sort_by_key(|id| terms(id).priority));
+    places.iter().filter_map(|place| by_user.get_mut(&terms(&place.claim).user)?.pop()).collect()
+}
+
 /// Each slot goes to the agent where its service has the fewest.
 fn grant_to_services(books: &mut Books) {
-    let mut starving = Vec::from_iter(books.starving_services());
-    starving.sort_unstable();
-    for id in starving.into_iter().map(|place| place.claim) {
+    for id in services_in_line(books) {
         if books.with_room_for(id).next().is_none() {
             continue;
         }

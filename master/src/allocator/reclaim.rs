@@ -197,8 +197,9 @@ fn can_set_aside(books: &Books, claim: ClaimId, id: AgentId) -> bool {
         // It may be that nobody gives way to a preemptible claim.
         let is_firmer =
             ahead.terms.is_preemptible && !claim.terms.is_preemptible && ahead.terms.user != claim.terms.user;
+        let outranks = ahead.terms.user == claim.terms.user && claim.terms.priority > ahead.terms.priority;
         !other.urgent
-            || (claim.is_service() && !ahead.is_service())
+            || (claim.is_service() && (!ahead.is_service() || outranks))
             || is_firmer
             || may_pass(claim, ahead, agent)
     };

@@ -391,7 +391,7 @@ fn no_job(job: JobId) -> Denied {
     Denied::new(
         Denial::NotFound,
         format!(
-            "there is no job {}; a run that was attached, or a job that was forgotten, leaves nothing",
+            "there is no job {}; the master stores only submitted jobs, until they are forgotten, and none of `kaon run`",
             job.0
         ),
     )

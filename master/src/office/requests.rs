@@ -205,16 +205,16 @@ impl Requests {
                 control::carry_out(&control, &self.users, records, feeds, jobs, roster, now_us)?
             }
             Message::ApplyService(apply) => {
-                Answer::Services(services.apply(user, apply, jobs, roster, now_us)?)
+                Answer::Services(services.apply(user, &self.users, apply, jobs, roster, now_us)?)
             }
             Message::ControlService(control) => {
-                Answer::Services(services.control(user, &control, jobs, roster, now_us)?)
+                Answer::Services(services.control(user, &self.users, &control, jobs, roster, now_us)?)
             }
             Message::Drain(drain) => {
                 self.drains.carry_out(drain, roster, &mut records.journal).map(|()| Answer::Done)?
             }
             Message::AskServices(ask) if records.journal.failure().is_none() => {
-                Answer::Services(services.list(user, &ask, roster)?)
+                Answer::Services(services.list(user, &self.users, &ask, roster)?)
             }
             other => return self.read(conn, user, other, context),
         };
@@ -253,7 +253,9 @@ impl Requests {
                 let name = |agent| recovery.name(agent).unwrap_or_else(|| roster.name(agent)).to_owned();
                 self.desk.answer(conn, reconcile::answer(&request, records, &name));
             }
-            Message::AskServices(ask) => self.desk.answer(conn, services.list(user, &ask, roster)),
+            Message::AskServices(ask) => {
+                self.desk.answer(conn, services.list(user, &self.users, &ask, roster))
+            }
             Message::ReadLog(request) => services.read_log(conn, request, roster, now)?,
             about_images => {
                 self.importers.extend(matches!(about_images, Message::PutBlob(_)).then_some(conn));

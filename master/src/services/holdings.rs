@@ -153,7 +153,8 @@ impl Holdings {
             let (id, slot) = (new_claim(), wish.description.needs);
             self.claims.insert(wish.version, Claim { id, told: None });
             let (class, on) = (Class::Service, wish.description.template.on.clone());
-            ask(Mail::ClaimOpened(id, Terms { class, on, ..Terms::new(wish.user, STORE_SHARD, slot) }));
+            let (priority, plain) = (wish.description.priority, Terms::new(wish.user, STORE_SHARD, slot));
+            ask(Mail::ClaimOpened(id, Terms { class, on, priority, ..plain }));
         }
         let used = |lease: &LeaseId| used.get(lease).copied().unwrap_or(0);
         self.avoided.retain(|_, until| now < *until);

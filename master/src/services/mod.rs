@@ -70,6 +70,7 @@ impl Services {
     pub fn apply(
         &mut self,
         user: &User,
+        users: &Users,
         mut apply: ApplyService,
         jobs: &mut Jobs,
         roster: &Roster,
@@ -90,12 +91,13 @@ impl Services {
             self.deeds.push(Deed::Retire(id));
             self.insert(Service::new(id, name.clone(), user.info.name.clone()));
         }
-        self.change(user, &name, roster, |service, deeds| service.apply(apply, now_us, deeds))
+        self.change(user, users, &name, roster, |service, deeds| service.apply(apply, now_us, deeds))
     }
 
     pub fn control(
         &mut self,
         user: &User,
+        users: &Users,
         control: &ControlService,
         jobs: &Jobs,
         roster: &Roster,
@@ -104,7 +106,7 @@ impl Services {
         if control.instances > limits::INSTANCES {
             return Err(Denied::new(Denial::Invalid, InvalidJob::Instances));
         }
-        let list = self.change(user, &control.name, roster, |service, deeds| {
+        let list = self.change(user, users, &control.name, roster, |service, deeds| {
             service.control(control, &jobs.catalog, now_us, deeds)
         })?;
         if control.verb == ServiceVerb::Remove
@@ -155,10 +157,11 @@ impl Services {
     pub fn list(
         &self,
         user: &User,
+        users: &Users,
         AskServices { name, after }: &AskServices,
         roster: &Roster,
     ) -> Result<ServiceList, Denied> {
-        let info = |id: &JobId| self.all[id].info(user, roster, self.unsurveyed.contains(id));
+        let info = |id: &JobId| self.all[id].info(user, users, roster, self.unsurveyed.contains(id));
         if !name.is_empty() {
             let id = self.by_name.get(name).ok_or_else(|| no_service(name))?;
             let mut info = info(id);
@@ -304,6 +307,7 @@ impl Services {
     fn change(
         &mut self,
         user: &User,
+        users: &Users,
         name: &str,
         roster: &Roster,
         change: impl FnOnce(&mut Service, &mut Vec<Deed>),
@@ -312,7 +316,7 @@ impl Services {
             self.by_name.get(name).and_then(|id| self.all.get_mut(id)).ok_or_else(|| no_service(name))?;
         change(service, &mut self.deeds);
         self.changed.insert(service.id);
-        self.list(user, &AskServices { name: name.into(), after: String::new() }, roster)
+        self.list(user, users, &AskServices { name: name.into(), after: String::new() }, roster)
     }
 }
 

@@ -17,7 +17,7 @@ use crate::librarian::Catalog;
 use crate::roster::Roster;
 use crate::store::LoadedService;
 use crate::store::rows::{Course, Kind, Owner, ServicePart};
-use crate::users::{User, UserId};
+use crate::users::{User, UserId, Users};
 
 /// How long a new instance waits for room beside the old one.
 const ROOM_PATIENCE: Duration = Duration::from_secs(2);
@@ -192,9 +192,11 @@ impl Service {
         self.judge(deeds);
         let version = self.course.current();
         let description = &self.versions[&version];
-        // On a fixed port, the old instance would pass the new one's check.
+        // On a fixed port, the old instance would pass the new one's check. Whole cores it would keep from it.
         let mut checks = description.template.service.iter().flat_map(|it| &it.checks);
-        let stops_first = description.stops_first || checks.any(|check| check.port.is_some());
+        let stops_first = description.stops_first
+            || description.template.exclusive
+            || checks.any(|check| check.port.is_some());
         let mut unable = unable_agents(description, roster);
         unable.extend(self.holdings.agents().filter(|&agent| roster.is_draining(agent)));
         if description.one_per_agent {
@@ -263,7 +265,7 @@ impl Service {
     }
 
     /// Without its members.
-    pub fn info(&self, caller: &User, roster: &Roster, is_unsurveyed: bool) -> ServiceInfo {
+    pub fn info(&self, caller: &User, users: &Users, roster: &Roster, is_unsurveyed: bool) -> ServiceInfo {
         let (course, ApplyService { template, needs, one_per_agent, .. }) =
             (&self.course, &self.versions[&self.course.current()]);
         let state = match () {
@@ -280,15 +282,18 @@ impl Service {
                 .then(|| "an instance stays on a draining agent until another has room for it".into()),
             (Some(halt), _) => Some(halt.clone()),
             _ if is_unsurveyed => Some("the master has restarted, and waits for its agents to report".into()),
-            (None, Some((count, _))) => {
+            (None, unplaced) => {
                 roster.why_unfit("instance", *needs, &template.on).map(|it| it.message).or_else(|| {
-                    self.is_cramped.then(|| {
-                        let apart = if *one_per_agent { " and on an agent with no other" } else { "" };
-                        format!("there is no room yet for {count} of its instances, of {needs} each{apart}")
-                    })
+                    let (count, _) = unplaced.filter(|_| self.is_cramped)?;
+                    let apart = if *one_per_agent { " and on an agent with no other" } else { "" };
+                    let owner = users.named(self.owner()).filter(|owner| !owner.quota.is_unlimited());
+                    let within = owner.map(|it| format!(", within {}'s quota of {}", it.info.name, it.quota));
+                    let within = within.unwrap_or_default();
+                    Some(format!(
+                        "there is no room yet for {count} of its instances, of {needs} each{apart}{within}"
+                    ))
                 })
             }
-            (None, None) => None,
         };
         let is_open_to_caller = caller.may_use(self.owner());
         let version = |(&number, it): (&u32, &ApplyService)| ServiceVersion {

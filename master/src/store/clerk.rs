@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use kaon_runtime::ConnId;
 use kaon_schema::message::OutputPage;
-use kaon_schema::{Chunk, JobId, Report, Template};
+use kaon_schema::{Chunk, JobId, Message, Report, Template};
 
 use super::output::Output;
 use super::reads::{self, Read, ResultsRead};
-use super::rows::{Ending, Kind, Part, Results};
+use super::rows::{Ending, Kind, Part, Results, ServicePart};
 use super::{Change, Loaded, Shelf, Store, StoreError, load};
 use crate::shard::{Letter, Mail};
 
@@ -99,12 +99,20 @@ impl Clerk {
         self.store.compact().unwrap_or_else(|error| tracing::warn!("can't compact {error}"));
     }
 
-    /// The digests of the parcels that stored jobs have.
+    /// The digests of the parcels that stored jobs and services have.
     pub(crate) fn parcels(&mut self) -> Result<BTreeSet<String>, StoreError> {
         let mut parcels = BTreeSet::new();
         Kind::Job.scan(&mut *self.store, &[], &[], |[_], part| {
             if let Part::Description(description) = part {
                 parcels.insert(description.parcel);
+            }
+            true
+        })?;
+        Kind::Service.scan(&mut *self.store, &[], &[], |[_, _], part| {
+            if let ServicePart::Version(frame) = part
+                && let Ok(Message::ApplyService(version)) = kaon_schema::decode(&frame)
+            {
+                parcels.extend(version.template.parcel.iter().map(|parcel| parcel.digest.clone()));
             }
             true
         })?;

@@ -20,6 +20,8 @@ table! {
         unix_user: String,
         /// What it was translated from. The master keeps it with the version, and never reads it.
         definition: String,
+        /// Of one user's services that wait for room, the highest goes first.
+        priority: i32,
     }
 }
 

@@ -73,6 +73,9 @@ pub(super) fn explain((step, error): Failure, plan: &Plan) -> (Outcome, String) 
                 format!("can't enter the working directory {cwd}{place}: {cause}; choose one with --cwd"),
             )
         }
+        (Step::Find, libc::EACCES) => {
+            cant_execute("permission denied; the task's account may not enter a folder on its path")
+        }
         (Step::Find, _) if program.contains(' ') => {
             (Outcome::CommandNotFound, format!("command not found{place}: {program}; a script needs --shell"))
         }

@@ -177,8 +177,10 @@ impl Plan {
         }
         self.file.set(0);
         // A file that exists was refused for its mode, or because the kernel found no interpreter for it.
-        let exists = |file: *const u8| call(libc::SYS_faccessat, [HERE, file as usize]) == 0;
-        let error = execute(*files.iter().find(|&&file| exists(file)).ok_or((Step::Find, 0))?);
+        let look = |file: *const u8| call(libc::SYS_faccessat, [HERE, file as usize]);
+        // As in a shell, a closed folder on the `PATH` is passed over.
+        let absence = || (Step::Find, if let [only] = files[..] { look(only) } else { 0 });
+        let error = execute(*files.iter().find(|&&file| look(file) == 0).ok_or_else(absence)?);
         Err((if -error as i32 == libc::ENOENT { Step::Interpreter } else { Step::Execute }, error))
     }
 }
