@@ -1,5 +1,5 @@
-//! The files that jobs were sent with. Each parcel is kept while its sender is connected or a stored job has it, and
-//! for a while longer.
+//! The files that jobs and services were sent with. Each parcel is kept while its sender is connected or the store names
+//! it, and for a while longer.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -27,7 +27,7 @@ pub(crate) struct Parcels {
     stored: Receiver<BTreeSet<String>>,
 }
 
-/// The store's side, which says now and then which parcels the jobs have. Nothing is deleted without its word.
+/// The store's side, which says now and then which parcels it names. Nothing is deleted without its word.
 pub(crate) struct Census {
     library: Library,
     interval: Duration,
@@ -61,7 +61,7 @@ impl Parcels {
         }
         if !self.library.has(blob) && self.library.bytes() + blob.bytes > MOST_BYTES {
             let message =
-                "the master keeps 64 GiB of sent files at most; `kaon forget` the jobs that are done with";
+                "the master keeps 64 GiB of sent files at most; `kaon forget` jobs, or remove services";
             return Err(Denied::new(Denial::Conflict, message));
         }
         held.insert(blob.digest.clone());

@@ -26,6 +26,8 @@ const SPAWNS_PER_TURN: usize = 32;
 /// From this age on, a task is measured, and if its job is detached, its output is sent as it is written.
 const GROWN_AGE: Duration = Duration::from_millis(250);
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(20);
+/// How long an instance waits for whole cores. Another may have them for good.
+const CORES_PATIENCE: Duration = Duration::from_secs(3);
 
 pub(super) struct Tasks<'a> {
     starter: Starter<'a>,
@@ -244,6 +246,11 @@ impl<'a> Tasks<'a> {
                 Err(refusal) => refusal,
                 Ok(outputs) => match self.start(&queued, outputs, queues, now) {
                     Ok(()) => continue,
+                    Err(error) if error.kind() == io::ErrorKind::ResourceBusy && is_tired(&queued, now) => (
+                        Outcome::SpawnFailed,
+                        "other tasks have its agent's whole cores; run fewer instances, or drop --exclusive"
+                            .into(),
+                    ),
                     Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
                         queues.park(queued);
                         self.parked_until.get_or_insert(now + SHORTAGE_PAUSE);
@@ -381,4 +388,9 @@ impl<'a> Tasks<'a> {
         change(task);
         self.deadlines.extend(task.deadline.map(|due| (due, id)));
     }
+}
+
+fn is_tired(queued: &Queued, now: Instant) -> bool {
+    let template = &queued.assignment.template;
+    template.service.is_some() && template.exclusive && queued.since + CORES_PATIENCE <= now
 }

@@ -136,7 +136,9 @@ impl Steward {
                 Ok(0) => break,
                 Ok(count) => upload.append(&piece[..count])?,
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    return Err("the master no longer has them; send the job again".into());
+                    return Err(
+                        "the master no longer has them; send the job, or start the service, again".into()
+                    );
                 }
                 Err(error) => return Err(error.into()),
             }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use kaon_client::AgentState;
+use kaon_runtime::cores::{CpuList, Topology};
 use kaon_testbed::{Cluster, wait_for, wait_until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -564,7 +565,10 @@ fn bad_flags_of_a_service_exit_2_before_any_cluster_is_asked() {
 
 #[test]
 fn an_exclusive_service_has_whole_cores_and_is_updated_in_place() {
-    let (cluster, scratch) = (cluster(&[2]), Scratch::new());
+    let (mut cluster, scratch) = (cluster(&[]), Scratch::new());
+    // With one cpu it shares that, so no other test's exclusive task can keep it waiting.
+    let cpu = CpuList::allowed().unwrap().0[0].to_string();
+    cluster.add_wrapped_agent(&["taskset", "-c", &cpu], "a", &["--cpus", "2"]);
     for version in ["1", "2"] {
         let script = format!("test -n \"$KAON_CPUS\" || exit; {}", noting(&scratch, version));
         start_checked(&cluster, "--exclusive --wait", Some(&has_started(&scratch, version)), &script)
@@ -589,4 +593,16 @@ fn room_in_a_quota_or_a_cluster_goes_to_the_service_with_the_highest_priority() 
         ada.about("service remove first").exits(0);
         web_when(&cluster, "it runs", |it| it["running"] == 1);
     }
+}
+
+#[test]
+fn an_instance_that_finds_no_whole_core_says_so() {
+    let cores = Topology::detect().unwrap().into_cores().len() as u32;
+    if cores < 2 {
+        return kaon_image::testing::skip("two cores");
+    }
+    let cluster = cluster(&[cores]);
+    start(&cluster, &format!("--exclusive --instances {cores}"), "exec sleep 600").finish().exits(0);
+    let lacks_cores = |message: &Value| message.as_str().is_some_and(|it| it.contains("whole cores"));
+    web_when(&cluster, "one gives up", |it| live(it, "message").iter().any(lacks_cores));
 }

@@ -309,36 +309,37 @@ fn grant_what_is_free(books: &mut Books) {
     }
 }
 
-/// The longest waiting first. Among the places that one user has, theirs go by priority.
-fn services_in_line(books: &Books) -> Vec<ClaimId> {
-    let mut places = Vec::from_iter(books.starving_services());
-    places.sort_unstable();
-    let terms = |id: &ClaimId| &books.claims[id].terms;
-    let mut by_user = FxHashMap::<UserId, Vec<ClaimId>>::default();
-    places.iter().rev().for_each(|it| by_user.entry(terms(&it.claim).user).or_default().push(it.claim));
-    by_user.values_mut().for_each(|own| own.sort_by_key(|id| terms(id).priority));
-    places.iter().filter_map(|place| by_user.get_mut(&terms(&place.claim).user)?.pop()).collect()
+/// The longest waiting first. One that a service of its own user outranks lets all others pass.
+fn grant_to_services(books: &mut Books) {
+    let mut starving = Vec::from_iter(books.starving_services());
+    starving.sort_unstable();
+    let mut left = Vec::from_iter(starving.into_iter().map(|place| place.claim));
+    left.retain(|&id| grant_unless_outranked(books, id));
+    left.sort_by_key(|id| std::cmp::Reverse(books.claims[id].terms.priority));
+    left.into_iter().for_each(|id| _ = grant_unless_outranked(books, id));
 }
 
-/// Each slot goes to the agent where its service has the fewest.
-fn grant_to_services(books: &mut Books) {
-    for id in services_in_line(books) {
-        if books.with_room_for(id).next().is_none() {
-            continue;
-        }
-        let mut slots = FxHashMap::<AgentId, u32>::default();
-        for lease in books.claims[&id].leases.iter().map(|lease| &books.leases[lease]) {
-            *slots.entry(lease.agent).or_default() += lease.slots;
-        }
-        while books.claims[&id].unmet().min(books.allowance(id)) > 0
-            && let Some(agent) = books
-                .with_room_for(id)
-                .take(SPREAD)
-                .map(|it| it.0)
-                .min_by_key(|it| slots.get(it).copied().unwrap_or(0))
-        {
-            *slots.entry(agent).or_default() += 1;
-            books.grant(id, agent, 1);
-        }
+/// Each slot goes to the agent where its service has the fewest. Returns whether it had to leave room to another.
+fn grant_unless_outranked(books: &mut Books, id: ClaimId) -> bool {
+    if books.allowance(id) == 0 || books.with_room_for(id).next().is_none() {
+        return false;
     }
+    if reclaim::is_outranked(books, id) {
+        return true;
+    }
+    let mut slots = FxHashMap::<AgentId, u32>::default();
+    for lease in books.claims[&id].leases.iter().map(|lease| &books.leases[lease]) {
+        *slots.entry(lease.agent).or_default() += lease.slots;
+    }
+    while books.claims[&id].unmet().min(books.allowance(id)) > 0
+        && let Some(agent) = books
+            .with_room_for(id)
+            .take(SPREAD)
+            .map(|it| it.0)
+            .min_by_key(|it| slots.get(it).copied().unwrap_or(0))
+    {
+        *slots.entry(agent).or_default() += 1;
+        books.grant(id, agent, 1);
+    }
+    false
 }

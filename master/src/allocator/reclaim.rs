@@ -99,9 +99,16 @@ fn may_preempt(books: &Books, giver: ClaimId, loss: Resources, taker: ClaimId) -
 
 /// Whether a claim of the same user with a higher priority waits for what this one could take.
 pub(super) fn is_outranked(books: &Books, id: ClaimId) -> bool {
-    let terms = &books.claims[&id].terms;
-    let mut ahead = books.shares.waiting_of(terms.user).take(CANDIDATES).map(|it| &books.claims[&it]);
-    ahead.any(|it| it.terms.priority > terms.priority && it.is_rival_of(terms))
+    let claim @ Claim { terms, .. } = &books.claims[&id];
+    let outranks = |other: &ClaimId| {
+        let other = &books.claims[other];
+        other.terms.priority > terms.priority && other.terms.user == terms.user && other.is_rival_of(terms)
+    };
+    if claim.is_service() {
+        let mut ahead = books.starving_services().take(MOST_STARVING).map(|it| it.claim).filter(outranks);
+        return ahead.any(|other| books.allowance(other) > 0 && books.fits_an_agent(other));
+    }
+    books.shares.waiting_of(terms.user).take(CANDIDATES).any(|other| outranks(&other))
 }
 
 /// Whether a starving claim may have an agent set aside. Otherwise a user could get any share by having many jobs.
@@ -114,8 +121,8 @@ fn deserves_aid(books: &Books, id: ClaimId) -> bool {
         share_for(books, claim, other, books.usage(other).for_jobs) < share
             && shares.waiting_of(other).next().is_some_and(is_rival)
     };
-    let is_behind = || is_outranked(books, id) || shares.waiting_users().take(CANDIDATES).any(is_owed_first);
-    books.allowance(id) > 0 && (claim.is_service() || !is_behind())
+    let is_behind = || shares.waiting_users().take(CANDIDATES).any(is_owed_first);
+    books.allowance(id) > 0 && !is_outranked(books, id) && (claim.is_service() || !is_behind())
 }
 
 /// Sets what can't be leased of an agent, and recalls what its leases have of that, newest first. It is for revocable
@@ -197,9 +204,8 @@ fn can_set_aside(books: &Books, claim: ClaimId, id: AgentId) -> bool {
         // It may be that nobody gives way to a preemptible claim.
         let is_firmer =
             ahead.terms.is_preemptible && !claim.terms.is_preemptible && ahead.terms.user != claim.terms.user;
-        let outranks = ahead.terms.user == claim.terms.user && claim.terms.priority > ahead.terms.priority;
         !other.urgent
-            || (claim.is_service() && (!ahead.is_service() || outranks))
+            || (claim.is_service() && !ahead.is_service())
             || is_firmer
             || may_pass(claim, ahead, agent)
     };

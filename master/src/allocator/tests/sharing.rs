@@ -70,6 +70,27 @@ fn a_higher_priority_takes_all_of_its_users_share_and_none_of_anothers() {
 }
 
 #[test]
+fn a_services_priority_passes_its_users_other_services_and_nobody_elses() {
+    let service = |user, priority| Terms { class: Class::Service, priority, ..terms(user, CPU) };
+    for (cpus, wanted) in [(1, [0, 0, 1, 0]), (2, [0, 0, 1, 1]), (3, [1, 0, 1, 1])] {
+        // Whoever has the agent at first either may be recalled, or may not.
+        for blocker in [terms(3, size(cpus, 0)), Terms { slot: size(cpus, 0), ..service(3, 0) }] {
+            let mut world = World::new(&[size(cpus, 0)]);
+            world.endless.push(9);
+            world.arrive(9, blocker, 1);
+            for (claim, user, priority) in [(1, 1, 0), (2, 1, 0), (3, 2, 0), (4, 1, 1)] {
+                world.arrive(claim, service(user, priority), 1);
+            }
+            world.endless.clear();
+            world.may_shrink_services = true;
+            world.allocator.on_claim_closed(ClaimId(9));
+            world.settle();
+            assert_eq!([1, 2, 3, 4].map(|claim| world.slots(claim)), wanted, "on {cpus} cpus");
+        }
+    }
+}
+
+#[test]
 fn a_quota_holds_on_an_idle_cluster_and_follows_a_change() {
     let mut world = World::new(&[size(8, 0)]);
     world.limit_cpus(1, 6);
