@@ -22,7 +22,9 @@ impl Profile {
 
     /// The words that go before a command, to sample it and its descendants this many times a second.
     pub fn recorder(&self, hertz: u32) -> Vec<OsString> {
-        let words = format!("perf record -g --no-buildid --no-buildid-cache --freq {hertz} --output");
+        // Linux may refuse anyone else the whole recording, if that asks for the kernel's part of a stack.
+        let stacks = if rustix::process::geteuid().is_root() { "-g" } else { "-g --user-callchains" };
+        let words = format!("perf record {stacks} --no-buildid --no-buildid-cache --freq {hertz} --output");
         words.split(' ').map(OsString::from).chain([self.data(), "--".into()]).collect()
     }
 
