@@ -19,7 +19,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             && submit.template.check().is_ok()
         {
             let _ = (submit.policy.check(), kaon_schema::count_tasks(&submit.ranges));
-            submit.template.argv.iter().for_each(|word| word.expand(&Filling::new(7, b"input"), &mut Vec::new()));
+            submit
+                .template
+                .argv
+                .iter()
+                .for_each(|word| word.expand(&Filling::new(7, b"input"), &mut Vec::new()));
         }
     }
 });
