@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, limits};
-use rustc_hash::FxHashMap;
 
 use crate::backlog::Task;
+use crate::by_index::ByIndex;
 
 pub(crate) struct Lease {
     pub agent: AgentId,
@@ -17,7 +17,7 @@ pub(crate) struct Lease {
     /// How many tasks to keep queued beyond the slots.
     pub depth: u32,
     /// The tasks that are out in it, by index.
-    pub tasks: FxHashMap<u64, Task>,
+    pub tasks: ByIndex<Task>,
     /// The job whose template the agent has for it.
     pub assigned: Option<JobId>,
     pub taking_back: bool,
@@ -104,14 +104,13 @@ pub(crate) struct Leases {
 
 impl Leases {
     pub fn add_if_new(&mut self, id: LeaseId, agent: AgentId, claim: ClaimId) {
-        let tasks = FxHashMap::default();
         let lease = Lease {
             agent,
             claim,
             slots: 0,
             since: None,
             depth: 0,
-            tasks,
+            tasks: ByIndex::default(),
             assigned: None,
             taking_back: false,
             is_adopted: false,

@@ -4,6 +4,7 @@
 //! and carries out the [`Action`]s.
 
 mod backlog;
+mod by_index;
 mod demand;
 mod dispatcher;
 mod health;
