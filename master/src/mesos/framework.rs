@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::ops::Bound;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,11 +15,11 @@ use kaon_mesos::{Bag, Id, Parsed, Raw, Reason, State, TaskInfo};
 use kaon_runtime::Io;
 use kaon_schema::{AgentId, ClaimId};
 
-use super::Scene;
 use super::offers::{Contention, Offer, Offers};
 use super::reconcile::Reconciliation;
 use super::stream::{BACKLOG_BYTES, BACKLOG_PAUSE, Stream, Verdict};
 use super::tasks::{Place, Tasks};
+use super::{Scene, TASKS_PER_TURN};
 
 /// With those whose last update has not been acknowledged.
 const MOST_TASKS: usize = 1_000_000;
@@ -40,6 +41,8 @@ pub(super) struct Framework {
     tasks: Tasks,
     executors: BTreeMap<(AgentId, Id), (Arc<Facts>, Place)>,
     reconciliation: Reconciliation,
+    /// How far a teardown has got among the tasks, until it has reached them all.
+    teardown: Option<Bound<Id>>,
     registered: f64,
 }
 
@@ -60,6 +63,7 @@ impl Framework {
             tasks,
             executors,
             reconciliation,
+            teardown: None,
             registered,
         }
     }
@@ -85,23 +89,7 @@ impl Framework {
     /// As [`Self::on_left`].
     pub fn tear_down(&mut self, scene: &mut Scene<'_>) {
         self.on_left(scene);
-        self.standing = Standing::TornDown;
-        for id in Vec::from_iter(self.tasks.all.keys().cloned()) {
-            let task = &self.tasks.all[&id];
-            let (agent, state, has_executor) =
-                (task.place.agent, task.shown.state, task.shown.facts.executor.is_some());
-            self.tasks
-                .drop_updates(&id)
-                .iter()
-                .for_each(|update| acknowledge(self.key(), agent, update, scene));
-            if state >= State::Unreachable {
-                self.tasks.complete(&id, state);
-            } else if !has_executor {
-                scene
-                    .agents
-                    .order(agent, Order::Kill { framework: self.key().clone(), task: id, grace: None });
-            }
-        }
+        (self.standing, self.teardown) = (Standing::TornDown, Some(Bound::Unbounded));
         for (agent, executor) in self.executors.keys().cloned() {
             scene.agents.order(agent, Order::Shutdown { framework: self.key().clone(), executor });
         }
@@ -198,8 +186,8 @@ impl Framework {
     /// An agent has said all that it has, so any other task that was there is gone.
     pub fn on_agent_ready(&mut self, name: &str, scene: &mut Scene<'_>) {
         let was_there = |agent: &Id| agent.value.rsplit_once("-S").is_some_and(|(it, _)| it == name);
-        let missed =
-            self.tasks.all.values().take_while(|_| self.stream.is_partition_aware).map(|task| &task.shown);
+        let stays = format!("{name}-S");
+        let missed = self.tasks.on_agents(&stays).map(|task| &task.shown);
         let gone = missed.filter(|task| task.state == State::Unreachable && was_there(&task.agent));
         for id in Vec::from_iter(gone.map(|task| task.facts.id.clone())) {
             self.declare(
@@ -223,6 +211,8 @@ impl Framework {
         if self.standing != Standing::TornDown {
             return self.tasks.on_update(update, &mut self.stream, (scene.now, scene.time));
         }
+        // The teardown may not have reached it yet.
+        self.acknowledge_all(&update.task, agent, scene);
         acknowledge(self.key(), agent, &update, scene);
         if update.state.is_final() {
             self.tasks.complete(&update.task, update.state);
@@ -259,12 +249,9 @@ impl Framework {
         self.rescind(|offer| offer.agent == agent, scene);
         self.offers.on_agent_lost(agent, scene);
         self.executors.retain(|(there, _), _| *there != agent);
-        let lost = self
-            .tasks
-            .all
-            .iter()
-            .filter(|(_, task)| task.place.agent == agent && !task.shown.state.is_final());
-        for id in Vec::from_iter(lost.map(|(id, _)| id.clone())) {
+        let there = self.tasks.on_agents(&agent_id.value).filter(|task| task.place.agent == agent);
+        let lost = there.filter(|task| !task.shown.state.is_final());
+        for id in Vec::from_iter(lost.map(|task| task.shown.facts.id.clone())) {
             self.declare(&id, State::Unreachable, Reason::AgentRemoved, "its agent is lost", scene);
         }
         self.stream.send(&Event::Failure { failure: Failure { agent_id, executor_id: None, status: None } });
@@ -280,7 +267,8 @@ impl Framework {
         let soonest = if self.stream.is_behind() { now + BACKLOG_PAUSE } else { now };
         let [updates, answers] =
             [self.tasks.next_deadline(), self.reconciliation.due].map(|due| Some(due?.max(soonest)));
-        [away, self.offers.next_deadline(now), updates, answers].into_iter().flatten().min()
+        let teardown = self.teardown.as_ref().map(|_| now);
+        [away, self.offers.next_deadline(now), updates, answers, teardown].into_iter().flatten().min()
     }
 
     pub fn step(&mut self, contention: Contention<'_>, scene: &mut Scene<'_>) {
@@ -306,8 +294,8 @@ impl Framework {
             let offers = scheduler::Offers { offers: news.made.into_iter().filter_map(offer).collect() };
             self.stream.send(&Event::Offers { offers });
         }
+        self.go_on_tearing_down(scene);
         self.tasks.step(&mut self.stream, scene.now);
-
         for task in self.reconciliation.step(&self.tasks, &mut self.stream, scene) {
             self.kill(task, scene);
         }
@@ -440,6 +428,31 @@ impl Framework {
             Order::Launch(Box::new(Launch { framework, claims, task, starts_executor, pinned })),
         );
         Ok(())
+    }
+
+    fn go_on_tearing_down(&mut self, scene: &mut Scene<'_>) {
+        let Some(from) = self.teardown.take() else { return };
+        let slice = self.tasks.all.range((from, Bound::Unbounded)).take(TASKS_PER_TURN);
+        let ids = Vec::from_iter(slice.map(|(id, _)| id.clone()));
+        self.teardown = ids.get(TASKS_PER_TURN - 1).cloned().map(Bound::Excluded);
+        for id in ids {
+            let task = &self.tasks.all[&id];
+            let (agent, state, has_executor) =
+                (task.place.agent, task.shown.state, task.shown.facts.executor.is_some());
+            self.acknowledge_all(&id, agent, scene);
+            if state >= State::Unreachable {
+                self.tasks.complete(&id, state);
+            } else if !has_executor {
+                scene
+                    .agents
+                    .order(agent, Order::Kill { framework: self.key().clone(), task: id, grace: None });
+            }
+        }
+    }
+
+    /// For a task whose framework never will.
+    fn acknowledge_all(&mut self, id: &Id, agent: AgentId, scene: &mut Scene<'_>) {
+        self.tasks.drop_updates(id).iter().for_each(|update| acknowledge(self.key(), agent, update, scene));
     }
 
     fn kill(&self, TaskRef { task_id, kill_policy, .. }: TaskRef, scene: &mut Scene<'_>) {

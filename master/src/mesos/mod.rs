@@ -45,6 +45,8 @@ const SCHEDULER_PATHS: [&str; 2] = ["/api/v1/scheduler", "/master/api/v1/schedul
 const MOST_CONNECTIONS: usize = 8192;
 /// A larger call is read off the shard.
 const INLINE_BYTES: usize = 256 << 10;
+/// How many of a framework's tasks one turn sends again, reconciles or tears down.
+const TASKS_PER_TURN: usize = 512;
 /// The largest body of any other request.
 const PAGE_BODY_BYTES: usize = 1 << 20;
 /// A snapshot of more tasks than this also serves the requests that come while it is in use, for that long.

@@ -7,25 +7,27 @@ use std::time::{Duration, Instant};
 use kaon_mesos::scheduler::TaskRef;
 use kaon_mesos::{Id, Reason, State};
 
-use super::Scene;
 use super::stream::{Stream, Verdict};
 use super::tasks::{Task, Tasks};
+use super::{Scene, TASKS_PER_TURN};
 
-const PER_TURN: usize = 512;
 const MOST_ASKED: usize = 2_000_000;
 /// How soon it looks again at a scheduler that is behind, or for tasks whose agents may yet come back.
 const PAUSE: Duration = Duration::from_millis(20);
 
-struct Question {
-    task: TaskRef,
+/// The tasks of one call, as it was read. Copying a large one would hold up the shard.
+struct Questions {
+    tasks: std::vec::IntoIter<TaskRef>,
     is_kill: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Reconciliation {
-    asked: VecDeque<Question>,
+    asked: VecDeque<Questions>,
     /// Those about tasks that are not known yet.
-    deferred: VecDeque<Question>,
+    deferred: VecDeque<Questions>,
+    /// How many tasks the two have.
+    open: usize,
     /// Where an implicit one has got to.
     implicit: Option<Bound<Id>>,
     pub due: Option<Instant>,
@@ -34,11 +36,13 @@ pub(super) struct Reconciliation {
 impl Reconciliation {
     /// With no tasks, it is about all. Returns whether there was room.
     pub fn ask(&mut self, tasks: Vec<TaskRef>, is_kill: bool, now: Instant) -> bool {
-        let has_room = self.asked.len() + self.deferred.len() + tasks.len() <= MOST_ASKED;
+        let has_room = self.open + tasks.len() <= MOST_ASKED;
         if tasks.is_empty() {
             self.implicit = Some(Bound::Unbounded);
+        } else if has_room {
+            self.open += tasks.len();
+            self.asked.push_back(Questions { tasks: tasks.into_iter(), is_kill });
         }
-        self.asked.extend(tasks.into_iter().filter(|_| has_room).map(|task| Question { task, is_kill }));
         self.due = Some(now);
         has_room
     }
@@ -52,23 +56,33 @@ impl Reconciliation {
         if self.asked.is_empty() {
             std::mem::swap(&mut self.asked, &mut self.deferred);
         }
-        let slice = if stream.is_behind() { 0 } else { PER_TURN };
-        for question in self.asked.drain(..slice.min(self.asked.len())) {
-            let TaskRef { task_id, agent_id, .. } = &question.task;
-            match tasks.all.get(task_id) {
-                Some(task) if question.is_kill && task.shown.state < State::Unreachable => {
-                    to_kill.push(question.task)
+        let mut budget = if stream.is_behind() { 0 } else { TASKS_PER_TURN };
+        while let Some(Questions { tasks: asked, is_kill }) = self.asked.front_mut().filter(|_| budget > 0) {
+            let (slice, mut unknown) = (budget.min(asked.len()), Vec::new());
+            for question in asked.take(slice) {
+                let TaskRef { task_id, agent_id, .. } = &question;
+                match tasks.all.get(task_id) {
+                    Some(task) if *is_kill && task.shown.state < State::Unreachable => to_kill.push(question),
+                    Some(task) => tell_of(task, stream, scene),
+                    None => match state_of_unknown(agent_id.as_ref(), scene) {
+                        Some(state) => stream.tell(
+                            verdict(task_id, agent_id.as_ref(), state, "the task is unknown"),
+                            scene.time,
+                        ),
+                        None => unknown.push(question),
+                    },
                 }
-                Some(task) => tell_of(task, stream, scene),
-                None => match state_of_unknown(agent_id.as_ref(), scene) {
-                    Some(state) => stream
-                        .tell(verdict(task_id, agent_id.as_ref(), state, "the task is unknown"), scene.time),
-                    None => self.deferred.push_back(question),
-                },
+            }
+            (budget, self.open) = (budget - slice, self.open - slice + unknown.len());
+            if !unknown.is_empty() {
+                self.deferred.push_back(Questions { tasks: unknown.into_iter(), is_kill: *is_kill });
+            }
+            if asked.len() == 0 {
+                self.asked.pop_front();
             }
         }
         if let Some(from) = self.implicit.take_if(|_| !stream.is_behind()) {
-            let slice = tasks.all.range((from, Bound::Unbounded)).take(PER_TURN);
+            let slice = tasks.all.range((from, Bound::Unbounded)).take(TASKS_PER_TURN);
             self.implicit = slice
                 .inspect(|(_, task)| tell_of(task, stream, scene))
                 .last()

@@ -9,11 +9,11 @@ use kaon_mesos::scheduler::{self, Event};
 use kaon_mesos::{Id, State, snapshot};
 use kaon_schema::AgentId;
 
+use super::TASKS_PER_TURN;
 use super::stream::Stream;
 
 /// The pause before an update is sent again. It doubles up to the second.
 const RESEND: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(600)];
-const RESENT_PER_TURN: usize = 512;
 const MOST_COMPLETED: usize = 1000;
 
 /// Where a task or an executor is.
@@ -35,6 +35,8 @@ pub(super) struct Task {
 #[derive(Default)]
 pub(super) struct Tasks {
     pub all: BTreeMap<Id, Task>,
+    /// Each task behind its agent, so that an agent which comes or goes costs no visit to all.
+    by_agent: BTreeSet<(Id, Id)>,
     resends: BTreeSet<(Instant, Id)>,
     pub completed: VecDeque<snapshot::Task>,
 }
@@ -42,8 +44,15 @@ pub(super) struct Tasks {
 impl Tasks {
     pub fn add(&mut self, facts: Arc<Facts>, (agent, place): (Id, Place), state: State, since: f64) {
         self.take(&facts.id);
+        self.by_agent.insert((agent.clone(), facts.id.clone()));
         let (id, shown) = (facts.id.clone(), snapshot::Task { facts, agent, state, since });
         self.all.insert(id, Task { shown, place, updates: VecDeque::new(), resend: None });
+    }
+
+    /// Those whose agents' ids start so.
+    pub fn on_agents<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a Task> {
+        let from = self.by_agent.range((Id::new(prefix), Id::default())..);
+        from.take_while(move |(agent, _)| agent.value.starts_with(prefix)).map(|(_, id)| &self.all[id])
     }
 
     /// The task must be here.
@@ -99,7 +108,7 @@ impl Tasks {
     }
 
     pub fn step(&mut self, stream: &mut Stream, now: Instant) {
-        for _ in 0..RESENT_PER_TURN {
+        for _ in 0..TASKS_PER_TURN {
             let due = self.resends.first().filter(|it| it.0 <= now && !stream.is_behind());
             let Some((_, id)) = due.cloned() else { return };
             let pause = self.all[&id].resend.map_or(RESEND[0], |(_, last)| RESEND[1].min(last * 2));
@@ -123,6 +132,6 @@ impl Tasks {
 
     fn take(&mut self, id: &Id) -> Option<Task> {
         self.drop_updates(id);
-        self.all.remove(id)
+        self.all.remove(id).inspect(|task| _ = self.by_agent.remove(&(task.shown.agent.clone(), id.clone())))
     }
 }

@@ -41,6 +41,24 @@ fn a_teardown_ends_the_tasks_and_the_stream() {
 }
 
 #[test]
+fn a_teardown_reaches_more_tasks_than_one_turn_does_though_no_update_was_acknowledged() {
+    const COUNT: usize = 530;
+    let (cluster, sleep) = (mesos_cluster(&["--cpus 6"]), Sleep::new());
+    let mut scheduler = Scheduler::start(&cluster, json!({"failover_timeout": 3600}));
+    let offer = scheduler.offer();
+    let sleeper = |number: usize| {
+        let mut task = task(&offer, &number.to_string(), &[("cpus", 0.01)]);
+        task["command"] = json!({"value": format!("exec {sleep}")});
+        task
+    };
+    scheduler.launch(&offer, &Vec::from_iter((0..COUNT).map(sleeper)), 0.0);
+    sleep.wait_for(COUNT);
+    scheduler.send("TEARDOWN", json!(null));
+    on(&cluster, "--cpus 6", &["true"]).finish().exits(0);
+    assert_eq!(sleep.running(), 0);
+}
+
+#[test]
 fn tasks_and_their_updates_outlast_a_master() {
     let (mut cluster, sleep, scratch) = (mesos_cluster(&["--cpus 2"]), Sleep::new(), Scratch::new());
     let mut scheduler = Scheduler::start(&cluster, json!({}));
