@@ -34,7 +34,7 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
-use bpaf::{Bpaf, ParseFailure};
+use bpaf::{Bpaf, ParseFailure, Parser};
 
 use crate::failure::{Failure, status};
 use crate::sink::Sink;
@@ -47,9 +47,7 @@ use crate::usage::{explain, verb_with_command};
 #[derive(Bpaf)]
 #[bpaf(options, version, fallback_to_usage)]
 enum Command {
-    /// Run tasks and print their output
-    #[bpaf(command, usage("Usage: kaon run [FLAGS] -- COMMAND [ARGUMENTS]"), footer(run::EXAMPLES))]
-    Run(#[bpaf(external(run::args), map(Box::new))] Box<run::Args>),
+    Run(#[bpaf(external(run_command))] Box<run::Args>),
     Jobs(#[bpaf(external(jobs::command))] jobs::Command),
     /// Measure and compare commands, on cores of their own
     #[bpaf(command, usage("Usage: kaon bench [FLAGS] 'COMMAND'..."), footer(bench::EXAMPLES))]
@@ -87,6 +85,11 @@ enum Command {
     Man(#[bpaf(external(man::args))] man::Args),
 }
 
+fn run_command() -> impl Parser<Box<run::Args>> {
+    let options = run::args().map(Box::new).to_options().descr("Run tasks and print their output");
+    options.usage("Usage: kaon run [FLAGS] -- COMMAND [ARGUMENTS]").footer(run::EXAMPLES).command("run")
+}
+
 fn main() -> ExitCode {
     let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
     let outcome = match words.next().as_deref() {
@@ -121,7 +124,10 @@ fn follow_arguments() -> Result<u8, Failure> {
         let value = words.remove(at + 1);
         words[at].extend(["=".as_ref(), value.as_os_str()]);
     }
-    match command().run_inner(bpaf::Args::from(&words[..]).set_name("kaon")) {
+    // Making every other command's parser would cost each run a millisecond.
+    let is_run = words.first().is_some_and(|word| word == "run");
+    let parser = if is_run { run_command().map(Command::Run).to_options() } else { command() };
+    match parser.run_inner(bpaf::Args::from(&words[..]).set_name("kaon")) {
         Ok(Command::Run(args)) => run::run(*args, task_command),
         Ok(Command::Jobs(command)) => Sink::with(|sink| jobs::run(command, task_command, sink)),
         Ok(Command::Bench(args)) => Sink::with(|sink| bench::run(args, sink)),
