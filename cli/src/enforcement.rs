@@ -2,69 +2,96 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_client::{AgentInfo, AgentState, Client, Constraint, Error, Line};
+use kaon_client::{AgentInfo, AgentState, Client, Constraint, Error, Job, Line};
 use kaon_runtime::GREETING_TIMEOUT;
-use kaon_schema::{MilliCpus, Resources};
+use kaon_schema::Resources;
 
 use crate::failure::Failure;
 use crate::sink::Sink;
 
-/// Says so if some agent of the cluster would not enforce a job's limits.
-pub fn warn_if_lacking(client: &mut Client, needs: Resources, pids: Option<u32>) -> Result<(), Error> {
-    let is_embedded = client.is_embedded();
-    warn_of_limits(needs, pids, is_embedded, || joined(client))
+/// What the tasks of a job, or the instances of a service, ask of their agents.
+pub struct Ask {
+    /// Such as "job 7". One without it is never said to wait.
+    pub title: Option<String>,
+    pub needs: Resources,
+    pub pids: Option<u32>,
+    pub on: Vec<Constraint>,
 }
 
-/// A job with no limit costs no request.
-fn warn_of_limits(
-    needs: Resources,
-    pids: Option<u32>,
-    is_embedded: bool,
-    agents: impl FnOnce() -> Result<Vec<AgentInfo>, Error>,
-) -> Result<(), Error> {
-    let flags = match (needs.mem_bytes > 0, pids.is_some()) {
-        (false, false) => return Ok(()),
+impl Ask {
+    pub fn of(job: &Job) -> Self {
+        Self { title: None, needs: job.needs, pids: job.pids, on: job.on.clone() }
+    }
+
+    pub fn titled(self, title: String) -> Self {
+        Self { title: Some(title), ..self }
+    }
+
+    fn has_limits(&self) -> bool {
+        self.needs.mem_bytes > 0 || self.pids.is_some()
+    }
+
+    fn may_be_unfit(&self) -> bool {
+        self.title.is_some() && (!self.on.is_empty() || !Job::DEFAULT_NEEDS.covers(self.needs))
+    }
+}
+
+/// Says so if some agent of the cluster would not enforce a job's limits. A job with none costs no request.
+pub fn warn_if_lacking(client: &mut Client, ask: &Ask) -> Result<(), Error> {
+    if ask.has_limits() {
+        let agents = joined(client)?;
+        say(unenforced(std::slice::from_ref(ask), &agents, client.is_embedded()));
+    }
+    Ok(())
+}
+
+/// The same for what the master has stored, and also if that fits no agent. It is done by then, so a failure here is no
+/// matter, and a master that has gone is not waited for.
+pub fn warn_afterwards(line: &mut Line, asks: &[Ask]) {
+    if asks.iter().any(|ask| ask.has_limits() || ask.may_be_unfit()) {
+        let patience = line.patience();
+        line.set_patience(Duration::ZERO);
+        let mut agents = line.agents().unwrap_or_default();
+        line.set_patience(patience);
+        agents.retain(|agent| agent.state != AgentState::Lost);
+        say(unenforced(asks, &agents, false));
+        say(asks.iter().filter(|ask| ask.may_be_unfit()).find_map(|ask| unfit(ask, &agents)));
+    }
+}
+
+fn say(warning: Option<String>) {
+    let _ = warning.map(|words| Sink::with(|sink| sink.say(&words)));
+}
+
+fn unenforced(asks: &[Ask], agents: &[AgentInfo], is_embedded: bool) -> Option<String> {
+    let has_mem = asks.iter().any(|ask| ask.needs.mem_bytes > 0);
+    let flags = match (has_mem, asks.iter().any(|ask| ask.pids.is_some())) {
+        (false, false) => return None,
         (true, false) => "--mem is",
         (false, true) => "--pids is",
         (true, true) => "--mem and --pids are",
     };
     let lacks =
-        |agent: &AgentInfo| agent.state == AgentState::Up && !agent.isolation.unwrap_or_default().limits;
-    let lacking = Vec::from_iter(agents()?.into_iter().filter(lacks));
-    let place = match &lacking[..] {
-        [] => return Ok(()),
+        |agent: &&AgentInfo| agent.state == AgentState::Up && !agent.isolation.unwrap_or_default().limits;
+    let place = match &Vec::from_iter(agents.iter().filter(lacks))[..] {
+        [] => return None,
         _ if is_embedded => "here, for lack of cgroups".into(),
         [agent] => format!("on {}, which has no cgroups", agent.name),
         [agent, others @ ..] => format!("on {} and {} more, which have no cgroups", agent.name, others.len()),
     };
     let cure = "kaon has them when it runs as root, or in a delegated cgroup";
-    let _ = Sink::with(|sink| sink.say(&format!("{flags} not enforced {place}\n  hint: {cure}")));
-    Ok(())
+    Some(format!("{flags} not enforced {place}\n  hint: {cure}"))
 }
 
-/// The same for what the master has stored. It is done by then, so a failure here is no matter.
-pub fn warn_afterwards(line: &mut Line, needs: Resources, pids: Option<u32>) {
-    let _ = warn_of_limits(needs, pids, false, || line.agents());
-}
-
-/// Each is a title, and what its tasks ask for. If all ask for no more than the default, it costs no request.
-pub fn warn_if_unfit(line: &mut Line, mut jobs: Vec<(String, Resources, Vec<Constraint>)>) {
-    jobs.retain(|(_, needs, on)| !on.is_empty() || !Resources::new(MilliCpus::whole(1), 0).covers(*needs));
-    if jobs.is_empty() {
-        return;
-    }
-    let mut agents = line.agents().unwrap_or_default();
-    agents.retain(|agent| agent.state != AgentState::Lost);
-    let unfit = jobs.iter().filter(|_| !agents.is_empty()).find_map(|(title, needs, on)| {
-        let allowed = Vec::from_iter(agents.iter().filter(|agent| agent.meets(on)));
-        let why = match allowed.iter().min_by_key(|it| (*needs - it.resources).dominant_share(*needs)) {
-            _ if allowed.iter().any(|it| it.resources.covers(*needs)) => return None,
-            Some(nearest) => nearest.why_too_small("task", *needs, &allowed, !on.is_empty()),
-            None => "no agent that is up meets its --on".into(),
-        };
-        Some(format!("{title} waits: {why}\n  hint: `kaon agents` lists what there is; the job stays queued"))
-    });
-    let _ = unfit.map(|words| Sink::with(|sink| sink.say(&words)));
+fn unfit(Ask { title, needs, on, .. }: &Ask, agents: &[AgentInfo]) -> Option<String> {
+    let title = title.as_ref().filter(|_| !agents.is_empty())?;
+    let allowed = Vec::from_iter(agents.iter().filter(|agent| agent.meets(on)));
+    let why = match allowed.iter().min_by_key(|it| (*needs - it.resources).dominant_share(*needs)) {
+        _ if allowed.iter().any(|it| it.resources.covers(*needs)) => return None,
+        Some(nearest) => nearest.why_too_small("task", *needs, &allowed, !on.is_empty()),
+        None => "no agent that is up meets its --on".into(),
+    };
+    Some(format!("{title} waits: {why}\n  hint: `kaon agents` lists what there is; the job stays queued"))
 }
 
 /// No other agent will ever join an embedded cluster.

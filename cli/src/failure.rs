@@ -24,10 +24,6 @@ pub mod status {
     pub const READER_LEFT: u8 = SIGNALED + libc::SIGPIPE as u8;
 }
 
-/// The cure for a master that answers, and doesn't let the client in.
-pub const NEW_ACCESS: &str =
-    "ask an admin for a new access file, or use the access.toml that this master wrote";
-
 pub struct Failure {
     status: u8,
     /// Empty for an end that needs no words.
@@ -99,9 +95,8 @@ impl From<Error> for Failure {
             ),
             Error::NoCluster => Self::cluster(error)
                 .hint("name an access file with --access or KAON_ACCESS; `kaon master` writes one"),
-            Error::Unreachable { cause, .. } if cause.is_refusal() => {
-                Self::cluster(error).hint(format!("{NEW_ACCESS}; or run on this host with --local"))
-            }
+            Error::Unreachable { cause, .. } if cause.is_refusal() => Self::cluster(error)
+                .hint(format!("{}; or run on this host with --local", Error::CURE_FOR_REFUSAL)),
             Error::Unreachable { .. } => {
                 Self::cluster(error).hint("start its master, or run on this host with --local")
             }

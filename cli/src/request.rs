@@ -6,7 +6,7 @@ use std::time::Duration;
 use bpaf::Bpaf;
 use kaon_client::{Error, Line, Options, Pause};
 
-use crate::failure::{Failure, NEW_ACCESS};
+use crate::failure::Failure;
 use crate::sink::Sink;
 
 /// How long a command that waits or follows waits for a master that has gone.
@@ -42,7 +42,7 @@ pub fn connect(options: &Options, what: &str) -> Result<Line, Failure> {
         ))
         .hint("start `kaon master` and `kaon agent`, or name an access file with --access or KAON_ACCESS"),
         Error::Unreachable { ref cause, .. } if cause.is_refusal() => {
-            Failure::cluster(error).hint(NEW_ACCESS)
+            Failure::cluster(error).hint(Error::CURE_FOR_REFUSAL)
         }
         Error::Unreachable { .. } => {
             Failure::cluster(error).hint("start its master, or use `kaon run --local`")

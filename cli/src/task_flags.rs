@@ -59,49 +59,49 @@ struct Source {
 pub struct Launch {
     /// The command is one sh script
     #[bpaf(long)]
-    pub shell: bool,
+    shell: bool,
     /// The cpus that it needs, such as 0.5; a weight, not a cap [default: 1, and 0.1 for a service]
     #[bpaf(long, argument("N"))]
-    pub cpus: Option<MilliCpus>,
+    cpus: Option<MilliCpus>,
     /// The most memory that it may use, such as 128MiB
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
-    pub mem: Option<u64>,
+    mem: Option<u64>,
     /// The most processes and threads in it
     #[bpaf(long, argument::<String>("N"), parse(values::count), optional)]
-    pub pids: Option<u32>,
+    pids: Option<u32>,
     /// So many of a resource that agents offer, such as gpu=1; repeatable
     #[bpaf(long("resource"), argument::<String>("NAME=N"), parse(values::need), many, parse(Named::new))]
-    pub resources: Named,
+    resources: Named,
     /// N free ports, as $PORT0 and so on
     #[bpaf(long, argument::<String>("N"), parse(values::count), fallback(0))]
-    pub ports: u32,
+    ports: u32,
     /// Set a variable, or with K alone forward it; repeatable
     #[bpaf(long, argument::<OsString>("K=V"), map(values::variable), many)]
-    pub env: Vec<Variable>,
+    env: Vec<Variable>,
     /// Inherit no variables, as a service never does
     #[bpaf(long)]
     clean_env: bool,
     /// Where it starts [default: here; for a service, /; with --image, the image's directory]
     #[bpaf(long, argument("DIR"))]
-    pub cwd: Option<PathBuf>,
+    cwd: Option<PathBuf>,
     /// Copy this file or folder once to each agent, into a scratch folder where tasks start; repeatable
     #[bpaf(long, argument("PATH"), many)]
-    pub send: Vec<PathBuf>,
+    send: Vec<PathBuf>,
     /// Run in a container of this image, whose own command is the default
     #[bpaf(long, argument("REF"))]
-    pub image: Option<String>,
+    image: Option<String>,
     /// Mount a path of the agent's host in the container; repeatable
     #[bpaf(long("volume"), argument::<OsString>("SRC:DST[:ro]"), parse(values::volume), many)]
-    pub volumes: Vec<Volume>,
+    volumes: Vec<Volume>,
     /// Only on agents that meet this: rack=a, rack!=a or name=NODE; repeatable
     #[bpaf(long, argument("K=V"), many)]
-    pub on: Vec<Constraint>,
+    on: Vec<Constraint>,
     /// Of your own jobs or services, those with the highest go first [default: 0]
     #[bpaf(long, argument::<String>("N"), parse(values::priority), fallback(0))]
-    pub priority: i32,
+    priority: i32,
     /// Give each one whole physical cores to itself, one for each of its cpus
     #[bpaf(long)]
-    pub exclusive: bool,
+    exclusive: bool,
 }
 
 /// How they run:
@@ -185,27 +185,29 @@ impl Flags {
 
 impl Recipe {
     pub fn job(&self, tasks: Tasks) -> Job {
-        let (mut job, launch, each) = (Job::new(&self.command), self.launch.clone(), self.each.clone());
-        job.tasks = tasks;
-        job.needs = launch.needs(job.needs);
-        (job.shell, job.env, job.cwd) = (launch.shell, launch.env, launch.cwd);
-        (job.image, job.volumes, job.ports, job.pids) =
-            (launch.image, launch.volumes, launch.ports, launch.pids);
-        (job.clean_env, job.revocable) = (launch.clean_env, each.revocable);
-        (job.send, job.stdout, job.stderr) = (launch.send, each.stdout, each.stderr);
-        (job.preemptible, job.priority) = (each.preemptible, launch.priority);
-        (job.timeout, job.retries) = (each.timeout, each.retries);
+        let (mut job, each) =
+            (self.launch.clone().into_job(&self.command, Job::DEFAULT_NEEDS), self.each.clone());
+        (job.tasks, job.stdout, job.stderr) = (tasks, each.stdout, each.stderr);
+        (job.revocable, job.preemptible) = (each.revocable, each.preemptible);
+        (job.timeout, job.retries, job.at_most_once) = (each.timeout, each.retries, each.at_most_once);
         (job.max_failures, job.max_running) = (each.max_failures, each.max_running);
-        (job.at_most_once, job.exclusive, job.on) = (each.at_most_once, launch.exclusive, launch.on);
         job
     }
 }
 
 impl Launch {
-    pub fn needs(&self, default: Resources) -> Resources {
-        let (milli_cpus, mem_bytes) =
-            (self.cpus.unwrap_or(default.milli_cpus), self.mem.unwrap_or(default.mem_bytes));
-        Resources { milli_cpus, mem_bytes, named: self.resources }
+    pub fn into_job(self, command: &[OsString], default: Resources) -> Job {
+        let mut job = Job::new(command);
+        job.needs = Resources {
+            milli_cpus: self.cpus.unwrap_or(default.milli_cpus),
+            mem_bytes: self.mem.unwrap_or(default.mem_bytes),
+            named: self.resources,
+        };
+        (job.shell, job.env, job.clean_env) = (self.shell, self.env, self.clean_env);
+        (job.cwd, job.send, job.image, job.volumes) = (self.cwd, self.send, self.image, self.volumes);
+        (job.ports, job.pids, job.exclusive) = (self.ports, self.pids, self.exclusive);
+        (job.on, job.priority) = (self.on, self.priority);
+        job
     }
 }
 

@@ -36,6 +36,12 @@ pub enum Error {
     Exhausted(io::Error),
 }
 
+impl Error {
+    /// What to do when a master is [unreachable](Self::Unreachable) because it doesn't let the client in.
+    pub const CURE_FOR_REFUSAL: &str =
+        "ask an admin for a new access file, or use the access.toml that this master wrote";
+}
+
 fn link_ended(cause: &LinkError) -> String {
     match cause {
         LinkError::Refused(why) => format!("the master refuses: {why}"),

@@ -216,7 +216,7 @@ impl Pool {
         let Executor { socket, owed, has_timed_out, end, .. } = executor;
         let mut report = end.unwrap_or_default();
         let how = match (report.exit_code, report.signal) {
-            _ if report.outcome == Outcome::OutOfMemory => report.message.replace("--mem", "its `mem`"),
+            _ if report.outcome == Outcome::OutOfMemory => report.message.clone(),
             (_, Some(signal)) => format!("was killed by {}", kaon_schema::signal_name(signal)),
             (code, None) => format!("exited with code {}", code.unwrap_or_default()),
         };

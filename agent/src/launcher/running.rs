@@ -156,7 +156,8 @@ impl Running {
         if !matches!(self.report.outcome, Outcome::Canceled | Outcome::Evicted) {
             let limit = bytesize::ByteSize(self.needs.mem_bytes).display().iec();
             self.report.outcome = Outcome::OutOfMemory;
-            self.report.message = format!("went over its memory limit of {limit}; raise --mem");
+            let setting = if self.assignment.template.executor { "its `mem`" } else { "--mem" };
+            self.report.message = format!("went over its memory limit of {limit}; raise {setting}");
         }
     }
 

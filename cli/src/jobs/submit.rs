@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use bpaf::Bpaf;
 use kaon_client::detached::{Graph, JobRef};
@@ -10,6 +9,7 @@ use kaon_client::{Stream, Tasks};
 use serde_json::json;
 
 use super::{after, connect};
+use crate::enforcement::{Ask, warn_afterwards};
 use crate::failure::{Failure, status};
 use crate::request::{Common, common};
 use crate::sink::Sink;
@@ -51,10 +51,9 @@ pub fn run(
         let mut jobs = connect(&common)?;
         let after = after::resolve(&mut jobs, after, sink)?;
         let asks =
-            graph.steps().map(|it| (format!("step {}", it.name), it.job.needs, it.job.on.clone())).collect();
+            Vec::from_iter(graph.steps().map(|it| Ask::of(&it.job).titled(format!("step {}", it.name))));
         let id = jobs.submit_graph(graph, name.or(own_name).as_deref(), &after)?;
-        jobs.set_patience(Duration::ZERO);
-        crate::enforcement::warn_if_unfit(&mut jobs, asks);
+        warn_afterwards(&mut jobs, &asks);
         id
     } else {
         let (job, shape, recipe) = flags.into_recipe("submit", command)?;
@@ -69,16 +68,13 @@ pub fn run(
                 None => dry_run::print(job, common.json, sink),
             };
         }
-        let (mut jobs, needs, pids, on) = (connect(&common)?, job.needs, job.pids, job.on.clone());
+        let (mut jobs, ask) = (connect(&common)?, Ask::of(&job));
         let after = after::resolve(&mut jobs, after, sink)?;
         let id = match graph {
             Some(graph) => jobs.submit_graph(graph, name.as_deref(), &after)?,
             None => jobs.submit_after(job, name.as_deref(), &after)?,
         };
-        // A master that has gone since is not waited for, just to warn.
-        jobs.set_patience(Duration::ZERO);
-        crate::enforcement::warn_afterwards(&mut jobs, needs, pids);
-        crate::enforcement::warn_if_unfit(&mut jobs, vec![(format!("job {}", id.0), needs, on)]);
+        warn_afterwards(&mut jobs, &[ask.titled(format!("job {}", id.0))]);
         id
     };
     let line = if common.json { json!({"job": id.0}).to_string() } else { id.0.to_string() };

@@ -27,6 +27,7 @@ use self::remotes::Remotes;
 use self::tally::Tally;
 use self::view::View;
 use self::watch::Watch;
+use crate::enforcement::{self, Ask};
 use crate::failure::{Failure, status};
 use crate::sink::Sink;
 
@@ -43,7 +44,7 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     }
     let (job, mut shape, recipe) = args.into_recipe(command)?;
     let joblog = joblog.filter(|_| !shape.is_dry).map(|path| Joblog::open(&path)).transpose()?;
-    let (needs, pids, on) = (job.needs, job.pids, job.on.clone());
+    let ask = Ask::of(&job);
     let mut client = shape.is_on_each_agent.then(|| Client::connect(&options)).transpose()?;
     let mut plan = match &mut client {
         Some(client) => Plan::on_each_agent(&job, &recipe, &done, &mut shape, client)?,
@@ -74,9 +75,8 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     }
 
     let mut client = client.map_or_else(|| Client::connect(&options), Ok)?;
-    crate::enforcement::warn_if_lacking(&mut client, needs, pids)
-        .map_err(|error| Failure::of_request(error, &options))?;
-    crate::enforcement::check_embedded(&mut client, &on)?;
+    enforcement::warn_if_lacking(&mut client, &ask).map_err(|error| Failure::of_request(error, &options))?;
+    enforcement::check_embedded(&mut client, &ask.on)?;
     let (order, remotes) = (output.keep_order.then(|| shape.order.clone()), Remotes::default());
     let printer = Printer::new(style, order, remotes.clone()).map_err(Failure::cluster)?;
     let shows_bar = shape.total != Some(1) && !shape.is_typed && std::io::stderr().is_terminal();
@@ -88,12 +88,12 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
         tally: Tally::default(),
         style,
         shape,
-        needs,
+        needs: ask.needs,
         is_embedded: client.is_embedded(),
         local_cpus: options.local_cpus,
         started,
         tracer,
-        is_choosy: !on.is_empty(),
+        is_choosy: !ask.on.is_empty(),
         is_tagged: output.tag,
         joblog,
         name,

@@ -71,13 +71,9 @@ struct Upkeep {
 
 impl Flags {
     pub fn into_service(self, name: String, command: Vec<OsString>) -> Result<Service, Failure> {
-        let (mut service, Self { instances, launch, health, upkeep }) = (Service::new(name, command), self);
-        (service.instances, service.needs) = (instances, launch.needs(service.needs));
-        (service.shell, service.env, service.cwd) = (launch.shell, launch.env, launch.cwd);
-        (service.image, service.volumes) = (launch.image, launch.volumes);
-        (service.on, service.send) = (launch.on, launch.send);
-        (service.exclusive, service.priority) = (launch.exclusive, launch.priority);
-        (service.ports, service.pids, service.stop_first) = (launch.ports, launch.pids, upkeep.stop_first);
+        let Self { instances, launch, health, upkeep } = self;
+        let mut service = Service::like(name, launch.into_job(&command, Service::DEFAULT_NEEDS));
+        (service.instances, service.stop_first) = (instances, upkeep.stop_first);
         service.backoff = upkeep.backoff.unwrap_or(service.backoff);
         service.max_backoff = upkeep.max_backoff.unwrap_or(service.max_backoff);
         service.kill_grace = upkeep.kill_grace.unwrap_or(service.kill_grace);

@@ -11,6 +11,7 @@ use bpaf::Bpaf;
 use kaon_client::services::{Logs, Service, ServiceInfo, ServiceState, Services, has_settled, obstacle};
 use kaon_client::{Error, Stream};
 
+use crate::enforcement::{Ask, warn_afterwards};
 use crate::failure::{Failure, status};
 use crate::logs::LogPrinter;
 use crate::request::{Common, LONG_PATIENCE, common};
@@ -130,11 +131,9 @@ fn connect(common: &Common) -> Result<Services, Failure> {
 
 impl Change {
     fn start(self, service: &Service, sink: &mut Sink) -> Result<u8, Failure> {
-        let start = |services: &mut Services| {
-            services
-                .start(service)
-                .inspect(|_| crate::enforcement::warn_afterwards(services, service.needs, service.pids))
-        };
+        let ask = Ask { title: None, needs: service.needs, pids: service.pids, on: service.on.clone() };
+        let start =
+            |services: &mut Services| services.start(service).inspect(|_| warn_afterwards(services, &[ask]));
         self.make(start, sink)
     }
 

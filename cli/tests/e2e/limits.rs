@@ -176,5 +176,8 @@ fn a_call_that_takes_its_executor_over_its_memory_says_so() {
     job.needs.mem_bytes = 64 << 20;
     let pool = cluster.client().into_pool(&job).unwrap();
     let error = pool.call(format!("sh {HOG}; {}", Sleep::new())).wait().unwrap_err().to_string();
-    assert!(error.contains("its executor went over its memory limit of 64.0 MiB"), "{error}");
+    assert!(
+        error.contains("its executor went over its memory limit of 64.0 MiB; raise its `mem`"),
+        "{error}"
+    );
 }

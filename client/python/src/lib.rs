@@ -70,7 +70,7 @@ fn to_exception(error: kaon_client::Error) -> PyErr {
         }
         Error::NoCluster => "; name an access file with access= or KAON_ACCESS",
         Error::Unreachable { cause, .. } if cause.is_refusal() => {
-            "\n  hint: ask an admin for a new access file, or use the access.toml that this master wrote"
+            &format!("\n  hint: {}", Error::CURE_FOR_REFUSAL)
         }
         Error::Access(_) | Error::Unreachable { .. } => {
             "\n  hint: use the access.toml of a master that is up, or run on this host with local=True"

@@ -31,13 +31,7 @@ pub struct ServiceFlags {
 
 impl ServiceFlags {
     pub fn into_service(self) -> PyResult<Service> {
-        let job = self.launch.into_unchecked_job()?;
-        let mut service = Service::new(self.name, job.command);
-        (service.shell, service.needs, service.env, service.cwd) = (job.shell, job.needs, job.env, job.cwd);
-        (service.on, service.send) = (job.on, job.send);
-        (service.exclusive, service.priority) = (job.exclusive, job.priority);
-        (service.image, service.volumes, service.ports, service.pids) =
-            (job.image, job.volumes, job.ports, job.pids);
+        let mut service = Service::like(self.name, self.launch.into_unchecked_job()?);
         (service.instances, service.stop_first) = (self.instances, self.stop_first);
         service.backoff = time("backoff", self.backoff)?.unwrap_or(service.backoff);
         service.max_backoff = time("max_backoff", self.max_backoff)?.unwrap_or(service.max_backoff);

@@ -98,13 +98,16 @@ pub struct Job {
 }
 
 impl Job {
+    /// One cpu.
+    pub const DEFAULT_NEEDS: Resources = Resources::new(MilliCpus::whole(1), 0);
+
     /// One task that runs this command, in this process's directory and environment.
     pub fn new(command: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         Self {
             command: command.into_iter().map(Into::into).collect(),
             shell: false,
             tasks: Tasks::count(1),
-            needs: Resources::new(MilliCpus::whole(1), 0),
+            needs: Self::DEFAULT_NEEDS,
             env: Vec::new(),
             clean_env: false,
             cwd: None,

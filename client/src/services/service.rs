@@ -54,6 +54,9 @@ pub struct Service {
 }
 
 impl Service {
+    /// A tenth of a cpu.
+    pub const DEFAULT_NEEDS: Resources = Resources::new(MilliCpus(100), 0);
+
     /// With every default.
     pub fn new(name: impl Into<String>, command: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         Self {
@@ -61,7 +64,7 @@ impl Service {
             instances: None,
             command: command.into_iter().map(Into::into).collect(),
             shell: false,
-            needs: Resources::new(MilliCpus(100), 0),
+            needs: Self::DEFAULT_NEEDS,
             env: Vec::new(),
             cwd: None,
             send: Vec::new(),
@@ -79,6 +82,14 @@ impl Service {
             stop_first: false,
             app: None,
         }
+    }
+
+    /// With what `job` says of each task's launch: all the fields that the two have in common.
+    pub fn like(name: impl Into<String>, job: Job) -> Self {
+        let Job { command, shell, needs, env, cwd, send, exclusive, priority, .. } = job;
+        let Job { image, volumes, ports, pids, on, .. } = job;
+        let plain = Self::new(name, command);
+        Self { shell, needs, env, cwd, send, exclusive, priority, image, volumes, ports, pids, on, ..plain }
     }
 
     /// Checks it without a cluster.
