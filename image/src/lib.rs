@@ -23,6 +23,7 @@ pub use digest::Digest;
 pub use error::{Error, Fault};
 pub use library::{Entry, Library, Upload};
 pub use manifest::{Blob, Manifest, Source};
+pub use platform::ARCHITECTURE;
 pub use reference::canonical_name;
 
 #[cfg(feature = "cache")]
@@ -34,6 +35,3 @@ pub use cache::{Cache, Root, RunConfig};
 mod registry;
 #[cfg(feature = "registry")]
 pub use registry::{Pull, Registry, download};
-
-#[cfg(feature = "testing")]
-pub mod testing;

@@ -8,7 +8,7 @@ use crate::Fault;
 use crate::error::listed;
 
 /// This host's architecture, by Go's name for it, as images have it.
-pub(crate) const ARCHITECTURE: &str = match std::env::consts::ARCH.as_bytes() {
+pub const ARCHITECTURE: &str = match std::env::consts::ARCH.as_bytes() {
     b"x86_64" => "amd64",
     b"x86" => "386",
     b"aarch64" => "arm64",

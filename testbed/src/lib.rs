@@ -4,6 +4,7 @@
 mod cluster;
 mod etcd;
 mod fleet;
+pub mod images;
 mod light_agent;
 pub mod mesos;
 mod process;
@@ -11,6 +12,7 @@ mod scraper;
 mod seccomp;
 mod user;
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use crate::cluster::Cluster;
@@ -41,4 +43,12 @@ pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn wait_until(what: &str, mut check: impl FnMut() -> bool) {
     wait_for(what, || check().then_some(()));
+}
+
+/// Says that a test is skipped for lack of `what`. In CI it fails instead.
+pub fn skip(what: &str) {
+    assert!(std::env::var_os("CI").is_none(), "this test needs {what}, and CI skips nothing");
+    // Unlike eprintln, this gets past the test runner's capture.
+    let _ =
+        writeln!(std::io::stderr(), "SKIPPED, needs {what}: {}", std::thread::current().name().unwrap_or(""));
 }

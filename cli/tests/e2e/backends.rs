@@ -53,7 +53,7 @@ fn a_daemon_says_once_why_it_runs_on_epoll() {
 #[test]
 fn io_uring_is_the_default_and_either_can_be_forced() {
     if let Err(why) = kaon_runtime::probe_uring() {
-        return kaon_image::testing::skip(&format!("io_uring ({why})"));
+        return kaon_testbed::skip(&format!("io_uring ({why})"));
     }
     for (choice, is_uring) in [("", true), ("uring", true), ("epoll", false)] {
         let (mut kaon, scratch) = (kaon(&[]), Scratch::new());
@@ -65,7 +65,7 @@ fn io_uring_is_the_default_and_either_can_be_forced() {
 #[test]
 fn a_shard_with_many_connections_moves_to_epoll_and_drops_none() {
     if let Err(why) = kaon_runtime::probe_uring() {
-        return kaon_image::testing::skip(&format!("io_uring ({why})"));
+        return kaon_testbed::skip(&format!("io_uring ({why})"));
     }
     let cluster = Cluster::start_with_env(KAON, &["KAON_IO="]);
     let scraper = || Scraper::new(&cluster.http(), &cluster.load_access().token);

@@ -275,7 +275,7 @@ fn a_flame_graph_has_a_tower_for_the_command() {
     let scratch = Scratch::new();
     let probe = Command::new("perf").args(["record", "-N", "-o", &scratch.file("probe"), "true"]).output();
     if !probe.is_ok_and(|ran| ran.status.success()) {
-        return kaon_image::testing::skip("perf");
+        return kaon_testbed::skip("perf");
     }
     let busy = "dd if=/dev/zero of=/dev/null bs=64 count=100000";
     bench(&scratch, "-w 0 -r 1 -n <busy> --flamegraph svg", &[busy]).exits(0);

@@ -4,7 +4,8 @@ use std::fs;
 use std::io::Read;
 use std::net::TcpStream;
 
-use kaon_image::testing::{Image, Layer, skip};
+use kaon_testbed::images::{Image, Layer};
+use kaon_testbed::skip;
 use kaon_testbed::{Cluster, children_of, wait_for, wait_until};
 use rustix::process::Signal;
 

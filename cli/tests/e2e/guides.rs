@@ -13,7 +13,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use kaon_image::testing::skip;
+use kaon_testbed::skip;
 use kaon_testbed::wait_until;
 
 use crate::harness::*;

@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::process::{ChildStdout, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use kaon_image::testing::{Image, Layer, skip};
+use kaon_testbed::images::{Image, Layer};
+use kaon_testbed::skip;
 use kaon_testbed::{Cluster, Process, User, wait_until};
 use serde_json::Value;
 use tempfile::TempDir;

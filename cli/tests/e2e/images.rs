@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use kaon_image::testing::{Compression, Image, Layer, Server};
+use kaon_testbed::images::{Compression, Image, Layer, Server};
 use kaon_testbed::{Cluster, wait_until};
 use serde_json::json;
 

@@ -53,7 +53,7 @@ fn tasks_and_instances_go_only_to_agents_that_meet_their_conditions() {
 #[test]
 fn an_exclusive_task_has_its_core_to_itself_and_then_gives_it_back() {
     if Topology::detect().unwrap().into_cores().len() < 2 {
-        return kaon_image::testing::skip("two cores");
+        return kaon_testbed::skip("two cores");
     }
     let (cluster, scratch, sleep) = (cluster(&[4]), Scratch::new(), Sleep::new());
     let (agent, other) =

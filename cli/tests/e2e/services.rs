@@ -599,7 +599,7 @@ fn room_in_a_quota_or_a_cluster_goes_to_the_service_with_the_highest_priority() 
 fn an_instance_that_finds_no_whole_core_says_so() {
     let cores = Topology::detect().unwrap().into_cores().len() as u32;
     if cores < 2 {
-        return kaon_image::testing::skip("two cores");
+        return kaon_testbed::skip("two cores");
     }
     let cluster = cluster(&[cores]);
     start(&cluster, &format!("--exclusive --instances {cores}"), "exec sleep 600").finish().exits(0);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
 
-use kaon_image::testing::skip;
+use kaon_testbed::skip;
 use kaon_testbed::{Cluster, Scraper, wait_until};
 use serde_json::Value;
 

@@ -98,8 +98,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::Layer;
     use crate::tree::Tree;
+    use kaon_testbed::images::Layer;
 
     proptest! {
         #[test]

@@ -3,8 +3,8 @@
 use std::fs;
 use std::process::Command;
 
-use kaon_image::testing::{Compression, Image, Layer};
 use kaon_image::{Archive, Blob};
+use kaon_testbed::images::{Compression, Image, Layer};
 use serde_json::json;
 
 use crate::harness::{Site, fails_with, image_of, run, sample, text};

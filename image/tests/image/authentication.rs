@@ -7,7 +7,7 @@ use aws_lc_rs::rand::SystemRandom;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use kaon_image::Registry;
-use kaon_image::testing::Server;
+use kaon_testbed::images::Server;
 use serde_json::json;
 
 use crate::harness::{Site, fails_with, sample, text};

@@ -6,8 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
-use kaon_image::testing::Packed;
 use kaon_image::{Blob, Cache, Source};
+use kaon_testbed::images::Packed;
 
 use crate::harness::{Site, child, child_input, expect_pass, fails_with, sample, text};
 

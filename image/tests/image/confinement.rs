@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use kaon_image::testing::Layer;
+use kaon_testbed::images::Layer;
 
 use crate::harness::{Site, fails_with, image_of, paths, text};
 

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use kaon_image::testing::{Compression, Image, Layer};
 use kaon_image::{Archive, Digest, limits};
+use kaon_testbed::images::{Compression, Image, Layer};
 use proptest::prelude::*;
 use serde_json::json;
 

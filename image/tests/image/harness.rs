@@ -5,8 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use kaon_image::testing::{self, Image, Layer};
 use kaon_image::{Archive, Cache, Error, Registry, Root};
+use kaon_testbed::images::{Image, Layer};
 use tempfile::TempDir;
 
 const CHILD_INPUT: &str = "KAON_TEST_CHILD_INPUT";
@@ -109,7 +109,7 @@ pub fn run(command: &mut Command) {
 pub fn is_root() -> bool {
     let is_root = rustix::process::geteuid().is_root();
     if !is_root {
-        testing::skip("root");
+        kaon_testbed::skip("root");
     }
     is_root
 }

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
-use kaon_image::testing::{Image, Layer};
+use kaon_testbed::images::{Image, Layer};
 
 use crate::harness::{
     Site, child, child_input, expect_pass, fails_with, image_of, is_root, paths, run, sample, text,

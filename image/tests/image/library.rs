@@ -3,8 +3,8 @@
 use std::fs::{self, File};
 use std::time::UNIX_EPOCH;
 
-use kaon_image::testing::Image;
 use kaon_image::{Blob, Library, Manifest};
+use kaon_testbed::images::Image;
 
 use crate::harness::{Site, fails_with, paths, sample};
 

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use kaon_image::Digest;
-use kaon_image::testing::{Compression, Server};
+use kaon_testbed::images::{Compression, Server};
 use serde_json::json;
 
 use crate::harness::{Site, child, child_input, expect_pass, fails_with, flip_middle_byte, sample, text};

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use kaon_bench::Samples;
 use kaon_client::{Client, Event, Job, Variable, Volume};
-use kaon_image::testing::{Image, Layer};
+use kaon_testbed::images::{Image, Layer};
 use kaon_testbed::{Cluster, Process, Scraper, children_of, status_bytes, wait_until};
 use rustix::process::Signal;
 use serde_json::{Value, json};

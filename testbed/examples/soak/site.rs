@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::{RwLock, RwLockReadGuard};
 use std::time::Duration;
 
-use kaon_image::testing::{Image, Layer};
+use kaon_testbed::images::{Image, Layer};
 use kaon_testbed::{Cluster, Process, User};
 use serde_json::Value;
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use kaon_image::testing::skip;
+use kaon_testbed::skip;
 use kaon_testbed::{User, wait_until};
 
 use super::*;

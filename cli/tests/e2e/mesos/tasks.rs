@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 
-use kaon_image::testing::{Image, Layer};
+use kaon_testbed::images::{Image, Layer};
 use kaon_testbed::mesos::*;
 use serde_json::json;
 

@@ -34,11 +34,11 @@ impl Layer {
     }
 
     /// Debian's busybox-static with its applets in `/bin`, a `/tmp`, and the users root and nobody. Without
-    /// that package, it [skips](super::skip) the test.
+    /// that package, it [skips](crate::skip) the test.
     pub fn busybox() -> Option<Layer> {
         let listed = Command::new(BUSYBOX).arg("--list").output().ok();
         let Some(listed) = listed.filter(|_| libraries(Path::new(BUSYBOX)).is_empty()) else {
-            super::skip("Debian's busybox-static");
+            crate::skip("Debian's busybox-static");
             return None;
         };
         let base = (Layer::new().dir("tmp").mode(0o1777).dir("root").mode(0o700).dir("etc"))

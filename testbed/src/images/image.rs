@@ -5,10 +5,10 @@ use std::fs;
 use std::io::{self, Cursor, Read, Write};
 use std::path::Path;
 
+use kaon_image::{ARCHITECTURE, Blob, Digest, Manifest, Source};
 use serde_json::{Value, json};
 
 use super::Layer;
-use crate::{Blob, Digest, Manifest, Source};
 
 pub(super) const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
 
@@ -48,7 +48,7 @@ pub struct Image {
 impl Default for Image {
     fn default() -> Image {
         let rootfs = json!({"type": "layers", "diff_ids": []});
-        let config = json!({"os": "linux", "architecture": crate::platform::ARCHITECTURE, "rootfs": rootfs});
+        let config = json!({"os": "linux", "architecture": ARCHITECTURE, "rootfs": rootfs});
         Image { tars: Vec::new(), config, compression: Compression::default() }
     }
 }

@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use kaon_image::Digest;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::Image;
-use crate::Digest;
 
 /// A running registry, which is killed when this is dropped. Where a package is missing, the constructors
-/// [skip](super::skip) the test and give `None`.
+/// [skip](crate::skip) the test and give `None`.
 pub struct Server {
     process: Child,
     host: String,
@@ -31,7 +31,7 @@ impl Server {
     /// Starts a registry with basic authentication. [`Server::auth_file`] holds the password.
     pub fn with_password(user: &str, password: &str) -> Option<Server> {
         let Ok(hashed) = Command::new("htpasswd").args(["-nbBC", "4", user, password]).output() else {
-            super::skip("Debian's apache2-utils");
+            crate::skip("Debian's apache2-utils");
             return None;
         };
         let mut server = Server::with_config(|config, dir| {
@@ -66,7 +66,7 @@ impl Server {
                 .stderr(Stdio::piped())
                 .spawn();
             let Ok(mut process) = started else {
-                super::skip("Debian's docker-registry");
+                crate::skip("Debian's docker-registry");
                 return None;
             };
             let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
