@@ -8,7 +8,7 @@ use rustc_hash::FxBuildHasher;
 
 pub(crate) type ByIndex<T> = HashMap<u64, T, BuildHasherDefault<InRuns>>;
 
-/// How many indexes in a row get buckets in a row. The runs are scattered, so no stride can crowd one place.
+/// How many indexes in a row get buckets in a row. The runs are scattered, so a stride does no more harm than usual.
 const RUN: u64 = 32;
 
 #[derive(Default)]
@@ -35,7 +35,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn neighbours_are_side_by_side_and_no_stride_crowds_a_place() {
+    fn neighbours_are_side_by_side_and_common_strides_crowd_no_place() {
         const COUNT: u64 = 1 << 12;
         let bucket = |index: u64| BuildHasherDefault::<InRuns>::default().hash_one(index) % (2 * COUNT);
         assert!((0..RUN).all(|index| bucket(index) == (bucket(0) + index) % (2 * COUNT)));

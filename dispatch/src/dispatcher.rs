@@ -335,11 +335,6 @@ impl Dispatcher {
         }
     }
 
-    /// Whether it has a lease on the agent, or knows how tasks have fared there.
-    pub fn knows(&self, agent: AgentId) -> bool {
-        !self.leases.on(agent).is_empty() || self.job.health.knows(agent)
-    }
-
     /// Hears that an agent is gone, with its leases and whatever ran in them.
     pub fn on_agent_lost(&mut self, agent: AgentId, now: Instant, out: &mut Vec<Action>) {
         let mut tasks = Vec::new();

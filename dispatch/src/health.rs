@@ -75,10 +75,6 @@ impl Health {
         (!was_benched && self.is_benched(strike.agent)).then(|| self.last_failure(strike.agent))
     }
 
-    pub fn knows(&self, agent: AgentId) -> bool {
-        self.records.contains_key(&agent)
-    }
-
     pub fn on_agent_lost(&mut self, agent: AgentId) {
         self.records.remove(&agent);
         self.doubted.retain(|&other| other != agent);

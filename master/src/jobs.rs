@@ -9,6 +9,7 @@ use kaon_schema::message::{Accepted, Denied, JobOutput, Notice, OpenClaim, Outpu
 use kaon_schema::{AgentId, ClaimId, JobId, Message};
 
 use crate::allocator::{self, Terms, Waiting};
+use crate::guests::Guests;
 use crate::ids::Counter;
 use crate::librarian::Catalog;
 use crate::metrics::JobsMeter;
@@ -69,6 +70,7 @@ pub(crate) struct Jobs {
     ids: Counter,
     claim_ids: Counter,
     claims: BTreeMap<ClaimId, Claim>,
+    guests: Guests<ClaimId>,
     running: BTreeMap<(ConnId, JobId), ClaimId>,
     lingering: BTreeSet<ClaimId>,
     changed: BTreeSet<ClaimId>,
@@ -92,6 +94,7 @@ impl Jobs {
             ids,
             claim_ids,
             claims,
+            guests: Guests::default(),
             running,
             lingering,
             changed,
@@ -223,6 +226,13 @@ impl Jobs {
         Some(event(&mut claim.dispatcher, &mut claim.actions))
     }
 
+    /// The same for one that gives it a lease on an agent.
+    pub fn with_claim_on(&mut self, agent: AgentId, id: ClaimId, event: impl FnOnce(&mut Dispatcher)) {
+        if self.with_claim(id, |dispatcher, _| event(dispatcher)).is_some() {
+            self.guests.add(agent, id);
+        }
+    }
+
     /// Passes an event to the dispatcher of a job, if that is running and is the client's own.
     pub fn with_job<T>(
         &mut self,
@@ -252,9 +262,8 @@ impl Jobs {
     }
 
     pub fn on_agent_lost(&mut self, agent: AgentId, now: Instant) {
-        for (&id, claim) in self.claims.iter_mut().filter(|(_, claim)| claim.dispatcher.knows(agent)) {
-            claim.dispatcher.on_agent_lost(agent, now, &mut claim.actions);
-            self.changed.insert(id);
+        for id in self.guests.remove_agent(agent) {
+            self.with_claim(id, |dispatcher, out| dispatcher.on_agent_lost(agent, now, out));
         }
     }
 
@@ -347,6 +356,7 @@ impl Jobs {
         }
         if claim.dispatcher.is_spent() {
             self.claims.remove(&id);
+            self.guests.remove_guest(id);
             self.lingering.remove(&id);
             self.effects.push(Effect::Allocator(allocator::Mail::ClaimClosed(id)));
         } else {

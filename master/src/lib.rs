@@ -5,6 +5,7 @@ mod allocator;
 mod detached;
 mod direct;
 mod election;
+mod guests;
 mod ids;
 mod jobs;
 mod journal;

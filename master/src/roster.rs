@@ -1,14 +1,16 @@
 //! Each shard's own copy of the cluster's agents.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use kaon_schema::message::{AgentInfo, AgentState, Endpoint, Obstacle, Reason};
-use kaon_schema::{AgentId, Constraint, Resources};
+use kaon_schema::{AgentId, Constraint, Named, Resources};
 use rustc_hash::FxHashMap;
 
 /// How many lost agents are still listed.
 const MOST_LOST: usize = 1024;
+const MOST_SURVEYS: usize = 4096;
 
 /// Whether an agent gets work.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,7 +39,23 @@ impl Member {
     pub fn leased(&self) -> MutexGuard<'_, (Resources, u32)> {
         self.leased.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    fn labels(&self) -> impl Iterator<Item = (String, AgentId)> {
+        let own = self.info.labels.iter().cloned();
+        own.chain([format!("name={}", self.info.name)]).map(|label| (label, self.id))
+    }
 }
+
+/// What the agents that meet some conditions are to a task of some size.
+struct Survey {
+    fitting: usize,
+    /// The one that lacks the least.
+    nearest: Option<AgentId>,
+    /// One for each mix of named resources.
+    samples: BTreeMap<Named, AgentId>,
+}
+
+type Question = (Resources, Vec<Constraint>);
 
 #[derive(Default)]
 pub(crate) struct Roster {
@@ -47,12 +65,20 @@ pub(crate) struct Roster {
     draining: FxHashMap<AgentId, Duty>,
     /// How many agents get work, by size. Clusters have few sizes.
     sizes: BTreeMap<Resources, usize>,
+    /// Those of `up`, under each of their labels and under `name=NAME`.
+    by_label: BTreeSet<(String, AgentId)>,
+    without_containers: BTreeSet<AgentId>,
+    /// Many jobs ask the same, and each answer may take a visit to every agent. They hold until any agent changes.
+    surveys: RefCell<FxHashMap<Question, Arc<Survey>>>,
 }
 
 impl Roster {
     pub fn add(&mut self, member: Arc<Member>) {
         self.lost.retain(|(lost, _)| lost.info.name != member.info.name);
         self.count(member.info.resources, 1);
+        self.by_label.extend(member.labels());
+        let has_containers = member.info.isolation.is_some_and(|it| it.containers);
+        self.without_containers.extend((!has_containers).then_some(member.id));
         self.up.insert(member.id, member);
     }
 
@@ -67,6 +93,8 @@ impl Roster {
         let Some(member) = self.up.remove(&id) else { return };
         let duty = self.draining.remove(&id).unwrap_or(Duty::Serving);
         self.count(member.info.resources, -isize::from(duty == Duty::Serving));
+        member.labels().for_each(|entry| _ = self.by_label.remove(&entry));
+        self.without_containers.remove(&id);
         if self.lost.len() == MOST_LOST {
             self.lost.pop_front();
         }
@@ -89,12 +117,17 @@ impl Roster {
 
     /// The same, by its name.
     pub fn named(&self, name: &str) -> Option<AgentId> {
-        self.members().find(|member| member.info.name == name).map(|member| member.id)
+        self.labelled(format!("name={name}")).find(|member| member.info.name == name).map(|member| member.id)
     }
 
     /// Those that are up, in no order.
     pub fn members(&self) -> impl Iterator<Item = &Member> {
         self.up.values().map(Arc::as_ref)
+    }
+
+    /// Those that are up and run no containers, unless that is all of them.
+    pub fn odd_ones_without_containers(&self) -> Option<&BTreeSet<AgentId>> {
+        Some(&self.without_containers).filter(|it| it.len() < self.up.len())
     }
 
     pub fn name(&self, id: AgentId) -> &str {
@@ -106,19 +139,14 @@ impl Roster {
     /// How many agents get work, are large enough for a task, and meet its conditions.
     pub fn fitting(&self, needs: Resources, on: &[Constraint]) -> usize {
         if !on.is_empty() {
-            let fits = |it: &&Member| {
-                it.info.resources.covers(needs) && it.info.meets(on) && !self.is_draining(it.id)
-            };
-            return self.members().filter(fits).count();
+            return self.survey(needs, on).fitting;
         }
         self.sizes.iter().filter(|(size, _)| size.covers(needs)).map(|(_, count)| count).sum()
     }
 
     /// Of the agents that meet a task's conditions, the one that lacks the least of what it needs.
     pub fn nearest(&self, needs: Resources, on: &[Constraint]) -> Option<AgentInfo> {
-        let allowed = self.members().filter(|it| it.info.meets(on));
-        let nearest =
-            allowed.min_by_key(|&it| ((needs - it.info.resources).dominant_share(needs), &it.info.name))?;
+        let nearest = self.get(self.survey(needs, on).nearest?)?;
         Some(AgentInfo { state: self.state(nearest.id), ..nearest.info.clone() })
     }
 
@@ -130,9 +158,14 @@ impl Roster {
                 Reason::new(Obstacle::Drain, nearest.why_unfit(thing, needs), cure)
             }
             Some(nearest) => {
-                let allowed = Vec::from_iter(self.members().map(|it| &it.info).filter(|it| it.meets(on)));
+                let allowed =
+                    Vec::from_iter(self.survey(needs, on).samples.values().map(|id| &self.up[id].info));
                 let message = nearest.why_too_small(thing, needs, &allowed, !on.is_empty());
-                Reason::new(Obstacle::Resource, message, "ask for less, or start an agent that has that")
+                Reason::new(
+                    Obstacle::Resource,
+                    message,
+                    "start an agent that has that, or cancel and ask for less",
+                )
             }
             None if !on.is_empty() && !self.up.is_empty() => {
                 let on = Vec::from_iter(on.iter().map(Constraint::to_string)).join(" --on ");
@@ -141,7 +174,7 @@ impl Roster {
                 Reason::new(
                     Obstacle::Label,
                     message,
-                    "start an agent with that --label, or cancel and retry with another --on",
+                    "start an agent with that --label or --name, or cancel and retry with another --on",
                 )
             }
             None => Reason::new(
@@ -179,8 +212,82 @@ impl Roster {
         if self.is_draining(id) { AgentState::Draining } else { AgentState::Up }
     }
 
+    fn labelled(&self, label: String) -> impl Iterator<Item = &Member> {
+        let entries = self.by_label.range((label.clone(), AgentId(0))..=(label, AgentId(u64::MAX)));
+        entries.map(|(_, id)| &*self.up[id])
+    }
+
+    fn survey(&self, needs: Resources, on: &[Constraint]) -> Arc<Survey> {
+        let mut surveys = self.surveys.borrow_mut();
+        if surveys.len() >= MOST_SURVEYS {
+            surveys.clear();
+        }
+        surveys.entry((needs, on.to_vec())).or_insert_with(|| self.make_survey(needs, on).into()).clone()
+    }
+
+    fn make_survey(&self, needs: Resources, on: &[Constraint]) -> Survey {
+        let narrowest = on.iter().filter(|it| !it.negated).max_by_key(|it| it.label.starts_with("name="));
+        let mut allowed = match narrowest {
+            Some(it) => Vec::from_iter(self.labelled(it.label.clone())),
+            None => Vec::from_iter(self.members()),
+        };
+        allowed.retain(|it| it.info.meets(on));
+        let fits = |it: &&&Member| it.info.resources.covers(needs) && !self.is_draining(it.id);
+        let nearest = allowed
+            .iter()
+            .min_by_key(|it| ((needs - it.info.resources).dominant_share(needs), &it.info.name));
+        let mut samples = BTreeMap::new();
+        allowed.iter().for_each(|it| _ = samples.insert(it.info.resources.named, it.id));
+        Survey { fitting: allowed.iter().filter(fits).count(), nearest: nearest.map(|it| it.id), samples }
+    }
+
+    /// Every change comes through here.
     fn count(&mut self, size: Resources, more: isize) {
+        self.surveys.take();
         let count = self.sizes.remove(&size).unwrap_or(0).saturating_add_signed(more);
         self.sizes.extend((count > 0).then_some((size, count)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kaon_schema::MilliCpus;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn cpus(count: u64) -> Resources {
+        Resources::new(MilliCpus(1000 * count), 0)
+    }
+
+    fn member(id: u64) -> Arc<Member> {
+        let (name, labels) = (format!("n{id}"), vec![format!("rack={}", id % 3)]);
+        let info = AgentInfo { name, labels, resources: cpus(1 + id % 2), ..AgentInfo::default() };
+        let (identity, incarnation, endpoint, has_past, leased) = Default::default();
+        Arc::new(Member { id: AgentId(id), identity, incarnation, info, endpoint, has_past, leased })
+    }
+
+    proptest! {
+        #[test]
+        fn every_answer_is_that_of_a_visit_to_all_agents(changes in prop::collection::vec((0..6u64, 0..4), 0..40)) {
+            let mut roster = Roster::default();
+            for (id, change) in changes {
+                match change {
+                    0 if roster.get(AgentId(id)).is_none() => roster.add(member(id)),
+                    1 => roster.remove(AgentId(id)),
+                    2 => roster.set_duty(AgentId(id), Duty::Drained),
+                    _ => roster.set_duty(AgentId(id), Duty::Serving),
+                }
+                prop_assert_eq!(roster.named(&format!("n{id}")), roster.get(AgentId(id)).map(|it| it.id));
+                for on in ["", "rack=1", "rack!=1", "name=n3", "rack=0 name=n3", "rack=1 name=n3", "name!=n3 rack=0"] {
+                    let on = Vec::from_iter(on.split_whitespace().map(|it| it.parse().unwrap()));
+                    let allowed = || roster.members().filter(|it| it.info.meets(&on));
+                    let fitting = allowed().filter(|it| it.id.0 % 2 == 1 && !roster.is_draining(it.id));
+                    prop_assert_eq!(roster.fitting(cpus(2), &on), fitting.count());
+                    let nearest = allowed().min_by_key(|it| (it.id.0 % 2 == 0, it.id)).map(|it| it.info.name.clone());
+                    prop_assert_eq!(roster.nearest(cpus(2), &on).map(|it| it.name), nearest);
+                }
+            }
+        }
     }
 }

@@ -209,7 +209,7 @@ impl MasterShard {
         }
         self.roster.set_duty(agent, duty);
         self.with_gateway(|gateway, shard| gateway.on_duty(agent, shard, io.now()));
-        self.office.iter_mut().for_each(|(office, _)| office.on_duty_changed());
+        self.office.iter_mut().for_each(|(office, _)| office.on_duty_changed(agent));
         self.on_supply_changed();
     }
 
@@ -305,7 +305,7 @@ impl MasterShard {
                 _ = self.with_gateway(|it, shard| it.on_tunnel(agent, tunnel, shard, now)).transpose()?
             }
             Message::Leased(leased) => {
-                _ = jobs.with_claim(leased.claim, |it, _| it.on_leased(agent, &leased))
+                jobs.with_claim_on(agent, leased.claim, |it| it.on_leased(agent, &leased))
             }
             Message::Reports(reports) => {
                 jobs.with_claim(reports.claim, |it, out| it.on_reports(agent, reports, now, out));

@@ -10,6 +10,7 @@ const CURE: &str = "write it as KEY=VALUE, each of 1 to 128 letters, digits, dot
 
 table! {
     /// An agent has a label, or lacks it. Its name counts as the label `name=NAME`.
+    #[derive(Hash)]
     Constraint, ConstraintArgs {
         /// As `KEY=VALUE`.
         label: String,

@@ -90,7 +90,7 @@ pub(super) struct Claim {
     pub terms: Terms,
     need: NeedId,
     wanted: u32,
-    avoid: Vec<AgentId>,
+    avoid: FxHashSet<AgentId>,
     /// The agents that meet its conditions, if it has any.
     eligible: BTreeSet<AgentId>,
     /// The sum of its leases' `slots`.
@@ -482,7 +482,9 @@ impl Books {
 
     pub fn set_demand(&mut self, id: ClaimId, wanted: u32, avoid: Vec<AgentId>) {
         if self.claims.contains_key(&id) {
-            self.change_claim(id, |claim| (claim.wanted, claim.avoid) = (wanted, avoid.clone()));
+            self.change_claim(id, |claim| {
+                (claim.wanted, claim.avoid) = (wanted, avoid.iter().copied().collect())
+            });
             avoid.into_iter().for_each(|agent| self.unreserve(id, agent));
             self.trim_reservations(id);
         }

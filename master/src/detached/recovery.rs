@@ -115,7 +115,7 @@ impl Recovery {
                 continue;
             };
             self.adopted.insert(lease, claim);
-            jobs.with_claim(claim, |dispatcher, _| {
+            jobs.with_claim_on(member.id, claim, |dispatcher| {
                 dispatcher.adopt(member.id, lease, task, mark.history, now)
             });
             adopted.push((position..position + 1, Mark { agent: member.id, ..mark }));

@@ -27,6 +27,8 @@ pub(super) struct Agent {
     pub taken: Bag,
     pub joined: f64,
     pub is_draining: bool,
+    /// Whether this master has lost it before, with no restart of its own since.
+    was_lost: bool,
     pub unpacker: Unpacker,
     orders: VecDeque<Order>,
     /// About what those take once they are packed.
@@ -76,6 +78,7 @@ impl Agents {
             let attributes =
                 Vec::from_iter(info.labels.iter().filter_map(|it| it.split_once('=')).map(attribute));
             Agent {
+                was_lost: self.lost.contains(&id),
                 id,
                 name: info.name.clone(),
                 attributes: (!attributes.is_empty()).then(|| kaon_mesos::raw(&attributes)),
@@ -102,8 +105,9 @@ impl Agents {
         self.by_id.get(id).copied()
     }
 
+    /// For one that is here.
     pub fn was_lost(&self, id: &Id) -> bool {
-        self.lost.contains(id)
+        self.find(id).is_some_and(|agent| self.all[&agent].was_lost)
     }
 
     pub fn give_back(&mut self, agent: AgentId, bag: &Bag) {

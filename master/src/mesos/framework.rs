@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::ops::Bound;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,11 +14,12 @@ use kaon_mesos::{Bag, Id, Parsed, Raw, Reason, State, TaskInfo};
 use kaon_runtime::Io;
 use kaon_schema::{AgentId, ClaimId};
 
+use super::Scene;
 use super::offers::{Contention, Offer, Offers};
 use super::reconcile::Reconciliation;
 use super::stream::{BACKLOG_BYTES, BACKLOG_PAUSE, Stream, Verdict};
 use super::tasks::{Place, Tasks};
-use super::{Scene, TASKS_PER_TURN};
+use super::teardown::Teardown;
 
 /// With those whose last update has not been acknowledged.
 const MOST_TASKS: usize = 1_000_000;
@@ -33,16 +33,17 @@ pub(super) enum Standing {
     TornDown,
 }
 
+pub(super) type Executors = BTreeMap<(AgentId, Id), (Arc<Facts>, Place)>;
+
 pub(super) struct Framework {
     pub card: Arc<notes::Framework>,
     pub standing: Standing,
     pub stream: Stream,
     pub offers: Offers,
     tasks: Tasks,
-    executors: BTreeMap<(AgentId, Id), (Arc<Facts>, Place)>,
+    executors: Executors,
     reconciliation: Reconciliation,
-    /// How far a teardown has got among the tasks, until it has reached them all.
-    teardown: Option<Bound<Id>>,
+    teardown: Option<Teardown>,
     registered: f64,
 }
 
@@ -89,10 +90,7 @@ impl Framework {
     /// As [`Self::on_left`].
     pub fn tear_down(&mut self, scene: &mut Scene<'_>) {
         self.on_left(scene);
-        (self.standing, self.teardown) = (Standing::TornDown, Some(Bound::Unbounded));
-        for (agent, executor) in self.executors.keys().cloned() {
-            scene.agents.order(agent, Order::Shutdown { framework: self.key().clone(), executor });
-        }
+        (self.standing, self.teardown) = (Standing::TornDown, Some(Teardown::WHOLE));
     }
 
     pub fn is_over(&self) -> bool {
@@ -211,8 +209,7 @@ impl Framework {
         if self.standing != Standing::TornDown {
             return self.tasks.on_update(update, &mut self.stream, (scene.now, scene.time));
         }
-        // The teardown may not have reached it yet.
-        self.acknowledge_all(&update.task, agent, scene);
+        // This stands for its earlier updates too.
         acknowledge(self.key(), agent, &update, scene);
         if update.state.is_final() {
             self.tasks.complete(&update.task, update.state);
@@ -246,9 +243,11 @@ impl Framework {
     }
 
     pub fn on_agent_lost(&mut self, (agent, agent_id): (AgentId, &Id), scene: &mut Scene<'_>) {
-        self.rescind(|offer| offer.agent == agent, scene);
+        self.rescind(agent, |_| true, scene);
         self.offers.on_agent_lost(agent, scene);
-        self.executors.retain(|(there, _), _| *there != agent);
+        for executor in executors_on(&self.executors, agent) {
+            self.executors.remove(&(agent, executor));
+        }
         let there = self.tasks.on_agents(&agent_id.value).filter(|task| task.place.agent == agent);
         let lost = there.filter(|task| !task.shown.state.is_final());
         for id in Vec::from_iter(lost.map(|task| task.shown.facts.id.clone())) {
@@ -257,8 +256,8 @@ impl Framework {
         self.stream.send(&Event::Failure { failure: Failure { agent_id, executor_id: None, status: None } });
     }
 
-    pub fn rescind(&mut self, is_it: impl Fn(&Offer) -> bool, scene: &mut Scene<'_>) {
-        let numbers = self.offers.withdraw(is_it, scene);
+    pub fn rescind(&mut self, agent: AgentId, is_it: impl Fn(&Offer) -> bool, scene: &mut Scene<'_>) {
+        let numbers = self.offers.withdraw_on(agent, is_it, scene);
         self.tell_rescinded(numbers);
     }
 
@@ -277,8 +276,6 @@ impl Framework {
         let offer = |number: u64| {
             let Offer { agent: id, bag, .. } = self.offers.open.get(&number)?;
             let (agent, role) = (scene.agents.all.get(id)?, self.card.info.fields.role());
-            let executors =
-                self.executors.range((*id, Id::default())..).take_while(|((there, _), _)| there == id);
             Some(scheduler::Offer {
                 id: self.offers.id(number),
                 framework_id: &self.card.key.1,
@@ -287,14 +284,16 @@ impl Framework {
                 allocation_info: Allocation { role: role.into() },
                 resources: bag.list(Some(role)),
                 attributes: agent.attributes.as_deref(),
-                executor_ids: executors.map(|((_, id), _)| id.clone()).collect(),
+                executor_ids: executors_on(&self.executors, *id),
             })
         };
         if !news.made.is_empty() {
             let offers = scheduler::Offers { offers: news.made.into_iter().filter_map(offer).collect() };
             self.stream.send(&Event::Offers { offers });
         }
-        self.go_on_tearing_down(scene);
+        if let Some(teardown) = self.teardown.take() {
+            self.teardown = teardown.step(&self.card.key, &mut self.tasks, &self.executors, scene);
+        }
         self.tasks.step(&mut self.stream, scene.now);
         for task in self.reconciliation.step(&self.tasks, &mut self.stream, scene) {
             self.kill(task, scene);
@@ -430,31 +429,6 @@ impl Framework {
         Ok(())
     }
 
-    fn go_on_tearing_down(&mut self, scene: &mut Scene<'_>) {
-        let Some(from) = self.teardown.take() else { return };
-        let slice = self.tasks.all.range((from, Bound::Unbounded)).take(TASKS_PER_TURN);
-        let ids = Vec::from_iter(slice.map(|(id, _)| id.clone()));
-        self.teardown = ids.get(TASKS_PER_TURN - 1).cloned().map(Bound::Excluded);
-        for id in ids {
-            let task = &self.tasks.all[&id];
-            let (agent, state, has_executor) =
-                (task.place.agent, task.shown.state, task.shown.facts.executor.is_some());
-            self.acknowledge_all(&id, agent, scene);
-            if state >= State::Unreachable {
-                self.tasks.complete(&id, state);
-            } else if !has_executor {
-                scene
-                    .agents
-                    .order(agent, Order::Kill { framework: self.key().clone(), task: id, grace: None });
-            }
-        }
-    }
-
-    /// For a task whose framework never will.
-    fn acknowledge_all(&mut self, id: &Id, agent: AgentId, scene: &mut Scene<'_>) {
-        self.tasks.drop_updates(id).iter().for_each(|update| acknowledge(self.key(), agent, update, scene));
-    }
-
     fn kill(&self, TaskRef { task_id, kill_policy, .. }: TaskRef, scene: &mut Scene<'_>) {
         let (agent, grace) = (self.tasks.all[&task_id].place.agent, kill_policy.and_then(|it| it.grace()));
         scene.agents.order(agent, Order::Kill { framework: self.key().clone(), task: task_id, grace });
@@ -480,6 +454,11 @@ impl Framework {
             self.stream.send(&Event::Rescind { rescind: scheduler::Rescind { offer_id } });
         }
     }
+}
+
+fn executors_on(all: &Executors, agent: AgentId) -> Vec<Id> {
+    let there = all.range((agent, Id::default())..).take_while(|((there, _), _)| *there == agent);
+    there.map(|((_, id), _)| id.clone()).collect()
 }
 
 /// In the name of a framework that is gone, or doesn't know the task.

@@ -189,8 +189,7 @@ impl Frameworks {
                 }
             }
             Note::Pressed => self.all.values_mut().for_each(|framework| {
-                framework
-                    .rescind(|offer| offer.agent == agent && offer.bag.revocable != Resources::NONE, scene);
+                framework.rescind(agent, |offer| offer.bag.revocable != Resources::NONE, scene);
                 framework.offers.on_pressed(agent, scene);
             }),
             Note::Update(key, update) => match self.all.get_mut(&key) {

@@ -11,6 +11,7 @@ mod porters;
 mod reconcile;
 mod stream;
 mod tasks;
+mod teardown;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -234,10 +235,7 @@ impl Gateway {
         let is_draining = shard.roster.is_draining(agent);
         let scene = &mut self.shared.scene(shard, now);
         scene.agents.all.entry(agent).and_modify(|agent| agent.is_draining = is_draining);
-        self.frameworks
-            .all
-            .values_mut()
-            .for_each(|it| it.rescind(|offer| is_draining && offer.agent == agent, scene));
+        self.frameworks.all.values_mut().for_each(|it| it.rescind(agent, |_| is_draining, scene));
     }
 
     pub fn on_users(&mut self, shard: Surroundings<'_>, io: &mut Io) {

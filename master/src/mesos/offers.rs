@@ -49,6 +49,7 @@ pub(super) struct Offers {
     /// What the allocator was last told.
     demands: [bool; 2],
     pub open: BTreeMap<u64, Offer>,
+    by_agent: BTreeSet<(AgentId, u64)>,
     next_number: u64,
     /// What is leased, and neither used nor offered.
     idle: FxHashMap<AgentId, Idle>,
@@ -77,6 +78,7 @@ impl Offers {
             is_wanted: false,
             demands: [false; 2],
             open,
+            by_agent: BTreeSet::new(),
             next_number: 0,
             idle,
             changed,
@@ -117,7 +119,7 @@ impl Offers {
         self.pause = None;
         let number = |id: &Id| id.value.rsplit_once("-O")?.1.parse().ok().filter(|&it| self.id(it) == *id);
         let numbers = Vec::from_iter(ids.iter().filter_map(number));
-        let taken = Vec::from_iter(numbers.iter().filter_map(|number| self.open.remove(number)));
+        let taken = Vec::from_iter(numbers.into_iter().filter_map(|number| self.close(number)));
         let agent = taken.first()?.agent;
         if taken.len() < ids.len() || taken.iter().any(|offer| offer.agent != agent) {
             taken.iter().for_each(|offer| self.put_back(offer.agent, &offer.bag, scene));
@@ -155,10 +157,20 @@ impl Offers {
 
     /// Takes back the offers that `is_it` picks, and gives their numbers.
     pub fn withdraw(&mut self, is_it: impl Fn(&Offer) -> bool, scene: &mut Scene<'_>) -> Vec<u64> {
-        let taken = Vec::from_iter(self.open.extract_if(.., |_, offer| is_it(offer)));
-        taken.iter().for_each(|(_, offer)| self.put_back(offer.agent, &offer.bag, scene));
         self.changed.extend(self.idle.keys());
-        taken.into_iter().map(|(number, _)| number).collect()
+        self.take_back(self.open.keys().copied().collect(), is_it, scene)
+    }
+
+    /// The same among one agent's.
+    pub fn withdraw_on(
+        &mut self,
+        agent: AgentId,
+        is_it: impl Fn(&Offer) -> bool,
+        scene: &mut Scene<'_>,
+    ) -> Vec<u64> {
+        self.changed.insert(agent);
+        let there = self.by_agent.range((agent, 0)..=(agent, u64::MAX)).map(|&(_, number)| number);
+        self.take_back(there.collect(), is_it, scene)
     }
 
     /// Its offers must have been withdrawn.
@@ -270,7 +282,25 @@ impl Offers {
             .take_for_offer(offered);
         self.next_number += 1;
         self.open.insert(self.next_number, Offer { agent: id, bag, made: scene.now });
+        self.by_agent.insert((id, self.next_number));
         Some(self.next_number)
+    }
+
+    fn take_back(
+        &mut self,
+        mut numbers: Vec<u64>,
+        is_it: impl Fn(&Offer) -> bool,
+        scene: &mut Scene<'_>,
+    ) -> Vec<u64> {
+        numbers.retain(|number| is_it(&self.open[number]));
+        for &number in &numbers {
+            self.close(number).inspect(|offer| self.put_back(offer.agent, &offer.bag, scene));
+        }
+        numbers
+    }
+
+    fn close(&mut self, number: u64) -> Option<Offer> {
+        self.open.remove(&number).inspect(|offer| _ = self.by_agent.remove(&(offer.agent, number)))
     }
 
     fn put_back(&mut self, agent: AgentId, bag: &Bag, scene: &mut Scene<'_>) {

@@ -14,6 +14,8 @@ use super::{Scene, TASKS_PER_TURN};
 const MOST_ASKED: usize = 2_000_000;
 /// How soon it looks again at a scheduler that is behind, or for tasks whose agents may yet come back.
 const PAUSE: Duration = Duration::from_millis(20);
+/// And so much later for each of those tasks, which leaves most of the shard to those agents.
+const PAUSE_PER_TASK: Duration = Duration::from_micros(2);
 
 /// The tasks of one call, as it was read. Copying a large one would hold up the shard.
 struct Questions {
@@ -91,7 +93,7 @@ impl Reconciliation {
         self.due = match !self.asked.is_empty() || self.implicit.is_some() {
             true => Some(scene.now),
             false if self.deferred.is_empty() => None,
-            false => Some(scene.now + PAUSE),
+            false => Some(scene.now + PAUSE + PAUSE_PER_TASK * self.open as u32),
         };
         to_kill
     }

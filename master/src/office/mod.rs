@@ -155,8 +155,8 @@ impl Office {
         self.recovery.awaited()
     }
 
-    pub fn on_duty_changed(&mut self) {
-        self.services.on_duty_changed();
+    pub fn on_duty_changed(&mut self, agent: AgentId) {
+        self.services.on_duty_changed(agent);
     }
 
     /// The dispatchers hear of it in the same turn, so the same commit has what became of its tasks.

@@ -1,7 +1,7 @@
 //! A service's claims, one for each version that has or needs a slot, and their leases. It is no dispatcher: an
 //! instance has no queue, result or retry, and its slot is never recalled.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use kaon_dispatch::Request;
@@ -40,7 +40,7 @@ pub(super) struct Wish<'a> {
     pub description: &'a ApplyService,
     pub indexes: Vec<u64>,
     /// Agents that say that they can't run it, that are draining, or that may have no more of its instances.
-    pub unable: Vec<AgentId>,
+    pub unable: BTreeSet<AgentId>,
 }
 
 #[derive(Default)]
@@ -118,7 +118,7 @@ impl Holdings {
             }
             if wish.description.one_per_agent {
                 count = 1;
-                wish.unable.push(lease.agent);
+                wish.unable.insert(lease.agent);
             }
             if !std::mem::replace(&mut lease.is_assigned, true) {
                 let template = wish.description.template.clone();

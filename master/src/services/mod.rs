@@ -22,6 +22,7 @@ use kaon_schema::message::{
 use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, Message, limits};
 
 use self::service::Service;
+use crate::guests::Guests;
 use crate::jobs::{Effect, Jobs};
 use crate::roster::{Member, Roster};
 use crate::store::{Change, LoadedService};
@@ -47,7 +48,10 @@ pub(crate) struct Services {
     by_name: BTreeMap<String, JobId>,
     by_claim: BTreeMap<ClaimId, JobId>,
     changed: BTreeSet<JobId>,
-    deadlines: BTreeMap<JobId, Instant>,
+    guests: Guests<JobId>,
+    deadlines: BTreeSet<(Instant, JobId)>,
+    /// Whether an agent has joined or changed its duty in this turn.
+    supply_changed: bool,
     /// The services of an earlier start, for as long as agents that may have their instances are awaited.
     unsurveyed: BTreeSet<JobId>,
     /// By ticket, and so by deadline: who waits for a piece of a log, and from which agent.
@@ -113,7 +117,8 @@ impl Services {
             && let Some(service) = self.by_name.remove(&control.name).and_then(|id| self.all.remove(&id))
         {
             self.by_claim.retain(|_, id| *id != service.id);
-            self.deadlines.remove(&service.id);
+            self.guests.remove_guest(service.id);
+            service.due.inspect(|&due| _ = self.deadlines.remove(&(due, service.id)));
             service.remove(&mut self.deeds);
         }
         Ok(list)
@@ -216,7 +221,10 @@ impl Services {
     pub fn on_agent_message(&mut self, agent: &Member, message: Message) {
         match message {
             Message::Leased(leased) => {
-                _ = self.of_claim(leased.claim).map(|it| it.holdings.on_leased(agent.id, &leased))
+                let Some(service) = self.of_claim(leased.claim) else { return };
+                service.holdings.on_leased(agent.id, &leased);
+                let id = service.id;
+                self.guests.add(agent.id, id);
             }
             Message::Returned(returned) => {
                 _ = self.of_claim(returned.claim).map(|it| it.on_returned(agent.id, &returned))
@@ -236,18 +244,17 @@ impl Services {
     }
 
     pub fn on_agent_joined(&mut self) {
-        let has_use = |it: &&Service| self.deadlines.contains_key(&it.id) || it.would_move;
-        self.changed.extend(self.all.values().filter(has_use).map(|it| it.id));
+        self.supply_changed = true;
     }
 
-    pub fn on_duty_changed(&mut self) {
-        self.changed.extend(self.all.keys());
+    pub fn on_duty_changed(&mut self, agent: AgentId) {
+        self.supply_changed = true;
+        self.changed.extend(self.guests.of(agent));
     }
 
     pub fn on_agent_lost(&mut self, agent: AgentId) {
-        let touched =
-            self.all.values_mut().filter_map(|service| service.on_agent_lost(agent).then_some(service.id));
-        self.changed.extend(touched);
+        let had_any = |id: &JobId| self.all.get_mut(id).is_some_and(|service| service.on_agent_lost(agent));
+        self.changed.extend(self.guests.remove_agent(agent).into_iter().filter(had_any));
     }
 
     /// Steps each service that has news or a deadline behind it, and says when the next is due.
@@ -261,7 +268,11 @@ impl Services {
         if !awaits_agents {
             self.changed.append(&mut self.unsurveyed);
         }
-        self.changed.extend(self.deadlines.iter().filter(|(_, due)| **due <= now).map(|(id, _)| id));
+        if std::mem::take(&mut self.supply_changed) {
+            self.changed
+                .extend(self.all.values().filter(|it| it.due.is_some() || it.would_move).map(|it| it.id));
+        }
+        self.changed.extend(self.deadlines.iter().take_while(|(due, _)| *due <= now).map(|&(_, id)| id));
         while let Some(id) = self.changed.pop_first() {
             let Some(service) = self.all.get_mut(&id) else { continue };
             service.holdings.claims().for_each(|claim| _ = self.by_claim.remove(&claim));
@@ -269,15 +280,16 @@ impl Services {
             let due = service.step(is_surveyed, &mut || jobs.new_claim_id(), roster, now, &mut self.deeds);
             service.date_runs(now_us);
             self.by_claim.extend(service.holdings.claims().map(|claim| (claim, id)));
-            self.deadlines.remove(&id);
-            self.deadlines.extend(due.map(|due| (id, due)));
+            std::mem::replace(&mut service.due, due).inspect(|&old| _ = self.deadlines.remove(&(old, id)));
+            self.deadlines.extend(due.map(|due| (due, id)));
         }
         while let Some(reader) = self.readers.first_entry().filter(|reader| reader.get().2 <= now) {
             let (conn, agent, _) = reader.remove();
             let why = format!("its agent, {}, doesn't answer", roster.name(agent));
             self.deeds.push(Deed::Answer(conn, Err(Denied::new(Denial::NotFound, why))));
         }
-        self.deadlines.values().copied().chain(self.readers.values().next().map(|reader| reader.2)).min()
+        let next_reader = self.readers.values().next().map(|reader| reader.2);
+        self.deadlines.first().map(|&(due, _)| due).into_iter().chain(next_reader).min()
     }
 
     fn on_instance(&mut self, agent: &Member, instance: Instance) {
@@ -285,6 +297,7 @@ impl Services {
         match self.all.get_mut(&id) {
             Some(service) => {
                 service.on_instance(agent.id, Instance { agent: agent.info.name.clone(), ..instance });
+                self.guests.add(agent.id, id);
                 self.changed.insert(id);
             }
             None if matches!(state, InstanceState::Stopping | InstanceState::Stopped) => {}

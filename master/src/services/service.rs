@@ -55,6 +55,8 @@ pub(super) struct Service {
     has_gap: bool,
     /// Whether it has an instance on an agent that is draining.
     pub would_move: bool,
+    /// When it next has to step.
+    pub due: Option<Instant>,
 }
 
 impl Service {
@@ -73,6 +75,7 @@ impl Service {
             is_cramped,
             has_gap,
             would_move: false,
+            due: None,
         }
     }
 
@@ -197,7 +200,8 @@ impl Service {
         let stops_first = description.stops_first
             || description.template.exclusive
             || checks.any(|check| check.port.is_some());
-        let mut unable = unable_agents(description, roster);
+        let mut unable =
+            BTreeSet::from_iter(unable_agents(description, roster).into_iter().flatten().copied());
         unable.extend(self.holdings.agents().filter(|&agent| roster.is_draining(agent)));
         if description.one_per_agent {
             unable.extend(self.members.values().map(|member| member.agent));
@@ -370,14 +374,15 @@ impl Service {
         let is_stuck = |it: &Placed| {
             it.info.cant_start && it.info.version == version && it.info.state == InstanceState::Backoff
         };
-        for (key, agent) in Vec::from_iter(
-            self.members.iter().filter(|(_, it)| is_stuck(it)).map(|(&key, it)| (key, it.agent)),
-        ) {
+        let stuck = self.members.iter().filter(|(_, it)| is_stuck(it)).map(|(&key, it)| (key, it.agent));
+        for (key, agent) in Vec::from_iter(stuck) {
             let description = &self.versions[&version];
             let unable = unable_agents(description, roster);
-            let fitting =
-                roster.fitting(description.needs, &description.template.on).saturating_sub(unable.len());
-            if unable.contains(&agent) || self.holdings.avoid(version, agent, fitting, now) {
+            let fitting = roster.fitting(description.needs, &description.template.on);
+            let fitting = fitting.saturating_sub(unable.map_or(0, BTreeSet::len));
+            if unable.is_some_and(|it| it.contains(&agent))
+                || self.holdings.avoid(version, agent, fitting, now)
+            {
                 self.stop(key, deeds);
             }
         }
@@ -442,13 +447,8 @@ impl Service {
 }
 
 /// Those that run no containers, for a version that has one. If that is all of them, they may say so themselves.
-fn unable_agents(description: &ApplyService, roster: &Roster) -> Vec<AgentId> {
-    let is_able =
-        |agent: &&crate::roster::Member| agent.info.isolation.as_ref().is_some_and(|it| it.containers);
-    if description.template.container.is_none() || !roster.members().any(|agent| is_able(&agent)) {
-        return Vec::new();
-    }
-    roster.members().filter(|agent| !is_able(agent)).map(|agent| agent.id).collect()
+fn unable_agents<'a>(description: &ApplyService, roster: &'a Roster) -> Option<&'a BTreeSet<AgentId>> {
+    description.template.container.as_ref().and(roster.odd_ones_without_containers())
 }
 
 fn made_us(version: &ApplyService) -> u64 {
