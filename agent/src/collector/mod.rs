@@ -5,6 +5,8 @@ mod pages;
 mod slack;
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -69,7 +71,7 @@ pub(crate) struct Collector {
     pressure: Pressure,
     told: Spare,
     batch: MilliCpus,
-    plain_weight: MilliCpus,
+    plain_weight: Option<(File, MilliCpus)>,
     samples: u64,
     buffer: Vec<u8>,
 }
@@ -80,7 +82,7 @@ impl Collector {
         // The rest are for sockets and logs.
         let most_meters = (descriptors.saturating_sub(512) / 4 * 3 / Meter::FILES) as usize;
         let (watched, told, batch, samples, buffer) = Default::default();
-        let (pressure, plain_weight) = (Pressure::open(), MilliCpus::whole(1));
+        let (pressure, plain_weight) = (Pressure::open(), None);
         site.publish(pages::VERSION, monitoring::version());
         Self {
             host,
@@ -197,9 +199,15 @@ impl Collector {
         let housed: u64 = housed.map(|task| task.watch.needs.milli_cpus.0).sum();
         // The launchers are in it too, and must stay quick.
         let weight = MilliCpus(self.batch.0.saturating_sub(housed)).max(MilliCpus::whole(1));
-        if weight != self.plain_weight && tree.set_weight(&tree.plain(), weight).is_ok() {
-            self.plain_weight = weight;
-        }
+        let Some((file, old)) =
+            self.plain_weight.take().or_else(|| Some((tree.open_plain_weight().ok()?, MilliCpus(0))))
+        else {
+            return;
+        };
+        // One that fails is opened anew, since its cgroup may have been made again.
+        let is_set =
+            weight == old || file.write_all_at(tree.weight(weight).to_string().as_bytes(), 0).is_ok();
+        self.plain_weight = is_set.then_some((file, weight));
     }
 }
 
