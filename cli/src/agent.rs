@@ -7,6 +7,7 @@ use std::time::Duration;
 use bpaf::Bpaf;
 use kaon_agent::{Config, ImageConfig, Inventory, IsolationMode, Offer, ServeError, Terms, WorkplaceConfig};
 use kaon_runtime::Access;
+use kaon_runtime::{DialError, LinkError};
 use kaon_schema::{MilliCpus, Resources};
 use signal_hook::consts::SIGUSR1;
 
@@ -155,7 +156,7 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
     };
 
     let ((tell, refusal), waiting) = (mpsc::sync_channel(1), daemon.signals.handle());
-    let on_refusal = move |error| {
+    let on_refusal = move |error: DialError| {
         let _ = tell.send(error);
         waiting.close();
     };
@@ -169,10 +170,17 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
     daemon.wait(|| serving.agent.retire());
     serving.stop();
     match refusal.try_recv() {
-        Ok(error) => Err(Failure::cluster(format!(
-            "can't join the cluster that {} names\n  {error}",
-            access.display()
-        ))),
+        Ok(error) => {
+            let failure = Failure::cluster(format!(
+                "can't join the cluster that {} names\n  {error}",
+                access.display()
+            ));
+            Err(match &error.cause {
+                LinkError::Refused(why) if !why.contains("token") => failure,
+                LinkError::Frame(_) => failure,
+                _ => failure.hint("give it a copy of the agent.toml that this master wrote"),
+            })
+        }
         Err(_) => Ok(status::SUCCESS),
     }
 }

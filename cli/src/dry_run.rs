@@ -7,7 +7,7 @@ use kaon_client::{Job, Preview, Stream, json};
 use serde::Serialize;
 
 use crate::failure::{Failure, status};
-use crate::sink::Sink;
+use crate::sink::{Sink, plain};
 
 #[derive(Serialize)]
 struct Line<'a> {
@@ -39,6 +39,9 @@ pub fn print_graph(graph: Graph, is_json: bool, sink: &mut Sink) -> Result<u8, F
 }
 
 fn print_tasks(job: Job, step: Option<&str>, is_json: bool, sink: &mut Sink) -> Result<u8, Failure> {
+    if let Some(image) = job.image.as_ref().filter(|_| !is_json) {
+        sink.say(&plain(&format!("these would run in containers of {image}, and not on the host")))?;
+    }
     for task in job.into_previews().map_err(Failure::usage)? {
         let task = task.map_err(Failure::usage)?;
         let mut line = if is_json { as_json(&task, step) } else { as_script(&task) };

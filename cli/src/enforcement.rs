@@ -1,13 +1,19 @@
 //! Tells a user whose limits would go unenforced, or whose needs no agent meets.
 
+use std::ops::DerefMut;
 use std::time::{Duration, Instant};
 
-use kaon_client::{AgentInfo, AgentState, Client, Constraint, Error, Job, Line};
+use kaon_client::detached::Jobs;
+use kaon_client::{AgentInfo, AgentState, Client, Constraint, Error, Job, JobId, Line};
 use kaon_runtime::GREETING_TIMEOUT;
 use kaon_schema::Resources;
 
 use crate::failure::Failure;
-use crate::sink::Sink;
+use crate::sink::{Sink, plain};
+
+/// How many steps of a graph are named as unfit.
+const MOST_UNFIT: usize = 8;
+const CURE_FOR_UNFIT: &str = "`kaon agents` lists what there is; the job stays queued";
 
 /// What the tasks of a job, or the instances of a service, ask of their agents.
 pub struct Ask {
@@ -45,18 +51,41 @@ pub fn warn_if_lacking(client: &mut Client, ask: &Ask) -> Result<(), Error> {
     Ok(())
 }
 
-/// The same for what the master has stored, and also if that fits no agent. It is done by then, so a failure here is no
-/// matter, and a master that has gone is not waited for.
-pub fn warn_afterwards(line: &mut Line, asks: &[Ask]) {
-    if asks.iter().any(|ask| ask.has_limits() || ask.may_be_unfit()) {
-        let patience = line.patience();
-        line.set_patience(Duration::ZERO);
-        let mut agents = line.agents().unwrap_or_default();
-        line.set_patience(patience);
-        agents.retain(|agent| agent.state != AgentState::Lost);
-        say(unenforced(asks, &agents, false));
-        say(asks.iter().filter(|ask| ask.may_be_unfit()).find_map(|ask| unfit(ask, &agents)));
+/// The same for what the master has stored, and also for each that fits no agent.
+pub fn warn_afterwards(mut line: &mut Line, asks: &[Ask]) {
+    if !asks.iter().any(|ask| ask.has_limits() || ask.may_be_unfit()) {
+        return;
     }
+    let Some(mut agents) = if_at_hand(&mut line, |line| line.agents()) else { return };
+    agents.retain(|agent| agent.state != AgentState::Lost);
+    say(unenforced(asks, &agents, false));
+    let mut unfit = asks.iter().filter(|ask| ask.may_be_unfit()).filter_map(|ask| unfit(ask, &agents));
+    let mut lines = Vec::from_iter(unfit.by_ref().take(MOST_UNFIT));
+    lines.extend(unfit.next().map(|_| "more steps wait likewise".into()));
+    say((!lines.is_empty()).then(|| format!("{}\n  hint: {CURE_FOR_UNFIT}", lines.join("\n  "))));
+}
+
+/// For one job that depends on no other. One that any agent could run is spared the listing of a large cluster.
+pub fn warn_of_job(jobs: &mut Jobs, id: JobId, ask: Ask) {
+    let ask = ask.titled(format!("job {}", id.0));
+    if !ask.may_be_unfit() {
+        let waiting = if_at_hand(jobs, |jobs| jobs.status(id)).filter(|it| it.ended_us.is_none());
+        let note = waiting.map(|info| info.note).filter(|note| !note.is_empty());
+        say(note.map(|note| format!("job {} waits: {}", id.0, plain(&note))));
+    }
+    warn_afterwards(jobs, &[ask]);
+}
+
+/// What was asked for is done by now. So a failure is no matter, and a master that has gone is not waited for.
+fn if_at_hand<C: DerefMut<Target = Line>, T>(
+    client: &mut C,
+    ask: impl FnOnce(&mut C) -> Result<T, Error>,
+) -> Option<T> {
+    let patience = client.patience();
+    client.set_patience(Duration::ZERO);
+    let answer = ask(client).ok();
+    client.set_patience(patience);
+    answer
 }
 
 fn say(warning: Option<String>) {
@@ -71,8 +100,10 @@ fn unenforced(asks: &[Ask], agents: &[AgentInfo], is_embedded: bool) -> Option<S
         (false, true) => "--pids is",
         (true, true) => "--mem and --pids are",
     };
-    let lacks =
-        |agent: &&AgentInfo| agent.state == AgentState::Up && !agent.isolation.unwrap_or_default().limits;
+    let is_used = |agent: &AgentInfo| asks.iter().any(|ask| ask.has_limits() && agent.meets(&ask.on));
+    let lacks = |agent: &&AgentInfo| {
+        agent.state == AgentState::Up && !agent.isolation.unwrap_or_default().limits && is_used(agent)
+    };
     let place = match &Vec::from_iter(agents.iter().filter(lacks))[..] {
         [] => return None,
         _ if is_embedded => "here, for lack of cgroups".into(),
@@ -84,14 +115,19 @@ fn unenforced(asks: &[Ask], agents: &[AgentInfo], is_embedded: bool) -> Option<S
 }
 
 fn unfit(Ask { title, needs, on, .. }: &Ask, agents: &[AgentInfo]) -> Option<String> {
-    let title = title.as_ref().filter(|_| !agents.is_empty())?;
     let allowed = Vec::from_iter(agents.iter().filter(|agent| agent.meets(on)));
-    let why = match allowed.iter().min_by_key(|it| (*needs - it.resources).dominant_share(*needs)) {
-        _ if allowed.iter().any(|it| it.resources.covers(*needs)) => return None,
-        Some(nearest) => nearest.why_too_small("task", *needs, &allowed, !on.is_empty()),
+    let lack =
+        |it: &&&AgentInfo| ((*needs - it.resources).dominant_share(*needs), it.state != AgentState::Up);
+    let why = match allowed.iter().min_by_key(lack) {
+        Some(nearest) if !nearest.resources.covers(*needs) => {
+            nearest.why_too_small("task", *needs, &allowed, !on.is_empty())
+        }
+        Some(nearest) if nearest.state == AgentState::Up => return None,
+        Some(draining) => draining.why_unfit("task", *needs),
+        None if agents.is_empty() => "no agent is up".into(),
         None => "no agent that is up meets its --on".into(),
     };
-    Some(format!("{title} waits: {why}\n  hint: `kaon agents` lists what there is; the job stays queued"))
+    Some(format!("{} waits: {why}", title.as_ref()?))
 }
 
 /// No other agent will ever join an embedded cluster.

@@ -6,9 +6,12 @@ use crate::failure::Failure;
 
 /// `words` lack the task's command, which followed them if there `were_dashes`.
 pub fn explain(complaint: String, words: &[OsString], were_dashes: bool) -> Failure {
-    if let Some(failure) = misplaced(words).or_else(|| no_command(&complaint, words)) {
+    if let Some(failure) =
+        version(&complaint, words).or_else(|| misplaced(words)).or_else(|| no_command(&complaint, words))
+    {
         return failure;
     }
+    let complaint = complaint.replace(", pass `--help` for usage information", "");
     let lacks_value = complaint.contains("requires an argument");
     Failure::usage(with_flag(complaint, words)).hint(match verb_with_command(words) {
         Some(verb) if !were_dashes && !lacks_value => {
@@ -19,6 +22,12 @@ pub fn explain(complaint: String, words: &[OsString], were_dashes: bool) -> Fail
         }
         _ => "add --help to see what this command takes".into(),
     })
+}
+
+fn version(complaint: &str, words: &[OsString]) -> Option<Failure> {
+    let is_asked = ["`--version`", "`-V`"].iter().any(|flag| complaint.starts_with(flag));
+    (is_asked || words == ["version"])
+        .then(|| Failure::usage("only kaon itself has a version").hint("write: kaon --version"))
 }
 
 /// For a word that stands where a command should.

@@ -48,7 +48,7 @@ struct Scalar<T> {
 impl<T> Scalar<T> {
     fn take<E: de::Error>(self, value: impl Display) -> Result<T, E> {
         let text = value.to_string();
-        (self.read)(text.clone()).map_err(|cure| E::custom(format!("it can't be {text:?}: {cure}")))
+        (self.read)(text.clone()).map_err(|cure| E::custom(format!("the value can't be {text:?}: {cure}")))
     }
 }
 

@@ -112,6 +112,7 @@ pub fn changed(info: &JobInfo, is_json: bool, sink: &mut Sink) -> Result<(), Fai
         status(info, true, sink)
     } else if info.state == JobState::Failed
         || info.state == JobState::Canceled
+        || !why.is_empty()
         || std::io::stderr().is_terminal()
     {
         sink.say(&format!("job {} {}: {}{why}", info.job.0, info.state.word(), counts(info)))

@@ -9,7 +9,7 @@ use kaon_client::{Stream, Tasks};
 use serde_json::json;
 
 use super::{after, connect};
-use crate::enforcement::{Ask, warn_afterwards};
+use crate::enforcement::{Ask, warn_afterwards, warn_of_job};
 use crate::failure::{Failure, status};
 use crate::request::{Common, common};
 use crate::sink::Sink;
@@ -74,7 +74,10 @@ pub fn run(
             Some(graph) => jobs.submit_graph(graph, name.as_deref(), &after)?,
             None => jobs.submit_after(job, name.as_deref(), &after)?,
         };
-        warn_afterwards(&mut jobs, &[ask.titled(format!("job {}", id.0))]);
+        match after.is_empty() {
+            true => warn_of_job(&mut jobs, id, ask),
+            false => warn_afterwards(&mut jobs, &[ask.titled(format!("job {}", id.0))]),
+        }
         id
     };
     let line = if common.json { json!({"job": id.0}).to_string() } else { id.0.to_string() };

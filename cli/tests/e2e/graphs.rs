@@ -190,3 +190,35 @@ fn a_graph_says_how_its_indexes_are_named() {
     submit_file(&cluster, &scratch, "", &graph("array = '0,1'")).exits(0);
     about(&cluster, "logs 1 1").exits(2).says("1/STEP 1");
 }
+
+#[test]
+fn what_no_agent_can_run_is_named_when_it_is_submitted_or_retried() {
+    let (mut cluster, scratch) = (cluster(&[]), Scratch::new());
+    submit(&cluster, "", &["false"]).finish().exits(0).says("job 1 waits: no agent is up");
+    submit(&cluster, "--cpus 2", &["true"]).finish().exits(0).says("job 2 waits: no agent is up");
+    cluster.add_agent("a", &["--cpus", "2", "--mem", "1GiB"]);
+    about(&cluster, "wait 1").exits(1);
+    about(&cluster, "retry 1 --mem 2GiB").exits(0).says("the largest agent, a, has 2 cpus and 1.0 GiB");
+    assert_eq!(submit(&cluster, "--cpus 2", &["true"]).finish().exits(0).stderr, "");
+    let toml = [step("x", "", "true"), step("y", "on = 'rack=z'", "true"), step("z", "cpus = 3", "true")];
+    let ran = submit_file(&cluster, &scratch, "", &toml.concat()).exits(0);
+    assert!(
+        !ran.says("step y waits: no agent that is up meets")
+            .says("step z waits: each")
+            .stderr
+            .contains("step x")
+    );
+    about(&cluster, "drain a").exits(0);
+    for flags in ["", "--cpus 2"] {
+        submit(&cluster, flags, &["true"]).finish().exits(0).says("is draining");
+    }
+}
+
+#[test]
+fn a_step_that_ran_out_of_time_is_to_be_retried_alone_with_more() {
+    let (cluster, scratch) = (cluster(&[1]), Scratch::new());
+    submit_file(&cluster, &scratch, "", &step("slow", "timeout = '10ms'", "sleep 600")).exits(0);
+    about(&cluster, "wait 1").exits(1);
+    assert!(about(&cluster, "explain 1").exits(0).stdout.contains("`kaon retry 1/slow --timeout TIME`"));
+    about(&cluster, "retry 1/slow --timeout 20ms").exits(0);
+}

@@ -525,7 +525,7 @@ fn a_bad_file_is_named_with_its_line_and_a_cure() {
     for (text, cure) in [
         ("command = ['x']\ninstance = 3", "line 3: unknown field `instance`"),
         ("command = ['x']\n[[health]]\ntcp = true\nperiod = 1", "line 5: unknown field `period`"),
-        ("command = ['x']\nmem = 512", "line 3: it can't be \"512\": give a size with its unit"),
+        ("command = ['x']\nmem = 512", "line 3: the value can't be \"512\": give a size with its unit"),
         ("command = ['python', 3.10]", "line 2: put this number in quotes"),
         ("command = 'x y'", "shell = true"),
         ("instances = 1", "neither a `command` nor an `image`"),

@@ -105,6 +105,9 @@ fn a_word_in_the_wrong_place_gets_its_own_cure() {
         ("--access file jobs", "flags follow the command"),
         ("run --count", "`N`\n  hint: add --help"),
         ("service start web --name x -- true", "its name follows"),
+        ("run --version", "write: kaon --version"),
+        ("version", "write: kaon --version"),
+        ("token create bob", "`--role=ROLE`\n  hint: add --help"),
     ] {
         kaon(&Vec::from_iter(words.split(' '))).finish().exits(2).says(cure);
     }
