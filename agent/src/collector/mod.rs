@@ -194,16 +194,15 @@ impl Collector {
 
     /// Tasks with no cgroup of their own share one, which has the weight of the leases that the others don't account for.
     fn weigh_plain_tasks(&mut self) {
-        let Some(tree) = self.cgroups.as_ref().filter(|_| self.batch.0 > 0) else { return };
+        let Some(tree) = &self.cgroups else { return };
+        if self.plain_weight.is_none() {
+            self.plain_weight = tree.open_plain_weight().ok().map(|file| (file, MilliCpus(0)));
+        }
+        let Some((file, old)) = self.plain_weight.take_if(|_| self.batch.0 > 0) else { return };
         let housed = self.watched.values().filter(|task| task.watch.class == Class::Batch);
         let housed: u64 = housed.map(|task| task.watch.needs.milli_cpus.0).sum();
         // The launchers are in it too, and must stay quick.
         let weight = MilliCpus(self.batch.0.saturating_sub(housed)).max(MilliCpus::whole(1));
-        let Some((file, old)) =
-            self.plain_weight.take().or_else(|| Some((tree.open_plain_weight().ok()?, MilliCpus(0))))
-        else {
-            return;
-        };
         // One that fails is opened anew, since its cgroup may have been made again.
         let is_set =
             weight == old || file.write_all_at(tree.weight(weight).to_string().as_bytes(), 0).is_ok();
