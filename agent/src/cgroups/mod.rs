@@ -179,25 +179,12 @@ impl Tree {
         }
     }
 
-    fn set_weight(&self, name: &str, cpus: MilliCpus) -> io::Result<()> {
-        let written = write(&self.dir(Controller::Cpu, name), self.weight_file(), self.weight(cpus));
-        if self.version == Version::One { written } else { if_present(written) }
-    }
-
-    /// For the weight of the plain tasks, which changes with every lease.
-    pub(crate) fn open_plain_weight(&self) -> io::Result<File> {
-        File::options().write(true).open(self.dir(Controller::Cpu, &self.plain()).join(self.weight_file()))
-    }
-
-    fn weight_file(&self) -> &'static str {
-        if self.version == Version::One { "cpu.shares" } else { "cpu.weight" }
-    }
-
     /// One cpu has the weight that a process has by default.
-    pub(crate) fn weight(&self, MilliCpus(milli): MilliCpus) -> u64 {
+    pub(crate) fn set_weight(&self, name: &str, MilliCpus(milli): MilliCpus) -> io::Result<()> {
+        let dir = self.dir(Controller::Cpu, name);
         match self.version {
-            Version::One => (milli * 1024 / 1000).clamp(2, 262_144),
-            Version::Two => (milli / 10).clamp(1, 10_000),
+            Version::One => write(&dir, "cpu.shares", (milli * 1024 / 1000).clamp(2, 262_144)),
+            Version::Two => if_present(write(&dir, "cpu.weight", (milli / 10).clamp(1, 10_000))),
         }
     }
 

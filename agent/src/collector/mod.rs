@@ -5,8 +5,6 @@ mod pages;
 mod slack;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -71,7 +69,7 @@ pub(crate) struct Collector {
     pressure: Pressure,
     told: Spare,
     batch: MilliCpus,
-    plain_weight: Option<(File, MilliCpus)>,
+    plain_weight: MilliCpus,
     samples: u64,
     buffer: Vec<u8>,
 }
@@ -82,7 +80,7 @@ impl Collector {
         // The rest are for sockets and logs.
         let most_meters = (descriptors.saturating_sub(512) / 4 * 3 / Meter::FILES) as usize;
         let (watched, told, batch, samples, buffer) = Default::default();
-        let (pressure, plain_weight) = (Pressure::open(), None);
+        let (pressure, plain_weight) = (Pressure::open(), MilliCpus::whole(1));
         site.publish(pages::VERSION, monitoring::version());
         Self {
             host,
@@ -194,19 +192,14 @@ impl Collector {
 
     /// Tasks with no cgroup of their own share one, which has the weight of the leases that the others don't account for.
     fn weigh_plain_tasks(&mut self) {
-        let Some(tree) = &self.cgroups else { return };
-        if self.plain_weight.is_none() {
-            self.plain_weight = tree.open_plain_weight().ok().map(|file| (file, MilliCpus(0)));
-        }
-        let Some((file, old)) = self.plain_weight.take_if(|_| self.batch.0 > 0) else { return };
+        let Some(tree) = self.cgroups.as_ref().filter(|_| self.batch.0 > 0) else { return };
         let housed = self.watched.values().filter(|task| task.watch.class == Class::Batch);
         let housed: u64 = housed.map(|task| task.watch.needs.milli_cpus.0).sum();
         // The launchers are in it too, and must stay quick.
         let weight = MilliCpus(self.batch.0.saturating_sub(housed)).max(MilliCpus::whole(1));
-        // One that fails is opened anew, since its cgroup may have been made again.
-        let is_set =
-            weight == old || file.write_all_at(tree.weight(weight).to_string().as_bytes(), 0).is_ok();
-        self.plain_weight = is_set.then_some((file, weight));
+        if weight != self.plain_weight && tree.set_weight(&tree.plain(), weight).is_ok() {
+            self.plain_weight = weight;
+        }
     }
 }
 

@@ -119,10 +119,8 @@ fn tasks_that_end_under_the_collector_are_no_error_and_leave_no_file_open() {
             .flatten()
             .flat_map(|it| fs::read_link(it.path()))
     };
-    // The weight of the plain tasks stays open, and is no task's.
-    let is_a_tasks = |file: std::path::PathBuf| {
-        file.starts_with("/sys/fs/cgroup") && !file.parent().unwrap().ends_with("plain")
-    };
-    wait_until("an empty page", || entries(&mut scraper).is_empty() && !files().any(is_a_tasks));
+    wait_until("an empty page", || {
+        entries(&mut scraper).is_empty() && !files().any(|file| file.starts_with("/sys/fs/cgroup"))
+    });
     assert!(!agent.log().contains("ERROR"), "{}", agent.log());
 }
