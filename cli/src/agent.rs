@@ -176,7 +176,7 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
                 access.display()
             ));
             Err(match &error.cause {
-                LinkError::Refused(why) if !why.contains("token") => failure,
+                LinkError::Refused(refused) if !refused.is_unauthorized => failure,
                 LinkError::Frame(_) => failure,
                 _ => failure.hint("give it a copy of the agent.toml that this master wrote"),
             })

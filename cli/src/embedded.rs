@@ -41,7 +41,7 @@ pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
         }
         Err(failure) => {
             let mut client = client().map_err(Failure::cluster)?;
-            client.send(Refused { message: failure.message().to_owned() });
+            client.send(Refused::new(failure.message()));
             // Leaving before the client has read it would reset the connection.
             while client.receive(None).is_ok() {}
             Ok(status::CLUSTER)

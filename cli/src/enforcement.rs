@@ -7,6 +7,7 @@ use kaon_client::detached::Jobs;
 use kaon_client::{AgentInfo, AgentState, Client, Constraint, Error, Job, JobId, Line};
 use kaon_runtime::GREETING_TIMEOUT;
 use kaon_schema::Resources;
+use kaon_schema::message::Reason;
 
 use crate::failure::Failure;
 use crate::sink::{Sink, plain};
@@ -115,19 +116,9 @@ fn unenforced(asks: &[Ask], agents: &[AgentInfo], is_embedded: bool) -> Option<S
 }
 
 fn unfit(Ask { title, needs, on, .. }: &Ask, agents: &[AgentInfo]) -> Option<String> {
-    let allowed = Vec::from_iter(agents.iter().filter(|agent| agent.meets(on)));
-    let lack =
-        |it: &&&AgentInfo| ((*needs - it.resources).dominant_share(*needs), it.state != AgentState::Up);
-    let why = match allowed.iter().min_by_key(lack) {
-        Some(nearest) if !nearest.resources.covers(*needs) => {
-            nearest.why_too_small("task", *needs, &allowed, !on.is_empty())
-        }
-        Some(nearest) if nearest.state == AgentState::Up => return None,
-        Some(draining) => draining.why_unfit("task", *needs),
-        None if agents.is_empty() => "no agent is up".into(),
-        None => "no agent that is up meets its --on".into(),
-    };
-    Some(format!("{} waits: {why}", title.as_ref()?))
+    let fits = |it: &AgentInfo| it.state == AgentState::Up && it.resources.covers(*needs) && it.meets(on);
+    let title = title.as_ref().filter(|_| !agents.iter().any(fits))?;
+    Some(format!("{title} waits: {}", Reason::unfit("task", *needs, on, &Vec::from_iter(agents)).message))
 }
 
 /// No other agent will ever join an embedded cluster.

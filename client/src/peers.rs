@@ -282,7 +282,7 @@ impl Peers {
         let mut link = match dialed {
             Ok(link) => Box::new(link),
             // The lease was over before it was taken up.
-            Err(DialError { cause: LinkError::Refused(why), .. }) if why.contains("secret") => {
+            Err(DialError { cause: LinkError::Refused(refused), .. }) if refused.is_unauthorized => {
                 return self.drop_agent(agent);
             }
             Err(error) => return self.avoid(agent, error, now),

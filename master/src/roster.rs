@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use kaon_schema::message::{AgentInfo, AgentState, Endpoint, Obstacle, Reason};
+use kaon_schema::message::{AgentInfo, AgentState, Endpoint, Reason};
 use kaon_schema::{AgentId, Constraint, Named, Resources};
 use rustc_hash::FxHashMap;
 
@@ -152,36 +152,11 @@ impl Roster {
 
     /// Why no agent can run a `thing` with these needs, if none can.
     pub fn why_unfit(&self, thing: &str, needs: Resources, on: &[Constraint]) -> Option<Reason> {
-        (self.fitting(needs, on) == 0).then(|| match self.nearest(needs, on) {
-            Some(nearest) if nearest.resources.covers(needs) => {
-                let cure = format!("`kaon undrain {}`, or start another agent", nearest.name);
-                Reason::new(Obstacle::Drain, nearest.why_unfit(thing, needs), cure)
-            }
-            Some(nearest) => {
-                let allowed =
-                    Vec::from_iter(self.survey(needs, on).samples.values().map(|id| &self.up[id].info));
-                let message = nearest.why_too_small(thing, needs, &allowed, !on.is_empty());
-                Reason::new(
-                    Obstacle::Resource,
-                    message,
-                    "start an agent that has that, or cancel and ask for less",
-                )
-            }
-            None if !on.is_empty() && !self.up.is_empty() => {
-                let on = Vec::from_iter(on.iter().map(Constraint::to_string)).join(" --on ");
-                let message =
-                    format!("no agent that is up meets --on {on}; `kaon agents` lists their labels");
-                Reason::new(
-                    Obstacle::Label,
-                    message,
-                    "start an agent with that --label or --name, or cancel and retry with another --on",
-                )
-            }
-            None => Reason::new(
-                Obstacle::Resource,
-                "no agent is up; start one with `kaon agent`",
-                "it goes on when one joins",
-            ),
+        (self.fitting(needs, on) == 0).then(|| {
+            // These few lead to the words that all would. Where none is allowed, any one does.
+            let survey = self.survey(needs, on);
+            let telling = survey.nearest.iter().chain(survey.samples.values()).chain(self.up.keys().take(1));
+            Reason::unfit(thing, needs, on, &Vec::from_iter(telling.map(|id| &self.up[id].info)))
         })
     }
 
@@ -233,9 +208,7 @@ impl Roster {
         };
         allowed.retain(|it| it.info.meets(on));
         let fits = |it: &&&Member| it.info.resources.covers(needs) && !self.is_draining(it.id);
-        let nearest = allowed
-            .iter()
-            .min_by_key(|it| ((needs - it.info.resources).dominant_share(needs), &it.info.name));
+        let nearest = allowed.iter().min_by_key(|it| it.info.distance(needs));
         let mut samples = BTreeMap::new();
         allowed.iter().for_each(|it| _ = samples.insert(it.info.resources.named, it.id));
         Survey { fitting: allowed.iter().filter(fits).count(), nearest: nearest.map(|it| it.id), samples }
@@ -286,6 +259,8 @@ mod tests {
                     prop_assert_eq!(roster.fitting(cpus(2), &on), fitting.count());
                     let nearest = allowed().min_by_key(|it| (it.id.0 % 2 == 0, it.id)).map(|it| it.info.name.clone());
                     prop_assert_eq!(roster.nearest(cpus(2), &on).map(|it| it.name), nearest);
+                    let all = Vec::from_iter(roster.members().map(|it| &it.info));
+                    prop_assert_eq!(roster.why_unfit("task", cpus(3), &on), Some(Reason::unfit("task", cpus(3), &on, &all)));
                 }
             }
         }

@@ -160,7 +160,7 @@ impl MasterShard {
     fn on_hello(&mut self, conn: ConnId, hello: &Hello, io: &mut Io) -> Result<(), LinkError> {
         let welcome = kaon_runtime::welcome(hello, "the master")?;
         let user = self.users.bearer_of(&hello.token);
-        let user = user.ok_or_else(|| dropped("the token is not this cluster's, or was revoked"))?;
+        let user = user.ok_or(LinkError::Unauthorized("the token is not this cluster's, or was revoked"))?;
         self.peers.insert(conn, Peer { user: user.clone(), agent: None });
         io.trust(conn);
         io.send(conn, Welcome { masters: self.term.as_ref().map(|term| term.masters.clone()), ..welcome });
@@ -220,7 +220,7 @@ impl MasterShard {
         for (&conn, Peer { user, agent }) in &mut self.peers {
             match self.users.still(user) {
                 Some(new) => *user = new.clone(),
-                None => io.close(conn, dropped(OUTDATED)),
+                None => io.close(conn, LinkError::Unauthorized(OUTDATED)),
             }
             if are_new && agent.is_some_and(|agent| has_joined(agent, &self.membership, &self.roster)) {
                 io.send(conn, Readers { readers: readers.clone() });
@@ -337,7 +337,7 @@ impl MasterShard {
                 io.send(conn, Denied::new(Denial::Forbidden, right.refusal(role)));
                 return Ok(());
             }
-            false => return Err(dropped(right.refusal(role))),
+            false => return Err(LinkError::Unauthorized(right.refusal(role))),
         }
         let (jobs, direct, now) = (&mut self.jobs, &mut self.direct, io.now());
         direct.on_heard(conn);

@@ -126,7 +126,7 @@ impl Link {
     /// The next message that has been read already. A refusal comes as an error.
     pub fn pop(&mut self) -> Result<Option<Message>, LinkError> {
         match self.wire.inbox.next_frame(limits::FRAME_BYTES)?.map(kaon_schema::decode).transpose()? {
-            Some(Message::Refused(refused)) => Err(LinkError::Refused(refused.message)),
+            Some(Message::Refused(refused)) => Err(LinkError::Refused(refused)),
             other => Ok(other),
         }
     }

@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, Write};
 use std::os::fd::AsFd;
 
+use kaon_schema::message::Refused;
 use kaon_schema::{FrameError, Inbox};
 use rustix::io::Errno;
 use rustix::net::SendFlags;
@@ -16,12 +17,15 @@ pub enum LinkError {
     #[error("it did not answer in time")]
     Silent,
     #[error("it refused: {0}")]
-    Refused(String),
+    Refused(Refused),
     #[error("it sent an unexpected {0} message")]
     Unexpected(&'static str),
     /// This side ended it, and told the peer this.
     #[error("{0}")]
     Dropped(String),
+    /// The same, because the token or the secret that the peer showed doesn't allow what it did.
+    #[error("{0}")]
+    Unauthorized(&'static str),
     #[error("it stands by, and no leader answers")]
     StandsBy,
     #[error(

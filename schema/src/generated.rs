@@ -2896,6 +2896,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Refused<'a> {
 
 impl<'a> Refused<'a> {
   pub const VT_MESSAGE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_UNAUTHORIZED: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2908,6 +2909,7 @@ impl<'a> Refused<'a> {
   ) -> ::flatbuffers::WIPOffset<Refused<'bldr>> {
     let mut builder = RefusedBuilder::new(_fbb);
     if let Some(x) = args.message { builder.add_message(x); }
+    builder.add_is_unauthorized(args.is_unauthorized);
     builder.finish()
   }
 
@@ -2919,6 +2921,14 @@ impl<'a> Refused<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Refused::VT_MESSAGE, None)}
   }
+  /// The token or the secret that was shown doesn't allow it.
+  #[inline]
+  pub fn is_unauthorized(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Refused::VT_IS_UNAUTHORIZED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Refused<'_> {
@@ -2928,18 +2938,21 @@ impl ::flatbuffers::Verifiable for Refused<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("message", Self::VT_MESSAGE, false)?
+     .visit_field::<bool>("is_unauthorized", Self::VT_IS_UNAUTHORIZED, false)?
      .finish();
     Ok(())
   }
 }
 pub struct RefusedArgs<'a> {
     pub message: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_unauthorized: bool,
 }
 impl<'a> Default for RefusedArgs<'a> {
   #[inline]
   fn default() -> Self {
     RefusedArgs {
       message: None,
+      is_unauthorized: false,
     }
   }
 }
@@ -2952,6 +2965,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RefusedBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_message(&mut self, message: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Refused::VT_MESSAGE, message);
+  }
+  #[inline]
+  pub fn add_is_unauthorized(&mut self, is_unauthorized: bool) {
+    self.fbb_.push_slot::<bool>(Refused::VT_IS_UNAUTHORIZED, is_unauthorized, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RefusedBuilder<'a, 'b, A> {
@@ -2972,6 +2989,7 @@ impl ::core::fmt::Debug for Refused<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Refused");
       ds.field("message", &self.message());
+      ds.field("is_unauthorized", &self.is_unauthorized());
       ds.finish()
   }
 }

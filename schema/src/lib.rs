@@ -8,6 +8,7 @@ mod generated;
 
 mod container;
 mod envelope;
+mod fit;
 mod frame;
 mod ids;
 mod job;

@@ -168,7 +168,7 @@ impl Relay {
             self.tell_launcher(Evict { lease }.into(), io);
         }
         if let (Recall::Revoke, Some(conn)) = (recall, direct_holder) {
-            io.close(conn, LinkError::Dropped("its token was revoked".into()));
+            io.close(conn, LinkError::Unauthorized("its token was revoked"));
         }
         must_dial
     }
@@ -325,7 +325,7 @@ impl Relay {
     fn on_hello(&mut self, conn: ConnId, hello: &Hello, io: &mut Io) -> Result<(), LinkError> {
         let welcome = kaon_runtime::welcome(hello, "the agent")?;
         if !self.clients.admit(&hello.token, conn, io.now()) && !self.executors.admit(&hello.token, conn) {
-            return Err(LinkError::Dropped("the secret is not that of a lease on this agent".into()));
+            return Err(LinkError::Unauthorized("the secret is not that of a lease on this agent"));
         }
         io.trust(conn);
         io.send(conn, welcome);

@@ -111,7 +111,7 @@ fn an_agent_takes_tasks_only_with_their_leases_secret() {
     };
     let mut agent = dial(&mine.installed.secret).unwrap();
     for token in ["", &cluster.load_access().token, &mine.installed.secret] {
-        assert!(matches!(dial(token), Err(LinkError::Refused(_))), "{token}");
+        assert!(matches!(dial(token), Err(LinkError::Refused(why)) if why.is_unauthorized), "{token}");
     }
 
     for (lease, name) in [(other.installed.lease, "theirs"), (mine.installed.lease, "mine")] {

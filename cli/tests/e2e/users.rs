@@ -147,8 +147,8 @@ fn verdict(mut link: Link, message: &Message) -> Verdict {
     }
     match receive(&mut link) {
         Ok(Message::Denied(denied)) if denied.kind == Denial::Forbidden => Verdict::Forbidden,
-        Err(LinkError::Refused(why)) if why.contains("token") => Verdict::Forbidden,
-        Err(LinkError::Refused(why)) if why.contains(&format!("unexpected {}", message.name())) => {
+        Err(LinkError::Refused(why)) if why.is_unauthorized => Verdict::Forbidden,
+        Err(LinkError::Refused(why)) if why.message.contains(&format!("unexpected {}", message.name())) => {
             Verdict::OutOfPlace
         }
         Err(LinkError::Closed) if matches!(message, Message::Refused(_)) => Verdict::OutOfPlace,
@@ -320,7 +320,9 @@ fn a_user_who_is_revoked_or_made_a_viewer_loses_connections_leases_and_tasks() {
 
         about(&cluster, &format!("token {change}")).exits(0);
         sleep.wait_for(0);
-        assert!(matches!(receive(&mut idle), Err(LinkError::Refused(why)) if why.contains("revoked")));
+        assert!(
+            matches!(receive(&mut idle), Err(LinkError::Refused(why)) if why.message.contains("revoked"))
+        );
         bob.shell("run --cpus 4", "true").finish().exits(0);
         direct.process.signal(rustix::process::Signal::CONT);
         [attached, direct].into_iter().for_each(|run| _ = run.finish().exits(125).says("revoked"));

@@ -226,18 +226,17 @@ impl Network for Sockets {
     }
 
     fn close(&mut self, conn: ConnId, cause: LinkError) {
-        match &cause {
-            _ if self.speaks_http(conn) => {}
-            LinkError::Dropped(message) => {
-                self.send_message(conn, Refused { message: message.clone() }.into())
-            }
+        let last_words = match &cause {
+            _ if self.speaks_http(conn) => None,
+            LinkError::Dropped(why) => Some(Refused::new(why)),
+            LinkError::Unauthorized(why) => Some(Refused { is_unauthorized: true, ..Refused::new(*why) }),
             LinkError::Frame(_) | LinkError::Unexpected(_) => {
-                self.send_message(
-                    conn,
-                    Refused { message: format!("this side broke the protocol: {cause}") }.into(),
-                );
+                Some(Refused::new(format!("this side broke the protocol: {cause}")))
             }
-            _ => {}
+            _ => None,
+        };
+        if let Some(refused) = last_words {
+            self.send_message(conn, refused.into());
         }
         self.strangers.remove(&conn);
         if let Some(mut connection) = self.connections.remove(&conn) {

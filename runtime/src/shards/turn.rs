@@ -267,7 +267,7 @@ impl<S: Shard + Send> Pump<S> {
                 let message = kaon_schema::decode(frame)?;
                 self.last_work = message.name();
                 match message {
-                    Message::Refused(refused) => return Err(LinkError::Refused(refused.message)),
+                    Message::Refused(refused) => return Err(LinkError::Refused(refused)),
                     message => self.shard.on_message(conn, message, frame, &mut self.io)?,
                 }
             }

@@ -95,33 +95,6 @@ impl AgentInfo {
     pub fn is_busy(&self) -> bool {
         self.leases > 0 || self.leased != Resources::default()
     }
-
-    /// Why no `thing` with these needs can run, if this is the agent that comes nearest.
-    pub fn why_unfit(&self, thing: &str, needs: Resources) -> String {
-        let Self { name, resources, .. } = self;
-        if self.state == AgentState::Draining && resources.covers(needs) {
-            format!("every agent that is large enough is draining, such as {name}")
-        } else {
-            format!("each {thing} asks for {needs}, and the largest agent, {name}, has {resources}")
-        }
-    }
-
-    /// The same for one that is too small, knowing all the agents that are `allowed` by the conditions.
-    pub fn why_too_small(&self, thing: &str, needs: Resources, allowed: &[&Self], is_choosy: bool) -> String {
-        let Self { name, resources, .. } = self;
-        let which = if is_choosy { " that --on allows" } else { "" };
-        let offered = allowed.iter().flat_map(|it| it.resources.named.iter()).map(|(kind, _)| kind);
-        let offered = std::collections::BTreeSet::from_iter(offered);
-        let lack = match needs.named.iter().find(|(kind, _)| !offered.contains(kind)) {
-            None => format!("the largest agent{which}, {name}, has {resources}"),
-            Some((kind, _)) if offered.is_empty() => format!("no agent{which} offers {}", kind.name()),
-            Some((kind, _)) => {
-                let others = Vec::from_iter(offered.iter().map(|it| it.name())).join(", ");
-                format!("no agent{which} offers {}, only {others:.200}", kind.name())
-            }
-        };
-        format!("each {thing} asks for {needs}, and {lack}")
-    }
 }
 
 table! {

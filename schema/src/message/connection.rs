@@ -41,5 +41,20 @@ table! {
     /// The last message on a connection: why it is being closed.
     Refused, RefusedArgs {
         message: String,
+        /// The token or the secret that was shown doesn't allow it.
+        is_unauthorized: bool,
+    }
+}
+
+impl Refused {
+    /// For any cause but a token or a secret.
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), is_unauthorized: false }
+    }
+}
+
+impl std::fmt::Display for Refused {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
     }
 }
