@@ -1,6 +1,6 @@
 //! The agents as frameworks see them, and what the gateway counts of each itself: ports and disk.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -61,8 +61,9 @@ impl Agent {
 pub(super) struct Agents {
     pub all: FxHashMap<AgentId, Agent>,
     by_id: HashMap<Id, AgentId>,
-    /// The latest that this master has lost.
-    lost: VecDeque<Id>,
+    /// The latest that this master has lost, and the same with the oldest first.
+    lost: HashSet<Id>,
+    lost_in_order: VecDeque<Id>,
     /// Those with orders that go in this turn, and those with any at all.
     urgent: BTreeSet<AgentId>,
     owed: BTreeSet<AgentId>,
@@ -96,8 +97,12 @@ impl Agents {
     pub fn remove(&mut self, agent: AgentId) -> Option<Id> {
         let Agent { id, .. } = self.all.remove(&agent)?;
         self.by_id.remove(&id);
-        self.lost.truncate(MOST_LOST - 1);
-        self.lost.push_front(id.clone());
+        if self.lost.insert(id.clone()) {
+            self.lost_in_order.push_back(id.clone());
+        }
+        if self.lost.len() > MOST_LOST {
+            self.lost_in_order.pop_front().map(|oldest| self.lost.remove(&oldest));
+        }
         Some(id)
     }
 

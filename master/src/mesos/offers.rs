@@ -158,7 +158,8 @@ impl Offers {
     /// Takes back the offers that `is_it` picks, and gives their numbers.
     pub fn withdraw(&mut self, is_it: impl Fn(&Offer) -> bool, scene: &mut Scene<'_>) -> Vec<u64> {
         self.changed.extend(self.idle.keys());
-        self.take_back(self.open.keys().copied().collect(), is_it, scene)
+        let picked = self.open.iter().filter(|(_, offer)| is_it(offer)).map(|(&number, _)| number);
+        self.take_back(picked.collect(), scene)
     }
 
     /// The same among one agent's.
@@ -170,7 +171,7 @@ impl Offers {
     ) -> Vec<u64> {
         self.changed.insert(agent);
         let there = self.by_agent.range((agent, 0)..=(agent, u64::MAX)).map(|&(_, number)| number);
-        self.take_back(there.collect(), is_it, scene)
+        self.take_back(there.filter(|number| is_it(&self.open[number])).collect(), scene)
     }
 
     /// Its offers must have been withdrawn.
@@ -286,13 +287,7 @@ impl Offers {
         Some(self.next_number)
     }
 
-    fn take_back(
-        &mut self,
-        mut numbers: Vec<u64>,
-        is_it: impl Fn(&Offer) -> bool,
-        scene: &mut Scene<'_>,
-    ) -> Vec<u64> {
-        numbers.retain(|number| is_it(&self.open[number]));
+    fn take_back(&mut self, numbers: Vec<u64>, scene: &mut Scene<'_>) -> Vec<u64> {
         for &number in &numbers {
             self.close(number).inspect(|offer| self.put_back(offer.agent, &offer.bag, scene));
         }

@@ -9,7 +9,7 @@ use kaon_mesos::{Id, Reason, State};
 
 use super::stream::{Stream, Verdict};
 use super::tasks::{Task, Tasks};
-use super::{Scene, TASKS_PER_TURN};
+use super::{Scene, TASKS_PER_TURN, visit_slice};
 
 const MOST_ASKED: usize = 2_000_000;
 /// How soon it looks again at a scheduler that is behind, or for tasks whose agents may yet come back.
@@ -84,11 +84,7 @@ impl Reconciliation {
             }
         }
         if let Some(from) = self.implicit.take_if(|_| !stream.is_behind()) {
-            let slice = tasks.all.range((from, Bound::Unbounded)).take(TASKS_PER_TURN);
-            self.implicit = slice
-                .inspect(|(_, task)| tell_of(task, stream, scene))
-                .last()
-                .map(|(id, _)| Bound::Excluded(id.clone()));
+            self.implicit = visit_slice(&tasks.all, from, |_, task| tell_of(task, stream, scene));
         }
         self.due = match !self.asked.is_empty() || self.implicit.is_some() {
             true => Some(scene.now),

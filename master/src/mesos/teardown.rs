@@ -1,6 +1,5 @@
 //! Ends the tasks and executors of a framework that is gone, a slice in each turn.
 
-use std::collections::BTreeMap;
 use std::ops::Bound;
 
 use kaon_mesos::notes::{Key, Order};
@@ -9,7 +8,7 @@ use kaon_schema::AgentId;
 
 use super::framework::{Executors, acknowledge};
 use super::tasks::Tasks;
-use super::{Scene, TASKS_PER_TURN};
+use super::{Scene, visit_slice};
 
 /// What it has yet to reach.
 pub(super) enum Teardown {
@@ -30,15 +29,16 @@ impl Teardown {
     ) -> Option<Self> {
         match self {
             Self::Tasks(from) => {
-                let (ids, rest) = slice(&tasks.all, from);
+                let mut ids = Vec::new();
+                let rest = visit_slice(&tasks.all, from, |id, _| ids.push(id.clone()));
                 ids.into_iter().for_each(|id| abandon(framework, id, tasks, scene));
                 Some(rest.map_or(Self::Executors(Bound::Unbounded), Self::Tasks))
             }
             Self::Executors(from) => {
-                let (keys, rest) = slice(executors, from);
-                for (agent, executor) in keys {
-                    scene.agents.order(agent, Order::Shutdown { framework: framework.clone(), executor });
-                }
+                let rest = visit_slice(executors, from, |(agent, executor), _| {
+                    let (framework, executor) = (framework.clone(), executor.clone());
+                    scene.agents.order(*agent, Order::Shutdown { framework, executor });
+                });
                 rest.map(Self::Executors)
             }
         }
@@ -55,12 +55,4 @@ fn abandon(framework: &Key, id: Id, tasks: &mut Tasks, scene: &mut Scene<'_>) {
     } else if !has_executor {
         scene.agents.order(agent, Order::Kill { framework: framework.clone(), task: id, grace: None });
     }
-}
-
-/// The keys for one turn, and where the next goes on if any may be left.
-fn slice<K: Clone + Ord, V>(all: &BTreeMap<K, V>, from: Bound<K>) -> (Vec<K>, Option<Bound<K>>) {
-    let keys =
-        Vec::from_iter(all.range((from, Bound::Unbounded)).take(TASKS_PER_TURN).map(|it| it.0.clone()));
-    let rest = keys.get(TASKS_PER_TURN - 1).cloned().map(Bound::Excluded);
-    (keys, rest)
 }
