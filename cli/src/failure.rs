@@ -85,9 +85,6 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match &error {
             Error::Denied { kind: Denial::Store | Denial::Forbidden, .. } => Self::cluster(error),
-            Error::Denied { kind: Denial::NotFound, message } if message.contains("no job") => {
-                Self::usage(error).hint("`kaon jobs` lists the jobs")
-            }
             Error::Job(_) | Error::Input(_) | Error::Denied { .. } => Self::usage(error),
             Error::LocalForbidden => Self::usage(error).hint("drop --local, or unset KAON_NO_LOCAL"),
             Error::Access(_) => Self::usage(error).hint(

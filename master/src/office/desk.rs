@@ -130,7 +130,7 @@ impl Desk {
             (0, "") => Denied::new(Denial::NotFound, format!("there is no job of {caller}'s yet")),
             (0, name) => Denied::new(
                 Denial::NotFound,
-                format!("no job is named {name:.200}, of those that are {caller}'s"),
+                format!("no job is named {name:.200}, of those that are {caller}'s; `kaon jobs` lists them"),
             ),
             _ => no_job(ask.job),
         })?;
