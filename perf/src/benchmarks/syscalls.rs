@@ -16,7 +16,9 @@ use crate::report::{Bound, Report, Unit};
 
 const TASKS: u64 = 2000;
 /// Connecting, looking up a name, and asking the kernel for the time.
-const UNWANTED: [&str; 7] = ["connect", "socket", "open", "openat", "clock_gettime", "gettimeofday", "time"];
+const UNWANTED: [&str; 6] = ["connect", "socket", LOOKUP, "clock_gettime", "gettimeofday", "time"];
+/// A lookup that dials nobody reads /etc. The collector's cgroup files are no lookups.
+const LOOKUP: &str = "opens in /etc";
 
 pub fn count(settings: &Settings, report: &mut Report) -> Result<()> {
     if crate::peers::find_program("strace").is_none() {
@@ -70,7 +72,9 @@ fn note(whose: &str, calls: &[(String, u64)], report: &mut Report) -> u64 {
     let common: Vec<_> = common.map(|(call, count)| format!("{call} {:.2}", per_task(*count))).collect();
     let total = per_task(calls.iter().map(|(_, count)| count).sum());
     report.notes.push(format!("{whose}: {total:.2} ({})", common.join(", ")));
-    calls.iter().filter(|(call, _)| UNWANTED.contains(&call.as_str())).map(|it| it.1).sum()
+    let unwanted = || calls.iter().filter(|(call, _)| UNWANTED.contains(&call.as_str()));
+    report.notes.extend(unwanted().map(|(call, count)| format!("{whose}: {call} {count} in all")));
+    unwanted().map(|it| it.1).sum()
 }
 
 /// The calls of some processes' threads, and not of their children, while `work` runs. The commonest come first.
@@ -78,8 +82,8 @@ fn trace(pids: &[u32], work: impl FnOnce() -> Result<()>) -> Result<Vec<(String,
     let listings: Vec<_> =
         pids.iter().map(|pid| fs::read_dir(format!("/proc/{pid}/task"))).collect::<Result<_, _>>()?;
     let threads: Vec<_> = listings.into_iter().flatten().flatten().map(|it| it.file_name()).collect();
-    let (summary, mut command) = (NamedTempFile::new()?, Command::new("strace"));
-    command.args(["-c", "-S", "calls", "-U", "name,calls", "-o"]).arg(summary.path());
+    let (output, mut command) = (NamedTempFile::new()?, Command::new("strace"));
+    command.args(["-C", "-S", "calls", "-U", "name,calls", "-e", "raw=!%file", "-o"]).arg(output.path());
     let mut strace =
         Process::spawn(command.args(threads.iter().flat_map(|thread| ["-p".as_ref(), thread.as_os_str()])));
     wait_until("strace to attach", || strace.log().matches("attached").count() == threads.len());
@@ -91,9 +95,8 @@ fn trace(pids: &[u32], work: impl FnOnce() -> Result<()>) -> Result<Vec<(String,
             .split_once(' ')
             .and_then(|(call, count)| Some((call.to_owned(), count.trim().parse().ok()?)))
     };
-    Ok(fs::read_to_string(summary.path())?
-        .lines()
-        .filter_map(row)
-        .filter(|(call, _)| call != "total")
-        .collect())
+    let log = fs::read_to_string(output.path())?;
+    let lookups = log.lines().filter(|line| line.contains("open") && line.contains("\"/etc/")).count() as u64;
+    let rows = log.lines().filter_map(row).filter(|(call, _)| call != "total");
+    Ok(rows.chain((lookups > 0).then(|| (LOOKUP.into(), lookups))).collect())
 }
