@@ -28,6 +28,8 @@ pub(super) struct Reconciliation {
     asked: VecDeque<Questions>,
     /// Those about tasks that are not known yet.
     deferred: VecDeque<Questions>,
+    /// When those are asked again. New questions don't put it off.
+    again: Option<Instant>,
     /// How many tasks the two have.
     open: usize,
     /// Where an implicit one has got to.
@@ -55,8 +57,8 @@ impl Reconciliation {
         if self.due.take_if(|due| *due <= scene.now).is_none() {
             return to_kill;
         }
-        if self.asked.is_empty() {
-            std::mem::swap(&mut self.asked, &mut self.deferred);
+        if self.again.take_if(|again| *again <= scene.now).is_some() {
+            self.asked.append(&mut self.deferred);
         }
         let mut budget = if stream.is_behind() { 0 } else { TASKS_PER_TURN };
         while let Some(Questions { tasks: asked, is_kill }) = self.asked.front_mut().filter(|_| budget > 0) {
@@ -86,11 +88,11 @@ impl Reconciliation {
         if let Some(from) = self.implicit.take_if(|_| !stream.is_behind()) {
             self.implicit = visit_slice(&tasks.all, from, |_, task| tell_of(task, stream, scene));
         }
-        self.due = match !self.asked.is_empty() || self.implicit.is_some() {
-            true => Some(scene.now),
-            false if self.deferred.is_empty() => None,
-            false => Some(scene.now + PAUSE + PAUSE_PER_TASK * self.open as u32),
-        };
+        if !self.deferred.is_empty() {
+            self.again.get_or_insert(scene.now + PAUSE + PAUSE_PER_TASK * self.open as u32);
+        }
+        self.due =
+            if self.asked.is_empty() && self.implicit.is_none() { self.again } else { Some(scene.now) };
         to_kill
     }
 }

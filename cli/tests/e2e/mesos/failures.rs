@@ -1,6 +1,7 @@
 //! What outlives a scheduler, a master and an agent.
 
 use kaon_testbed::mesos::*;
+use kaon_testbed::wait_until;
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -82,6 +83,32 @@ fn tasks_and_their_updates_outlast_a_master() {
     scheduler.send("KILL", json!({"task_id": {"value": "long"}}));
     assert_says(&scheduler.update(), "TASK_KILLED", "");
     assert_eq!((scalar(&scheduler.offer(), "cpus"), sleep.running()), (1.0, 0));
+}
+
+#[test]
+fn new_questions_do_not_put_off_one_that_waits_for_an_agent() {
+    let (mut cluster, sleep) = (mesos_cluster(&["--cpus 2"]), Sleep::new());
+    let mut scheduler = Scheduler::start(&cluster, json!({}));
+    start_sleeper(&mut scheduler, "long", &sleep);
+    cluster.master.signal(Signal::KILL);
+    cluster.agents["a"].signal(Signal::STOP);
+    cluster.restart_master_with(&MESOS);
+
+    let mut scheduler = Scheduler::start(&cluster, json!({"id": scheduler.id}));
+    let ask = |scheduler: &mut Scheduler, id| {
+        scheduler.send("RECONCILE", json!({"tasks": [{"task_id": {"value": id}}]}))
+    };
+    ask(&mut scheduler, "long");
+    cluster.agents["a"].signal(Signal::CONT);
+    let mut client = cluster.client();
+    wait_until("the agent", || {
+        ask(&mut scheduler, "none");
+        client.agents().unwrap().iter().any(|agent| agent.state == kaon_client::AgentState::Up)
+    });
+    wait_until("the first answer", || {
+        ask(&mut scheduler, "none");
+        scheduler.update()["task_id"]["value"] == "long"
+    });
 }
 
 #[test]
