@@ -451,6 +451,7 @@ impl Relay {
         if assign.template.executor {
             io.send(launcher, self.executors.open(assign, &route.order));
         } else {
+            route.owed_bytes = 0;
             io.forward(launcher, frame);
         }
         Ok(())

@@ -127,3 +127,29 @@ fn an_agent_takes_tasks_only_with_their_leases_secret() {
     assert_eq!(answers, ["Leased", "Returned", "Reports"]);
     assert!(scratch.path("mine").exists() && !scratch.path("theirs").exists());
 }
+
+#[test]
+fn a_new_job_on_a_lease_owes_no_credit_for_the_last() {
+    let mut cluster = Cluster::start(KAON, &["--agent-timeout", "1m"]);
+    cluster.add_agent("a", &["--cpus", "1"]);
+    let (_master, Granted { endpoint, installed, claim, .. }) = lease(&cluster);
+    let (mut agent, lease) =
+        (kaon_runtime::dial(&endpoint, installed.shard, &installed.secret).unwrap(), installed.lease);
+    // Together they pass the window. The second outlasts the patience with a silent holder whose lease is recalled.
+    for (job, then) in [(1, ""), (2, "sleep 6")] {
+        let argv = ["/bin/sh", "-c", &format!("head -c 400000 /dev/zero; {then}")].map(Word::literal).into();
+        let template = Arc::new(Template { argv, ..Template::default() });
+        agent.send(Assign { lease, job: kaon_schema::JobId(job), template, ..Assign::default() });
+        agent.send(Tasks { lease, claim, tasks: vec![Task::default()] });
+        let mut rival = None;
+        loop {
+            match agent.receive(Some(Instant::now() + PATIENCE)).unwrap() {
+                Message::Output(_) if job == 2 => {
+                    _ = rival.get_or_insert_with(|| on(&cluster, "", &["true"]).start())
+                }
+                Message::Reports(it) => break assert!(it.reports[0].succeeded()),
+                _ => {}
+            }
+        }
+    }
+}
