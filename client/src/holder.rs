@@ -58,13 +58,7 @@ pub(crate) struct Holder {
 
 impl Holder {
     pub fn open(master: &mut Link, submit: Submit, door: Door) -> Result<Self, Error> {
-        master.send(OpenClaim {
-            slot: submit.policy.needs,
-            revocable: submit.template.revocable,
-            on: submit.template.on.clone(),
-            priority: submit.policy.priority,
-            preemptible: submit.template.preemptible,
-        });
+        master.send(OpenClaim::of(&submit.template, &submit.policy));
         let opened = loop {
             // Anything else is about a run that was dropped.
             if let Message::ClaimOpened(opened) = master.receive(None)? {

@@ -58,11 +58,12 @@ struct Claim {
     depths: [u64; 2],
 }
 
-#[derive(PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Unfitness {
     Fits,
     Untold,
-    Told,
+    /// With the agent that came nearest. It is told again only when another does.
+    Told(Option<AgentId>),
 }
 
 pub(crate) struct Jobs {
@@ -274,15 +275,14 @@ impl Jobs {
 
     fn tell_supply(&mut self, roster: &Roster) {
         for claim in self.claims.values_mut() {
-            let fitting = roster.fitting(claim.dispatcher.slot(), claim.dispatcher.on());
-            claim.dispatcher.on_supply(fitting);
+            let (needs, on) = (claim.dispatcher.slot(), claim.dispatcher.on());
+            let fitting = roster.fitting(needs, on);
             claim.unfit = match claim.unfit {
                 _ if fitting > 0 => Unfitness::Fits,
-                Unfitness::Told if roster.fitting(Default::default(), claim.dispatcher.on()) == 0 => {
-                    Unfitness::Told
-                }
+                Unfitness::Told(nearest) if nearest == roster.nearest_id(needs, on) => claim.unfit,
                 _ => Unfitness::Untold,
             };
+            claim.dispatcher.on_supply(fitting);
         }
         self.changed.extend(self.claims.keys());
     }
@@ -350,8 +350,9 @@ impl Jobs {
             claim.client = None;
             self.lingering.insert(id);
         } else if let Some((client, job)) = listener.filter(|_| claim.unfit == Unfitness::Untold) {
-            claim.unfit = Unfitness::Told;
-            let nearest = roster.nearest(claim.dispatcher.slot(), claim.dispatcher.on());
+            let (needs, on) = (claim.dispatcher.slot(), claim.dispatcher.on());
+            claim.unfit = Unfitness::Told(roster.nearest_id(needs, on));
+            let nearest = roster.nearest(needs, on);
             self.effects.push(Effect::Client(client, Unfit { job, nearest }.into()));
         }
         if claim.dispatcher.is_spent() {

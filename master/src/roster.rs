@@ -145,8 +145,13 @@ impl Roster {
     }
 
     /// Of the agents that meet a task's conditions, the one that lacks the least of what it needs.
+    pub fn nearest_id(&self, needs: Resources, on: &[Constraint]) -> Option<AgentId> {
+        self.survey(needs, on).nearest
+    }
+
+    /// The same, as a client is told of it.
     pub fn nearest(&self, needs: Resources, on: &[Constraint]) -> Option<AgentInfo> {
-        let nearest = self.get(self.survey(needs, on).nearest?)?;
+        let nearest = self.get(self.nearest_id(needs, on)?)?;
         Some(AgentInfo { state: self.state(nearest.id), ..nearest.info.clone() })
     }
 

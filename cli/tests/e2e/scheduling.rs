@@ -99,8 +99,9 @@ fn a_task_that_fits_nowhere_says_why_and_waits_for_a_larger_agent() {
     let mut cluster = cluster(&[2, 8]);
     let run = on(&cluster, "--cpus 16", &["true"]).start();
     run.process.wait_for_log("each task asks for 16 cpus; the largest agent, b, has 8 cpus");
+    cluster.add_agent("small", &["--cpus", "1"]);
     cluster.add_agent("c", &["--cpus", "16"]);
-    run.finish().exits(0);
+    assert_eq!(run.finish().exits(0).stderr.matches("can't run").count(), 1);
 }
 
 #[test]
