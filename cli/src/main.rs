@@ -19,6 +19,7 @@ mod logs;
 mod man;
 mod master;
 mod request;
+mod roster;
 mod run;
 mod services;
 mod sink;
@@ -146,6 +147,7 @@ fn follow_arguments() -> Result<u8, Failure> {
             Err(explain(format!("{complaint:0$}", usize::from(u16::MAX)), &words, dashes.is_some()))
         }
         Err(ParseFailure::Stdout(help, _)) => {
+            words.first().map_or(Ok(()), |word| usage::check_command(word, &parser))?;
             let text = format!("{help:WIDTH$}");
             // Scripts and packagers expect a program's name before its version.
             let text =

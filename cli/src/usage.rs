@@ -2,6 +2,8 @@
 
 use std::ffi::OsString;
 
+use bpaf::{OptionParser, ParseFailure};
+
 use crate::failure::Failure;
 
 /// `words` lack the task's command, which followed them if there `were_dashes`.
@@ -24,6 +26,26 @@ pub fn explain(complaint: String, words: &[OsString], were_dashes: bool) -> Fail
     })
 }
 
+/// Asked for help on a command that it doesn't know, bpaf gives the general help.
+pub fn check_command<T>(word: &OsString, parser: &OptionParser<T>) -> Result<(), Failure> {
+    let help = |words: &[OsString]| {
+        parser.run_inner(words).err().and_then(|failure| match failure {
+            ParseFailure::Stdout(help, _) => Some(help.to_string()),
+            _ => None,
+        })
+    };
+    let is_flag = word.as_encoded_bytes().starts_with(b"-");
+    match !is_flag && help(&[word.clone(), "--help".into()]) == help(&["--help".into()]) {
+        true => Err(unknown_command(&word.to_string_lossy(), "")),
+        false => Ok(()),
+    }
+}
+
+/// `parents` are the words before it, each after a space.
+fn unknown_command(word: &str, parents: &str) -> Failure {
+    Failure::usage(format!("there is no command `{word}`")).hint(format!("`kaon{parents} --help` lists them"))
+}
+
 fn version(complaint: &str, words: &[OsString]) -> Option<Failure> {
     let is_asked = ["`--version`", "`-V`"].iter().any(|flag| complaint.starts_with(flag));
     (is_asked || words == ["version"])
@@ -38,8 +60,7 @@ fn no_command(complaint: &str, words: &[OsString]) -> Option<Failure> {
     }
     let (word, _) = complaint.strip_prefix("expected `COMMAND ...`, got `")?.rsplit_once("`. ")?;
     let before = words.iter().take_while(|it| *it != word).map(|it| format!(" {}", it.to_string_lossy()));
-    let failure = Failure::usage(format!("there is no command `{word}`"));
-    Some(failure.hint(format!("`kaon{} --help` lists them", String::from_iter(before))))
+    Some(unknown_command(word, &String::from_iter(before)))
 }
 
 /// How the words begin, if a task's command follows them.

@@ -113,11 +113,6 @@ impl Line {
         self.patience = patience;
     }
 
-    /// What [`Self::set_patience`] sets.
-    pub fn patience(&self) -> Duration {
-        self.patience
-    }
-
     /// Has `hook` called about ten times a second while a request takes long. If it returns false, the request ends
     /// with [`Error::Interrupted`].
     pub fn on_pause(&mut self, hook: impl FnMut(Pause) -> bool + Send + 'static) {

@@ -42,7 +42,7 @@ pub fn measure(place: &Place, comparisons: &[Comparison]) -> Result<Vec<Outcome>
     };
     let mut client = Client::connect(&options)?;
     let refused = |error| Failure::of_request(error, &options);
-    crate::enforcement::check_embedded(&mut client, &place.on)?;
+    crate::roster::check_embedded(&mut client, &place.on)?;
     let choices = if place.each_agent && !client.is_embedded() {
         each_agent(client.agents().map_err(refused)?, &place.on)?
     } else {

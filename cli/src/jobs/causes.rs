@@ -71,28 +71,29 @@ pub fn explain(jobs: &mut Jobs, info: &JobInfo) -> Result<String, Failure> {
     let (id, mut results) = (info.job.0, Results::of(info.job, None));
     let has_own_failure =
         [TaskState::Failed, TaskState::TimedOut, TaskState::Lost].map(|it| info.count(it)) != [0; 3];
-    let mut again = id.to_string();
+    let mut raised = None;
     for _ in (0..MOST_SEARCHED).take_while(|_| has_own_failure && info.is_open_to_caller) {
         let Some(result) = results.next_without_output(jobs)? else { break };
         if let Some(message) = result.message().filter(|_| result.report.attempt > 0) {
             let step = result.step.as_deref().map(|step| format!(" of step {step}")).unwrap_or_default();
             lines.push(plain(&format!("task {}{step}: {message}", result.report.index)));
             let step = result.step.as_deref().map(|step| format!("/{step}")).unwrap_or_default();
-            match result.report.outcome {
-                Outcome::OutOfMemory => again = plain(&format!("{id}{step} --mem SIZE")),
-                Outcome::TimedOut => again = plain(&format!("{id}{step} --timeout TIME")),
-                _ => {}
-            }
+            raised = match result.report.outcome {
+                Outcome::OutOfMemory => Some(plain(&format!("{id}{step} --mem SIZE"))),
+                Outcome::TimedOut => Some(plain(&format!("{id}{step} --timeout TIME"))),
+                _ => None,
+            };
             break;
         }
     }
     lines.push(match Blockers::of(jobs, info)?.failed {
         Some(first) => format!("  hint: it began with job {}; {}", first.job.0, cure(info, &first)),
         None if has_own_failure => {
-            format!("  hint: `kaon results {id} --failed` lists the failures, and `kaon retry {again}` runs them again")
+            format!("  hint: `kaon results {id} --failed` lists the failures, and `kaon retry {id}` runs them again")
         }
         None => format!("  hint: `kaon retry {id}` runs what did not succeed"),
     });
+    lines.extend(raised.map(|words| format!("  hint: to raise that limit, write: kaon retry {words}")));
     Ok(lines.join("\n") + "\n")
 }
 

@@ -3,6 +3,7 @@
 pub mod after;
 mod causes;
 mod list;
+mod outlook;
 mod output;
 mod sheet;
 mod submit;

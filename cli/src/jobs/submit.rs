@@ -8,8 +8,9 @@ use kaon_client::detached::{Graph, JobRef};
 use kaon_client::{Stream, Tasks};
 use serde_json::json;
 
+use super::outlook::{self, Submitted};
 use super::{after, connect};
-use crate::enforcement::{Ask, warn_afterwards, warn_of_job};
+use crate::enforcement::Ask;
 use crate::failure::{Failure, status};
 use crate::request::{Common, common};
 use crate::sink::Sink;
@@ -36,7 +37,7 @@ pub fn run(
     command: Vec<OsString>,
     sink: &mut Sink,
 ) -> Result<u8, Failure> {
-    let id = if let Some(file) = file {
+    let (jobs, id, submitted) = if let Some(file) = file {
         if !command.is_empty() || !flags.are_defaults() {
             return Err(Failure::usage("--file describes all the tasks")
                 .hint("put the command and its flags in a [[step]] there"));
@@ -50,11 +51,9 @@ pub fn run(
         }
         let mut jobs = connect(&common)?;
         let after = after::resolve(&mut jobs, after, sink)?;
-        let asks =
-            Vec::from_iter(graph.steps().map(|it| Ask::of(&it.job).titled(format!("step {}", it.name))));
+        let (titles, asks) = graph.steps().map(|it| (format!("step {}", it.name), Ask::of(&it.job))).unzip();
         let id = jobs.submit_graph(graph, name.or(own_name).as_deref(), &after)?;
-        warn_afterwards(&mut jobs, &asks);
-        id
+        (jobs, id, Submitted::Dependent(titles, asks))
     } else {
         let (job, shape, recipe) = flags.into_recipe("submit", command)?;
         let each_agent = || {
@@ -75,11 +74,11 @@ pub fn run(
             None => jobs.submit_after(job, name.as_deref(), &after)?,
         };
         match after.is_empty() {
-            true => warn_of_job(&mut jobs, id, ask),
-            false => warn_afterwards(&mut jobs, &[ask.titled(format!("job {}", id.0))]),
+            true => (jobs, id, Submitted::Alone(ask)),
+            false => (jobs, id, Submitted::Dependent(vec![format!("job {}", id.0)], vec![ask])),
         }
-        id
     };
     let line = if common.json { json!({"job": id.0}).to_string() } else { id.0.to_string() };
-    sink.write(Stream::Stdout, format!("{line}\n").as_bytes()).map(|()| status::SUCCESS)
+    sink.write(Stream::Stdout, format!("{line}\n").as_bytes()).and_then(|()| sink.flush())?;
+    outlook::warn(jobs, id, submitted, sink).map(|()| status::SUCCESS)
 }

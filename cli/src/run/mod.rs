@@ -29,6 +29,7 @@ use self::view::View;
 use self::watch::Watch;
 use crate::enforcement::{self, Ask};
 use crate::failure::{Failure, status};
+use crate::roster;
 use crate::sink::Sink;
 
 /// With `--keep-order`, how many tasks may be issued beyond the oldest that is not printed.
@@ -75,8 +76,11 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     }
 
     let mut client = client.map_or_else(|| Client::connect(&options), Ok)?;
-    enforcement::warn_if_lacking(&mut client, &ask).map_err(|error| Failure::of_request(error, &options))?;
-    enforcement::check_embedded(&mut client, &ask.on)?;
+    if ask.has_limits() {
+        let agents = roster::joined(&mut client).map_err(|error| Failure::of_request(error, &options))?;
+        enforcement::warn(std::slice::from_ref(&ask), &agents, client.is_embedded());
+    }
+    roster::check_embedded(&mut client, &ask.on)?;
     let (order, remotes) = (output.keep_order.then(|| shape.order.clone()), Remotes::default());
     let printer = Printer::new(style, order, remotes.clone()).map_err(Failure::cluster)?;
     let shows_bar = shape.total != Some(1) && !shape.is_typed && std::io::stderr().is_terminal();

@@ -50,7 +50,7 @@ impl Plan {
         shape: &mut Shape,
         client: &mut Client,
     ) -> Result<Self, Failure> {
-        let agents = Job::on_each_agent(&crate::enforcement::joined(client)?, || recipe.job(Tasks::count(1)));
+        let agents = Job::on_each_agent(&crate::roster::joined(client)?, || recipe.job(Tasks::count(1)));
         if agents.is_empty() {
             let cause = if job.on.is_empty() { "no agent is up" } else { "no agent that is up meets --on" };
             return Err(Failure::cluster(cause).hint("`kaon agents` lists them"));

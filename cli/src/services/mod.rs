@@ -11,7 +11,7 @@ use bpaf::Bpaf;
 use kaon_client::services::{Logs, Service, ServiceInfo, ServiceState, Services, has_settled, obstacle};
 use kaon_client::{Error, Stream};
 
-use crate::enforcement::{Ask, warn_afterwards};
+use crate::enforcement::{self, Ask};
 use crate::failure::{Failure, status};
 use crate::logs::LogPrinter;
 use crate::request::{Common, LONG_PATIENCE, common};
@@ -131,9 +131,13 @@ fn connect(common: &Common) -> Result<Services, Failure> {
 
 impl Change {
     fn start(self, service: &Service, sink: &mut Sink) -> Result<u8, Failure> {
-        let ask = Ask { title: None, needs: service.needs, pids: service.pids, on: service.on.clone() };
-        let start =
-            |services: &mut Services| services.start(service).inspect(|_| warn_afterwards(services, &[ask]));
+        let ask = Ask { needs: service.needs, pids: service.pids, on: service.on.clone() };
+        let start = |services: &mut Services| {
+            if ask.has_limits() {
+                enforcement::warn(&[ask], &services.agents()?, false);
+            }
+            services.start(service)
+        };
         self.make(start, sink)
     }
 

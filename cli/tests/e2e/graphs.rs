@@ -196,6 +196,7 @@ fn what_no_agent_can_run_is_named_when_it_is_submitted_or_retried() {
     let (mut cluster, scratch) = (cluster(&[]), Scratch::new());
     submit(&cluster, "", &["false"]).finish().exits(0).says("job 1 waits: no agent is up");
     submit(&cluster, "--cpus 2", &["true"]).finish().exits(0).says("job 2 waits: no agent is up");
+    submit(&cluster, "--after 2", &["true"]).finish().exits(0).says("job 3 waits: no agent is up");
     cluster.add_agent("a", &["--cpus", "2", "--mem", "1GiB"]);
     about(&cluster, "wait 1").exits(1);
     about(&cluster, "retry 1 --mem 2GiB").exits(0).says("the largest agent, a, has 2 cpus and 1.0 GiB");
@@ -208,6 +209,10 @@ fn what_no_agent_can_run_is_named_when_it_is_submitted_or_retried() {
             .stderr
             .contains("step x")
     );
+    submit(&cluster, "--on rack=z", &["true"])
+        .finish()
+        .exits(0)
+        .says("no agent that is up meets --on rack=z");
     about(&cluster, "drain a").exits(0);
     for flags in ["", "--cpus 2"] {
         submit(&cluster, flags, &["true"]).finish().exits(0).says("is draining");
@@ -219,6 +224,10 @@ fn a_step_that_ran_out_of_time_is_to_be_retried_alone_with_more() {
     let (cluster, scratch) = (cluster(&[1]), Scratch::new());
     submit_file(&cluster, &scratch, "", &step("slow", "timeout = '10ms'", "sleep 600")).exits(0);
     about(&cluster, "wait 1").exits(1);
-    assert!(about(&cluster, "explain 1").exits(0).stdout.contains("`kaon retry 1/slow --timeout TIME`"));
+    let words = about(&cluster, "explain 1").exits(0).stdout;
+    assert!(
+        words.contains("`kaon retry 1` runs") && words.contains("kaon retry 1/slow --timeout TIME"),
+        "{words}"
+    );
     about(&cluster, "retry 1/slow --timeout 20ms").exits(0);
 }

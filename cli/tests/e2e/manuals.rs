@@ -14,6 +14,14 @@ fn the_version_follows_the_programs_name() {
     );
 }
 
+#[test]
+fn help_on_a_command_that_there_is_not_says_so() {
+    for words in [["help", "nosuch"], ["nosuch", "--help"]] {
+        kaon(&words).finish().exits(2).says("there is no command `nosuch`");
+    }
+    assert_eq!(kaon(&["help"]).finish().exits(0).stdout, kaon(&["--help"]).finish().exits(0).stdout);
+}
+
 /// The commands that `--help` lists below these words, at every depth, and the words themselves.
 fn commands(path: Vec<String>) -> Vec<(Vec<String>, String)> {
     let help = kaon(&[]).args(&path).arg("--help").finish().exits(0).stdout;

@@ -391,8 +391,8 @@ fn no_job(job: JobId) -> Denied {
     Denied::new(
         Denial::NotFound,
         format!(
-            "there is no job {}; the master stores only submitted jobs, until they are forgotten, and none of `kaon run`\n  \
-             hint: `kaon jobs` lists them",
+            "there is no job {}: the master stores only submitted jobs, until they are forgotten, and none of `kaon run`; \
+             `kaon jobs` lists them",
             job.0
         ),
     )
