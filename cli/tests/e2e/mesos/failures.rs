@@ -100,10 +100,13 @@ fn new_questions_do_not_put_off_one_that_waits_for_an_agent() {
     };
     ask(&mut scheduler, "long");
     cluster.agents["a"].signal(Signal::CONT);
-    let mut client = cluster.client();
-    wait_until("the agent", || {
+    // Until its recovery is over the master has no answers, and a wait for one would be a pause.
+    let (mut client, mut sightings) = (cluster.client(), 0);
+    wait_until("the agent to have been up a while", || {
         ask(&mut scheduler, "none");
-        client.agents().unwrap().iter().any(|agent| agent.state == kaon_client::AgentState::Up)
+        sightings +=
+            client.agents().unwrap().iter().filter(|it| it.state == kaon_client::AgentState::Up).count();
+        sightings == 50
     });
     wait_until("the first answer", || {
         ask(&mut scheduler, "none");
