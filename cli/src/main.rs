@@ -13,6 +13,7 @@ mod embedded;
 mod enforcement;
 mod etcd;
 mod failure;
+mod help;
 mod images;
 mod jobs;
 mod logs;
@@ -112,10 +113,6 @@ fn follow_arguments() -> Result<u8, Failure> {
     // The task's command is cut off first. Otherwise the value of a misspelt flag is blamed for being one.
     let dashes = words.iter().position(|word| word == "--").filter(|_| verb_with_command(&words).is_some());
     let task_command = dashes.map(|at| words.drain(at..).skip(1).collect()).unwrap_or_default();
-    if words.first().is_some_and(|word| word == "help") {
-        words.remove(0);
-        words.push("--help".into());
-    }
     // bpaf takes a negative number for a flag.
     let is_negative = |word: &OsString| matches!(word.as_encoded_bytes(), [b'-', b'0'..=b'9', ..]);
     let is_bare_flag = |word: &OsString| {
@@ -128,6 +125,7 @@ fn follow_arguments() -> Result<u8, Failure> {
     // Making every other command's parser would cost each run a millisecond.
     let is_run = words.first().is_some_and(|word| word == "run");
     let parser = if is_run { run_command().map(Command::Run).to_options() } else { command() };
+    help::make_flag(&mut words, &parser);
     match parser.run_inner(bpaf::Args::from(&words[..]).set_name("kaon")) {
         Ok(Command::Run(args)) => run::run(*args, task_command),
         Ok(Command::Jobs(command)) => Sink::with(|sink| jobs::run(command, task_command, sink)),
@@ -146,9 +144,9 @@ fn follow_arguments() -> Result<u8, Failure> {
         Err(ParseFailure::Stderr(complaint)) => {
             Err(explain(format!("{complaint:0$}", usize::from(u16::MAX)), &words, dashes.is_some()))
         }
-        Err(ParseFailure::Stdout(help, _)) => {
-            words.first().map_or(Ok(()), |word| usage::check_command(word, &parser))?;
-            let text = format!("{help:WIDTH$}");
+        Err(ParseFailure::Stdout(page, _)) => {
+            help::check_commands(&words, &parser)?;
+            let text = format!("{page:WIDTH$}");
             // Scripts and packagers expect a program's name before its version.
             let text =
                 text.strip_prefix("Version: ").map_or(text.clone(), |version| format!("kaon {version}"));

@@ -2,8 +2,6 @@
 
 use std::ffi::OsString;
 
-use bpaf::{OptionParser, ParseFailure};
-
 use crate::failure::Failure;
 
 /// `words` lack the task's command, which followed them if there `were_dashes`.
@@ -26,23 +24,8 @@ pub fn explain(complaint: String, words: &[OsString], were_dashes: bool) -> Fail
     })
 }
 
-/// Asked for help on a command that it doesn't know, bpaf gives the general help.
-pub fn check_command<T>(word: &OsString, parser: &OptionParser<T>) -> Result<(), Failure> {
-    let help = |words: &[OsString]| {
-        parser.run_inner(words).err().and_then(|failure| match failure {
-            ParseFailure::Stdout(help, _) => Some(help.to_string()),
-            _ => None,
-        })
-    };
-    let is_flag = word.as_encoded_bytes().starts_with(b"-");
-    match !is_flag && help(&[word.clone(), "--help".into()]) == help(&["--help".into()]) {
-        true => Err(unknown_command(&word.to_string_lossy(), "")),
-        false => Ok(()),
-    }
-}
-
 /// `parents` are the words before it, each after a space.
-fn unknown_command(word: &str, parents: &str) -> Failure {
+pub fn unknown_command(word: &str, parents: &str) -> Failure {
     Failure::usage(format!("there is no command `{word}`")).hint(format!("`kaon{parents} --help` lists them"))
 }
 

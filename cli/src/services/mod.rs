@@ -19,7 +19,7 @@ use crate::sink::{Sink, plain};
 use crate::values;
 
 const EXAMPLES: &str = "With no command and no image, it resumes a service that was stopped.
- kaon service start web --instances 3 --ports 1 --health-http / --cwd . --shell -- 'exec ./serve $PORT0'";
+ kaon service start web --ports 1 --health-http / --cwd . --shell -- 'exec ./serve $PORT0'";
 
 #[derive(Bpaf)]
 pub enum Command {

@@ -16,10 +16,19 @@ fn the_version_follows_the_programs_name() {
 
 #[test]
 fn help_on_a_command_that_there_is_not_says_so() {
-    for words in [["help", "nosuch"], ["nosuch", "--help"]] {
-        kaon(&words).finish().exits(2).says("there is no command `nosuch`");
+    let ask = |words: &str| kaon(&Vec::from_iter(words.split(' '))).finish();
+    for words in ["help nosuch", "nosuch --help", "help token nosuch", "token help nosuch"] {
+        ask(words).exits(2).says("there is no command `nosuch`");
     }
-    assert_eq!(kaon(&["help"]).finish().exits(0).stdout, kaon(&["--help"]).finish().exits(0).stdout);
+    for (words, plain) in [
+        ("help", "--help"),
+        ("help help", "--help"),
+        ("service help", "service --help"),
+        ("service help stop", "service stop --help"),
+        ("status help --help", "status --help"),
+    ] {
+        assert_eq!(ask(words).exits(0).stdout, ask(plain).exits(0).stdout);
+    }
 }
 
 /// The commands that `--help` lists below these words, at every depth, and the words themselves.
