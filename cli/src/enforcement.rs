@@ -17,6 +17,11 @@ impl Ask {
         Self { needs: job.needs, pids: job.pids, on: job.on.clone() }
     }
 
+    /// Whether the agent may get some of the work.
+    pub fn fits(&self, agent: &AgentInfo) -> bool {
+        agent.state == AgentState::Up && agent.resources.covers(self.needs) && agent.meets(&self.on)
+    }
+
     /// One with none needs no listing of agents.
     pub fn has_limits(&self) -> bool {
         self.needs.mem_bytes > 0 || self.pids.is_some()
@@ -36,16 +41,14 @@ fn unenforced(asks: &[Ask], agents: &[AgentInfo], is_embedded: bool) -> Option<S
         (false, true) => "--pids is",
         (true, true) => "--mem and --pids are",
     };
-    let is_used = |agent: &AgentInfo| asks.iter().any(|ask| ask.has_limits() && agent.meets(&ask.on));
-    let lacks = |agent: &&AgentInfo| {
-        agent.state == AgentState::Up && !agent.isolation.unwrap_or_default().limits && is_used(agent)
-    };
+    let is_used = |agent: &AgentInfo| asks.iter().any(|ask| ask.has_limits() && ask.fits(agent));
+    let lacks = |agent: &&AgentInfo| !agent.isolation.unwrap_or_default().limits && is_used(agent);
     let place = match &Vec::from_iter(agents.iter().filter(lacks))[..] {
         [] => return None,
         _ if is_embedded => "here, for lack of cgroups".into(),
         [agent] => format!("on {}, which has no cgroups", agent.name),
         [agent, others @ ..] => format!("on {} and {} more, which have no cgroups", agent.name, others.len()),
     };
-    let cure = "kaon has them when it runs as root, or in a delegated cgroup";
+    let cure = "an agent has them as root or in a delegated cgroup, unless it has --isolation none";
     Some(format!("{flags} not enforced {place}\n  hint: {cure}"))
 }

@@ -37,6 +37,17 @@ impl Reason {
                 let cure = format!("`kaon undrain {}`, or start another agent", nearest.name);
                 Self::new(Obstacle::Drain, nearest.is_the_last_and_drains(), cure)
             }
+            Some(own) if on.iter().any(|it| !it.negated && it.label.starts_with("name=")) => {
+                let message = format!(
+                    "each {thing} asks for {needs}, and its agent, {}, has {}",
+                    own.name, own.resources
+                );
+                Self::new(
+                    Obstacle::Resource,
+                    message,
+                    "restart that agent with more, or cancel and ask for less",
+                )
+            }
             Some(nearest) => {
                 let which = if on.is_empty() { "" } else { " that --on allows" };
                 let offered = allowed().flat_map(|agent| agent.resources.named.iter());

@@ -8,8 +8,10 @@ use kaon_client::{Denial, Error, JobId, JobInfo, JobState, Outcome, TaskState};
 use crate::failure::Failure;
 use crate::sink::{Sink, plain};
 
-/// How many results are searched for a failure.
+/// How many results of a job or a step are searched for a failure.
 const MOST_SEARCHED: usize = 100_000;
+/// How many failed steps of a graph are described.
+const MOST_STEPS: usize = 8;
 
 pub fn has_failed(info: &JobInfo) -> bool {
     matches!(info.state, JobState::Failed | JobState::Canceled)
@@ -58,43 +60,64 @@ impl Blockers {
     }
 }
 
-fn cure(info: &JobInfo, JobInfo { job: JobId(first), user, .. }: &JobInfo) -> String {
-    match *user == info.user {
-        true => format!("`kaon retry {first}` runs that again, and then what was skipped for it"),
-        false => format!("have {user} retry job {first}, and then retry this one"),
+/// For a job that was skipped because of `first`.
+fn cure(info: &JobInfo, first: &JobInfo) -> String {
+    let (JobId(graph), JobInfo { job: JobId(id), user, .. }) = (info.graph, first);
+    if graph > 0 && first.graph == info.graph {
+        // Other steps may be in its way too.
+        format!("`kaon retry {graph}` runs every step that failed again, and then this one")
+    } else if *user == info.user {
+        format!("it began with job {id}; `kaon retry {id}` runs that again, and then what was skipped for it")
+    } else {
+        format!("it began with job {id}; have {user} retry that, and then retry this one")
     }
+}
+
+fn has_own_failure(info: &JobInfo) -> bool {
+    [TaskState::Failed, TaskState::TimedOut, TaskState::Lost].map(|it| info.count(it)) != [0; 3]
 }
 
 /// The lines that `explain` has for a job that has failed.
 pub fn explain(jobs: &mut Jobs, info: &JobInfo) -> Result<String, Failure> {
-    let mut lines = Vec::from_iter((!info.note.is_empty()).then(|| plain(&info.note)));
-    let (id, mut results) = (info.job.0, Results::of(info.job, None));
-    let has_own_failure =
-        [TaskState::Failed, TaskState::TimedOut, TaskState::Lost].map(|it| info.count(it)) != [0; 3];
-    let mut raised = None;
-    for _ in (0..MOST_SEARCHED).take_while(|_| has_own_failure && info.is_open_to_caller) {
-        let Some(result) = results.next_without_output(jobs)? else { break };
-        if let Some(message) = result.message().filter(|_| result.report.attempt > 0) {
-            let step = result.step.as_deref().map(|step| format!(" of step {step}")).unwrap_or_default();
-            lines.push(plain(&format!("task {}{step}: {message}", result.report.index)));
-            let step = result.step.as_deref().map(|step| format!("/{step}")).unwrap_or_default();
-            raised = match result.report.outcome {
-                Outcome::OutOfMemory => Some(plain(&format!("{id}{step} --mem SIZE"))),
-                Outcome::TimedOut => Some(plain(&format!("{id}{step} --timeout TIME"))),
-                _ => None,
-            };
-            break;
-        }
+    let (id, mut lines) = (info.job.0, Vec::from_iter((!info.note.is_empty()).then(|| plain(&info.note))));
+    let parts = if info.steps > 0 { jobs.steps(info.job)? } else { vec![info.clone()] };
+    let mut failed = parts.iter().filter(|part| has_own_failure(part) && part.is_open_to_caller);
+    for part in failed.by_ref().take(MOST_STEPS) {
+        lines.extend(first_failure(jobs, part, (info.steps > 0).then_some(info.job))?);
     }
+    lines.extend(failed.next().map(|_| "more steps have failed".into()));
     lines.push(match Blockers::of(jobs, info)?.failed {
-        Some(first) => format!("  hint: it began with job {}; {}", first.job.0, cure(info, &first)),
-        None if has_own_failure => {
+        Some(first) => format!("  hint: {}", cure(info, &first)),
+        None if has_own_failure(info) => {
             format!("  hint: `kaon results {id} --failed` lists the failures, and `kaon retry {id}` runs them again")
         }
         None => format!("  hint: `kaon retry {id}` runs what did not succeed"),
     });
-    lines.extend(raised.map(|words| format!("  hint: to raise that limit, write: kaon retry {words}")));
     Ok(lines.join("\n") + "\n")
+}
+
+/// In words, with a hint if a limit ended the task. A step is named as part of its `graph`, if that is given.
+fn first_failure(jobs: &mut Jobs, part: &JobInfo, graph: Option<JobId>) -> Result<Option<String>, Error> {
+    let (of_step, name) = match graph {
+        Some(JobId(graph)) => (format!(" of step {}", part.name), format!("{graph}/{}", part.name)),
+        None => (String::new(), part.job.0.to_string()),
+    };
+    let mut results = Results::of(part.job, None);
+    for _ in 0..MOST_SEARCHED {
+        let Some(result) = results.next_without_output(jobs)? else { break };
+        let Some(message) = result.message().filter(|_| result.report.attempt > 0) else { continue };
+        let words = plain(&format!("task {}{of_step}: {message}", result.report.index));
+        let flag = match result.report.outcome {
+            Outcome::OutOfMemory => "--mem SIZE",
+            Outcome::TimedOut => "--timeout TIME",
+            _ => return Ok(Some(words)),
+        };
+        return Ok(Some(format!(
+            "{words}\n  hint: to raise that limit, write: kaon retry {} {flag}",
+            plain(&name)
+        )));
+    }
+    Ok(None)
 }
 
 /// The changes are stored even if the job stays skipped, and hold once it runs.

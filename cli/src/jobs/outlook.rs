@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kaon_client::detached::Jobs;
+use kaon_client::detached::{Graph, Jobs};
 use kaon_client::{AgentInfo, AgentState, JobId};
 use kaon_schema::message::Reason;
 
@@ -15,16 +15,26 @@ const MOST_UNFIT: usize = 8;
 
 /// What was submitted.
 pub enum Submitted {
+    /// A job that comes after one that has failed.
+    Skipped,
     /// A job that depends on no other. The master says why it waits, which spares the listing of a large cluster.
     Alone(Ask),
-    /// Jobs or steps, by their titles. Of these the master would say only what they depend on.
-    Dependent(Vec<String>, Vec<Ask>),
+    /// Jobs or steps, by their titles. The master would speak only of the first, or of what it depends on.
+    Listed(Vec<String>, Vec<Ask>),
+}
+
+impl Submitted {
+    pub fn steps(graph: &Graph) -> Self {
+        let (titles, asks) = graph.steps().map(|it| (format!("step {}", it.name), Ask::of(&it.job))).unzip();
+        Self::Listed(titles, asks)
+    }
 }
 
 /// The job is safe by now. So a failure is no matter, and a master that has gone is not waited for.
 pub fn warn(mut jobs: Jobs, id: JobId, submitted: Submitted, sink: &mut Sink) -> Result<(), Failure> {
     jobs.set_patience(Duration::ZERO);
     let lines = match submitted {
+        Submitted::Skipped => Vec::new(),
         Submitted::Alone(ask) => {
             if ask.has_limits() {
                 enforcement::warn(&[ask], &jobs.agents().unwrap_or_default(), false);
@@ -32,7 +42,7 @@ pub fn warn(mut jobs: Jobs, id: JobId, submitted: Submitted, sink: &mut Sink) ->
             let waiting = jobs.status(id).ok().filter(|it| it.ended_us.is_none() && !it.note.is_empty());
             Vec::from_iter(waiting.map(|info| format!("job {} waits: {}", id.0, plain(&info.note))))
         }
-        Submitted::Dependent(titles, asks) => {
+        Submitted::Listed(titles, asks) => {
             let Ok(agents) = jobs.agents() else { return Ok(()) };
             enforcement::warn(&asks, &agents, false);
             let agents = Vec::from_iter(agents.iter().filter(|agent| agent.state != AgentState::Lost));
@@ -52,8 +62,7 @@ pub fn warn(mut jobs: Jobs, id: JobId, submitted: Submitted, sink: &mut Sink) ->
     ))
 }
 
-fn unfit(title: &str, Ask { needs, on, .. }: &Ask, agents: &[&AgentInfo]) -> Option<String> {
-    let fits = |it: &&AgentInfo| it.state == AgentState::Up && it.resources.covers(*needs) && it.meets(on);
-    (!agents.iter().any(fits))
-        .then(|| format!("{title} waits: {}", plain(&Reason::unfit("task", *needs, on, agents).message)))
+fn unfit(title: &str, ask: &Ask, agents: &[&AgentInfo]) -> Option<String> {
+    let why = || plain(&Reason::unfit("task", ask.needs, &ask.on, agents).message);
+    (!agents.iter().any(|agent| ask.fits(agent))).then(|| format!("{title} waits: {}", why()))
 }

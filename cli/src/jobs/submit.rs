@@ -50,10 +50,10 @@ pub fn run(
             return dry_run::print_graph(graph, common.json, sink);
         }
         let mut jobs = connect(&common)?;
-        let after = after::resolve(&mut jobs, after, sink)?;
-        let (titles, asks) = graph.steps().map(|it| (format!("step {}", it.name), Ask::of(&it.job))).unzip();
+        let (after, is_skipped) = after::resolve(&mut jobs, after, sink)?;
+        let submitted = if is_skipped { Submitted::Skipped } else { Submitted::steps(&graph) };
         let id = jobs.submit_graph(graph, name.or(own_name).as_deref(), &after)?;
-        (jobs, id, Submitted::Dependent(titles, asks))
+        (jobs, id, submitted)
     } else {
         let (job, shape, recipe) = flags.into_recipe("submit", command)?;
         let each_agent = || {
@@ -67,16 +67,19 @@ pub fn run(
                 None => dry_run::print(job, common.json, sink),
             };
         }
-        let (mut jobs, ask) = (connect(&common)?, Ask::of(&job));
-        let after = after::resolve(&mut jobs, after, sink)?;
+        let mut jobs = connect(&common)?;
+        let (after, is_skipped) = after::resolve(&mut jobs, after, sink)?;
+        let submitted = match &graph {
+            _ if is_skipped => Submitted::Skipped,
+            Some(graph) => Submitted::steps(graph),
+            None if after.is_empty() => Submitted::Alone(Ask::of(&job)),
+            None => Submitted::Listed(vec!["the new job".into()], vec![Ask::of(&job)]),
+        };
         let id = match graph {
             Some(graph) => jobs.submit_graph(graph, name.as_deref(), &after)?,
             None => jobs.submit_after(job, name.as_deref(), &after)?,
         };
-        match after.is_empty() {
-            true => (jobs, id, Submitted::Alone(ask)),
-            false => (jobs, id, Submitted::Dependent(vec![format!("job {}", id.0)], vec![ask])),
-        }
+        (jobs, id, submitted)
     };
     let line = if common.json { json!({"job": id.0}).to_string() } else { id.0.to_string() };
     sink.write(Stream::Stdout, format!("{line}\n").as_bytes()).and_then(|()| sink.flush())?;

@@ -196,9 +196,11 @@ fn what_no_agent_can_run_is_named_when_it_is_submitted_or_retried() {
     let (mut cluster, scratch) = (cluster(&[]), Scratch::new());
     submit(&cluster, "", &["false"]).finish().exits(0).says("job 1 waits: no agent is up");
     submit(&cluster, "--cpus 2", &["true"]).finish().exits(0).says("job 2 waits: no agent is up");
-    submit(&cluster, "--after 2", &["true"]).finish().exits(0).says("job 3 waits: no agent is up");
+    submit(&cluster, "--after 2", &["true"]).finish().exits(0).says("the new job waits: no agent is up");
     cluster.add_agent("a", &["--cpus", "2", "--mem", "1GiB"]);
     about(&cluster, "wait 1").exits(1);
+    let ran = submit(&cluster, "--after 1 --cpus 9", &["true"]).finish().exits(0).says("is skipped");
+    assert!(!ran.stderr.contains("waits"), "{}", ran.stderr);
     about(&cluster, "retry 1 --mem 2GiB").exits(0).says("the largest agent, a, has 2 cpus and 1.0 GiB");
     assert_eq!(submit(&cluster, "--cpus 2", &["true"]).finish().exits(0).stderr, "");
     let toml = [step("x", "", "true"), step("y", "on = 'rack=z'", "true"), step("z", "cpus = 3", "true")];
@@ -209,6 +211,8 @@ fn what_no_agent_can_run_is_named_when_it_is_submitted_or_retried() {
             .stderr
             .contains("step x")
     );
+    let ran = submit(&cluster, "--each-agent --cpus 3", &["true"]).finish().exits(0);
+    ran.says("step a waits: each task asks for 3 cpus, and its agent, a, has 2 cpus");
     submit(&cluster, "--on rack=z", &["true"])
         .finish()
         .exits(0)
@@ -222,12 +226,19 @@ fn what_no_agent_can_run_is_named_when_it_is_submitted_or_retried() {
 #[test]
 fn a_step_that_ran_out_of_time_is_to_be_retried_alone_with_more() {
     let (cluster, scratch) = (cluster(&[1]), Scratch::new());
-    submit_file(&cluster, &scratch, "", &step("slow", "timeout = '10ms'", "sleep 600")).exits(0);
+    let steps = [
+        step("bad", "", "false"),
+        step("slow", "timeout = '10ms'", "sleep 600"),
+        step("last", "after = ['bad', 'slow']", "true"),
+    ];
+    submit_file(&cluster, &scratch, "", &steps.concat()).exits(0);
     about(&cluster, "wait 1").exits(1);
     let words = about(&cluster, "explain 1").exits(0).stdout;
     assert!(
         words.contains("`kaon retry 1` runs") && words.contains("kaon retry 1/slow --timeout TIME"),
         "{words}"
     );
+    assert!(words.contains("task 0 of step bad: ") && words.contains("task 0 of step slow: "), "{words}");
+    assert!(about(&cluster, "explain 1/last").exits(0).stdout.contains("`kaon retry 1` runs every step"));
     about(&cluster, "retry 1/slow --timeout 20ms").exits(0);
 }
