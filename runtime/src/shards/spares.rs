@@ -1,16 +1,22 @@
 //! The buffers that a shard lends to whichever connections are busy. One that kept its own would hold its largest
 //! message for good, and find it cold at every heartbeat.
 
+use std::collections::VecDeque;
+
 use kaon_schema::Inbox;
 
-/// Beyond this many, a buffer that comes back is freed.
+/// Beyond either, the buffers that have been unused for longest are freed. Each would in time serve a burst, and keep
+/// that size.
 const MOST_KEPT: usize = 32;
+const MOST_KEPT_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Spares {
     /// Connections are read one at a time.
     inbox: Inbox,
-    buffers: Vec<Vec<u8>>,
+    buffers: VecDeque<Vec<u8>>,
+    /// The sum of their capacities.
+    bytes: usize,
 }
 
 impl Spares {
@@ -31,15 +37,19 @@ impl Spares {
 
     pub fn lend(&mut self, to: &mut Vec<u8>) {
         if to.capacity() == 0 {
-            *to = self.buffers.pop().unwrap_or_default();
+            *to = self.buffers.pop_back().unwrap_or_default();
+            self.bytes -= to.capacity();
         }
     }
 
     /// One that still has bytes to send stays where it is.
     pub fn take_back(&mut self, from: &mut Vec<u8>) {
         if from.is_empty() && from.capacity() > 0 {
-            self.buffers.push(std::mem::take(from));
-            self.buffers.truncate(MOST_KEPT);
+            self.bytes += from.capacity();
+            self.buffers.push_back(std::mem::take(from));
+            while self.buffers.len() > MOST_KEPT || self.bytes > MOST_KEPT_BYTES {
+                self.bytes -= self.buffers.pop_front().map_or(0, |oldest| oldest.capacity());
+            }
         }
     }
 }
@@ -47,6 +57,19 @@ impl Spares {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn bursts_leave_a_bounded_number_of_bytes_behind() {
+        for (size, kept) in [(100, MOST_KEPT), (MOST_KEPT_BYTES / 4, 4), (MOST_KEPT_BYTES + 1, 0)] {
+            let mut spares = Spares::default();
+            for _ in 0..2 {
+                (0..99).for_each(|_| spares.take_back(&mut Vec::with_capacity(size)));
+                let mut lent = vec![Vec::new(); 99];
+                lent.iter_mut().for_each(|buffer| spares.lend(buffer));
+                assert_eq!(lent.iter().filter(|buffer| buffer.capacity() > 0).count(), kept);
+            }
+        }
+    }
 
     #[test]
     fn a_connection_keeps_only_what_is_unfinished() {
