@@ -108,10 +108,12 @@ fn new_questions_do_not_put_off_one_that_waits_for_an_agent() {
             client.agents().unwrap().iter().filter(|it| it.state == kaon_client::AgentState::Up).count();
         sightings == 50
     });
-    wait_until("the first answer", || {
+    let is_answered = (0..500).any(|_| {
         ask(&mut scheduler, "none");
-        scheduler.update()["task_id"]["value"] == "long"
+        let status = scheduler.update();
+        status["task_id"]["value"] == "long" && status["reason"] == "REASON_RECONCILIATION"
     });
+    assert!(is_answered, "later questions went first");
 }
 
 #[test]
