@@ -14,16 +14,16 @@ impl AgentInfo {
     /// Why no `thing` with these needs can run, if this is the agent that comes nearest.
     pub fn why_unfit(&self, thing: &str, needs: Resources) -> String {
         match self.state == AgentState::Draining && self.resources.covers(needs) {
-            true => self.is_the_last_and_drains(),
-            false => format!("each {thing} asks for {needs}, and {}", self.is_the_largest("")),
+            true => self.words_for_draining(),
+            false => format!("each {thing} asks for {needs}, and {}", self.words_for_largest("")),
         }
     }
 
-    fn is_the_last_and_drains(&self) -> String {
+    fn words_for_draining(&self) -> String {
         format!("every agent that is large enough is draining, such as {}", self.name)
     }
 
-    fn is_the_largest(&self, which: &str) -> String {
+    fn words_for_largest(&self, which: &str) -> String {
         format!("the largest agent{which}, {}, has {}", self.name, self.resources)
     }
 }
@@ -35,7 +35,7 @@ impl Reason {
         match allowed().min_by_key(|agent| agent.distance(needs)) {
             Some(nearest) if nearest.resources.covers(needs) => {
                 let cure = format!("`kaon undrain {}`, or start another agent", nearest.name);
-                Self::new(Obstacle::Drain, nearest.is_the_last_and_drains(), cure)
+                Self::new(Obstacle::Drain, nearest.words_for_draining(), cure)
             }
             Some(own) if on.iter().any(|it| !it.negated && it.label.starts_with("name=")) => {
                 let message = format!(
@@ -53,7 +53,7 @@ impl Reason {
                 let offered = allowed().flat_map(|agent| agent.resources.named.iter());
                 let offered = BTreeSet::from_iter(offered.map(|(kind, _)| kind));
                 let lack = match needs.named.iter().find(|(kind, _)| !offered.contains(kind)) {
-                    None => nearest.is_the_largest(which),
+                    None => nearest.words_for_largest(which),
                     Some((kind, _)) if offered.is_empty() => {
                         format!("no agent{which} offers {}", kind.name())
                     }

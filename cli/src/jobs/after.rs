@@ -19,12 +19,13 @@ pub fn after() -> impl Parser<Vec<JobRef>> {
 /// For a job that is about to be submitted. Also says whether it will be skipped.
 pub fn resolve(jobs: &mut Jobs, after: Vec<JobRef>, sink: &mut Sink) -> Result<(Vec<JobId>, bool), Failure> {
     let after = after.into_iter().map(|job| jobs.status(job)).collect::<Result<Vec<_>, _>>()?;
-    if let Some(JobId(id)) = after.iter().find(|info| has_failed(info)).map(|info| info.job) {
+    let failed = after.iter().find(|info| has_failed(info)).map(|info| info.job);
+    if let Some(JobId(id)) = failed {
         sink.say(&format!(
             "the new job is skipped, because job {id} did not succeed\n  hint: `kaon explain {id}` says what to retry"
         ))?;
     }
-    Ok((after.iter().map(|info| info.job).collect(), after.iter().any(has_failed)))
+    Ok((after.iter().map(|info| info.job).collect(), failed.is_some()))
 }
 
 /// Returns whether they all succeeded.

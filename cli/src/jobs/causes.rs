@@ -80,10 +80,14 @@ fn has_own_failure(info: &JobInfo) -> bool {
 /// The lines that `explain` has for a job that has failed.
 pub fn explain(jobs: &mut Jobs, info: &JobInfo) -> Result<String, Failure> {
     let (id, mut lines) = (info.job.0, Vec::from_iter((!info.note.is_empty()).then(|| plain(&info.note))));
-    let parts = if info.steps > 0 { jobs.steps(info.job)? } else { vec![info.clone()] };
+    let graph = (info.steps > 0).then_some(info.job);
+    let parts = match graph.filter(|_| has_own_failure(info)) {
+        Some(graph) => jobs.steps(graph)?,
+        None => vec![info.clone()],
+    };
     let mut failed = parts.iter().filter(|part| has_own_failure(part) && part.is_open_to_caller);
     for part in failed.by_ref().take(MOST_STEPS) {
-        lines.extend(first_failure(jobs, part, (info.steps > 0).then_some(info.job))?);
+        lines.extend(first_failure(jobs, part, graph)?);
     }
     lines.extend(failed.next().map(|_| "more steps have failed".into()));
     lines.push(match Blockers::of(jobs, info)?.failed {

@@ -224,7 +224,7 @@ fn what_no_agent_can_run_is_named_when_it_is_submitted_or_retried() {
 }
 
 #[test]
-fn a_step_that_ran_out_of_time_is_to_be_retried_alone_with_more() {
+fn each_failed_step_is_explained_with_the_limit_to_raise() {
     let (cluster, scratch) = (cluster(&[1]), Scratch::new());
     let steps = [
         step("bad", "", "false"),

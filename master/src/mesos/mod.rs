@@ -49,16 +49,6 @@ const MOST_CONNECTIONS: usize = 8192;
 const INLINE_BYTES: usize = 256 << 10;
 /// How many of a framework's tasks one turn sends again, reconciles or tears down.
 const TASKS_PER_TURN: usize = 512;
-
-/// Visits one turn's entries, and says where the next turn goes on, if any may be left.
-fn visit_slice<K: Clone + Ord, V>(
-    all: &BTreeMap<K, V>,
-    from: Bound<K>,
-    mut visit: impl FnMut(&K, &V),
-) -> Option<Bound<K>> {
-    let mut entries = all.range((from, Bound::Unbounded)).inspect(|(key, value)| visit(key, value));
-    entries.nth(TASKS_PER_TURN - 1).map(|(last, _)| Bound::Excluded(last.clone()))
-}
 /// The largest body of any other request.
 const PAGE_BODY_BYTES: usize = 1 << 20;
 /// A snapshot of more tasks than this also serves the requests that come while it is in use, for that long.
@@ -355,4 +345,14 @@ impl Gateway {
         self.last_snapshot = is_large.then(|| (Arc::downgrade(&snapshot), now + time));
         snapshot
     }
+}
+
+/// Visits one turn's entries, and says where the next turn goes on, if any may be left.
+fn visit_slice<K: Clone + Ord, V>(
+    all: &BTreeMap<K, V>,
+    from: Bound<K>,
+    mut visit: impl FnMut(&K, &V),
+) -> Option<Bound<K>> {
+    let mut entries = all.range((from, Bound::Unbounded)).inspect(|(key, value)| visit(key, value));
+    entries.nth(TASKS_PER_TURN - 1).map(|(last, _)| Bound::Excluded(last.clone()))
 }
