@@ -64,7 +64,7 @@ impl Parts {
         post: Post<Mail>,
     ) -> Result<Self, StoreError> {
         let name = store.name();
-        let (clerk, mut loaded) = Clerk::open(store, shelf, settings)?;
+        let (clerk, mut loaded) = Clerk::open(store, shelf, settings.epoch, settings.keep_output_bytes)?;
         let (last_job, drained) = (loaded.last_job.min(limits::INDEX), loaded.drained.clone());
         let anonymous = settings.mesos.as_ref().and_then(|it| it.anonymous.as_ref());
         let users = Arc::new(Users::new(&settings.tokens, std::mem::take(&mut loaded.users)).with(anonymous));

@@ -97,7 +97,8 @@ fn run_in_chaos(hosts: &[Host], mut etcd: Option<Etcd>, tasks: u64) {
         faults += 1;
         std::thread::sleep(Duration::from_millis(rng.u64(500..4000)));
     }
-    assert!(faults >= 4 && daemons.iter_mut().all(|daemon| daemon.process.status().is_none()));
+    assert!(faults >= 4, "the jobs ended after {faults} faults");
+    assert!(daemons.iter_mut().all(|daemon| daemon.process.status().is_none()), "a daemon has exited");
 
     let mut marks = BTreeMap::<(u64, u64), Vec<u32>>::new();
     for line in scratch.lines("marks") {

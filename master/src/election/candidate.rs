@@ -99,8 +99,11 @@ impl<'a> Candidate<'a> {
                 return Ok(ControlFlow::Break(Ending::Deposed));
             }
             if users_due <= Instant::now() {
-                let users = crate::store::users(&mut rows).unwrap_or_default();
-                self.standby.send_blocking(standby::Mail::Users(Users::new(&self.secrets.tokens, users)));
+                // Where they can't be read, the last that could stay.
+                let users = crate::store::users(&mut rows).ok().or(last_news.is_none().then(Vec::new));
+                if let Some(users) = users.map(|users| Users::new(&self.secrets.tokens, users)) {
+                    self.standby.send_blocking(standby::Mail::Users(users));
+                }
                 users_due = Instant::now() + USERS_TICK;
             }
             let (news, own) = (News::new(&view, &self.notice), self.lease.id());

@@ -68,13 +68,14 @@ impl Clerk {
     pub(crate) fn open(
         mut store: Box<dyn Store>,
         shelf: Box<dyn Shelf>,
-        settings: &crate::Settings,
+        epoch: u32,
+        keep_output_bytes: u64,
     ) -> Result<(Self, Loaded), StoreError> {
-        let loaded = load::load(&mut *store, settings.epoch)?;
-        Ok((
-            Self { store, output: Output::open(shelf, settings.keep_output_bytes, &loaded.segment_uses)? },
-            loaded,
-        ))
+        let opened = load::load(&mut *store, epoch)
+            .and_then(|loaded| Ok((Output::open(shelf, keep_output_bytes, &loaded.segment_uses)?, loaded)));
+        // A master that was overtaken meanwhile must not take its successor's work for damage.
+        store.confirm()?;
+        opened.map(|(output, loaded)| (Self { store, output }, loaded))
     }
 
     /// Returns the answer for the first shard, or none after the last order, or once the store is another's.

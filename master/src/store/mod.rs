@@ -81,6 +81,11 @@ pub trait Store: Send {
         false
     }
 
+    /// Fails if that has happened by now. What was read before may then be the other's, and half written.
+    fn confirm(&mut self) -> Result<(), StoreError> {
+        Ok(())
+    }
+
     /// Gives back the space of what was deleted, if that is worth it.
     fn compact(&mut self) -> Result<(), StoreError> {
         Ok(())

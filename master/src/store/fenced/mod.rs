@@ -224,6 +224,10 @@ impl<K: Keyspace> Store for FencedStore<K> {
     fn is_taken(&self) -> bool {
         self.writer().is_taken
     }
+
+    fn confirm(&mut self) -> Result<(), StoreError> {
+        self.write(&[])
+    }
 }
 
 fn end_of_intent() -> Change {

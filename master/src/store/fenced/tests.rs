@@ -3,7 +3,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::store::rows::Kind;
-use crate::store::{MemoryKeys, MemoryStore, RowShelf, Shelf};
+use crate::store::{Clerk, MemoryKeys, MemoryStore, RowShelf, Shelf};
 
 fn change() -> impl Strategy<Value = Change> {
     prop_oneof![
@@ -70,4 +70,20 @@ fn output_that_is_written_again_replaces_what_a_failure_left() {
     assert_eq!(shelf.list().unwrap(), [(7, 2_000_004)]);
     shelf.remove(7);
     assert_eq!(shelf.list().unwrap(), []);
+}
+
+#[test]
+fn a_master_that_is_overtaken_while_it_loads_reports_no_damage() {
+    let keys = MemoryKeys::default();
+    let settled = |epoch| {
+        let mut store = FencedStore::new(keys.clone(), epoch);
+        store.settle().unwrap();
+        move || {
+            let shelf = Box::new(RowShelf::new(MemoryStore::default()));
+            Clerk::open(Box::new(store), shelf, epoch, 1 << 20).map(drop)
+        }
+    };
+    let (overtaken, successor) = (settled(1), settled(2));
+    successor().unwrap();
+    assert!(overtaken().unwrap_err().is_passing);
 }
