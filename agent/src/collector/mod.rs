@@ -40,6 +40,8 @@ pub enum Sighting {
     Tally(Box<Tally>),
     /// The tasks of this lease went with their launcher.
     Gone(LeaseId),
+    /// A launcher is starting, which may make the plain tasks' cgroup anew.
+    Launcher,
     /// The cpus of the leases that are not revocable, and not a service's.
     Batch(MilliCpus),
     /// The address of the master that it has joined.
@@ -70,6 +72,8 @@ pub(crate) struct Collector {
     told: Spare,
     batch: MilliCpus,
     plain_weight: MilliCpus,
+    /// Whether a launcher has started since the last task was watched. Only its first shows that it is ready.
+    has_new_launcher: bool,
     samples: u64,
     buffer: Vec<u8>,
 }
@@ -95,6 +99,7 @@ impl Collector {
             told,
             batch,
             plain_weight,
+            has_new_launcher: false,
             samples,
             buffer,
         }
@@ -129,6 +134,9 @@ impl Collector {
     fn hear(&mut self, sighting: Sighting) {
         match sighting {
             Sighting::Watch(watch) => {
+                if std::mem::take(&mut self.has_new_launcher) {
+                    self.plain_weight = MilliCpus(0);
+                }
                 let tree = self.cgroups.as_ref().filter(|_| !watch.cgroup.is_empty());
                 tree.zip(watch.outside).inspect(|(tree, pid)| admit_family(tree, &watch.cgroup, *pid));
                 let has_room = self.watched.len() < self.most_meters;
@@ -152,6 +160,7 @@ impl Collector {
             }
             Sighting::Tally(tally) => self.tally = *tally,
             Sighting::Gone(lease) => self.watched.retain(|key, _| key.0 != lease),
+            Sighting::Launcher => return self.has_new_launcher = true,
             Sighting::Batch(cpus) => return self.batch = cpus,
             Sighting::Master(address) => self.host.master = address,
         }

@@ -81,6 +81,7 @@ impl Relay {
     /// Installs the leases that were ordered while there was no launcher.
     pub fn on_launcher(&mut self, conn: ConnId, io: &mut Io) {
         self.launcher = Some(conn);
+        self.errands.push(Errand::Sighting(Sighting::Launcher));
         for route in self.routes.values().filter(|route| route.held > 0) {
             route.install(0, conn, io);
             route.announce(io);
@@ -368,12 +369,11 @@ impl Relay {
             Message::PieceTaken(it) => it.lease,
             other => return Err(LinkError::Unexpected(other.name())),
         };
-        if let (Message::Window(window), Some(route)) = (&message, self.routes.get_mut(&lease)) {
+        let mut route = self.routes.get_mut(&lease).filter(|route| route.conn == Some(conn));
+        if let (Message::Window(window), Some(route)) = (&message, &mut route) {
             route.owed_bytes = route.owed_bytes.saturating_sub(window.bytes);
         }
-        let serves_calls = self.executors.serves(lease);
-        let slots =
-            self.routes.get(&lease).filter(|route| route.conn == Some(conn)).map(|route| route.order.slots);
+        let (slots, serves_calls) = (route.map(|route| route.order.slots), self.executors.serves(lease));
         match (message, slots, self.launcher) {
             // The launcher's answer could come after the lease's last `Freed`, when it has no way back.
             (Message::Tasks(batch), None | Some(0), _) => {

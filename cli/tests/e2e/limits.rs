@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use kaon_testbed::{Cluster, wait_until};
-use rustix::process::Signal;
+use kaon_testbed::{Cluster, children_of, wait_for, wait_until};
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::*;
 
@@ -180,4 +180,32 @@ fn a_call_that_takes_its_executor_over_its_memory_says_so() {
         error.contains("its executor went over its memory limit of 64.0 MiB; raise its `mem`"),
         "{error}"
     );
+}
+
+#[test]
+fn plain_tasks_weigh_what_they_have_leased_also_under_a_new_launcher() {
+    if lacks_root() {
+        return;
+    }
+    let (mut cluster, scratch) = (cluster(&[]), Scratch::new());
+    cluster.add_agent("a", &["--cpus", "4", "--shards", "1"]);
+    about(&cluster, "service start web -- sleep 600").exits(0);
+    let script = format!(">{}$PPID; sleep 0.02", scratch.file("under-"));
+    let _flood = on(&cluster, "--cpus 3 --count 100000 --shell", &[&script]).start();
+    let mut killed = None;
+    for _ in 0..2 {
+        let launcher = wait_for("a new launcher has started a task", || {
+            let is_at_work =
+                |&pid: &u32| Some(pid) != killed && scratch.path(&format!("under-{pid}")).exists();
+            children_of(cluster.agents["a"].pid()).into_iter().find(is_at_work)
+        });
+        let cgroups = fs::read_to_string(format!("/proc/{launcher}/cgroup")).unwrap();
+        let line = cgroups.lines().find(|line| line.ends_with("/plain")).unwrap();
+        let plain = format!("/sys/fs/cgroup/{}", line.split_once(':').unwrap().1.replacen(':', "", 1));
+        let has =
+            |file, weight| fs::read_to_string(format!("{plain}/{file}")).is_ok_and(|it| it.trim() == weight);
+        wait_until("it weighs 3 cpus", || has("cpu.shares", "3072") || has("cpu.weight", "300"));
+        kill_process(Pid::from_raw(launcher as i32).unwrap(), Signal::KILL).unwrap();
+        killed = Some(launcher);
+    }
 }
