@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use kaon_schema::message::{Assign, Task};
-use kaon_schema::{Filling, JobId, Outcome, Supervision, Template, Word, limits};
+use kaon_schema::{Filling, JobId, Outcome, Supervision, Template, Word};
 use rustix::thread::CpuSet;
 
 use super::child::{Identity, Location, Manner, Outputs};
@@ -50,7 +50,7 @@ pub struct Assignment {
     env: Vec<u8>,
     env_starts: Vec<usize>,
     path: Vec<u8>,
-    input_holes: usize,
+    most_input_bytes: usize,
     sets_threads: bool,
     /// Which entry of the path held the program, where all tasks run the same one.
     found_at: Option<Cell<usize>>,
@@ -101,7 +101,7 @@ impl Assignment {
             sets_threads,
             agent: agent.to_owned(),
             path: path.to_vec(),
-            input_holes: template.input_holes(),
+            most_input_bytes: template.most_input_bytes(),
             found_at,
             template,
             durable,
@@ -147,7 +147,7 @@ impl Assignment {
         match (&self.place, &self.root) {
             (Place::Refused(why), _) => Err((Outcome::SpawnFailed, why.clone())),
             (_, Root::Missing(why)) => Err((Outcome::BadContainer, why.clone())),
-            _ if !self.can_expand(task) => Err((
+            _ if task.input.len() > self.most_input_bytes => Err((
                 Outcome::SpawnFailed,
                 "with its input in it, the command is too long; pass large data in a file".into(),
             )),
@@ -216,11 +216,6 @@ impl Assignment {
             let slash = (!out.is_empty() && !base_dir.ends_with(b"/")).then_some(&b'/');
             out.splice(..0, base_dir.iter().chain(slash).copied());
         }
-    }
-
-    /// Whether a task's command is small enough to be worth making.
-    fn can_expand(&self, task: &Task) -> bool {
-        self.input_holes.saturating_mul(task.input.len()) <= limits::EXPANDED_BYTES
     }
 }
 

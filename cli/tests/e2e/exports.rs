@@ -88,6 +88,18 @@ fn a_dry_run_needs_no_cluster_and_prints_what_a_shell_would_run_alike() {
 }
 
 #[test]
+fn a_dry_run_refuses_the_input_that_an_agent_would() {
+    let holes = "{}".repeat(1024);
+    let most = limits::EXPANDED_BYTES / 1024;
+    let run = |flag: &str, bytes| {
+        local(&format!("--lines - {flag}"), &["true", &holes]).feed("x".repeat(bytes)).finish()
+    };
+    assert_eq!(run("--dry-run", most).exits(0).stdout.len(), "true \n".len() + most * 1024);
+    run("--dry-run", most + 1).exits(2).says("the command of task 0 is too long");
+    run("", most + 1).exits(1).says("the command is too long");
+}
+
+#[test]
 fn a_resumed_run_does_only_what_did_not_succeed_under_the_same_indexes() {
     for (source, stdin) in [
         ("--lines -", &b"a\nb\xFF\nc\xFE\nc\xFF\ne"[..]),

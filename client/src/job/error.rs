@@ -51,6 +51,8 @@ pub enum BadJob {
     SettingWithoutCheck,
     #[error(transparent)]
     Input(io::Error),
+    #[error("with its input in it, the command of task {0} is too long; pass large data in a file")]
+    CommandTooLong(u64),
     #[error("a count, an array, lines and a table each name all the tasks; give one")]
     SeveralSources,
     #[error("-0 says how to split --lines, which is not given\n  hint: add --lines -")]

@@ -35,9 +35,13 @@ impl Job {
         let script = template.argv.last().filter(|_| self.shell).map(|it| String::from_utf8_lossy(&it.text));
         let [needs_index, needs_input] =
             ["KAON_INDEX", "KAON_INPUT"].map(|name| script.as_ref().is_some_and(|it| it.contains(name)));
+        let most_input_bytes = template.most_input_bytes();
         Ok(indexes.into_iter().flatten().zip(inputs).map(move |(index, input)| {
             let input = input.transpose().map_err(BadJob::Input)?;
             let bytes = input.as_deref().unwrap_or_default();
+            if bytes.len() > most_input_bytes {
+                return Err(BadJob::CommandTooLong(index));
+            }
             let filling = Filling::new(index, bytes);
             let expand = |word: &Word| {
                 let mut out = Vec::new();

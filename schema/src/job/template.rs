@@ -145,6 +145,11 @@ impl Template {
         holes.filter(|hole| hole.filler != Filler::Index).count()
     }
 
+    /// The most bytes of input with which a task's command is still worth making.
+    pub fn most_input_bytes(&self) -> usize {
+        limits::EXPANDED_BYTES.checked_div(self.input_holes()).unwrap_or(usize::MAX)
+    }
+
     /// Whether all tasks run one program in one directory, so that if one can't start, none can.
     pub fn starts_alike(&self) -> bool {
         let varies = |word: &Word| !word.holes.is_empty();
