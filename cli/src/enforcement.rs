@@ -3,7 +3,7 @@
 use kaon_client::{AgentInfo, AgentState, Constraint, Job};
 use kaon_schema::Resources;
 
-use crate::sink::Sink;
+use crate::sink;
 
 /// What the tasks of a job, or the instances of a service, ask of their agents.
 pub struct Ask {
@@ -26,14 +26,19 @@ impl Ask {
     pub fn has_limits(&self) -> bool {
         self.needs.mem_bytes > 0 || self.pids.is_some()
     }
+
+    /// Whether it asks for nothing beyond the defaults.
+    pub fn is_modest(&self) -> bool {
+        !self.has_limits() && self.on.is_empty() && Job::DEFAULT_NEEDS.covers(self.needs)
+    }
 }
 
 /// Says so if one of these agents might get some of the work, and not enforce its limits.
-pub fn warn(asks: &[Ask], agents: &[AgentInfo], is_embedded: bool) {
-    let _ = unenforced(asks, agents, is_embedded).map(|words| Sink::with(|sink| sink.say(&words)));
+pub fn warn(asks: &[&Ask], agents: &[AgentInfo], is_embedded: bool) {
+    unenforced(asks, agents, is_embedded).inspect(|words| sink::warn(words));
 }
 
-fn unenforced(asks: &[Ask], agents: &[AgentInfo], is_embedded: bool) -> Option<String> {
+fn unenforced(asks: &[&Ask], agents: &[AgentInfo], is_embedded: bool) -> Option<String> {
     let has_mem = asks.iter().any(|ask| ask.needs.mem_bytes > 0);
     let flags = match (has_mem, asks.iter().any(|ask| ask.pids.is_some())) {
         (false, false) => return None,

@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_client::{AgentInfo, Client, Constraint, Error};
+use kaon_client::{AgentInfo, Client, Error, Obstacle, Unfit};
 use kaon_runtime::GREETING_TIMEOUT;
 
 use crate::failure::Failure;
 
-/// No other agent will ever join an embedded cluster.
-pub fn check_embedded(client: &mut Client, on: &[Constraint]) -> Result<(), Failure> {
-    if on.is_empty() || !client.is_embedded() || joined(client)?.iter().any(|agent| agent.meets(on)) {
+/// Where no agent comes near, an embedded cluster's either is about to join, or has and doesn't meet `--on`.
+pub fn await_embedded(unfit: &Unfit) -> Result<(), Failure> {
+    if unfit.reason.obstacle != Obstacle::Label {
         return Ok(());
     }
     Err(Failure::usage("the embedded agent doesn't meet --on")

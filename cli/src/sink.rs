@@ -87,6 +87,11 @@ impl Sink {
     }
 }
 
+/// For a line whose loss must not fail the command, or a script would submit its job again.
+pub fn warn(text: &str) {
+    let _ = Sink::with(|sink| sink.say(text));
+}
+
 fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<(), Errno> {
     while !bytes.is_empty() {
         match rustix::io::write(fd, bytes) {

@@ -9,7 +9,7 @@ use bpaf::Bpaf;
 use kaon_client::{Constraint, Job, MilliCpus, Named, Param, Range, Resources, Tasks, Variable, Volume};
 
 use crate::failure::Failure;
-use crate::sink::Sink;
+use crate::sink;
 use crate::values;
 
 #[derive(Bpaf)]
@@ -178,7 +178,7 @@ impl Flags {
         let mut job = recipe.job(Tasks::count(1));
         let shape = Shape { is_dry: self.dry_run, ..self.source.give_to(&mut job)? };
         job.check().map_err(Failure::usage)?;
-        Sink::with(|sink| job.warnings().iter().try_for_each(|warning| sink.say(warning)))?;
+        job.warnings().iter().for_each(|warning| sink::warn(warning));
         Ok((job, shape, recipe))
     }
 }

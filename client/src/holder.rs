@@ -227,11 +227,11 @@ impl Holder {
 
     fn on_supply(&mut self, supply: Supply) {
         self.dispatcher.on_supply(supply.fitting as usize);
-        if supply.fitting == 0
-            && self.supply.as_ref().is_none_or(|old| old.fitting > 0 || old.nearest != supply.nearest)
-        {
-            self.inbox.push_back(Unfit { job: self.job(), nearest: supply.nearest.clone() }.into());
-        }
+        let job = self.job();
+        let unfit =
+            |it: &Supply| Some(Unfit { job, nearest: it.nearest.clone(), reason: it.reason.clone()? });
+        let told = self.supply.as_ref().and_then(unfit).map(|it| it.gist());
+        self.inbox.extend(unfit(&supply).filter(|it| Some(it.gist()) != told).map(Message::from));
         self.supply = Some(supply);
     }
 

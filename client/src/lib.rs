@@ -88,7 +88,7 @@ pub mod values;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use kaon_schema::message::{
-    AgentInfo, AgentState, Denial, Dependency, Isolation, JobInfo, JobState, Obstacle, Reason,
+    AgentInfo, AgentState, Denial, Dependency, Isolation, JobInfo, JobState, Obstacle, Reason, Unfit,
 };
 pub use kaon_schema::{
     Chunk, Constraint, JobId, Kind, MilliCpus, Named, Outcome, Range, Report, Resources, Row, Stream,

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use kaon_runtime::{Mailbox, Sender};
-use kaon_schema::message::{AgentInfo, Cancel, Credit, Results};
+use kaon_schema::message::{Cancel, Credit, Results, Unfit};
 use kaon_schema::{Chunk, JobId, Message, Range, limits};
 
 use crate::feed::{self, Feed};
@@ -21,8 +21,8 @@ pub enum Event {
     Output(Chunk),
     /// A task's result.
     Finished(TaskResult),
-    /// No agent is large enough for a task, so the job waits. This one comes nearest, if there is any agent.
-    Unfit(Option<AgentInfo>),
+    /// No agent can run a task, so the job waits.
+    Unfit(Box<Unfit>),
     /// Something that the job's user should hear.
     Notice(String),
     /// The last event, with the tasks that never started because the job gave up.
@@ -185,7 +185,7 @@ impl<'a> Run<'a> {
                 self.taken_bytes += output.chunk.window_bytes();
                 return Some(Event::Output(output.chunk));
             }
-            Message::Unfit(unfit) if unfit.job == self.job => return Some(Event::Unfit(unfit.nearest)),
+            Message::Unfit(unfit) if unfit.job == self.job => return Some(Event::Unfit(Box::new(unfit))),
             Message::Notice(notice) if notice.job == self.job => return Some(Event::Notice(notice.message)),
             Message::JobEnd(end) if end.job == self.job => {
                 self.has_ended = true;

@@ -25,8 +25,8 @@ const MOST_SLOTS: u32 = 1 << 16;
 /// The most tasks that one step sends, so that a very large job holds up no other for long.
 const TASKS_PER_STEP: u32 = 1 << 14;
 
-/// Fills one claim's leases with one job's tasks. When the job ends the leases linger, and the next job of
-/// the same size can [take over](Self::take_over) without a word to the allocator.
+/// Fills one claim's leases with one job's tasks. When the job ends the leases linger, and the next job on
+/// the same terms can [take over](Self::take_over) without a word to the allocator.
 pub struct Dispatcher {
     job: Job,
     ended: bool,

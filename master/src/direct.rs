@@ -195,6 +195,7 @@ impl Direct {
                     claim: id,
                     fitting,
                     nearest,
+                    reason: roster.why_unfit("task", claim.slot, &claim.on),
                     contended: self.waiting.includes_other_than(id, claim.is_revocable),
                 };
                 if claim.told.replace(supply.clone()).as_ref() != Some(&supply) {

@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use kaon_dispatch::{Action, Dispatcher, Refusal};
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Accepted, Denied, JobOutput, Notice, OpenClaim, Output, Stored, Submit, Unfit};
-use kaon_schema::{AgentId, ClaimId, JobId, Message};
+use kaon_schema::message::{
+    Accepted, Denied, JobOutput, Notice, Obstacle, OpenClaim, Output, Stored, Submit,
+};
+use kaon_schema::{AgentId, ClaimId, JobId, Message, Resources};
 
 use crate::allocator::{self, Terms, Waiting};
 use crate::guests::Guests;
@@ -62,8 +64,8 @@ struct Claim {
 enum Unfitness {
     Fits,
     Untold,
-    /// With the agent that came nearest. It is told again only when another does.
-    Told(Option<AgentId>),
+    /// With its [gist](kaon_schema::message::Unfit::gist).
+    Told((Obstacle, Option<Resources>)),
 }
 
 pub(crate) struct Jobs {
@@ -277,9 +279,10 @@ impl Jobs {
         for claim in self.claims.values_mut() {
             let (needs, on) = (claim.dispatcher.slot(), claim.dispatcher.on());
             let fitting = roster.fitting(needs, on);
+            let gist = || roster.unfit(claim.dispatcher.job()?, needs, on).map(|unfit| unfit.gist());
             claim.unfit = match claim.unfit {
                 _ if fitting > 0 => Unfitness::Fits,
-                Unfitness::Told(nearest) if nearest == roster.nearest_id(needs, on) => claim.unfit,
+                Unfitness::Told(told) if Some(told) == gist() => claim.unfit,
                 _ => Unfitness::Untold,
             };
             claim.dispatcher.on_supply(fitting);
@@ -349,11 +352,11 @@ impl Jobs {
             listener.inspect(|listener| _ = self.running.remove(listener));
             claim.client = None;
             self.lingering.insert(id);
-        } else if let Some((client, job)) = listener.filter(|_| claim.unfit == Unfitness::Untold) {
-            let (needs, on) = (claim.dispatcher.slot(), claim.dispatcher.on());
-            claim.unfit = Unfitness::Told(roster.nearest_id(needs, on));
-            let nearest = roster.nearest(needs, on);
-            self.effects.push(Effect::Client(client, Unfit { job, nearest }.into()));
+        } else if let Some((client, job)) = listener.filter(|_| claim.unfit == Unfitness::Untold)
+            && let Some(unfit) = roster.unfit(job, claim.dispatcher.slot(), claim.dispatcher.on())
+        {
+            claim.unfit = Unfitness::Told(unfit.gist());
+            self.effects.push(Effect::Client(client, unfit.into()));
         }
         if claim.dispatcher.is_spent() {
             self.claims.remove(&id);

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use kaon_schema::message::{AgentInfo, AgentState, Endpoint, Reason};
-use kaon_schema::{AgentId, Constraint, Named, Resources};
+use kaon_schema::message::{AgentInfo, AgentState, Endpoint, Reason, Unfit};
+use kaon_schema::{AgentId, Constraint, JobId, Named, Resources};
 use rustc_hash::FxHashMap;
 
 /// How many lost agents are still listed.
@@ -145,14 +145,15 @@ impl Roster {
     }
 
     /// Of the agents that meet a task's conditions, the one that lacks the least of what it needs.
-    pub fn nearest_id(&self, needs: Resources, on: &[Constraint]) -> Option<AgentId> {
-        self.survey(needs, on).nearest
+    pub fn nearest(&self, needs: Resources, on: &[Constraint]) -> Option<AgentInfo> {
+        let nearest = self.get(self.survey(needs, on).nearest?)?;
+        Some(AgentInfo { state: self.state(nearest.id), ..nearest.info.clone() })
     }
 
-    /// The same, as a client is told of it.
-    pub fn nearest(&self, needs: Resources, on: &[Constraint]) -> Option<AgentInfo> {
-        let nearest = self.get(self.nearest_id(needs, on)?)?;
-        Some(AgentInfo { state: self.state(nearest.id), ..nearest.info.clone() })
+    /// What a job's client is told, if no agent can run its tasks.
+    pub fn unfit(&self, job: JobId, needs: Resources, on: &[Constraint]) -> Option<Unfit> {
+        let reason = self.why_unfit("task", needs, on)?;
+        Some(Unfit { job, nearest: self.nearest(needs, on), reason })
     }
 
     /// Why no agent can run a `thing` with these needs, if none can.

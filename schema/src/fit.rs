@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::message::{AgentInfo, AgentState, Obstacle, Reason};
+use crate::message::{AgentInfo, Obstacle, Reason, Unfit};
 use crate::{Constraint, Resources};
 
 impl AgentInfo {
@@ -10,21 +10,12 @@ impl AgentInfo {
     pub fn distance(&self, needs: Resources) -> impl Ord {
         ((needs - self.resources).dominant_share(needs), &self.name)
     }
+}
 
-    /// Why no `thing` with these needs can run, if this is the agent that comes nearest.
-    pub fn why_unfit(&self, thing: &str, needs: Resources) -> String {
-        match self.state == AgentState::Draining && self.resources.covers(needs) {
-            true => self.words_for_draining(),
-            false => format!("each {thing} asks for {needs}, and {}", self.words_for_largest("")),
-        }
-    }
-
-    fn words_for_draining(&self) -> String {
-        format!("every agent that is large enough is draining, such as {}", self.name)
-    }
-
-    fn words_for_largest(&self, which: &str) -> String {
-        format!("the largest agent{which}, {}, has {}", self.name, self.resources)
+impl Unfit {
+    /// A user hears of it again only when this changes, and not for each of many like agents that leave.
+    pub fn gist(&self) -> (Obstacle, Option<Resources>) {
+        (self.reason.obstacle, self.nearest.as_ref().map(|agent| agent.resources))
     }
 }
 
@@ -33,27 +24,18 @@ impl Reason {
     pub fn unfit(thing: &str, needs: Resources, on: &[Constraint], agents: &[&AgentInfo]) -> Self {
         let allowed = || agents.iter().filter(|agent| agent.meets(on));
         match allowed().min_by_key(|agent| agent.distance(needs)) {
-            Some(nearest) if nearest.resources.covers(needs) => {
-                let cure = format!("`kaon undrain {}`, or start another agent", nearest.name);
-                Self::new(Obstacle::Drain, nearest.words_for_draining(), cure)
+            Some(AgentInfo { name, resources, .. }) if resources.covers(needs) => {
+                let message = format!("every agent that is large enough is draining, such as {name}");
+                Self::new(Obstacle::Drain, message, format!("`kaon undrain {name}`, or start another agent"))
             }
-            Some(own) if on.iter().any(|it| !it.negated && it.label.starts_with("name=")) => {
-                let message = format!(
-                    "each {thing} asks for {needs}, and its agent, {}, has {}",
-                    own.name, own.resources
-                );
-                Self::new(
-                    Obstacle::Resource,
-                    message,
-                    "restart that agent with more, or cancel and ask for less",
-                )
-            }
-            Some(nearest) => {
+            Some(AgentInfo { name, resources, .. }) => {
+                let is_named = on.iter().any(|it| !it.negated && it.label.starts_with("name="));
                 let which = if on.is_empty() { "" } else { " that --on allows" };
                 let offered = allowed().flat_map(|agent| agent.resources.named.iter());
                 let offered = BTreeSet::from_iter(offered.map(|(kind, _)| kind));
                 let lack = match needs.named.iter().find(|(kind, _)| !offered.contains(kind)) {
-                    None => nearest.words_for_largest(which),
+                    None if is_named => format!("its agent, {name}, has {resources}"),
+                    None => format!("the largest agent{which}, {name}, has {resources}"),
                     Some((kind, _)) if offered.is_empty() => {
                         format!("no agent{which} offers {}", kind.name())
                     }
@@ -62,7 +44,10 @@ impl Reason {
                         format!("no agent{which} offers {}, only {others:.200}", kind.name())
                     }
                 };
-                let cure = "start an agent that has that, or cancel and ask for less";
+                let cure = match is_named {
+                    true => "restart that agent with more, or cancel and ask for less",
+                    false => "start an agent that has that, or cancel and ask for less",
+                };
                 Self::new(Obstacle::Resource, format!("each {thing} asks for {needs}, and {lack}"), cure)
             }
             None if agents.is_empty() => {

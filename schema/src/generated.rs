@@ -10525,6 +10525,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Unfit<'a> {
 impl<'a> Unfit<'a> {
   pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
   pub const VT_NEAREST: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REASON: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10537,6 +10538,7 @@ impl<'a> Unfit<'a> {
   ) -> ::flatbuffers::WIPOffset<Unfit<'bldr>> {
     let mut builder = UnfitBuilder::new(_fbb);
     builder.add_job(args.job);
+    if let Some(x) = args.reason { builder.add_reason(x); }
     if let Some(x) = args.nearest { builder.add_nearest(x); }
     builder.finish()
   }
@@ -10549,13 +10551,20 @@ impl<'a> Unfit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Unfit::VT_JOB, Some(0)).unwrap()}
   }
-  /// The agent that comes nearest. Absent if the cluster has none.
+  /// The agent that comes nearest. Absent if none is up that meets the job's conditions.
   #[inline]
   pub fn nearest(&self) -> Option<AgentInfo<'a>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<AgentInfo>>(Unfit::VT_NEAREST, None)}
+  }
+  #[inline]
+  pub fn reason(&self) -> Option<Reason<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Reason>>(Unfit::VT_REASON, None)}
   }
 }
 
@@ -10567,6 +10576,7 @@ impl ::flatbuffers::Verifiable for Unfit<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("job", Self::VT_JOB, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<AgentInfo>>("nearest", Self::VT_NEAREST, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Reason>>("reason", Self::VT_REASON, false)?
      .finish();
     Ok(())
   }
@@ -10574,6 +10584,7 @@ impl ::flatbuffers::Verifiable for Unfit<'_> {
 pub struct UnfitArgs<'a> {
     pub job: u64,
     pub nearest: Option<::flatbuffers::WIPOffset<AgentInfo<'a>>>,
+    pub reason: Option<::flatbuffers::WIPOffset<Reason<'a>>>,
 }
 impl<'a> Default for UnfitArgs<'a> {
   #[inline]
@@ -10581,6 +10592,7 @@ impl<'a> Default for UnfitArgs<'a> {
     UnfitArgs {
       job: 0,
       nearest: None,
+      reason: None,
     }
   }
 }
@@ -10597,6 +10609,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UnfitBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_nearest(&mut self, nearest: ::flatbuffers::WIPOffset<AgentInfo<'b >>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<AgentInfo>>(Unfit::VT_NEAREST, nearest);
+  }
+  #[inline]
+  pub fn add_reason(&mut self, reason: ::flatbuffers::WIPOffset<Reason<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Reason>>(Unfit::VT_REASON, reason);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UnfitBuilder<'a, 'b, A> {
@@ -10618,6 +10634,7 @@ impl ::core::fmt::Debug for Unfit<'_> {
     let mut ds = f.debug_struct("Unfit");
       ds.field("job", &self.job());
       ds.field("nearest", &self.nearest());
+      ds.field("reason", &self.reason());
       ds.finish()
   }
 }
@@ -15511,6 +15528,7 @@ impl<'a> Supply<'a> {
   pub const VT_FITTING: ::flatbuffers::VOffsetT = 6;
   pub const VT_NEAREST: ::flatbuffers::VOffsetT = 8;
   pub const VT_CONTENDED: ::flatbuffers::VOffsetT = 10;
+  pub const VT_REASON: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -15523,6 +15541,7 @@ impl<'a> Supply<'a> {
   ) -> ::flatbuffers::WIPOffset<Supply<'bldr>> {
     let mut builder = SupplyBuilder::new(_fbb);
     builder.add_claim(args.claim);
+    if let Some(x) = args.reason { builder.add_reason(x); }
     if let Some(x) = args.nearest { builder.add_nearest(x); }
     builder.add_fitting(args.fitting);
     builder.add_contended(args.contended);
@@ -15537,7 +15556,7 @@ impl<'a> Supply<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Supply::VT_CLAIM, Some(0)).unwrap()}
   }
-  /// How many agents are large enough for a slot. With none, `nearest` is as in Unfit.
+  /// How many agents are large enough for a slot. With none, `nearest` and `reason` are as in Unfit.
   #[inline]
   pub fn fitting(&self) -> u32 {
     // Safety:
@@ -15560,6 +15579,13 @@ impl<'a> Supply<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Supply::VT_CONTENDED, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn reason(&self) -> Option<Reason<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Reason>>(Supply::VT_REASON, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Supply<'_> {
@@ -15572,6 +15598,7 @@ impl ::flatbuffers::Verifiable for Supply<'_> {
      .visit_field::<u32>("fitting", Self::VT_FITTING, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<AgentInfo>>("nearest", Self::VT_NEAREST, false)?
      .visit_field::<bool>("contended", Self::VT_CONTENDED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Reason>>("reason", Self::VT_REASON, false)?
      .finish();
     Ok(())
   }
@@ -15581,6 +15608,7 @@ pub struct SupplyArgs<'a> {
     pub fitting: u32,
     pub nearest: Option<::flatbuffers::WIPOffset<AgentInfo<'a>>>,
     pub contended: bool,
+    pub reason: Option<::flatbuffers::WIPOffset<Reason<'a>>>,
 }
 impl<'a> Default for SupplyArgs<'a> {
   #[inline]
@@ -15590,6 +15618,7 @@ impl<'a> Default for SupplyArgs<'a> {
       fitting: 0,
       nearest: None,
       contended: false,
+      reason: None,
     }
   }
 }
@@ -15616,6 +15645,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SupplyBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Supply::VT_CONTENDED, contended, false);
   }
   #[inline]
+  pub fn add_reason(&mut self, reason: ::flatbuffers::WIPOffset<Reason<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Reason>>(Supply::VT_REASON, reason);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SupplyBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SupplyBuilder {
@@ -15637,6 +15670,7 @@ impl ::core::fmt::Debug for Supply<'_> {
       ds.field("fitting", &self.fitting());
       ds.field("nearest", &self.nearest());
       ds.field("contended", &self.contended());
+      ds.field("reason", &self.reason());
       ds.finish()
   }
 }

@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use kaon_bench::{Record, VERSION, runner};
 use kaon_client::{
     AgentInfo, AgentState, Client, Constraint, Error, Event, Inputs, Job, MilliCpus, Stream, TaskResult,
-    Tasks,
+    Tasks, Unfit,
 };
 
 use super::args::Place;
@@ -42,7 +42,6 @@ pub fn measure(place: &Place, comparisons: &[Comparison]) -> Result<Vec<Outcome>
     };
     let mut client = Client::connect(&options)?;
     let refused = |error| Failure::of_request(error, &options);
-    crate::roster::check_embedded(&mut client, &place.on)?;
     let choices = if place.each_agent && !client.is_embedded() {
         each_agent(client.agents().map_err(refused)?, &place.on)?
     } else {
@@ -123,8 +122,10 @@ impl Follower<'_> {
                     self.bar.inc(1);
                 }
                 // Dropping the run cancels its job.
-                Event::Unfit(nearest) if agent.is_some() => return Ok(self.give_up(outcomes, agent, nearest)),
-                Event::Unfit(nearest) => self.on_unfit(nearest, is_embedded)?,
+                Event::Unfit(unfit) if agent.is_some() => {
+                    return Ok(self.give_up(outcomes, agent, unfit.nearest));
+                }
+                Event::Unfit(unfit) => self.on_unfit(&unfit, is_embedded)?,
                 Event::Notice(message) => self.say(&plain(&message))?,
                 _ => {}
             }
@@ -158,8 +159,8 @@ impl Follower<'_> {
         outcomes
     }
 
-    fn on_unfit(self, nearest: Option<AgentInfo>, is_embedded: bool) -> Result<(), Failure> {
-        match nearest {
+    fn on_unfit(self, unfit: &Unfit, is_embedded: bool) -> Result<(), Failure> {
+        match &unfit.nearest {
             Some(AgentInfo { name, state: AgentState::Draining, .. }) => {
                 Err(Failure::cluster(format!("the agent {name} is draining"))
                     .hint(format!("`kaon undrain {name}`")))
@@ -171,8 +172,7 @@ impl Follower<'_> {
                 );
                 Err(Failure::usage(cause).hint("lower --cpus, or start a larger agent"))
             }
-            // Its agent is about to join.
-            None if is_embedded => Ok(()),
+            None if is_embedded => crate::roster::await_embedded(unfit),
             None if self.place.on.is_empty() => {
                 self.say("the benchmark waits, because no agent is up\n  hint: start one with `kaon agent`")
             }

@@ -7,7 +7,7 @@ use kaon_client::{JobId, JobState, Options};
 use super::causes::has_failed;
 use crate::failure::Failure;
 use crate::request::{self, LONG_PATIENCE};
-use crate::sink::Sink;
+use crate::sink::{self, Sink};
 
 pub fn after() -> impl Parser<Vec<JobRef>> {
     bpaf::long("after")
@@ -17,13 +17,13 @@ pub fn after() -> impl Parser<Vec<JobRef>> {
 }
 
 /// For a job that is about to be submitted. Also says whether it will be skipped.
-pub fn resolve(jobs: &mut Jobs, after: Vec<JobRef>, sink: &mut Sink) -> Result<(Vec<JobId>, bool), Failure> {
+pub fn resolve(jobs: &mut Jobs, after: Vec<JobRef>) -> Result<(Vec<JobId>, bool), Failure> {
     let after = after.into_iter().map(|job| jobs.status(job)).collect::<Result<Vec<_>, _>>()?;
     let failed = after.iter().find(|info| has_failed(info)).map(|info| info.job);
     if let Some(JobId(id)) = failed {
-        sink.say(&format!(
+        sink::warn(&format!(
             "the new job is skipped, because job {id} did not succeed\n  hint: `kaon explain {id}` says what to retry"
-        ))?;
+        ));
     }
     Ok((after.iter().map(|info| info.job).collect(), failed.is_some()))
 }

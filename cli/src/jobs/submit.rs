@@ -13,7 +13,7 @@ use super::{after, connect};
 use crate::enforcement::Ask;
 use crate::failure::{Failure, status};
 use crate::request::{Common, common};
-use crate::sink::Sink;
+use crate::sink::{self, Sink};
 use crate::{dry_run, task_flags};
 
 #[derive(Bpaf)]
@@ -44,14 +44,14 @@ pub fn run(
         }
         let (graph, own_name) = Graph::read(&file).map_err(Failure::usage)?;
         for step in graph.steps() {
-            step.job.warnings().iter().try_for_each(|it| sink.say(&format!("step {}: {it}", step.name)))?;
+            step.job.warnings().iter().for_each(|it| sink::warn(&format!("step {}: {it}", step.name)));
         }
         if flags.dry_run {
             return dry_run::print_graph(graph, common.json, sink);
         }
         let mut jobs = connect(&common)?;
-        let (after, is_skipped) = after::resolve(&mut jobs, after, sink)?;
-        let submitted = if is_skipped { Submitted::Skipped } else { Submitted::steps(&graph) };
+        let (after, is_skipped) = after::resolve(&mut jobs, after)?;
+        let submitted = if is_skipped { Submitted::Unremarkable } else { Submitted::steps(&graph) };
         let id = jobs.submit_graph(graph, name.or(own_name).as_deref(), &after)?;
         (jobs, id, submitted)
     } else {
@@ -68,12 +68,12 @@ pub fn run(
             };
         }
         let mut jobs = connect(&common)?;
-        let (after, is_skipped) = after::resolve(&mut jobs, after, sink)?;
+        let (after, is_skipped) = after::resolve(&mut jobs, after)?;
         let submitted = match &graph {
-            _ if is_skipped => Submitted::Skipped,
+            _ if is_skipped => Submitted::Unremarkable,
             Some(graph) => Submitted::steps(graph),
             None if after.is_empty() => Submitted::Alone(Ask::of(&job)),
-            None => Submitted::Listed(vec!["the new job".into()], vec![Ask::of(&job)]),
+            None => Submitted::dependent(Ask::of(&job)),
         };
         let id = match graph {
             Some(graph) => jobs.submit_graph(graph, name.as_deref(), &after)?,
@@ -83,5 +83,6 @@ pub fn run(
     };
     let line = if common.json { json!({"job": id.0}).to_string() } else { id.0.to_string() };
     sink.write(Stream::Stdout, format!("{line}\n").as_bytes()).and_then(|()| sink.flush())?;
-    outlook::warn(jobs, id, submitted, sink).map(|()| status::SUCCESS)
+    outlook::warn(jobs, id, submitted);
+    Ok(status::SUCCESS)
 }

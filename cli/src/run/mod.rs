@@ -78,9 +78,8 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     let mut client = client.map_or_else(|| Client::connect(&options), Ok)?;
     if ask.has_limits() {
         let agents = roster::joined(&mut client).map_err(|error| Failure::of_request(error, &options))?;
-        enforcement::warn(std::slice::from_ref(&ask), &agents, client.is_embedded());
+        enforcement::warn(&[&ask], &agents, client.is_embedded());
     }
-    roster::check_embedded(&mut client, &ask.on)?;
     let (order, remotes) = (output.keep_order.then(|| shape.order.clone()), Remotes::default());
     let printer = Printer::new(style, order, remotes.clone()).map_err(Failure::cluster)?;
     let shows_bar = shape.total != Some(1) && !shape.is_typed && std::io::stderr().is_terminal();
@@ -97,7 +96,6 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
         local_cpus: options.local_cpus,
         started,
         tracer,
-        is_choosy: !ask.on.is_empty(),
         is_tagged: output.tag,
         joblog,
         name,

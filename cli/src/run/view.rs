@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use kaon_client::{
-    AgentInfo, Client, Event, Options, Outcome, Remote, Resources, Rest, Run, TaskResult, TaskState,
+    AgentInfo, Client, Event, JobId, Obstacle, Options, Outcome, Remote, Resources, Rest, Run, TaskResult,
+    TaskState, Unfit,
 };
 
 use super::joblog::Joblog;
@@ -18,6 +19,7 @@ use super::tally::Tally;
 use super::watch::Watch;
 use super::writer::Item;
 use crate::failure::{Failure, status};
+use crate::roster;
 use crate::sink::plain;
 use crate::tag::Tagger;
 use crate::task_flags::Shape;
@@ -39,8 +41,6 @@ pub struct View {
     pub local_cpus: Option<u32>,
     pub started: Instant,
     pub tracer: Option<Tracer>,
-    /// Whether it has conditions on its agents.
-    pub is_choosy: bool,
     pub is_tagged: bool,
     pub joblog: Option<Joblog>,
 }
@@ -89,9 +89,10 @@ impl View {
                 match event {
                     Event::Output(chunk) => self.printer.on_output(&chunk)?,
                     Event::Finished(result) => self.on_result(result)?,
-                    Event::Unfit(nearest) => match agent {
-                        Some(agent) => self.give_up_on(agent, nearest, &run.remote()?),
-                        None => self.on_unfit(run.job().0, nearest)?,
+                    Event::Unfit(unfit) => match agent {
+                        Some(agent) => self.give_up_on(agent, &unfit, &run.remote()?),
+                        None if self.is_embedded => self.check_embedded(&unfit)?,
+                        None => self.on_unfit(&unfit),
                     },
                     Event::Notice(message) => self.printer.writer.say(plain(&message)),
                     Event::Ended(rest) => return self.on_end(*rest).map(Some),
@@ -147,48 +148,37 @@ impl View {
     }
 
     /// No other agent can take its task, and waiting would hold up the output of the rest.
-    fn give_up_on(&mut self, agent: &str, info: Option<AgentInfo>, run: &Remote) {
-        let why = info.map_or_else(|| "it is no longer up".into(), |info| info.why_unfit("task", self.needs));
-        self.printer.writer.say(format!("the task for {agent} is canceled: {why}"));
+    fn give_up_on(&mut self, agent: &str, unfit: &Unfit, run: &Remote) {
+        let why = if unfit.nearest.is_some() { &unfit.reason.message } else { "it is no longer up" };
+        self.printer.writer.say(plain(&format!("the task for {agent} is canceled: {why}")));
         run.cancel();
     }
 
-    fn on_unfit(&mut self, job: u64, nearest: Option<AgentInfo>) -> Result<(), Failure> {
+    fn on_unfit(&mut self, Unfit { job: JobId(job), nearest, reason }: &Unfit) {
+        let (message, cure) = (plain(&reason.message), plain(&reason.cure));
+        self.printer.writer.say(match reason.obstacle {
+            Obstacle::Resource if nearest.is_some() => {
+                format!("job {job} can't run on any agent\n  {message}\n  hint: {cure}; the job stays queued")
+            }
+            _ => format!("job {job} waits, because {message}\n  hint: {cure}"),
+        });
+    }
+
+    /// No other agent will ever join an embedded cluster.
+    fn check_embedded(&self, unfit: &Unfit) -> Result<(), Failure> {
+        let Some(AgentInfo { resources, .. }) = unfit.nearest else { return roster::await_embedded(unfit) };
         let needs = self.needs;
-        let words = match nearest {
-            // Its agent is about to join.
-            None if self.is_embedded => return Ok(()),
-            None if self.is_choosy => {
-                format!(
-                    "job {job} waits, because no agent that is up meets --on\n  hint: `kaon agents` lists their labels"
-                )
+        let cause = format!("each task asks for {needs}, and the embedded agent has {resources}");
+        Err(Failure::usage(cause).hint(match self.local_cpus {
+            _ if needs.named.iter().any(|(kind, count)| resources.named.get(kind) < count) => {
+                "lower or drop --resource, or use a cluster with a `kaon agent --resource` that offers it"
+                    .into()
             }
-            None => format!("job {job} waits, because no agent is up\n  hint: start one with `kaon agent`"),
-            Some(AgentInfo { resources, .. }) if self.is_embedded => {
-                let cause = format!("each task asks for {needs}, and the embedded agent has {resources}");
-                return Err(Failure::usage(cause).hint(match self.local_cpus {
-                    _ if needs.named.iter().any(|(kind, count)| resources.named.get(kind) < count) => {
-                        "lower or drop --resource, or use a cluster with a `kaon agent --resource` that offers it".into()
-                    }
-                    Some(cpus) if resources.mem_bytes >= needs.mem_bytes => {
-                        format!("-j {cpus} gives it that many cpus; raise -j, or lower --cpus")
-                    }
-                    _ => "lower --cpus or --mem; -j N gives the agent N cpus".into(),
-                }));
+            Some(cpus) if resources.mem_bytes >= needs.mem_bytes => {
+                format!("-j {cpus} gives it that many cpus; raise -j, or lower --cpus")
             }
-            Some(draining) if draining.resources.covers(needs) => format!(
-                "job {job} waits, because {}\n  hint: `kaon undrain {}`, or start another agent",
-                draining.why_unfit("task", needs),
-                draining.name
-            ),
-            Some(AgentInfo { name, resources, .. }) => format!(
-                "job {job} can't run on any agent\n  each task asks for {needs}; the largest agent{}, {name}, has \
-                 {resources}\n  hint: lower --cpus, --mem or --resource, or start a larger agent; the job stays queued",
-                if self.is_choosy { " that --on allows" } else { "" }
-            ),
-        };
-        self.printer.writer.say(words);
-        Ok(())
+            _ => "lower --cpus or --mem; -j N gives the agent N cpus".into(),
+        }))
     }
 
     fn on_end(&mut self, mut rest: Rest) -> Result<Rest, Failure> {

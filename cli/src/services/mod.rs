@@ -134,7 +134,7 @@ impl Change {
         let ask = Ask { needs: service.needs, pids: service.pids, on: service.on.clone() };
         let start = |services: &mut Services| {
             if ask.has_limits() {
-                enforcement::warn(&[ask], &services.agents()?, false);
+                enforcement::warn(&[&ask], &services.agents()?, false);
             }
             services.start(service)
         };

@@ -65,3 +65,12 @@ fn many_run_at_once_for_an_unprivileged_user() {
     gate.unlock().unwrap();
     runs.into_iter().for_each(|run| assert_ne!(run.finish().exits(0).stdout, "0\n"));
 }
+
+#[test]
+fn a_condition_that_the_embedded_agent_does_not_meet_is_refused() {
+    for way in ["", "--direct"] {
+        local(&format!("--on rack=z {way}"), &["true"]).finish().exits(2).says("doesn't meet --on");
+        local(&format!("--on rack!=z {way}"), &["true"]).finish().exits(0);
+    }
+    kaon(&["bench", "--local", "--on", "rack=z", "true"]).finish().exits(2).says("doesn't meet --on");
+}

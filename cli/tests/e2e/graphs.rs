@@ -196,7 +196,10 @@ fn what_no_agent_can_run_is_named_when_it_is_submitted_or_retried() {
     let (mut cluster, scratch) = (cluster(&[]), Scratch::new());
     submit(&cluster, "", &["false"]).finish().exits(0).says("job 1 waits: no agent is up");
     submit(&cluster, "--cpus 2", &["true"]).finish().exits(0).says("job 2 waits: no agent is up");
-    submit(&cluster, "--after 2", &["true"]).finish().exits(0).says("the new job waits: no agent is up");
+    submit(&cluster, "--after 2 --cpus 2", &["true"])
+        .finish()
+        .exits(0)
+        .says("the new job waits: no agent is up");
     cluster.add_agent("a", &["--cpus", "2", "--mem", "1GiB"]);
     about(&cluster, "wait 1").exits(1);
     let ran = submit(&cluster, "--after 1 --cpus 9", &["true"]).finish().exits(0).says("is skipped");

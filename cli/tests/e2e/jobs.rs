@@ -191,3 +191,13 @@ fn the_oldest_output_and_jobs_go_as_the_master_is_told() {
         std::fs::read_dir(cluster.state_dir().join("output")).unwrap().count() == 0
     });
 }
+
+#[test]
+fn a_warning_that_cannot_be_written_fails_no_submit() {
+    let cluster = cluster(&[]);
+    for (id, flags) in [("1\n", ""), ("2\n", "--after 1 --cpus 2")] {
+        let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
+        let output = submit(&cluster, flags, &["true"]).stderr(full).output().unwrap();
+        assert_eq!((output.status.code(), &output.stdout[..]), (Some(0), id.as_bytes()));
+    }
+}

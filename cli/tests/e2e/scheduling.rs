@@ -98,10 +98,25 @@ fn cpus_memory_and_j_each_limit_how_many_run_at_once() {
 fn a_task_that_fits_nowhere_says_why_and_waits_for_a_larger_agent() {
     let mut cluster = cluster(&[2, 8]);
     let run = on(&cluster, "--cpus 16", &["true"]).start();
-    run.process.wait_for_log("each task asks for 16 cpus; the largest agent, b, has 8 cpus");
+    run.process.wait_for_log("each task asks for 16 cpus, and the largest agent, b, has 8 cpus");
     cluster.add_agent("small", &["--cpus", "1"]);
     cluster.add_agent("c", &["--cpus", "16"]);
     assert_eq!(run.finish().exits(0).stderr.matches("can't run").count(), 1);
+}
+
+#[test]
+fn a_run_is_told_in_the_words_of_a_submit_what_no_agent_has() {
+    let cluster = cluster(&[1]);
+    for (flags, words) in [
+        ("--resource gpus=1", "no agent offers gpus"),
+        ("--cpus 2 --on name=a", "its agent, a, has 1 cpu"),
+        ("--on rack=z", "no agent that is up meets --on rack=z"),
+    ] {
+        submit(&cluster, flags, &["true"]).finish().exits(0).says(words);
+        for way in ["", "--direct"] {
+            on(&cluster, &format!("{flags} {way}"), &["true"]).start().process.wait_for_log(words);
+        }
+    }
 }
 
 #[test]

@@ -65,6 +65,7 @@ def test_an_executor_that_cannot_start_fails_calls_with_the_cause(tmp_path):
         ({"cwd": "/no/folder"}, "/no/folder"),
         ({"initializer": lambda: 1 / 0}, "initializer raised ZeroDivisionError"),
         ({"cpus": 3}, "asks for 3 cpus"),
+        ({"on": ["rack=z"]}, "doesn't meet `on`"),
     ]:
         with kaon.Executor(2, **options) as pool:
             futures = []

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use kaon_schema::message::{AgentInfo, Credit, Piece, PieceTaken};
+use kaon_schema::message::{AgentInfo, Credit, Obstacle, Piece, PieceTaken, Unfit};
 use kaon_schema::{Chunk, Envelope, Message, Outcome, Report, Stream, limits};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -142,7 +142,7 @@ impl Engine {
                 self.on_piece(piece);
             }
             Message::Notice(notice) => self.news.push(News::Notice(notice.message)),
-            Message::Unfit(unfit) => self.on_unfit(unfit.nearest)?,
+            Message::Unfit(unfit) => self.on_unfit(unfit)?,
             Message::JobEnd(end) => {
                 return Err(format!("the pool has stopped: {}", self.explain(end.rest, end.message)));
             }
@@ -196,20 +196,22 @@ impl Engine {
         self.news.push(News::Output(chunk));
     }
 
-    fn on_unfit(&mut self, nearest: Option<AgentInfo>) -> Result<(), String> {
-        let (needs, is_embedded) = (self.holder.dispatcher.slot(), self.client.is_embedded());
-        self.news.push(News::Notice(match nearest {
-            // Its agent is about to join.
-            None if is_embedded => return Ok(()),
-            None => "calls wait, because no agent is up; start one with `kaon agent`".into(),
-            Some(AgentInfo { resources, .. }) if is_embedded => {
-                return Err(format!(
-                    "each executor asks for {needs}, and the embedded agent has {resources}; ask for less"
-                ));
+    fn on_unfit(&mut self, Unfit { nearest, reason, .. }: Unfit) -> Result<(), String> {
+        if !self.client.is_embedded() {
+            self.news.push(News::Notice(format!("calls wait, because {}", reason.message)));
+            return Ok(());
+        }
+        match nearest {
+            Some(AgentInfo { resources, .. }) => Err(format!(
+                "each executor asks for {}, and the embedded agent has {resources}; ask for less",
+                self.holder.dispatcher.slot()
+            )),
+            None if reason.obstacle == Obstacle::Label => {
+                Err("the embedded agent doesn't meet `on`; drop that, or use a cluster".into())
             }
-            Some(nearest) => format!("calls wait, because {}", nearest.why_unfit("executor", needs)),
-        }));
-        Ok(())
+            // Its agent is about to join.
+            None => Ok(()),
+        }
     }
 
     /// An executor that couldn't start has usually said why.

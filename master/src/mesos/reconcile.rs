@@ -12,7 +12,7 @@ use super::tasks::{Task, Tasks};
 use super::{Scene, TASKS_PER_TURN, visit_slice};
 
 const MOST_ASKED: usize = 2_000_000;
-/// How soon it looks again at a scheduler that is behind, or for tasks whose agents may yet come back.
+/// How soon it looks again for tasks whose agents may yet come back.
 const PAUSE: Duration = Duration::from_millis(20);
 /// And so much later for each of those tasks, which leaves most of the shard to those agents.
 const PAUSE_PER_TASK: Duration = Duration::from_micros(2);

@@ -1,6 +1,6 @@
 //! The messages of direct scheduling and of executors.
 
-use super::AgentInfo;
+use super::{AgentInfo, Reason};
 use crate::pack::table;
 use crate::{AgentId, ClaimId, JobId, LeaseId, Policy, Resources, Template};
 
@@ -89,6 +89,7 @@ table! {
         fitting: u32,
         nearest: Option<AgentInfo>,
         contended: bool,
+        reason: Option<Reason>,
     }
 }
 

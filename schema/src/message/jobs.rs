@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{AgentInfo, Detach};
+use super::{AgentInfo, Detach, Reason};
 use crate::pack::table;
 use crate::{Chunk, JobId, Outcome, Policy, Range, Report, Template};
 
@@ -76,10 +76,11 @@ table! {
 }
 
 table! {
-    /// No agent can fit the job's tasks, so it waits. `nearest` is absent if the cluster has no agent.
+    /// No agent can fit the job's tasks, so it waits. `nearest` is absent if none is up that meets its conditions.
     Unfit, UnfitArgs {
         job: JobId,
         nearest: Option<AgentInfo>,
+        reason: Reason,
     }
 }
 
