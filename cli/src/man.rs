@@ -7,7 +7,7 @@ use bpaf::doc::Section;
 use bpaf::{Bpaf, OptionParser, ParseFailure};
 
 use crate::failure::{Failure, status};
-use crate::sink::Sink;
+use crate::sink;
 
 const NAME: &str = ".SH NAME\n";
 const SYNOPSIS: &str = ".SH SYNOPSIS\n";
@@ -33,7 +33,7 @@ pub fn write<T>(Args { dir }: Args, parser: &OptionParser<T>) -> Result<u8, Fail
         Failure::usage(format!("can't write the pages in {}: {error}", dir.display()))
             .hint("name a directory that this account may write")
     })?;
-    Sink::with(|sink| sink.say(&format!("wrote {} pages in {}", commands.len(), dir.display())))?;
+    sink::warn(&format!("wrote {} pages in {}", commands.len(), dir.display()));
     Ok(status::SUCCESS)
 }
 

@@ -7,7 +7,7 @@ use bpaf::Bpaf;
 use kaon_client::{Error, Line, Options, Pause};
 
 use crate::failure::Failure;
-use crate::sink::Sink;
+use crate::sink;
 
 /// How long a command that waits or follows waits for a master that has gone.
 pub const LONG_PATIENCE: Duration = Duration::from_secs(3600);
@@ -68,7 +68,7 @@ pub fn telling_of_absence(mut line: Line) -> Line {
         if let Pause::Redialing(away) = pause
             && (std::mem::replace(&mut was_away, away)..away).contains(&NOTABLE_ABSENCE)
         {
-            let _ = Sink::with(|sink| sink.say("lost the master, and waits for it to come back"));
+            sink::warn("lost the master, and waits for it to come back");
         }
         true
     });

@@ -66,8 +66,15 @@ impl Sink {
         !(self.is_mid_line || (self.has_written_stdout && is_pipe()))
     }
 
-    /// Writes a line of kaon's own to stderr.
+    /// Writes a line of kaon's own to stderr. Its loss fails no command, or a script would make its change again.
     pub fn say(&mut self, text: &str) -> Result<(), Failure> {
+        self.flush()?;
+        let _ = self.remark(text).and_then(|()| self.flush());
+        Ok(())
+    }
+
+    /// The same among the output of tasks, where a reader that has left ends the run.
+    pub fn remark(&mut self, text: &str) -> Result<(), Failure> {
         let start = if self.is_mid_line { "\n" } else { "" };
         self.write(Stream::Stderr, format!("{start}kaon: {text}\n").as_bytes())
     }
@@ -87,7 +94,7 @@ impl Sink {
     }
 }
 
-/// For a line whose loss must not fail the command, or a script would submit its job again.
+/// [Says](Sink::say) a line where nothing else is being written.
 pub fn warn(text: &str) {
     let _ = Sink::with(|sink| sink.say(text));
 }

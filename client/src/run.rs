@@ -185,7 +185,9 @@ impl<'a> Run<'a> {
                 self.taken_bytes += output.chunk.window_bytes();
                 return Some(Event::Output(output.chunk));
             }
-            Message::Unfit(unfit) if unfit.job == self.job => return Some(Event::Unfit(Box::new(unfit))),
+            Message::Unfit(unfit) if unfit.job == self.job && self.total() != Some(0) => {
+                return Some(Event::Unfit(Box::new(unfit)));
+            }
             Message::Notice(notice) if notice.job == self.job => return Some(Event::Notice(notice.message)),
             Message::JobEnd(end) if end.job == self.job => {
                 self.has_ended = true;

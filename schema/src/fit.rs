@@ -23,19 +23,23 @@ impl Reason {
     /// For a `thing` that none of the `agents` in a cluster can run, or that only draining ones can.
     pub fn unfit(thing: &str, needs: Resources, on: &[Constraint], agents: &[&AgentInfo]) -> Self {
         let allowed = || agents.iter().filter(|agent| agent.meets(on));
+        let is_named = on.iter().any(|it| !it.negated && it.label.starts_with("name="));
+        let which = if on.is_empty() { "" } else { " that --on allows" };
         match allowed().min_by_key(|agent| agent.distance(needs)) {
             Some(AgentInfo { name, resources, .. }) if resources.covers(needs) => {
-                let message = format!("every agent that is large enough is draining, such as {name}");
+                let message = match is_named {
+                    true => format!("its agent, {name}, is draining"),
+                    false => format!("every agent that could run it is draining, such as {name}"),
+                };
                 Self::new(Obstacle::Drain, message, format!("`kaon undrain {name}`, or start another agent"))
             }
             Some(AgentInfo { name, resources, .. }) => {
-                let is_named = on.iter().any(|it| !it.negated && it.label.starts_with("name="));
-                let which = if on.is_empty() { "" } else { " that --on allows" };
                 let offered = allowed().flat_map(|agent| agent.resources.named.iter());
                 let offered = BTreeSet::from_iter(offered.map(|(kind, _)| kind));
                 let lack = match needs.named.iter().find(|(kind, _)| !offered.contains(kind)) {
                     None if is_named => format!("its agent, {name}, has {resources}"),
                     None => format!("the largest agent{which}, {name}, has {resources}"),
+                    Some((kind, _)) if is_named => format!("its agent, {name}, offers no {}", kind.name()),
                     Some((kind, _)) if offered.is_empty() => {
                         format!("no agent{which} offers {}", kind.name())
                     }

@@ -152,7 +152,7 @@ impl Report {
             Outcome::Exited => format!("exited with code {}", self.exit_code.unwrap_or_default()),
             Outcome::Signaled => format!("killed by {}", self.signal.map(signal_name).unwrap_or_default()),
             Outcome::TimedOut => "ran past its timeout".into(),
-            Outcome::Canceled => "the job was canceled".into(),
+            Outcome::Canceled if self.message.is_empty() => "the job was canceled".into(),
             _ => self.message.clone(),
         }
     }

@@ -6,14 +6,15 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use kaon_bench::{Record, VERSION, runner};
 use kaon_client::{
-    AgentInfo, AgentState, Client, Constraint, Error, Event, Inputs, Job, MilliCpus, Stream, TaskResult,
-    Tasks, Unfit,
+    AgentInfo, AgentState, Client, Constraint, Error, Event, Inputs, Job, MilliCpus, Obstacle, Stream,
+    TaskResult, Tasks, Unfit,
 };
 
 use super::args::Place;
 use super::plans::Comparison;
-use crate::failure::Failure;
-use crate::sink::{Sink, plain};
+use crate::failure::{Failure, status};
+use crate::roster;
+use crate::sink::{self, plain};
 
 /// How one comparison went on one agent.
 pub struct Outcome {
@@ -68,23 +69,10 @@ pub fn measure(place: &Place, comparisons: &[Comparison]) -> Result<Vec<Outcome>
 
 /// A constraint for each agent that is up and matches.
 fn each_agent(agents: Vec<AgentInfo>, on: &[Constraint]) -> Result<Vec<Choice>, Failure> {
-    let up = Vec::from_iter(agents.into_iter().filter(|agent| agent.state == AgentState::Up));
-    if up.is_empty() {
-        return Err(Failure::cluster("no agent is up").hint("start one with `kaon agent`"));
-    }
-    let chosen = up.iter().filter(|agent| agent.meets(on));
+    roster::check_each(&agents, on, roster::unmet(status::USAGE))?;
+    let chosen = agents.iter().filter(|agent| agent.state == AgentState::Up && agent.meets(on));
     let named = |name: &str| format!("name={name}").parse::<Constraint>().map_err(Failure::cluster);
-    let choices = chosen
-        .map(|agent| Ok((Some(agent.name.clone()), vec![named(&agent.name)?])))
-        .collect::<Result<Vec<_>, Failure>>()?;
-    if choices.is_empty() {
-        return Err(no_match());
-    }
-    Ok(choices)
-}
-
-fn no_match() -> Failure {
-    Failure::usage("no agent that is up meets --on").hint("`kaon agents` lists their labels")
+    chosen.map(|agent| Ok((Some(agent.name.clone()), vec![named(&agent.name)?]))).collect()
 }
 
 /// It shows only on a terminal, and ticks seldom, since this host may be the one that measures.
@@ -126,7 +114,7 @@ impl Follower<'_> {
                     return Ok(self.give_up(outcomes, agent, unfit.nearest));
                 }
                 Event::Unfit(unfit) => self.on_unfit(&unfit, is_embedded)?,
-                Event::Notice(message) => self.say(&plain(&message))?,
+                Event::Notice(message) => self.say(&plain(&message)),
                 _ => {}
             }
         }
@@ -161,7 +149,7 @@ impl Follower<'_> {
 
     fn on_unfit(self, unfit: &Unfit, is_embedded: bool) -> Result<(), Failure> {
         match &unfit.nearest {
-            Some(AgentInfo { name, state: AgentState::Draining, .. }) => {
+            Some(AgentInfo { name, .. }) if unfit.reason.obstacle == Obstacle::Drain => {
                 Err(Failure::cluster(format!("the agent {name} is draining"))
                     .hint(format!("`kaon undrain {name}`")))
             }
@@ -172,16 +160,17 @@ impl Follower<'_> {
                 );
                 Err(Failure::usage(cause).hint("lower --cpus, or start a larger agent"))
             }
-            None if is_embedded => crate::roster::await_embedded(unfit),
+            None if is_embedded => roster::await_embedded(unfit),
             None if self.place.on.is_empty() => {
-                self.say("the benchmark waits, because no agent is up\n  hint: start one with `kaon agent`")
+                self.say("the benchmark waits, because no agent is up\n  hint: start one with `kaon agent`");
+                Ok(())
             }
-            None => Err(no_match()),
+            None => Err(roster::unmet(status::USAGE)),
         }
     }
 
-    fn say(self, text: &str) -> Result<(), Failure> {
-        self.bar.suspend(|| Sink::with(|sink| sink.say(text)))
+    fn say(self, text: &str) {
+        self.bar.suspend(|| sink::warn(text));
     }
 
     fn outcome(self, result: TaskResult, [mut stdout, mut stderr]: [Vec<u8>; 2]) -> Option<Outcome> {

@@ -7,7 +7,7 @@ use kaon_client::{JobId, JobState, Options};
 use super::causes::has_failed;
 use crate::failure::Failure;
 use crate::request::{self, LONG_PATIENCE};
-use crate::sink::{self, Sink};
+use crate::sink;
 
 pub fn after() -> impl Parser<Vec<JobRef>> {
     bpaf::long("after")
@@ -41,12 +41,10 @@ pub fn wait(after: Vec<JobRef>, options: &Options) -> Result<bool, Failure> {
     let after = after.into_iter().map(|job| jobs.status(job).map(|info| info.job));
     for job in after.collect::<Result<Vec<_>, _>>()? {
         if jobs.status(job)?.ended_us.is_none() {
-            Sink::with(|sink| sink.say(&format!("the run waits for job {}", job.0)))?;
+            sink::warn(&format!("the run waits for job {}", job.0));
         }
         if jobs.wait(job, None)?.state != JobState::Succeeded {
-            Sink::with(|sink| {
-                sink.say(&format!("the run is skipped, because job {} did not succeed", job.0))
-            })?;
+            sink::warn(&format!("the run is skipped, because job {} did not succeed", job.0));
             return Ok(false);
         }
     }

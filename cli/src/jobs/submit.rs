@@ -14,7 +14,7 @@ use crate::enforcement::Ask;
 use crate::failure::{Failure, status};
 use crate::request::{Common, common};
 use crate::sink::{self, Sink};
-use crate::{dry_run, task_flags};
+use crate::{dry_run, roster, task_flags};
 
 #[derive(Bpaf)]
 pub struct Args {
@@ -58,6 +58,7 @@ pub fn run(
         let (job, shape, recipe) = flags.into_recipe("submit", command)?;
         let each_agent = || {
             let agents = common.connect("a submitted job")?.agents()?;
+            roster::check_each(&agents, &job.on, roster::unmet(status::CLUSTER))?;
             Graph::on_each_agent(&agents, || recipe.job(Tasks::count(1))).map_err(Failure::cluster)
         };
         let graph = shape.is_on_each_agent.then(each_agent).transpose()?;
@@ -82,7 +83,8 @@ pub fn run(
         (jobs, id, submitted)
     };
     let line = if common.json { json!({"job": id.0}).to_string() } else { id.0.to_string() };
-    sink.write(Stream::Stdout, format!("{line}\n").as_bytes()).and_then(|()| sink.flush())?;
+    let printed = sink.write(Stream::Stdout, format!("{line}\n").as_bytes()).and_then(|()| sink.flush());
+    printed.inspect_err(|_| sink::warn(&format!("job {} is stored all the same", id.0)))?;
     outlook::warn(jobs, id, submitted);
     Ok(status::SUCCESS)
 }

@@ -30,7 +30,7 @@ use self::watch::Watch;
 use crate::enforcement::{self, Ask};
 use crate::failure::{Failure, status};
 use crate::roster;
-use crate::sink::Sink;
+use crate::sink::{self, Sink};
 
 /// With `--keep-order`, how many tasks may be issued beyond the oldest that is not printed.
 const MOST_AHEAD: u64 = 65_536;
@@ -52,11 +52,9 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
         None => Plan::of_job(job, &recipe, &done, &mut shape)?,
     };
     if let Some(count) = plan.resumed {
-        Sink::with(|sink| sink.say(&format!("tasks that succeeded earlier are skipped: {count}")))?;
+        sink::warn(&format!("tasks that succeeded earlier are skipped: {count}"));
     } else if !done.is_empty() {
-        Sink::with(|sink| {
-            sink.say("no task is skipped: none has the input or index of a success in the joblog")
-        })?;
+        sink::warn("no task is skipped: none has the input or index of a success in the joblog");
     }
     drop(done);
     if shape.is_dry {
@@ -99,6 +97,7 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
         is_tagged: output.tag,
         joblog,
         name,
+        given_up: None,
     };
     let outcome = view.follow_plan(plan, client, &options);
     // Whatever ended the run, the output of the tasks that finished is not lost.

@@ -5,7 +5,8 @@ use std::cell::Cell;
 use kaon_client::{Client, Job, Tasks};
 
 use super::joblog::Successes;
-use crate::failure::Failure;
+use crate::failure::{Failure, status};
+use crate::roster;
 use crate::task_flags::{Recipe, Shape};
 
 /// Each job that runs beside another takes two descriptors.
@@ -50,11 +51,11 @@ impl Plan {
         shape: &mut Shape,
         client: &mut Client,
     ) -> Result<Self, Failure> {
-        let agents = Job::on_each_agent(&crate::roster::joined(client)?, || recipe.job(Tasks::count(1)));
-        if agents.is_empty() {
-            let cause = if job.on.is_empty() { "no agent is up" } else { "no agent that is up meets --on" };
-            return Err(Failure::cluster(cause).hint("`kaon agents` lists them"));
-        }
+        let agents = roster::joined(client)?;
+        let unmet =
+            if client.is_embedded() { roster::unmet_by_embedded() } else { roster::unmet(status::CLUSTER) };
+        roster::check_each(&agents, &job.on, unmet)?;
+        let agents = Job::on_each_agent(&agents, || recipe.job(Tasks::count(1)));
         let all = agents.len() as u64;
         let left = agents.into_iter().filter(|(name, _)| !done.agents.contains(name));
         let parts = left.map(|(name, job)| Part { job, agent: Some(name) });

@@ -43,6 +43,8 @@ pub struct View {
     pub tracer: Option<Tracer>,
     pub is_tagged: bool,
     pub joblog: Option<Joblog>,
+    /// The one agent of the job that is being followed, and why that can't run it.
+    pub given_up: Option<(Arc<str>, String)>,
 }
 
 impl View {
@@ -84,14 +86,15 @@ impl View {
     /// Gives nothing if the output can't be written. `agent` is the only one that the job is for.
     fn follow(&mut self, run: &mut Run<'_>, agent: Option<&str>) -> Result<Option<Rest>, Failure> {
         let printed_before = self.printer.printed;
+        self.given_up = None;
         loop {
             while let Some(event) = run.ready_event().map_err(|error| self.cut_short(error))? {
                 match event {
                     Event::Output(chunk) => self.printer.on_output(&chunk)?,
                     Event::Finished(result) => self.on_result(result)?,
                     Event::Unfit(unfit) => match agent {
+                        _ if self.is_embedded => self.check_embedded(&unfit)?,
                         Some(agent) => self.give_up_on(agent, &unfit, &run.remote()?),
-                        None if self.is_embedded => self.check_embedded(&unfit)?,
                         None => self.on_unfit(&unfit),
                     },
                     Event::Notice(message) => self.printer.writer.say(plain(&message)),
@@ -127,11 +130,15 @@ impl View {
         self.printer.writer.push(Item::Progress(standing));
     }
 
-    fn on_result(&mut self, result: TaskResult) -> Result<(), Failure> {
+    fn on_result(&mut self, mut result: TaskResult) -> Result<(), Failure> {
         self.tally.add(&result);
         self.tracer.iter_mut().try_for_each(|tracer| tracer.add(&result))?;
-        if result.report.outcome == Outcome::Canceled && result.report.attempt == 0 {
-            return Ok(());
+        if result.report.outcome == Outcome::Canceled {
+            match self.given_up.clone().filter(|_| self.style == Style::Json) {
+                Some((agent, why)) => (result.agent, result.report.message) = (Some(agent), why),
+                None if result.report.attempt == 0 => return Ok(()),
+                None => {}
+            }
         }
         let remark =
             (self.style != Style::Json).then(|| self.tally.remark(&result, self.shape.is_bare)).flatten();
@@ -149,7 +156,8 @@ impl View {
 
     /// No other agent can take its task, and waiting would hold up the output of the rest.
     fn give_up_on(&mut self, agent: &str, unfit: &Unfit, run: &Remote) {
-        let why = if unfit.nearest.is_some() { &unfit.reason.message } else { "it is no longer up" };
+        let why = if unfit.nearest.is_some() { &unfit.reason.message } else { "its agent is no longer up" };
+        self.given_up = Some((agent.into(), why.into()));
         self.printer.writer.say(plain(&format!("the task for {agent} is canceled: {why}")));
         run.cancel();
     }
@@ -182,7 +190,7 @@ impl View {
     }
 
     fn on_end(&mut self, mut rest: Rest) -> Result<Rest, Failure> {
-        if self.style == Style::Json && rest.outcome() != Outcome::Canceled {
+        if self.style == Style::Json && (rest.outcome() != Outcome::Canceled || self.given_up.is_some()) {
             while !self.printer.writer.state.has_failed.load(Ordering::Acquire)
                 && self.watch.canceled().is_none()
                 && let Some(result) = rest.next()

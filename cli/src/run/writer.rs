@@ -117,7 +117,7 @@ fn write(
                         tagger.end_lines(&mut sink)?;
                     }
                 }
-                Item::Words(words) => sink.say(&words)?,
+                Item::Words(words) => sink.remark(&words)?,
                 Item::Progress(standing) => sink.flush().map(|()| progress::draw(&standing, &mut sink))?,
             }
             let before = state.unwritten_bytes.fetch_sub(bytes, Ordering::AcqRel);

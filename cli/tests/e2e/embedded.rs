@@ -67,8 +67,9 @@ fn many_run_at_once_for_an_unprivileged_user() {
 }
 
 #[test]
-fn a_condition_that_the_embedded_agent_does_not_meet_is_refused() {
-    for way in ["", "--direct"] {
+fn what_the_embedded_agent_cannot_run_is_refused() {
+    for way in ["", "--direct", "--each-agent"] {
+        local(&format!("--cpus 999 {way}"), &["true"]).finish().exits(2).says("the embedded agent has");
         local(&format!("--on rack=z {way}"), &["true"]).finish().exits(2).says("doesn't meet --on");
         local(&format!("--on rack!=z {way}"), &["true"]).finish().exits(0);
     }

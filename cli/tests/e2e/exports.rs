@@ -197,6 +197,9 @@ fn each_agent_runs_one_task_and_all_at_once() {
         .exits(1)
         .says("1 failed, 2 skipped");
     on(&cluster, "--each-agent --on rack=z", &["true"]).finish().exits(125).says("meets --on");
+    let ran = on(&cluster, "--each-agent --json --on name=a --resource gpu=1", &["true"]).finish().exits(1);
+    assert_eq!((ran.column("agent"), ran.column("state")), (vec![json!("a")], vec![json!("canceled")]));
+    assert!(ran.stdout.contains("its agent, a, offers no gpu"), "{}", ran.stdout);
     submitted(&cluster, "--each-agent --on name!=a", &["true"]);
     about(&cluster, "wait last").exits(0);
     let results = about(&cluster, "results last --json");

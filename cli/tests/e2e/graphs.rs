@@ -220,10 +220,19 @@ fn what_no_agent_can_run_is_named_when_it_is_submitted_or_retried() {
         .finish()
         .exits(0)
         .says("no agent that is up meets --on rack=z");
+    let behind = submitted(&cluster, "--after last --cpus 9", &["true"]);
+    let reasons = &about(&cluster, &format!("explain {behind} --json")).json()[0]["reasons"];
+    assert_eq!([&reasons[0]["waits_for"], &reasons[1]["waits_for"]], ["dependency", "resource"]);
     about(&cluster, "drain a").exits(0);
     for flags in ["", "--cpus 2"] {
         submit(&cluster, flags, &["true"]).finish().exits(0).says("is draining");
     }
+    for words in
+        ["run --each-agent -- true", "submit --each-agent -- true", "bench --each-agent true", "bench true"]
+    {
+        about(&cluster, words).exits(125).says("`kaon undrain a`");
+    }
+    about(&cluster, "bench --cpus 9 true").exits(2).says("lower --cpus");
 }
 
 #[test]

@@ -193,11 +193,21 @@ fn the_oldest_output_and_jobs_go_as_the_master_is_told() {
 }
 
 #[test]
-fn a_warning_that_cannot_be_written_fails_no_submit() {
-    let cluster = cluster(&[]);
-    for (id, flags) in [("1\n", ""), ("2\n", "--after 1 --cpus 2")] {
-        let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
-        let output = submit(&cluster, flags, &["true"]).stderr(full).output().unwrap();
-        assert_eq!((output.status.code(), &output.stdout[..]), (Some(0), id.as_bytes()));
+fn a_remark_that_cannot_be_written_fails_no_change() {
+    let cluster = cluster(&[1]);
+    let full = || std::fs::File::options().write(true).open("/dev/full").unwrap();
+    for words in [
+        "submit --cpus 2 -- true",
+        "submit --after 1 --cpus 2 -- true",
+        "cancel 1",
+        "service start web -- sleep 600",
+        "service remove web",
+        "drain a",
+    ] {
+        let output = cluster.kaon(&Vec::from_iter(words.split(' '))).stderr(full()).output().unwrap();
+        assert_eq!(output.status.code(), Some(0), "{words}");
     }
+    let output =
+        submit(&cluster, "", &["true"]).stdout(full()).stderr(std::process::Stdio::piped()).output().unwrap();
+    assert!(!output.status.success() && String::from_utf8(output.stderr).unwrap().contains("is stored"));
 }

@@ -115,6 +115,10 @@ fn a_run_is_told_in_the_words_of_a_submit_what_no_agent_has() {
         submit(&cluster, flags, &["true"]).finish().exits(0).says(words);
         for way in ["", "--direct"] {
             on(&cluster, &format!("{flags} {way}"), &["true"]).start().process.wait_for_log(words);
+            assert_eq!(
+                on(&cluster, &format!("{flags} {way} --count 0"), &["true"]).finish().exits(0).stderr,
+                ""
+            );
         }
     }
 }

@@ -143,7 +143,7 @@ fn a_job_that_no_agent_can_run_is_told_what_is_lacking() {
     let (admin, sleep) = (cluster.admin(), Sleep::new());
     for (flags, obstacle, words) in [
         ("--resource gpus=1", "resource", "no agent offers gpus, only gpu"),
-        ("--resource gpus=1 --on name=a", "resource", "no agent that --on allows offers gpus, only gpu"),
+        ("--resource gpus=1 --on name=a", "resource", "its agent, a, offers no gpus"),
         ("--cpus 9 --on name=a", "resource", "its agent, a,"),
         ("--cpus 9 --on name!=b", "resource", "the largest agent that --on allows, a,"),
         ("--on rak=a", "label", "no agent that is up meets"),

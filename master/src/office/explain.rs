@@ -24,9 +24,13 @@ pub(super) fn job(view: View<'_>, id: JobId) -> Result<Finding, Denied> {
             "it goes on as they end; submit with a higher -j for more",
         ))
     };
-    Ok(match (obstacle(view, id).or_else(limit), claim) {
-        (None, Some(claim)) => Finding::WithAllocator(claim),
-        (reason, _) => Finding::Known(Explanation { reasons: Vec::from_iter(reason) }),
+    let mut reasons = Vec::from_iter(obstacle(view, id).or_else(limit));
+    if reasons.first().is_some_and(|it| it.obstacle == Obstacle::Dependency) {
+        reasons.extend(unfitness(view, id));
+    }
+    Ok(match claim.filter(|_| reasons.is_empty()) {
+        Some(claim) => Finding::WithAllocator(claim),
+        None => Finding::Known(Explanation { reasons }),
     })
 }
 
@@ -41,7 +45,7 @@ pub(super) fn note(view: View<'_>, id: JobId) -> Option<String> {
 
 /// What keeps all of a job's waiting tasks from running, whatever others do.
 fn obstacle(view: View<'_>, id: JobId) -> Option<Reason> {
-    let (feed, (_, shown)) = view.feeds.all.get(&id).zip(view.records.shown(id))?;
+    let (feed, _) = view.feeds.all.get(&id).zip(view.records.shown(id))?;
     if let Some(error) = view.records.journal.failure().or(feed.fault.as_ref()) {
         let message = format!("it is paused, because the master can't use its store: {error}");
         return Some(Reason::new(Obstacle::Master, message, error.cure));
@@ -64,5 +68,12 @@ fn obstacle(view: View<'_>, id: JobId) -> Option<Reason> {
             format!("it goes on as that succeeds; `kaon explain {}` says what that waits for", other.0);
         return Some(Reason::new(Obstacle::Dependency, message, cure));
     }
+    unfitness(view, id)
+}
+
+/// A job's conditions are in its template, which is read only once it has a dispatcher.
+fn unfitness(view: View<'_>, id: JobId) -> Option<Reason> {
+    let (feed, (_, shown)) = view.feeds.all.get(&id).zip(view.records.shown(id))?;
+    let dispatcher = feed.claim.and_then(|claim| view.jobs.dispatcher(claim));
     view.roster.why_unfit("task", shown.standing.policy().needs, dispatcher.map_or(&[], |it| it.on()))
 }
