@@ -132,12 +132,27 @@ impl Depot {
         let answer = match root {
             Err(error) => ImageRoot { name, pinned, error: error.to_string(), ..ImageRoot::default() },
             Ok(held) => {
-                let RunConfig { entrypoint, command, env, directory, uid, gid, groups } = held.config.clone();
+                let RunConfig { entrypoint, command, env, directory, has_directory, uid, gid, groups } =
+                    held.config.clone();
+                let has_directory = has_directory || directory != "/";
                 let (root, error) = (held.id.hex(), String::new());
                 let mut handed_over = self.handed_over.lock().unwrap_or_else(PoisonError::into_inner);
                 handed_over.retain(|(_, earlier)| earlier.id != held.id);
                 handed_over.push_back((Instant::now(), held));
-                ImageRoot { name, pinned, error, root, entrypoint, command, env, directory, uid, gid, groups }
+                ImageRoot {
+                    name,
+                    pinned,
+                    error,
+                    root,
+                    entrypoint,
+                    command,
+                    env,
+                    directory,
+                    uid,
+                    gid,
+                    groups,
+                    has_directory,
+                }
             }
         };
         Mail::ForLauncher(answer.into())

@@ -22,6 +22,10 @@ table! {
         volumes: Vec<Volume>,
         /// Whether the command is run by itself, and not given to the image's entrypoint.
         skips_entrypoint: bool,
+        /// Whether the command follows the first word of the image's, where that has no entrypoint.
+        keeps_program: bool,
+        /// Whether it starts in its sandbox, where the image names no working directory.
+        prefers_sandbox: bool,
     }
 }
 

@@ -3672,6 +3672,8 @@ impl<'a> Container<'a> {
   pub const VT_PINNED: ::flatbuffers::VOffsetT = 6;
   pub const VT_VOLUMES: ::flatbuffers::VOffsetT = 8;
   pub const VT_SKIPS_ENTRYPOINT: ::flatbuffers::VOffsetT = 10;
+  pub const VT_KEEPS_PROGRAM: ::flatbuffers::VOffsetT = 12;
+  pub const VT_PREFERS_SANDBOX: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3686,6 +3688,8 @@ impl<'a> Container<'a> {
     if let Some(x) = args.volumes { builder.add_volumes(x); }
     if let Some(x) = args.pinned { builder.add_pinned(x); }
     if let Some(x) = args.image { builder.add_image(x); }
+    builder.add_prefers_sandbox(args.prefers_sandbox);
+    builder.add_keeps_program(args.keeps_program);
     builder.add_skips_entrypoint(args.skips_entrypoint);
     builder.finish()
   }
@@ -3722,6 +3726,22 @@ impl<'a> Container<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Container::VT_SKIPS_ENTRYPOINT, Some(false)).unwrap()}
   }
+  /// Whether the command follows the first word of the image's, where that has no entrypoint.
+  #[inline]
+  pub fn keeps_program(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Container::VT_KEEPS_PROGRAM, Some(false)).unwrap()}
+  }
+  /// Whether it starts in its sandbox, where the image names no working directory.
+  #[inline]
+  pub fn prefers_sandbox(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Container::VT_PREFERS_SANDBOX, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Container<'_> {
@@ -3734,6 +3754,8 @@ impl ::flatbuffers::Verifiable for Container<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pinned", Self::VT_PINNED, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Volume>>>>("volumes", Self::VT_VOLUMES, false)?
      .visit_field::<bool>("skips_entrypoint", Self::VT_SKIPS_ENTRYPOINT, false)?
+     .visit_field::<bool>("keeps_program", Self::VT_KEEPS_PROGRAM, false)?
+     .visit_field::<bool>("prefers_sandbox", Self::VT_PREFERS_SANDBOX, false)?
      .finish();
     Ok(())
   }
@@ -3743,6 +3765,8 @@ pub struct ContainerArgs<'a> {
     pub pinned: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub volumes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Volume<'a>>>>>,
     pub skips_entrypoint: bool,
+    pub keeps_program: bool,
+    pub prefers_sandbox: bool,
 }
 impl<'a> Default for ContainerArgs<'a> {
   #[inline]
@@ -3752,6 +3776,8 @@ impl<'a> Default for ContainerArgs<'a> {
       pinned: None,
       volumes: None,
       skips_entrypoint: false,
+      keeps_program: false,
+      prefers_sandbox: false,
     }
   }
 }
@@ -3778,6 +3804,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ContainerBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Container::VT_SKIPS_ENTRYPOINT, skips_entrypoint, false);
   }
   #[inline]
+  pub fn add_keeps_program(&mut self, keeps_program: bool) {
+    self.fbb_.push_slot::<bool>(Container::VT_KEEPS_PROGRAM, keeps_program, false);
+  }
+  #[inline]
+  pub fn add_prefers_sandbox(&mut self, prefers_sandbox: bool) {
+    self.fbb_.push_slot::<bool>(Container::VT_PREFERS_SANDBOX, prefers_sandbox, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ContainerBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ContainerBuilder {
@@ -3799,6 +3833,8 @@ impl ::core::fmt::Debug for Container<'_> {
       ds.field("pinned", &self.pinned());
       ds.field("volumes", &self.volumes());
       ds.field("skips_entrypoint", &self.skips_entrypoint());
+      ds.field("keeps_program", &self.keeps_program());
+      ds.field("prefers_sandbox", &self.prefers_sandbox());
       ds.finish()
   }
 }
@@ -4048,6 +4084,8 @@ impl<'a> Supervision<'a> {
   pub const VT_MADE_US: ::flatbuffers::VOffsetT = 16;
   pub const VT_IS_APP: ::flatbuffers::VOffsetT = 18;
   pub const VT_PORT_VARIABLES: ::flatbuffers::VOffsetT = 20;
+  pub const VT_DECLARED_PORTS: ::flatbuffers::VOffsetT = 22;
+  pub const VT_REQUIRES_PORTS: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4062,11 +4100,13 @@ impl<'a> Supervision<'a> {
     builder.add_made_us(args.made_us);
     builder.add_longest_backoff_us(args.longest_backoff_us);
     builder.add_backoff_us(args.backoff_us);
+    if let Some(x) = args.declared_ports { builder.add_declared_ports(x); }
     if let Some(x) = args.port_variables { builder.add_port_variables(x); }
     if let Some(x) = args.backoff_permille { builder.add_backoff_permille(x); }
     if let Some(x) = args.checks { builder.add_checks(x); }
     builder.add_version(args.version);
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_requires_ports(args.requires_ports);
     builder.add_is_app(args.is_app);
     builder.finish()
   }
@@ -4141,6 +4181,22 @@ impl<'a> Supervision<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Supervision::VT_PORT_VARIABLES, None)}
   }
+  /// The number that an app gives each port in turn, or 0.
+  #[inline]
+  pub fn declared_ports(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Supervision::VT_DECLARED_PORTS, None)}
+  }
+  /// Whether those are its ports on the host, in place of free ones.
+  #[inline]
+  pub fn requires_ports(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Supervision::VT_REQUIRES_PORTS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Supervision<'_> {
@@ -4158,6 +4214,8 @@ impl ::flatbuffers::Verifiable for Supervision<'_> {
      .visit_field::<u64>("made_us", Self::VT_MADE_US, false)?
      .visit_field::<bool>("is_app", Self::VT_IS_APP, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("port_variables", Self::VT_PORT_VARIABLES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("declared_ports", Self::VT_DECLARED_PORTS, false)?
+     .visit_field::<bool>("requires_ports", Self::VT_REQUIRES_PORTS, false)?
      .finish();
     Ok(())
   }
@@ -4172,6 +4230,8 @@ pub struct SupervisionArgs<'a> {
     pub made_us: u64,
     pub is_app: bool,
     pub port_variables: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub declared_ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub requires_ports: bool,
 }
 impl<'a> Default for SupervisionArgs<'a> {
   #[inline]
@@ -4186,6 +4246,8 @@ impl<'a> Default for SupervisionArgs<'a> {
       made_us: 0,
       is_app: false,
       port_variables: None,
+      declared_ports: None,
+      requires_ports: false,
     }
   }
 }
@@ -4232,6 +4294,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SupervisionBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Supervision::VT_PORT_VARIABLES, port_variables);
   }
   #[inline]
+  pub fn add_declared_ports(&mut self, declared_ports: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Supervision::VT_DECLARED_PORTS, declared_ports);
+  }
+  #[inline]
+  pub fn add_requires_ports(&mut self, requires_ports: bool) {
+    self.fbb_.push_slot::<bool>(Supervision::VT_REQUIRES_PORTS, requires_ports, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SupervisionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SupervisionBuilder {
@@ -4258,6 +4328,8 @@ impl ::core::fmt::Debug for Supervision<'_> {
       ds.field("made_us", &self.made_us());
       ds.field("is_app", &self.is_app());
       ds.field("port_variables", &self.port_variables());
+      ds.field("declared_ports", &self.declared_ports());
+      ds.field("requires_ports", &self.requires_ports());
       ds.finish()
   }
 }
@@ -17347,6 +17419,7 @@ impl<'a> Instance<'a> {
   pub const VT_CANT_START: ::flatbuffers::VOffsetT = 22;
   pub const VT_AGENT: ::flatbuffers::VOffsetT = 24;
   pub const VT_SINCE_US: ::flatbuffers::VOffsetT = 26;
+  pub const VT_FIXED_PORTS: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -17362,6 +17435,7 @@ impl<'a> Instance<'a> {
     builder.add_index(args.index);
     builder.add_lease(args.lease);
     builder.add_service(args.service);
+    if let Some(x) = args.fixed_ports { builder.add_fixed_ports(x); }
     if let Some(x) = args.agent { builder.add_agent(x); }
     if let Some(x) = args.message { builder.add_message(x); }
     if let Some(x) = args.ports { builder.add_ports(x); }
@@ -17462,6 +17536,14 @@ impl<'a> Instance<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Instance::VT_SINCE_US, Some(0)).unwrap()}
   }
+  /// The ports that no other instance on its agent may need, until it has stopped.
+  #[inline]
+  pub fn fixed_ports(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Instance::VT_FIXED_PORTS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Instance<'_> {
@@ -17482,6 +17564,7 @@ impl ::flatbuffers::Verifiable for Instance<'_> {
      .visit_field::<bool>("cant_start", Self::VT_CANT_START, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
      .visit_field::<u64>("since_us", Self::VT_SINCE_US, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("fixed_ports", Self::VT_FIXED_PORTS, false)?
      .finish();
     Ok(())
   }
@@ -17499,6 +17582,7 @@ pub struct InstanceArgs<'a> {
     pub cant_start: bool,
     pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub since_us: u64,
+    pub fixed_ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
 }
 impl<'a> Default for InstanceArgs<'a> {
   #[inline]
@@ -17516,6 +17600,7 @@ impl<'a> Default for InstanceArgs<'a> {
       cant_start: false,
       agent: None,
       since_us: 0,
+      fixed_ports: None,
     }
   }
 }
@@ -17574,6 +17659,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InstanceBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Instance::VT_SINCE_US, since_us, 0);
   }
   #[inline]
+  pub fn add_fixed_ports(&mut self, fixed_ports: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Instance::VT_FIXED_PORTS, fixed_ports);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InstanceBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InstanceBuilder {
@@ -17603,6 +17692,7 @@ impl ::core::fmt::Debug for Instance<'_> {
       ds.field("cant_start", &self.cant_start());
       ds.field("agent", &self.agent());
       ds.field("since_us", &self.since_us());
+      ds.field("fixed_ports", &self.fixed_ports());
       ds.finish()
   }
 }
@@ -20494,6 +20584,7 @@ impl<'a> ImageRoot<'a> {
   pub const VT_UID: ::flatbuffers::VOffsetT = 20;
   pub const VT_GID: ::flatbuffers::VOffsetT = 22;
   pub const VT_GROUPS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_HAS_DIRECTORY: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -20516,6 +20607,7 @@ impl<'a> ImageRoot<'a> {
     if let Some(x) = args.error { builder.add_error(x); }
     if let Some(x) = args.pinned { builder.add_pinned(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_has_directory(args.has_directory);
     builder.finish()
   }
 
@@ -20598,6 +20690,14 @@ impl<'a> ImageRoot<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(ImageRoot::VT_GROUPS, None)}
   }
+  /// Whether the image names its directory, which otherwise is `/`.
+  #[inline]
+  pub fn has_directory(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ImageRoot::VT_HAS_DIRECTORY, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ImageRoot<'_> {
@@ -20617,6 +20717,7 @@ impl ::flatbuffers::Verifiable for ImageRoot<'_> {
      .visit_field::<u32>("uid", Self::VT_UID, false)?
      .visit_field::<u32>("gid", Self::VT_GID, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("groups", Self::VT_GROUPS, false)?
+     .visit_field::<bool>("has_directory", Self::VT_HAS_DIRECTORY, false)?
      .finish();
     Ok(())
   }
@@ -20633,6 +20734,7 @@ pub struct ImageRootArgs<'a> {
     pub uid: u32,
     pub gid: u32,
     pub groups: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub has_directory: bool,
 }
 impl<'a> Default for ImageRootArgs<'a> {
   #[inline]
@@ -20649,6 +20751,7 @@ impl<'a> Default for ImageRootArgs<'a> {
       uid: 0,
       gid: 0,
       groups: None,
+      has_directory: false,
     }
   }
 }
@@ -20703,6 +20806,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ImageRootBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageRoot::VT_GROUPS, groups);
   }
   #[inline]
+  pub fn add_has_directory(&mut self, has_directory: bool) {
+    self.fbb_.push_slot::<bool>(ImageRoot::VT_HAS_DIRECTORY, has_directory, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ImageRootBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ImageRootBuilder {
@@ -20731,6 +20838,7 @@ impl ::core::fmt::Debug for ImageRoot<'_> {
       ds.field("uid", &self.uid());
       ds.field("gid", &self.gid());
       ds.field("groups", &self.groups());
+      ds.field("has_directory", &self.has_directory());
       ds.finish()
   }
 }
@@ -20764,6 +20872,7 @@ impl<'a> Watch<'a> {
   pub const VT_EARLIER_USER_US: ::flatbuffers::VOffsetT = 24;
   pub const VT_EARLIER_SYSTEM_US: ::flatbuffers::VOffsetT = 26;
   pub const VT_OUTSIDE: ::flatbuffers::VOffsetT = 28;
+  pub const VT_PID: ::flatbuffers::VOffsetT = 30;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -20781,6 +20890,7 @@ impl<'a> Watch<'a> {
     builder.add_index(args.index);
     builder.add_job(args.job);
     builder.add_lease(args.lease);
+    builder.add_pid(args.pid);
     if let Some(x) = args.outside { builder.add_outside(x); }
     if let Some(x) = args.cgroup { builder.add_cgroup(x); }
     if let Some(x) = args.ports { builder.add_ports(x); }
@@ -20887,6 +20997,14 @@ impl<'a> Watch<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Watch::VT_OUTSIDE, None)}
   }
+  /// Its first process, of which all its others are descendants.
+  #[inline]
+  pub fn pid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Watch::VT_PID, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Watch<'_> {
@@ -20908,6 +21026,7 @@ impl ::flatbuffers::Verifiable for Watch<'_> {
      .visit_field::<u64>("earlier_user_us", Self::VT_EARLIER_USER_US, false)?
      .visit_field::<u64>("earlier_system_us", Self::VT_EARLIER_SYSTEM_US, false)?
      .visit_field::<u32>("outside", Self::VT_OUTSIDE, false)?
+     .visit_field::<u32>("pid", Self::VT_PID, false)?
      .finish();
     Ok(())
   }
@@ -20926,6 +21045,7 @@ pub struct WatchArgs<'a> {
     pub earlier_user_us: u64,
     pub earlier_system_us: u64,
     pub outside: Option<u32>,
+    pub pid: u32,
 }
 impl<'a> Default for WatchArgs<'a> {
   #[inline]
@@ -20944,6 +21064,7 @@ impl<'a> Default for WatchArgs<'a> {
       earlier_user_us: 0,
       earlier_system_us: 0,
       outside: None,
+      pid: 0,
     }
   }
 }
@@ -21006,6 +21127,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WatchBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u32>(Watch::VT_OUTSIDE, outside);
   }
   #[inline]
+  pub fn add_pid(&mut self, pid: u32) {
+    self.fbb_.push_slot::<u32>(Watch::VT_PID, pid, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WatchBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     WatchBuilder {
@@ -21036,6 +21161,7 @@ impl ::core::fmt::Debug for Watch<'_> {
       ds.field("earlier_user_us", &self.earlier_user_us());
       ds.field("earlier_system_us", &self.earlier_system_us());
       ds.field("outside", &self.outside());
+      ds.field("pid", &self.pid());
       ds.finish()
   }
 }

@@ -1,5 +1,7 @@
 //! How an agent keeps a service's tasks running.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use crate::pack::{choice, table};
 use crate::{InvalidJob, JobId, limits};
 
@@ -45,6 +47,10 @@ table! {
         is_app: bool,
         /// Another variable for each port in turn, or an empty string.
         port_variables: Vec<String>,
+        /// The number that an app gives each port in turn, or 0.
+        declared_ports: Vec<u32>,
+        /// Whether those are its ports on the host, in place of free ones.
+        requires_ports: bool,
     }
 }
 
@@ -60,6 +66,33 @@ impl Supervision {
         format!("{name}.{}-{version}-{index}-{attempt}-{agent}", job.0)
     }
 
+    /// The number that an instance's `PORTn` must have, unless any free port will do.
+    pub fn required_port(&self, n: u32) -> Option<u16> {
+        let declared = self.declared_ports.get(n as usize).filter(|&&port| self.requires_ports && port > 0);
+        declared.and_then(|&port| port.try_into().ok())
+    }
+
+    /// The ports that every instance needs on its host, in order.
+    pub fn fixed_ports(&self) -> Vec<u32> {
+        let checked = self.checks.iter().filter(|it| it.kind != CheckKind::Command).filter_map(|it| it.port);
+        let required = self.declared_ports.iter().copied().filter(|&port| self.requires_ports && port > 0);
+        BTreeSet::from_iter(checked.chain(required)).into_iter().collect()
+    }
+
+    /// Marathon's variables for an instance that has these ports: one for each port's number, and one for its name.
+    pub fn port_aliases(&self, ports: &[u32]) -> BTreeMap<String, u32> {
+        let mut aliases = BTreeMap::new();
+        for (n, &port) in ports.iter().enumerate() {
+            let declared = self.declared_ports.get(n).copied().filter(|&number| number > 0);
+            aliases.insert(format!("PORT_{}", declared.unwrap_or(port)), port);
+        }
+        for (name, &port) in self.port_variables.iter().zip(ports).filter(|(name, _)| !name.is_empty()) {
+            // Marathon keeps a name's dashes, and a shell can't read such a variable.
+            aliases.extend([(name.replace('-', "_"), port), (name.clone(), port)]);
+        }
+        aliases
+    }
+
     /// For a template with that many ports.
     pub(crate) fn check(&self, ports: u32) -> Result<(), InvalidJob> {
         check_service_name(&self.name)?;
@@ -70,7 +103,9 @@ impl Supervision {
         let is_variable = |name: &String| name.is_empty() || crate::is_agent_name(name);
         let are_variables =
             self.port_variables.len() <= ports as usize && self.port_variables.iter().all(is_variable);
-        if !are_variables || self.backoff_permille.is_some_and(|it| it < 1000) {
+        let are_ports = self.declared_ports.len() <= ports as usize
+            && self.declared_ports.iter().all(|&port| port <= u16::MAX.into());
+        if !are_variables || !are_ports || self.backoff_permille.is_some_and(|it| it < 1000) {
             return Err(InvalidJob::Malformed);
         }
         if self.checks.len() > limits::HEALTH_CHECKS {

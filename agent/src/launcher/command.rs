@@ -254,17 +254,14 @@ impl Command {
         strings.push(|out| _ = write!(out, "KAON_INDEX={}", task.index));
         strings.push(|out| _ = write!(out, "KAON_ATTEMPT={}", task.attempt));
         strings.push(|out| out.extend(b"KAON_INPUT=".iter().chain(&task.input)));
-        if let Some(first) = ports.first() {
-            strings.push(|out| _ = write!(out, "PORT={first}"));
-            strings.push(|out| {
-                _ = write!(out, "PORTS={}", Vec::from_iter(ports.iter().map(u32::to_string)).join(","))
-            });
-        }
-        for (at, port) in ports.iter().enumerate() {
-            strings.push(|out| _ = write!(out, "PORT{at}={port}"));
-        }
+        // What the job sets itself counts before these, and what it inherits after them.
+        let mut defaults = port_variables(&ports);
         if let Some(app) = template.service.as_ref().filter(|it| it.is_app) {
-            app_variables(app, &assignment, task, &ports, &mut strings);
+            defaults.extend(app_variables(app, &assignment, task, &ports));
+        }
+        defaults.retain(|(name, _)| !template.env.iter().any(|entry| sets(&entry.text, name)));
+        for (name, value) in &defaults {
+            strings.push(|out| _ = write!(out, "{name}={value}"));
         }
         if let Some(cores) = &holdings.cores {
             strings.push(|out| _ = write!(out, "KAON_CPUS={}", cores.pinned));
@@ -297,7 +294,8 @@ impl Command {
 
         let own = |starts: std::ops::Range<usize>| addresses(&strings.bytes, &strings.starts[starts]);
         let shared = assignment.env_starts.iter().map(|&start| &assignment.env[start..]);
-        let shared = shared.filter(|entry| is_kept(entry)).map(<[u8]>::as_ptr);
+        let is_replaced = |entry: &[u8]| defaults.iter().any(|(name, _)| sets(entry, name));
+        let shared = shared.filter(|entry| is_kept(entry) && !is_replaced(entry)).map(<[u8]>::as_ptr);
         let argv = own(1..first_variable).chain([std::ptr::null()]).collect();
         let envp = shared.chain(own(first_variable..first_file)).chain([std::ptr::null()]).collect();
         let files = own(first_file..strings.starts.len()).collect();
@@ -353,24 +351,37 @@ impl Strings {
     }
 }
 
+/// Whether an entry of an environment is for the variable of this name.
+fn sets(entry: &[u8], name: &str) -> bool {
+    entry.strip_prefix(name.as_bytes()).is_some_and(|rest| rest.starts_with(b"="))
+}
+
+fn port_variables(ports: &[u32]) -> Vec<(String, String)> {
+    let Some(first) = ports.first() else { return Vec::new() };
+    let all = Vec::from_iter(ports.iter().map(u32::to_string));
+    let mut variables = vec![("PORT".into(), first.to_string()), ("PORTS".into(), all.join(","))];
+    variables.extend(all.into_iter().enumerate().map(|(n, port)| (format!("PORT{n}"), port)));
+    variables
+}
+
 /// Those of a Marathon task that its template can't hold.
 fn app_variables(
     app: &Supervision,
     assignment: &Assignment,
     task: &Task,
     ports: &[u32],
-    strings: &mut Strings,
-) {
+) -> Vec<(String, String)> {
     let Assignment { job, agent, .. } = assignment;
     let id = Supervision::task_id(&app.name, *job, app.version, (task.index, task.attempt), agent);
     let version =
         humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_micros(app.made_us.min(1 << 57)));
-    strings.push(|out| _ = write!(out, "MESOS_TASK_ID={id}"));
-    strings.push(|out| _ = write!(out, "MARATHON_APP_VERSION={version}"));
-    strings.push(|out| _ = write!(out, "HOST={agent}"));
-    for (name, port) in app.port_variables.iter().zip(ports).filter(|(name, _)| !name.is_empty()) {
-        strings.push(|out| _ = write!(out, "{name}={port}"));
-    }
+    let mut variables = vec![
+        ("MESOS_TASK_ID".into(), id),
+        ("MARATHON_APP_VERSION".into(), version.to_string()),
+        ("HOST".into(), agent.clone()),
+    ];
+    variables.extend(app.port_aliases(ports).into_iter().map(|(name, port)| (name, port.to_string())));
+    variables
 }
 
 fn addresses<'a>(bytes: &'a [u8], starts: &'a [usize]) -> impl Iterator<Item = *const u8> + 'a {

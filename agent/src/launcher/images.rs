@@ -13,6 +13,7 @@ use kaon_schema::{Container, LeaseId, Template, Word};
 use super::child::Identity;
 use super::command::Root;
 use super::stage::Stage;
+use super::workplaces::SANDBOX_MOUNT_POINT;
 
 /// How long an image is kept at hand for the next job, after which the agent is asked again.
 const KEPT: Duration = Duration::from_secs(2);
@@ -25,6 +26,7 @@ pub struct Image {
     command: Vec<String>,
     env: Vec<String>,
     directory: String,
+    has_directory: bool,
     _lock: File,
 }
 
@@ -35,6 +37,9 @@ impl Image {
             |texts: &[String]| Vec::from_iter(texts.iter().map(|text| Word::literal(text.as_bytes())));
         if template.argv.is_empty() {
             template.argv = words(&self.command);
+        } else if self.entrypoint.is_empty() && template.container.as_ref().is_some_and(|it| it.keeps_program)
+        {
+            template.argv.splice(..0, words(self.command.get(..1).unwrap_or_default()));
         }
         if template.container.as_ref().is_some_and(|container| !container.skips_entrypoint) {
             template.argv.splice(..0, words(&self.entrypoint));
@@ -47,6 +52,9 @@ impl Image {
         template.inherited_env =
             self.env.iter().filter(is_kept).flat_map(|entry| entry.bytes().chain([0])).collect();
         template.base_dir = format!("/{}", self.directory.trim_start_matches('/')).into_bytes();
+        if !self.has_directory && template.container.as_ref().is_some_and(|it| it.prefers_sandbox) {
+            template.base_dir = SANDBOX_MOUNT_POINT.into();
+        }
     }
 }
 
@@ -103,7 +111,19 @@ impl Images {
     }
 
     fn open(&mut self, answer: ImageRoot) -> Result<Image, String> {
-        let ImageRoot { error, root, entrypoint, command, env, directory, uid, gid, groups, .. } = answer;
+        let ImageRoot {
+            error,
+            root,
+            entrypoint,
+            command,
+            env,
+            directory,
+            uid,
+            gid,
+            groups,
+            has_directory,
+            ..
+        } = answer;
         let roots = self.roots.as_ref().filter(|_| error.is_empty()).ok_or(error)?;
         let lock = File::open(roots.join(&root)).and_then(|dir| dir.lock_shared().map(|()| dir));
         let lock = super::kernel::shelve(
@@ -123,6 +143,7 @@ impl Images {
             command,
             env,
             directory,
+            has_directory,
             _lock: lock.into(),
         })
     }

@@ -16,7 +16,14 @@ const MOST_TRIES: usize = 1000;
 /// A port that no other task on this host is given while this lives.
 pub(super) struct Port {
     pub number: u16,
-    _claim: OwnedFd,
+    _claim: Option<OwnedFd>,
+}
+
+impl Port {
+    /// One that the task has chosen, and that the master has placed it by.
+    pub fn fixed(number: u16) -> Self {
+        Self { number, _claim: claim_port(number).ok() }
+    }
 }
 
 pub(super) struct Ports {
@@ -41,13 +48,17 @@ impl Ports {
 }
 
 fn claim(number: u16) -> io::Result<Port> {
-    let _claim = claim_name(&format!("kaon-port-{number}"))?;
+    let _claim = Some(claim_port(number)?);
     // It never listens, so a child that has a copy of it for a moment is in nobody's way.
     let trial =
         rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     rustix::net::sockopt::set_socket_reuseaddr(&trial, true)?;
     rustix::net::bind(&trial, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, number)))?;
     Ok(Port { number, _claim })
+}
+
+fn claim_port(number: u16) -> io::Result<OwnedFd> {
+    claim_name(&format!("kaon-port-{number}"))
 }
 
 /// An abstract socket of this name. Every agent on the host sees it, and it can't be left behind.

@@ -15,6 +15,7 @@ use rustix::time::ClockId;
 use super::capture::Pipes;
 use super::child::{Confinement, Outputs};
 use super::command::{Assignment, Command};
+use super::ports::Port;
 use super::quarters::Quarters;
 use super::queues::Queued;
 use super::running::Holdings;
@@ -78,8 +79,11 @@ impl<'a> Starter<'a> {
         now: Instant,
     ) -> io::Result<(Process, Holdings, Moment)> {
         let Queued { task, assignment, slot, .. } = queued;
-        let ports =
-            (0..assignment.template.ports).map(|_| quarters.ports.take()).collect::<io::Result<Vec<_>>>()?;
+        let port = |n| match assignment.template.service.as_ref().and_then(|it| it.required_port(n)) {
+            Some(number) => Ok(Port::fixed(number)),
+            None => quarters.ports.take(),
+        };
+        let ports = (0..assignment.template.ports).map(port).collect::<io::Result<Vec<_>>>()?;
         let wanted_cores = assignment.template.exclusive.then(|| slot.milli_cpus.0.div_ceil(1000) as usize);
         let own = Holdings {
             cgroup: None,

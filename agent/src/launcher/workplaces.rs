@@ -19,7 +19,7 @@ const KEPT: Duration = Duration::from_secs(2);
 const MOST_WANTED: usize = 1024;
 /// Where a container sees the scratch folder.
 const MOUNT_POINT: &[u8] = b"/scratch";
-const SANDBOX_MOUNT_POINT: &[u8] = b"/mnt/mesos/sandbox";
+pub(super) const SANDBOX_MOUNT_POINT: &[u8] = b"/mnt/mesos/sandbox";
 
 /// Where a job stands with its workplace.
 #[derive(Clone)]
@@ -59,7 +59,11 @@ impl Workplace {
                 let files = template.stdout_path.iter_mut().chain(&mut template.stderr_path);
                 files.for_each(|file| file.text = [&folder[..], &file.text].join(&b'/'));
             }
-            template.base_dir = if template.container.is_some() { mount_point } else { &folder }.into();
+            let seen_as = if template.container.is_some() { mount_point } else { &folder }.to_vec();
+            // With a sandbox, the image has said where a container starts.
+            if template.container.is_none() || template.sandbox.is_empty() {
+                template.base_dir.clone_from(&seen_as);
+            }
             if let Some(container) = &mut template.container {
                 container.volumes.push(Volume {
                     source: folder,
@@ -67,7 +71,7 @@ impl Workplace {
                     read_only: false,
                 });
             }
-            variables.extend([name, b"PWD="].map(|name| [name, &template.base_dir].concat()));
+            variables.extend([[name, &seen_as].concat(), [b"PWD=", &template.base_dir[..]].concat()]);
         }
         let inherited = template.inherited_env.split(|&byte| byte == 0);
         let kept = inherited.filter(|entry| !entry.is_empty() && !is_among(entry, &variables));

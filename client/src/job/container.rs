@@ -31,9 +31,9 @@ pub(super) fn of(job: &Job) -> Result<Option<Container>, BadJob> {
     };
     Ok(Some(Container {
         image: image_name(image)?,
-        pinned: String::new(),
         volumes: job.volumes.iter().map(on_the_wire).collect::<Result<_, BadJob>>()?,
         skips_entrypoint: job.shell,
+        ..Container::default()
     }))
 }
 

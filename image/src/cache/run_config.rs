@@ -23,6 +23,9 @@ pub struct RunConfig {
     pub env: Vec<String>,
     /// An absolute path, which exists in the root.
     pub directory: String,
+    /// Whether the image names that itself. An older record lacks this, and then only `directory` can tell.
+    #[serde(default)]
+    pub has_directory: bool,
     /// The user.
     pub uid: u32,
     /// The primary group.
@@ -36,6 +39,7 @@ impl RunConfig {
     /// `passwd` and `group` are the text of the image's own files.
     pub(super) fn resolve(process: Process, passwd: &str, group: &str) -> Result<RunConfig, Fault> {
         let directory = process.directory();
+        let has_directory = process.working_dir.as_ref().is_some_and(|it| !it.is_empty());
         let spec = process.user.unwrap_or_default();
         let (user, wanted_group) = spec.split_once(':').unwrap_or((&spec, ""));
         let user = if user.is_empty() { "0" } else { user };
@@ -78,6 +82,7 @@ impl RunConfig {
             command: process.cmd.unwrap_or_default(),
             env,
             directory,
+            has_directory,
             uid,
             gid,
             groups,

@@ -27,6 +27,8 @@ table! {
         uid: u32,
         gid: u32,
         groups: Vec<u32>,
+        /// Whether the image names its directory, which otherwise is `/`.
+        has_directory: bool,
     }
 }
 
@@ -87,6 +89,8 @@ table! {
         earlier_system_us: u64,
         /// A process that has yet to be moved there, with its descendants.
         outside: Option<u32>,
+        /// Its first process, of which all its others are descendants.
+        pid: u32,
     }
 }
 

@@ -90,6 +90,8 @@ table! {
         agent: String,
         /// When the master first heard of this run, since 1970.
         since_us: u64,
+        /// The ports that no other instance on its agent may need, until it has stopped.
+        fixed_ports: Vec<u32>,
     }
 }
 
