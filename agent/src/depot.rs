@@ -152,6 +152,7 @@ impl Depot {
                     gid,
                     groups,
                     has_directory,
+                    stop_signal: None,
                 }
             }
         };

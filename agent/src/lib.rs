@@ -80,6 +80,7 @@ impl Agent {
         join.isolation =
             Some(Isolation { limits: equipment.cgroups.is_some(), containers: equipment.images.is_some() });
         let setup = launcher::Setup {
+            mem_bytes: join.resources.mem_bytes,
             agent: join.name.clone(),
             agent_pid: std::process::id() as i32,
             agent_key: kaon_runtime::tls::hex(&kaon_runtime::tls::random::<8>()),

@@ -139,7 +139,7 @@ pub fn serve(
         keep_files,
     } = config;
     let workplaces = WorkplaceConfig {
-        scratch_dir: scratch_dir.unwrap_or_else(std::env::temp_dir),
+        scratch_dir: scratch_dir.unwrap_or_else(|| WorkplaceConfig::default().scratch_dir),
         keep: keep_files,
         private: [access_path.clone(), state_dir.clone()].into_iter().chain(registry_auth.clone()).collect(),
     };

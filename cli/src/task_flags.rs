@@ -122,6 +122,9 @@ struct Each {
     /// End an attempt that runs longer, such as 5s
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
     timeout: Option<Duration>,
+    /// The time from SIGTERM to SIGKILL, when a task is ended [default: 1s]
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
+    kill_grace: Option<Duration>,
     /// Further attempts at a failed task, on another agent where there is one
     #[bpaf(long, argument::<String>("N"), parse(values::count), fallback(0))]
     retries: u32,
@@ -141,6 +144,8 @@ pub struct Shape {
     /// Whether no flag named any tasks, so that the run stands in for its one command.
     pub is_bare: bool,
     pub total: Option<u64>,
+    /// Whether its flags alone make it one task, whatever any file holds.
+    pub is_single: bool,
     /// Whether its lines are typed at a terminal.
     pub is_typed: bool,
     /// The indexes in input order.
@@ -190,7 +195,8 @@ impl Recipe {
         (job.tasks, job.stdout, job.stderr) = (tasks, each.stdout, each.stderr);
         (job.revocable, job.preemptible) = (each.revocable, each.preemptible);
         (job.timeout, job.retries, job.at_most_once) = (each.timeout, each.retries, each.at_most_once);
-        (job.max_failures, job.max_running) = (each.max_failures, each.max_running);
+        (job.max_failures, job.max_running, job.kill_grace) =
+            (each.max_failures, each.max_running, each.kill_grace);
         job
     }
 }
@@ -224,8 +230,18 @@ impl Source {
                 .hint("give one"));
         }
         let is_bare = source.is_bare() && !self.each_agent;
+        let has_file = source.file().is_some();
         let total = job.read_tasks(source).map_err(Failure::usage)?;
+        let is_single = total == Some(1) && !has_file && !self.each_agent;
         let order = job.tasks.indexes();
-        Ok(Shape { is_bare, is_typed, total, order, is_on_each_agent: self.each_agent, is_dry: false })
+        Ok(Shape {
+            is_bare,
+            is_single,
+            is_typed,
+            total,
+            order,
+            is_on_each_agent: self.each_agent,
+            is_dry: false,
+        })
     }
 }

@@ -71,7 +71,7 @@ fn misplaced(words: &[OsString]) -> Option<Failure> {
             ("submit", "--joblog" | "--resume") => {
                 "only `kaon run` takes it; the master keeps a submitted job's results, for `kaon results` and `kaon retry`".into()
             }
-            ("submit", "--keep-order" | "--tag" | "--direct" | "--local" | "--trace") => "only `kaon run` takes it".into(),
+            ("submit", "--keep-order" | "--tag" | "--direct" | "--local" | "--trace" | "--no-stdin") => "only `kaon run` takes it".into(),
             ("service start NAME", "--count" | "--array" | "--each-agent" | "-j") => "a service has --instances".into(),
             ("service start NAME", "--name") => "its name follows `start`".into(),
             ("service start NAME", "--timeout" | "--retries" | "--max-failures" | "--at-most-once") => {

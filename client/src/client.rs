@@ -103,6 +103,11 @@ impl Door {
         self.access.is_some() && !is_refusal
     }
 
+    /// Whether the cluster is private to this process, and on its host.
+    pub fn is_embedded(&self) -> bool {
+        self.access.is_none()
+    }
+
     /// Whether its access file asks for TLS even on the master's own host.
     pub fn stays_remote(&self) -> bool {
         self.endpoint.socket.is_empty()
@@ -167,7 +172,7 @@ impl Client {
 
     /// Whether the cluster is private to this client, so that no other agent will ever join it.
     pub fn is_embedded(&self) -> bool {
-        self.door.access.is_none()
+        self.door.is_embedded()
     }
 
     /// The cluster's agents, by name.

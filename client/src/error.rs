@@ -30,6 +30,8 @@ pub enum Error {
     Denied { kind: Denial, message: String },
     #[error(transparent)]
     Input(io::Error),
+    #[error("can't pass stdin on to the task: {0}")]
+    Stdin(io::Error),
     #[error("the request was abandoned, and may or may not have taken effect")]
     Interrupted,
     #[error("this process is out of threads or descriptors: {0}")]

@@ -109,6 +109,10 @@ impl Holder {
                 self.dispatcher.on_inputs(inputs, now).expect("the feed keeps to the window")
             }
             Message::Credit(credit) => self.dispatcher.on_credit(&credit),
+            Message::StreamData(data) => self
+                .dispatcher
+                .on_stream_data(data, &mut self.actions)
+                .expect("its sender keeps to the window"),
             Message::Cancel(_) => self.dispatcher.cancel(&mut self.actions),
             Message::Piece(ref it) => self.peers.send_by_lease(it.lease, message),
             Message::PieceTaken(ref it) => self.peers.send_by_lease(it.lease, message),
@@ -219,6 +223,7 @@ impl Holder {
                     self.dispatcher.on_new_claim();
                 }
                 Message::AgentLost(lost) => self.peers.drop_named(&lost.name),
+                Message::Notice(notice) => self.inbox.push_back(Notice { job: self.job, ..notice }.into()),
                 _ => {}
             }
         }
@@ -260,6 +265,9 @@ impl Holder {
             Message::Returned(returned) => self.dispatcher.on_returned(agent, &returned, now),
             Message::Output(output) if self.dispatcher.on_output(agent, &output) => {
                 self.inbox.push_back(JobOutput { job: self.job(), chunk: output.chunk }.into());
+            }
+            Message::StreamCredit(credit) if self.dispatcher.on_stream_credit(agent, &credit) => {
+                self.inbox.push_back(credit.into())
             }
             Message::Fetch(_) | Message::Piece(_) => self.inbox.push_back(message),
             _ => {}

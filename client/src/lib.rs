@@ -81,6 +81,7 @@ mod result;
 mod run;
 mod scheduler;
 pub mod services;
+mod stdin;
 pub mod trace;
 pub mod users;
 pub mod values;

@@ -12,6 +12,7 @@ use kaon_schema::{Chunk, JobId, Message, Range, limits};
 
 use crate::feed::{self, Feed};
 use crate::scheduler::Scheduler;
+use crate::stdin::StdinSender;
 use crate::{Client, Error, Job, Rest, TaskResult, Tasks};
 
 /// News of a job.
@@ -55,6 +56,7 @@ pub struct Run<'a> {
     job: JobId,
     ranges: Vec<Range>,
     feed: Option<Feed>,
+    stdin: Option<StdinSender>,
     /// Made only once another thread has something to say.
     mailbox: Option<(Remote, Mailbox<feed::Mail>)>,
     results: VecDeque<TaskResult>,
@@ -67,8 +69,16 @@ pub struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    pub(crate) fn start(client: &'a mut Client, job: Job) -> Result<Self, Error> {
-        let submit = job.to_submit()?;
+    pub(crate) fn start(client: &'a mut Client, mut job: Job) -> Result<Self, Error> {
+        let mut submit = job.to_submit()?;
+        // An embedded cluster's one agent can't be lost.
+        let runs_once = job.at_most_once
+            || (client.is_embedded() && job.retries == 0 && !job.revocable && !job.preemptible);
+        let stdin = job.stdin.take().map(|stdin| StdinSender::new(stdin, runs_once));
+        let stdin = stdin.transpose().map_err(Error::Stdin)?;
+        let template = Arc::make_mut(&mut submit.template);
+        template.stdin = stdin.as_ref().map(StdinSender::describe);
+        job.inheritance().add_to(template, &client.door);
         let ranges = if submit.streamed { Vec::new() } else { submit.ranges.clone() };
         let horizon = submit.horizon.map(|most| (most, most));
         let (id, scheduler) = Scheduler::start(client, submit, job.direct)?;
@@ -78,6 +88,7 @@ impl<'a> Run<'a> {
             job: id,
             ranges,
             feed,
+            stdin,
             mailbox,
             results,
             taken_bytes: 0,
@@ -110,6 +121,9 @@ impl<'a> Run<'a> {
             Some(made) => made,
             unmade => {
                 let (waker, mailbox) = Mailbox::new().map_err(Error::Exhausted)?;
+                if let Some(stdin) = &self.stdin {
+                    stdin.watch(mailbox.as_fd()).map_err(Error::Exhausted)?;
+                }
                 unmade.insert((Remote { wants_cancel: Arc::default(), waker }, mailbox))
             }
         };
@@ -154,6 +168,11 @@ impl<'a> Run<'a> {
             let Some(message) = (!self.has_ended).then(|| self.scheduler.pop()).transpose()?.flatten() else {
                 return Ok(None);
             };
+            if let (Message::StreamCredit(credit), Some(stdin)) = (&message, &mut self.stdin)
+                && credit.job == self.job
+            {
+                stdin.on_credit(credit).map_err(Error::Stdin)?;
+            }
             if let Some(event) = self.on_message(message) {
                 return Ok(Some(event));
             }
@@ -172,7 +191,12 @@ impl<'a> Run<'a> {
             self.feed.iter_mut().for_each(|feed| feed.send(self.job, mailbox, &mut self.scheduler));
         }
         let mailbox = self.mailbox.as_ref().map(|(_, mailbox)| mailbox);
-        if self.scheduler.wait(mailbox.map(AsFd::as_fd), deadline)? {
+        if let Some(stdin) = &mut self.stdin {
+            stdin.send(&mut self.scheduler).map_err(Error::Stdin)?;
+        }
+        let also = self.stdin.as_ref().map(AsFd::as_fd).or(mailbox.map(AsFd::as_fd));
+        if self.scheduler.wait(also, deadline)? {
+            self.stdin.iter().for_each(StdinSender::acknowledge);
             mailbox.into_iter().for_each(Mailbox::acknowledge);
         }
         Ok(())
@@ -190,7 +214,7 @@ impl<'a> Run<'a> {
             }
             Message::Notice(notice) if notice.job == self.job => return Some(Event::Notice(notice.message)),
             Message::JobEnd(end) if end.job == self.job => {
-                self.has_ended = true;
+                (self.has_ended, self.stdin) = (true, None);
                 let inputs = self.feed.take().zip(self.mailbox.take().map(|(_, mailbox)| mailbox));
                 return Some(Event::Ended(Box::new(Rest::new(end, self.ranges.clone(), inputs))));
             }

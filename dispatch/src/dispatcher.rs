@@ -4,8 +4,8 @@ use std::collections::hash_map::Entry;
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{
-    self, Assign, Credit, Inputs, Kill, Leased, OpenClaim, Output, Reports, Returned, Submit, TakeBack,
-    Tasks, Window,
+    self, Assign, Credit, Inputs, Kill, Leased, OpenClaim, Output, Reports, Returned, StreamCredit,
+    StreamData, Submit, TakeBack, Tasks, Window,
 };
 use kaon_schema::{AgentId, ClaimId, Constraint, JobId, LeaseId, Outcome, Resources, limits};
 use rustc_hash::FxHashSet;
@@ -287,6 +287,26 @@ impl Dispatcher {
         let current = current || self.job.template.executor;
         self.job.unconsumed_bytes += if current { chunk.window_bytes() } else { 0 };
         current
+    }
+
+    /// Hears how much of its stdin the task has read. Returns whether that is for the client.
+    pub fn on_stream_credit(&mut self, agent: AgentId, credit: &StreamCredit) -> bool {
+        let has_task = self.leases.get(credit.lease).is_some_and(|it| it.agent == agent && it.out() > 0);
+        let Some(stdin) = self.job.stdin.as_mut().filter(|_| has_task && credit.job == self.job.id) else {
+            return false;
+        };
+        stdin.on_credit(credit);
+        true
+    }
+
+    /// Passes the client's stdin on, unless it is for an attempt that has ended.
+    pub fn on_stream_data(&mut self, data: StreamData, out: &mut Vec<Action>) -> Result<(), Refusal> {
+        if let (Some(stdin), Some(lease)) = (&mut self.job.stdin, self.leases.get(data.lease))
+            && stdin.on_data(&data)?
+        {
+            out.push(Action::Send(lease.agent, data.into()));
+        }
+        Ok(())
     }
 
     /// Hears of attempts that ended.

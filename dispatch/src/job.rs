@@ -10,6 +10,7 @@ use crate::backlog::{Backlog, Care, Opening, PATIENCE, Task};
 use crate::health::{Health, Strike};
 use crate::leases::Lease;
 use crate::prefetch::Prefetch;
+use crate::stdin::StdinRelay;
 use crate::{Action, History, News};
 
 /// A task that can't start on this many agents is taken to be at fault itself.
@@ -25,6 +26,8 @@ pub enum Refusal {
     Closed,
     #[error("more inputs were sent than the window allows")]
     Window,
+    #[error(transparent)]
+    Stream(#[from] kaon_schema::BadStreamData),
 }
 
 /// A detached job's tasks that its dispatcher doesn't have.
@@ -49,6 +52,7 @@ pub(crate) struct Job {
     pub backlog: Backlog,
     pub health: Health,
     prefetch: Prefetch,
+    pub stdin: Option<StdinRelay>,
     /// What becomes of the tasks that haven't started, once the job has given up.
     rest: Option<(Outcome, String)>,
     failures: u64,
@@ -73,9 +77,13 @@ impl Job {
         let counts_from_0 = submit.streamed && (submit.template.executor || submit.detach.is_some());
         let ranges = if counts_from_0 { Vec::new() } else { submit.ranges };
         kaon_schema::count_tasks(&ranges)?;
+        if submit.template.stdin.is_some() && submit.detach.is_some() {
+            return Err(InvalidJob::Stdin.into());
+        }
         Ok(Self {
             id,
             prefetch: Prefetch::new(submit.template.executor),
+            stdin: submit.template.stdin.as_ref().map(StdinRelay::new),
             template: submit.template,
             policy: submit.policy,
             backlog: Backlog::new(ranges, submit.streamed, submit.horizon, now),
@@ -187,7 +195,7 @@ impl Job {
         out: &mut Vec<Action>,
     ) -> bool {
         let agent = lease.agent;
-        if report.outcome == Outcome::Lost {
+        if report.outcome == Outcome::Lost || (report.outcome == Outcome::Evicted && self.is_stdin_spent()) {
             return self.on_lost(task, now, out).map(|result| *report = result).is_some();
         }
         if report.outcome == Outcome::Evicted {
@@ -207,6 +215,10 @@ impl Job {
         }
         if report.succeeded() {
             self.health.on_success(agent);
+        } else if self.is_stdin_spent() && !at_launch {
+            if self.rest.is_none() && task.history().retries_used < self.policy.retries {
+                out.push(Action::Tell(News::StdinSpent));
+            }
         } else if self.rest.is_none()
             && self.plan_another_try(
                 &mut task,
@@ -228,7 +240,18 @@ impl Job {
 
     /// Takes a task that was out on a lost agent. Returns its result if it may not run again.
     pub fn on_lost(&mut self, mut task: Task, now: Instant, out: &mut Vec<Action>) -> Option<Report> {
-        match task.history().after_loss(task.index, &self.policy) {
+        let mut next = task.history().after_loss(task.index, &self.policy);
+        if next.is_ok() && self.is_stdin_spent() {
+            out.push(Action::Tell(News::StdinSpent));
+            let message = "it was cut off after it had read its stdin".into();
+            next = Err(Box::new(Report {
+                attempt: task.attempt,
+                outcome: Outcome::Lost,
+                message,
+                ..Report::default()
+            }));
+        }
+        match next {
             Ok(history) => task.set_history(history),
             Err(mut report) => {
                 self.finish(task, &mut report, out);
@@ -297,6 +320,10 @@ impl Job {
             (submitted, leased - submitted, sent.saturating_sub(leased));
         (report.received_us, report.spawned_us) = ((travel / 2).max(1), report.queued_us);
         report.reported_us = report.reported_us.saturating_add(travel - travel / 2);
+    }
+
+    fn is_stdin_spent(&self) -> bool {
+        self.stdin.as_ref().is_some_and(|stdin| stdin.is_spent)
     }
 
     fn requeue(&mut self, task: Task, now: Instant) {

@@ -12,6 +12,7 @@ mod history;
 mod job;
 mod leases;
 mod prefetch;
+mod stdin;
 
 #[cfg(test)]
 mod tests;
@@ -58,6 +59,8 @@ pub enum News {
     Benched(AgentId, String),
     /// A task can't start on this agent, for this reason, and waits for another to have room.
     Stranded(AgentId, String),
+    /// The task would run again, but has read more of its stdin than the client has kept.
+    StdinSpent,
     /// The job is over.
     Ended(JobEnd),
 }
@@ -76,6 +79,9 @@ impl News {
             Self::Stranded(agent, why) => {
                 notice(format!("a task waits for room on another agent, because on {}: {why}", name(agent)))
             }
+            Self::StdinSpent => notice(
+                "the task is not run again, because the stdin that it has read is gone; redirect it from a file".into(),
+            ),
             Self::Ended(end) => end.into(),
         }
     }

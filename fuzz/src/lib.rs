@@ -270,6 +270,8 @@ pub fn samples() -> Vec<Message> {
         Slack { unused: CPU, withheld: CPU, used_in_bulk: CPU }.into(),
         OpenClaim { slot: CPU, revocable: true, ..OpenClaim::default() }.into(),
         Explain { job }.into(),
+        StreamCredit { job, claim, lease, stream: 1, consumed: 0, limit: 2 }.into(),
+        StreamData { job, lease, stream: 1, offset: 0, bytes: b"a".into(), last: true }.into(),
         Allot { epoch: 1, incarnation: 1, claim, more: CPU, ..Allot::default() }.into(),
         Allot { epoch: 1, incarnation: 1, claim, less: CPU, ..Allot::default() }.into(),
         Tunnel {

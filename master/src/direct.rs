@@ -6,19 +6,21 @@ use std::time::{Duration, Instant};
 
 use kaon_dispatch::Request;
 use kaon_runtime::ConnId;
-use kaon_schema::message::{AgentLost, ClaimOpened, Demand, Granted, Installed, OpenClaim, Supply};
+use kaon_schema::message::{AgentLost, ClaimOpened, Demand, Granted, Installed, OpenClaim, Reason, Supply};
 use kaon_schema::{AgentId, ClaimId, Constraint, InvalidJob, JobId, LeaseId, Resources, limits};
 
 use crate::allocator::{Mail, Terms, Waiting};
 use crate::jobs::{Effect, JOBS_PER_CLIENT, JobError};
 use crate::roster::Roster;
 use crate::users::User;
+use crate::wait_notice::WaitNotice;
 
 /// How long new slots can't be recalled: time to dial the agent, and to start an executor and use it.
 const QUANTUM: Duration = Duration::from_millis(200);
 const MOST_AVOIDED: usize = 1024;
 
 struct Claim {
+    job: JobId,
     slot: Resources,
     on: Vec<Constraint>,
     is_revocable: bool,
@@ -45,6 +47,8 @@ pub(crate) struct Direct {
     owners: BTreeMap<ClaimId, ConnId>,
     /// When each lease that has grown may be recalled, soonest first.
     quanta: VecDeque<(Instant, ClaimId, LeaseId)>,
+    /// The claims that have not had a lease yet.
+    unserved: BTreeMap<ClaimId, WaitNotice>,
     next_sweep: Option<Instant>,
     waiting: Waiting,
     supply_changed: bool,
@@ -54,7 +58,18 @@ pub(crate) struct Direct {
 impl Direct {
     pub fn new(shard: u32, heartbeat: Duration) -> Self {
         let (clients, owners, quanta, next_sweep, waiting, supply_changed, effects) = Default::default();
-        Self { shard, heartbeat, clients, owners, quanta, next_sweep, waiting, supply_changed, effects }
+        Self {
+            shard,
+            heartbeat,
+            clients,
+            owners,
+            quanta,
+            unserved: BTreeMap::new(),
+            next_sweep,
+            waiting,
+            supply_changed,
+            effects,
+        }
     }
 
     pub fn open(
@@ -83,9 +98,11 @@ impl Direct {
                 is_revocable,
                 demand: Request::Demand { slots: 0, avoid: Vec::new() },
                 told: None,
+                job,
             },
         );
         self.owners.insert(id, conn);
+        self.unserved.insert(id, WaitNotice::default());
         self.next_sweep.get_or_insert(now + self.heartbeat);
         self.supply_changed = true;
         let terms = Terms { direct: true, ..Terms::of_job(user.id, self.shard, open) };
@@ -133,7 +150,17 @@ impl Direct {
     }
 
     pub fn on_resized(&mut self, id: ClaimId, lease: LeaseId, now: Instant) {
+        self.unserved.remove(&id);
         self.quanta.push_back((now + QUANTUM, id, lease));
+    }
+
+    pub fn on_wait_reason(&mut self, id: ClaimId, reason: &Reason) {
+        if let Some(mut wait) = self.unserved.remove(&id)
+            && let Some(&conn) = self.owners.get(&id)
+            && let Some(notice) = wait.on_reason(self.clients[&conn].claims[&id].job, reason)
+        {
+            self.effects.push(Effect::Client(conn, notice.into()));
+        }
     }
 
     pub fn on_installed(&mut self, claim: ClaimId, agent: AgentId, installed: Installed, roster: &Roster) {
@@ -173,7 +200,22 @@ impl Direct {
         if std::mem::take(&mut self.supply_changed) {
             self.tell_supply(roster);
         }
-        self.quanta.front().map(|&(due, ..)| due).into_iter().chain(self.next_sweep).min()
+        let quantum_due = self.quanta.front().map(|&(due, ..)| due);
+        [quantum_due, self.next_sweep, self.review_waits(now)].into_iter().flatten().min()
+    }
+
+    /// Asks the allocator about the claims that have waited for long, and says when the next one will have.
+    fn review_waits(&mut self, now: Instant) -> Option<Instant> {
+        self.unserved.retain(|id, wait| {
+            let Some(conn) = self.owners.get(id) else { return false };
+            let claim = &self.clients[conn].claims[id];
+            let fits = claim.told.as_ref().is_some_and(|supply| supply.fitting > 0);
+            if wait.step(fits && matches!(claim.demand, Request::Demand { slots: 1.., .. }), now) {
+                self.effects.push(Effect::Allocator(Mail::ExplainWait(*id)));
+            }
+            true
+        });
+        self.unserved.values().filter_map(WaitNotice::deadline).min()
     }
 
     fn sweep(&mut self, now: Instant) {

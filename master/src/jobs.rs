@@ -1,12 +1,12 @@
 //! One shard's jobs. Each has a dispatcher and a claim, which outlive it for a moment, for the next job.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use kaon_dispatch::{Action, Dispatcher, Refusal};
 use kaon_runtime::ConnId;
 use kaon_schema::message::{
-    Accepted, Denied, JobOutput, Notice, Obstacle, OpenClaim, Output, Stored, Submit,
+    Accepted, Denied, JobOutput, Obstacle, OpenClaim, Output, Reason, Stored, StreamCredit, Submit,
 };
 use kaon_schema::{AgentId, ClaimId, JobId, Message, Resources};
 
@@ -17,11 +17,10 @@ use crate::librarian::Catalog;
 use crate::metrics::JobsMeter;
 use crate::roster::Roster;
 use crate::users::{User, UserId};
+use crate::wait_notice::WaitNotice;
 
 /// The most jobs that one connection may have running.
 pub(crate) const JOBS_PER_CLIENT: usize = 1024;
-/// How long a run has no slot before its client is told of a likely cause.
-const NOTABLE_WAIT: Duration = Duration::from_secs(1);
 
 /// What the jobs need sent.
 pub(crate) enum Effect {
@@ -52,8 +51,7 @@ struct Claim {
     /// Its job, if that is detached.
     detached: Option<JobId>,
     unfit: Unfitness,
-    /// What its client is told, and when, unless a task has started by then.
-    wait_notice: Option<(Instant, String)>,
+    wait_notice: WaitNotice,
     deadline: Option<Instant>,
     actions: Vec<Action>,
     /// As the metrics have them.
@@ -128,7 +126,7 @@ impl Jobs {
         }
         user.check_quota(submit.policy.needs).map_err(JobError::Quota)?;
         self.catalog.pin(&mut submit.template);
-        let (job, is_revocable) = (self.new_job_id(), submit.template.revocable);
+        let job = self.new_job_id();
         let unfit = if roster.fitting(submit.policy.needs, &submit.template.on) == 0 {
             Unfitness::Untold
         } else {
@@ -136,18 +134,8 @@ impl Jobs {
         };
         let id = self.take_over_or_open(job, user.id, submit, roster, now)?;
         tracing::debug!(job = job.0, claim = id.0, "a run begins");
-        let cause = match &user.quota {
-            _ if is_revocable => Some("it is --revocable, and gets only what others leave spare".into()),
-            quota if quota.is_unlimited() => None,
-            quota => {
-                let name = &user.info.name;
-                Some(format!("{name}'s jobs and services share a quota of {quota}, which an admin can raise"))
-            }
-        };
-        let wait_notice =
-            cause.map(|cause| (now + NOTABLE_WAIT, format!("job {} waits for a slot; {cause}", job.0)));
         self.claims.entry(id).and_modify(|claim| {
-            (claim.client, claim.unfit, claim.wait_notice) = (Some(client), unfit, wait_notice)
+            (claim.client, claim.unfit, claim.wait_notice) = (Some(client), unfit, WaitNotice::default())
         });
         self.running.insert((client, job), id);
         self.changed.insert(id);
@@ -255,6 +243,24 @@ impl Jobs {
         }
     }
 
+    pub fn on_stream_credit(&mut self, agent: AgentId, credit: StreamCredit) {
+        if let Some(claim) = self.claims.get_mut(&credit.claim)
+            && claim.dispatcher.on_stream_credit(agent, &credit)
+            && let Some(client) = claim.client
+        {
+            self.effects.push(Effect::Client(client, credit.into()));
+        }
+    }
+
+    pub fn on_wait_reason(&mut self, id: ClaimId, reason: &Reason) {
+        if let Some(claim) = self.claims.get_mut(&id)
+            && let (Some(client), Some(job)) = (claim.client, claim.dispatcher.job())
+            && let Some(notice) = claim.wait_notice.on_reason(job, reason)
+        {
+            self.effects.push(Effect::Client(client, notice.into()));
+        }
+    }
+
     /// An attached job lives as long as its client.
     pub fn on_client_left(&mut self, client: ConnId) {
         for (job, id) in self.jobs_of(client).collect::<Vec<_>>() {
@@ -318,13 +324,12 @@ impl Jobs {
             &mut claim.actions,
         );
         let [waiting, running] = claim.dispatcher.depths();
-        if let Some((_, message)) = claim.wait_notice.take_if(|(at, _)| running > 0 || *at <= now)
-            && let Some((client, job)) = claim.client.zip(job)
-            && (waiting > 0 && running == 0 && claim.unfit == Unfitness::Fits)
-        {
-            self.effects.push(Effect::Client(client, Notice { job, message }.into()));
+        let is_waiting =
+            claim.client.is_some() && waiting > 0 && running == 0 && claim.unfit == Unfitness::Fits;
+        if claim.wait_notice.step(is_waiting, now) {
+            self.effects.push(Effect::Allocator(allocator::Mail::ExplainWait(id)));
         }
-        let due = due.into_iter().chain(claim.wait_notice.as_ref().map(|(at, _)| *at)).min();
+        let due = due.into_iter().chain(claim.wait_notice.deadline()).min();
         if let Some(old) = std::mem::replace(&mut claim.deadline, due) {
             self.deadlines.remove(&(old, id));
         }

@@ -24,6 +24,7 @@ mod shard;
 mod state_dir;
 pub mod store;
 mod users;
+mod wait_notice;
 
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};

@@ -8,7 +8,7 @@ use kaon_dispatch::Dispatcher;
 use kaon_runtime::http::{HttpConnection, Site};
 use kaon_runtime::{Arrival, ConnId, Io, LinkError, Sender, Shard};
 use kaon_schema::message::{
-    Agents, Denial, Denied, Heartbeat, Hello, Installed, Join, Joined, Readers, Retire, Role, Welcome,
+    Agents, Denial, Denied, Heartbeat, Hello, Installed, Join, Joined, Readers, Reason, Retire, Role, Welcome,
 };
 use kaon_schema::{AgentId, ClaimId, LeaseId, Message, limits};
 use rustc_hash::FxHashMap;
@@ -76,6 +76,8 @@ pub(crate) enum Letter {
     /// For an agent whose home this shard is.
     Order(AgentId, Message),
     Waiting(Waiting),
+    /// Why a claim of this shard's has got no slot.
+    WaitReason(ClaimId, Reason),
     /// For a direct claim, as is the next.
     Resized(ClaimId, LeaseId),
     Installed(ClaimId, AgentId, Installed),
@@ -300,6 +302,7 @@ impl MasterShard {
                 self.allocator.push(allocator::Mail::Installed(agent, installed))
             }
             Message::Output(output) => jobs.on_output(agent, output),
+            Message::StreamCredit(credit) => jobs.on_stream_credit(agent, credit),
             // Without a gateway, frameworks' tasks run on for a master that has one.
             Message::Tunnel(tunnel) => {
                 _ = self.with_gateway(|it, shard| it.on_tunnel(agent, tunnel, shard, now)).transpose()?
@@ -375,6 +378,11 @@ impl MasterShard {
                     .transpose()
                     .map_err(dropped)?;
             }
+            Message::StreamData(data) => {
+                jobs.with_job(conn, data.job, |it, out| it.on_stream_data(data, out))
+                    .transpose()
+                    .map_err(dropped)?;
+            }
             Message::Credit(credit) => _ = jobs.with_job(conn, credit.job, |it, _| it.on_credit(&credit)),
             Message::Cancel(cancel) => _ = jobs.with_job(conn, cancel.job, Dispatcher::cancel),
             // A list of many agents takes megabytes, and one read may bring thousands of requests.
@@ -438,6 +446,10 @@ impl Shard for MasterShard {
                 self.jobs.on_waiting(waiting);
                 self.direct.on_waiting(waiting);
                 self.gateway.iter_mut().for_each(|gateway| gateway.on_waiting(waiting, io.now()));
+            }
+            Letter::WaitReason(claim, reason) => {
+                self.jobs.on_wait_reason(claim, &reason);
+                self.direct.on_wait_reason(claim, &reason);
             }
             Letter::Resized(claim, lease) => self.direct.on_resized(claim, lease, io.now()),
             Letter::Installed(claim, agent, installed) => {

@@ -2,10 +2,12 @@
 //! credentials. Only `backend` names glommio and tokio.
 
 mod access;
+pub mod attributes;
 mod bearings;
 pub mod cores;
 mod courtesy;
 mod dial;
+pub mod handover;
 mod link;
 mod mailbox;
 mod race;

@@ -1739,10 +1739,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 100;
+pub const ENUM_MAX_BODY: u8 = 102;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 101] = [
+pub const ENUM_VALUES_BODY: [Body; 103] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1844,6 +1844,8 @@ pub const ENUM_VALUES_BODY: [Body; 101] = [
   Body::Started,
   Body::EndRun,
   Body::Masters,
+  Body::StreamCredit,
+  Body::StreamData,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1952,9 +1954,11 @@ impl Body {
   pub const Started: Self = Self(98);
   pub const EndRun: Self = Self(99);
   pub const Masters: Self = Self(100);
+  pub const StreamCredit: Self = Self(101);
+  pub const StreamData: Self = Self(102);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 100;
+  pub const ENUM_MAX: u8 = 102;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2057,6 +2061,8 @@ impl Body {
     Self::Started,
     Self::EndRun,
     Self::Masters,
+    Self::StreamCredit,
+    Self::StreamData,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2162,6 +2168,8 @@ impl Body {
       Self::Started => Some("Started"),
       Self::EndRun => Some("EndRun"),
       Self::Masters => Some("Masters"),
+      Self::StreamCredit => Some("StreamCredit"),
+      Self::StreamData => Some("StreamData"),
       _ => None,
     }
   }
@@ -4333,6 +4341,440 @@ impl ::core::fmt::Debug for Supervision<'_> {
       ds.finish()
   }
 }
+pub enum ProcessAttributesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What a command would inherit from its caller, beside variables and a directory. An agent applies only what lowers a
+/// limit or a priority.
+pub struct ProcessAttributes<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ProcessAttributes<'a> {
+  type Inner = ProcessAttributes<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ProcessAttributes<'a> {
+  pub const VT_UMASK: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LIMITS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NICE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IO_PRIORITY: ::flatbuffers::VOffsetT = 10;
+  pub const VT_SCHEDULING_POLICY: ::flatbuffers::VOffsetT = 12;
+  pub const VT_IGNORED_SIGNALS: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ProcessAttributes { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ProcessAttributesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ProcessAttributes<'bldr>> {
+    let mut builder = ProcessAttributesBuilder::new(_fbb);
+    builder.add_ignored_signals(args.ignored_signals);
+    builder.add_scheduling_policy(args.scheduling_policy);
+    builder.add_io_priority(args.io_priority);
+    builder.add_nice(args.nice);
+    if let Some(x) = args.limits { builder.add_limits(x); }
+    if let Some(x) = args.umask { builder.add_umask(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn umask(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ProcessAttributes::VT_UMASK, None)}
+  }
+  /// The soft and then the hard limit of each resource, in the order of Linux's RLIMIT_ numbers.
+  #[inline]
+  pub fn limits(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(ProcessAttributes::VT_LIMITS, None)}
+  }
+  #[inline]
+  pub fn nice(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(ProcessAttributes::VT_NICE, Some(0)).unwrap()}
+  }
+  /// As ioprio_get and sched_getscheduler give them.
+  #[inline]
+  pub fn io_priority(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(ProcessAttributes::VT_IO_PRIORITY, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn scheduling_policy(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(ProcessAttributes::VT_SCHEDULING_POLICY, Some(0)).unwrap()}
+  }
+  /// Bit N - 1 stands for signal N.
+  #[inline]
+  pub fn ignored_signals(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ProcessAttributes::VT_IGNORED_SIGNALS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ProcessAttributes<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("umask", Self::VT_UMASK, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("limits", Self::VT_LIMITS, false)?
+     .visit_field::<i32>("nice", Self::VT_NICE, false)?
+     .visit_field::<i32>("io_priority", Self::VT_IO_PRIORITY, false)?
+     .visit_field::<i32>("scheduling_policy", Self::VT_SCHEDULING_POLICY, false)?
+     .visit_field::<u64>("ignored_signals", Self::VT_IGNORED_SIGNALS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ProcessAttributesArgs<'a> {
+    pub umask: Option<u32>,
+    pub limits: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub nice: i32,
+    pub io_priority: i32,
+    pub scheduling_policy: i32,
+    pub ignored_signals: u64,
+}
+impl<'a> Default for ProcessAttributesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ProcessAttributesArgs {
+      umask: None,
+      limits: None,
+      nice: 0,
+      io_priority: 0,
+      scheduling_policy: 0,
+      ignored_signals: 0,
+    }
+  }
+}
+
+pub struct ProcessAttributesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProcessAttributesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_umask(&mut self, umask: u32) {
+    self.fbb_.push_slot_always::<u32>(ProcessAttributes::VT_UMASK, umask);
+  }
+  #[inline]
+  pub fn add_limits(&mut self, limits: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ProcessAttributes::VT_LIMITS, limits);
+  }
+  #[inline]
+  pub fn add_nice(&mut self, nice: i32) {
+    self.fbb_.push_slot::<i32>(ProcessAttributes::VT_NICE, nice, 0);
+  }
+  #[inline]
+  pub fn add_io_priority(&mut self, io_priority: i32) {
+    self.fbb_.push_slot::<i32>(ProcessAttributes::VT_IO_PRIORITY, io_priority, 0);
+  }
+  #[inline]
+  pub fn add_scheduling_policy(&mut self, scheduling_policy: i32) {
+    self.fbb_.push_slot::<i32>(ProcessAttributes::VT_SCHEDULING_POLICY, scheduling_policy, 0);
+  }
+  #[inline]
+  pub fn add_ignored_signals(&mut self, ignored_signals: u64) {
+    self.fbb_.push_slot::<u64>(ProcessAttributes::VT_IGNORED_SIGNALS, ignored_signals, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProcessAttributesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ProcessAttributesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ProcessAttributes<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ProcessAttributes<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ProcessAttributes");
+      ds.field("umask", &self.umask());
+      ds.field("limits", &self.limits());
+      ds.field("nice", &self.nice());
+      ds.field("io_priority", &self.io_priority());
+      ds.field("scheduling_policy", &self.scheduling_policy());
+      ds.field("ignored_signals", &self.ignored_signals());
+      ds.finish()
+  }
+}
+pub enum HandoverOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// How an agent on the client's own host gets the client's descriptor.
+pub struct Handover<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Handover<'a> {
+  type Inner = Handover<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Handover<'a> {
+  pub const VT_HOST: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SOCKET: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SECRET: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Handover { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args HandoverArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Handover<'bldr>> {
+    let mut builder = HandoverBuilder::new(_fbb);
+    if let Some(x) = args.secret { builder.add_secret(x); }
+    if let Some(x) = args.socket { builder.add_socket(x); }
+    if let Some(x) = args.host { builder.add_host(x); }
+    builder.finish()
+  }
+
+
+  /// The host's boot id and its network namespace.
+  #[inline]
+  pub fn host(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Handover::VT_HOST, None)}
+  }
+  /// The end of an abstract datagram socket's name, which answers the secret with the descriptor.
+  #[inline]
+  pub fn socket(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Handover::VT_SOCKET, None)}
+  }
+  #[inline]
+  pub fn secret(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Handover::VT_SECRET, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Handover<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("host", Self::VT_HOST, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("socket", Self::VT_SOCKET, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("secret", Self::VT_SECRET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct HandoverArgs<'a> {
+    pub host: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub socket: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub secret: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for HandoverArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    HandoverArgs {
+      host: None,
+      socket: None,
+      secret: None,
+    }
+  }
+}
+
+pub struct HandoverBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HandoverBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_host(&mut self, host: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Handover::VT_HOST, host);
+  }
+  #[inline]
+  pub fn add_socket(&mut self, socket: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Handover::VT_SOCKET, socket);
+  }
+  #[inline]
+  pub fn add_secret(&mut self, secret: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Handover::VT_SECRET, secret);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HandoverBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    HandoverBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Handover<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Handover<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Handover");
+      ds.field("host", &self.host());
+      ds.field("socket", &self.socket());
+      ds.field("secret", &self.secret());
+      ds.finish()
+  }
+}
+pub enum StdinOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The client gives the job's one task its stdin: by the handover where that works, and otherwise as a stream.
+pub struct Stdin<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Stdin<'a> {
+  type Inner = Stdin<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Stdin<'a> {
+  pub const VT_REPLAY_BYTES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_HANDOVER: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Stdin { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StdinArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Stdin<'bldr>> {
+    let mut builder = StdinBuilder::new(_fbb);
+    if let Some(x) = args.replay_bytes { builder.add_replay_bytes(x); }
+    if let Some(x) = args.handover { builder.add_handover(x); }
+    builder.finish()
+  }
+
+
+  /// The task may run again until it has read more than this. If absent, it may not run again at all.
+  #[inline]
+  pub fn replay_bytes(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Stdin::VT_REPLAY_BYTES, None)}
+  }
+  #[inline]
+  pub fn handover(&self) -> Option<Handover<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Handover>>(Stdin::VT_HANDOVER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Stdin<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("replay_bytes", Self::VT_REPLAY_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Handover>>("handover", Self::VT_HANDOVER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StdinArgs<'a> {
+    pub replay_bytes: Option<u64>,
+    pub handover: Option<::flatbuffers::WIPOffset<Handover<'a>>>,
+}
+impl<'a> Default for StdinArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    StdinArgs {
+      replay_bytes: None,
+      handover: None,
+    }
+  }
+}
+
+pub struct StdinBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StdinBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_replay_bytes(&mut self, replay_bytes: u64) {
+    self.fbb_.push_slot_always::<u64>(Stdin::VT_REPLAY_BYTES, replay_bytes);
+  }
+  #[inline]
+  pub fn add_handover(&mut self, handover: ::flatbuffers::WIPOffset<Handover<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Handover>>(Stdin::VT_HANDOVER, handover);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StdinBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StdinBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Stdin<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Stdin<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Stdin");
+      ds.field("replay_bytes", &self.replay_bytes());
+      ds.field("handover", &self.handover());
+      ds.finish()
+  }
+}
 pub enum TemplateOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -4373,6 +4815,8 @@ impl<'a> Template<'a> {
   pub const VT_PARCEL: ::flatbuffers::VOffsetT = 46;
   pub const VT_PROGRAM: ::flatbuffers::VOffsetT = 48;
   pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 50;
+  pub const VT_ATTRIBUTES: ::flatbuffers::VOffsetT = 52;
+  pub const VT_STDIN: ::flatbuffers::VOffsetT = 54;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4386,6 +4830,8 @@ impl<'a> Template<'a> {
     let mut builder = TemplateBuilder::new(_fbb);
     if let Some(x) = args.grace_us { builder.add_grace_us(x); }
     if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
+    if let Some(x) = args.stdin { builder.add_stdin(x); }
+    if let Some(x) = args.attributes { builder.add_attributes(x); }
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
     if let Some(x) = args.program { builder.add_program(x); }
     if let Some(x) = args.parcel { builder.add_parcel(x); }
@@ -4599,6 +5045,20 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Template::VT_SANDBOX, None)}
   }
+  #[inline]
+  pub fn attributes(&self) -> Option<ProcessAttributes<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ProcessAttributes>>(Template::VT_ATTRIBUTES, None)}
+  }
+  #[inline]
+  pub fn stdin(&self) -> Option<Stdin<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Stdin>>(Template::VT_STDIN, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Template<'_> {
@@ -4631,6 +5091,8 @@ impl ::flatbuffers::Verifiable for Template<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<ImageBlob>>("parcel", Self::VT_PARCEL, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("program", Self::VT_PROGRAM, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("sandbox", Self::VT_SANDBOX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ProcessAttributes>>("attributes", Self::VT_ATTRIBUTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Stdin>>("stdin", Self::VT_STDIN, false)?
      .finish();
     Ok(())
   }
@@ -4660,6 +5122,8 @@ pub struct TemplateArgs<'a> {
     pub parcel: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
     pub program: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub sandbox: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub attributes: Option<::flatbuffers::WIPOffset<ProcessAttributes<'a>>>,
+    pub stdin: Option<::flatbuffers::WIPOffset<Stdin<'a>>>,
 }
 impl<'a> Default for TemplateArgs<'a> {
   #[inline]
@@ -4689,6 +5153,8 @@ impl<'a> Default for TemplateArgs<'a> {
       parcel: None,
       program: None,
       sandbox: None,
+      attributes: None,
+      stdin: None,
     }
   }
 }
@@ -4795,6 +5261,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TemplateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Template::VT_SANDBOX, sandbox);
   }
   #[inline]
+  pub fn add_attributes(&mut self, attributes: ::flatbuffers::WIPOffset<ProcessAttributes<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ProcessAttributes>>(Template::VT_ATTRIBUTES, attributes);
+  }
+  #[inline]
+  pub fn add_stdin(&mut self, stdin: ::flatbuffers::WIPOffset<Stdin<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Stdin>>(Template::VT_STDIN, stdin);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TemplateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TemplateBuilder {
@@ -4836,6 +5310,8 @@ impl ::core::fmt::Debug for Template<'_> {
       ds.field("parcel", &self.parcel());
       ds.field("program", &self.program());
       ds.field("sandbox", &self.sandbox());
+      ds.field("attributes", &self.attributes());
+      ds.field("stdin", &self.stdin());
       ds.finish()
   }
 }
@@ -9299,6 +9775,373 @@ impl ::core::fmt::Debug for Leftovers<'_> {
       ds.field("lease", &self.lease());
       ds.field("job", &self.job());
       ds.field("tasks", &self.tasks());
+      ds.field("last", &self.last());
+      ds.finish()
+  }
+}
+pub enum StreamCreditOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// From a stream's receiver. The first one opens the stream.
+pub struct StreamCredit<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for StreamCredit<'a> {
+  type Inner = StreamCredit<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> StreamCredit<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CLAIM: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_STREAM: ::flatbuffers::VOffsetT = 10;
+  pub const VT_CONSUMED: ::flatbuffers::VOffsetT = 12;
+  pub const VT_LIMIT: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    StreamCredit { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StreamCreditArgs
+  ) -> ::flatbuffers::WIPOffset<StreamCredit<'bldr>> {
+    let mut builder = StreamCreditBuilder::new(_fbb);
+    builder.add_limit(args.limit);
+    builder.add_consumed(args.consumed);
+    builder.add_stream(args.stream);
+    builder.add_lease(args.lease);
+    builder.add_claim(args.claim);
+    builder.add_job(args.job);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StreamCredit::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn claim(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StreamCredit::VT_CLAIM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StreamCredit::VT_LEASE, Some(0)).unwrap()}
+  }
+  /// Its number within the lease.
+  #[inline]
+  pub fn stream(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StreamCredit::VT_STREAM, Some(0)).unwrap()}
+  }
+  /// How many bytes have been read at the far end.
+  #[inline]
+  pub fn consumed(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StreamCredit::VT_CONSUMED, Some(0)).unwrap()}
+  }
+  /// The offset up to which the sender may go.
+  #[inline]
+  pub fn limit(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StreamCredit::VT_LIMIT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for StreamCredit<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("stream", Self::VT_STREAM, false)?
+     .visit_field::<u64>("consumed", Self::VT_CONSUMED, false)?
+     .visit_field::<u64>("limit", Self::VT_LIMIT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StreamCreditArgs {
+    pub job: u64,
+    pub claim: u64,
+    pub lease: u64,
+    pub stream: u64,
+    pub consumed: u64,
+    pub limit: u64,
+}
+impl<'a> Default for StreamCreditArgs {
+  #[inline]
+  fn default() -> Self {
+    StreamCreditArgs {
+      job: 0,
+      claim: 0,
+      lease: 0,
+      stream: 0,
+      consumed: 0,
+      limit: 0,
+    }
+  }
+}
+
+pub struct StreamCreditBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StreamCreditBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(StreamCredit::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_claim(&mut self, claim: u64) {
+    self.fbb_.push_slot::<u64>(StreamCredit::VT_CLAIM, claim, 0);
+  }
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(StreamCredit::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_stream(&mut self, stream: u64) {
+    self.fbb_.push_slot::<u64>(StreamCredit::VT_STREAM, stream, 0);
+  }
+  #[inline]
+  pub fn add_consumed(&mut self, consumed: u64) {
+    self.fbb_.push_slot::<u64>(StreamCredit::VT_CONSUMED, consumed, 0);
+  }
+  #[inline]
+  pub fn add_limit(&mut self, limit: u64) {
+    self.fbb_.push_slot::<u64>(StreamCredit::VT_LIMIT, limit, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StreamCreditBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StreamCreditBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<StreamCredit<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for StreamCredit<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("StreamCredit");
+      ds.field("job", &self.job());
+      ds.field("claim", &self.claim());
+      ds.field("lease", &self.lease());
+      ds.field("stream", &self.stream());
+      ds.field("consumed", &self.consumed());
+      ds.field("limit", &self.limit());
+      ds.finish()
+  }
+}
+pub enum StreamDataOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The next bytes of a stream.
+pub struct StreamData<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for StreamData<'a> {
+  type Inner = StreamData<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> StreamData<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_STREAM: ::flatbuffers::VOffsetT = 8;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 10;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_LAST: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    StreamData { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StreamDataArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<StreamData<'bldr>> {
+    let mut builder = StreamDataBuilder::new(_fbb);
+    builder.add_offset(args.offset);
+    builder.add_stream(args.stream);
+    builder.add_lease(args.lease);
+    builder.add_job(args.job);
+    if let Some(x) = args.bytes { builder.add_bytes(x); }
+    builder.add_last(args.last);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StreamData::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StreamData::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn stream(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StreamData::VT_STREAM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StreamData::VT_OFFSET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn bytes(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(StreamData::VT_BYTES, None)}
+  }
+  #[inline]
+  pub fn last(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(StreamData::VT_LAST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for StreamData<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("stream", Self::VT_STREAM, false)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
+     .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StreamDataArgs<'a> {
+    pub job: u64,
+    pub lease: u64,
+    pub stream: u64,
+    pub offset: u64,
+    pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub last: bool,
+}
+impl<'a> Default for StreamDataArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    StreamDataArgs {
+      job: 0,
+      lease: 0,
+      stream: 0,
+      offset: 0,
+      bytes: None,
+      last: false,
+    }
+  }
+}
+
+pub struct StreamDataBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StreamDataBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(StreamData::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(StreamData::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_stream(&mut self, stream: u64) {
+    self.fbb_.push_slot::<u64>(StreamData::VT_STREAM, stream, 0);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(StreamData::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StreamData::VT_BYTES, bytes);
+  }
+  #[inline]
+  pub fn add_last(&mut self, last: bool) {
+    self.fbb_.push_slot::<bool>(StreamData::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StreamDataBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StreamDataBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<StreamData<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for StreamData<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("StreamData");
+      ds.field("job", &self.job());
+      ds.field("lease", &self.lease());
+      ds.field("stream", &self.stream());
+      ds.field("offset", &self.offset());
+      ds.field("bytes", &self.bytes());
       ds.field("last", &self.last());
       ds.finish()
   }
@@ -20585,6 +21428,7 @@ impl<'a> ImageRoot<'a> {
   pub const VT_GID: ::flatbuffers::VOffsetT = 22;
   pub const VT_GROUPS: ::flatbuffers::VOffsetT = 24;
   pub const VT_HAS_DIRECTORY: ::flatbuffers::VOffsetT = 26;
+  pub const VT_STOP_SIGNAL: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -20607,6 +21451,7 @@ impl<'a> ImageRoot<'a> {
     if let Some(x) = args.error { builder.add_error(x); }
     if let Some(x) = args.pinned { builder.add_pinned(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    if let Some(x) = args.stop_signal { builder.add_stop_signal(x); }
     builder.add_has_directory(args.has_directory);
     builder.finish()
   }
@@ -20698,6 +21543,14 @@ impl<'a> ImageRoot<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ImageRoot::VT_HAS_DIRECTORY, Some(false)).unwrap()}
   }
+  /// The signal that asks its process to end, where that isn't SIGTERM.
+  #[inline]
+  pub fn stop_signal(&self) -> Option<u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(ImageRoot::VT_STOP_SIGNAL, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ImageRoot<'_> {
@@ -20718,6 +21571,7 @@ impl ::flatbuffers::Verifiable for ImageRoot<'_> {
      .visit_field::<u32>("gid", Self::VT_GID, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("groups", Self::VT_GROUPS, false)?
      .visit_field::<bool>("has_directory", Self::VT_HAS_DIRECTORY, false)?
+     .visit_field::<u8>("stop_signal", Self::VT_STOP_SIGNAL, false)?
      .finish();
     Ok(())
   }
@@ -20735,6 +21589,7 @@ pub struct ImageRootArgs<'a> {
     pub gid: u32,
     pub groups: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
     pub has_directory: bool,
+    pub stop_signal: Option<u8>,
 }
 impl<'a> Default for ImageRootArgs<'a> {
   #[inline]
@@ -20752,6 +21607,7 @@ impl<'a> Default for ImageRootArgs<'a> {
       gid: 0,
       groups: None,
       has_directory: false,
+      stop_signal: None,
     }
   }
 }
@@ -20810,6 +21666,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ImageRootBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(ImageRoot::VT_HAS_DIRECTORY, has_directory, false);
   }
   #[inline]
+  pub fn add_stop_signal(&mut self, stop_signal: u8) {
+    self.fbb_.push_slot_always::<u8>(ImageRoot::VT_STOP_SIGNAL, stop_signal);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ImageRootBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ImageRootBuilder {
@@ -20839,6 +21699,7 @@ impl ::core::fmt::Debug for ImageRoot<'_> {
       ds.field("gid", &self.gid());
       ds.field("groups", &self.groups());
       ds.field("has_directory", &self.has_directory());
+      ds.field("stop_signal", &self.stop_signal());
       ds.finish()
   }
 }
@@ -23320,6 +24181,36 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_stream_credit(&self) -> Option<StreamCredit<'a>> {
+    if self.body_type() == Body::StreamCredit {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { StreamCredit::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_stream_data(&self) -> Option<StreamData<'a>> {
+    if self.body_type() == Body::StreamData {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { StreamData::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -23430,6 +24321,8 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Started => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Started>>("Body::Started", pos),
           Body::EndRun => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<EndRun>>("Body::EndRun", pos),
           Body::Masters => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Masters>>("Body::Masters", pos),
+          Body::StreamCredit => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StreamCredit>>("Body::StreamCredit", pos),
+          Body::StreamData => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StreamData>>("Body::StreamData", pos),
           _ => Ok(()),
         }
      })?
@@ -24179,6 +25072,20 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Masters => {
           if let Some(x) = self.body_as_masters() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::StreamCredit => {
+          if let Some(x) = self.body_as_stream_credit() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::StreamData => {
+          if let Some(x) = self.body_as_stream_data() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

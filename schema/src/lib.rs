@@ -21,6 +21,7 @@ mod quota;
 mod report;
 mod resources;
 mod row;
+mod stream;
 mod supervision;
 
 pub use container::{Container, Volume};
@@ -28,8 +29,8 @@ pub use envelope::Envelope;
 pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, encode, settle_version};
 pub use ids::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD, home_shard, is_agent_name};
 pub use job::{
-    Filler, Filling, Form, Hole, InvalidJob, Policy, Range, Template, Word, check_input, check_job_name,
-    check_step_name, count_tasks,
+    Filler, Filling, Form, Handover, Hole, InvalidJob, Policy, ProcessAttributes, Range, Stdin, Template,
+    Word, check_input, check_job_name, check_step_name, count_tasks,
 };
 pub use labels::{Constraint, check_constraints, check_labels};
 pub use message::Message;
@@ -38,4 +39,5 @@ pub use quota::Quota;
 pub use report::{Chunk, Outcome, Report, SPANS, STAGES, Stream, TaskState, signal_name, spans_us};
 pub use resources::{MilliCpus, Resources};
 pub use row::Row;
+pub use stream::{BadStreamData, StreamWindow};
 pub use supervision::{CheckKind, HealthCheck, Supervision, check_service_name};

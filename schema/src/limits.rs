@@ -74,6 +74,12 @@ pub const JOB_WINDOW_BYTES: u64 = 4 * MIB as u64;
 pub const RESULT_BYTES: u64 = 128;
 /// Output that one lease may send ahead of its holder's credit.
 pub const LEASE_WINDOW_BYTES: u64 = 512 * KIB as u64;
+/// What a stream may send ahead of its reader: at first, and at most.
+pub const STREAM_FIRST_BYTES: u64 = 64 * KIB as u64;
+/// See [`STREAM_FIRST_BYTES`].
+pub const STREAM_WINDOW_BYTES: u64 = 4 * MIB as u64;
+/// How much of a pipe a client keeps after its task has read it, so that the task can run again.
+pub const STDIN_REPLAY_BYTES: u64 = 16 * MIB as u64;
 /// Tasks that may be queued in one lease, beyond its slots.
 pub const PREFETCH_TASKS: u32 = 4096;
 /// Heartbeat intervals that either side lets pass in silence.

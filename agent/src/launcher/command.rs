@@ -1,8 +1,10 @@
 //! Turns a job's template and a task into the strings that `execve` takes.
 
 use std::cell::Cell;
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
 use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -11,7 +13,7 @@ use kaon_schema::message::{Assign, Task};
 use kaon_schema::{Filling, JobId, Outcome, Supervision, Template, Word};
 use rustix::thread::CpuSet;
 
-use super::child::{Identity, Location, Manner, Outputs};
+use super::child::{AttributeChanges, ChildStdin, Identity, Location, Manner, Outputs};
 use super::images::Image;
 use super::running::Holdings;
 use super::workplaces::{Place, Workplace};
@@ -49,6 +51,9 @@ pub struct Assignment {
     /// `NAME=VALUE` entries, each ended by a NUL.
     env: Vec<u8>,
     env_starts: Vec<usize>,
+    /// The inherited `PWD`, if tasks start elsewhere and so get another.
+    old_pwd: Option<Vec<u8>>,
+    attribute_changes: AttributeChanges,
     path: Vec<u8>,
     most_input_bytes: usize,
     sets_threads: bool,
@@ -79,6 +84,7 @@ impl Assignment {
         env.extend(template.service.iter().flat_map(|it| format!("KAON_SERVICE={}\0", it.name).into_bytes()));
         env.extend(format!("KAON_JOB={}\0KAON_AGENT={agent}\0", job.0).bytes());
         let (mut env_starts, mut path, mut start) = (Vec::new(), DEFAULT_PATH, 0);
+        let mut old_pwd = None;
         while let Ok(entry) = CStr::from_bytes_until_nul(&env[start..]) {
             // The first entry of a name counts, and the task's own ports come after these.
             let name = entry
@@ -87,7 +93,10 @@ impl Assignment {
                 .next()
                 .and_then(|name| name.strip_prefix(b"PORT"));
             let is_port = name.is_some_and(|rest| rest == b"S" || rest.iter().all(u8::is_ascii_digit));
-            env_starts.extend((template.ports == 0 || !is_port).then_some(start));
+            match entry.to_bytes().strip_prefix(b"PWD=").filter(|_| template.cwd != Word::default()) {
+                Some(pwd) => old_pwd = Some(pwd.to_vec()),
+                None => env_starts.extend((template.ports == 0 || !is_port).then_some(start)),
+            }
             path = entry.to_bytes().strip_prefix(b"PATH=").unwrap_or(path);
             sets_threads |= entry.to_bytes().starts_with(THREADS);
             start += entry.count_bytes() + 1;
@@ -100,6 +109,8 @@ impl Assignment {
             user,
             sets_threads,
             agent: agent.to_owned(),
+            old_pwd,
+            attribute_changes: AttributeChanges::new(template.attributes.as_ref()),
             path: path.to_vec(),
             most_input_bytes: template.most_input_bytes(),
             found_at,
@@ -208,6 +219,28 @@ impl Assignment {
         if let Place::Ready(workplace) = &self.place { Some(workplace) } else { None }
     }
 
+    /// What a shell would set `PWD` to, for a task that starts elsewhere than its caller. There is none where only the
+    /// file system could tell: after a `..` that follows a name, which may be a link's.
+    fn pwd(&self, filling: &Filling<'_>) -> Option<PathBuf> {
+        let (old_pwd, mut cwd) = (self.old_pwd.as_ref()?, Vec::new());
+        self.template.cwd.expand(filling, &mut cwd);
+        let mut parts =
+            Path::new(OsStr::from_bytes(&cwd)).components().filter(|it| *it != Component::CurDir).peekable();
+        let goes_up = parts.peek() == Some(&Component::ParentDir);
+        let mut pwd =
+            PathBuf::from(OsStr::from_bytes(if goes_up { &self.template.base_dir } else { old_pwd }));
+        while parts.next_if_eq(&Component::ParentDir).is_some() {
+            pwd.pop();
+        }
+        for part in parts {
+            if part == Component::ParentDir {
+                return None;
+            }
+            pwd.push(part);
+        }
+        Some(pwd)
+    }
+
     /// Writes where a task starts into `out`, which is empty.
     fn write_cwd(&self, filling: &Filling<'_>, out: &mut Vec<u8>) {
         let Template { cwd, base_dir, .. } = &*self.template;
@@ -231,6 +264,8 @@ pub(super) struct Command {
     /// Those that it is pinned to.
     pub cpus: Option<Box<CpuSet>>,
     pub outputs: Option<Rc<Outputs>>,
+    /// Without it, its stdin is empty.
+    pub stdin: Option<ChildStdin>,
 }
 
 impl Command {
@@ -251,6 +286,9 @@ impl Command {
         let program = if template.program.is_empty() { strings.get(1) } else { &template.program };
         let (own_path, program) = (own_path.map(<[u8]>::to_vec), program.to_vec());
 
+        if let Some(pwd) = assignment.pwd(&filling) {
+            strings.push(|out| out.extend(b"PWD=".iter().chain(pwd.as_os_str().as_bytes())));
+        }
         strings.push(|out| _ = write!(out, "KAON_INDEX={}", task.index));
         strings.push(|out| _ = write!(out, "KAON_ATTEMPT={}", task.attempt));
         strings.push(|out| out.extend(b"KAON_INPUT=".iter().chain(&task.input)));
@@ -307,11 +345,16 @@ impl Command {
             files,
             cpus: holdings.cores.as_ref().map(|it| Box::new(it.pinned.mask())),
             outputs: None,
+            stdin: None,
         }
     }
 
     pub fn account(&self) -> Option<Rc<Identity>> {
         self.assignment.account().cloned()
+    }
+
+    pub fn attribute_changes(&self) -> &AttributeChanges {
+        &self.assignment.attribute_changes
     }
 
     /// Which of `files` to try first. As a shell does, a job remembers where it found its program.

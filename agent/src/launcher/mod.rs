@@ -21,6 +21,7 @@ mod running;
 mod spawn;
 mod stage;
 mod starter;
+mod stdin;
 mod tasks;
 mod understudy;
 mod workplaces;
@@ -72,6 +73,8 @@ pub(crate) struct Setup {
     pub roots: Option<OsString>,
     /// The limit on open files that the agent started with.
     pub open_files: Option<u64>,
+    /// The memory that the agent offers.
+    pub mem_bytes: u64,
 }
 
 const LINK: u64 = u64::MAX;
@@ -156,6 +159,7 @@ impl<'a> Launcher<'a> {
                     alarm @ pens::ALARMS.. => {
                         self.tasks.quarters.pens.iter_mut().for_each(|it| it.on_alarm(alarm, now))
                     }
+                    pipe @ stdin::TOKENS.. => self.tasks.stdin_pipes.on_writable(pipe, now),
                     pipe if flags.contains(EventFlags::IN) => self.tasks.on_readable(pipe),
                     _ => {}
                 }
@@ -196,6 +200,7 @@ impl<'a> Launcher<'a> {
                     }
                 }
                 Message::Tasks(tasks) => self.queues.on_tasks(tasks, now),
+                Message::StreamData(data) => self.tasks.on_stream_data(&data, now),
                 Message::TakeBack(ask) => self.queues.take_back(ask.lease, ask.count),
                 Message::Window(window) => self.queues.on_window(window.lease, window.bytes),
                 Message::Kill(kill) => {

@@ -104,6 +104,10 @@ impl Queues {
         }
     }
 
+    pub(super) fn claim(&self, id: LeaseId) -> ClaimId {
+        self.leases.get(&id).map(|lease| lease.claim).unwrap_or_default()
+    }
+
     pub(super) fn account(&self, id: LeaseId) -> Option<&Account> {
         self.leases.get(&id).map(|lease| &lease.account)
     }

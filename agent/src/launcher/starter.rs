@@ -13,7 +13,7 @@ use rustix::process::{Resource, Rlimit};
 use rustix::time::ClockId;
 
 use super::capture::Pipes;
-use super::child::{Confinement, Outputs};
+use super::child::{ChildStdin, Confinement, Outputs};
 use super::command::{Assignment, Command};
 use super::ports::Port;
 use super::quarters::Quarters;
@@ -36,7 +36,7 @@ impl Moment {
 }
 
 pub(super) struct Starter<'a> {
-    poller: BorrowedFd<'a>,
+    pub poller: BorrowedFd<'a>,
     pub spawner: Spawner,
     /// As many tasks as there are descriptors for. The rest wait in their queues.
     pub most_running: usize,
@@ -75,6 +75,7 @@ impl<'a> Starter<'a> {
         &mut self,
         queued: &Queued,
         outputs: Option<Rc<Outputs>>,
+        stdin: Option<ChildStdin>,
         quarters: &mut Quarters,
         now: Instant,
     ) -> io::Result<(Process, Holdings, Moment)> {
@@ -93,7 +94,7 @@ impl<'a> Starter<'a> {
             cores: wanted_cores.map(|count| quarters.cores.take(count)).transpose()?,
         };
         let mut command = Command::new(assignment.clone(), task, &own);
-        command.outputs = outputs;
+        (command.outputs, command.stdin) = (outputs, stdin);
         let (role, started) = (Role::of(assignment, *slot), Moment::now());
         let is_ready = |it: &mut Understudy| {
             it.until.is_some() && role.as_ref().is_some_and(|role| role.is_like(&it.role))

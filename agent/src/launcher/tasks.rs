@@ -5,7 +5,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{RunCheck, Started, Task, Unwatch};
+use kaon_schema::message::{RunCheck, Started, StreamData, Task, Unwatch};
 use kaon_schema::{LeaseId, Outcome, Report};
 use rustc_hash::FxHashMap;
 
@@ -18,6 +18,7 @@ use super::queues::{Queued, Queues};
 use super::running::{Holdings, Running};
 use super::spawn::{Process, Reaped};
 use super::starter::{Moment, Starter};
+use super::stdin::{self, StdinPipes};
 use crate::cgroups::is_shortage;
 use crate::strays::Strays;
 
@@ -32,6 +33,7 @@ const CORES_PATIENCE: Duration = Duration::from_secs(3);
 pub(super) struct Tasks<'a> {
     starter: Starter<'a>,
     pub quarters: Quarters,
+    pub stdin_pipes: StdinPipes<'a>,
     /// Whether its agent has a collector.
     watches: bool,
     strays: Strays,
@@ -53,6 +55,7 @@ pub(super) struct Tasks<'a> {
 impl<'a> Tasks<'a> {
     pub fn new(starter: Starter<'a>, quarters: Quarters, watches: bool) -> io::Result<Self> {
         Ok(Self {
+            stdin_pipes: StdinPipes::new(starter.poller),
             starter,
             quarters,
             watches,
@@ -73,6 +76,13 @@ impl<'a> Tasks<'a> {
             && !std::mem::replace(&mut task.captures[token as usize % 2].is_backlogged, true)
         {
             self.backlog.push_back(token);
+        }
+    }
+
+    /// A task must not take a broken stream for its whole input.
+    pub fn on_stream_data(&mut self, data: &StreamData, now: Instant) {
+        if self.stdin_pipes.on_data(data, now).is_err() {
+            self.change(data.stream, |task| task.end(Outcome::Canceled, false, now));
         }
     }
 
@@ -160,12 +170,21 @@ impl<'a> Tasks<'a> {
             self.on_grown(id, queues, now);
         }
         let more_to_read = self.read_backlog(queues, now);
+        let stdin_due = self.stdin_pipes.step(&mut queues.outbox, now);
         let (soonest, next_grown) =
             (self.deadlines.first().map(|&(due, _)| due), self.young.values().next().copied());
-        [soonest, next_grown, self.strays_due, self.parked_until, starts_due, more_to_read.then_some(now)]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            soonest,
+            next_grown,
+            self.strays_due,
+            self.parked_until,
+            starts_due,
+            stdin_due,
+            more_to_read.then_some(now),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// Does what can wait until reports have gone, and says when it next has to.
@@ -207,6 +226,7 @@ impl<'a> Tasks<'a> {
                 continue;
             }
             let Some(mut task) = self.running.remove(&id) else { continue };
+            self.stdin_pipes.remove(id, &mut queues.outbox);
             if let Some(outputs) = task.outputs.take().filter(|outputs| outputs.has_drafts()) {
                 let mut command =
                     Command::new(task.assignment.clone(), &Task::default(), &Holdings::default());
@@ -281,14 +301,18 @@ impl<'a> Tasks<'a> {
         queues: &mut Queues,
         now: Instant,
     ) -> io::Result<()> {
+        let (stdin, stdin_pipe) = stdin::open(queued, queues.claim(queued.lease))?;
         let (process, holdings, started) =
-            self.starter.start(queued, outputs.clone(), &mut self.quarters, now)?;
+            self.starter.start(queued, outputs.clone(), stdin, &mut self.quarters, now)?;
         let assignment = &queued.assignment;
         if !assignment.template.sandbox.is_empty() {
             let (lease, pid, uid) = (queued.lease, process.pid.as_raw_pid() as u32, assignment.uid());
             queues.outbox.push(Started { lease, pid, uid }.into());
         }
         let id = self.register(queued, process, holdings, started);
+        if let Some(pipe) = stdin_pipe {
+            self.stdin_pipes.add(id, pipe, &mut queues.outbox);
+        }
         if outputs.is_some() {
             self.change(id, |task| task.outputs = outputs);
         }

@@ -18,10 +18,13 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 pub(super) struct Role(pub Rc<Assignment>, pub Resources);
 
 impl Role {
-    /// There is none with volumes or output files, whose paths must be looked up when their task starts.
+    /// There is none with volumes or output files, whose paths must be looked up when their task starts, or with
+    /// anything of the caller's.
     pub fn of(assignment: &Rc<Assignment>, needs: Resources) -> Option<Self> {
         let has_no_volumes = assignment.template.container.as_ref()?.volumes.is_empty();
-        (has_no_volumes && !assignment.has_output_files()).then(|| Self(assignment.clone(), needs))
+        let is_inherited = assignment.template.stdin.is_some() || assignment.template.attributes.is_some();
+        (has_no_volumes && !assignment.has_output_files() && !is_inherited)
+            .then(|| Self(assignment.clone(), needs))
     }
 
     pub fn is_like(&self, Self(other, needs): &Self) -> bool {

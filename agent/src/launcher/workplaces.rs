@@ -75,10 +75,7 @@ impl Workplace {
         }
         let inherited = template.inherited_env.split(|&byte| byte == 0);
         let kept = inherited.filter(|entry| !entry.is_empty() && !is_among(entry, &variables));
-        let is_added = |entry: &&[u8]| {
-            let starts_elsewhere = entry.starts_with(b"PWD=") && template.cwd != Default::default();
-            !starts_elsewhere && !is_among(entry, template.env.iter().map(|own| &own.text))
-        };
+        let is_added = |entry: &&[u8]| !is_among(entry, template.env.iter().map(|own| &own.text));
         let entries = kept.chain(variables.iter().map(Vec::as_slice).filter(is_added));
         template.inherited_env = entries.flat_map(|entry| entry.iter().copied().chain([0])).collect();
     }

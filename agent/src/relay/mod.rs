@@ -365,6 +365,7 @@ impl Relay {
             Message::Kill(it) => it.lease,
             Message::EndRun(it) => it.lease,
             Message::Window(it) => it.lease,
+            Message::StreamData(it) => it.lease,
             Message::Piece(it) => it.lease,
             Message::PieceTaken(it) => it.lease,
             other => return Err(LinkError::Unexpected(other.name())),
@@ -482,6 +483,7 @@ impl Relay {
                 self.custody.on_returned(returned);
                 returned.lease
             }
+            Message::StreamCredit(credit) => credit.lease,
             Message::Freed(freed) => {
                 self.on_freed(freed.clone());
                 return Ok(());

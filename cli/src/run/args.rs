@@ -35,6 +35,9 @@ pub struct Args {
     /// Append a line of JSON to this file for each task that ends
     #[bpaf(long, argument::<PathBuf>("FILE"), parse(crate::values::file_to_write), optional)]
     pub joblog: Option<PathBuf>,
+    /// Give a single task an empty stdin, and not this command's
+    #[bpaf(long)]
+    pub no_stdin: bool,
     /// Skip the inputs that succeeded in --joblog
     #[bpaf(long)]
     resume: bool,

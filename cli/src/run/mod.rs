@@ -7,6 +7,7 @@ mod printer;
 mod progress;
 mod remotes;
 mod spool;
+mod stdin;
 mod tally;
 mod view;
 mod watch;
@@ -38,14 +39,14 @@ const MOST_AHEAD: u64 = 65_536;
 pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     let (started, options, output) = (Instant::now(), args.options()?, args.output);
     let (tracer, done, is_direct) = (args.tracer()?, args.successes()?, args.is_direct());
-    let (joblog, name) = (args.joblog.clone(), args.name.clone());
+    let (joblog, name, no_stdin) = (args.joblog.clone(), args.name.clone(), args.no_stdin);
     // The inputs may be what those jobs make.
     if !args.is_dry() && !crate::jobs::after::wait(args.after.clone(), &options)? {
         return Ok(status::TASK_FAILED);
     }
     let (job, mut shape, recipe) = args.into_recipe(command)?;
     let joblog = joblog.filter(|_| !shape.is_dry).map(|path| Joblog::open(&path)).transpose()?;
-    let ask = Ask::of(&job);
+    let (ask, kill_grace) = (Ask::of(&job), job.kill_grace);
     let mut client = shape.is_on_each_agent.then(|| Client::connect(&options)).transpose()?;
     let mut plan = match &mut client {
         Some(client) => Plan::on_each_agent(&job, &recipe, &done, &mut shape, client)?,
@@ -71,6 +72,9 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     for Part { job, .. } in &mut plan.parts {
         (job.traced, job.direct) = (job.traced || tracer.is_some(), is_direct);
         (job.live, job.most_ahead) = (style == Style::Live, output.keep_order.then_some(MOST_AHEAD));
+        if shape.is_single && !no_stdin {
+            job.stdin = stdin::for_task().map_err(kaon_client::Error::Stdin)?;
+        }
     }
 
     let mut client = client.map_or_else(|| Client::connect(&options), Ok)?;
@@ -82,7 +86,7 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     let printer = Printer::new(style, order, remotes.clone()).map_err(Failure::cluster)?;
     let shows_bar = shape.total != Some(1) && !shape.is_typed && std::io::stderr().is_terminal();
     let mut view = View {
-        watch: Watch::new(printer.writer.state.clone()),
+        watch: Watch::new(printer.writer.state.clone(), kill_grace.unwrap_or_default()),
         remotes,
         printer,
         next_tick: shows_bar.then(|| started + TICK),

@@ -13,20 +13,21 @@ use super::remotes::Remotes;
 use super::writer;
 use crate::failure::status;
 
-/// How long a canceled job has to wind down. After that, or a second Ctrl-C, the process just ends.
+/// How long a canceled job has to wind down, beyond its own `--kill-grace`. After that, or a second Ctrl-C, the process just ends.
 const WIND_DOWN: Duration = Duration::from_secs(3);
 /// How long a job has to end by itself once its reader has left. It has often printed all that it will.
 const READER_GRACE: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
 
 pub struct Watch {
     writing: Arc<writer::State>,
+    kill_grace: Duration,
     /// The exit status for why the job was canceled, or 0.
     canceled: AtomicU8,
 }
 
 impl Watch {
-    pub fn new(writing: Arc<writer::State>) -> Arc<Self> {
-        Arc::new(Self { writing, canceled: AtomicU8::new(0) })
+    pub fn new(writing: Arc<writer::State>, kill_grace: Duration) -> Arc<Self> {
+        Arc::new(Self { writing, kill_grace, canceled: AtomicU8::new(0) })
     }
 
     /// Until then, Ctrl-C just ends the process.
@@ -48,7 +49,7 @@ impl Watch {
         let status = self.wait_for_cause(&interrupts);
         self.canceled.store(status, Ordering::Release);
         runs.each(Remote::cancel);
-        let _ = interrupts.set_read_timeout(Some(WIND_DOWN));
+        let _ = interrupts.set_read_timeout(Some(self.kill_grace + WIND_DOWN));
         let _ = interrupts.read_exact(&mut [0; 2][..1 + usize::from(status == status::INTERRUPTED)]);
         // The writer may be stuck. Closing the connection cancels the job just as well.
         signal_hook::low_level::exit(status.into());

@@ -96,7 +96,7 @@ fn a_task_has_empty_stdin_and_no_descriptor_of_the_agents() {
     let ran = on(&cluster, "--count 50", &["ls", "/proc/self/fd"]).finish().exits(0);
     assert_eq!(ran.stdout, "0\n1\n2\n3\n".repeat(50));
     assert_eq!(
-        on(&cluster, "--shell", &["cat; echo end >/dev/stdout"]).feed("mine").finish().stdout,
+        on(&cluster, "--no-stdin --shell", &["cat; echo end >/dev/stdout"]).feed("mine").finish().stdout,
         "end\n"
     );
 }

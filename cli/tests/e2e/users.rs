@@ -102,7 +102,7 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
         [Viewer, User, Agent, Admin]: AskImages;
         [Viewer, User, Admin]: ListAgents AskJob ListJobs Reconcile Explain AskServices AskUsers;
         [User, Admin]: Submit Inputs Credit Cancel Control ReadResults ReadOutput OpenClaim Demand Release CloseClaim
-            Heartbeat ApplyService ControlService ReadLog PutBlob;
+            Heartbeat ApplyService ControlService ReadLog PutBlob StreamData;
         [Agent, Admin]: Join Attach ReadBlob;
         [Admin]: AddImage RemoveImage Drain PutUser RevokeUser;
         []: Hello Welcome Refused Joined Resize Freed Leased Assign Tasks TakeBack Returned Kill Window Output Reports
@@ -110,7 +110,7 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
             LeaseEnd Fetch Piece PieceTaken Ready Vacant Stored Leftovers Staged Denied JobInfo JobList ResultPage
             OutputPage TaskStates Instances ServiceList LogPiece Slack ImageList BlobPiece WantImage ImageRoot Watch
             Unwatch Evict RunCheck Checked Retire Done Readers Explanation UserList WantWorkplace Workplace
-            Allot Tunnel Started EndRun Masters;
+            Allot Tunnel Started EndRun Masters StreamCredit;
     };
     let mut all = Vec::from_iter(
         rules
@@ -141,7 +141,8 @@ enum Verdict {
 
 fn verdict(mut link: Link, message: &Message) -> Verdict {
     link.send(message.clone());
-    let has_no_answer = ["Inputs", "Credit", "Cancel", "Demand", "Release", "CloseClaim", "Heartbeat"];
+    let has_no_answer =
+        ["Inputs", "Credit", "Cancel", "Demand", "Release", "CloseClaim", "Heartbeat", "StreamData"];
     if has_no_answer.contains(&message.name()) {
         link.send(AskImages::default());
     }

@@ -62,6 +62,7 @@ class Flags(NamedTuple):
     pids: int | None = None
     revocable: bool = False
     exclusive: bool = False
+    kill_grace: str | None = None
 
 
 class ServiceFlags(NamedTuple):

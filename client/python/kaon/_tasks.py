@@ -41,6 +41,7 @@ class TaskFlags(TypedDict, total=False):
     priority: int
     exclusive: bool
     timeout: Time | None
+    kill_grace: Time | None
     retries: int
     max_failures: int | None
     jobs: int | None
@@ -108,6 +109,7 @@ def describe(command: Sequence[Word] | str, given: TaskFlags) -> Flags:
         stderr=_flags.path(given.get("stderr")),
         send=_flags.paths(given.get("send", ())),
         preemptible=bool(given.get("preemptible")),
+        kill_grace=_flags.duration(given.get("kill_grace")),
         priority=_flags.priority(priority),
         clean_env=bool(given.get("clean_env")),
         max_failures=_flags.whole("max_failures", given.get("max_failures"), most=MOST_TASKS),

@@ -43,6 +43,7 @@ pub struct Flags {
     exclusive: bool,
     on: Vec<String>,
     timeout: Option<String>,
+    kill_grace: Option<String>,
     retries: u32,
     max_failures: Option<u64>,
     jobs: Option<u32>,
@@ -72,6 +73,8 @@ impl Flags {
             self.resources.into_iter().map(|text| parse("a resource", text, |text| Named::parse_need(&text)));
         job.needs.named = Named::new(needs.collect::<PyResult<Vec<_>>>()?).map_err(invalid)?;
         job.timeout = self.timeout.map(|text| parse("timeout", text, values::duration)).transpose()?;
+        job.kill_grace =
+            self.kill_grace.map(|text| parse("kill_grace", text, values::duration)).transpose()?;
         job.env = self.env.into_iter().map(|(name, value)| Variable { name, value }).collect();
         (job.shell, job.clean_env, job.cwd, job.at_most_once) =
             (self.shell, self.clean_env, self.cwd, self.at_most_once);

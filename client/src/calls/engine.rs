@@ -39,7 +39,7 @@ pub(super) struct Engine {
 
 impl Engine {
     pub fn new(mut client: Client, job: &Job, blobs: Blobs) -> Result<Self, Error> {
-        let submit = client.with_files(job.to_submit_for_calls()?);
+        let submit = client.with_files(job.to_submit_for_calls(&client.door)?);
         Ok(Self {
             holder: Holder::open(&mut client.link, submit, client.door.clone())?,
             client,

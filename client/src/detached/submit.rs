@@ -2,13 +2,15 @@
 
 use std::ffi::CStr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use kaon_runtime::LinkError;
 use kaon_schema::message::{Dependency, Detach, Input, Inputs, Submit};
-use kaon_schema::{JobId, Message, limits};
+use kaon_schema::{InvalidJob, JobId, Message, limits};
 
 use super::graph::{BadGraph, Graph};
 use crate::images::parcel::Parcel;
+use crate::job::Inheritance;
 use crate::{BadJob, Error, Job, Line, Tasks};
 
 /// This much of a job's inputs is read before the master hears of it. The rest is read while the master stores those.
@@ -21,13 +23,18 @@ pub(super) struct Upload {
     inputs: Vec<u8>,
     unread: Option<Box<dyn Iterator<Item = std::io::Result<Vec<u8>>> + Send>>,
     files: Vec<PathBuf>,
+    inheritance: Inheritance,
 }
 
 impl Upload {
     pub fn of_job(job: Job, detach: Detach) -> Result<Self, Error> {
         let submit = Submit { detach: Some(detach), horizon: None, ..job.to_submit()? };
+        if job.stdin.is_some() {
+            return Err(BadJob::from(InvalidJob::Stdin).into());
+        }
+        let inheritance = job.inheritance();
         let unread = if let Tasks::Inputs(inputs) = job.tasks { Some(inputs.source) } else { None };
-        let mut upload = Self { submit, inputs: Vec::new(), unread, files: job.send };
+        let mut upload = Self { submit, inputs: Vec::new(), unread, files: job.send, inheritance };
         upload.read_up_to(READ_AHEAD_BYTES).map(|()| upload)
     }
 
@@ -85,7 +92,8 @@ pub(super) fn detach(name: Option<&str>, after: &[JobId]) -> Result<Detach, BadJ
 
 /// The master may accept at any point: it does at once if it has them from before a restart.
 pub(super) fn send(line: &mut Line, uploads: &mut [Upload]) -> Result<JobId, Error> {
-    for Upload { submit, files, .. } in &mut *uploads {
+    for Upload { submit, files, inheritance, .. } in &mut *uploads {
+        inheritance.add_to(Arc::make_mut(&mut submit.template), line.door());
         Parcel::send(files, line)?.inspect(|parcel| parcel.enclose_in(&mut submit.template));
     }
     line.converse(|line, _| {

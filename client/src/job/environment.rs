@@ -1,18 +1,42 @@
 //! A task's environment: what it inherits, and what its job sets.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, OsString, c_char};
+use std::ffi::{CStr, OsStr, OsString, c_char};
 use std::os::unix::ffi::OsStrExt;
 
-use kaon_schema::Word;
+use kaon_schema::{Template, Word};
 
 use super::BadJob;
 use super::placeholders::{self, Scope};
 use super::shell::VALUE_PREFIX;
 
-/// What belongs to one login or one host, and so is not inherited.
-const LOCAL_PREFIXES: [&[u8]; 3] = [b"KAON_", b"SSH_", b"SLURM_"];
-const LOCAL_NAMES: [&[u8]; 4] = [b"DISPLAY", b"TMPDIR", b"CUDA_VISIBLE_DEVICES", b"NOTIFY_SOCKET"];
+/// What belongs to the caller's host or login, and so reaches only the tasks of an embedded cluster.
+const LOCAL_PREFIXES: [&[u8]; 5] = [b"KAON_", b"SSH_", b"SLURM_", b"XDG_SESSION_", b"WATCHDOG_"];
+const LOCAL_NAMES: [&[u8]; 21] = [
+    b"CUDA_VISIBLE_DEVICES",
+    b"DBUS_SESSION_BUS_ADDRESS",
+    b"DISPLAY",
+    b"GPG_AGENT_INFO",
+    b"GPG_TTY",
+    b"GPU_DEVICE_ORDINAL",
+    b"HIP_VISIBLE_DEVICES",
+    b"HOSTNAME",
+    b"INVOCATION_ID",
+    b"JOURNAL_STREAM",
+    b"NOTIFY_SOCKET",
+    b"NVIDIA_VISIBLE_DEVICES",
+    b"ROCR_VISIBLE_DEVICES",
+    b"STY",
+    b"TMPDIR",
+    b"TMUX",
+    b"TMUX_PANE",
+    b"WAYLAND_DISPLAY",
+    b"XAUTHORITY",
+    b"XDG_RUNTIME_DIR",
+    b"ZE_AFFINITY_MASK",
+];
+/// Of kaon's own variables, the ones that users set. The others describe the task that the caller may itself be.
+const SETTINGS: [&[u8]; 4] = [b"KAON_ACCESS", b"KAON_IO", b"KAON_NO_LOCAL", b"KAON_NO_TRACE"];
 const RESERVED_NAMES: [&str; 5] = ["KAON_JOB", "KAON_INDEX", "KAON_ATTEMPT", "KAON_AGENT", "KAON_INPUT"];
 
 /// A variable for a job's tasks.
@@ -50,19 +74,57 @@ pub(super) fn own(variables: &[Variable], scope: &Scope) -> Result<Vec<Word>, Ba
     Ok(entries)
 }
 
-/// This process's entries, each ended by a NUL, less those that `own` replaces.
-pub(super) fn inherited(own: &[Word], starts_elsewhere: bool) -> Vec<u8> {
-    let mut entries = Vec::with_capacity(4096);
+/// This process's entries, each ended by a NUL, less the local ones and those that `own` replaces. `PWD` and `OLDPWD` are
+/// as a shell in `directory` would have them, but for `PWD` after a `cd`, which the agent sets.
+pub(super) fn inherited(own: &[Word], directory: &[u8], starts_elsewhere: bool) -> Vec<u8> {
+    let (mut entries, mut pwd) = (Vec::with_capacity(4096), None);
+    for_each_entry(|entry| match name_of(entry) {
+        Some(b"PWD") => pwd = Some(entry[4..entry.len() - 1].to_vec()),
+        Some(b"OLDPWD") if starts_elsewhere => {}
+        Some(name) if !is_local(name) && !is_replaced(name, own) => entries.extend_from_slice(entry),
+        _ => {}
+    });
+    if pwd.is_none() && !starts_elsewhere {
+        return entries;
+    }
+    // A program that has changed its directory has a stale `PWD`.
+    let leads_here = |pwd: &Vec<u8>| {
+        let resolved = || std::fs::canonicalize(OsStr::from_bytes(pwd));
+        pwd == directory
+            || (pwd.starts_with(b"/") && resolved().is_ok_and(|it| it.as_os_str().as_bytes() == directory))
+    };
+    let pwd = pwd.filter(leads_here).unwrap_or_else(|| directory.to_vec());
+    for name in [&b"PWD"[..]].into_iter().chain(starts_elsewhere.then_some(&b"OLDPWD"[..])) {
+        if !is_replaced(name, own) {
+            entries.extend([name, b"=", &pwd, b"\0"].concat());
+        }
+    }
+    entries
+}
+
+/// Adds the entries that [`inherited`] leaves out, for tasks that run on this host.
+pub(super) fn add_local(template: &mut Template) {
     for_each_entry(|entry| {
-        let Some(name) = entry.iter().position(|&byte| byte == b'=').map(|end| &entry[..end]) else { return };
-        let is_replaced = own.iter().any(|word| word.text.starts_with(&entry[..=name.len()]));
-        let is_local =
-            LOCAL_NAMES.contains(&name) || LOCAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
-        if !(is_local || is_replaced || (starts_elsewhere && name == b"PWD")) {
-            entries.extend_from_slice(entry);
+        if let Some(name) = name_of(entry)
+            && is_local(name)
+            && (!name.starts_with(b"KAON_") || SETTINGS.contains(&name))
+            && !is_replaced(name, &template.env)
+        {
+            template.inherited_env.extend_from_slice(entry);
         }
     });
-    entries
+}
+
+fn name_of(entry: &[u8]) -> Option<&[u8]> {
+    entry.iter().position(|&byte| byte == b'=').map(|end| &entry[..end])
+}
+
+fn is_local(name: &[u8]) -> bool {
+    LOCAL_NAMES.contains(&name) || LOCAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+fn is_replaced(name: &[u8], own: &[Word]) -> bool {
+    own.iter().any(|word| name_of(&word.text) == Some(name))
 }
 
 /// Visits each entry with its NUL. `std::env::vars_os` copies every name and value, which takes a fiftieth of a

@@ -3,6 +3,7 @@
 mod container;
 mod environment;
 mod error;
+mod inheritance;
 mod names;
 mod pitfalls;
 mod placeholders;
@@ -13,6 +14,7 @@ mod source;
 mod tasks;
 
 use std::ffi::OsString;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -25,6 +27,7 @@ pub use self::container::Volume;
 pub(crate) use self::container::image_name;
 pub use self::environment::Variable;
 pub use self::error::BadJob;
+pub(crate) use self::inheritance::Inheritance;
 use self::names::Item;
 pub use self::names::fold as fold_name;
 use self::placeholders::Scope;
@@ -32,6 +35,7 @@ pub use self::preview::Preview;
 pub use self::shell::{ScriptBinder, shell_operator};
 pub use self::source::{Param, Source};
 pub use self::tasks::{Inputs, Tasks};
+use crate::client::Door;
 use crate::values::micros;
 
 /// A command, and how to run it. `{index}`, `{}` in a job with lines and `{NAME}` in one with named inputs are
@@ -53,6 +57,9 @@ pub struct Job {
     pub clean_env: bool,
     /// Where tasks start, relative to this process's directory, or to the image's.
     pub cwd: Option<PathBuf>,
+    /// What the one task of an attached job reads as its stdin, which is otherwise empty. It is left just behind what
+    /// the task has read.
+    pub stdin: Option<OwnedFd>,
     /// A file on the agent that gets each task's output, in place of its result. It is relative to where the task starts.
     pub stdout: Option<PathBuf>,
     /// As `stdout`.
@@ -75,6 +82,8 @@ pub struct Job {
     pub priority: i32,
     /// The longest that one attempt may run.
     pub timeout: Option<Duration>,
+    /// How long a task that is ended has from SIGTERM to SIGKILL. A second by default.
+    pub kill_grace: Option<Duration>,
     /// Further attempts after a failed one.
     pub retries: u32,
     /// Whether a task whose agent is lost ends so, and never runs again.
@@ -111,6 +120,7 @@ impl Job {
             env: Vec::new(),
             clean_env: false,
             cwd: None,
+            stdin: None,
             stdout: None,
             stderr: None,
             send: Vec::new(),
@@ -122,6 +132,7 @@ impl Job {
             preemptible: false,
             priority: 0,
             timeout: None,
+            kill_grace: None,
             retries: 0,
             at_most_once: false,
             max_failures: None,
@@ -170,6 +181,9 @@ impl Job {
         );
         kaon_schema::count_tasks(&ranges)?;
         template.check_for_job(&policy)?;
+        if self.stdin.is_some() && self.tasks.total() != Some(1) {
+            return Err(InvalidJob::Stdin.into());
+        }
         pitfalls::check_outputs(&template, self.tasks.total())?;
         if matches!(scope, Scope::Line) && self.command.is_empty() && template.input_holes() == 0 {
             return Err(BadJob::UnusedInput);
@@ -179,7 +193,7 @@ impl Job {
     }
 
     /// For a job whose command is an executor, and whose tasks are the calls to come.
-    pub(crate) fn to_submit_for_calls(&self) -> Result<Submit, BadJob> {
+    pub(crate) fn to_submit_for_calls(&self, cluster: &Door) -> Result<Submit, BadJob> {
         if matches!(self.tasks, Tasks::Inputs(_)) {
             return Err(BadJob::PoolWithInputs);
         }
@@ -187,9 +201,22 @@ impl Job {
             return Err(BadJob::PoolAtMostOnce);
         }
         let mut submit = Submit { streamed: true, horizon: None, ..self.to_submit()? };
-        Arc::make_mut(&mut submit.template).executor = true;
+        if self.stdin.is_some() {
+            return Err(InvalidJob::Stdin.into());
+        }
+        let template = Arc::make_mut(&mut submit.template);
+        template.executor = true;
+        self.inheritance().add_to(template, cluster);
         submit.template.check()?;
         Ok(submit)
+    }
+
+    pub(crate) fn inheritance(&self) -> Inheritance {
+        match (&self.image, self.clean_env) {
+            (Some(_), _) => Inheritance::Nothing,
+            (None, true) => Inheritance::Attributes,
+            (None, false) => Inheritance::AttributesAndVariables,
+        }
     }
 
     fn template(&self, scope: &Scope) -> Result<Template, BadJob> {
@@ -204,9 +231,9 @@ impl Job {
         };
         let (argv, values) = self.argv(scope)?;
         let env = [environment::own(&self.env, scope)?, values].concat();
-        let inherits = !self.clean_env && container.is_none();
+        let inherits = self.inheritance() == Inheritance::AttributesAndVariables;
         let inherited_env =
-            if inherits { environment::inherited(&env, self.cwd.is_some()) } else { Vec::new() };
+            if inherits { environment::inherited(&env, &base_dir, self.cwd.is_some()) } else { Vec::new() };
         let path = |path: &Option<PathBuf>| {
             path.as_ref().map(|path| placeholders::parse(path.as_os_str().as_bytes(), scope)).transpose()
         };
@@ -217,6 +244,7 @@ impl Job {
             base_dir,
             cwd,
             timeout_us: self.timeout.map(micros),
+            grace_us: self.kill_grace.map(micros),
             live: self.live,
             container,
             ports: self.ports,

@@ -30,6 +30,8 @@ pub(crate) enum Mail {
     Confirm(ConnId),
     /// The same is told what a claim waits for.
     Explain(ConnId, ClaimId),
+    /// The claim's own shard is told the same.
+    ExplainWait(ClaimId),
     Freed(AgentId, Freed),
     Vacant(AgentId, Resources),
     Slack(AgentId, Slack),
@@ -202,6 +204,11 @@ impl AllocatorLoop {
             }
             Mail::Confirm(conn) => self.answers.push((conn, None)),
             Mail::Explain(conn, claim) => self.answers.push((conn, Some(claim))),
+            Mail::ExplainWait(claim) => {
+                if let Some(reason) = allocator.explain(claim) {
+                    shards.to(owner(claim.0, shards.shards())).push(Letter::WaitReason(claim, reason).into());
+                }
+            }
             Mail::AgentRetires(agent) => self.set_duty(agent, Duty::Retiring),
             Mail::Drained(name, is_drained) => {
                 let named = members

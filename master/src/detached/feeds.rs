@@ -211,7 +211,7 @@ impl Feeds {
                     tracing::warn!("agent {} is benched for job {}: {why}", roster.name(agent), id.0)
                 }
                 // A task that the job gave up on while it waited is one of the rest.
-                Action::Tell(News::Finished(None, _) | News::Stranded(..)) => {}
+                Action::Tell(News::Finished(None, _) | News::Stranded(..) | News::StdinSpent) => {}
             }
         }
         let is_hungry = |id: &JobId| {

@@ -45,7 +45,7 @@ pub(crate) fn least_right(message: &Message) -> Option<Right> {
         Submit(_) | Inputs(_) | Credit(_) | Cancel(_) | Control(_) | ReadResults(_) | ReadOutput(_) => {
             Right::Work
         }
-        OpenClaim(_) | Demand(_) | Release(_) | CloseClaim(_) | Heartbeat(_) => Right::Work,
+        OpenClaim(_) | Demand(_) | Release(_) | CloseClaim(_) | Heartbeat(_) | StreamData(_) => Right::Work,
         ApplyService(_) | ControlService(_) | ReadLog(_) | PutBlob(_) => Right::Work,
         // A blob may be the files that another user has sent.
         Join(_) | Attach(_) | ReadBlob(_) => Right::Join,

@@ -1,9 +1,11 @@
 //! What a job is: a template, a policy and the indexes of its tasks.
 
+mod inherited;
 mod range;
 mod template;
 mod word;
 
+pub use self::inherited::{Handover, ProcessAttributes, Stdin};
 pub use self::range::{Range, count_tasks};
 pub use self::template::Template;
 pub use self::word::{Filler, Filling, Form, Hole, Word};
@@ -84,6 +86,8 @@ pub enum InvalidJob {
         limit = limits::TEMPLATE_BYTES
     )]
     TemplateTooLarge(usize),
+    #[error("only the one task of an attached job can have its client's stdin")]
+    Stdin,
     #[error("a task may ask for 0.001 to 1000000 cpus, and up to 256 TiB of memory")]
     Needs,
     #[error("a task may have at most {} retries", limits::RETRIES)]

@@ -1,6 +1,6 @@
 //! What all tasks of a job share: their command, their environment and their confinement.
 
-use super::{Filler, InvalidJob, Policy, Word};
+use super::{Filler, Handover, InvalidJob, Policy, ProcessAttributes, Stdin, Word};
 use crate::message::{Class, ImageBlob};
 use crate::pack::table;
 use crate::{Constraint, Container, Supervision, limits};
@@ -52,6 +52,10 @@ table! {
         program: Vec<u8>,
         /// A folder that is made within the account's sandboxes, in place of `base_dir`. Output files go straight there.
         sandbox: Vec<u8>,
+        /// Without them, tasks have the agent's.
+        attributes: Option<ProcessAttributes>,
+        /// Without it, a task's stdin is empty.
+        stdin: Option<Stdin>,
     }
 }
 
@@ -79,6 +83,16 @@ impl Template {
         }
         if self.may_be_evicted() && (self.executor || self.service.is_some()) {
             return Err(InvalidJob::Revocable);
+        }
+        if let Some(stdin) = &self.stdin
+            && (self.executor
+                || self.service.is_some()
+                || !stdin.handover.iter().all(Handover::is_well_formed))
+        {
+            return Err(InvalidJob::Stdin);
+        }
+        if self.attributes.as_ref().is_some_and(|it| it.limits.len() > 2 * ProcessAttributes::RESOURCES) {
+            return Err(InvalidJob::Malformed);
         }
         let is_unended = self.inherited_env.last().is_some_and(|&byte| byte != 0);
         let has_nul = self.base_dir.contains(&0) || self.program.contains(&0);

@@ -29,6 +29,8 @@ table! {
         groups: Vec<u32>,
         /// Whether the image names its directory, which otherwise is `/`.
         has_directory: bool,
+        /// The signal that asks its process to end, where that isn't SIGTERM.
+        stop_signal: Option<u8>,
     }
 }
 

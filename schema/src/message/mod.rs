@@ -10,6 +10,7 @@ mod jobs;
 mod launcher;
 mod leases;
 mod services;
+mod streams;
 mod users;
 
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
@@ -24,6 +25,7 @@ pub use self::jobs::*;
 pub use self::launcher::*;
 pub use self::leases::*;
 pub use self::services::*;
+pub use self::streams::*;
 pub use self::users::*;
 use crate::pack::{Table, Unpack};
 use crate::{FrameError, generated};
@@ -165,4 +167,6 @@ messages! {
     Started: body_as_started,
     EndRun: body_as_end_run,
     Masters: body_as_masters,
+    StreamCredit: body_as_stream_credit,
+    StreamData: body_as_stream_data,
 }

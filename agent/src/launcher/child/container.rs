@@ -196,8 +196,11 @@ fn find<'a>(step: Step, path: &'a CStr, account: Option<&Identity>) -> Result<Sp
     acting_as(account, open).map(|fd| Spot(fd, c""))
 }
 
-/// The one that it inherited is the host's `/dev/null`, whose owner and mode root could change.
+/// Unless its client streams one, it has inherited the host's `/dev/null`, whose owner and mode root could change.
 fn renew_stdin() -> Result<(), Failure> {
+    if super::identity::is_pipe(0) {
+        return Ok(());
+    }
     let step = Step::Container("open /dev/null");
     let null = must(
         step,

@@ -62,6 +62,6 @@ pub(super) fn acting_as<T>(
     stand_alone().and(done)
 }
 
-fn is_pipe(fd: usize) -> bool {
+pub(super) fn is_pipe(fd: usize) -> bool {
     call(libc::SYS_fcntl, [fd, libc::F_GETPIPE_SZ as usize]) > 0
 }

@@ -33,6 +33,8 @@ pub(in crate::launcher) struct Confinement {
     is_idle: bool,
     /// A check gets no grace, and nothing else ends what it leaves in a container.
     pub is_check: bool,
+    /// Whether its command comes later, with a cue.
+    pub(super) is_built_ahead: bool,
     /// The files that the task has to write to, to enter its cgroup.
     entrances: [Cell<Option<usize>>; 4],
     stack: Box<UnsafeCell<MaybeUninit<Stack>>>,
@@ -49,12 +51,23 @@ impl Confinement {
         // SAFETY: what it holds may be uninitialized.
         let stack = unsafe { Box::new_uninit().assume_init() };
         let (entrances, waits, has_started, status) = Default::default();
-        Self { cgroup, container, is_idle, is_check: false, entrances, stack, waits, has_started, status }
+        Self {
+            cgroup,
+            container,
+            is_idle,
+            is_check: false,
+            is_built_ahead: false,
+            entrances,
+            stack,
+            waits,
+            has_started,
+            status,
+        }
     }
 
     /// The same, for a minder that builds its container and then waits for its [cue](Plan::cue).
     pub fn waiting(self) -> Self {
-        Self { waits: AtomicU32::new(1), ..self }
+        Self { waits: AtomicU32::new(1), is_built_ahead: true, ..self }
     }
 
     /// Starts the task, and returns once it has ended.

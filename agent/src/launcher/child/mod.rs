@@ -3,11 +3,13 @@
 
 #![allow(unsafe_code)]
 
+mod attributes;
 mod container;
 mod failure;
 mod identity;
 mod minder;
 mod outputs;
+mod stdin;
 
 use std::cell::{Cell, UnsafeCell};
 use std::convert::Infallible;
@@ -19,12 +21,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use kaon_schema::Outcome;
 use rustix::thread::futex;
 
+pub(super) use self::attributes::AttributeChanges;
 pub(super) use self::container::{Container, Door};
 use self::failure::{Failure, Step};
 pub(super) use self::identity::Identity;
 use self::identity::acting_as;
 pub(super) use self::minder::{Cgroup, Confinement};
 pub(super) use self::outputs::{Location, Manner, Outputs};
+pub(super) use self::stdin::ChildStdin;
 use super::command::Command;
 use super::kernel::{SIGSET_BYTES, syscall};
 
@@ -66,10 +70,11 @@ impl Plan {
     ) -> Self {
         let door = confinement.as_ref().and_then(|it| it.container.as_ref()).map(Container::descriptor);
         let pipes = if let Duty::Run(pipes) = duty { pipes } else { [1, 2] };
+        let stdin = command.stdin.as_ref().map(ChildStdin::descriptor);
         Self {
             account: command.account(),
             outputs: command.outputs.clone(),
-            last_descriptor: pipes.into_iter().chain(door).max().filter(|_| shares_descriptors),
+            last_descriptor: pipes.into_iter().chain(door).chain(stdin).max().filter(|_| shares_descriptors),
             file: Cell::new(command.likeliest_file()),
             command: UnsafeCell::new(command),
             confinement,
@@ -132,6 +137,10 @@ impl Plan {
         must(Step::SetUp, libc::SYS_prctl, [libc::PR_SET_CHILD_SUBREAPER as usize, 1])?;
         must(Step::SetUp, libc::SYS_dup3, [pipes[0] as usize, 1])?;
         must(Step::SetUp, libc::SYS_dup3, [pipes[1] as usize, 2])?;
+        if !self.confinement.as_ref().is_some_and(|it| it.is_built_ahead) {
+            self.command().attribute_changes().set_umask();
+            self.command().stdin.as_ref().map_or(Ok(()), ChildStdin::install)?;
+        }
         self.with_outputs(Outputs::open)?;
         if let Some(confinement) = &self.confinement {
             return confinement.mind(self);
@@ -159,6 +168,7 @@ impl Plan {
             // It fails where there is only one node.
             call(libc::SYS_set_mempolicy, [libc::MPOL_LOCAL as usize]);
         }
+        self.command().attribute_changes().apply()?;
         block_signals(0)?;
         if !self.command().cwd().is_empty() {
             must(Step::Directory, libc::SYS_chdir, [text(self.command().cwd())])?;
