@@ -106,7 +106,7 @@ impl Ledger {
     pub fn take_vacated(&mut self) -> Option<Vacant> {
         let resources = Some(std::mem::take(&mut self.bulk.vacated)).filter(|it| *it != Resources::NONE)?;
         (self.free, self.batch.0) = (self.free + resources, self.batch.0 - resources.milli_cpus.0);
-        Some(Vacant { resources })
+        Some(Vacant { resources, ..Vacant::default() })
     }
 
     /// What is spare, if revocable bulk leases have more than that, and what those have idle and in use.
@@ -204,7 +204,11 @@ impl Ledger {
             self.former_revocable -= resources;
             return None;
         }
-        Some(if is_former { Vacant { resources }.into() } else { Freed { lease: freed.lease, slots }.into() })
+        Some(if is_former {
+            Vacant { resources, ..Vacant::default() }.into()
+        } else {
+            Freed { lease: freed.lease, slots }.into()
+        })
     }
 }
 

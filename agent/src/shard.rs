@@ -112,12 +112,12 @@ impl AgentShard {
         self.master = Some(conn);
         home.take_slack().into_iter().for_each(|slack| io.send(conn, slack));
         if home.tenure.is_retiring {
-            io.send(conn, Retire { is_last: false });
+            io.send(conn, Retire::default());
         }
         let free = home.ledger.free;
         self.on_master(shard, conn, has_past, io);
         if has_past {
-            io.send(conn, Vacant { resources: free });
+            io.send(conn, Vacant { resources: free, ..Vacant::default() });
             (0..self.shards.shards()).for_each(|shard| self.tell(shard, Mail::Begin, io));
         }
         // That shard wants its leftovers, and may ask for its logs.
@@ -157,7 +157,7 @@ impl AgentShard {
     /// With no master to recall the leases of direct clients, it does so itself.
     fn announce_retirement(&mut self, io: &mut Io) {
         match self.master {
-            Some(master) => io.send(master, Retire { is_last: false }),
+            Some(master) => io.send(master, Retire::default()),
             None => (0..self.shards.shards()).for_each(|shard| self.tell(shard, Mail::Begin, io)),
         }
     }
@@ -177,7 +177,7 @@ impl AgentShard {
                 Some(io.now())
             }
             Step::AskLeave => {
-                self.relay.tell_store(Retire { is_last: true }.into(), io);
+                self.relay.tell_store(Retire { is_last: true, ..Retire::default() }.into(), io);
                 Some(io.now())
             }
             Step::Leave => {

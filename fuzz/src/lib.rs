@@ -173,7 +173,11 @@ pub fn samples() -> Vec<Message> {
             ..Join::default()
         }
         .into(),
-        Vacant { resources: CPU * 2 }.into(),
+        Vacant {
+            resources: CPU * 2,
+            holdings: vec![Holding { user: "admin".into(), class: Class::Batch, resources: CPU }],
+        }
+        .into(),
         Inputs { job, inputs: vec![Input { bytes: b"a".into() }; 3], last: true }.into(),
         Leased { lease, claim, slots: 2 }.into(),
         Freed { lease, slots: 1 }.into(),
@@ -287,7 +291,7 @@ pub fn samples() -> Vec<Message> {
         Join { name: "b".into(), identity: 1, resources: with_gpu * 2, ..Join::default() }.into(),
     ]);
     for flag in [false, true] {
-        all.push(Retire { is_last: flag }.into());
+        all.push(Retire { is_last: flag, is_stopping: !flag }.into());
         all.push(Drain { agent: "a".into(), lifts: flag }.into());
         all.extend([submit(flag, false), submit(flag, true), resize(flag, 2), resize(flag, 0)]);
         all.push(Reports { lease, claim, reports: vec![report.clone()], durable: flag }.into());

@@ -207,7 +207,7 @@ impl MasterShard {
     /// It comes behind every order that gave the agent more, so one that retires has seen them all by the echo.
     fn on_duty(&mut self, agent: AgentId, duty: Duty, io: &mut Io) {
         if duty == Duty::Retiring && self.membership.has(agent) {
-            self.send_to_agent(agent, Retire { is_last: false }.into(), io);
+            self.send_to_agent(agent, Retire::default().into(), io);
         }
         self.roster.set_duty(agent, duty);
         self.with_gateway(|gateway, shard| gateway.on_duty(agent, shard, io.now()));

@@ -2905,6 +2905,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Refused<'a> {
 impl<'a> Refused<'a> {
   pub const VT_MESSAGE: ::flatbuffers::VOffsetT = 4;
   pub const VT_IS_UNAUTHORIZED: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_BUSY: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2917,6 +2918,7 @@ impl<'a> Refused<'a> {
   ) -> ::flatbuffers::WIPOffset<Refused<'bldr>> {
     let mut builder = RefusedBuilder::new(_fbb);
     if let Some(x) = args.message { builder.add_message(x); }
+    builder.add_is_busy(args.is_busy);
     builder.add_is_unauthorized(args.is_unauthorized);
     builder.finish()
   }
@@ -2937,6 +2939,14 @@ impl<'a> Refused<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Refused::VT_IS_UNAUTHORIZED, Some(false)).unwrap()}
   }
+  /// The daemon has too many connections for now, so dial again after a pause.
+  #[inline]
+  pub fn is_busy(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Refused::VT_IS_BUSY, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Refused<'_> {
@@ -2947,6 +2957,7 @@ impl ::flatbuffers::Verifiable for Refused<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("message", Self::VT_MESSAGE, false)?
      .visit_field::<bool>("is_unauthorized", Self::VT_IS_UNAUTHORIZED, false)?
+     .visit_field::<bool>("is_busy", Self::VT_IS_BUSY, false)?
      .finish();
     Ok(())
   }
@@ -2954,6 +2965,7 @@ impl ::flatbuffers::Verifiable for Refused<'_> {
 pub struct RefusedArgs<'a> {
     pub message: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub is_unauthorized: bool,
+    pub is_busy: bool,
 }
 impl<'a> Default for RefusedArgs<'a> {
   #[inline]
@@ -2961,6 +2973,7 @@ impl<'a> Default for RefusedArgs<'a> {
     RefusedArgs {
       message: None,
       is_unauthorized: false,
+      is_busy: false,
     }
   }
 }
@@ -2977,6 +2990,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RefusedBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_is_unauthorized(&mut self, is_unauthorized: bool) {
     self.fbb_.push_slot::<bool>(Refused::VT_IS_UNAUTHORIZED, is_unauthorized, false);
+  }
+  #[inline]
+  pub fn add_is_busy(&mut self, is_busy: bool) {
+    self.fbb_.push_slot::<bool>(Refused::VT_IS_BUSY, is_busy, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RefusedBuilder<'a, 'b, A> {
@@ -2998,6 +3015,7 @@ impl ::core::fmt::Debug for Refused<'_> {
     let mut ds = f.debug_struct("Refused");
       ds.field("message", &self.message());
       ds.field("is_unauthorized", &self.is_unauthorized());
+      ds.field("is_busy", &self.is_busy());
       ds.finish()
   }
 }
@@ -5667,6 +5685,7 @@ impl<'a> Report<'a> {
   pub const VT_RECEIVED_US: ::flatbuffers::VOffsetT = 42;
   pub const VT_SPAWNED_US: ::flatbuffers::VOffsetT = 44;
   pub const VT_REPORTED_US: ::flatbuffers::VOffsetT = 46;
+  pub const VT_IS_BLAMELESS: ::flatbuffers::VOffsetT = 48;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5697,6 +5716,7 @@ impl<'a> Report<'a> {
     if let Some(x) = args.stdout { builder.add_stdout(x); }
     if let Some(x) = args.message { builder.add_message(x); }
     builder.add_attempt(args.attempt);
+    builder.add_is_blameless(args.is_blameless);
     if let Some(x) = args.signal { builder.add_signal(x); }
     if let Some(x) = args.exit_code { builder.add_exit_code(x); }
     builder.add_outcome(args.outcome);
@@ -5864,6 +5884,14 @@ impl<'a> Report<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Report::VT_REPORTED_US, Some(0)).unwrap()}
   }
+  /// With Lost: its agent ended it on purpose, so the loss doesn't count against it.
+  #[inline]
+  pub fn is_blameless(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Report::VT_IS_BLAMELESS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Report<'_> {
@@ -5894,6 +5922,7 @@ impl ::flatbuffers::Verifiable for Report<'_> {
      .visit_field::<u64>("received_us", Self::VT_RECEIVED_US, false)?
      .visit_field::<u64>("spawned_us", Self::VT_SPAWNED_US, false)?
      .visit_field::<u64>("reported_us", Self::VT_REPORTED_US, false)?
+     .visit_field::<bool>("is_blameless", Self::VT_IS_BLAMELESS, false)?
      .finish();
     Ok(())
   }
@@ -5921,6 +5950,7 @@ pub struct ReportArgs<'a> {
     pub received_us: u64,
     pub spawned_us: u64,
     pub reported_us: u64,
+    pub is_blameless: bool,
 }
 impl<'a> Default for ReportArgs<'a> {
   #[inline]
@@ -5948,6 +5978,7 @@ impl<'a> Default for ReportArgs<'a> {
       received_us: 0,
       spawned_us: 0,
       reported_us: 0,
+      is_blameless: false,
     }
   }
 }
@@ -6046,6 +6077,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReportBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Report::VT_REPORTED_US, reported_us, 0);
   }
   #[inline]
+  pub fn add_is_blameless(&mut self, is_blameless: bool) {
+    self.fbb_.push_slot::<bool>(Report::VT_IS_BLAMELESS, is_blameless, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReportBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReportBuilder {
@@ -6085,6 +6120,7 @@ impl ::core::fmt::Debug for Report<'_> {
       ds.field("received_us", &self.received_us());
       ds.field("spawned_us", &self.spawned_us());
       ds.field("reported_us", &self.reported_us());
+      ds.field("is_blameless", &self.is_blameless());
       ds.finish()
   }
 }
@@ -7702,6 +7738,137 @@ impl ::core::fmt::Debug for Freed<'_> {
       ds.finish()
   }
 }
+pub enum HoldingOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What one user's leases of earlier stays have on an agent, in one class.
+pub struct Holding<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Holding<'a> {
+  type Inner = Holding<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Holding<'a> {
+  pub const VT_USER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CLASS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_RESOURCES: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Holding { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args HoldingArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Holding<'bldr>> {
+    let mut builder = HoldingBuilder::new(_fbb);
+    if let Some(x) = args.resources { builder.add_resources(x); }
+    if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_class(args.class);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Holding::VT_USER, None)}
+  }
+  #[inline]
+  pub fn class(&self) -> Class {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Class>(Holding::VT_CLASS, Some(Class::Batch)).unwrap()}
+  }
+  #[inline]
+  pub fn resources(&self) -> Option<Resources<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(Holding::VT_RESOURCES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Holding<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<Class>("class", Self::VT_CLASS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("resources", Self::VT_RESOURCES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct HoldingArgs<'a> {
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub class: Class,
+    pub resources: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+}
+impl<'a> Default for HoldingArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    HoldingArgs {
+      user: None,
+      class: Class::Batch,
+      resources: None,
+    }
+  }
+}
+
+pub struct HoldingBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HoldingBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Holding::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_class(&mut self, class: Class) {
+    self.fbb_.push_slot::<Class>(Holding::VT_CLASS, class, Class::Batch);
+  }
+  #[inline]
+  pub fn add_resources(&mut self, resources: ::flatbuffers::WIPOffset<Resources<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(Holding::VT_RESOURCES, resources);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HoldingBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    HoldingBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Holding<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Holding<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Holding");
+      ds.field("user", &self.user());
+      ds.field("class", &self.class());
+      ds.field("resources", &self.resources());
+      ds.finish()
+  }
+}
 pub enum VacantOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -7720,6 +7887,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Vacant<'a> {
 
 impl<'a> Vacant<'a> {
   pub const VT_RESOURCES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_HOLDINGS: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7731,6 +7899,7 @@ impl<'a> Vacant<'a> {
     args: &'args VacantArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Vacant<'bldr>> {
     let mut builder = VacantBuilder::new(_fbb);
+    if let Some(x) = args.holdings { builder.add_holdings(x); }
     if let Some(x) = args.resources { builder.add_resources(x); }
     builder.finish()
   }
@@ -7743,6 +7912,14 @@ impl<'a> Vacant<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(Vacant::VT_RESOURCES, None)}
   }
+  /// Those that have changed. The first Vacant of a stay has all.
+  #[inline]
+  pub fn holdings(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Holding<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Holding>>>>(Vacant::VT_HOLDINGS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Vacant<'_> {
@@ -7752,18 +7929,21 @@ impl ::flatbuffers::Verifiable for Vacant<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("resources", Self::VT_RESOURCES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Holding>>>>("holdings", Self::VT_HOLDINGS, false)?
      .finish();
     Ok(())
   }
 }
 pub struct VacantArgs<'a> {
     pub resources: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+    pub holdings: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Holding<'a>>>>>,
 }
 impl<'a> Default for VacantArgs<'a> {
   #[inline]
   fn default() -> Self {
     VacantArgs {
       resources: None,
+      holdings: None,
     }
   }
 }
@@ -7776,6 +7956,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> VacantBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_resources(&mut self, resources: ::flatbuffers::WIPOffset<Resources<'b >>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(Vacant::VT_RESOURCES, resources);
+  }
+  #[inline]
+  pub fn add_holdings(&mut self, holdings: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Holding<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Vacant::VT_HOLDINGS, holdings);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> VacantBuilder<'a, 'b, A> {
@@ -7796,6 +7980,7 @@ impl ::core::fmt::Debug for Vacant<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Vacant");
       ds.field("resources", &self.resources());
+      ds.field("holdings", &self.holdings());
       ds.finish()
   }
 }
@@ -7817,6 +8002,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Retire<'a> {
 
 impl<'a> Retire<'a> {
   pub const VT_IS_LAST: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_STOPPING: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7828,6 +8014,7 @@ impl<'a> Retire<'a> {
     args: &'args RetireArgs
   ) -> ::flatbuffers::WIPOffset<Retire<'bldr>> {
     let mut builder = RetireBuilder::new(_fbb);
+    builder.add_is_stopping(args.is_stopping);
     builder.add_is_last(args.is_last);
     builder.finish()
   }
@@ -7841,6 +8028,14 @@ impl<'a> Retire<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Retire::VT_IS_LAST, Some(false)).unwrap()}
   }
+  /// It ends its tasks and services now, and waits for no recall.
+  #[inline]
+  pub fn is_stopping(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Retire::VT_IS_STOPPING, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Retire<'_> {
@@ -7850,18 +8045,21 @@ impl ::flatbuffers::Verifiable for Retire<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<bool>("is_last", Self::VT_IS_LAST, false)?
+     .visit_field::<bool>("is_stopping", Self::VT_IS_STOPPING, false)?
      .finish();
     Ok(())
   }
 }
 pub struct RetireArgs {
     pub is_last: bool,
+    pub is_stopping: bool,
 }
 impl<'a> Default for RetireArgs {
   #[inline]
   fn default() -> Self {
     RetireArgs {
       is_last: false,
+      is_stopping: false,
     }
   }
 }
@@ -7874,6 +8072,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RetireBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_is_last(&mut self, is_last: bool) {
     self.fbb_.push_slot::<bool>(Retire::VT_IS_LAST, is_last, false);
+  }
+  #[inline]
+  pub fn add_is_stopping(&mut self, is_stopping: bool) {
+    self.fbb_.push_slot::<bool>(Retire::VT_IS_STOPPING, is_stopping, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RetireBuilder<'a, 'b, A> {
@@ -7894,6 +8096,7 @@ impl ::core::fmt::Debug for Retire<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Retire");
       ds.field("is_last", &self.is_last());
+      ds.field("is_stopping", &self.is_stopping());
       ds.finish()
   }
 }
@@ -15185,6 +15388,7 @@ impl<'a> UserInfo<'a> {
   pub const VT_UNIX_USER: ::flatbuffers::VOffsetT = 8;
   pub const VT_WEIGHT: ::flatbuffers::VOffsetT = 10;
   pub const VT_QUOTA: ::flatbuffers::VOffsetT = 12;
+  pub const VT_DEFAULT_MEM_BYTES: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -15196,6 +15400,7 @@ impl<'a> UserInfo<'a> {
     args: &'args UserInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<UserInfo<'bldr>> {
     let mut builder = UserInfoBuilder::new(_fbb);
+    builder.add_default_mem_bytes(args.default_mem_bytes);
     if let Some(x) = args.quota { builder.add_quota(x); }
     builder.add_weight(args.weight);
     if let Some(x) = args.unix_user { builder.add_unix_user(x); }
@@ -15241,6 +15446,14 @@ impl<'a> UserInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Amount>>>>(UserInfo::VT_QUOTA, None)}
   }
+  /// The memory of their tasks that ask for none. With 0, the master's default applies under a quota of memory.
+  #[inline]
+  pub fn default_mem_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(UserInfo::VT_DEFAULT_MEM_BYTES, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for UserInfo<'_> {
@@ -15254,6 +15467,7 @@ impl ::flatbuffers::Verifiable for UserInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("unix_user", Self::VT_UNIX_USER, false)?
      .visit_field::<u32>("weight", Self::VT_WEIGHT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Amount>>>>("quota", Self::VT_QUOTA, false)?
+     .visit_field::<u64>("default_mem_bytes", Self::VT_DEFAULT_MEM_BYTES, false)?
      .finish();
     Ok(())
   }
@@ -15264,6 +15478,7 @@ pub struct UserInfoArgs<'a> {
     pub unix_user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub weight: u32,
     pub quota: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Amount<'a>>>>>,
+    pub default_mem_bytes: u64,
 }
 impl<'a> Default for UserInfoArgs<'a> {
   #[inline]
@@ -15274,6 +15489,7 @@ impl<'a> Default for UserInfoArgs<'a> {
       unix_user: None,
       weight: 0,
       quota: None,
+      default_mem_bytes: 0,
     }
   }
 }
@@ -15304,6 +15520,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UserInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(UserInfo::VT_QUOTA, quota);
   }
   #[inline]
+  pub fn add_default_mem_bytes(&mut self, default_mem_bytes: u64) {
+    self.fbb_.push_slot::<u64>(UserInfo::VT_DEFAULT_MEM_BYTES, default_mem_bytes, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UserInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     UserInfoBuilder {
@@ -15326,6 +15546,7 @@ impl ::core::fmt::Debug for UserInfo<'_> {
       ds.field("unix_user", &self.unix_user());
       ds.field("weight", &self.weight());
       ds.field("quota", &self.quota());
+      ds.field("default_mem_bytes", &self.default_mem_bytes());
       ds.finish()
   }
 }

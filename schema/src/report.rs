@@ -120,6 +120,8 @@ table! {
         spawned_us: u64,
         /// An agent gives how long it held the report, and the holder adds the way back.
         reported_us: u64,
+        /// With [`Outcome::Lost`]: its agent ended it on purpose, so the loss doesn't count against it.
+        is_blameless: bool,
     }
 }
 

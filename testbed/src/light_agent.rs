@@ -48,7 +48,7 @@ impl LightAgent {
             out.push((STORE_SHARD, leftovers.into()));
         }
         out.push((STORE_SHARD, Leftovers { last: true, ..Leftovers::default() }.into()));
-        out.push((joined.shard, Vacant { resources }.into()));
+        out.push((joined.shard, Vacant { resources, ..Vacant::default() }.into()));
     }
 
     pub fn on_message(&mut self, message: Message, home: u32, out: &mut Outbox) -> Result<(), LinkError> {

@@ -308,7 +308,10 @@ impl Office {
         let services_due = self.services.step(jobs, roster, self.feeds.awaits_agents, (now, now_us));
         self.note_deeds();
         for agent in self.leaving.extract_if(.., |_| !self.recovery.is_settling()) {
-            self.records.journal.hold(Held::Effect(Effect::Agent(agent, Retire { is_last: true }.into())));
+            self.records.journal.hold(Held::Effect(Effect::Agent(
+                agent,
+                Retire { is_last: true, ..Retire::default() }.into(),
+            )));
         }
         let expiry = self.forget_the_oldest(now);
         let is_last = self.is_stopping && self.records.journal.is_idle();

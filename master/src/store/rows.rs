@@ -11,7 +11,7 @@ use super::{Change, Store, StoreError, Write};
 use crate::users::{ADMIN, User};
 
 /// The version of what this build writes. It reads the earlier ones as they are.
-pub(crate) const FORMAT: u32 = 2;
+pub(crate) const FORMAT: u32 = 3;
 
 /// A key's first byte. Each says what follows it in the key, and what the row is.
 #[derive(Clone, Copy, Debug)]
@@ -135,21 +135,38 @@ pub(crate) struct Bearer {
     unix_user: String,
     weight: u32,
     quota: Vec<(String, u64)>,
+    #[serde(deserialize_with = "may_be_absent")]
+    default_mem_bytes: u64,
 }
 
 impl Bearer {
     pub fn new(user: &User) -> Self {
-        let UserInfo { name, role, unix_user, weight, quota } = user.info.clone();
+        let UserInfo { name, role, unix_user, weight, quota, default_mem_bytes } = user.info.clone();
         let quota = quota.into_iter().map(|it| (it.name, it.count)).collect();
-        Self { name, fingerprint: user.fingerprint.clone(), role: role as u8, unix_user, weight, quota }
+        Self {
+            name,
+            fingerprint: user.fingerprint.clone(),
+            role: role as u8,
+            unix_user,
+            weight,
+            quota,
+            default_mem_bytes,
+        }
     }
 
     /// `None` if it makes no sense.
     pub fn into_user(self) -> Option<User> {
-        let Self { name, fingerprint, role, unix_user, weight, quota } = self;
+        let Self { name, fingerprint, role, unix_user, weight, quota, default_mem_bytes } = self;
         let quota = quota.into_iter().map(|(name, count)| Amount { name, count }).collect();
         User::new(
-            UserInfo { name, role: *Role::ALL.get(usize::from(role))?, unix_user, weight, quota },
+            UserInfo {
+                name,
+                role: *Role::ALL.get(usize::from(role))?,
+                unix_user,
+                weight,
+                quota,
+                default_mem_bytes,
+            },
             fingerprint,
         )
         .ok()

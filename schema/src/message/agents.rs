@@ -102,6 +102,8 @@ table! {
     Retire, RetireArgs {
         /// To shard 0: it has none. That echoes it once the store has no task there any more.
         is_last: bool,
+        /// It ends its tasks and services now, and waits for no recall.
+        is_stopping: bool,
     }
 }
 

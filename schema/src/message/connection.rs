@@ -43,13 +43,15 @@ table! {
         message: String,
         /// The token or the secret that was shown doesn't allow it.
         is_unauthorized: bool,
+        /// The daemon has too many connections for now, so dial again after a pause.
+        is_busy: bool,
     }
 }
 
 impl Refused {
     /// For any cause but a token or a secret.
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), is_unauthorized: false }
+        Self { message: message.into(), ..Self::default() }
     }
 }
 

@@ -1,13 +1,24 @@
 //! The messages of detached jobs: requests about them, and what lets them outlast a master.
 
-use super::Task;
+use super::{Class, Task};
 use crate::pack::{choice, table};
 use crate::{JobId, LeaseId, Report, Resources, Stream, TaskState};
+
+table! {
+    /// What one user's leases of earlier stays have on an agent, in one class.
+    Holding, HoldingArgs {
+        user: String,
+        class: Class,
+        resources: Resources,
+    }
+}
 
 table! {
     /// No lease of an agent's earlier stay is on these resources any more.
     Vacant, VacantArgs {
         resources: Resources,
+        /// Those that have changed. The first of a stay has all.
+        holdings: Vec<Holding>,
     }
 }
 

@@ -61,6 +61,8 @@ table! {
         weight: u32,
         /// The most that their leases may have. `cpus` is in thousandths, and `mem` in bytes.
         quota: Vec<Amount>,
+        /// The memory of their tasks that ask for none. With 0, the master's default applies under a quota of memory.
+        default_mem_bytes: u64,
     }
 }
 
