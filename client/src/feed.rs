@@ -73,7 +73,7 @@ impl Feed {
                 self.held_bytes += input.len();
                 self.held.insert(index, input.clone());
                 self.is_full = !self.is_within(4);
-                inputs.push(Input { bytes: input });
+                inputs.push(Input { bytes: input, refusal: String::new() });
             }
             if inputs.is_empty() && !self.has_ended {
                 return;

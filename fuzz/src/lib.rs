@@ -146,7 +146,7 @@ pub fn samples() -> Vec<Message> {
     };
     let chunk = Chunk { index: 1, attempt: 1, bytes: b"a".into(), offset: 1, ..Chunk::default() };
     let control = |verb| {
-        Control { job, verb, round: 0, mem_bytes: one, timeout_us: one, max_failures: one, on: Vec::new() }
+        Control { job, verb, round: 0, mem_bytes: one, timeout_us: one, max_failures: one, ..Control::default() }
             .into()
     };
     let resize = |direct, slots| {
@@ -178,7 +178,7 @@ pub fn samples() -> Vec<Message> {
             holdings: vec![Holding { user: "admin".into(), class: Class::Batch, resources: CPU }],
         }
         .into(),
-        Inputs { job, inputs: vec![Input { bytes: b"a".into() }; 3], last: true }.into(),
+        Inputs { job, inputs: vec![Input { bytes: b"a".into(), ..Input::default() }; 3], last: true }.into(),
         Leased { lease, claim, slots: 2 }.into(),
         Freed { lease, slots: 1 }.into(),
         Returned { lease, claim, indexes: vec![1] }.into(),
@@ -192,8 +192,8 @@ pub fn samples() -> Vec<Message> {
         Installed { lease, shard: 1, secret: "a".into() }.into(),
         AskJob { job, name: "a".into(), patience_us: 1, version: one, is_anyones: true }.into(),
         ListJobs { after: job, graph: job }.into(),
-        ReadResults { job, cursor: Cursor { result: 1, rest: 1 }, index: None }.into(),
-        ReadResults { job, cursor: Cursor::default(), index: one }.into(),
+        ReadResults { job, cursor: Cursor { result: 1, rest: 1 }, index: None, most_rest: one }.into(),
+        ReadResults { job, cursor: Cursor::default(), index: one, most_rest: None }.into(),
         ReadOutput { job, index: 1, attempt: 1, offset: 1, ..ReadOutput::default() }.into(),
         Reconcile { job, indexes: vec![1], next_job: job, next_position: 1 }.into(),
         Reconcile { job: JobId(0), indexes: Vec::new(), next_job: job, next_position: 1 }.into(),
@@ -205,7 +205,7 @@ pub fn samples() -> Vec<Message> {
         Piece { lease, executor: 1, index: 1, offset: 1, total: one, bytes: b"a".into() }.into(),
         Assign { lease, job, template: template(true), durable: false }.into(),
     ];
-    all.extend([Verb::Cancel, Verb::Retry, Verb::Forget].map(control));
+    all.extend([Verb::Cancel, Verb::Retry, Verb::Forget, Verb::ListSent].map(control));
     let supervision = Supervision {
         name: "a".into(),
         version: 1,

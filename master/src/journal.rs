@@ -30,7 +30,8 @@ pub(crate) enum Answer {
     Done,
     Accepted(JobId),
     Info(JobId),
-    Forgotten(Box<kaon_schema::message::JobInfo>),
+    /// One that was made when the request came.
+    Made(Box<kaon_schema::message::JobInfo>),
     Services(kaon_schema::message::ServiceList),
 }
 

@@ -1067,13 +1067,14 @@ impl ::flatbuffers::SimpleToVerifyInSlice for TaskState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_VERB: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_VERB: u8 = 2;
+pub const ENUM_MAX_VERB: u8 = 3;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_VERB: [Verb; 3] = [
+pub const ENUM_VALUES_VERB: [Verb; 4] = [
   Verb::Cancel,
   Verb::Retry,
   Verb::Forget,
+  Verb::ListSent,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1084,13 +1085,15 @@ impl Verb {
   pub const Cancel: Self = Self(0);
   pub const Retry: Self = Self(1);
   pub const Forget: Self = Self(2);
+  pub const ListSent: Self = Self(3);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_MAX: u8 = 3;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Cancel,
     Self::Retry,
     Self::Forget,
+    Self::ListSent,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1098,6 +1101,7 @@ impl Verb {
       Self::Cancel => Some("Cancel"),
       Self::Retry => Some("Retry"),
       Self::Forget => Some("Forget"),
+      Self::ListSent => Some("ListSent"),
       _ => None,
     }
   }
@@ -3319,6 +3323,139 @@ impl ::core::fmt::Debug for Hole<'_> {
       ds.finish()
   }
 }
+pub enum GuardedScriptOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What stands in for a shell's script when a value is not plain. A plain value has only letters, digits, bytes above
+/// 127 and _-./:,+@%=. Any other goes in these holes in single quotes.
+pub struct GuardedScript<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for GuardedScript<'a> {
+  type Inner = GuardedScript<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> GuardedScript<'a> {
+  pub const VT_TEXT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_HOLES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_ALWAYS_USED: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    GuardedScript { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args GuardedScriptArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<GuardedScript<'bldr>> {
+    let mut builder = GuardedScriptBuilder::new(_fbb);
+    if let Some(x) = args.holes { builder.add_holes(x); }
+    if let Some(x) = args.text { builder.add_text(x); }
+    builder.add_is_always_used(args.is_always_used);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn text(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(GuardedScript::VT_TEXT, None)}
+  }
+  #[inline]
+  pub fn holes(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Hole<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Hole>>>>(GuardedScript::VT_HOLES, None)}
+  }
+  /// Whether it stands in when all values are plain too.
+  #[inline]
+  pub fn is_always_used(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(GuardedScript::VT_IS_ALWAYS_USED, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for GuardedScript<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("text", Self::VT_TEXT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Hole>>>>("holes", Self::VT_HOLES, false)?
+     .visit_field::<bool>("is_always_used", Self::VT_IS_ALWAYS_USED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct GuardedScriptArgs<'a> {
+    pub text: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub holes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Hole<'a>>>>>,
+    pub is_always_used: bool,
+}
+impl<'a> Default for GuardedScriptArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    GuardedScriptArgs {
+      text: None,
+      holes: None,
+      is_always_used: false,
+    }
+  }
+}
+
+pub struct GuardedScriptBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> GuardedScriptBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_text(&mut self, text: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(GuardedScript::VT_TEXT, text);
+  }
+  #[inline]
+  pub fn add_holes(&mut self, holes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Hole<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(GuardedScript::VT_HOLES, holes);
+  }
+  #[inline]
+  pub fn add_is_always_used(&mut self, is_always_used: bool) {
+    self.fbb_.push_slot::<bool>(GuardedScript::VT_IS_ALWAYS_USED, is_always_used, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> GuardedScriptBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    GuardedScriptBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<GuardedScript<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for GuardedScript<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("GuardedScript");
+      ds.field("text", &self.text());
+      ds.field("holes", &self.holes());
+      ds.field("is_always_used", &self.is_always_used());
+      ds.finish()
+  }
+}
 pub enum WordOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -3337,6 +3474,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Word<'a> {
 impl<'a> Word<'a> {
   pub const VT_TEXT: ::flatbuffers::VOffsetT = 4;
   pub const VT_HOLES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_GUARDED: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3348,6 +3486,7 @@ impl<'a> Word<'a> {
     args: &'args WordArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Word<'bldr>> {
     let mut builder = WordBuilder::new(_fbb);
+    if let Some(x) = args.guarded { builder.add_guarded(x); }
     if let Some(x) = args.holes { builder.add_holes(x); }
     if let Some(x) = args.text { builder.add_text(x); }
     builder.finish()
@@ -3368,6 +3507,13 @@ impl<'a> Word<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Hole>>>>(Word::VT_HOLES, None)}
   }
+  #[inline]
+  pub fn guarded(&self) -> Option<GuardedScript<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<GuardedScript>>(Word::VT_GUARDED, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Word<'_> {
@@ -3378,6 +3524,7 @@ impl ::flatbuffers::Verifiable for Word<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("text", Self::VT_TEXT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Hole>>>>("holes", Self::VT_HOLES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<GuardedScript>>("guarded", Self::VT_GUARDED, false)?
      .finish();
     Ok(())
   }
@@ -3385,6 +3532,7 @@ impl ::flatbuffers::Verifiable for Word<'_> {
 pub struct WordArgs<'a> {
     pub text: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub holes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Hole<'a>>>>>,
+    pub guarded: Option<::flatbuffers::WIPOffset<GuardedScript<'a>>>,
 }
 impl<'a> Default for WordArgs<'a> {
   #[inline]
@@ -3392,6 +3540,7 @@ impl<'a> Default for WordArgs<'a> {
     WordArgs {
       text: None,
       holes: None,
+      guarded: None,
     }
   }
 }
@@ -3408,6 +3557,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WordBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_holes(&mut self, holes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Hole<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Word::VT_HOLES, holes);
+  }
+  #[inline]
+  pub fn add_guarded(&mut self, guarded: ::flatbuffers::WIPOffset<GuardedScript<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<GuardedScript>>(Word::VT_GUARDED, guarded);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WordBuilder<'a, 'b, A> {
@@ -3429,6 +3582,7 @@ impl ::core::fmt::Debug for Word<'_> {
     let mut ds = f.debug_struct("Word");
       ds.field("text", &self.text());
       ds.field("holes", &self.holes());
+      ds.field("guarded", &self.guarded());
       ds.finish()
   }
 }
@@ -10503,6 +10657,7 @@ impl<'a> Detach<'a> {
   pub const VT_AFTER: ::flatbuffers::VOffsetT = 8;
   pub const VT_STEP: ::flatbuffers::VOffsetT = 10;
   pub const VT_IS_LAST_STEP: ::flatbuffers::VOffsetT = 12;
+  pub const VT_MANIFEST: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10514,6 +10669,7 @@ impl<'a> Detach<'a> {
     args: &'args DetachArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Detach<'bldr>> {
     let mut builder = DetachBuilder::new(_fbb);
+    if let Some(x) = args.manifest { builder.add_manifest(x); }
     if let Some(x) = args.step { builder.add_step(x); }
     if let Some(x) = args.after { builder.add_after(x); }
     if let Some(x) = args.key { builder.add_key(x); }
@@ -10559,6 +10715,14 @@ impl<'a> Detach<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Detach::VT_IS_LAST_STEP, Some(false)).unwrap()}
   }
+  /// The client's own record of the files that it sent. It is stored unread, for a retry.
+  #[inline]
+  pub fn manifest(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Detach::VT_MANIFEST, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Detach<'_> {
@@ -10572,6 +10736,7 @@ impl ::flatbuffers::Verifiable for Detach<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Dependency>>>>("after", Self::VT_AFTER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("step", Self::VT_STEP, false)?
      .visit_field::<bool>("is_last_step", Self::VT_IS_LAST_STEP, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("manifest", Self::VT_MANIFEST, false)?
      .finish();
     Ok(())
   }
@@ -10582,6 +10747,7 @@ pub struct DetachArgs<'a> {
     pub after: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Dependency<'a>>>>>,
     pub step: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub is_last_step: bool,
+    pub manifest: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
 impl<'a> Default for DetachArgs<'a> {
   #[inline]
@@ -10592,6 +10758,7 @@ impl<'a> Default for DetachArgs<'a> {
       after: None,
       step: None,
       is_last_step: false,
+      manifest: None,
     }
   }
 }
@@ -10622,6 +10789,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DetachBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Detach::VT_IS_LAST_STEP, is_last_step, false);
   }
   #[inline]
+  pub fn add_manifest(&mut self, manifest: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Detach::VT_MANIFEST, manifest);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DetachBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     DetachBuilder {
@@ -10644,6 +10815,7 @@ impl ::core::fmt::Debug for Detach<'_> {
       ds.field("after", &self.after());
       ds.field("step", &self.step());
       ds.field("is_last_step", &self.is_last_step());
+      ds.field("manifest", &self.manifest());
       ds.finish()
   }
 }
@@ -10944,6 +11116,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Input<'a> {
 
 impl<'a> Input<'a> {
   pub const VT_BYTES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REFUSAL: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10955,6 +11128,7 @@ impl<'a> Input<'a> {
     args: &'args InputArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Input<'bldr>> {
     let mut builder = InputBuilder::new(_fbb);
+    if let Some(x) = args.refusal { builder.add_refusal(x); }
     if let Some(x) = args.bytes { builder.add_bytes(x); }
     builder.finish()
   }
@@ -10967,6 +11141,14 @@ impl<'a> Input<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Input::VT_BYTES, None)}
   }
+  /// In an attached job: why its task has no output file. The task fails with this message, and goes to no agent.
+  #[inline]
+  pub fn refusal(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Input::VT_REFUSAL, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Input<'_> {
@@ -10976,18 +11158,21 @@ impl ::flatbuffers::Verifiable for Input<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("refusal", Self::VT_REFUSAL, false)?
      .finish();
     Ok(())
   }
 }
 pub struct InputArgs<'a> {
     pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub refusal: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for InputArgs<'a> {
   #[inline]
   fn default() -> Self {
     InputArgs {
       bytes: None,
+      refusal: None,
     }
   }
 }
@@ -11000,6 +11185,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InputBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_bytes(&mut self, bytes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Input::VT_BYTES, bytes);
+  }
+  #[inline]
+  pub fn add_refusal(&mut self, refusal: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Input::VT_REFUSAL, refusal);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InputBuilder<'a, 'b, A> {
@@ -11020,6 +11209,7 @@ impl ::core::fmt::Debug for Input<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Input");
       ds.field("bytes", &self.bytes());
+      ds.field("refusal", &self.refusal());
       ds.finish()
   }
 }
@@ -13011,6 +13201,7 @@ impl<'a> JobInfo<'a> {
   pub const VT_STEPS: ::flatbuffers::VOffsetT = 32;
   pub const VT_GRAPH: ::flatbuffers::VOffsetT = 34;
   pub const VT_AFTER: ::flatbuffers::VOffsetT = 36;
+  pub const VT_SENT: ::flatbuffers::VOffsetT = 38;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -13028,6 +13219,7 @@ impl<'a> JobInfo<'a> {
     builder.add_submitted_us(args.submitted_us);
     builder.add_version(args.version);
     builder.add_job(args.job);
+    if let Some(x) = args.sent { builder.add_sent(x); }
     if let Some(x) = args.after { builder.add_after(x); }
     builder.add_steps(args.steps);
     builder.add_priority(args.priority);
@@ -13173,6 +13365,14 @@ impl<'a> JobInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Dependency>>>>(JobInfo::VT_AFTER, None)}
   }
+  /// In the answer to ListSent: those of every job that a Retry would run.
+  #[inline]
+  pub fn sent(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SentFiles<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SentFiles>>>>(JobInfo::VT_SENT, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for JobInfo<'_> {
@@ -13198,6 +13398,7 @@ impl ::flatbuffers::Verifiable for JobInfo<'_> {
      .visit_field::<u32>("steps", Self::VT_STEPS, false)?
      .visit_field::<u64>("graph", Self::VT_GRAPH, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Dependency>>>>("after", Self::VT_AFTER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<SentFiles>>>>("sent", Self::VT_SENT, false)?
      .finish();
     Ok(())
   }
@@ -13220,6 +13421,7 @@ pub struct JobInfoArgs<'a> {
     pub steps: u32,
     pub graph: u64,
     pub after: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Dependency<'a>>>>>,
+    pub sent: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SentFiles<'a>>>>>,
 }
 impl<'a> Default for JobInfoArgs<'a> {
   #[inline]
@@ -13242,6 +13444,7 @@ impl<'a> Default for JobInfoArgs<'a> {
       steps: 0,
       graph: 0,
       after: None,
+      sent: None,
     }
   }
 }
@@ -13320,6 +13523,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobInfo::VT_AFTER, after);
   }
   #[inline]
+  pub fn add_sent(&mut self, sent: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<SentFiles<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobInfo::VT_SENT, sent);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JobInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JobInfoBuilder {
@@ -13354,6 +13561,140 @@ impl ::core::fmt::Debug for JobInfo<'_> {
       ds.field("steps", &self.steps());
       ds.field("graph", &self.graph());
       ds.field("after", &self.after());
+      ds.field("sent", &self.sent());
+      ds.finish()
+  }
+}
+pub enum SentFilesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The files that some jobs have in common.
+pub struct SentFiles<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SentFiles<'a> {
+  type Inner = SentFiles<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SentFiles<'a> {
+  pub const VT_JOBS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MANIFEST: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PARCEL: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SentFiles { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SentFilesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SentFiles<'bldr>> {
+    let mut builder = SentFilesBuilder::new(_fbb);
+    if let Some(x) = args.parcel { builder.add_parcel(x); }
+    if let Some(x) = args.manifest { builder.add_manifest(x); }
+    if let Some(x) = args.jobs { builder.add_jobs(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn jobs(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(SentFiles::VT_JOBS, None)}
+  }
+  /// As in Detach.
+  #[inline]
+  pub fn manifest(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(SentFiles::VT_MANIFEST, None)}
+  }
+  /// In a Retry: it replaces the template's.
+  #[inline]
+  pub fn parcel(&self) -> Option<ImageBlob<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageBlob>>(SentFiles::VT_PARCEL, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SentFiles<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("jobs", Self::VT_JOBS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("manifest", Self::VT_MANIFEST, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ImageBlob>>("parcel", Self::VT_PARCEL, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SentFilesArgs<'a> {
+    pub jobs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub manifest: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub parcel: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
+}
+impl<'a> Default for SentFilesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SentFilesArgs {
+      jobs: None,
+      manifest: None,
+      parcel: None,
+    }
+  }
+}
+
+pub struct SentFilesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SentFilesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_jobs(&mut self, jobs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SentFiles::VT_JOBS, jobs);
+  }
+  #[inline]
+  pub fn add_manifest(&mut self, manifest: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SentFiles::VT_MANIFEST, manifest);
+  }
+  #[inline]
+  pub fn add_parcel(&mut self, parcel: ::flatbuffers::WIPOffset<ImageBlob<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageBlob>>(SentFiles::VT_PARCEL, parcel);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SentFilesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SentFilesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SentFiles<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SentFiles<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SentFiles");
+      ds.field("jobs", &self.jobs());
+      ds.field("manifest", &self.manifest());
+      ds.field("parcel", &self.parcel());
       ds.finish()
   }
 }
@@ -13609,6 +13950,7 @@ impl<'a> Control<'a> {
   pub const VT_TIMEOUT_US: ::flatbuffers::VOffsetT = 12;
   pub const VT_MAX_FAILURES: ::flatbuffers::VOffsetT = 14;
   pub const VT_ON: ::flatbuffers::VOffsetT = 16;
+  pub const VT_SENT: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -13624,6 +13966,7 @@ impl<'a> Control<'a> {
     if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
     if let Some(x) = args.mem_bytes { builder.add_mem_bytes(x); }
     builder.add_job(args.job);
+    if let Some(x) = args.sent { builder.add_sent(x); }
     if let Some(x) = args.on { builder.add_on(x); }
     builder.add_round(args.round);
     builder.add_verb(args.verb);
@@ -13681,6 +14024,14 @@ impl<'a> Control<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint>>>>(Control::VT_ON, None)}
   }
+  /// New files for the jobs that a Retry runs.
+  #[inline]
+  pub fn sent(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SentFiles<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SentFiles>>>>(Control::VT_SENT, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Control<'_> {
@@ -13696,6 +14047,7 @@ impl ::flatbuffers::Verifiable for Control<'_> {
      .visit_field::<u64>("timeout_us", Self::VT_TIMEOUT_US, false)?
      .visit_field::<u64>("max_failures", Self::VT_MAX_FAILURES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Constraint>>>>("on", Self::VT_ON, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<SentFiles>>>>("sent", Self::VT_SENT, false)?
      .finish();
     Ok(())
   }
@@ -13708,6 +14060,7 @@ pub struct ControlArgs<'a> {
     pub timeout_us: Option<u64>,
     pub max_failures: Option<u64>,
     pub on: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>>>,
+    pub sent: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SentFiles<'a>>>>>,
 }
 impl<'a> Default for ControlArgs<'a> {
   #[inline]
@@ -13720,6 +14073,7 @@ impl<'a> Default for ControlArgs<'a> {
       timeout_us: None,
       max_failures: None,
       on: None,
+      sent: None,
     }
   }
 }
@@ -13758,6 +14112,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ControlBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Control::VT_ON, on);
   }
   #[inline]
+  pub fn add_sent(&mut self, sent: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<SentFiles<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Control::VT_SENT, sent);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ControlBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ControlBuilder {
@@ -13782,6 +14140,7 @@ impl ::core::fmt::Debug for Control<'_> {
       ds.field("timeout_us", &self.timeout_us());
       ds.field("max_failures", &self.max_failures());
       ds.field("on", &self.on());
+      ds.field("sent", &self.sent());
       ds.finish()
   }
 }
@@ -13918,6 +14277,7 @@ impl<'a> ReadResults<'a> {
   pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
   pub const VT_CURSOR: ::flatbuffers::VOffsetT = 6;
   pub const VT_INDEX: ::flatbuffers::VOffsetT = 8;
+  pub const VT_MOST_REST: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -13929,6 +14289,7 @@ impl<'a> ReadResults<'a> {
     args: &'args ReadResultsArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ReadResults<'bldr>> {
     let mut builder = ReadResultsBuilder::new(_fbb);
+    if let Some(x) = args.most_rest { builder.add_most_rest(x); }
     if let Some(x) = args.index { builder.add_index(x); }
     builder.add_job(args.job);
     if let Some(x) = args.cursor { builder.add_cursor(x); }
@@ -13958,6 +14319,14 @@ impl<'a> ReadResults<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ReadResults::VT_INDEX, None)}
   }
+  /// If the job gave up on more tasks than this, they get no Record.
+  #[inline]
+  pub fn most_rest(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadResults::VT_MOST_REST, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ReadResults<'_> {
@@ -13969,6 +14338,7 @@ impl ::flatbuffers::Verifiable for ReadResults<'_> {
      .visit_field::<u64>("job", Self::VT_JOB, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Cursor>>("cursor", Self::VT_CURSOR, false)?
      .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<u64>("most_rest", Self::VT_MOST_REST, false)?
      .finish();
     Ok(())
   }
@@ -13977,6 +14347,7 @@ pub struct ReadResultsArgs<'a> {
     pub job: u64,
     pub cursor: Option<::flatbuffers::WIPOffset<Cursor<'a>>>,
     pub index: Option<u64>,
+    pub most_rest: Option<u64>,
 }
 impl<'a> Default for ReadResultsArgs<'a> {
   #[inline]
@@ -13985,6 +14356,7 @@ impl<'a> Default for ReadResultsArgs<'a> {
       job: 0,
       cursor: None,
       index: None,
+      most_rest: None,
     }
   }
 }
@@ -14007,6 +14379,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadResultsBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<u64>(ReadResults::VT_INDEX, index);
   }
   #[inline]
+  pub fn add_most_rest(&mut self, most_rest: u64) {
+    self.fbb_.push_slot_always::<u64>(ReadResults::VT_MOST_REST, most_rest);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadResultsBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReadResultsBuilder {
@@ -14027,6 +14403,7 @@ impl ::core::fmt::Debug for ReadResults<'_> {
       ds.field("job", &self.job());
       ds.field("cursor", &self.cursor());
       ds.field("index", &self.index());
+      ds.field("most_rest", &self.most_rest());
       ds.finish()
   }
 }
@@ -14201,6 +14578,8 @@ impl<'a> ResultPage<'a> {
   pub const VT_LAST: ::flatbuffers::VOffsetT = 12;
   pub const VT_HAS_NAMED_INPUTS: ::flatbuffers::VOffsetT = 14;
   pub const VT_IS_OF_GRAPH: ::flatbuffers::VOffsetT = 16;
+  pub const VT_OMITTED: ::flatbuffers::VOffsetT = 18;
+  pub const VT_OMITTED_OUTCOME: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -14212,9 +14591,11 @@ impl<'a> ResultPage<'a> {
     args: &'args ResultPageArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ResultPage<'bldr>> {
     let mut builder = ResultPageBuilder::new(_fbb);
+    builder.add_omitted(args.omitted);
     if let Some(x) = args.caught_up_to { builder.add_caught_up_to(x); }
     if let Some(x) = args.cursor { builder.add_cursor(x); }
     if let Some(x) = args.records { builder.add_records(x); }
+    builder.add_omitted_outcome(args.omitted_outcome);
     builder.add_is_of_graph(args.is_of_graph);
     builder.add_has_named_inputs(args.has_named_inputs);
     builder.add_last(args.last);
@@ -14275,6 +14656,21 @@ impl<'a> ResultPage<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ResultPage::VT_IS_OF_GRAPH, Some(false)).unwrap()}
   }
+  /// In the last page: how many tasks got no Record because of most_rest, and their outcome.
+  #[inline]
+  pub fn omitted(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ResultPage::VT_OMITTED, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn omitted_outcome(&self) -> Outcome {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Outcome>(ResultPage::VT_OMITTED_OUTCOME, Some(Outcome::Exited)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ResultPage<'_> {
@@ -14290,6 +14686,8 @@ impl ::flatbuffers::Verifiable for ResultPage<'_> {
      .visit_field::<bool>("last", Self::VT_LAST, false)?
      .visit_field::<bool>("has_named_inputs", Self::VT_HAS_NAMED_INPUTS, false)?
      .visit_field::<bool>("is_of_graph", Self::VT_IS_OF_GRAPH, false)?
+     .visit_field::<u64>("omitted", Self::VT_OMITTED, false)?
+     .visit_field::<Outcome>("omitted_outcome", Self::VT_OMITTED_OUTCOME, false)?
      .finish();
     Ok(())
   }
@@ -14302,6 +14700,8 @@ pub struct ResultPageArgs<'a> {
     pub last: bool,
     pub has_named_inputs: bool,
     pub is_of_graph: bool,
+    pub omitted: u64,
+    pub omitted_outcome: Outcome,
 }
 impl<'a> Default for ResultPageArgs<'a> {
   #[inline]
@@ -14314,6 +14714,8 @@ impl<'a> Default for ResultPageArgs<'a> {
       last: false,
       has_named_inputs: false,
       is_of_graph: false,
+      omitted: 0,
+      omitted_outcome: Outcome::Exited,
     }
   }
 }
@@ -14352,6 +14754,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResultPageBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<bool>(ResultPage::VT_IS_OF_GRAPH, is_of_graph, false);
   }
   #[inline]
+  pub fn add_omitted(&mut self, omitted: u64) {
+    self.fbb_.push_slot::<u64>(ResultPage::VT_OMITTED, omitted, 0);
+  }
+  #[inline]
+  pub fn add_omitted_outcome(&mut self, omitted_outcome: Outcome) {
+    self.fbb_.push_slot::<Outcome>(ResultPage::VT_OMITTED_OUTCOME, omitted_outcome, Outcome::Exited);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResultPageBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ResultPageBuilder {
@@ -14376,6 +14786,8 @@ impl ::core::fmt::Debug for ResultPage<'_> {
       ds.field("last", &self.last());
       ds.field("has_named_inputs", &self.has_named_inputs());
       ds.field("is_of_graph", &self.is_of_graph());
+      ds.field("omitted", &self.omitted());
+      ds.field("omitted_outcome", &self.omitted_outcome());
       ds.finish()
   }
 }

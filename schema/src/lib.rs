@@ -29,8 +29,8 @@ pub use envelope::Envelope;
 pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, encode, settle_version};
 pub use ids::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD, home_shard, is_agent_name};
 pub use job::{
-    Filler, Filling, Form, Handover, Hole, InvalidJob, Policy, ProcessAttributes, Range, Stdin, Template,
-    Word, check_input, check_job_name, check_step_name, count_tasks,
+    Filler, Filling, Form, GuardedScript, Handover, Hole, InvalidJob, Policy, ProcessAttributes, Range,
+    Stdin, Template, Word, check_input, check_job_name, check_step_name, count_tasks,
 };
 pub use labels::{Constraint, check_constraints, check_labels};
 pub use message::Message;

@@ -39,6 +39,9 @@ pub const STEPS: usize = 4096;
 /// The commands, environments and dependencies of one graph's steps.
 pub const GRAPH_BYTES: usize = 64 * MIB;
 
+/// The record of one job's sent files.
+pub const MANIFEST_BYTES: usize = MIB;
+
 /// An image's name.
 pub const IMAGE_NAME_BYTES: usize = 512;
 /// A path, with its NUL, as Linux has it.

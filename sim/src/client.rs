@@ -176,8 +176,9 @@ impl Script {
     async fn submit(&mut self) -> Option<JobId> {
         let mut answer = Message::from(kaon_schema::message::Staged {});
         for number in self.plan.by_index.map(|_| self.number + FIRST_STEP).into_iter().chain([self.number]) {
-            let inputs =
-                Vec::from_iter(self.plan.indexes.map(|index| Input { bytes: self.plan.input(index) }));
+            let inputs = Vec::from_iter(
+                self.plan.indexes.map(|index| Input { bytes: self.plan.input(index), ..Input::default() }),
+            );
             let batches = inputs.chunks(10).map(|batch| (batch.to_vec(), false)).chain([(Vec::new(), true)]);
             let batches = batches
                 .filter(|_| self.plan.has_inputs)
@@ -253,7 +254,9 @@ impl Script {
     async fn read_results(&mut self, job: JobId) -> Vec<Record> {
         let (mut cursor, mut records) = (Cursor::default(), Vec::new());
         loop {
-            let Message::ResultPage(page) = self.ask(ReadResults { job, cursor, index: None }).await else {
+            let Message::ResultPage(page) =
+                self.ask(ReadResults { job, cursor, ..ReadResults::default() }).await
+            else {
                 panic!("no page")
             };
             cursor = page.cursor;
@@ -335,6 +338,7 @@ impl Script {
             after: Vec::from_iter(self.plan.by_index.filter(|_| is_last_step).map(first)),
             step: self.plan.by_index.map(|_| letter(number)).unwrap_or_default(),
             is_last_step,
+            manifest: Vec::new(),
         });
         Submit {
             template,

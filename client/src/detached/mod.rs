@@ -204,7 +204,16 @@ impl Jobs {
         let timeout_us = timeout.map(micros);
         ask!(
             self,
-            Control { job, verb: Verb::Retry, round, mem_bytes, timeout_us, max_failures, on },
+            Control {
+                job,
+                verb: Verb::Retry,
+                round,
+                mem_bytes,
+                timeout_us,
+                max_failures,
+                on,
+                sent: Vec::new()
+            },
             JobInfo
         )
     }

@@ -44,7 +44,7 @@ impl Results {
 
     /// Of all tasks, from a [`cursor`](Self::cursor). A graph has none: each of its steps has its own.
     pub fn from_cursor(job: JobId, cursor: Cursor) -> Self {
-        Self::at(ReadResults { job, cursor, index: None })
+        Self::at(ReadResults { job, cursor, ..ReadResults::default() })
     }
 
     fn at(request: ReadResults) -> Self {

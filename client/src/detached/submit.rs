@@ -73,7 +73,7 @@ impl Upload {
             && let Ok(input) = CStr::from_bytes_until_nul(&self.inputs[at..])
         {
             (at, bytes) = (at + input.count_bytes() + 1, bytes + input.count_bytes() + 17);
-            inputs.push(Input { bytes: input.to_bytes().to_vec() });
+            inputs.push(Input { bytes: input.to_bytes().to_vec(), refusal: String::new() });
         }
         let last = at == self.inputs.len() && self.unread.is_none();
         Ok((Inputs { job: JobId(0), inputs, last }.into(), (!last).then_some(at)))

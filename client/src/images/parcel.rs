@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use kaon_image::{Blob, Source};
@@ -13,13 +13,18 @@ use super::upload::{on_the_wire, upload};
 use crate::{BadJob, Error, Line};
 
 /// Files that the master has. It keeps them while the line that brought them is open, or a stored job or service has them.
-pub(crate) struct Parcel(ImageBlob);
+pub(crate) struct Parcel(pub ImageBlob);
 
 impl Parcel {
     /// There is none without paths.
     pub fn send(paths: &[PathBuf], line: &mut Line) -> Result<Option<Self>, Error> {
+        Self::send_from(Path::new(""), paths, line)
+    }
+
+    /// The same, for paths that are relative to `dir`.
+    pub fn send_from(dir: &Path, paths: &[PathBuf], line: &mut Line) -> Result<Option<Self>, Error> {
         let Some(first) = paths.first() else { return Ok(None) };
-        let (file, blob) = kaon_image::parcel::pack(paths, &line.door().token).map_err(BadJob::image)?;
+        let (file, blob) = kaon_image::parcel::pack(dir, paths, &line.door().token).map_err(BadJob::image)?;
         let mut packed = Packed(file);
         line.converse(|line, _| upload(line, &blob, &mut packed, first, true))?;
         Ok(Some(Self(on_the_wire(&blob))))

@@ -127,7 +127,7 @@ pub(super) fn bind_input(script: &Word) -> Result<(Word, Vec<Word>), BadJob> {
     bound.holes.iter_mut().for_each(|hole| hole.at += guards.len() as u32);
     let entry = |(at, hole)| {
         let text = format!("{VALUE_PREFIX}{at}=").into_bytes();
-        Word { holes: vec![Hole { at: text.len() as u32, ..hole }], text }
+        Word { holes: vec![Hole { at: text.len() as u32, ..hole }], ..Word::literal(text) }
     };
     Ok((bound, values.into_iter().enumerate().map(entry).collect()))
 }

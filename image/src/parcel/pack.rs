@@ -16,10 +16,10 @@ use crate::{Blob, Digest, Error, limits};
 /// By their names in the parcel. A folder that only leads to something has no source.
 type Members = BTreeMap<PathBuf, Option<(PathBuf, Metadata)>>;
 
-/// Packs files and folders into a temporary file. One below this directory keeps its relative path, and any other its
-/// last name. Without the `secret`, nobody can tell the blob's digest from its files, and so nobody can ask for it.
-pub fn pack(paths: &[PathBuf], secret: &str) -> Result<(File, Blob), Error> {
-    let members = list(paths)?;
+/// Packs files and folders into a temporary file. One below `dir` keeps its relative path, and any other its last
+/// name. Without the `secret`, nobody can tell the blob's digest from its files, and so nobody can ask for it.
+pub fn pack(dir: &Path, paths: &[PathBuf], secret: &str) -> Result<(File, Blob), Error> {
+    let members = list(dir, paths)?;
     let temp_dir = std::env::temp_dir();
     let file = tempfile::tempfile_in(&temp_dir).on_disk(&temp_dir)?;
     let mut tar = Builder::new(Hashing(BufWriter::new(file), Hasher::default()));
@@ -36,11 +36,12 @@ pub fn pack(paths: &[PathBuf], secret: &str) -> Result<(File, Blob), Error> {
     Ok((file.into_inner().on_disk(&temp_dir)?, hasher.blob()))
 }
 
-fn list(paths: &[PathBuf]) -> Result<Members, Error> {
+fn list(dir: &Path, paths: &[PathBuf]) -> Result<Members, Error> {
     let (mut members, mut waiting, mut bytes) = (Members::new(), Vec::new(), 0u64);
-    for path in paths {
-        let found = fs::metadata(path).map_err(|cause| unsendable(path, cause))?;
-        waiting.push((name_of(path).map_err(|cause| unsendable(path, cause))?, path.clone(), found));
+    for given in paths {
+        let path = dir.join(given);
+        let found = fs::metadata(&path).map_err(|cause| unsendable(&path, cause))?;
+        waiting.push((name_of(dir, given).map_err(|cause| unsendable(&path, cause))?, path, found));
     }
     while let Some((name, path, found)) = waiting.pop() {
         let unreadable = |cause| unsendable(&path, cause);
@@ -83,13 +84,13 @@ fn list(paths: &[PathBuf]) -> Result<Members, Error> {
     Ok(members)
 }
 
-fn name_of(path: &Path) -> io::Result<PathBuf> {
+fn name_of(dir: &Path, path: &Path) -> io::Result<PathBuf> {
     if path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
         return Ok(path.components().filter(|part| *part != Component::CurDir).collect());
     }
     match path.file_name() {
         Some(name) => Ok(name.into()),
-        None => Ok(path.canonicalize()?.file_name().unwrap_or_default().into()),
+        None => Ok(dir.join(path).canonicalize()?.file_name().unwrap_or_default().into()),
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use kaon_dispatch::{Action, Dispatcher, Expected, History, News, Request};
-use kaon_schema::message::{Detach, Submit};
+use kaon_schema::message::{Detach, ImageBlob, Submit};
 use kaon_schema::{ClaimId, JobId, Message, Outcome, TaskState, Template};
 use rangemap::RangeSet;
 
@@ -145,6 +145,9 @@ impl Feeds {
                 let own = Arc::make_mut(&mut template);
                 own.timeout_us = standing.timeout_us;
                 standing.on().into_iter().for_each(|on| own.on = on);
+                if let Some((digest, bytes)) = standing.parcel.clone() {
+                    own.parcel = Some(ImageBlob { digest, bytes });
+                }
                 let submit = Submit { template, policy: standing.policy(), detach, ..Submit::default() };
                 match jobs.open_detached(id, UserId::of(&job.description.owner.0), submit, roster, now) {
                     Ok(claim) => feed.claim = Some(claim),

@@ -119,6 +119,7 @@ impl Job {
             steps: self.steps.len() as u32,
             graph: self.graph().unwrap_or_default(),
             after: after.iter().take(DEPENDENCIES_SHOWN).map(dependency).collect(),
+            sent: Vec::new(),
         }
     }
 }

@@ -1,8 +1,11 @@
 //! Cancel, retry and forget. What is done to a graph is done to its steps.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use kaon_dispatch::History;
-use kaon_schema::message::{Control, Denial, Denied, Verb};
-use kaon_schema::{JobId, Outcome, TaskState};
+use kaon_image::Digest;
+use kaon_schema::message::{Control, Denial, Denied, JobInfo, SentFiles, Verb};
+use kaon_schema::{JobId, Outcome, TaskState, limits};
 
 use super::desk::View;
 use super::no_job;
@@ -41,18 +44,19 @@ pub(super) fn carry_out(
             return conflict("is named by a job that is being submitted; try again");
         }
         Verb::Retry => {
-            let steps = job.steps.iter().copied().filter(|&step| records.success(step) == Some(false));
-            let changed = |id| Ok((id, changed(&records.jobs[&id], control, users)?));
-            let standings = match job.steps.is_empty() {
-                true => vec![changed(id)?],
-                false => steps.map(changed).collect::<Result<_, Denied>>()?,
-            };
-            retry(standings, records, feeds, now_us);
+            retry(control, users, records, feeds, now_us)?;
         }
         Verb::Forget => {
             let info = Box::new(View { records, feeds, jobs, roster }.info(id)?);
             records.forget([id]);
-            return Ok(Answer::Forgotten(info));
+            return Ok(Answer::Made(info));
+        }
+        Verb::ListSent => {
+            let sent = sent_files(id, records);
+            return Ok(Answer::Made(Box::new(JobInfo {
+                sent,
+                ..View { records, feeds, jobs, roster }.info(id)?
+            })));
         }
     }
     Ok(Answer::Info(id))
@@ -87,10 +91,17 @@ fn changed(job: &Job, control: &Control, users: &Users) -> Result<Standing, Deni
     Ok(new)
 }
 
-/// Opens these jobs again, with their graphs, and whatever of the same owner's was skipped for them.
-fn retry(standings: Vec<(JobId, Standing)>, records: &mut Records, feeds: &mut Feeds, now_us: u64) {
-    let mut opened = Vec::from_iter(standings.iter().map(|(id, _)| *id));
-    standings.into_iter().for_each(|(id, standing)| reopen(id, standing, true, records, now_us));
+/// The jobs whose own failures a retry runs: the job, or a graph's steps that did not succeed.
+fn asked_for(id: JobId, records: &Records) -> Vec<JobId> {
+    match &records.jobs[&id].steps[..] {
+        [] => vec![id],
+        steps => steps.iter().copied().filter(|&step| records.success(step) == Some(false)).collect(),
+    }
+}
+
+/// The jobs that open again with these: their graphs, and whatever of the same owner's was skipped for them.
+fn followers(asked_for: &[JobId], records: &Records) -> Vec<JobId> {
+    let (mut opened, mut seen) = (asked_for.to_vec(), BTreeSet::from_iter(asked_for.iter().copied()));
     let mut next = 0;
     while let Some(&id) = opened.get(next) {
         next += 1;
@@ -99,17 +110,73 @@ fn retry(standings: Vec<(JobId, Standing)>, records: &mut Records, feeds: &mut F
             let Job { description, decided, .. } = &records.jobs[other];
             decided.rest() == Some(Outcome::Blocked) && description.owner == job.description.owner
         };
-        // One that has not ended may have been about to.
-        feeds.changed.extend(records.dependents.of(id));
-        for other in Vec::from_iter(records.dependents.of(id).filter(was_skipped).chain(job.graph())) {
-            let standing = &records.jobs[&other].decided.standing;
-            if standing.end.is_some() {
-                reopen(other, standing.clone(), false, records, now_us);
-                opened.push(other);
-            }
+        let others = records.dependents.of(id).filter(was_skipped).chain(job.graph());
+        opened
+            .extend(others.filter(|it| records.jobs[it].decided.standing.end.is_some() && seen.insert(*it)));
+    }
+    opened.split_off(asked_for.len())
+}
+
+/// The files of the jobs that a retry would run, as far as one answer holds them.
+fn sent_files(id: JobId, records: &Records) -> Vec<SentFiles> {
+    let (asked_for, mut by_manifest) = (asked_for(id, records), BTreeMap::<_, Vec<u64>>::new());
+    for id in asked_for.iter().chain(&followers(&asked_for, records)) {
+        let Job { decided, steps, .. } = &records.jobs[id];
+        if steps.is_empty() && decided.success() != Some(true) && !decided.standing.manifest.is_empty() {
+            by_manifest.entry(&decided.standing.manifest).or_default().push(id.0);
         }
     }
-    opened.into_iter().for_each(|id| feeds.start(id, records));
+    let mut bytes = 0;
+    let fitting = by_manifest.into_iter().take_while(|(manifest, jobs)| {
+        bytes += manifest.len() + size_of_val(&jobs[..]) + 64;
+        bytes < limits::FRAME_BYTES / 2
+    });
+    fitting.map(|(manifest, jobs)| SentFiles { jobs, manifest: manifest.clone(), parcel: None }).collect()
+}
+
+fn retry(
+    control: &Control,
+    users: &Users,
+    records: &mut Records,
+    feeds: &mut Feeds,
+    now_us: u64,
+) -> Result<(), Denied> {
+    let asked_for = asked_for(control.job, records);
+    let mut standings = Vec::new();
+    for id in &asked_for {
+        standings.push((*id, changed(&records.jobs[id], control, users)?));
+    }
+    let followers = followers(&asked_for, records);
+    standings.extend(followers.iter().map(|id| (*id, records.jobs[id].decided.standing.clone())));
+    replace_files(&mut standings, &control.sent)?;
+    for (at, (id, standing)) in standings.into_iter().enumerate() {
+        reopen(id, standing, at < asked_for.len(), records, now_us);
+        // One that has not ended may have been about to.
+        feeds.changed.extend(records.dependents.of(id));
+    }
+    asked_for.into_iter().chain(followers).for_each(|id| feeds.start(id, records));
+    Ok(())
+}
+
+fn replace_files(standings: &mut [(JobId, Standing)], sent: &[SentFiles]) -> Result<(), Denied> {
+    let by_job =
+        BTreeMap::from_iter(sent.iter().flat_map(|it| it.jobs.iter().map(move |&id| (JobId(id), it))));
+    let mut bytes = 0;
+    for (id, standing) in standings {
+        let Some(SentFiles { manifest, parcel, .. }) = by_job.get(id) else { continue };
+        bytes += manifest.len();
+        let is_bounded = manifest.len() <= limits::MANIFEST_BYTES && bytes <= limits::GRAPH_BYTES;
+        let Some(parcel) = parcel.as_ref().filter(|it| is_bounded && it.digest.parse::<Digest>().is_ok())
+        else {
+            return Err(Denied::new(
+                Denial::Invalid,
+                "new files need their parcel, and a manifest of at most 1 MiB",
+            ));
+        };
+        (standing.manifest, standing.parcel) =
+            (manifest.clone(), Some((parcel.digest.clone(), parcel.bytes)));
+    }
+    Ok(())
 }
 
 /// Only a job whose retry was asked for runs its own failures again.

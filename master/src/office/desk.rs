@@ -113,7 +113,7 @@ impl Desk {
             Answer::Accepted(job) => Ok(Accepted { job }.into()),
             Answer::Info(job) => view.info(job).map(Message::from),
             Answer::Services(list) => Ok(list.into()),
-            Answer::Forgotten(info) => Ok((*info).into()),
+            Answer::Made(info) => Ok((*info).into()),
         };
         self.answer(conn, message);
     }

@@ -1,8 +1,8 @@
 //! Pages of a job's results: first those that are stored, in the order that they came, and once the job has ended,
 //! those of the tasks that it gave up on, which are made up as they are asked for.
 
-use kaon_schema::Report;
 use kaon_schema::message::{Denied, ReadResults, Record, ResultPage};
+use kaon_schema::{Report, TaskState};
 
 use super::no_job;
 use crate::detached::marks::Mark;
@@ -54,6 +54,11 @@ pub(super) fn on_read(mut read: Box<ResultsRead>, records: &Records) -> Result<S
     let end = shown.standing.end.as_ref().filter(|_| read.ended_round == Some(shown.standing.round));
     let Some(end) = end.filter(|_| page.caught_up_to.is_some()) else { return Ok(Step::Done(read.page)) };
 
+    let given_up = shown.marks.count(TaskState::Waiting) + shown.marks.count(TaskState::Running);
+    if read.request.most_rest.is_some_and(|most| given_up > most) {
+        (page.last, page.omitted, page.omitted_outcome) = (true, given_up, rows::outcome(end.rest));
+        return Ok(Step::Done(read.page));
+    }
     let wanted =
         read.request.index.and_then(|index| job.positions.of(index)).map_or(0..u64::MAX, |at| at..at + 1);
     let unfinished = shown

@@ -139,7 +139,8 @@ impl Upload {
     ) -> Result<(), Denied> {
         let Submit { template, policy, ranges, streamed, .. } = submit;
         let frame = kaon_schema::encode(&Assign { template: template.clone(), ..Assign::default() }.into());
-        self.bytes += frame.len() + size_of_val(&detach.after[..]) + size_of_val(&ranges[..]);
+        self.bytes +=
+            frame.len() + detach.manifest.len() + size_of_val(&detach.after[..]) + size_of_val(&ranges[..]);
         if self.drafts.len() == limits::STEPS || self.bytes > limits::GRAPH_BYTES {
             return Err(invalid(format!(
                 "a graph has at most {} steps, and {} MiB of commands and environments; use arrays, or --clean-env",
@@ -164,7 +165,8 @@ impl Upload {
             after,
             graph: self.graph.map(|graph| graph.0),
         };
-        let standing = Standing::new(&policy, template.timeout_us);
+        let mut standing = Standing::new(&policy, template.timeout_us);
+        standing.manifest = detach.manifest;
         self.drafts.push(Draft { id: jobs.new_job_id(), description, standing, template, frame });
         (self.inputs, self.has_last_draft) =
             (streamed.then_some(0), self.graph.is_none() || detach.is_last_step);
@@ -279,6 +281,9 @@ fn check(submit: &Submit, detach: &Detach, user: &User, unfinished: usize) -> Re
     user.check_quota(submit.policy.needs)?;
     if submit.template.executor || detach.key.len() > limits::NAME_BYTES {
         return Err(invalid("a detached job has no executors, and a key of at most 128 bytes"));
+    }
+    if detach.manifest.len() > limits::MANIFEST_BYTES {
+        return Err(invalid("the list of sent files is too long; send their folder"));
     }
     if detach.after.len() > limits::STEPS {
         return Err(invalid(format!("a job depends on at most {} others", limits::STEPS)));

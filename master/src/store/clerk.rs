@@ -104,8 +104,10 @@ impl Clerk {
     pub(crate) fn parcels(&mut self) -> Result<BTreeSet<String>, StoreError> {
         let mut parcels = BTreeSet::new();
         Kind::Job.scan(&mut *self.store, &[], &[], |[_], part| {
-            if let Part::Description(description) = part {
-                parcels.insert(description.parcel);
+            match part {
+                Part::Description(description) => _ = parcels.insert(description.parcel),
+                Part::Standing(standing) => parcels.extend(standing.parcel.map(|(digest, _)| digest)),
+                Part::Template(_) => {}
             }
             true
         })?;

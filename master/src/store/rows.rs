@@ -286,6 +286,12 @@ pub(crate) struct Standing {
     /// Each label, and whether it is negated. If there are any, they replace the template's.
     #[serde(deserialize_with = "may_be_absent")]
     on: Vec<(String, bool)>,
+    /// Its client's record of the files that were last sent for it.
+    #[serde(deserialize_with = "may_be_absent")]
+    pub manifest: Vec<u8>,
+    /// The digest and the size of the files that a retry sent. They replace the template's.
+    #[serde(deserialize_with = "may_be_absent")]
+    pub parcel: Option<(String, u64)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -315,6 +321,8 @@ impl Standing {
             priority,
             named: needs.named.iter().map(|(kind, count)| (kind.name().into(), count)).collect(),
             on: Vec::new(),
+            manifest: Vec::new(),
+            parcel: None,
         }
     }
 

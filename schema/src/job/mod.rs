@@ -8,7 +8,7 @@ mod word;
 pub use self::inherited::{Handover, ProcessAttributes, Stdin};
 pub use self::range::{Range, count_tasks};
 pub use self::template::Template;
-pub use self::word::{Filler, Filling, Form, Hole, Word};
+pub use self::word::{Filler, Filling, Form, GuardedScript, Hole, Word};
 use crate::pack::table;
 use crate::{Resources, limits};
 

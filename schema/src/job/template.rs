@@ -99,10 +99,7 @@ impl Template {
         if is_unended || has_nul || !self.sandbox.is_empty() || !self.words().all(Word::is_well_formed) {
             return Err(InvalidJob::Malformed);
         }
-        // As the kernel does, count a pointer and a NUL for each word. That also bounds the encoded size.
-        let size =
-            |word: &Word| word.text.len() + 9 + word.holes.iter().map(|it| it.key.len() + 9).sum::<usize>();
-        match self.inherited_env.len() + self.base_dir.len() + self.words().map(size).sum::<usize>() {
+        match self.inherited_env.len() + self.base_dir.len() + self.words().map(Word::size).sum::<usize>() {
             bytes if bytes > limits::TEMPLATE_BYTES => Err(InvalidJob::TemplateTooLarge(bytes)),
             _ => Ok(()),
         }
@@ -155,7 +152,7 @@ impl Template {
 
     /// How many times a task's input, or a part of it, goes into its words.
     pub fn input_holes(&self) -> usize {
-        let holes = self.words().flat_map(|word| &word.holes);
+        let holes = self.words().flat_map(Word::most_holes);
         holes.filter(|hole| hole.filler != Filler::Index).count()
     }
 
@@ -182,7 +179,7 @@ mod tests {
 
     #[test]
     fn a_hole_outside_its_text_is_refused() {
-        let word = Word { text: b"ab".to_vec(), holes: vec![Hole { at: 3, ..Hole::default() }] };
+        let word = Word { holes: vec![Hole { at: 3, ..Hole::default() }], ..Word::literal("ab") };
         assert_eq!(Template { argv: vec![word], ..Template::default() }.check(), Err(InvalidJob::Malformed));
     }
 }

@@ -94,6 +94,28 @@ table! {
     Word, WordArgs {
         text: Vec<u8>,
         holes: Vec<Hole>,
+        /// Of a shell's script.
+        guarded: Option<GuardedScript>,
+    }
+}
+
+table! {
+    /// What stands in for a shell's script when a value is not [plain](Self::is_plain). Such a value goes in these
+    /// holes in single quotes.
+    GuardedScript, GuardedScriptArgs {
+        text: Vec<u8>,
+        holes: Vec<Hole>,
+        /// Whether it stands in when all values are plain too.
+        is_always_used: bool,
+    }
+}
+
+impl GuardedScript {
+    /// Whether a value has no byte that a shell acts on.
+    pub fn is_plain(value: &[u8]) -> bool {
+        value
+            .iter()
+            .all(|byte| byte.is_ascii_alphanumeric() || !byte.is_ascii() || b"_-./:,+@%=".contains(byte))
     }
 }
 
@@ -109,12 +131,44 @@ impl<'a> Filling<'a> {
     pub fn new(index: u64, input: &'a [u8]) -> Self {
         Self { index, input, row: OnceCell::new() }
     }
+
+    fn write(&self, hole: &Hole, out: &mut Vec<u8>) {
+        match hole.filler {
+            Filler::Index => write!(out, "{}", self.index).expect("a Vec takes every write"),
+            Filler::Input => out.extend_from_slice(hole.form.of(self.input)),
+            // The client has checked its rows. One that it let through gives nothing, and never a NUL.
+            Filler::Field => {
+                let row = self.row.get_or_init(|| Row::parse(self.input).ok());
+                let value = row.as_ref().and_then(|row| row.get(&hole.key)).filter(|it| !it.contains('\0'));
+                out.extend_from_slice(hole.form.of(value.unwrap_or_default().as_bytes()));
+            }
+        }
+    }
+
+    /// Appends the text with its values. `after_value` gets the output, and where the value starts in it.
+    fn fill(
+        &self,
+        text: &[u8],
+        holes: &[Hole],
+        out: &mut Vec<u8>,
+        mut after_value: impl FnMut(&mut Vec<u8>, usize),
+    ) {
+        let mut done = 0;
+        for hole in holes {
+            out.extend_from_slice(&text[done..hole.at as usize]);
+            done = hole.at as usize;
+            let start = out.len();
+            self.write(hole, out);
+            after_value(out, start);
+        }
+        out.extend_from_slice(&text[done..]);
+    }
 }
 
 impl Word {
     /// A word that is the same for every task.
     pub fn literal(text: impl Into<Vec<u8>>) -> Self {
-        Self { text: text.into(), holes: Vec::new() }
+        Self { text: text.into(), holes: Vec::new(), guarded: None }
     }
 
     /// Adds a hole at the end.
@@ -127,30 +181,50 @@ impl Word {
     }
 
     /// Appends what the word is for one task. Its template must have passed [its check](super::Template::check).
-    pub fn expand(&self, Filling { index, input, row }: &Filling<'_>, out: &mut Vec<u8>) {
-        let mut done = 0;
-        for hole in &self.holes {
-            out.extend_from_slice(&self.text[done..hole.at as usize]);
-            done = hole.at as usize;
-            match hole.filler {
-                Filler::Index => write!(out, "{index}").expect("a Vec takes every write"),
-                Filler::Input => out.extend_from_slice(hole.form.of(input)),
-                // The client has checked its rows. One that it let through gives nothing, and never a NUL.
-                Filler::Field => {
-                    let row = row.get_or_init(|| Row::parse(input).ok());
-                    let value =
-                        row.as_ref().and_then(|row| row.get(&hole.key)).filter(|it| !it.contains('\0'));
-                    out.extend_from_slice(hole.form.of(value.unwrap_or_default().as_bytes()));
-                }
-            }
+    pub fn expand(&self, filling: &Filling<'_>, out: &mut Vec<u8>) {
+        let Some(guarded) = &self.guarded else {
+            return filling.fill(&self.text, &self.holes, out, |_, _| {});
+        };
+        let (start, mut are_plain) = (out.len(), true);
+        filling
+            .fill(&self.text, &self.holes, out, |out, at| are_plain &= GuardedScript::is_plain(&out[at..]));
+        if guarded.is_always_used || !are_plain {
+            out.truncate(start);
+            filling.fill(&guarded.text, &guarded.holes, out, quote_unless_plain);
         }
-        out.extend_from_slice(&self.text[done..]);
     }
 
     pub(super) fn is_well_formed(&self) -> bool {
-        !self.text.contains(&0)
-            && self.holes.is_sorted_by_key(|hole| hole.at)
-            && self.holes.last().is_none_or(|hole| hole.at as usize <= self.text.len())
+        self.versions().all(|(text, holes)| {
+            !text.contains(&0)
+                && holes.is_sorted_by_key(|hole| hole.at)
+                && holes.last().is_none_or(|hole| hole.at as usize <= text.len())
+        })
+    }
+
+    /// As the kernel does, it counts a pointer and a NUL. That also bounds the encoded size.
+    pub(super) fn size(&self) -> usize {
+        let of_holes = |holes: &[Hole]| holes.iter().map(|hole| hole.key.len() + 9).sum::<usize>();
+        self.versions().map(|(text, holes)| text.len() + 9 + of_holes(holes)).sum()
+    }
+
+    /// Every hole that one expansion may fill.
+    pub(super) fn most_holes(&self) -> impl Iterator<Item = &Hole> {
+        self.versions().flat_map(|(_, holes)| holes)
+    }
+
+    fn versions(&self) -> impl Iterator<Item = (&[u8], &[Hole])> {
+        let guarded = self.guarded.iter().map(|it| (&it.text[..], &it.holes[..]));
+        std::iter::once((&self.text[..], &self.holes[..])).chain(guarded)
+    }
+}
+
+fn quote_unless_plain(out: &mut Vec<u8>, start: usize) {
+    if !GuardedScript::is_plain(&out[start..]) {
+        let value = out.split_off(start);
+        out.push(b'\'');
+        out.extend(Vec::from_iter(value.split(|&byte| byte == b'\'')).join(&br"'\''"[..]));
+        out.push(b'\'');
     }
 }
 
@@ -178,7 +252,7 @@ mod tests {
     #[test]
     fn a_field_that_a_row_lacks_or_spoils_is_empty() {
         let hole = Hole { at: 1, filler: Filler::Field, key: "a".into(), form: Form::Whole };
-        let word = Word { text: b"<>".to_vec(), holes: vec![hole] };
+        let word = Word { holes: vec![hole], ..Word::literal("<>") };
         for (input, wanted) in
             [(r#"{"a":"x"}"#, "<x>"), (r#"{"a":"\u0000"}"#, "<>"), ("{}", "<>"), ("{", "<>")]
         {

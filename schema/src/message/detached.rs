@@ -1,8 +1,8 @@
 //! The messages of detached jobs: requests about them, and what lets them outlast a master.
 
-use super::{Class, Task};
+use super::{Class, ImageBlob, Task};
 use crate::pack::{choice, table};
-use crate::{JobId, LeaseId, Report, Resources, Stream, TaskState};
+use crate::{JobId, LeaseId, Outcome, Report, Resources, Stream, TaskState};
 
 table! {
     /// What one user's leases of earlier stays have on an agent, in one class.
@@ -59,6 +59,8 @@ table! {
         /// Makes it a step of the graph that has that name and key. Each but the last is answered by [`Staged`].
         step: String,
         is_last_step: bool,
+        /// The client's own record of the files that it sent. It is stored unread, for a retry.
+        manifest: Vec<u8>,
     }
 }
 
@@ -148,6 +150,19 @@ table! {
         graph: JobId,
         /// The first 16.
         after: Vec<Dependency>,
+        /// In the answer to [`Verb::ListSent`]: those of every job that a retry would run.
+        sent: Vec<SentFiles>,
+    }
+}
+
+table! {
+    /// The files that some jobs have in common.
+    SentFiles, SentFilesArgs {
+        jobs: Vec<u64>,
+        /// As in [`Detach`].
+        manifest: Vec<u8>,
+        /// In a retry: it replaces the template's.
+        parcel: Option<ImageBlob>,
     }
 }
 
@@ -183,7 +198,7 @@ table! {
 choice! {
     /// What to do with a job.
     #[allow(missing_docs)]
-    Verb { Cancel, Retry, Forget, }
+    Verb { Cancel, Retry, Forget, ListSent, }
 }
 
 table! {
@@ -197,6 +212,8 @@ table! {
         max_failures: Option<u64>,
         /// If there are any, they replace the template's.
         on: Vec<crate::Constraint>,
+        /// New files for the jobs that a retry runs.
+        sent: Vec<SentFiles>,
     }
 }
 
@@ -215,6 +232,8 @@ table! {
         job: JobId,
         cursor: Cursor,
         index: Option<u64>,
+        /// If the job gave up on more tasks than this, they get no record.
+        most_rest: Option<u64>,
     }
 }
 
@@ -242,6 +261,9 @@ table! {
         has_named_inputs: bool,
         /// A graph has no results but those of its steps.
         is_of_graph: bool,
+        /// In the last page: how many tasks got no record because of `most_rest`, and their outcome.
+        omitted: u64,
+        omitted_outcome: Outcome,
     }
 }
 

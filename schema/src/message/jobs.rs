@@ -30,6 +30,8 @@ table! {
     /// One task's input.
     Input, InputArgs {
         bytes: Vec<u8>,
+        /// In an attached job: why its task has no output file. The task fails with this message, and goes to no agent.
+        refusal: String,
     }
 }
 
