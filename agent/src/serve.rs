@@ -165,7 +165,7 @@ pub fn serve(
         "shards are on cpus {shards:?}, the collector on {collector}, and tasks on {tasks}"
     );
 
-    for Items { kind, names } in items.iter().filter(|items| !items.names.is_empty()) {
+    for Items { kind, names, .. } in items.iter().filter(|items| !items.names.is_empty()) {
         tracing::info!("offers {} {kind}: {}", names.len(), names.join(","));
     }
 

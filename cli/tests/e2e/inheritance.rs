@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use crate::harness::*;
 
 /// What a process has inherited, but for its variables.
-const SHOW: &str = "umask; nice; ionice; chrt -p $$ | cut -d: -f2; cat /proc/self/limits; env --list-signal-handling true 2>&1";
+const SHOW: &str = "umask; nice; ionice; chrt -p $$ | cut -d: -f2; grep -v locks /proc/self/limits; env --list-signal-handling true 2>&1";
 
 fn bash(script: &str, scratch: &Scratch) -> String {
     let mut bash = Command::new("bash");

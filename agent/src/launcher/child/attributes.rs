@@ -32,7 +32,8 @@ impl AttributeChanges {
         let mut limits = Vec::new();
         let pairs = caller.limits.as_chunks::<2>().0.iter().zip(own.limits.as_chunks::<2>().0);
         for (resource, (wanted, had)) in pairs.enumerate() {
-            if wanted[0] < had[0] || wanted[1] < had[1] {
+            // Linux ignores the limit on locks, and an agent marks its tasks with it.
+            if resource != libc::RLIMIT_LOCKS as usize && (wanted[0] < had[0] || wanted[1] < had[1]) {
                 limits.push((resource, *wanted));
             }
         }
