@@ -2,6 +2,7 @@
 
 mod args;
 mod joblog;
+mod live;
 mod plan;
 mod printer;
 mod progress;
@@ -46,7 +47,7 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
     }
     let (job, mut shape, recipe) = args.into_recipe(command)?;
     let joblog = joblog.filter(|_| !shape.is_dry).map(|path| Joblog::open(&path)).transpose()?;
-    let (ask, kill_grace) = (Ask::of(&job), job.kill_grace);
+    let (ask, kill_grace, has_retries) = (Ask::of(&job), job.kill_grace, job.retries > 0);
     let mut client = shape.is_on_each_agent.then(|| Client::connect(&options)).transpose()?;
     let mut plan = match &mut client {
         Some(client) => Plan::on_each_agent(&job, &recipe, &done, &mut shape, client)?,
@@ -83,7 +84,7 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
         enforcement::warn(&[&ask], &agents, client.is_embedded());
     }
     let (order, remotes) = (output.keep_order.then(|| shape.order.clone()), Remotes::default());
-    let printer = Printer::new(style, order, remotes.clone()).map_err(Failure::cluster)?;
+    let printer = Printer::new(style, has_retries, order, remotes.clone()).map_err(Failure::cluster)?;
     let shows_bar = shape.total != Some(1) && !shape.is_typed && std::io::stderr().is_terminal();
     let mut view = View {
         watch: Watch::new(printer.writer.state.clone(), kill_grace.unwrap_or_default()),

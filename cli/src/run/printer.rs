@@ -5,6 +5,7 @@ use std::iter::{Flatten, Peekable};
 use kaon_client::{Chunk, Range, Stream, TaskResult, json};
 use rustc_hash::FxHashMap;
 
+use super::live::{LiveStdout, Verdict};
 use super::remotes::Remotes;
 use super::spool::{Held, Spool};
 use super::writer::{Item, Writer};
@@ -46,27 +47,28 @@ pub struct Printer {
     pub printed: u64,
     /// The attempt whose output was last printed live.
     live_attempt: Option<u32>,
+    /// Present for a live task with no retries, with the stdout that may be a repeat.
+    repeats: Option<(LiveStdout, Held)>,
 }
 
 impl Printer {
-    pub fn new(style: Style, order: Option<Vec<Range>>, runs: Remotes) -> std::io::Result<Self> {
+    pub fn new(
+        style: Style,
+        has_retries: bool,
+        order: Option<Vec<Range>>,
+        runs: Remotes,
+    ) -> std::io::Result<Self> {
         let (spool, running, finished): (Spool, _, _) = Default::default();
         // A live task waits for its reader, as it would in a pipeline.
         let writer = Writer::start(spool.clone(), if style == Style::Live { 4 } else { 16_384 }, runs)?;
         let order = order.map(|order| order.into_iter().flatten().peekable());
-        Ok(Self { style, writer, spool, running, order, finished, printed: 0, live_attempt: None })
+        let repeats = (style == Style::Live && !has_retries).then(Default::default);
+        Ok(Self { style, writer, spool, running, order, finished, printed: 0, live_attempt: None, repeats })
     }
 
     pub fn on_output(&mut self, chunk: &Chunk) -> Result<(), Failure> {
         if self.style == Style::Live {
-            if self.live_attempt.replace(chunk.attempt).is_some_and(|earlier| earlier != chunk.attempt) {
-                self.writer
-                    .say(format!("the task runs again; what follows is from attempt {}", chunk.attempt));
-            }
-            let mut held = Held::default();
-            self.spool.append(&mut held, &chunk.bytes)?;
-            self.writer.push(Item::Output(chunk.stream, held));
-            return Ok(());
+            return self.print_live(chunk.attempt, chunk.stream, &chunk.bytes);
         }
         let mut streams = self.take_output(chunk.index, chunk.attempt);
         let held = &mut streams[chunk.stream as usize];
@@ -79,6 +81,16 @@ impl Printer {
 
     pub fn on_result(&mut self, mut result: TaskResult, margins: Margins) -> Result<(), Failure> {
         let index = result.report.index;
+        if self.repeats.is_some() && result.report.succeeded() {
+            self.print_live(
+                result.report.attempt,
+                Stream::Stdout,
+                &std::mem::take(&mut result.report.stdout),
+            )?;
+            if self.repeats.as_ref().is_some_and(|(stdout, _)| stdout.is_behind()) {
+                self.print_other_output();
+            }
+        }
         let mut streams = self.take_output(index, result.report.attempt);
         let tails = if self.style == Style::Json {
             let [stdout, stderr] = std::mem::take(&mut streams);
@@ -98,6 +110,38 @@ impl Printer {
             self.print_in_order(false);
         }
         Ok(())
+    }
+
+    fn print_live(&mut self, attempt: u32, stream: Stream, mut bytes: &[u8]) -> Result<(), Failure> {
+        if self.live_attempt.replace(attempt).is_some_and(|earlier| earlier != attempt) {
+            self.writer.say(format!("the task runs again; what follows is from attempt {attempt}"));
+            if let Some((stdout, held)) = &mut self.repeats {
+                stdout.on_new_attempt();
+                self.spool.discard(std::mem::take(held));
+            }
+        }
+        if let Some((stdout, held)) = self.repeats.as_mut().filter(|_| stream == Stream::Stdout) {
+            match stdout.on_piece(bytes) {
+                Verdict::Hold => return Ok(self.spool.append(held, bytes)?),
+                Verdict::PrintFrom(offset) => {
+                    self.spool.discard(std::mem::take(held));
+                    bytes = &bytes[offset..];
+                }
+                Verdict::Differs => self.print_other_output(),
+            }
+        }
+        let mut held = Held::default();
+        self.spool.append(&mut held, bytes)?;
+        self.writer.push(Item::Output(stream, held));
+        Ok(())
+    }
+
+    fn print_other_output(&mut self) {
+        if let Some((_, held)) = &mut self.repeats {
+            self.writer
+                .say("this attempt's stdout differs from what was printed, so it follows that in full");
+            self.writer.push(Item::Output(Stream::Stdout, std::mem::take(held)));
+        }
     }
 
     /// Prints what still waits behind tasks that will have no turn.

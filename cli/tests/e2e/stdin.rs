@@ -147,6 +147,17 @@ fn a_task_whose_agent_is_lost_runs_again_only_with_all_of_its_input() {
 }
 
 #[test]
+fn a_filter_whose_agent_is_lost_prints_each_byte_once() {
+    let (mut cluster, bytes) = (cluster(&[1]), noise(1_000_000));
+    let task = "head -c 300000; [ $KAON_AGENT = b ] || sleep 600; cat";
+    let started = on(&cluster, "--shell", &[task]).feed(&bytes).start();
+    kaon_testbed::wait_until("the first part", || started.printed_bytes() == 300_000);
+    cluster.add_agent("b", &[]);
+    cluster.agents["a"].signal(Signal::KILL);
+    assert!(started.finish().exits(0).says("runs again").bytes == bytes);
+}
+
+#[test]
 fn several_tasks_and_no_stdin_leave_it_unread() {
     for flags in ["--count 2", "--no-stdin"] {
         let script = format!("{KAON} run --local {flags} -- cat; echo rest; cat");
