@@ -50,7 +50,7 @@ pub struct Args {
     /// How long an unused image stays unpacked [default: 7d]
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(ImageConfig::KEEP))]
     keep_images: Duration,
-    /// Where jobs' scratch folders go; every account must be able to enter it [default: $TMPDIR, else /tmp]
+    /// Where jobs' scratch folders go; every account must be able to enter it [default: $TMPDIR or /tmp, or /var/tmp where that is a tmpfs]
     #[bpaf(long, argument("DIR"))]
     scratch_dir: Option<PathBuf>,
     /// How long the files of --send stay cached when unused [default: 1h]

@@ -141,7 +141,7 @@ impl World {
             }
             Action::Tell(News::Benched(agent, _)) => self.benched.push(agent.0),
             Action::Tell(News::Ended(end)) => assert!(self.end.replace(end).is_none()),
-            Action::Send(..) | Action::Tell(News::Stranded(..)) => {}
+            Action::Send(..) | Action::Tell(News::Stranded(..) | News::StdinSpent) => {}
         }
     }
 
