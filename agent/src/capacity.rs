@@ -2,7 +2,7 @@
 
 use kaon_schema::{MilliCpus, Resources};
 
-use crate::cgroups::{Controller, ancestry, read};
+use crate::cgroups::{Controller, MemoryLimit, ancestry, read};
 
 /// The cpus of a mask with that many in it, or the cgroups' quota if that is less.
 pub fn usable_cpus(in_mask: usize) -> MilliCpus {
@@ -19,8 +19,6 @@ pub fn usable_cpus(in_mask: usize) -> MilliCpus {
 /// The host's memory, or the cgroups' limit if that is less.
 pub fn usable_mem_bytes() -> u64 {
     let host = rustix::system::sysinfo();
-    let limits = ancestry(Controller::Memory).into_iter().filter_map(|dir| {
-        read(&dir, "memory.max").or_else(|| read(&dir, "memory.limit_in_bytes"))?.parse::<u64>().ok()
-    });
+    let limits = MemoryLimit::all().into_iter().map(|limit| limit.bytes);
     limits.fold(host.totalram.saturating_mul(host.mem_unit.into()), u64::min).min(Resources::MAX_MEM_BYTES)
 }

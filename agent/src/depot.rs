@@ -1,6 +1,7 @@
 //! Gets the images that launchers ask for: from the cache, else from the master's imported ones, else from a registry.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -132,8 +133,17 @@ impl Depot {
         let answer = match root {
             Err(error) => ImageRoot { name, pinned, error: error.to_string(), ..ImageRoot::default() },
             Ok(held) => {
-                let RunConfig { entrypoint, command, env, directory, has_directory, uid, gid, groups } =
-                    held.config.clone();
+                let RunConfig {
+                    entrypoint,
+                    command,
+                    env,
+                    directory,
+                    has_directory,
+                    uid,
+                    gid,
+                    groups,
+                    stop_signal,
+                } = held.config.clone();
                 let has_directory = has_directory || directory != "/";
                 let (root, error) = (held.id.hex(), String::new());
                 let mut handed_over = self.handed_over.lock().unwrap_or_else(PoisonError::into_inner);
@@ -152,7 +162,7 @@ impl Depot {
                     gid,
                     groups,
                     has_directory,
-                    stop_signal: None,
+                    stop_signal: signal_number(&stop_signal),
                 }
             }
         };
@@ -168,5 +178,40 @@ impl Depot {
         if let Err(error) = self.cache.collect(self.config.keep) {
             tracing::warn!(%error, "can't delete unused images");
         }
+    }
+}
+
+/// For an image's `StopSignal`: a number, or a name such as `SIGQUIT`, `quit` or `SIGRTMIN+3`.
+fn signal_number(text: &str) -> Option<u8> {
+    /// As in glibc, which keeps the first two for itself.
+    const REALTIME: RangeInclusive<u8> = 34..=64;
+    let text = text.to_ascii_uppercase();
+    let name = text.strip_prefix("SIG").unwrap_or(&text);
+    let offset = |base: &str, sign: char| match name.strip_prefix(base)? {
+        "" => Some(0),
+        rest => rest.strip_prefix(sign)?.parse::<u8>().ok(),
+    };
+    let number = if let Some(offset) = offset("RTMIN", '+') {
+        REALTIME.start().checked_add(offset)
+    } else if let Some(offset) = offset("RTMAX", '-') {
+        REALTIME.end().checked_sub(offset)
+    } else if name == "PWR" {
+        Some(libc::SIGPWR as u8)
+    } else {
+        let is_named = |&number: &u8| kaon_schema::signal_name(number).strip_prefix("SIG") == Some(name);
+        name.parse().ok().or_else(|| (1..*REALTIME.start()).find(is_named))
+    };
+    number.filter(|number| (1..=*REALTIME.end()).contains(number))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stop_signal_has_any_of_dockers_spellings() {
+        let known = ["SIGQUIT", "quit", "3", "SIGWINCH", "SIGPWR", "SIGRTMIN+3", "RTMAX-1", "SIGRTMIN"];
+        assert_eq!(known.map(signal_number), [3, 3, 3, 28, 30, 37, 63, 34].map(Some));
+        assert_eq!(["", "0", "65", "SIGNONE", "RTMIN+255", "RTMAX+1"].map(signal_number), [None; 6]);
     }
 }

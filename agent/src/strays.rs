@@ -14,6 +14,11 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 /// How long a killed process is waited for. One that takes longer is stuck in the kernel, or is another user's.
 const PATIENCE: Duration = Duration::from_secs(1);
 
+/// How often it looks for more before it reaps. Until then the dead keep their ids, which a limit on processes counts.
+const PASSES_PER_REAPING: usize = 16;
+/// A family that forks without a limit could keep one walk going for good.
+const MOST_VISITS: usize = 1 << 16;
+
 pub(crate) struct Strays {
     children: File,
     known: FxHashMap<Pid, Stray>,
@@ -30,14 +35,12 @@ struct Stray {
 
 impl Stray {
     fn kill(pid: Pid, now: Instant) -> Self {
+        // A child's id is not reused until it is reaped, so this can hit no other process.
+        let due = if process::kill_process(pid, Signal::KILL).is_ok() { now + PATIENCE } else { now };
         #[allow(unsafe_code)]
         // SAFETY: it takes no pointer.
         let is_idle = unsafe { libc::sched_getscheduler(pid.as_raw_pid()) } == libc::SCHED_IDLE;
-        // A child's id is not reused until it is reaped, so this can hit no other process.
-        Self {
-            due: if process::kill_process(pid, Signal::KILL).is_ok() { now + PATIENCE } else { now },
-            is_idle,
-        }
+        Self { due, is_idle }
     }
 }
 
@@ -58,20 +61,32 @@ impl Strays {
         Ok(strays)
     }
 
-    /// Kills every stray. While some are dying, whose children will be next, returns when to look again.
-    pub fn sweep(&mut self, now: Instant) -> Option<Instant> {
+    /// Kills every stray with its descendants, but for those in the `spared` process groups. `on_found` is called first,
+    /// if there is a new one. While some are dying, returns when to look again.
+    pub fn sweep(&mut self, spared: &[Pid], on_found: impl FnOnce(), now: Instant) -> Option<Instant> {
+        let is_spared =
+            |pid| !spared.is_empty() && process::getpgid(Some(pid)).is_ok_and(|it| spared.contains(&it));
+        let (mut on_found, mut passes) = (Some(on_found), 0);
         loop {
-            let strays = self.list();
-            let earlier = std::mem::take(&mut self.known);
-            let mut reaped_any = false;
-            for pid in strays {
-                let stray = earlier.get(&pid).copied().unwrap_or_else(|| Stray::kill(pid, now));
-                match process::waitpid(Some(pid), WaitOptions::NOHANG) {
-                    Ok(Some(_)) => reaped_any = true,
-                    _ => _ = self.known.insert(pid, stray),
-                }
+            let mut strays = self.list();
+            strays.retain(|&pid| !is_spared(pid));
+            // The newest is first, since that is the one that may be about to fork and exit.
+            let new =
+                Vec::from_iter(strays.iter().rev().copied().filter(|pid| !self.known.contains_key(pid)));
+            if let Some(on_found) = on_found.take_if(|_| !new.is_empty()) {
+                on_found();
             }
-            if !reaped_any {
+            self.known.extend(new.iter().map(|&pid| (pid, Stray::kill(pid, now))));
+            new.iter().copied().for_each(kill_descendants);
+            passes += 1;
+            if !new.is_empty() && passes % PASSES_PER_REAPING != 0 {
+                continue;
+            }
+            let earlier = std::mem::take(&mut self.known);
+            let is_reaped = |pid| matches!(process::waitpid(Some(pid), WaitOptions::NOHANG), Ok(Some(_)));
+            let left = strays.iter().filter(|&&pid| !is_reaped(pid));
+            self.known.extend(left.filter_map(|pid| Some((*pid, *earlier.get(pid)?))));
+            if self.known.len() == strays.len() {
                 return self.known.values().map(|it| it.due).filter(|&due| due > now).min();
             }
         }
@@ -89,7 +104,7 @@ impl Strays {
 
     /// Sweeps until none is left.
     pub fn clear(&mut self) {
-        while self.sweep(Instant::now()).is_some() {
+        while self.sweep(&[], || {}, Instant::now()).is_some() {
             std::thread::sleep(Duration::from_micros(200));
         }
     }
@@ -102,6 +117,21 @@ impl Strays {
         }
         let ids = str::from_utf8(&self.text).unwrap_or_default().split_whitespace();
         ids.filter_map(|id| Pid::from_raw(id.parse().ok()?)).collect()
+    }
+}
+
+/// For a process that has been killed. A killed parent can't fork, so its list of children is then complete.
+pub(crate) fn kill_descendants(of: Pid) {
+    visit_descendants(of, |pid| _ = process::kill_process(pid, Signal::KILL));
+}
+
+/// Each is visited before its children are listed.
+pub(crate) fn visit_descendants(of: Pid, mut visit: impl FnMut(Pid)) {
+    let mut waiting = vec![of];
+    for _ in 0..MOST_VISITS {
+        let Some(parent) = waiting.pop() else { return };
+        let children = threads_of(parent.as_raw_pid()).flat_map(|(_, children)| children);
+        waiting.extend(children.filter_map(Pid::from_raw).inspect(|&child| visit(child)));
     }
 }
 

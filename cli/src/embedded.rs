@@ -29,7 +29,8 @@ pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
     let stdin = std::io::stdin();
     let client = || stdin.as_fd().try_clone_to_owned().map(|socket| Link::local(socket, "the client"));
     // It is made only if a service writes something, or a job is sent with files.
-    let own_dir = std::env::temp_dir()
+    let own_dir = WorkplaceConfig::default()
+        .scratch_dir
         .join(format!("kaon-cluster-{}", kaon_runtime::tls::hex(&kaon_runtime::tls::random::<12>())));
     match start(cpus.and_then(|cpus| cpus.parse().ok()), &own_dir) {
         Ok((mut master, agent)) => {
@@ -70,7 +71,7 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(Entrance, Agent), F
         Some(cpus) => cpus,
         None => kaon_agent::usable_cpus(CpuList::allowed().map_err(Failure::cluster)?.0.len()),
     };
-    let inventory = Inventory::with_detected(Vec::new()).map_err(Failure::usage)?;
+    let inventory = Inventory::of_caller().map_err(Failure::usage)?;
     let resources =
         Resources { milli_cpus, mem_bytes: kaon_agent::usable_mem_bytes(), named: inventory.named };
     let (mut accepting, endpoint) = (master.clone(), kaon_runtime::new_local_endpoint());

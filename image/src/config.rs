@@ -20,6 +20,7 @@ pub(crate) struct Process {
     pub env: Option<Vec<String>>,
     pub user: Option<String>,
     pub working_dir: Option<String>,
+    pub stop_signal: Option<String>,
 }
 
 impl Process {

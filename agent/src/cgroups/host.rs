@@ -8,7 +8,7 @@ use rustix::fs::Access;
 
 use super::{Controller, Tree, Version, read, write};
 
-const MOUNT: &str = "/sys/fs/cgroup";
+pub(crate) const MOUNT: &str = "/sys/fs/cgroup";
 /// Version 2 keeps processes out of a cgroup whose children have limits, so the agent moves here.
 const AGENT_LEAF: &str = "kaon-agent";
 
@@ -26,8 +26,11 @@ pub enum NoCgroups {
 
 /// This process's cgroup for a controller, and those above it.
 pub(crate) fn ancestry(controller: Controller) -> Vec<PathBuf> {
-    let mut dirs =
-        directories(&fs::read_to_string("/proc/self/cgroup").unwrap_or_default(), controller.name());
+    ancestry_by_name(controller.name())
+}
+
+fn ancestry_by_name(controller: &str) -> Vec<PathBuf> {
+    let mut dirs = directories(&fs::read_to_string("/proc/self/cgroup").unwrap_or_default(), controller);
     // In a container, only the end of the path may be mounted.
     dirs.retain(|dir| dir.join("cgroup.procs").exists());
     dirs
@@ -59,6 +62,7 @@ impl Tree {
                 version: Version::Two,
                 bases: Controller::ALL.map(|_| base.clone()),
                 home,
+                cpuset: None,
                 name,
             });
         }
@@ -66,7 +70,8 @@ impl Tree {
             own(it).and_then(|dir| if is_ours(&dir) { Ok(dir) } else { Err(NoCgroups::Forbidden(dir)) })
         });
         let bases = [cpu?, accounting?, memory?, pids?];
-        Ok(Self { version: Version::One, home: bases[0].clone(), bases, name })
+        let cpuset = ancestry_by_name("cpuset").into_iter().next();
+        Ok(Self { version: Version::One, home: bases[0].clone(), bases, cpuset, name })
     }
 
     /// Makes one for this process, which stays where it is, and removes it. Returns whether it had cpu weights.

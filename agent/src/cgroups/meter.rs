@@ -144,7 +144,7 @@ fn number(text: &str) -> u64 {
 }
 
 /// The number in the line `NAME NUMBER`, or 0.
-pub(super) fn field(text: &str, name: &str) -> u64 {
+pub(crate) fn field(text: &str, name: &str) -> u64 {
     text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')).map_or(0, number)
 }
 
@@ -173,7 +173,9 @@ mod tests {
     fn each_sample_counts_the_processes_anew() {
         let Ok(tree) = Tree::find(false).and_then(Tree::tried) else { return };
         let lock = tree.open().unwrap();
-        let name = tree.make(0, &Limits { needs: Resources::default(), pids: None, is_idle: false }).unwrap();
+        let name = tree
+            .make(0, &Limits { needs: Resources::default(), pids: None, is_idle: false, is_service: false })
+            .unwrap();
         let (mut meter, mut children) = (Meter::open(&tree, &name).unwrap(), Vec::new());
         let counts = [(); 4].map(|()| {
             children.push(Command::new("sleep").arg("60").spawn().ok()?);

@@ -2,13 +2,15 @@
 //!
 //! ```text
 //! kaon-ID/plain      the launchers, and the tasks that have no cgroup of their own
-//! kaon-ID/PID-N      a pen of the launcher PID
+//! kaon-ID/PID-N      a pen of the launcher PID, with a suffix if it has no limit on memory
 //! kaon-ID.idle/PID-N a revocable one. The tree stands apart, so that it gives way to the whole host
 //! ```
 
 mod host;
+mod memory;
 mod meter;
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -17,11 +19,13 @@ use std::path::{Path, PathBuf};
 use kaon_schema::{MilliCpus, Resources};
 use rustix::event::EventfdFlags;
 use rustix::event::epoll::EventFlags;
+use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
 pub use self::host::NoCgroups;
-pub(crate) use self::host::ancestry;
-pub(crate) use self::meter::{Meter, Usage, text};
+pub(crate) use self::host::{MOUNT, ancestry};
+pub(crate) use self::memory::MemoryLimit;
+pub(crate) use self::meter::{Meter, Usage, field, text};
 
 const PREFIX: &str = "kaon-tasks-";
 const IDLE_SUFFIX: &str = ".idle";
@@ -55,6 +59,38 @@ pub(crate) struct Limits {
     pub needs: Resources,
     pub pids: Option<u32>,
     pub is_idle: bool,
+    pub is_service: bool,
+}
+
+/// What claim a cgroup's task has to its memory. The cgroup's name says it, so that every launcher can tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reservation {
+    Memory,
+    /// A service that reserved none.
+    Service,
+    None,
+}
+
+impl Reservation {
+    pub fn new(needs: Resources, is_service: bool) -> Self {
+        match (needs.mem_bytes, is_service) {
+            (1.., _) => Self::Memory,
+            (0, true) => Self::Service,
+            (0, false) => Self::None,
+        }
+    }
+
+    pub fn of_cgroup(name: &str) -> Self {
+        [Self::Service, Self::None].into_iter().find(|it| name.ends_with(it.suffix())).unwrap_or(Self::Memory)
+    }
+
+    fn suffix(self) -> &'static str {
+        match self {
+            Self::Memory => "",
+            Self::Service => ".service",
+            Self::None => ".unreserved",
+        }
+    }
 }
 
 /// The cgroups of one start of an agent. A cgroup in it is named by its path below the bases.
@@ -65,6 +101,8 @@ pub struct Tree {
     bases: [PathBuf; 4],
     /// Where a launcher came from, for the cpu controller.
     home: PathBuf,
+    /// In version 1, the cpuset that the agent and all its tasks are in.
+    cpuset: Option<PathBuf>,
     name: String,
 }
 
@@ -135,11 +173,16 @@ impl Tree {
 
     /// Moves this process among the plain tasks, which it then passes on to its children for nothing.
     pub(crate) fn enter_plain(&self) -> io::Result<()> {
-        let dir = self.dir(Controller::Cpu, &self.plain());
-        make_dir(&dir).and_then(|()| write(&dir, "cgroup.procs", 0))
+        [Controller::Cpu, Controller::Memory].into_iter().try_for_each(|controller| {
+            let dir = self.dir(controller, &self.plain());
+            make_dir(&dir).and_then(|()| write(&dir, "cgroup.procs", 0))
+        })
     }
 
     pub(crate) fn leave_plain(&self) -> io::Result<()> {
+        if self.version == Version::One {
+            write(&self.bases[Controller::Memory as usize], "cgroup.procs", 0)?;
+        }
         write(&self.home, "cgroup.procs", 0)
     }
 
@@ -150,7 +193,8 @@ impl Tree {
     /// Makes this process's cgroup of this number, and returns its name.
     pub(crate) fn make(&self, number: u64, limits: &Limits) -> io::Result<String> {
         let suffix = if limits.is_idle { IDLE_SUFFIX } else { "" };
-        let name = format!("{}{suffix}/{}-{number}", self.name, std::process::id());
+        let reservation = Reservation::new(limits.needs, limits.is_service).suffix();
+        let name = format!("{}{suffix}/{}-{number}{reservation}", self.name, std::process::id());
         let made =
             self.dirs(&name).try_for_each(|dir| make_dir(&dir)).and_then(|()| self.limit(&name, limits));
         made.inspect_err(|_| _ = self.remove(&name)).map(|()| name)
@@ -191,6 +235,44 @@ impl Tree {
     /// It fails while a process is in it.
     pub(crate) fn remove(&self, name: &str) -> io::Result<()> {
         self.dirs(name).try_for_each(|dir| remove_dir(&dir))
+    }
+
+    pub(crate) fn processes(&self, name: &str) -> Vec<Pid> {
+        let listed = read(&self.dir(Controller::Memory, name), "cgroup.procs").unwrap_or_default();
+        listed.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+    }
+
+    /// Kills all that is in it, however fast that forks. Returns whether there was any, in which case no other task
+    /// can use the cgroup.
+    pub(crate) fn kill(&self, name: &str) -> bool {
+        if self.processes(name).is_empty() {
+            return false;
+        }
+        let dir = self.dir(Controller::Pids, name);
+        // That file is only in version 2, since Linux 5.14.
+        if write(&dir, "cgroup.kill", 1).is_ok() {
+            return true;
+        }
+        // No fork succeeds from here on, so the second pass finds the last process.
+        let _ = write(&dir, "pids.max", 0);
+        let mut killed = BTreeSet::new();
+        for _ in 0..2 {
+            for pid in self.processes(name).into_iter().filter(|pid| killed.insert(pid.as_raw_pid())) {
+                let _ = rustix::process::kill_process(pid, Signal::KILL);
+            }
+        }
+        true
+    }
+
+    /// Each directory of a cgroup, and where its container is to see that.
+    pub(crate) fn mounts(&self, name: &str) -> Vec<(PathBuf, PathBuf)> {
+        let mount_point = |dir: &Path| match self.version {
+            Version::One => Some(Path::new(MOUNT).join(dir.strip_prefix(MOUNT).ok()?.iter().next()?)),
+            Version::Two => Some(MOUNT.into()),
+        };
+        // Java ignores all limits unless it finds a cpuset too.
+        let cpuset = self.cpuset.clone().filter(|dir| !self.bases.contains(dir));
+        self.dirs(name).chain(cpuset).filter_map(|dir| mount_point(&dir).map(|point| (dir, point))).collect()
     }
 
     /// Moves a process that runs, with its threads. The kernel can take tens of milliseconds over it.
@@ -307,7 +389,7 @@ mod tests {
             fs::write(base.join(file), text).unwrap();
         }
         let bases = Controller::ALL.map(|_| base.to_owned());
-        Tree { version: Version::One, bases, home: base.into(), name: "top".into() }
+        Tree { version: Version::One, bases, home: base.into(), cpuset: None, name: "top".into() }
     }
 
     #[test]
@@ -325,7 +407,12 @@ mod tests {
     fn a_task_does_not_swap_where_swap_is_not_accounted() {
         let base = tempfile::tempdir().unwrap();
         let files = ["a/cpu.shares", "a/memory.limit_in_bytes", "a/memory.swappiness"];
-        let limits = Limits { needs: Resources::new(MilliCpus(500), 4096), pids: None, is_idle: false };
+        let limits = Limits {
+            needs: Resources::new(MilliCpus(500), 4096),
+            pids: None,
+            is_idle: false,
+            is_service: false,
+        };
         imitation(base.path(), &files.map(|file| (file, ""))).limit("a", &limits).unwrap();
         assert_eq!(files.map(|file| read(base.path(), file).unwrap()), ["512", "4096", "0"]);
     }

@@ -15,7 +15,7 @@ use kaon_schema::message::{Class, Unwatch, Watch};
 use kaon_schema::{LeaseId, MilliCpus, Resources};
 
 use self::pages::Entry;
-use rustix::process::Resource;
+use rustix::process::{Pid, Resource};
 
 pub(crate) use self::pages::Host;
 pub use self::pages::{Tally, Tenant};
@@ -27,8 +27,6 @@ use crate::shard::Mail;
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A task that has not run is read in full once in this many samples.
 const FULL_EVERY: u64 = 10;
-/// A process may fork between a look and its move.
-const MOST_MOVES: usize = 4096;
 
 /// What shards tell the collector.
 #[allow(missing_docs)]
@@ -82,7 +80,8 @@ impl Collector {
     pub fn new(host: Host, cgroups: Option<Tree>, site: Site) -> Self {
         let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         // The rest are for sockets and logs.
-        let most_meters = (descriptors.saturating_sub(512) / 4 * 3 / Meter::FILES) as usize;
+        let most_meters =
+            ((descriptors.saturating_sub(512) / 2).max(descriptors / 8) / Meter::FILES) as usize;
         let (watched, told, batch, samples, buffer) = Default::default();
         let (pressure, plain_weight) = (Pressure::open(), MilliCpus::whole(1));
         site.publish(pages::VERSION, monitoring::version());
@@ -139,7 +138,8 @@ impl Collector {
                 }
                 let tree = self.cgroups.as_ref().filter(|_| !watch.cgroup.is_empty());
                 tree.zip(watch.outside).inspect(|(tree, pid)| admit_family(tree, &watch.cgroup, *pid));
-                let has_room = self.watched.len() < self.most_meters;
+                let has_room = self.watched.len() < self.most_meters
+                    || self.watched.values().filter(|it| it.meter.is_some()).count() < self.most_meters;
                 if tree.is_some() && !has_room && !std::mem::replace(&mut self.has_complained, true) {
                     tracing::warn!(
                         "only {} tasks are measured at once; raise `ulimit -Hn`",
@@ -214,14 +214,8 @@ impl Collector {
 
 /// Moves a process and its descendants into a cgroup. A parent goes first, so that its later children are born there.
 fn admit_family(tree: &Tree, cgroup: &str, first: u32) {
-    let mut waiting = vec![first];
-    for _ in 0..MOST_MOVES {
-        let Some(pid) = waiting.pop() else { return };
-        if tree.admit(cgroup, pid).is_ok() {
-            waiting.extend(
-                crate::strays::threads_of(pid as i32).flat_map(|(_, children)| children).map(|it| it as u32),
-            );
-        }
+    if let Some(pid) = Pid::from_raw(first as i32).filter(|_| tree.admit(cgroup, first).is_ok()) {
+        crate::strays::visit_descendants(pid, |pid| _ = tree.admit(cgroup, pid.as_raw_pid() as u32));
     }
 }
 

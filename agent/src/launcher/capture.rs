@@ -7,6 +7,8 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::fs::OFlags;
 use rustix::pipe::PipeFlags;
 
+use super::descriptors::Held;
+
 /// Less output than this waits for the task's report, unless the job is live.
 const HELD_BYTES: usize = 32 << 10;
 /// The size of a pipe, unless the task has changed it.
@@ -24,7 +26,7 @@ impl Pipes {
     pub fn new(id: u64, poller: BorrowedFd<'_>) -> io::Result<Self> {
         let pipe = |stream: u64| -> io::Result<_> {
             let (pipe, write_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-            let pipe = super::kernel::shelve(pipe);
+            let pipe = Held::new(pipe);
             rustix::fs::fcntl_setfl(&pipe, OFlags::NONBLOCK)?;
             epoll::add(poller, &pipe, EventData::new_u64(2 * id + stream), EventFlags::IN | EventFlags::ET)?;
             Ok((Capture { pipe, held: Vec::new(), sent_bytes: 0, is_backlogged: false }, write_end))
@@ -36,7 +38,7 @@ impl Pipes {
 
 /// The read end of one pipe.
 pub(super) struct Capture {
-    pipe: OwnedFd,
+    pipe: Held,
     held: Vec<u8>,
     sent_bytes: u64,
     /// Whether it is on the list of those that may hold more than was read.
@@ -61,7 +63,7 @@ impl Capture {
         Some((bytes, offset))
     }
 
-    pub fn into_rest(self) -> (Vec<u8>, u64, OwnedFd) {
+    pub fn into_rest(self) -> (Vec<u8>, u64, Held) {
         (self.held, self.sent_bytes, self.pipe)
     }
 }

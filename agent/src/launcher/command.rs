@@ -15,11 +15,15 @@ use rustix::thread::CpuSet;
 
 use super::child::{AttributeChanges, ChildStdin, Identity, Location, Manner, Outputs};
 use super::images::Image;
+use super::items::{Precedence, Variable};
 use super::running::Holdings;
 use super::workplaces::{Place, Workplace};
 
 /// Where programs are looked for when a task has no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
+
+/// What runs a script that has no `#!` line.
+pub(super) const SHELL: &CStr = c"/bin/sh";
 
 const THREADS: &[u8] = b"OMP_NUM_THREADS=";
 
@@ -241,6 +245,16 @@ impl Assignment {
         Some(pwd)
     }
 
+    /// The `NAME=VALUE` that a task sets or inherits.
+    fn entry(&self, name: &str, filling: &Filling<'_>) -> Option<Vec<u8>> {
+        let Some(word) = self.template.env.iter().find(|word| sets(&word.text, name)) else {
+            return self.env.split(|&byte| byte == 0).find(|entry| sets(entry, name)).map(<[u8]>::to_vec);
+        };
+        let mut entry = Vec::new();
+        word.expand(filling, &mut entry);
+        Some(entry)
+    }
+
     /// Writes where a task starts into `out`, which is empty.
     fn write_cwd(&self, filling: &Filling<'_>, out: &mut Vec<u8>) {
         let Template { cwd, base_dir, .. } = &*self.template;
@@ -257,7 +271,8 @@ pub(super) struct Command {
     assignment: Rc<Assignment>,
     /// The directory, the arguments, the task's own variables and the files to try, each ended by a NUL.
     strings: Vec<u8>,
-    pub argv: Vec<*const u8>,
+    /// It starts with two more, which only a script with no `#!` line needs.
+    argv: Vec<Cell<*const u8>>,
     pub envp: Vec<*const u8>,
     /// The files that the program's name may stand for, in order.
     pub files: Vec<*const u8>,
@@ -275,8 +290,8 @@ impl Command {
         let mut strings = Strings { bytes: Vec::with_capacity(1024), starts: Vec::with_capacity(32) };
         strings.push(|out| assignment.write_cwd(&filling, out));
         // A task can't choose other items than its own.
-        let is_kept =
-            |entry: &[u8]| !holdings.shares.iter().any(|it| entry.starts_with(it.variable.as_bytes()));
+        let replacing = holdings.variables.iter().filter(|it| it.precedence != Precedence::Yields);
+        let is_kept = |entry: &[u8]| !replacing.clone().any(|it| sets(entry, &it.name));
         for word in template.argv.iter().chain(template.env.iter().filter(|entry| is_kept(&entry.text))) {
             strings.push(|out| word.expand(&filling, out));
         }
@@ -307,8 +322,14 @@ impl Command {
                 strings.push(|out| _ = write!(out, "KAON_SHARED={}", cores.shortfalls.join("\n")));
             }
         }
-        for share in &holdings.shares {
-            strings.push(|out| _ = write!(out, "{}{}", share.variable, share.names));
+        for Variable { name, value, precedence } in &holdings.variables {
+            match (precedence, assignment.entry(name, &filling)) {
+                (Precedence::Yields, Some(_)) => {}
+                (Precedence::Extends, Some(entry)) if entry.len() > name.len() + 1 => {
+                    strings.push(|out| out.extend([&entry, value.as_bytes()].join(&b':')))
+                }
+                _ => strings.push(|out| _ = write!(out, "{name}={value}")),
+            }
         }
         if holdings.whole_cpus > 1 && !assignment.sets_threads {
             strings
@@ -334,7 +355,8 @@ impl Command {
         let shared = assignment.env_starts.iter().map(|&start| &assignment.env[start..]);
         let is_replaced = |entry: &[u8]| defaults.iter().any(|(name, _)| sets(entry, name));
         let shared = shared.filter(|entry| is_kept(entry) && !is_replaced(entry)).map(<[u8]>::as_ptr);
-        let argv = own(1..first_variable).chain([std::ptr::null()]).collect();
+        let argv = [SHELL.as_ptr().cast(), c"--".as_ptr().cast()].into_iter().chain(own(1..first_variable));
+        let argv = argv.chain([std::ptr::null()]).map(Cell::new).collect();
         let envp = shared.chain(own(first_variable..first_file)).chain([std::ptr::null()]).collect();
         let files = own(first_file..strings.starts.len()).collect();
         Self {
@@ -347,6 +369,16 @@ impl Command {
             outputs: None,
             stdin: None,
         }
+    }
+
+    pub fn argv(&self) -> *const Cell<*const u8> {
+        self.argv.as_ptr().wrapping_add(2)
+    }
+
+    /// Those for [`SHELL`], to run one of `files`. They take the place of [`Self::argv`].
+    pub fn argv_for_script(&self, file: *const u8) -> *const Cell<*const u8> {
+        self.argv.get(2).inspect(|program| program.set(file));
+        self.argv.as_ptr()
     }
 
     pub fn account(&self) -> Option<Rc<Identity>> {

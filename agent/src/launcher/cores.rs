@@ -5,11 +5,12 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::OwnedFd;
 
 use kaon_runtime::cores::{CpuList, Topology};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use super::descriptors::Held;
 
 /// A process may fork between a look and its move.
 const MOST_PASSES: usize = 4;
@@ -31,7 +32,7 @@ pub(super) struct Exclusive {
     /// For each thread that there was at its start.
     shifts: BTreeMap<i32, Shift>,
     agent: Pid,
-    _claims: Vec<OwnedFd>,
+    _claims: Vec<Held>,
 }
 
 impl Cores {
@@ -151,7 +152,7 @@ fn exchange(mut mask: CpuSet, out: &[usize], into: &[usize]) -> CpuSet {
 }
 
 /// Keeps two launchers from changing masks at once, unless the other is stuck.
-fn take_turn() -> Option<OwnedFd> {
+fn take_turn() -> Option<Held> {
     let pause = |_: &io::Error| std::thread::sleep(std::time::Duration::from_micros(500));
     (0..200).find_map(|_| super::ports::claim_name("kaon-masks").inspect_err(pause).ok())
 }

@@ -12,6 +12,7 @@ use kaon_schema::{Container, LeaseId, Template, Word};
 
 use super::child::Identity;
 use super::command::Root;
+use super::descriptors::Held;
 use super::stage::Stage;
 use super::workplaces::SANDBOX_MOUNT_POINT;
 
@@ -22,12 +23,14 @@ const KEPT: Duration = Duration::from_secs(2);
 pub struct Image {
     pub(super) overlay_options: CString,
     pub(super) identity: Identity,
+    /// What its process gets in place of SIGTERM.
+    pub(super) stop_signal: i32,
     entrypoint: Vec<String>,
     command: Vec<String>,
     env: Vec<String>,
     directory: String,
     has_directory: bool,
-    _lock: File,
+    _lock: Held,
 }
 
 impl Image {
@@ -122,13 +125,12 @@ impl Images {
             gid,
             groups,
             has_directory,
+            stop_signal,
             ..
         } = answer;
         let roots = self.roots.as_ref().filter(|_| error.is_empty()).ok_or(error)?;
         let lock = File::open(roots.join(&root)).and_then(|dir| dir.lock_shared().map(|()| dir));
-        let lock = super::kernel::shelve(
-            lock.map_err(|error| format!("{}: {error}", roots.join(&root).display()))?.into(),
-        );
+        let lock = Held::new(lock.map_err(|error| format!("{}: {error}", roots.join(&root).display()))?);
         let cant_stage = |error| {
             format!("can't make a mount namespace for containers, which needs root and Linux 5.12: {error}")
         };
@@ -144,7 +146,8 @@ impl Images {
             env,
             directory,
             has_directory,
-            _lock: lock.into(),
+            stop_signal: stop_signal.map_or(libc::SIGTERM, i32::from),
+            _lock: lock,
         })
     }
 }

@@ -5,7 +5,7 @@
 use std::arch::asm;
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
@@ -103,18 +103,6 @@ pub(super) unsafe fn clone<T>(
         );
     }
     result
-}
-
-/// Moves a descriptor that may stay for long out of the low numbers, which are all that a child copies. So a spawn
-/// costs the same however many tasks run.
-pub(super) fn shelve(fd: OwnedFd) -> OwnedFd {
-    const LOW: i32 = 48;
-    const SHELF: i32 = 256;
-    if (LOW..SHELF).contains(&fd.as_raw_fd()) {
-        rustix::io::fcntl_dupfd_cloexec(&fd, SHELF).unwrap_or(fd)
-    } else {
-        fd
-    }
 }
 
 /// Gives every signal its default action, so that tasks inherit none that is ignored. Call before any thread

@@ -5,13 +5,17 @@
 //! among the running `tasks` until its report.
 
 mod capture;
+mod cdi;
 mod child;
 mod command;
 mod cores;
+mod descriptors;
+mod devices;
 mod features;
 mod images;
 mod items;
 mod kernel;
+mod memory;
 mod pens;
 mod ports;
 mod quarters;
@@ -26,13 +30,14 @@ mod tasks;
 mod understudy;
 mod workplaces;
 
-use std::ffi::OsString;
+use std::collections::VecDeque;
+use std::ffi::{CString, OsString};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{Link, LinkError};
-use kaon_schema::message::{Assign, Checked, ImageRoot, Workplace};
+use kaon_schema::message::{Assign, Checked, ImageRoot, RunCheck, WantImage, Workplace};
 use kaon_schema::{Container, Message};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
@@ -58,6 +63,9 @@ pub const SUBCOMMAND: &str = "internal-launcher";
 /// The variable that holds its [`Setup`], in TOML.
 pub(crate) const SETUP_VARIABLE: &str = "KAON_LAUNCHER";
 
+/// What a launcher is called, and so each of its children until that execs.
+const PROCESS_NAME: &str = "kaon-launcher";
+
 /// What an agent tells its launchers at their start.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Setup {
@@ -79,7 +87,9 @@ pub(crate) struct Setup {
 
 const LINK: u64 = u64::MAX;
 const SIGNALS: u64 = u64::MAX - 1;
-const HEARD_SIGNALS: u64 = kernel::signal_set(&[libc::SIGCHLD, libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
+const HEARD_SIGNALS: u64 = kernel::signal_set(&[libc::SIGCHLD]);
+/// Whoever sends one of the last three to all of kaon's processes wants the agent to stop, which gives tasks their grace.
+const IGNORED_SIGNALS: u64 = kernel::signal_set(&[libc::SIGPIPE, libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
 
 /// Serves the agent on the socket that is stdin. When that closes, kills every descendant and returns.
 /// Call it first in `main`.
@@ -87,12 +97,13 @@ pub fn run() -> Result<(), LinkError> {
     let setup = std::env::var(SETUP_VARIABLE).ok().and_then(|text| toml::from_str(&text).ok());
     let setup: Setup = setup.ok_or_else(|| io::Error::other("only an agent can start it"))?;
     kernel::reset_signals();
-    kernel::block_signals(HEARD_SIGNALS | kernel::signal_set(&[libc::SIGPIPE]));
-    rustix::thread::set_name(c"kaon-launcher").map_err(io::Error::from)?;
+    kernel::block_signals(HEARD_SIGNALS | IGNORED_SIGNALS);
+    rustix::thread::set_name(&CString::new(PROCESS_NAME).map_err(io::Error::from)?)
+        .map_err(io::Error::from)?;
     // Tasks get no terminal, and a terminal's signals reach none of them.
     rustix::process::setsid().map_err(io::Error::from)?;
     // The first thread is left to collect strays.
-    let thread = std::thread::Builder::new().name("kaon-launcher".into()).spawn(move || serve(&setup))?;
+    let thread = std::thread::Builder::new().name(PROCESS_NAME.into()).spawn(move || serve(&setup))?;
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
@@ -124,6 +135,9 @@ struct Launcher<'a> {
     signals: OwnedFd,
     queues: Queues,
     tasks: Tasks<'a>,
+    /// Checks to run, and questions to ask again, once there are descriptors for them. An instance has one of each
+    /// check, and a job one of each question.
+    postponed: VecDeque<Message>,
 }
 
 impl<'a> Launcher<'a> {
@@ -141,9 +155,9 @@ impl<'a> Launcher<'a> {
             ports: Ports::new(),
             cores: cores::Cores::detect(setup)?,
         };
-        let tasks = Tasks::new(Starter::new(poller, setup.open_files), quarters, setup.watches)?;
-        let queues = Queues::default();
-        Ok(Self { agent: &setup.agent, link, awaits_room: false, poller, signals, queues, tasks })
+        let tasks = Tasks::new(Starter::new(poller, setup.open_files), quarters, setup)?;
+        let (queues, postponed) = Default::default();
+        Ok(Self { agent: &setup.agent, link, awaits_room: false, poller, signals, queues, tasks, postponed })
     }
 
     fn turn_until_stopped(&mut self) -> Result<std::convert::Infallible, LinkError> {
@@ -155,7 +169,7 @@ impl<'a> Launcher<'a> {
             for Event { data, flags, .. } in events.drain(..) {
                 match data.u64() {
                     LINK => self.read_link(now)?,
-                    SIGNALS => self.read_signals(now)?,
+                    SIGNALS => self.read_signals(now),
                     alarm @ pens::ALARMS.. => {
                         self.tasks.quarters.pens.iter_mut().for_each(|it| it.on_alarm(alarm, now))
                     }
@@ -164,8 +178,9 @@ impl<'a> Launcher<'a> {
                     _ => {}
                 }
             }
+            let postponed_due = self.resume_postponed(now);
             let tasks_due = self.tasks.step(&mut self.queues, now);
-            deadline = tasks_due.into_iter().chain(self.queues.end_turn(now)).min();
+            deadline = tasks_due.into_iter().chain(postponed_due).chain(self.queues.end_turn(now)).min();
             self.queues.outbox.drain(..).for_each(|message| self.link.send(message));
             self.flush()?;
             deadline = deadline.into_iter().chain(self.tasks.tidy(now)).min();
@@ -194,11 +209,7 @@ impl<'a> Launcher<'a> {
                 Message::Evict(evict) => {
                     self.tasks.evict(evict.lease, self.queues.overhang(evict.lease), now)
                 }
-                Message::RunCheck(check) => {
-                    if let Err(error) = self.tasks.run_check(&check) {
-                        self.link.send(Checked { check, failure: format!("can't be started: {error}") });
-                    }
-                }
+                Message::RunCheck(check) => self.on_check(check),
                 Message::Tasks(tasks) => self.queues.on_tasks(tasks, now),
                 Message::StreamData(data) => self.tasks.on_stream_data(&data, now),
                 Message::TakeBack(ask) => self.queues.take_back(ask.lease, ask.count),
@@ -215,6 +226,29 @@ impl<'a> Launcher<'a> {
         Ok(())
     }
 
+    /// Says when it next has to.
+    fn resume_postponed(&mut self, now: Instant) -> Option<Instant> {
+        while !self.postponed.is_empty() && self.tasks.has_spare_descriptors() {
+            match self.postponed.pop_front()? {
+                Message::RunCheck(check) => self.on_check(check),
+                // Its answer may take the last descriptor.
+                question => {
+                    self.link.send(question);
+                    break;
+                }
+            }
+        }
+        (!self.postponed.is_empty()).then(|| now + tasks::SHORTAGE_PAUSE)
+    }
+
+    fn on_check(&mut self, check: RunCheck) {
+        if !self.tasks.has_spare_descriptors() {
+            self.postponed.push_back(check.into());
+        } else if let Err(error) = self.tasks.run_check(&check) {
+            self.link.send(Checked { check, failure: format!("can't be started: {error}") });
+        }
+    }
+
     fn on_assign(&mut self, assign: Assign) {
         let Some(account) = self.queues.account(assign.lease) else { return };
         let (place, question) = self.tasks.quarters.workplaces.place_for(&assign, account);
@@ -229,6 +263,9 @@ impl<'a> Launcher<'a> {
     }
 
     fn on_image(&mut self, answer: ImageRoot, now: Instant) {
+        if answer.error.is_empty() && !self.tasks.has_spare_descriptors() {
+            return self.postponed.push_back(WantImage { name: answer.name, pinned: answer.pinned }.into());
+        }
         let wanted = (answer.name.clone(), answer.pinned.clone());
         let is_it = |container: &Container| (&container.image, &container.pinned) == (&wanted.0, &wanted.1);
         let (root, leases) = self.tasks.quarters.images.on_answer(answer, now);
@@ -241,6 +278,9 @@ impl<'a> Launcher<'a> {
     }
 
     fn on_workplace(&mut self, answer: Workplace, now: Instant) {
+        if !answer.lock.is_empty() && !self.tasks.has_spare_descriptors() {
+            return self.postponed.push_back(answer.want.into());
+        }
         let wanted = answer.want.clone();
         let (place, leases) = self.tasks.quarters.workplaces.on_answer(answer, now);
         let renew = |job: &Assignment| {
@@ -250,16 +290,9 @@ impl<'a> Launcher<'a> {
         leases.into_iter().for_each(|lease| self.queues.renew(lease, renew));
     }
 
-    fn read_signals(&mut self, now: Instant) -> Result<(), LinkError> {
-        const RECORD_BYTES: usize = size_of::<libc::signalfd_siginfo>();
-        let mut records = [0; 4 * RECORD_BYTES];
-        let count = rustix::io::read(&self.signals, &mut records).unwrap_or(0);
-        let is_child = |record: &[u8]| record.starts_with(&libc::SIGCHLD.to_ne_bytes());
-        if !records[..count].chunks(RECORD_BYTES).all(is_child) {
-            return Err(LinkError::Closed);
-        }
+    fn read_signals(&mut self, now: Instant) {
+        let _ = rustix::io::read(&self.signals, &mut [0; size_of::<libc::signalfd_siginfo>()]);
         self.tasks.reap(now);
-        Ok(())
     }
 
     fn flush(&mut self) -> io::Result<()> {

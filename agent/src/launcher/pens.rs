@@ -6,12 +6,14 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::child::Cgroup;
+use super::descriptors::Held;
 use crate::cgroups::{Limits, Tree};
 
 /// How long an empty cgroup waits for another task.
@@ -36,7 +38,9 @@ pub(super) struct Pen {
     pub cgroup: Cgroup,
     /// What earlier tasks used in it.
     pub earlier_cpu_us: [u64; 2],
-    _alarm: Option<OwnedFd>,
+    /// Whether what was in it has been killed as a whole, after which it takes no other task.
+    is_killed: bool,
+    _alarm: Option<Held>,
 }
 
 /// What a task must have in common with the last, to get its cgroup: its limits and its user.
@@ -108,16 +112,28 @@ impl Pens {
             user: user.clone(),
             cgroup,
             earlier_cpu_us: [0; 2],
+            is_killed: false,
             _alarm,
         })
     }
 
     pub fn has_run_out_of_memory(&self, pen: &Pen) -> bool {
-        pen.limits.needs.mem_bytes > 0 && self.tree.has_had_oom_kill(&pen.name)
+        self.tree.has_had_oom_kill(&pen.name)
+    }
+
+    pub fn kill(&self, pen: &mut Pen) {
+        pen.is_killed |= self.tree.kill(&pen.name);
+    }
+
+    /// What shows a container its own cgroup.
+    pub fn mounts(&self, pen: &Pen) -> Vec<(PathBuf, PathBuf)> {
+        self.tree.mounts(&pen.name)
     }
 
     pub fn put_back(&mut self, pen: Pen, is_reusable: bool, now: Instant) {
-        match is_reusable {
+        let limit_bytes = pen.limits.needs.mem_bytes;
+        let has_leftovers = || limit_bytes > 0 && self.tree.has_leftovers(&pen.name, limit_bytes);
+        match is_reusable && !pen.is_killed && !has_leftovers() {
             true => {
                 self.empty.entry((pen.limits, pen.user.clone())).or_default().push_back((pen, now + KEPT))
             }
@@ -162,9 +178,9 @@ impl Pens {
         });
     }
 
-    fn set_alarm(&self, name: &str) -> io::Result<OwnedFd> {
+    fn set_alarm(&self, name: &str) -> io::Result<Held> {
         let (alarm, events) = self.tree.oom_alarm(name)?;
-        let alarm = super::kernel::shelve(alarm);
+        let alarm = Held::new(alarm);
         epoll::add(
             &self.poller,
             &alarm,

@@ -3,11 +3,12 @@
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixDatagram};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use super::descriptors::Held;
 
 /// Below those that are offered to Mesos frameworks, and those that Linux gives to outgoing connections.
 const RANGE: Range<u16> = 20_000..31_000;
@@ -16,7 +17,7 @@ const MOST_TRIES: usize = 1000;
 /// A port that no other task on this host is given while this lives.
 pub(super) struct Port {
     pub number: u16,
-    _claim: Option<OwnedFd>,
+    _claim: Option<Held>,
 }
 
 impl Port {
@@ -57,13 +58,13 @@ fn claim(number: u16) -> io::Result<Port> {
     Ok(Port { number, _claim })
 }
 
-fn claim_port(number: u16) -> io::Result<OwnedFd> {
+fn claim_port(number: u16) -> io::Result<Held> {
     claim_name(&format!("kaon-port-{number}"))
 }
 
 /// An abstract socket of this name. Every agent on the host sees it, and it can't be left behind.
-pub(super) fn claim_name(name: &str) -> io::Result<OwnedFd> {
-    Ok(super::kernel::shelve(UnixDatagram::bind_addr(&net::SocketAddr::from_abstract_name(name)?)?.into()))
+pub(super) fn claim_name(name: &str) -> io::Result<Held> {
+    Ok(Held::new(UnixDatagram::bind_addr(&net::SocketAddr::from_abstract_name(name)?)?))
 }
 
 #[cfg(test)]

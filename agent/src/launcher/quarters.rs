@@ -8,11 +8,13 @@ use kaon_schema::message::Class;
 use kaon_schema::{Resources, limits};
 use rustix::process::{Pid, PidfdFlags};
 
-use super::child::{Confinement, Container, Door};
+use super::child::{Confinement, Container, Door, Uses};
 use super::command::{Assignment, Root};
 use super::cores::Cores;
+use super::devices::Devices;
 use super::images::Images;
 use super::items::Stock;
+use super::memory::host_oom_kills;
 use super::pens::Pens;
 use super::ports::Ports;
 use super::running::{Holdings, Running};
@@ -36,6 +38,7 @@ impl Quarters {
         &mut self,
         assignment: &Assignment,
         needs: Resources,
+        devices: Option<&Devices>,
     ) -> io::Result<(Holdings, Option<Confinement>)> {
         let template = &assignment.template;
         let has_limits = needs.mem_bytes > 0 || template.pids.is_some();
@@ -47,13 +50,17 @@ impl Quarters {
             .iter_mut()
             .filter(|_| template.container.is_some())
             .try_for_each(Stage::renew_resolver)?;
-        let limits =
-            Limits { needs, pids: template.pids.or(Some(limits::DEFAULT_PIDS)), is_idle: template.revocable };
+        let limits = Limits {
+            needs,
+            pids: template.pids.or(Some(limits::DEFAULT_PIDS)),
+            is_idle: template.revocable,
+            is_service: template.service.is_some(),
+        };
         let holdings = Holdings {
             cgroup: self.pens.as_mut().map(|pens| pens.take(limits, &assignment.user)).transpose()?,
             ..Holdings::default()
         };
-        let confinement = self.confinement(assignment, &holdings, None);
+        let confinement = self.confinement(assignment, &holdings, None, devices);
         Ok((holdings, Some(confinement)))
     }
 
@@ -64,7 +71,7 @@ impl Quarters {
         let pidfd =
             container.map(|_| rustix::process::pidfd_open(minder, PidfdFlags::empty())).transpose()?;
         let door = pidfd.as_ref().map(|pidfd| Door::Beside(pidfd.as_raw_fd()));
-        let mut confinement = self.confinement(&task.assignment, &task.holdings, door);
+        let mut confinement = self.confinement(&task.assignment, &task.holdings, door, None);
         confinement.is_check = true;
         Ok((confinement, pidfd))
     }
@@ -75,16 +82,26 @@ impl Quarters {
         let Some(pens) = self.pens.as_mut().filter(|_| task.holdings.cgroup.is_none()) else {
             return false;
         };
-        task.holdings.cgroup =
-            pens.take(Limits { needs: task.needs, pids: None, is_idle: false }, &task.assignment.user).ok();
+        let limits = Limits { needs: task.needs, pids: None, is_idle: false, is_service: false };
+        task.holdings.cgroup = pens.take(limits, &task.assignment.user).ok();
         task.holdings.cgroup.is_some()
     }
 
+    /// Whether the kernel has killed one of its processes for memory.
     pub fn has_run_out_of_memory(&self, task: &Running) -> bool {
-        self.pens
-            .as_ref()
-            .zip(task.holdings.cgroup.as_ref())
-            .is_some_and(|(pens, it)| pens.has_run_out_of_memory(it))
+        let pen = self.pens.as_ref().zip(task.holdings.cgroup.as_ref());
+        let is_in_pen = || pen.is_some_and(|(pens, pen)| pens.has_run_out_of_memory(pen));
+        match task.earlier_oom_kills {
+            Some(earlier) => is_in_pen() || (task.was_killed_by_another() && host_oom_kills() > earlier),
+            None => task.needs.mem_bytes > 0 && is_in_pen(),
+        }
+    }
+
+    /// Kills all that is in a task's cgroup, if it has one.
+    pub fn kill_cgroup(&self, task: &mut Running) {
+        if let Some((pens, pen)) = self.pens.as_ref().zip(task.holdings.cgroup.as_mut()) {
+            pens.kill(pen);
+        }
     }
 
     pub fn put_back(&mut self, holdings: Holdings, is_reusable: bool, now: Instant) {
@@ -99,12 +116,21 @@ impl Quarters {
         [pens_due, self.images.expire(now), self.workplaces.expire(now)].into_iter().flatten().min()
     }
 
-    fn confinement(&self, assignment: &Assignment, holdings: &Holdings, door: Option<Door>) -> Confinement {
+    fn confinement(
+        &self,
+        assignment: &Assignment,
+        holdings: &Holdings,
+        door: Option<Door>,
+        devices: Option<&Devices>,
+    ) -> Confinement {
         let container = match (&assignment.root, &assignment.template.container) {
             (Root::Image(image), Some(container)) => {
                 let stage = self.images.stage.as_ref().expect("there is an image only once there is a stage");
                 let door = door.unwrap_or(Door::Stage(stage.descriptor()));
-                Some(Container::new(door, image.clone(), &container.volumes, stage.capabilities))
+                let pen = self.pens.as_ref().zip(holdings.cgroup.as_ref());
+                let cgroups = pen.map(|(pens, pen)| pens.mounts(pen)).unwrap_or_default();
+                let uses = Uses { volumes: &container.volumes, devices, cgroups: &cgroups };
+                Some(Container::new(door, image.clone(), uses, stage.capabilities))
             }
             _ => None,
         };

@@ -1,6 +1,5 @@
 //! A task from its spawn to its report: its output, its timeout, and how it is ended.
 
-use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -13,11 +12,13 @@ use super::capture::Capture;
 use super::child::Outputs;
 use super::command::Assignment;
 use super::cores::Exclusive;
-use super::items::Share;
+use super::descriptors::Held;
+use super::items::{Share, Variable};
 use super::kernel::Exit;
 use super::pens::Pen;
 use super::ports::Port;
 use super::queues::Queues;
+use crate::cgroups::Reservation;
 
 /// How long a task has from SIGTERM to SIGKILL, unless its job says otherwise.
 const GRACE: Duration = Duration::from_secs(1);
@@ -33,7 +34,9 @@ pub(super) struct Holdings {
     pub cgroup: Option<Pen>,
     pub ports: Vec<Port>,
     pub cores: Option<Exclusive>,
-    pub shares: Vec<Share>,
+    pub _shares: Vec<Share>,
+    /// Those that name its items.
+    pub variables: Vec<Variable>,
     /// Of its slot.
     pub whole_cpus: u64,
 }
@@ -63,6 +66,10 @@ pub(super) struct Running {
     pub suspended: Option<Duration>,
     /// Absent once it has been reaped.
     pub pid: Option<Pid>,
+    /// Its process group, while that outlives its first process and has grace left.
+    pub lingering: Option<Pid>,
+    /// Once it has been made the kernel's first choice to kill for memory, the host's count of such kills until then.
+    pub earlier_oom_kills: Option<u64>,
     /// What is known so far. An outcome other than `Exited` says why the launcher is ending it.
     pub report: Report,
 }
@@ -83,13 +90,16 @@ impl Running {
 
     /// Asks it to end if `gently`, and kills it otherwise. The first reason stands.
     pub fn end(&mut self, reason: Outcome, gently: bool, now: Instant) {
+        if self.lingering.take_if(|_| !gently).is_some() {
+            self.deadline = None;
+        }
         let Some(pid) = self.pid else { return };
         let was_asked = self.report.outcome != Outcome::Exited;
         if !was_asked {
             self.report.outcome = reason;
         }
         if !gently {
-            // It may have left its group. What else has, is a stray as soon as the task is gone.
+            // It may have left its group.
             let _ =
                 (process::kill_process_group(pid, Signal::KILL), process::kill_process(pid, Signal::KILL));
             self.deadline = None;
@@ -117,15 +127,38 @@ impl Running {
         }
     }
 
-    pub fn on_deadline(&mut self, now: Instant) {
-        self.end(Outcome::TimedOut, self.report.outcome == Outcome::Exited, now);
+    /// Whether it has been asked to end, or was killed.
+    pub fn is_ending(&self) -> bool {
+        self.report.outcome != Outcome::Exited
+    }
+
+    pub fn reservation(&self) -> Option<Reservation> {
+        self.check.is_none().then(|| Reservation::new(self.needs, self.assignment.template.service.is_some()))
+    }
+
+    /// Whether SIGKILL ended it or its shell's last command, and the launcher had sent none.
+    pub fn was_killed_by_another(&self) -> bool {
+        let (Report { outcome, signal, exit_code, .. }, kill) = (&self.report, libc::SIGKILL as u8);
+        matches!(outcome, Outcome::Exited | Outcome::Signaled)
+            && (*signal == Some(kill) || *exit_code == Some(128 + kill))
+    }
+
+    /// Ends its grace once the last process of its group has gone. Returns whether one still lingers.
+    pub fn lingers(&mut self) -> bool {
+        if self.lingering.take_if(|group| process::test_kill_process_group(*group).is_err()).is_some() {
+            self.deadline = None;
+        }
+        self.lingering.is_some()
     }
 
     pub fn on_exit(&mut self, exit: Exit, launch_failure: Option<(Outcome, String)>, now: Instant) {
         if self.pid.is_none() {
             return self.on_settled(launch_failure);
         }
-        (self.pid, self.deadline) = (None, None);
+        // A shell dies of SIGTERM at once, and the program that it ran must still get the grace.
+        let has_grace = self.is_ending() && self.deadline.is_some();
+        self.lingering = self.pid.take().filter(|_| has_grace);
+        self.deadline = self.deadline.filter(|_| has_grace);
         let report = &mut self.report;
         report.run_us = now.saturating_duration_since(self.started).as_micros() as u64;
         if let Some(failure) = launch_failure {
@@ -157,7 +190,12 @@ impl Running {
             let limit = bytesize::ByteSize(self.needs.mem_bytes).display().iec();
             self.report.outcome = Outcome::OutOfMemory;
             let setting = if self.assignment.template.executor { "its `mem`" } else { "--mem" };
-            self.report.message = format!("went over its memory limit of {limit}; raise {setting}");
+            self.report.message = match self.needs.mem_bytes {
+                0 => format!(
+                    "was killed when its agent ran out of memory, since it had reserved none; set {setting}"
+                ),
+                _ => format!("went over its memory limit of {limit}; raise {setting}"),
+            };
         }
     }
 
@@ -184,7 +222,7 @@ impl Running {
     }
 
     /// Reports it, with what it left in its pipes, and frees its slot. Returns the pipes.
-    pub fn finish(mut self, buffer: &mut Vec<u8>, queues: &mut Queues, now: Instant) -> [OwnedFd; 2] {
+    pub fn finish(mut self, buffer: &mut Vec<u8>, queues: &mut Queues, now: Instant) -> [Held; 2] {
         for stream in 0..2 {
             (0..LAST_READS).all(|_| self.read(stream, buffer, queues));
         }

@@ -142,6 +142,11 @@ impl Spawner {
         self.children.get(&pid).inspect(|child| child.plan().cue(command));
     }
 
+    /// How many descriptors are open for children to copy.
+    pub fn lent_count(&self) -> usize {
+        self.lent.iter().map(|(_, descriptors)| descriptors.len()).sum()
+    }
+
     /// Closes the descriptors that children have copied.
     pub fn take_back_descriptors(&mut self) {
         let is_needed = |child: &Child| !child.plan().has_descriptors.load(Ordering::Acquire);

@@ -1,14 +1,16 @@
-//! The mount namespace that containers are copied from. It has three mounts however many the host has, so a container
+//! The mount namespace that containers are copied from. It has a few mounts however many the host has, so a container
 //! costs the same on any host, and nothing that is mounted for one can show in the host's table.
 //!
 //! ```text
 //! /images  the cache's roots
 //! /base    the layer above every image: mount points, and the host's resolver files
 //! /dev     the devices that a container gets
+//! /sys     the kernel's, read-only, with places for a container's cgroups
 //! /own     where a container mounts its writable layer
 //! /root    where it mounts its overlay
 //! ```
 
+use std::ffi::CStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
@@ -20,6 +22,8 @@ use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use rustix::process::DumpableBehavior;
 use rustix::thread::{CapabilitySet, UnshareFlags};
+
+use crate::cgroups;
 
 /// Enough to own files, bind low ports and change to another user. Raw sockets would read the host's traffic, and
 /// device nodes its disks.
@@ -35,15 +39,23 @@ const KEPT_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::SYS_CHROOT)
     .union(CapabilitySet::AUDIT_WRITE)
     .union(CapabilitySet::SETFCAP);
-const DEVICES: [(&str, u32, u32); 6] =
-    [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
-const DEVICE_LINKS: [(&str, &str); 5] = [
-    ("fd", "/proc/self/fd"),
-    ("stdin", "/proc/self/fd/0"),
-    ("stdout", "/proc/self/fd/1"),
-    ("stderr", "/proc/self/fd/2"),
-    ("ptmx", "pts/ptmx"),
+pub(super) const DEVICES: [(&CStr, u32, u32); 6] = [
+    (c"null", 1, 3),
+    (c"zero", 1, 5),
+    (c"full", 1, 7),
+    (c"random", 1, 8),
+    (c"urandom", 1, 9),
+    (c"tty", 5, 0),
 ];
+pub(super) const DEVICE_LINKS: [(&CStr, &CStr); 5] = [
+    (c"fd", c"/proc/self/fd"),
+    (c"stdin", c"/proc/self/fd/0"),
+    (c"stdout", c"/proc/self/fd/1"),
+    (c"stderr", c"/proc/self/fd/2"),
+    (c"ptmx", c"pts/ptmx"),
+];
+/// The firmware's tables may hold passwords, and the power meters give away what other processes compute.
+const HIDDEN_IN_SYS: [&str; 2] = ["sys/firmware", "sys/devices/virtual/powercap"];
 const RESOLVER_FILES: [&str; 3] = ["resolv.conf", "hosts", "hostname"];
 
 pub(super) struct Stage {
@@ -105,16 +117,29 @@ fn build(roots: &Path) -> io::Result<(File, File)> {
     mount::mount("tmpfs", roots, "tmpfs", MountFlags::NOSUID, c"mode=755")?;
     std::env::set_current_dir(roots)?;
     rustix::process::umask(Mode::empty());
-    for dir in
-        ["images", "base", "base/etc", "base/proc", "base/dev", "dev", "dev/pts", "dev/shm", "own", "root"]
-    {
+    for dir in [
+        "images",
+        "base",
+        "base/etc",
+        "base/proc",
+        "base/dev",
+        "base/sys",
+        "dev",
+        "dev/pts",
+        "dev/shm",
+        "sys",
+        "own",
+        "root",
+    ] {
         rustix::fs::mkdir(dir, Mode::from_raw_mode(0o755))?;
     }
+    let dev = File::open("dev")?;
     for (name, major, minor) in DEVICES {
         let (mode, number) = (Mode::from_raw_mode(0o666), rustix::fs::makedev(major, minor));
-        rustix::fs::mknodat(CWD, format!("dev/{name}"), FileType::CharacterDevice, mode, number)?;
+        rustix::fs::mknodat(&dev, name, FileType::CharacterDevice, mode, number)?;
     }
-    DEVICE_LINKS.into_iter().try_for_each(|(name, target)| symlink(target, format!("dev/{name}")))?;
+    DEVICE_LINKS.into_iter().try_for_each(|(name, target)| rustix::fs::symlinkat(target, &dev, name))?;
+    mount_sys()?;
     mount::move_mount(images.as_fd(), "", CWD, "images", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     // Containers share it.
     mount::mount_bind("dev", "dev")?;
@@ -122,4 +147,25 @@ fn build(roots: &Path) -> io::Result<(File, File)> {
     rustix::process::pivot_root(".", ".")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
     Ok((namespace, File::open("/base/etc")?))
+}
+
+fn mount_sys() -> io::Result<()> {
+    let read_only = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount::mount("sysfs", "sys", "sysfs", read_only, None)?;
+    for hidden in HIDDEN_IN_SYS.into_iter().filter(|path| Path::new(path).exists()) {
+        mount::mount("tmpfs", hidden, "tmpfs", read_only, c"mode=755")?;
+    }
+    // Version 1 has a directory for each hierarchy, and links for those with several controllers.
+    let (hosts, own) = (Path::new(cgroups::MOUNT), Path::new("sys/fs/cgroup"));
+    if own.exists() && !hosts.join("cgroup.controllers").exists() {
+        mount::mount("tmpfs", own, "tmpfs", MountFlags::empty(), c"mode=755")?;
+        for entry in fs::read_dir(hosts).into_iter().flatten().flatten() {
+            match fs::read_link(entry.path()) {
+                Ok(target) => symlink(target, own.join(entry.file_name()))?,
+                Err(_) => rustix::fs::mkdir(own.join(entry.file_name()), Mode::from_raw_mode(0o755))?,
+            }
+        }
+        mount::mount_remount(own, MountFlags::BIND | read_only, "")?;
+    }
+    Ok(())
 }

@@ -7,23 +7,21 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use kaon_runtime::Courtesy;
-use kaon_schema::Resources;
 use kaon_schema::message::Task;
 use rustix::process::{Resource, Rlimit};
 use rustix::time::ClockId;
 
 use super::capture::Pipes;
 use super::child::{ChildStdin, Confinement, Outputs};
-use super::command::{Assignment, Command};
+use super::command::Command;
+use super::descriptors::{Budget, Held, Purpose};
+use super::devices::Devices;
 use super::ports::Port;
 use super::quarters::Quarters;
 use super::queues::Queued;
 use super::running::Holdings;
 use super::spawn::{Process, Spawner};
 use super::understudy::{self, Role, Understudy};
-
-/// Descriptors that are not for running tasks: the launcher's own, and the next task's pipes.
-const RESERVED_DESCRIPTORS: u64 = 24;
 
 /// An instant, and the same on the clock that other processes can read.
 pub(super) struct Moment(pub Instant, pub u64);
@@ -38,10 +36,9 @@ impl Moment {
 pub(super) struct Starter<'a> {
     pub poller: BorrowedFd<'a>,
     pub spawner: Spawner,
-    /// As many tasks as there are descriptors for. The rest wait in their queues.
-    pub most_running: usize,
+    pub descriptors: Budget,
     /// The pipes of tasks that have ended.
-    pub to_close: Vec<OwnedFd>,
+    pub to_close: Vec<Held>,
     spare_pipes: Option<Pipes>,
     understudy: Option<Understudy>,
     next_role: Option<Role>,
@@ -61,7 +58,7 @@ impl<'a> Starter<'a> {
         Self {
             poller,
             spawner: Spawner::new(raised.then_some(libc::rlimit { rlim_cur, rlim_max })),
-            most_running: (descriptors.saturating_sub(RESERVED_DESCRIPTORS) / 2).max(1) as usize,
+            descriptors: Budget(descriptors as usize),
             to_close: Vec::new(),
             spare_pipes: None,
             understudy: None,
@@ -69,6 +66,14 @@ impl<'a> Starter<'a> {
             courtesy: Courtesy::default(),
             next_id: 0,
         }
+    }
+
+    pub fn has_descriptors(&mut self, purpose: Purpose) -> bool {
+        if self.descriptors.has_room(purpose, self.spawner.lent_count()) {
+            return true;
+        }
+        self.close_unused();
+        self.descriptors.has_room(purpose, self.spawner.lent_count())
     }
 
     pub fn start(
@@ -86,16 +91,22 @@ impl<'a> Starter<'a> {
         };
         let ports = (0..assignment.template.ports).map(port).collect::<io::Result<Vec<_>>>()?;
         let wanted_cores = assignment.template.exclusive.then(|| slot.milli_cpus.0.div_ceil(1000) as usize);
+        let shares = quarters.stock.take(&slot.named)?;
+        let devices = match &assignment.template.container {
+            Some(container) => Devices::find(&shares, &container.volumes).map_err(io::Error::other)?,
+            None => None,
+        };
         let own = Holdings {
             cgroup: None,
             ports,
-            shares: quarters.stock.take(&slot.named)?,
+            variables: quarters.stock.variables(&shares, devices.as_ref()),
+            _shares: shares,
             whole_cpus: slot.milli_cpus.0 / 1000,
             cores: wanted_cores.map(|count| quarters.cores.take(count)).transpose()?,
         };
         let mut command = Command::new(assignment.clone(), task, &own);
         (command.outputs, command.stdin) = (outputs, stdin);
-        let (role, started) = (Role::of(assignment, *slot), Moment::now());
+        let (role, started) = (Role::of(assignment, *slot).filter(|_| devices.is_none()), Moment::now());
         let is_ready = |it: &mut Understudy| {
             it.until.is_some() && role.as_ref().is_some_and(|role| role.is_like(&it.role))
         };
@@ -105,7 +116,8 @@ impl<'a> Starter<'a> {
                 (process, holdings)
             }
             None => {
-                self.spawn_in_quarters(assignment, *slot, command, |confinement| confinement, quarters, now)?
+                let place = quarters.for_task(assignment, *slot, devices.as_ref())?;
+                self.spawn_in_quarters(command, place, quarters, now)?
             }
         };
         own.cores.iter().for_each(|cores| cores.pin(process.pid));
@@ -140,12 +152,19 @@ impl<'a> Starter<'a> {
     fn keep_understudy(&mut self, quarters: &mut Quarters, now: Instant) -> Option<Instant> {
         if let Some(role @ Role(assignment, needs)) =
             &self.next_role.take().filter(|_| self.understudy.is_none())
+            && self.has_descriptors(Purpose::Task(3))
         {
             let unused = Command::new(assignment.clone(), &Task::default(), &Holdings::default());
-            let spawned =
-                self.spawn_in_quarters(assignment, *needs, unused, Confinement::waiting, quarters, now).ok();
+            let spawned = quarters.for_task(assignment, *needs, None).and_then(|(holdings, confinement)| {
+                self.spawn_in_quarters(
+                    unused,
+                    (holdings, confinement.map(Confinement::waiting)),
+                    quarters,
+                    now,
+                )
+            });
             let until = Some(now + understudy::PATIENCE);
-            self.understudy = spawned.map(|(process, holdings)| Understudy {
+            self.understudy = spawned.ok().map(|(process, holdings)| Understudy {
                 role: role.clone(),
                 process,
                 holdings,
@@ -161,15 +180,12 @@ impl<'a> Starter<'a> {
 
     fn spawn_in_quarters(
         &mut self,
-        assignment: &Assignment,
-        needs: Resources,
         command: Command,
-        adapt: fn(Confinement) -> Confinement,
+        (holdings, confinement): (Holdings, Option<Confinement>),
         quarters: &mut Quarters,
         now: Instant,
     ) -> io::Result<(Process, Holdings)> {
-        let (holdings, confinement) = quarters.for_task(assignment, needs)?;
-        match self.spawn(command, confinement.map(adapt), None) {
+        match self.spawn(command, confinement, None) {
             Ok(process) => Ok((process, holdings)),
             Err(error) => {
                 quarters.put_back(holdings, true, now);

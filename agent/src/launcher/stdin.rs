@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use rustix::fs::{OFlags, Uid};
 use rustix::pipe::PipeFlags;
 
 use super::child::ChildStdin;
-use super::kernel::shelve;
+use super::descriptors::Held;
 use super::queues::Queued;
 
 /// The poller's token for a task's pipe is this plus the task's id.
@@ -30,8 +30,8 @@ const LARGE_PIPE_BYTES: usize = 1 << 20;
 /// One task's pipe.
 pub(super) struct StdinPipe {
     /// It still says what is unread when the other end is closed.
-    read_end: Rc<OwnedFd>,
-    write_end: Option<OwnedFd>,
+    read_end: Rc<Held>,
+    write_end: Option<Held>,
     window: StreamWindow,
     /// The last that was sent.
     credit: StreamCredit,
@@ -47,15 +47,15 @@ pub(super) fn open(queued: &Queued, claim: ClaimId) -> io::Result<(Option<ChildS
     // Through /proc/self/fd, a container could open the host's file anew, and for writing.
     let handover = stdin.handover.as_ref().filter(|_| assignment.template.container.is_none());
     if let Some(socket) = handover.and_then(kaon_runtime::handover::request) {
-        return Ok((Some(ChildStdin::Handover(shelve(socket))), None));
+        return Ok((Some(ChildStdin::Handover(Held::new(socket))), None));
     }
     let (read_end, write_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
     rustix::fs::fcntl_setfl(&write_end, OFlags::NONBLOCK)?;
     // Otherwise another account could not open /dev/stdin.
     let _ = rustix::fs::fchown(&read_end, Some(Uid::from_raw(assignment.uid())), None);
     let pipe = StdinPipe {
-        read_end: Rc::new(shelve(read_end)),
-        write_end: Some(shelve(write_end)),
+        read_end: Rc::new(Held::new(read_end)),
+        write_end: Some(Held::new(write_end)),
         window: StreamWindow::default(),
         credit: StreamCredit { job: assignment.job, claim, lease: queued.lease, ..StreamCredit::default() },
         unwritten: VecDeque::new(),

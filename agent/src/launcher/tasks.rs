@@ -8,10 +8,14 @@ use std::time::{Duration, Instant};
 use kaon_schema::message::{RunCheck, Started, StreamData, Task, Unwatch};
 use kaon_schema::{LeaseId, Outcome, Report};
 use rustc_hash::FxHashMap;
+use rustix::process::{Pid, getpgid};
 
 use super::capture::READ_BYTES;
 use super::child::Outputs;
-use super::command::Command;
+use super::command::{Assignment, Command};
+use super::descriptors::Purpose;
+use super::devices::NoDevice;
+use super::memory::{self, MemoryMonitor};
 use super::pens::Pens;
 use super::quarters::Quarters;
 use super::queues::{Queued, Queues};
@@ -19,14 +23,16 @@ use super::running::{Holdings, Running};
 use super::spawn::{Process, Reaped};
 use super::starter::{Moment, Starter};
 use super::stdin::{self, StdinPipes};
-use crate::cgroups::is_shortage;
-use crate::strays::Strays;
+use crate::cgroups::{Reservation, is_shortage};
+use crate::strays::{Strays, kill_descendants};
 
 /// The most spawns in one turn, so that a burst of them delays no report and no kill for long.
 const SPAWNS_PER_TURN: usize = 32;
 /// From this age on, a task is measured, and if its job is detached, its output is sent as it is written.
 const GROWN_AGE: Duration = Duration::from_millis(250);
-const SHORTAGE_PAUSE: Duration = Duration::from_millis(20);
+pub(super) const SHORTAGE_PAUSE: Duration = Duration::from_millis(20);
+/// The most tasks that one look at the memory makes the kernel's first choice.
+const OFFERS_PER_LOOK: usize = 64;
 /// How long an instance waits for whole cores. Another may have them for good.
 const CORES_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -37,11 +43,14 @@ pub(super) struct Tasks<'a> {
     /// Whether its agent has a collector.
     watches: bool,
     strays: Strays,
+    memory: MemoryMonitor,
     /// By the id of their pipes.
     running: FxHashMap<u64, Running>,
     deadlines: BTreeSet<(Instant, u64)>,
     /// When each task will be grown. A later id has a later time, or nearly.
     young: BTreeMap<u64, Instant>,
+    /// Tasks that were reaped during their grace, and whose groups may still be using it.
+    lingering: Vec<u64>,
     /// Tasks that were reaped, and wait for the strays to die.
     exited: Vec<u64>,
     strays_due: Option<Instant>,
@@ -53,16 +62,18 @@ pub(super) struct Tasks<'a> {
 }
 
 impl<'a> Tasks<'a> {
-    pub fn new(starter: Starter<'a>, quarters: Quarters, watches: bool) -> io::Result<Self> {
+    pub fn new(starter: Starter<'a>, quarters: Quarters, setup: &super::Setup) -> io::Result<Self> {
         Ok(Self {
             stdin_pipes: StdinPipes::new(starter.poller),
             starter,
             quarters,
-            watches,
+            watches: setup.watches,
             strays: Strays::adopt()?,
+            memory: MemoryMonitor::new(setup),
             running: FxHashMap::default(),
             deadlines: BTreeSet::new(),
             young: BTreeMap::new(),
+            lingering: Vec::new(),
             exited: Vec::new(),
             strays_due: None,
             parked_until: None,
@@ -82,7 +93,7 @@ impl<'a> Tasks<'a> {
     /// A task must not take a broken stream for its whole input.
     pub fn on_stream_data(&mut self, data: &StreamData, now: Instant) {
         if self.stdin_pipes.on_data(data, now).is_err() {
-            self.change(data.stream, |task| task.end(Outcome::Canceled, false, now));
+            self.end(data.stream, Outcome::Canceled, false, now);
         }
     }
 
@@ -90,9 +101,12 @@ impl<'a> Tasks<'a> {
         while let Some(Reaped { id, exit, launch_failure }) = self.starter.spawner.reap() {
             self.starter.on_reaped(id, &mut self.quarters, now);
             self.change(id, |task| task.on_exit(exit, launch_failure, now));
-            self.exited.push(id);
+            match self.running.get(&id).and_then(|task| task.lingering) {
+                Some(_) => self.lingering.push(id),
+                None => self.exited.push(id),
+            }
             self.young.remove(&id);
-            if !self.starter.spawner.has_children() {
+            if !self.starter.spawner.has_children() && self.lingering.is_empty() {
                 // The sweep that follows reaps any other child.
                 return;
             }
@@ -102,18 +116,21 @@ impl<'a> Tasks<'a> {
     /// Ends the tasks that `is_doomed` picks by their lease and index.
     pub fn kill(&mut self, is_doomed: impl Fn(LeaseId, u64) -> bool, gently: bool, now: Instant) {
         for id in self.find(|task| is_doomed(task.lease, task.report.index)) {
-            self.change(id, |task| task.end(Outcome::Canceled, gently, now));
+            self.end(id, Outcome::Canceled, gently, now);
         }
     }
 
-    /// Kills that many of a lease's tasks: those that are ending anyway, and then those with the least work to lose.
+    /// Ends that many of a lease's tasks: those that are ending anyway, and then those with the least work to lose.
     pub fn evict(&mut self, lease: LeaseId, count: u32, now: Instant) {
         let mut ids = self.find(|task| task.lease == lease);
         let goes_on = |task: &Running| task.pid.is_some() && task.report.outcome == Outcome::Exited;
         ids.sort_by_key(|&id| (goes_on(&self.running[&id]), std::cmp::Reverse(id)));
-        ids.into_iter()
-            .take(count as usize)
-            .for_each(|id| self.change(id, |task| task.end(Outcome::Evicted, false, now)));
+        ids.into_iter().take(count as usize).for_each(|id| self.end(id, Outcome::Evicted, true, now));
+    }
+
+    /// Whether it can open an image's or a scratch folder's lock now, or start a check.
+    pub fn has_spare_descriptors(&mut self) -> bool {
+        self.starter.has_descriptors(Purpose::Other)
     }
 
     /// Its end is told by a `Checked`.
@@ -146,7 +163,11 @@ impl<'a> Tasks<'a> {
     /// Does what is due, and says when more will be.
     pub fn step(&mut self, queues: &mut Queues, now: Instant) -> Option<Instant> {
         while let Some(&(_, id)) = self.deadlines.first().filter(|(due, _)| *due <= now) {
-            self.change(id, |task| task.on_deadline(now));
+            let is_timeout = self.running.get(&id).is_some_and(|task| !task.is_ending());
+            self.end(id, Outcome::TimedOut, is_timeout, now);
+        }
+        if self.memory.due.take_if(|due| *due <= now).is_some() {
+            self.look_at_memory(now);
         }
         if let Some(suspects) =
             self.quarters.pens.as_mut().map(|it| it.take_suspects(now)).filter(|it| !it.is_empty())
@@ -155,8 +176,13 @@ impl<'a> Tasks<'a> {
                 task.holdings.cgroup.as_ref().is_some_and(|it| suspects.binary_search(&it.number).is_ok())
             };
             for id in self.find(|task| is_suspect(task) && self.quarters.has_run_out_of_memory(task)) {
-                self.change(id, |task| task.end(Outcome::OutOfMemory, false, now));
+                self.end(id, Outcome::OutOfMemory, false, now);
             }
+        }
+        for id in std::mem::take(&mut self.lingering) {
+            let mut lingers = false;
+            self.change(id, |task| lingers = task.lingers());
+            if lingers { self.lingering.push(id) } else { self.exited.push(id) }
         }
         if self.parked_until.take_if(|due| *due <= now || !self.exited.is_empty()).is_some() {
             queues.unpark();
@@ -173,9 +199,11 @@ impl<'a> Tasks<'a> {
         let stdin_due = self.stdin_pipes.step(&mut queues.outbox, now);
         let (soonest, next_grown) =
             (self.deadlines.first().map(|&(due, _)| due), self.young.values().next().copied());
+        self.memory.due.take_if(|_| self.running.is_empty());
         [
             soonest,
             next_grown,
+            self.memory.due,
             self.strays_due,
             self.parked_until,
             starts_due,
@@ -206,13 +234,69 @@ impl<'a> Tasks<'a> {
         self.quarters.pens.into_iter().for_each(Pens::close);
     }
 
+    /// As [`Running::end`]. A kill takes all of the task's processes at once, before they can fork others.
+    fn end(&mut self, id: u64, reason: Outcome, gently: bool, now: Instant) {
+        self.change(id, |task| task.end(reason, gently, now));
+        // The kernel does that for a container.
+        let is_on_host = |task: &&mut Running| task.assignment.template.container.is_none();
+        if let Some(task) = self.running.get_mut(&id).filter(|_| !gently).filter(is_on_host) {
+            self.quarters.kill_cgroup(task);
+            task.pid.into_iter().for_each(kill_descendants);
+        }
+    }
+
+    fn look_at_memory(&mut self, now: Instant) {
+        let is_at_risk = |task: &Running| task.reservation().is_some_and(|it| it != Reservation::Memory);
+        if !self.running.values().any(is_at_risk) {
+            return;
+        }
+        let finding = self.memory.look(now);
+        if let Some(id) = finding.victim.and_then(|pid| self.task_of(pid))
+            && self.memory.may_kill(id, &finding, now)
+        {
+            self.end(id, Outcome::OutOfMemory, false, now);
+        }
+        if finding.is_host_short {
+            self.offer_to_oom_killer();
+        }
+    }
+
+    /// So that the kernel takes a task that reserved nothing before a service or one that did, if there are any.
+    fn offer_to_oom_killer(&mut self) {
+        let is_unreserved = |task: &Running| task.reservation() == Some(Reservation::None);
+        let waiting = self.find(|task| is_unreserved(task) && task.earlier_oom_kills.is_none());
+        if waiting.is_empty()
+            || (self.running.values().all(is_unreserved) && !self.memory.sees_reservations())
+        {
+            return;
+        }
+        let kills = memory::host_oom_kills();
+        for id in waiting.into_iter().take(OFFERS_PER_LOOK) {
+            self.change(id, |task| {
+                task.earlier_oom_kills = task.pid.is_some_and(memory::offer_to_oom_killer).then_some(kills)
+            });
+        }
+    }
+
+    /// For a child of the launcher.
+    fn task_of(&self, child: Pid) -> Option<u64> {
+        let group = getpgid(Some(child)).ok()?;
+        self.find(|task| task.pid == Some(child) || task.lingering == Some(group)).pop()
+    }
+
     /// A task is over only once all that it left behind is dead.
     fn finish_exited(&mut self, queues: &mut Queues, now: Instant) {
         // One that was given up on may yet die, and leave children.
         if self.exited.is_empty() && self.strays.are_gone() {
             return;
         }
-        self.strays_due = self.strays.sweep(now);
+        let spared = Vec::from_iter(self.lingering.iter().filter_map(|id| self.running.get(id)?.lingering));
+        let kill_cgroups = || {
+            for id in &self.exited {
+                self.running.get_mut(id).into_iter().for_each(|task| self.quarters.kill_cgroup(task));
+            }
+        };
+        self.strays_due = self.strays.sweep(&spared, kill_cgroups, now);
         if !self.strays.are_idle(now) {
             return;
         }
@@ -243,6 +327,7 @@ impl<'a> Tasks<'a> {
                     ))),
                 }
             }
+            self.memory.on_end(id);
             let has_run_out =
                 task.report.outcome == Outcome::OutOfMemory || self.quarters.has_run_out_of_memory(&task);
             if has_run_out {
@@ -260,8 +345,16 @@ impl<'a> Tasks<'a> {
     /// Says when to go on, if it stopped for anything but the end of a task.
     fn start_queued(&mut self, queues: &mut Queues, now: Instant) -> Option<Instant> {
         for _ in 0..SPAWNS_PER_TURN {
-            let has_room = self.running.len() < self.starter.most_running;
-            let queued = has_room.then(|| queues.next_to_start())??;
+            let queued = queues.next_to_start()?;
+            let descriptors = self.descriptors_for(&queued);
+            let could_fit = self.starter.descriptors.could_ever_give(descriptors);
+            if could_fit
+                && !self.starter.has_descriptors(Purpose::Task(descriptors))
+                && !self.must_try(&queued)
+            {
+                queues.put_back(queued);
+                return Some(now + SHORTAGE_PAUSE);
+            }
             let (outcome, message) = match queued.assignment.admit(&queued.task) {
                 Err(refusal) => refusal,
                 Ok(outputs) => match self.start(&queued, outputs, queues, now) {
@@ -277,10 +370,19 @@ impl<'a> Tasks<'a> {
                         continue;
                     }
                     // The end of a task gives some back.
-                    Err(error) if is_shortage(&error) && !self.running.is_empty() => {
+                    Err(error) if is_shortage(&error) && could_fit && !self.running.is_empty() => {
                         queues.put_back(queued);
                         return Some(now + SHORTAGE_PAUSE);
                     }
+                    Err(error) if error.get_ref().is_some_and(|it| it.is::<NoDevice>()) => {
+                        (Outcome::BadContainer, error.to_string())
+                    }
+                    Err(error) if error.raw_os_error() == Some(libc::EMFILE) => (
+                        Outcome::SpawnFailed,
+                        format!(
+                            "its agent can't open {descriptors} more files; raise the agent's `ulimit -Hn`"
+                        ),
+                    ),
                     Err(error) => (Outcome::SpawnFailed, format!("can't make a process: {error}")),
                 },
             };
@@ -292,6 +394,26 @@ impl<'a> Tasks<'a> {
             );
         }
         Some(now)
+    }
+
+    /// How many a task keeps open: its pipes, its cgroup's alarm, and the claims to its ports, items and cores.
+    fn descriptors_for(&self, Queued { assignment, slot, .. }: &Queued) -> usize {
+        let template = &assignment.template;
+        let cores = if template.exclusive { slot.milli_cpus.0.div_ceil(1000) as usize } else { 0 };
+        let pipes = if template.stdin.is_some() { 4 } else { 2 };
+        pipes
+            + usize::from(slot.mem_bytes > 0)
+            + template.ports as usize
+            + self.quarters.stock.count(&slot.named)
+            + cores
+    }
+
+    /// Whether a task has to make do with the descriptors that are left, since nothing that runs is going to end.
+    fn must_try(&self, queued: &Queued) -> bool {
+        let is_service = |assignment: &Assignment| assignment.template.service.is_some();
+        self.running.is_empty()
+            || (!is_service(&queued.assignment)
+                && self.running.values().all(|task| is_service(&task.assignment)))
     }
 
     fn start(
@@ -312,6 +434,9 @@ impl<'a> Tasks<'a> {
         let id = self.register(queued, process, holdings, started);
         if let Some(pipe) = stdin_pipe {
             self.stdin_pipes.add(id, pipe, &mut queues.outbox);
+        }
+        if queued.slot.mem_bytes == 0 {
+            self.memory.on_start(now);
         }
         if outputs.is_some() {
             self.change(id, |task| task.outputs = outputs);
@@ -358,6 +483,8 @@ impl<'a> Tasks<'a> {
             deadline,
             suspended: None,
             pid: Some(pid),
+            lingering: None,
+            earlier_oom_kills: None,
             report,
         };
         self.running.insert(id, running);

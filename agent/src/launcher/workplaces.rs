@@ -12,6 +12,7 @@ use kaon_schema::message::{self, Account, Assign, Login, WantWorkplace};
 use kaon_schema::{JobId, LeaseId, Template, Volume};
 
 use super::child::Identity;
+use super::descriptors::Held;
 
 /// How long a workplace is kept at hand for the next lease, after which the agent is asked again.
 const KEPT: Duration = Duration::from_secs(2);
@@ -38,7 +39,7 @@ pub(super) struct Workplace {
     /// As `NAME=VALUE`, in place of any that are inherited.
     variables: Vec<Vec<u8>>,
     /// Its path on the host, and the lock that keeps it.
-    scratch: Option<(Vec<u8>, File)>,
+    scratch: Option<(Vec<u8>, Held)>,
 }
 
 impl Workplace {
@@ -87,8 +88,7 @@ impl Workplace {
         }
         let hold = || {
             let lock = File::open(OsStr::from_bytes(&lock)).and_then(|it| it.lock_shared().map(|()| it));
-            lock.map(|lock| super::kernel::shelve(lock.into()).into())
-                .map_err(|error| format!("can't keep the scratch folder: {error}"))
+            lock.map(Held::new).map_err(|error| format!("can't keep the scratch folder: {error}"))
         };
         let lock = (!scratch.is_empty()).then(hold).transpose()?;
         let variables = login.iter().flat_map(|Login { name, home, .. }| {

@@ -50,7 +50,7 @@ impl WorkplaceConfig {
 
 impl Default for WorkplaceConfig {
     fn default() -> Self {
-        Self { scratch_dir: std::env::temp_dir(), keep: Self::KEEP, private: Vec::new() }
+        Self { scratch_dir: scratch::default_parent(), keep: Self::KEEP, private: Vec::new() }
     }
 }
 

@@ -18,6 +18,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use rustix::fs::Access;
+
 use super::Fault;
 use super::removal::remove_tree;
 
@@ -190,6 +192,20 @@ impl Scratches {
             }
         }
     }
+}
+
+/// The temporary directory, unless its files would take memory and another's would not.
+pub(super) fn default_parent() -> PathBuf {
+    const TMPFS: u32 = 0x0102_1994;
+    const RAMFS: u32 = 0x8584_58f6;
+    let is_in_memory =
+        |dir: &Path| rustix::fs::statfs(dir).is_ok_and(|it| matches!(it.f_type as u32, TMPFS | RAMFS));
+    let is_usable = |dir: &&Path| !is_in_memory(dir) && rustix::fs::access(*dir, Access::WRITE_OK).is_ok();
+    let temporary = std::env::temp_dir();
+    if !is_in_memory(&temporary) {
+        return temporary;
+    }
+    ["/var/tmp", "/tmp"].into_iter().map(Path::new).find(is_usable).map_or(temporary, PathBuf::from)
 }
 
 /// With this mode, whatever the umask.

@@ -248,3 +248,62 @@ fn nginx_drops_its_privileges_in_a_container_and_serves() {
     about(&cluster, "service stop web --wait").exits(0);
     assert!(TcpStream::connect(&address).is_err());
 }
+
+#[test]
+fn a_container_sees_sys_and_its_own_cgroup_and_can_change_neither() {
+    let Some(cluster) = with_busybox("", |image| image) else { return };
+    let script =
+        "cd /sys/fs/cgroup; limit=$(ls memory.max memory/memory.limit_in_bytes 2>/dev/null); cat $limit
+        cut -d: -f3 /proc/self/cgroup | sort -u; ls /sys/firmware; test -s /sys/devices/system/cpu/online
+        ! echo 1G >$limit && ! mkdir $(dirname $limit)/new && ! grep ' /sys[^ ]* rw' /proc/self/mountinfo";
+    // The later tasks get containers that were built ahead.
+    for mib in [48, 64] {
+        let ran = inside(&cluster, &format!("--mem {mib}MiB --count 3 -j 1"), script).exits(0);
+        assert_eq!(ran.stdout, format!("{}\n/\n", mib << 20).repeat(3));
+    }
+}
+
+#[test]
+fn java_in_a_container_sizes_its_heap_by_the_limit() {
+    if lacks_program("java") {
+        return;
+    }
+    let Some(cluster) = with_busybox("", |image| image) else { return };
+    let java = sh("readlink -f $(command -v java)").stdout;
+    let home = std::path::Path::new(java.trim()).ancestors().nth(2).unwrap().to_str().unwrap();
+    let dirs =
+        ["/usr/lib", "/lib", "/lib64", "/etc", home].into_iter().filter(|dir| fs::exists(dir).unwrap());
+    let volumes = String::from_iter(dirs.map(|dir| format!(" --volume {dir}:{dir}:ro")));
+    let script =
+        format!("{} -XX:+PrintFlagsFinal -version | awk '$2 == \"MaxHeapSize\" {{ print $4 }}'", java.trim());
+    assert_eq!(inside(&cluster, &format!("--mem 512MiB{volumes}"), &script).exits(0).numbers(), [128 << 20]);
+}
+
+#[test]
+fn a_container_is_asked_to_end_with_its_images_stop_signal() {
+    let quits = |image: Image| image.edit(|config| config["config"]["StopSignal"] = "SIGUSR1".into());
+    let Some(cluster) = with_busybox("", quits) else { return };
+    let script = "trap 'echo term; exit' TERM; trap 'echo usr1; exit' USR1; while :; do sleep 0.05; done";
+    assert_eq!(inside(&cluster, "--timeout 1s", script).exits(124).stdout, "usr1\n");
+}
+
+#[test]
+fn a_program_under_a_shell_gets_its_grace_in_a_container() {
+    let Some(cluster) = with_busybox("", |image| image) else { return };
+    let scratch = Scratch::new();
+    let flags = format!("--timeout 1s --kill-grace 1h --volume {}:/v", scratch.file(""));
+    inside(&cluster, &flags, &crate::processes::slow_to_stop("/v")).exits(124);
+    assert!(scratch.path("saved").exists());
+}
+
+#[test]
+fn a_script_with_no_interpreter_line_is_run_by_the_images_sh() {
+    let script = || Layer::new().file("bin/script", "echo $0 $1").mode(0o755);
+    let Some(cluster) = with_busybox("", |image| image.layer(script())) else { return };
+    assert_eq!(
+        on(&cluster, &format!("--image {APP}"), &["script", "a"]).finish().exits(0).stdout,
+        "/bin/script a\n"
+    );
+    import(&cluster, &Image::new().layer(script()), "127.0.0.1:1/bare");
+    on(&cluster, "--image 127.0.0.1:1/bare", &["script"]).finish().exits(126).says("/bin/sh in the image");
+}

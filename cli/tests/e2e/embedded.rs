@@ -75,3 +75,22 @@ fn what_the_embedded_agent_cannot_run_is_refused() {
     }
     kaon(&["bench", "--local", "--on", "rack=z", "true"]).finish().exits(2).says("doesn't meet --on");
 }
+
+#[test]
+fn scratch_folders_are_on_a_disk_where_the_temporary_directory_is_in_memory() {
+    let kind = |path: &str| sh(&format!("stat -f -c %T {path}")).stdout;
+    if kind("/var/tmp") == "tmpfs\n" {
+        return kaon_testbed::skip("a /var/tmp on a disk");
+    }
+    let (mut cluster, scratch, in_memory) =
+        (cluster(&[]), Scratch::new(), tempfile::tempdir_in("/dev/shm").unwrap());
+    cluster.add_wrapped_agent(&[&format!("TMPDIR={}", in_memory.path().display())], "a", &[]);
+    scratch.create("sent");
+    let stat = ["stat", "-f", "-c", "%T", "sent"];
+    for mut run in [local("--send sent", &stat), on(&cluster, "--send sent", &stat)] {
+        let ran = run.env("TMPDIR", in_memory.path()).current_dir(scratch.path("")).finish();
+        assert_eq!(ran.exits(0).stdout, kind("/var/tmp"));
+    }
+    cluster.agents["a"].signal(Signal::TERM);
+    cluster.agents.get_mut("a").unwrap().wait();
+}

@@ -3,7 +3,8 @@
 use std::fs;
 
 use kaon_client::Named;
-use kaon_testbed::wait_until;
+use kaon_testbed::images::Layer;
+use kaon_testbed::{Cluster, wait_until};
 
 use crate::calls;
 use crate::harness::*;
@@ -105,4 +106,134 @@ fn a_bad_offer_is_refused_with_its_cure() {
     kaon(&["agent", "--resource", "gpu=0,0"]).finish().exits(2).says("give each item once");
     let twice = ["agent", "--access", "unused", "--resource", "a=1", "--resource", "a=2"];
     kaon(&twice).finish().exits(2).says("give each resource once");
+}
+
+#[test]
+fn an_embedded_cluster_leaves_its_callers_gpus_alone_and_hands_out_no_others() {
+    const ALL: &str =
+        "echo ${CUDA_VISIBLE_DEVICES-unset} ${HIP_VISIBLE_DEVICES-unset} ${ROCR_VISIBLE_DEVICES-unset}";
+    let shown = |flags: &str, variables: &[(&str, &str)]| {
+        let mut run = local(&format!("--shell {flags}"), &[ALL]);
+        for name in ["CUDA", "HIP", "ROCR"] {
+            run.env_remove(format!("{name}_VISIBLE_DEVICES"));
+        }
+        run.envs(variables.iter().map(|(name, value)| (format!("{name}_VISIBLE_DEVICES"), value)));
+        run.finish().exits(0).stdout
+    };
+    assert_eq!(shown("", &[]), "unset unset unset\n");
+    for list in ["1", "3,1", "-1", "0,0"] {
+        assert_eq!(shown("", &[("CUDA", list)]), format!("{list} unset unset\n"));
+    }
+    assert_eq!(shown("--clean-env", &[("CUDA", "1"), ("ROCR", "2,3")]), "1 unset 2,3\n");
+    assert_eq!(shown("--env CUDA_VISIBLE_DEVICES=5", &[("CUDA", "1")]), "5 unset unset\n");
+    assert_eq!(shown("--resource gpu=1", &[("CUDA", "3,1")]), "3 unset unset\n");
+    assert_eq!(shown("--resource gpu=1", &[("ROCR", "2,3")]), "unset unset 2\n");
+    assert_eq!(shown("--resource gpu=1", &[("HIP", "1,0"), ("ROCR", "2,3")]), "unset 1 2,3\n");
+    local("--resource gpu=2", &["true"]).env("CUDA_VISIBLE_DEVICES", "1").finish().exits(2);
+}
+
+/// A cluster with busybox, whose agent has these flags and a `/dev`, `/proc/driver` and `/var/run/cdi` of its own. Those
+/// start out empty but for the usual nodes, and `prepare` is shell code that fills them.
+fn with_hardware(prepare: &str, flags: &str) -> Option<Cluster> {
+    let base = Layer::busybox().filter(|_| !lacks_root())?;
+    let script = format!(
+        "mount -t tmpfs none /var/run; mount -t tmpfs none /proc/driver; mkdir /var/run/cdi; mount -t tmpfs none /dev
+        mknod -m 666 /dev/null c 1 3; mknod -m 666 /dev/urandom c 1 9; touch /dev/kmsg
+        {prepare}
+        exec \"$@\""
+    );
+    let mut cluster = cluster(&[]);
+    let wrapper = ["-u", "CUDA_VISIBLE_DEVICES", "unshare", "--mount", "sh", "-ec", &script, "-"];
+    cluster.add_wrapped_agent(&wrapper, "a", &Vec::from_iter(flags.split_whitespace()));
+    import(&cluster, &kaon_testbed::images::Image::new().layer(base).user("nobody"), APP);
+    Some(cluster)
+}
+
+#[track_caller]
+fn in_container(cluster: &Cluster, flags: &str, script: &str) -> Ran {
+    on(cluster, &format!("--image {APP} --shell {flags}"), &[script]).finish()
+}
+
+#[test]
+fn a_container_gets_what_the_cdi_file_has_for_its_own_gpu() {
+    let scratch = Scratch::new();
+    let dir = scratch.file("");
+    // The two GPUs are /dev/zero and /dev/full under other names.
+    let spec = format!(
+        "cdiVersion: 0.5.0
+kind: vendor.example/gpu
+devices:
+- name: \"4\"
+  containerEdits:
+    deviceNodes:
+    - path: /dev/accel/card4
+      hostPath: /dev/card4
+- name: \"5\"
+  containerEdits:
+    deviceNodes:
+    - {{path: /dev/accel/card5, type: c, major: 1, minor: 7}}
+containerEdits:
+  env: [DRIVER=42]
+  mounts:
+  - {{hostPath: {dir}/libgpu.so.550.1, containerPath: /usr/lib64/libgpu.so.550.1, options: [ro, nosuid, bind]}}
+  hooks:
+  - hookName: createContainer
+    path: /usr/bin/nvidia-cdi-hook
+    args: [nvidia-cdi-hook, create-symlinks, --link, 'libgpu.so.550.1::/usr/lib64/libgpu.so']
+"
+    );
+    fs::write(scratch.path("gpu.yaml"), spec).unwrap();
+    let prepare = format!(
+        "cd {dir}; echo driver > libgpu.so.550.1; ln -s libgpu.so.550.1 libgpu.so.1; cp gpu.yaml /var/run/cdi
+        mknod -m 600 /dev/card4 c 1 5"
+    );
+    let Some(cluster) = with_hardware(&prepare, "--cpus 2 --resource gpu=4,5") else { return };
+    let script = "echo $(ls /dev/accel) $(head -qc2 /dev/accel/* | wc -c) $CUDA_VISIBLE_DEVICES $DRIVER ${LD_LIBRARY_PATH%%:*} \\
+        $(cat ${LD_LIBRARY_PATH#*:}/libgpu.so.1 /usr/lib64/libgpu.so)";
+    let shown = |count| {
+        let flags = format!("--resource gpu={count} --env LD_LIBRARY_PATH=/own");
+        in_container(&cluster, &flags, script).exits(0).stdout
+    };
+    assert_eq!(shown(1), "card4 2 0 42 /own driver driver\n");
+    assert_eq!(shown(2), "card4 card5 4 0,1 42 /own driver driver\n");
+    in_container(&cluster, "", "! test -e /dev/accel && test -z \"$DRIVER$CUDA_VISIBLE_DEVICES\"").exits(0);
+    fs::remove_file(scratch.path("libgpu.so.550.1")).unwrap();
+    in_container(&cluster, "--resource gpu=1", "true")
+        .exits(126)
+        .says("libgpu.so.550.1, which a CDI file names");
+}
+
+#[test]
+fn gpus_are_found_before_their_nodes_exist_and_a_container_gets_those_of_its_own() {
+    let prepare = "mkdir -p /proc/driver/nvidia/gpus/0000:01:00.0 /proc/driver/nvidia/gpus/0000:02:00.0";
+    let Some(cluster) = with_hardware(prepare, "--cpus 2") else { return };
+    assert_eq!(on(&cluster, "--shell --resource gpu=2", &[SHOW]).finish().exits(0).stdout, "0,1\n");
+    let make_nodes = "for name in nvidia0 nvidia1 nvidiactl nvidia-uvm; do mknod /dev/$name c 1 5; done";
+    on(&cluster, "--shell", &[make_nodes]).finish().exits(0);
+    let sleep = Sleep::new();
+    submitted(&cluster, "--resource gpu=1 --shell", &[&format!("exec {sleep}")]);
+    sleep.wait_for(1);
+    let ran = in_container(
+        &cluster,
+        "--resource gpu=1",
+        "echo /dev/nvidia* $CUDA_VISIBLE_DEVICES; : <>/dev/nvidia1",
+    );
+    assert_eq!(ran.exits(0).stdout, "/dev/nvidia-uvm /dev/nvidia1 /dev/nvidiactl 0\n");
+}
+
+#[test]
+fn a_device_reaches_a_container_as_a_volume_or_as_an_item() {
+    let prepare = "mkdir /dev/bus; mknod -m 666 /dev/bus/one c 1 5; mknod -m 600 /dev/fpga0 c 1 5";
+    let Some(cluster) = with_hardware(prepare, "--resource fpga=/dev/fpga0,") else { return };
+    for (flags, path) in [
+        ("--volume /dev/bus/one:/dev/one", "/dev/one"),
+        ("--volume /dev/bus/one:/dev/a/b:ro", "/dev/a/b"),
+        ("--volume /dev/bus:/dev/bus", "/dev/bus/one"),
+        ("--volume /dev/bus/one:/one", "/one"),
+        ("--resource fpga=1", "$KAON_RESOURCE_FPGA"),
+    ] {
+        let script = format!("head -c3 {path} | wc -c; echo >/dev/null; echo >/dev/shm/x");
+        assert_eq!(in_container(&cluster, flags, &script).exits(0).stdout, "3\n", "{flags}");
+    }
+    in_container(&cluster, "", "! ls /dev/one && ! ls /dev/fpga0").exits(0);
 }

@@ -200,7 +200,8 @@ fn plain_tasks_weigh_what_they_have_leased_also_under_a_new_launcher() {
             children_of(cluster.agents["a"].pid()).into_iter().find(is_at_work)
         });
         let cgroups = fs::read_to_string(format!("/proc/{launcher}/cgroup")).unwrap();
-        let line = cgroups.lines().find(|line| line.ends_with("/plain")).unwrap();
+        let line =
+            cgroups.lines().find(|line| line.ends_with("/plain") && !line.contains(":memory:")).unwrap();
         let plain = format!("/sys/fs/cgroup/{}", line.split_once(':').unwrap().1.replacen(':', "", 1));
         let has =
             |file, weight| fs::read_to_string(format!("{plain}/{file}")).is_ok_and(|it| it.trim() == weight);
@@ -208,4 +209,97 @@ fn plain_tasks_weigh_what_they_have_leased_also_under_a_new_launcher() {
         kill_process(Pid::from_raw(launcher as i32).unwrap(), Signal::KILL).unwrap();
         killed = Some(launcher);
     }
+}
+
+/// Shell code that takes so many MiB, and keeps them for as long as `then` runs.
+fn holding(mib: u32, then: impl std::fmt::Display) -> String {
+    format!("dd if=/dev/zero bs={mib}M count=1 2>/dev/null | {{ head -c1 >/dev/null; {then}; }}")
+}
+
+/// Takes memory without end, and hides its failure.
+const GLUTTON: &str = "tail /dev/zero; true";
+
+#[test]
+fn when_an_agents_memory_runs_out_the_largest_task_that_reserved_none_dies() {
+    if lacks_root() {
+        return;
+    }
+    let (mut cluster, sleep) = (cluster(&[]), Sleep::new());
+    cluster.add_agent("a", &["--cpus", "8", "--mem", "400MiB", "--shards", "2"]);
+    // Each of these two is larger than what is left for the glutton.
+    cluster.kaon(&["service", "start", "web", "--shell", "--", &holding(150, &sleep)]).finish().exits(0);
+    submitted(&cluster, "--mem 200MiB --shell", &[&holding(150, &sleep)]);
+    let _small =
+        ["", "--direct"].map(|how| on(&cluster, &format!("--shell {how}"), &[&sleep.to_string()]).start());
+    sleep.wait_for(4);
+    for flags in ["", "--direct", "--pids 50"] {
+        let ran =
+            on(&cluster, &format!("--json --shell {flags}"), &[&format!("ulimit -v 4000000; {GLUTTON}")]);
+        let ran = { ran }.finish().exits(137);
+        assert_eq!(ran.column("reason"), ["out_of_memory"]);
+        assert!(ran.stdout.contains("reserved none; set --mem"), "{}", ran.stdout);
+    }
+    assert_eq!(sleep.running(), 4);
+    assert_eq!(about(&cluster, "service status web --json").json()[0]["members"][0]["restarts"], 0);
+}
+
+#[test]
+fn neither_a_reservation_nor_a_file_that_was_left_in_memory_costs_a_task_its_life() {
+    if lacks_root() {
+        return;
+    }
+    let (mut cluster, sleep) = (cluster(&[]), Sleep::new());
+    cluster.add_agent("a", &["--cpus", "2", "--mem", "64MiB"]);
+    let in_memory = tempfile::tempdir_in("/dev/shm").unwrap();
+    let fill = format!("head -c 48M /dev/zero > {}/{{index}}", in_memory.path().display());
+    on(&cluster, "--count 2 --mem 60MiB --shell", &[&fill]).finish().exits(0);
+    submitted(&cluster, "--mem 64MiB --shell", &[&sleep.to_string()]);
+    sleep.wait_for(1);
+    on(&cluster, "--shell", &[&holding(20, "sleep 0.4")]).finish().exits(0);
+}
+
+#[test]
+fn when_its_host_runs_out_the_kernel_takes_a_task_that_reserved_none_before_a_larger_service() {
+    if lacks_root() {
+        return;
+    }
+    let own = fs::read_to_string("/proc/self/cgroup").unwrap();
+    let (parent, limit) = match own.lines().find_map(|line| line.split_once(":memory:")) {
+        Some((_, path)) => (format!("/sys/fs/cgroup/memory{path}"), "memory.limit_in_bytes"),
+        None => ("/sys/fs/cgroup".to_owned(), "memory.max"),
+    };
+    let (mut cluster, sleep, host) =
+        (cluster(&[]), Sleep::new(), format!("{parent}/host-{}", std::process::id()));
+    let enter =
+        format!("mkdir {host}; echo 500M > {host}/{limit}; echo $$ > {host}/cgroup.procs; exec \"$@\"");
+    cluster.add_wrapped_agent(&["sh", "-ec", &enter, "-"], "a", &["--cpus", "2", "--mem", "100GiB"]);
+    cluster.kaon(&["service", "start", "web", "--shell", "--", &holding(300, &sleep)]).finish().exits(0);
+    sleep.wait_for(1);
+    let ran = on(&cluster, "--json --shell", &["sleep 0.5; tail /dev/zero"]).finish();
+    let restarts = about(&cluster, "service status web --json").json()[0]["members"][0]["restarts"].clone();
+    cluster.agents["a"].signal(Signal::TERM);
+    cluster.agents.get_mut("a").unwrap().wait();
+    sh(&format!("find {host} -depth -type d -delete"));
+    assert_eq!((ran.column("reason"), restarts), (vec!["out_of_memory".into()], 0.into()));
+}
+
+#[test]
+fn tasks_and_checks_wait_for_an_agents_descriptors_and_none_fails() {
+    let Some(mut cluster) = with_busybox("--cpus 0.001", |image| image) else { return };
+    cluster.add_wrapped_agent(&["prlimit", "--nofile=256"], "b", &["--cpus", "400", "--shards", "1"]);
+    let mut start = cluster.kaon(&["service", "start", "web", "--health-command", "true", "--wait"]);
+    start.args("--health-interval 50ms --health-failures 1 -- sleep 600".split(' ')).finish().exits(0);
+    let scratch = Scratch::new();
+    scratch.create("sent");
+    let kinds = [
+        "--count 100 --mem 16MiB".to_owned(),
+        "--count 20 --ports 10".into(),
+        format!("--count 40 --mem 16MiB --image {APP} --volume {}:/v", scratch.file("")),
+        "--count 20 --send sent".into(),
+    ];
+    let runs =
+        kinds.map(|flags| on(&cluster, &flags, &["sleep", "0.5"]).current_dir(scratch.path("")).start());
+    runs.into_iter().for_each(|run| _ = run.finish().exits(0));
+    assert_eq!(about(&cluster, "service status web --json").json()[0]["members"][0]["restarts"], 0);
+    assert!(!cluster.agents["b"].log().contains("launcher ended"));
 }

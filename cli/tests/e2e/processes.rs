@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use kaon_client::AgentState;
-use kaon_testbed::children_of;
+use kaon_testbed::{children_of, wait_until};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
@@ -186,4 +186,141 @@ fn a_task_gets_the_agents_own_limit_on_descriptors() {
     let mut cluster = cluster(&[]);
     cluster.add_wrapped_agent(&["prlimit", "--nofile=300:900"], "a", &[]);
     assert_eq!(on(&cluster, "--shell", &["ulimit -Sn"]).finish().stdout, "300\n");
+}
+
+#[test]
+fn a_script_with_no_interpreter_line_is_run_by_sh_and_a_foreign_binary_is_not() {
+    let (cluster, scratch) = (cluster(&[2]), Scratch::new());
+    let program = |name: &str, content: &[u8]| {
+        fs::write(scratch.path("draft"), content).unwrap();
+        // Another test's child may have this process's own descriptor for a moment, which would make the file busy.
+        sh(&format!("install {} {}", scratch.file("draft"), scratch.file(name)));
+        scratch.file(name)
+    };
+    let script = program("bare", b"printf '[%s]' \"$0\" \"$@\"; exit 3\n\0payload");
+    for (flags, name) in [
+        ("", &*script),
+        ("--pids 9", &script),
+        (&format!("--env PATH=/bin:{}", scratch.path("").components().as_path().display()), "bare"),
+    ] {
+        assert_eq!(
+            on(&cluster, flags, &[name, "a b", ""]).finish().exits(3).stdout,
+            format!("[{script}][a b][]")
+        );
+    }
+    local("", &[&program("empty", b"")]).finish().exits(0);
+    let mut binary = fs::read("/bin/true").unwrap();
+    // Its `e_machine` becomes one that no host has.
+    binary[18..20].copy_from_slice(&[0xff, 0xfe]);
+    let foreign = program("foreign", &binary);
+    let interpreted = program("interpreted", format!("#!{foreign}\necho wrong\n").as_bytes());
+    for name in [foreign, interpreted, program("windows", b"MZ\x90\0\x03\0\necho wrong\n")] {
+        assert_eq!(local("", &[&name]).finish().exits(126).says("no program for this host").stdout, "");
+    }
+    let instance =
+        program("instance", format!("touch {}; exec sleep 600", scratch.file("served")).as_bytes());
+    about(&cluster, &format!("service start web -- {instance}")).exits(0);
+    scratch.wait_for("served");
+}
+
+/// Children that ignore SIGTERM, each in a session of its own: chains that keep growing, and some that only pass their
+/// life on. All hold a lock on the file in `$1`, and make a file `$2` once they are many.
+const FORKERS: &str = r#"
+import fcntl, os, signal, sys, time
+lock = open(sys.argv[1], "w")
+fcntl.flock(lock, fcntl.LOCK_EX)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+end = time.time() + 60
+for kind in range(4):
+    if os.fork() == 0:
+        depth = 0
+        while time.time() < end:
+            if os.fork() == 0:
+                os.setsid()
+                depth += 1
+                if depth == 12:
+                    open(sys.argv[2], "w")
+            elif kind == 0 or depth >= 12:
+                os._exit(0)
+            else:
+                time.sleep(60)
+        os._exit(0)
+while not os.path.exists(sys.argv[2]) or sys.argv[3] == "stay":
+    time.sleep(0.01)
+"#;
+
+#[test]
+fn children_that_keep_forking_into_new_sessions_are_dead_when_their_task_is_reported() {
+    if lacks_program("python3") {
+        return;
+    }
+    let (cluster, scratch) = (cluster(&[1]), Scratch::new());
+    fs::write(scratch.path("forkers.py"), FORKERS).unwrap();
+    for limit in ["", "--pids 200"] {
+        for (how, flags, code) in [("leave", "", 0), ("stay", "--timeout 1s", 124), ("stay", "", 130)] {
+            let _ = fs::remove_file(scratch.path("many"));
+            let flags = format!("{limit} {flags} --kill-grace 50ms --cwd {}", scratch.file(""));
+            let run = on(&cluster, &flags, &["python3", "forkers.py", "lock", "many", how]).start();
+            if code == 130 {
+                scratch.wait_for("many");
+                run.process.signal(Signal::INT);
+            }
+            run.finish().exits(code);
+            let lock = fs::File::create(scratch.path("lock")).unwrap();
+            assert!(lock.try_lock().is_ok(), "{flags}");
+        }
+    }
+}
+
+/// A program that takes longer than the default grace to save its work, under a shell that dies of SIGTERM at once.
+pub fn slow_to_stop(dir: &str) -> String {
+    format!(
+        "sh -c 'trap \"sleep 1.3; echo >>{dir}/saved; exit\" TERM; echo >>{dir}/ready; while :; do sleep 0.05; done'; true"
+    )
+}
+
+#[test]
+fn a_program_under_a_shell_gets_its_grace_at_a_timeout_a_cancel_and_an_eviction() {
+    let ends = ["--timeout 1s", "--timeout 1s --pids 50", "", "--revocable"];
+    std::thread::scope(|scope| {
+        for flags in ends {
+            scope.spawn(move || {
+                let (cluster, scratch) = (cluster(&[1]), Scratch::new());
+                let script = slow_to_stop(&scratch.file(""));
+                let job = submitted(&cluster, &format!("--kill-grace 1h --shell {flags}"), &[&script]);
+                scratch.wait_for("ready");
+                match flags {
+                    "" => _ = about(&cluster, &format!("cancel {job}")).exits(0),
+                    "--revocable" => _ = on(&cluster, "", &["true"]).finish().exits(0),
+                    _ => {}
+                }
+                scratch.wait_for("saved");
+                // The grace ends with the last process.
+                on(&cluster, "", &["true"]).finish().exits(0);
+            });
+        }
+    });
+}
+
+#[test]
+fn what_ignores_sigterm_under_a_shell_is_killed_when_the_grace_is_over() {
+    let sleep = Sleep::new();
+    for limit in ["", "--pids 50"] {
+        let script = format!("(trap '' TERM; exec {sleep}); true");
+        local(&format!("--timeout 300ms --kill-grace 100ms --shell {limit}"), &[&script]).finish().exits(124);
+        assert_eq!(sleep.running(), 0);
+    }
+}
+
+#[test]
+fn sigterm_to_an_agent_and_its_launcher_gives_a_task_its_grace() {
+    let (cluster, scratch) = (cluster(&[1]), Scratch::new());
+    submitted(&cluster, "--kill-grace 1h --shell", &[&slow_to_stop(&scratch.file(""))]);
+    scratch.wait_for("ready");
+    let agent = cluster.agents["a"].pid();
+    for pid in children_of(agent).into_iter().chain([agent]) {
+        kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::TERM).unwrap();
+    }
+    wait_until("its work is saved", || scratch.path("saved").exists());
 }

@@ -33,6 +33,9 @@ pub struct RunConfig {
     /// The supplementary groups. As with Docker, the primary group is the first, so that a setgid program
     /// can't shed it.
     pub groups: Vec<u32>,
+    /// What asks it to end, by name or number. Empty if the image names none.
+    #[serde(default)]
+    pub stop_signal: String,
 }
 
 impl RunConfig {
@@ -86,6 +89,7 @@ impl RunConfig {
             uid,
             gid,
             groups,
+            stop_signal: process.stop_signal.unwrap_or_default().replace('\0', ""),
         })
     }
 }

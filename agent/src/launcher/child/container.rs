@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::ffi::{CStr, CString};
 use std::os::fd::RawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use kaon_schema::Volume;
@@ -11,7 +13,9 @@ use libc::{MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, c_ulong};
 use super::failure::{Failure, Step};
 use super::identity::{Identity, acting_as};
 use super::{HERE, address, call, must, text};
+use crate::launcher::devices::{Devices, covers_dev};
 use crate::launcher::images::Image;
+use crate::launcher::stage::{DEVICE_LINKS, DEVICES};
 
 const NAMESPACES: usize = (libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS) as usize;
 /// What root may do to the whole host through /proc, with no capability at all.
@@ -24,6 +28,8 @@ const READ_ONLY_IN_PROC: [&CStr; 7] = [
     c"/proc/acpi",
     c"/proc/scsi",
 ];
+const MOUNT_SYS: Step = Step::Container("mount /sys");
+const MOUNT_DEV: Step = Step::Container("mount /dev");
 const OPEN_TREE_CLONE: usize = 1;
 const MOVE_MOUNT_F_EMPTY_PATH: usize = 0x04;
 const MOVE_MOUNT_T_SYMLINKS: usize = 0x10;
@@ -38,14 +44,39 @@ pub(in crate::launcher) enum Door {
     Beside(RawFd),
 }
 
+/// What a container gets of its host.
+#[derive(Clone, Copy)]
+pub(in crate::launcher) struct Uses<'a> {
+    /// They must have been checked.
+    pub volumes: &'a [Volume],
+    pub devices: Option<&'a Devices>,
+    /// The directories of its cgroup, and where it sees each.
+    pub cgroups: &'a [(PathBuf, PathBuf)],
+}
+
+/// A path in a container that may have to be made.
+struct Target {
+    path: CString,
+    /// The directories that lead to it.
+    way: Vec<CString>,
+}
+
 struct Mount {
     source: CString,
-    target: CString,
-    /// The directories that lead to the target.
-    way: Vec<CString>,
+    target: Target,
     is_read_only: bool,
+    /// Whether the task named the source, which its account must then be able to reach.
+    is_volume: bool,
     /// A copy of the source that is mounted nowhere yet.
     tree: Cell<usize>,
+}
+
+struct DeviceNode {
+    target: Target,
+    mode: u32,
+    number: u64,
+    uid: Option<u32>,
+    gid: Option<u32>,
 }
 
 pub(in crate::launcher) struct Container {
@@ -53,30 +84,56 @@ pub(in crate::launcher) struct Container {
     /// The door's, in the child.
     descriptor: Cell<RawFd>,
     image: Rc<Image>,
-    /// Each after those that it lies in.
+    cgroups: Vec<Mount>,
+    /// With its devices' files. Each after those that it lies in.
     volumes: Vec<Mount>,
+    /// Whether anything is added to `/dev`, which other containers share.
+    has_own_dev: bool,
+    nodes: Vec<DeviceNode>,
+    /// With what each leads to.
+    links: Vec<(Target, CString)>,
     /// The capabilities that root keeps, as bits.
     capabilities: u64,
 }
 
 impl Container {
-    /// The volumes must have been checked.
-    pub fn new(door: Door, image: Rc<Image>, volumes: &[Volume], capabilities: u64) -> Self {
-        let path = |bytes: &[u8]| CString::new(bytes).unwrap_or_default();
-        let mount = |volume: &Volume| {
-            let steps = volume.target.split(|&byte| byte == b'/').filter(|step| !matches!(*step, b"" | b"."));
-            let lengthen = |so_far: &mut Vec<u8>, step: &[u8]| {
-                so_far.extend(b"/".iter().chain(step));
-                Some(path(so_far))
-            };
-            let mut way = Vec::from_iter(steps.scan(Vec::new(), lengthen));
-            let (source, target) = (path(&volume.source), way.pop().unwrap_or_default());
-            Mount { source, target, way, is_read_only: volume.read_only, tree: Cell::new(0) }
+    pub fn new(door: Door, image: Rc<Image>, uses: Uses<'_>, capabilities: u64) -> Self {
+        let none = Devices::default();
+        let Devices { nodes, mounts, links, .. } = uses.devices.unwrap_or(&none);
+        let mount = |it: &Volume| Mount::new(&it.source, &it.target, it.read_only);
+        let volumes = uses.volumes.iter().map(|it| Mount { is_volume: true, ..mount(it) });
+        let mut volumes = Vec::from_iter(mounts.iter().map(mount).chain(volumes));
+        volumes.sort_by_key(|volume| volume.target.way.len());
+        let is_in_dev = |it: &Mount| it.target.way.first().is_some_and(|top| top.as_c_str() == c"/dev");
+        let has_own_dev =
+            uses.devices.is_some() || (volumes.iter().any(is_in_dev) && !uses.volumes.iter().any(covers_dev));
+        let cgroup = |(dir, place): &(PathBuf, PathBuf)| {
+            Mount::new(dir.as_os_str().as_bytes(), place.as_os_str().as_bytes(), true)
         };
-        let mut volumes = Vec::from_iter(volumes.iter().map(mount));
-        volumes.sort_by_key(|volume| volume.way.len());
+        let nodes = nodes.iter().map(|it| DeviceNode {
+            target: Target::new(it.path.as_bytes()),
+            mode: it.mode,
+            number: it.number,
+            uid: it.uid,
+            gid: it.gid,
+        });
+        let links = links.iter().map(|it| (Target::new(it.path.as_bytes()), c_string(it.target.as_bytes())));
         let (Door::Stage(fd) | Door::Beside(fd)) = door;
-        Self { door, descriptor: Cell::new(fd), image, volumes, capabilities }
+        Self {
+            door,
+            descriptor: Cell::new(fd),
+            image,
+            cgroups: uses.cgroups.iter().map(cgroup).collect(),
+            volumes,
+            has_own_dev,
+            nodes: nodes.collect(),
+            links: links.collect(),
+            capabilities,
+        }
+    }
+
+    pub(super) fn stop_signal(&self) -> i32 {
+        self.image.stop_signal
     }
 
     pub(super) fn descriptor(&self) -> RawFd {
@@ -94,7 +151,8 @@ impl Container {
     }
 
     pub(super) fn volume_name(&self, at: usize) -> String {
-        let name = |it: &Mount| format!("{}:{}", it.source.to_string_lossy(), it.target.to_string_lossy());
+        let name =
+            |it: &Mount| format!("{}:{}", it.source.to_string_lossy(), it.target.path.to_string_lossy());
         self.volumes.get(at).map(name).unwrap_or_default()
     }
 
@@ -109,8 +167,12 @@ impl Container {
             }
             Door::Stage(_) => {
                 for (at, volume) in self.volumes.iter().enumerate() {
-                    let source = find(Step::Source(at), &volume.source, account)?;
+                    let source =
+                        find(Step::Source(at), &volume.source, account.filter(|_| volume.is_volume))?;
                     volume.tree.set(copy(Step::Source(at), source, volume.is_read_only)?);
+                }
+                for cgroup in &self.cgroups {
+                    cgroup.tree.set(copy(MOUNT_SYS, Spot(HERE, &cgroup.source), true)?);
                 }
                 must(step, libc::SYS_setns, [door, libc::CLONE_NEWNS as usize])?;
                 must(step, libc::SYS_unshare, [NAMESPACES])?;
@@ -118,11 +180,30 @@ impl Container {
                 self.make_root()?;
                 renew_stdin()?;
                 // From here on, a link in the image leads nowhere but into the image, until there is a /proc.
+                for cgroup in &self.cgroups {
+                    place(MOUNT_SYS, cgroup.tree.get(), Spot(HERE, &cgroup.target.path))?;
+                }
+                self.make_devices(account.unwrap_or(&self.image.identity))?;
                 self.attach_volumes(account)?;
                 mount_proc()?;
             }
         }
         call(libc::SYS_umask, [0o022]);
+        Ok(())
+    }
+
+    /// A node is its task's user's, unless its CDI file names another.
+    fn make_devices(&self, user: &Identity) -> Result<(), Failure> {
+        let step = Step::Container("make the devices");
+        for DeviceNode { target, mode, number, uid, gid } in &self.nodes {
+            let path = target.vacate();
+            must(step, libc::SYS_mknodat, [HERE, path, *mode as usize, *number as usize])?;
+            let (uid, gid) = (uid.unwrap_or(user.uid), gid.unwrap_or(user.gid));
+            must(step, libc::SYS_fchownat, [HERE, path, uid as usize, gid as usize])?;
+        }
+        for (link, leads_to) in &self.links {
+            must(step, libc::SYS_symlinkat, [text(leads_to), HERE, link.vacate()])?;
+        }
         Ok(())
     }
 
@@ -133,7 +214,7 @@ impl Container {
             if account.is_none() {
                 volume.make_target();
             }
-            place(Step::Volume(at), volume.tree.get(), find(Step::Volume(at), &volume.target, account)?)
+            place(Step::Volume(at), volume.tree.get(), find(Step::Volume(at), &volume.target.path, account)?)
         })
     }
 
@@ -144,10 +225,20 @@ impl Container {
             must(step, libc::SYS_mkdirat, [HERE, text(dir), mode])?;
         }
         mount(step, c"overlay", c"/root", MS_NODEV, &self.image.overlay_options)?;
-        let devices = Step::Container("mount /dev");
-        mount(devices, c"/dev", c"/root/dev", MS_BIND, c"")?;
-        mount(devices, c"/own/shm", c"/root/dev/shm", MS_BIND, c"")?;
-        mount(devices, c"devpts", c"/root/dev/pts", MS_NOSUID | MS_NOEXEC, c"ptmxmode=0666,mode=0620,gid=5")?;
+        if self.has_own_dev {
+            make_own_dev()?;
+        } else {
+            mount(MOUNT_DEV, c"/dev", c"/root/dev", MS_BIND, c"")?;
+        }
+        mount(MOUNT_DEV, c"/own/shm", c"/root/dev/shm", MS_BIND, c"")?;
+        mount(
+            MOUNT_DEV,
+            c"devpts",
+            c"/root/dev/pts",
+            MS_NOSUID | MS_NOEXEC,
+            c"ptmxmode=0666,mode=0620,gid=5",
+        )?;
+        mount(MOUNT_SYS, c"/sys", c"/root/sys", libc::MS_MOVE, c"")?;
         // Covering the stage for good is as tight as `pivot_root`, whose unmount would wait for every cpu.
         must(step, libc::SYS_chdir, [text(c"/root")])?;
         mount(step, c".", c"/", libc::MS_MOVE, c"")?;
@@ -169,16 +260,66 @@ impl Container {
     }
 }
 
-impl Mount {
-    fn make_target(&self) {
-        let is_directory = call(libc::SYS_faccessat, [self.tree.get(), text(c".")]) == 0;
-        // What can't be made is either there already, or is named by the mount's error.
+impl Target {
+    fn new(path: &[u8]) -> Self {
+        let steps = path.split(|&byte| byte == b'/').filter(|step| !matches!(*step, b"" | b"."));
+        let lengthen = |so_far: &mut Vec<u8>, step: &[u8]| {
+            so_far.extend(b"/".iter().chain(step));
+            Some(c_string(so_far))
+        };
+        let mut way = Vec::from_iter(steps.scan(Vec::new(), lengthen));
+        Self { path: way.pop().unwrap_or_default(), way }
+    }
+
+    /// What can't be made is either there already, or is named by a later error.
+    fn make_way(&self) {
         self.way.iter().for_each(|dir| _ = call(libc::SYS_mkdirat, [HERE, text(dir), 0o755]));
+    }
+
+    /// Returns its path, at which a file can then be made.
+    fn vacate(&self) -> usize {
+        self.make_way();
+        call(libc::SYS_unlinkat, [HERE, text(&self.path)]);
+        text(&self.path)
+    }
+}
+
+impl Mount {
+    fn new(source: &[u8], target: &[u8], is_read_only: bool) -> Self {
+        let (source, target) = (c_string(source), Target::new(target));
+        Self { source, target, is_read_only, is_volume: false, tree: Cell::new(0) }
+    }
+
+    fn make_target(&self) {
+        let (is_directory, path) =
+            (call(libc::SYS_faccessat, [self.tree.get(), text(c".")]) == 0, text(&self.target.path));
+        self.target.make_way();
         match is_directory {
-            true => call(libc::SYS_mkdirat, [HERE, text(&self.target), 0o755]),
-            false => call(libc::SYS_mknodat, [HERE, text(&self.target), (libc::S_IFREG | 0o644) as usize]),
+            true => call(libc::SYS_mkdirat, [HERE, path, 0o755]),
+            false => call(libc::SYS_mknodat, [HERE, path, (libc::S_IFREG | 0o644) as usize]),
         };
     }
+}
+
+fn c_string(bytes: &[u8]) -> CString {
+    CString::new(bytes).unwrap_or_default()
+}
+
+/// One like the stage's, that can be added to.
+fn make_own_dev() -> Result<(), Failure> {
+    mount(MOUNT_DEV, c"tmpfs", c"/root/dev", MS_NOSUID, c"mode=755")?;
+    must(MOUNT_DEV, libc::SYS_chdir, [text(c"/root/dev")])?;
+    for dir in [c"pts", c"shm"] {
+        must(MOUNT_DEV, libc::SYS_mkdirat, [HERE, text(dir), 0o755])?;
+    }
+    for (name, major, minor) in DEVICES {
+        let (mode, number) = (libc::S_IFCHR | 0o666, rustix::fs::makedev(major, minor));
+        must(MOUNT_DEV, libc::SYS_mknodat, [HERE, text(name), mode as usize, number as usize])?;
+    }
+    for (name, leads_to) in DEVICE_LINKS {
+        must(MOUNT_DEV, libc::SYS_symlinkat, [text(leads_to), HERE, text(name)])?;
+    }
+    Ok(())
 }
 
 /// A place, as the `*at` calls take it.

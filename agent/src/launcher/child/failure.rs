@@ -23,6 +23,9 @@ pub(super) enum Step {
     Find,
     Interpreter,
     Execute,
+    /// Reading a script that has no `#!` line, and executing the shell for it.
+    Script,
+    Shell,
 }
 
 /// A step, and the negated error.
@@ -87,13 +90,19 @@ pub(super) fn explain((step, error): Failure, plan: &Plan) -> (Outcome, String) 
             cant_execute("permission denied; it must be a file with execute permission")
         }
         (Step::Execute, libc::ENOEXEC) => {
-            cant_execute("it is no program for this host; a script needs a #! line")
+            cant_execute("it, or the interpreter in its #! line, is no program for this host's architecture")
         }
         (Step::SetUp, _) | (_, libc::ENOMEM | libc::EAGAIN | libc::ENFILE | libc::EMFILE) => {
             (Outcome::SpawnFailed, format!("can't start {program}: {cause}"))
         }
         (_, libc::E2BIG) => {
             (Outcome::SpawnFailed, format!("can't start {program}: {cause}; pass large data in a file"))
+        }
+        (Step::Script, _) => {
+            cant_execute(&format!("it is no program for this host, and can't be read as a script: {cause}"))
+        }
+        (Step::Shell, _) => {
+            cant_execute(&format!("it has no #! line, and /bin/sh{place} can't run it: {cause}"))
         }
         (Step::Execute, _) => cant_execute(&cause.to_string()),
     }

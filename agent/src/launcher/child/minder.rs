@@ -100,11 +100,41 @@ impl Confinement {
         }
         self.has_started.store(true, Ordering::Release);
         let _ = close_from(0);
-        self.status.set(Some(wait_for(task, if self.is_check { libc::SIGKILL } else { libc::SIGTERM })));
+        self.wait_for(task);
         if self.is_check {
             call(libc::SYS_kill, [-task as usize, libc::SIGKILL as usize]);
         }
         Ok(())
+    }
+
+    /// Passes SIGTERM on. After that it waits for the task's whole group, which gets the grace even if its shell doesn't
+    /// take it.
+    fn wait_for(&self, task: isize) {
+        let stop = match &self.container {
+            _ if self.is_check => libc::SIGKILL,
+            Some(container) => container.stop_signal(),
+            None => libc::SIGTERM,
+        } as usize;
+        let (heard, mut is_stopping) = (kernel::signal_set(&[libc::SIGCHLD, libc::SIGTERM]), false);
+        let has_group = || !self.is_check && call(libc::SYS_kill, [-task as usize, 0]) == 0;
+        while self.status.get().is_none() || (is_stopping && has_group()) {
+            let signal = call(libc::SYS_rt_sigtimedwait, [address(&heard), 0, 0, SIGSET_BYTES]);
+            if signal == libc::SIGTERM as isize {
+                is_stopping = true;
+                if call(libc::SYS_kill, [-task as usize, stop]) < 0 && self.status.get().is_none() {
+                    call(libc::SYS_kill, [task as usize, stop]);
+                }
+            }
+            let mut status = 0i32;
+            while (is_stopping || self.status.get().is_none())
+                && let ended @ 1.. =
+                    call(libc::SYS_wait4, [usize::MAX, &raw mut status as usize, libc::WNOHANG as usize])
+            {
+                if ended == task {
+                    self.status.set(Some(status));
+                }
+            }
+        }
     }
 
     /// Returns its directory, in version 2.
@@ -127,6 +157,10 @@ impl Confinement {
         for file in self.entrances.iter().filter_map(Cell::get) {
             must(Step::Cgroup, libc::SYS_write, [file, text(c"0"), 1])?;
         }
+        if self.container.is_some() && self.cgroup.is_some() {
+            // Its own cgroup becomes the root, as the mounts in its /sys have it.
+            must(Step::Cgroup, libc::SYS_unshare, [libc::CLONE_NEWCGROUP as usize])?;
+        }
         // A directory or a program named through /proc/self/fd must not lead out.
         close_from(3)?;
         match &self.container {
@@ -145,23 +179,4 @@ extern "C" fn begin_task(plan: &Plan) -> i32 {
     let closed_in = plan.confinement.as_ref().map_or(Ok(()), |it| it.close_in(plan.account.as_deref()));
     let Err(failure) = closed_in.and_then(|()| plan.execute());
     plan.give_up(failure)
-}
-
-/// Passes SIGTERM on as `term`.
-fn wait_for(task: isize, term: i32) -> i32 {
-    let (heard, term) = (kernel::signal_set(&[libc::SIGCHLD, libc::SIGTERM]), term as usize);
-    loop {
-        let signal = call(libc::SYS_rt_sigtimedwait, [address(&heard), 0, 0, SIGSET_BYTES]);
-        if signal == libc::SIGTERM as isize && call(libc::SYS_kill, [-task as usize, term]) < 0 {
-            call(libc::SYS_kill, [task as usize, term]);
-        }
-        let mut status = 0i32;
-        while let ended @ 1.. =
-            call(libc::SYS_wait4, [usize::MAX, &raw mut status as usize, libc::WNOHANG as usize])
-        {
-            if ended == task {
-                return status;
-            }
-        }
-    }
 }

@@ -22,14 +22,14 @@ use kaon_schema::Outcome;
 use rustix::thread::futex;
 
 pub(super) use self::attributes::AttributeChanges;
-pub(super) use self::container::{Container, Door};
+pub(super) use self::container::{Container, Door, Uses};
 use self::failure::{Failure, Step};
 pub(super) use self::identity::Identity;
 use self::identity::acting_as;
 pub(super) use self::minder::{Cgroup, Confinement};
 pub(super) use self::outputs::{Location, Manner, Outputs};
 pub(super) use self::stdin::ChildStdin;
-use super::command::Command;
+use super::command::{Command, SHELL};
 use super::kernel::{SIGSET_BYTES, syscall};
 
 /// What a child is made for.
@@ -143,6 +143,8 @@ impl Plan {
         }
         self.with_outputs(Outputs::open)?;
         if let Some(confinement) = &self.confinement {
+            // What it has copied may be nearly as many as it may have.
+            self.close_launchers_descriptors()?;
             return confinement.mind(self);
         }
         if let Some(account) = &self.account {
@@ -154,9 +156,13 @@ impl Plan {
     fn with_outputs(&self, act: impl FnOnce(&Outputs) -> Result<(), Failure>) -> Result<(), Failure> {
         let Some(outputs) = &self.outputs else { return Ok(()) };
         // A path through /proc/self/fd must lead to nothing of the launcher's.
-        let container = self.confinement.as_ref().and_then(|it| it.container.as_ref());
-        close_from(container.map_or(Ok(3), Container::lower_door)?)?;
+        self.close_launchers_descriptors()?;
         acting_as(self.account.as_deref(), || act(outputs))
+    }
+
+    fn close_launchers_descriptors(&self) -> Result<(), Failure> {
+        let container = self.confinement.as_ref().and_then(|it| it.container.as_ref());
+        close_from(container.map_or(Ok(3), Container::lower_door)?)
     }
 
     fn execute(&self) -> Result<Infallible, Failure> {
@@ -173,14 +179,16 @@ impl Plan {
         if !self.command().cwd().is_empty() {
             must(Step::Directory, libc::SYS_chdir, [text(self.command().cwd())])?;
         }
-        let Command { argv, envp, files, .. } = self.command();
-        let execute = |file: *const u8| {
-            call(libc::SYS_execve, [file as usize, argv.as_ptr() as usize, envp.as_ptr() as usize])
-        };
+        let (Command { envp, files, .. }, argv) = (self.command(), self.command().argv());
+        let execute =
+            |file: *const u8| call(libc::SYS_execve, [file as usize, argv as usize, envp.as_ptr() as usize]);
         let likeliest = files.iter().enumerate().nth(self.file.get());
         for (at, &file) in likeliest.into_iter().chain(files.iter().enumerate()) {
             self.file.set(at);
             let error = execute(file);
+            if -error as i32 == libc::ENOEXEC {
+                return self.execute_script(file);
+            }
             if !matches!(-error as i32, libc::ENOENT | libc::ENOTDIR | libc::EACCES) {
                 return Err((Step::Execute, error));
             }
@@ -193,6 +201,27 @@ impl Plan {
         let error = execute(*files.iter().find(|&&file| look(file) == 0).ok_or_else(absence)?);
         Err((if -error as i32 == libc::ENOENT { Step::Interpreter } else { Step::Execute }, error))
     }
+
+    /// For a file that the kernel has no way to run.
+    fn execute_script(&self, file: *const u8) -> Result<Infallible, Failure> {
+        close_from(3)?;
+        let flags = (libc::O_RDONLY | libc::O_CLOEXEC) as usize;
+        let (opened, mut start) =
+            (must(Step::Script, libc::SYS_openat, [HERE, file as usize, flags])?, [0u8; 256]);
+        let count = must(Step::Script, libc::SYS_read, [opened, start.as_mut_ptr() as usize, start.len()])?;
+        if !is_shell_script(start.get(..count).unwrap_or_default()) {
+            return Err((Step::Execute, -libc::ENOEXEC as isize));
+        }
+        let (argv, envp) = (self.command().argv_for_script(file), self.command().envp.as_ptr());
+        Err((Step::Shell, call(libc::SYS_execve, [text(SHELL), argv as usize, envp as usize])))
+    }
+}
+
+/// By its start. As to a shell, a NUL in the first line marks a binary. One that names an interpreter is not for `sh`.
+fn is_shell_script(start: &[u8]) -> bool {
+    let line = start.split(|&byte| byte == b'\n').next().unwrap_or_default();
+    let names_interpreter = line.strip_prefix(b"#!").is_some_and(|rest| !rest.trim_ascii().is_empty());
+    !line.contains(&0) && !line.starts_with(b"\x7fELF") && !names_interpreter
 }
 
 /// Gives this process a group of its own, and has it die with its parent.

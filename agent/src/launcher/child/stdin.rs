@@ -1,16 +1,17 @@
 //! Makes the client's stdin a child's own.
 
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::rc::Rc;
 
 use super::failure::{Failure, Step};
 use super::must;
+use crate::launcher::descriptors::Held;
 
 /// Where a child gets its stdin.
 pub(in crate::launcher) enum ChildStdin {
-    Pipe(Rc<OwnedFd>),
+    Pipe(Rc<Held>),
     /// A socket on which the client sends its descriptor. The child waits for it, so that the launcher needn't.
-    Handover(OwnedFd),
+    Handover(Held),
 }
 
 /// A control message with room for one descriptor.
@@ -23,15 +24,15 @@ struct Rights {
 impl ChildStdin {
     pub(super) fn descriptor(&self) -> RawFd {
         match self {
-            Self::Pipe(pipe) => pipe.as_raw_fd(),
-            Self::Handover(socket) => socket.as_raw_fd(),
+            Self::Pipe(pipe) => pipe.as_fd().as_raw_fd(),
+            Self::Handover(socket) => socket.as_fd().as_raw_fd(),
         }
     }
 
     pub(super) fn install(&self) -> Result<(), Failure> {
         let stdin = match self {
-            Self::Pipe(pipe) => pipe.as_raw_fd(),
-            Self::Handover(socket) => receive(socket.as_raw_fd())?,
+            Self::Pipe(pipe) => pipe.as_fd().as_raw_fd(),
+            Self::Handover(socket) => receive(socket.as_fd().as_raw_fd())?,
         };
         must(Step::SetUp, libc::SYS_dup3, [stdin as usize, 0]).map(drop)
     }
