@@ -5,9 +5,13 @@ use std::collections::BTreeMap;
 use kaon_schema::message::{Account, Allot, Class};
 use kaon_schema::{ClaimId, Resources};
 
+use crate::holdings::Holdings;
+
 struct Lease {
     class: Class,
     account: Account,
+    /// The account's, even once that has been revoked.
+    user: String,
     /// What no task has.
     idle: Resources,
     used: Resources,
@@ -16,6 +20,7 @@ struct Lease {
 /// What a task has taken. Its pairs, as all here, are of what is firm and what is revocable.
 pub(crate) struct Ticket {
     claims: [ClaimId; 2],
+    user: String,
     stay: u64,
     parts: [Resources; 2],
 }
@@ -26,8 +31,8 @@ pub(crate) struct Allotments {
     stay: u64,
     /// What the tasks of earlier stays have.
     pub former: [Resources; 2],
-    /// What those have given back of firm resources, for the ledger to take.
-    pub vacated: Resources,
+    /// What those have given back, and whose it was, for the ledger to take.
+    pub vacated: Vec<(String, [Resources; 2])>,
 }
 
 impl Allotments {
@@ -36,13 +41,18 @@ impl Allotments {
         let new = || Lease {
             class: *class,
             account: Account::default(),
+            user: String::new(),
             idle: Resources::NONE,
             used: Resources::NONE,
         };
         let lease = self.leases.entry(*claim).or_insert_with(new);
         let is_sound = lease.class == *class && lease.idle.covers(*less);
         if is_sound {
-            (lease.idle, lease.account) = (lease.idle - *less + *more, account.clone());
+            lease.idle = lease.idle - *less + *more;
+            lease.account = account.clone();
+            if !account.user.is_empty() {
+                lease.user.clone_from(&account.user);
+            }
         }
         if lease.idle + lease.used == Resources::NONE {
             self.leases.remove(claim);
@@ -83,13 +93,14 @@ impl Allotments {
         for (claim, part) in claims.into_iter().zip(parts) {
             self.leases.entry(claim).and_modify(|it| (it.idle, it.used) = (it.idle - part, it.used + part));
         }
-        Some(Ticket { claims, stay: self.stay, parts })
+        let user = claims.iter().find_map(|claim| self.leases.get(claim)).map(|lease| lease.user.clone());
+        Some(Ticket { claims, user: user.unwrap_or_default(), stay: self.stay, parts })
     }
 
-    pub fn give_back(&mut self, Ticket { claims, stay, parts }: Ticket) {
+    pub fn give_back(&mut self, Ticket { claims, user, stay, parts }: Ticket) {
         if stay != self.stay {
             self.former = [self.former[0] - parts[0], self.former[1] - parts[1]];
-            self.vacated += parts[0];
+            self.vacated.push((user, parts));
             return;
         }
         for (claim, part) in claims.into_iter().zip(parts) {
@@ -98,7 +109,10 @@ impl Allotments {
     }
 
     /// Ends all leases, and gives the firm resources that are free by that.
-    pub fn end_stay(&mut self) -> Resources {
+    pub fn end_stay(&mut self, holdings: &mut Holdings) -> Resources {
+        for lease in self.leases.values() {
+            holdings.add(&lease.user, lease.class, lease.used);
+        }
         let ([idle, firm], [_, revocable]) = (self.sums(Class::Batch), self.sums(Class::Revocable));
         self.former = [self.former[0] + firm, self.former[1] + revocable];
         (self.leases, self.stay) = (BTreeMap::new(), self.stay + 1);

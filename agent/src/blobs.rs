@@ -4,11 +4,23 @@ use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
 use kaon_image::{Blob, Digest, Source};
-use kaon_runtime::{Link, LinkError};
-use kaon_schema::Message;
+use kaon_runtime::{DEFAULT_SILENCE_LIMIT, DialError, Link, LinkError};
 use kaon_schema::message::{AskImages, Denial, ImageInfo, ReadBlob};
+use kaon_schema::{Message, STORE_SHARD};
 
-const MASTER_PATIENCE: Duration = Duration::from_secs(60);
+use crate::Dial;
+
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+/// Connects to the master, and waits for one that is stalled or has no room for the connection.
+pub(crate) fn connect(dial: &Dial) -> Result<Link, DialError> {
+    loop {
+        match dial(STORE_SHARD) {
+            Err(error) if error.is_delay() => std::thread::sleep(RETRY_PAUSE),
+            other => return other,
+        }
+    }
+}
 
 /// The master's imported images, or its parcels.
 pub(crate) struct MasterSource {
@@ -19,8 +31,12 @@ pub(crate) struct MasterSource {
 impl MasterSource {
     fn exchange(&mut self, request: impl Into<Message>) -> io::Result<Message> {
         self.link.send(request);
-        let answer = self.link.receive(Some(Instant::now() + MASTER_PATIENCE));
-        answer.map_err(|error| io::Error::other(format!("the master: {error}")))
+        loop {
+            match self.link.receive(Some(Instant::now() + RETRY_PAUSE)) {
+                Err(LinkError::Silent) if !self.link.is_peer_gone(DEFAULT_SILENCE_LIMIT) => {}
+                answer => return answer.map_err(|error| io::Error::other(format!("the master: {error}"))),
+            }
+        }
     }
 
     pub fn find(&mut self, ask: AskImages) -> io::Result<Option<ImageInfo>> {

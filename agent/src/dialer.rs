@@ -1,5 +1,6 @@
 //! Opens an agent's connections to the master. That blocks, so it has a thread of its own.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
@@ -46,7 +47,13 @@ impl Dialer {
     pub fn run(mut self, requests: &Receiver<Vec<Request>>) -> Result<(), DialError> {
         let mut timeout = self.join_with_backoff(LONGEST_PAUSE)?;
         self.join.has_past = true;
-        for request in requests.iter().flatten() {
+        let mut pending = VecDeque::new();
+        loop {
+            let Some(request) = pending.pop_front() else {
+                let Ok(batch) = requests.recv() else { return Ok(()) };
+                pending.extend(batch);
+                continue;
+            };
             match request {
                 // A master that has restarted waits for the timeout, and no longer.
                 Request::Rejoin => timeout = self.join_with_backoff(LONGEST_PAUSE.min(timeout / 10))?,
@@ -54,7 +61,6 @@ impl Dialer {
                 Request::Masters(masters) => self.watch.iter().for_each(|watch| watch.learn(&masters)),
                 Request::Attach { stay, agent, holder, reply_to } => match (self.dial)(holder) {
                     Ok(mut link) => {
-                        link.limit_silence(timeout);
                         link.send(Attach { agent, identity: self.join.identity });
                         self.shards.to(reply_to).send_blocking(Mail::Attached(
                             stay,
@@ -62,11 +68,18 @@ impl Dialer {
                             Arrival::new(link),
                         ));
                     }
+                    // A master that is stalled ends no stay.
+                    Err(error) if error.is_delay() => {
+                        std::thread::sleep(FIRST_PAUSE);
+                        pending.extend(requests.try_iter().flatten());
+                        if !pending.iter().any(|request| matches!(request, Request::Rejoin)) {
+                            pending.push_back(request);
+                        }
+                    }
                     Err(error) => self.shards.to(HOME).send_blocking(Mail::Broken(stay, error.to_string())),
                 },
             }
         }
-        Ok(())
     }
 
     /// Returns how long either side may be silent.
@@ -81,7 +94,6 @@ impl Dialer {
                     self.watch = link.take_watch();
                     tracing::info!("{} joined {} with {}", self.join.name, link.peer(), self.join.resources);
                     let timeout = Duration::from_micros(joined.heartbeat_us) * limits::MISSED_HEARTBEATS;
-                    link.limit_silence(timeout);
                     self.site.set_readers(joined.readers.clone());
                     self.collector.send_blocking(Sighting::Master(link.peer().to_owned()));
                     self.shards.to(HOME).send_blocking(Mail::Joined(joined, Arrival::new(link)));

@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{Allot, Joined, Recall, Resize, Slack};
-use kaon_schema::{AgentId, MilliCpus, Resources, STORE_SHARD};
+use kaon_schema::{AgentId, MilliCpus, Resources, STORE_SHARD, limits};
 
 use crate::ledger::{BadOrder, Ledger};
 use crate::mesos::Host;
@@ -40,10 +40,12 @@ impl Home {
         }
     }
 
-    pub fn on_joined(&mut self, joined: Joined, now: Instant) {
-        let next_beat = now + interval(&joined);
+    /// Returns how long either side may be silent.
+    pub fn on_joined(&mut self, joined: Joined, now: Instant) -> Duration {
+        let (next_beat, timeout) = (now + interval(&joined), interval(&joined) * limits::MISSED_HEARTBEATS);
         (self.member, self.told_slack) = (Some((joined, next_beat)), Slack::default());
         self.tenure.footing = Footing::TakesOrders;
+        timeout
     }
 
     /// There is none while the master's view is right.

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::allotments::Allotments;
 use crate::collector::Spare;
+use crate::holdings::Holdings;
 use crate::tenure::Load;
 
 /// Why an order is refused.
@@ -18,9 +19,12 @@ pub(crate) enum BadOrder {
     TooLarge,
     #[error("a lease was ordered on other terms than it has, or to grow while it shrinks")]
     Inconsistent,
+    #[error("a lease was ordered for no user")]
+    NoUser,
 }
 
 struct Entry {
+    user: String,
     holder: u32,
     /// The agent's shard that has it.
     shard: u32,
@@ -46,12 +50,24 @@ pub(crate) struct Ledger {
     pub spare: Spare,
     leases: FxHashMap<LeaseId, Entry>,
     pub bulk: Allotments,
+    former: Holdings,
 }
 
 impl Ledger {
     pub fn new(incarnation: u64, total: Resources) -> Self {
-        let (revocable, former_revocable, batch, spare, leases, bulk) = Default::default();
-        Self { incarnation, total, free: total, revocable, former_revocable, batch, spare, leases, bulk }
+        let (revocable, former_revocable, batch, spare, leases, bulk, former) = Default::default();
+        Self {
+            incarnation,
+            total,
+            free: total,
+            revocable,
+            former_revocable,
+            batch,
+            spare,
+            leases,
+            bulk,
+            former,
+        }
     }
 
     /// Books an order from the master of this epoch, for one of the agent's shards.
@@ -60,8 +76,21 @@ impl Ledger {
             return Err(BadOrder::Fenced);
         }
         let Resize { holder, class, slot, .. } = *order;
-        let new =
-            Entry { holder, shard, class, slot, slots: 0, recalled: 0, is_former: false, is_evicted: false };
+        // That of the lease's first order counts.
+        let user =
+            self.leases.get(&order.lease).map(|old| &old.user).or(order.account.as_ref().map(|it| &it.user));
+        let user = user.filter(|user| !user.is_empty()).ok_or(BadOrder::NoUser)?.clone();
+        let new = Entry {
+            user,
+            holder,
+            shard,
+            class,
+            slot,
+            slots: 0,
+            recalled: 0,
+            is_former: false,
+            is_evicted: false,
+        };
         let old = self.leases.get(&order.lease).unwrap_or(&new);
         let growth = order.slots.saturating_sub(old.slots);
         let has_other_terms = (old.holder, old.class, old.slot) != (holder, class, slot) || !slot.is_valid();
@@ -91,6 +120,7 @@ impl Ledger {
         match () {
             () if (order.epoch, order.incarnation) != (epoch, self.incarnation) => Err(BadOrder::Fenced),
             () if !if is_firm { self.free } else { self.total }.covers(order.more) => Err(BadOrder::TooLarge),
+            () if order.account.user.is_empty() && order.more != Resources::NONE => Err(BadOrder::NoUser),
             () if !self.bulk.change(order) => Err(BadOrder::Inconsistent),
             () => {
                 if is_firm {
@@ -102,11 +132,24 @@ impl Ledger {
         }
     }
 
+    /// What a stay after the first begins with.
+    pub fn first_vacant(&mut self) -> Vacant {
+        Vacant { resources: self.free, holdings: self.former.take_all() }
+    }
+
     /// Frees what tasks have given back to bulk leases of earlier stays. Returns what the master is to be told.
     pub fn take_vacated(&mut self) -> Option<Vacant> {
-        let resources = Some(std::mem::take(&mut self.bulk.vacated)).filter(|it| *it != Resources::NONE)?;
+        if self.bulk.vacated.is_empty() && !self.former.has_changed() {
+            return None;
+        }
+        let mut resources = Resources::NONE;
+        for (user, [firm, revocable]) in self.bulk.vacated.drain(..) {
+            self.former.subtract(&user, Class::Batch, firm);
+            self.former.subtract(&user, Class::Revocable, revocable);
+            resources += firm;
+        }
         (self.free, self.batch.0) = (self.free + resources, self.batch.0 - resources.milli_cpus.0);
-        Some(Vacant { resources, ..Vacant::default() })
+        Some(Vacant { resources, holdings: self.former.take_changed() })
     }
 
     /// What is spare, if revocable bulk leases have more than that, and what those have idle and in use.
@@ -132,9 +175,12 @@ impl Ledger {
     /// Counts every slot as recalled, and as from an earlier stay.
     pub fn recall_all(&mut self) {
         self.former_revocable = self.revocable;
-        let idle = self.bulk.end_stay();
+        let idle = self.bulk.end_stay(&mut self.former);
         (self.free, self.batch.0) = (self.free + idle, self.batch.0 - idle.milli_cpus.0);
         for entry in self.leases.values_mut() {
+            if !entry.is_former {
+                self.former.add(&entry.user, entry.class, entry.slot * (entry.slots + entry.recalled));
+            }
             (entry.recalled, entry.slots, entry.is_former) = (entry.recalled + entry.slots, 0, true);
             entry.is_evicted = false;
         }
@@ -192,6 +238,9 @@ impl Ledger {
         let slots = freed.slots.min(entry.recalled);
         let (resources, class, is_former) = (entry.slot * slots, entry.class, entry.is_former);
         entry.recalled -= slots;
+        if is_former {
+            self.former.subtract(&entry.user, class, resources);
+        }
         match class {
             Class::Revocable => self.revocable -= resources,
             _ => self.free += resources,
@@ -205,7 +254,7 @@ impl Ledger {
             return None;
         }
         Some(if is_former {
-            Vacant { resources, ..Vacant::default() }.into()
+            Vacant { resources, holdings: self.former.take_changed() }.into()
         } else {
             Freed { lease: freed.lease, slots }.into()
         })
@@ -215,13 +264,55 @@ impl Ledger {
 #[cfg(test)]
 mod tests {
     use kaon_schema::MilliCpus;
+    use kaon_schema::message::{Account, Holding};
 
     use super::*;
 
     const CPU: Resources = Resources::new(MilliCpus(1000), 0);
 
     fn order(lease: u64, slots: u32) -> Resize {
-        Resize { lease: LeaseId(lease), epoch: 3, incarnation: 7, slot: CPU, slots, ..Resize::default() }
+        let account = Some(Account { user: "ada".into(), ..Account::default() });
+        Resize {
+            lease: LeaseId(lease),
+            epoch: 3,
+            incarnation: 7,
+            slot: CPU,
+            slots,
+            account,
+            ..Resize::default()
+        }
+    }
+
+    #[test]
+    fn a_lease_for_no_user_is_refused() {
+        let mut ledger = Ledger::new(7, CPU);
+        for account in [None, Some(Account { is_admin: true, ..Account::default() })] {
+            assert_eq!(ledger.on_resize(&Resize { account, ..order(1, 1) }, 3, 0), Err(BadOrder::NoUser));
+        }
+        let allot = Allot { epoch: 3, incarnation: 7, more: CPU, ..Allot::default() };
+        assert_eq!(ledger.on_allot(&allot, 3), Err(BadOrder::NoUser));
+    }
+
+    #[test]
+    fn each_new_master_hears_what_a_user_still_has_of_earlier_stays() {
+        let mut ledger = Ledger::new(7, CPU * 9);
+        let vacant = |free, held| Vacant {
+            resources: CPU * free,
+            holdings: vec![Holding { user: "ada".into(), class: Class::Batch, resources: CPU * held }],
+        };
+        ledger.on_resize(&order(1, 2), 3, 0).unwrap();
+        let account = order(1, 1).account.unwrap();
+        ledger
+            .on_allot(&Allot { epoch: 3, incarnation: 7, account, more: CPU * 3, ..Allot::default() }, 3)
+            .unwrap();
+        let ticket = ledger.bulk.take(Default::default(), [CPU, Resources::NONE]).unwrap();
+        for _ in 0..2 {
+            ledger.recall_all();
+            assert_eq!(ledger.first_vacant(), vacant(6, 3));
+        }
+        assert_eq!(ledger.on_freed(&Freed { lease: LeaseId(1), slots: 2 }), Some(vacant(2, 1).into()));
+        ledger.bulk.give_back(ticket);
+        assert_eq!([ledger.take_vacated(), ledger.take_vacated()], [Some(vacant(1, 0)), None]);
     }
 
     #[test]

@@ -6,10 +6,8 @@ use std::time::{Duration, Instant};
 use http::Request as HttpRequest;
 use kaon_runtime::http::HttpConnection;
 use kaon_runtime::{Arrival, ConnId, Io, LinkError, Post, Shard};
-use kaon_schema::message::{
-    Checked, Evict, Freed, Heartbeat, Installed, Join, Joined, Resize, Retire, Vacant,
-};
-use kaon_schema::{AgentId, Message, STORE_SHARD};
+use kaon_schema::message::{Checked, Evict, Freed, Heartbeat, Installed, Join, Joined, Resize, Retire};
+use kaon_schema::{AgentId, Message, STORE_SHARD, limits};
 
 use crate::aides::Aides;
 use crate::collector::{Sighting, Spare};
@@ -17,12 +15,12 @@ use crate::dialer::Request;
 use crate::home::Home;
 use crate::mesos::{Host, Peer};
 use crate::relay::Relay;
+use crate::shutdown::Shutdown;
 use crate::tenure::{Footing, Load, Step, Terms};
 
 /// The shard that has the [`Home`].
 pub const HOME: u32 = 0;
-/// How long an agent that stops waits for its tasks to end, and for their results to be stored.
-const STOP_TIME: Duration = Duration::from_secs(3);
+const FLUSH_PAUSE: Duration = Duration::from_millis(10);
 
 /// Counts an agent's stays in the cluster, so that late news of one can't disturb the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,6 +41,10 @@ pub enum Mail {
     Clear(StayNumber),
     /// The next stay has begun, or none is waited for.
     Begin,
+    /// How long the master lets a host be silent.
+    Timeout(Duration),
+    /// This user may run no tasks any more.
+    Revoked(String),
     /// The agent is stopping.
     Stop,
     ForLauncher(Message),
@@ -68,8 +70,8 @@ pub enum Mail {
 pub struct AgentShard {
     index: u32,
     stay: StayNumber,
-    /// Once the agent is stopping, when it gives up waiting.
-    stop_by: Option<Instant>,
+    /// Present once the agent is stopping.
+    shutdown: Option<Shutdown>,
     has_stopped: bool,
     relay: Relay,
     home: Option<Home>,
@@ -89,7 +91,7 @@ impl AgentShard {
         Self {
             index,
             stay,
-            stop_by: None,
+            shutdown: None,
             has_stopped: false,
             relay,
             home,
@@ -108,16 +110,17 @@ impl AgentShard {
     fn on_joined(&mut self, joined: Joined, conn: ConnId, io: &mut Io) {
         let home = self.home.as_mut().expect("only the home shard is told of a join");
         let (agent, shard, has_past) = (joined.agent, joined.shard, self.stay != StayNumber::default());
-        home.on_joined(joined, io.now());
+        let timeout = home.on_joined(joined, io.now());
         self.master = Some(conn);
         home.take_slack().into_iter().for_each(|slack| io.send(conn, slack));
-        if home.tenure.is_retiring {
-            io.send(conn, Retire::default());
+        if home.tenure.is_retiring || self.shutdown.is_some() {
+            io.send(conn, Retire { is_stopping: self.shutdown.is_some(), ..Retire::default() });
         }
-        let free = home.ledger.free;
+        let vacant = home.ledger.first_vacant();
+        (0..self.shards.shards()).for_each(|shard| self.tell(shard, Mail::Timeout(timeout), io));
         self.on_master(shard, conn, has_past, io);
         if has_past {
-            io.send(conn, Vacant { resources: free, ..Vacant::default() });
+            io.send(conn, vacant);
             (0..self.shards.shards()).for_each(|shard| self.tell(shard, Mail::Begin, io));
         }
         // That shard wants its leftovers, and may ask for its logs.
@@ -164,7 +167,7 @@ impl AgentShard {
 
     /// Says when it next has to.
     fn review_tenure(&mut self, io: &mut Io) -> Option<Instant> {
-        let home = self.home.as_mut().filter(|home| home.tenure.is_limited())?;
+        let home = self.home.as_mut().filter(|home| home.tenure.is_limited() && self.shutdown.is_none())?;
         let load =
             if self.relay.holds_results() { Load::Tasks } else { home.ledger.load(home.tenure.is_retiring) };
         match home.tenure.step(load, self.relay.store().is_some(), io.now()) {
@@ -187,9 +190,55 @@ impl AgentShard {
         }
     }
 
+    fn on_stop(&mut self, io: &mut Io) {
+        if let Some(master) = self.master {
+            io.send(master, Retire { is_stopping: true, ..Retire::default() });
+        }
+        let mut grace = self.relay.leave(io);
+        if let Some(home) = &mut self.home {
+            home.frameworks.leave();
+            // Only the launcher knows the graces of frameworks' tasks.
+            if !home.frameworks.is_idle() {
+                grace = Duration::from_micros(*limits::SERVICE_TIMES_US.end());
+            }
+        }
+        self.shutdown = Some(Shutdown::new(grace, io.now()));
+    }
+
+    /// Ends the launcher once the tasks are gone and their ends are known. Says when it does so regardless.
+    fn review_shutdown(&mut self, io: &mut Io) -> Option<Instant> {
+        let shutdown = self.shutdown.as_mut()?;
+        let mut is_done =
+            !self.relay.has_leases() && self.home.as_ref().is_none_or(|home| home.frameworks.is_idle());
+        if is_done {
+            shutdown.on_tasks_ended(io.now());
+            for conn in self.relay.masters().flatten().filter(|&conn| shutdown.must_ask(conn)) {
+                io.send(conn, Retire { is_last: true, is_stopping: true });
+            }
+            is_done = self.relay.masters().all(|conn| conn.is_some_and(|conn| shutdown.has_answered(conn)))
+                && self.relay.is_flushed(io);
+        }
+        if !is_done && io.now() < shutdown.deadline {
+            // No event tells that a socket has taken its last bytes.
+            return Some(if self.relay.is_flushed(io) { shutdown.deadline } else { io.now() + FLUSH_PAUSE });
+        }
+        self.has_stopped = true;
+        self.relay.drop_launcher(io);
+        None
+    }
+
     fn on_freed(&mut self, freed: Freed, io: &mut Io) {
         let told = self.home.as_mut().and_then(|home| home.ledger.on_freed(&freed));
         self.master.zip(told).into_iter().for_each(|(master, told)| io.send(master, told));
+    }
+
+    /// Sends a heartbeat if one is due, and says when the next is.
+    fn beat(&mut self, io: &mut Io) -> Option<Instant> {
+        let (master, home) = (self.master?, self.home.as_mut()?);
+        if home.take_beat(io.now()) {
+            io.send(master, Heartbeat {});
+        }
+        home.next_deadline()
     }
 
     /// Acts on what this turn has changed in the ledger.
@@ -222,8 +271,7 @@ impl Shard for AgentShard {
     fn on_mail(&mut self, mail: Mail, io: &mut Io) {
         match mail {
             _ if self.has_stopped => {}
-            Mail::Resize(..) | Mail::Connected(_) | Mail::Joined(..) | Mail::Launcher(_)
-                if self.stop_by.is_some() => {}
+            Mail::Resize(..) | Mail::Connected(_) | Mail::Launcher(_) if self.shutdown.is_some() => {}
             Mail::Launcher(link) => {
                 // The keeper can be quicker than the news of the old one's end.
                 if self.relay.launcher().is_some() {
@@ -276,11 +324,9 @@ impl Shard for AgentShard {
                 self.relay.end_stay(io);
             }
             Mail::Begin => self.relay.begin_stay(io),
-            Mail::Stop => {
-                self.stop_by = Some(io.now() + STOP_TIME);
-                self.relay.leave(io);
-                self.home.iter_mut().for_each(|home| home.frameworks.leave());
-            }
+            Mail::Timeout(timeout) => self.relay.timeout = timeout,
+            Mail::Revoked(user) => self.relay.revoke(&user, io),
+            Mail::Stop => self.on_stop(io),
             Mail::Joined(joined, link) => self.on_joined(joined, adopt(link, io), io),
             Mail::Freed(freed) => self.on_freed(freed, io),
             Mail::Broken(stay, why) => self.on_broken(stay, &why, io),
@@ -304,17 +350,27 @@ impl Shard for AgentShard {
             (message, _) => Some(message),
         };
         let Some(message) = message else { return Ok(()) };
-        if let (Message::Retire(echo), Some(home)) = (&message, &mut self.home)
+        if let Message::Retire(echo) = &message
             && self.relay.is_master(conn)
         {
-            home.tenure.footing = if echo.is_last { Footing::HasLeave } else { Footing::GetsNoOrders };
+            match (&mut self.shutdown, &mut self.home) {
+                (Some(shutdown), _) if echo.is_last => shutdown.on_echo(conn),
+                (None, Some(home)) => {
+                    home.tenure.footing = if echo.is_last { Footing::HasLeave } else { Footing::GetsNoOrders }
+                }
+                _ => {}
+            }
             return Ok(());
         }
         let Some(home) = self.home.as_mut().filter(|_| self.master == Some(conn)) else {
             return self.relay.on_message(conn, message, frame, io);
         };
         match message {
-            Message::Heartbeat(_) => {}
+            Message::RevokeUser(revoke) => {
+                for shard in 0..self.shards.shards() {
+                    self.tell(shard, Mail::Revoked(revoke.name.clone()), io);
+                }
+            }
             Message::Readers(readers) => self.aides.dialer.push(Request::Readers(readers.readers)),
             Message::Masters(masters) => self.aides.dialer.push(Request::Masters(masters)),
             Message::Allot(order) => {
@@ -356,7 +412,8 @@ impl Shard for AgentShard {
 
     fn end_turn(&mut self, io: &mut Io) -> Option<Instant> {
         if self.has_stopped {
-            return None;
+            // The other shards' tasks may have a longer grace.
+            return self.beat(io);
         }
         let relay_due = self.relay.end_turn(io);
         for installed in std::mem::take(&mut self.relay.installed) {
@@ -371,23 +428,12 @@ impl Shard for AgentShard {
             self.home.as_mut().and_then(|home| home.frameworks.end_turn(launcher, &mut home.ledger, io));
         self.settle_ledger(io);
         let tenure_due = self.review_tenure(io);
-        let is_drained =
-            || self.relay.is_drained() && self.home.as_ref().is_none_or(|home| home.frameworks.is_idle());
-        if self.stop_by.is_some_and(|due| due <= io.now() || is_drained()) {
-            self.has_stopped = true;
-            self.relay.drop_launcher(io);
-        }
-        if let Some(master) = self.master
-            && self.home.as_mut().is_some_and(|home| home.take_beat(io.now()))
-        {
-            io.send(master, Heartbeat {});
-        }
-        let home_due = self.home.as_ref().and_then(Home::next_deadline);
+        let (shutdown_due, home_due) = (self.review_shutdown(io), self.beat(io));
         [
             home_due,
             tenure_due,
             relay_due,
-            self.stop_by,
+            shutdown_due,
             frameworks_due,
             self.shards.flush(io.now()),
             self.aides.flush(io.now()),

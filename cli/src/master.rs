@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_master::{Config, Ending, Host, MesosConfig, ServeError};
+use kaon_master::{Config, Ending, Host, MesosConfig, ServeError, UserPolicy};
 use kaon_runtime::http::{Handler, Visits};
 use kaon_runtime::{Access, StartError};
 use kaon_schema::message::{Endpoint, Role, UserInfo};
@@ -37,6 +37,12 @@ pub struct Args {
     /// How much output of detached jobs is kept; the oldest goes first [default: 10GiB]
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), fallback(10 << 30))]
     keep_output: u64,
+    /// The --mem of a task that gives none, under a quota of memory [default: such a task is refused]
+    #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
+    default_mem: Option<u64>,
+    /// The most of sent files and image blobs that is kept for one user [default: 16GiB]
+    #[bpaf(long, argument::<String>("SIZE"), parse(values::size), fallback(UserPolicy::default().upload_bytes))]
+    max_uploads: u64,
     /// Where to keep imported images and sent files; several masters may share it [default: the state directory]
     #[bpaf(long, argument("DIR"))]
     library_dir: Option<PathBuf>,
@@ -82,6 +88,8 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
         agent_timeout,
         keep_jobs,
         keep_output,
+        default_mem,
+        max_uploads,
         library_dir,
         mesos,
         mesos_no_auth,
@@ -119,6 +127,7 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
         agent_timeout,
         keep_jobs,
         keep_output_bytes: keep_output,
+        policy: UserPolicy { default_mem_bytes: default_mem.unwrap_or(0), upload_bytes: max_uploads },
         mesos: mesos.map(|listen| MesosConfig {
             listen: with_last_port(listen, 2),
             anonymous_as,

@@ -1,6 +1,7 @@
 //! `kaon token`.
 
 use bpaf::Bpaf;
+use bytesize::ByteSize;
 use kaon_client::users::{Amount, Changes, Quota, Role, UserInfo, Users, parse_quota};
 use kaon_client::{Stream, json};
 
@@ -58,6 +59,13 @@ pub struct Terms {
     /// The most that it may have at once, such as cpus=8, mem=16GiB or gpu=1, or none; repeatable
     #[bpaf(long, argument::<String>("K=N"), parse(quota), many)]
     quota: Vec<Vec<Amount>>,
+    /// The --mem of its tasks that give none, or none [default: the master's, under a quota of memory]
+    #[bpaf(long, argument::<String>("SIZE"), parse(default_mem), optional)]
+    default_mem: Option<u64>,
+}
+
+fn default_mem(text: String) -> Result<u64, &'static str> {
+    if text == "none" { Ok(0) } else { values::size(text) }
 }
 
 fn quota(text: String) -> Result<Vec<Amount>, &'static str> {
@@ -69,6 +77,7 @@ impl Terms {
         let mut changes = Changes::default();
         (changes.role, changes.unix_user, changes.weight) = (role, self.unix_user, self.weight);
         changes.quota = (!self.quota.is_empty()).then(|| self.quota.concat());
+        changes.default_mem_bytes = self.default_mem;
         changes
     }
 }
@@ -90,7 +99,7 @@ pub fn run(command: Command, sink: &mut Sink) -> Result<u8, Failure> {
     let text = match command {
         Command::Create { role, terms, one } => {
             let user = terms.into_changes(None).apply(UserInfo::new(one.name, role));
-            user.check().map_err(Failure::usage)?;
+            user.check_new().map_err(Failure::usage)?;
             let access = connect(&one.common)?.create(user.clone())?;
             if role == Role::User && user.unix_user.is_empty() {
                 sink.say(&format!(
@@ -146,7 +155,14 @@ fn list(users: &[UserInfo], is_json: bool) -> String {
             user.unix_user.clone(),
             user.weight.to_string(),
             quota,
+            match user.default_mem_bytes {
+                0 => String::new(),
+                bytes => ByteSize(bytes).display().iec().to_string(),
+            },
         ]
     };
-    crate::table::text(&["NAME", "ROLE", "UNIX USER", "WEIGHT", "QUOTA"], users.iter().map(row))
+    crate::table::text(
+        &["NAME", "ROLE", "UNIX USER", "WEIGHT", "QUOTA", "DEFAULT MEM"],
+        users.iter().map(row),
+    )
 }

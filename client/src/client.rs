@@ -15,6 +15,8 @@ use crate::{Error, Job, Line, Pool, Run};
 /// How long a first connection waits for masters that stand by to elect a leader.
 const ELECTION_TIME: Duration = Duration::from_secs(15);
 const ELECTION_PAUSE: Duration = Duration::from_millis(100);
+/// How long it waits for a master that has no room for another connection.
+const BUSY_TIME: Duration = Duration::from_secs(60);
 
 /// Which cluster to use. By default, the one that `KAON_ACCESS` names, else the one in the default state
 /// directory, else an embedded one.
@@ -71,13 +73,18 @@ impl Door {
         })
     }
 
-    /// The same for a first connection, which waits out an election but not a cluster that is down.
+    /// The same for a first connection, which waits out an election or a crowd, but not a cluster that is down.
     pub fn enter(&self, shard: u32) -> Result<Link, Error> {
-        let deadline = Instant::now() + ELECTION_TIME;
+        let start = Instant::now();
         loop {
             match self.dial(shard) {
-                Err(Error::Unreachable { cause, .. }) if cause.is_election() && Instant::now() < deadline => {
+                Err(Error::Unreachable { cause, .. })
+                    if cause.is_election() && start.elapsed() < ELECTION_TIME =>
+                {
                     std::thread::sleep(ELECTION_PAUSE)
+                }
+                Err(error) if is_busy(&error) && self.access.is_some() && start.elapsed() < BUSY_TIME => {
+                    std::thread::sleep(busy_pause())
                 }
                 other => return other,
             }
@@ -208,6 +215,20 @@ impl Client {
         }
         Ok(())
     }
+}
+
+/// Whether the master has no room for a connection now.
+pub(crate) fn is_busy(error: &Error) -> bool {
+    match error {
+        Error::Unreachable { cause, .. } => matches!(cause.cause, LinkError::Busy),
+        other => matches!(other, Error::Link(LinkError::Busy)),
+    }
+}
+
+/// How long to stay away then. Those that were turned away together don't come back together.
+pub(crate) fn busy_pause() -> Duration {
+    let [jitter] = kaon_runtime::tls::random();
+    Duration::from_millis(250 + 4 * u64::from(jitter))
 }
 
 pub(crate) fn list_agents(link: &mut Link) -> Result<Vec<AgentInfo>, Error> {

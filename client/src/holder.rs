@@ -173,6 +173,9 @@ impl Holder {
         if self.roll_call.take_if(|due| *due <= now).is_some() && self.claim.is_some() {
             self.dispatcher.absent_agents().into_iter().for_each(|agent| self.peers.drop_agent(agent));
         }
+        if self.next_beat <= now {
+            self.peers.drop_unreachable(self.heartbeat * limits::MISSED_HEARTBEATS);
+        }
         let retry_due = self.peers.retry(now);
         self.take_from_agents(master, now);
         let due =

@@ -6,7 +6,7 @@ use kaon_runtime::{Link, LinkError};
 use kaon_schema::message::{AgentInfo, Denial, Endpoint};
 use kaon_schema::{Message, STORE_SHARD};
 
-use crate::client::{Door, list_agents};
+use crate::client::{Door, busy_pause, is_busy, list_agents};
 use crate::{Error, Options};
 
 /// The longest that a request goes without a [`Pause`].
@@ -157,6 +157,12 @@ impl Line {
         let mut lost_at = None;
         loop {
             let error = match talk(self, lost_at.is_some()) {
+                Err(error) if is_busy(&error) => {
+                    // The master is there, so the wait for it begins anew.
+                    lost_at = lost_at.map(|_| Instant::now());
+                    self.rest(busy_pause())?;
+                    continue;
+                }
                 Err(error @ (Error::Link(_) | Error::Unreachable { .. }))
                     if self.door.is_worth_redialing(&error) =>
                 {

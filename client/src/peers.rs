@@ -10,8 +10,8 @@ use kaon_runtime::{DialError, Link, LinkError, Mailbox, Sender};
 use kaon_schema::message::{Granted, Heartbeat, Installed, Present};
 use kaon_schema::{AgentId, LeaseId, Message};
 use rustc_hash::FxHashMap;
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::client::Door;
 
@@ -206,8 +206,27 @@ impl Peers {
 
     /// An agent has another id under each start of the master.
     pub fn drop_named(&mut self, name: &str) {
-        let named = self.peers.keys().copied().filter(|&agent| self.name(agent) == name);
-        Vec::from_iter(named).into_iter().for_each(|agent| self.drop_agent(agent));
+        for agent in Vec::from_iter(self.peers.keys().copied().filter(|&agent| self.name(agent) == name)) {
+            // The master's word can overtake the last reports of an agent that has stopped.
+            while self.is_readable(agent) {
+                self.read_agent(agent);
+            }
+            self.drop_agent(agent);
+        }
+    }
+
+    /// Drops the agents whose hosts have left this client unanswered for `limit`. They have ended its tasks by then.
+    pub fn drop_unreachable(&mut self, limit: Duration) {
+        let is_gone = |peer: &Peer| matches!(peer, Peer::Connected { link, .. } if link.is_peer_gone(limit));
+        let gone = self.peers.iter().filter(|(_, peer)| is_gone(peer)).map(|(&agent, _)| agent);
+        for agent in Vec::from_iter(gone) {
+            self.drop_agent(agent);
+        }
+    }
+
+    fn is_readable(&self, agent: AgentId) -> bool {
+        let Some(Peer::Connected { link, .. }) = self.peers.get(&agent) else { return false };
+        poll(&mut [PollFd::new(&**link, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     }
 
     pub fn drop_agent(&mut self, agent: AgentId) {
@@ -285,7 +304,10 @@ impl Peers {
             Err(DialError { cause: LinkError::Refused(refused), .. }) if refused.is_unauthorized => {
                 return self.drop_agent(agent);
             }
-            Err(error) => return self.avoid(agent, error, now),
+            Err(error @ DialError { cause: LinkError::Busy, .. }) => return self.avoid(agent, error, now),
+            Err(error) => {
+                return self.avoid(agent, format!("{error}; check its --listen and --advertise"), now);
+            }
         };
         others.drain(..).for_each(|other| link.send(Present { secret: other.secret }));
         if let Err(error) =
@@ -299,9 +321,7 @@ impl Peers {
 
     fn avoid(&mut self, agent: AgentId, cause: impl std::fmt::Display, now: Instant) {
         let name = self.name(agent);
-        let words = format!(
-            "can't reach the agent {name}, so it is left out for now: {cause}; check its --listen and --advertise"
-        );
+        let words = format!("can't reach the agent {name}, so it is left out for now: {cause}");
         self.avoided.insert(agent, now + AVOIDANCE);
         self.news.extend([News::Unreachable(words), News::AvoidanceChanged]);
         self.drop_agent(agent);

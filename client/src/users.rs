@@ -19,7 +19,7 @@ over_line!(Users);
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Changes {
-    /// With one that runs no tasks, the rest are dropped.
+    /// The other terms stay, even with one that runs no tasks.
     pub role: Option<Role>,
     /// An empty one names none.
     pub unix_user: Option<String>,
@@ -27,18 +27,19 @@ pub struct Changes {
     pub weight: Option<u32>,
     /// It replaces all limits.
     pub quota: Option<Vec<Amount>>,
+    /// The memory of their tasks that ask for none. With 0, the master's default applies under a quota of memory.
+    pub default_mem_bytes: Option<u64>,
 }
 
 impl Changes {
     /// The user with these changes.
     pub fn apply(self, old: UserInfo) -> UserInfo {
-        let role = self.role.unwrap_or(old.role);
-        let old = if matches!(role, Role::User | Role::Admin) { old } else { UserInfo::new(old.name, role) };
         UserInfo {
-            role,
+            role: self.role.unwrap_or(old.role),
             unix_user: self.unix_user.unwrap_or(old.unix_user),
             weight: self.weight.unwrap_or(old.weight),
             quota: self.quota.unwrap_or(old.quota),
+            default_mem_bytes: self.default_mem_bytes.unwrap_or(old.default_mem_bytes),
             ..old
         }
     }

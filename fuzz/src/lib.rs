@@ -6,7 +6,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use kaon_master::store::{MemoryShelf, MemoryStore};
-use kaon_master::{Mail, Parts, Settings, Tokens};
+use kaon_master::{Mail, Parts, Settings, Tokens, UserPolicy};
 use kaon_runtime::{Answer, Arrival, ConnId, LinkError, Network, Post, Sender, Shard};
 use kaon_schema::message::*;
 use kaon_schema::{
@@ -18,6 +18,10 @@ pub const CPU: Resources = Resources::new(MilliCpus(1000), 0);
 /// The first lease and the first claim of epoch 1.
 pub const LEASE: LeaseId = LeaseId(1 << 44);
 pub const CLAIM: ClaimId = ClaimId((1 << 44) + 1);
+
+fn account() -> Account {
+    Account { user: "admin".into(), unix_user: String::new(), is_admin: true }
+}
 
 pub struct Void {
     pub now: Instant,
@@ -146,8 +150,16 @@ pub fn samples() -> Vec<Message> {
     };
     let chunk = Chunk { index: 1, attempt: 1, bytes: b"a".into(), offset: 1, ..Chunk::default() };
     let control = |verb| {
-        Control { job, verb, round: 0, mem_bytes: one, timeout_us: one, max_failures: one, ..Control::default() }
-            .into()
+        Control {
+            job,
+            verb,
+            round: 0,
+            mem_bytes: one,
+            timeout_us: one,
+            max_failures: one,
+            ..Control::default()
+        }
+        .into()
     };
     let resize = |direct, slots| {
         Resize {
@@ -159,6 +171,7 @@ pub fn samples() -> Vec<Message> {
             slot: CPU,
             slots,
             direct,
+            account: Some(account()),
             ..Resize::default()
         }
         .into()
@@ -264,6 +277,7 @@ pub fn samples() -> Vec<Message> {
             slot: CPU,
             slots: 2,
             class: Class::Service,
+            account: Some(account()),
             ..Resize::default()
         }
         .into(),
@@ -276,7 +290,7 @@ pub fn samples() -> Vec<Message> {
         Explain { job }.into(),
         StreamCredit { job, claim, lease, stream: 1, consumed: 0, limit: 2 }.into(),
         StreamData { job, lease, stream: 1, offset: 0, bytes: b"a".into(), last: true }.into(),
-        Allot { epoch: 1, incarnation: 1, claim, more: CPU, ..Allot::default() }.into(),
+        Allot { epoch: 1, incarnation: 1, claim, account: account(), more: CPU, ..Allot::default() }.into(),
         Allot { epoch: 1, incarnation: 1, claim, less: CPU, ..Allot::default() }.into(),
         Tunnel {
             bytes: br#"[{"Shutdown":{"framework":["a",{"value":"f"}],"executor":{"value":"e"}}}]"#.into(),
@@ -321,6 +335,7 @@ pub fn serve(
     };
     let Ok(mut parts) = Parts::new(
         &settings,
+        UserPolicy::default(),
         Box::new(store.clone()),
         Box::new(shelf.clone()),
         Post::from_iter([sender.clone()]),

@@ -77,9 +77,10 @@ impl Direct {
         conn: ConnId,
         user: &User,
         (id, job): (ClaimId, JobId),
-        open: OpenClaim,
+        mut open: OpenClaim,
         now: Instant,
     ) -> Result<(), JobError> {
+        open.slot = user.with_default_mem(open.slot);
         let (slot, on, is_revocable) = (open.slot, open.on.clone(), open.revocable);
         if !slot.is_valid() {
             return Err(JobError::Refused(InvalidJob::Needs.into()));

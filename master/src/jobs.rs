@@ -13,7 +13,7 @@ use kaon_schema::{AgentId, ClaimId, JobId, Message, Resources};
 use crate::allocator::{self, Terms, Waiting};
 use crate::guests::Guests;
 use crate::ids::Counter;
-use crate::librarian::Catalog;
+use crate::librarian::{Catalog, check_image};
 use crate::metrics::JobsMeter;
 use crate::roster::Roster;
 use crate::users::{User, UserId};
@@ -124,7 +124,9 @@ impl Jobs {
         if submit.template.executor {
             return Err(JobError::Calls);
         }
+        check_image(&submit.template).map_err(Refusal::from)?;
         user.check_quota(submit.policy.needs).map_err(JobError::Quota)?;
+        submit.policy.needs = user.with_default_mem(submit.policy.needs);
         self.catalog.pin(&mut submit.template);
         let job = self.new_job_id();
         let unfit = if roster.fitting(submit.policy.needs, &submit.template.on) == 0 {

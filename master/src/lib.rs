@@ -23,11 +23,12 @@ mod services;
 mod shard;
 mod state_dir;
 pub mod store;
+mod uploads;
 mod users;
 mod wait_notice;
 
 use std::path::Path;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
+use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::time::Duration;
 
 use kaon_image::Library;
@@ -46,7 +47,8 @@ pub use crate::parts::{Parts, Settings};
 pub use crate::serve::{Config, MesosConfig, ServeError, Serving, serve};
 pub use crate::shard::{Mail, MasterShard};
 use crate::store::{Clerk, Order, Shelf, Store};
-pub use crate::users::{Anonymous, Tokens};
+use crate::uploads::Uploads;
+pub use crate::users::{Anonymous, Tokens, UserPolicy};
 
 /// How long a master that stops waits for its store.
 const STOP_TIME: Duration = Duration::from_secs(10);
@@ -84,10 +86,22 @@ impl Master {
         state_dir: Option<&Path>,
         parcels_dir: &Path,
     ) -> Result<Self, ServeError> {
+        Self::start_with(UserPolicy::default(), cores, settings, store, shelf, state_dir, parcels_dir)
+    }
+
+    fn start_with(
+        policy: UserPolicy,
+        cores: Option<&MasterCores>,
+        settings: &Settings,
+        store: Box<dyn Store>,
+        shelf: Box<dyn Shelf>,
+        state_dir: Option<&Path>,
+        parcels_dir: &Path,
+    ) -> Result<Self, ServeError> {
         let cpus: Vec<_> = cores.map_or(vec![None], |cores| cores.shards.iter().copied().map(Some).collect());
         let (mut post, mailboxes) = Post::new(cpus.len()).map_err(StartError::Thread)?;
-        let Parts { mut shards, allocator, clerk, orders, errands } =
-            Parts::new(settings, store, shelf, post.clone())?;
+        let Parts { mut shards, allocator, clerk, orders, to_clerk, errands } =
+            Parts::new(settings, policy, store, shelf, post.clone())?;
         let gateway =
             settings.mesos.as_ref().map(|mesos| Gateway::start(settings, mesos, post.to(STORE_SHARD)));
         shards[STORE_SHARD as usize].gateway = gateway.transpose().map_err(StartError::Thread)?;
@@ -96,15 +110,16 @@ impl Master {
             threads.push(ShardThread::spawn(format!("master-{index}"), cpu, mailbox, shard)?);
         }
         let ((is_open, closed), replies) = (mpsc::channel(), post.to(STORE_SHARD).clone());
-        let (parcels, census) = Parcels::new(parcels_dir, settings.keep_jobs);
+        let (parcels, census) = Parcels::new(parcels_dir, settings.keep_jobs, to_clerk);
         let keep = move || {
-            keep_store(clerk, census, &orders, replies);
+            keep_store(clerk, &census, &orders, replies);
             drop(is_open);
         };
         kaon_runtime::spawn_pinned("store".into(), None, keep).map_err(StartError::Thread)?;
         let librarian = Librarian::new(
             state_dir.map(|dir| Library::new(dir.join(librarian::DIR))),
             parcels,
+            Uploads::new(policy.upload_bytes),
             post.clone(),
         );
         kaon_runtime::spawn_pinned("librarian".into(), None, move || librarian.run(&errands))
@@ -134,22 +149,13 @@ impl Master {
     }
 }
 
-fn keep_store(
-    mut clerk: Clerk,
-    mut census: Census,
-    orders: &Receiver<Vec<Order>>,
-    mut replies: Sender<Mail>,
-) {
-    loop {
-        let batch = match orders.recv_timeout(census.step(&mut clerk)) {
-            Ok(batch) => batch,
-            Err(RecvTimeoutError::Timeout) => continue,
-            Err(RecvTimeoutError::Disconnected) => return,
-        };
+fn keep_store(mut clerk: Clerk, census: &Census, orders: &Receiver<Vec<Order>>, mut replies: Sender<Mail>) {
+    for batch in orders {
         for order in batch {
             let Some(reply) = clerk.carry_out(order) else { return };
             replies.send_blocking(reply);
         }
+        census.answer(&mut clerk);
         clerk.tidy();
     }
 }

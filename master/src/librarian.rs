@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use kaon_image::{Blob, Entry, Library, Manifest, Upload};
+use kaon_image::{Blob, Entry, Library, Manifest};
 use kaon_runtime::{ConnId, Post};
 use kaon_schema::message::{AskImages, BlobPiece, Denial, Denied, ImageBlob, ImageInfo, ImageList, PutBlob};
-use kaon_schema::{Message, STORE_SHARD, Template, limits};
+use kaon_schema::{InvalidJob, Message, STORE_SHARD, Template, limits};
 
 use crate::parcels::Parcels;
 use crate::shard::{Letter, Mail};
+use crate::uploads::{OpenUpload, Uploads};
+use crate::users::{UserId, Users};
 
 /// The library's name in a state directory.
 pub(crate) const DIR: &str = "images";
@@ -20,12 +22,25 @@ const IMAGES_PER_LIST: usize = 128;
 const TIDY_TIME: Duration = Duration::from_secs(3600);
 
 /// What the first shard wants of the librarian.
-pub struct Errand {
-    pub(crate) conn: ConnId,
-    /// With none, the connection has ended.
-    pub(crate) request: Option<Message>,
-    /// For a request that changes the library: the ids of the images that services have, and one's name for each.
-    pub(crate) in_use: BTreeMap<String, String>,
+pub struct Errand(pub(crate) Work);
+
+pub(crate) enum Work {
+    Request {
+        conn: ConnId,
+        user: UserId,
+        request: Box<Message>,
+        /// For one that changes the library: the ids of the images that services have, and one's name for each.
+        in_use: BTreeMap<String, String>,
+    },
+    Closed(ConnId),
+    /// As they are stored. This comes first, and at each change.
+    Users(Arc<Users>),
+}
+
+/// Checks that a template's image has a name that a library or a registry could know.
+pub(crate) fn check_image(template: &Template) -> Result<(), InvalidJob> {
+    let is_valid = template.container.as_ref().is_none_or(|it| kaon_image::canonical_name(&it.image).is_ok());
+    if is_valid { Ok(()) } else { Err(InvalidJob::Image) }
 }
 
 /// The id of each imported image, by name.
@@ -47,26 +62,33 @@ pub(crate) struct Librarian {
     /// Absent for an embedded cluster whose user has no state directory.
     library: Option<Library>,
     parcels: Parcels,
-    uploads: BTreeMap<ConnId, Upload>,
+    uploads: Uploads,
+    users: Arc<Users>,
     shards: Post<Mail>,
 }
 
 impl Librarian {
-    pub fn new(library: Option<Library>, parcels: Parcels, shards: Post<Mail>) -> Self {
-        Self { library, parcels, uploads: BTreeMap::new(), shards }
+    pub fn new(library: Option<Library>, parcels: Parcels, uploads: Uploads, shards: Post<Mail>) -> Self {
+        Self { library, parcels, uploads, users: Arc::default(), shards }
     }
 
     /// Serves until the first shard has stopped.
     pub fn run(mut self, errands: &Receiver<Vec<Errand>>) {
         self.announce();
-        let mut tidied = Instant::now();
+        // Nothing may be deleted before the users are known.
+        let Ok(first) = errands.recv() else { return };
+        first.into_iter().for_each(|errand| self.carry_out(errand));
+        let (mut collected, mut tidied) = (Instant::now(), Instant::now());
         loop {
-            match errands.recv_timeout(self.parcels.interval()) {
+            match errands.recv_timeout(self.parcels.interval().saturating_sub(collected.elapsed())) {
                 Ok(batch) => batch.into_iter().for_each(|errand| self.carry_out(errand)),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            self.parcels.collect();
+            if collected.elapsed() >= self.parcels.interval() {
+                self.parcels.collect(&self.users);
+                collected = Instant::now();
+            }
             if tidied.elapsed() >= TIDY_TIME {
                 self.tidy();
                 tidied = Instant::now();
@@ -74,18 +96,48 @@ impl Librarian {
         }
     }
 
-    fn carry_out(&mut self, Errand { conn, request, in_use }: Errand) {
-        let Some(request) = request else {
-            self.parcels.on_closed(conn);
-            return drop(self.uploads.remove(&conn));
-        };
+    fn carry_out(&mut self, Errand(work): Errand) {
+        match work {
+            Work::Request { conn, user, request, in_use } => self.on_request(conn, user, *request, &in_use),
+            Work::Closed(conn) => {
+                self.parcels.on_closed(conn);
+                self.uploads.open.remove(&conn);
+            }
+            Work::Users(users) => {
+                let earlier = std::mem::replace(&mut self.users, users);
+                if let Err(error) = self.delete_uploads_of_the_revoked(&earlier) {
+                    tracing::warn!(%error, "can't delete the uploads of a revoked token");
+                }
+            }
+        }
+    }
+
+    fn delete_uploads_of_the_revoked(&mut self, earlier: &Users) -> Result<(), kaon_image::Error> {
+        let is_revoked = |owner: &u64| self.users.get(UserId(*owner)).is_none();
+        self.uploads.open.retain(|_, open| !is_revoked(&open.user.0));
+        for owner in self.parcels.library.owners()?.into_iter().filter(is_revoked) {
+            self.parcels.collect_of(UserId(owner), &self.users);
+        }
+        let Some(library) = &self.library else { return Ok(()) };
+        // An embedded cluster shares this library with a master whose users it doesn't know.
+        let were_known = library.owners()?.into_iter().filter(|&owner| earlier.get(UserId(owner)).is_some());
+        were_known.filter(is_revoked).try_for_each(|owner| library.delete_blobs_of(owner, |_| false))
+    }
+
+    fn on_request(
+        &mut self,
+        conn: ConnId,
+        user: UserId,
+        request: Message,
+        in_use: &BTreeMap<String, String>,
+    ) {
         let is_change = matches!(request, Message::AddImage(_) | Message::RemoveImage(_));
         let answer = self
-            .spare(&request, &in_use)
-            .and_then(|()| self.answer(conn, request))
+            .spare(&request, in_use)
+            .and_then(|()| self.answer(conn, user, request))
             .unwrap_or_else(Message::from);
         if is_change {
-            self.forget_the_spared(&in_use);
+            self.forget_the_spared(in_use);
             self.announce();
         }
         self.shards.to(STORE_SHARD).send_blocking(Letter::Answer(conn, answer).into());
@@ -125,7 +177,7 @@ impl Librarian {
         }
     }
 
-    fn answer(&mut self, conn: ConnId, request: Message) -> Result<Message, Denied> {
+    fn answer(&mut self, conn: ConnId, user: UserId, request: Message) -> Result<Message, Denied> {
         let is_parcel = match &request {
             Message::PutBlob(put) => put.is_parcel,
             Message::ReadBlob(read) => read.is_parcel,
@@ -154,7 +206,7 @@ impl Librarian {
                 ImageList { last: images.len() < IMAGES_PER_LIST, images }.into()
             }
             Message::PutBlob(put) => {
-                BlobPiece { offset: self.put(conn, put, &library)?, bytes: Vec::new() }.into()
+                BlobPiece { offset: self.put(conn, user, put, &library)?, bytes: Vec::new() }.into()
             }
             Message::ReadBlob(read) => {
                 let bytes =
@@ -173,13 +225,13 @@ impl Librarian {
     }
 
     /// Returns how many of the blob's bytes are here.
-    fn put(&mut self, conn: ConnId, put: PutBlob, library: &Library) -> Result<u64, Denied> {
-        let (blob, open) = (blob(&put.blob)?, self.uploads.remove(&conn));
-        let open = open.filter(|open| *open.blob() == blob && open.written() == put.offset);
+    fn put(&mut self, conn: ConnId, user: UserId, put: PutBlob, library: &Library) -> Result<u64, Denied> {
+        let (blob, open) = (blob(&put.blob)?, self.uploads.open.remove(&conn));
+        let open = open.filter(|open| *open.upload.blob() == blob && open.upload.written() == put.offset);
         if put.is_parcel && open.is_none() {
             self.parcels.admit(conn, &blob)?;
         }
-        let mut upload = match open {
+        let mut open = match open {
             Some(open) => open,
             None if put.offset != 0 => {
                 return Err(Denied {
@@ -188,15 +240,36 @@ impl Librarian {
                 });
             }
             None if library.has(&blob) => return Ok(blob.bytes),
-            None => library.upload(blob.clone()).map_err(denied)?,
+            None => {
+                let upload = library.upload(blob.clone()).map_err(denied)?;
+                // Files that no job needs any more are kept only to spare another upload.
+                let reserved_bytes = self.find_room(user, &blob, put.is_parcel, library).or_else(|_| {
+                    self.parcels.collect_of(user, &self.users);
+                    self.find_room(user, &blob, put.is_parcel, library)
+                })?;
+                OpenUpload { upload, user, reserved_bytes }
+            }
         };
-        upload.append(&put.bytes).map_err(denied)?;
-        let written = upload.written();
-        match written == blob.bytes {
-            true => upload.finish().map_err(denied)?,
-            false => _ = self.uploads.insert(conn, upload),
+        open.check_disk(library, put.bytes.len())?;
+        open.upload.append(&put.bytes).map_err(denied)?;
+        let written = open.upload.written();
+        if written < blob.bytes {
+            self.uploads.open.insert(conn, open);
+            return Ok(written);
         }
+        open.upload.finish().and_then(|()| library.set_owner(&blob.digest, open.user.0)).map_err(denied)?;
         Ok(written)
+    }
+
+    /// Returns how much of the disk must stay free meanwhile. An admin's image is the cluster's, and not theirs.
+    fn find_room(&self, user: UserId, blob: &Blob, is_parcel: bool, target: &Library) -> Result<u64, Denied> {
+        let libraries = Vec::from_iter(self.library.iter().chain([&self.parcels.library]));
+        let room = self.uploads.room(user, target, &libraries).map_err(denied)?;
+        match !is_parcel && self.users.get(user).is_some_and(|user| user.is_admin()) {
+            true => room.check_disk(blob)?,
+            false => room.check_user(blob)?,
+        }
+        Ok(room.reserved_bytes)
     }
 
     fn announce(&mut self) {

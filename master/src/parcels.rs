@@ -4,13 +4,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use kaon_image::{Blob, Digest, Library, limits};
-use kaon_runtime::ConnId;
+use kaon_runtime::{ConnId, Sender};
 use kaon_schema::message::{Denial, Denied};
 
-use crate::store::Clerk;
+use crate::store::{Clerk, Order};
+use crate::users::{UserId, Users};
 
 /// The size of all parcels together.
 const MOST_BYTES: u64 = 64 << 30;
@@ -18,30 +19,30 @@ const MOST_BYTES: u64 = 64 << 30;
 const MOST_HELD: usize = 10_000;
 const SHORTEST_KEEP: Duration = Duration::from_secs(2);
 const LONGEST_KEEP: Duration = Duration::from_secs(3600);
+/// How long the store has to say which it names.
+const CENSUS_TIME: Duration = Duration::from_secs(10);
+
+/// The owner of each stored job or service that has a parcel, and that parcel's digest.
+type Named = BTreeSet<(String, String)>;
 
 /// The librarian's side.
 pub(crate) struct Parcels {
     pub library: Library,
     keep: Duration,
     held: BTreeMap<ConnId, BTreeSet<Digest>>,
-    stored: Receiver<BTreeSet<String>>,
+    questions: SyncSender<SyncSender<Named>>,
+    /// An empty batch wakes the store's thread.
+    to_clerk: Sender<Order>,
 }
 
-/// The store's side, which says now and then which parcels it names. Nothing is deleted without its word.
-pub(crate) struct Census {
-    library: Library,
-    interval: Duration,
-    due: Instant,
-    stored: SyncSender<BTreeSet<String>>,
-}
+/// The store's side, which says which parcels it names. Nothing is deleted without its word.
+pub(crate) struct Census(Receiver<SyncSender<Named>>);
 
 impl Parcels {
-    pub fn new(dir: &Path, keep_jobs: Duration) -> (Self, Census) {
+    pub fn new(dir: &Path, keep_jobs: Duration, to_clerk: Sender<Order>) -> (Self, Census) {
         let (library, keep) = (Library::new(dir), keep_jobs.clamp(SHORTEST_KEEP, LONGEST_KEEP));
-        let (tell, stored) = mpsc::sync_channel(1);
-        let parcels = Self { library: library.clone(), keep, held: BTreeMap::new(), stored };
-        let interval = parcels.interval();
-        (parcels, Census { library, interval, due: Instant::now() + interval, stored: tell })
+        let (questions, asked) = mpsc::sync_channel(1);
+        (Self { library, keep, held: BTreeMap::new(), questions, to_clerk }, Census(asked))
     }
 
     /// How often [`Self::collect`] is due.
@@ -73,28 +74,47 @@ impl Parcels {
         self.held.remove(&conn).iter().flatten().for_each(|digest| _ = self.library.renew(digest));
     }
 
-    pub fn collect(&self) {
-        let Ok(stored) = self.stored.try_recv() else { return };
-        let stored = Vec::from_iter(stored.iter().filter_map(|digest| digest.parse().ok()));
+    /// Deletes those that nothing has needed for a while.
+    pub fn collect(&self, users: &Users) {
+        let Some(stored) = (self.library.bytes() > 0).then(|| self.stored(users)).flatten() else { return };
         let renewed = self.held.values().flatten().chain(&stored).try_for_each(|it| self.library.renew(it));
         if let Err(error) = renewed.and_then(|()| self.library.collect_unused(self.keep)) {
             tracing::warn!(%error, "can't delete the files that no job needs");
         }
     }
+
+    /// Deletes those of one user that nothing needs now. The connections of one who was revoked keep none.
+    pub fn collect_of(&self, user: UserId, users: &Users) {
+        let Some(mut needed) = self.stored(users) else { return };
+        if users.get(user).is_some() {
+            needed.extend(self.held.values().flatten().cloned());
+        }
+        let renewed = needed.iter().try_for_each(|digest| self.library.renew(digest));
+        if let Err(error) =
+            renewed.and_then(|()| self.library.delete_blobs_of(user.0, |it| needed.contains(it)))
+        {
+            tracing::warn!(%error, "can't delete the files that no job needs");
+        }
+    }
+
+    /// Those that jobs and services have, but for those of users who were revoked.
+    fn stored(&self, users: &Users) -> Option<BTreeSet<Digest>> {
+        let (reply, answer) = mpsc::sync_channel(1);
+        self.questions.try_send(reply).ok()?;
+        self.to_clerk.deliver(Vec::new());
+        let named = answer.recv_timeout(CENSUS_TIME).ok()?;
+        let of_users = named.iter().filter(|(owner, _)| users.named(owner).is_some());
+        Some(of_users.filter_map(|(_, digest)| digest.parse().ok()).collect())
+    }
 }
 
 impl Census {
-    /// Takes one if it is due, and says how long it is until the next.
-    pub fn step(&mut self, clerk: &mut Clerk) -> Duration {
-        let now = Instant::now();
-        if self.due <= now {
-            self.due = now + self.interval;
-            match (self.library.bytes() > 0).then(|| clerk.parcels()) {
-                Some(Ok(stored)) => _ = self.stored.try_send(stored),
-                Some(Err(error)) => tracing::warn!("can't list the files that jobs need: {error}"),
-                None => {}
-            }
+    /// Takes one, if the librarian has asked.
+    pub fn answer(&self, clerk: &mut Clerk) {
+        let Ok(reply) = self.0.try_recv() else { return };
+        match clerk.parcels() {
+            Ok(named) => _ = reply.try_send(named),
+            Err(error) => tracing::warn!("can't list the files that jobs need: {error}"),
         }
-        self.due - now
     }
 }

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant, SystemTime};
 use kaon_runtime::{Post, Sender};
 use kaon_schema::limits;
 
+use crate::librarian::Work;
 use crate::office::Office;
 use crate::shard::Staff;
 use crate::store::{Clerk, Order, Shelf, Store, StoreError};
 use crate::users::Users;
-use crate::{AllocatorLoop, Errand, Mail, MasterShard, MesosSettings, Tokens};
+use crate::{AllocatorLoop, Errand, Mail, MasterShard, MesosSettings, Tokens, UserPolicy};
 
 /// What a master is told at its start.
 #[derive(Clone)]
@@ -51,6 +52,7 @@ pub struct Parts {
     pub clerk: Clerk,
     /// For the clerk, whose answers are mail for the first shard.
     pub orders: Receiver<Vec<Order>>,
+    pub to_clerk: Sender<Order>,
     /// For the librarian.
     pub errands: Receiver<Vec<Errand>>,
 }
@@ -59,6 +61,7 @@ impl Parts {
     /// Reads the store. There is a shard for each sender of the post.
     pub fn new(
         settings: &Settings,
+        policy: UserPolicy,
         store: Box<dyn Store>,
         shelf: Box<dyn Shelf>,
         post: Post<Mail>,
@@ -67,12 +70,16 @@ impl Parts {
         let (clerk, mut loaded) = Clerk::open(store, shelf, settings.epoch, settings.keep_output_bytes)?;
         let (last_job, drained) = (loaded.last_job.min(limits::INDEX), loaded.drained.clone());
         let anonymous = settings.mesos.as_ref().and_then(|it| it.anonymous.as_ref());
-        let users = Arc::new(Users::new(&settings.tokens, std::mem::take(&mut loaded.users)).with(anonymous));
-        let office = Office::load(loaded, users.clone(), settings)
+        let users = Users::new(&settings.tokens, std::mem::take(&mut loaded.users)).with(anonymous);
+        let users = Arc::new(users.with_default_mem(policy.default_mem_bytes));
+        let awaits_agents = !loaded.stays.is_empty();
+        let mut office = Office::load(loaded, users.clone(), settings)
             .map_err(|job| StoreError::new(format!("{name} is damaged, in job {}", job.0)))?;
+        office.errands.push(Errand(Work::Users(users.clone())));
         let ((to_allocator, requests), (to_clerk, orders)) = (Sender::to_thread(), Sender::to_thread());
         let (librarian, errands) = Sender::to_thread();
-        let (count, mut store) = (post.shards(), Some((office, Staff { clerk: to_clerk, librarian })));
+        let (count, mut store) =
+            (post.shards(), Some((office, Staff { clerk: to_clerk.clone(), librarian })));
         let shard = |index| {
             MasterShard::new(
                 (index, count),
@@ -85,9 +92,10 @@ impl Parts {
         };
         Ok(Self {
             shards: (0..count).map(shard).collect(),
-            allocator: AllocatorLoop::new(settings.epoch, users, drained, requests, post),
+            allocator: AllocatorLoop::new(settings.epoch, users, drained, awaits_agents, requests, post),
             clerk,
             orders,
+            to_clerk,
             errands,
         })
     }

@@ -15,7 +15,7 @@ use kaon_schema::message::Endpoint;
 use crate::ports::{Ports, Switch, Whereabouts};
 use crate::state_dir::{self, Seat, Stored};
 use crate::store::{DirectoryShelf, RedbStore, Shelf, Store, StoreError};
-use crate::{Master, Settings, Tokens};
+use crate::{Master, Settings, Tokens, UserPolicy};
 
 /// How to run a master.
 #[allow(missing_docs)]
@@ -35,6 +35,7 @@ pub struct Config {
     pub agent_timeout: Duration,
     pub keep_jobs: Duration,
     pub keep_output_bytes: u64,
+    pub policy: UserPolicy,
     pub mesos: Option<MesosConfig>,
 }
 
@@ -140,7 +141,15 @@ impl Config {
         shelf: impl Shelf + 'static,
     ) -> Result<Master, ServeError> {
         let (store, shelf, dir) = (Box::new(store), Box::new(shelf), &self.library_dir);
-        Master::start(Some(&self.cores), &settings, store, shelf, Some(dir), &dir.join("parcels"))
+        Master::start_with(
+            self.policy,
+            Some(&self.cores),
+            &settings,
+            store,
+            shelf,
+            Some(dir),
+            &dir.join("parcels"),
+        )
     }
 
     pub(crate) fn announce(&self, epoch: u32, Whereabouts { listen, http, .. }: &Whereabouts) {

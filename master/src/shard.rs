@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use http::Request;
 use kaon_dispatch::Dispatcher;
 use kaon_runtime::http::{HttpConnection, Site};
-use kaon_runtime::{Arrival, ConnId, Io, LinkError, Sender, Shard};
+use kaon_runtime::{Arrival, ConnId, DEFAULT_SILENCE_LIMIT, Io, LinkError, Purpose, Sender, Shard};
 use kaon_schema::message::{
     Agents, Denial, Denied, Heartbeat, Hello, Installed, Join, Joined, Readers, Reason, Retire, Role, Welcome,
 };
@@ -19,7 +19,7 @@ use crate::direct::Direct;
 use crate::election::Term;
 use crate::ids::Counter;
 use crate::jobs::{Effect, Jobs};
-use crate::librarian::{Catalog, Errand};
+use crate::librarian::{Catalog, Errand, Work};
 use crate::membership::Membership;
 use crate::mesos::{self, Gateway};
 use crate::office::Office;
@@ -109,6 +109,9 @@ pub struct MasterShard {
     /// A connection that isn't here has shown no token yet.
     peers: FxHashMap<ConnId, Peer>,
     agents: FxHashMap<AgentId, ConnId>,
+    agent_timeout: Duration,
+    /// Clients that wanted to wait for news while descriptors are short. They are answered now, and sent away.
+    crowded_out: Vec<ConnId>,
     membership: Membership,
     roster: Roster,
     jobs: Jobs,
@@ -139,6 +142,8 @@ impl MasterShard {
             site: Site::default(),
             peers: FxHashMap::default(),
             agents: FxHashMap::default(),
+            agent_timeout: settings.agent_timeout,
+            crowded_out: Vec::new(),
             membership: Membership::new(of_this_start(), settings.agent_timeout),
             roster: Roster::default(),
             jobs: Jobs::new(index, Counter::new(index, shards).above(last_job), of_this_start()),
@@ -163,6 +168,9 @@ impl MasterShard {
         let welcome = kaon_runtime::welcome(hello, "the master")?;
         let user = self.users.bearer_of(&hello.token);
         let user = user.ok_or(LinkError::Unauthorized("the token is not this cluster's, or was revoked"))?;
+        if user.info.role != Role::Agent && !io.has_room_for(conn, Purpose::Client) {
+            return Err(LinkError::Busy);
+        }
         self.peers.insert(conn, Peer { user: user.clone(), agent: None });
         io.trust(conn);
         io.send(conn, Welcome { masters: self.term.as_ref().map(|term| term.masters.clone()), ..welcome });
@@ -229,6 +237,9 @@ impl MasterShard {
             }
         }
         self.site.set_readers(readers);
+        if let Some((office, _)) = &mut self.office {
+            office.errands.push(Errand(Work::Users(self.users.clone())));
+        }
         self.with_gateway(|gateway, shard| gateway.on_users(shard, io));
     }
 
@@ -295,8 +306,12 @@ impl MasterShard {
         match message {
             Message::Heartbeat(_) => io.send(conn, Heartbeat {}),
             Message::Freed(freed) => self.allocator.push(allocator::Mail::Freed(agent, freed)),
-            Message::Vacant(vacant) => self.allocator.push(allocator::Mail::Vacant(agent, vacant.resources)),
-            Message::Retire(_) => self.allocator.push(allocator::Mail::AgentRetires(agent)),
+            Message::Vacant(vacant) => self.allocator.push(allocator::Mail::Vacant(agent, vacant)),
+            // All that came ahead of it has been taken.
+            Message::Retire(retire) if retire.is_last => io.send(conn, retire),
+            Message::Retire(Retire { is_stopping, .. }) => {
+                self.allocator.push(allocator::Mail::AgentRetires { agent, is_stopping })
+            }
             Message::Slack(slack) => self.allocator.push(allocator::Mail::Slack(agent, slack)),
             Message::Installed(installed) => {
                 self.allocator.push(allocator::Mail::Installed(agent, installed))
@@ -328,7 +343,7 @@ impl MasterShard {
         &mut self,
         conn: ConnId,
         user: &Arc<User>,
-        message: Message,
+        mut message: Message,
         io: &mut Io,
     ) -> Result<(), LinkError> {
         let (right, role) =
@@ -344,6 +359,18 @@ impl MasterShard {
         }
         let (jobs, direct, now) = (&mut self.jobs, &mut self.direct, io.now());
         direct.on_heard(conn);
+        match &mut message {
+            Message::AskJob(ask) if ask.patience_us > 0 && !io.has_room_for(conn, Purpose::Waiting) => {
+                ask.patience_us = 0;
+                self.crowded_out.push(conn);
+            }
+            Message::OpenClaim(_) => io.limit_silence(conn, self.agent_timeout),
+            // Its job ends for good with the connection.
+            Message::Submit(_) if !is_request => {
+                io.limit_silence(conn, self.agent_timeout.max(DEFAULT_SILENCE_LIMIT))
+            }
+            _ => {}
+        }
         if is_request {
             let (office, _) = self
                 .office
@@ -486,7 +513,7 @@ impl Shard for MasterShard {
             Some(Some(agent)) if self.agents.contains_key(&agent) => self.drop_agent(agent, cause, io),
             Some(Some(_)) => {}
             known => {
-                if known.is_none() || !matches!(cause, LinkError::Closed) {
+                if known.is_none() || !matches!(cause, LinkError::Closed | LinkError::Busy) {
                     tracing::warn!(peer, "dropped a connection: {cause}");
                 }
             }
@@ -523,6 +550,9 @@ impl Shard for MasterShard {
             }
         }
         self.jobs.effects = effects;
+        for conn in self.crowded_out.drain(..) {
+            io.close(conn, LinkError::Busy);
+        }
         [
             recovery_due,
             office_due,

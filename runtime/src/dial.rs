@@ -35,6 +35,11 @@ impl DialError {
         matches!(self.cause, LinkError::Refused(_) | LinkError::UnknownCertificate | LinkError::Frame(_))
     }
 
+    /// Whether the daemon is there, and is stalled or has no room for another connection.
+    pub fn is_delay(&self) -> bool {
+        matches!(self.cause, LinkError::Silent | LinkError::Busy)
+    }
+
     /// Whether a master answered that does not lead, so that another soon may.
     pub fn is_election(&self) -> bool {
         matches!(self.cause, LinkError::StandsBy | LinkError::Deposed(..))
@@ -76,8 +81,9 @@ pub(crate) fn dial_first(
             break;
         }
     }
-    let nearest =
-        failures.into_iter().min_by_key(|(place, error)| (!error.is_refusal(), !error.is_election(), *place));
+    let nearest = failures
+        .into_iter()
+        .min_by_key(|(place, error)| (!error.is_refusal(), !error.is_election(), !error.is_delay(), *place));
     let cause = io::Error::other("nothing listens on its socket").into();
     Err(nearest.map_or(DialError { address: THIS_HOST.into(), cause }, |(_, error)| error))
 }

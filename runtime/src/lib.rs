@@ -9,6 +9,7 @@ mod courtesy;
 mod dial;
 pub mod handover;
 mod link;
+mod liveness;
 mod mailbox;
 mod race;
 pub mod state;
@@ -21,6 +22,7 @@ pub use bearings::{Bearings, Leadership, Watch};
 pub use courtesy::Courtesy;
 pub use dial::{DialError, GREETING_TIMEOUT, dial, new_local_endpoint, open_tls, welcome};
 pub use link::Link;
+pub use liveness::DEFAULT_SILENCE_LIMIT;
 pub use mailbox::{Mailbox, Post, Sender};
 pub use wire::LinkError;
 

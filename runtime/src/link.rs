@@ -90,13 +90,9 @@ impl Link {
         self.watch.take()
     }
 
-    /// Has a connection to another host fail once that has not answered for this long.
-    pub fn limit_silence(&self, time: Duration) {
-        // A Unix socket refuses, and can't fall silent.
-        let _ = rustix::net::sockopt::set_tcp_user_timeout(
-            &self.socket,
-            time.as_millis().min(i32::MAX as u128) as u32,
-        );
+    /// Whether its peer is on another host, which has answered nothing for `limit`. A peer that is only stalled isn't.
+    pub fn is_peer_gone(&self, limit: Duration) -> bool {
+        crate::liveness::next_check(&self.socket, limit).is_none()
     }
 
     /// Ends the connection. Dropping it would not, if a process that this one has forked holds the socket too.
@@ -126,7 +122,7 @@ impl Link {
     /// The next message that has been read already. A refusal comes as an error.
     pub fn pop(&mut self) -> Result<Option<Message>, LinkError> {
         match self.wire.inbox.next_frame(limits::FRAME_BYTES)?.map(kaon_schema::decode).transpose()? {
-            Some(Message::Refused(refused)) => Err(LinkError::Refused(refused)),
+            Some(Message::Refused(refused)) => Err(refused.into()),
             other => Ok(other),
         }
     }

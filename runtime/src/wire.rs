@@ -18,6 +18,11 @@ pub enum LinkError {
     Silent,
     #[error("it refused: {0}")]
     Refused(Refused),
+    /// The side that has too many connections ends one so.
+    #[error(
+        "it has as many connections as its limit on open files allows; try again, or raise its `ulimit -n`"
+    )]
+    Busy,
     #[error("it sent an unexpected {0} message")]
     Unexpected(&'static str),
     /// This side ended it, and told the peer this.
@@ -40,6 +45,12 @@ pub enum LinkError {
     Frame(#[from] FrameError),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl From<Refused> for LinkError {
+    fn from(refused: Refused) -> Self {
+        if refused.is_busy { Self::Busy } else { Self::Refused(refused) }
+    }
 }
 
 impl From<rustls::Error> for LinkError {
@@ -148,6 +159,12 @@ impl Wire {
     #[cfg(feature = "shards")]
     pub fn has_own_words(&self) -> bool {
         self.tls.as_ref().is_some_and(|tls| tls.wants_write())
+    }
+
+    /// Whether it has TLS, as every connection to another host does.
+    #[cfg(feature = "shards")]
+    pub fn has_tls(&self) -> bool {
+        self.tls.is_some()
     }
 
     /// Bytes that wait for the socket.

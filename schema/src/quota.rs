@@ -50,6 +50,11 @@ impl Quota {
         self.0.is_empty()
     }
 
+    /// Whether it limits memory.
+    pub fn limits_mem(&self) -> bool {
+        self.0.iter().any(|&(limited, _)| limited == Limited::Mem)
+    }
+
     /// How many more of `slot` it allows, beside what is `used`.
     pub fn slots_left(&self, used: Resources, slot: Resources) -> u32 {
         let fit = |&(it, most): &(Limited, u64)| most.saturating_sub(it.of(&used)).checked_div(it.of(&slot));

@@ -6,7 +6,7 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use kaon_master::store::{Clerk, Order};
-use kaon_master::{AllocatorLoop, Mail, MasterShard, Parts, Settings, Term, Tokens};
+use kaon_master::{AllocatorLoop, Mail, MasterShard, Parts, Settings, Term, Tokens, UserPolicy};
 use kaon_runtime::{Arrival, ConnId, Post, Sender};
 use kaon_schema::message::{Hello, Masters};
 use kaon_schema::{STORE_SHARD, VERSION};
@@ -46,8 +46,9 @@ impl Master {
             clock,
             mesos: None,
         };
-        let parts =
-            disk.open(epoch).and_then(|(store, shelf)| Parts::new(&settings, store, shelf, post.clone()));
+        let parts = disk.open(epoch).and_then(|(store, shelf)| {
+            Parts::new(&settings, UserPolicy::default(), store, shelf, post.clone())
+        });
         if !disk.works() {
             return None;
         }

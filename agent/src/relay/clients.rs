@@ -1,23 +1,15 @@
-//! The direct clients of one shard: the secrets that let them in, and whether they still answer.
+//! The direct clients of one shard, and the secrets that let them in.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::time::Instant;
 
 use kaon_runtime::{ConnId, Io, LinkError};
-use kaon_schema::{LeaseId, Message, limits};
-use rustc_hash::FxHashMap;
-
-use super::route::Route;
-use crate::executors::HOLDER_PATIENCE;
+use kaon_schema::LeaseId;
 
 const MOST_OUTLIVED: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Clients {
-    /// Their connections, and when each last spoke.
-    heard: FxHashMap<ConnId, Instant>,
-    /// Leases that may be out of credit.
-    starved: BTreeSet<LeaseId>,
+    conns: BTreeSet<ConnId>,
     /// The secrets that have not been shown yet.
     secrets: HashMap<String, LeaseId>,
     /// The latest of those whose lease has ended. A client that is slow to dial gets in with one, and is then quick.
@@ -31,11 +23,13 @@ impl Clients {
         secret
     }
 
-    /// Returns whether the secret lets it in.
-    pub fn admit(&mut self, secret: &str, conn: ConnId, now: Instant) -> bool {
-        let is_known = self.secrets.contains_key(secret);
-        self.heard.extend(is_known.then_some((conn, now)));
-        is_known
+    /// Whether the secret lets a client in.
+    pub fn knows(&self, secret: &str) -> bool {
+        self.secrets.contains_key(secret)
+    }
+
+    pub fn admit(&mut self, conn: ConnId) {
+        self.conns.insert(conn);
     }
 
     /// A secret gives its lease once.
@@ -50,50 +44,25 @@ impl Clients {
         }
     }
 
-    /// Returns whether it is a client's, as does the next.
-    pub fn on_heard(&mut self, conn: ConnId, now: Instant) -> bool {
-        self.heard.get_mut(&conn).map(|heard| *heard = now).is_some()
+    pub fn has(&self, conn: ConnId) -> bool {
+        self.conns.contains(&conn)
     }
 
+    /// Returns whether it was a client's.
     pub fn on_closed(&mut self, conn: ConnId) -> bool {
-        self.heard.remove(&conn).is_some()
+        self.conns.remove(&conn)
     }
 
-    pub fn close_all(&self, io: &mut Io) {
-        self.heard.keys().for_each(|&conn| io.close(conn, LinkError::Closed));
+    /// Whether their sockets have taken all that was sent to them.
+    pub fn are_flushed(&self, io: &Io) -> bool {
+        self.conns.iter().all(|&conn| io.backlog(conn) == 0)
     }
 
     /// For when every lease is gone.
     pub fn drop_all(&mut self, io: &mut Io) {
-        self.close_all(io);
-        self.heard.clear();
+        for conn in std::mem::take(&mut self.conns) {
+            io.close(conn, LinkError::Closed);
+        }
         self.secrets.clear();
-    }
-
-    /// Counts the output in a message of the launcher's against a direct lease's credit.
-    pub fn charge(&mut self, route: &mut Route, message: &Message) {
-        route.owed_bytes += match message {
-            Message::Output(output) => output.chunk.window_bytes(),
-            Message::Reports(reports) => reports.reports.iter().map(|report| report.output_bytes()).sum(),
-            _ => 0,
-        };
-        self.starved.extend((route.owed_bytes >= limits::LEASE_WINDOW_BYTES).then_some(route.order.lease));
-    }
-
-    /// Tasks that wait for credit from a client that hangs would keep recalled slots for good. Says when it next
-    /// has to look.
-    pub fn evict_the_hung(&mut self, routes: &FxHashMap<LeaseId, Route>, io: &mut Io) -> Option<Instant> {
-        self.starved
-            .retain(|lease| routes.get(lease).is_some_and(|it| it.owed_bytes >= limits::LEASE_WINDOW_BYTES));
-        let recalled =
-            self.starved.iter().map(|lease| &routes[lease]).filter(|route| route.held > route.order.slots);
-        let dues = recalled
-            .filter_map(|route| route.conn)
-            .filter_map(|conn| Some((conn, *self.heard.get(&conn)? + HOLDER_PATIENCE)));
-        let (hung, waited_for): (Vec<_>, Vec<_>) = dues.partition(|&(_, due)| due <= io.now());
-        hung.into_iter().for_each(|(conn, _)| {
-            io.close(conn, LinkError::Dropped("it kept tasks waiting in slots that were recalled".into()))
-        });
-        waited_for.into_iter().map(|(_, due)| due).min()
     }
 }

@@ -2,18 +2,22 @@
 //! other. Frames are verified, and then passed on as they came.
 
 mod clients;
+mod flow;
 mod route;
 
-use std::time::Instant;
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
-use kaon_runtime::{ConnId, Io, LinkError};
+use kaon_runtime::{ConnId, Io, LinkError, Purpose};
 use kaon_schema::message::{
-    Assign, Evict, Freed, Hello, Installed, Kill, LeaseEnd, Recall, Reports, Resize, Returned, Window,
+    Assign, Evict, Freed, Heartbeat, Hello, Installed, Kill, LeaseEnd, Recall, Reports, Resize, Returned,
+    Window,
 };
-use kaon_schema::{InvalidJob, LeaseId, Message, Outcome, STORE_SHARD, limits};
+use kaon_schema::{InvalidJob, LeaseId, Message, Outcome, Report, STORE_SHARD, Template, limits};
 use rustc_hash::FxHashMap;
 
 use self::clients::Clients;
+use self::flow::{SHARD_SPOOL_BYTES, Step};
 use self::route::Route;
 use crate::aides::Errand;
 use crate::collector::Sighting;
@@ -23,12 +27,18 @@ use crate::metrics::RelayMeter;
 use crate::services::logs::Chore;
 use crate::services::{Action, Supervisor};
 
+const REVOKED: &str = "its token was revoked";
+
 pub(crate) struct Relay {
     shard: u32,
     launcher: Option<ConnId>,
     routes: FxHashMap<LeaseId, Route>,
     /// Leases that hold no slot any more.
     ending: Vec<LeaseId>,
+    /// Leases whose holders may have no credit left.
+    blocked: BTreeSet<LeaseId>,
+    /// How long the host of a master or of a direct client may be silent.
+    pub timeout: Duration,
     /// The master shards that hold leases here. One with no connection is being dialed.
     masters: FxHashMap<u32, Option<ConnId>>,
     clients: Clients,
@@ -53,6 +63,8 @@ impl Relay {
             launcher,
             routes,
             ending,
+            blocked: BTreeSet::new(),
+            timeout: kaon_runtime::DEFAULT_SILENCE_LIMIT,
             masters,
             clients,
             supervisor: Supervisor::default(),
@@ -101,7 +113,10 @@ impl Relay {
     pub fn drop_launcher(&mut self, io: &mut Io) {
         self.launcher.take().inspect(|&conn| io.close(conn, LinkError::Closed));
         self.clients.drop_all(io);
-        self.drop_masters(io);
+        // The end of one connection ends the stay, and the other shards may still have results to hand in.
+        if !self.is_leaving {
+            self.drop_masters(io);
+        }
         self.custody.on_launcher_lost();
         self.supervisor = Supervisor::default();
         self.meter.held.set(0);
@@ -121,6 +136,7 @@ impl Relay {
 
     pub fn on_master(&mut self, shard: u32, conn: ConnId, has_past: bool, io: &mut Io) {
         self.masters.insert(shard, Some(conn));
+        io.limit_silence(conn, self.timeout);
         if shard == STORE_SHARD && has_past {
             self.supervisor.on_new_master();
             self.supervise(io);
@@ -169,7 +185,7 @@ impl Relay {
             self.tell_launcher(Evict { lease }.into(), io);
         }
         if let (Recall::Revoke, Some(conn)) = (recall, direct_holder) {
-            io.close(conn, LinkError::Unauthorized("its token was revoked"));
+            io.close(conn, LinkError::Unauthorized(REVOKED));
         }
         must_dial
     }
@@ -182,7 +198,7 @@ impl Relay {
         for (&lease, route) in &mut self.routes {
             route.is_former = true;
             if !route.order.direct {
-                route.conn = None;
+                route.disconnect();
                 route.recall(self.supervisor.slots_needed(lease), launcher, io);
                 if !route.outlasts_stays() {
                     io.send(launcher, Kill { lease, gently: false, index: None });
@@ -200,13 +216,22 @@ impl Relay {
         }
     }
 
-    /// Starts no more tasks, and asks those that run to end.
-    pub fn leave(&mut self, io: &mut Io) {
+    /// Ends the direct leases of earlier stays that a user has, whose token the master no longer allows to run tasks.
+    pub fn revoke(&mut self, user: &str, io: &mut Io) {
+        let is_theirs = |route: &&Route| route.order.account.as_ref().is_some_and(|it| it.user == user);
+        let former = self.routes.values().filter(|route| route.is_former && route.order.direct);
+        for conn in former.filter(is_theirs).filter_map(|route| route.conn) {
+            io.close(conn, LinkError::Unauthorized(REVOKED));
+        }
+    }
+
+    /// Starts no more tasks, and asks those that run to end. Returns the longest grace that any has.
+    pub fn leave(&mut self, io: &mut Io) -> Duration {
         self.is_leaving = true;
-        // Their calls count as lost, and not as crashed.
-        self.clients.close_all(io);
-        let Some(launcher) = self.launcher else { return };
+        let Some(launcher) = self.launcher else { return Duration::ZERO };
         for (&lease, route) in &mut self.routes {
+            route.flow.on_ending();
+            route.unspool(self.launcher, io);
             route.recall(self.supervisor.slots_needed(lease), launcher, io);
             self.executors.on_resize(&route.order);
             match self.supervisor.serves(lease) {
@@ -214,6 +239,7 @@ impl Relay {
                 false => io.send(launcher, Kill { lease, gently: true, index: None }),
             }
         }
+        self.routes.values().map(|route| route.grace).max().unwrap_or_default()
     }
 
     /// Whether the master has yet to store something.
@@ -221,9 +247,18 @@ impl Relay {
         !self.custody.holds_nothing()
     }
 
-    /// Whether no task runs, and no result waits for a master that is there to store it.
-    pub fn is_drained(&self) -> bool {
-        self.routes.is_empty() && (self.custody.holds_nothing() || self.store().is_none())
+    pub fn has_leases(&self) -> bool {
+        !self.routes.is_empty()
+    }
+
+    /// Whether the sockets of its direct clients have taken all.
+    pub fn is_flushed(&self, io: &Io) -> bool {
+        self.clients.are_flushed(io)
+    }
+
+    /// Its connections to the master's shards. One that is absent is being dialed.
+    pub fn masters(&self) -> impl Iterator<Item = Option<ConnId>> {
+        self.masters.values().copied()
     }
 
     /// The connection to the master's first shard.
@@ -262,7 +297,7 @@ impl Relay {
             }
             return Ok(());
         }
-        let is_client = self.clients.on_heard(conn, io.now());
+        let is_client = self.clients.has(conn);
         match message {
             _ if self.is_launcher(conn) => self.on_launcher_message(message, frame, io),
             // A lease may be over before its secret is shown, so a wrong one is no fault.
@@ -270,7 +305,14 @@ impl Relay {
                 self.bind(&present.secret, conn, io);
                 Ok(())
             }
-            Message::Heartbeat(_) if is_client => Ok(()),
+            Message::Heartbeat(_) if is_client || self.is_master(conn) => {
+                for lease in &self.blocked {
+                    if let Some(route) = self.routes.get_mut(lease).filter(|route| route.conn == Some(conn)) {
+                        route.flow.on_heartbeat(is_client, io.now());
+                    }
+                }
+                Ok(())
+            }
             Message::Stored(stored) if self.store() == Some(conn) => {
                 self.custody.on_stored(stored.count);
                 Ok(())
@@ -292,7 +334,10 @@ impl Relay {
         let due = self
             .executors
             .step(|lease| Ends { holder: routes.get(&lease).and_then(|it| it.conn), launcher }, io);
-        let over: Vec<_> = self.ending.extract_if(.., |lease| !self.executors.is_listening(*lease)).collect();
+        let is_over = |lease: &mut LeaseId| {
+            !self.executors.is_listening(*lease) && routes.get(lease).is_none_or(|it| !it.flow.has_frames())
+        };
+        let over: Vec<_> = self.ending.extract_if(.., is_over).collect();
         for (lease, route) in over.into_iter().filter_map(|lease| self.routes.remove_entry(&lease)) {
             self.executors.close(lease, Ends { holder: route.conn, launcher }, io);
             self.supervisor.close(lease);
@@ -300,7 +345,40 @@ impl Relay {
             route.conn.inspect(|&conn| io.send(conn, LeaseEnd { lease, claim: route.order.claim }));
         }
         self.meter.end_turn(self.routes.len());
-        [due, services_due, self.clients.evict_the_hung(&self.routes, io)].into_iter().flatten().min()
+        [due, services_due, self.unblock(io)].into_iter().flatten().min()
+    }
+
+    /// Sees to it that no holder keeps recalled slots by not reading. Says when it next has to.
+    fn unblock(&mut self, io: &mut Io) -> Option<Instant> {
+        self.blocked.retain(|lease| self.routes.get(lease).is_some_and(|route| route.flow.is_blocked()));
+        let spooled_bytes: u64 = self.blocked.iter().map(|lease| self.routes[lease].flow.spooled_bytes).sum();
+        let (launcher, mut soonest) = (self.launcher?, None);
+        for &lease in &self.blocked {
+            let Some(route) = self.routes.get_mut(&lease).filter(|it| it.held > it.order.slots) else {
+                continue;
+            };
+            let Some(holder) = route.conn else { continue };
+            match route.flow.step(route.order.direct, spooled_bytes < SHARD_SPOOL_BYTES, io.now()) {
+                Step::Wait(due) => soonest = soonest.into_iter().chain(due).min(),
+                Step::Credit => io.send(launcher, Window { lease, bytes: u64::MAX }),
+                Step::Probe => io.send(holder, Heartbeat {}),
+                // An executor's end would be charged to its call.
+                Step::Evict if self.executors.serves(lease) => io.close(
+                    holder,
+                    LinkError::Dropped("it kept calls waiting in slots that were recalled".into()),
+                ),
+                Step::Evict => {
+                    let user = route.order.account.as_ref().map(|account| &account.user);
+                    tracing::warn!(
+                        lease = lease.0,
+                        user,
+                        "evicts tasks whose client doesn't read their output"
+                    );
+                    io.send(launcher, Evict { lease });
+                }
+            }
+        }
+        soonest
     }
 
     fn supervise(&mut self, io: &mut Io) -> Option<Instant> {
@@ -325,7 +403,13 @@ impl Relay {
 
     fn on_hello(&mut self, conn: ConnId, hello: &Hello, io: &mut Io) -> Result<(), LinkError> {
         let welcome = kaon_runtime::welcome(hello, "the agent")?;
-        if !self.clients.admit(&hello.token, conn, io.now()) && !self.executors.admit(&hello.token, conn) {
+        if self.clients.knows(&hello.token) {
+            if !io.has_room_for(conn, Purpose::Client) {
+                return Err(LinkError::Busy);
+            }
+            self.clients.admit(conn);
+            io.limit_silence(conn, self.timeout);
+        } else if !self.executors.admit(&hello.token, conn) {
             return Err(LinkError::Unauthorized("the secret is not that of a lease on this agent"));
         }
         io.trust(conn);
@@ -345,8 +429,8 @@ impl Relay {
 
     /// Nothing outlives its holder's connection.
     fn orphan(&mut self, lease: LeaseId, io: &mut Io) {
-        self.routes.entry(lease).and_modify(|route| route.conn = None);
-        let kill = Message::from(Kill { lease, gently: false, index: None });
+        self.routes.entry(lease).and_modify(Route::disconnect);
+        let kill = Message::from(Kill { lease, gently: self.is_leaving, index: None });
         self.executors.on_holder_message(lease, kill.clone(), &[], io);
         self.tell_launcher(kill, io);
     }
@@ -371,8 +455,21 @@ impl Relay {
             other => return Err(LinkError::Unexpected(other.name())),
         };
         let mut route = self.routes.get_mut(&lease).filter(|route| route.conn == Some(conn));
-        if let (Message::Window(window), Some(route)) = (&message, &mut route) {
-            route.owed_bytes = route.owed_bytes.saturating_sub(window.bytes);
+        match (&message, &mut route) {
+            (Message::Window(window), Some(route)) => {
+                route.flow.on_credit(window.bytes);
+                if route.flow.is_spooling() {
+                    route.unspool(self.launcher, io);
+                    return Ok(());
+                }
+            }
+            // A holder that cancels its job may never give credit again.
+            (Message::Kill(Kill { index: None, .. }), Some(route)) => {
+                route.flow.on_ending();
+                route.unspool(self.launcher, io);
+            }
+            (Message::Tasks(_), Some(route)) if !self.is_leaving => route.flow.on_tasks(),
+            _ => {}
         }
         let (slots, serves_calls) = (route.map(|route| route.order.slots), self.executors.serves(lease));
         match (message, slots, self.launcher) {
@@ -422,8 +519,17 @@ impl Relay {
         frame: &[u8],
         io: &mut Io,
     ) -> Result<(), LinkError> {
-        assign.template.check().map_err(|invalid| LinkError::Dropped(invalid.to_string()))?;
         let Some(route) = self.routes.get_mut(&assign.lease) else { return Ok(()) };
+        // No master has seen a direct client's template.
+        let checked = match route.order.direct {
+            true => {
+                assign.template.check_as_sent(route.order.slot).and_then(|()| check_image(&assign.template))
+            }
+            false => assign.template.check(),
+        };
+        checked.map_err(|invalid| LinkError::Dropped(invalid.to_string()))?;
+        route.grace = route.grace.max(Duration::from_micros(assign.template.grace_us.unwrap_or_default()));
+        route.may_be_evicted = assign.template.may_be_evicted();
         let earlier = route.job.replace(assign.job);
         let may_be_durable =
             !route.order.direct && route.order.holder == STORE_SHARD && !assign.template.executor;
@@ -452,7 +558,8 @@ impl Relay {
         if assign.template.executor {
             io.send(launcher, self.executors.open(assign, &route.order));
         } else {
-            route.owed_bytes = 0;
+            route.flow.on_assign();
+            route.unspool(Some(launcher), io);
             io.forward(launcher, frame);
         }
         Ok(())
@@ -462,10 +569,10 @@ impl Relay {
         let Some(message) = self.divert(message, io.now()) else { return Ok(()) };
         let lease = match &message {
             Message::Reports(reports)
-                if self.is_leaving && reports.reports.iter().any(|it| it.outcome == Outcome::Canceled) =>
+                if reports.reports.iter().any(|it| self.has_interrupted(reports.lease, it)) =>
             {
-                let lost = Message::from(as_lost(reports.clone()));
-                return self.on_launcher_message(lost.clone(), &kaon_schema::encode(&lost), io);
+                let interrupted = self.as_interrupted(reports.clone());
+                return self.on_launcher_message(interrupted.clone(), &kaon_schema::encode(&interrupted), io);
             }
             Message::Reports(reports) => {
                 if reports.durable {
@@ -490,16 +597,54 @@ impl Relay {
             }
             other => return Err(LinkError::Unexpected(other.name())),
         };
-        if let Some(route) = self.routes.get_mut(&lease).filter(|route| route.order.direct) {
-            self.clients.charge(route, &message);
-        }
+        let window_bytes = match &message {
+            Message::Output(output) => output.chunk.window_bytes(),
+            Message::Reports(reports) => reports.reports.iter().map(Report::output_bytes).sum(),
+            _ => 0,
+        };
         if !self.executors.serves(lease) {
             self.meter.on_launcher_message(&message);
         }
-        if self.executors.on_launcher_message(lease, message) {
-            self.forward_to_holder(lease, frame, io);
+        if self.executors.on_launcher_message(lease, message)
+            && let Some(route) = self.routes.get_mut(&lease)
+            && let Some(holder) = route.conn
+        {
+            if route.is_durable || route.flow.on_frame(frame, window_bytes, io.now()) {
+                io.forward(holder, frame);
+            }
+            self.blocked.extend(route.flow.is_blocked().then_some(lease));
         }
         Ok(())
+    }
+
+    /// Whether this agent has ended an attempt for a reason that its job didn't agree to.
+    fn has_interrupted(&self, lease: LeaseId, report: &Report) -> bool {
+        match report.outcome {
+            Outcome::Canceled => self.is_leaving,
+            Outcome::Evicted => {
+                !self.executors.serves(lease) && self.routes.get(&lease).is_some_and(|it| !it.may_be_evicted)
+            }
+            _ => false,
+        }
+    }
+
+    /// Such a task is lost through no fault of its own, since only its holder knows whether it may run again.
+    fn as_interrupted(&self, mut reports: Reports) -> Message {
+        let Reports { lease, claim, .. } = reports;
+        if self.executors.serves(lease) {
+            // Then no call is charged with an executor's end, and the lease's own end returns them all.
+            return Returned { lease, claim, indexes: reports.reports.iter().map(|it| it.index).collect() }
+                .into();
+        }
+        let why = if self.is_leaving {
+            "its agent was stopped"
+        } else {
+            "its output was not read while others waited"
+        };
+        for report in reports.reports.iter_mut().filter(|it| self.has_interrupted(lease, it)) {
+            (report.outcome, report.is_blameless, report.message) = (Outcome::Lost, true, why.into());
+        }
+        reports.into()
     }
 
     /// Takes what the launcher says that is not for a holder, and gives back the rest.
@@ -548,11 +693,7 @@ fn check(message: &Message, serves_calls: bool) -> Result<(), InvalidJob> {
     })
 }
 
-fn as_lost(mut reports: Reports) -> Reports {
-    reports
-        .reports
-        .iter_mut()
-        .filter(|it| it.outcome == Outcome::Canceled)
-        .for_each(|it| it.outcome = Outcome::Lost);
-    reports
+fn check_image(template: &Template) -> Result<(), InvalidJob> {
+    let is_valid = template.container.as_ref().is_none_or(|it| kaon_image::canonical_name(&it.image).is_ok());
+    if is_valid { Ok(()) } else { Err(InvalidJob::Image) }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use kaon_runtime::{Link, LinkError};
-use kaon_schema::message::{Assign, Demand, Granted, OpenClaim, Task, Tasks};
-use kaon_schema::{Message, MilliCpus, Resources, Template, Word};
+use kaon_schema::message::{ApplyService, Assign, Demand, Detach, Granted, OpenClaim, Submit, Task, Tasks};
+use kaon_schema::{Container, Message, MilliCpus, Policy, Resources, Supervision, Template, Word};
 use kaon_testbed::{Cluster, PATIENCE, wait_until};
 use rustix::process::Signal;
 
@@ -89,8 +89,12 @@ fn an_agent_that_a_client_cannot_reach_is_named_and_left_out() {
 }
 
 fn lease(cluster: &Cluster) -> (Link, Granted) {
+    lease_of(cluster, Resources::new(MilliCpus::whole(1), 0))
+}
+
+fn lease_of(cluster: &Cluster, slot: Resources) -> (Link, Granted) {
     let mut master = cluster.load_access().dial(0).unwrap();
-    master.send(OpenClaim { slot: Resources::new(MilliCpus::whole(1), 0), ..OpenClaim::default() });
+    master.send(OpenClaim { slot, ..OpenClaim::default() });
     loop {
         match master.receive(Some(Instant::now() + PATIENCE)).unwrap() {
             Message::ClaimOpened(opened) => {
@@ -152,4 +156,74 @@ fn a_new_job_on_a_lease_owes_no_credit_for_the_last() {
             }
         }
     }
+}
+
+/// Sends a message, and gives the words with which it is refused.
+fn refusal(mut link: Link, message: impl Into<Message>) -> String {
+    link.send(message);
+    loop {
+        match link.receive(Some(Instant::now() + PATIENCE)) {
+            Ok(Message::Leased(_)) => {}
+            Ok(Message::Denied(denied)) => return denied.message,
+            Err(LinkError::Refused(refused)) => return refused.message,
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+#[test]
+fn the_daemons_refuse_what_kaons_own_client_would() {
+    let (cluster, needs) = (cluster(&[1]), Resources::new(MilliCpus(1), 0));
+    let plain = Template { argv: vec![Word::literal("true")], ..Template::default() };
+    let with_variable = |entry: &str| Template { env: vec![Word::literal(entry)], ..plain.clone() };
+    let container = Some(Container { image: "no image".into(), ..Container::default() });
+    for (template, why) in [
+        (Template { exclusive: true, ..plain.clone() }, "whole cpus"),
+        (Template { program: b"/bin/false".into(), ..plain.clone() }, "misplaced"),
+        (Template { container, ..plain.clone() }, "an image's name"),
+        (with_variable("KAON_INDEX=7"), "NAME=VALUE"),
+        (with_variable("=nameless"), "NAME=VALUE"),
+        (with_variable("BARE"), "NAME=VALUE"),
+    ] {
+        let master = || cluster.load_access().dial(0).unwrap();
+        let supervision = Supervision {
+            name: "web".into(),
+            backoff_us: 1 << 20,
+            longest_backoff_us: 1 << 20,
+            ..Supervision::default()
+        };
+        let service = Arc::new(Template { service: Some(supervision), ..template.clone() });
+        let (template, policy) = (Arc::new(template), Policy { needs, ..Policy::default() });
+        let submit = Submit { template: template.clone(), policy, ..Submit::default() };
+        let (_claim, Granted { endpoint, installed, .. }) = lease_of(&cluster, needs);
+        let agent = kaon_runtime::dial(&endpoint, installed.shard, &installed.secret).unwrap();
+        let refusals = [
+            refusal(master(), Submit { detach: Some(Detach::default()), ..submit.clone() }),
+            refusal(master(), submit),
+            refusal(master(), ApplyService { template: service, needs, ..ApplyService::default() }),
+            refusal(agent, Assign { lease: installed.lease, template, ..Assign::default() }),
+        ];
+        assert!(refusals.iter().all(|it| it.contains(why)), "{why}: {refusals:?}");
+    }
+}
+
+#[test]
+fn an_agent_turns_direct_clients_away_before_it_runs_out_of_descriptors() {
+    let mut cluster = Cluster::start(KAON, &["--agent-timeout", "10m"]);
+    cluster.add_wrapped_agent(&["prlimit", "--nofile=96"], "a", &["--cpus", "2"]);
+    let mut held = Vec::new();
+    let refusal = loop {
+        let (claim, Granted { endpoint, installed, .. }) =
+            lease_of(&cluster, Resources::new(MilliCpus(1), 0));
+        match kaon_runtime::dial(&endpoint, installed.shard, &installed.secret) {
+            Ok(agent) => held.push((claim, agent)),
+            Err(error) => break error.cause,
+        }
+    };
+    assert!(matches!(refusal, LinkError::Busy) && held.len() > 10, "{refusal}, after {}", held.len());
+    let scratch = Scratch::new();
+    scratch.create("sent");
+    on(&cluster, &format!("--send {}", scratch.file("sent")), &["cat", "sent"]).finish().exits(0);
+    drop(held);
+    on(&cluster, "--direct", &["true"]).finish().exits(0);
 }

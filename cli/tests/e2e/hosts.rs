@@ -3,9 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use kaon_runtime::cores::CpuList;
 use kaon_testbed::{Process, wait_until};
+use rustix::process::Signal;
 
 use crate::harness::*;
 
@@ -171,4 +173,63 @@ fn under_a_cpu_quota_an_agent_offers_no_more() {
     cluster.add_wrapped_agent(&["sh", "-c", &enter, "-"], "a", &[]);
     let wanted = f64::min(1.25, CpuList::allowed().unwrap().0.len() as f64);
     assert_eq!(cluster.kaon(&["agents", "--json"]).finish().column("cpus")[0].as_f64(), Some(wanted));
+}
+
+/// A master with a timeout of 2 s on the first host, and its agent on the second. Also gives the admin's access file.
+fn master_and_agent(master: &Host, agent: &Host, scratch: &Scratch) -> ([Started; 2], String) {
+    let state = scratch.file("state");
+    let serving = master.command(&[KAON, "master", "--state-dir", &state, "--agent-timeout", "2s"]).start();
+    serving.process.wait_for_log("master is serving");
+    let access = format!("{state}/agent.toml");
+    let agent =
+        agent.command(&[KAON, "agent", "--state-dir", &state, "--access", &access, "--cpus", "3"]).start();
+    agent.process.wait_for_log("joined 10.77.0.1:7070");
+    ([serving, agent], format!("{state}/access.toml"))
+}
+
+#[test]
+fn the_tasks_and_leases_of_a_direct_client_or_a_pool_go_with_its_host() {
+    if lacks_root() {
+        return;
+    }
+    let (scratch, sleep, [master, agent, client]) = (Scratch::new(), Sleep::new(), Host::network::<3>());
+    let (_daemons, access) = master_and_agent(&master, &agent, &scratch);
+    // One connection is idle, and the other has output that nobody acknowledges.
+    let runs = [sleep.to_string(), format!("{sleep} & while echo more; do sleep 0.1; done")].map(|script| {
+        client.command(&[KAON, "run", "--access", &access, "--direct", "--shell", "--", &script]).start()
+    });
+    let mut options = kaon_client::Options::default();
+    options.access = Some(access.clone().into());
+    let (_pool, _call) = client.within(|| {
+        let pool = kaon_client::Client::connect(&options).unwrap().into_pool(&crate::calls::job()).unwrap();
+        let call = pool.call(format!("sh {sleep}"));
+        (pool, call)
+    });
+    sleep.wait_for(3);
+    master.sh("ip link set v2 nomaster");
+    let cut_at = Instant::now();
+    drop(runs);
+    sleep.wait_for(0);
+    master.command(&[KAON, "run", "--access", &access, "--cpus", "3", "--", "true"]).finish().exits(0);
+    // TCP's own keepalive takes twice as long.
+    assert!(cut_at.elapsed() < Duration::from_secs(15));
+}
+
+#[test]
+fn an_agent_notices_that_the_host_of_a_stalled_master_has_gone() {
+    if lacks_root() {
+        return;
+    }
+    let (scratch, sleep, [master, agent]) = (Scratch::new(), Sleep::new(), Host::network::<2>());
+    let ([serving, agent], access) = master_and_agent(&master, &agent, &scratch);
+    let script =
+        format!("touch {}; {}; head -c 400000 /dev/zero; {sleep}", scratch.file("began"), scratch.gate("go"));
+    let _run = master.command(&[KAON, "run", "--access", &access, "--shell", "--", &script]).start();
+    scratch.wait_for("began");
+    serving.process.signal(Signal::STOP);
+    scratch.create("go");
+    sleep.wait_for(1);
+    master.sh("ip link set v1 nomaster");
+    agent.process.wait_for_log("left the cluster");
+    sleep.wait_for(0);
 }

@@ -238,3 +238,25 @@ fn a_direct_run_keeps_to_its_limit_after_a_restart() {
     scratch.create("go");
     run.finish().exits(0);
 }
+
+#[test]
+fn a_stall_of_the_master_costs_no_task_however_much_they_print() {
+    let (mut cluster, scratch) = (Cluster::start(KAON, &["--agent-timeout", "2s"]), Scratch::new());
+    cluster.add_agent("a", &["--cpus", "4"]);
+    let [marks, late] = ["marks", "late"].map(|name| scratch.file(name));
+    // The output fills the master's receive window, which then stays closed for twice the timeout.
+    let script = format!(
+        "echo >> {marks}; {}; (sleep 4.5; touch {late}) & head -c 900000 /dev/zero; wait",
+        scratch.gate("go")
+    );
+    let job = submitted(&cluster, "--count 2 --at-most-once --shell", &[&script]);
+    let run = on(&cluster, "--count 2 --at-most-once --shell", &[&script]).start();
+    wait_until("all to run", || scratch.lines("marks").len() == 4);
+    cluster.master.signal(Signal::STOP);
+    scratch.create("go");
+    scratch.wait_for("late");
+    cluster.master.signal(Signal::CONT);
+    assert_eq!(run.finish().exits(0).bytes.len(), 1_800_000);
+    assert_eq!(about(&cluster, &format!("logs {job} --follow")).exits(0).bytes.len(), 1_800_000);
+    assert!(!cluster.agents["a"].log().contains("left the cluster"));
+}

@@ -1,6 +1,7 @@
 //! Quotas, weights, priorities, preemption and `kaon explain`.
 
 use kaon_testbed::{Cluster, User, wait_for, wait_until};
+use rustix::process::Signal;
 
 use crate::harness::*;
 
@@ -169,4 +170,79 @@ fn a_user_hears_of_their_quota_and_of_their_tokens_end() {
     run.finish().exits(0);
     about(&cluster, "token revoke ada").exits(0);
     ada.about("jobs").exits(125).says("ask an admin");
+}
+
+#[test]
+fn leases_from_before_a_restart_count_toward_a_quota_and_end_with_their_token() {
+    let (mut cluster, sleep) = (cluster(&[2, 2]), Sleep::new());
+    let ada = user(&cluster, "ada", "--quota cpus=2");
+    let run = ada.shell("run --direct --count 9", &sleep).start();
+    sleep.wait_for(2);
+    for _ in 0..3 {
+        cluster.restart_master();
+        let job = ada.submitted("", "true");
+        waits_for(&ada, &job, "quota", "ada has 2 cpus of a quota of cpus=2", "");
+        on(&cluster, "--cpus 2", &["true"]).finish().exits(0);
+        assert_eq!(sleep.running(), 2);
+    }
+    run.process.signal(Signal::STOP);
+    about(&cluster, "token revoke ada").exits(0);
+    sleep.wait_for(0);
+}
+
+/// Stops a run of ada's on all of two cpus, and has bob run while its tasks print that many bytes. Gives how many
+/// times they have started once it has ended.
+fn starts_of_a_stopped_run(words: &str, bytes: usize) -> usize {
+    let (cluster, scratch) = (cluster(&[2]), Scratch::shared());
+    let (ada, bob) = (user(&cluster, "ada", ""), user(&cluster, "bob", ""));
+    let script =
+        format!("echo >> {}; {}; head -c {bytes} /dev/zero", scratch.file("marks"), scratch.gate("go"));
+    let run = ada.shell(&format!("{words} --count 2"), script).start();
+    wait_until("both to run", || scratch.lines("marks").len() == 2);
+    run.process.signal(Signal::STOP);
+    scratch.create("go");
+    bob.shell("run --cpus 2", "true").finish().exits(0);
+    run.process.signal(Signal::CONT);
+    assert_eq!(run.finish().exits(0).bytes.len(), 2 * bytes);
+    scratch.lines("marks").len()
+}
+
+#[test]
+fn a_stopped_run_keeps_no_other_user_out_and_loses_no_task() {
+    for words in ["run", "run --direct"] {
+        assert_eq!(starts_of_a_stopped_run(words, 5_000_000), 2, "{words}");
+    }
+}
+
+#[test]
+fn a_stopped_runs_tasks_that_print_more_than_an_agent_spools_run_again() {
+    assert_eq!(starts_of_a_stopped_run("run", 50_000_000), 4);
+}
+
+#[test]
+fn under_a_quota_of_memory_work_without_mem_gets_the_default_or_is_refused() {
+    const HOG: &str = "head -c 200000000 /dev/zero | tail";
+    let mut cluster = cluster(&[2]);
+    let ada = user(&cluster, "ada", "--quota mem=100MiB");
+    for words in ["run", "run --direct", "submit", "service start web"] {
+        ada.shell(words, "true").finish().exits(125).says("give --mem");
+    }
+    let refusal = ada.client().into_pool(&crate::calls::job()).err().unwrap().to_string();
+    assert!(refusal.contains("--default-mem"), "{refusal}");
+    ada.shell("run --mem 50MiB", "true").finish().exits(0);
+
+    cluster.restart_master_with(&["--default-mem", "40MiB"]);
+    let leased = || about(&cluster, "agents --json").column("leased_mem_bytes");
+    ada.shell("service start web", "sleep 600").finish().exits(0);
+    wait_until("the service to have it", || leased() == [40 << 20]);
+    if lacks_root() {
+        return;
+    }
+    ada.shell("run", HOG).finish().exits(137).says("40.0 MiB");
+    on(&cluster, "--shell", &[&format!("{HOG} > /dev/null")]).finish().exits(0);
+    about(&cluster, "token update ada --default-mem 32MiB").exits(0);
+    ada.shell("run --direct", HOG).finish().exits(137).says("32.0 MiB");
+    ada.submitted("", HOG);
+    ada.about("wait last");
+    assert_eq!(ada.about("results last --json").column("reason"), ["out_of_memory"]);
 }

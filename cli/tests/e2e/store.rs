@@ -1,9 +1,13 @@
 //! The master's files: old, damaged, and on a disk that fills.
 
 use std::fs::{self, File};
+use std::net::TcpStream;
 use std::path::Path;
+use std::time::Instant;
 
-use kaon_testbed::{Cluster, wait_until};
+use kaon_schema::Message;
+use kaon_schema::message::{ImageBlob, PutBlob};
+use kaon_testbed::{Cluster, PATIENCE, User, wait_until};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -115,6 +119,92 @@ fn a_full_disk_refuses_jobs_loses_none_and_recovers() {
     );
     assert_ne!(submitted(&cluster, "", &["true"]), job);
     assert_eq!(about(&cluster, "jobs --json").json().len(), 2);
+}
+
+/// Has a user submit a job with a new file of 1 MiB, or run one.
+fn send_a_file(user: &User, verb: &str, scratch: &Scratch) -> Ran {
+    sh(&format!("head -c 1048576 /dev/urandom > {}", scratch.file("data")));
+    user.shell(&format!("{verb} --send {}", scratch.file("data")), "test -s data").finish()
+}
+
+/// Uploads a blob for an image, of half a MiB. The error is the master's.
+fn put_a_blob(user: &User, number: usize) -> Result<(), String> {
+    let text = format!("{number:08}").repeat(1 << 16);
+    let blob =
+        ImageBlob { digest: format!("sha256:{}", kaon_runtime::tls::fingerprint(&text)), bytes: 1 << 19 };
+    let mut master = user.load_access().dial(0).unwrap();
+    master.send(PutBlob { blob, bytes: text.into(), ..PutBlob::default() });
+    match master.receive(Some(Instant::now() + PATIENCE)).unwrap() {
+        Message::Denied(denied) => Err(denied.message),
+        _ => Ok(()),
+    }
+}
+
+fn blobs(cluster: &Cluster, library: &str) -> usize {
+    fs::read_dir(cluster.state_dir().join(library).join("blobs")).unwrap().count()
+}
+
+#[test]
+fn a_users_uploads_are_bounded_across_restarts_and_go_with_their_token() {
+    let (mut cluster, scratch) = (Cluster::start(KAON, &["--max-uploads", "3MiB"]), Scratch::new());
+    cluster.add_agent("a", &["--cpus", "1"]);
+    let (ada, bob) = (user(&cluster, "ada", ""), user(&cluster, "bob", ""));
+    // The files of a run that has ended make way.
+    for verb in ["run", "run", "run", "submit", "submit"] {
+        send_a_file(&ada, verb, &scratch).exits(0);
+    }
+    ada.about("wait last").exits(0);
+    cluster.restart_master_with(&["--max-uploads", "3MiB"]);
+    send_a_file(&ada, "submit", &scratch).exits(125).says("your limit of 3.0 MiB");
+    put_a_blob(&ada, 0).unwrap();
+    assert!(put_a_blob(&ada, 1).unwrap_err().contains("your limit"));
+    ada.about("forget last").exits(0);
+    send_a_file(&ada, "submit", &scratch).exits(0);
+    send_a_file(&bob, "submit", &scratch).exits(0);
+    assert_eq!(["parcels", "images"].map(|it| blobs(&cluster, it)), [3, 1]);
+    about(&cluster, "token revoke ada").exits(0);
+    wait_until("her uploads to go", || ["parcels", "images"].map(|it| blobs(&cluster, it)) == [1, 0]);
+    bob.about("wait last").exits(0);
+}
+
+#[test]
+fn uploads_leave_other_users_and_the_store_their_room() {
+    if lacks_root() {
+        return;
+    }
+    let (disk, scratch) = (Disk(Scratch::new()), Scratch::new());
+    sh(&format!("mount -t tmpfs -o size=24m tmpfs {}", disk.0.file("")));
+    let mut cluster = Cluster::start_in(KAON, &disk.0.path(""), &[]);
+    cluster.add_agent("a", &["--cpus", "1"]);
+    let (ada, bob, admin) = (user(&cluster, "ada", ""), user(&cluster, "bob", ""), cluster.admin());
+    let refusal = (0..).find_map(|number| put_a_blob(&ada, number).err()).unwrap();
+    assert!(refusal.contains("your limit"), "{refusal}");
+    send_a_file(&bob, "run", &scratch).exits(0);
+    let refusal = (1000..).find_map(|number| put_a_blob(&admin, number).err()).unwrap();
+    assert!(refusal.contains("keeps free for its store"), "{refusal}");
+    cluster.restart_master();
+    bob.submitted("--count 20", "head -c 50000 /dev/zero");
+    assert_eq!(bob.about("logs last --follow").exits(0).bytes.len(), 1_000_000);
+}
+
+#[test]
+fn more_connections_than_a_master_has_descriptors_stall_neither_its_store_nor_its_agents() {
+    let (mut cluster, scratch) = (Cluster::start_with_env(KAON, &["prlimit", "--nofile=64"]), Scratch::new());
+    cluster.restart_master_with(&["--mesos", "127.0.0.1:0"]);
+    let job = submitted(&cluster, "--shell", &[&format!("{}; echo stored", scratch.gate("go"))]);
+    let waiters = Vec::from_iter((0..60).map(|_| cluster.kaon(&["wait", &job]).start()));
+    let open_files = || fs::read_dir(format!("/proc/{}/fd", cluster.master.pid())).unwrap().count();
+    wait_until("them to connect", || open_files() >= 32);
+    submitted(&cluster, "", &["true"]);
+    cluster.add_agent("a", &["--cpus", "2"]);
+    on(&cluster, "", &["true"]).finish().exits(0);
+    let ports = [cluster.load_access().masters.remove(0), cluster.http(), cluster.mesos_address()];
+    let idle = Vec::from_iter(ports.iter().cycle().take(120).map(|port| TcpStream::connect(port).unwrap()));
+    scratch.create("go");
+    wait_until("the output to be stored", || cluster.state_dir().join(SEGMENT).exists());
+    drop(idle);
+    waiters.into_iter().for_each(|waiter| _ = waiter.finish().exits(0));
+    assert!(!cluster.master.log().contains("Too many open files"), "{}", cluster.master.log());
 }
 
 /// `cli/tests/stores/README.md` says how each was made.

@@ -25,7 +25,7 @@ fn one_of_each_role(cluster: &Cluster) -> Vec<(Role, User)> {
 fn a_token_is_kept_as_a_hash_and_outlasts_a_restart() {
     let mut cluster = cluster(&[2]);
     let ada = user(&cluster, "ada", "--weight 3 --quota cpus=1.5,gpu=2 --quota mem=1GiB");
-    let (job, gone) = (ada.submitted("", "echo kept"), user(&cluster, "bob", ""));
+    let (job, gone) = (ada.submitted("--mem 64MiB", "echo kept"), user(&cluster, "bob", ""));
     about(&cluster, "token update ada --weight 2").exits(0);
     about(&cluster, "token revoke bob").exits(0);
     ada.about("wait last").exits(0);
@@ -348,4 +348,18 @@ fn revoking_an_agents_token_puts_its_agents_out() {
     cluster.wait_for_agent("b", kaon_client::AgentState::Lost);
     agent.process.wait_for_log("revoked");
     assert_eq!(on(&cluster, "--json", &["true"]).finish().exits(0).column("agent"), ["a"]);
+}
+
+#[test]
+fn a_token_keeps_its_terms_through_any_role_and_a_restart() {
+    let mut cluster = cluster(&[]);
+    user(&cluster, "ada", "--weight 3 --quota cpus=2 --default-mem 64MiB");
+    let before = about(&cluster, "token list --json").exits(0).json();
+    assert_eq!(before[0]["default_mem_bytes"], 64 << 20);
+    for role in ["viewer", "agent"] {
+        about(&cluster, &format!("token update ada --role {role} --renew")).exits(0);
+        cluster.restart_master();
+    }
+    about(&cluster, "token update ada --role user").exits(0);
+    assert_eq!(about(&cluster, "token list --json").json(), before);
 }

@@ -79,10 +79,14 @@ pub fn user(user: &UserInfo) -> Value {
         "mem" => ("mem_bytes".into(), json!(count)),
         _ => (name.clone(), json!(count)),
     };
-    json!({
+    let mut object = json!({
         "name": user.name, "role": user.role.word(), "unix_user": present(&user.unix_user), "weight": user.weight,
         "quota": Map::from_iter(user.quota.iter().map(limit)),
-    })
+    });
+    if user.default_mem_bytes > 0 {
+        object["default_mem_bytes"] = user.default_mem_bytes.into();
+    }
+    object
 }
 
 /// What a job waits for.

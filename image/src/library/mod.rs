@@ -3,12 +3,13 @@
 //! `blobs/HEX` are the blobs as they came. `names/HEX` is an [`Entry`], under the digest of its name.
 //! `claims/HEX` keeps a blob for the imports that have not been given their names yet.
 
+mod owners;
 mod upload;
 
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -45,6 +46,11 @@ impl Library {
         Library { store: Store { dir: dir.into() } }
     }
 
+    /// Where it is, or will be.
+    pub fn dir(&self) -> &Path {
+        &self.store.dir
+    }
+
     /// Every image, in the order of their names.
     pub fn list(&self) -> Result<Vec<Entry>, Error> {
         self.store.exists()?;
@@ -78,7 +84,7 @@ impl Library {
     pub fn upload(&self, blob: Blob) -> Result<Upload, Error> {
         limits::BYTES.check(blob.bytes).map_err(|fault| fault.at(format_args!("blob {}", blob.digest)))?;
         self.store.create(&[BLOBS, NAMES, CLAIMS])?;
-        Ok(Upload::new(self.clone(), blob, self.store.scratch_file()?))
+        Ok(Upload::new(self.clone(), blob, self.store.scratch_file()?.into_temp_path()))
     }
 
     /// Gives `name` to an image whose blobs are all here, durably and in one step.
@@ -167,21 +173,24 @@ impl Library {
     }
 
     fn sweep_blobs(&self, claims_last: Duration) -> Result<(), Error> {
-        let mut needed = HashSet::new();
+        let (mut claimed, mut named) = (HashSet::new(), HashSet::new());
         for claim in store::children(&self.store.dir.join(CLAIMS))? {
             if store::age(&claim).is_none_or(|age| age < claims_last) {
-                needed.extend(store::digest_of(&claim));
+                claimed.extend(store::digest_of(&claim));
             } else {
                 store::delete(&claim)?;
             }
         }
         for entry in self.list()? {
-            needed.extend(entry.manifest.blobs().map(|blob| blob.digest.clone()));
+            named.extend(entry.manifest.blobs().map(|blob| blob.digest.clone()));
         }
         let blobs = store::children(&self.store.dir.join(BLOBS))?;
-        let is_unneeded =
-            |path: &&PathBuf| store::digest_of(path).is_some_and(|digest| !needed.contains(&digest));
-        blobs.iter().filter(is_unneeded).try_for_each(|path| store::delete(path))
+        let is_unneeded = |path: &&PathBuf| {
+            store::digest_of(path)
+                .is_some_and(|digest| !claimed.contains(&digest) && !named.contains(&digest))
+        };
+        blobs.iter().filter(is_unneeded).try_for_each(|path| store::delete(path))?;
+        self.sweep_owners(|digest| claimed.contains(digest) && !named.contains(digest))
     }
 
     /// A claim's length counts the imports that rely on the blob, so that one's end doesn't expose another.

@@ -1,8 +1,9 @@
 //! A blob on its way into the library.
 
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use tempfile::NamedTempFile;
+use tempfile::TempPath;
 
 use super::{BLOBS, Library};
 use crate::digest::Hasher;
@@ -13,12 +14,13 @@ use crate::{Blob, Error, Fault, store};
 pub struct Upload {
     library: Library,
     blob: Blob,
-    file: NamedTempFile,
+    /// It is open only during a call, so that many uploads at once take no descriptors.
+    file: TempPath,
     hasher: Hasher,
 }
 
 impl Upload {
-    pub(super) fn new(library: Library, blob: Blob, file: NamedTempFile) -> Upload {
+    pub(super) fn new(library: Library, blob: Blob, file: TempPath) -> Upload {
         Upload { library, blob, file, hasher: Hasher::default() }
     }
 
@@ -38,7 +40,7 @@ impl Upload {
             return Err(self.damaged(Fault::Long { expected: self.blob.bytes }));
         }
         // At its offset, so that a write which failed half way can be tried again.
-        self.file.as_file().write_all_at(piece, self.written()).on_disk(self.file.path())?;
+        self.open()?.write_all_at(piece, self.written()).on_disk(&self.file)?;
         self.hasher.update(piece);
         Ok(())
     }
@@ -47,11 +49,15 @@ impl Upload {
     pub fn finish(self) -> Result<(), Error> {
         self.blob.check(self.hasher.blob()).map_err(|fault| self.damaged(fault))?;
         let path = self.library.path(BLOBS, &self.blob.digest);
-        self.file.as_file().sync_all().on_disk(&path)?;
+        self.open()?.sync_all().on_disk(&path)?;
         let _lock = self.library.store.lock()?;
         self.library.claim(&self.blob.digest)?;
-        self.file.persist(&path).on_disk(&path)?;
+        self.file.persist(&path).map_err(|failure| failure.error).on_disk(&path)?;
         store::sync(&self.library.store.dir.join(BLOBS))
+    }
+
+    fn open(&self) -> Result<File, Error> {
+        File::options().write(true).open(&self.file).on_disk(&self.file)
     }
 
     fn damaged(&self, fault: Fault) -> Error {

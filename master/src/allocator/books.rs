@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use kaon_schema::message::{AgentInfo, Allot, Class, Recall, Resize};
+use kaon_schema::message::{AgentInfo, Allot, Class, Holding, Recall, Resize};
 use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Quota, Resources};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -22,6 +22,8 @@ pub(super) struct Agent {
     pub free: Resources,
     /// What these books can't lease: what its earlier stays still have, or in the spare books what is not spare.
     pub occupied: Resources,
+    /// How much of that each user has, in each class.
+    pub former: BTreeMap<(String, Class), Resources>,
     /// What their leases hold, and how much of that is services', and how much was recalled.
     pub held: Resources,
     for_services: Resources,
@@ -163,7 +165,7 @@ pub(super) struct Lease {
     recall: Recall,
 }
 
-/// What one user's leases have, services' included.
+/// What one user's leases have, with services' and those of earlier stays.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Usage {
     pub granted: Resources,
@@ -187,6 +189,10 @@ pub(super) struct Books {
     usage: FxHashMap<UserId, Usage>,
     /// Users with a quota whose claims have changed.
     pub limited_and_changed: BTreeSet<UserId>,
+    /// Whether agents may yet tell of leases from before the master's start. Until then, no quota is known to have room.
+    pub is_recovering: bool,
+    /// Claims whose slots have no memory, although their users have a quota of it.
+    pub without_mem: BTreeSet<ClaimId>,
     /// Claims that have conditions.
     conditional: BTreeSet<ClaimId>,
     pub room: Room,
@@ -221,6 +227,8 @@ impl Books {
             users: Arc::default(),
             usage: FxHashMap::default(),
             limited_and_changed: BTreeSet::new(),
+            is_recovering: false,
+            without_mem: BTreeSet::new(),
             conditional: BTreeSet::new(),
             room: Room::default(),
             unaided: BTreeSet::new(),
@@ -303,6 +311,10 @@ impl Books {
         if quota.is_unlimited() {
             return u32::MAX;
         }
+        // A service that runs keeps its terms until its next version.
+        if self.is_recovering || (self.without_mem.contains(&id) && !(claim.is_service() && claim.held > 0)) {
+            return 0;
+        }
         let held = self.usage(claim.terms.user).held;
         // A reservation moves its claim back in line, and must not undo itself by that.
         let must_yield = !claim.is_service() && claim.reserved == 0;
@@ -325,6 +337,7 @@ impl Books {
     pub fn fits_quota(&self, id: ClaimId) -> bool {
         let Terms { user, slot, .. } = self.claims[&id].terms;
         self.quota(user).is_none_or(|quota| quota.slots_left(Resources::NONE, slot) > 0)
+            && !self.without_mem.contains(&id)
     }
 
     /// Whether recalls could make room for one of its slots.
@@ -362,6 +375,50 @@ impl Books {
                 self.set_demand(id, 0, Vec::new());
             }
         }
+        self.without_mem = self.claims.keys().copied().filter(|&id| self.escapes_quota(id)).collect();
+        let jobs = self.without_mem.iter().map(|id| &self.claims[id]).filter(|claim| !claim.is_service());
+        for lease in Vec::from_iter(jobs.flat_map(|claim| &claim.leases).copied()) {
+            self.recall(lease, u32::MAX);
+        }
+    }
+
+    fn escapes_quota(&self, id: ClaimId) -> bool {
+        let terms = &self.claims[&id].terms;
+        !terms.is_bulk && self.users.get(terms.user).is_some_and(|user| user.escapes_quota(terms.slot))
+    }
+
+    /// Gives a claim that is `without_mem` its user's default, once it holds no slot of the old size.
+    pub fn try_default_mem(&mut self, id: ClaimId) {
+        let Claim { terms, held, reserved_agents, need: old_need, .. } = &self.claims[&id];
+        let slot = self.users.get(terms.user).map_or(terms.slot, |user| user.with_default_mem(terms.slot));
+        if *held > 0 || slot == terms.slot {
+            return;
+        }
+        let (need, old_need) = (self.room.add_claim(slot, &terms.on), *old_need);
+        for agent in reserved_agents.clone() {
+            self.reserve(agent, None);
+        }
+        self.change_claim(id, |claim| (claim.terms.slot, claim.need) = (slot, need));
+        self.room.remove_claim(old_need);
+        self.without_mem.remove(&id);
+    }
+
+    /// Takes an agent's word on what one user still has there of its earlier stays.
+    pub fn set_former(&mut self, id: AgentId, Holding { user: name, class, resources: new }: Holding) {
+        let Some(agent) = self.agents.get_mut(&id) else { return };
+        let (user, key, new) = (UserId::of(&name), (name, class), agent.total - (agent.total - new));
+        let old = agent.former.remove(&key).unwrap_or_default();
+        agent.former.extend((new != Resources::NONE).then_some((key, new)));
+        let usage = self.usage.entry(user).or_default();
+        (usage.granted, usage.held) = (usage.granted - old + new, usage.held - old + new);
+        if class != Class::Service {
+            usage.for_jobs = usage.for_jobs - old + new;
+            self.shares.change_former(user, old, new);
+        }
+        if *usage == Usage::default() {
+            self.usage.remove(&user);
+        }
+        self.limited_and_changed.insert(user);
     }
 
     pub fn add_agent(&mut self, id: AgentId, incarnation: u64, info: AgentInfo) {
@@ -378,6 +435,7 @@ impl Books {
             total,
             free,
             occupied: total,
+            former: BTreeMap::new(),
             held,
             for_services,
             recalled,
@@ -420,6 +478,9 @@ impl Books {
             self.resized.remove(&lease);
             self.free(id, lease, u32::MAX);
         }
+        for (user, class) in self.agents[&id].former.clone().into_keys() {
+            self.set_former(id, Holding { user, class, resources: Resources::NONE });
+        }
         bulk::remove_agent(self, id);
         self.reserve(id, None);
         self.set_occupied(id, total);
@@ -435,7 +496,12 @@ impl Books {
         self.bulk_claims.clone().into_iter().for_each(|claim| self.change_claim(claim, |_| {}));
     }
 
-    pub fn open_claim(&mut self, id: ClaimId, terms: Terms) {
+    pub fn open_claim(&mut self, id: ClaimId, mut terms: Terms) {
+        // A service's, or a job's that was stored before its user had a quota.
+        if let Some(user) = self.users.get(terms.user).filter(|_| !terms.is_bulk) {
+            terms.slot = user.with_default_mem(terms.slot);
+            self.without_mem.extend(user.escapes_quota(terms.slot).then_some(id));
+        }
         let (avoid, leases, reserved_agents) = Default::default();
         let (wanted, granted, held, reserved, turn) = (0, 0, 0, 0, self.take_turn());
         let meeting = self.agents.iter().filter(|(_, agent)| agent.info.meets(&terms.on));
@@ -698,6 +764,7 @@ impl Books {
         if claim.closed && claim.held == 0 {
             self.room.remove_claim(claim.need);
             self.conditional.remove(&id);
+            self.without_mem.remove(&id);
             self.claims.remove(&id);
             return self.shares.set(id, None);
         }

@@ -18,6 +18,21 @@ pub(super) fn claim(books: &Books, id: ClaimId) -> Option<Reason> {
     let name = |user: UserId| books.users.get(user).map_or("a revoked user", |it| &it.info.name);
     if let Some(quota) = books.quota(user).filter(|_| books.allowance(id) == 0) {
         let (name, held) = (name(user), books.usage(user).held);
+        if books.is_recovering {
+            let message =
+                format!("the master has restarted, and not all agents have said what {name} has of a quota");
+            return Some(Reason::new(Obstacle::Master, message, "it goes on within --agent-timeout"));
+        }
+        if books.without_mem.contains(&id) {
+            let cure = match books.users.get(user).is_some_and(|it| it.with_default_mem(slot) != slot) {
+                true => "it goes on with the default once its running tasks have ended".into(),
+                false => format!(
+                    "start it again with --mem, or have an admin run `kaon token update {name} --default-mem SIZE`"
+                ),
+            };
+            let message = format!("{name} has a quota of {quota}, and its tasks ask for no memory");
+            return Some(Reason::new(Obstacle::Quota, message, cure));
+        }
         let wait = match books.fits_quota(id) {
             true => format!("it goes on as {name}'s tasks end"),
             false => "no such task fits in it".into(),

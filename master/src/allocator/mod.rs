@@ -22,7 +22,7 @@ mod tests;
 use std::sync::Arc;
 
 use kaon_dispatch::Request;
-use kaon_schema::message::{AgentInfo, Allot, Class, Freed, OpenClaim, Reason, Resize, Slack};
+use kaon_schema::message::{AgentInfo, Allot, Class, Freed, Holding, OpenClaim, Reason, Resize, Slack};
 use kaon_schema::{AgentId, ClaimId, Constraint, LeaseId, MilliCpus, Resources};
 
 use rustc_hash::FxHashMap;
@@ -35,7 +35,7 @@ pub use self::thread::AllocatorLoop;
 pub(crate) use self::thread::Mail;
 use crate::users::{UserId, Users};
 
-/// What a claim is for. It never changes.
+/// What a claim is for. It never changes, but to get its user's default memory.
 #[derive(Clone, Debug)]
 pub(crate) struct Terms {
     pub user: UserId,
@@ -143,6 +143,24 @@ impl Allocator {
         if let Some(occupied) = self.books.agents.get(&agent).map(|it| it.occupied) {
             self.books.set_occupied(agent, occupied - resources);
         }
+    }
+
+    pub fn on_holding(&mut self, agent: AgentId, holding: Holding) {
+        let books = if holding.class == Class::Revocable { &mut self.spare } else { &mut self.books };
+        books.set_former(agent, holding);
+    }
+
+    /// The users who may run no tasks, and whose jobs have leases of earlier stays on an agent.
+    pub fn revoked_holders(&self, agent: AgentId) -> impl Iterator<Item = &str> {
+        let both = [&self.books, &self.spare].into_iter().filter_map(move |books| books.agents.get(&agent));
+        let holders =
+            both.flat_map(|agent| agent.former.keys()).filter(|(_, class)| *class != Class::Service);
+        holders.map(|(name, _)| &**name).filter(|name| self.books.users.runner(UserId::of(name)).is_none())
+    }
+
+    /// While agents may yet tell of leases from before the master's start, users with a quota get no more.
+    pub fn set_recovering(&mut self, is_recovering: bool) {
+        self.both().for_each(|books| books.is_recovering = is_recovering);
     }
 
     pub fn on_slack(&mut self, agent: AgentId, slack: Slack) {
@@ -281,6 +299,9 @@ impl Allocator {
 
 fn allocate(books: &mut Books, effort: &Effort) -> Vec<(AgentId, Resize)> {
     books.shares.set_total(books.total);
+    for claim in books.without_mem.clone() {
+        books.try_default_mem(claim);
+    }
     bulk::review_refusals(books);
     let changed = std::mem::take(&mut books.reserved_and_changed);
     changed.into_iter().for_each(|agent| reclaim::honour(books, agent));

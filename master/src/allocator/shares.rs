@@ -28,6 +28,7 @@ type Place = (u64, u64, UserId);
 
 #[derive(Default)]
 struct User {
+    /// By their claims.
     used: Resources,
     weight: u32,
     place: Option<Place>,
@@ -43,6 +44,8 @@ pub(super) struct Shares {
     total: Resources,
     weights: Arc<Users>,
     standings: FxHashMap<ClaimId, Standing>,
+    /// What users' jobs still have in leases of earlier stays, which are no claim's.
+    former: FxHashMap<UserId, Resources>,
     users: FxHashMap<UserId, User>,
     holding: BTreeSet<Place>,
     waiting: BTreeSet<Place>,
@@ -66,6 +69,7 @@ impl Shares {
 
     fn reorder(&mut self, total: Resources, weights: Arc<Users>) {
         let old = std::mem::replace(self, Self { total, weights, ..Self::default() });
+        self.former = old.former;
         old.standings.into_iter().for_each(|(claim, standing)| self.set(claim, Some(standing)));
     }
 
@@ -75,8 +79,24 @@ impl Shares {
             None => self.standings.remove(&claim),
         };
         let Some(id) = old.or(new).map(|standing| standing.user).filter(|_| old != new) else { return };
+        self.update(id, claim, old, new);
+    }
+
+    /// Changes what a user has in leases of earlier stays.
+    pub fn change_former(&mut self, id: UserId, less: Resources, more: Resources) {
+        let former = self.former.remove(&id).unwrap_or_default() - less + more;
+        self.former.extend((former != Resources::NONE).then_some((id, former)));
+        self.update(id, ClaimId::default(), None, None);
+    }
+
+    fn former(&self, id: UserId) -> Resources {
+        self.former.get(&id).copied().unwrap_or_default()
+    }
+
+    /// Replaces one standing of a user's, if any is given, and puts the user in their place.
+    fn update(&mut self, id: UserId, claim: ClaimId, old: Option<Standing>, new: Option<Standing>) {
         let rank = |it: &Standing| (Reverse(it.priority), it.used.dominant_share(self.total), it.turn, claim);
-        let weight = self.weight(id);
+        let (weight, former) = (self.weight(id), self.former(id));
         let user = self.users.entry(id).or_insert_with(|| User { weight, ..User::default() });
         if let Some(place) = user.place {
             self.holding.remove(&place);
@@ -99,7 +119,7 @@ impl Shares {
             user.waiting.extend(new.waits_for.map(|_| rank));
             new.waits_for.inspect(|&need| *user.needs.entry(need).or_default() += 1);
         }
-        let share = user.used.dominant_share(self.total) / u64::from(weight);
+        let share = (user.used + former).dominant_share(self.total) / u64::from(weight);
         let place = *user.place.insert((share, user.waiting.first().map_or(0, |it| it.2), id));
         self.holding.extend((!user.holding.is_empty()).then_some(place));
         self.waiting.extend((!user.waiting.is_empty()).then_some(place));
@@ -154,7 +174,7 @@ impl Shares {
 
     /// What a user has, and is promised.
     pub fn used_by(&self, user: UserId) -> Resources {
-        self.users.get(&user).map(|it| it.used).unwrap_or_default()
+        self.users.get(&user).map(|it| it.used).unwrap_or_default() + self.former(user)
     }
 
     pub fn weight(&self, user: UserId) -> u32 {
@@ -170,6 +190,9 @@ impl Shares {
     pub fn share_after(&self, id: UserId, change: impl FnOnce(&mut Resources)) -> u64 {
         let user = self.users.get(&id);
         let mut used = *user.map_or(&Resources::NONE, |it| &it.used);
+        if let Some(&former) = self.former.get(&id) {
+            used += former;
+        }
         change(&mut used);
         used.dominant_share(self.total) / u64::from(user.map_or_else(|| self.weight(id), |it| it.weight))
     }

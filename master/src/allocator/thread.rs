@@ -6,8 +6,8 @@ use std::sync::mpsc::Receiver;
 
 use kaon_dispatch::Request;
 use kaon_runtime::{ConnId, Post};
-use kaon_schema::message::{Done, Explanation, Freed, Installed, Slack};
-use kaon_schema::{AgentId, ClaimId, Message, Resources, STORE_SHARD};
+use kaon_schema::message::{Done, Explanation, Freed, Installed, RevokeUser, Slack, Vacant};
+use kaon_schema::{AgentId, ClaimId, Message, STORE_SHARD};
 use rustc_hash::FxHashMap;
 
 use super::{Allocator, Bulk, Terms, Waiting};
@@ -22,7 +22,12 @@ pub(crate) enum Mail {
     AgentJoined(Arc<Member>),
     /// Each shard that had a connection to it may say so, and why.
     AgentLost(AgentId, String),
-    AgentRetires(AgentId),
+    AgentRetires {
+        agent: AgentId,
+        is_stopping: bool,
+    },
+    /// No agent of an earlier start is awaited any more.
+    Recovered,
     /// Whether the agent of this name is drained, whenever it is in the cluster.
     Drained(String, bool),
     Users(Arc<Users>),
@@ -33,7 +38,7 @@ pub(crate) enum Mail {
     /// The claim's own shard is told the same.
     ExplainWait(ClaimId),
     Freed(AgentId, Freed),
-    Vacant(AgentId, Resources),
+    Vacant(AgentId, Vacant),
     Slack(AgentId, Slack),
     ClaimOpened(ClaimId, Terms),
     Installed(AgentId, Installed),
@@ -46,12 +51,22 @@ pub(crate) enum Mail {
 /// The most batches that are heard before the allocator acts.
 const BATCHES_PER_PASS: usize = 256;
 
+struct Recovery {
+    awaits_agents: bool,
+    /// Those that have joined again, and have yet to say what their leases have.
+    unreported: BTreeSet<AgentId>,
+}
+
 /// The allocator, between its mailbox and the shards'.
 pub struct AllocatorLoop {
     allocator: Allocator,
     waiting: Waiting,
     members: FxHashMap<AgentId, (Arc<Member>, Duty)>,
     drained: BTreeSet<String>,
+    /// Those that have said that they are stopping, and so are not missed.
+    stopping: BTreeSet<AgentId>,
+    /// Present until all is known of the leases from before the master's start.
+    recovery: Option<Recovery>,
     /// Those whose leases have changed in this pass.
     touched: Vec<AgentId>,
     /// What clients are told at the end of this pass.
@@ -65,12 +80,16 @@ impl AllocatorLoop {
         epoch: u32,
         users: Arc<Users>,
         drained: BTreeSet<String>,
+        awaits_agents: bool,
         mailbox: Receiver<Vec<Mail>>,
         shards: Post<shard::Mail>,
     ) -> Self {
         let mut allocator = Allocator::new(epoch);
         allocator.on_users(&users);
+        allocator.set_recovering(awaits_agents);
         Self {
+            stopping: BTreeSet::new(),
+            recovery: awaits_agents.then(|| Recovery { awaits_agents, unreported: BTreeSet::new() }),
             allocator,
             answers: Vec::new(),
             waiting: Waiting::default(),
@@ -106,6 +125,9 @@ impl AllocatorLoop {
         mail.extend(self.mailbox.try_iter().take(BATCHES_PER_PASS).flatten());
         let has_news = !mail.is_empty();
         mail.into_iter().for_each(|mail| self.hear(mail));
+        if self.recovery.take_if(|it| !it.awaits_agents && it.unreported.is_empty()).is_some() {
+            self.allocator.set_recovering(false);
+        }
         // The first shard's goes first, so it knows of an agent before that is told that it has joined.
         self.shards.flush_blocking();
         let resizes = self.allocator.allocate(has_news);
@@ -167,7 +189,23 @@ impl AllocatorLoop {
         self.shards.broadcast(|| Letter::Duty(agent, new).into());
     }
 
+    /// No order can name a lease of an earlier stay, so the agent is given the user.
+    fn revoke_former_leases(&mut self, agent: AgentId) {
+        for name in self.allocator.revoked_holders(agent) {
+            let order = Letter::Order(agent, RevokeUser { name: name.into() }.into());
+            self.shards.to(owner(agent.0, self.shards.shards())).push(order.into());
+        }
+    }
+
     fn hear(&mut self, mail: Mail) {
+        if let Some(recovery) = &mut self.recovery {
+            match &mail {
+                Mail::AgentJoined(member) if member.has_past => _ = recovery.unreported.insert(member.id),
+                Mail::Vacant(agent, _) | Mail::AgentLost(agent, _) => _ = recovery.unreported.remove(agent),
+                Mail::Recovered => recovery.awaits_agents = false,
+                _ => {}
+            }
+        }
         if let Mail::Freed(agent, _) | Mail::Vacant(agent, _) = mail {
             self.touched.push(agent);
         }
@@ -190,6 +228,9 @@ impl AllocatorLoop {
                 let Some((member, duty)) = members.remove(&agent) else { return };
                 let name = &member.info.name;
                 match duty {
+                    _ if self.stopping.remove(&agent) => {
+                        tracing::info!(agent = name, "agent {name} has stopped")
+                    }
                     Duty::Retiring | Duty::Drained if allocator.leased(agent) == Default::default() => {
                         tracing::info!(agent = name, "agent {name} has left")
                     }
@@ -201,6 +242,9 @@ impl AllocatorLoop {
             Mail::Users(users) => {
                 allocator.on_users(&users);
                 shards.broadcast(|| Letter::Users(users.clone()).into());
+                for agent in Vec::from_iter(members.keys().copied()) {
+                    self.revoke_former_leases(agent);
+                }
             }
             Mail::Confirm(conn) => self.answers.push((conn, None)),
             Mail::Explain(conn, claim) => self.answers.push((conn, Some(claim))),
@@ -209,7 +253,11 @@ impl AllocatorLoop {
                     shards.to(owner(claim.0, shards.shards())).push(Letter::WaitReason(claim, reason).into());
                 }
             }
-            Mail::AgentRetires(agent) => self.set_duty(agent, Duty::Retiring),
+            Mail::AgentRetires { agent, is_stopping } => {
+                self.stopping.extend((is_stopping && members.contains_key(&agent)).then_some(agent));
+                self.set_duty(agent, Duty::Retiring)
+            }
+            Mail::Recovered => {}
             Mail::Drained(name, is_drained) => {
                 let named = members
                     .iter()
@@ -220,7 +268,13 @@ impl AllocatorLoop {
                 _ = if is_drained { self.drained.insert(name) } else { self.drained.remove(&name) };
             }
             Mail::Freed(agent, freed) => allocator.on_freed(agent, &freed),
-            Mail::Vacant(agent, resources) => allocator.on_vacant(agent, resources),
+            Mail::Vacant(agent, Vacant { resources, holdings }) => {
+                allocator.on_vacant(agent, resources);
+                for holding in holdings {
+                    allocator.on_holding(agent, holding);
+                }
+                self.revoke_former_leases(agent);
+            }
             Mail::Slack(agent, slack) => allocator.on_slack(agent, slack),
             Mail::ClaimOpened(claim, terms) => allocator.on_claim_opened(claim, terms),
             Mail::Installed(agent, installed) => {

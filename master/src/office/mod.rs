@@ -62,6 +62,8 @@ pub(crate) struct Office {
     /// When the reads that failed are tried again.
     reread_at: Option<Instant>,
     is_stopping: bool,
+    /// Whether the allocator has yet to hear that no agent of an earlier start is awaited any more.
+    is_recovering: bool,
     /// Why nothing more is taken in, while the store is nearly full.
     pub shortage: Option<String>,
     pub orders: Vec<Order>,
@@ -76,6 +78,7 @@ impl Office {
         let mut feeds = Feeds { awaits_agents: !loaded.stays.is_empty(), ..Feeds::default() };
         records.jobs.keys().for_each(|&id| feeds.start(id, &records));
         Ok(Self {
+            is_recovering: feeds.awaits_agents,
             recovery: Recovery::new(loaded.stays, &records, settings.heartbeat()),
             records,
             feeds,
@@ -304,6 +307,10 @@ impl Office {
         }
         if self.feeds.all.is_empty() {
             self.recovery.adopted.clear();
+        }
+        if self.is_recovering && !self.feeds.awaits_agents {
+            self.is_recovering = false;
+            jobs.effects.push(Effect::Allocator(allocator::Mail::Recovered));
         }
         let services_due = self.services.step(jobs, roster, self.feeds.awaits_agents, (now, now_us));
         self.note_deeds();

@@ -19,7 +19,7 @@ use crate::detached::records::Records;
 use crate::detached::recovery::Recovery;
 use crate::jobs::{Effect, Jobs};
 use crate::journal::{Answer, Held};
-use crate::librarian::Errand;
+use crate::librarian::{Errand, Work, check_image};
 use crate::roster::Roster;
 use crate::services::Services;
 use crate::store::rows::{Bearer, Kind};
@@ -105,7 +105,7 @@ impl Requests {
     pub fn on_closed(&mut self, conn: ConnId, records: &mut Records) -> Option<Errand> {
         self.desk.on_client_left(conn);
         self.submissions.abandon(conn, records);
-        self.importers.take(&conn).map(|conn| Errand { conn, request: None, in_use: BTreeMap::new() })
+        self.importers.take(&conn).map(|conn| Errand(Work::Closed(conn)))
     }
 
     /// Refuses a request for the content of another's job or service, or to change it.
@@ -205,6 +205,8 @@ impl Requests {
                 control::carry_out(&control, &self.users, records, feeds, jobs, roster, now_us)?
             }
             Message::ApplyService(apply) => {
+                let checked = apply.template.check_as_sent(apply.needs).and(check_image(&apply.template));
+                checked.map_err(|invalid| Denied::new(Denial::Invalid, invalid))?;
                 Answer::Services(services.apply(user, &self.users, apply, jobs, roster, now_us)?)
             }
             Message::ControlService(control) => {
@@ -261,7 +263,12 @@ impl Requests {
                 self.importers.extend(matches!(about_images, Message::PutBlob(_)).then_some(conn));
                 let is_change = matches!(about_images, Message::AddImage(_) | Message::RemoveImage(_));
                 let in_use = if is_change { services.images() } else { BTreeMap::new() };
-                errands.push(Errand { conn, request: Some(about_images), in_use });
+                errands.push(Errand(Work::Request {
+                    conn,
+                    user: user.id,
+                    request: Box::new(about_images),
+                    in_use,
+                }));
             }
         }
         Ok(())

@@ -13,6 +13,7 @@ use crate::detached::positions::Positions;
 use crate::detached::records::Records;
 use crate::jobs::Jobs;
 use crate::journal::Answer;
+use crate::librarian::check_image;
 use crate::store::Write;
 use crate::store::rows::{After, Description, Kind, Owner, Part, Standing};
 use crate::users::User;
@@ -67,6 +68,7 @@ impl Submissions {
         now_us: u64,
     ) -> Result<Answer, Denied> {
         let detach = submit.detach.take().unwrap_or_default();
+        submit.policy.needs = user.with_default_mem(submit.policy.needs);
         let is_continued = |upload: &Upload| upload.inputs.is_none() && upload.key == detach.key;
         if detach.step.is_empty() || !self.uploads.get(&conn).is_some_and(is_continued) {
             self.abandon(conn, records);
@@ -276,6 +278,7 @@ fn check(submit: &Submit, detach: &Detach, user: &User, unfinished: usize) -> Re
     named
         .and(if detach.step.is_empty() { Ok(()) } else { kaon_schema::check_step_name(&detach.step) })
         .and(submit.template.check_for_job(&submit.policy))
+        .and(check_image(&submit.template))
         .and(kaon_schema::count_tasks(&submit.ranges))
         .map_err(invalid)?;
     user.check_quota(submit.policy.needs)?;

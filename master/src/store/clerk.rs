@@ -100,22 +100,32 @@ impl Clerk {
         self.store.compact().unwrap_or_else(|error| tracing::warn!("can't compact {error}"));
     }
 
-    /// The digests of the parcels that stored jobs and services have.
-    pub(crate) fn parcels(&mut self) -> Result<BTreeSet<String>, StoreError> {
-        let mut parcels = BTreeSet::new();
+    /// The owner of each stored job or service that has a parcel, and that parcel's digest.
+    pub(crate) fn parcels(&mut self) -> Result<BTreeSet<(String, String)>, StoreError> {
+        // A job's description comes ahead of its standing, which has the files of a retry.
+        let (mut parcels, mut owner, mut first) = (BTreeSet::new(), String::new(), String::new());
         Kind::Job.scan(&mut *self.store, &[], &[], |[_], part| {
             match part {
-                Part::Description(description) => _ = parcels.insert(description.parcel),
-                Part::Standing(standing) => parcels.extend(standing.parcel.map(|(digest, _)| digest)),
+                Part::Description(description) => (owner, first) = (description.owner.0, description.parcel),
+                Part::Standing(standing) => {
+                    let digest = standing.parcel.map_or(std::mem::take(&mut first), |(digest, _)| digest);
+                    parcels.extend((!digest.is_empty()).then(|| (owner.clone(), digest)));
+                }
                 Part::Template(_) => {}
             }
             true
         })?;
+        // A service's course comes ahead of its versions.
         Kind::Service.scan(&mut *self.store, &[], &[], |[_, _], part| {
-            if let ServicePart::Version(frame) = part
-                && let Ok(Message::ApplyService(version)) = kaon_schema::decode(&frame)
-            {
-                parcels.extend(version.template.parcel.iter().map(|parcel| parcel.digest.clone()));
+            match part {
+                ServicePart::Course(course) => owner = course.owner.0,
+                ServicePart::Version(frame) => {
+                    if let Ok(Message::ApplyService(version)) = kaon_schema::decode(&frame) {
+                        parcels.extend(
+                            version.template.parcel.iter().map(|it| (owner.clone(), it.digest.clone())),
+                        );
+                    }
+                }
             }
             true
         })?;

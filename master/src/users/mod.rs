@@ -42,6 +42,21 @@ impl Tokens {
     }
 }
 
+/// What the master sets for all users.
+#[derive(Clone, Copy)]
+pub struct UserPolicy {
+    /// The memory of a task that asks for none, under a quota of memory. With 0, such a task is refused.
+    pub default_mem_bytes: u64,
+    /// The most of sent files and image blobs that is kept for each.
+    pub upload_bytes: u64,
+}
+
+impl Default for UserPolicy {
+    fn default() -> Self {
+        Self { default_mem_bytes: 0, upload_bytes: 16 << 30 }
+    }
+}
+
 /// The user of those who come to the Mesos port with no token.
 #[derive(Clone)]
 pub struct Anonymous {
@@ -61,18 +76,26 @@ impl UserId {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct User {
     pub id: UserId,
     pub info: UserInfo,
     pub quota: Quota,
     pub fingerprint: String,
+    /// For their tasks that ask for none: their token's, else under a quota of memory the master's. It may be 0.
+    default_mem_bytes: u64,
 }
 
 impl User {
     /// The error is the cure.
     pub fn new(info: UserInfo, fingerprint: String) -> Result<Self, &'static str> {
-        Ok(Self { id: UserId::of(&info.name), quota: info.check()?, info, fingerprint })
+        Ok(Self {
+            id: UserId::of(&info.name),
+            quota: info.check()?,
+            default_mem_bytes: info.default_mem_bytes,
+            info,
+            fingerprint,
+        })
     }
 
     pub fn is_admin(&self) -> bool {
@@ -90,9 +113,26 @@ impl User {
         if self.may_use(owner) { Ok(()) } else { Err(Denied::new(Denial::Forbidden, refusal())) }
     }
 
-    /// Refuses tasks that their quota would never let run.
+    /// What a task of theirs gets that asks for `needs`.
+    pub fn with_default_mem(&self, needs: Resources) -> Resources {
+        if needs.mem_bytes == 0 { Resources { mem_bytes: self.default_mem_bytes, ..needs } } else { needs }
+    }
+
+    /// Whether a task with just this could use more memory than their quota.
+    pub fn escapes_quota(&self, slot: Resources) -> bool {
+        slot.mem_bytes == 0 && self.quota.limits_mem()
+    }
+
+    /// Refuses tasks that their quota would never let run, or would not hold.
     pub fn check_quota(&self, needs: Resources) -> Result<(), Denied> {
-        let Self { info: UserInfo { name, .. }, quota, .. } = self;
+        let (Self { info: UserInfo { name, .. }, quota, .. }, needs) = (self, self.with_default_mem(needs));
+        if self.escapes_quota(needs) {
+            let refusal = format!(
+                "{name}'s quota is {quota}, so each task must say how much memory it needs\n  \
+                 hint: give --mem, or have an admin run `kaon token update {name} --default-mem SIZE`"
+            );
+            return Err(Denied::new(Denial::Forbidden, refusal));
+        }
         let refusal = || {
             format!(
                 "each task asks for {needs}, and {name}'s quota is {quota}\n  hint: ask for less, or have an admin raise it"
@@ -120,6 +160,8 @@ pub(crate) struct Users {
     by_name: BTreeMap<String, Arc<User>>,
     by_id: FxHashMap<UserId, Arc<User>>,
     by_fingerprint: BTreeMap<String, Arc<User>>,
+    /// The master's, or 0.
+    default_mem_bytes: u64,
 }
 
 impl Users {
@@ -146,6 +188,15 @@ impl Users {
             User::new(info, fingerprint(&token)).into_iter().for_each(|user| self.insert(user));
         }
         self
+    }
+
+    /// Sets the memory of tasks that ask for none, for users with a quota of memory and no default of their own.
+    pub fn with_default_mem(self, default_mem_bytes: u64) -> Self {
+        let mut users = Self { default_mem_bytes, ..Self::default() };
+        for user in self.by_name.into_values() {
+            users.insert(User::clone(&user));
+        }
+        users
     }
 
     /// Only a hash is looked up, so the time that it takes says nothing of any token.
@@ -223,6 +274,9 @@ impl Users {
         {
             return Err(Denied::new(Denial::Invalid, "give the SHA-256, in hex, of a new token"));
         }
+        if is_new {
+            info.check_new().map_err(|cure| Denied::new(Denial::Invalid, cure))?;
+        }
         self.insert(User::new(info, fingerprint).map_err(|cure| Denied::new(Denial::Invalid, cure))?);
         Ok(&self.by_name[&name])
     }
@@ -234,7 +288,10 @@ impl Users {
         self.remove(name).ok_or_else(|| no_user(name))
     }
 
-    fn insert(&mut self, user: User) {
+    fn insert(&mut self, mut user: User) {
+        if user.info.default_mem_bytes == 0 && user.quota.limits_mem() {
+            user.default_mem_bytes = self.default_mem_bytes;
+        }
         self.remove(&user.info.name);
         let user = Arc::new(user);
         self.by_id.insert(user.id, user.clone());

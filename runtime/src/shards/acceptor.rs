@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use rustls::{ServerConfig, ServerConnection};
 
+use super::descriptors::{Purpose, RETRY_PAUSE};
 use crate::wire::Wire;
 use crate::{GREETING_TIMEOUT, Link, LinkError, dial};
 
@@ -30,6 +31,8 @@ pub struct Acceptor {
     remote: Option<(TcpListener, Arc<ServerConfig>)>,
     local: Option<UnixListener>,
     waiting: VecDeque<Arrival>,
+    /// Those that got a descriptor of the daemon's own. Until they have another, the rest wait in the kernel's queue.
+    excess: Vec<Arrival>,
 }
 
 struct Arrival {
@@ -46,14 +49,14 @@ impl Acceptor {
         let local = UnixListener::bind_addr(&SocketAddr::from_abstract_name(socket)?)
             .and_then(|local| local.set_nonblocking(true).map(|()| local));
         let Some((tcp, _)) = &remote else {
-            return Ok(Self { remote, local: Some(local?), waiting: VecDeque::new() });
+            return Ok(Self { remote, local: Some(local?), waiting: VecDeque::new(), excess: Vec::new() });
         };
         tcp.set_nonblocking(true)?;
         // The kernel lowers this to its own limit. The standard library's 128 would drop a rack that boots.
         rustix::net::listen(tcp, i32::MAX)?;
         let local = local
             .inspect_err(|error| tracing::warn!(%error, "no Unix socket, so this host's peers use TLS too"));
-        Ok(Self { remote, local: local.ok(), waiting: VecDeque::new() })
+        Ok(Self { remote, local: local.ok(), waiting: VecDeque::new(), excess: Vec::new() })
     }
 
     /// Serves for the rest of the process's life.
@@ -70,12 +73,13 @@ impl Acceptor {
 
     fn sleep(&self) {
         let sockets = self.waiting.iter().map(|arrival| arrival.socket.as_fd());
-        let all = sockets
-            .chain(self.remote.as_ref().map(|(tcp, _)| tcp.as_fd()))
-            .chain(self.local.as_ref().map(AsFd::as_fd));
+        let listeners =
+            [self.remote.as_ref().map(|(tcp, _)| tcp.as_fd()), self.local.as_ref().map(AsFd::as_fd)];
+        let all = sockets.chain(listeners.into_iter().flatten().filter(|_| self.excess.is_empty()));
         let mut fds: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let left =
             self.waiting.front().map(|oldest| oldest.deadline.saturating_duration_since(Instant::now()));
+        let left = if self.excess.is_empty() { left } else { Some(RETRY_PAUSE) };
         // Whatever ended the sleep, every socket is tried next.
         let _ = poll(&mut fds, left.and_then(|left| Timespec::try_from(left).ok()).as_ref());
     }
@@ -83,6 +87,15 @@ impl Acceptor {
     /// Returns whether there was any.
     fn accept(&mut self) -> bool {
         let before = self.waiting.len();
+        if self.excess.is_empty() {
+            self.accept_from_each();
+        }
+        let kept = self.excess.extract_if(.., |arrival| Purpose::Cluster.try_to_keep(&mut arrival.socket));
+        self.waiting.extend(kept.map(|kept| Arrival { deadline: Instant::now() + GREETING_TIMEOUT, ..kept }));
+        self.waiting.len() > before
+    }
+
+    fn accept_from_each(&mut self) {
         let remote = self.remote.iter().map(|(tcp, _)| -> io::Result<_> {
             let (socket, peer) = tcp.accept()?;
             dial::tune(&socket)?;
@@ -95,14 +108,8 @@ impl Acceptor {
         for accepted in remote.chain(local) {
             match accepted {
                 Ok((socket, peer, needs_tls)) => {
-                    let deadline = Instant::now() + GREETING_TIMEOUT;
-                    self.waiting.push_back(Arrival {
-                        socket,
-                        peer,
-                        needs_tls,
-                        preamble: Vec::new(),
-                        deadline,
-                    });
+                    let deadline = Instant::now();
+                    self.excess.push(Arrival { socket, peer, needs_tls, preamble: Vec::new(), deadline });
                 }
                 Err(error)
                     if matches!(
@@ -115,7 +122,6 @@ impl Acceptor {
                 }
             }
         }
-        self.waiting.len() > before
     }
 
     fn read_preambles(&mut self, deliver: &mut impl FnMut(Preamble, Link)) {

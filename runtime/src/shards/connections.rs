@@ -1,11 +1,11 @@
 //! A shard's connections: reading what is ready, and writing once per peer and turn.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_lite::{AsyncRead, AsyncWrite};
 use hyper::{Request, Response};
@@ -16,12 +16,13 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
 use super::backend::Stream;
+use super::descriptors::Purpose;
 use super::network::{Answer, Arrival, ConnId, Network};
 use super::readiness::Ready;
 use super::requests::{HEAD_BYTES, Requests};
 use super::spares::Spares;
 use crate::wire::Wire;
-use crate::{GREETING_TIMEOUT, Link, LinkError};
+use crate::{GREETING_TIMEOUT, Link, LinkError, liveness};
 
 /// The most that is read from one socket in one turn.
 const READ_BYTES: usize = 256 << 10;
@@ -75,11 +76,34 @@ struct Parked {
     requests: Option<Box<Requests>>,
 }
 
+/// The connections whose peers' hosts must keep answering.
+#[derive(Default)]
+struct SilenceLimits {
+    /// With when each is next checked.
+    limits: FxHashMap<ConnId, (Duration, Instant)>,
+    checks: BTreeSet<(Instant, ConnId)>,
+}
+
+impl SilenceLimits {
+    fn set(&mut self, conn: ConnId, limit: Duration, check: Instant) {
+        self.remove(conn);
+        self.limits.insert(conn, (limit, check));
+        self.checks.insert((check, conn));
+    }
+
+    fn remove(&mut self, conn: ConnId) -> Option<Duration> {
+        let (limit, check) = self.limits.remove(&conn)?;
+        self.checks.remove(&(check, conn));
+        Some(limit)
+    }
+}
+
 /// A shard's connections, on their way to another thread.
 #[derive(Default)]
 pub(super) struct Packed {
     connections: Vec<(ConnId, Parked)>,
     strangers: BTreeMap<ConnId, Instant>,
+    silence: SilenceLimits,
     next_id: u64,
     closed: Vec<Closed>,
 }
@@ -102,6 +126,7 @@ pub(super) struct Sockets {
     pub(super) to_drop: Vec<Stream>,
     /// When each connection that has shown no token is dropped. Later ids have later deadlines.
     strangers: BTreeMap<ConnId, Instant>,
+    silence: SilenceLimits,
     /// In the order of their first message, but with those that speak HTTP behind the others. Each write may cost a
     /// wake-up, and the answer to a call is less urgent than what the call has set off.
     to_write: [Vec<ConnId>; 2],
@@ -112,7 +137,7 @@ pub(super) struct Sockets {
 }
 
 impl Sockets {
-    pub(super) fn new(Packed { connections, strangers, next_id, closed }: Packed) -> Self {
+    pub(super) fn new(Packed { connections, strangers, silence, next_id, closed }: Packed) -> Self {
         let mut sockets = Self {
             now: Instant::now(),
             is_early: false,
@@ -121,6 +146,7 @@ impl Sockets {
             closed,
             connections: FxHashMap::default(),
             strangers,
+            silence,
             to_write: Default::default(),
             next_id,
             encoder: Encoder::default(),
@@ -136,8 +162,8 @@ impl Sockets {
 
     /// Call between turns. What is half read or half written goes along.
     pub(super) fn pack(self) -> Packed {
-        let Self { connections, strangers, next_id, closed, .. } = self;
-        let mut packed = Packed { connections: Vec::new(), strangers, next_id, closed };
+        let Self { connections, strangers, silence, next_id, closed, .. } = self;
+        let mut packed = Packed { connections: Vec::new(), strangers, silence, next_id, closed };
         for (conn, Connection { socket, wire, peer, trusted, requests, .. }) in connections {
             // glommio gives no descriptor back.
             match socket.as_fd().try_clone_to_owned() {
@@ -193,6 +219,19 @@ impl Network for Sockets {
         }
     }
 
+    fn limit_silence(&mut self, conn: ConnId, limit: Duration) {
+        if let Some(connection) = self.connections.get(&conn).filter(|it| it.wire.has_tls())
+            && self.silence.limits.get(&conn).is_none_or(|&(old, _)| limit < old)
+        {
+            liveness::probe_within(&connection.socket, limit);
+            self.silence.set(conn, limit, self.now + limit);
+        }
+    }
+
+    fn has_room_for(&self, conn: ConnId, purpose: Purpose) -> bool {
+        self.connections.get(&conn).is_none_or(|connection| purpose.may_keep(&connection.socket))
+    }
+
     fn send_message(&mut self, conn: ConnId, message: Message) {
         self.mark_for_writing(conn);
         if let Some(connection) = self.connections.get_mut(&conn) {
@@ -230,6 +269,7 @@ impl Network for Sockets {
             _ if self.speaks_http(conn) => None,
             LinkError::Dropped(why) => Some(Refused::new(why)),
             LinkError::Unauthorized(why) => Some(Refused { is_unauthorized: true, ..Refused::new(*why) }),
+            LinkError::Busy => Some(Refused { is_busy: true, ..Refused::new(cause.to_string()) }),
             LinkError::Frame(_) | LinkError::Unexpected(_) => {
                 Some(Refused::new(format!("this side broke the protocol: {cause}")))
             }
@@ -239,6 +279,7 @@ impl Network for Sockets {
             self.send_message(conn, refused.into());
         }
         self.strangers.remove(&conn);
+        self.silence.remove(conn);
         if let Some(mut connection) = self.connections.remove(&conn) {
             // The last words are a courtesy, and are not waited for.
             let _ = connection.write(true);
@@ -357,6 +398,23 @@ impl Sockets {
         });
         // What closing listed is closed, so the old lists and their memory can come back.
         self.to_write = [to_write, of_http];
+    }
+
+    /// Ends the connections whose peers' hosts are gone.
+    pub(super) fn expire_silent(&mut self) {
+        while let Some(&(_, conn)) = self.silence.checks.first().filter(|(due, _)| *due <= self.now) {
+            let Some((limit, connection)) = self.silence.remove(conn).zip(self.connections.get(&conn)) else {
+                continue;
+            };
+            match liveness::next_check(&connection.socket, limit) {
+                Some(pause) => self.silence.set(conn, limit, self.now + pause),
+                None => self.close(conn, LinkError::Silent),
+            }
+        }
+    }
+
+    pub(super) fn next_silence_check(&self) -> Option<Instant> {
+        self.silence.checks.first().map(|&(due, _)| due)
     }
 
     /// Drops strangers that are out of time or room, and says when the next one is due.

@@ -11,6 +11,7 @@ use hyper::header::{CONTENT_TYPE, RETRY_AFTER};
 use hyper::{Request, Response, StatusCode};
 
 use super::backend::Stream;
+use super::descriptors::Purpose;
 
 const MOST_QUEUED: usize = 64;
 const MOST_BODY_BYTES: usize = 16 << 10;
@@ -57,6 +58,7 @@ impl Handler {
 
     async fn ask(&self, request: Request<Bytes>) -> Option<Response<Bytes>> {
         let ((ours, theirs), (reply, answer)) = (UnixStream::pair().ok()?, mpsc::sync_channel(1));
+        Purpose::Cluster.may_keep(&theirs).then_some(())?;
         self.0.try_send(Visit { request, reply, _chime: theirs }).ok()?;
         Stream::new(ours.into()).read(&mut [0]).await.ok()?;
         answer.try_recv().ok()

@@ -19,13 +19,14 @@ use rustls::{ServerConfig, ServerConnection};
 
 use super::acceptor::ACCEPT_PAUSE;
 use super::backend::{self, Stream};
+use super::descriptors::{self, Purpose, RETRY_PAUSE};
 pub use super::forward::forward;
 pub use super::handler::{Bearer, Handler, Visits};
 pub use super::site::{Site, token_in};
 use crate::wire::Wire;
-use crate::{GREETING_TIMEOUT, Link};
+use crate::{GREETING_TIMEOUT, Link, LinkError};
 
-const MOST_CONNECTIONS: usize = 128;
+const MOST_CONNECTIONS: u64 = 128;
 const IDLE_TIME: Duration = Duration::from_secs(120);
 
 /// A bound HTTP port.
@@ -59,20 +60,43 @@ impl HttpListener {
     pub fn spawn_links(self, mut deliver: impl FnMut(Link) + Send + 'static) -> io::Result<()> {
         // Some clients open a connection for each call.
         rustix::net::listen(&self.tcp, i32::MAX)?;
-        self.spawn(move |connection| connection.into_link().into_iter().for_each(&mut deliver))
+        self.accept_for(Purpose::Client, move |connection| {
+            connection.into_link().into_iter().for_each(&mut deliver)
+        })
     }
 
     /// Accepts on a thread of its own, for the rest of the process's life.
-    pub fn spawn(self, mut deliver: impl FnMut(HttpConnection) + Send + 'static) -> io::Result<()> {
+    pub fn spawn(self, deliver: impl FnMut(HttpConnection) + Send + 'static) -> io::Result<()> {
+        // They are so few that `/health` is answered however many clients there are.
+        self.accept_for(Purpose::Cluster, deliver)
+    }
+
+    fn accept_for(
+        self,
+        purpose: Purpose,
+        mut deliver: impl FnMut(HttpConnection) + Send + 'static,
+    ) -> io::Result<()> {
         let open = Arc::new(AtomicUsize::new(0));
         let accept = move || {
             for accepted in self.tcp.incoming() {
+                let most = (descriptors::limit() / 16).clamp(2, MOST_CONNECTIONS) as usize;
                 match accepted {
-                    Ok(socket) if open.load(Ordering::Relaxed) < MOST_CONNECTIONS => {
+                    Ok(socket) if open.load(Ordering::Relaxed) < most => {
+                        let mut socket = socket.into();
+                        while !purpose.try_to_keep(&mut socket) {
+                            std::thread::sleep(RETRY_PAUSE);
+                        }
                         open.fetch_add(1, Ordering::Relaxed);
-                        deliver(HttpConnection { socket, tls: self.tls.clone(), open: open.clone() });
+                        deliver(HttpConnection {
+                            socket: socket.into(),
+                            tls: self.tls.clone(),
+                            open: open.clone(),
+                        });
                     }
-                    Ok(_) => tracing::warn!("dropped an HTTP connection: {MOST_CONNECTIONS} are open"),
+                    Ok(socket) => {
+                        let peer = socket.peer_addr().map(|peer| peer.to_string()).unwrap_or_default();
+                        tracing::warn!(peer, "dropped an HTTP connection: {most} are open")
+                    }
                     Err(error) => {
                         tracing::warn!(%error, "can't accept an HTTP connection");
                         std::thread::sleep(ACCEPT_PAUSE);
@@ -121,6 +145,9 @@ impl HttpConnection {
 impl Link {
     /// One whose requests go to [`Shard::on_request`](super::Shard::on_request).
     pub fn http(socket: TcpStream, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
+        if !Purpose::Cluster.may_keep(&socket) {
+            return Err(io::Error::other(LinkError::Busy));
+        }
         crate::dial::tune(&socket)?;
         let tls = tls.map(ServerConnection::new).transpose().map_err(io::Error::other)?;
         let (wire, peer) = (tls.map(|tls| Wire::with_tls(tls.into())), socket.peer_addr()?.to_string());

@@ -4,6 +4,7 @@ mod acceptor;
 mod alarm;
 mod backend;
 mod connections;
+mod descriptors;
 mod forward;
 mod handler;
 mod host;
@@ -19,6 +20,7 @@ mod turn;
 
 pub use acceptor::Acceptor;
 pub use backend::{BackendError, UringError, prepare_process, probe_uring};
+pub use descriptors::Purpose;
 pub use host::{advertised, listen_cure, raise_descriptor_limit};
 pub use network::{Answer, Arrival, ConnId, Io, Network};
 pub use turn::{Shard, ShardThread, StartError, spawn_pinned};

@@ -1,11 +1,12 @@
 //! All that a shard's logic knows of the world. Sockets are behind it in a daemon, and a model in the simulator.
 
 use std::any::Any;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hyper::Response;
 use kaon_schema::Message;
 
+use super::Purpose;
 use crate::LinkError;
 
 /// One connection of one shard. Never used twice.
@@ -49,6 +50,15 @@ pub trait Network {
 
     /// Lifts the limits on a connection whose peer is known.
     fn trust(&mut self, conn: ConnId);
+
+    /// Ends a connection once its peer's host has answered nothing for this long. A peer that is only stalled stays.
+    /// Of several limits, the shortest counts.
+    fn limit_silence(&mut self, _conn: ConnId, _limit: Duration) {}
+
+    /// Whether there are descriptors enough to keep a connection for this. If not, close it as [`LinkError::Busy`].
+    fn has_room_for(&self, _conn: ConnId, _purpose: Purpose) -> bool {
+        true
+    }
 
     /// Queues a message for the end of the turn.
     fn send_message(&mut self, conn: ConnId, message: Message);

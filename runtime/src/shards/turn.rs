@@ -267,7 +267,7 @@ impl<S: Shard + Send> Pump<S> {
                 let message = kaon_schema::decode(frame)?;
                 self.last_work = message.name();
                 match message {
-                    Message::Refused(refused) => return Err(LinkError::Refused(refused)),
+                    Message::Refused(refused) => return Err(refused.into()),
                     message => self.shard.on_message(conn, message, frame, &mut self.io)?,
                 }
             }
@@ -281,6 +281,7 @@ impl<S: Shard + Send> Pump<S> {
 
     fn finish_turn(&mut self) -> Option<Instant> {
         let strangers_due = self.io.expire_strangers();
+        self.io.expire_silent();
         loop {
             for closed in std::mem::take(&mut self.io.closed) {
                 self.shard.on_closed(closed.conn, &closed.peer, closed.cause, &mut self.io);
@@ -293,7 +294,7 @@ impl<S: Shard + Send> Pump<S> {
                 if took > STALL {
                     tracing::warn!(?took, last, shard = thread::current().name(), "a turn held its core");
                 }
-                return shard_due.into_iter().chain(strangers_due).min();
+                return [shard_due, strangers_due, self.io.next_silence_check()].into_iter().flatten().min();
             }
         }
     }

@@ -121,7 +121,10 @@ pub enum InvalidJob {
     InputTooLarge,
     #[error("an input can't hold a NUL byte, which no program can take as an argument")]
     InputHasNul,
-    #[error("an image's name has 1 to {} bytes, and no control character", limits::IMAGE_NAME_BYTES)]
+    #[error(
+        "an image's name is as in busybox:1.36 or HOST/app@sha256:HEX, and has up to {} bytes",
+        limits::IMAGE_NAME_BYTES
+    )]
     Image,
     #[error(
         "a container may have {} volumes, each from an absolute path to one below / that has no `..` in it",
@@ -136,6 +139,12 @@ pub enum InvalidJob {
     Constraint,
     #[error("a task can't both have cores to itself and be revocable")]
     Exclusive,
+    #[error("a task that has cores to itself must ask for whole cpus")]
+    PartOfCore,
+    #[error(
+        "a variable is NAME=VALUE, with a name that has no placeholder and that kaon doesn't set for every task"
+    )]
+    Variable,
     #[error(
         "an evicted task runs again, so only commands that may run more than once can be revocable or preemptible"
     )]

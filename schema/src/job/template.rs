@@ -3,7 +3,7 @@
 use super::{Filler, Handover, InvalidJob, Policy, ProcessAttributes, Stdin, Word};
 use crate::message::{Class, ImageBlob};
 use crate::pack::table;
-use crate::{Constraint, Container, Supervision, limits};
+use crate::{Constraint, Container, Resources, Row, Supervision, limits};
 
 table! {
     /// What all tasks of a job share.
@@ -60,6 +60,10 @@ table! {
 }
 
 impl Template {
+    /// The variables that kaon sets for every task, and so no job may.
+    pub const RESERVED_VARIABLES: [&str; 5] =
+        ["KAON_JOB", "KAON_INDEX", "KAON_ATTEMPT", "KAON_AGENT", "KAON_INPUT"];
+
     /// Checks the form and the size.
     pub fn check(&self) -> Result<(), InvalidJob> {
         let is_blank = |program: &Word| program.text.is_empty() && program.holes.is_empty();
@@ -105,10 +109,45 @@ impl Template {
         }
     }
 
+    /// Checks it as a client may send it, for tasks that each have `needs`.
+    pub fn check_as_sent(&self, needs: Resources) -> Result<(), InvalidJob> {
+        self.check()?;
+        if !self.program.is_empty() {
+            return Err(InvalidJob::Malformed);
+        }
+        if self.exclusive && needs.is_valid() && !needs.milli_cpus.0.is_multiple_of(1000) {
+            return Err(InvalidJob::PartOfCore);
+        }
+        for Word { text, holes, .. } in &self.env {
+            let name = text.iter().position(|&byte| byte == b'=').map_or(&[][..], |end| &text[..end]);
+            let is_reserved = Self::RESERVED_VARIABLES.iter().any(|reserved| reserved.as_bytes() == name);
+            if name.is_empty() || is_reserved || holes.first().is_some_and(|it| it.at as usize <= name.len())
+            {
+                return Err(InvalidJob::Variable);
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that an input has a value for each of its named placeholders. The error is for the user.
+    pub fn check_fields(&self, input: &[u8]) -> Result<(), String> {
+        let mut fields =
+            self.words().flat_map(|word| &word.holes).filter(|it| it.filler == Filler::Field).peekable();
+        if fields.peek().is_none() {
+            return Ok(());
+        }
+        let row =
+            Row::parse(input).map_err(|_| "its input is not a JSON object, and its command names keys")?;
+        match fields.find(|hole| row.get(&hole.key).is_none_or(|value| value.contains('\0'))) {
+            Some(hole) => Err(format!("its input has no value for {hole:.200}, or one with a NUL")),
+            None => Ok(()),
+        }
+    }
+
     /// Checks it as that of a job with this policy, and the policy too.
     pub fn check_for_job(&self, policy: &Policy) -> Result<(), InvalidJob> {
-        self.check().and(policy.check())?;
-        if self.service.is_some() || !self.program.is_empty() {
+        self.check_as_sent(policy.needs).and(policy.check())?;
+        if self.service.is_some() {
             return Err(InvalidJob::Malformed);
         }
         if self.may_be_evicted() && policy.at_most_once { Err(InvalidJob::Revocable) } else { Ok(()) }
@@ -137,7 +176,8 @@ impl Template {
         self.argv.iter().chain(&self.env).chain([&self.cwd]).chain(&self.stdout_path).chain(&self.stderr_path)
     }
 
-    fn may_be_evicted(&self) -> bool {
+    /// Whether its job has agreed to have its tasks killed for others.
+    pub fn may_be_evicted(&self) -> bool {
         self.revocable || self.preemptible
     }
 

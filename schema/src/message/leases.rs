@@ -8,6 +8,7 @@ use crate::{Chunk, ClaimId, JobId, LeaseId, Report, Resources, Template};
 
 choice! {
     /// What a lease is for.
+    #[derive(PartialOrd, Ord)]
     Class {
         /// Tasks that end. Their slots are shared fairly.
         Batch,

@@ -1,7 +1,7 @@
 //! The messages about users, who are the bearers of tokens.
 
 use crate::pack::{choice, table};
-use crate::{Amount, Quota};
+use crate::{Amount, Quota, Resources};
 
 choice! {
     /// What a token lets its bearer do.
@@ -75,7 +75,6 @@ impl UserInfo {
     /// Checks it, and gives its quota. The error is the cure.
     pub fn check(&self) -> Result<Quota, &'static str> {
         let is_name = |name: &str| crate::is_agent_name(name) && !name.starts_with('-');
-        let may_run = matches!(self.role, Role::User | Role::Admin);
         match () {
             () if !is_name(&self.name) => {
                 Err("a token's name has 1 to 128 letters, digits, dots, dashes and underscores")
@@ -84,11 +83,22 @@ impl UserInfo {
                 Err("give a Unix account by its name")
             }
             () if !(1..=10_000).contains(&self.weight) => Err("give a whole weight from 1 to 10000"),
-            () if !may_run && *self != Self::new(&self.name, self.role) => {
-                Err("only a user or an admin runs tasks, and so has a Unix account, a weight or a quota")
+            () if self.default_mem_bytes > Resources::MAX_MEM_BYTES => {
+                Err("give a default memory of up to 256 TiB")
             }
             () => Quota::new(&self.quota),
         }
+    }
+
+    /// The same for a token that is being made. One that is changed keeps terms that its role has no use for.
+    pub fn check_new(&self) -> Result<Quota, &'static str> {
+        let may_run = matches!(self.role, Role::User | Role::Admin);
+        if !may_run && *self != Self::new(&self.name, self.role) {
+            return Err(
+                "only a user or an admin runs tasks, and so has a Unix account, a weight, a quota or a default memory",
+            );
+        }
+        self.check()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Weights, priorities, quotas, named resources and preemption.
 
-use kaon_schema::message::Obstacle;
+use kaon_schema::message::{Holding, Obstacle};
 use proptest::test_runner::RngSeed;
 
 use super::*;
@@ -275,4 +275,49 @@ proptest! {
             prop_assert!(is_contended && (jobs[claim as usize].3 || (0..).zip(&jobs).any(has_share)), "claim {claim} starves");
         }
     }
+}
+
+/// Has a user hold that many cpus of agent 0 from an earlier stay.
+fn hold_from_before(world: &mut World, user: u32, cpus: u32) {
+    let holding = Holding { user: name(user), class: Class::Batch, resources: CPU * cpus };
+    world.allocator.on_holding(AgentId(0), holding);
+}
+
+#[test]
+fn leases_of_an_earlier_stay_count_toward_a_quota_until_they_or_their_agent_are_gone() {
+    let mut world = World::new(&[size(4, 0); 2]);
+    world.limit_cpus(1, 3);
+    world.allocator.set_recovering(true);
+    world.arrive(1, Terms { on: vec!["name=1".parse().unwrap()], ..terms(1, CPU) }, FLOOD);
+    assert_eq!((world.slots(1), world.obstacle(1)), (0, Some(Obstacle::Master)));
+    world.allocator.set_recovering(false);
+    for (former, granted) in [(3, 0), (2, 1)] {
+        hold_from_before(&mut world, 1, former);
+        world.settle();
+        assert_eq!(world.slots(1), granted);
+    }
+    world.allocator.on_agent_lost(AgentId(0));
+    world.settle();
+    assert_eq!(world.slots(1), 3);
+}
+
+#[test]
+fn leases_of_an_earlier_stay_count_toward_a_share() {
+    let mut world = World::new(&[size(4, 0), size(8, 0)]);
+    world.allocator.books.set_occupied(AgentId(0), size(4, 0));
+    hold_from_before(&mut world, 1, 4);
+    [1, 2].into_iter().for_each(|user| world.arrive(user.into(), terms(user, CPU), FLOOD));
+    assert_eq!([1, 2].map(|claim| world.slots(claim)), [2, 6]);
+}
+
+#[test]
+fn a_job_from_before_a_quota_of_memory_waits_for_a_default_and_then_has_that() {
+    let mut world = World::new(&[size(8, 100)]);
+    world.arrive(1, terms(1, CPU), FLOOD);
+    world.set_user(1, |it| it.quota = quota("mem", 30));
+    world.settle();
+    assert_eq!((world.slots(1), world.obstacle(1)), (0, Some(Obstacle::Quota)));
+    world.set_user(1, |it| it.default_mem_bytes = 10);
+    world.settle();
+    assert_eq!(world.held_by(1), size(3, 30));
 }
