@@ -7,7 +7,7 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use kaon_image::{Blob, Cache, Manifest, Registry, Root, RunConfig};
+use kaon_image::{Blob, Cache, Fetched, Manifest, Registry, Root, RunConfig};
 use kaon_runtime::Post;
 use kaon_schema::STORE_SHARD;
 use kaon_schema::message::{AskImages, ImageBlob, ImageInfo, ImageRoot, WantImage};
@@ -17,8 +17,6 @@ use crate::crew::{Crew, serve};
 use crate::dialer::Dial;
 use crate::shard::Mail;
 
-/// How long a registry's word on what a name means is taken for true.
-const TAG_LIFE: Duration = Duration::from_secs(60);
 /// How long a root is held for the launcher that was told of it to take over.
 const HANDOVER: Duration = Duration::from_secs(10);
 
@@ -75,34 +73,22 @@ impl Depot {
     }
 
     fn fetch(&self, want: &WantImage) -> Result<Root, Fault> {
-        let remembered = || {
-            let (id, age) = self.cache.recall(&want.name)?;
-            Some((self.cache.get(&id).ok()??, age))
-        };
+        let remembered = || self.cache.get(&self.cache.recall(&want.name)?.0).ok()?;
         let imported = match (self.dial)(STORE_SHARD) {
             Ok(link) => self.fetch_imported(want, MasterSource { link, is_for_parcels: false })?,
             // Only the master knows whether the name is its own, so no registry is asked in its place.
-            Err(error) => Some(remembered().ok_or_else(|| format!("can't reach the master at {error}"))?.0),
+            Err(error) => Some(remembered().ok_or_else(|| format!("can't reach the master at {error}"))?),
         };
-        if let Some(root) =
-            imported.or_else(|| remembered().filter(|(_, age)| *age < TAG_LIFE).map(|it| it.0))
-        {
+        if let Some(root) = imported {
             return Ok(root);
         }
-        match Registry::new(self.config.auth_file.clone()).pull(&want.name) {
-            Ok(mut pull) => {
-                let root = self.cache.prepare(&pull.manifest().clone(), &mut pull)?;
-                self.cache.remember(&want.name, &root.id)?;
-                Ok(root)
-            }
-            Err(error) => {
-                let (root, _) = remembered()
-                    .filter(|_| !error.is_not_found())
-                    .ok_or_else(|| format!("it was not imported, and {error}"))?;
-                tracing::warn!(%error, "uses the copy of {} that it has", want.name);
-                Ok(root)
-            }
+        let fetched = Registry::new(self.config.auth_file.clone()).fetch(&self.cache, &want.name);
+        let Fetched { root, stale_because } =
+            fetched.map_err(|error| format!("it was not imported, and {error}"))?;
+        if let Some(error) = stale_because {
+            tracing::warn!(%error, "uses the copy of {} that it has", want.name);
         }
+        Ok(root)
     }
 
     fn fetch_imported(&self, want: &WantImage, mut master: MasterSource) -> Result<Option<Root>, Fault> {

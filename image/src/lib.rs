@@ -33,5 +33,7 @@ pub use cache::{Cache, Root, RunConfig};
 
 #[cfg(feature = "registry")]
 mod registry;
+#[cfg(all(feature = "cache", feature = "registry"))]
+pub use registry::Fetched;
 #[cfg(feature = "registry")]
 pub use registry::{Pull, Registry, download};

@@ -3,14 +3,16 @@
 use std::io::Read;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ureq::config::ConfigBuilder;
-use ureq::http::{Response, Uri};
+use ureq::http::{Method, Response, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::typestate::AgentScope;
 use ureq::{Agent, Body};
 
+use super::retry::{self, Failure};
 use crate::error::printable;
 use crate::{Error, limits};
 
@@ -22,6 +24,7 @@ pub(super) struct Http {
     local: Agent,
     /// Only a registry on this host may be plain HTTP, or send kaon on to something that is.
     is_local: bool,
+    has_connected: AtomicBool,
 }
 
 pub(super) struct Answer {
@@ -62,7 +65,12 @@ impl Http {
     pub fn new(registry: &Uri, timeout: Duration) -> Http {
         let config = config(timeout);
         let local = config().proxy(None).build().into();
-        Http { remote: config().build().into(), local, is_local: is_loopback(registry) }
+        Http {
+            remote: config().build().into(),
+            local,
+            is_local: is_loopback(registry),
+            has_connected: false.into(),
+        }
     }
 
     /// `base`, which is HTTPS, or its plain form if it is on this host and doesn't speak TLS.
@@ -79,15 +87,33 @@ impl Http {
         if is_plain { base.replacen("https", "http", 1) } else { base }
     }
 
-    /// Follows redirects. `authorization` goes only to the scheme, host and port of `first`.
-    pub fn get(&self, first: &Uri, accept: &str, authorization: Option<&str>) -> Result<Answer, Error> {
+    /// Whether any host has taken a connection, even if that then broke.
+    pub fn has_connected(&self) -> bool {
+        self.has_connected.load(Ordering::Relaxed)
+    }
+
+    /// Asks for the bytes from `offset`, and follows redirects. `authorization` goes only to the scheme, host and port
+    /// of `first`.
+    pub fn send(
+        &self,
+        method: &Method,
+        first: &Uri,
+        accept: &str,
+        offset: u64,
+        authorization: Option<&str>,
+    ) -> Result<Answer, Failure> {
         let mut url = first.clone();
         for _ in 0..=MOST_REDIRECTS {
-            let mut request = self.agent(&url)?.get(&url).header("accept", accept);
+            let agent = self.agent(&url)?;
+            let request = if method == Method::HEAD { agent.head(&url) } else { agent.get(&url) };
+            let mut request = request.header("accept", accept);
+            if offset > 0 {
+                request = request.header("range", format!("bytes={offset}-"));
+            }
             if let Some(authorization) = authorization.filter(|_| same_origin(first, &url)) {
                 request = request.header("authorization", authorization);
             }
-            let response = request.call().map_err(|cause| unreachable(&url, cause))?;
+            let response = self.receive(&url, request.call())?;
             if !matches!(response.status().as_u16(), 301 | 302 | 303 | 307 | 308) {
                 return Ok(Answer { response, url });
             }
@@ -95,12 +121,38 @@ impl Http {
             let next = location.and_then(|location| join(&url, location));
             url = next.ok_or_else(|| bad_answer(&url, "redirects to something that is not a URL"))?;
         }
-        Err(bad_answer(first, "redirects without end"))
+        Err(bad_answer(first, "redirects without end").into())
     }
 
-    pub fn post(&self, url: &Uri, form: &[(&str, &str)]) -> Result<Answer, Error> {
+    pub fn post(&self, url: &Uri, form: &[(&str, &str)]) -> Result<Answer, Failure> {
         let sent = self.agent(url)?.post(url).send_form(form.iter().copied());
-        Ok(Answer { response: sent.map_err(|cause| unreachable(url, cause))?, url: url.clone() })
+        Ok(Answer { response: self.receive(url, sent)?, url: url.clone() })
+    }
+
+    /// A status that says to come back later is a failure.
+    fn receive(
+        &self,
+        url: &Uri,
+        sent: Result<Response<Body>, ureq::Error>,
+    ) -> Result<Response<Body>, Failure> {
+        use std::io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+        let has_connected = match &sent {
+            Err(ureq::Error::Io(cause)) => {
+                matches!(cause.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof)
+            }
+            other => other.is_ok(),
+        };
+        self.has_connected.fetch_or(has_connected, Ordering::Relaxed);
+        let response = sent.map_err(|cause| unreachable(url, cause))?;
+        if !retry::is_transient(response.status().as_u16()) {
+            return Ok(response);
+        }
+        let asked = retry::retry_after(response.headers());
+        let when = asked.map_or("later".into(), |time| format!("in {} s", time.as_secs()));
+        Err(Failure::Transient(
+            bad_answer(url, &format!("answers {}; try again {when}", response.status())),
+            asked,
+        ))
     }
 
     fn agent(&self, url: &Uri) -> Result<&Agent, Error> {
@@ -121,7 +173,15 @@ impl Answer {
         self.response.status().as_u16()
     }
 
-    pub fn document(self) -> Result<Vec<u8>, Error> {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.response.headers().get(name)?.to_str().ok()
+    }
+
+    pub fn bad(&self, what: &str) -> Error {
+        bad_answer(&self.url, what)
+    }
+
+    pub fn document(self) -> Result<Vec<u8>, Failure> {
         let mut json = Vec::new();
         let mut reader = self.response.into_body().into_reader().take(limits::DOCUMENT_BYTES.most + 1);
         reader.read_to_end(&mut json).map_err(|cause| unreachable(&self.url, cause.into()))?;
@@ -133,11 +193,7 @@ impl Answer {
 
     /// The error for a status that has no meaning of its own. The body is left out: it may echo a secret.
     pub fn unexpected(&self) -> Error {
-        let cure = match self.status() {
-            429 | 500.. => "try again later",
-            _ => "check that it is an OCI registry",
-        };
-        bad_answer(&self.url, &format!("answers {}; {cure}", self.response.status()))
+        self.bad(&format!("answers {}; check that it is an OCI registry", self.response.status()))
     }
 }
 
@@ -179,7 +235,16 @@ fn host(url: &Uri) -> String {
     printable(&format!("{}{port}", url.host().unwrap_or_default()))
 }
 
-fn unreachable(url: &Uri, cause: ureq::Error) -> Error {
+fn unreachable(url: &Uri, cause: ureq::Error) -> Failure {
+    let is_transient = match &cause {
+        ureq::Error::Io(cause) => !cause.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()),
+        ureq::Error::Timeout(_)
+        | ureq::Error::HostNotFound
+        | ureq::Error::ConnectionFailed
+        | ureq::Error::ConnectProxyFailed(_)
+        | ureq::Error::Protocol(_) => true,
+        _ => false,
+    };
     let mut cause = match cause {
         ureq::Error::Io(cause) => cause.to_string(),
         ureq::Error::Timeout(_) => "it doesn't answer in time".into(),
@@ -189,7 +254,8 @@ fn unreachable(url: &Uri, cause: ureq::Error) -> Error {
     if cause.contains("UnknownIssuer") {
         cause += "; add its authority to this host's trust roots, or set SSL_CERT_FILE";
     }
-    Error::Unreachable { host: host(url), cause: printable(&cause) }
+    let error = Error::Unreachable { host: host(url), cause: printable(&cause) };
+    if is_transient { Failure::Transient(error, None) } else { Failure::Final(error) }
 }
 
 #[cfg(test)]

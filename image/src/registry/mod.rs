@@ -1,14 +1,21 @@
 //! Pulls images from OCI registries.
 
+#[cfg(feature = "cache")]
+mod cached;
 mod credentials;
+mod download;
 mod http;
 mod repository;
+mod retry;
 
 use std::io::{self, Read};
 use std::path::PathBuf;
 use std::time::Duration;
 
+#[cfg(feature = "cache")]
+pub use cached::Fetched;
 use credentials::Credentials;
+use download::Download;
 pub use http::download;
 use repository::Repository;
 
@@ -17,29 +24,29 @@ use crate::reference::Reference;
 use crate::{Blob, Digest, Error, Fault, Manifest, Source};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
-    application/vnd.oci.image.manifest.v1+json, \
-    application/vnd.docker.distribution.manifest.list.v2+json, \
-    application/vnd.docker.distribution.manifest.v2+json";
+const PATIENCE: Duration = Duration::from_secs(300);
 
 /// How registries are reached.
 #[derive(Clone, Debug)]
 pub struct Registry {
     auth_file: Option<PathBuf>,
     timeout: Duration,
+    patience: Duration,
 }
 
 /// An image that was found in a registry, and whose blobs can be fetched.
 pub struct Pull {
     repository: Repository,
     manifest: Manifest,
+    /// Of the manifest or the index that the name led to.
+    digest: Digest,
 }
 
 impl Registry {
     /// Credentials are read at each pull, from `auth_file`, else `$REGISTRY_AUTH_FILE`, else
     /// `$DOCKER_CONFIG/config.json`, else `~/.docker/config.json`. Only `auth_file` has to exist.
     pub fn new(auth_file: Option<PathBuf>) -> Registry {
-        Registry { auth_file, timeout: TIMEOUT }
+        Registry { auth_file, timeout: TIMEOUT, patience: PATIENCE }
     }
 
     /// Sets how long a registry may stay silent, in place of 30 seconds.
@@ -47,24 +54,37 @@ impl Registry {
         Registry { timeout, ..self }
     }
 
+    /// Sets how long after a request's first failure it may be tried again, in place of 5 minutes.
+    pub fn with_patience(self, patience: Duration) -> Registry {
+        Registry { patience, ..self }
+    }
+
     /// Finds the manifest that `name` has for this host. A name without a host is on Docker Hub.
     pub fn pull(&self, name: &str) -> Result<Pull, Error> {
         let reference = Reference::parse(name)?;
-        let credentials = Credentials::load(self.auth_file.as_deref(), &reference)?;
-        let mut repository = Repository::new(reference.clone(), credentials, self.timeout)?;
-        let mut fetch = |name: &str| repository.get("manifest", name, MANIFEST_TYPES)?.document();
-        let json =
-            fetch(&reference.digest.as_ref().map(Digest::to_string).or(reference.tag).unwrap_or_default())?;
-        let found = Digest::of(&json);
-        if let Some(expected) = reference.digest.filter(|expected| *expected != found) {
-            return Err(Fault::WrongDigest { expected, found }.at(format_args!("{name}: manifest")));
-        }
-        let manifest = Search::new(name, &mut |blob| Ok(fetch(&blob.digest.to_string())?)).enter(&json, 0);
-        Ok(Pull { manifest: manifest.map_err(|stop| stop.at(name))?, repository })
+        Pull::start(self.repository(&reference)?, name, &reference)
+    }
+
+    fn repository(&self, reference: &Reference) -> Result<Repository, Error> {
+        let credentials = Credentials::load(self.auth_file.as_deref(), reference)?;
+        Repository::new(reference.clone(), credentials, self.timeout, self.patience)
     }
 }
 
 impl Pull {
+    fn start(mut repository: Repository, name: &str, reference: &Reference) -> Result<Pull, Error> {
+        let Reference { tag, digest, .. } = reference.clone();
+        let json =
+            repository.manifest(&digest.as_ref().map(Digest::to_string).or(tag).unwrap_or_default())?;
+        let found = Digest::of(&json);
+        if let Some(expected) = digest.filter(|expected| *expected != found) {
+            return Err(Fault::WrongDigest { expected, found }.at(format_args!("{name}: manifest")));
+        }
+        let manifest =
+            Search::new(name, &mut |blob| Ok(repository.manifest(&blob.digest.to_string())?)).enter(&json, 0);
+        Ok(Pull { manifest: manifest.map_err(|stop| stop.at(name))?, digest: found, repository })
+    }
+
     /// The image's blobs.
     pub fn manifest(&self) -> &Manifest {
         &self.manifest
@@ -73,14 +93,15 @@ impl Pull {
 
 impl Source for Pull {
     fn open(&mut self, blob: &Blob) -> io::Result<Box<dyn Read + '_>> {
-        let answer =
-            self.repository.get("blob", &blob.digest.to_string(), "*/*").map_err(io::Error::other)?;
-        Ok(Box::new(answer.response.into_body().into_reader()))
+        Ok(Box::new(Download::start(&mut self.repository, blob).map_err(io::Error::other)?))
     }
 }
 
 impl std::fmt::Debug for Pull {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.debug_struct("Pull").field("manifest", &self.manifest).finish_non_exhaustive()
+        out.debug_struct("Pull")
+            .field("manifest", &self.manifest)
+            .field("digest", &self.digest)
+            .finish_non_exhaustive()
     }
 }

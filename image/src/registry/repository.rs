@@ -3,21 +3,51 @@
 use std::time::Duration;
 
 use serde::Deserialize;
-use ureq::http::Uri;
+use ureq::http::{Method, Uri};
 
 use super::credentials::Credentials;
 use super::http::{self, Answer, Http};
+use super::retry::{Backoff, Failure};
 use crate::Error;
 use crate::error::quoted;
 use crate::reference::{DOCKER_HUB, Reference};
+
+const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
+    application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.docker.distribution.manifest.v2+json";
 
 pub(super) struct Repository {
     http: Http,
     reference: Reference,
     /// Ends in `/v2/`.
     base: String,
+    /// Until it has, the scheme of `base` is not settled.
+    has_answered: bool,
     credentials: Credentials,
     authorization: Option<String>,
+    /// How long after its first failure a request may be tried again.
+    pub patience: Duration,
+}
+
+/// For one of the repository's manifests or blobs.
+pub(super) struct Request<'a> {
+    method: Method,
+    kind: &'static str,
+    name: &'a str,
+    accept: &'static str,
+    /// The first byte that is wanted.
+    offset: u64,
+}
+
+impl<'a> Request<'a> {
+    pub fn blob(digest: &'a str, offset: u64) -> Request<'a> {
+        Request { method: Method::GET, kind: "blob", name: digest, accept: "*/*", offset }
+    }
+
+    fn manifest(method: Method, name: &'a str) -> Request<'a> {
+        Request { method, kind: "manifest", name, accept: MANIFEST_TYPES, offset: 0 }
+    }
 }
 
 #[derive(Deserialize)]
@@ -31,34 +61,82 @@ impl Repository {
         reference: Reference,
         credentials: Credentials,
         timeout: Duration,
+        patience: Duration,
     ) -> Result<Repository, Error> {
         let host = if reference.host == DOCKER_HUB { "registry-1.docker.io" } else { &reference.host };
         let base = format!("https://{host}/v2/");
         let http = Http::new(&parse(&base)?, timeout);
-        Ok(Repository { base: http.settle_scheme(base), http, reference, credentials, authorization: None })
+        Ok(Repository {
+            base,
+            has_answered: false,
+            http,
+            reference,
+            credentials,
+            authorization: None,
+            patience,
+        })
     }
 
-    /// Gets `name` among the repository's `manifests` or `blobs`.
-    pub fn get(&mut self, kind: &str, name: &str, accept: &str) -> Result<Answer, Error> {
-        let url = parse(&format!("{}{}/{kind}s/{name}", self.base, self.reference.repository))?;
-        let mut answer = self.http.get(&url, accept, self.authorization.as_deref())?;
+    pub fn backoff(&self) -> Backoff {
+        Backoff::new(self.patience)
+    }
+
+    /// The manifest or the index of a tag or a digest.
+    pub fn manifest(&mut self, name: &str) -> Result<Vec<u8>, Error> {
+        self.with_retries(|it| it.ask(&Request::manifest(Method::GET, name))?.document())
+    }
+
+    /// What a tag stands for, if the registry tells that to a HEAD. Otherwise a GET will tell, or say why not.
+    #[cfg(feature = "cache")]
+    pub fn digest_of(&mut self, tag: &str) -> Result<Option<crate::Digest>, Error> {
+        self.with_retries(|it| {
+            let answer = it.send(&Request::manifest(Method::HEAD, tag))?;
+            let digest = answer.header("docker-content-digest").filter(|_| answer.status() == 200);
+            Ok(digest.and_then(|digest| digest.parse().ok()))
+        })
+    }
+
+    /// Makes one try at getting something.
+    pub fn ask(&mut self, request: &Request<'_>) -> Result<Answer, Failure> {
+        let answer = self.send(request)?;
+        match answer.status() {
+            200 => Ok(answer),
+            206 if request.offset > 0 => Ok(answer),
+            401 | 403 if http::same_origin(&parse(&self.base)?, &answer.url) => Err(self.denied().into()),
+            404 => {
+                let what = format!("{} {} in {}", request.kind, request.name, self.reference.repository);
+                Err(Error::NotInRegistry { host: self.reference.host.clone(), what }.into())
+            }
+            _ => Err(answer.unexpected().into()),
+        }
+    }
+
+    fn with_retries<T>(&mut self, attempt: impl Fn(&mut Self) -> Result<T, Failure>) -> Result<T, Error> {
+        let mut backoff = self.backoff();
+        loop {
+            match attempt(self) {
+                Ok(outcome) => return Ok(outcome),
+                Err(failure) => backoff.wait(failure, self.http.has_connected())?,
+            }
+        }
+    }
+
+    fn send(&mut self, request: &Request<'_>) -> Result<Answer, Failure> {
+        let Request { method, kind, name, accept, offset } = request;
+        let base =
+            if self.has_answered { self.base.clone() } else { self.http.settle_scheme(self.base.clone()) };
+        let url = parse(&format!("{base}{}/{kind}s/{name}", self.reference.repository))?;
+        let mut answer = self.http.send(method, &url, accept, *offset, self.authorization.as_deref())?;
+        (self.base, self.has_answered) = (base, true);
         // This also renews a token that has expired. A challenge from elsewhere must not get the credentials.
         if answer.status() == 401 && http::same_origin(&url, &answer.url) {
             self.authorization = Some(self.meet_challenge(&answer)?);
-            answer = self.http.get(&url, accept, self.authorization.as_deref())?;
+            answer = self.http.send(method, &url, accept, *offset, self.authorization.as_deref())?;
         }
-        match answer.status() {
-            200 => Ok(answer),
-            401 | 403 if http::same_origin(&url, &answer.url) => Err(self.denied()),
-            404 => {
-                let what = format!("{kind} {name} in {}", self.reference.repository);
-                Err(Error::NotInRegistry { host: self.reference.host.clone(), what })
-            }
-            _ => Err(answer.unexpected()),
-        }
+        Ok(answer)
     }
 
-    fn meet_challenge(&self, answer: &Answer) -> Result<String, Error> {
+    fn meet_challenge(&self, answer: &Answer) -> Result<String, Failure> {
         let headers = answer.response.headers().get_all("www-authenticate");
         let parsed =
             headers.iter().filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok());
@@ -74,14 +152,14 @@ impl Repository {
                 realm.ok_or_else(|| http::bad_answer(&answer.url, "wants a token but doesn't say whose"))?;
             self.fetch_token(&realm, parameter("service").as_deref(), &parameter("scope").unwrap_or_default())
         } else if find("basic").is_some() {
-            self.credentials.basic.clone().ok_or_else(|| self.denied())
+            self.credentials.basic.clone().ok_or_else(|| self.denied().into())
         } else {
-            Err(http::bad_answer(&answer.url, "asks for neither basic nor bearer authentication"))
+            Err(answer.bad("asks for neither basic nor bearer authentication").into())
         }
     }
 
     /// `demanded` are the challenge's scopes. A mirror or a proxy may know the repository by another name.
-    fn fetch_token(&self, realm: &Uri, service: Option<&str>, demanded: &str) -> Result<String, Error> {
+    fn fetch_token(&self, realm: &Uri, service: Option<&str>, demanded: &str) -> Result<String, Failure> {
         let own = format!("repository:{}:pull", self.reference.repository);
         let mut scopes = Vec::from_iter(demanded.split_whitespace().filter(|scope| *scope != own));
         scopes.push(&own);
@@ -97,18 +175,18 @@ impl Repository {
                 format!("{realm}{}{}", if realm.query().is_some() { '&' } else { '?' }, query.join("&"));
             let url =
                 url.parse().map_err(|_| http::bad_answer(realm, "has a URL for tokens that is not valid"))?;
-            self.http.get(&url, "application/json", self.credentials.basic.as_deref())?
+            self.http.send(&Method::GET, &url, "application/json", 0, self.credentials.basic.as_deref())?
         };
         match answer.status() {
             200 => {}
-            400 | 401 | 403 => return Err(self.denied()),
-            _ => return Err(answer.unexpected()),
+            400 | 401 | 403 => return Err(self.denied().into()),
+            _ => return Err(answer.unexpected().into()),
         }
         let grant = serde_json::from_slice::<Grant>(&answer.document()?).ok();
         let mut tokens = grant.into_iter().flat_map(|grant| [grant.token, grant.access_token]).flatten();
         let token =
             tokens.find(|token| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()));
-        token.map(|token| format!("Bearer {token}")).ok_or_else(|| http::bad_answer(realm, "gives no token"))
+        Ok(format!("Bearer {}", token.ok_or_else(|| http::bad_answer(realm, "gives no token"))?))
     }
 
     fn denied(&self) -> Error {

@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use kaon_image::{Archive, Cache, Error, Registry, Root};
 use kaon_testbed::images::{Image, Layer};
@@ -41,10 +42,10 @@ impl Site {
         self.cache.prepare(&pull.manifest().clone(), &mut pull)
     }
 
-    /// A registry client that has no credentials, whatever the user of this host has.
+    /// A registry client that has no credentials, whatever the user of this host has, and tries nothing twice.
     pub fn anonymous(&self) -> Registry {
         fs::write(self.path("auth.json"), "{}").unwrap();
-        Registry::new(Some(self.path("auth.json")))
+        Registry::new(Some(self.path("auth.json"))).with_patience(Duration::ZERO)
     }
 
     /// How many things the cache has in `part`.

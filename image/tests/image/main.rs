@@ -10,4 +10,5 @@ mod harness;
 mod layers;
 mod library;
 mod pulls;
+mod retries;
 mod web;
