@@ -6,7 +6,7 @@ use std::time::Duration;
 use bpaf::Bpaf;
 use bytesize::ByteSize;
 use kaon_etcd::{Credentials, Members};
-use kaon_master::{EtcdConfig, Moved, ServeError};
+use kaon_master::{Compaction, EtcdConfig, Moved, ServeError};
 
 use crate::failure::{Failure, status};
 use crate::sink::Sink;
@@ -25,6 +25,9 @@ pub struct Flags {
     /// What etcd's --quota-backend-bytes is [default: 2GiB]
     #[bpaf(long, argument::<String>("SIZE"), parse(quota), optional)]
     etcd_quota: Option<u64>,
+    /// Whether the leader compacts etcd's history, for all keys: auto, always or never [default: auto, only if it has no others]
+    #[bpaf(long, argument::<String>("WHEN"), parse(compaction), optional)]
+    etcd_compact: Option<Compaction>,
     /// The authority that signed etcd's certificates [default: the system's]
     #[bpaf(long, argument("FILE"))]
     etcd_cacert: Option<PathBuf>,
@@ -79,6 +82,15 @@ fn quota(text: String) -> Result<u64, &'static str> {
     values::size(text).ok().filter(|&bytes| bytes >= 16 << 20).ok_or("give a size of 16MiB or more")
 }
 
+fn compaction(text: String) -> Result<Compaction, &'static str> {
+    match &*text {
+        "auto" => Ok(Compaction::Auto),
+        "always" => Ok(Compaction::Always),
+        "never" => Ok(Compaction::Never),
+        _ => Err("give auto, always or never"),
+    }
+}
+
 impl Flags {
     /// There is none without `--etcd`.
     pub fn config(self, lease: Option<Duration>) -> Result<Option<EtcdConfig>, Failure> {
@@ -108,6 +120,7 @@ impl Flags {
             prefix: self.etcd_prefix.unwrap_or("/kaon".into()),
             lease: lease.unwrap_or(DEFAULT_LEASE),
             quota_bytes: self.etcd_quota.unwrap_or(2 << 30),
+            compaction: self.etcd_compact.unwrap_or_default(),
         }))
     }
 }

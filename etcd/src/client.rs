@@ -8,11 +8,11 @@ use tokio::runtime::{Builder, Runtime};
 use tonic::client::Grpc;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::Channel;
-use tonic::{Code, Request};
+use tonic::{Code, Request, Streaming};
 use tonic_prost::ProstCodec;
 
-use crate::wire::{Lease, Login, Number, Token};
-use crate::{Members, Range, Rows, Status, Txn, TxnAnswer};
+use crate::wire::{Lease, Login, Number, Token, Watch, WatchAnswer, WatchRequest};
+use crate::{KeyValue, Members, Range, Rows, Status, Txn, TxnAnswer};
 
 /// The pause once every member has failed.
 const ROUND_PAUSE: Duration = Duration::from_millis(100);
@@ -85,6 +85,14 @@ impl Client {
         }
     }
 
+    /// Whether a revision can still be read. `key` is any that this user may read.
+    pub fn has_revision(&mut self, key: &[u8], revision: i64) -> Result<bool, Error> {
+        match self.range(&Range { from: key.into(), revision, keys_only: true, ..Range::default() }) {
+            Err(Error::Refused(why)) if why.contains("has been compacted") => Ok(false),
+            other => other.map(|_| true),
+        }
+    }
+
     /// Gives a new lease's id. etcd may make it longer than this.
     pub fn grant(&mut self, time: Duration) -> Result<i64, Error> {
         let seconds = Number { number: time.as_secs() as i64 };
@@ -108,15 +116,50 @@ impl Client {
         self.call("/etcdserverpb.Maintenance/Status", &())
     }
 
+    /// Goes through the history that is kept of the keys from `from` and below `to`, and gives the first change that
+    /// `is_wanted`. If there is none, it waits for one until its patience is over.
+    pub fn find_change(
+        &mut self,
+        from: &[u8],
+        to: &[u8],
+        is_wanted: impl Fn(&KeyValue) -> bool,
+    ) -> Result<KeyValue, Error> {
+        self.exchange(async |session| {
+            let mut watch = Watch { from: from.into(), to: to.into(), revision: 1 };
+            loop {
+                let mut answers = session.watch(watch.clone()).await?;
+                watch.revision = loop {
+                    let answer = answers.message().await?;
+                    let answer = answer.ok_or_else(|| tonic::Status::unavailable("it ended a watch"))?;
+                    if answer.compacted > 0 {
+                        break answer.compacted + 1;
+                    } else if answer.canceled {
+                        return Err(tonic::Status::aborted(answer.reason));
+                    }
+                    if let Some(row) = answer.events.into_iter().filter_map(|it| it.row).find(&is_wanted) {
+                        return Ok(row);
+                    }
+                };
+            }
+        })
+    }
+
     fn call<Q, A>(&mut self, path: &'static str, request: &Q) -> Result<A, Error>
     where
         Q: Message + Clone + 'static,
         A: Message + Default + 'static,
     {
+        self.exchange(async |session| session.call(path, request.clone()).await)
+    }
+
+    fn exchange<A>(
+        &mut self,
+        talk: impl AsyncFn(&mut Session) -> Result<A, tonic::Status>,
+    ) -> Result<A, Error> {
         let (began, count, mut failures) = (Instant::now(), self.members.endpoints.len(), 0);
         loop {
             let is_fresh = self.session.is_none();
-            let status = match self.attempt(path, request.clone()) {
+            let status = match self.attempt(&talk) {
                 Ok(answer) => return Ok(answer),
                 Err(status) => status,
             };
@@ -149,18 +192,17 @@ impl Client {
         }
     }
 
-    fn attempt<Q, A>(&mut self, path: &'static str, request: Q) -> Result<A, tonic::Status>
-    where
-        Q: Message + 'static,
-        A: Message + Default + 'static,
-    {
+    fn attempt<A>(
+        &mut self,
+        talk: &impl AsyncFn(&mut Session) -> Result<A, tonic::Status>,
+    ) -> Result<A, tonic::Status> {
         let Self { members, patience, at, session, runtime } = self;
         let exchange = async {
             let session = match session {
                 Some(session) => session,
                 None => session.insert(Session::open(members, *at).await?),
             };
-            session.call(path, request).await
+            talk(session).await
         };
         let answer = runtime.block_on(async { tokio::time::timeout(patience.attempt, exchange).await });
         answer.unwrap_or_else(|_| Err(tonic::Status::deadline_exceeded("it did not answer in time")))
@@ -188,13 +230,23 @@ impl Session {
         Q: Message + 'static,
         A: Message + Default + 'static,
     {
+        let (request, path) = (self.prepare(request).await?, PathAndQuery::from_static(path));
+        Ok(self.grpc.unary(request, path, ProstCodec::default()).await?.into_inner())
+    }
+
+    async fn watch(&mut self, watch: Watch) -> Result<Streaming<WatchAnswer>, tonic::Status> {
+        let request = self.prepare(WatchRequest { create: Some(watch) }).await?;
+        let path = PathAndQuery::from_static("/etcdserverpb.Watch/Watch");
+        Ok(self.grpc.server_streaming(request, path, ProstCodec::default()).await?.into_inner())
+    }
+
+    async fn prepare<Q>(&mut self, request: Q) -> Result<Request<Q>, tonic::Status> {
         let mut request = Request::new(request);
         // A member that is cut off from the others then says so at once.
         request.metadata_mut().insert("hasleader", AsciiMetadataValue::from_static("true"));
         self.token.clone().map(|token| request.metadata_mut().insert("token", token));
         self.grpc.ready().await.map_err(|error| tonic::Status::unavailable(causes(&error)))?;
-        let answer = self.grpc.unary(request, PathAndQuery::from_static(path), ProstCodec::default()).await?;
-        Ok(answer.into_inner())
+        Ok(request)
     }
 }
 

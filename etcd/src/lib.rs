@@ -2,8 +2,10 @@
 
 mod client;
 mod members;
+mod metrics;
 mod wire;
 
 pub use self::client::{Client, Error, Patience};
 pub use self::members::{Credentials, Members};
+pub use self::metrics::Metrics;
 pub use self::wire::{Compare, KeyValue, Op, Range, Rows, Status, Txn, TxnAnswer};

@@ -22,18 +22,26 @@ pub struct Credentials {
 pub struct Members {
     pub(crate) endpoints: Vec<(String, Endpoint)>,
     pub(crate) login: Option<Login>,
+    /// What the files of [`Credentials`] hold.
+    pub(crate) authority: Option<String>,
+    pub(crate) identity: Option<(String, String)>,
 }
 
 impl Members {
     /// Reads the files, and connects to nothing yet. The error is a sentence.
     pub fn new(urls: &[String], credentials: &Credentials) -> Result<Self, String> {
         let Credentials { authority, identity, login } = credentials;
-        let mut tls = match authority {
-            Some(path) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem(path)?)),
+        let authority = authority.as_deref().map(pem).transpose()?;
+        let identity = match identity {
+            Some((certificate, key)) => Some((pem(certificate)?, pem(key)?)),
+            None => None,
+        };
+        let mut tls = match &authority {
+            Some(text) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(text)),
             None => ClientTlsConfig::new().with_native_roots(),
         };
-        if let Some((certificate, key)) = identity {
-            tls = tls.identity(Identity::from_pem(pem(certificate)?, pem(key)?));
+        if let Some((certificate, key)) = &identity {
+            tls = tls.identity(Identity::from_pem(certificate, key));
         }
         let endpoint = |url: &String| {
             let endpoint = Endpoint::from_shared(url.clone()).ok().filter(|it| it.uri().port().is_some());
@@ -54,7 +62,8 @@ impl Members {
         if endpoints.is_empty() {
             return Err("no member is named".into());
         }
-        Ok(Self { endpoints, login: login.clone().map(|(name, password)| Login { name, password }) })
+        let login = login.clone().map(|(name, password)| Login { name, password });
+        Ok(Self { endpoints, login, authority, identity })
     }
 
     /// Their URLs, with commas between.

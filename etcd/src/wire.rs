@@ -14,6 +14,9 @@ pub(crate) struct Header {
 pub struct KeyValue {
     #[prost(bytes = "vec", tag = "1")]
     pub key: Vec<u8>,
+    /// Of its last change.
+    #[prost(int64, tag = "3")]
+    pub revision: i64,
     #[prost(bytes = "vec", tag = "5")]
     pub value: Vec<u8>,
     #[prost(int64, tag = "6")]
@@ -176,6 +179,43 @@ impl TxnAnswer {
     pub fn value(&self) -> Option<&[u8]> {
         Some(&self.steps.first()?.read.as_ref()?.rows.first()?.value)
     }
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct WatchRequest {
+    #[prost(message, optional, tag = "1")]
+    pub create: Option<Watch>,
+}
+
+/// The changes of the keys from `from` and below `to`, from a revision on.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Watch {
+    #[prost(bytes = "vec", tag = "1")]
+    pub from: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    pub to: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    pub revision: i64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct WatchAnswer {
+    #[prost(bool, tag = "4")]
+    pub canceled: bool,
+    /// Where the history begins, if that is later than was asked for.
+    #[prost(int64, tag = "5")]
+    pub compacted: i64,
+    #[prost(string, tag = "6")]
+    pub reason: String,
+    #[prost(message, repeated, tag = "11")]
+    pub events: Vec<Event>,
+}
+
+/// A key was put or deleted.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Event {
+    #[prost(message, optional, tag = "2")]
+    pub row: Option<KeyValue>,
 }
 
 /// A request to compact, to renew or to revoke: each is one number, in its first field. So is one for a lease.

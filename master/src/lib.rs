@@ -37,7 +37,9 @@ use kaon_runtime::{Arrival, Link, Post, Sender, ShardThread, StartError};
 use kaon_schema::STORE_SHARD;
 
 pub use crate::allocator::{AllocatorLoop, Rig};
-pub use crate::election::{Ending, EtcdConfig, Host, Moved, Term, back_up, import, serve_elected};
+pub use crate::election::{
+    Compaction, Ending, EtcdConfig, Host, Moved, Term, back_up, import, serve_elected,
+};
 pub use crate::librarian::Errand;
 use crate::librarian::Librarian;
 use crate::mesos::Gateway;

@@ -12,6 +12,7 @@ use super::board::{Board, Notice, View};
 use super::janitor::Janitor;
 use super::keys::EtcdKeys;
 use super::lease::Lease;
+use super::space::Space;
 use super::standby::{self, News, Standby};
 use super::{Ending, EtcdConfig, Host, TICK, Term};
 use crate::metrics::ElectionMeter;
@@ -129,11 +130,12 @@ impl<'a> Candidate<'a> {
 
     fn lead(&mut self, mut view: View) -> Result<Ending, ServeError> {
         let epoch = view.epoch.unwrap_or_default();
-        let Some(master) = self.start(epoch)? else { return Ok(Ending::Deposed) };
+        let space = Space::new(self.etcd.quota_bytes);
+        let Some(master) = self.start(epoch, &space)? else { return Ok(Ending::Deposed) };
         // Its lookouts tell it of a successor even while it can't reach etcd.
-        let (bearings, mut janitor) = (Bearings::default(), Janitor::new(self.etcd.quota_bytes));
+        let (bearings, _janitor) = (Bearings::default(), Janitor::start(self.etcd, space.clone())?);
         bearings.show(&self.secrets.tls.certificate, &self.secrets.tokens.agent);
-        let mut term = self.term(&view, &janitor);
+        let mut term = self.term(&view, &space);
         self.publish(&term, &master, &bearings);
         self.switch.turn_to(master.entrance(), self.config);
         self.standby.send_blocking(standby::Mail::Retire(term.masters.clone()));
@@ -156,9 +158,8 @@ impl<'a> Candidate<'a> {
                 vacancy
                     .map(|lease| self.board.reclaim(&self.seat, lease, epoch))
                     .and_then(|it| self.board.note(it));
-                janitor.step(&mut self.board, &view);
             }
-            let last = std::mem::replace(&mut term, self.term(&view, &janitor));
+            let last = std::mem::replace(&mut term, self.term(&view, &space));
             if last != term {
                 self.publish(&term, &master, &bearings);
             }
@@ -173,9 +174,11 @@ impl<'a> Candidate<'a> {
     }
 
     /// There is none if etcd went away meanwhile, or another took over.
-    fn start(&mut self, epoch: u32) -> Result<Option<Master>, ServeError> {
-        let mut store = FencedStore::new(EtcdKeys::new(self.etcd)?, epoch);
-        let shelf = store.shelf(EtcdKeys::new(self.etcd)?);
+    fn start(&mut self, epoch: u32, space: &Space) -> Result<Option<Master>, ServeError> {
+        let [mut keys, mut shelf_keys] = [EtcdKeys::new(self.etcd)?, EtcdKeys::new(self.etcd)?];
+        (keys.space, shelf_keys.space) = (Some(space.clone()), Some(space.clone()));
+        let mut store = FencedStore::new(keys, epoch);
+        let shelf = store.shelf(shelf_keys);
         let settings = Settings {
             keep_output_bytes: self.config.keep_output_bytes.min(self.etcd.most_output_bytes()),
             ..self.config.settings(epoch, &self.secrets.tokens, &self.whereabouts)
@@ -195,14 +198,14 @@ impl<'a> Candidate<'a> {
     }
 
     /// It is sure only of a lease that its key was seen to have.
-    fn term(&self, view: &View, janitor: &Janitor) -> Arc<Term> {
+    fn term(&self, view: &View, space: &Space) -> Arc<Term> {
         let masters = Masters {
             is_leader: true,
-            trouble: self.board.trouble().or(janitor.shortage()).unwrap_or_default(),
+            trouble: self.board.trouble().or(space.shortage()).unwrap_or_default(),
             ..view.masters(Some(&self.seat.id))
         };
         let sure_until = self.lease.sure_until(view.leader.as_ref().map(|&(_, lease)| lease));
-        Arc::new(Term { masters, sure_until, shortage: janitor.shortage() })
+        Arc::new(Term { masters, sure_until, shortage: space.shortage() })
     }
 
     fn publish(&mut self, term: &Arc<Term>, master: &Master, bearings: &Bearings) {

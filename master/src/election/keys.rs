@@ -6,6 +6,7 @@ use kaon_etcd::{Client, Compare, Error, Op, Patience, Range, Txn};
 use kaon_runtime::StartError;
 
 use super::EtcdConfig;
+use super::space::{CHANGE_BYTES, Space};
 use crate::store::{Change, FIRST_PAGE_ROWS, Fence, Keyspace, Limits, Page, StoreError};
 
 /// etcd's defaults are 128 operations and 1.5 MiB. The rest is for the fence, and for the prefix on every key.
@@ -22,6 +23,8 @@ pub(super) struct EtcdKeys {
     fence_key: Vec<u8>,
     /// What it reads as of, or 0 for the present.
     pub revision: i64,
+    /// With this, it writes only while there is room.
+    pub space: Option<Space>,
     outage: Option<(Instant, Error)>,
 }
 
@@ -33,6 +36,7 @@ impl EtcdKeys {
             prefix: rows_prefix(&etcd.prefix),
             fence_key: super::board::key(&etcd.prefix, "fence"),
             revision: 0,
+            space: None,
             outage: None,
         })
     }
@@ -67,6 +71,18 @@ impl Keyspace for EtcdKeys {
     }
 
     fn write(&mut self, allowed: std::ops::Range<Fence>, changes: &[Change]) -> Result<bool, StoreError> {
+        // One that only deletes, or only raises the fence, may be what makes room.
+        if let Some(space) =
+            self.space.as_ref().filter(|_| changes.iter().any(|it| matches!(it, Change::Put(..))))
+        {
+            let size = |(Change::Put(key, rest) | Change::Delete(key, rest)): &Change| {
+                (self.prefix.len() + key.len() + rest.len()) as u64 + CHANGE_BYTES
+            };
+            let bytes = changes.iter().map(size).sum::<u64>() + self.fence_key.len() as u64 + CHANGE_BYTES;
+            space.take(bytes).map_err(|(cause, cure)| {
+                StoreError::passing(format!("{}, which {cause}", self.name), cure)
+            })?;
+        }
         let op = |change: &Change| match change {
             Change::Put(key, value) => Op::put(self.key(key), value.clone()),
             Change::Delete(from, to) => Op::delete(self.key(from), self.key(to)),
@@ -129,7 +145,7 @@ pub(super) fn cure(error: &Error) -> &'static str {
         }
         Error::Away { .. } => "see that more than half of etcd's members run, and that --etcd names them",
         Error::Full => {
-            "raise etcd's --quota-backend-bytes or run `etcdctl defrag`, and then `etcdctl alarm disarm`"
+            "raise etcd's --quota-backend-bytes, or run `etcdctl compact` and `etcdctl defrag`, and then `etcdctl alarm disarm`"
         }
         Error::Refused(why) if why.contains("too many operations") || why.contains("too large") => {
             "give etcd at least its default --max-txn-ops and --max-request-bytes"

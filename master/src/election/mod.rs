@@ -5,9 +5,11 @@
 
 mod board;
 mod candidate;
+mod gauge;
 mod janitor;
 mod keys;
 mod lease;
+mod space;
 pub(crate) mod standby;
 mod transfer;
 
@@ -38,6 +40,20 @@ pub struct EtcdConfig {
     pub lease: Duration,
     /// As etcd's `--quota-backend-bytes`.
     pub quota_bytes: u64,
+    /// Whether the leader compacts etcd's history.
+    pub compaction: Compaction,
+}
+
+/// When a leader compacts etcd's history, which is one for all programs' keys.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Compaction {
+    /// Only where it can see that all keys, and all of the history, are this cluster's.
+    #[default]
+    Auto,
+    /// Whatever else is there.
+    Always,
+    /// It is left to etcd or its operator.
+    Never,
 }
 
 impl EtcdConfig {

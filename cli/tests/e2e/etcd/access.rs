@@ -48,18 +48,7 @@ fn certificates_are_shown_and_checked() {
 fn a_user_needs_only_the_prefix_and_outlasts_their_token() {
     let Some(mut etcd) = etcd(1, &[]) else { return };
     let scratch = Scratch::new();
-    for words in [
-        "user add root:root",
-        "user grant-role root root",
-        "user add kaon:secret",
-        "role add kaon",
-        "role grant-permission kaon --prefix readwrite /kaon/",
-        "user grant-role kaon kaon",
-        "auth enable",
-    ] {
-        assert!(etcd.ctl(&Vec::from_iter(words.split(' '))).status.success(), "{words}");
-    }
-    fs::write(scratch.path("right"), "\u{feff}secret\r\n").unwrap();
+    add_prefix_user(&etcd, &scratch);
     fs::write(scratch.path("wrong"), "guess").unwrap();
     let login = |file: &str| format!("--etcd-user kaon --etcd-password-file {}", scratch.file(file));
     for flags in [String::new(), login("wrong"), login("right") + " --etcd-prefix /other"] {
@@ -78,6 +67,7 @@ fn flags_that_lead_to_no_etcd_are_refused() {
     for (flags, cure) in [
         ("--etcd localhost:2379", "http://HOST:PORT"),
         ("--etcd http://ada:pw@localhost:2379", "may not hold a user"),
+        ("--etcd http://localhost:2379 --etcd-compact yes", "auto, always or never"),
         ("--etcd-lease 3s", "name its members"),
         ("--etcd http://localhost:2379 --etcd-lease 1s", "from 2s"),
         ("--etcd http://localhost:2379 --etcd-user ada", "go together"),

@@ -1,6 +1,7 @@
 //! Several masters on a real etcd.
 
 mod access;
+mod compaction;
 mod failover;
 mod limits;
 mod transfer;
@@ -15,7 +16,11 @@ fn etcd(members: usize, flags: &[&str]) -> Option<Etcd> {
 
 /// A leader, an agent named `a` with two cpus, and then that many standbys, which the agent's access file lacked.
 fn elected(etcd: &Etcd, standbys: usize, flags: &str) -> Cluster {
-    let flags = format!("--etcd {} {flags}", etcd.urls());
+    elected_with(standbys, &format!("--etcd {} {flags}", etcd.urls()))
+}
+
+/// The same, with flags that name etcd.
+fn elected_with(standbys: usize, flags: &str) -> Cluster {
     let flags = Vec::from_iter(flags.split_whitespace());
     let mut cluster = Cluster::start(KAON, &flags);
     wait_for_lead(&cluster.master);
@@ -23,6 +28,23 @@ fn elected(etcd: &Etcd, standbys: usize, flags: &str) -> Cluster {
     (0..standbys).for_each(|_| cluster.add_standby(&flags));
     cluster.standbys.iter().for_each(|standby| cluster.master.wait_for_log(&standby.logged("listen")));
     cluster
+}
+
+/// Turns authentication on, and gives the flags of a user who has only `/kaon/`. The password of `root` is `root`.
+fn add_prefix_user(etcd: &Etcd, scratch: &Scratch) -> String {
+    for words in [
+        "user add root:root",
+        "user grant-role root root",
+        "user add kaon:secret",
+        "role add kaon",
+        "role grant-permission kaon --prefix readwrite /kaon/",
+        "user grant-role kaon kaon",
+        "auth enable",
+    ] {
+        assert!(etcd.ctl(&Vec::from_iter(words.split(' '))).status.success(), "{words}");
+    }
+    std::fs::write(scratch.path("right"), "\u{feff}secret\r\n").unwrap();
+    format!("--etcd-user kaon --etcd-password-file {}", scratch.file("right"))
 }
 
 #[track_caller]
