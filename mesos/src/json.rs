@@ -67,6 +67,14 @@ pub(crate) fn integer<'de, D: Deserializer<'de>>(value: D) -> Result<u64, D::Err
     number.ok_or_else(|| serde::de::Error::custom("expected a whole number that is not negative"))
 }
 
+/// The same, where it may be negative.
+pub(crate) fn signed<'de, D: Deserializer<'de>>(value: D) -> Result<i64, D::Error> {
+    let value = serde_json::Value::deserialize(value)?;
+    let whole = || value.as_f64().filter(|it| it.fract() == 0.0).map(|it| it as i64);
+    let number = value.as_i64().or_else(whole).or_else(|| value.as_str()?.parse().ok());
+    number.ok_or_else(|| serde::de::Error::custom("expected a whole number"))
+}
+
 /// Whether a field that kaon doesn't honour asks for anything.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Given(pub bool);

@@ -91,6 +91,8 @@ pub enum Reason {
     ExecutorTerminated,
     #[serde(rename = "REASON_INVALID_OFFERS")]
     InvalidOffers,
+    #[serde(rename = "REASON_MAX_COMPLETION_TIME_REACHED")]
+    MaxCompletionTimeReached,
     #[serde(rename = "REASON_RECONCILIATION")]
     Reconciliation,
     #[serde(rename = "REASON_TASK_INVALID")]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::json::{Given, integer, nullable, refuse_any};
+use crate::json::{Given, nullable, refuse_any, signed};
 use crate::{Bag, Id, Process, Raw, Resource};
 
 /// What kaon reads of a message, and all of it as it came.
@@ -103,6 +103,8 @@ pub struct Uri {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct ContainerInfo {
+    #[serde(rename = "type")]
+    pub kind: Option<String>,
     pub docker: Option<Docker>,
     pub mesos: Option<MesosContainer>,
     #[serde(deserialize_with = "nullable")]
@@ -170,8 +172,8 @@ pub struct KillPolicy {
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 struct DurationInfo {
-    #[serde(deserialize_with = "integer")]
-    nanoseconds: u64,
+    #[serde(deserialize_with = "signed")]
+    nanoseconds: i64,
 }
 
 #[derive(Debug, Default)]
@@ -191,7 +193,7 @@ impl KillPolicy {
 
 impl DurationInfo {
     fn get(self) -> Duration {
-        Duration::from_nanos(self.nanoseconds)
+        Duration::from_nanos(self.nanoseconds.max(0) as u64)
     }
 }
 
@@ -212,6 +214,9 @@ impl TaskInfo {
 
     /// What is started for it: its own command, or its executor's.
     pub fn process(&self) -> Result<Process, String> {
+        if self.max_completion_time.is_some_and(|time| time.nanoseconds < 0) {
+            return Err("`max_completion_time` can't be negative; give 0 for no limit".into());
+        }
         if let Some(Parsed { fields: executor, .. }) = &self.executor {
             let command =
                 executor.command.as_ref().ok_or("kaon has no default executor; give `executor.command`")?;
@@ -224,7 +229,8 @@ impl TaskInfo {
             (self.limits, "`limits`", "memory is limited to the `mem` resource, and cpus are a weight"),
         ])?;
         let command = self.command.as_ref().ok_or("a task has exactly one of `command` and `executor`")?;
-        Process::new(command, self.container.as_ref(), self.max_completion_time.map(DurationInfo::get))
+        let time_limit = self.max_completion_time.map(DurationInfo::get).filter(|time| !time.is_zero());
+        Process::new(command, self.container.as_ref(), time_limit)
     }
 
     /// How long its process has from being asked to end, if it says.

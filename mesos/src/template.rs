@@ -1,5 +1,6 @@
 //! A command and its container, as the template that an agent's launcher takes.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use kaon_schema::{Container, Template, Volume, Word};
@@ -16,19 +17,25 @@ pub struct Process {
     pub uris: Vec<Uri>,
     /// The Unix account that it asks to run as.
     pub user: Option<String>,
+    /// How long it may run.
+    pub time_limit: Option<Duration>,
+    /// Whether Mesos would hand it to Docker.
+    pub is_docker: bool,
 }
 
 impl Process {
     pub(crate) fn new(
         command: &CommandInfo,
         container: Option<&ContainerInfo>,
-        timeout: Option<Duration>,
+        time_limit: Option<Duration>,
     ) -> Result<Self, String> {
-        let is_docker = container.is_some_and(|it| it.docker.is_some());
+        let is_docker =
+            container.is_some_and(|it| it.docker.is_some() && it.kind.as_deref() != Some("MESOS"));
         let mut container = container.map(container_of).transpose()?.flatten();
         let (value, arguments) = (command.value.as_deref(), command.arguments.iter().map(|it| &**it));
         // Docker's arguments follow the program, and Mesos's begin with its name.
-        let (program, argv) = match (value, command.shell.unwrap_or(true)) {
+        let is_script = command.shell.unwrap_or(true);
+        let (program, argv) = match (value, is_script) {
             (Some(script), true) => ("", vec!["/bin/sh", "-c", script]),
             (Some(program), false) if is_docker || command.arguments.is_empty() => {
                 ("", [program].into_iter().chain(arguments).collect())
@@ -39,14 +46,19 @@ impl Process {
                 return Err("the command has no `value`; to run an image's own, set `shell` to false".into());
             }
         };
-        container.iter_mut().for_each(|it| it.skips_entrypoint = value.is_some());
-        let mut env = Vec::new();
+        if let Some(container) = &mut container {
+            container.skips_entrypoint = is_script || (value.is_some() && !is_docker);
+            container.keeps_program = value.is_none() && !is_docker;
+            container.prefers_sandbox = !is_docker;
+        }
+        // The last value of a name counts.
+        let mut env = BTreeMap::new();
         for task::Variable { name, value, secret } in &command.environment.variables {
             refuse_any([(*secret, "secrets", "give the variable a `value`")])?;
             if name.is_empty() || name.contains('=') {
                 return Err(format!("{name:.200?} can't name a variable"));
             }
-            env.push(Word::literal(format!("{name}={}", value.as_deref().unwrap_or_default())));
+            env.insert(name, Word::literal(format!("{name}={}", value.as_deref().unwrap_or_default())));
         }
         if command.uris.len() > MOST_URIS {
             return Err(format!("a command has at most {MOST_URIS} uris; put the files in an archive"));
@@ -55,9 +67,8 @@ impl Process {
         let template = Template {
             program: program.into(),
             argv: argv.into_iter().map(Word::literal).collect(),
-            env,
+            env: env.into_values().collect(),
             container,
-            timeout_us: timeout.map(|time| time.as_micros().max(1) as u64),
             ..Template::default()
         };
         template.check().map_err(|invalid| invalid.to_string())?;
@@ -65,6 +76,8 @@ impl Process {
             template,
             uris: command.uris.clone(),
             user: command.user.clone().filter(|it| !it.is_empty()),
+            time_limit,
+            is_docker,
         })
     }
 }

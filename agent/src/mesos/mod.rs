@@ -145,7 +145,7 @@ impl Host {
             _ => {}
         }
         let Some(lease) = processes::lease_of(&message) else { return Some(message) };
-        let event = self.processes.on_launcher_message(lease, message)?;
+        let event = self.processes.on_launcher_message(lease, message, io.now())?;
         self.on_event(event, ledger, io);
         None
     }

@@ -80,10 +80,16 @@ fn start(
         (&order, order.task.fields.executor.is_some());
     let (key, grace) =
         (&framework.key, task.grace().unwrap_or(GRACE[usize::from(is_executor)]).min(LONGEST_GRACE));
+    let agent = scene.tasks.agent.clone();
     let plan = |id: &Id, needs, mut variables: Vec<String>| {
         let mut process = task.process().map_err(invalid)?;
         process.template.container.iter_mut().for_each(|it| it.pinned.clone_from(pinned));
-        variables.extend([format!("MESOS_FRAMEWORK_ID={}", key.1), format!("MESOS_EXECUTOR_ID={id}")]);
+        variables.extend([
+            format!("MESOS_FRAMEWORK_ID={}", key.1),
+            format!("MESOS_EXECUTOR_ID={id}"),
+            format!("MESOS_SLAVE_ID={agent}"),
+            format!("MESOS_ALLOCATION_ROLE={}", framework.info.fields.role().replace('\0', "")),
+        ]);
         let (owner, account) =
             (Owner { framework: key.clone(), id: id.clone(), is_executor }, account_for(&process, account)?);
         Ok(Start { owner, process, needs, account, grace, variables })
@@ -96,7 +102,7 @@ fn start(
     };
     if let Some(serial) = *starts_executor {
         let facts = Facts::of_executor(info, serial).map_err(invalid)?;
-        let start = plan(&facts.id, facts.needs.clone(), variables_for(info, key, grace, executors, scene)?)?;
+        let start = plan(&facts.id, facts.needs.clone(), variables_for(info, key, grace, executors)?)?;
         let ticket = scene.allotments.take(claims, facts.needs.leased()).ok_or_else(unleased)?;
         let process = scene.processes.start(start, scene.time);
         executors.add(Executor::new(framework.clone(), facts, raw_info.clone(), ticket, process, grace));
@@ -116,7 +122,6 @@ fn variables_for(
     key: &Key,
     grace: Duration,
     executors: &mut Executors,
-    scene: &Scene<'_>,
 ) -> Result<Vec<String>, Ending> {
     if executors.get(key, &info.executor_id).is_some() {
         return Err(Ending::new(
@@ -136,7 +141,6 @@ fn variables_for(
     Ok(vec![
         format!("MESOS_AGENT_ENDPOINT={address}"),
         format!("MESOS_SLAVE_PID=slave(1)@{address}"),
-        format!("MESOS_SLAVE_ID={}", scene.tasks.agent),
         format!("MESOS_EXECUTOR_SHUTDOWN_GRACE_PERIOD={}secs", grace.as_secs_f64()),
     ])
 }

@@ -77,6 +77,9 @@ struct Entry {
     /// Its own, while its files are fetched.
     next: Option<Assign>,
     revocable: Resources,
+    /// How long it may run, and once it does, until when.
+    time_limit: Option<Duration>,
+    expiry: Option<Instant>,
     /// Why it is being ended, if it is.
     ending: Option<Ending>,
 }
@@ -85,7 +88,7 @@ struct Entry {
 pub(super) struct Processes {
     all: BTreeMap<LeaseId, Entry>,
     last: u64,
-    /// When each that was asked to end is killed.
+    /// When each is killed that was asked to end, or that has a time limit.
     deadlines: BTreeSet<(Instant, LeaseId)>,
     pub for_launcher: Vec<Message>,
 }
@@ -124,22 +127,24 @@ impl Processes {
     /// `time` is in seconds since 1970.
     pub fn start(
         &mut self,
-        Start { owner, process, needs, account, grace, variables }: Start,
+        Start { owner, process, needs, account, grace, mut variables }: Start,
         time: f64,
     ) -> LeaseId {
         self.last += 1;
         let (lease, job) = (LeaseId(OWN_LEASE | self.last), JobId(time as u64 / GENERATION_SECONDS));
-        let Process { template, uris, .. } = process;
-        let is_unset = |entry: &&str| {
-            !template.env.iter().any(|own| {
-                entry.split_inclusive('=').next().is_some_and(|name| own.text.starts_with(name.as_bytes()))
-            })
-        };
-        let variables = variables.iter().map(|it| &**it).chain(template.container.is_none().then_some(PATH));
+        let Process { mut template, uris, time_limit, is_docker, .. } = process;
+        variables.extend(template.container.is_none().then(|| PATH.into()));
+        variables
+            .extend(is_docker.then(|| format!("MESOS_CONTAINER_NAME=mesos-{}-{}", time as u64, self.last)));
+        variables.retain(|entry| {
+            let name = entry.split_inclusive('=').next().unwrap_or_default();
+            !template.env.iter().any(|own| own.text.starts_with(name.as_bytes()))
+        });
+        // They aren't inherited, since an image replaces what is.
+        template.env.extend(variables.into_iter().map(Word::literal));
         let path = format!("{}/{:.48}.{}", owner.framework.1, owner.id.value, self.last);
         let sandbox = Sandbox { generation: job, account: account.clone(), path };
         let template = Template {
-            inherited_env: variables.filter(is_unset).flat_map(|entry| entry.bytes().chain([0])).collect(),
             sandbox: sandbox.path.clone().into(),
             stdout_path: Some(Word::literal("stdout")),
             stderr_path: Some(Word::literal("stderr")),
@@ -173,7 +178,9 @@ impl Processes {
             None => (assign(template), None),
         };
         self.run(first);
-        self.all.insert(lease, Entry { owner, sandbox, next, revocable: needs.revocable, ending: None });
+        let revocable = needs.revocable;
+        self.all
+            .insert(lease, Entry { owner, sandbox, next, revocable, time_limit, expiry: None, ending: None });
         lease
     }
 
@@ -185,6 +192,10 @@ impl Processes {
     /// Signals it if `is_asked`, and kills it at the latest at `deadline`. The first ending that is given stands.
     pub fn end(&mut self, lease: LeaseId, ending: Option<Ending>, is_asked: bool, deadline: Option<Instant>) {
         let Some(entry) = self.all.get_mut(&lease) else { return };
+        // One that is being killed on request is out of time no more.
+        if let Some(due) = entry.expiry.take() {
+            self.deadlines.remove(&(due, lease));
+        }
         // Its fetcher may have ended already, so that nothing is there to be signalled.
         entry.ending = entry.ending.take().or(ending).or_else(|| entry.next.as_ref().map(|_| killed_early()));
         self.for_launcher.extend(is_asked.then(|| Kill { lease, gently: true, index: None }.into()));
@@ -207,10 +218,14 @@ impl Processes {
         doomed.into_iter().for_each(|lease| self.end(lease, Some(ending.clone()), false, Some(now)));
     }
 
-    pub fn on_launcher_message(&mut self, lease: LeaseId, message: Message) -> Option<Event> {
+    pub fn on_launcher_message(&mut self, lease: LeaseId, message: Message, now: Instant) -> Option<Event> {
         let entry = self.all.get_mut(&lease)?;
         let ending = match (message, entry.next.is_some()) {
-            (Message::Started(started), false) => return Some(Event::Started(entry.owner.clone(), started)),
+            (Message::Started(started), false) => {
+                entry.expiry = entry.time_limit.and_then(|time| now.checked_add(time));
+                self.deadlines.extend(entry.expiry.map(|due| (due, lease)));
+                return Some(Event::Started(entry.owner.clone(), started));
+            }
             (Message::Returned(it), _) if !it.indexes.is_empty() => killed_early(),
             (Message::Reports(it), false) => ending_of(it.reports.first()?),
             (Message::Reports(it), true) => match it.reports.first()? {
@@ -226,6 +241,9 @@ impl Processes {
         };
         self.for_launcher.push(Resize { lease, ..Resize::default() }.into());
         let entry = self.all.remove(&lease)?;
+        if let Some(due) = entry.expiry {
+            self.deadlines.remove(&(due, lease));
+        }
         let own = entry
             .ending
             .filter(|_| ending.state != State::Finished)
@@ -250,6 +268,10 @@ impl Processes {
                 return Some(due);
             }
             self.deadlines.pop_first();
+            if let Some(entry) = self.all.get_mut(&lease).filter(|entry| entry.expiry == Some(due)) {
+                let message = "it ran for longer than its `max_completion_time`";
+                entry.ending = Some(Ending::new(State::Failed, Reason::MaxCompletionTimeReached, message));
+            }
             self.for_launcher.extend(is_there.then(|| Kill { lease, gently: false, index: None }.into()));
         }
         None

@@ -142,13 +142,13 @@ fn both_kinds_of_container_see_their_image_their_volumes_and_their_sandbox() {
             json!({"type": "MESOS", "mesos": {"image": {"type": "DOCKER", "docker": {"name": APP}}}, "volumes": volumes}),
         ),
     ] {
-        let command = json!({"value": format!("[ ! -e /usr/bin/env ] || [ ! -e /usr/lib ] && echo $PWD && cp stdout /out/{name}")});
+        let command = json!({"value": format!("[ ! -e /usr/bin/env ] || [ ! -e /usr/lib ] && echo $PWD && cp $MESOS_SANDBOX/stdout /out/{name}")});
         assert_says(
             &end_of(&mut scheduler, json!({"container": container, "command": command})),
             "TASK_FINISHED",
             "",
         );
-        assert_eq!(scratch.lines(name), ["/mnt/mesos/sandbox"]);
+        assert_eq!(scratch.lines(name), [if name == "docker" { "/" } else { "/mnt/mesos/sandbox" }]);
     }
     let greedy = json!({"command": {"value": "dd if=/dev/zero of=/dev/null bs=200M count=1"}});
     assert_says(
@@ -156,4 +156,102 @@ fn both_kinds_of_container_see_their_image_their_volumes_and_their_sandbox() {
         "TASK_FAILED REASON_CONTAINER_LIMITATION_MEMORY Memory limit exceeded:",
         "",
     );
+}
+
+/// Images whose programs append their name, their arguments and their directory to `/out/seen`.
+fn import_reporters(cluster: &Cluster, base: Layer) {
+    let report = "#!/bin/sh\necho $(basename $0) $* in $(pwd) >> /out/seen\n";
+    let programs = ["entry", "default", "own"].into_iter();
+    let programs =
+        programs.fold(Layer::new(), |it, name| it.file(&format!("bin/{name}"), report).mode(0o755));
+    let image = Image::new().layer(base).layer(programs).command(&["default", "x"]);
+    import(cluster, &image.clone().entrypoint(&["entry"]).directory("/work"), &format!("{APP}:entry"));
+    import(cluster, &image.clone().directory("/"), &format!("{APP}:root"));
+    import(cluster, &image.env(&["OWN=image", "KEPT=image"]), &format!("{APP}:plain"));
+}
+
+fn container(kind: &str, tag: &str, scratch: &Scratch) -> Value {
+    let image = format!("{APP}:{tag}");
+    let mut container = match kind {
+        "DOCKER" => json!({"type": kind, "docker": {"image": image}}),
+        _ => json!({"type": kind, "mesos": {"image": {"type": "DOCKER", "docker": {"name": image}}}}),
+    };
+    container["volumes"] = json!([{"host_path": scratch.file(""), "container_path": "/out", "mode": "RW"}]);
+    container
+}
+
+#[test]
+fn a_command_and_its_image_combine_as_under_each_of_mesoss_containerizers() {
+    let Some(base) = Layer::busybox().filter(|_| !lacks_root()) else { return };
+    let (cluster, scratch) = (mesos_cluster(&["--cpus 1"]), Scratch::new());
+    import_reporters(&cluster, base);
+    let mut scheduler = Scheduler::start(&cluster, json!({}));
+    let (script, bare) = (json!({"value": "own a"}), json!({"shell": false}));
+    let program = json!({"shell": false, "value": "own", "arguments": ["a", "b"]});
+    let arguments = json!({"shell": false, "arguments": ["own", "b"]});
+    for (tag, command, under_docker, under_mesos) in [
+        ("entry", &script, "own a in /work", "own a in /work"),
+        ("entry", &bare, "entry default x in /work", "entry default x in /work"),
+        ("entry", &program, "entry own a b in /work", "own b in /work"),
+        ("entry", &arguments, "entry own b in /work", "entry own b in /work"),
+        ("plain", &program, "own a b in /", "own b in /mnt/mesos/sandbox"),
+        ("plain", &arguments, "own b in /", "default own b in /mnt/mesos/sandbox"),
+        ("root", &bare, "default x in /", "default x in /"),
+    ] {
+        for (kind, wanted) in [("DOCKER", under_docker), ("MESOS", under_mesos)] {
+            let fields = json!({"container": container(kind, tag, &scratch), "command": command});
+            assert_says(&end_of(&mut scheduler, fields), "TASK_FINISHED", "");
+            assert_eq!(scratch.lines("seen").pop().unwrap(), wanted, "{kind} {tag} {command}");
+        }
+    }
+}
+
+#[test]
+fn a_task_or_an_executor_in_a_container_has_mesoss_variables() {
+    let Some(base) = Layer::busybox().filter(|_| !lacks_root()) else { return };
+    let (cluster, scratch) = (mesos_cluster(&["--cpus 1"]), Scratch::new());
+    import_reporters(&cluster, base);
+    let mut scheduler = Scheduler::start(&cluster, json!({"role": "web"}));
+    let variables = ["first", "last"].map(|value| json!({"name": "OWN", "value": value}));
+    let command = json!({"value": "tr '\\0' '\\n' < /proc/$$/environ > /out/env; true", "environment": {"variables": variables}});
+    for (kind, is_executor) in [("DOCKER", false), ("MESOS", false), ("DOCKER", true), ("MESOS", true)] {
+        let (offer, id) = (scheduler.offer(), format!("{kind}-{is_executor}"));
+        let mut task = task(&offer, &id, &[("cpus", 0.5)]);
+        let launch = if is_executor { &mut task["executor"] } else { &mut task };
+        (launch["command"], launch["container"]) = (command.clone(), container(kind, "plain", &scratch));
+        if is_executor {
+            launch["executor_id"] = json!({"value": id});
+        }
+        scheduler.launch(&offer, &[task], 0.0);
+        scheduler.end();
+        let (env, agent) = (scratch.lines("env"), offer["agent_id"]["value"].as_str().unwrap());
+        let count = |start: &str| env.iter().filter(|entry| entry.starts_with(start)).count();
+        let own = if is_executor { "MESOS_AGENT_ENDPOINT=127.0.0.1:" } else { "MESOS_TASK_ID=" };
+        let ids = [format!("MESOS_EXECUTOR_ID={id}"), format!("MESOS_SLAVE_ID={agent}")];
+        let more =
+            ["MESOS_SANDBOX=/mnt/mesos/sandbox", "MESOS_ALLOCATION_ROLE=web", "MESOS_FRAMEWORK_ID=", own];
+        for start in ids.iter().map(|it| &**it).chain(more).chain(["OWN=", "OWN=last", "KEPT=image"]) {
+            assert_eq!(count(start), 1, "{start} in {env:?}");
+        }
+        assert_eq!(count("MESOS_CONTAINER_NAME=mesos-"), usize::from(kind == "DOCKER"));
+    }
+}
+
+#[test]
+fn a_max_completion_time_kills_at_once_and_zero_is_no_limit() {
+    let cluster = mesos_cluster(&["--cpus 1"]);
+    let mut scheduler = Scheduler::start(&cluster, json!({}));
+    for (nanoseconds, script, verdict) in [
+        (0, "sleep 0.1", "TASK_FINISHED"),
+        (100_000_000, "trap '' TERM; sleep 600", "TASK_FAILED REASON_MAX_COMPLETION_TIME_REACHED"),
+        (i64::MAX, "true", "TASK_FINISHED"),
+        (-1, "true", "TASK_ERROR REASON_TASK_INVALID `max_completion_time`"),
+    ] {
+        let fields = json!({
+            "command": {"value": script},
+            "max_completion_time": {"nanoseconds": nanoseconds},
+            "kill_policy": {"grace_period": {"nanoseconds": 600_000_000_000u64}},
+        });
+        assert_says(&end_of(&mut scheduler, fields), verdict, "");
+    }
 }
