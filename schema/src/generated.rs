@@ -22367,6 +22367,7 @@ impl<'a> Watch<'a> {
   pub const VT_EARLIER_SYSTEM_US: ::flatbuffers::VOffsetT = 26;
   pub const VT_OUTSIDE: ::flatbuffers::VOffsetT = 28;
   pub const VT_PID: ::flatbuffers::VOffsetT = 30;
+  pub const VT_UID: ::flatbuffers::VOffsetT = 32;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -22384,6 +22385,7 @@ impl<'a> Watch<'a> {
     builder.add_index(args.index);
     builder.add_job(args.job);
     builder.add_lease(args.lease);
+    builder.add_uid(args.uid);
     builder.add_pid(args.pid);
     if let Some(x) = args.outside { builder.add_outside(x); }
     if let Some(x) = args.cgroup { builder.add_cgroup(x); }
@@ -22499,6 +22501,14 @@ impl<'a> Watch<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Watch::VT_PID, Some(0)).unwrap()}
   }
+  /// Whom it was started as.
+  #[inline]
+  pub fn uid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Watch::VT_UID, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Watch<'_> {
@@ -22521,6 +22531,7 @@ impl ::flatbuffers::Verifiable for Watch<'_> {
      .visit_field::<u64>("earlier_system_us", Self::VT_EARLIER_SYSTEM_US, false)?
      .visit_field::<u32>("outside", Self::VT_OUTSIDE, false)?
      .visit_field::<u32>("pid", Self::VT_PID, false)?
+     .visit_field::<u32>("uid", Self::VT_UID, false)?
      .finish();
     Ok(())
   }
@@ -22540,6 +22551,7 @@ pub struct WatchArgs<'a> {
     pub earlier_system_us: u64,
     pub outside: Option<u32>,
     pub pid: u32,
+    pub uid: u32,
 }
 impl<'a> Default for WatchArgs<'a> {
   #[inline]
@@ -22559,6 +22571,7 @@ impl<'a> Default for WatchArgs<'a> {
       earlier_system_us: 0,
       outside: None,
       pid: 0,
+      uid: 0,
     }
   }
 }
@@ -22625,6 +22638,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WatchBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Watch::VT_PID, pid, 0);
   }
   #[inline]
+  pub fn add_uid(&mut self, uid: u32) {
+    self.fbb_.push_slot::<u32>(Watch::VT_UID, uid, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WatchBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     WatchBuilder {
@@ -22656,6 +22673,7 @@ impl ::core::fmt::Debug for Watch<'_> {
       ds.field("earlier_system_us", &self.earlier_system_us());
       ds.field("outside", &self.outside());
       ds.field("pid", &self.pid());
+      ds.field("uid", &self.uid());
       ds.finish()
   }
 }

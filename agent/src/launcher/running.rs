@@ -218,6 +218,7 @@ impl Running {
             earlier_system_us,
             outside: self.pid.filter(|_| is_outside).map(|pid| pid.as_raw_pid() as u32),
             pid: self.pid.map_or(0, |pid| pid.as_raw_pid() as u32),
+            uid: self.assignment.uid(),
         }
     }
 

@@ -2,8 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{self, Health, InstanceState, RunCheck};
+use kaon_schema::message::{self, Health, InstanceState, RunCheck, Watch};
 use kaon_schema::{Report, Supervision};
+
+use super::sockets::FirstProcess;
 
 /// With no checks, it is running once it has lasted this long.
 const SETTLED: Duration = Duration::from_secs(1);
@@ -47,6 +49,8 @@ pub(super) enum Due {
 pub(super) struct Instance {
     /// What the master is told.
     pub shown: message::Instance,
+    /// Of its present run, or of its last.
+    pub process: FirstProcess,
     phase: Phase,
     /// How many runs in a row have been short.
     short_runs: u32,
@@ -56,7 +60,13 @@ pub(super) struct Instance {
 
 impl Instance {
     pub fn new(shown: message::Instance) -> Self {
-        Self { shown, phase: Phase::Launching, short_runs: 0, last_end: String::new() }
+        Self {
+            shown,
+            process: FirstProcess::default(),
+            phase: Phase::Launching,
+            short_runs: 0,
+            last_end: String::new(),
+        }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -91,7 +101,7 @@ impl Instance {
         }
     }
 
-    pub fn on_started(&mut self, ports: Vec<u32>, rules: &Supervision, now: Instant) {
+    pub fn on_started(&mut self, watch: &Watch, rules: &Supervision, now: Instant) {
         if let Phase::Launching = self.phase {
             let dues = rules
                 .checks
@@ -99,7 +109,9 @@ impl Instance {
                 .map(|rule| Some(now + FIRST_TRY.min(Duration::from_micros(rule.interval_us))));
             let checks =
                 dues.map(|due| Check { due, has_passed: false, failures: 0, failure: String::new() });
-            (self.phase, self.shown.ports) = (Phase::Up { since: now, checks: checks.collect() }, ports);
+            self.phase = Phase::Up { since: now, checks: checks.collect() };
+            self.process = FirstProcess { pid: watch.pid, uid: watch.uid };
+            self.shown.ports.clone_from(&watch.ports);
         }
     }
 

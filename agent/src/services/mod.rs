@@ -6,6 +6,7 @@
 mod instance;
 pub(crate) mod logs;
 pub(crate) mod prober;
+mod sockets;
 #[cfg(test)]
 mod tests;
 
@@ -97,8 +98,15 @@ impl Supervisor {
                 Some(lease) => {
                     lease.instances += 1;
                     let (service, version) = (lease.assign.job, lease.supervision.version);
-                    let shown =
-                        message::Instance { service, version, lease: id, index, ..Default::default() };
+                    let fixed_ports = lease.supervision.fixed_ports();
+                    let shown = message::Instance {
+                        service,
+                        version,
+                        lease: id,
+                        index,
+                        fixed_ports,
+                        ..Default::default()
+                    };
                     self.instances.insert((id, index), Instance::new(shown));
                     self.launch((id, index), 1);
                 }
@@ -127,9 +135,7 @@ impl Supervisor {
     }
 
     pub fn on_started(&mut self, watch: &Watch, now: Instant) {
-        self.change((watch.lease, watch.index), |instance, rules| {
-            instance.on_started(watch.ports.clone(), rules, now)
-        });
+        self.change((watch.lease, watch.index), |instance, rules| instance.on_started(watch, rules, now));
     }
 
     pub fn on_checked(&mut self, Checked { check, failure }: Checked, now: Instant) {
@@ -180,7 +186,7 @@ impl Supervisor {
                     let rule = &self.leases[&key.0].supervision.checks[check.check as usize];
                     self.actions.push(match rule.kind {
                         CheckKind::Command => Action::Launcher(check.into()),
-                        _ => Action::Probe(Probe::new(check, rule, &self.instances[&key].shown.ports)),
+                        _ => Action::Probe(Probe::new(check, rule, &self.instances[&key])),
                     });
                 }
                 None => {}

@@ -1,16 +1,16 @@
 //! The thread that makes TCP and HTTP health checks. It never waits for one of them alone.
 
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{Mailbox, Sender};
 use kaon_schema::message::{Checked, RunCheck};
 use kaon_schema::{CheckKind, HealthCheck};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
+use super::instance::Instance;
+use super::sockets::{FirstProcess, Sockets};
 use crate::shard::Mail;
 
 /// As in `HTTP/1.1 200`.
@@ -22,6 +22,7 @@ const ANSWER_BYTES: usize = 256 << 10;
 #[derive(Debug)]
 pub struct Probe {
     check: RunCheck,
+    process: FirstProcess,
     port: u16,
     /// Absent for a TCP check.
     path: Option<String>,
@@ -29,19 +30,11 @@ pub struct Probe {
 }
 
 impl Probe {
-    pub(super) fn new(check: RunCheck, rule: &HealthCheck, ports: &[u32]) -> Self {
-        let port = rule.port.or(ports.get(rule.port_index as usize).copied()).unwrap_or(0) as u16;
+    pub(super) fn new(check: RunCheck, rule: &HealthCheck, instance: &Instance) -> Self {
+        let port =
+            rule.port.or(instance.shown.ports.get(rule.port_index as usize).copied()).unwrap_or(0) as u16;
         let path = (rule.kind == CheckKind::Http).then(|| rule.target.clone());
-        Self { check, port, path, timeout: Duration::from_micros(rule.timeout_us) }
-    }
-
-    fn connect(&self) -> io::Result<TcpStream> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
-        match rustix::net::connect(&socket, &SocketAddr::from((Ipv4Addr::LOCALHOST, self.port))) {
-            Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
-            Err(errno) => Err(errno.into()),
-        }
+        Self { check, process: instance.process, port, path, timeout: Duration::from_micros(rule.timeout_us) }
     }
 
     fn verdict(&self, outcome: io::Result<()>) -> Mail {
@@ -54,6 +47,7 @@ impl Probe {
 struct Flight {
     probe: Probe,
     socket: TcpStream,
+    address: SocketAddr,
     deadline: Instant,
     has_asked: bool,
     /// The start of the answer, and how much of it has come.
@@ -66,9 +60,9 @@ impl Flight {
     fn advance(&mut self, buffer: &mut [u8]) -> io::Result<bool> {
         if !std::mem::replace(&mut self.has_asked, true) {
             self.socket.take_error()?.map_or(Ok(()), Err)?;
-            let Probe { path: Some(path), port, .. } = &self.probe else { return Ok(true) };
+            let (Some(path), address) = (&self.probe.path, self.address) else { return Ok(true) };
             let request = format!(
-                "GET {path} HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nUser-Agent: kaon\r\nConnection: close\r\n\r\n"
+                "GET {path} HTTP/1.1\r\nHost: {address}\r\nUser-Agent: kaon\r\nConnection: close\r\n\r\n"
             );
             return self.socket.write_all(request.as_bytes()).map(|()| false);
         }
@@ -104,6 +98,7 @@ impl Flight {
 /// Serves for the rest of the process's life.
 pub(crate) fn run(mailbox: &Mailbox<Probe>, mut home: Sender<Mail>) {
     let (mut flights, mut buffer) = (Vec::<Flight>::new(), vec![0; 64 << 10]);
+    let mut sockets = Sockets::default();
     loop {
         let (has_mail, ready) = wait(mailbox, &flights);
         let (now, mut ready) = (Instant::now(), ready.into_iter());
@@ -121,12 +116,13 @@ pub(crate) fn run(mailbox: &Mailbox<Probe>, mut home: Sender<Mail>) {
             mailbox.acknowledge();
         }
         for probe in std::iter::from_fn(|| mailbox.take()).flatten() {
-            match probe.connect() {
-                Ok(socket) => {
-                    let deadline = now + probe.timeout;
+            match sockets.connect(probe.process, probe.port) {
+                Ok((socket, address)) => {
+                    let deadline = Instant::now() + probe.timeout;
                     flights.push(Flight {
                         probe,
                         socket,
+                        address,
                         deadline,
                         has_asked: false,
                         head: Vec::new(),

@@ -26,16 +26,16 @@ pub struct Flags {
 /// Health checks, which must all pass:
 #[derive(Bpaf)]
 struct Health {
-    /// GET this path on 127.0.0.1, and pass on a status from 200 to 399
+    /// GET this path from the instance's own socket on loopback, and pass on a status from 200 to 399
     #[bpaf(long("health-http"), argument("PATH"))]
     http: Option<String>,
-    /// Connect to the port on 127.0.0.1
+    /// Connect to the instance's own socket on loopback
     #[bpaf(long("health-tcp"))]
     tcp: bool,
     /// Run this sh script in the instance's container and environment
     #[bpaf(long("health-command"), argument("SCRIPT"))]
     command: Option<String>,
-    /// A fixed port to check [default: the instance's $PORT0]
+    /// A fixed port to check, which no other instance on its agent may have [default: the instance's $PORT0]
     #[bpaf(long("health-port"), argument::<String>("N"), parse(values::port), optional)]
     port: Option<u16>,
     /// The time between two checks [default: 5s]

@@ -1,13 +1,13 @@
 //! Services: commands that are kept running.
 
+mod ports;
+
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::io::BufRead;
+use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use kaon_client::AgentState;
 use kaon_runtime::cores::{CpuList, Topology};
@@ -66,36 +66,18 @@ fn start_noting(cluster: &Cluster, scratch: &Scratch, flags: &str, version: &str
     start_checked(cluster, &flags, Some(&check), &noting(scratch, version)).finish().exits(0);
 }
 
-/// Answers `GET /ready` with a status that the test sets, and anything else with 404.
-struct Http {
-    address: SocketAddr,
-    status: Arc<AtomicU32>,
+/// The command of `server.py`, with these arguments.
+fn server(scratch: &Scratch, arguments: &str) -> String {
+    if !scratch.path("server.py").exists() {
+        fs::write(scratch.path("server.py"), include_str!("services/server.py")).unwrap();
+    }
+    format!("python3 -IS {} {arguments}", scratch.file("server.py"))
 }
 
-impl Http {
-    fn on(port: u64, status: u32) -> Self {
-        let listener = TcpListener::bind(("127.0.0.1", port as u16)).unwrap();
-        let http = Self { address: listener.local_addr().unwrap(), status: Arc::new(status.into()) };
-        let status = http.status.clone();
-        std::thread::spawn(move || {
-            for mut stream in listener.incoming().flatten().take_while(|_| Arc::strong_count(&status) > 1) {
-                let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-                let head: String = lines.take_while(|line| !line.is_empty()).collect();
-                let status =
-                    if head.starts_with("GET /ready ") { status.load(Ordering::Relaxed) } else { 404 };
-                let _ =
-                    write!(stream, "HTTP/1.1 {status} So\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
-            }
-        });
-        http
-    }
-}
-
-impl Drop for Http {
-    fn drop(&mut self) {
-        drop(std::mem::take(&mut self.status));
-        let _ = TcpStream::connect(self.address);
-    }
+/// It is below those that the kernel and agents hand out.
+pub(crate) fn free_port() -> u16 {
+    let is_free = |&port: &u16| TcpListener::bind(("127.0.0.1", port)).is_ok();
+    std::iter::repeat_with(|| fastrand::u16(10_000..20_000)).find(is_free).unwrap()
 }
 
 #[test]
@@ -210,15 +192,17 @@ fn an_instance_has_its_grace_to_end_and_is_then_killed() {
 
 #[test]
 fn an_http_check_passes_on_a_redirect_and_an_instance_that_fails_it_starts_again() {
-    let (cluster, http, sleep) = (cluster(&[1]), Http::on(0, 302), Sleep::new());
-    let flags =
-        format!("--wait --backoff 10ms --health-http /ready --health-port {} {BRISK}", http.address.port());
-    start(&cluster, &flags, &format!("exec {sleep}")).finish().exits(0);
+    let (cluster, scratch, sleep) = (cluster(&[1]), Scratch::new(), Sleep::new());
+    let set_status = |status: &str| fs::write(scratch.path("status"), status).unwrap();
+    set_status("302");
+    let flags = format!("--wait --backoff 10ms --ports 1 --health-http /ready {BRISK}");
+    let serve = server(&scratch, &format!("127.0.0.1 $PORT0 {}", scratch.file("status")));
+    start(&cluster, &flags, &format!("{serve} & exec {sleep}")).finish().exits(0);
     assert_eq!(live(&web(&cluster), "health"), ["healthy"]);
-    http.status.store(400, Ordering::Relaxed);
-    let service = web_when(&cluster, "a restart", |it| live(it, "restarts") == [1]);
-    assert!(service["members"][0]["message"].as_str().unwrap().contains("400"), "{service}");
-    http.status.store(200, Ordering::Relaxed);
+    set_status("400");
+    let has_failed = |it: &Value| it["members"][0]["message"].as_str().is_some_and(|it| it.contains("400"));
+    web_when(&cluster, "a restart", |it| live(it, "restarts") == [1] && has_failed(it));
+    set_status("200");
     web_when(&cluster, "its recovery", |it| it["running"] == 1);
     assert_eq!(sleep.running(), 1);
 }
@@ -228,7 +212,8 @@ fn an_instance_runs_only_once_all_of_its_checks_have_passed() {
     let (cluster, scratch) = (cluster(&[1]), Scratch::new());
     let check = format!("echo $WHO $PORT0 >> {}; test -e {}", scratch.file("checks"), scratch.file("ready"));
     let flags = "--ports 1 --env WHO=me --health-tcp --health-grace 1h --health-failures 1";
-    start_checked(&cluster, flags, Some(&check), &Sleep::new().to_string()).finish().exits(0);
+    let script = format!("{}; exec {}", scratch.gate("listen"), server(&scratch, "127.0.0.1 $PORT0 -"));
+    start_checked(&cluster, flags, Some(&check), &script).finish().exits(0);
     let port = wait_for("a port", || web(&cluster)["members"][0]["ports"][0].as_u64());
     let is_still_starting = || {
         let before = scratch.lines("checks").len();
@@ -239,7 +224,7 @@ fn an_instance_runs_only_once_all_of_its_checks_have_passed() {
     assert!(is_still_starting());
     scratch.create("ready");
     assert!(is_still_starting());
-    let _listener = Http::on(port, 200);
+    scratch.create("listen");
     web_when(&cluster, "it to run", |it| it["state"] == "running" && live(it, "health") == ["healthy"]);
     assert_eq!(scratch.lines("checks")[0], format!("me {port}"));
 }
@@ -350,9 +335,14 @@ fn a_service_that_lacks_room_for_some_instances_can_still_be_updated() {
 
 #[test]
 fn with_a_check_on_a_fixed_port_the_old_instance_goes_first() {
-    let (cluster, scratch, http) = (cluster(&[1]), Scratch::new(), Http::on(0, 200));
-    let flags = format!("--health-tcp --health-port {}", http.address.port());
-    ["old", "new"].into_iter().for_each(|version| start_noting(&cluster, &scratch, &flags, version));
+    let (cluster, scratch, port) = (cluster(&[1]), Scratch::new(), free_port());
+    for version in ["old", "new"] {
+        let (flags, check) =
+            (format!("--wait --health-tcp --health-port {port}"), has_started(&scratch, version));
+        let script =
+            format!("{} & {}", server(&scratch, &format!("127.0.0.1 {port} -")), noting(&scratch, version));
+        start_checked(&cluster, &flags, Some(&check), &script).finish().exits(0);
+    }
     assert_eq!(scratch.lines("events"), ["start old 0", "stop old 0", "start new 0"]);
 }
 

@@ -11,7 +11,7 @@ use crate::values::micros;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Probe {
-    /// Connects to the port on loopback.
+    /// Connects to the port on loopback, where the instance itself must be listening.
     Tcp,
     /// Gets this path there, and passes on a status from 200 to 399.
     Http(String),
@@ -25,7 +25,7 @@ pub enum Probe {
 pub struct Check {
     /// What it does.
     pub probe: Probe,
-    /// A fixed port. By default, one of the instance's.
+    /// A fixed port, which the instance then has to itself on its agent. By default, one of the instance's.
     pub port: Option<u16>,
     /// Which of those. `PORT0` by default.
     pub port_index: u32,

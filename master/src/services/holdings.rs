@@ -39,7 +39,10 @@ pub(super) struct Wish<'a> {
     pub version: u32,
     pub description: &'a ApplyService,
     pub indexes: Vec<u64>,
-    /// Agents that say that they can't run it, that are draining, or that may have no more of its instances.
+    /// Whether it asks for that, or has a fixed port.
+    pub one_per_agent: bool,
+    /// Agents that say that they can't run it, that are draining, that may have no more of its instances, or where one
+    /// of its fixed ports is held.
     pub unable: BTreeSet<AgentId>,
 }
 
@@ -62,13 +65,23 @@ impl Holdings {
         self.leases.values().map(|lease| lease.agent)
     }
 
-    /// How many more instances of the wish could start now.
-    pub fn idle_slots(&self, wish: &Wish<'_>, used: &BTreeMap<LeaseId, u32>) -> usize {
+    /// The agent of each further instance of the wish that could start now.
+    pub fn idle_slots(&self, wish: &Wish<'_>, used: &BTreeMap<LeaseId, u32>) -> Vec<AgentId> {
         let usable = self
             .leases
             .iter()
             .filter(|(_, it)| it.version == wish.version && !wish.unable.contains(&it.agent));
-        usable.map(|(id, it)| it.slots.saturating_sub(used.get(id).copied().unwrap_or(0)) as usize).sum()
+        let mut agents = Vec::from_iter(usable.flat_map(|(id, it)| {
+            std::iter::repeat_n(
+                it.agent,
+                it.slots.saturating_sub(used.get(id).copied().unwrap_or(0)) as usize,
+            )
+        }));
+        if wish.one_per_agent {
+            agents.sort_unstable();
+            agents.dedup();
+        }
+        agents
     }
 
     pub fn on_leased(&mut self, agent: AgentId, &Leased { lease, claim, slots }: &Leased) {
@@ -116,7 +129,7 @@ impl Holdings {
             if count == 0 || wish.unable.contains(&lease.agent) {
                 continue;
             }
-            if wish.description.one_per_agent {
+            if wish.one_per_agent {
                 count = 1;
                 wish.unable.insert(lease.agent);
             }

@@ -2,9 +2,10 @@
 //!
 //! The store has only what each service is meant to be. Where its instances are is learnt from the agents, so a master
 //! that has restarted starts none until they have reported. [`rollout`] decides what to start and to stop, and
-//! [`holdings`] finds the slots.
+//! [`holdings`] finds the slots, on agents where [`ports`] has no other holder of its fixed ports.
 
 mod holdings;
+mod ports;
 mod rollout;
 mod service;
 #[cfg(test)]
@@ -21,7 +22,8 @@ use kaon_schema::message::{
 };
 use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, Message, limits};
 
-use self::service::Service;
+use self::ports::{FixedPorts, Held};
+use self::service::{Service, Surroundings};
 use crate::guests::Guests;
 use crate::jobs::{Effect, Jobs};
 use crate::roster::{Member, Roster};
@@ -49,6 +51,7 @@ pub(crate) struct Services {
     by_claim: BTreeMap<ClaimId, JobId>,
     changed: BTreeSet<JobId>,
     guests: Guests<JobId>,
+    ports: FixedPorts,
     deadlines: BTreeSet<(Instant, JobId)>,
     /// Whether an agent has joined or changed its duty in this turn.
     supply_changed: bool,
@@ -119,7 +122,8 @@ impl Services {
             self.by_claim.retain(|_, id| *id != service.id);
             self.guests.remove_guest(service.id);
             service.due.inspect(|&due| _ = self.deadlines.remove(&(due, service.id)));
-            service.remove(&mut self.deeds);
+            self.ports.set(service.id, &service.name, Held::new());
+            service.remove(&mut self.ports, &mut self.deeds);
         }
         Ok(list)
     }
@@ -213,7 +217,9 @@ impl Services {
     pub fn concerns(&self, message: &Message) -> bool {
         match message {
             Message::Leased(leased) => self.by_claim.contains_key(&leased.claim),
-            Message::Returned(returned) => self.by_claim.contains_key(&returned.claim),
+            Message::Returned(returned) => {
+                self.by_claim.contains_key(&returned.claim) || self.ports.has_orphan_in(returned.lease)
+            }
             other => matches!(other, Message::Instances(_) | Message::LogPiece(_)),
         }
     }
@@ -227,6 +233,7 @@ impl Services {
                 self.guests.add(agent.id, id);
             }
             Message::Returned(returned) => {
+                returned.indexes.iter().for_each(|&index| self.ports.remove_orphan(returned.lease, index));
                 _ = self.of_claim(returned.claim).map(|it| it.on_returned(agent.id, &returned))
             }
             Message::Instances(news) => {
@@ -253,6 +260,7 @@ impl Services {
     }
 
     pub fn on_agent_lost(&mut self, agent: AgentId) {
+        self.ports.on_agent_lost(agent);
         let had_any = |id: &JobId| self.all.get_mut(id).is_some_and(|service| service.on_agent_lost(agent));
         self.changed.extend(self.guests.remove_agent(agent).into_iter().filter(had_any));
     }
@@ -273,11 +281,17 @@ impl Services {
                 .extend(self.all.values().filter(|it| it.due.is_some() || it.would_move).map(|it| it.id));
         }
         self.changed.extend(self.deadlines.iter().take_while(|(due, _)| *due <= now).map(|&(_, id)| id));
-        while let Some(id) = self.changed.pop_first() {
+        // Whichever steps first must know of the ports that agents have just told of.
+        for service in self.changed.iter().filter_map(|id| self.all.get(id)) {
+            self.ports.set(service.id, &service.name, service.held_ports());
+        }
+        while let Some(id) = self.next_to_step() {
             let Some(service) = self.all.get_mut(&id) else { continue };
             service.holdings.claims().for_each(|claim| _ = self.by_claim.remove(&claim));
             let is_surveyed = !self.unsurveyed.contains(&id);
-            let due = service.step(is_surveyed, &mut || jobs.new_claim_id(), roster, now, &mut self.deeds);
+            let around = Surroundings { is_surveyed, roster, ports: &self.ports, now };
+            let due = service.step(around, &mut || jobs.new_claim_id(), &mut self.deeds);
+            self.ports.set(id, &service.name, service.held_ports());
             service.date_runs(now_us);
             self.by_claim.extend(service.holdings.claims().map(|claim| (claim, id)));
             std::mem::replace(&mut service.due, due).inspect(|&old| _ = self.deadlines.remove(&(old, id)));
@@ -292,6 +306,13 @@ impl Services {
         self.deadlines.first().map(|&(due, _)| due).into_iter().chain(next_reader).min()
     }
 
+    fn next_to_step(&mut self) -> Option<JobId> {
+        if self.changed.is_empty() && std::mem::take(&mut self.ports.has_freed) {
+            self.changed.extend(self.all.values().filter(|it| it.waits_for_port()).map(|it| it.id));
+        }
+        self.changed.pop_first()
+    }
+
     fn on_instance(&mut self, agent: &Member, instance: Instance) {
         let Instance { service: id, lease, index, state, .. } = instance;
         match self.all.get_mut(&id) {
@@ -300,8 +321,13 @@ impl Services {
                 self.guests.add(agent.id, id);
                 self.changed.insert(id);
             }
-            None if matches!(state, InstanceState::Stopping | InstanceState::Stopped) => {}
-            None => self.deeds.push(tell(agent.id, Kill { lease, gently: true, index: Some(index) })),
+            None if state == InstanceState::Stopped => self.ports.remove_orphan(lease, index),
+            None => {
+                self.ports.add_orphan(lease, index, agent.id, instance.fixed_ports);
+                if state != InstanceState::Stopping {
+                    self.deeds.push(tell(agent.id, Kill { lease, gently: true, index: Some(index) }));
+                }
+            }
         }
     }
 

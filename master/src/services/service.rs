@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{
-    ApplyService, ControlService, EndRun, Health, Instance, InstanceState, Kill, Returned, ServiceInfo,
-    ServiceState, ServiceVerb, ServiceVersion,
+    AgentInfo, ApplyService, ControlService, EndRun, Health, Instance, InstanceState, Kill, Returned,
+    ServiceInfo, ServiceState, ServiceVerb, ServiceVersion,
 };
-use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Message, limits};
+use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Message, Supervision, limits};
 
 use super::holdings::{Holdings, Wish};
+use super::ports::{FixedPorts, Held};
 use super::rollout::{self, Key, Placed};
 use super::{Deed, tell};
 use crate::librarian::Catalog;
@@ -23,6 +24,8 @@ use crate::users::{User, UserId, Users};
 const ROOM_PATIENCE: Duration = Duration::from_secs(2);
 /// And how long in its place, before the update halts.
 const GAP_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a port is kept for the successor of an instance that has stopped. It outlasts the wait before a halt.
+const PORT_PATIENCE: Duration = Duration::from_secs(15);
 /// The most of a frame that a service's members may take.
 const MEMBERS_BYTES: usize = limits::FRAME_BYTES * 3 / 4;
 
@@ -36,6 +39,24 @@ pub(super) fn check(apply: &ApplyService) -> Result<&str, InvalidJob> {
         Some(supervision) => Ok(&supervision.name),
         None => Err(InvalidJob::Malformed),
     }
+}
+
+/// What a service steps in.
+#[derive(Clone, Copy)]
+pub(super) struct Surroundings<'a> {
+    /// Without this, it may have instances that it doesn't know of, and starts none.
+    pub is_surveyed: bool,
+    pub roster: &'a Roster,
+    pub ports: &'a FixedPorts,
+    pub now: Instant,
+}
+
+/// Why instances that have no slot can't go to some agents that suit them.
+struct PortWait {
+    /// As in `port 80 is held by service web on node-1`.
+    cause: String,
+    /// Whether that leaves no agent.
+    is_everywhere: bool,
 }
 
 pub(super) struct Service {
@@ -53,6 +74,10 @@ pub(super) struct Service {
     is_cramped: bool,
     /// Whether an old instance was stopped ahead of its successor, and no slot has been found since.
     has_gap: bool,
+    /// The ports that it keeps for the successors of instances that it has stopped, and until when. A service that
+    /// waits for one would otherwise take it in the middle of an update or a move.
+    kept_ports: BTreeMap<(u32, AgentId), Instant>,
+    port_wait: Option<PortWait>,
     /// Whether it has an instance on an agent that is draining.
     pub would_move: bool,
     /// When it next has to step.
@@ -74,6 +99,8 @@ impl Service {
             unplaced,
             is_cramped,
             has_gap,
+            kept_ports: BTreeMap::new(),
+            port_wait: None,
             would_move: false,
             due: None,
         }
@@ -134,7 +161,10 @@ impl Service {
         self.steer(course, deeds);
     }
 
-    pub fn remove(mut self, deeds: &mut Vec<Deed>) {
+    pub fn remove(mut self, ports: &mut FixedPorts, deeds: &mut Vec<Deed>) {
+        for (&(index, lease), member) in &self.members {
+            ports.add_orphan(lease, index, member.agent, member.info.fixed_ports.clone());
+        }
         deeds.push(Deed::Write(Kind::Service.delete(&[self.id.0])));
         Vec::from_iter(self.members.keys().copied()).into_iter().for_each(|key| self.stop(key, deeds));
         self.holdings.close(deeds);
@@ -148,6 +178,10 @@ impl Service {
             self.stopped
                 .extend((key.0 < limits::INSTANCES.into()).then_some((key.0, Placed { agent, info })));
             return;
+        }
+        if info.fixed_ports.is_empty() {
+            // An agent of an older release doesn't say.
+            info.fixed_ports = self.versions.get(&info.version).map(fixed_ports).unwrap_or_default();
         }
         // It may have crossed the order to stop.
         if self.members.get(&key).is_some_and(|known| known.agent == agent && known.is_stopping()) {
@@ -173,7 +207,8 @@ impl Service {
     pub fn on_agent_lost(&mut self, agent: AgentId) -> bool {
         let lost =
             Vec::from_iter(self.members.values().filter(|it| it.agent == agent).map(|it| it.info.clone()));
-        let had_any = self.holdings.on_agent_lost(agent) || !lost.is_empty();
+        let kept_any = self.kept_ports.extract_if(.., |key, _| key.1 == agent).count() > 0;
+        let had_any = self.holdings.on_agent_lost(agent) || !lost.is_empty() || kept_any;
         for info in lost {
             let (state, message) = (InstanceState::Stopped, "its agent was lost".into());
             self.on_instance(agent, Instance { state, message, ports: Vec::new(), ..info });
@@ -181,31 +216,40 @@ impl Service {
         had_any
     }
 
-    /// Moves toward its course, and says when it next has to. Unless it `is_surveyed`, it may have instances that it
-    /// doesn't know of, and starts none.
+    /// The fixed ports of its instances, and those that it keeps.
+    pub fn held_ports(&self) -> Held {
+        let used =
+            self.members.values().flat_map(|it| it.info.fixed_ports.iter().map(|&port| (port, it.agent)));
+        used.chain(self.kept_ports.keys().copied()).collect()
+    }
+
+    pub fn waits_for_port(&self) -> bool {
+        self.port_wait.is_some()
+    }
+
+    /// Moves toward its course, and says when it next has to.
     pub fn step(
         &mut self,
-        is_surveyed: bool,
+        around @ Surroundings { is_surveyed, roster, now, .. }: Surroundings<'_>,
         new_claim: &mut dyn FnMut() -> ClaimId,
-        roster: &Roster,
-        now: Instant,
         deeds: &mut Vec<Deed>,
     ) -> Option<Instant> {
         self.leave_unfit_agents(roster, now, deeds);
+        self.leave_taken_ports(around.ports, deeds);
         self.judge(deeds);
         let version = self.course.current();
         let description = &self.versions[&version];
-        // On a fixed port, the old instance would pass the new one's check. Whole cores it would keep from it.
-        let mut checks = description.template.service.iter().flat_map(|it| &it.checks);
-        let stops_first = description.stops_first
-            || description.template.exclusive
-            || checks.any(|check| check.port.is_some());
+        let ports = fixed_ports(description);
+        // The old instance would keep a fixed port, or whole cores, from the new one.
+        let stops_first = description.stops_first || description.template.exclusive || !ports.is_empty();
+        let one_per_agent = description.one_per_agent || !ports.is_empty();
         let mut unable =
             BTreeSet::from_iter(unable_agents(description, roster).into_iter().flatten().copied());
         unable.extend(self.holdings.agents().filter(|&agent| roster.is_draining(agent)));
         if description.one_per_agent {
             unable.extend(self.members.values().map(|member| member.agent));
         }
+        unable.extend(self.taken(&ports, around.ports).into_keys());
         self.would_move = self.members.values().any(|member| roster.is_draining(member.agent));
         let may_fit = roster.fitting(description.needs, &description.template.on) > 0;
         let (ignores_gaps, must_leave) =
@@ -216,7 +260,14 @@ impl Service {
             plan.start.clear();
             plan.stop.retain(|key| key.0 >= self.course.wanted());
         }
-        plan.stop.into_iter().for_each(|key| self.stop(key, deeds));
+        for key in plan.stop {
+            let Placed { agent, info } = &self.members[&key];
+            if key.0 < self.course.wanted() && !roster.is_draining(*agent) {
+                self.kept_ports
+                    .extend(info.fixed_ports.iter().map(|&port| ((port, *agent), now + PORT_PATIENCE)));
+            }
+            self.stop(key, deeds);
+        }
 
         let mut used = BTreeMap::<LeaseId, u32>::new();
         self.members.keys().for_each(|key| *used.entry(key.1).or_default() += 1);
@@ -226,6 +277,7 @@ impl Service {
             version,
             description: &self.versions[&version],
             indexes: plan.start,
+            one_per_agent,
             unable,
         };
         let placed = self.holdings.place(&mut wish, &mut used, deeds);
@@ -236,26 +288,43 @@ impl Service {
                 lease,
                 index,
                 agent: roster.name(agent).into(),
+                fixed_ports: ports.clone(),
                 ..Instance::default()
             };
             self.members.insert((index, lease), Placed { agent, info });
+            // Any others stay kept, for the last good version, in case the update halts.
+            for &port in &ports {
+                self.kept_ports.remove(&(port, agent));
+            }
         }
         let mut moving = plan.stop_for_move;
-        let unready = moving.split_off(moving.len().min(self.holdings.idle_slots(&wish, &used)));
+        if !moving.is_empty() && self.members.values().any(Placed::is_stopping) {
+            // Those are for the instances that are moving already.
+            wish.unable.extend(self.kept_ports.keys().map(|&(_, agent)| agent));
+        }
+        let destinations = self.holdings.idle_slots(&wish, &used);
+        let unready = moving.split_off(moving.len().min(destinations.len()));
+        for &agent in destinations.iter().take(moving.len()) {
+            self.kept_ports.extend(ports.iter().map(|&port| ((port, agent), now + PORT_PATIENCE)));
+        }
         wish.indexes.extend(unready.iter().map(|key| key.0).filter(|_| is_surveyed));
         let forgiveness = self.holdings.settle(&wish, &used, new_claim, now, deeds);
 
         // What is stopping will leave room, and where no agent is large enough none can be made.
         let unplaced = BTreeSet::from_iter(wish.indexes);
         moving.into_iter().for_each(|key| self.stop(key, deeds));
+        self.renew_kept_ports(unplaced.is_empty(), now);
+        self.port_wait = if unplaced.is_empty() { None } else { self.explain_port_wait(&ports, around) };
         let is_stuck = placed.is_empty() && !self.members.values().any(Placed::is_stopping);
         let since = self.unplaced.filter(|_| is_stuck).map_or(now, |(_, since)| since);
         self.unplaced = (!unplaced.is_empty()).then_some((unplaced.len(), since));
         self.is_cramped = since + ROOM_PATIENCE <= now;
         self.has_gap &= placed.is_empty() || plan.opens_gap;
         if self.has_gap && self.course.is_updating() && since + GAP_PATIENCE <= now {
-            let halt =
-                Some(format!("there is no room for version {version}, even in an old instance's place"));
+            let cause = self.port_wait.as_ref().map(|it| format!(": {}", it.cause)).unwrap_or_default();
+            let halt = Some(format!(
+                "there is no room for version {version}, even in an old instance's place{cause}"
+            ));
             self.steer(Course { halt, ..self.course.clone() }, deeds);
             return Some(now);
         }
@@ -265,7 +334,8 @@ impl Service {
             self.has_gap = true;
         }
         let next_look = self.unplaced.map(|_| if self.is_cramped { now } else { since } + ROOM_PATIENCE);
-        next_look.into_iter().chain(forgiveness).min()
+        let kept_until = self.kept_ports.values().copied();
+        next_look.into_iter().chain(forgiveness).chain(kept_until).min()
     }
 
     /// Without its members.
@@ -279,13 +349,17 @@ impl Service {
             () if course.is_updating() => ServiceState::Updating,
             () => ServiceState::Deploying,
         };
+        let port_cause = self.port_wait.as_ref().map(|it| format!("; {}", it.cause)).unwrap_or_default();
         let note = match (&course.halt, self.unplaced) {
             _ if course.is_stopped => None,
             (None, _) if state == ServiceState::Running => self
                 .would_move
-                .then(|| "an instance stays on a draining agent until another has room for it".into()),
+                .then(|| format!("an instance stays on a draining agent until another has room for it{port_cause}")),
             (Some(halt), _) => Some(halt.clone()),
             _ if is_unsurveyed => Some("the master has restarted, and waits for its agents to report".into()),
+            (None, Some((count, _))) if self.port_wait.as_ref().is_some_and(|it| it.is_everywhere) => Some(
+                format!("no agent has the port free for {count} of its instances{port_cause}; start another agent, or free the port"),
+            ),
             (None, unplaced) => {
                 roster.why_unfit("instance", *needs, &template.on).map(|it| it.message).or_else(|| {
                     let (count, _) = unplaced.filter(|_| self.is_cramped)?;
@@ -294,7 +368,7 @@ impl Service {
                     let within = owner.map(|it| format!(", within {}'s quota of {}", it.info.name, it.quota));
                     let within = within.unwrap_or_default();
                     Some(format!(
-                        "there is no room yet for {count} of its instances, of {needs} each{apart}{within}"
+                        "there is no room yet for {count} of its instances, of {needs} each{apart}{within}{port_cause}"
                     ))
                 })
             }
@@ -335,7 +409,7 @@ impl Service {
         members.sort_by_key(|member| member.info.index);
         let mut bytes = 0;
         let fits = |it: &Instance| {
-            bytes += 128 + it.message.len() + it.agent.len() + 4 * it.ports.len();
+            bytes += 136 + it.message.len() + it.agent.len() + 4 * (it.ports.len() + it.fixed_ports.len());
             bytes < MEMBERS_BYTES
         };
         members.into_iter().map(|member| member.info.clone()).take_while(fits).collect()
@@ -367,6 +441,74 @@ impl Service {
 
     fn of_index(&self, index: u64) -> impl Iterator<Item = &Placed> {
         self.members.range((index, LeaseId(0))..=(index, LeaseId(u64::MAX))).map(|(_, member)| member)
+    }
+
+    /// The agents where one of these ports is held, by one of its own instances too. See [`FixedPorts::taken`].
+    fn taken<'a>(&'a self, ports: &[u32], all: &'a FixedPorts) -> BTreeMap<AgentId, (u32, Option<&'a str>)> {
+        let mut taken = BTreeMap::new();
+        for member in self.members.values() {
+            let shared = member.info.fixed_ports.iter().find(|port| ports.contains(port));
+            taken.extend(shared.map(|&port| (member.agent, (port, Some(&*self.name)))));
+        }
+        taken.extend(all.taken(ports, self.id));
+        taken
+    }
+
+    fn explain_port_wait(&self, ports: &[u32], around: Surroundings<'_>) -> Option<PortWait> {
+        let (roster, description) = (around.roster, &self.versions[&self.course.current()]);
+        let suits = |info: &AgentInfo| {
+            info.resources.covers(description.needs) && info.meets(&description.template.on)
+        };
+        let mut taken = self.taken(ports, around.ports);
+        taken.retain(|&agent, _| {
+            !roster.is_draining(agent) && roster.get(agent).is_some_and(|it| suits(&it.info))
+        });
+        let (&agent, &(port, holder)) =
+            taken.iter().min_by_key(|(_, (_, holder))| *holder == Some(&self.name))?;
+        let holder = match holder {
+            Some(name) if name == self.name => "another of its instances".into(),
+            Some(name) => format!("service {name}"),
+            None => "a removed service that is still stopping".into(),
+        };
+        let elsewhere = match taken.len() - 1 {
+            0 => String::new(),
+            1 => ", and is taken on 1 other agent".into(),
+            count => format!(", and is taken on {count} other agents"),
+        };
+        Some(PortWait {
+            cause: format!("port {port} is held by {holder} on {}{elsewhere}", roster.name(agent)),
+            is_everywhere: taken.len() >= roster.fitting(description.needs, &description.template.on),
+        })
+    }
+
+    /// Their time runs from when the last instance has stopped.
+    fn renew_kept_ports(&mut self, has_placed_all: bool, now: Instant) {
+        if self.course.wanted() == 0 {
+            self.kept_ports.clear();
+        } else if self.members.values().any(|it| it.is_stopping() || it.info.state == InstanceState::Starting)
+        {
+            self.kept_ports.values_mut().for_each(|until| *until = now + PORT_PATIENCE);
+        } else {
+            self.kept_ports.retain(|_, until| !has_placed_all && now < *until);
+        }
+    }
+
+    /// Stops an instance that keeps failing beside another holder of its port, as an older master may have left it.
+    fn leave_taken_ports(&mut self, all: &FixedPorts, deeds: &mut Vec<Deed>) {
+        let is_failing =
+            |it: &Placed| it.info.state == InstanceState::Backoff && !it.info.fixed_ports.is_empty();
+        for key in Vec::from_iter(self.members.iter().filter(|(_, it)| is_failing(it)).map(|(&key, _)| key)) {
+            let Placed { agent, info } = &self.members[&key];
+            let shares_port = |(other_key, other): (&Key, &Placed)| {
+                (other.agent == *agent && *other_key != key && !other.is_stopping())
+                    && other.info.fixed_ports.iter().any(|port| info.fixed_ports.contains(port))
+            };
+            if self.members.iter().any(shares_port)
+                || all.taken(&info.fixed_ports, self.id).contains_key(agent)
+            {
+                self.stop(key, deeds);
+            }
+        }
     }
 
     fn leave_unfit_agents(&mut self, roster: &Roster, now: Instant, deeds: &mut Vec<Deed>) {
@@ -449,6 +591,10 @@ impl Service {
 /// Those that run no containers, for a version that has one. If that is all of them, they may say so themselves.
 fn unable_agents<'a>(description: &ApplyService, roster: &'a Roster) -> Option<&'a BTreeSet<AgentId>> {
     description.template.container.as_ref().and(roster.odd_ones_without_containers())
+}
+
+fn fixed_ports(version: &ApplyService) -> Vec<u32> {
+    version.template.service.as_ref().map(Supervision::fixed_ports).unwrap_or_default()
 }
 
 fn made_us(version: &ApplyService) -> u64 {

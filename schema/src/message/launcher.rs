@@ -93,6 +93,8 @@ table! {
         outside: Option<u32>,
         /// Its first process, of which all its others are descendants.
         pid: u32,
+        /// Whom it was started as.
+        uid: u32,
     }
 }
 

@@ -330,3 +330,51 @@ fn without_authentication_a_web_page_changes_nothing() {
     assert_eq!(about(&cluster, "service status web --json").json()[0]["version"], 1);
     assert_eq!(ask("POST /v2/apps/web/restart", &[], "").status, 200);
 }
+
+#[test]
+fn an_apps_own_variables_win_and_each_port_has_one_for_its_number() {
+    let (cluster, scratch) = (mesos_cluster(&ONE_AGENT), Scratch::new());
+    let (marathon, file) = (Marathon::admin(&cluster), scratch.file("env"));
+    let cmd = format!(
+        "tr '\\0' '\\n' < /proc/$$/environ > {file}.new; mv {file}.new {file}; exec {}",
+        Sleep::new()
+    );
+    let own =
+        json!({"PORT": "80", "PORT1": "81", "HOST": "0.0.0.0", "MARATHON_APP_ID": "own", "PORT_DB": "5432"});
+    let more = json!({
+        "env": own,
+        "labels": {"a - b": "c", "long": "x".repeat(512)},
+        "portDefinitions": [{"port": 8080, "name": "admin-ui"}, {"port": 0, "name": "db"}],
+    });
+    marathon.send("POST /v2/apps", app("web", &cmd, more), 201);
+    let ports = marathon.settled("web", 1)["tasks"][0]["ports"].take();
+    scratch.wait_for("env");
+    let (env, first, second) = (scratch.lines("env"), &ports[0], &ports[1]);
+    let own =
+        own.as_object().unwrap().iter().map(|(name, value)| format!("{name}={}", value.as_str().unwrap()));
+    let made = format!(
+        "PORT0={first} PORTS={first},{second} PORT_8080={first} PORT_{second}={second} PORT_ADMIN-UI={first} \
+         PORT_ADMIN_UI={first} MARATHON_APP_LABELS=A_B MARATHON_APP_LABEL_A_B=c"
+    );
+    for entry in own.chain(made.split(' ').map(String::from)) {
+        let name = entry.split_inclusive('=').next().unwrap();
+        assert_eq!(Vec::from_iter(env.iter().filter(|it| it.starts_with(name))), [&entry]);
+    }
+}
+
+#[test]
+fn required_ports_are_the_hosts_and_no_agent_gets_two_tasks_that_need_one() {
+    let (cluster, scratch) = (mesos_cluster(&["--cpus 1", "--cpus 1"]), Scratch::new());
+    let (marathon, port) = (Marathon::admin(&cluster), crate::services::free_port());
+    let cmd = format!("echo $HOST $PORT0 $PORT_{port} >> {}; exec {}", scratch.file("seen"), Sleep::new());
+    let more = json!({"instances": 3, "ports": [port], "requirePorts": true});
+    assert_eq!(marathon.send("POST /v2/apps", app("web", &cmd, more), 201)["requirePorts"], true);
+    wait_until("the cause", || {
+        about(&cluster, "service status web --json").stdout.contains("no agent has the port")
+    });
+    wait_until("two tasks", || scratch.lines("seen").len() == 2);
+    assert_eq!(
+        BTreeSet::from_iter(scratch.lines("seen")),
+        ["a", "b"].map(|it| format!("{it} {port} {port}")).into()
+    );
+}

@@ -1,7 +1,7 @@
 //! An app's image, volumes and ports.
 
 use kaon_schema::limits;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::fields::Fields;
 use super::{Service, variable_name};
@@ -71,9 +71,22 @@ fn volume(volume: &mut Fields<'_>) -> Volume {
     Volume { source, target, read_only: mode == "RO" }
 }
 
-/// Returns the variable that each port's name makes. A port's number is for load balancers, and is only kept.
-pub(super) fn ports(app: &mut Fields<'_>, service: &mut Service) -> Vec<String> {
-    app.refuse(&["requirePorts"], &[], "kaon chooses the host's ports; leave it out, and listen on $PORT0");
+/// An app's ports, each in turn.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Ports {
+    /// What its name makes, or an empty string.
+    pub variables: Vec<String>,
+    /// Its number, or 0.
+    pub numbers: Vec<u32>,
+    /// Whether those are the host's ports. Otherwise they only name variables, and are kept for load balancers.
+    pub are_required: bool,
+}
+
+pub(super) fn ports(app: &mut Fields<'_>, service: &mut Service) -> Ports {
+    let are_required = app.take("requirePorts").unwrap_or(false);
+    if are_required {
+        app.keep("requirePorts", true);
+    }
     let are_defined = app.has("portDefinitions");
     let numbers = app.take::<Vec<u16>>("ports").unwrap_or(if are_defined { Vec::new() } else { vec![0] });
     let mut variables = app.objects("portDefinitions", |port| {
@@ -86,7 +99,8 @@ pub(super) fn ports(app: &mut Fields<'_>, service: &mut Service) -> Vec<String> 
         if name.as_ref().is_some_and(|name| name.len() > 63) {
             port.fault("name", "give at most 63 characters");
         }
-        name.map(|name| format!("PORT_{}", variable_name(&name))).unwrap_or_default()
+        let variable = |name: String| Vec::from_iter(name.split('-').map(variable_name)).join("-");
+        name.map(|name| format!("PORT_{}", variable(name))).unwrap_or_default()
     });
     if variables.is_empty() {
         variables.resize(numbers.len(), String::new());
@@ -99,7 +113,11 @@ pub(super) fn ports(app: &mut Fields<'_>, service: &mut Service) -> Vec<String> 
         app.fault("portDefinitions", format!("give at most {}", limits::PORTS));
     }
     let defined = app.kept["portDefinitions"].as_array().into_iter().flatten();
-    app.keep("ports", Value::from_iter(defined.map(|it| it["port"].clone())));
+    let numbers = Vec::from_iter(defined.map(|it| it["port"].as_u64().unwrap_or(0) as u32));
+    if are_required && (0..numbers.len()).any(|at| numbers[at] > 0 && numbers[..at].contains(&numbers[at])) {
+        app.fault("portDefinitions", "with `requirePorts`, give each number once");
+    }
+    app.keep("ports", numbers.clone());
     service.ports = variables.len() as u32;
-    variables
+    Ports { variables, numbers, are_required }
 }

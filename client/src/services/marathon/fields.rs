@@ -121,6 +121,7 @@ kinds! {
     f64 = "a number, with no quotes",
     u32 = "a whole number from 0, with no quotes",
     u16 = "a port from 0 to 65535, with no quotes",
+    bool = "true or false, with no quotes",
     String = "a string",
     Vec<u16> = "a list of ports from 0 to 65535",
     Vec<String> = "a list of strings",

@@ -31,8 +31,9 @@ const READ_ONLY: [&str; 11] = [
     "lastTaskFailure",
     "readinessCheckResults",
 ];
-/// What an agent gives to each run.
-const RESERVED_VARIABLES: [&str; 3] = ["MESOS_TASK_ID", "MARATHON_APP_VERSION", "HOST"];
+const LABEL_PREFIX: &str = "MARATHON_APP_LABEL_";
+/// A label makes no variable if that would have a name or a value of this length.
+const LABEL_CHARS: usize = 512;
 
 /// What is wrong with one field.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,7 +64,7 @@ pub(super) struct App {
     pub unix_user: String,
     pub one_per_agent: bool,
     backoff_permille: u32,
-    port_variables: Vec<String>,
+    ports: container::Ports,
 }
 
 impl App {
@@ -79,7 +80,9 @@ impl App {
         template.env = service.env.iter().map(entry).collect();
         if let Some(supervision) = &mut template.service {
             (supervision.is_app, supervision.backoff_permille) = (true, Some(self.backoff_permille));
-            supervision.port_variables.clone_from(&self.port_variables);
+            let container::Ports { variables, numbers, are_required } = self.ports.clone();
+            supervision.port_variables = variables;
+            (supervision.declared_ports, supervision.requires_ports) = (numbers, are_required);
         }
     }
 }
@@ -127,7 +130,7 @@ impl Service {
         }
         app.unix_user = fields.optional("user").unwrap_or_default();
         container::read(&mut fields, &mut service);
-        app.port_variables = container::ports(&mut fields, &mut service);
+        app.ports = container::ports(&mut fields, &mut service);
         app.one_per_agent = placement::read(&mut fields, &mut service);
         app.backoff_permille = supervision::read(&mut fields, &mut service);
         command(&mut fields, &mut service);
@@ -184,22 +187,22 @@ fn needs(fields: &mut Fields<'_>, service: &mut Service) {
 }
 
 fn variables(fields: &mut Fields<'_>, service: &mut Service) {
-    let mut env = BTreeMap::new();
+    let (mut own, mut env) = (BTreeMap::new(), BTreeMap::new());
     for (name, value) in fields.or("env", Map::new()) {
         let fault = |error| fields.fault(&format!("env/{name}"), error);
         match value {
-            _ if RESERVED_VARIABLES.contains(&&*name) => {
-                fault("kaon sets it for each task; choose another name")
-            }
-            Value::String(text) => _ = env.insert(name, text),
+            Value::String(text) => _ = own.insert(name, text),
             Value::Object(_) => fault("kaon has no store of secrets; give the value as a string"),
             _ => fault("it must be a string; put it in quotes"),
         }
     }
     let mut labels = Vec::new();
-    for (key, value) in fields.or("labels", BTreeMap::new()) {
-        labels.push(variable_name(&key));
-        env.insert(format!("MARATHON_APP_LABEL_{}", variable_name(&key)), value);
+    for (key, value) in fields.or("labels", BTreeMap::<String, String>::new()) {
+        let is_short =
+            LABEL_PREFIX.len() + key.chars().count() < LABEL_CHARS && value.chars().count() < LABEL_CHARS;
+        if is_short && env.insert(format!("{LABEL_PREFIX}{}", variable_name(&key)), value).is_none() {
+            labels.push(variable_name(&key));
+        }
     }
     env.insert("MARATHON_APP_LABELS".into(), labels.join(" "));
     env.insert("MARATHON_APP_ID".into(), app_id(&service.name).unwrap_or_default());
@@ -207,13 +210,18 @@ fn variables(fields: &mut Fields<'_>, service: &mut Service) {
     for key in ["cpus", "mem", "disk", "gpus"] {
         env.insert(format!("MARATHON_APP_RESOURCE_{}", variable_name(key)), fields.kept[key].to_string());
     }
+    env.extend(own);
     let variable =
         |(name, value): (String, String)| Variable { name: name.into(), value: Some(value.into()) };
     service.env = env.into_iter().map(variable).collect();
 }
 
+/// In capitals, with one underscore for each run of what a variable's name can't have.
 fn variable_name(text: &str) -> String {
-    text.chars().map(|it| if it.is_ascii_alphanumeric() { it.to_ascii_uppercase() } else { '_' }).collect()
+    let is_allowed = |it: &char| it.is_ascii_alphanumeric() || *it == '_';
+    let mut letters = Vec::from_iter(text.chars());
+    letters.dedup_by(|later, earlier| !is_allowed(later) && !is_allowed(earlier));
+    letters.iter().map(|it| if is_allowed(it) { it.to_ascii_uppercase() } else { '_' }).collect()
 }
 
 fn refuse_the_rest(fields: &mut Fields<'_>) {

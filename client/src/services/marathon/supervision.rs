@@ -54,7 +54,7 @@ fn stops_first(strategy: &mut Fields<'_>) -> bool {
 }
 
 fn check(fields: &mut Fields<'_>, ports: u32) -> Check {
-    fields.refuse(&["ipProtocol"], &[json!("IPv4")], "checks go to 127.0.0.1; leave it out");
+    fields.refuse(&["ipProtocol"], &[json!("IPv4"), json!("IPv6")], "give IPv4 or IPv6");
     let script = fields.object("command", |command| command.or("value", String::new()));
     let path = fields.optional::<String>("path").unwrap_or_default();
     let probe = match (&*fields.or("protocol", String::from("HTTP")), script) {

@@ -45,7 +45,7 @@ fn each_field_reaches_the_service() {
     assert_eq!((service.image.as_deref(), service.kill_grace), (Some("web:2"), Duration::from_secs(9)));
     let rules = apply.template.service.as_ref().unwrap();
     assert_eq!((rules.backoff_us, rules.backoff_permille), (10_000, Some(1500)));
-    assert_eq!(rules.port_variables, ["", "PORT_ADMIN_UI"]);
+    assert_eq!(rules.port_variables, ["", "PORT_ADMIN-UI"]);
     let checks = rules.checks.iter().map(|it| (&*it.target, it.port_index, it.interval_us, it.failures));
     assert_eq!(Vec::from_iter(checks), [("/up", 1, 60_000_000, u32::MAX), ("true", 0, 2_000_000, 3)]);
     for entry in ["A=b", "MARATHON_APP_LABEL_TIER_NAME=front", "MARATHON_APP_RESOURCE_MEM=64.0"] {
@@ -80,7 +80,7 @@ fn a_refusal_names_its_field() {
         (json!({"instances": "2"}), "/instances"),
         (json!({"env": {"A": {"secret": "a"}}}), "/env/A"),
         (json!({"uris": ["/a"]}), "/uris"),
-        (json!({"requirePorts": true}), "/requirePorts"),
+        (json!({"requirePorts": true, "ports": [80, 80]}), "/portDefinitions"),
         (json!({"constraints": [["rack", "UNIQUE"]]}), "/constraints(0)"),
         (json!({"constraints": [["rack", "LIKE", "a.*"]]}), "/constraints(0)"),
         (json!({"networks": [{"mode": "container/bridge"}]}), "/networks(0)/mode"),
