@@ -6,6 +6,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -128,7 +129,7 @@ impl Logs {
         }
         tail.file.write_all(bytes)?;
         tail.end += bytes.len() as u64;
-        if self.open.len() >= MOST_OPEN {
+        if self.open.len() >= most_open() {
             self.open.pop_first();
         }
         self.open.insert(dir, tail);
@@ -193,6 +194,15 @@ fn read(dir: &Path, offset: u64) -> io::Result<(u64, Vec<u8>)> {
         }
     }
     Ok((offset, Vec::new()))
+}
+
+/// Most of the agent's descriptors are left for its other work.
+fn most_open() -> usize {
+    static MOST: LazyLock<usize> = LazyLock::new(|| {
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+        limit.map_or(MOST_OPEN, |limit| (limit as usize / 8).clamp(1, MOST_OPEN))
+    });
+    *MOST
 }
 
 #[cfg(test)]

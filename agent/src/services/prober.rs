@@ -11,12 +11,14 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::instance::Instance;
 use super::sockets::{FirstProcess, Sockets};
+use crate::cgroups::is_shortage;
 use crate::shard::Mail;
 
 /// As in `HTTP/1.1 200`.
 const STATUS_BYTES: usize = 12;
 /// What is read of an answer. A server that is hung up on sooner logs an error.
 const ANSWER_BYTES: usize = 256 << 10;
+const SHORTAGE_PAUSE: Duration = Duration::from_millis(100);
 
 /// One try at one check. An instance has at most one of each of its checks under way.
 #[derive(Debug)]
@@ -98,9 +100,10 @@ impl Flight {
 /// Serves for the rest of the process's life.
 pub(crate) fn run(mailbox: &Mailbox<Probe>, mut home: Sender<Mail>) {
     let (mut flights, mut buffer) = (Vec::<Flight>::new(), vec![0; 64 << 10]);
-    let mut sockets = Sockets::default();
+    // The probes for which there was no descriptor. That says nothing of an instance's health.
+    let (mut sockets, mut postponed) = (Sockets::default(), Vec::<Probe>::new());
     loop {
-        let (has_mail, ready) = wait(mailbox, &flights);
+        let (has_mail, ready) = wait(mailbox, &flights, (!postponed.is_empty()).then_some(SHORTAGE_PAUSE));
         let (now, mut ready) = (Instant::now(), ready.into_iter());
         flights.retain_mut(|flight| {
             let is_over = if ready.next() == Some(true) { flight.advance(&mut buffer) } else { Ok(false) };
@@ -115,7 +118,8 @@ pub(crate) fn run(mailbox: &Mailbox<Probe>, mut home: Sender<Mail>) {
         if has_mail {
             mailbox.acknowledge();
         }
-        for probe in std::iter::from_fn(|| mailbox.take()).flatten() {
+        let new = std::iter::from_fn(|| mailbox.take()).flatten();
+        for probe in std::mem::take(&mut postponed).into_iter().chain(new) {
             match sockets.connect(probe.process, probe.port) {
                 Ok((socket, address)) => {
                     let deadline = Instant::now() + probe.timeout;
@@ -129,6 +133,7 @@ pub(crate) fn run(mailbox: &Mailbox<Probe>, mut home: Sender<Mail>) {
                         answer_bytes: 0,
                     });
                 }
+                Err(error) if is_shortage(&error) => postponed.push(probe),
                 Err(error) => home.push(probe.verdict(Err(error))),
             }
         }
@@ -137,11 +142,15 @@ pub(crate) fn run(mailbox: &Mailbox<Probe>, mut home: Sender<Mail>) {
 }
 
 /// Returns whether the mailbox is ready, and the same for each flight.
-fn wait(mailbox: &Mailbox<Probe>, flights: &[Flight]) -> (bool, Vec<bool>) {
+fn wait(mailbox: &Mailbox<Probe>, flights: &[Flight], longest: Option<Duration>) -> (bool, Vec<bool>) {
     let wanted = |flight: &Flight| if flight.has_asked { PollFlags::IN } else { PollFlags::OUT };
     let sockets = flights.iter().map(|flight| PollFd::new(&flight.socket, wanted(flight)));
     let mut polled = Vec::from_iter(sockets.chain([PollFd::new(mailbox, PollFlags::IN)]));
-    let left = flights.iter().map(|flight| flight.deadline.saturating_duration_since(Instant::now())).min();
+    let left = flights
+        .iter()
+        .map(|flight| flight.deadline.saturating_duration_since(Instant::now()))
+        .chain(longest)
+        .min();
     // After an error nothing is ready, and deadlines still pass.
     let _ = rustix::event::poll(&mut polled, left.and_then(|left| Timespec::try_from(left).ok()).as_ref());
     let mut ready = Vec::from_iter(polled.iter().map(|it| !it.revents().is_empty()));

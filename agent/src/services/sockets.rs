@@ -64,7 +64,7 @@ impl Sockets {
                         Err(errno) => Err(errno.into()),
                     };
                 }
-                Err(error) if ip.is_ipv4() => return Err(error),
+                Err(error) if ip.is_ipv4() || is_shortage(&error) => return Err(error),
                 // The host may have no IPv6.
                 Ok(None) | Err(_) => {}
             }
@@ -97,13 +97,17 @@ impl Sockets {
             if !has_sock_diag {
                 // The kernel then doesn't say which of the port's listeners it would be.
                 let listeners = listeners_of(target)?;
-                strangers.extend(listeners.iter().filter(|&&listener| !self.is_own(root, listener)));
+                for &listener in &listeners {
+                    if !self.is_own(root, listener)? {
+                        strangers.insert(listener);
+                    }
+                }
                 let are_own = listeners.iter().all(|listener| !strangers.contains(listener));
                 return Ok((are_own && !listeners.is_empty()).then_some(socket));
             }
             match look_up(source, target)? {
                 Destination::Listener(listener) => {
-                    if !strangers.contains(&listener) && self.is_own(root, listener) {
+                    if !strangers.contains(&listener) && self.is_own(root, listener)? {
                         return Ok(Some(socket));
                     }
                     strangers.insert(listener);
@@ -115,17 +119,17 @@ impl Sockets {
         Ok(None)
     }
 
-    fn is_own(&mut self, root: FirstProcess, listener: Listener) -> bool {
+    fn is_own(&mut self, root: FirstProcess, listener: Listener) -> io::Result<bool> {
         let now = Instant::now();
         if self.next_pruning.is_none_or(|due| due <= now) {
             self.own.retain(|_, since| now < *since + REMEMBERED);
             self.next_pruning = Some(now + REMEMBERED);
         }
-        let is_own = self.own.contains_key(&(root, listener)) || is_held_below(root, listener);
+        let is_own = self.own.contains_key(&(root, listener)) || is_held_below(root, listener)?;
         if is_own {
             self.own.insert((root, listener), now);
         }
-        is_own
+        Ok(is_own)
     }
 }
 
@@ -199,11 +203,12 @@ fn listeners_of(target: SocketAddr) -> io::Result<Vec<Listener>> {
 }
 
 /// Whether `root` or a descendant has the listener open. An instance is a subreaper, so none of its processes leaves it.
-fn is_held_below(root: FirstProcess, listener: Listener) -> bool {
+fn is_held_below(root: FirstProcess, listener: Listener) -> io::Result<bool> {
     let (mut left, mut seen, mut may_be_hidden) = (vec![root.pid as i32], FxHashSet::default(), false);
     while let Some(pid) = left.pop() {
         match holds(pid, listener) {
-            Ok(true) => return true,
+            Ok(true) => return Ok(true),
+            Err(error) if is_shortage(&error) => return Err(error),
             Ok(false) => {}
             Err(error) => {
                 may_be_hidden |=
@@ -218,7 +223,7 @@ fn is_held_below(root: FirstProcess, listener: Listener) -> bool {
         .flatten()
         .flatten()
         .filter_map(|it| it.file_name().to_str()?.parse().ok());
-    may_be_hidden && !everyone.any(|pid| holds(pid, listener).unwrap_or(false))
+    Ok(may_be_hidden && !everyone.any(|pid| holds(pid, listener).unwrap_or(false)))
 }
 
 fn holds(pid: i32, listener: Listener) -> io::Result<bool> {
@@ -260,7 +265,7 @@ mod tests {
         let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let target = socket.local_addr().unwrap();
         let listed = listeners_of(target).unwrap();
-        assert!(is_held_below(FirstProcess { pid: std::process::id(), uid: 0 }, listed[0]));
+        assert!(is_held_below(FirstProcess { pid: std::process::id(), uid: 0 }, listed[0]).unwrap());
         if has_sock_diag().unwrap() {
             assert!(matches!(look_up(target, target), Ok(Destination::Listener(it)) if listed == [it]));
         }

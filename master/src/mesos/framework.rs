@@ -408,6 +408,16 @@ impl Framework {
         }
         let mut all = needs.clone();
         new_executor.iter().for_each(|executor| all += &executor.needs);
+        // A task of an executor that runs already starts no process.
+        if let Some(user) =
+            scene.users.named(&self.key().0).filter(|_| executor.is_none() || new_executor.is_some())
+            && user.escapes_quota(all.firm + all.revocable)
+        {
+            return Err(format!(
+                "{}'s quota is {}, so it must have a `mem` resource",
+                user.info.name, user.quota
+            ));
+        }
         if !left.covers(&all) {
             return Err(format!("it needs {}, and the offer has {} left", all.summary(), left.summary()));
         }

@@ -177,3 +177,17 @@ fn a_revocable_job_runs_in_what_is_only_offered_and_gives_way_to_a_launch() {
     scheduler.send("KILL", json!({"task_id": {"value": "t"}}));
     revocable.wait_for(1);
 }
+
+#[test]
+fn under_a_quota_of_memory_a_task_must_ask_for_some() {
+    let cluster = mesos_cluster(&["--cpus 1"]);
+    let token = user(&cluster, "ada", "--quota mem=256MiB").load_access().token;
+    let mut scheduler = Scheduler::subscribe(&cluster.mesos_address(), &token, json!({}));
+    for (mem, verdict, words) in [(0.0, "TASK_ERROR", "`mem`"), (64.0, "TASK_FINISHED", "")] {
+        let offer = scheduler.offer();
+        let mut task = script(&offer, "t", "true");
+        task["resources"] = resources(&[("cpus", 0.01), ("mem", mem)]);
+        scheduler.launch(&offer, &[task], 0.0);
+        assert_says(&scheduler.end(), verdict, words);
+    }
+}
