@@ -189,6 +189,10 @@ impl Backlog {
         self.fresh.min(self.horizon.saturating_sub(self.issued))
     }
 
+    pub fn issued_and_fresh(&self) -> u64 {
+        self.issued + self.fresh
+    }
+
     pub fn waiting(&self) -> u64 {
         self.again_count + self.fresh
     }

@@ -14,6 +14,7 @@ use crate::backlog::Task;
 use crate::demand::Demand;
 use crate::job::{Expected, Job, Refusal};
 use crate::leases::{Lease, Leases, State};
+use crate::streaks::Situation;
 use crate::{Action, History, News, Request};
 
 /// How long idle slots are kept while nobody else wants any.
@@ -37,6 +38,8 @@ pub struct Dispatcher {
     idle_since: Option<Instant>,
     /// Whether the queues were taken back in this pause.
     has_emptied_queues: bool,
+    /// Set once the job is seen to fail on the agents of all its leases, until another lease comes.
+    fails_everywhere: bool,
     /// While no allocator can be reached, idle slots are kept.
     pub is_cut_off: bool,
 }
@@ -55,6 +58,7 @@ impl Dispatcher {
             resized: Vec::new(),
             idle_since: None,
             has_emptied_queues: false,
+            fails_everywhere: false,
             is_cut_off: false,
         })
     }
@@ -121,7 +125,7 @@ impl Dispatcher {
         let fitting = self.job.health.fitting;
         self.job = Job::new(id, submit, now)?;
         self.job.health.fitting = fitting;
-        self.ended = false;
+        (self.ended, self.fails_everywhere) = (false, false);
         // A job that is retried has its old id, and perhaps a new template.
         for id in Vec::from_iter(
             self.leases.iter().filter(|(_, lease)| lease.assigned == Some(id)).map(|(id, _)| id),
@@ -267,6 +271,7 @@ impl Dispatcher {
 
     /// Hears the size of a lease from its agent.
     pub fn on_leased(&mut self, agent: AgentId, leased: &Leased) {
+        self.fails_everywhere &= self.job.health.streaks.is_suspect(agent);
         self.leases.add_if_new(leased.lease, agent, leased.claim);
         if self.leases.is_on(leased.lease, agent) {
             self.leases.change(leased.lease, |lease| {
@@ -375,7 +380,9 @@ impl Dispatcher {
     /// Acts on all that it has heard, and says when it next has to without hearing anything. `contended` is
     /// whether another claim waits for resources.
     pub fn step(&mut self, now: Instant, contended: bool, out: &mut Vec<Action>) -> Option<Instant> {
+        let mut streaks_due = self.review_streaks(now, out);
         let review_due = self.job.review(now, out);
+        let had_given_up = self.job.has_given_up();
         let mut budget = TASKS_PER_STEP;
         if !self.job.is_paused() {
             self.has_emptied_queues = false;
@@ -385,6 +392,8 @@ impl Dispatcher {
                 true
             });
             self.fill(&mut budget, now, out);
+            // That may have used up what a paused agent was allowed.
+            streaks_due = self.review_streaks(now, out);
         } else if contended && !std::mem::replace(&mut self.has_emptied_queues, true) {
             // They can't start, and would keep their slots from those who wait.
             let busy = self.leases.iter().filter(|(_, lease)| lease.out() > 0);
@@ -398,7 +407,25 @@ impl Dispatcher {
             out.push(Action::Tell(News::Ended(self.job.end())));
         }
         let linger_due = self.settle_with_allocator(now, contended, out);
-        [review_due, linger_due, (budget == 0).then_some(now)].into_iter().flatten().min()
+        let has_more = budget == 0 || self.job.has_given_up() != had_given_up;
+        [streaks_due, review_due, linger_due, has_more.then_some(now)].into_iter().flatten().min()
+    }
+
+    fn review_streaks(&mut self, now: Instant, out: &mut Vec<Action>) -> Option<Instant> {
+        let health = &self.job.health;
+        if !health.streaks.has_suspects() {
+            return None;
+        }
+        let is_other = |agent| !health.streaks.is_suspect(agent) && health.takes_fresh(agent);
+        self.fails_everywhere =
+            self.fails_everywhere || !self.leases.iter().any(|(_, lease)| is_other(lease.agent));
+        let situation = Situation {
+            has_other_lease: !self.fails_everywhere,
+            has_tasks_out: self.leases.tasks_out > 0,
+            has_tasks_waiting: self.job.runnable() + self.job.to_come() > 0,
+            usable_agents: health.fitting,
+        };
+        self.job.health.review_streaks(situation, now, out)
     }
 
     /// Free slots come first, then queues, then taking back from queues for slots that are still free.
@@ -440,6 +467,8 @@ impl Dispatcher {
     ) -> Option<Instant> {
         let adopted = self.leases.adopted;
         let usable = self.leases.tasks_out - adopted + self.job.runnable() + self.job.to_come();
+        // A paused job can start nothing, so it wants no recalled slot back.
+        let usable = if self.job.is_paused() { usable.min(self.leases.slots) } else { usable };
         let beside = adopted + self.job.expected.unaccounted;
         let most = self
             .job
@@ -491,7 +520,7 @@ fn send(
 ) -> u32 {
     let (mut tasks, mut bytes, out_before) = (Vec::new(), 0, lease.out());
     for _ in 0..most {
-        let Some(mut task) = job.take(lease, now) else { break };
+        let Some(mut task) = job.take(lease, now, out) else { break };
         if lease.assigned.replace(job.id) != Some(job.id) {
             lease.owed_bytes = 0;
             let assign =

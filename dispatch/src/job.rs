@@ -1,5 +1,6 @@
 //! One job's fate: which attempts are final, which are tried again and where, and when it gives up.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -15,6 +16,7 @@ use crate::{Action, History, News};
 
 /// A task that can't start on this many agents is taken to be at fault itself.
 const MOST_AGENTS_TRIED: usize = 32;
+const REFUSAL_BYTES: usize = 512;
 
 /// Why what a client sent is refused.
 #[derive(Debug, thiserror::Error)]
@@ -67,6 +69,8 @@ pub(crate) struct Job {
     told_stranded: bool,
     /// Streamed inputs that have no result yet, and their bytes.
     inputs_held: (usize, usize),
+    /// Inputs that the client has refused: how many came before each, and why.
+    refusals: VecDeque<(u64, String)>,
     /// Output and results that the client has not consumed.
     pub unconsumed_bytes: u64,
 }
@@ -98,6 +102,7 @@ impl Job {
             ever_started: false,
             told_stranded: false,
             inputs_held: (0, 0),
+            refusals: VecDeque::new(),
             unconsumed_bytes: 0,
         })
     }
@@ -116,6 +121,10 @@ impl Job {
                 || self.inputs_held.1 > limits::INPUT_WINDOW_BYTES
             {
                 return Err(Refusal::Window);
+            }
+            if !input.refusal.is_empty() {
+                let why = &input.refusal[..input.refusal.floor_char_boundary(REFUSAL_BYTES)];
+                self.refusals.push_back((self.backlog.issued_and_fresh(), why.into()));
             }
             self.backlog.push_input(input.bytes, now);
         }
@@ -163,7 +172,24 @@ impl Job {
         if queues { self.prefetch.depth(lease.slots) } else { 0 }
     }
 
-    pub fn take(&mut self, lease: &Lease, now: Instant) -> Option<Task> {
+    /// The next task for a lease. One that its client has refused fails when its turn comes, which keeps them in order.
+    pub fn take(&mut self, lease: &Lease, now: Instant, out: &mut Vec<Action>) -> Option<Task> {
+        while self.rest.is_none() {
+            let task = self.take_any(lease, now)?;
+            let is_refused = self.refusals.front().is_some_and(|(before, _)| *before < self.backlog.issued);
+            let Some((_, message)) = is_refused.then(|| self.refusals.pop_front()).flatten() else {
+                self.health.streaks.on_sent(lease.agent);
+                return Some(task);
+            };
+            let mut report =
+                Report { attempt: 1, outcome: Outcome::BadDirectory, message, ..Report::default() };
+            self.finish(task, &mut report, out);
+            out.push(Action::Tell(News::Finished(None, vec![report])));
+        }
+        None
+    }
+
+    fn take_any(&mut self, lease: &Lease, now: Instant) -> Option<Task> {
         let (agent, queued) = (lease.agent, lease.idle_slots() == 0);
         if self.health.is_benched(agent) {
             return None;
@@ -195,13 +221,20 @@ impl Job {
         out: &mut Vec<Action>,
     ) -> bool {
         let agent = lease.agent;
-        if report.outcome == Outcome::Lost || (report.outcome == Outcome::Evicted && self.is_stdin_spent()) {
-            return self.on_lost(task, now, out).map(|result| *report = result).is_some();
-        }
-        if report.outcome == Outcome::Evicted {
+        let is_interrupted =
+            report.outcome == Outcome::Evicted || (report.outcome == Outcome::Lost && report.is_blameless);
+        if is_interrupted && !self.policy.at_most_once && !self.is_stdin_spent() {
             task.attempt = task.attempt.saturating_add(1);
             self.requeue(task, now);
             return false;
+        }
+        if matches!(report.outcome, Outcome::Lost | Outcome::Evicted) {
+            let Some(mut result) = self.on_lost(task, now, out) else { return false };
+            if report.is_blameless && self.policy.at_most_once {
+                result.message = format!("{}, and it may run at most once", report.message);
+            }
+            *report = result;
+            return true;
         }
         if !self.template.untraced {
             self.time_stages(&task, lease, report, now);
@@ -212,6 +245,9 @@ impl Job {
         if !at_launch {
             self.ever_started = true;
             self.prefetch.observe(report.run_us);
+            if !report.succeeded() && self.rest.is_none() {
+                self.health.streaks.on_failure(agent);
+            }
         }
         if report.succeeded() {
             self.health.on_success(agent);

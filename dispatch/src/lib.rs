@@ -13,6 +13,7 @@ mod job;
 mod leases;
 mod prefetch;
 mod stdin;
+mod streaks;
 
 #[cfg(test)]
 mod tests;

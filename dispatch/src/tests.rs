@@ -281,6 +281,16 @@ fn a_task_outlives_three_agents_without_retries_and_no_more() {
 }
 
 #[test]
+fn an_orderly_stop_costs_a_task_nothing() {
+    let mut world = World::new(submit(1, Policy::default()), &[1]);
+    (0..9).for_each(|_| {
+        world.finish(0, Report { outcome: Outcome::Lost, is_blameless: true, ..Report::default() })
+    });
+    world.finish(0, exit(0));
+    assert!(world.results[&0].succeeded() && world.benched.is_empty());
+}
+
+#[test]
 fn an_agent_is_benched_only_once_its_tasks_start_elsewhere() {
     let mut world = World::new(submit(100, Policy::default()), &[2, 2]);
     world.run_to_end(|agent| if agent == 0 { not_found() } else { exit(0) });
@@ -290,6 +300,71 @@ fn an_agent_is_benched_only_once_its_tasks_start_elsewhere() {
     let mut world = World::new(submit(1_000_000, Policy::default()), &[2, 2]);
     world.run_to_end(|_| not_found());
     assert_eq!((world.end.unwrap().rest, world.benched), (Outcome::CommandNotFound, vec![]));
+}
+
+#[test]
+fn an_agent_that_only_fails_gets_no_more_even_before_the_others_have_a_result() {
+    let mut world = World::new(submit(200, Policy::default()), &[1, 1, 1]);
+    (0..100).for_each(|_| [0, 1].into_iter().for_each(|agent| world.finish(agent, exit(1))));
+    assert_eq!((world.results.len(), &world.benched[..]), (16, &[][..]));
+    world.run_to_end(|agent| exit((agent < 2).into()));
+    assert_eq!(world.results.values().filter(|result| !result.succeeded()).count(), 16);
+    assert_eq!(world.benched, [0, 1]);
+}
+
+#[test]
+fn tasks_that_simply_fail_go_on_whatever_the_other_agent_does() {
+    let mut world = World::new(submit(200, Policy::default()), &[1, 1]);
+    world.run_to_end(|_| exit(1));
+    assert_eq!((world.results.len(), &world.benched[..]), (200, &[][..]));
+
+    // Its task never ends, or it has no slot for the job after one success.
+    for has_succeeded in [false, true] {
+        let mut world = World::new(submit(200, Policy::default()), &[1, 1]);
+        if has_succeeded {
+            world.resize(1, 0);
+            world.finish(1, exit(0));
+        }
+        for _ in 0..250 {
+            world.now += Duration::from_millis(500);
+            world.resize(0, 1);
+            world.step();
+            world.finish(0, exit(1));
+        }
+        assert_eq!(world.results.len(), 199 + usize::from(has_succeeded));
+    }
+}
+
+#[test]
+fn a_paused_agent_is_used_again_when_it_is_alone_or_its_probe_succeeds() {
+    let paused = |count| {
+        let mut world = World::new(submit(count, Policy::default()), &[1, 1]);
+        (0..8).for_each(|_| world.finish(0, exit(1)));
+        world.finish(1, exit(0));
+        assert_eq!(world.benched, [0]);
+        world
+    };
+    let mut world = paused(100);
+    world.lose(1);
+    world.run_to_end(|_| exit(0));
+
+    let mut world = paused(2000);
+    world.run_to_end(|agent| Report { cpu_us: agent, ..exit(0) });
+    assert!(world.results.values().filter(|result| result.cpu_us == 0).count() > 100);
+}
+
+#[test]
+fn a_refused_input_fails_its_own_task_and_counts_as_a_failure() {
+    for (max_failures, results) in [(None, 3), (Some(1), 2)] {
+        let policy = Policy { max_failures, retries: 2, ..Policy::default() };
+        let mut world = World::new(Submit { streamed: true, ranges: Vec::new(), ..submit(0, policy) }, &[1]);
+        let inputs = ["", "taken", ""].map(|why| Input { refusal: why.into(), ..Input::default() }).into();
+        world.dispatcher.on_inputs(Inputs { inputs, last: true, ..Inputs::default() }, world.now).unwrap();
+        world.step();
+        world.run_to_end(|_| exit(0));
+        assert_eq!((world.results.len(), &*world.results[&1].message), (results, "taken"));
+        assert!(world.results.iter().all(|(&index, result)| result.succeeded() == (index != 1)));
+    }
 }
 
 #[test]

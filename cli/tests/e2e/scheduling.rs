@@ -235,3 +235,19 @@ fn ten_jobs_of_a_million_tasks_leave_the_masters_memory_flat() {
     // Keeping even one byte for each task would add more.
     assert!(resident[9] < resident[0] + (8 << 20), "{resident:?}");
 }
+
+#[test]
+fn an_agent_that_only_fails_soon_gets_no_more_without_retries() {
+    let cluster = cluster(&[1, 1]);
+    let script = "test $KAON_AGENT = b && sleep 0.01";
+    let failures = |ran: Ran| ran.column("state").iter().filter(|state| *state == "failed").count();
+    for flags in ["", "--direct"] {
+        let ran = on(&cluster, &format!("--count 100 --json --shell {flags}"), &[script]).finish();
+        assert!(failures(ran.exits(1).says("agent a is benched")) < 40);
+    }
+    submitted(&cluster, "--count 100 --shell", &[script]);
+    about(&cluster, "wait last").exits(1);
+    assert!(failures(about(&cluster, "results last --json")) < 40);
+    let ran = on(&cluster, "--count 200", &["false"]).finish().exits(1).says("200 failed");
+    assert!(!ran.stderr.contains("benched"));
+}
