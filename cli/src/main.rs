@@ -122,6 +122,9 @@ fn follow_arguments() -> Result<u8, Failure> {
         let value = words.remove(at + 1);
         words[at].extend(["=".as_ref(), value.as_os_str()]);
     }
+    if words.first().is_some_and(|word| word == "bench") {
+        bench::complete_switch(&mut words);
+    }
     // Making every other command's parser would cost each run a millisecond.
     let is_run = words.first().is_some_and(|word| word == "run");
     let parser = if is_run { run_command().map(Command::Run).to_options() } else { command() };

@@ -2,13 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_client::{AgentInfo, AgentState, Client, Constraint, Error, Obstacle, Unfit};
+use kaon_client::{AgentInfo, AgentState, Client, Constraint, Error, Job, Obstacle, Unfit};
 use kaon_runtime::GREETING_TIMEOUT;
 
 use crate::failure::Failure;
+use crate::sink;
 
-/// For `--each-agent`, which has no task unless an agent is up and meets `--on`.
+/// For `--each-agent`, which has no task unless an agent is up and meets `--on`. It names those that are left out.
 pub fn check_each(agents: &[AgentInfo], on: &[Constraint], unmet: Failure) -> Result<(), Failure> {
+    Job::agents_left_out(agents, on).iter().for_each(|sentence| sink::warn(&sink::plain(sentence)));
     let present = || agents.iter().filter(|agent| agent.state != AgentState::Lost);
     match present().filter(|agent| agent.meets(on)).min_by_key(|agent| agent.state != AgentState::Up) {
         Some(AgentInfo { state: AgentState::Up, .. }) => Ok(()),

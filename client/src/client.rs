@@ -188,7 +188,8 @@ impl Client {
     }
 
     /// Starts a job that lives as long as the result does.
-    pub fn run(&mut self, job: Job) -> Result<Run<'_>, Error> {
+    pub fn run(&mut self, mut job: Job) -> Result<Run<'_>, Error> {
+        job.check_outputs()?;
         self.send_files(&job)?;
         Run::start(self, job)
     }

@@ -9,6 +9,7 @@ use kaon_schema::message::{self, Input};
 use kaon_schema::{JobId, Range, limits};
 
 use crate::Inputs;
+use crate::job::StreamedOutputs;
 use crate::scheduler::Scheduler;
 
 /// An input, or why no more come. A batch with nothing in it is the end.
@@ -28,13 +29,14 @@ pub(crate) struct Feed {
     is_full: bool,
     pub has_ended: bool,
     pub error: Option<io::Error>,
+    outputs: Option<Box<StreamedOutputs>>,
 }
 
 impl Feed {
     /// The thread ends with the source, or at the next input after the mailbox is dropped.
     pub fn start(inputs: Inputs, mailbox: Sender<Mail>) -> io::Result<Self> {
         let indexes = inputs.indexes().into_iter().flatten();
-        let (are_named, Inputs { source, is_finite, .. }) = (inputs.are_named(), inputs);
+        let (are_named, Inputs { source, is_finite, outputs, .. }) = (inputs.are_named(), inputs);
         let check =
             |input: Vec<u8>| kaon_schema::check_input(&input).map(|()| input).map_err(io::Error::other);
         std::thread::Builder::new().name("kaon-inputs".into()).spawn(move || {
@@ -57,6 +59,7 @@ impl Feed {
             is_full: false,
             has_ended: false,
             error: None,
+            outputs,
         })
     }
 
@@ -69,11 +72,14 @@ impl Feed {
                 && !self.is_full
                 && let Some((index, input)) = mailbox.take().and_then(|batch| self.open(batch))
             {
-                bytes += input.len() + limits::RESULT_BYTES as usize;
+                let refusal = self.outputs.as_mut().and_then(|outputs| outputs.add(index, &input).err());
+                let refusal =
+                    refusal.map(|why| why.to_string().replace("\n  hint:", ";")).unwrap_or_default();
+                bytes += input.len() + refusal.len() + limits::RESULT_BYTES as usize;
                 self.held_bytes += input.len();
                 self.held.insert(index, input.clone());
                 self.is_full = !self.is_within(4);
-                inputs.push(Input { bytes: input, refusal: String::new() });
+                inputs.push(Input { bytes: input, refusal });
             }
             if inputs.is_empty() && !self.has_ended {
                 return;

@@ -101,8 +101,8 @@ pub use crate::client::{Client, Options};
 pub use crate::error::Error;
 pub use crate::holder::Traffic;
 pub use crate::job::{
-    BadJob, Inputs, Job, Param, Preview, ScriptBinder, Source, Tasks, Variable, Volume, fold_name,
-    shell_operator,
+    BadJob, Dialect, Inputs, Job, OutputFiles, Param, Preview, ScriptBinder, Source, Tasks, Variable, Volume,
+    fold_name, shell_operator,
 };
 pub use crate::line::{Line, Pause};
 pub use crate::pool::{Call, Pool};

@@ -7,6 +7,7 @@ use kaon_bench::statistics::FEWEST_RUNS;
 use kaon_client::Constraint;
 
 use super::export::{Exports, exports};
+use super::shell::Shell;
 use super::template;
 use crate::failure::Failure;
 use crate::values;
@@ -45,15 +46,15 @@ pub struct Method {
     /// A comparison for each value, which stands for {NAME}; repeatable
     #[bpaf(long("param"), argument::<String>("NAME=a,b"), parse(parameter), many)]
     pub parameters: Vec<(String, Vec<String>)>,
-    /// An sh script that runs once before each comparison
+    /// A script that runs once before each comparison
     #[bpaf(long, argument("SCRIPT"))]
     pub setup: Option<String>,
-    /// An sh script that runs before every run; give one, or one for each command
+    /// A script that runs before every run; give one, or one for each command
     #[bpaf(long, argument("SCRIPT"))]
     pub prepare: Vec<String>,
-    /// Each command is an sh script, and the shell's start is part of its time
-    #[bpaf(long)]
-    pub shell: bool,
+    /// Each command is a script for this shell, whose start is part of its time; --shell alone means sh [default: none]
+    #[bpaf(short('S'), long, argument::<String>("SHELL"), parse(Shell::parse), fallback(None))]
+    pub shell: Option<Shell>,
     /// What to call each command, in their order; repeatable
     #[bpaf(short('n'), long("command-name"), argument("NAME"))]
     pub names: Vec<String>,

@@ -40,19 +40,22 @@ pub fn comparisons(args: &Args) -> Result<Vec<Comparison>, Failure> {
 
 fn comparison(args: &Args, values: &Combination<'_>) -> Result<Comparison, Failure> {
     let (method, mut contenders) = (&args.method, Vec::new());
+    let shell = method.shell.clone().unwrap_or_default();
     for (at, command) in args.commands.iter().enumerate() {
-        let argv = if method.shell { values.script(command)? } else { values.words(command)? };
+        let argv =
+            if method.shell.is_some() { values.script(command, &shell)? } else { values.words(command)? };
         if argv.is_empty() || command.trim().is_empty() {
             return Err(Failure::usage(format!("command {} is empty", at + 1)).hint("name a program to run"));
         }
-        let prepare = method.prepare.get(at).or(method.prepare.first()).map(|script| values.script(script));
+        let prepare =
+            method.prepare.get(at).or(method.prepare.first()).map(|script| values.script(script, &shell));
         let name = values.text(method.names.get(at).unwrap_or(command))?;
         contenders.push(Contender { name, argv, prepare: prepare.transpose()? });
     }
     let plan = Plan {
         version: VERSION,
         contenders,
-        setup: method.setup.as_deref().map(|script| values.script(script)).transpose()?,
+        setup: method.setup.as_deref().map(|script| values.script(script, &shell)).transpose()?,
         variables: values.variables(),
         warmup: method.warmup,
         runs: method.runs,

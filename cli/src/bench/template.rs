@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use kaon_client::{ScriptBinder, shell_operator};
+use kaon_schema::GuardedScript;
 
+use super::shell::Shell;
 use crate::failure::Failure;
 use crate::sink::plain;
 
@@ -56,7 +58,10 @@ impl Combination<'_> {
     }
 
     /// The arguments that run a script. A value enters it as a reference to a variable, and so never as code.
-    pub fn script(&self, script: &str) -> Result<Vec<String>, Failure> {
+    pub fn script(&self, script: &str, shell: &Shell) -> Result<Vec<String>, Failure> {
+        if !shell.is_posix() {
+            return self.foreign_script(script).map(|script| shell.running(script));
+        }
         let (mut text, mut holes) = (String::new(), Vec::new());
         for piece in self.pieces(script)? {
             match piece {
@@ -81,20 +86,35 @@ impl Combination<'_> {
         }
         let bound =
             String::from_utf8(binder.finish()).expect("binding adds and removes only whole characters");
-        Ok(vec!["/bin/sh".into(), "-c".into(), bound])
+        Ok(shell.running(bound))
+    }
+
+    /// In a language whose quoting is unknown, only a value that needs none can go into the text.
+    fn foreign_script(&self, script: &str) -> Result<String, Failure> {
+        for piece in self.pieces(script)? {
+            if let Piece::Value { variable, value } = piece
+                && !GuardedScript::is_plain(value.as_bytes())
+            {
+                return Err(Failure::usage(format!("{value:?} could run as code in that shell's script"))
+                    .hint(format!("read it from the variable {variable} there")));
+            }
+        }
+        self.text(script)
     }
 
     fn pieces<'t>(&self, mut text: &'t str) -> Result<Vec<Piece<'t>>, Failure> {
         let mut pieces = Vec::new();
         while let Some(first) = text.chars().next() {
-            let escaped =
-                text.strip_prefix('{').and_then(braced).filter(|it| text[it.len() + 3..].starts_with('}'));
+            let is_placeholder =
+                |name: &str| name == "index" || !(name.is_empty() || self.parameters.is_empty());
+            let escaped = text.strip_prefix('{').and_then(braced);
+            let escaped = escaped.filter(|it| text[it.len() + 3..].starts_with('}') && is_placeholder(it));
             let (piece, length) = match (braced(text), escaped) {
                 (Some("index"), _) => (
                     Piece::Value { variable: "KAON_INDEX".into(), value: self.index.to_string() },
                     "{index}".len(),
                 ),
-                (Some(name), _) if !name.is_empty() && !self.parameters.is_empty() => {
+                (Some(name), _) if is_placeholder(name) => {
                     let value = self.parameters.get(name).cloned().ok_or_else(|| {
                         Failure::usage(format!("{{{name}}} is no parameter")).hint(format!(
                             "add --param {name}=…, or write {{{{{name}}}}} for the text itself"

@@ -59,7 +59,7 @@ pub fn run(
         let each_agent = || {
             let agents = common.connect("a submitted job")?.agents()?;
             roster::check_each(&agents, &job.on, roster::unmet(status::CLUSTER))?;
-            Graph::on_each_agent(&agents, || recipe.job(Tasks::count(1))).map_err(Failure::cluster)
+            Graph::on_each_agent(&agents, || recipe.job(Tasks::count(1))).map_err(Failure::usage)
         };
         let graph = shape.is_on_each_agent.then(each_agent).transpose()?;
         if shape.is_dry {

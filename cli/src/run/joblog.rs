@@ -56,6 +56,16 @@ struct Entry<'a> {
     agent: Option<String>,
 }
 
+impl Entry<'_> {
+    fn input_bytes(&self) -> Option<Vec<u8>> {
+        match (&self.input_base64, self.input?.get()) {
+            (Some(base64), _) => json::from_base64(base64),
+            (None, row) if row.starts_with('{') => Some(row.into()),
+            (None, text) => serde_json::from_str::<String>(text).ok().map(String::into_bytes),
+        }
+    }
+}
+
 /// What makes two inputs the same. A row's columns may have moved, or be spelt in another way that placeholders treat alike.
 #[derive(PartialEq, Eq, Hash)]
 enum Identity {
@@ -81,6 +91,8 @@ pub struct Successes {
     pub indexes: BTreeSet<u64>,
     /// Where those ran.
     pub agents: BTreeSet<String>,
+    /// The index and the input of each, which say what files it wrote.
+    pub tasks: Vec<(u64, Vec<u8>)>,
 }
 
 impl Successes {
@@ -114,6 +126,7 @@ impl Successes {
         if entry.state != TaskState::Succeeded.word() {
             return;
         }
+        self.tasks.push((entry.index, entry.input_bytes().unwrap_or_default()));
         let Some(input) = entry.input.map(RawValue::get) else {
             self.indexes.insert(entry.index);
             return self.agents.extend(entry.agent);

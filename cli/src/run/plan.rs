@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use kaon_client::{Client, Job, Tasks};
+use kaon_client::{BadJob, Client, Job, OutputFiles, Tasks};
 
 use super::joblog::Successes;
 use crate::failure::{Failure, status};
@@ -28,19 +28,35 @@ pub struct Plan {
 
 impl Plan {
     /// The job, less its tasks that succeeded.
-    pub fn of_job(job: Job, recipe: &Recipe, done: &Successes, shape: &mut Shape) -> Result<Self, Failure> {
+    pub fn of_job(
+        mut job: Job,
+        recipe: &Recipe,
+        done: &Successes,
+        shape: &mut Shape,
+    ) -> Result<Self, Failure> {
         if done.is_empty() {
             return Ok(Self { parts: vec![Part { job, agent: None }], at_once: 1, resumed: None });
         }
         let is_named = matches!(&job.tasks, Tasks::Inputs(inputs) if inputs.are_named());
-        let read = Cell::new(0);
+        let (read, has_inputs) = (Cell::new(0), matches!(job.tasks, Tasks::Inputs(_)));
+        // A task without an input is known by its index, so its files are those that the whole job gives it.
+        let mut files = OutputFiles::default();
+        match has_inputs {
+            true => files.add_finished(&job, done.tasks.iter().map(|(index, input)| (*index, &input[..]))),
+            false => files.add(&mut job, ""),
+        }
+        .map_err(Failure::usage)?;
         let is_done = |input: &[u8]| {
             read.set(read.get() + 1);
             done.has(input, is_named)
         };
         let left = job.tasks.without(&done.indexes, is_done).map_err(Failure::usage)?;
-        let parts = left.into_iter().map(|tasks| Part { job: recipe.job(tasks), agent: None });
-        Ok(Self::of_parts(parts.collect(), 1, shape.total.unwrap_or(read.get()), shape))
+        let mut parts =
+            Vec::from_iter(left.into_iter().map(|tasks| Part { job: recipe.job(tasks), agent: None }));
+        if has_inputs {
+            check_outputs(files, &mut parts).map_err(Failure::usage)?;
+        }
+        Ok(Self::of_parts(parts, 1, shape.total.unwrap_or(read.get()), shape))
     }
 
     /// A task for each agent that is up and meets `--on`, indexed in the order of their names.
@@ -58,9 +74,12 @@ impl Plan {
         let agents = Job::on_each_agent(&agents, || recipe.job(Tasks::count(1)));
         let all = agents.len() as u64;
         let left = agents.into_iter().filter(|(name, _)| !done.agents.contains(name));
-        let parts = left.map(|(name, job)| Part { job, agent: Some(name) });
+        let mut parts = Vec::from_iter(left.map(|(name, job)| Part { job, agent: Some(name) }));
+        let mut files = OutputFiles::default();
+        let finished = files.add_finished(job, done.tasks.iter().map(|(index, _)| (*index, &[][..])));
+        finished.and_then(|()| check_outputs(files, &mut parts)).map_err(Failure::usage)?;
         let at_once = job.max_running.unwrap_or(MOST_AT_ONCE).min(MOST_AT_ONCE);
-        Ok(Self::of_parts(parts.collect(), at_once as usize, all, shape))
+        Ok(Self::of_parts(parts, at_once as usize, all, shape))
     }
 
     fn of_parts(parts: Vec<Part>, at_once: usize, all: u64, shape: &mut Shape) -> Self {
@@ -69,6 +88,11 @@ impl Plan {
             (Some(left), parts.iter().flat_map(|part| part.job.tasks.indexes()).collect());
         Self { parts, at_once, resumed: Some(all.saturating_sub(left)).filter(|&count| count > 0) }
     }
+}
+
+/// Agents may share a disk, so tasks on different ones need different files too.
+fn check_outputs(mut files: OutputFiles, parts: &mut [Part]) -> Result<(), BadJob> {
+    parts.iter_mut().try_for_each(|part| files.add(&mut part.job, ""))
 }
 
 impl Part {

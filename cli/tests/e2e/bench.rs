@@ -282,3 +282,25 @@ fn a_flame_graph_has_a_tower_for_the_command() {
     let svg = read(&scratch, "svg");
     assert!(svg.contains("<title>1: &lt;busy&gt; on ") && svg.contains("<title>dd ("), "{svg:.3000}");
 }
+
+#[test]
+fn a_shell_is_named_by_its_flag_and_a_bare_switch_takes_no_command() {
+    let scratch = Scratch::new();
+    let script = "echo $0 > shell";
+    for (flags, shell) in [
+        ("--shell bash", "bash"),
+        ("--shell /bin/bash", "/bin/bash"),
+        ("--shell=bash", "bash"),
+        ("-S bash", "bash"),
+        ("--shell default", "/bin/sh"),
+        ("--shell", "/bin/sh"),
+    ] {
+        assert_eq!(results(bench(&scratch, &format!("--json -w 0 -r 1 {flags}"), &[script])).len(), 1);
+        assert_eq!(scratch.lines("shell"), [shell], "{flags}");
+    }
+    bench(&scratch, "--shell none", &[script]).exits(2).says("without a shell");
+    assert_eq!(results(bench(&scratch, "--json -r 1 --shell", &["bash -c true", "true"])).len(), 2);
+    bench(&scratch, "-r 1 -S", &["bash -e", "[[ a ]]; echo {{end}} > shell"]).exits(0);
+    assert_eq!(scratch.lines("shell"), ["{{end}}"]);
+    bench(&scratch, "-S fish --param a=x;y", &["echo {a}"]).exits(2).says("KAON_PARAM_a");
+}

@@ -52,7 +52,7 @@ fn a_spreadsheet_has_the_inputs_beside_the_results_and_no_formula() {
 
 #[test]
 fn a_tag_starts_every_line_of_both_streams() {
-    let (cluster, script) = (cluster(&[1]), ["echo 1; printf 2; echo e >&2"]);
+    let (cluster, script) = (cluster(&[1]), ["echo 1; printf 2; echo e >&2 # $KAON_INPUT"]);
     for (flags, stdin, tags) in [
         ("--lines -", "a b\nc", &["a b", "c"][..]),
         ("--csv - --param p=z", "x,y\n1,\"2\n\"", &["1 2\\n z"]),
@@ -208,6 +208,25 @@ fn each_agent_runs_one_task_and_all_at_once() {
         (Some("b"), results.column("step"))
     );
     assert_eq!(local("--each-agent", &["echo", "here"]).finish().exits(0).stdout, "here\n");
+}
+
+#[test]
+fn each_agent_names_those_that_it_leaves_out() {
+    let cluster = cluster(&[1, 1, 1, 1]);
+    for name in ["b", "d"] {
+        about(&cluster, &format!("drain {name}")).exits(0);
+        cluster.wait_for_agent(name, kaon_client::AgentState::Draining);
+    }
+    cluster.agents["c"].signal(Signal::KILL);
+    cluster.wait_for_agent("c", kaon_client::AgentState::Lost);
+    for command in [
+        "run --each-agent --on name!=d -- true",
+        "submit --each-agent --on name!=d -- true",
+        "bench --each-agent --on name!=d -r 1 true",
+    ] {
+        let ran = about(&cluster, command).exits(0).says("agent b is left out, because it is draining");
+        assert!(!ran.says("agent c is left out, because it is lost").stderr.contains("agent d"));
+    }
 }
 
 #[test]

@@ -38,7 +38,59 @@ fn a_line_is_appended_only_to_a_command_without_placeholders() {
     };
     assert_eq!(printed("", &["echo", "{{}}"]), "{} x\n");
     assert_eq!(printed("", &["echo", "{index}"]), "0\n");
-    assert_eq!(printed("--shell", &["echo a"]), "a\n");
+    assert_eq!(printed("--shell", &["echo a"]), "a x\n");
+    assert_eq!(printed("--shell --param n=1", &["N=1 echo 'a;' 2>&1 # b"]), "a; x\n");
+    assert_eq!(printed("--shell", &["echo $KAON_INPUT"]), "x\n");
+}
+
+#[test]
+fn a_command_that_names_none_of_its_inputs_gets_a_warning() {
+    for (flags, command, is_warned) in [
+        ("--lines - --shell", &["true | true"][..], true),
+        ("--lines -", &["echo", "{index}"], true),
+        ("--lines -", &["sh", "-c", "true"], true),
+        ("--csv -", &["true"], true),
+        ("--param a=1", &["true"], true),
+        ("--lines -", &["true"], false),
+        ("--lines -", &["sh", "-c", "echo $1", "-"], false),
+        ("--lines - --shell", &["true; echo $KAON_INPUT"], false),
+        ("--csv - --env A={a}", &["true"], false),
+        ("--count 2", &["true"], false),
+    ] {
+        let ran = local(&format!("--dry-run {flags}"), command).feed("a\nb\n").finish().exits(0);
+        assert_eq!(ran.stderr.contains("names none of its inputs"), is_warned, "{flags} {command:?}");
+    }
+}
+
+#[test]
+fn a_value_never_runs_in_the_script_of_a_shell() {
+    let (cluster, scratch) = (cluster(&[2]), Scratch::new());
+    let lines = "a.txt\nx; touch y\n$(touch y) `touch y`\n'; touch y; '\n\"; touch y; \"\n";
+    let run = |command: &[&str]| {
+        on(&cluster, "--lines - --keep-order", command).current_dir(scratch.path("")).feed(lines).finish()
+    };
+    for shell in ["bash -ec", "/bin/sh -c", "env -i bash -o pipefail -c"] {
+        let with = |script| run(&Vec::from_iter(shell.split(' ').chain([script])));
+        for script in ["echo '{}'", "echo \"$(echo \"{}\")\"", "cat <<E\n{}\nE", "cat <<'E'\n{}\nE"] {
+            assert_eq!(with(script).exits(0).stdout, lines, "{shell} {script}");
+        }
+        assert_eq!(with("echo {}").exits(1).says("--shell").says("eval").says("4 failed").stdout, "a.txt\n");
+    }
+    let mut job = submit(&cluster, "--csv -", &["bash", "-c", "echo \"{a}\" {b} $(({b} + 1))"]);
+    job.current_dir(scratch.path("")).feed("a,b\n$(touch y),1\nx,a[$(touch y)]\n").finish().exits(0);
+    about(&cluster, "wait last").exits(1);
+    assert_eq!(about(&cluster, "logs last").stdout, "$(touch y) 1 2\n");
+    assert!(!scratch.path("y").exists());
+    for command in [&["sh", "-c", "{}"][..], &["sh", "-c"]] {
+        assert_eq!(on(&cluster, "--lines -", command).feed("echo a; echo b").finish().stdout, "a\nb\n");
+    }
+}
+
+#[test]
+fn braces_are_an_escape_only_around_a_placeholder() {
+    let words = ["echo", "{{end}}", "{{}}", "{{index}}"];
+    assert_eq!(local("", &words).finish().stdout, "{{end}} {{}} {index}\n");
+    assert_eq!(local("--lines -", &words).feed("x").finish().stdout, "{{end}} {} {index} x\n");
 }
 
 #[test]

@@ -122,3 +122,13 @@ fn a_resume_knows_a_row_whose_header_was_respelt() {
     assert_eq!(run("sample_id\na\nb").says("skipped: 1").stdout, "b\n");
     assert_eq!(run("sample_id,lane\na,1").says("no task is skipped").stdout, "a\n");
 }
+
+#[test]
+fn a_sheet_with_sections_has_the_rows_of_its_table_alone() {
+    let sheet =
+        "[Header],,\nName,Run 7,\n\n[Data],,\nID,Name,Lane\n1,a,1\n2,b,1\n[Settings],,\nAdapter,ACGT,\n";
+    for text in [sheet.into(), sheet.replace(",,\n", "\n").replace(",\n", "\n")] {
+        assert_eq!(printed("--csv -", &["echo", "{ID}{Name}"], &text), "1a\n2b\n");
+        assert_eq!(printed("--csv -", &["echo", "{Name}"], &text), "a\nb\n");
+    }
+}

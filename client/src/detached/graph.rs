@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use kaon_schema::message::Dependency;
 use kaon_schema::{InvalidJob, JobId, Range, limits};
 
-use crate::{AgentInfo, Job, Source};
+use crate::{AgentInfo, Job, OutputFiles, Source, Tasks};
 
 /// Why a graph can't be submitted.
 #[derive(Debug, thiserror::Error)]
@@ -113,10 +113,12 @@ impl Graph {
             let mut followed = after.iter().filter(|it| it.by_index).map(|it| &steps[it.step as usize].0);
             followed.try_for_each(|other| step.check_follows(other))?;
         }
+        check_outputs(steps.iter_mut().map(|(step, _)| step).collect())?;
         Ok(Self { steps })
     }
 
     /// A step for each of these agents that is up and meets the job's conditions. It has that agent's name, and one task.
+    /// [`Job::agents_left_out`] names the others.
     pub fn on_each_agent(agents: &[AgentInfo], job: impl Fn() -> Job) -> Result<Self, BadGraph> {
         let steps = Vec::from_iter(
             Job::on_each_agent(agents, job).into_iter().map(|(name, job)| Step::new(name, job)),
@@ -133,6 +135,16 @@ impl Graph {
     pub fn into_steps(self) -> impl Iterator<Item = Step> {
         self.steps.into_iter().map(|(step, _)| step)
     }
+}
+
+fn check_outputs(mut steps: Vec<&mut Step>) -> Result<(), BadGraph> {
+    // An array that is too long to list can be compared only with what is added after it.
+    let array_size = |tasks: &Tasks| tasks.total().filter(|_| matches!(tasks, Tasks::Ranges(_)));
+    steps.sort_by_cached_key(|step| std::cmp::Reverse(array_size(&step.job.tasks)));
+    let mut files = OutputFiles::default();
+    steps.into_iter().try_for_each(|Step { name, job, .. }| {
+        files.add(job, &format!("step {name}")).map_err(|why| BadGraph::Step(name.clone(), why.into()))
+    })
 }
 
 /// Given each step's name and what it depends on: their places, with each after those, and otherwise as they came.

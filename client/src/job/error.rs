@@ -78,6 +78,28 @@ pub enum BadJob {
         "every task would write its {0} to {1}\n  hint: put {{index}} in the path, as in out/{{index}}.txt"
     )]
     SharedOutput(&'static str, String),
+    #[error(
+        "{0} and {1} would both write {2}\n  hint: make the path differ for each task, as {{index}} in it does"
+    )]
+    SameOutput(String, String, String),
+    #[error(
+        "stdout and stderr name {0} in two ways, and one would replace the other\n  hint: spell both alike"
+    )]
+    OutputSpeltTwice(String),
+    #[error(
+        "two output paths differ only in their digits, and the tasks are too many to compare their files\n  \
+         hint: give each path its own folder or suffix"
+    )]
+    UnclearOutputs,
+    #[error(
+        "these have changed since they were sent: {0}\n  \
+         hint: retry with --send to send the files anew, or with --as-sent to run them as they were"
+    )]
+    ChangedFiles(String),
+    #[error(
+        "job {0} has no record of sent files, so none can be sent anew; retry without --send, or submit it again"
+    )]
+    NothingSent(u64),
     #[error("{0} goes to a file, and {1} is a folder\n  hint: name a file in it, such as {{index}}.txt")]
     OutputFolder(&'static str, String),
 }

@@ -1,10 +1,12 @@
 //! Describing a job, and turning the description into what the master takes.
 
+mod command;
 mod container;
 mod environment;
 mod error;
 mod inheritance;
 mod names;
+mod outputs;
 mod pitfalls;
 mod placeholders;
 mod preview;
@@ -21,18 +23,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kaon_schema::message::{AgentInfo, AgentState, Submit};
-use kaon_schema::{InvalidJob, MilliCpus, Policy, Range, Resources, Template, Word};
+use kaon_schema::{InvalidJob, MilliCpus, Policy, Range, Resources, Template};
 
 pub use self::container::Volume;
 pub(crate) use self::container::image_name;
 pub use self::environment::Variable;
 pub use self::error::BadJob;
 pub(crate) use self::inheritance::Inheritance;
-use self::names::Item;
 pub use self::names::fold as fold_name;
+pub use self::outputs::OutputFiles;
+pub(crate) use self::outputs::StreamedOutputs;
 use self::placeholders::Scope;
 pub use self::preview::Preview;
-pub use self::shell::{ScriptBinder, shell_operator};
+pub use self::shell::{Dialect, ScriptBinder, shell_operator};
 pub use self::source::{Param, Source};
 pub use self::tasks::{Inputs, Tasks};
 use crate::client::Door;
@@ -45,7 +48,7 @@ pub struct Job {
     /// The program and its arguments. With inputs and no placeholder, the input is the last argument. With an
     /// image it goes to the image's entrypoint, unless it is a script, and an empty one is the image's own.
     pub command: Vec<OsString>,
-    /// Whether the command, joined by spaces, is a script for `sh`.
+    /// Whether the command, joined by spaces, is a script for `sh`. One simple command gets the input in the same way.
     pub shell: bool,
     /// One task by default.
     pub tasks: Tasks,
@@ -61,6 +64,7 @@ pub struct Job {
     /// the task has read.
     pub stdin: Option<OwnedFd>,
     /// A file on the agent that gets each task's output, in place of its result. It is relative to where the task starts.
+    /// Each task needs a file [of its own](OutputFiles).
     pub stdout: Option<PathBuf>,
     /// As `stdout`.
     pub stderr: Option<PathBuf>,
@@ -161,6 +165,15 @@ impl Job {
         (0..).zip(fitting).map(own).collect()
     }
 
+    /// A sentence for each agent that meets the conditions, and that [`on_each_agent`](Self::on_each_agent) leaves out.
+    pub fn agents_left_out(agents: &[AgentInfo], on: &[crate::Constraint]) -> Vec<String> {
+        let absent = agents.iter().filter(|agent| agent.state != AgentState::Up && agent.meets(on));
+        let state = |agent: &AgentInfo| if agent.state == AgentState::Lost { "lost" } else { "draining" };
+        absent
+            .map(|agent| format!("agent {} is left out, because it is {}", agent.name, state(agent)))
+            .collect()
+    }
+
     /// Checks it without a cluster.
     pub fn check(&self) -> Result<(), BadJob> {
         self.to_submit().map(drop)
@@ -229,8 +242,9 @@ impl Job {
             Err(_) if cwd.text.starts_with(b"/") => Vec::new(),
             Err(error) => return Err(BadJob::NoDirectory(error)),
         };
-        let (argv, values) = self.argv(scope)?;
-        let env = [environment::own(&self.env, scope)?, values].concat();
+        let mut env = environment::own(&self.env, scope)?;
+        let (argv, values) = command::argv(self, scope, &env)?;
+        env.extend(values);
         let inherits = self.inheritance() == Inheritance::AttributesAndVariables;
         let inherited_env =
             if inherits { environment::inherited(&env, &base_dir, self.cwd.is_some()) } else { Vec::new() };
@@ -259,33 +273,5 @@ impl Job {
             stderr_path: path(&self.stderr)?,
             ..Template::default()
         })
-    }
-
-    /// Also the variables that a script refers to.
-    fn argv(&self, scope: &Scope) -> Result<(Vec<Word>, Vec<Word>), BadJob> {
-        if self.command.is_empty() {
-            let is_the_images = self.image.is_some() && !self.shell;
-            return if is_the_images { Ok(Default::default()) } else { Err(InvalidJob::NoCommand.into()) };
-        }
-        if self.shell {
-            let is_split =
-                |word: &&OsString| word.is_empty() || word.as_bytes().iter().any(u8::is_ascii_whitespace);
-            if let Some(word) = self.command[1..].iter().find(is_split) {
-                return Err(BadJob::ScriptInPieces(word.clone()));
-            }
-            let script = placeholders::parse(self.command.join(" ".as_ref()).as_bytes(), scope)?;
-            let (script, values) = shell::bind_input(&script)?;
-            return Ok((vec![Word::literal("/bin/sh"), Word::literal("-c"), script], values));
-        }
-        let words = self.command.iter().map(|word| placeholders::parse(word.as_bytes(), scope));
-        let mut argv = words.collect::<Result<Vec<_>, _>>()?;
-        let has_lines = match scope {
-            Scope::Row(names) => names.item == Some(Item::Line),
-            other => matches!(other, Scope::Line),
-        };
-        if has_lines && argv.iter().all(|word| word.holes.is_empty()) {
-            argv.push(placeholders::parse(b"{}", scope)?);
-        }
-        Ok((argv, Vec::new()))
     }
 }

@@ -6,7 +6,8 @@ use std::path::Path;
 
 use kaon_schema::{Filler, Template, Word};
 
-use super::{BadJob, Inputs, Job, Scope, Tasks};
+use super::command::{self, INPUT_VARIABLE, has_value};
+use super::{BadJob, Inputs, Job, Scope, Tasks, shell};
 
 fn outputs(template: &Template) -> impl Iterator<Item = (&'static str, &Word)> {
     let paths = [("stdout", &template.stdout_path), ("stderr", &template.stderr_path)];
@@ -48,7 +49,7 @@ impl Job {
             Tasks::Inputs(Inputs { scope, .. }) => scope,
             Tasks::Ranges(_) => &Scope::Nothing,
         };
-        if self.send.is_empty() && !matches!(scope, Scope::Row(_)) {
+        if self.send.is_empty() && matches!(scope, Scope::Nothing) {
             return Vec::new();
         }
         let (Ok(template), mut warnings) = (self.template(scope), Vec::new()) else { return Vec::new() };
@@ -68,24 +69,48 @@ impl Job {
                 "{name} is looked for on the PATH, not among the files that are sent\n  hint: write ./{name}"
             )
         }));
-        let has_braces =
-            |word: &[u8]| word.windows(2).any(|it| it == b"{}") && !word.windows(4).any(|it| it == b"{{}}");
-        if let Scope::Row(names) = scope
-            && let (None, Some(first)) = (names.item, names.keys.first())
-            && self.command.iter().any(|word| has_braces(word.as_bytes()))
-            && template
-                .argv
-                .iter()
-                .chain(&template.env)
-                .flat_map(|it| &it.holes)
-                .all(|it| it.filler != Filler::Field)
-        {
-            warnings.push(format!(
-                "{{}} stays as it is, because these inputs have names: {}\n  \
-                 hint: write one, as in {{{first}}}, or {{{{}}}} for the braces themselves",
-                names.list()
-            ));
+        if !matches!(scope, Scope::Nothing) && self.tasks.total() != Some(0) && !self.names_input(&template) {
+            warnings.push(self.unused_input(scope));
         }
         warnings
+    }
+
+    fn names_input(&self, Template { argv, env, cwd, .. }: &Template) -> bool {
+        if env.iter().chain([cwd]).any(has_value)
+            || argv.iter().any(|it| shell::contains(&it.text, INPUT_VARIABLE))
+        {
+            return true;
+        }
+        // A line that is appended after a shell's script is one of that script's parameters, from `$0` on.
+        let has_appended_line = !self.shell && argv.len() > self.command.len();
+        let script = has_appended_line.then(|| shell::scripts_in(&command::as_typed(self)).pop()).flatten();
+        let Some((at, _)) = script else { return argv.iter().any(has_value) };
+        let number = self.command.len() - at - 1;
+        let has = |mark: &str| shell::contains(&argv[at].text, mark);
+        has(&format!("${number}"))
+            || has(&format!("${{{number}"))
+            || has("argv")
+            || number > 0 && ["$@", "$*", "${@", "${*", "shift", "for "].into_iter().any(has)
+    }
+
+    fn unused_input(&self, scope: &Scope) -> String {
+        let has_braces = self.command.iter().any(|word| shell::contains(word.as_bytes(), "{}"));
+        let example = match scope {
+            Scope::Row(names) if names.item.is_none() => {
+                let first = names.keys.first().map_or("NAME", |key| key);
+                if has_braces {
+                    return format!(
+                        "{{}} stays as it is, because these inputs have names: {}\n  hint: write one, as in {{{first}}}",
+                        names.list()
+                    );
+                }
+                first
+            }
+            _ => "",
+        };
+        format!(
+            "the command names none of its inputs\n  \
+             hint: write {{{example}}} where a value goes, unless the program reads ${INPUT_VARIABLE}"
+        )
     }
 }

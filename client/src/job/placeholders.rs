@@ -3,7 +3,7 @@
 use kaon_schema::{Filler, Form, Hole, Word};
 
 use super::BadJob;
-use super::names::{ITEM, Names, is_in_name};
+use super::names::{ITEM, Item, Names};
 
 /// What a job's tasks have beside their indexes.
 #[derive(Clone)]
@@ -23,18 +23,16 @@ pub(super) fn append(word: &mut Word, text: &[u8], scope: &Scope) -> Result<(), 
     scan(word, text, |inside| scope.hole(inside))
 }
 
-/// What stands between braces where a column's name could.
-pub(super) fn mentions(text: &[u8]) -> Vec<String> {
-    let mut names = Vec::new();
-    let _ = scan(&mut Word::default(), text, |inside| {
-        names.extend([inside, split_form(inside).0].map(String::from));
-        Ok(None)
-    });
-    names.retain(|name| !name.is_empty());
-    names
+/// What stands between single braces, where a column's name could: as it is, and without a path form's suffix.
+pub(super) fn mentions(text: &[u8]) -> Vec<[String; 2]> {
+    let mut word = Word::default();
+    let _ = scan(&mut word, text, |inside| Ok(Some(Hole { key: inside.into(), ..Hole::default() })));
+    let spellings = word.holes.into_iter().map(|Hole { key, .. }| [split_form(&key).0.into(), key]);
+    spellings.filter(|[name, _]: &[String; 2]| !name.is_empty()).collect()
 }
 
-/// `{{NAME}}` and `{{}}` give the text with single braces. `${…}` and all other braces stay as they are.
+/// A placeholder in doubled braces gives its own text, and so does a name that would be refused as unknown. `${…}` and
+/// all other braces stay as they are.
 fn scan(
     word: &mut Word,
     mut text: &[u8],
@@ -49,7 +47,7 @@ fn scan(
             word.holes.push(Hole { at: u32::try_from(word.text.len()).unwrap_or(u32::MAX), ..hole });
             inside.len() + 2
         } else if let Some(inside) = escaped
-            && (inside.chars().all(is_in_name) || !matches!(hole(inside), Ok(None)))
+            && !matches!(hole(inside), Ok(None))
         {
             word.text.extend(&text[1..inside.len() + 3]);
             inside.len() + 4
@@ -64,6 +62,13 @@ fn scan(
 }
 
 impl Scope {
+    pub(super) fn has_lines(&self) -> bool {
+        match self {
+            Self::Row(names) => names.item == Some(Item::Line),
+            other => matches!(other, Self::Line),
+        }
+    }
+
     /// The hole that this text makes between braces, if it makes one.
     fn hole(&self, inside: &str) -> Result<Option<Hole>, BadJob> {
         let field = |key: &str, form| Hole { filler: Filler::Field, key: key.into(), form, at: 0 };
@@ -135,7 +140,7 @@ mod tests {
     fn only_placeholders_and_their_escapes_change() {
         for (text, wanted) in [
             ("a{index}b{}c", "a7bINc"),
-            ("{{index}} {{}} {{name}}", "{index} {} {name}"),
+            ("{{index}} {{}} {{name}} {{end}} {{1}}", "{index} {} {{name}} {{end}} {{1}}"),
             ("${index} ${} ${x:-{}} ${#}{}", "${index} ${} ${x:-{}} ${#}IN"),
             ("{print $1} {a,b} {name} {{.Id}} { }", "{print $1} {a,b} {name} {{.Id}} { }"),
             (r#"{"n":{index}}"#, r#"{"n":7}"#),
@@ -148,7 +153,7 @@ mod tests {
     #[test]
     fn path_forms_need_a_line_or_a_name() {
         assert_eq!(expanded("{.} {/} {//} {/.} {{/.}} {./}", Some("a/b.c")), "a/b b.c a b {/.} {./}");
-        assert_eq!(expanded("{.} {{.}}", None), "{.} {{.}}");
+        assert_eq!(expanded("{.} {{.}} {{}} {{end}}", None), "{.} {{.}} {{}} {{end}}");
     }
 
     #[test]

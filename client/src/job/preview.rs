@@ -26,11 +26,16 @@ pub struct Preview {
 
 impl Job {
     /// Each task in turn. It reads the inputs as it goes.
-    pub fn into_previews(self) -> Result<impl Iterator<Item = Result<Preview, BadJob>>, BadJob> {
+    pub fn into_previews(mut self) -> Result<impl Iterator<Item = Result<Preview, BadJob>>, BadJob> {
+        self.check_outputs()?;
+        let mut outputs = None;
         let (template, indexes) = (self.to_submit()?.template, self.tasks.indexes());
         let inputs: Box<dyn Iterator<Item = _>> = match self.tasks {
             Tasks::Ranges(_) => Box::new(std::iter::repeat_with(|| None)),
-            Tasks::Inputs(inputs) => Box::new(inputs.source.map(Some)),
+            Tasks::Inputs(inputs) => {
+                outputs = inputs.outputs;
+                Box::new(inputs.source.map(Some))
+            }
         };
         let script = template.argv.last().filter(|_| self.shell).map(|it| String::from_utf8_lossy(&it.text));
         let [needs_index, needs_input] =
@@ -41,6 +46,9 @@ impl Job {
             let bytes = input.as_deref().unwrap_or_default();
             if bytes.len() > most_input_bytes {
                 return Err(BadJob::CommandTooLong(index));
+            }
+            if let Some(outputs) = &mut outputs {
+                outputs.add(index, bytes)?;
             }
             let filling = Filling::new(index, bytes);
             let expand = |word: &Word| {

@@ -4,8 +4,8 @@ use std::io;
 
 use kaon_schema::Range;
 
-use super::BadJob;
 use super::placeholders::Scope;
+use super::{BadJob, StreamedOutputs};
 
 /// One input for each task, read as the job goes.
 pub struct Inputs {
@@ -15,6 +15,8 @@ pub struct Inputs {
     pub(super) scope: Scope,
     /// Those that the inputs take in turn. With none, they count from 0.
     pub(super) indexes: Vec<Range>,
+    /// Present if their tasks' output files have yet to be checked.
+    pub(crate) outputs: Option<Box<StreamedOutputs>>,
 }
 
 impl Inputs {
@@ -27,6 +29,7 @@ impl Inputs {
             total: None,
             scope: Scope::Line,
             indexes: Vec::new(),
+            outputs: None,
         }
     }
 

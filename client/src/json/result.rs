@@ -126,6 +126,11 @@ fn cut(bytes: &[u8]) -> &[u8] {
     }
 }
 
+/// The bytes that [`text`] gave in base64.
+pub fn from_base64(text: &str) -> Option<Vec<u8>> {
+    BASE64_STANDARD.decode(text).ok()
+}
+
 /// The bytes as text, and also in base64 if that loses any.
 pub fn text(bytes: &[u8]) -> (Cow<'_, str>, Option<String>) {
     let text = String::from_utf8_lossy(bytes);

@@ -19,7 +19,7 @@ const NOT_TEXT: &str = "it is not UTF-8 text\n  hint: in a spreadsheet, save it 
 pub(super) fn read(bytes: Bytes, name: &str, pass: Pass, demands: &Demands) -> io::Result<(Records, Scope)> {
     let mut source = BufReader::with_capacity(64 << 10, kaon_runtime::text::decoded(bytes)?);
     let mut head = Vec::new();
-    let Some(Header { at, line, delimiter, is_spaced }) =
+    let Some(Header { at, line, delimiter, is_spaced, is_in_section }) =
         header::find(&mut source, &mut head, name, demands)?
     else {
         return Ok((
@@ -42,8 +42,11 @@ pub(super) fn read(bytes: Bytes, name: &str, pass: Pass, demands: &Demands) -> i
     let keys = columns.into_iter().filter(|key| !key.is_empty()).collect();
     let names = Names { keys, place: Some(format!("{name}, line {line}")), ..Names::default() };
     let (name, row_bytes) = (name.into(), demands.row_bytes);
-    let rows = Rows { parser, prefixes, name, header_line: line, row_bytes, frame_bytes, pass };
-    Ok((Box::new(rows), Scope::Row(names)))
+    // In a list of one column, `[a]` is as likely to be a value.
+    let ends_at_section = is_in_section || prefixes.len() > 1;
+    let rows =
+        Rows { parser, prefixes, name, header_line: line, row_bytes, frame_bytes, pass, ends_at_section };
+    Ok((Box::new(rows.fuse()), Scope::Row(names)))
 }
 
 /// The header's names, up to the last. A column with no name, such as a data frame's row numbers, has an empty one.
@@ -77,6 +80,7 @@ struct Rows<R> {
     /// The most that names and punctuation add to a row.
     frame_bytes: usize,
     pass: Pass,
+    ends_at_section: bool,
 }
 
 impl<R: BufRead> Rows<R> {
@@ -89,6 +93,11 @@ impl<R: BufRead> Rows<R> {
             if !self.parser.cells().all(is_blank) {
                 break;
             }
+        }
+        let is_section =
+            |cell| header::section_name(cell).is_some() && self.parser.cells().skip(1).all(is_blank);
+        if self.ends_at_section && self.parser.cells().next().is_some_and(is_section) {
+            return Ok(None);
         }
         let (cells, columns) = (self.parser.cells, self.prefixes.len());
         if cells < columns || !self.parser.cells().skip(columns).all(is_blank) {

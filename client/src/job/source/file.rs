@@ -46,7 +46,7 @@ pub(super) fn read(
         file.seek(SeekFrom::Start(start)).map_err(unreadable)?;
     }
     let (source, scope) = format(Box::new(file), &name, Pass::Use).map_err(BadJob::Input)?;
-    Ok(Inputs { source, is_finite: total.is_some(), total, scope, indexes: Vec::new() })
+    Ok(Inputs { source, is_finite: total.is_some(), total, scope, indexes: Vec::new(), outputs: None })
 }
 
 /// An error that names its place.

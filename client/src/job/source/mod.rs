@@ -50,7 +50,9 @@ pub struct Source {
 struct Demands {
     /// The folded names that the job's placeholders may mean.
     mentions: Vec<String>,
-    /// Those of its parameters, which no row may have.
+    /// For each name that it uses, the two folded spellings that a column may have: without a path form and with it.
+    names: Vec<[String; 2]>,
+    /// The names of its parameters, which no row may have.
     params: Vec<String>,
     /// What the parameters leave of an input's size.
     row_bytes: usize,
@@ -73,7 +75,7 @@ impl Source {
         files.into_iter().chain(others).filter(|&is_set| is_set).count()
     }
 
-    fn open(self, mut mentions: Vec<String>) -> Result<Tasks, BadJob> {
+    fn open(self, placeholders: Vec<[String; 2]>) -> Result<Tasks, BadJob> {
         if self.kinds() > 1 {
             return Err(BadJob::SeveralSources);
         }
@@ -82,8 +84,7 @@ impl Source {
         }
         let grid = Grid::new(&self.params)?;
         let params = Vec::from_iter(self.params.into_iter().map(|param| param.name));
-        mentions.retain(|name| !params.iter().any(|param| fold(param) == *name));
-        let demands = Demands { mentions, params, row_bytes: limits::INPUT_BYTES - grid.most_bytes() };
+        let demands = Demands::new(placeholders, params, limits::INPUT_BYTES - grid.most_bytes());
         let (demands, is_crossed) = (std::sync::Arc::new(demands), !grid.is_empty());
         let jsonl = |bytes: Bytes, name: &str| jsonl::read(bytes, name, demands.clone());
         let inputs = if let Some(path) = self.csv {
@@ -129,6 +130,23 @@ fn items(item: Item) -> Scope {
 }
 
 impl Demands {
+    fn new(placeholders: Vec<[String; 2]>, params: Vec<String>, row_bytes: usize) -> Self {
+        let (mut mentions, mut names) = (Vec::new(), Vec::<[String; 2]>::new());
+        for spellings in placeholders {
+            let folded = spellings.each_ref().map(|name| fold(name));
+            if params.iter().any(|param| fold(param) == folded[0]) {
+                continue;
+            }
+            mentions.extend(folded.clone());
+            // As in `{print $1}` or `{a,b}`.
+            let is_code = spellings[0].starts_with(' ') || spellings[0].contains(['$', '"', ',', ';']);
+            if spellings[0] != "index" && !is_code && !names.iter().any(|name| name[0] == folded[0]) {
+                names.push(folded);
+            }
+        }
+        Self { mentions, names, params, row_bytes }
+    }
+
     /// A line as a named input.
     fn row_of(&self, line: &[u8]) -> Result<Vec<u8>, String> {
         kaon_schema::check_input(line).map_err(|error| error.to_string())?;
@@ -164,7 +182,7 @@ impl Job {
         let values = self.env.iter().filter_map(|variable| variable.value.as_deref());
         let words = self.command.iter().map(|word| &**word).chain(values).chain(paths);
         let mentions = words.flat_map(|word| placeholders::mentions(word.as_bytes()));
-        self.tasks = source.open(mentions.map(|name| fold(&name)).collect())?;
+        self.tasks = source.open(mentions.collect())?;
         Ok(match &self.tasks {
             Tasks::Ranges(ranges) => Some(kaon_schema::count_tasks(ranges)?),
             Tasks::Inputs(inputs) => inputs.total,

@@ -82,6 +82,42 @@ fn a_header_is_found_with_no_name_to_go_by() {
 }
 
 #[test]
+fn a_table_among_sections_is_read_alone() {
+    let settings = String::from_iter((0..40).map(|at| format!("Key{at},{at}\n")));
+    let sheet = format!(
+        "[Header]\nDescription,Run 7\nSample_ID,none\n{settings}\n[Reads]\n151\n[Data]\nSample_ID,Description\nA,x\n\nB,y\n\
+         [Settings]\nAdapter,ACGT\nSample_ID,Description,More\n"
+    );
+    let padded = |line: &str| format!("{line}{}\r\n", ",".repeat(3 - line.matches(',').count()));
+    let quoted = |line: &str| format!("\"{}\"\n", line.replace(',', "\";\""));
+    let wanted = [("A", "x"), ("B", "y")].map(|(id, text)| json!({"Sample_ID": id, "Description": text}));
+    for text in [sheet.clone(), sheet.lines().map(padded).collect(), sheet.lines().map(quoted).collect()] {
+        for command in ["{Sample_ID} {Description}", "{description/.}", "{sample_id} {index} {print $1}", ""]
+        {
+            assert_eq!(csv(command, &text).as_deref(), Ok(&wanted[..]), "{command}: {text}");
+        }
+        refused(csv("{Sample_IDs}", &text), "did you mean {Sample_ID}?");
+    }
+    assert_eq!(csv("{a}", "a,b\n1,2\n[More],\n3,4"), Ok(vec![json!({"a": "1", "b": "2"})]));
+    assert_eq!(csv("{a}", "[Top]\na,x\n[Rows]\nb,a,c\n1,2,3\n[End]\n4").unwrap().len(), 1);
+}
+
+#[test]
+fn a_value_in_brackets_is_no_section() {
+    assert_eq!(csv("{a}", "a,b\n[x],1\n[1],\n[::1],\ny,2").unwrap().len(), 4);
+    assert_eq!(csv("{a}", "a\n[x]\ny").unwrap().len(), 2);
+    assert_eq!(csv("", "a\n[x]\ny").unwrap().len(), 2);
+}
+
+#[test]
+fn the_header_has_all_the_names_even_if_one_is_a_key_above() {
+    for gap in ["", "\n"] {
+        let table = format!("site,Oslo\n{gap}site,Dose (mg)\nA,5");
+        assert_eq!(csv("{site} {Dose (mg)}", table), Ok(vec![json!({"site": "A", "Dose (mg)": "5"})]));
+    }
+}
+
+#[test]
 fn a_title_as_wide_as_the_header_is_not_taken_for_it() {
     for command in ["", "{index}"] {
         refused(

@@ -1,46 +1,25 @@
 //! Puts values into a script as data. A value itself never enters the script's text: each hole becomes a reference
 //! to a variable. The script is followed only far enough to quote that reference rightly.
 
+mod checks;
+mod commands;
+mod guarded;
+mod lexer;
+
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use kaon_schema::{Filler, Form, Hole, Word};
 
+use self::checks::Check;
+pub use self::commands::{Dialect, shell_operator};
+pub(super) use self::commands::{scripts_in, simple_command_end};
+pub(super) use self::guarded::guard;
+use self::lexer::{Context, HereDocument, Lexer};
 use super::BadJob;
 
 /// Of the variables that hold a field, or a part of a path.
 pub(super) const VALUE_PREFIX: &str = "KAON_VALUE_";
-
-/// What the text so far has opened and not closed.
-#[derive(Clone, PartialEq, Eq)]
-enum Context {
-    Single,
-    Double,
-    Backticks,
-    Parentheses,
-    Arithmetic,
-    Comment,
-    HereDocument(HereDocument),
-}
-
-#[derive(Clone, PartialEq, Eq)]
-struct HereDocument {
-    delimiter: Vec<u8>,
-    is_quoted: bool,
-    strips_tabs: bool,
-}
-
-#[derive(Default)]
-struct Lexer {
-    open: Vec<Context>,
-    /// Here-documents that start on the next line.
-    announced: Vec<HereDocument>,
-    /// Whether the last byte was a backslash that quotes the next.
-    is_escaping: bool,
-    /// Bytes of a token that has been dealt with already.
-    to_skip: usize,
-    /// Where the last hole ended. What follows is in the same word.
-    hole_end: Option<usize>,
-}
 
 /// Copies a script, and puts references to variables in its holes.
 pub struct ScriptBinder<'a> {
@@ -48,12 +27,14 @@ pub struct ScriptBinder<'a> {
     done: usize,
     lexer: Lexer,
     bound: Word,
+    has_arithmetic: bool,
 }
 
 impl<'a> ScriptBinder<'a> {
     /// Starts at the script's first byte.
     pub fn new(script: &'a [u8]) -> Self {
-        Self { script, done: 0, lexer: Lexer::default(), bound: Word::default() }
+        let has_arithmetic = checks::has_arithmetic(script);
+        Self { script, done: 0, lexer: Lexer::default(), bound: Word::default(), has_arithmetic }
     }
 
     /// Replaces these bytes, which follow all earlier holes, with one word that is exactly the variable's value.
@@ -82,10 +63,24 @@ impl<'a> ScriptBinder<'a> {
         if std::mem::take(&mut self.lexer.is_escaping) {
             // Before a brace, a backslash stands for itself in quotes, and for nothing outside them.
             match self.lexer.open.last() {
-                Some(Context::Double | Context::HereDocument(_)) => self.bound.text.push(b'\\'),
+                Some(Context::Double | Context::DollarSingle | Context::HereDocument(_)) => {
+                    self.bound.text.push(b'\\')
+                }
                 _ => _ = self.bound.text.pop(),
             }
         }
+    }
+
+    /// What a value must pass where the script has got to, since a reference alone doesn't keep it data there.
+    fn checks(&self) -> impl Iterator<Item = Check> + use<> {
+        let is_code = |start: usize| commands::is_inner_script(self.script, start.min(self.done), self.done);
+        let in_arithmetic = self.lexer.open.last() == Some(&Context::Arithmetic);
+        let checks = [
+            in_arithmetic.then_some(Check::Integer),
+            (self.has_arithmetic && !in_arithmetic).then_some(Check::NoSubscript),
+            self.lexer.word_starts().any(is_code).then_some(Check::NoCode),
+        ];
+        checks.into_iter().flatten()
     }
 
     fn refer_to(&mut self, variable: &str) -> Result<bool, BadJob> {
@@ -95,6 +90,7 @@ impl<'a> ScriptBinder<'a> {
         let reference = match context {
             Some(Context::HereDocument(it)) if it.is_quoted => return Err(BadJob::QuotedHereDocument),
             Some(Context::Single) => format!("'{whole}'"),
+            Some(Context::DollarSingle) => format!("'{whole}$'"),
             Some(Context::Arithmetic) => format!("${{{variable}}}"),
             _ => whole,
         };
@@ -105,7 +101,7 @@ impl<'a> ScriptBinder<'a> {
 
 /// The script, and the `NAME=VALUE` entries that it refers to.
 pub(super) fn bind_input(script: &Word) -> Result<(Word, Vec<Word>), BadJob> {
-    let (mut binder, mut values, mut guards) = (ScriptBinder::new(&script.text), Vec::new(), Vec::new());
+    let (mut binder, mut values, mut guards) = (ScriptBinder::new(&script.text), Vec::new(), BTreeSet::new());
     for hole in &script.holes {
         binder.pass(hole.at as usize..hole.at as usize);
         match (hole.filler, binder.lexer.open.last()) {
@@ -117,12 +113,12 @@ pub(super) fn bind_input(script: &Word) -> Result<(Word, Vec<Word>), BadJob> {
             (Filler::Index, _) => binder.bound.text.extend(b"${KAON_INDEX}"),
             _ => {
                 let variable = variable_of(Hole { at: 0, ..hole.clone() }, &mut values);
-                let guard = binder.refer_to(&variable)?.then(|| integers_only(&variable, hole));
-                guards.extend(guard.filter(|guard| !guards.contains(guard)));
+                guards.extend(binder.checks().map(|check| check.code(&variable, hole)));
+                binder.refer_to(&variable)?;
             }
         }
     }
-    let (mut bound, guards) = (binder.into_word(), guards.concat());
+    let (mut bound, guards) = (binder.into_word(), String::from_iter(guards));
     bound.text.splice(..0, guards.bytes());
     bound.holes.iter_mut().for_each(|hole| hole.at += guards.len() as u32);
     let entry = |(at, hole)| {
@@ -132,6 +128,11 @@ pub(super) fn bind_input(script: &Word) -> Result<(Word, Vec<Word>), BadJob> {
     Ok((bound, values.into_iter().enumerate().map(entry).collect()))
 }
 
+/// Whether a script has this text anywhere.
+pub(super) fn contains(script: &[u8], text: &str) -> bool {
+    script.windows(text.len()).any(|window| window == text.as_bytes())
+}
+
 fn variable_of(hole: Hole, values: &mut Vec<Hole>) -> String {
     if (hole.filler, hole.form) == (Filler::Input, Form::Whole) {
         return "KAON_INPUT".into();
@@ -139,97 +140,6 @@ fn variable_of(hole: Hole, values: &mut Vec<Hole>) -> String {
     let at = values.iter().position(|value| *value == hole).unwrap_or(values.len());
     values.extend((at == values.len()).then_some(hole));
     format!("{VALUE_PREFIX}{at}")
-}
-
-/// Shells evaluate a value in arithmetic, and bash runs the commands in it.
-fn integers_only(variable: &str, hole: &Hole) -> String {
-    let shown = hole.to_string().replace(['\'', '\\'], "");
-    format!(
-        "case ${{{variable}#[+-]}} in ''|*[!0-9]*) \
-         echo 'kaon: {shown} is in arithmetic, and the input is not an integer' >&2; exit 2;; esac; "
-    )
-}
-
-/// The first character of a command that only a shell could act on.
-pub fn shell_operator(command: &str) -> Option<char> {
-    let (text, mut lexer) = (command.trim().as_bytes(), Lexer::default());
-    (0..text.len()).find_map(|at| {
-        let is_bare = lexer.open.is_empty() && !lexer.is_escaping;
-        lexer.step(text, at);
-        // The lexer takes `$(` as one token.
-        let byte = if text[at..].starts_with(b"$(") { b'(' } else { text[at] };
-        (is_bare && b"|&;<>()`\n".contains(&byte)).then_some(byte.into())
-    })
-}
-
-impl Lexer {
-    fn step(&mut self, text: &[u8], at: usize) {
-        if self.to_skip > 0 || std::mem::take(&mut self.is_escaping) {
-            self.to_skip = self.to_skip.saturating_sub(1);
-            return;
-        }
-        let rest = &text[at..];
-        let starts_word = self.hole_end != Some(at) && (at == 0 || b" \t\n;&|(".contains(&text[at - 1]));
-        match (self.open.last(), rest) {
-            (Some(Context::Single), [b'\'', ..])
-            | (Some(Context::Double), [b'"', ..])
-            | (Some(Context::Backticks), [b'`', ..])
-            | (Some(Context::Parentheses | Context::Arithmetic), [b')', ..]) => _ = self.open.pop(),
-            (Some(Context::Comment), [b'\n', next @ ..]) => {
-                self.open.pop();
-                self.on_new_line(next);
-            }
-            (Some(Context::HereDocument(_)), [b'\n', next @ ..]) => self.on_new_line(next),
-            (Some(Context::Single | Context::Comment), _) => {}
-            (Some(Context::HereDocument(it)), _) if it.is_quoted => {}
-            (_, [b'\\', ..]) => self.is_escaping = true,
-            (_, [b'`', ..]) => self.open.push(Context::Backticks),
-            (_, [b'$', b'(', b'(', ..]) => self.enter(Context::Arithmetic, 1),
-            (_, [b'$', b'(', ..]) => self.enter(Context::Parentheses, 1),
-            (Some(Context::Arithmetic), [b'(', ..]) => self.open.push(Context::Arithmetic),
-            (Some(Context::Double | Context::Arithmetic | Context::HereDocument(_)), _) => {}
-            (_, [b'\'', ..]) => self.open.push(Context::Single),
-            (_, [b'"', ..]) => self.open.push(Context::Double),
-            (_, [b'(', b'(', ..]) => self.open.push(Context::Arithmetic),
-            (_, [b'(', ..]) => self.open.push(Context::Parentheses),
-            (_, [b'#', ..]) if starts_word => self.open.push(Context::Comment),
-            (_, [b'<', b'<', b'<', ..]) => self.to_skip = 2,
-            (_, [b'<', b'<', after @ ..]) => self.announced.push(HereDocument::announced_by(after)),
-            (_, [b'\n', next @ ..]) => self.on_new_line(next),
-            _ => {}
-        }
-    }
-
-    fn enter(&mut self, context: Context, further_bytes: usize) {
-        self.open.push(context);
-        self.to_skip = further_bytes;
-    }
-
-    fn on_new_line(&mut self, text: &[u8]) {
-        if !matches!(self.open.last(), Some(Context::HereDocument(_))) && !self.announced.is_empty() {
-            self.open.push(Context::HereDocument(self.announced.remove(0)));
-        }
-        let Some(Context::HereDocument(document)) = self.open.last() else { return };
-        let line = text.split(|&byte| byte == b'\n').next().unwrap_or_default();
-        let tabs = line.iter().take_while(|&&byte| document.strips_tabs && byte == b'\t').count();
-        if line[tabs..] == document.delimiter {
-            self.open.pop();
-            self.to_skip = line.len();
-        }
-    }
-}
-
-impl HereDocument {
-    /// Reads what follows `<<`.
-    fn announced_by(text: &[u8]) -> Self {
-        let strips_tabs = text.starts_with(b"-");
-        let word = text[strips_tabs.into()..]
-            .trim_ascii_start()
-            .iter()
-            .take_while(|byte| !b" \t\n;&|<>()".contains(byte));
-        let (quotes, delimiter): (Vec<u8>, Vec<u8>) = word.partition(|byte| b"'\"\\".contains(byte));
-        Self { delimiter, is_quoted: !quotes.is_empty(), strips_tabs }
-    }
 }
 
 #[cfg(test)]
@@ -302,6 +212,24 @@ mod tests {
             assert_eq!(refused.status.code(), Some(2));
             assert!(!String::from_utf8(refused.stderr).unwrap().contains("ran"));
         }
+    }
+
+    #[test]
+    fn a_value_runs_nothing_in_an_inner_script_or_a_subscript() {
+        for (script, input) in [
+            ("sh -c 'echo {}'", "x; echo ran"),
+            ("true && env bash -ec \"echo '{}'\"", "x'; echo ran; '"),
+            ("trap 'echo {}' EXIT", "$(echo ran)"),
+            ("[[ {} -eq 1 ]]", "a[$(echo ran >&2)]"),
+            ("n={}; echo $((n + 1))", "a[`echo ran >&2`]"),
+        ] {
+            let Output { status, stdout, stderr } = run("bash", script, input);
+            assert_eq!((status.code(), &stdout[..]), (Some(2), &b""[..]), "{script}");
+            assert!(!stderr.starts_with(b"ran"), "{script}");
+        }
+        assert_eq!(run("sh", "sh -c 'echo \"{}\"'", "a  *").stdout, b"a  *\n");
+        assert_eq!(run("sh", "sh -c {}", "echo a; echo b").stdout, b"a\nb\n");
+        assert_eq!(run("sh", "sh -c 'echo \"$1\"' - {}", "a; b").stdout, b"a; b\n");
     }
 
     #[test]
