@@ -44,7 +44,12 @@ impl TaskResult {
 
     /// A stable word for why it did not succeed.
     pub fn reason(&self) -> Option<&'static str> {
-        (!self.report.succeeded()).then_some(match self.report.outcome {
+        (!self.report.succeeded()).then(|| Self::reason_for(self.report.outcome))
+    }
+
+    /// The [reason](Self::reason) of a task that ended so, and did not succeed.
+    pub fn reason_for(outcome: Outcome) -> &'static str {
+        match outcome {
             Outcome::Exited => "nonzero_exit",
             Outcome::Signaled => "signaled",
             Outcome::TimedOut => "timeout",
@@ -60,7 +65,7 @@ impl TaskResult {
             Outcome::Evicted => "evicted",
             Outcome::BadContainer => "bad_container",
             Outcome::Blocked => "dependency_failed",
-        })
+        }
     }
 
     /// A sentence on why it did not succeed.

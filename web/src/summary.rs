@@ -70,7 +70,7 @@ impl Summary {
     fn new(job: JobId) -> Self {
         let (read, is_caught_up, trace, timeline, reasons, failures, failure_input_bytes) =
             Default::default();
-        let results = Results::of(job, None);
+        let results = Results::of(job, None).with_most_unrun(0);
         Self { job, results, read, is_caught_up, trace, timeline, reasons, failures, failure_input_bytes }
     }
 
@@ -80,8 +80,13 @@ impl Summary {
     }
 
     pub fn to_json(&self) -> Value {
+        let (mut read, mut reasons) = (self.read, self.reasons.clone());
+        for (outcome, count) in self.results.omitted() {
+            read += count;
+            *reasons.entry(TaskResult::reason_for(outcome)).or_default() += count;
+        }
         json!({
-            "job": self.job.0, "read": self.read, "caught_up": self.is_caught_up, "reasons": self.reasons,
+            "job": self.job.0, "read": read, "caught_up": self.is_caught_up, "reasons": reasons,
             "trace": self.trace.to_json(), "timeline": self.timeline.to_json(),
         })
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use kaon_client::detached::{Changes, Jobs, Results};
+use kaon_client::detached::{Changes, Files, Jobs, Results};
 use kaon_client::{Denial, Error, JobId, JobInfo, JobState, Outcome, TaskState};
 
 use crate::failure::Failure;
@@ -106,7 +106,7 @@ fn first_failure(jobs: &mut Jobs, part: &JobInfo, graph: Option<JobId>) -> Resul
         Some(JobId(graph)) => (format!(" of step {}", part.name), format!("{graph}/{}", part.name)),
         None => (String::new(), part.job.0.to_string()),
     };
-    let mut results = Results::of(part.job, None);
+    let mut results = Results::of(part.job, None).with_most_unrun(0);
     for _ in 0..MOST_SEARCHED {
         let Some(result) = results.next_without_output(jobs)? else { break };
         let Some(message) = result.message().filter(|_| result.report.attempt > 0) else { continue };
@@ -127,10 +127,14 @@ fn first_failure(jobs: &mut Jobs, part: &JobInfo, graph: Option<JobId>) -> Resul
 /// The changes are stored even if the job stays skipped, and hold once it runs.
 pub fn retry(jobs: &mut Jobs, id: JobId, changes: &Changes, sink: &mut Sink) -> Result<JobInfo, Failure> {
     let before = jobs.status(id)?;
+    let missing = if changes.files == Files::Compare { jobs.missing_files(id)? } else { None };
     let (Blockers { failed, forgotten }, info) = (Blockers::of(jobs, &before)?, jobs.retry(id, changes)?);
     if let Some(first) = failed {
         let cause = format!("job {} stays skipped, because job {} did not succeed", id.0, first.job.0);
         return Err(Failure::usage(cause).hint(cure(&info, &first)));
+    }
+    if let Some(sentence) = missing {
+        sink.say(&plain(&sentence))?;
     }
     if let Some(JobId(other)) = forgotten {
         sink.say(&format!(

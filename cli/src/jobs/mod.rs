@@ -12,9 +12,10 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_client::detached::{Changes, JobRef, Jobs};
+use kaon_client::detached::{Changes, Files, JobRef, Jobs, Results};
 use kaon_client::{Constraint, JobId, JobState, Range, Stream};
 
+use self::output::Listing;
 use crate::failure::{Failure, status};
 use crate::request::{Common, LONG_PATIENCE, common};
 use crate::sink::{Sink, plain};
@@ -52,6 +53,9 @@ pub enum Command {
         /// Only those that did not succeed
         #[bpaf(long)]
         failed: bool,
+        /// List the tasks that a job gave up on, even if they are over a million
+        #[bpaf(long)]
+        all: bool,
         #[bpaf(external)]
         one: One,
     },
@@ -109,6 +113,12 @@ pub enum Command {
         /// Which agents from now on: rack=a, rack!=a or name=NODE; repeatable
         #[bpaf(long, argument("K=V"), many)]
         on: Vec<Constraint>,
+        /// Send the job's files anew, from the paths that they had
+        #[bpaf(long)]
+        send: bool,
+        /// Run the files as they were sent, even if they have changed here
+        #[bpaf(long)]
+        as_sent: bool,
         #[bpaf(external)]
         one: One,
     },
@@ -165,12 +175,13 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
             }
         }
         Command::Wait(one) => return wait(one, sink),
-        Command::Results { csv, failed, one } => {
+        Command::Results { csv, failed, all, one } => {
             let (mut jobs, id, is_json) = one.open()?;
+            let listing = Listing { job: id, only_failed: failed, has_all: all };
             return match (csv, is_json) {
                 (true, true) => Err(Failure::usage("--csv and --json name two formats").hint("give one")),
-                (true, false) => sheet::print(&mut jobs, id, failed, sink),
-                (false, _) => output::results(&mut jobs, id, failed, is_json, sink),
+                (true, false) => sheet::print(&mut jobs, listing, sink),
+                (false, _) => output::results(&mut jobs, listing, is_json, sink),
             };
         }
         Command::Logs { follow, tag, one, index } => {
@@ -184,7 +195,7 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
         Command::Trace { out, one } => {
             let (mut jobs, id, is_json) = one.open()?;
             let (mut results, mut tracer) =
-                (kaon_client::detached::Results::of(id, None), crate::trace::Tracer::new(out)?);
+                (Results::of(id, None).with_most_unrun(0), crate::trace::Tracer::new(out)?);
             while let Some(result) = results.next_without_output(&mut jobs)? {
                 tracer.add(&result)?;
             }
@@ -199,10 +210,18 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
             let (mut jobs, id, is_json) = one.open()?;
             list::changed(&jobs.cancel(id)?, is_json, sink)?;
         }
-        Command::Retry { mem, timeout, max_failures, on, one } => {
+        Command::Retry { mem, timeout, max_failures, on, send, as_sent, one } => {
             let ((mut jobs, id, is_json), mut changes) = (one.open()?, Changes::default());
             (changes.mem_bytes, changes.timeout, changes.max_failures) = (mem, timeout, max_failures);
             changes.on = on;
+            changes.files = match (send, as_sent) {
+                (true, true) => {
+                    return Err(Failure::usage("--send and --as-sent are opposites").hint("give one"));
+                }
+                (true, false) => Files::Send,
+                (false, true) => Files::AsSent,
+                (false, false) => Files::Compare,
+            };
             list::changed(&causes::retry(&mut jobs, id, &changes, sink)?, is_json, sink)?;
         }
         Command::Forget(one) => {

@@ -9,14 +9,34 @@ use crate::sink::{Sink, plain};
 use crate::table::Rows;
 use crate::tag::Tagger;
 
-pub fn results(
-    jobs: &mut Jobs,
-    job: JobId,
-    only_failed: bool,
-    is_json: bool,
-    sink: &mut Sink,
-) -> Result<u8, Failure> {
-    let (mut results, mut losses) = (Results::of(job, None), LogPrinter::of_job(job, is_json));
+/// Which results `kaon results` lists.
+#[derive(Clone, Copy)]
+pub struct Listing {
+    pub job: JobId,
+    pub only_failed: bool,
+    /// Whether it has the tasks that never ran, however many they are.
+    pub has_all: bool,
+}
+
+impl Listing {
+    pub fn results(self) -> Results {
+        let results = Results::of(self.job, None);
+        if self.has_all { results } else { results.with_most_unrun(Results::MOST_UNRUN_LISTED) }
+    }
+}
+
+/// For results that were read to their end.
+pub fn tell_of_omitted(results: &Results, sink: &mut Sink) -> Result<(), Failure> {
+    match results.omitted().map(|(_, count)| count).sum::<u64>() {
+        0 => Ok(()),
+        count => sink
+            .say(&format!("{count} tasks that the job gave up on are not listed\n  hint: --all lists them")),
+    }
+}
+
+pub fn results(jobs: &mut Jobs, listing: Listing, is_json: bool, sink: &mut Sink) -> Result<u8, Failure> {
+    let Listing { job, only_failed, .. } = listing;
+    let (mut results, mut losses) = (listing.results(), LogPrinter::of_job(job, is_json));
     let is_graph = jobs.status(job)?.steps > 0;
     let columns = [
         if is_graph { ("STEP AND INDEX", 20) } else { ("INDEX", 8) },
@@ -55,6 +75,7 @@ pub fn results(
             .as_bytes(),
         )?;
     }
+    tell_of_omitted(&results, sink)?;
     Ok(status::SUCCESS)
 }
 

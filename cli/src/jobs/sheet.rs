@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use kaon_client::detached::{Jobs, Results};
-use kaon_client::{JobId, Stream, TaskResult, limits};
+use kaon_client::{Stream, TaskResult, limits};
 
+use super::output::{Listing, tell_of_omitted};
 use crate::failure::{Failure, status};
 use crate::logs::LogPrinter;
 use crate::sink::Sink;
@@ -42,10 +43,11 @@ struct Layout {
     results: u64,
 }
 
-pub fn print(jobs: &mut Jobs, job: JobId, only_failed: bool, sink: &mut Sink) -> Result<u8, Failure> {
-    let layout = Layout::of(jobs, job)?;
+pub fn print(jobs: &mut Jobs, listing: Listing, sink: &mut Sink) -> Result<u8, Failure> {
+    let (Listing { job, only_failed, .. }, mut first_pass) = (listing, listing.results());
+    let layout = Layout::of(jobs, &mut first_pass)?;
     write_row(layout.header(), sink)?;
-    let (mut results, mut losses) = (Results::of(job, None), LogPrinter::of_job(job, false));
+    let (mut results, mut losses) = (listing.results(), LogPrinter::of_job(job, false));
     for _ in 0..layout.results {
         let Some(result) = results.next(jobs)? else { break };
         if !(only_failed && result.report.succeeded()) {
@@ -53,12 +55,13 @@ pub fn print(jobs: &mut Jobs, job: JobId, only_failed: bool, sink: &mut Sink) ->
             result.lacks.map_or(Ok(()), |why| losses.lacks(result.report.index, why, sink))?;
         }
     }
+    tell_of_omitted(&first_pass, sink)?;
     Ok(status::SUCCESS)
 }
 
 impl Layout {
-    fn of(jobs: &mut Jobs, job: JobId) -> Result<Self, Failure> {
-        let (mut results, mut layout, mut seen) = (Results::of(job, None), Self::default(), BTreeSet::new());
+    fn of(jobs: &mut Jobs, results: &mut Results) -> Result<Self, Failure> {
+        let (mut layout, mut seen) = (Self::default(), BTreeSet::new());
         while let Some(result) = results.next_without_output(jobs)? {
             layout.results += 1;
             layout.has_steps |= result.step.is_some();

@@ -211,3 +211,31 @@ fn a_remark_that_cannot_be_written_fails_no_change() {
         submit(&cluster, "", &["true"]).stdout(full()).stderr(std::process::Stdio::piped()).output().unwrap();
     assert!(!output.status.success() && String::from_utf8(output.stderr).unwrap().contains("is stored"));
 }
+
+#[test]
+fn reading_a_vast_canceled_job_costs_only_what_ran() {
+    let (cluster, scratch) = (cluster(&[1]), Scratch::new());
+    let script =
+        format!("echo {{index}}; test {{index}} -lt 2 || {{ touch {}; sleep 600; }}", scratch.file("began"));
+    let step = format!(
+        "[[step]]\nname = 'a'\ncount = 1000000000\nshell = true\nat_most_once = true\ncommand = '{script}'\n"
+    );
+    std::fs::write(scratch.path("graph"), step).unwrap();
+    about(&cluster, &format!("submit --name g --file {}", scratch.file("graph"))).exits(0);
+    scratch.wait_for("began");
+    about(&cluster, "cancel g").exits(0);
+    about(&cluster, "wait g").exits(1);
+    for job in ["g", "g/a"] {
+        assert_eq!(about(&cluster, &format!("logs {job} --follow")).exits(0).stdout, "0\n1\n2\n");
+        assert!(about(&cluster, &format!("trace {job}")).exits(0).stdout.contains("stages of 3 tasks"));
+        for (format, lines) in [("--json", 3), ("--csv", 7), ("--failed", 2)] {
+            let ran = about(&cluster, &format!("results {job} {format}")).exits(0).says("999999997 tasks");
+            assert_eq!(ran.stdout.lines().count(), lines, "{format}");
+        }
+        about(&cluster, &format!("explain {job}")).exits(0);
+        about(&cluster, &format!("tasks {job}")).exits(0);
+    }
+    assert_eq!(about(&cluster, "logs g/a 999999999").exits(0).stdout, "");
+    let (_results, mut stdout) = cluster.kaon(&["results", "g", "--json", "--all"]).start_piped();
+    assert!((0..4).map(|_| read_line(&mut stdout)).last().unwrap().contains("\"index\":3,"));
+}

@@ -1,9 +1,10 @@
 //! Files sent to agents, and output written there.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, symlink};
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use kaon_testbed::{Cluster, wait_until};
 use rustix::process::Signal;
@@ -203,6 +204,118 @@ fn a_link_or_a_pipe_is_written_in_place() {
     within(&dir, local("--shell --stdout pipe --stderr link", &["echo out; echo err >&2"])).exits(0);
     assert_eq!((reader.finish().stdout, dir.lines("real")), ("out\n".into(), vec!["err".into()]));
     assert!(dir.path("pipe").metadata().unwrap().file_type().is_fifo() && dir.path("link").is_symlink());
+}
+
+#[test]
+fn known_tasks_that_would_write_one_file_are_refused() {
+    let (cluster, dir) = (cluster(&[1, 1]), Scratch::new());
+    fs::write(dir.path("lines"), "a/x\nb/x\n").unwrap();
+    fs::write(dir.path("rows"), "{\"a\":\"x\"}\n{\"a\":\"new/../x\"}\n").unwrap();
+    for flags in [
+        "--param a=1,2 --param b=x,y --stdout o/{a}.txt",
+        "--lines lines --stderr o/{/}",
+        "--lines lines --cwd {//} --stdout ../o/out",
+        "--lines lines --send lines --stdout {/}",
+        "--jsonl rows --stdout o/{a} --dry-run",
+        "--count 20 --stdout o/{index} --stderr o/1{index}",
+        "--each-agent --stdout o/all",
+    ] {
+        for start in [on, submit] {
+            within(&dir, start(&cluster, flags, &["echo", "{index}"])).exits(2).says("would both write");
+        }
+    }
+    let step =
+        |name| format!("[[step]]\nname = '{name}'\ncount = 2\ncommand = ['true']\nstdout = 'o/{{index}}'\n");
+    fs::write(dir.path("graph"), step("a") + &step("b")).unwrap();
+    let graph = within(&dir, cluster.kaon(&["submit", "--file", "graph"]));
+    graph.exits(2).says("task 0 of step a and task 0 of step b");
+    assert!(!dir.path("o").exists() && about(&cluster, "jobs --json").stdout.is_empty());
+}
+
+#[test]
+fn a_streamed_task_fails_if_its_file_is_anothers() {
+    let (cluster, dir) = (cluster(&[2]), Scratch::new());
+    let piped = |mut command: Command, lines: &str| {
+        let mut run = command.current_dir(dir.path("")).stdin(Stdio::piped()).start();
+        run.process.child.stdin.take().unwrap().write_all(lines.as_bytes()).unwrap();
+        run.finish()
+    };
+    let (flags, lines) = ("--lines - --stdout o/{/}", "a/x\nb/x\na/y\na/y\nc/z\n");
+    for more in ["--retries 1", "--direct --keep-order"] {
+        let ran = piped(on(&cluster, &format!("{flags} {more} --json"), &["echo"]), lines).exits(1);
+        assert_eq!(ran.column("state"), ["succeeded", "failed", "succeeded", "failed", "succeeded"]);
+        assert_eq!(["o/x", "o/y", "o/z"].map(|name| dir.lines(name)), [["a/x"], ["a/y"], ["c/z"]]);
+    }
+    piped(on(&cluster, flags, &["echo"]), lines).exits(1).says("task 0 and task 1 would both write");
+    piped(submit(&cluster, flags, &["echo"]), lines).exits(2).says("task 0 and task 1 would both write");
+}
+
+#[test]
+fn a_resumed_or_retried_task_replaces_its_own_file_and_no_other() {
+    let (cluster, dir) = (cluster(&[1]), Scratch::new());
+    let (flags, script) = ("--lines - --shell --stdout o/{index}", "echo {} $KAON_ATTEMPT; test -e {}");
+    let resume = |lines: &str| {
+        let mut run = on(&cluster, &format!("{flags} --joblog log --resume"), &[script]);
+        run.current_dir(dir.path("")).feed(lines).finish()
+    };
+    dir.create("a");
+    resume("a\nb\n").exits(1);
+    dir.create("b");
+    resume("b\na\n").exits(2).says("task 0 of an earlier run and task 0 would both write");
+    resume("a\nb\n").exits(0);
+    assert_eq!([dir.lines("o/0"), dir.lines("o/1")], [["a 1"], ["b 1"]]);
+    submit(&cluster, flags, &[script]).current_dir(dir.path("")).feed("c").finish().exits(0);
+    about(&cluster, "wait last").exits(1);
+    dir.create("c");
+    about(&cluster, "retry last").exits(0);
+    about(&cluster, "wait last").exits(0);
+    assert_eq!(dir.lines("o/0"), ["c 2"]);
+}
+
+#[test]
+fn a_retry_names_a_changed_file_or_sends_it_anew() {
+    let (mut cluster, project) = (cluster(&[1]), project());
+    let write = |name: &str, text: &str| fs::write(project.path(name), text).unwrap();
+    let retried = |cluster: &Cluster, flags: &str| {
+        about(cluster, format!("retry first {flags}").trim_end()).exits(0);
+        about(cluster, "wait first");
+        about(cluster, "logs first").stdout
+    };
+    write("tool", "#!/bin/sh\ncat data/link; exit 1\n");
+    within(&project, submit(&cluster, &format!("{SEND} --name first"), &["./tool"])).exits(0);
+    within(&project, submit(&cluster, &format!("{SEND} --after first"), &["./tool"])).exits(0);
+    about(&cluster, "wait last").exits(1);
+    write("data/deep/word", "hello\n");
+    assert_eq!(retried(&cluster, ""), "hello\n");
+
+    write("data/deep/word", "again\n");
+    let refused = about(&cluster, "retry first").exits(2).says("data/deep/word").says("--send");
+    assert!(!refused.stderr.contains("tool"), "{}", refused.stderr);
+    assert_eq!(about(&cluster, "results first --json").column("attempts"), [2]);
+    assert_eq!(retried(&cluster, "--as-sent"), "hello\n");
+    assert_eq!(retried(&cluster, "--send"), "again\n");
+    cluster.restart_master();
+    fs::rename(project.path("data"), project.path("moved")).unwrap();
+    about(&cluster, "retry first").exits(0).says("not here");
+    about(&cluster, "wait last").exits(1);
+    assert_eq!(about(&cluster, "logs first").stdout, "again\n");
+
+    fs::rename(project.path("moved"), project.path("data")).unwrap();
+    write("tool", "#!/bin/sh\necho mended\n");
+    assert_eq!(retried(&cluster, "--send"), "mended\n");
+    about(&cluster, "wait last").exits(0);
+    assert_eq!(about(&cluster, "logs last").stdout, "mended\n");
+}
+
+#[test]
+fn only_its_owner_sends_a_jobs_files_anew_and_only_if_it_has_some() {
+    let (cluster, project) = (cluster(&[1]), project());
+    let job = user(&cluster, "ada", "").submitted(&format!("--send {}", project.file("tool")), "false");
+    about(&cluster, &format!("wait {job}")).exits(1);
+    about(&cluster, &format!("retry {job} --send")).exits(125).says("only a job's owner");
+    submitted(&cluster, "", &["false"]);
+    about(&cluster, "wait last").exits(1);
+    about(&cluster, "retry last --send").exits(2).says("no record of sent files");
 }
 
 #[test]

@@ -124,16 +124,20 @@ class Job:
                 return status.state == "succeeded"
             self._keep_waiting(status, deadline)
 
-    def results(self, timeout: float | None = None) -> Iterator[Result]:
+    def results(self, timeout: float | None = None, *, all: bool = False) -> Iterator[Result]:
         """Yields each task's result, from the first, until the job ends.
 
+        If the job gave up on over a million tasks, those are left out unless `all` is true.
         Raises TimeoutError if it has not ended `timeout` seconds after the first result was asked for.
         """
-        deadline, reader = deadline_of(timeout), self._connection.results(self.id)
+        deadline, reader = deadline_of(timeout), self._connection.results(self.id, bool(all))
         while (batch := reader.take(min(deadline - time.monotonic(), NOTE_SECONDS))) is not None:
             yield from (Result(**fields) for fields in batch)
             if not batch and (status := self.status()).ended is None:
                 self._keep_waiting(status, deadline)
+        if count := reader.omitted():
+            words = f"{count} tasks that job {self.id} gave up on are left out; all=True yields them"
+            print(f"kaon: {words}", file=sys.stderr)
 
     def logs(self, index: int | None = None, *, follow: bool = False) -> Iterator[Output]:
         """Yields output as `kaon logs` prints it. Raises JobError at the end if any was missing."""
@@ -157,11 +161,23 @@ class Job:
         timeout: Time | None = None,
         max_failures: int | None = None,
         on: Iterable[str] | str = (),
+        send: bool = False,
+        as_sent: bool = False,
     ) -> None:
-        """Runs again every task that did not succeed. The job must have ended."""
+        """Runs again every task that did not succeed. The job must have ended.
+
+        Raises ValueError if a file that was sent has changed, unless `send` sends the files anew,
+        or `as_sent` runs them as they were.
+        """
         max_failures = _flags.whole("max_failures", max_failures, most=_flags.MOST_TASKS)
         self._connection.retry(
-            self.id, _flags.size(mem), _flags.duration(timeout), max_failures, _flags.conditions(on)
+            self.id,
+            _flags.size(mem),
+            _flags.duration(timeout),
+            max_failures,
+            _flags.conditions(on),
+            bool(send),
+            bool(as_sent),
         )
 
     def forget(self) -> None:

@@ -6,10 +6,10 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use kaon_client::agents::Agents;
-use kaon_client::detached::{Changes, Graph, JobRef, Jobs, Logs, Results};
+use kaon_client::detached::{Changes, Files, Graph, JobRef, Jobs, Logs, Results};
 use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
 use kaon_client::services::{Logs as ServiceLogs, Service, Services, has_settled, obstacle};
-use kaon_client::{Client, Error, JobId, JobInfo, Line, Options, TaskState, values};
+use kaon_client::{Client, Error, Job, JobId, JobInfo, Line, Options, TaskState, values};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -89,6 +89,9 @@ impl Connection {
         name: Option<String>,
         after: Vec<u64>,
     ) -> PyResult<u64> {
+        for step in graph.steps() {
+            step.job.warnings().iter().for_each(|warning| say(py, &format!("step {}: {warning}", step.name)));
+        }
         Ok(self.with(py, |jobs: &mut Jobs| jobs.submit_graph(graph, name.as_deref(), &ids(after)))?.0)
     }
 }
@@ -107,6 +110,7 @@ impl Connection {
 
     fn submit(&self, py: Python<'_>, flags: Flags, name: Option<String>, after: Vec<u64>) -> PyResult<u64> {
         let job = py.detach(|| flags.into_job())?;
+        job.warnings().iter().for_each(|warning| say(py, warning));
         Ok(self.with(py, |jobs: &mut Jobs| jobs.submit_after(job, name.as_deref(), &ids(after)))?.0)
     }
 
@@ -122,6 +126,7 @@ impl Connection {
         }
         let agents = self.with(py, Line::agents)?;
         let job = || flags.clone().into_parts().expect("it has been read once").0;
+        Job::agents_left_out(&agents, &job().on).iter().for_each(|sentence| say(py, sentence));
         self.submit_steps(py, Graph::on_each_agent(&agents, job).map_err(invalid)?, name, after)
     }
 
@@ -171,6 +176,7 @@ impl Connection {
         self.with(py, |jobs: &mut Jobs| jobs.cancel(JobId(job)).map(drop))
     }
 
+    #[allow(clippy::too_many_arguments)]
     fn retry(
         &self,
         py: Python<'_>,
@@ -179,13 +185,27 @@ impl Connection {
         timeout: Option<String>,
         max_failures: Option<u64>,
         on: Vec<String>,
+        send: bool,
+        as_sent: bool,
     ) -> PyResult<()> {
         let mut changes = Changes::default();
         changes.mem_bytes = mem.map(|text| parse("mem", text, values::size)).transpose()?;
         changes.timeout = timeout.map(|text| parse("timeout", text, values::duration)).transpose()?;
         changes.max_failures = max_failures;
         changes.on = constraints(on)?;
-        self.with(py, |jobs: &mut Jobs| jobs.retry(JobId(job), &changes).map(drop))
+        changes.files = match (send, as_sent) {
+            (true, true) => return Err(invalid("send and as_sent are opposites; give one")),
+            (true, false) => Files::Send,
+            (false, true) => Files::AsSent,
+            (false, false) => Files::Compare,
+        };
+        let missing = self.with(py, |jobs: &mut Jobs| {
+            let missing =
+                if changes.files == Files::Compare { jobs.missing_files(JobId(job))? } else { None };
+            jobs.retry(JobId(job), &changes).map(|_| missing)
+        })?;
+        missing.inspect(|sentence| say(py, sentence));
+        Ok(())
     }
 
     fn explain(&self, py: Python<'_>, job: u64) -> PyResult<Vec<(&'static str, String, String)>> {
@@ -210,8 +230,9 @@ impl Connection {
             .collect())
     }
 
-    fn results(this: Py<Self>, job: u64) -> ResultReader {
-        ResultReader { connection: this, results: Results::of(JobId(job), None) }
+    fn results(this: Py<Self>, job: u64, has_all: bool) -> ResultReader {
+        let most = if has_all { u64::MAX } else { Results::MOST_UNRUN_LISTED };
+        ResultReader { connection: this, results: Results::of(JobId(job), None).with_most_unrun(most) }
     }
 
     fn logs(
@@ -319,6 +340,12 @@ impl Connection {
             drop((std::mem::take(&mut *locked(&self.idle)), client));
         });
     }
+}
+
+/// A remark that can't be written fails nothing.
+fn say(py: Python<'_>, words: &str) {
+    let stderr = py.import("sys").and_then(|sys| sys.getattr("stderr"));
+    let _ = stderr.and_then(|stderr| stderr.call_method1("write", (format!("kaon: {words}\n"),)));
 }
 
 fn ids(jobs: Vec<u64>) -> Vec<JobId> {

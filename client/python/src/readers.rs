@@ -22,6 +22,10 @@ pub struct ResultReader {
 
 #[pymethods]
 impl ResultReader {
+    fn omitted(&self) -> u64 {
+        self.results.omitted().map(|(_, count)| count).sum()
+    }
+
     fn take<'py>(&mut self, py: Python<'py>, seconds: f64) -> PyResult<Option<Vec<Bound<'py, PyDict>>>> {
         let (results, time) =
             (&mut self.results, Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX));

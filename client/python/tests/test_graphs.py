@@ -42,3 +42,10 @@ def test_a_bad_graph_is_refused_whole(client):
     with pytest.raises(TypeError, match="timeot"):
         kaon.Step("a", ["true"], timeot=1)
     assert client.jobs() == []
+
+
+def test_each_agent_names_those_that_it_leaves_out(cluster, capsys):
+    with kaon.Client(cluster.access) as client:
+        client.drain("b", wait=True)
+        assert [result.agent for result in client.submit(["true"], each_agent=True).results()] == ["a"]
+    assert "agent b is left out, because it is draining" in capsys.readouterr().err

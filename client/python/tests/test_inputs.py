@@ -89,3 +89,29 @@ def test_tasks_and_executors_start_among_sent_files(cluster, tmp_path, monkeypat
         assert in_order(client.submit(["ls"], send="sent.py")) == [(None, "sent.py\n")]
     with kaon.Executor(access=cluster.access, send=["sent.py"]) as pool:
         assert pool.submit(lambda: __import__("sent").ANSWER).result() == 42
+
+
+def test_unused_inputs_get_a_warning_and_a_shared_output_file_is_refused(client, tmp_path, capsys):
+    assert client.submit(["true"], param={"a": [1]}).wait()
+    assert "names none of its inputs" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="task 0 and task 1 would both write"):
+        client.submit(["echo"], inputs=["a/x", "b/x"], stdout=tmp_path / "{/}")
+
+
+def test_a_retry_names_a_changed_file_or_sends_it_anew(client, tmp_path):
+    (tmp_path / "job.sh").write_text("exit 1")
+    job = client.submit(["sh", "job.sh"], send=tmp_path / "job.sh")
+    assert not job.wait()
+    (tmp_path / "job.sh").write_text("echo mended")
+    with pytest.raises(ValueError, match="job.sh"):
+        job.retry()
+    job.retry(send=True)
+    assert [result.stdout for result in job.results()] == ["mended\n"]
+
+
+def test_the_results_of_a_vast_canceled_job_end(client, capsys):
+    job = client.submit(["sleep", "600"], count=10**9)
+    job.cancel()
+    assert len(list(job.results())) < 1000
+    assert "all=True" in capsys.readouterr().err
+    assert len(list(zip(range(5000), job.results(all=True), strict=False))) == 5000

@@ -51,7 +51,7 @@ impl Logs {
             step: None,
             index,
             follows,
-            results: Results::of(job, index),
+            results: Results::of(job, index).with_most_unrun(0),
             place: (0, 0, [0; 2]),
             ready: VecDeque::new(),
             is_done: false,

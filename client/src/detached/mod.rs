@@ -3,32 +3,40 @@
 mod file;
 mod graph;
 mod logs;
+mod manifest;
 mod results;
 mod submit;
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{
-    AskJob, Control, Denial, Explain, JobInfo, JobState, ListJobs, Reason, Reconcile, TaskStates, Verb,
+    AskJob, Control, Denial, Explain, JobInfo, JobState, ListJobs, Reason, Reconcile, SentFiles, TaskStates,
+    Verb,
 };
 use kaon_schema::{JobId, TaskState, limits};
 
 pub use self::graph::{BadGraph, Graph, Step};
 pub(crate) use self::logs::STREAMS;
 pub use self::logs::{Log, Logs};
+use self::manifest::Manifest;
 pub use self::results::Results;
 use self::submit::Upload;
+use crate::images::parcel::Parcel;
 use crate::line::{ask, over_line};
 use crate::values::micros;
-use crate::{BadJob, Error, Job, Line};
+use crate::{BadJob, Error, Job, Line, OutputFiles};
 
 /// The longest that the master is asked to hold an answer back.
 const WATCH_TIME: Duration = Duration::from_secs(10);
 /// How many of the steps that wait are asked about.
 const STEPS_EXPLAINED: usize = 20;
+/// How many files a message names.
+const FILES_NAMED: usize = 20;
 
 /// A way to name a job.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,6 +77,19 @@ pub struct Changes {
     pub max_failures: Option<u64>,
     /// If there are any, they replace the job's.
     pub on: Vec<crate::Constraint>,
+    pub files: Files,
+}
+
+/// What a retry does about the files that were sent, for the job and for those that were skipped for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Files {
+    /// It is refused if one has changed on this host. [`Jobs::missing_files`] tells of those that aren't here.
+    #[default]
+    Compare,
+    /// It sends them anew, from the paths that they had.
+    Send,
+    /// It runs them as they were sent.
+    AsSent,
 }
 
 /// Where one task stands.
@@ -98,7 +119,13 @@ impl Jobs {
     }
 
     /// The same, for a job that starts once every task of these has succeeded, and is skipped if one hasn't.
-    pub fn submit_after(&mut self, job: Job, name: Option<&str>, after: &[JobId]) -> Result<JobId, Error> {
+    pub fn submit_after(
+        &mut self,
+        mut job: Job,
+        name: Option<&str>,
+        after: &[JobId],
+    ) -> Result<JobId, Error> {
+        OutputFiles::default().add(&mut job, "")?;
         submit::send(&mut self.line, &mut [Upload::of_job(job, submit::detach(name, after)?)?])
     }
 
@@ -199,23 +226,28 @@ impl Jobs {
 
     /// Runs again every task that did not succeed, of a job that has ended.
     pub fn retry(&mut self, job: JobId, changes: &Changes) -> Result<JobInfo, Error> {
-        let (round, Changes { mem_bytes, timeout, max_failures, on }) =
-            (self.status(job)?.round, changes.clone());
+        let (JobInfo { round, state, .. }, Changes { mem_bytes, timeout, max_failures, on, files }) =
+            (self.status(job)?, changes.clone());
+        let sent = match files {
+            _ if !matches!(state, JobState::Failed | JobState::Canceled) => Vec::new(),
+            Files::Compare => self.compare_files(job).map(|()| Vec::new())?,
+            Files::Send => self.send_files(job)?,
+            Files::AsSent => Vec::new(),
+        };
         let timeout_us = timeout.map(micros);
         ask!(
             self,
-            Control {
-                job,
-                verb: Verb::Retry,
-                round,
-                mem_bytes,
-                timeout_us,
-                max_failures,
-                on,
-                sent: Vec::new()
-            },
+            Control { job, verb: Verb::Retry, round, mem_bytes, timeout_us, max_failures, on, sent },
             JobInfo
         )
+    }
+
+    /// A sentence on the sent files that aren't on this host, if any aren't. A retry can't compare those.
+    pub fn missing_files(&mut self, job: JobId) -> Result<Option<String>, Error> {
+        let missing = BTreeSet::from_iter(self.sent_files(job)?.iter().flat_map(|(_, it)| it.missing()));
+        let sentence =
+            || format!("these are not here, so the tasks get them as they were sent: {}", names(&missing));
+        Ok((!missing.is_empty()).then(sentence))
     }
 
     /// What a job waits for, and what would change that. With no reason, nothing of it waits.
@@ -266,6 +298,26 @@ impl Jobs {
         }
     }
 
+    /// Those of every job that a retry of this one would run.
+    fn sent_files(&mut self, job: JobId) -> Result<Vec<(Vec<u64>, Manifest)>, Error> {
+        let sent = ask!(self, Control { job, verb: Verb::ListSent, ..Control::default() }, JobInfo)?.sent;
+        Ok(sent.into_iter().filter_map(|it| Some((it.jobs, Manifest::decode(&it.manifest)?))).collect())
+    }
+
+    fn compare_files(&mut self, job: JobId) -> Result<(), Error> {
+        let changed = BTreeSet::from_iter(self.sent_files(job)?.iter().flat_map(|(_, it)| it.changed()));
+        if changed.is_empty() { Ok(()) } else { Err(BadJob::ChangedFiles(names(&changed)).into()) }
+    }
+
+    fn send_files(&mut self, job: JobId) -> Result<Vec<SentFiles>, Error> {
+        let mut sent = Vec::new();
+        for (jobs, old) in self.sent_files(job)? {
+            let parcel = Parcel::send_from(&old.dir, &old.paths(), &mut self.line)?.map(|parcel| parcel.0);
+            sent.push(SentFiles { jobs, manifest: Manifest::of(&old.dir, &old.paths())?, parcel });
+        }
+        if sent.is_empty() { Err(BadJob::NothingSent(job.0).into()) } else { Ok(sent) }
+    }
+
     fn step(&mut self, graph: &str, name: &str) -> Result<JobInfo, Error> {
         let Ok(graph) = graph.parse::<JobRef>();
         let graph = self.status(graph)?.job;
@@ -291,6 +343,14 @@ impl Jobs {
             JobInfo
         )
     }
+}
+
+fn names(paths: &BTreeSet<PathBuf>) -> String {
+    let names = Vec::from_iter(
+        paths.iter().take(FILES_NAMED).map(|path| path.to_string_lossy().escape_debug().to_string()),
+    );
+    let more = paths.len() - names.len();
+    names.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() }
 }
 
 fn unpack(

@@ -26,6 +26,7 @@ struct Place {
     /// The version of the job as of which there are no more.
     caught_up_to: Option<u64>,
     is_last: bool,
+    omitted: (Outcome, u64),
 }
 
 #[derive(Default)]
@@ -37,6 +38,9 @@ struct Steps {
 }
 
 impl Results {
+    /// A limit for [`with_most_unrun`](Self::with_most_unrun) under which a listing takes seconds.
+    pub const MOST_UNRUN_LISTED: u64 = 1_000_000;
+
     /// From the first, of all tasks or of one.
     pub fn of(job: JobId, index: Option<u64>) -> Self {
         Self::at(ReadResults { job, index, ..ReadResults::default() })
@@ -45,6 +49,19 @@ impl Results {
     /// Of all tasks, from a [`cursor`](Self::cursor). A graph has none: each of its steps has its own.
     pub fn from_cursor(job: JobId, cursor: Cursor) -> Self {
         Self::at(ReadResults { job, cursor, ..ReadResults::default() })
+    }
+
+    /// If a job or a step gave up on more tasks than this, they have no results, and are only [counted](Self::omitted).
+    /// Reading then costs no more than what ran.
+    pub fn with_most_unrun(mut self, most: u64) -> Self {
+        self.own.request.most_rest = Some(most);
+        self
+    }
+
+    /// For each job or step whose end has been read: how the tasks ended that were left out, and how many they are.
+    pub fn omitted(&self) -> impl Iterator<Item = (Outcome, u64)> {
+        let steps = self.steps.iter().flat_map(|steps| steps.places.values());
+        steps.chain([&self.own]).map(|place| place.omitted).filter(|&(_, count)| count > 0)
     }
 
     fn at(request: ReadResults) -> Self {
@@ -136,7 +153,7 @@ impl Results {
 
 impl Place {
     fn new(request: ReadResults) -> Self {
-        Self { request, caught_up_to: None, is_last: false }
+        Self { request, caught_up_to: None, is_last: false, omitted: Default::default() }
     }
 
     /// Reads a page. Returns whether the job is a graph.
@@ -148,6 +165,7 @@ impl Place {
     ) -> Result<bool, Error> {
         let (job, mut page) = (self.request.job, ask!(jobs, self.request.clone(), ResultPage)?);
         (self.request.cursor, self.caught_up_to, self.is_last) = (page.cursor, page.caught_up_to, page.last);
+        self.omitted = (page.omitted_outcome, page.omitted);
         // Nobody knows how much an attempt wrote that went with its agent.
         let lost = page
             .records
@@ -176,7 +194,8 @@ impl Steps {
         queue: &mut VecDeque<TaskResult>,
     ) -> Result<(), Error> {
         if let Some((job, name)) = self.due.front() {
-            let new = || Place::new(ReadResults { job: *job, ..ReadResults::default() });
+            let most_rest = graph.request.most_rest;
+            let new = || Place::new(ReadResults { job: *job, most_rest, ..ReadResults::default() });
             let place = self.places.entry(*job).or_insert_with(new);
             place.read(Some(name), jobs, queue)?;
             if place.caught_up_to.is_some() {

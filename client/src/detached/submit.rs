@@ -9,6 +9,7 @@ use kaon_schema::message::{Dependency, Detach, Input, Inputs, Submit};
 use kaon_schema::{InvalidJob, JobId, Message, limits};
 
 use super::graph::{BadGraph, Graph};
+use super::manifest::Manifest;
 use crate::images::parcel::Parcel;
 use crate::job::Inheritance;
 use crate::{BadJob, Error, Job, Line, Tasks};
@@ -95,6 +96,9 @@ pub(super) fn send(line: &mut Line, uploads: &mut [Upload]) -> Result<JobId, Err
     for Upload { submit, files, inheritance, .. } in &mut *uploads {
         inheritance.add_to(Arc::make_mut(&mut submit.template), line.door());
         Parcel::send(files, line)?.inspect(|parcel| parcel.enclose_in(&mut submit.template));
+        if let Some(detach) = &mut submit.detach {
+            detach.manifest = Manifest::of_job(files)?;
+        }
     }
     line.converse(|line, _| {
         for upload in &mut *uploads {

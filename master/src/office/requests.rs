@@ -113,6 +113,18 @@ impl Requests {
         // Its connection ends only once the change is stored.
         self.users.still(user).ok_or_else(|| Denied::new(Denial::Forbidden, OUTDATED))?;
         let job = match request {
+            // The job names the paths, so its owner could have an admin's own files sent.
+            Message::Control(it)
+                if !it.sent.is_empty()
+                    && context
+                        .records
+                        .jobs
+                        .get(&it.job)
+                        .is_some_and(|job| job.description.owner.0 != user.info.name) =>
+            {
+                let why = "only a job's owner may send its files anew; retry with --as-sent";
+                return Err(Denied::new(Denial::Forbidden, why));
+            }
             Message::Control(it) => it.job,
             Message::ReadResults(it) => it.job,
             Message::ReadOutput(it) => it.job,

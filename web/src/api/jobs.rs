@@ -36,5 +36,7 @@ pub fn retry(jobs: &mut Jobs, job: JobId, body: &[u8]) -> Answer {
     changes.mem_bytes = mem.map(values::size).transpose().map_err(bad("mem"))?;
     changes.timeout = timeout.map(values::duration).transpose().map_err(bad("timeout"))?;
     changes.max_failures = max_failures.map(NonZeroU64::get);
+    // The caller's files are not on this host.
+    changes.files = kaon_client::detached::Files::AsSent;
     Ok(json::job(&jobs.retry(job, &changes)?))
 }
