@@ -143,6 +143,10 @@ impl Executors {
                 return Ok(false);
             }
             (Message::Reports(answers), Some(pool)) => pool.on_answers(id.1, answers, now),
+            (Message::Retire(_), Some(pool)) => {
+                pool.on_retiring(id.1);
+                return Ok(false);
+            }
             (Message::Returned(declined), Some(pool)) => pool.on_declined(id.1, declined),
             (
                 Message::Fetch(Fetch { lease, executor, .. }) | Message::Piece(Piece { lease, executor, .. }),
@@ -153,7 +157,9 @@ impl Executors {
             }
             (other, _) => return Err(LinkError::Unexpected(other.name())),
         };
-        checked.map(|()| true).map_err(|error| LinkError::Dropped(error.to_string()))
+        checked
+            .map(|()| !matches!(message, Message::Returned(_)))
+            .map_err(|error| LinkError::Dropped(error.to_string()))
     }
 
     /// Takes the launcher's word on the executors themselves. Returns whether it is for the holder instead.

@@ -49,8 +49,12 @@ enum Socket {
 #[derive(Default)]
 struct Executor {
     socket: Socket,
-    /// The index and attempt of each call that it owes an answer for.
-    owed: VecDeque<(u64, u32)>,
+    /// The calls that it owes an answer for. All but a batch's first keep their input, in case they are declined.
+    owed: VecDeque<Task>,
+    /// Whether the holder has asked for calls back since this batch was sent.
+    is_asked_back: bool,
+    /// Whether it wants no further batch.
+    is_retiring: bool,
     /// When its last batch was sent, and how many calls that held.
     batch: Option<(Instant, u32)>,
     /// When it is killed.
@@ -65,6 +69,11 @@ struct Executor {
 impl Executor {
     fn is_idle(&self) -> bool {
         self.socket == Socket::Open && self.owed.is_empty() && self.end.is_none() && !self.has_timed_out
+    }
+
+    fn dismiss(&mut self, now: Instant) {
+        let grace = if self.socket == Socket::Open { GRACE } else { Duration::ZERO };
+        (self.socket, self.deadline) = (Socket::Closed, Some(now + grace));
     }
 
     /// Whether it has yet to get a call, and can.
@@ -97,6 +106,10 @@ impl Pool {
     /// Queues the calls that there is room for, and returns the rest.
     pub fn on_calls(&mut self, calls: Vec<Task>) {
         self.queue.extend(calls);
+        self.give_back_surplus();
+    }
+
+    fn give_back_surplus(&mut self) {
         let surplus = self.queue.len().saturating_sub((self.slots + limits::PREFETCH_TASKS) as usize);
         if surplus > 0 {
             self.give_back(surplus);
@@ -108,6 +121,9 @@ impl Pool {
         let busy = self.executors.values().filter(|executor| !executor.owed.is_empty()).count();
         let waiting = self.queue.len().saturating_sub((self.slots as usize).saturating_sub(busy));
         self.give_back(waiting.min(count as usize));
+        if count as usize > waiting {
+            self.executors.values_mut().for_each(|executor| executor.is_asked_back = true);
+        }
     }
 
     /// Returns up to `count` calls from the back of the queue.
@@ -119,6 +135,11 @@ impl Pool {
 
     pub fn on_ready(&mut self, number: u64) {
         self.executors.entry(number).and_modify(|executor| executor.socket = Socket::Open);
+    }
+
+    /// Hears that an executor wants to end after the calls that it has.
+    pub fn on_retiring(&mut self, number: u64) {
+        self.executors.entry(number).and_modify(|executor| executor.is_retiring = true);
     }
 
     /// One that was never ready stays awaited, so that its end counts as a failure to start.
@@ -156,7 +177,7 @@ impl Pool {
         let (answered, count) =
             (answers.reports.iter().map(|it| (it.index, it.attempt)), answers.reports.len());
         if (answers.lease, answers.claim) != (self.lease, self.claim)
-            || !answered.eq(executor.owed.iter().copied().take(count))
+            || !answered.eq(executor.owed.iter().map(|call| (call.index, call.attempt)).take(count))
         {
             return Err(OutOfTurn);
         }
@@ -169,16 +190,22 @@ impl Pool {
         Ok(())
     }
 
-    /// Checks calls that an executor gives back, because the one before them is slow. The caller passes them on.
+    /// Takes calls that an executor gives back, because the one before them is slow or its last. They go to the front
+    /// of the queue, so that a lone executor runs all calls in order.
     pub fn on_declined(&mut self, number: u64, declined: &Returned) -> Result<(), OutOfTurn> {
-        let owed = &mut self.executors.get_mut(&number).ok_or(OutOfTurn)?.owed;
+        let Executor { owed, batch, is_asked_back, .. } = self.executors.get_mut(&number).ok_or(OutOfTurn)?;
         let kept = owed.len().checked_sub(declined.indexes.len()).ok_or(OutOfTurn)?;
         if (declined.lease, declined.claim) != (self.lease, self.claim)
-            || !owed.range(kept..).map(|(index, _)| index).eq(&declined.indexes)
+            || !owed.range(kept..).map(|call| &call.index).eq(&declined.indexes)
         {
             return Err(OutOfTurn);
         }
-        owed.truncate(kept);
+        let has_first = batch.is_some_and(|(_, calls)| calls as usize == declined.indexes.len());
+        owed.drain(kept..).rev().for_each(|call| self.queue.push_front(call));
+        if *is_asked_back || has_first {
+            self.give_back(usize::MAX);
+        }
+        self.give_back_surplus();
         self.call_time = None;
         Ok(())
     }
@@ -190,6 +217,11 @@ impl Pool {
         for (number, executor) in Vec::from_iter(self.executors.extract_if(.., is_gone)) {
             self.effects.push(Effect::Dismiss(number));
             self.settle(executor);
+        }
+        for (&number, executor) in self.executors.iter_mut().filter(|(_, it)| it.is_retiring && it.is_idle())
+        {
+            executor.dismiss(now);
+            self.effects.push(Effect::Dismiss(number));
         }
         self.dismiss_surplus(now);
         self.hand_out(now);
@@ -232,10 +264,10 @@ impl Pool {
             1 => {
                 report.outcome = if has_timed_out { Outcome::TimedOut } else { Outcome::Crashed };
                 report.message = format!("its executor {how}");
-                owed.front().copied()
+                owed.front().map(|call| (call.index, call.attempt))
             }
             _ => {
-                let indexes: Vec<u64> = owed.iter().map(|&(index, _)| index).collect();
+                let indexes: Vec<u64> = owed.iter().map(|call| call.index).collect();
                 if self.suspects.len() > MOST_SUSPECTS {
                     self.suspects.clear();
                 }
@@ -262,8 +294,7 @@ impl Pool {
         };
         let going = self.executors.iter_mut().rev().filter(|(_, executor)| may_go(executor)).take(surplus);
         for (&number, executor) in going {
-            let grace = if executor.socket == Socket::Open { GRACE } else { Duration::ZERO };
-            (executor.socket, executor.deadline) = (Socket::Closed, Some(now + grace));
+            executor.dismiss(now);
             self.effects.push(Effect::Dismiss(number));
         }
         let fresh = self.executors.values().filter(|executor| executor.is_fresh()).count();
@@ -289,8 +320,9 @@ impl Pool {
             let count = self.queue.iter().take(most).take_while(fits).count().max(1);
             self.suspects.remove(&first.index);
             let tasks: Vec<Task> = self.queue.drain(..count).collect();
-            executor.owed.extend(tasks.iter().map(|call| (call.index, call.attempt)));
-            executor.batch = Some((now, count as u32));
+            executor.owed.push_back(Task { input: Vec::new(), ..tasks[0] });
+            executor.owed.extend(tasks[1..].iter().cloned());
+            (executor.batch, executor.is_asked_back) = (Some((now, count as u32)), false);
             executor.deadline = self.timeout.and_then(|timeout| now.checked_add(timeout));
             self.effects
                 .push(Effect::Executor(number, Tasks { lease: self.lease, claim: self.claim, tasks }.into()));
@@ -432,6 +464,30 @@ mod tests {
             world.pool.step(world.now + HOLDER_PATIENCE);
             assert_eq!(world.pool.effects, effects);
         }
+    }
+
+    #[test]
+    fn calls_that_are_declined_keep_their_place() {
+        let mut world = World::new(1, None);
+        world.call([0]);
+        (0..2).for_each(|_| world.turn(&BTreeSet::new(), None));
+        world.call(1..4);
+        world.turn(&BTreeSet::new(), Some(1));
+        world.call(4..6);
+        world.pool.on_declined(0, &Returned { indexes: vec![2, 3], ..Returned::default() }).unwrap();
+        assert!(world.pool.queue.iter().map(|call| call.index).eq(2..6));
+    }
+
+    #[test]
+    fn an_executor_that_retires_is_replaced_and_no_call_is_charged() {
+        let mut world = World::new(1, None);
+        world.call(0..3);
+        world.turn(&BTreeSet::new(), None);
+        world.turn(&BTreeSet::new(), None);
+        world.pool.on_retiring(0);
+        (0..5).for_each(|_| world.turn(&BTreeSet::new(), None));
+        assert!(world.results.values().eq(&[Outcome::Exited; 3]));
+        assert!(world.pool.executors.keys().eq(&[1]));
     }
 
     #[test]

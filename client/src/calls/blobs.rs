@@ -39,12 +39,21 @@ impl Drop for Blob {
 
 impl Blobs {
     pub fn add(&self, bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Blob, CallError> {
+        self.add_as(None, bytes)
+    }
+
+    /// Without a number, it gets the next.
+    pub fn add_as(
+        &self,
+        number: Option<u64>,
+        bytes: impl AsRef<[u8]> + Send + 'static,
+    ) -> Result<Blob, CallError> {
         if bytes.as_ref().len() > limits::PAYLOAD_BYTES {
             return Err(CallError::TooLarge(bytes.as_ref().len()));
         }
         let mut shelf = locked(&self.0);
-        shelf.last_number += 1;
-        let number = shelf.last_number;
+        shelf.last_number += u64::from(number.is_none());
+        let number = number.unwrap_or(shelf.last_number);
         shelf.blobs.insert(number, Box::new(bytes));
         Ok(Blob { number, blobs: self.clone() })
     }

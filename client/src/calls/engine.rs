@@ -40,8 +40,11 @@ pub(super) struct Engine {
 impl Engine {
     pub fn new(mut client: Client, job: &Job, blobs: Blobs) -> Result<Self, Error> {
         let submit = client.with_files(job.to_submit_for_calls(&client.door)?);
+        let mut holder = Holder::open(&mut client.link, submit, client.door.clone())?;
+        // Nobody else can want an embedded cluster's slots, so idle executors stay, and what calls left in them.
+        holder.dispatcher.is_cut_off = client.is_embedded();
         Ok(Self {
-            holder: Holder::open(&mut client.link, submit, client.door.clone())?,
+            holder,
             client,
             blobs,
             staged: Vec::new(),
@@ -154,7 +157,9 @@ impl Engine {
     fn on_report(&mut self, report: Report) {
         self.uncredited_bytes += report.window_bytes();
         let (pieces, succeeded) = (self.forget(report.index), report.succeeded());
-        let answer = match (report.outcome, Envelope::open(report.value)) {
+        // Only an executor that refuses a call gives a value with a failure to start.
+        let outcome = if report.value.is_empty() { report.outcome } else { Outcome::Exited };
+        let answer = match (outcome, Envelope::open(report.value)) {
             (Outcome::Exited, envelope) => {
                 let value = match envelope {
                     Some(Envelope::Here(bytes)) => Some(bytes),

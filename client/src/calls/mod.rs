@@ -167,6 +167,12 @@ impl Calls {
         self.0.blobs.add(bytes)
     }
 
+    /// Offers bytes under a number that an executor chose, as the reply to something that it asked. Its highest bit
+    /// is set, which keeps it apart from the numbers that [`share`](Self::share) gives.
+    pub fn share_as(&self, number: u64, bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Blob, CallError> {
+        self.0.blobs.add_as(Some(number | 1 << 63), bytes)
+    }
+
     /// Take it before looking for an answer, and then give it to [`wait`](Self::wait).
     pub fn round(&self) -> Round {
         locked(&self.0.desk).round

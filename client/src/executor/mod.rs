@@ -88,6 +88,20 @@ impl Executor {
         locked(&self.0.0).answer(answer)
     }
 
+    /// Says that this agent lacks something that the call needs. The call goes to another agent, at no cost of a
+    /// retry, and this one is then left out. If no agent can run it, it fails with `error`.
+    ///
+    /// # Panics
+    /// If there is no call to answer.
+    pub fn refuse(&mut self, reason: &str, error: &[u8]) -> Result<(), ExecutorError> {
+        locked(&self.0.0).refuse(reason, error)
+    }
+
+    /// Makes the running call this executor's last. A new executor takes the calls that follow.
+    pub fn retire(&mut self) {
+        locked(&self.0.0).retire();
+    }
+
     /// Whether the next call is here already, so that asking for it will not wait.
     pub fn has_next_call(&self) -> bool {
         locked(&self.0.0).has_next_call()

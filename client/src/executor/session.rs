@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{Link, LinkError};
-use kaon_schema::message::{Endpoint, Fetch, Piece, Ready, Reports, Returned, Task};
-use kaon_schema::{ClaimId, Envelope, LeaseId, Message, Report, limits};
+use kaon_schema::message::{Endpoint, Fetch, Piece, Ready, Reports, Retire, Returned, Task};
+use kaon_schema::{ClaimId, Envelope, LeaseId, Message, Outcome, Report, limits};
 
 use super::ExecutorError;
 use crate::calls::too_large;
@@ -97,6 +97,22 @@ impl Session {
         if value.len() > limits::PAYLOAD_BYTES {
             return self.answer(Err(too_large("the call's value", value.len()).as_bytes()));
         }
+        self.report(value, Report { exit_code: Some(answer.is_err().into()), ..Report::default() })
+    }
+
+    pub fn refuse(&mut self, reason: &str, error: &[u8]) -> Result<(), ExecutorError> {
+        self.report(
+            error,
+            Report { outcome: Outcome::SpawnFailed, message: reason.into(), ..Report::default() },
+        )
+    }
+
+    pub fn retire(&mut self) {
+        self.link.send(Retire::default());
+        self.shed();
+    }
+
+    fn report(&mut self, value: &[u8], report: Report) -> Result<(), ExecutorError> {
         let (index, attempt) = self.running.take().expect("only a call that was taken is answered");
         let now = Instant::now();
         let run_us = (now - std::mem::replace(&mut self.since, now)).as_micros() as u64;
@@ -106,14 +122,7 @@ impl Session {
             self.send_pieces(index, value)?;
             Envelope::seal_apart(value.len() as u64)
         };
-        let report = Report {
-            index,
-            attempt,
-            exit_code: Some(answer.is_err().into()),
-            run_us,
-            value,
-            ..Report::default()
-        };
+        let report = Report { index, attempt, run_us, value, ..report };
         self.answer_bytes += report.window_bytes();
         self.answers.push(report);
         if self.waiting.is_empty() || self.answer_bytes >= limits::BATCH_BYTES as u64 {

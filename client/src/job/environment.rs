@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, OsStr, OsString, c_char};
 use std::os::unix::ffi::OsStrExt;
 
-use kaon_schema::{Template, Word};
+use kaon_schema::{MilliCpus, Template, Word};
 
 use super::BadJob;
 use super::placeholders::{self, Scope};
@@ -38,6 +38,18 @@ const LOCAL_NAMES: [&[u8]; 21] = [
 /// Of kaon's own variables, the ones that users set. The others describe the task that the caller may itself be.
 const SETTINGS: [&[u8]; 4] = [b"KAON_ACCESS", b"KAON_IO", b"KAON_NO_LOCAL", b"KAON_NO_TRACE"];
 const RESERVED_NAMES: [&str; 5] = ["KAON_JOB", "KAON_INDEX", "KAON_ATTEMPT", "KAON_AGENT", "KAON_INPUT"];
+
+/// Each variable that sizes a library's thread pool, and the others that the library reads if that one is unset.
+const THREAD_LIMITS: [(&str, &[&str]); 8] = [
+    ("OMP_NUM_THREADS", &[]),
+    ("OPENBLAS_NUM_THREADS", &["GOTO_NUM_THREADS", "OMP_NUM_THREADS"]),
+    ("MKL_NUM_THREADS", &["OMP_NUM_THREADS"]),
+    ("BLIS_NUM_THREADS", &["OMP_NUM_THREADS"]),
+    ("NUMEXPR_NUM_THREADS", &["NUMEXPR_MAX_THREADS", "OMP_NUM_THREADS"]),
+    ("NUMBA_NUM_THREADS", &[]),
+    ("RAYON_NUM_THREADS", &[]),
+    ("POLARS_MAX_THREADS", &[]),
+];
 
 /// A variable for a job's tasks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -127,6 +139,25 @@ fn is_replaced(name: &[u8], own: &[Word]) -> bool {
     own.iter().any(|word| name_of(&word.text) == Some(name))
 }
 
+/// Limits the thread pools of tasks that run side by side to their cpus, where the caller has set no limit. Otherwise
+/// each task would start a thread for every core of its host.
+pub(super) fn limit_threads(template: &mut Template, cpus: MilliCpus) {
+    let is_set = |name: &str| {
+        let own = template.env.iter().map(|word| &word.text[..]);
+        let mut entries = own.chain(template.inherited_env.split(|&byte| byte == 0));
+        entries.any(|entry| entry.strip_prefix(name.as_bytes()).is_some_and(|rest| rest.starts_with(b"=")))
+    };
+    let unset =
+        THREAD_LIMITS.iter().filter(|(name, others)| !is_set(name) && !others.iter().any(|it| is_set(it)));
+    let entries = Vec::from_iter(unset.map(|(name, _)| format!("{name}={}", (cpus.0 / 1000).max(1))));
+    if template.container.is_some() {
+        // An image's variables take the place of inherited ones.
+        template.env.extend(entries.into_iter().map(Word::literal));
+    } else {
+        template.inherited_env.extend(entries.iter().flat_map(|entry| entry.bytes().chain([0])));
+    }
+}
+
 /// Visits each entry with its NUL. `std::env::vars_os` copies every name and value, which takes a fiftieth of a
 /// whole short task.
 #[allow(unsafe_code)]
@@ -148,6 +179,18 @@ fn for_each_entry(mut visit: impl FnMut(&[u8])) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn threads_are_limited_unless_a_library_would_follow_a_variable_of_the_callers() {
+        let limits = |inherited: &str, milli_cpus| {
+            let mut template = Template { inherited_env: inherited.into(), ..Template::default() };
+            limit_threads(&mut template, MilliCpus(milli_cpus));
+            String::from_utf8(template.inherited_env).unwrap()
+        };
+        assert!(limits("", 100).starts_with("OMP_NUM_THREADS=1\0OPENBLAS_NUM_THREADS=1\0"));
+        assert!(limits("MKL_NUM_THREADS=9\0", 3500).contains("OPENBLAS_NUM_THREADS=3\0BLIS"));
+        assert!(limits("OMP_NUM_THREADS=9\0", 1000).starts_with("OMP_NUM_THREADS=9\0NUMBA_NUM_THREADS=1\0"));
+    }
 
     #[test]
     fn the_last_value_of_each_name_counts_among_any_number() {
