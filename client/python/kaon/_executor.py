@@ -1,9 +1,11 @@
 """Function calls on a cluster, as a `concurrent.futures.Executor`."""
 
+import contextlib
 import itertools
 import os
-import site
+import pickle
 import sys
+import threading
 import time
 import weakref
 from collections import deque
@@ -12,17 +14,20 @@ from concurrent import futures
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
-from kaon import _flags, _payload
+from kaon import _exit, _flags, _frames
 from kaon._errors import ClusterError
 from kaon._flags import Environment, Resources, Text, Time
-from kaon._functions import Functions
 from kaon._future import Future
-from kaon._native import VERSION, Blob, Calls
+from kaon._mirror import surroundings
+from kaon._mirror.origin import Function, Needs, Prepared
+from kaon._mirror.snapshot import ATOMS
+from kaon._native import VERSION, Calls, Connection
 from kaon._pool import Pool
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_HASH_SEED = "PYTHONHASHSEED"
 _SHUT = "cannot schedule new futures after shutdown"
 
 # What an agent runs. Any version of Python must get as far as saying that it is the wrong one.
@@ -32,7 +37,7 @@ ours, (wanted, version), path = "%d.%d" % sys.version_info[:2], sys.argv[1:3], s
 if ours != wanted:
     cure = "name a matching interpreter with python="
     sys.exit("%s is Python version %s, and the caller's is %s; %s" % (sys.executable, ours, wanted, cure))
-sys.path[:1], sys.argv[1:] = path, []
+sys.path[:] = path + [entry for entry in sys.path if entry]
 try:
     from kaon._serve import serve
 except ImportError as error:
@@ -61,6 +66,7 @@ class Executor(futures.Executor):
         retries: Further attempts at a call that raised, crashed or timed out.
         python: The interpreter on the agents. By default, the path of the caller's own.
         initializer, initargs: Called once in each executor, before its first call.
+        max_tasks_per_child: An executor is replaced after this many calls.
     """
 
     def __init__(
@@ -83,29 +89,67 @@ class Executor(futures.Executor):
         python: Text | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
+        max_tasks_per_child: int | None = None,
     ) -> None:
         max_workers = _flags.whole("max_workers", max_workers)
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be callable")
-        setup = (
-            b"" if initializer is None else _payload.dump((initializer, tuple(initargs)), "the initializer")
+        self._most_calls = _flags.whole("max_tasks_per_child", max_tasks_per_child, most=sys.maxsize)
+        self._initializer, self._initargs = initializer, tuple(initargs)
+        sent, variables = _flags.paths(send), dict(env or {})
+        self._inheritance = surroundings.Inheritance(
+            environment=dict(os.environ) if image is None else None,
+            own_variables=frozenset(variables),
+            has_directory=cwd is None and image is None and not sent,
+            first_paths=[os.curdir] if sent else [],
         )
-        wanted = "{}.{}".format(*sys.version_info)
-        sent = _flags.paths(send)
-        path = [os.curdir, *_own_path()] if sent else _own_path()
-        command = [python or sys.executable, "-c", _BOOTSTRAP, wanted, VERSION, *path]
+        # Forked workers agree on the hash of a string. The caller's own secret can't be given to another process.
+        self._hides_hash_seed = _HASH_SEED not in variables and _HASH_SEED not in os.environ
+        if _HASH_SEED not in variables:
+            seed = os.environ.get(_HASH_SEED, "")
+            variables[_HASH_SEED] = seed if seed.isdigit() else int.from_bytes(os.urandom(3), "little") + 1
+        path = [*self._inheritance.first_paths, *surroundings.own_path()]
+        bootstrap = ["-c", _BOOTSTRAP, "{}.{}".format(*sys.version_info), VERSION, *path]
+        command = [python or sys.executable, *surroundings.interpreter_flags(), *bootstrap]
         flags = _flags.shared(
-            command, cpus, mem, resources, env, cwd, image, volumes, on, timeout, retries, max_workers
+            command, cpus, mem, resources, variables, cwd, image, volumes, on, timeout, retries, max_workers
         )
-        self._calls = Calls(_flags.cluster(access, local, max_workers), flags._replace(send=sent))
-        self._pool = Pool(self._calls)
-        self._pool.keepsake = self._calls.share(setup)
-        self._functions = Functions(self._calls.share)
+        self._cluster, self._flags = _flags.cluster(access, local, max_workers), flags
+        self._calls = Calls(self._cluster, flags._replace(send=sent))
+        self._pool = Pool(self._calls, _flags.worded_duration(timeout))
+        self._origin = self._pool.origin
+        self._starting = threading.RLock()
+        self._is_started = False
+        self._most_workers = max_workers
         weakref.finalize(self, self._calls.shut).atexit = False
+
+    @property
+    def _max_workers(self) -> int:
+        """How many calls are worth having out at once. Dask reads this from any executor."""
+        if self._most_workers is not None:
+            return self._most_workers
+        if self._calls.is_embedded:
+            return max(1, int(len(os.sched_getaffinity(0)) / float(self._flags.cpus)))
+        with contextlib.closing(Connection(self._cluster)) as connection:
+            return max(1, connection.slots(self._flags))
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> futures.Future[T]:
         """Starts `fn(*args, **kwargs)`, with the values that they all have now. It never waits."""
-        return self._submit(fn, None, (args, kwargs))
+        future: Future[T] = Future(self._pool)
+        try:
+            function = self._origin.function(fn)
+            plain = function.plain
+            if plain is None or not self._calls.submit_if_plain(
+                future, plain, plain.trailer, plain.watch, (args, kwargs)
+            ):
+                if function.is_small_object and any(
+                    type(it) not in ATOMS for it in (*args, *kwargs.values())
+                ):
+                    function = self._origin.inline(fn)
+                self._submit(future, function, fn, args, kwargs, None)
+        except Exception as error:
+            self._fail(future, error)
+        return future
 
     def map(
         self,
@@ -122,15 +166,14 @@ class Executor(futures.Executor):
         if chunksize < 1 or (buffersize is not None and buffersize < 1):
             raise ValueError("chunksize and buffersize must be at least 1")
         deadline = None if timeout is None else time.monotonic() + timeout
+        unmade = self._calls_of_map(fn, zip(*iterables, strict=False))
+        made: deque[Future[T]] = deque()
         try:
-            blob = self._functions.blob_of(fn)
-        except Exception:
-            # Each call meets it again, and fails with it.
-            blob = None
-        unmade = (self._submit(fn, blob, (args, {})) for args in zip(*iterables, strict=False))
-        return self._in_order(
-            deque(itertools.islice(unmade, buffersize)), unmade if buffersize else None, deadline
-        )
+            made += itertools.islice(unmade, buffersize)
+        except KeyboardInterrupt:
+            self._cancel(made)
+            raise
+        return self._in_order(made, unmade if buffersize else None, deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As the standard library's. A Ctrl-C while it waits kills the calls that run."""
@@ -152,28 +195,80 @@ class Executor(futures.Executor):
         else:
             self.shutdown()
 
-    def _submit(self, function: Callable[..., T], blob: Blob | None, arguments: object) -> Future[T]:
-        calls = self._calls
-        if calls.is_shut:
+    def _calls_of_map(
+        self, fn: Callable[..., T], arguments: Iterator[tuple[Any, ...]]
+    ) -> Iterator[Future[T]]:
+        """Each manifest is made once, so all calls have the globals that the first had."""
+        function, prepared = None, dict[Needs, Prepared]()
+        no_keywords: dict[str, Any] = {}
+        for args in arguments:
+            future: Future[T] = Future(self._pool)
+            try:
+                plain = prepared.get(())
+                if plain is None or not self._calls.submit_if_plain(
+                    future, plain, plain.trailer, None, (args, no_keywords)
+                ):
+                    function = function or self._origin.function(fn, is_repeated=True)
+                    self._submit(future, function, fn, args, no_keywords, prepared)
+            except Exception as error:
+                self._fail(future, error)
+            yield future
+
+    def _submit(
+        self,
+        future: Future[Any],
+        function: Function,
+        fn: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        fixed: dict[Needs, Prepared] | None,
+    ) -> None:
+        if self._calls.is_shut:
             raise RuntimeError(_SHUT)
-        future: Future[T] = Future(self._pool)
-        try:
-            blob = blob or self._functions.blob_of(function)
-            # Another thread may shut the pool during any pickling, and would not wait for this call.
-            if not calls.is_shut and calls.submit_if_plain(future, blob, arguments):
-                return future
-            body = _payload.dump(arguments, "the call's arguments", blob.number.to_bytes(8, "little"))
-            if not calls.is_shut:
-                calls.submit(future, blob, body)
-                return future
-        except Exception as error:
-            if not calls.is_shut:
-                # As the standard library's pools do once they are broken.
-                if isinstance(error, ClusterError):
-                    raise
-                future.set_exception(error)
-                return future
-        raise RuntimeError(_SHUT)
+        if not self._is_started:
+            self._start()
+        if function.payload is None:
+            writer, needs = self._origin.dump((args, kwargs, fn), "the function or its arguments")
+        else:
+            writer, needs = self._origin.dump((args, kwargs), "the call's arguments")
+        prepared = fixed.get(needs) if fixed else None
+        if prepared is None:
+            prepared = self._origin.prepare(function, fn, needs)
+            if fixed is not None:
+                fixed[needs] = prepared
+        body = writer.body("the call's arguments", prepared.trailer)
+        # Another thread may shut the pool during any pickling, and would not wait for this call.
+        if self._calls.is_shut:
+            raise RuntimeError(_SHUT)
+        self._calls.submit(future, prepared, body)
+
+    def _fail(self, future: Future[Any], error: Exception) -> None:
+        if self._calls.is_shut:
+            raise RuntimeError(_SHUT) from None
+        # As the standard library's pools do once they are broken.
+        if isinstance(error, ClusterError):
+            raise error
+        future.set_exception(error)
+
+    def _start(self) -> None:
+        """Takes what executors start from at the first call, which is when the standard library's pool forks."""
+        with self._starting:
+            if not self._is_started:
+                prepared = self._origin.prepare_start(self._initializer, self._initargs)
+                taken = surroundings.capture(self._inheritance)
+                start = (
+                    self._pool.output.prefix,
+                    taken,
+                    prepared.blob.number,
+                    self._most_calls,
+                    self._hides_hash_seed,
+                )
+                self._pool.start = (prepared, self._calls.share_as(_frames.START_BLOB, pickle.dumps(start)))
+                self._is_started = True
+
+    def _cancel(self, made: Iterable[Future[Any]]) -> None:
+        if left := [future._index for future in made if future._state == "PENDING"]:
+            self._pool.cancel(left)
 
     def _in_order(
         self, made: deque[Future[T]], unmade: Iterator[Future[T]] | None, deadline: float | None
@@ -186,13 +281,7 @@ class Executor(futures.Executor):
                 # No variable holds the value, so it is freed as soon as the caller drops it.
                 yield made.popleft()._result
         finally:
-            if left := [future._index for future in made if future._state == "PENDING"]:
-                self._pool.cancel(left)
+            self._cancel(made)
 
 
-def _own_path() -> list[str]:
-    """Where the caller finds modules, beyond its interpreter's own places."""
-    homes = {*site.getsitepackages(), site.getusersitepackages()}
-    library = os.path.dirname(os.__file__)
-    entries = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
-    return [entry for entry in entries if entry not in homes and not f"{entry}/".startswith(f"{library}/")]
+_exit.register()

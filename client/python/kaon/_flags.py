@@ -181,6 +181,11 @@ def duration(time: Time | None) -> str | None:
     return None if time is None else str(time.total_seconds() if isinstance(time, timedelta) else time)
 
 
+def worded_duration(time: Time | None) -> str | None:
+    text = duration(time)
+    return f"{float(text):g} s" if text is not None and text.replace(".", "", 1).isdigit() else text
+
+
 def word(where: str, value: Word) -> str:
     if not isinstance(value, str | bytes | os.PathLike | int | float):
         raise TypeError(f"{where} can hold text, paths and numbers, and not {value!r:.80}")

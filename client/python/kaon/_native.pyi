@@ -1,11 +1,43 @@
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, final
+from typing import Any, ClassVar, final
 
 from kaon._flags import Cluster, Flags, ServiceFlags
 from kaon._tasks import Step
 
 VERSION: str
 PAYLOAD_BYTES: int
+
+def digest(contiguous_buffer: object) -> int: ...
+def memory_file() -> int:
+    """As `os.memfd_create`, which conda's builds of Python lack."""
+
+@final
+class Watch:
+    """What objects refer to and what dicts have under keys, with further checks and other watches."""
+
+    def __new__(
+        cls,
+        objects: Sequence[object] = (),
+        items: Sequence[tuple[dict[Any, Any], object]] = (),
+        checks: Sequence[Callable[[], bool]] = (),
+        parts: Sequence[Watch] = (),
+    ) -> Watch: ...
+    def holds(self) -> bool:
+        """Whether all is as it was when this was made."""
+
+@final
+class EventKind:
+    VALUE: ClassVar[EventKind]
+    PICKLED: ClassVar[EventKind]
+    RAISED: ClassVar[EventKind]
+    WITHDRAWN: ClassVar[EventKind]
+    TIMED_OUT: ClassVar[EventKind]
+    BROKE: ClassVar[EventKind]
+    STDOUT: ClassVar[EventKind]
+    STDERR: ClassVar[EventKind]
+    NOTICE: ClassVar[EventKind]
+    CLOSED: ClassVar[EventKind]
 
 @final
 class Blob:
@@ -20,15 +52,29 @@ class Calls:
 
     def __new__(cls, cluster: Cluster, flags: Flags) -> Calls: ...
     def share(self, body: bytes) -> Blob: ...
-    def submit_if_plain(self, future: Future[Any], function: Blob, arguments: object) -> bool: ...
-    def submit(self, future: Future[Any], function: Blob, input: bytes) -> None: ...
-    def wait(self, future: Future[Any], seconds: float | None, until_chores: bool = False) -> None:
+    def share_as(self, number: int, body: bytes) -> Blob:
+        """The number has its highest bit set."""
+
+    def submit_if_plain(
+        self, future: Future[Any], keep: object, trailer: bytes, watch: Watch | None, arguments: object
+    ) -> bool:
+        """Makes the call if its arguments are plain and the watch holds. `keep` lives as long as it may run."""
+
+    def submit(self, future: Future[Any], keep: object, input: bytes) -> None: ...
+    @staticmethod
+    def settle_if_unwatched(future: Future[Any], value: object) -> bool: ...
+    def futures(self) -> list[Any]:
+        """Those of the unfinished calls."""
+
+    def wait(self, future: Future[Any], seconds: float | None, until_events: bool = False) -> None:
         """Reads the sockets until the future is done, or the time is up."""
 
-    def wait_for_news(self) -> None:
-        """For the pool's own thread: sleeps until there may be chores."""
+    def wait_for_events(self, seconds: int | None) -> None:
+        """For the pool's own thread: sleeps until there may be events."""
 
-    def take_chores(self) -> list[tuple[str, Any, Any]]: ...
+    def take_events(self) -> list[tuple[EventKind, Any, Any]]:
+        """The kind of each, its call's future and `keep` if it has a call, and its data."""
+
     def announce(self) -> None:
         """Has every `wait` look at its future again."""
 
@@ -37,6 +83,8 @@ class Calls:
         """Withdraws those of the calls, or of all, that have not started, and gives their futures."""
 
     def is_running(self, index: int) -> bool: ...
+    @property
+    def is_embedded(self) -> bool: ...
     @property
     def unfinished(self) -> int: ...
     @property
@@ -52,12 +100,21 @@ class Executor:
     """An executor's connection to its agent."""
 
     def next_call(self) -> tuple[int, Any] | None:
-        """The blob of its function, and its arguments: as a tuple, or else still pickled."""
+        """The blob of its manifest, and its arguments: as a tuple, or else still pickled."""
 
-    def has_next_call(self) -> bool: ...
+    def has_written(self) -> bool:
+        """Whether this call may have written to a descriptor."""
+
+    def forget_writes(self) -> None: ...
     def answer_if_plain(self, value: object) -> bool: ...
     def answer(self, body: bytes, is_error: bool) -> None: ...
-    def fetch(self, blob: int) -> bytearray: ...
+    def refuse(self, reason: str, error: bytes) -> None:
+        """Has the call go to another agent, or fail with this error if there is none."""
+
+    def retire(self) -> None:
+        """Makes this call the last."""
+
+    def fetch(self, blob: int) -> bytearray | None: ...
 
 @final
 class Connection:
@@ -108,6 +165,9 @@ class Connection:
     def images(self) -> list[tuple[str, str, int, int, float]]: ...
     def remove_image(self, name: str) -> None: ...
     def agents(self) -> list[str]: ...
+    def slots(self, flags: Flags) -> int:
+        """How many such tasks the agents that are up could run at once."""
+
     def drain(self, name: str, waits: bool) -> None: ...
     def undrain(self, name: str) -> None: ...
     def close(self) -> None: ...

@@ -1,100 +1,115 @@
-"""Values and exceptions as bytes.
+"""Pickles as the bodies of calls, answers and blobs.
 
-A body is a pickle and its out-of-band buffers, each padded to `_ALIGNMENT`, then their sizes, their number
-and `_PICKLED`. The native half makes the bodies of plain values, which end with another byte.
+A body's last byte says what it is. With buffers, it is a pickle and its out-of-band buffers, each padded to
+`_ALIGNMENT`, and then their sizes and their number. The native half makes the bodies of plain values.
 """
 
+import functools
 import io
 import pickle
 import struct
 from typing import Any
 
-from kaon._by_value import CLASS_MARK, ForCaller, pickler
-from kaon._errors import CallError, RemoteTraceback
-from kaon._native import PAYLOAD_BYTES
+from kaon._errors import CallError
+from kaon._native import PAYLOAD_BYTES, digest
 
-_PICKLED = b"\xff"
+__all__ = ["Writer", "digest", "dump", "is_pickled", "load", "load_linked", "pickling_error", "split"]
+
+_BARE, _WITH_BUFFERS = b"\xfe", b"\xff"
 _ALIGNMENT = 64
 
 
-def dump(value: object, what: str, trailer: bytes = b"") -> bytes:
-    """`what` names the value in an error."""
-    buffers: list[pickle.PickleBuffer] = []
-    file = io.BytesIO()
+class Writer:
+    """Takes what a pickler writes."""
+
+    __slots__ = ("buffers", "file")
+
+    def __init__(self) -> None:
+        self.file = io.BytesIO()
+        self.buffers: list[pickle.PickleBuffer] = []
+
+    def body(self, what: str, trailer: bytes = b"") -> bytes:
+        """`what` names the value in an error."""
+        data = self.file.getvalue()
+        if not self.buffers and len(data) <= PAYLOAD_BYTES:
+            return b"".join((data, _BARE, trailer))
+        parts = [memoryview(data), *(buffer.raw() for buffer in self.buffers)]
+        if (size := sum(map(len, parts))) > PAYLOAD_BYTES:
+            hint = "split it, or pass it in a file"
+            raise CallError(
+                f"can't send {what}: that is {size} bytes, and the limit is {PAYLOAD_BYTES}; {hint}"
+            )
+        padded = (piece for part in parts for piece in (part, bytes(-len(part) % _ALIGNMENT)))
+        sizes = struct.pack(f"<{len(parts) + 1}Q", *map(len, parts), len(parts))
+        return b"".join((*padded, sizes, _WITH_BUFFERS, trailer))
+
+
+def dump(
+    value: object, what: str, pickler: type[pickle.Pickler] = pickle.Pickler, trailer: bytes = b""
+) -> bytes:
+    writer = Writer()
     try:
-        pickler()(file, 5, buffers.append).dump(value)
-        parts = [memoryview(file.getvalue()), *(buffer.raw() for buffer in buffers)]
+        pickler(writer.file, 5, buffer_callback=writer.buffers.append).dump(value)
     except Exception as error:
-        raise pickle.PicklingError(f"can't pickle {what}: {error}") from error
-    if (size := sum(map(len, parts))) > PAYLOAD_BYTES:
-        cure = "split it, or pass it in a file"
-        raise CallError(f"can't send {what}: that is {size} bytes, and the limit is {PAYLOAD_BYTES}; {cure}")
-    padded = (piece for part in parts for piece in (part, bytes(-len(part) % _ALIGNMENT)))
-    sizes = struct.pack(f"<{len(parts) + 1}Q", *map(len, parts), len(parts))
-    return b"".join((*padded, sizes, _PICKLED, trailer))
+        raise pickling_error(error, what) from error
+    return writer.body(what, trailer)
 
 
-def split(body: bytearray) -> tuple[memoryview, list[memoryview], bool]:
-    """The pickle, its buffers, and whether it may hold a class by value. Arrays will be views of `body`."""
-    [count] = struct.unpack_from("<Q", body, len(body) - 9)
+def is_pickled(body: bytearray) -> bool:
+    return body.endswith((_BARE, _WITH_BUFFERS))
+
+
+def split(body: Any) -> tuple[memoryview, list[memoryview]]:
+    """The pickle and its buffers. Arrays will be views of `body`."""
     whole, parts, start = memoryview(body), [], 0
-    for size in struct.unpack_from(f"<{count}Q", body, len(body) - 9 - 8 * count):
+    if whole[-1:] == _BARE:
+        return whole, []
+    [count] = struct.unpack_from("<Q", whole, len(whole) - 9)
+    for size in struct.unpack_from(f"<{count}Q", whole, len(whole) - 9 - 8 * count):
         parts.append(whole[start : start + size])
         start += size + -size % _ALIGNMENT
-    return parts[0], parts[1:], body.find(CLASS_MARK, 0, len(parts[0])) >= 0
+    return parts[0], parts[1:]
 
 
-def load(body: bytearray) -> Any:
-    data, buffers, has_class = split(body)
-    return ForCaller(data, buffers).load() if has_class else pickle.loads(data, buffers=buffers)
+def load(body: Any) -> Any:
+    if body[-1] == _BARE[0]:
+        return pickle.loads(body)
+    data, buffers = split(body)
+    return pickle.loads(data, buffers=buffers)
 
 
-def dump_error(error: BaseException, where: str) -> bytes:
-    import traceback
+class _LinkedUnpickler(pickle.Unpickler):
+    linked: list[object]
 
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__") == "kaon._serve":
-        frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    summary = "".join(traceback.format_exception_only(type(error), error)).strip()
-    return dump((_dump_faithfully(error), summary, f"{where}\n{text}"), "an exception")
+    def persistent_load(self, place: int) -> object:
+        return self.linked[place]
 
 
-def load_error(body: bytearray) -> BaseException:
-    if not body.endswith(_PICKLED):
-        return CallError(body.decode(errors="replace"))
-    inner, summary, text = load(body)
-    try:
-        error: BaseException = load(bytearray(inner))
-    except Exception:
-        error = CallError(f"the call raised an exception that can't be pickled or unpickled: {summary}")
-    # A frozen dataclass refuses an assignment.
-    BaseException.__setattr__(error, "__cause__", RemoteTraceback(text))
+def load_linked(body: bytearray, linked: list[object]) -> Any:
+    """For a pickle whose persistent ids are places in a list."""
+    data, buffers = split(body)
+    unpickler = _LinkedUnpickler(io.BytesIO(data), buffers=buffers)
+    unpickler.linked = linked
+    return unpickler.load()
+
+
+def pickling_error(cause: Exception, what: str) -> Exception:
+    """A `PicklingError` that also passes for the error that the standard library's pool would give."""
+    words = f"can't pickle {what}: {cause}"
+    if type(cause).__module__ != "builtins" or cause.args != (str(cause),):
+        return pickle.PicklingError(words)
+    return _pickling_error(type(cause), str(cause), words)
+
+
+def _pickling_error(base: type[Exception], message: str, note: str) -> Exception:
+    error = _pickling_error_type(base)(message)
+    vars(error)["__notes__"] = [note]
     return error
 
 
-def _dump_faithfully(error: BaseException) -> bytes:
-    """Pickle calls an exception's class with its `args`, which is wrong for most that have an `__init__`."""
-    for form in (error, _Uninitialized(error, vars(error)), _Uninitialized(error, {})):
-        try:
-            body = dump(form, "an exception")
-            if form is not error or str(load(bytearray(body))) == str(error):
-                return body
-        except Exception:
-            continue
-    return b""
+@functools.cache
+def _pickling_error_type(base: type[Exception]) -> type[Exception]:
+    def reduce(error: Any) -> tuple[Any, ...]:
+        return _pickling_error, (base, *error.args, error.__notes__[0])
 
-
-class _Uninitialized:
-    def __init__(self, error: BaseException, attributes: dict[str, Any]) -> None:
-        self._parts = (type(error), error.args, attributes)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, self._parts
-
-
-def _rebuild(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
-    error = kind.__new__(kind)
-    BaseException.__setattr__(error, "args", args)
-    vars(error).update(attributes)
-    return error
+    return type(base.__name__, (base, pickle.PicklingError), {"__module__": "builtins", "__reduce__": reduce})

@@ -1,7 +1,5 @@
-"""An Executor's life: the thread that settles its futures and prints its output, and its end."""
+"""An Executor's own thread, which settles its futures, prints its output and answers its executors."""
 
-import atexit
-import codecs
 import contextlib
 import os
 import pickle
@@ -11,28 +9,41 @@ import time
 from collections import deque
 from typing import Any
 
-from kaon import _payload
+from kaon import _exceptions, _frames, _payload
 from kaon._errors import CallError, CallTimeoutError, ClusterError
 from kaon._future import Future
-from kaon._native import Calls
+from kaon._mirror import logs
+from kaon._mirror.origin import Origin
+from kaon._native import Calls, EventKind
+from kaon._output import Output
 
-# At the interpreter's exit, calls are waited for until none has ended for this long.
-_EXIT_PATIENCE_SECONDS = 3.0
+# An answer waits for what its call printed until no output has come for this long. Its agent may have been lost.
+_OUTPUT_TIMEOUT_SECONDS = 5
+_MOST_REPLIES = 4096
 
-_live: set["Pool"] = set()
+# Its kind, its call's future and manifest if it has a call, and its data.
+_Event = tuple[EventKind, Any, Any]
+
+live: set["Pool"] = set()
 
 
 class Pool:
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: Calls, timeout: str | None) -> None:
         self.calls = calls
+        self.origin = Origin(calls.share)
+        self.output = Output(self._on_message)
         self.ended = threading.Event()
         # What has to last as long as executors may start.
-        self.keepsake: object = None
-        self._chores: deque[tuple[str, Any, Any]] = deque()
-        self._decoders: dict[tuple[str, int], codecs.IncrementalDecoder] = {}
+        self.start: object = None
+        self._timeout = timeout
+        self._events: deque[_Event] = deque()
+        # Answers that wait for output, or behind one that does, each with the sender and number of its mark.
+        self._held: deque[tuple[tuple[int, int] | None, _Event]] = deque()
+        self._last_output_at = 0.0
+        self._replies: deque[object] = deque(maxlen=_MOST_REPLIES)
         self._is_closed = False
         self._thread = threading.Thread(target=self._serve, name="kaon-futures", daemon=True)
-        _live.add(self)
+        live.add(self)
         self._thread.start()
 
     def is_own_thread(self) -> bool:
@@ -44,10 +55,14 @@ class Pool:
             return
         # A callback waits for another future, which only this thread can settle.
         deadline = None if timeout is None else time.monotonic() + timeout
-        self._do_chores()
+        self._handle_events()
         while not future.done() and (deadline is None or time.monotonic() < deadline):
-            self.calls.wait(future, None if deadline is None else deadline - time.monotonic(), True)
-            self._do_chores()
+            self.calls.wait(future, 1 if deadline is None else min(1, deadline - time.monotonic()), True)
+            self._handle_events()
+
+    def unfinished(self) -> list[Future[Any]]:
+        waiting = [*self._events.copy(), *(event for _, event in self._held.copy())]
+        return [*self.calls.futures(), *(call[0] for _, call, _ in waiting if call is not None)]
 
     def cancel(self, indexes: list[int] | None) -> None:
         """Cancels those of the calls, or of all, that have not started."""
@@ -66,109 +81,112 @@ class Pool:
     def _serve(self) -> None:
         try:
             while not self._is_closed:
-                self.calls.wait_for_news()
-                self._do_chores()
-                if self.calls.is_shut and not self.calls.unfinished:
+                self.calls.wait_for_events(1 if self._held else None)
+                self._handle_events()
+                if self.calls.is_shut and not self.calls.unfinished and not self._held:
                     self.calls.close()
         finally:
             self.calls.announce()
-            _live.discard(self)
+            self.origin.close()
+            self.start = None
+            self._replies.clear()
+            live.discard(self)
             self.ended.set()
 
-    def _do_chores(self) -> None:
-        self._chores += self.calls.take_chores()
-        while self._chores:
-            kind, future, data = self._chores.popleft()
-            try:
-                self._do(kind, future, data)
-            except BaseException as error:
-                # Not even a callback's SystemExit may end this thread, or leave a future pending.
-                if future is not None and not future.done():
-                    future.set_exception(error)
+    def _handle_events(self) -> None:
+        events, held = self._events, self._held
+        events += self.calls.take_events()
+        while True:
+            if held and self._may_go(held[0][0]):
+                self._settle(*held.popleft()[1])
+            elif not events:
+                return
+            elif (event := events.popleft())[1] is None:
+                self._on_pool_event(event[0], event[2])
+            elif type(body := event[2]) is bytearray and body.endswith(_frames.AFTER_MARK):
+                sender, mark, _ = _frames.WAIT.unpack(body[-_frames.WAIT.size :])
+                del body[-_frames.WAIT.size :]
+                if not held:
+                    self._last_output_at = time.monotonic()
+                held.append(((sender, mark), event))
+            elif held:
+                held.append((None, event))
+            else:
+                self._settle(*event)
 
-    def _do(self, kind: str, future: Future[Any], data: Any) -> None:
-        match kind:
-            case "plain":
-                future.set_result(data)
-            case "pickled":
-                try:
-                    value = _payload.load(data)
-                except BaseException as cause:
-                    error = pickle.UnpicklingError(f"can't unpickle the call's value: {cause!r}")
-                    error.__cause__ = cause
-                    future.set_exception(error)
-                else:
+    def _may_go(self, mark: tuple[int, int] | None) -> bool:
+        if mark is None or self._is_closed or self.output.has_mark(*mark):
+            return True
+        return not self._events and time.monotonic() - self._last_output_at > _OUTPUT_TIMEOUT_SECONDS
+
+    def _settle(self, kind: EventKind, call: Any, data: Any) -> None:
+        future, prepared = call
+        try:
+            if kind == EventKind.PICKLED:
+                value = _load_value(data)
+                if not self.calls.settle_if_unwatched(future, value):
                     future.set_result(value)
-            case "raised":
-                future.set_exception(_payload.load_error(data))
-            case "withdrawn":
+            elif kind == EventKind.VALUE:
+                future.set_result(data)
+            elif kind == EventKind.WITHDRAWN:
                 future._on_withdrawn()
-            case "timed_out":
-                future.set_exception(CallTimeoutError(data))
-            case "broke":
-                future.set_exception(CallError(data))
-            case "stdout" | "stderr":
-                self._print(kind, *data)
-            case "notice":
-                print(f"kaon: {data}", file=sys.stderr)
-            case "closed":
+            else:
+                future.set_exception(self._error(kind, prepared, data))
+        except BaseException as error:
+            # Not even a callback's SystemExit may end this thread, or leave a future pending.
+            if not future.done():
+                future.set_exception(error)
+
+    def _error(self, kind: EventKind, prepared: Any, data: Any) -> BaseException:
+        match kind:
+            case EventKind.RAISED:
+                return _exceptions.load(data)
+            case EventKind.TIMED_OUT:
+                return CallTimeoutError(
+                    f"the call of {prepared.name} ran past its timeout of {self._timeout}"
+                )
+            case EventKind.CLOSED:
+                return ClusterError(data)
+            case _:
+                return CallError(data)
+
+    def _on_pool_event(self, kind: EventKind, data: Any) -> None:
+        match kind:
+            case EventKind.STDOUT | EventKind.STDERR:
+                self.output.on_chunk("stdout" if kind == EventKind.STDOUT else "stderr", *data)
+                self._last_output_at = time.monotonic()
+            case EventKind.NOTICE:
+                with contextlib.suppress(Exception):
+                    print(f"kaon: {data}", file=sys.stderr)
+            case _:
                 self._is_closed = True
                 why, futures = data
-                self._chores += (("cut_short", future, why) for future in futures)
-            case "cut_short":
-                future.set_exception(ClusterError(data))
+                self._events += ((kind, (future, None), why) for future in futures)
 
-    def _print(self, name: str, executor: int, chunk: bytes) -> None:
-        stream = getattr(sys, name)
-        if stream is getattr(sys, f"__{name}__"):
-            # Blocked in the stream's own write, this thread would hold a lock that the exit needs.
-            stream.flush()
-            while chunk:
-                chunk = chunk[os.write(stream.fileno(), chunk) :]
+    def _on_message(self, kind: _frames.Kind, sender: int, message: bytearray) -> None:
+        if kind is _frames.Kind.LOG_RECORD:
+            logs.handle(*_payload.load(message))
             return
-        key = (name, executor)
-        decoder = self._decoders.pop(key, None) or codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        text = decoder.decode(chunk)
-        if decoder.getstate()[0]:
-            self._decoders[key] = decoder
+        reply = kept = None
         try:
-            stream.write(text)
-        except UnicodeEncodeError:
-            stream.write(text.encode("ascii", "backslashreplace").decode())
-        stream.flush()
-
-    def _end_at_exit(self, is_orderly: bool) -> None:
-        self.calls.shut()
-        before = None
-        with contextlib.suppress(KeyboardInterrupt):
-            while is_orderly and before != self.calls.unfinished:
-                before = self.calls.unfinished
-                if self.ended.wait(_EXIT_PATIENCE_SECONDS):
-                    return
-        if is_orderly and self.calls.unfinished:
-            cure = "to wait for them, use `with` or call shutdown()"
-            print(
-                f"kaon: unfinished calls are canceled at exit: {self.calls.unfinished}; {cure}",
-                file=sys.stderr,
-            )
-        self.abort()
-        self.ended.wait(0.5)
+            reply, kept = self.origin.answer(*pickle.loads(message))
+        finally:
+            self._replies.append((self.calls.share_as(sender, pickle.dumps(reply)), kept))
 
 
-@atexit.register
-def _end_all() -> None:
-    # The interpreter sets this when it prints the exception that ends the program.
-    is_orderly = not hasattr(sys, "last_value")
-    for pool in list(_live):
-        pool._end_at_exit(is_orderly)
+def _load_value(body: bytearray) -> object:
+    try:
+        return _payload.load(body)
+    except BaseException as cause:
+        raise pickle.UnpicklingError(f"can't unpickle the call's value: {cause!r}") from cause
 
 
 def _disown_all() -> None:
-    for pool in _live:
+    for pool in live:
         pool.calls.disown()
         pool.ended = threading.Event()
         pool.ended.set()
-    _live.clear()
+    live.clear()
 
 
 os.register_at_fork(after_in_child=_disown_all)

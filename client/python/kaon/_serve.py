@@ -1,146 +1,153 @@
 """An executor: the process on an agent that runs an Executor's calls."""
 
 import contextlib
-import functools
-import io
+import copyreg
 import os
 import pickle
 import sys
-from types import FunctionType
-from typing import Any
+from typing import NamedTuple
 
-from kaon import _native, _payload
-from kaon._by_value import ForExecutor
+from kaon import _exceptions, _frames, _native, _payload
+from kaon._channel import Channel
 from kaon._errors import ClusterError
-from kaon._functions import MOST_BYTES, MOST_FUNCTIONS
+from kaon._mirror import logs, surroundings
+from kaon._mirror.callee import Callee
+from kaon._mirror.importer import Importer
+from kaon._mirror.manifest import Manifest, Question, unpack
+from kaon._mirror.replica import Replica
+from kaon._mirror.values import ResultPickler
 
-# The first blob of every pool holds its initializer, or nothing.
-_SETUP_BLOB = 1
+_MOST_MANIFESTS = 256
 
-# Globals by the name of their module, and then by their own.
-_Globals = dict[str, dict[str, Any]]
+
+class Start(NamedTuple):
+    """What an executor fetches first."""
+
+    prefix: bytes
+    surroundings: surroundings.Surroundings
+    manifest: int
+    most_calls: int | None
+    # Whether PYTHONHASHSEED is set only because the pool did so.
+    hides_hash_seed: bool
 
 
 def serve(callers_version: str) -> None:
     if callers_version != _native.VERSION:
         sys.exit(f"this agent has kaon {_native.VERSION}, and the caller {callers_version}; they must match")
-    streams = [stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.TextIOWrapper)]
-    for stream in streams:
-        stream.reconfigure(
-            encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
-        )
-    where = f"on the agent {os.environ.get('KAON_AGENT')}, in process {os.getpid()}:"
-    try:
-        agent = _native.Executor()
-        setup = agent.fetch(_SETUP_BLOB)
-    except ClusterError:
-        # It was dismissed as it started.
-        return
-    loader = _Loader(agent, _initialize(setup) if setup else {})
+    # An executor may be dismissed at any time, even as it starts.
     with contextlib.suppress(ClusterError):
+        agent = _native.Executor()
+        if (start := agent.fetch(_frames.START_BLOB)) is not None:
+            _Server(agent, Start(*pickle.loads(start))).run()
+
+
+class _Server:
+    def __init__(self, agent: _native.Executor, start: Start) -> None:
+        self._agent, self._calls_left = agent, start.most_calls
+        self._channel = channel = Channel(agent, start.prefix)
+        importer = Importer(channel.fetch, channel.ask, channel.muted)
+        self._replica = Replica(channel.fetch, channel.ask, importer)
+        self._manifests: dict[int, Manifest] = {}
+        # The manifests that are installed as of the replica's `_version`: each one's callee, and what must live.
+        self._ready: dict[int, tuple[Callee | None, object]] = {}
+        self._version = -1
+        self._large_callee: tuple[int, Callee] | None = None
+        logs.Stub.send = channel.send_record
+        if start.hides_hash_seed:
+            del os.environ["PYTHONHASHSEED"]
+        surroundings.apply(start.surroundings, importer, channel.ask)
+        self._initialize(start.manifest)
+
+    def run(self) -> None:
+        agent, after_call, replica, pid = self._agent, self._channel.after_call, self._replica, os.getpid()
+        os.register_at_fork(after_in_child=self._on_fork)
+        agent.forget_writes()
         while call := agent.next_call():
+            number, arguments = call
+            if self._calls_left is not None:
+                self._count_call()
             try:
-                _run(agent, loader, *call)
+                ready = self._ready.get(number) if replica.version == self._version else None
+                callee = (ready or self._install(number))[0]
+                if type(arguments) is not tuple:
+                    arguments = _payload.load(arguments)
+                if callee is None:
+                    value = arguments[2](*arguments[0], **arguments[1])
+                else:
+                    function = callee.take() if callee.constant is None else callee.constant
+                    value = function(*arguments[0], **arguments[1])
+                if self._is_forked:
+                    os._exit(0)
+                if (trailer := after_call()) or not agent.answer_if_plain(value):
+                    agent.answer(_payload.dump(value, "the call's value", ResultPickler, trailer), False)
             except BaseException as error:
-                agent.answer(_payload.dump_error(error, where), True)
-            del call
-            if not agent.has_next_call():
-                _flush(streams)
+                if os.getpid() != pid:
+                    raise
+                self._fail(error)
+            call = arguments = value = function = None
 
+    # A child that a call has forked must not answer for it.
+    _is_forked = False
 
-def _run(agent: _native.Executor, loader: "_Loader", blob: int, arguments: Any) -> None:
-    args, kwargs = arguments if type(arguments) is tuple else loader.arguments(arguments)
-    function, surroundings = loader.function(blob)
-    if surroundings is not loader.present:
-        loader.enter(surroundings)
-    value = function(*args, **kwargs)
-    if not agent.answer_if_plain(value):
-        agent.answer(_payload.dump(value, "the call's value"), False)
+    def _on_fork(self) -> None:
+        self._is_forked = True
 
+    def _count_call(self) -> None:
+        assert self._calls_left is not None
+        self._calls_left -= 1
+        if self._calls_left == 0:
+            self._agent.retire()
 
-def _flush(streams: list[io.TextIOWrapper]) -> None:
-    try:
-        for stream in streams:
-            stream.flush()
-    except (OSError, ValueError):
-        # A call has closed it.
-        pass
+    def _install(self, number: int) -> tuple[Callee | None, object]:
+        manifest = self._manifests.get(number)
+        if manifest is None:
+            if len(self._manifests) >= _MOST_MANIFESTS:
+                self._manifests, self._ready = {}, {}
+            manifest = self._manifests[number] = pickle.loads(self._channel.fetch(number))
+        kept = self._replica.install(manifest)
+        if self._replica.version != self._version:
+            self._ready, self._version = {}, self._replica.version
+        callee, payload = None, manifest.function
+        if self._large_callee is not None and self._large_callee[0] == payload:
+            callee = self._large_callee[1]
+        elif payload is not None:
+            callee = Callee(unpack(payload, self._channel.fetch))
+            if isinstance(payload, int):
+                # Only one is kept, since it may hold much memory.
+                previous, self._large_callee = self._large_callee, (payload, callee)
+                if previous is not None and previous[1].is_large:
+                    self._ready = {}
+        ready = self._ready[number] = (callee, kept)
+        return ready
 
+    def _fail(self, error: BaseException) -> None:
+        missing = self._missing_package(error)
+        body = _exceptions.dump(error, self._channel.after_call())
+        if missing is None:
+            self._agent.answer(body, True)
+        else:
+            self._agent.refuse(missing, body)
 
-class _Loader:
-    """Unpickles calls. Each of the client's functions is fetched once."""
+    def _missing_package(self, error: BaseException) -> str | None:
+        """The words for it, if the error is about a module that the caller has."""
+        name = error.name if isinstance(error, ModuleNotFoundError) else None
+        if not name or name in sys.modules or not self._channel.ask(Question.IS_INSTALLED, name):
+            return None
+        return f"{sys.executable} has no module named {name!r}, which the caller has; install it there"
 
-    def __init__(self, agent: _native.Executor, initialized: _Globals) -> None:
-        self._agent = agent
-        self._initialized = initialized
-        self._bytes = 0
-        # The pickle whose classes and globals were used last.
-        self.present: ForExecutor | None = None
-        self._shared: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self.function = functools.lru_cache(MOST_FUNCTIONS)(self._fetch)
+    def _initialize(self, manifest: int) -> None:
+        try:
+            self._install(manifest)
+            initializer, arguments, reducers = self._replica.pool_values["start"]
+            copyreg.dispatch_table.update(reducers)
+            if initializer is not None:
+                self._replica.initialize(initializer, arguments)
+        except ClusterError:
+            raise
+        except BaseException as error:
+            if missing := self._missing_package(error):
+                sys.exit(missing)
+            import traceback
 
-    def arguments(self, body: bytearray) -> Any:
-        data, buffers, has_class = _payload.split(body)
-        if not has_class:
-            return pickle.loads(data, buffers=buffers)
-        arguments, surroundings = self._load(data, buffers)
-        self.enter(surroundings)
-        return arguments
-
-    def enter(self, surroundings: ForExecutor) -> None:
-        """Makes classes as they were in a pickle, and hands it the globals that belong to the executor."""
-        for owned, namespace in self._shared:
-            owned.update((name, namespace[name]) for name in owned.keys() & namespace.keys())
-        spaces = (
-            (self._initialized.get(it.get("__name__", "")), it) for it in surroundings.namespaces.values()
-        )
-        self._shared = [(owned, namespace) for owned, namespace in spaces if owned]
-        for owned, namespace in self._shared:
-            namespace.update(owned)
-        for setter in surroundings.class_setters:
-            setter()
-        self.present = surroundings
-
-    def _fetch(self, blob: int) -> tuple[Any, ForExecutor]:
-        if self._bytes > MOST_BYTES:
-            self.function.cache_clear()
-            self._bytes = 0
-        body = self._agent.fetch(blob)
-        self._bytes += len(body)
-        return self._load(*_payload.split(body)[:2])
-
-    def _load(self, data: memoryview, buffers: list[memoryview]) -> tuple[Any, ForExecutor]:
-        self.present = None
-        unpickler = ForExecutor(data, buffers)
-        return unpickler.load(), unpickler
-
-
-def _initialize(setup: bytearray) -> _Globals:
-    """Runs the initializer, and gives the globals that it set or changed.
-
-    A function from `__main__` brings its own copy of its globals, so these have to be put in each.
-    """
-    try:
-        unpickler = ForExecutor(*_payload.split(setup)[:2])
-        (initializer, args), namespaces = unpickler.load(), unpickler.namespaces.values()
-        before = [{name: (value, _fingerprint(value)) for name, value in it.items()} for it in namespaces]
-        initializer(*args)
-    except BaseException as error:
-        import traceback
-
-        traceback.print_exc()
-        sys.exit(f"the initializer raised {error!r:.500}")
-    changed: _Globals = {}
-    for namespace, old in zip(namespaces, before, strict=True):
-        for name, value in namespace.items():
-            if name not in old or old[name][0] is not value or old[name][1] != _fingerprint(value):
-                changed.setdefault(namespace.get("__name__", ""), {})[name] = value
-    return changed
-
-
-def _fingerprint(value: object) -> int | None:
-    with contextlib.suppress(pickle.PicklingError):
-        return (
-            0 if isinstance(value, FunctionType) or value is __builtins__ else hash(_payload.dump(value, ""))
-        )
-    return None
+            traceback.print_exc()
+            sys.exit(f"the initializer raised {error!r:.500}")

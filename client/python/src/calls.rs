@@ -1,7 +1,7 @@
 //! A pool's calls and their futures.
 //!
 //! A plain value is put in its future by whichever thread sees it first, if nothing watches that future. All else
-//! runs Python code, which a Ctrl-C could cut short, so it becomes a *chore* for the pool's own Python thread.
+//! runs Python code, which a Ctrl-C could cut short, so it becomes an [`Event`] for the pool's own Python thread.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -17,6 +17,7 @@ use rustc_hash::FxHashMap;
 
 use crate::connection::Cluster;
 use crate::job::Flags;
+use crate::watch::Watch;
 use crate::{CallError, ClusterError, SLICE, interruptibly, locked, plain, to_exception};
 
 #[pyclass(frozen, module = "kaon._native")]
@@ -65,10 +66,26 @@ impl Listener for Inbox {
     }
 }
 
-/// A call's future, and its function.
-type Pending = (Py<PyAny>, Py<Blob>);
-/// Its kind, its future if it has one, and its data.
-type Chore = (&'static str, Option<Py<PyAny>>, Py<PyAny>);
+/// What the pool's Python thread has to deal with.
+#[pyclass(frozen, eq, hash, module = "kaon._native", rename_all = "SCREAMING_SNAKE_CASE")]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum EventKind {
+    Value,
+    Pickled,
+    Raised,
+    Withdrawn,
+    TimedOut,
+    Broke,
+    Stdout,
+    Stderr,
+    Notice,
+    Closed,
+}
+
+/// A call's future, and what must live as long as the call may run.
+type Pending = (Py<PyAny>, Py<PyAny>);
+/// Its kind, its call if it has one, and its data.
+type Event = (EventKind, Option<Pending>, Py<PyAny>);
 
 /// Its locks are taken under the interpreter's, and never held while Python code could run.
 #[pyclass(frozen, module = "kaon._native")]
@@ -76,8 +93,10 @@ pub struct Calls {
     calls: calls::Calls,
     inbox: Arc<Inbox>,
     pending: Mutex<FxHashMap<u64, Pending>>,
-    chores: Mutex<Vec<Chore>>,
+    events: Mutex<Vec<Event>>,
     waiters: AtomicUsize,
+    #[pyo3(get)]
+    is_embedded: bool,
     is_shut: AtomicBool,
     /// Set in a forked child, which has the sockets and none of the threads.
     is_disowned: AtomicBool,
@@ -90,9 +109,11 @@ impl Calls {
         let job = flags.into_job()?;
         interruptibly(py, move || {
             let inbox = Arc::<Inbox>::default();
-            let calls = calls::Calls::start(cluster.connect()?, &job, inbox.clone()).map_err(to_exception)?;
-            let (pending, chores, waiters, is_shut, is_disowned) = Default::default();
-            Ok(Self { calls, inbox, pending, chores, waiters, is_shut, is_disowned })
+            let client = cluster.connect()?;
+            let is_embedded = client.is_embedded();
+            let calls = calls::Calls::start(client, &job, inbox.clone()).map_err(to_exception)?;
+            let (pending, events, waiters, is_shut, is_disowned) = Default::default();
+            Ok(Self { calls, inbox, pending, events, waiters, is_embedded, is_shut, is_disowned })
         })?
     }
 
@@ -100,49 +121,69 @@ impl Calls {
         self.calls.share(body).map(Blob).map_err(refusal)
     }
 
+    fn share_as(&self, number: u64, body: PyBackedBytes) -> PyResult<Blob> {
+        self.calls.share_as(number, body).map(Blob).map_err(refusal)
+    }
+
     fn submit_if_plain(
         &self,
         future: Bound<'_, PyAny>,
-        function: Py<Blob>,
+        keep: Py<PyAny>,
+        trailer: &[u8],
+        watch: Option<&Watch>,
         arguments: &Bound<'_, PyAny>,
     ) -> PyResult<bool> {
-        let input = plain::dump(arguments, &function.get().number().to_le_bytes())?;
-        input.map_or(Ok(false), |input| self.start(future, function, input).map(|()| true))
+        let Some(input) = plain::dump(arguments, trailer)? else { return Ok(false) };
+        // A watch may run Python code, during which another thread may shut the pool.
+        if !watch.map_or(Ok(true), |watch| watch.holds(future.py()))? || self.is_shut() {
+            return Ok(false);
+        }
+        self.start(future, keep, input).map(|()| true)
     }
 
-    fn submit(&self, future: Bound<'_, PyAny>, function: Py<Blob>, input: PyBackedBytes) -> PyResult<()> {
-        self.start(future, function, input)
+    fn submit(&self, future: Bound<'_, PyAny>, keep: Py<PyAny>, input: PyBackedBytes) -> PyResult<()> {
+        self.start(future, keep, input)
     }
 
-    #[pyo3(signature = (future, seconds, until_chores = false))]
-    fn wait(&self, future: &Bound<'_, PyAny>, seconds: Option<f64>, until_chores: bool) -> PyResult<()> {
+    #[staticmethod]
+    fn settle_if_unwatched(future: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<bool> {
+        settle_quietly(future, value)
+    }
+
+    fn futures(&self, py: Python<'_>) -> Vec<Py<PyAny>> {
+        locked(&self.pending).values().map(|(future, _)| future.clone_ref(py)).collect()
+    }
+
+    #[pyo3(signature = (future, seconds, until_events = false))]
+    fn wait(&self, future: &Bound<'_, PyAny>, seconds: Option<f64>, until_events: bool) -> PyResult<()> {
         self.check_owner()?;
         let time = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
         self.waiters.fetch_add(1, Ordering::Relaxed);
         let waited =
-            self.wait_for(future, time.and_then(|time| Instant::now().checked_add(time)), until_chores);
+            self.wait_for(future, time.and_then(|time| Instant::now().checked_add(time)), until_events);
         self.waiters.fetch_sub(1, Ordering::Relaxed);
         waited
     }
 
-    fn wait_for_news(&self, py: Python<'_>) {
+    fn wait_for_events(&self, py: Python<'_>, seconds: Option<u64>) {
         if self.waiters.load(Ordering::Relaxed) > 0 {
             self.calls.announce();
         }
         py.detach(|| {
-            let rung = self.inbox.rung.wait_while(locked(&self.inbox.news), |(_, is_rung)| !*is_rung);
-            rung.unwrap_or_else(PoisonError::into_inner).1 = false;
+            let (news, time) = (locked(&self.inbox.news), seconds.map_or(Duration::MAX, Duration::from_secs));
+            let rung = self.inbox.rung.wait_timeout_while(news, time, |(_, is_rung)| !*is_rung);
+            rung.unwrap_or_else(PoisonError::into_inner).0.1 = false;
         });
     }
 
-    fn take_chores(&self, py: Python<'_>) -> PyResult<Vec<Chore>> {
+    fn take_events(&self, py: Python<'_>) -> PyResult<Vec<Event>> {
         self.sort_news(py)?;
         let was_behind = self.inbox.is_behind();
         self.inbox.output_bytes.store(0, Ordering::Relaxed);
         if was_behind {
             self.calls.announce();
         }
-        Ok(std::mem::take(&mut locked(&self.chores)))
+        Ok(std::mem::take(&mut locked(&self.events)))
     }
 
     fn announce(&self) {
@@ -160,9 +201,11 @@ impl Calls {
         let indexes = indexes.unwrap_or_else(|| locked(&self.pending).keys().copied().collect());
         let canceled = py.detach(|| self.calls.cancel(&indexes));
         let calls: Vec<_> = canceled.iter().filter_map(|index| locked(&self.pending).remove(index)).collect();
-        let chores: Vec<Chore> =
-            calls.iter().map(|(future, _)| ("withdrawn", Some(future.clone_ref(py)), py.None())).collect();
-        locked(&self.chores).extend(chores);
+        let events: Vec<Event> = calls
+            .iter()
+            .map(|(future, _)| (EventKind::Withdrawn, Some((future.clone_ref(py), py.None())), py.None()))
+            .collect();
+        locked(&self.events).extend(events);
         self.inbox.ring();
         Ok(calls.into_iter().map(|(future, _)| future).collect())
     }
@@ -212,12 +255,12 @@ impl Calls {
     fn start(
         &self,
         future: Bound<'_, PyAny>,
-        function: Py<Blob>,
+        keep: Py<PyAny>,
         input: impl AsRef<[u8]> + Send + 'static,
     ) -> PyResult<()> {
         self.check_owner()?;
         let index = self.calls.submit(input).map_err(refusal)?;
-        locked(&self.pending).insert(index, (future.clone().unbind(), function));
+        locked(&self.pending).insert(index, (future.clone().unbind(), keep));
         future.setattr(intern!(future.py(), "_index"), index)
     }
 
@@ -225,14 +268,14 @@ impl Calls {
         &self,
         future: &Bound<'_, PyAny>,
         deadline: Option<Instant>,
-        until_chores: bool,
+        until_events: bool,
     ) -> PyResult<()> {
         let (py, mut is_last_look) = (future.py(), false);
         loop {
             let seen = self.calls.round();
             self.sort_news(py)?;
             let is_pending = future.getattr(intern!(py, "_state"))?.eq(intern!(py, "PENDING"))?;
-            if !is_pending || is_last_look || (until_chores && !locked(&self.chores).is_empty()) {
+            if !is_pending || is_last_look || (until_events && !locked(&self.events).is_empty()) {
                 return Ok(());
             }
             py.check_signals()?;
@@ -247,55 +290,54 @@ impl Calls {
         if news.is_empty() {
             return Ok(());
         }
-        let mut has_chores = false;
+        let mut has_events = false;
         for news in news {
-            if let Some(chore) = self.sort(py, news)? {
-                locked(&self.chores).push(chore);
-                has_chores = true;
+            if let Some(event) = self.sort(py, news)? {
+                locked(&self.events).push(event);
+                has_events = true;
             }
         }
-        if has_chores || (self.is_shut() && self.unfinished() == 0) {
+        if has_events || (self.is_shut() && self.unfinished() == 0) {
             self.inbox.ring();
         }
         Ok(())
     }
 
-    fn sort(&self, py: Python<'_>, news: News) -> PyResult<Option<Chore>> {
-        let (kind, future, data) = match news {
+    fn sort(&self, py: Python<'_>, news: News) -> PyResult<Option<Event>> {
+        let (kind, call, data) = match news {
             News::Answer(index, answer) => {
-                let Some((future, _function)) = locked(&self.pending).remove(&index) else { return Ok(None) };
+                let Some((future, keep)) = locked(&self.pending).remove(&index) else { return Ok(None) };
                 let (kind, data) = match answer {
                     Ok(body) => match plain::load(py, &body) {
                         Ok(Some(value)) if settle_quietly(future.bind(py), &value)? => return Ok(None),
-                        Ok(Some(value)) => ("plain", value.unbind()),
-                        Ok(None) => ("pickled", PyByteArray::new(py, &body).into_py_any(py)?),
-                        Err(error) => {
-                            ("broke", format!("the call's value can't be read: {error}").into_py_any(py)?)
-                        }
+                        Ok(Some(value)) => (EventKind::Value, value.unbind()),
+                        Ok(None) => (EventKind::Pickled, PyByteArray::new(py, &body).into_py_any(py)?),
+                        Err(error) => (
+                            EventKind::Broke,
+                            format!("the call's value can't be read: {error}").into_py_any(py)?,
+                        ),
                     },
                     Err(kaon_client::CallError::Failed(body)) => {
-                        ("raised", PyByteArray::new(py, &body).into_py_any(py)?)
+                        (EventKind::Raised, PyByteArray::new(py, &body).into_py_any(py)?)
                     }
-                    Err(error @ kaon_client::CallError::TimedOut) => {
-                        ("timed_out", error.to_string().into_py_any(py)?)
-                    }
-                    Err(error) => ("broke", error.to_string().into_py_any(py)?),
+                    Err(kaon_client::CallError::TimedOut) => (EventKind::TimedOut, py.None()),
+                    Err(error) => (EventKind::Broke, error.to_string().into_py_any(py)?),
                 };
-                (kind, Some(future), data)
+                (kind, Some((future, keep)), data)
             }
             News::Output(chunk) => {
-                let kind = if chunk.stream == Stream::Stdout { "stdout" } else { "stderr" };
+                let kind = if chunk.stream == Stream::Stdout { EventKind::Stdout } else { EventKind::Stderr };
                 (kind, None, (chunk.index, PyBytes::new(py, &chunk.bytes)).into_py_any(py)?)
             }
-            News::Notice(words) => ("notice", None, words.into_py_any(py)?),
+            News::Notice(words) => (EventKind::Notice, None, words.into_py_any(py)?),
             News::Closed(why) => {
                 let left = std::mem::take(&mut *locked(&self.pending));
                 let futures: Vec<_> = left.into_values().map(|(future, _)| future).collect();
-                ("closed", None, (&*why, futures).into_py_any(py)?)
+                (EventKind::Closed, None, (&*why, futures).into_py_any(py)?)
             }
             _ => return Ok(None),
         };
-        Ok(Some((kind, future, data)))
+        Ok(Some((kind, call, data)))
     }
 }
 

@@ -9,7 +9,7 @@ use kaon_client::agents::Agents;
 use kaon_client::detached::{Changes, Files, Graph, JobRef, Jobs, Logs, Results};
 use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
 use kaon_client::services::{Logs as ServiceLogs, Service, Services, has_settled, obstacle};
-use kaon_client::{Client, Error, Job, JobId, JobInfo, Line, Options, TaskState, values};
+use kaon_client::{AgentState, Client, Error, Job, JobId, JobInfo, Line, Options, TaskState, values};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -321,6 +321,12 @@ impl Connection {
             .iter()
             .map(|agent| kaon_client::json::agent(agent).to_string())
             .collect())
+    }
+
+    fn slots(&self, py: Python<'_>, flags: Flags) -> PyResult<u64> {
+        let (job, agents) = (flags.into_parts()?.0, self.with(py, Line::agents)?);
+        let fitting = agents.iter().filter(|agent| agent.state == AgentState::Up && agent.meets(&job.on));
+        Ok(fitting.map(|agent| u64::from(agent.resources.slots_of(job.needs))).sum())
     }
 
     fn drain(&self, py: Python<'_>, name: &str, waits: bool) -> PyResult<()> {

@@ -4,12 +4,16 @@
 
 mod calls;
 mod connection;
+mod digest;
 mod executor;
 mod job;
 mod plain;
 mod readers;
 mod services;
+mod watch;
+mod writes;
 
+use std::os::fd::{IntoRawFd, RawFd};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -30,10 +34,20 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("PAYLOAD_BYTES", kaon_client::limits::PAYLOAD_BYTES)?;
     module.add_class::<calls::Blob>()?;
     module.add_class::<calls::Calls>()?;
+    module.add_class::<calls::EventKind>()?;
+    module.add_class::<watch::Watch>()?;
+    module.add_function(wrap_pyfunction!(digest::digest, module)?)?;
+    module.add_function(wrap_pyfunction!(memory_file, module)?)?;
     module.add_class::<connection::Connection>()?;
     module.add_class::<executor::Executor>()?;
     module.add_class::<readers::LogReader>()?;
     module.add_class::<readers::ResultReader>()
+}
+
+#[pyfunction]
+fn memory_file() -> PyResult<RawFd> {
+    let file = rustix::fs::memfd_create("kaon", rustix::fs::MemfdFlags::CLOEXEC);
+    Ok(file.map_err(std::io::Error::from)?.into_raw_fd())
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

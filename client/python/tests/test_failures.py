@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import BrokenExecutor
@@ -25,6 +26,7 @@ def test_a_timeout_fails_its_call_alone_and_spares_the_initializer():
     with kaon.Executor(1, timeout=1, initializer=time.sleep, initargs=[1.1]) as pool:
         slow, quick = pool.submit(time.sleep, 600), pool.submit(abs, -1)
         assert isinstance(slow.exception(), kaon.CallTimeoutError) and quick.result() == 1
+        assert str(slow.exception()) == "the call of sleep ran past its timeout of 1 s"
 
 
 def test_retries_cover_a_crash_and_an_exception(tmp_path):
@@ -34,14 +36,6 @@ def test_retries_cover_a_crash_and_an_exception(tmp_path):
 
     with kaon.Executor(1, retries=2) as pool:
         assert pool.submit(third_time_lucky).result() == 1
-
-
-def test_a_module_that_the_agent_lacks_is_named(pool, tmp_path, monkeypatch):
-    (tmp_path / "only_here.py").write_text("def f(): pass")
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(ModuleNotFoundError, match="only_here"):
-        pool.submit(__import__("only_here").f).result()
-    assert pool.submit(abs, -1).result() == 1
 
 
 def test_a_payload_past_the_limit_fails_its_call_alone(single):
@@ -144,12 +138,59 @@ def test_ctrl_c_ends_every_wait_and_every_process(script, wait):
     wait_until(lambda: not is_alive(pid))
 
 
-@pytest.mark.parametrize("last_line", ["pass", "1 / 0", "os._exit(0)"])
-def test_the_interpreter_exits_with_a_call_running(script, last_line):
-    process = script(HELD.format(opening="if pool := kaon.Executor(1):", last_line=last_line))
-    stdout, stderr = process.communicate()
-    assert ("unfinished" in stderr) == (last_line == "pass")
-    wait_until(lambda: not is_alive(int(stdout.split()[0])))
+@pytest.mark.parametrize("last_line", ["pass", "1 / 0", "slow.result()"])
+def test_ctrl_c_ends_the_wait_at_exit(script, last_line):
+    waits = (
+        "threading._register_atexit(print, 'exiting')" if last_line != "slow.result()" else "print('exiting')"
+    )
+    opening = "import threading\nif pool := kaon.Executor(1):"
+    process = script(HELD.format(opening=opening, last_line=f"{waits}; {last_line}"))
+    pid = int(process.stdout.readline())
+    said = ""
+    while not ("started" in said and "exiting" in said):
+        said += process.stdout.readline()
+    process.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in process.communicate()[1]
+    wait_until(lambda: not is_alive(pid))
+
+
+def test_executors_end_with_a_caller_that_dies(script):
+    process = script(HELD.format(opening="if pool := kaon.Executor(1):", last_line="os._exit(0)"))
+    pid = int(process.communicate()[0].split()[0])
+    wait_until(lambda: not is_alive(pid))
+
+
+@pytest.mark.parametrize("earlier", ["1 / 0", "raise KeyboardInterrupt"])
+def test_an_earlier_traceback_at_a_prompt_changes_nothing(earlier, tmp_path):
+    lines = f"import kaon, time\n{earlier}\n_ = kaon.Executor(1).submit(lambda: time.sleep(0.3) or print('done'))\n"
+    ran = subprocess.run([sys.executable, "-i"], input=lines, cwd=tmp_path, capture_output=True, text=True)
+    assert ran.stdout == "done\n", ran.stderr
+
+
+def test_a_thread_and_an_exit_function_can_make_calls_after_the_main_thread_has_ended(run_script):
+    stdout, _ = run_script("""
+        import atexit, threading, kaon
+        pool = kaon.Executor(1)
+        def late():
+            threading.main_thread().join()
+            pool.submit(print, "thread")
+        threading.Thread(target=late).start()
+        atexit.register(pool.submit, print, "exit function")
+    """)
+    assert stdout == "thread\nexit function\n"
+
+
+def test_an_interrupted_map_drops_its_queue(single, gate, tmp_path):
+    def names():
+        yield from (tmp_path / f"ran-{n}" for n in range(50))
+        raise KeyboardInterrupt
+
+    gate.hold(single)
+    with pytest.raises(KeyboardInterrupt):
+        single.map(os.mkdir, names())
+    gate.open()
+    single.shutdown()
+    assert not list(tmp_path.glob("ran-*"))
 
 
 def test_calls_that_keep_ending_are_finished_at_exit(run_script):

@@ -1,0 +1,133 @@
+"""An executor's output, with the frames that it adds for its caller."""
+
+import contextlib
+import io
+import os
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from kaon import _frames, _native, _payload
+from kaon._errors import ClusterError
+from kaon._mirror.manifest import Question
+from kaon._mirror.values import ResultPickler
+
+# For this long after a mark, further answers wait for it too, so that they overtake nothing that was printed.
+_MARK_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 0.02
+
+
+class _Raw(io.FileIO):
+    channel: "Channel"
+
+    def write(self, data: Any) -> int:
+        if self.channel.muted_thread == threading.get_ident():
+            return len(data)
+        self.channel.has_output = True
+        return super().write(data)
+
+
+class Channel:
+    def __init__(self, agent: _native.Executor, prefix: bytes) -> None:
+        self._agent, self._prefix = agent, prefix
+        self._pid, self._sender = os.getpid(), _random()
+        # A call may redirect the first two descriptors.
+        self._pipes = (os.dup(1), os.dup(2))
+        self._marks, self._marked_at = 0, 0.0
+        self._fetching = threading.RLock()
+        self.has_output = False
+        self.muted_thread: int | None = None
+        # What the next answer has to end with.
+        self.trailer = b""
+        self.stdout, self.stderr = self._take_over("stdout", 1), self._take_over("stderr", 2)
+
+    def flush(self) -> None:
+        try:
+            self.stdout.flush()
+            self.stderr.flush()
+        except (OSError, ValueError):
+            # A call has closed one.
+            pass
+
+    def after_call(self) -> bytes:
+        """What the call's answer has to end with, so that it waits for what was printed."""
+        self.flush()
+        if self.has_output or self._agent.has_written():
+            self.has_output, self._marks, self._marked_at = False, self._marks + 1, time.monotonic()
+            for pipe in self._pipes:
+                self._send(pipe, _frames.Kind.MARK, self._sender, self._marks.to_bytes(8, "little"))
+            self._agent.forget_writes()
+            self.trailer = _frames.WAIT.pack(self._sender, self._marks, _frames.AFTER_MARK)
+        elif self.trailer and time.monotonic() - self._marked_at > _MARK_SECONDS:
+            self.trailer = b""
+        return self.trailer
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        self.flush()
+        before, self.muted_thread = self.muted_thread, threading.get_ident()
+        try:
+            yield
+        finally:
+            self.flush()
+            self.muted_thread = before
+
+    def send_record(self, handler: int, is_filtered: bool, fields: dict[str, Any]) -> None:
+        if self.muted_thread == threading.get_ident():
+            return
+        try:
+            body = _payload.dump((handler, is_filtered, fields), "a log record", ResultPickler)
+        except pickle.PicklingError:
+            body = _payload.dump(
+                (handler, is_filtered, {name: _plain(it) for name, it in fields.items()}), "it"
+            )
+        self.has_output = True
+        self._send(self._pipes[0], _frames.Kind.LOG_RECORD, _random(), body)
+
+    def fetch(self, blob: int) -> bytearray:
+        with self._fetching:
+            body = self._agent.fetch(blob)
+        if body is None:
+            raise ClusterError(f"the caller no longer has blob {blob}")
+        return body
+
+    def ask(self, question: Question, name: str) -> Any:
+        """Gives None where the caller can't be asked: in a forked child, and between calls."""
+        if os.getpid() != self._pid:
+            return None
+        blob, pause = _random() | _frames.START_BLOB, 0.0002
+        self._send(self._pipes[0], _frames.Kind.QUESTION, blob, pickle.dumps((question, name)))
+        while True:
+            time.sleep(pause)
+            pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
+            try:
+                with self._fetching:
+                    reply = self._agent.fetch(blob)
+            except RuntimeError:
+                # The main thread is waiting for a call.
+                return None
+            if reply is not None:
+                return pickle.loads(reply)
+
+    def _send(self, pipe: int, kind: _frames.Kind, sender: int, message: bytes) -> None:
+        for frame in _frames.encode(self._prefix, kind, sender, message):
+            os.write(pipe, frame)
+
+    def _take_over(self, name: str, number: int) -> io.TextIOWrapper:
+        raw = _Raw(number, "w", closefd=False)
+        raw.channel, raw.name = self, f"<{name}>"
+        stream = io.TextIOWrapper(io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=True)
+        vars(stream)["mode"] = "w"
+        vars(sys).update({name: stream, f"__{name}__": stream})
+        return stream
+
+
+def _random() -> int:
+    return int.from_bytes(os.urandom(8), "little")
+
+
+def _plain(value: object) -> object:
+    return value if type(value) in (str, int, float, bool, tuple, type(None)) else str(value)

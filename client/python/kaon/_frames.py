@@ -1,0 +1,35 @@
+"""What an executor tells its caller amid what it prints, and so in order with that.
+
+A frame begins with its pool's random prefix. It is written at once and fits in a pipe's atomic write, so nothing cuts it.
+"""
+
+import enum
+import struct
+from collections.abc import Iterator
+
+PREFIX_BYTES = 16
+# Its kind, its sender, whether it ends its message, and its length.
+HEADER = struct.Struct("<BQ?H")
+_CONTENT_BYTES = 4096 - PREFIX_BYTES - HEADER.size
+
+# The end of an answer that must wait for output: its sender, the number of a mark, and `AFTER_MARK`.
+WAIT = struct.Struct("<QQc")
+AFTER_MARK = b"\xfd"
+
+# The blob that an executor starts from. Those with this bit are numbered by whoever asks for them.
+START_BLOB = 1 << 63
+
+
+class Kind(enum.IntEnum):
+    # All that was printed before it has arrived.
+    MARK = enum.auto()
+    LOG_RECORD = enum.auto()
+    QUESTION = enum.auto()
+
+
+def encode(prefix: bytes, kind: Kind, sender: int, message: bytes) -> Iterator[bytes]:
+    for start in range(0, len(message), _CONTENT_BYTES):
+        content = message[start : start + _CONTENT_BYTES]
+        yield (
+            prefix + HEADER.pack(kind, sender, start + _CONTENT_BYTES >= len(message), len(content)) + content
+        )

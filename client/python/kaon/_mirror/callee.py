@@ -1,0 +1,59 @@
+"""Gives each call its own callable, as cheaply as can be done."""
+
+import mmap
+from types import FunctionType
+from typing import Any
+
+from kaon import _payload
+from kaon._mirror import names
+from kaon._mirror.snapshot import Snapshot
+from kaon._native import Watch, memory_file
+
+# Arrays of this size are mapped copy-on-write instead of being copied for each call.
+_MAPPED_BYTES = 1 << 20
+# From this size on, checking that a call left an object alone is worth more than unpickling it again.
+_WATCHED_BYTES = 16 << 10
+
+
+class Callee:
+    def __init__(self, body: bytearray) -> None:
+        self._body = body
+        self._memory = None
+        self.is_large = len(body) >= _MAPPED_BYTES
+        data, buffers = _payload.split(body)
+        if sum(map(len, buffers)) >= _MAPPED_BYTES:
+            self._memory = open(memory_file(), "w+b")  # noqa: SIM115
+            self._memory.write(body)
+            self._memory.flush()
+            self._body = bytearray()
+        self._last = self._load()
+        self._is_unused = True
+        self._watch: Watch | None = None
+        # One that goes by its name or its token is the same for every call.
+        self.constant = self._last if names.declared(self._last) else None
+        if (
+            self.constant is None
+            and not buffers
+            and (len(data) >= _WATCHED_BYTES or type(self._last) is FunctionType)
+        ):
+            taken = Snapshot(self._last)
+            self._watch = taken.watch if taken.is_transparent else None
+
+    def take(self) -> Any:
+        if self._watch is not None and self._watch.holds():
+            self._is_unused = False
+            return self._last
+        last, self._last, self._watch = self._last, None, None
+        if self._is_unused:
+            self._is_unused = False
+            return last
+        return self._load()
+
+    def __del__(self) -> None:
+        if self._memory is not None:
+            self._memory.close()
+
+    def _load(self) -> Any:
+        if self._memory is None:
+            return _payload.load(bytearray(self._body))
+        return _payload.load(mmap.mmap(self._memory.fileno(), 0, access=mmap.ACCESS_COPY))

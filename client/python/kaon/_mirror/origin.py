@@ -1,0 +1,325 @@
+"""The caller's half of the mirror. It gives each call a manifest, which is made again only when it has changed."""
+
+import abc
+import copyreg
+import functools
+import pickle
+import threading
+from collections.abc import Callable
+from operator import is_
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from kaon import _payload
+from kaon._mirror import definitions, names, nodes, own_modules, values
+from kaon._mirror.copies import Copy, Node
+from kaon._mirror.definitions import Namespace, Shape
+from kaon._mirror.graph import Graph
+from kaon._mirror.manifest import Blob, Manifest, Payload, Question, Share, pack
+from kaon._mirror.reducers import Reduction
+from kaon._mirror.snapshot import Snapshot
+from kaon._native import Watch
+
+# Beyond any of these, the functions and manifests that are remembered are forgotten.
+MOST_FUNCTIONS = 1024
+MOST_MANIFESTS = 4096
+MOST_BYTES = 128 << 20
+# A callable object up to this size goes with its arguments, and so keeps what it has in common with them.
+_SMALL_BYTES = 16 << 10
+
+Needs = tuple[Node, ...]
+
+
+class Prepared:
+    """A manifest that executors can fetch, with all that it refers to, for as long as this lives."""
+
+    def __init__(self, manifest: Manifest, blob: Blob, watch: Watch, kept: list[object], name: str) -> None:
+        self.manifest, self.blob, self.watch, self._kept = manifest, blob, watch, kept
+        self.trailer = blob.number.to_bytes(8, "little")
+        # That of the call's function, for errors.
+        self.name = name
+
+
+class Function:
+    """A callable as it was last pickled. Without a payload, it stands for those that go with their arguments."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.payload: Payload | None = None
+        self.blobs: list[Blob] = []
+        self.digest = 0
+        self.needs: Needs = ()
+        self.watch = Watch()
+        self.is_small_object = False
+        # By what the arguments need.
+        self.prepared: dict[Needs, Prepared] = {}
+        # For arguments that need nothing.
+        self.plain: Prepared | None = None
+
+
+class _Sighting:
+    """The last callable that had some code. A lambda or a bound method is often made anew for each call."""
+
+    def __init__(self, callable: object, parts: list[object]) -> None:
+        self.callable, self.parts = callable, parts
+        self.function: Function | None = None
+
+
+class Origin:
+    def __init__(self, share: Share) -> None:
+        self._share = share
+        self._lock = threading.RLock()
+        self._graph = Graph(share)
+        self._sightings: dict[int, _Sighting] = {}
+        self._inline: dict[str, Function] = {}
+        self._manifests = 0
+        # Globals that executors have asked for, which every later call takes along.
+        self._asked: dict[Node, None] = {}
+        self._has_had_first = False
+        # Functions and classes that have been met in arguments, by their ids: each, its reduction and its needs.
+        self.known: dict[int, tuple[object, Any, list[Node]]] = {}
+
+    def function(self, callable: Any, is_repeated: bool = False) -> Function:
+        sighting = self._sightings.get(id(callable))
+        if sighting is not None and sighting.callable is callable and sighting.function is not None:
+            return sighting.function
+        key, parts = _parts(callable)
+        sighting = self._sightings.get(key)
+        if sighting is None or len(parts) != len(sighting.parts) or not all(map(is_, parts, sighting.parts)):
+            if len(self._sightings) > MOST_FUNCTIONS:
+                self._forget()
+            sighting = self._sightings[key] = _Sighting(callable, parts)
+            if not is_repeated and key != id(callable):
+                return self.inline(callable)
+        if sighting.function is None:
+            with self._lock:
+                sighting.function = self._pickle(Function(_name_of(callable)), callable)
+        return sighting.function
+
+    def inline(self, callable: object) -> Function:
+        name = _name_of(callable)
+        return self._inline.get(name) or self._inline.setdefault(name, Function(name))
+
+    def dump(self, value: object, what: str) -> tuple[_payload.Writer, Needs]:
+        writer = _payload.Writer()
+        pickler = _Pickler(writer.file, 5, buffer_callback=writer.buffers.append)
+        pickler.origin, pickler.needs = self, {}
+        try:
+            pickler.dump(value)
+        except Exception as error:
+            raise _payload.pickling_error(error, what) from error
+        return writer, tuple(pickler.needs)
+
+    def prepare(self, function: Function, callable: object, needs: Needs) -> Prepared:
+        before = function.prepared.get(needs)
+        if before is not None and before.watch.holds():
+            return before
+        with self._lock:
+            if self._manifests > MOST_MANIFESTS or self._graph.copier.shared_bytes > MOST_BYTES:
+                self._forget()
+            if not function.watch.holds():
+                self._pickle(function, callable)
+            roots = [self._graph.loggers, *self._asked, *function.needs, *needs]
+            prepared = function.prepared[needs] = self._prepare(roots, function, before)
+            function.plain = None if function.payload is None else function.prepared.get(())
+            self._manifests += 1
+            return prepared
+
+    def prepare_start(self, initializer: object, initargs: tuple[Any, ...]) -> Prepared:
+        """What an executor installs first. A fork would not pickle these two, so they go as globals do."""
+        of_script = {
+            kind: reducer
+            for kind, reducer in copyreg.dispatch_table.items()
+            if any(not names.is_importable(getattr(it, "__module__", "builtins")) for it in (kind, reducer))
+        }
+        start = nodes.Constant("start", (initializer, initargs, of_script))
+        with self._lock:
+            return self._prepare([self._graph.loggers, start], Function("the initializer"), None)
+
+    def answer(self, question: Question, name: str) -> tuple[object, object]:
+        """The reply to an executor's question, and what must live until the executor has used that."""
+        with self._lock:
+            graph = self._graph
+            match question:
+                case Question.GLOBAL if name in graph.main:
+                    if (node := graph.global_(graph.main, name)) not in self._asked:
+                        self._asked[node] = None
+                        self._forget()
+                    prepared = self._prepare([node], Function(name), None)
+                    return prepared.blob.number, prepared
+                case Question.MODULE:
+                    return graph.own_modules.find(name), None
+                case Question.IS_INSTALLED:
+                    return own_modules.is_installed(name), None
+                case Question.IS_FIRST:
+                    is_first, self._has_had_first = not self._has_had_first, True
+                    return is_first, None
+                case _:
+                    return None, None
+
+    def close(self) -> None:
+        """Lets go of the script's objects."""
+        self._graph, self._sightings, self._inline, self._asked, self.known = (
+            Graph(self._share),
+            {},
+            {},
+            {},
+            {},
+        )
+
+    def reduce_definition(self, value: Any, shape: Shape, needs: dict[Node, None]) -> Any:
+        if shape is definitions.ENUM_MEMBER:
+            return NotImplemented
+        if shape is definitions.CELL:
+            return values.by_value(value, shape)
+        with self._lock:
+            if shape is definitions.FUNCTION and names.declared(value) is None:
+                reduction = values.by_value(value, shape)
+                found = [self._graph.code(value), *self._graph.annotated(value.__globals__, reduction[2])]
+                needs.update(dict.fromkeys(found))
+                return reduction
+            node = self._graph.definition(value)
+        needs[node] = None
+        self.known[id(value)] = (value, node.reduction, [node])
+        return node.reduction
+
+    def needs(self, find: Callable[[Graph], list[Node]]) -> list[Node]:
+        with self._lock:
+            return find(self._graph)
+
+    def _forget(self) -> None:
+        with self._lock:
+            self._sightings, self._inline, self.known, self._manifests = {}, {}, {}, 0
+            self._graph.copier.shared_bytes = 0
+            self._graph.drop_unused()
+
+    def _pickle(self, function: Function, callable: object) -> Function:
+        is_named = names.declared(callable) is not None
+        watch = Watch() if is_named else Snapshot(callable).watch
+        writer, function.needs = self.dump(callable, "the function")
+        body = writer.body("the function")
+        if (digest := _payload.digest(body)) != function.digest:
+            function.digest, function.blobs = digest, []
+            function.payload = pack(body, self._share, function.blobs)
+            self._graph.copier.shared_bytes += len(body)
+        is_object = not is_named and not isinstance(callable, FunctionType | BuiltinMethodType)
+        function.is_small_object = is_object and len(body) <= _SMALL_BYTES
+        function.watch, function.prepared, function.plain = watch, {}, None
+        return function
+
+    def _prepare(self, roots: list[Node], function: Function, before: Prepared | None) -> Prepared:
+        main, abc_version = self._graph.main, abc.get_cache_token()
+        manifest = Manifest(function.payload, {}, {}, [], None, [], None)
+        watches, kept = [function.watch], list[object](function.blobs)
+        packages, attributes, has_classes = [], set[str](), False
+        for node in self._graph.collect(roots):
+            if isinstance(node, nodes.Changing | Copy):
+                watches.append(node.watch)
+                kept += node.blobs
+            if isinstance(node, nodes.Changing):
+                manifest.slots.extend(node.slots)
+            match node:
+                case Copy():
+                    manifest.copies[node.number] = node.pickled
+                case nodes.Definition():
+                    manifest.definitions[node.token] = node.payload
+                    kept.append(node)
+                    has_classes |= node.shape is definitions.CLASS
+                case nodes.Code():
+                    attributes |= node.usage.names
+                    kept.append(node)
+                case nodes.Module():
+                    packages.append(node.name)
+                case nodes.OwnCode():
+                    manifest = manifest._replace(own_modules=node.payload)
+                case nodes.AllGlobals() if node.namespace is main:
+                    manifest = manifest._replace(all_names=list(main))
+        absent: list[tuple[dict[str, Any], object]] = []
+        manifest.submodules.extend(
+            it for name in packages for it in nodes.submodules(name, attributes, absent)
+        )
+        checks = [lambda: abc.get_cache_token() == abc_version] if has_classes else []
+        is_same = before is not None and before.manifest == manifest
+        blob = before.blob if before is not None and is_same else self._share(pickle.dumps(manifest))
+        return Prepared(manifest, blob, Watch((), absent, checks, watches), kept, function.name)
+
+
+class _Pickler(values.ValuePickler):
+    origin: Origin
+    needs: dict[Node, None]
+
+    def reduce_known(self, value: object) -> Any:
+        known = self.origin.known.get(id(value))
+        if known is None:
+            return None
+        for node in known[2]:
+            self.needs[node] = None
+        return known[1]
+
+    def reduce_definition(self, value: Any, shape: Shape) -> Any:
+        return self.origin.reduce_definition(value, shape, self.needs)
+
+    def reduce_module(self, module: ModuleType) -> Reduction:
+        self._need(lambda graph: graph.whole_module(module))
+        if module is names.main() or names.is_importable(module.__name__):
+            return super().reduce_module(module)
+        return getattr, (Namespace(vars(module)), "module")
+
+    def on_module(self, name: str) -> str:
+        self._need(lambda graph: graph.module(name))
+        return name
+
+    def on_imported(self, value: Any) -> None:
+        found = self._need(lambda graph: graph.module(str(value.__module__)))
+        if isinstance(value, type | FunctionType) and names.declared(value):
+            self.origin.known[id(value)] = (value, NotImplemented, found)
+
+    def on_global(self, name: str) -> None:
+        self._need(lambda graph: [graph.global_(graph.main, name)])
+
+    def _need(self, find: Callable[[Graph], list[Node]]) -> list[Node]:
+        found = self.origin.needs(find)
+        self.needs.update(dict.fromkeys(found))
+        return found
+
+
+def _parts(callable: Any) -> tuple[int, list[object]]:
+    """The id of what it has in common with others like it, and the objects that make it what it is."""
+    kind = type(callable)
+    if kind is FunctionType:
+        if "<" not in callable.__qualname__ and names.declared(callable):
+            return id(callable), [callable]
+        parts = [callable.__code__, callable.__globals__, callable.__name__, *(callable.__defaults__ or ())]
+        if callable.__closure__:
+            parts += map(_contents, callable.__closure__)
+        for mapping in (callable.__kwdefaults__, callable.__dict__):
+            if mapping:
+                parts += (kind, *mapping, *mapping.values())
+        return id(callable.__code__), parts
+    if kind is MethodType:
+        return id(callable.__func__) + 1, [callable.__func__, callable.__self__]
+    if kind is functools.partial:
+        keywords = callable.keywords
+        parts = [callable.func, *callable.args, kind, *keywords, *keywords.values(), *vars(callable).values()]
+        return id(getattr(callable.func, "__code__", type(callable.func))) + 2, parts
+    if names.declared(callable):
+        return id(callable), [callable]
+    if kind is BuiltinMethodType:
+        return hash(callable.__qualname__), [callable.__self__]
+    return id(kind) + 3, [callable]
+
+
+def _contents(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return cell
+
+
+def _name_of(callable: Any) -> str:
+    while isinstance(callable, functools.partial):
+        callable = callable.func
+    is_named = isinstance(
+        callable, type | FunctionType | MethodType | BuiltinMethodType | definitions.CachedFunction
+    )
+    return str(getattr(callable if is_named else type(callable), "__qualname__", "a function"))

@@ -1,0 +1,142 @@
+"""The caller's own modules: those that come neither with Python nor from an installed package."""
+
+import functools
+import glob
+import importlib
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from kaon._mirror import names
+from kaon._mirror.manifest import Blob, OwnModule, Share, pack
+from kaon._native import digest
+
+_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+
+
+def is_own_path(name: str, path: str) -> bool:
+    top = name.partition(".")[0]
+    if top == "kaon" or path.startswith(_LIBRARY) or any(part in path for part in _INSTALLED):
+        return False
+    folder, found, _ = path.rpartition(os.sep + top)
+    return os.path.exists(path) and not (found and _has_installed(folder, top))
+
+
+@functools.lru_cache(1024)
+def _has_installed(folder: str, top: str) -> bool:
+    """Whether a package is in a folder because of `pip install --target`."""
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with open(record, errors="replace") as lines:
+            if any(line.startswith((f"{top}/", f"{top}.")) for line in lines):
+                return True
+    return False
+
+
+def _spec_of(name: str, module: object) -> ModuleSpec:
+    attributes = names.module_dict(module) if isinstance(module, ModuleType) else {}
+    spec = ModuleSpec(name, None, origin=attributes.get("__file__"))
+    if "__path__" in attributes:
+        spec.submodule_search_locations = list(attributes["__path__"] or ())
+    return spec
+
+
+def is_own_spec(spec: ModuleSpec | None) -> bool:
+    if spec is None or spec.origin in ("built-in", "frozen"):
+        return False
+    paths = [spec.origin] if isinstance(spec.origin, str) else list(spec.submodule_search_locations or ())
+    return any(is_own_path(spec.name, os.path.abspath(path)) for path in paths)
+
+
+class OwnModules:
+    """Remembers each as it was when it was first needed, until the caller reloads it."""
+
+    def __init__(self, share: Share) -> None:
+        self._share = share
+        self._verdicts: dict[str, tuple[object, bool]] = {}
+        self._read: dict[str, tuple[object, OwnModule]] = {}
+        # Calls that are on their way may need an earlier version.
+        self._blobs: list[Blob] = []
+
+    def is_own(self, name: str) -> bool:
+        module, known = sys.modules.get(name), self._verdicts.get(name)
+        if known is None or known[0] is not module:
+            if not names.is_importable(name):
+                return False
+            known = self._verdicts[name] = (module, is_own_spec(_spec_of(name, module)))
+        return known[1]
+
+    def imported(self) -> dict[str, ModuleType]:
+        """In the order in which their imports ended."""
+        return {name: module for name, module in list(sys.modules.items()) if self.is_own(name)}
+
+    def table(self) -> dict[str, OwnModule]:
+        table = {name: self._of_imported(name, module) for name, module in self.imported().items()}
+        # pytest, for one, puts modules under packages that don't exist.
+        for name in list(table):
+            while (name := name.rpartition(".")[0]) and name not in table:
+                if getattr(sys.modules.get(name), "__file__", None) is None:
+                    table[name] = OwnModule(None, 0, b"", [], True, 0)
+        return table
+
+    def find(self, name: str) -> OwnModule | None:
+        """Also one that the caller has not imported. It imports nothing."""
+        if self.is_own(name):
+            return self._of_imported(name, sys.modules[name])
+        spec = _find_spec(name)
+        return self._describe(spec, False, 0) if spec is not None and is_own_spec(spec) else None
+
+    def _of_imported(self, name: str, module: ModuleType) -> OwnModule:
+        version, known = names.module_dict(module).get("__spec__"), self._read.get(name)
+        if known is None or known[0] is not version:
+            spec = _spec_of(name, module)
+            known = self._read[name] = (
+                version,
+                self._describe(spec, True, known[1].reloads + 1 if known else 0),
+            )
+        return known[1]
+
+    def _describe(self, spec: ModuleSpec, is_imported: bool, reloads: int) -> OwnModule:
+        file, content = None, b""
+        if isinstance(spec.origin, str) and os.path.isfile(spec.origin):
+            with open(file := os.path.abspath(spec.origin), "rb") as opened:
+                content = opened.read()
+        locations = spec.submodule_search_locations
+        folders = None if locations is None else [os.path.abspath(it) for it in locations]
+        return OwnModule(
+            file, digest(content), pack(content, self._share, self._blobs), folders, is_imported, reloads
+        )
+
+
+def is_installed(name: str) -> bool:
+    """Whether the caller could import it."""
+    return sys.modules.get(name) is not None or _find_spec(name) is not None
+
+
+def _find_spec(name: str) -> ModuleSpec | None:
+    parent, path = name.rpartition(".")[0], None
+    if parent:
+        spec = _spec_of(parent, sys.modules[parent]) if parent in sys.modules else _find_spec(parent)
+        if spec is None or spec.submodule_search_locations is None:
+            return None
+        path = list(spec.submodule_search_locations)
+    importlib.invalidate_caches()
+    finder: Any
+    for finder in list(sys.meta_path):
+        try:
+            if (found := finder.find_spec(name, path)) is not None:
+                return found  # type: ignore[no-any-return]
+        except Exception:
+            # A namespace package can't be found until its parent has been imported.
+            folders = [
+                it
+                for it in (os.path.join(it, name.rpartition(".")[2]) for it in path or ())
+                if os.path.isdir(it)
+            ]
+            if folders:
+                found = ModuleSpec(name, None)
+                found.submodule_search_locations = folders
+                return found
+    return None

@@ -1,0 +1,63 @@
+//! Tells whether a call may have printed behind Python's back, from C or in a child process.
+//!
+//! The kernel counts a process's `write` calls, with those of the children that it has waited for. Sends on a socket
+//! are not among them. Reading the count takes microseconds, so very short calls go without.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+
+/// No call that is shorter than this has woken the reader of a pipe.
+const SHORTEST_WRITE: Duration = Duration::from_micros(8);
+/// Within a batch, the count is read no more often than this.
+const PERIOD: Duration = Duration::from_micros(250);
+
+pub struct Writes {
+    /// Absent if the kernel doesn't count.
+    counters: Option<File>,
+    count: Option<u64>,
+    counted_at: Instant,
+    call_started_at: Instant,
+}
+
+impl Writes {
+    pub fn new() -> Self {
+        let now = Instant::now();
+        Self {
+            counters: File::open("/proc/self/io").ok(),
+            count: None,
+            counted_at: now,
+            call_started_at: now,
+        }
+    }
+
+    pub fn on_call(&mut self) {
+        self.call_started_at = Instant::now();
+    }
+
+    /// Whether there has been a write since the last look, as far as that is worth finding out.
+    pub fn has_more(&mut self, is_last_of_batch: bool) -> bool {
+        let now = Instant::now();
+        let run_time = now - self.call_started_at;
+        if run_time < SHORTEST_WRITE || (!is_last_of_batch && now - self.counted_at < PERIOD) {
+            return false;
+        }
+        let before = self.count;
+        self.forget();
+        if self.count.is_some() { self.count != before } else { run_time >= PERIOD }
+    }
+
+    /// Disregards all writes so far.
+    pub fn forget(&mut self) {
+        (self.count, self.counted_at) = (self.read(), Instant::now());
+    }
+
+    fn read(&self) -> Option<u64> {
+        let mut text = [0; 256];
+        let length = self.counters.as_ref()?.read_at(&mut text, 0).ok()?;
+        str::from_utf8(&text[..length])
+            .ok()?
+            .lines()
+            .find_map(|line| line.strip_prefix("syscw: ")?.parse().ok())
+    }
+}

@@ -1,0 +1,24 @@
+"""A program that ends, even by an exception, finishes its calls before its `atexit` functions."""
+
+import atexit
+import sys
+import threading
+import time
+
+from pools import Pool
+
+
+def work(name):
+    time.sleep(0.2)
+    print("finished", name, flush=True)
+    return name
+
+
+threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+pools = [Pool(), Pool()]
+pools[0].submit(work, "a").result()
+pools[1].submit(work, "b")
+pools[1].submit(work, "c").add_done_callback(lambda it: print("callback", it.result(), flush=True))
+atexit.register(print, "at exit")
+sys.excepthook = lambda *_: None
+raise ValueError
