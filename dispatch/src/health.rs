@@ -30,6 +30,8 @@ impl Strike {
 #[derive(Default)]
 struct Record {
     succeeded: bool,
+    /// Whether an executor there lacked something that a call needs. No success makes up for that.
+    has_refused: bool,
     /// The weight of strikes by tasks that have no result yet.
     open: u32,
     proven: u32,
@@ -61,8 +63,12 @@ pub(crate) struct Health {
 
 impl Health {
     pub fn on_success(&mut self, agent: AgentId) {
-        self.change(agent, |record| record.succeeded = true);
+        self.change(agent, |record| record.succeeded = !record.has_refused);
         self.streaks.on_success(agent);
+    }
+
+    pub fn on_refusal(&mut self, agent: AgentId) {
+        self.change(agent, |record| (record.succeeded, record.has_refused) = (false, true));
     }
 
     pub fn on_strike(&mut self, strike: Strike, report: &Report) {

@@ -242,6 +242,11 @@ impl Job {
         let waited_us = task.sent_at.saturating_duration_since(task.ready_at).as_micros() as u64;
         report.queued_us = report.queued_us.saturating_add(waited_us);
         let at_launch = report.outcome.is_launch_failure();
+        // An executor that refuses a call has started, and gives the call's error as a value.
+        if at_launch && self.template.executor && !report.value.is_empty() {
+            self.ever_started = true;
+            self.health.on_refusal(agent);
+        }
         if !at_launch {
             self.ever_started = true;
             self.prefetch.observe(report.run_us);

@@ -188,11 +188,14 @@ impl Job {
         if self.exclusive {
             needs.milli_cpus.0 = needs.milli_cpus.0.checked_next_multiple_of(1000).unwrap_or(u64::MAX);
         }
-        let (template, policy) = (
+        let (mut template, policy) = (
             self.template(scope)?,
             Policy { needs, retries, max_failures, max_running, at_most_once, priority },
         );
         kaon_schema::count_tasks(&ranges)?;
+        if self.tasks.total() != Some(1) {
+            environment::limit_threads(&mut template, policy.needs.milli_cpus);
+        }
         template.check_for_job(&policy)?;
         if self.stdin.is_some() && self.tasks.total() != Some(1) {
             return Err(InvalidJob::Stdin.into());
@@ -220,6 +223,7 @@ impl Job {
         let template = Arc::make_mut(&mut submit.template);
         template.executor = true;
         self.inheritance().add_to(template, cluster);
+        environment::limit_threads(template, submit.policy.needs.milli_cpus);
         submit.template.check()?;
         Ok(submit)
     }
