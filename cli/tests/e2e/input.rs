@@ -40,6 +40,8 @@ fn a_line_is_appended_only_to_a_command_without_placeholders() {
     assert_eq!(printed("", &["echo", "{index}"]), "0\n");
     assert_eq!(printed("--shell", &["echo a"]), "a x\n");
     assert_eq!(printed("--shell --param n=1", &["N=1 echo 'a;' 2>&1 # b"]), "a; x\n");
+    assert_eq!(printed("--shell", &["I={index} echo a 2>&$((1 + {index}))"]), "a x\n");
+    assert_eq!(printed("--shell", &["echo {index}"]), "0\n");
     assert_eq!(printed("--shell", &["echo $KAON_INPUT"]), "x\n");
 }
 

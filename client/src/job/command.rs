@@ -1,9 +1,9 @@
 //! Turns a job's command into words with holes.
 
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-use kaon_schema::{Filler, Hole, InvalidJob, Word};
+use kaon_schema::{Filler, InvalidJob, Word};
 
 use super::names::is_in_name;
 use super::placeholders::{self, Scope};
@@ -48,15 +48,18 @@ fn script(command: &[OsString], scope: &Scope, env: &[Word]) -> Result<Word, Bad
     if let Some(word) = command[1..].iter().find(is_split) {
         return Err(BadJob::ScriptInPieces(word.clone()));
     }
-    let mut script = placeholders::parse(command.join(" ".as_ref()).as_bytes(), scope)?;
+    let mut text = command.join(" ".as_ref()).into_vec();
+    let script = placeholders::parse(&text, scope)?;
+    // As without a shell, an index among the arguments takes the line's place, and one in a file's name doesn't.
+    let is_literal = |word: &&[u8]| placeholders::parse(word, scope).is_ok_and(|word| word.holes.is_empty());
     if scope.has_lines()
-        && script.holes.is_empty()
-        && !names_input_variable(&script.text, env)
-        && let Some(end) = shell::simple_command_end(&script.text)
+        && !has_value(&script)
+        && !names_input_variable(&text, env)
+        && let Some(end) =
+            shell::simple_command(&text).filter(|it| it.argv.iter().all(is_literal)).map(|it| it.end)
     {
-        script.text.insert(end, b' ');
-        let line = placeholders::parse(b"{}", scope)?.holes;
-        script.holes.extend(line.into_iter().map(|hole| Hole { at: end as u32 + 1, ..hole }));
+        text.splice(end..end, *b" {}");
+        return placeholders::parse(&text, scope);
     }
     Ok(script)
 }

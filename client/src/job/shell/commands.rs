@@ -96,22 +96,29 @@ pub fn shell_operator(command: &str) -> Option<char> {
     })
 }
 
-/// Where a further argument would go, in a script that runs one program.
-pub(in crate::job) fn simple_command_end(script: &[u8]) -> Option<usize> {
+/// A script that runs one program.
+pub(in crate::job) struct SimpleCommand<'a> {
+    /// The program and its arguments, without assignments and redirections.
+    pub argv: Vec<&'a [u8]>,
+    /// Where a further argument would go.
+    pub end: usize,
+}
+
+pub(in crate::job) fn simple_command(script: &[u8]) -> Option<SimpleCommand<'_>> {
     let words = words_of_one_command(script)?;
-    let (mut program, mut awaits_file) = (None, false);
+    let (mut argv, mut awaits_file) = (Vec::new(), false);
     for word in words.iter().map(|word| &script[word.clone()]) {
         let after = |is_in: fn(&u8) -> bool| word.iter().find(|byte| !is_in(byte));
         let is_assignment = after(|byte| byte.is_ascii_alphanumeric() || *byte == b'_') == Some(&b'=');
         let is_redirection = matches!(after(u8::is_ascii_digit), Some(b'<' | b'>'));
-        if !(awaits_file || is_assignment || is_redirection) {
-            program = program.or(Some(word));
+        if !(awaits_file || is_redirection || is_assignment && argv.is_empty()) {
+            argv.push(word);
         }
         awaits_file = matches!(word, [.., b'<' | b'>'] | [.., b'<' | b'>', b'&' | b'|']);
     }
     // The first would run the argument, and the others take no further one.
-    let takes_data = !matches!(program?, b"eval" | b"trap" | b"exit" | b"!" | b"{" | b"[" | b"[[");
-    words.last().filter(|_| takes_data && !awaits_file).map(|word| word.end)
+    let takes_data = !matches!(*argv.first()?, b"eval" | b"trap" | b"exit" | b"!" | b"{" | b"[" | b"[[");
+    words.last().filter(|_| takes_data && !awaits_file).map(|word| SimpleCommand { argv, end: word.end })
 }
 
 /// There are none of a pipeline, a list or a compound command.
@@ -188,7 +195,11 @@ mod tests {
             "echo \\",
             "",
         ] {
-            assert_eq!(simple_command_end(marked.replace('^', "").as_bytes()), marked.find('^'), "{marked}");
+            assert_eq!(
+                simple_command(marked.replace('^', "").as_bytes()).map(|it| it.end),
+                marked.find('^'),
+                "{marked}"
+            );
         }
     }
 }

@@ -13,7 +13,7 @@ use kaon_schema::{Filler, Form, Hole, Word};
 
 use self::checks::Check;
 pub use self::commands::{Dialect, shell_operator};
-pub(super) use self::commands::{scripts_in, simple_command_end};
+pub(super) use self::commands::{scripts_in, simple_command};
 pub(super) use self::guarded::guard;
 use self::lexer::{Context, HereDocument, Lexer};
 use super::BadJob;
