@@ -260,3 +260,49 @@ fn a_stall_of_the_master_costs_no_task_however_much_they_print() {
     assert_eq!(about(&cluster, &format!("logs {job} --follow")).exits(0).bytes.len(), 1_800_000);
     assert!(!cluster.agents["a"].log().contains("left the cluster"));
 }
+
+#[test]
+fn an_orderly_stop_gives_every_task_its_grace_and_charges_none() {
+    let (mut cluster, scratch, sleep) =
+        (Cluster::start(KAON, &["--shards", "2"]), Scratch::new(), Sleep::new());
+    let [slow, done, tidied] = ["slow", "done", "tidied"].map(|name| scratch.file(name));
+    // Once, the trap takes longer than an agent waits for anything else.
+    let script = format!(
+        "[ -e {done} ] && exit; trap '[ -e {slow} ] && sleep 3.5; echo >> {tidied}; exit 1' TERM; {sleep} & wait"
+    );
+    let job = submitted(&cluster, "--kill-grace 1m --shell", &[&script]);
+    let runs = ["", "--direct"]
+        .map(|flag| on(&cluster, &format!("{flag} --kill-grace 1m --json --shell"), &[&script]).start());
+    let pool = cluster.client().into_pool(&crate::calls::job()).unwrap();
+    let call = pool.call(format!("sh [ -e {done} ] || {sleep}; printf whole"));
+    for stop in 1..=4 {
+        cluster.add_agent("a", &["--cpus", "4", "--shards", "2"]);
+        sleep.wait_for(4);
+        if stop == 4 {
+            scratch.create("slow");
+        }
+        let agent = cluster.agents.get_mut("a").unwrap();
+        agent.signal(Signal::TERM);
+        assert!(agent.wait().success());
+        assert_eq!((scratch.lines("tidied").len(), sleep.running()), (3 * stop, 0));
+    }
+    scratch.create("done");
+    cluster.add_agent("a", &["--cpus", "4"]);
+    about(&cluster, &format!("wait {job}")).exits(0);
+    for run in runs {
+        assert_eq!(run.finish().exits(0).column("attempts"), [5]);
+    }
+    assert_eq!(crate::calls::text(call), "whole");
+    assert!(!cluster.master.log().contains("is lost"), "{}", cluster.master.log());
+}
+
+#[test]
+fn an_orderly_stop_never_repeats_a_task_that_runs_at_most_once() {
+    let (cluster, sleep) = (cluster(&[1]), Sleep::new());
+    let run = on(&cluster, "--at-most-once --json --shell", &[&sleep.to_string()]).start();
+    sleep.wait_for(1);
+    cluster.agents["a"].signal(Signal::TERM);
+    let ran = run.finish();
+    assert_eq!(ran.column("state"), ["lost"]);
+    assert!(ran.stdout.contains("its agent was stopped"), "{}", ran.stdout);
+}

@@ -243,9 +243,17 @@ fn a_state_directory_of_format_1_opens_whole() {
 
 #[test]
 fn a_state_directory_of_format_2_opens_whole() {
-    let cluster = open_format(2);
-    assert_eq!(about(&cluster, "logs graph --follow").exits(0).numbers(), [4, 5]);
-    assert_eq!(status(&cluster, "graph/b")["priority"], 7);
-    let users = about(&cluster, "token list --json").json();
+    has_graph_and_user(&open_format(2));
+}
+
+#[test]
+fn a_state_directory_of_format_3_opens_whole() {
+    has_graph_and_user(&open_format(3));
+}
+
+fn has_graph_and_user(cluster: &Cluster) {
+    assert_eq!(about(cluster, "logs graph --follow").exits(0).numbers(), [4, 5]);
+    assert_eq!(status(cluster, "graph/b")["priority"], 7);
+    let users = about(cluster, "token list --json").json();
     assert!(users.iter().any(|it| it["name"] == "ada" && it["weight"] == 3 && it["quota"]["cpus"] == 2));
 }
