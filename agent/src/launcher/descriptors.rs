@@ -1,16 +1,18 @@
 //! Counts the descriptors that a launcher keeps open, so that work waits for room instead of failing for lack of it.
 
+use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// The launcher's own, and those that it opens for a moment.
 const OWN: usize = 20;
-/// Images, scratch folders and health checks leave these free as well, which is enough for one task.
+/// Locks and health checks leave these free as well, which is enough for one task.
 const FOR_ONE_TASK: usize = 12;
-/// Tasks also leave these free, for those three.
+/// Tasks also leave these free, for locks and checks.
 const FOR_OTHERS: usize = 16;
 
 static HELD: AtomicUsize = AtomicUsize::new(0);
+static LOCKS: AtomicUsize = AtomicUsize::new(0);
 
 /// A descriptor that may stay open for long.
 pub(super) struct Held(OwnedFd);
@@ -42,13 +44,31 @@ impl AsFd for Held {
     }
 }
 
+/// One that keeps an image or a scratch folder for a job, even while its tasks only wait.
+pub(super) struct HeldLock {
+    _held: Held,
+}
+
+impl HeldLock {
+    pub fn new(file: File) -> Self {
+        LOCKS.fetch_add(1, Ordering::Relaxed);
+        Self { _held: Held::new(file) }
+    }
+}
+
+impl Drop for HeldLock {
+    fn drop(&mut self) {
+        LOCKS.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
 /// What descriptors are wanted for.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
     /// A task that keeps so many.
     Task(usize),
-    /// An image, a scratch folder or a health check.
-    Other,
+    Check,
+    Lock,
 }
 
 /// The launcher's limit on open files.
@@ -62,7 +82,11 @@ impl Budget {
         match purpose {
             Purpose::Task(wanted) => open + wanted + OWN + FOR_ONE_TASK + FOR_OTHERS <= self.0,
             // However low the limit is, waiting gains nothing if only the next task's pipes are open.
-            Purpose::Other => open + 2 + OWN + FOR_ONE_TASK <= self.0 || open <= 2,
+            Purpose::Check => open + 2 + OWN + FOR_ONE_TASK <= self.0 || open <= 2,
+            // Jobs that wait must leave room for their tasks to run.
+            Purpose::Lock => {
+                LOCKS.load(Ordering::Relaxed) < self.0 / 3 && self.has_room(Purpose::Check, lent)
+            }
         }
     }
 

@@ -12,7 +12,7 @@ use kaon_schema::{Container, LeaseId, Template, Word};
 
 use super::child::Identity;
 use super::command::Root;
-use super::descriptors::Held;
+use super::descriptors::HeldLock;
 use super::stage::Stage;
 use super::workplaces::SANDBOX_MOUNT_POINT;
 
@@ -30,7 +30,7 @@ pub struct Image {
     env: Vec<String>,
     directory: String,
     has_directory: bool,
-    _lock: Held,
+    _lock: HeldLock,
 }
 
 impl Image {
@@ -130,7 +130,7 @@ impl Images {
         } = answer;
         let roots = self.roots.as_ref().filter(|_| error.is_empty()).ok_or(error)?;
         let lock = File::open(roots.join(&root)).and_then(|dir| dir.lock_shared().map(|()| dir));
-        let lock = Held::new(lock.map_err(|error| format!("{}: {error}", roots.join(&root).display()))?);
+        let lock = HeldLock::new(lock.map_err(|error| format!("{}: {error}", roots.join(&root).display()))?);
         let cant_stage = |error| {
             format!("can't make a mount namespace for containers, which needs root and Linux 5.12: {error}")
         };

@@ -45,6 +45,7 @@ use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use serde::{Deserialize, Serialize};
 
 pub use self::command::{Assignment, Root};
+use self::descriptors::Purpose;
 pub use self::features::{NoContainers, NoThreads, check_containers, check_threads};
 use self::images::Images;
 use self::items::Stock;
@@ -135,9 +136,9 @@ struct Launcher<'a> {
     signals: OwnedFd,
     queues: Queues,
     tasks: Tasks<'a>,
-    /// Checks to run, and questions to ask again, once there are descriptors for them. An instance has one of each
-    /// check, and a job one of each question.
-    postponed: VecDeque<Message>,
+    /// What waits for descriptors: an instance's checks, and the questions of jobs whose answers had to be dropped.
+    postponed_checks: VecDeque<RunCheck>,
+    postponed_questions: VecDeque<Message>,
 }
 
 impl<'a> Launcher<'a> {
@@ -156,8 +157,17 @@ impl<'a> Launcher<'a> {
             cores: cores::Cores::detect(setup)?,
         };
         let tasks = Tasks::new(Starter::new(poller, setup.open_files), quarters, setup)?;
-        let (queues, postponed) = Default::default();
-        Ok(Self { agent: &setup.agent, link, awaits_room: false, poller, signals, queues, tasks, postponed })
+        Ok(Self {
+            agent: &setup.agent,
+            link,
+            awaits_room: false,
+            poller,
+            signals,
+            queues: Queues::default(),
+            tasks,
+            postponed_checks: VecDeque::new(),
+            postponed_questions: VecDeque::new(),
+        })
     }
 
     fn turn_until_stopped(&mut self) -> Result<std::convert::Infallible, LinkError> {
@@ -228,22 +238,26 @@ impl<'a> Launcher<'a> {
 
     /// Says when it next has to.
     fn resume_postponed(&mut self, now: Instant) -> Option<Instant> {
-        while !self.postponed.is_empty() && self.tasks.has_spare_descriptors() {
-            match self.postponed.pop_front()? {
-                Message::RunCheck(check) => self.on_check(check),
-                // Its answer may take the last descriptor.
-                question => {
-                    self.link.send(question);
-                    break;
-                }
-            }
+        while !self.postponed_checks.is_empty()
+            && self.tasks.has_descriptors(Purpose::Check)
+            && let Some(check) = self.postponed_checks.pop_front()
+        {
+            self.on_check(check);
         }
-        (!self.postponed.is_empty()).then(|| now + tasks::SHORTAGE_PAUSE)
+        // One at a time, since its answer may take the last descriptor.
+        if !self.postponed_questions.is_empty()
+            && self.tasks.has_descriptors(Purpose::Lock)
+            && let Some(question) = self.postponed_questions.pop_front()
+        {
+            self.link.send(question);
+        }
+        let is_done = self.postponed_checks.is_empty() && self.postponed_questions.is_empty();
+        (!is_done).then(|| now + tasks::SHORTAGE_PAUSE)
     }
 
     fn on_check(&mut self, check: RunCheck) {
-        if !self.tasks.has_spare_descriptors() {
-            self.postponed.push_back(check.into());
+        if !self.tasks.has_descriptors(Purpose::Check) {
+            self.postponed_checks.push_back(check);
         } else if let Err(error) = self.tasks.run_check(&check) {
             self.link.send(Checked { check, failure: format!("can't be started: {error}") });
         }
@@ -263,8 +277,10 @@ impl<'a> Launcher<'a> {
     }
 
     fn on_image(&mut self, answer: ImageRoot, now: Instant) {
-        if answer.error.is_empty() && !self.tasks.has_spare_descriptors() {
-            return self.postponed.push_back(WantImage { name: answer.name, pinned: answer.pinned }.into());
+        if answer.error.is_empty() && !self.tasks.has_descriptors(Purpose::Lock) {
+            return self
+                .postponed_questions
+                .push_back(WantImage { name: answer.name, pinned: answer.pinned }.into());
         }
         let wanted = (answer.name.clone(), answer.pinned.clone());
         let is_it = |container: &Container| (&container.image, &container.pinned) == (&wanted.0, &wanted.1);
@@ -278,8 +294,8 @@ impl<'a> Launcher<'a> {
     }
 
     fn on_workplace(&mut self, answer: Workplace, now: Instant) {
-        if !answer.lock.is_empty() && !self.tasks.has_spare_descriptors() {
-            return self.postponed.push_back(answer.want.into());
+        if !answer.lock.is_empty() && !self.tasks.has_descriptors(Purpose::Lock) {
+            return self.postponed_questions.push_back(answer.want.into());
         }
         let wanted = answer.want.clone();
         let (place, leases) = self.tasks.quarters.workplaces.on_answer(answer, now);

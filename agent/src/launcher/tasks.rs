@@ -128,9 +128,8 @@ impl<'a> Tasks<'a> {
         ids.into_iter().take(count as usize).for_each(|id| self.end(id, Outcome::Evicted, true, now));
     }
 
-    /// Whether it can open an image's or a scratch folder's lock now, or start a check.
-    pub fn has_spare_descriptors(&mut self) -> bool {
-        self.starter.has_descriptors(Purpose::Other)
+    pub fn has_descriptors(&mut self, purpose: Purpose) -> bool {
+        self.starter.has_descriptors(purpose)
     }
 
     /// Its end is told by a `Checked`.

@@ -12,7 +12,7 @@ use kaon_schema::message::{self, Account, Assign, Login, WantWorkplace};
 use kaon_schema::{JobId, LeaseId, Template, Volume};
 
 use super::child::Identity;
-use super::descriptors::Held;
+use super::descriptors::HeldLock;
 
 /// How long a workplace is kept at hand for the next lease, after which the agent is asked again.
 const KEPT: Duration = Duration::from_secs(2);
@@ -39,7 +39,7 @@ pub(super) struct Workplace {
     /// As `NAME=VALUE`, in place of any that are inherited.
     variables: Vec<Vec<u8>>,
     /// Its path on the host, and the lock that keeps it.
-    scratch: Option<(Vec<u8>, Held)>,
+    scratch: Option<(Vec<u8>, HeldLock)>,
 }
 
 impl Workplace {
@@ -88,7 +88,7 @@ impl Workplace {
         }
         let hold = || {
             let lock = File::open(OsStr::from_bytes(&lock)).and_then(|it| it.lock_shared().map(|()| it));
-            lock.map(Held::new).map_err(|error| format!("can't keep the scratch folder: {error}"))
+            lock.map(HeldLock::new).map_err(|error| format!("can't keep the scratch folder: {error}"))
         };
         let lock = (!scratch.is_empty()).then(hold).transpose()?;
         let variables = login.iter().flat_map(|Login { name, home, .. }| {

@@ -303,3 +303,14 @@ fn tasks_and_checks_wait_for_an_agents_descriptors_and_none_fails() {
     assert_eq!(about(&cluster, "service status web --json").json()[0]["members"][0]["restarts"], 0);
     assert!(!cluster.agents["b"].log().contains("launcher ended"));
 }
+
+#[test]
+fn jobs_wait_for_the_descriptors_that_keep_their_scratch_folders() {
+    let (mut cluster, scratch) = (cluster(&[]), Scratch::new());
+    scratch.create("sent");
+    let send = |_| submit(&cluster, "--send sent", &["cat", "sent"]).current_dir(scratch.path("")).finish();
+    let jobs = Vec::from_iter((0..50).map(send).map(|ran| ran.exits(0).stdout));
+    // A third of these may be such locks.
+    cluster.add_wrapped_agent(&["prlimit", "--nofile=128"], "a", &["--cpus", "50", "--shards", "1"]);
+    jobs.iter().for_each(|job| _ = about(&cluster, &format!("wait {}", job.trim())).exits(0));
+}
