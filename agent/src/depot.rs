@@ -12,7 +12,7 @@ use kaon_runtime::Post;
 use kaon_schema::STORE_SHARD;
 use kaon_schema::message::{AskImages, ImageBlob, ImageInfo, ImageRoot, WantImage};
 
-use crate::blobs::MasterSource;
+use crate::blobs::{self, MasterSource};
 use crate::crew::{Crew, serve};
 use crate::dialer::Dial;
 use crate::shard::Mail;
@@ -74,7 +74,9 @@ impl Depot {
 
     fn fetch(&self, want: &WantImage) -> Result<Root, Fault> {
         let remembered = || self.cache.get(&self.cache.recall(&want.name)?.0).ok()?;
-        let imported = match (self.dial)(STORE_SHARD) {
+        // A stalled master is waited for, unless there is a copy to go on with.
+        let link = if remembered().is_some() { (self.dial)(STORE_SHARD) } else { blobs::connect(&self.dial) };
+        let imported = match link {
             Ok(link) => self.fetch_imported(want, MasterSource { link, is_for_parcels: false })?,
             // Only the master knows whether the name is its own, so no registry is asked in its place.
             Err(error) => Some(remembered().ok_or_else(|| format!("can't reach the master at {error}"))?),

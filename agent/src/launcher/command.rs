@@ -166,7 +166,10 @@ impl Assignment {
                 Outcome::SpawnFailed,
                 "with its input in it, the command is too long; pass large data in a file".into(),
             )),
-            _ => self.output_files(task).map_err(|why| (Outcome::BadDirectory, why)),
+            _ => {
+                self.template.check_fields(&task.input).map_err(|why| (Outcome::SpawnFailed, why))?;
+                self.output_files(task).map_err(|why| (Outcome::BadDirectory, why))
+            }
         }
     }
 

@@ -84,8 +84,7 @@ pub struct Queues {
 impl Queues {
     pub fn on_resize(&mut self, resize: &Resize) {
         let lease = self.leases.entry(resize.lease).or_insert_with(|| {
-            // A master that names none has only its admin.
-            let account = resize.account.clone().unwrap_or(Account { is_admin: true, ..Account::default() });
+            let account = resize.account.clone().unwrap_or_default();
             Lease { account, ..Lease::default() }
         });
         (lease.claim, lease.slots, lease.held) = (resize.claim, resize.slots, lease.held.max(resize.slots));

@@ -16,11 +16,11 @@ use std::time::Duration;
 
 use kaon_image::{Blob, Library, Source};
 use kaon_runtime::Post;
+use kaon_schema::limits;
 use kaon_schema::message::{WantWorkplace, Workplace};
-use kaon_schema::{STORE_SHARD, limits};
 
 use self::scratch::{Owner, Scratches};
-use crate::blobs::MasterSource;
+use crate::blobs::{self, MasterSource};
 use crate::crew::{Crew, serve};
 use crate::dialer::Dial;
 use crate::shard::Mail;
@@ -127,7 +127,8 @@ impl Steward {
     }
 
     fn fetch(&self, blob: &Blob, cache: &Library) -> Result<(), Fault> {
-        let link = (self.dial)(STORE_SHARD).map_err(|error| format!("can't reach the master at {error}"))?;
+        let link =
+            blobs::connect(&self.dial).map_err(|error| format!("can't reach the master at {error}"))?;
         let (mut master, mut upload) =
             (MasterSource { link, is_for_parcels: true }, cache.upload(blob.clone())?);
         let (mut content, mut piece) = (master.open(blob)?, vec![0; limits::BATCH_BYTES]);
