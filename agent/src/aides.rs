@@ -9,15 +9,15 @@ use kaon_runtime::http::{HttpConnection, HttpListener, Site};
 use kaon_runtime::{Mailbox, Post, Sender, spawn_pinned};
 use kaon_schema::message::{Join, WantImage, WantWorkplace};
 
-use crate::cgroups::Tree;
 use crate::collector::{Collector, Host, Sighting};
 use crate::depot::{Depot, ImageConfig};
 use crate::dialer::{Dial, Request};
-use crate::inventory::Items;
 use crate::services::logs::{Chore, Logs};
 use crate::services::prober::{self, Probe};
 use crate::shard::{HOME, Mail};
 use crate::steward::{Steward, WorkplaceConfig};
+use kaon_launcher::cgroups::Tree;
+use kaon_launcher::inventory::Items;
 
 /// What an agent has beside its shards and its launchers.
 pub struct Equipment {

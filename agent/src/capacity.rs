@@ -2,7 +2,7 @@
 
 use kaon_schema::{MilliCpus, Resources};
 
-use crate::cgroups::{Controller, MemoryLimit, ancestry, read};
+use kaon_launcher::cgroups::{Controller, MemoryLimit, ancestry, read};
 
 /// The cpus of a mask with that many in it, or the cgroups' quota if that is less.
 pub fn usable_cpus(in_mask: usize) -> MilliCpus {

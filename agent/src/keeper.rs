@@ -13,9 +13,9 @@ use std::time::Duration;
 use kaon_runtime::cores::CpuList;
 use kaon_runtime::{Arrival, Link, Sender};
 
-use crate::launcher;
 use crate::shard::Mail;
-use crate::strays::Strays;
+use kaon_launcher as launcher;
+use kaon_launcher::strays::Strays;
 
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
 

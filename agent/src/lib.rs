@@ -4,7 +4,6 @@ mod aides;
 mod allotments;
 mod blobs;
 mod capacity;
-mod cgroups;
 mod collector;
 mod crew;
 mod custody;
@@ -14,9 +13,7 @@ mod executors;
 mod holdings;
 mod home;
 mod http;
-mod inventory;
 mod keeper;
-pub mod launcher;
 mod ledger;
 mod mesos;
 mod metrics;
@@ -27,7 +24,6 @@ mod services;
 mod shard;
 mod shutdown;
 mod steward;
-mod strays;
 mod tenure;
 
 use std::sync::Arc;
@@ -35,6 +31,7 @@ use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 
 use kaon_image::Cache;
+pub use kaon_launcher as launcher;
 use kaon_runtime::cores::AgentCores;
 use kaon_runtime::http::Site;
 use kaon_runtime::{Acceptor, Arrival, DialError, Post, Sender, ShardThread, StartError};
@@ -42,11 +39,9 @@ use kaon_schema::message::{Isolation, Join};
 
 pub use crate::aides::{Aides, Equipment};
 pub use crate::capacity::{usable_cpus, usable_mem_bytes};
-pub use crate::cgroups::{NoCgroups, Tree};
 pub use crate::depot::ImageConfig;
 use crate::dialer::Dialer;
 pub use crate::dialer::{Dial, Request};
-pub use crate::inventory::{Inventory, Items, Offer};
 use crate::keeper::Keepers;
 pub use crate::mesos::fetcher;
 pub use crate::serve::{Config, IsolationMode, ServeError, Serving, serve};
@@ -54,6 +49,8 @@ pub use crate::shard::{AgentShard, HOME, Mail};
 use crate::steward::Steward;
 pub use crate::steward::WorkplaceConfig;
 pub use crate::tenure::Terms;
+pub use kaon_launcher::cgroups::{NoCgroups, Tree};
+pub use kaon_launcher::inventory::{Inventory, Items, Offer};
 
 /// A running agent. The program that it is part of must pass [`launcher::SUBCOMMAND`] to [`launcher::run`].
 pub struct Agent {

@@ -223,7 +223,7 @@ fn equip(isolation: IsolationMode, images: ImageConfig, logs_dir: PathBuf) -> Re
     if equipment.cgroups.as_ref().is_some_and(|tree| !tree.weighs()) {
         tracing::warn!("can't enforce cpu weights: the cpu controller is not delegated to it");
     }
-    if let Err(why) = crate::launcher::check_containers() {
+    if let Err(why) = kaon_launcher::check_containers() {
         tracing::warn!("can't run containers: {why}");
     }
     Ok(Equipment { images: Some(images), ..equipment })

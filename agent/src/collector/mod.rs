@@ -21,8 +21,8 @@ pub(crate) use self::pages::Host;
 pub use self::pages::{Tally, Tenant};
 pub use self::slack::Spare;
 use self::slack::{Appetite, Pressure};
-use crate::cgroups::{Meter, Tree};
 use crate::shard::Mail;
+use kaon_launcher::cgroups::{Meter, Tree};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A task that has not run is read in full once in this many samples.
@@ -215,7 +215,7 @@ impl Collector {
 /// Moves a process and its descendants into a cgroup. A parent goes first, so that its later children are born there.
 fn admit_family(tree: &Tree, cgroup: &str, first: u32) {
     if let Some(pid) = Pid::from_raw(first as i32).filter(|_| tree.admit(cgroup, first).is_ok()) {
-        crate::strays::visit_descendants(pid, |pid| _ = tree.admit(cgroup, pid.as_raw_pid() as u32));
+        kaon_launcher::strays::visit_descendants(pid, |pid| _ = tree.admit(cgroup, pid.as_raw_pid() as u32));
     }
 }
 

@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::cgroups::Usage;
+use kaon_launcher::cgroups::Usage;
 
 /// Each page's paths.
 pub(super) const STATISTICS: &[&str] = &[

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use kaon_schema::{MilliCpus, Resources};
 
-use crate::cgroups::{Usage, text};
+use kaon_launcher::cgroups::{Usage, text};
 
 /// How long a peak of use, or of pressure, counts after its end.
 const MEMORY: Duration = Duration::from_secs(10);

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use kaon_runtime::{Arrival, Link, Sender};
 
 use crate::shard::Mail;
-use crate::strays::threads_of;
+use kaon_launcher::strays::threads_of;
 
 /// How many of an executor's processes are looked at.
 const MOST_PROCESSES: usize = 256;

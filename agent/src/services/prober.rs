@@ -11,8 +11,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::instance::Instance;
 use super::sockets::{FirstProcess, Sockets};
-use crate::cgroups::is_shortage;
 use crate::shard::Mail;
+use kaon_launcher::cgroups::is_shortage;
 
 /// As in `HTTP/1.1 200`.
 const STATUS_BYTES: usize = 12;

@@ -10,8 +10,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
-use crate::cgroups::is_shortage;
-use crate::strays::threads_of;
+use kaon_launcher::cgroups::is_shortage;
+use kaon_launcher::strays::threads_of;
 
 /// Listeners that share a port by `SO_REUSEPORT` each get the connections from some source ports. So many are tried.
 const MOST_SOURCES: usize = 128;

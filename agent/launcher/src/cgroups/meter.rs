@@ -1,0 +1,192 @@
+//! Reads what one cgroup uses, from files that stay open.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use super::{Controller, Tree, Version};
+
+/// What a cgroup has used, and uses now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// User and system time.
+    pub cpu_us: [u64; 2],
+    pub periods: u64,
+    pub throttled_periods: u64,
+    pub throttled_us: u64,
+    pub mem_bytes: u64,
+    pub rss_bytes: u64,
+    pub cache_bytes: u64,
+    pub processes: u64,
+    pub threads: u64,
+}
+
+pub struct Meter {
+    version: Version,
+    /// In version 1, the exact time and its split. Version 2 has both in `cpu`.
+    accounting: Option<[File; 2]>,
+    cpu: File,
+    memory: File,
+    memory_kinds: File,
+    processes: File,
+    /// Version 1 gives an open file the same list until that has gone unread for a second, so it is opened anew here.
+    processes_path: PathBuf,
+    threads: File,
+    /// The exact time at the last full reading.
+    exact_time: Option<u64>,
+    pub usage: Usage,
+}
+
+impl Meter {
+    /// The most that it keeps open.
+    pub const FILES: u64 = 7;
+
+    pub fn open(tree: &Tree, name: &str) -> io::Result<Self> {
+        let open = |controller, file: &str| File::open(tree.dir(controller, name).join(file));
+        let (accounting, memory) = match tree.version {
+            Version::One => {
+                let files = [
+                    open(Controller::Accounting, "cpuacct.usage")?,
+                    open(Controller::Accounting, "cpuacct.stat")?,
+                ];
+                (Some(files), "memory.usage_in_bytes")
+            }
+            Version::Two => (None, "memory.current"),
+        };
+        let processes_path = tree.dir(Controller::Pids, name).join("cgroup.procs");
+        Ok(Self {
+            version: tree.version,
+            accounting,
+            cpu: open(Controller::Cpu, "cpu.stat")?,
+            memory: open(Controller::Memory, memory)?,
+            memory_kinds: open(Controller::Memory, "memory.stat")?,
+            processes: File::open(&processes_path)?,
+            processes_path,
+            threads: open(Controller::Pids, "pids.current")?,
+            exact_time: None,
+            usage: Usage::default(),
+        })
+    }
+
+    /// Renews `usage`. A cgroup that has not run has no other news but reclaimed memory, so unless it `must_read_all`,
+    /// that takes one read.
+    pub fn sample(&mut self, must_read_all: bool, buffer: &mut Vec<u8>) -> io::Result<()> {
+        let exact_time = match &self.accounting {
+            Some([exact, _]) => number(text(exact, buffer)?),
+            None => field(text(&self.cpu, buffer)?, "usage_usec"),
+        };
+        if self.exact_time.replace(exact_time) == Some(exact_time) && !must_read_all {
+            return Ok(());
+        }
+        let (cpu, mut usage) = (text(&self.cpu, buffer)?, Usage::default());
+        (usage.periods, usage.throttled_periods) = (field(cpu, "nr_periods"), field(cpu, "nr_throttled"));
+        usage.throttled_us = field(cpu, "throttled_usec") + field(cpu, "throttled_time") / 1000;
+        usage.cpu_us = match &self.accounting {
+            Some([_, split]) => cpu_us(self.version, text(split, buffer)?),
+            None => cpu_us(self.version, cpu),
+        };
+        let (kinds, names) = (text(&self.memory_kinds, buffer)?, [["rss", "cache"], ["anon", "file"]]);
+        [usage.rss_bytes, usage.cache_bytes] = names[self.version as usize].map(|name| field(kinds, name));
+        usage.mem_bytes = number(text(&self.memory, buffer)?);
+        usage.threads = number(text(&self.threads, buffer)?);
+        // Listing them is the dearest read, and one thread is one process.
+        usage.processes = if usage.threads <= 1 {
+            usage.threads
+        } else {
+            if self.version == Version::One
+                && let Ok(fresh) = File::open(&self.processes_path)
+            {
+                self.processes = fresh;
+            }
+            text(&self.processes, buffer)?.lines().count() as u64
+        };
+        self.usage = usage;
+        Ok(())
+    }
+}
+
+impl Tree {
+    /// As in [`Usage`].
+    pub fn cpu_us(&self, name: &str) -> [u64; 2] {
+        let file = if self.version == Version::One { "cpuacct.stat" } else { "cpu.stat" };
+        cpu_us(self.version, &super::read(&self.dir(Controller::Accounting, name), file).unwrap_or_default())
+    }
+}
+
+fn cpu_us(version: Version, text: &str) -> [u64; 2] {
+    /// Version 1 counts in `USER_HZ`, which is 100 wherever kaon runs.
+    const TICK_US: u64 = 10_000;
+    match version {
+        Version::One => ["user", "system"].map(|name| field(text, name) * TICK_US),
+        Version::Two => ["user_usec", "system_usec"].map(|name| field(text, name)),
+    }
+}
+
+/// The kernel makes such a file a page at a time, so one that is well short of a page is whole after one read.
+pub fn text<'a>(file: &File, buffer: &'a mut Vec<u8>) -> io::Result<&'a str> {
+    const PAGE: usize = 4096;
+    let mut length = 0;
+    loop {
+        if buffer.len() < length + PAGE {
+            buffer.resize(length + PAGE, 0);
+        }
+        let count = file.read_at(&mut buffer[length..], length as u64)?;
+        length += count;
+        if count < PAGE - 128 {
+            return str::from_utf8(&buffer[..length]).map_err(io::Error::other);
+        }
+    }
+}
+
+fn number(text: &str) -> u64 {
+    text.trim().parse().unwrap_or(0)
+}
+
+/// The number in the line `NAME NUMBER`, or 0.
+pub fn field(text: &str, name: &str) -> u64 {
+    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')).map_or(0, number)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use kaon_schema::Resources;
+
+    use super::*;
+    use crate::cgroups::Limits;
+
+    #[test]
+    fn a_field_is_not_taken_for_one_whose_name_starts_the_same() {
+        let text = "oom_kill_disable 7\nunder_oom 0\noom_kill 2\n";
+        assert_eq!((field(text, "oom_kill"), field(text, "oom")), (2, 0));
+    }
+
+    #[test]
+    fn both_versions_give_microseconds() {
+        assert_eq!(cpu_us(Version::One, "user 150\nsystem 2\n"), [1_500_000, 20_000]);
+        assert_eq!(cpu_us(Version::Two, "usage_usec 12\nuser_usec 9\nsystem_usec 3\n"), [9, 3]);
+    }
+
+    #[test]
+    fn each_sample_counts_the_processes_anew() {
+        let Ok(tree) = Tree::find(false).and_then(Tree::tried) else { return };
+        let lock = tree.open().unwrap();
+        let name = tree
+            .make(0, &Limits { needs: Resources::default(), pids: None, is_idle: false, is_service: false })
+            .unwrap();
+        let (mut meter, mut children) = (Meter::open(&tree, &name).unwrap(), Vec::new());
+        let counts = [(); 4].map(|()| {
+            children.push(Command::new("sleep").arg("60").spawn().ok()?);
+            tree.admit(&name, children.last()?.id()).ok()?;
+            meter.sample(true, &mut Vec::new()).ok().map(|()| meter.usage.processes)
+        });
+        for mut child in children {
+            child.kill().and_then(|()| child.wait()).unwrap();
+        }
+        drop(lock);
+        tree.sweep();
+        assert_eq!(counts, [1, 2, 3, 4].map(Some));
+    }
+}
