@@ -10,7 +10,7 @@ use kaon_schema::JobId;
 use kaon_schema::message::Stored;
 
 use crate::allocator::Mail;
-use crate::jobs::Effect;
+use crate::holders::dispatchers::Effect;
 use crate::store::{StoreError, Write};
 
 /// How soon a commit that failed is tried again.

@@ -2,30 +2,22 @@
 //! store of detached jobs and services, and the library of images.
 
 mod allocator;
-mod detached;
-mod direct;
-mod election;
-mod guests;
+mod blobs;
+mod cluster;
+mod daemon;
+mod ha;
+mod holders;
 mod ids;
 mod jobs;
 mod journal;
-mod librarian;
-mod membership;
 mod mesos;
 mod metrics;
 mod office;
-mod parcels;
-mod parts;
-mod ports;
-mod roster;
-mod serve;
 mod services;
 mod shard;
-mod state_dir;
 pub mod store;
 mod uploads;
 mod users;
-mod wait_notice;
 
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, TryRecvError};
@@ -37,16 +29,14 @@ use kaon_runtime::{Arrival, Link, Post, Sender, ShardThread, StartError};
 use kaon_schema::STORE_SHARD;
 
 pub use crate::allocator::{AllocatorLoop, Rig};
-pub use crate::election::{
-    Compaction, Ending, EtcdConfig, Host, Moved, Term, back_up, import, serve_elected,
-};
-pub use crate::librarian::Errand;
-use crate::librarian::Librarian;
+use crate::blobs::parcels::{Census, Parcels};
+pub use crate::blobs::service::Errand;
+use crate::blobs::service::Librarian;
+pub use crate::daemon::parts::{Parts, Settings};
+pub use crate::daemon::serve::{Config, MesosConfig, ServeError, Serving, serve};
+pub use crate::ha::{Compaction, Ending, EtcdConfig, Host, Moved, Term, back_up, import, serve_elected};
 use crate::mesos::Gateway;
 pub use crate::mesos::MesosSettings;
-use crate::parcels::{Census, Parcels};
-pub use crate::parts::{Parts, Settings};
-pub use crate::serve::{Config, MesosConfig, ServeError, Serving, serve};
 pub use crate::shard::{Mail, MasterShard};
 use crate::store::{Clerk, Order, Shelf, Store};
 use crate::uploads::Uploads;
@@ -119,7 +109,7 @@ impl Master {
         };
         kaon_runtime::spawn_pinned("store".into(), None, keep).map_err(StartError::Thread)?;
         let librarian = Librarian::new(
-            state_dir.map(|dir| Library::new(dir.join(librarian::DIR))),
+            state_dir.map(|dir| Library::new(dir.join(crate::blobs::service::DIR))),
             parcels,
             Uploads::new(policy.upload_bytes),
             post.clone(),

@@ -15,15 +15,15 @@ use rustc_hash::FxHashMap;
 
 use crate::Settings;
 use crate::allocator::{self, Waiting};
-use crate::direct::Direct;
-use crate::election::Term;
+use crate::blobs::service::{Catalog, Errand, Work};
+use crate::cluster::membership::Membership;
+use crate::cluster::roster::{Duty, Member, Roster};
+use crate::ha::Term;
+use crate::holders::direct::Direct;
+use crate::holders::dispatchers::{Effect, Jobs};
 use crate::ids::Counter;
-use crate::jobs::{Effect, Jobs};
-use crate::librarian::{Catalog, Errand, Work};
-use crate::membership::Membership;
 use crate::mesos::{self, Gateway};
 use crate::office::Office;
-use crate::roster::{Duty, Member, Roster};
 use crate::store::{Order, Reply};
 use crate::users::{OUTDATED, User, Users, least_right};
 

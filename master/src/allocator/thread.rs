@@ -11,9 +11,9 @@ use kaon_schema::{AgentId, ClaimId, Message, STORE_SHARD};
 use rustc_hash::FxHashMap;
 
 use super::{Allocator, Bulk, Terms, Waiting};
+use crate::cluster::roster::{Duty, Member};
 use crate::ids::owner;
 use crate::metrics::AllocatorMeter;
-use crate::roster::{Duty, Member};
 use crate::shard::{self, Letter};
 use crate::users::Users;
 

@@ -37,8 +37,8 @@ use self::door::Caller;
 use self::frameworks::Frameworks;
 pub(crate) use self::porters::Done;
 use self::porters::{Chore, Porters};
-use crate::jobs::{Effect, Jobs};
-use crate::roster::Roster;
+use crate::cluster::roster::Roster;
+use crate::holders::dispatchers::{Effect, Jobs};
 use crate::users::{Anonymous, Right, Users};
 use crate::{Mail, Settings, allocator};
 

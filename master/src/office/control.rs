@@ -9,13 +9,13 @@ use kaon_schema::{JobId, Outcome, TaskState, limits};
 
 use super::desk::View;
 use super::no_job;
-use crate::detached::feeds::Feeds;
-use crate::detached::job::Job;
-use crate::detached::marks::Mark;
-use crate::detached::records::Records;
-use crate::jobs::Jobs;
+use crate::cluster::roster::Roster;
+use crate::holders::dispatchers::Jobs;
+use crate::jobs::feeds::Feeds;
+use crate::jobs::job::Job;
+use crate::jobs::marks::Mark;
+use crate::jobs::records::Records;
 use crate::journal::Answer;
-use crate::roster::Roster;
 use crate::store::rows::Standing;
 use crate::users::Users;
 

@@ -9,12 +9,12 @@ use kaon_schema::message::{Accepted, AskJob, Denial, Denied, JobInfo, JobList, L
 use kaon_schema::{JobId, Message, TaskState};
 
 use super::{explain, no_job};
-use crate::detached::feeds::Feeds;
-use crate::detached::job::Counts;
-use crate::detached::records::Records;
-use crate::jobs::{Effect, Jobs};
+use crate::cluster::roster::Roster;
+use crate::holders::dispatchers::{Effect, Jobs};
+use crate::jobs::feeds::Feeds;
+use crate::jobs::job::Counts;
+use crate::jobs::records::Records;
 use crate::journal::Answer;
-use crate::roster::Roster;
 use crate::users::User;
 
 const JOBS_PER_LIST: u32 = 512;

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use kaon_schema::message::{Denial, Denied, Drain};
 
 use crate::allocator::Mail;
-use crate::jobs::Effect;
+use crate::cluster::roster::Roster;
+use crate::holders::dispatchers::Effect;
 use crate::journal::{Held, Journal};
-use crate::roster::Roster;
 use crate::store::Write;
 use crate::store::rows::{Kind, number_of};
 

@@ -4,7 +4,7 @@ use kaon_schema::message::{Denied, Explanation, Obstacle, Reason};
 use kaon_schema::{ClaimId, JobId, TaskState};
 
 use super::desk::View;
-use crate::detached::gates::Verdict;
+use crate::jobs::gates::Verdict;
 
 pub(super) enum Finding {
     Known(Explanation),

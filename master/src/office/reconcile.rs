@@ -6,8 +6,8 @@ use kaon_schema::{AgentId, JobId, TaskState, limits};
 use rustc_hash::FxHashMap;
 
 use super::no_job;
-use crate::detached::marks::Mark;
-use crate::detached::records::Records;
+use crate::jobs::marks::Mark;
+use crate::jobs::records::Records;
 
 struct Slice<'a> {
     answer: TaskStates,

@@ -5,8 +5,8 @@ use kaon_schema::message::{Denied, ReadResults, Record, ResultPage};
 use kaon_schema::{Report, TaskState};
 
 use super::no_job;
-use crate::detached::marks::Mark;
-use crate::detached::records::Records;
+use crate::jobs::marks::Mark;
+use crate::jobs::records::Records;
 use crate::store::{ResultsRead, rows};
 
 const REST_PER_PAGE: usize = 2048;

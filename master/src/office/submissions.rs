@@ -8,12 +8,12 @@ use kaon_schema::message::{Assign, Denial, Denied, Dependency, Detach, Inputs, S
 use kaon_schema::{JobId, Template, limits};
 
 use super::no_job;
-use crate::detached::feeds::Feeds;
-use crate::detached::positions::Positions;
-use crate::detached::records::Records;
-use crate::jobs::Jobs;
+use crate::blobs::service::check_image;
+use crate::holders::dispatchers::Jobs;
+use crate::jobs::feeds::Feeds;
+use crate::jobs::positions::Positions;
+use crate::jobs::records::Records;
 use crate::journal::Answer;
-use crate::librarian::check_image;
 use crate::store::Write;
 use crate::store::rows::{After, Description, Kind, Owner, Part, Standing};
 use crate::users::User;

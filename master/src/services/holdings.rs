@@ -10,7 +10,7 @@ use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD};
 
 use super::{Deed, tell};
 use crate::allocator::{Mail, Terms};
-use crate::jobs::Effect;
+use crate::holders::dispatchers::Effect;
 use crate::users::UserId;
 
 /// How long an agent that can't start a version gets none of it.

@@ -24,9 +24,9 @@ use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, Message, limits};
 
 use self::ports::{FixedPorts, Held};
 use self::service::{Service, Surroundings};
-use crate::guests::Guests;
-use crate::jobs::{Effect, Jobs};
-use crate::roster::{Member, Roster};
+use crate::cluster::guests::Guests;
+use crate::cluster::roster::{Member, Roster};
+use crate::holders::dispatchers::{Effect, Jobs};
 use crate::store::{Change, LoadedService};
 use crate::users::{User, Users};
 

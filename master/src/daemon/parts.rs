@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use kaon_runtime::{Post, Sender};
 use kaon_schema::limits;
 
-use crate::librarian::Work;
+use crate::blobs::service::Work;
 use crate::office::Office;
 use crate::shard::Staff;
 use crate::store::{Clerk, Order, Shelf, Store, StoreError};

@@ -10,7 +10,7 @@ use kaon_runtime::{ConnId, Post};
 use kaon_schema::message::{AskImages, BlobPiece, Denial, Denied, ImageBlob, ImageInfo, ImageList, PutBlob};
 use kaon_schema::{InvalidJob, Message, STORE_SHARD, Template, limits};
 
-use crate::parcels::Parcels;
+use crate::blobs::parcels::Parcels;
 use crate::shard::{Letter, Mail};
 use crate::uploads::{OpenUpload, Uploads};
 use crate::users::{UserId, Users};

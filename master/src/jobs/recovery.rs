@@ -17,9 +17,9 @@ use super::feeds::Feeds;
 use super::marks::Mark;
 use super::patience::Patience;
 use super::records::Records;
-use crate::jobs::{Effect, Jobs};
+use crate::cluster::roster::{Member, Roster};
+use crate::holders::dispatchers::{Effect, Jobs};
 use crate::journal::Held;
-use crate::roster::{Member, Roster};
 use crate::store::Write;
 use crate::store::rows::{Kind, Stay};
 

@@ -10,10 +10,10 @@ use kaon_schema::message::{AgentLost, ClaimOpened, Demand, Granted, Installed, O
 use kaon_schema::{AgentId, ClaimId, Constraint, InvalidJob, JobId, LeaseId, Resources, limits};
 
 use crate::allocator::{Mail, Terms, Waiting};
-use crate::jobs::{Effect, JOBS_PER_CLIENT, JobError};
-use crate::roster::Roster;
+use crate::cluster::roster::Roster;
+use crate::holders::dispatchers::{Effect, JOBS_PER_CLIENT, JobError};
+use crate::holders::wait_notice::WaitNotice;
 use crate::users::User;
-use crate::wait_notice::WaitNotice;
 
 /// How long new slots can't be recalled: time to dial the agent, and to start an executor and use it.
 const QUANTUM: Duration = Duration::from_millis(200);

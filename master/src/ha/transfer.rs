@@ -13,7 +13,7 @@ use super::keys::EtcdKeys;
 use super::lease::Lease;
 use super::{EtcdConfig, TICK};
 use crate::ServeError;
-use crate::state_dir::{self, Seat, Stored};
+use crate::daemon::state_dir::{self, Seat, Stored};
 use crate::store::rows::Kind;
 use crate::store::{Change, DirectoryShelf, FencedStore, RedbStore, RowShelf, Shelf, Store, StoreError};
 

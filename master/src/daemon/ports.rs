@@ -8,9 +8,9 @@ use kaon_runtime::http::{HttpListener, Site};
 use kaon_runtime::{Acceptor, Access, Arrival, Link, Sender, StartError, advertised, raise_descriptor_limit};
 use kaon_schema::STORE_SHARD;
 
-use crate::election::standby::{self, Port};
+use crate::daemon::state_dir::Secrets;
+use crate::ha::standby::{self, Port};
 use crate::shard::Letter;
-use crate::state_dir::Secrets;
 use crate::{Anonymous, Config, Entrance, MesosConfig, MesosSettings, ServeError};
 
 /// Where a master is found.
@@ -41,7 +41,7 @@ pub(crate) struct Switch {
 impl Ports {
     pub fn bind(config: &Config, secrets: &Secrets) -> Result<(Self, Whereabouts), ServeError> {
         let tls = secrets.tls.server().map_err(|error| {
-            let cure = format!("restore {} from a backup", crate::state_dir::FILE);
+            let cure = format!("restore {} from a backup", crate::daemon::state_dir::FILE);
             ServeError::Unfit(format!("the cluster's certificate is damaged: {error}"), cure)
         })?;
         raise_descriptor_limit();

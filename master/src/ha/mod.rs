@@ -23,7 +23,7 @@ use kaon_schema::message::{Endpoint, Masters};
 use self::board::{Board, View};
 use self::candidate::Candidate;
 pub use self::transfer::{Moved, back_up, import};
-use crate::state_dir::{self, Seat, Secrets, Stored};
+use crate::daemon::state_dir::{self, Seat, Secrets, Stored};
 use crate::{Config, ServeError};
 
 /// How often a master looks at the board. A watch would be quicker by half of this, and could go silent unnoticed.

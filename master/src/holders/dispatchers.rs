@@ -11,13 +11,13 @@ use kaon_schema::message::{
 use kaon_schema::{AgentId, ClaimId, JobId, Message, Resources};
 
 use crate::allocator::{self, Terms, Waiting};
-use crate::guests::Guests;
+use crate::blobs::service::{Catalog, check_image};
+use crate::cluster::guests::Guests;
+use crate::cluster::roster::Roster;
+use crate::holders::wait_notice::WaitNotice;
 use crate::ids::Counter;
-use crate::librarian::{Catalog, check_image};
 use crate::metrics::JobsMeter;
-use crate::roster::Roster;
 use crate::users::{User, UserId};
-use crate::wait_notice::WaitNotice;
 
 /// The most jobs that one connection may have running.
 pub(crate) const JOBS_PER_CLIENT: usize = 1024;

@@ -9,8 +9,8 @@ use kaon_schema::message::{AgentInfo, AgentState, Join};
 use kaon_schema::{AgentId, limits};
 use rustc_hash::FxHashMap;
 
+use crate::cluster::roster::Member;
 use crate::ids::Counter;
-use crate::roster::Member;
 
 const MOST_ENDPOINT_BYTES: usize = 16 << 10;
 

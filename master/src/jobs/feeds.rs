@@ -15,9 +15,9 @@ use super::job::Job;
 use super::marks::Mark;
 use super::records::Records;
 use crate::allocator;
-use crate::jobs::{Effect, Jobs};
+use crate::cluster::roster::Roster;
+use crate::holders::dispatchers::{Effect, Jobs};
 use crate::journal::Held;
-use crate::roster::Roster;
 
 use crate::store::{Read, StoreError};
 use crate::users::UserId;

@@ -12,8 +12,8 @@ use kaon_runtime::state::{self, FileError, FileFault};
 use kaon_runtime::{Access, StartError};
 use kaon_schema::message::Endpoint;
 
-use crate::ports::{Ports, Switch, Whereabouts};
-use crate::state_dir::{self, Seat, Stored};
+use crate::daemon::ports::{Ports, Switch, Whereabouts};
+use crate::daemon::state_dir::{self, Seat, Stored};
 use crate::store::{DirectoryShelf, RedbStore, Shelf, Store, StoreError};
 use crate::{Master, Settings, Tokens, UserPolicy};
 

@@ -21,8 +21,8 @@ use serde::{Deserialize, Serialize};
 
 use super::EtcdConfig;
 use super::keys::{self, cure, fence_bytes};
-use crate::ports::Whereabouts;
-use crate::state_dir::{Seat, Secrets};
+use crate::daemon::ports::Whereabouts;
+use crate::daemon::state_dir::{Seat, Secrets};
 use crate::store::Fence;
 
 /// Short, so that a member that hangs costs no lease.
