@@ -5,17 +5,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use kaon_runtime::http::{HttpConnection, HttpListener, Site};
+use kaon_runtime::http::{HttpConnection, HttpListener, HttpRoutes};
 use kaon_runtime::{Mailbox, Post, Sender, spawn_pinned};
-use kaon_schema::message::{Join, WantImage, WantWorkplace};
+use kaon_schema::message::{Join, WantImage, WantTaskEnvironment};
 
 use crate::collector::{Collector, Host, Sighting};
 use crate::depot::{Depot, ImageConfig};
 use crate::dialer::{Dial, Request};
+use crate::provisioner::{Provisioner, TaskEnvironmentConfig};
 use crate::services::logs::{Chore, Logs};
 use crate::services::prober::{self, Probe};
 use crate::shard::{HOME, Mail};
-use crate::steward::{Steward, WorkplaceConfig};
 use kaon_launcher::cgroups::Tree;
 use kaon_launcher::inventory::Items;
 
@@ -26,7 +26,7 @@ pub struct Equipment {
     /// With these, it runs containers.
     pub images: Option<ImageConfig>,
     /// How tasks get their accounts and scratch folders.
-    pub workplaces: WorkplaceConfig,
+    pub task_environments: TaskEnvironmentConfig,
     /// The resources whose items have names.
     pub items: Vec<Items>,
     /// Where services' logs go.
@@ -38,7 +38,7 @@ pub struct Equipment {
 /// What a shard needs of one of those threads.
 pub(crate) enum Errand {
     Image(WantImage),
-    Workplace(WantWorkplace),
+    TaskEnvironment(WantTaskEnvironment),
     Sighting(Sighting),
     Log(Chore),
     Probe(Probe),
@@ -49,7 +49,7 @@ pub(crate) enum Errand {
 pub struct Aides {
     pub(crate) dialer: Sender<Request>,
     depot: Sender<(u32, WantImage)>,
-    steward: Sender<(u32, WantWorkplace)>,
+    provisioner: Sender<(u32, WantTaskEnvironment)>,
     pub(crate) collector: Sender<Sighting>,
     logs: Sender<Chore>,
     prober: Sender<Probe>,
@@ -65,7 +65,7 @@ impl Aides {
         Self {
             dialer,
             depot,
-            steward: Sender::to_thread().0,
+            provisioner: Sender::to_thread().0,
             collector,
             logs: Sender::to_thread().0,
             prober: Sender::to_thread().0,
@@ -77,20 +77,20 @@ impl Aides {
     /// Starts the threads that the equipment calls for.
     pub(crate) fn start(
         mut self,
-        Equipment { cgroups, images, logs_dir, http, workplaces, .. }: Equipment,
+        Equipment { cgroups, images, logs_dir, http, task_environments, .. }: Equipment,
         join: &Join,
         collector_cpu: Option<usize>,
         dial: &Dial,
-        site: &Site,
+        site: &HttpRoutes,
         mut shards: Post<Mail>,
-    ) -> io::Result<(Self, Arc<Steward>)> {
+    ) -> io::Result<(Self, Arc<Provisioner>)> {
         let (chores, probes);
         ((self.logs, chores), (self.prober, probes)) = (Sender::to_thread(), Mailbox::new()?);
         let [for_logs, for_prober, for_collector] = [(); 3].map(|()| shards.to(HOME).clone());
         spawn_pinned("logs".into(), None, move || Logs::new(&logs_dir).run(&chores, for_logs))?;
         spawn_pinned("prober".into(), None, move || prober::run(&probes, for_prober))?;
-        self.disk_mib =
-            rustix::fs::statvfs(&workplaces.scratch_dir).map_or(0, |it| (it.f_bavail * it.f_frsize) >> 20);
+        self.disk_mib = rustix::fs::statvfs(&task_environments.scratch_dir)
+            .map_or(0, |it| (it.f_bavail * it.f_frsize) >> 20);
         if let Some(listener) = http {
             let (connections, site) = (Mailbox::new()?, site.clone());
             self.http = connections.0;
@@ -102,10 +102,10 @@ impl Aides {
                 Collector::new(host, cgroups, site).run(&sightings, for_collector)
             })?;
         }
-        let (steward, questions);
-        (steward, (self.steward, questions)) =
-            (Arc::new(Steward::new(workplaces, dial.clone())), Sender::to_thread());
-        let (serving, its_shards) = (steward.clone(), shards.clone());
+        let (provisioner, questions);
+        (provisioner, (self.provisioner, questions)) =
+            (Arc::new(Provisioner::new(task_environments, dial.clone())), Sender::to_thread());
+        let (serving, its_shards) = (provisioner.clone(), shards.clone());
         spawn_pinned("steward".into(), None, move || serving.run(&questions, its_shards))?;
         if let Some(config) = images {
             let (depot, questions);
@@ -113,13 +113,13 @@ impl Aides {
                 (Arc::new(Depot::new(config, dial.clone())), Sender::to_thread());
             spawn_pinned("depot".into(), None, move || depot.run(&questions, shards))?;
         }
-        Ok((self, steward))
+        Ok((self, provisioner))
     }
 
     pub(crate) fn take(&mut self, shard: u32, errand: Errand) {
         match errand {
             Errand::Image(want) => self.depot.push((shard, want)),
-            Errand::Workplace(want) => self.steward.push((shard, want)),
+            Errand::TaskEnvironment(want) => self.provisioner.push((shard, want)),
             Errand::Sighting(sighting) => self.collector.push(sighting),
             Errand::Log(chore) => self.logs.push(chore),
             Errand::Probe(probe) => self.prober.push(probe),
@@ -128,11 +128,11 @@ impl Aides {
 
     /// Sends what has gathered, and says when to try again with the rest.
     pub(crate) fn flush(&mut self, now: Instant) -> Option<Instant> {
-        let Self { dialer, depot, steward, collector, logs, prober, http, .. } = self;
+        let Self { dialer, depot, provisioner, collector, logs, prober, http, .. } = self;
         let dues = [
             dialer.flush(now),
             depot.flush(now),
-            steward.flush(now),
+            provisioner.flush(now),
             collector.flush(now),
             logs.flush(now),
             prober.flush(now),

@@ -22,10 +22,10 @@ pub(crate) fn connect(dial: &Dial) -> Result<Link, DialError> {
     }
 }
 
-/// The master's imported images, or its parcels.
+/// The master's imported images, or its bundles.
 pub(crate) struct MasterSource {
     pub link: Link,
-    pub is_for_parcels: bool,
+    pub is_for_bundles: bool,
 }
 
 impl MasterSource {
@@ -83,7 +83,7 @@ impl Read for BlobReader<'_> {
             match self.master.exchange(ReadBlob {
                 digest: self.digest.to_string(),
                 offset: self.offset,
-                is_parcel: self.master.is_for_parcels,
+                is_bundle: self.master.is_for_bundles,
             })? {
                 Message::BlobPiece(piece) => {
                     self.offset += piece.bytes.len() as u64;

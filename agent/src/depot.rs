@@ -77,7 +77,7 @@ impl Depot {
         // A stalled master is waited for, unless there is a copy to go on with.
         let link = if remembered().is_some() { (self.dial)(STORE_SHARD) } else { blobs::connect(&self.dial) };
         let imported = match link {
-            Ok(link) => self.fetch_imported(want, MasterSource { link, is_for_parcels: false })?,
+            Ok(link) => self.fetch_imported(want, MasterSource { link, is_for_bundles: false })?,
             // Only the master knows whether the name is its own, so no registry is asked in its place.
             Err(error) => Some(remembered().ok_or_else(|| format!("can't reach the master at {error}"))?),
         };

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use kaon_runtime::http::Site;
-use kaon_runtime::{Arrival, DialError, GREETING_TIMEOUT, Link, LinkError, Post, Sender, Watch};
+use kaon_runtime::http::HttpRoutes;
+use kaon_runtime::{DialError, GREETING_TIMEOUT, Link, LinkError, NewConnection, Post, Sender, Watch};
 use kaon_schema::message::{Attach, Join, Joined, Masters};
 use kaon_schema::{AgentId, Message, limits};
 
@@ -37,7 +37,7 @@ pub(crate) struct Dialer {
     pub join: Join,
     pub shards: Post<Mail>,
     pub collector: Sender<Sighting>,
-    pub site: Site,
+    pub site: HttpRoutes,
     /// Of the connection on which it joined.
     pub watch: Option<Watch>,
 }
@@ -65,7 +65,7 @@ impl Dialer {
                         self.shards.to(reply_to).send_blocking(Mail::Attached(
                             stay,
                             holder,
-                            Arrival::new(link),
+                            NewConnection::new(link),
                         ));
                     }
                     // A master that is stalled ends no stay.
@@ -96,7 +96,7 @@ impl Dialer {
                     let timeout = Duration::from_micros(joined.heartbeat_us) * limits::MISSED_HEARTBEATS;
                     self.site.set_readers(joined.readers.clone());
                     self.collector.send_blocking(Sighting::Master(link.peer().to_owned()));
-                    self.shards.to(HOME).send_blocking(Mail::Joined(joined, Arrival::new(link)));
+                    self.shards.to(HOME).send_blocking(Mail::Joined(joined, NewConnection::new(link)));
                     return Ok(timeout);
                 }
                 Err(error) if !self.join.has_past && error.is_refusal() => return Err(error),

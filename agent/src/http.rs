@@ -3,18 +3,18 @@
 
 use std::time::Instant;
 
-use kaon_runtime::http::{HttpConnection, HttpListener, Site};
+use kaon_runtime::http::{HttpConnection, HttpListener, HttpRoutes};
 use kaon_runtime::{ConnId, Io, LinkError, Mailbox, Sender, Shard, ShardThread};
 use kaon_schema::Message;
 
 use crate::shard::Mail;
 
-struct Server(Site);
+struct Server(HttpRoutes);
 
 /// The thread starts with the first connection.
 pub(crate) fn open(
     listener: HttpListener,
-    site: Site,
+    site: HttpRoutes,
     mailbox: Mailbox<HttpConnection>,
     mut home: Sender<Mail>,
 ) -> std::io::Result<()> {

@@ -11,11 +11,11 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use kaon_runtime::cores::CpuList;
-use kaon_runtime::{Arrival, Link, Sender};
+use kaon_runtime::{Link, NewConnection, Sender};
 
 use crate::shard::Mail;
 use kaon_launcher as launcher;
-use kaon_launcher::strays::Strays;
+use kaon_launcher::orphans::Orphans;
 
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
 
@@ -24,7 +24,7 @@ pub(crate) struct Keepers {
     setup: String,
     /// The cpus of launchers, and so of tasks. Absent where they get the agent's own.
     cpus: Option<CpuList>,
-    strays: Mutex<Strays>,
+    orphans: Mutex<Orphans>,
     pub stopping: AtomicBool,
 }
 
@@ -33,7 +33,7 @@ impl Keepers {
         Ok(Arc::new(Self {
             setup: toml::to_string(setup).map_err(io::Error::other)?,
             cpus,
-            strays: Mutex::new(Strays::adopt()?),
+            orphans: Mutex::new(Orphans::adopt()?),
             stopping: AtomicBool::new(false),
         }))
     }
@@ -48,10 +48,10 @@ impl Keepers {
                     tracing::warn!(%error, "tasks may run on the agent's own cores");
                 }
                 let ended = self.start().and_then(|(mut child, link)| {
-                    shard.send_blocking(Mail::Launcher(Arrival::new(link)));
+                    shard.send_blocking(Mail::Launcher(NewConnection::new(link)));
                     child.wait()
                 });
-                self.strays.lock().unwrap_or_else(PoisonError::into_inner).clear();
+                self.orphans.lock().unwrap_or_else(PoisonError::into_inner).clear();
                 match ended {
                     _ if self.stopping.load(Ordering::Acquire) => return,
                     Ok(status) => tracing::error!("a launcher ended with {status}, and is started again"),

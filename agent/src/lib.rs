@@ -17,13 +17,13 @@ mod keeper;
 mod ledger;
 mod mesos;
 mod metrics;
+mod provisioner;
 mod relay;
 mod remains;
 mod serve;
 mod services;
 mod shard;
 mod shutdown;
-mod steward;
 mod tenure;
 
 use std::sync::Arc;
@@ -33,8 +33,8 @@ use std::thread::JoinHandle;
 use kaon_image::Cache;
 pub use kaon_launcher as launcher;
 use kaon_runtime::cores::AgentCores;
-use kaon_runtime::http::Site;
-use kaon_runtime::{Acceptor, Arrival, DialError, Post, Sender, ShardThread, StartError};
+use kaon_runtime::http::HttpRoutes;
+use kaon_runtime::{Acceptor, DialError, NewConnection, Post, Sender, ShardThread, StartError};
 use kaon_schema::message::{Isolation, Join};
 
 pub use crate::aides::{Aides, Equipment};
@@ -44,10 +44,10 @@ use crate::dialer::Dialer;
 pub use crate::dialer::{Dial, Request};
 use crate::keeper::Keepers;
 pub use crate::mesos::fetcher;
+use crate::provisioner::Provisioner;
+pub use crate::provisioner::TaskEnvironmentConfig;
 pub use crate::serve::{Config, IsolationMode, ServeError, Serving, serve};
 pub use crate::shard::{AgentShard, HOME, Mail};
-use crate::steward::Steward;
-pub use crate::steward::WorkplaceConfig;
 pub use crate::tenure::Terms;
 pub use kaon_launcher::cgroups::{NoCgroups, Tree};
 pub use kaon_launcher::inventory::{Inventory, Items, Offer};
@@ -57,7 +57,7 @@ pub struct Agent {
     shards: Post<Mail>,
     keepers: Arc<Keepers>,
     keeper_threads: Vec<JoinHandle<()>>,
-    steward: Arc<Steward>,
+    provisioner: Arc<Provisioner>,
 }
 
 impl Agent {
@@ -90,8 +90,8 @@ impl Agent {
             open_files: kaon_runtime::raise_descriptor_limit(),
         };
         let keepers = Keepers::new(&setup, cores.map(|cores| cores.tasks.clone()))?;
-        let site = Site::default();
-        let (aides, steward) = Aides::new(to_dialer).start(
+        let site = HttpRoutes::default();
+        let (aides, provisioner) = Aides::new(to_dialer).start(
             equipment,
             &join,
             cores.map(|it| it.collector),
@@ -108,14 +108,14 @@ impl Agent {
         threads.iter().try_for_each(ShardThread::started)?;
         let mut post = shards.clone();
         acceptor.spawn(move |preamble, link| {
-            post.to(preamble.shard).send_blocking(Mail::Connected(Arrival::new(link)))
+            post.to(preamble.shard).send_blocking(Mail::Connected(NewConnection::new(link)))
         })?;
         let dialer =
             Dialer { dial, join, shards: shards.clone(), collector: aides.collector, site, watch: None };
         kaon_runtime::spawn_pinned("dialer".into(), None, move || {
             dialer.run(&requests).unwrap_or_else(on_refusal)
         })?;
-        Ok(Self { shards, keepers, keeper_threads, steward })
+        Ok(Self { shards, keepers, keeper_threads, provisioner })
     }
 
     /// Has `on_retired` called, on a shard, once its terms are over and it has nothing left to do.
@@ -134,6 +134,6 @@ impl Agent {
         self.shards.broadcast(|| Mail::Stop);
         self.shards.flush_blocking();
         self.keeper_threads.into_iter().for_each(|thread| _ = thread.join());
-        self.steward.scratches.close();
+        self.provisioner.scratches.close();
     }
 }

@@ -11,12 +11,12 @@ use kaon_runtime::cores::AgentCores;
 use kaon_runtime::http::HttpListener;
 use kaon_runtime::state::{self, FileError};
 use kaon_runtime::tls::{self, Identity};
-use kaon_runtime::{Acceptor, Access, AccessError, Bearings, DialError, StartError};
+use kaon_runtime::{Acceptor, Access, AccessError, DialError, LeaderDiscovery, StartError};
 use kaon_schema::Resources;
 use kaon_schema::message::{Endpoint, Join};
 use serde::{Deserialize, Serialize};
 
-use crate::{Agent, Equipment, ImageConfig, Items, NoCgroups, Tree, WorkplaceConfig};
+use crate::{Agent, Equipment, ImageConfig, Items, NoCgroups, TaskEnvironmentConfig, Tree};
 
 /// How to run an agent.
 #[allow(missing_docs)]
@@ -66,7 +66,7 @@ pub enum ServeError {
     State(#[from] FileError),
     #[error(
         "can't listen on {address}: {cause}\n  hint: {}",
-        kaon_runtime::listen_cure(flag, address, cause)
+        kaon_runtime::listen_hint(flag, address, cause)
     )]
     Listen { flag: &'static str, address: String, cause: io::Error },
     #[error("can't use cgroups: {0}\n  hint: with --isolation auto, it runs without them")]
@@ -138,8 +138,8 @@ pub fn serve(
         scratch_dir,
         keep_files,
     } = config;
-    let workplaces = WorkplaceConfig {
-        scratch_dir: scratch_dir.unwrap_or_else(|| WorkplaceConfig::default().scratch_dir),
+    let task_environments = TaskEnvironmentConfig {
+        scratch_dir: scratch_dir.unwrap_or_else(|| TaskEnvironmentConfig::default().scratch_dir),
         keep: keep_files,
         private: [access_path.clone(), state_dir.clone()].into_iter().chain(registry_auth.clone()).collect(),
     };
@@ -169,7 +169,7 @@ pub fn serve(
         tracing::info!("offers {} {kind}: {}", names.len(), names.join(","));
     }
 
-    let bearings = Bearings::default();
+    let leader_discovery = LeaderDiscovery::default();
     let dial = move |shard| {
         // A master that restarts on another port rewrites the file.
         let (newer, mut known) =
@@ -177,7 +177,7 @@ pub fn serve(
         newer.into_iter().for_each(|newer| *known = newer);
         let access = known.clone();
         drop(known);
-        bearings.dial(&access.endpoint(), shard, &access.token)
+        leader_discovery.dial(&access.endpoint(), shard, &access.token)
     };
     let state_dir = std::path::absolute(&state_dir).unwrap_or(state_dir);
     let images = ImageConfig {
@@ -197,7 +197,7 @@ pub fn serve(
         isolation: None,
         labels,
     };
-    let equipment = Equipment { http: Some(listener), items, workplaces, ..equipment };
+    let equipment = Equipment { http: Some(listener), items, task_environments, ..equipment };
     let agent = Agent::start(join, equipment, Some(&cores), acceptor, Arc::new(dial), on_refusal)?;
     Ok(Serving { agent, _lock: lock })
 }
@@ -210,7 +210,7 @@ fn equip(isolation: IsolationMode, images: ImageConfig, logs_dir: PathBuf) -> Re
         logs_dir,
         http: None,
         items: Vec::new(),
-        workplaces: WorkplaceConfig::default(),
+        task_environments: TaskEnvironmentConfig::default(),
     };
     if isolation == IsolationMode::None {
         return Ok(equipment);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use http::Request as HttpRequest;
 use kaon_runtime::http::HttpConnection;
-use kaon_runtime::{Arrival, ConnId, Io, LinkError, Post, Shard};
+use kaon_runtime::{ConnId, Io, LinkError, NewConnection, Post, Shard};
 use kaon_schema::message::{Checked, Evict, Freed, Heartbeat, Installed, Join, Joined, Resize, Retire};
 use kaon_schema::{AgentId, Message, STORE_SHARD, limits};
 
@@ -29,12 +29,12 @@ pub struct StayNumber(pub(crate) u64);
 /// What other threads tell a shard.
 #[allow(missing_docs)]
 pub enum Mail {
-    Launcher(Arrival),
+    Launcher(NewConnection),
     /// A direct client or an executor, which has yet to say so.
-    Connected(Arrival),
+    Connected(NewConnection),
     Http(HttpConnection),
     /// A connection to this master shard.
-    Attached(StayNumber, u32, Arrival),
+    Attached(StayNumber, u32, NewConnection),
     /// An order that the ledger has booked.
     Resize(AgentId, Resize),
     /// The last stay is over, and the next will have this number.
@@ -49,14 +49,14 @@ pub enum Mail {
     Stop,
     ForLauncher(Message),
     /// For the home shard, as are those below.
-    Joined(Joined, Arrival),
+    Joined(Joined, NewConnection),
     Freed(Freed),
     Installed(Installed),
     /// For the master's first shard.
     ForStore(Message),
     Checked(Checked),
     /// A connection to the port for frameworks' executors.
-    Executor(Arrival, Peer),
+    Executor(NewConnection, Peer),
     Spare(Spare),
     /// How long the agent stays, and what to call when that is over and it has nothing left to do.
     Tenure(Terms, Box<dyn FnOnce() + Send>),
@@ -297,8 +297,8 @@ impl Shard for AgentShard {
             }
             Mail::Retire => self.home.iter_mut().for_each(|home| home.tenure.cut_short(io.now())),
             Mail::ForLauncher(message) => {
-                if let (Message::Workplace(workplace), Some(home)) = (&message, &mut self.home) {
-                    home.frameworks.on_workplace(workplace);
+                if let (Message::TaskEnvironment(task_environment), Some(home)) = (&message, &mut self.home) {
+                    home.frameworks.on_task_environment(task_environment);
                 }
                 self.relay.tell_launcher(message, io);
             }
@@ -444,7 +444,7 @@ impl Shard for AgentShard {
     }
 }
 
-fn adopt(link: Arrival, io: &mut Io) -> ConnId {
+fn adopt(link: NewConnection, io: &mut Io) -> ConnId {
     let conn = io.adopt(link);
     io.trust(conn);
     conn

@@ -5,7 +5,9 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_agent::{Config, ImageConfig, Inventory, IsolationMode, Offer, ServeError, Terms, WorkplaceConfig};
+use kaon_agent::{
+    Config, ImageConfig, Inventory, IsolationMode, Offer, ServeError, TaskEnvironmentConfig, Terms,
+};
 use kaon_runtime::Access;
 use kaon_runtime::{DialError, LinkError};
 use kaon_schema::{MilliCpus, Resources};
@@ -54,7 +56,7 @@ pub struct Args {
     #[bpaf(long, argument("DIR"))]
     scratch_dir: Option<PathBuf>,
     /// How long the files of --send stay cached when unused [default: 1h]
-    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(WorkplaceConfig::KEEP))]
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(TaskEnvironmentConfig::KEEP))]
     keep_files: Duration,
     /// Credentials for registries, as `docker login` writes them [default: $REGISTRY_AUTH_FILE, else config.json in $DOCKER_CONFIG or ~/.docker]
     #[bpaf(long, argument("FILE"))]

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use kaon_agent::{Agent, Equipment, ImageConfig, Inventory, Tree, WorkplaceConfig};
+use kaon_agent::{Agent, Equipment, ImageConfig, Inventory, TaskEnvironmentConfig, Tree};
 use kaon_client::embedded::Keys;
-use kaon_master::store::{MemoryShelf, MemoryStore};
+use kaon_master::store::{MemorySegmentStore, MemoryStore};
 use kaon_master::{Entrance, Master, Settings, Tokens};
 use kaon_runtime::cores::CpuList;
 use kaon_runtime::{Acceptor, DialError, Link, LinkError};
@@ -29,7 +29,7 @@ pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
     let stdin = std::io::stdin();
     let client = || stdin.as_fd().try_clone_to_owned().map(|socket| Link::local(socket, "the client"));
     // It is made only if a service writes something, or a job is sent with files.
-    let own_dir = WorkplaceConfig::default()
+    let own_dir = TaskEnvironmentConfig::default()
         .scratch_dir
         .join(format!("kaon-cluster-{}", kaon_runtime::tls::hex(&kaon_runtime::tls::random::<12>())));
     match start(cpus.and_then(|cpus| cpus.parse().ok()), &own_dir) {
@@ -64,8 +64,9 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(Entrance, Agent), F
         mesos: None,
     };
     let state_dir = kaon_runtime::state::default_dir();
-    let (store, shelf) = (Box::<MemoryStore>::default(), Box::<MemoryShelf>::default());
-    let master = Master::start(None, &settings, store, shelf, state_dir.as_deref(), &own_dir.join("parcels"));
+    let (store, segment_store) = (Box::<MemoryStore>::default(), Box::<MemorySegmentStore>::default());
+    let master =
+        Master::start(None, &settings, store, segment_store, state_dir.as_deref(), &own_dir.join("parcels"));
     let master = master.map_err(Failure::cluster)?.entrance();
     let milli_cpus = match cpus {
         Some(cpus) => cpus,
@@ -100,7 +101,7 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(Entrance, Agent), F
         logs_dir: own_dir.join("logs"),
         http: None,
         items: inventory.items,
-        workplaces: WorkplaceConfig::default(),
+        task_environments: TaskEnvironmentConfig::default(),
     };
     let agent = Agent::start(join, equipment, None, acceptor, Arc::new(dial), on_refusal);
     Ok((master, agent.map_err(Failure::cluster)?))

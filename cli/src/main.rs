@@ -1,6 +1,7 @@
 //! The `kaon` command.
 
 mod agent;
+mod agent_table;
 mod agents;
 mod bench;
 mod completions;
@@ -20,7 +21,6 @@ mod logs;
 mod man;
 mod master;
 mod request;
-mod roster;
 mod run;
 mod services;
 mod sink;

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use kaon_runtime::{Access, Bearings, GREETING_TIMEOUT, Link, LinkError};
+use kaon_runtime::{Access, GREETING_TIMEOUT, LeaderDiscovery, Link, LinkError};
 use kaon_schema::Message;
 use kaon_schema::message::{AgentInfo, Endpoint, ListAgents, Submit};
 
 use crate::detached::Jobs;
 use crate::embedded::{Embedded, Keys};
-use crate::images::parcel::Parcel;
+use crate::images::bundle::Bundle;
 use crate::{Error, Job, Line, Pool, Run};
 
 /// How long a first connection waits for masters that stand by to elect a leader.
@@ -47,12 +47,12 @@ pub(crate) struct Door {
     pub token: String,
     /// Absent where the master is in this process or its child, and so never comes back.
     access: Option<PathBuf>,
-    bearings: Bearings,
+    leader_discovery: LeaderDiscovery,
 }
 
 impl Door {
     pub fn at(endpoint: Endpoint, token: String) -> Self {
-        Self { endpoint, token, access: None, bearings: Bearings::default() }
+        Self { endpoint, token, access: None, leader_discovery: LeaderDiscovery::default() }
     }
 
     pub fn of_file(path: PathBuf) -> Result<Self, Error> {
@@ -63,11 +63,14 @@ impl Door {
     /// A master that restarts on another port rewrites the file.
     pub fn renewed(&self) -> Self {
         let renewed = self.access.clone().and_then(|path| Self::of_file(path).ok());
-        renewed.map_or_else(|| self.clone(), |door| Self { bearings: self.bearings.clone(), ..door })
+        renewed.map_or_else(
+            || self.clone(),
+            |door| Self { leader_discovery: self.leader_discovery.clone(), ..door },
+        )
     }
 
     pub fn dial(&self, shard: u32) -> Result<Link, Error> {
-        self.bearings.dial(&self.endpoint, shard, &self.token).map_err(|cause| match &self.access {
+        self.leader_discovery.dial(&self.endpoint, shard, &self.token).map_err(|cause| match &self.access {
             Some(access) => Error::Unreachable { access: access.clone(), cause: Box::new(cause) },
             None => cause.cause.into(),
         })
@@ -94,8 +97,8 @@ impl Door {
     /// The content of an access file for another token.
     pub fn access_for(&self, token: String) -> Access {
         let Endpoint { certificate, socket, uid, .. } = self.endpoint.clone();
-        let local_uid = (!socket.is_empty() && self.bearings.epoch() == 0).then_some(uid);
-        Access { masters: self.bearings.addresses(&self.endpoint), token, local_uid, certificate }
+        let local_uid = (!socket.is_empty() && self.leader_discovery.epoch() == 0).then_some(uid);
+        Access { masters: self.leader_discovery.addresses(&self.endpoint), token, local_uid, certificate }
     }
 
     /// Whether the master may come back after this, and be as it was. An embedded one doesn't.
@@ -122,7 +125,7 @@ impl Door {
 
     fn open(self) -> Result<Client, Error> {
         let link = self.enter(u32::from_le_bytes(kaon_runtime::tls::random()))?;
-        Ok(Client { link, door: self, parcel: None, _embedded: None, process: std::process::id() })
+        Ok(Client { link, door: self, bundle: None, _embedded: None, process: std::process::id() })
     }
 }
 
@@ -131,7 +134,7 @@ pub struct Client {
     pub(crate) link: Link,
     pub(crate) door: Door,
     /// The files of its job, and the line that keeps them at the master.
-    parcel: Option<(Parcel, Line)>,
+    bundle: Option<(Bundle, Line)>,
     /// Only the client that started it has it.
     _embedded: Option<Embedded>,
     /// A forked child's copy must not end the connection.
@@ -155,7 +158,7 @@ impl Client {
         Ok(Self {
             link,
             door: Door::at(endpoint, keys.token),
-            parcel: None,
+            bundle: None,
             _embedded: Some(embedded),
             process: std::process::id(),
         })
@@ -203,16 +206,16 @@ impl Client {
 
     /// Its job, with the files that were sent for it.
     pub(crate) fn with_files(&self, mut submit: Submit) -> Submit {
-        self.parcel.iter().for_each(|(parcel, _)| parcel.enclose_in(&mut submit.template));
+        self.bundle.iter().for_each(|(bundle, _)| bundle.enclose_in(&mut submit.template));
         submit
     }
 
     fn send_files(&mut self, job: &Job) -> Result<(), Error> {
-        self.parcel = None;
+        self.bundle = None;
         if !job.send.is_empty() {
             job.check()?;
             let mut line = self.line()?;
-            self.parcel = Parcel::send(&job.send, &mut line)?.map(|parcel| (parcel, line));
+            self.bundle = Bundle::send(&job.send, &mut line)?.map(|bundle| (bundle, line));
         }
         Ok(())
     }

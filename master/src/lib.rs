@@ -4,6 +4,7 @@
 mod allocator;
 mod blobs;
 mod cluster;
+mod control_plane;
 mod daemon;
 mod ha;
 mod holders;
@@ -12,7 +13,6 @@ mod jobs;
 mod journal;
 mod mesos;
 mod metrics;
-mod office;
 mod services;
 mod shard;
 pub mod store;
@@ -25,20 +25,20 @@ use std::time::Duration;
 
 use kaon_image::Library;
 use kaon_runtime::cores::MasterCores;
-use kaon_runtime::{Arrival, Link, Post, Sender, ShardThread, StartError};
+use kaon_runtime::{Link, NewConnection, Post, Sender, ShardThread, StartError};
 use kaon_schema::STORE_SHARD;
 
 pub use crate::allocator::{AllocatorLoop, Rig};
-use crate::blobs::parcels::{Census, Parcels};
+use crate::blobs::bundles::{Bundles, Census};
+use crate::blobs::service::BlobService;
 pub use crate::blobs::service::Errand;
-use crate::blobs::service::Librarian;
 pub use crate::daemon::parts::{Parts, Settings};
 pub use crate::daemon::serve::{Config, MesosConfig, ServeError, Serving, serve};
 pub use crate::ha::{Compaction, Ending, EtcdConfig, Host, Moved, Term, back_up, import, serve_elected};
 use crate::mesos::Gateway;
 pub use crate::mesos::MesosSettings;
 pub use crate::shard::{Mail, MasterShard};
-use crate::store::{Clerk, Order, Shelf, Store};
+use crate::store::{Order, SegmentStore, Store, StoreWorker};
 use crate::uploads::Uploads;
 pub use crate::users::{Anonymous, Tokens, UserPolicy};
 
@@ -59,7 +59,7 @@ pub struct Entrance(Post<Mail>);
 impl Entrance {
     /// Hands a connection to a shard, counted modulo their number. The peer must still show a token.
     pub fn accept(&mut self, shard: u32, link: Link) {
-        self.tell(shard, Mail::connected(Arrival::new(link)));
+        self.tell(shard, Mail::connected(NewConnection::new(link)));
     }
 
     fn tell(&self, shard: u32, mail: Mail) {
@@ -69,16 +69,16 @@ impl Entrance {
 
 impl Master {
     /// Reads the store, and starts the threads. Without `cores` there is one shard, and nothing is pinned.
-    /// Imported images are kept in `state_dir`, and jobs' files in `parcels_dir`, which must be this master's alone.
+    /// Imported images are kept in `state_dir`, and jobs' files in `bundles_dir`, which must be this master's alone.
     pub fn start(
         cores: Option<&MasterCores>,
         settings: &Settings,
         store: Box<dyn Store>,
-        shelf: Box<dyn Shelf>,
+        segment_store: Box<dyn SegmentStore>,
         state_dir: Option<&Path>,
-        parcels_dir: &Path,
+        bundles_dir: &Path,
     ) -> Result<Self, ServeError> {
-        Self::start_with(UserPolicy::default(), cores, settings, store, shelf, state_dir, parcels_dir)
+        Self::start_with(UserPolicy::default(), cores, settings, store, segment_store, state_dir, bundles_dir)
     }
 
     fn start_with(
@@ -86,14 +86,14 @@ impl Master {
         cores: Option<&MasterCores>,
         settings: &Settings,
         store: Box<dyn Store>,
-        shelf: Box<dyn Shelf>,
+        segment_store: Box<dyn SegmentStore>,
         state_dir: Option<&Path>,
-        parcels_dir: &Path,
+        bundles_dir: &Path,
     ) -> Result<Self, ServeError> {
         let cpus: Vec<_> = cores.map_or(vec![None], |cores| cores.shards.iter().copied().map(Some).collect());
         let (mut post, mailboxes) = Post::new(cpus.len()).map_err(StartError::Thread)?;
-        let Parts { mut shards, allocator, clerk, orders, to_clerk, errands } =
-            Parts::new(settings, policy, store, shelf, post.clone())?;
+        let Parts { mut shards, allocator, store_worker, orders, to_store_worker, errands } =
+            Parts::new(settings, policy, store, segment_store, post.clone())?;
         let gateway =
             settings.mesos.as_ref().map(|mesos| Gateway::start(settings, mesos, post.to(STORE_SHARD)));
         shards[STORE_SHARD as usize].gateway = gateway.transpose().map_err(StartError::Thread)?;
@@ -102,19 +102,19 @@ impl Master {
             threads.push(ShardThread::spawn(format!("master-{index}"), cpu, mailbox, shard)?);
         }
         let ((is_open, closed), replies) = (mpsc::channel(), post.to(STORE_SHARD).clone());
-        let (parcels, census) = Parcels::new(parcels_dir, settings.keep_jobs, to_clerk);
+        let (bundles, census) = Bundles::new(bundles_dir, settings.keep_jobs, to_store_worker);
         let keep = move || {
-            keep_store(clerk, &census, &orders, replies);
+            keep_store(store_worker, &census, &orders, replies);
             drop(is_open);
         };
         kaon_runtime::spawn_pinned("store".into(), None, keep).map_err(StartError::Thread)?;
-        let librarian = Librarian::new(
+        let blob_service = BlobService::new(
             state_dir.map(|dir| Library::new(dir.join(crate::blobs::service::DIR))),
-            parcels,
+            bundles,
             Uploads::new(policy.upload_bytes),
             post.clone(),
         );
-        kaon_runtime::spawn_pinned("librarian".into(), None, move || librarian.run(&errands))
+        kaon_runtime::spawn_pinned("librarian".into(), None, move || blob_service.run(&errands))
             .map_err(StartError::Thread)?;
         kaon_runtime::spawn_pinned("allocator".into(), cores.map(|cores| cores.allocator), || {
             allocator.run()
@@ -141,13 +141,18 @@ impl Master {
     }
 }
 
-fn keep_store(mut clerk: Clerk, census: &Census, orders: &Receiver<Vec<Order>>, mut replies: Sender<Mail>) {
+fn keep_store(
+    mut store_worker: StoreWorker,
+    census: &Census,
+    orders: &Receiver<Vec<Order>>,
+    mut replies: Sender<Mail>,
+) {
     for batch in orders {
         for order in batch {
-            let Some(reply) = clerk.carry_out(order) else { return };
+            let Some(reply) = store_worker.carry_out(order) else { return };
             replies.send_blocking(reply);
         }
-        census.answer(&mut clerk);
-        clerk.tidy();
+        census.answer(&mut store_worker);
+        store_worker.tidy();
     }
 }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use http::Request;
 use kaon_dispatch::Dispatcher;
-use kaon_runtime::http::{HttpConnection, Site};
-use kaon_runtime::{Arrival, ConnId, DEFAULT_SILENCE_LIMIT, Io, LinkError, Purpose, Sender, Shard};
+use kaon_runtime::http::{HttpConnection, HttpRoutes};
+use kaon_runtime::{ConnId, DEFAULT_SILENCE_LIMIT, Io, LinkError, NewConnection, Purpose, Sender, Shard};
 use kaon_schema::message::{
     Agents, Denial, Denied, Heartbeat, Hello, Installed, Join, Joined, Readers, Reason, Retire, Role, Welcome,
 };
@@ -16,14 +16,14 @@ use rustc_hash::FxHashMap;
 use crate::Settings;
 use crate::allocator::{self, Waiting};
 use crate::blobs::service::{Catalog, Errand, Work};
+use crate::cluster::agent_table::{AgentTable, Duty, Member};
 use crate::cluster::membership::Membership;
-use crate::cluster::roster::{Duty, Member, Roster};
+use crate::control_plane::ControlPlane;
 use crate::ha::Term;
 use crate::holders::direct::Direct;
 use crate::holders::dispatchers::{Effect, Jobs};
 use crate::ids::Counter;
 use crate::mesos::{self, Gateway};
-use crate::office::Office;
 use crate::store::{Order, Reply};
 use crate::users::{OUTDATED, User, Users, least_right};
 
@@ -36,7 +36,7 @@ pub struct Mail(Letter);
 
 impl Mail {
     /// A new connection, whose peer must still show a token.
-    pub fn connected(arrival: Arrival) -> Self {
+    pub fn connected(arrival: NewConnection) -> Self {
         Self(Letter::Connected(arrival))
     }
 
@@ -58,14 +58,14 @@ impl From<Letter> for Mail {
 }
 
 pub(crate) enum Letter {
-    Connected(Arrival),
+    Connected(NewConnection),
     Store(Reply),
-    /// From the librarian or the allocator.
+    /// From the blob service or the allocator.
     Answer(ConnId, Message),
     Catalog(Catalog),
     Stop,
     /// What the next letters' connections are served from.
-    Site(Site),
+    HttpRoutes(HttpRoutes),
     Http(HttpConnection),
     Porter(ConnId, mesos::Done),
     Users(Arc<Users>),
@@ -92,8 +92,8 @@ struct Peer {
 
 /// The first shard's ways to the threads that keep things on disk.
 pub(crate) struct Staff {
-    pub clerk: Sender<Order>,
-    pub librarian: Sender<Errand>,
+    pub store_worker: Sender<Order>,
+    pub blob_service: Sender<Errand>,
 }
 
 /// The logic of one shard.
@@ -105,7 +105,7 @@ pub struct MasterShard {
     /// Until then, frameworks are told nothing.
     hushed_until: Option<Instant>,
     users: Arc<Users>,
-    site: Site,
+    site: HttpRoutes,
     /// A connection that isn't here has shown no token yet.
     peers: FxHashMap<ConnId, Peer>,
     agents: FxHashMap<AgentId, ConnId>,
@@ -113,11 +113,11 @@ pub struct MasterShard {
     /// Clients that wanted to wait for news while descriptors are short. They are answered now, and sent away.
     crowded_out: Vec<ConnId>,
     membership: Membership,
-    roster: Roster,
+    agent_table: AgentTable,
     jobs: Jobs,
     direct: Direct,
     /// The first shard has them, and the next if the master serves frameworks.
-    office: Option<(Office, Staff)>,
+    control_plane: Option<(ControlPlane, Staff)>,
     pub(crate) gateway: Option<Gateway>,
     allocator: Sender<allocator::Mail>,
 }
@@ -129,7 +129,7 @@ impl MasterShard {
         users: Arc<Users>,
         last_job: u64,
         allocator: Sender<allocator::Mail>,
-        office: Option<(Office, Staff)>,
+        control_plane: Option<(ControlPlane, Staff)>,
     ) -> Self {
         // Agents, clients and the store may still have the ids of an earlier start.
         let of_this_start = || Counter::new(index, shards).above(LeaseId::first_of(settings.epoch).0);
@@ -139,16 +139,16 @@ impl MasterShard {
             term: None,
             hushed_until: None,
             users,
-            site: Site::default(),
+            site: HttpRoutes::default(),
             peers: FxHashMap::default(),
             agents: FxHashMap::default(),
             agent_timeout: settings.agent_timeout,
             crowded_out: Vec::new(),
             membership: Membership::new(of_this_start(), settings.agent_timeout),
-            roster: Roster::default(),
+            agent_table: AgentTable::default(),
             jobs: Jobs::new(index, Counter::new(index, shards).above(last_job), of_this_start()),
             direct: Direct::new(index, settings.heartbeat()),
-            office,
+            control_plane,
             gateway: None,
             allocator,
         }
@@ -159,9 +159,13 @@ impl MasterShard {
         event: impl FnOnce(&mut Gateway, mesos::Surroundings<'_>) -> T,
     ) -> Option<T> {
         let gateway = self.gateway.as_mut()?;
-        let is_recovering = self.office.iter().any(|(office, _)| office.awaited_agents().next().is_some());
-        let (users, roster, jobs, links) = (&*self.users, &self.roster, &mut self.jobs, &self.agents);
-        Some(event(gateway, mesos::Surroundings { users, roster, jobs, links, is_recovering }))
+        let is_recovering = self
+            .control_plane
+            .iter()
+            .any(|(control_plane, _)| control_plane.awaited_agents().next().is_some());
+        let (users, agent_table, jobs, links) =
+            (&*self.users, &self.agent_table, &mut self.jobs, &self.agents);
+        Some(event(gateway, mesos::Surroundings { users, agent_table, jobs, links, is_recovering }))
     }
 
     fn on_hello(&mut self, conn: ConnId, hello: &Hello, io: &mut Io) -> Result<(), LinkError> {
@@ -207,8 +211,8 @@ impl MasterShard {
         self.send_to_agent(member.id, joined.into(), io);
         // The standbys may have changed since its welcome.
         self.term.iter().for_each(|term| self.send_to_agent(member.id, term.masters.clone().into(), io));
-        self.office.iter_mut().for_each(|(office, _)| office.on_agent_joined(&member));
-        self.roster.add(member);
+        self.control_plane.iter_mut().for_each(|(control_plane, _)| control_plane.on_agent_joined(&member));
+        self.agent_table.add(member);
         self.on_supply_changed();
     }
 
@@ -217,9 +221,9 @@ impl MasterShard {
         if duty == Duty::Retiring && self.membership.has(agent) {
             self.send_to_agent(agent, Retire::default().into(), io);
         }
-        self.roster.set_duty(agent, duty);
+        self.agent_table.set_duty(agent, duty);
         self.with_gateway(|gateway, shard| gateway.on_duty(agent, shard, io.now()));
-        self.office.iter_mut().for_each(|(office, _)| office.on_duty_changed(agent));
+        self.control_plane.iter_mut().for_each(|(control_plane, _)| control_plane.on_duty_changed(agent));
         self.on_supply_changed();
     }
 
@@ -232,24 +236,28 @@ impl MasterShard {
                 Some(new) => *user = new.clone(),
                 None => io.close(conn, LinkError::Unauthorized(OUTDATED)),
             }
-            if are_new && agent.is_some_and(|agent| has_joined(agent, &self.membership, &self.roster)) {
+            if are_new && agent.is_some_and(|agent| has_joined(agent, &self.membership, &self.agent_table)) {
                 io.send(conn, Readers { readers: readers.clone() });
             }
         }
         self.site.set_readers(readers);
-        if let Some((office, _)) = &mut self.office {
-            office.errands.push(Errand(Work::Users(self.users.clone())));
+        if let Some((control_plane, _)) = &mut self.control_plane {
+            control_plane.errands.push(Errand(Work::Users(self.users.clone())));
         }
         self.with_gateway(|gateway, shard| gateway.on_users(shard, io));
     }
 
     fn on_term(&mut self, term: Arc<Term>, io: &mut Io) {
         if self.term.as_ref().is_none_or(|old| old.masters != term.masters) {
-            let agents =
-                self.agents.iter().filter(|&(&agent, _)| has_joined(agent, &self.membership, &self.roster));
+            let agents = self
+                .agents
+                .iter()
+                .filter(|&(&agent, _)| has_joined(agent, &self.membership, &self.agent_table));
             agents.for_each(|(_, &conn)| io.send(conn, term.masters.clone()));
         }
-        self.office.iter_mut().for_each(|(office, _)| office.shortage.clone_from(&term.shortage));
+        self.control_plane
+            .iter_mut()
+            .for_each(|(control_plane, _)| control_plane.shortage.clone_from(&term.shortage));
         self.term = Some(term);
     }
 
@@ -261,7 +269,7 @@ impl MasterShard {
     fn forget_client(&mut self, conn: ConnId) {
         self.jobs.on_client_left(conn);
         self.direct.on_client_left(conn);
-        self.office.iter_mut().for_each(|(office, _)| office.on_closed(conn));
+        self.control_plane.iter_mut().for_each(|(control_plane, _)| control_plane.on_closed(conn));
     }
 
     fn link_agent(&mut self, conn: ConnId, agent: AgentId) {
@@ -299,8 +307,10 @@ impl MasterShard {
     ) -> Result<(), LinkError> {
         self.membership.on_heard(agent);
         let (jobs, now) = (&mut self.jobs, io.now());
-        if let Some((office, _)) = self.office.as_mut().filter(|(office, _)| office.concerns(&message)) {
-            office.on_agent_message(conn, agent, message, jobs, &self.roster, now);
+        if let Some((control_plane, _)) =
+            self.control_plane.as_mut().filter(|(control_plane, _)| control_plane.concerns(&message))
+        {
+            control_plane.on_agent_message(conn, agent, message, jobs, &self.agent_table, now);
             return Ok(());
         }
         match message {
@@ -348,7 +358,11 @@ impl MasterShard {
     ) -> Result<(), LinkError> {
         let (right, role) =
             (least_right(&message).ok_or(LinkError::Unexpected(message.name()))?, user.info.role);
-        let is_request = Office::takes(self.office.as_ref().map(|(office, _)| office), conn, &message);
+        let is_request = ControlPlane::takes(
+            self.control_plane.as_ref().map(|(control_plane, _)| control_plane),
+            conn,
+            &message,
+        );
         match right.is_given_to(role) {
             true => {}
             false if is_request && role != Role::Agent => {
@@ -372,11 +386,11 @@ impl MasterShard {
             _ => {}
         }
         if is_request {
-            let (office, _) = self
-                .office
+            let (control_plane, _) = self
+                .control_plane
                 .as_mut()
                 .ok_or_else(|| dropped("detached jobs, services and images are on shard 0; dial that one"))?;
-            let is_allowed = office.on_request(conn, user, message, jobs, &self.roster, now);
+            let is_allowed = control_plane.on_request(conn, user, message, jobs, &self.agent_table, now);
             return if is_allowed {
                 Ok(())
             } else {
@@ -387,7 +401,8 @@ impl MasterShard {
             Message::Heartbeat(_) => {}
             Message::Join(join) => self.on_join(conn, join, io)?,
             Message::Attach(attach) => {
-                let is_known = self.roster.get(attach.agent).is_some_and(|it| it.identity == attach.identity);
+                let is_known =
+                    self.agent_table.get(attach.agent).is_some_and(|it| it.identity == attach.identity);
                 if !is_known || self.agents.contains_key(&attach.agent) {
                     return Err(dropped("that agent is not in the cluster, or is attached already"));
                 }
@@ -399,7 +414,9 @@ impl MasterShard {
             Message::Demand(demand) => direct.on_demand(conn, demand),
             Message::Release(release) => direct.on_release(conn, release.claim, release.lease, release.keep),
             Message::CloseClaim(close) => direct.close(conn, close.claim),
-            Message::Submit(submit) => jobs.submit(conn, user, submit, &self.roster, now).map_err(dropped)?,
+            Message::Submit(submit) => {
+                jobs.submit(conn, user, submit, &self.agent_table, now).map_err(dropped)?
+            }
             Message::Inputs(inputs) => {
                 jobs.with_job(conn, inputs.job, |it, _| it.on_inputs(inputs, now))
                     .transpose()
@@ -417,8 +434,9 @@ impl MasterShard {
                 return Err(dropped("it asks for the agents, and doesn't read the answers"));
             }
             Message::ListAgents(_) => {
-                let awaited = self.office.iter().flat_map(|(office, _)| office.awaited_agents());
-                for agents in self.roster.list(awaited).chunks(AGENTS_PER_FRAME) {
+                let awaited =
+                    self.control_plane.iter().flat_map(|(control_plane, _)| control_plane.awaited_agents());
+                for agents in self.agent_table.list(awaited).chunks(AGENTS_PER_FRAME) {
                     io.send(conn, Agents { agents: agents.to_vec(), last: false });
                 }
                 io.send(conn, Agents { agents: Vec::new(), last: true });
@@ -441,7 +459,7 @@ impl Shard for MasterShard {
     fn on_mail(&mut self, mail: Mail, io: &mut Io) {
         match mail.0 {
             Letter::Connected(link) => _ = io.adopt(link),
-            Letter::Site(site) => {
+            Letter::HttpRoutes(site) => {
                 site.set_readers(self.users.readers());
                 self.site = site;
             }
@@ -449,19 +467,27 @@ impl Shard for MasterShard {
             Letter::Users(users) => self.on_users(users, io),
             Letter::Term(term) => self.on_term(term, io),
             Letter::Answer(conn, answer) => {
-                _ = self.office.as_mut().map(|(office, _)| office.on_answer(conn, answer))
+                _ = self
+                    .control_plane
+                    .as_mut()
+                    .map(|(control_plane, _)| control_plane.on_answer(conn, answer))
             }
             Letter::Catalog(catalog) => self.jobs.catalog = catalog,
             Letter::Store(reply) => {
-                _ = self.office.as_mut().map(|(office, _)| office.on_reply(reply, io.now()))
+                _ = self
+                    .control_plane
+                    .as_mut()
+                    .map(|(control_plane, _)| control_plane.on_reply(reply, io.now()))
             }
-            Letter::Stop => self.office.iter_mut().for_each(|(office, _)| office.stop()),
+            Letter::Stop => self.control_plane.iter_mut().for_each(|(control_plane, _)| control_plane.stop()),
             Letter::AgentJoined(member) => self.on_agent_joined(member, io),
             Letter::AgentLost(agent) => {
                 self.unlink_agent(agent, "another of its connections ended".into(), io);
-                self.roster.remove(agent);
-                self.office.iter_mut().for_each(|(office, _)| office.on_agent_lost(agent));
-                self.direct.on_agent_lost(agent, self.roster.name(agent));
+                self.agent_table.remove(agent);
+                self.control_plane
+                    .iter_mut()
+                    .for_each(|(control_plane, _)| control_plane.on_agent_lost(agent));
+                self.direct.on_agent_lost(agent, self.agent_table.name(agent));
                 self.jobs.on_supply_changed();
             }
             Letter::Duty(agent, duty) => self.on_duty(agent, duty, io),
@@ -480,7 +506,7 @@ impl Shard for MasterShard {
             }
             Letter::Resized(claim, lease) => self.direct.on_resized(claim, lease, io.now()),
             Letter::Installed(claim, agent, installed) => {
-                self.direct.on_installed(claim, agent, installed, &self.roster)
+                self.direct.on_installed(claim, agent, installed, &self.agent_table)
             }
         }
     }
@@ -524,19 +550,23 @@ impl Shard for MasterShard {
         for agent in self.membership.sweep(io.now()) {
             self.drop_agent(agent, "it sent no heartbeat in time", io);
         }
-        let (jobs, roster, now) = (&mut self.jobs, &self.roster, io.now());
-        let recovery_due = self.office.as_mut().and_then(|(office, _)| office.prepare(jobs, roster, now));
-        let jobs_due = jobs.step(roster, now);
-        let office_due = self.office.as_mut().and_then(|(office, Staff { clerk, librarian })| {
-            let due = office.conclude(jobs, roster, now);
-            office.orders.drain(..).for_each(|order| clerk.push(order));
-            office.errands.drain(..).for_each(|errand| librarian.push(errand));
-            [due, clerk.flush(now), librarian.flush(now)].into_iter().flatten().min()
-        });
+        let (jobs, agent_table, now) = (&mut self.jobs, &self.agent_table, io.now());
+        let recovery_due = self
+            .control_plane
+            .as_mut()
+            .and_then(|(control_plane, _)| control_plane.prepare(jobs, agent_table, now));
+        let jobs_due = jobs.step(agent_table, now);
+        let control_plane_due =
+            self.control_plane.as_mut().and_then(|(control_plane, Staff { store_worker, blob_service })| {
+                let due = control_plane.conclude(jobs, agent_table, now);
+                control_plane.orders.drain(..).for_each(|order| store_worker.push(order));
+                control_plane.errands.drain(..).for_each(|errand| blob_service.push(errand));
+                [due, store_worker.flush(now), blob_service.flush(now)].into_iter().flatten().min()
+            });
         self.hushed_until.take_if(|due| *due <= io.now());
         let gateway_due =
             self.hushed_until.or_else(|| self.with_gateway(|it, shard| it.end_turn(shard, io))?);
-        let direct_due = self.direct.step(&self.roster, io.now());
+        let direct_due = self.direct.step(&self.agent_table, io.now());
         let mut effects = std::mem::take(&mut self.jobs.effects);
         effects.append(&mut self.direct.effects);
         // Peers are written to in this order, and a task's start is more urgent than news of it.
@@ -555,7 +585,7 @@ impl Shard for MasterShard {
         }
         [
             recovery_due,
-            office_due,
+            control_plane_due,
             jobs_due,
             direct_due,
             gateway_due,
@@ -570,8 +600,8 @@ impl Shard for MasterShard {
 
 /// Whether this is an agent's home, and has sent it its `Joined`. It expects nothing ahead of that, and gets the
 /// newest readers and masters then.
-fn has_joined(agent: AgentId, membership: &Membership, roster: &Roster) -> bool {
-    membership.has(agent) && roster.get(agent).is_some()
+fn has_joined(agent: AgentId, membership: &Membership, agent_table: &AgentTable) -> bool {
+    membership.has(agent) && agent_table.get(agent).is_some()
 }
 
 fn dropped(why: impl ToString) -> LinkError {

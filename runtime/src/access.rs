@@ -74,7 +74,7 @@ impl Access {
 
     /// Connects to a shard of its master.
     pub fn dial(&self, shard: u32) -> Result<Link, DialError> {
-        crate::Bearings::default().dial(&self.endpoint(), shard, &self.token)
+        crate::LeaderDiscovery::default().dial(&self.endpoint(), shard, &self.token)
     }
 
     /// Writes a file that only its owner can read.

@@ -47,7 +47,7 @@ impl DialError {
 }
 
 /// Connects to a shard of a daemon, and shows the token. Names are resolved here, once. Masters, of which there may be
-/// several, are dialed through [`Bearings`](crate::Bearings).
+/// several, are dialed through [`LeaderDiscovery`](crate::LeaderDiscovery).
 pub fn dial(endpoint: &Endpoint, shard: u32, token: &str) -> Result<Link, DialError> {
     dial_first(endpoint, shard, token, |_| Ok(()))
 }

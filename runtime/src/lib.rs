@@ -2,12 +2,12 @@
 //! credentials. Only `backend` names glommio and tokio.
 
 mod access;
+mod adaptive_yield;
 pub mod attributes;
-mod bearings;
 pub mod cores;
-mod courtesy;
 mod dial;
 pub mod handover;
+mod leader_discovery;
 mod link;
 mod liveness;
 mod mailbox;
@@ -18,9 +18,9 @@ pub mod tls;
 mod wire;
 
 pub use access::{Access, AccessError, port_of};
-pub use bearings::{Bearings, Leadership, Watch};
-pub use courtesy::Courtesy;
+pub use adaptive_yield::AdaptiveYield;
 pub use dial::{DialError, GREETING_TIMEOUT, dial, new_local_endpoint, open_tls, welcome};
+pub use leader_discovery::{LeaderDiscovery, Leadership, Watch};
 pub use link::Link;
 pub use liveness::DEFAULT_SILENCE_LIMIT;
 pub use mailbox::{Mailbox, Post, Sender};

@@ -1841,8 +1841,8 @@ pub const ENUM_VALUES_BODY: [Body; 103] = [
   Body::RevokeUser,
   Body::AskUsers,
   Body::UserList,
-  Body::WantWorkplace,
-  Body::Workplace,
+  Body::WantTaskEnvironment,
+  Body::TaskEnvironment,
   Body::Allot,
   Body::Tunnel,
   Body::Started,
@@ -1951,8 +1951,8 @@ impl Body {
   pub const RevokeUser: Self = Self(91);
   pub const AskUsers: Self = Self(92);
   pub const UserList: Self = Self(93);
-  pub const WantWorkplace: Self = Self(94);
-  pub const Workplace: Self = Self(95);
+  pub const WantTaskEnvironment: Self = Self(94);
+  pub const TaskEnvironment: Self = Self(95);
   pub const Allot: Self = Self(96);
   pub const Tunnel: Self = Self(97);
   pub const Started: Self = Self(98);
@@ -2058,8 +2058,8 @@ impl Body {
     Self::RevokeUser,
     Self::AskUsers,
     Self::UserList,
-    Self::WantWorkplace,
-    Self::Workplace,
+    Self::WantTaskEnvironment,
+    Self::TaskEnvironment,
     Self::Allot,
     Self::Tunnel,
     Self::Started,
@@ -2165,8 +2165,8 @@ impl Body {
       Self::RevokeUser => Some("RevokeUser"),
       Self::AskUsers => Some("AskUsers"),
       Self::UserList => Some("UserList"),
-      Self::WantWorkplace => Some("WantWorkplace"),
-      Self::Workplace => Some("Workplace"),
+      Self::WantTaskEnvironment => Some("WantTaskEnvironment"),
+      Self::TaskEnvironment => Some("TaskEnvironment"),
       Self::Allot => Some("Allot"),
       Self::Tunnel => Some("Tunnel"),
       Self::Started => Some("Started"),
@@ -21533,23 +21533,23 @@ impl ::core::fmt::Debug for WantImage<'_> {
       ds.finish()
   }
 }
-pub enum WantWorkplaceOffset {}
+pub enum WantTaskEnvironmentOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// The launcher needs an account looked up, or a scratch folder made, before it can start a lease's tasks.
-pub struct WantWorkplace<'a> {
+pub struct WantTaskEnvironment<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for WantWorkplace<'a> {
-  type Inner = WantWorkplace<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for WantTaskEnvironment<'a> {
+  type Inner = WantTaskEnvironment<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> WantWorkplace<'a> {
+impl<'a> WantTaskEnvironment<'a> {
   pub const VT_ACCOUNT: ::flatbuffers::VOffsetT = 4;
   pub const VT_PARCEL: ::flatbuffers::VOffsetT = 6;
   pub const VT_JOB: ::flatbuffers::VOffsetT = 8;
@@ -21558,14 +21558,14 @@ impl<'a> WantWorkplace<'a> {
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    WantWorkplace { _tab: table }
+    WantTaskEnvironment { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args WantWorkplaceArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<WantWorkplace<'bldr>> {
-    let mut builder = WantWorkplaceBuilder::new(_fbb);
+    args: &'args WantTaskEnvironmentArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<WantTaskEnvironment<'bldr>> {
+    let mut builder = WantTaskEnvironmentBuilder::new(_fbb);
     builder.add_job(args.job);
     if let Some(x) = args.parcel { builder.add_parcel(x); }
     if let Some(x) = args.account { builder.add_account(x); }
@@ -21580,7 +21580,7 @@ impl<'a> WantWorkplace<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Account>>(WantWorkplace::VT_ACCOUNT, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Account>>(WantTaskEnvironment::VT_ACCOUNT, None)}
   }
   /// With this, the job gets a scratch folder.
   #[inline]
@@ -21588,21 +21588,21 @@ impl<'a> WantWorkplace<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageBlob>>(WantWorkplace::VT_PARCEL, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageBlob>>(WantTaskEnvironment::VT_PARCEL, None)}
   }
   #[inline]
   pub fn job(&self) -> u64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(WantWorkplace::VT_JOB, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(WantTaskEnvironment::VT_JOB, Some(0)).unwrap()}
   }
   #[inline]
   pub fn is_for_containers(&self) -> bool {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<bool>(WantWorkplace::VT_IS_FOR_CONTAINERS, Some(false)).unwrap()}
+    unsafe { self._tab.get::<bool>(WantTaskEnvironment::VT_IS_FOR_CONTAINERS, Some(false)).unwrap()}
   }
   /// It gets one with this too, which is kept for longer.
   #[inline]
@@ -21610,11 +21610,11 @@ impl<'a> WantWorkplace<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<bool>(WantWorkplace::VT_IS_FOR_SANDBOXES, Some(false)).unwrap()}
+    unsafe { self._tab.get::<bool>(WantTaskEnvironment::VT_IS_FOR_SANDBOXES, Some(false)).unwrap()}
   }
 }
 
-impl ::flatbuffers::Verifiable for WantWorkplace<'_> {
+impl ::flatbuffers::Verifiable for WantTaskEnvironment<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
@@ -21629,17 +21629,17 @@ impl ::flatbuffers::Verifiable for WantWorkplace<'_> {
     Ok(())
   }
 }
-pub struct WantWorkplaceArgs<'a> {
+pub struct WantTaskEnvironmentArgs<'a> {
     pub account: Option<::flatbuffers::WIPOffset<Account<'a>>>,
     pub parcel: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
     pub job: u64,
     pub is_for_containers: bool,
     pub is_for_sandboxes: bool,
 }
-impl<'a> Default for WantWorkplaceArgs<'a> {
+impl<'a> Default for WantTaskEnvironmentArgs<'a> {
   #[inline]
   fn default() -> Self {
-    WantWorkplaceArgs {
+    WantTaskEnvironmentArgs {
       account: None,
       parcel: None,
       job: 0,
@@ -21649,49 +21649,49 @@ impl<'a> Default for WantWorkplaceArgs<'a> {
   }
 }
 
-pub struct WantWorkplaceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct WantTaskEnvironmentBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WantWorkplaceBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WantTaskEnvironmentBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_account(&mut self, account: ::flatbuffers::WIPOffset<Account<'b >>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Account>>(WantWorkplace::VT_ACCOUNT, account);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Account>>(WantTaskEnvironment::VT_ACCOUNT, account);
   }
   #[inline]
   pub fn add_parcel(&mut self, parcel: ::flatbuffers::WIPOffset<ImageBlob<'b >>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageBlob>>(WantWorkplace::VT_PARCEL, parcel);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageBlob>>(WantTaskEnvironment::VT_PARCEL, parcel);
   }
   #[inline]
   pub fn add_job(&mut self, job: u64) {
-    self.fbb_.push_slot::<u64>(WantWorkplace::VT_JOB, job, 0);
+    self.fbb_.push_slot::<u64>(WantTaskEnvironment::VT_JOB, job, 0);
   }
   #[inline]
   pub fn add_is_for_containers(&mut self, is_for_containers: bool) {
-    self.fbb_.push_slot::<bool>(WantWorkplace::VT_IS_FOR_CONTAINERS, is_for_containers, false);
+    self.fbb_.push_slot::<bool>(WantTaskEnvironment::VT_IS_FOR_CONTAINERS, is_for_containers, false);
   }
   #[inline]
   pub fn add_is_for_sandboxes(&mut self, is_for_sandboxes: bool) {
-    self.fbb_.push_slot::<bool>(WantWorkplace::VT_IS_FOR_SANDBOXES, is_for_sandboxes, false);
+    self.fbb_.push_slot::<bool>(WantTaskEnvironment::VT_IS_FOR_SANDBOXES, is_for_sandboxes, false);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WantWorkplaceBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WantTaskEnvironmentBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    WantWorkplaceBuilder {
+    WantTaskEnvironmentBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<WantWorkplace<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<WantTaskEnvironment<'a>> {
     let o = self.fbb_.end_table(self.start_);
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for WantWorkplace<'_> {
+impl ::core::fmt::Debug for WantTaskEnvironment<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("WantWorkplace");
+    let mut ds = f.debug_struct("WantTaskEnvironment");
       ds.field("account", &self.account());
       ds.field("parcel", &self.parcel());
       ds.field("job", &self.job());
@@ -21865,23 +21865,23 @@ impl ::core::fmt::Debug for Login<'_> {
       ds.finish()
   }
 }
-pub enum WorkplaceOffset {}
+pub enum TaskEnvironmentOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Answers WantWorkplace.
-pub struct Workplace<'a> {
+/// Answers WantTaskEnvironment.
+pub struct TaskEnvironment<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Workplace<'a> {
-  type Inner = Workplace<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for TaskEnvironment<'a> {
+  type Inner = TaskEnvironment<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> Workplace<'a> {
+impl<'a> TaskEnvironment<'a> {
   pub const VT_WANT: ::flatbuffers::VOffsetT = 4;
   pub const VT_ERROR: ::flatbuffers::VOffsetT = 6;
   pub const VT_LOGIN: ::flatbuffers::VOffsetT = 8;
@@ -21890,14 +21890,14 @@ impl<'a> Workplace<'a> {
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Workplace { _tab: table }
+    TaskEnvironment { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args WorkplaceArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<Workplace<'bldr>> {
-    let mut builder = WorkplaceBuilder::new(_fbb);
+    args: &'args TaskEnvironmentArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<TaskEnvironment<'bldr>> {
+    let mut builder = TaskEnvironmentBuilder::new(_fbb);
     if let Some(x) = args.lock { builder.add_lock(x); }
     if let Some(x) = args.scratch { builder.add_scratch(x); }
     if let Some(x) = args.login { builder.add_login(x); }
@@ -21908,18 +21908,18 @@ impl<'a> Workplace<'a> {
 
 
   #[inline]
-  pub fn want(&self) -> Option<WantWorkplace<'a>> {
+  pub fn want(&self) -> Option<WantTaskEnvironment<'a>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<WantWorkplace>>(Workplace::VT_WANT, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<WantTaskEnvironment>>(TaskEnvironment::VT_WANT, None)}
   }
   #[inline]
   pub fn error(&self) -> Option<&'a str> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Workplace::VT_ERROR, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(TaskEnvironment::VT_ERROR, None)}
   }
   /// Without it, tasks run as the agent does.
   #[inline]
@@ -21927,7 +21927,7 @@ impl<'a> Workplace<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Login>>(Workplace::VT_LOGIN, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Login>>(TaskEnvironment::VT_LOGIN, None)}
   }
   /// The scratch folder, and the file whose shared lock keeps it.
   #[inline]
@@ -21935,24 +21935,24 @@ impl<'a> Workplace<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Workplace::VT_SCRATCH, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(TaskEnvironment::VT_SCRATCH, None)}
   }
   #[inline]
   pub fn lock(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Workplace::VT_LOCK, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(TaskEnvironment::VT_LOCK, None)}
   }
 }
 
-impl ::flatbuffers::Verifiable for Workplace<'_> {
+impl ::flatbuffers::Verifiable for TaskEnvironment<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<WantWorkplace>>("want", Self::VT_WANT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<WantTaskEnvironment>>("want", Self::VT_WANT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("error", Self::VT_ERROR, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Login>>("login", Self::VT_LOGIN, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("scratch", Self::VT_SCRATCH, false)?
@@ -21961,17 +21961,17 @@ impl ::flatbuffers::Verifiable for Workplace<'_> {
     Ok(())
   }
 }
-pub struct WorkplaceArgs<'a> {
-    pub want: Option<::flatbuffers::WIPOffset<WantWorkplace<'a>>>,
+pub struct TaskEnvironmentArgs<'a> {
+    pub want: Option<::flatbuffers::WIPOffset<WantTaskEnvironment<'a>>>,
     pub error: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub login: Option<::flatbuffers::WIPOffset<Login<'a>>>,
     pub scratch: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub lock: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
-impl<'a> Default for WorkplaceArgs<'a> {
+impl<'a> Default for TaskEnvironmentArgs<'a> {
   #[inline]
   fn default() -> Self {
-    WorkplaceArgs {
+    TaskEnvironmentArgs {
       want: None,
       error: None,
       login: None,
@@ -21981,49 +21981,49 @@ impl<'a> Default for WorkplaceArgs<'a> {
   }
 }
 
-pub struct WorkplaceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct TaskEnvironmentBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WorkplaceBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskEnvironmentBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_want(&mut self, want: ::flatbuffers::WIPOffset<WantWorkplace<'b >>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<WantWorkplace>>(Workplace::VT_WANT, want);
+  pub fn add_want(&mut self, want: ::flatbuffers::WIPOffset<WantTaskEnvironment<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<WantTaskEnvironment>>(TaskEnvironment::VT_WANT, want);
   }
   #[inline]
   pub fn add_error(&mut self, error: ::flatbuffers::WIPOffset<&'b  str>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Workplace::VT_ERROR, error);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TaskEnvironment::VT_ERROR, error);
   }
   #[inline]
   pub fn add_login(&mut self, login: ::flatbuffers::WIPOffset<Login<'b >>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Login>>(Workplace::VT_LOGIN, login);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Login>>(TaskEnvironment::VT_LOGIN, login);
   }
   #[inline]
   pub fn add_scratch(&mut self, scratch: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Workplace::VT_SCRATCH, scratch);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TaskEnvironment::VT_SCRATCH, scratch);
   }
   #[inline]
   pub fn add_lock(&mut self, lock: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Workplace::VT_LOCK, lock);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TaskEnvironment::VT_LOCK, lock);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WorkplaceBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TaskEnvironmentBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    WorkplaceBuilder {
+    TaskEnvironmentBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Workplace<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TaskEnvironment<'a>> {
     let o = self.fbb_.end_table(self.start_);
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for Workplace<'_> {
+impl ::core::fmt::Debug for TaskEnvironment<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Workplace");
+    let mut ds = f.debug_struct("TaskEnvironment");
       ds.field("want", &self.want());
       ds.field("error", &self.error());
       ds.field("login", &self.login());
@@ -24729,13 +24729,13 @@ impl<'a> Frame<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
-  pub fn body_as_want_workplace(&self) -> Option<WantWorkplace<'a>> {
-    if self.body_type() == Body::WantWorkplace {
+  pub fn body_as_want_task_environment(&self) -> Option<WantTaskEnvironment<'a>> {
+    if self.body_type() == Body::WantTaskEnvironment {
       self.body().map(|t| {
        // Safety:
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
-       unsafe { WantWorkplace::init_from_table(t) }
+       unsafe { WantTaskEnvironment::init_from_table(t) }
      })
     } else {
       None
@@ -24744,13 +24744,13 @@ impl<'a> Frame<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
-  pub fn body_as_workplace(&self) -> Option<Workplace<'a>> {
-    if self.body_type() == Body::Workplace {
+  pub fn body_as_task_environment(&self) -> Option<TaskEnvironment<'a>> {
+    if self.body_type() == Body::TaskEnvironment {
       self.body().map(|t| {
        // Safety:
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
-       unsafe { Workplace::init_from_table(t) }
+       unsafe { TaskEnvironment::init_from_table(t) }
      })
     } else {
       None
@@ -24965,8 +24965,8 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::RevokeUser => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RevokeUser>>("Body::RevokeUser", pos),
           Body::AskUsers => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskUsers>>("Body::AskUsers", pos),
           Body::UserList => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<UserList>>("Body::UserList", pos),
-          Body::WantWorkplace => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WantWorkplace>>("Body::WantWorkplace", pos),
-          Body::Workplace => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Workplace>>("Body::Workplace", pos),
+          Body::WantTaskEnvironment => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WantTaskEnvironment>>("Body::WantTaskEnvironment", pos),
+          Body::TaskEnvironment => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TaskEnvironment>>("Body::TaskEnvironment", pos),
           Body::Allot => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Allot>>("Body::Allot", pos),
           Body::Tunnel => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Tunnel>>("Body::Tunnel", pos),
           Body::Started => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Started>>("Body::Started", pos),
@@ -25679,15 +25679,15 @@ impl ::core::fmt::Debug for Frame<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
-        Body::WantWorkplace => {
-          if let Some(x) = self.body_as_want_workplace() {
+        Body::WantTaskEnvironment => {
+          if let Some(x) = self.body_as_want_task_environment() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
-        Body::Workplace => {
-          if let Some(x) = self.body_as_workplace() {
+        Body::TaskEnvironment => {
+          if let Some(x) = self.body_as_task_environment() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -127,9 +127,16 @@ impl<R, T: Unpack<R>> Unpack<R> for Arc<T> {
     }
 }
 
-/// Declares a checked struct, and its conversion from and to the table of the same name.
+/// A field or an accessor of a generated type.
+macro_rules! on_wire {
+    ($table:ident.$field:ident $(($($none:tt)*))?) => { $table.$field $(($($none)*))? };
+    ($table:ident.$field:ident as $wire:ident $(($($none:tt)*))?) => { $table.$wire $(($($none)*))? };
+}
+
+/// Declares a checked struct, and its conversion from and to the table of the same name. `field as name` is for a field
+/// that the published schema has under another name.
 macro_rules! table {
-    ($(#[$meta:meta])* $name:ident, $args:ident { $($(#[$doc:meta])* $field:ident: $type:ty,)* }) => {
+    ($(#[$meta:meta])* $name:ident, $args:ident { $($(#[$doc:meta])* $field:ident $(as $wire:ident)?: $type:ty,)* }) => {
         $(#[$meta])*
         #[derive(Clone, Debug, Default, PartialEq, Eq)]
         #[allow(missing_docs)]
@@ -143,11 +150,13 @@ macro_rules! table {
             impl Table for $name {
                 type Raw<'a> = raw::$name<'a>;
                 fn build<'b>(&self, builder: &mut FlatBufferBuilder<'b>) -> WIPOffset<raw::$name<'b>> {
-                    let args = raw::$args { $($field: self.$field.pack(builder),)* };
+                    #[allow(unused_mut)]
+                    let mut args = raw::$args::default();
+                    $($crate::pack::on_wire!(args.$field $(as $wire)?) = self.$field.pack(builder);)*
                     raw::$name::create(builder, &args)
                 }
                 fn read(_raw: raw::$name<'_>) -> Result<Self, FrameError> {
-                    Ok(Self { $($field: Unpack::unpack(_raw.$field())?,)* })
+                    Ok(Self { $($field: Unpack::unpack($crate::pack::on_wire!(_raw.$field $(as $wire)? ()))?,)* })
                 }
             }
             impl<'b> Pack<'b, Option<WIPOffset<raw::$name<'b>>>> for $name {
@@ -229,4 +238,4 @@ macro_rules! number {
     };
 }
 
-pub(crate) use {choice, number, table};
+pub(crate) use {choice, number, on_wire, table};

@@ -12,7 +12,7 @@ use crate::harness::*;
 use crate::hosts::Host;
 
 /// A master's host, an agent's and a client's: 10.77.0.1 to 3, and fd77::1 to 3.
-struct Site {
+struct HttpRoutes {
     hosts: [Host; 3],
     scratch: Scratch,
 }
@@ -21,7 +21,7 @@ const MASTER: usize = 0;
 const AGENT: usize = 1;
 const CLIENT: usize = 2;
 
-impl Site {
+impl HttpRoutes {
     fn new() -> Option<Self> {
         let hosts = (!lacks_root()).then(Host::network::<3>)?;
         for (number, (host, link)) in (1..).zip(hosts.iter().zip(["hub", "eth0", "eth0"])) {
@@ -83,7 +83,7 @@ impl Site {
 
 #[test]
 fn the_two_commands_in_the_masters_log_add_a_host() {
-    let Some(site) = Site::new() else { return };
+    let Some(site) = HttpRoutes::new() else { return };
     let master = site.master("");
     master.process.wait_for_log("to add a host");
     let log = master.process.log();
@@ -96,7 +96,7 @@ fn the_two_commands_in_the_masters_log_add_a_host() {
 
 #[test]
 fn a_cluster_works_with_ipv6_alone() {
-    let Some(site) = Site::new() else { return };
+    let Some(site) = HttpRoutes::new() else { return };
     site.hosts.iter().for_each(|host| host.sh("ip -4 addr flush scope global"));
     site.master("--state-dir other --listen 0.0.0.0:0 --http [::1]:0").process.wait_for_log("only this host");
     let _master = site.master("--listen [::]:7070 --http [fd77::1]:7071 --http-insecure");
@@ -110,7 +110,7 @@ fn a_cluster_works_with_ipv6_alone() {
 
 #[test]
 fn the_ipv6_wildcard_serves_peers_that_have_only_ipv4() {
-    let Some(site) = Site::new() else { return };
+    let Some(site) = HttpRoutes::new() else { return };
     site.hosts[1..].iter().for_each(|host| host.sh("ip -6 addr flush scope global"));
     let master = site.master("--listen [::]:7070 --http [::]:7071 --http-insecure");
     let _agent = site.agent("--listen [::]:0");
@@ -122,7 +122,7 @@ fn the_ipv6_wildcard_serves_peers_that_have_only_ipv4() {
 
 #[test]
 fn names_are_listened_on_and_advertised_and_resolved_anew_when_a_master_moves() {
-    let Some(site) = Site::new() else { return };
+    let Some(site) = HttpRoutes::new() else { return };
     site.name("10.77.0.1 head\nfd77::2 node");
     let master = site.master("--listen head:7070 --advertise head --http head:0");
     assert_eq!(site.masters(), ["head:7070"]);
@@ -146,7 +146,7 @@ fn names_are_listened_on_and_advertised_and_resolved_anew_when_a_master_moves() 
 
 #[test]
 fn addresses_that_stay_silent_cost_little() {
-    let Some(site) = Site::new() else { return };
+    let Some(site) = HttpRoutes::new() else { return };
     for (number, host) in (1..).zip(&site.hosts) {
         // Each has an interface with four addresses, and sends what is for the others' into the void.
         host.sh(&format!(

@@ -46,10 +46,11 @@ fn without_newer_calls_tasks_run_get_no_foreign_descriptor_and_leave_no_process(
                 [0, 1, 2, 3]
             );
         }
-        let stray = Sleep::new();
-        let ran = on(&cluster, "--count 50 --shell", &[&format!("setsid {stray} & echo {{index}}")]).finish();
+        let orphan = Sleep::new();
+        let ran =
+            on(&cluster, "--count 50 --shell", &[&format!("setsid {orphan} & echo {{index}}")]).finish();
         assert_eq!(ran.exits(0).numbers(), Vec::from_iter(0..50));
-        stray.wait_for(0);
+        orphan.wait_for(0);
     }
 }
 
@@ -65,10 +66,10 @@ fn without_newer_calls_limits_hold_and_health_checks_run() {
         on(&cluster, "--mem 32MiB", &hog).finish().exits(137).says("memory limit");
         about(&cluster, "service start web --health-command true --health-interval 20ms -- sleep 600")
             .exits(0);
-        let minders = || children_of(agent.pid()).into_iter().flat_map(children_of);
+        let inits = || children_of(agent.pid()).into_iter().flat_map(children_of);
         let holds_nothing = |pid| fs::read_dir(format!("/proc/{pid}/fd")).is_ok_and(|it| it.count() == 0);
         wait_until("the minder to close its descriptors", || {
-            minders().any(|pid| holds_nothing(pid) && !children_of(pid).is_empty())
+            inits().any(|pid| holds_nothing(pid) && !children_of(pid).is_empty())
         });
     }
 }

@@ -109,7 +109,7 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
             Accepted JobOutput Results Unfit Notice JobEnd Agents Installed ClaimOpened Supply Granted AgentLost Present
             LeaseEnd Fetch Piece PieceTaken Ready Vacant Stored Leftovers Staged Denied JobInfo JobList ResultPage
             OutputPage TaskStates Instances ServiceList LogPiece Slack ImageList BlobPiece WantImage ImageRoot Watch
-            Unwatch Evict RunCheck Checked Retire Done Readers Explanation UserList WantWorkplace Workplace
+            Unwatch Evict RunCheck Checked Retire Done Readers Explanation UserList WantTaskEnvironment TaskEnvironment
             Allot Tunnel Started EndRun Masters StreamCredit;
     };
     let mut all = Vec::from_iter(

@@ -17,7 +17,7 @@ use super::child::{AttributeChanges, ChildStdin, Identity, Location, Manner, Out
 use super::images::Image;
 use super::items::{Precedence, Variable};
 use super::running::Holdings;
-use super::workplaces::{Place, Workplace};
+use super::task_environments::{Place, TaskEnvironment};
 
 /// Where programs are looked for when a task has no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
@@ -66,7 +66,7 @@ pub struct Assignment {
 }
 
 impl Assignment {
-    /// For the agent of this name, with no workplace.
+    /// For the agent of this name, with no task environment.
     pub fn new(assign: Assign, root: Root, agent: &str) -> Self {
         Self::for_user(assign, root, Place::Plain, Rc::default(), agent)
     }
@@ -80,8 +80,8 @@ impl Assignment {
                 root = Root::Missing("the image has no command of its own; give one after --".into());
             }
         }
-        if let (Root::Host | Root::Image(_), Place::Ready(workplace)) = (&root, &place) {
-            workplace.complete(Arc::make_mut(&mut template));
+        if let (Root::Host | Root::Image(_), Place::Ready(task_environment)) = (&root, &place) {
+            task_environment.complete(Arc::make_mut(&mut template));
         }
         let mut sets_threads = template.env.iter().any(|entry| entry.text.starts_with(THREADS));
         let mut env = template.inherited_env.clone();
@@ -129,7 +129,7 @@ impl Assignment {
         matches!(self.root, Root::Awaited) || matches!(self.place, Place::Awaited(_))
     }
 
-    /// The same, now that its image or its workplace has come or failed.
+    /// The same, now that its image or its task environment has come or failed.
     pub(crate) fn with(&self, root: Root, place: Place) -> Self {
         let assign = Assign {
             job: self.job,
@@ -175,7 +175,7 @@ impl Assignment {
 
     /// Absent where its tasks run as the agent does.
     pub(crate) fn account(&self) -> Option<&Rc<Identity>> {
-        self.workplace()?.account.as_ref()
+        self.task_environment()?.account.as_ref()
     }
 
     /// Whom its tasks start as.
@@ -199,7 +199,7 @@ impl Assignment {
             let mut path = Vec::new();
             word.expand(&filling, &mut path);
             dir.clear();
-            match (container, self.workplace().and_then(Workplace::scratch)) {
+            match (container, self.task_environment().and_then(TaskEnvironment::scratch)) {
                 _ if path.starts_with(b"/") => return Ok(Location { path, fence: None }),
                 (None, _) => self.write_cwd(&filling, &mut dir),
                 (Some(_), Some(scratch)) => dir.extend(scratch),
@@ -222,8 +222,8 @@ impl Assignment {
         Ok(self.has_output_files().then(|| Rc::new(Outputs::new(paths, manner))))
     }
 
-    fn workplace(&self) -> Option<&Workplace> {
-        if let Place::Ready(workplace) = &self.place { Some(workplace) } else { None }
+    fn task_environment(&self) -> Option<&TaskEnvironment> {
+        if let Place::Ready(task_environment) = &self.place { Some(task_environment) } else { None }
     }
 
     /// What a shell would set `PWD` to, for a task that starts elsewhere than its caller. There is none where only the

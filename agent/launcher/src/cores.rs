@@ -163,7 +163,7 @@ fn masks(agent: Pid) -> Vec<(Pid, CpuSet)> {
     let agent = rustix::process::getppid().filter(|&parent| parent == agent);
     let (mut found, mut waiting) = (Vec::new(), Vec::from_iter(agent.map(Pid::as_raw_pid)));
     while let Some(process) = waiting.pop() {
-        for (thread, children) in crate::strays::threads_of(process) {
+        for (thread, children) in crate::orphans::threads_of(process) {
             found.extend(sched_getaffinity(Some(thread)).map(|mask| (thread, mask)));
             waiting.extend(children);
         }

@@ -14,7 +14,7 @@ use super::child::Identity;
 use super::command::Root;
 use super::descriptors::HeldLock;
 use super::stage::Stage;
-use super::workplaces::SANDBOX_MOUNT_POINT;
+use super::task_environments::SANDBOX_MOUNT_POINT;
 
 /// How long an image is kept at hand for the next job, after which the agent is asked again.
 const KEPT: Duration = Duration::from_secs(2);

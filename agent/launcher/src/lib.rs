@@ -20,6 +20,8 @@ pub mod inventory;
 mod items;
 mod kernel;
 mod memory;
+#[allow(missing_docs)]
+pub mod orphans;
 mod pens;
 mod ports;
 mod quarters;
@@ -30,11 +32,9 @@ mod spawn;
 mod stage;
 mod starter;
 mod stdin;
-#[allow(missing_docs)]
-pub mod strays;
+mod task_environments;
 mod tasks;
-mod understudy;
-mod workplaces;
+mod warm_container;
 
 use std::collections::VecDeque;
 use std::ffi::{CString, OsString};
@@ -43,7 +43,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{Link, LinkError};
-use kaon_schema::message::{Assign, Checked, ImageRoot, RunCheck, WantImage, Workplace};
+use kaon_schema::message::{Assign, Checked, ImageRoot, RunCheck, TaskEnvironment, WantImage};
 use kaon_schema::{Container, Message};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
@@ -60,8 +60,8 @@ use self::ports::Ports;
 use self::quarters::Quarters;
 pub use self::queues::{Queued, Queues};
 use self::starter::Starter;
+use self::task_environments::{Place, TaskEnvironments};
 use self::tasks::Tasks;
-use self::workplaces::{Place, Workplaces};
 use crate::cgroups::Tree;
 use crate::inventory::Items;
 
@@ -109,7 +109,7 @@ pub fn run() -> Result<(), LinkError> {
         .map_err(io::Error::from)?;
     // Tasks get no terminal, and a terminal's signals reach none of them.
     rustix::process::setsid().map_err(io::Error::from)?;
-    // The first thread is left to collect strays.
+    // The first thread is left to collect orphans.
     let thread = std::thread::Builder::new().name(PROCESS_NAME.into()).spawn(move || serve(&setup))?;
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
@@ -157,7 +157,7 @@ impl<'a> Launcher<'a> {
         let quarters = Quarters {
             pens,
             images: Images::new(setup.roots.clone().map(Into::into)),
-            workplaces: Workplaces::new(),
+            task_environments: TaskEnvironments::new(),
             stock: Stock::new(setup),
             ports: Ports::new(),
             cores: cores::Cores::detect(setup)?,
@@ -221,7 +221,7 @@ impl<'a> Launcher<'a> {
                 Message::Resize(resize) => self.queues.on_resize(&resize),
                 Message::Assign(assign) => self.on_assign(assign),
                 Message::ImageRoot(answer) => self.on_image(answer, now),
-                Message::Workplace(answer) => self.on_workplace(answer, now),
+                Message::TaskEnvironment(answer) => self.on_task_environment(answer, now),
                 Message::Evict(evict) => {
                     self.tasks.evict(evict.lease, self.queues.overhang(evict.lease), now)
                 }
@@ -271,7 +271,7 @@ impl<'a> Launcher<'a> {
 
     fn on_assign(&mut self, assign: Assign) {
         let Some(account) = self.queues.account(assign.lease) else { return };
-        let (place, question) = self.tasks.quarters.workplaces.place_for(&assign, account);
+        let (place, question) = self.tasks.quarters.task_environments.place_for(&assign, account);
         question.into_iter().for_each(|question| self.link.send(question));
         let (root, question) = match &assign.template.container {
             Some(container) => self.tasks.quarters.images.root_for(assign.lease, container),
@@ -299,12 +299,12 @@ impl<'a> Launcher<'a> {
         leases.into_iter().for_each(|lease| self.queues.renew(lease, renew));
     }
 
-    fn on_workplace(&mut self, answer: Workplace, now: Instant) {
+    fn on_task_environment(&mut self, answer: TaskEnvironment, now: Instant) {
         if !answer.lock.is_empty() && !self.tasks.has_descriptors(Purpose::Lock) {
             return self.postponed_questions.push_back(answer.want.into());
         }
         let wanted = answer.want.clone();
-        let (place, leases) = self.tasks.quarters.workplaces.on_answer(answer, now);
+        let (place, leases) = self.tasks.quarters.task_environments.on_answer(answer, now);
         let renew = |job: &Assignment| {
             let waits = matches!(&job.place, Place::Awaited(want) if **want == wanted);
             waits.then(|| job.with(job.root.clone(), place.clone()))

@@ -13,7 +13,7 @@ use rustix::process::Pid;
 use super::descriptors::Held;
 use super::ports::claim_name;
 use crate::cgroups::{MemoryLimit, Reservation, Tree};
-use crate::strays::visit_descendants;
+use crate::orphans::visit_descendants;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
@@ -208,7 +208,7 @@ pub(crate) fn host_oom_kills() -> u64 {
 struct Process {
     pid: Pid,
     parent: Option<Pid>,
-    /// Whether it is a launcher, a minder, or a child that has yet to exec.
+    /// Whether it is a launcher, a init, or a child that has yet to exec.
     shares_launchers_memory: bool,
     /// With `shared_bytes`, and without the files that it has mapped.
     bytes: u64,

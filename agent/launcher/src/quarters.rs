@@ -19,14 +19,14 @@ use super::pens::Pens;
 use super::ports::Ports;
 use super::running::{Holdings, Running};
 use super::stage::Stage;
-use super::workplaces::Workplaces;
+use super::task_environments::TaskEnvironments;
 use crate::cgroups::Limits;
 
 pub(crate) struct Quarters {
     /// Absent where the agent has no cgroups.
     pub pens: Option<Pens>,
     pub images: Images,
-    pub workplaces: Workplaces,
+    pub task_environments: TaskEnvironments,
     pub stock: Stock,
     pub ports: Ports,
     pub cores: Cores,
@@ -64,12 +64,11 @@ impl Quarters {
         Ok((holdings, Some(confinement)))
     }
 
-    /// For a process beside a task that has started under this minder. The descriptor, which leads into its
+    /// For a process beside a task that has started under this init. The descriptor, which leads into its
     /// container, must be lent to it.
-    pub fn for_check(&self, task: &Running, minder: Pid) -> io::Result<(Confinement, Option<OwnedFd>)> {
+    pub fn for_check(&self, task: &Running, init: Pid) -> io::Result<(Confinement, Option<OwnedFd>)> {
         let container = task.assignment.template.container.as_ref();
-        let pidfd =
-            container.map(|_| rustix::process::pidfd_open(minder, PidfdFlags::empty())).transpose()?;
+        let pidfd = container.map(|_| rustix::process::pidfd_open(init, PidfdFlags::empty())).transpose()?;
         let door = pidfd.as_ref().map(|pidfd| Door::Beside(pidfd.as_raw_fd()));
         let mut confinement = self.confinement(&task.assignment, &task.holdings, door, None);
         confinement.is_check = true;
@@ -113,7 +112,7 @@ impl Quarters {
     /// Lets go of what has been unused for a while, and says when it next has to.
     pub fn tidy(&mut self, now: Instant) -> Option<Instant> {
         let pens_due = self.pens.as_mut().and_then(|pens| pens.tidy(now));
-        [pens_due, self.images.expire(now), self.workplaces.expire(now)].into_iter().flatten().min()
+        [pens_due, self.images.expire(now), self.task_environments.expire(now)].into_iter().flatten().min()
     }
 
     fn confinement(

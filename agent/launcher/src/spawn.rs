@@ -60,7 +60,7 @@ pub(crate) struct Spawner {
     /// Whether a child can copy just the lowest descriptors, which takes `close_range`. If not, its clone copies all.
     shares_descriptors: bool,
     children: FxHashMap<Pid, Child>,
-    /// Those that were reaped, and whose memory a stray may be using.
+    /// Those that were reaped, and whose memory a orphan may be using.
     haunted: Vec<Child>,
     /// Descriptors that a child may not have copied yet.
     lent: Vec<(Pid, Vec<OwnedFd>)>,
@@ -110,9 +110,9 @@ impl Spawner {
     ) -> io::Result<Pid> {
         let door = confinement.as_ref().and_then(|it| it.container.as_ref()).map(|it| it.door);
         let own_pids = match door {
-            Some(Door::Beside(minder)) => {
+            Some(Door::Beside(init)) => {
                 // SAFETY: it is among those that are lent.
-                Some(give_children_pids_of(unsafe { BorrowedFd::borrow_raw(minder) })?)
+                Some(give_children_pids_of(unsafe { BorrowedFd::borrow_raw(init) })?)
             }
             _ => None,
         };
@@ -137,7 +137,7 @@ impl Spawner {
         Ok(pid)
     }
 
-    /// Gives a minder that [waits](Confinement::waiting) its command.
+    /// Gives a init that [waits](Confinement::waiting) its command.
     pub fn cue(&self, pid: Pid, command: Command) {
         self.children.get(&pid).inspect(|child| child.plan().cue(command));
     }
@@ -159,14 +159,14 @@ impl Spawner {
         confinement.is_some_and(|it| it.has_started.load(Ordering::Acquire))
     }
 
-    /// Reaps one of its children that has ended, and any strays before it.
+    /// Reaps one of its children that has ended, and any orphans before it.
     pub fn reap(&mut self) -> Option<Reaped> {
         let (child, mut exit) = std::iter::from_fn(kernel::reap)
             .find_map(|(pid, exit)| Some((self.children.remove(&pid)?, exit)))?;
         let (id, launch_failure) = (child.id, child.plan().outcome());
         let confinement = child.plan().confinement.as_ref();
         exit.status = confinement.and_then(|it| it.status.get()).map_or(exit.status, ExitStatus::from_raw);
-        // A minder that was killed may leave a task that has not execed, and still runs on this memory.
+        // A init that was killed may leave a task that has not execed, and still runs on this memory.
         if confinement.is_none_or(|it| it.has_started.load(Ordering::Acquire))
             || exit.status.signal().is_none()
         {
@@ -178,8 +178,8 @@ impl Spawner {
         Some(Reaped { id, exit, launch_failure })
     }
 
-    /// Call when no stray is left.
-    pub fn on_strays_gone(&mut self) {
+    /// Call when no orphan is left.
+    pub fn on_orphans_gone(&mut self) {
         std::mem::take(&mut self.haunted).into_iter().for_each(|child| self.reclaim(child));
     }
 

@@ -70,7 +70,7 @@ pub(crate) struct Stage {
 
 impl Stage {
     pub fn new(roots: &Path) -> io::Result<Self> {
-        // A minder shares this memory, and no process of its container may look into it.
+        // A init shares this memory, and no process of its container may look into it.
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         let built = std::thread::scope(|scope| {
             std::thread::Builder::new().spawn_scoped(scope, || build(roots)).map(|it| it.join())

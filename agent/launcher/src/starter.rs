@@ -6,7 +6,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Instant;
 
-use kaon_runtime::Courtesy;
+use kaon_runtime::AdaptiveYield;
 use kaon_schema::message::Task;
 use rustix::process::{Resource, Rlimit};
 use rustix::time::ClockId;
@@ -21,7 +21,7 @@ use super::quarters::Quarters;
 use super::queues::Queued;
 use super::running::Holdings;
 use super::spawn::{Process, Spawner};
-use super::understudy::{self, Role, Understudy};
+use super::warm_container::{self, Role, WarmContainer};
 
 /// An instant, and the same on the clock that other processes can read.
 pub(crate) struct Moment(pub Instant, pub u64);
@@ -40,9 +40,9 @@ pub(crate) struct Starter<'a> {
     /// The pipes of tasks that have ended.
     pub to_close: Vec<Held>,
     spare_pipes: Option<Pipes>,
-    understudy: Option<Understudy>,
+    warm_container: Option<WarmContainer>,
     next_role: Option<Role>,
-    courtesy: Courtesy,
+    adaptive_yield: AdaptiveYield,
     next_id: u64,
 }
 
@@ -61,9 +61,9 @@ impl<'a> Starter<'a> {
             descriptors: Budget(descriptors as usize),
             to_close: Vec::new(),
             spare_pipes: None,
-            understudy: None,
+            warm_container: None,
             next_role: None,
-            courtesy: Courtesy::default(),
+            adaptive_yield: AdaptiveYield::default(),
             next_id: 0,
         }
     }
@@ -107,11 +107,11 @@ impl<'a> Starter<'a> {
         let mut command = Command::new(assignment.clone(), task, &own);
         (command.outputs, command.stdin) = (outputs, stdin);
         let (role, started) = (Role::of(assignment, *slot).filter(|_| devices.is_none()), Moment::now());
-        let is_ready = |it: &mut Understudy| {
+        let is_ready = |it: &mut WarmContainer| {
             it.until.is_some() && role.as_ref().is_some_and(|role| role.is_like(&it.role))
         };
-        let (process, holdings) = match self.understudy.take_if(is_ready) {
-            Some(Understudy { process, holdings, .. }) => {
+        let (process, holdings) = match self.warm_container.take_if(is_ready) {
+            Some(WarmContainer { process, holdings, .. }) => {
                 self.spawner.cue(process.pid, command);
                 (process, holdings)
             }
@@ -125,10 +125,10 @@ impl<'a> Starter<'a> {
         Ok((process, Holdings { cgroup: holdings.cgroup, ..own }, started))
     }
 
-    /// Any child may be the understudy.
+    /// Any child may be the warm container.
     pub fn on_reaped(&mut self, id: u64, quarters: &mut Quarters, now: Instant) {
-        if let Some(understudy) = self.understudy.take_if(|it| it.process.id == id) {
-            quarters.put_back(understudy.holdings, true, now);
+        if let Some(warm_container) = self.warm_container.take_if(|it| it.process.id == id) {
+            quarters.put_back(warm_container.holdings, true, now);
         }
     }
 
@@ -136,22 +136,22 @@ impl<'a> Starter<'a> {
     /// child often waits for this thread's cpu.
     pub fn prepare(&mut self, is_idle: bool, quarters: &mut Quarters, now: Instant) -> Option<Instant> {
         if is_idle && self.spare_pipes.is_none() {
-            self.courtesy.give_way(now);
+            self.adaptive_yield.give_way(now);
             self.spare_pipes = self.take_pipes().ok();
         }
-        let understudy_due = self.keep_understudy(quarters, now);
+        let warm_container_due = self.keep_warm_container(quarters, now);
         self.close_unused();
-        understudy_due
+        warm_container_due
     }
 
-    pub fn dismiss_understudy(&mut self) {
-        self.understudy.iter_mut().for_each(Understudy::dismiss);
+    pub fn dismiss_warm_container(&mut self) {
+        self.warm_container.iter_mut().for_each(WarmContainer::dismiss);
     }
 
-    /// Starts an understudy for the last container, or dismisses one that has waited in vain. Says when that is next due.
-    fn keep_understudy(&mut self, quarters: &mut Quarters, now: Instant) -> Option<Instant> {
+    /// Starts an warm container for the last container, or dismisses one that has waited in vain. Says when that is next due.
+    fn keep_warm_container(&mut self, quarters: &mut Quarters, now: Instant) -> Option<Instant> {
         if let Some(role @ Role(assignment, needs)) =
-            &self.next_role.take().filter(|_| self.understudy.is_none())
+            &self.next_role.take().filter(|_| self.warm_container.is_none())
             && self.has_descriptors(Purpose::Task(3))
         {
             let unused = Command::new(assignment.clone(), &Task::default(), &Holdings::default());
@@ -163,19 +163,19 @@ impl<'a> Starter<'a> {
                     now,
                 )
             });
-            let until = Some(now + understudy::PATIENCE);
-            self.understudy = spawned.ok().map(|(process, holdings)| Understudy {
+            let until = Some(now + warm_container::PATIENCE);
+            self.warm_container = spawned.ok().map(|(process, holdings)| WarmContainer {
                 role: role.clone(),
                 process,
                 holdings,
                 until,
             });
         }
-        let understudy = self.understudy.as_mut()?;
-        if understudy.until? <= now {
-            understudy.dismiss();
+        let warm_container = self.warm_container.as_mut()?;
+        if warm_container.until? <= now {
+            warm_container.dismiss();
         }
-        understudy.until
+        warm_container.until
     }
 
     fn spawn_in_quarters(

@@ -24,7 +24,7 @@ use super::spawn::{Process, Reaped};
 use super::starter::{Moment, Starter};
 use super::stdin::{self, StdinPipes};
 use crate::cgroups::{Reservation, is_shortage};
-use crate::strays::{Strays, kill_descendants};
+use crate::orphans::{Orphans, kill_descendants};
 
 /// The most spawns in one turn, so that a burst of them delays no report and no kill for long.
 const SPAWNS_PER_TURN: usize = 32;
@@ -42,7 +42,7 @@ pub(crate) struct Tasks<'a> {
     pub stdin_pipes: StdinPipes<'a>,
     /// Whether its agent has a collector.
     watches: bool,
-    strays: Strays,
+    orphans: Orphans,
     memory: MemoryMonitor,
     /// By the id of their pipes.
     running: FxHashMap<u64, Running>,
@@ -51,9 +51,9 @@ pub(crate) struct Tasks<'a> {
     young: BTreeMap<u64, Instant>,
     /// Tasks that were reaped during their grace, and whose groups may still be using it.
     lingering: Vec<u64>,
-    /// Tasks that were reaped, and wait for the strays to die.
+    /// Tasks that were reaped, and wait for the orphans to die.
     exited: Vec<u64>,
-    strays_due: Option<Instant>,
+    orphans_due: Option<Instant>,
     /// When tasks that wait for cores or items try again.
     parked_until: Option<Instant>,
     /// The tokens of pipes that may hold output.
@@ -68,14 +68,14 @@ impl<'a> Tasks<'a> {
             starter,
             quarters,
             watches: setup.watches,
-            strays: Strays::adopt()?,
+            orphans: Orphans::adopt()?,
             memory: MemoryMonitor::new(setup),
             running: FxHashMap::default(),
             deadlines: BTreeSet::new(),
             young: BTreeMap::new(),
             lingering: Vec::new(),
             exited: Vec::new(),
-            strays_due: None,
+            orphans_due: None,
             parked_until: None,
             backlog: VecDeque::new(),
             buffer: Vec::with_capacity(READ_BYTES),
@@ -143,8 +143,8 @@ impl<'a> Tasks<'a> {
             let script = task.assignment.template.service.as_ref()?.checks.get(check.check as usize)?;
             Some((task, script, task.pid.filter(|&pid| self.starter.spawner.has_started(pid))?))
         });
-        let (task, script, minder) = found.ok_or_else(|| io::Error::other("the instance is not running"))?;
-        let (confinement, pidfd) = self.quarters.for_check(task, minder)?;
+        let (task, script, init) = found.ok_or_else(|| io::Error::other("the instance is not running"))?;
+        let (confinement, pidfd) = self.quarters.for_check(task, init)?;
         let queued = Queued {
             lease: check.lease,
             task: Task { index: check.index, attempt: check.attempt, input: Vec::new() },
@@ -203,7 +203,7 @@ impl<'a> Tasks<'a> {
             soonest,
             next_grown,
             self.memory.due,
-            self.strays_due,
+            self.orphans_due,
             self.parked_until,
             starts_due,
             stdin_due,
@@ -223,13 +223,13 @@ impl<'a> Tasks<'a> {
     /// Kills every descendant, waits for them, and removes their cgroups.
     pub fn clear(mut self) {
         self.kill(|_, _| true, false, Instant::now());
-        self.starter.dismiss_understudy();
+        self.starter.dismiss_warm_container();
         let patience = Instant::now() + Duration::from_secs(5);
         while self.starter.spawner.has_children() && Instant::now() < patience {
             std::thread::sleep(Duration::from_micros(200));
             self.reap(Instant::now());
         }
-        self.strays.clear();
+        self.orphans.clear();
         self.quarters.pens.into_iter().for_each(Pens::close);
     }
 
@@ -286,7 +286,7 @@ impl<'a> Tasks<'a> {
     /// A task is over only once all that it left behind is dead.
     fn finish_exited(&mut self, queues: &mut Queues, now: Instant) {
         // One that was given up on may yet die, and leave children.
-        if self.exited.is_empty() && self.strays.are_gone() {
+        if self.exited.is_empty() && self.orphans.are_gone() {
             return;
         }
         let spared = Vec::from_iter(self.lingering.iter().filter_map(|id| self.running.get(id)?.lingering));
@@ -295,16 +295,16 @@ impl<'a> Tasks<'a> {
                 self.running.get_mut(id).into_iter().for_each(|task| self.quarters.kill_cgroup(task));
             }
         };
-        self.strays_due = self.strays.sweep(&spared, kill_cgroups, now);
-        if !self.strays.are_idle(now) {
+        self.orphans_due = self.orphans.sweep(&spared, kill_cgroups, now);
+        if !self.orphans.are_idle(now) {
             return;
         }
-        if self.strays.are_gone() {
-            self.starter.spawner.on_strays_gone();
+        if self.orphans.are_gone() {
+            self.starter.spawner.on_orphans_gone();
         }
         for id in std::mem::take(&mut self.exited) {
             let is_revocable = |task: &Running| task.assignment.template.revocable;
-            if self.strays_due.is_some() && self.running.get(&id).is_some_and(is_revocable) {
+            if self.orphans_due.is_some() && self.running.get(&id).is_some_and(is_revocable) {
                 self.exited.push(id);
                 continue;
             }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use kaon_mesos::monitoring;
 use kaon_runtime::Sender;
-use kaon_runtime::http::Site;
+use kaon_runtime::http::HttpRoutes;
 use kaon_schema::message::{Class, Unwatch, Watch};
 use kaon_schema::{LeaseId, MilliCpus, Resources};
 
@@ -58,7 +58,7 @@ struct Watched {
 pub(crate) struct Collector {
     host: Host,
     tally: Tally,
-    site: Site,
+    site: HttpRoutes,
     cgroups: Option<Tree>,
     watched: BTreeMap<(LeaseId, u64), Watched>,
     /// As many as there are descriptors for.
@@ -77,7 +77,7 @@ pub(crate) struct Collector {
 }
 
 impl Collector {
-    pub fn new(host: Host, cgroups: Option<Tree>, site: Site) -> Self {
+    pub fn new(host: Host, cgroups: Option<Tree>, site: HttpRoutes) -> Self {
         let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         // The rest are for sockets and logs.
         let most_meters =
@@ -215,7 +215,7 @@ impl Collector {
 /// Moves a process and its descendants into a cgroup. A parent goes first, so that its later children are born there.
 fn admit_family(tree: &Tree, cgroup: &str, first: u32) {
     if let Some(pid) = Pid::from_raw(first as i32).filter(|_| tree.admit(cgroup, first).is_ok()) {
-        kaon_launcher::strays::visit_descendants(pid, |pid| _ = tree.admit(cgroup, pid.as_raw_pid() as u32));
+        kaon_launcher::orphans::visit_descendants(pid, |pid| _ = tree.admit(cgroup, pid.as_raw_pid() as u32));
     }
 }
 

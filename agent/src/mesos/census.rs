@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use kaon_mesos::Id;
-use kaon_schema::message::{Account, Workplace};
+use kaon_schema::message::{Account, TaskEnvironment};
 use kaon_schema::{JobId, LeaseId};
 
 use super::executor::Executor;
@@ -39,7 +39,11 @@ pub(super) struct Census {
 }
 
 impl Census {
-    pub fn on_workplace(&mut self, Workplace { want, scratch, .. }: &Workplace, processes: &Processes) {
+    pub fn on_task_environment(
+        &mut self,
+        TaskEnvironment { want, scratch, .. }: &TaskEnvironment,
+        processes: &Processes,
+    ) {
         if !want.is_for_sandboxes || scratch.is_empty() {
             return;
         }

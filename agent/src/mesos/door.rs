@@ -7,10 +7,10 @@ use std::io::{self, BufRead, BufReader};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use kaon_runtime::{Arrival, Link, Sender};
+use kaon_runtime::{Link, NewConnection, Sender};
 
 use crate::shard::Mail;
-use kaon_launcher::strays::threads_of;
+use kaon_launcher::orphans::threads_of;
 
 /// How many of an executor's processes are looked at.
 const MOST_PROCESSES: usize = 256;
@@ -58,7 +58,10 @@ impl Door {
                     Vec::from_iter(roots.lock().unwrap_or_else(PoisonError::into_inner).iter().copied());
                 descended_from.retain(|&pid| uid != 0 && has_process_of(pid, uid));
                 if let Ok(link) = Link::http(socket, None) {
-                    shard.send_blocking(Mail::Executor(Arrival::new(link), Peer { uid, descended_from }));
+                    shard.send_blocking(Mail::Executor(
+                        NewConnection::new(link),
+                        Peer { uid, descended_from },
+                    ));
                 }
             }
         };

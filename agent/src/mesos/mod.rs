@@ -17,7 +17,7 @@ use http::Request;
 use kaon_mesos::State;
 use kaon_mesos::notes::{self, CALL_BYTES, Note, Unpacker};
 use kaon_runtime::{ConnId, Io, LinkError, Sender};
-use kaon_schema::message::{Allot, Join, Tunnel, Workplace};
+use kaon_schema::message::{Allot, Join, TaskEnvironment, Tunnel};
 use kaon_schema::{ClaimId, Message, Resources};
 
 use self::census::{Census, View};
@@ -150,9 +150,9 @@ impl Host {
         None
     }
 
-    /// For the steward's answer, on its way to the launcher.
-    pub fn on_workplace(&mut self, workplace: &Workplace) {
-        self.census.on_workplace(workplace, &self.processes);
+    /// For the provisioner's answer, on its way to the launcher.
+    pub fn on_task_environment(&mut self, task_environment: &TaskEnvironment) {
+        self.census.on_task_environment(task_environment, &self.processes);
     }
 
     /// They must reach the collector behind what the launcher has said in this turn.

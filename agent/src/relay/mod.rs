@@ -651,7 +651,7 @@ impl Relay {
     fn divert(&mut self, message: Message, now: Instant) -> Option<Message> {
         match message {
             Message::WantImage(want) => self.errands.push(Errand::Image(want)),
-            Message::WantWorkplace(want) => self.errands.push(Errand::Workplace(want)),
+            Message::WantTaskEnvironment(want) => self.errands.push(Errand::TaskEnvironment(want)),
             Message::Watch(watch) => {
                 self.supervisor.on_started(&watch, now);
                 self.errands.push(Errand::Sighting(Sighting::Watch(Box::new(watch))));

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
 use kaon_launcher::cgroups::is_shortage;
-use kaon_launcher::strays::threads_of;
+use kaon_launcher::orphans::threads_of;
 
 /// Listeners that share a port by `SO_REUSEPORT` each get the connections from some source ports. So many are tried.
 const MOST_SOURCES: usize = 128;

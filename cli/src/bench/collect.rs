@@ -12,8 +12,8 @@ use kaon_client::{
 
 use super::args::Place;
 use super::plans::Comparison;
+use crate::agent_table;
 use crate::failure::{Failure, status};
-use crate::roster;
 use crate::sink::{self, plain};
 
 /// How one comparison went on one agent.
@@ -69,7 +69,7 @@ pub fn measure(place: &Place, comparisons: &[Comparison]) -> Result<Vec<Outcome>
 
 /// A constraint for each agent that is up and matches.
 fn each_agent(agents: Vec<AgentInfo>, on: &[Constraint]) -> Result<Vec<Choice>, Failure> {
-    roster::check_each(&agents, on, roster::unmet(status::USAGE))?;
+    agent_table::check_each(&agents, on, agent_table::unmet(status::USAGE))?;
     let chosen = agents.iter().filter(|agent| agent.state == AgentState::Up && agent.meets(on));
     let named = |name: &str| format!("name={name}").parse::<Constraint>().map_err(Failure::cluster);
     chosen.map(|agent| Ok((Some(agent.name.clone()), vec![named(&agent.name)?]))).collect()
@@ -160,12 +160,12 @@ impl Follower<'_> {
                 );
                 Err(Failure::usage(cause).hint("lower --cpus, or start a larger agent"))
             }
-            None if is_embedded => roster::await_embedded(unfit),
+            None if is_embedded => agent_table::await_embedded(unfit),
             None if self.place.on.is_empty() => {
                 self.say("the benchmark waits, because no agent is up\n  hint: start one with `kaon agent`");
                 Ok(())
             }
-            None => Err(roster::unmet(status::USAGE)),
+            None => Err(agent_table::unmet(status::USAGE)),
         }
     }
 

@@ -2,16 +2,16 @@
 
 use std::path::Path;
 
-use kaon_runtime::{Access, Bearings};
+use kaon_runtime::{Access, LeaderDiscovery};
 use kaon_schema::message::{Endpoint, Masters};
 
 use super::finding::{Check, Finding};
 
 /// There is none for a single master, or where no leader answers.
 pub fn check(file: &Path) -> Option<Finding> {
-    let (access, bearings) = (Access::load(file).ok()?, Bearings::default());
-    bearings.dial(&access.endpoint(), 0, &access.token).ok()?;
-    let Masters { epoch, leader, standbys, trouble, .. } = bearings.masters();
+    let (access, leader_discovery) = (Access::load(file).ok()?, LeaderDiscovery::default());
+    leader_discovery.dial(&access.endpoint(), 0, &access.token).ok()?;
+    let Masters { epoch, leader, standbys, trouble, .. } = leader_discovery.masters();
     let answers = |standby: &&Endpoint| {
         let endpoint = Endpoint { certificate: access.certificate.clone(), ..Endpoint::clone(standby) };
         kaon_runtime::dial(&endpoint, 0, &access.token).is_ok()

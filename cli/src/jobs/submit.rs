@@ -14,7 +14,7 @@ use crate::enforcement::Ask;
 use crate::failure::{Failure, status};
 use crate::request::{Common, common};
 use crate::sink::{self, Sink};
-use crate::{dry_run, roster, task_flags};
+use crate::{agent_table, dry_run, task_flags};
 
 #[derive(Bpaf)]
 pub struct Args {
@@ -58,7 +58,7 @@ pub fn run(
         let (job, shape, recipe) = flags.into_recipe("submit", command)?;
         let each_agent = || {
             let agents = common.connect("a submitted job")?.agents()?;
-            roster::check_each(&agents, &job.on, roster::unmet(status::CLUSTER))?;
+            agent_table::check_each(&agents, &job.on, agent_table::unmet(status::CLUSTER))?;
             Graph::on_each_agent(&agents, || recipe.job(Tasks::count(1))).map_err(Failure::usage)
         };
         let graph = shape.is_on_each_agent.then(each_agent).transpose()?;

@@ -29,9 +29,9 @@ use self::remotes::Remotes;
 use self::tally::Tally;
 use self::view::View;
 use self::watch::Watch;
+use crate::agent_table;
 use crate::enforcement::{self, Ask};
 use crate::failure::{Failure, status};
-use crate::roster;
 use crate::sink::{self, Sink};
 
 /// With `--keep-order`, how many tasks may be issued beyond the oldest that is not printed.
@@ -80,7 +80,8 @@ pub fn run(args: Args, command: Vec<OsString>) -> Result<u8, Failure> {
 
     let mut client = client.map_or_else(|| Client::connect(&options), Ok)?;
     if ask.has_limits() {
-        let agents = roster::joined(&mut client).map_err(|error| Failure::of_request(error, &options))?;
+        let agents =
+            agent_table::joined(&mut client).map_err(|error| Failure::of_request(error, &options))?;
         enforcement::warn(&[&ask], &agents, client.is_embedded());
     }
     let (order, remotes) = (output.keep_order.then(|| shape.order.clone()), Remotes::default());

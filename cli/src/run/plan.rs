@@ -5,8 +5,8 @@ use std::cell::Cell;
 use kaon_client::{BadJob, Client, Job, OutputFiles, Tasks};
 
 use super::joblog::Successes;
+use crate::agent_table;
 use crate::failure::{Failure, status};
-use crate::roster;
 use crate::task_flags::{Recipe, Shape};
 
 /// Each job that runs beside another takes two descriptors.
@@ -67,10 +67,13 @@ impl Plan {
         shape: &mut Shape,
         client: &mut Client,
     ) -> Result<Self, Failure> {
-        let agents = roster::joined(client)?;
-        let unmet =
-            if client.is_embedded() { roster::unmet_by_embedded() } else { roster::unmet(status::CLUSTER) };
-        roster::check_each(&agents, &job.on, unmet)?;
+        let agents = agent_table::joined(client)?;
+        let unmet = if client.is_embedded() {
+            agent_table::unmet_by_embedded()
+        } else {
+            agent_table::unmet(status::CLUSTER)
+        };
+        agent_table::check_each(&agents, &job.on, unmet)?;
         let agents = Job::on_each_agent(&agents, || recipe.job(Tasks::count(1)));
         let all = agents.len() as u64;
         let left = agents.into_iter().filter(|(name, _)| !done.agents.contains(name));

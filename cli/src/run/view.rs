@@ -18,8 +18,8 @@ use super::remotes::Remotes;
 use super::tally::Tally;
 use super::watch::Watch;
 use super::writer::Item;
+use crate::agent_table;
 use crate::failure::{Failure, status};
-use crate::roster;
 use crate::sink::plain;
 use crate::tag::Tagger;
 use crate::task_flags::Shape;
@@ -174,7 +174,9 @@ impl View {
 
     /// No other agent will ever join an embedded cluster.
     fn check_embedded(&self, unfit: &Unfit) -> Result<(), Failure> {
-        let Some(AgentInfo { resources, .. }) = unfit.nearest else { return roster::await_embedded(unfit) };
+        let Some(AgentInfo { resources, .. }) = unfit.nearest else {
+            return agent_table::await_embedded(unfit);
+        };
         let needs = self.needs;
         let cause = format!("each task asks for {needs}, and the embedded agent has {resources}");
         Err(Failure::usage(cause).hint(match self.local_cpus {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_runtime::Courtesy;
+use kaon_runtime::AdaptiveYield;
 
 use crate::peers::{Poller, Ready};
 
@@ -14,7 +14,7 @@ const AWAKE: Duration = Duration::from_micros(150);
 pub(super) struct Vigil {
     /// How many waits in a row were long.
     long_waits: u32,
-    courtesy: Courtesy,
+    adaptive_yield: AdaptiveYield,
 }
 
 impl Vigil {
@@ -24,7 +24,7 @@ impl Vigil {
         }
         let started = Instant::now();
         let mut now = started;
-        while self.long_waits < 2 && now - started < AWAKE.min(time) && self.courtesy.give_way(now) {
+        while self.long_waits < 2 && now - started < AWAKE.min(time) && self.adaptive_yield.give_way(now) {
             let ready = poller.wait(Duration::ZERO);
             if !ready.is_empty() {
                 self.long_waits = 0;

@@ -26,7 +26,7 @@ pub use self::logs::{Log, Logs};
 use self::manifest::Manifest;
 pub use self::results::Results;
 use self::submit::Upload;
-use crate::images::parcel::Parcel;
+use crate::images::bundle::Bundle;
 use crate::line::{ask, over_line};
 use crate::values::micros;
 use crate::{BadJob, Error, Job, Line, OutputFiles};
@@ -312,8 +312,8 @@ impl Jobs {
     fn send_files(&mut self, job: JobId) -> Result<Vec<SentFiles>, Error> {
         let mut sent = Vec::new();
         for (jobs, old) in self.sent_files(job)? {
-            let parcel = Parcel::send_from(&old.dir, &old.paths(), &mut self.line)?.map(|parcel| parcel.0);
-            sent.push(SentFiles { jobs, manifest: Manifest::of(&old.dir, &old.paths())?, parcel });
+            let bundle = Bundle::send_from(&old.dir, &old.paths(), &mut self.line)?.map(|bundle| bundle.0);
+            sent.push(SentFiles { jobs, manifest: Manifest::of(&old.dir, &old.paths())?, bundle });
         }
         if sent.is_empty() { Err(BadJob::NothingSent(job.0).into()) } else { Ok(sent) }
     }

@@ -10,7 +10,7 @@ use kaon_schema::{InvalidJob, JobId, Message, limits};
 
 use super::graph::{BadGraph, Graph};
 use super::manifest::Manifest;
-use crate::images::parcel::Parcel;
+use crate::images::bundle::Bundle;
 use crate::job::Inheritance;
 use crate::{BadJob, Error, Job, Line, Tasks};
 
@@ -95,7 +95,7 @@ pub(super) fn detach(name: Option<&str>, after: &[JobId]) -> Result<Detach, BadJ
 pub(super) fn send(line: &mut Line, uploads: &mut [Upload]) -> Result<JobId, Error> {
     for Upload { submit, files, inheritance, .. } in &mut *uploads {
         inheritance.add_to(Arc::make_mut(&mut submit.template), line.door());
-        Parcel::send(files, line)?.inspect(|parcel| parcel.enclose_in(&mut submit.template));
+        Bundle::send(files, line)?.inspect(|bundle| bundle.enclose_in(&mut submit.template));
         if let Some(detach) = &mut submit.detach {
             detach.manifest = Manifest::of_job(files)?;
         }

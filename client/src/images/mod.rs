@@ -1,6 +1,6 @@
 //! Imported images: the master keeps them, and hands each to an agent once.
 
-pub(crate) mod parcel;
+pub(crate) mod bundle;
 mod upload;
 
 use std::path::{Path, PathBuf};

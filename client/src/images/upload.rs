@@ -19,10 +19,10 @@ pub(super) fn upload(
     blob: &Blob,
     source: &mut dyn Source,
     path: &Path,
-    is_parcel: bool,
+    is_bundle: bool,
 ) -> Result<(), Error> {
     let put = |line: &mut Line, offset, bytes| {
-        answer!(line.exchange(PutBlob { blob: on_the_wire(blob), offset, bytes, is_parcel })?, BlobPiece)
+        answer!(line.exchange(PutBlob { blob: on_the_wire(blob), offset, bytes, is_bundle })?, BlobPiece)
             .map(|piece| piece.offset)
     };
     let mut stored = put(line, 0, Vec::new())?;

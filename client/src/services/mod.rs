@@ -16,7 +16,7 @@ use kaon_schema::{InvalidJob, limits};
 pub use self::check::{Check, CheckFlags, Probe};
 pub use self::logs::Logs;
 pub use self::service::Service;
-use crate::images::parcel::Parcel;
+use crate::images::bundle::Bundle;
 use crate::line::{ask, over_line};
 use crate::{BadJob, Error, Line};
 
@@ -49,7 +49,7 @@ impl Services {
 
     fn apply(&mut self, service: &Service) -> Result<ServiceInfo, Error> {
         let mut apply = service.to_apply()?;
-        Parcel::send(&service.send, &mut self.line)?.inspect(|parcel| parcel.enclose_in(&mut apply.template));
+        Bundle::send(&service.send, &mut self.line)?.inspect(|bundle| bundle.enclose_in(&mut apply.template));
         only(ask!(self, apply, ServiceList)?)
     }
 

@@ -1,8 +1,9 @@
 //! Container images, in blocking code. An [`Archive`] or a registry gives an image's blobs, the master's
-//! [`Library`] keeps them as they are, and an agent's cache unpacks them into a root. A [`parcel`] is a layer
+//! [`Library`] keeps them as they are, and an agent's cache unpacks them into a root. A [`bundle`] is a layer
 //! that holds a job's files.
 
 mod archive;
+pub mod bundle;
 mod compression;
 mod config;
 mod digest;
@@ -12,7 +13,6 @@ mod layer;
 mod library;
 pub mod limits;
 mod manifest;
-pub mod parcel;
 mod platform;
 mod reference;
 mod store;

@@ -38,10 +38,10 @@ pub const PATH_DEPTH: Limit =
 /// The members of an archive.
 pub const MEMBERS: Limit =
     Limit { most: 100_000, what: "files in an archive", cure: "save fewer images in it" };
-/// The size of a parcel, and of the files in it.
-pub const PARCEL_BYTES: Limit = Limit { most: 4 << 30, what: "bytes", cure: SEND_LESS };
-/// The files, folders and links in a parcel.
-pub const PARCEL_ENTRIES: Limit = Limit { most: 100_000, what: "files", cure: SEND_LESS };
+/// The size of a bundle, and of the files in it.
+pub const BUNDLE_BYTES: Limit = Limit { most: 4 << 30, what: "bytes", cure: SEND_LESS };
+/// The files, folders and links in a bundle.
+pub const BUNDLE_ENTRIES: Limit = Limit { most: 100_000, what: "files", cure: SEND_LESS };
 
 impl Limit {
     pub(crate) fn check(self, count: impl TryInto<u64>) -> Result<(), Fault> {

@@ -11,7 +11,7 @@ use kaon_schema::{AgentId, ClaimId, Message, STORE_SHARD};
 use rustc_hash::FxHashMap;
 
 use super::{Allocator, Bulk, Terms, Waiting};
-use crate::cluster::roster::{Duty, Member};
+use crate::cluster::agent_table::{Duty, Member};
 use crate::ids::owner;
 use crate::metrics::AllocatorMeter;
 use crate::shard::{self, Letter};

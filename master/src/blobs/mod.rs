@@ -1,4 +1,4 @@
 //! Imported images and sent files.
 
-pub(crate) mod parcels;
+pub(crate) mod bundles;
 pub(crate) mod service;

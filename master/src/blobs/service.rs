@@ -10,7 +10,7 @@ use kaon_runtime::{ConnId, Post};
 use kaon_schema::message::{AskImages, BlobPiece, Denial, Denied, ImageBlob, ImageInfo, ImageList, PutBlob};
 use kaon_schema::{InvalidJob, Message, STORE_SHARD, Template, limits};
 
-use crate::blobs::parcels::Parcels;
+use crate::blobs::bundles::Bundles;
 use crate::shard::{Letter, Mail};
 use crate::uploads::{OpenUpload, Uploads};
 use crate::users::{UserId, Users};
@@ -21,7 +21,7 @@ const IMAGES_PER_LIST: usize = 128;
 /// This often, it deletes what abandoned imports have left.
 const TIDY_TIME: Duration = Duration::from_secs(3600);
 
-/// What the first shard wants of the librarian.
+/// What the first shard wants of the blob service.
 pub struct Errand(pub(crate) Work);
 
 pub(crate) enum Work {
@@ -58,18 +58,18 @@ impl Catalog {
     }
 }
 
-pub(crate) struct Librarian {
+pub(crate) struct BlobService {
     /// Absent for an embedded cluster whose user has no state directory.
     library: Option<Library>,
-    parcels: Parcels,
+    bundles: Bundles,
     uploads: Uploads,
     users: Arc<Users>,
     shards: Post<Mail>,
 }
 
-impl Librarian {
-    pub fn new(library: Option<Library>, parcels: Parcels, uploads: Uploads, shards: Post<Mail>) -> Self {
-        Self { library, parcels, uploads, users: Arc::default(), shards }
+impl BlobService {
+    pub fn new(library: Option<Library>, bundles: Bundles, uploads: Uploads, shards: Post<Mail>) -> Self {
+        Self { library, bundles, uploads, users: Arc::default(), shards }
     }
 
     /// Serves until the first shard has stopped.
@@ -80,13 +80,13 @@ impl Librarian {
         first.into_iter().for_each(|errand| self.carry_out(errand));
         let (mut collected, mut tidied) = (Instant::now(), Instant::now());
         loop {
-            match errands.recv_timeout(self.parcels.interval().saturating_sub(collected.elapsed())) {
+            match errands.recv_timeout(self.bundles.interval().saturating_sub(collected.elapsed())) {
                 Ok(batch) => batch.into_iter().for_each(|errand| self.carry_out(errand)),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            if collected.elapsed() >= self.parcels.interval() {
-                self.parcels.collect(&self.users);
+            if collected.elapsed() >= self.bundles.interval() {
+                self.bundles.collect(&self.users);
                 collected = Instant::now();
             }
             if tidied.elapsed() >= TIDY_TIME {
@@ -100,7 +100,7 @@ impl Librarian {
         match work {
             Work::Request { conn, user, request, in_use } => self.on_request(conn, user, *request, &in_use),
             Work::Closed(conn) => {
-                self.parcels.on_closed(conn);
+                self.bundles.on_closed(conn);
                 self.uploads.open.remove(&conn);
             }
             Work::Users(users) => {
@@ -115,8 +115,8 @@ impl Librarian {
     fn delete_uploads_of_the_revoked(&mut self, earlier: &Users) -> Result<(), kaon_image::Error> {
         let is_revoked = |owner: &u64| self.users.get(UserId(*owner)).is_none();
         self.uploads.open.retain(|_, open| !is_revoked(&open.user.0));
-        for owner in self.parcels.library.owners()?.into_iter().filter(is_revoked) {
-            self.parcels.collect_of(UserId(owner), &self.users);
+        for owner in self.bundles.library.owners()?.into_iter().filter(is_revoked) {
+            self.bundles.collect_of(UserId(owner), &self.users);
         }
         let Some(library) = &self.library else { return Ok(()) };
         // An embedded cluster shares this library with a master whose users it doesn't know.
@@ -178,12 +178,12 @@ impl Librarian {
     }
 
     fn answer(&mut self, conn: ConnId, user: UserId, request: Message) -> Result<Message, Denied> {
-        let is_parcel = match &request {
-            Message::PutBlob(put) => put.is_parcel,
-            Message::ReadBlob(read) => read.is_parcel,
+        let is_bundle = match &request {
+            Message::PutBlob(put) => put.is_bundle,
+            Message::ReadBlob(read) => read.is_bundle,
             _ => false,
         };
-        let Some(library) = is_parcel.then_some(&self.parcels.library).or(self.library.as_ref()).cloned()
+        let Some(library) = is_bundle.then_some(&self.bundles.library).or(self.library.as_ref()).cloned()
         else {
             let kind =
                 if matches!(request, Message::AskImages(_)) { Denial::NotFound } else { Denial::Invalid };
@@ -228,8 +228,8 @@ impl Librarian {
     fn put(&mut self, conn: ConnId, user: UserId, put: PutBlob, library: &Library) -> Result<u64, Denied> {
         let (blob, open) = (blob(&put.blob)?, self.uploads.open.remove(&conn));
         let open = open.filter(|open| *open.upload.blob() == blob && open.upload.written() == put.offset);
-        if put.is_parcel && open.is_none() {
-            self.parcels.admit(conn, &blob)?;
+        if put.is_bundle && open.is_none() {
+            self.bundles.admit(conn, &blob)?;
         }
         let mut open = match open {
             Some(open) => open,
@@ -243,9 +243,9 @@ impl Librarian {
             None => {
                 let upload = library.upload(blob.clone()).map_err(denied)?;
                 // Files that no job needs any more are kept only to spare another upload.
-                let reserved_bytes = self.find_room(user, &blob, put.is_parcel, library).or_else(|_| {
-                    self.parcels.collect_of(user, &self.users);
-                    self.find_room(user, &blob, put.is_parcel, library)
+                let reserved_bytes = self.find_room(user, &blob, put.is_bundle, library).or_else(|_| {
+                    self.bundles.collect_of(user, &self.users);
+                    self.find_room(user, &blob, put.is_bundle, library)
                 })?;
                 OpenUpload { upload, user, reserved_bytes }
             }
@@ -262,10 +262,10 @@ impl Librarian {
     }
 
     /// Returns how much of the disk must stay free meanwhile. An admin's image is the cluster's, and not theirs.
-    fn find_room(&self, user: UserId, blob: &Blob, is_parcel: bool, target: &Library) -> Result<u64, Denied> {
-        let libraries = Vec::from_iter(self.library.iter().chain([&self.parcels.library]));
+    fn find_room(&self, user: UserId, blob: &Blob, is_bundle: bool, target: &Library) -> Result<u64, Denied> {
+        let libraries = Vec::from_iter(self.library.iter().chain([&self.bundles.library]));
         let room = self.uploads.room(user, target, &libraries).map_err(denied)?;
-        match !is_parcel && self.users.get(user).is_some_and(|user| user.is_admin()) {
+        match !is_bundle && self.users.get(user).is_some_and(|user| user.is_admin()) {
             true => room.check_disk(blob)?,
             false => room.check_user(blob)?,
         }

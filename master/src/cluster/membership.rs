@@ -9,7 +9,7 @@ use kaon_schema::message::{AgentInfo, AgentState, Join};
 use kaon_schema::{AgentId, limits};
 use rustc_hash::FxHashMap;
 
-use crate::cluster::roster::Member;
+use crate::cluster::agent_table::Member;
 use crate::ids::Counter;
 
 const MOST_ENDPOINT_BYTES: usize = 16 << 10;

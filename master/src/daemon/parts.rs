@@ -8,9 +8,9 @@ use kaon_runtime::{Post, Sender};
 use kaon_schema::limits;
 
 use crate::blobs::service::Work;
-use crate::office::Office;
+use crate::control_plane::ControlPlane;
 use crate::shard::Staff;
-use crate::store::{Clerk, Order, Shelf, Store, StoreError};
+use crate::store::{Order, SegmentStore, Store, StoreError, StoreWorker};
 use crate::users::Users;
 use crate::{AllocatorLoop, Errand, Mail, MasterShard, MesosSettings, Tokens, UserPolicy};
 
@@ -49,11 +49,11 @@ impl Settings {
 pub struct Parts {
     pub shards: Vec<MasterShard>,
     pub allocator: AllocatorLoop,
-    pub clerk: Clerk,
-    /// For the clerk, whose answers are mail for the first shard.
+    pub store_worker: StoreWorker,
+    /// For the store worker, whose answers are mail for the first shard.
     pub orders: Receiver<Vec<Order>>,
-    pub to_clerk: Sender<Order>,
-    /// For the librarian.
+    pub to_store_worker: Sender<Order>,
+    /// For the blob service.
     pub errands: Receiver<Vec<Errand>>,
 }
 
@@ -63,23 +63,27 @@ impl Parts {
         settings: &Settings,
         policy: UserPolicy,
         store: Box<dyn Store>,
-        shelf: Box<dyn Shelf>,
+        segment_store: Box<dyn SegmentStore>,
         post: Post<Mail>,
     ) -> Result<Self, StoreError> {
         let name = store.name();
-        let (clerk, mut loaded) = Clerk::open(store, shelf, settings.epoch, settings.keep_output_bytes)?;
+        let (store_worker, mut loaded) =
+            StoreWorker::open(store, segment_store, settings.epoch, settings.keep_output_bytes)?;
         let (last_job, drained) = (loaded.last_job.min(limits::INDEX), loaded.drained.clone());
         let anonymous = settings.mesos.as_ref().and_then(|it| it.anonymous.as_ref());
         let users = Users::new(&settings.tokens, std::mem::take(&mut loaded.users)).with(anonymous);
         let users = Arc::new(users.with_default_mem(policy.default_mem_bytes));
         let awaits_agents = !loaded.stays.is_empty();
-        let mut office = Office::load(loaded, users.clone(), settings)
+        let mut control_plane = ControlPlane::load(loaded, users.clone(), settings)
             .map_err(|job| StoreError::new(format!("{name} is damaged, in job {}", job.0)))?;
-        office.errands.push(Errand(Work::Users(users.clone())));
-        let ((to_allocator, requests), (to_clerk, orders)) = (Sender::to_thread(), Sender::to_thread());
-        let (librarian, errands) = Sender::to_thread();
-        let (count, mut store) =
-            (post.shards(), Some((office, Staff { clerk: to_clerk.clone(), librarian })));
+        control_plane.errands.push(Errand(Work::Users(users.clone())));
+        let ((to_allocator, requests), (to_store_worker, orders)) =
+            (Sender::to_thread(), Sender::to_thread());
+        let (blob_service, errands) = Sender::to_thread();
+        let (count, mut store) = (
+            post.shards(),
+            Some((control_plane, Staff { store_worker: to_store_worker.clone(), blob_service })),
+        );
         let shard = |index| {
             MasterShard::new(
                 (index, count),
@@ -93,9 +97,9 @@ impl Parts {
         Ok(Self {
             shards: (0..count).map(shard).collect(),
             allocator: AllocatorLoop::new(settings.epoch, users, drained, awaits_agents, requests, post),
-            clerk,
+            store_worker,
             orders,
-            to_clerk,
+            to_store_worker,
             errands,
         })
     }

@@ -4,8 +4,10 @@ use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use kaon_runtime::http::{HttpListener, Site};
-use kaon_runtime::{Acceptor, Access, Arrival, Link, Sender, StartError, advertised, raise_descriptor_limit};
+use kaon_runtime::http::{HttpListener, HttpRoutes};
+use kaon_runtime::{
+    Acceptor, Access, Link, NewConnection, Sender, StartError, advertised, raise_descriptor_limit,
+};
 use kaon_schema::STORE_SHARD;
 
 use crate::daemon::state_dir::Secrets;
@@ -109,9 +111,9 @@ impl Switch {
 
     /// From now on, and for good.
     pub fn turn_to(&self, master: Entrance, config: &Config) {
-        let site = Site::default();
+        let site = HttpRoutes::default();
         site.set_handler(config.handler.clone());
-        master.tell(STORE_SHARD, Letter::Site(site).into());
+        master.tell(STORE_SHARD, Letter::HttpRoutes(site).into());
         *self.master.lock().unwrap_or_else(PoisonError::into_inner) = Some(master);
     }
 
@@ -130,7 +132,7 @@ impl Switch {
     }
 
     fn connect_standby(&self, link: Link, port: Port) {
-        let mail = standby::Mail::Connected(Arrival::new(link), port);
+        let mail = standby::Mail::Connected(NewConnection::new(link), port);
         self.standby.as_ref().map(|standby| standby.deliver(vec![mail]));
     }
 }

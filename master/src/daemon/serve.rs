@@ -14,7 +14,7 @@ use kaon_schema::message::Endpoint;
 
 use crate::daemon::ports::{Ports, Switch, Whereabouts};
 use crate::daemon::state_dir::{self, Seat, Stored};
-use crate::store::{DirectoryShelf, RedbStore, Shelf, Store, StoreError};
+use crate::store::{DirectorySegmentStore, RedbStore, SegmentStore, Store, StoreError};
 use crate::{Master, Settings, Tokens, UserPolicy};
 
 /// How to run a master.
@@ -57,7 +57,7 @@ pub enum ServeError {
     State(#[from] FileError),
     #[error(
         "can't listen on {address}: {cause}\n  hint: {}",
-        kaon_runtime::listen_cure(flag, address, cause)
+        kaon_runtime::listen_hint(flag, address, cause)
     )]
     Listen { flag: &'static str, address: String, cause: io::Error },
     #[error(
@@ -117,8 +117,8 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
     let mut store = RedbStore::open(&dir.join(state_dir::STORE_FILE), !dir.join(state_dir::FILE).exists())?;
     let Stored { epoch, secrets } = Stored::begin_epoch(dir, crate::store::last_epoch(&mut store)?)?;
     let (ports, whereabouts) = Ports::bind(config, &secrets)?;
-    let shelf = DirectoryShelf(dir.join(state_dir::OUTPUT_DIR));
-    let master = config.start(config.settings(epoch, &secrets.tokens, &whereabouts), store, shelf)?;
+    let segment_store = DirectorySegmentStore(dir.join(state_dir::OUTPUT_DIR));
+    let master = config.start(config.settings(epoch, &secrets.tokens, &whereabouts), store, segment_store)?;
     let switch = Switch::default();
     switch.turn_to(master.entrance(), config);
     ports.open(&switch)?;
@@ -138,15 +138,15 @@ impl Config {
         &self,
         settings: Settings,
         store: impl Store + 'static,
-        shelf: impl Shelf + 'static,
+        segment_store: impl SegmentStore + 'static,
     ) -> Result<Master, ServeError> {
-        let (store, shelf, dir) = (Box::new(store), Box::new(shelf), &self.library_dir);
+        let (store, segment_store, dir) = (Box::new(store), Box::new(segment_store), &self.library_dir);
         Master::start_with(
             self.policy,
             Some(&self.cores),
             &settings,
             store,
-            shelf,
+            segment_store,
             Some(dir),
             &dir.join("parcels"),
         )

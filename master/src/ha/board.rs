@@ -7,7 +7,7 @@
 //! | `leader` | The id of its seat, while its lease lasts |
 //! | `seats/ID` | A master's [`Notice`] in TOML, until a week after it last ran |
 //! | `backup/ID` | Nothing. History is kept while it is there |
-//! | The empty key | Nothing. The janitor marks the end of the history with it |
+//! | The empty key | Nothing. The compactor marks the end of the history with it |
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;

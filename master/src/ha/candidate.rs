@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_etcd::Error;
-use kaon_runtime::{Access, Bearings, Mailbox, Sender, ShardThread, StartError};
+use kaon_runtime::{Access, LeaderDiscovery, Mailbox, Sender, ShardThread, StartError};
 use kaon_schema::message::Masters;
 
 use super::board::{Board, Notice, View};
-use super::janitor::Janitor;
+use super::compactor::Compactor;
 use super::keys::EtcdKeys;
 use super::lease::Lease;
 use super::space::Space;
@@ -133,10 +133,11 @@ impl<'a> Candidate<'a> {
         let space = Space::new(self.etcd.quota_bytes);
         let Some(master) = self.start(epoch, &space)? else { return Ok(Ending::Deposed) };
         // Its lookouts tell it of a successor even while it can't reach etcd.
-        let (bearings, _janitor) = (Bearings::default(), Janitor::start(self.etcd, space.clone())?);
-        bearings.show(&self.secrets.tls.certificate, &self.secrets.tokens.agent);
+        let (leader_discovery, _compactor) =
+            (LeaderDiscovery::default(), Compactor::start(self.etcd, space.clone())?);
+        leader_discovery.show(&self.secrets.tls.certificate, &self.secrets.tokens.agent);
         let mut term = self.term(&view, &space);
-        self.publish(&term, &master, &bearings);
+        self.publish(&term, &master, &leader_discovery);
         self.switch.turn_to(master.entrance(), self.config);
         self.standby.send_blocking(standby::Mail::Retire(term.masters.clone()));
         self.host.on_elected(&self.whereabouts.access.endpoint())?;
@@ -146,7 +147,7 @@ impl<'a> Candidate<'a> {
             let is_current = self.look().map(|newer| view = newer).is_some();
             if view.epoch != Some(epoch)
                 || !view.is_of(&self.seat)
-                || bearings.epoch() > epoch
+                || leader_discovery.epoch() > epoch
                 || master.is_deposed()
             {
                 tracing::warn!(epoch, "another master has taken over");
@@ -161,7 +162,7 @@ impl<'a> Candidate<'a> {
             }
             let last = std::mem::replace(&mut term, self.term(&view, &space));
             if last != term {
-                self.publish(&term, &master, &bearings);
+                self.publish(&term, &master, &leader_discovery);
             }
             if last.masters.standbys != term.masters.standbys {
                 let others = Vec::from_iter(term.masters.standbys.iter().map(|it| &*it.addresses[0]));
@@ -175,10 +176,10 @@ impl<'a> Candidate<'a> {
 
     /// There is none if etcd went away meanwhile, or another took over.
     fn start(&mut self, epoch: u32, space: &Space) -> Result<Option<Master>, ServeError> {
-        let [mut keys, mut shelf_keys] = [EtcdKeys::new(self.etcd)?, EtcdKeys::new(self.etcd)?];
-        (keys.space, shelf_keys.space) = (Some(space.clone()), Some(space.clone()));
+        let [mut keys, mut segment_store_keys] = [EtcdKeys::new(self.etcd)?, EtcdKeys::new(self.etcd)?];
+        (keys.space, segment_store_keys.space) = (Some(space.clone()), Some(space.clone()));
         let mut store = FencedStore::new(keys, epoch);
-        let shelf = store.shelf(shelf_keys);
+        let segment_store = store.segment_store(segment_store_keys);
         let settings = Settings {
             keep_output_bytes: self.config.keep_output_bytes.min(self.etcd.most_output_bytes()),
             ..self.config.settings(epoch, &self.secrets.tokens, &self.whereabouts)
@@ -186,7 +187,7 @@ impl<'a> Candidate<'a> {
         match store
             .settle()
             .map_err(ServeError::from)
-            .and_then(|()| self.config.start(settings, store, shelf))
+            .and_then(|()| self.config.start(settings, store, segment_store))
         {
             Err(ServeError::Store(error)) if error.is_passing => {
                 tracing::warn!("can't take over: {error}");
@@ -208,10 +209,10 @@ impl<'a> Candidate<'a> {
         Arc::new(Term { masters, sure_until, shortage: space.shortage() })
     }
 
-    fn publish(&mut self, term: &Arc<Term>, master: &Master, bearings: &Bearings) {
+    fn publish(&mut self, term: &Arc<Term>, master: &Master, leader_discovery: &LeaderDiscovery) {
         let entrance = &master.entrance;
         (0..entrance.0.shards()).for_each(|shard| entrance.tell(shard, Mail::term(term.clone())));
-        bearings.learn(&term.masters);
+        leader_discovery.learn(&term.masters);
         let _ = self.list(&term.masters);
     }
 

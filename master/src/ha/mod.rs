@@ -5,8 +5,8 @@
 
 mod board;
 mod candidate;
+mod compactor;
 mod gauge;
-mod janitor;
 mod keys;
 mod lease;
 mod space;

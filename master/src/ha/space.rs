@@ -1,4 +1,4 @@
-//! How full etcd is. The janitor measures that, the store adds what it has written since, and both the store and the
+//! How full etcd is. The compactor measures that, the store adds what it has written since, and both the store and the
 //! leader hold back by it. A full etcd raises an alarm that stops every program that uses it.
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -26,7 +26,7 @@ pub(super) struct Space {
 
 #[derive(Default)]
 struct State {
-    /// Absent until the janitor has measured. A new leader can start however full etcd is.
+    /// Absent until the compactor has measured. A new leader can start however full etcd is.
     used_bytes: Option<u64>,
     /// All that this leader has written, and how much of that the measurement is sure to include.
     written_bytes: u64,
@@ -51,7 +51,7 @@ impl Space {
         self.shared.1.notify_all();
     }
 
-    /// Hears whether the janitor leaves etcd's history alone.
+    /// Hears whether the compactor leaves etcd's history alone.
     pub fn set_keeps_history(&self, keeps_history: bool) {
         self.state().keeps_history = keeps_history;
     }
@@ -63,7 +63,7 @@ impl Space {
                 state.used_bytes.map(|used| used + state.written_bytes - state.counted_bytes + bytes);
             estimate > Some(self.part(BRIMFUL_PERCENT))
         };
-        // Writes that only outrun the janitor are slowed down, and don't fail.
+        // Writes that only outrun the compactor are slowed down, and don't fail.
         let state = self.state();
         let patience = if state.has_refused || state.keeps_history { Duration::ZERO } else { PATIENCE };
         let waited = self.shared.1.wait_timeout_while(state, patience, lacks_room);

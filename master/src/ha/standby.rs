@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, LOCATION, RETRY_AFTER};
 use http::{Request, Response, StatusCode};
 use kaon_runtime::http::{forward, token_in};
-use kaon_runtime::{Answer, Arrival, ConnId, Io, LinkError, Sender, Shard, metrics};
+use kaon_runtime::{Answer, ConnId, Io, LinkError, NewConnection, Sender, Shard, metrics};
 use kaon_schema::Message;
 use kaon_schema::message::{Masters, Welcome};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -52,7 +52,7 @@ impl News {
 }
 
 pub(crate) enum Mail {
-    Connected(Arrival, Port),
+    Connected(NewConnection, Port),
     Users(Users),
     News(News),
     /// The leader's answer to a request that was passed on.

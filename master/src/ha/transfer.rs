@@ -15,7 +15,9 @@ use super::{EtcdConfig, TICK};
 use crate::ServeError;
 use crate::daemon::state_dir::{self, Seat, Stored};
 use crate::store::rows::Kind;
-use crate::store::{Change, DirectoryShelf, FencedStore, RedbStore, RowShelf, Shelf, Store, StoreError};
+use crate::store::{
+    Change, DirectorySegmentStore, FencedStore, RedbStore, RowSegmentStore, SegmentStore, Store, StoreError,
+};
 
 /// What is copied at a time. It is one of etcd's transactions.
 const BATCH_ROWS: usize = 120;
@@ -78,9 +80,9 @@ pub fn import(dir: &Path, etcd: &EtcdConfig) -> Result<Moved, ServeError> {
     check_free(board.begin_import(&view, epoch))?;
     let mut target = FencedStore::new(EtcdKeys::new(etcd)?, epoch);
     let row_bytes = copy_rows(&mut source, &mut target).map_err(cut_short)?;
-    let mut output = DirectoryShelf(dir.join(state_dir::OUTPUT_DIR));
-    let moved =
-        copy_output(&mut output, &mut RowShelf::new(target), etcd.most_output_bytes()).map_err(cut_short)?;
+    let mut output = DirectorySegmentStore(dir.join(state_dir::OUTPUT_DIR));
+    let moved = copy_output(&mut output, &mut RowSegmentStore::new(target), etcd.most_output_bytes())
+        .map_err(cut_short)?;
     check_free(board.end_import(&secrets, epoch))?;
     // Otherwise its master could start again, and lead beside the others. A backup has no access file.
     if dir.join(Access::ADMIN_FILE).exists() {
@@ -153,10 +155,10 @@ fn write_backup(dir: &Path, stored: &Stored, mut source: FencedStore<EtcdKeys>) 
     let copy = || {
         let row_bytes =
             copy_rows(&mut source, &mut RedbStore::open(&draft.path().join(state_dir::STORE_FILE), true)?)?;
-        let mut output = DirectoryShelf(draft.path().join(state_dir::OUTPUT_DIR));
+        let mut output = DirectorySegmentStore(draft.path().join(state_dir::OUTPUT_DIR));
         // That makes its directory.
         output.list()?;
-        Ok(Moved { row_bytes, ..copy_output(&mut RowShelf::new(source), &mut output, u64::MAX)? })
+        Ok(Moved { row_bytes, ..copy_output(&mut RowSegmentStore::new(source), &mut output, u64::MAX)? })
     };
     let moved = copy().map_err(cut_short)?;
     stored.write(draft.path())?;
@@ -179,7 +181,11 @@ fn copy_rows(source: &mut dyn Store, target: &mut dyn Store) -> Result<u64, Stor
 }
 
 /// The newest segments that fit.
-fn copy_output(source: &mut dyn Shelf, target: &mut dyn Shelf, most_bytes: u64) -> Result<Moved, StoreError> {
+fn copy_output(
+    source: &mut dyn SegmentStore,
+    target: &mut dyn SegmentStore,
+    most_bytes: u64,
+) -> Result<Moved, StoreError> {
     let (mut segments, mut moved) = (source.list()?, Moved::default());
     segments.sort_unstable();
     for (segment, size) in segments.into_iter().rev() {

@@ -10,7 +10,7 @@ use kaon_schema::message::{AgentLost, ClaimOpened, Demand, Granted, Installed, O
 use kaon_schema::{AgentId, ClaimId, Constraint, InvalidJob, JobId, LeaseId, Resources, limits};
 
 use crate::allocator::{Mail, Terms, Waiting};
-use crate::cluster::roster::Roster;
+use crate::cluster::agent_table::AgentTable;
 use crate::holders::dispatchers::{Effect, JOBS_PER_CLIENT, JobError};
 use crate::holders::wait_notice::WaitNotice;
 use crate::users::User;
@@ -164,8 +164,14 @@ impl Direct {
         }
     }
 
-    pub fn on_installed(&mut self, claim: ClaimId, agent: AgentId, installed: Installed, roster: &Roster) {
-        if let (Some(&conn), Some(member)) = (self.owners.get(&claim), roster.get(agent)) {
+    pub fn on_installed(
+        &mut self,
+        claim: ClaimId,
+        agent: AgentId,
+        installed: Installed,
+        agent_table: &AgentTable,
+    ) {
+        if let (Some(&conn), Some(member)) = (self.owners.get(&claim), agent_table.get(agent)) {
             let (name, endpoint) = (member.info.name.clone(), member.endpoint.clone());
             self.effects
                 .push(Effect::Client(conn, Granted { claim, agent, name, endpoint, installed }.into()));
@@ -190,7 +196,7 @@ impl Direct {
     }
 
     /// Does what is due, and says when more will be.
-    pub fn step(&mut self, roster: &Roster, now: Instant) -> Option<Instant> {
+    pub fn step(&mut self, agent_table: &AgentTable, now: Instant) -> Option<Instant> {
         while let Some(&(_, id, lease)) = self.quanta.front().filter(|(due, ..)| *due <= now) {
             self.quanta.pop_front();
             self.effects.push(Effect::Allocator(Mail::Request(id, Request::Filled(lease))));
@@ -199,7 +205,7 @@ impl Direct {
             self.sweep(now);
         }
         if std::mem::take(&mut self.supply_changed) {
-            self.tell_supply(roster);
+            self.tell_supply(agent_table);
         }
         let quantum_due = self.quanta.front().map(|&(due, ..)| due);
         [quantum_due, self.next_sweep, self.review_waits(now)].into_iter().flatten().min()
@@ -229,16 +235,16 @@ impl Direct {
         }
     }
 
-    fn tell_supply(&mut self, roster: &Roster) {
+    fn tell_supply(&mut self, agent_table: &AgentTable) {
         for (&conn, client) in &mut self.clients {
             for (&id, claim) in &mut client.claims {
-                let fitting = roster.fitting(claim.slot, &claim.on) as u32;
-                let nearest = (fitting == 0).then(|| roster.nearest(claim.slot, &claim.on)).flatten();
+                let fitting = agent_table.fitting(claim.slot, &claim.on) as u32;
+                let nearest = (fitting == 0).then(|| agent_table.nearest(claim.slot, &claim.on)).flatten();
                 let supply = Supply {
                     claim: id,
                     fitting,
                     nearest,
-                    reason: roster.why_unfit("task", claim.slot, &claim.on),
+                    reason: agent_table.why_unfit("task", claim.slot, &claim.on),
                     contended: self.waiting.includes_other_than(id, claim.is_revocable),
                 };
                 if claim.told.replace(supply.clone()).as_ref() != Some(&supply) {

@@ -12,8 +12,8 @@ use kaon_schema::{AgentId, ClaimId, JobId, Message, Resources};
 
 use crate::allocator::{self, Terms, Waiting};
 use crate::blobs::service::{Catalog, check_image};
+use crate::cluster::agent_table::AgentTable;
 use crate::cluster::guests::Guests;
-use crate::cluster::roster::Roster;
 use crate::holders::wait_notice::WaitNotice;
 use crate::ids::Counter;
 use crate::metrics::JobsMeter;
@@ -115,7 +115,7 @@ impl Jobs {
         client: ConnId,
         user: &User,
         mut submit: Submit,
-        roster: &Roster,
+        agent_table: &AgentTable,
         now: Instant,
     ) -> Result<(), JobError> {
         if self.jobs_of(client).nth(JOBS_PER_CLIENT - 1).is_some() {
@@ -129,12 +129,12 @@ impl Jobs {
         submit.policy.needs = user.with_default_mem(submit.policy.needs);
         self.catalog.pin(&mut submit.template);
         let job = self.new_job_id();
-        let unfit = if roster.fitting(submit.policy.needs, &submit.template.on) == 0 {
+        let unfit = if agent_table.fitting(submit.policy.needs, &submit.template.on) == 0 {
             Unfitness::Untold
         } else {
             Unfitness::Fits
         };
-        let id = self.take_over_or_open(job, user.id, submit, roster, now)?;
+        let id = self.take_over_or_open(job, user.id, submit, agent_table, now)?;
         tracing::debug!(job = job.0, claim = id.0, "a run begins");
         self.claims.entry(id).and_modify(|claim| {
             (claim.client, claim.unfit, claim.wait_notice) = (Some(client), unfit, WaitNotice::default())
@@ -151,11 +151,11 @@ impl Jobs {
         job: JobId,
         user: UserId,
         mut submit: Submit,
-        roster: &Roster,
+        agent_table: &AgentTable,
         now: Instant,
     ) -> Result<ClaimId, Refusal> {
         self.catalog.pin(&mut submit.template);
-        let id = self.take_over_or_open(job, user, submit, roster, now)?;
+        let id = self.take_over_or_open(job, user, submit, agent_table, now)?;
         self.claims.entry(id).and_modify(|claim| claim.detached = Some(job));
         Ok(id)
     }
@@ -177,7 +177,7 @@ impl Jobs {
         job: JobId,
         user: UserId,
         submit: Submit,
-        roster: &Roster,
+        agent_table: &AgentTable,
         now: Instant,
     ) -> Result<ClaimId, Refusal> {
         let suits = |claim: &Claim| claim.user == user && claim.dispatcher.suits(&submit);
@@ -188,7 +188,7 @@ impl Jobs {
         }
         let id = self.new_claim_id();
         let terms = Terms::of_job(user, self.shard, OpenClaim::of(&submit.template, &submit.policy));
-        let dispatcher = Dispatcher::new(job, submit, roster.fitting(terms.slot, &terms.on), now)?;
+        let dispatcher = Dispatcher::new(job, submit, agent_table.fitting(terms.slot, &terms.on), now)?;
         let (client, detached, wait_notice, deadline, actions, depths) = Default::default();
         self.claims.insert(
             id,
@@ -283,11 +283,11 @@ impl Jobs {
         self.supply_changed = true;
     }
 
-    fn tell_supply(&mut self, roster: &Roster) {
+    fn tell_supply(&mut self, agent_table: &AgentTable) {
         for claim in self.claims.values_mut() {
             let (needs, on) = (claim.dispatcher.slot(), claim.dispatcher.on());
-            let fitting = roster.fitting(needs, on);
-            let gist = || roster.unfit(claim.dispatcher.job()?, needs, on).map(|unfit| unfit.gist());
+            let fitting = agent_table.fitting(needs, on);
+            let gist = || agent_table.unfit(claim.dispatcher.job()?, needs, on).map(|unfit| unfit.gist());
             claim.unfit = match claim.unfit {
                 _ if fitting > 0 => Unfitness::Fits,
                 Unfitness::Told(told) if Some(told) == gist() => claim.unfit,
@@ -305,19 +305,19 @@ impl Jobs {
     }
 
     /// Steps each dispatcher that has news or a deadline behind it, and says when the next one is due.
-    pub fn step(&mut self, roster: &Roster, now: Instant) -> Option<Instant> {
+    pub fn step(&mut self, agent_table: &AgentTable, now: Instant) -> Option<Instant> {
         if std::mem::take(&mut self.supply_changed) {
-            self.tell_supply(roster);
+            self.tell_supply(agent_table);
         }
         self.changed.extend(self.deadlines.iter().take_while(|(due, _)| *due <= now).map(|&(_, id)| id));
         while let Some(id) = self.changed.pop_first() {
-            self.step_claim(id, roster, now);
+            self.step_claim(id, agent_table, now);
         }
         self.meter.flush();
         self.deadlines.first().map(|&(due, _)| due)
     }
 
-    fn step_claim(&mut self, id: ClaimId, roster: &Roster, now: Instant) {
+    fn step_claim(&mut self, id: ClaimId, agent_table: &AgentTable, now: Instant) {
         let Some(claim) = self.claims.get_mut(&id) else { return };
         let job = claim.dispatcher.job();
         let due = claim.dispatcher.step(
@@ -349,8 +349,10 @@ impl Jobs {
                     self.effects.push(Effect::Allocator(allocator::Mail::Request(id, request)))
                 }
                 (Action::Tell(news), Some((client, job))) => {
-                    self.effects
-                        .push(Effect::Client(client, news.into_message(job, |agent| roster.name(agent))));
+                    self.effects.push(Effect::Client(
+                        client,
+                        news.into_message(job, |agent| agent_table.name(agent)),
+                    ));
                 }
                 (Action::Tell(_), None) | (Action::Requeued(..), _) => {}
             }
@@ -360,7 +362,7 @@ impl Jobs {
             claim.client = None;
             self.lingering.insert(id);
         } else if let Some((client, job)) = listener.filter(|_| claim.unfit == Unfitness::Untold)
-            && let Some(unfit) = roster.unfit(job, claim.dispatcher.slot(), claim.dispatcher.on())
+            && let Some(unfit) = agent_table.unfit(job, claim.dispatcher.slot(), claim.dispatcher.on())
         {
             claim.unfit = Unfitness::Told(unfit.gist());
             self.effects.push(Effect::Client(client, unfit.into()));

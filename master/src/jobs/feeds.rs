@@ -15,7 +15,7 @@ use super::job::Job;
 use super::marks::Mark;
 use super::records::Records;
 use crate::allocator;
-use crate::cluster::roster::Roster;
+use crate::cluster::agent_table::AgentTable;
 use crate::holders::dispatchers::{Effect, Jobs};
 use crate::journal::Held;
 
@@ -117,7 +117,7 @@ impl Feeds {
         &mut self,
         records: &mut Records,
         jobs: &mut Jobs,
-        roster: &Roster,
+        agent_table: &AgentTable,
         (now, now_us): (Instant, u64),
     ) {
         self.pass_on(records);
@@ -145,11 +145,11 @@ impl Feeds {
                 let own = Arc::make_mut(&mut template);
                 own.timeout_us = standing.timeout_us;
                 standing.on().into_iter().for_each(|on| own.on = on);
-                if let Some((digest, bytes)) = standing.parcel.clone() {
-                    own.parcel = Some(ImageBlob { digest, bytes });
+                if let Some((digest, bytes)) = standing.bundle.clone() {
+                    own.bundle = Some(ImageBlob { digest, bytes });
                 }
                 let submit = Submit { template, policy: standing.policy(), detach, ..Submit::default() };
-                match jobs.open_detached(id, UserId::of(&job.description.owner.0), submit, roster, now) {
+                match jobs.open_detached(id, UserId::of(&job.description.owner.0), submit, agent_table, now) {
                     Ok(claim) => feed.claim = Some(claim),
                     Err(refusal) => {
                         feed.fault =
@@ -179,7 +179,13 @@ impl Feeds {
 
     /// Records what the dispatchers have done, and holds what they send until that is stored. Returns whether any
     /// of them may want more tasks.
-    pub fn absorb(&mut self, records: &mut Records, jobs: &mut Jobs, roster: &Roster, now_us: u64) -> bool {
+    pub fn absorb(
+        &mut self,
+        records: &mut Records,
+        jobs: &mut Jobs,
+        agent_table: &AgentTable,
+        now_us: u64,
+    ) -> bool {
         for (id, claim, action) in std::mem::take(&mut jobs.detached_actions) {
             match action {
                 Action::Send(agent, message) => {
@@ -207,11 +213,11 @@ impl Feeds {
                     records.mark_tasks(id, [(index, history)].into_iter(), |it, _| Mark::waiting(it))
                 }
                 Action::Tell(News::Finished(Some(agent), reports)) => {
-                    records.add_results(id, roster.name(agent), reports)
+                    records.add_results(id, agent_table.name(agent), reports)
                 }
                 Action::Tell(News::Ended(end)) => self.end(id, (end.rest, end.message), records, now_us),
                 Action::Tell(News::Benched(agent, why)) => {
-                    tracing::warn!("agent {} is benched for job {}: {why}", roster.name(agent), id.0)
+                    tracing::warn!("agent {} is benched for job {}: {why}", agent_table.name(agent), id.0)
                 }
                 // A task that the job gave up on while it waited is one of the rest.
                 Action::Tell(News::Finished(None, _) | News::Stranded(..) | News::StdinSpent) => {}

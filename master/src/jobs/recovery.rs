@@ -17,7 +17,7 @@ use super::feeds::Feeds;
 use super::marks::Mark;
 use super::patience::Patience;
 use super::records::Records;
-use crate::cluster::roster::{Member, Roster};
+use crate::cluster::agent_table::{AgentTable, Member};
 use crate::holders::dispatchers::{Effect, Jobs};
 use crate::journal::Held;
 use crate::store::Write;
@@ -146,7 +146,7 @@ impl Recovery {
         records: &mut Records,
         feeds: &mut Feeds,
         jobs: &mut Jobs,
-        roster: &Roster,
+        agent_table: &AgentTable,
         now: Instant,
     ) -> Option<Instant> {
         if self.awaited.is_empty() {
@@ -155,7 +155,7 @@ impl Recovery {
         }
         if self.patience.runs_out(self.awaited.len(), now) {
             // One that is here is about to report.
-            let here: BTreeSet<_> = roster.members().map(|member| &member.info.name).collect();
+            let here: BTreeSet<_> = agent_table.members().map(|member| &member.info.name).collect();
             let away = self.awaited.iter().filter(|(_, it)| !here.contains(&it.stay.name));
             self.decided.extend(away.map(|(&id, _)| (id, true)));
         }

@@ -10,7 +10,7 @@ use kaon_schema::{AgentId, MilliCpus, Resources};
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
-use crate::cluster::roster::Member;
+use crate::cluster::agent_table::Member;
 
 /// Mesos's own. The ports of kaon's tasks are below.
 const PORTS: Range<u32> = 31_000..32_001;

@@ -37,7 +37,7 @@ use self::door::Caller;
 use self::frameworks::Frameworks;
 pub(crate) use self::porters::Done;
 use self::porters::{Chore, Porters};
-use crate::cluster::roster::Roster;
+use crate::cluster::agent_table::AgentTable;
 use crate::holders::dispatchers::{Effect, Jobs};
 use crate::users::{Anonymous, Right, Users};
 use crate::{Mail, Settings, allocator};
@@ -68,7 +68,7 @@ pub struct MesosSettings {
 /// What the gateway sees of its shard.
 pub(crate) struct Surroundings<'a> {
     pub users: &'a Users,
-    pub roster: &'a Roster,
+    pub agent_table: &'a AgentTable,
     pub jobs: &'a mut Jobs,
     pub links: &'a FxHashMap<AgentId, ConnId>,
     /// Whether agents from before a restart may yet come back.
@@ -212,7 +212,9 @@ impl Gateway {
         shard: Surroundings<'_>,
         now: Instant,
     ) -> Result<(), LinkError> {
-        let (Some(member), is_draining) = (shard.roster.get(agent), shard.roster.is_draining(agent)) else {
+        let (Some(member), is_draining) =
+            (shard.agent_table.get(agent), shard.agent_table.is_draining(agent))
+        else {
             return Ok(());
         };
         let scene = &mut self.shared.scene(shard, now);
@@ -233,7 +235,7 @@ impl Gateway {
     }
 
     pub fn on_duty(&mut self, agent: AgentId, shard: Surroundings<'_>, now: Instant) {
-        let is_draining = shard.roster.is_draining(agent);
+        let is_draining = shard.agent_table.is_draining(agent);
         let scene = &mut self.shared.scene(shard, now);
         scene.agents.all.entry(agent).and_modify(|agent| agent.is_draining = is_draining);
         self.frameworks.all.values_mut().for_each(|it| it.rescind(agent, |_| is_draining, scene));
@@ -320,13 +322,13 @@ impl Gateway {
     }
 
     fn snapshot(&mut self, shard: Surroundings<'_>, now: Instant) -> Arc<Snapshot> {
-        let (roster, started) = (shard.roster, self.shared.clock.1);
+        let (agent_table, started) = (shard.agent_table, self.shared.clock.1);
         let scene = self.shared.scene(shard, now);
         let agent = |(&id, agent): (&AgentId, &agents::Agent)| {
-            let member = roster.get(id)?;
+            let member = agent_table.get(id)?;
             Some(snapshot::Agent {
                 id: agent.id.clone(),
-                info: roster.info(member),
+                info: agent_table.info(member),
                 http: monitoring::address(&member.info.http, &member.endpoint),
                 total: agent.total.clone(),
                 joined: agent.joined,

@@ -24,8 +24,8 @@ use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, Message, limits};
 
 use self::ports::{FixedPorts, Held};
 use self::service::{Service, Surroundings};
+use crate::cluster::agent_table::{AgentTable, Member};
 use crate::cluster::guests::Guests;
-use crate::cluster::roster::{Member, Roster};
 use crate::holders::dispatchers::{Effect, Jobs};
 use crate::store::{Change, LoadedService};
 use crate::users::{User, Users};
@@ -80,7 +80,7 @@ impl Services {
         users: &Users,
         mut apply: ApplyService,
         jobs: &mut Jobs,
-        roster: &Roster,
+        agent_table: &AgentTable,
         now_us: u64,
     ) -> Result<ServiceList, Denied> {
         let name =
@@ -98,7 +98,7 @@ impl Services {
             self.deeds.push(Deed::Retire(id));
             self.insert(Service::new(id, name.clone(), user.info.name.clone()));
         }
-        self.change(user, users, &name, roster, |service, deeds| service.apply(apply, now_us, deeds))
+        self.change(user, users, &name, agent_table, |service, deeds| service.apply(apply, now_us, deeds))
     }
 
     pub fn control(
@@ -107,13 +107,13 @@ impl Services {
         users: &Users,
         control: &ControlService,
         jobs: &Jobs,
-        roster: &Roster,
+        agent_table: &AgentTable,
         now_us: u64,
     ) -> Result<ServiceList, Denied> {
         if control.instances > limits::INSTANCES {
             return Err(Denied::new(Denial::Invalid, InvalidJob::Instances));
         }
-        let list = self.change(user, users, &control.name, roster, |service, deeds| {
+        let list = self.change(user, users, &control.name, agent_table, |service, deeds| {
             service.control(control, &jobs.catalog, now_us, deeds)
         })?;
         if control.verb == ServiceVerb::Remove
@@ -168,13 +168,13 @@ impl Services {
         user: &User,
         users: &Users,
         AskServices { name, after }: &AskServices,
-        roster: &Roster,
+        agent_table: &AgentTable,
     ) -> Result<ServiceList, Denied> {
-        let info = |id: &JobId| self.all[id].info(user, users, roster, self.unsurveyed.contains(id));
+        let info = |id: &JobId| self.all[id].info(user, users, agent_table, self.unsurveyed.contains(id));
         if !name.is_empty() {
             let id = self.by_name.get(name).ok_or_else(|| no_service(name))?;
             let mut info = info(id);
-            info.members = self.all[id].members(roster);
+            info.members = self.all[id].members(agent_table);
             return Ok(ServiceList { services: vec![info], last: true });
         }
         let later = self.by_name.range::<str, _>((Bound::Excluded(&**after), Bound::Unbounded));
@@ -193,13 +193,13 @@ impl Services {
         &mut self,
         conn: ConnId,
         request: ReadLog,
-        roster: &Roster,
+        agent_table: &AgentTable,
         now: Instant,
     ) -> Result<(), Denied> {
         if !self.all.contains_key(&request.service) {
             return Err(Denied::new(Denial::NotFound, "the service has been removed"));
         }
-        let agent = roster.named(&request.agent);
+        let agent = agent_table.named(&request.agent);
         let agent = agent.ok_or_else(|| {
             Denied::new(Denial::NotFound, format!("its agent, {:.200}, is not up", request.agent))
         })?;
@@ -269,7 +269,7 @@ impl Services {
     pub fn step(
         &mut self,
         jobs: &mut Jobs,
-        roster: &Roster,
+        agent_table: &AgentTable,
         awaits_agents: bool,
         (now, now_us): (Instant, u64),
     ) -> Option<Instant> {
@@ -289,7 +289,7 @@ impl Services {
             let Some(service) = self.all.get_mut(&id) else { continue };
             service.holdings.claims().for_each(|claim| _ = self.by_claim.remove(&claim));
             let is_surveyed = !self.unsurveyed.contains(&id);
-            let around = Surroundings { is_surveyed, roster, ports: &self.ports, now };
+            let around = Surroundings { is_surveyed, agent_table, ports: &self.ports, now };
             let due = service.step(around, &mut || jobs.new_claim_id(), &mut self.deeds);
             self.ports.set(id, &service.name, service.held_ports());
             service.date_runs(now_us);
@@ -299,7 +299,7 @@ impl Services {
         }
         while let Some(reader) = self.readers.first_entry().filter(|reader| reader.get().2 <= now) {
             let (conn, agent, _) = reader.remove();
-            let why = format!("its agent, {}, doesn't answer", roster.name(agent));
+            let why = format!("its agent, {}, doesn't answer", agent_table.name(agent));
             self.deeds.push(Deed::Answer(conn, Err(Denied::new(Denial::NotFound, why))));
         }
         let next_reader = self.readers.values().next().map(|reader| reader.2);
@@ -348,14 +348,14 @@ impl Services {
         user: &User,
         users: &Users,
         name: &str,
-        roster: &Roster,
+        agent_table: &AgentTable,
         change: impl FnOnce(&mut Service, &mut Vec<Deed>),
     ) -> Result<ServiceList, Denied> {
         let service =
             self.by_name.get(name).and_then(|id| self.all.get_mut(id)).ok_or_else(|| no_service(name))?;
         change(service, &mut self.deeds);
         self.changed.insert(service.id);
-        self.list(user, users, &AskServices { name: name.into(), after: String::new() }, roster)
+        self.list(user, users, &AskServices { name: name.into(), after: String::new() }, agent_table)
     }
 }
 

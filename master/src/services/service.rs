@@ -15,7 +15,7 @@ use super::ports::{FixedPorts, Held};
 use super::rollout::{self, Key, Placed};
 use super::{Deed, tell};
 use crate::blobs::service::Catalog;
-use crate::cluster::roster::Roster;
+use crate::cluster::agent_table::AgentTable;
 use crate::store::LoadedService;
 use crate::store::rows::{Course, Kind, Owner, ServicePart};
 use crate::users::{User, UserId, Users};
@@ -46,7 +46,7 @@ pub(super) fn check(apply: &ApplyService) -> Result<&str, InvalidJob> {
 pub(super) struct Surroundings<'a> {
     /// Without this, it may have instances that it doesn't know of, and starts none.
     pub is_surveyed: bool,
-    pub roster: &'a Roster,
+    pub agent_table: &'a AgentTable,
     pub ports: &'a FixedPorts,
     pub now: Instant,
 }
@@ -230,11 +230,11 @@ impl Service {
     /// Moves toward its course, and says when it next has to.
     pub fn step(
         &mut self,
-        around @ Surroundings { is_surveyed, roster, now, .. }: Surroundings<'_>,
+        around @ Surroundings { is_surveyed, agent_table, now, .. }: Surroundings<'_>,
         new_claim: &mut dyn FnMut() -> ClaimId,
         deeds: &mut Vec<Deed>,
     ) -> Option<Instant> {
-        self.leave_unfit_agents(roster, now, deeds);
+        self.leave_unfit_agents(agent_table, now, deeds);
         self.leave_taken_ports(around.ports, deeds);
         self.judge(deeds);
         let version = self.course.current();
@@ -244,16 +244,16 @@ impl Service {
         let stops_first = description.stops_first || description.template.exclusive || !ports.is_empty();
         let one_per_agent = description.one_per_agent || !ports.is_empty();
         let mut unable =
-            BTreeSet::from_iter(unable_agents(description, roster).into_iter().flatten().copied());
-        unable.extend(self.holdings.agents().filter(|&agent| roster.is_draining(agent)));
+            BTreeSet::from_iter(unable_agents(description, agent_table).into_iter().flatten().copied());
+        unable.extend(self.holdings.agents().filter(|&agent| agent_table.is_draining(agent)));
         if description.one_per_agent {
             unable.extend(self.members.values().map(|member| member.agent));
         }
         unable.extend(self.taken(&ports, around.ports).into_keys());
-        self.would_move = self.members.values().any(|member| roster.is_draining(member.agent));
-        let may_fit = roster.fitting(description.needs, &description.template.on) > 0;
+        self.would_move = self.members.values().any(|member| agent_table.is_draining(member.agent));
+        let may_fit = agent_table.fitting(description.needs, &description.template.on) > 0;
         let (ignores_gaps, must_leave) =
-            (self.is_cramped && !self.has_gap, |agent| may_fit && roster.is_draining(agent));
+            (self.is_cramped && !self.has_gap, |agent| may_fit && agent_table.is_draining(agent));
         let mut plan = rollout::plan(&self.course, &self.members, stops_first, ignores_gaps, must_leave);
         self.has_gap |= plan.opens_gap && is_surveyed;
         if !is_surveyed {
@@ -262,7 +262,7 @@ impl Service {
         }
         for key in plan.stop {
             let Placed { agent, info } = &self.members[&key];
-            if key.0 < self.course.wanted() && !roster.is_draining(*agent) {
+            if key.0 < self.course.wanted() && !agent_table.is_draining(*agent) {
                 self.kept_ports
                     .extend(info.fixed_ports.iter().map(|&port| ((port, *agent), now + PORT_PATIENCE)));
             }
@@ -287,7 +287,7 @@ impl Service {
                 version,
                 lease,
                 index,
-                agent: roster.name(agent).into(),
+                agent: agent_table.name(agent).into(),
                 fixed_ports: ports.clone(),
                 ..Instance::default()
             };
@@ -339,7 +339,13 @@ impl Service {
     }
 
     /// Without its members.
-    pub fn info(&self, caller: &User, users: &Users, roster: &Roster, is_unsurveyed: bool) -> ServiceInfo {
+    pub fn info(
+        &self,
+        caller: &User,
+        users: &Users,
+        agent_table: &AgentTable,
+        is_unsurveyed: bool,
+    ) -> ServiceInfo {
         let (course, ApplyService { template, needs, one_per_agent, .. }) =
             (&self.course, &self.versions[&self.course.current()]);
         let state = match () {
@@ -361,7 +367,7 @@ impl Service {
                 format!("no agent has the port free for {count} of its instances{port_cause}; start another agent, or free the port"),
             ),
             (None, unplaced) => {
-                roster.why_unfit("instance", *needs, &template.on).map(|it| it.message).or_else(|| {
+                agent_table.why_unfit("instance", *needs, &template.on).map(|it| it.message).or_else(|| {
                     let (count, _) = unplaced.filter(|_| self.is_cramped)?;
                     let apart = if *one_per_agent { " and on an agent with no other" } else { "" };
                     let owner = users.named(self.owner()).filter(|owner| !owner.quota.is_unlimited());
@@ -398,10 +404,10 @@ impl Service {
         }
     }
 
-    pub fn members(&self, roster: &Roster) -> Vec<Instance> {
+    pub fn members(&self, agent_table: &AgentTable) -> Vec<Instance> {
         let has_successor = |it: &Placed| {
             self.of_index(it.info.index)
-                .any(|later| later.info.agent == it.info.agent || roster.get(it.agent).is_none())
+                .any(|later| later.info.agent == it.info.agent || agent_table.get(it.agent).is_none())
         };
         let mut members = Vec::from_iter(
             self.stopped.values().filter(|it| !has_successor(it)).chain(self.members.values()),
@@ -455,13 +461,13 @@ impl Service {
     }
 
     fn explain_port_wait(&self, ports: &[u32], around: Surroundings<'_>) -> Option<PortWait> {
-        let (roster, description) = (around.roster, &self.versions[&self.course.current()]);
+        let (agent_table, description) = (around.agent_table, &self.versions[&self.course.current()]);
         let suits = |info: &AgentInfo| {
             info.resources.covers(description.needs) && info.meets(&description.template.on)
         };
         let mut taken = self.taken(ports, around.ports);
         taken.retain(|&agent, _| {
-            !roster.is_draining(agent) && roster.get(agent).is_some_and(|it| suits(&it.info))
+            !agent_table.is_draining(agent) && agent_table.get(agent).is_some_and(|it| suits(&it.info))
         });
         let (&agent, &(port, holder)) =
             taken.iter().min_by_key(|(_, (_, holder))| *holder == Some(&self.name))?;
@@ -476,8 +482,8 @@ impl Service {
             count => format!(", and is taken on {count} other agents"),
         };
         Some(PortWait {
-            cause: format!("port {port} is held by {holder} on {}{elsewhere}", roster.name(agent)),
-            is_everywhere: taken.len() >= roster.fitting(description.needs, &description.template.on),
+            cause: format!("port {port} is held by {holder} on {}{elsewhere}", agent_table.name(agent)),
+            is_everywhere: taken.len() >= agent_table.fitting(description.needs, &description.template.on),
         })
     }
 
@@ -511,7 +517,7 @@ impl Service {
         }
     }
 
-    fn leave_unfit_agents(&mut self, roster: &Roster, now: Instant, deeds: &mut Vec<Deed>) {
+    fn leave_unfit_agents(&mut self, agent_table: &AgentTable, now: Instant, deeds: &mut Vec<Deed>) {
         let version = self.course.current();
         let is_stuck = |it: &Placed| {
             it.info.cant_start && it.info.version == version && it.info.state == InstanceState::Backoff
@@ -519,8 +525,8 @@ impl Service {
         let stuck = self.members.iter().filter(|(_, it)| is_stuck(it)).map(|(&key, it)| (key, it.agent));
         for (key, agent) in Vec::from_iter(stuck) {
             let description = &self.versions[&version];
-            let unable = unable_agents(description, roster);
-            let fitting = roster.fitting(description.needs, &description.template.on);
+            let unable = unable_agents(description, agent_table);
+            let fitting = agent_table.fitting(description.needs, &description.template.on);
             let fitting = fitting.saturating_sub(unable.map_or(0, BTreeSet::len));
             if unable.is_some_and(|it| it.contains(&agent))
                 || self.holdings.avoid(version, agent, fitting, now)
@@ -589,8 +595,11 @@ impl Service {
 }
 
 /// Those that run no containers, for a version that has one. If that is all of them, they may say so themselves.
-fn unable_agents<'a>(description: &ApplyService, roster: &'a Roster) -> Option<&'a BTreeSet<AgentId>> {
-    description.template.container.as_ref().and(roster.odd_ones_without_containers())
+fn unable_agents<'a>(
+    description: &ApplyService,
+    agent_table: &'a AgentTable,
+) -> Option<&'a BTreeSet<AgentId>> {
+    description.template.container.as_ref().and(agent_table.odd_ones_without_containers())
 }
 
 fn fixed_ports(version: &ApplyService) -> Vec<u32> {

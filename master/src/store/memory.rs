@@ -1,10 +1,10 @@
-//! A store, a shelf and a keyspace in memory, for an embedded cluster and for the simulator. Clones share their content.
+//! A store, a segment store and a keyspace in memory, for an embedded cluster and for the simulator. Clones share their content.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::{Change, Fence, Keyspace, Limits, Page, Shelf, Store, StoreError, Visitor};
+use super::{Change, Fence, Keyspace, Limits, Page, SegmentStore, Store, StoreError, Visitor};
 
 type Shared<K> = Arc<Mutex<BTreeMap<K, Vec<u8>>>>;
 
@@ -12,9 +12,9 @@ type Shared<K> = Arc<Mutex<BTreeMap<K, Vec<u8>>>>;
 #[derive(Clone, Default)]
 pub struct MemoryStore(Shared<Vec<u8>>);
 
-/// A [`Shelf`] that lasts as long as its clones.
+/// A [`SegmentStore`] that lasts as long as its clones.
 #[derive(Clone, Default)]
-pub struct MemoryShelf(Shared<u64>);
+pub struct MemorySegmentStore(Shared<u64>);
 
 fn locked<K>(shared: &Shared<K>) -> MutexGuard<'_, BTreeMap<K, Vec<u8>>> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
@@ -46,7 +46,7 @@ impl Store for MemoryStore {
     }
 }
 
-impl Shelf for MemoryShelf {
+impl SegmentStore for MemorySegmentStore {
     fn name(&self, segment: u64) -> String {
         format!("segment {segment} in memory")
     }

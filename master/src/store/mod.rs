@@ -1,27 +1,27 @@
-//! What detached jobs are kept in: rows in a [`Store`], and their output in segments on a [`Shelf`]. Both block, so
-//! only the [`Clerk`] uses them, on a thread of its own.
+//! What detached jobs are kept in: rows in a [`Store`], and their output in segments on a [`SegmentStore`]. Both block, so
+//! only the [`StoreWorker`] uses them, on a thread of its own.
 
-mod clerk;
 mod embedded;
 mod fenced;
 mod load;
 mod memory;
 mod output;
 mod reads;
-mod row_shelf;
+mod row_segment_store;
 pub mod rows;
 mod segments;
+mod store_worker;
 
-pub use self::clerk::{Clerk, Order};
-pub(crate) use self::clerk::{Reply, Work, Write};
 pub use self::embedded::RedbStore;
 pub(crate) use self::fenced::FIRST_PAGE_ROWS;
 pub use self::fenced::{Fence, FencedStore, Keyspace, Limits, Page};
 pub(crate) use self::load::{Loaded, LoadedJob, LoadedService, last_epoch, users};
-pub use self::memory::{MemoryKeys, MemoryShelf, MemoryStore};
+pub use self::memory::{MemoryKeys, MemorySegmentStore, MemoryStore};
 pub(crate) use self::reads::{Read, ResultsRead};
-pub use self::row_shelf::RowShelf;
-pub use self::segments::DirectoryShelf;
+pub use self::row_segment_store::RowSegmentStore;
+pub use self::segments::DirectorySegmentStore;
+pub use self::store_worker::{Order, StoreWorker};
+pub(crate) use self::store_worker::{Reply, Work, Write};
 
 /// Why something can't be stored or read. It names the file.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -93,7 +93,7 @@ pub trait Store: Send {
 }
 
 /// Numbered segments of bytes, which only grow.
-pub trait Shelf: Send {
+pub trait SegmentStore: Send {
     /// What to call a segment in an error.
     fn name(&self, segment: u64) -> String;
 

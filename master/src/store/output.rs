@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use kaon_schema::{JobId, limits};
 
 use super::rows::Extent;
-use super::{Shelf, StoreError};
+use super::{SegmentStore, StoreError};
 
 /// What every segment starts with. The last byte is the format's version.
 const HEADER: &[u8] = b"kaonout\x01";
@@ -18,7 +18,7 @@ struct Segment {
 }
 
 pub(super) struct Output {
-    shelf: Box<dyn Shelf>,
+    segment_store: Box<dyn SegmentStore>,
     most_bytes: u64,
     segments: BTreeMap<u64, Segment>,
     /// The segment that grows. Each start has a new one, so nothing follows what a crash cut short.
@@ -31,11 +31,11 @@ pub(super) struct Output {
 impl Output {
     /// `uses` are the segments that jobs refer to.
     pub fn open(
-        mut shelf: Box<dyn Shelf>,
+        mut segment_store: Box<dyn SegmentStore>,
         most_bytes: u64,
         uses: &[(JobId, u64)],
     ) -> Result<Self, StoreError> {
-        let listed = shelf
+        let listed = segment_store
             .list()?
             .into_iter()
             .map(|(number, bytes)| (number, Segment { bytes, ..Segment::default() }));
@@ -44,7 +44,7 @@ impl Output {
             .for_each(|&(job, number)| _ = segments.entry(number).and_modify(|it| _ = it.jobs.insert(job)));
         let last = segments.keys().copied().chain(uses.iter().map(|&(_, number)| number)).max().unwrap_or(0);
         let mut output = Self {
-            shelf,
+            segment_store,
             most_bytes,
             segments,
             open: last.saturating_add(1),
@@ -80,7 +80,11 @@ impl Output {
 
     /// Makes what was added durable, ahead of the rows that refer to it.
     pub fn write(&mut self) -> Result<(), StoreError> {
-        if self.added.is_empty() { Ok(()) } else { self.shelf.write(self.open, self.size(), &self.added) }
+        if self.added.is_empty() {
+            Ok(())
+        } else {
+            self.segment_store.write(self.open, self.size(), &self.added)
+        }
     }
 
     /// The same commit comes again, and its output goes to the same place.
@@ -103,7 +107,7 @@ impl Output {
             if !stays {
                 total -= segment.bytes;
                 self.open += u64::from(number == self.open);
-                self.shelf.remove(number);
+                self.segment_store.remove(number);
             }
             stays
         });
@@ -121,17 +125,17 @@ impl Output {
         &mut self,
         Extent { segment, offset, bytes, checksum }: Extent,
     ) -> Result<Vec<u8>, StoreError> {
-        let name = self.shelf.name(segment);
+        let name = self.segment_store.name(segment);
         let fault = |what: &str| Err(StoreError::new(format!("{name} {what}")));
         if !self.segments.contains_key(&segment) {
             return fault(
                 "is gone: either it was the oldest beyond the master's --keep-output, or someone deleted it",
             );
         }
-        if self.shelf.read(segment, 0, HEADER.len())? != HEADER {
+        if self.segment_store.read(segment, 0, HEADER.len())? != HEADER {
             return fault("is damaged at its start, or is from a newer kaon");
         }
-        match self.shelf.read(segment, offset, (bytes as usize).min(limits::FRAME_BYTES))? {
+        match self.segment_store.read(segment, offset, (bytes as usize).min(limits::FRAME_BYTES))? {
             found if crc32fast::hash(&found) == checksum => Ok(found),
             _ => fault(&format!("is damaged, in the {bytes} bytes from {offset}")),
         }

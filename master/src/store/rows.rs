@@ -43,7 +43,7 @@ pub(crate) enum Kind {
     Drained = b'D',
     /// The number of a user's name: their [`Bearer`].
     User = b'U',
-    /// A segment and an offset: the bytes that end there. Only a [`RowShelf`](super::RowShelf) has this kind and the next.
+    /// A segment and an offset: the bytes that end there. Only a [`RowSegmentStore`](super::RowSegmentStore) has this kind and the next.
     Piece = b'p',
     /// A segment: its size.
     Size = b's',
@@ -249,7 +249,7 @@ pub(crate) struct Description {
     pub has_named_inputs: bool,
     /// The digest of the files that it was sent with, if any.
     #[serde(deserialize_with = "may_be_absent")]
-    pub parcel: String,
+    pub bundle: String,
     #[serde(deserialize_with = "may_be_absent")]
     pub after: Vec<After>,
     /// Of a step: the job that stands for its graph, and has no tasks of its own. That has the lower id.
@@ -291,7 +291,7 @@ pub(crate) struct Standing {
     pub manifest: Vec<u8>,
     /// The digest and the size of the files that a retry sent. They replace the template's.
     #[serde(deserialize_with = "may_be_absent")]
-    pub parcel: Option<(String, u64)>,
+    pub bundle: Option<(String, u64)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -322,7 +322,7 @@ impl Standing {
             named: needs.named.iter().map(|(kind, count)| (kind.name().into(), count)).collect(),
             on: Vec::new(),
             manifest: Vec::new(),
-            parcel: None,
+            bundle: None,
         }
     }
 

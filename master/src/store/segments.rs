@@ -5,12 +5,12 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 
-use super::{Shelf, StoreError};
+use super::{SegmentStore, StoreError};
 
-/// A [`Shelf`] of files named `00000001.out` and so on.
-pub struct DirectoryShelf(pub PathBuf);
+/// A [`SegmentStore`] of files named `00000001.out` and so on.
+pub struct DirectorySegmentStore(pub PathBuf);
 
-impl DirectoryShelf {
+impl DirectorySegmentStore {
     fn path(&self, segment: u64) -> PathBuf {
         self.0.join(format!("{segment:08}.out"))
     }
@@ -23,7 +23,7 @@ impl DirectoryShelf {
     }
 }
 
-impl Shelf for DirectoryShelf {
+impl SegmentStore for DirectorySegmentStore {
     fn name(&self, segment: u64) -> String {
         self.path(segment).display().to_string()
     }

@@ -86,7 +86,7 @@ impl Yard {
         self.cluster.agents["a"].pid()
     }
 
-    /// Minders share their launcher's memory, so this has theirs too.
+    /// Inits share their launcher's memory, so this has theirs too.
     fn resident_bytes(&self) -> u64 {
         children_of(self.agent())
             .into_iter()

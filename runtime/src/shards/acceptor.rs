@@ -30,12 +30,12 @@ pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 pub struct Acceptor {
     remote: Option<(TcpListener, Arc<ServerConfig>)>,
     local: Option<UnixListener>,
-    waiting: VecDeque<Arrival>,
+    waiting: VecDeque<NewConnection>,
     /// Those that got a descriptor of the daemon's own. Until they have another, the rest wait in the kernel's queue.
-    excess: Vec<Arrival>,
+    excess: Vec<NewConnection>,
 }
 
-struct Arrival {
+struct NewConnection {
     socket: OwnedFd,
     peer: String,
     needs_tls: bool,
@@ -91,7 +91,8 @@ impl Acceptor {
             self.accept_from_each();
         }
         let kept = self.excess.extract_if(.., |arrival| Purpose::Cluster.try_to_keep(&mut arrival.socket));
-        self.waiting.extend(kept.map(|kept| Arrival { deadline: Instant::now() + GREETING_TIMEOUT, ..kept }));
+        self.waiting
+            .extend(kept.map(|kept| NewConnection { deadline: Instant::now() + GREETING_TIMEOUT, ..kept }));
         self.waiting.len() > before
     }
 
@@ -109,7 +110,13 @@ impl Acceptor {
             match accepted {
                 Ok((socket, peer, needs_tls)) => {
                     let deadline = Instant::now();
-                    self.excess.push(Arrival { socket, peer, needs_tls, preamble: Vec::new(), deadline });
+                    self.excess.push(NewConnection {
+                        socket,
+                        peer,
+                        needs_tls,
+                        preamble: Vec::new(),
+                        deadline,
+                    });
                 }
                 Err(error)
                     if matches!(
@@ -146,7 +153,7 @@ impl Acceptor {
         }
     }
 
-    fn wire_for(&self, arrival: &Arrival) -> Result<Wire, LinkError> {
+    fn wire_for(&self, arrival: &NewConnection) -> Result<Wire, LinkError> {
         let Some((_, tls)) = self.remote.as_ref().filter(|_| arrival.needs_tls) else {
             return Ok(Wire::default());
         };
@@ -154,7 +161,7 @@ impl Acceptor {
     }
 }
 
-impl Arrival {
+impl NewConnection {
     /// Reads no further than the preamble: the rest is the shard's.
     fn read(&mut self) -> Result<Option<Preamble>, LinkError> {
         let mut bytes = [0; Preamble::BYTES];

@@ -17,7 +17,7 @@ use rustix::net::RecvFlags;
 
 use super::backend::Stream;
 use super::descriptors::Purpose;
-use super::network::{Answer, Arrival, ConnId, Network};
+use super::network::{Answer, ConnId, Network, NewConnection};
 use super::readiness::Ready;
 use super::requests::{HEAD_BYTES, Requests};
 use super::spares::Spares;
@@ -201,7 +201,7 @@ impl Network for Sockets {
         self.now
     }
 
-    fn adopt(&mut self, arrival: Arrival) -> ConnId {
+    fn adopt(&mut self, arrival: NewConnection) -> ConnId {
         let link: Link = arrival.open();
         assert!(!self.is_early, "an early turn takes no mail");
         let conn = ConnId(self.next_id);
@@ -281,7 +281,7 @@ impl Network for Sockets {
         self.strangers.remove(&conn);
         self.silence.remove(conn);
         if let Some(mut connection) = self.connections.remove(&conn) {
-            // The last words are a courtesy, and are not waited for.
+            // The last words are a adaptive yield, and are not waited for.
             let _ = connection.write(true);
             self.to_drop.push(connection.socket);
             self.closed.push(Closed { conn, peer: connection.peer, cause });

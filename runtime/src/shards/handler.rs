@@ -1,4 +1,4 @@
-//! The way from a shard to the threads that answer what a [`Site`](super::site::Site) has no page for.
+//! The way from a shard to the threads that answer what a [`HttpRoutes`](super::site::HttpRoutes) has no page for.
 
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver, SyncSender};

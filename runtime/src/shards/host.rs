@@ -41,7 +41,7 @@ pub fn advertised(bound: SocketAddr, advertise: Option<&str>) -> Vec<String> {
 }
 
 /// What to do about an address, given by `flag`, that can't be listened on.
-pub fn listen_cure(flag: &str, address: &str, cause: &io::Error) -> String {
+pub fn listen_hint(flag: &str, address: &str, cause: &io::Error) -> String {
     let port = crate::port_of(address).unwrap_or_default();
     match cause.kind() {
         io::ErrorKind::AddrInUse => format!(

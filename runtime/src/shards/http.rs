@@ -22,7 +22,7 @@ use super::backend::{self, Stream};
 use super::descriptors::{self, Purpose, RETRY_PAUSE};
 pub use super::forward::forward;
 pub use super::handler::{Bearer, Handler, Visits};
-pub use super::site::{Site, token_in};
+pub use super::site::{HttpRoutes, token_in};
 use crate::wire::Wire;
 use crate::{GREETING_TIMEOUT, Link, LinkError};
 
@@ -116,7 +116,7 @@ impl HttpConnection {
     }
 
     /// Answers its requests, beside the turns of the calling shard.
-    pub fn serve(self, site: Site) {
+    pub fn serve(self, site: HttpRoutes) {
         let Self { socket, tls, open } = self;
         let _ = socket.set_nodelay(true);
         let stream = Stream::new(socket.into());
@@ -158,7 +158,7 @@ impl Link {
 }
 
 /// Only a peer that shows a token keeps its connection.
-async fn exchange(stream: impl AsyncRead + AsyncWrite + Unpin, site: &Site, deadline: &Cell<Instant>) {
+async fn exchange(stream: impl AsyncRead + AsyncWrite + Unpin, site: &HttpRoutes, deadline: &Cell<Instant>) {
     let service = hyper::service::service_fn(async |request| {
         let bearer = site.bearer(&request);
         let is_known = bearer.is_some();

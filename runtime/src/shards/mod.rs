@@ -21,6 +21,6 @@ mod turn;
 pub use acceptor::Acceptor;
 pub use backend::{BackendError, UringError, prepare_process, probe_uring};
 pub use descriptors::Purpose;
-pub use host::{advertised, listen_cure, raise_descriptor_limit};
-pub use network::{Answer, Arrival, ConnId, Io, Network};
+pub use host::{advertised, listen_hint, raise_descriptor_limit};
+pub use network::{Answer, ConnId, Io, Network, NewConnection};
 pub use turn::{Shard, ShardThread, StartError, spawn_pinned};

@@ -15,9 +15,9 @@ pub struct ConnId(pub u64);
 
 /// A new connection on its way to a shard, in whatever form that shard's [`Network`] takes. For sockets it is a
 /// [`Link`](crate::Link).
-pub struct Arrival(Box<dyn Any + Send>);
+pub struct NewConnection(Box<dyn Any + Send>);
 
-impl Arrival {
+impl NewConnection {
     /// Wraps it.
     pub fn new(connection: impl Any + Send) -> Self {
         Self(Box::new(connection))
@@ -46,7 +46,7 @@ pub trait Network {
 
     /// Takes over a connection that came by mail. Until it is [trusted](Self::trust), its frames must be small
     /// and its time is short.
-    fn adopt(&mut self, arrival: Arrival) -> ConnId;
+    fn adopt(&mut self, arrival: NewConnection) -> ConnId;
 
     /// Lifts the limits on a connection whose peer is known.
     fn trust(&mut self, conn: ConnId);

@@ -14,7 +14,7 @@ use crate::tls;
 
 /// Its lock is held only for a lookup or a swap, and never by two shards.
 #[derive(Clone, Default)]
-pub struct Site(Arc<Mutex<Content>>);
+pub struct HttpRoutes(Arc<Mutex<Content>>);
 
 type Page = Arc<dyn Fn() -> Bytes + Send + Sync>;
 
@@ -25,7 +25,7 @@ struct Content {
     handler: Option<Handler>,
 }
 
-impl Site {
+impl HttpRoutes {
     /// Sets who may read the pages, by the [fingerprints](tls::fingerprint) of their tokens.
     pub fn set_readers(&self, readers: Vec<String>) {
         self.content().readers = readers;

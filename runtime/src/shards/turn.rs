@@ -23,7 +23,7 @@ use super::successor::Successor;
 use super::{ConnId, Io, Network};
 use crate::cores::CpuList;
 use crate::mailbox::{BATCHES, Doorbell};
-use crate::{Courtesy, LinkError, Mailbox};
+use crate::{AdaptiveYield, LinkError, Mailbox};
 
 /// A turn that takes longer than this is logged.
 const STALL: Duration = Duration::from_millis(250);
@@ -137,7 +137,7 @@ struct Pump<S: Shard> {
     chime: Stream,
     on_chime: Waker,
     alarm: Alarm,
-    courtesy: Courtesy,
+    adaptive_yield: AdaptiveYield,
     load: Load,
     events: Vec<Ready>,
     /// What the turn last handled, for the stall detector.
@@ -155,7 +155,7 @@ impl<S: Shard + Send> Pump<S> {
             chime: Stream::new(chime),
             on_chime: Ready::Doorbell.waker(),
             alarm,
-            courtesy: Courtesy::default(),
+            adaptive_yield: AdaptiveYield::default(),
             load: Load::of(thread::current().name().unwrap_or_default()),
             events: vec![Ready::Doorbell],
             last_work: "",
@@ -230,7 +230,7 @@ impl<S: Shard + Send> Pump<S> {
             self.read(conn);
             self.finish_turn();
             self.io.is_early = false;
-            self.courtesy.give_way(self.io.now);
+            self.adaptive_yield.give_way(self.io.now);
         }
     }
 

@@ -47,7 +47,7 @@ table! {
         /// As `stdout_path`.
         stderr_path: Option<Word>,
         /// The files that tasks start among, in place of `base_dir`: an archive among the master's blobs.
-        parcel: Option<ImageBlob>,
+        bundle as parcel: Option<ImageBlob>,
         /// The file to run, where that isn't the first word. Only an agent sets it, and the next.
         program: Vec<u8>,
         /// A folder that is made within the account's sandboxes, in place of `base_dir`. Output files go straight there.

@@ -121,7 +121,7 @@ table! {
 }
 
 table! {
-    /// A slice of the roster.
+    /// A slice of the agent table.
     Agents, AgentsArgs {
         agents: Vec<AgentInfo>,
         last: bool,

@@ -162,7 +162,7 @@ table! {
         /// As in [`Detach`].
         manifest: Vec<u8>,
         /// In a retry: it replaces the template's.
-        parcel: Option<ImageBlob>,
+        bundle as parcel: Option<ImageBlob>,
     }
 }
 

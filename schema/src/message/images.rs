@@ -46,7 +46,7 @@ table! {
         offset: u64,
         bytes: Vec<u8>,
         /// Whether it is a job's files, which are kept at least while this connection is open.
-        is_parcel: bool,
+        is_bundle as is_parcel: bool,
     }
 }
 
@@ -55,7 +55,7 @@ table! {
     ReadBlob, ReadBlobArgs {
         digest: String,
         offset: u64,
-        is_parcel: bool,
+        is_bundle as is_parcel: bool,
     }
 }
 

@@ -36,10 +36,10 @@ table! {
 
 table! {
     /// The launcher needs an account looked up, or a scratch folder made, before it can start a lease's tasks.
-    WantWorkplace, WantWorkplaceArgs {
+    WantTaskEnvironment, WantTaskEnvironmentArgs {
         account: Account,
         /// With this, the job gets a scratch folder.
-        parcel: Option<ImageBlob>,
+        bundle as parcel: Option<ImageBlob>,
         job: JobId,
         is_for_containers: bool,
         /// It gets one with this too, which is kept for longer.
@@ -59,9 +59,9 @@ table! {
 }
 
 table! {
-    /// Answers WantWorkplace.
-    Workplace, WorkplaceArgs {
-        want: WantWorkplace,
+    /// Answers WantTaskEnvironment.
+    TaskEnvironment, TaskEnvironmentArgs {
+        want: WantTaskEnvironment,
         error: String,
         /// Without it, tasks run as the agent does.
         login: Option<Login>,

@@ -4,7 +4,7 @@
 
 use kaon_agent::{AgentShard, Aides, Mail};
 use kaon_fuzz::{CPU, Void};
-use kaon_runtime::{Arrival, ConnId, Post, Sender};
+use kaon_runtime::{NewConnection, ConnId, Post, Sender};
 use kaon_schema::message::{Join, Joined};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -13,10 +13,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let join = Join { incarnation: 1, resources: CPU * 2, ..Join::default() };
     let mut shard = AgentShard::new(0, &join, Post::from_iter([sender.clone()]), Aides::new(dialer));
     let joined = |conn| {
-        Mail::Joined(Joined { epoch: 1, heartbeat_us: 99_999, ..Joined::default() }, Arrival::new(conn))
+        Mail::Joined(Joined { epoch: 1, heartbeat_us: 99_999, ..Joined::default() }, NewConnection::new(conn))
     };
     let mut master = ConnId(1);
-    sender.send_blocking(Mail::Launcher(Arrival::new(ConnId(0))));
+    sender.send_blocking(Mail::Launcher(NewConnection::new(ConnId(0))));
     sender.send_blocking(joined(master));
     for (_, message) in kaon_fuzz::messages(bytes) {
         void.turn(&mut shard, &mailbox, Some((master, message)));

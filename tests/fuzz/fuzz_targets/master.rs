@@ -3,6 +3,6 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let ((store, shelf), messages) = (Default::default(), kaon_fuzz::messages(bytes));
-    (1..=2).for_each(|epoch| kaon_fuzz::serve(epoch, &store, &shelf, messages.clone()));
+    let ((store, segment_store), messages) = (Default::default(), kaon_fuzz::messages(bytes));
+    (1..=2).for_each(|epoch| kaon_fuzz::serve(epoch, &store, &segment_store, messages.clone()));
 });

@@ -2,11 +2,11 @@
 
 #![no_main]
 
-use kaon_master::store::{Change, MemoryShelf, MemoryStore, Shelf, Store, rows};
+use kaon_master::store::{Change, MemorySegmentStore, MemoryStore, SegmentStore, Store, rows};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (mut store, mut shelf, samples) =
-        (MemoryStore::default(), MemoryShelf::default(), kaon_fuzz::samples());
+    let (mut store, mut segment_store, samples) =
+        (MemoryStore::default(), MemorySegmentStore::default(), kaon_fuzz::samples());
     let is_submit =
         |it: &&kaon_schema::Message| matches!(it, kaon_schema::Message::Submit(it) if it.detach.is_some());
     let from_agent = |it: &&kaon_schema::Message| {
@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         .iter()
         .filter(is_submit)
         .chain(samples.iter().filter(|it| matches!(it.name(), "Inputs" | "ApplyService" | "PutUser")));
-    kaon_fuzz::serve(1, &store, &shelf, submits.map(|it| (0, it.clone())).chain(agent()));
+    kaon_fuzz::serve(1, &store, &segment_store, submits.map(|it| (0, it.clone())).chain(agent()));
 
     let mut all = Vec::new();
     let mut keep = |key: &[u8], value: &[u8]| {
@@ -34,7 +34,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let place = usize::from(at) % (body.len() + 1);
         match how % 8 {
             0 => drop(key.get_mut(usize::from(at) % 32).map(|old| *old = byte)),
-            1 => drop(shelf.write(1, at.into(), &[byte])),
+            1 => drop(segment_store.write(1, at.into(), &[byte])),
             2 => {
                 drop(body.splice(place..place, [byte | 0x80; 9].into_iter().take(usize::from(how / 8) % 10)))
             }
@@ -53,5 +53,5 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             is_request(it) || matches!(it.name(), "AskJob" | "Control" | "AskServices" | "ControlService")
         })
         .map(|it| (0, it.clone()));
-    kaon_fuzz::serve(2, &store, &shelf, agent().chain(requests));
+    kaon_fuzz::serve(2, &store, &segment_store, agent().chain(requests));
 });

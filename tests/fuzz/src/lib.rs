@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use kaon_master::store::{MemoryShelf, MemoryStore};
+use kaon_master::store::{MemorySegmentStore, MemoryStore};
 use kaon_master::{Mail, Parts, Settings, Tokens, UserPolicy};
-use kaon_runtime::{Answer, Arrival, ConnId, LinkError, Network, Post, Sender, Shard};
+use kaon_runtime::{Answer, NewConnection, ConnId, LinkError, Network, Post, Sender, Shard};
 use kaon_schema::message::*;
 use kaon_schema::{
     Amount, Chunk, ClaimId, Inbox, JobId, LeaseId, Message, MilliCpus, Named, Policy, Range, Report,
@@ -46,7 +46,7 @@ impl Network for Void {
         self.now
     }
 
-    fn adopt(&mut self, arrival: Arrival) -> ConnId {
+    fn adopt(&mut self, arrival: NewConnection) -> ConnId {
         let conn = arrival.open();
         self.open.insert(conn);
         conn
@@ -319,7 +319,7 @@ pub fn samples() -> Vec<Message> {
 pub fn serve(
     epoch: u32,
     store: &MemoryStore,
-    shelf: &MemoryShelf,
+    segment_store: &MemorySegmentStore,
     messages: impl IntoIterator<Item = (u8, Message)>,
 ) {
     let ((mut sender, mailbox), mut void) = (Sender::to_thread(), Void::default());
@@ -337,12 +337,12 @@ pub fn serve(
         &settings,
         UserPolicy::default(),
         Box::new(store.clone()),
-        Box::new(shelf.clone()),
+        Box::new(segment_store.clone()),
         Post::from_iter([sender.clone()]),
     ) else {
         return;
     };
-    (0..4).for_each(|conn| sender.send_blocking(Mail::connected(Arrival::new(ConnId(conn)))));
+    (0..4).for_each(|conn| sender.send_blocking(Mail::connected(NewConnection::new(ConnId(conn)))));
     let hello = |conn| (conn, Hello { version: VERSION, oldest_version: VERSION, token: "a".into() }.into());
     for (number, message) in (0..4).map(hello).chain(messages) {
         void.turn(&mut parts.shards[0], &mailbox, Some((ConnId(u64::from(number % 4)), message)));
@@ -352,7 +352,7 @@ pub fn serve(
                 .orders
                 .try_iter()
                 .flatten()
-                .filter_map(|order| parts.clerk.carry_out(order))
+                .filter_map(|order| parts.store_worker.carry_out(order))
                 .for_each(|reply| sender.send_blocking(reply));
             void.turn(&mut parts.shards[0], &mailbox, None);
         }

@@ -7,7 +7,7 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use kaon_agent::{AgentShard, Aides, HOME, Mail, Request, Terms};
-use kaon_runtime::{Arrival, ConnId, Leadership, Post, Sender};
+use kaon_runtime::{ConnId, Leadership, NewConnection, Post, Sender};
 use kaon_schema::message::{Attach, Join};
 use kaon_schema::{Message, MilliCpus, Resources};
 
@@ -129,7 +129,7 @@ impl Agent {
                 let (shard, node) = (shard as u32, Node::Launcher(self.number, shard as u32));
                 let [its_own, shards] = net.connect(node, Node::AgentShard(self.number, shard));
                 self.launchers[shard as usize] = Some(Launcher::new(node, its_own));
-                self.post.to(shard).send_blocking(Mail::Launcher(Arrival::new(shards)));
+                self.post.to(shard).send_blocking(Mail::Launcher(NewConnection::new(shards)));
             }
             (_, Event::Frame(conn, frame)) => {
                 self.on_answer(conn, kaon_schema::decode(&frame).expect("it is sound"), net)
@@ -172,11 +172,11 @@ impl Agent {
             (Request::Rejoin, Message::Welcome(_)) => return net.send(conn, self.join.clone()),
             (Request::Rejoin, Message::Joined(joined)) => {
                 self.join.has_past = true;
-                (HOME, Mail::Joined(joined, Arrival::new(conn)))
+                (HOME, Mail::Joined(joined, NewConnection::new(conn)))
             }
             (&Request::Attach { stay, agent, holder, reply_to }, Message::Welcome(_)) => {
                 net.send(conn, Attach { agent, identity: self.join.identity });
-                (reply_to, Mail::Attached(stay, holder, Arrival::new(conn)))
+                (reply_to, Mail::Attached(stay, holder, NewConnection::new(conn)))
             }
             (_, other) => panic!("the dialer got {other:?}"),
         };

@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use fastrand::Rng;
 use kaon_master::store::{
-    Change, FencedStore, MemoryKeys, MemoryShelf, MemoryStore, Shelf, Store, StoreError, Visitor,
+    Change, FencedStore, MemoryKeys, MemorySegmentStore, MemoryStore, SegmentStore, Store, StoreError,
+    Visitor,
 };
 
-type Opened = (Box<dyn Store>, Box<dyn Shelf>);
+type Opened = (Box<dyn Store>, Box<dyn SegmentStore>);
 
 /// What a commit does.
 #[derive(Clone, Copy)]
@@ -19,11 +20,11 @@ enum Health {
     FailsButLasts,
 }
 
-/// A write that the clerk has not made when the master dies is lost. Its output may have been written already.
+/// A write that the store worker has not made when the master dies is lost. Its output may have been written already.
 #[derive(Clone, Default)]
 pub struct Disk {
     rows: MemoryStore,
-    output: MemoryShelf,
+    output: MemorySegmentStore,
     health: Arc<AtomicU8>,
     /// With this, nothing is on the disk.
     pub etcd: Option<MemoryKeys>,
@@ -55,8 +56,8 @@ impl Disk {
         };
         let mut store = FencedStore::new(etcd.clone(), epoch);
         store.settle()?;
-        let shelf = store.shelf(etcd.clone());
-        Ok((Box::new(store), Box::new(shelf)))
+        let segment_store = store.segment_store(etcd.clone());
+        Ok((Box::new(store), Box::new(segment_store)))
     }
 
     fn set(&self, health: Health) {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use kaon_master::store::{Clerk, Order};
+use kaon_master::store::{Order, StoreWorker};
 use kaon_master::{AllocatorLoop, Mail, MasterShard, Parts, Settings, Term, Tokens, UserPolicy};
-use kaon_runtime::{Arrival, ConnId, Post, Sender};
+use kaon_runtime::{ConnId, NewConnection, Post, Sender};
 use kaon_schema::message::{Hello, Masters};
 use kaon_schema::{STORE_SHARD, VERSION};
 
@@ -23,9 +23,9 @@ pub struct Master {
     shards: Vec<Driven<MasterShard>>,
     post: Post<Mail>,
     allocator: AllocatorLoop,
-    clerk: Clerk,
+    store_worker: StoreWorker,
     orders: Receiver<Vec<Order>>,
-    /// The clerk's work, and its answers that have not been sent yet.
+    /// The store worker's work, and its answers that have not been sent yet.
     work: VecDeque<Order>,
     replies: VecDeque<Mail>,
     pub stalled_until: Duration,
@@ -46,8 +46,8 @@ impl Master {
             clock,
             mesos: None,
         };
-        let parts = disk.open(epoch).and_then(|(store, shelf)| {
-            Parts::new(&settings, UserPolicy::default(), store, shelf, post.clone())
+        let parts = disk.open(epoch).and_then(|(store, segment_store)| {
+            Parts::new(&settings, UserPolicy::default(), store, segment_store, post.clone())
         });
         if !disk.works() {
             return None;
@@ -57,7 +57,7 @@ impl Master {
         (0..shards)
             .filter(|_| disk.etcd.is_some())
             .for_each(|shard| post.deliver(shard, Mail::term(term.clone())));
-        let Parts { shards, allocator, clerk, orders, .. } =
+        let Parts { shards, allocator, store_worker, orders, .. } =
             parts.expect("whatever a master stored, the next can read");
         let shards = (0..)
             .zip(shards)
@@ -68,7 +68,7 @@ impl Master {
             shards: shards.collect(),
             post,
             allocator,
-            clerk,
+            store_worker,
             orders,
             work: VecDeque::new(),
             replies: VecDeque::new(),
@@ -79,7 +79,7 @@ impl Master {
     /// Of the master that a node is a part of.
     pub fn epoch_of(node: Node) -> Option<u32> {
         match node {
-            Node::MasterShard(epoch, _) | Node::Allocator(epoch) | Node::Clerk(epoch) => Some(epoch),
+            Node::MasterShard(epoch, _) | Node::Allocator(epoch) | Node::StoreWorker(epoch) => Some(epoch),
             _ => None,
         }
     }
@@ -88,7 +88,7 @@ impl Master {
     pub fn dial(&mut self, from: Node, shard: u32, net: &mut Net) -> ConnId {
         let shard = shard % self.post.shards();
         let [ours, theirs] = net.connect(from, Node::MasterShard(self.epoch, shard));
-        self.post.to(shard).send_blocking(Mail::connected(Arrival::new(theirs)));
+        self.post.to(shard).send_blocking(Mail::connected(NewConnection::new(theirs)));
         self.shards[shard as usize].check_mail(net);
         net.send(ours, Hello { version: VERSION, oldest_version: VERSION, token: TOKEN.into() });
         ours
@@ -112,16 +112,16 @@ impl Master {
             // One wake does an order, and the next sends its answer. The master may die between the two.
             _ => match self.replies.pop_front() {
                 Some(reply) => self.post.to(STORE_SHARD).send_blocking(reply),
-                None => {
-                    self.replies.extend(self.work.pop_front().and_then(|order| self.clerk.carry_out(order)))
-                }
+                None => self
+                    .replies
+                    .extend(self.work.pop_front().and_then(|order| self.store_worker.carry_out(order))),
             },
         }
         for order in self.orders.try_iter().flatten() {
             self.work.push_back(order);
             for _ in 0..2 {
                 let delay = net.delay(100);
-                net.wake(Node::Clerk(self.epoch), delay, 0);
+                net.wake(Node::StoreWorker(self.epoch), delay, 0);
             }
         }
         self.shards.iter_mut().for_each(|shard| shard.check_mail(net));

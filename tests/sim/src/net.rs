@@ -14,7 +14,7 @@ use kaon_schema::{Encoder, Message};
 pub enum Node {
     MasterShard(u32, u32),
     Allocator(u32),
-    Clerk(u32),
+    StoreWorker(u32),
     AgentShard(usize, u32),
     Launcher(usize, u32),
     Dialer(usize),

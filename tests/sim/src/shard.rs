@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
-use kaon_runtime::{Arrival, ConnId, LinkError, Network, Shard};
+use kaon_runtime::{ConnId, LinkError, Network, NewConnection, Shard};
 use kaon_schema::Message;
 
 use crate::net::{Event, Net, Node};
@@ -22,7 +22,7 @@ impl Network for Turn {
         self.now
     }
 
-    fn adopt(&mut self, arrival: Arrival) -> ConnId {
+    fn adopt(&mut self, arrival: NewConnection) -> ConnId {
         let conn = arrival.open();
         self.open.push(conn);
         conn

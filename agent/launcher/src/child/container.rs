@@ -1,4 +1,4 @@
-//! Builds a container around its minder, out of the [stage](crate::stage).
+//! Builds a container around its init, out of the [stage](crate::stage).
 
 use std::cell::Cell;
 use std::ffi::{CStr, CString};
@@ -40,7 +40,7 @@ const MOVE_MOUNT_T_EMPTY_PATH: usize = 0x40;
 pub(crate) enum Door {
     /// The stage's, to build a new container.
     Stage(RawFd),
-    /// That of the minder with this pidfd, to join its container.
+    /// That of the init with this pidfd, to join its container.
     Beside(RawFd),
 }
 
@@ -140,7 +140,7 @@ impl Container {
         self.descriptor.get()
     }
 
-    /// Makes the door the minder's fourth descriptor. Returns the first that it then has no use for.
+    /// Makes the door the init's fourth descriptor. Returns the first that it then has no use for.
     pub(super) fn lower_door(&self) -> Result<usize, Failure> {
         match self.descriptor.replace(3) {
             3 => Ok(4),
@@ -156,7 +156,7 @@ impl Container {
         self.volumes.get(at).map(name).unwrap_or_default()
     }
 
-    /// In the minder, which has its pid namespace already.
+    /// In the init, which has its pid namespace already.
     pub(super) fn enter(&self, account: Option<&Identity>) -> Result<(), Failure> {
         let (step, door) = (Step::Container("make namespaces"), self.descriptor() as usize);
         match self.door {

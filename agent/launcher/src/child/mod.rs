@@ -7,7 +7,7 @@ mod attributes;
 mod container;
 mod failure;
 mod identity;
-mod minder;
+mod init;
 mod outputs;
 mod stdin;
 
@@ -26,7 +26,7 @@ pub(super) use self::container::{Container, Door, Uses};
 use self::failure::{Failure, Step};
 pub(super) use self::identity::Identity;
 use self::identity::acting_as;
-pub(super) use self::minder::{Cgroup, Confinement};
+pub(super) use self::init::{Cgroup, Confinement};
 pub(super) use self::outputs::{Location, Manner, Outputs};
 pub(super) use self::stdin::ChildStdin;
 use super::command::{Command, SHELL};
@@ -90,7 +90,7 @@ impl Plan {
         unsafe { &*self.command.get() }
     }
 
-    /// Replaces the command of a minder that waits, and lets it go on.
+    /// Replaces the command of a init that waits, and lets it go on.
     pub fn cue(&self, command: Command) {
         let waiting = self.confinement.as_ref().filter(|it| it.waits.load(Ordering::Relaxed) == 1);
         let waits = &waiting.expect("only a minder that waits gets a cue").waits;

@@ -1,4 +1,4 @@
-//! The master's imported images. Parcels have libraries of their own, in which nothing has a name.
+//! The master's imported images. Bundles have libraries of their own, in which nothing has a name.
 //!
 //! `blobs/HEX` are the blobs as they came. `names/HEX` is an [`Entry`], under the digest of its name.
 //! `claims/HEX` keeps a blob for the imports that have not been given their names yet.

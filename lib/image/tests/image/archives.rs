@@ -7,13 +7,13 @@ use kaon_image::{Archive, Blob};
 use kaon_testbed::images::{Compression, Image, Layer};
 use serde_json::json;
 
-use crate::harness::{Site, fails_with, image_of, run, sample, text};
+use crate::harness::{HttpRoutes, fails_with, image_of, run, sample, text};
 
 #[test]
 fn every_form_and_compression_gives_the_same_image() {
     for compression in [Compression::None, Compression::Gzip, Compression::Zstd] {
         for write in [Image::write_layout, Image::write_oci_tar, Image::write_docker_tar] {
-            let (site, image) = (Site::new(), sample("hello").compression(compression));
+            let (site, image) = (HttpRoutes::new(), sample("hello").compression(compression));
             write(&image, &site.path("app"), "app:1");
             let root = site.import("app", "renamed").unwrap();
             assert_eq!((&root.id, &*text(&root, "own")), (&image.id(), "hello"));
@@ -24,7 +24,7 @@ fn every_form_and_compression_gives_the_same_image() {
 #[test]
 fn a_whole_archive_may_be_compressed() {
     for compression in [Compression::Gzip, Compression::Zstd] {
-        let site = Site::new();
+        let site = HttpRoutes::new();
         sample("a").write_docker_tar(&site.path("plain"), "app");
         fs::write(site.path("app"), compression.apply(&fs::read(site.path("plain")).unwrap())).unwrap();
         assert_eq!(text(&site.import("app", "app").unwrap(), "own"), "a");
@@ -33,7 +33,7 @@ fn a_whole_archive_may_be_compressed() {
 
 #[test]
 fn an_archive_may_come_through_a_pipe() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     sample("a").write_oci_tar(&site.path("plain"), "app");
     run(Command::new("mkfifo").arg(site.path("pipe")));
     let (pipe, tar) = (site.path("pipe"), fs::read(site.path("plain")).unwrap());
@@ -43,7 +43,7 @@ fn an_archive_may_come_through_a_pipe() {
 
 #[test]
 fn a_layout_may_be_packed_by_tar_from_inside_or_outside() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     sample("a").write_layout(&site.path("app"), "app");
     for (from, what) in [("app", "."), ("", "app")] {
         run(Command::new("tar").arg("cf").arg(site.path("app.tar")).arg(what).current_dir(site.path(from)));
@@ -67,7 +67,7 @@ fn what_docker_25_saves_is_read_with_or_without_a_tag() {
         let tar = (blobs.fold(Layer::new(), |tar, content| tar.file(&member(&Blob::of(content)), content)))
             .file("index.json", json!({"schemaVersion": 2, "manifests": manifests}).to_string())
             .file("manifest.json", listing.to_string());
-        let site = Site::new();
+        let site = HttpRoutes::new();
         fs::write(site.path("app.tar"), tar.tar()).unwrap();
         assert_eq!(site.import("app.tar", "app:1").unwrap().id, image.id());
     }
@@ -75,14 +75,14 @@ fn what_docker_25_saves_is_read_with_or_without_a_tag() {
 
 #[test]
 fn a_layer_that_docker_saved_once_is_applied_twice() {
-    let (site, first) = (Site::new(), Layer::new().file("f", "first"));
+    let (site, first) = (HttpRoutes::new(), Layer::new().file("f", "first"));
     image_of([first.clone(), Layer::new().file("f", "second"), first]).write_docker_tar(&site.path("a"), "a");
     assert_eq!(text(&site.import("a", "a").unwrap(), "f"), "first");
 }
 
 #[test]
 fn the_name_picks_among_several_images() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     for (own, label) in [("a", "docker.io/library/app:1"), ("b", "2")] {
         sample(own).write_layout(&site.path("both"), label);
     }
@@ -93,7 +93,7 @@ fn the_name_picks_among_several_images() {
 
 #[test]
 fn only_an_image_for_this_host_is_taken() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     sample("foreign").platform("linux", "s390x").write_layout(&site.path("app"), "app");
     fails_with(Archive::open(&site.path("app"), "app"), &["only for: linux/s390x"]);
     sample("attestation").platform("unknown", "unknown").write_layout(&site.path("app"), "app");

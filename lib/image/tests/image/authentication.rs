@@ -10,7 +10,7 @@ use kaon_image::Registry;
 use kaon_testbed::images::Server;
 use serde_json::json;
 
-use crate::harness::{Site, fails_with, sample, text};
+use crate::harness::{HttpRoutes, fails_with, sample, text};
 use crate::web::{header, reply, serve};
 
 /// `ann:secret`.
@@ -68,7 +68,7 @@ fn registry_with_tokens() -> Option<Server> {
 #[test]
 fn basic_authentication_takes_only_the_right_password() {
     let Some(server) = Server::with_password("ann", "se:cret") else { return };
-    let (site, name) = (Site::new(), server.push("app", &sample("a")));
+    let (site, name) = (HttpRoutes::new(), server.push("app", &sample("a")));
     let registry = Registry::new(Some(server.auth_file()));
     assert_eq!(text(&site.pull(&registry, &name).unwrap(), "own"), "a");
     fails_with(site.anonymous().pull(&name), &["denies access", "put credentials", "auth.json"]);
@@ -81,7 +81,7 @@ fn a_token_is_fetched_anonymously_by_password_or_by_identity_token() {
     let Some(server) = registry_with_tokens() else { return };
     let registry = Registry::new(Some(server.auth_file()));
     let pull = |repository| {
-        let site = Site::new();
+        let site = HttpRoutes::new();
         site.pull(&registry, &format!("{}/{repository}", server.host())).map(|root| text(&root, "own"))
     };
     assert_eq!(pull("public").unwrap(), "public");
@@ -97,7 +97,7 @@ fn a_token_is_fetched_anonymously_by_password_or_by_identity_token() {
 
 #[test]
 fn a_redirect_to_another_server_carries_no_credentials() {
-    let (site, (sender, requests)) = (Site::new(), mpsc::channel());
+    let (site, (sender, requests)) = (HttpRoutes::new(), mpsc::channel());
     let storage = serve(move |request| {
         sender.send(request.to_owned()).unwrap();
         reply("200 OK", "", sample("a").pack().document)
@@ -115,7 +115,7 @@ fn a_redirect_to_another_server_carries_no_credentials() {
 #[test]
 fn a_bad_auth_file_is_named_and_never_quoted() {
     let host = serve(|_| reply("401 Unauthorized", "www-authenticate: Basic realm=\"r\"\r\n", ""));
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let pull = || Registry::new(Some(site.path("auth.json"))).pull(&format!("{host}/app"));
     fails_with(pull(), &["auth.json", "No such file"]);
     fs::write(site.path("auth.json"), "{\"auths\": {},}").unwrap();
@@ -146,7 +146,7 @@ fn a_token_is_asked_for_with_the_scope_of_the_challenge() {
             reply("401 Unauthorized", &format!("www-authenticate: {challenge}\r\n"), "")
         }
     });
-    let site = Site::new();
+    let site = HttpRoutes::new();
     for login in [json!({}), json!({"identitytoken": "anns"})] {
         fs::write(site.path("logins"), json!({"auths": {&host: login}}).to_string()).unwrap();
         let pull = Registry::new(Some(site.path("logins"))).pull(&format!("{host}/app")).unwrap();

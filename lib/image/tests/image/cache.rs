@@ -9,7 +9,7 @@ use std::time::Duration;
 use kaon_image::{Blob, Cache, Source};
 use kaon_testbed::images::Packed;
 
-use crate::harness::{Site, child, child_input, expect_pass, fails_with, sample, text};
+use crate::harness::{HttpRoutes, child, child_input, expect_pass, fails_with, sample, text};
 
 const DAY: Duration = Duration::from_secs(86400);
 
@@ -25,7 +25,7 @@ impl<F: FnMut(&Blob)> Source for Watched<F> {
 
 #[test]
 fn a_shared_layer_is_fetched_and_stored_once() {
-    let (site, mut packed) = (Site::new(), sample("b").pack());
+    let (site, mut packed) = (HttpRoutes::new(), sample("b").pack());
     let (first, manifest) = (site.prepare(&sample("a")).unwrap(), packed.manifest.clone());
     site.cache.prepare(&manifest, &mut packed).unwrap();
     let second = site.cache.prepare(&manifest, &mut packed).unwrap();
@@ -36,7 +36,7 @@ fn a_shared_layer_is_fetched_and_stored_once() {
 
 #[test]
 fn only_what_is_neither_held_nor_recent_is_collected() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let held = site.prepare(&sample("held")).unwrap();
     site.prepare(&sample("idle")).unwrap();
     let counts_after = |unused_for| {
@@ -54,7 +54,7 @@ fn only_what_is_neither_held_nor_recent_is_collected() {
 
 #[test]
 fn a_collection_spares_the_layers_of_a_root_in_the_making() {
-    let (site, packed) = (Site::new(), sample("a").pack());
+    let (site, packed) = (HttpRoutes::new(), sample("a").pack());
     let mut source = Watched(packed.clone(), |_: &Blob| site.cache.collect(Duration::ZERO).unwrap());
     assert_eq!(text(&site.cache.prepare(&packed.manifest, &mut source).unwrap(), "base"), "shared");
 }
@@ -69,7 +69,7 @@ fn processes_that_want_the_same_layers_fetch_each_once() {
         let root = Cache::new(Path::new(&dir).join("cache")).prepare(&packed.manifest, &mut source).unwrap();
         return assert_eq!(text(&root, "own"), own);
     }
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let mut children: Vec<_> = (0..6).map(|_| child(site.path("")).spawn().unwrap()).collect();
     for (child, own) in children.iter_mut().zip([b"a", b"b"].iter().cycle()) {
         child.stdin.take().unwrap().write_all(*own).unwrap();
@@ -90,7 +90,7 @@ fn processes_may_prepare_and_collect_at_once() {
         }
         return;
     }
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let children: Vec<_> = (0..3).map(|_| child(site.path("cache")).spawn().unwrap()).collect();
     children.into_iter().for_each(expect_pass);
     site.cache.collect(Duration::ZERO).unwrap();
@@ -111,7 +111,7 @@ fn what_a_killed_process_left_is_collected_or_taken_over() {
         return;
     }
     for is_wanted_again in [false, true] {
-        let site = Site::new();
+        let site = HttpRoutes::new();
         let mut child = child(site.path("cache")).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         assert!(lines.any(|line| line.unwrap().contains("half way")));
@@ -129,7 +129,7 @@ fn what_a_killed_process_left_is_collected_or_taken_over() {
 
 #[test]
 fn a_name_recalls_the_image_that_it_last_meant() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     assert!(site.cache.recall("app:1").is_none());
     for own in ["a", "b"] {
         site.cache.remember("app:1", &sample(own).id()).unwrap();
@@ -139,7 +139,7 @@ fn a_name_recalls_the_image_that_it_last_meant() {
 
 #[test]
 fn a_cache_of_a_newer_format_is_left_alone() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     site.prepare(&sample("a")).unwrap();
     assert_eq!(fs::read_to_string(site.path("cache/version")).unwrap(), "1");
     fs::write(site.path("cache/version"), "2").unwrap();

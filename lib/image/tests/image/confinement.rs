@@ -5,11 +5,11 @@ use std::os::unix::fs::MetadataExt;
 
 use kaon_testbed::images::Layer;
 
-use crate::harness::{Site, fails_with, image_of, paths, text};
+use crate::harness::{HttpRoutes, fails_with, image_of, paths, text};
 
 #[test]
 fn a_name_that_leads_outside_is_refused() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     for layer in [
         Layer::new().file("../x", ""),
         Layer::new().dir("a/../../x"),
@@ -26,7 +26,7 @@ fn a_name_that_leads_outside_is_refused() {
 
 #[test]
 fn a_symbolic_link_leads_no_change_outside() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let outside = site.path("outside");
     fs::create_dir(&outside).unwrap();
     fs::write(outside.join("file"), "mine").unwrap();
@@ -59,7 +59,7 @@ fn a_symbolic_link_leads_no_change_outside() {
 #[test]
 fn an_absolute_name_or_link_starts_at_the_root() {
     let lower = Layer::new().dir("/usr/lib").symlink("lib", "/usr/lib");
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let root = site.prepare(&image_of([lower, Layer::new().file("lib/f", "here")])).unwrap();
     assert_eq!(text(&root, "usr/lib/f"), "here");
 }
@@ -67,11 +67,11 @@ fn an_absolute_name_or_link_starts_at_the_root() {
 #[test]
 fn a_user_is_never_looked_up_on_the_host() {
     let image = image_of([Layer::new().symlink("etc", "/etc")]).user("nobody");
-    fails_with(Site::new().prepare(&image), &["\"nobody\" is not in"]);
+    fails_with(HttpRoutes::new().prepare(&image), &["\"nobody\" is not in"]);
 }
 
 #[test]
 fn a_loop_of_links_is_refused() {
     let layer = Layer::new().symlink("a", "b").symlink("b", "a").file("a/f", "");
-    fails_with(Site::new().prepare(&image_of([layer])), &["a/f", "too many symbolic links"]);
+    fails_with(HttpRoutes::new().prepare(&image_of([layer])), &["a/f", "too many symbolic links"]);
 }

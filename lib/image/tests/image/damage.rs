@@ -7,14 +7,14 @@ use kaon_testbed::images::{Compression, Image, Layer};
 use proptest::prelude::*;
 use serde_json::json;
 
-use crate::harness::{Site, fails_with, flip_middle_byte, image_of, sample, text};
+use crate::harness::{HttpRoutes, fails_with, flip_middle_byte, image_of, sample, text};
 
 #[test]
 fn a_changed_short_or_missing_blob_is_named() {
     let packed = sample("a").pack();
     let document = Digest::of(packed.document.as_bytes());
     for digest in packed.blobs.keys().chain([&document]) {
-        let site = Site::new();
+        let site = HttpRoutes::new();
         sample("a").write_layout(&site.path("broken"), "app");
         let blob = site.path(&format!("broken/blobs/sha256/{}", digest.hex()));
         let expect = |cause| fails_with(site.import("broken", "app"), &["broken", &digest.hex(), cause]);
@@ -30,7 +30,7 @@ fn a_changed_short_or_missing_blob_is_named() {
 
 #[test]
 fn a_layer_must_unpack_to_its_diff_id() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let image = sample("a").edit(|config| config["rootfs"]["diff_ids"][1] = json!(Digest::of(b"")));
     image.write_docker_tar(&site.path("app.tar"), "app");
     fails_with(site.import("app.tar", "app"), &["app.tar", "layer 2", "diff_id"]);
@@ -41,7 +41,7 @@ fn a_layer_must_unpack_to_its_diff_id() {
 
 #[test]
 fn a_blob_damaged_on_the_way_spoils_no_later_try() {
-    let (site, mut packed) = (Site::new(), sample("a").pack());
+    let (site, mut packed) = (HttpRoutes::new(), sample("a").pack());
     let manifest = packed.manifest.clone();
     packed.blobs.get_mut(&manifest.layers[1].digest).unwrap()[20] ^= 1;
     fails_with(site.cache.prepare(&manifest, &mut packed), &["layer 2", "has digest"]);
@@ -51,7 +51,7 @@ fn a_blob_damaged_on_the_way_spoils_no_later_try() {
 
 #[test]
 fn what_is_no_archive_is_called_so() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     assert!(fails_with(site.import("absent", "app"), &["absent"]).is_not_found());
     fails_with(site.import("", "app"), &["neither an OCI layout"]);
     for content in [vec![], b"text".to_vec(), vec![b'x'; 4096], Layer::new().file("bin/sh", "").tar()] {
@@ -64,7 +64,7 @@ fn what_is_no_archive_is_called_so() {
 
 #[test]
 fn an_image_beyond_a_limit_is_refused() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let many = image_of((0..=limits::LAYERS.most).map(|_| Layer::new())).compression(Compression::None);
     fails_with(site.prepare(&many), &["limit of 256 layers"]);
     let wordy = Layer::new().file("f", "").pax("comment", vec![b'x'; 2 << 20]);
@@ -83,7 +83,7 @@ proptest! {
         place: prop::sample::Index,
         byte: Option<u8>,
     ) {
-        let (site, image) = (Site::new(), sample("a"));
+        let (site, image) = (HttpRoutes::new(), sample("a"));
         let path = site.path("app.tar");
         (if is_oci { Image::write_oci_tar } else { Image::write_docker_tar })(&image, &path, "app");
         let mut content = compression.apply(&fs::read(&path).unwrap());
@@ -105,7 +105,7 @@ proptest! {
         text in "[a/.=:é\0]{0,6}",
         shape in 0..4usize,
     ) {
-        let site = Site::new();
+        let site = HttpRoutes::new();
         let value = [json!(text), json!([text]), json!(null), json!(7)][shape].clone();
         sample("a").edit(|config| config["config"][field] = value).write_oci_tar(&site.path("app"), "app");
         if let Err(error) = Archive::open(&site.path("app"), "app") {

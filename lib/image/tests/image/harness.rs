@@ -12,15 +12,15 @@ use tempfile::TempDir;
 
 const CHILD_INPUT: &str = "KAON_TEST_CHILD_INPUT";
 
-pub struct Site {
+pub struct HttpRoutes {
     dir: TempDir,
     pub cache: Cache,
 }
 
-impl Site {
-    pub fn new() -> Site {
+impl HttpRoutes {
+    pub fn new() -> HttpRoutes {
         let dir = tempfile::tempdir().unwrap();
-        Site { cache: Cache::new(dir.path().join("cache")), dir }
+        HttpRoutes { cache: Cache::new(dir.path().join("cache")), dir }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -9,14 +9,14 @@ use std::time::Duration;
 use kaon_testbed::images::{Image, Layer};
 
 use crate::harness::{
-    Site, child, child_input, expect_pass, fails_with, image_of, is_root, paths, run, sample, text,
+    HttpRoutes, child, child_input, expect_pass, fails_with, image_of, is_root, paths, run, sample, text,
 };
 
 #[test]
 fn a_whiteout_deletes_only_from_lower_layers() {
     let lower = Layer::new().file("gone", "").file("dir/gone", "").file("kept", "");
     let upper = Layer::new().whiteout("gone").whiteout("dir").file("new", "").whiteout("new").whiteout("x/y");
-    let site = Site::new();
+    let site = HttpRoutes::new();
     assert_eq!(paths(&site.prepare(&image_of([lower.clone(), upper])).unwrap().dir), ["kept", "new"]);
     assert_eq!(paths(&site.prepare(&image_of([lower])).unwrap().dir), ["dir/", "dir/gone", "gone", "kept"]);
 }
@@ -25,7 +25,7 @@ fn a_whiteout_deletes_only_from_lower_layers() {
 fn an_opaque_directory_keeps_only_its_own_layer() {
     let lower = Layer::new().file("d/old", "").file("d/sub/old", "").file("other", "");
     let upper = Layer::new().file("d/sub/before", "").opaque("d").file("d/after", "");
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let root = site.prepare(&image_of([lower, upper])).unwrap();
     assert_eq!(paths(&root.dir), ["d/", "d/after", "d/sub/", "d/sub/before", "other"]);
 }
@@ -34,7 +34,7 @@ fn an_opaque_directory_keeps_only_its_own_layer() {
 fn a_hard_link_shares_its_inode_and_outlives_its_target() {
     let lower = Layer::new().file("a", "old").hard_link("b", "a");
     let upper = Layer::new().hard_link("c", "./b").file("a", "new");
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let root = site.prepare(&image_of([lower, upper])).unwrap();
     let inode = |name| fs::metadata(root.dir.join(name)).unwrap().ino();
     assert_eq!(inode("b"), inode("c"));
@@ -44,7 +44,7 @@ fn a_hard_link_shares_its_inode_and_outlives_its_target() {
 #[test]
 fn a_file_may_have_more_links_than_the_file_system_allows() {
     let base = Layer::new().file("a", "shared").mode(0o750).mtime(77).hard_link("b", "a").hard_link("c", "a");
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let first = site.prepare(&image_of([base.clone()])).unwrap();
     // These stand for other images on the same base. Some file systems have no limit in reach.
     let link = |number: &u32| fs::hard_link(first.dir.join("a"), site.path(&number.to_string())).is_ok();
@@ -56,7 +56,7 @@ fn a_file_may_have_more_links_than_the_file_system_allows() {
 
 #[test]
 fn pipes_are_made_and_devices_are_not() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let root = site.prepare(&image_of([Layer::new().fifo("pipe").device("disk")])).unwrap();
     assert_eq!(paths(&root.dir), ["pipe"]);
     assert!(fs::metadata(root.dir.join("pipe")).unwrap().file_type().is_fifo());
@@ -77,7 +77,7 @@ fn owners_modes_and_times_are_kept() {
     if !is_root() {
         return;
     }
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let root = site.prepare(&owned_by_others()).unwrap();
     let seen = ["d", "d/f", "d/s"].map(|path| {
         let found = fs::symlink_metadata(root.dir.join(path)).unwrap();
@@ -93,7 +93,7 @@ fn another_user_than_root_gets_files_that_it_can_read_and_delete() {
         chown(&home, Some(65534), None).unwrap();
         return expect_pass(child("-").env("TMPDIR", home.path()).uid(65534).gid(65534).spawn().unwrap());
     }
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let root = site.prepare(&owned_by_others()).unwrap();
     assert_eq!(text(&root, "d/f"), "x");
     assert_eq!(fs::metadata(root.dir.join("d/f")).unwrap().mode() & 0o7777, 0o511);
@@ -111,7 +111,7 @@ fn a_capability_is_kept_and_an_overlay_attribute_is_not() {
     let capability = [1, 0, 0, 2, b'\n', 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
     let hidden = ["trusted.overlay.redirect", "user.overlay.redirect"];
     let layer = Layer::new().file("f", "").owner(1, 1).xattr("security.capability", capability);
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let root = site.prepare(&image_of([layer.xattr(hidden[0], "/").xattr(hidden[1], "/")])).unwrap();
     let get = |name| {
         let mut value = [0; 64];
@@ -123,7 +123,7 @@ fn a_capability_is_kept_and_an_overlay_attribute_is_not() {
 
 #[test]
 fn long_names_and_holes_survive_each_format_of_gnu_tar() {
-    let (site, name) = (Site::new(), "é\n".repeat(60));
+    let (site, name) = (HttpRoutes::new(), "é\n".repeat(60));
     let file = File::create(site.path(&name)).unwrap();
     file.write_all_at(b"middle", 100_000).unwrap();
     file.set_len(300_000).unwrap();
@@ -137,7 +137,7 @@ fn long_names_and_holes_survive_each_format_of_gnu_tar() {
 
 #[test]
 fn a_tar_may_end_after_its_last_file_but_not_inside_it() {
-    let (site, tar) = (Site::new(), Layer::new().file("f", "12345").tar());
+    let (site, tar) = (HttpRoutes::new(), Layer::new().file("f", "12345").tar());
     fails_with(site.prepare(&Image::new().tar(tar[..516].into())), &["ends inside a file"]);
     assert_eq!(text(&site.prepare(&Image::new().tar(tar[..517].into())).unwrap(), "f"), "12345");
 }
@@ -148,7 +148,7 @@ fn the_config_says_how_the_image_runs() {
         .symlink("etc/passwd", "/lib/passwd")
         .file("etc/group", "video:x:44:ann\n");
     let image = image_of([accounts]).entrypoint(&["run", "-v"]).command(&["it"]).env(&["A=b=c", "PATH=/x"]);
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let root = site.prepare(&image.user("ann").directory("absent/../srv/app/")).unwrap();
     let config = &root.config;
     assert_eq!(config.entrypoint, ["run", "-v"]);
@@ -161,7 +161,7 @@ fn the_config_says_how_the_image_runs() {
 
 #[test]
 fn a_user_or_directory_that_cannot_be_is_named() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     fails_with(site.prepare(&sample("a").user("bob")), &["\"bob\"", "/etc/passwd"]);
     fails_with(site.prepare(&sample("a").directory("/own/x")), &["WorkingDir", "a file is in its way"]);
     site.assert_nothing_half_made();
@@ -170,7 +170,7 @@ fn a_user_or_directory_that_cannot_be_is_named() {
 #[test]
 fn a_program_runs_in_an_unpacked_root() {
     let Some(busybox) = Layer::busybox().filter(|_| is_root()) else { return };
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let root = site.prepare(&sample("hello").layer(busybox)).unwrap();
     let output =
         Command::new("/bin/busybox").arg("chroot").arg(&root.dir).args(["/bin/cat", "/own"]).output();

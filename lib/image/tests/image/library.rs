@@ -6,7 +6,7 @@ use std::time::UNIX_EPOCH;
 use kaon_image::{Blob, Library, Manifest};
 use kaon_testbed::images::Image;
 
-use crate::harness::{Site, fails_with, paths, sample};
+use crate::harness::{HttpRoutes, fails_with, paths, sample};
 
 fn upload(library: &Library, image: &Image) -> Manifest {
     let packed = image.pack();
@@ -18,13 +18,13 @@ fn upload(library: &Library, image: &Image) -> Manifest {
     packed.manifest
 }
 
-fn blobs(site: &Site) -> usize {
+fn blobs(site: &HttpRoutes) -> usize {
     paths(&site.path("library/blobs")).len()
 }
 
 #[test]
 fn an_image_is_read_back_after_a_restart() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let library = Library::new(site.path("library"));
     let entry = library.put("app", &upload(&library, &sample("a"))).unwrap();
     let library = Library::new(site.path("library"));
@@ -38,7 +38,7 @@ fn an_image_is_read_back_after_a_restart() {
 
 #[test]
 fn a_blob_goes_with_the_last_name_that_needs_it() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let library = Library::new(site.path("library"));
     for (name, own) in [("one", "a"), ("two", "b"), ("two", "c")] {
         library.put(name, &upload(&library, &sample(own))).unwrap();
@@ -51,7 +51,7 @@ fn a_blob_goes_with_the_last_name_that_needs_it() {
 
 #[test]
 fn a_removal_spares_what_an_import_relies_on() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let library = Library::new(site.path("library"));
     library.put("one", &upload(&library, &sample("a"))).unwrap();
     let manifest = upload(&library, &sample("b"));
@@ -61,7 +61,7 @@ fn a_removal_spares_what_an_import_relies_on() {
 
 #[test]
 fn a_wrong_or_dropped_upload_leaves_nothing() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let library = Library::new(site.path("library"));
     let send = |content: &[u8]| {
         let mut upload = library.upload(Blob::of(b"right"))?;
@@ -77,7 +77,7 @@ fn a_wrong_or_dropped_upload_leaves_nothing() {
 
 #[test]
 fn an_import_that_never_got_its_name_is_collected_once_it_is_old() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let library = Library::new(site.path("library"));
     upload(&library, &sample("a"));
     library.collect().unwrap();
@@ -91,7 +91,7 @@ fn an_import_that_never_got_its_name_is_collected_once_it_is_old() {
 
 #[test]
 fn a_library_of_a_newer_format_is_left_alone() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let library = Library::new(site.path("library"));
     library.put("app", &upload(&library, &sample("a"))).unwrap();
     fs::write(site.path("library/version"), "2").unwrap();

@@ -8,7 +8,9 @@ use kaon_image::Digest;
 use kaon_testbed::images::{Compression, Server};
 use serde_json::json;
 
-use crate::harness::{Site, child, child_input, expect_pass, fails_with, flip_middle_byte, sample, text};
+use crate::harness::{
+    HttpRoutes, child, child_input, expect_pass, fails_with, flip_middle_byte, sample, text,
+};
 use crate::web::{reply, serve, serve_and_stall};
 
 #[test]
@@ -18,7 +20,7 @@ fn an_image_is_pulled_by_tag_or_digest() {
         let image = sample("a").compression(compression);
         let pinned = format!("{}/team/app@{}", server.host(), Digest::of(image.pack().document.as_bytes()));
         for name in [server.push("team/app:1", &image), pinned] {
-            let site = Site::new();
+            let site = HttpRoutes::new();
             assert_eq!(text(&site.pull(&site.anonymous(), &name).unwrap(), "own"), "a");
         }
     }
@@ -27,7 +29,7 @@ fn an_image_is_pulled_by_tag_or_digest() {
 #[test]
 fn an_index_gives_the_image_for_this_host() {
     let Some(server) = Server::open() else { return };
-    let (site, foreign) = (Site::new(), sample("foreign").platform("linux", "s390x"));
+    let (site, foreign) = (HttpRoutes::new(), sample("foreign").platform("linux", "s390x"));
     let images = [foreign, sample("windows").platform("windows", "amd64"), sample("native")];
     let name = server.push_index("app:all", &images);
     assert_eq!(text(&site.pull(&site.anonymous(), &name).unwrap(), "own"), "native");
@@ -38,7 +40,7 @@ fn an_index_gives_the_image_for_this_host() {
 #[test]
 fn dockers_own_media_types_are_pulled() {
     let Some(server) = Server::open() else { return };
-    let (site, packed) = (Site::new(), sample("a").pack());
+    let (site, packed) = (HttpRoutes::new(), sample("a").pack());
     server.push("app:oci", &sample("a"));
     let manifest_type = "application/vnd.docker.distribution.manifest.v2+json";
     let document = (packed.document.replace("application/vnd.oci.image.manifest.v1+json", manifest_type))
@@ -63,7 +65,7 @@ fn dockers_own_media_types_are_pulled() {
 #[test]
 fn a_missing_image_or_damaged_layer_is_named() {
     let Some(server) = Server::open() else { return };
-    let (site, name) = (Site::new(), server.push("app:1", &sample("a")));
+    let (site, name) = (HttpRoutes::new(), server.push("app:1", &sample("a")));
     let missing = site.pull(&site.anonymous(), &format!("{}/app:2", server.host()));
     assert!(fails_with(missing, &[server.host(), "has no manifest 2"]).is_not_found());
     flip_middle_byte(&server.blob_file(&sample("a").pack().manifest.layers[1].digest));
@@ -73,7 +75,7 @@ fn a_missing_image_or_damaged_layer_is_named() {
 
 #[test]
 fn a_registry_with_tls_must_be_trusted() {
-    let site = Site::new();
+    let site = HttpRoutes::new();
     if let Some(name) = child_input() {
         // The registry has no image, so this answer shows that the handshake has passed.
         return assert!(site.anonymous().pull(&name).unwrap_err().is_not_found());
@@ -92,7 +94,10 @@ fn a_registry_with_tls_must_be_trusted() {
 #[test]
 fn a_manifest_must_have_the_digest_that_was_asked_for() {
     let host = serve(|_| reply("200 OK", "", sample("other").pack().document));
-    fails_with(Site::new().anonymous().pull(&format!("{host}/app@{}", Digest::of(b""))), &["has digest"]);
+    fails_with(
+        HttpRoutes::new().anonymous().pull(&format!("{host}/app@{}", Digest::of(b""))),
+        &["has digest"],
+    );
 }
 
 #[test]
@@ -107,13 +112,13 @@ fn an_answer_that_is_no_manifest_is_named() {
         (Vec::new(), "can't reach"),
     ] {
         let host = serve(move |_| answer.clone());
-        fails_with(Site::new().anonymous().pull(&format!("{host}/app")), &[&host, cause]);
+        fails_with(HttpRoutes::new().anonymous().pull(&format!("{host}/app")), &[&host, cause]);
     }
 }
 
 #[test]
 fn a_transfer_that_breaks_off_is_worth_another_try() {
-    let (site, packed) = (Site::new(), sample("a").pack());
+    let (site, packed) = (HttpRoutes::new(), sample("a").pack());
     let host = serve(move |request| match packed.blobs.iter().find(|(id, _)| request.contains(&id.hex())) {
         None => reply("200 OK", "", &packed.document),
         Some((digest, content)) if digest == packed.manifest.id() => reply("200 OK", "", content),
@@ -127,7 +132,7 @@ fn a_transfer_that_breaks_off_is_worth_another_try() {
 #[test]
 fn a_silent_registry_is_given_up() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let site = Site::new();
+    let site = HttpRoutes::new();
     let client = site.anonymous().with_timeout(Duration::from_millis(50));
     let half_way = serve_and_stall(|_| b"HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\n{".into());
     for host in [listener.local_addr().unwrap().to_string(), half_way] {

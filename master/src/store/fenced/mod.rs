@@ -22,7 +22,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use self::plan::{HEAD, PIECE, WHOLE, piece_key, row_key};
-use super::{Change, RowShelf, Store, StoreError, Visitor};
+use super::{Change, RowSegmentStore, Store, StoreError, Visitor};
 
 const INTENT: u8 = b'i';
 /// A scan asks for this many rows at first, since most want only one, and then for about this many bytes at a time.
@@ -69,7 +69,7 @@ pub trait Keyspace: Send {
 /// A [`Store`] for the leader of one epoch.
 pub struct FencedStore<K> {
     keys: K,
-    /// Its shelf has the same.
+    /// Its segment store has the same.
     writer: Arc<Mutex<Writer>>,
 }
 
@@ -94,9 +94,9 @@ impl<K: Keyspace> FencedStore<K> {
         Self { keys, writer: Arc::new(Mutex::new(writer)) }
     }
 
-    /// A shelf in it, for the same thread. That needs a way in of its own, since it is read during a scan.
-    pub fn shelf(&self, keys: K) -> RowShelf<Self> {
-        RowShelf::new(Self { keys, writer: self.writer.clone() })
+    /// A segment store in it, for the same thread. That needs a way in of its own, since it is read during a scan.
+    pub fn segment_store(&self, keys: K) -> RowSegmentStore<Self> {
+        RowSegmentStore::new(Self { keys, writer: self.writer.clone() })
     }
 
     /// Shuts out every earlier write, and finishes the commit that one has decided.

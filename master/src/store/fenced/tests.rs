@@ -3,7 +3,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::store::rows::Kind;
-use crate::store::{Clerk, MemoryKeys, MemoryStore, RowShelf, Shelf};
+use crate::store::{MemoryKeys, MemoryStore, RowSegmentStore, SegmentStore, StoreWorker};
 
 fn change() -> impl Strategy<Value = Change> {
     prop_oneof![
@@ -59,17 +59,17 @@ proptest! {
 
 #[test]
 fn output_that_is_written_again_replaces_what_a_failure_left() {
-    let mut shelf = RowShelf::new(MemoryStore::default());
+    let mut segment_store = RowSegmentStore::new(MemoryStore::default());
     let long = Vec::from_iter((0..2_000_000u32).map(|number| (number % 251) as u8));
-    shelf.write(7, 0, b"head").unwrap();
-    shelf.write(7, 4, b"stale, and longer than a read").unwrap();
-    assert_eq!(shelf.read(7, 2, 7).unwrap(), b"adstale");
-    shelf.write(7, 4, &long).unwrap();
-    assert_eq!(shelf.read(7, 9, 1_999_995).unwrap(), long[5..]);
-    assert!(shelf.read(7, 9, 1_999_996).unwrap_err().to_string().contains("cut short"));
-    assert_eq!(shelf.list().unwrap(), [(7, 2_000_004)]);
-    shelf.remove(7);
-    assert_eq!(shelf.list().unwrap(), []);
+    segment_store.write(7, 0, b"head").unwrap();
+    segment_store.write(7, 4, b"stale, and longer than a read").unwrap();
+    assert_eq!(segment_store.read(7, 2, 7).unwrap(), b"adstale");
+    segment_store.write(7, 4, &long).unwrap();
+    assert_eq!(segment_store.read(7, 9, 1_999_995).unwrap(), long[5..]);
+    assert!(segment_store.read(7, 9, 1_999_996).unwrap_err().to_string().contains("cut short"));
+    assert_eq!(segment_store.list().unwrap(), [(7, 2_000_004)]);
+    segment_store.remove(7);
+    assert_eq!(segment_store.list().unwrap(), []);
 }
 
 #[test]
@@ -79,8 +79,8 @@ fn a_master_that_is_overtaken_while_it_loads_reports_no_damage() {
         let mut store = FencedStore::new(keys.clone(), epoch);
         store.settle().unwrap();
         move || {
-            let shelf = Box::new(RowShelf::new(MemoryStore::default()));
-            Clerk::open(Box::new(store), shelf, epoch, 1 << 20).map(drop)
+            let segment_store = Box::new(RowSegmentStore::new(MemoryStore::default()));
+            StoreWorker::open(Box::new(store), segment_store, epoch, 1 << 20).map(drop)
         }
     };
     let (overtaken, successor) = (settled(1), settled(2));

@@ -7,7 +7,7 @@ use kaon_client::{CallError, Job, executor};
 use kaon_schema::MilliCpus;
 use kaon_testbed::PATIENCE;
 
-use crate::site::Site;
+use crate::site::HttpRoutes;
 
 pub const EXECUTOR_FLAG: &str = "--executor";
 const KILL: &[u8] = b"kill -KILL $PPID";
@@ -26,7 +26,7 @@ pub fn serve() {
 }
 
 /// The life of a pool. Only a call that kills its executor may fail.
-pub fn batch(site: &Site, rng: &mut Rng) -> u64 {
+pub fn batch(site: &HttpRoutes, rng: &mut Rng) -> u64 {
     let mut job = Job::new([std::env::current_exe().expect("/proc is mounted"), EXECUTOR_FLAG.into()]);
     (job.needs.milli_cpus, job.max_running) = (MilliCpus(250), Some(3));
     let pool = {

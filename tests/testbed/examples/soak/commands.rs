@@ -8,22 +8,22 @@ use kaon_testbed::wait_until;
 use serde_json::Value;
 
 use crate::faults;
-use crate::site::{IMAGE, Running, Site};
+use crate::site::{HttpRoutes, IMAGE, Running};
 
 /// Revocable tasks are left out: on a busy host they may rightly never get a cpu.
-pub fn attached(site: &Site, rng: &mut Rng) -> u64 {
+pub fn attached(site: &HttpRoutes, rng: &mut Rng) -> u64 {
     let flags = pick(rng, &["", "--direct", "--keep-order", "--mem 32MiB", "--ports 1"]);
     let count = rng.u64(1..60);
     run(site, rng, flags, count)
 }
 
-pub fn contained(site: &Site, rng: &mut Rng) -> u64 {
+pub fn contained(site: &HttpRoutes, rng: &mut Rng) -> u64 {
     let flags = format!("--image {IMAGE} {}", pick(rng, &["", "--direct", "--mem 32MiB"]));
     let count = rng.u64(1..10);
     run(site, rng, &flags, count)
 }
 
-pub fn submitted(site: &Site, rng: &mut Rng) -> u64 {
+pub fn submitted(site: &HttpRoutes, rng: &mut Rng) -> u64 {
     let count = rng.u64(1..60);
     let job = {
         let _master = site.keep_master();
@@ -37,7 +37,7 @@ pub fn submitted(site: &Site, rng: &mut Rng) -> u64 {
 }
 
 /// Kills a client whose tasks run, and sees them end.
-pub fn abandoned(site: &Site, rng: &mut Rng) -> u64 {
+pub fn abandoned(site: &HttpRoutes, rng: &mut Rng) -> u64 {
     let _master = site.keep_master();
     let flags = pick(rng, &["", "--direct", "--mem 32MiB", &format!("--image {IMAGE}")]).to_owned();
     let seconds = format!("600.{}{}", std::process::id(), rng.u32(..));
@@ -56,7 +56,7 @@ pub fn abandoned(site: &Site, rng: &mut Rng) -> u64 {
     2
 }
 
-fn run(site: &Site, rng: &mut Rng, flags: &str, count: u64) -> u64 {
+fn run(site: &HttpRoutes, rng: &mut Rng, flags: &str, count: u64) -> u64 {
     let _master = site.keep_master();
     let client = Running::start(site.kaon(&format!("run {flags} {}", tasks(count))).arg(script(rng)));
     if rng.u8(..10) == 0 {

@@ -8,10 +8,10 @@ use kaon_testbed::PATIENCE;
 use kaon_testbed::mesos::{Scheduler, scalar, task};
 use serde_json::{Value, json};
 
-use crate::site::Site;
+use crate::site::HttpRoutes;
 
 /// Every task that it launches must end, as finished or as lost. One that was lost is made up for.
-pub fn life(site: &Site, rng: &mut Rng) -> u64 {
+pub fn life(site: &HttpRoutes, rng: &mut Rng) -> u64 {
     let _master = site.keep_master();
     let mut scheduler = Scheduler::subscribe(&site.mesos_address, &site.admin.load_access().token, json!({}));
     let (wanted, deadline) = (rng.usize(1..20), Instant::now() + PATIENCE);

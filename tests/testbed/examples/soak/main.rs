@@ -23,12 +23,12 @@ use fastrand::Rng;
 use kaon_testbed::Cluster;
 
 use crate::footprint::Footprint;
-use crate::site::{FRAIL, STEADY, Site};
+use crate::site::{FRAIL, HttpRoutes, STEADY};
 
 const ROUNDS: u32 = 5;
 
 /// Does one batch of work and checks it, within a bounded time. Returns how many tasks that was.
-type Workload = fn(&Site, &mut Rng) -> u64;
+type Workload = fn(&HttpRoutes, &mut Rng) -> u64;
 
 const WORKLOADS: [(&str, Workload); 7] = [
     ("attached", commands::attached),
@@ -84,7 +84,7 @@ fn main() {
 /// One round. It ends early when a workload fails.
 fn work(
     cluster: &mut Cluster,
-    site: &Site,
+    site: &HttpRoutes,
     rng: &mut Rng,
     trees: &mut Vec<String>,
     time: Duration,

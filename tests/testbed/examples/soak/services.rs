@@ -8,9 +8,9 @@ use fastrand::Rng;
 use kaon_testbed::{PATIENCE, wait_until};
 use serde_json::Value;
 
-use crate::site::{IMAGE, Running, Site};
+use crate::site::{HttpRoutes, IMAGE, Running};
 
-pub fn life(site: &Site, rng: &mut Rng) -> u64 {
+pub fn life(site: &HttpRoutes, rng: &mut Rng) -> u64 {
     let check = if rng.bool() { "--health-http /passwd" } else { "--health-command true" };
     let flags =
         format!("--image {IMAGE} --mem 32MiB --ports 1 {check} --health-interval 500ms --json --shell");
@@ -30,7 +30,7 @@ pub fn life(site: &Site, rng: &mut Rng) -> u64 {
     instances as u64
 }
 
-fn await_serving(site: &Site, instances: usize) {
+fn await_serving(site: &HttpRoutes, instances: usize) {
     wait_until("every instance to serve", || {
         std::thread::sleep(Duration::from_millis(500));
         let status = site.ask("service status web --json").remove(0);

@@ -19,19 +19,22 @@ pub const IMAGE: &str = "127.0.0.1:1/busybox";
 pub const AGENT_TIMEOUT: Duration = Duration::from_secs(3);
 const AGENT_FLAGS: [&str; 2] = ["--cpus", "4"];
 
-pub struct Site {
+pub struct HttpRoutes {
     pub admin: User,
     pub mesos_address: String,
     restart: RwLock<()>,
 }
 
 /// Starts the master and the steady agent.
-pub fn start(kaon: &Path) -> (Cluster, Site) {
+pub fn start(kaon: &Path) -> (Cluster, HttpRoutes) {
     let timeout = AGENT_TIMEOUT.as_secs().to_string();
     let mut cluster = Cluster::start(kaon, &["--agent-timeout", &timeout, "--mesos", "127.0.0.1:0"]);
     cluster.add_agent(STEADY, &AGENT_FLAGS);
-    let site =
-        Site { admin: cluster.admin(), mesos_address: cluster.mesos_address(), restart: RwLock::new(()) };
+    let site = HttpRoutes {
+        admin: cluster.admin(),
+        mesos_address: cluster.mesos_address(),
+        restart: RwLock::new(()),
+    };
     let archive = cluster.state_dir().with_file_name("image.tar");
     Image::new().layer(Layer::busybox().expect("busybox is installed")).write_oci_tar(&archive, "saved");
     Running::start(site.kaon(&format!("image import --name {IMAGE} --json")).arg(archive)).succeeds();
@@ -44,7 +47,7 @@ pub fn start_frail(cluster: &mut Cluster) -> String {
     crate::footprint::tree_of(&cluster.agents[FRAIL])
 }
 
-impl Site {
+impl HttpRoutes {
     /// Holds off the master's restart, for what is not promised to outlive that.
     pub fn keep_master(&self) -> RwLockReadGuard<'_, ()> {
         self.restart.read().expect("the master has restarted")

@@ -15,7 +15,7 @@ use super::submissions::Submissions;
 use super::{control, explain, no_job, reconcile, results};
 use crate::allocator;
 use crate::blobs::service::{Errand, Work, check_image};
-use crate::cluster::roster::Roster;
+use crate::cluster::agent_table::AgentTable;
 use crate::holders::dispatchers::{Effect, Jobs};
 use crate::jobs::feeds::Feeds;
 use crate::jobs::records::Records;
@@ -35,7 +35,7 @@ pub(super) struct Context<'a> {
     pub shortage: Option<&'a str>,
     pub errands: &'a mut Vec<Errand>,
     pub jobs: &'a mut Jobs,
-    pub roster: &'a Roster,
+    pub agent_table: &'a AgentTable,
     pub now: Instant,
     /// The same in microseconds since 1970.
     pub now_us: u64,
@@ -47,7 +47,7 @@ pub(super) struct Requests {
     drains: Drains,
     /// As they were decided. The other threads get them once they are stored.
     users: Arc<Users>,
-    /// The clients that have sent the librarian a blob.
+    /// The clients that have sent the blob service a blob.
     importers: BTreeSet<ConnId>,
 }
 
@@ -101,7 +101,7 @@ impl Requests {
         self.desk.answer(conn, Err::<Message, _>(denied));
     }
 
-    /// Gives what tells the librarian, if that has to know.
+    /// Gives what tells the blob service, if that has to know.
     pub fn on_closed(&mut self, conn: ConnId, records: &mut Records) -> Option<Errand> {
         self.desk.on_client_left(conn);
         self.submissions.abandon(conn, records);
@@ -175,7 +175,7 @@ impl Requests {
             ref mut services,
             ref mut jobs,
             shortage,
-            roster,
+            agent_table,
             now_us,
             ..
         } = context;
@@ -214,21 +214,21 @@ impl Requests {
             Message::Inputs(inputs) => self.submissions.on_inputs(conn, inputs, records, feeds, now_us)?,
             Message::PutUser(_) | Message::RevokeUser(_) => self.change_users(request, &mut context)?,
             Message::Control(control) => {
-                control::carry_out(&control, &self.users, records, feeds, jobs, roster, now_us)?
+                control::carry_out(&control, &self.users, records, feeds, jobs, agent_table, now_us)?
             }
             Message::ApplyService(apply) => {
                 let checked = apply.template.check_as_sent(apply.needs).and(check_image(&apply.template));
                 checked.map_err(|invalid| Denied::new(Denial::Invalid, invalid))?;
-                Answer::Services(services.apply(user, &self.users, apply, jobs, roster, now_us)?)
+                Answer::Services(services.apply(user, &self.users, apply, jobs, agent_table, now_us)?)
             }
             Message::ControlService(control) => {
-                Answer::Services(services.control(user, &self.users, &control, jobs, roster, now_us)?)
+                Answer::Services(services.control(user, &self.users, &control, jobs, agent_table, now_us)?)
             }
             Message::Drain(drain) => {
-                self.drains.carry_out(drain, roster, &mut records.journal).map(|()| Answer::Done)?
+                self.drains.carry_out(drain, agent_table, &mut records.journal).map(|()| Answer::Done)?
             }
             Message::AskServices(ask) if records.journal.failure().is_none() => {
-                Answer::Services(services.list(user, &self.users, &ask, roster)?)
+                Answer::Services(services.list(user, &self.users, &ask, agent_table)?)
             }
             other => return self.read(conn, user, other, context),
         };
@@ -243,18 +243,19 @@ impl Requests {
         request: Message,
         context: Context<'_>,
     ) -> Result<(), Denied> {
-        let Context { records, feeds, services, recovery, errands, jobs, roster, now, .. } = context;
+        let Context { records, feeds, services, recovery, errands, jobs, agent_table, now, .. } = context;
         match request {
             Message::AskJob(ask) => self.desk.on_ask(conn, &ask, &user.info.name, records, now)?,
             Message::AskUsers(ask) => self.desk.answer(conn, Ok(self.users.list(user, &ask.after))),
-            Message::Explain(ask) => match explain::job(View { records, feeds, jobs, roster }, ask.job)? {
+            Message::Explain(ask) => match explain::job(View { records, feeds, jobs, agent_table }, ask.job)?
+            {
                 explain::Finding::Known(explanation) => self.desk.answer(conn, Ok(explanation)),
                 explain::Finding::WithAllocator(claim) => {
                     jobs.effects.push(Effect::Allocator(allocator::Mail::Explain(conn, claim)))
                 }
             },
             Message::ListJobs(list) => {
-                self.desk.answer(conn, Ok(View { records, feeds, jobs, roster }.list(&list)))
+                self.desk.answer(conn, Ok(View { records, feeds, jobs, agent_table }.list(&list)))
             }
             Message::ReadResults(request) => {
                 feeds.reads.push(Read::Results(conn, results::begin(request, records)?))
@@ -264,13 +265,13 @@ impl Requests {
                 feeds.reads.push(Read::Output(conn, request));
             }
             Message::Reconcile(request) => {
-                let name = |agent| recovery.name(agent).unwrap_or_else(|| roster.name(agent)).to_owned();
+                let name = |agent| recovery.name(agent).unwrap_or_else(|| agent_table.name(agent)).to_owned();
                 self.desk.answer(conn, reconcile::answer(&request, records, &name));
             }
             Message::AskServices(ask) => {
-                self.desk.answer(conn, services.list(user, &self.users, &ask, roster))
+                self.desk.answer(conn, services.list(user, &self.users, &ask, agent_table))
             }
-            Message::ReadLog(request) => services.read_log(conn, request, roster, now)?,
+            Message::ReadLog(request) => services.read_log(conn, request, agent_table, now)?,
             about_images => {
                 self.importers.extend(matches!(about_images, Message::PutBlob(_)).then_some(conn));
                 let is_change = matches!(about_images, Message::AddImage(_) | Message::RemoveImage(_));

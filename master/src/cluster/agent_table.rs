@@ -58,7 +58,7 @@ struct Survey {
 type Question = (Resources, Vec<Constraint>);
 
 #[derive(Default)]
-pub(crate) struct Roster {
+pub(crate) struct AgentTable {
     up: FxHashMap<AgentId, Arc<Member>>,
     lost: VecDeque<(Arc<Member>, Duty)>,
     /// Those of `up` that get no work.
@@ -72,7 +72,7 @@ pub(crate) struct Roster {
     surveys: RefCell<FxHashMap<Question, Arc<Survey>>>,
 }
 
-impl Roster {
+impl AgentTable {
     pub fn add(&mut self, member: Arc<Member>) {
         self.lost.retain(|(lost, _)| lost.info.name != member.info.name);
         self.count(member.info.resources, 1);
@@ -249,24 +249,24 @@ mod tests {
     proptest! {
         #[test]
         fn every_answer_is_that_of_a_visit_to_all_agents(changes in prop::collection::vec((0..6u64, 0..4), 0..40)) {
-            let mut roster = Roster::default();
+            let mut agent_table = AgentTable::default();
             for (id, change) in changes {
                 match change {
-                    0 if roster.get(AgentId(id)).is_none() => roster.add(member(id)),
-                    1 => roster.remove(AgentId(id)),
-                    2 => roster.set_duty(AgentId(id), Duty::Drained),
-                    _ => roster.set_duty(AgentId(id), Duty::Serving),
+                    0 if agent_table.get(AgentId(id)).is_none() => agent_table.add(member(id)),
+                    1 => agent_table.remove(AgentId(id)),
+                    2 => agent_table.set_duty(AgentId(id), Duty::Drained),
+                    _ => agent_table.set_duty(AgentId(id), Duty::Serving),
                 }
-                prop_assert_eq!(roster.named(&format!("n{id}")), roster.get(AgentId(id)).map(|it| it.id));
+                prop_assert_eq!(agent_table.named(&format!("n{id}")), agent_table.get(AgentId(id)).map(|it| it.id));
                 for on in ["", "rack=1", "rack!=1", "name=n3", "rack=0 name=n3", "rack=1 name=n3", "name!=n3 rack=0"] {
                     let on = Vec::from_iter(on.split_whitespace().map(|it| it.parse().unwrap()));
-                    let allowed = || roster.members().filter(|it| it.info.meets(&on));
-                    let fitting = allowed().filter(|it| it.id.0 % 2 == 1 && !roster.is_draining(it.id));
-                    prop_assert_eq!(roster.fitting(cpus(2), &on), fitting.count());
+                    let allowed = || agent_table.members().filter(|it| it.info.meets(&on));
+                    let fitting = allowed().filter(|it| it.id.0 % 2 == 1 && !agent_table.is_draining(it.id));
+                    prop_assert_eq!(agent_table.fitting(cpus(2), &on), fitting.count());
                     let nearest = allowed().min_by_key(|it| (it.id.0 % 2 == 0, it.id)).map(|it| it.info.name.clone());
-                    prop_assert_eq!(roster.nearest(cpus(2), &on).map(|it| it.name), nearest);
-                    let all = Vec::from_iter(roster.members().map(|it| &it.info));
-                    prop_assert_eq!(roster.why_unfit("task", cpus(3), &on), Some(Reason::unfit("task", cpus(3), &on, &all)));
+                    prop_assert_eq!(agent_table.nearest(cpus(2), &on).map(|it| it.name), nearest);
+                    let all = Vec::from_iter(agent_table.members().map(|it| &it.info));
+                    prop_assert_eq!(agent_table.why_unfit("task", cpus(3), &on), Some(Reason::unfit("task", cpus(3), &on, &all)));
                 }
             }
         }

@@ -100,18 +100,18 @@ fn files_last_while_a_job_may_need_them_and_then_go() {
     cluster.restart_master_with(&BRIEF);
     let mut waiting = on(&cluster, "--send data --on name=b", &["cat", "data/link"]);
     let waiting = waiting.current_dir(project.path("")).start();
-    let parcels = cluster.state_dir().join("parcels");
-    wait_until("two parcels", || count(&parcels, "/blobs/") == 2);
-    // Its parcel is the youngest, so the others have outlived their time when it has gone.
+    let bundles = cluster.state_dir().join("parcels");
+    wait_until("two parcels", || count(&bundles, "/blobs/") == 2);
+    // Its bundle is the youngest, so the others have outlived their time when it has gone.
     within(&project, on(&cluster, "--send tool", &["true"])).exits(0);
-    wait_until("the third has gone", || count(&parcels, "/blobs/") <= 2);
+    wait_until("the third has gone", || count(&bundles, "/blobs/") <= 2);
     wait_until("the agent has deleted its own", || {
         count(&dir.path(""), "/blobs/") + count(&dir.path(""), "/tool") == 0
     });
     let _dir = add_agent(&mut cluster, "b", &[]);
     assert_eq!(waiting.finish().exits(0).stdout, "hello\n");
     wait_until("the job has run", || project.lines("said") == ["hello"]);
-    wait_until("all have gone", || count(&parcels, "/blobs/") == 0);
+    wait_until("all have gone", || count(&bundles, "/blobs/") == 0);
 }
 
 #[test]
@@ -330,7 +330,7 @@ fn a_task_whose_output_cant_be_written_fails() {
 #[test]
 fn a_service_keeps_its_files_until_it_is_removed_and_other_files_update_it() {
     let (mut cluster, project) = (Cluster::start(KAON, &["--keep-jobs", "1s"]), project());
-    let (said, parcels) = (project.file("said"), cluster.state_dir().join("parcels"));
+    let (said, bundles) = (project.file("said"), cluster.state_dir().join("parcels"));
     let start = |cluster: &Cluster, flags: &str| {
         let words = format!("service start web {SEND} --clean-env --on name=b --json --shell {flags}");
         let mut kaon = cluster.kaon(&Vec::from_iter(words.split_whitespace()));
@@ -339,14 +339,14 @@ fn a_service_keeps_its_files_until_it_is_removed_and_other_files_update_it() {
     };
     let _dir = add_agent(&mut cluster, "a", &[]);
     start(&cluster, "").says("no agent that is up meets --on name=b");
-    // This parcel is the younger, so the service's has outlived its time when it has gone.
+    // This bundle is the younger, so the service's has outlived its time when it has gone.
     within(&project, on(&cluster, "--send tool", &["true"])).exits(0);
-    wait_until("the second has gone", || count(&parcels, "/blobs/") <= 1);
+    wait_until("the second has gone", || count(&bundles, "/blobs/") <= 1);
     let _dir = add_agent(&mut cluster, "b", &[]);
     assert_eq!(start(&cluster, "--wait").column("version"), [1]);
     fs::write(project.path("data/deep/word"), "again\n").unwrap();
     assert_eq!(start(&cluster, "--wait").column("version"), [2]);
     wait_until("both versions have run", || project.lines("said") == ["hello", "again"]);
     about(&cluster, "service remove web").exits(0);
-    wait_until("all have gone", || count(&parcels, "/blobs/") == 0);
+    wait_until("all have gone", || count(&bundles, "/blobs/") == 0);
 }

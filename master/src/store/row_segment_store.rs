@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::rows::Kind;
-use super::{Change, Shelf, Store, StoreError};
+use super::{Change, SegmentStore, Store, StoreError};
 
 const PIECE_BYTES: usize = 128 << 10;
 /// So many fit in one of etcd's transactions.
@@ -13,15 +13,15 @@ const READ_AHEAD_PIECES: usize = 32;
 const READ_AHEAD_BYTES: usize = 512 << 10;
 const CACHE_BYTES: usize = 4 << 20;
 
-/// A [`Shelf`] in a [`Store`].
-pub struct RowShelf<S> {
+/// A [`SegmentStore`] in a [`Store`].
+pub struct RowSegmentStore<S> {
     store: S,
     /// By their segment and their end.
     cached: BTreeMap<(u64, u64), Vec<u8>>,
     cached_bytes: usize,
 }
 
-impl<S: Store> RowShelf<S> {
+impl<S: Store> RowSegmentStore<S> {
     /// The one that the store has.
     pub fn new(store: S) -> Self {
         Self { store, cached: BTreeMap::new(), cached_bytes: 0 }
@@ -47,7 +47,7 @@ impl<S: Store> RowShelf<S> {
     }
 }
 
-impl<S: Store> Shelf for RowShelf<S> {
+impl<S: Store> SegmentStore for RowSegmentStore<S> {
     fn name(&self, segment: u64) -> String {
         format!("segment {segment} of the output in {}", self.store.name())
     }

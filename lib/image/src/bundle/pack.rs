@@ -1,4 +1,4 @@
-//! Makes a parcel.
+//! Makes a bundle.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
@@ -13,7 +13,7 @@ use crate::digest::Hasher;
 use crate::error::OnDisk;
 use crate::{Blob, Digest, Error, limits};
 
-/// By their names in the parcel. A folder that only leads to something has no source.
+/// By their names in the bundle. A folder that only leads to something has no source.
 type Members = BTreeMap<PathBuf, Option<(PathBuf, Metadata)>>;
 
 /// Packs files and folders into a temporary file. One below `dir` keeps its relative path, and any other its last
@@ -32,7 +32,7 @@ pub fn pack(dir: &Path, paths: &[PathBuf], secret: &str) -> Result<(File, Blob),
         append(&mut tar, name, source.as_ref()).map_err(|cause| unsendable(path, cause))?;
     }
     let Hashing(file, hasher) = tar.into_inner().on_disk(&temp_dir)?;
-    limits::PARCEL_BYTES.check(hasher.bytes).map_err(|fault| too_much(&paths[0], fault))?;
+    limits::BUNDLE_BYTES.check(hasher.bytes).map_err(|fault| too_much(&paths[0], fault))?;
     Ok((file.into_inner().on_disk(&temp_dir)?, hasher.blob()))
 }
 
@@ -67,7 +67,7 @@ fn list(dir: &Path, paths: &[PathBuf]) -> Result<Members, Error> {
         }
         bytes = bytes.saturating_add(if found.is_file() { found.len() } else { 0 });
         name.ancestors().skip(1).for_each(|folder| _ = members.entry(folder.into()).or_default());
-        let within = limits::PARCEL_BYTES.check(bytes).and(limits::PARCEL_ENTRIES.check(members.len()));
+        let within = limits::BUNDLE_BYTES.check(bytes).and(limits::BUNDLE_ENTRIES.check(members.len()));
         within.map_err(|fault| too_much(&path, fault))?;
         members.insert(name, Some((path, found)));
     }

@@ -8,11 +8,11 @@ const PAUSE: Duration = Duration::from_millis(100);
 
 /// Yields the cpu, where that is cheap. On a host that is full of busy tasks it isn't, so then it pauses.
 #[derive(Default)]
-pub struct Courtesy {
+pub struct AdaptiveYield {
     paused_until: Option<Instant>,
 }
 
-impl Courtesy {
+impl AdaptiveYield {
     /// Lets whatever waits for this cpu go first. `now` may be a little behind. Returns whether that is cheap.
     pub fn give_way(&mut self, now: Instant) -> bool {
         if self.paused_until.is_none_or(|until| until <= now) {

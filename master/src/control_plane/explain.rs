@@ -75,5 +75,5 @@ fn obstacle(view: View<'_>, id: JobId) -> Option<Reason> {
 fn unfitness(view: View<'_>, id: JobId) -> Option<Reason> {
     let (feed, (_, shown)) = view.feeds.all.get(&id).zip(view.records.shown(id))?;
     let dispatcher = feed.claim.and_then(|claim| view.jobs.dispatcher(claim));
-    view.roster.why_unfit("task", shown.standing.policy().needs, dispatcher.map_or(&[], |it| it.on()))
+    view.agent_table.why_unfit("task", shown.standing.policy().needs, dispatcher.map_or(&[], |it| it.on()))
 }

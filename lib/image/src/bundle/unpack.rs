@@ -1,4 +1,4 @@
-//! Puts a parcel's files in a folder. Each entry is new, and lies in a folder that an earlier one made, so no link is
+//! Puts a bundle's files in a folder. Each entry is new, and lies in a folder that an earlier one made, so no link is
 //! ever followed.
 
 use std::collections::HashSet;
@@ -20,7 +20,7 @@ pub fn unpack(source: impl Read, blob: &Blob, dir: &Path, owner: Option<(u32, u3
         let name = Path::new(OsStr::from_bytes(&change.path));
         let (Some(parent), path) = (name.parent(), dir.join(name)) else { return Ok(()) };
         entries += 1;
-        limits::PARCEL_ENTRIES.check(entries)?;
+        limits::BUNDLE_ENTRIES.check(entries)?;
         if !folders.contains(parent) {
             return Err(Fault::in_entry(&change.path, "it is in no folder of the archive").into());
         }
@@ -32,7 +32,7 @@ pub fn unpack(source: impl Read, blob: &Blob, dir: &Path, owner: Option<(u32, u3
             }
             &Kind::File { bytes } => {
                 total_bytes = total_bytes.saturating_add(bytes);
-                limits::PARCEL_BYTES.check(total_bytes)?;
+                limits::BUNDLE_BYTES.check(total_bytes)?;
                 let file = File::create_new(&path).on_disk(&path)?;
                 content.copy(|offset, piece| Ok(file.write_all_at(piece, offset).on_disk(&path)?))?;
                 file.set_len(bytes).and_then(|()| file.set_permissions(mode)).on_disk(&path)?;

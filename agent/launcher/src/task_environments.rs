@@ -1,4 +1,4 @@
-//! The workplaces that a launcher has at hand or has asked its agent for: whom a job's tasks run as, and their scratch
+//! The task environments that a launcher has at hand or has asked its agent for: whom a job's tasks run as, and their scratch
 //! folder.
 
 use std::collections::BTreeSet;
@@ -8,13 +8,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{self, Account, Assign, Login, WantWorkplace};
+use kaon_schema::message::{self, Account, Assign, Login, WantTaskEnvironment};
 use kaon_schema::{JobId, LeaseId, Template, Volume};
 
 use super::child::Identity;
 use super::descriptors::HeldLock;
 
-/// How long a workplace is kept at hand for the next lease, after which the agent is asked again.
+/// How long a task environment is kept at hand for the next lease, after which the agent is asked again.
 const KEPT: Duration = Duration::from_secs(2);
 /// The most of one user's that are asked for at once.
 const MOST_WANTED: usize = 1024;
@@ -22,18 +22,18 @@ const MOST_WANTED: usize = 1024;
 const MOUNT_POINT: &[u8] = b"/scratch";
 pub(crate) const SANDBOX_MOUNT_POINT: &[u8] = b"/mnt/mesos/sandbox";
 
-/// Where a job stands with its workplace.
+/// Where a job stands with its task environment.
 #[derive(Clone)]
 pub(crate) enum Place {
     /// It needs none: its tasks run as the agent does, where the job says.
     Plain,
-    Awaited(Rc<WantWorkplace>),
-    Ready(Rc<Workplace>),
+    Awaited(Rc<WantTaskEnvironment>),
+    Ready(Rc<TaskEnvironment>),
     /// It can't have one, for this reason.
     Refused(String),
 }
 
-pub(crate) struct Workplace {
+pub(crate) struct TaskEnvironment {
     /// Absent where tasks run as the agent does.
     pub account: Option<Rc<Identity>>,
     /// As `NAME=VALUE`, in place of any that are inherited.
@@ -42,7 +42,7 @@ pub(crate) struct Workplace {
     scratch: Option<(Vec<u8>, HeldLock)>,
 }
 
-impl Workplace {
+impl TaskEnvironment {
     pub fn scratch(&self) -> Option<&[u8]> {
         self.scratch.as_ref().map(|(path, _)| &path[..])
     }
@@ -81,8 +81,8 @@ impl Workplace {
         template.inherited_env = entries.flat_map(|entry| entry.iter().copied().chain([0])).collect();
     }
 
-    fn open(answer: message::Workplace) -> Result<Self, String> {
-        let message::Workplace { error, login, scratch, lock, .. } = answer;
+    fn open(answer: message::TaskEnvironment) -> Result<Self, String> {
+        let message::TaskEnvironment { error, login, scratch, lock, .. } = answer;
         if !error.is_empty() {
             return Err(error);
         }
@@ -108,36 +108,36 @@ fn is_among<'a>(entry: &[u8], others: impl IntoIterator<Item = &'a Vec<u8>>) -> 
     others.into_iter().any(|other| other.starts_with(name))
 }
 
-pub(crate) struct Workplaces {
+pub(crate) struct TaskEnvironments {
     is_root: bool,
     /// And until when.
-    at_hand: Vec<(WantWorkplace, Rc<Workplace>, Instant)>,
+    at_hand: Vec<(WantTaskEnvironment, Rc<TaskEnvironment>, Instant)>,
     /// With the leases that wait for each.
-    wanted: Vec<(WantWorkplace, BTreeSet<LeaseId>)>,
+    wanted: Vec<(WantTaskEnvironment, BTreeSet<LeaseId>)>,
 }
 
-impl Workplaces {
+impl TaskEnvironments {
     pub fn new() -> Self {
         Self { is_root: rustix::process::geteuid().is_root(), at_hand: Vec::new(), wanted: Vec::new() }
     }
 
     /// For a job in a lease of this account. Also gives the question for the agent, if one is needed.
-    pub fn place_for(&mut self, assign: &Assign, account: &Account) -> (Place, Option<WantWorkplace>) {
-        let (template, has_parcel) = (&assign.template, assign.template.parcel.is_some());
+    pub fn place_for(&mut self, assign: &Assign, account: &Account) -> (Place, Option<WantTaskEnvironment>) {
+        let (template, has_bundle) = (&assign.template, assign.template.bundle.is_some());
         let is_agents_own = !self.is_root || (account.is_admin && account.unix_user.is_empty());
         let is_for_sandboxes = !template.sandbox.is_empty();
-        if is_agents_own && !has_parcel && !is_for_sandboxes {
+        if is_agents_own && !has_bundle && !is_for_sandboxes {
             return (Place::Plain, None);
         }
-        let want = WantWorkplace {
+        let want = WantTaskEnvironment {
             account: account.clone(),
-            parcel: template.parcel.clone(),
+            bundle: template.bundle.clone(),
             is_for_sandboxes,
-            job: if has_parcel || is_for_sandboxes { assign.job } else { JobId::default() },
-            is_for_containers: has_parcel && template.container.is_some(),
+            job: if has_bundle || is_for_sandboxes { assign.job } else { JobId::default() },
+            is_for_containers: has_bundle && template.container.is_some(),
         };
-        if let Some((_, workplace, _)) = self.at_hand.iter().find(|it| it.0 == want) {
-            return (Place::Ready(workplace.clone()), None);
+        if let Some((_, task_environment, _)) = self.at_hand.iter().find(|it| it.0 == want) {
+            return (Place::Ready(task_environment.clone()), None);
         }
         if self.wanted.iter().filter(|it| it.0.account.user == account.user).count() >= MOST_WANTED {
             let why =
@@ -151,10 +151,10 @@ impl Workplaces {
     }
 
     /// Returns the place, and the leases that waited for it.
-    pub fn on_answer(&mut self, answer: message::Workplace, now: Instant) -> (Place, Vec<LeaseId>) {
+    pub fn on_answer(&mut self, answer: message::TaskEnvironment, now: Instant) -> (Place, Vec<LeaseId>) {
         let want = answer.want.clone();
         let leases = self.wanted.extract_if(.., |it| it.0 == want).flat_map(|it| it.1).collect();
-        let opened = Workplace::open(answer).map(Rc::new);
+        let opened = TaskEnvironment::open(answer).map(Rc::new);
         self.at_hand.extend(opened.iter().map(|it| (want.clone(), it.clone(), now + KEPT)));
         (opened.map_or_else(Place::Refused, Place::Ready), leases)
     }

@@ -2,7 +2,7 @@
 //! leaves the task's status in the plan. Since it never execs, it costs a stack and no memory of its own.
 //!
 //! It is why a task can enter a cgroup safely. When the kernel kills for memory, it kills all that shares its victim's,
-//! which would be the launcher; but it never picks a child whose parent waits in `vfork`. The minder does that waiting,
+//! which would be the launcher; but it never picks a child whose parent waits in `vfork`. The init does that waiting,
 //! outside the cgroup, so that the launcher needn't.
 
 use std::cell::{Cell, UnsafeCell};
@@ -38,7 +38,7 @@ pub(crate) struct Confinement {
     /// The files that the task has to write to, to enter its cgroup.
     entrances: [Cell<Option<usize>>; 4],
     stack: Box<UnsafeCell<MaybeUninit<Stack>>>,
-    /// A futex, which is 1 while the minder is to start no task.
+    /// A futex, which is 1 while the init is to start no task.
     pub(super) waits: AtomicU32,
     /// Whether the container is complete, and the task has been started in it.
     pub has_started: AtomicBool,
@@ -65,7 +65,7 @@ impl Confinement {
         }
     }
 
-    /// The same, for a minder that builds its container and then waits for its [cue](Plan::cue).
+    /// The same, for a init that builds its container and then waits for its [cue](Plan::cue).
     pub fn waiting(self) -> Self {
         Self { waits: AtomicU32::new(1), is_built_ahead: true, ..self }
     }

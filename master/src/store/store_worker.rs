@@ -10,7 +10,7 @@ use kaon_schema::{Chunk, JobId, Message, Report, Template};
 use super::output::Output;
 use super::reads::{self, Read, ResultsRead};
 use super::rows::{Ending, Kind, Part, Results, ServicePart};
-use super::{Change, Loaded, Shelf, Store, StoreError, load};
+use super::{Change, Loaded, SegmentStore, Store, StoreError, load};
 use crate::shard::{Letter, Mail};
 
 /// One part of a commit, as the shard sees it.
@@ -58,21 +58,22 @@ pub(crate) enum Reply {
     Output(ConnId, Result<OutputPage, StoreError>),
 }
 
-/// Has the store and the shelf. Dropping it closes them.
-pub struct Clerk {
+/// Has the store and the segment store. Dropping it closes them.
+pub struct StoreWorker {
     store: Box<dyn Store>,
     output: Output,
 }
 
-impl Clerk {
+impl StoreWorker {
     pub(crate) fn open(
         mut store: Box<dyn Store>,
-        shelf: Box<dyn Shelf>,
+        segment_store: Box<dyn SegmentStore>,
         epoch: u32,
         keep_output_bytes: u64,
     ) -> Result<(Self, Loaded), StoreError> {
-        let opened = load::load(&mut *store, epoch)
-            .and_then(|loaded| Ok((Output::open(shelf, keep_output_bytes, &loaded.segment_uses)?, loaded)));
+        let opened = load::load(&mut *store, epoch).and_then(|loaded| {
+            Ok((Output::open(segment_store, keep_output_bytes, &loaded.segment_uses)?, loaded))
+        });
         // A master that was overtaken meanwhile must not take its successor's work for damage.
         store.confirm()?;
         opened.map(|(output, loaded)| (Self { store, output }, loaded))
@@ -100,16 +101,16 @@ impl Clerk {
         self.store.compact().unwrap_or_else(|error| tracing::warn!("can't compact {error}"));
     }
 
-    /// The owner of each stored job or service that has a parcel, and that parcel's digest.
-    pub(crate) fn parcels(&mut self) -> Result<BTreeSet<(String, String)>, StoreError> {
+    /// The owner of each stored job or service that has a bundle, and that bundle's digest.
+    pub(crate) fn bundles(&mut self) -> Result<BTreeSet<(String, String)>, StoreError> {
         // A job's description comes ahead of its standing, which has the files of a retry.
-        let (mut parcels, mut owner, mut first) = (BTreeSet::new(), String::new(), String::new());
+        let (mut bundles, mut owner, mut first) = (BTreeSet::new(), String::new(), String::new());
         Kind::Job.scan(&mut *self.store, &[], &[], |[_], part| {
             match part {
-                Part::Description(description) => (owner, first) = (description.owner.0, description.parcel),
+                Part::Description(description) => (owner, first) = (description.owner.0, description.bundle),
                 Part::Standing(standing) => {
-                    let digest = standing.parcel.map_or(std::mem::take(&mut first), |(digest, _)| digest);
-                    parcels.extend((!digest.is_empty()).then(|| (owner.clone(), digest)));
+                    let digest = standing.bundle.map_or(std::mem::take(&mut first), |(digest, _)| digest);
+                    bundles.extend((!digest.is_empty()).then(|| (owner.clone(), digest)));
                 }
                 Part::Template(_) => {}
             }
@@ -121,15 +122,15 @@ impl Clerk {
                 ServicePart::Course(course) => owner = course.owner.0,
                 ServicePart::Version(frame) => {
                     if let Ok(Message::ApplyService(version)) = kaon_schema::decode(&frame) {
-                        parcels.extend(
-                            version.template.parcel.iter().map(|it| (owner.clone(), it.digest.clone())),
+                        bundles.extend(
+                            version.template.bundle.iter().map(|it| (owner.clone(), it.digest.clone())),
                         );
                     }
                 }
             }
             true
         })?;
-        Ok(parcels)
+        Ok(bundles)
     }
 
     fn commit(&mut self, writes: &[Write]) -> Result<(), StoreError> {

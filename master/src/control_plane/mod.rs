@@ -27,7 +27,7 @@ use self::results::Step;
 use crate::Settings;
 use crate::allocator;
 use crate::blobs::service::Errand;
-use crate::cluster::roster::{Member, Roster};
+use crate::cluster::agent_table::{AgentTable, Member};
 use crate::holders::dispatchers::{Effect, Jobs};
 use crate::jobs::feeds::{Feed, Feeds};
 use crate::jobs::records::Records;
@@ -44,7 +44,7 @@ const MOST_ENDED: usize = 100_000;
 const FORGOTTEN_PER_TURN: usize = 16;
 const REREAD: Duration = Duration::from_secs(1);
 
-pub(crate) struct Office {
+pub(crate) struct ControlPlane {
     records: Records,
     feeds: Feeds,
     recovery: Recovery,
@@ -70,7 +70,7 @@ pub(crate) struct Office {
     pub errands: Vec<Errand>,
 }
 
-impl Office {
+impl ControlPlane {
     /// The error is a job that is damaged.
     pub fn load(loaded: Loaded, users: Arc<Users>, settings: &Settings) -> Result<Self, JobId> {
         let mut records = Records::load(loaded.jobs, loaded.last_job, LeaseId::first_of(settings.epoch).0)?;
@@ -98,8 +98,8 @@ impl Office {
     }
 
     /// Whether a client's message is a request about what is stored.
-    pub fn takes(office: Option<&Self>, conn: ConnId, message: &Message) -> bool {
-        Requests::takes(office.map(|it| &it.requests), conn, message)
+    pub fn takes(control_plane: Option<&Self>, conn: ConnId, message: &Message) -> bool {
+        Requests::takes(control_plane.map(|it| &it.requests), conn, message)
     }
 
     /// Returns whether the client was allowed to ask.
@@ -109,7 +109,7 @@ impl Office {
         user: &Arc<User>,
         request: Message,
         jobs: &mut Jobs,
-        roster: &Roster,
+        agent_table: &AgentTable,
         now: Instant,
     ) -> bool {
         let is_allowed = self.requests.desk.admit(conn, user);
@@ -124,7 +124,7 @@ impl Office {
                 shortage: self.shortage.as_deref(),
                 errands: &mut self.errands,
                 jobs,
-                roster,
+                agent_table,
                 now,
             };
             self.requests.on_request(conn, user, request, context);
@@ -137,7 +137,7 @@ impl Office {
         self.received.remove(&conn);
     }
 
-    /// From the librarian or the allocator.
+    /// From the blob service or the allocator.
     pub fn on_answer(&mut self, conn: ConnId, answer: Message) {
         self.requests.desk.answer(conn, Ok(answer));
     }
@@ -188,13 +188,13 @@ impl Office {
         agent: AgentId,
         message: Message,
         jobs: &mut Jobs,
-        roster: &Roster,
+        agent_table: &AgentTable,
         now: Instant,
     ) {
         if let Some(early) = &mut self.early {
             return early.push_back((conn, agent, message));
         }
-        let Some(member) = roster.get(agent) else { return };
+        let Some(member) = agent_table.get(agent) else { return };
         if self.services.concerns(&message) {
             return self.services.on_agent_message(member, message);
         }
@@ -273,12 +273,12 @@ impl Office {
     }
 
     /// The part of a turn's end that comes before the dispatchers step. Says when it next needs a turn.
-    pub fn prepare(&mut self, jobs: &mut Jobs, roster: &Roster, now: Instant) -> Option<Instant> {
+    pub fn prepare(&mut self, jobs: &mut Jobs, agent_table: &AgentTable, now: Instant) -> Option<Instant> {
         let now_us = self.now_us(now);
         if self.reread_at.take_if(|due| *due <= now).is_some() {
             self.feeds.forgive();
         }
-        self.feeds.feed(&mut self.records, jobs, roster, (now, now_us));
+        self.feeds.feed(&mut self.records, jobs, agent_table, (now, now_us));
         let is_unready = |feed: &Feed| {
             feed.claim.is_none()
                 && feed.fault.as_ref().is_none_or(|it| it.is_passing)
@@ -286,24 +286,24 @@ impl Office {
         };
         if let Some(early) = self.early.take_if(|_| !self.feeds.all.values().any(is_unready)) {
             early.into_iter().for_each(|(conn, agent, message)| {
-                self.on_agent_message(conn, agent, message, jobs, roster, now)
+                self.on_agent_message(conn, agent, message, jobs, agent_table, now)
             });
         }
-        let due = self.recovery.step(&mut self.records, &mut self.feeds, jobs, roster, now);
-        self.feeds.feed(&mut self.records, jobs, roster, (now, now_us));
+        let due = self.recovery.step(&mut self.records, &mut self.feeds, jobs, agent_table, now);
+        self.feeds.feed(&mut self.records, jobs, agent_table, (now, now_us));
         due
     }
 
     /// The part that comes after. Says when it next needs a turn.
-    pub fn conclude(&mut self, jobs: &mut Jobs, roster: &Roster, now: Instant) -> Option<Instant> {
+    pub fn conclude(&mut self, jobs: &mut Jobs, agent_table: &AgentTable, now: Instant) -> Option<Instant> {
         let now_us = self.now_us(now);
         let (mut is_hungry, mut jobs_due) =
-            (self.feeds.absorb(&mut self.records, jobs, roster, now_us), None);
+            (self.feeds.absorb(&mut self.records, jobs, agent_table, now_us), None);
         // So one commit has both a result and the tasks that it lets through.
         if !self.records.dependents.events.is_empty() {
-            self.feeds.feed(&mut self.records, jobs, roster, (now, now_us));
-            jobs_due = jobs.step(roster, now);
-            is_hungry = self.feeds.absorb(&mut self.records, jobs, roster, now_us);
+            self.feeds.feed(&mut self.records, jobs, agent_table, (now, now_us));
+            jobs_due = jobs.step(agent_table, now);
+            is_hungry = self.feeds.absorb(&mut self.records, jobs, agent_table, now_us);
         }
         if self.feeds.all.is_empty() {
             self.recovery.adopted.clear();
@@ -312,7 +312,7 @@ impl Office {
             self.is_recovering = false;
             jobs.effects.push(Effect::Allocator(allocator::Mail::Recovered));
         }
-        let services_due = self.services.step(jobs, roster, self.feeds.awaits_agents, (now, now_us));
+        let services_due = self.services.step(jobs, agent_table, self.feeds.awaits_agents, (now, now_us));
         self.note_deeds();
         for agent in self.leaving.extract_if(.., |_| !self.recovery.is_settling()) {
             self.records.journal.hold(Held::Effect(Effect::Agent(
@@ -330,7 +330,7 @@ impl Office {
 
         let released = std::mem::take(&mut self.records.journal.released);
         let (view, mut effects) =
-            (View { records: &self.records, feeds: &self.feeds, jobs, roster }, Vec::new());
+            (View { records: &self.records, feeds: &self.feeds, jobs, agent_table }, Vec::new());
         for held in released {
             match held {
                 Held::Effect(effect) => effects.push(effect),

@@ -1,4 +1,4 @@
-//! The files that jobs and services were sent with. Each parcel is kept while its sender is connected or the store names
+//! The files that jobs and services were sent with. Each bundle is kept while its sender is connected or the store names
 //! it, and for a while longer.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,10 +10,10 @@ use kaon_image::{Blob, Digest, Library, limits};
 use kaon_runtime::{ConnId, Sender};
 use kaon_schema::message::{Denial, Denied};
 
-use crate::store::{Clerk, Order};
+use crate::store::{Order, StoreWorker};
 use crate::users::{UserId, Users};
 
-/// The size of all parcels together.
+/// The size of all bundles together.
 const MOST_BYTES: u64 = 64 << 30;
 /// The most that one connection keeps.
 const MOST_HELD: usize = 10_000;
@@ -22,27 +22,27 @@ const LONGEST_KEEP: Duration = Duration::from_secs(3600);
 /// How long the store has to say which it names.
 const CENSUS_TIME: Duration = Duration::from_secs(10);
 
-/// The owner of each stored job or service that has a parcel, and that parcel's digest.
+/// The owner of each stored job or service that has a bundle, and that bundle's digest.
 type Named = BTreeSet<(String, String)>;
 
-/// The librarian's side.
-pub(crate) struct Parcels {
+/// The blob service's side.
+pub(crate) struct Bundles {
     pub library: Library,
     keep: Duration,
     held: BTreeMap<ConnId, BTreeSet<Digest>>,
     questions: SyncSender<SyncSender<Named>>,
     /// An empty batch wakes the store's thread.
-    to_clerk: Sender<Order>,
+    to_store_worker: Sender<Order>,
 }
 
-/// The store's side, which says which parcels it names. Nothing is deleted without its word.
+/// The store's side, which says which bundles it names. Nothing is deleted without its word.
 pub(crate) struct Census(Receiver<SyncSender<Named>>);
 
-impl Parcels {
-    pub fn new(dir: &Path, keep_jobs: Duration, to_clerk: Sender<Order>) -> (Self, Census) {
+impl Bundles {
+    pub fn new(dir: &Path, keep_jobs: Duration, to_store_worker: Sender<Order>) -> (Self, Census) {
         let (library, keep) = (Library::new(dir), keep_jobs.clamp(SHORTEST_KEEP, LONGEST_KEEP));
         let (questions, asked) = mpsc::sync_channel(1);
-        (Self { library, keep, held: BTreeMap::new(), questions, to_clerk }, Census(asked))
+        (Self { library, keep, held: BTreeMap::new(), questions, to_store_worker }, Census(asked))
     }
 
     /// How often [`Self::collect`] is due.
@@ -50,9 +50,9 @@ impl Parcels {
         self.keep / 4
     }
 
-    /// For a parcel that a client offers.
+    /// For a bundle that a client offers.
     pub fn admit(&mut self, conn: ConnId, blob: &Blob) -> Result<(), Denied> {
-        let most = limits::PARCEL_BYTES.most;
+        let most = limits::BUNDLE_BYTES.most;
         if blob.bytes > most {
             return Err(Denied::new(Denial::Invalid, format!("a job may send at most {most} bytes")));
         }
@@ -101,7 +101,7 @@ impl Parcels {
     fn stored(&self, users: &Users) -> Option<BTreeSet<Digest>> {
         let (reply, answer) = mpsc::sync_channel(1);
         self.questions.try_send(reply).ok()?;
-        self.to_clerk.deliver(Vec::new());
+        self.to_store_worker.deliver(Vec::new());
         let named = answer.recv_timeout(CENSUS_TIME).ok()?;
         let of_users = named.iter().filter(|(owner, _)| users.named(owner).is_some());
         Some(of_users.filter_map(|(_, digest)| digest.parse().ok()).collect())
@@ -109,10 +109,10 @@ impl Parcels {
 }
 
 impl Census {
-    /// Takes one, if the librarian has asked.
-    pub fn answer(&self, clerk: &mut Clerk) {
+    /// Takes one, if the blob service has asked.
+    pub fn answer(&self, store_worker: &mut StoreWorker) {
         let Ok(reply) = self.0.try_recv() else { return };
-        match clerk.parcels() {
+        match store_worker.bundles() {
             Ok(named) => _ = reply.try_send(named),
             Err(error) => tracing::warn!("can't list the files that jobs need: {error}"),
         }

@@ -46,7 +46,7 @@ impl Leadership {
 
 /// What a dialer has learnt of a cluster's masters. Clones share it, and its lookouts end with the last.
 #[derive(Clone, Default)]
-pub struct Bearings(Arc<Mutex<Known>>);
+pub struct LeaderDiscovery(Arc<Mutex<Known>>);
 
 #[derive(Default)]
 struct Known {
@@ -69,18 +69,18 @@ impl Known {
 
 /// While this lives, a link to a leader is ended once another has taken over.
 pub struct Watch {
-    bearings: Bearings,
+    leader_discovery: LeaderDiscovery,
     _socket: Arc<OwnedFd>,
 }
 
 impl Watch {
     /// For what the leader says later.
     pub fn learn(&self, masters: &Masters) {
-        self.bearings.learn(masters);
+        self.leader_discovery.learn(masters);
     }
 }
 
-impl Bearings {
+impl LeaderDiscovery {
     /// Connects to a shard of the master that leads, which need not be among the endpoint's addresses.
     pub fn dial(&self, endpoint: &Endpoint, shard: u32, token: &str) -> Result<Link, DialError> {
         self.show(&endpoint.certificate, token);
@@ -107,7 +107,7 @@ impl Bearings {
         if let Some((masters, socket)) = link.masters.take().zip(link.as_fd().try_clone_to_owned().ok()) {
             let socket = Arc::new(socket);
             self.known().watched.push((masters.epoch, Arc::downgrade(&socket)));
-            link.watch = Some(Watch { bearings: self.clone(), _socket: socket });
+            link.watch = Some(Watch { leader_discovery: self.clone(), _socket: socket });
             // The access file may list a master that has only just started, and that the leader has yet to hear of.
             let is_untold = |address: &&String| {
                 let mut told = masters.standbys.iter().flat_map(|it| &it.addresses).chain(&masters.leader);
@@ -227,9 +227,9 @@ impl Lookout {
 
     /// Returns what to dial and to show, unless its master is no longer a standby of anybody's concern.
     fn report(&self, news: Option<Masters>, is_connected: bool) -> Option<(Endpoint, String)> {
-        let bearings = Bearings(self.known.upgrade()?);
-        news.inspect(|masters| bearings.learn(masters));
-        let mut known = bearings.known();
+        let leader_discovery = LeaderDiscovery(self.known.upgrade()?);
+        news.inspect(|masters| leader_discovery.learn(masters));
+        let mut known = leader_discovery.known();
         if known.standbys().all(|standby| *standby != self.addresses) {
             known.lookouts.remove(&self.addresses);
             return None;

@@ -1,4 +1,4 @@
-//! Gets the workplaces that launchers ask for: the Unix account that a job's tasks run as, and their scratch folder.
+//! Gets the task environments that launchers ask for: the Unix account that a job's tasks run as, and their scratch folder.
 
 mod account;
 mod removal;
@@ -17,7 +17,7 @@ use std::time::Duration;
 use kaon_image::{Blob, Library, Source};
 use kaon_runtime::Post;
 use kaon_schema::limits;
-use kaon_schema::message::{WantWorkplace, Workplace};
+use kaon_schema::message::{TaskEnvironment, WantTaskEnvironment};
 
 use self::scratch::{Owner, Scratches};
 use crate::blobs::{self, MasterSource};
@@ -34,65 +34,70 @@ type Fault = Box<dyn std::error::Error>;
 
 /// Where an agent keeps jobs' files, and what it keeps from their accounts.
 #[derive(Clone)]
-pub struct WorkplaceConfig {
+pub struct TaskEnvironmentConfig {
     /// The agent makes a directory of its own in this.
     pub scratch_dir: PathBuf,
-    /// How long an unused parcel is kept, and a sandbox.
+    /// How long an unused bundle is kept, and a sandbox.
     pub keep: Duration,
     /// Files that no account may read, and directories that none may write.
     pub private: Vec<PathBuf>,
 }
 
-impl WorkplaceConfig {
+impl TaskEnvironmentConfig {
     /// The default for `keep`.
     pub const KEEP: Duration = Duration::from_secs(3600);
 }
 
-impl Default for WorkplaceConfig {
+impl Default for TaskEnvironmentConfig {
     fn default() -> Self {
         Self { scratch_dir: scratch::default_parent(), keep: Self::KEEP, private: Vec::new() }
     }
 }
 
-pub(crate) struct Steward {
-    config: WorkplaceConfig,
+pub(crate) struct Provisioner {
+    config: TaskEnvironmentConfig,
     dial: Dial,
     pub scratches: Scratches,
-    /// Apart, so that no lookup waits behind a large parcel.
+    /// Apart, so that no lookup waits behind a large bundle.
     lookups: Crew,
     fetches: Crew,
-    /// By a digest's first digit, so that two jobs with one parcel fetch it once.
+    /// By a digest's first digit, so that two jobs with one bundle fetch it once.
     turns: [Mutex<()>; 16],
 }
 
-impl Steward {
-    pub fn new(config: WorkplaceConfig, dial: Dial) -> Self {
+impl Provisioner {
+    pub fn new(config: TaskEnvironmentConfig, dial: Dial) -> Self {
         let (lookups, fetches, turns) = Default::default();
         Self { scratches: Scratches::new(&config.scratch_dir), config, dial, lookups, fetches, turns }
     }
 
     /// Serves for the rest of the process's life. Each question names its shard.
-    pub fn run(self: Arc<Self>, questions: &Receiver<Vec<(u32, WantWorkplace)>>, mut shards: Post<Mail>) {
+    pub fn run(
+        self: Arc<Self>,
+        questions: &Receiver<Vec<(u32, WantTaskEnvironment)>>,
+        mut shards: Post<Mail>,
+    ) {
         let rest = self.config.keep.clamp(SHORTEST_REST, LONGEST_REST);
-        let take_up = |(shard, want): (u32, WantWorkplace)| {
-            let (steward, mut shard) = (self.clone(), shards.to(shard).clone());
-            let crew = if want.parcel.is_some() { &self.fetches } else { &self.lookups };
+        let take_up = |(shard, want): (u32, WantTaskEnvironment)| {
+            let (provisioner, mut shard) = (self.clone(), shards.to(shard).clone());
+            let crew = if want.bundle.is_some() { &self.fetches } else { &self.lookups };
             crew.take_up(move || {
-                let failed = |error: Fault| Workplace { error: error.to_string(), ..Workplace::default() };
-                let answer = steward.prepare(&want).unwrap_or_else(failed);
-                shard.send_blocking(Mail::ForLauncher(Workplace { want, ..answer }.into()));
+                let failed =
+                    |error: Fault| TaskEnvironment { error: error.to_string(), ..TaskEnvironment::default() };
+                let answer = provisioner.prepare(&want).unwrap_or_else(failed);
+                shard.send_blocking(Mail::ForLauncher(TaskEnvironment { want, ..answer }.into()));
             });
         };
         serve(questions, rest, take_up, || self.collect(rest));
     }
 
-    fn prepare(&self, want: &WantWorkplace) -> Result<Workplace, Fault> {
+    fn prepare(&self, want: &WantTaskEnvironment) -> Result<TaskEnvironment, Fault> {
         let login = account::look_up(&want.account, &self.config.private)?;
         let owner = login.as_ref().map(|login| (login.uid, login.gid));
         let key = |content: &dyn Display| format!("{} {owner:?} {content} {}", want.job.0, want.account.user);
-        let [scratch, lock] = match &want.parcel {
-            Some(parcel) => {
-                let blob = Blob { digest: parcel.digest.parse()?, bytes: parcel.bytes };
+        let [scratch, lock] = match &want.bundle {
+            Some(bundle) => {
+                let blob = Blob { digest: bundle.digest.parse()?, bytes: bundle.bytes };
                 let fill = |dir: &Path| {
                     self.unpack(&blob, dir, owner)?;
                     // An image may name any user. The folder above this keeps others out.
@@ -108,10 +113,10 @@ impl Steward {
             None if want.is_for_sandboxes => {
                 self.scratches.provide(key(&"sandboxes"), owner, self.config.keep, |_| Ok(()))?
             }
-            None => return Ok(Workplace { login, ..Workplace::default() }),
+            None => return Ok(TaskEnvironment { login, ..TaskEnvironment::default() }),
         };
         let [scratch, lock] = [scratch, lock].map(|path| path.into_os_string().into_vec());
-        Ok(Workplace { login, scratch, lock, ..Workplace::default() })
+        Ok(TaskEnvironment { login, scratch, lock, ..TaskEnvironment::default() })
     }
 
     fn unpack(&self, blob: &Blob, dir: &Path, owner: Owner) -> Result<(), Fault> {
@@ -123,14 +128,14 @@ impl Steward {
         }
         let archive = cache.open(&blob.digest)?;
         drop(turn);
-        Ok(kaon_image::parcel::unpack(archive, blob, dir, owner)?)
+        Ok(kaon_image::bundle::unpack(archive, blob, dir, owner)?)
     }
 
     fn fetch(&self, blob: &Blob, cache: &Library) -> Result<(), Fault> {
         let link =
             blobs::connect(&self.dial).map_err(|error| format!("can't reach the master at {error}"))?;
         let (mut master, mut upload) =
-            (MasterSource { link, is_for_parcels: true }, cache.upload(blob.clone())?);
+            (MasterSource { link, is_for_bundles: true }, cache.upload(blob.clone())?);
         let (mut content, mut piece) = (master.open(blob)?, vec![0; limits::BATCH_BYTES]);
         loop {
             match content.read(&mut piece) {

@@ -9,7 +9,7 @@ use kaon_schema::message::{Accepted, AskJob, Denial, Denied, JobInfo, JobList, L
 use kaon_schema::{JobId, Message, TaskState};
 
 use super::{explain, no_job};
-use crate::cluster::roster::Roster;
+use crate::cluster::agent_table::AgentTable;
 use crate::holders::dispatchers::{Effect, Jobs};
 use crate::jobs::feeds::Feeds;
 use crate::jobs::job::Counts;
@@ -28,7 +28,7 @@ pub(super) struct View<'a> {
     pub records: &'a Records,
     pub feeds: &'a Feeds,
     pub jobs: &'a Jobs,
-    pub roster: &'a Roster,
+    pub agent_table: &'a AgentTable,
 }
 
 impl View<'_> {

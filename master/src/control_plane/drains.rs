@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use kaon_schema::message::{Denial, Denied, Drain};
 
 use crate::allocator::Mail;
-use crate::cluster::roster::Roster;
+use crate::cluster::agent_table::AgentTable;
 use crate::holders::dispatchers::Effect;
 use crate::journal::{Held, Journal};
 use crate::store::Write;
@@ -19,10 +19,10 @@ impl Drains {
     pub fn carry_out(
         &mut self,
         Drain { agent, lifts }: Drain,
-        roster: &Roster,
+        agent_table: &AgentTable,
         journal: &mut Journal,
     ) -> Result<(), Denied> {
-        if !self.0.contains(&agent) && !roster.knows(&agent) {
+        if !self.0.contains(&agent) && !agent_table.knows(&agent) {
             return Err(Denied::new(
                 Denial::NotFound,
                 format!("no agent is named {agent:.200}; `kaon agents` lists them"),

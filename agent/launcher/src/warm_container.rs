@@ -1,5 +1,5 @@
 //! A container that is built before its task comes. Its mounts take as long as a spawn, and containers come in runs of
-//! one kind. So after each, the launcher has a minder build the next and wait. None ever runs two tasks.
+//! one kind. So after each, the launcher has a init build the next and wait. None ever runs two tasks.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -37,7 +37,7 @@ impl Role {
     }
 }
 
-pub(crate) struct Understudy {
+pub(crate) struct WarmContainer {
     pub role: Role,
     pub process: Process,
     pub holdings: Holdings,
@@ -45,7 +45,7 @@ pub(crate) struct Understudy {
     pub until: Option<Instant>,
 }
 
-impl Understudy {
+impl WarmContainer {
     pub fn dismiss(&mut self) {
         self.until = None;
         let _ = rustix::process::kill_process(self.process.pid, rustix::process::Signal::KILL);

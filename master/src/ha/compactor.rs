@@ -20,11 +20,11 @@ const SEARCH_PATIENCE: Patience =
     Patience { attempt: Duration::from_secs(20), total: Duration::from_secs(5) };
 
 /// The thread ends when this is dropped.
-pub(super) struct Janitor {
+pub(super) struct Compactor {
     _stop: mpsc::Sender<()>,
 }
 
-impl Janitor {
+impl Compactor {
     pub fn start(etcd: &EtcdConfig, space: Space) -> Result<Self, StartError> {
         let mut worker = Worker {
             etcd: etcd.clone(),

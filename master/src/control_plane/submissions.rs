@@ -163,7 +163,7 @@ impl Upload {
             submitted_us: 0,
             owner: Owner(self.owner.clone()),
             has_named_inputs: template.has_named_inputs,
-            parcel: template.parcel.as_ref().map(|it| it.digest.clone()).unwrap_or_default(),
+            bundle: template.bundle.as_ref().map(|it| it.digest.clone()).unwrap_or_default(),
             after,
             graph: self.graph.map(|graph| graph.0),
         };

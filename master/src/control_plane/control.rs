@@ -9,7 +9,7 @@ use kaon_schema::{JobId, Outcome, TaskState, limits};
 
 use super::desk::View;
 use super::no_job;
-use crate::cluster::roster::Roster;
+use crate::cluster::agent_table::AgentTable;
 use crate::holders::dispatchers::Jobs;
 use crate::jobs::feeds::Feeds;
 use crate::jobs::job::Job;
@@ -25,7 +25,7 @@ pub(super) fn carry_out(
     records: &mut Records,
     feeds: &mut Feeds,
     jobs: &mut Jobs,
-    roster: &Roster,
+    agent_table: &AgentTable,
     now_us: u64,
 ) -> Result<Answer, Denied> {
     let id = control.job;
@@ -47,7 +47,7 @@ pub(super) fn carry_out(
             retry(control, users, records, feeds, now_us)?;
         }
         Verb::Forget => {
-            let info = Box::new(View { records, feeds, jobs, roster }.info(id)?);
+            let info = Box::new(View { records, feeds, jobs, agent_table }.info(id)?);
             records.forget([id]);
             return Ok(Answer::Made(info));
         }
@@ -55,7 +55,7 @@ pub(super) fn carry_out(
             let sent = sent_files(id, records);
             return Ok(Answer::Made(Box::new(JobInfo {
                 sent,
-                ..View { records, feeds, jobs, roster }.info(id)?
+                ..View { records, feeds, jobs, agent_table }.info(id)?
             })));
         }
     }
@@ -131,7 +131,7 @@ fn sent_files(id: JobId, records: &Records) -> Vec<SentFiles> {
         bytes += manifest.len() + size_of_val(&jobs[..]) + 64;
         bytes < limits::FRAME_BYTES / 2
     });
-    fitting.map(|(manifest, jobs)| SentFiles { jobs, manifest: manifest.clone(), parcel: None }).collect()
+    fitting.map(|(manifest, jobs)| SentFiles { jobs, manifest: manifest.clone(), bundle: None }).collect()
 }
 
 fn retry(
@@ -163,18 +163,18 @@ fn replace_files(standings: &mut [(JobId, Standing)], sent: &[SentFiles]) -> Res
         BTreeMap::from_iter(sent.iter().flat_map(|it| it.jobs.iter().map(move |&id| (JobId(id), it))));
     let mut bytes = 0;
     for (id, standing) in standings {
-        let Some(SentFiles { manifest, parcel, .. }) = by_job.get(id) else { continue };
+        let Some(SentFiles { manifest, bundle, .. }) = by_job.get(id) else { continue };
         bytes += manifest.len();
         let is_bounded = manifest.len() <= limits::MANIFEST_BYTES && bytes <= limits::GRAPH_BYTES;
-        let Some(parcel) = parcel.as_ref().filter(|it| is_bounded && it.digest.parse::<Digest>().is_ok())
+        let Some(bundle) = bundle.as_ref().filter(|it| is_bounded && it.digest.parse::<Digest>().is_ok())
         else {
             return Err(Denied::new(
                 Denial::Invalid,
                 "new files need their parcel, and a manifest of at most 1 MiB",
             ));
         };
-        (standing.manifest, standing.parcel) =
-            (manifest.clone(), Some((parcel.digest.clone(), parcel.bytes)));
+        (standing.manifest, standing.bundle) =
+            (manifest.clone(), Some((bundle.digest.clone(), bundle.bytes)));
     }
     Ok(())
 }

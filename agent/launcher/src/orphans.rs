@@ -1,7 +1,7 @@
 //! Kills the processes that outlive a task.
 //!
 //! The kernel gives a subreaper's orphans to its first thread. All that is meant to run is started from other
-//! threads, so the first thread's list of children holds the strays alone, however many tasks run.
+//! threads, so the first thread's list of children holds the orphans alone, however many tasks run.
 
 use std::fs::File;
 use std::io;
@@ -19,21 +19,21 @@ const PASSES_PER_REAPING: usize = 16;
 /// A family that forks without a limit could keep one walk going for good.
 const MOST_VISITS: usize = 1 << 16;
 
-pub struct Strays {
+pub struct Orphans {
     children: File,
-    known: FxHashMap<Pid, Stray>,
+    known: FxHashMap<Pid, Orphan>,
     text: Vec<u8>,
 }
 
 /// One that has been dealt with.
 #[derive(Clone, Copy)]
-struct Stray {
+struct Orphan {
     /// Until when it is waited for.
     due: Instant,
     is_idle: bool,
 }
 
-impl Stray {
+impl Orphan {
     fn kill(pid: Pid, now: Instant) -> Self {
         // A child's id is not reused until it is reaped, so this can hit no other process.
         let due = if process::kill_process(pid, Signal::KILL).is_ok() { now + PATIENCE } else { now };
@@ -44,7 +44,7 @@ impl Stray {
     }
 }
 
-impl Strays {
+impl Orphans {
     /// Makes this process a subreaper. Children that its first thread has already are spared.
     pub fn adopt() -> io::Result<Self> {
         let pid = process::getpid();
@@ -55,28 +55,28 @@ impl Strays {
                     "can't list its children, which needs /proc and CONFIG_PROC_CHILDREN: {error}"
                 ))
             })?;
-        let mut strays = Self { children, known: FxHashMap::default(), text: Vec::new() };
-        let spared = Stray { due: Instant::now(), is_idle: false };
-        strays.known = strays.list().into_iter().map(|pid| (pid, spared)).collect();
-        Ok(strays)
+        let mut orphans = Self { children, known: FxHashMap::default(), text: Vec::new() };
+        let spared = Orphan { due: Instant::now(), is_idle: false };
+        orphans.known = orphans.list().into_iter().map(|pid| (pid, spared)).collect();
+        Ok(orphans)
     }
 
-    /// Kills every stray with its descendants, but for those in the `spared` process groups. `on_found` is called first,
+    /// Kills every orphan with its descendants, but for those in the `spared` process groups. `on_found` is called first,
     /// if there is a new one. While some are dying, returns when to look again.
     pub fn sweep(&mut self, spared: &[Pid], on_found: impl FnOnce(), now: Instant) -> Option<Instant> {
         let is_spared =
             |pid| !spared.is_empty() && process::getpgid(Some(pid)).is_ok_and(|it| spared.contains(&it));
         let (mut on_found, mut passes) = (Some(on_found), 0);
         loop {
-            let mut strays = self.list();
-            strays.retain(|&pid| !is_spared(pid));
+            let mut orphans = self.list();
+            orphans.retain(|&pid| !is_spared(pid));
             // The newest is first, since that is the one that may be about to fork and exit.
             let new =
-                Vec::from_iter(strays.iter().rev().copied().filter(|pid| !self.known.contains_key(pid)));
+                Vec::from_iter(orphans.iter().rev().copied().filter(|pid| !self.known.contains_key(pid)));
             if let Some(on_found) = on_found.take_if(|_| !new.is_empty()) {
                 on_found();
             }
-            self.known.extend(new.iter().map(|&pid| (pid, Stray::kill(pid, now))));
+            self.known.extend(new.iter().map(|&pid| (pid, Orphan::kill(pid, now))));
             new.iter().copied().for_each(kill_descendants);
             passes += 1;
             if !new.is_empty() && passes % PASSES_PER_REAPING != 0 {
@@ -84,9 +84,9 @@ impl Strays {
             }
             let earlier = std::mem::take(&mut self.known);
             let is_reaped = |pid| matches!(process::waitpid(Some(pid), WaitOptions::NOHANG), Ok(Some(_)));
-            let left = strays.iter().filter(|&&pid| !is_reaped(pid));
+            let left = orphans.iter().filter(|&&pid| !is_reaped(pid));
             self.known.extend(left.filter_map(|pid| Some((*pid, *earlier.get(pid)?))));
-            if self.known.len() == strays.len() {
+            if self.known.len() == orphans.len() {
                 return self.known.values().map(|it| it.due).filter(|&due| due > now).min();
             }
         }
