@@ -27,6 +27,10 @@ pub use mailbox::{Mailbox, Post, Sender};
 pub use wire::LinkError;
 
 #[cfg(feature = "shards")]
+mod blocking;
+#[cfg(feature = "shards")]
 mod shards;
+#[cfg(feature = "shards")]
+pub use blocking::{BlockingPool, PoolFull};
 #[cfg(feature = "shards")]
 pub use shards::*;

@@ -9,6 +9,9 @@ mod images;
 mod jobs;
 mod launcher;
 mod leases;
+#[macro_use]
+mod links;
+mod requests;
 mod services;
 mod streams;
 mod users;
@@ -24,6 +27,8 @@ pub use self::images::*;
 pub use self::jobs::*;
 pub use self::launcher::*;
 pub use self::leases::*;
+pub use self::links::*;
+pub use self::requests::*;
 pub use self::services::*;
 pub use self::streams::*;
 pub use self::users::*;

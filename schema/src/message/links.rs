@@ -1,0 +1,82 @@
+//! A type for each direction of each link, which holds only the messages that may travel there.
+//!
+//! A shard turns each [`Message`] that it reads into its link's type with `try_from`, and state machines take and give only
+//! those types. So a message that is sent on the wrong link, or that a handler leaves out, doesn't compile.
+
+use super::*;
+
+/// A message that its link doesn't carry. It has the message's name, since the content may be secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("unexpected {0}")]
+pub struct UnexpectedMessage(pub &'static str);
+
+/// Declares enums of some of the messages, with their conversions from each message and from and to [`Message`].
+macro_rules! links {
+    ($($(#[$doc:meta])* $link:ident { $($name:ident),* $(,)? })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        #[allow(missing_docs, clippy::large_enum_variant)]
+        pub enum $link { $($name($name),)* }
+
+        $(impl From<$name> for $link {
+            fn from(body: $name) -> Self {
+                Self::$name(body)
+            }
+        })*
+
+        impl From<$link> for Message {
+            fn from(message: $link) -> Self {
+                match message { $($link::$name(body) => Self::$name(body),)* }
+            }
+        }
+
+        impl TryFrom<Message> for $link {
+            type Error = UnexpectedMessage;
+
+            fn try_from(message: Message) -> Result<Self, UnexpectedMessage> {
+                match message {
+                    $(Message::$name(body) => Ok(Self::$name(body)),)*
+                    other => Err(UnexpectedMessage(other.name())),
+                }
+            }
+        }
+    )*};
+}
+
+links! {
+    /// What a client hears from the master. What it may send is a [`ClientToMaster`].
+    MasterToClient {
+        Accepted, JobOutput, Results, StreamCredit, Unfit, Notice, JobEnd, Agents,
+        ClaimOpened, Supply, Granted, AgentLost,
+        Staged, Denied, Done, JobInfo, JobList, ResultPage, OutputPage, TaskStates, Explanation,
+        ServiceList, LogPiece, ImageList, BlobPiece, UserList,
+    }
+
+    /// From whoever fills a lease: a master's shard, or a direct client.
+    HolderToAgent { Assign, Tasks, TakeBack, Kill, Window, StreamData, EndRun, Piece, PieceTaken, Present, Heartbeat }
+
+    /// To whoever fills a lease.
+    AgentToHolder { Leased, Output, Reports, Returned, StreamCredit, LeaseEnd, Fetch, Piece }
+
+    /// From a master's shard, beside what it says as a holder.
+    MasterToAgent { Joined, RevokeUser, Readers, Masters, Heartbeat, Resize, Allot, Retire, Stored, ReadLog, Tunnel }
+
+    /// To a master's shard, beside what it hears as a holder.
+    AgentToMaster { Heartbeat, Installed, Freed, Vacant, Slack, Retire, Leftovers, Instances, LogPiece, Tunnel }
+
+    /// From an agent's shard to its launcher.
+    AgentToLauncher {
+        Resize, Assign, Tasks, TakeBack, Kill, Evict, Window, StreamData, RunCheck, ImageRoot, TaskEnvironment,
+    }
+
+    /// From a launcher to its shard.
+    LauncherToAgent {
+        Output, Reports, Returned, StreamCredit, Freed, Started, Watch, Unwatch, Checked, WantImage, WantTaskEnvironment,
+    }
+
+    /// From an agent's shard to an executor.
+    AgentToExecutor { Tasks, Piece, PieceTaken }
+
+    /// From an executor to its agent's shard.
+    ExecutorToAgent { Ready, Retire, Reports, Returned, Fetch, Piece }
+}
