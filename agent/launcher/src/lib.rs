@@ -75,6 +75,7 @@ const PROCESS_NAME: &str = "kaon-launcher";
 
 /// What an agent tells its launchers at their start.
 #[derive(Clone, Serialize, Deserialize)]
+#[allow(missing_docs)]
 pub struct Setup {
     pub agent: String,
     pub agent_pid: i32,

@@ -122,7 +122,7 @@ impl Printer {
         }
         if let Some((stdout, held)) = self.repeats.as_mut().filter(|_| stream == Stream::Stdout) {
             match stdout.on_piece(bytes) {
-                Verdict::Hold => return Ok(self.spool.append(held, bytes)?),
+                Verdict::Hold => return self.spool.append(held, bytes),
                 Verdict::PrintFrom(offset) => {
                     self.spool.discard(std::mem::take(held));
                     bytes = &bytes[offset..];
