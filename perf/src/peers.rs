@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 
 const COMMANDS_SCRIPT: &str = include_str!("../peers.py");
 const CALLS_SCRIPT: &str = include_str!("../calls.py");
+const SCRIPTS_SCRIPT: &str = include_str!("../scripts.py");
 
 /// A scheduler that the Python scripts drive.
 pub struct Peer {
@@ -74,6 +75,11 @@ impl Peer {
     /// Starts it, and gives the figures of each measurement in `calls.py`.
     pub fn time_calls(&self, workers: usize) -> Result<BTreeMap<String, Vec<u64>>> {
         self.run(CALLS_SCRIPT, [workers.to_string().as_str()])
+    }
+
+    /// Starts it, and gives the figures of each measurement in `scripts.py`.
+    pub fn time_scripts(&self, workers: usize) -> Result<BTreeMap<String, Vec<u64>>> {
+        self.run(SCRIPTS_SCRIPT, [workers.to_string().as_str()])
     }
 
     fn run<'a, T: DeserializeOwned>(

@@ -103,7 +103,8 @@ class Executor(futures.Executor):
             has_directory=cwd is None and image is None and not sent,
             first_paths=[os.curdir] if sent else [],
         )
-        # Forked workers agree on the hash of a string. The caller's own secret can't be given to another process.
+        # Forked workers agree on the hash of a string. The caller's own secret can't be given to another
+        # process.
         self._hides_hash_seed = _HASH_SEED not in variables and _HASH_SEED not in os.environ
         if _HASH_SEED not in variables:
             seed = os.environ.get(_HASH_SEED, "")
@@ -228,19 +229,19 @@ class Executor(futures.Executor):
         if not self._is_started:
             self._start()
         if function.payload is None:
-            writer, needs = self._origin.dump((args, kwargs, fn), "the function or its arguments")
+            pieces, needs = self._origin.dump((args, kwargs, fn), "the function or its arguments")
         else:
-            writer, needs = self._origin.dump((args, kwargs), "the call's arguments")
+            pieces, needs = self._origin.dump((args, kwargs), "the call's arguments")
         prepared = fixed.get(needs) if fixed else None
         if prepared is None:
             prepared = self._origin.prepare(function, fn, needs)
             if fixed is not None:
                 fixed[needs] = prepared
-        body = writer.body("the call's arguments", prepared.trailer)
+        pieces.append(prepared.trailer)
         # Another thread may shut the pool during any pickling, and would not wait for this call.
         if self._calls.is_shut:
             raise RuntimeError(_SHUT)
-        self._calls.submit(future, prepared, body)
+        self._calls.submit(future, prepared, b"".join(pieces))
 
     def _fail(self, future: Future[Any], error: Exception) -> None:
         if self._calls.is_shut:
@@ -251,7 +252,8 @@ class Executor(futures.Executor):
         future.set_exception(error)
 
     def _start(self) -> None:
-        """Takes what executors start from at the first call, which is when the standard library's pool forks."""
+        """Takes what executors start from at the first call, which is when the standard library's pool
+        forks."""
         with self._starting:
             if not self._is_started:
                 prepared = self._origin.prepare_start(self._initializer, self._initargs)

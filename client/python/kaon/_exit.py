@@ -10,7 +10,8 @@ from kaon._pool import Pool, live
 
 
 def _finish_calls() -> None:
-    """Comes before other threads are joined and before `atexit` functions, all of which may still make calls."""
+    """Comes before other threads are joined and before `atexit` functions, all of which may still make
+    calls."""
     with _aborting_on_interrupt():
         for pool in list(live):
             for future in pool.unfinished():
@@ -45,7 +46,8 @@ def _abort(pools: list[Pool]) -> None:
 
 
 def _ends_by_interrupt() -> bool:
-    """The interpreter keeps the last exception that it printed. At a prompt, that need not have ended anything."""
+    """The interpreter keeps the last exception that it printed. At a prompt, that need not have ended
+    anything."""
     is_interactive = hasattr(sys, "ps1") or sys.flags.inspect
     return not is_interactive and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
 

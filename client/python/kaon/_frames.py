@@ -1,6 +1,7 @@
 """What an executor tells its caller amid what it prints, and so in order with that.
 
-A frame begins with its pool's random prefix. It is written at once and fits in a pipe's atomic write, so nothing cuts it.
+A frame begins with its pool's random prefix. It is written at once and fits in a pipe's atomic write, so
+nothing cuts it.
 """
 
 import enum

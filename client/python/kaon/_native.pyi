@@ -58,7 +58,8 @@ class Calls:
     def submit_if_plain(
         self, future: Future[Any], keep: object, trailer: bytes, watch: Watch | None, arguments: object
     ) -> bool:
-        """Makes the call if its arguments are plain and the watch holds. `keep` lives as long as it may run."""
+        """Makes the call if its arguments are plain and the watch holds. `keep` lives as long as it may
+        run."""
 
     def submit(self, future: Future[Any], keep: object, input: bytes) -> None: ...
     @staticmethod

@@ -8,51 +8,64 @@ import functools
 import io
 import pickle
 import struct
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Generic, TypeVar
 
 from kaon._errors import CallError
-from kaon._native import PAYLOAD_BYTES, digest
-
-__all__ = ["Writer", "digest", "dump", "is_pickled", "load", "load_linked", "pickling_error", "split"]
+from kaon._native import PAYLOAD_BYTES
 
 _BARE, _WITH_BUFFERS = b"\xfe", b"\xff"
 _ALIGNMENT = 64
 
 
-class Writer:
-    """Takes what a pickler writes."""
+P = TypeVar("P", bound=pickle.Pickler)
 
-    __slots__ = ("buffers", "file")
 
-    def __init__(self) -> None:
-        self.file = io.BytesIO()
-        self.buffers: list[pickle.PickleBuffer] = []
+class Dumper(Generic[P]):
+    """A pickler that can be used again, by one thread at a time, unless it has raised."""
 
-    def body(self, what: str, trailer: bytes = b"") -> bytes:
-        """`what` names the value in an error."""
-        data = self.file.getvalue()
-        if not self.buffers and len(data) <= PAYLOAD_BYTES:
-            return b"".join((data, _BARE, trailer))
-        parts = [memoryview(data), *(buffer.raw() for buffer in self.buffers)]
+    def __init__(self, kind: type[P], common: object = None) -> None:
+        """To pickle a function by its name takes longer than a small value does, so `common` is pickled
+        once."""
+        self._written: list[Any] = []
+        self._buffers: list[pickle.PickleBuffer] = []
+        self.pickler = kind(
+            SimpleNamespace(write=self._written.append), 5, buffer_callback=self._buffers.append
+        )
+        self._prefix, self._memo = b"", {}
+        if common is not None:
+            plain = pickle.Pickler(file := io.BytesIO(), 5)
+            plain.dump(common)
+            self._prefix = file.getvalue().removesuffix(pickle.STOP) + pickle.POP
+            self.pickler.memo = self._memo = plain.memo.copy()
+
+    def pieces(self, value: object, what: str) -> list[Any]:
+        """Joined, they are its body. `what` names the value if it is too large."""
+        self.pickler.dump(value)
+        self.pickler.memo = self._memo
+        written = [self._prefix, *self._written]
+        self._written.clear()
+        if len(written) == 2 and not self._buffers:
+            written.append(_BARE)
+            return written
+        parts = [memoryview(b"".join(written)), *(buffer.raw() for buffer in self._buffers)]
+        self._buffers.clear()
         if (size := sum(map(len, parts))) > PAYLOAD_BYTES:
             hint = "split it, or pass it in a file"
             raise CallError(
                 f"can't send {what}: that is {size} bytes, and the limit is {PAYLOAD_BYTES}; {hint}"
             )
         padded = (piece for part in parts for piece in (part, bytes(-len(part) % _ALIGNMENT)))
-        sizes = struct.pack(f"<{len(parts) + 1}Q", *map(len, parts), len(parts))
-        return b"".join((*padded, sizes, _WITH_BUFFERS, trailer))
+        return [*padded, struct.pack(f"<{len(parts) + 1}Q", *map(len, parts), len(parts)), _WITH_BUFFERS]
 
 
 def dump(
     value: object, what: str, pickler: type[pickle.Pickler] = pickle.Pickler, trailer: bytes = b""
 ) -> bytes:
-    writer = Writer()
     try:
-        pickler(writer.file, 5, buffer_callback=writer.buffers.append).dump(value)
+        return b"".join((*Dumper(pickler).pieces(value, what), trailer))
     except Exception as error:
         raise pickling_error(error, what) from error
-    return writer.body(what, trailer)
 
 
 def is_pickled(body: bytearray) -> bool:
@@ -81,12 +94,12 @@ def load(body: Any) -> Any:
 class _LinkedUnpickler(pickle.Unpickler):
     linked: list[object]
 
-    def persistent_load(self, place: int) -> object:
-        return self.linked[place]
+    def persistent_load(self, place: object) -> object:
+        return self.linked[place] if type(place) is int else place
 
 
 def load_linked(body: bytearray, linked: list[object]) -> Any:
-    """For a pickle whose persistent ids are places in a list."""
+    """For a pickle whose persistent ids are places in a list, or else the objects themselves."""
     data, buffers = split(body)
     unpickler = _LinkedUnpickler(io.BytesIO(data), buffers=buffers)
     unpickler.linked = linked
@@ -95,20 +108,22 @@ def load_linked(body: bytearray, linked: list[object]) -> Any:
 
 def pickling_error(cause: Exception, what: str) -> Exception:
     """A `PicklingError` that also passes for the error that the standard library's pool would give."""
+    if isinstance(cause, CallError):
+        return CallError(*cause.args)
     words = f"can't pickle {what}: {cause}"
     if type(cause).__module__ != "builtins" or cause.args != (str(cause),):
         return pickle.PicklingError(words)
     return _pickling_error(type(cause), str(cause), words)
 
 
-def _pickling_error(base: type[Exception], message: str, note: str) -> Exception:
+def _pickling_error(base: Any, message: str, note: str) -> Exception:
     error = _pickling_error_type(base)(message)
     vars(error)["__notes__"] = [note]
     return error
 
 
 @functools.cache
-def _pickling_error_type(base: type[Exception]) -> type[Exception]:
+def _pickling_error_type(base: Any) -> type[Exception]:
     def reduce(error: Any) -> tuple[Any, ...]:
         return _pickling_error, (base, *error.args, error.__notes__[0])
 

@@ -17,9 +17,11 @@ from kaon._mirror.origin import Origin
 from kaon._native import Calls, EventKind
 from kaon._output import Output
 
-# An answer waits for what its call printed until no output has come for this long. Its agent may have been lost.
+# An answer waits for what its call printed until no output has come for this long. Its agent may have been
+# lost.
 _OUTPUT_TIMEOUT_SECONDS = 5
 _MOST_REPLIES = 4096
+_PICKLED = EventKind.PICKLED
 
 # Its kind, its call's future and manifest if it has a call, and its data.
 _Event = tuple[EventKind, Any, Any]
@@ -122,7 +124,7 @@ class Pool:
     def _settle(self, kind: EventKind, call: Any, data: Any) -> None:
         future, prepared = call
         try:
-            if kind == EventKind.PICKLED:
+            if kind == _PICKLED:
                 value = _load_value(data)
                 if not self.calls.settle_if_unwatched(future, value):
                     future.set_result(value)

@@ -4,13 +4,14 @@ import contextlib
 import copyreg
 import os
 import pickle
+import signal
 import sys
 from typing import NamedTuple
 
 from kaon import _exceptions, _frames, _native, _payload
 from kaon._channel import Channel
 from kaon._errors import ClusterError
-from kaon._mirror import logs, surroundings
+from kaon._mirror import logs, surroundings, tokens
 from kaon._mirror.callee import Callee
 from kaon._mirror.importer import Importer
 from kaon._mirror.manifest import Manifest, Question, unpack
@@ -48,10 +49,14 @@ class _Server:
         importer = Importer(channel.fetch, channel.ask, channel.muted)
         self._replica = Replica(channel.fetch, channel.ask, importer)
         self._manifests: dict[int, Manifest] = {}
-        # The manifests that are installed as of the replica's `_version`: each one's callee, and what must live.
+        # The manifests that are installed as of the replica's `_version`: each one's callee, and what must
+        # live.
         self._ready: dict[int, tuple[Callee | None, object]] = {}
         self._version = -1
         self._large_callee: tuple[int, Callee] | None = None
+        self._dumper = _payload.Dumper(ResultPickler, tokens.get)
+        # A child that a call has forked must not answer for it.
+        self._is_forked = False
         logs.Stub.send = channel.send_record
         if start.hides_hash_seed:
             del os.environ["PYTHONHASHSEED"]
@@ -59,7 +64,7 @@ class _Server:
         self._initialize(start.manifest)
 
     def run(self) -> None:
-        agent, after_call, replica, pid = self._agent, self._channel.after_call, self._replica, os.getpid()
+        agent, after_call, replica = self._agent, self._channel.after_call, self._replica
         os.register_at_fork(after_in_child=self._on_fork)
         agent.forget_writes()
         while call := agent.next_call():
@@ -79,18 +84,24 @@ class _Server:
                 if self._is_forked:
                     os._exit(0)
                 if (trailer := after_call()) or not agent.answer_if_plain(value):
-                    agent.answer(_payload.dump(value, "the call's value", ResultPickler, trailer), False)
+                    agent.answer(self._dump(value, trailer), False)
             except BaseException as error:
-                if os.getpid() != pid:
+                if self._is_forked:
                     raise
                 self._fail(error)
             call = arguments = value = function = None
 
-    # A child that a call has forked must not answer for it.
-    _is_forked = False
-
     def _on_fork(self) -> None:
         self._is_forked = True
+
+    def _dump(self, value: object, trailer: bytes) -> bytes:
+        try:
+            return b"".join((*self._dumper.pieces(value, "the call's value"), trailer))
+        except BaseException as error:
+            self._dumper = _payload.Dumper(ResultPickler, tokens.get)
+            if isinstance(error, Exception):
+                raise _payload.pickling_error(error, "the call's value") from error
+            raise
 
     def _count_call(self) -> None:
         assert self._calls_left is not None
@@ -138,8 +149,10 @@ class _Server:
     def _initialize(self, manifest: int) -> None:
         try:
             self._install(manifest)
-            initializer, arguments, reducers = self._replica.pool_values["start"]
+            initializer, arguments, reducers, handlers = self._replica.pool_values["start"]
             copyreg.dispatch_table.update(reducers)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
             if initializer is not None:
                 self._replica.initialize(initializer, arguments)
         except ClusterError:

@@ -13,7 +13,7 @@ def package_that_agent_a_lacks(tmp_path, monkeypatch):
     (folder := tmp_path / "site-packages").mkdir()
     (folder / "rare.py").write_text(
         "import os\n"
-        "if os.environ.get('KAON_AGENT') not in (None, 'b'): raise ModuleNotFoundError('no rare', name='rare')\n"
+        "if os.getenv('KAON_AGENT', 'b') != 'b': raise ModuleNotFoundError('no rare', name='rare')\n"
         "def agent(_): return os.environ['KAON_AGENT']"
     )
     monkeypatch.syspath_prepend(folder)

@@ -162,7 +162,8 @@ def test_executors_end_with_a_caller_that_dies(script):
 
 @pytest.mark.parametrize("earlier", ["1 / 0", "raise KeyboardInterrupt"])
 def test_an_earlier_traceback_at_a_prompt_changes_nothing(earlier, tmp_path):
-    lines = f"import kaon, time\n{earlier}\n_ = kaon.Executor(1).submit(lambda: time.sleep(0.3) or print('done'))\n"
+    call = "kaon.Executor(1).submit(lambda: time.sleep(0.3) or print('done'))"
+    lines = f"import kaon, time\n{earlier}\n_ = {call}\n"
     ran = subprocess.run([sys.executable, "-i"], input=lines, cwd=tmp_path, capture_output=True, text=True)
     assert ran.stdout == "done\n", ran.stderr
 

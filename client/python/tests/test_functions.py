@@ -1,7 +1,5 @@
 """What travels: functions, their captured values, arguments, values and exceptions."""
 
-import functools
-import os
 import pickle
 import threading
 

@@ -169,7 +169,7 @@ def test_a_notebook_has_tracebacks_with_source_and_may_redefine(tmp_path):
         "def fail():\n    return eval('ZERO')",
         "print(pool.submit(fail).result())",
     ]
-    program = f"from IPython import InteractiveShell as S\nrun = S.instance().run_cell\nfor it in {cells}: run(it, True)"
+    program = f"import IPython\nfor it in {cells}: IPython.InteractiveShell.instance().run_cell(it, True)"
     env = os.environ | {"IPYTHONDIR": str(tmp_path)}
     assert (
         subprocess.check_output([sys.executable, "-c", program], env=env, cwd=tmp_path, text=True)

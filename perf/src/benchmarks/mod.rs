@@ -12,6 +12,7 @@ mod latency;
 mod mesos;
 mod revocable;
 mod scale;
+mod scripts;
 mod sharing;
 mod syscalls;
 mod tables;
@@ -36,6 +37,11 @@ pub struct Benchmark {
 
 pub const ALL: &[Benchmark] = &[
     Benchmark { name: "call", about: "function calls, on 2 executors", run: calls::all },
+    Benchmark {
+        name: "script",
+        about: "Python calls that use a script's classes and data",
+        run: scripts::all,
+    },
     Benchmark {
         name: "echo",
         about: "1,000 × echo hello world, 3 agents × 4 cpus, over TLS",

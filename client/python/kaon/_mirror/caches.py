@@ -52,7 +52,8 @@ def _give(result: object, /, *_args: object, **_kwargs: object) -> object:
 
 
 def _fields(cached: Any) -> list[object]:
-    """The collector sees its type, then the key, result and type of each link of a bounded one, then these."""
+    """The collector sees its type, then the key, result and type of each link of a bounded one, then
+    these."""
     information = cached.cache_info()
     return gc.get_referents(cached)[1 + (0 if information.maxsize is None else 3 * information.currsize) :]
 

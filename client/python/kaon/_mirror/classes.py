@@ -7,7 +7,7 @@ import copyreg
 import gc
 import sys
 from collections.abc import Iterator
-from types import GetSetDescriptorType, MemberDescriptorType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from kaon._mirror import names
@@ -95,6 +95,16 @@ def remove(kind: type, name: str) -> None:
 
 def make_instance(kind: type, content: tuple[Any, ...]) -> Any:
     return native_base(kind).__new__(kind, *content)
+
+
+def make_inherited(kind: type, content: tuple[Any, ...]) -> object:
+    value = make_instance(kind, content)
+    if isinstance(getattr(kind, "__del__", None), FunctionType):
+        import ctypes
+
+        # A forked worker never finalizes what it inherited. That could remove the caller's files, for one.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
 
 
 def instance_state(value: object) -> dict[str, Any]:

@@ -1,21 +1,18 @@
-"""The objects in the caller's slots, pickled as a fork would copy them.
+"""Divides the objects in the caller's slots into copies.
 
-An object that two slots can reach is in one copy, to which the other refers, so it is one object in an executor too.
-The value of a global gets a copy of its own where it can, so that a change to one global replaces no other.
+An object that two slots can reach is in one copy, to which the other refers, so it is one object in an
+executor too. The value of a global gets a copy of its own where it can, so that a change to one global
+replaces no other.
 """
 
-import copyreg
 import itertools
 import pickle
 from collections.abc import Callable
-from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
-from kaon import _payload
-from kaon._mirror import classes, definitions, inherited, names, reducers, snapshot
+from kaon._mirror import copying, names, snapshot
 from kaon._mirror.manifest import Blob, Kind, Pickled, Reference, Share, pack
 from kaon._mirror.snapshot import ATOM_IDS, Nature, Snapshot
-from kaon._mirror.unavailable import Unavailable
 from kaon._native import digest
 
 _SCALAR_BYTES = 256
@@ -46,10 +43,6 @@ class Copy(Node):
         self.checked_in = 0
 
 
-class _Overlap(Exception):
-    """An object is part of a copy that is still being made."""
-
-
 class Copier:
     def __init__(self, share: Share, named: Callable[[Any], Link | None]) -> None:
         """`named` links to what is not copied: definitions, and what belongs to modules."""
@@ -59,7 +52,8 @@ class Copier:
         # The copy that has each object, and its place there, by its id.
         self._owners: dict[int, tuple[Copy, int]] = {}
         self._globals: dict[int, str] = {}
-        # The objects of the copies that are being made, and the globals that were found to overlap with those.
+        # The objects of the copies that are being made, and the globals that were found to overlap with
+        # those.
         self._claimed: set[int] = set()
         self._inseparable: set[int] = set()
         self.shared_bytes = 0
@@ -95,8 +89,9 @@ class Copier:
         )
 
     def dump_skeleton(self, skeleton: object, needs: list[Node], blobs: list[Blob]) -> Pickled:
-        body, references, *_ = _dump(skeleton, self._named, needs, are_hooks_skipped=True)
-        return Pickled(pack(body, self._share, blobs), references)
+        dumped = copying.dump(skeleton, self._named)
+        needs += dumped.needs
+        return Pickled(pack(dumped.body, self._share, blobs), dumped.references)
 
     def _owned(self, value: object) -> Link | None:
         owner = self._owners.get(id(value))
@@ -110,7 +105,7 @@ class Copier:
         if id(root) not in self._inseparable:
             try:
                 return self._copy(root)
-            except (_Overlap, RecursionError):
+            except (copying.Overlap, RecursionError):
                 self._inseparable.add(id(root))
         return None
 
@@ -140,11 +135,10 @@ class Copier:
         self._claimed.add(id(root))
         try:
             copy = Copy(root, Snapshot(root, is_boundary), next(self._numbers))
-            body, references, _, copy.is_self_contained = _dump_somehow(
-                copy, link_of, self._globals.get(id(root))
-            )
+            dumped = copying.dump_members(copy.members, link_of, self._globals.get(id(root)))
         finally:
             self._claimed -= own
+        body, references, copy.needs, _, copy.is_self_contained = dumped
         copy.digest, copy.checked_in = digest(body), self._round
         if (
             before
@@ -167,7 +161,7 @@ class Copier:
             # A constant such as `MISSING = "missing"` may be compared by its identity.
             return _link_scalar(value) if self._globals.get(key, "").isupper() and _is_scalar(value) else None
         if key in self._claimed and key not in own:
-            raise _Overlap
+            raise copying.Overlap
         if named := self._named(value):
             return named
         owner = self._owners.get(key)
@@ -176,7 +170,7 @@ class Copier:
         if owner is not None and (owned := self._owned(value)):
             return owned
         copy = self._try_copy(value) if key in self._globals and not _is_scalar(value) else None
-        return copy and _link_to(copy, 0)
+        return None if copy is None else _link_to(copy, 0)
 
 
 def _is_scalar(value: Any) -> bool:
@@ -191,133 +185,3 @@ def _link_scalar(value: object) -> Link:
 
 def _link_to(copy: Copy, place: int) -> Link:
     return (Kind.COPY, copy.number, place), copy
-
-
-class _Dumped(NamedTuple):
-    body: bytes
-    references: tuple[Reference, ...]
-    is_whole: bool
-    is_self_contained: bool
-
-
-def _dump_somehow(copy: Copy, link_of: Callable[[object], Link | None], name: str | None) -> _Dumped:
-    """A fork calls no `__getstate__`, so the script's own are used only where an object can't go without them."""
-    try:
-        dumped = _dump(copy.members, link_of, copy.needs, are_hooks_skipped=True)
-        if not dumped.is_whole and _dump(copy.members[:1], link_of, [], are_hooks_skipped=False).is_whole:
-            return _dump(copy.members, link_of, copy.needs, are_hooks_skipped=False)
-        return dumped
-    except _Overlap:
-        raise
-    except Exception as error:
-        cause = f"{name or 'an object'} can't be pickled: {error}"
-        return _Dumped(_payload.dump([_Stub(cause)] * len(copy.members), "an object"), (), False, False)
-
-
-class _Stub:
-    def __init__(self, cause: str) -> None:
-        self._cause = cause
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Unavailable, (self._cause,)
-
-
-def _dump(
-    value: object, link_of: Callable[[object], Link | None], needs: list[Node], are_hooks_skipped: bool
-) -> _Dumped:
-    writer = _payload.Writer()
-    pickler = _Pickler(writer.file, 5, buffer_callback=writer.buffers.append)
-    pickler.start(value, link_of, are_hooks_skipped)
-    with inherited.spawning() as shared:
-        pickler.dump(value)
-    needs += pickler.needs
-    body = writer.body("an object of the script")
-    return _Dumped(body, tuple(pickler.places), pickler.is_whole, pickler.is_whole and not shared)
-
-
-class _Pickler(pickle.Pickler):
-    def start(self, top: object, link_of: Callable[[object], Link | None], are_hooks_skipped: bool) -> None:
-        self._top, self._link_of, self._are_hooks_skipped = top, link_of, are_hooks_skipped
-        self.places: dict[Reference, int] = {}
-        self.needs: dict[Node, None] = {}
-        self.is_whole = True
-
-    def persistent_id(self, value: Any) -> int | None:
-        kind = type(value)
-        if kind is int or kind is bool or value is None or kind is bytes or value is self._top:
-            return None
-        link = self._link_of(value)
-        if link is None:
-            return None
-        if link[1] is not None:
-            self.needs[link[1]] = None
-        return self.places.setdefault(link[0], len(self.places))
-
-    def reducer_override(self, value: Any) -> Any:
-        try:
-            reduction = self._reduce(value)
-        except _Overlap:
-            raise
-        except Exception as error:
-            reduction = Unavailable, (str(error),)
-        if type(reduction) is tuple and reduction[0] is Unavailable:
-            self.is_whole = False
-        return reduction
-
-    def _reduce(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is definitions.Namespace:
-            return definitions.namespace_of_module, (value.module_name(),)
-        if issubclass(kind, type):
-            if (unnamed := reducers.unnamed_type(value)) or names.declared(value):
-                return unnamed or NotImplemented
-            raise TypeError(f"cannot pickle {value}")
-        nature = snapshot.nature_of(kind)
-        reducer = (
-            reducers.of_type(kind)
-            or inherited.value_reducer(kind)
-            or (inherited.handle_reducer(kind) if nature is Nature.HANDLE else inherited.shared_memory(value))
-        )
-        if reducer is not None:
-            return reducer(value)
-        reducer = copyreg.dispatch_table.get(kind)
-        if nature is Nature.TRANSPARENT and not names.is_native(kind):
-            has_hooks = reducer is not None or bool(snapshot.hook_owners(kind))
-            if not has_hooks or (self._are_hooks_skipped and _is_of_script(kind)):
-                return _reduce_without_hooks(value)
-        reduction = reducer(value) if reducer else kind.__reduce_ex__(value, 5)  # type: ignore[call-arg, arg-type]
-        if isinstance(reduction, str) and nature is not Nature.FIXED and _is_of_script(kind):
-            return _reduce_without_hooks(value)
-        return reduction
-
-
-def _is_of_script(kind: type) -> bool:
-    return definitions.shape_of(kind) is not None
-
-
-def _reduce_without_hooks(value: Any) -> tuple[Any, ...]:
-    base = classes.native_base(type(value))
-    if base in (object, list, dict, set):
-        state = (None if base is object else base.copy(value), classes.instance_state(value))
-        return _make_instance, (type(value), ()), state, None, None, _fill_instance
-    if base in (tuple, frozenset, int, float, str, bytes):
-        content = base.__getnewargs__(value) if base is not frozenset else (list(frozenset.__iter__(value)),)
-        return reducers.with_state(_make_instance, (type(value), content), value)
-    return value.__reduce_ex__(5)  # type: ignore[no-any-return]
-
-
-def _fill_instance(value: Any, state: tuple[Any, dict[str, Any]]) -> None:
-    content, attributes = state
-    if content is not None:
-        type(content).__init__(value, content)
-    classes.set_instance_state(value, attributes)
-
-
-def _make_instance(kind: type, content: tuple[Any, ...]) -> object:
-    value = classes.make_instance(kind, content)
-    if isinstance(getattr(kind, "__del__", None), FunctionType):
-        import ctypes
-
-        # A forked worker never finalizes what it inherited. That could remove the caller's files, for one.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    return value

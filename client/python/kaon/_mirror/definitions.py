@@ -1,4 +1,4 @@
-"""The kinds of definition. Each is made as an empty skeleton and then given attributes, so any of them may form cycles."""
+"""The kinds of definition. Each is made empty and then given its attributes, so they may form cycles."""
 
 import builtins
 import contextlib
@@ -43,7 +43,8 @@ def namespace_of_module(name: str) -> Namespace:
 
 
 class Shape:
-    """How one kind of definition is taken apart and put together. This one has its attributes in `__dict__`."""
+    """How one kind of definition is taken apart and put together. This one has its attributes in
+    `__dict__`."""
 
     def skeleton(self, value: Any) -> Skeleton:
         raise NotImplementedError
@@ -138,7 +139,7 @@ class _EnumMember(Shape):
     def skeleton(self, value: enum.Enum) -> Skeleton:
         base = classes.native_base(type(value))
         if base is object:
-            content = ()
+            content: Any = ()
         elif hasattr(base, "__getnewargs__"):
             content = base.__getnewargs__(value)
         else:

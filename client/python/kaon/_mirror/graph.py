@@ -67,9 +67,9 @@ class Graph:
 
     def drop_unused(self) -> None:
         """Lets go of the objects that globals no longer hold."""
-        for node in self._globals.values():
-            if not node.is_unchanged():
-                node.forget()
+        for variable in self._globals.values():
+            if not variable.is_unchanged():
+                variable.forget()
         seen: set[Node] = set()
         stack: list[Node] = [*self._globals.values(), *self.classes.values(), self.own_code, self.loggers]
         while stack:

@@ -1,6 +1,7 @@
 """Lets executors on the caller's host share its descriptors and semaphores, as forked children do.
 
-A thread in the caller listens on an abstract socket. Each request shows a secret, which only the pickles have.
+A thread in the caller listens on an abstract socket. Each request shows a secret, which only the pickles
+have.
 """
 
 import contextlib

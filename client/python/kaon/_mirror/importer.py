@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import linecache
+import marshal
 import os
 import pickle
 import sys
@@ -13,7 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
 
-from kaon._mirror import logs, own_modules, registries
+from kaon._mirror import logs, own_modules, registries, sources
 from kaon._mirror.manifest import Ask, Fetch, OwnModule, Payload, Question, unpack
 from kaon._native import digest
 
@@ -99,6 +100,7 @@ class Importer:
         if loader is not None:
             spec.loader = _Wrapped(spec, functools.partial(self._run_own, own))  # type: ignore[assignment]
         self._imported[name] = own
+        sources.vouch_for(name, spec)
         return spec
 
     def _run_own(self, own: OwnModule, run: Callable[[], None], module: ModuleType) -> None:
@@ -147,23 +149,31 @@ def _write_temporary(name: str, content: bytearray) -> str:
 
 
 class _LocalSource(machinery.SourceFileLoader):
-    def get_code(self, fullname: str) -> CodeType:
-        """Cached bytecode is known by a file's size and its time in whole seconds, which may be those of old code."""
-        return self.source_to_code(self.get_data(self.path), self.path)
+    def get_code(self, fullname: str) -> CodeType | None:
+        """Python knows cached bytecode by its source's size and time in whole seconds, which old code may
+        share."""
+        with contextlib.suppress(OSError):
+            if (
+                os.stat(importlib.util.cache_from_source(self.path)).st_mtime_ns
+                < os.stat(self.path).st_ctime_ns
+            ):
+                return self.source_to_code(self.get_data(self.path), self.path)
+        return super().get_code(fullname)
 
 
-class _SentSource(_LocalSource):
-    def __init__(self, name: str, file: str, source: bytes) -> None:
+class _SentSource(machinery.SourceFileLoader):
+    """It may be bytecode, if the caller's file has changed since its import."""
+
+    def __init__(self, name: str, file: str, content: bytes) -> None:
         super().__init__(name, file)
-        self._source = source
+        self._content = content
 
-    def get_data(self, path: str) -> bytes:
-        return self._source if path == self.path else super().get_data(path)
-
-    def exec_module(self, module: ModuleType) -> None:
-        text = self.get_source(self.name) or ""
-        linecache.cache[self.path] = (len(text), None, [f"{line}\n" for line in text.split("\n")], self.path)
-        super().exec_module(module)
+    def get_code(self, fullname: str) -> CodeType:
+        if self._content.startswith(importlib.util.MAGIC_NUMBER):
+            return marshal.loads(self._content[16:])  # type: ignore[no-any-return]
+        text = importlib.util.decode_source(self._content)
+        linecache.cache[self.path] = (len(text), None, [f"{it}\n" for it in text.split("\n")], self.path)
+        return self.source_to_code(self._content, self.path)
 
 
 class _Wrapped:

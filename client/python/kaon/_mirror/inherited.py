@@ -1,4 +1,4 @@
-"""Pickles what a forked child inherits and `pickle` refuses: locks, open files, shared memory and the like."""
+"""Pickles what a fork inherits and `pickle` refuses: locks, open files, shared memory and the like."""
 
 import contextlib
 import contextvars
@@ -11,12 +11,13 @@ import re
 import struct
 import sys
 import threading
+import types
 import weakref
 from collections.abc import Iterator
 from concurrent import futures
 from typing import Any
 
-from kaon._mirror import classes, logs, reducers
+from kaon._mirror import classes, logs, names, reducers
 from kaon._mirror.reducers import Reducer, Reduction
 from kaon._mirror.unavailable import Unavailable
 
@@ -242,7 +243,8 @@ def _open_array(
     import numpy
 
     mapping = _open_mapping(descriptor, offset, length)
-    array: Any = numpy.ndarray.__new__(kind, *layout[:2], mapping, *layout[2:])
+    make: Any = numpy.ndarray.__new__
+    array = make(kind, *layout[:2], mapping, *layout[2:])
     if isinstance(array, numpy.memmap):
         vars(array).update(_mmap=mapping, filename=file, offset=offset + layout[2], mode="r+")
     return array
@@ -308,6 +310,15 @@ def _count(value: "itertools.count[Any]") -> Reduction:
     return itertools.count, ast.literal_eval(f"({repr(value).partition('(')[2][:-1]},)")
 
 
+def _json_scanner(value: Any) -> Reduction:
+    fields = ("strict", "object_hook", "object_pairs_hook", "parse_float", "parse_int", "parse_constant")
+    return _make_json_scanner, ({name: getattr(value, name) for name in fields},)
+
+
+def _make_json_scanner(fields: dict[str, Any]) -> object:
+    return names.find("_json", "make_scanner")(types.SimpleNamespace(**fields))
+
+
 def _refuse(value: object) -> Reduction:
     return Unavailable, (f"a {type(value).__name__} belongs to the process that made it",)
 
@@ -351,6 +362,8 @@ _HANDLES: dict[str, Reducer] = {
         ),
         _as_multiprocessing_does,
     ),
+    "random.SystemRandom": lambda value: (type(value), ()),
+    "_json.Scanner": _json_scanner,
     "mmap.mmap": _mapping,
     "socket.socket": _socket,
     "ssl.SSLSocket": _refuse,
@@ -372,7 +385,7 @@ def _make_lock() -> object:
 
 
 def _make_view(content: bytearray, format: Any, shape: tuple[int, ...]) -> memoryview:
-    return memoryview(content).cast(format, shape)  # type: ignore[no-any-return]
+    return memoryview(content).cast(format, shape)
 
 
 def _logger(value: logging.Logger) -> Any:

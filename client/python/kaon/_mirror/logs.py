@@ -1,4 +1,4 @@
-"""Logging in an executor. Its loggers are set up as the caller's, with a stub for each of the caller's handlers."""
+"""Logging in an executor: the caller's loggers, with a stub for each of its handlers."""
 
 import contextlib
 import logging

@@ -6,7 +6,7 @@ from itertools import repeat
 from types import BuiltinMethodType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from kaon._mirror import usage
+from kaon._mirror import sources, usage
 
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 # A module may hold the script's objects under these, for a while.
@@ -32,7 +32,8 @@ def is_importable(name: object) -> bool:
     attributes = module_dict(module)
     if (spec := attributes.get("__spec__")) is not None:
         # To import a module that makes calls as it is imported would make them again.
-        return not getattr(spec, "_initializing", False)
+        is_whole = not getattr(spec, "_initializing", False)
+        return is_whole and sources.content(str(name), attributes) is not None
     return "__file__" in attributes or "__path__" in attributes or "." in str(name)
 
 
@@ -86,7 +87,8 @@ class ModuleIndex:
         self._modules: dict[int, str] = {}
 
     def update(self) -> None:
-        # A module moves to the end as its import ends, so the one that made an object comes before those that import it.
+        # A module moves to the end as its import ends, so the one that made an object comes before those that
+        # import it.
         found: dict[int, str] = {}
         for name, module in reversed(list(sys.modules.items())):
             attributes = module_dict(module) if isinstance(module, ModuleType) else {}

@@ -1,6 +1,7 @@
-"""The things that a call can need from the caller. Each knows what else it needs, and how to tell that it has changed."""
+"""What a call can need from the caller. Each node knows what else it needs, and when it has changed."""
 
 import abc
+import builtins
 import contextlib
 import linecache
 import pickle
@@ -73,10 +74,19 @@ class Global(Changing):
         if namespace is not graph.main:
             self.needs.append(definition := graph.definition(Namespace(namespace)))
             holder = definition.token
-        value = namespace.get(name, self)
+        value = namespace.get(name, _added_builtin(name, self))
         self.slots = [(holder, name, ABSENT if value is self else self.refer(graph, value))]
         if name == "__annotations__" and isinstance(value, dict):
             self.needs += (graph.global_(namespace, it) for it in usage.of_annotation(list(value.values())))
+
+
+def _added_builtin(name: str, default: object) -> object:
+    """What the script or `gettext.install` has put among the builtins goes as a global."""
+    value = vars(builtins).get(name, default)
+    is_standard = getattr(value, "__module__", None) in ("builtins", "io", "_io", "_sitebuiltins")
+    return (
+        default if is_standard or name.startswith("__") or name in ("Ellipsis", "NotImplemented") else value
+    )
 
 
 class AllGlobals(Changing):
@@ -171,10 +181,10 @@ class Definition(Changing):
 
     def read(self, graph: "Graph") -> None:
         value, self._abc_version = self.value, abc.get_cache_token()
-        if name := names.declared(value):
+        if declared := names.declared(value):
             # It is then found by its name too, as `pickle` in a call expects.
-            module = vars(sys.modules[name[0]])
-            self.needs.append(graph.global_(module, name[1].partition(".")[0]))
+            module = vars(sys.modules[declared[0]])
+            self.needs.append(graph.global_(module, declared[1].partition(".")[0]))
         if self._skeleton is None:
             skeleton = self.shape.skeleton(value)
             self._skeleton = graph.copier.dump_skeleton(skeleton, self._skeleton_needs, self._skeleton_blobs)

@@ -1,9 +1,10 @@
-"""The caller's half of the mirror. It gives each call a manifest, which is made again only when it has changed."""
+"""The caller's half of the mirror. It gives each call a manifest, and reuses those that still hold."""
 
 import abc
 import copyreg
 import functools
 import pickle
+import signal
 import threading
 from collections.abc import Callable
 from operator import is_
@@ -11,14 +12,14 @@ from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleT
 from typing import Any
 
 from kaon import _payload
-from kaon._mirror import definitions, names, nodes, own_modules, values
+from kaon._mirror import definitions, names, nodes, own_modules, tokens, values
 from kaon._mirror.copies import Copy, Node
 from kaon._mirror.definitions import Namespace, Shape
 from kaon._mirror.graph import Graph
 from kaon._mirror.manifest import Blob, Manifest, Payload, Question, Share, pack
 from kaon._mirror.reducers import Reduction
 from kaon._mirror.snapshot import Snapshot
-from kaon._native import Watch
+from kaon._native import Watch, digest
 
 # Beyond any of these, the functions and manifests that are remembered are forgotten.
 MOST_FUNCTIONS = 1024
@@ -41,7 +42,8 @@ class Prepared:
 
 
 class Function:
-    """A callable as it was last pickled. Without a payload, it stands for those that go with their arguments."""
+    """A callable as it was last pickled. Without a payload, it stands for those that go with their
+    arguments."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -73,10 +75,12 @@ class Origin:
         self._sightings: dict[int, _Sighting] = {}
         self._inline: dict[str, Function] = {}
         self._manifests = 0
+        self._dumpers: list[_payload.Dumper[_Pickler]] = []
         # Globals that executors have asked for, which every later call takes along.
         self._asked: dict[Node, None] = {}
         self._has_had_first = False
-        # Functions and classes that have been met in arguments, by their ids: each, its reduction and its needs.
+        # Functions and classes that have been met in arguments, by their ids: each, its reduction and its
+        # needs.
         self.known: dict[int, tuple[object, Any, list[Node]]] = {}
 
     def function(self, callable: Any, is_repeated: bool = False) -> Function:
@@ -100,15 +104,20 @@ class Origin:
         name = _name_of(callable)
         return self._inline.get(name) or self._inline.setdefault(name, Function(name))
 
-    def dump(self, value: object, what: str) -> tuple[_payload.Writer, Needs]:
-        writer = _payload.Writer()
-        pickler = _Pickler(writer.file, 5, buffer_callback=writer.buffers.append)
-        pickler.origin, pickler.needs = self, {}
+    def dump(self, value: object, what: str) -> tuple[list[Any], Needs]:
+        """The pieces of its body, and what it needs."""
         try:
-            pickler.dump(value)
+            dumper = self._dumpers.pop()
+        except IndexError:
+            dumper = _payload.Dumper(_Pickler, tokens.get)
+            dumper.pickler.origin = self
+        needs = dumper.pickler.needs = {}
+        try:
+            pieces = dumper.pieces(value, what)
         except Exception as error:
             raise _payload.pickling_error(error, what) from error
-        return writer, tuple(pickler.needs)
+        self._dumpers.append(dumper)
+        return pieces, tuple(needs)
 
     def prepare(self, function: Function, callable: object, needs: Needs) -> Prepared:
         before = function.prepared.get(needs)
@@ -127,12 +136,14 @@ class Origin:
 
     def prepare_start(self, initializer: object, initargs: tuple[Any, ...]) -> Prepared:
         """What an executor installs first. A fork would not pickle these two, so they go as globals do."""
-        of_script = {
-            kind: reducer
-            for kind, reducer in copyreg.dispatch_table.items()
-            if any(not names.is_importable(getattr(it, "__module__", "builtins")) for it in (kind, reducer))
+        reducers = {
+            kind: it
+            for kind, it in copyreg.dispatch_table.items()
+            if _is_of_script(kind) or _is_of_script(it)
         }
-        start = nodes.Constant("start", (initializer, initargs, of_script))
+        handlers = {int(it): signal.getsignal(it) for it in signal.valid_signals()}
+        of_script = {number: it for number, it in handlers.items() if callable(it) and _is_of_script(it)}
+        start = nodes.Constant("start", (initializer, initargs, reducers, of_script))
         with self._lock:
             return self._prepare([self._graph.loggers, start], Function("the initializer"), None)
 
@@ -159,6 +170,7 @@ class Origin:
 
     def close(self) -> None:
         """Lets go of the script's objects."""
+        self._dumpers = []
         self._graph, self._sightings, self._inline, self._asked, self.known = (
             Graph(self._share),
             {},
@@ -196,10 +208,10 @@ class Origin:
     def _pickle(self, function: Function, callable: object) -> Function:
         is_named = names.declared(callable) is not None
         watch = Watch() if is_named else Snapshot(callable).watch
-        writer, function.needs = self.dump(callable, "the function")
-        body = writer.body("the function")
-        if (digest := _payload.digest(body)) != function.digest:
-            function.digest, function.blobs = digest, []
+        pieces, function.needs = self.dump(callable, "the function")
+        body = b"".join(pieces)
+        if (found := digest(body)) != function.digest:
+            function.digest, function.blobs = found, []
             function.payload = pack(body, self._share, function.blobs)
             self._graph.copier.shared_bytes += len(body)
         is_object = not is_named and not isinstance(callable, FunctionType | BuiltinMethodType)
@@ -307,6 +319,10 @@ def _parts(callable: Any) -> tuple[int, list[object]]:
     if kind is BuiltinMethodType:
         return hash(callable.__qualname__), [callable.__self__]
     return id(kind) + 3, [callable]
+
+
+def _is_of_script(value: object) -> bool:
+    return not names.is_importable(getattr(value, "__module__", None) or "builtins")
 
 
 def _contents(cell: CellType) -> object:

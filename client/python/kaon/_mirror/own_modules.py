@@ -1,7 +1,5 @@
 """The caller's own modules: those that come neither with Python nor from an installed package."""
 
-import functools
-import glob
 import importlib
 import os
 import sys
@@ -9,30 +7,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from kaon._mirror import names
+from kaon._mirror import names, sources
 from kaon._mirror.manifest import Blob, OwnModule, Share, pack
 from kaon._native import digest
-
-_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
-
-
-def is_own_path(name: str, path: str) -> bool:
-    top = name.partition(".")[0]
-    if top == "kaon" or path.startswith(_LIBRARY) or any(part in path for part in _INSTALLED):
-        return False
-    folder, found, _ = path.rpartition(os.sep + top)
-    return os.path.exists(path) and not (found and _has_installed(folder, top))
-
-
-@functools.lru_cache(1024)
-def _has_installed(folder: str, top: str) -> bool:
-    """Whether a package is in a folder because of `pip install --target`."""
-    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
-        with open(record, errors="replace") as lines:
-            if any(line.startswith((f"{top}/", f"{top}.")) for line in lines):
-                return True
-    return False
 
 
 def _spec_of(name: str, module: object) -> ModuleSpec:
@@ -47,7 +24,7 @@ def is_own_spec(spec: ModuleSpec | None) -> bool:
     if spec is None or spec.origin in ("built-in", "frozen"):
         return False
     paths = [spec.origin] if isinstance(spec.origin, str) else list(spec.submodule_search_locations or ())
-    return any(is_own_path(spec.name, os.path.abspath(path)) for path in paths)
+    return any(sources.is_own(spec.name, os.path.abspath(path)) for path in paths)
 
 
 class OwnModules:
@@ -86,23 +63,24 @@ class OwnModules:
         if self.is_own(name):
             return self._of_imported(name, sys.modules[name])
         spec = _find_spec(name)
-        return self._describe(spec, False, 0) if spec is not None and is_own_spec(spec) else None
+        if spec is None or not is_own_spec(spec):
+            return None
+        content = b""
+        if spec.origin is not None:
+            with open(spec.origin, "rb") as opened:
+                content = opened.read()
+        return self._describe(spec, content, False, 0)
 
     def _of_imported(self, name: str, module: ModuleType) -> OwnModule:
-        version, known = names.module_dict(module).get("__spec__"), self._read.get(name)
-        if known is None or known[0] is not version:
-            spec = _spec_of(name, module)
-            known = self._read[name] = (
-                version,
-                self._describe(spec, True, known[1].reloads + 1 if known else 0),
-            )
+        attributes, known = names.module_dict(module), self._read.get(name)
+        if known is None or known[0] is not attributes.get("__spec__"):
+            content, reloads = sources.content(name, attributes) or b"", known[1].reloads + 1 if known else 0
+            own = self._describe(_spec_of(name, module), content, True, reloads)
+            known = self._read[name] = (attributes.get("__spec__"), own)
         return known[1]
 
-    def _describe(self, spec: ModuleSpec, is_imported: bool, reloads: int) -> OwnModule:
-        file, content = None, b""
-        if isinstance(spec.origin, str) and os.path.isfile(spec.origin):
-            with open(file := os.path.abspath(spec.origin), "rb") as opened:
-                content = opened.read()
+    def _describe(self, spec: ModuleSpec, content: bytes, is_imported: bool, reloads: int) -> OwnModule:
+        file = os.path.abspath(spec.origin) if isinstance(spec.origin, str) else None
         locations = spec.submodule_search_locations
         folders = None if locations is None else [os.path.abspath(it) for it in locations]
         return OwnModule(

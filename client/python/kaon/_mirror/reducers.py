@@ -41,7 +41,8 @@ def _code(code: types.CodeType) -> Reduction:
 
 @functools.lru_cache(4096)
 def _marshaled(code: types.CodeType, _file: str) -> bytes:
-    """Marshal's bytes depend on reference counts, so the first ones are kept. Code is equal whatever its file."""
+    """Marshal's bytes depend on reference counts, so the first ones are kept. Code is equal whatever its
+    file."""
     return marshal.dumps(code)
 
 
@@ -89,11 +90,13 @@ def _forward_reference(value: Any) -> Reduction:
     if "__forward_evaluated__" in state:
         state |= {"__forward_evaluated__": False, "__forward_value__": None}
     if isinstance(namespace := state.get("__globals__"), dict) and namespace is vars(names.main()):
-        state["__globals__"] = _Call(vars, _Call(names.main))
+        state["__globals__"] = Call(vars, Call(names.main))
     return classes.make_instance, (type(value), ()), state, None, None, classes.set_instance_state
 
 
-class _Call:
+class Call:
+    """It is unpickled as its result."""
+
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self._reduction = (function, arguments)
 

@@ -18,8 +18,9 @@ MOST_ITEMS = 1000
 _baselines: dict[int, tuple[object, Any]] = {}
 
 
-def is_small_container(value: object) -> bool:
-    return isinstance(value, dict | list | set) and names.is_native(type(value)) and len(value) <= MOST_ITEMS
+def is_small_container(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, dict | list | set) and names.is_native(kind) and len(value) <= MOST_ITEMS
 
 
 def in_module(module: ModuleType) -> Iterator[tuple[str, Any]]:
@@ -30,11 +31,12 @@ def in_module(module: ModuleType) -> Iterator[tuple[str, Any]]:
             continue
         if is_small_container(value):
             yield name, value
-        elif isinstance(value, type | FunctionType) or type(value).__module__ == attributes.get("__name__"):
-            if value.__module__ == attributes.get("__name__"):
-                own = classes.real_dict(value) if isinstance(value, type) else classes.instance_dict(value)
-                inner = ((key, _unwrap(it)) for key, it in list((own or {}).items()) if not key.endswith("_"))
-                yield from ((f"{name}.{key}", it) for key, it in inner if is_small_container(it))
+        elif _module_of(value) == attributes.get("__name__"):
+            own = classes.real_dict(value) if issubclass(type(value), type) else classes.instance_dict(value)
+            inner = (
+                (key, _unwrap(it)) for key, it in list((own or {}).items()) if not str(key).endswith("_")
+            )
+            yield from ((f"{name}.{key}", it) for key, it in inner if is_small_container(it))
 
 
 def has_entry_from(container: Any, is_later: Callable[[object], bool]) -> bool:
@@ -43,9 +45,7 @@ def has_entry_from(container: Any, is_later: Callable[[object], bool]) -> bool:
     entries += (
         inner for it in entries[:] if isinstance(it, dict | list | set | tuple) for inner in _entries(it)
     )
-    return any(
-        is_later((it if isinstance(it, type | FunctionType) else type(it)).__module__) for it in entries
-    )
+    return any(is_later(_module_of(it)) for it in entries)
 
 
 def remember(module: ModuleType) -> None:
@@ -74,6 +74,10 @@ def update(name: str, new: Any) -> None:
     elif not _is_same(old, new):
         container.clear()
         (container.extend if isinstance(container, list) else container.update)(new)
+
+
+def _module_of(value: object) -> object:
+    return (value if issubclass(type(value), type | FunctionType) else type(value)).__module__
 
 
 def _is_same(old: object, new: object) -> bool:

@@ -1,5 +1,8 @@
-"""An executor's half of the mirror. It assigns a slot only if the caller's version differs from the last that it
-assigned, so what calls have changed otherwise stands."""
+"""An executor's half of the mirror.
+
+It assigns a slot only if the caller's version differs from the last that it assigned, so what calls have
+changed otherwise stands.
+"""
 
 import builtins
 import contextlib
@@ -131,7 +134,8 @@ class Replica:
 
     def _make_main(self) -> dict[str, Any]:
         def find(module: ModuleType, name: str) -> object:
-            """For a global that no code of the script names, such as the class in a pickle that a call loads."""
+            """For a global that no code of the script names, such as the class in a pickle that a call
+            loads."""
             is_known = name.startswith("__") or name in self.holders[Holder.MAIN].installed
             if not is_known and (blob := self._ask(Question.GLOBAL, name)) is not None:
                 self.install(pickle.loads(self.fetch(blob)))
@@ -146,7 +150,8 @@ class Replica:
 
 
 class _Installation:
-    """First come all skeletons and all that needs no unpickling, since unpickling may run the script's methods."""
+    """First come all skeletons and all that needs no unpickling, since unpickling may run the script's
+    methods."""
 
     def __init__(self, replica: Replica, manifest: Manifest) -> None:
         self._replica, self._manifest = replica, manifest

@@ -1,7 +1,7 @@
 """Tells cheaply whether an object has changed in place.
 
-Containers and plain instances are *transparent*: they are unchanged while they refer to the same objects, which the
-native half checks. Any other object that can change is *opaque*, and is pickled to a hash.
+Containers and plain instances are *transparent*: they are unchanged while they refer to the same objects,
+which the native half checks. Any other object that can change is *opaque*, and is pickled to a hash.
 """
 
 import collections

@@ -1,4 +1,5 @@
-"""The settings of the interpreter, the standard library and NumPy that a forked worker would inherit."""
+"""The settings of the interpreter, the standard library and a few libraries that a forked worker would
+inherit."""
 
 import contextlib
 import functools
@@ -184,7 +185,7 @@ def _umask() -> int | None:
 
 def _become_child() -> None:
     """Scripts ask `multiprocessing` whether they are in a worker."""
-    module = sys.modules["multiprocessing.process"]
+    module: Any = sys.modules["multiprocessing.process"]
     number = int(os.environ.get("KAON_INDEX", "0")) + 1
     vars(module.current_process()).update(
         _name=f"KaonProcess-{number}", _identity=(number,), _parent_pid=os.getppid()
@@ -263,7 +264,8 @@ def _set_numpy(numpy: Any, setting: Any, _: Ask) -> None:
 
 
 def _read_numpy_random(random: Any) -> object:
-    """Only a seed makes the state worth having. `seed` is what drops the generator's own sequence of seeds."""
+    """Only a seed makes the state worth having. `seed` is what drops the generator's own sequence of
+    seeds."""
     generator = random.mtrand._rand._bit_generator
     if generator._seed_seq is not None:
         return None
@@ -277,6 +279,20 @@ def _set_numpy_random(random: Any, state: Any, ask: Ask) -> None:
         random.set_state(state)
 
 
+def _read_pandas(pandas: Any) -> object:
+    config = pandas._config.config
+    in_use = (it for it in config._registered_options.items() if it[0] not in config._deprecated_options)
+    options = ((name, pandas.get_option(name), option.defval) for name, option in in_use)
+    return {
+        name: value for name, value, default in options if value != default and not callable(value)
+    } or None
+
+
+def _set_pandas(pandas: Any, options: Any, _: Ask) -> None:
+    for name, value in options.items():
+        pandas.set_option(name, value)
+
+
 # For each module, how to read its settings and how to set them.
 _SETTINGS: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any, Ask], object]]] = {
     "_locale": (lambda it: it.setlocale(it.LC_ALL), lambda it, name, _: it.setlocale(it.LC_ALL, name)),
@@ -288,5 +304,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any, Ask], ob
     "multiprocessing.resource_tracker": (_read_resource_tracker, _set_resource_tracker),
     "numpy": (_read_numpy, _set_numpy),
     "numpy.random": (_read_numpy_random, _set_numpy_random),
+    "pandas": (_read_pandas, _set_pandas),
+    "sklearn": (lambda it: it.get_config(), lambda it, config, _: it.set_config(**config)),
     "tempfile": (lambda it: it.tempdir, _set_temporary_folder),
 }

@@ -3,8 +3,10 @@
 import pickle
 from typing import Any, NoReturn
 
-_OPERATIONS = """call iter next len contains getitem setitem delitem enter exit aenter aexit aiter anext await index int
-float fspath add radd sub rsub mul rmul truediv rtruediv matmul lt le gt ge str"""
+_OPERATIONS = """
+    call iter next len contains getitem setitem delitem enter exit aenter aexit aiter anext await
+    index int float fspath str add radd sub rsub mul rmul truediv rtruediv matmul lt le gt ge
+"""
 
 
 class Unavailable:

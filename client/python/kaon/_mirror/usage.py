@@ -29,7 +29,7 @@ class Usage(NamedTuple):
 
 @functools.lru_cache(4096)
 def of_code(code: CodeType) -> Usage:
-    codes = list(_with_nested(code))
+    codes = list(with_nested(code))
     instructions = [(it.opname, it.argval) for each in codes for it in dis.get_instructions(each)]
     named = [name for operation, name in instructions if operation in _GLOBAL_OPERATIONS]
     names = frozenset(name for each in codes for name in each.co_names)
@@ -56,18 +56,21 @@ def of_annotation(annotation: object) -> Iterator[str]:
     elif isinstance(annotation, list | tuple):
         for part in annotation:
             yield from of_annotation(part)
-    elif type(annotation).__module__ in ("typing", "types", "annotationlib"):
-        if getattr(getattr(annotation, "__origin__", None), "_name", None) != "Literal":
-            yield from of_annotation(getattr(annotation, "__forward_arg__", ()))
-            yield from of_annotation(getattr(annotation, "__args__", ()))
+    elif type(annotation).__module__ in ("typing", "types", "annotationlib") and not _is_literal(annotation):
+        yield from of_annotation(getattr(annotation, "__forward_arg__", ()))
+        yield from of_annotation(getattr(annotation, "__args__", ()))
+
+
+def _is_literal(annotation: object) -> bool:
+    return getattr(getattr(annotation, "__origin__", None), "_name", None) == "Literal"
 
 
 def _words(text: str) -> list[str]:
     return re.findall(r"(?<![\w.])[^\W\d]\w*", text)
 
 
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
+def with_nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
+            yield from with_nested(constant)

@@ -1,6 +1,7 @@
 """Pickles what belongs to one call: its function, its arguments and its value.
 
-Instances go as `pickle` has them go. A definition that both processes know goes as its token, and any other by value.
+Instances go as `pickle` has them go. A definition that both processes know goes as its token, and any other
+by value.
 """
 
 import copyreg
@@ -140,7 +141,8 @@ def _may_reduce_to_name(kind: type) -> bool:
 
 
 def _connection_reducer(kind: type) -> reducers.Reducer | None:
-    """As on any pool of `multiprocessing`, an end of a pipe or a socket can go to another process of the host."""
+    """As on any pool of `multiprocessing`, an end of a pipe or a socket can go to another process of the
+    host."""
     if (kind.__module__, kind.__name__) not in (
         ("multiprocessing.connection", "Connection"),
         ("socket", "socket"),

@@ -3,6 +3,7 @@
 import dask
 import numpy as np
 import pandas as pd
+import sklearn
 from pools import Pool, show
 from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.linear_model import SGDRegressor
@@ -51,8 +52,14 @@ def fits(by):
     return clone(PIPELINE).set_params(shift__by=by).fit(X, Y).predict(X).round(4).tolist()
 
 
+def options():
+    return pd.get_option("display.max_rows"), sklearn.get_config()["assume_finite"]
+
+
+pd.set_option("display.max_rows", 4)
+sklearn.set_config(assume_finite=True)
 with Pool(initializer=start) as pool:
-    for function in (queries, adds_a_column):
+    for function in (options, queries, adds_a_column):
         show(pool, function)
     FRAME.describe()
     show(pool, adds_a_column)

@@ -1,11 +1,14 @@
 """Globals, however they are reached, and what they have in common."""
 
+import builtins
 import collections
 import copy
 import importlib
 import itertools
+import json
 import os
 import pickle
+import random
 import re
 import struct
 import sys
@@ -63,6 +66,37 @@ BY_NAME = {name: Node(name, ROOT) for name in "ab"}
 NODES = set(BY_NAME.values())
 WEAK = weakref.WeakValueDictionary(BY_NAME)
 REFERENCE = weakref.ref(ROOT)
+
+
+class Vertex:
+    def __init__(self, name):
+        self.name, self.neighbours, self.weights = name, set(), collections.defaultdict(int)
+
+    def __hash__(self):
+        return hash(self.name)
+
+
+GRAPH = [Vertex(n) for n in range(2000)]
+for first, second in itertools.pairwise(GRAPH):
+    first.neighbours.add(second), second.neighbours.add(first)
+    first.weights[second] = 1
+CHAIN = None
+for _ in range(5000):
+    CHAIN = {"next": CHAIN}
+
+
+def graphs():
+    length, link = 0, CHAIN
+    while link:
+        length, link = length + 1, link["next"]
+    return length, GRAPH[1] in GRAPH[0].neighbours, GRAPH[5].weights[GRAPH[6]], list(vars(GRAPH[0]))
+
+
+def of_the_library():
+    return DECODER.decode("[1]"), ENTROPY.random() < 1, DRAWS.random(), ADDED
+
+
+DECODER, ENTROPY, DRAWS, builtins.ADDED = json.JSONDecoder(), random.SystemRandom(), random.Random(1), 4
 
 
 class Saved:
@@ -210,5 +244,6 @@ with Pool() as pool:
     print([it is True or it is ONLY for it in pool.submit(is_only, ONLY).result()])
 show_all(defaults, appends, aliases, appends, aliases, tree, counts, counts, sets, gets, table, nested)
 show_all(aliases, appends, aliases, pickles, submodules, of_modules, guarded, identity)
+show_all(graphs, of_the_library, of_the_library)
 for function in (by_string, by_eval, by_module, by_import, discovers):
     show_all(function)

@@ -7,6 +7,7 @@ import gc
 import locale
 import os
 import random
+import signal
 import socket
 import sys
 import tempfile
@@ -36,7 +37,7 @@ def recurses(depth=3000):
 
 
 def warns():
-    warnings.warn("hidden", DeprecationWarning, stacklevel=1)
+    warnings.warn("hidden", ImportWarning, stacklevel=1)
     warnings.warn("an error", RuntimeWarning, stacklevel=1)
 
 
@@ -44,6 +45,14 @@ def imports():
     import made_late
 
     return made_late.VALUE
+
+
+def on_alarm(*_):
+    raise TimeoutError("alarm")
+
+
+def rings():
+    signal.raise_signal(signal.SIGALRM)
 
 
 def is_seeded():
@@ -74,5 +83,6 @@ with Pool() as pool:
     locale.setlocale(locale.LC_TIME, "C.UTF-8")
     warnings.filterwarnings("error", "an err", RuntimeWarning)
     random.seed(1)
-    for function in (interpreter, process, library, recurses, warns, imports, is_seeded):
+    signal.signal(signal.SIGALRM, on_alarm)
+    for function in (interpreter, process, library, recurses, warns, imports, rings, is_seeded):
         show(pool, function)

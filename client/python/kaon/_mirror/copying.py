@@ -1,0 +1,182 @@
+"""Pickles objects of the script as a fork would copy them. What can't be pickled becomes `Unavailable`."""
+
+import contextlib
+import copyreg
+import operator
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kaon import _payload
+from kaon._mirror import classes, definitions, flat, inherited, names, reducers, snapshot
+from kaon._mirror.manifest import Reference
+from kaon._mirror.snapshot import Nature
+from kaon._mirror.unavailable import Unavailable
+
+# Another thread may change an object while it is pickled.
+_ATTEMPTS = 5
+
+# Gives the reference for an object that is not to be in the pickle, and what that needs.
+LinkOf = Callable[[object], tuple[Reference, Any] | None]
+
+
+class Overlap(Exception):
+    """An object is part of a copy that is still being made."""
+
+
+class Dumped(NamedTuple):
+    body: bytes
+    references: tuple[Reference, ...]
+    needs: list[Any]
+    # Whether nothing in it is unavailable, and whether nothing is shared with the caller either.
+    is_whole: bool
+    is_self_contained: bool
+
+
+def dump_members(members: list[Any], link_of: LinkOf, name: str | None) -> Dumped:
+    """A pickle of the list. The first holds the others."""
+    cause = ""
+    for _ in range(_ATTEMPTS):
+        try:
+            return _dump_members(members, link_of)
+        except Overlap:
+            raise
+        except Exception as error:
+            cause = f"{name or 'an object'} can't be pickled: {error}"
+            if type(error) is not RuntimeError:
+                break
+    body = _payload.dump([reducers.Call(Unavailable, cause)] * len(members), "an object")
+    return Dumped(body, (), [], False, False)
+
+
+def _dump_members(members: list[Any], link_of: LinkOf) -> Dumped:
+    dumped = None
+    kinds = {key for key, kind in {id(it): it for it in map(type, members)}.items() if _has_shell(kind)}
+    shells = [it for it in members if id(type(it)) in kinds]
+    if not flat.is_needed(shells):
+        with contextlib.suppress(RecursionError):
+            dumped = dump(members, link_of)
+    if dumped is None:
+        dumped = dump(
+            reducers.Call(operator.getitem, [flat.contents(shells), members], 1), link_of, shells=shells
+        )
+    # A fork calls no `__getstate__`, so the script's own serve only where an object can't go without them.
+    if not dumped.is_whole:
+        with contextlib.suppress(RecursionError):
+            if dump(members[:1], link_of, uses_hooks=True).is_whole:
+                return dump(members, link_of, uses_hooks=True)
+    return dumped
+
+
+def dump(
+    value: object, link_of: LinkOf, uses_hooks: bool = False, shells: list[object] | None = None
+) -> Dumped:
+    dumper = _payload.Dumper(_Pickler)
+    pickler = dumper.pickler
+    pickler.start(value, link_of, uses_hooks, shells or [])
+    with inherited.spawning() as shared:
+        body = b"".join(dumper.pieces(value, "an object of the script"))
+    is_whole = pickler.is_whole
+    return Dumped(body, tuple(pickler.places), list(pickler.needs), is_whole, is_whole and not shared)
+
+
+class _Pickler(pickle.Pickler):
+    def start(self, top: object, link_of: LinkOf, uses_hooks: bool, shells: list[object]) -> None:
+        self._top, self._link_of, self._uses_hooks = top, link_of, uses_hooks
+        self._shells = {id(it): reducers.Call(classes.make_inherited, type(it), ()) for it in shells}
+        self._raw: dict[int, bool] = {}
+        self.places: dict[Reference, int] = {}
+        self.needs: dict[object, None] = {}
+        self.is_whole = True
+
+    def persistent_id(self, value: Any) -> object:
+        """A place among the references, or the call that makes a shell, which the pickle's memo makes only
+        once."""
+        kind = type(value)
+        if kind is int or kind is bool or value is None or kind is bytes or value is self._top:
+            return None
+        if shell := self._shells.get(id(value)):
+            return shell
+        link = self._link_of(value)
+        if link is None:
+            return None
+        if link[1] is not None:
+            self.needs[link[1]] = None
+        return self.places.setdefault(link[0], len(self.places))
+
+    def reducer_override(self, value: Any) -> Any:
+        try:
+            reduction = self._reduce(value)
+        except (Overlap, RecursionError):
+            raise
+        except Exception as error:
+            reduction = Unavailable, (str(error),)
+        if type(reduction) is tuple and reduction[0] is Unavailable:
+            self.is_whole = False
+        return reduction
+
+    def _reduce(self, value: Any) -> Any:
+        kind = type(value)
+        if self._raw.get(id(kind)):
+            return _reduce_without_hooks(value)
+        if kind is reducers.Call:
+            return NotImplemented
+        if kind is definitions.Namespace:
+            return definitions.namespace_of_module, (value.module_name(),)
+        if issubclass(kind, type):
+            if (unnamed := reducers.unnamed_type(value)) or names.declared(value):
+                return unnamed or NotImplemented
+            raise TypeError(f"cannot pickle {value}")
+        nature = snapshot.nature_of(kind)
+        reducer = (
+            reducers.of_type(kind)
+            or inherited.value_reducer(kind)
+            or (inherited.handle_reducer(kind) if nature is Nature.HANDLE else inherited.shared_memory(value))
+        )
+        if reducer is not None:
+            return reducer(value)
+        if id(kind) not in self._raw:
+            self._raw[id(kind)] = _is_copied_raw(kind, self._uses_hooks)
+        if self._raw[id(kind)]:
+            return _reduce_without_hooks(value)
+        reducer = copyreg.dispatch_table.get(kind)
+        reduction = reducer(value) if reducer else kind.__reduce_ex__(value, 5)  # type: ignore[call-arg]
+        if isinstance(reduction, str) and nature is not Nature.FIXED and _is_of_script(kind):
+            return _reduce_without_hooks(value)
+        return reduction
+
+
+def _is_copied_raw(kind: type, uses_hooks: bool) -> bool:
+    if names.is_native(kind) or snapshot.nature_of(kind) is not Nature.TRANSPARENT:
+        return False
+    has_hooks = any(it is kind for it in copyreg.dispatch_table) or bool(snapshot.hook_owners(kind))
+    return not has_hooks or (not uses_hooks and _is_of_script(kind))
+
+
+def _has_shell(kind: type) -> bool:
+    if kind is list or kind is dict or kind is set:
+        return True
+    is_plain = reducers.of_type(kind) is None and inherited.value_reducer(kind) is None
+    return is_plain and _is_copied_raw(kind, False) and classes.native_base(kind) in (object, list, dict, set)
+
+
+def _is_of_script(kind: type) -> bool:
+    return definitions.shape_of(kind) is not None
+
+
+def _reduce_without_hooks(value: Any) -> tuple[Any, ...]:
+    base = classes.native_base(type(value))
+    if base in (object, list, dict, set):
+        state = (None if base is object else base.copy(value), classes.instance_state(value))
+        return classes.make_inherited, (type(value), ()), state, None, None, _fill_instance
+    if base in (tuple, frozenset, int, float, str, bytes):
+        content = base.__getnewargs__(value) if base is not frozenset else (list(frozenset.__iter__(value)),)
+        return reducers.with_state(classes.make_inherited, (type(value), content), value)
+    return value.__reduce_ex__(5)  # type: ignore[no-any-return]
+
+
+def _fill_instance(value: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    content, attributes = state
+    if content is not None:
+        type(content).__init__(value, content)
+    classes.set_instance_state(value, attributes)

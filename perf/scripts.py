@@ -1,0 +1,116 @@
+"""Times calls that use a script's own classes and data, on kaon or on `ProcessPoolExecutor`.
+
+Usage: scripts.py CONTENDER WORKERS
+Prints one line: a JSON object with a list of figures for each measurement whose library is installed.
+"""
+
+import contextlib
+import dataclasses
+import json
+import multiprocessing
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from typing import Any
+
+DATA_BYTES = 16_000_000
+REPEATS = 30
+
+DATA: Any = None
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+    y: float
+    name: str
+
+
+with contextlib.suppress(ImportError):
+    import pydantic
+
+    class Model(pydantic.BaseModel):
+        x: int
+        y: float
+        name: str
+
+
+def moved(item: Any) -> Any:
+    return type(item)(x=item.x + 1, y=item.y, name=item.name)
+
+
+def size() -> int:
+    return len(DATA)
+
+
+def eigenvalues(seed: int) -> float:
+    import numpy
+
+    matrix = numpy.random.default_rng(seed).random((300, 300))
+    return float(numpy.linalg.eigh(matrix + matrix.T)[0][-1])
+
+
+def nanoseconds(action: Callable[[], object]) -> int:
+    started = time.perf_counter_ns()
+    action()
+    return time.perf_counter_ns() - started
+
+
+def map_rate(executor: futures.Executor, items: Sequence[Any]) -> list[int]:
+    list(executor.map(moved, items[:2000]))
+    started = time.perf_counter_ns()
+    results = list(executor.map(moved, items))
+    elapsed = time.perf_counter_ns() - started
+    assert results == list(map(moved, items))
+    return [len(items) * 10**9 // elapsed]
+
+
+def time_submits(executor: futures.Executor, data: Any, name: str, found: dict[str, list[int]]) -> None:
+    """Takes turns with one pass over as many bytes, so that both find the caches in the same state."""
+    import numpy
+
+    global DATA
+    DATA, other = data, numpy.ones(DATA_BYTES // 8)
+    assert executor.submit(size).result() == len(data)
+    for _ in range(REPEATS):
+        found.setdefault(f"{name}-pass", []).append(nanoseconds(other.sum))
+        started = time.perf_counter_ns()
+        future = executor.submit(size)
+        found.setdefault(name, []).append(time.perf_counter_ns() - started)
+        future.result()
+
+
+def start(name: str, workers: int) -> futures.Executor:
+    if name == "pool":
+        return futures.ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
+    import kaon
+
+    return kaon.Executor(workers, local=True)
+
+
+def main() -> None:
+    name, workers = sys.argv[1], int(sys.argv[2])
+    count, found = 50_000 if name == "kaon" else 5000, {}
+    with start(name, workers) as executor:
+        found["dataclasses"] = map_rate(executor, [Point(n, 0.5, "a") for n in range(count)])
+        if "Model" in globals():
+            found["models"] = map_rate(executor, [Model(x=n, y=0.5, name="a") for n in range(count)])
+        with contextlib.suppress(ImportError):
+            import numpy
+
+            list(executor.map(eigenvalues, range(2 * workers)))
+            found["eigh"] = [nanoseconds(lambda: list(executor.map(eigenvalues, range(8))))]
+            if name == "kaon":
+                rows = DATA_BYTES // 32
+                time_submits(executor, numpy.ones(4 * rows), "array", found)
+                import pandas
+
+                columns = {"a": numpy.ones(rows), "b": numpy.ones(rows), "n": numpy.arange(rows)}
+                frame = pandas.DataFrame(columns | {"when": numpy.arange(rows).astype("M8[s]")})
+                time_submits(executor, frame, "frame", found)
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()
