@@ -67,6 +67,7 @@ class Executor(futures.Executor):
         python: The interpreter on the agents. By default, the path of the caller's own.
         initializer, initargs: Called once in each executor, before its first call.
         max_tasks_per_child: An executor is replaced after this many calls.
+        mp_context: Has no effect. It lets a call of `ProcessPoolExecutor` stay as it is.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class Executor(futures.Executor):
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
         max_tasks_per_child: int | None = None,
+        mp_context: object = None,
     ) -> None:
         max_workers = _flags.whole("max_workers", max_workers)
         if initializer is not None and not callable(initializer):

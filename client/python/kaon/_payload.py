@@ -9,7 +9,7 @@ import io
 import pickle
 import struct
 from types import SimpleNamespace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from kaon._errors import CallError
 from kaon._native import PAYLOAD_BYTES
@@ -91,18 +91,27 @@ def load(body: Any) -> Any:
     return pickle.loads(data, buffers=buffers)
 
 
+def linked(place: int) -> NoReturn:
+    """In a pickle, a call of this is like a persistent id."""
+    raise pickle.UnpicklingError("this pickle needs `load_linked`")
+
+
 class _LinkedUnpickler(pickle.Unpickler):
     linked: list[object]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.linked.__getitem__ if found is linked else found
 
     def persistent_load(self, place: object) -> object:
         return self.linked[place] if type(place) is int else place
 
 
-def load_linked(body: bytearray, linked: list[object]) -> Any:
+def load_linked(body: bytearray, objects: list[object]) -> Any:
     """For a pickle whose persistent ids are places in a list, or else the objects themselves."""
     data, buffers = split(body)
     unpickler = _LinkedUnpickler(io.BytesIO(data), buffers=buffers)
-    unpickler.linked = linked
+    unpickler.linked = objects
     return unpickler.load()
 
 

@@ -61,6 +61,8 @@ class _Server:
         if start.hides_hash_seed:
             del os.environ["PYTHONHASHSEED"]
         surroundings.apply(start.surroundings, importer, channel.ask)
+        # Set if the initializer needs a package that this agent lacks. Every call is then refused.
+        self._lack: BaseException | None = None
         self._initialize(start.manifest)
 
     def run(self) -> None:
@@ -110,6 +112,8 @@ class _Server:
             self._agent.retire()
 
     def _install(self, number: int) -> tuple[Callee | None, object]:
+        if self._lack is not None:
+            raise self._lack.with_traceback(None)
         manifest = self._manifests.get(number)
         if manifest is None:
             if len(self._manifests) >= _MOST_MANIFESTS:
@@ -158,8 +162,9 @@ class _Server:
         except ClusterError:
             raise
         except BaseException as error:
-            if missing := self._missing_package(error):
-                sys.exit(missing)
+            if self._missing_package(error):
+                self._lack = error
+                return
             import traceback
 
             traceback.print_exc()

@@ -33,6 +33,16 @@ def test_an_agent_that_lacks_a_package_is_left_out(cluster, package_that_agent_a
     assert "agent a" in message and "no module named 'rare'" in message
 
 
+def test_an_agent_that_lacks_what_the_initializer_needs_is_left_out(
+    cluster, package_that_agent_a_lacks, capsys
+):
+    with kaon.Executor(
+        access=cluster.access, initializer=package_that_agent_a_lacks.agent, initargs=[0]
+    ) as pool:
+        assert set(pool.map(os.getenv, ["KAON_AGENT"] * 300)) == {"b"}
+    assert len(capsys.readouterr().err.splitlines()) <= 1
+
+
 def test_a_package_that_every_agent_lacks_fails_its_calls_alone(package_that_agent_a_lacks, pool):
     for future in [pool.submit(package_that_agent_a_lacks.agent, n) for n in range(20)]:
         assert isinstance(future.exception(), ModuleNotFoundError)

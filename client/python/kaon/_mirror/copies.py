@@ -28,6 +28,10 @@ class Node:
 Link = tuple[Reference, Node | None]
 
 
+# Takes objects of one type by their ids, and rules out most of those that are not linked to by name.
+MaybeNamed = Callable[[type, dict[int, Any]], set[int]]
+
+
 class Copy(Node):
     def __init__(self, root: object, taken: Snapshot, number: int) -> None:
         self.root, self.number = root, number
@@ -44,14 +48,16 @@ class Copy(Node):
 
 
 class Copier:
-    def __init__(self, share: Share, named: Callable[[Any], Link | None]) -> None:
+    def __init__(self, share: Share, named: Callable[[Any], Link | None], maybe_named: MaybeNamed) -> None:
         """`named` links to what is not copied: definitions, and what belongs to modules."""
-        self._share, self._named = share, named
+        self._share, self._named, self._maybe_named = share, named, maybe_named
         self._numbers = itertools.count(1)
         self._round = 0
         # The copy that has each object, and its place there, by its id.
         self._owners: dict[int, tuple[Copy, int]] = {}
         self._globals: dict[int, str] = {}
+        # Such as `MISSING = "missing"`, which may be compared by their identity.
+        self._constants: set[int] = set()
         # The objects of the copies that are being made, and the globals that were found to overlap with
         # those.
         self._claimed: set[int] = set()
@@ -61,7 +67,13 @@ class Copier:
     def begin_round(self) -> None:
         """Each copy is checked once in a round."""
         self._round += 1
-        self._globals = {id(value): name for name, value in list(vars(names.main()).items())}
+        variables = list(vars(names.main()).items())
+        self._globals = {id(value): name for name, value in variables}
+        self._constants = {
+            id(it)
+            for name, it in variables
+            if (type(it) is str or type(it) is float) and str(name).isupper() and _is_scalar(it)
+        }
 
     def keep_only(self, copies: set[Node]) -> None:
         self._owners = {key: owner for key, owner in self._owners.items() if owner[0] in copies}
@@ -89,7 +101,7 @@ class Copier:
         )
 
     def dump_skeleton(self, skeleton: object, needs: list[Node], blobs: list[Blob]) -> Pickled:
-        dumped = copying.dump(skeleton, self._named)
+        dumped = copying.dump(skeleton, copying.Linker(self._named, {}, (), False))
         needs += dumped.needs
         return Pickled(pack(dumped.body, self._share, blobs), dumped.references)
 
@@ -117,25 +129,38 @@ class Copier:
         before = self._owners.get(id(root))
 
         def link_of(value: object) -> Link | None:
-            if id(type(value)) in ATOM_IDS and id(value) not in self._globals:
-                return None
             if id(value) not in links:
                 met.append(value)
                 links[id(value)] = self._link_within(value, before and before[0], own)
             return links[id(value)]
 
-        def is_boundary(value: object) -> bool:
-            if link_of(value) is not None:
-                return True
-            if type(value) is not tuple and snapshot.nature_of(type(value)) is not Nature.FIXED:
-                own.add(id(value))
-                self._claimed.add(id(value))
-            return False
+        def boundary(kind: type, values: dict[int, Any]) -> list[int]:
+            known = (self._claimed, self._owners.keys(), self._globals.keys())
+            suspects = self._maybe_named(kind, values).union(*(values.keys() & it for it in known))
+            claim(kind, values.keys() - suspects)
+            found = []
+            for key in [it for it in values if it in suspects] if suspects else ():
+                if link_of(values[key]):
+                    found.append(key)
+                else:
+                    claim(kind, {key})
+            return found
+
+        def claim(kind: type, keys: set[int]) -> None:
+            links.update(dict.fromkeys(keys))
+            if kind is not tuple and snapshot.nature_of(kind) is not Nature.FIXED:
+                own.update(keys)
+                self._claimed.update(keys)
 
         self._claimed.add(id(root))
         try:
-            copy = Copy(root, Snapshot(root, is_boundary), next(self._numbers))
-            dumped = copying.dump_members(copy.members, link_of, self._globals.get(id(root)))
+            taken = Snapshot(root, boundary, self._constants)
+            links.update(dict.fromkeys(map(id, taken.attribute_dicts)))
+            copy = Copy(root, taken, next(self._numbers))
+            has_builtin_link = any(links[id(it)] and id(type(it)) in copying.BUILTIN_IDS for it in met)
+            is_simple = taken.is_transparent and not taken.has_sought and not has_builtin_link
+            linker = copying.Linker(link_of, links, self._constants, is_simple)
+            dumped = copying.dump_members(copy.members, linker, self._globals.get(id(root)))
         finally:
             self._claimed -= own
         body, references, copy.needs, _, copy.is_self_contained = dumped
@@ -158,8 +183,7 @@ class Copier:
         """How a copy refers to an object in it, unless it is to have the object itself."""
         key = id(value)
         if id(type(value)) in ATOM_IDS:
-            # A constant such as `MISSING = "missing"` may be compared by its identity.
-            return _link_scalar(value) if self._globals.get(key, "").isupper() and _is_scalar(value) else None
+            return _link_scalar(value) if key in self._constants else None
         if key in self._claimed and key not in own:
             raise copying.Overlap
         if named := self._named(value):

@@ -4,20 +4,31 @@ import contextlib
 import copyreg
 import operator
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 from kaon import _payload
 from kaon._mirror import classes, definitions, flat, inherited, names, reducers, snapshot
 from kaon._mirror.manifest import Reference
-from kaon._mirror.snapshot import Nature
+from kaon._mirror.snapshot import ATOM_IDS, Nature
 from kaon._mirror.unavailable import Unavailable
 
 # Another thread may change an object while it is pickled.
 _ATTEMPTS = 5
+# `pickle` calls `reducer_override` for all other types.
+BUILTIN_IDS = ATOM_IDS | {id(it) for it in (list, dict, set, frozenset, tuple, bytearray)}
 
-# Gives the reference for an object that is not to be in the pickle, and what that needs.
-LinkOf = Callable[[object], tuple[Reference, Any] | None]
+
+class Linker(NamedTuple):
+    """Gives the reference for an object that is not to be in the pickle, and what that needs."""
+
+    link_of: Callable[[object], tuple[Reference, Any] | None]
+    # The answers that are known already, and the only numbers and strings that it has to be asked about, by
+    # their ids.
+    known: Mapping[int, tuple[Reference, Any] | None]
+    constants: Container[int]
+    # Whether it links to none of the types in `BUILTIN_IDS`, so that it needn't be asked about every object.
+    is_simple: bool
 
 
 class Overlap(Exception):
@@ -33,12 +44,12 @@ class Dumped(NamedTuple):
     is_self_contained: bool
 
 
-def dump_members(members: list[Any], link_of: LinkOf, name: str | None) -> Dumped:
+def dump_members(members: list[Any], linker: Linker, name: str | None) -> Dumped:
     """A pickle of the list. The first holds the others."""
     cause = ""
     for _ in range(_ATTEMPTS):
         try:
-            return _dump_members(members, link_of)
+            return _dump_members(members, linker)
         except Overlap:
             raise
         except Exception as error:
@@ -49,31 +60,33 @@ def dump_members(members: list[Any], link_of: LinkOf, name: str | None) -> Dumpe
     return Dumped(body, (), [], False, False)
 
 
-def _dump_members(members: list[Any], link_of: LinkOf) -> Dumped:
+def _dump_members(members: list[Any], linker: Linker) -> Dumped:
     dumped = None
     kinds = {key for key, kind in {id(it): it for it in map(type, members)}.items() if _has_shell(kind)}
     shells = [it for it in members if id(type(it)) in kinds]
     if not flat.is_needed(shells):
         with contextlib.suppress(RecursionError):
-            dumped = dump(members, link_of)
+            dumped = dump(members, linker)
     if dumped is None:
         dumped = dump(
-            reducers.Call(operator.getitem, [flat.contents(shells), members], 1), link_of, shells=shells
+            reducers.Call(operator.getitem, [flat.contents(shells), members], 1), linker, shells=shells
         )
     # A fork calls no `__getstate__`, so the script's own serve only where an object can't go without them.
     if not dumped.is_whole:
         with contextlib.suppress(RecursionError):
-            if dump(members[:1], link_of, uses_hooks=True).is_whole:
-                return dump(members, link_of, uses_hooks=True)
+            if dump(members[:1], linker, uses_hooks=True).is_whole:
+                return dump(members, linker, uses_hooks=True)
     return dumped
 
 
 def dump(
-    value: object, link_of: LinkOf, uses_hooks: bool = False, shells: list[object] | None = None
+    value: object, linker: Linker, uses_hooks: bool = False, shells: list[object] | None = None
 ) -> Dumped:
-    dumper = _payload.Dumper(_Pickler)
+    dumper = _payload.Dumper(
+        _Pickler if linker.is_simple and not (shells or uses_hooks) else _ThoroughPickler
+    )
     pickler = dumper.pickler
-    pickler.start(value, link_of, uses_hooks, shells or [])
+    pickler.start(value, linker, uses_hooks, shells or [])
     with inherited.spawning() as shared:
         body = b"".join(dumper.pieces(value, "an object of the script"))
     is_whole = pickler.is_whole
@@ -81,23 +94,22 @@ def dump(
 
 
 class _Pickler(pickle.Pickler):
-    def start(self, top: object, link_of: LinkOf, uses_hooks: bool, shells: list[object]) -> None:
-        self._top, self._link_of, self._uses_hooks = top, link_of, uses_hooks
+    def start(self, top: object, linker: Linker, uses_hooks: bool, shells: list[object]) -> None:
+        self._top, self._uses_hooks = top, uses_hooks
+        self._link_of, self._known, self._constants, _ = linker
         self._shells = {id(it): reducers.Call(classes.make_inherited, type(it), ()) for it in shells}
+        # By the ids of types: whether they are copied raw, and those for which `pickle` does just that.
         self._raw: dict[int, bool] = {}
+        self._ordinary: set[int] = set()
         self.places: dict[Reference, int] = {}
         self.needs: dict[object, None] = {}
         self.is_whole = True
 
-    def persistent_id(self, value: Any) -> object:
-        """A place among the references, or the call that makes a shell, which the pickle's memo makes only
-        once."""
-        kind = type(value)
-        if kind is int or kind is bool or value is None or kind is bytes or value is self._top:
-            return None
-        if shell := self._shells.get(id(value)):
-            return shell
-        link = self._link_of(value)
+    def _place(self, value: object) -> int | None:
+        key = id(value)
+        link = (
+            self._known[key] if key in self._known else None if value is self._top else self._link_of(value)
+        )
         if link is None:
             return None
         if link[1] is not None:
@@ -105,6 +117,12 @@ class _Pickler(pickle.Pickler):
         return self.places.setdefault(link[0], len(self.places))
 
     def reducer_override(self, value: Any) -> Any:
+        if value is _payload.linked:
+            return NotImplemented
+        if self._known.get(id(value), True) is not None and (place := self._place(value)) is not None:
+            return _payload.linked, (place,)
+        if id(type(value)) in self._ordinary:
+            return NotImplemented
         try:
             reduction = self._reduce(value)
         except (Overlap, RecursionError):
@@ -137,6 +155,8 @@ class _Pickler(pickle.Pickler):
             return reducer(value)
         if id(kind) not in self._raw:
             self._raw[id(kind)] = _is_copied_raw(kind, self._uses_hooks)
+            if self._raw[id(kind)] and _is_ordinary(kind):
+                self._ordinary.add(id(kind))
         if self._raw[id(kind)]:
             return _reduce_without_hooks(value)
         reducer = copyreg.dispatch_table.get(kind)
@@ -146,11 +166,40 @@ class _Pickler(pickle.Pickler):
         return reduction
 
 
+class _ThoroughPickler(_Pickler):
+    def persistent_id(self, value: Any) -> object:
+        """A place among the references, or the call that makes a shell, which the pickle's memo makes only
+        once."""
+        if id(type(value)) in ATOM_IDS and id(value) not in self._constants:
+            return None
+        return self._shells.get(id(value)) or self._place(value)
+
+
 def _is_copied_raw(kind: type, uses_hooks: bool) -> bool:
     if names.is_native(kind) or snapshot.nature_of(kind) is not Nature.TRANSPARENT:
         return False
     has_hooks = any(it is kind for it in copyreg.dispatch_table) or bool(snapshot.hook_owners(kind))
     return not has_hooks or (not uses_hooks and _is_of_script(kind))
+
+
+def _is_ordinary(kind: type) -> bool:
+    special = {
+        *snapshot.PICKLING_HOOKS,
+        "__new__",
+        "__setstate__",
+        "__getattr__",
+        "__getattribute__",
+        "__setattr__",
+        "__del__",
+    }
+    is_registered = (
+        any(it is kind for it in copyreg.dispatch_table) or type(kind).__hash__ is not type.__hash__
+    )
+    bases = kind.__mro__[:-1]
+    if not any("__slots__" in vars(it) for it in bases):
+        # Only slots are set through it.
+        special.remove("__setattr__")
+    return not is_registered and all(not names.is_native(it) and special.isdisjoint(vars(it)) for it in bases)
 
 
 def _has_shell(kind: type) -> bool:

@@ -186,7 +186,8 @@ class _CachedFunction(Shape):
         if name != self._ENTRIES:
             super().assign(value, name, attribute)
         elif type(attribute) is list:
-            caches.fill(value, attribute)
+            with contextlib.suppress(Exception):
+                caches.fill(value, attribute)
 
     def remove(self, value: Any, name: str) -> None:
         if name == self._ENTRIES:

@@ -35,15 +35,15 @@ class Graph:
     def __init__(self, share: Share) -> None:
         self.share = share
         self.main = vars(names.main())
-        self.copier = Copier(share, self._link_by_name)
+        self.copier = Copier(share, self._link_by_name, self._maybe_named)
         self.own_modules = OwnModules(share)
         self.own_code, self.loggers = OwnCode(), Loggers()
-        # These two last as long as the pool, since an executor may hold on to what is in them.
-        self.classes: dict[int, Definition] = {}
+        # An executor may hold on to what is in these. A class that has no name stays until `drop_unused`.
+        self._classes: dict[int, Definition] = {}
         self._globals: dict[str, Global] = {}
         # A key holds only the ids of objects that its node keeps alive.
         self._nodes: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
-        self._class_dicts: dict[int, Definition] = {}
+        self._class_dicts: weakref.WeakValueDictionary[int, Definition] = weakref.WeakValueDictionary()
         self._index = names.ModuleIndex()
         self._is_indexed = False
 
@@ -67,11 +67,12 @@ class Graph:
 
     def drop_unused(self) -> None:
         """Lets go of the objects that globals no longer hold."""
+        self._classes = {key: it for key, it in self._classes.items() if names.declared(it.value)}
         for variable in self._globals.values():
             if not variable.is_unchanged():
                 variable.forget()
         seen: set[Node] = set()
-        stack: list[Node] = [*self._globals.values(), *self.classes.values(), self.own_code, self.loggers]
+        stack: list[Node] = [*self._globals.values(), *self._classes.values(), self.own_code, self.loggers]
         while stack:
             if (node := stack.pop()) not in seen:
                 seen.add(node)
@@ -84,7 +85,7 @@ class Graph:
         key = ("definition", id(value.globals if shape is definitions.NAMESPACE else value))
         node = self._node(key, lambda: Definition(value, shape))
         if shape is definitions.CLASS:
-            self.classes[id(value)] = self._class_dicts[id(classes.real_dict(value))] = node
+            self._classes[id(value)] = self._class_dicts[id(classes.real_dict(value))] = node
         return node
 
     def global_(self, namespace: dict[str, Any], name: str) -> Global:
@@ -140,6 +141,22 @@ class Graph:
         group.needs = nodes
         return group
 
+    def _maybe_named(self, kind: type, values: dict[int, Any]) -> set[int]:
+        if definitions.shape_of_type(kind) is not None or issubclass(kind, ModuleType):
+            return set(values)
+        found = self._current_index().among(values) | (
+            values.keys() & {id(getattr(sys, it, None)) for it in _STREAMS}
+        )
+        if kind is dict:
+            found.update(key for key, it in values.items() if "__name__" in it or "__module__" in it)
+        return found
+
+    def _current_index(self) -> names.ModuleIndex:
+        if not self._is_indexed:
+            self._is_indexed = True
+            self._index.update()
+        return self._index
+
     def _link_by_name(self, value: Any) -> Link | None:
         """Links to anything that is not to be copied."""
         kind = type(value)
@@ -169,10 +186,7 @@ class Graph:
     def _name_in_module(self, value: object) -> names.Name | None:
         if str(type(value).__module__).startswith("kaon._mirror"):
             return None
-        if not self._is_indexed:
-            self._is_indexed = True
-            self._index.update()
-        return self._index.name_of(value)
+        return self._current_index().name_of(value)
 
     def _link_definition(self, value: Any) -> Link | None:
         if definitions.shape_of(value) is None:
@@ -194,7 +208,7 @@ class Graph:
         return (Kind.NAMESPACE_MODULE, namespace.token, None), self._group([namespace, *needs])
 
     def _link_dict(self, value: dict[Any, Any]) -> Link | None:
-        if owner := self._class_dicts.get(id(value)):
+        if "__module__" in value and (owner := self._class_dicts.get(id(value))):
             return (Kind.CLASS_DICT, owner.token, None), owner
         module = Namespace(value).module_name() if "__name__" in value else None
         if module is None:

@@ -83,24 +83,28 @@ class Importer:
     def _own_spec(self, name: str, own: OwnModule, local: ModuleSpec | None) -> ModuleSpec:
         # `send` puts a copy among the files that it may read.
         nearby = [local.origin] if local is not None and local.has_location and local.origin else []
-        file = next((it for it in [*nearby, own.file] if it and _has(it, own)), None)
-        loader: Any = None
-        if file is None and own.file is not None and own.file.endswith(".py"):
-            file, loader = own.file, _SentSource(name, own.file, bytes(unpack(own.content, self._fetch)))
-        elif file is None and own.file is not None:
-            file = _write_temporary(own.file, unpack(own.content, self._fetch))
-        if file is not None and loader is None:
-            loader = _loader_of(file)(name, file)
+        found = ((it, _read(it)) for it in dict.fromkeys([*nearby, own.file]) if it is not None)
+        file, content = next(
+            (it for it in found if it[1] is not None and digest(it[1]) == own.digest), (None, None)
+        )
+        loader: Any = None if file is None else _loader_of(file)(name, file)
+        if content is None:
+            content = bytes(unpack(own.content, self._fetch))
+            if own.file is not None and own.file.endswith(".py"):
+                file, loader = own.file, _SentSource(name, own.file, content)
+            elif own.file is not None:
+                file = _write_temporary(own.file, content)
+                loader = _loader_of(file)(name, file)
         spec = ModuleSpec(name, loader, origin=file)
         spec.has_location = file is not None
         if own.locations is not None:
             is_nearby = local is not None and (file is None or file in nearby)
-            found = list(local.submodule_search_locations or ()) if local is not None and is_nearby else []
-            spec.submodule_search_locations = found or own.locations
+            folders = list(local.submodule_search_locations or ()) if local is not None and is_nearby else []
+            spec.submodule_search_locations = folders or own.locations
         if loader is not None:
             spec.loader = _Wrapped(spec, functools.partial(self._run_own, own))  # type: ignore[assignment]
         self._imported[name] = own
-        sources.vouch_for(name, spec)
+        sources.vouch_for(name, spec, content)
         return spec
 
     def _run_own(self, own: OwnModule, run: Callable[[], None], module: ModuleType) -> None:
@@ -122,12 +126,10 @@ def _is_stale(imported: OwnModule | None, own: OwnModule) -> bool:
     return imported is not None and (imported.digest, imported.reloads) != (own.digest, own.reloads)
 
 
-def _has(file: str, own: OwnModule) -> bool:
-    try:
-        with open(file, "rb") as opened:
-            return digest(opened.read()) == own.digest
-    except OSError:
-        return False
+def _read(file: str) -> bytes | None:
+    with contextlib.suppress(OSError), open(file, "rb") as opened:
+        return opened.read()
+    return None
 
 
 def _loader_of(file: str) -> Any:
@@ -136,7 +138,7 @@ def _loader_of(file: str) -> Any:
     return machinery.SourcelessFileLoader if file.endswith(".pyc") else _LocalSource
 
 
-def _write_temporary(name: str, content: bytearray) -> str:
+def _write_temporary(name: str, content: bytes) -> str:
     import atexit
     import shutil
     import tempfile

@@ -85,8 +85,15 @@ class ModuleIndex:
     def __init__(self) -> None:
         self._indexed: dict[str, object] = {}
         self._modules: dict[int, str] = {}
+        self._last: tuple[object, int] = (None, 0)
 
     def update(self) -> None:
+        # A module that is imported or reloaded becomes the last.
+        last = next(reversed(list(sys.modules.values())))
+        version = module_dict(last).get("__spec__") if isinstance(last, ModuleType) else last
+        if version is self._last[0] and len(sys.modules) == self._last[1]:
+            return
+        self._last = (version, len(sys.modules))
         # A module moves to the end as its import ends, so the one that made an object comes before those that
         # import it.
         found: dict[int, str] = {}
@@ -101,6 +108,10 @@ class ModuleIndex:
             self._modules.update(found)
         else:
             self._modules.update((key, found[key]) for key in found.keys() - self._modules.keys())
+
+    def among(self, values: dict[int, Any]) -> set[int]:
+        """The ids of those that it may find."""
+        return values.keys() & self._modules.keys()
 
     def name_of(self, value: object) -> Name | None:
         name = self._modules.get(id(value))

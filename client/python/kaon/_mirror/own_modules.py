@@ -80,7 +80,11 @@ class OwnModules:
         return known[1]
 
     def _describe(self, spec: ModuleSpec, content: bytes, is_imported: bool, reloads: int) -> OwnModule:
-        file = os.path.abspath(spec.origin) if isinstance(spec.origin, str) else None
+        file = (
+            os.path.abspath(spec.origin)
+            if isinstance(spec.origin, str) and not os.path.isdir(spec.origin)
+            else None
+        )
         locations = spec.submodule_search_locations
         folders = None if locations is None else [os.path.abspath(it) for it in locations]
         return OwnModule(

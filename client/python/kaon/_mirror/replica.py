@@ -13,6 +13,7 @@ import pickle
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
@@ -37,6 +38,8 @@ from kaon._mirror.manifest import (
 from kaon._mirror.snapshot import Snapshot
 from kaon._mirror.unavailable import Unavailable
 from kaon._mirror.values import ResultPickler
+
+_MOST_CLASSES = 256
 
 
 class _Slots:
@@ -72,7 +75,8 @@ class Replica:
         self.version = 0
         self.definitions: weakref.WeakValueDictionary[int, _Definition] = weakref.WeakValueDictionary()
         self.copies: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
-        self.classes: list[_Definition] = []
+        # One that no global names keeps what calls have changed in it for as long as it is among these.
+        self.classes: deque[_Definition] = deque(maxlen=_MOST_CLASSES)
         self.pool_values: dict[str, Any] = {}
         self.main = self._make_main()
         self.holders = {
@@ -95,7 +99,7 @@ class Replica:
         everything: list[_Slots] = [self.holders[Holder.MAIN], *self.definitions.values()]
         before = [(slots, self._values(slots)) for slots in everything]
         watches = {
-            id(value): Snapshot(value, _is_definition).watch
+            id(value): Snapshot(value, _definitions_among).watch
             for slots in everything
             for reference, value, _ in slots.installed.values()
             if reference[0] is Kind.COPY
@@ -228,7 +232,9 @@ class _Installation:
             )
             value, part = Unavailable(cause), None
             self._failed.append((slots, name, reference))
-        slots.assign(name, value)
+        # A function takes only a tuple for its defaults, for one.
+        with contextlib.suppress(*([TypeError] if type(value) is Unavailable else [])):
+            slots.assign(name, value)
         slots.installed[name] = (reference, value, part)
 
     def _complete(self, token: int) -> None:
@@ -321,8 +327,8 @@ def _scalar(pickled: bytes) -> object:
     return sys.intern(value) if type(value) is str else value
 
 
-def _is_definition(value: object) -> bool:
-    return definitions.shape_of_type(type(value)) is not None
+def _definitions_among(kind: type, values: dict[int, object]) -> list[int]:
+    return list(values) if definitions.shape_of_type(kind) else []
 
 
 def _reorder(mapping: dict[str, Any], keys: list[str]) -> None:
@@ -338,4 +344,4 @@ def _add_source(file: str, text: str) -> None:
 
 
 def _unless_unavailable(assign: Callable[[str, Any], None]) -> Callable[[str, Any], None]:
-    return lambda name, value: None if isinstance(value, Unavailable) else assign(name, value)
+    return lambda name, value: None if type(value) is Unavailable else assign(name, value)

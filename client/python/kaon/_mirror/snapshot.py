@@ -11,13 +11,13 @@ import gc
 import io
 import pickle
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Set
 from typing import Any
 
 from kaon._mirror import classes, definitions, inherited, names, reducers
 from kaon._native import Watch, digest
 
-MOST_TYPES = 4096
+MOST_TYPES = 512
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 ATOM_IDS = frozenset(map(id, ATOMS))
 PICKLING_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
@@ -86,61 +86,77 @@ def _find_nature(kind: type) -> Nature:
     return Nature.FIXED if is_value or base.__name__.endswith("_descriptor") else Nature.OPAQUE
 
 
+# Takes objects of one type by their ids, and gives the ids of those that are someone else's to watch.
+Boundary = Callable[[type, dict[int, Any]], Collection[int]]
+
+
 class Snapshot:
     """The objects that can be reached from a root, as they are now.
 
-    `is_boundary` is asked about each, and returns whether it is someone else's to watch.
+    There may be millions, so it takes a whole level of the graph at a time, and loops over few in Python.
     """
 
-    def __init__(self, root: object, is_boundary: Callable[[object], bool] = lambda _: False) -> None:
+    def __init__(
+        self, root: object, boundary: Boundary = lambda _kind, _values: (), sought: Set[int] = frozenset()
+    ) -> None:
         # Those whose identity matters, from the root on.
         self.members: list[object] = []
+        # The `__dict__` of each instance among them.
+        self.attribute_dicts: list[object] = []
         self._watched: list[object] = []
         self._opaque: list[object] = []
         self._boundary: set[int] = set()
-        self._walk(root, is_boundary)
+        # Whether one of the `sought` ids is among those that it has met.
+        self.has_sought = False
+        self._walk(root, boundary, sought)
         self.is_transparent = not self._opaque
-        self.is_fixed = not self._opaque and not self._watched
         checks = [_Fingerprint(self._opaque, self._boundary).holds] if self._opaque else []
         self.watch = Watch(self._watched, checks=checks)
 
-    def _walk(self, root: object, is_boundary: Callable[[object], bool]) -> None:
-        seen, level = {id(root)}, [root]
-        while level:
-            holders: list[Any] = []
+    def _walk(self, root: object, boundary: Boundary, sought: Set[int]) -> None:
+        seen = {id(root)}
+        holders = self._visit(type(root), [root], seen)
+        while holders:
+            by_type: dict[int, dict[int, Any]] = collections.defaultdict(dict)
+            level = gc.get_referents(*holders)
+            self.has_sought |= bool(sought) and not sought.isdisjoint(map(id, level))
             for value in level:
-                if value is not root and is_boundary(value):
-                    self._boundary.add(id(value))
-                else:
-                    self._visit(value, holders, seen)
-            level = []
-            for value in gc.get_referents(*holders):
-                if id(type(value)) not in ATOM_IDS and id(value) not in seen:
-                    seen.add(id(value))
-                    level.append(value)
+                if (key := id(type(value))) not in ATOM_IDS and id(value) not in seen:
+                    by_type[key][id(value)] = value
+            holders = []
+            for values in by_type.values():
+                seen.update(values)
+                kind = type(next(iter(values.values())))
+                for key in boundary(kind, values):
+                    self._boundary.add(key)
+                    del values[key]
+                holders += self._visit(kind, list(values.values()), seen)
 
-    def _visit(self, value: Any, holders: list[object], seen: set[int]) -> None:
-        kind = type(value)
-        nature = nature_of(kind)
+    def _visit(self, kind: type, values: list[Any], seen: set[int]) -> list[Any]:
+        """Gives the objects whose referents come next."""
         if kind is tuple or kind is frozenset:
-            holders.append(value)
-        elif kind is types.FunctionType and names.declared(value) is None:
-            # It isn't a boundary, so it goes by value.
-            holders.append([value.__closure__, *definitions.FUNCTION.attributes(value).values()])
-            self._watched += definitions.FUNCTION.holders(value)
-        elif kind is types.BuiltinMethodType or kind is types.MethodType:
-            holders += [] if names.of_method(value) else [value]
-        elif nature is Nature.TRANSPARENT:
-            self.members.append(value)
-            own = classes.instance_dict(value) if kind.__dictoffset__ else None
-            parts = [value] if own is None or id(own) in seen else [value, own]
-            seen.add(id(own))
-            holders += parts
-            self._watched += parts
-        elif nature is not Nature.FIXED:
-            self.members.append(value)
-            if nature is Nature.OPAQUE and not inherited.shared_memory(value):
-                self._opaque.append(value)
+            return values
+        if kind is types.BuiltinMethodType or kind is types.MethodType:
+            return [it for it in values if not names.of_method(it)]
+        if kind is types.FunctionType:
+            by_value = [it for it in values if names.declared(it) is None]
+            parts = [[it.__closure__, *definitions.FUNCTION.attributes(it).values()] for it in by_value]
+            self._watched += (holder for it in by_value for holder in definitions.FUNCTION.holders(it))
+            return parts
+        nature = nature_of(kind)
+        if nature is not Nature.FIXED:
+            self.members += values
+        if nature is Nature.OPAQUE:
+            self._opaque += (it for it in values if not inherited.shared_memory(it))
+        if nature is not Nature.TRANSPARENT:
+            return []
+        dicts = (
+            [it for it in map(classes.instance_dict, values) if it is not None] if kind.__dictoffset__ else []
+        )
+        seen.update(map(id, dicts))
+        self.attribute_dicts += dicts
+        self._watched += values + dicts
+        return values + dicts
 
 
 class _Fingerprint:

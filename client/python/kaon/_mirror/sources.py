@@ -25,8 +25,13 @@ def is_own(name: str, path: str) -> bool:
     if top == "kaon" or path.startswith(_LIBRARY) or any(part in path for part in _INSTALLED):
         return False
     folder, found, _ = path.rpartition(os.sep + top)
-    # The inside of an archive is no file.
-    return ".zip/" not in path and not (found and _has_installed(folder, top))
+    try:
+        os.stat(path)
+    except OSError as error:
+        if isinstance(error, NotADirectoryError):
+            # It is in an archive.
+            return False
+    return not (found and _has_installed(folder, top))
 
 
 def content(name: str, attributes: dict[str, Any]) -> bytes | None:
@@ -43,9 +48,9 @@ def content(name: str, attributes: dict[str, Any]) -> bytes | None:
     return known[1]
 
 
-def vouch_for(name: str, spec: object) -> None:
+def vouch_for(name: str, spec: object, content: bytes) -> None:
     """For an executor, whose own modules are the caller's whatever its files hold."""
-    _known[name] = (spec, b"")
+    _known[name] = (spec, content)
 
 
 @functools.lru_cache(1024)
@@ -62,6 +67,8 @@ def _read(file: str, attributes: dict[str, Any]) -> bytes | None:
     try:
         with open(file, "rb") as opened:
             source, status = opened.read(), os.fstat(opened.fileno())
+    except IsADirectoryError:
+        return b""
     except OSError:
         return _imported_bytecode(file, None, attributes)
     if not file.endswith(".py") or status.st_ctime < _started_at():

@@ -16,7 +16,7 @@ from kaon._mirror import classes, definitions, names, reducers, tokens, usage
 from kaon._mirror.definitions import Namespace, Shape
 from kaon._mirror.reducers import Reduction
 
-MOST_PLAIN_TYPES = 4096
+MOST_PLAIN_TYPES = 512
 
 # Types whose instances need nothing of this module, by their ids.
 _plain_types: dict[int, type] = {}
