@@ -3,7 +3,6 @@
 
 mod api;
 mod files;
-pub mod mesos;
 mod query;
 mod reply;
 mod summary;
@@ -16,6 +15,8 @@ use kaon_runtime::http::Visits;
 use kaon_schema::message::Endpoint;
 
 use crate::api::Api;
+pub use crate::query::{decode, parameter};
+pub use crate::reply::{status_of, with_type};
 use crate::summary::Summaries;
 
 const THREADS: usize = 4;

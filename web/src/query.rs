@@ -35,8 +35,8 @@ impl Query<'_> {
         Ok(page(all.iter().skip(start).take(limit).map(json).collect(), next))
     }
 
-    pub fn get(self, name: &str) -> Option<String> {
-        self.0.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')).map(decode)
+    fn get(self, name: &str) -> Option<String> {
+        parameter(self.0, name)
     }
 }
 
@@ -44,6 +44,12 @@ pub fn page(items: Vec<Value>, next: Option<impl ToString>) -> Value {
     json!({"items": items, "next": next.map(|next| next.to_string())})
 }
 
+/// The first value of a parameter in a query string, decoded.
+pub fn parameter(query: &str, name: &str) -> Option<String> {
+    query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')).map(decode)
+}
+
+/// Undoes percent-encoding.
 pub fn decode(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into_owned()
 }

@@ -62,6 +62,7 @@ impl From<Error> for Refusal {
     }
 }
 
+/// The HTTP status that stands for a client's error.
 pub fn status_of(error: &Error) -> StatusCode {
     match error {
         Error::Job(_) | Error::Denied { kind: Denial::Invalid, .. } => StatusCode::BAD_REQUEST,
@@ -88,6 +89,7 @@ pub fn json(value: &Value) -> Response<Bytes> {
     with_type("application/json", format!("{value}\n").into())
 }
 
+/// A response of this content type, with the security headers.
 pub fn with_type(kind: &'static str, body: Bytes) -> Response<Bytes> {
     let headers = [
         (header::CONTENT_TYPE, kind),

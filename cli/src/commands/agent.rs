@@ -1,0 +1,200 @@
+//! `kaon agent`, and its launcher.
+
+use std::path::PathBuf;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use bpaf::Bpaf;
+use kaon_agent::{
+    Config, ImageConfig, Inventory, IsolationMode, Offer, ServeError, TaskEnvironmentConfig, Terms,
+};
+use kaon_runtime::Access;
+use kaon_runtime::{DialError, LinkError};
+use kaon_schema::{MilliCpus, Resources};
+use signal_hook::consts::SIGUSR1;
+
+use crate::daemon::{Common, Daemon, address, advertised_address, common};
+use crate::failure::{Failure, status};
+use crate::flags::values;
+
+#[derive(Bpaf)]
+pub struct Args {
+    /// The master's agent.toml [default: $KAON_ACCESS, else the one in the default state directory]
+    #[bpaf(long, argument("FILE"))]
+    access: Option<PathBuf>,
+    /// Its name in the cluster [default: the host's]
+    #[bpaf(long, argument::<String>("NAME"), parse(values::agent_name), optional)]
+    name: Option<String>,
+    /// The cpus to offer [default: what tasks may really use]
+    #[bpaf(long, argument("N"))]
+    cpus: Option<MilliCpus>,
+    /// The memory to offer [default: what tasks may really use]
+    #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
+    mem: Option<u64>,
+    /// A resource to offer: a number such as seats=4, or items such as gpu=0,1; repeatable [default: the GPUs that it finds]
+    #[bpaf(long("resource"), argument("NAME=N|A,B"), many)]
+    resources: Vec<Offer>,
+    /// A label for --on to choose it by, such as rack=a; repeatable
+    #[bpaf(long("label"), argument::<String>("K=V"), parse(label), many, parse(distinct_labels))]
+    labels: Vec<String>,
+    /// Where direct clients connect; port 0 picks a free one
+    #[bpaf(long, argument::<String>("ADDR"), parse(address), fallback("0.0.0.0:0".into()), display_fallback)]
+    listen: String,
+    /// The address to give direct clients, where that is not --listen's
+    #[bpaf(long, argument::<String>("ADDR"), parse(advertised_address), optional)]
+    advertise: Option<String>,
+    /// Where to serve /health, /metrics, /monitor/statistics and /state
+    #[bpaf(long, argument::<String>("ADDR"), parse(address), fallback("127.0.0.1:0".into()), display_fallback)]
+    http: String,
+    /// auto confines tasks as far as it can, cgroups refuses to start without those, and none does nothing [default: auto]
+    #[bpaf(long, argument::<String>("MODE"), parse(isolation_mode), fallback(IsolationMode::Auto))]
+    isolation: IsolationMode,
+    /// How long an unused image stays unpacked [default: 7d]
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(ImageConfig::KEEP))]
+    keep_images: Duration,
+    /// Where jobs' scratch folders go; every account must be able to enter it [default: $TMPDIR or /tmp, or /var/tmp where that is a tmpfs]
+    #[bpaf(long, argument("DIR"))]
+    scratch_dir: Option<PathBuf>,
+    /// How long the files of --send stay cached when unused [default: 1h]
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(TaskEnvironmentConfig::KEEP))]
+    keep_files: Duration,
+    /// Credentials for registries, as `docker login` writes them [default: $REGISTRY_AUTH_FILE, else config.json in $DOCKER_CONFIG or ~/.docker]
+    #[bpaf(long, argument("FILE"))]
+    registry_auth: Option<PathBuf>,
+    /// Leave after this long with nothing to do
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
+    idle_timeout: Option<Duration>,
+    /// At this age, or on SIGUSR1, take no more tasks, and leave when the running ones have ended
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
+    lifetime: Option<Duration>,
+    #[bpaf(external)]
+    common: Common,
+}
+
+fn isolation_mode(word: String) -> Result<IsolationMode, &'static str> {
+    match &*word {
+        "auto" => Ok(IsolationMode::Auto),
+        "cgroups" => Ok(IsolationMode::Cgroups),
+        "none" => Ok(IsolationMode::None),
+        _ => Err("give auto, cgroups or none"),
+    }
+}
+
+fn label(text: String) -> Result<String, &'static str> {
+    kaon_schema::check_labels(std::slice::from_ref(&text)).map(|()| text)
+}
+
+fn distinct_labels(labels: Vec<String>) -> Result<Vec<String>, &'static str> {
+    kaon_schema::check_labels(&labels).map(|()| labels)
+}
+
+pub fn serve(given: Args) -> Result<u8, Failure> {
+    let args = match &given.common.config {
+        Some(file) => crate::daemon::config_file::beneath_flags(file, args())?,
+        None => given,
+    };
+    let Args {
+        access,
+        name,
+        cpus,
+        mem,
+        resources,
+        labels,
+        listen,
+        advertise,
+        http,
+        isolation,
+        keep_images,
+        scratch_dir,
+        keep_files,
+        registry_auth,
+        idle_timeout,
+        lifetime,
+        common,
+    } = args;
+    let access =
+        access.or_else(|| Access::locate(&[Access::AGENT_FILE, Access::ADMIN_FILE])).ok_or_else(|| {
+            Failure::usage("no cluster is configured")
+                .hint("start `kaon master` here, or copy a master's agent.toml and name it with --access")
+        })?;
+    if let Some(file) = &registry_auth {
+        std::fs::File::open(file).map_err(|error| {
+            Failure::usage(format!("can't read --registry-auth {}: {error}", file.display()))
+        })?;
+    }
+    let Inventory { named, items } =
+        Inventory::with_detected(resources).map_err(|cure| Failure::usage("bad --resource").hint(cure))?;
+    if let Some(dir) = scratch_dir.as_ref().filter(|dir| !dir.is_dir()) {
+        return Err(
+            Failure::usage(format!("--scratch-dir {} is no directory", dir.display())).hint("make it first")
+        );
+    }
+    let mut daemon = Daemon::begin(&common)?;
+    let cores = daemon.topology.place_agent(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
+    let resources = Resources {
+        milli_cpus: cpus.unwrap_or_else(|| kaon_agent::usable_cpus(cores.tasks.0.len())),
+        mem_bytes: mem.unwrap_or_else(kaon_agent::usable_mem_bytes),
+        named,
+    };
+    let (name, state_dir, http_insecure) =
+        (name.unwrap_or_else(host_name), common.state_dir()?, common.http_insecure);
+    let config = Config {
+        access: access.clone(),
+        state_dir,
+        name,
+        resources,
+        labels,
+        listen,
+        advertise,
+        http,
+        http_insecure,
+        cores,
+        isolation,
+        keep_images,
+        registry_auth,
+        items,
+        scratch_dir,
+        keep_files,
+    };
+
+    let ((tell, refusal), waiting) = (mpsc::sync_channel(1), daemon.signals.handle());
+    let on_refusal = move |error: DialError| {
+        let _ = tell.send(error);
+        waiting.close();
+    };
+    daemon.signals.add_signal(SIGUSR1).map_err(Failure::cluster)?;
+    let mut serving = kaon_agent::serve(config, on_refusal).map_err(|error| match error {
+        ServeError::Start(_) => Failure::cluster(error),
+        _ => Failure::usage(error),
+    })?;
+    let waiting = daemon.signals.handle();
+    serving.agent.set_terms(Terms { idle_timeout, lifetime }, move || waiting.close());
+    daemon.wait(|| serving.agent.retire());
+    serving.stop();
+    match refusal.try_recv() {
+        Ok(error) => {
+            let failure = Failure::cluster(format!(
+                "can't join the cluster that {} names\n  {error}",
+                access.display()
+            ));
+            Err(match &error.cause {
+                LinkError::Refused(refused) if !refused.is_unauthorized => failure,
+                LinkError::Frame(_) => failure,
+                _ => failure.hint("give it a copy of the agent.toml that this master wrote"),
+            })
+        }
+        Err(_) => Ok(status::SUCCESS),
+    }
+}
+
+/// The host's name, as far as an agent may have it.
+pub fn host_name() -> String {
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    if kaon_schema::is_agent_name(&host) { host } else { "localhost".into() }
+}
+
+pub fn launch() -> Result<u8, Failure> {
+    kaon_agent::launcher::run()
+        .map_err(|error| Failure::cluster(format!("the launcher stopped: {error}")))?;
+    Ok(status::SUCCESS)
+}

@@ -1,0 +1,63 @@
+//! `kaon agents`.
+
+use std::path::PathBuf;
+
+use bpaf::Bpaf;
+use bytesize::ByteSize;
+use kaon_client::json::{self, agent_state, enforces};
+use kaon_client::{AgentInfo, Client, Error, Options, Stream};
+
+use crate::failure::{Failure, status};
+use crate::output::sink::Sink;
+
+#[derive(Bpaf)]
+pub struct Args {
+    /// The cluster's access file [default: $KAON_ACCESS, else the one in the default state directory]
+    #[bpaf(long, argument("FILE"))]
+    access: Option<PathBuf>,
+    /// Print one JSON object for each agent
+    #[bpaf(long)]
+    json: bool,
+}
+
+pub fn list(args: Args) -> Result<u8, Failure> {
+    let mut options = Options::default();
+    options.access = args.access;
+    options.access_file().ok_or(Error::NoCluster)?;
+    let agents = Client::connect(&options)?.agents().map_err(|error| Failure::of_request(error, &options))?;
+    let text = if args.json { agents.iter().map(json_line).collect() } else { table(&agents) };
+    let mut sink = Sink::new();
+    sink.write(Stream::Stdout, text.as_bytes())?;
+    if agents.is_empty() && !args.json {
+        sink.say("no agent has joined; start one with `kaon agent`")?;
+    }
+    sink.flush().map(|()| status::SUCCESS)
+}
+
+fn json_line(agent: &AgentInfo) -> String {
+    format!("{}\n", json::agent(agent))
+}
+
+fn table(agents: &[AgentInfo]) -> String {
+    let row = |agent: &AgentInfo| {
+        let (cpus, mem) = (agent.resources.milli_cpus, ByteSize(agent.resources.mem_bytes).display().iec());
+        let enforces = Some(enforces(agent).join(",")).filter(|list| !list.is_empty()).unwrap_or("-".into());
+        vec![
+            agent.name.clone(),
+            agent_state(agent).into(),
+            cpus.to_string(),
+            mem.to_string(),
+            Vec::from_iter(
+                agent.resources.named.iter().map(|(kind, count)| format!("{}={count}", kind.name())),
+            )
+            .join(","),
+            enforces,
+            agent.http.clone(),
+            agent.labels.join(","),
+        ]
+    };
+    crate::output::table::text(
+        &["NAME", "STATE", "CPUS", "MEM", "RESOURCES", "ENFORCES", "HTTP", "LABELS"],
+        agents.iter().map(row),
+    )
+}

@@ -1,0 +1,60 @@
+//! What the host says of itself, unjudged.
+
+use std::fs;
+
+use kaon_agent::{NoCgroups, Tree};
+use kaon_runtime::UringError;
+use kaon_runtime::cores::CpuList;
+use rustix::process::{Resource, getrlimit};
+
+pub struct Host {
+    /// Such as `6.1.0-18-amd64`.
+    pub kernel: String,
+    pub uring: Result<(), UringError>,
+    /// What `KAON_IO` holds.
+    pub forced_io: String,
+    /// Absent where there is no limit.
+    pub memlock_bytes: Option<u64>,
+    /// The hard limit, to which daemons raise the soft one.
+    pub open_files: Option<u64>,
+    /// Where they can be had: whether the cpu controller is among them.
+    pub cgroups_weigh: Result<bool, NoCgroups>,
+    pub allowed: CpuList,
+    /// Those that `isolcpus=` keeps from the kernel's load balancing.
+    pub isolated: CpuList,
+    /// Of the allowed cpus, each once.
+    pub governors: Vec<String>,
+    pub clock_source: Option<String>,
+    /// Absent where the kernel won't say.
+    pub is_synchronized: Option<bool>,
+}
+
+impl Host {
+    pub fn read() -> Self {
+        let described = crate::commands::bench::runner::describe_host();
+        Self {
+            kernel: described.kernel,
+            uring: kaon_runtime::probe_uring(),
+            forced_io: std::env::var_os("KAON_IO").unwrap_or_default().to_string_lossy().into_owned(),
+            memlock_bytes: getrlimit(Resource::Memlock).current,
+            open_files: getrlimit(Resource::Nofile).maximum,
+            cgroups_weigh: Tree::probe(),
+            allowed: CpuList(described.cpus),
+            isolated: system("cpu/isolated").and_then(|list| list.parse().ok()).unwrap_or_default(),
+            governors: described.governors,
+            clock_source: system("clocksource/clocksource0/current_clocksource"),
+            is_synchronized: is_synchronized(),
+        }
+    }
+}
+
+fn system(file: &str) -> Option<String> {
+    fs::read_to_string(format!("/sys/devices/system/{file}")).ok().map(|text| text.trim().into())
+}
+
+#[allow(unsafe_code)]
+fn is_synchronized() -> Option<bool> {
+    // SAFETY: a `timex` is all integers, and with no mode set the call only fills it in.
+    let state = unsafe { libc::adjtimex(&mut std::mem::zeroed()) };
+    (state >= 0).then_some(state != libc::TIME_ERROR)
+}

@@ -1,0 +1,108 @@
+//! The process of an embedded cluster: a master and an agent, for the one client whose connection is stdin.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use kaon_agent::{Agent, Equipment, ImageConfig, Inventory, TaskEnvironmentConfig, Tree};
+use kaon_client::embedded::Keys;
+use kaon_master::store::{MemorySegmentStore, MemoryStore};
+use kaon_master::{Entrance, Master, Settings, Tokens};
+use kaon_runtime::cores::CpuList;
+use kaon_runtime::{Acceptor, DialError, Link, LinkError};
+use kaon_schema::message::{Join, Refused};
+use kaon_schema::{MilliCpus, Resources};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+
+use crate::failure::{Failure, status};
+
+/// The two can't lose each other, and a suspended laptop is no reason to run a task twice.
+const AGENT_TIMEOUT: Duration = Duration::from_secs(86_400);
+/// The most output of submitted jobs that it keeps in memory.
+const OUTPUT_BYTES: u64 = 1 << 30;
+
+pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
+    kaon_runtime::prepare_process();
+    let _ = rustix::thread::set_name(c"kaon-cluster");
+    let stdin = std::io::stdin();
+    let client = || stdin.as_fd().try_clone_to_owned().map(|socket| Link::local(socket, "the client"));
+    // It is made only if a service writes something, or a job is sent with files.
+    let own_dir = TaskEnvironmentConfig::default()
+        .scratch_dir
+        .join(format!("kaon-cluster-{}", kaon_runtime::tls::hex(&kaon_runtime::tls::random::<12>())));
+    match start(cpus.and_then(|cpus| cpus.parse().ok()), &own_dir) {
+        Ok((mut master, agent)) => {
+            master.accept(0, client().map_err(Failure::cluster)?);
+            while poll(&mut [PollFd::new(&stdin, PollFlags::RDHUP)], None) == Err(Errno::INTR) {}
+            agent.stop();
+            let _ = std::fs::remove_dir_all(own_dir);
+            Ok(status::SUCCESS)
+        }
+        Err(failure) => {
+            let mut client = client().map_err(Failure::cluster)?;
+            client.send(Refused::new(failure.message()));
+            // Leaving before the client has read it would reset the connection.
+            while client.receive(None).is_ok() {}
+            Ok(status::CLUSTER)
+        }
+    }
+}
+
+fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(Entrance, Agent), Failure> {
+    let Keys { socket, token } =
+        Keys::inherited().ok_or_else(|| Failure::usage("only a client can start this"))?;
+    let tokens = Tokens { admin: token.clone(), agent: String::new() };
+    let settings = Settings {
+        epoch: 1,
+        tokens,
+        agent_timeout: AGENT_TIMEOUT,
+        keep_jobs: Duration::MAX,
+        keep_output_bytes: OUTPUT_BYTES,
+        clock: Settings::now(),
+        mesos: None,
+    };
+    let state_dir = kaon_runtime::state::default_dir();
+    let (store, segment_store) = (Box::<MemoryStore>::default(), Box::<MemorySegmentStore>::default());
+    let master =
+        Master::start(None, &settings, store, segment_store, state_dir.as_deref(), &own_dir.join("parcels"));
+    let master = master.map_err(Failure::cluster)?.entrance();
+    let milli_cpus = match cpus {
+        Some(cpus) => cpus,
+        None => kaon_agent::usable_cpus(CpuList::allowed().map_err(Failure::cluster)?.0.len()),
+    };
+    let inventory = Inventory::of_caller().map_err(Failure::usage)?;
+    let resources =
+        Resources { milli_cpus, mem_bytes: kaon_agent::usable_mem_bytes(), named: inventory.named };
+    let (mut accepting, endpoint) = (master.clone(), kaon_runtime::new_local_endpoint());
+    let accept = move |_, link| accepting.accept(0, link);
+    Acceptor::new(None, &socket).and_then(|acceptor| acceptor.spawn(accept)).map_err(Failure::cluster)?;
+    let acceptor = Acceptor::new(None, &endpoint.socket).map_err(Failure::cluster)?;
+    let join = Join { name: crate::commands::agent::host_name(), resources, endpoint, ..Join::default() };
+    let dialed = Mutex::new(master.clone());
+    let dial = move |shard| {
+        let greeted =
+            Link::pair("the master", "the agent").map_err(LinkError::from).and_then(|(ours, theirs)| {
+                dialed.lock().unwrap_or_else(PoisonError::into_inner).accept(shard, theirs);
+                ours.greet(&token)
+            });
+        greeted.map_err(|cause| DialError { address: "this process".into(), cause })
+    };
+    let on_refusal = |error| std::process::exit(Failure::cluster(error).report().into());
+    let images = state_dir.map(|dir| ImageConfig {
+        cache_dir: dir.join(ImageConfig::DIR),
+        keep: ImageConfig::KEEP,
+        auth_file: None,
+    });
+    let equipment = Equipment {
+        cgroups: Tree::find(false).ok(),
+        images,
+        logs_dir: own_dir.join("logs"),
+        http: None,
+        items: inventory.items,
+        task_environments: TaskEnvironmentConfig::default(),
+    };
+    let agent = Agent::start(join, equipment, None, acceptor, Arc::new(dial), on_refusal);
+    Ok((master, agent.map_err(Failure::cluster)?))
+}

@@ -1,0 +1,126 @@
+//! `kaon image`.
+
+use std::path::PathBuf;
+
+use bpaf::Bpaf;
+use bytesize::ByteSize;
+use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
+use kaon_client::json::time;
+use kaon_client::{Client, Denial, Error, Stream};
+use serde_json::json;
+
+use crate::cluster::connect::{self, Common, common};
+use crate::failure::{Failure, status};
+use crate::output::sink::{Sink, plain};
+use crate::output::table;
+
+#[derive(Bpaf)]
+pub enum Command {
+    /// Hand an image to the master, which keeps it for the agents
+    #[bpaf(command)]
+    Import {
+        /// The name for --image, such as app:1.0; it replaces any image of that name
+        #[bpaf(long, argument("REF"))]
+        name: String,
+        #[bpaf(external)]
+        cluster: Cluster,
+        /// An OCI layout, as a directory or a tar, or an archive from `docker save`
+        #[bpaf(positional("FILE"))]
+        file: PathBuf,
+    },
+    /// List the imported images
+    #[bpaf(command)]
+    List(#[bpaf(external(cluster))] Cluster),
+    /// Delete an imported image
+    #[bpaf(command)]
+    Remove {
+        #[bpaf(external)]
+        cluster: Cluster,
+        /// Its name
+        #[bpaf(positional("REF"))]
+        name: String,
+    },
+}
+
+#[derive(Bpaf)]
+pub struct Cluster {
+    #[bpaf(external)]
+    common: Common,
+    /// Use the images of this host's embedded clusters, as with no cluster configured
+    #[bpaf(long)]
+    local: bool,
+}
+
+impl Cluster {
+    fn ask<T>(&self, request: impl FnOnce(&mut Images) -> Result<T, Error>) -> Result<T, Failure> {
+        let options = connect::options(self.common.access.clone(), self.local)?;
+        let client = Client::connect(&options)?;
+        request(&mut connect::telling_of_absence(client.line()?).into()).map_err(|error| match error {
+            Error::Denied { kind: Denial::NotFound, .. } => {
+                Failure::usage(error).hint("`kaon image list` lists the images")
+            }
+            other => Failure::of_request(other, &options),
+        })
+    }
+}
+
+pub fn run(command: Command, sink: &mut Sink) -> Result<u8, Failure> {
+    match command {
+        Command::Import { name, cluster, file } => {
+            let import =
+                Import::open(if file.as_os_str() == "-" { "/dev/stdin".as_ref() } else { &file }, &name)?;
+            let image = cluster.ask(|images| images.import(import))?;
+            if cluster.common.json {
+                sink.write(Stream::Stdout, json_line(&image).as_bytes())?;
+            } else {
+                sink.say(&format!(
+                    "imported {}: {}, {}",
+                    plain(&image.name),
+                    short_id(&image),
+                    size(&image)
+                ))?;
+            }
+        }
+        Command::List(cluster) => {
+            let images = cluster.ask(Images::list)?;
+            let text =
+                if cluster.common.json { images.iter().map(json_line).collect() } else { table(&images) };
+            sink.write(Stream::Stdout, text.as_bytes())?;
+        }
+        Command::Remove { cluster, name } => {
+            cluster.ask(|images| images.remove(&name))?;
+            sink.say(&format!("removed {}", plain(&name)))?;
+        }
+    }
+    Ok(status::SUCCESS)
+}
+
+fn json_line(image: &ImageInfo) -> String {
+    let line = json!({
+        "name": image.name, "id": image.config.digest, "layers": image.layers.len(), "bytes": stored_bytes(image),
+        "imported": time(image.imported_us),
+    });
+    format!("{line}\n")
+}
+
+fn table(images: &[ImageInfo]) -> String {
+    let row = |image: &ImageInfo| {
+        vec![
+            plain(&image.name),
+            short_id(image),
+            image.layers.len().to_string(),
+            size(image),
+            time(image.imported_us),
+        ]
+    };
+    table::text(&["NAME", "ID", "LAYERS", "SIZE", "IMPORTED"], images.iter().map(row))
+}
+
+/// As Docker shows it.
+fn short_id(image: &ImageInfo) -> String {
+    format!("{:.12}", plain(image.config.digest.trim_start_matches("sha256:")))
+}
+
+fn size(image: &ImageInfo) -> String {
+    ByteSize(stored_bytes(image)).display().iec().to_string()
+}

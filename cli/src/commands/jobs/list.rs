@@ -1,0 +1,158 @@
+//! Jobs and tasks, as tables and as JSON.
+
+use std::io::IsTerminal;
+
+use kaon_client::detached::{Jobs, TaskStatus};
+use kaon_client::json::{self, time};
+use kaon_client::{JobId, JobInfo, JobState, Range, Reason, Stream, TaskState, limits};
+
+use crate::failure::Failure;
+use crate::output::sink::{Sink, plain};
+use crate::output::table;
+
+pub fn jobs(all: &[JobInfo], is_json: bool, sink: &mut Sink) -> Result<(), Failure> {
+    if is_json {
+        return all.iter().try_for_each(|info| status(info, true, sink));
+    }
+    let row = |info: &JobInfo| {
+        let (id, state) = (info.job.0.to_string(), info.state.word().into());
+        vec![
+            id,
+            plain(&info.name),
+            info.user.clone(),
+            state,
+            counts(info),
+            time(info.submitted_us),
+            format!("{:.60}", plain(&info.command)),
+        ]
+    };
+    sink.write(
+        Stream::Stdout,
+        table::text(&["JOB", "NAME", "USER", "STATE", "TASKS", "SUBMITTED", "COMMAND"], all.iter().map(row))
+            .as_bytes(),
+    )
+}
+
+pub fn status(info: &JobInfo, is_json: bool, sink: &mut Sink) -> Result<(), Failure> {
+    let text = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
+    let lines = if is_json {
+        format!("{}\n", json::job(info))
+    } else {
+        let fields = [
+            ("job", Some(info.job.0.to_string())),
+            ("name", text(&info.name)),
+            ("user", text(&info.user)),
+            ("priority", (info.priority != 0).then(|| info.priority.to_string())),
+            ("state", text(info.state.word())),
+            ("tasks", Some(counts(info))),
+            ("command", text(&info.command)),
+            ("submitted", Some(time(info.submitted_us))),
+            ("ended", info.ended_us.map(time)),
+            ("after", text(&after(info, &[]))),
+            ("note", text(&info.note)),
+        ];
+        table::fields(fields)
+    };
+    sink.write(Stream::Stdout, lines.as_bytes())
+}
+
+/// A graph's steps.
+pub fn steps(steps: &[JobInfo], is_json: bool, sink: &mut Sink) -> Result<(), Failure> {
+    if is_json {
+        return jobs(steps, true, sink);
+    }
+    let row = |info: &JobInfo| {
+        let (id, state, command) = (info.job.0.to_string(), info.state.word().into(), plain(&info.command));
+        vec![
+            plain(&info.name),
+            id,
+            state,
+            counts(info),
+            format!("{:.60}", after(info, steps)),
+            format!("{command:.60}"),
+        ]
+    };
+    let table = table::text(&["STEP", "JOB", "STATE", "TASKS", "AFTER", "COMMAND"], steps.iter().map(row));
+    sink.write(Stream::Stdout, table.as_bytes())
+}
+
+/// Those among `steps` go by their names.
+fn after(info: &JobInfo, steps: &[JobInfo]) -> String {
+    let words = info.after.iter().map(|it| {
+        let step = steps.binary_search_by_key(&it.job, |step| step.job);
+        let name = step.map_or_else(|_| format!("job {}", it.job.0), |at| plain(&steps[at].name));
+        if it.by_index { format!("each of {name}") } else { name }
+    });
+    Vec::from_iter(words).join(", ")
+}
+
+pub fn explanation(
+    info: &JobInfo,
+    reasons: &[Reason],
+    is_json: bool,
+    sink: &mut Sink,
+) -> Result<(), Failure> {
+    if is_json {
+        return sink.write(Stream::Stdout, format!("{}\n", json::explanation(info, reasons)).as_bytes());
+    }
+    let mut text = format!("job {} {}: {}\n", info.job.0, info.state.word(), counts(info));
+    for Reason { obstacle, message, cure } in reasons {
+        text += &format!("{}: {}\n  hint: {}\n", obstacle.word(), plain(message), plain(cure));
+    }
+    if reasons.is_empty() && !super::causes::has_failed(info) {
+        text += if info.ended_us.is_some() { "it has ended\n" } else { "nothing holds it up\n" };
+    }
+    sink.write(Stream::Stdout, text.as_bytes())
+}
+
+/// What a command that changed a job, or waited for it, has to say.
+pub fn changed(info: &JobInfo, is_json: bool, sink: &mut Sink) -> Result<(), Failure> {
+    let why = if info.note.is_empty() { String::new() } else { format!("; {}", plain(&info.note)) };
+    if is_json {
+        status(info, true, sink)
+    } else if info.state == JobState::Failed
+        || info.state == JobState::Canceled
+        || !why.is_empty()
+        || std::io::stderr().is_terminal()
+    {
+        sink.say(&format!("job {} {}: {}{why}", info.job.0, info.state.word(), counts(info)))
+    } else {
+        Ok(())
+    }
+}
+
+pub fn tasks(
+    jobs: &mut Jobs,
+    job: Option<JobId>,
+    indexes: Option<Vec<Range>>,
+    is_json: bool,
+    sink: &mut Sink,
+) -> Result<(), Failure> {
+    let mut rows =
+        table::Rows::new(&[("JOB", 6), ("INDEX", 8), ("STATE", 10), ("ATTEMPTS", 8), ("AGENT", 0)]);
+    let mut print = |task: TaskStatus| {
+        let (state, agent) = (task.state.word(), task.agent.as_deref().unwrap_or_default());
+        let line = match is_json {
+            true => format!("{}\n", json::task(&task)),
+            false => rows.line(&[&task.job.0, &task.index, &state, &task.attempts, &agent]),
+        };
+        sink.write(Stream::Stdout, line.as_bytes())
+    };
+    let Some((job, indexes)) = job.zip(indexes) else {
+        return jobs.running(job)?.into_iter().try_for_each(print);
+    };
+    let mut indexes = indexes.into_iter().flatten().peekable();
+    while indexes.peek().is_some() {
+        jobs.tasks(job, &Vec::from_iter(indexes.by_ref().take(limits::RECONCILE_TASKS)))?
+            .into_iter()
+            .try_for_each(&mut print)?;
+    }
+    Ok(())
+}
+
+fn counts(info: &JobInfo) -> String {
+    let present = TaskState::ALL.iter().filter(|&&state| info.count(state) > 0);
+    let counts: Vec<_> =
+        present.map(|&state| format!("{} {}", info.count(state), state.word().replace('_', " "))).collect();
+    if counts.is_empty() { "none".into() } else { counts.join(", ") }
+}

@@ -1,0 +1,208 @@
+//! `kaon master`.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bpaf::Bpaf;
+use kaon_master::{Config, Ending, Host, MesosConfig, ServeError, UserPolicy};
+use kaon_runtime::http::{Handler, Visits};
+use kaon_runtime::{Access, StartError};
+use kaon_schema::message::{Endpoint, Role, UserInfo};
+
+use crate::daemon::etcd;
+use crate::daemon::{Common, Daemon, address, advertised_address, common};
+use crate::failure::{Failure, status};
+use crate::flags::values;
+
+/// Tells a master that has started anew which ports it had, so that a port of 0 is not picked again.
+const LAST_PORTS: &str = "KAON_LAST_PORTS";
+
+#[derive(Bpaf)]
+pub struct Args {
+    /// Where agents and clients connect; port 0 picks a free one
+    #[bpaf(long, argument::<String>("ADDR"), parse(address), fallback("0.0.0.0:7070".into()), display_fallback)]
+    listen: String,
+    /// The address to put in access files, where that is not --listen's
+    #[bpaf(long, argument::<String>("ADDR"), parse(advertised_address), optional)]
+    advertise: Option<String>,
+    /// Where to serve the dashboard, /api/v1/, /metrics and /health
+    #[bpaf(long, argument::<String>("ADDR"), parse(address), fallback("127.0.0.1:7071".into()), display_fallback)]
+    http: String,
+    /// How long an agent may be silent before its tasks run elsewhere [default: 10s]
+    #[bpaf(long, argument::<String>("TIME"), parse(agent_timeout), fallback(Duration::from_secs(10)))]
+    agent_timeout: Duration,
+    /// How long a job is kept after its end [default: 30d]
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(Duration::from_secs(30 * 86_400)))]
+    keep_jobs: Duration,
+    /// How much output of detached jobs is kept; the oldest goes first [default: 10GiB]
+    #[bpaf(long, argument::<String>("SIZE"), parse(values::size), fallback(10 << 30))]
+    keep_output: u64,
+    /// The --mem of a task that gives none, under a quota of memory [default: such a task is refused]
+    #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
+    default_mem: Option<u64>,
+    /// The most of sent files and image blobs that is kept for one user [default: 16GiB]
+    #[bpaf(long, argument::<String>("SIZE"), parse(values::size), fallback(UserPolicy::default().upload_bytes))]
+    max_uploads: u64,
+    /// Where to keep imported images and sent files; several masters may share it [default: the state directory]
+    #[bpaf(long, argument("DIR"))]
+    library_dir: Option<PathBuf>,
+    /// Where to serve Mesos's scheduler API, its monitoring and Marathon's API [default: nowhere]
+    #[bpaf(long, argument::<String>("ADDR"), parse(address), optional)]
+    mesos: Option<String>,
+    /// Let anyone who reaches --mesos run tasks, with no token
+    #[bpaf(long)]
+    mesos_no_auth: bool,
+    /// The Unix account that those run as, on an agent that root runs [default: nobody]
+    #[bpaf(long, argument::<String>("USER"), parse(unix_user), optional)]
+    mesos_user: Option<String>,
+    #[bpaf(external(etcd::flags))]
+    etcd: etcd::Flags,
+    /// How long a leader may be silent before another is elected [default: 5s]
+    #[bpaf(long, argument::<String>("TIME"), parse(etcd::lease), optional)]
+    etcd_lease: Option<Duration>,
+    #[bpaf(external)]
+    common: Common,
+}
+
+fn agent_timeout(text: String) -> Result<Duration, &'static str> {
+    let sane = Duration::from_millis(100)..=Duration::from_secs(86_400);
+    values::duration(text)
+        .ok()
+        .filter(|timeout| sane.contains(timeout))
+        .ok_or("give a time from 100ms to 24h")
+}
+
+fn unix_user(unix_user: String) -> Result<String, &'static str> {
+    if ["", "root"].contains(&&*unix_user) {
+        return Err("name an account other than root, such as nobody");
+    }
+    let user = UserInfo { unix_user, ..UserInfo::new("anyone", Role::User) };
+    user.check().map(|_| user.unix_user)
+}
+
+pub fn serve(given: Args) -> Result<u8, Failure> {
+    let Args {
+        listen,
+        advertise,
+        http,
+        agent_timeout,
+        keep_jobs,
+        keep_output,
+        default_mem,
+        max_uploads,
+        library_dir,
+        mesos,
+        mesos_no_auth,
+        mesos_user,
+        etcd,
+        etcd_lease,
+        common,
+    } = match &given.common.config {
+        Some(file) => crate::daemon::config_file::beneath_flags(file, args())?,
+        None => given,
+    };
+    if mesos_no_auth && mesos.is_none() {
+        return Err(Failure::usage("--mesos-no-auth opens the port of --mesos, which is not given")
+            .hint("add --mesos 127.0.0.1:5050"));
+    }
+    if mesos_user.is_some() && !mesos_no_auth {
+        return Err(Failure::usage("--mesos-user is for frameworks that show no token")
+            .hint("add --mesos-no-auth, or give their tokens a --unix-user"));
+    }
+    let anonymous_as = mesos_no_auth.then(|| mesos_user.unwrap_or("nobody".into()));
+    let etcd = etcd.config(etcd_lease)?;
+    let mut daemon = Daemon::begin(&common)?;
+    let cores = daemon.topology.place_master(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
+    let (state_dir, http_insecure) = (common.state_dir()?, common.http_insecure);
+    let (handler, visits) = Handler::new();
+    let config = Config {
+        library_dir: library_dir.unwrap_or(state_dir.clone()),
+        state_dir,
+        listen: with_last_port(listen, 0),
+        advertise,
+        http: with_last_port(http, 1),
+        http_insecure,
+        handler,
+        cores,
+        agent_timeout,
+        keep_jobs,
+        keep_output_bytes: keep_output,
+        policy: UserPolicy { default_mem_bytes: default_mem.unwrap_or(0), upload_bytes: max_uploads },
+        mesos: mesos.map(|listen| MesosConfig {
+            listen: with_last_port(listen, 2),
+            anonymous_as,
+            pages: kaon_compat_pages::pages,
+        }),
+    };
+    let mut process = Process { daemon: &mut daemon, visits, state_dir: &config.state_dir, ports: [0; 3] };
+    if let Some(etcd) = etcd {
+        return match kaon_master::serve_elected(&config, &etcd, &mut process).map_err(failure)? {
+            Ending::Stopped => Ok(status::SUCCESS),
+            Ending::Deposed => {
+                let ports = process.ports.map(|port| port.to_string()).join(",");
+                daemon.start_anew(LAST_PORTS, &ports)
+            }
+        };
+    }
+    let serving = kaon_master::serve(&config).map_err(failure)?;
+    process.on_elected(serving.endpoint()).map_err(Failure::cluster)?;
+    say_how_to_join(&serving.endpoint().addresses, &config.state_dir);
+    daemon.wait(|| {});
+    serving.stop();
+    Ok(status::SUCCESS)
+}
+
+fn with_last_port(address: String, which: usize) -> String {
+    let ports = std::env::var(LAST_PORTS).unwrap_or_default();
+    let last =
+        address.strip_suffix(":0").zip(ports.split(',').nth(which).and_then(|port| port.parse::<u16>().ok()));
+    last.map(|(host, port)| format!("{host}:{port}")).unwrap_or(address)
+}
+
+pub fn failure(error: ServeError) -> Failure {
+    match error {
+        ServeError::Start(_) | ServeError::Etcd(..) => Failure::cluster(error),
+        _ => Failure::usage(error),
+    }
+}
+
+struct Process<'a> {
+    daemon: &'a mut Daemon,
+    visits: Visits,
+    state_dir: &'a Path,
+    ports: [u16; 3],
+}
+
+impl Host for Process<'_> {
+    fn is_stopping(&mut self) -> bool {
+        self.daemon.is_stopping()
+    }
+
+    fn on_seated(&mut self, addresses: &[String], ports: [u16; 3]) {
+        self.ports = ports;
+        say_how_to_join(addresses, self.state_dir);
+        self.daemon.say_ready();
+    }
+
+    fn on_elected(&mut self, endpoint: &Endpoint) -> Result<(), StartError> {
+        Ok(kaon_web::start(&self.visits, endpoint)?)
+    }
+}
+
+fn say_how_to_join(addresses: &[String], state_dir: &Path) {
+    let is_loopback = |address: &String| address.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_loopback());
+    let (listed, name) = (addresses.join(", "), Access::AGENT_FILE);
+    if addresses.iter().all(is_loopback) {
+        tracing::info!(
+            "only this host can reach it, at {listed}; for others, give --listen an address that they can"
+        );
+    } else {
+        tracing::info!("agents and clients reach it at {listed}");
+        let file = state_dir.join(name);
+        tracing::info!(
+            "to add a host: `scp {} HOST:`, and there `kaon agent --access {name}`",
+            file.display()
+        );
+    }
+}

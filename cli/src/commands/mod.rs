@@ -1,0 +1,165 @@
+//! The subcommands, with a module for each. This one parses the command line and calls the right module.
+
+mod agent;
+mod agents;
+mod bench;
+mod completions;
+mod doctor;
+mod drain;
+mod embedded;
+mod etcd;
+mod image;
+mod jobs;
+mod man;
+mod master;
+mod run;
+mod service;
+mod token;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use bpaf::{Bpaf, ParseFailure, Parser};
+
+use crate::cluster::connect;
+use crate::failure::{Failure, status};
+use crate::flags::errors::{explain, verb_with_command};
+use crate::flags::help;
+use crate::output::sink::Sink;
+
+/// The width that `--help` wraps at.
+const HELP_WIDTH: usize = 100;
+
+/// A cluster scheduler for very short tasks.
+///
+///
+/// Try it with nothing set up: kaon run --count 1000 -- echo hello world
+#[derive(Bpaf)]
+#[bpaf(options, version, fallback_to_usage)]
+enum Command {
+    Run(#[bpaf(external(run_command))] Box<run::Args>),
+    Jobs(#[bpaf(external(jobs::command))] jobs::Command),
+    /// Measure and compare commands, on cores of their own
+    #[bpaf(command, usage("Usage: kaon bench [FLAGS] 'COMMAND'..."), footer(bench::EXAMPLES))]
+    Bench(#[bpaf(external(bench::args))] bench::Args),
+    /// Keep commands running: start, scale, update and stop services
+    #[bpaf(command, fallback_to_usage)]
+    Service(#[bpaf(external(service::command))] service::Command),
+    /// Import, list and remove container images
+    #[bpaf(command, fallback_to_usage)]
+    Image(#[bpaf(external(image::command))] image::Command),
+    /// Make, change, list and revoke users' tokens
+    #[bpaf(command, fallback_to_usage)]
+    Token(#[bpaf(external(token::command))] token::Command),
+    /// List a cluster's agents
+    #[bpaf(command)]
+    Agents(#[bpaf(external(agents::args))] agents::Args),
+    Drain(#[bpaf(external(drain::command))] drain::Command),
+    /// Start a cluster's master
+    #[bpaf(command, usage("Usage: kaon master [FLAGS]"))]
+    Master(#[bpaf(external(master::args), map(Box::new))] Box<master::Args>),
+    /// Start an agent, which runs a cluster's tasks on this host
+    #[bpaf(command, usage("Usage: kaon agent [FLAGS]"))]
+    Agent(#[bpaf(external(agent::args))] agent::Args),
+    /// Move a cluster's state into etcd, and back it up
+    #[bpaf(command, fallback_to_usage)]
+    Etcd(#[bpaf(external(etcd::command))] etcd::Command),
+    /// Check this host and its cluster, and say how to cure what is wrong
+    #[bpaf(command)]
+    Doctor(#[bpaf(external(connect::common))] connect::Common),
+    /// Print the script that makes a shell complete kaon's commands and flags
+    #[bpaf(command, footer(completions::EXAMPLES))]
+    Completions(#[bpaf(external(completions::args))] completions::Args),
+    /// Write a manual page for each command
+    #[bpaf(command)]
+    Man(#[bpaf(external(man::args))] man::Args),
+}
+
+fn run_command() -> impl Parser<Box<run::Args>> {
+    let options = run::args().map(Box::new).to_options().descr("Run tasks and print their output");
+    options.usage("Usage: kaon run [FLAGS] -- COMMAND [ARGUMENTS]").footer(run::EXAMPLES).command("run")
+}
+
+/// Runs what the command line asks for, and returns the exit status.
+pub fn execute() -> Result<u8, Failure> {
+    let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+    // kaon starts itself with these hidden subcommands. They skip the parser, and so are not in `--help`.
+    match words.next().as_deref() {
+        Some(kaon_agent::launcher::SUBCOMMAND) => agent::launch(),
+        Some(kaon_agent::fetcher::SUBCOMMAND) => {
+            kaon_agent::fetcher::run().map(|()| status::SUCCESS).map_err(Failure::usage)
+        }
+        Some(kaon_client::embedded::SUBCOMMAND) => embedded::serve(words.next()),
+        Some(bench::runner::SUBCOMMAND) => bench::serve(words.next()),
+        Some(completions::SUBCOMMAND) => completions::answer(&command()),
+        _ => parse_and_run(std::env::args_os().skip(1).collect()),
+    }
+}
+
+fn parse_and_run(mut words: Vec<OsString>) -> Result<u8, Failure> {
+    let task_command = take_task_command(&mut words);
+    join_negative_values(&mut words);
+    if words.first().is_some_and(|word| word == "bench") {
+        bench::complete_switch(&mut words);
+    }
+    // Building the parsers of all the other commands would add a millisecond to every `kaon run`.
+    let is_run = words.first().is_some_and(|word| word == "run");
+    let parser = if is_run { run_command().map(Command::Run).to_options() } else { command() };
+    help::make_flag(&mut words, &parser);
+    match parser.run_inner(bpaf::Args::from(&words[..]).set_name("kaon")) {
+        Ok(command) => dispatch(command, task_command.unwrap_or_default()),
+        Err(ParseFailure::Stderr(message)) => {
+            Err(explain(help::unwrapped(&message), &words, task_command.is_some()))
+        }
+        Err(ParseFailure::Stdout(page, _)) => {
+            help::check_commands(&words, &parser)?;
+            let text = format!("{page:HELP_WIDTH$}");
+            // Scripts and packagers expect a program's name before its version.
+            let _ = match text.strip_prefix("Version: ") {
+                Some(version) => write!(std::io::stdout(), "kaon {version}"),
+                None => write!(std::io::stdout(), "{text}"),
+            };
+            Ok(status::SUCCESS)
+        }
+        Err(ParseFailure::Completion(_)) => Ok(status::SUCCESS),
+    }
+}
+
+fn dispatch(parsed: Command, task_command: Vec<OsString>) -> Result<u8, Failure> {
+    match parsed {
+        Command::Run(args) => run::run(*args, task_command),
+        Command::Jobs(command) => Sink::with(|sink| jobs::run(command, task_command, sink)),
+        Command::Bench(args) => Sink::with(|sink| bench::run(args, sink)),
+        Command::Service(command) => Sink::with(|sink| service::run(command, task_command, sink)),
+        Command::Image(command) => Sink::with(|sink| image::run(command, sink)),
+        Command::Token(command) => Sink::with(|sink| token::run(command, sink)),
+        Command::Agents(args) => agents::list(args),
+        Command::Drain(command) => Sink::with(|sink| drain::run(command, sink)),
+        Command::Master(args) => master::serve(*args),
+        Command::Agent(args) => agent::serve(args),
+        Command::Etcd(command) => Sink::with(|sink| etcd::run(command, sink)),
+        Command::Doctor(args) => Sink::with(|sink| doctor::run(args, sink)),
+        Command::Completions(args) => completions::print_script(args),
+        Command::Man(args) => man::write(args, &command()),
+    }
+}
+
+/// Removes `--` and the task's command after it. If bpaf saw that command, it would mistake the value of a misspelt flag
+/// for its start, and report the wrong error.
+fn take_task_command(words: &mut Vec<OsString>) -> Option<Vec<OsString>> {
+    verb_with_command(words)?;
+    let dashes = words.iter().position(|word| word == "--")?;
+    Some(words.drain(dashes..).skip(1).collect())
+}
+
+/// Rewrites `--priority -1` as `--priority=-1`, because bpaf takes a negative number for a flag.
+fn join_negative_values(words: &mut Vec<OsString>) {
+    let is_negative = |word: &OsString| matches!(word.as_encoded_bytes(), [b'-', b'0'..=b'9', ..]);
+    let is_bare_flag = |word: &OsString| {
+        word.to_str().is_some_and(|it| it.len() > 2 && it.starts_with("--") && !it.contains('='))
+    };
+    while let Some(at) = words.windows(2).position(|pair| is_bare_flag(&pair[0]) && is_negative(&pair[1])) {
+        let value = words.remove(at + 1);
+        words[at].extend(["=".as_ref(), value.as_os_str()]);
+    }
+}

@@ -1,0 +1,125 @@
+//! The flags of `kaon run`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use bpaf::Bpaf;
+use kaon_client::detached::JobRef;
+use kaon_client::{Job, Options};
+
+use super::joblog::Successes;
+use crate::cluster::connect;
+use crate::failure::Failure;
+use crate::flags::task::{Flags, Recipe, Shape, flags};
+use crate::output::trace::Tracer;
+
+pub const EXAMPLES: &str =
+    "In the command, --env, --cwd, --stdout and --stderr, {index} is the task's index, {} is its line,
+and {NAME} is a column or a parameter. {.}, {/}, {//} and {/.} are parts of a path, as in GNU parallel.
+ kaon run --count 1000 -- echo hello world
+ find . -name '*.log' | kaon run --lines - -- gzip
+ kaon run --csv samples.csv --param k=21,31 -- ./assemble {reads} -k {k}
+ kaon run --array 1-100 --shell -- './simulate {index} > out.{index}'";
+
+#[derive(Bpaf)]
+pub struct Args {
+    #[bpaf(external)]
+    flags: Flags,
+    #[bpaf(external)]
+    pub output: Output,
+    #[bpaf(external(crate::commands::jobs::after::after))]
+    pub after: Vec<JobRef>,
+    /// What to call it beside its progress bar
+    #[bpaf(long, argument("NAME"))]
+    pub name: Option<String>,
+    /// Append a line of JSON to this file for each task that ends
+    #[bpaf(long, argument::<PathBuf>("FILE"), parse(crate::flags::values::file_to_write), optional)]
+    pub joblog: Option<PathBuf>,
+    /// Give a single task an empty stdin, and not this command's
+    #[bpaf(long)]
+    pub no_stdin: bool,
+    /// Skip the inputs that succeeded in --joblog
+    #[bpaf(long)]
+    resume: bool,
+    /// At the end, say on stderr where the tasks' time went
+    #[bpaf(long)]
+    trace: bool,
+    /// With --trace, also write a timeline, which ui.perfetto.dev opens
+    #[bpaf(long, argument::<PathBuf>("FILE"), parse(crate::flags::values::file_to_write), optional)]
+    out: Option<PathBuf>,
+    #[bpaf(external)]
+    cluster: Cluster,
+}
+
+/// Output:
+#[derive(Bpaf, Clone, Copy)]
+pub struct Output {
+    /// Print in input order, not as tasks end
+    #[bpaf(long)]
+    pub keep_order: bool,
+    /// Print one JSON object for each task, with its output in it
+    #[bpaf(long)]
+    pub json: bool,
+    /// Start each line with its task's input and a tab
+    #[bpaf(long)]
+    pub tag: bool,
+}
+
+/// Which cluster:
+#[derive(Bpaf)]
+struct Cluster {
+    /// Its access file [default: $KAON_ACCESS, else the one in the default state directory, else an embedded cluster]
+    #[bpaf(long, argument("FILE"))]
+    access: Option<PathBuf>,
+    /// Use an embedded cluster on this host, whatever is configured
+    #[bpaf(long)]
+    local: bool,
+    /// Schedule from this process, straight to the agents
+    #[bpaf(long)]
+    direct: bool,
+}
+
+impl Args {
+    pub fn options(&self) -> Result<Options, Failure> {
+        let mut options = connect::options(self.cluster.access.clone(), self.cluster.local)?;
+        options.local_cpus = self.flags.max_running();
+        Ok(options)
+    }
+
+    pub fn is_dry(&self) -> bool {
+        self.flags.dry_run
+    }
+
+    pub fn tracer(&self) -> Result<Option<Tracer>, Failure> {
+        if self.out.is_some() && !self.trace {
+            return Err(Failure::usage("--out names the timeline of --trace")
+                .hint("add --trace; the tasks' output goes to stdout"));
+        }
+        self.trace.then(|| Tracer::new(self.out.clone())).transpose()
+    }
+
+    pub fn is_direct(&self) -> bool {
+        self.cluster.direct
+    }
+
+    /// What `--resume` skips.
+    pub fn successes(&self) -> Result<Successes, Failure> {
+        match (&self.joblog, self.resume) {
+            (_, false) => Ok(Successes::default()),
+            (Some(path), true) => Successes::read(path),
+            (None, true) => {
+                Err(Failure::usage("--resume goes on from a joblog, and none is named")
+                    .hint("add --joblog FILE"))
+            }
+        }
+    }
+
+    pub fn into_recipe(self, command: Vec<OsString>) -> Result<(Job, Shape, Recipe), Failure> {
+        crate::output::tag::check(self.output.tag, self.output.json)?;
+        let (job, shape, recipe) = self.flags.into_recipe("run", command)?;
+        if shape.is_on_each_agent && self.cluster.direct {
+            return Err(Failure::usage("--each-agent needs the master to schedule").hint("drop --direct"));
+        }
+        Ok((job, shape, recipe))
+    }
+}

@@ -1,0 +1,93 @@
+//! Counts results, and words them for a person.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use kaon_client::{Outcome, TaskResult, TaskState};
+
+use crate::failure::status;
+use crate::output::sink::plain;
+
+/// How many failed tasks get a line of their own.
+const MOST_REMARKS: u64 = 20;
+const SHOWN_INPUT_CHARS: usize = 80;
+
+#[derive(Default)]
+pub struct Tally {
+    counts: BTreeMap<TaskState, u64>,
+    remarks: u64,
+    /// The exit status that stands for the last result.
+    last_status: u8,
+}
+
+impl Tally {
+    pub fn add(&mut self, result: &TaskResult) {
+        self.add_many(result.state(), 1);
+        let report = &result.report;
+        self.last_status = match report.outcome {
+            Outcome::Exited => report.exit_code.unwrap_or(status::TASK_FAILED),
+            Outcome::Signaled => status::SIGNALED.saturating_add(report.signal.unwrap_or(0)),
+            Outcome::OutOfMemory => status::KILLED,
+            Outcome::TimedOut => status::TIMED_OUT,
+            Outcome::CommandNotFound => status::NOT_FOUND,
+            outcome if outcome.is_launch_failure() => status::CANT_START,
+            _ => status::TASK_FAILED,
+        };
+    }
+
+    pub fn add_many(&mut self, state: TaskState, count: u64) {
+        if count > 0 {
+            *self.counts.entry(state).or_default() += count;
+        }
+    }
+
+    pub fn finished(&self) -> u64 {
+        self.counts.values().sum()
+    }
+
+    pub fn unsuccessful(&self) -> u64 {
+        self.finished() - self.counts.get(&TaskState::Succeeded).unwrap_or(&0)
+    }
+
+    /// A bare run has its command's own status.
+    pub fn status(&self, is_bare: bool) -> u8 {
+        match self.unsuccessful() {
+            0 => status::SUCCESS,
+            _ if is_bare && self.last_status != status::SUCCESS => self.last_status,
+            _ => status::TASK_FAILED,
+        }
+    }
+
+    /// A line on a task that went wrong by itself. A bare command's exit code speaks for it.
+    pub fn remark(&mut self, result: &TaskResult, is_bare: bool) -> Option<String> {
+        let report = &result.report;
+        let is_news = report.attempt > 0 && !matches!(report.outcome, Outcome::Canceled | Outcome::Skipped);
+        let message = result.message().filter(|_| is_news)?;
+        if is_bare {
+            return (report.outcome != Outcome::Exited).then(|| plain(&message));
+        }
+        self.remarks += 1;
+        if self.remarks > MOST_REMARKS {
+            return (self.remarks == MOST_REMARKS + 1)
+                .then(|| "more tasks failed; --json lists every one".into());
+        }
+        let input = result.input_words().map(|input| {
+            let text = String::from_utf8_lossy(&input);
+            let cut = if text.chars().count() > SHOWN_INPUT_CHARS { "…" } else { "" };
+            format!(" ({text:.SHOWN_INPUT_CHARS$}{cut})")
+        });
+        let agent = result.agent.as_ref().map(|agent| format!(" on {agent}"));
+        let tries = (report.attempt > 1).then(|| format!(", attempt {}", report.attempt));
+        let [input, agent, tries] = [input, agent, tries].map(Option::unwrap_or_default);
+        Some(plain(&format!("task {}{input}{agent}{tries}: {message}", report.index)))
+    }
+
+    pub fn summary(&self, took: Duration) -> String {
+        let counts =
+            self.counts.iter().map(|(state, count)| format!("{count} {}", state.word().replace('_', " ")));
+        let (tasks, seconds) = (self.finished(), took.as_secs_f64());
+        let detail =
+            if tasks == 0 { String::new() } else { format!(": {}", counts.collect::<Vec<_>>().join(", ")) };
+        format!("{tasks} task{} in {seconds:.2} s{detail}", if tasks == 1 { "" } else { "s" })
+    }
+}

@@ -1,0 +1,67 @@
+//! Prints the stored output of a job or of a service.
+
+use std::collections::BTreeSet;
+
+use kaon_client::detached::Log;
+use kaon_client::{JobId, Stream, json};
+use serde_json::{Value, json};
+
+use crate::failure::{Failure, status};
+use crate::output::sink::{Sink, plain};
+
+/// How many different reasons for lost output get a line.
+const MOST_REASONS: usize = 20;
+
+pub struct LogPrinter {
+    /// What each line of JSON says of whose output it is. Without it, the bytes are printed as they are.
+    owner: Option<Value>,
+    /// What an index stands for.
+    noun: &'static str,
+    reasons: BTreeSet<String>,
+}
+
+impl LogPrinter {
+    pub fn of_job(job: JobId, is_json: bool) -> Self {
+        Self { owner: is_json.then(|| json!({"job": job.0})), noun: "task", reasons: BTreeSet::new() }
+    }
+
+    pub fn of_service(name: &str, is_json: bool) -> Self {
+        Self { owner: is_json.then(|| json!({"service": name})), noun: "instance", reasons: BTreeSet::new() }
+    }
+
+    /// What follows is from this step of a graph.
+    pub fn move_to(&mut self, (job, step): (JobId, &str)) {
+        self.owner.iter_mut().for_each(|owner| *owner = json!({"job": job.0, "step": step}));
+    }
+
+    pub fn print(&mut self, log: Log, has_more_ready: bool, sink: &mut Sink) -> Result<(), Failure> {
+        match (log, self.owner.clone()) {
+            (Log::Bytes(index, stream, bytes), Some(mut line)) => {
+                let (text, base64) = json::text(&bytes);
+                let stream = if stream == Stream::Stdout { "stdout" } else { "stderr" };
+                (line["index"], line["stream"], line["text"]) = (index.into(), stream.into(), text.into());
+                base64.into_iter().for_each(|base64| line["text_base64"] = base64.into());
+                sink.write(Stream::Stdout, format!("{line}\n").as_bytes())?;
+            }
+            (Log::Bytes(_, stream, bytes), None) => sink.write(stream, &bytes)?,
+            (Log::Lacks(index, why), _) => self.lacks(index, why, sink)?,
+            (Log::Again(index, attempt), _) => {
+                sink.say(&format!("task {index} runs again, as attempt {attempt}"))?
+            }
+            _ => {}
+        }
+        if has_more_ready { Ok(()) } else { sink.flush() }
+    }
+
+    /// Says once for each reason that output is lost.
+    pub fn lacks(&mut self, index: u64, why: String, sink: &mut Sink) -> Result<(), Failure> {
+        if self.reasons.len() < MOST_REASONS && self.reasons.insert(why.clone()) {
+            sink.say(&plain(&format!("output is missing, first of {} {index}: {why}", self.noun)))?;
+        }
+        Ok(())
+    }
+
+    pub fn status(&self) -> u8 {
+        if self.reasons.is_empty() { status::SUCCESS } else { status::TASK_FAILED }
+    }
+}
