@@ -11,20 +11,20 @@ use kaon_runtime::{ConnId, Leadership, NewConnection, Post, Sender};
 use kaon_schema::message::{Attach, Join};
 use kaon_schema::{Message, MilliCpus, Resources};
 
-use crate::launcher::Launcher;
-use crate::master::{AGENT_TIMEOUT, Master};
-use crate::net::{Event, Net, Node};
-use crate::shard::Driven;
+use crate::launcher::ModelLauncher;
+use crate::master::{AGENT_TIMEOUT, SimMaster};
+use crate::net::{Net, SimEvent, SimNode};
+use crate::shard::DrivenShard;
 use crate::truth::Truth;
 
 /// The numbers of the dialer's wakes: this one, or that of a shard whose launcher is to start.
 const JOIN: u64 = u64::MAX;
 
-pub struct Agent {
+pub struct SimAgent {
     number: usize,
     join: Join,
-    shards: Vec<Driven<AgentShard>>,
-    pub launchers: Vec<Option<Launcher>>,
+    shards: Vec<DrivenShard<AgentShard>>,
+    pub launchers: Vec<Option<ModelLauncher>>,
     post: Post<Mail>,
     requests: Receiver<Vec<Request>>,
     /// What each connection that the dialer has is for.
@@ -34,7 +34,7 @@ pub struct Agent {
     has_retired: Arc<AtomicBool>,
 }
 
-impl Agent {
+impl SimAgent {
     pub fn start(number: usize, incarnation: u64, cpus: u32, net: &mut Net) -> Self {
         let resources = Resources::new(MilliCpus::whole(cpus), 0);
         let join = Join {
@@ -48,8 +48,8 @@ impl Agent {
             (0..net.rng.u32(1..=2)).map(|_| Sender::to_thread()).unzip();
         let (post, (dialer, requests)) = (Post::from_iter(senders), Sender::to_thread());
         let shard = |(at, mailbox)| {
-            Driven::new(
-                Node::AgentShard(number, at),
+            DrivenShard::new(
+                SimNode::AgentShard(number, at),
                 AgentShard::new(at, &join, post.clone(), Aides::new(dialer.clone())),
                 mailbox,
             )
@@ -57,7 +57,7 @@ impl Agent {
         let shards: Vec<_> = (0..).zip(mailboxes).map(shard).collect();
         for wake in (0..shards.len() as u64).chain([JOIN]) {
             let delay = net.delay(100);
-            net.wake(Node::Dialer(number), delay, wake);
+            net.wake(SimNode::Dialer(number), delay, wake);
         }
         let launchers = shards.iter().map(|_| None).collect();
         Self {
@@ -74,15 +74,28 @@ impl Agent {
         }
     }
 
-    pub fn has(number: usize, node: Node) -> bool {
-        matches!(node, Node::AgentShard(it, _) | Node::Launcher(it, _) | Node::Dialer(it) if it == number)
+    pub fn name(&self) -> &str {
+        &self.join.name
+    }
+
+    /// Takes a direct client's connection, and gives the client's end.
+    pub fn accept(&mut self, from: SimNode, shard: u32, net: &mut Net) -> Option<ConnId> {
+        let driven = self.shards.get_mut(shard as usize)?;
+        let [ours, theirs] = net.connect(from, SimNode::AgentShard(self.number, shard));
+        self.post.to(shard).send_blocking(Mail::Connected(NewConnection::new(theirs)));
+        driven.check_mail(net);
+        Some(ours)
+    }
+
+    pub fn has(number: usize, node: SimNode) -> bool {
+        matches!(node, SimNode::AgentShard(it, _) | SimNode::Launcher(it, _) | SimNode::Dialer(it) if it == number)
     }
 
     /// The thousandths of a cpu that it has, and that its launchers' leases have.
     pub fn cpus(&self) -> (u64, u64) {
         (
             self.join.resources.milli_cpus.0,
-            self.launchers.iter().flatten().map(Launcher::held_milli_cpus).sum(),
+            self.launchers.iter().flatten().map(ModelLauncher::held_milli_cpus).sum(),
         )
     }
 
@@ -103,38 +116,46 @@ impl Agent {
 
     pub fn kill_launcher(&mut self, shard: u32, truth: &mut Truth, net: &mut Net) {
         if let Some(launcher) = self.launchers.get_mut(shard as usize).and_then(Option::take) {
-            launcher.die(truth);
-            net.kill(|node| node == Node::Launcher(self.number, shard));
-            net.wake(Node::Dialer(self.number), Duration::from_millis(100), shard.into());
+            launcher.die(truth, net);
+            net.kill(|node| node == SimNode::Launcher(self.number, shard));
+            net.wake(SimNode::Dialer(self.number), Duration::from_millis(100), shard.into());
         }
     }
 
     pub fn on_event(
         &mut self,
-        node: Node,
-        event: Event,
-        mut master: Option<&mut Master>,
+        node: SimNode,
+        event: SimEvent,
+        mut master: Option<&mut SimMaster>,
         truth: &mut Truth,
         net: &mut Net,
     ) {
         match (node, event) {
-            (Node::AgentShard(_, shard), event) => self.shards[shard as usize].on_event(event, false, net),
-            (Node::Launcher(_, shard), Event::Closed(_)) => self.kill_launcher(shard, truth, net),
-            (Node::Launcher(_, shard), event) => {
-                self.launchers[shard as usize].as_mut().expect("it lives").on_event(event, truth, net)
+            (SimNode::AgentShard(_, shard), event) => self.shards[shard as usize].on_event(event, false, net),
+            (SimNode::Launcher(_, shard), event) => {
+                let launcher = self.launchers[shard as usize].as_mut().expect("it lives");
+                if matches!(event, SimEvent::Closed(conn) if conn == launcher.conn) {
+                    self.kill_launcher(shard, truth, net);
+                } else {
+                    launcher.on_event(event, truth, net);
+                    for conn in launcher.dialed.drain(..) {
+                        self.post.to(shard).send_blocking(Mail::Connected(NewConnection::new(conn)));
+                    }
+                }
             }
-            (_, Event::Wake(_)) if self.is_stopping => {}
-            (_, Event::Wake(JOIN)) => self.dial(Request::Rejoin, master.as_deref_mut(), net),
-            (_, Event::Wake(shard)) => {
-                let (shard, node) = (shard as u32, Node::Launcher(self.number, shard as u32));
-                let [its_own, shards] = net.connect(node, Node::AgentShard(self.number, shard));
-                self.launchers[shard as usize] = Some(Launcher::new(node, its_own));
+            (_, SimEvent::Wake(_)) if self.is_stopping => {}
+            (_, SimEvent::Wake(JOIN)) => self.dial(Request::Rejoin, master.as_deref_mut(), net),
+            (_, SimEvent::Wake(shard)) => {
+                let (shard, node) = (shard as u32, SimNode::Launcher(self.number, shard as u32));
+                let [its_own, shards] = net.connect(node, SimNode::AgentShard(self.number, shard));
+                self.launchers[shard as usize] =
+                    Some(ModelLauncher::new(node, SimNode::AgentShard(self.number, shard), its_own));
                 self.post.to(shard).send_blocking(Mail::Launcher(NewConnection::new(shards)));
             }
-            (_, Event::Frame(conn, frame)) => {
+            (_, SimEvent::Frame(conn, frame)) => {
                 self.on_answer(conn, kaon_schema::decode(&frame).expect("it is sound"), net)
             }
-            (_, Event::Closed(conn)) => {
+            (_, SimEvent::Closed(conn)) => {
                 self.dialing.remove(&conn).into_iter().for_each(|request| self.on_failed(request, net))
             }
         }
@@ -147,7 +168,7 @@ impl Agent {
         self.shards.iter_mut().for_each(|shard| shard.check_mail(net));
     }
 
-    fn dial(&mut self, request: Request, master: Option<&mut Master>, net: &mut Net) {
+    fn dial(&mut self, request: Request, master: Option<&mut SimMaster>, net: &mut Net) {
         let shard = match request {
             Request::Rejoin => kaon_schema::home_shard(&self.join.name),
             Request::Attach { holder, .. } => holder,
@@ -155,7 +176,7 @@ impl Agent {
         };
         match master {
             Some(master) => {
-                _ = self.dialing.insert(master.dial(Node::Dialer(self.number), shard, net), request)
+                _ = self.dialing.insert(master.dial(SimNode::Dialer(self.number), shard, net), request)
             }
             None => self.on_failed(request, net),
         }
@@ -181,13 +202,13 @@ impl Agent {
             (_, other) => panic!("the dialer got {other:?}"),
         };
         self.dialing.remove(&conn);
-        net.hand_over(conn, Node::AgentShard(self.number, shard));
+        net.hand_over(conn, SimNode::AgentShard(self.number, shard));
         self.post.to(shard).send_blocking(mail);
     }
 
     fn on_failed(&mut self, request: Request, net: &mut Net) {
         match request {
-            Request::Rejoin => net.wake(Node::Dialer(self.number), AGENT_TIMEOUT / 10, JOIN),
+            Request::Rejoin => net.wake(SimNode::Dialer(self.number), AGENT_TIMEOUT / 10, JOIN),
             Request::Readers(_) | Request::Masters(_) => {}
             Request::Attach { stay, .. } => {
                 self.post.to(HOME).send_blocking(Mail::Broken(stay, "no answer".into()))

@@ -22,7 +22,7 @@ enum Health {
 
 /// A write that the store worker has not made when the master dies is lost. Its output may have been written already.
 #[derive(Clone, Default)]
-pub struct Disk {
+pub struct SimDisk {
     rows: MemoryStore,
     output: MemorySegmentStore,
     health: Arc<AtomicU8>,
@@ -30,7 +30,7 @@ pub struct Disk {
     pub etcd: Option<MemoryKeys>,
 }
 
-impl Disk {
+impl SimDisk {
     pub fn new(has_etcd: bool) -> Self {
         Self { etcd: has_etcd.then(MemoryKeys::default), ..Self::default() }
     }
@@ -65,7 +65,7 @@ impl Disk {
     }
 }
 
-impl Store for Disk {
+impl Store for SimDisk {
     fn name(&self) -> String {
         "the disk".into()
     }

@@ -1,42 +1,61 @@
-//! The launcher's real queues, with processes that only take time.
+//! The launcher's real queues, with models of its processes: commands that only take time, executors, and instances of
+//! services.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use kaon_agent::launcher::{Assignment, Queued, Queues, Root};
 use kaon_runtime::ConnId;
+use kaon_schema::message::{Assign, Task, Watch};
 use kaon_schema::{Chunk, LeaseId, Message, Outcome, Report, Stream};
 
-use crate::net::{Event, Net, Node};
-use crate::truth::{Attempt, Truth};
+use crate::executor::ModelExecutor;
+use crate::net::{Net, SimEvent, SimNode};
+use crate::truth::{TaskAttempt, Truth, client_of};
 
 #[derive(Default)]
-struct Lease {
+struct ModelLease {
     milli_cpus: u64,
     held: u32,
-    /// The client whose job it has.
-    client: usize,
+    assign: Assign,
 }
 
-pub struct Launcher {
-    node: Node,
-    conn: ConnId,
+struct ModelProcess {
+    lease: LeaseId,
+    task: Task,
+    kind: ProcessKind,
+}
+
+enum ProcessKind {
+    Command(TaskAttempt),
+    Executor(Box<ModelExecutor>),
+    Instance,
+}
+
+pub struct ModelLauncher {
+    node: SimNode,
+    shard: SimNode,
+    pub conn: ConnId,
     queues: Queues,
-    leases: BTreeMap<LeaseId, Lease>,
-    /// By the number of the wake that ends each.
-    running: BTreeMap<u64, (LeaseId, Attempt)>,
+    leases: BTreeMap<LeaseId, ModelLease>,
+    /// By the number of their wakes.
+    running: BTreeMap<u64, ModelProcess>,
     last_number: u64,
+    /// The connections that new executors have opened, for the shard to adopt.
+    pub dialed: Vec<ConnId>,
 }
 
-impl Launcher {
-    pub fn new(node: Node, conn: ConnId) -> Self {
+impl ModelLauncher {
+    pub fn new(node: SimNode, shard: SimNode, conn: ConnId) -> Self {
         Self {
             node,
+            shard,
             conn,
             queues: Queues::default(),
             leases: BTreeMap::new(),
             running: BTreeMap::new(),
             last_number: 0,
+            dialed: Vec::new(),
         }
     }
 
@@ -45,46 +64,46 @@ impl Launcher {
     }
 
     pub fn running_milli_cpus(&self) -> u64 {
-        self.running.values().map(|(lease, _)| self.leases[lease].milli_cpus).sum()
+        self.running.values().map(|process| self.leases[&process.lease].milli_cpus).sum()
     }
 
-    pub fn die(self, truth: &mut Truth) {
-        self.running.into_values().for_each(|(_, attempt)| truth.on_killed(attempt));
+    pub fn die(mut self, truth: &mut Truth, net: &mut Net) {
+        self.kill(|_| true, Outcome::Canceled, truth, net);
     }
 
-    pub fn on_event(&mut self, event: Event, truth: &mut Truth, net: &mut Net) {
+    /// Kills its executors and instances, as a crash of their own would.
+    pub fn crash_processes(&mut self, truth: &mut Truth, net: &mut Net) {
+        self.kill(|process| !matches!(process.kind, ProcessKind::Command(_)), Outcome::Signaled, truth, net);
+        net.wake(self.node, Duration::ZERO, 0);
+    }
+
+    pub fn on_event(&mut self, event: SimEvent, truth: &mut Truth, net: &mut Net) {
         match event {
-            Event::Frame(_, frame) => {
-                self.on_message(kaon_schema::decode(&frame).expect("it is sound"), truth, net)
-            }
-            Event::Wake(number) => {
-                if let Some((lease, attempt)) = self.running.remove(&number) {
-                    self.queues.finish(lease, truth.on_exited(attempt), net.instant());
+            SimEvent::Frame(conn, frame) => {
+                let message = kaon_schema::decode(&frame).expect("it is sound");
+                if conn == self.conn {
+                    self.on_message(message, truth, net);
+                } else if let Some((number, executor)) = self.executor_at(conn)
+                    && let Some(time) = executor.on_message(message, truth, net)
+                {
+                    net.wake(self.node, time + Duration::from_micros(1), number);
                 }
             }
-            Event::Closed(_) => unreachable!("its agent ends it"),
+            SimEvent::Wake(number) => self.on_wake(number, truth, net),
+            SimEvent::Closed(conn) => {
+                let is_it =
+                    |it: &ModelProcess| matches!(&it.kind, ProcessKind::Executor(it) if it.conn == conn);
+                self.kill(is_it, Outcome::Exited, truth, net);
+            }
         }
         while let Some(Queued { lease, task, .. }) = self.queues.next_to_start() {
-            let attempt =
-                Attempt { client: self.leases[&lease].client, index: task.index, number: task.attempt };
-            let (first_words, time) = truth.on_started(attempt, &task.input);
-            if !first_words.is_empty() {
-                self.queues.send_output(
-                    lease,
-                    Chunk {
-                        index: task.index,
-                        attempt: task.attempt,
-                        stream: Stream::Stdout,
-                        bytes: first_words,
-                        offset: 0,
-                    },
-                );
-            }
             self.last_number += 1;
-            self.running.insert(self.last_number, (lease, attempt));
-            net.wake(self.node, time + Duration::from_micros(1), self.last_number);
+            let kind = self.start(lease, &task, truth, net);
+            self.running.insert(self.last_number, ModelProcess { lease, task, kind });
         }
-        self.queues.end_turn(net.instant()).into_iter().for_each(|due| net.wake_at(self.node, due));
+        if let Some(due) = self.queues.end_turn(net.instant()) {
+            net.wake_at(self.node, due);
+        }
         for message in self.queues.outbox.drain(..) {
             if let Message::Freed(freed) = &message {
                 self.leases.entry(freed.lease).and_modify(|lease| lease.held -= freed.slots);
@@ -94,17 +113,84 @@ impl Launcher {
         }
     }
 
-    fn on_message(&mut self, message: Message, truth: &mut Truth, net: &Net) {
+    fn executor_at(&mut self, conn: ConnId) -> Option<(u64, &mut ModelExecutor)> {
+        self.running.iter_mut().find_map(|(&number, process)| match &mut process.kind {
+            ProcessKind::Executor(executor) if executor.conn == conn => Some((number, &mut **executor)),
+            _ => None,
+        })
+    }
+
+    fn start(&mut self, lease: LeaseId, task: &Task, truth: &mut Truth, net: &mut Net) -> ProcessKind {
+        let Assign { job, template, .. } = &self.leases[&lease].assign;
+        let (index, attempt) = (task.index, task.attempt);
+        if template.service.is_some() {
+            truth.on_instance_started();
+            self.queues.outbox.push(Watch { lease, job: *job, index, attempt, ..Watch::default() }.into());
+            return ProcessKind::Instance;
+        }
+        let client = client_of(template);
+        if template.executor {
+            let [ours, theirs] = net.connect(self.node, self.shard);
+            self.dialed.push(theirs);
+            return ProcessKind::Executor(Box::new(ModelExecutor::start(ours, client, &task.input, net)));
+        }
+        let started = TaskAttempt { client, index, number: attempt };
+        let (bytes, time) = truth.on_started(started, &task.input);
+        if !bytes.is_empty() {
+            self.queues
+                .send_output(lease, Chunk { index, attempt, stream: Stream::Stdout, bytes, offset: 0 });
+        }
+        net.wake(self.node, time + Duration::from_micros(1), self.last_number);
+        ProcessKind::Command(started)
+    }
+
+    /// A command ends, or an executor's call does.
+    fn on_wake(&mut self, number: u64, truth: &mut Truth, net: &mut Net) {
+        let Some(process) = self.running.get_mut(&number) else { return };
+        match &mut process.kind {
+            ProcessKind::Command(attempt) => {
+                self.queues.finish(process.lease, truth.on_exited(*attempt), net.instant());
+                self.running.remove(&number);
+            }
+            ProcessKind::Executor(executor) => {
+                if let Some(time) = executor.on_call_ended(truth, net) {
+                    net.wake(self.node, time + Duration::from_micros(1), number);
+                }
+            }
+            ProcessKind::Instance => {}
+        }
+    }
+
+    fn kill(
+        &mut self,
+        is_doomed: impl Fn(&ModelProcess) -> bool,
+        outcome: Outcome,
+        truth: &mut Truth,
+        net: &mut Net,
+    ) {
+        for (_, ModelProcess { lease, task, kind }) in
+            self.running.extract_if(.., |_, process| is_doomed(process))
+        {
+            match kind {
+                ProcessKind::Command(attempt) => truth.on_killed(attempt),
+                ProcessKind::Executor(executor) => executor.die(truth, net),
+                ProcessKind::Instance => truth.on_instance_killed(),
+            }
+            let report = Report { index: task.index, attempt: task.attempt, outcome, ..Report::default() };
+            self.queues.finish(lease, report, net.instant());
+        }
+    }
+
+    fn on_message(&mut self, message: Message, truth: &mut Truth, net: &mut Net) {
         match message {
             Message::Resize(order) => {
                 let lease = self.leases.entry(order.lease).or_default();
-                (lease.milli_cpus, lease.held) = (order.slot.milli_cpus.0, lease.held.max(order.slots));
+                lease.milli_cpus = order.slot.milli_cpus.0;
+                lease.held = lease.held.max(order.slots);
                 self.queues.on_resize(&order);
             }
             Message::Assign(assign) => {
-                self.leases
-                    .entry(assign.lease)
-                    .and_modify(|lease| lease.client = usize::from(assign.template.argv[0].text[0] - b'a'));
+                self.leases.entry(assign.lease).and_modify(|lease| lease.assign = assign.clone());
                 self.queues.on_assign(assign.lease, Assignment::new(assign, Root::Host, "agent"));
             }
             Message::Tasks(tasks) => self.queues.on_tasks(tasks, net.instant()),
@@ -112,19 +198,10 @@ impl Launcher {
             Message::Window(window) => self.queues.on_window(window.lease, window.bytes),
             Message::Kill(kill) => {
                 self.queues.on_kill(&kill);
-                let is_doomed = |_: &u64, it: &mut (LeaseId, Attempt)| {
-                    it.0 == kill.lease && kill.index.is_none_or(|index| index == it.1.index)
+                let is_doomed = |it: &ModelProcess| {
+                    it.lease == kill.lease && kill.index.is_none_or(|index| index == it.task.index)
                 };
-                for (_, (lease, attempt)) in self.running.extract_if(.., is_doomed) {
-                    truth.on_killed(attempt);
-                    let report = Report {
-                        index: attempt.index,
-                        attempt: attempt.number,
-                        outcome: Outcome::Canceled,
-                        ..Report::default()
-                    };
-                    self.queues.finish(lease, report, net.instant());
-                }
+                self.kill(is_doomed, Outcome::Canceled, truth, net);
             }
             other => panic!("a launcher got {other:?}"),
         }

@@ -1,12 +1,16 @@
 //! Runs the real master and agents under one seeded clock, network and disk, with faults, and checks their promises.
-//! Only processes, the dialer and the clients are models.
+//! Only processes, the dialer and the clients are models. A direct client or a pool has the real dispatcher.
 
 mod agent;
-mod client;
+mod direct_client;
 mod disk;
+mod executor;
+mod job_client;
 mod launcher;
 mod master;
 mod net;
+mod script;
+mod service_client;
 mod shard;
 mod truth;
 mod world;
@@ -23,7 +27,7 @@ thread_local! {
 /// Simulates clusters with faults. It stops at the first broken promise, and names its seed.
 #[derive(Bpaf)]
 #[bpaf(options)]
-struct Settings {
+struct SimSettings {
     /// The first seed
     #[bpaf(long, argument("N"), fallback(0), display_fallback)]
     from: u64,
@@ -36,7 +40,7 @@ struct Settings {
 }
 
 fn main() {
-    let Settings { from, seeds, trace } = settings().run();
+    let SimSettings { from, seeds, trace } = sim_settings().run();
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
@@ -71,6 +75,12 @@ mod tests {
         for seed in 0..400 {
             assert!(std::panic::catch_unwind(|| world::simulate(seed, false)).is_ok(), "{}", replay(seed));
         }
+    }
+
+    #[test]
+    fn every_kind_of_work_runs() {
+        let seeds = Vec::from_iter((0..20).map(|seed| world::simulate(seed, false).starts));
+        assert!((0..5).all(|kind| seeds.iter().any(|starts| starts[kind] > 0)), "{seeds:?}");
     }
 
     #[test]

@@ -11,16 +11,16 @@ use kaon_runtime::{ConnId, NewConnection, Post, Sender};
 use kaon_schema::message::{Hello, Masters};
 use kaon_schema::{STORE_SHARD, VERSION};
 
-use crate::disk::Disk;
-use crate::net::{Event, Net, Node};
-use crate::shard::Driven;
+use crate::disk::SimDisk;
+use crate::net::{Net, SimEvent, SimNode};
+use crate::shard::DrivenShard;
 
 pub const AGENT_TIMEOUT: Duration = Duration::from_secs(4);
 const TOKEN: &str = "token";
 
-pub struct Master {
+pub struct SimMaster {
     pub epoch: u32,
-    shards: Vec<Driven<MasterShard>>,
+    shards: Vec<DrivenShard<MasterShard>>,
     post: Post<Mail>,
     allocator: AllocatorLoop,
     store_worker: StoreWorker,
@@ -31,9 +31,9 @@ pub struct Master {
     pub stalled_until: Duration,
 }
 
-impl Master {
+impl SimMaster {
     /// It can't on a disk that fails.
-    pub fn start(epoch: u32, shards: u32, disk: &Disk, net: &mut Net) -> Option<Self> {
+    pub fn start(epoch: u32, shards: u32, disk: &SimDisk, net: &mut Net) -> Option<Self> {
         let (senders, mailboxes): (Vec<_>, Vec<_>) = (0..shards).map(|_| Sender::to_thread()).unzip();
         let (post, tokens) = (Post::from_iter(senders), Tokens { admin: TOKEN.into(), agent: String::new() });
         let clock = (net.instant(), net.now.as_micros() as u64);
@@ -62,7 +62,7 @@ impl Master {
         let shards = (0..)
             .zip(shards)
             .zip(mailboxes)
-            .map(|((at, shard), mailbox)| Driven::new(Node::MasterShard(epoch, at), shard, mailbox));
+            .map(|((at, shard), mailbox)| DrivenShard::new(SimNode::MasterShard(epoch, at), shard, mailbox));
         Some(Self {
             epoch,
             shards: shards.collect(),
@@ -77,17 +77,19 @@ impl Master {
     }
 
     /// Of the master that a node is a part of.
-    pub fn epoch_of(node: Node) -> Option<u32> {
+    pub fn epoch_of(node: SimNode) -> Option<u32> {
         match node {
-            Node::MasterShard(epoch, _) | Node::Allocator(epoch) | Node::StoreWorker(epoch) => Some(epoch),
+            SimNode::MasterShard(epoch, _) | SimNode::Allocator(epoch) | SimNode::StoreWorker(epoch) => {
+                Some(epoch)
+            }
             _ => None,
         }
     }
 
     /// Connects, and sends the `Hello`.
-    pub fn dial(&mut self, from: Node, shard: u32, net: &mut Net) -> ConnId {
+    pub fn dial(&mut self, from: SimNode, shard: u32, net: &mut Net) -> ConnId {
         let shard = shard % self.post.shards();
-        let [ours, theirs] = net.connect(from, Node::MasterShard(self.epoch, shard));
+        let [ours, theirs] = net.connect(from, SimNode::MasterShard(self.epoch, shard));
         self.post.to(shard).send_blocking(Mail::connected(NewConnection::new(theirs)));
         self.shards[shard as usize].check_mail(net);
         net.send(ours, Hello { version: VERSION, oldest_version: VERSION, token: TOKEN.into() });
@@ -97,18 +99,18 @@ impl Master {
     pub fn stall(&mut self, time: Duration, net: &mut Net) {
         self.stalled_until = self.stalled_until.max(net.now + time);
         (0..self.post.shards()).for_each(|shard| {
-            net.wake(Node::MasterShard(self.epoch, shard), self.stalled_until - net.now, 0)
+            net.wake(SimNode::MasterShard(self.epoch, shard), self.stalled_until - net.now, 0)
         });
     }
 
-    pub fn on_event(&mut self, node: Node, event: Event, net: &mut Net) {
+    pub fn on_event(&mut self, node: SimNode, event: SimEvent, net: &mut Net) {
         match node {
-            Node::MasterShard(_, shard) => {
+            SimNode::MasterShard(_, shard) => {
                 self.shards[shard as usize].on_event(event, net.now < self.stalled_until, net);
                 let delay = net.delay(5);
-                net.wake(Node::Allocator(self.epoch), delay, 0);
+                net.wake(SimNode::Allocator(self.epoch), delay, 0);
             }
-            Node::Allocator(_) => _ = self.allocator.poll(),
+            SimNode::Allocator(_) => _ = self.allocator.poll(),
             // One wake does an order, and the next sends its answer. The master may die between the two.
             _ => match self.replies.pop_front() {
                 Some(reply) => self.post.to(STORE_SHARD).send_blocking(reply),
@@ -121,7 +123,7 @@ impl Master {
             self.work.push_back(order);
             for _ in 0..2 {
                 let delay = net.delay(100);
-                net.wake(Node::StoreWorker(self.epoch), delay, 0);
+                net.wake(SimNode::StoreWorker(self.epoch), delay, 0);
             }
         }
         self.shards.iter_mut().for_each(|shard| shard.check_mail(net));

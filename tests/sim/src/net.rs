@@ -11,7 +11,7 @@ use kaon_schema::{Encoder, Message};
 
 /// Whatever takes events. Agents are counted from 0, and so are the shards of each daemon. A master goes by its epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Node {
+pub enum SimNode {
     MasterShard(u32, u32),
     Allocator(u32),
     StoreWorker(u32),
@@ -19,11 +19,13 @@ pub enum Node {
     Launcher(usize, u32),
     Dialer(usize),
     Client(usize),
+    DirectClient(usize),
+    ServiceClient,
     World,
 }
 
-#[derive(Debug, Hash)]
-pub enum Event {
+#[derive(Debug)]
+pub enum SimEvent {
     Frame(ConnId, Vec<u8>),
     Closed(ConnId),
     /// A time that the node asked for, with a number of its own.
@@ -31,9 +33,9 @@ pub enum Event {
 }
 
 /// One end of a connection. The other's id differs in its lowest bit.
-struct End {
+struct ConnEnd {
     /// Absent once it has closed, or its process has died.
-    owner: Option<Node>,
+    owner: Option<SimNode>,
     /// When the last that was sent to it arrives.
     busy_until: Duration,
     /// Whether what is sent to it is lost.
@@ -45,9 +47,9 @@ pub struct Net {
     pub now: Duration,
     origin: Instant,
     queue: BinaryHeap<Reverse<(Duration, u64)>>,
-    events: BTreeMap<u64, (Node, Event)>,
+    events: BTreeMap<u64, (SimNode, SimEvent)>,
     next_event: u64,
-    ends: Vec<End>,
+    ends: Vec<ConnEnd>,
     /// Until when each agent can't reach the master.
     pub partitions: BTreeMap<usize, Duration>,
     encoder: Encoder,
@@ -83,33 +85,35 @@ impl Net {
         Duration::from_micros(self.rng.u64(1..=most_us))
     }
 
-    pub fn wake(&mut self, node: Node, after: Duration, number: u64) {
-        self.schedule(self.now + after, node, Event::Wake(number));
+    pub fn wake(&mut self, node: SimNode, after: Duration, number: u64) {
+        self.schedule(self.now + after, node, SimEvent::Wake(number));
     }
 
-    pub fn wake_at(&mut self, node: Node, time: Instant) {
+    pub fn wake_at(&mut self, node: SimNode, time: Instant) {
         self.wake(node, time.saturating_duration_since(self.instant()).max(Duration::from_micros(1)), 0);
     }
 
     /// Gives the next event that still has a taker, and moves the clock to it.
-    pub fn next(&mut self) -> Option<(Node, Event)> {
+    pub fn next(&mut self) -> Option<(SimNode, SimEvent)> {
         loop {
             let Reverse((time, id)) = self.queue.pop()?;
             let Some((node, event)) = self.events.remove(&id) else { continue };
             self.now = time;
             let taker = match &event {
-                Event::Frame(conn, _) => self.end(*conn).owner.filter(|_| !self.end(*conn).is_cut),
-                Event::Closed(conn) => self.end(*conn).owner.take(),
-                Event::Wake(_) => Some(node),
+                SimEvent::Frame(conn, _) => self.end(*conn).owner.filter(|_| !self.end(*conn).is_cut),
+                SimEvent::Closed(conn) => self.end(*conn).owner.take(),
+                SimEvent::Wake(_) => Some(node),
             };
             if let Some(taker) = taker {
-                (time, taker, &event).hash(&mut self.digest);
+                // The secrets in frames are random, so only a frame's length counts.
+                let length = if let SimEvent::Frame(_, frame) = &event { frame.len() } else { 0 };
+                (time, taker, length).hash(&mut self.digest);
                 match &event {
-                    Event::Frame(conn, frame) if self.trace => println!(
+                    SimEvent::Frame(conn, frame) if self.trace => println!(
                         "{time:?} {taker:?} {conn:?} {:.600}",
                         format!("{:?}", kaon_schema::decode(frame))
                     ),
-                    Event::Closed(conn) if self.trace => println!("{time:?} {taker:?} {conn:?} closed"),
+                    SimEvent::Closed(conn) if self.trace => println!("{time:?} {taker:?} {conn:?} closed"),
                     _ => {}
                 }
                 return Some((taker, event));
@@ -118,14 +122,14 @@ impl Net {
     }
 
     /// Gives each node its end.
-    pub fn connect(&mut self, one: Node, other: Node) -> [ConnId; 2] {
+    pub fn connect(&mut self, one: SimNode, other: SimNode) -> [ConnId; 2] {
         [one, other].map(|node| {
-            self.ends.push(End { owner: Some(node), busy_until: self.now, is_cut: false });
+            self.ends.push(ConnEnd { owner: Some(node), busy_until: self.now, is_cut: false });
             ConnId(self.ends.len() as u64 - 1)
         })
     }
 
-    pub fn hand_over(&mut self, conn: ConnId, to: Node) {
+    pub fn hand_over(&mut self, conn: ConnId, to: SimNode) {
         self.end(conn).owner.iter_mut().for_each(|owner| *owner = to);
     }
 
@@ -137,7 +141,7 @@ impl Net {
 
     pub fn forward(&mut self, from: ConnId, frame: Vec<u8>) {
         if self.end(from).owner.is_some() {
-            self.deliver(from, Event::Frame(ConnId(from.0 ^ 1), frame));
+            self.deliver(from, SimEvent::Frame(ConnId(from.0 ^ 1), frame));
         }
     }
 
@@ -145,15 +149,15 @@ impl Net {
     pub fn close(&mut self, conn: ConnId) -> bool {
         let was_open = self.end(conn).owner.is_some();
         if was_open {
-            self.deliver(conn, Event::Closed(ConnId(conn.0 ^ 1)));
+            self.deliver(conn, SimEvent::Closed(ConnId(conn.0 ^ 1)));
             self.end(conn).owner = None;
         }
         was_open
     }
 
     /// Ends some processes. What they had sent may be lost with them.
-    pub fn kill(&mut self, dies: impl Fn(Node) -> bool) {
-        self.events.retain(|_, (node, event)| !(matches!(event, Event::Wake(_)) && dies(*node)));
+    pub fn kill(&mut self, dies: impl Fn(SimNode) -> bool) {
+        self.events.retain(|_, (node, event)| !(matches!(event, SimEvent::Wake(_)) && dies(*node)));
         for conn in self.conns_of(&dies) {
             self.end(ConnId(conn.0 ^ 1)).is_cut |= self.rng.bool();
             self.close(conn);
@@ -165,26 +169,30 @@ impl Net {
         for end in [conn, ConnId(conn.0 ^ 1)] {
             self.end(end).is_cut = true;
             let time = self.now + self.delay(3000);
-            self.schedule(time, Node::World, Event::Closed(end));
+            self.schedule(time, SimNode::World, SimEvent::Closed(end));
         }
     }
 
-    /// Ends a connection under its owner, as a lookout does.
+    /// Ends a connection under its owner, as the watcher of a standby does.
     pub fn shut_down(&mut self, conn: ConnId) {
         self.end(conn).is_cut = true;
-        self.schedule(self.now, Node::World, Event::Closed(conn));
-        self.deliver(conn, Event::Closed(ConnId(conn.0 ^ 1)));
+        self.schedule(self.now, SimNode::World, SimEvent::Closed(conn));
+        self.deliver(conn, SimEvent::Closed(ConnId(conn.0 ^ 1)));
     }
 
     /// The open ends that one kind of node has, of connections to another.
-    pub fn conns_between(&self, has: impl Fn(Node) -> bool, is_peer: impl Fn(Node) -> bool) -> Vec<ConnId> {
+    pub fn conns_between(
+        &self,
+        has: impl Fn(SimNode) -> bool,
+        is_peer: impl Fn(SimNode) -> bool,
+    ) -> Vec<ConnId> {
         let mut conns = self.conns_of(has);
         conns.retain(|conn| self.ends[conn.0 as usize ^ 1].owner.is_some_and(&is_peer));
         conns
     }
 
     /// The open ends that such nodes have.
-    fn conns_of(&self, is_wanted: impl Fn(Node) -> bool) -> Vec<ConnId> {
+    fn conns_of(&self, is_wanted: impl Fn(SimNode) -> bool) -> Vec<ConnId> {
         (0..)
             .zip(&self.ends)
             .filter(|(_, end)| end.owner.is_some_and(&is_wanted))
@@ -192,27 +200,31 @@ impl Net {
             .collect()
     }
 
-    fn deliver(&mut self, from: ConnId, event: Event) {
+    fn deliver(&mut self, from: ConnId, event: SimEvent) {
         let to = ConnId(from.0 ^ 1);
         let healed = match [self.end(from).owner, self.end(to).owner] {
-            [Some(Node::MasterShard(..)), Some(Node::AgentShard(agent, _) | Node::Dialer(agent))]
-            | [Some(Node::AgentShard(agent, _) | Node::Dialer(agent)), Some(Node::MasterShard(..))] => {
-                self.partitions.get(&agent).copied()
-            }
+            [
+                Some(SimNode::MasterShard(..)),
+                Some(SimNode::AgentShard(agent, _) | SimNode::Dialer(agent)),
+            ]
+            | [
+                Some(SimNode::AgentShard(agent, _) | SimNode::Dialer(agent)),
+                Some(SimNode::MasterShard(..)),
+            ] => self.partitions.get(&agent).copied(),
             _ => None,
         };
         let time = (self.now.max(healed.unwrap_or_default()) + self.delay(20)).max(self.end(to).busy_until);
         self.end(to).busy_until = time;
-        self.schedule(time, Node::World, event);
+        self.schedule(time, SimNode::World, event);
     }
 
-    fn schedule(&mut self, time: Duration, node: Node, event: Event) {
+    fn schedule(&mut self, time: Duration, node: SimNode, event: SimEvent) {
         self.queue.push(Reverse((time, self.next_event)));
         self.events.insert(self.next_event, (node, event));
         self.next_event += 1;
     }
 
-    fn end(&mut self, conn: ConnId) -> &mut End {
+    fn end(&mut self, conn: ConnId) -> &mut ConnEnd {
         &mut self.ends[conn.0 as usize]
     }
 }

@@ -7,17 +7,17 @@ use std::time::Instant;
 use kaon_runtime::{ConnId, LinkError, Network, NewConnection, Shard};
 use kaon_schema::Message;
 
-use crate::net::{Event, Net, Node};
+use crate::net::{Net, SimEvent, SimNode};
 
 /// What a turn does to the network, which is applied at its end.
-struct Turn {
+struct SimTurn {
     now: Instant,
     sent: Vec<(ConnId, Option<Vec<u8>>)>,
     closed: Vec<(ConnId, LinkError)>,
     open: Vec<ConnId>,
 }
 
-impl Network for Turn {
+impl Network for SimTurn {
     fn now(&self) -> Instant {
         self.now
     }
@@ -56,19 +56,19 @@ impl Network for Turn {
     }
 }
 
-pub struct Driven<S: Shard> {
-    node: Node,
+pub struct DrivenShard<S: Shard> {
+    node: SimNode,
     shard: S,
     mailbox: Receiver<Vec<S::Mail>>,
     mail: Vec<S::Mail>,
     /// What has come and has not been handled, which is how turns come to have batches.
-    events: VecDeque<Event>,
+    events: VecDeque<SimEvent>,
     open: Vec<ConnId>,
     alarm: Option<Instant>,
 }
 
-impl<S: Shard> Driven<S> {
-    pub fn new(node: Node, shard: S, mailbox: Receiver<Vec<S::Mail>>) -> Self {
+impl<S: Shard> DrivenShard<S> {
+    pub fn new(node: SimNode, shard: S, mailbox: Receiver<Vec<S::Mail>>) -> Self {
         Self {
             node,
             shard,
@@ -91,8 +91,8 @@ impl<S: Shard> Driven<S> {
     }
 
     /// A shard that is stalled only collects the event.
-    pub fn on_event(&mut self, event: Event, is_stalled: bool, net: &mut Net) {
-        let is_put_off = !matches!(event, Event::Wake(_)) && net.rng.u8(..4) == 0;
+    pub fn on_event(&mut self, event: SimEvent, is_stalled: bool, net: &mut Net) {
+        let is_put_off = !matches!(event, SimEvent::Wake(_)) && net.rng.u8(..4) == 0;
         self.events.push_back(event);
         if is_put_off {
             let delay = net.delay(20);
@@ -103,7 +103,7 @@ impl<S: Shard> Driven<S> {
     }
 
     fn turn(&mut self, net: &mut Net) {
-        let mut turn = Turn {
+        let mut turn = SimTurn {
             now: net.instant(),
             sent: Vec::new(),
             closed: Vec::new(),
@@ -113,16 +113,16 @@ impl<S: Shard> Driven<S> {
         self.mail.drain(..).for_each(|mail| self.shard.on_mail(mail, &mut turn));
         for event in self.events.drain(..) {
             match event {
-                Event::Frame(conn, frame) if turn.open.contains(&conn) => {
+                SimEvent::Frame(conn, frame) if turn.open.contains(&conn) => {
                     let message = kaon_schema::decode(&frame).expect("every frame here is sound");
                     self.shard
                         .on_message(conn, message, &frame, &mut turn)
                         .unwrap_or_else(|cause| turn.close(conn, cause));
                 }
                 // The shard dropped the connection as it came by mail.
-                Event::Frame(conn, _) => _ = net.close(conn),
-                Event::Closed(conn) => turn.close(conn, LinkError::Closed),
-                Event::Wake(_) => {}
+                SimEvent::Frame(conn, _) => _ = net.close(conn),
+                SimEvent::Closed(conn) => turn.close(conn, LinkError::Closed),
+                SimEvent::Wake(_) => {}
             }
         }
         let due = loop {

@@ -4,17 +4,30 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use kaon_schema::{MilliCpus, Outcome, Policy, Range, Report, Resources};
+use kaon_schema::{MilliCpus, Outcome, Policy, Range, Report, Resources, Template};
 
 pub const ENDLESS_US: u64 = u64::MAX >> 8;
 
 /// What a client's first step has added to the client's number.
 pub const FIRST_STEP: usize = 13;
 
+/// Who runs a job's dispatcher, and for what.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JobKind {
+    /// The master, for a job that outlives its client.
+    Detached,
+    /// The master, for as long as the client is connected.
+    Attached,
+    /// The client, for commands.
+    Direct,
+    /// The client, for calls to executors.
+    Pool,
+}
+
 /// What one client's job is like.
 #[derive(Clone, Debug)]
-pub struct Plan {
-    pub is_detached: bool,
+pub struct JobPlan {
+    pub kind: JobKind,
     pub has_inputs: bool,
     pub indexes: Range,
     pub policy: Policy,
@@ -25,10 +38,17 @@ pub struct Plan {
     pub by_index: Option<bool>,
 }
 
-impl Plan {
+impl JobPlan {
     pub fn new(rng: &mut Rng) -> Self {
-        let (is_detached, at_most_once) = (rng.u8(..5) > 0, rng.u8(..4) == 0);
-        let has_inputs = is_detached && rng.bool();
+        let kind = match rng.u8(..8) {
+            0 => JobKind::Attached,
+            1 | 2 => JobKind::Direct,
+            3 => JobKind::Pool,
+            _ => JobKind::Detached,
+        };
+        let is_detached = kind == JobKind::Detached;
+        let at_most_once = kind != JobKind::Pool && rng.u8(..4) == 0;
+        let has_inputs = kind == JobKind::Pool || (is_detached && rng.bool());
         let (first, step) = if has_inputs { (0, 1) } else { (rng.u64(..9), rng.u64(1..4)) };
         let needs = Resources::new(MilliCpus([500, 1000, 1000, 2000][rng.usize(..4)]), 0);
         let (max_failures, max_running) =
@@ -45,7 +65,7 @@ impl Plan {
             ([5000, 200_000, 2_000_000][rng.usize(..3)], [3, 10, u64::MAX][rng.usize(..3)]);
         let longest_task_us = if !is_detached && rng.u8(..3) == 0 { ENDLESS_US } else { longest_task_us };
         Self {
-            is_detached,
+            kind,
             has_inputs,
             indexes: Range { first, step, count: rng.u64(..25) },
             policy,
@@ -53,6 +73,10 @@ impl Plan {
             failing,
             by_index: (is_detached && rng.u8(..3) == 0).then(|| rng.bool()),
         }
+    }
+
+    pub fn is_detached(&self) -> bool {
+        self.kind == JobKind::Detached
     }
 
     /// Only a kill ends its tasks.
@@ -66,13 +90,13 @@ impl Plan {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Attempt {
+pub struct TaskAttempt {
     pub client: usize,
     pub index: u64,
     pub number: u32,
 }
 
-impl Attempt {
+impl TaskAttempt {
     /// What it writes at its start, and at its end.
     pub fn output(self) -> [Vec<u8>; 2] {
         [
@@ -95,37 +119,55 @@ pub struct JobTruth {
 }
 
 pub struct Truth {
-    pub plans: Vec<Plan>,
+    pub plans: Vec<JobPlan>,
     /// By client, and then for each first step.
     pub jobs: [JobTruth; 2 * FIRST_STEP],
     /// Whether the faults are the master's alone, and agents' retirements, which may cost no task anything.
     pub is_gentle: bool,
+    /// Whether the faults have stopped.
+    pub is_calm: bool,
+    /// How many instances of the service run.
+    pub instances: u32,
+    /// Whether the service was changed, or an agent has retired.
+    pub may_stop_instances: bool,
+    /// How many attempts have started, by `JobKind`, and then how many instances.
+    pub starts: [u32; 5],
     /// Each attempt that started, and whether it exited by itself.
-    attempts: BTreeMap<Attempt, bool>,
+    attempts: BTreeMap<TaskAttempt, bool>,
 }
 
 impl Truth {
     pub fn new(is_gentle: bool) -> Self {
-        Self { plans: Vec::new(), jobs: Default::default(), is_gentle, attempts: BTreeMap::new() }
+        Self {
+            plans: Vec::new(),
+            jobs: Default::default(),
+            is_gentle,
+            is_calm: false,
+            instances: 0,
+            starts: [0; 5],
+            may_stop_instances: false,
+            attempts: BTreeMap::new(),
+        }
     }
 
     /// Gives the job's client its number.
-    pub fn add(&mut self, plan: Plan) -> usize {
+    pub fn add(&mut self, plan: JobPlan) -> usize {
         self.plans.push(plan);
 
         self.plans.len() - 1
     }
 
     pub fn running(&self) -> u32 {
-        self.jobs.iter().map(|job| job.running).sum()
+        self.instances + self.jobs.iter().map(|job| job.running).sum::<u32>()
     }
 
     /// Returns what it writes at once, and how long it runs.
-    pub fn on_started(&mut self, attempt: Attempt, input: &[u8]) -> (Vec<u8>, Duration) {
+    pub fn on_started(&mut self, attempt: TaskAttempt, input: &[u8]) -> (Vec<u8>, Duration) {
         assert!(self.may_start(attempt), "{attempt:?} started before what it depends on had succeeded");
         let (plan, job) = (&self.plans[attempt.client % FIRST_STEP], &mut self.jobs[attempt.client]);
         let earlier = Vec::from_iter(
-            self.attempts.range(Attempt { number: 0, ..attempt }..=Attempt { number: u32::MAX, ..attempt }),
+            self.attempts
+                .range(TaskAttempt { number: 0, ..attempt }..=TaskAttempt { number: u32::MAX, ..attempt }),
         );
         assert_eq!(input, plan.input(attempt.index), "{attempt:?} got another's input");
         assert!(!self.attempts.contains_key(&attempt), "{attempt:?} started twice");
@@ -134,6 +176,7 @@ impl Truth {
             "{attempt:?} was to run at most once"
         );
         job.running += 1;
+        self.starts[plan.kind as usize] += 1;
         if self.is_gentle {
             let most = (job.rounds + 1) * (plan.policy.retries as usize + 1);
             let has_succeeded =
@@ -149,7 +192,7 @@ impl Truth {
         (first_words, run_time(plan, attempt))
     }
 
-    pub fn on_exited(&mut self, attempt: Attempt) -> Report {
+    pub fn on_exited(&mut self, attempt: TaskAttempt) -> Report {
         self.jobs[attempt.client].running -= 1;
         self.attempts.insert(attempt, true);
         let ([first_words, stdout], plan) = (attempt.output(), &self.plans[attempt.client % FIRST_STEP]);
@@ -166,19 +209,34 @@ impl Truth {
         }
     }
 
-    pub fn on_killed(&mut self, attempt: Attempt) {
+    pub fn on_killed(&mut self, attempt: TaskAttempt) {
         let job = &mut self.jobs[attempt.client];
         job.running -= 1;
         let is_protected =
-            self.is_gentle && self.plans[attempt.client % FIRST_STEP].is_detached && !job.may_be_canceled;
+            self.is_gentle && self.plans[attempt.client % FIRST_STEP].is_detached() && !job.may_be_canceled;
         assert!(!is_protected, "a restart of the master killed {attempt:?}");
     }
 
+    /// For a call that may start again as the same attempt, because its executor died before it had answered.
+    pub fn forget(&mut self, attempt: TaskAttempt) {
+        self.attempts.remove(&attempt);
+    }
+
+    pub fn on_instance_started(&mut self) {
+        self.instances += 1;
+        self.starts[4] += 1;
+    }
+
+    pub fn on_instance_killed(&mut self) {
+        self.instances -= 1;
+        assert!(!self.is_gentle || self.may_stop_instances, "a restart of the master killed an instance");
+    }
+
     /// Whether all that a task depends on has really succeeded.
-    fn may_start(&self, Attempt { client, index, .. }: Attempt) -> bool {
+    fn may_start(&self, TaskAttempt { client, index, .. }: TaskAttempt) -> bool {
         let Some(plan) = self.plans.get(client) else { return true };
         let has_succeeded = |index| {
-            let attempt = |number| Attempt { client: client + FIRST_STEP, index, number };
+            let attempt = |number| TaskAttempt { client: client + FIRST_STEP, index, number };
             self.attempts
                 .range(attempt(0)..=attempt(u32::MAX))
                 .any(|(&it, &exited)| exited && !fails(plan, it))
@@ -195,7 +253,7 @@ impl Truth {
         let (plan, job, attempt) = (
             &self.plans[client],
             &self.jobs[client],
-            Attempt { client, index: report.index, number: report.attempt },
+            TaskAttempt { client, index: report.index, number: report.attempt },
         );
         let is_true = match report.outcome {
             Outcome::Exited => {
@@ -203,6 +261,7 @@ impl Truth {
                     && report.exit_code == Some(fails(plan, attempt).into())
             }
             Outcome::Lost => !self.is_gentle && (plan.policy.at_most_once || report.attempt > 3),
+            Outcome::Crashed => !self.is_gentle && plan.kind == JobKind::Pool,
             Outcome::Canceled => job.may_be_canceled,
             Outcome::Skipped => plan.policy.max_failures.is_some(),
             // A result that is true may have been lost, and the next attempt may have failed.
@@ -216,10 +275,19 @@ impl Truth {
     }
 }
 
-fn fails(plan: &Plan, attempt: Attempt) -> bool {
+/// The program of a client's job, which tells a launcher whose it is.
+pub fn letter(client: usize) -> String {
+    char::from(b'a' + client as u8).into()
+}
+
+pub fn client_of(template: &Template) -> usize {
+    usize::from(template.argv[0].text[0] - b'a')
+}
+
+fn fails(plan: &JobPlan, attempt: TaskAttempt) -> bool {
     attempt.dice().u64(..plan.failing) == 0
 }
 
-fn run_time(plan: &Plan, attempt: Attempt) -> Duration {
+fn run_time(plan: &JobPlan, attempt: TaskAttempt) -> Duration {
     Duration::from_micros(attempt.dice().fork().u64(plan.longest_task_us / 2..=plan.longest_task_us))
 }
