@@ -5,8 +5,8 @@ use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use kaon_bench::Samples;
 use kaon_client::{Client, Event, Job, TaskResult};
+use kaon_stats::Samples;
 
 use crate::report::{Report, Unit};
 

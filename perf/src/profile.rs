@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use kaon_bench::flame::{self, Profile};
+use kaon_stats::flame::{self, Profile};
 
 /// Set for the copy of this program that `perf` runs.
 const UNDER_PERF: &str = "KAON_PERF_PROFILED";

@@ -1,7 +1,7 @@
 //! What a benchmark found, as a table or as JSON.
 
 use comfy_table::{CellAlignment, Table, presets};
-use kaon_bench::{Estimate, Samples};
+use kaon_stats::{Estimate, Samples};
 use serde_json::{Value, json};
 
 /// What a number counts.

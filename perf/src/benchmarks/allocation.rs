@@ -4,11 +4,11 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use kaon_bench::Samples;
 use kaon_dispatch::Request;
 use kaon_master::Rig;
 use kaon_schema::message::{Freed, Resize};
 use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Resources};
+use kaon_stats::Samples;
 
 use crate::Settings;
 use crate::report::{Bound, Report, Unit};

@@ -4,8 +4,8 @@ use std::hint::black_box;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use kaon_bench::Samples;
-use kaon_bench::statistics::Summary;
+use kaon_stats::Samples;
+use kaon_stats::Summary;
 use kaon_testbed::{Cluster, Process, children_of, wait_until};
 use serde_json::Value;
 

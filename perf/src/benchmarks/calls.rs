@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use kaon_bench::Samples;
 use kaon_client::{Job, Pool};
+use kaon_stats::Samples;
 use kaon_testbed::Cluster;
 
 use crate::Settings;

@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use kaon_bench::Samples;
 use kaon_client::{Client, Event, Job, Variable, Volume};
+use kaon_stats::Samples;
 use kaon_testbed::images::{Image, Layer};
 use kaon_testbed::{Cluster, Process, Scraper, children_of, status_bytes, wait_until};
 use rustix::process::Signal;

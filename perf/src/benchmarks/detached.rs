@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use kaon_bench::Samples;
 use kaon_client::detached::Jobs;
 use kaon_client::{AgentState, Job, JobId, JobState, MilliCpus, TaskState, Tasks};
+use kaon_stats::Samples;
 use kaon_testbed::{Cluster, status_bytes, wait_until};
 
 use super::TRUE;

@@ -3,8 +3,8 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use kaon_bench::Samples;
 use kaon_client::{Client, Job, Tasks};
+use kaon_stats::Samples;
 use kaon_testbed::Cluster;
 
 use super::TRUE;

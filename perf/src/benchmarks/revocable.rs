@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use kaon_bench::Samples;
+use kaon_stats::Samples;
 use kaon_testbed::{Cluster, Process, children_of, wait_until};
 use serde_json::Value;
 

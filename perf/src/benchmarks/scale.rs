@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use kaon_bench::Samples;
 use kaon_client::{AgentState, JobId, TaskState};
 use kaon_runtime::cores::{CpuList, Topology};
 use kaon_schema::limits::MISSED_HEARTBEATS;
+use kaon_stats::Samples;
 use kaon_testbed::{Cluster, Fleet, Process, status_bytes, wait_until};
 
 use super::detached::counted;

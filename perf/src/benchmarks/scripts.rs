@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use kaon_bench::Samples;
+use kaon_stats::Samples;
 
 use crate::Settings;
 use crate::peers::Peer;

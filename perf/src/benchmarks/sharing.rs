@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use kaon_bench::Samples;
 use kaon_client::{Client, Event, Job, Tasks};
+use kaon_stats::Samples;
 use kaon_testbed::{Cluster, User, wait_until};
 use rustix::time::{ClockId, clock_gettime};
 

@@ -10,7 +10,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use kaon_bench::Samples;
+use kaon_stats::Samples;
 use kaon_testbed::Cluster;
 use kaon_testbed::mesos::{SCHEDULER, Scheduler, call, resources, scalar, task};
 use serde::Deserialize;
