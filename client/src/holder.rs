@@ -281,7 +281,7 @@ impl Holder {
         match action {
             Action::Send(agent, message) => {
                 self.traffic.to_agents += 1;
-                self.peers.send(agent, message);
+                self.peers.send(agent, message.into());
             }
             Action::Ask(Request::Demand { slots, avoid }) => {
                 self.demand = (slots, avoid);
@@ -291,7 +291,7 @@ impl Holder {
             // The master can't wait for a client to say so, which may hang.
             Action::Ask(Request::Filled(_)) | Action::Requeued(..) => {}
             Action::Tell(news) => {
-                self.inbox.push_back(news.into_message(self.job(), |agent| self.peers.name(agent)))
+                self.inbox.push_back(news.into_message(self.job(), |agent| self.peers.name(agent)).into())
             }
         }
     }

@@ -124,10 +124,10 @@ fn a_run_is_told_in_the_words_of_a_submit_what_no_agent_has() {
 }
 
 #[test]
-fn an_agent_on_which_every_task_fails_is_benched_once_they_succeed_elsewhere() {
+fn an_agent_on_which_every_task_fails_is_excluded_once_they_succeed_elsewhere() {
     let cluster = cluster(&[4, 2]);
     let ran = on(&cluster, "--count 300 --retries 1 --json --shell", &["[ $KAON_AGENT = b ]"]).finish();
-    let attempts = ran.exits(0).says("agent a is benched").column("attempts");
+    let attempts = ran.exits(0).says("agent a is excluded").column("attempts");
     assert!(attempts.iter().filter(|&attempts| attempts == 2).count() < 100);
 }
 
@@ -141,17 +141,17 @@ fn an_agent_that_lacks_the_directory_costs_no_task_and_no_retry() {
     let hide = format!("mount -t tmpfs none {} && exec \"$@\"", scratch.file(""));
     cluster.add_wrapped_agent(&["unshare", "--mount", "sh", "-c", &hide, "-"], "blind", &["--cpus", "8"]);
     let ran = on(&cluster, "--count 200 --json", &["true"]).current_dir(scratch.path("work")).finish();
-    let ran = ran.exits(0).says("agent blind is benched").says(&scratch.file("work"));
+    let ran = ran.exits(0).says("agent blind is excluded").says(&scratch.file("work"));
     assert!(ran.json().iter().all(|result| result["agent"] == "a" && result["attempts"] == 1));
     assert!(on(&cluster, "--cpus 8", &["true"]).current_dir("/").finish().exits(0).stderr.is_empty());
 }
 
 #[test]
-fn a_misspelt_command_fails_the_job_at_once_and_benches_nobody() {
+fn a_misspelt_command_fails_the_job_at_once_and_excludes_nobody() {
     let cluster = cluster(&[2, 2, 2]);
     let ran = on(&cluster, "--count 1000000000000 --retries 5", &["ehco"]).finish().exits(1);
     let ran = ran.says("command not found: ehco").says("1000000000000 failed");
-    assert!(!ran.stderr.contains("benched") && ran.stderr.lines().count() < 25);
+    assert!(!ran.stderr.contains("excluded") && ran.stderr.lines().count() < 25);
     assert_eq!(
         on(&cluster, "--count 50 --json", &["ehco"]).finish().column("reason"),
         ["command_not_found"; 50]
@@ -243,11 +243,11 @@ fn an_agent_that_only_fails_soon_gets_no_more_without_retries() {
     let failures = |ran: Ran| ran.column("state").iter().filter(|state| *state == "failed").count();
     for flags in ["", "--direct"] {
         let ran = on(&cluster, &format!("--count 100 --json --shell {flags}"), &[script]).finish();
-        assert!(failures(ran.exits(1).says("agent a is benched")) < 40);
+        assert!(failures(ran.exits(1).says("agent a is excluded")) < 40);
     }
     submitted(&cluster, "--count 100 --shell", &[script]);
     about(&cluster, "wait last").exits(1);
     assert!(failures(about(&cluster, "results last --json")) < 40);
     let ran = on(&cluster, "--count 200", &["false"]).finish().exits(1).says("200 failed");
-    assert!(!ran.stderr.contains("benched"));
+    assert!(!ran.stderr.contains("excluded"));
 }

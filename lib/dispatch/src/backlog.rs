@@ -6,93 +6,94 @@ use std::time::{Duration, Instant};
 use kaon_schema::{AgentId, Range};
 use rustc_hash::FxHashSet;
 
-use crate::health::Strike;
+use crate::health::AgentFailure;
 use crate::history::{CRASH_BUDGET, History};
 
 /// How long a retry waits for another agent before it takes any.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
+pub(crate) const AVOIDANCE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A master has one for each task that runs, so its size counts.
-pub(crate) struct Task {
+pub(crate) struct TrackedTask {
     pub index: u64,
     pub input: Box<[u8]>,
     /// The attempt that is out now, or that comes next.
     pub attempt: u32,
     pub ready_at: Instant,
     pub sent_at: Instant,
-    /// Absent until something goes wrong, which keeps the common task small.
-    pub past: Option<Box<Past>>,
+    /// Absent until an attempt fails, which keeps the common task small.
+    pub failures: Option<Box<Failures>>,
 }
 
 #[derive(Default)]
-pub(crate) struct Past {
+pub(crate) struct Failures {
     pub retries_used: u32,
     pub crashes: u32,
-    pub strikes: Vec<Strike>,
-    pub care: Care,
+    pub by_agent: Vec<AgentFailure>,
+    pub placement: Placement,
 }
 
 /// Where a task that is sent again may go.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Care {
-    /// Sorted.
+pub(crate) struct Placement {
+    /// The agents to avoid, sorted.
     pub avoid: Vec<AgentId>,
-    /// Whether it can't start on those agents at all, or would only rather not.
-    pub firmly: bool,
-    pub suspicion: Suspicion,
+    /// True if the task can't start on those agents at all. Otherwise avoiding them is a preference that times out.
+    pub is_required: bool,
+    pub crash_risk: CrashRisk,
 }
 
-/// Whether a task was out on agents that were lost.
+/// How likely a task is to be what crashes agents, judged by how many were lost while they had it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Suspicion {
+pub(crate) enum CrashRisk {
     #[default]
     None,
     Some,
     /// One more loss would end it. Such tasks run apart, so that the one that kills agents takes no other along.
-    LastLife,
+    LastAttempt,
 }
 
-impl Task {
+impl TrackedTask {
     pub fn new(index: u64, input: Vec<u8>, history: History, now: Instant) -> Self {
         let mut task =
-            Self { index, input: input.into(), attempt: 1, ready_at: now, sent_at: now, past: None };
+            Self { index, input: input.into(), attempt: 1, ready_at: now, sent_at: now, failures: None };
         task.set_history(history);
         task
     }
 
     pub fn history(&self) -> History {
         let (retries_used, crashes) =
-            self.past.as_ref().map_or((0, 0), |past| (past.retries_used, past.crashes));
+            self.failures.as_ref().map_or((0, 0), |failures| (failures.retries_used, failures.crashes));
         History { attempt: self.attempt, retries_used, crashes }
     }
 
     pub fn set_history(&mut self, History { attempt, retries_used, crashes }: History) {
         self.attempt = attempt;
         if (retries_used, crashes) != (0, 0) {
-            let past = self.past.get_or_insert_default();
-            (past.retries_used, past.crashes) = (retries_used, crashes);
-            past.care.suspicion = match crashes {
-                0 => Suspicion::None,
-                1..CRASH_BUDGET => Suspicion::Some,
-                _ => Suspicion::LastLife,
+            let failures = self.failures.get_or_insert_default();
+            failures.retries_used = retries_used;
+            failures.crashes = crashes;
+            failures.placement.crash_risk = match crashes {
+                0 => CrashRisk::None,
+                1..CRASH_BUDGET => CrashRisk::Some,
+                _ => CrashRisk::LastAttempt,
             };
         }
     }
 
     pub fn is_on_last_life(&self) -> bool {
-        self.past.as_ref().is_some_and(|past| past.care.suspicion == Suspicion::LastLife)
+        self.failures.as_ref().is_some_and(|failures| failures.placement.crash_risk == CrashRisk::LastAttempt)
     }
 }
 
-struct Group {
-    tasks: VecDeque<Task>,
+struct RetryGroup {
+    tasks: VecDeque<TrackedTask>,
     /// When it was formed, or last gave a task.
     moved_at: Instant,
 }
 
 /// Which tasks a slot may take.
 #[derive(Clone, Copy)]
-pub(crate) struct Opening {
+pub(crate) struct FreeSlot {
     pub agent: AgentId,
     pub takes_fresh: bool,
     pub takes_last_life: bool,
@@ -108,16 +109,20 @@ pub(crate) struct Backlog {
     /// From the index `next_input` on. One that was withdrawn leaves a gap.
     inputs: VecDeque<Option<(Vec<u8>, Instant)>>,
     next_input: u64,
-    /// Those that the driver has picked itself.
-    picked: VecDeque<Task>,
+    /// Tasks of a detached job, which the driver has loaded from the store.
+    picked: VecDeque<TrackedTask>,
     pub submitted_at: Instant,
+    /// How many tasks are here that have never been sent.
     fresh: u64,
+    /// How many tasks have been sent at least once.
     pub issued: u64,
+    /// The most tasks that the client allows to be issued for now.
     pub horizon: u64,
     /// Whether more inputs may come.
     pub open: bool,
-    again: BTreeMap<Care, Group>,
-    again_count: u64,
+    /// The tasks to send again, grouped by where they may go.
+    retry_groups: BTreeMap<Placement, RetryGroup>,
+    retry_count: u64,
 }
 
 impl Backlog {
@@ -134,8 +139,8 @@ impl Backlog {
             issued: 0,
             horizon: horizon.unwrap_or(u64::MAX),
             open,
-            again: BTreeMap::new(),
-            again_count: 0,
+            retry_groups: BTreeMap::new(),
+            retry_count: 0,
         }
     }
 
@@ -149,9 +154,9 @@ impl Backlog {
         self.fresh += 1;
     }
 
-    pub fn push_picked(&mut self, task: Task, now: Instant) {
-        if task.past.is_some() {
-            return self.push_again(task, now);
+    pub fn push_picked(&mut self, task: TrackedTask, now: Instant) {
+        if task.failures.is_some() {
+            return self.push_retry(task, now);
         }
         self.picked.push_back(task);
         self.fresh += 1;
@@ -161,28 +166,33 @@ impl Backlog {
     pub fn withdraw(&mut self, calls: &mut FxHashSet<u64>, withdrawn: &mut FxHashSet<u64>) {
         let mut take_fresh = |index: &u64| {
             let place = index.checked_sub(self.next_input).and_then(|at| self.inputs.get_mut(at as usize));
-            place.and_then(Option::take).inspect(|_| self.fresh -= 1).is_some()
+            let is_taken = place.and_then(Option::take).is_some();
+            self.fresh -= u64::from(is_taken);
+            is_taken
         };
         withdrawn.extend(calls.extract_if(&mut take_fresh));
-        self.again.retain(|_, group| {
+        self.retry_groups.retain(|_, group| {
             let before = group.tasks.len();
             group.tasks.retain(|task| {
-                !(task.past.is_none() && calls.remove(&task.index) && withdrawn.insert(task.index))
+                !(task.failures.is_none() && calls.remove(&task.index) && withdrawn.insert(task.index))
             });
-            self.again_count -= (before - group.tasks.len()) as u64;
+            self.retry_count -= (before - group.tasks.len()) as u64;
             !group.tasks.is_empty()
         });
     }
 
-    pub fn push_again(&mut self, task: Task, now: Instant) {
-        let care = task.past.as_ref().map(|past| past.care.clone()).unwrap_or_default();
-        let group = self.again.entry(care).or_insert_with(|| Group { tasks: VecDeque::new(), moved_at: now });
+    pub fn push_retry(&mut self, task: TrackedTask, now: Instant) {
+        let placement = task.failures.as_ref().map(|failures| failures.placement.clone()).unwrap_or_default();
+        let group = self
+            .retry_groups
+            .entry(placement)
+            .or_insert_with(|| RetryGroup { tasks: VecDeque::new(), moved_at: now });
         group.tasks.push_back(task);
-        self.again_count += 1;
+        self.retry_count += 1;
     }
 
     pub fn is_exhausted(&self) -> bool {
-        !self.open && self.fresh == 0 && self.again_count == 0
+        !self.open && self.fresh == 0 && self.retry_count == 0
     }
 
     fn fresh_in_horizon(&self) -> u64 {
@@ -194,45 +204,47 @@ impl Backlog {
     }
 
     pub fn waiting(&self) -> u64 {
-        self.again_count + self.fresh
+        self.retry_count + self.fresh
     }
 
     /// How many tasks could be sent now, given the right agents.
     pub fn runnable(&self) -> u64 {
-        self.again_count + self.fresh_in_horizon()
+        self.retry_count + self.fresh_in_horizon()
     }
 
     pub fn has_last_life(&self) -> bool {
-        self.again.keys().any(|care| care.suspicion == Suspicion::LastLife)
+        self.retry_groups.keys().any(|placement| placement.crash_risk == CrashRisk::LastAttempt)
     }
 
-    pub fn take(&mut self, opening: Opening, now: Instant) -> Option<Task> {
-        let suits = |care: &Care| {
-            !care.avoid.contains(&opening.agent)
-                && (opening.takes_last_life || care.suspicion != Suspicion::LastLife)
+    pub fn take(&mut self, opening: FreeSlot, now: Instant) -> Option<TrackedTask> {
+        let suits = |placement: &Placement| {
+            !placement.avoid.contains(&opening.agent)
+                && (opening.takes_last_life || placement.crash_risk != CrashRisk::LastAttempt)
         };
-        let Some((care, group)) = self.again.iter_mut().find(|(care, _)| suits(care)) else {
+        let Some((placement, group)) = self.retry_groups.iter_mut().find(|(placement, _)| suits(placement))
+        else {
             return if opening.takes_fresh { self.take_fresh(now) } else { None };
         };
         // A task with a past goes only to a free slot. Queuing nothing before it lets one come free.
-        if opening.queued && *care != Care::default() {
+        if opening.queued && *placement != Placement::default() {
             return None;
         }
         let task = group.tasks.pop_front();
         group.moved_at = now;
-        self.again_count -= 1;
+        self.retry_count -= 1;
         if group.tasks.is_empty() {
-            self.again.retain(|_, group| !group.tasks.is_empty());
+            self.retry_groups.retain(|_, group| !group.tasks.is_empty());
         }
         task
     }
 
-    fn take_fresh(&mut self, now: Instant) -> Option<Task> {
+    fn take_fresh(&mut self, now: Instant) -> Option<TrackedTask> {
         if self.fresh_in_horizon() == 0 {
             return None;
         }
         if let Some(task) = self.picked.pop_front() {
-            (self.fresh, self.issued) = (self.fresh - 1, self.issued + 1);
+            self.fresh -= 1;
+            self.issued += 1;
             return Some(task);
         }
         let (input, ready_at) = match self.room {
@@ -257,48 +269,54 @@ impl Backlog {
         };
         self.fresh -= 1;
         self.issued += 1;
-        Some(Task { index, input: input.into(), attempt: 1, ready_at, sent_at: now, past: None })
+        Some(TrackedTask { index, input: input.into(), attempt: 1, ready_at, sent_at: now, failures: None })
     }
 
     /// The agents that no runnable task would go to, given those that take no fresh ones.
-    pub fn unwelcome(&self, no_fresh: impl Iterator<Item = AgentId>) -> Vec<AgentId> {
-        let mut agents: Vec<AgentId> = match self.again.keys().next() {
-            Some(care) if self.fresh_in_horizon() == 0 => care.avoid.clone(),
+    pub fn unusable_agents(&self, no_fresh: impl Iterator<Item = AgentId>) -> Vec<AgentId> {
+        let mut agents: Vec<AgentId> = match self.retry_groups.keys().next() {
+            Some(placement) if self.fresh_in_horizon() == 0 => placement.avoid.clone(),
             _ => no_fresh.collect(),
         };
-        agents.retain(|agent| self.again.keys().all(|care| care.avoid.contains(agent)));
+        agents.retain(|agent| self.retry_groups.keys().all(|placement| placement.avoid.contains(agent)));
         agents
     }
 
     /// Lets tasks go to any agent, where `relax` says so of their group and the time at which it last moved.
-    pub fn relax(&mut self, now: Instant, relax: impl Fn(&Care, Instant) -> bool) {
-        let relaxes = |care: &Care, group: &Group| !care.avoid.is_empty() && relax(care, group.moved_at);
-        let relaxed: Vec<Care> = self
-            .again
+    pub fn relax(&mut self, now: Instant, relax: impl Fn(&Placement, Instant) -> bool) {
+        let relaxes = |placement: &Placement, group: &RetryGroup| {
+            !placement.avoid.is_empty() && relax(placement, group.moved_at)
+        };
+        let relaxed: Vec<Placement> = self
+            .retry_groups
             .iter()
-            .filter(|(care, group)| relaxes(care, group))
-            .map(|(care, _)| care.clone())
+            .filter(|(placement, group)| relaxes(placement, group))
+            .map(|(placement, _)| placement.clone())
             .collect();
-        for care in relaxed {
-            for mut task in self.again.remove(&care).into_iter().flat_map(|group| group.tasks) {
-                task.past.get_or_insert_default().care =
-                    Care { suspicion: care.suspicion, ..Care::default() };
-                self.again_count -= 1;
-                self.push_again(task, now);
+        for placement in relaxed {
+            for mut task in self.retry_groups.remove(&placement).into_iter().flat_map(|group| group.tasks) {
+                task.failures.get_or_insert_default().placement =
+                    Placement { crash_risk: placement.crash_risk, ..Placement::default() };
+                self.retry_count -= 1;
+                self.push_retry(task, now);
             }
         }
     }
 
-    /// When each group that avoids an agent runs out of patience.
-    pub fn impatient(&self) -> impl Iterator<Item = (&Care, Instant)> {
-        let avoiding = self.again.iter().filter(|(care, _)| !care.avoid.is_empty());
-        avoiding.map(|(care, group)| (care, group.moved_at + PATIENCE))
+    /// When each group that avoids an agent stops waiting for another.
+    pub fn avoidance_deadlines(&self) -> impl Iterator<Item = (&Placement, Instant)> {
+        let avoiding = self.retry_groups.iter().filter(|(placement, _)| !placement.avoid.is_empty());
+        avoiding.map(|(placement, group)| (placement, group.moved_at + AVOIDANCE_TIMEOUT))
     }
 
     /// Forgets the tasks that were never issued, and gives up those that were.
-    pub fn clear(&mut self) -> Vec<Task> {
-        (self.ranges, self.inputs, self.picked) = Default::default();
-        (self.fresh, self.again_count, self.open) = (0, 0, false);
-        std::mem::take(&mut self.again).into_values().flat_map(|group| group.tasks).collect()
+    pub fn clear(&mut self) -> Vec<TrackedTask> {
+        self.ranges = VecDeque::new();
+        self.inputs = VecDeque::new();
+        self.picked = VecDeque::new();
+        self.fresh = 0;
+        self.retry_count = 0;
+        self.open = false;
+        std::mem::take(&mut self.retry_groups).into_values().flat_map(|group| group.tasks).collect()
     }
 }

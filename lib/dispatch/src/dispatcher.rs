@@ -1,4 +1,7 @@
-//! Joins a job to its leases: what to send, what to take back, and what to give up.
+//! Matches a job's tasks to its leases: what to send, what to take back, and which slots to release.
+//!
+//! Idle slots are filled first, and then the agents' queues. If slots are still idle after that, queued tasks are taken
+//! back from other leases, so that no task waits behind a long one while a slot is free.
 
 use std::collections::hash_map::Entry;
 use std::time::{Duration, Instant};
@@ -10,30 +13,32 @@ use kaon_schema::message::{
 use kaon_schema::{AgentId, ClaimId, Constraint, JobId, LeaseId, Outcome, Resources, limits};
 use rustc_hash::FxHashSet;
 
-use crate::backlog::Task;
-use crate::demand::Demand;
-use crate::job::{Expected, Job, Refusal};
-use crate::leases::{Lease, Leases, State};
-use crate::streaks::Situation;
-use crate::{Action, History, News, Request};
+use crate::backlog::TrackedTask;
+use crate::demand::DemandTracker;
+use crate::job::{DispatchError, JobProgress, StoredTasks};
+use crate::leases::{HeldLease, HeldLeases, LeaseCondition};
+use crate::streaks::StreakContext;
+use crate::{AllocatorRequest, DispatchAction, History, JobEvent};
 
 /// How long idle slots are kept while nobody else wants any.
 const LINGER: Duration = Duration::from_millis(100);
-/// The same for slots with executors in them, which are dear to start; and how long while others do want some.
-const WARM_LINGER: [Duration; 2] = [Duration::from_secs(60), Duration::from_millis(20)];
+/// The same for slots with executors in them, which are expensive to start.
+const EXECUTOR_LINGER: Duration = Duration::from_secs(60);
+/// How long idle executors are kept while another claim waits for resources.
+const CONTENDED_EXECUTOR_LINGER: Duration = Duration::from_millis(20);
 /// The most slots that are used of one lease, whatever its agent says.
 const MOST_SLOTS: u32 = 1 << 16;
 /// The most tasks that one step sends, so that a very large job holds up no other for long.
 const TASKS_PER_STEP: u32 = 1 << 14;
 
 /// Fills one claim's leases with one job's tasks. When the job ends the leases linger, and the next job on
-/// the same terms can [take over](Self::take_over) without a word to the allocator.
+/// the same terms can [take over](Self::take_over) without asking the allocator.
 pub struct Dispatcher {
-    job: Job,
+    job: JobProgress,
     ended: bool,
-    leases: Leases,
-    demand: Demand,
-    /// Leases that have changed size since the last step.
+    leases: HeldLeases,
+    demand: DemandTracker,
+    /// HeldLeases that have changed size since the last step.
     resized: Vec<LeaseId>,
     idle_since: Option<Instant>,
     /// Whether the queues were taken back in this pause.
@@ -46,15 +51,15 @@ pub struct Dispatcher {
 
 impl Dispatcher {
     /// A dispatcher with no leases, for a job that `fitting` agents are large enough for.
-    pub fn new(id: JobId, submit: Submit, fitting: usize, now: Instant) -> Result<Self, Refusal> {
-        let mut job = Job::new(id, submit, now)?;
+    pub fn new(id: JobId, submit: Submit, fitting: usize, now: Instant) -> Result<Self, DispatchError> {
+        let mut job = JobProgress::new(id, submit, now)?;
         job.health.fitting = fitting;
-        let (leases, demand) = Default::default();
+
         Ok(Self {
             job,
             ended: false,
-            leases,
-            demand,
+            leases: HeldLeases::default(),
+            demand: DemandTracker::default(),
             resized: Vec::new(),
             idle_since: None,
             has_emptied_queues: false,
@@ -89,7 +94,8 @@ impl Dispatcher {
 
     /// Says how long a detached job had been there when this was made, and when it was last retried.
     pub fn set_age(&mut self, age_us: u64, round_us: u64) {
-        (self.job.age_us, self.job.round_us) = (age_us, round_us.min(age_us));
+        self.job.age_us = age_us;
+        self.job.round_us = round_us.min(age_us);
     }
 
     /// The job, until it has ended.
@@ -121,11 +127,12 @@ impl Dispatcher {
     }
 
     /// Starts a job that it [suits](Self::suits), in the leases that linger.
-    pub fn take_over(&mut self, id: JobId, submit: Submit, now: Instant) -> Result<(), Refusal> {
+    pub fn take_over(&mut self, id: JobId, submit: Submit, now: Instant) -> Result<(), DispatchError> {
         let fitting = self.job.health.fitting;
-        self.job = Job::new(id, submit, now)?;
+        self.job = JobProgress::new(id, submit, now)?;
         self.job.health.fitting = fitting;
-        (self.ended, self.fails_everywhere) = (false, false);
+        self.ended = false;
+        self.fails_everywhere = false;
         // A job that is retried has its old id, and perhaps a new template.
         for id in Vec::from_iter(
             self.leases.iter().filter(|(_, lease)| lease.assigned == Some(id)).map(|(id, _)| id),
@@ -136,7 +143,7 @@ impl Dispatcher {
     }
 
     /// Adds streamed tasks.
-    pub fn on_inputs(&mut self, inputs: Inputs, now: Instant) -> Result<(), Refusal> {
+    pub fn on_inputs(&mut self, inputs: Inputs, now: Instant) -> Result<(), DispatchError> {
         self.job.add_inputs(inputs, now)
     }
 
@@ -148,15 +155,16 @@ impl Dispatcher {
 
     /// Adds a task of a detached job.
     pub fn on_task(&mut self, index: u64, input: Vec<u8>, history: History, now: Instant) {
-        self.job.backlog.push_picked(Task::new(index, input, history, now), now);
+        self.job.backlog.push_picked(TrackedTask::new(index, input, history, now), now);
     }
 
-    /// Hears what else there is of a detached job. It doesn't end before that has come.
-    pub fn expect(&mut self, expected: Expected) {
-        (self.job.expected, self.job.health.awaits_agents) = (expected, expected.awaits_agents);
+    /// Records which tasks of a detached job are still in the store. The job doesn't end until they have come.
+    pub fn expect(&mut self, expected: StoredTasks) {
+        self.job.expected = expected;
+        self.job.health.awaits_agents = expected.awaits_agents;
     }
 
-    /// Hears of final failures that it didn't see.
+    /// Counts final failures that this dispatcher didn't see, such as those under an earlier master.
     pub fn on_failures(&mut self, count: u64) {
         self.job.count_failures(count);
     }
@@ -173,7 +181,7 @@ impl Dispatcher {
         self.leases.add_if_new(lease, agent, ClaimId::default());
         self.leases.change(lease, |lease| {
             lease.is_adopted = true;
-            lease.tasks.insert(task.index, Task::new(task.index, task.input, history, now));
+            lease.tasks.insert(task.index, TrackedTask::new(task.index, task.input, history, now));
         });
     }
 
@@ -182,15 +190,16 @@ impl Dispatcher {
         self.leases.get(lease).is_none_or(|lease| lease.agent == agent && lease.is_adopted)
     }
 
-    /// Hears that a new allocator knows nothing of its demand or of its leases, which their agents will recall.
+    /// Starts over with a new master, whose allocator knows neither the demand nor the leases. Agents will recall those.
     pub fn on_new_claim(&mut self) {
-        (self.demand, self.is_cut_off) = (Demand::default(), false);
+        self.demand = DemandTracker::default();
+        self.is_cut_off = false;
         for id in Vec::from_iter(self.leases.iter().map(|(id, _)| id)) {
             self.leases.change(id, |lease| lease.is_adopted = true);
         }
     }
 
-    /// The agents that have not recalled those yet, and so have not reached the new master.
+    /// The agents that have not recalled the old leases yet, and so have not reached the new master.
     pub fn absent_agents(&self) -> Vec<AgentId> {
         self.leases
             .iter()
@@ -216,13 +225,14 @@ impl Dispatcher {
     }
 
     /// Asks the agents for those of `calls` that wait in their queues, and says which those are.
-    pub fn ask_back(&mut self, calls: &FxHashSet<u64>, out: &mut Vec<Action>) -> Vec<u64> {
+    pub fn ask_back(&mut self, calls: &FxHashSet<u64>, out: &mut Vec<DispatchAction>) -> Vec<u64> {
         let mut asked = Vec::new();
         for (id, lease) in self.leases.iter().filter(|(_, lease)| lease.queued() > 0) {
             let before = asked.len();
             asked.extend(lease.waiting().into_iter().filter(|index| calls.contains(index)));
-            let ask = Action::Send(lease.agent, TakeBack { lease: id, count: u32::MAX }.into());
-            out.extend((asked.len() > before).then_some(ask));
+            if asked.len() > before {
+                out.push(DispatchAction::Send(lease.agent, TakeBack { lease: id, count: u32::MAX }.into()));
+            }
         }
         asked
     }
@@ -246,44 +256,47 @@ impl Dispatcher {
 
     /// Whether a new task could start at once.
     pub fn has_idle_slot(&self) -> bool {
-        self.leases.count(State::Idle) > 0
+        self.leases.count(LeaseCondition::Idle) > 0
     }
 
-    /// Hears how far the client has got.
+    /// Handles the client's credit for the results and output that it has consumed.
     pub fn on_credit(&mut self, credit: &Credit) {
         self.job.unconsumed_bytes = self.job.unconsumed_bytes.saturating_sub(credit.bytes);
         self.job.backlog.horizon = credit.horizon.unwrap_or(u64::MAX);
     }
 
     /// Ends the running tasks, and starts no more.
-    pub fn cancel(&mut self, out: &mut Vec<Action>) {
+    pub fn cancel(&mut self, out: &mut Vec<DispatchAction>) {
         self.job.give_up(Outcome::Canceled, String::new());
         let busy = self.leases.iter().filter(|(_, lease)| lease.out() > 0);
         out.extend(busy.map(|(id, lease)| {
-            Action::Send(lease.agent, Kill { lease: id, gently: true, index: None }.into())
+            DispatchAction::Send(lease.agent, Kill { lease: id, gently: true, index: None }.into())
         }));
     }
 
-    /// Hears how many agents are large enough for a task.
+    /// Records how many agents are large enough for a task.
     pub fn on_supply(&mut self, fitting: usize) {
         self.job.health.fitting = fitting;
     }
 
-    /// Hears the size of a lease from its agent.
+    /// Records the size of a lease from its agent.
     pub fn on_leased(&mut self, agent: AgentId, leased: &Leased) {
         self.fails_everywhere &= self.job.health.streaks.is_suspect(agent);
         self.leases.add_if_new(leased.lease, agent, leased.claim);
         if self.leases.is_on(leased.lease, agent) {
             self.leases.change(leased.lease, |lease| {
-                (lease.slots, lease.overhang) = (leased.slots.min(MOST_SLOTS), 0)
+                lease.slots = leased.slots.min(MOST_SLOTS);
+                lease.running_past_recall = 0;
             });
-            self.resized.extend((leased.slots > 0).then_some(leased.lease));
+            if leased.slots > 0 {
+                self.resized.push(leased.lease);
+            }
         }
     }
 
-    /// Hears of output. Returns whether it is for the client: from a current attempt, or from an executor.
+    /// Handles  output. Returns whether it is for the client: from a current attempt, or from an executor.
     pub fn on_output(&mut self, agent: AgentId, Output { lease, chunk, .. }: &Output) -> bool {
-        let is_current = |lease: &mut Lease| {
+        let is_current = |lease: &mut HeldLease| {
             lease.owed_bytes += chunk.window_bytes();
             lease.tasks.get(&chunk.index).is_some_and(|task| task.attempt == chunk.attempt)
         };
@@ -294,7 +307,7 @@ impl Dispatcher {
         current
     }
 
-    /// Hears how much of its stdin the task has read. Returns whether that is for the client.
+    /// Records how much of its stdin the task has read. Returns whether that is for the client.
     pub fn on_stream_credit(&mut self, agent: AgentId, credit: &StreamCredit) -> bool {
         let has_task = self.leases.get(credit.lease).is_some_and(|it| it.agent == agent && it.out() > 0);
         let Some(stdin) = self.job.stdin.as_mut().filter(|_| has_task && credit.job == self.job.id) else {
@@ -305,17 +318,27 @@ impl Dispatcher {
     }
 
     /// Passes the client's stdin on, unless it is for an attempt that has ended.
-    pub fn on_stream_data(&mut self, data: StreamData, out: &mut Vec<Action>) -> Result<(), Refusal> {
+    pub fn on_stream_data(
+        &mut self,
+        data: StreamData,
+        out: &mut Vec<DispatchAction>,
+    ) -> Result<(), DispatchError> {
         if let (Some(stdin), Some(lease)) = (&mut self.job.stdin, self.leases.get(data.lease))
             && stdin.on_data(&data)?
         {
-            out.push(Action::Send(lease.agent, data.into()));
+            out.push(DispatchAction::Send(lease.agent, data.into()));
         }
         Ok(())
     }
 
-    /// Hears of attempts that ended.
-    pub fn on_reports(&mut self, agent: AgentId, reports: Reports, now: Instant, out: &mut Vec<Action>) {
+    /// Handles  attempts that ended.
+    pub fn on_reports(
+        &mut self,
+        agent: AgentId,
+        reports: Reports,
+        now: Instant,
+        out: &mut Vec<DispatchAction>,
+    ) {
         if !self.leases.is_on(reports.lease, agent) {
             return;
         }
@@ -330,28 +353,31 @@ impl Dispatcher {
                     // A report from a superseded attempt must not overwrite the live one.
                     _ => return false,
                 };
-                lease.overhang = lease.overhang.saturating_sub(1);
+                lease.running_past_recall = lease.running_past_recall.saturating_sub(1);
                 job.on_report(task, report, lease, now, out)
             });
             lease.depth = job.depth(lease);
-            out.extend((!results.is_empty()).then_some(Action::Tell(News::Finished(Some(agent), results))));
+            if !results.is_empty() {
+                out.push(DispatchAction::Tell(JobEvent::Finished(Some(agent), results)));
+            }
         });
     }
 
-    /// Hears of tasks that never started.
+    /// Handles  tasks that never started.
     pub fn on_returned(&mut self, agent: AgentId, returned: &Returned, now: Instant) {
         if self.leases.is_on(returned.lease, agent) {
             self.leases.change(returned.lease, |lease| {
                 if std::mem::take(&mut lease.taking_back) && returned.indexes.is_empty() {
-                    lease.overhang = lease.beyond_slots();
+                    lease.running_past_recall = lease.beyond_slots();
                 }
-                let tasks = returned.indexes.iter().filter_map(|index| lease.tasks.remove(index));
-                tasks.for_each(|task| self.job.on_returned(task, now));
+                for task in returned.indexes.iter().filter_map(|index| lease.tasks.remove(index)) {
+                    self.job.on_returned(task, now);
+                }
             });
         }
     }
 
-    /// Hears that a lease is over. What was still on its way there never began, whatever becomes of the agent.
+    /// Handles the end of a lease. Tasks that were still on their way there never started, whatever becomes of the agent.
     pub fn on_lease_end(&mut self, agent: AgentId, lease: LeaseId, now: Instant) {
         if let Some(found) = self.leases.get(lease) {
             let mut indexes = Vec::from_iter(found.tasks.keys().copied());
@@ -360,8 +386,8 @@ impl Dispatcher {
         }
     }
 
-    /// Hears that an agent is gone, with its leases and whatever ran in them.
-    pub fn on_agent_lost(&mut self, agent: AgentId, now: Instant, out: &mut Vec<Action>) {
+    /// Handles the loss of an agent, with its leases and whatever ran in them.
+    pub fn on_agent_lost(&mut self, agent: AgentId, now: Instant, out: &mut Vec<DispatchAction>) {
         let mut tasks = Vec::new();
         for id in self.leases.on(agent) {
             self.leases.change(id, |lease| {
@@ -372,23 +398,24 @@ impl Dispatcher {
         tasks.sort_unstable_by_key(|task| task.index);
         self.job.health.on_agent_lost(agent);
         for task in tasks {
-            let result = self.job.on_lost(task, now, out);
-            out.extend(result.map(|result| Action::Tell(News::Finished(Some(agent), vec![result]))));
+            if let Some(result) = self.job.on_lost(task, now, out) {
+                out.push(DispatchAction::Tell(JobEvent::Finished(Some(agent), vec![result])));
+            }
         }
     }
 
-    /// Acts on all that it has heard, and says when it next has to without hearing anything. `contended` is
+    /// Acts on the events since the last step. Returns when the next step is due, if no event comes first. `contended` is
     /// whether another claim waits for resources.
-    pub fn step(&mut self, now: Instant, contended: bool, out: &mut Vec<Action>) -> Option<Instant> {
+    pub fn step(&mut self, now: Instant, contended: bool, out: &mut Vec<DispatchAction>) -> Option<Instant> {
         let mut streaks_due = self.review_streaks(now, out);
         let review_due = self.job.review(now, out);
         let had_given_up = self.job.has_given_up();
         let mut budget = TASKS_PER_STEP;
         if !self.job.is_paused() {
             self.has_emptied_queues = false;
-            self.leases.change_while(State::Owed, |id, lease| {
+            self.leases.change_while(LeaseCondition::Owed, |id, lease| {
                 let bytes = std::mem::take(&mut lease.owed_bytes);
-                out.push(Action::Send(lease.agent, Window { lease: id, bytes }.into()));
+                out.push(DispatchAction::Send(lease.agent, Window { lease: id, bytes }.into()));
                 true
             });
             self.fill(&mut budget, now, out);
@@ -398,20 +425,20 @@ impl Dispatcher {
             // They can't start, and would keep their slots from those who wait.
             let busy = self.leases.iter().filter(|(_, lease)| lease.out() > 0);
             out.extend(busy.map(|(id, lease)| {
-                Action::Send(lease.agent, TakeBack { lease: id, count: u32::MAX }.into())
+                DispatchAction::Send(lease.agent, TakeBack { lease: id, count: u32::MAX }.into())
             }));
         }
-        out.extend(self.resized.drain(..).map(|lease| Action::Ask(Request::Filled(lease))));
+        out.extend(self.resized.drain(..).map(|lease| DispatchAction::Ask(AllocatorRequest::Filled(lease))));
         if !self.ended && self.leases.tasks_out == 0 && self.job.is_exhausted() {
             self.ended = true;
-            out.push(Action::Tell(News::Ended(self.job.end())));
+            out.push(DispatchAction::Tell(JobEvent::Ended(self.job.end())));
         }
-        let linger_due = self.settle_with_allocator(now, contended, out);
+        let linger_due = self.update_allocator(now, contended, out);
         let has_more = budget == 0 || self.job.has_given_up() != had_given_up;
         [streaks_due, review_due, linger_due, has_more.then_some(now)].into_iter().flatten().min()
     }
 
-    fn review_streaks(&mut self, now: Instant, out: &mut Vec<Action>) -> Option<Instant> {
+    fn review_streaks(&mut self, now: Instant, out: &mut Vec<DispatchAction>) -> Option<Instant> {
         let health = &self.job.health;
         if !health.streaks.has_suspects() {
             return None;
@@ -419,39 +446,37 @@ impl Dispatcher {
         let is_other = |agent| !health.streaks.is_suspect(agent) && health.takes_fresh(agent);
         self.fails_everywhere =
             self.fails_everywhere || !self.leases.iter().any(|(_, lease)| is_other(lease.agent));
-        let situation = Situation {
+        let context = StreakContext {
             has_other_lease: !self.fails_everywhere,
             has_tasks_out: self.leases.tasks_out > 0,
             has_tasks_waiting: self.job.runnable() + self.job.to_come() > 0,
             usable_agents: health.fitting,
         };
-        self.job.health.review_streaks(situation, now, out)
+        self.job.health.review_streaks(context, now, out)
     }
 
     /// Free slots come first, then queues, then taking back from queues for slots that are still free.
-    fn fill(&mut self, budget: &mut u32, now: Instant, out: &mut Vec<Action>) {
+    fn fill(&mut self, budget: &mut u32, now: Instant, out: &mut Vec<DispatchAction>) {
         let job = &mut self.job;
         let mut wanting = 0u32;
-        let has_queues = self.leases.count(State::Queued) > 0;
-        self.leases.change_while(State::Idle, |id, lease| {
+        let has_queues = self.leases.count(LeaseCondition::Queued) > 0;
+        self.leases.change_while(LeaseCondition::Idle, |id, lease| {
             *budget -= send(job, id, lease, lease.idle_slots().min(*budget), now, out);
-            wanting = wanting.saturating_add(if job.health.takes_fresh(lease.agent) {
-                lease.idle_slots()
-            } else {
-                0
-            });
+            if job.health.takes_fresh(lease.agent) {
+                wanting = wanting.saturating_add(lease.idle_slots());
+            }
             *budget > 0 && (has_queues || job.runnable() > 0)
         });
-        let share = job.runnable().div_ceil(self.leases.count(State::Low).max(1) as u64);
-        self.leases.change_while(State::Low, |id, lease| {
+        let share = job.runnable().div_ceil(self.leases.count(LeaseCondition::Low).max(1) as u64);
+        self.leases.change_while(LeaseCondition::Low, |id, lease| {
             lease.depth = job.depth(lease);
             *budget -= send(job, id, lease, share.min(lease.room().min(*budget).into()) as u32, now, out);
             *budget > 0 && job.runnable() > 0
         });
-        self.leases.change_while(State::Queued, |id, lease| {
+        self.leases.change_while(LeaseCondition::Queued, |id, lease| {
             if wanting > 0 && *budget > 0 {
                 let count = wanting.clamp(lease.queued() / 2, lease.queued());
-                out.push(Action::Send(lease.agent, TakeBack { lease: id, count }.into()));
+                out.push(DispatchAction::Send(lease.agent, TakeBack { lease: id, count }.into()));
                 lease.taking_back = true;
                 wanting = wanting.saturating_sub(count);
             }
@@ -459,11 +484,11 @@ impl Dispatcher {
         });
     }
 
-    fn settle_with_allocator(
+    fn update_allocator(
         &mut self,
         now: Instant,
         contended: bool,
-        out: &mut Vec<Action>,
+        out: &mut Vec<DispatchAction>,
     ) -> Option<Instant> {
         let adopted = self.leases.adopted;
         let usable = self.leases.tasks_out - adopted + self.job.runnable() + self.job.to_come();
@@ -478,30 +503,39 @@ impl Dispatcher {
         let wanted = if self.job.health.fitting == 0 { 0 } else { usable.min(most) as u32 };
         let held = (self.leases.slots + self.leases.in_recalled_slots).saturating_sub(adopted);
         let surplus = if self.is_cut_off { 0 } else { held.saturating_sub(wanted.into()) };
-        self.idle_since =
-            (surplus > 0 && self.leases.count(State::Idle) > 0).then(|| self.idle_since.unwrap_or(now));
-        let lingers = if self.job.template.executor { WARM_LINGER } else { [LINGER, Duration::ZERO] };
-        let linger = lingers[usize::from(contended)];
+        self.idle_since = (surplus > 0 && self.leases.count(LeaseCondition::Idle) > 0)
+            .then(|| self.idle_since.unwrap_or(now));
+        let linger = match (self.job.template.executor, contended) {
+            (true, true) => CONTENDED_EXECUTOR_LINGER,
+            (true, false) => EXECUTOR_LINGER,
+            (false, true) => Duration::ZERO,
+            (false, false) => LINGER,
+        };
         let mut to_shed =
             if self.idle_since.is_some_and(|since| now >= since + linger) { surplus } else { 0 };
 
-        let unwelcome = if self.ended { Vec::new() } else { self.job.unwelcome() };
+        let unusable_agents = if self.ended { Vec::new() } else { self.job.unusable_agents() };
         let mut releases = Vec::new();
-        if to_shed > 0 || !unwelcome.is_empty() {
-            self.leases.change_while(State::Idle, |id, lease| {
-                let most = if unwelcome.contains(&lease.agent) { u64::MAX } else { to_shed };
+        if to_shed > 0 || !unusable_agents.is_empty() {
+            self.leases.change_while(LeaseCondition::Idle, |id, lease| {
+                let most = if unusable_agents.contains(&lease.agent) { u64::MAX } else { to_shed };
                 let shed = most.min(lease.idle_slots().into());
                 to_shed = to_shed.saturating_sub(shed);
                 lease.slots -= shed as u32;
-                releases.extend(
-                    (shed > 0).then_some(Action::Ask(Request::Release { lease: id, keep: lease.slots })),
-                );
+                if shed > 0 {
+                    releases.push(DispatchAction::Ask(AllocatorRequest::Release {
+                        lease: id,
+                        keep: lease.slots,
+                    }));
+                }
                 true
             });
         }
         // The demand falls before the slots go back, or the allocator would grant them again.
         out.extend(
-            self.demand.update(wanted, self.leases.slots, &unwelcome, !releases.is_empty()).map(Action::Ask),
+            self.demand
+                .update(wanted, self.leases.slots, &unusable_agents, !releases.is_empty())
+                .map(DispatchAction::Ask),
         );
         out.append(&mut releases);
         self.idle_since = self.idle_since.filter(|&since| now < since + linger);
@@ -511,12 +545,12 @@ impl Dispatcher {
 
 /// Sends up to `most` tasks into a lease, and says how many.
 fn send(
-    job: &mut Job,
+    job: &mut JobProgress,
     id: LeaseId,
-    lease: &mut Lease,
+    lease: &mut HeldLease,
     most: u32,
     now: Instant,
-    out: &mut Vec<Action>,
+    out: &mut Vec<DispatchAction>,
 ) -> u32 {
     let (mut tasks, mut bytes, out_before) = (Vec::new(), 0, lease.out());
     for _ in 0..most {
@@ -525,7 +559,7 @@ fn send(
             lease.owed_bytes = 0;
             let assign =
                 Assign { lease: id, job: job.id, template: job.template.clone(), durable: job.is_detached };
-            out.push(Action::Send(lease.agent, assign.into()));
+            out.push(DispatchAction::Send(lease.agent, assign.into()));
         }
         lease.since.get_or_insert(now);
         task.sent_at = now;
@@ -533,7 +567,7 @@ fn send(
         tasks.push(message::Task { index: task.index, attempt: task.attempt, input: task.input.to_vec() });
         lease.tasks.insert(task.index, task);
         if bytes >= limits::BATCH_BYTES {
-            out.push(Action::Send(
+            out.push(DispatchAction::Send(
                 lease.agent,
                 Tasks { lease: id, claim: lease.claim, tasks: std::mem::take(&mut tasks) }.into(),
             ));
@@ -541,7 +575,7 @@ fn send(
         }
     }
     if !tasks.is_empty() {
-        out.push(Action::Send(lease.agent, Tasks { lease: id, claim: lease.claim, tasks }.into()));
+        out.push(DispatchAction::Send(lease.agent, Tasks { lease: id, claim: lease.claim, tasks }.into()));
     }
     lease.out() - out_before
 }

@@ -1,4 +1,4 @@
-//! One job's fate: which attempts are final, which are tried again and where, and when it gives up.
+//! Decides, for one job, which attempts are final, which are retried and where, and when the job gives up.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,21 +7,21 @@ use std::time::Instant;
 use kaon_schema::message::{Inputs, JobEnd, Submit};
 use kaon_schema::{AgentId, InvalidJob, JobId, Outcome, Policy, Report, Template, limits};
 
-use crate::backlog::{Backlog, Care, Opening, PATIENCE, Task};
-use crate::health::{Health, Strike};
-use crate::leases::Lease;
+use crate::backlog::{AVOIDANCE_TIMEOUT, Backlog, FreeSlot, Placement, TrackedTask};
+use crate::health::{AgentFailure, AgentHealth};
+use crate::leases::HeldLease;
 use crate::prefetch::Prefetch;
 use crate::stdin::StdinRelay;
-use crate::{Action, History, News};
+use crate::{DispatchAction, History, JobEvent};
 
 /// A task that can't start on this many agents is taken to be at fault itself.
 const MOST_AGENTS_TRIED: usize = 32;
 const REFUSAL_BYTES: usize = 512;
 
-/// Why what a client sent is refused.
+/// Why a dispatcher refuses what a client sent.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
-pub enum Refusal {
+pub enum DispatchError {
     #[error(transparent)]
     Invalid(#[from] InvalidJob),
     #[error("inputs were sent to a job that takes no more")]
@@ -34,7 +34,7 @@ pub enum Refusal {
 
 /// A detached job's tasks that its dispatcher doesn't have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Expected {
+pub struct StoredTasks {
     /// Those that wait in the store.
     pub waiting: u64,
     /// Whether more may come to wait, when what they depend on has succeeded.
@@ -47,12 +47,12 @@ pub struct Expected {
     pub awaits_agents: bool,
 }
 
-pub(crate) struct Job {
+pub(crate) struct JobProgress {
     pub id: JobId,
     pub template: Arc<Template>,
     pub policy: Policy,
     pub backlog: Backlog,
-    pub health: Health,
+    pub health: AgentHealth,
     prefetch: Prefetch,
     pub stdin: Option<StdinRelay>,
     /// What becomes of the tasks that haven't started, once the job has given up.
@@ -62,21 +62,22 @@ pub(crate) struct Job {
     pub age_us: u64,
     pub round_us: u64,
     /// What a detached job's driver has yet to add, and to adopt.
-    pub expected: Expected,
+    pub expected: StoredTasks,
     /// Of a detached job: the tasks that have come back since the last review.
     requeued: Vec<(u64, History)>,
     ever_started: bool,
-    told_stranded: bool,
+    has_reported_wait: bool,
     /// Streamed inputs that have no result yet, and their bytes.
-    inputs_held: (usize, usize),
+    inputs_held: usize,
+    input_bytes_held: usize,
     /// Inputs that the client has refused: how many came before each, and why.
     refusals: VecDeque<(u64, String)>,
     /// Output and results that the client has not consumed.
     pub unconsumed_bytes: u64,
 }
 
-impl Job {
-    pub fn new(id: JobId, submit: Submit, now: Instant) -> Result<Self, Refusal> {
+impl JobProgress {
+    pub fn new(id: JobId, submit: Submit, now: Instant) -> Result<Self, DispatchError> {
         submit.template.check_for_job(&submit.policy)?;
         let counts_from_0 = submit.streamed && (submit.template.executor || submit.detach.is_some());
         let ranges = if counts_from_0 { Vec::new() } else { submit.ranges };
@@ -91,36 +92,38 @@ impl Job {
             template: submit.template,
             policy: submit.policy,
             backlog: Backlog::new(ranges, submit.streamed, submit.horizon, now),
-            health: Health::default(),
+            health: AgentHealth::default(),
             rest: None,
             failures: 0,
             is_detached: submit.detach.is_some(),
             age_us: 0,
             round_us: 0,
-            expected: Expected::default(),
+            expected: StoredTasks::default(),
             requeued: Vec::new(),
             ever_started: false,
-            told_stranded: false,
-            inputs_held: (0, 0),
+            has_reported_wait: false,
+            inputs_held: 0,
+            input_bytes_held: 0,
             refusals: VecDeque::new(),
             unconsumed_bytes: 0,
         })
     }
 
-    pub fn add_inputs(&mut self, inputs: Inputs, now: Instant) -> Result<(), Refusal> {
+    pub fn add_inputs(&mut self, inputs: Inputs, now: Instant) -> Result<(), DispatchError> {
         if self.rest.is_some() {
             return Ok(());
         }
         if !self.backlog.takes_inputs(inputs.inputs.len()) {
-            return Err(Refusal::Closed);
+            return Err(DispatchError::Closed);
         }
         for input in inputs.inputs {
             kaon_schema::check_input(&input.bytes)?;
-            self.inputs_held = (self.inputs_held.0 + 1, self.inputs_held.1 + input.bytes.len());
-            if self.inputs_held.0 > limits::INPUT_WINDOW_TASKS
-                || self.inputs_held.1 > limits::INPUT_WINDOW_BYTES
+            self.inputs_held += 1;
+            self.input_bytes_held += input.bytes.len();
+            if self.inputs_held > limits::INPUT_WINDOW_TASKS
+                || self.input_bytes_held > limits::INPUT_WINDOW_BYTES
             {
-                return Err(Refusal::Window);
+                return Err(DispatchError::Window);
             }
             if !input.refusal.is_empty() {
                 let why = &input.refusal[..input.refusal.floor_char_boundary(REFUSAL_BYTES)];
@@ -157,7 +160,7 @@ impl Job {
     }
 
     pub fn is_exhausted(&self) -> bool {
-        let Expected { waiting, unaccounted, is_gated, .. } = self.expected;
+        let StoredTasks { waiting, unaccounted, is_gated, .. } = self.expected;
         self.backlog.is_exhausted()
             && unaccounted == 0
             && ((waiting == 0 && !is_gated) || self.rest.is_some())
@@ -165,7 +168,7 @@ impl Job {
 
     /// A job with a failure limit queues nothing, so that no task starts after the limit is reached.
     /// Nor is anything queued where it might only fail, or would be lost with its agent for good.
-    pub fn depth(&self, lease: &Lease) -> u32 {
+    pub fn depth(&self, lease: &HeldLease) -> u32 {
         let queues = self.policy.max_failures.is_none()
             && !self.policy.at_most_once
             && !self.health.is_unproven(lease.agent);
@@ -173,7 +176,12 @@ impl Job {
     }
 
     /// The next task for a lease. One that its client has refused fails when its turn comes, which keeps them in order.
-    pub fn take(&mut self, lease: &Lease, now: Instant, out: &mut Vec<Action>) -> Option<Task> {
+    pub fn take(
+        &mut self,
+        lease: &HeldLease,
+        now: Instant,
+        out: &mut Vec<DispatchAction>,
+    ) -> Option<TrackedTask> {
         while self.rest.is_none() {
             let task = self.take_any(lease, now)?;
             let is_refused = self.refusals.front().is_some_and(|(before, _)| *before < self.backlog.issued);
@@ -184,28 +192,28 @@ impl Job {
             let mut report =
                 Report { attempt: 1, outcome: Outcome::BadDirectory, message, ..Report::default() };
             self.finish(task, &mut report, out);
-            out.push(Action::Tell(News::Finished(None, vec![report])));
+            out.push(DispatchAction::Tell(JobEvent::Finished(None, vec![report])));
         }
         None
     }
 
-    fn take_any(&mut self, lease: &Lease, now: Instant) -> Option<Task> {
+    fn take_any(&mut self, lease: &HeldLease, now: Instant) -> Option<TrackedTask> {
         let (agent, queued) = (lease.agent, lease.idle_slots() == 0);
-        if self.health.is_benched(agent) {
+        if self.health.is_excluded(agent) {
             return None;
         }
         let takes_last_life =
-            self.backlog.has_last_life() && !lease.tasks.values().any(Task::is_on_last_life);
+            self.backlog.has_last_life() && !lease.tasks.values().any(TrackedTask::is_on_last_life);
         self.backlog.take(
-            Opening { agent, takes_fresh: self.health.takes_fresh(agent), takes_last_life, queued },
+            FreeSlot { agent, takes_fresh: self.health.takes_fresh(agent), takes_last_life, queued },
             now,
         )
     }
 
     /// The agents on which a slot is of no use now. Sorted.
-    pub fn unwelcome(&self) -> Vec<AgentId> {
-        let mut agents = self.backlog.unwelcome(self.health.doubted());
-        agents.extend(self.health.doubted().filter(|&agent| self.health.is_benched(agent)));
+    pub fn unusable_agents(&self) -> Vec<AgentId> {
+        let mut agents = self.backlog.unusable_agents(self.health.restricted());
+        agents.extend(self.health.restricted().filter(|&agent| self.health.is_excluded(agent)));
         agents.sort_unstable();
         agents.dedup();
         agents
@@ -214,11 +222,11 @@ impl Job {
     /// Takes the end of an attempt. Returns whether the report, as it is left, is the task's result.
     pub fn on_report(
         &mut self,
-        mut task: Task,
+        mut task: TrackedTask,
         report: &mut Report,
-        lease: &Lease,
+        lease: &HeldLease,
         now: Instant,
-        out: &mut Vec<Action>,
+        out: &mut Vec<DispatchAction>,
     ) -> bool {
         let agent = lease.agent;
         let is_interrupted =
@@ -258,13 +266,17 @@ impl Job {
             self.health.on_success(agent);
         } else if self.is_stdin_spent() && !at_launch {
             if self.rest.is_none() && task.history().retries_used < self.policy.retries {
-                out.push(Action::Tell(News::StdinSpent));
+                out.push(DispatchAction::Tell(JobEvent::StdinNotReplayable));
             }
         } else if self.rest.is_none()
             && self.plan_another_try(
                 &mut task,
                 report,
-                Strike { agent, at_launch, is_telling: at_launch && self.template.starts_alike() },
+                AgentFailure {
+                    agent,
+                    at_launch,
+                    affects_all_tasks: at_launch && self.template.starts_alike(),
+                },
             )
         {
             self.requeue(task, now);
@@ -275,15 +287,20 @@ impl Job {
     }
 
     /// Takes a task that never started.
-    pub fn on_returned(&mut self, task: Task, now: Instant) {
+    pub fn on_returned(&mut self, task: TrackedTask, now: Instant) {
         self.requeue(task, now);
     }
 
     /// Takes a task that was out on a lost agent. Returns its result if it may not run again.
-    pub fn on_lost(&mut self, mut task: Task, now: Instant, out: &mut Vec<Action>) -> Option<Report> {
+    pub fn on_lost(
+        &mut self,
+        mut task: TrackedTask,
+        now: Instant,
+        out: &mut Vec<DispatchAction>,
+    ) -> Option<Report> {
         let mut next = task.history().after_loss(task.index, &self.policy);
         if next.is_ok() && self.is_stdin_spent() {
-            out.push(Action::Tell(News::StdinSpent));
+            out.push(DispatchAction::Tell(JobEvent::StdinNotReplayable));
             let message = "it was cut off after it had read its stdin".into();
             next = Err(Box::new(Report {
                 attempt: task.attempt,
@@ -314,9 +331,9 @@ impl Job {
         self.rest.get_or_insert((outcome, message));
     }
 
-    /// Acts on the time and on what the last events left. Says when it next has to.
-    pub fn review(&mut self, now: Instant, out: &mut Vec<Action>) -> Option<Instant> {
-        out.extend(self.requeued.drain(..).map(|(index, history)| Action::Requeued(index, history)));
+    /// Acts on the time and on what the last events left. Returns when the next review is due.
+    pub fn review(&mut self, now: Instant, out: &mut Vec<DispatchAction>) -> Option<Instant> {
+        out.extend(self.requeued.drain(..).map(|(index, history)| DispatchAction::Requeued(index, history)));
         if let Some((outcome, message)) = self.rest.clone() {
             for task in self.backlog.clear() {
                 let mut report = Report {
@@ -326,20 +343,24 @@ impl Job {
                     ..Report::default()
                 };
                 self.finish(task, &mut report, out);
-                out.push(Action::Tell(News::Finished(None, vec![report])));
+                out.push(DispatchAction::Tell(JobEvent::Finished(None, vec![report])));
             }
         }
-        self.health.pardon_if_alone();
+        self.health.readmit_if_no_other_agent();
         let health = &self.health;
-        self.backlog.relax(now, |care, moved_at| {
-            !health.has_other_than(&care.avoid) || (!care.firmly && now >= moved_at + PATIENCE)
+        self.backlog.relax(now, |placement, moved_at| {
+            !health.has_other_than(&placement.avoid)
+                || (!placement.is_required && now >= moved_at + AVOIDANCE_TIMEOUT)
         });
-        let stranded = self.backlog.impatient().find(|&(_, due)| due <= now);
-        if let Some((care, _)) = stranded.filter(|_| !self.told_stranded) {
-            out.push(Action::Tell(News::Stranded(care.avoid[0], health.last_failure(care.avoid[0]))));
-            self.told_stranded = true;
+        let stranded = self.backlog.avoidance_deadlines().find(|&(_, due)| due <= now);
+        if let Some((placement, _)) = stranded.filter(|_| !self.has_reported_wait) {
+            out.push(DispatchAction::Tell(JobEvent::WaitsForOtherAgent(
+                placement.avoid[0],
+                health.last_failure(placement.avoid[0]),
+            )));
+            self.has_reported_wait = true;
         }
-        self.backlog.impatient().map(|(_, due)| due).filter(|&due| due > now).min()
+        self.backlog.avoidance_deadlines().map(|(_, due)| due).filter(|&due| due > now).min()
     }
 
     pub fn end(&self) -> JobEnd {
@@ -349,7 +370,7 @@ impl Job {
 
     /// Only spans cross hosts, so clocks needn't agree. What the agent doesn't account for of the round trip is taken
     /// to be half the way there and half the way back.
-    fn time_stages(&self, task: &Task, lease: &Lease, report: &mut Report, now: Instant) {
+    fn time_stages(&self, task: &TrackedTask, lease: &HeldLease, report: &mut Report, now: Instant) {
         let start = self.backlog.submitted_at;
         let at = |time: Instant| self.age_us + time.saturating_duration_since(start).as_micros() as u64;
         // A detached job's tasks all came with it or with its retry, whenever they are fed to its dispatcher.
@@ -357,9 +378,11 @@ impl Job {
         let (leased, sent) = (at(lease.since.unwrap_or(task.sent_at)).max(submitted), at(task.sent_at));
         let at_agent = report.queued_us.saturating_add(report.run_us).saturating_add(report.reported_us);
         let travel = at(now).saturating_sub(sent).saturating_sub(at_agent);
-        (report.submitted_us, report.leased_us, report.sent_us) =
-            (submitted, leased - submitted, sent.saturating_sub(leased));
-        (report.received_us, report.spawned_us) = ((travel / 2).max(1), report.queued_us);
+        report.submitted_us = submitted;
+        report.leased_us = leased - submitted;
+        report.sent_us = sent.saturating_sub(leased);
+        report.received_us = (travel / 2).max(1);
+        report.spawned_us = report.queued_us;
         report.reported_us = report.reported_us.saturating_add(travel - travel / 2);
     }
 
@@ -367,37 +390,44 @@ impl Job {
         self.stdin.as_ref().is_some_and(|stdin| stdin.is_spent)
     }
 
-    fn requeue(&mut self, task: Task, now: Instant) {
-        self.requeued.extend(self.is_detached.then(|| (task.index, task.history())));
-        self.backlog.push_again(task, now);
+    fn requeue(&mut self, task: TrackedTask, now: Instant) {
+        if self.is_detached {
+            self.requeued.push((task.index, task.history()));
+        }
+        self.backlog.push_retry(task, now);
     }
 
-    /// A task that couldn't start goes on to other agents free of charge. Anything else costs a retry.
-    fn plan_another_try(&mut self, task: &mut Task, report: &Report, strike: Strike) -> bool {
-        let retries_used = task.past.as_ref().map_or(0, |past| past.retries_used);
-        if !strike.at_launch && retries_used >= self.policy.retries {
+    /// A task that couldn't start is tried on other agents without using a retry. Anything else costs a retry.
+    fn plan_another_try(&mut self, task: &mut TrackedTask, report: &Report, failure: AgentFailure) -> bool {
+        let retries_used = task.failures.as_ref().map_or(0, |failures| failures.retries_used);
+        if !failure.at_launch && retries_used >= self.policy.retries {
             return false;
         }
-        let past = task.past.get_or_insert_default();
-        if !past.strikes.iter().any(|old| (old.agent, old.at_launch) == (strike.agent, strike.at_launch)) {
-            self.health.on_strike(strike, report);
-            past.strikes.push(strike);
-        }
-        let mut tried: Vec<AgentId> = past
-            .strikes
+        let failures = task.failures.get_or_insert_default();
+        if !failures
+            .by_agent
             .iter()
-            .filter(|old| old.at_launch || !strike.at_launch)
+            .any(|old| (old.agent, old.at_launch) == (failure.agent, failure.at_launch))
+        {
+            self.health.on_failure(failure, report);
+            failures.by_agent.push(failure);
+        }
+        let mut tried: Vec<AgentId> = failures
+            .by_agent
+            .iter()
+            .filter(|old| old.at_launch || !failure.at_launch)
             .map(|old| old.agent)
             .collect();
         tried.sort_unstable();
         tried.dedup();
         let untried_left = self.health.has_other_than(&tried) && tried.len() < MOST_AGENTS_TRIED;
-        if strike.at_launch && untried_left {
-            past.care = Care { avoid: tried, firmly: true, suspicion: past.care.suspicion };
+        if failure.at_launch && untried_left {
+            failures.placement =
+                Placement { avoid: tried, is_required: true, crash_risk: failures.placement.crash_risk };
             return true;
         }
         // A host can be short of processes for a moment. An executor that ends before it is ready will again.
-        if strike.at_launch
+        if failure.at_launch
             && (report.outcome != Outcome::SpawnFailed || self.template.executor)
             && !self.ever_started
             && self.template.starts_alike()
@@ -408,23 +438,26 @@ impl Job {
         if retries_used >= self.policy.retries {
             return false;
         }
-        let avoid = if untried_left { tried } else { vec![strike.agent] };
-        past.care = Care { avoid, firmly: false, suspicion: past.care.suspicion };
-        past.retries_used += 1;
+        let avoid = if untried_left { tried } else { vec![failure.agent] };
+        failures.placement =
+            Placement { avoid, is_required: false, crash_risk: failures.placement.crash_risk };
+        failures.retries_used += 1;
         task.attempt += 1;
         true
     }
 
-    fn finish(&mut self, task: Task, report: &mut Report, out: &mut Vec<Action>) {
+    fn finish(&mut self, task: TrackedTask, report: &mut Report, out: &mut Vec<DispatchAction>) {
         report.index = task.index;
         let ran = matches!(report.outcome, Outcome::Exited | Outcome::Signaled | Outcome::TimedOut);
-        for strike in task.past.into_iter().flat_map(|past| past.strikes) {
-            let benched = self.health.resolve(strike, report.succeeded() || (strike.at_launch && ran));
-            out.extend(benched.map(|reason| Action::Tell(News::Benched(strike.agent, reason))));
+        for failure in task.failures.into_iter().flat_map(|failures| failures.by_agent) {
+            let did_better = report.succeeded() || (failure.at_launch && ran);
+            if let Some(reason) = self.health.resolve(failure, did_better) {
+                out.push(DispatchAction::Tell(JobEvent::AgentExcluded(failure.agent, reason)));
+            }
         }
         self.count_failures((!report.succeeded()).into());
-        self.inputs_held =
-            (self.inputs_held.0.saturating_sub(1), self.inputs_held.1.saturating_sub(task.input.len()));
+        self.inputs_held = self.inputs_held.saturating_sub(1);
+        self.input_bytes_held = self.input_bytes_held.saturating_sub(task.input.len());
         self.unconsumed_bytes += report.window_bytes();
     }
 }

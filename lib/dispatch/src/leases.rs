@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, limits};
 
-use crate::backlog::Task;
+use crate::backlog::TrackedTask;
 use crate::by_index::ByIndex;
 
-pub(crate) struct Lease {
+pub(crate) struct HeldLease {
     pub agent: AgentId,
     pub claim: ClaimId,
     pub slots: u32,
@@ -17,19 +17,19 @@ pub(crate) struct Lease {
     /// How many tasks to keep queued beyond the slots.
     pub depth: u32,
     /// The tasks that are out in it, by index.
-    pub tasks: ByIndex<Task>,
+    pub tasks: ByIndex<TrackedTask>,
     /// The job whose template the agent has for it.
     pub assigned: Option<JobId>,
     pub taking_back: bool,
     /// Whether it is from an earlier master, and so no part of the claim.
     pub is_adopted: bool,
     /// Tasks beyond its slots that are known to run, in slots that were recalled.
-    pub overhang: u32,
+    pub running_past_recall: u32,
     /// Output that it has sent and has not been given credit for.
     pub owed_bytes: u64,
 }
 
-impl Lease {
+impl HeldLease {
     pub fn out(&self) -> u32 {
         self.tasks.len() as u32
     }
@@ -55,28 +55,28 @@ impl Lease {
 
     /// A lease with no slot has returned its queue.
     fn in_recalled_slots(&self) -> u32 {
-        if self.slots == 0 { self.out() } else { self.overhang.min(self.beyond_slots()) }
+        if self.slots == 0 { self.out() } else { self.running_past_recall.min(self.beyond_slots()) }
     }
 
     pub fn room(&self) -> u32 {
         self.slots.saturating_add(self.depth).saturating_sub(self.out())
     }
 
-    fn is(&self, state: State) -> bool {
+    fn is(&self, state: LeaseCondition) -> bool {
         match state {
-            State::Idle => self.idle_slots() > 0,
+            LeaseCondition::Idle => self.idle_slots() > 0,
             // Topping up a half-empty queue takes far fewer messages than keeping it full.
-            State::Low => {
+            LeaseCondition::Low => {
                 self.slots > 0 && !self.taking_back && self.room() > 0 && self.queued() <= self.depth / 2
             }
-            State::Queued => self.queued() > 0 && !self.taking_back,
-            State::Owed => self.owed_bytes >= limits::LEASE_WINDOW_BYTES / 2,
+            LeaseCondition::Queued => self.queued() > 0 && !self.taking_back,
+            LeaseCondition::Owed => self.owed_bytes >= limits::LEASE_WINDOW_BYTES / 2,
         }
     }
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum State {
+pub(crate) enum LeaseCondition {
     /// It has a slot with no task.
     Idle,
     /// Its queue wants topping up.
@@ -87,13 +87,14 @@ pub(crate) enum State {
     Owed,
 }
 
-const STATES: [State; 4] = [State::Idle, State::Low, State::Queued, State::Owed];
+const CONDITIONS: [LeaseCondition; 4] =
+    [LeaseCondition::Idle, LeaseCondition::Low, LeaseCondition::Queued, LeaseCondition::Owed];
 
 #[derive(Default)]
-pub(crate) struct Leases {
-    all: BTreeMap<LeaseId, Lease>,
+pub(crate) struct HeldLeases {
+    all: BTreeMap<LeaseId, HeldLease>,
     by_agent: BTreeSet<(AgentId, LeaseId)>,
-    by_state: [BTreeSet<LeaseId>; STATES.len()],
+    by_state: [BTreeSet<LeaseId>; CONDITIONS.len()],
     pub slots: u64,
     pub tasks_out: u64,
     pub in_recalled_slots: u64,
@@ -102,9 +103,9 @@ pub(crate) struct Leases {
     pub running: u64,
 }
 
-impl Leases {
+impl HeldLeases {
     pub fn add_if_new(&mut self, id: LeaseId, agent: AgentId, claim: ClaimId) {
-        let lease = Lease {
+        let lease = HeldLease {
             agent,
             claim,
             slots: 0,
@@ -114,7 +115,7 @@ impl Leases {
             assigned: None,
             taking_back: false,
             is_adopted: false,
-            overhang: 0,
+            running_past_recall: 0,
             owed_bytes: 0,
         };
         self.by_agent.insert((self.all.entry(id).or_insert(lease).agent, id));
@@ -129,35 +130,35 @@ impl Leases {
         self.by_agent.range((agent, LeaseId(0))..=(agent, LeaseId(u64::MAX))).map(|&(_, id)| id).collect()
     }
 
-    pub fn get(&self, id: LeaseId) -> Option<&Lease> {
+    pub fn get(&self, id: LeaseId) -> Option<&HeldLease> {
         self.all.get(&id)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (LeaseId, &Lease)> {
+    pub fn iter(&self) -> impl Iterator<Item = (LeaseId, &HeldLease)> {
         self.all.iter().map(|(&id, lease)| (id, lease))
     }
 
-    pub fn count(&self, state: State) -> usize {
+    pub fn count(&self, state: LeaseCondition) -> usize {
         self.by_state[state as usize].len()
     }
 
     /// Changes a lease, and forgets it if that leaves it with no slot and no task.
-    pub fn change<T>(&mut self, id: LeaseId, change: impl FnOnce(&mut Lease) -> T) -> Option<T> {
+    pub fn change<T>(&mut self, id: LeaseId, change: impl FnOnce(&mut HeldLease) -> T) -> Option<T> {
         let lease = self.all.get_mut(&id)?;
-        let (before, slots, out) = (STATES.map(|state| lease.is(state)), lease.slots, lease.out());
+        let (before, slots, out) = (CONDITIONS.map(|state| lease.is(state)), lease.slots, lease.out());
         self.in_recalled_slots -= u64::from(lease.in_recalled_slots());
-        let counts = |lease: &Lease| {
-            (if lease.is_adopted { lease.out().into() } else { 0 }, u64::from(lease.out() - lease.queued()))
-        };
-        let (adopted, running) = counts(lease);
+        let adopted = |lease: &HeldLease| if lease.is_adopted { u64::from(lease.out()) } else { 0 };
+        let running = |lease: &HeldLease| u64::from(lease.out() - lease.queued());
+        self.adopted -= adopted(lease);
+        self.running -= running(lease);
         let result = change(lease);
-        (self.adopted, self.running) =
-            (self.adopted + counts(lease).0 - adopted, self.running + counts(lease).1 - running);
+        self.adopted += adopted(lease);
+        self.running += running(lease);
         self.in_recalled_slots += u64::from(lease.in_recalled_slots());
         self.slots = self.slots + u64::from(lease.slots) - u64::from(slots);
         self.tasks_out = self.tasks_out + u64::from(lease.out()) - u64::from(out);
         let spent = lease.slots == 0 && lease.tasks.is_empty();
-        for ((state, was), set) in STATES.into_iter().zip(before).zip(&mut self.by_state) {
+        for ((state, was), set) in CONDITIONS.into_iter().zip(before).zip(&mut self.by_state) {
             match (was, lease.is(state) && !spent) {
                 (false, true) => set.insert(id),
                 (true, false) => set.remove(&id),
@@ -172,7 +173,11 @@ impl Leases {
     }
 
     /// Changes each lease that is in a state, for as long as `change` returns true.
-    pub fn change_while(&mut self, state: State, mut change: impl FnMut(LeaseId, &mut Lease) -> bool) {
+    pub fn change_while(
+        &mut self,
+        state: LeaseCondition,
+        mut change: impl FnMut(LeaseId, &mut HeldLease) -> bool,
+    ) {
         let mut from = LeaseId(0);
         while let Some(&id) = self.by_state[state as usize].range(from..).next() {
             match (self.change(id, |lease| change(id, lease)), id.0.checked_add(1)) {

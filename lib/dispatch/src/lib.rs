@@ -1,7 +1,20 @@
-//! The dispatcher: a state machine that fills leases with one job's tasks. It has no I/O and no clock.
+//! The dispatcher: a state machine that fills leases with one job's tasks. It has no I/O and no clock, so the master, a
+//! direct client and the simulator all run the same code.
 //!
-//! Its driver calls the `on_*` methods as events come, then [`Dispatcher::step`] once per batch of them,
-//! and carries out the [`Action`]s.
+//! Its driver calls the `on_*` methods as events come, calls [`Dispatcher::step`] once for each batch of events, and
+//! carries out the [`DispatchAction`]s.
+//!
+//! | Module | Decides |
+//! |---|---|
+//! | `dispatcher` | What to send into each lease, what to take back, and which slots to release |
+//! | `job` | Whether an attempt is final or is retried, and when the job gives up |
+//! | `backlog` | Which waiting task goes into a slot |
+//! | `leases` | Which leases have idle slots, short queues or credit due |
+//! | `prefetch` | How many tasks to queue at an agent |
+//! | `demand` | When to tell the allocator how many slots the job could use |
+//! | `health`, `streaks` | Which agents the job stops using, because its tasks fail there |
+//! | `history` | How often a task may run again |
+//! | `stdin` | Whether a task's stdin can be replayed |
 
 mod backlog;
 mod by_index;
@@ -18,69 +31,85 @@ mod streaks;
 #[cfg(test)]
 mod tests;
 
-use kaon_schema::message::{JobEnd, Notice, Results};
-use kaon_schema::{AgentId, JobId, LeaseId, Message, Report};
+use kaon_schema::message::{HolderToAgent, JobEnd, MasterToClient, Notice, Results};
+use kaon_schema::{AgentId, JobId, LeaseId, Report};
 
 pub use dispatcher::Dispatcher;
 pub use history::History;
-pub use job::{Expected, Refusal};
+pub use job::{DispatchError, StoredTasks};
 
-/// What a dispatcher needs done.
+#[allow(missing_docs)]
+#[deprecated(note = "use DispatchAction")]
+pub type Action = DispatchAction;
+#[allow(missing_docs)]
+#[deprecated(note = "use AllocatorRequest")]
+pub type Request = AllocatorRequest;
+#[allow(missing_docs)]
+#[deprecated(note = "use JobEvent")]
+pub type News = JobEvent;
+#[allow(missing_docs)]
+#[deprecated(note = "use DispatchError")]
+pub type Refusal = DispatchError;
+#[allow(missing_docs)]
+#[deprecated(note = "use StoredTasks")]
+pub type Expected = StoredTasks;
+
+/// What a dispatcher asks its driver to do.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Action {
+pub enum DispatchAction {
     /// Send this to an agent.
-    Send(AgentId, Message),
+    Send(AgentId, HolderToAgent),
     /// Ask this of the allocator.
-    Ask(Request),
+    Ask(AllocatorRequest),
     /// Tell the job's client.
-    Tell(News),
+    Tell(JobEvent),
     /// Tell a detached job's store that the task of this index waits again.
     Requeued(u64, History),
 }
 
 /// What a dispatcher asks of the allocator.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Request {
-    /// It could use this many slots in all, and wants no new ones on these agents.
+pub enum AllocatorRequest {
+    /// The job could use this many slots in all, and wants no new ones on these agents.
     #[allow(missing_docs)]
     Demand { slots: u32, avoid: Vec<AgentId> },
-    /// It has had its chance to fill the lease, which may be recalled from now on.
+    /// The dispatcher has had its chance to fill the lease, which may be recalled from now on.
     Filled(LeaseId),
-    /// It gives back all but `keep` slots of a lease.
+    /// The dispatcher gives back all but `keep` slots of a lease.
     #[allow(missing_docs)]
     Release { lease: LeaseId, keep: u32 },
 }
 
 /// What a job's client is told.
 #[derive(Debug, PartialEq, Eq)]
-pub enum News {
+pub enum JobEvent {
     /// Final results, and the agent that they came from, if any did.
     Finished(Option<AgentId>, Vec<Report>),
-    /// The job uses this agent no more, for this reason.
-    Benched(AgentId, String),
+    /// The job no longer uses this agent, for this reason.
+    AgentExcluded(AgentId, String),
     /// A task can't start on this agent, for this reason, and waits for another to have room.
-    Stranded(AgentId, String),
+    WaitsForOtherAgent(AgentId, String),
     /// The task would run again, but has read more of its stdin than the client has kept.
-    StdinSpent,
+    StdinNotReplayable,
     /// The job is over.
     Ended(JobEnd),
 }
 
-impl News {
-    /// The message that tells it, given the agents' names.
-    pub fn into_message<'a>(self, job: JobId, name: impl Fn(AgentId) -> &'a str) -> Message {
+impl JobEvent {
+    /// The message for the client. `name` gives an agent's name.
+    pub fn into_message<'a>(self, job: JobId, name: impl Fn(AgentId) -> &'a str) -> MasterToClient {
         let notice = |message| Notice { job, message }.into();
         match self {
             Self::Finished(agent, reports) => {
                 Results { job, agent: agent.map_or("", name).to_owned(), reports }.into()
             }
-            Self::Benched(agent, why) => {
-                notice(format!("agent {} is benched for this job: {why}", name(agent)))
+            Self::AgentExcluded(agent, why) => {
+                notice(format!("agent {} is excluded from this job: {why}", name(agent)))
             }
-            Self::Stranded(agent, why) => {
+            Self::WaitsForOtherAgent(agent, why) => {
                 notice(format!("a task waits for room on another agent, because on {}: {why}", name(agent)))
             }
-            Self::StdinSpent => notice(
+            Self::StdinNotReplayable => notice(
                 "the task is not run again, because the stdin that it has read is gone; redirect it from a file".into(),
             ),
             Self::Ended(end) => end.into(),

@@ -26,7 +26,8 @@ impl StdinRelay {
     pub fn on_credit(&mut self, credit: &StreamCredit) {
         let stream = Some((credit.lease, credit.stream));
         if self.stream != stream {
-            (self.stream, self.window) = (stream, StreamWindow::default());
+            self.stream = stream;
+            self.window = StreamWindow::default();
         }
         self.window.on_credit(credit);
         self.is_spent |= self.window.consumed() > self.replay_bytes;

@@ -16,7 +16,7 @@ const SHORTEST_QUEUED_STREAK: u32 = 64;
 /// A streak pauses its agent if it is less likely than this, at the rate at which tasks fail on the others.
 const SIGNIFICANCE: f64 = 0.001;
 /// While the others give no evidence, paused agents get more tasks this often, and twice as many each time.
-const PATIENCE: Duration = Duration::from_secs(4);
+const PROBE_INTERVAL: Duration = Duration::from_secs(4);
 /// Paused agents get one task after this many successes, and again whenever those have grown fourfold.
 const FIRST_PROBE: u64 = 1024;
 
@@ -29,7 +29,7 @@ struct Streak {
 
 /// What a review has to know of the job.
 #[derive(Clone, Copy)]
-pub(crate) struct Situation {
+pub(crate) struct StreakContext {
     /// Whether it has a lease on an agent that is no [suspect](Streaks::is_suspect).
     pub has_other_lease: bool,
     pub has_tasks_out: bool,
@@ -109,30 +109,30 @@ impl Streaks {
         })
     }
 
-    /// Decides which agents are paused, and says when it next has to.
-    pub fn review(&mut self, situation: Situation, now: Instant) -> Option<Instant> {
+    /// Decides which agents are paused, and returns when the next review is due.
+    pub fn review(&mut self, context: StreakContext, now: Instant) -> Option<Instant> {
         self.paused.clear();
-        if self.has_evidence() || situation.has_other_lease {
+        if self.has_evidence() || context.has_other_lease {
             let failure_rate = (self.failures + 1) as f64 / (self.failures + self.successes + 2) as f64;
             let shortest = if self.has_evidence() { SIGNIFICANCE.ln() / failure_rate.ln() } else { 0.0 };
             let is_due = |streak: &Streak| f64::from(streak.failures) >= shortest && streak.allowance == 0;
             self.paused.extend(self.suspects.iter().filter(|agent| is_due(&self.streaks[agent])));
         }
-        if self.paused.len() >= situation.usable_agents {
+        if self.paused.len() >= context.usable_agents {
             self.paused.clear();
         }
         if !self.paused.is_empty() && self.successes >= FIRST_PROBE.max(self.last_probe.saturating_mul(4)) {
             self.last_probe = self.successes;
             self.allow(1);
         }
-        let others_work = self.has_evidence() && situation.has_tasks_out;
-        let is_waiting = !self.paused.is_empty() && situation.has_tasks_waiting && !others_work;
+        let others_work = self.has_evidence() && context.has_tasks_out;
+        let is_waiting = !self.paused.is_empty() && context.has_tasks_waiting && !others_work;
         self.waiting_since = is_waiting.then(|| self.waiting_since.unwrap_or(now));
-        if self.waiting_since.take_if(|since| now >= *since + PATIENCE).is_some() {
+        if self.waiting_since.take_if(|since| now >= *since + PROBE_INTERVAL).is_some() {
             self.allow(SHORTEST_STREAK << self.waits.min(24));
             self.waits += 1;
         }
-        self.waiting_since.map(|since| since + PATIENCE)
+        self.waiting_since.map(|since| since + PROBE_INTERVAL)
     }
 
     fn allow(&mut self, tasks: u32) {

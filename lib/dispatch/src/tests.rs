@@ -4,25 +4,27 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{Credit, Input, Inputs, JobEnd, Leased, Reports, Returned, Submit, Task};
+use kaon_schema::message::{
+    Credit, HolderToAgent, Input, Inputs, JobEnd, Leased, Reports, Returned, Submit, Task,
+};
 use kaon_schema::{
-    AgentId, ClaimId, JobId, LeaseId, Message, MilliCpus, Outcome, Policy, Range, Report, Resources,
-    Template, Word, limits,
+    AgentId, ClaimId, JobId, LeaseId, MilliCpus, Outcome, Policy, Range, Report, Resources, Template, Word,
+    limits,
 };
 use proptest::prelude::*;
 
-use crate::{Action, Dispatcher, News, Request};
+use crate::{AllocatorRequest, DispatchAction, Dispatcher, JobEvent};
 
 /// An agent, with one lease of its own number.
 #[derive(Default)]
-struct Agent {
+struct ModelAgent {
     slots: usize,
     running: usize,
     /// The first are those that are running.
     tasks: VecDeque<Task>,
 }
 
-impl Agent {
+impl ModelAgent {
     fn start_tasks(&mut self) {
         self.running = self.running.max(self.slots).min(self.tasks.len());
     }
@@ -31,12 +33,12 @@ impl Agent {
 struct World {
     dispatcher: Dispatcher,
     now: Instant,
-    actions: Vec<Action>,
-    agents: BTreeMap<u64, Agent>,
+    actions: Vec<DispatchAction>,
+    agents: BTreeMap<u64, ModelAgent>,
     next_agent: u64,
     results: BTreeMap<u64, Report>,
-    requests: Vec<Request>,
-    benched: Vec<u64>,
+    requests: Vec<AllocatorRequest>,
+    excluded: Vec<u64>,
     end: Option<JobEnd>,
 }
 
@@ -58,16 +60,16 @@ impl World {
     fn new(submit: Submit, slots: &[usize]) -> Self {
         let now = Instant::now();
         let dispatcher = Dispatcher::new(JobId(1), submit, slots.len(), now).unwrap();
-        let (actions, agents, next_agent, results, requests, benched, end) = Default::default();
+        let (actions, agents, next_agent, results, requests, excluded, end) = Default::default();
         let mut world =
-            Self { dispatcher, now, actions, agents, next_agent, results, requests, benched, end };
+            Self { dispatcher, now, actions, agents, next_agent, results, requests, excluded, end };
         slots.iter().for_each(|&slots| world.join(slots));
         world.step();
         world
     }
 
     fn join(&mut self, slots: usize) {
-        self.agents.insert(self.next_agent, Agent::default());
+        self.agents.insert(self.next_agent, ModelAgent::default());
         self.dispatcher.on_supply(self.agents.len());
         self.resize(self.next_agent, slots);
         self.next_agent += 1;
@@ -110,15 +112,15 @@ impl World {
         }
     }
 
-    fn carry_out(&mut self, action: Action) {
-        self.agents.values_mut().for_each(Agent::start_tasks);
+    fn carry_out(&mut self, action: DispatchAction) {
+        self.agents.values_mut().for_each(ModelAgent::start_tasks);
         match action {
-            Action::Requeued(..) => panic!("the job is attached"),
-            Action::Send(id, Message::Tasks(batch)) => {
+            DispatchAction::Requeued(..) => panic!("the job is attached"),
+            DispatchAction::Send(id, HolderToAgent::Tasks(batch)) => {
                 self.agents.get_mut(&id.0).unwrap().tasks.extend(batch.tasks)
             }
-            Action::Send(id, Message::TakeBack(ask)) => {
-                let Agent { running, tasks, .. } = self.agents.get_mut(&id.0).unwrap();
+            DispatchAction::Send(id, HolderToAgent::TakeBack(ask)) => {
+                let ModelAgent { running, tasks, .. } = self.agents.get_mut(&id.0).unwrap();
                 let kept = tasks.len().saturating_sub(ask.count as usize).max(*running);
                 let indexes = tasks.drain(kept..).map(|task| task.index).collect();
                 self.dispatcher.on_returned(
@@ -127,21 +129,22 @@ impl World {
                     self.now,
                 );
             }
-            Action::Ask(request) => {
-                if let Request::Release { lease, keep } = request {
+            DispatchAction::Ask(request) => {
+                if let AllocatorRequest::Release { lease, keep } = request {
                     self.resize(lease.0, keep as usize);
                 }
                 self.requests.push(request);
             }
-            Action::Tell(News::Finished(_, reports)) => {
+            DispatchAction::Tell(JobEvent::Finished(_, reports)) => {
                 assert!(self.end.is_none(), "a result came after the end");
                 reports
                     .into_iter()
                     .for_each(|report| assert!(self.results.insert(report.index, report).is_none()));
             }
-            Action::Tell(News::Benched(agent, _)) => self.benched.push(agent.0),
-            Action::Tell(News::Ended(end)) => assert!(self.end.replace(end).is_none()),
-            Action::Send(..) | Action::Tell(News::Stranded(..) | News::StdinSpent) => {}
+            DispatchAction::Tell(JobEvent::AgentExcluded(agent, _)) => self.excluded.push(agent.0),
+            DispatchAction::Tell(JobEvent::Ended(end)) => assert!(self.end.replace(end).is_none()),
+            DispatchAction::Send(..)
+            | DispatchAction::Tell(JobEvent::WaitsForOtherAgent(..) | JobEvent::StdinNotReplayable) => {}
         }
     }
 
@@ -192,7 +195,7 @@ fn a_task_in_a_recalled_slot_is_not_taken_for_a_queued_one() {
     world.finish(1, exit(0));
     world.now += Duration::from_secs(1);
     world.step();
-    assert_eq!(world.requests.last(), Some(&Request::Release { lease: LeaseId(1), keep: 0 }));
+    assert_eq!(world.requests.last(), Some(&AllocatorRequest::Release { lease: LeaseId(1), keep: 0 }));
 }
 
 #[test]
@@ -237,7 +240,7 @@ fn a_vast_lease_is_filled_in_slices_and_only_so_far() {
         let mut actions = Vec::new();
         dispatcher.step(Instant::now(), false, &mut actions);
         let sizes = actions.iter().map(|action| match action {
-            Action::Send(_, Message::Tasks(batch)) => batch.tasks.len(),
+            DispatchAction::Send(_, HolderToAgent::Tasks(batch)) => batch.tasks.len(),
             _ => 0,
         });
         sizes.sum::<usize>()
@@ -287,36 +290,36 @@ fn an_orderly_stop_costs_a_task_nothing() {
         world.finish(0, Report { outcome: Outcome::Lost, is_blameless: true, ..Report::default() })
     });
     world.finish(0, exit(0));
-    assert!(world.results[&0].succeeded() && world.benched.is_empty());
+    assert!(world.results[&0].succeeded() && world.excluded.is_empty());
 }
 
 #[test]
-fn an_agent_is_benched_only_once_its_tasks_start_elsewhere() {
+fn an_agent_is_excluded_only_once_its_tasks_start_elsewhere() {
     let mut world = World::new(submit(100, Policy::default()), &[2, 2]);
     world.run_to_end(|agent| if agent == 0 { not_found() } else { exit(0) });
     assert!(world.results.len() == 100 && world.results.values().all(Report::succeeded));
-    assert_eq!(world.benched, [0]);
+    assert_eq!(world.excluded, [0]);
 
     let mut world = World::new(submit(1_000_000, Policy::default()), &[2, 2]);
     world.run_to_end(|_| not_found());
-    assert_eq!((world.end.unwrap().rest, world.benched), (Outcome::CommandNotFound, vec![]));
+    assert_eq!((world.end.unwrap().rest, world.excluded), (Outcome::CommandNotFound, vec![]));
 }
 
 #[test]
 fn an_agent_that_only_fails_gets_no_more_even_before_the_others_have_a_result() {
     let mut world = World::new(submit(200, Policy::default()), &[1, 1, 1]);
     (0..100).for_each(|_| [0, 1].into_iter().for_each(|agent| world.finish(agent, exit(1))));
-    assert_eq!((world.results.len(), &world.benched[..]), (16, &[][..]));
+    assert_eq!((world.results.len(), &world.excluded[..]), (16, &[][..]));
     world.run_to_end(|agent| exit((agent < 2).into()));
     assert_eq!(world.results.values().filter(|result| !result.succeeded()).count(), 16);
-    assert_eq!(world.benched, [0, 1]);
+    assert_eq!(world.excluded, [0, 1]);
 }
 
 #[test]
 fn tasks_that_simply_fail_go_on_whatever_the_other_agent_does() {
     let mut world = World::new(submit(200, Policy::default()), &[1, 1]);
     world.run_to_end(|_| exit(1));
-    assert_eq!((world.results.len(), &world.benched[..]), (200, &[][..]));
+    assert_eq!((world.results.len(), &world.excluded[..]), (200, &[][..]));
 
     // Its task never ends, or it has no slot for the job after one success.
     for has_succeeded in [false, true] {
@@ -341,7 +344,7 @@ fn a_paused_agent_is_used_again_when_it_is_alone_or_its_probe_succeeds() {
         let mut world = World::new(submit(count, Policy::default()), &[1, 1]);
         (0..8).for_each(|_| world.finish(0, exit(1)));
         world.finish(1, exit(0));
-        assert_eq!(world.benched, [0]);
+        assert_eq!(world.excluded, [0]);
         world
     };
     let mut world = paused(100);
@@ -388,7 +391,7 @@ fn the_next_job_starts_in_a_lingering_lease_without_the_allocator() {
     assert!(world.end.is_some() && world.requests.is_empty());
     world.now += Duration::from_secs(1);
     world.step();
-    assert_eq!(world.requests.last(), Some(&Request::Release { lease: LeaseId(0), keep: 0 }));
+    assert_eq!(world.requests.last(), Some(&AllocatorRequest::Release { lease: LeaseId(0), keep: 0 }));
     assert!(world.dispatcher.is_spent());
 }
 

@@ -344,14 +344,14 @@ impl Jobs {
         let listener = claim.client.zip(job);
         for action in claim.actions.drain(..) {
             match (action, listener) {
-                (Action::Send(agent, message), _) => self.effects.push(Effect::Agent(agent, message)),
+                (Action::Send(agent, message), _) => self.effects.push(Effect::Agent(agent, message.into())),
                 (Action::Ask(request), _) => {
                     self.effects.push(Effect::Allocator(allocator::Mail::Request(id, request)))
                 }
                 (Action::Tell(news), Some((client, job))) => {
                     self.effects.push(Effect::Client(
                         client,
-                        news.into_message(job, |agent| agent_table.name(agent)),
+                        news.into_message(job, |agent| agent_table.name(agent)).into(),
                     ));
                 }
                 (Action::Tell(_), None) | (Action::Requeued(..), _) => {}

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use kaon_dispatch::{Action, Dispatcher, Expected, History, News, Request};
 use kaon_schema::message::{Detach, ImageBlob, Submit};
-use kaon_schema::{ClaimId, JobId, Message, Outcome, TaskState, Template};
+use kaon_schema::{ClaimId, JobId, Outcome, TaskState, Template};
 use rangemap::RangeSet;
 
 use super::gates::{Event, Gate, Verdict};
@@ -189,14 +189,14 @@ impl Feeds {
         for (id, claim, action) in std::mem::take(&mut jobs.detached_actions) {
             match action {
                 Action::Send(agent, message) => {
-                    if let Message::Tasks(batch) = &message {
+                    if let kaon_schema::message::HolderToAgent::Tasks(batch) = &message {
                         let tasks = batch.tasks.iter().map(|task| (task.index, task.attempt));
                         records.mark_tasks(id, tasks, |attempt, old| {
                             let history = if attempt == 1 { History::FRESH } else { old().history };
                             Mark { state: TaskState::Running, history, agent }
                         });
                     }
-                    records.journal.hold(Held::Effect(Effect::Agent(agent, message)));
+                    records.journal.hold(Held::Effect(Effect::Agent(agent, message.into())));
                 }
                 Action::Ask(request) => {
                     // A lease has had its chance only once its tasks have left.
@@ -216,11 +216,13 @@ impl Feeds {
                     records.add_results(id, agent_table.name(agent), reports)
                 }
                 Action::Tell(News::Ended(end)) => self.end(id, (end.rest, end.message), records, now_us),
-                Action::Tell(News::Benched(agent, why)) => {
-                    tracing::warn!("agent {} is benched for job {}: {why}", agent_table.name(agent), id.0)
+                Action::Tell(News::AgentExcluded(agent, why)) => {
+                    tracing::warn!("agent {} is excluded from job {}: {why}", agent_table.name(agent), id.0)
                 }
                 // A task that the job gave up on while it waited is one of the rest.
-                Action::Tell(News::Finished(None, _) | News::Stranded(..) | News::StdinSpent) => {}
+                Action::Tell(
+                    News::Finished(None, _) | News::WaitsForOtherAgent(..) | News::StdinNotReplayable,
+                ) => {}
             }
         }
         let is_hungry = |id: &JobId| {
