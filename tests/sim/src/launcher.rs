@@ -104,7 +104,7 @@ impl ModelLauncher {
         if let Some(due) = self.queues.end_turn(net.instant()) {
             net.wake_at(self.node, due);
         }
-        for message in self.queues.outbox.drain(..) {
+        for message in self.queues.outbox.drain(..).map(Message::from) {
             if let Message::Freed(freed) = &message {
                 self.leases.entry(freed.lease).and_modify(|lease| lease.held -= freed.slots);
                 self.leases.retain(|_, lease| lease.held > 0);
