@@ -1,36 +1,56 @@
-//! How kaon's processes run and reach each other: shards, pinning, sockets, TLS and the files that hold
-//! credentials. Only `backend` names glommio and tokio.
+//! How kaon's processes run and reach each other.
+//!
+//! - `shard/`: the event loop that daemons run on, its two back ends, and mailboxes between threads.
+//! - `net/`: connections that carry messages: dialing, accepting, TLS and finding the leader.
+//! - `http/`: a daemon's HTTP port, and the one HTTP client.
+//! - `process/`: this process's cpus, threads, descriptors and attributes.
+//! - `files/`: state directories and text files.
+//!
+//! The feature `shards` has what only daemons need, and `http-client` has the HTTP client.
 
-mod access;
-mod adaptive_yield;
-pub mod attributes;
-pub mod cores;
-mod dial;
-pub mod handover;
-mod leader_discovery;
-mod link;
-mod liveness;
-mod mailbox;
-mod race;
-pub mod state;
-pub mod text;
-pub mod tls;
-mod wire;
+mod files;
+#[cfg(feature = "http-client")]
+pub mod http;
+#[cfg(feature = "shards")]
+pub mod metrics;
+mod net;
+mod process;
+mod shard;
 
-pub use access::{Access, AccessError, port_of};
-pub use adaptive_yield::AdaptiveYield;
-pub use dial::{DialError, GREETING_TIMEOUT, dial, new_local_endpoint, open_tls, welcome};
-pub use leader_discovery::{LeaderDiscovery, Leadership, Watch};
-pub use link::Link;
-pub use liveness::DEFAULT_SILENCE_LIMIT;
-pub use mailbox::{Mailbox, Post, Sender};
-pub use wire::LinkError;
+pub use files::{state, text};
+pub use net::access::{Access, AccessError, port_of};
+pub use net::dial::{DialError, GREETING_TIMEOUT, dial, new_local_endpoint, open_tls, welcome};
+pub use net::leader_discovery::{LeaderDiscovery, LeaderWatch, Leadership};
+pub use net::link::Link;
+pub use net::liveness::DEFAULT_SILENCE_LIMIT;
+pub use net::wire::LinkError;
+pub use net::{handover, tls};
+pub use process::adaptive_yield::AdaptiveYield;
+pub use process::blocking::{BlockingPool, PoolFull};
+pub use process::threads::spawn_pinned;
+pub use process::{attributes, cores};
+pub use shard::mailbox::{Mailbox, Sender, ShardSenders};
+#[cfg(feature = "shards")]
+pub use {
+    net::acceptor::Acceptor,
+    net::advertise::{advertised, listen_hint},
+    process::descriptors::{ConnectionPurpose, raise_descriptor_limit},
+    shard::backend::{BackendError, UringError, prepare_process, probe_uring},
+    shard::event_loop::{ShardThread, StartError},
+    shard::network::{ConnId, HttpAnswer, Io, Network, NewConnection, Shard},
+};
 
+/// TEMPORARY
+#[deprecated(note = "use ShardSenders")]
+pub type Post<M> = ShardSenders<M>;
+/// TEMPORARY
+#[deprecated(note = "use LeaderWatch")]
+pub type Watch = LeaderWatch;
+/// TEMPORARY
 #[cfg(feature = "shards")]
-mod blocking;
+#[deprecated(note = "use HttpAnswer")]
+pub type Answer = HttpAnswer;
+/// TEMPORARY
 #[cfg(feature = "shards")]
-mod shards;
-#[cfg(feature = "shards")]
-pub use blocking::{BlockingPool, PoolFull};
-#[cfg(feature = "shards")]
-pub use shards::*;
+#[deprecated(note = "use ConnectionPurpose")]
+pub type Purpose = ConnectionPurpose;

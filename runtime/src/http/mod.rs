@@ -1,0 +1,23 @@
+//! HTTP: a daemon's port, which hyper serves, and the one client, which is `ureq`.
+
+mod client;
+mod forward;
+#[cfg(feature = "shards")]
+mod handler;
+#[cfg(feature = "shards")]
+mod routes;
+#[cfg(feature = "shards")]
+mod server;
+
+pub use client::{ClientConfig, Trust, client};
+pub use forward::forward;
+#[cfg(feature = "shards")]
+pub use {
+    handler::{BearerToken, HttpHandler},
+    routes::{HttpRoutes, token_in},
+    server::{HttpConnection, HttpListener},
+};
+
+// TEMPORARY
+#[cfg(feature = "shards")]
+pub use handler::{BearerToken as Bearer, HttpHandler as Handler, Visits};

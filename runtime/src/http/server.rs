@@ -1,0 +1,219 @@
+//! A daemon's HTTP port. hyper serves it on a shard's thread, so `/health` shows that the shard is running.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::io;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use futures_lite::{AsyncRead, AsyncWrite, FutureExt};
+use futures_rustls::TlsAcceptor;
+use http_body_util::Full;
+use hyper::header::{CONNECTION, HeaderValue};
+use hyper::rt::ReadBufCursor;
+use rustls::{ServerConfig, ServerConnection};
+
+use super::routes::HttpRoutes;
+use crate::net::acceptor::ACCEPT_PAUSE;
+use crate::net::dial::{GREETING_TIMEOUT, tune};
+use crate::net::link::Link;
+use crate::net::wire::{LinkError, Wire};
+use crate::process::descriptors::{self, ConnectionPurpose, RETRY_PAUSE};
+use crate::process::threads::spawn_pinned;
+use crate::shard::backend::{self, ShardStream};
+
+const MAX_CONNECTIONS: u64 = 128;
+const IDLE_TIME: Duration = Duration::from_secs(120);
+
+/// A bound HTTP port.
+pub struct HttpListener {
+    tcp: TcpListener,
+    tls: Option<Arc<ServerConfig>>,
+}
+
+/// An accepted connection, on its way to a shard.
+pub struct HttpConnection {
+    socket: TcpStream,
+    tls: Option<Arc<ServerConfig>>,
+    /// How many of its listener's connections are open.
+    open: Arc<AtomicUsize>,
+}
+
+impl HttpListener {
+    /// Binds a port. It speaks plain HTTP on loopback or without `tls`, and TLS otherwise.
+    pub fn bind(address: &str, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
+        let tcp = TcpListener::bind(address)?;
+        let loopback = tcp.local_addr()?.ip().is_loopback();
+        Ok(Self { tcp, tls: tls.filter(|_| !loopback) })
+    }
+
+    /// The bound address.
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.tcp.local_addr()
+    }
+
+    /// As [`Self::spawn`], for a shard that answers requests within its turns, and bounds its connections itself.
+    pub fn spawn_links(self, mut deliver: impl FnMut(Link) + Send + 'static) -> io::Result<()> {
+        // Some clients open a connection for each call.
+        rustix::net::listen(&self.tcp, i32::MAX)?;
+        self.accept_for(ConnectionPurpose::Client, move |connection| {
+            if let Ok(link) = connection.into_link() {
+                deliver(link);
+            }
+        })
+    }
+
+    /// Accepts on a thread of its own, for the rest of the process's life.
+    pub fn spawn(self, deliver: impl FnMut(HttpConnection) + Send + 'static) -> io::Result<()> {
+        // These connections are few, so they may use the reserve: then `/health` is answered however many clients there are.
+        self.accept_for(ConnectionPurpose::Cluster, deliver)
+    }
+
+    fn accept_for(
+        self,
+        purpose: ConnectionPurpose,
+        mut deliver: impl FnMut(HttpConnection) + Send + 'static,
+    ) -> io::Result<()> {
+        let open = Arc::new(AtomicUsize::new(0));
+        let accept = move || {
+            for accepted in self.tcp.incoming() {
+                let max = (descriptors::limit() / 16).clamp(2, MAX_CONNECTIONS) as usize;
+                match accepted {
+                    Ok(socket) if open.load(Ordering::Relaxed) < max => {
+                        let mut socket = socket.into();
+                        while !purpose.try_to_keep(&mut socket) {
+                            std::thread::sleep(RETRY_PAUSE);
+                        }
+                        open.fetch_add(1, Ordering::Relaxed);
+                        deliver(HttpConnection {
+                            socket: socket.into(),
+                            tls: self.tls.clone(),
+                            open: open.clone(),
+                        });
+                    }
+                    Ok(socket) => {
+                        let peer = socket.peer_addr().map(|peer| peer.to_string()).unwrap_or_default();
+                        tracing::warn!(peer, "dropped an HTTP connection: {max} are open")
+                    }
+                    Err(error) => {
+                        tracing::warn!(%error, "can't accept an HTTP connection");
+                        std::thread::sleep(ACCEPT_PAUSE);
+                    }
+                }
+            }
+        };
+        spawn_pinned("http".into(), None, accept).map(drop)
+    }
+}
+
+impl HttpConnection {
+    /// As [`Link::http`].
+    pub fn into_link(self) -> io::Result<Link> {
+        self.open.fetch_sub(1, Ordering::Relaxed);
+        Link::http(self.socket, self.tls)
+    }
+
+    /// Answers its requests, beside the turns of the calling shard.
+    pub fn serve(self, routes: HttpRoutes) {
+        let Self { socket, tls, open } = self;
+        let _ = socket.set_nodelay(true);
+        let stream = ShardStream::new(socket.into());
+        backend::spawn(async move {
+            let deadline = Cell::new(Instant::now() + GREETING_TIMEOUT);
+            let exchange = async {
+                match tls {
+                    None => exchange(stream, &routes, &deadline).await,
+                    Some(tls) => match TlsAcceptor::from(tls).accept(stream).await {
+                        Ok(stream) => exchange(stream, &routes, &deadline).await,
+                        Err(error) => tracing::warn!(%error, "dropped an HTTP connection"),
+                    },
+                }
+            };
+            let idle_timeout = async {
+                while Instant::now() < deadline.get() {
+                    backend::sleep_until(deadline.get()).await;
+                }
+            };
+            exchange.or(idle_timeout).await;
+            open.fetch_sub(1, Ordering::Relaxed);
+        });
+    }
+}
+
+impl Link {
+    /// A link whose requests go to [`Shard::on_request`](crate::Shard::on_request).
+    pub fn http(socket: TcpStream, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
+        if !ConnectionPurpose::Cluster.may_keep(&socket) {
+            return Err(io::Error::other(LinkError::Busy));
+        }
+        tune(&socket)?;
+        let tls = tls.map(ServerConnection::new).transpose().map_err(io::Error::other)?;
+        let (wire, peer) = (tls.map(|tls| Wire::with_tls(tls.into())), socket.peer_addr()?.to_string());
+        let mut link = Self::new(socket.into(), wire.unwrap_or_default(), peer);
+        link.is_http = true;
+        Ok(link)
+    }
+}
+
+/// Only a peer that shows a token keeps its connection.
+async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    routes: &HttpRoutes,
+    deadline: &Cell<Instant>,
+) {
+    let service = hyper::service::service_fn(async |request| {
+        let bearer = routes.bearer(&request);
+        let is_known = bearer.is_some();
+        if is_known {
+            deadline.set(Instant::now() + IDLE_TIME);
+        }
+        let mut response = routes.answer(request, bearer).await;
+        if !is_known {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        Ok::<_, Infallible>(response.map(Full::new))
+    });
+    let mut server = hyper::server::conn::http1::Builder::new();
+    if let Err(error) = server.half_close(true).serve_connection(HyperIo(stream), service).await {
+        tracing::warn!(%error, "dropped an HTTP connection");
+    }
+}
+
+/// Gives a stream hyper's I/O traits.
+struct HyperIo<S>(S);
+
+impl<S: AsyncRead + Unpin> hyper::rt::Read for HyperIo<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        mut out: ReadBufCursor<'_>,
+    ) -> Poll<io::Result<()>> {
+        let mut bytes = [0; 4096];
+        let room = out.remaining().min(bytes.len());
+        let count = ready!(Pin::new(&mut self.0).poll_read(context, &mut bytes[..room]))?;
+        out.put_slice(&bytes[..count]);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S: AsyncWrite + Unpin> hyper::rt::Write for HyperIo<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_close(context)
+    }
+}

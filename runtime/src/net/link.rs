@@ -1,0 +1,175 @@
+//! A connection that an ordinary thread drives. Shards adopt one to drive it themselves.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use kaon_schema::message::Masters;
+use kaon_schema::{Encoder, Message, limits};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+
+use super::leader_discovery::LeaderWatch;
+use super::wire::{LinkError, Wire};
+
+const READ_BYTES: usize = 128 << 10;
+
+/// A socket that carries messages. Only [`Link::wait`], [`Link::receive`] and [`Link::drain`] block.
+pub struct Link {
+    pub(crate) socket: OwnedFd,
+    pub(crate) wire: Wire,
+    pub(crate) peer: String,
+    /// Whether it carries HTTP, and no messages. Only a shard reads such a link.
+    #[cfg(feature = "shards")]
+    pub(crate) is_http: bool,
+    /// What its peer's welcome said, if that is one of several masters.
+    pub(crate) masters: Option<Box<Masters>>,
+    pub(crate) watch: Option<LeaderWatch>,
+    encoder: Encoder,
+    buffer: Vec<u8>,
+}
+
+impl Link {
+    pub(crate) fn new(socket: OwnedFd, wire: Wire, peer: String) -> Self {
+        Self {
+            socket,
+            wire,
+            peer,
+            #[cfg(feature = "shards")]
+            is_http: false,
+            masters: None,
+            watch: None,
+            encoder: Encoder::default(),
+            buffer: Vec::new(),
+        }
+    }
+
+    /// A link without TLS, over a socket that never leaves this host. `peer` names the other end in logs.
+    pub fn local(socket: impl Into<OwnedFd>, peer: &str) -> Self {
+        Self::new(socket.into(), Wire::default(), peer.to_owned())
+    }
+
+    /// Two links joined to each other. Each is named for the end that it leads to.
+    pub fn pair(first: &str, second: &str) -> io::Result<(Self, Self)> {
+        let (one, other) = UnixStream::pair()?;
+        Ok((Self::local(one, first), Self::local(other, second)))
+    }
+
+    /// Queues a message for the next flush.
+    pub fn send(&mut self, message: impl Into<Message>) {
+        self.encoder.encode(&message.into(), &mut self.wire.outbox);
+    }
+
+    /// Writes what the socket takes now. Returns whether the rest waits for the socket to be writable.
+    pub fn flush(&mut self) -> bool {
+        // A failed write is left for the next read to report, after any refusal that the peer sent.
+        matches!(self.wire.write_to(&self.socket), Ok(false))
+    }
+
+    /// Waits until the socket has taken all that was sent, or has failed, or the deadline has come.
+    pub fn drain(&mut self, deadline: Option<Instant>) {
+        while self.flush() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
+            let _ = poll(&mut [PollFd::new(&self.socket, PollFlags::OUT)], timeout_for(deadline).as_ref());
+        }
+    }
+
+    /// Bytes that were sent and that the socket has not taken yet.
+    pub fn backlog(&self) -> usize {
+        self.wire.backlog()
+    }
+
+    /// The other end's name or address.
+    pub fn peer(&self) -> &str {
+        &self.peer
+    }
+
+    /// Take and keep this before a shard adopts a link to one of several masters, since the shard would drop it.
+    pub fn take_watch(&mut self) -> Option<LeaderWatch> {
+        self.watch.take()
+    }
+
+    /// Whether its peer is on another host, which has answered nothing for `limit`. A peer that is only stalled isn't.
+    pub fn is_peer_gone(&self, limit: Duration) -> bool {
+        super::liveness::next_check(&self.socket, limit).is_none()
+    }
+
+    /// Ends the connection. Dropping it would not, if a process that this one has forked holds the socket too.
+    pub fn hang_up(&self) {
+        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
+    }
+
+    /// Reads what has arrived.
+    pub fn fill(&mut self) -> Result<(), LinkError> {
+        self.buffer.clear();
+        self.buffer.reserve(READ_BYTES);
+        match rustix::net::recv(
+            &self.socket,
+            rustix::buffer::spare_capacity(&mut self.buffer),
+            RecvFlags::DONTWAIT,
+        ) {
+            Ok((0, _)) | Err(Errno::CONNRESET) => Err(LinkError::Closed),
+            Ok(_) => self.wire.receive(&self.buffer).inspect_err(|_| {
+                // Sends the TLS alert, so that the peer can log the cause.
+                self.flush();
+            }),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(()),
+            Err(errno) => Err(io::Error::from(errno).into()),
+        }
+    }
+
+    /// The next message that has been read already. A refusal comes as an error.
+    pub fn pop(&mut self) -> Result<Option<Message>, LinkError> {
+        match self.wire.inbox.next_frame(limits::FRAME_BYTES)?.map(kaon_schema::decode).transpose()? {
+            Some(Message::Refused(refused)) => Err(refused.into()),
+            other => Ok(other),
+        }
+    }
+
+    /// Flushes, sleeps until the socket or `also` is ready, and reads. Returns whether `also` is readable.
+    pub fn wait(
+        &mut self,
+        also: Option<BorrowedFd<'_>>,
+        deadline: Option<Instant>,
+    ) -> Result<bool, LinkError> {
+        let wanted = if self.flush() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
+        let socket = self.socket.as_fd();
+        let mut fds = [
+            PollFd::from_borrowed_fd(socket, wanted),
+            PollFd::from_borrowed_fd(also.unwrap_or(socket), PollFlags::IN),
+        ];
+        let timeout = timeout_for(deadline);
+        match poll(&mut fds[..1 + usize::from(also.is_some())], timeout.as_ref()) {
+            Ok(0) => return Err(LinkError::Silent),
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(errno) => return Err(io::Error::from(errno).into()),
+        }
+        let (readable, also_ready) = (fds[0].revents() - PollFlags::OUT, fds[1].revents());
+        if !readable.is_empty() {
+            self.fill()?;
+        }
+        Ok(!also_ready.is_empty())
+    }
+
+    /// Flushes, and waits for the next message.
+    pub fn receive(&mut self, deadline: Option<Instant>) -> Result<Message, LinkError> {
+        loop {
+            if let Some(message) = self.pop()? {
+                return Ok(message);
+            }
+            // A read that blocks on a Unix socket is also woken whenever the peer reads, at that peer's cost.
+            self.wait(None, deadline)?;
+        }
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+fn timeout_for(deadline: Option<Instant>) -> Option<Timespec> {
+    Timespec::try_from(deadline?.saturating_duration_since(Instant::now())).ok()
+}

@@ -1,0 +1,145 @@
+//! The cluster's certificate, and TLS 1.3 that trusts that one certificate and nothing else.
+//!
+//! It is rustls on aws-lc, where a handshake takes a quarter of the time that it does on the `ring` crate.
+
+use std::sync::Arc;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use rcgen::{CertificateParams, KeyPair};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{self, CryptoProvider};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, ServerConfig, SignatureScheme};
+use serde::{Deserialize, Serialize};
+
+const SERVER_NAME: &str = "kaon";
+
+/// A self-signed certificate and its private key, in PEM.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TlsIdentity {
+    /// What access files pin.
+    pub certificate: String,
+    key: String,
+}
+
+impl TlsIdentity {
+    /// Makes a new one.
+    pub fn generate() -> Self {
+        // rcgen's default is P-384, which takes a shard several times as long at each handshake.
+        let make = || {
+            let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+            let certificate = CertificateParams::new([SERVER_NAME.to_owned()])?.self_signed(&key)?;
+            Ok::<_, rcgen::Error>(Self { certificate: certificate.pem(), key: key.serialize_pem() })
+        };
+        make().expect("a fixed name and a new key make a certificate")
+    }
+
+    /// The settings of a server that shows this certificate.
+    pub fn server(&self) -> Result<Arc<ServerConfig>, Error> {
+        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())
+            .map_err(|error| Error::General(format!("the key is not PEM: {error}")))?;
+        let mut config = ServerConfig::builder_with_provider(provider())
+            .with_protocol_versions(&[&rustls::version::TLS13])?
+            .with_no_client_auth()
+            .with_single_cert(vec![parse_certificate(&self.certificate)?], key)?;
+        // Connections are long-lived, and never resumed.
+        config.send_tls13_tickets = 0;
+        Ok(Arc::new(config))
+    }
+}
+
+/// TEMPORARY
+#[deprecated(note = "use TlsIdentity")]
+pub type Identity = TlsIdentity;
+
+/// Unguessable bytes from the kernel.
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("every supported kernel has getrandom");
+    bytes
+}
+
+/// A new secret of 192 bits.
+pub fn new_token() -> String {
+    hex(&random::<24>())
+}
+
+/// A token's SHA-256, in hex.
+pub fn fingerprint(token: &str) -> String {
+    hex(digest(&SHA256, token.as_bytes()).as_ref())
+}
+
+/// Bytes as lower-case hex.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub(crate) fn parse_certificate(pem: &str) -> Result<CertificateDer<'static>, Error> {
+    let unindented: Vec<&str> = pem.lines().map(str::trim).collect();
+    CertificateDer::from_pem_slice(unindented.join("\n").as_bytes())
+        .map_err(|error| Error::General(format!("the certificate is not PEM: {error}")))
+}
+
+/// The client's side of a connection to whoever holds the key of `certificate`.
+pub(crate) fn connect(certificate: &str) -> Result<rustls::ClientConnection, Error> {
+    let pinned = PinnedVerifier { certificate: parse_certificate(certificate)?, provider: provider() };
+    let config = ClientConfig::builder_with_provider(pinned.provider.clone())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(pinned))
+        .with_no_client_auth();
+    let name = ServerName::try_from(SERVER_NAME).expect("the fixed name is a DNS name");
+    rustls::ClientConnection::new(Arc::new(config), name)
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(crypto::aws_lc_rs::default_provider())
+}
+
+/// Names and dates play no part, so neither a new address nor a wrong clock locks a host out.
+#[derive(Debug)]
+struct PinnedVerifier {
+    certificate: CertificateDer<'static>,
+    provider: Arc<CryptoProvider>,
+}
+
+impl ServerCertVerifier for PinnedVerifier {
+    fn verify_server_cert(
+        &self,
+        shown: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        if *shown == self.certificate {
+            Ok(ServerCertVerified::assertion())
+        } else {
+            Err(CertificateError::UnknownIssuer.into())
+        }
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        let algorithms = &self.provider.signature_verification_algorithms;
+        crypto::verify_tls13_signature(message, certificate, signature, algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.provider.signature_verification_algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,183 @@
+//! One connection's bytes, without its socket: TLS where there is any, and frames.
+
+use std::io::{self, BufRead, Write};
+use std::os::fd::AsFd;
+
+use kaon_schema::message::Refused;
+use kaon_schema::{FrameError, Inbox};
+use rustix::io::Errno;
+use rustix::net::SendFlags;
+
+/// Why a connection ended.
+#[derive(Debug, thiserror::Error)]
+pub enum LinkError {
+    /// The peer closed it.
+    #[error("it closed the connection")]
+    Closed,
+    /// The peer timed out.
+    #[error("it did not answer in time")]
+    Silent,
+    /// The peer ended it, and said why.
+    #[error("it refused: {0}")]
+    Refused(Refused),
+    /// One side has too many connections.
+    #[error(
+        "it has as many connections as its limit on open files allows; try again, or raise its `ulimit -n`"
+    )]
+    Busy,
+    /// The peer sent this message, which doesn't belong on the link.
+    #[error("it sent an unexpected {0} message")]
+    Unexpected(&'static str),
+    /// This side ended it, and told the peer this.
+    #[error("{0}")]
+    Dropped(String),
+    /// This side ended it, because the token or the secret that the peer showed doesn't allow what it did.
+    #[error("{0}")]
+    Unauthorized(&'static str),
+    /// The peer is a master that doesn't lead.
+    #[error("it stands by, and no leader answers")]
+    StandsBy,
+    /// The peer no longer leads: there is a leader of this later epoch.
+    #[error(
+        "a later leader, of epoch {0}, has replaced it; if the cluster was restored from a backup, restart this process"
+    )]
+    Deposed(u32),
+    /// The peer's certificate is not the pinned one.
+    #[error("its certificate is not the one in the access file")]
+    UnknownCertificate,
+    /// Any other failure of TLS.
+    #[error("TLS failed: {0}")]
+    Tls(rustls::Error),
+    /// The peer sent a malformed frame.
+    #[error(transparent)]
+    Frame(#[from] FrameError),
+    /// The socket failed.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl From<Refused> for LinkError {
+    fn from(refused: Refused) -> Self {
+        if refused.is_busy { Self::Busy } else { Self::Refused(refused) }
+    }
+}
+
+impl From<rustls::Error> for LinkError {
+    fn from(error: rustls::Error) -> Self {
+        match error {
+            rustls::Error::InvalidCertificate(_) => Self::UnknownCertificate,
+            rustls::Error::AlertReceived(rustls::AlertDescription::UnknownCA) => {
+                Self::Dropped("its access file holds another cluster's certificate".into())
+            }
+            other => Self::Tls(other),
+        }
+    }
+}
+
+/// Buffers keep this much between bursts.
+const KEPT_BYTES: usize = 256 << 10;
+
+#[derive(Default)]
+pub(crate) struct Wire {
+    tls: Option<Box<rustls::Connection>>,
+    pub inbox: Inbox,
+    /// Frames that were queued since the last write began.
+    pub outbox: Vec<u8>,
+    /// Bytes as the socket takes them, of which `written` have gone.
+    sealed: Vec<u8>,
+    written: usize,
+}
+
+impl Wire {
+    pub fn with_tls(mut tls: rustls::Connection) -> Self {
+        // The caller bounds the backlog.
+        tls.set_buffer_limit(None);
+        Self { tls: Some(Box::new(tls)), ..Self::default() }
+    }
+
+    /// Takes bytes that were read from the socket.
+    pub fn receive(&mut self, mut bytes: &[u8]) -> Result<(), LinkError> {
+        let Some(tls) = &mut self.tls else {
+            self.inbox.extend(bytes);
+            return Ok(());
+        };
+        while !bytes.is_empty() && tls.read_tls(&mut bytes)? > 0 {
+            let mut plain_bytes = tls.process_new_packets()?.plaintext_bytes_to_read();
+            while plain_bytes > 0 {
+                let mut reader = tls.reader();
+                let plain = reader.fill_buf()?;
+                let taken = plain.len();
+                self.inbox.extend(plain);
+                reader.consume(taken);
+                plain_bytes -= taken;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes what the socket takes now. Returns whether all has gone.
+    pub fn write_to(&mut self, socket: impl AsFd) -> io::Result<bool> {
+        self.write_with(|bytes| {
+            match rustix::net::send(&socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+                Err(Errno::AGAIN) => Ok(0),
+                other => Ok(other?),
+            }
+        })
+    }
+
+    /// Gives `write` what is waiting, until it takes none. Returns whether all has gone.
+    pub fn write_with(&mut self, mut write: impl FnMut(&[u8]) -> io::Result<usize>) -> io::Result<bool> {
+        loop {
+            if self.written == self.sealed.len() {
+                self.seal()?;
+                if self.sealed.is_empty() {
+                    return Ok(true);
+                }
+            }
+            match write(&self.sealed[self.written..])? {
+                0 => return Ok(false),
+                taken => self.written += taken,
+            }
+        }
+    }
+
+    fn seal(&mut self) -> io::Result<()> {
+        self.written = 0;
+        self.sealed.clear();
+        self.sealed.shrink_to(KEPT_BYTES);
+        let Some(tls) = &mut self.tls else {
+            std::mem::swap(&mut self.sealed, &mut self.outbox);
+            return Ok(());
+        };
+        tls.writer().write_all(&self.outbox)?;
+        self.outbox.clear();
+        self.outbox.shrink_to(KEPT_BYTES);
+        while tls.wants_write() {
+            tls.write_tls(&mut self.sealed)?;
+        }
+        Ok(())
+    }
+
+    /// The write buffers. They are empty once all has gone.
+    #[cfg(feature = "shards")]
+    pub fn buffers(&mut self) -> [&mut Vec<u8>; 2] {
+        [&mut self.outbox, &mut self.sealed]
+    }
+
+    /// Whether TLS itself has something to send, such as its handshake.
+    #[cfg(feature = "shards")]
+    pub fn tls_wants_write(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.wants_write())
+    }
+
+    /// Whether it has TLS, as every connection to another host does.
+    #[cfg(feature = "shards")]
+    pub fn has_tls(&self) -> bool {
+        self.tls.is_some()
+    }
+
+    /// Bytes that wait for the socket.
+    pub fn backlog(&self) -> usize {
+        self.outbox.len() + self.sealed.len() - self.written
+    }
+}

@@ -1,0 +1,9 @@
+//! This process's cpus, threads, descriptors and attributes.
+
+pub(crate) mod adaptive_yield;
+pub mod attributes;
+pub(crate) mod blocking;
+pub mod cores;
+#[cfg(feature = "shards")]
+pub(crate) mod descriptors;
+pub(crate) mod threads;
