@@ -22,6 +22,11 @@ _LONGEST_PAUSE_SECONDS = 0.02
 
 class _Raw(io.FileIO):
     channel: "Channel"
+    # The streams above it look this up several times in each flush.
+    closed = False
+
+    def close(self) -> None:
+        """A call that closes its output would silence all later ones."""
 
     def write(self, data: Any) -> int:
         if self.channel.muted_thread == threading.get_ident():
@@ -44,17 +49,14 @@ class Channel:
         self.trailer = b""
         self.stdout, self.stderr = self._take_over("stdout", 1), self._take_over("stderr", 2)
 
-    def flush(self) -> None:
+    def after_call(self) -> bytes:
+        """What the call's answer has to end with, so that it waits for what was printed."""
         try:
             self.stdout.flush()
             self.stderr.flush()
         except (OSError, ValueError):
-            # A call has closed one.
+            # A call has detached one.
             pass
-
-    def after_call(self) -> bytes:
-        """What the call's answer has to end with, so that it waits for what was printed."""
-        self.flush()
         if self.has_output or self._agent.has_written():
             self.has_output, self._marks, self._marked_at = False, self._marks + 1, time.monotonic()
             for pipe in self._pipes:
@@ -67,12 +69,12 @@ class Channel:
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
-        self.flush()
+        self._flush()
         before, self.muted_thread = self.muted_thread, threading.get_ident()
         try:
             yield
         finally:
-            self.flush()
+            self._flush()
             self.muted_thread = before
 
     def send_record(self, handler: int, is_filtered: bool, fields: dict[str, Any]) -> None:
@@ -111,6 +113,11 @@ class Channel:
                 return None
             if reply is not None:
                 return pickle.loads(reply)
+
+    def _flush(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self.stdout.flush()
+            self.stderr.flush()
 
     def _send(self, pipe: int, kind: _frames.Kind, sender: int, message: bytes) -> None:
         for frame in _frames.encode(self._prefix, kind, sender, message):

@@ -1,6 +1,7 @@
 """What travels: functions, their captured values, arguments, values and exceptions."""
 
 import pickle
+import sys
 import threading
 
 import kaon
@@ -73,6 +74,17 @@ def test_a_function_that_has_not_changed_is_not_pickled_again(single, monkeypatc
     offset = [1, "fixed"]
     values = [single.submit(lambda x: x + offset[0], n).result() for n in range(50)]
     assert values == list(range(1, 51)) and len(pickled) <= 3
+
+
+def test_a_plain_call_runs_next_to_no_python_at_submit(single):
+    single.submit(abs, 1).result()
+    called = []
+    sys.setprofile(lambda frame, event, _: called.append(frame.f_code.co_name) if event == "call" else None)
+    try:
+        single.submit(abs, 1)
+    finally:
+        sys.setprofile(None)
+    assert called == ["submit", "__init__", "function"]
 
 
 def test_a_closure_is_a_value_of_one_call(single):

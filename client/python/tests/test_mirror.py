@@ -122,11 +122,11 @@ def test_what_a_call_defines_can_come_back_and_go_again(run_script):
 def test_an_object_that_cannot_be_sent_fails_only_the_call_that_uses_it(run_script):
     stdout, _ = run_script("""
         import kaon
-        NUMBERS = (n for n in range(3))
+        next(NUMBERS := (n for n in range(3)))
         with kaon.Executor(1) as pool:
             print(pool.submit(lambda: next(NUMBERS)).exception())
     """)
-    assert "can't be sent: cannot pickle 'generator' object; make it in the call" in stdout
+    assert "can't be sent: cannot pickle a generator that has started; make it in the call" in stdout
 
 
 def test_a_global_crosses_once_however_many_functions_name_it(run_script, tmp_path):

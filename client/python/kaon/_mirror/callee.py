@@ -29,8 +29,8 @@ class Callee:
         self._last = self._load()
         self._is_unused = True
         self._watch: Watch | None = None
-        # One that goes by its name or its token is the same for every call.
-        self.constant = self._last if names.declared(self._last) else None
+        # One that goes by its name or its token, or that has no state, is the same for every call.
+        self.constant = self._last if names.declared(self._last) or _is_stateless(self._last) else None
         if (
             self.constant is None
             and not buffers
@@ -57,3 +57,9 @@ class Callee:
         if self._memory is None:
             return _payload.load(bytearray(self._body))
         return _payload.load(mmap.mmap(self._memory.fileno(), 0, access=mmap.ACCESS_COPY))
+
+
+def _is_stateless(it: object) -> bool:
+    return type(it) is FunctionType and not (
+        it.__closure__ or it.__defaults__ or it.__kwdefaults__ or vars(it)
+    )

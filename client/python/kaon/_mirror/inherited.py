@@ -6,7 +6,6 @@ import io
 import itertools
 import logging
 import os
-import queue
 import re
 import struct
 import sys
@@ -310,6 +309,30 @@ def _count(value: "itertools.count[Any]") -> Reduction:
     return itertools.count, ast.literal_eval(f"({repr(value).partition('(')[2][:-1]},)")
 
 
+def _generator(value: Any) -> Reduction:
+    """One that has not started is a call that is yet to be made."""
+    import inspect
+
+    if inspect.getgeneratorstate(value) != inspect.GEN_CREATED:
+        raise TypeError("cannot pickle a generator that has started")
+    code, variables = value.gi_code, dict(value.gi_frame.f_locals)
+    cells = tuple(
+        types.CellType(variables[it]) if it in variables else types.CellType() for it in code.co_freevars
+    )
+    function = types.FunctionType(code, value.gi_frame.f_globals, closure=cells)
+    keywords_end = code.co_argcount + code.co_kwonlyargcount
+    starred = (variables[name] for name in code.co_varnames[keywords_end:])
+    args = [variables[name] for name in code.co_varnames[: code.co_argcount]]
+    args += next(starred) if code.co_flags & inspect.CO_VARARGS else ()
+    kwargs = {name: variables[name] for name in code.co_varnames[code.co_argcount : keywords_end]}
+    kwargs |= next(starred) if code.co_flags & inspect.CO_VARKEYWORDS else {}
+    return _call, (function, args, kwargs)
+
+
+def _call(function: Any, args: list[Any], kwargs: dict[str, Any]) -> object:
+    return function(*args, **kwargs)
+
+
 def _json_scanner(value: Any) -> Reduction:
     fields = ("strict", "object_hook", "object_pairs_hook", "parse_float", "parse_int", "parse_constant")
     return _make_json_scanner, ({name: getattr(value, name) for name in fields},)
@@ -332,7 +355,7 @@ _HANDLES: dict[str, Reducer] = {
     _name(type(threading.RLock())): lambda _: (threading.RLock, ()),
     _name(threading.local): _thread_local,
     _name(threading.Thread): _refuse,
-    _name(queue.SimpleQueue): lambda value: (type(value), ()),
+    "_queue.SimpleQueue": lambda value: (type(value), ()),
     _name(futures.Future): _refuse,
     _name(futures.Executor): _refuse,
     _name(logging.Logger): lambda value: _logger(value),
@@ -364,6 +387,7 @@ _HANDLES: dict[str, Reducer] = {
     ),
     "random.SystemRandom": lambda value: (type(value), ()),
     "_json.Scanner": _json_scanner,
+    _name(types.GeneratorType): _generator,
     "mmap.mmap": _mapping,
     "socket.socket": _socket,
     "ssl.SSLSocket": _refuse,

@@ -87,6 +87,16 @@ class Origin:
         sighting = self._sightings.get(id(callable))
         if sighting is not None and sighting.callable is callable and sighting.function is not None:
             return sighting.function
+        if type(callable) is FunctionType and not (callable.__closure__ or callable.__defaults__):
+            # The commonest lambda is nothing but its code.
+            bare = self._sightings.get(id(callable.__code__))
+            is_bare = (
+                bare is not None
+                and len(bare.parts) == 2
+                and not (callable.__kwdefaults__ or callable.__dict__)
+            )
+            if is_bare and bare and bare.function and bare.parts[1] is callable.__globals__:
+                return bare.function
         key, parts = _parts(callable)
         sighting = self._sightings.get(key)
         if sighting is None or len(parts) != len(sighting.parts) or not all(map(is_, parts, sighting.parts)):
@@ -301,7 +311,7 @@ def _parts(callable: Any) -> tuple[int, list[object]]:
     if kind is FunctionType:
         if "<" not in callable.__qualname__ and names.declared(callable):
             return id(callable), [callable]
-        parts = [callable.__code__, callable.__globals__, callable.__name__, *(callable.__defaults__ or ())]
+        parts = [callable.__code__, callable.__globals__, *(callable.__defaults__ or ())]
         if callable.__closure__:
             parts += map(_contents, callable.__closure__)
         for mapping in (callable.__kwdefaults__, callable.__dict__):

@@ -1,12 +1,10 @@
 """Pickles the parts of functions and classes that `pickle` can't."""
 
-import dataclasses
 import functools
 import gc
 import marshal
 import sys
 import types
-import typing
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +20,7 @@ _UNNAMED_TYPES = {id(kind): name for name, kind in vars(types).items() if isinst
 def of_type(kind: type) -> Reducer | None:
     if issubclass(kind, property | classmethod | staticmethod):
         return _property if issubclass(kind, property) else _method_wrapper
-    return _REDUCERS.get(id(kind))
+    return _REDUCERS.get(id(kind)) or _BY_NAME.get(f"{kind.__module__}.{kind.__name__}")
 
 
 def unnamed_type(kind: type) -> Reduction | None:
@@ -116,7 +114,7 @@ def _fill_weak_container(value: Any, items: list[Any]) -> None:
 
 
 def _dataclass_marker(value: object) -> Any:
-    name = next((name for name, it in vars(dataclasses).items() if it is value), None)
+    name = next((name for name, it in vars(sys.modules["dataclasses"]).items() if it is value), None)
     return NotImplemented if name is None else (names.find, ("dataclasses", name))
 
 
@@ -142,14 +140,13 @@ _BY_TYPE: dict[object, Reducer] = {
     weakref.WeakKeyDictionary: _weak_container,
     weakref.WeakValueDictionary: _weak_container,
     weakref.WeakSet: _weak_container,
-    type(dataclasses.MISSING): _dataclass_marker,
-    type(vars(dataclasses)["_FIELD"]): _dataclass_marker,
-    type(vars(dataclasses)["_HAS_DEFAULT_FACTORY"]): _dataclass_marker,
 }
-if sys.version_info < (3, 14):
-    _BY_TYPE[typing.ForwardRef] = _forward_reference
-else:
-    import annotationlib
-
-    _BY_TYPE[annotationlib.ForwardRef] = _forward_reference
 _REDUCERS = {id(kind): reducer for kind, reducer in _BY_TYPE.items()}
+# To import their modules would delay every executor's start.
+_BY_NAME: dict[str, Reducer] = {
+    "annotationlib.ForwardRef": _forward_reference,
+    "typing.ForwardRef": _forward_reference,
+    "dataclasses._FIELD_BASE": _dataclass_marker,
+    "dataclasses._HAS_DEFAULT_FACTORY_CLASS": _dataclass_marker,
+    "dataclasses._MISSING_TYPE": _dataclass_marker,
+}

@@ -76,9 +76,11 @@ def _find_nature(kind: type) -> Nature:
     base = classes.native_base(kind)
     if kind is types.BuiltinMethodType or base in _TRANSPARENT_BASES:
         is_weak = kind.__module__ in ("weakref", "_weakrefset")
-        foreign = [
-            it for it in hook_owners(kind) if it.__module__ != "collections" and not definitions.shape_of(it)
-        ]
+        # The containers of `collections`, and named tuples, pickle nothing but what they hold.
+        owners = (
+            it for it in hook_owners(kind) if it.__module__ != "collections" and "_fields" not in vars(it)
+        )
+        foreign = [it for it in owners if not definitions.shape_of(it)]
         return Nature.OPAQUE if foreign or is_weak else Nature.TRANSPARENT
     is_value = base.__hash__ not in (None, object.__hash__) and not inherited.value_reducer(kind)
     if is_value and kind is not base and kind.__dictoffset__ and base in ATOMS:

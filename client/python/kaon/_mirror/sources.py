@@ -1,8 +1,7 @@
 """The code of the caller's own modules, as the caller imported it. Their files may have changed since."""
 
-import ast
+import contextlib
 import functools
-import glob
 import importlib.util
 import os
 import sys
@@ -56,10 +55,11 @@ def vouch_for(name: str, spec: object, content: bytes) -> None:
 @functools.lru_cache(1024)
 def _has_installed(folder: str, top: str) -> bool:
     """Whether a package is in a folder because of `pip install --target`."""
-    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
-        with open(record, errors="replace") as lines:
-            if any(line.startswith((f"{top}/", f"{top}.")) for line in lines):
-                return True
+    with contextlib.suppress(OSError):
+        for entry in (it for it in os.listdir(folder) if it.endswith(".dist-info")):
+            with contextlib.suppress(OSError), open(f"{folder}/{entry}/RECORD", errors="replace") as lines:
+                if any(line.startswith((f"{top}/", f"{top}.")) for line in lines):
+                    return True
     return False
 
 
@@ -102,6 +102,8 @@ def _matches(source: bytes, attributes: dict[str, Any]) -> bool:
     """Whether a module's functions and constants are those of this source."""
     if type(attributes.get("__loader__")).__name__ != "SourceFileLoader":
         return True
+    import ast
+
     try:
         tree = ast.parse(source)
         whole = compile(tree, attributes["__file__"], "exec", dont_inherit=True)

@@ -1,6 +1,5 @@
 """Which globals a piece of code or an annotation can reach."""
 
-import dis
 import functools
 import re
 from collections.abc import Iterator
@@ -29,6 +28,8 @@ class Usage(NamedTuple):
 
 @functools.lru_cache(4096)
 def of_code(code: CodeType) -> Usage:
+    import dis
+
     codes = list(with_nested(code))
     instructions = [(it.opname, it.argval) for each in codes for it in dis.get_instructions(each)]
     named = [name for operation, name in instructions if operation in _GLOBAL_OPERATIONS]

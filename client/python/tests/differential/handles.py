@@ -21,6 +21,7 @@ THREADS = concurrent.futures.ThreadPoolExecutor(2)
 BUFFER = io.StringIO("text")
 NUMBERS = (n for n in range(3))
 MIXED = {"numbers": NUMBERS, "size": 3}
+next(NUMBERS)
 EVENT.set()
 QUEUE.put(1)
 REQUEST.set("first")
@@ -52,6 +53,20 @@ class Service:
 SERVICE = Service()
 
 
+def count(start, *steps, by=1, **_):
+    while True:
+        yield start * SCALE
+        start += by + sum(steps)
+
+
+SCALE = 10
+COUNT, SQUARES = count(1, 2, by=3), (n * n for n in range(9))
+
+
+def generates():
+    return next(COUNT), next(SQUARES)
+
+
 def locks():
     with LOCK, REENTRANT, REENTRANT, CONDITION, SEMAPHORE:
         CONDITION.notify_all()
@@ -80,7 +95,7 @@ def databases():
 
 
 print("before", file=LOG, flush=True)
-show_all(locks, locks, contexts, contexts, untouched, files, files, databases)
+show_all(generates, generates, locks, locks, contexts, contexts, untouched, files, files, databases)
 print("after", file=LOG, flush=True)
 with open("log.txt") as log:
     print(log.read(), OURS.recv(100), os.path.getsize(TEMPORARY.name))
