@@ -59,6 +59,9 @@ def declared(value: Any) -> Name | None:
     """The name that a function or a class gives for itself, if that leads to it."""
     try:
         module, path = value.__module__, getattr(value, "__qualname__", None) or value.__name__
+        # An executor's `__main__` would ask the caller for a name that it lacks.
+        if module == "__main__" and path.partition(".")[0] not in vars(main()):
+            return None
         return (module, path) if follow(sys.modules[module], path) is value else None
     except Exception:
         return None
