@@ -26,3 +26,8 @@ impl Counter {
 pub(crate) fn owner(id: u64, shards: u32) -> u32 {
     ((id - 1) % u64::from(shards)) as u32
 }
+
+/// The number that stands for a name in the store's keys. Stored rows depend on it, so it must never change.
+pub(crate) fn hash_name(name: &str) -> u64 {
+    u64::from_str_radix(&kaon_runtime::tls::fingerprint(name)[..16], 16).expect("a fingerprint is hex")
+}

@@ -2,6 +2,7 @@
 //! store of detached jobs and services, and the library of images.
 
 mod allocator;
+mod auth;
 mod blobs;
 mod cluster;
 mod control_plane;
@@ -11,6 +12,7 @@ mod holders;
 mod ids;
 mod jobs;
 mod journal;
+mod mailbox;
 mod mesos;
 mod metrics;
 mod services;
@@ -35,12 +37,16 @@ pub use crate::blobs::service::Errand;
 pub use crate::daemon::parts::{Parts, Settings};
 pub use crate::daemon::serve::{Config, MesosConfig, ServeError, Serving, serve};
 pub use crate::ha::{Compaction, Ending, EtcdConfig, Host, Moved, Term, back_up, import, serve_elected};
+pub use crate::mailbox::MasterMail;
 use crate::mesos::Gateway;
 pub use crate::mesos::MesosSettings;
-pub use crate::shard::{Mail, MasterShard};
+// TEMPORARY
+pub use crate::auth::{Anonymous, Tokens, UserPolicy};
+pub use crate::mailbox::MasterMail as Mail;
+pub use crate::mailbox::member::JoinedAgent;
+pub use crate::shard::MasterShard;
 use crate::store::{Order, SegmentStore, Store, StoreWorker};
 use crate::uploads::Uploads;
-pub use crate::users::{Anonymous, Tokens, UserPolicy};
 
 /// How long a master that stops waits for its store.
 const STOP_TIME: Duration = Duration::from_secs(10);
@@ -150,7 +156,8 @@ fn keep_store(
     for batch in orders {
         for order in batch {
             let Some(reply) = store_worker.carry_out(order) else { return };
-            replies.send_blocking(reply);
+            #[allow(clippy::useless_conversion)] // TEMPORARY
+            replies.send_blocking(reply.into());
         }
         census.answer(&mut store_worker);
         store_worker.tidy();

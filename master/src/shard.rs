@@ -5,17 +5,17 @@ use std::time::{Duration, Instant};
 
 use http::Request;
 use kaon_dispatch::Dispatcher;
-use kaon_runtime::http::{HttpConnection, HttpRoutes};
-use kaon_runtime::{ConnId, DEFAULT_SILENCE_LIMIT, Io, LinkError, NewConnection, Purpose, Sender, Shard};
+use kaon_runtime::http::HttpRoutes;
+use kaon_runtime::{ConnId, DEFAULT_SILENCE_LIMIT, Io, LinkError, Purpose, Sender, Shard};
 use kaon_schema::message::{
-    Agents, Denial, Denied, Heartbeat, Hello, Installed, Join, Joined, Readers, Reason, Retire, Role, Welcome,
+    Agents, Denial, Denied, Heartbeat, Hello, Join, Joined, Readers, Retire, Role, Welcome,
 };
-use kaon_schema::{AgentId, ClaimId, LeaseId, Message, limits};
+use kaon_schema::{AgentId, LeaseId, Message, limits};
 use rustc_hash::FxHashMap;
 
 use crate::Settings;
-use crate::allocator::{self, Waiting};
-use crate::blobs::service::{Catalog, Errand, Work};
+use crate::allocator;
+use crate::blobs::service::{Errand, Work};
 use crate::cluster::agent_table::{AgentTable, Duty, Member};
 use crate::cluster::membership::Membership;
 use crate::control_plane::ControlPlane;
@@ -24,64 +24,15 @@ use crate::holders::direct::Direct;
 use crate::holders::dispatchers::{Effect, Jobs};
 use crate::ids::Counter;
 use crate::mesos::{self, Gateway};
-use crate::store::{Order, Reply};
+use crate::store::Order;
 use crate::users::{OUTDATED, User, Users, least_right};
 
 const AGENTS_PER_FRAME: usize = 1000;
 /// A leader that has been replaced finds out within this time, even if it waits for etcd meanwhile.
 const HUSH_TIME: Duration = Duration::from_secs(5);
 
-/// What other threads tell a shard.
-pub struct Mail(Letter);
-
-impl Mail {
-    /// A new connection, whose peer must still show a token.
-    pub fn connected(arrival: NewConnection) -> Self {
-        Self(Letter::Connected(arrival))
-    }
-
-    /// For every shard of a master that was elected, ahead of any connection and at each change.
-    pub fn term(term: Arc<Term>) -> Self {
-        Self(Letter::Term(term))
-    }
-
-    /// Has the first shard close the store.
-    pub fn stop() -> Self {
-        Self(Letter::Stop)
-    }
-}
-
-impl From<Letter> for Mail {
-    fn from(letter: Letter) -> Self {
-        Self(letter)
-    }
-}
-
-pub(crate) enum Letter {
-    Connected(NewConnection),
-    Store(Reply),
-    /// From the blob service or the allocator.
-    Answer(ConnId, Message),
-    Catalog(Catalog),
-    Stop,
-    /// What the next letters' connections are served from.
-    HttpRoutes(HttpRoutes),
-    Http(HttpConnection),
-    Porter(ConnId, mesos::Done),
-    Users(Arc<Users>),
-    Term(Arc<Term>),
-    AgentJoined(Arc<Member>),
-    AgentLost(AgentId),
-    Duty(AgentId, Duty),
-    /// For an agent whose home this shard is.
-    Order(AgentId, Message),
-    Waiting(Waiting),
-    /// Why a claim of this shard's has got no slot.
-    WaitReason(ClaimId, Reason),
-    /// For a direct claim, as is the next.
-    Resized(ClaimId, LeaseId),
-    Installed(ClaimId, AgentId, Installed),
-}
+// TEMPORARY
+pub(crate) use crate::mailbox::{MasterMail as Mail, ShardEvent as Letter};
 
 /// A connection that has shown a token.
 struct Peer {
@@ -490,9 +441,10 @@ impl Shard for MasterShard {
                 self.direct.on_agent_lost(agent, self.agent_table.name(agent));
                 self.jobs.on_supply_changed();
             }
-            Letter::Duty(agent, duty) => self.on_duty(agent, duty, io),
+            Letter::DrainState(agent, duty) => self.on_duty(agent, duty, io),
             Letter::Order(agent, order) => self.send_to_agent(agent, order, io),
-            Letter::Porter(conn, done) => {
+            Letter::GatewayWorkDone(conn, done) => {
+                let done = *done.downcast().unwrap();
                 _ = self.with_gateway(|gateway, shard| gateway.on_done(conn, done, shard, io))
             }
             Letter::Waiting(waiting) => {

@@ -2,9 +2,9 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use kaon_schema::message::{AgentInfo, AgentState, Endpoint, Reason, Unfit};
+use kaon_schema::message::{AgentInfo, AgentState, Reason, Unfit};
 use kaon_schema::{AgentId, Constraint, JobId, Named, Resources};
 use rustc_hash::FxHashMap;
 
@@ -12,38 +12,13 @@ use rustc_hash::FxHashMap;
 const MOST_LOST: usize = 1024;
 const MOST_SURVEYS: usize = 4096;
 
-/// Whether an agent gets work.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Duty {
-    Serving,
-    /// By an operator's order, which outlasts its stay.
-    Drained,
-    /// By its own wish, until it leaves.
-    Retiring,
-}
+// TEMPORARY
+pub(crate) use crate::mailbox::member::{DrainState as Duty, JoinedAgent as Member};
 
-/// An agent that has joined.
-pub(crate) struct Member {
-    pub id: AgentId,
-    pub identity: u64,
-    pub incarnation: u64,
-    pub info: AgentInfo,
-    pub endpoint: Endpoint,
-    pub has_past: bool,
-    /// What its leases have, and their number. The allocator writes it, and it is only shown.
-    pub leased: Mutex<(Resources, u32)>,
-}
-
-impl Member {
-    /// Its lock is held only for a copy.
-    pub fn leased(&self) -> MutexGuard<'_, (Resources, u32)> {
-        self.leased.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn labels(&self) -> impl Iterator<Item = (String, AgentId)> {
-        let own = self.info.labels.iter().cloned();
-        own.chain([format!("name={}", self.info.name)]).map(|label| (label, self.id))
-    }
+/// An agent's labels, with `name=NAME`, as keys of the index by label.
+fn label_keys(agent: &Member) -> impl Iterator<Item = (String, AgentId)> {
+    let own = agent.info.labels.iter().cloned();
+    own.chain([format!("name={}", agent.info.name)]).map(|label| (label, agent.id))
 }
 
 /// What the agents that meet some conditions are to a task of some size.
@@ -76,7 +51,7 @@ impl AgentTable {
     pub fn add(&mut self, member: Arc<Member>) {
         self.lost.retain(|(lost, _)| lost.info.name != member.info.name);
         self.count(member.info.resources, 1);
-        self.by_label.extend(member.labels());
+        self.by_label.extend(label_keys(&member));
         let has_containers = member.info.isolation.is_some_and(|it| it.containers);
         self.without_containers.extend((!has_containers).then_some(member.id));
         self.up.insert(member.id, member);
@@ -93,7 +68,7 @@ impl AgentTable {
         let Some(member) = self.up.remove(&id) else { return };
         let duty = self.draining.remove(&id).unwrap_or(Duty::Serving);
         self.count(member.info.resources, -isize::from(duty == Duty::Serving));
-        member.labels().for_each(|entry| _ = self.by_label.remove(&entry));
+        label_keys(&member).for_each(|entry| _ = self.by_label.remove(&entry));
         self.without_containers.remove(&id);
         if self.lost.len() == MOST_LOST {
             self.lost.pop_front();

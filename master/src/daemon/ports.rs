@@ -24,6 +24,15 @@ pub(crate) struct Whereabouts {
     pub access: Access,
 }
 
+/// Which of a master's ports a connection came to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PortKind {
+    /// For agents and clients.
+    Cluster,
+    Http,
+    Gateway,
+}
+
 /// They are bound, and accept nothing yet.
 pub(crate) struct Ports {
     acceptor: Acceptor,
@@ -35,7 +44,7 @@ pub(crate) struct Ports {
 #[derive(Clone, Default)]
 pub(crate) struct Switch {
     master: Arc<Mutex<Option<Entrance>>>,
-    standby: Option<Sender<standby::Mail>>,
+    standby: Option<Arc<dyn Fn(NewConnection, PortKind) + Send + Sync>>,
     /// The same, once this clone has seen it.
     known: Option<Entrance>,
 }
@@ -90,23 +99,39 @@ impl Ports {
     pub fn open(self, switch: &Switch) -> Result<(), StartError> {
         if let Some(mesos) = self.mesos {
             let mut switch = switch.clone();
-            mesos.spawn_links(move |link| switch.connect(STORE_SHARD, link, Port::Mesos))?;
+            mesos.spawn_links(move |link| switch.connect(STORE_SHARD, link, PortKind::Gateway))?;
         }
         let mut for_http = switch.clone();
         self.http.spawn(move |connection| match for_http.master() {
             Some(master) => master.tell(STORE_SHARD, Letter::Http(connection).into()),
-            None => {
-                connection.into_link().into_iter().for_each(|link| for_http.connect_standby(link, Port::Http))
-            }
+            None => connection
+                .into_link()
+                .into_iter()
+                .for_each(|link| for_http.connect_standby(link, PortKind::Http)),
         })?;
         let mut switch = switch.clone();
-        Ok(self.acceptor.spawn(move |preamble, link| switch.connect(preamble.shard, link, Port::Own))?)
+        Ok(self
+            .acceptor
+            .spawn(move |preamble, link| switch.connect(preamble.shard, link, PortKind::Cluster))?)
     }
 }
 
 impl Switch {
+    /// `standby` takes the connections that come before this master leads.
+    pub fn with_fallback(standby: impl Fn(NewConnection, PortKind) + Send + Sync + 'static) -> Self {
+        Self { standby: Some(Arc::new(standby)), ..Self::default() }
+    }
+
+    // TEMPORARY
     pub fn with_standby(standby: Sender<standby::Mail>) -> Self {
-        Self { standby: Some(standby), ..Self::default() }
+        Self::with_fallback(move |connection, port| {
+            let port = match port {
+                PortKind::Cluster => Port::Own,
+                PortKind::Http => Port::Http,
+                PortKind::Gateway => Port::Mesos,
+            };
+            _ = standby.deliver(vec![standby::Mail::Connected(connection, port)]);
+        })
     }
 
     /// From now on, and for good.
@@ -124,15 +149,16 @@ impl Switch {
         self.known.as_mut()
     }
 
-    fn connect(&mut self, shard: u32, link: Link, port: Port) {
+    fn connect(&mut self, shard: u32, link: Link, port: PortKind) {
         match self.master() {
             Some(master) => master.accept(shard, link),
             None => self.connect_standby(link, port),
         }
     }
 
-    fn connect_standby(&self, link: Link, port: Port) {
-        let mail = standby::Mail::Connected(NewConnection::new(link), port);
-        self.standby.as_ref().map(|standby| standby.deliver(vec![mail]));
+    fn connect_standby(&self, link: Link, port: PortKind) {
+        if let Some(standby) = &self.standby {
+            standby(NewConnection::new(link), port);
+        }
     }
 }

@@ -41,7 +41,7 @@ impl Porters {
                         Chore::Read(caller, body) => Done::Read(caller, Box::new(Call::parse(&body))),
                         Chore::Page(visit) => Done::Page(pages(&visit)),
                     };
-                    shard.send_blocking(Letter::Porter(conn, done).into());
+                    shard.send_blocking(Letter::GatewayWorkDone(conn, Box::new(done)).into());
                 }
             })?;
         }

@@ -1,0 +1,41 @@
+//! An agent that has joined, as the allocator announces it to every shard.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use kaon_schema::message::{AgentInfo, Endpoint};
+use kaon_schema::{AgentId, Resources};
+
+/// Whether an agent gets new work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum DrainState {
+    Serving,
+    /// An operator has drained it. That holds even if the agent reconnects.
+    Drained,
+    /// It has asked to leave the cluster.
+    Retiring,
+}
+
+/// One session of an agent. An agent that reconnects gets a new id.
+pub struct JoinedAgent {
+    /// The id of this session.
+    pub id: AgentId,
+    /// Tells apart two agents that claim one name. It survives a restart.
+    pub identity: u64,
+    /// Higher at each start of the agent's process.
+    pub incarnation: u64,
+    /// Its name, size and labels.
+    pub info: AgentInfo,
+    /// Where direct clients connect to it.
+    pub endpoint: Endpoint,
+    /// Whether it will report tasks from an earlier session.
+    pub has_past: bool,
+    /// The resources of its leases, and their number. The allocator writes this, and it is only for display.
+    pub leased: Mutex<(Resources, u32)>,
+}
+
+impl JoinedAgent {
+    /// Hold the lock only to copy the value.
+    pub(crate) fn leased(&self) -> MutexGuard<'_, (Resources, u32)> {
+        self.leased.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,92 @@
+//! What other threads send to a shard. The allocator, the blob service and the election import this, and not the shard.
+
+pub(crate) mod member;
+
+use std::any::Any;
+use std::sync::Arc;
+
+use kaon_runtime::http::{HttpConnection, HttpRoutes};
+use kaon_runtime::{ConnId, NewConnection};
+use kaon_schema::message::{Installed, Reason};
+use kaon_schema::{AgentId, ClaimId, LeaseId, Message};
+
+use self::member::{DrainState, JoinedAgent};
+use crate::allocator::Waiting;
+use crate::auth::Users;
+use crate::blobs::service::Catalog;
+use crate::ha::Term;
+use crate::store::Reply;
+
+/// A message for a master's shard.
+pub struct MasterMail(pub(crate) ShardEvent);
+
+impl MasterMail {
+    /// A new connection, whose peer must still show a token.
+    pub fn connected(connection: NewConnection) -> Self {
+        Self(ShardEvent::Connected(connection))
+    }
+
+    /// The state of the election. Every shard of an elected master gets it before any connection, and at each change.
+    pub fn term(term: Arc<Term>) -> Self {
+        Self(ShardEvent::Term(term))
+    }
+
+    /// Tells the first shard to close the store.
+    pub fn stop() -> Self {
+        Self(ShardEvent::Stop)
+    }
+
+    /// The result of work that the gateway did on another thread, for a request on `conn`.
+    pub fn for_gateway(conn: ConnId, result: Box<dyn Any + Send + Sync>) -> Self {
+        Self(ShardEvent::GatewayWorkDone(conn, result))
+    }
+}
+
+impl From<ShardEvent> for MasterMail {
+    fn from(event: ShardEvent) -> Self {
+        Self(event)
+    }
+}
+
+impl From<Reply> for MasterMail {
+    fn from(reply: Reply) -> Self {
+        Self(ShardEvent::Store(reply))
+    }
+}
+
+impl ShardEvent {
+    // TEMPORARY
+    #[allow(non_snake_case)]
+    #[deprecated(note = "use ShardEvent::DrainState")]
+    pub fn Duty(agent: AgentId, state: DrainState) -> Self {
+        Self::DrainState(agent, state)
+    }
+}
+
+pub(crate) enum ShardEvent {
+    Connected(NewConnection),
+    Store(Reply),
+    /// The answer to a client's request, from the blob service or the allocator.
+    Answer(ConnId, Message),
+    Catalog(Catalog),
+    Stop,
+    /// The routes that serve the HTTP connections after this.
+    HttpRoutes(HttpRoutes),
+    Http(HttpConnection),
+    GatewayWorkDone(ConnId, Box<dyn Any + Send + Sync>),
+    Users(Arc<Users>),
+    Term(Arc<Term>),
+    AgentJoined(Arc<JoinedAgent>),
+    AgentLost(AgentId),
+    DrainState(AgentId, DrainState),
+    /// A message to pass on to an agent that joined on this shard.
+    Order(AgentId, Message),
+    /// Which claims want more slots than they have.
+    Waiting(Waiting),
+    /// Why one of this shard's claims has no slot.
+    WaitReason(ClaimId, Reason),
+    /// A direct client's lease has grown.
+    Resized(ClaimId, LeaseId),
+    /// An agent is ready for a direct client's lease.
+    Installed(ClaimId, AgentId, Installed),
+}
