@@ -33,6 +33,8 @@ pub(crate) enum PortKind {
     Gateway,
 }
 
+type StandbyHandler = dyn Fn(NewConnection, PortKind) + Send;
+
 /// They are bound, and accept nothing yet.
 pub(crate) struct Ports {
     acceptor: Acceptor,
@@ -44,7 +46,7 @@ pub(crate) struct Ports {
 #[derive(Clone, Default)]
 pub(crate) struct Switch {
     master: Arc<Mutex<Option<Entrance>>>,
-    standby: Option<Arc<dyn Fn(NewConnection, PortKind) + Send + Sync>>,
+    standby: Option<Arc<Mutex<StandbyHandler>>>,
     /// The same, once this clone has seen it.
     known: Option<Entrance>,
 }
@@ -118,8 +120,8 @@ impl Ports {
 
 impl Switch {
     /// `standby` takes the connections that come before this master leads.
-    pub fn with_fallback(standby: impl Fn(NewConnection, PortKind) + Send + Sync + 'static) -> Self {
-        Self { standby: Some(Arc::new(standby)), ..Self::default() }
+    pub fn with_fallback(standby: impl Fn(NewConnection, PortKind) + Send + 'static) -> Self {
+        Self { standby: Some(Arc::new(Mutex::new(standby))), ..Self::default() }
     }
 
     // TEMPORARY
@@ -158,7 +160,7 @@ impl Switch {
 
     fn connect_standby(&self, link: Link, port: PortKind) {
         if let Some(standby) = &self.standby {
-            standby(NewConnection::new(link), port);
+            standby.lock().unwrap_or_else(PoisonError::into_inner)(NewConnection::new(link), port);
         }
     }
 }

@@ -37,7 +37,7 @@ impl MasterMail {
     }
 
     /// The result of work that the gateway did on another thread, for a request on `conn`.
-    pub fn for_gateway(conn: ConnId, result: Box<dyn Any + Send + Sync>) -> Self {
+    pub fn for_gateway(conn: ConnId, result: Box<dyn Any + Send>) -> Self {
         Self(ShardEvent::GatewayWorkDone(conn, result))
     }
 }
@@ -73,7 +73,7 @@ pub(crate) enum ShardEvent {
     /// The routes that serve the HTTP connections after this.
     HttpRoutes(HttpRoutes),
     Http(HttpConnection),
-    GatewayWorkDone(ConnId, Box<dyn Any + Send + Sync>),
+    GatewayWorkDone(ConnId, Box<dyn Any + Send>),
     Users(Arc<Users>),
     Term(Arc<Term>),
     AgentJoined(Arc<JoinedAgent>),
