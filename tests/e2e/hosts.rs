@@ -20,7 +20,7 @@ impl Host {
             "--net",
             "sh",
             "-c",
-            "echo in >&2; exec sleep 600",
+            "echo in >&2; exec sleep 1800",
         ]));
         idle.wait_for_log("in");
         Self(idle)

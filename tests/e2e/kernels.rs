@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use kaon_client::AgentState;
 use kaon_testbed::images::{Image, Layer};
 use kaon_testbed::{Cluster, Process, children_of, forbid, wait_until};
 use libc::{ENOSYS, EPERM};
@@ -94,7 +93,7 @@ fn containers_do_without_close_range_and_name_a_call_that_they_need() {
         }
         agent.signal(rustix::process::Signal::TERM);
         agent.wait();
-        cluster.wait_for_agent("a", AgentState::Lost);
+        kaon_testbed::wait_until("it to leave", || cluster.client().agents().unwrap().is_empty());
     }
 }
 

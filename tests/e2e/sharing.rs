@@ -216,7 +216,7 @@ fn a_stopped_run_keeps_no_other_user_out_and_loses_no_task() {
 
 #[test]
 fn a_stopped_runs_tasks_that_print_more_than_an_agent_spools_run_again() {
-    assert_eq!(starts_of_a_stopped_run("run", 50_000_000), 4);
+    assert_eq!(starts_of_a_stopped_run("run", 80_000_000), 4);
 }
 
 #[test]

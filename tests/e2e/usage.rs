@@ -85,7 +85,7 @@ fn a_likely_mistake_gets_a_warning_and_its_cure() {
     for (flags, word) in [
         ("--send s.sh --count 2 --stdout /dev/null", "x"),
         ("--count 2 --cwd {index} --stdout out", "x"),
-        ("--param n=1,2 --stdout out/{n}", "{{}}"),
+        ("--param n=1,2 --stdout out/{n}", "{n} {{}}"),
         ("--param n=1", "{n} {}"),
     ] {
         assert_eq!(dry(flags, &["./s.sh", word]).stderr, "");

@@ -173,7 +173,7 @@ fn a_revocable_job_runs_in_what_is_only_offered_and_gives_way_to_a_launch() {
     scheduler.launch(&offer, &[script(&offer, "t", &format!("exec {firm}"))], 0.0);
     firm.wait_for(1);
     revocable.wait_for(0);
-    on(&cluster, "--revocable", &["true"]).start().process.wait_for_log("it is --revocable");
+    on(&cluster, "--revocable", &["true"]).start().process.wait_for_log("without --revocable");
     scheduler.send("KILL", json!({"task_id": {"value": "t"}}));
     revocable.wait_for(1);
 }

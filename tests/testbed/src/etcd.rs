@@ -87,6 +87,8 @@ impl Etcd {
             "--advertise-client-urls",
             &self.url(member),
         ]);
+        // Checking a password at the default cost takes a busy host over a second.
+        command.args(["--bcrypt-cost", "4"]);
         command.arg("--data-dir").arg(self.dir.path().join(member.to_string())).args(&self.flags);
         Process::spawn(command.stdin(Stdio::null()).stdout(Stdio::null()))
     }
