@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use kaon_client::AgentState;
 use kaon_testbed::images::{Image, Layer};
 use kaon_testbed::{Cluster, Process, children_of, forbid, wait_until};
 use libc::{ENOSYS, EPERM};
