@@ -1,4 +1,4 @@
-//! How the command ends when it can't do its job: an exit status, a cause and a cure.
+//! The error that ends a command: an exit status, a message, and often a hint on how to fix it.
 
 use std::fmt::Display;
 use std::io::Write;
@@ -10,23 +10,26 @@ use kaon_runtime::LinkError;
 pub mod status {
     pub const SUCCESS: u8 = 0;
     pub const TASK_FAILED: u8 = 1;
+    /// `kaon doctor` found an error on this host.
     pub const UNFIT_HOST: u8 = 1;
     pub const USAGE: u8 = 2;
+    /// `kaon bench --fail-above` found a slowdown.
     pub const REGRESSION: u8 = 3;
     pub const TIMED_OUT: u8 = 124;
     pub const CLUSTER: u8 = 125;
     pub const CANT_START: u8 = 126;
     pub const NOT_FOUND: u8 = 127;
-    /// A signal's number is added to this.
+    /// Plus the signal's number, as in a shell.
     pub const SIGNALED: u8 = 128;
     pub const INTERRUPTED: u8 = SIGNALED + libc::SIGINT as u8;
     pub const KILLED: u8 = SIGNALED + libc::SIGKILL as u8;
+    /// Whatever read stdout has closed it.
     pub const READER_LEFT: u8 = SIGNALED + libc::SIGPIPE as u8;
 }
 
 pub struct Failure {
     status: u8,
-    /// Empty for an end that needs no words.
+    /// Empty if the command should exit silently.
     message: String,
 }
 
@@ -43,7 +46,7 @@ impl Failure {
         Self::new(status::CLUSTER, cause)
     }
 
-    /// For a master that let the client in, and then failed its first request.
+    /// For a request that failed after the connection was made. The message names the access file.
     pub fn of_request(error: Error, options: &Options) -> Self {
         match (error, options.access_file()) {
             (Error::Link(LinkError::Refused(why)), Some(file)) => {
@@ -56,23 +59,27 @@ impl Failure {
         }
     }
 
-    pub fn hint(self, cure: impl Display) -> Self {
-        Self { message: format!("{}\n  hint: {cure}", self.message.trim_end()), ..self }
+    pub fn hint(self, hint: impl Display) -> Self {
+        Self { message: format!("{}\n  hint: {hint}", self.message.trim_end()), ..self }
     }
 
-    /// Where no thread or process can start, an error says no more than that something is not permitted.
-    pub fn or_its_cause(self) -> Self {
-        match self.message.contains(&std::io::Error::from_raw_os_error(libc::EPERM).to_string()) {
-            true => kaon_agent::launcher::check_threads().map_or_else(Self::cluster, |()| self),
-            false => self,
+    /// If a seccomp filter forbids threads, the first error says only "Operation not permitted". This replaces it with
+    /// the real cause.
+    pub fn or_root_cause(self) -> Self {
+        let not_permitted = std::io::Error::from_raw_os_error(libc::EPERM).to_string();
+        if self.message.contains(&not_permitted)
+            && let Err(cause) = kaon_agent::launcher::check_threads()
+        {
+            return Self::cluster(cause);
         }
+        self
     }
 
     pub fn message(&self) -> &str {
         &self.message
     }
 
-    /// Prints it, and returns the exit status.
+    /// Prints the message, and returns the exit status.
     pub fn report(&self) -> u8 {
         if !self.message.is_empty() {
             let _ = writeln!(std::io::stderr(), "error: {}", self.message);

@@ -8,9 +8,10 @@ mod daemon;
 mod failure;
 mod flags;
 mod output;
+mod stdin;
 
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    ExitCode::from(commands::execute().unwrap_or_else(|failure| failure.or_its_cause().report()))
+    ExitCode::from(commands::execute().unwrap_or_else(|failure| failure.or_root_cause().report()))
 }

@@ -10,6 +10,7 @@ mod bench;
 mod bundles;
 mod calls;
 mod chaos;
+mod command_line;
 mod config;
 mod containers;
 mod direct;

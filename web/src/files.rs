@@ -3,7 +3,7 @@
 use hyper::body::Bytes;
 use hyper::{Method, Request, Response};
 
-use crate::reply::{self, Refusal};
+use crate::reply::{self, ApiError};
 
 macro_rules! files {
     ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../page/", $name)))),*] };
@@ -30,11 +30,11 @@ const FILES: &[(&str, &str)] = files![
     "views/task.js",
 ];
 
-pub fn answer(request: &Request<Bytes>) -> Result<Response<Bytes>, Refusal> {
+pub fn answer(request: &Request<Bytes>) -> Result<Response<Bytes>, ApiError> {
     let path = request.uri().path();
     let wanted = if path == "/" { Some("index.html") } else { path.strip_prefix("/page/") };
     let (name, content) = FILES.iter().find(|(name, _)| Some(*name) == wanted).ok_or_else(|| {
-        Refusal::not_found("there is no such page; the dashboard is at /, and its API under /api/v1/")
+        ApiError::not_found("there is no such page; the dashboard is at /, and its API under /api/v1/")
     })?;
     reply::allow(request, Method::GET)?;
     let kind = match name.rsplit('.').next() {

@@ -17,13 +17,13 @@ use kaon_schema::message::Endpoint;
 use crate::api::Api;
 pub use crate::query::{decode, parameter};
 pub use crate::reply::{status_of, with_type};
-use crate::summary::Summaries;
+use crate::summary::SummaryCache;
 
 const THREADS: usize = 4;
 
 /// Starts the threads that answer `visits`, as clients of the master at `endpoint`.
 pub fn start(visits: &Visits, endpoint: &Endpoint) -> io::Result<()> {
-    let summaries = Arc::new(Summaries::default());
+    let summaries = Arc::new(SummaryCache::default());
     for number in 0..THREADS {
         let (visits, mut api) = (visits.clone(), Api::new(endpoint.clone(), summaries.clone()));
         kaon_runtime::spawn_pinned(format!("web-{number}"), None, move || {
@@ -32,7 +32,7 @@ pub fn start(visits: &Visits, endpoint: &Endpoint) -> io::Result<()> {
                     Some(route) => api.answer(route, request).map(|value| reply::json(&value)),
                     None => files::answer(request),
                 };
-                answer.unwrap_or_else(reply::Refusal::into_response)
+                answer.unwrap_or_else(reply::ApiError::into_response)
             })
         })?;
     }

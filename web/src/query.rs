@@ -5,31 +5,31 @@ use std::str::FromStr;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
-use crate::reply::Refusal;
+use crate::reply::ApiError;
 
 const DEFAULT_LIMIT: usize = 100;
-const MOST_LIMIT: usize = 1000;
+const MAX_LIMIT: usize = 1000;
 
 #[derive(Clone, Copy)]
 pub struct Query<'a>(pub &'a str);
 
 impl Query<'_> {
     /// Where a page begins: the `next` of the one before.
-    pub fn start<T: FromStr>(self) -> Result<Option<T>, Refusal> {
+    pub fn start<T: FromStr>(self) -> Result<Option<T>, ApiError> {
         let refusal =
-            |_| Refusal::invalid("`from` is no place in this list; give the `next` of an earlier page");
+            |_| ApiError::invalid("`from` is no place in this list; give the `next` of an earlier page");
         self.get("from").map(|text| text.parse().map_err(refusal)).transpose()
     }
 
-    pub fn limit(self) -> Result<usize, Refusal> {
+    pub fn limit(self) -> Result<usize, ApiError> {
         let limit = self.get("limit").map_or(Some(DEFAULT_LIMIT), |text| text.parse().ok());
         limit
-            .filter(|limit| (1..=MOST_LIMIT).contains(limit))
-            .ok_or_else(|| Refusal::invalid(format!("give `limit` a number from 1 to {MOST_LIMIT}")))
+            .filter(|limit| (1..=MAX_LIMIT).contains(limit))
+            .ok_or_else(|| ApiError::invalid(format!("give `limit` a number from 1 to {MAX_LIMIT}")))
     }
 
-    /// A page of a list that is at hand whole.
-    pub fn page<T>(self, all: &[T], json: impl Fn(&T) -> Value) -> Result<Value, Refusal> {
+    /// One page of a list that is already in memory.
+    pub fn page<T>(self, all: &[T], json: impl Fn(&T) -> Value) -> Result<Value, ApiError> {
         let (start, limit) = (self.start::<usize>()?.unwrap_or(0), self.limit()?);
         let next = Some(start.saturating_add(limit)).filter(|&next| next < all.len());
         Ok(page(all.iter().skip(start).take(limit).map(json).collect(), next))

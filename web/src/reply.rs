@@ -1,4 +1,4 @@
-//! Responses: the headers that all have, and the form of a refusal.
+//! HTTP responses: the security headers that all of them have, and errors as JSON.
 
 use hyper::body::Bytes;
 use hyper::header::{self, HeaderValue};
@@ -10,14 +10,14 @@ use serde_json::{Value, json};
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-/// Why a request gets no data.
-pub struct Refusal {
+/// An error response.
+pub struct ApiError {
     status: StatusCode,
     message: String,
     header: Option<(header::HeaderName, &'static str)>,
 }
 
-impl Refusal {
+impl ApiError {
     pub fn invalid(message: impl ToString) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
@@ -49,14 +49,14 @@ impl Refusal {
     pub fn into_response(self) -> Response<Bytes> {
         let mut response = json(&json!({"error": self.message}));
         *response.status_mut() = self.status;
-        response
-            .headers_mut()
-            .extend(self.header.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        if let Some((name, value)) = self.header {
+            response.headers_mut().insert(name, HeaderValue::from_static(value));
+        }
         response
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         Self::new(status_of(&error), error)
     }
@@ -73,15 +73,15 @@ pub fn status_of(error: &Error) -> StatusCode {
     }
 }
 
-/// Refuses any other method. HEAD goes with GET.
-pub fn allow(request: &Request<Bytes>, method: Method) -> Result<(), Refusal> {
+/// Rejects any other method. Allowing GET also allows HEAD.
+pub fn allow(request: &Request<Bytes>, method: Method) -> Result<(), ApiError> {
     let is_get = method == Method::GET;
     if request.method() == method || (is_get && request.method() == Method::HEAD) {
         return Ok(());
     }
-    Err(Refusal {
+    Err(ApiError {
         header: Some((header::ALLOW, if is_get { "GET, HEAD" } else { "POST" })),
-        ..Refusal::new(StatusCode::METHOD_NOT_ALLOWED, format!("this path takes only {method}"))
+        ..ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("this path takes only {method}"))
     })
 }
 

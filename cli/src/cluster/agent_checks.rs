@@ -1,4 +1,4 @@
-//! Whether a cluster has the agents that a command needs. An embedded one may have only just started.
+//! Checks that a cluster has agents for `--on` and `--each-agent`.
 
 use std::time::{Duration, Instant};
 
@@ -8,9 +8,12 @@ use kaon_runtime::GREETING_TIMEOUT;
 use crate::failure::Failure;
 use crate::output::sink;
 
-/// For `--each-agent`, which has no task unless an agent is up and meets `--on`. It names those that are left out.
-pub fn check_each(agents: &[AgentInfo], on: &[Constraint], unmet: Failure) -> Result<(), Failure> {
-    Job::agents_left_out(agents, on).iter().for_each(|sentence| sink::warn(&sink::plain(sentence)));
+/// For `--each-agent`: fails unless some agent is up and meets `--on`, and warns of the agents that are left out.
+/// `unmet` is the error for when none meets `--on`.
+pub fn check_each_agent(agents: &[AgentInfo], on: &[Constraint], unmet: Failure) -> Result<(), Failure> {
+    for sentence in Job::agents_left_out(agents, on) {
+        sink::warn(&sink::escape_control(&sentence));
+    }
     let present = || agents.iter().filter(|agent| agent.state != AgentState::Lost);
     match present().filter(|agent| agent.meets(on)).min_by_key(|agent| agent.state != AgentState::Up) {
         Some(AgentInfo { state: AgentState::Up, .. }) => Ok(()),
@@ -32,13 +35,14 @@ pub fn unmet_by_embedded() -> Failure {
         .hint("it has this host's name, and no label; drop --on, or use a cluster")
 }
 
-/// Where no agent comes near, an embedded cluster's either is about to join, or has and doesn't meet `--on`.
-pub fn await_embedded(unfit: &Unfit) -> Result<(), Failure> {
+/// For a job that no agent of an embedded cluster fits. It fails if the agent doesn't meet `--on`. Otherwise the agent
+/// has yet to join.
+pub fn check_embedded_labels(unfit: &Unfit) -> Result<(), Failure> {
     if unfit.reason.obstacle == Obstacle::Label { Err(unmet_by_embedded()) } else { Ok(()) }
 }
 
-/// An embedded cluster answers before its agent has joined.
-pub fn joined(client: &mut Client) -> Result<Vec<AgentInfo>, Error> {
+/// Lists the agents. An embedded cluster answers before its agent has joined, so this waits for that.
+pub fn list_once_joined(client: &mut Client) -> Result<Vec<AgentInfo>, Error> {
     let deadline = Instant::now() + GREETING_TIMEOUT;
     loop {
         let agents = client.agents()?;

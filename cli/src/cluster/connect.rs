@@ -1,4 +1,4 @@
-//! What the commands that ask the master's store share: their flags, and their line to it.
+//! The flags that choose a cluster, and the connection to its master.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,22 +9,22 @@ use kaon_client::{Error, Line, Options, Pause};
 use crate::failure::Failure;
 use crate::output::sink;
 
-/// How long a command that waits or follows waits for a master that has gone.
-pub const LONG_PATIENCE: Duration = Duration::from_secs(3600);
-/// An absence of the master that is worth a word.
-const NOTABLE_ABSENCE: Duration = Duration::from_secs(1);
+/// How long a command such as `wait` or `logs --follow` keeps trying to reconnect to the master.
+pub const LONG_RECONNECT_TIMEOUT: Duration = Duration::from_secs(3600);
+/// The user is told once the master has been unreachable for this long.
+const WARN_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Bpaf)]
-pub struct Common {
-    /// The cluster's access file [default: $KAON_ACCESS, else the one in the default state directory]
+pub struct ClusterFlags {
+    /// The cluster's access file [default: $KAON_ACCESS, else access.toml in the default state directory]
     #[bpaf(long, argument("FILE"))]
     pub access: Option<PathBuf>,
-    /// Print JSON, an object to a line
+    /// Print JSON, one object per line
     #[bpaf(long)]
     pub json: bool,
 }
 
-impl Common {
+impl ClusterFlags {
     pub fn options(&self) -> Result<Options, Failure> {
         options(self.access.clone(), false)
     }
@@ -34,7 +34,7 @@ impl Common {
     }
 }
 
-/// `what` is the thing that can't do with an embedded cluster.
+/// Connects to a configured cluster, never an embedded one. `what` names the thing that needs it, such as "a service".
 pub fn connect(options: &Options, what: &str) -> Result<Line, Failure> {
     let line = Line::connect(options).map_err(|error| match error {
         Error::NoCluster => Failure::cluster(format!(
@@ -49,26 +49,29 @@ pub fn connect(options: &Options, what: &str) -> Result<Line, Failure> {
         }
         other => other.into(),
     })?;
-    Ok(telling_of_absence(line))
+    Ok(warn_when_disconnected(line))
 }
 
-/// What `--access` and `--local` say.
+/// The client's options for `--access` and `--local`.
 pub fn options(access: Option<PathBuf>, local: bool) -> Result<Options, Failure> {
     if local && access.is_some() {
         return Err(Failure::usage("--local and --access name two clusters").hint("give one"));
     }
     let mut options = Options::default();
-    (options.access, options.local, options.program) = (access, local, Some("/proc/self/exe".into()));
+    options.access = access;
+    options.local = local;
+    options.program = Some("/proc/self/exe".into());
     Ok(options)
 }
 
-pub fn telling_of_absence(mut line: Line) -> Line {
+/// Makes the connection print a warning each time that it loses the master.
+pub fn warn_when_disconnected(mut line: Line) -> Line {
     let mut was_away = Duration::MAX;
     line.on_pause(move |pause| {
         if let Pause::Redialing(away) = pause
-            && (std::mem::replace(&mut was_away, away)..away).contains(&NOTABLE_ABSENCE)
+            && (std::mem::replace(&mut was_away, away)..away).contains(&WARN_AFTER)
         {
-            sink::warn("lost the master, and waits for it to come back");
+            sink::warn("lost the master; waiting for it to come back");
         }
         true
     });

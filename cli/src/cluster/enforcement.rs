@@ -1,4 +1,4 @@
-//! Tells a user whose limits would go unenforced.
+//! Warns when `--mem` or `--pids` would not be enforced, because an agent has no cgroups.
 
 use kaon_client::{AgentInfo, AgentState, Constraint, Job};
 use kaon_schema::Resources;
@@ -6,13 +6,13 @@ use kaon_schema::Resources;
 use crate::output::sink;
 
 /// What the tasks of a job, or the instances of a service, ask of their agents.
-pub struct Ask {
+pub struct Requirements {
     pub needs: Resources,
     pub pids: Option<u32>,
     pub on: Vec<Constraint>,
 }
 
-impl Ask {
+impl Requirements {
     pub fn of(job: &Job) -> Self {
         Self { needs: job.needs, pids: job.pids, on: job.on.clone() }
     }
@@ -22,31 +22,34 @@ impl Ask {
         agent.state == AgentState::Up && agent.resources.covers(self.needs) && agent.meets(&self.on)
     }
 
-    /// One with none needs no listing of agents.
+    /// Without limits, there is no need to list the agents.
     pub fn has_limits(&self) -> bool {
         self.needs.mem_bytes > 0 || self.pids.is_some()
     }
 
     /// Whether it asks for nothing beyond the defaults.
-    pub fn is_modest(&self) -> bool {
+    pub fn is_default(&self) -> bool {
         !self.has_limits() && self.on.is_empty() && Job::DEFAULT_NEEDS.covers(self.needs)
     }
 }
 
-/// Says so if one of these agents might get some of the work, and not enforce its limits.
-pub fn warn(asks: &[&Ask], agents: &[AgentInfo], is_embedded: bool) {
-    unenforced(asks, agents, is_embedded).inspect(|words| sink::warn(words));
+/// Warns if any of these agents might get some of the work, and can't enforce its limits.
+pub fn warn(requirements: &[&Requirements], agents: &[AgentInfo], is_embedded: bool) {
+    if let Some(warning) = unenforced(requirements, agents, is_embedded) {
+        sink::warn(&warning);
+    }
 }
 
-fn unenforced(asks: &[&Ask], agents: &[AgentInfo], is_embedded: bool) -> Option<String> {
-    let has_mem = asks.iter().any(|ask| ask.needs.mem_bytes > 0);
-    let flags = match (has_mem, asks.iter().any(|ask| ask.pids.is_some())) {
+fn unenforced(requirements: &[&Requirements], agents: &[AgentInfo], is_embedded: bool) -> Option<String> {
+    let has_mem = requirements.iter().any(|required| required.needs.mem_bytes > 0);
+    let flags = match (has_mem, requirements.iter().any(|required| required.pids.is_some())) {
         (false, false) => return None,
         (true, false) => "--mem is",
         (false, true) => "--pids is",
         (true, true) => "--mem and --pids are",
     };
-    let is_used = |agent: &AgentInfo| asks.iter().any(|ask| ask.has_limits() && ask.fits(agent));
+    let is_used =
+        |agent: &AgentInfo| requirements.iter().any(|required| required.has_limits() && required.fits(agent));
     let lacks = |agent: &&AgentInfo| !agent.isolation.unwrap_or_default().limits && is_used(agent);
     let place = match &Vec::from_iter(agents.iter().filter(lacks))[..] {
         [] => return None,
@@ -54,6 +57,6 @@ fn unenforced(asks: &[&Ask], agents: &[AgentInfo], is_embedded: bool) -> Option<
         [agent] => format!("on {}, which has no cgroups", agent.name),
         [agent, others @ ..] => format!("on {} and {} more, which have no cgroups", agent.name, others.len()),
     };
-    let cure = "an agent has them as root or in a delegated cgroup, unless it has --isolation none";
-    Some(format!("{flags} not enforced {place}\n  hint: {cure}"))
+    let hint = "run the agent as root or in a delegated cgroup, and without --isolation none";
+    Some(format!("{flags} not enforced {place}\n  hint: {hint}"))
 }

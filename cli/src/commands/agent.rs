@@ -1,4 +1,4 @@
-//! `kaon agent`, and its launcher.
+//! `kaon agent`: turns its flags into the agent's configuration, and serves until it is stopped.
 
 use std::path::PathBuf;
 use std::sync::mpsc;
@@ -13,62 +13,62 @@ use kaon_runtime::{DialError, LinkError};
 use kaon_schema::{MilliCpus, Resources};
 use signal_hook::consts::SIGUSR1;
 
-use crate::daemon::{Common, Daemon, address, advertised_address, common};
+use crate::daemon::{Daemon, DaemonFlags, address, advertised_address, config_file, daemon_flags};
 use crate::failure::{Failure, status};
 use crate::flags::values;
 
 #[derive(Bpaf)]
-pub struct Args {
+pub struct AgentArgs {
     /// The master's agent.toml [default: $KAON_ACCESS, else the one in the default state directory]
     #[bpaf(long, argument("FILE"))]
     access: Option<PathBuf>,
-    /// Its name in the cluster [default: the host's]
+    /// The agent's name in the cluster [default: the host name]
     #[bpaf(long, argument::<String>("NAME"), parse(values::agent_name), optional)]
     name: Option<String>,
-    /// The cpus to offer [default: what tasks may really use]
+    /// The cpus to offer [default: all that tasks can use]
     #[bpaf(long, argument("N"))]
     cpus: Option<MilliCpus>,
-    /// The memory to offer [default: what tasks may really use]
+    /// The memory to offer [default: all that tasks can use]
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
     mem: Option<u64>,
-    /// A resource to offer: a number such as seats=4, or items such as gpu=0,1; repeatable [default: the GPUs that it finds]
+    /// A resource to offer: a count such as seats=4, or devices such as gpu=0,1; repeatable [default: the GPUs that it detects]
     #[bpaf(long("resource"), argument("NAME=N|A,B"), many)]
     resources: Vec<Offer>,
-    /// A label for --on to choose it by, such as rack=a; repeatable
+    /// A label that jobs can select with --on, such as rack=a; repeatable
     #[bpaf(long("label"), argument::<String>("K=V"), parse(label), many, parse(distinct_labels))]
     labels: Vec<String>,
-    /// Where direct clients connect; port 0 picks a free one
+    /// The address to listen on for direct clients; port 0 picks a free port
     #[bpaf(long, argument::<String>("ADDR"), parse(address), fallback("0.0.0.0:0".into()), display_fallback)]
     listen: String,
-    /// The address to give direct clients, where that is not --listen's
+    /// The address that direct clients connect to, if it differs from --listen
     #[bpaf(long, argument::<String>("ADDR"), parse(advertised_address), optional)]
     advertise: Option<String>,
-    /// Where to serve /health, /metrics, /monitor/statistics and /state
+    /// The address to serve /health, /metrics, /monitor/statistics and /state on
     #[bpaf(long, argument::<String>("ADDR"), parse(address), fallback("127.0.0.1:0".into()), display_fallback)]
     http: String,
-    /// auto confines tasks as far as it can, cgroups refuses to start without those, and none does nothing [default: auto]
+    /// How to isolate tasks: auto does what the host allows, cgroups fails without cgroups, and none does nothing [default: auto]
     #[bpaf(long, argument::<String>("MODE"), parse(isolation_mode), fallback(IsolationMode::Auto))]
     isolation: IsolationMode,
     /// How long an unused image stays unpacked [default: 7d]
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(ImageConfig::KEEP))]
     keep_images: Duration,
-    /// Where jobs' scratch folders go; every account must be able to enter it [default: $TMPDIR or /tmp, or /var/tmp where that is a tmpfs]
+    /// Where to make jobs' scratch directories; every account must be able to enter it [default: $TMPDIR or /tmp, or /var/tmp if that is a tmpfs]
     #[bpaf(long, argument("DIR"))]
     scratch_dir: Option<PathBuf>,
-    /// How long the files of --send stay cached when unused [default: 1h]
+    /// How long unused files from --send stay cached [default: 1h]
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(TaskEnvironmentConfig::KEEP))]
     keep_files: Duration,
     /// Credentials for registries, as `docker login` writes them [default: $REGISTRY_AUTH_FILE, else config.json in $DOCKER_CONFIG or ~/.docker]
     #[bpaf(long, argument("FILE"))]
     registry_auth: Option<PathBuf>,
-    /// Leave after this long with nothing to do
+    /// Exit after being idle for this long
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
     idle_timeout: Option<Duration>,
-    /// At this age, or on SIGUSR1, take no more tasks, and leave when the running ones have ended
+    /// After this long, or on SIGUSR1, take no new tasks and exit when the running ones end
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
     lifetime: Option<Duration>,
-    #[bpaf(external)]
-    common: Common,
+    #[bpaf(external(daemon_flags))]
+    common: DaemonFlags,
 }
 
 fn isolation_mode(word: String) -> Result<IsolationMode, &'static str> {
@@ -88,12 +88,12 @@ fn distinct_labels(labels: Vec<String>) -> Result<Vec<String>, &'static str> {
     kaon_schema::check_labels(&labels).map(|()| labels)
 }
 
-pub fn serve(given: Args) -> Result<u8, Failure> {
+pub fn serve(given: AgentArgs) -> Result<u8, Failure> {
     let args = match &given.common.config {
-        Some(file) => crate::daemon::config_file::beneath_flags(file, args())?,
+        Some(file) => config_file::merge_with_flags(file, agent_args())?,
         None => given,
     };
-    let Args {
+    let AgentArgs {
         access,
         name,
         cpus,
@@ -123,7 +123,7 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
         })?;
     }
     let Inventory { named, items } =
-        Inventory::with_detected(resources).map_err(|cure| Failure::usage("bad --resource").hint(cure))?;
+        Inventory::with_detected(resources).map_err(|hint| Failure::usage("bad --resource").hint(hint))?;
     if let Some(dir) = scratch_dir.as_ref().filter(|dir| !dir.is_dir()) {
         return Err(
             Failure::usage(format!("--scratch-dir {} is no directory", dir.display())).hint("make it first")
@@ -157,9 +157,9 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
         keep_files,
     };
 
-    let ((tell, refusal), waiting) = (mpsc::sync_channel(1), daemon.signals.handle());
+    let ((refusal_sender, refusal), waiting) = (mpsc::sync_channel(1), daemon.signals.handle());
     let on_refusal = move |error: DialError| {
-        let _ = tell.send(error);
+        let _ = refusal_sender.send(error);
         waiting.close();
     };
     daemon.signals.add_signal(SIGUSR1).map_err(Failure::cluster)?;
@@ -187,13 +187,14 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
     }
 }
 
-/// The host's name, as far as an agent may have it.
+/// The host name, or `localhost` if that is not a valid agent name.
 pub fn host_name() -> String {
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     if kaon_schema::is_agent_name(&host) { host } else { "localhost".into() }
 }
 
-pub fn launch() -> Result<u8, Failure> {
+/// The hidden subcommand that is an agent's launcher process.
+pub fn run_launcher() -> Result<u8, Failure> {
     kaon_agent::launcher::run()
         .map_err(|error| Failure::cluster(format!("the launcher stopped: {error}")))?;
     Ok(status::SUCCESS)

@@ -1,37 +1,24 @@
-//! `kaon agents`.
+//! `kaon agents`: lists a cluster's agents.
 
-use std::path::PathBuf;
-
-use bpaf::Bpaf;
 use bytesize::ByteSize;
 use kaon_client::json::{self, agent_state, enforces};
-use kaon_client::{AgentInfo, Client, Error, Options, Stream};
+use kaon_client::{AgentInfo, Client, Error, Stream};
 
+use crate::cluster::connect::ClusterFlags;
 use crate::failure::{Failure, status};
 use crate::output::sink::Sink;
 
-#[derive(Bpaf)]
-pub struct Args {
-    /// The cluster's access file [default: $KAON_ACCESS, else the one in the default state directory]
-    #[bpaf(long, argument("FILE"))]
-    access: Option<PathBuf>,
-    /// Print one JSON object for each agent
-    #[bpaf(long)]
-    json: bool,
-}
-
-pub fn list(args: Args) -> Result<u8, Failure> {
-    let mut options = Options::default();
-    options.access = args.access;
+pub fn list(args: ClusterFlags, sink: &mut Sink) -> Result<u8, Failure> {
+    let options = args.options()?;
     options.access_file().ok_or(Error::NoCluster)?;
     let agents = Client::connect(&options)?.agents().map_err(|error| Failure::of_request(error, &options))?;
     let text = if args.json { agents.iter().map(json_line).collect() } else { table(&agents) };
-    let mut sink = Sink::new();
+
     sink.write(Stream::Stdout, text.as_bytes())?;
     if agents.is_empty() && !args.json {
         sink.say("no agent has joined; start one with `kaon agent`")?;
     }
-    sink.flush().map(|()| status::SUCCESS)
+    Ok(status::SUCCESS)
 }
 
 fn json_line(agent: &AgentInfo) -> String {

@@ -1,4 +1,5 @@
-//! The process of an embedded cluster: a master and an agent, for the one client whose connection is stdin.
+//! The process of an embedded cluster: a master and an agent that serve one client. The client's connection is this
+//! process's stdin, and the cluster ends when it closes.
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -18,9 +19,9 @@ use rustix::io::Errno;
 
 use crate::failure::{Failure, status};
 
-/// The two can't lose each other, and a suspended laptop is no reason to run a task twice.
+/// The master can't lose an agent in its own process, and suspending a laptop must not make tasks run twice.
 const AGENT_TIMEOUT: Duration = Duration::from_secs(86_400);
-/// The most output of submitted jobs that it keeps in memory.
+/// The most output of submitted jobs that is kept, all in memory.
 const OUTPUT_BYTES: u64 = 1 << 30;
 
 pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
@@ -28,7 +29,7 @@ pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
     let _ = rustix::thread::set_name(c"kaon-cluster");
     let stdin = std::io::stdin();
     let client = || stdin.as_fd().try_clone_to_owned().map(|socket| Link::local(socket, "the client"));
-    // It is made only if a service writes something, or a job is sent with files.
+    // This directory is made only if a service writes a log, or a job sends files.
     let own_dir = TaskEnvironmentConfig::default()
         .scratch_dir
         .join(format!("kaon-cluster-{}", kaon_runtime::tls::hex(&kaon_runtime::tls::random::<12>())));
@@ -43,7 +44,7 @@ pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
         Err(failure) => {
             let mut client = client().map_err(Failure::cluster)?;
             client.send(Refused::new(failure.message()));
-            // Leaving before the client has read it would reset the connection.
+            // Exiting before the client has read the refusal would reset the connection.
             while client.receive(None).is_ok() {}
             Ok(status::CLUSTER)
         }

@@ -6,37 +6,39 @@ use bpaf::Bpaf;
 use bytesize::ByteSize;
 use kaon_master::{EtcdConfig, Moved, ServeError};
 
-use crate::daemon::etcd::{Flags, flags};
+use crate::daemon::etcd::{EtcdFlags, etcd_flags};
 use crate::failure::{Failure, status};
 use crate::output::sink::Sink;
 
 #[derive(Bpaf)]
-pub enum Command {
+pub enum EtcdCommand {
     /// Copy a stopped master's state directory, or a backup, into etcd
     #[bpaf(command)]
-    Import(#[bpaf(external(transfer))] Transfer),
-    /// Copy a cluster's state from etcd into a new directory, while it runs
+    Import(#[bpaf(external(copy_args))] CopyArgs),
+    /// Copy a cluster's state from etcd into a new directory; the cluster may be running
     #[bpaf(command)]
-    Backup(#[bpaf(external(transfer))] Transfer),
+    Backup(#[bpaf(external(copy_args))] CopyArgs),
 }
 
 #[derive(Bpaf)]
-pub struct Transfer {
-    #[bpaf(external(flags))]
-    etcd: Flags,
+pub struct CopyArgs {
+    #[bpaf(external(etcd_flags))]
+    etcd: EtcdFlags,
     /// Print what was copied as JSON
     #[bpaf(long)]
     json: bool,
-    /// The state directory to import, or the new one to back up into
+    /// The state directory to import, or the new directory to back up into
     #[bpaf(positional("DIR"))]
     dir: PathBuf,
 }
 
-pub fn run(command: Command, sink: &mut Sink) -> Result<u8, Failure> {
-    type Copy = fn(&Path, &EtcdConfig) -> Result<Moved, ServeError>;
-    let (Transfer { etcd, json, dir }, copy, next): (_, Copy, _) = match command {
-        Command::Import(it) => (it, kaon_master::import, "start the masters with the same flags for etcd"),
-        Command::Backup(it) => {
+pub fn run(command: EtcdCommand, sink: &mut Sink) -> Result<u8, Failure> {
+    type CopyFn = fn(&Path, &EtcdConfig) -> Result<Moved, ServeError>;
+    let (CopyArgs { etcd, json, dir }, copy, next): (_, CopyFn, _) = match command {
+        EtcdCommand::Import(it) => {
+            (it, kaon_master::import, "start the masters with the same flags for etcd")
+        }
+        EtcdCommand::Backup(it) => {
             (it, kaon_master::back_up, "it holds the cluster's secrets, and no images or sent files")
         }
     };

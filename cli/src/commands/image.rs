@@ -1,4 +1,4 @@
-//! `kaon image`.
+//! `kaon image`: imports, lists and removes container images.
 
 use std::path::PathBuf;
 
@@ -9,53 +9,53 @@ use kaon_client::json::time;
 use kaon_client::{Client, Denial, Error, Stream};
 use serde_json::json;
 
-use crate::cluster::connect::{self, Common, common};
+use crate::cluster::connect::{self, ClusterFlags, cluster_flags};
 use crate::failure::{Failure, status};
-use crate::output::sink::{Sink, plain};
+use crate::output::sink::{Sink, escape_control};
 use crate::output::table;
 
 #[derive(Bpaf)]
-pub enum Command {
-    /// Hand an image to the master, which keeps it for the agents
+pub enum ImageCommand {
+    /// Upload an image to the master, which serves it to the agents
     #[bpaf(command)]
     Import {
         /// The name for --image, such as app:1.0; it replaces any image of that name
         #[bpaf(long, argument("REF"))]
         name: String,
-        #[bpaf(external)]
-        cluster: Cluster,
+        #[bpaf(external(image_store_flags))]
+        cluster: ImageStoreFlags,
         /// An OCI layout, as a directory or a tar, or an archive from `docker save`
         #[bpaf(positional("FILE"))]
         file: PathBuf,
     },
     /// List the imported images
     #[bpaf(command)]
-    List(#[bpaf(external(cluster))] Cluster),
+    List(#[bpaf(external(image_store_flags))] ImageStoreFlags),
     /// Delete an imported image
     #[bpaf(command)]
     Remove {
-        #[bpaf(external)]
-        cluster: Cluster,
-        /// Its name
+        #[bpaf(external(image_store_flags))]
+        cluster: ImageStoreFlags,
+        /// The image's name
         #[bpaf(positional("REF"))]
         name: String,
     },
 }
 
 #[derive(Bpaf)]
-pub struct Cluster {
-    #[bpaf(external)]
-    common: Common,
-    /// Use the images of this host's embedded clusters, as with no cluster configured
+pub struct ImageStoreFlags {
+    #[bpaf(external(cluster_flags))]
+    common: ClusterFlags,
+    /// Use the images of this host's embedded clusters, even if a cluster is configured
     #[bpaf(long)]
     local: bool,
 }
 
-impl Cluster {
-    fn ask<T>(&self, request: impl FnOnce(&mut Images) -> Result<T, Error>) -> Result<T, Failure> {
+impl ImageStoreFlags {
+    fn request<T>(&self, request: impl FnOnce(&mut Images) -> Result<T, Error>) -> Result<T, Failure> {
         let options = connect::options(self.common.access.clone(), self.local)?;
         let client = Client::connect(&options)?;
-        request(&mut connect::telling_of_absence(client.line()?).into()).map_err(|error| match error {
+        request(&mut connect::warn_when_disconnected(client.line()?).into()).map_err(|error| match error {
             Error::Denied { kind: Denial::NotFound, .. } => {
                 Failure::usage(error).hint("`kaon image list` lists the images")
             }
@@ -64,32 +64,32 @@ impl Cluster {
     }
 }
 
-pub fn run(command: Command, sink: &mut Sink) -> Result<u8, Failure> {
+pub fn run(command: ImageCommand, sink: &mut Sink) -> Result<u8, Failure> {
     match command {
-        Command::Import { name, cluster, file } => {
+        ImageCommand::Import { name, cluster, file } => {
             let import =
                 Import::open(if file.as_os_str() == "-" { "/dev/stdin".as_ref() } else { &file }, &name)?;
-            let image = cluster.ask(|images| images.import(import))?;
+            let image = cluster.request(|images| images.import(import))?;
             if cluster.common.json {
                 sink.write(Stream::Stdout, json_line(&image).as_bytes())?;
             } else {
                 sink.say(&format!(
                     "imported {}: {}, {}",
-                    plain(&image.name),
+                    escape_control(&image.name),
                     short_id(&image),
                     size(&image)
                 ))?;
             }
         }
-        Command::List(cluster) => {
-            let images = cluster.ask(Images::list)?;
+        ImageCommand::List(cluster) => {
+            let images = cluster.request(Images::list)?;
             let text =
                 if cluster.common.json { images.iter().map(json_line).collect() } else { table(&images) };
             sink.write(Stream::Stdout, text.as_bytes())?;
         }
-        Command::Remove { cluster, name } => {
-            cluster.ask(|images| images.remove(&name))?;
-            sink.say(&format!("removed {}", plain(&name)))?;
+        ImageCommand::Remove { cluster, name } => {
+            cluster.request(|images| images.remove(&name))?;
+            sink.say(&format!("removed {}", escape_control(&name)))?;
         }
     }
     Ok(status::SUCCESS)
@@ -106,7 +106,7 @@ fn json_line(image: &ImageInfo) -> String {
 fn table(images: &[ImageInfo]) -> String {
     let row = |image: &ImageInfo| {
         vec![
-            plain(&image.name),
+            escape_control(&image.name),
             short_id(image),
             image.layers.len().to_string(),
             size(image),
@@ -116,9 +116,9 @@ fn table(images: &[ImageInfo]) -> String {
     table::text(&["NAME", "ID", "LAYERS", "SIZE", "IMPORTED"], images.iter().map(row))
 }
 
-/// As Docker shows it.
+/// The first 12 digits of its digest, as Docker shows it.
 fn short_id(image: &ImageInfo) -> String {
-    format!("{:.12}", plain(image.config.digest.trim_start_matches("sha256:")))
+    format!("{:.12}", escape_control(image.config.digest.trim_start_matches("sha256:")))
 }
 
 fn size(image: &ImageInfo) -> String {

@@ -1,4 +1,4 @@
-//! `kaon master`.
+//! `kaon master`: turns its flags into the master's configuration, and serves until it is stopped.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -11,65 +11,66 @@ use kaon_runtime::{Access, StartError};
 use kaon_schema::message::{Endpoint, Role, UserInfo};
 
 use crate::daemon::etcd;
-use crate::daemon::{Common, Daemon, address, advertised_address, common};
+use crate::daemon::{Daemon, DaemonFlags, address, advertised_address, config_file, daemon_flags};
 use crate::failure::{Failure, status};
 use crate::flags::values;
 
-/// Tells a master that has started anew which ports it had, so that a port of 0 is not picked again.
+/// A master that loses its leadership restarts itself. This variable passes on its ports, so that a port of 0 keeps
+/// its number.
 const LAST_PORTS: &str = "KAON_LAST_PORTS";
 
 #[derive(Bpaf)]
-pub struct Args {
-    /// Where agents and clients connect; port 0 picks a free one
+pub struct MasterArgs {
+    /// The address to listen on for agents and clients; port 0 picks a free port
     #[bpaf(long, argument::<String>("ADDR"), parse(address), fallback("0.0.0.0:7070".into()), display_fallback)]
     listen: String,
-    /// The address to put in access files, where that is not --listen's
+    /// The address to put in access files, if it differs from --listen
     #[bpaf(long, argument::<String>("ADDR"), parse(advertised_address), optional)]
     advertise: Option<String>,
-    /// Where to serve the dashboard, /api/v1/, /metrics and /health
+    /// The address to serve the dashboard, /api/v1/, /metrics and /health on
     #[bpaf(long, argument::<String>("ADDR"), parse(address), fallback("127.0.0.1:7071".into()), display_fallback)]
     http: String,
     /// How long an agent may be silent before its tasks run elsewhere [default: 10s]
     #[bpaf(long, argument::<String>("TIME"), parse(agent_timeout), fallback(Duration::from_secs(10)))]
     agent_timeout: Duration,
-    /// How long a job is kept after its end [default: 30d]
+    /// How long to keep a job after it ends [default: 30d]
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(Duration::from_secs(30 * 86_400)))]
     keep_jobs: Duration,
-    /// How much output of detached jobs is kept; the oldest goes first [default: 10GiB]
+    /// How much output of submitted jobs to keep; the oldest is deleted first [default: 10GiB]
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), fallback(10 << 30))]
     keep_output: u64,
-    /// The --mem of a task that gives none, under a quota of memory [default: such a task is refused]
+    /// The --mem for a task that sets none, if its user has a memory quota [default: reject the task]
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
     default_mem: Option<u64>,
-    /// The most of sent files and image blobs that is kept for one user [default: 16GiB]
+    /// The most storage that one user's sent files and images may take [default: 16GiB]
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), fallback(UserPolicy::default().upload_bytes))]
     max_uploads: u64,
     /// Where to keep imported images and sent files; several masters may share it [default: the state directory]
     #[bpaf(long, argument("DIR"))]
     library_dir: Option<PathBuf>,
-    /// Where to serve Mesos's scheduler API, its monitoring and Marathon's API [default: nowhere]
+    /// The address to serve Mesos's scheduler API, Mesos's monitoring pages and Marathon's API on [default: off]
     #[bpaf(long, argument::<String>("ADDR"), parse(address), optional)]
     mesos: Option<String>,
-    /// Let anyone who reaches --mesos run tasks, with no token
+    /// Let anyone who can reach --mesos run tasks without a token
     #[bpaf(long)]
     mesos_no_auth: bool,
-    /// The Unix account that those run as, on an agent that root runs [default: nobody]
+    /// With --mesos-no-auth, the Unix account for those tasks on agents that run as root [default: nobody]
     #[bpaf(long, argument::<String>("USER"), parse(unix_user), optional)]
     mesos_user: Option<String>,
-    #[bpaf(external(etcd::flags))]
-    etcd: etcd::Flags,
+    #[bpaf(external(etcd::etcd_flags))]
+    etcd: etcd::EtcdFlags,
     /// How long a leader may be silent before another is elected [default: 5s]
     #[bpaf(long, argument::<String>("TIME"), parse(etcd::lease), optional)]
     etcd_lease: Option<Duration>,
-    #[bpaf(external)]
-    common: Common,
+    #[bpaf(external(daemon_flags))]
+    common: DaemonFlags,
 }
 
 fn agent_timeout(text: String) -> Result<Duration, &'static str> {
-    let sane = Duration::from_millis(100)..=Duration::from_secs(86_400);
+    let allowed = Duration::from_millis(100)..=Duration::from_secs(86_400);
     values::duration(text)
         .ok()
-        .filter(|timeout| sane.contains(timeout))
+        .filter(|timeout| allowed.contains(timeout))
         .ok_or("give a time from 100ms to 24h")
 }
 
@@ -81,8 +82,8 @@ fn unix_user(unix_user: String) -> Result<String, &'static str> {
     user.check().map(|_| user.unix_user)
 }
 
-pub fn serve(given: Args) -> Result<u8, Failure> {
-    let Args {
+pub fn serve(given: MasterArgs) -> Result<u8, Failure> {
+    let MasterArgs {
         listen,
         advertise,
         http,
@@ -99,7 +100,7 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
         etcd_lease,
         common,
     } = match &given.common.config {
-        Some(file) => crate::daemon::config_file::beneath_flags(file, args())?,
+        Some(file) => config_file::merge_with_flags(file, master_args())?,
         None => given,
     };
     if mesos_no_auth && mesos.is_none() {
@@ -135,13 +136,14 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
             pages: kaon_compat_pages::pages,
         }),
     };
-    let mut process = Process { daemon: &mut daemon, visits, state_dir: &config.state_dir, ports: [0; 3] };
+    let mut process =
+        MasterProcess { daemon: &mut daemon, visits, state_dir: &config.state_dir, ports: [0; 3] };
     if let Some(etcd) = etcd {
         return match kaon_master::serve_elected(&config, &etcd, &mut process).map_err(failure)? {
             Ending::Stopped => Ok(status::SUCCESS),
             Ending::Deposed => {
                 let ports = process.ports.map(|port| port.to_string()).join(",");
-                daemon.start_anew(LAST_PORTS, &ports)
+                daemon.reexec(LAST_PORTS, &ports)
             }
         };
     }
@@ -153,6 +155,7 @@ pub fn serve(given: Args) -> Result<u8, Failure> {
     Ok(status::SUCCESS)
 }
 
+/// Replaces a port of 0 by the one that was picked before the restart. `which` is its position in [`LAST_PORTS`].
 fn with_last_port(address: String, which: usize) -> String {
     let ports = std::env::var(LAST_PORTS).unwrap_or_default();
     let last =
@@ -167,14 +170,15 @@ pub fn failure(error: ServeError) -> Failure {
     }
 }
 
-struct Process<'a> {
+/// What the master calls back as it stands by and takes the lead.
+struct MasterProcess<'a> {
     daemon: &'a mut Daemon,
     visits: Visits,
     state_dir: &'a Path,
     ports: [u16; 3],
 }
 
-impl Host for Process<'_> {
+impl Host for MasterProcess<'_> {
     fn is_stopping(&mut self) -> bool {
         self.daemon.is_stopping()
     }
@@ -195,7 +199,7 @@ fn say_how_to_join(addresses: &[String], state_dir: &Path) {
     let (listed, name) = (addresses.join(", "), Access::AGENT_FILE);
     if addresses.iter().all(is_loopback) {
         tracing::info!(
-            "only this host can reach it, at {listed}; for others, give --listen an address that they can"
+            "only this host can reach it, at {listed}; to let other hosts connect, change --listen"
         );
     } else {
         tracing::info!("agents and clients reach it at {listed}");

@@ -21,11 +21,11 @@ use std::io::Write;
 
 use bpaf::{Bpaf, ParseFailure, Parser};
 
-use crate::cluster::connect;
+use crate::cluster::connect::{ClusterFlags, cluster_flags};
 use crate::failure::{Failure, status};
 use crate::flags::errors::{explain, verb_with_command};
 use crate::flags::help;
-use crate::output::sink::Sink;
+use crate::output::sink::{self, Sink};
 
 /// The width that `--help` wraps at.
 const HELP_WIDTH: usize = 100;
@@ -33,50 +33,50 @@ const HELP_WIDTH: usize = 100;
 /// A cluster scheduler for very short tasks.
 ///
 ///
-/// Try it with nothing set up: kaon run --count 1000 -- echo hello world
+/// Try it, with nothing to set up: kaon run --count 1000 -- echo hello world
 #[derive(Bpaf)]
 #[bpaf(options, version, fallback_to_usage)]
-enum Command {
-    Run(#[bpaf(external(run_command))] Box<run::Args>),
-    Jobs(#[bpaf(external(jobs::command))] jobs::Command),
-    /// Measure and compare commands, on cores of their own
+enum CliCommand {
+    Run(#[bpaf(external(run_command))] Box<run::RunArgs>),
+    Jobs(#[bpaf(external(jobs::job_command))] jobs::JobCommand),
+    /// Benchmark and compare commands on dedicated cores
     #[bpaf(command, usage("Usage: kaon bench [FLAGS] 'COMMAND'..."), footer(bench::EXAMPLES))]
-    Bench(#[bpaf(external(bench::args))] bench::Args),
-    /// Keep commands running: start, scale, update and stop services
+    Bench(#[bpaf(external(bench::bench_args))] bench::BenchArgs),
+    /// Manage long-running services
     #[bpaf(command, fallback_to_usage)]
-    Service(#[bpaf(external(service::command))] service::Command),
+    Service(#[bpaf(external(service::service_command))] service::ServiceCommand),
     /// Import, list and remove container images
     #[bpaf(command, fallback_to_usage)]
-    Image(#[bpaf(external(image::command))] image::Command),
-    /// Make, change, list and revoke users' tokens
+    Image(#[bpaf(external(image::image_command))] image::ImageCommand),
+    /// Create, update, list and revoke users' tokens
     #[bpaf(command, fallback_to_usage)]
-    Token(#[bpaf(external(token::command))] token::Command),
+    Token(#[bpaf(external(token::token_command))] token::TokenCommand),
     /// List a cluster's agents
     #[bpaf(command)]
-    Agents(#[bpaf(external(agents::args))] agents::Args),
-    Drain(#[bpaf(external(drain::command))] drain::Command),
+    Agents(#[bpaf(external(cluster_flags))] ClusterFlags),
+    Drain(#[bpaf(external(drain::drain_command))] drain::DrainCommand),
     /// Start a cluster's master
     #[bpaf(command, usage("Usage: kaon master [FLAGS]"))]
-    Master(#[bpaf(external(master::args), map(Box::new))] Box<master::Args>),
+    Master(#[bpaf(external(master::master_args), map(Box::new))] Box<master::MasterArgs>),
     /// Start an agent, which runs a cluster's tasks on this host
     #[bpaf(command, usage("Usage: kaon agent [FLAGS]"))]
-    Agent(#[bpaf(external(agent::args))] agent::Args),
-    /// Move a cluster's state into etcd, and back it up
+    Agent(#[bpaf(external(agent::agent_args))] agent::AgentArgs),
+    /// Import a cluster's state into etcd, or back it up
     #[bpaf(command, fallback_to_usage)]
-    Etcd(#[bpaf(external(etcd::command))] etcd::Command),
-    /// Check this host and its cluster, and say how to cure what is wrong
+    Etcd(#[bpaf(external(etcd::etcd_command))] etcd::EtcdCommand),
+    /// Check this host and its cluster for problems, and suggest fixes
     #[bpaf(command)]
-    Doctor(#[bpaf(external(connect::common))] connect::Common),
-    /// Print the script that makes a shell complete kaon's commands and flags
+    Doctor(#[bpaf(external(cluster_flags))] ClusterFlags),
+    /// Print a shell's completion script
     #[bpaf(command, footer(completions::EXAMPLES))]
-    Completions(#[bpaf(external(completions::args))] completions::Args),
+    Completions(#[bpaf(external(completions::completions_args))] completions::CompletionsArgs),
     /// Write a manual page for each command
     #[bpaf(command)]
-    Man(#[bpaf(external(man::args))] man::Args),
+    Man(#[bpaf(external(man::man_args))] man::ManArgs),
 }
 
-fn run_command() -> impl Parser<Box<run::Args>> {
-    let options = run::args().map(Box::new).to_options().descr("Run tasks and print their output");
+fn run_command() -> impl Parser<Box<run::RunArgs>> {
+    let options = run::run_args().map(Box::new).to_options().descr("Run tasks and print their output");
     options.usage("Usage: kaon run [FLAGS] -- COMMAND [ARGUMENTS]").footer(run::EXAMPLES).command("run")
 }
 
@@ -85,13 +85,14 @@ pub fn execute() -> Result<u8, Failure> {
     let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
     // kaon starts itself with these hidden subcommands. They skip the parser, and so are not in `--help`.
     match words.next().as_deref() {
-        Some(kaon_agent::launcher::SUBCOMMAND) => agent::launch(),
+        Some(kaon_agent::launcher::SUBCOMMAND) => agent::run_launcher(),
         Some(kaon_agent::fetcher::SUBCOMMAND) => {
             kaon_agent::fetcher::run().map(|()| status::SUCCESS).map_err(Failure::usage)
         }
         Some(kaon_client::embedded::SUBCOMMAND) => embedded::serve(words.next()),
-        Some(bench::runner::SUBCOMMAND) => bench::serve(words.next()),
-        Some(completions::SUBCOMMAND) => completions::answer(&command()),
+        Some(bench::runner::SUBCOMMAND) => bench::run_runner(words.next()),
+        Some(man::REFERENCE_SUBCOMMAND) => sink::print(&man::reference(&cli_command())),
+        Some(completions::SUBCOMMAND) => completions::answer(&cli_command()),
         _ => parse_and_run(std::env::args_os().skip(1).collect()),
     }
 }
@@ -100,14 +101,14 @@ fn parse_and_run(mut words: Vec<OsString>) -> Result<u8, Failure> {
     let task_command = take_task_command(&mut words);
     join_negative_values(&mut words);
     if words.first().is_some_and(|word| word == "bench") {
-        bench::complete_switch(&mut words);
+        bench::fill_bare_shell_flag(&mut words)?;
     }
     // Building the parsers of all the other commands would add a millisecond to every `kaon run`.
     let is_run = words.first().is_some_and(|word| word == "run");
-    let parser = if is_run { run_command().map(Command::Run).to_options() } else { command() };
-    help::make_flag(&mut words, &parser);
+    let parser = if is_run { run_command().map(CliCommand::Run).to_options() } else { cli_command() };
+    help::rewrite_help_command(&mut words, &parser);
     match parser.run_inner(bpaf::Args::from(&words[..]).set_name("kaon")) {
-        Ok(command) => dispatch(command, task_command.unwrap_or_default()),
+        Ok(parsed) => dispatch(parsed, task_command.unwrap_or_default()),
         Err(ParseFailure::Stderr(message)) => {
             Err(explain(help::unwrapped(&message), &words, task_command.is_some()))
         }
@@ -125,22 +126,22 @@ fn parse_and_run(mut words: Vec<OsString>) -> Result<u8, Failure> {
     }
 }
 
-fn dispatch(parsed: Command, task_command: Vec<OsString>) -> Result<u8, Failure> {
+fn dispatch(parsed: CliCommand, task_command: Vec<OsString>) -> Result<u8, Failure> {
     match parsed {
-        Command::Run(args) => run::run(*args, task_command),
-        Command::Jobs(command) => Sink::with(|sink| jobs::run(command, task_command, sink)),
-        Command::Bench(args) => Sink::with(|sink| bench::run(args, sink)),
-        Command::Service(command) => Sink::with(|sink| service::run(command, task_command, sink)),
-        Command::Image(command) => Sink::with(|sink| image::run(command, sink)),
-        Command::Token(command) => Sink::with(|sink| token::run(command, sink)),
-        Command::Agents(args) => agents::list(args),
-        Command::Drain(command) => Sink::with(|sink| drain::run(command, sink)),
-        Command::Master(args) => master::serve(*args),
-        Command::Agent(args) => agent::serve(args),
-        Command::Etcd(command) => Sink::with(|sink| etcd::run(command, sink)),
-        Command::Doctor(args) => Sink::with(|sink| doctor::run(args, sink)),
-        Command::Completions(args) => completions::print_script(args),
-        Command::Man(args) => man::write(args, &command()),
+        CliCommand::Run(args) => run::run(*args, task_command),
+        CliCommand::Jobs(command) => Sink::with(|sink| jobs::run(command, task_command, sink)),
+        CliCommand::Bench(args) => Sink::with(|sink| bench::run(args, sink)),
+        CliCommand::Service(command) => Sink::with(|sink| service::run(command, task_command, sink)),
+        CliCommand::Image(command) => Sink::with(|sink| image::run(command, sink)),
+        CliCommand::Token(command) => Sink::with(|sink| token::run(command, sink)),
+        CliCommand::Agents(args) => Sink::with(|sink| agents::list(args, sink)),
+        CliCommand::Drain(command) => Sink::with(|sink| drain::run(command, sink)),
+        CliCommand::Master(args) => master::serve(*args),
+        CliCommand::Agent(args) => agent::serve(args),
+        CliCommand::Etcd(command) => Sink::with(|sink| etcd::run(command, sink)),
+        CliCommand::Doctor(args) => Sink::with(|sink| doctor::run(args, sink)),
+        CliCommand::Completions(args) => completions::print_script(args),
+        CliCommand::Man(args) => man::write(args, &cli_command()),
     }
 }
 
@@ -154,7 +155,10 @@ fn take_task_command(words: &mut Vec<OsString>) -> Option<Vec<OsString>> {
 
 /// Rewrites `--priority -1` as `--priority=-1`, because bpaf takes a negative number for a flag.
 fn join_negative_values(words: &mut Vec<OsString>) {
-    let is_negative = |word: &OsString| matches!(word.as_encoded_bytes(), [b'-', b'0'..=b'9', ..]);
+    // `-0` is the short form of `--null`.
+    let is_negative = |word: &OsString| {
+        matches!(word.as_encoded_bytes(), [b'-', b'1'..=b'9', ..] | [b'-', b'0', b'.' | b'0'..=b'9', ..])
+    };
     let is_bare_flag = |word: &OsString| {
         word.to_str().is_some_and(|it| it.len() > 2 && it.starts_with("--") && !it.contains('='))
     };

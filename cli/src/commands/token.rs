@@ -1,65 +1,65 @@
-//! `kaon token`.
+//! `kaon token`: creates, updates, lists and revokes users' tokens.
 
 use bpaf::Bpaf;
 use bytesize::ByteSize;
 use kaon_client::users::{Amount, Changes, Quota, Role, UserInfo, Users, parse_quota};
 use kaon_client::{Stream, json};
 
-use crate::cluster::connect::{Common, common};
+use crate::cluster::connect::{ClusterFlags, cluster_flags};
 use crate::failure::{Failure, status};
 use crate::flags::values;
 use crate::output::sink::Sink;
 
 #[derive(Bpaf)]
-pub enum Command {
-    /// Make a token, and print an access file that has it
+pub enum TokenCommand {
+    /// Create a token, and print an access file that contains it
     #[bpaf(
         command,
-        footer("For example: (umask 077; kaon token create ada --role user --unix-user ada > ada.toml)")
+        footer("Examples:\n (umask 077; kaon token create ada --role user --unix-user ada > ada.toml)")
     )]
     Create {
-        /// viewer lists things, user also runs their own, agent only joins agents, and admin does all
+        /// viewer can list things, user can also run their own work, agent can only join as an agent, and admin can do everything
         #[bpaf(long, argument("ROLE"))]
         role: Role,
-        #[bpaf(external)]
-        terms: Terms,
-        #[bpaf(external)]
-        one: One,
+        #[bpaf(external(token_settings))]
+        settings: TokenSettings,
+        #[bpaf(external(token_target))]
+        target: TokenTarget,
     },
     /// Change what a token allows
     #[bpaf(command)]
     Update {
-        /// viewer, user, agent or admin
+        /// The new role: viewer, user, agent or admin
         #[bpaf(long, argument("ROLE"))]
         role: Option<Role>,
-        #[bpaf(external)]
-        terms: Terms,
-        /// Replace its secret, and print a new access file; its jobs and services go on
+        #[bpaf(external(token_settings))]
+        settings: TokenSettings,
+        /// Replace the token's secret, and print a new access file; its jobs and services keep running
         #[bpaf(long)]
         renew: bool,
-        #[bpaf(external)]
-        one: One,
+        #[bpaf(external(token_target))]
+        target: TokenTarget,
     },
     /// List the tokens, without their secrets
     #[bpaf(command)]
-    List(#[bpaf(external(common))] Common),
+    List(#[bpaf(external(cluster_flags))] ClusterFlags),
     /// Delete a token, and end its connections, tasks, jobs and services
     #[bpaf(command)]
-    Revoke(#[bpaf(external(one))] One),
+    Revoke(#[bpaf(external(token_target))] TokenTarget),
 }
 
 #[derive(Bpaf)]
-pub struct Terms {
-    /// What its tasks run as on an agent that root runs
+pub struct TokenSettings {
+    /// The Unix account for the user's tasks on agents that run as root
     #[bpaf(long, argument("ACCOUNT"))]
     unix_user: Option<String>,
-    /// Its share of a busy cluster, relative to other users' [default: 1, or the one that it has]
+    /// The user's share of a busy cluster, relative to other users [default: 1, or unchanged]
     #[bpaf(long, argument::<String>("N"), parse(values::count), optional)]
     weight: Option<u32>,
-    /// The most that it may have at once, such as cpus=8, mem=16GiB or gpu=1, or none; repeatable
+    /// The most that the user may hold at once, such as cpus=8, mem=16GiB or gpu=1, or none; repeatable
     #[bpaf(long, argument::<String>("K=N"), parse(quota), many)]
     quota: Vec<Vec<Amount>>,
-    /// The --mem of its tasks that give none, or none [default: the master's, under a quota of memory]
+    /// The --mem for the user's tasks that set none, or none to unset it [default: the master's --default-mem, under a memory quota]
     #[bpaf(long, argument::<String>("SIZE"), parse(default_mem), optional)]
     default_mem: Option<u64>,
 }
@@ -72,10 +72,12 @@ fn quota(text: String) -> Result<Vec<Amount>, &'static str> {
     parse_quota(&text)
 }
 
-impl Terms {
+impl TokenSettings {
     fn into_changes(self, role: Option<Role>) -> Changes {
         let mut changes = Changes::default();
-        (changes.role, changes.unix_user, changes.weight) = (role, self.unix_user, self.weight);
+        changes.role = role;
+        changes.unix_user = self.unix_user;
+        changes.weight = self.weight;
         changes.quota = (!self.quota.is_empty()).then(|| self.quota.concat());
         changes.default_mem_bytes = self.default_mem;
         changes
@@ -83,37 +85,37 @@ impl Terms {
 }
 
 #[derive(Bpaf)]
-pub struct One {
-    #[bpaf(external)]
-    common: Common,
-    /// The token's name, which is its user's
+pub struct TokenTarget {
+    #[bpaf(external(cluster_flags))]
+    common: ClusterFlags,
+    /// The token's name, which is also the user's name
     #[bpaf(positional("NAME"))]
     name: String,
 }
 
-fn connect(common: &Common) -> Result<Users, Failure> {
+fn connect(common: &ClusterFlags) -> Result<Users, Failure> {
     common.connect("a token").map(Users::from)
 }
 
-pub fn run(command: Command, sink: &mut Sink) -> Result<u8, Failure> {
+pub fn run(command: TokenCommand, sink: &mut Sink) -> Result<u8, Failure> {
     let text = match command {
-        Command::Create { role, terms, one } => {
-            let user = terms.into_changes(None).apply(UserInfo::new(one.name, role));
+        TokenCommand::Create { role, settings, target } => {
+            let user = settings.into_changes(None).apply(UserInfo::new(target.name, role));
             user.check_new().map_err(Failure::usage)?;
-            let access = connect(&one.common)?.create(user.clone())?;
+            let access = connect(&target.common)?.create(user.clone())?;
             if role == Role::User && user.unix_user.is_empty() {
                 sink.say(&format!(
                     "agents that root runs refuse {}'s tasks, until it has a --unix-user",
                     user.name
                 ))?;
             }
-            with_access(&user, access, one.common.json)
+            with_access(&user, access, target.common.json)
         }
-        Command::Update { role, terms, renew, one } => {
-            let mut users = connect(&one.common)?;
-            let sets_limits = terms.quota.iter().any(|limits| !limits.is_empty());
-            let old = users.list()?.into_iter().find(|user| user.name == one.name);
-            let user = users.update(&one.name, terms.into_changes(role))?;
+        TokenCommand::Update { role, settings, renew, target } => {
+            let mut users = connect(&target.common)?;
+            let sets_limits = settings.quota.iter().any(|limits| !limits.is_empty());
+            let old = users.list()?.into_iter().find(|user| user.name == target.name);
+            let user = users.update(&target.name, settings.into_changes(role))?;
             let mut dropped = old.map(|old| old.quota).unwrap_or_default();
             dropped.retain(|old| user.quota.iter().all(|new| new.name != old.name));
             if sets_limits && !dropped.is_empty() {
@@ -123,13 +125,16 @@ pub fn run(command: Command, sink: &mut Sink) -> Result<u8, Failure> {
                     "--quota replaces all limits, so {dropped} is dropped\n  hint: to keep it, give --quota {whole}"
                 ))?;
             }
-            match renew {
-                true => with_access(&user, users.renew(&one.name)?, one.common.json),
-                false => list(&[user], one.common.json),
+            if renew {
+                with_access(&user, users.renew(&target.name)?, target.common.json)
+            } else {
+                list(&[user], target.common.json)
             }
         }
-        Command::List(common) => list(&connect(&common)?.list()?, common.json),
-        Command::Revoke(one) => connect(&one.common)?.revoke(&one.name).map(|()| String::new())?,
+        TokenCommand::List(common) => list(&connect(&common)?.list()?, common.json),
+        TokenCommand::Revoke(target) => {
+            connect(&target.common)?.revoke(&target.name).map(|()| String::new())?
+        }
     };
     sink.write(Stream::Stdout, text.as_bytes()).map(|()| status::SUCCESS)
 }

@@ -1,4 +1,5 @@
-//! A daemon's `--config` file. Its keys become flags for the daemon's own parser, which alone knows what there is.
+//! A daemon's `--config` file. Each key becomes a flag for the daemon's own parser, so keys and flags can't drift
+//! apart.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -8,64 +9,64 @@ use kaon_runtime::state::{self, Entry};
 use toml::Value;
 
 use crate::failure::Failure;
+use crate::flags::help::{self, HelpPage};
 
-/// Wide enough for bpaf to break no line.
-const WIDTH: usize = u16::MAX as usize;
-
-/// Parses this process's flags again, with the file's keys for those that are absent.
-pub fn beneath_flags<T: 'static>(file: &Path, parser: impl Parser<T> + 'static) -> Result<T, Failure> {
+/// Parses the command line again, with the file's keys in place of the flags that it lacks.
+pub fn merge_with_flags<T: 'static>(file: &Path, parser: impl Parser<T> + 'static) -> Result<T, Failure> {
     let parser = parser.to_options();
     let entries = state::read_entries(file)
         .map_err(|error| Failure::usage(format!("can't use the config file {error}")))?;
-    refuse_secrets(file, &entries)?;
-    let (flags, given) = (Flag::all_of(&parser), Vec::from_iter(std::env::args_os().skip(2)));
+    reject_daemon_files(file, &entries)?;
+    let (flags, given) = (LongFlag::all_of(&parser), Vec::from_iter(std::env::args_os().skip(2)));
     let mut words = given.clone();
     for Entry { line, key, value } in &entries {
         let at_line = |fault: String| Failure::usage(format!("{}, line {line}: {fault}", file.display()));
         let Some(flag) = flags.iter().find(|flag| flag.name == *key) else {
-            return Err(at_line(format!("unknown key {key:?}")).hint(nearest(key, value, &flags)));
+            return Err(
+                at_line(format!("unknown key {key:?}")).hint(hint_for_unknown_key(key, value, &flags))
+            );
         };
-        let bad_value = |cure| at_line(format!("bad value for `{key}`")).hint(cure);
+        let bad_value = |hint| at_line(format!("bad value for `{key}`")).hint(hint);
         let own = flag.words(value, file).map_err(bad_value)?;
         // Every flag has a default, so each can be tried alone.
-        parse(&parser, &own).map_err(|complaint| bad_value(cure_in(&complaint)))?;
+        parse(&parser, &own).map_err(|message| bad_value(hint_in(&message)))?;
         if !given.iter().any(|word| flag.is_set_by(word)) {
             words.extend(own);
         }
     }
-    parse(&parser, &words).map_err(|complaint| Failure::usage(format!("{}: {complaint}", file.display())))
+    parse(&parser, &words).map_err(|message| Failure::usage(format!("{}: {message}", file.display())))
 }
 
-/// The files that daemons write are TOML too, and have similar names.
-fn refuse_secrets(file: &Path, entries: &[Entry]) -> Result<(), Failure> {
+/// Rejects access files and state files. They are TOML too, and are easily mistaken for a config file.
+fn reject_daemon_files(file: &Path, entries: &[Entry]) -> Result<(), Failure> {
     let has = |keys: &[&str]| entries.iter().any(|entry| keys.contains(&&*entry.key));
-    let (kind, cure) = if has(&["masters", "certificate"]) {
+    let (kind, hint) = if has(&["masters", "certificate"]) {
         ("an access file", "give it to an agent with --access, or name it in a config file as `access`")
     } else if has(&["tls"]) {
         ("a daemon's own state", "give its directory as --state-dir")
     } else {
         return Ok(());
     };
-    Err(Failure::usage(format!("{} is {kind}, and not a config file", file.display())).hint(cure))
+    Err(Failure::usage(format!("{} is {kind}, and not a config file", file.display())).hint(hint))
 }
 
 fn parse<T>(parser: &OptionParser<T>, words: &[OsString]) -> Result<T, String> {
     parser.run_inner(words).map_err(|failure| match failure {
-        ParseFailure::Stdout(text, _) | ParseFailure::Stderr(text) => format!("{text:WIDTH$}"),
+        ParseFailure::Stdout(text, _) | ParseFailure::Stderr(text) => help::unwrapped(&text),
         ParseFailure::Completion(text) => text,
     })
 }
 
-/// What bpaf's complaint says beyond the value.
-fn cure_in(complaint: &str) -> String {
-    match complaint.rsplit_once("`: ") {
-        Some((_, cure)) => cure.trim_end().into(),
-        None if complaint.contains("multiple times") => "give one value, and not a list".into(),
-        None => complaint.trim_end().into(),
+/// The part of bpaf's message that follows the bad value.
+fn hint_in(message: &str) -> String {
+    match message.rsplit_once("`: ") {
+        Some((_, hint)) => hint.trim_end().into(),
+        None if message.contains("multiple times") => "give one value, and not a list".into(),
+        None => message.trim_end().into(),
     }
 }
 
-fn nearest(key: &str, value: &Value, flags: &[Flag]) -> String {
+fn hint_for_unknown_key(key: &str, value: &Value, flags: &[LongFlag]) -> String {
     let scored = flags.iter().map(|flag| (strsim::jaro_winkler(&key.to_lowercase(), &flag.name), &flag.name));
     match scored.max_by(|one, other| one.0.total_cmp(&other.0)) {
         _ if value.is_table() => "a config file has no sections: put every key at the top".into(),
@@ -75,20 +76,22 @@ fn nearest(key: &str, value: &Value, flags: &[Flag]) -> String {
 }
 
 /// A long flag.
-struct Flag {
+struct LongFlag {
     name: String,
-    /// What the help calls its value. A switch has none.
+    /// The name of its value in the help, such as `FILE`. A switch has none.
     metavar: Option<String>,
 }
 
-impl Flag {
-    /// The help is the only list of a parser's flags that bpaf gives out.
+impl LongFlag {
+    /// The flags that a config file may set.
     fn all_of<T>(parser: &OptionParser<T>) -> Vec<Self> {
-        let help = parse(parser, &["--help".into()]).err().unwrap_or_default();
-        let flags = help.lines().filter(|line| line.trim_start().starts_with('-')).filter_map(|line| {
-            let usage = line.split_whitespace().find_map(|word| word.strip_prefix("--"))?;
-            let (name, metavar) = usage.split_once('=').map_or((usage, None), |(name, it)| (name, Some(it)));
-            Some(Self { name: name.into(), metavar: metavar.map(|it| it.trim_matches(['<', '>']).into()) })
+        let help = HelpPage::of(parser, &[""; 0]);
+        let flags = help.arguments().filter_map(|item| {
+            let (_, long) = item.term.split_once("--")?;
+            Some(match long.split_once('=') {
+                Some((name, metavar)) => Self { name: name.into(), metavar: Some(metavar.into()) },
+                None => Self { name: long.into(), metavar: None },
+            })
         });
         flags.filter(|flag| !["help", "config"].contains(&&*flag.name)).collect()
     }
@@ -97,12 +100,11 @@ impl Flag {
         word.to_string_lossy().strip_prefix("--").and_then(|rest| rest.split('=').next()) == Some(&self.name)
     }
 
-    /// The words that give it this value. The error is the cure.
+    /// The command-line words that set this flag to `value`. The error is a hint.
     fn words(&self, value: &Value, file: &Path) -> Result<Vec<OsString>, String> {
         match (&self.metavar, value) {
-            (None, Value::Boolean(is_on)) => {
-                Ok(Vec::from_iter(is_on.then(|| format!("--{}", self.name).into())))
-            }
+            (None, Value::Boolean(true)) => Ok(vec![format!("--{}", self.name).into()]),
+            (None, Value::Boolean(false)) => Ok(Vec::new()),
             (None, _) => Err("give true or false, without quotes".into()),
             (Some(metavar), Value::Array(values)) => {
                 values.iter().map(|value| self.word(metavar, value, file)).collect()
@@ -121,7 +123,7 @@ impl Flag {
         let mut word = OsString::from(format!("--{}=", self.name));
         match metavar {
             "FILE" | "DIR" if text.starts_with('~') => {
-                return Err("write the path out: ~ is a shell's".into());
+                return Err("write the path out: only a shell expands ~".into());
             }
             "FILE" | "DIR" => word.push(file.with_file_name("").join(text)),
             _ => word.push(text),

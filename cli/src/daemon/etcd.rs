@@ -13,29 +13,29 @@ use crate::flags::values;
 const DEFAULT_LEASE: Duration = Duration::from_secs(5);
 
 #[derive(Bpaf, Default, PartialEq)]
-pub struct Flags {
-    /// The members of the etcd that has the cluster's state, as http://HOST:2379, with commas between
+pub struct EtcdFlags {
+    /// The etcd members that store the cluster's state, as http://HOST:2379, separated by commas
     #[bpaf(long("etcd"), argument("URLS"), many)]
     urls: Vec<String>,
-    /// What the cluster's keys start with [default: /kaon]
+    /// The prefix of the cluster's keys in etcd [default: /kaon]
     #[bpaf(long, argument::<String>("KEY"), parse(prefix), optional)]
     etcd_prefix: Option<String>,
-    /// What etcd's --quota-backend-bytes is [default: 2GiB]
+    /// The value of etcd's --quota-backend-bytes [default: 2GiB]
     #[bpaf(long, argument::<String>("SIZE"), parse(quota), optional)]
     etcd_quota: Option<u64>,
-    /// Whether the leader compacts etcd's history, for all keys: auto, always or never [default: auto, only if it has no others]
+    /// Whether the leader compacts etcd's history, which affects all keys: always, never, or auto for only when etcd has no other keys [default: auto]
     #[bpaf(long, argument::<String>("WHEN"), parse(compaction), optional)]
     etcd_compact: Option<Compaction>,
-    /// The authority that signed etcd's certificates [default: the system's]
+    /// The certificate authority that signed etcd's certificates [default: the system's]
     #[bpaf(long, argument("FILE"))]
     etcd_cacert: Option<PathBuf>,
-    /// A certificate to show etcd
+    /// A client certificate for etcd
     #[bpaf(long, argument("FILE"))]
     etcd_cert: Option<PathBuf>,
-    /// The key of --etcd-cert
+    /// The private key of --etcd-cert
     #[bpaf(long, argument("FILE"))]
     etcd_key: Option<PathBuf>,
-    /// The user to sign in to etcd as
+    /// The user to log in to etcd as
     #[bpaf(long, argument("NAME"))]
     etcd_user: Option<String>,
     /// A file whose first line is that user's password
@@ -45,13 +45,13 @@ pub struct Flags {
 
 fn prefix(text: String) -> Result<String, &'static str> {
     let prefix = text.trim_end_matches('/');
-    let is_sane = (1..=256).contains(&prefix.len()) && !prefix.contains(char::is_control);
-    is_sane.then(|| prefix.into()).ok_or("give a key of up to 256 bytes, such as /kaon")
+    let is_valid = (1..=256).contains(&prefix.len()) && !prefix.contains(char::is_control);
+    is_valid.then(|| prefix.into()).ok_or("give a key of up to 256 bytes, such as /kaon")
 }
 
 pub fn lease(text: String) -> Result<Duration, &'static str> {
-    let is_sane = |time: &Duration| time.subsec_nanos() == 0 && (2..=3600).contains(&time.as_secs());
-    values::duration(text).ok().filter(is_sane).ok_or("give whole seconds, from 2s to 1h")
+    let is_valid = |time: &Duration| time.subsec_nanos() == 0 && (2..=3600).contains(&time.as_secs());
+    values::duration(text).ok().filter(is_valid).ok_or("give whole seconds, from 2s to 1h")
 }
 
 fn quota(text: String) -> Result<u64, &'static str> {
@@ -67,8 +67,8 @@ fn compaction(text: String) -> Result<Compaction, &'static str> {
     }
 }
 
-impl Flags {
-    /// There is none without `--etcd`.
+impl EtcdFlags {
+    /// Returns `None` if no etcd flag is given.
     pub fn config(self, lease: Option<Duration>) -> Result<Option<EtcdConfig>, Failure> {
         if self == Self::default() && lease.is_none() {
             return Ok(None);
@@ -102,8 +102,8 @@ impl Flags {
 }
 
 fn both<A, B>(one: Option<A>, other: Option<B>, names: &str) -> Result<Option<(A, B)>, Failure> {
-    match one.is_some() == other.is_some() {
-        true => Ok(one.zip(other)),
-        false => Err(Failure::usage(format!("{names} go together")).hint("give both, or neither")),
+    if one.is_some() != other.is_some() {
+        return Err(Failure::usage(format!("{names} go together")).hint("give both, or neither"));
     }
+    Ok(one.zip(other))
 }

@@ -1,57 +1,51 @@
-//! What `kaon master` and `kaon agent` share: flags, logging, and waiting for the end.
+//! What `kaon master` and `kaon agent` share: their common flags, and the life of a daemon process, from its start to
+//! the signal that stops it.
 
 pub mod config_file;
 pub mod etcd;
+mod logging;
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
 
 use bpaf::Bpaf;
 use kaon_runtime::cores::{CpuList, Topology};
 use kaon_runtime::port_of;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tracing::{Level, Metadata};
-use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::filter::{FilterExt, Targets, dynamic_filter_fn};
-use tracing_subscriber::layer::Context;
-use tracing_subscriber::prelude::*;
+use tracing::Level;
+use tracing_appender::non_blocking::WorkerGuard;
 
+use self::logging::LogFormat;
 use crate::failure::{Failure, status};
 use crate::flags::values;
 
 #[derive(Bpaf)]
-pub struct Common {
-    /// A TOML file whose keys are these flags' names; a flag overrides its key
+pub struct DaemonFlags {
+    /// A TOML file with these flags' names as keys; a flag overrides its key
     #[bpaf(long, argument("FILE"))]
     pub config: Option<PathBuf>,
     /// Where to keep state [default: $XDG_STATE_HOME/kaon, else /var/lib/kaon for root and ~/.local/state/kaon for others]
     #[bpaf(long, argument("DIR"))]
     state_dir: Option<PathBuf>,
-    /// Serve plain HTTP on an address other than loopback, and not TLS
+    /// Serve plain HTTP instead of TLS, even on an address other than loopback
     #[bpaf(long)]
     pub http_insecure: bool,
-    /// How many shards to run [default: by the number of cores]
+    /// The number of shards (event loop threads) [default: depends on the number of cores]
     #[bpaf(long, argument::<String>("N"), parse(values::shards), optional)]
     pub shards: Option<usize>,
-    /// The cpus to pin its own threads to, such as 0-3,8
+    /// The cpus to pin the daemon's own threads to, such as 0-3,8
     #[bpaf(long, argument("LIST"))]
     pub cores: Option<CpuList>,
-    /// The least that is logged: error, warn, info or debug [default: info]
+    /// The log level: error, warn, info or debug [default: info]
     #[bpaf(long, argument("LEVEL"), fallback(Level::INFO))]
     log_level: Level,
-    /// text, or json for an object on each line [default: text]
-    #[bpaf(long("log-format"), argument::<String>("FORM"), parse(is_json), fallback(false))]
-    logs_json: bool,
-}
-
-fn is_json(form: String) -> Result<bool, &'static str> {
-    if form == "json" || form == "text" { Ok(form == "json") } else { Err("give text or json") }
+    /// The log format: text, or json for one object per line [default: text]
+    #[bpaf(long, argument("FORMAT"), fallback(LogFormat::Text))]
+    log_format: LogFormat,
 }
 
 /// The value of `--listen` or `--http`.
@@ -67,14 +61,14 @@ pub fn advertised_address(text: String) -> Result<String, &'static str> {
     valid.ok_or("give the HOST or HOST:PORT that other hosts dial, such as node-1 or [fd00::1]:7070")
 }
 
-impl Common {
+impl DaemonFlags {
     pub fn state_dir(&self) -> Result<PathBuf, Failure> {
         let dir = self.state_dir.clone().or_else(kaon_runtime::state::default_dir);
         dir.ok_or_else(|| Failure::usage("this account has no home directory").hint("give --state-dir"))
     }
 }
 
-/// A process that has become a daemon. Its last log lines are written when this is dropped.
+/// A running daemon. Dropping it flushes the log.
 pub struct Daemon {
     pub signals: Signals,
     pub topology: Topology,
@@ -83,24 +77,15 @@ pub struct Daemon {
 
 impl Daemon {
     /// Call before any thread starts.
-    pub fn begin(common: &Common) -> Result<Self, Failure> {
+    pub fn begin(flags: &DaemonFlags) -> Result<Self, Failure> {
         kaon_runtime::prepare_process();
         kaon_agent::launcher::check_threads().map_err(Failure::cluster)?;
-        // A shard must not wait for whoever reads the log. Lines beyond this many unwritten ones are dropped.
-        let (writer, log) =
-            NonBlockingBuilder::default().buffered_lines_limit(4096).finish(std::io::stderr());
-        // A library's own lines could hold what it was given to send.
-        let own = Targets::new().with_target("kaon", common.log_level);
-        let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
-        let lines = if common.logs_json { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
-        tracing_subscriber::registry()
-            .with(lines.with_filter(own.and(dynamic_filter_fn(not_too_often()))))
-            .init();
+        let log = logging::start(flags.log_level, flags.log_format);
         let signals = Signals::new([SIGINT, SIGTERM]).map_err(Failure::cluster)?;
         Ok(Self { signals, topology: Topology::detect().map_err(Failure::cluster)?, _log: log })
     }
 
-    /// Call once it serves. Waits for SIGINT or SIGTERM, or until the handle of `signals` is closed.
+    /// Reports that the daemon is ready. Then waits for SIGINT or SIGTERM, or until the handle of `signals` is closed.
     pub fn wait(&mut self, mut on_other_signal: impl FnMut()) {
         self.say_ready();
         for signal in self.signals.forever() {
@@ -112,23 +97,28 @@ impl Daemon {
         say_stopping();
     }
 
-    /// For one that doesn't [wait](Self::wait), as is the next.
+    /// Reports that the daemon is ready, for a caller that doesn't [`wait`](Self::wait).
     pub fn say_ready(&self) {
         notify("READY=1");
     }
 
-    /// It says so once.
+    /// Whether a signal to stop has come since the last call. It doesn't block.
     pub fn is_stopping(&mut self) -> bool {
-        self.signals.pending().next().inspect(|_| say_stopping()).is_some()
+        let is_stopping = self.signals.pending().next().is_some();
+        if is_stopping {
+            say_stopping();
+        }
+        is_stopping
     }
 
-    /// Replaces the process by the same command, under the same id and with one more variable. Every thread and connection ends.
-    pub fn start_anew(mut self, variable: &str, value: &str) -> Result<u8, Failure> {
+    /// Executes the same command again in this process, with one more environment variable. Every thread and
+    /// connection ends.
+    pub fn reexec(mut self, variable: &str, value: &str) -> Result<u8, Failure> {
         if self.is_stopping() {
             return Ok(status::SUCCESS);
         }
         drop(self._log);
-        // The file may have been replaced by a newer one, which is then not what was started.
+        // If the binary was replaced on disk, the one that is running is found only through /proc.
         let program =
             std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
         let mut words = std::env::args_os();
@@ -137,22 +127,7 @@ impl Daemon {
             .args(words)
             .env(variable, value)
             .exec();
-        Err(Failure::cluster(format!("can't start anew: {error}")))
-    }
-}
-
-/// Lets about ten lines a second through of those about a dropped peer, which may dial again with no pause.
-fn not_too_often<S>() -> impl Fn(&Metadata<'_>, &Context<'_, S>) -> bool {
-    const COST_MS: u64 = 100;
-    const BURST_MS: u64 = 100 * COST_MS;
-    let (began, spent_ms) = (Instant::now(), AtomicU64::new(0));
-    move |line, _| {
-        let spend = |spent: u64| {
-            let now = began.elapsed().as_millis() as u64;
-            (spent < now + BURST_MS).then(|| spent.max(now) + COST_MS)
-        };
-        line.fields().field("peer").is_none()
-            || spent_ms.fetch_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_ok()
+        Err(Failure::cluster(format!("can't restart this process: {error}")))
     }
 }
 
@@ -161,7 +136,7 @@ fn say_stopping() {
     notify("STOPPING=1");
 }
 
-/// Tells the service manager, if one started this process. The `sd-notify` crate knows no abstract socket.
+/// Sends a state to systemd, if it started this process. The `sd-notify` crate doesn't support abstract sockets.
 fn notify(state: &str) {
     let Some(name) = std::env::var_os("NOTIFY_SOCKET").filter(|name| !name.is_empty()) else { return };
     let address = match name.as_bytes() {

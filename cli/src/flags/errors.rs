@@ -1,52 +1,58 @@
-//! Words that the parser refuses, with a better cause and cure than it gives.
+//! Turns bpaf's parse errors into messages that name the real mistake and how to fix it.
 
 use std::ffi::OsString;
 
 use crate::failure::Failure;
 
-/// `words` lack the task's command, which followed them if there `were_dashes`.
-pub fn explain(complaint: String, words: &[OsString], were_dashes: bool) -> Failure {
-    if let Some(failure) =
-        version(&complaint, words).or_else(|| misplaced(words)).or_else(|| no_command(&complaint, words))
+/// `words` is the command line without the task's command. `had_dashes` says whether there was a `--`.
+pub fn explain(message: String, words: &[OsString], had_dashes: bool) -> Failure {
+    if let Some(failure) = misplaced_version(&message, words)
+        .or_else(|| misplaced_word(words))
+        .or_else(|| not_a_command(&message, words))
     {
         return failure;
     }
-    let complaint = complaint.replace(", pass `--help` for usage information", "");
-    let lacks_value = complaint.contains("requires an argument");
-    Failure::usage(with_flag(complaint, words)).hint(match verb_with_command(words) {
-        Some(verb) if !were_dashes && !lacks_value => {
+    let message = message.replace(", pass `--help` for usage information", "");
+    let names_dash_n = message.contains("`-N`");
+    let lacks_value = message.contains("requires an argument");
+    Failure::usage(with_flag_name(message, words)).hint(match verb_with_command(words) {
+        Some(verb) if !had_dashes && !lacks_value => {
             format!("put the command after --, as in: kaon {verb} -- echo hello")
         }
         Some("run" | "submit") if words.iter().any(|word| word == "-P" || word == "-k") => {
             "the -P of xargs is -j here, and the -k of parallel is --keep-order".into()
         }
-        _ => "add --help to see what this command takes".into(),
+        None if words.first().is_some_and(|word| word == "bench") && names_dash_n => {
+            "the -N of hyperfine is `-S none` here, which is the default".into()
+        }
+        _ => "add --help to list this command's flags".into(),
     })
 }
 
-/// `parents` are the words before it, each after a space.
-pub fn unknown_command(word: &str, parents: &str) -> Failure {
+/// `parents` are the commands before `word`, such as `service`.
+pub fn unknown_command(word: &str, parents: &[OsString]) -> Failure {
+    let parents = String::from_iter(parents.iter().map(|parent| format!(" {}", parent.to_string_lossy())));
     Failure::usage(format!("there is no command `{word}`")).hint(format!("`kaon{parents} --help` lists them"))
 }
 
-fn version(complaint: &str, words: &[OsString]) -> Option<Failure> {
-    let is_asked = ["`--version`", "`-V`"].iter().any(|flag| complaint.starts_with(flag));
+fn misplaced_version(message: &str, words: &[OsString]) -> Option<Failure> {
+    let is_asked = ["`--version`", "`-V`"].iter().any(|flag| message.starts_with(flag));
     (is_asked || words == ["version"])
         .then(|| Failure::usage("only kaon itself has a version").hint("write: kaon --version"))
 }
 
 /// For a word that stands where a command should.
-fn no_command(complaint: &str, words: &[OsString]) -> Option<Failure> {
+fn not_a_command(message: &str, words: &[OsString]) -> Option<Failure> {
     if let Some(flag) = words.first()?.to_str().filter(|word| word.starts_with('-')) {
         let failure = Failure::usage(format!("`{flag}` is not expected before a command"));
         return Some(failure.hint("flags follow the command, as in: kaon jobs --access FILE"));
     }
-    let (word, _) = complaint.strip_prefix("expected `COMMAND ...`, got `")?.rsplit_once("`. ")?;
-    let before = words.iter().take_while(|it| *it != word).map(|it| format!(" {}", it.to_string_lossy()));
-    Some(unknown_command(word, &String::from_iter(before)))
+    let (word, _) = message.strip_prefix("expected `COMMAND ...`, got `")?.rsplit_once("`. ")?;
+    let at = words.iter().position(|it| it == word).unwrap_or(words.len());
+    Some(unknown_command(word, &words[..at]))
 }
 
-/// How the words begin, if a task's command follows them.
+/// The subcommand, if it is one that takes a task's command after `--`.
 pub fn verb_with_command(words: &[OsString]) -> Option<&'static str> {
     match words {
         [verb, ..] if verb == "run" => Some("run"),
@@ -56,8 +62,8 @@ pub fn verb_with_command(words: &[OsString]) -> Option<&'static str> {
     }
 }
 
-/// For a word that belongs elsewhere, bpaf would suggest a flag that only looks like it.
-fn misplaced(words: &[OsString]) -> Option<Failure> {
+/// Explains a flag or a file that belongs to another command. bpaf would suggest a flag that only looks similar.
+fn misplaced_word(words: &[OsString]) -> Option<Failure> {
     let verb = verb_with_command(words)?;
     let words = Vec::from_iter(words.iter().map(|word| word.to_string_lossy()));
     // Without `--`, later words may be the flags of a task's command.
@@ -66,7 +72,7 @@ fn misplaced(words: &[OsString]) -> Option<Failure> {
     let end = (start..words.len()).find(|&at| !is_value(at)).map_or(words.len(), |at| at + 1);
     (start..end).find_map(|at| {
         let word = words[at].split('=').next()?;
-        let cure: String = match (verb, word) {
+        let hint: String = match (verb, word) {
             (_, "--gpu" | "--gpus" | "--gres") => "ask for GPUs as in --resource gpu=1".into(),
             ("submit", "--joblog" | "--resume") => {
                 "only `kaon run` takes it; the master keeps a submitted job's results, for `kaon results` and `kaon retry`".into()
@@ -75,7 +81,7 @@ fn misplaced(words: &[OsString]) -> Option<Failure> {
             ("service start NAME", "--count" | "--array" | "--each-agent" | "-j") => "a service has --instances".into(),
             ("service start NAME", "--name") => "its name follows `start`".into(),
             ("service start NAME", "--timeout" | "--retries" | "--max-failures" | "--at-most-once") => {
-                "a service is restarted for ever; see --backoff and the --health flags".into()
+                "a service is always restarted; see --backoff and the --health flags".into()
             }
             ("service start NAME", "--after") => "only `kaon run` and `kaon submit` take it".into(),
             ("run", "--file") => "a graph goes to `kaon submit --file`; for a task on each line, use --lines".into(),
@@ -84,25 +90,26 @@ fn misplaced(words: &[OsString]) -> Option<Failure> {
             }
             _ => return None,
         };
-        Some(Failure::usage(format!("`{word}` is not expected here")).hint(cure))
+        Some(Failure::usage(format!("`{word}` is not expected here")).hint(hint))
     })
 }
 
-/// bpaf quotes a value that it can't parse, and doesn't say whose it is.
-fn with_flag(complaint: String, words: &[OsString]) -> String {
-    let Some((value, cure)) =
-        complaint.strip_prefix("couldn't parse `").and_then(|rest| rest.rsplit_once("`: "))
+/// Adds the flag's name to bpaf's message about a bad value.
+fn with_flag_name(message: String, words: &[OsString]) -> String {
+    let Some((value, hint)) =
+        message.strip_prefix("couldn't parse `").and_then(|rest| rest.rsplit_once("`: "))
     else {
-        return complaint;
+        return message;
     };
     let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
     let mut flags =
         words.iter().enumerate().filter(|(_, word)| word.starts_with('-')).filter_map(|(at, word)| {
-            let joined = word.strip_suffix(value).filter(|flag| flag.ends_with('=') || flag.len() == 2);
-            words.get(at + 1).filter(|next| *next == value).map(|_| &**word).or(joined)
+            let list_once_joined =
+                word.strip_suffix(value).filter(|flag| flag.ends_with('=') || flag.len() == 2);
+            words.get(at + 1).filter(|next| *next == value).map(|_| &**word).or(list_once_joined)
         });
     match (flags.next(), flags.next()) {
-        (Some(flag), None) => format!("{} can't be `{value}`: {cure}", flag.trim_end_matches('=')),
-        _ => complaint.clone(),
+        (Some(flag), None) => format!("{} can't be `{value}`: {hint}", flag.trim_end_matches('=')),
+        _ => message.clone(),
     }
 }

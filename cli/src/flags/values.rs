@@ -1,4 +1,4 @@
-//! Reads the values of flags. Each error is the cure; bpaf adds the value.
+//! Parsers for the values of flags. Each error says what to give instead, and bpaf adds the value that was given.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -12,7 +12,7 @@ pub fn positive(text: String) -> Result<u64, &'static str> {
     count(text).ok().filter(|&count| count > 0).ok_or("give a whole number of at least 1")
 }
 
-/// A number of tasks at once. It is also an embedded agent's cpus, and has their limit.
+/// A number of tasks at once. It also sets an embedded agent's cpus, so it has the same upper limit.
 pub fn parallelism(text: String) -> Result<u32, &'static str> {
     text.parse().ok().filter(|tasks| (1..=1_000_000).contains(tasks)).ok_or("give a number from 1 to 1000000")
 }

@@ -7,10 +7,11 @@ use kaon_client::{Job, Preview, Stream, json};
 use serde::Serialize;
 
 use crate::failure::{Failure, status};
-use crate::output::sink::{Sink, plain};
+use crate::output::sink::{Sink, escape_control};
 
+/// One task, with `--json`.
 #[derive(Serialize)]
-struct Line<'a> {
+struct DryRunLine<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     step: Option<&'a str>,
     index: u64,
@@ -28,19 +29,20 @@ pub fn print(job: Job, is_json: bool, sink: &mut Sink) -> Result<u8, Failure> {
     print_tasks(job, None, is_json, sink)
 }
 
-/// In an order that they could run in.
+/// Prints the steps in an order that they could run in.
 pub fn print_graph(graph: Graph, is_json: bool, sink: &mut Sink) -> Result<u8, Failure> {
-    graph.into_steps().try_fold(status::SUCCESS, |_, step| {
+    for step in graph.into_steps() {
         if !is_json {
             sink.write(Stream::Stdout, format!("# {}\n", step.name).as_bytes())?;
         }
-        print_tasks(step.job, Some(&step.name), is_json, sink)
-    })
+        print_tasks(step.job, Some(&step.name), is_json, sink)?;
+    }
+    Ok(status::SUCCESS)
 }
 
 fn print_tasks(job: Job, step: Option<&str>, is_json: bool, sink: &mut Sink) -> Result<u8, Failure> {
     if let Some(image) = job.image.as_ref().filter(|_| !is_json) {
-        sink.say(&plain(&format!("these would run in containers of {image}, and not on the host")))?;
+        sink.say(&escape_control(&format!("these would run in containers of {image}, and not on the host")))?;
     }
     for task in job.into_previews().map_err(Failure::usage)? {
         let task = task.map_err(Failure::usage)?;
@@ -57,7 +59,7 @@ fn as_json(task: &Preview, step: Option<&str>) -> Vec<u8> {
         [&task.command, &task.env].map(|all| all.iter().map(|it| String::from_utf8_lossy(it)).collect());
     let [cwd, stdout, stderr] = [&task.cwd, &task.outputs[0], &task.outputs[1]]
         .map(|path| path.as_deref().map(String::from_utf8_lossy));
-    let line = Line {
+    let line = DryRunLine {
         step,
         index: task.index,
         input,
@@ -71,7 +73,7 @@ fn as_json(task: &Preview, step: Option<&str>) -> Vec<u8> {
     serde_json::to_vec(&line).expect("strings and numbers serialize")
 }
 
-/// What would do the same in `sh`.
+/// A line of `sh` that does what the task would do.
 fn as_script(task: &Preview) -> Vec<u8> {
     let assignment = |entry: &Vec<u8>| {
         let (name, value) =
@@ -79,12 +81,14 @@ fn as_script(task: &Preview) -> Vec<u8> {
         [quoted(name), quoted(value)].concat()
     };
     let mut words = Vec::from_iter(task.env.iter().map(assignment));
-    words.extend(task.command.iter().enumerate().map(|(at, word)| match at == 0 && word.contains(&b'=') {
-        true => in_quotes(word),
-        false => quoted(word),
-    }));
+    for (at, word) in task.command.iter().enumerate() {
+        // Unquoted, a program whose name has `=` would be read as an assignment.
+        words.push(if at == 0 && word.contains(&b'=') { in_quotes(word) } else { quoted(word) });
+    }
     for (operator, path) in [&b">"[..], b"2>"].into_iter().zip(&task.outputs) {
-        words.extend(path.as_deref().map(|path| [operator, &quoted(path)].concat()));
+        if let Some(path) = path {
+            words.push([operator, &quoted(path)].concat());
+        }
     }
     let line = words.join(&b' ');
     match &task.cwd {
@@ -93,7 +97,7 @@ fn as_script(task: &Preview) -> Vec<u8> {
     }
 }
 
-/// `shell_words` takes only UTF-8, and a line may be any bytes.
+/// Quotes a word if it needs it. `shell_words` takes only UTF-8, and an input may be any bytes.
 fn quoted(word: &[u8]) -> Vec<u8> {
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"%+,-./:=@_".contains(byte);
     if !word.is_empty() && word.iter().all(is_plain) { word.into() } else { in_quotes(word) }

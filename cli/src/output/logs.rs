@@ -7,15 +7,16 @@ use kaon_client::{JobId, Stream, json};
 use serde_json::{Value, json};
 
 use crate::failure::{Failure, status};
-use crate::output::sink::{Sink, plain};
+use crate::output::sink::{Sink, escape_control};
 
-/// How many different reasons for lost output get a line.
-const MOST_REASONS: usize = 20;
+/// The most distinct reasons for missing output that are printed.
+const MAX_REASONS: usize = 20;
 
 pub struct LogPrinter {
-    /// What each line of JSON says of whose output it is. Without it, the bytes are printed as they are.
+    /// With `--json`, the keys that name the job or service on every line. Otherwise the bytes are printed as they
+    /// are.
     owner: Option<Value>,
-    /// What an index stands for.
+    /// "task" or "instance".
     noun: &'static str,
     reasons: BTreeSet<String>,
 }
@@ -29,9 +30,11 @@ impl LogPrinter {
         Self { owner: is_json.then(|| json!({"service": name})), noun: "instance", reasons: BTreeSet::new() }
     }
 
-    /// What follows is from this step of a graph.
-    pub fn move_to(&mut self, (job, step): (JobId, &str)) {
-        self.owner.iter_mut().for_each(|owner| *owner = json!({"job": job.0, "step": step}));
+    /// Marks the following output as that of a step of a graph.
+    pub fn set_step(&mut self, job: JobId, step: &str) {
+        if let Some(owner) = &mut self.owner {
+            *owner = json!({"job": job.0, "step": step});
+        }
     }
 
     pub fn print(&mut self, log: Log, has_more_ready: bool, sink: &mut Sink) -> Result<(), Failure> {
@@ -39,12 +42,16 @@ impl LogPrinter {
             (Log::Bytes(index, stream, bytes), Some(mut line)) => {
                 let (text, base64) = json::text(&bytes);
                 let stream = if stream == Stream::Stdout { "stdout" } else { "stderr" };
-                (line["index"], line["stream"], line["text"]) = (index.into(), stream.into(), text.into());
-                base64.into_iter().for_each(|base64| line["text_base64"] = base64.into());
+                line["index"] = index.into();
+                line["stream"] = stream.into();
+                line["text"] = text.into();
+                if let Some(base64) = base64 {
+                    line["text_base64"] = base64.into();
+                }
                 sink.write(Stream::Stdout, format!("{line}\n").as_bytes())?;
             }
             (Log::Bytes(_, stream, bytes), None) => sink.write(stream, &bytes)?,
-            (Log::Lacks(index, why), _) => self.lacks(index, why, sink)?,
+            (Log::Lacks(index, why), _) => self.report_missing(index, why, sink)?,
             (Log::Again(index, attempt), _) => {
                 sink.say(&format!("task {index} runs again, as attempt {attempt}"))?
             }
@@ -53,10 +60,10 @@ impl LogPrinter {
         if has_more_ready { Ok(()) } else { sink.flush() }
     }
 
-    /// Says once for each reason that output is lost.
-    pub fn lacks(&mut self, index: u64, why: String, sink: &mut Sink) -> Result<(), Failure> {
-        if self.reasons.len() < MOST_REASONS && self.reasons.insert(why.clone()) {
-            sink.say(&plain(&format!("output is missing, first of {} {index}: {why}", self.noun)))?;
+    /// Reports that output is missing, once for each reason.
+    pub fn report_missing(&mut self, index: u64, why: String, sink: &mut Sink) -> Result<(), Failure> {
+        if self.reasons.len() < MAX_REASONS && self.reasons.insert(why.clone()) {
+            sink.say(&escape_control(&format!("output is missing, first of {} {index}: {why}", self.noun)))?;
         }
         Ok(())
     }

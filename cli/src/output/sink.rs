@@ -1,4 +1,4 @@
-//! This process's stdout and stderr, buffered together so that what is written to them keeps its order.
+//! This process's stdout and stderr. They share one buffer, so what is written to them keeps its order.
 
 use std::io::{self, IsTerminal};
 use std::os::fd::BorrowedFd;
@@ -19,26 +19,25 @@ pub struct Sink {
     stream: Stream,
     stdout_is_terminal: bool,
     pub has_written_stdout: bool,
-    /// Whether the last line is open, where stderr goes.
+    /// Whether the last line lacks its newline, on the terminal or file that stderr goes to.
     is_mid_line: bool,
-    /// A bar that is on the terminal. Dropping it takes it off.
+    /// The progress bar that is on the terminal. Dropping it erases it.
     pub bar: Option<ProgressBar>,
 }
 
 impl Sink {
     pub fn new() -> Self {
-        let (buffer, stream, has_written_stdout, is_mid_line, bar) = Default::default();
         Self {
-            buffer,
-            stream,
+            buffer: Vec::new(),
+            stream: Stream::Stdout,
             stdout_is_terminal: io::stdout().is_terminal(),
-            has_written_stdout,
-            is_mid_line,
-            bar,
+            has_written_stdout: false,
+            is_mid_line: false,
+            bar: None,
         }
     }
 
-    /// Does a command's work, and then writes what is left, however that ended.
+    /// Runs `work` with a new sink, and flushes it even if `work` fails.
     pub fn with<T>(work: impl FnOnce(&mut Self) -> Result<T, Failure>) -> Result<T, Failure> {
         let mut sink = Self::new();
         let outcome = work(&mut sink);
@@ -52,28 +51,30 @@ impl Sink {
         }
         self.has_written_stdout |= stream == Stream::Stdout;
         if stream == Stream::Stderr || self.stdout_is_terminal {
-            (self.bar, self.is_mid_line) = (None, last != b'\n');
+            self.bar = None;
+            self.is_mid_line = last != b'\n';
         }
         self.stream = stream;
         self.buffer.extend_from_slice(bytes);
         Ok(())
     }
 
-    /// Not on a line that is open, nor while another program may be showing what was written to a pipe.
+    /// A progress bar must not overwrite an unfinished line, or the screen of a pager that reads stdout.
     pub fn has_room_for_bar(&self) -> bool {
         let is_pipe =
             || rustix::fs::fstat(io::stdout()).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_fifo());
         !(self.is_mid_line || (self.has_written_stdout && is_pipe()))
     }
 
-    /// Writes a line of kaon's own to stderr. Its loss fails no command, or a script would make its change again.
+    /// Writes `kaon: TEXT` to stderr. If that fails, the command still succeeds, or a script might repeat a change
+    /// that was made.
     pub fn say(&mut self, text: &str) -> Result<(), Failure> {
         self.flush()?;
         let _ = self.remark(text).and_then(|()| self.flush());
         Ok(())
     }
 
-    /// The same among the output of tasks, where a reader that has left ends the run.
+    /// Like [`say`](Self::say), but buffered, and a failure is an error. It is for messages among the output of tasks.
     pub fn remark(&mut self, text: &str) -> Result<(), Failure> {
         let start = if self.is_mid_line { "\n" } else { "" };
         self.write(Stream::Stderr, format!("{start}kaon: {text}\n").as_bytes())
@@ -94,9 +95,15 @@ impl Sink {
     }
 }
 
-/// [Says](Sink::say) a line where nothing else is being written.
+/// Writes `kaon: TEXT` to stderr, for code that has no sink.
 pub fn warn(text: &str) {
     let _ = Sink::with(|sink| sink.say(text));
+}
+
+/// Prints the whole output of a command, and gives the exit status of success.
+pub fn print(text: &str) -> Result<u8, Failure> {
+    Sink::with(|sink| sink.write(Stream::Stdout, text.as_bytes()))?;
+    Ok(status::SUCCESS)
 }
 
 fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<(), Errno> {
@@ -112,8 +119,8 @@ fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<(), Errno> {
     Ok(())
 }
 
-/// Keeps a user's text from steering the terminal.
-pub fn plain(text: &str) -> String {
+/// Escapes control characters, so that text from a user or a task can't send commands to the terminal.
+pub fn escape_control(text: &str) -> String {
     let shown =
         |char: char| if char.is_control() { char.escape_default().collect() } else { String::from(char) };
     text.chars().map(shown).collect()

@@ -1,53 +1,58 @@
-//! Tables for a person.
+//! Tables for the terminal, and cells for a spreadsheet.
 
 use std::fmt::Display;
 
 use comfy_table::{Table, presets};
 
-use crate::output::sink::plain;
+use crate::output::sink::escape_control;
 
-/// One whose rows are all known.
+/// A table whose columns are as wide as their widest cells.
 pub fn text(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     table.trim_fmt() + "\n"
 }
 
-/// A line for each of one thing's fields that has a value.
+/// A line of name and value for each field that has a value.
 pub fn fields<const N: usize>(fields: [(&str, Option<String>); N]) -> String {
-    fields.into_iter().filter_map(|(name, value)| Some(format!("{name:<10} {}\n", plain(&value?)))).collect()
+    fields
+        .into_iter()
+        .filter_map(|(name, value)| Some(format!("{name:<10} {}\n", escape_control(&value?))))
+        .collect()
 }
 
-/// One that may have millions of rows, and so has columns of fixed widths.
-pub struct Rows<'a> {
+/// A table that is printed row by row. It may have millions of rows, so its columns have fixed widths.
+pub struct StreamingTable<'a> {
     columns: &'a [(&'static str, usize)],
-    has_begun: bool,
+    has_header: bool,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> StreamingTable<'a> {
     pub fn new(columns: &'a [(&'static str, usize)]) -> Self {
-        Self { columns, has_begun: false }
+        Self { columns, has_header: false }
     }
 
-    /// The first comes with the header.
+    /// Formats a row. The first row is preceded by the header.
     pub fn line(&mut self, cells: &[&dyn Display]) -> String {
-        let names: Vec<&dyn Display> = self.columns.iter().map(|(name, _)| name as &dyn Display).collect();
-        let header = (!std::mem::replace(&mut self.has_begun, true)).then_some(&names[..]);
-        let line = |cells: &[&dyn Display]| {
-            let padded: String = cells
-                .iter()
-                .zip(self.columns)
-                .map(|(cell, &(_, width))| format!("{cell:<width$}  "))
-                .collect();
-            format!("{}\n", padded.trim_end())
-        };
-        header.into_iter().chain([cells]).map(line).collect()
+        let mut text = String::new();
+        if !self.has_header {
+            self.has_header = true;
+            text = self.pad(&Vec::from_iter(self.columns.iter().map(|(name, _)| name as &dyn Display)));
+        }
+        text + &self.pad(cells)
+    }
+
+    fn pad(&self, cells: &[&dyn Display]) -> String {
+        let padded = cells.iter().zip(self.columns).map(|(cell, &(_, width))| format!("{cell:<width$}  "));
+        format!("{}\n", String::from_iter(padded).trim_end())
     }
 }
 
-/// An apostrophe keeps a spreadsheet from taking text for a formula.
-pub fn inert(text: &str) -> String {
+/// Puts an apostrophe before text that a spreadsheet would run as a formula.
+pub fn escape_formula(text: &str) -> String {
     let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
     let is_number = text.trim_end().parse::<f64>().is_ok_and(f64::is_finite);
     if is_formula && !is_number { format!("'{text}") } else { text.into() }

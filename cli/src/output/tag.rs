@@ -3,19 +3,21 @@
 use kaon_client::Stream;
 
 use crate::failure::Failure;
-use crate::output::sink::{Sink, plain};
+use crate::output::sink::{Sink, escape_control};
 
 /// Writes the output of one task.
 pub struct Tagger {
     tag: String,
+    /// For each stream, whether its last line lacks a newline.
     is_mid_line: [bool; 2],
 }
 
 impl Tagger {
-    /// A task with no input is tagged with its index. One of a graph has its step before that.
+    /// A task with no input is tagged with its index. In a graph, the step's name comes first.
     pub fn new(step: Option<&str>, index: u64, input: Option<&[u8]>) -> Self {
-        let own = input.map_or_else(|| index.to_string(), |input| plain(&String::from_utf8_lossy(input)));
-        let step = step.map(|step| plain(step) + " ").unwrap_or_default();
+        let own =
+            input.map_or_else(|| index.to_string(), |input| escape_control(&String::from_utf8_lossy(input)));
+        let step = step.map(|step| escape_control(step) + " ").unwrap_or_default();
         Self { tag: format!("{step}{own}\t"), is_mid_line: [false; 2] }
     }
 
@@ -29,13 +31,18 @@ impl Tagger {
         Ok(())
     }
 
-    /// Ends the lines that the task left open, so that the next tag starts one.
+    /// Finishes the lines that lack a newline, so that the next tag starts a line.
     pub fn end_lines(&mut self, sink: &mut Sink) -> Result<(), Failure> {
-        let streams = [Stream::Stdout, Stream::Stderr].into_iter().zip(std::mem::take(&mut self.is_mid_line));
-        streams.filter(|(_, is_open)| *is_open).try_for_each(|(stream, _)| sink.write(stream, b"\n"))
+        for stream in [Stream::Stdout, Stream::Stderr] {
+            if std::mem::take(&mut self.is_mid_line[stream as usize]) {
+                sink.write(stream, b"\n")?;
+            }
+        }
+        Ok(())
     }
 }
 
+/// Rejects `--tag` together with `--json`.
 pub fn check(is_tagged: bool, is_json: bool) -> Result<(), Failure> {
     if is_tagged && is_json {
         return Err(

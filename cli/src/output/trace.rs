@@ -1,4 +1,4 @@
-//! `kaon trace`, and `kaon run --trace`.
+//! The report of `kaon trace` and `kaon run --trace`: how long tasks spent in each stage.
 
 use std::fs::File;
 use std::io::{self, BufWriter};
@@ -8,9 +8,9 @@ use kaon_client::TaskResult;
 use kaon_client::trace::{SPANS, Timeline, Trace};
 
 use crate::failure::Failure;
-use crate::output::sink::plain;
+use crate::output::sink::escape_control;
 
-/// A trace, and the file of its timeline.
+/// Collects the stages of tasks, and writes the timeline of `--out`.
 pub struct Tracer {
     trace: Trace,
     timeline: Option<(Timeline<BufWriter<File>>, PathBuf)>,
@@ -28,12 +28,13 @@ impl Tracer {
 
     pub fn add(&mut self, result: &TaskResult) -> Result<(), Failure> {
         self.trace.add(result);
-        self.timeline
-            .iter_mut()
-            .try_for_each(|(timeline, path)| timeline.add(result).map_err(|it| cant_write(path, &it)))
+        if let Some((timeline, path)) = &mut self.timeline {
+            timeline.add(result).map_err(|error| cant_write(path, &error))?;
+        }
+        Ok(())
     }
 
-    /// Ends the timeline, and gives what there is to print.
+    /// Finishes the timeline's file, and returns the report.
     pub fn finish(self, is_json: bool) -> Result<String, Failure> {
         if let Some((timeline, path)) = self.timeline {
             timeline.finish(&self.trace).map_err(|error| cant_write(&path, &error))?;
@@ -72,7 +73,7 @@ fn text(trace: &Trace) -> String {
     let stages =
         crate::output::table::text(&["UNTIL", "P50", "P90", "P99", "MAX", ""], (0..SPANS.len()).map(stage));
     let slowest = trace.slowest().iter().map(|slow| {
-        let names = [slow.index.to_string(), plain(slow.agent.as_deref().unwrap_or("-"))];
+        let names = [slow.index.to_string(), escape_control(slow.agent.as_deref().unwrap_or("-"))];
         names.into_iter().chain(slow.spans_us.map(time)).collect()
     });
     let header = ["TASK", "AGENT", "LEASED", "SENT", "RECEIVED", "SPAWNED", "EXITED", "REPORTED", "TOTAL"];

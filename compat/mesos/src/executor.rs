@@ -1,4 +1,4 @@
-//! The calls of a framework's own executor, and the events that it gets.
+//! The executor API: the calls that a framework's own executor makes, and the events that it receives.
 
 use std::collections::BTreeMap;
 
@@ -7,106 +7,106 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::json::nullable;
-use crate::transport::{self, Refusal, body_of};
-use crate::{Id, Raw, State};
+use crate::transport::{self, MesosHttpError, body_of};
+use crate::{MesosId, MesosTaskState, Raw};
 
-pub struct Call {
-    pub framework_id: Id,
-    pub executor_id: Id,
-    pub body: Body,
+pub struct MesosExecutorCall {
+    pub framework_id: MesosId,
+    pub executor_id: MesosId,
+    pub body: ExecutorCallBody,
 }
 
-pub enum Body {
-    /// With the updates, and the tasks, that it has had no acknowledgement of.
-    Subscribe(Vec<Update>, Vec<Id>),
-    Update(Update),
+pub enum ExecutorCallBody {
+    /// With the updates, and the tasks, that have not been acknowledged.
+    Subscribe(Vec<ExecutorUpdate>, Vec<MesosId>),
+    Update(ExecutorUpdate),
     Message(Raw),
     Heartbeat,
 }
 
-pub struct Update {
-    pub task_id: Id,
-    pub state: State,
+pub struct ExecutorUpdate {
+    pub task_id: MesosId,
+    pub state: MesosTaskState,
     pub uuid: String,
     fields: BTreeMap<String, Raw>,
 }
 
 #[derive(Deserialize)]
-struct Envelope {
+struct RawExecutorCall {
     #[serde(rename = "type")]
     name: String,
-    framework_id: Id,
-    executor_id: Id,
-    subscribe: Option<Subscribe>,
-    update: Option<Unchecked>,
+    framework_id: MesosId,
+    executor_id: MesosId,
+    subscribe: Option<ExecutorSubscribe>,
+    update: Option<RawUpdate>,
     message: Option<Data<Raw>>,
 }
 
 #[derive(Default, Deserialize)]
-struct Subscribe {
+struct ExecutorSubscribe {
     #[serde(default, deserialize_with = "nullable")]
-    unacknowledged_updates: Vec<Unchecked>,
+    unacknowledged_updates: Vec<RawUpdate>,
     #[serde(default, deserialize_with = "nullable")]
-    unacknowledged_tasks: Vec<HeldTask>,
+    unacknowledged_tasks: Vec<UnackedTask>,
 }
 
 #[derive(Deserialize)]
-struct HeldTask {
-    task_id: Id,
+struct UnackedTask {
+    task_id: MesosId,
 }
 
 #[derive(Deserialize)]
-struct Unchecked {
+struct RawUpdate {
     status: BTreeMap<String, Raw>,
 }
 
-impl Call {
-    pub fn parse(body: &[u8]) -> Result<Self, Refusal> {
-        let Envelope { name, framework_id, executor_id, subscribe, update, message } =
+impl MesosExecutorCall {
+    pub fn parse(body: &[u8]) -> Result<Self, MesosHttpError> {
+        let RawExecutorCall { name, framework_id, executor_id, subscribe, update, message } =
             transport::parse(body)?;
         let body = match &*name {
             "SUBSCRIBE" => {
-                let Subscribe { unacknowledged_updates: updates, unacknowledged_tasks: tasks } =
+                let ExecutorSubscribe { unacknowledged_updates: updates, unacknowledged_tasks: tasks } =
                     subscribe.unwrap_or_default();
-                let updates = updates.into_iter().map(Update::new).collect::<Result<_, _>>()?;
-                Body::Subscribe(updates, tasks.into_iter().map(|it| it.task_id).collect())
+                let updates = updates.into_iter().map(ExecutorUpdate::new).collect::<Result<_, _>>()?;
+                ExecutorCallBody::Subscribe(updates, tasks.into_iter().map(|it| it.task_id).collect())
             }
-            "UPDATE" => Body::Update(Update::new(body_of(&name, update)?)?),
-            "MESSAGE" => Body::Message(body_of(&name, message)?.data),
-            "HEARTBEAT" => Body::Heartbeat,
-            other => return Err(Refusal::unsupported(format!("the call {other}"))),
+            "UPDATE" => ExecutorCallBody::Update(ExecutorUpdate::new(body_of(&name, update)?)?),
+            "MESSAGE" => ExecutorCallBody::Message(body_of(&name, message)?.data),
+            "HEARTBEAT" => ExecutorCallBody::Heartbeat,
+            other => return Err(MesosHttpError::unsupported(format!("the call {other}"))),
         };
         Ok(Self { framework_id, executor_id, body })
     }
 }
 
-impl Update {
-    fn new(Unchecked { status: fields }: Unchecked) -> Result<Self, Refusal> {
+impl ExecutorUpdate {
+    fn new(RawUpdate { status: fields }: RawUpdate) -> Result<Self, MesosHttpError> {
         fn field<T: serde::de::DeserializeOwned>(
             fields: &BTreeMap<String, Raw>,
             name: &str,
-        ) -> Result<T, Refusal> {
+        ) -> Result<T, MesosHttpError> {
             let value = fields.get(name).and_then(|raw| serde_json::from_str(raw.get()).ok());
-            value.ok_or_else(|| Refusal::bad(format!("a status needs a valid `{name}`")))
+            value.ok_or_else(|| MesosHttpError::bad(format!("a status needs a valid `{name}`")))
         }
         let (task_id, state, uuid) =
             (field(&fields, "task_id")?, field(&fields, "state")?, field::<String>(&fields, "uuid")?);
-        if matches!(state, State::Staging | State::Unreachable | State::Unknown)
+        if matches!(state, MesosTaskState::Staging | MesosTaskState::Unreachable | MesosTaskState::Unknown)
             || !(1..=64).contains(&uuid.len())
         {
-            return Err(Refusal::bad(
+            return Err(MesosHttpError::bad(
                 "an executor's status has a uuid of 16 bytes, and is not staging, unreachable or unknown",
             ));
         }
         Ok(Self { task_id, state, uuid, fields })
     }
 
-    /// As its framework gets it.
-    pub fn into_status(mut self, agent: &Id, executor: &Id, timestamp: f64) -> Raw {
+    /// The status to pass on to the framework, with the fields that the agent fills in.
+    pub fn into_status(mut self, agent: &MesosId, executor: &MesosId, timestamp: f64) -> Raw {
         let own = [
             ("agent_id", crate::raw(agent)),
             ("executor_id", crate::raw(executor)),
-            ("source", crate::raw(&crate::Source::Executor)),
+            ("source", crate::raw(&crate::StatusSource::Executor)),
         ];
         self.fields.extend(own.map(|(name, value)| (name.into(), value)));
         self.fields.entry("timestamp".into()).or_insert_with(|| crate::raw(&timestamp));
@@ -116,37 +116,37 @@ impl Update {
 
 #[derive(Serialize)]
 #[serde(tag = "type", rename_all = "SCREAMING_SNAKE_CASE")]
-pub enum Event<'a> {
-    Subscribed { subscribed: Subscribed<'a> },
-    Launch { launch: Launch<'a> },
-    Kill { kill: Kill<'a> },
+pub enum MesosExecutorEvent<'a> {
+    Subscribed { subscribed: ExecutorSubscribed<'a> },
+    Launch { launch: LaunchEvent<'a> },
+    Kill { kill: KillEvent<'a> },
     Acknowledged { acknowledged: Acknowledged<'a> },
     Message { message: Data<&'a RawValue> },
     Shutdown,
 }
 
 #[derive(Serialize)]
-pub struct Subscribed<'a> {
+pub struct ExecutorSubscribed<'a> {
     pub executor_info: &'a RawValue,
     pub framework_info: &'a RawValue,
     pub agent_info: Value,
 }
 
 #[derive(Serialize)]
-pub struct Launch<'a> {
+pub struct LaunchEvent<'a> {
     pub task: &'a RawValue,
 }
 
 #[derive(Serialize)]
-pub struct Kill<'a> {
-    pub task_id: &'a Id,
+pub struct KillEvent<'a> {
+    pub task_id: &'a MesosId,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kill_policy: Option<Value>,
 }
 
 #[derive(Serialize)]
 pub struct Acknowledged<'a> {
-    pub task_id: &'a Id,
+    pub task_id: &'a MesosId,
     pub uuid: &'a str,
 }
 
@@ -154,3 +154,9 @@ pub struct Acknowledged<'a> {
 pub struct Data<T> {
     pub data: T,
 }
+
+// TEMPORARY
+pub use self::{
+    ExecutorCallBody as Body, ExecutorSubscribed as Subscribed, ExecutorUpdate as Update, KillEvent as Kill,
+    LaunchEvent as Launch, MesosExecutorCall as Call, MesosExecutorEvent as Event,
+};

@@ -1,4 +1,4 @@
-//! How Mesos's JSON differs from the usual.
+//! Ids, and the ways in which Mesos's JSON differs from what serde expects.
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -7,25 +7,25 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
-/// JSON that is passed on as it came.
+/// JSON that is passed on unchanged.
 pub type Raw = Box<RawValue>;
 
 pub fn raw(value: &impl Serialize) -> Raw {
     serde_json::value::to_raw_value(value).expect("messages are plain data")
 }
 
-/// Of a framework, an agent, an offer, a task or an executor.
+/// The id of a framework, an agent, an offer, a task or an executor.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Id {
+pub struct MesosId {
     pub value: Arc<str>,
 }
 
-impl Id {
+impl MesosId {
     pub fn new(value: impl Into<Arc<str>>) -> Self {
         Self { value: value.into() }
     }
 
-    /// Checks that it can name a folder. `what` is the field that it came in.
+    /// Checks that the id is safe as a directory name. `what` is the field that it came in.
     pub fn check(&self, what: &str) -> Result<(), String> {
         let is_bad = |it: char| it == '/' || it == '\\' || it.is_control();
         if !(1..=255).contains(&self.value.len())
@@ -40,13 +40,13 @@ impl Id {
     }
 }
 
-impl Borrow<str> for Id {
+impl Borrow<str> for MesosId {
     fn borrow(&self) -> &str {
         &self.value
     }
 }
 
-impl fmt::Display for Id {
+impl fmt::Display for MesosId {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{:.255}", self.value)
     }
@@ -67,7 +67,7 @@ pub(crate) fn integer<'de, D: Deserializer<'de>>(value: D) -> Result<u64, D::Err
     number.ok_or_else(|| serde::de::Error::custom("expected a whole number that is not negative"))
 }
 
-/// The same, where it may be negative.
+/// Like [`integer`], but it may be negative.
 pub(crate) fn signed<'de, D: Deserializer<'de>>(value: D) -> Result<i64, D::Error> {
     let value = serde_json::Value::deserialize(value)?;
     let whole = || value.as_f64().filter(|it| it.fract() == 0.0).map(|it| it as i64);
@@ -75,7 +75,7 @@ pub(crate) fn signed<'de, D: Deserializer<'de>>(value: D) -> Result<i64, D::Erro
     number.ok_or_else(|| serde::de::Error::custom("expected a whole number"))
 }
 
-/// Whether a field that kaon doesn't honour asks for anything.
+/// Whether a field that kaon doesn't support is set to anything but an empty value.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Given(pub bool);
 
@@ -92,8 +92,8 @@ impl<'de> Deserialize<'de> for Given {
     }
 }
 
-/// Refuses the first of these fields that is given. Each comes with its name, and what to do instead.
+/// Fails for the first of these fields that is set. Each comes with its name, and a hint on what to do instead.
 pub(crate) fn refuse_any<const N: usize>(fields: [(Given, &str, &str); N]) -> Result<(), String> {
     let given = fields.into_iter().find(|field| field.0.0);
-    given.map_or(Ok(()), |(_, name, cure)| Err(format!("kaon does not support {name}; {cure}")))
+    given.map_or(Ok(()), |(_, name, hint)| Err(format!("kaon does not support {name}; {hint}")))
 }

@@ -1,27 +1,34 @@
-//! Apache Mesos's v1 messages in JSON, and what they mean in kaon's terms. No I/O.
+//! Apache Mesos's v1 messages in JSON, and their translation to kaon's types. This crate does no I/O.
 //!
-//! The master's gateway speaks the [`scheduler`] API, an agent speaks the [`executor`] API, and the two tell each other
-//! [`notes`]. What only a framework and its executors need to understand passes through as it came.
+//! The master's gateway speaks the [`scheduler`] API, an agent speaks the [`executor`] API, and the two talk to each
+//! other through the [`tunnel`]. Fields that only a framework and its executors need are passed on unchanged.
 
 #![allow(missing_docs, reason = "the fields are Mesos's, under its names")]
 
-mod bag;
 pub mod executor;
 mod json;
 pub mod monitoring;
-pub mod notes;
+mod process;
+mod resources;
 pub mod scheduler;
 pub mod snapshot;
 mod status;
 mod task;
-mod template;
 pub mod transport;
+pub mod tunnel;
 
-pub use crate::bag::{Bag, Resource, Summary};
-pub use crate::json::{Id, Raw, raw};
-pub use crate::status::{Reason, Source, State, Status};
+pub use crate::json::{MesosId, Raw, raw};
+pub use crate::process::MesosProcess;
+pub use crate::resources::{Resource, ResourceSet, ResourceSummary};
+pub use crate::status::{MesosTaskState, MesosTaskStatus, StatusReason, StatusSource};
 pub use crate::task::{ExecutorInfo, Parsed, TaskInfo, Uri};
-pub use crate::template::Process;
 
-/// The release of Mesos whose API this is. Clients want digits and dots.
+/// The release of Mesos whose API this is. Clients accept only digits and dots here.
 pub const VERSION: &str = "1.11.0";
+
+// TEMPORARY
+pub use self::{
+    MesosId as Id, MesosProcess as Process, MesosTaskState as State, MesosTaskStatus as Status,
+    ResourceSet as Bag, ResourceSummary as Summary, StatusReason as Reason, StatusSource as Source,
+    tunnel as notes,
+};

@@ -1,4 +1,4 @@
-//! What the master's pages for monitoring and an agent's have in common. Their ids are bare strings.
+//! What the monitoring pages of the master and of an agent share. In these pages, ids are plain strings.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -6,16 +6,17 @@ use std::net::SocketAddr;
 use kaon_schema::message::Endpoint;
 use serde::Serialize;
 
-use crate::bag::Summary;
-use crate::notes::Facts;
-use crate::{Bag, State, VERSION};
+use crate::resources::ResourceSummary;
+use crate::tunnel::TaskProperties;
+use crate::{MesosTaskState, ResourceSet, VERSION};
 
 /// `/version`, which also says which kaon this is.
 pub fn version() -> Vec<u8> {
     serde_json::json!({"version": VERSION, "kaon_version": env!("CARGO_PKG_VERSION")}).to_string().into()
 }
 
-/// Where others reach an agent's HTTP port, as `HOST:PORT`. One that is on every interface is on its endpoint's host.
+/// An agent's HTTP address as others reach it, `HOST:PORT`. For a wildcard address, the host is that of the agent's
+/// endpoint.
 pub fn address(http: &str, endpoint: &Endpoint) -> String {
     let everywhere = http.parse::<SocketAddr>().ok().filter(|it| it.ip().is_unspecified());
     let host = endpoint.addresses.first().and_then(|it| it.rsplit_once(':'));
@@ -33,27 +34,33 @@ pub fn attributes(labels: &[String]) -> BTreeMap<&str, &str> {
 }
 
 #[derive(Serialize)]
-pub struct Task<'a> {
+pub struct MonitoredTask<'a> {
     id: &'a str,
     name: &'a str,
     framework_id: &'a str,
     executor_id: &'a str,
     slave_id: &'a str,
-    state: State,
-    resources: Summary<'a>,
+    state: MesosTaskState,
+    resources: ResourceSummary<'a>,
     /// Only the latest is kept.
-    statuses: [Status; 1],
+    statuses: [MonitoredStatus; 1],
 }
 
 #[derive(Serialize)]
-struct Status {
-    state: State,
+struct MonitoredStatus {
+    state: MesosTaskState,
     timestamp: f64,
 }
 
-impl<'a> Task<'a> {
-    /// It has been in `state` since that many seconds after 1970.
-    pub fn new(facts: &'a Facts, framework_id: &'a str, slave_id: &'a str, state: State, since: f64) -> Self {
+impl<'a> MonitoredTask<'a> {
+    /// `since` is when the task entered `state`, in seconds since 1970.
+    pub fn new(
+        facts: &'a TaskProperties,
+        framework_id: &'a str,
+        slave_id: &'a str,
+        state: MesosTaskState,
+        since: f64,
+    ) -> Self {
         Self {
             id: &facts.id.value,
             name: &facts.name,
@@ -62,22 +69,27 @@ impl<'a> Task<'a> {
             slave_id,
             state,
             resources: facts.needs.summary(),
-            statuses: [Status { state, timestamp: since }],
+            statuses: [MonitoredStatus { state, timestamp: since }],
         }
     }
 }
 
 /// `/metrics/snapshot`.
 #[derive(Clone)]
-pub struct Metrics {
+pub struct MetricsSnapshot {
     /// `master` or `slave`.
     daemon: &'static str,
     figures: BTreeMap<String, f64>,
 }
 
-impl Metrics {
+impl MetricsSnapshot {
     /// `tasks` says how many are in a live state, and how many have ended in a final one.
-    pub fn new(daemon: &'static str, total: &Bag, used: &Bag, tasks: impl Fn(State) -> u64) -> Self {
+    pub fn new(
+        daemon: &'static str,
+        total: &ResourceSet,
+        used: &ResourceSet,
+        tasks: impl Fn(MesosTaskState) -> u64,
+    ) -> Self {
         let mut metrics = Self { daemon, figures: BTreeMap::new() };
         let used = BTreeMap::from_iter(used.summary().scalars());
         for (name, total) in total.summary().scalars() {
@@ -87,7 +99,7 @@ impl Metrics {
                 metrics.set(&format!("{name}_{kind}"), figure);
             }
         }
-        for (state, word) in State::COUNTED {
+        for (state, word) in MesosTaskState::COUNTED {
             metrics.set(&format!("tasks_{word}"), tasks(state) as f64);
         }
         metrics
@@ -97,7 +109,7 @@ impl Metrics {
         self.figures.insert(format!("{}/{name}", self.daemon), figure);
     }
 
-    /// With the figures that change all the time.
+    /// Adds the uptime and the system's figures, and returns the JSON.
     pub fn render(
         mut self,
         uptime_secs: f64,
@@ -108,6 +120,9 @@ impl Metrics {
         serde_json::to_vec(&self.figures).expect("it is plain data")
     }
 }
+
+// TEMPORARY
+pub use self::{MetricsSnapshot as Metrics, MonitoredTask as Task};
 
 #[cfg(test)]
 mod tests {

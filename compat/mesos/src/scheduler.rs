@@ -1,4 +1,4 @@
-//! The calls of a framework's scheduler, and the events that it gets.
+//! The scheduler API: the calls that a framework's scheduler makes, and the events that it receives.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,27 +7,27 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-pub use crate::bag::Allocation;
 use crate::json::nullable;
+pub use crate::resources::Allocation;
 use crate::task::KillPolicy;
-use crate::transport::{self, Refusal, body_of};
-use crate::{Id, Parsed, Raw, Resource, Status, TaskInfo};
+use crate::transport::{self, MesosHttpError, body_of};
+use crate::{MesosId, MesosTaskStatus, Parsed, Raw, Resource, TaskInfo};
 
-const USUAL_REFUSAL: Duration = Duration::from_secs(5);
+const DEFAULT_REFUSAL: Duration = Duration::from_secs(5);
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
-/// It goes with every task to its agent.
+/// A `framework_info` is limited, because it goes to the agent with every task.
 const FRAMEWORK_INFO_BYTES: usize = 64 << 10;
 
-pub struct Call {
-    pub framework_id: Option<Id>,
-    pub body: Body,
+pub struct SchedulerCall {
+    pub framework_id: Option<MesosId>,
+    pub body: SchedulerCallBody,
 }
 
-pub enum Body {
-    Subscribe(Subscribe),
+pub enum SchedulerCallBody {
+    Subscribe(SubscribeCall),
     /// Also a decline, which has no tasks.
     Accept {
-        offers: Vec<Id>,
+        offers: Vec<MesosId>,
         tasks: Vec<Parsed<TaskInfo>>,
         refusal: Duration,
     },
@@ -39,23 +39,23 @@ pub enum Body {
     Message(ToExecutor),
     Shutdown(ToExecutor),
     Teardown,
-    /// A hint.
+    /// A hint to the allocator, which kaon ignores.
     Request,
 }
 
 #[derive(Deserialize)]
-pub struct Subscribe {
+pub struct SubscribeCall {
     pub framework_info: Parsed<FrameworkInfo>,
     #[serde(default, deserialize_with = "nullable")]
     pub suppressed_roles: Vec<String>,
-    /// Of a client that sends no header.
-    pub credentials: Option<Credentials>,
+    /// For a client that sends no `Authorization` header.
+    pub credentials: Option<FrameworkCredentials>,
 }
 
 /// mesoshttp sends a list of one.
 #[derive(Deserialize)]
 #[serde(untagged)]
-pub enum Credentials {
+pub enum FrameworkCredentials {
     List(Vec<Credential>),
     One(Credential),
 }
@@ -66,7 +66,7 @@ pub struct Credential {
     secret: String,
 }
 
-impl Credentials {
+impl FrameworkCredentials {
     pub fn secret(&self) -> Option<&String> {
         match self {
             Self::List(all) => all.first().map(|it| &it.secret),
@@ -77,7 +77,7 @@ impl Credentials {
 
 #[derive(Debug, Deserialize)]
 pub struct FrameworkInfo {
-    pub id: Option<Id>,
+    pub id: Option<MesosId>,
     #[serde(default, deserialize_with = "nullable")]
     pub user: String,
     pub name: String,
@@ -97,35 +97,35 @@ struct Capability {
 
 #[derive(Deserialize)]
 pub struct TaskRef {
-    pub task_id: Id,
-    pub agent_id: Option<Id>,
+    pub task_id: MesosId,
+    pub agent_id: Option<MesosId>,
     pub kill_policy: Option<KillPolicy>,
 }
 
 #[derive(Deserialize)]
 pub struct Acknowledge {
-    pub task_id: Id,
+    pub task_id: MesosId,
     pub uuid: String,
 }
 
 #[derive(Deserialize)]
 pub struct ToExecutor {
-    pub agent_id: Id,
-    pub executor_id: Id,
+    pub agent_id: MesosId,
+    pub executor_id: MesosId,
     pub data: Option<Raw>,
 }
 
 #[derive(Deserialize)]
-struct Envelope {
+struct RawSchedulerCall {
     #[serde(rename = "type")]
     name: Option<String>,
-    framework_id: Option<Id>,
-    subscribe: Option<Subscribe>,
+    framework_id: Option<MesosId>,
+    subscribe: Option<SubscribeCall>,
     accept: Option<Accept>,
     decline: Option<Accept>,
     kill: Option<TaskRef>,
     acknowledge: Option<Acknowledge>,
-    reconcile: Option<Reconcile>,
+    reconcile: Option<ReconcileCall>,
     message: Option<ToExecutor>,
     shutdown: Option<ToExecutor>,
 }
@@ -133,7 +133,7 @@ struct Envelope {
 #[derive(Deserialize)]
 struct Accept {
     #[serde(default, deserialize_with = "nullable")]
-    offer_ids: Vec<Id>,
+    offer_ids: Vec<MesosId>,
     #[serde(default, deserialize_with = "nullable")]
     operations: Vec<Operation>,
     filters: Option<Filters>,
@@ -143,11 +143,11 @@ struct Accept {
 struct Operation {
     #[serde(rename = "type", default)]
     name: String,
-    launch: Option<Launch>,
+    launch: Option<LaunchOperation>,
 }
 
 #[derive(Deserialize)]
-struct Launch {
+struct LaunchOperation {
     #[serde(default, deserialize_with = "nullable")]
     task_infos: Vec<Parsed<TaskInfo>>,
 }
@@ -158,67 +158,78 @@ struct Filters {
 }
 
 #[derive(Deserialize)]
-struct Reconcile {
+struct ReconcileCall {
     #[serde(default, deserialize_with = "nullable")]
     tasks: Vec<TaskRef>,
 }
 
-impl Call {
-    pub fn parse(body: &[u8]) -> Result<Self, Refusal> {
-        let call: Envelope = transport::parse(body)?;
-        let name = call.name.as_deref().ok_or_else(|| Refusal::bad("a call needs a `type`"))?;
+impl SchedulerCall {
+    pub fn parse(body: &[u8]) -> Result<Self, MesosHttpError> {
+        let call: RawSchedulerCall = transport::parse(body)?;
+        let name = call.name.as_deref().ok_or_else(|| MesosHttpError::bad("a call needs a `type`"))?;
         let body = match name {
-            "SUBSCRIBE" => {
-                Body::Subscribe(body_of(name, call.subscribe)?.checked(call.framework_id.as_ref())?)
-            }
+            "SUBSCRIBE" => SchedulerCallBody::Subscribe(
+                body_of(name, call.subscribe)?.checked(call.framework_id.as_ref())?,
+            ),
             "ACCEPT" => body_of(name, call.accept)?.into_body()?,
             "DECLINE" => Accept { operations: Vec::new(), ..body_of(name, call.decline)? }.into_body()?,
-            "SUPPRESS" => Body::Suppress,
-            "REVIVE" => Body::Revive,
-            "KILL" => Body::Kill(body_of(name, call.kill)?),
-            "ACKNOWLEDGE" => Body::Acknowledge(body_of(name, call.acknowledge)?),
-            "RECONCILE" => Body::Reconcile(call.reconcile.map(|it| it.tasks).unwrap_or_default()),
-            "MESSAGE" => Body::Message(body_of(name, call.message.filter(|it| it.data.is_some()))?),
-            "SHUTDOWN" => Body::Shutdown(body_of(name, call.shutdown)?),
-            "TEARDOWN" => Body::Teardown,
-            "REQUEST" => Body::Request,
-            other => return Err(Refusal::unsupported(format!("the call {other}"))),
+            "SUPPRESS" => SchedulerCallBody::Suppress,
+            "REVIVE" => SchedulerCallBody::Revive,
+            "KILL" => SchedulerCallBody::Kill(body_of(name, call.kill)?),
+            "ACKNOWLEDGE" => SchedulerCallBody::Acknowledge(body_of(name, call.acknowledge)?),
+            "RECONCILE" => {
+                SchedulerCallBody::Reconcile(call.reconcile.map(|it| it.tasks).unwrap_or_default())
+            }
+            "MESSAGE" => {
+                SchedulerCallBody::Message(body_of(name, call.message.filter(|it| it.data.is_some()))?)
+            }
+            "SHUTDOWN" => SchedulerCallBody::Shutdown(body_of(name, call.shutdown)?),
+            "TEARDOWN" => SchedulerCallBody::Teardown,
+            "REQUEST" => SchedulerCallBody::Request,
+            other => return Err(MesosHttpError::unsupported(format!("the call {other}"))),
         };
         Ok(Self { framework_id: call.framework_id, body })
     }
 }
 
-impl Subscribe {
-    fn checked(self, framework_id: Option<&Id>) -> Result<Self, Refusal> {
+impl SubscribeCall {
+    fn checked(self, framework_id: Option<&MesosId>) -> Result<Self, MesosHttpError> {
         let Parsed { fields: info, raw } = &self.framework_info;
         let [outer, inner] = [framework_id, info.id.as_ref()].map(|id| id.filter(|id| !id.value.is_empty()));
-        match () {
-            () if outer.is_some() && outer != inner => {
-                Err(Refusal::bad("framework_id differs from framework_info.id"))
-            }
-            () if raw.get().len() > FRAMEWORK_INFO_BYTES => {
-                Err(Refusal::bad("framework_info has over 64 KiB"))
-            }
-            () if self.framework_info.members().is_none() => {
-                Err(Refusal::bad("framework_info must be an object"))
-            }
-            () if info.roles.len() > 1 => Err(Refusal::unsupported("several roles for one framework")),
-            () => inner.map_or(Ok(()), |id| id.check("framework_id")).map_err(Refusal::bad).map(|()| self),
+        if outer.is_some() && outer != inner {
+            return Err(MesosHttpError::bad("framework_id differs from framework_info.id"));
         }
+        if raw.get().len() > FRAMEWORK_INFO_BYTES {
+            return Err(MesosHttpError::bad("framework_info has over 64 KiB"));
+        }
+        if self.framework_info.members().is_none() {
+            return Err(MesosHttpError::bad("framework_info must be an object"));
+        }
+        if info.roles.len() > 1 {
+            return Err(MesosHttpError::unsupported("several roles for one framework"));
+        }
+        if let Some(id) = inner {
+            id.check("framework_id").map_err(MesosHttpError::bad)?;
+        }
+        Ok(self)
     }
 }
 
 impl Accept {
-    fn into_body(self) -> Result<Body, Refusal> {
+    fn into_body(self) -> Result<SchedulerCallBody, MesosHttpError> {
         let mut tasks = Vec::new();
         for Operation { name, launch } in self.operations {
             if name != "LAUNCH" {
-                return Err(Refusal::unsupported(format!("the operation {name}, but only LAUNCH")));
+                return Err(MesosHttpError::unsupported(format!("the operation {name}, but only LAUNCH")));
             }
             tasks.extend(body_of(&name, launch)?.task_infos);
         }
         let seconds = self.filters.and_then(|it| it.refuse_seconds).filter(|seconds| *seconds >= 0.0);
-        Ok(Body::Accept { offers: self.offer_ids, tasks, refusal: seconds.map_or(USUAL_REFUSAL, time) })
+        Ok(SchedulerCallBody::Accept {
+            offers: self.offer_ids,
+            tasks,
+            refusal: seconds.map_or(DEFAULT_REFUSAL, time),
+        })
     }
 }
 
@@ -246,15 +257,16 @@ impl FrameworkInfo {
 }
 
 impl Parsed<FrameworkInfo> {
-    /// Executors expect to find it there.
-    pub fn with_id(mut self, id: Id) -> Self {
+    /// Sets the framework's id, since executors expect to find it in `framework_info`.
+    pub fn with_id(mut self, id: MesosId) -> Self {
         let mut all = self.members().unwrap_or_default();
         all.insert("id".into(), crate::raw(&id));
         self.fields.id = Some(id);
         Self { raw: crate::raw(&all), ..self }
     }
 
-    /// Their values stay text, since what kaon doesn't read may be no number or string that it could hold.
+    /// The object's members, unparsed: a field that kaon doesn't read may hold a number or a string that Rust can't
+    /// represent.
     fn members(&self) -> Option<BTreeMap<String, Raw>> {
         serde_json::from_str(self.raw.get()).ok()
     }
@@ -266,75 +278,82 @@ fn time(seconds: f64) -> Duration {
 
 #[derive(Serialize)]
 #[serde(tag = "type", rename_all = "SCREAMING_SNAKE_CASE")]
-pub enum Event<'a> {
-    Subscribed { subscribed: Subscribed<'a> },
-    Offers { offers: Offers<'a> },
+pub enum SchedulerEvent<'a> {
+    Subscribed { subscribed: SchedulerSubscribed<'a> },
+    Offers { offers: OffersEvent<'a> },
     Rescind { rescind: Rescind },
-    Update { update: Update<'a> },
+    Update { update: UpdateEvent<'a> },
     Message { message: FromExecutor<'a> },
-    Failure { failure: Failure<'a> },
-    Error { error: Error<'a> },
+    Failure { failure: FailureEvent<'a> },
+    Error { error: ErrorEvent<'a> },
     Heartbeat,
 }
 
 #[derive(Serialize)]
-pub struct Subscribed<'a> {
-    pub framework_id: &'a Id,
+pub struct SchedulerSubscribed<'a> {
+    pub framework_id: &'a MesosId,
     pub heartbeat_interval_seconds: f64,
     pub master_info: &'a Value,
 }
 
 #[derive(Serialize)]
-pub struct Offers<'a> {
-    pub offers: Vec<Offer<'a>>,
+pub struct OffersEvent<'a> {
+    pub offers: Vec<OfferInfo<'a>>,
 }
 
 #[derive(Serialize)]
-pub struct Offer<'a> {
-    pub id: Id,
-    pub framework_id: &'a Id,
-    pub agent_id: &'a Id,
+pub struct OfferInfo<'a> {
+    pub id: MesosId,
+    pub framework_id: &'a MesosId,
+    pub agent_id: &'a MesosId,
     pub hostname: &'a str,
     pub allocation_info: Allocation,
     pub resources: Vec<Resource>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub attributes: Option<&'a RawValue>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub executor_ids: Vec<Id>,
+    pub executor_ids: Vec<MesosId>,
 }
 
 #[derive(Serialize)]
 pub struct Rescind {
-    pub offer_id: Id,
+    pub offer_id: MesosId,
 }
 
 #[derive(Serialize)]
 #[serde(untagged)]
-pub enum Update<'a> {
-    Own { status: Status<'a> },
+pub enum UpdateEvent<'a> {
+    Own { status: MesosTaskStatus<'a> },
     Passed { status: &'a RawValue },
 }
 
 #[derive(Serialize)]
 pub struct FromExecutor<'a> {
-    pub agent_id: &'a Id,
-    pub executor_id: &'a Id,
+    pub agent_id: &'a MesosId,
+    pub executor_id: &'a MesosId,
     pub data: &'a RawValue,
 }
 
 #[derive(Serialize)]
-pub struct Failure<'a> {
-    pub agent_id: &'a Id,
+pub struct FailureEvent<'a> {
+    pub agent_id: &'a MesosId,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub executor_id: Option<&'a Id>,
+    pub executor_id: Option<&'a MesosId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<i32>,
 }
 
 #[derive(Serialize)]
-pub struct Error<'a> {
+pub struct ErrorEvent<'a> {
     pub message: &'a str,
 }
+
+// TEMPORARY
+pub use self::{
+    ErrorEvent as Error, FailureEvent as Failure, FrameworkCredentials as Credentials, OfferInfo as Offer,
+    OffersEvent as Offers, SchedulerCall as Call, SchedulerCallBody as Body, SchedulerEvent as Event,
+    SchedulerSubscribed as Subscribed, SubscribeCall as Subscribe, UpdateEvent as Update,
+};
 
 #[cfg(test)]
 mod tests {
@@ -343,8 +362,8 @@ mod tests {
 
     use super::*;
 
-    fn parse(call: &Value) -> Result<Body, Refusal> {
-        Call::parse(call.to_string().as_bytes()).map(|call| call.body)
+    fn parse(call: &Value) -> Result<SchedulerCallBody, MesosHttpError> {
+        SchedulerCall::parse(call.to_string().as_bytes()).map(|call| call.body)
     }
 
     #[test]
@@ -358,7 +377,7 @@ mod tests {
         ] {
             let call = parse(&json!({"type": "DECLINE", "decline": {"offer_ids": null, "filters": filters}}));
             assert!(
-                matches!(call, Ok(Body::Accept { refusal, .. }) if refusal.as_secs() == seconds),
+                matches!(call, Ok(SchedulerCallBody::Accept { refusal, .. }) if refusal.as_secs() == seconds),
                 "{filters}"
             );
         }
@@ -377,28 +396,30 @@ mod tests {
             let mut body = call.to_string();
             let at = at % body.len();
             body.replace_range(at..=at, &text);
-            match Call::parse(body.as_bytes()) {
-                Ok(Call { body: Body::Accept { tasks, .. }, .. }) => for Parsed { fields, .. } in tasks {
+            match SchedulerCall::parse(body.as_bytes()) {
+                Ok(SchedulerCall { body: SchedulerCallBody::Accept { tasks, .. }, .. }) => for Parsed { fields, .. } in tasks {
                     let checked = fields.needs().and(fields.process()).map(|it| it.template.check());
                     prop_assert!(checked.map_or_else(|why| !why.is_empty(), |it| it.is_ok()));
                 },
                 Ok(_) => prop_assert!(false, "it became another call"),
-                Err(Refusal(status, _)) => prop_assert!([400, 501].contains(&status.as_u16())),
+                Err(MesosHttpError(status, _)) => prop_assert!([400, 501].contains(&status.as_u16())),
             }
         }
     }
-}
 
-#[test]
-fn a_framework_info_keeps_what_kaon_could_not_read() {
-    let subscribe = |info| {
-        Call::parse(format!(r#"{{"type":"SUBSCRIBE","subscribe":{{"framework_info":{info}}}}}"#).as_bytes())
-    };
-    let Ok(Call { body: Body::Subscribe(it), .. }) =
-        subscribe(r#"{"name":"n","user":"u","x":[1e999,"\udcff"]}"#)
-    else {
-        panic!()
-    };
-    let info = it.framework_info.with_id(Id::new("f"));
-    assert_eq!(info.raw.get(), r#"{"id":{"value":"f"},"name":"n","user":"u","x":[1e999,"\udcff"]}"#);
+    #[test]
+    fn a_framework_info_keeps_what_kaon_could_not_read() {
+        let subscribe = |info| {
+            SchedulerCall::parse(
+                format!(r#"{{"type":"SUBSCRIBE","subscribe":{{"framework_info":{info}}}}}"#).as_bytes(),
+            )
+        };
+        let Ok(SchedulerCall { body: SchedulerCallBody::Subscribe(it), .. }) =
+            subscribe(r#"{"name":"n","user":"u","x":[1e999,"\udcff"]}"#)
+        else {
+            panic!()
+        };
+        let info = it.framework_info.with_id(MesosId::new("f"));
+        assert_eq!(info.raw.get(), r#"{"id":{"value":"f"},"name":"n","user":"u","x":[1e999,"\udcff"]}"#);
+    }
 }

@@ -1,70 +1,76 @@
-//! What the gateway knows at one moment. Another thread makes the pages for monitoring from it.
+//! A copy of the gateway's state, from which another thread renders the monitoring pages.
 
 use std::sync::Arc;
 
 use http::{Request, Response};
 use kaon_schema::message::{AgentInfo, UserInfo};
 
-use crate::notes::{Facts, Framework};
-use crate::{Bag, Id, State};
+use crate::tunnel::{FrameworkRecord, TaskProperties};
+use crate::{MesosId, MesosTaskState, ResourceSet};
 
-/// Answers what the gateway's port is asked besides the scheduler API. It may block.
-pub type Pages = Arc<dyn Fn(&Visit) -> Response<Vec<u8>> + Send + Sync>;
+/// Answers the requests to the gateway's port that are not for the scheduler API. It may block.
+pub type PageHandler = Arc<dyn Fn(&PageRequest) -> Response<Vec<u8>> + Send + Sync>;
 
-/// A request for one of those.
-pub struct Visit {
+/// A request for one of those pages.
+pub struct PageRequest {
     pub request: Request<Vec<u8>>,
-    /// Who asks, and a token that the master takes as theirs. Only `/version` is asked for without.
+    /// The user, and a token that the master accepts as theirs. Only a request for `/version` has none.
     pub caller: Option<(UserInfo, String)>,
     /// It is empty for Marathon's routes.
-    pub snapshot: Arc<Snapshot>,
+    pub snapshot: Arc<GatewaySnapshot>,
 }
 
 /// All times are in seconds since 1970.
 #[derive(Clone, Default)]
-pub struct Snapshot {
-    /// As SUBSCRIBED has it.
+pub struct GatewaySnapshot {
+    /// As in the SUBSCRIBED event.
     pub master_info: serde_json::Value,
     pub started: f64,
-    pub agents: Vec<Agent>,
-    pub frameworks: Vec<Activity>,
+    pub agents: Vec<AgentSnapshot>,
+    pub frameworks: Vec<FrameworkSnapshot>,
     /// How many tasks have ended in each state since the start.
-    pub ended: Vec<(State, u64)>,
+    pub ended: Vec<(MesosTaskState, u64)>,
 }
 
 #[derive(Clone)]
-pub struct Agent {
-    pub id: Id,
+pub struct AgentSnapshot {
+    pub id: MesosId,
     /// Its `leased` counts kaon's own jobs and services too, and what is offered.
     pub info: AgentInfo,
     /// Where others reach its HTTP port.
     pub http: String,
     /// With its disk and its ports.
-    pub total: Bag,
+    pub total: ResourceSet,
     pub joined: f64,
 }
 
 #[derive(Clone)]
-pub struct Activity {
-    pub framework: Arc<Framework>,
+pub struct FrameworkSnapshot {
+    pub framework: Arc<FrameworkRecord>,
     pub is_connected: bool,
     /// Whether it was torn down. Only the latest of those are kept.
     pub is_completed: bool,
     pub registered: f64,
     /// Each with its id and its agent's.
-    pub offers: Vec<(Id, Id, Bag)>,
+    pub offers: Vec<(MesosId, MesosId, ResourceSet)>,
     /// Each with its agent's id.
-    pub executors: Vec<(Id, Arc<Facts>)>,
-    pub tasks: Vec<Task>,
-    /// The latest.
-    pub completed_tasks: Vec<Task>,
+    pub executors: Vec<(MesosId, Arc<TaskProperties>)>,
+    pub tasks: Vec<TaskSnapshot>,
+    /// Only the most recent are kept.
+    pub completed_tasks: Vec<TaskSnapshot>,
 }
 
 #[derive(Clone)]
-pub struct Task {
-    pub facts: Arc<Facts>,
-    pub agent: Id,
-    pub state: State,
-    /// When it came to be in that.
+pub struct TaskSnapshot {
+    pub facts: Arc<TaskProperties>,
+    pub agent: MesosId,
+    pub state: MesosTaskState,
+    /// When it entered that state.
     pub since: f64,
 }
+
+// TEMPORARY
+pub use self::{
+    AgentSnapshot as Agent, FrameworkSnapshot as Activity, GatewaySnapshot as Snapshot, PageHandler as Pages,
+    PageRequest as Visit, TaskSnapshot as Task,
+};

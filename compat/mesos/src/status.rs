@@ -1,11 +1,11 @@
-//! What is said of a task.
+//! A task's status, as Mesos reports it to a framework.
 
 use serde::{Deserialize, Serialize};
 
-use crate::Id;
+use crate::MesosId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum State {
+pub enum MesosTaskState {
     #[serde(rename = "TASK_STAGING")]
     Staging,
     #[serde(rename = "TASK_STARTING")]
@@ -36,8 +36,8 @@ pub enum State {
     GoneByOperator,
 }
 
-impl State {
-    /// Those that monitors get counts of, each with its word in a metric's name.
+impl MesosTaskState {
+    /// The states that the metrics count, each with its word in a metric's name.
     pub const COUNTED: [(Self, &str); 11] = [
         (Self::Staging, "staging"),
         (Self::Starting, "starting"),
@@ -56,7 +56,7 @@ impl State {
         self >= Self::Finished
     }
 
-    /// As a framework is told it.
+    /// The state to report. A framework that is not partition-aware knows every kind of loss as `TASK_LOST`.
     pub fn for_framework(self, is_partition_aware: bool) -> Self {
         let is_a_loss = matches!(self, Self::Unreachable | Self::Unknown) || self > Self::Lost;
         if is_a_loss && !is_partition_aware { Self::Lost } else { self }
@@ -64,7 +64,7 @@ impl State {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Source {
+pub enum StatusSource {
     #[serde(rename = "SOURCE_MASTER")]
     Master,
     #[serde(rename = "SOURCE_AGENT")]
@@ -74,7 +74,7 @@ pub enum Source {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Reason {
+pub enum StatusReason {
     #[serde(rename = "REASON_AGENT_REMOVED")]
     AgentRemoved,
     #[serde(rename = "REASON_AGENT_RESTARTED")]
@@ -101,21 +101,21 @@ pub enum Reason {
     TaskKilledDuringLaunch,
 }
 
-/// One that kaon makes. An executor's own is passed on as it came.
+/// A status that kaon makes. An executor's own status is passed on unchanged.
 #[derive(Serialize)]
-pub struct Status<'a> {
-    pub task_id: &'a Id,
-    pub state: State,
-    pub source: Source,
+pub struct MesosTaskStatus<'a> {
+    pub task_id: &'a MesosId,
+    pub state: MesosTaskState,
+    pub source: StatusSource,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub reason: Option<Reason>,
+    pub reason: Option<StatusReason>,
     #[serde(skip_serializing_if = "str::is_empty")]
     pub message: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub agent_id: Option<&'a Id>,
+    pub agent_id: Option<&'a MesosId>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub executor_id: Option<&'a Id>,
-    /// With one, it has to be acknowledged.
+    pub executor_id: Option<&'a MesosId>,
+    /// A status with a uuid must be acknowledged.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uuid: Option<&'a str>,
     /// Seconds since 1970.

@@ -1,4 +1,4 @@
-//! What a framework launches.
+//! The tasks and executors that a framework launches, with their commands and containers.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
@@ -7,9 +7,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::json::{Given, nullable, refuse_any, signed};
-use crate::{Bag, Id, Process, Raw, Resource};
+use crate::{MesosId, MesosProcess, Raw, Resource, ResourceSet};
 
-/// What kaon reads of a message, and all of it as it came.
+/// The fields of a message that kaon reads, and the whole message as it came.
 #[derive(Debug)]
 pub struct Parsed<T> {
     pub fields: T,
@@ -32,8 +32,8 @@ impl<T> Serialize for Parsed<T> {
 #[derive(Debug, Deserialize)]
 pub struct TaskInfo {
     pub name: String,
-    pub task_id: Id,
-    pub agent_id: Id,
+    pub task_id: MesosId,
+    pub agent_id: MesosId,
     #[serde(default, deserialize_with = "nullable")]
     resources: Vec<Resource>,
     command: Option<CommandInfo>,
@@ -51,16 +51,16 @@ pub struct TaskInfo {
 
 #[derive(Debug, Deserialize)]
 pub struct ExecutorInfo {
-    pub executor_id: Id,
+    pub executor_id: MesosId,
     pub name: Option<String>,
     command: Option<CommandInfo>,
     #[serde(default, deserialize_with = "nullable")]
     resources: Vec<Resource>,
     container: Option<ContainerInfo>,
     shutdown_grace_period: Option<DurationInfo>,
-    /// It stands for `data`, which may be large.
+    /// A hash in place of the data, which may be large.
     #[serde(default)]
-    data: Digest,
+    data: DataHash,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -71,20 +71,20 @@ pub(crate) struct CommandInfo {
     #[serde(deserialize_with = "nullable")]
     pub arguments: Vec<String>,
     #[serde(deserialize_with = "nullable")]
-    pub environment: Environment,
+    pub environment: EnvironmentInfo,
     #[serde(deserialize_with = "nullable")]
     pub uris: Vec<Uri>,
     pub user: Option<String>,
 }
 
 #[derive(Debug, Default, Deserialize)]
-pub(crate) struct Environment {
+pub(crate) struct EnvironmentInfo {
     #[serde(default, deserialize_with = "nullable")]
-    pub variables: Vec<Variable>,
+    pub variables: Vec<VariableInfo>,
 }
 
 #[derive(Debug, Deserialize)]
-pub(crate) struct Variable {
+pub(crate) struct VariableInfo {
     pub name: String,
     pub value: Option<String>,
     #[serde(default)]
@@ -108,7 +108,7 @@ pub(crate) struct ContainerInfo {
     pub docker: Option<Docker>,
     pub mesos: Option<MesosContainer>,
     #[serde(deserialize_with = "nullable")]
-    pub volumes: Vec<Volume>,
+    pub volumes: Vec<VolumeInfo>,
     pub hostname: Given,
     pub network_infos: Given,
     pub linux_info: Given,
@@ -129,11 +129,11 @@ pub(crate) struct Docker {
 
 #[derive(Debug, Deserialize)]
 pub(crate) struct MesosContainer {
-    pub image: Option<Image>,
+    pub image: Option<ImageSpec>,
 }
 
 #[derive(Debug, Deserialize)]
-pub(crate) struct Image {
+pub(crate) struct ImageSpec {
     pub docker: Option<DockerImage>,
     pub cached: Option<bool>,
 }
@@ -148,7 +148,7 @@ pub(crate) struct DockerImage {
 }
 
 #[derive(Debug, Deserialize)]
-pub(crate) struct Volume {
+pub(crate) struct VolumeInfo {
     pub container_path: String,
     pub host_path: Option<String>,
     pub mode: Option<String>,
@@ -177,9 +177,9 @@ struct DurationInfo {
 }
 
 #[derive(Debug, Default)]
-struct Digest(u64);
+struct DataHash(u64);
 
-impl<'de> Deserialize<'de> for Digest {
+impl<'de> Deserialize<'de> for DataHash {
     fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
         Ok(Self(digest(&Option::<String>::deserialize(value)?)))
     }
@@ -198,12 +198,12 @@ impl DurationInfo {
 }
 
 impl TaskInfo {
-    /// What it needs besides its executor. The error is for the framework.
-    pub fn needs(&self) -> Result<Bag, String> {
+    /// The task's resources, without its executor's. The error is for the framework.
+    pub fn needs(&self) -> Result<ResourceSet, String> {
         self.task_id.check("task_id")?;
-        let needs = Bag::of(&self.resources)?;
+        let needs = ResourceSet::of(&self.resources)?;
         match (&self.executor, &self.command) {
-            _ if needs == Bag::default() => Err("the task uses no resources; ask for some cpus".into()),
+            _ if needs == ResourceSet::default() => Err("the task uses no resources; ask for some cpus".into()),
             (Some(_), Some(_)) | (None, None) => Err("a task has exactly one of `command` and `executor`".into()),
             (Some(_), None) if self.container.is_some() || !(needs.firm + needs.revocable).named.is_empty() => {
                 Err("kaon gives a container, GPUs and other named resources to an executor, and not to its tasks".into())
@@ -212,15 +212,15 @@ impl TaskInfo {
         }
     }
 
-    /// What is started for it: its own command, or its executor's.
-    pub fn process(&self) -> Result<Process, String> {
+    /// The process to start: the task's own command, or its executor's.
+    pub fn process(&self) -> Result<MesosProcess, String> {
         if self.max_completion_time.is_some_and(|time| time.nanoseconds < 0) {
             return Err("`max_completion_time` can't be negative; give 0 for no limit".into());
         }
         if let Some(Parsed { fields: executor, .. }) = &self.executor {
             let command =
                 executor.command.as_ref().ok_or("kaon has no default executor; give `executor.command`")?;
-            return Process::new(command, executor.container.as_ref(), None);
+            return MesosProcess::new(command, executor.container.as_ref(), None);
         }
         const WATCH: &str = "check it from the framework, or run it as a service";
         refuse_any([
@@ -230,10 +230,10 @@ impl TaskInfo {
         ])?;
         let command = self.command.as_ref().ok_or("a task has exactly one of `command` and `executor`")?;
         let time_limit = self.max_completion_time.map(DurationInfo::get).filter(|time| !time.is_zero());
-        Process::new(command, self.container.as_ref(), time_limit)
+        MesosProcess::new(command, self.container.as_ref(), time_limit)
     }
 
-    /// How long its process has from being asked to end, if it says.
+    /// The time from SIGTERM to SIGKILL, if the task sets one.
     pub fn grace(&self) -> Option<Duration> {
         match &self.executor {
             Some(executor) => executor.fields.shutdown_grace_period.map(DurationInfo::get),
@@ -243,12 +243,12 @@ impl TaskInfo {
 }
 
 impl ExecutorInfo {
-    pub fn needs(&self) -> Result<Bag, String> {
+    pub fn needs(&self) -> Result<ResourceSet, String> {
         self.executor_id.check("executor_id")?;
-        Bag::of(&self.resources)
+        ResourceSet::of(&self.resources)
     }
 
-    /// The same for two that are alike, however their JSON is laid out.
+    /// A hash that is equal for equal executors, however their JSON is laid out.
     pub fn digest(&self) -> u64 {
         digest(&(format!("{self:?}"), self.data.0))
     }

@@ -1,4 +1,5 @@
-//! What the scheduler API and the executor API share of HTTP: calls come by POST, and events go in RecordIO.
+//! The HTTP that the scheduler API and the executor API share: calls come by POST, and events are streamed as
+//! RecordIO.
 
 use std::io::Write;
 
@@ -9,11 +10,11 @@ use serde::de::DeserializeOwned;
 
 const JSON: &str = "application/json";
 
-/// Why a call is not taken.
+/// The response to a call that is rejected.
 #[derive(Debug)]
-pub struct Refusal(pub StatusCode, pub String);
+pub struct MesosHttpError(pub StatusCode, pub String);
 
-impl Refusal {
+impl MesosHttpError {
     pub fn bad(why: impl ToString) -> Self {
         Self(StatusCode::BAD_REQUEST, why.to_string())
     }
@@ -40,8 +41,8 @@ impl Refusal {
     }
 }
 
-/// Checks all of a call but its body.
-pub fn check_head<B>(request: &Request<B>) -> Result<(), Refusal> {
+/// Checks a call's method and headers.
+pub fn check_head<B>(request: &Request<B>) -> Result<(), MesosHttpError> {
     let header = |name| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
     let is_among = |types: &str, wanted: &[&str]| {
         let mut types = types.split(',').filter_map(|it| it.split(';').next());
@@ -50,29 +51,30 @@ pub fn check_head<B>(request: &Request<B>) -> Result<(), Refusal> {
     let only_json = |name: &str| format!("kaon speaks JSON here, and not protobuf; send `{name}: {JSON}`");
     match (header(CONTENT_TYPE), header(ACCEPT)) {
         _ if request.method() != Method::POST => {
-            Err(Refusal(StatusCode::METHOD_NOT_ALLOWED, "calls come by POST".into()))
+            Err(MesosHttpError(StatusCode::METHOD_NOT_ALLOWED, "calls come by POST".into()))
         }
-        (None, _) => Err(Refusal::bad(format!("send `Content-Type: {JSON}`"))),
+        (None, _) => Err(MesosHttpError::bad(format!("send `Content-Type: {JSON}`"))),
         (Some(sent), _) if !is_among(sent, &[JSON]) => {
-            Err(Refusal(StatusCode::UNSUPPORTED_MEDIA_TYPE, only_json("Content-Type")))
+            Err(MesosHttpError(StatusCode::UNSUPPORTED_MEDIA_TYPE, only_json("Content-Type")))
         }
         (_, Some(accepted))
             if !is_among(accepted, &[JSON, "application/*", "*/*", "application/recordio", ""]) =>
         {
-            Err(Refusal(StatusCode::NOT_ACCEPTABLE, only_json("Accept")))
+            Err(MesosHttpError(StatusCode::NOT_ACCEPTABLE, only_json("Accept")))
         }
         _ => Ok(()),
     }
 }
 
-pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Refusal> {
-    serde_json::from_slice(body).map_err(|error| Refusal::bad(format!("the body is not a call: {error}")))
+pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, MesosHttpError> {
+    serde_json::from_slice(body)
+        .map_err(|error| MesosHttpError::bad(format!("the body is not a call: {error}")))
 }
 
 /// The part of a call that its type names.
-pub(crate) fn body_of<T>(name: &str, body: Option<T>) -> Result<T, Refusal> {
+pub(crate) fn body_of<T>(name: &str, body: Option<T>) -> Result<T, MesosHttpError> {
     body.ok_or_else(|| {
-        Refusal::bad(format!("a call of the type {name} needs the key `{}`", name.to_lowercase()))
+        MesosHttpError::bad(format!("a call of the type {name} needs the key `{}`", name.to_lowercase()))
     })
 }
 
@@ -80,32 +82,36 @@ pub fn accepted() -> Response<Vec<u8>> {
     Response::builder().status(StatusCode::ACCEPTED).body(Vec::new()).expect("it has no header")
 }
 
-/// What begins a stream of events.
+/// The head of the response that streams events.
 pub fn stream_head(stream_id: Option<&str>) -> Response<()> {
-    let head = Response::builder().header(CONTENT_TYPE, JSON);
-    stream_id
-        .into_iter()
-        .fold(head, |head, id| head.header("Mesos-Stream-Id", id))
-        .body(())
-        .expect("an id is ASCII")
+    let mut head = Response::builder().header(CONTENT_TYPE, JSON);
+    if let Some(id) = stream_id {
+        head = head.header("Mesos-Stream-Id", id);
+    }
+    head.body(()).expect("an id is ASCII")
 }
 
-/// Events that wait for the end of a turn.
+/// Events in RecordIO, which are sent together at the end of the shard's turn.
 #[derive(Default)]
-pub struct Records {
+pub struct RecordIoBuffer {
     pub bytes: Vec<u8>,
     event: Vec<u8>,
 }
 
-impl Records {
+impl RecordIoBuffer {
     pub fn push(&mut self, event: &impl Serialize) {
         serde_json::to_writer(&mut self.event, event).expect("events are plain data");
         // Some clients split the stream at newlines. In JSON one can only be white space.
-        self.event
-            .iter_mut()
-            .for_each(|byte| *byte = if matches!(*byte, b'\n' | b'\r') { b' ' } else { *byte });
+        for byte in &mut self.event {
+            if matches!(*byte, b'\n' | b'\r') {
+                *byte = b' ';
+            }
+        }
         let _ = writeln!(self.bytes, "{}", self.event.len());
         self.bytes.append(&mut self.event);
         self.event.shrink_to(1 << 16);
     }
 }
+
+// TEMPORARY
+pub use self::{MesosHttpError as Refusal, RecordIoBuffer as Records};

@@ -8,7 +8,7 @@ use inferno::collapse::Collapse;
 use inferno::collapse::perf::Folder;
 use tempfile::TempDir;
 
-/// A place for one `perf record`.
+/// A temporary directory for the data of one `perf record`.
 pub struct Profile(TempDir);
 
 impl Profile {
@@ -22,7 +22,7 @@ impl Profile {
 
     /// The words that go before a command, to sample it and its descendants this many times a second.
     pub fn recorder(&self, hertz: u32) -> Vec<OsString> {
-        // Linux may refuse anyone else the whole recording, if that asks for the kernel's part of a stack.
+        // Linux may refuse the whole recording to a user other than root who asks for kernel stacks.
         let stacks = if rustix::process::geteuid().is_root() { "-g" } else { "-g --user-callchains" };
         let words = format!("perf record {stacks} --no-buildid --no-buildid-cache --freq {hertz} --output");
         words.split(' ').map(OsString::from).chain([self.data(), "--".into()]).collect()
@@ -54,7 +54,9 @@ pub fn draw(title: &str, stacks: &str) -> io::Result<Vec<u8>> {
         return Err(io::Error::other("`perf` took no sample; profile something that uses more cpu time"));
     }
     let (mut options, mut svg) = (inferno::flamegraph::Options::default(), Vec::new());
-    (options.title, options.count_name, options.hash) = (title.into(), "events".into(), true);
+    options.title = title.into();
+    options.count_name = "events".into();
+    options.hash = true;
     inferno::flamegraph::from_lines(&mut options, stacks.lines(), &mut svg).map_err(io::Error::other)?;
     Ok(svg)
 }

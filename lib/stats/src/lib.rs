@@ -8,10 +8,10 @@ mod summary;
 #[cfg(test)]
 mod tests;
 
-pub use self::ranks::{FEWEST_RUNS, drift, paired_ratio, unpaired_ratio};
+pub use self::ranks::{MIN_RUNS, drift, paired_ratio, unpaired_ratio};
 pub use self::samples::Samples;
-pub use self::stopping::Stopping;
-pub use self::summary::Summary;
+pub use self::stopping::StoppingRule;
+pub use self::summary::SeriesSummary;
 
 /// A figure, and its 95% confidence interval where there were enough rounds for one.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,3 +32,7 @@ impl Estimate {
         self.interval.is_some_and(|(_, high)| high < limit)
     }
 }
+
+/// The old name.
+#[deprecated(note = "use SeriesSummary")]
+pub type Summary = SeriesSummary;

@@ -1,16 +1,17 @@
 //! Ratios of run times, by Hodges and Lehmann's estimator. Their intervals come from ranks, so they assume no
 //! distribution, and a few wild runs don't move them.
 
-use super::{Estimate, Summary};
+use super::{Estimate, SeriesSummary};
 
-/// With fewer runs, not even a clean sweep is rare enough for a 95% interval.
-pub const FEWEST_RUNS: usize = 6;
-/// The chance that is left on each side of an interval.
+/// The fewest runs that give a 95% interval. With fewer, even winning every round could be chance.
+pub const MIN_RUNS: usize = 6;
+/// The probability in each tail of an interval.
 const TAIL: f64 = 0.025;
-/// Up to here the signed-rank distribution is counted out. Beyond, it is as good as normal.
-const MOST_EXACT_PAIRS: usize = 60;
-/// How many stretches a series is cut into, where it has no partner.
-const STRETCHES: usize = 10;
+/// Up to this many pairs, the signed-rank distribution is computed exactly. Beyond, the normal approximation is close
+/// enough.
+const MAX_EXACT_PAIRS: usize = 60;
+/// How many batches of consecutive runs a series is cut into, for an unpaired comparison.
+const BATCHES: usize = 10;
 
 /// `ours` over `theirs`, where each round ran both in random order. The interval is that of Wilcoxon's signed-rank
 /// test, which the random order makes valid however the machine drifts.
@@ -20,11 +21,13 @@ pub fn paired_ratio(ours: &[u64], theirs: &[u64]) -> Estimate {
     logs.sort_by(f64::total_cmp);
     let pairs = logs.len();
     let means = pairs * (pairs + 1) / 2;
-    let cut = if pairs <= MOST_EXACT_PAIRS {
+    let cut = if pairs <= MAX_EXACT_PAIRS {
         let mut ways = vec![0.0; means + 1];
         ways[0] = 1.0;
         for rank in 1..=pairs {
-            (rank..=means).rev().for_each(|sum| ways[sum] += ways[sum - rank]);
+            for sum in (rank..=means).rev() {
+                ways[sum] += ways[sum - rank];
+            }
         }
         tail_length(&ways)
     } else {
@@ -34,10 +37,10 @@ pub fn paired_ratio(ours: &[u64], theirs: &[u64]) -> Estimate {
     estimate(means, cut, |nth| nth_pairwise_mean(&logs, nth))
 }
 
-/// `ours` over `theirs`, measured at different times. Neighbouring runs share their noise, so the interval is Mann and
-/// Whitney's over the medians of stretches, and not over single runs.
+/// `ours` divided by `theirs`, where they were measured at different times. Consecutive runs share their noise, so the
+/// interval is Mann and Whitney's over the medians of batches, and not over single runs.
 pub fn unpaired_ratio(ours: &[u64], theirs: &[u64]) -> Estimate {
-    let (ours, theirs) = (stretches(ours), stretches(theirs));
+    let (ours, theirs) = (batch_medians(ours), batch_medians(theirs));
     let mut logs: Vec<f64> = ours.iter().flat_map(|ours| theirs.iter().map(move |it| ours - it)).collect();
     logs.sort_by(f64::total_cmp);
     // The coefficients of a Gaussian binomial count the orderings with each number of inversions.
@@ -45,13 +48,17 @@ pub fn unpaired_ratio(ours: &[u64], theirs: &[u64]) -> Estimate {
     ways[0] = 1.0;
     for step in 1..=ours.len() {
         let far = theirs.len() + step;
-        (far..ways.len()).rev().for_each(|at| ways[at] -= ways[at - far]);
-        (step..ways.len()).for_each(|at| ways[at] += ways[at - step]);
+        for at in (far..ways.len()).rev() {
+            ways[at] -= ways[at - far];
+        }
+        for at in step..ways.len() {
+            ways[at] += ways[at - step];
+        }
     }
     estimate(logs.len(), tail_length(&ways), |nth| logs[nth])
 }
 
-/// The later half of a series over the earlier.
+/// The later half of a series divided by the earlier half.
 pub fn drift(times: &[u64]) -> Estimate {
     let (earlier, later) = times.split_at(times.len() / 2);
     unpaired_ratio(later, earlier)
@@ -61,13 +68,13 @@ fn log(time: u64) -> f64 {
     (time.max(1) as f64).ln()
 }
 
-fn stretches(times: &[u64]) -> Vec<f64> {
-    let count = times.len().min(STRETCHES);
-    let stretch = |at: usize| &times[at * times.len() / count..(at + 1) * times.len() / count];
-    (0..count).map(|at| log(Summary::of(stretch(at)).median() as u64)).collect()
+fn batch_medians(times: &[u64]) -> Vec<f64> {
+    let count = times.len().min(BATCHES);
+    let batch = |at: usize| &times[at * times.len() / count..(at + 1) * times.len() / count];
+    (0..count).map(|at| log(SeriesSummary::of(batch(at)).median() as u64)).collect()
 }
 
-/// How many of a statistic's lowest values have no more than the tail's chance together.
+/// How many of a statistic's lowest values together have a probability of at most [`TAIL`].
 fn tail_length(ways: &[f64]) -> usize {
     let (limit, mut sum) = (TAIL * ways.iter().sum::<f64>(), 0.0);
     let fits = |ways: &&f64| {
@@ -88,7 +95,8 @@ fn estimate(count: usize, cut: usize, nth: impl Fn(usize) -> f64) -> Estimate {
     }
 }
 
-/// Among the means of all pairs, each value with itself too. They are too many to list, so it bisects.
+/// The `nth` smallest of the means of all pairs, including each value with itself. They are too many to list, so this
+/// bisects.
 pub(super) fn nth_pairwise_mean(sorted: &[f64], nth: usize) -> f64 {
     let (mut low, mut high) = (sorted[0] - 1.0, sorted[sorted.len() - 1]);
     for _ in 0..64 {

@@ -1,17 +1,17 @@
-//! Exact figures of one series.
+//! Exact statistics of one series of measurements.
 
 /// A series, sorted. Every figure of an empty one is 0.
-pub struct Summary(Vec<f64>);
+pub struct SeriesSummary(Vec<f64>);
 
-impl Summary {
-    /// Of these measurements.
+impl SeriesSummary {
+    /// Sorts a copy of the measurements.
     pub fn of(values: &[u64]) -> Self {
         let mut sorted: Vec<f64> = values.iter().map(|&value| value as f64).collect();
         sorted.sort_by(f64::total_cmp);
         Self(sorted)
     }
 
-    /// From 0 to 100, interpolated between neighbours.
+    /// A percentile from 0 to 100, interpolated between neighbours.
     pub fn percentile(&self, percent: f64) -> f64 {
         let place = self.0.len().saturating_sub(1) as f64 * percent / 100.0;
         let [below, above] = [place.floor(), place.ceil()].map(|at| *self.0.get(at as usize).unwrap_or(&0.0));
@@ -28,7 +28,7 @@ impl Summary {
         self.0.iter().sum::<f64>() / self.0.len().max(1) as f64
     }
 
-    /// The sample's standard deviation, which takes two values.
+    /// The sample standard deviation. It needs at least two values.
     pub fn deviation(&self) -> Option<f64> {
         let mean = self.mean();
         let squares: f64 = self.0.iter().map(|value| (value - mean).powi(2)).sum();

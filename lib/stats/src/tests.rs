@@ -9,7 +9,7 @@ use super::*;
 /// A comparison of default length, of 20 ms against `factor` times that. The machine wanders, each run has noise of
 /// its own, and one in twenty is interrupted.
 fn simulated(seed: u64, factor: f64) -> Estimate {
-    let (mut random, mut stopping) = (Rng::with_seed(seed), Stopping::default());
+    let (mut random, mut stopping) = (Rng::with_seed(seed), StoppingRule::default());
     let (mut times, mut speed, mut elapsed) = ([Vec::new(), Vec::new()], 1.0, Duration::ZERO);
     while !stopping.is_done(&[&times[0], &times[1]], elapsed) {
         let first = random.usize(..2);
@@ -53,17 +53,17 @@ fn intervals_are_cut_where_the_published_tables_cut_them() {
 #[test]
 fn too_few_runs_give_no_interval() {
     for runs in 0..10 {
-        assert_eq!(paired_ratio(&vec![2; runs], &vec![1; runs]).interval.is_some(), runs >= FEWEST_RUNS);
+        assert_eq!(paired_ratio(&vec![2; runs], &vec![1; runs]).interval.is_some(), runs >= MIN_RUNS);
     }
-    assert!(unpaired_ratio(&[2; FEWEST_RUNS], &[1; FEWEST_RUNS]).is_above(1.9));
+    assert!(unpaired_ratio(&[2; MIN_RUNS], &[1; MIN_RUNS]).is_above(1.9));
     assert_eq!(drift(&[5]).interval, None);
 }
 
 #[test]
 fn a_summary_has_the_textbook_figures() {
-    let summary = Summary::of(&[104, 100, 102, 900, 101, 103]);
+    let summary = SeriesSummary::of(&[104, 100, 102, 900, 101, 103]);
     assert_eq!((summary.median(), summary.mean(), summary.percentile(100.0)), (102.5, 235.0, 900.0));
-    assert_eq!((summary.outliers(), Summary::of(&[1, 3, 5]).deviation()), (1, Some(2.0)));
+    assert_eq!((summary.outliers(), SeriesSummary::of(&[1, 3, 5]).deviation()), (1, Some(2.0)));
 }
 
 proptest! {

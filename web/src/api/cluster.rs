@@ -1,14 +1,14 @@
-//! Agents and services.
+//! The routes for the cluster's totals, its agents and its services.
 
 use kaon_client::detached::Jobs;
 use kaon_client::services::Services;
 use kaon_client::{AgentInfo, AgentState, json};
 use serde_json::json;
 
-use super::Answer;
+use super::ApiResult;
 use crate::query::Query;
 
-pub fn totals(jobs: &mut Jobs) -> Answer {
+pub fn totals(jobs: &mut Jobs) -> ApiResult {
     let (up, lost): (Vec<_>, Vec<_>) =
         jobs.agents()?.into_iter().partition(|it| it.state != AgentState::Lost);
     let sum = |amount: fn(&AgentInfo) -> u64| up.iter().map(amount).fold(0, u64::saturating_add);
@@ -20,10 +20,10 @@ pub fn totals(jobs: &mut Jobs) -> Answer {
     }))
 }
 
-pub fn agents(jobs: &mut Jobs, query: Query) -> Answer {
+pub fn agents(jobs: &mut Jobs, query: Query) -> ApiResult {
     query.page(&jobs.agents()?, json::agent)
 }
 
-pub fn services(services: &mut Services, query: Query) -> Answer {
+pub fn services(services: &mut Services, query: Query) -> ApiResult {
     query.page(&services.list()?, json::service)
 }

@@ -1,4 +1,4 @@
-//! The routes of `/api/v1/`, and one thread's connection to the master.
+//! The routes of `/api/v1/`. Each request is passed to the master with its own token.
 
 mod cluster;
 mod jobs;
@@ -9,33 +9,33 @@ use std::sync::Arc;
 
 use hyper::body::Bytes;
 use hyper::{Method, Request};
-use kaon_client::Line;
 use kaon_client::detached::{JobRef, Jobs};
 use kaon_client::services::Services;
+use kaon_client::{JobInfo, Line, json};
 use kaon_runtime::http::Bearer;
 use kaon_schema::message::Endpoint;
 use serde_json::Value;
 
 use crate::query::{self, Query};
-use crate::reply::{self, Refusal};
-use crate::summary::Summaries;
+use crate::reply::{self, ApiError};
+use crate::summary::SummaryCache;
 
-type Answer = Result<Value, Refusal>;
+type ApiResult = Result<Value, ApiError>;
 
 pub struct Api {
     endpoint: Endpoint,
-    summaries: Arc<Summaries>,
-    /// The last request's token and connection, for the next with the same token.
+    summaries: Arc<SummaryCache>,
+    /// The last request's token and connection, which the next request with that token reuses.
     idle: Option<(String, Line)>,
 }
 
 impl Api {
-    pub fn new(endpoint: Endpoint, summaries: Arc<Summaries>) -> Self {
+    pub fn new(endpoint: Endpoint, summaries: Arc<SummaryCache>) -> Self {
         Self { endpoint, summaries, idle: None }
     }
 
-    pub fn answer(&mut self, route: &str, request: &Request<Bytes>) -> Answer {
-        let Bearer(token) = request.extensions().get().ok_or_else(Refusal::unauthorized)?;
+    pub fn answer(&mut self, route: &str, request: &Request<Bytes>) -> ApiResult {
+        let Bearer(token) = request.extensions().get().ok_or_else(ApiError::unauthorized)?;
         let parts = Vec::from_iter(route.split('/').map(query::decode));
         let parts = Vec::from_iter(parts.iter().map(String::as_str));
         let query = Query(request.uri().query().unwrap_or_default());
@@ -43,54 +43,37 @@ impl Api {
         reply::allow(request, if changes { Method::POST } else { Method::GET })?;
         let summaries = self.summaries.clone();
         match parts[..] {
-            ["cluster"] => self.with(token, cluster::totals),
-            ["agents"] => self.with(token, |jobs| cluster::agents(jobs, query)),
-            ["services"] => self.with(token, |services| cluster::services(services, query)),
-            ["services", name] => self.with(token, |services: &mut Services| {
-                Ok(kaon_client::json::service_status(&services.status(name)?))
+            ["cluster"] => self.with_client(token, cluster::totals),
+            ["agents"] => self.with_client(token, |jobs| cluster::agents(jobs, query)),
+            ["services"] => self.with_client(token, |services| cluster::services(services, query)),
+            ["services", name] => self.with_client(token, |services: &mut Services| {
+                Ok(json::service_status(&services.status(name)?))
             }),
-            ["jobs"] => self.with(token, |jobs| jobs::list(jobs, query)),
-            ["jobs", job, ref rest @ ..] => {
-                self.with(token, |jobs: &mut Jobs| {
-                    let Ok(job) = job.parse::<JobRef>();
-                    let info = jobs.status(job)?;
-                    match *rest {
-                        [] => Ok(kaon_client::json::job(&info)),
-                        ["tasks"] => query.page(&jobs.running(Some(info.job))?, kaon_client::json::task),
-                        ["steps"] => query.page(&jobs.steps(info.job)?, kaon_client::json::job),
-                        _ if !info.is_open_to_caller => Err(Refusal::forbidden(format!(
-                            "job {} is {}'s; only they or an admin may read or change it",
-                            info.job.0, info.user
-                        ))),
-                        ["cancel"] => Ok(kaon_client::json::job(&jobs.cancel(info.job)?)),
-                        ["retry"] => jobs::retry(jobs, info.job, request.body()),
-                        ["summary" | "failures" | "results"] if info.steps > 0 => Err(Refusal::invalid(
-                            format!("job {} is a graph; ask for those of one of its `steps`", info.job.0),
-                        )),
-                        ["summary"] => summaries.read(jobs, &info, |summary| Ok(summary.to_json())),
-                        ["failures"] => summaries
-                            .read(jobs, &info, |summary| query.page(summary.failures(), Value::clone)),
-                        ["results"] => results::page(jobs, info.job, query),
-                        ["tasks", index] => tasks::status(jobs, info.job, index),
-                        ["tasks", index, "logs"] => tasks::logs(jobs, info.job, index),
-                        _ => Err(no_route()),
-                    }
-                })
-            }
+            ["jobs"] => self.with_client(token, |jobs| jobs::list(jobs, query)),
+            ["jobs", job, ref rest @ ..] => self.with_client(token, |jobs: &mut Jobs| {
+                let Ok(job) = job.parse::<JobRef>();
+                let info = jobs.status(job)?;
+                job_route(jobs, &info, rest, request, &summaries)
+            }),
             _ => Err(no_route()),
         }
     }
 
-    fn with<C: From<Line> + Into<Line>>(&mut self, token: &str, ask: impl Fn(&mut C) -> Answer) -> Answer {
+    /// Calls `ask` with a connection that has this token.
+    fn with_client<C: From<Line> + Into<Line>>(
+        &mut self,
+        token: &str,
+        ask: impl Fn(&mut C) -> ApiResult,
+    ) -> ApiResult {
         let idle = self.idle.take().filter(|(last, _)| last == token);
-        let is_old = idle.is_some();
+        let is_reused = idle.is_some();
         let mut client = C::from(match idle {
             Some((_, line)) => line,
             None => Line::connect_to(self.endpoint.clone(), token.into())?,
         });
         let answer = match ask(&mut client) {
-            // The master ends a connection whose token gets another role. The client then dials anew.
-            Err(refusal) if is_old && refusal.is_unavailable() => ask(&mut client),
+            // The master closes a connection when its token's role changes. Asking again reconnects.
+            Err(refusal) if is_reused && refusal.is_unavailable() => ask(&mut client),
             answer => answer,
         };
         self.idle = Some((token.into(), client.into()));
@@ -98,6 +81,38 @@ impl Api {
     }
 }
 
-fn no_route() -> Refusal {
-    Refusal::not_found("there is no such route; docs/dashboard.md lists them")
+/// The routes under `jobs/JOB/`.
+fn job_route(
+    jobs: &mut Jobs,
+    info: &JobInfo,
+    route: &[&str],
+    request: &Request<Bytes>,
+    summaries: &SummaryCache,
+) -> ApiResult {
+    let (job, query) = (info.job, Query(request.uri().query().unwrap_or_default()));
+    match *route {
+        [] => Ok(json::job(info)),
+        ["tasks"] => query.page(&jobs.running(Some(job))?, json::task),
+        ["steps"] => query.page(&jobs.steps(job)?, json::job),
+        // Anyone may list the above. The rest is for the job's owner.
+        _ if !info.is_open_to_caller => Err(ApiError::forbidden(format!(
+            "job {} is {}'s; only they or an admin may read or change it",
+            job.0, info.user
+        ))),
+        ["cancel"] => Ok(json::job(&jobs.cancel(job)?)),
+        ["retry"] => jobs::retry(jobs, job, request.body()),
+        ["summary" | "failures" | "results"] if info.steps > 0 => {
+            Err(ApiError::invalid(format!("job {} is a graph; ask for those of one of its `steps`", job.0)))
+        }
+        ["summary"] => summaries.read(jobs, info, |summary| Ok(summary.to_json())),
+        ["failures"] => summaries.read(jobs, info, |summary| query.page(summary.failures(), Value::clone)),
+        ["results"] => results::page(jobs, job, query),
+        ["tasks", index] => tasks::status(jobs, job, index),
+        ["tasks", index, "logs"] => tasks::logs(jobs, job, index),
+        _ => Err(no_route()),
+    }
+}
+
+fn no_route() -> ApiError {
+    ApiError::not_found("there is no such route; docs/dashboard.md lists them")
 }

@@ -1,4 +1,4 @@
-//! Pages of a job's results. A page costs the same wherever it is, and nothing is kept between two.
+//! The route that pages through a job's results. Every page costs the same, and no state is kept between pages.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,49 +7,51 @@ use kaon_client::detached::{Jobs, Results};
 use kaon_client::{JobId, json};
 use kaon_schema::message::Cursor;
 
-use super::Answer;
+use super::ApiResult;
 use crate::query::{self, Query};
 use crate::summary::PREVIEW_BYTES;
 
-/// The master gives results in slices, so a place is the start of one, and how many of it are behind.
+/// A position in the results. The master returns them in slices, so this is the start of a slice, and how many of its
+/// results to skip.
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct ResultsPosition {
     slice: Cursor,
-    behind: u16,
+    skip: u16,
 }
 
-impl FromStr for Place {
+impl FromStr for ResultsPosition {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Self, ()> {
         let numbers: Result<Vec<u64>, _> = text.split('-').map(str::parse).collect();
-        let Ok(&[result, rest, behind]) = numbers.as_deref() else { return Err(()) };
-        Ok(Self { slice: Cursor { result, rest }, behind: behind.try_into().map_err(drop)? })
+        let Ok(&[result, rest, skip]) = numbers.as_deref() else { return Err(()) };
+        Ok(Self { slice: Cursor { result, rest }, skip: skip.try_into().map_err(drop)? })
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for ResultsPosition {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}-{}-{}", self.slice.result, self.slice.rest, self.behind)
+        write!(out, "{}-{}-{}", self.slice.result, self.slice.rest, self.skip)
     }
 }
 
-pub fn page(jobs: &mut Jobs, job: JobId, query: Query) -> Answer {
-    let (start, limit) = (query.start::<Place>()?.unwrap_or_default(), query.limit()?);
+pub fn page(jobs: &mut Jobs, job: JobId, query: Query) -> ApiResult {
+    let (start, limit) = (query.start::<ResultsPosition>()?.unwrap_or_default(), query.limit()?);
     let (mut results, mut items) = (Results::from_cursor(job, start.slice), Vec::new());
-    let (mut place, mut to_skip) = (Place { behind: 0, ..start }, start.behind);
+    let (mut position, mut left_to_skip) = (ResultsPosition { skip: 0, ..start }, start.skip);
     while let Some(result) = results.next_without_output(jobs)? {
         if items.len() == limit {
-            return Ok(query::page(items, Some(place)));
+            return Ok(query::page(items, Some(position)));
         }
-        match to_skip.checked_sub(1) {
-            Some(fewer) => to_skip = fewer,
+        match left_to_skip.checked_sub(1) {
+            Some(fewer) => left_to_skip = fewer,
             None => items.push(json::preview(&result, PREVIEW_BYTES)),
         }
-        place = match results.has_queued() {
-            true => Place { behind: place.behind.saturating_add(1), ..place },
-            false => Place { slice: results.cursor(), behind: 0 },
+        position = if results.has_queued() {
+            ResultsPosition { skip: position.skip.saturating_add(1), ..position }
+        } else {
+            ResultsPosition { slice: results.cursor(), skip: 0 }
         };
     }
-    Ok(query::page(items, None::<Place>))
+    Ok(query::page(items, None::<ResultsPosition>))
 }

@@ -4,15 +4,15 @@ use std::path::PathBuf;
 
 use bpaf::Bpaf;
 use kaon_client::Constraint;
-use kaon_stats::FEWEST_RUNS;
+use kaon_stats::MIN_RUNS;
 
-use super::export::{Exports, exports};
+use super::report::export::{Exports, exports};
 use super::shell::Shell;
 use super::template;
 use crate::failure::Failure;
 use crate::flags::values;
 
-const MOST_RUNS: u32 = 100_000;
+const MAX_RUNS: u32 = 100_000;
 
 pub const EXAMPLES: &str = "Examples:
  kaon bench 'gzip -c big.txt' 'zstd -c big.txt'
@@ -20,30 +20,30 @@ pub const EXAMPLES: &str = "Examples:
  kaon bench --fail-above 5% ./old ./new";
 
 #[derive(Bpaf)]
-pub struct Args {
-    #[bpaf(external)]
-    pub method: Method,
-    #[bpaf(external)]
-    pub place: Place,
-    #[bpaf(external)]
-    pub gate: Gate,
+pub struct BenchArgs {
+    #[bpaf(external(method_flags))]
+    pub method: MethodFlags,
+    #[bpaf(external(placement_flags))]
+    pub place: PlacementFlags,
+    #[bpaf(external(regression_flags))]
+    pub regression: RegressionFlags,
     #[bpaf(external)]
     pub exports: Exports,
-    /// Each is one argument, split by shell rules. The others are compared with the first
+    /// A command, quoted as one argument and split by shell rules; each is compared with the first
     #[bpaf(positional("COMMAND"))]
     pub commands: Vec<String>,
 }
 
 /// What runs:
 #[derive(Bpaf)]
-pub struct Method {
-    /// Runs of each command that are not timed [default: 1]
+pub struct MethodFlags {
+    /// The number of untimed runs of each command [default: 1]
     #[bpaf(short, long, argument::<String>("N"), parse(values::count), fallback(1))]
     pub warmup: u32,
-    /// Timed runs of each command [default: until ratios are known to 1%, or for 5 s each; at least 10]
+    /// The number of timed runs of each command [default: at least 10, until the ratios are known to 1% or each has run for 5 s]
     #[bpaf(short, long, argument::<String>("N"), parse(runs), optional)]
     pub runs: Option<u32>,
-    /// A comparison for each value, which stands for {NAME}; repeatable
+    /// Make a comparison for each value, which replaces {NAME}; repeatable
     #[bpaf(long("param"), argument::<String>("NAME=a,b"), parse(parameter), many)]
     pub parameters: Vec<(String, Vec<String>)>,
     /// A script that runs once before each comparison
@@ -52,50 +52,50 @@ pub struct Method {
     /// A script that runs before every run; give one, or one for each command
     #[bpaf(long, argument("SCRIPT"))]
     pub prepare: Vec<String>,
-    /// Each command is a script for this shell, whose start is part of its time; --shell alone means sh [default: none]
+    /// Run each command as a script in this shell, whose start-up is timed too; --shell alone means sh [default: none]
     #[bpaf(short('S'), long, argument::<String>("SHELL"), parse(Shell::parse), fallback(None))]
     pub shell: Option<Shell>,
-    /// What to call each command, in their order; repeatable
+    /// A name for each command, in order; repeatable
     #[bpaf(short('n'), long("command-name"), argument("NAME"))]
     pub names: Vec<String>,
 }
 
-/// Where:
+/// Where it runs:
 #[derive(Bpaf)]
-pub struct Place {
-    /// The whole cores that each comparison has to itself [default: 1]
+pub struct PlacementFlags {
+    /// The number of whole cores that each comparison has to itself [default: 1]
     #[bpaf(long, argument::<String>("N"), parse(values::parallelism), fallback(1))]
     pub cpus: u32,
-    /// Only on agents that match, as in rack=a, rack!=a or name=NODE; repeatable
+    /// Use only agents that match, such as rack=a, rack!=a or name=NODE; repeatable
     #[bpaf(long, argument("LABEL=VALUE"))]
     pub on: Vec<Constraint>,
     /// Run every comparison on every agent
     #[bpaf(long)]
     pub each_agent: bool,
-    /// The cluster's access file [default: $KAON_ACCESS, else the one in the default state directory]
+    /// The cluster's access file [default: $KAON_ACCESS, else access.toml in the default state directory]
     #[bpaf(long, argument("FILE"))]
     pub access: Option<PathBuf>,
-    /// Use an embedded cluster, whatever is configured
+    /// Use an embedded cluster on this host, even if a cluster is configured
     #[bpaf(long)]
     pub local: bool,
 }
 
 /// Regressions:
 #[derive(Bpaf)]
-pub struct Gate {
-    /// Exit with 3 if a ratio's whole 95% interval is more than this much slower, such as 5%
+pub struct RegressionFlags {
+    /// Exit with 3 if a command is slower by more than this, such as 5%, over its whole 95% interval
     #[bpaf(long, argument::<String>("PERCENT"), parse(percentage), optional)]
     pub fail_above: Option<f64>,
-    /// Compare with the JSON of an earlier run, and not with the first command
+    /// Compare with the JSON of an earlier run, instead of with the first command
     #[bpaf(long, argument("FILE"))]
     pub baseline: Option<PathBuf>,
 }
 
-impl Args {
+impl BenchArgs {
     /// Refuses flags that don't go together.
     pub fn check(&self) -> Result<(), Failure> {
-        let Self { method, gate, commands, .. } = self;
-        let refuse = |cause: String, cure: &str| Err(Failure::usage(cause).hint(cure));
+        let Self { method, regression, commands, .. } = self;
+        let refuse = |cause: String, hint: &str| Err(Failure::usage(cause).hint(hint));
         let count = commands.len();
         if count == 0 {
             return refuse(
@@ -113,28 +113,28 @@ impl Args {
             let cause = format!("--prepare is given {} times", method.prepare.len());
             return refuse(cause, "give it once, or once for each command");
         }
-        if gate.fail_above.is_some() && gate.baseline.is_none() && count == 1 {
-            let cure = "give a second command, or --baseline FILE";
-            return refuse("--fail-above has nothing to compare the command with".into(), cure);
+        if regression.fail_above.is_some() && regression.baseline.is_none() && count == 1 {
+            let hint = "give a second command, or --baseline FILE";
+            return refuse("--fail-above has nothing to compare the command with".into(), hint);
         }
-        if gate.fail_above.is_some() && method.runs.is_some_and(|runs| (runs as usize) < FEWEST_RUNS) {
-            let cause = format!("--fail-above needs a 95% interval, which takes {FEWEST_RUNS} runs");
+        if regression.fail_above.is_some() && method.runs.is_some_and(|runs| (runs as usize) < MIN_RUNS) {
+            let cause = format!("--fail-above needs a 95% interval, which takes {MIN_RUNS} runs");
             return refuse(cause, "raise --runs, or leave it out");
         }
         let names = Vec::from_iter(method.names.iter().chain(&commands[method.names.len()..]));
-        if gate.baseline.is_some() && (1..count).any(|at| names[..at].contains(&names[at])) {
+        if regression.baseline.is_some() && (1..count).any(|at| names[..at].contains(&names[at])) {
             return refuse(
                 "two commands have one name, which is how a baseline is matched".into(),
                 "give each its own --command-name",
             );
         }
-        self.exports.check(gate.baseline.as_deref())
+        self.exports.check(regression.baseline.as_deref())
     }
 }
 
 fn runs(text: String) -> Result<u32, String> {
-    let valid = values::count(text).ok().filter(|runs| (1..=MOST_RUNS).contains(runs));
-    valid.ok_or_else(|| format!("give a number from 1 to {MOST_RUNS}"))
+    let valid = values::count(text).ok().filter(|runs| (1..=MAX_RUNS).contains(runs));
+    valid.ok_or_else(|| format!("give a number from 1 to {MAX_RUNS}"))
 }
 
 fn parameter(text: String) -> Result<(String, Vec<String>), &'static str> {
@@ -148,7 +148,7 @@ fn parameter(text: String) -> Result<(String, Vec<String>), &'static str> {
     Ok((name.into(), values.split(',').map(String::from).collect()))
 }
 
-/// The sign is required, since 0.05 could mean either.
+/// The `%` is required, since 0.05 could mean 5% or 0.05%.
 fn percentage(text: String) -> Result<f64, &'static str> {
     let percent = text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
     let valid = percent.filter(|percent| percent.is_finite() && *percent >= 0.0);

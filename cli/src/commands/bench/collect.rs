@@ -1,33 +1,36 @@
-//! Runs the comparisons as the tasks of a job, and gathers their records.
+//! Runs the comparisons as the tasks of a job, and collects their measurements.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::commands::bench::runner::{self, Record, VERSION};
+use crate::commands::bench::runner::{self, BenchRecord, VERSION};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use kaon_client::{
-    AgentInfo, AgentState, Client, Constraint, Error, Event, Inputs, Job, MilliCpus, Obstacle, Stream,
-    TaskResult, Tasks, Unfit,
+    AgentInfo, AgentState, Client, Constraint, Error, Event, Inputs, Job, MilliCpus, Obstacle, TaskResult,
+    Tasks, Unfit,
 };
 
-use super::args::Place;
+use super::args::PlacementFlags;
 use super::plans::Comparison;
 use crate::cluster::agent_checks;
 use crate::failure::{Failure, status};
-use crate::output::sink::{self, plain};
+use crate::output::sink::{self, escape_control};
 
 /// How one comparison went on one agent.
-pub struct Outcome {
+pub struct ComparisonOutcome {
     pub comparison: usize,
     pub agent: Option<String>,
-    pub record: Result<Record, String>,
+    pub record: Result<BenchRecord, String>,
 }
 
-/// Where a job runs: the one agent that it is for, under `--each-agent`, and its constraints.
-type Choice = (Option<String>, Vec<Constraint>);
+/// A job's agent, with `--each-agent`, and its constraints.
+type JobPlacement = (Option<String>, Vec<Constraint>);
 
-/// In the order of the comparisons, and then of the agents.
-pub fn measure(place: &Place, comparisons: &[Comparison]) -> Result<Vec<Outcome>, Failure> {
+/// Returns the outcomes sorted by comparison, and then by agent.
+pub fn measure(
+    place: &PlacementFlags,
+    comparisons: &[Comparison],
+) -> Result<Vec<ComparisonOutcome>, Failure> {
     let options = crate::cluster::connect::options(place.access.clone(), place.local)?;
     let plans = comparisons.iter().map(|it| serde_json::to_vec(&it.plan)).collect::<Result<Vec<_>, _>>();
     let plans = plans.map_err(Failure::usage)?;
@@ -53,7 +56,7 @@ pub fn measure(place: &Place, comparisons: &[Comparison]) -> Result<Vec<Outcome>
 
     let bar = progress_bar(jobs.len() * comparisons.len());
     let gathered = std::thread::scope(|scope| {
-        let follower = Follower { comparisons, place, bar: &bar, refused: &refused };
+        let follower = JobFollower { comparisons, place, bar: &bar, refused: &refused };
         let start = |(client, job, agent)| {
             std::thread::Builder::new().spawn_scoped(scope, move || follower.follow(client, job, agent))
         };
@@ -62,20 +65,20 @@ pub fn measure(place: &Place, comparisons: &[Comparison]) -> Result<Vec<Outcome>
         ended.collect::<Result<Vec<_>, _>>()
     });
     bar.finish_and_clear();
-    let mut outcomes: Vec<Outcome> = gathered?.into_iter().flatten().collect();
+    let mut outcomes: Vec<ComparisonOutcome> = gathered?.into_iter().flatten().collect();
     outcomes.sort_by_key(|outcome| outcome.comparison);
     Ok(outcomes)
 }
 
 /// A constraint for each agent that is up and matches.
-fn each_agent(agents: Vec<AgentInfo>, on: &[Constraint]) -> Result<Vec<Choice>, Failure> {
-    agent_checks::check_each(&agents, on, agent_checks::unmet(status::USAGE))?;
+fn each_agent(agents: Vec<AgentInfo>, on: &[Constraint]) -> Result<Vec<JobPlacement>, Failure> {
+    agent_checks::check_each_agent(&agents, on, agent_checks::unmet(status::USAGE))?;
     let chosen = agents.iter().filter(|agent| agent.state == AgentState::Up && agent.meets(on));
     let named = |name: &str| format!("name={name}").parse::<Constraint>().map_err(Failure::cluster);
     chosen.map(|agent| Ok((Some(agent.name.clone()), vec![named(&agent.name)?]))).collect()
 }
 
-/// It shows only on a terminal, and ticks seldom, since this host may be the one that measures.
+/// The bar shows only on a terminal. It ticks once a second, to disturb little if this host is the one that measures.
 fn progress_bar(total: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("measuring for {elapsed}: {pos} of {len} comparisons are done");
     let bar = ProgressBar::new(total as u64).with_style(style.expect("the layout is valid"));
@@ -86,15 +89,20 @@ fn progress_bar(total: usize) -> ProgressBar {
 }
 
 #[derive(Clone, Copy)]
-struct Follower<'a> {
+struct JobFollower<'a> {
     comparisons: &'a [Comparison],
-    place: &'a Place,
+    place: &'a PlacementFlags,
     bar: &'a ProgressBar,
     refused: &'a (dyn Fn(Error) -> Failure + Sync),
 }
 
-impl Follower<'_> {
-    fn follow(self, mut client: Client, job: Job, agent: Option<String>) -> Result<Vec<Outcome>, Failure> {
+impl JobFollower<'_> {
+    fn follow(
+        self,
+        mut client: Client,
+        job: Job,
+        agent: Option<String>,
+    ) -> Result<Vec<ComparisonOutcome>, Failure> {
         let is_embedded = client.is_embedded();
         let mut run = client.run(job).map_err(self.refused)?;
         let (mut outcomes, mut printed) = (Vec::new(), BTreeMap::<_, [Vec<u8>; 2]>::new());
@@ -102,11 +110,13 @@ impl Follower<'_> {
             match event {
                 Event::Output(chunk) => {
                     let streams = printed.entry((chunk.index, chunk.attempt)).or_default();
-                    streams[usize::from(chunk.stream == Stream::Stderr)].extend(chunk.bytes);
+                    streams[chunk.stream as usize].extend(chunk.bytes);
                 }
                 Event::Finished(result) => {
                     let earlier = printed.remove(&(result.report.index, result.report.attempt));
-                    outcomes.extend(self.outcome(result, earlier.unwrap_or_default()));
+                    if let Some(outcome) = self.outcome(result, earlier.unwrap_or_default()) {
+                        outcomes.push(outcome);
+                    }
                     self.bar.inc(1);
                 }
                 // Dropping the run cancels its job.
@@ -114,7 +124,7 @@ impl Follower<'_> {
                     return Ok(self.give_up(outcomes, agent, unfit.nearest));
                 }
                 Event::Unfit(unfit) => self.on_unfit(&unfit, is_embedded)?,
-                Event::Notice(message) => self.say(&plain(&message)),
+                Event::Notice(message) => self.say(&escape_control(&message)),
                 _ => {}
             }
         }
@@ -129,10 +139,10 @@ impl Follower<'_> {
     /// Fails the comparisons that one agent has not finished, since no other may take them.
     fn give_up(
         self,
-        mut outcomes: Vec<Outcome>,
+        mut outcomes: Vec<ComparisonOutcome>,
         agent: Option<String>,
         nearest: Option<AgentInfo>,
-    ) -> Vec<Outcome> {
+    ) -> Vec<ComparisonOutcome> {
         let message = match nearest {
             Some(AgentInfo { state: AgentState::Up, resources, .. }) => {
                 format!("the agent can't give {} whole cores; it has {resources}", self.place.cpus)
@@ -141,7 +151,11 @@ impl Follower<'_> {
         };
         let finished = BTreeSet::from_iter(outcomes.iter().map(|outcome| outcome.comparison));
         for comparison in (0..self.comparisons.len()).filter(|it| !finished.contains(it)) {
-            outcomes.push(Outcome { comparison, agent: agent.clone(), record: Err(message.clone()) });
+            outcomes.push(ComparisonOutcome {
+                comparison,
+                agent: agent.clone(),
+                record: Err(message.clone()),
+            });
             self.bar.inc(1);
         }
         outcomes
@@ -160,7 +174,7 @@ impl Follower<'_> {
                 );
                 Err(Failure::usage(cause).hint("lower --cpus, or start a larger agent"))
             }
-            None if is_embedded => agent_checks::await_embedded(unfit),
+            None if is_embedded => agent_checks::check_embedded_labels(unfit),
             None if self.place.on.is_empty() => {
                 self.say("the benchmark waits, because no agent is up\n  hint: start one with `kaon agent`");
                 Ok(())
@@ -173,24 +187,28 @@ impl Follower<'_> {
         self.bar.suspend(|| sink::warn(text));
     }
 
-    fn outcome(self, result: TaskResult, [mut stdout, mut stderr]: [Vec<u8>; 2]) -> Option<Outcome> {
+    fn outcome(
+        self,
+        result: TaskResult,
+        [mut stdout, mut stderr]: [Vec<u8>; 2],
+    ) -> Option<ComparisonOutcome> {
         let comparison = result.report.index as usize;
         let contenders = self.comparisons.get(comparison)?.plan.contenders.len();
         stdout.extend(&result.report.stdout);
         stderr.extend(&result.report.stderr);
-        let is_whole = |it: &Record| {
+        let is_complete = |it: &BenchRecord| {
             it.version == VERSION
                 && it.series.len() == contenders
                 && it.series.iter().all(|it| !it.wall_ns.is_empty())
         };
         let stderr = String::from_utf8_lossy(&stderr);
         let record = match (result.message(), stderr.strip_prefix("error: ")) {
-            (None, _) => serde_json::from_slice(&stdout).ok().filter(is_whole).ok_or_else(|| {
+            (None, _) => serde_json::from_slice(&stdout).ok().filter(is_complete).ok_or_else(|| {
                 "the agent's measurements can't be read; run the same version of kaon on both".into()
             }),
             (Some(_), Some(said)) => Err(said.trim_end().into()),
             (Some(message), None) => Err(format!("{message}\n{stderr}").trim_end().into()),
         };
-        Some(Outcome { comparison, agent: result.agent.as_deref().map(String::from), record })
+        Some(ComparisonOutcome { comparison, agent: result.agent.as_deref().map(String::from), record })
     }
 }

@@ -1,30 +1,30 @@
 //! Turns the flags into a plan for each combination of parameters.
 
-use crate::commands::bench::runner::{Contender, Plan, VERSION};
+use crate::commands::bench::runner::{BenchCommand, BenchPlan, VERSION};
 
-use super::Args;
+use super::BenchArgs;
 use super::template::{Combination, Parameters};
 use crate::failure::Failure;
 
-const MOST_COMPARISONS: usize = 10_000;
+const MAX_COMPARISONS: usize = 10_000;
 
 pub struct Comparison {
     pub parameters: Parameters,
-    /// Each command as it was typed, with the values in it.
+    /// Each command as it was typed, with the parameters filled in.
     pub command_lines: Vec<String>,
-    pub plan: Plan,
+    pub plan: BenchPlan,
 }
 
-pub fn comparisons(args: &Args) -> Result<Vec<Comparison>, Failure> {
+pub fn comparisons(args: &BenchArgs) -> Result<Vec<Comparison>, Failure> {
     let mut combinations = vec![Parameters::new()];
     for (name, values) in &args.method.parameters {
         if combinations[0].contains_key(name) {
             return Err(Failure::usage(format!("--param {name} is given twice"))
                 .hint(format!("list its values together, as in {name}=a,b")));
         }
-        if combinations.len() * values.len() > MOST_COMPARISONS {
+        if combinations.len() * values.len() > MAX_COMPARISONS {
             return Err(Failure::usage(format!(
-                "the parameters make more than {MOST_COMPARISONS} comparisons"
+                "the parameters make more than {MAX_COMPARISONS} comparisons"
             ))
             .hint("give fewer values"));
         }
@@ -38,7 +38,7 @@ pub fn comparisons(args: &Args) -> Result<Vec<Comparison>, Failure> {
     combinations.map(|(index, parameters)| comparison(args, &Combination { index, parameters })).collect()
 }
 
-fn comparison(args: &Args, values: &Combination<'_>) -> Result<Comparison, Failure> {
+fn comparison(args: &BenchArgs, values: &Combination<'_>) -> Result<Comparison, Failure> {
     let (method, mut contenders) = (&args.method, Vec::new());
     let shell = method.shell.clone().unwrap_or_default();
     for (at, command) in args.commands.iter().enumerate() {
@@ -50,9 +50,9 @@ fn comparison(args: &Args, values: &Combination<'_>) -> Result<Comparison, Failu
         let prepare =
             method.prepare.get(at).or(method.prepare.first()).map(|script| values.script(script, &shell));
         let name = values.text(method.names.get(at).unwrap_or(command))?;
-        contenders.push(Contender { name, argv, prepare: prepare.transpose()? });
+        contenders.push(BenchCommand { name, argv, prepare: prepare.transpose()? });
     }
-    let plan = Plan {
+    let plan = BenchPlan {
         version: VERSION,
         contenders,
         setup: method.setup.as_deref().map(|script| values.script(script, &shell)).transpose()?,

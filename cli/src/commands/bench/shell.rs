@@ -3,9 +3,11 @@
 use std::ffi::OsString;
 use std::path::Path;
 
+use crate::failure::Failure;
+use crate::output::sink::escape_control;
 use kaon_client::Dialect;
 
-/// Where a path means the system's shell, and not a build that is to be measured.
+/// A shell's path in one of these means the system's shell. Elsewhere it may be a build that is to be measured.
 const SYSTEM_FOLDERS: [&str; 3] = ["/bin", "/usr/bin", "/usr/local/bin"];
 
 /// A program that takes a script after `-c`, with its options.
@@ -19,7 +21,7 @@ impl Default for Shell {
 }
 
 impl Shell {
-    /// From the value of `--shell`. There is none for `none`.
+    /// Parses the value of `--shell`. `none` gives `None`.
     pub fn parse(text: String) -> Result<Option<Self>, &'static str> {
         match &*text {
             "none" => Ok(None),
@@ -43,16 +45,37 @@ impl Shell {
     }
 }
 
-/// Gives a bare `--shell` its value, so that the parser takes no command for one.
-pub fn complete_switch(words: &mut [OsString]) {
-    let names_shell = |word: &OsString| {
-        let is_installed = |folder: &Path| folder == "" || SYSTEM_FOLDERS.iter().any(|it| folder == *it);
-        let is_shell = Dialect::of(word.as_encoded_bytes()).is_some();
-        word == "none" || word == "default" || is_shell && Path::new(word).parent().is_some_and(is_installed)
-    };
+/// Rewrites a bare `--shell` as `--shell=default`, so that the parser doesn't take the next command for its value.
+pub fn fill_bare_shell_flag(words: &mut [OsString]) -> Result<(), Failure> {
     for at in 0..words.iter().position(|word| word == "--").unwrap_or(words.len()) {
-        if words[at] == "--shell" && !words.get(at + 1).is_some_and(names_shell) {
-            words[at].push("=default");
+        if words[at] != "--shell" {
+            continue;
         }
+        let next = words.get(at + 1).map(|word| word.to_string_lossy()).unwrap_or_default();
+        if next == "none" || next == "default" || is_system_shell(&next) {
+            continue;
+        }
+        if is_shell_with_options(&next) {
+            let next = escape_control(&next);
+            return Err(Failure::usage(format!(
+                "`{next}` after --shell could be the shell, or a command to time"
+            ))
+            .hint(format!("write --shell='{next}' to use it as the shell, or --shell=default to time it")));
+        }
+        words[at].push("=default");
     }
+    Ok(())
+}
+
+fn is_system_shell(word: &str) -> bool {
+    let is_installed = |folder: &Path| folder == "" || SYSTEM_FOLDERS.iter().any(|it| folder == *it);
+    Dialect::of(word.as_bytes()).is_some() && Path::new(word).parent().is_some_and(is_installed)
+}
+
+/// Such as `bash --norc`, but not `bash -e script.sh`.
+fn is_shell_with_options(text: &str) -> bool {
+    let mut words = text.split_whitespace().peekable();
+    words.next().is_some_and(is_system_shell)
+        && words.peek().is_some()
+        && words.all(|word| word.starts_with('-'))
 }

@@ -7,7 +7,7 @@ use kaon_schema::GuardedScript;
 
 use super::shell::Shell;
 use crate::failure::Failure;
-use crate::output::sink::plain;
+use crate::output::sink::escape_control;
 
 const VARIABLE_PREFIX: &str = "KAON_PARAM_";
 
@@ -22,13 +22,13 @@ pub struct Combination<'a> {
     pub parameters: &'a Parameters,
 }
 
-enum Piece<'a> {
+enum TemplatePiece<'a> {
     Text(&'a str),
     Value { variable: String, value: String },
 }
 
 impl Combination<'_> {
-    /// What the scripts refer to.
+    /// The environment variables through which scripts get the parameters.
     pub fn variables(&self) -> Vec<(String, String)> {
         self.parameters
             .iter()
@@ -39,20 +39,22 @@ impl Combination<'_> {
     pub fn text(&self, text: &str) -> Result<String, Failure> {
         let pieces = self.pieces(text)?;
         let texts = pieces.iter().map(|piece| match piece {
-            Piece::Text(text) => *text,
-            Piece::Value { value, .. } => value,
+            TemplatePiece::Text(text) => *text,
+            TemplatePiece::Value { value, .. } => value,
         });
         Ok(texts.collect())
     }
 
-    /// The command is split first, so a value is never more than part of one word.
+    /// Splits a command into words and then fills them in, so that a value never becomes several words.
     pub fn words(&self, command: &str) -> Result<Vec<String>, Failure> {
         if let Some(operator) = shell_operator(command) {
-            let cause = format!("`{}` has {operator:?}, and commands run without a shell", plain(command));
+            let cause =
+                format!("`{}` has {operator:?}, and commands run without a shell", escape_control(command));
             return Err(Failure::usage(cause).hint("add --shell, or quote it to pass it as text"));
         }
         let words = shell_words::split(command).map_err(|_| {
-            Failure::usage(format!("`{}` has a quote that is never closed", plain(command))).hint("close it")
+            Failure::usage(format!("`{}` has a quote that is never closed", escape_control(command)))
+                .hint("close it")
         })?;
         words.iter().map(|word| self.text(word)).collect()
     }
@@ -65,9 +67,9 @@ impl Combination<'_> {
         let (mut text, mut holes) = (String::new(), Vec::new());
         for piece in self.pieces(script)? {
             match piece {
-                Piece::Text(piece) => text += piece,
-                Piece::Value { variable, value } => {
-                    // A hole takes up room, so that a `#` after it opens no comment.
+                TemplatePiece::Text(piece) => text += piece,
+                TemplatePiece::Value { variable, value } => {
+                    // The placeholder keeps some text, so that a `#` after it doesn't start a comment.
                     holes.push((text.len()..text.len() + "{}".len(), variable, value));
                     text += "{}";
                 }
@@ -89,10 +91,10 @@ impl Combination<'_> {
         Ok(shell.running(bound))
     }
 
-    /// In a language whose quoting is unknown, only a value that needs none can go into the text.
+    /// For a shell whose quoting rules are unknown. It accepts only values that need no quoting.
     fn foreign_script(&self, script: &str) -> Result<String, Failure> {
         for piece in self.pieces(script)? {
-            if let Piece::Value { variable, value } = piece
+            if let TemplatePiece::Value { variable, value } = piece
                 && !GuardedScript::is_plain(value.as_bytes())
             {
                 return Err(Failure::usage(format!("{value:?} could run as code in that shell's script"))
@@ -102,7 +104,8 @@ impl Combination<'_> {
         self.text(script)
     }
 
-    fn pieces<'t>(&self, mut text: &'t str) -> Result<Vec<Piece<'t>>, Failure> {
+    /// Splits text at its placeholders. `{{NAME}}` stands for the text `{NAME}`, and `${…}` is left to the shell.
+    fn pieces<'t>(&self, mut text: &'t str) -> Result<Vec<TemplatePiece<'t>>, Failure> {
         let mut pieces = Vec::new();
         while let Some(first) = text.chars().next() {
             let is_placeholder =
@@ -111,7 +114,7 @@ impl Combination<'_> {
             let escaped = escaped.filter(|it| text[it.len() + 3..].starts_with('}') && is_placeholder(it));
             let (piece, length) = match (braced(text), escaped) {
                 (Some("index"), _) => (
-                    Piece::Value { variable: "KAON_INDEX".into(), value: self.index.to_string() },
+                    TemplatePiece::Value { variable: "KAON_INDEX".into(), value: self.index.to_string() },
                     "{index}".len(),
                 ),
                 (Some(name), _) if is_placeholder(name) => {
@@ -120,13 +123,16 @@ impl Combination<'_> {
                             "add --param {name}=…, or write {{{{{name}}}}} for the text itself"
                         ))
                     })?;
-                    (Piece::Value { variable: format!("{VARIABLE_PREFIX}{name}"), value }, name.len() + 2)
+                    (
+                        TemplatePiece::Value { variable: format!("{VARIABLE_PREFIX}{name}"), value },
+                        name.len() + 2,
+                    )
                 }
-                (_, Some(name)) => (Piece::Text(&text[1..name.len() + 3]), name.len() + 4),
+                (_, Some(name)) => (TemplatePiece::Text(&text[1..name.len() + 3]), name.len() + 4),
                 _ => {
                     let expansion = text.starts_with("${").then(|| text.find('}')).flatten();
                     let length = expansion.unwrap_or(first.len_utf8());
-                    (Piece::Text(&text[..length]), length)
+                    (TemplatePiece::Text(&text[..length]), length)
                 }
             };
             pieces.push(piece);

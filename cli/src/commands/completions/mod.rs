@@ -1,19 +1,18 @@
-//! `kaon completions`, and the answers that its scripts ask for.
+//! `kaon completions`: prints a shell's completion script, and answers that script's queries.
 //!
-//! bpaf finds the candidates. Its own scripts pass the line through `eval`, so that Tab would run a `$(…)` in a task's
-//! command. These pass words, and read lines.
+//! bpaf finds the candidates. Its own scripts are not used: they pass the line through `eval`, so Tab would run a
+//! `$(…)` in a task's command.
 
 use std::ffi::OsString;
 
 use bpaf::{Bpaf, OptionParser, ParseFailure};
-use kaon_client::Stream;
 
 use crate::failure::{Failure, status};
-use crate::output::sink::Sink;
+use crate::output::sink::print;
 
-/// What the scripts call, with the words up to the cursor.
+/// The hidden subcommand that the scripts call, with the words up to the cursor.
 pub const SUBCOMMAND: &str = "internal-complete";
-/// bpaf's form with a candidate on each line, and its help after a tab.
+/// bpaf's output format that has a candidate on each line, and its help after a tab.
 const PLAIN_LINES: usize = 1;
 const SCRIPTS: [(&str, &str); 3] = [
     ("bash", include_str!("kaon.bash")),
@@ -21,22 +20,22 @@ const SCRIPTS: [(&str, &str); 3] = [
     ("fish", include_str!("kaon.fish")),
 ];
 
-pub const EXAMPLES: &str = "\
-kaon completions bash > ~/.local/share/bash-completion/completions/kaon
+pub const EXAMPLES: &str = "Examples:
+ kaon completions bash > ~/.local/share/bash-completion/completions/kaon
  kaon completions zsh > ~/.zfunc/_kaon
  kaon completions fish > ~/.config/fish/completions/kaon.fish";
 
 #[derive(Bpaf)]
-pub struct Args {
+pub struct CompletionsArgs {
     /// bash, zsh or fish
     #[bpaf(positional::<String>("SHELL"), complete(shells), parse(script))]
     script: &'static str,
 }
 
-fn shells(begun: &impl AsRef<str>) -> Vec<(&'static str, Option<&'static str>)> {
+fn shells(prefix: &impl AsRef<str>) -> Vec<(&'static str, Option<&'static str>)> {
     SCRIPTS
         .iter()
-        .filter(|(shell, _)| shell.starts_with(begun.as_ref()))
+        .filter(|(shell, _)| shell.starts_with(prefix.as_ref()))
         .map(|(shell, _)| (*shell, None))
         .collect()
 }
@@ -49,11 +48,11 @@ fn script(name: String) -> Result<&'static str, &'static str> {
         .ok_or("give bash, zsh or fish")
 }
 
-pub fn print_script(args: Args) -> Result<u8, Failure> {
+pub fn print_script(args: CompletionsArgs) -> Result<u8, Failure> {
     print(args.script)
 }
 
-/// Prints what the last word may become. Where that is nothing, the shell offers files.
+/// Prints the candidates for the last word. If there are none, the shell offers file names.
 pub fn answer<T>(parser: &OptionParser<T>) -> Result<u8, Failure> {
     let words: Vec<OsString> = std::env::args_os().skip(2).collect();
     let is_tasks_command = words.iter().rev().skip(1).any(|word| word == "--");
@@ -65,8 +64,4 @@ pub fn answer<T>(parser: &OptionParser<T>) -> Result<u8, Failure> {
         }
         _ => Ok(status::SUCCESS),
     }
-}
-
-fn print(text: &str) -> Result<u8, Failure> {
-    Sink::with(|sink| sink.write(Stream::Stdout, text.as_bytes())).map(|()| status::SUCCESS)
 }

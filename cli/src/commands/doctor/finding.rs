@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Level {
+pub enum Severity {
     Ok,
     /// kaon works, with less speed or without a feature.
     Warning,
@@ -11,53 +11,60 @@ pub enum Level {
     Error,
 }
 
-impl Level {
+impl Severity {
     fn word(self) -> &'static str {
-        ["ok", "warning", "error"][self as usize]
+        match self {
+            Self::Ok => "ok",
+            Self::Warning => "warning",
+            Self::Error => "error",
+        }
     }
 }
 
 #[derive(Debug)]
-pub struct Finding {
+pub struct DoctorFinding {
     pub check: &'static str,
-    pub level: Level,
+    pub level: Severity,
     pub message: String,
-    pub cure: Option<String>,
+    pub hint: Option<String>,
 }
 
 /// A check, by its name.
 #[derive(Clone, Copy)]
-pub struct Check(pub &'static str);
+pub struct DoctorCheck(pub &'static str);
 
-impl Check {
-    pub fn ok(self, message: impl Display) -> Finding {
-        // A cause may come on lines of its own.
+impl DoctorCheck {
+    pub fn ok(self, message: impl Display) -> DoctorFinding {
+        // A finding is one line, and an error's message may have several.
         let message = Vec::from_iter(message.to_string().lines().map(str::trim)).join(": ");
-        Finding { check: self.0, level: Level::Ok, message, cure: None }
+        DoctorFinding { check: self.0, level: Severity::Ok, message, hint: None }
     }
 
-    pub fn warning(self, message: impl Display, cure: impl Display) -> Finding {
-        Finding { level: Level::Warning, cure: Some(cure.to_string()), ..self.ok(message) }
+    pub fn warning(self, message: impl Display, hint: impl Display) -> DoctorFinding {
+        DoctorFinding { level: Severity::Warning, hint: Some(hint.to_string()), ..self.ok(message) }
     }
 
-    pub fn error(self, message: impl Display, cure: impl Display) -> Finding {
-        Finding { level: Level::Error, ..self.warning(message, cure) }
+    pub fn error(self, message: impl Display, hint: impl Display) -> DoctorFinding {
+        DoctorFinding { level: Severity::Error, ..self.warning(message, hint) }
     }
 }
 
-impl Finding {
+impl DoctorFinding {
     pub fn json_line(&self) -> String {
-        let Self { check, level, message, cure } = self;
+        let Self { check, level, message, hint } = self;
         format!(
             "{}\n",
-            serde_json::json!({"check": check, "level": level.word(), "message": message, "cure": cure})
+            serde_json::json!({"check": check, "level": level.word(), "message": message, "cure": hint})
         )
     }
 }
 
-impl Display for Finding {
+impl Display for DoctorFinding {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{:<9}{:<16}{}", self.level.word(), self.check, self.message)?;
-        self.cure.iter().try_for_each(|cure| writeln!(out, "{:<25}hint: {cure}", ""))
+        if let Some(hint) = &self.hint {
+            writeln!(out, "{:<25}hint: {hint}", "")?;
+        }
+        Ok(())
     }
 }

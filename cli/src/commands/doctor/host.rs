@@ -1,4 +1,4 @@
-//! What the host says of itself, unjudged.
+//! Reads the facts about this host that the checks need.
 
 use std::fs;
 
@@ -7,29 +7,29 @@ use kaon_runtime::UringError;
 use kaon_runtime::cores::CpuList;
 use rustix::process::{Resource, getrlimit};
 
-pub struct Host {
+pub struct HostFacts {
     /// Such as `6.1.0-18-amd64`.
     pub kernel: String,
     pub uring: Result<(), UringError>,
-    /// What `KAON_IO` holds.
+    /// The value of `KAON_IO`.
     pub forced_io: String,
     /// Absent where there is no limit.
     pub memlock_bytes: Option<u64>,
     /// The hard limit, to which daemons raise the soft one.
     pub open_files: Option<u64>,
-    /// Where they can be had: whether the cpu controller is among them.
-    pub cgroups_weigh: Result<bool, NoCgroups>,
+    /// If cgroups are usable, whether they have the cpu controller.
+    pub has_cpu_controller: Result<bool, NoCgroups>,
     pub allowed: CpuList,
-    /// Those that `isolcpus=` keeps from the kernel's load balancing.
+    /// The cpus that `isolcpus=` excludes from the kernel's load balancing.
     pub isolated: CpuList,
-    /// Of the allowed cpus, each once.
+    /// The distinct frequency governors of the allowed cpus.
     pub governors: Vec<String>,
     pub clock_source: Option<String>,
-    /// Absent where the kernel won't say.
+    /// Whether the clock is synchronized. `None` if the kernel doesn't say.
     pub is_synchronized: Option<bool>,
 }
 
-impl Host {
+impl HostFacts {
     pub fn read() -> Self {
         let described = crate::commands::bench::runner::describe_host();
         Self {
@@ -38,7 +38,7 @@ impl Host {
             forced_io: std::env::var_os("KAON_IO").unwrap_or_default().to_string_lossy().into_owned(),
             memlock_bytes: getrlimit(Resource::Memlock).current,
             open_files: getrlimit(Resource::Nofile).maximum,
-            cgroups_weigh: Tree::probe(),
+            has_cpu_controller: Tree::probe(),
             allowed: CpuList(described.cpus),
             isolated: system("cpu/isolated").and_then(|list| list.parse().ok()).unwrap_or_default(),
             governors: described.governors,

@@ -1,11 +1,11 @@
-//! `--after`. The master holds a submitted job back; a run, of which it stores nothing, waits here.
+//! `--after`. The master holds back a submitted job. It stores nothing of a `kaon run`, which therefore waits here.
 
 use bpaf::Parser;
 use kaon_client::detached::{JobRef, Jobs};
 use kaon_client::{JobId, JobState, Options};
 
-use super::causes::has_failed;
-use crate::cluster::connect::{self, LONG_PATIENCE};
+use super::failures::has_failed;
+use crate::cluster::connect::{self, LONG_RECONNECT_TIMEOUT};
 use crate::failure::Failure;
 use crate::output::sink;
 
@@ -16,7 +16,8 @@ pub fn after() -> impl Parser<Vec<JobRef>> {
         .many()
 }
 
-/// For a job that is about to be submitted. Also says whether it will be skipped.
+/// Looks up the ids of the jobs that a new job comes after. The flag is set if one has failed, so that the new job
+/// will be skipped.
 pub fn resolve(jobs: &mut Jobs, after: Vec<JobRef>) -> Result<(Vec<JobId>, bool), Failure> {
     let after = after.into_iter().map(|job| jobs.status(job)).collect::<Result<Vec<_>, _>>()?;
     let failed = after.iter().find(|info| has_failed(info)).map(|info| info.job);
@@ -28,7 +29,7 @@ pub fn resolve(jobs: &mut Jobs, after: Vec<JobRef>) -> Result<(Vec<JobId>, bool)
     Ok((after.iter().map(|info| info.job).collect(), failed.is_some()))
 }
 
-/// Returns whether they all succeeded.
+/// Waits for the jobs to end, and returns whether they all succeeded.
 pub fn wait(after: Vec<JobRef>, options: &Options) -> Result<bool, Failure> {
     if after.is_empty() {
         return Ok(true);
@@ -37,7 +38,7 @@ pub fn wait(after: Vec<JobRef>, options: &Options) -> Result<bool, Failure> {
         return Err(Failure::usage("an embedded cluster has no job to come --after").hint("drop --local"));
     }
     let mut jobs = Jobs::from(connect::connect(options, "a job to come --after")?);
-    jobs.set_patience(LONG_PATIENCE);
+    jobs.set_patience(LONG_RECONNECT_TIMEOUT);
     let after = after.into_iter().map(|job| jobs.status(job).map(|info| info.job));
     for job in after.collect::<Result<Vec<_>, _>>()? {
         if jobs.status(job)?.ended_us.is_none() {

@@ -7,23 +7,26 @@ use kaon_client::json::{self, time};
 use kaon_client::{JobId, JobInfo, JobState, Range, Reason, Stream, TaskState, limits};
 
 use crate::failure::Failure;
-use crate::output::sink::{Sink, plain};
+use crate::output::sink::{Sink, escape_control};
 use crate::output::table;
 
 pub fn jobs(all: &[JobInfo], is_json: bool, sink: &mut Sink) -> Result<(), Failure> {
     if is_json {
-        return all.iter().try_for_each(|info| status(info, true, sink));
+        for info in all {
+            status(info, true, sink)?;
+        }
+        return Ok(());
     }
     let row = |info: &JobInfo| {
         let (id, state) = (info.job.0.to_string(), info.state.word().into());
         vec![
             id,
-            plain(&info.name),
+            escape_control(&info.name),
             info.user.clone(),
             state,
             counts(info),
             time(info.submitted_us),
-            format!("{:.60}", plain(&info.command)),
+            format!("{:.60}", escape_control(&info.command)),
         ]
     };
     sink.write(
@@ -62,9 +65,10 @@ pub fn steps(steps: &[JobInfo], is_json: bool, sink: &mut Sink) -> Result<(), Fa
         return jobs(steps, true, sink);
     }
     let row = |info: &JobInfo| {
-        let (id, state, command) = (info.job.0.to_string(), info.state.word().into(), plain(&info.command));
+        let (id, state, command) =
+            (info.job.0.to_string(), info.state.word().into(), escape_control(&info.command));
         vec![
-            plain(&info.name),
+            escape_control(&info.name),
             id,
             state,
             counts(info),
@@ -76,11 +80,11 @@ pub fn steps(steps: &[JobInfo], is_json: bool, sink: &mut Sink) -> Result<(), Fa
     sink.write(Stream::Stdout, table.as_bytes())
 }
 
-/// Those among `steps` go by their names.
+/// Lists a job's dependencies. Those that are among `steps` are shown by name.
 fn after(info: &JobInfo, steps: &[JobInfo]) -> String {
     let words = info.after.iter().map(|it| {
         let step = steps.binary_search_by_key(&it.job, |step| step.job);
-        let name = step.map_or_else(|_| format!("job {}", it.job.0), |at| plain(&steps[at].name));
+        let name = step.map_or_else(|_| format!("job {}", it.job.0), |at| escape_control(&steps[at].name));
         if it.by_index { format!("each of {name}") } else { name }
     });
     Vec::from_iter(words).join(", ")
@@ -97,17 +101,18 @@ pub fn explanation(
     }
     let mut text = format!("job {} {}: {}\n", info.job.0, info.state.word(), counts(info));
     for Reason { obstacle, message, cure } in reasons {
-        text += &format!("{}: {}\n  hint: {}\n", obstacle.word(), plain(message), plain(cure));
+        text +=
+            &format!("{}: {}\n  hint: {}\n", obstacle.word(), escape_control(message), escape_control(cure));
     }
-    if reasons.is_empty() && !super::causes::has_failed(info) {
+    if reasons.is_empty() && !super::failures::has_failed(info) {
         text += if info.ended_us.is_some() { "it has ended\n" } else { "nothing holds it up\n" };
     }
     sink.write(Stream::Stdout, text.as_bytes())
 }
 
-/// What a command that changed a job, or waited for it, has to say.
+/// Reports a job's state after a command changed it or waited for it. A script hears only of trouble.
 pub fn changed(info: &JobInfo, is_json: bool, sink: &mut Sink) -> Result<(), Failure> {
-    let why = if info.note.is_empty() { String::new() } else { format!("; {}", plain(&info.note)) };
+    let why = if info.note.is_empty() { String::new() } else { format!("; {}", escape_control(&info.note)) };
     if is_json {
         status(info, true, sink)
     } else if info.state == JobState::Failed
@@ -129,7 +134,7 @@ pub fn tasks(
     sink: &mut Sink,
 ) -> Result<(), Failure> {
     let mut rows =
-        table::Rows::new(&[("JOB", 6), ("INDEX", 8), ("STATE", 10), ("ATTEMPTS", 8), ("AGENT", 0)]);
+        table::StreamingTable::new(&[("JOB", 6), ("INDEX", 8), ("STATE", 10), ("ATTEMPTS", 8), ("AGENT", 0)]);
     let mut print = |task: TaskStatus| {
         let (state, agent) = (task.state.word(), task.agent.as_deref().unwrap_or_default());
         let line = match is_json {

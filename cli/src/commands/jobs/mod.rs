@@ -1,12 +1,13 @@
-//! The commands of a detached job's life.
+//! The commands for submitted jobs, from `kaon submit` to `kaon forget`.
 
 pub mod after;
-mod causes;
+mod failures;
 mod list;
-mod outlook;
-mod output;
-mod sheet;
+mod logs;
+mod results;
+mod results_csv;
 mod submit;
+mod submit_warnings;
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -15,132 +16,134 @@ use bpaf::Bpaf;
 use kaon_client::detached::{Changes, Files, JobRef, Jobs, Results};
 use kaon_client::{Constraint, JobId, JobState, Range, Stream};
 
-use self::output::Listing;
-use crate::cluster::connect::{Common, LONG_PATIENCE, common};
+use self::logs::LogsRequest;
+use self::results::ResultsFilter;
+use crate::cluster::connect::{ClusterFlags, LONG_RECONNECT_TIMEOUT, cluster_flags};
 use crate::failure::{Failure, status};
 use crate::flags::values;
-use crate::output::sink::{Sink, plain};
+use crate::output::sink::{Sink, escape_control};
 
 #[derive(Bpaf)]
-pub enum Command {
-    /// Hand tasks to the master, which stores them, and print the job's id
+pub enum JobCommand {
+    /// Submit a job to run in the background, and print its id
     #[bpaf(command, usage("Usage: kaon submit [FLAGS] (-- COMMAND [ARGUMENTS] | --file JOB.toml)"))]
-    Submit(#[bpaf(external(submit::args), map(Box::new))] Box<submit::Args>),
-    /// List the jobs that were submitted
+    Submit(#[bpaf(external(submit::submit_args), map(Box::new))] Box<submit::SubmitArgs>),
+    /// List submitted jobs
     #[bpaf(command)]
     Jobs {
         /// List the steps of this graph
         #[bpaf(long, argument("JOB"))]
         steps: Option<JobRef>,
-        #[bpaf(external)]
-        common: Common,
+        #[bpaf(external(cluster_flags))]
+        common: ClusterFlags,
     },
-    /// Say where a job stands
+    /// Show a job's status
     #[bpaf(command)]
-    Status(#[bpaf(external(one))] One),
-    /// Say what a job waits for or why it failed, and what would change that
+    Status(#[bpaf(external(job_target))] JobTarget),
+    /// Explain why a job is waiting or has failed, and how to fix it
     #[bpaf(command)]
-    Explain(#[bpaf(external(one))] One),
-    /// Wait for a job's end; exit with 0 if every task succeeded
+    Explain(#[bpaf(external(job_target))] JobTarget),
+    /// Wait for a job to end; exit with 0 if every task succeeded
     #[bpaf(command)]
-    Wait(#[bpaf(external(one))] One),
+    Wait(#[bpaf(external(job_target))] JobTarget),
     /// List the results of a job's finished tasks
     #[bpaf(command)]
     Results {
-        /// As a table for a spreadsheet, with the input's columns beside each result
+        /// Print CSV, with the input's columns beside each result
         #[bpaf(long)]
         csv: bool,
-        /// Only those that did not succeed
+        /// List only the tasks that did not succeed
         #[bpaf(long)]
         failed: bool,
-        /// List the tasks that a job gave up on, even if they are over a million
+        /// List the tasks that never ran, even if there are over a million
         #[bpaf(long)]
         all: bool,
-        #[bpaf(external)]
-        one: One,
+        #[bpaf(external(job_target))]
+        target: JobTarget,
     },
     /// Print the output of a job, or of one task
     #[bpaf(command)]
     Logs {
-        /// Go on until it has ended
+        /// Keep printing until the job ends
         #[bpaf(short, long)]
         follow: bool,
         /// Start each line with its task's input and a tab
         #[bpaf(long)]
         tag: bool,
-        #[bpaf(external)]
-        one: One,
+        #[bpaf(external(job_target))]
+        target: JobTarget,
         /// A task's index
         #[bpaf(positional::<String>("INDEX"), parse(values::count), optional)]
         index: Option<u64>,
     },
-    /// Say where the time of a job's finished tasks went
+    /// Show how long a job's finished tasks spent in each stage
     #[bpaf(command)]
     Trace {
-        /// Also write a timeline, which ui.perfetto.dev opens
+        /// Also write a timeline for ui.perfetto.dev
         #[bpaf(long, argument::<std::path::PathBuf>("FILE"), parse(values::file_to_write), optional)]
         out: Option<std::path::PathBuf>,
-        #[bpaf(external)]
-        one: One,
+        #[bpaf(external(job_target))]
+        target: JobTarget,
     },
-    /// List the running tasks of submitted jobs, or say where some stand
+    /// List the running tasks of submitted jobs, or show the status of given tasks
     #[bpaf(command)]
     Tasks {
-        #[bpaf(external)]
-        common: Common,
+        #[bpaf(external(cluster_flags))]
+        common: ClusterFlags,
         /// A job's id or name, or `last` [default: all]
         #[bpaf(positional("JOB"))]
         job: Option<JobRef>,
-        /// Indexes, such as 1-100:2,200 [default: those that run]
+        /// Task indexes, such as 1-100:2,200 [default: the running tasks]
         #[bpaf(positional::<String>("LIST"), parse(values::ranges), optional)]
         indexes: Option<Vec<Range>>,
     },
-    /// End a job's running tasks, and start no more
+    /// Cancel a job: end its running tasks, and start no more
     #[bpaf(command)]
-    Cancel(#[bpaf(external(one))] One),
-    /// Run again every task of a job that did not succeed
+    Cancel(#[bpaf(external(job_target))] JobTarget),
+    /// Rerun the tasks of a job that did not succeed
     #[bpaf(command)]
     Retry {
-        /// The memory that each task needs from now on
+        /// Change the memory that each task gets
         #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
         mem: Option<u64>,
-        /// The timeout from now on
+        /// Change the timeout
         #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
         timeout: Option<Duration>,
-        /// The limit of failures from now on
+        /// Change the number of failures at which the job stops
         #[bpaf(long, argument::<String>("N"), parse(values::positive), optional)]
         max_failures: Option<u64>,
-        /// Which agents from now on: rack=a, rack!=a or name=NODE; repeatable
+        /// Change which agents to use: rack=a, rack!=a or name=NODE; repeatable
         #[bpaf(long, argument("K=V"), many)]
         on: Vec<Constraint>,
-        /// Send the job's files anew, from the paths that they had
+        /// Send the job's files again, from the same paths
         #[bpaf(long)]
         send: bool,
-        /// Run the files as they were sent, even if they have changed here
+        /// Use the files as they were sent, even if they have changed since
         #[bpaf(long)]
         as_sent: bool,
-        #[bpaf(external)]
-        one: One,
+        #[bpaf(external(job_target))]
+        target: JobTarget,
     },
     /// Delete a job that has ended, with its results and output
     #[bpaf(command)]
-    Forget(#[bpaf(external(one))] One),
+    Forget(#[bpaf(external(job_target))] JobTarget),
 }
 
 #[derive(Bpaf)]
-pub struct One {
-    #[bpaf(external)]
-    common: Common,
-    /// A job's id, your newest job of a name, or `last`; JOB/STEP is a step of a graph
+pub struct JobTarget {
+    #[bpaf(external(cluster_flags))]
+    common: ClusterFlags,
+    /// A job's id, its name (your newest job of that name), or `last`; JOB/STEP is a step of a graph
     #[bpaf(positional("JOB"))]
     job: JobRef,
 }
 
-fn connect(common: &Common) -> Result<Jobs, Failure> {
+fn connect(common: &ClusterFlags) -> Result<Jobs, Failure> {
     common.connect("a submitted job").map(Jobs::from)
 }
 
-impl One {
+impl JobTarget {
+    /// Connects, and looks up the job's id. The last value is `--json`.
     fn open(self) -> Result<(Jobs, JobId, bool), Failure> {
         let mut jobs = connect(&self.common)?;
         let id = jobs.status(self.job)?.job;
@@ -148,16 +151,18 @@ impl One {
     }
 }
 
-pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Result<u8, Failure> {
+pub fn run(command: JobCommand, task_command: Vec<OsString>, sink: &mut Sink) -> Result<u8, Failure> {
     match command {
-        Command::Submit(args) => return submit::run(*args, task_command, sink),
-        Command::Jobs { steps: None, common } => list::jobs(&connect(&common)?.list()?, common.json, sink)?,
-        Command::Jobs { steps: Some(graph), common } => {
+        JobCommand::Submit(args) => return submit::run(*args, task_command, sink),
+        JobCommand::Jobs { steps: None, common } => {
+            list::jobs(&connect(&common)?.list()?, common.json, sink)?
+        }
+        JobCommand::Jobs { steps: Some(graph), common } => {
             let mut jobs = connect(&common)?;
             let graph = jobs.status(graph)?.job;
             list::steps(&jobs.steps(graph)?, common.json, sink)?
         }
-        Command::Status(One { common, job }) => {
+        JobCommand::Status(JobTarget { common, job }) => {
             let mut jobs = connect(&common)?;
             let info = jobs.status(job)?;
             list::status(&info, common.json, sink)?;
@@ -166,34 +171,39 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
                 list::steps(&jobs.steps(info.job)?, false, sink)?;
             }
         }
-        Command::Explain(One { common, job }) => {
+        JobCommand::Explain(JobTarget { common, job }) => {
             let mut jobs = connect(&common)?;
             let info = jobs.status(job)?;
             list::explanation(&info, &jobs.explain(info.job)?, common.json, sink)?;
-            if causes::has_failed(&info) && !common.json {
-                sink.write(Stream::Stdout, causes::explain(&mut jobs, &info)?.as_bytes())?;
+            if failures::has_failed(&info) && !common.json {
+                sink.write(Stream::Stdout, failures::explain(&mut jobs, &info)?.as_bytes())?;
             }
         }
-        Command::Wait(one) => return wait(one, sink),
-        Command::Results { csv, failed, all, one } => {
-            let (mut jobs, id, is_json) = one.open()?;
-            let listing = Listing { job: id, only_failed: failed, has_all: all };
+        JobCommand::Wait(target) => return wait(target, sink),
+        JobCommand::Results { csv, failed, all, target } => {
+            let (mut jobs, id, is_json) = target.open()?;
+            let filter = ResultsFilter { job: id, only_failed: failed, includes_all: all };
             return match (csv, is_json) {
                 (true, true) => Err(Failure::usage("--csv and --json name two formats").hint("give one")),
-                (true, false) => sheet::print(&mut jobs, listing, sink),
-                (false, _) => output::results(&mut jobs, listing, is_json, sink),
+                (true, false) => results_csv::print(&mut jobs, filter, sink),
+                (false, _) => results::print(&mut jobs, filter, is_json, sink),
             };
         }
-        Command::Logs { follow, tag, one, index } => {
-            crate::output::tag::check(tag, one.common.json)?;
-            let (mut jobs, id, is_json) = one.open()?;
+        JobCommand::Logs { follow, tag, target, index } => {
+            crate::output::tag::check(tag, target.common.json)?;
+            let (mut jobs, id, is_json) = target.open()?;
             if follow {
-                jobs.set_patience(LONG_PATIENCE);
+                jobs.set_patience(LONG_RECONNECT_TIMEOUT);
             }
-            return output::logs(&mut jobs, (id, index), follow, tag, is_json, sink);
+            return logs::print(
+                &mut jobs,
+                id,
+                LogsRequest { index, follows: follow, is_tagged: tag, is_json },
+                sink,
+            );
         }
-        Command::Trace { out, one } => {
-            let (mut jobs, id, is_json) = one.open()?;
+        JobCommand::Trace { out, target } => {
+            let (mut jobs, id, is_json) = target.open()?;
             let (mut results, mut tracer) =
                 (Results::of(id, None).with_most_unrun(0), crate::output::trace::Tracer::new(out)?);
             while let Some(result) = results.next_without_output(&mut jobs)? {
@@ -201,18 +211,21 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
             }
             sink.write(Stream::Stdout, tracer.finish(is_json)?.as_bytes())?;
         }
-        Command::Tasks { common, job, indexes } => {
+        JobCommand::Tasks { common, job, indexes } => {
             let mut jobs = connect(&common)?;
             let id = job.map(|job| jobs.status(job)).transpose()?.map(|info| info.job);
             list::tasks(&mut jobs, id, indexes, common.json, sink)?;
         }
-        Command::Cancel(one) => {
-            let (mut jobs, id, is_json) = one.open()?;
+        JobCommand::Cancel(target) => {
+            let (mut jobs, id, is_json) = target.open()?;
             list::changed(&jobs.cancel(id)?, is_json, sink)?;
         }
-        Command::Retry { mem, timeout, max_failures, on, send, as_sent, one } => {
-            let ((mut jobs, id, is_json), mut changes) = (one.open()?, Changes::default());
-            (changes.mem_bytes, changes.timeout, changes.max_failures) = (mem, timeout, max_failures);
+        JobCommand::Retry { mem, timeout, max_failures, on, send, as_sent, target } => {
+            let (mut jobs, id, is_json) = target.open()?;
+            let mut changes = Changes::default();
+            changes.mem_bytes = mem;
+            changes.timeout = timeout;
+            changes.max_failures = max_failures;
             changes.on = on;
             changes.files = match (send, as_sent) {
                 (true, true) => {
@@ -222,27 +235,29 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
                 (false, true) => Files::AsSent,
                 (false, false) => Files::Compare,
             };
-            list::changed(&causes::retry(&mut jobs, id, &changes, sink)?, is_json, sink)?;
+            list::changed(&failures::retry(&mut jobs, id, &changes, sink)?, is_json, sink)?;
         }
-        Command::Forget(one) => {
-            let (mut jobs, id, _) = one.open()?;
+        JobCommand::Forget(target) => {
+            let (mut jobs, id, _) = target.open()?;
             jobs.forget(id)?;
         }
     }
     Ok(status::SUCCESS)
 }
 
-fn wait(one: One, sink: &mut Sink) -> Result<u8, Failure> {
-    let ((mut jobs, id, is_json), mut told) = (one.open()?, String::new());
-    jobs.set_patience(LONG_PATIENCE);
+fn wait(target: JobTarget, sink: &mut Sink) -> Result<u8, Failure> {
+    let (mut jobs, id, is_json) = target.open()?;
+    let mut last_note = String::new();
+    jobs.set_patience(LONG_RECONNECT_TIMEOUT);
     let info = loop {
         let info = jobs.wait(id, Some(Duration::from_secs(1)))?;
         if info.ended_us.is_some() {
             break info;
         }
-        if std::mem::replace(&mut told, info.note.clone()) != info.note && !info.note.is_empty() {
-            sink.say(&plain(&format!("job {} waits: {}", id.0, info.note))).and_then(|()| sink.flush())?;
+        if info.note != last_note && !info.note.is_empty() {
+            sink.say(&escape_control(&format!("job {} waits: {}", id.0, info.note)))?;
         }
+        last_note = info.note;
     };
     list::changed(&info, is_json, sink)?;
     Ok(if info.state == JobState::Succeeded { status::SUCCESS } else { status::TASK_FAILED })

@@ -1,4 +1,4 @@
-//! `kaon submit`.
+//! `kaon submit`: stores one job, or a graph of jobs, on the master.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -8,59 +8,62 @@ use kaon_client::detached::{Graph, JobRef};
 use kaon_client::{Stream, Tasks};
 use serde_json::json;
 
-use super::outlook::{self, Submitted};
+use super::submit_warnings::{self, WaitCheck};
 use super::{after, connect};
 use crate::cluster::agent_checks;
-use crate::cluster::connect::{Common, common};
-use crate::cluster::enforcement::Ask;
+use crate::cluster::connect::{ClusterFlags, cluster_flags};
+use crate::cluster::enforcement::Requirements;
 use crate::failure::{Failure, status};
 use crate::flags::task;
 use crate::output::dry_run;
 use crate::output::sink::{self, Sink};
 
 #[derive(Bpaf)]
-pub struct Args {
+pub struct SubmitArgs {
     #[bpaf(external(task::flags))]
     flags: task::Flags,
-    /// A graph of steps, in place of a command and the flags above
+    /// Submit the graph of steps in this file, instead of a command and the flags above
     #[bpaf(long, argument("JOB.toml"))]
     file: Option<PathBuf>,
-    /// A name to use for the job in place of its id
+    /// A name that other commands accept in place of the job's id
     #[bpaf(long, argument("NAME"))]
     name: Option<String>,
     #[bpaf(external(after::after))]
     after: Vec<JobRef>,
-    #[bpaf(external)]
-    common: Common,
+    #[bpaf(external(cluster_flags))]
+    common: ClusterFlags,
 }
 
 pub fn run(
-    Args { flags, file, name, after, common }: Args,
+    SubmitArgs { flags, file, name, after, common }: SubmitArgs,
     command: Vec<OsString>,
     sink: &mut Sink,
 ) -> Result<u8, Failure> {
-    let (jobs, id, submitted) = if let Some(file) = file {
+    let (jobs, id, wait_check) = if let Some(file) = file {
         if !command.is_empty() || !flags.are_defaults() {
             return Err(Failure::usage("--file describes all the tasks")
                 .hint("put the command and its flags in a [[step]] there"));
         }
         let (graph, own_name) = Graph::read(&file).map_err(Failure::usage)?;
         for step in graph.steps() {
-            step.job.warnings().iter().for_each(|it| sink::warn(&format!("step {}: {it}", step.name)));
+            for warning in step.job.warnings() {
+                sink::warn(&format!("step {}: {warning}", step.name));
+            }
         }
         if flags.dry_run {
             return dry_run::print_graph(graph, common.json, sink);
         }
         let mut jobs = connect(&common)?;
         let (after, is_skipped) = after::resolve(&mut jobs, after)?;
-        let submitted = if is_skipped { Submitted::Unremarkable } else { Submitted::steps(&graph) };
+        let wait_check = if is_skipped { WaitCheck::Skip } else { WaitCheck::steps(&graph) };
         let id = jobs.submit_graph(graph, name.or(own_name).as_deref(), &after)?;
-        (jobs, id, submitted)
+        (jobs, id, wait_check)
     } else {
         let (job, shape, recipe) = flags.into_recipe("submit", command)?;
+        crate::stdin::warn_if_dropped(&job);
         let each_agent = || {
             let agents = common.connect("a submitted job")?.agents()?;
-            agent_checks::check_each(&agents, &job.on, agent_checks::unmet(status::CLUSTER))?;
+            agent_checks::check_each_agent(&agents, &job.on, agent_checks::unmet(status::CLUSTER))?;
             Graph::on_each_agent(&agents, || recipe.job(Tasks::count(1))).map_err(Failure::usage)
         };
         let graph = shape.is_on_each_agent.then(each_agent).transpose()?;
@@ -72,21 +75,24 @@ pub fn run(
         }
         let mut jobs = connect(&common)?;
         let (after, is_skipped) = after::resolve(&mut jobs, after)?;
-        let submitted = match &graph {
-            _ if is_skipped => Submitted::Unremarkable,
-            Some(graph) => Submitted::steps(graph),
-            None if after.is_empty() => Submitted::Alone(Ask::of(&job)),
-            None => Submitted::dependent(Ask::of(&job)),
+        let wait_check = match &graph {
+            _ if is_skipped => WaitCheck::Skip,
+            Some(graph) => WaitCheck::steps(graph),
+            None if after.is_empty() => WaitCheck::AskMaster(Requirements::of(&job)),
+            None => WaitCheck::dependent(Requirements::of(&job)),
         };
         let id = match graph {
             Some(graph) => jobs.submit_graph(graph, name.as_deref(), &after)?,
             None => jobs.submit_after(job, name.as_deref(), &after)?,
         };
-        (jobs, id, submitted)
+        (jobs, id, wait_check)
     };
     let line = if common.json { json!({"job": id.0}).to_string() } else { id.0.to_string() };
     let printed = sink.write(Stream::Stdout, format!("{line}\n").as_bytes()).and_then(|()| sink.flush());
-    printed.inspect_err(|_| sink::warn(&format!("job {} is stored all the same", id.0)))?;
-    outlook::warn(jobs, id, submitted);
+    if let Err(failure) = printed {
+        sink::warn(&format!("job {} is stored all the same", id.0));
+        return Err(failure);
+    }
+    submit_warnings::warn(jobs, id, wait_check);
     Ok(status::SUCCESS)
 }

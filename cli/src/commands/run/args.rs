@@ -14,50 +14,52 @@ use crate::flags::task::{Flags, Recipe, Shape, flags};
 use crate::output::trace::Tracer;
 
 pub const EXAMPLES: &str =
-    "In the command, --env, --cwd, --stdout and --stderr, {index} is the task's index, {} is its line,
+    "The command, --env, --cwd, --stdout and --stderr may have placeholders: {index} is the task's index, {} is its line, \
 and {NAME} is a column or a parameter. {.}, {/}, {//} and {/.} are parts of a path, as in GNU parallel.
+
+Examples:
  kaon run --count 1000 -- echo hello world
  find . -name '*.log' | kaon run --lines - -- gzip
  kaon run --csv samples.csv --param k=21,31 -- ./assemble {reads} -k {k}
  kaon run --array 1-100 --shell -- './simulate {index} > out.{index}'";
 
 #[derive(Bpaf)]
-pub struct Args {
+pub struct RunArgs {
     #[bpaf(external)]
     flags: Flags,
-    #[bpaf(external)]
-    pub output: Output,
+    #[bpaf(external(output_flags))]
+    pub output: OutputFlags,
     #[bpaf(external(crate::commands::jobs::after::after))]
     pub after: Vec<JobRef>,
-    /// What to call it beside its progress bar
+    /// A name to show beside the progress bar
     #[bpaf(long, argument("NAME"))]
     pub name: Option<String>,
     /// Append a line of JSON to this file for each task that ends
     #[bpaf(long, argument::<PathBuf>("FILE"), parse(crate::flags::values::file_to_write), optional)]
     pub joblog: Option<PathBuf>,
-    /// Give a single task an empty stdin, and not this command's
+    /// Don't pass this command's stdin to a single task
     #[bpaf(long)]
     pub no_stdin: bool,
-    /// Skip the inputs that succeeded in --joblog
+    /// Skip the inputs that --joblog lists as succeeded
     #[bpaf(long)]
     resume: bool,
-    /// At the end, say on stderr where the tasks' time went
+    /// At the end, print on stderr how long tasks spent in each stage
     #[bpaf(long)]
     trace: bool,
-    /// With --trace, also write a timeline, which ui.perfetto.dev opens
+    /// With --trace, also write a timeline for ui.perfetto.dev
     #[bpaf(long, argument::<PathBuf>("FILE"), parse(crate::flags::values::file_to_write), optional)]
     out: Option<PathBuf>,
-    #[bpaf(external)]
-    cluster: Cluster,
+    #[bpaf(external(run_cluster_flags))]
+    cluster: RunClusterFlags,
 }
 
 /// Output:
 #[derive(Bpaf, Clone, Copy)]
-pub struct Output {
-    /// Print in input order, not as tasks end
+pub struct OutputFlags {
+    /// Print output in the order of the inputs, instead of as tasks end
     #[bpaf(long)]
     pub keep_order: bool,
-    /// Print one JSON object for each task, with its output in it
+    /// Print one JSON object per task, which includes its output
     #[bpaf(long)]
     pub json: bool,
     /// Start each line with its task's input and a tab
@@ -67,19 +69,19 @@ pub struct Output {
 
 /// Which cluster:
 #[derive(Bpaf)]
-struct Cluster {
-    /// Its access file [default: $KAON_ACCESS, else the one in the default state directory, else an embedded cluster]
+struct RunClusterFlags {
+    /// The cluster's access file [default: $KAON_ACCESS, else access.toml in the default state directory, else an embedded cluster]
     #[bpaf(long, argument("FILE"))]
     access: Option<PathBuf>,
-    /// Use an embedded cluster on this host, whatever is configured
+    /// Use an embedded cluster on this host, even if a cluster is configured
     #[bpaf(long)]
     local: bool,
-    /// Schedule from this process, straight to the agents
+    /// Send tasks straight to the agents, instead of through the master
     #[bpaf(long)]
     direct: bool,
 }
 
-impl Args {
+impl RunArgs {
     pub fn options(&self) -> Result<Options, Failure> {
         let mut options = connect::options(self.cluster.access.clone(), self.cluster.local)?;
         options.local_cpus = self.flags.max_running();
@@ -108,8 +110,7 @@ impl Args {
             (_, false) => Ok(Successes::default()),
             (Some(path), true) => Successes::read(path),
             (None, true) => {
-                Err(Failure::usage("--resume goes on from a joblog, and none is named")
-                    .hint("add --joblog FILE"))
+                Err(Failure::usage("--resume needs a joblog, and none is named").hint("add --joblog FILE"))
             }
         }
     }

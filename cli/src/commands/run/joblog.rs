@@ -1,4 +1,4 @@
-//! `--joblog`: a file with a line of JSON for each task that ended, and what `--resume` learns from it.
+//! `--joblog`, a file with a line of JSON for each task that ended, and `--resume`, which reads it.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -15,14 +15,14 @@ use serde_json::value::RawValue;
 
 use crate::failure::{Failure, status};
 
-/// Each line has it, so that logs can be joined and filtered.
+/// Every line has the version, so that logs can be concatenated and filtered.
 const VERSION: u32 = 1;
 const LINE_START: &[u8] = br#"{"version":"#;
 /// An input of control characters grows sixfold in JSON, and may come in base64 too.
 const LINE_BYTES: u64 = 8 * limits::INPUT_BYTES as u64;
 
 #[derive(Serialize)]
-struct Written<'a> {
+struct JoblogLine<'a> {
     version: u32,
     job: u64,
     index: u64,
@@ -47,7 +47,7 @@ struct Versioned {
 }
 
 #[derive(Deserialize)]
-struct Entry<'a> {
+struct JoblogEntry<'a> {
     index: u64,
     #[serde(borrow)]
     input: Option<&'a RawValue>,
@@ -56,7 +56,7 @@ struct Entry<'a> {
     agent: Option<String>,
 }
 
-impl Entry<'_> {
+impl JoblogEntry<'_> {
     fn input_bytes(&self) -> Option<Vec<u8>> {
         match (&self.input_base64, self.input?.get()) {
             (Some(base64), _) => json::from_base64(base64),
@@ -66,15 +66,16 @@ impl Entry<'_> {
     }
 }
 
-/// What makes two inputs the same. A row's columns may have moved, or be spelt in another way that placeholders treat alike.
+/// What `--resume` matches an input by. Two rows match even if their columns are in another order, or are spelt in
+/// ways that placeholders treat alike.
 #[derive(PartialEq, Eq, Hash)]
-enum Identity {
+enum InputKey {
     Text(String),
     Base64(String),
     Row(Vec<(String, String)>),
 }
 
-impl Identity {
+impl InputKey {
     fn of_row(row: &Row<'_>) -> Self {
         let mut fields =
             Vec::from_iter(row.fields().map(|(key, value)| (fold_name(key), value.into_owned())));
@@ -86,17 +87,17 @@ impl Identity {
 /// The tasks that succeeded.
 #[derive(Default)]
 pub struct Successes {
-    inputs: FxHashSet<Identity>,
-    /// Of those that had no input.
+    inputs: FxHashSet<InputKey>,
+    /// The indexes of the tasks that had no input.
     pub indexes: BTreeSet<u64>,
-    /// Where those ran.
+    /// The agents that those tasks ran on.
     pub agents: BTreeSet<String>,
-    /// The index and the input of each, which say what files it wrote.
+    /// The index and input of every task, which determine the files that it wrote.
     pub tasks: Vec<(u64, Vec<u8>)>,
 }
 
 impl Successes {
-    /// Those in a file, which need not exist.
+    /// Reads a joblog, which need not exist.
     pub fn read(path: &Path) -> Result<Self, Failure> {
         let mut successes = Self::default();
         match File::open(path) {
@@ -116,24 +117,29 @@ impl Successes {
 
     pub fn has(&self, input: &[u8], is_named: bool) -> bool {
         self.inputs.contains(&match (is_named.then(|| Row::parse(input)), json::text(input)) {
-            (Some(Ok(row)), _) => Identity::of_row(&row),
-            (_, (_, Some(base64))) => Identity::Base64(base64),
-            (_, (text, None)) => Identity::Text(text.into_owned()),
+            (Some(Ok(row)), _) => InputKey::of_row(&row),
+            (_, (_, Some(base64))) => InputKey::Base64(base64),
+            (_, (text, None)) => InputKey::Text(text.into_owned()),
         })
     }
 
-    fn add(&mut self, entry: Entry<'_>) {
+    fn add(&mut self, entry: JoblogEntry<'_>) {
         if entry.state != TaskState::Succeeded.word() {
             return;
         }
         self.tasks.push((entry.index, entry.input_bytes().unwrap_or_default()));
         let Some(input) = entry.input.map(RawValue::get) else {
             self.indexes.insert(entry.index);
-            return self.agents.extend(entry.agent);
+            if let Some(agent) = entry.agent {
+                self.agents.insert(agent);
+            }
+            return;
         };
-        let row = || Row::parse(input.as_bytes()).ok().map(|row| Identity::of_row(&row));
-        let text = || serde_json::from_str(input).ok().map(Identity::Text);
-        self.inputs.extend(entry.input_base64.map(Identity::Base64).or_else(row).or_else(text));
+        let row = || Row::parse(input.as_bytes()).ok().map(|row| InputKey::of_row(&row));
+        let text = || serde_json::from_str(input).ok().map(InputKey::Text);
+        if let Some(key) = entry.input_base64.map(InputKey::Base64).or_else(row).or_else(text) {
+            self.inputs.insert(key);
+        }
     }
 }
 
@@ -144,7 +150,7 @@ pub struct Joblog {
 }
 
 impl Joblog {
-    /// Takes the file for this run alone, and drops a last line that a crash tore.
+    /// Locks the file, and truncates a last line that a crash left incomplete.
     pub fn open(path: &Path) -> Result<Self, Failure> {
         let is_regular = std::fs::metadata(path).map_or(true, |it| it.is_file());
         let opened = File::options().read(is_regular).append(true).create(true).open(path);
@@ -154,9 +160,11 @@ impl Joblog {
             if let Err(TryLockError::WouldBlock) = file.try_lock() {
                 return Err(unusable(path, "another run is writing it"));
             }
-            let (whole_bytes, is_ended) = scan(&file, path, |_| {})?;
-            file.set_len(whole_bytes).map_err(|error| unusable(path, error))?;
-            unwritten.extend((!is_ended).then_some(b'\n'));
+            let valid = scan(&file, path, |_| {})?;
+            file.set_len(valid.bytes).map_err(|error| unusable(path, error))?;
+            if !valid.ends_with_newline {
+                unwritten.push(b'\n');
+            }
         }
         Ok(Self { file, path: path.into(), unwritten })
     }
@@ -166,7 +174,7 @@ impl Joblog {
             (&result.report, SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
         let (input, base64) =
             result.input.as_deref().map(|it| json::input(it, result.has_named_input)).unzip();
-        let line = Written {
+        let line = JoblogLine {
             version: VERSION,
             job: result.job.0,
             index: report.index,
@@ -195,9 +203,17 @@ impl Joblog {
     }
 }
 
-/// Visits each entry. Returns where the last whole one ends, and whether its line does.
-fn scan(file: &File, path: &Path, mut visit: impl FnMut(Entry<'_>)) -> Result<(u64, bool), Failure> {
-    let (mut reader, mut line, mut whole) = (BufReader::new(file), Vec::new(), (0, true));
+/// The part of a joblog that has complete entries.
+struct ValidPrefix {
+    bytes: u64,
+    ends_with_newline: bool,
+}
+
+/// Calls `visit` for each entry. It stops at an incomplete last line, and fails on any other bad line.
+fn scan(file: &File, path: &Path, mut visit: impl FnMut(JoblogEntry<'_>)) -> Result<ValidPrefix, Failure> {
+    let mut reader = BufReader::new(file);
+    let mut line = Vec::new();
+    let mut valid = ValidPrefix { bytes: 0, ends_with_newline: true };
     for number in 1.. {
         line.clear();
         let bytes =
@@ -220,16 +236,19 @@ fn scan(file: &File, path: &Path, mut visit: impl FnMut(Entry<'_>)) -> Result<(u
                 );
                 return Err(unusable(path, cause));
             }
-            // After a whole entry, the file is known to be a joblog.
-            (Err(_), _) if (is_ours || whole.0 > number) && !is_ended && (bytes as u64) < LINE_BYTES => break,
+            // An incomplete last line. It is dropped only if it, or an entry before it, shows that the file is a
+            // joblog.
+            (Err(_), _) if (is_ours || valid.bytes > number) && !is_ended && (bytes as u64) < LINE_BYTES => {
+                break;
+            }
             _ => return Err(unusable(path, format!("line {number} is not one that --joblog wrote"))),
         }
-        whole = (whole.0 + bytes as u64, is_ended);
+        valid = ValidPrefix { bytes: valid.bytes + bytes as u64, ends_with_newline: is_ended };
     }
-    Ok(whole)
+    Ok(valid)
 }
 
 fn unusable(path: &Path, cause: impl Display) -> Failure {
     Failure::usage(format!("can't use {} as a joblog: {cause}", path.display()))
-        .hint("mend that, or name another file")
+        .hint("fix that, or name another file")
 }

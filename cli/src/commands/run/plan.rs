@@ -1,4 +1,5 @@
-//! The jobs of one run. It is one job, unless it has one for each agent, or resumes very scattered tasks.
+//! The jobs of one run. There is usually one. `--each-agent` makes one for each agent, and `--resume` makes several if
+//! the remaining indexes are very scattered.
 
 use std::cell::Cell;
 
@@ -9,25 +10,25 @@ use crate::cluster::agent_checks;
 use crate::failure::{Failure, status};
 use crate::flags::task::{Recipe, Shape};
 
-/// Each job that runs beside another takes two descriptors.
-const MOST_AT_ONCE: u32 = 256;
+/// Each job that runs at the same time takes two descriptors.
+const MAX_AT_ONCE: u32 = 256;
 
-pub struct Part {
+pub struct PlannedJob {
     pub job: Job,
     /// The agent that it is for, with `--each-agent`.
     pub agent: Option<String>,
 }
 
-pub struct Plan {
-    pub parts: Vec<Part>,
+pub struct RunPlan {
+    pub parts: Vec<PlannedJob>,
     /// How many of them run together.
     pub at_once: usize,
     /// How many tasks succeeded earlier, if any did.
     pub resumed: Option<u64>,
 }
 
-impl Plan {
-    /// The job, less its tasks that succeeded.
+impl RunPlan {
+    /// The job without the tasks that have already succeeded.
     pub fn of_job(
         mut job: Job,
         recipe: &Recipe,
@@ -35,24 +36,25 @@ impl Plan {
         shape: &mut Shape,
     ) -> Result<Self, Failure> {
         if done.is_empty() {
-            return Ok(Self { parts: vec![Part { job, agent: None }], at_once: 1, resumed: None });
+            return Ok(Self { parts: vec![PlannedJob { job, agent: None }], at_once: 1, resumed: None });
         }
         let is_named = matches!(&job.tasks, Tasks::Inputs(inputs) if inputs.are_named());
         let (read, has_inputs) = (Cell::new(0), matches!(job.tasks, Tasks::Inputs(_)));
-        // A task without an input is known by its index, so its files are those that the whole job gives it.
+        // A task without an input is identified by its index, so the whole job tells which files it writes.
         let mut files = OutputFiles::default();
-        match has_inputs {
-            true => files.add_finished(&job, done.tasks.iter().map(|(index, input)| (*index, &input[..]))),
-            false => files.add(&mut job, ""),
-        }
-        .map_err(Failure::usage)?;
+        let added = if has_inputs {
+            files.add_finished(&job, done.tasks.iter().map(|(index, input)| (*index, &input[..])))
+        } else {
+            files.add(&mut job, "")
+        };
+        added.map_err(Failure::usage)?;
         let is_done = |input: &[u8]| {
             read.set(read.get() + 1);
             done.has(input, is_named)
         };
         let left = job.tasks.without(&done.indexes, is_done).map_err(Failure::usage)?;
         let mut parts =
-            Vec::from_iter(left.into_iter().map(|tasks| Part { job: recipe.job(tasks), agent: None }));
+            Vec::from_iter(left.into_iter().map(|tasks| PlannedJob { job: recipe.job(tasks), agent: None }));
         if has_inputs {
             check_outputs(files, &mut parts).map_err(Failure::usage)?;
         }
@@ -67,39 +69,39 @@ impl Plan {
         shape: &mut Shape,
         client: &mut Client,
     ) -> Result<Self, Failure> {
-        let agents = agent_checks::joined(client)?;
+        let agents = agent_checks::list_once_joined(client)?;
         let unmet = if client.is_embedded() {
             agent_checks::unmet_by_embedded()
         } else {
             agent_checks::unmet(status::CLUSTER)
         };
-        agent_checks::check_each(&agents, &job.on, unmet)?;
+        agent_checks::check_each_agent(&agents, &job.on, unmet)?;
         let agents = Job::on_each_agent(&agents, || recipe.job(Tasks::count(1)));
         let all = agents.len() as u64;
         let left = agents.into_iter().filter(|(name, _)| !done.agents.contains(name));
-        let mut parts = Vec::from_iter(left.map(|(name, job)| Part { job, agent: Some(name) }));
+        let mut parts = Vec::from_iter(left.map(|(name, job)| PlannedJob { job, agent: Some(name) }));
         let mut files = OutputFiles::default();
         let finished = files.add_finished(job, done.tasks.iter().map(|(index, _)| (*index, &[][..])));
         finished.and_then(|()| check_outputs(files, &mut parts)).map_err(Failure::usage)?;
-        let at_once = job.max_running.unwrap_or(MOST_AT_ONCE).min(MOST_AT_ONCE);
+        let at_once = job.max_running.unwrap_or(MAX_AT_ONCE).min(MAX_AT_ONCE);
         Ok(Self::of_parts(parts, at_once as usize, all, shape))
     }
 
-    fn of_parts(parts: Vec<Part>, at_once: usize, all: u64, shape: &mut Shape) -> Self {
-        let left = parts.iter().map(Part::tasks).sum();
-        (shape.total, shape.order) =
-            (Some(left), parts.iter().flat_map(|part| part.job.tasks.indexes()).collect());
+    fn of_parts(parts: Vec<PlannedJob>, at_once: usize, all: u64, shape: &mut Shape) -> Self {
+        let left = parts.iter().map(PlannedJob::tasks).sum();
+        shape.total = Some(left);
+        shape.order = parts.iter().flat_map(|part| part.job.tasks.indexes()).collect();
         Self { parts, at_once, resumed: Some(all.saturating_sub(left)).filter(|&count| count > 0) }
     }
 }
 
-/// Agents may share a disk, so tasks on different ones need different files too.
-fn check_outputs(mut files: OutputFiles, parts: &mut [Part]) -> Result<(), BadJob> {
+/// Checks that no two tasks write the same file. That holds across agents too, since they may share a disk.
+fn check_outputs(mut files: OutputFiles, parts: &mut [PlannedJob]) -> Result<(), BadJob> {
     parts.iter_mut().try_for_each(|part| files.add(&mut part.job, ""))
 }
 
-impl Part {
-    /// Of one whose inputs are all read.
+impl PlannedJob {
+    /// The number of tasks. All of the job's inputs must have been read.
     pub fn tasks(&self) -> u64 {
         self.job.tasks.indexes().iter().map(|range| range.count).sum()
     }

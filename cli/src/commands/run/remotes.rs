@@ -1,4 +1,4 @@
-//! Steers the jobs that run now, from other threads.
+//! Handles to the jobs that are running, with which other threads cancel or wake them.
 
 use std::sync::{Arc, Mutex, PoisonError};
 

@@ -1,4 +1,4 @@
-//! Counts results, and words them for a person.
+//! Counts a run's results, for its exit status, its messages about failed tasks and its summary.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,21 +6,21 @@ use std::time::Duration;
 use kaon_client::{Outcome, TaskResult, TaskState};
 
 use crate::failure::status;
-use crate::output::sink::plain;
+use crate::output::sink::escape_control;
 
 /// How many failed tasks get a line of their own.
-const MOST_REMARKS: u64 = 20;
+const MAX_REMARKS: u64 = 20;
 const SHOWN_INPUT_CHARS: usize = 80;
 
 #[derive(Default)]
-pub struct Tally {
+pub struct RunTally {
     counts: BTreeMap<TaskState, u64>,
     remarks: u64,
     /// The exit status that stands for the last result.
     last_status: u8,
 }
 
-impl Tally {
+impl RunTally {
     pub fn add(&mut self, result: &TaskResult) {
         self.add_many(result.state(), 1);
         let report = &result.report;
@@ -49,7 +49,7 @@ impl Tally {
         self.finished() - self.counts.get(&TaskState::Succeeded).unwrap_or(&0)
     }
 
-    /// A bare run has its command's own status.
+    /// A run with no input flags exits with its command's own status.
     pub fn status(&self, is_bare: bool) -> u8 {
         match self.unsuccessful() {
             0 => status::SUCCESS,
@@ -58,17 +58,19 @@ impl Tally {
         }
     }
 
-    /// A line on a task that went wrong by itself. A bare command's exit code speaks for it.
+    /// A line about a task that failed, unless it was canceled or skipped. A run with no input flags needs none for an
+    /// exit code, which it passes on.
     pub fn remark(&mut self, result: &TaskResult, is_bare: bool) -> Option<String> {
         let report = &result.report;
-        let is_news = report.attempt > 0 && !matches!(report.outcome, Outcome::Canceled | Outcome::Skipped);
-        let message = result.message().filter(|_| is_news)?;
+        let has_failed_itself =
+            report.attempt > 0 && !matches!(report.outcome, Outcome::Canceled | Outcome::Skipped);
+        let message = result.message().filter(|_| has_failed_itself)?;
         if is_bare {
-            return (report.outcome != Outcome::Exited).then(|| plain(&message));
+            return (report.outcome != Outcome::Exited).then(|| escape_control(&message));
         }
         self.remarks += 1;
-        if self.remarks > MOST_REMARKS {
-            return (self.remarks == MOST_REMARKS + 1)
+        if self.remarks > MAX_REMARKS {
+            return (self.remarks == MAX_REMARKS + 1)
                 .then(|| "more tasks failed; --json lists every one".into());
         }
         let input = result.input_words().map(|input| {
@@ -79,7 +81,7 @@ impl Tally {
         let agent = result.agent.as_ref().map(|agent| format!(" on {agent}"));
         let tries = (report.attempt > 1).then(|| format!(", attempt {}", report.attempt));
         let [input, agent, tries] = [input, agent, tries].map(Option::unwrap_or_default);
-        Some(plain(&format!("task {}{input}{agent}{tries}: {message}", report.index)))
+        Some(escape_control(&format!("task {}{input}{agent}{tries}: {message}", report.index)))
     }
 
     pub fn summary(&self, took: Duration) -> String {

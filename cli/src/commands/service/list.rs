@@ -3,7 +3,7 @@
 use kaon_client::json;
 use kaon_client::services::{Instance, ServiceInfo};
 
-use crate::output::sink::plain;
+use crate::output::sink::escape_control;
 use crate::output::table;
 
 pub fn services(all: &[ServiceInfo], is_json: bool) -> String {
@@ -12,9 +12,11 @@ pub fn services(all: &[ServiceInfo], is_json: bool) -> String {
     }
     let row = |info: &ServiceInfo| {
         let (state, running) = (info.state.word().into(), format!("{}/{}", info.running, info.instances));
-        let (image, command) =
-            (plain(text(&info.image).unwrap_or("-")), format!("{:.60}", plain(&info.command)));
-        vec![plain(&info.name), state, running, info.version.to_string(), image, command]
+        let (image, command) = (
+            escape_control(text(&info.image).unwrap_or("-")),
+            format!("{:.60}", escape_control(&info.command)),
+        );
+        vec![escape_control(&info.name), state, running, info.version.to_string(), image, command]
     };
     table::text(&["NAME", "STATE", "RUNNING", "VERSION", "IMAGE", "COMMAND"], all.iter().map(row))
 }
@@ -40,7 +42,7 @@ pub fn status(info: &ServiceInfo, is_json: bool) -> String {
         let ports = text(&ports).unwrap_or("-");
         let cells =
             [&index, &version, &it.agent, it.state.word(), ports, it.health.word(), &restarts, &it.message];
-        cells.map(plain).into()
+        cells.map(escape_control).into()
     };
     let header = ["INDEX", "VERSION", "AGENT", "STATE", "PORTS", "HEALTH", "RESTARTS", "MESSAGE"];
     if info.members.is_empty() {

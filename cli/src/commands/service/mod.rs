@@ -1,4 +1,4 @@
-//! `kaon service`.
+//! `kaon service`: starts, changes, inspects and stops services.
 
 mod flags;
 mod list;
@@ -11,62 +11,64 @@ use bpaf::Bpaf;
 use kaon_client::services::{Logs, Service, ServiceInfo, ServiceState, Services, has_settled, obstacle};
 use kaon_client::{Error, Stream};
 
-use crate::cluster::connect::{Common, LONG_PATIENCE, common};
-use crate::cluster::enforcement::{self, Ask};
+use crate::cluster::connect::{ClusterFlags, LONG_RECONNECT_TIMEOUT, cluster_flags};
+use crate::cluster::enforcement::{self, Requirements};
 use crate::failure::{Failure, status};
 use crate::flags::values;
 use crate::output::logs::LogPrinter;
-use crate::output::sink::{Sink, plain};
+use crate::output::sink::{Sink, escape_control};
 
-const EXAMPLES: &str = "With no command and no image, it resumes a service that was stopped.
+const EXAMPLES: &str = "With no command and no image, this resumes a stopped service.
+
+Examples:
  kaon service start web --ports 1 --health-http / --cwd . --shell -- 'exec ./serve $PORT0'";
 
 #[derive(Bpaf)]
-pub enum Command {
+pub enum ServiceCommand {
     /// Start a service, update it, or resume it
     #[bpaf(command, usage("Usage: kaon service start NAME [FLAGS] -- COMMAND [ARGUMENTS]"), footer(EXAMPLES))]
     Start {
         #[bpaf(external(flags::flags), map(Box::new))]
         flags: Box<flags::Flags>,
-        #[bpaf(external)]
-        change: Change,
+        #[bpaf(external(change_flags))]
+        change: ChangeFlags,
         #[bpaf(external)]
         name: String,
     },
-    /// Start or update the service that a TOML file, or a Marathon app's JSON, describes
+    /// Start or update a service from a TOML file, or from a Marathon app's JSON
     #[bpaf(command)]
     Apply {
-        #[bpaf(external)]
-        change: Change,
-        /// In TOML, it has `name`, `command`, the flags of `start` as keys, and a [[health]] table for each check
+        #[bpaf(external(change_flags))]
+        change: ChangeFlags,
+        /// The file; in TOML it has `name`, `command`, the flags of `start` as keys, and a `[[health]]` table for each check
         #[bpaf(positional("FILE"))]
         file: PathBuf,
     },
     /// Set a service's number of instances
     #[bpaf(command)]
     Scale {
-        #[bpaf(external)]
-        change: Change,
+        #[bpaf(external(change_flags))]
+        change: ChangeFlags,
         #[bpaf(external)]
         name: String,
-        /// How many to keep running
+        /// The number of instances to keep running
         #[bpaf(positional::<String>("N"), parse(values::count))]
         instances: u32,
     },
     /// List the services
     #[bpaf(command)]
-    List(#[bpaf(external(common))] Common),
-    /// Say where a service and each of its instances stand
+    List(#[bpaf(external(cluster_flags))] ClusterFlags),
+    /// Show the status of a service and of its instances
     #[bpaf(command)]
-    Status(#[bpaf(external(common))] Common, #[bpaf(external(name))] String),
-    /// Print what a service's instances, or one of them, have written
+    Status(#[bpaf(external(cluster_flags))] ClusterFlags, #[bpaf(external(name))] String),
+    /// Print the output of a service's instances, or of one of them
     #[bpaf(command)]
     Logs {
-        /// Go on until the service has stopped
+        /// Keep printing until the service stops
         #[bpaf(short, long)]
         follow: bool,
-        #[bpaf(external)]
-        common: Common,
+        #[bpaf(external(cluster_flags))]
+        common: ClusterFlags,
         #[bpaf(external)]
         name: String,
         /// An instance's index
@@ -75,13 +77,13 @@ pub enum Command {
     },
     /// Replace every instance, a few at a time
     #[bpaf(command)]
-    Restart(#[bpaf(external(change))] Change, #[bpaf(external(name))] String),
-    /// End every instance, and keep the description
+    Restart(#[bpaf(external(change_flags))] ChangeFlags, #[bpaf(external(name))] String),
+    /// Stop every instance, and keep the service's definition
     #[bpaf(command)]
-    Stop(#[bpaf(external(change))] Change, #[bpaf(external(name))] String),
-    /// Stop a service, and forget it
+    Stop(#[bpaf(external(change_flags))] ChangeFlags, #[bpaf(external(name))] String),
+    /// Stop a service, and delete its definition
     #[bpaf(command)]
-    Remove(#[bpaf(external(common))] Common, #[bpaf(external(name))] String),
+    Remove(#[bpaf(external(cluster_flags))] ClusterFlags, #[bpaf(external(name))] String),
 }
 
 fn name() -> impl bpaf::Parser<String> {
@@ -89,33 +91,38 @@ fn name() -> impl bpaf::Parser<String> {
 }
 
 #[derive(Bpaf)]
-pub struct Change {
-    /// Return once the change is complete; exit with 1 if an update halts
+pub struct ChangeFlags {
+    /// Wait until the change is complete; exit with 1 if an update halts
     #[bpaf(long)]
     wait: bool,
-    #[bpaf(external)]
-    common: Common,
+    #[bpaf(external(cluster_flags))]
+    common: ClusterFlags,
 }
 
-pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Result<u8, Failure> {
+pub fn run(command: ServiceCommand, task_command: Vec<OsString>, sink: &mut Sink) -> Result<u8, Failure> {
     let text = match command {
-        Command::Start { flags, change, name } => {
+        ServiceCommand::Start { flags, change, name } => {
             let service = flags.into_service(name, task_command)?;
             return change.start(&service, sink);
         }
-        Command::Apply { change, file } => {
-            let service = Service::read(&file).map_err(|error| Failure::usage(plain(&error.to_string())))?;
+        ServiceCommand::Apply { change, file } => {
+            let service =
+                Service::read(&file).map_err(|error| Failure::usage(escape_control(&error.to_string())))?;
             return change.start(&service, sink);
         }
-        Command::Scale { change, name, instances } => {
-            return change.make(|services| services.scale(&name, instances), sink);
+        ServiceCommand::Scale { change, name, instances } => {
+            return change.apply(|services| services.scale(&name, instances), sink);
         }
-        Command::Restart(change, name) => return change.make(|services| services.restart(&name), sink),
-        Command::Stop(change, name) => return change.make(|services| services.stop(&name), sink),
-        Command::Logs { follow, common, name, index } => return logs(&common, &name, index, follow, sink),
-        Command::List(common) => list::services(&connect(&common)?.list()?, common.json),
-        Command::Status(common, name) => list::status(&connect(&common)?.status(&name)?, common.json),
-        Command::Remove(common, name) => {
+        ServiceCommand::Restart(change, name) => {
+            return change.apply(|services| services.restart(&name), sink);
+        }
+        ServiceCommand::Stop(change, name) => return change.apply(|services| services.stop(&name), sink),
+        ServiceCommand::Logs { follow, common, name, index } => {
+            return logs(&common, &name, index, follow, sink);
+        }
+        ServiceCommand::List(common) => list::services(&connect(&common)?.list()?, common.json),
+        ServiceCommand::Status(common, name) => list::status(&connect(&common)?.status(&name)?, common.json),
+        ServiceCommand::Remove(common, name) => {
             connect(&common)?.remove(&name)?;
             return sink
                 .say(&format!("service {name} is removed, and its instances are ending"))
@@ -125,31 +132,31 @@ pub fn run(command: Command, task_command: Vec<OsString>, sink: &mut Sink) -> Re
     sink.write(Stream::Stdout, text.as_bytes()).map(|()| status::SUCCESS)
 }
 
-fn connect(common: &Common) -> Result<Services, Failure> {
+fn connect(common: &ClusterFlags) -> Result<Services, Failure> {
     common.connect("a service").map(Services::from)
 }
 
-impl Change {
+impl ChangeFlags {
     fn start(self, service: &Service, sink: &mut Sink) -> Result<u8, Failure> {
-        let ask = Ask { needs: service.needs, pids: service.pids, on: service.on.clone() };
+        let required = Requirements { needs: service.needs, pids: service.pids, on: service.on.clone() };
         let start = |services: &mut Services| {
-            if ask.has_limits() {
-                enforcement::warn(&[&ask], &services.agents()?, false);
+            if required.has_limits() {
+                enforcement::warn(&[&required], &services.agents()?, false);
             }
             services.start(service)
         };
-        self.make(start, sink)
+        self.apply(start, sink)
     }
 
-    fn make(
+    fn apply(
         self,
         request: impl FnOnce(&mut Services) -> Result<ServiceInfo, Error>,
         sink: &mut Sink,
     ) -> Result<u8, Failure> {
         let mut services = connect(&self.common)?;
         let mut info = request(&mut services)?;
-        sink.say(&outlook(&info))?;
-        // An update ends a halt, so this change is none, and the halt is not its failure.
+        sink.say(&describe_state(&info))?;
+        // An update would have cleared the halt. So this change is not an update, and is not to blame for it.
         let was_halted = info.state == ServiceState::Halted;
         let is_done =
             |info: &ServiceInfo| has_settled(info) && (!was_halted || info.running == info.instances);
@@ -159,7 +166,7 @@ impl Change {
                 ServiceState::Halted if was_halted => {
                     format!("service {} has {} running, of its last good version", info.name, info.running)
                 }
-                _ => outlook(&info),
+                _ => describe_state(&info),
             })?;
         }
         if self.common.json {
@@ -173,12 +180,12 @@ impl Change {
     }
 }
 
-/// Where a service stands, and what happens next.
-fn outlook(info: &ServiceInfo) -> String {
+/// A sentence on a service's state, and on what to do next.
+fn describe_state(info: &ServiceInfo) -> String {
     let ServiceInfo { name, version, instances, running, .. } = info;
     let count = format!("{instances} instance{}", if *instances == 1 { "" } else { "s" });
-    let note = if info.note.is_empty() { String::new() } else { format!(": {}", plain(&info.note)) };
-    let watch = format!("`kaon service status {name}` shows how far it is");
+    let note = if info.note.is_empty() { String::new() } else { format!(": {}", escape_control(&info.note)) };
+    let watch = format!("`kaon service status {name}` shows its progress");
     match info.state {
         ServiceState::Deploying if running > instances => {
             format!("service {name} is going down from {running} to {count}{note}; {watch}")
@@ -205,8 +212,8 @@ fn wait(
     is_done: impl Fn(&ServiceInfo) -> bool,
     sink: &mut Sink,
 ) -> Result<ServiceInfo, Failure> {
-    services.set_patience(LONG_PATIENCE);
-    let mut told = note.clone();
+    services.set_patience(LONG_RECONNECT_TIMEOUT);
+    let mut last_obstacle = note.clone();
     loop {
         sink.flush()?;
         let info = services.wait(name, Some(Duration::from_secs(1)))?;
@@ -215,15 +222,15 @@ fn wait(
         } else if has_settled(&info) {
             std::thread::sleep(Duration::from_millis(50));
         }
-        if let Some(obstacle) = obstacle(&info).filter(|obstacle| *obstacle != told) {
-            sink.say(&plain(&format!("service {name} waits: {obstacle}")))?;
-            told = obstacle;
+        if let Some(obstacle) = obstacle(&info).filter(|obstacle| *obstacle != last_obstacle) {
+            sink.say(&escape_control(&format!("service {name} waits: {obstacle}")))?;
+            last_obstacle = obstacle;
         }
     }
 }
 
 fn logs(
-    common: &Common,
+    common: &ClusterFlags,
     name: &str,
     index: Option<u64>,
     follows: bool,
@@ -231,7 +238,7 @@ fn logs(
 ) -> Result<u8, Failure> {
     let (mut services, mut printer) = (connect(common)?, LogPrinter::of_service(name, common.json));
     if follows {
-        services.set_patience(LONG_PATIENCE);
+        services.set_patience(LONG_RECONNECT_TIMEOUT);
     }
     let mut logs = Logs::open(&mut services, name, index, follows)?;
     while let Some(log) = logs.next(&mut services)? {

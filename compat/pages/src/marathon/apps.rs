@@ -1,4 +1,4 @@
-//! Listing, making, changing and removing apps.
+//! The routes that list, create, update and delete apps.
 
 use hyper::header::{HeaderValue, LOCATION};
 use hyper::{Method, StatusCode};
@@ -6,14 +6,14 @@ use kaon_client::services::marathon::{BadApp, service_name};
 use kaon_client::services::{Service, ServiceInfo, ServiceVersion};
 use serde_json::{Map, Value, json};
 
-use super::{Answer, Call, Refusal, check_owner, json_response, ok, shown};
+use super::{MarathonError, MarathonRequest, MarathonResult, check_owner, json_response, ok, render};
 
-/// Two ways to say one thing. An update that gives either drops both.
+/// Pairs of keys that set the same thing. An update that has either key replaces both.
 const ALTERNATIVES: [[&str; 2]; 2] = [["cmd", "args"], ["ports", "portDefinitions"]];
 
-pub(super) fn list(call: &mut Call<'_>) -> Answer {
+pub(super) fn list(call: &mut MarathonRequest<'_>) -> MarathonResult {
     let embeds_tasks = call.parameters("embed").any(|it| matches!(&*it, "apps.tasks" | "app.tasks"));
-    let mut apps = Vec::from_iter(call.all_apps()?.iter().map(|info| shown::app(info, embeds_tasks)));
+    let mut apps = Vec::from_iter(call.all_apps()?.iter().map(|info| render::app(info, embeds_tasks)));
     for key in ["id", "cmd"] {
         for part in call.parameters(key).map(|it| it.to_lowercase()) {
             apps.retain(|app| app[key].as_str().is_some_and(|text| text.to_lowercase().contains(&part)));
@@ -39,65 +39,70 @@ fn selects(selector: &str, labels: &Value) -> bool {
     }
 }
 
-pub(super) fn create(call: &mut Call<'_>) -> Answer {
+pub(super) fn create(call: &mut MarathonRequest<'_>) -> MarathonResult {
     let app: Map<_, _> = call.body()?;
     let id = app.get("id").and_then(Value::as_str).unwrap_or_default().to_owned();
     let service = Service::from_app(app)?;
     if call.find(&id)?.is_some() {
         let message = format!("an app has the id {id} already; change it with PUT, or choose another");
-        return Err(Refusal::new(StatusCode::CONFLICT, message));
+        return Err(MarathonError::new(StatusCode::CONFLICT, message));
     }
     let info = call.services.start(&service)?;
-    let mut response = json_response(StatusCode::CREATED, &shown::app(&info, true));
-    let location = HeaderValue::try_from(format!("/v2/apps{}", shown::id(&info)));
-    response.headers_mut().extend(location.map(|it| (LOCATION, it)));
+    let mut response = json_response(StatusCode::CREATED, &render::app(&info, true));
+    let location = HeaderValue::try_from(format!("/v2/apps{}", render::id(&info)));
+    if let Ok(location) = location {
+        response.headers_mut().insert(LOCATION, location);
+    }
     Ok(response)
 }
 
-pub(super) fn update(call: &mut Call<'_>, id: &str) -> Answer {
+pub(super) fn update(call: &mut MarathonRequest<'_>, id: &str) -> MarathonResult {
     let (service, status) = updated(call, id, call.body()?)?;
-    Ok(json_response(status, &shown::receipt(&call.services.start(&service)?)))
+    Ok(json_response(status, &render::receipt(&call.services.start(&service)?)))
 }
 
-/// All are checked before any is changed.
-pub(super) fn update_many(call: &mut Call<'_>) -> Answer {
+/// Checks every app before it changes any.
+pub(super) fn update_many(call: &mut MarathonRequest<'_>) -> MarathonResult {
     let mut services = Vec::new();
     for change in call.body::<Vec<Map<_, _>>>()? {
         let id = change.get("id").and_then(Value::as_str).unwrap_or_default().to_owned();
         services.push(updated(call, &id, change)?.0);
     }
     let infos = services.iter().map(|it| call.services.start(it)).collect::<Result<Vec<_>, _>>()?;
-    ok(shown::receipt(infos.last().ok_or_else(|| BadApp::at("/", "list at least one app"))?))
+    ok(render::receipt(infos.last().ok_or_else(|| BadApp::at("/", "list at least one app"))?))
 }
 
-pub(super) fn restart(call: &mut Call<'_>, id: &str) -> Answer {
+pub(super) fn restart(call: &mut MarathonRequest<'_>, id: &str) -> MarathonResult {
     let info = call.app(id)?;
     call.check_change(&info)?;
-    ok(shown::receipt(&call.services.restart(&info.name)?))
+    ok(render::receipt(&call.services.restart(&info.name)?))
 }
 
-pub(super) fn delete(call: &mut Call<'_>, id: &str) -> Answer {
+pub(super) fn delete(call: &mut MarathonRequest<'_>, id: &str) -> MarathonResult {
     let info = call.app(id)?;
     call.check_change(&info)?;
     call.services.remove(&info.name)?;
-    ok(shown::receipt(&ServiceInfo { instances: 0, ..info }))
+    ok(render::receipt(&ServiceInfo { instances: 0, ..info }))
 }
 
-pub(super) fn version_named<'a>(info: &'a ServiceInfo, name: &str) -> Result<&'a ServiceVersion, Refusal> {
-    info.versions.iter().find(|it| shown::version(it) == name).ok_or_else(|| {
-        let id = shown::id(info);
+pub(super) fn version_named<'a>(
+    info: &'a ServiceInfo,
+    name: &str,
+) -> Result<&'a ServiceVersion, MarathonError> {
+    info.versions.iter().find(|it| render::version(it) == name).ok_or_else(|| {
+        let id = render::id(info);
         let message =
             format!("app {id} has no version {name:.40}; kaon keeps only the newest and the last good one");
-        Refusal::new(StatusCode::NOT_FOUND, message)
+        MarathonError::new(StatusCode::NOT_FOUND, message)
     })
 }
 
-/// What to start for a change, and the status that says whether it is new.
+/// The service that results from a change, and the status that says whether it is new.
 fn updated(
-    call: &mut Call<'_>,
+    call: &mut MarathonRequest<'_>,
     id: &str,
     mut change: Map<String, Value>,
-) -> Result<(Service, StatusCode), Refusal> {
+) -> Result<(Service, StatusCode), MarathonError> {
     let name = service_name(id)?;
     change.retain(|_, value| !value.is_null());
     if change.remove("id").is_some_and(|it| it.as_str().map(service_name) != Some(Ok(name.clone()))) {
@@ -109,7 +114,7 @@ fn updated(
     };
     let info = match call.find(id)? {
         Some(info) => info,
-        None if call.request.method() == Method::PATCH => return Err(Refusal::no_app(id)),
+        None if call.request.method() == Method::PATCH => return Err(MarathonError::no_app(id)),
         None => return Ok((whole(change)?, StatusCode::CREATED)),
     };
     check_owner(&info)?;
@@ -128,9 +133,9 @@ fn updated(
     call.check_change(&info).map(|()| (service, StatusCode::OK))
 }
 
-fn stored(version: Option<&ServiceVersion>) -> Result<Map<String, Value>, Refusal> {
-    let cure = "this service was not made from an app; send only `instances`, or a whole app with ?partialUpdate=false";
-    version.and_then(shown::stored).ok_or_else(|| Refusal::new(StatusCode::CONFLICT, cure))
+fn stored(version: Option<&ServiceVersion>) -> Result<Map<String, Value>, MarathonError> {
+    let hint = "this service was not made from an app; send only `instances`, or a whole app with ?partialUpdate=false";
+    version.and_then(render::stored).ok_or_else(|| MarathonError::new(StatusCode::CONFLICT, hint))
 }
 
 fn merged(mut app: Map<String, Value>, mut change: Map<String, Value>) -> Map<String, Value> {

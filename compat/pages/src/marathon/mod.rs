@@ -1,8 +1,8 @@
-//! Marathon's REST API. An app is a service, and each request is made of the master with its sender's token.
+//! Marathon's REST API. An app is a kaon service, and each request is passed to the master with its sender's token.
 
 mod apps;
-mod refusal;
-mod shown;
+mod error;
+mod render;
 mod tasks;
 
 use std::sync::{Mutex, PoisonError};
@@ -12,57 +12,64 @@ use hyper::{Method, Request, Response, StatusCode};
 use kaon_client::services::marathon::{app_id, service_name};
 use kaon_client::services::{ServiceInfo, Services};
 use kaon_client::{Denial, Error, Line};
-use kaon_mesos::snapshot::Visit;
+use kaon_mesos::snapshot::PageRequest;
 use kaon_schema::message::{Endpoint, Role};
 use kaon_web::decode;
 use serde_json::{Value, json};
 
-use self::refusal::Refusal;
+use self::error::MarathonError;
 
-type Answer = Result<Response<Vec<u8>>, Refusal>;
+type MarathonResult = Result<Response<Vec<u8>>, MarathonError>;
 
-/// A change looks at an app before it acts, so they go one at a time.
-static CHANGING: Mutex<()> = Mutex::new(());
+/// A change reads an app before it writes it, so changes take this lock and run one at a time.
+static CHANGE_LOCK: Mutex<()> = Mutex::new(());
 
 /// One request, and its connection to the master.
-struct Call<'a> {
+struct MarathonRequest<'a> {
     request: &'a Request<Vec<u8>>,
     services: Services,
 }
 
-pub fn answer(endpoint: &Endpoint, visit: &Visit) -> Response<Vec<u8>> {
-    admit(endpoint, visit).unwrap_or_else(Refusal::into_response)
+pub fn answer(endpoint: &Endpoint, page_request: &PageRequest) -> Response<Vec<u8>> {
+    authorize_and_route(endpoint, page_request).unwrap_or_else(MarathonError::into_response)
 }
 
-fn admit(endpoint: &Endpoint, Visit { request, caller, .. }: &Visit) -> Answer {
-    let (user, token) = caller.as_ref().ok_or_else(|| Refusal::forbidden("send a kaon token"))?;
+fn authorize_and_route(
+    endpoint: &Endpoint,
+    PageRequest { request, caller, .. }: &PageRequest,
+) -> MarathonResult {
+    let (user, token) = caller.as_ref().ok_or_else(|| MarathonError::forbidden("send a kaon token"))?;
     let is_change = request.method() != Method::GET;
     if is_change {
         check_sender(request)?;
         if !matches!(user.role, Role::Admin | Role::User) {
-            return Err(Refusal::forbidden("this token is a viewer's, and can only list things"));
+            return Err(MarathonError::forbidden("this token is a viewer's, and can only list things"));
         }
     }
     let services = Line::connect_to(endpoint.clone(), token.clone())?.into();
-    let _turn = is_change.then(|| CHANGING.lock().unwrap_or_else(PoisonError::into_inner));
-    route(&mut Call { request, services })
+    let _lock = is_change.then(|| CHANGE_LOCK.lock().unwrap_or_else(PoisonError::into_inner));
+    route(&mut MarathonRequest { request, services })
 }
 
-/// A page on any site can have a browser post a form, with no token or with one that the browser remembers.
-fn check_sender(request: &Request<Vec<u8>>) -> Result<(), Refusal> {
+/// Guards against cross-site request forgery: any web page can make a browser post a form, with no token or with one
+/// that the browser remembers.
+fn check_sender(request: &Request<Vec<u8>>) -> Result<(), MarathonError> {
     let kind =
         request.headers().get(CONTENT_TYPE).map(|it| it.to_str().unwrap_or_default().split(';').next());
     match kind.flatten() {
-        _ if request.headers().contains_key(ORIGIN) => {
-            Err(Refusal::forbidden("a web page can't change apps; send the request without an Origin header"))
-        }
+        _ if request.headers().contains_key(ORIGIN) => Err(MarathonError::forbidden(
+            "a web page can't change apps; send the request without an Origin header",
+        )),
         Some(kind) if kind.trim().eq_ignore_ascii_case("application/json") => Ok(()),
         None if request.body().is_empty() => Ok(()),
-        _ => Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "send `Content-Type: application/json`")),
+        _ => Err(MarathonError::new(
+            StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            "send `Content-Type: application/json`",
+        )),
     }
 }
 
-fn route(call: &mut Call<'_>) -> Answer {
+fn route(call: &mut MarathonRequest<'_>) -> MarathonResult {
     // Clients put an id in the path as it is, with its own slashes.
     let (method, path) = (call.request.method().as_str(), decode(call.request.uri().path()));
     let parts = Vec::from_iter(path.split('/').filter(|part| !part.is_empty()));
@@ -73,24 +80,27 @@ fn route(call: &mut Call<'_>) -> Answer {
         ("PUT" | "PATCH", ["v2", "apps"]) => apps::update_many(call),
         ("GET", ["v2", "tasks"]) => tasks::list_all(call),
         ("POST", ["v2", "tasks", "delete"]) => tasks::kill_listed(call),
-        ("GET", ["v2", "deployments"]) => ok(call.all_apps()?.iter().filter_map(shown::deployment).collect()),
-        (_, ["v2", "apps"]) => Err(Refusal::only("GET, POST, PUT, PATCH")),
-        (_, ["ping"] | ["v2", "tasks" | "deployments"]) => Err(Refusal::only("GET")),
-        (_, ["v2", "tasks", "delete"]) => Err(Refusal::only("POST")),
+        ("GET", ["v2", "deployments"]) => {
+            ok(call.all_apps()?.iter().filter_map(render::deployment).collect())
+        }
+        (_, ["v2", "apps"]) => Err(MarathonError::only("GET, POST, PUT, PATCH")),
+        (_, ["ping"] | ["v2", "tasks" | "deployments"]) => Err(MarathonError::only("GET")),
+        (_, ["v2", "tasks", "delete"]) => Err(MarathonError::only("POST")),
         (_, ["v2", "apps", rest @ ..]) => route_app(call, method, rest),
-        ("DELETE", ["v2", "deployments", _]) => Err(Refusal::new(
+        ("DELETE", ["v2", "deployments", _]) => Err(MarathonError::new(
             StatusCode::NOT_IMPLEMENTED,
             "kaon can't cancel a deployment; PUT the app's earlier `version` with ?force=true",
         )),
-        _ => Err(Refusal::new(
+        _ => Err(MarathonError::new(
             StatusCode::NOT_IMPLEMENTED,
             format!("kaon does not serve {path:.200}; docs/marathon.md says what works"),
         )),
     }
 }
 
-fn route_app(call: &mut Call<'_>, method: &str, parts: &[&str]) -> Answer {
-    // No id has a colon, as a version does. A task's id starts with its service's name.
+fn route_app(call: &mut MarathonRequest<'_>, method: &str, parts: &[&str]) -> MarathonResult {
+    // An id may end in any word, so look at what follows it: only a version has a colon, and a task's id starts with
+    // its service's name.
     let tail = match parts {
         [_, .., "restart" | "tasks" | "versions"] => 1,
         [_, .., "versions", version] if version.contains(':') => 2,
@@ -100,29 +110,29 @@ fn route_app(call: &mut Call<'_>, method: &str, parts: &[&str]) -> Answer {
     let (id, tail) = parts.split_at(parts.len() - tail);
     let id = format!("/{}", id.join("/"));
     match (method, tail) {
-        ("GET", []) => ok(json!({"app": shown::app(&call.app(&id)?, true)})),
+        ("GET", []) => ok(json!({"app": render::app(&call.app(&id)?, true)})),
         ("PUT" | "PATCH", []) => apps::update(call, &id),
         ("DELETE", []) => apps::delete(call, &id),
-        (_, []) => Err(Refusal::only("GET, PUT, PATCH, DELETE")),
+        (_, []) => Err(MarathonError::only("GET, PUT, PATCH, DELETE")),
         ("POST", ["restart"]) => apps::restart(call, &id),
-        (_, ["restart"]) => Err(Refusal::only("POST")),
-        ("GET", ["tasks"]) => ok(json!({"tasks": shown::tasks(&call.app(&id)?)})),
+        (_, ["restart"]) => Err(MarathonError::only("POST")),
+        ("GET", ["tasks"]) => ok(json!({"tasks": render::tasks(&call.app(&id)?)})),
         ("DELETE", ["tasks"]) => tasks::kill_all(call, &id),
-        (_, ["tasks"]) => Err(Refusal::only("GET, DELETE")),
+        (_, ["tasks"]) => Err(MarathonError::only("GET, DELETE")),
         ("DELETE", ["tasks", task]) => tasks::kill_one(call, &id, task),
-        (_, ["tasks", _]) => Err(Refusal::only("DELETE")),
+        (_, ["tasks", _]) => Err(MarathonError::only("DELETE")),
         ("GET", ["versions"]) => ok(
-            json!({"versions": Value::from_iter(call.app(&id)?.versions.iter().rev().map(shown::version))}),
+            json!({"versions": Value::from_iter(call.app(&id)?.versions.iter().rev().map(render::version))}),
         ),
         ("GET", [_, version]) => {
             let info = call.app(&id)?;
-            ok(shown::definition(&info, Some(apps::version_named(&info, version)?)).into())
+            ok(render::definition(&info, Some(apps::version_named(&info, version)?)).into())
         }
-        _ => Err(Refusal::only("GET")),
+        _ => Err(MarathonError::only("GET")),
     }
 }
 
-impl Call<'_> {
+impl MarathonRequest<'_> {
     fn parameters(&self, name: &str) -> impl Iterator<Item = String> {
         let pairs = self.request.uri().query().unwrap_or_default().split('&');
         pairs
@@ -131,17 +141,17 @@ impl Call<'_> {
     }
 
     /// Python's clients write `True`.
-    fn flag(&self, name: &str) -> Result<Option<bool>, Refusal> {
+    fn flag(&self, name: &str) -> Result<Option<bool>, MarathonError> {
         let flag = self.parameters(name).next().map(|text| text.to_ascii_lowercase().parse());
         flag.transpose()
-            .map_err(|_| Refusal::new(StatusCode::BAD_REQUEST, format!("give `{name}` true or false")))
+            .map_err(|_| MarathonError::new(StatusCode::BAD_REQUEST, format!("give `{name}` true or false")))
     }
 
-    fn body<T: serde::de::DeserializeOwned>(&self) -> Result<T, Refusal> {
-        serde_json::from_slice(self.request.body()).map_err(Refusal::bad_json)
+    fn body<T: serde::de::DeserializeOwned>(&self) -> Result<T, MarathonError> {
+        serde_json::from_slice(self.request.body()).map_err(MarathonError::bad_json)
     }
 
-    fn find(&mut self, id: &str) -> Result<Option<ServiceInfo>, Refusal> {
+    fn find(&mut self, id: &str) -> Result<Option<ServiceInfo>, MarathonError> {
         let Ok(name) = service_name(id) else { return Ok(None) };
         match self.services.status(&name) {
             Err(Error::Denied { kind: Denial::NotFound, .. }) => Ok(None),
@@ -149,32 +159,34 @@ impl Call<'_> {
         }
     }
 
-    fn app(&mut self, id: &str) -> Result<ServiceInfo, Refusal> {
-        self.find(id)?.ok_or_else(|| Refusal::no_app(id))
+    fn app(&mut self, id: &str) -> Result<ServiceInfo, MarathonError> {
+        self.find(id)?.ok_or_else(|| MarathonError::no_app(id))
     }
 
-    /// With their members.
-    fn all_apps(&mut self) -> Result<Vec<ServiceInfo>, Refusal> {
+    /// Every service that is an app, with its instances.
+    fn all_apps(&mut self) -> Result<Vec<ServiceInfo>, MarathonError> {
         let ids = self.services.list()?.into_iter().filter_map(|info| app_id(&info.name));
         ids.filter_map(|id| self.find(&id).transpose()).collect()
     }
 
-    /// Refuses to change an app that is another's, or that is being deployed.
-    fn check_change(&self, info: &ServiceInfo) -> Result<(), Refusal> {
+    /// Rejects a change to another user's app, or without `?force=true` to one that is being deployed.
+    fn check_change(&self, info: &ServiceInfo) -> Result<(), MarathonError> {
         check_owner(info)?;
-        match shown::deployment(info) {
-            Some(deployment) if self.flag("force")? != Some(true) => Err(Refusal::locked(info, &deployment)),
+        match render::deployment(info) {
+            Some(deployment) if self.flag("force")? != Some(true) => {
+                Err(MarathonError::locked(info, &deployment))
+            }
             _ => Ok(()),
         }
     }
 }
 
-fn check_owner(info: &ServiceInfo) -> Result<(), Refusal> {
-    let why = || format!("app {} is {}'s; only they or an admin may change it", shown::id(info), info.user);
-    if info.is_open_to_caller { Ok(()) } else { Err(Refusal::forbidden(why())) }
+fn check_owner(info: &ServiceInfo) -> Result<(), MarathonError> {
+    let why = || format!("app {} is {}'s; only they or an admin may change it", render::id(info), info.user);
+    if info.is_open_to_caller { Ok(()) } else { Err(MarathonError::forbidden(why())) }
 }
 
-fn ok(body: Value) -> Answer {
+fn ok(body: Value) -> MarathonResult {
     Ok(json_response(StatusCode::OK, &body))
 }
 

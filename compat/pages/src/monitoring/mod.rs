@@ -1,100 +1,111 @@
 //! The pages that monitoring tools read. Each costs one or two passes over a snapshot's tasks.
 
-mod shapes;
+mod json;
 mod usage;
 
 use std::time::SystemTime;
 
 use hyper::header::{ALLOW, CONTENT_TYPE, HOST, HeaderValue, LOCATION};
 use hyper::{Method, Response, StatusCode};
-use kaon_mesos::monitoring::{self, Metrics};
-use kaon_mesos::snapshot::{Activity, Snapshot, Visit};
-use kaon_mesos::transport::Refusal;
-use kaon_mesos::{Bag, Id};
+use kaon_mesos::monitoring::{self, MetricsSnapshot};
+use kaon_mesos::snapshot::{FrameworkSnapshot, GatewaySnapshot, PageRequest};
+use kaon_mesos::transport::MesosHttpError;
+use kaon_mesos::{MesosId, ResourceSet};
 use serde::Serialize;
 
-use self::shapes::{Brief, Framework, Frameworks, Master, Slave, Slaves, State, Summary, Tasks};
-use self::usage::{Counts, Usage};
+use self::json::{
+    FrameworkJson, FrameworksPage, MasterJson, SlaveJson, SlavesPage, StatePage, StateSummaryPage, TasksPage,
+    WithTaskCounts,
+};
+use self::usage::{AgentUsage, TaskCounts};
 
 const SERVED: &str = "there is no such page; monitors can read /version, /metrics/snapshot, and under /master: state, \
     state-summary, slaves, frameworks, tasks, redirect and health";
 const DEFAULT_LIMIT: usize = 100;
 
-type Page = fn(&Visit) -> Result<Response<Vec<u8>>, Refusal>;
+type RenderPage = fn(&PageRequest) -> Result<Response<Vec<u8>>, MesosHttpError>;
 
-pub fn answer(visit: &Visit) -> Response<Vec<u8>> {
-    let Some(page) = page_at(visit.request.uri().path()) else {
-        return Refusal(StatusCode::NOT_FOUND, SERVED.into()).into_response();
+pub fn answer(page_request: &PageRequest) -> Response<Vec<u8>> {
+    let Some(page) = page_at(page_request.request.uri().path()) else {
+        return MesosHttpError(StatusCode::NOT_FOUND, SERVED.into()).into_response();
     };
-    if visit.request.method() != Method::GET {
+    if page_request.request.method() != Method::GET {
         let mut response =
-            Refusal(StatusCode::METHOD_NOT_ALLOWED, "only GET is served here".into()).into_response();
+            MesosHttpError(StatusCode::METHOD_NOT_ALLOWED, "only GET is served here".into()).into_response();
         response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET"));
         return response;
     }
-    page(visit).unwrap_or_else(Refusal::into_response)
+    page(page_request).unwrap_or_else(MesosHttpError::into_response)
 }
 
-fn page_at(path: &str) -> Option<Page> {
+fn page_at(path: &str) -> Option<RenderPage> {
     Some(match (path, path.strip_prefix("/master").unwrap_or(path)) {
         ("/version", _) => |_| Ok(with_json(monitoring::version())),
-        ("/metrics/snapshot", _) => |visit| Ok(with_json(metrics(&visit.snapshot))),
-        (_, "/state" | "/state.json") => |visit| Ok(state(&visit.snapshot)),
-        (_, "/state-summary") => |visit| Ok(summary(&visit.snapshot)),
-        (_, "/slaves") => |visit| Ok(slaves(visit)),
-        (_, "/frameworks") => {
-            |visit| Ok(json(&frameworks(&visit.snapshot, parameter(visit, "framework_id"))))
-        }
+        ("/metrics/snapshot", _) => |page_request| Ok(with_json(metrics(&page_request.snapshot))),
+        (_, "/state" | "/state.json") => |page_request| Ok(state(&page_request.snapshot)),
+        (_, "/state-summary") => |page_request| Ok(summary(&page_request.snapshot)),
+        (_, "/slaves") => |page_request| Ok(slaves(page_request)),
+        (_, "/frameworks") => |page_request| {
+            Ok(json_page(&frameworks(&page_request.snapshot, parameter(page_request, "framework_id"))))
+        },
         (_, "/tasks" | "/tasks.json") => tasks,
         (_, "/redirect") => redirect,
         _ => return None,
     })
 }
 
-fn state(snapshot: &Snapshot) -> Response<Vec<u8>> {
-    let usage = Usage::of(snapshot);
-    let slaves = Slaves::new(usage.iter().map(Slave::new).collect());
-    json(&State { master: Master::new(snapshot), slaves, frameworks: frameworks(snapshot, None) })
-}
-
-fn summary(snapshot: &Snapshot) -> Response<Vec<u8>> {
-    let usage = Usage::of(snapshot);
-    let live = snapshot.frameworks.iter().filter(|it| !it.is_completed);
-    json(&Summary {
-        hostname: &snapshot.master_info["hostname"],
-        slaves: usage.iter().map(Brief::of_slave).collect(),
-        frameworks: live.map(Brief::of_framework).collect(),
+fn state(snapshot: &GatewaySnapshot) -> Response<Vec<u8>> {
+    let usage = AgentUsage::of(snapshot);
+    let slaves = SlavesPage::new(usage.iter().map(SlaveJson::new).collect());
+    json_page(&StatePage {
+        master: MasterJson::new(snapshot),
+        slaves,
+        frameworks: frameworks(snapshot, None),
     })
 }
 
-fn slaves(visit: &Visit) -> Response<Vec<u8>> {
-    let (usage, id) = (Usage::of(&visit.snapshot), parameter(visit, "slave_id"));
-    json(&Slaves::new(usage.iter().filter(|it| matches(&it.agent.id, &id)).map(Slave::new).collect()))
+fn summary(snapshot: &GatewaySnapshot) -> Response<Vec<u8>> {
+    let usage = AgentUsage::of(snapshot);
+    let live = snapshot.frameworks.iter().filter(|it| !it.is_completed);
+    json_page(&StateSummaryPage {
+        hostname: &snapshot.master_info["hostname"],
+        slaves: usage.iter().map(WithTaskCounts::of_slave).collect(),
+        frameworks: live.map(WithTaskCounts::of_framework).collect(),
+    })
 }
 
-fn frameworks(snapshot: &Snapshot, id: Option<String>) -> Frameworks<'_> {
+fn slaves(page_request: &PageRequest) -> Response<Vec<u8>> {
+    let (usage, id) = (AgentUsage::of(&page_request.snapshot), parameter(page_request, "slave_id"));
+    json_page(&SlavesPage::new(
+        usage.iter().filter(|it| matches(&it.agent.id, &id)).map(SlaveJson::new).collect(),
+    ))
+}
+
+fn frameworks(snapshot: &GatewaySnapshot, id: Option<String>) -> FrameworksPage<'_> {
     let list = |is_completed| {
-        let is_wanted = |it: &&Activity| it.is_completed == is_completed && matches(&it.framework.key.1, &id);
-        snapshot.frameworks.iter().filter(is_wanted).map(Framework::new).collect()
+        let is_wanted =
+            |it: &&FrameworkSnapshot| it.is_completed == is_completed && matches(&it.framework.key.1, &id);
+        snapshot.frameworks.iter().filter(is_wanted).map(FrameworkJson::new).collect()
     };
-    Frameworks { frameworks: list(false), completed_frameworks: list(true), unregistered_frameworks: [] }
+    FrameworksPage { frameworks: list(false), completed_frameworks: list(true), unregistered_frameworks: [] }
 }
 
 /// In the order of their latest changes.
-fn tasks(visit: &Visit) -> Result<Response<Vec<u8>>, Refusal> {
+fn tasks(page_request: &PageRequest) -> Result<Response<Vec<u8>>, MesosHttpError> {
     let number = |name, default: usize| {
-        let refusal = |_| Refusal::bad(format!("give `{name}` a whole number that is not negative"));
-        parameter(visit, name).map_or(Ok(default), |text| text.parse().map_err(refusal))
+        let refusal = |_| MesosHttpError::bad(format!("give `{name}` a whole number that is not negative"));
+        parameter(page_request, name).map_or(Ok(default), |text| text.parse().map_err(refusal))
     };
     let (offset, limit) = (number("offset", 0)?, number("limit", DEFAULT_LIMIT)?);
-    let [framework_id, task_id, order] = ["framework_id", "task_id", "order"].map(|it| parameter(visit, it));
+    let [framework_id, task_id, order] =
+        ["framework_id", "task_id", "order"].map(|it| parameter(page_request, it));
     let is_ascending = match order.as_deref() {
         Some("asc") => true,
         Some("desc" | "des") | None => false,
-        Some(_) => return Err(Refusal::bad("give `order` as asc or desc")),
+        Some(_) => return Err(MesosHttpError::bad("give `order` as asc or desc")),
     };
     let frameworks =
-        visit.snapshot.frameworks.iter().filter(|it| matches(&it.framework.key.1, &framework_id));
+        page_request.snapshot.frameworks.iter().filter(|it| matches(&it.framework.key.1, &framework_id));
     let all =
         frameworks.flat_map(|it| it.tasks.iter().chain(&it.completed_tasks).map(move |task| (it, task)));
     let mut all = Vec::from_iter(all.filter(|(_, task)| matches(&task.facts.id, &task_id)));
@@ -102,29 +113,32 @@ fn tasks(visit: &Visit) -> Result<Response<Vec<u8>>, Refusal> {
     if !is_ascending {
         all.reverse();
     }
-    let tasks = all.into_iter().skip(offset).take(limit).map(|(it, task)| shapes::task(it, task)).collect();
-    Ok(json(&Tasks { tasks }))
+    let tasks = all.into_iter().skip(offset).take(limit).map(|(it, task)| json::task(it, task)).collect();
+    Ok(json_page(&TasksPage { tasks }))
 }
 
-/// This master leads, and is best named as the caller has reached it.
-fn redirect(visit: &Visit) -> Result<Response<Vec<u8>>, Refusal> {
-    let own = visit.snapshot.master_info["pid"].as_str().and_then(|pid| pid.strip_prefix("master@"));
-    let host = visit.request.headers().get(HOST).and_then(|it| it.to_str().ok()).or(own);
+/// Only the leader serves this port. It is named by the address that the caller used.
+fn redirect(page_request: &PageRequest) -> Result<Response<Vec<u8>>, MesosHttpError> {
+    let own = page_request.snapshot.master_info["pid"].as_str().and_then(|pid| pid.strip_prefix("master@"));
+    let host = page_request.request.headers().get(HOST).and_then(|it| it.to_str().ok()).or(own);
     let head = Response::builder().status(StatusCode::TEMPORARY_REDIRECT);
-    head.header(LOCATION, format!("//{}", host.unwrap_or_default())).body(Vec::new()).map_err(Refusal::bad)
+    head.header(LOCATION, format!("//{}", host.unwrap_or_default()))
+        .body(Vec::new())
+        .map_err(MesosHttpError::bad)
 }
 
-fn metrics(snapshot: &Snapshot) -> Vec<u8> {
-    let (mut total, mut used) = (Bag::default(), Bag::default());
-    for usage in Usage::of(snapshot) {
+fn metrics(snapshot: &GatewaySnapshot) -> Vec<u8> {
+    let (mut total, mut used) = (ResourceSet::default(), ResourceSet::default());
+    for usage in AgentUsage::of(snapshot) {
         total += &usage.agent.total;
         used += &usage.used;
     }
-    let Snapshot { agents, frameworks, ended, started, .. } = snapshot;
-    let mut tasks = Counts::of(frameworks.iter().flat_map(|it| &it.tasks).filter(|it| !it.state.is_final()));
+    let GatewaySnapshot { agents, frameworks, ended, started, .. } = snapshot;
+    let mut tasks =
+        TaskCounts::of(frameworks.iter().flat_map(|it| &it.tasks).filter(|it| !it.state.is_final()));
     tasks.0.extend(ended.iter().copied());
-    let mut metrics = Metrics::new("master", &total, &used, |state| tasks.get(state));
-    let active = agents.iter().filter(|it| shapes::is_active(it)).count();
+    let mut metrics = MetricsSnapshot::new("master", &total, &used, |state| tasks.get(state));
+    let active = agents.iter().filter(|it| json::is_active(it)).count();
     let connected = frameworks.iter().filter(|it| it.is_connected).count();
     let away = frameworks.iter().filter(|it| !it.is_connected && !it.is_completed).count();
     for (name, count) in [
@@ -144,15 +158,15 @@ fn metrics(snapshot: &Snapshot) -> Vec<u8> {
     metrics.render(now - started, kaon_runtime::metrics::system())
 }
 
-fn parameter(visit: &Visit, name: &str) -> Option<String> {
-    kaon_web::parameter(visit.request.uri().query().unwrap_or_default(), name)
+fn parameter(page_request: &PageRequest, name: &str) -> Option<String> {
+    kaon_web::parameter(page_request.request.uri().query().unwrap_or_default(), name)
 }
 
-fn matches(id: &Id, wanted: &Option<String>) -> bool {
+fn matches(id: &MesosId, wanted: &Option<String>) -> bool {
     wanted.as_deref().is_none_or(|wanted| *id.value == *wanted)
 }
 
-fn json(page: &impl Serialize) -> Response<Vec<u8>> {
+fn json_page(page: &impl Serialize) -> Response<Vec<u8>> {
     with_json(serde_json::to_vec(page).expect("it is plain data"))
 }
 

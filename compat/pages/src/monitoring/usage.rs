@@ -2,55 +2,64 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use kaon_mesos::snapshot::{Activity, Agent, Snapshot, Task};
-use kaon_mesos::{Bag, Id, State};
+use kaon_mesos::snapshot::{AgentSnapshot, FrameworkSnapshot, GatewaySnapshot, TaskSnapshot};
+use kaon_mesos::{MesosId, MesosTaskState, ResourceSet};
 use kaon_schema::Resources;
 use serde::{Serialize, Serializer};
 
-/// Of tasks, by state.
+/// The number of tasks in each state.
 #[derive(Clone, Default)]
-pub struct Counts(pub BTreeMap<State, u64>);
+pub struct TaskCounts(pub BTreeMap<MesosTaskState, u64>);
 
-impl Counts {
-    pub fn of<'a>(tasks: impl Iterator<Item = &'a Task>) -> Self {
+impl TaskCounts {
+    pub fn of<'a>(tasks: impl Iterator<Item = &'a TaskSnapshot>) -> Self {
         let mut counts = Self::default();
-        tasks.for_each(|task| counts.add(task));
+        for task in tasks {
+            counts.add(task);
+        }
         counts
     }
 
-    pub fn get(&self, state: State) -> u64 {
+    pub fn get(&self, state: MesosTaskState) -> u64 {
         self.0.get(&state).copied().unwrap_or_default()
     }
 
-    fn add(&mut self, task: &Task) {
+    fn add(&mut self, task: &TaskSnapshot) {
         *self.0.entry(task.state).or_default() += 1;
     }
 }
 
-impl Serialize for Counts {
+impl Serialize for TaskCounts {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_map(State::COUNTED.map(|(state, _)| (state, self.get(state))))
+        out.collect_map(MesosTaskState::COUNTED.map(|(state, _)| (state, self.get(state))))
     }
 }
 
-/// Of one agent. What is revocable is left out, since it is lent from what others have.
-pub struct Usage<'a> {
-    pub agent: &'a Agent,
-    /// By kaon's own jobs and services too.
-    pub used: Bag,
-    pub offered: Bag,
-    pub tasks: Counts,
+/// One agent's resources and tasks. Revocable resources are left out, since they are already counted for their
+/// lenders.
+pub struct AgentUsage<'a> {
+    pub agent: &'a AgentSnapshot,
+    /// Includes what kaon's own jobs and services use.
+    pub used: ResourceSet,
+    pub offered: ResourceSet,
+    pub tasks: TaskCounts,
     pub frameworks: BTreeSet<&'a str>,
 }
 
-impl<'a> Usage<'a> {
-    /// Of each agent, in the order of their ids.
-    pub fn of(snapshot: &'a Snapshot) -> Vec<Self> {
-        let new = |agent: &'a Agent| {
-            let (used, offered, tasks, frameworks) = Default::default();
-            (&agent.id, Self { agent, used, offered, tasks, frameworks })
+impl<'a> AgentUsage<'a> {
+    /// The usage of each agent, sorted by id.
+    pub fn of(snapshot: &'a GatewaySnapshot) -> Vec<Self> {
+        let new = |agent: &'a AgentSnapshot| {
+            let usage = Self {
+                agent,
+                used: ResourceSet::default(),
+                offered: ResourceSet::default(),
+                tasks: TaskCounts::default(),
+                frameworks: BTreeSet::new(),
+            };
+            (&agent.id, usage)
         };
-        let mut all: HashMap<&Id, Self> = snapshot.agents.iter().map(new).collect();
+        let mut all: HashMap<&MesosId, Self> = snapshot.agents.iter().map(new).collect();
         for activity in &snapshot.frameworks {
             for (agent, needs) in holdings(activity) {
                 let Some(usage) = all.get_mut(agent) else { continue };
@@ -58,17 +67,23 @@ impl<'a> Usage<'a> {
                 usage.frameworks.insert(&activity.framework.key.1.value);
             }
             for (_, agent, bag) in &activity.offers {
-                all.entry(agent).and_modify(|usage| usage.offered += bag);
+                if let Some(usage) = all.get_mut(agent) {
+                    usage.offered += bag;
+                }
             }
             for task in activity.tasks.iter().chain(&activity.completed_tasks) {
-                all.entry(&task.agent).and_modify(|usage| usage.tasks.add(task));
+                if let Some(usage) = all.get_mut(&task.agent) {
+                    usage.tasks.add(task);
+                }
             }
         }
         let mut all = Vec::from_iter(all.into_values());
         for Self { agent, used, offered, .. } in &mut all {
-            // The greater of the two: tasks from before a master's restart are in no lease.
+            // Subtraction saturates, so this takes the greater of what tasks use and what is leased and not offered.
+            // Tasks from before a master's restart are in no lease.
             used.firm += agent.info.leased - offered.firm - used.firm;
-            (used.revocable, offered.revocable) = (Resources::NONE, Resources::NONE);
+            used.revocable = Resources::NONE;
+            offered.revocable = Resources::NONE;
         }
         all.sort_unstable_by_key(|usage| &usage.agent.id);
         all
@@ -76,7 +91,7 @@ impl<'a> Usage<'a> {
 }
 
 /// What a framework's live tasks and its executors have, each with its agent.
-pub fn holdings(activity: &Activity) -> impl Iterator<Item = (&Id, &Bag)> {
+pub fn holdings(activity: &FrameworkSnapshot) -> impl Iterator<Item = (&MesosId, &ResourceSet)> {
     let tasks =
         activity.tasks.iter().filter(|it| !it.state.is_final()).map(|it| (&it.agent, &it.facts.needs));
     tasks.chain(activity.executors.iter().map(|(agent, facts)| (agent, &facts.needs)))

@@ -13,7 +13,7 @@ const EVENTS: [(&str, u64); 4] =
 /// The first version of `perf_event_attr`, which every kernel takes.
 #[repr(C)]
 #[derive(Default)]
-struct Attributes {
+struct PerfEventAttr {
     kind: u32,
     size: u32,
     event: u64,
@@ -26,7 +26,7 @@ struct Attributes {
 pub struct Counters(Vec<(&'static str, File)>);
 
 impl Counters {
-    /// None where the host has no counters, or keeps them from this user.
+    /// Returns `None` if the host has no counters, or this user may not use them.
     pub fn hardware() -> Option<Self> {
         Self::open(HARDWARE, &EVENTS)
     }
@@ -55,13 +55,13 @@ fn open(kind: u32, event: u64) -> Option<File> {
     const CLOSE_ON_EXEC: libc::c_ulong = 8;
     let [disabled, inherit, exclude_kernel, exclude_hypervisor, enable_on_exec] =
         [0, 1, 5, 6, 12].map(|bit| 1 << bit);
-    let attributes = Attributes {
+    let attributes = PerfEventAttr {
         kind,
-        size: size_of::<Attributes>() as u32,
+        size: size_of::<PerfEventAttr>() as u32,
         event,
         read_format: TIMES_ENABLED_AND_RUNNING,
         flags: disabled | inherit | exclude_kernel | exclude_hypervisor | enable_on_exec,
-        ..Attributes::default()
+        ..PerfEventAttr::default()
     };
     // SAFETY: the kernel reads `size` bytes of the attributes, and a descriptor that it returns is new.
     unsafe {

@@ -1,4 +1,4 @@
-//! What the host says of itself.
+//! Reads the host's description, and its cpu accounting, from /proc and /sys.
 
 use std::collections::BTreeSet;
 use std::fs::read_to_string;
@@ -6,15 +6,15 @@ use std::time::SystemTime;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use super::Environment;
+use super::BenchEnvironment;
 
 /// Columns of `/proc/stat`.
 const IDLE: usize = 3;
 const IO_WAIT: usize = 4;
 const STEAL: usize = 7;
 
-/// All that is known before the first run.
-pub fn describe() -> Environment {
+/// The facts that are known before the first run.
+pub fn describe() -> BenchEnvironment {
     let system = rustix::system::uname();
     let [host, kernel, architecture] =
         [system.nodename(), system.release(), system.machine()].map(|it| it.to_string_lossy().into_owned());
@@ -24,7 +24,7 @@ pub fn describe() -> Environment {
         |cpu| read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/cpufreq/scaling_governor")).ok();
     let governors: BTreeSet<String> = cpus.iter().filter_map(governor).map(|it| it.trim().into()).collect();
     let listing = read_to_string("/proc/cpuinfo").unwrap_or_default();
-    Environment {
+    BenchEnvironment {
         cpu_model: cpu_model(&listing, *cpus.first().unwrap_or(&0)).unwrap_or_else(|| architecture.clone()),
         governors: governors.into_iter().collect(),
         load_average: read_to_string("/proc/loadavg").ok().and_then(|it| it.split(' ').next()?.parse().ok()),
@@ -35,23 +35,23 @@ pub fn describe() -> Environment {
         kernel,
         architecture,
         cpus,
-        ..Environment::default()
+        ..BenchEnvironment::default()
     }
 }
 
-/// Where some cpus' time has gone so far, in seconds for each cpu.
-pub struct Spent {
+/// The time that some cpus have spent so far, in seconds per cpu.
+pub struct CpuTimes {
     pub stolen: f64,
     /// Idle, stolen, or used by this process and the children that it has waited for.
     pub explained: f64,
 }
 
-impl Spent {
+impl CpuTimes {
     pub fn on(cpus: &[usize]) -> Option<Self> {
         let (host, own) = (read_to_string("/proc/stat").ok()?, read_to_string("/proc/self/stat").ok()?);
         let column = |at| cpus.iter().map(|&cpu| ticks(&host, cpu, at)).sum::<Option<u64>>();
         let (idle, stolen) = (column(IDLE)? + column(IO_WAIT)?, column(STEAL)?);
-        // From `utime` to `cstime`, which follow a name that may hold anything.
+        // The fields from `utime` to `cstime`. They follow the process's name, which may contain anything.
         let used = own.rsplit_once(") ")?.1.split(' ').skip(11).take(4).map(|it| it.parse::<u64>().ok());
         let per_second = rustix::param::clock_ticks_per_second() as f64 * cpus.len().max(1) as f64;
         let explained = idle + stolen + used.sum::<Option<u64>>()?;

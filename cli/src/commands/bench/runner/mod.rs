@@ -1,4 +1,5 @@
-//! Carries out a plan, as a task on an agent. It takes over its process.
+//! The runner: the task that times one comparison's commands on an agent. It reads a [`BenchPlan`], and returns a
+//! [`BenchRecord`] of raw measurements. It changes signal dispositions and reaps children, so it needs a process to itself.
 
 mod counters;
 mod host;
@@ -13,11 +14,11 @@ use std::time::Instant;
 
 use self::counters::Counters;
 pub use self::host::describe as describe_host;
-pub use self::plan::{Contender, Plan};
-pub use self::record::{Environment, Record, Series};
-use self::spawn::{Program, Spawner, Usage};
+pub use self::plan::{BenchCommand, BenchPlan};
+pub use self::record::{BenchEnvironment, BenchRecord, Series};
+use self::spawn::{Program, RunUsage, TimedSpawner};
 use kaon_stats::flame::Profile;
-use kaon_stats::{Stopping, Summary};
+use kaon_stats::{SeriesSummary, StoppingRule};
 
 /// The hidden subcommand of `kaon` that is the runner. Its argument is a plan in JSON.
 pub const SUBCOMMAND: &str = "internal-bench";
@@ -28,8 +29,7 @@ const PROFILE_SAMPLES: f64 = 5000.0;
 
 /// Why a comparison has no record.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum Error {
+pub enum RunnerError {
     #[error("this agent's kaon can't read the client's plan; run the same version of kaon on both")]
     Plan,
     #[error("{what} {how}{}{output}", if output.is_empty() { "" } else { ", after it wrote:\n" })]
@@ -40,53 +40,62 @@ pub enum Error {
     Output(io::Error),
 }
 
-/// One contender, ready to start.
-struct Entrant {
+/// One command of the plan, ready to start.
+struct ReadyCommand {
     program: Program,
     prepare: Option<Program>,
 }
 
-impl Entrant {
-    fn prepare(&self, spawner: &mut Spawner) -> Result<(), Error> {
-        self.prepare.iter().try_for_each(|prepare| spawner.run(prepare))
+impl ReadyCommand {
+    fn prepare(&self, spawner: &mut TimedSpawner) -> Result<(), RunnerError> {
+        if let Some(prepare) = &self.prepare {
+            spawner.run(prepare)?;
+        }
+        Ok(())
     }
 
-    fn warm_up(&self, spawner: &mut Spawner) -> Result<(), Error> {
+    fn warm_up(&self, spawner: &mut TimedSpawner) -> Result<(), RunnerError> {
         self.prepare(spawner)?;
         spawner.run(&self.program)
     }
 
-    fn measure(&self, spawner: &mut Spawner) -> Result<Usage, Error> {
+    fn measure(&self, spawner: &mut TimedSpawner) -> Result<RunUsage, RunnerError> {
         self.prepare(spawner)?;
         spawner.measure(&self.program)
     }
 }
 
 /// Measures what a plan in JSON asks for. The first command that fails ends it.
-pub fn run(plan: &str) -> Result<Record, Error> {
-    let plan =
-        serde_json::from_str::<Plan>(plan).ok().filter(|it| it.version == VERSION).ok_or(Error::Plan)?;
-    let profile = plan.profile.then(Profile::new).transpose().map_err(Error::Profile)?;
-    let mut spawner = Spawner::new(&plan.variables).map_err(Error::Output)?;
+pub fn run(plan: &str) -> Result<BenchRecord, RunnerError> {
+    let plan = serde_json::from_str::<BenchPlan>(plan)
+        .ok()
+        .filter(|it| it.version == VERSION)
+        .ok_or(RunnerError::Plan)?;
+    let profile = plan.profile.then(Profile::new).transpose().map_err(RunnerError::Profile)?;
+    let mut spawner = TimedSpawner::new(&plan.variables).map_err(RunnerError::Output)?;
     let mut environment = host::describe();
     if let Some(setup) = &plan.setup {
         spawner.run(&Program::new("--setup".into(), setup)?)?;
     }
-    let mut entrants = Vec::new();
+    let mut commands = Vec::new();
     for contender in &plan.contenders {
         let what = format!("`{}`", contender.name);
         let prepare = contender.prepare.as_ref().map(|it| Program::new(format!("--prepare for {what}"), it));
-        entrants
-            .push(Entrant { prepare: prepare.transpose()?, program: Program::new(what, &contender.argv)? });
+        commands.push(ReadyCommand {
+            prepare: prepare.transpose()?,
+            program: Program::new(what, &contender.argv)?,
+        });
     }
     for _ in 0..plan.warmup {
-        entrants.iter().try_for_each(|entrant| entrant.warm_up(&mut spawner))?;
+        for command in &commands {
+            command.warm_up(&mut spawner)?;
+        }
     }
 
-    let (started, before) = (Instant::now(), host::Spent::on(&environment.cpus));
-    let mut series = time(&entrants, plan.runs, &mut spawner)?;
+    let (started, before) = (Instant::now(), host::CpuTimes::on(&environment.cpus));
+    let mut series = time(&commands, plan.runs, &mut spawner)?;
     environment.elapsed_seconds = started.elapsed().as_secs_f64();
-    if let Some((before, after)) = before.zip(host::Spent::on(&environment.cpus)) {
+    if let Some((before, after)) = before.zip(host::CpuTimes::on(&environment.cpus)) {
         let others = environment.elapsed_seconds - (after.explained - before.explained);
         environment.others_seconds = Some(others.max(0.0));
         environment.steal_seconds = Some(after.stolen - before.stolen);
@@ -94,34 +103,39 @@ pub fn run(plan: &str) -> Result<Record, Error> {
     environment.memory_floor_bytes = host::own_peak_bytes();
 
     // Counters and profiles slow a process down, so they get runs of their own.
-    for ((entrant, series), contender) in entrants.iter().zip(&mut series).zip(&plan.contenders) {
+    for ((command, series), contender) in commands.iter().zip(&mut series).zip(&plan.contenders) {
         if Counters::hardware().is_some() {
-            entrant.prepare(&mut spawner)?;
+            command.prepare(&mut spawner)?;
             let counters = Counters::hardware();
-            spawner.measure(&entrant.program)?;
+            spawner.measure(&command.program)?;
             series.counters = counters.map(Counters::read).unwrap_or_default();
         }
         if let Some(profile) = &profile {
-            let hertz = (PROFILE_SAMPLES * 1e9 / Summary::of(&series.wall_ns).median()).clamp(19.0, 19_997.0);
+            let hertz =
+                (PROFILE_SAMPLES * 1e9 / SeriesSummary::of(&series.wall_ns).median()).clamp(19.0, 19_997.0);
             let mut argv = profile.recorder(hertz as u32);
             argv.extend(contender.argv.iter().map(OsString::from));
-            entrant.prepare(&mut spawner)?;
+            command.prepare(&mut spawner)?;
             spawner.measure(&Program::new(format!("`perf record` of `{}`", contender.name), &argv)?)?;
-            series.stacks = profile.stacks().map_err(Error::Profile)?;
+            series.stacks = profile.stacks().map_err(RunnerError::Profile)?;
         }
     }
-    Ok(Record { version: VERSION, series, environment })
+    Ok(BenchRecord { version: VERSION, series, environment })
 }
 
-/// Runs rounds, each of which has every entrant once, in a new random order.
-fn time(entrants: &[Entrant], runs: Option<u32>, spawner: &mut Spawner) -> Result<Vec<Series>, Error> {
+/// Runs the timed rounds. Each round runs every command once, in a new random order.
+fn time(
+    commands: &[ReadyCommand],
+    runs: Option<u32>,
+    spawner: &mut TimedSpawner,
+) -> Result<Vec<Series>, RunnerError> {
     let (mut series, mut order) =
-        (vec![Series::default(); entrants.len()], Vec::from_iter(0..entrants.len()));
-    let (started, mut stopping, mut rounds) = (Instant::now(), Stopping::default(), 0);
+        (vec![Series::default(); commands.len()], Vec::from_iter(0..commands.len()));
+    let (started, mut stopping, mut rounds) = (Instant::now(), StoppingRule::default(), 0);
     loop {
         fastrand::shuffle(&mut order);
         for &at in &order {
-            let (usage, series) = (entrants[at].measure(spawner)?, &mut series[at]);
+            let (usage, series) = (commands[at].measure(spawner)?, &mut series[at]);
             series.wall_ns.push(usage.wall_ns);
             series.user_ns.push(usage.user_ns);
             series.system_ns.push(usage.system_ns);

@@ -1,4 +1,4 @@
-//! Keeps the end of what a command writes, in case it fails. A silent command pays nothing for it.
+//! Keeps the end of a command's output, to show if the command fails. It costs a silent command nothing.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -14,25 +14,25 @@ const READ_BYTES: usize = 64 << 10;
 const PIPE_BYTES: usize = 1 << 20;
 
 /// One pipe, for the stderr of every run and the stdout of those that are not measured.
-pub struct Output {
-    pub inlet: OwnedFd,
-    tail: Arc<Tail>,
+pub struct OutputTail {
+    pub write_end: OwnedFd,
+    tail: Arc<TailReader>,
 }
 
-struct Tail {
-    outlet: OwnedFd,
+struct TailReader {
+    read_end: OwnedFd,
     bytes: Mutex<Vec<u8>>,
 }
 
-impl Output {
+impl OutputTail {
     pub fn new() -> io::Result<Self> {
-        let (outlet, inlet) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-        rustix::fs::fcntl_setfl(&outlet, OFlags::NONBLOCK)?;
-        let _ = rustix::pipe::fcntl_setpipe_size(&outlet, PIPE_BYTES);
-        let tail = Arc::new(Tail { outlet, bytes: Mutex::default() });
+        let (read_end, write_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        rustix::fs::fcntl_setfl(&read_end, OFlags::NONBLOCK)?;
+        let _ = rustix::pipe::fcntl_setpipe_size(&read_end, PIPE_BYTES);
+        let tail = Arc::new(TailReader { read_end, bytes: Mutex::default() });
         let followed = tail.clone();
         std::thread::Builder::new().name("kaon-bench-output".into()).spawn(move || followed.follow())?;
-        Ok(Self { inlet, tail })
+        Ok(Self { write_end, tail })
     }
 
     /// The end of what was written since the last call.
@@ -41,7 +41,7 @@ impl Output {
     }
 }
 
-impl Tail {
+impl TailReader {
     fn follow(&self) {
         // A thread of this class doesn't preempt the command when a write wakes it.
         #[allow(unsafe_code)]
@@ -49,7 +49,7 @@ impl Tail {
         unsafe {
             libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed())
         };
-        let mut ready = [PollFd::new(&self.outlet, PollFlags::IN)];
+        let mut ready = [PollFd::new(&self.read_end, PollFlags::IN)];
         while !ready[0].revents().contains(PollFlags::HUP) {
             let _ = poll(&mut ready, None);
             drop(self.drain());
@@ -61,7 +61,7 @@ impl Tail {
         let mut bytes = self.bytes.lock().unwrap_or_else(PoisonError::into_inner);
         for _ in 0..PIPE_BYTES / READ_BYTES {
             bytes.reserve(READ_BYTES);
-            let Ok(1..) = rustix::io::read(&self.outlet, rustix::buffer::spare_capacity(&mut bytes)) else {
+            let Ok(1..) = rustix::io::read(&self.read_end, rustix::buffer::spare_capacity(&mut bytes)) else {
                 break;
             };
             let excess = bytes.len().saturating_sub(KEPT_BYTES);

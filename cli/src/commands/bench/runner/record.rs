@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// The measurements of one [`Plan`](super::Plan).
+/// The measurements of one [`BenchPlan`](super::Plan).
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Record {
+pub struct BenchRecord {
     /// The runner's [`VERSION`](super::VERSION).
     pub version: u32,
     /// One for each contender, in the plan's order.
     pub series: Vec<Series>,
-    /// Where they were taken.
-    pub environment: Environment,
+    /// Where they were measured.
+    pub environment: BenchEnvironment,
 }
 
 /// One command's runs. The lists have an entry for each round.
@@ -37,17 +37,16 @@ pub struct Series {
 
 /// The host, and its state during a comparison.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub struct Environment {
+pub struct BenchEnvironment {
     pub host: String,
     pub kernel: String,
     pub architecture: String,
     pub cpu_model: String,
-    /// Those that the commands could run on.
+    /// The cpus that the commands could run on.
     pub cpus: Vec<usize>,
     /// Those cpus' frequency governors, where the host shows any.
     pub governors: Vec<String>,
-    /// Over the minute before the start.
+    /// The load average over the minute before the start.
     pub load_average: Option<f64>,
     pub kaon_version: String,
     /// Seconds since 1970.

@@ -1,0 +1,254 @@
+//! Runs the jobs of a plan to their end, and passes each event to whatever prints or records it.
+
+use std::io::IsTerminal;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use kaon_client::{
+    AgentInfo, Client, Event, JobId, Obstacle, Options, Outcome, Remote, Resources, Rest, Run, TaskResult,
+    TaskState, Unfit,
+};
+
+use super::cancel::Canceler;
+use super::joblog::Joblog;
+use super::plan::{PlannedJob, RunPlan};
+use super::print::progress::{RunProgress, TICK};
+use super::print::writer::WriteItem;
+use super::print::{Annotations, PrintStyle, Printer};
+use super::remotes::Remotes;
+use super::tally::RunTally;
+use crate::cluster::agent_checks;
+use crate::failure::{Failure, status};
+use crate::flags::task::Shape;
+use crate::output::sink::escape_control;
+use crate::output::tag::Tagger;
+use crate::output::trace::Tracer;
+
+pub struct RunFollower {
+    pub name: Option<String>,
+    pub canceler: Arc<Canceler>,
+    pub remotes: Remotes,
+    pub printer: Printer,
+    /// When the progress bar is next drawn, if there is one.
+    pub next_tick: Option<Instant>,
+    pub tally: RunTally,
+    pub style: PrintStyle,
+    pub shape: Shape,
+    pub needs: Resources,
+    pub is_embedded: bool,
+    pub local_cpus: Option<u32>,
+    pub started: Instant,
+    pub tracer: Option<Tracer>,
+    pub is_tagged: bool,
+    pub joblog: Option<Joblog>,
+    /// With `--each-agent`: the agent of the current job, and why it can't run the job.
+    pub given_up: Option<(Arc<str>, String)>,
+}
+
+impl RunFollower {
+    pub fn follow_plan(&mut self, plan: RunPlan, client: Client, options: &Options) -> Result<u8, Failure> {
+        let others = (1..plan.at_once.min(plan.parts.len())).map(|_| client.another());
+        let mut clients = others.collect::<Result<Vec<_>, _>>()?;
+        clients.push(client);
+        let mut parts = plan.parts.into_iter();
+        let mut last_rest = None;
+        let mut unstarted_canceler = Some(self.canceler.clone());
+        while let Some(next) = parts.as_slice().first() {
+            let failures_left =
+                next.job.max_failures.map(|most| most.saturating_sub(self.tally.unsuccessful()));
+            if failures_left == Some(0) || self.canceler.canceled().is_some() {
+                let state = if failures_left == Some(0) { TaskState::Skipped } else { TaskState::Canceled };
+                self.tally.add_many(state, parts.map(|part| part.tasks()).sum());
+                break;
+            }
+            let mut runs = Vec::new();
+            for (client, PlannedJob { mut job, agent }) in clients.iter_mut().zip(&mut parts) {
+                job.max_failures = failures_left;
+                runs.push((client.run(job).map_err(|error| Failure::of_request(error, options))?, agent));
+            }
+            self.remotes.set(runs.iter_mut().map(|(run, _)| run.remote()).collect::<Result<_, _>>()?);
+            if let Some(canceler) = unstarted_canceler.take() {
+                canceler.start(self.remotes.clone()).map_err(Failure::cluster)?;
+            }
+            if self.canceler.canceled().is_some() {
+                self.remotes.each(Remote::cancel);
+            }
+            // The jobs run at the same time. The master holds each one's output until its turn here.
+            for (run, agent) in &mut runs {
+                let Some(rest) = self.follow(run, agent.as_deref())? else { return Ok(status::TASK_FAILED) };
+                last_rest = Some(rest);
+            }
+        }
+        last_rest.map_or(Ok(status::SUCCESS), |rest| self.conclude(rest))
+    }
+
+    /// Follows one job. Returns `None` if the output can't be written. `agent` is the job's agent, with
+    /// `--each-agent`.
+    fn follow(&mut self, run: &mut Run<'_>, agent: Option<&str>) -> Result<Option<Rest>, Failure> {
+        let printed_before = self.printer.printed;
+        self.given_up = None;
+        loop {
+            while let Some(event) = run.ready_event().map_err(|error| self.connection_failure(error))? {
+                match event {
+                    Event::Output(chunk) => self.printer.on_output(&chunk)?,
+                    Event::Finished(result) => self.on_result(result)?,
+                    Event::Unfit(unfit) => match agent {
+                        _ if self.is_embedded => self.check_embedded(&unfit)?,
+                        Some(agent) => self.give_up_on(agent, &unfit, &run.remote()?),
+                        None => self.on_unfit(&unfit),
+                    },
+                    Event::Notice(message) => self.printer.writer.say(escape_control(&message)),
+                    Event::Ended(rest) => return self.on_end(*rest).map(Some),
+                    _ => {}
+                }
+            }
+            self.tick(run.total());
+            if let Some(joblog) = &mut self.joblog {
+                joblog.flush()?;
+            }
+            self.printer.writer.flush();
+            if self.printer.writer.state.has_failed.load(Ordering::Acquire) {
+                return Ok(None);
+            }
+            run.advance(self.printer.printed - printed_before);
+            run.hold(self.printer.writer.is_behind());
+            run.wait(self.next_tick).map_err(|error| self.connection_failure(error))?;
+        }
+    }
+
+    fn tick(&mut self, total: Option<u64>) {
+        let Some(due) = self.next_tick else { return };
+        let now = Instant::now();
+        if now < due {
+            return;
+        }
+        self.next_tick = Some(now + TICK);
+        let (finished, unsuccessful) = (self.tally.finished(), self.tally.unsuccessful());
+        let progress = RunProgress {
+            name: self.name.clone(),
+            finished,
+            unsuccessful,
+            total: self.shape.total.or(total),
+            took: now - self.started,
+        };
+        self.printer.writer.push(WriteItem::Progress(progress));
+    }
+
+    fn on_result(&mut self, mut result: TaskResult) -> Result<(), Failure> {
+        self.tally.add(&result);
+        if let Some(tracer) = &mut self.tracer {
+            tracer.add(&result)?;
+        }
+        if result.report.outcome == Outcome::Canceled {
+            match self.given_up.clone().filter(|_| self.style == PrintStyle::Json) {
+                Some((agent, why)) => {
+                    result.agent = Some(agent);
+                    result.report.message = why;
+                }
+                None if result.report.attempt == 0 => return Ok(()),
+                None => {}
+            }
+        }
+        let remark = if self.style == PrintStyle::Json {
+            None
+        } else {
+            self.tally.remark(&result, self.shape.is_bare)
+        };
+        if let Some(joblog) = &mut self.joblog
+            && result.report.attempt > 0
+        {
+            joblog.add(&result);
+        }
+        let tagger = self.is_tagged.then(|| {
+            let agent = result.agent.as_deref().filter(|_| self.shape.is_on_each_agent);
+            Tagger::new(
+                None,
+                result.report.index,
+                agent.map(Vec::from).or_else(|| result.input_words()).as_deref(),
+            )
+        });
+        self.printer.on_result(result, Annotations { tagger, remark })
+    }
+
+    /// Cancels one agent's job under `--each-agent`. No other agent can take its task, and waiting would hold up the
+    /// output of the rest.
+    fn give_up_on(&mut self, agent: &str, unfit: &Unfit, run: &Remote) {
+        let why = if unfit.nearest.is_some() { &unfit.reason.message } else { "its agent is no longer up" };
+        self.given_up = Some((agent.into(), why.into()));
+        self.printer.writer.say(escape_control(&format!("the task for {agent} is canceled: {why}")));
+        run.cancel();
+    }
+
+    fn on_unfit(&mut self, Unfit { job: JobId(job), nearest, reason }: &Unfit) {
+        let (message, cure) = (escape_control(&reason.message), escape_control(&reason.cure));
+        self.printer.writer.say(match reason.obstacle {
+            Obstacle::Resource if nearest.is_some() => {
+                format!("job {job} can't run on any agent\n  {message}\n  hint: {cure}; the job stays queued")
+            }
+            _ => format!("job {job} waits, because {message}\n  hint: {cure}"),
+        });
+    }
+
+    /// Fails a job that the embedded agent can't run, since no other agent will ever join.
+    fn check_embedded(&self, unfit: &Unfit) -> Result<(), Failure> {
+        let Some(AgentInfo { resources, .. }) = unfit.nearest else {
+            return agent_checks::check_embedded_labels(unfit);
+        };
+        let needs = self.needs;
+        let cause = format!("each task asks for {needs}, and the embedded agent has {resources}");
+        Err(Failure::usage(cause).hint(match self.local_cpus {
+            _ if needs.named.iter().any(|(kind, count)| resources.named.get(kind) < count) => {
+                "lower or drop --resource, or use a cluster with a `kaon agent --resource` that offers it"
+                    .into()
+            }
+            Some(cpus) if resources.mem_bytes >= needs.mem_bytes => {
+                format!("-j {cpus} gives it that many cpus; raise -j, or lower --cpus")
+            }
+            _ => "lower --cpus or --mem; -j N gives the agent N cpus".into(),
+        }))
+    }
+
+    /// Counts the tasks that never ran. With `--json`, each also gets a line.
+    fn on_end(&mut self, mut rest: Rest) -> Result<Rest, Failure> {
+        if self.style == PrintStyle::Json && (rest.outcome() != Outcome::Canceled || self.given_up.is_some())
+        {
+            while !self.printer.writer.state.has_failed.load(Ordering::Acquire)
+                && self.canceler.canceled().is_none()
+                && let Some(result) = rest.next()
+            {
+                self.on_result(result)?;
+                self.printer.writer.flush();
+            }
+        }
+        self.tally.add_many(TaskState::after(rest.outcome()), rest.discard());
+        self.printer.print_the_rest();
+        Ok(rest)
+    }
+
+    /// Prints the summary, and returns the exit status.
+    fn conclude(&mut self, mut rest: Rest) -> Result<u8, Failure> {
+        let status = match self.canceler.canceled() {
+            Some(status::READER_LEFT) if self.tally.unsuccessful() > 0 => return Ok(status::READER_LEFT),
+            Some(status::INTERRUPTED) => status::INTERRUPTED,
+            _ => self.tally.status(self.shape.is_bare),
+        };
+        if rest.left_input_unread() && rest.outcome() != Outcome::Canceled {
+            self.printer.writer.say("the job has ended, so the rest of its input was not read");
+        }
+        if !self.shape.is_bare && (status != status::SUCCESS || std::io::stderr().is_terminal()) {
+            self.printer.writer.say(self.tally.summary(self.started.elapsed()));
+        }
+        match rest.take_input_error() {
+            Some(error) => {
+                Err(Failure::usage(format!("{error}\n  the lines before it were run, and none after it")))
+            }
+            None => Ok(status),
+        }
+    }
+
+    fn connection_failure(&self, error: kaon_client::Error) -> Failure {
+        let so_far = self.tally.summary(self.started.elapsed());
+        Failure::cluster(format!("{error}\n  the job is canceled, after {so_far}"))
+    }
+}

@@ -1,0 +1,137 @@
+//! Renders services as Marathon's apps, tasks and deployments. Its clients fail on any key that Marathon doesn't have.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use kaon_client::services::marathon::app_id;
+use kaon_client::services::{Health, Instance, InstanceState, ServiceInfo, ServiceState, ServiceVersion};
+use kaon_schema::Supervision;
+use serde_json::{Map, Value, json};
+
+pub(super) fn id(info: &ServiceInfo) -> String {
+    app_id(&info.name).unwrap_or_default()
+}
+
+pub(super) fn version(version: &ServiceVersion) -> String {
+    time(version.made_us)
+}
+
+/// The app's JSON as it was sent. `None` for a service that was not made from an app, or that is another user's.
+pub(super) fn stored(version: &ServiceVersion) -> Option<Map<String, Value>> {
+    serde_json::from_str(&version.definition).ok()
+}
+
+pub(super) fn definition(info: &ServiceInfo, of: Option<&ServiceVersion>) -> Map<String, Value> {
+    let mut app = of.and_then(stored).unwrap_or_else(|| {
+        let gpus = "gpu".parse().map_or(0, |kind| info.needs.named.get(kind));
+        let container = json!({"type": "DOCKER", "docker": {"image": info.image}, "volumes": []});
+        fields(json!({
+            "cmd": info.command, "cpus": info.needs.milli_cpus.0 as f64 / 1000.0, "gpus": gpus, "disk": 0.0,
+            "mem": info.needs.mem_bytes as f64 / f64::from(1 << 20), "labels": {},
+            "container": (!info.image.is_empty()).then_some(container),
+        }))
+    });
+    app.extend(fields(json!({"id": id(info), "instances": info.instances, "version": of.map(version)})));
+    app
+}
+
+pub(super) fn app(info: &ServiceInfo, with_tasks: bool) -> Value {
+    let count = |holds: fn(&Instance) -> bool| members(info).filter(|it| holds(it)).count();
+    let mut app = definition(info, info.versions.last());
+    app.extend(fields(json!({
+        "tasksStaged": count(|it| it.state == InstanceState::Starting), "tasksRunning": info.running,
+        "tasksHealthy": count(|it| it.state == InstanceState::Running && it.health == Health::Healthy),
+        "tasksUnhealthy": info.members.iter().filter(|it| it.health == Health::Unhealthy).count(),
+        "deployments": Value::from_iter(deployment(info).map(|it| json!({"id": it["id"]}))),
+    })));
+    if let Some(failure) = last_failure(info) {
+        app.insert("lastTaskFailure".into(), failure);
+    }
+    if with_tasks {
+        app.insert("tasks".into(), tasks(info).into());
+    }
+    app.into()
+}
+
+/// The instances that have a process, or are about to.
+pub(super) fn members(info: &ServiceInfo) -> impl Iterator<Item = &Instance> {
+    info.members.iter().filter(|it| !matches!(it.state, InstanceState::Backoff | InstanceState::Stopped))
+}
+
+pub(super) fn tasks(info: &ServiceInfo) -> Vec<Value> {
+    members(info).map(|member| task(info, member)).collect()
+}
+
+pub(super) fn task_id(info: &ServiceInfo, member: &Instance) -> String {
+    Supervision::task_id(
+        &info.name,
+        info.service,
+        member.version,
+        (member.index, member.attempt()),
+        &member.agent,
+    )
+}
+
+pub(super) fn task(info: &ServiceInfo, member: &Instance) -> Value {
+    let (id, since) = (task_id(info, member), time(member.since_us));
+    let state = match member.state {
+        InstanceState::Starting => "TASK_STAGING",
+        InstanceState::Running => "TASK_RUNNING",
+        _ => "TASK_KILLING",
+    };
+    let of_version = info.versions.iter().find(|it| it.number == member.version);
+    let checks = of_version.and_then(stored).and_then(|app| Some(app.get("healthChecks")?.as_array()?.len()));
+    let verdicts = if member.health == Health::Unknown { 0 } else { checks.unwrap_or(1) };
+    json!({
+        "id": id, "appId": self::id(info), "host": member.agent, "slaveId": member.agent, "ports": member.ports,
+        "state": state, "stagedAt": since, "startedAt": (member.state != InstanceState::Starting).then_some(&since),
+        "version": of_version.map(version),
+        "healthCheckResults": vec![json!({"taskId": id, "alive": member.health == Health::Healthy}); verdicts],
+    })
+}
+
+/// The response to a change: the version, and the id of its deployment.
+pub(super) fn receipt(info: &ServiceInfo) -> Value {
+    let id =
+        format!("{:08x}-0000-4000-8000-{:08x}{:04x}", info.service.0 as u32, info.version, info.instances);
+    json!({"version": info.versions.last().map(version), "deploymentId": id})
+}
+
+/// The deployment in progress, if any. A halted update stays listed, so that nobody takes it for finished. Restarting
+/// a task is not a deployment.
+pub(super) fn deployment(info: &ServiceInfo) -> Option<Value> {
+    let has_run = |it: &&Instance| match it.state {
+        InstanceState::Starting => it.restarts > 0,
+        state => matches!(state, InstanceState::Running | InstanceState::Backoff),
+    };
+    let action = match info.state {
+        ServiceState::Running | ServiceState::Stopped => return None,
+        ServiceState::Updating | ServiceState::Halted => "RestartApplication",
+        ServiceState::Deploying if !info.versions.iter().any(|it| it.is_good) => "StartApplication",
+        ServiceState::Deploying if info.members.iter().filter(has_run).count() == info.instances as usize => {
+            return None;
+        }
+        ServiceState::Deploying => "ScaleApplication",
+    };
+    let (receipt, actions) = (receipt(info), json!([{"action": action, "app": id(info)}]));
+    Some(json!({
+        "id": receipt["deploymentId"], "version": receipt["version"], "affectedApps": [id(info)], "affectedPods": [],
+        "steps": [{"actions": actions}], "currentActions": actions, "currentStep": 1, "totalSteps": 1,
+    }))
+}
+
+fn last_failure(info: &ServiceInfo) -> Option<Value> {
+    let troubled = info.members.iter().filter(|it| !it.message.is_empty()).max_by_key(|it| it.since_us);
+    let message = if info.state == ServiceState::Halted { &info.note } else { &troubled?.message };
+    Some(json!({
+        "appId": id(info), "state": "TASK_FAILED", "message": message, "host": troubled.map(|it| &it.agent),
+        "timestamp": troubled.map(|it| time(it.since_us)),
+    }))
+}
+
+fn time(us: u64) -> String {
+    humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_micros(us)).to_string()
+}
+
+fn fields(object: Value) -> Map<String, Value> {
+    if let Value::Object(fields) = object { fields } else { Map::new() }
+}
