@@ -18,7 +18,6 @@ mod metrics;
 mod services;
 mod shard;
 pub mod store;
-mod uploads;
 mod users;
 
 use std::path::Path;
@@ -30,23 +29,24 @@ use kaon_runtime::cores::MasterCores;
 use kaon_runtime::{Link, NewConnection, Post, Sender, ShardThread, StartError};
 use kaon_schema::STORE_SHARD;
 
-pub use crate::allocator::{AllocatorLoop, Rig};
+pub use crate::allocator::{AllocatorBench, AllocatorLoop, Rig};
 use crate::blobs::bundles::{Bundles, Census};
 use crate::blobs::service::BlobService;
 pub use crate::blobs::service::Errand;
 pub use crate::daemon::parts::{Parts, Settings};
 pub use crate::daemon::serve::{Config, MesosConfig, ServeError, Serving, serve};
 pub use crate::ha::{Compaction, Ending, EtcdConfig, Host, Moved, Term, back_up, import, serve_elected};
+pub use crate::ha::{CopiedBytes, MasterProcess, StopReason};
 pub use crate::mailbox::MasterMail;
 use crate::mesos::Gateway;
 pub use crate::mesos::MesosSettings;
 // TEMPORARY
 pub use crate::auth::{Anonymous, Tokens, UserPolicy};
+use crate::blobs::uploads::Uploads;
 pub use crate::mailbox::MasterMail as Mail;
 pub use crate::mailbox::member::JoinedAgent;
 pub use crate::shard::MasterShard;
 use crate::store::{Order, SegmentStore, Store, StoreWorker};
-use crate::uploads::Uploads;
 
 /// How long a master that stops waits for its store.
 const STOP_TIME: Duration = Duration::from_secs(10);

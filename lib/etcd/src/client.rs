@@ -11,19 +11,23 @@ use tonic::transport::Channel;
 use tonic::{Code, Request, Streaming};
 use tonic_prost::ProstCodec;
 
-use crate::wire::{Lease, Login, Number, Token, Watch, WatchAnswer, WatchRequest};
-use crate::{KeyValue, Members, Range, Rows, Status, Txn, TxnAnswer};
+use crate::etcdserverpb::{
+    AuthenticateRequest, AuthenticateResponse, CompactionRequest, KeyValue, LeaseGrantRequest,
+    LeaseGrantResponse, LeaseKeepAliveRequest, LeaseKeepAliveResponse, LeaseRevokeRequest, RangeRequest,
+    RangeResponse, StatusResponse, TxnRequest, TxnResponse, WatchCreateRequest, WatchRequest, WatchResponse,
+};
+use crate::members::{EtcdMembers, root_cause};
 
 /// The pause once every member has failed.
 const ROUND_PAUSE: Duration = Duration::from_millis(100);
 
 /// Why a call failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Error {
+pub enum EtcdError {
     /// No member served it in time. It may yet take effect.
     #[error("no member serves; at {url}: {cause}")]
-    Away {
-        /// The last that was tried.
+    Unreachable {
+        /// The last member that was tried.
         url: String,
         /// What happened there.
         cause: String,
@@ -38,7 +42,7 @@ pub enum Error {
 
 /// How long a call may take.
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct EtcdTimeouts {
     /// At one member.
     pub attempt: Duration,
     /// No attempt begins after this.
@@ -47,125 +51,136 @@ pub struct Patience {
 
 /// One connection, which moves on to the next member when its own fails. A call is then sent again, so it may take
 /// effect twice. The calling thread does all the work: nothing runs between calls.
-pub struct Client {
-    members: Members,
-    patience: Patience,
-    at: usize,
-    session: Option<Session>,
+pub struct EtcdClient {
+    members: EtcdMembers,
+    timeouts: EtcdTimeouts,
+    member_index: usize,
+    session: Option<GrpcSession>,
     runtime: Runtime,
 }
 
-struct Session {
+struct GrpcSession {
     grpc: Grpc<Channel>,
     token: Option<AsciiMetadataValue>,
 }
 
-impl Client {
+impl EtcdClient {
     /// It connects at its first call.
-    pub fn new(members: Members, patience: Patience) -> std::io::Result<Self> {
+    pub fn new(members: EtcdMembers, timeouts: EtcdTimeouts) -> std::io::Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
-        Ok(Self { members, patience, at: 0, session: None, runtime })
+        Ok(Self { members, timeouts, member_index: 0, session: None, runtime })
     }
 
     /// Reads keys. It sees every write that ended before it began.
-    pub fn range(&mut self, range: &Range) -> Result<Rows, Error> {
+    pub fn range(&mut self, range: &RangeRequest) -> Result<RangeResponse, EtcdError> {
         self.call("/etcdserverpb.KV/Range", range)
     }
 
-    /// Takes some steps as one.
-    pub fn txn(&mut self, txn: &Txn) -> Result<TxnAnswer, Error> {
+    /// Runs a transaction.
+    pub fn txn(&mut self, txn: &TxnRequest) -> Result<TxnResponse, EtcdError> {
         self.call("/etcdserverpb.KV/Txn", txn)
     }
 
     /// Drops the history before a revision, of every key in etcd.
-    pub fn compact(&mut self, revision: i64) -> Result<(), Error> {
-        match self.call("/etcdserverpb.KV/Compact", &Number { number: revision }) {
-            Err(Error::Refused(why)) if why.contains("has been compacted") => Ok(()),
+    pub fn compact(&mut self, revision: i64) -> Result<(), EtcdError> {
+        match self.call("/etcdserverpb.KV/Compact", &CompactionRequest { revision }) {
+            Err(EtcdError::Refused(why)) if why.contains("has been compacted") => Ok(()),
             other => other,
         }
     }
 
     /// Whether a revision can still be read. `key` is any that this user may read.
-    pub fn has_revision(&mut self, key: &[u8], revision: i64) -> Result<bool, Error> {
-        match self.range(&Range { from: key.into(), revision, keys_only: true, ..Range::default() }) {
-            Err(Error::Refused(why)) if why.contains("has been compacted") => Ok(false),
+    pub fn has_revision(&mut self, key: &[u8], revision: i64) -> Result<bool, EtcdError> {
+        match self.range(&RangeRequest {
+            key: key.into(),
+            revision,
+            keys_only: true,
+            ..RangeRequest::default()
+        }) {
+            Err(EtcdError::Refused(why)) if why.contains("has been compacted") => Ok(false),
             other => other.map(|_| true),
         }
     }
 
-    /// Gives a new lease's id. etcd may make it longer than this.
-    pub fn grant(&mut self, time: Duration) -> Result<i64, Error> {
-        let seconds = Number { number: time.as_secs() as i64 };
-        self.call("/etcdserverpb.Lease/LeaseGrant", &seconds).map(|lease: Lease| lease.id)
+    /// Makes a lease, and returns its id. etcd may give it a longer time to live.
+    pub fn grant(&mut self, ttl: Duration) -> Result<i64, EtcdError> {
+        let request = LeaseGrantRequest { ttl: ttl.as_secs() as i64 };
+        let response: LeaseGrantResponse = self.call("/etcdserverpb.Lease/LeaseGrant", &request)?;
+        Ok(response.id)
     }
 
-    /// Starts a lease's time anew. Returns false if it had ended.
-    pub fn renew(&mut self, lease: i64) -> Result<bool, Error> {
-        // A stream of one request and one answer is the same on the wire as a plain call.
-        self.call("/etcdserverpb.Lease/LeaseKeepAlive", &Number { number: lease })
-            .map(|it: Lease| it.seconds > 0)
+    /// Restarts a lease's time to live. Returns false if the lease has expired.
+    pub fn renew(&mut self, id: i64) -> Result<bool, EtcdError> {
+        // A stream of one request and one response is the same on the wire as a unary call.
+        let response: LeaseKeepAliveResponse =
+            self.call("/etcdserverpb.Lease/LeaseKeepAlive", &LeaseKeepAliveRequest { id })?;
+        Ok(response.ttl > 0)
     }
 
     /// Ends a lease, and so deletes its keys.
-    pub fn revoke(&mut self, lease: i64) -> Result<(), Error> {
-        self.call("/etcdserverpb.Lease/LeaseRevoke", &Number { number: lease })
+    pub fn revoke(&mut self, id: i64) -> Result<(), EtcdError> {
+        self.call("/etcdserverpb.Lease/LeaseRevoke", &LeaseRevokeRequest { id })
     }
 
-    /// Of the member that answers.
-    pub fn status(&mut self) -> Result<Status, Error> {
-        self.call("/etcdserverpb.Maintenance/Status", &())
+    /// The bytes in use in the database of the member that answers, history included.
+    pub fn used_bytes(&mut self) -> Result<u64, EtcdError> {
+        let status: StatusResponse = self.call("/etcdserverpb.Maintenance/Status", &())?;
+        Ok(status.db_size_in_use.max(0) as u64)
     }
 
-    /// Goes through the history that is kept of the keys from `from` and below `to`, and gives the first change that
-    /// `is_wanted`. If there is none, it waits for one until its patience is over.
+    /// Replays the history of a range of keys, and returns the first change that `is_wanted` picks. If there is none, it
+    /// waits for one until it times out.
     pub fn find_change(
         &mut self,
-        from: &[u8],
-        to: &[u8],
+        key: &[u8],
+        range_end: &[u8],
         is_wanted: impl Fn(&KeyValue) -> bool,
-    ) -> Result<KeyValue, Error> {
-        self.exchange(async |session| {
-            let mut watch = Watch { from: from.into(), to: to.into(), revision: 1 };
+    ) -> Result<KeyValue, EtcdError> {
+        self.with_retries(async |session| {
+            let mut watch =
+                WatchCreateRequest { key: key.into(), range_end: range_end.into(), start_revision: 1 };
+            let mut responses = session.watch(watch.clone()).await?;
             loop {
-                let mut answers = session.watch(watch.clone()).await?;
-                watch.revision = loop {
-                    let answer = answers.message().await?;
-                    let answer = answer.ok_or_else(|| tonic::Status::unavailable("it ended a watch"))?;
-                    if answer.compacted > 0 {
-                        break answer.compacted + 1;
-                    } else if answer.canceled {
-                        return Err(tonic::Status::aborted(answer.reason));
-                    }
-                    if let Some(row) = answer.events.into_iter().filter_map(|it| it.row).find(&is_wanted) {
-                        return Ok(row);
-                    }
-                };
+                let response = responses
+                    .message()
+                    .await?
+                    .ok_or_else(|| tonic::Status::unavailable("it ended a watch"))?;
+                if response.compact_revision > 0 {
+                    watch.start_revision = response.compact_revision + 1;
+                    responses = session.watch(watch.clone()).await?;
+                } else if response.canceled {
+                    return Err(tonic::Status::aborted(response.cancel_reason));
+                } else if let Some(kv) = response.events.into_iter().filter_map(|it| it.kv).find(&is_wanted) {
+                    return Ok(kv);
+                }
             }
         })
     }
 
-    fn call<Q, A>(&mut self, path: &'static str, request: &Q) -> Result<A, Error>
+    fn call<Q, A>(&mut self, path: &'static str, request: &Q) -> Result<A, EtcdError>
     where
         Q: Message + Clone + 'static,
         A: Message + Default + 'static,
     {
-        self.exchange(async |session| session.call(path, request.clone()).await)
+        self.with_retries(async |session| session.call(path, request.clone()).await)
     }
 
-    fn exchange<A>(
+    fn with_retries<A>(
         &mut self,
-        talk: impl AsyncFn(&mut Session) -> Result<A, tonic::Status>,
-    ) -> Result<A, Error> {
-        let (began, count, mut failures) = (Instant::now(), self.members.endpoints.len(), 0);
+        call: impl AsyncFn(&mut GrpcSession) -> Result<A, tonic::Status>,
+    ) -> Result<A, EtcdError> {
+        let began = Instant::now();
+        let count = self.members.endpoints.len();
+        let mut failures = 0;
         loop {
             let is_fresh = self.session.is_none();
-            let status = match self.attempt(&talk) {
+            let status = match self.attempt(&call) {
                 Ok(answer) => return Ok(answer),
                 Err(status) => status,
             };
-            let cause = std::error::Error::source(&status).map_or(status.message().into(), causes);
+            let cause = std::error::Error::source(&status).map_or(status.message().into(), root_cause);
             match status.code() {
-                _ if cause.contains("database space exceeded") => return Err(Error::Full),
+                _ if cause.contains("database space exceeded") => return Err(EtcdError::Full),
                 // A token expires, and a change of users or roles outdates it.
                 Code::Unauthenticated | Code::InvalidArgument if !is_fresh && is_about_token(&cause) => {
                     self.session = None;
@@ -177,14 +192,16 @@ impl Client {
                 | Code::Unknown
                 | Code::Internal => {}
                 Code::ResourceExhausted if cause.contains("too many requests") => {}
-                // Another member may be whole.
+                // Another member may be able to serve it.
                 _ if cause.contains("learner") || status.code() == Code::DataLoss => {}
-                _ => return Err(Error::Refused(cause)),
+                _ => return Err(EtcdError::Refused(cause)),
             }
-            let url = self.members.endpoints[self.at].0.clone();
-            (self.session, self.at, failures) = (None, (self.at + 1) % count, failures + 1);
-            if began.elapsed() >= self.patience.total {
-                return Err(Error::Away { url, cause });
+            let url = self.members.endpoints[self.member_index].0.clone();
+            self.session = None;
+            self.member_index = (self.member_index + 1) % count;
+            failures += 1;
+            if began.elapsed() >= self.timeouts.total {
+                return Err(EtcdError::Unreachable { url, cause });
             }
             if failures % count == 0 {
                 std::thread::sleep(ROUND_PAUSE);
@@ -194,28 +211,34 @@ impl Client {
 
     fn attempt<A>(
         &mut self,
-        talk: &impl AsyncFn(&mut Session) -> Result<A, tonic::Status>,
+        call: &impl AsyncFn(&mut GrpcSession) -> Result<A, tonic::Status>,
     ) -> Result<A, tonic::Status> {
-        let Self { members, patience, at, session, runtime } = self;
+        let Self { members, timeouts, member_index, session, runtime } = self;
         let exchange = async {
             let session = match session {
                 Some(session) => session,
-                None => session.insert(Session::open(members, *at).await?),
+                None => session.insert(GrpcSession::open(members, *member_index).await?),
             };
-            talk(session).await
+            call(session).await
         };
-        let answer = runtime.block_on(async { tokio::time::timeout(patience.attempt, exchange).await });
+        let answer = runtime.block_on(async { tokio::time::timeout(timeouts.attempt, exchange).await });
         answer.unwrap_or_else(|_| Err(tonic::Status::deadline_exceeded("it did not answer in time")))
     }
 }
 
-impl Session {
-    async fn open(members: &Members, at: usize) -> Result<Self, tonic::Status> {
-        let channel = members.endpoints[at].1.connect().await;
-        let grpc = Grpc::new(channel.map_err(|error| tonic::Status::unavailable(causes(&error)))?);
+impl GrpcSession {
+    async fn open(members: &EtcdMembers, member_index: usize) -> Result<Self, tonic::Status> {
+        let channel = members.endpoints[member_index].1.connect().await;
+        let grpc = Grpc::new(channel.map_err(|error| tonic::Status::unavailable(root_cause(&error)))?);
         let mut session = Self { grpc: grpc.max_decoding_message_size(usize::MAX), token: None };
         if let Some(login) = &members.login {
-            match session.call::<Login, Token>("/etcdserverpb.Auth/Authenticate", login.clone()).await {
+            match session
+                .call::<AuthenticateRequest, AuthenticateResponse>(
+                    "/etcdserverpb.Auth/Authenticate",
+                    login.clone(),
+                )
+                .await
+            {
                 Ok(answer) => session.token = answer.token.parse().ok(),
                 // So that masters can be given their password before etcd asks for it.
                 Err(status) if status.message().contains("authentication is not enabled") => {}
@@ -234,8 +257,8 @@ impl Session {
         Ok(self.grpc.unary(request, path, ProstCodec::default()).await?.into_inner())
     }
 
-    async fn watch(&mut self, watch: Watch) -> Result<Streaming<WatchAnswer>, tonic::Status> {
-        let request = self.prepare(WatchRequest { create: Some(watch) }).await?;
+    async fn watch(&mut self, watch: WatchCreateRequest) -> Result<Streaming<WatchResponse>, tonic::Status> {
+        let request = self.prepare(WatchRequest { create_request: Some(watch) }).await?;
         let path = PathAndQuery::from_static("/etcdserverpb.Watch/Watch");
         Ok(self.grpc.server_streaming(request, path, ProstCodec::default()).await?.into_inner())
     }
@@ -244,17 +267,14 @@ impl Session {
         let mut request = Request::new(request);
         // A member that is cut off from the others then says so at once.
         request.metadata_mut().insert("hasleader", AsciiMetadataValue::from_static("true"));
-        self.token.clone().map(|token| request.metadata_mut().insert("token", token));
-        self.grpc.ready().await.map_err(|error| tonic::Status::unavailable(causes(&error)))?;
+        if let Some(token) = &self.token {
+            request.metadata_mut().insert("token", token.clone());
+        }
+        self.grpc.ready().await.map_err(|error| tonic::Status::unavailable(root_cause(&error)))?;
         Ok(request)
     }
 }
 
 fn is_about_token(message: &str) -> bool {
     ["auth token", "auth store", "user name is empty"].iter().any(|words| message.contains(words))
-}
-
-/// The outer errors of tonic and hyper say only that the transport failed.
-pub(crate) fn causes(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }

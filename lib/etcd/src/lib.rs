@@ -1,11 +1,28 @@
-//! A blocking client for etcd's v3 API, over gRPC. The `etcd-client` crate would need `protoc` wherever kaon is built.
+//! A blocking client for the few calls of etcd's v3 API that kaon makes, over gRPC.
+//!
+//! The messages are generated from `etcd.proto` and checked in, so building kaon needs no protobuf compiler. The
+//! `etcd-client` crate would need `protoc`.
 
 mod client;
+#[allow(missing_docs, clippy::enum_variant_names)]
+#[path = "generated/etcdserverpb.rs"]
+#[rustfmt::skip]
+mod etcdserverpb;
 mod members;
 mod metrics;
-mod wire;
+mod txn;
 
-pub use self::client::{Client, Error, Patience};
-pub use self::members::{Credentials, Members};
-pub use self::metrics::Metrics;
-pub use self::wire::{Compare, KeyValue, Op, Range, Rows, Status, Txn, TxnAnswer};
+pub use self::client::{EtcdClient, EtcdError, EtcdTimeouts};
+pub use self::etcdserverpb::{
+    Compare, KeyValue, RangeRequest, RangeResponse, RequestOp, TxnRequest, TxnResponse,
+};
+pub use self::members::{EtcdCredentials, EtcdMembers};
+pub use self::metrics::MetricsReader;
+
+// TEMPORARY
+#[deprecated(note = "use EtcdCredentials")]
+#[allow(dead_code, missing_docs)]
+pub type Credentials = EtcdCredentials;
+#[deprecated(note = "use EtcdMembers")]
+#[allow(dead_code, missing_docs)]
+pub type Members = EtcdMembers;

@@ -1,14 +1,14 @@
-//! Where etcd's members are, and what gets a client in.
+//! The addresses of etcd's members, and the credentials for them.
 
 use std::path::{Path, PathBuf};
 
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
-use crate::wire::Login;
+use crate::etcdserverpb::AuthenticateRequest;
 
-/// What etcd and its client show each other. All of it is optional.
+/// How etcd and its client authenticate each other. All of it is optional.
 #[derive(Clone, Default)]
-pub struct Credentials {
+pub struct EtcdCredentials {
     /// The authority that signed etcd's certificates, in PEM. With none, the system's are trusted.
     pub authority: Option<PathBuf>,
     /// The client's certificate and its key, in PEM.
@@ -19,18 +19,18 @@ pub struct Credentials {
 
 /// The members of one etcd cluster.
 #[derive(Clone)]
-pub struct Members {
+pub struct EtcdMembers {
     pub(crate) endpoints: Vec<(String, Endpoint)>,
-    pub(crate) login: Option<Login>,
-    /// What the files of [`Credentials`] hold.
+    pub(crate) login: Option<AuthenticateRequest>,
+    /// What the files of [`EtcdCredentials`] hold.
     pub(crate) authority: Option<String>,
     pub(crate) identity: Option<(String, String)>,
 }
 
-impl Members {
+impl EtcdMembers {
     /// Reads the files, and connects to nothing yet. The error is a sentence.
-    pub fn new(urls: &[String], credentials: &Credentials) -> Result<Self, String> {
-        let Credentials { authority, identity, login } = credentials;
+    pub fn new(urls: &[String], credentials: &EtcdCredentials) -> Result<Self, String> {
+        let EtcdCredentials { authority, identity, login } = credentials;
         let authority = authority.as_deref().map(pem).transpose()?;
         let identity = match identity {
             Some((certificate, key)) => Some((pem(certificate)?, pem(key)?)),
@@ -47,9 +47,9 @@ impl Members {
             let endpoint = Endpoint::from_shared(url.clone()).ok().filter(|it| it.uri().port().is_some());
             let endpoint = match endpoint.as_ref().and_then(|it| Some((it.uri().scheme_str()?, it.clone()))) {
                 _ if url.contains('@') => return Err("a URL may not hold a user or a password".into()),
-                Some(("https", endpoint)) => endpoint.tls_config(tls.clone()).map_err(|error| {
-                    format!("can't set up TLS for {url}: {}", crate::client::causes(&error))
-                })?,
+                Some(("https", endpoint)) => endpoint
+                    .tls_config(tls.clone())
+                    .map_err(|error| format!("can't set up TLS for {url}: {}", root_cause(&error)))?,
                 Some(("http", _)) if authority.is_some() || identity.is_some() => {
                     return Err(format!("{url} would use no certificate; write it with https://"));
                 }
@@ -62,7 +62,7 @@ impl Members {
         if endpoints.is_empty() {
             return Err("no member is named".into());
         }
-        let login = login.clone().map(|(name, password)| Login { name, password });
+        let login = login.clone().map(|(name, password)| AuthenticateRequest { name, password });
         Ok(Self { endpoints, login, authority, identity })
     }
 
@@ -77,4 +77,9 @@ fn pem(path: &Path) -> Result<String, String> {
     let text = String::from_utf8_lossy(&bytes);
     let start = text.find("-----BEGIN ").ok_or_else(|| format!("{} is not in PEM", path.display()))?;
     Ok(text[start..].into())
+}
+
+/// The outer errors of tonic and hyper say only that the transport failed.
+pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }

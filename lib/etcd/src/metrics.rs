@@ -1,51 +1,36 @@
-//! etcd's page of metrics, which takes no user. Some versions answer `Status` only to root.
+//! Reads etcd's page of metrics, which needs no login. Some versions of etcd answer a status call only to root.
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use kaon_runtime::http::{self, Trust};
 use ureq::Agent;
-use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig};
 
-use crate::Members;
+use crate::EtcdMembers;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 const USED_BYTES: &str = "etcd_mvcc_db_total_size_in_use_in_bytes ";
 
 /// Reads the page of whichever member answers.
-pub struct Metrics {
+pub struct MetricsReader {
     agent: Agent,
     urls: Vec<String>,
 }
 
-impl Metrics {
+impl MetricsReader {
     /// It connects to nothing yet.
-    pub fn new(members: &Members) -> Self {
-        let roots = match &members.authority {
-            Some(pem) => certificates(pem),
-            None => {
-                let roots = rustls_native_certs::load_native_certs().certs;
-                roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect()
-            }
+    pub fn new(members: &EtcdMembers) -> Self {
+        let trust = Trust::Private {
+            authority: members.authority.as_deref(),
+            identity: members.identity.as_ref().map(|(chain, key)| (chain.as_str(), key.as_str())),
         };
-        let identity = members.identity.as_ref().and_then(|(chain, key)| {
-            Some(ClientCert::new_with_certs(&certificates(chain), PrivateKey::from_pem(key.as_bytes()).ok()?))
+        let agent = http::client(trust, |config| {
+            config.proxy(None).http_status_as_error(true).timeout_global(Some(TIMEOUT))
         });
-        #[allow(deprecated)]
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(provider)
-            .root_certs(RootCerts::from(roots))
-            .client_cert(identity);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .proxy(None)
-            .max_redirects(0)
-            .timeout_global(Some(TIMEOUT));
         let urls = members.endpoints.iter().map(|(url, _)| format!("{}/metrics", url.trim_end_matches('/')));
-        Self { agent: config.build().into(), urls: urls.collect() }
+        Self { agent, urls: urls.collect() }
     }
 
-    /// The same figure as [`Status`](crate::Status) has.
+    /// The same figure as [`EtcdClient::used_bytes`](crate::EtcdClient::used_bytes) gives.
     pub fn used_bytes(&mut self) -> Option<u64> {
         for _ in 0..self.urls.len() {
             let page = self.agent.get(&self.urls[0]).call().and_then(|mut it| it.body_mut().read_to_string());
@@ -59,9 +44,4 @@ impl Metrics {
         }
         None
     }
-}
-
-fn certificates(pem: &str) -> Vec<Certificate<'static>> {
-    let certificate = |item| if let Ok(PemItem::Certificate(it)) = item { Some(it) } else { None };
-    ureq::tls::parse_pem(pem.as_bytes()).filter_map(certificate).collect()
 }

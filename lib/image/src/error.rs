@@ -3,14 +3,14 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::Digest;
+use kaon_blobs::{BlobError, Digest, Mismatch};
 
 /// Why an image can't be read, kept or unpacked.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum Error {
-    #[error("{0} is not a digest; write sha256: and 64 lower-case hexadecimal digits")]
-    BadDigest(String),
+    #[error(transparent)]
+    Blob(#[from] BlobError),
     #[error("{name} is not an image name: {why}; write it as [HOST[:PORT]/]PATH[:TAG][@DIGEST]")]
     BadName { name: String, why: &'static str },
     /// `place` names the file or image, and the part of it.
@@ -22,22 +22,14 @@ pub enum Error {
     Unsendable { path: PathBuf, why: String },
     #[error("no imported image is named {0}")]
     NoSuchImage(String),
-    #[error("blob {0} is not in the library; import the image again")]
-    NoSuchBlob(Digest),
-    #[error("{}: {cause}", path.display())]
-    Disk { path: PathBuf, cause: io::Error },
-    #[error("{}: it has format version {found}, and this kaon reads version {known}; upgrade kaon", path.display())]
-    Newer { path: PathBuf, found: u32, known: u32 },
-    #[error("{}: kaon's own file is damaged ({why}); delete it", path.display())]
-    BadRecord { path: PathBuf, why: String },
     #[error("can't fetch {place}: {cause}")]
     Fetch { place: String, cause: io::Error },
     #[error("can't reach {host}: {cause}")]
     Unreachable { host: String, cause: String },
     #[error("{host} has no {what}; check the name and the tag")]
     NotInRegistry { host: String, what: String },
-    #[error("{host} denies access to {repository}: {cure}")]
-    Denied { host: String, repository: String, cure: String },
+    #[error("{host} denies access to {repository}: {hint}")]
+    Denied { host: String, repository: String, hint: String },
     #[error("{host} {what}")]
     BadAnswer { host: String, what: String },
     #[error("{}: {why}", path.display())]
@@ -54,22 +46,14 @@ pub enum Fault {
     NotAnImage,
     #[error("it is missing; save the image again")]
     Missing,
-    #[error(
-        "it has {found} bytes and should have {expected}, so it is damaged; save or push the image again"
-    )]
-    Short { expected: u64, found: u64 },
-    #[error("it has more than its {expected} bytes, so it is damaged; save or push the image again")]
-    Long { expected: u64 },
-    #[error(
-        "it has digest {found} and should have {expected}, so it is damaged; save or push the image again"
-    )]
-    WrongDigest { expected: Digest, found: Digest },
+    #[error("{0}; save or push the image again")]
+    Mismatch(#[from] Mismatch),
     #[error("it unpacks to {found}, and the config's diff_id is {expected}; build the image again")]
     WrongDiffId { expected: Digest, found: Digest },
     #[error("it is damaged ({0}); save or push the image again")]
     Malformed(String),
-    #[error("it is over the limit of {most} {what}; {cure}")]
-    TooLarge { most: u64, what: &'static str, cure: &'static str },
+    #[error("it is over the limit of {max} {what}; {hint}")]
+    TooLarge { max: u64, what: &'static str, hint: &'static str },
     #[error("{0}")]
     Unsupported(String),
     #[error("it has no image for {wanted}, only for: {offered}")]
@@ -86,7 +70,8 @@ impl Error {
     /// Whether the image, blob or archive that was asked for doesn't exist.
     pub fn is_not_found(&self) -> bool {
         match self {
-            Error::NoSuchImage(_) | Error::NoSuchBlob(_) | Error::NotInRegistry { .. } => true,
+            Error::Blob(error) => error.is_not_found(),
+            Error::NoSuchImage(_) | Error::NotInRegistry { .. } => true,
             Error::Unreadable { cause, .. } | Error::Fetch { cause, .. } => {
                 cause.kind() == io::ErrorKind::NotFound
             }
@@ -98,7 +83,8 @@ impl Error {
     /// another try would end the same way. What is not found counts, and so do wrong credentials.
     pub fn is_bad_input(&self) -> bool {
         match self {
-            Error::BadDigest(_) | Error::BadName { .. } | Error::BadImage { .. } => true,
+            Error::Blob(error) => error.is_bad_input(),
+            Error::BadName { .. } | Error::BadImage { .. } => true,
             Error::Denied { .. } | Error::BadAuthFile { .. } => true,
             Error::Unreadable { cause, .. } if cause.kind() == io::ErrorKind::PermissionDenied => true,
             _ => self.is_not_found(),
@@ -147,6 +133,18 @@ impl From<Fault> for Stop {
     }
 }
 
+impl From<Mismatch> for Stop {
+    fn from(mismatch: Mismatch) -> Stop {
+        Stop::Fault(mismatch.into())
+    }
+}
+
+impl From<BlobError> for Stop {
+    fn from(error: BlobError) -> Stop {
+        Stop::Failed(error.into())
+    }
+}
+
 impl From<Error> for Stop {
     fn from(error: Error) -> Stop {
         Stop::Failed(error)
@@ -160,7 +158,7 @@ pub(crate) trait OnDisk<T> {
 
 impl<T, E: Into<io::Error>> OnDisk<T> for Result<T, E> {
     fn on_disk(self, path: &Path) -> Result<T, Error> {
-        self.map_err(|cause| Error::Disk { path: path.to_owned(), cause: cause.into() })
+        self.map_err(|cause| BlobError::Disk { path: path.to_owned(), cause: cause.into() }.into())
     }
 }
 

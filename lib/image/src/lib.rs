@@ -6,7 +6,6 @@ mod archive;
 pub mod bundle;
 mod compression;
 mod config;
-mod digest;
 mod error;
 mod index;
 mod layer;
@@ -15,14 +14,13 @@ pub mod limits;
 mod manifest;
 mod platform;
 mod reference;
-mod store;
 mod tree;
 
 pub use archive::Archive;
-pub use digest::Digest;
 pub use error::{Error, Fault};
-pub use library::{Entry, Library, Upload};
-pub use manifest::{Blob, Manifest, Source};
+pub use kaon_blobs::{Blob, Digest};
+pub use library::{ImportedImage, Library};
+pub use manifest::{Manifest, Source};
 pub use platform::ARCHITECTURE;
 pub use reference::canonical_name;
 

@@ -4,16 +4,7 @@ use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Fault, limits};
-
-/// A config or a layer, as it is stored and sent.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Blob {
-    /// The digest of its bytes.
-    pub digest: Digest,
-    /// Its length.
-    pub bytes: u64,
-}
+use crate::{Blob, Digest, Fault, limits};
 
 /// The blobs of one image for one platform.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,25 +19,6 @@ pub struct Manifest {
 pub trait Source {
     /// Starts to read a blob.
     fn open(&mut self, blob: &Blob) -> io::Result<Box<dyn Read + '_>>;
-}
-
-impl Blob {
-    /// Describes `content`.
-    pub fn of(content: &[u8]) -> Blob {
-        Blob { digest: Digest::of(content), bytes: content.len() as u64 }
-    }
-
-    pub(crate) fn check(&self, found: Blob) -> Result<(), Fault> {
-        if found.bytes > self.bytes {
-            Err(Fault::Long { expected: self.bytes })
-        } else if found.bytes < self.bytes {
-            Err(Fault::Short { expected: self.bytes, found: found.bytes })
-        } else if found.digest != self.digest {
-            Err(Fault::WrongDigest { expected: self.digest.clone(), found: found.digest })
-        } else {
-            Ok(())
-        }
-    }
 }
 
 impl Manifest {

@@ -8,12 +8,12 @@ use kaon_schema::message::{AgentInfo, Allot, Class, Holding, Recall, Resize};
 use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Quota, Resources};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Terms;
+use super::ClaimTerms;
 use super::bulk::{self, Holdings};
 use super::reclaim::CANDIDATES;
 use super::room::{Listing, NeedId, Room};
 use super::shares::{Shares, Standing};
-use crate::users::{User, UserId, Users};
+use crate::auth::{User, UserId, Users};
 
 pub(super) struct Agent {
     pub incarnation: u64,
@@ -89,7 +89,7 @@ pub(super) struct Reservation {
 }
 
 pub(super) struct Claim {
-    pub terms: Terms,
+    pub terms: ClaimTerms,
     need: NeedId,
     wanted: u32,
     avoid: FxHashSet<AgentId>,
@@ -140,7 +140,7 @@ impl Claim {
     }
 
     /// Whether what it waits for could be the very resources that a claim on these terms takes.
-    pub fn is_rival_of(&self, other: &Terms) -> bool {
+    pub fn is_rival_of(&self, other: &ClaimTerms) -> bool {
         let is_shared = |(kind, _)| other.slot.named.get(kind) > 0;
         (self.terms.on.is_empty() || self.terms.on == other.on) && self.terms.slot.named.iter().all(is_shared)
     }
@@ -335,7 +335,7 @@ impl Books {
 
     /// Whether its user's quota has room for one of its slots, with nothing else in it.
     pub fn fits_quota(&self, id: ClaimId) -> bool {
-        let Terms { user, slot, .. } = self.claims[&id].terms;
+        let ClaimTerms { user, slot, .. } = self.claims[&id].terms;
         self.quota(user).is_none_or(|quota| quota.slots_left(Resources::NONE, slot) > 0)
             && !self.without_mem.contains(&id)
     }
@@ -496,7 +496,7 @@ impl Books {
         self.bulk_claims.clone().into_iter().for_each(|claim| self.change_claim(claim, |_| {}));
     }
 
-    pub fn open_claim(&mut self, id: ClaimId, mut terms: Terms) {
+    pub fn open_claim(&mut self, id: ClaimId, mut terms: ClaimTerms) {
         // A service's, or a job's that was stored before its user had a quota.
         if let Some(user) = self.users.get(terms.user).filter(|_| !terms.is_bulk) {
             terms.slot = user.with_default_mem(terms.slot);
@@ -682,7 +682,7 @@ impl Books {
             if lease.slots == known && recall == Recall::Finish {
                 return None;
             }
-            let Terms { user, holder, slot, direct, class, .. } = self.claims[&lease.claim].terms;
+            let ClaimTerms { user, holder, slot, direct, class, .. } = self.claims[&lease.claim].terms;
             let (epoch, incarnation) = (self.epoch, self.agents[&lease.agent].incarnation);
             let resize = Resize {
                 lease: id,

@@ -11,10 +11,10 @@ use kaon_schema::{AgentId, ClaimId, MilliCpus, Resources};
 use super::books::Books;
 
 /// Less is not worth a lease.
-pub(crate) const LEAST_BULK: Resources = Resources::new(MilliCpus(10), 0);
+pub const LEAST_BULK: Resources = Resources::new(MilliCpus(10), 0);
 
 /// What a bulk claim's holder says of one agent.
-pub(crate) enum Bulk {
+pub enum Bulk {
     /// No task uses this, so it is free at once.
     Release(Resources),
     /// It wants nothing there until more than this is free, or it says otherwise.

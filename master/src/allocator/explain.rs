@@ -5,16 +5,16 @@ use std::cmp::Reverse;
 use kaon_schema::ClaimId;
 use kaon_schema::message::{Class, Obstacle, Reason};
 
-use super::Terms;
+use super::ClaimTerms;
 use super::books::Books;
 use super::reclaim::is_outranked;
-use crate::users::UserId;
+use crate::auth::UserId;
 
 const USERS_NAMED: usize = 5;
 
 pub(super) fn claim(books: &Books, id: ClaimId) -> Option<Reason> {
     let claim = books.claims.get(&id).filter(|claim| claim.unmet() > 0)?;
-    let Terms { user, slot, class, priority, .. } = claim.terms;
+    let ClaimTerms { user, slot, class, priority, .. } = claim.terms;
     let name = |user: UserId| books.users.get(user).map_or("a revoked user", |it| &it.info.name);
     if let Some(quota) = books.quota(user).filter(|_| books.allowance(id) == 0) {
         let (name, held) = (name(user), books.usage(user).held);

@@ -21,23 +21,24 @@ mod tests;
 
 use std::sync::Arc;
 
-use kaon_dispatch::Request;
+use kaon_dispatch::AllocatorRequest;
 use kaon_schema::message::{AgentInfo, Allot, Class, Freed, Holding, OpenClaim, Reason, Resize, Slack};
 use kaon_schema::{AgentId, ClaimId, Constraint, LeaseId, MilliCpus, Resources};
 
 use rustc_hash::FxHashMap;
 
 use self::books::Books;
-pub(crate) use self::bulk::{Bulk, LEAST_BULK};
+pub use self::bulk::{Bulk, LEAST_BULK};
 use self::effort::Effort;
-pub use self::rig::Rig;
+pub use self::rig::AllocatorBench;
 pub use self::thread::AllocatorLoop;
-pub(crate) use self::thread::Mail;
-use crate::users::{UserId, Users};
+pub(crate) use self::thread::AllocatorMail;
+use crate::auth::{UserId, Users};
+use crate::mailbox::contention::{Contention, WaitingClaims};
 
 /// What a claim is for. It never changes, but to get its user's default memory.
 #[derive(Clone, Debug)]
-pub(crate) struct Terms {
+pub(crate) struct ClaimTerms {
     pub user: UserId,
     /// The master shard whose dispatcher fills the leases.
     pub holder: u32,
@@ -53,7 +54,7 @@ pub(crate) struct Terms {
     pub is_bulk: bool,
 }
 
-impl Terms {
+impl ClaimTerms {
     /// For plain tasks that may run anywhere.
     pub fn new(user: UserId, holder: u32, slot: Resources) -> Self {
         let (direct, on, priority, is_preemptible, is_bulk) = Default::default();
@@ -79,29 +80,6 @@ impl Terms {
     /// Whether others' slots are recalled for it. What they free may be none of what a revocable bulk lease can have.
     fn may_reclaim(&self) -> bool {
         !self.is_bulk || self.class != Class::Revocable
-    }
-}
-
-/// Which claims want more than they have: of those that are not revocable, and of those that are. Bulk claims always
-/// do, and are left out.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Waiting {
-    jobs: [Wanting; 2],
-    /// While there are bulk claims: whether any other does, be it a service's or held by its quota.
-    pub beside_bulk: [bool; 2],
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Wanting {
-    #[default]
-    None,
-    One(ClaimId),
-    Many,
-}
-
-impl Waiting {
-    pub fn includes_other_than(self, claim: ClaimId, is_revocable: bool) -> bool {
-        ![Wanting::None, Wanting::One(claim)].contains(&self.jobs[usize::from(is_revocable)])
     }
 }
 
@@ -184,7 +162,7 @@ impl Allocator {
         self.both().for_each(|books| books.free(agent, freed.lease, freed.slots));
     }
 
-    pub fn on_claim_opened(&mut self, claim: ClaimId, terms: Terms) {
+    pub fn on_claim_opened(&mut self, claim: ClaimId, terms: ClaimTerms) {
         let books = if terms.class == Class::Revocable { &mut self.spare } else { &mut self.books };
         books.open_claim(claim, terms);
     }
@@ -203,18 +181,18 @@ impl Allocator {
         lease.filter(|lease| lease.agent == agent).map(|lease| lease.claim)
     }
 
-    pub fn on_request(&mut self, claim: ClaimId, request: Request) {
+    pub fn on_request(&mut self, claim: ClaimId, request: AllocatorRequest) {
         let books = self.books_of(claim);
         let slots_of = |lease| books.leases.get(&lease).filter(|it| it.claim == claim).map(|it| it.slots);
         match request {
-            Request::Demand { slots, avoid } => books.set_demand(claim, slots, avoid),
-            Request::Filled(lease) if slots_of(lease).is_some() => books.settle(lease),
-            Request::Release { lease, keep } => {
+            AllocatorRequest::Demand { slots, avoid } => books.set_demand(claim, slots, avoid),
+            AllocatorRequest::Filled(lease) if slots_of(lease).is_some() => books.settle(lease),
+            AllocatorRequest::Release { lease, keep } => {
                 if let Some(slots) = slots_of(lease) {
                     books.recall(lease, slots.saturating_sub(keep));
                 }
             }
-            Request::Filled(_) => {}
+            AllocatorRequest::Filled(_) => {}
         }
     }
 
@@ -257,16 +235,16 @@ impl Allocator {
         [self.books.leases.len(), self.spare.leases.len()]
     }
 
-    pub fn waiting(&self) -> Waiting {
+    pub fn waiting(&self) -> Contention {
         fn in_slots(books: &Books) -> impl Iterator<Item = ClaimId> {
             books.shares.poorest_waiting().filter(|id| !books.bulk_claims.contains(id))
         }
         let wanting = |books| {
             let mut waiting = in_slots(books).filter(|&id| books.allowance(id) > 0);
             match (waiting.next(), waiting.next()) {
-                (None, _) => Wanting::None,
-                (Some(claim), None) => Wanting::One(claim),
-                _ => Wanting::Many,
+                (None, _) => WaitingClaims::None,
+                (Some(claim), None) => WaitingClaims::One(claim),
+                _ => WaitingClaims::Many,
             }
         };
         let beside_bulk = |books: &Books| {
@@ -274,7 +252,7 @@ impl Allocator {
             !books.bulk_claims.is_empty() && all.any(|id| books.fits_quota(id) && books.fits_an_agent(id))
         };
         let both = [&self.books, &self.spare];
-        Waiting { jobs: both.map(wanting), beside_bulk: both.map(beside_bulk) }
+        Contention { jobs: both.map(wanting), beside_bulk: both.map(beside_bulk) }
     }
 
     /// What nobody leases is spare, and so is what services don't use, and what is only on offer to a framework.
@@ -364,3 +342,19 @@ fn grant_unless_outranked(books: &mut Books, id: ClaimId) -> bool {
     }
     false
 }
+
+// TEMPORARY
+#[deprecated(note = "use AllocatorMail")]
+#[allow(dead_code, missing_docs)]
+pub(crate) type Mail = AllocatorMail;
+#[deprecated(note = "use ClaimTerms")]
+#[allow(dead_code, missing_docs)]
+pub(crate) type Terms = ClaimTerms;
+#[deprecated(note = "use Contention")]
+#[allow(dead_code, missing_docs)]
+pub(crate) type Waiting = Contention;
+
+// TEMPORARY
+#[deprecated(note = "use AllocatorBench")]
+#[allow(dead_code, missing_docs)]
+pub type Rig = AllocatorBench;

@@ -4,7 +4,7 @@ use kaon_schema::{ClaimId, Resources};
 
 use super::books::Books;
 use super::reclaim::CANDIDATES;
-use crate::users::UserId;
+use crate::auth::UserId;
 
 pub(super) fn enforce(books: &mut Books) {
     for user in std::mem::take(&mut books.limited_and_changed) {

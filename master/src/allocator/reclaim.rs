@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 
 use super::books::{Agent, Books, Claim, Place, Reservation};
 use super::effort::Effort;
-use crate::users::UserId;
+use crate::auth::UserId;
 
 /// How many claims or agents are weighed for one choice, so that its cost doesn't grow with the cluster.
 pub(super) const CANDIDATES: usize = 8;

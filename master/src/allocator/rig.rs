@@ -2,20 +2,20 @@
 
 use std::sync::Arc;
 
-use kaon_dispatch::Request;
+use kaon_dispatch::AllocatorRequest;
 use kaon_schema::message::{AgentInfo, Freed, PutUser, Resize, Role, UserInfo};
 use kaon_schema::{AgentId, ClaimId, Resources};
 
-use super::{Allocator, Terms};
-use crate::users::{UserId, Users};
+use super::{Allocator, ClaimTerms};
+use crate::auth::{UserId, Users};
 
 /// An allocator whose agents and users are numbered from 0.
-pub struct Rig {
+pub struct AllocatorBench {
     allocator: Allocator,
     users: Vec<UserId>,
 }
 
-impl Rig {
+impl AllocatorBench {
     /// One with agents of these sizes, and that many users.
     pub fn new(agents: impl Iterator<Item = Resources>, users: usize) -> Self {
         let (mut allocator, mut table) = (Allocator::new(1), Users::default());
@@ -34,7 +34,7 @@ impl Rig {
 
     /// A job begins.
     pub fn open(&mut self, claim: ClaimId, user: usize, slot: Resources) {
-        self.allocator.on_claim_opened(claim, Terms::new(self.users[user], 0, slot));
+        self.allocator.on_claim_opened(claim, ClaimTerms::new(self.users[user], 0, slot));
     }
 
     /// It ends.
@@ -43,7 +43,7 @@ impl Rig {
     }
 
     /// Its dispatcher speaks.
-    pub fn on_request(&mut self, claim: ClaimId, request: Request) {
+    pub fn on_request(&mut self, claim: ClaimId, request: AllocatorRequest) {
         self.allocator.on_request(claim, request);
     }
 

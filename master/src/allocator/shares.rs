@@ -8,7 +8,7 @@ use kaon_schema::{ClaimId, Resources};
 use rustc_hash::FxHashMap;
 
 use super::room::NeedId;
-use crate::users::{UserId, Users};
+use crate::auth::{UserId, Users};
 
 /// A claim's part in the order.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -4,22 +4,23 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
-use kaon_dispatch::Request;
-use kaon_runtime::{ConnId, Post};
+use kaon_dispatch::AllocatorRequest;
+use kaon_runtime::{ConnId, ShardSenders};
 use kaon_schema::message::{Done, Explanation, Freed, Installed, RevokeUser, Slack, Vacant};
 use kaon_schema::{AgentId, ClaimId, Message, STORE_SHARD};
 use rustc_hash::FxHashMap;
 
-use super::{Allocator, Bulk, Terms, Waiting};
-use crate::cluster::agent_table::{Duty, Member};
+use super::{Allocator, Bulk, ClaimTerms};
+use crate::auth::Users;
 use crate::ids::owner;
+use crate::mailbox::contention::Contention;
+use crate::mailbox::member::{DrainState, JoinedAgent};
+use crate::mailbox::{MasterMail, ShardEvent};
 use crate::metrics::AllocatorMeter;
-use crate::shard::{self, Letter};
-use crate::users::Users;
 
 /// What shards tell the allocator.
-pub(crate) enum Mail {
-    AgentJoined(Arc<Member>),
+pub(crate) enum AllocatorMail {
+    AgentJoined(Arc<JoinedAgent>),
     /// Each shard that had a connection to it may say so, and why.
     AgentLost(AgentId, String),
     AgentRetires {
@@ -40,11 +41,11 @@ pub(crate) enum Mail {
     Freed(AgentId, Freed),
     Vacant(AgentId, Vacant),
     Slack(AgentId, Slack),
-    ClaimOpened(ClaimId, Terms),
+    ClaimOpened(ClaimId, ClaimTerms),
     Installed(AgentId, Installed),
     ClaimEmptied(ClaimId),
     ClaimClosed(ClaimId),
-    Request(ClaimId, Request),
+    Request(ClaimId, AllocatorRequest),
     Bulk(ClaimId, AgentId, Bulk),
 }
 
@@ -60,8 +61,8 @@ struct Recovery {
 /// The allocator, between its mailbox and the shards'.
 pub struct AllocatorLoop {
     allocator: Allocator,
-    waiting: Waiting,
-    members: FxHashMap<AgentId, (Arc<Member>, Duty)>,
+    waiting: Contention,
+    members: FxHashMap<AgentId, (Arc<JoinedAgent>, DrainState)>,
     drained: BTreeSet<String>,
     /// Those that have said that they are stopping, and so are not missed.
     stopping: BTreeSet<AgentId>,
@@ -71,8 +72,8 @@ pub struct AllocatorLoop {
     touched: Vec<AgentId>,
     /// What clients are told at the end of this pass.
     answers: Vec<(ConnId, Option<ClaimId>)>,
-    mailbox: Receiver<Vec<Mail>>,
-    shards: Post<shard::Mail>,
+    mailbox: Receiver<Vec<AllocatorMail>>,
+    shards: ShardSenders<MasterMail>,
 }
 
 impl AllocatorLoop {
@@ -81,8 +82,8 @@ impl AllocatorLoop {
         users: Arc<Users>,
         drained: BTreeSet<String>,
         awaits_agents: bool,
-        mailbox: Receiver<Vec<Mail>>,
-        shards: Post<shard::Mail>,
+        mailbox: Receiver<Vec<AllocatorMail>>,
+        shards: ShardSenders<MasterMail>,
     ) -> Self {
         let mut allocator = Allocator::new(epoch);
         allocator.on_users(&users);
@@ -92,7 +93,7 @@ impl AllocatorLoop {
             recovery: awaits_agents.then(|| Recovery { awaits_agents, unreported: BTreeSet::new() }),
             allocator,
             answers: Vec::new(),
-            waiting: Waiting::default(),
+            waiting: Contention::default(),
             members: FxHashMap::default(),
             drained,
             touched: Vec::new(),
@@ -114,14 +115,14 @@ impl AllocatorLoop {
         self.mailbox.try_recv().map(|first| self.work(first)).is_ok()
     }
 
-    fn work(&mut self, first: Vec<Mail>) {
+    fn work(&mut self, first: Vec<AllocatorMail>) {
         self.pass(first);
         while self.allocator.is_cut_short() {
             self.pass(Vec::new());
         }
     }
 
-    fn pass(&mut self, mut mail: Vec<Mail>) {
+    fn pass(&mut self, mut mail: Vec<AllocatorMail>) {
         mail.extend(self.mailbox.try_iter().take(BATCHES_PER_PASS).flatten());
         let has_news = !mail.is_empty();
         mail.into_iter().for_each(|mail| self.hear(mail));
@@ -135,7 +136,7 @@ impl AllocatorLoop {
             self.touched.push(agent);
             self.shards
                 .to(owner(agent.0, self.shards.shards()))
-                .push(Letter::Order(agent, allot.into()).into());
+                .push(ShardEvent::Order(agent, allot.into()).into());
         }
         for (agent, resize) in resizes {
             tracing::debug!(
@@ -147,22 +148,22 @@ impl AllocatorLoop {
             );
             self.touched.push(agent);
             if resize.direct {
-                self.shards.to(resize.holder).push(Letter::Resized(resize.claim, resize.lease).into());
+                self.shards.to(resize.holder).push(ShardEvent::Resized(resize.claim, resize.lease).into());
             }
             self.shards
                 .to(owner(agent.0, self.shards.shards()))
-                .push(Letter::Order(agent, resize.into()).into());
+                .push(ShardEvent::Order(agent, resize.into()).into());
         }
         self.show();
         if std::mem::replace(&mut self.waiting, self.allocator.waiting()) != self.waiting {
-            self.shards.broadcast(|| Letter::Waiting(self.waiting).into());
+            self.shards.broadcast(|| ShardEvent::Waiting(self.waiting).into());
         }
         self.shards.flush_blocking();
         for (conn, claim) in self.answers.drain(..) {
             let explain =
                 |claim| Explanation { reasons: Vec::from_iter(self.allocator.explain(claim)) }.into();
             let answer = claim.map_or(Message::Done(Done {}), explain);
-            self.shards.to(STORE_SHARD).send_blocking(Letter::Answer(conn, answer).into());
+            self.shards.to(STORE_SHARD).send_blocking(ShardEvent::Answer(conn, answer).into());
         }
     }
 
@@ -175,119 +176,129 @@ impl AllocatorLoop {
         meter.leases.iter().zip(self.allocator.leases()).for_each(|(gauge, count)| gauge.set(count as i64));
     }
 
-    fn set_duty(&mut self, agent: AgentId, new: Duty) {
+    fn set_duty(&mut self, agent: AgentId, new: DrainState) {
         let Some((member, duty)) = self.members.get_mut(&agent).filter(|(_, duty)| *duty != new) else {
             return;
         };
         let name = &member.info.name;
         match new {
-            Duty::Serving => tracing::info!(agent = name, "agent {name} takes work again"),
-            Duty::Drained | Duty::Retiring => tracing::info!(agent = name, "agent {name} is draining"),
+            DrainState::Serving => tracing::info!(agent = name, "agent {name} takes work again"),
+            DrainState::Drained | DrainState::Retiring => {
+                tracing::info!(agent = name, "agent {name} is draining")
+            }
         }
         *duty = new;
-        self.allocator.on_draining(agent, new != Duty::Serving);
-        self.shards.broadcast(|| Letter::Duty(agent, new).into());
+        self.allocator.on_draining(agent, new != DrainState::Serving);
+        self.shards.broadcast(|| ShardEvent::DrainState(agent, new).into());
     }
 
     /// No order can name a lease of an earlier stay, so the agent is given the user.
     fn revoke_former_leases(&mut self, agent: AgentId) {
         for name in self.allocator.revoked_holders(agent) {
-            let order = Letter::Order(agent, RevokeUser { name: name.into() }.into());
+            let order = ShardEvent::Order(agent, RevokeUser { name: name.into() }.into());
             self.shards.to(owner(agent.0, self.shards.shards())).push(order.into());
         }
     }
 
-    fn hear(&mut self, mail: Mail) {
+    fn hear(&mut self, mail: AllocatorMail) {
         if let Some(recovery) = &mut self.recovery {
             match &mail {
-                Mail::AgentJoined(member) if member.has_past => _ = recovery.unreported.insert(member.id),
-                Mail::Vacant(agent, _) | Mail::AgentLost(agent, _) => _ = recovery.unreported.remove(agent),
-                Mail::Recovered => recovery.awaits_agents = false,
+                AllocatorMail::AgentJoined(member) if member.has_past => {
+                    _ = recovery.unreported.insert(member.id)
+                }
+                AllocatorMail::Vacant(agent, _) | AllocatorMail::AgentLost(agent, _) => {
+                    _ = recovery.unreported.remove(agent)
+                }
+                AllocatorMail::Recovered => recovery.awaits_agents = false,
                 _ => {}
             }
         }
-        if let Mail::Freed(agent, _) | Mail::Vacant(agent, _) = mail {
+        if let AllocatorMail::Freed(agent, _) | AllocatorMail::Vacant(agent, _) = mail {
             self.touched.push(agent);
         }
         let Self { allocator, members, shards, .. } = self;
         match mail {
             // Membership reaches the shards from here, so each knows of an agent before any lease on it.
-            Mail::AgentJoined(member) => {
+            AllocatorMail::AgentJoined(member) => {
                 allocator.on_agent_joined(member.id, member.incarnation, &member.info);
                 if !member.has_past {
                     allocator.on_vacant(member.id, member.info.resources);
                 }
-                shards.broadcast(|| Letter::AgentJoined(member.clone()).into());
+                shards.broadcast(|| ShardEvent::AgentJoined(member.clone()).into());
                 let (id, is_drained) = (member.id, self.drained.contains(&member.info.name));
-                members.insert(id, (member, Duty::Serving));
+                members.insert(id, (member, DrainState::Serving));
                 if is_drained {
-                    self.set_duty(id, Duty::Drained);
+                    self.set_duty(id, DrainState::Drained);
                 }
             }
-            Mail::AgentLost(agent, why) => {
+            AllocatorMail::AgentLost(agent, why) => {
                 let Some((member, duty)) = members.remove(&agent) else { return };
                 let name = &member.info.name;
                 match duty {
                     _ if self.stopping.remove(&agent) => {
                         tracing::info!(agent = name, "agent {name} has stopped")
                     }
-                    Duty::Retiring | Duty::Drained if allocator.leased(agent) == Default::default() => {
+                    DrainState::Retiring | DrainState::Drained
+                        if allocator.leased(agent) == Default::default() =>
+                    {
                         tracing::info!(agent = name, "agent {name} has left")
                     }
                     _ => tracing::warn!(agent = name, "agent {name} is lost: {why}"),
                 }
                 allocator.on_agent_lost(agent);
-                shards.broadcast(|| Letter::AgentLost(agent).into());
+                shards.broadcast(|| ShardEvent::AgentLost(agent).into());
             }
-            Mail::Users(users) => {
+            AllocatorMail::Users(users) => {
                 allocator.on_users(&users);
-                shards.broadcast(|| Letter::Users(users.clone()).into());
+                shards.broadcast(|| ShardEvent::Users(users.clone()).into());
                 for agent in Vec::from_iter(members.keys().copied()) {
                     self.revoke_former_leases(agent);
                 }
             }
-            Mail::Confirm(conn) => self.answers.push((conn, None)),
-            Mail::Explain(conn, claim) => self.answers.push((conn, Some(claim))),
-            Mail::ExplainWait(claim) => {
+            AllocatorMail::Confirm(conn) => self.answers.push((conn, None)),
+            AllocatorMail::Explain(conn, claim) => self.answers.push((conn, Some(claim))),
+            AllocatorMail::ExplainWait(claim) => {
                 if let Some(reason) = allocator.explain(claim) {
-                    shards.to(owner(claim.0, shards.shards())).push(Letter::WaitReason(claim, reason).into());
+                    shards
+                        .to(owner(claim.0, shards.shards()))
+                        .push(ShardEvent::WaitReason(claim, reason).into());
                 }
             }
-            Mail::AgentRetires { agent, is_stopping } => {
+            AllocatorMail::AgentRetires { agent, is_stopping } => {
                 self.stopping.extend((is_stopping && members.contains_key(&agent)).then_some(agent));
-                self.set_duty(agent, Duty::Retiring)
+                self.set_duty(agent, DrainState::Retiring)
             }
-            Mail::Recovered => {}
-            Mail::Drained(name, is_drained) => {
+            AllocatorMail::Recovered => {}
+            AllocatorMail::Drained(name, is_drained) => {
                 let named = members
                     .iter()
-                    .find(|(_, (member, duty))| member.info.name == name && *duty != Duty::Retiring);
+                    .find(|(_, (member, duty))| member.info.name == name && *duty != DrainState::Retiring);
                 if let Some((&agent, _)) = named {
-                    self.set_duty(agent, if is_drained { Duty::Drained } else { Duty::Serving });
+                    self.set_duty(agent, if is_drained { DrainState::Drained } else { DrainState::Serving });
                 }
                 _ = if is_drained { self.drained.insert(name) } else { self.drained.remove(&name) };
             }
-            Mail::Freed(agent, freed) => allocator.on_freed(agent, &freed),
-            Mail::Vacant(agent, Vacant { resources, holdings }) => {
+            AllocatorMail::Freed(agent, freed) => allocator.on_freed(agent, &freed),
+            AllocatorMail::Vacant(agent, Vacant { resources, holdings }) => {
                 allocator.on_vacant(agent, resources);
                 for holding in holdings {
                     allocator.on_holding(agent, holding);
                 }
                 self.revoke_former_leases(agent);
             }
-            Mail::Slack(agent, slack) => allocator.on_slack(agent, slack),
-            Mail::ClaimOpened(claim, terms) => allocator.on_claim_opened(claim, terms),
-            Mail::Installed(agent, installed) => {
+            AllocatorMail::Slack(agent, slack) => allocator.on_slack(agent, slack),
+            AllocatorMail::ClaimOpened(claim, terms) => allocator.on_claim_opened(claim, terms),
+            AllocatorMail::Installed(agent, installed) => {
                 if let Some(claim) = allocator.claim_of(installed.lease, agent) {
                     shards
                         .to(owner(claim.0, shards.shards()))
-                        .push(Letter::Installed(claim, agent, installed).into());
+                        .push(ShardEvent::Installed(claim, agent, installed).into());
                 }
             }
-            Mail::ClaimEmptied(claim) => allocator.on_claim_emptied(claim),
-            Mail::ClaimClosed(claim) => allocator.on_claim_closed(claim),
-            Mail::Request(claim, request) => allocator.on_request(claim, request),
-            Mail::Bulk(claim, agent, request) => allocator.on_bulk(claim, agent, request),
+            AllocatorMail::ClaimEmptied(claim) => allocator.on_claim_emptied(claim),
+            AllocatorMail::ClaimClosed(claim) => allocator.on_claim_closed(claim),
+            AllocatorMail::Request(claim, request) => allocator.on_request(claim, request),
+            AllocatorMail::Bulk(claim, agent, request) => allocator.on_bulk(claim, agent, request),
         }
     }
 }

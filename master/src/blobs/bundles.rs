@@ -1,120 +1,134 @@
-//! The files that jobs and services were sent with. Each bundle is kept while its sender is connected or the store names
-//! it, and for a while longer.
+//! Decides how long a bundle is kept: while its sender is connected, or a stored job or service refers to it, and for a
+//! while after that.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
-use kaon_image::{Blob, Digest, Library, limits};
+use kaon_blobs::{Blob, BlobError, BlobStore, Digest, OwnerId};
+use kaon_image::limits;
 use kaon_runtime::{ConnId, Sender};
 use kaon_schema::message::{Denial, Denied};
 
-use crate::store::{Order, StoreWorker};
-use crate::users::{UserId, Users};
+use crate::auth::{UserId, Users};
+use crate::store::{BundleRef, StoreRequest, StoreWorker};
 
-/// The size of all bundles together.
-const MOST_BYTES: u64 = 64 << 30;
-/// The most that one connection keeps.
-const MOST_HELD: usize = 10_000;
-const SHORTEST_KEEP: Duration = Duration::from_secs(2);
-const LONGEST_KEEP: Duration = Duration::from_secs(3600);
-/// How long the store has to say which it names.
-const CENSUS_TIME: Duration = Duration::from_secs(10);
+const MAX_TOTAL_BYTES: u64 = 64 << 30;
+const MAX_BUNDLES_PER_CONNECTION: usize = 10_000;
+const MIN_KEEP: Duration = Duration::from_secs(2);
+const MAX_KEEP: Duration = Duration::from_secs(3600);
+const STORE_QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The owner of each stored job or service that has a bundle, and that bundle's digest.
-type Named = BTreeSet<(String, String)>;
+type QueryReply = SyncSender<BTreeSet<BundleRef>>;
 
-/// The blob service's side.
 pub(crate) struct Bundles {
-    pub library: Library,
+    pub store: BlobStore,
+    /// How long a bundle outlives its last use.
     keep: Duration,
-    held: BTreeMap<ConnId, BTreeSet<Digest>>,
-    questions: SyncSender<SyncSender<Named>>,
-    /// An empty batch wakes the store's thread.
-    to_store_worker: Sender<Order>,
+    by_connection: BTreeMap<ConnId, BTreeSet<Digest>>,
+    queries: SyncSender<QueryReply>,
+    to_store_worker: Sender<StoreRequest>,
 }
 
-/// The store's side, which says which bundles it names. Nothing is deleted without its word.
-pub(crate) struct Census(Receiver<SyncSender<Named>>);
+/// Answers, on the store's thread, which bundles the store refers to. No bundle is deleted without that answer.
+pub(crate) struct BundleQueries(Receiver<QueryReply>);
 
 impl Bundles {
-    pub fn new(dir: &Path, keep_jobs: Duration, to_store_worker: Sender<Order>) -> (Self, Census) {
-        let (library, keep) = (Library::new(dir), keep_jobs.clamp(SHORTEST_KEEP, LONGEST_KEEP));
-        let (questions, asked) = mpsc::sync_channel(1);
-        (Self { library, keep, held: BTreeMap::new(), questions, to_store_worker }, Census(asked))
+    pub fn new(
+        dir: &Path,
+        keep_jobs: Duration,
+        to_store_worker: Sender<StoreRequest>,
+    ) -> (Self, BundleQueries) {
+        let (queries, receiver) = mpsc::sync_channel(1);
+        let bundles = Self {
+            store: BlobStore::new(dir),
+            keep: keep_jobs.clamp(MIN_KEEP, MAX_KEEP),
+            by_connection: BTreeMap::new(),
+            queries,
+            to_store_worker,
+        };
+        (bundles, BundleQueries(receiver))
     }
 
     /// How often [`Self::collect`] is due.
-    pub fn interval(&self) -> Duration {
+    pub fn collect_interval(&self) -> Duration {
         self.keep / 4
     }
 
-    /// For a bundle that a client offers.
+    /// Checks a bundle that a client offers against the limits, and keeps it while that client is connected.
     pub fn admit(&mut self, conn: ConnId, blob: &Blob) -> Result<(), Denied> {
-        let most = limits::BUNDLE_BYTES.most;
-        if blob.bytes > most {
-            return Err(Denied::new(Denial::Invalid, format!("a job may send at most {most} bytes")));
+        let max = limits::BUNDLE_BYTES.max;
+        if blob.bytes > max {
+            return Err(Denied::new(Denial::Invalid, format!("a job may send at most {max} bytes")));
         }
-        let held = self.held.entry(conn).or_default();
-        if held.len() >= MOST_HELD {
-            held.pop_first();
+        let kept = self.by_connection.entry(conn).or_default();
+        if kept.len() >= MAX_BUNDLES_PER_CONNECTION {
+            kept.pop_first();
         }
-        if !self.library.has(blob) && self.library.bytes() + blob.bytes > MOST_BYTES {
+        if !self.store.pin_if_present(blob) && self.store.total_bytes() + blob.bytes > MAX_TOTAL_BYTES {
             let message =
                 "the master keeps 64 GiB of sent files at most; `kaon forget` jobs, or remove services";
             return Err(Denied::new(Denial::Conflict, message));
         }
-        held.insert(blob.digest.clone());
+        kept.insert(blob.digest.clone());
         Ok(())
     }
 
     pub fn on_closed(&mut self, conn: ConnId) {
-        // At worst it is collected early, after its client has gone.
-        self.held.remove(&conn).iter().flatten().for_each(|digest| _ = self.library.renew(digest));
-    }
-
-    /// Deletes those that nothing has needed for a while.
-    pub fn collect(&self, users: &Users) {
-        let Some(stored) = (self.library.bytes() > 0).then(|| self.stored(users)).flatten() else { return };
-        let renewed = self.held.values().flatten().chain(&stored).try_for_each(|it| self.library.renew(it));
-        if let Err(error) = renewed.and_then(|()| self.library.collect_unused(self.keep)) {
-            tracing::warn!(%error, "can't delete the files that no job needs");
+        for digest in self.by_connection.remove(&conn).unwrap_or_default() {
+            // At worst the bundle is collected early, after its client has gone.
+            let _ = self.store.renew_pin(&digest);
         }
     }
 
-    /// Deletes those of one user that nothing needs now. The connections of one who was revoked keep none.
-    pub fn collect_of(&self, user: UserId, users: &Users) {
-        let Some(mut needed) = self.stored(users) else { return };
-        if users.get(user).is_some() {
-            needed.extend(self.held.values().flatten().cloned());
+    /// Deletes the bundles that nothing has needed for a while.
+    pub fn collect(&self, users: &Users) -> Result<(), BlobError> {
+        if self.store.total_bytes() == 0 {
+            return Ok(());
         }
-        let renewed = needed.iter().try_for_each(|digest| self.library.renew(digest));
-        if let Err(error) =
-            renewed.and_then(|()| self.library.delete_blobs_of(user.0, |it| needed.contains(it)))
-        {
-            tracing::warn!(%error, "can't delete the files that no job needs");
+        let Some(stored) = self.ask_store(users) else { return Ok(()) };
+        for digest in self.by_connection.values().flatten().chain(&stored) {
+            self.store.renew_pin(digest)?;
         }
+        self.store.collect_unused(self.keep)
     }
 
-    /// Those that jobs and services have, but for those of users who were revoked.
-    fn stored(&self, users: &Users) -> Option<BTreeSet<Digest>> {
+    /// Deletes one owner's bundles that nothing needs right now. Connections keep none for a revoked user.
+    pub fn collect_of(&self, owner: OwnerId, users: &Users) -> Result<(), BlobError> {
+        let Some(mut needed) = self.ask_store(users) else { return Ok(()) };
+        if users.get(UserId(owner.0)).is_some() {
+            needed.extend(self.by_connection.values().flatten().cloned());
+        }
+        for digest in &needed {
+            self.store.renew_pin(digest)?;
+        }
+        self.store.delete_blobs_of(owner, |digest| needed.contains(digest))
+    }
+
+    /// The bundles of stored jobs and services, except those of revoked users. `None` if the store doesn't answer.
+    fn ask_store(&self, users: &Users) -> Option<BTreeSet<Digest>> {
         let (reply, answer) = mpsc::sync_channel(1);
-        self.questions.try_send(reply).ok()?;
+        self.queries.try_send(reply).ok()?;
+        // An empty batch wakes the store's thread.
         self.to_store_worker.deliver(Vec::new());
-        let named = answer.recv_timeout(CENSUS_TIME).ok()?;
-        let of_users = named.iter().filter(|(owner, _)| users.named(owner).is_some());
-        Some(of_users.filter_map(|(_, digest)| digest.parse().ok()).collect())
+        let refs = answer.recv_timeout(STORE_QUERY_TIMEOUT).ok()?;
+        let of_current_users = refs.iter().filter(|it| users.named(&it.owner).is_some());
+        Some(of_current_users.filter_map(|it| it.digest.parse().ok()).collect())
     }
 }
 
-impl Census {
-    /// Takes one, if the blob service has asked.
+impl BundleQueries {
+    /// Answers the blob service's query, if one is waiting.
     pub fn answer(&self, store_worker: &mut StoreWorker) {
         let Ok(reply) = self.0.try_recv() else { return };
         match store_worker.bundles() {
-            Ok(named) => _ = reply.try_send(named),
+            Ok(refs) => _ = reply.try_send(refs),
             Err(error) => tracing::warn!("can't list the files that jobs need: {error}"),
         }
     }
 }
+
+// TEMPORARY
+#[deprecated(note = "use BundleQueries")]
+pub(crate) type Census = BundleQueries;

@@ -1,4 +1,13 @@
-//! Imported images and sent files.
+//! The blob service: a thread that stores imported images and the files that jobs are sent with (**bundles**).
+//!
+//! Both kinds of blob take one path: `PutBlob` goes through [`uploads`] into a [`kaon_blobs::BlobStore`], under one
+//! quota for each user, and `ReadBlob` reads from it. They differ only in what keeps a blob. An image's blobs stay
+//! while a name refers to them ([`images`]), and a bundle while a connection, job or service does ([`bundles`]).
 
 pub(crate) mod bundles;
+mod denials;
+mod images;
 pub(crate) mod service;
+pub(crate) mod uploads;
+
+pub(crate) use self::images::check_image;

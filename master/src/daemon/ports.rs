@@ -5,13 +5,10 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use kaon_runtime::http::{HttpListener, HttpRoutes};
-use kaon_runtime::{
-    Acceptor, Access, Link, NewConnection, Sender, StartError, advertised, raise_descriptor_limit,
-};
+use kaon_runtime::{Acceptor, Access, Link, NewConnection, StartError, advertised, raise_descriptor_limit};
 use kaon_schema::STORE_SHARD;
 
 use crate::daemon::state_dir::Secrets;
-use crate::ha::standby::{self, Port};
 use crate::shard::Letter;
 use crate::{Anonymous, Config, Entrance, MesosConfig, MesosSettings, ServeError};
 
@@ -122,18 +119,6 @@ impl Switch {
     /// `standby` takes the connections that come before this master leads.
     pub fn with_fallback(standby: impl Fn(NewConnection, PortKind) + Send + 'static) -> Self {
         Self { standby: Some(Arc::new(Mutex::new(standby))), ..Self::default() }
-    }
-
-    // TEMPORARY
-    pub fn with_standby(standby: Sender<standby::Mail>) -> Self {
-        Self::with_fallback(move |connection, port| {
-            let port = match port {
-                PortKind::Cluster => Port::Own,
-                PortKind::Http => Port::Http,
-                PortKind::Gateway => Port::Mesos,
-            };
-            _ = standby.deliver(vec![standby::Mail::Connected(connection, port)]);
-        })
     }
 
     /// From now on, and for good.

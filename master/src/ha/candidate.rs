@@ -1,166 +1,180 @@
-//! A master that has a seat: it stands by, campaigns whenever nobody leads, and leads once it has won.
+//! The life of a master in a cluster of several: it stands by, campaigns whenever nobody leads, and leads once it has won.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kaon_etcd::Error;
+use kaon_etcd::EtcdError;
 use kaon_runtime::{Access, LeaderDiscovery, Mailbox, Sender, ShardThread, StartError};
 use kaon_schema::message::Masters;
 
-use super::board::{Board, Notice, View};
 use super::compactor::Compactor;
-use super::keys::EtcdKeys;
-use super::lease::Lease;
-use super::space::Space;
-use super::standby::{self, News, Standby};
-use super::{Ending, EtcdConfig, Host, TICK, Term};
+use super::keyspace::EtcdKeyspace;
+use super::lease::EtcdLease;
+use super::quota::EtcdQuota;
+use super::registry::{MasterAddresses, MasterRegistry, RegistrySnapshot};
+use super::standby::{LeaderInfo, Standby, StandbyMail};
+use super::{EtcdConfig, MasterProcess, POLL_INTERVAL, StopReason, Term};
+use crate::auth::Users;
 use crate::daemon::ports::{Ports, Switch, Whereabouts};
 use crate::daemon::serve::write_access_files;
 use crate::daemon::state_dir::{Seat, Secrets};
 use crate::metrics::ElectionMeter;
 use crate::store::FencedStore;
-use crate::users::Users;
-use crate::{Config, Mail, Master, ServeError, Settings};
+use crate::{Config, Master, MasterMail, ServeError, Settings};
 
 /// How often a standby reads who has a token.
-const USERS_TICK: Duration = Duration::from_secs(5);
+const USERS_INTERVAL: Duration = Duration::from_secs(5);
 
-pub(super) struct Candidate<'a> {
+pub(super) struct ElectionCandidate<'a> {
     config: &'a Config,
     etcd: &'a EtcdConfig,
-    host: &'a mut dyn Host,
-    board: Board,
-    lease: Lease,
+    host: &'a mut dyn MasterProcess,
+    registry: MasterRegistry,
+    lease: EtcdLease,
     secrets: Secrets,
-    seat: Seat,
-    whereabouts: Whereabouts,
-    notice: Notice,
-    switch: Switch,
-    standby: Sender<standby::Mail>,
+    member: Seat,
+    listen_addresses: Whereabouts,
+    addresses: MasterAddresses,
+    router: Switch,
+    standby: Sender<StandbyMail>,
     /// The addresses in its access files.
     listed: Option<Vec<String>>,
 }
 
-impl<'a> Candidate<'a> {
+impl<'a> ElectionCandidate<'a> {
     /// Opens its ports.
     pub fn new(
         config: &'a Config,
         etcd: &'a EtcdConfig,
-        host: &'a mut dyn Host,
-        board: Board,
-        (secrets, seat): (Secrets, Seat),
+        host: &'a mut dyn MasterProcess,
+        registry: MasterRegistry,
+        secrets: Secrets,
+        member: Seat,
     ) -> Result<Self, ServeError> {
-        let (ports, whereabouts) = Ports::bind(config, &secrets)?;
+        let (ports, listen_addresses) = Ports::bind(config, &secrets)?;
         let (standby, mailbox) = Mailbox::new().map_err(StartError::Thread)?;
         let certificate = (!config.http_insecure).then(|| secrets.tls.certificate.clone());
         ShardThread::spawn("standby".into(), None, mailbox, Standby::new(standby.clone(), certificate))?
             .started()?;
-        let switch = Switch::with_standby(standby.clone());
-        ports.open(&switch)?;
-        let (notice, lease) = (Notice::of(&whereabouts), Lease::keep(etcd, etcd.lease)?);
+        let to_standby = standby.clone();
+        let router = Switch::with_fallback(move |connection, port| {
+            _ = to_standby.deliver(vec![StandbyMail::Connected(connection, port)])
+        });
+        ports.open(&router)?;
+        let (addresses, lease) = (MasterAddresses::of(&listen_addresses), EtcdLease::keep(etcd, etcd.lease)?);
         Ok(Self {
             config,
             etcd,
             host,
-            board,
+            registry,
             lease,
             secrets,
-            seat,
-            whereabouts,
-            notice,
-            switch,
+            member,
+            listen_addresses,
+            addresses,
+            router,
             standby,
             listed: None,
         })
     }
 
-    pub fn serve(mut self) -> Result<Ending, ServeError> {
+    pub fn serve(mut self) -> Result<StopReason, ServeError> {
         let ending = self.stand_by().and_then(|outcome| match outcome {
             ControlFlow::Continue(view) => self.lead(view),
             ControlFlow::Break(ending) => Ok(ending),
         });
-        // The next then needn't wait for it to run out. A deposed leader's has, and its shards must not go on meanwhile.
-        if !matches!(ending, Ok(Ending::Deposed)) {
-            self.lease.give_up(&mut self.board);
+        // Revoking the lease spares the successor a wait. A deposed leader's has expired, and its shards must stop at once.
+        if !matches!(ending, Ok(StopReason::Deposed)) {
+            self.lease.revoke(&mut self.registry);
         }
         ending
     }
 
-    /// Goes on with the view in which it has won.
-    fn stand_by(&mut self) -> Result<ControlFlow<Ending, View>, ServeError> {
-        let (mut users_due, mut rows) = (Instant::now(), FencedStore::new(EtcdKeys::new(self.etcd)?, 0));
-        let mut last_news = None;
+    /// Continues with the snapshot in which this master has won.
+    fn stand_by(&mut self) -> Result<ControlFlow<StopReason, RegistrySnapshot>, ServeError> {
+        let (mut users_due, mut rows) = (Instant::now(), FencedStore::new(EtcdKeyspace::new(self.etcd)?, 0));
+        let mut last_info = None;
         while !self.host.is_stopping() {
-            let Some(view) = self.look() else {
-                std::thread::sleep(TICK);
+            let Some(view) = self.read_snapshot() else {
+                std::thread::sleep(POLL_INTERVAL);
                 continue;
             };
-            if !view.is_of(&self.seat) {
-                return Ok(ControlFlow::Break(Ending::Deposed));
+            if !view.is_cluster_of(&self.member) {
+                return Ok(ControlFlow::Break(StopReason::Deposed));
             }
             if users_due <= Instant::now() {
-                // Where they can't be read, the last that could stay.
-                let users = crate::store::users(&mut rows).ok().or(last_news.is_none().then(Vec::new));
-                if let Some(users) = users.map(|users| Users::new(&self.secrets.tokens, users)) {
-                    self.standby.send_blocking(standby::Mail::Users(users));
+                let stored = match crate::store::users(&mut rows) {
+                    Ok(users) => Some(users),
+                    // The cluster's own tokens work from the start. Later, the last users that could be read stay.
+                    Err(_) if last_info.is_none() => Some(Vec::new()),
+                    Err(_) => None,
+                };
+                if let Some(stored) = stored {
+                    self.standby.send_blocking(StandbyMail::Users(Users::new(&self.secrets.tokens, stored)));
                 }
-                users_due = Instant::now() + USERS_TICK;
+                users_due = Instant::now() + USERS_INTERVAL;
             }
-            let (news, own) = (News::new(&view, &self.notice), self.lease.id());
-            if view.leader.as_ref().is_some_and(|&(_, lease)| Some(lease) == own) {
-                self.list(&news.masters)?;
-                self.standby.send_blocking(standby::Mail::News(news));
+            let (leader_info, own) = (LeaderInfo::new(&view, &self.addresses), self.lease.id());
+            if own.is_some() && view.leader_lease() == own {
+                self.update_access_files(&leader_info.masters)?;
+                self.standby.send_blocking(StandbyMail::Leader(leader_info));
                 return Ok(ControlFlow::Continue(view));
             }
-            if last_news.replace(news.clone()).as_ref() != Some(&news) {
-                self.standby.send_blocking(standby::Mail::News(news.clone()));
-                self.list(&news.masters)?;
-                let Whereabouts { listen, http, .. } = self.whereabouts;
-                tracing::info!(%listen, %http, "master stands by, and {} leads", news.leader());
+            if last_info.replace(leader_info.clone()).as_ref() != Some(&leader_info) {
+                self.standby.send_blocking(StandbyMail::Leader(leader_info.clone()));
+                self.update_access_files(&leader_info.masters)?;
+                let Whereabouts { listen, http, .. } = self.listen_addresses;
+                tracing::info!(%listen, %http, "master stands by, and {} leads", leader_info.leader());
             }
-            let campaign =
-                own.filter(|_| view.leader.is_none()).map(|it| self.board.campaign(&self.seat, it, &view));
-            if campaign.and_then(|outcome| self.board.note(outcome)).is_none() {
-                std::thread::sleep(TICK);
+            if let (None, Some(lease)) = (&view.leader, own) {
+                let outcome = self.registry.campaign(&self.member, lease, &view);
+                if self.registry.log_outcome(outcome).is_some() {
+                    // See at once who has won.
+                    continue;
+                }
             }
+            std::thread::sleep(POLL_INTERVAL);
         }
-        Ok(ControlFlow::Break(Ending::Stopped))
+        Ok(ControlFlow::Break(StopReason::Stopped))
     }
 
-    fn lead(&mut self, mut view: View) -> Result<Ending, ServeError> {
+    fn lead(&mut self, mut view: RegistrySnapshot) -> Result<StopReason, ServeError> {
         let epoch = view.epoch.unwrap_or_default();
-        let space = Space::new(self.etcd.quota_bytes);
-        let Some(master) = self.start(epoch, &space)? else { return Ok(Ending::Deposed) };
-        // Its lookouts tell it of a successor even while it can't reach etcd.
-        let (leader_discovery, _compactor) =
-            (LeaderDiscovery::default(), Compactor::start(self.etcd, space.clone())?);
-        leader_discovery.show(&self.secrets.tls.certificate, &self.secrets.tokens.agent);
-        let mut term = self.term(&view, &space);
+        let quota = EtcdQuota::new(self.etcd.quota_bytes);
+        let Some(master) = self.start(epoch, &quota)? else { return Ok(StopReason::Deposed) };
+        // The standbys tell it of a successor even while it can't reach etcd.
+        let leader_discovery = LeaderDiscovery::default();
+        let _compactor = Compactor::start(self.etcd, quota.clone())?;
+        leader_discovery.set_credentials(&self.secrets.tls.certificate, &self.secrets.tokens.agent);
+        let mut term = self.term(&view, &quota);
         self.publish(&term, &master, &leader_discovery);
-        self.switch.turn_to(master.entrance(), self.config);
-        self.standby.send_blocking(standby::Mail::Retire(term.masters.clone()));
-        self.host.on_elected(&self.whereabouts.access.endpoint())?;
+        self.router.turn_to(master.entrance(), self.config);
+        self.standby.send_blocking(StandbyMail::Retire(term.masters.clone()));
+        self.host.on_elected(&self.listen_addresses.access.endpoint())?;
         ElectionMeter::get().leads.set(1);
-        self.config.announce(epoch, &self.whereabouts);
+        self.config.announce(epoch, &self.listen_addresses);
         while !self.host.is_stopping() {
-            let is_current = self.look().map(|newer| view = newer).is_some();
+            let newer = self.read_snapshot();
+            let is_current = newer.is_some();
+            view = newer.unwrap_or(view);
             if view.epoch != Some(epoch)
-                || !view.is_of(&self.seat)
+                || !view.is_cluster_of(&self.member)
                 || leader_discovery.epoch() > epoch
                 || master.is_deposed()
             {
                 tracing::warn!(epoch, "another master has taken over");
-                return Ok(Ending::Deposed);
+                return Ok(StopReason::Deposed);
             }
-            if is_current {
-                // Its lease ran out, and nobody has taken over.
-                let vacancy = self.lease.id().filter(|_| view.leader.is_none());
-                vacancy
-                    .map(|lease| self.board.reclaim(&self.seat, lease, epoch))
-                    .and_then(|it| self.board.note(it));
+            if is_current
+                && view.leader.is_none()
+                && let Some(lease) = self.lease.id()
+            {
+                // Its lease has expired, and nobody has taken over.
+                let outcome = self.registry.reclaim(&self.member, lease, epoch);
+                self.registry.log_outcome(outcome);
             }
-            let last = std::mem::replace(&mut term, self.term(&view, &space));
+            let last = std::mem::replace(&mut term, self.term(&view, &quota));
             if last != term {
                 self.publish(&term, &master, &leader_discovery);
             }
@@ -168,21 +182,23 @@ impl<'a> Candidate<'a> {
                 let others = Vec::from_iter(term.masters.standbys.iter().map(|it| &*it.addresses[0]));
                 tracing::info!("the other masters are at [{}]", others.join(", "));
             }
-            std::thread::sleep(TICK);
+            std::thread::sleep(POLL_INTERVAL);
         }
         master.stop();
-        Ok(Ending::Stopped)
+        Ok(StopReason::Stopped)
     }
 
-    /// There is none if etcd went away meanwhile, or another took over.
-    fn start(&mut self, epoch: u32, space: &Space) -> Result<Option<Master>, ServeError> {
-        let [mut keys, mut segment_store_keys] = [EtcdKeys::new(self.etcd)?, EtcdKeys::new(self.etcd)?];
-        (keys.space, segment_store_keys.space) = (Some(space.clone()), Some(space.clone()));
+    /// Returns `None` if etcd became unreachable meanwhile, or another master took over.
+    fn start(&mut self, epoch: u32, quota: &EtcdQuota) -> Result<Option<Master>, ServeError> {
+        let [mut keys, mut segment_store_keys] =
+            [EtcdKeyspace::new(self.etcd)?, EtcdKeyspace::new(self.etcd)?];
+        keys.quota = Some(quota.clone());
+        segment_store_keys.quota = Some(quota.clone());
         let mut store = FencedStore::new(keys, epoch);
         let segment_store = store.segment_store(segment_store_keys);
         let settings = Settings {
-            keep_output_bytes: self.config.keep_output_bytes.min(self.etcd.most_output_bytes()),
-            ..self.config.settings(epoch, &self.secrets.tokens, &self.whereabouts)
+            keep_output_bytes: self.config.keep_output_bytes.min(self.etcd.max_output_bytes()),
+            ..self.config.settings(epoch, &self.secrets.tokens, &self.listen_addresses)
         };
         match store
             .settle()
@@ -191,39 +207,41 @@ impl<'a> Candidate<'a> {
         {
             Err(ServeError::Store(error)) if error.is_passing => {
                 tracing::warn!("can't take over: {error}");
-                self.lease.give_up(&mut self.board);
+                self.lease.revoke(&mut self.registry);
                 Ok(None)
             }
             other => other.map(Some),
         }
     }
 
-    /// It is sure only of a lease that its key was seen to have.
-    fn term(&self, view: &View, space: &Space) -> Arc<Term> {
+    /// The leader relies only on the lease that the leader key was seen to have.
+    fn term(&self, view: &RegistrySnapshot, quota: &EtcdQuota) -> Arc<Term> {
         let masters = Masters {
             is_leader: true,
-            trouble: self.board.trouble().or(space.shortage()).unwrap_or_default(),
-            ..view.masters(Some(&self.seat.id))
+            trouble: self.registry.trouble().or(quota.shortage()).unwrap_or_default(),
+            ..view.masters(Some(&self.member.id))
         };
-        let sure_until = self.lease.sure_until(view.leader.as_ref().map(|&(_, lease)| lease));
-        Arc::new(Term { masters, sure_until, shortage: space.shortage() })
+        let sure_until = self.lease.sure_until(view.leader_lease());
+        Arc::new(Term { masters, sure_until, shortage: quota.shortage() })
     }
 
     fn publish(&mut self, term: &Arc<Term>, master: &Master, leader_discovery: &LeaderDiscovery) {
         let entrance = &master.entrance;
-        (0..entrance.0.shards()).for_each(|shard| entrance.tell(shard, Mail::term(term.clone())));
+        for shard in 0..entrance.0.shards() {
+            entrance.tell(shard, MasterMail::term(term.clone()));
+        }
         leader_discovery.learn(&term.masters);
-        let _ = self.list(&term.masters);
+        let _ = self.update_access_files(&term.masters);
     }
 
-    /// With its own notice on the board.
-    fn look(&mut self) -> Option<View> {
-        let outcome = self.board.look().and_then(|mut view| -> Result<_, Error> {
-            if view.is_of(&self.seat) {
-                self.board.post(&self.seat, &self.notice, &mut view)?;
-                if view.epoch > Some(self.seat.epoch) {
-                    self.seat.epoch = view.epoch.unwrap_or_default();
-                    self.seat
+    /// Reads the registry, and registers this master there if that is due.
+    fn read_snapshot(&mut self) -> Option<RegistrySnapshot> {
+        let outcome = self.registry.read_snapshot().and_then(|mut view| -> Result<_, EtcdError> {
+            if view.is_cluster_of(&self.member) {
+                self.registry.register(&self.member, &self.addresses, &mut view)?;
+                if view.epoch > Some(self.member.epoch) {
+                    self.member.epoch = view.epoch.unwrap_or_default();
+                    self.member
                         .write(&self.config.state_dir)
                         .unwrap_or_else(|error| tracing::warn!("can't write {error}"));
                 }
@@ -232,24 +250,27 @@ impl<'a> Candidate<'a> {
         });
         let meter = ElectionMeter::get();
         meter.reaches_etcd.set(outcome.is_ok().into());
-        meter.epoch.set(self.seat.epoch.into());
-        self.board.note(outcome)
+        meter.epoch.set(self.member.epoch.into());
+        self.registry.log_outcome(outcome)
     }
 
-    /// The files lead to no Unix socket, since the master on this host may not be the one to talk to.
-    fn list(&mut self, masters: &Masters) -> Result<(), ServeError> {
+    /// Writes the access files. They lead to no Unix socket, since the master on this host may not be the one to talk to.
+    fn update_access_files(&mut self, masters: &Masters) -> Result<(), ServeError> {
         let standbys = masters.standbys.iter().flat_map(|it| &it.addresses);
         let addresses = Vec::from_iter(masters.leader.iter().chain(standbys).cloned());
         if self.listed.as_ref() != Some(&addresses) {
-            let access =
-                Access { masters: addresses.clone(), local_uid: None, ..self.whereabouts.access.clone() };
+            let access = Access {
+                masters: addresses.clone(),
+                local_uid: None,
+                ..self.listen_addresses.access.clone()
+            };
             match write_access_files(&self.config.state_dir, &access, &self.secrets.tokens) {
                 // A full disk must not cost the cluster a master that serves.
                 Err(error) if self.listed.is_some() => tracing::warn!("can't write {error}"),
                 other => other?,
             }
             if self.listed.replace(addresses).is_none() {
-                let Whereabouts { listen, http, mesos, .. } = &self.whereabouts;
+                let Whereabouts { listen, http, mesos, .. } = &self.listen_addresses;
                 let mesos = mesos.as_ref().map_or(0, |it| it.address.port());
                 self.host.on_seated(&access.masters, [listen.port(), http.port(), mesos]);
             }

@@ -1,27 +1,28 @@
-//! A lease in etcd, which a thread of its own renews, so that nothing else that the master waits for can cost it that.
+//! A lease in etcd. A thread of its own renews it, so that the master can't lose it by waiting for something else.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use kaon_etcd::Error;
+use kaon_etcd::EtcdError;
 use kaon_runtime::StartError;
 
-use super::board::Board;
-use super::{EtcdConfig, TICK};
+use super::registry::MasterRegistry;
+use super::{EtcdConfig, POLL_INTERVAL};
 
 /// Its thread ends with it. One that has run out is replaced by another.
-pub(super) struct Lease {
+pub(super) struct EtcdLease {
     /// Its id, and until when it lasts for sure.
     held: Arc<Mutex<Option<(i64, Instant)>>>,
     began: Instant,
 }
 
-impl Lease {
+impl EtcdLease {
     pub fn keep(etcd: &EtcdConfig, time: Duration) -> Result<Self, StartError> {
         let (held, began) = (Arc::default(), Instant::now());
-        let (mut board, kept) = (Board::new(etcd)?, Arc::downgrade(&held));
+        let (mut registry, kept) = (MasterRegistry::new(etcd)?, Arc::downgrade(&held));
         let keep = move || {
-            while let Some(pause) = kept.upgrade().map(|held| Self { held, began }.renew(&mut board, time)) {
+            while let Some(pause) = kept.upgrade().map(|held| Self { held, began }.renew(&mut registry, time))
+            {
                 std::thread::sleep(pause);
             }
         };
@@ -38,22 +39,28 @@ impl Lease {
         self.held().filter(|&(id, _)| Some(id) == lease).map_or(self.began, |(_, until)| until)
     }
 
-    /// If etcd doesn't hear of it, it runs out by itself.
-    pub fn give_up(&self, board: &mut Board) {
-        self.id().map(|id| board.client.revoke(id));
+    /// If etcd is unreachable, the lease expires by itself.
+    pub fn revoke(&self, registry: &mut MasterRegistry) {
+        if let Some(id) = self.id() {
+            let _ = registry.client.revoke(id);
+        }
     }
 
-    /// Says how long it is until the next time.
-    fn renew(&self, board: &mut Board, time: Duration) -> Duration {
-        // etcd counts from when it hears, which is later.
+    /// Returns the time until the next renewal.
+    fn renew(&self, registry: &mut MasterRegistry, time: Duration) -> Duration {
+        // etcd counts from when the request arrives, which is later.
         let asked_at = Instant::now();
         let renewed = match self.id() {
-            Some(id) => board.client.renew(id).map(|lasts| lasts.then_some(id)),
-            None => board.client.grant(time).map(Some),
+            Some(id) => registry.client.renew(id).map(|lasts| lasts.then_some(id)),
+            None => registry.client.grant(time).map(Some),
         };
-        // Whoever has the lease says that etcd is away.
-        let renewed = if matches!(renewed, Err(Error::Away { .. })) { None } else { board.note(renewed) };
-        let Some(id) = renewed else { return TICK };
+        // The lease's owner logs that etcd is unreachable.
+        let renewed = if matches!(renewed, Err(EtcdError::Unreachable { .. })) {
+            None
+        } else {
+            registry.log_outcome(renewed)
+        };
+        let Some(id) = renewed else { return POLL_INTERVAL };
         *self.held() = id.map(|id| (id, asked_at + time));
         id.map_or(Duration::ZERO, |_| time / 3)
     }

@@ -1,4 +1,4 @@
-//! The shard of a master that stands by. It points every peer to the leader, and tells lookouts when that changes.
+//! The shard of a master that stands by. It points every peer to the leader, and tells those that stay connected when that changes.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -8,42 +8,36 @@ use std::time::{Duration, Instant};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, LOCATION, RETRY_AFTER};
 use http::{Request, Response, StatusCode};
 use kaon_runtime::http::{forward, token_in};
-use kaon_runtime::{Answer, ConnId, Io, LinkError, NewConnection, Sender, Shard, metrics};
+use kaon_runtime::{ConnId, HttpAnswer, Io, LinkError, NewConnection, Sender, Shard, metrics};
 use kaon_schema::Message;
-use kaon_schema::message::{Masters, Welcome};
+use kaon_schema::message::{Masters, Right, Welcome};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::board::{Notice, View};
-use crate::users::{Right, Users};
+use super::registry::{MasterAddresses, RegistrySnapshot};
+use crate::auth::Users;
+use crate::daemon::ports::PortKind;
 
 /// How long a request waits for an election. Some clients ask again with no pause.
-const REQUEST_PATIENCE: Duration = Duration::from_secs(1);
+const ELECTION_WAIT: Duration = Duration::from_secs(1);
 /// How long one that is passed on waits for the leader, and how many may.
-const FORWARD_PATIENCE: Duration = Duration::from_secs(4);
-const MOST_FORWARDED: usize = 32;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Port {
-    Own,
-    Http,
-    Mesos,
-}
+const FORWARD_TIMEOUT: Duration = Duration::from_secs(4);
+const MAX_FORWARDED: usize = 32;
 
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct News {
+pub(crate) struct LeaderInfo {
     pub(super) masters: Masters,
     /// The leader's addresses. One that is this master's too is on loopback, and leads nowhere.
     http: Option<String>,
     mesos: Option<String>,
 }
 
-impl News {
-    pub(super) fn new(view: &View, own: &Notice) -> Self {
-        let seat = view.leader.as_ref().map(|(seat, _)| seat);
-        let leader = seat.and_then(|seat| view.seats.get(seat));
+impl LeaderInfo {
+    pub(super) fn new(view: &RegistrySnapshot, own: &MasterAddresses) -> Self {
+        let member = view.leader.as_ref().map(|leader| &leader.member_id);
+        let leader = member.and_then(|member| view.members.get(member));
         let http = leader.map(|it| it.http.clone()).filter(|http| *http != own.http);
         let mesos = leader.and_then(|it| it.mesos.clone()).filter(|mesos| Some(mesos) != own.mesos.as_ref());
-        Self { masters: view.masters(seat), http, mesos }
+        Self { masters: view.masters(member), http, mesos }
     }
 
     pub(super) fn leader(&self) -> &str {
@@ -51,10 +45,10 @@ impl News {
     }
 }
 
-pub(crate) enum Mail {
-    Connected(NewConnection, Port),
+pub(crate) enum StandbyMail {
+    Connected(NewConnection, PortKind),
     Users(Users),
-    News(News),
+    Leader(LeaderInfo),
     /// The leader's answer to a request that was passed on.
     Forwarded(ConnId, Response<Vec<u8>>),
     /// This process leads now, and has other shards for that.
@@ -62,56 +56,62 @@ pub(crate) enum Mail {
 }
 
 pub(crate) struct Standby {
-    mailbox: Sender<Mail>,
+    mailbox: Sender<StandbyMail>,
     /// The cluster's, if its HTTP ports speak TLS off loopback. Each request that is being passed on has a clone.
     certificate: Arc<Option<String>>,
-    news: News,
+    leader_info: LeaderInfo,
     users: Option<Users>,
-    ports: FxHashMap<ConnId, Port>,
-    /// Those that have shown a token.
-    lookouts: FxHashSet<ConnId>,
+    ports: FxHashMap<ConnId, PortKind>,
+    /// The peers that have shown a token, and are told of each new leader.
+    watchers: FxHashSet<ConnId>,
     /// Each with when it is given up.
     requests: VecDeque<(ConnId, Request<Vec<u8>>, Instant)>,
     is_retired: bool,
 }
 
 impl Standby {
-    pub fn new(mailbox: Sender<Mail>, certificate: Option<String>) -> Self {
-        let (news, users, ports, lookouts, requests) = Default::default();
+    pub fn new(mailbox: Sender<StandbyMail>, certificate: Option<String>) -> Self {
+        let (leader_info, users, ports, watchers, requests) = Default::default();
         Self {
             mailbox,
             certificate: Arc::new(certificate),
-            news,
+            leader_info,
             users,
             ports,
-            lookouts,
+            watchers,
             requests,
             is_retired: false,
         }
     }
 
-    fn tell(&mut self, masters: &Masters, io: &mut Io) {
-        self.lookouts.iter().for_each(|&conn| io.send(conn, masters.clone()));
+    fn notify_watchers(&mut self, masters: &Masters, io: &mut Io) {
+        for &conn in &self.watchers {
+            io.send(conn, masters.clone());
+        }
     }
 
-    /// Returns whether it is dealt with. Until it is due, it may wait for a leader.
+    /// Returns false if the request should wait for a leader, which it may until it is due.
     fn serve(&self, conn: ConnId, request: &Request<Vec<u8>>, is_due: bool, io: &mut Io) -> bool {
-        let (path, is_for_mesos) = (request.uri().path(), self.ports.get(&conn) == Some(&Port::Mesos));
+        let (path, is_for_mesos) = (request.uri().path(), self.ports.get(&conn) == Some(&PortKind::Gateway));
         let token = request.headers().get(AUTHORIZATION).and_then(|it| token_in(it.to_str().ok()?));
-        let may_look = || {
+        let may_view = || {
             let user = token.as_ref().and_then(|token| self.users.as_ref()?.bearer_of(token));
-            user.is_some_and(|user| Right::Look.is_given_to(user.info.role))
+            user.is_some_and(|user| Right::View.is_given_to(user.info.role))
         };
-        let response = match if is_for_mesos { &self.news.mesos } else { &self.news.http } {
+        let response = match if is_for_mesos { &self.leader_info.mesos } else { &self.leader_info.http } {
             _ if ["/health", "/master/health"].contains(&path) => text(StatusCode::OK, "ok\n".into()),
-            _ if path == "/metrics" && may_look() => text(StatusCode::OK, metrics::render()),
+            _ if path == "/metrics" && may_view() => text(StatusCode::OK, metrics::render()),
             _ if path == "/metrics" => {
                 text(StatusCode::UNAUTHORIZED, "send `Authorization: Bearer TOKEN`\n".into())
             }
             Some(leader) if path.ends_with("/redirect") => redirect(format!("//{leader}")),
             // Marathon's clients and monitors drop their token at a redirect. Schedulers expect one.
             Some(leader) if is_for_mesos && token.is_some() && !path.ends_with("/scheduler") => {
-                match leader.parse().ok().and_then(|leader| self.pass_on(conn, request.clone(), leader)) {
+                match leader
+                    .parse()
+                    .ok()
+                    .and_then(|leader| self.forward_to_leader(conn, request.clone(), leader))
+                {
                     Some(()) => return true,
                     None => unavailable("too many requests are on their way to the leader".into()),
                 }
@@ -119,22 +119,26 @@ impl Standby {
             Some(leader) => {
                 redirect(format!("//{leader}{}", request.uri().path_and_query().map_or("", |it| it.as_str())))
             }
-            None if is_due => unavailable(format!("this master stands by, and {} leads", self.news.leader())),
+            None if is_due => {
+                unavailable(format!("this master stands by, and {} leads", self.leader_info.leader()))
+            }
             None => return false,
         };
-        io.answer(conn, Answer::Whole(response));
+        io.answer(conn, HttpAnswer::Whole(response));
         true
     }
 
-    fn pass_on(&self, conn: ConnId, request: Request<Vec<u8>>, leader: SocketAddr) -> Option<()> {
+    fn forward_to_leader(&self, conn: ConnId, request: Request<Vec<u8>>, leader: SocketAddr) -> Option<()> {
         let (certificate, mut mailbox) = (self.certificate.clone(), self.mailbox.clone());
-        (Arc::strong_count(&certificate) <= MOST_FORWARDED).then_some(())?;
+        if Arc::strong_count(&certificate) > MAX_FORWARDED {
+            return None;
+        }
         let ask = move || {
             let trusted = certificate.as_deref().filter(|_| !leader.ip().is_loopback());
-            let response = forward(&request, leader, trusted, Instant::now() + FORWARD_PATIENCE);
+            let response = forward(&request, leader, trusted, Instant::now() + FORWARD_TIMEOUT);
             let response =
                 response.unwrap_or_else(|error| unavailable(format!("the leader at {leader}: {error}")));
-            mailbox.send_blocking(Mail::Forwarded(conn, response));
+            mailbox.send_blocking(StandbyMail::Forwarded(conn, response));
         };
         kaon_runtime::spawn_pinned("forward".into(), None, ask).ok().map(drop)
     }
@@ -157,24 +161,27 @@ fn unavailable(why: String) -> Response<Vec<u8>> {
 }
 
 impl Shard for Standby {
-    type Mail = Mail;
+    type Mail = StandbyMail;
 
-    fn on_mail(&mut self, mail: Mail, io: &mut Io) {
+    fn on_mail(&mut self, mail: StandbyMail, io: &mut Io) {
         match mail {
-            Mail::Connected(link, port) => _ = self.ports.insert(io.adopt(link), port),
-            Mail::Forwarded(conn, response) => io.answer(conn, Answer::Whole(response)),
-            Mail::Users(users) => self.users = Some(users),
-            Mail::News(news) => {
-                self.tell(&news.masters, io);
-                self.news = news;
+            StandbyMail::Connected(link, port) => _ = self.ports.insert(io.adopt(link), port),
+            StandbyMail::Forwarded(conn, response) => io.answer(conn, HttpAnswer::Whole(response)),
+            StandbyMail::Users(users) => self.users = Some(users),
+            StandbyMail::Leader(leader_info) => {
+                self.notify_watchers(&leader_info.masters, io);
+                self.leader_info = leader_info;
             }
-            Mail::Retire(masters) => {
-                self.tell(&masters, io);
-                // One that has yet to say hello would take a closed connection for a master that is down.
-                let has_spoken =
-                    |conn: &&ConnId| self.lookouts.contains(conn) || self.ports[conn] != Port::Own;
-                self.ports.keys().filter(has_spoken).for_each(|&conn| io.close(conn, LinkError::Closed));
-                (self.news.masters, self.is_retired) = (Masters { is_leader: false, ..masters }, true);
+            StandbyMail::Retire(masters) => {
+                self.notify_watchers(&masters, io);
+                for (&conn, &port) in &self.ports {
+                    // A peer that has yet to say hello would take a closed connection for a master that is down.
+                    if port != PortKind::Cluster || self.watchers.contains(&conn) {
+                        io.close(conn, LinkError::Closed);
+                    }
+                }
+                self.leader_info.masters = Masters { is_leader: false, ..masters };
+                self.is_retired = true;
             }
         }
     }
@@ -184,23 +191,23 @@ impl Shard for Standby {
         let welcome = kaon_runtime::welcome(&hello, "the master")?;
         // Its users are a little old, so only the leader refuses a token.
         let is_known = self.users.as_ref().is_some_and(|users| users.bearer_of(&hello.token).is_some());
-        let masters = if is_known { self.news.masters.clone() } else { Masters::default() };
+        let masters = if is_known { self.leader_info.masters.clone() } else { Masters::default() };
         io.send(conn, Welcome { masters: Some(masters), ..welcome });
         if !is_known || self.is_retired {
             return Err(LinkError::Closed);
         }
         io.trust(conn);
-        self.lookouts.insert(conn);
+        self.watchers.insert(conn);
         Ok(())
     }
 
     fn on_request(&mut self, conn: ConnId, request: Request<Vec<u8>>, io: &mut Io) {
-        self.requests.push_back((conn, request, io.now() + REQUEST_PATIENCE));
+        self.requests.push_back((conn, request, io.now() + ELECTION_WAIT));
     }
 
     fn on_closed(&mut self, conn: ConnId, _: &str, _: LinkError, _: &mut Io) {
         self.ports.remove(&conn);
-        self.lookouts.remove(&conn);
+        self.watchers.remove(&conn);
     }
 
     fn end_turn(&mut self, io: &mut Io) -> Option<Instant> {

@@ -8,15 +8,16 @@ use std::time::{Duration, Instant};
 use kaon_runtime::Access;
 use kaon_runtime::state::{self, FileFault};
 
-use super::board::{Board, PATIENCE};
-use super::keys::EtcdKeys;
-use super::lease::Lease;
-use super::{EtcdConfig, TICK};
+use super::keyspace::EtcdKeyspace;
+use super::lease::EtcdLease;
+use super::registry::{MasterRegistry, TIMEOUTS};
+use super::{EtcdConfig, POLL_INTERVAL};
 use crate::ServeError;
 use crate::daemon::state_dir::{self, Seat, Stored};
-use crate::store::rows::Kind;
+use crate::store::rows::RowKind;
 use crate::store::{
-    Change, DirectorySegmentStore, FencedStore, RedbStore, RowSegmentStore, SegmentStore, Store, StoreError,
+    DirectorySegmentStore, FencedStore, RedbStore, RowSegmentStore, SegmentStore, Store, StoreChange,
+    StoreError,
 };
 
 /// What is copied at a time. It is one of etcd's transactions.
@@ -25,12 +26,12 @@ const BATCH_BYTES: usize = 768 << 10;
 /// How long history is held for a backup that has died.
 const BACKUP_LEASE: Duration = Duration::from_secs(30);
 /// How long a backup waits for a moment between two commits.
-const BACKUP_PATIENCE: Duration = Duration::from_secs(60);
+const BACKUP_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What was copied.
 #[derive(Default)]
 #[allow(missing_docs)]
-pub struct Moved {
+pub struct CopiedBytes {
     /// Of jobs, services and tokens.
     pub row_bytes: u64,
     pub output_bytes: u64,
@@ -39,92 +40,92 @@ pub struct Moved {
 }
 
 /// Copies a single master's state into an etcd that has no cluster. The directory keeps it, but no longer serves it.
-pub fn import(dir: &Path, etcd: &EtcdConfig) -> Result<Moved, ServeError> {
+pub fn import(dir: &Path, etcd: &EtcdConfig) -> Result<CopiedBytes, ServeError> {
     let no_state = || {
-        let cure = "name the --state-dir of a single master, or what `kaon etcd backup` made";
-        unfit(format!("{} has no {}", dir.display(), state_dir::FILE), cure)
+        let hint = "name the --state-dir of a single master, or what `kaon etcd backup` made";
+        refusal(format!("{} has no {}", dir.display(), state_dir::FILE), hint)
     };
     let Stored { epoch, secrets } = Stored::read(dir)?.ok_or_else(no_state)?;
     let _lock = state::lock(dir, state_dir::LOCK_FILE).map_err(|error| match error.cause {
         FileFault::Locked => {
-            unfit(format!("a master is running on {}", dir.display()), "stop it first; its tasks go on")
+            refusal(format!("a master is running on {}", dir.display()), "stop it first; its tasks go on")
         }
         _ => error.into(),
     })?;
     if Seat::read(dir)?.is_some() {
         let cause = format!("{} has moved into etcd already, so its own state is out of date", dir.display());
-        return Err(unfit(cause, "import a backup, or delete its seat.toml to go back to that state"));
+        return Err(refusal(cause, "import a backup, or delete its seat.toml to go back to that state"));
     }
     let mut source = RedbStore::open(&dir.join(state_dir::STORE_FILE), false)?;
-    let (mut board, mut bytes) = (Board::new(etcd)?, 0);
+    let (mut registry, mut bytes) = (MasterRegistry::new(etcd)?, 0);
     source.scan(&[], &[u8::MAX], &mut |key, value| {
         bytes += (key.len() + value.len()) as u64;
         Ok(true)
     })?;
     if bytes > etcd.quota_bytes / 2 {
         let cause = format!("its jobs take {} MiB, which is over half of etcd's quota", bytes >> 20);
-        return Err(unfit(
+        return Err(refusal(
             cause,
             "`kaon forget` some, or raise etcd's --quota-backend-bytes and give --etcd-quota",
         ));
     }
-    let view = board.look().map_err(|error| etcd.failure(&error))?;
+    let view = registry.read_snapshot().map_err(|error| etcd.failure(&error))?;
     let epoch = epoch.max(crate::store::last_epoch(&mut source)?).max(view.epoch.map_or(0, |it| it + 1));
     let check_free = |is_free: Result<bool, _>| match is_free.map_err(|error| etcd.failure(&error))? {
         true => Ok(()),
-        false => Err(unfit(
+        false => Err(refusal(
             format!("{} has a cluster under {} already", etcd.name(), etcd.prefix),
             "give another --etcd-prefix, or stop its masters and delete its keys with `etcdctl del --prefix`",
         )),
     };
-    check_free(board.begin_import(&view, epoch))?;
-    let mut target = FencedStore::new(EtcdKeys::new(etcd)?, epoch);
-    let row_bytes = copy_rows(&mut source, &mut target).map_err(cut_short)?;
+    check_free(registry.begin_import(&view, epoch))?;
+    let mut target = FencedStore::new(EtcdKeyspace::new(etcd)?, epoch);
+    let row_bytes = copy_rows(&mut source, &mut target).map_err(copy_failed)?;
     let mut output = DirectorySegmentStore(dir.join(state_dir::OUTPUT_DIR));
-    let moved = copy_output(&mut output, &mut RowSegmentStore::new(target), etcd.most_output_bytes())
-        .map_err(cut_short)?;
-    check_free(board.end_import(&secrets, epoch))?;
+    let moved = copy_output(&mut output, &mut RowSegmentStore::new(target), etcd.max_output_bytes())
+        .map_err(copy_failed)?;
+    check_free(registry.end_import(&secrets, epoch))?;
     // Otherwise its master could start again, and lead beside the others. A backup has no access file.
     if dir.join(Access::ADMIN_FILE).exists() {
         Seat::take(dir, &secrets)?;
     }
-    Ok(Moved { row_bytes, ..moved })
+    Ok(CopiedBytes { row_bytes, ..moved })
 }
 
 /// Makes a new directory of what etcd has at one moment. The cluster goes on meanwhile.
-pub fn back_up(dir: &Path, etcd: &EtcdConfig) -> Result<Moved, ServeError> {
+pub fn back_up(dir: &Path, etcd: &EtcdConfig) -> Result<CopiedBytes, ServeError> {
     if dir.symlink_metadata().is_ok() {
-        return Err(unfit(format!("{} exists", dir.display()), "name a new directory"));
+        return Err(refusal(format!("{} exists", dir.display()), "name a new directory"));
     }
-    let (mut board, lease) = (Board::new(etcd)?, Lease::keep(etcd, BACKUP_LEASE)?);
+    let (mut registry, lease) = (MasterRegistry::new(etcd)?, EtcdLease::keep(etcd, BACKUP_LEASE)?);
     let backup =
-        snapshot(etcd, &mut board, &lease).and_then(|(stored, store)| write_backup(dir, &stored, store));
-    lease.give_up(&mut board);
+        snapshot(etcd, &mut registry, &lease).and_then(|(stored, store)| write_backup(dir, &stored, store));
+    lease.revoke(&mut registry);
     backup
 }
 
 fn snapshot(
     etcd: &EtcdConfig,
-    board: &mut Board,
-    lease: &Lease,
-) -> Result<(Stored, FencedStore<EtcdKeys>), ServeError> {
+    registry: &mut MasterRegistry,
+    lease: &EtcdLease,
+) -> Result<(Stored, FencedStore<EtcdKeyspace>), ServeError> {
     let (began, mut is_held) = (Instant::now(), false);
     loop {
-        let view = board.look().map_err(|error| etcd.failure(&error))?;
+        let view = registry.read_snapshot().map_err(|error| etcd.failure(&error))?;
         let Some((secrets, epoch)) = view.secrets.zip(view.epoch) else {
-            return Err(unfit(
+            return Err(refusal(
                 format!("{} has no cluster under {}", etcd.name(), etcd.prefix),
                 "check --etcd and --etcd-prefix",
             ));
         };
         // An etcd that is full grants no lease. Its history then stays as it is, and a backup is most needed.
-        if is_held || began.elapsed() > PATIENCE.total {
-            let mut keys = EtcdKeys::new(etcd)?;
+        if is_held || began.elapsed() > TIMEOUTS.total {
+            let mut keys = EtcdKeyspace::new(etcd)?;
             keys.revision = view.revision;
             let mut store = FencedStore::new(keys, epoch);
-            if !store.is_midway().map_err(cut_short)? {
+            if !store.is_midway().map_err(copy_failed)? {
                 return Ok((Stored { epoch, secrets }, store));
-            } else if began.elapsed() > BACKUP_PATIENCE {
+            } else if began.elapsed() > BACKUP_TIMEOUT {
                 return Err(ServeError::Etcd(
                     "a large commit is unfinished".into(),
                     "start a master, which finishes it",
@@ -132,17 +133,21 @@ fn snapshot(
             }
         }
         match lease.id().filter(|_| !is_held) {
-            Some(lease) => is_held = board.hold_history(lease).is_ok(),
-            None => std::thread::sleep(TICK / 10),
+            Some(lease) => is_held = registry.hold_history(lease).is_ok(),
+            None => std::thread::sleep(POLL_INTERVAL / 10),
         }
     }
 }
 
-/// It gets its name only once it is whole.
-fn write_backup(dir: &Path, stored: &Stored, mut source: FencedStore<EtcdKeys>) -> Result<Moved, ServeError> {
+/// The directory gets its name only once it is complete.
+fn write_backup(
+    dir: &Path,
+    stored: &Stored,
+    mut source: FencedStore<EtcdKeyspace>,
+) -> Result<CopiedBytes, ServeError> {
     let parent = dir.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let cant_write = |error| {
-        unfit(
+        refusal(
             format!("can't make {}: {error}", dir.display()),
             "name a new directory in one that you may write",
         )
@@ -158,9 +163,12 @@ fn write_backup(dir: &Path, stored: &Stored, mut source: FencedStore<EtcdKeys>) 
         let mut output = DirectorySegmentStore(draft.path().join(state_dir::OUTPUT_DIR));
         // That makes its directory.
         output.list()?;
-        Ok(Moved { row_bytes, ..copy_output(&mut RowSegmentStore::new(source), &mut output, u64::MAX)? })
+        Ok(CopiedBytes {
+            row_bytes,
+            ..copy_output(&mut RowSegmentStore::new(source), &mut output, u64::MAX)?
+        })
     };
-    let moved = copy().map_err(cut_short)?;
+    let moved = copy().map_err(copy_failed)?;
     stored.write(draft.path())?;
     fs::rename(draft.path(), dir).and_then(|()| File::open(parent)?.sync_all()).map_err(cant_write)?;
     Ok(moved)
@@ -168,28 +176,29 @@ fn write_backup(dir: &Path, stored: &Stored, mut source: FencedStore<EtcdKeys>) 
 
 fn copy_rows(source: &mut dyn Store, target: &mut dyn Store) -> Result<u64, StoreError> {
     let (mut batch, mut bytes, mut total) = (Vec::new(), 0, 0);
-    source.scan(&[], &Kind::Piece.key(&[]), &mut |key, value| {
+    source.scan(&[], &RowKind::Piece.key(&[]), &mut |key, value| {
         if batch.len() == BATCH_ROWS || bytes + value.len() > BATCH_BYTES {
             target.commit(&std::mem::take(&mut batch))?;
             bytes = 0;
         }
-        (bytes, total) = (bytes + value.len(), total + value.len() as u64);
-        batch.push(Change::Put(key.into(), value.into()));
+        bytes += value.len();
+        total += value.len() as u64;
+        batch.push(StoreChange::Put(key.into(), value.into()));
         Ok(true)
     })?;
     target.commit(&batch).map(|()| total)
 }
 
-/// The newest segments that fit.
+/// Copies the newest segments that fit.
 fn copy_output(
     source: &mut dyn SegmentStore,
     target: &mut dyn SegmentStore,
-    most_bytes: u64,
-) -> Result<Moved, StoreError> {
-    let (mut segments, mut moved) = (source.list()?, Moved::default());
+    max_bytes: u64,
+) -> Result<CopiedBytes, StoreError> {
+    let (mut segments, mut moved) = (source.list()?, CopiedBytes::default());
     segments.sort_unstable();
     for (segment, size) in segments.into_iter().rev() {
-        if moved.output_bytes_left > 0 || size > most_bytes - moved.output_bytes {
+        if moved.output_bytes_left > 0 || size > max_bytes - moved.output_bytes {
             moved.output_bytes_left += size;
             continue;
         }
@@ -205,10 +214,10 @@ fn copy_output(
     Ok(moved)
 }
 
-fn unfit(cause: String, cure: &str) -> ServeError {
-    ServeError::Unfit(cause, cure.into())
+fn refusal(cause: String, hint: &str) -> ServeError {
+    ServeError::Unfit(cause, hint.into())
 }
 
-fn cut_short(error: StoreError) -> ServeError {
+fn copy_failed(error: StoreError) -> ServeError {
     ServeError::Etcd(format!("the copy was cut short, and can be made again: {error}"), error.cure)
 }

@@ -1,6 +1,9 @@
 //! What other threads send to a shard. The allocator, the blob service and the election import this, and not the shard.
 
+pub(crate) mod catalog;
+pub(crate) mod contention;
 pub(crate) mod member;
+pub(crate) mod term;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -10,12 +13,12 @@ use kaon_runtime::{ConnId, NewConnection};
 use kaon_schema::message::{Installed, Reason};
 use kaon_schema::{AgentId, ClaimId, LeaseId, Message};
 
+use self::catalog::ImageCatalog;
+use self::contention::Contention;
 use self::member::{DrainState, JoinedAgent};
-use crate::allocator::Waiting;
+use self::term::Term;
 use crate::auth::Users;
-use crate::blobs::service::Catalog;
-use crate::ha::Term;
-use crate::store::Reply;
+use crate::store::{StoreAnswer, StoreReply};
 
 /// A message for a master's shard.
 pub struct MasterMail(pub(crate) ShardEvent);
@@ -48,8 +51,8 @@ impl From<ShardEvent> for MasterMail {
     }
 }
 
-impl From<Reply> for MasterMail {
-    fn from(reply: Reply) -> Self {
+impl From<StoreAnswer> for MasterMail {
+    fn from(StoreAnswer(reply): StoreAnswer) -> Self {
         Self(ShardEvent::Store(reply))
     }
 }
@@ -65,10 +68,10 @@ impl ShardEvent {
 
 pub(crate) enum ShardEvent {
     Connected(NewConnection),
-    Store(Reply),
+    Store(StoreReply),
     /// The answer to a client's request, from the blob service or the allocator.
     Answer(ConnId, Message),
-    Catalog(Catalog),
+    Catalog(ImageCatalog),
     Stop,
     /// The routes that serve the HTTP connections after this.
     HttpRoutes(HttpRoutes),
@@ -82,7 +85,7 @@ pub(crate) enum ShardEvent {
     /// A message to pass on to an agent that joined on this shard.
     Order(AgentId, Message),
     /// Which claims want more slots than they have.
-    Waiting(Waiting),
+    Waiting(Contention),
     /// Why one of this shard's claims has no slot.
     WaitReason(ClaimId, Reason),
     /// A direct client's lease has grown.

@@ -4,27 +4,30 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kaon_schema::{AgentId, JobId};
 
-use super::rows::{Bearer, Course, Description, FORMAT, Kind, Part, Run, ServicePart, Standing, Stay};
+use super::rows::{
+    DesiredService, FORMAT, JobDescription, JobRow, RowKind, ServiceRow, StoredAgent, StoredJobState,
+    StoredUser, TaskStateRun,
+};
 use super::{Store, StoreError};
-use crate::users::User;
+use crate::auth::User;
 
 pub(crate) struct LoadedJob {
-    pub description: Description,
-    pub standing: Standing,
-    pub pages: Vec<(u64, Vec<Run>)>,
+    pub description: JobDescription,
+    pub standing: StoredJobState,
+    pub pages: Vec<(u64, Vec<TaskStateRun>)>,
 }
 
 #[derive(Default)]
 pub(crate) struct LoadedService {
-    pub course: Course,
+    pub course: DesiredService,
     pub versions: BTreeMap<u32, Vec<u8>>,
 }
 
 #[derive(Default)]
-pub(crate) struct Loaded {
+pub(crate) struct LoadedState {
     pub services: BTreeMap<JobId, LoadedService>,
     pub last_job: u64,
-    pub stays: BTreeMap<AgentId, Stay>,
+    pub stays: BTreeMap<AgentId, StoredAgent>,
     pub drained: BTreeSet<String>,
     pub users: Vec<User>,
     pub jobs: BTreeMap<JobId, LoadedJob>,
@@ -36,11 +39,11 @@ pub(crate) struct Loaded {
 /// The epoch of the last master that used the store, or 0. The next must have a higher one.
 pub fn last_epoch(store: &mut dyn Store) -> Result<u32, StoreError> {
     check_format(store)?;
-    Ok(all::<u32, 0>(store, Kind::Epoch)?.pop().map_or(0, |(_, epoch)| epoch))
+    Ok(all::<u32, 0>(store, RowKind::Epoch)?.pop().map_or(0, |(_, epoch)| epoch))
 }
 
 fn check_format(store: &mut dyn Store) -> Result<(), StoreError> {
-    match all::<u32, 0>(store, Kind::Format)?.pop() {
+    match all::<u32, 0>(store, RowKind::Format)?.pop() {
         None | Some((_, 1..=FORMAT)) => Ok(()),
         Some((_, other)) => Err(StoreError::new(format!(
             "{} has format version {other}, and this kaon reads up to {FORMAT}; upgrade kaon",
@@ -49,33 +52,33 @@ fn check_format(store: &mut dyn Store) -> Result<(), StoreError> {
     }
 }
 
-pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<Loaded, StoreError> {
+pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<LoadedState, StoreError> {
     if last_epoch(store)? >= epoch {
         return Err(StoreError::new(format!(
             "{} was used by a master of epoch {epoch} or later",
             store.name()
         )));
     }
-    store.commit(&[Kind::Format.put(&[], &FORMAT), Kind::Epoch.put(&[], &epoch)])?;
-    let mut loaded = Loaded {
-        last_job: all::<u64, 0>(store, Kind::LastJob)?.pop().map_or(0, |(_, last)| last),
-        stays: all(store, Kind::Stay)?.into_iter().map(|([agent], stay)| (AgentId(agent), stay)).collect(),
+    store.commit(&[RowKind::Format.put(&[], &FORMAT), RowKind::Epoch.put(&[], &epoch)])?;
+    let mut loaded = LoadedState {
+        last_job: all::<u64, 0>(store, RowKind::LastJob)?.pop().map_or(0, |(_, last)| last),
+        stays: all(store, RowKind::Stay)?.into_iter().map(|([agent], stay)| (AgentId(agent), stay)).collect(),
         users: users(store)?,
-        drained: all::<_, 1>(store, Kind::Drained)?.into_iter().map(|(_, name)| name).collect(),
-        segment_uses: all(store, Kind::Segment)?
+        drained: all::<_, 1>(store, RowKind::Drained)?.into_iter().map(|(_, name)| name).collect(),
+        segment_uses: all(store, RowKind::Segment)?
             .into_iter()
             .map(|([job, number], ())| (JobId(job), number))
             .collect(),
-        ..Loaded::default()
+        ..LoadedState::default()
     };
     let (mut described, mut lone) = (None, None);
-    Kind::Job.scan(store, &[], &[], |[job], part| {
+    RowKind::Job.scan(store, &[], &[], |[job], part| {
         match (part, described.take()) {
-            (Part::Description(description), None) => described = Some((job, description)),
-            (Part::Standing(standing), Some((same, description))) if same == job => {
+            (JobRow::Description(description), None) => described = Some((job, description)),
+            (JobRow::Standing(standing), Some((same, description))) if same == job => {
                 loaded.jobs.insert(JobId(job), LoadedJob { description, standing, pages: Vec::new() });
             }
-            (Part::Template(_), None) => {}
+            (JobRow::Template(_), None) => {}
             _ => lone = Some(job),
         }
         lone.is_none()
@@ -83,17 +86,17 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<Loaded, StoreErr
     if let Some(job) = lone.or(described.map(|(job, _)| job)) {
         return Err(StoreError::new(format!("{} is damaged, in job {job}", store.name())));
     }
-    for ([job, page], runs) in all(store, Kind::Marks)? {
+    for ([job, page], runs) in all(store, RowKind::Marks)? {
         loaded.jobs.entry(JobId(job)).and_modify(|job| job.pages.push((page, runs)));
     }
-    for ([service, version], part) in all(store, Kind::Service)? {
+    for ([service, version], part) in all(store, RowKind::Service)? {
         let service = loaded.services.entry(JobId(service)).or_default();
         match part {
-            ServicePart::Course(course) => service.course = course,
-            ServicePart::Version(frame) => _ = service.versions.insert(version as u32, frame),
+            ServiceRow::Course(course) => service.course = course,
+            ServiceRow::Version(frame) => _ = service.versions.insert(version as u32, frame),
         }
     }
-    Kind::Inputs.scan_keys(store, |job| {
+    RowKind::Inputs.scan_keys(store, |job| {
         if !loaded.jobs.contains_key(&JobId(job)) && loaded.abandoned.last() != Some(&JobId(job)) {
             loaded.abandoned.push(JobId(job));
         }
@@ -105,7 +108,7 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<Loaded, StoreErr
 
 /// The bearers of the tokens that were made.
 pub fn users(store: &mut dyn Store) -> Result<Vec<User>, StoreError> {
-    let users = all::<Bearer, 1>(store, Kind::User)?.into_iter().map(|(_, bearer)| bearer.into_user());
+    let users = all::<StoredUser, 1>(store, RowKind::User)?.into_iter().map(|(_, bearer)| bearer.into_user());
     users
         .collect::<Option<_>>()
         .ok_or_else(|| StoreError::new(format!("{} is damaged, in a token", store.name())))
@@ -113,7 +116,7 @@ pub fn users(store: &mut dyn Store) -> Result<Vec<User>, StoreError> {
 
 fn all<T: serde::de::DeserializeOwned, const N: usize>(
     store: &mut dyn Store,
-    kind: Kind,
+    kind: RowKind,
 ) -> Result<Vec<([u64; N], T)>, StoreError> {
     let mut rows = Vec::new();
     kind.scan(store, &[], &[], |numbers, row| {

@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::{Change, Fence, Keyspace, Limits, Page, SegmentStore, Store, StoreError, Visitor};
+use super::{Fence, KeyPage, Keyspace, SegmentStore, Store, StoreChange, StoreError, TxnLimits, Visitor};
 
-type Shared<K> = Arc<Mutex<BTreeMap<K, Vec<u8>>>>;
+type SharedMap<K> = Arc<Mutex<BTreeMap<K, Vec<u8>>>>;
 
 /// A [`Store`] that lasts as long as its clones.
 #[derive(Clone, Default)]
-pub struct MemoryStore(Shared<Vec<u8>>);
+pub struct MemoryStore(SharedMap<Vec<u8>>);
 
 /// A [`SegmentStore`] that lasts as long as its clones.
 #[derive(Clone, Default)]
-pub struct MemorySegmentStore(Shared<u64>);
+pub struct MemorySegmentStore(SharedMap<u64>);
 
-fn locked<K>(shared: &Shared<K>) -> MutexGuard<'_, BTreeMap<K, Vec<u8>>> {
+fn locked<K>(shared: &SharedMap<K>) -> MutexGuard<'_, BTreeMap<K, Vec<u8>>> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -25,12 +25,12 @@ impl Store for MemoryStore {
         "the store in memory".into()
     }
 
-    fn commit(&mut self, changes: &[Change]) -> Result<(), StoreError> {
+    fn commit(&mut self, changes: &[StoreChange]) -> Result<(), StoreError> {
         let mut rows = locked(&self.0);
         for change in changes {
             match change.clone() {
-                Change::Put(key, value) => _ = rows.insert(key, value),
-                Change::Delete(from, to) => rows.extract_if(from..to, |_, _| true).for_each(drop),
+                StoreChange::Put(key, value) => _ = rows.insert(key, value),
+                StoreChange::Delete(from, to) => rows.extract_if(from..to, |_, _| true).for_each(drop),
             }
         }
         Ok(())
@@ -77,15 +77,15 @@ impl SegmentStore for MemorySegmentStore {
 
 /// A [`Keyspace`] with tiny limits, which it asserts as etcd would. It can be made to fail.
 #[derive(Clone, Default)]
-pub struct MemoryKeys(Arc<Mutex<Keys>>);
+pub struct MemoryKeys(Arc<Mutex<MemoryKeysState>>);
 
 #[derive(Default)]
-struct Keys {
+struct MemoryKeysState {
     rows: MemoryStore,
     fence: Fence,
     writes_left: Option<u32>,
     /// Those that failed, and are still on their way.
-    late: Vec<(Range<Fence>, Vec<Change>)>,
+    late: Vec<(Range<Fence>, Vec<StoreChange>)>,
 }
 
 impl MemoryKeys {
@@ -102,13 +102,13 @@ impl MemoryKeys {
             .for_each(|(fence, changes)| _ = keys.write(fence, &changes));
     }
 
-    fn keys(&self) -> MutexGuard<'_, Keys> {
+    fn keys(&self) -> MutexGuard<'_, MemoryKeysState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Keys {
-    fn write(&mut self, fence: Range<Fence>, changes: &[Change]) -> bool {
+impl MemoryKeysState {
+    fn write(&mut self, fence: Range<Fence>, changes: &[StoreChange]) -> bool {
         let is_due = fence.contains(&self.fence);
         if is_due {
             self.fence = fence.end;
@@ -127,19 +127,22 @@ impl Keyspace for MemoryKeys {
         "the keyspace in memory".into()
     }
 
-    fn limits(&self) -> Limits {
-        Limits { changes: 4, bytes: 1024 }
+    fn limits(&self) -> TxnLimits {
+        TxnLimits { changes: 4, bytes: 1024 }
     }
 
-    fn write(&mut self, fence: Range<Fence>, changes: &[Change]) -> Result<bool, StoreError> {
-        let touches = |change: &Change, key: &Vec<u8>| match change {
-            Change::Put(other, _) => other == key,
-            Change::Delete(from, to) => (from..to).contains(&key),
+    fn write(&mut self, fence: Range<Fence>, changes: &[StoreChange]) -> Result<bool, StoreError> {
+        let touches = |change: &StoreChange, key: &Vec<u8>| match change {
+            StoreChange::Put(other, _) => other == key,
+            StoreChange::Delete(from, to) => (from..to).contains(&key),
         };
         let mut bytes = 0;
-        for change @ (Change::Put(one, other) | Change::Delete(one, other)) in changes {
+        for change @ (StoreChange::Put(one, other) | StoreChange::Delete(one, other)) in changes {
             let is_alone = changes.iter().filter(|it| touches(it, one)).count() == 1;
-            assert!(is_alone || matches!(change, Change::Delete(..)), "a key that is put is touched once");
+            assert!(
+                is_alone || matches!(change, StoreChange::Delete(..)),
+                "a key that is put is touched once"
+            );
             bytes += one.len() + other.len();
         }
         assert!(changes.len() <= self.limits().changes && bytes <= self.limits().bytes + 64, "it fits");
@@ -149,9 +152,9 @@ impl Keyspace for MemoryKeys {
         Ok(keys.write(fence, changes))
     }
 
-    fn read(&mut self, from: &[u8], to: &[u8], most: usize, _: bool) -> Result<Page, StoreError> {
+    fn read(&mut self, from: &[u8], to: &[u8], most: usize, _: bool) -> Result<KeyPage, StoreError> {
         self.keys().check()?;
-        let mut page = Page::new();
+        let mut page = KeyPage::new();
         self.keys().rows.scan(from, to, &mut |key, value| {
             page.push((key.to_vec(), value.to_vec()));
             Ok(page.len() < most)

@@ -1,27 +1,29 @@
-//! What detached jobs are kept in: rows in a [`Store`], and their output in segments on a [`SegmentStore`]. Both block, so
-//! only the [`StoreWorker`] uses them, on a thread of its own.
+//! Durable storage for detached jobs, services and users.
+//!
+//! Rows go into a [`Store`], which has ordered keys and atomic commits: one redb file for a single master, and etcd
+//! behind a [`FencedStore`] for several. [`rows`] has the format. Output is appended to segments in a [`SegmentStore`],
+//! and is synced before the rows that point to it. Both block, so only the [`StoreWorker`] uses them, on its own thread.
+//!
+//! A master loads only descriptions and task states. It reads templates, inputs and results when they are wanted.
 
-mod embedded;
 mod fenced;
 mod load;
 mod memory;
 mod output;
 mod reads;
-mod row_segment_store;
+mod redb_store;
 pub mod rows;
-mod segments;
-mod store_worker;
+mod worker;
 
-pub use self::embedded::RedbStore;
 pub(crate) use self::fenced::FIRST_PAGE_ROWS;
-pub use self::fenced::{Fence, FencedStore, Keyspace, Limits, Page};
-pub(crate) use self::load::{Loaded, LoadedJob, LoadedService, last_epoch, users};
+pub use self::fenced::{Fence, FencedStore, KeyPage, Keyspace, TxnLimits};
+pub(crate) use self::load::{LoadedJob, LoadedService, LoadedState, last_epoch, users};
 pub use self::memory::{MemoryKeys, MemorySegmentStore, MemoryStore};
-pub(crate) use self::reads::{Read, ResultsRead};
-pub use self::row_segment_store::RowSegmentStore;
-pub use self::segments::DirectorySegmentStore;
-pub use self::store_worker::{Order, StoreWorker};
-pub(crate) use self::store_worker::{Reply, Work, Write};
+pub use self::output::{DirectorySegmentStore, RowSegmentStore};
+pub(crate) use self::reads::{BundleRef, ResultsRead, StoreRead};
+pub use self::redb_store::RedbStore;
+pub use self::worker::{StoreAnswer, StoreRequest, StoreWorker};
+pub(crate) use self::worker::{StoreOp, StoreReply, StoreWrite};
 
 /// Why something can't be stored or read. It names the file.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -50,7 +52,7 @@ impl StoreError {
 
 /// One part of a commit.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub enum Change {
+pub enum StoreChange {
     /// Sets a key's value.
     Put(Vec<u8>, Vec<u8>),
     /// Deletes the keys from the first, and below the second.
@@ -66,7 +68,7 @@ pub trait Store: Send {
     fn name(&self) -> String;
 
     /// Makes all the changes durable, in order, or none. After an error it is unknown which.
-    fn commit(&mut self, changes: &[Change]) -> Result<(), StoreError>;
+    fn commit(&mut self, changes: &[StoreChange]) -> Result<(), StoreError>;
 
     /// Visits the keys from `from`, and below `to`.
     fn scan(&mut self, from: &[u8], to: &[u8], visit: Visitor<'_>) -> Result<(), StoreError>;
@@ -109,3 +111,32 @@ pub trait SegmentStore: Send {
     /// Deletes a segment, if it can.
     fn remove(&mut self, segment: u64);
 }
+
+// TEMPORARY
+#[deprecated(note = "use StoreChange")]
+#[allow(dead_code, missing_docs)]
+pub type Change = StoreChange;
+#[deprecated(note = "use TxnLimits")]
+#[allow(dead_code, missing_docs)]
+pub type Limits = TxnLimits;
+#[deprecated(note = "use KeyPage")]
+#[allow(dead_code, missing_docs)]
+pub type Page = KeyPage;
+
+// TEMPORARY
+#[deprecated(note = "use StoreOp")]
+#[allow(dead_code, missing_docs)]
+pub(crate) type Work = StoreOp;
+#[deprecated(note = "use StoreReply")]
+#[allow(dead_code, missing_docs)]
+pub(crate) type Reply = StoreReply;
+#[deprecated(note = "use StoreWrite")]
+#[allow(dead_code, missing_docs)]
+pub(crate) type Write = StoreWrite;
+#[deprecated(note = "use StoreRead")]
+#[allow(dead_code, missing_docs)]
+pub(crate) type Read = StoreRead;
+#[deprecated(note = "use LoadedState")]
+#[allow(dead_code, missing_docs)]
+pub(crate) type Loaded = LoadedState;
+pub use StoreRequest as Order;

@@ -1,20 +1,21 @@
 //! Reads from the store, each of a bounded size.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use kaon_runtime::ConnId;
 use kaon_schema::message::{OutputPage, ReadOutput, ReadResults, Record, ResultPage};
 use kaon_schema::{JobId, Message, Template, limits};
 
-use super::output::Output;
-use super::rows::{Extent, Kind, Part, Results};
-use super::{Reply, Store, StoreError};
+use super::output::OutputLog;
+use super::rows::{Extent, JobRow, ResultBatch, RowKind, ServiceRow};
+use super::{Store, StoreError, StoreReply};
 
 /// The most results that one read looks at.
 const MOST_LOOKED_AT: usize = 100_000;
 const MOST_CHUNKS: usize = 4096;
 
-pub(crate) enum Read {
+pub(crate) enum StoreRead {
     Template(JobId),
     /// The inputs around this index.
     Inputs(JobId, u64),
@@ -35,21 +36,21 @@ pub(crate) struct ResultsRead {
     pub is_of_rest: bool,
 }
 
-pub(super) fn answer(read: Read, store: &mut dyn Store, output: &mut Output) -> Reply {
+pub(super) fn answer(read: StoreRead, store: &mut dyn Store, output: &mut OutputLog) -> StoreReply {
     match read {
-        Read::Template(job) => Reply::Template(job, template(store, job)),
-        Read::Inputs(job, index) => Reply::Inputs(job, inputs(store, job, index)),
-        Read::Results(conn, mut read) => {
-            Reply::Results(conn, results(store, output, &mut read).map(|()| read))
+        StoreRead::Template(job) => StoreReply::Template(job, template(store, job)),
+        StoreRead::Inputs(job, index) => StoreReply::Inputs(job, inputs(store, job, index)),
+        StoreRead::Results(conn, mut read) => {
+            StoreReply::Results(conn, results(store, output, &mut read).map(|()| read))
         }
-        Read::Output(conn, request) => Reply::Output(conn, chunks(store, output, &request)),
+        StoreRead::Output(conn, request) => StoreReply::Output(conn, chunks(store, output, &request)),
     }
 }
 
 fn template(store: &mut dyn Store, job: JobId) -> Result<Arc<Template>, StoreError> {
     let mut found = None;
-    Kind::Job.scan(store, &[job.0, Part::TEMPLATE], &[], |[], part| {
-        if let Part::Template(frame) = part {
+    RowKind::Job.scan(store, &[job.0, JobRow::TEMPLATE], &[], |[], part| {
+        if let JobRow::Template(frame) = part {
             found = Some(kaon_schema::decode(&frame));
         }
         false
@@ -66,7 +67,7 @@ fn template(store: &mut dyn Store, job: JobId) -> Result<Arc<Template>, StoreErr
 
 fn inputs(store: &mut dyn Store, job: JobId, index: u64) -> Result<(u64, Vec<Vec<u8>>), StoreError> {
     let mut found = None;
-    Kind::Inputs.scan(store, &[job.0], &[index.saturating_add(1)], |[_, end], inputs: Vec<Vec<u8>>| {
+    RowKind::Inputs.scan(store, &[job.0], &[index.saturating_add(1)], |[_, end], inputs: Vec<Vec<u8>>| {
         found =
             end.checked_sub(inputs.len() as u64).filter(|&first| first <= index).map(|first| (first, inputs));
         false
@@ -76,7 +77,7 @@ fn inputs(store: &mut dyn Store, job: JobId, index: u64) -> Result<(u64, Vec<Vec
     })
 }
 
-fn results(store: &mut dyn Store, output: &mut Output, read: &mut ResultsRead) -> Result<(), StoreError> {
+fn results(store: &mut dyn Store, output: &mut OutputLog, read: &mut ResultsRead) -> Result<(), StoreError> {
     let mut numbers = Vec::new();
     let is_caught_up = !read.is_of_rest && stored_results(store, output, read, &mut numbers)?;
     let ResultPage { records, cursor, has_inputs, caught_up_to, .. } = &mut read.page;
@@ -108,18 +109,18 @@ fn results(store: &mut dyn Store, output: &mut Output, read: &mut ResultsRead) -
 /// Returns whether they were the last.
 fn stored_results(
     store: &mut dyn Store,
-    output: &mut Output,
+    output: &mut OutputLog,
     read: &mut ResultsRead,
     numbers: &mut Vec<u64>,
 ) -> Result<bool, StoreError> {
     let (ResultPage { records, cursor, .. }, wanted) = (&mut read.page, read.request.index);
     let (mut looked_at, mut bytes, mut is_full) = (0, 0, false);
     let mut failure = Ok(());
-    Kind::Results.scan(
+    RowKind::Results.scan(
         store,
         &[read.request.job.0],
         &[cursor.result.saturating_add(1)],
-        |[_, last], row: Results| {
+        |[_, last], row: ResultBatch| {
             if last > read.last_number {
                 return false;
             }
@@ -154,13 +155,13 @@ fn stored_results(
 
 fn chunks(
     store: &mut dyn Store,
-    output: &mut Output,
+    output: &mut OutputLog,
     request: &ReadOutput,
 ) -> Result<OutputPage, StoreError> {
     let (mut page, mut count) = (OutputPage { next: request.offset, ..OutputPage::default() }, 0);
     let mut failure = Ok(());
     let stream = [request.job.0, request.index, request.attempt.into(), request.stream as u64];
-    Kind::Chunk.scan(store, &stream, &[request.offset], |[_, _, _, _, offset], extent: Extent| {
+    RowKind::Chunk.scan(store, &stream, &[request.offset], |[_, _, _, _, offset], extent: Extent| {
         if offset != page.next {
             (page.lacks, page.next) = ("it was never stored".into(), offset);
             return false;
@@ -177,4 +178,50 @@ fn chunks(
             && count < MOST_CHUNKS
     })?;
     failure.map(|()| page)
+}
+
+/// A stored job's or service's use of a bundle.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct BundleRef {
+    pub owner: String,
+    pub digest: String,
+}
+
+/// Every bundle that a stored job or service uses.
+pub(super) fn bundles(store: &mut dyn Store) -> Result<BTreeSet<BundleRef>, StoreError> {
+    let mut refs = BTreeSet::new();
+    // A job's description comes before its state, whose bundle is a retry's and replaces the first.
+    let mut latest = None;
+    RowKind::Job.scan(store, &[], &[], |[_], row| {
+        match row {
+            JobRow::Description(job) => latest = Some(BundleRef { owner: job.owner.0, digest: job.bundle }),
+            JobRow::Standing(state) => {
+                let Some(mut bundle) = latest.take() else { return true };
+                if let Some((digest, _)) = state.bundle {
+                    bundle.digest = digest;
+                }
+                if !bundle.digest.is_empty() {
+                    refs.insert(bundle);
+                }
+            }
+            JobRow::Template(_) => {}
+        }
+        true
+    })?;
+    // The row with a service's owner comes before its versions.
+    let mut owner = String::new();
+    RowKind::Service.scan(store, &[], &[], |[_, _], row| {
+        match row {
+            ServiceRow::Course(desired) => owner = desired.owner.0,
+            ServiceRow::Version(frame) => {
+                if let Ok(Message::ApplyService(version)) = kaon_schema::decode(&frame)
+                    && let Some(bundle) = &version.template.bundle
+                {
+                    refs.insert(BundleRef { owner: owner.clone(), digest: bundle.digest.clone() });
+                }
+            }
+        }
+        true
+    })?;
+    Ok(refs)
 }

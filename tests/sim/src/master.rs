@@ -114,9 +114,12 @@ impl SimMaster {
             // One wake does an order, and the next sends its answer. The master may die between the two.
             _ => match self.replies.pop_front() {
                 Some(reply) => self.post.to(STORE_SHARD).send_blocking(reply),
-                None => self
-                    .replies
-                    .extend(self.work.pop_front().and_then(|order| self.store_worker.carry_out(order))),
+                None => self.replies.extend(
+                    self.work
+                        .pop_front()
+                        .and_then(|order| self.store_worker.carry_out(order))
+                        .map(Into::into),
+                ),
             },
         }
         for order in self.orders.try_iter().flatten() {

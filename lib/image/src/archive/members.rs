@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use crate::compression::{BUFFER_BYTES, decompress};
 use crate::error::{OnDisk, Stop};
 use crate::layer::{Meter, Metered, clean};
-use crate::store::if_present;
 use crate::{Error, Fault, limits};
+use kaon_blobs::disk::if_present;
 
 const MOST_LINKS: usize = 8;
 

@@ -9,9 +9,9 @@ use std::path::{Component, Path, PathBuf};
 
 use tar::{Builder, EntryType, Header};
 
-use crate::digest::Hasher;
 use crate::error::OnDisk;
 use crate::{Blob, Digest, Error, limits};
+use kaon_blobs::Hasher;
 
 /// By their names in the bundle. A folder that only leads to something has no source.
 type Members = BTreeMap<PathBuf, Option<(PathBuf, Metadata)>>;

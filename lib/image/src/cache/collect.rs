@@ -8,33 +8,32 @@ use std::time::Duration;
 use super::work::{self, Work};
 use super::{CLAIM, Cache, LAYERS, RECORDS, ROOTS, Record, TAGS, Tag, WORK};
 use crate::error::OnDisk;
-use crate::store::{self, ABANDONED_AFTER};
 use crate::{Digest, Error};
+use kaon_blobs::disk::{self, ABANDONED_AFTER};
 
 pub(super) fn collect(cache: &Cache, unused_for: Duration) -> Result<(), Error> {
-    let list = |part| store::children(&cache.store.dir.join(part));
+    let list = |part| cache.dir.list(part);
     // Things are moved here in one step under their locks, and deleted at leisure.
-    let trash = Work::take(cache.store.dir.join(WORK).join("trash"))?;
+    let trash = Work::take(cache.dir.path.join(WORK).join("trash"))?;
     for left in list(WORK)?.iter().filter(|left| left.is_dir()) {
         Work::try_take(left)?;
     }
     let ids: BTreeSet<_> =
-        list(ROOTS)?.iter().chain(&list(RECORDS)?).filter_map(|path| store::digest_of(path)).collect();
+        list(ROOTS)?.iter().chain(&list(RECORDS)?).filter_map(|path| disk::digest_of(path)).collect();
     for id in ids {
         collect_root(cache, &id, unused_for, &trash.dir)?;
     }
     collect_layers(cache, &trash.dir)?;
     for path in list(TAGS)? {
-        let is_ready = store::read_json(&path)
-            .ok()
-            .flatten()
-            .is_some_and(|tag: Tag| cache.path(ROOTS, &tag.id).exists());
+        let is_ready =
+            disk::read_json(&path).ok().flatten().is_some_and(|tag: Tag| cache.path(ROOTS, &tag.id).exists());
         // A tag may be noted before its root is made.
-        if !is_ready && store::age(&path).is_some_and(|age| age >= unused_for.max(ABANDONED_AFTER)) {
-            store::delete(&path)?;
+        if !is_ready && disk::age(&path).is_some_and(|age| age >= unused_for.max(ABANDONED_AFTER)) {
+            disk::delete(&path)?;
         }
     }
-    cache.store.sweep_scratch().map(drop)
+    cache.dir.sweep_scratch()?;
+    Ok(())
 }
 
 fn collect_root(cache: &Cache, id: &Digest, unused_for: Duration, trash: &Path) -> Result<(), Error> {
@@ -45,30 +44,30 @@ fn collect_root(cache: &Cache, id: &Digest, unused_for: Duration, trash: &Path) 
             cache.mark_used(id);
             return Ok(());
         };
-        if store::age(&record).is_some_and(|age| age < unused_for) {
+        if disk::age(&record).is_some_and(|age| age < unused_for) {
             return Ok(());
         }
         fs::rename(&dir, trash.join(format!("{ROOTS}-{}", id.hex()))).on_disk(&dir)?;
     }
-    store::delete(&record)
+    Ok(disk::delete(&record)?)
 }
 
 fn collect_layers(cache: &Cache, trash: &Path) -> Result<(), Error> {
-    let list = |part| store::children(&cache.store.dir.join(part));
+    let list = |part| cache.dir.list(part);
     // No claim is made meanwhile. Claims are read first, because each ends only after its record is written.
-    let _lock = cache.store.lock()?;
+    let _lock = cache.dir.lock()?;
     let mut needed: HashSet<Digest> = HashSet::new();
     for work in list(WORK)? {
-        needed.extend(store::read_json::<Vec<Digest>>(&work.join(CLAIM)).ok().flatten().unwrap_or_default());
+        needed.extend(disk::read_json::<Vec<Digest>>(&work.join(CLAIM)).ok().flatten().unwrap_or_default());
     }
     // A root has its own links to its files, so a damaged record costs at most another fetch.
     for path in list(RECORDS)? {
         needed.extend(
-            store::read_json(&path).ok().flatten().into_iter().flat_map(|record: Record| record.layers),
+            disk::read_json(&path).ok().flatten().into_iter().flat_map(|record: Record| record.layers),
         );
     }
     for dir in list(LAYERS)? {
-        if let Some(diff_id) = store::digest_of(&dir).filter(|diff_id| !needed.contains(diff_id)) {
+        if let Some(diff_id) = disk::digest_of(&dir).filter(|diff_id| !needed.contains(diff_id)) {
             fs::rename(&dir, trash.join(format!("{LAYERS}-{}", diff_id.hex()))).on_disk(&dir)?;
         }
     }

@@ -52,7 +52,7 @@ pub(super) fn failure(errno: Errno, name: &[u8], path: &Path) -> Stop {
         Errno::INVAL | Errno::RANGE | Errno::TOOBIG => {
             Fault::in_entry(name, format!("this host can't give it its owner or attributes: {errno}")).into()
         }
-        _ => Error::Disk { path: path.into(), cause: errno.into() }.into(),
+        _ => Error::Blob(kaon_blobs::BlobError::Disk { path: path.into(), cause: errno.into() }).into(),
     }
 }
 

@@ -24,9 +24,9 @@ use work::Work;
 
 use crate::config::Config;
 use crate::error::{OnDisk, Stop};
-use crate::store::{self, Lock, Store};
 use crate::tree::Tree;
-use crate::{Blob, Digest, Error, Manifest, Source, limits};
+use crate::{Blob, Digest, Error, Fault, Manifest, Source, limits};
+use kaon_blobs::disk::{self, DataDir, Lock};
 
 const LAYERS: &str = "layers";
 const ROOTS: &str = "roots";
@@ -39,7 +39,7 @@ const CLAIM: &str = "claim";
 /// Unpacked images, in a directory that several threads and processes may share.
 #[derive(Clone, Debug)]
 pub struct Cache {
-    store: Store,
+    dir: DataDir,
 }
 
 /// An image's files, which are not collected while this lives.
@@ -69,22 +69,22 @@ struct Tag {
 impl Cache {
     /// Touches nothing: the directory is made at the first write.
     pub fn new(dir: impl Into<PathBuf>) -> Cache {
-        Cache { store: Store { dir: dir.into() } }
+        Cache { dir: DataDir { path: dir.into() } }
     }
 
     /// Holds each root, under its id's hexadecimal digits.
     pub fn roots_dir(&self) -> PathBuf {
-        self.store.dir.join(ROOTS)
+        self.dir.path.join(ROOTS)
     }
 
     /// The image's root, if it is ready.
     pub fn get(&self, id: &Digest) -> Result<Option<Root>, Error> {
-        self.store.exists()?;
+        self.dir.exists()?;
         let dir = self.path(ROOTS, id);
         let Some(lock) = work::lock_dir(&dir, |file| file.lock_shared().map(|()| true))? else {
             return Ok(None);
         };
-        let Some(Record { config, .. }) = store::read_json(&self.path(RECORDS, id))? else { return Ok(None) };
+        let Some(Record { config, .. }) = disk::read_json(&self.path(RECORDS, id))? else { return Ok(None) };
         self.mark_used(id);
         Ok(Some(Root { id: id.clone(), dir, config, _lock: lock }))
     }
@@ -110,28 +110,28 @@ impl Cache {
     /// Deletes the roots that nobody holds and that have not been used for `unused_for`, then the layers that
     /// no root needs, and what a crash left. A root that is held counts as used now.
     pub fn collect(&self, unused_for: Duration) -> Result<(), Error> {
-        if self.store.exists()? { collect::collect(self, unused_for) } else { Ok(()) }
+        if self.dir.exists()? { collect::collect(self, unused_for) } else { Ok(()) }
     }
 
     /// Notes that a registry's `name` means the image `id` now.
     pub fn remember(&self, name: &str, id: &Digest) -> Result<(), Error> {
         self.create()?;
-        self.store.write_json(&self.tag_path(name), &Tag { id: id.clone(), seen_us: store::now_us() })
+        Ok(self.dir.write_json(&self.tag_path(name), &Tag { id: id.clone(), seen_us: disk::now_us() })?)
     }
 
     /// What `name` last meant, and how long ago that was.
     pub fn recall(&self, name: &str) -> Option<(Digest, Duration)> {
-        self.store.exists().ok()?;
-        let tag: Tag = store::read_json(&self.tag_path(name)).ok()??;
+        self.dir.exists().ok()?;
+        let tag: Tag = disk::read_json(&self.tag_path(name)).ok()??;
         // After the clock was set back, a tag must not look fresh until the clock has caught up.
-        Some((tag.id, Duration::from_micros(store::now_us().abs_diff(tag.seen_us))))
+        Some((tag.id, Duration::from_micros(disk::now_us().abs_diff(tag.seen_us))))
     }
 
     fn build(&self, manifest: &Manifest, source: &mut dyn Source, work: &Path) -> Result<(), Stop> {
         let id = manifest.id();
         let Config { diff_ids, process } = fetch_config(manifest, source)?;
         {
-            let (_lock, claim) = (self.store.lock()?, work.join(CLAIM));
+            let (_lock, claim) = (self.dir.lock()?, work.join(CLAIM));
             fs::write(&claim, serde_json::to_vec(&diff_ids).on_disk(&claim)?).on_disk(&claim)?;
         }
         let layers: Vec<_> = diff_ids.iter().map(|diff_id| self.path(LAYERS, diff_id)).collect();
@@ -154,7 +154,7 @@ impl Cache {
         tree.make_working_dir(&config.directory)?;
         let (draft, dir) = (work.join("root"), self.path(ROOTS, id));
         compose::write(&tree, &layers, &draft)?;
-        self.store.write_json(&self.path(RECORDS, id), &Record { config, layers: diff_ids })?;
+        self.dir.write_json(&self.path(RECORDS, id), &Record { config, layers: diff_ids })?;
         // If only the record was lost, the root may be in use, and is the same anyway.
         if !dir.exists() {
             work::publish(&draft, &dir)?;
@@ -177,9 +177,9 @@ impl Cache {
     }
 
     fn create(&self) -> Result<(), Error> {
-        self.store.create(&[LAYERS, ROOTS, RECORDS, TAGS, WORK])?;
+        self.dir.create(&[LAYERS, ROOTS, RECORDS, TAGS, WORK])?;
         // Images hold setuid files, and someone else may have made the directory.
-        fs::set_permissions(&self.store.dir, fs::Permissions::from_mode(0o700)).on_disk(&self.store.dir)
+        fs::set_permissions(&self.dir.path, fs::Permissions::from_mode(0o700)).on_disk(&self.dir.path)
     }
 
     fn mark_used(&self, id: &Digest) {
@@ -192,11 +192,11 @@ impl Cache {
     }
 
     fn work_path(&self, part: &str, digest: &Digest) -> PathBuf {
-        self.store.dir.join(WORK).join(format!("{part}-{}", digest.hex()))
+        self.dir.path.join(WORK).join(format!("{part}-{}", digest.hex()))
     }
 
     fn path(&self, part: &str, digest: &Digest) -> PathBuf {
-        self.store.dir.join(part).join(digest.hex())
+        self.dir.path.join(part).join(digest.hex())
     }
 }
 
@@ -204,6 +204,9 @@ fn fetch_config(manifest: &Manifest, source: &mut dyn Source) -> Result<Config, 
     let (blob, mut json) = (&manifest.config, Vec::new());
     let read = source.open(blob).and_then(|reader| reader.take(blob.bytes + 1).read_to_end(&mut json));
     read.map_err(|cause| unpack::fetch_failure(blob, cause))?;
-    let config = blob.check(Blob::of(&json)).and_then(|()| Config::parse(&json, manifest.layers.len()));
+    let config = blob
+        .check(Blob::of(&json))
+        .map_err(Fault::from)
+        .and_then(|()| Config::parse(&json, manifest.layers.len()));
     config.map_err(|fault| fault.at(format_args!("image {}: config", blob.digest)))
 }

@@ -44,8 +44,9 @@ pub(super) fn unpack(source: &mut dyn Source, blob: &Blob, diff_id: &Digest, dir
 /// The changes of the layer in `dir`.
 pub(super) fn changes(dir: &Path) -> Result<Vec<Change>, Error> {
     let path = dir.join(CHANGES);
-    postcard::from_bytes(&fs::read(&path).on_disk(&path)?)
-        .map_err(|error| Error::BadRecord { path: dir.into(), why: error.to_string() })
+    postcard::from_bytes(&fs::read(&path).on_disk(&path)?).map_err(|error| {
+        Error::Blob(kaon_blobs::BlobError::BadRecord { path: dir.into(), why: error.to_string() })
+    })
 }
 
 pub(super) fn inode_path(dir: &Path, change: usize) -> PathBuf {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::Error;
 use crate::error::OnDisk;
-use crate::store::{self, Lock};
+use kaon_blobs::disk::{self, Lock};
 
 /// An empty directory that is the holder's alone, and is deleted when dropped.
 pub(super) struct Work {
@@ -36,8 +36,8 @@ impl Work {
         }
         let Some(lock) = lock_dir(dir, lock)? else { return Ok(None) };
         // A holder that crashed has left its drafts.
-        for left in store::children(dir)? {
-            if left.is_dir() { fs::remove_dir_all(&left).on_disk(&left)? } else { store::delete(&left)? }
+        for left in disk::children(dir)? {
+            if left.is_dir() { fs::remove_dir_all(&left).on_disk(&left)? } else { disk::delete(&left)? }
         }
         Ok(Some(Work { dir: dir.into(), _lock: lock }))
     }
@@ -52,13 +52,13 @@ impl Drop for Work {
 
 /// `None` if `dir` is absent, if `lock` gives false, or if the last holder has taken the directory away.
 pub(super) fn lock_dir(dir: &Path, lock: fn(&File) -> io::Result<bool>) -> Result<Option<Lock>, Error> {
-    let Some(file) = store::if_present(File::open(dir)).on_disk(dir)? else { return Ok(None) };
-    if !store::uninterrupted(|| lock(&file)).on_disk(dir)? {
+    let Some(file) = disk::if_present(File::open(dir)).on_disk(dir)? else { return Ok(None) };
+    if !disk::uninterrupted(|| lock(&file)).on_disk(dir)? {
         return Ok(None);
     }
     let lock = Lock(file);
     let locked = lock.0.metadata().on_disk(dir)?;
-    let named = store::if_present(fs::metadata(dir)).on_disk(dir)?;
+    let named = disk::if_present(fs::metadata(dir)).on_disk(dir)?;
     Ok(named.is_some_and(|named| (named.dev(), named.ino()) == (locked.dev(), locked.ino())).then_some(lock))
 }
 

@@ -77,7 +77,7 @@ impl<'a> Content<'a> {
 /// Format 1.0 starts the data with a count of extents and then their numbers, one a line, in whole blocks.
 fn leading_map(stored: &mut dyn Read) -> Option<Vec<u64>> {
     let (mut numbers, mut line, mut block) = (Vec::new(), Vec::new(), [0; 512]);
-    for _ in 0..limits::HEADER_BYTES.most / 512 {
+    for _ in 0..limits::HEADER_BYTES.max / 512 {
         stored.read_exact(&mut block).ok()?;
         for byte in block {
             if byte != b'\n' {

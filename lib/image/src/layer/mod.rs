@@ -11,10 +11,10 @@ pub(crate) use change::{Attributes, Budget, Change, Kind, clean};
 pub(crate) use content::Content;
 pub(crate) use walk::{Meter, Metered};
 
-use crate::digest::Hasher;
 use crate::error::Stop;
-use crate::store::uninterrupted;
 use crate::{Blob, Digest, Error, Fault, compression, limits};
+use kaon_blobs::Hasher;
+use kaon_blobs::disk::uninterrupted;
 
 /// What a layer should be.
 pub(crate) struct Expected<'a> {

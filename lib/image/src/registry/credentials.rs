@@ -48,7 +48,7 @@ impl Credentials {
         let mut text = Vec::new();
         let read = File::open(&path).and_then(|file| {
             let mut decoder = encoding_rs_io::DecodeReaderBytesBuilder::new();
-            decoder.strip_bom(true).build(file).take(limits::DOCUMENT_BYTES.most).read_to_end(&mut text)
+            decoder.strip_bom(true).build(file).take(limits::DOCUMENT_BYTES.max).read_to_end(&mut text)
         });
         let credentials = match read {
             Err(error) if error.kind() == ErrorKind::NotFound && given.is_none() => {
@@ -101,7 +101,7 @@ impl Credentials {
     }
 
     /// What to do about a refusal.
-    pub fn cure(&self) -> String {
+    pub fn hint(&self) -> String {
         let file = self.file.as_deref().unwrap_or(Path::new("an auth file")).display();
         if self.basic.is_some() || self.identity_token.is_some() {
             format!("check the name, and the credentials in {file}")

@@ -2,14 +2,12 @@
 
 use std::io::Read;
 use std::net::IpAddr;
-use std::sync::Arc;
+
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use ureq::config::ConfigBuilder;
+use kaon_runtime::http::{ClientConfig, Trust, client};
 use ureq::http::{Method, Response, Uri};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
-use ureq::typestate::AgentScope;
 use ureq::{Agent, Body};
 
 use super::retry::{self, Failure};
@@ -33,41 +31,30 @@ pub(super) struct Answer {
     pub url: Uri,
 }
 
-fn config(timeout: Duration) -> impl Fn() -> ConfigBuilder<AgentScope> {
-    let roots = rustls_native_certs::load_native_certs().certs;
-    #[allow(deprecated)]
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(provider)
-        .root_certs(RootCerts::from(roots.iter().map(|root| Certificate::from_der(root).to_owned())))
-        .build();
-    move || {
-        (Agent::config_builder().tls_config(tls.clone()))
-            .user_agent(concat!("kaon/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .timeout_resolve(Some(timeout))
-            .timeout_connect(Some(timeout))
-            .timeout_recv_response(Some(timeout))
-            .timeout_per_read(Some(timeout))
-            .timeout_per_write(Some(timeout))
-    }
+fn with_timeouts(config: ClientConfig, timeout: Duration) -> ClientConfig {
+    config
+        .timeout_resolve(Some(timeout))
+        .timeout_connect(Some(timeout))
+        .timeout_recv_response(Some(timeout))
+        .timeout_per_read(Some(timeout))
+        .timeout_per_write(Some(timeout))
 }
 
 /// The content of any HTTP or HTTPS URL, after redirects.
 pub fn download(url: &str) -> std::io::Result<impl Read + use<>> {
-    let config =
-        config(Duration::from_secs(60))().max_redirects(MOST_REDIRECTS as u32).http_status_as_error(true);
-    Ok(Agent::from(config.build()).get(url).call().map_err(ureq::Error::into_io)?.into_body().into_reader())
+    let agent = client(Trust::SystemRoots, |config| {
+        with_timeouts(config, Duration::from_secs(60))
+            .max_redirects(MOST_REDIRECTS as u32)
+            .http_status_as_error(true)
+    });
+    Ok(agent.get(url).call().map_err(ureq::Error::into_io)?.into_body().into_reader())
 }
 
 impl Http {
     pub fn new(registry: &Uri, timeout: Duration) -> Http {
-        let config = config(timeout);
-        let local = config().proxy(None).build().into();
         Http {
-            remote: config().build().into(),
-            local,
+            remote: client(Trust::SystemRoots, |config| with_timeouts(config, timeout)),
+            local: client(Trust::SystemRoots, |config| with_timeouts(config, timeout).proxy(None)),
             is_local: is_loopback(registry),
             has_connected: false.into(),
         }
@@ -183,7 +170,7 @@ impl Answer {
 
     pub fn document(self) -> Result<Vec<u8>, Failure> {
         let mut json = Vec::new();
-        let mut reader = self.response.into_body().into_reader().take(limits::DOCUMENT_BYTES.most + 1);
+        let mut reader = self.response.into_body().into_reader().take(limits::DOCUMENT_BYTES.max + 1);
         reader.read_to_end(&mut json).map_err(|cause| unreachable(&self.url, cause.into()))?;
         limits::DOCUMENT_BYTES
             .check(json.len())

@@ -78,7 +78,9 @@ impl Pull {
             repository.manifest(&digest.as_ref().map(Digest::to_string).or(tag).unwrap_or_default())?;
         let found = Digest::of(&json);
         if let Some(expected) = digest.filter(|expected| *expected != found) {
-            return Err(Fault::WrongDigest { expected, found }.at(format_args!("{name}: manifest")));
+            let mismatch =
+                kaon_blobs::Mismatch::Digest { expected: expected.to_string(), found: found.to_string() };
+            return Err(Fault::from(mismatch).at(format_args!("{name}: manifest")));
         }
         let manifest =
             Search::new(name, &mut |blob| Ok(repository.manifest(&blob.digest.to_string())?)).enter(&json, 0);

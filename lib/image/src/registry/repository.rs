@@ -191,7 +191,7 @@ impl Repository {
 
     fn denied(&self) -> Error {
         let Reference { host, repository, .. } = self.reference.clone();
-        Error::Denied { host, repository, cure: self.credentials.cure() }
+        Error::Denied { host, repository, hint: self.credentials.hint() }
     }
 }
 

@@ -61,8 +61,8 @@ impl Backoff {
             }
             None => {
                 self.retries += 1;
-                let most = if has_answered { MOST_RETRIES } else { MOST_RETRIES_UNHEARD };
-                (self.retries <= most).then(|| FIRST_PAUSE * (1 << (self.retries - 1)))?
+                let max = if has_answered { MOST_RETRIES } else { MOST_RETRIES_UNHEARD };
+                (self.retries <= max).then(|| FIRST_PAUSE * (1 << (self.retries - 1)))?
             }
         };
         let left = self.patience.saturating_sub(now - *self.first_failure.get_or_insert(now));

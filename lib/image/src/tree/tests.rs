@@ -97,5 +97,5 @@ fn links_cannot_deepen_a_path_beyond_the_limit() {
     let deep = ["d"; 100].join("/");
     let link = change("link", Kind::Symlink { target: deep.clone().into() });
     let fault = Tree::default().apply(&[link, change(&format!("link/{deep}"), Kind::Fifo)]).unwrap_err();
-    assert!(matches!(fault, Fault::TooLarge { most: 128, .. }), "{fault}");
+    assert!(matches!(fault, Fault::TooLarge { max: 128, .. }), "{fault}");
 }

@@ -65,7 +65,7 @@ fn what_is_no_archive_is_called_so() {
 #[test]
 fn an_image_beyond_a_limit_is_refused() {
     let site = HttpRoutes::new();
-    let many = image_of((0..=limits::LAYERS.most).map(|_| Layer::new())).compression(Compression::None);
+    let many = image_of((0..=limits::LAYERS.max).map(|_| Layer::new())).compression(Compression::None);
     fails_with(site.prepare(&many), &["limit of 256 layers"]);
     let wordy = Layer::new().file("f", "").pax("comment", vec![b'x'; 2 << 20]);
     fails_with(site.prepare(&image_of([wordy])), &["limit of", "headers"]);

@@ -10,8 +10,8 @@ use crate::harness::{HttpRoutes, fails_with, paths, sample};
 
 fn upload(library: &Library, image: &Image) -> Manifest {
     let packed = image.pack();
-    for blob in packed.manifest.blobs().filter(|blob| !library.has(blob)) {
-        let mut upload = library.upload(blob.clone()).unwrap();
+    for blob in packed.manifest.blobs().filter(|blob| !library.blobs().pin_if_present(blob)) {
+        let mut upload = library.blobs().upload(blob.clone()).unwrap();
         packed.blobs[&blob.digest].chunks(50).for_each(|piece| upload.append(piece).unwrap());
         upload.finish().unwrap();
     }
@@ -31,8 +31,8 @@ fn an_image_is_read_back_after_a_restart() {
     assert_eq!(library.get("app:latest").unwrap(), entry);
     assert_eq!(library.list().unwrap(), [entry]);
     for (digest, content) in sample("a").pack().blobs {
-        assert_eq!(library.read(&digest, 3, usize::MAX).unwrap(), content[3..]);
-        assert!(library.read(&digest, u64::MAX, 9).unwrap().is_empty());
+        assert_eq!(library.blobs().read(&digest, 3, usize::MAX).unwrap(), content[3..]);
+        assert!(library.blobs().read(&digest, u64::MAX, 9).unwrap().is_empty());
     }
 }
 
@@ -64,12 +64,12 @@ fn a_wrong_or_dropped_upload_leaves_nothing() {
     let site = HttpRoutes::new();
     let library = Library::new(site.path("library"));
     let send = |content: &[u8]| {
-        let mut upload = library.upload(Blob::of(b"right"))?;
+        let mut upload = library.blobs().upload(Blob::of(b"right"))?;
         upload.append(content).map(|()| upload)
     };
     drop(send(b"ri"));
     for (content, cause) in [("wrong", "has digest"), ("ri", "has 2 bytes"), ("righter", "more than its 5")] {
-        fails_with(send(content.as_bytes()).and_then(|upload| upload.finish()), &[cause]);
+        fails_with(send(content.as_bytes()).and_then(|upload| upload.finish()).map_err(Into::into), &[cause]);
     }
     fails_with(library.put("app", &sample("a").pack().manifest), &["not in the library"]);
     assert_eq!(paths(&site.path("library")), ["blobs/", "claims/", "lock", "names/", "scratch/", "version"]);
@@ -80,12 +80,12 @@ fn an_import_that_never_got_its_name_is_collected_once_it_is_old() {
     let site = HttpRoutes::new();
     let library = Library::new(site.path("library"));
     upload(&library, &sample("a"));
-    library.collect().unwrap();
+    library.blobs().collect().unwrap();
     assert_eq!(blobs(&site), 3);
     for claim in fs::read_dir(site.path("library/claims")).unwrap() {
         File::open(claim.unwrap().path()).unwrap().set_modified(UNIX_EPOCH).unwrap();
     }
-    library.collect().unwrap();
+    library.blobs().collect().unwrap();
     assert_eq!(blobs(&site), 0);
 }
 

@@ -8,7 +8,7 @@ const AGENT: AgentId = AgentId(0);
 
 fn with_bulk_claim(total: Resources) -> World {
     let mut world = World::new(&[total]);
-    world.open_on(BULK.0, Terms::bulk(UserId::of(&name(0)), 0, Class::Batch), u32::MAX);
+    world.open_on(BULK.0, ClaimTerms::bulk(UserId::of(&name(0)), 0, Class::Batch), u32::MAX);
     world
 }
 
@@ -33,7 +33,7 @@ fn it_gets_all_that_is_free_and_hears_when_another_waits() {
 fn a_refusal_lasts_until_more_is_free() {
     let mut world = World::new(&[size(4, 0)]);
     world.open_as(Class::Service, 1, 1, size(1, 0), 1);
-    world.open_on(BULK.0, Terms::bulk(UserId::of(&name(0)), 0, Class::Batch), u32::MAX);
+    world.open_on(BULK.0, ClaimTerms::bulk(UserId::of(&name(0)), 0, Class::Batch), u32::MAX);
     assert_eq!(gain(&mut world), size(3, 0));
     world.allocator.on_bulk(BULK, AGENT, Bulk::Refuse(Some(size(3, 0))));
     world.allocator.on_bulk(BULK, AGENT, Bulk::Release(size(3, 0)));

@@ -7,12 +7,12 @@ mod sharing;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use kaon_dispatch::Request;
+use kaon_dispatch::AllocatorRequest;
 use kaon_schema::message::{AgentInfo, Class, Freed, PutUser, Recall, Resize, Role, Slack, UserInfo};
 use kaon_schema::{AgentId, Amount, ClaimId, LeaseId, MilliCpus, Named, Resources};
 use proptest::prelude::*;
 
-use super::{Allocator, Terms, UserId, Users};
+use super::{Allocator, ClaimTerms, UserId, Users};
 
 struct Lease {
     agent: AgentId,
@@ -38,8 +38,8 @@ fn name(user: u32) -> String {
     format!("user-{user}")
 }
 
-fn terms(user: u32, slot: Resources) -> Terms {
-    Terms::new(UserId::of(&name(user)), 0, slot)
+fn terms(user: u32, slot: Resources) -> ClaimTerms {
+    ClaimTerms::new(UserId::of(&name(user)), 0, slot)
 }
 
 fn size(cpus: u32, mem_bytes: u64) -> Resources {
@@ -94,12 +94,12 @@ impl World {
     }
 
     fn open_as(&mut self, class: Class, claim: u64, user: u32, slot: Resources, slots: u32) {
-        self.open_on(claim, Terms { class, ..terms(user, slot) }, slots);
+        self.open_on(claim, ClaimTerms { class, ..terms(user, slot) }, slots);
     }
 
-    fn open_on(&mut self, claim: u64, terms: Terms, slots: u32) {
+    fn open_on(&mut self, claim: u64, terms: ClaimTerms, slots: u32) {
         self.allocator.on_claim_opened(ClaimId(claim), terms);
-        self.allocator.on_request(ClaimId(claim), Request::Demand { slots, avoid: Vec::new() });
+        self.allocator.on_request(ClaimId(claim), AllocatorRequest::Demand { slots, avoid: Vec::new() });
     }
 
     /// Returns whether there was any order.
@@ -109,7 +109,7 @@ impl World {
             any |= self.pass(false);
         }
         for (claim, lease) in self.unfilled.drain(..) {
-            self.allocator.on_request(claim, Request::Filled(lease));
+            self.allocator.on_request(claim, AllocatorRequest::Filled(lease));
         }
         any
     }
@@ -335,7 +335,7 @@ proptest! {
                     let slot = with_gpus(size(cpus, pick % 3), u32::from(count % 4 == 1));
                     let (class, priority) = (Class::ALL[next_id as usize % 3], count as i32 % 3);
                     let is_preemptible = class == Class::Batch && cpus % 2 == 1;
-                    world.open_on(next_id, Terms { class, priority, is_preemptible, ..terms(pick as u32 % 2, slot) }, count);
+                    world.open_on(next_id, ClaimTerms { class, priority, is_preemptible, ..terms(pick as u32 % 2, slot) }, count);
                 }
                 (2, Some(claim)) => {
                     claims.remove(&pick);
@@ -343,10 +343,10 @@ proptest! {
                 }
                 (3 | 4, Some(claim)) => {
                     let avoid = agent.filter(|_| kind == 4).into_iter().collect();
-                    world.allocator.on_request(claim, Request::Demand { slots: count, avoid });
+                    world.allocator.on_request(claim, AllocatorRequest::Demand { slots: count, avoid });
                 }
                 (5, Some(claim)) => world.leases.keys().for_each(|&lease| {
-                    world.allocator.on_request(claim, Request::Release { lease, keep: count / 4 });
+                    world.allocator.on_request(claim, AllocatorRequest::Release { lease, keep: count / 4 });
                 }),
                 (6, _) => agent.into_iter().for_each(|agent| {
                     world.allocator.on_slack(agent, Slack { unused: size(cpus, pick), withheld: size(count / 4, 0), ..Slack::default() });

@@ -8,8 +8,8 @@ use super::*;
 const CPU: Resources = Resources::new(MilliCpus::whole(1), 0);
 const FLOOD: u32 = 1000;
 
-fn preemptible(user: u32) -> Terms {
-    Terms { is_preemptible: true, ..terms(user, CPU) }
+fn preemptible(user: u32) -> ClaimTerms {
+    ClaimTerms { is_preemptible: true, ..terms(user, CPU) }
 }
 
 impl World {
@@ -18,7 +18,7 @@ impl World {
     }
 
     /// Opens a claim, and waits until nothing moves.
-    fn arrive(&mut self, claim: u64, terms: Terms, slots: u32) {
+    fn arrive(&mut self, claim: u64, terms: ClaimTerms, slots: u32) {
         self.open_on(claim, terms, slots);
         self.settle();
     }
@@ -61,7 +61,7 @@ fn a_higher_priority_takes_all_of_its_users_share_and_none_of_anothers() {
     let mut world = World::new(&[size(4, 0); 2]);
     world.arrive(1, terms(1, CPU), FLOOD);
     world.arrive(2, terms(2, CPU), FLOOD);
-    world.arrive(3, Terms { priority: 5, ..terms(1, CPU) }, FLOOD);
+    world.arrive(3, ClaimTerms { priority: 5, ..terms(1, CPU) }, FLOOD);
     assert_eq!([1, 2, 3].map(|claim| world.slots(claim)), [0, 4, 4]);
     assert!(world.allocator.explain(ClaimId(1)).unwrap().cure.contains("--priority"));
     world.allocator.on_claim_closed(ClaimId(3));
@@ -71,10 +71,10 @@ fn a_higher_priority_takes_all_of_its_users_share_and_none_of_anothers() {
 
 #[test]
 fn a_services_priority_passes_its_users_other_services_and_nobody_elses() {
-    let service = |user, priority| Terms { class: Class::Service, priority, ..terms(user, CPU) };
+    let service = |user, priority| ClaimTerms { class: Class::Service, priority, ..terms(user, CPU) };
     for (cpus, wanted) in [(1, [0, 0, 1, 0]), (2, [0, 0, 1, 1]), (3, [1, 0, 1, 1])] {
         // Whoever has the agent at first either may be recalled, or may not.
-        for blocker in [terms(3, size(cpus, 0)), Terms { slot: size(cpus, 0), ..service(3, 0) }] {
+        for blocker in [terms(3, size(cpus, 0)), ClaimTerms { slot: size(cpus, 0), ..service(3, 0) }] {
             let mut world = World::new(&[size(cpus, 0)]);
             world.endless.push(9);
             world.arrive(9, blocker, 1);
@@ -118,14 +118,14 @@ fn a_service_takes_its_part_of_a_quota_from_its_users_jobs() {
     let mut world = World::new(&[size(8, 0)]);
     world.limit_cpus(1, 4);
     world.arrive(1, terms(1, CPU), FLOOD);
-    world.arrive(2, Terms { class: Class::Service, ..terms(1, CPU) }, 3);
+    world.arrive(2, ClaimTerms { class: Class::Service, ..terms(1, CPU) }, 3);
     assert_eq!([1, 2].map(|claim| world.slots(claim)), [1, 3]);
 }
 
 #[test]
 fn room_in_a_quota_is_kept_for_a_job_that_must_wait_for_an_agent_too() {
     let mut world = World::new(&[size(8, 0), size(1, 0)]);
-    let on_the_small = |user| Terms { on: vec!["name=1".parse().unwrap()], ..terms(user, CPU) };
+    let on_the_small = |user| ClaimTerms { on: vec!["name=1".parse().unwrap()], ..terms(user, CPU) };
     world.limit_cpus(1, 2);
     world.arrive(1, on_the_small(2), 1);
     world.arrive(2, terms(1, CPU), FLOOD);
@@ -199,7 +199,7 @@ fn an_evicted_task_does_not_take_back_the_slot_that_it_would_lose_again() {
 
 #[test]
 fn no_task_is_evicted_for_its_own_user_nor_by_turns() {
-    for latecomer in [Terms { priority: 9, ..terms(1, CPU) }, preemptible(2)] {
+    for latecomer in [ClaimTerms { priority: 9, ..terms(1, CPU) }, preemptible(2)] {
         let mut world = World::new(&[CPU]);
         world.endless.push(1);
         world.arrive(1, preemptible(1), FLOOD);
@@ -242,7 +242,7 @@ proptest! {
         let mut world = World::new(&vec![size(weights.iter().sum(), 0); agents]);
         for (user, &weight) in (0..).zip(&weights) {
             world.set_user(user, |it| it.weight = weight);
-            world.arrive(user.into(), Terms { is_preemptible, ..terms(user, CPU) }, FLOOD);
+            world.arrive(user.into(), ClaimTerms { is_preemptible, ..terms(user, CPU) }, FLOOD);
         }
         for (claim, weight) in (0..).zip(weights) {
             prop_assert_eq!(world.slots(claim), weight * agents as u32);
@@ -258,7 +258,7 @@ proptest! {
         world.limit_cpus(0, most);
         let mut unserved = Vec::new();
         for (claim, &(user, cpus, gpus, is_preemptible)) in (0..).zip(&jobs) {
-            world.open_on(claim, Terms { is_preemptible, ..terms(user, with_gpus(size(cpus, 0), gpus)) }, FLOOD);
+            world.open_on(claim, ClaimTerms { is_preemptible, ..terms(user, with_gpus(size(cpus, 0), gpus)) }, FLOOD);
             unserved.push(claim);
             for _ in 0..100 {
                 world.allocate();
@@ -288,7 +288,7 @@ fn leases_of_an_earlier_stay_count_toward_a_quota_until_they_or_their_agent_are_
     let mut world = World::new(&[size(4, 0); 2]);
     world.limit_cpus(1, 3);
     world.allocator.set_recovering(true);
-    world.arrive(1, Terms { on: vec!["name=1".parse().unwrap()], ..terms(1, CPU) }, FLOOD);
+    world.arrive(1, ClaimTerms { on: vec!["name=1".parse().unwrap()], ..terms(1, CPU) }, FLOOD);
     assert_eq!((world.slots(1), world.obstacle(1)), (0, Some(Obstacle::Master)));
     world.allocator.set_recovering(false);
     for (former, granted) in [(3, 0), (2, 1)] {

@@ -22,7 +22,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use self::plan::{HEAD, PIECE, WHOLE, piece_key, row_key};
-use super::{Change, RowSegmentStore, Store, StoreError, Visitor};
+use super::{RowSegmentStore, Store, StoreChange, StoreError, Visitor};
 
 const INTENT: u8 = b'i';
 /// A scan asks for this many rows at first, since most want only one, and then for about this many bytes at a time.
@@ -40,7 +40,7 @@ pub struct Fence {
 
 /// What one transaction may hold.
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct TxnLimits {
     /// At least 3.
     pub changes: usize,
     /// Of keys and values, and at least 1024. It may be passed by a few bytes for each change.
@@ -48,7 +48,7 @@ pub struct Limits {
 }
 
 /// Keys and their values, in order.
-pub type Page = Vec<(Vec<u8>, Vec<u8>)>;
+pub type KeyPage = Vec<(Vec<u8>, Vec<u8>)>;
 
 /// Ordered keys that several masters can reach.
 pub trait Keyspace: Send {
@@ -56,24 +56,24 @@ pub trait Keyspace: Send {
     fn name(&self) -> String;
 
     /// Those of its transactions.
-    fn limits(&self) -> Limits;
+    fn limits(&self) -> TxnLimits;
 
     /// Makes changes of which none overlaps another, and raises the fence to the range's end, all at once. Returns false,
     /// and does nothing, unless it was in that range. After an error, it may happen at any later time.
-    fn write(&mut self, fence: Range<Fence>, changes: &[Change]) -> Result<bool, StoreError>;
+    fn write(&mut self, fence: Range<Fence>, changes: &[StoreChange]) -> Result<bool, StoreError>;
 
     /// The first `most` keys from `from`, and below `to`.
-    fn read(&mut self, from: &[u8], to: &[u8], most: usize, keys_only: bool) -> Result<Page, StoreError>;
+    fn read(&mut self, from: &[u8], to: &[u8], most: usize, keys_only: bool) -> Result<KeyPage, StoreError>;
 }
 
 /// A [`Store`] for the leader of one epoch.
 pub struct FencedStore<K> {
     keys: K,
     /// Its segment store has the same.
-    writer: Arc<Mutex<Writer>>,
+    writer: Arc<Mutex<FenceState>>,
 }
 
-struct Writer {
+struct FenceState {
     /// Of the last write that was sent, and of the last that is known to have been made.
     fence: Fence,
     confirmed: Fence,
@@ -85,7 +85,7 @@ struct Writer {
 impl<K: Keyspace> FencedStore<K> {
     /// It touches nothing yet. Until it is [settled](Self::settle), a scan may see part of a commit.
     pub fn new(keys: K, epoch: u32) -> Self {
-        let writer = Writer {
+        let writer = FenceState {
             fence: Fence { epoch, count: 0 },
             confirmed: Fence::default(),
             is_settled: false,
@@ -118,7 +118,7 @@ impl<K: Keyspace> FencedStore<K> {
     }
 
     /// The transactions of a commit that is decided, and may not be finished.
-    fn intent(&mut self) -> Result<Vec<Vec<Change>>, StoreError> {
+    fn intent(&mut self) -> Result<Vec<Vec<StoreChange>>, StoreError> {
         let mut transactions = Vec::new();
         if self.is_midway()? {
             self.pages(vec![INTENT, 0], &[INTENT + 1], false, |keys, _, value| {
@@ -130,7 +130,7 @@ impl<K: Keyspace> FencedStore<K> {
         Ok(transactions)
     }
 
-    fn write(&mut self, changes: &[Change]) -> Result<(), StoreError> {
+    fn write(&mut self, changes: &[StoreChange]) -> Result<(), StoreError> {
         let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
         writer.fence.count += 1;
         writer.is_taken = writer.is_taken || !self.keys.write(writer.confirmed..writer.fence, changes)?;
@@ -142,7 +142,7 @@ impl<K: Keyspace> FencedStore<K> {
         Ok(())
     }
 
-    fn writer(&self) -> MutexGuard<'_, Writer> {
+    fn writer(&self) -> MutexGuard<'_, FenceState> {
         self.writer.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -181,7 +181,7 @@ impl<K: Keyspace> Store for FencedStore<K> {
         self.keys.name()
     }
 
-    fn commit(&mut self, changes: &[Change]) -> Result<(), StoreError> {
+    fn commit(&mut self, changes: &[StoreChange]) -> Result<(), StoreError> {
         self.settle()?;
         self.writer().is_settled = false;
         let mut transactions = plan::transactions(changes, self.keys.limits());
@@ -190,9 +190,9 @@ impl<K: Keyspace> Store for FencedStore<K> {
         {
             for (number, changes) in (0u32..).zip(&*rest) {
                 let value = postcard::to_stdvec(changes).expect("changes are plain data");
-                self.write(&[Change::Put([&[INTENT][..], &number.to_be_bytes()].concat(), value)])?;
+                self.write(&[StoreChange::Put([&[INTENT][..], &number.to_be_bytes()].concat(), value)])?;
             }
-            first.push(Change::Put(vec![INTENT], Vec::new()));
+            first.push(StoreChange::Put(vec![INTENT], Vec::new()));
             rest[rest.len() - 1].push(end_of_intent());
         }
         transactions.iter().try_for_each(|changes| self.write(changes))?;
@@ -230,6 +230,6 @@ impl<K: Keyspace> Store for FencedStore<K> {
     }
 }
 
-fn end_of_intent() -> Change {
-    Change::Delete(vec![INTENT], vec![INTENT + 1])
+fn end_of_intent() -> StoreChange {
+    StoreChange::Delete(vec![INTENT], vec![INTENT + 1])
 }

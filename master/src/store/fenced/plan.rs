@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rangemap::RangeSet;
 
-use super::{Change, Limits};
+use super::{StoreChange, TxnLimits};
 
 /// What a stored value starts with.
 pub(super) const WHOLE: u8 = 0;
@@ -26,25 +26,25 @@ pub(super) fn is_piece_key(key: &[u8]) -> bool {
 }
 
 /// Each has room for one more small change.
-pub(super) fn transactions(changes: &[Change], limits: Limits) -> Vec<Vec<Change>> {
+pub(super) fn transactions(changes: &[StoreChange], limits: TxnLimits) -> Vec<Vec<StoreChange>> {
     let (mut puts, mut deleted) = (BTreeMap::new(), RangeSet::new());
     for change in changes {
         match change {
-            Change::Put(key, value) => puts.extend(pieces(row_key(key), value, limits.bytes / 4)),
-            Change::Delete(from, to) if from < to => {
+            StoreChange::Put(key, value) => puts.extend(pieces(row_key(key), value, limits.bytes / 4)),
+            StoreChange::Delete(from, to) if from < to => {
                 puts.extract_if(row_key(from)..row_key(to), |_, _| true).for_each(drop);
                 deleted.insert(row_key(from)..row_key(to));
             }
-            Change::Delete(..) => {}
+            StoreChange::Delete(..) => {}
         }
     }
     if !deleted.is_empty() {
         puts.keys().for_each(|key| deleted.remove(key.clone()..[key, &[0][..]].concat()));
     }
-    let deletes = deleted.into_iter().map(|range| Change::Delete(range.start, range.end));
-    let (mut transactions, mut bytes) = (Vec::<Vec<Change>>::new(), 0);
-    for change in deletes.chain(puts.into_iter().map(|(key, value)| Change::Put(key, value))) {
-        let (Change::Put(one, other) | Change::Delete(one, other)) = &change;
+    let deletes = deleted.into_iter().map(|range| StoreChange::Delete(range.start, range.end));
+    let (mut transactions, mut bytes) = (Vec::<Vec<StoreChange>>::new(), 0);
+    for change in deletes.chain(puts.into_iter().map(|(key, value)| StoreChange::Put(key, value))) {
+        let (StoreChange::Put(one, other) | StoreChange::Delete(one, other)) = &change;
         let size = one.len() + other.len();
         bytes += size;
         match transactions.last_mut().filter(|open| open.len() + 1 < limits.changes && bytes <= limits.bytes)

@@ -2,18 +2,18 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::store::rows::Kind;
+use crate::store::rows::RowKind;
 use crate::store::{MemoryKeys, MemoryStore, RowSegmentStore, SegmentStore, StoreWorker};
 
-fn change() -> impl Strategy<Value = Change> {
+fn change() -> impl Strategy<Value = StoreChange> {
     prop_oneof![
         4 => (0..3u64, 0..4u64, any::<u8>(), prop_oneof![0..9usize, 200..2000usize])
-            .prop_map(|(job, part, byte, size)| Change::Put(Kind::Job.key(&[job, part]), vec![byte; size])),
-        1 => proptest::collection::vec(0..3u64, 1..=2).prop_map(|numbers| Kind::Job.delete(&numbers)),
+            .prop_map(|(job, part, byte, size)| StoreChange::Put(RowKind::Job.key(&[job, part]), vec![byte; size])),
+        1 => proptest::collection::vec(0..3u64, 1..=2).prop_map(|numbers| RowKind::Job.delete(&numbers)),
     ]
 }
 
-fn rows(store: &mut dyn Store) -> Page {
+fn rows(store: &mut dyn Store) -> KeyPage {
     let mut rows = Vec::new();
     let mut keep = |key: &[u8], value: &[u8]| {
         rows.push((key.to_vec(), value.to_vec()));
@@ -44,7 +44,7 @@ proptest! {
                 epoch += 1;
                 let mut old = std::mem::replace(&mut store, FencedStore::new(keys.clone(), epoch));
                 store.settle().unwrap();
-                prop_assert!(old.commit(&[Kind::Job.delete(&[])]).is_err() && old.is_taken());
+                prop_assert!(old.commit(&[RowKind::Job.delete(&[])]).is_err() && old.is_taken());
             }
             store.settle().unwrap();
             keys.deliver_late_writes();

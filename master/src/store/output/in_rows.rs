@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::rows::Kind;
-use super::{Change, SegmentStore, Store, StoreError};
+use crate::store::rows::RowKind;
+use crate::store::{SegmentStore, Store, StoreChange, StoreError};
 
 const PIECE_BYTES: usize = 128 << 10;
 /// So many fit in one of etcd's transactions.
@@ -38,7 +38,7 @@ impl<S: Store> RowSegmentStore<S> {
             (self.cached, self.cached_bytes) = Default::default();
         }
         let (mut count, mut bytes) = (0, 0);
-        Kind::Piece.scan(&mut self.store, &[segment], &[offset + 1], |[_, end], piece: Vec<u8>| {
+        RowKind::Piece.scan(&mut self.store, &[segment], &[offset + 1], |[_, end], piece: Vec<u8>| {
             (count, bytes) = (count + 1, bytes + piece.len());
             self.cached_bytes += piece.len() + size_of::<((u64, u64), Vec<u8>)>();
             self.cached.insert((segment, end), piece);
@@ -54,7 +54,7 @@ impl<S: Store> SegmentStore for RowSegmentStore<S> {
 
     fn list(&mut self) -> Result<Vec<(u64, u64)>, StoreError> {
         let mut sizes = Vec::new();
-        Kind::Size.scan(&mut self.store, &[], &[], |[segment], size| {
+        RowKind::Size.scan(&mut self.store, &[], &[], |[segment], size| {
             sizes.push((segment, size));
             true
         })?;
@@ -64,14 +64,15 @@ impl<S: Store> SegmentStore for RowSegmentStore<S> {
     fn write(&mut self, segment: u64, offset: u64, bytes: &[u8]) -> Result<(), StoreError> {
         self.cached.extract_if((segment, offset + 1)..=(segment, u64::MAX), |_, _| true).for_each(drop);
         // What a write that failed may have left.
-        let stale = Change::Delete(Kind::Piece.key(&[segment, offset + 1]), Kind::Piece.end(&[segment]));
+        let stale =
+            StoreChange::Delete(RowKind::Piece.key(&[segment, offset + 1]), RowKind::Piece.end(&[segment]));
         let (mut changes, mut end) = (vec![stale], offset);
         for pieces in bytes.chunks(PIECE_BYTES * PIECES_PER_COMMIT) {
             for piece in pieces.chunks(PIECE_BYTES) {
                 end += piece.len() as u64;
-                changes.push(Kind::Piece.put(&[segment, end], &piece));
+                changes.push(RowKind::Piece.put(&[segment, end], &piece));
             }
-            changes.push(Kind::Size.put(&[segment], &end));
+            changes.push(RowKind::Size.put(&[segment], &end));
             self.store.commit(&std::mem::take(&mut changes))?;
         }
         Ok(())
@@ -92,7 +93,8 @@ impl<S: Store> SegmentStore for RowSegmentStore<S> {
     }
 
     fn remove(&mut self, segment: u64) {
-        if let Err(error) = self.store.commit(&[Kind::Piece, Kind::Size].map(|kind| kind.delete(&[segment])))
+        if let Err(error) =
+            self.store.commit(&[RowKind::Piece, RowKind::Size].map(|kind| kind.delete(&[segment])))
         {
             tracing::warn!("can't delete segment {segment} of the output in {error}");
         }

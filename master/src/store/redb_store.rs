@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use redb::{CompactionMode, Database, ReadableDatabase, ReadableTable, TableDefinition};
 
-use super::{Change, Store, StoreError, Visitor};
+use super::{Store, StoreChange, StoreError, Visitor};
 
 const ROWS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("rows");
 const CACHE_BYTES: usize = 8 << 20;
@@ -112,14 +112,14 @@ impl Store for RedbStore {
         self.path.display().to_string()
     }
 
-    fn commit(&mut self, changes: &[Change]) -> Result<(), StoreError> {
+    fn commit(&mut self, changes: &[StoreChange]) -> Result<(), StoreError> {
         self.deleted_bytes += self.with(|database| {
             let (transaction, mut deleted_bytes) = (database.begin_write()?, 0);
             let mut rows = transaction.open_table(ROWS)?;
             for change in changes {
                 match change {
-                    Change::Put(key, value) => _ = rows.insert(&key[..], &value[..])?,
-                    Change::Delete(from, to) => rows.retain_in(&from[..]..&to[..], |key, value| {
+                    StoreChange::Put(key, value) => _ = rows.insert(&key[..], &value[..])?,
+                    StoreChange::Delete(from, to) => rows.retain_in(&from[..]..&to[..], |key, value| {
                         deleted_bytes += (key.len() + value.len()) as u64;
                         false
                     })?,

@@ -1,9 +1,14 @@
 //! Where output goes: appending it to segments, checking it when it is read, and deleting the oldest.
 
+mod in_files;
+mod in_rows;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use kaon_schema::{JobId, limits};
 
+pub use self::in_files::DirectorySegmentStore;
+pub use self::in_rows::RowSegmentStore;
 use super::rows::Extent;
 use super::{SegmentStore, StoreError};
 
@@ -17,7 +22,7 @@ struct Segment {
     jobs: BTreeSet<JobId>,
 }
 
-pub(super) struct Output {
+pub(super) struct OutputLog {
     segment_store: Box<dyn SegmentStore>,
     most_bytes: u64,
     segments: BTreeMap<u64, Segment>,
@@ -28,7 +33,7 @@ pub(super) struct Output {
     pub newcomers: BTreeSet<JobId>,
 }
 
-impl Output {
+impl OutputLog {
     /// `uses` are the segments that jobs refer to.
     pub fn open(
         mut segment_store: Box<dyn SegmentStore>,

@@ -1,12 +1,12 @@
-//! SHA-256 digests, which name every part of an image.
+//! SHA-256 digests, by which blobs are addressed.
 
 use std::fmt;
 use std::str::FromStr;
 
-use aws_lc_rs::digest::{Context, SHA256};
+use aws_lc_rs::digest::{self, SHA256};
 use serde::{Deserialize, Serialize};
 
-use crate::{Blob, Error};
+use crate::error::BlobError;
 
 /// A SHA-256 digest, written `sha256:HEX`.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -16,9 +16,11 @@ pub struct Digest([u8; 32]);
 impl Digest {
     /// The digest of `content`.
     pub fn of(content: &[u8]) -> Digest {
-        let mut hasher = Hasher::default();
-        hasher.update(content);
-        hasher.digest()
+        Digest::from_sha256(digest::digest(&SHA256, content))
+    }
+
+    pub(crate) fn from_sha256(digest: digest::Digest) -> Digest {
+        Digest(digest.as_ref().try_into().expect("SHA-256 has 32 bytes"))
     }
 
     /// Its 64 lower-case hexadecimal digits.
@@ -27,7 +29,8 @@ impl Digest {
         digits.filter_map(|digit| char::from_digit(digit.into(), 16)).collect()
     }
 
-    pub(crate) fn from_hex(hex: &str) -> Option<Digest> {
+    /// The inverse of [`Digest::hex`].
+    pub fn from_hex(hex: &str) -> Option<Digest> {
         let digit = |byte: u8| match byte {
             b'0'..=b'9' => Some(byte - b'0'),
             b'a'..=b'f' => Some(byte - b'a' + 10),
@@ -41,18 +44,18 @@ impl Digest {
 }
 
 impl FromStr for Digest {
-    type Err = Error;
+    type Err = BlobError;
 
-    fn from_str(text: &str) -> Result<Digest, Error> {
+    fn from_str(text: &str) -> Result<Digest, BlobError> {
         let digest = text.strip_prefix("sha256:").and_then(Digest::from_hex);
-        digest.ok_or_else(|| Error::BadDigest(crate::error::quoted(text)))
+        digest.ok_or_else(|| BlobError::BadDigest(text.chars().take(300).collect()))
     }
 }
 
 impl TryFrom<String> for Digest {
-    type Error = Error;
+    type Error = BlobError;
 
-    fn try_from(text: String) -> Result<Digest, Error> {
+    fn try_from(text: String) -> Result<Digest, BlobError> {
         text.parse()
     }
 }
@@ -72,33 +75,6 @@ impl fmt::Display for Digest {
 impl fmt::Debug for Digest {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, out)
-    }
-}
-
-/// The digest and length of bytes that come in pieces.
-pub(crate) struct Hasher {
-    context: Context,
-    pub bytes: u64,
-}
-
-impl Default for Hasher {
-    fn default() -> Hasher {
-        Hasher { context: Context::new(&SHA256), bytes: 0 }
-    }
-}
-
-impl Hasher {
-    pub fn update(&mut self, piece: &[u8]) {
-        self.context.update(piece);
-        self.bytes += piece.len() as u64;
-    }
-
-    pub fn digest(&self) -> Digest {
-        Digest(self.context.clone().finish().as_ref().try_into().expect("SHA-256 has 32 bytes"))
-    }
-
-    pub fn blob(&self) -> Blob {
-        Blob { digest: self.digest(), bytes: self.bytes }
     }
 }
 

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 
-use super::{SegmentStore, StoreError};
+use crate::store::{SegmentStore, StoreError};
 
 /// A [`SegmentStore`] of files named `00000001.out` and so on.
 pub struct DirectorySegmentStore(pub PathBuf);

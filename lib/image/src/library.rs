@@ -1,0 +1,92 @@
+//! The master's imported images: names in a [`BlobStore`], each of which holds a manifest.
+
+use std::path::PathBuf;
+
+use kaon_blobs::{Blob, BlobStore, NamedRecord, disk};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Manifest, canonical_name};
+
+/// Images by name, in a directory that several processes may share.
+#[derive(Clone, Debug)]
+pub struct Library {
+    blobs: BlobStore,
+}
+
+/// An image in a [`Library`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ImportedImage {
+    /// As [`canonical_name`] gives it.
+    pub name: String,
+    /// Its blobs.
+    pub manifest: Manifest,
+    /// When it got its name, since the Unix epoch.
+    pub imported_us: u64,
+}
+
+impl NamedRecord for ImportedImage {
+    fn blobs(&self) -> impl Iterator<Item = &Blob> {
+        self.manifest.blobs()
+    }
+}
+
+impl Library {
+    /// The directory is made at the first write.
+    pub fn new(dir: impl Into<PathBuf>) -> Library {
+        Library { blobs: BlobStore::with_names::<ImportedImage>(dir) }
+    }
+
+    /// The store that has the images' configs and layers.
+    pub fn blobs(&self) -> &BlobStore {
+        &self.blobs
+    }
+
+    /// Every image, in the order of their names.
+    pub fn list(&self) -> Result<Vec<ImportedImage>, Error> {
+        let mut images: Vec<ImportedImage> = self.blobs.records()?;
+        images.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(images)
+    }
+
+    /// The image of this name.
+    pub fn get(&self, name: &str) -> Result<ImportedImage, Error> {
+        let name = canonical_name(name)?;
+        self.blobs.record(&name)?.ok_or(Error::NoSuchImage(name))
+    }
+
+    /// Gives `name` to an image whose blobs have all been uploaded, durably and atomically.
+    pub fn put(&self, name: &str, manifest: &Manifest) -> Result<ImportedImage, Error> {
+        let name = canonical_name(name)?;
+        manifest.check_limits().map_err(|fault| fault.at(&name))?;
+        let image = ImportedImage { name, manifest: manifest.clone(), imported_us: disk::now_us() };
+        self.blobs.set_name(&image.name, &image)?;
+        Ok(image)
+    }
+
+    /// Removes a name, and deletes the blobs that only it needed.
+    pub fn remove(&self, name: &str) -> Result<ImportedImage, Error> {
+        let name = canonical_name(name)?;
+        self.blobs.remove_name(&name)?.ok_or(Error::NoSuchImage(name))
+    }
+}
+
+// TEMPORARY
+#[allow(missing_docs)]
+impl Library {
+    #[deprecated(note = "use kaon_blobs::BlobStore::pin_if_present")]
+    pub fn has(&self, blob: &Blob) -> bool {
+        self.blobs.pin_if_present(blob)
+    }
+    #[deprecated(note = "use kaon_blobs::BlobStore")]
+    pub fn open(&self, digest: &crate::Digest) -> Result<std::fs::File, Error> {
+        Ok(self.blobs.open(digest)?)
+    }
+    #[deprecated(note = "use kaon_blobs::BlobStore")]
+    pub fn upload(&self, blob: Blob) -> Result<kaon_blobs::Upload, Error> {
+        Ok(self.blobs.upload(blob)?)
+    }
+    #[deprecated(note = "use kaon_blobs::BlobStore")]
+    pub fn collect_unused(&self, unused_for: std::time::Duration) -> Result<(), Error> {
+        Ok(self.blobs.collect_unused(unused_for)?)
+    }
+}
