@@ -20,9 +20,12 @@ use crate::harness::*;
 use crate::hosts::Host;
 
 const README: &str = include_str!("../../README.md");
-const OPERATIONS: &str = include_str!("../../docs/operations.md");
-const USERS: &str = include_str!("../../docs/users.md");
-const MIGRATING: &str = include_str!("../../docs/migrating.md");
+const TUTORIAL: &str = include_str!("../../docs/tutorial.md");
+const CLUSTER: &str = include_str!("../../docs/guides/cluster.md");
+const OPERATIONS: &str = include_str!("../../docs/guides/operations.md");
+const SLURM: &str = include_str!("../../docs/guides/slurm.md");
+const USERS: &str = include_str!("../../docs/guides/users.md");
+const MIGRATING: &str = include_str!("../../docs/guides/migrating.md");
 
 /// Each block's fence, and its lines that aren't blank.
 fn blocks(page: &str) -> impl Iterator<Item = (&str, Vec<&str>)> {
@@ -111,6 +114,20 @@ fn the_readmes_commands_work() {
 }
 
 #[test]
+fn the_tutorials_commands_work() {
+    if !lacks_root() {
+        Reader::follow(TUTORIAL);
+    }
+}
+
+#[test]
+fn the_commands_that_set_up_a_cluster_work() {
+    if !lacks_root() {
+        Reader::follow(CLUSTER);
+    }
+}
+
+#[test]
 fn the_commands_for_operators_work() {
     if !lacks_root() {
         Reader::follow(OPERATIONS);
@@ -142,7 +159,7 @@ fn parses(words: &[String]) -> bool {
 
 #[test]
 fn kaons_commands_that_cant_run_here_are_parsed() {
-    let all = [README, OPERATIONS, MIGRATING].into_iter().flat_map(blocks);
+    let all = [README, TUTORIAL, CLUSTER, OPERATIONS, SLURM, USERS, MIGRATING].into_iter().flat_map(blocks);
     let mut count = 0;
     for line in all.filter(|(fence, _)| *fence == "sh not-run").flat_map(|(_, lines)| lines) {
         let words = shell_words::split(&line.replace("cargo run --release --", "kaon")).unwrap();
