@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use bpaf::Bpaf;
 use kaon_agent::{
-    Config, ImageConfig, Inventory, IsolationMode, Offer, ServeError, TaskEnvironmentConfig, Terms,
+    AgentConfig, AgentServeError, ImageConfig, Inventory, IsolationMode, Offer, RetirementPolicy,
+    TaskEnvironmentConfig,
 };
 use kaon_runtime::Access;
 use kaon_runtime::{DialError, LinkError};
@@ -138,7 +139,7 @@ pub fn serve(given: AgentArgs) -> Result<u8, Failure> {
     };
     let (name, state_dir, http_insecure) =
         (name.unwrap_or_else(host_name), common.state_dir()?, common.http_insecure);
-    let config = Config {
+    let config = AgentConfig {
         access: access.clone(),
         state_dir,
         name,
@@ -155,6 +156,7 @@ pub fn serve(given: AgentArgs) -> Result<u8, Failure> {
         items,
         scratch_dir,
         keep_files,
+        extension: Some(kaon_mesos_agent::new_extension),
     };
 
     let ((refusal_sender, refusal), waiting) = (mpsc::sync_channel(1), daemon.signals.handle());
@@ -164,11 +166,11 @@ pub fn serve(given: AgentArgs) -> Result<u8, Failure> {
     };
     daemon.signals.add_signal(SIGUSR1).map_err(Failure::cluster)?;
     let mut serving = kaon_agent::serve(config, on_refusal).map_err(|error| match error {
-        ServeError::Start(_) => Failure::cluster(error),
+        AgentServeError::Start(_) => Failure::cluster(error),
         _ => Failure::usage(error),
     })?;
     let waiting = daemon.signals.handle();
-    serving.agent.set_terms(Terms { idle_timeout, lifetime }, move || waiting.close());
+    serving.agent.set_retirement_policy(RetirementPolicy { idle_timeout, lifetime }, move || waiting.close());
     daemon.wait(|| serving.agent.retire());
     serving.stop();
     match refusal.try_recv() {

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use kaon_agent::{Agent, Equipment, ImageConfig, Inventory, TaskEnvironmentConfig, Tree};
+use kaon_agent::{Agent, AgentSetup, ImageConfig, Inventory, TaskEnvironmentConfig, Tree};
 use kaon_client::embedded::Keys;
 use kaon_master::store::{MemorySegmentStore, MemoryStore};
 use kaon_master::{Entrance, Master, Settings, Tokens};
@@ -96,14 +96,15 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(Entrance, Agent), F
         keep: ImageConfig::KEEP,
         auth_file: None,
     });
-    let equipment = Equipment {
+    let setup = AgentSetup {
         cgroups: Tree::find(false).ok(),
         images,
         logs_dir: own_dir.join("logs"),
         http: None,
         items: inventory.items,
         task_environments: TaskEnvironmentConfig::default(),
+        extension: None,
     };
-    let agent = Agent::start(join, equipment, None, acceptor, Arc::new(dial), on_refusal);
+    let agent = Agent::start(join, setup, None, acceptor, Arc::new(dial), on_refusal);
     Ok((master, agent.map_err(Failure::cluster)?))
 }

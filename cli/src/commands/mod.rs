@@ -86,8 +86,8 @@ pub fn execute() -> Result<u8, Failure> {
     // kaon starts itself with these hidden subcommands. They skip the parser, and so are not in `--help`.
     match words.next().as_deref() {
         Some(kaon_agent::launcher::SUBCOMMAND) => agent::run_launcher(),
-        Some(kaon_agent::fetcher::SUBCOMMAND) => {
-            kaon_agent::fetcher::run().map(|()| status::SUCCESS).map_err(Failure::usage)
+        Some(kaon_mesos_agent::fetcher::SUBCOMMAND) => {
+            kaon_mesos_agent::fetcher::run().map(|()| status::SUCCESS).map_err(Failure::usage)
         }
         Some(kaon_client::embedded::SUBCOMMAND) => embedded::serve(words.next()),
         Some(bench::runner::SUBCOMMAND) => bench::run_runner(words.next()),

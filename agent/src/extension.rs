@@ -1,0 +1,91 @@
+//! The hook through which another crate runs work of its own on an agent.
+//!
+//! An extension lives on the primary shard. It talks to its counterpart on the master in `Tunnel` messages, takes
+//! resources from the bulk leases in the [`Ledger`], and has the launcher run its processes in leases that the master
+//! doesn't know. A lease of the agent's own never passes through it.
+
+use std::any::Any;
+use std::time::Instant;
+
+use http::Request;
+use kaon_runtime::http::HttpRoutes;
+use kaon_runtime::{ConnId, Io, LinkError, Sender};
+use kaon_schema::LeaseId;
+use kaon_schema::message::{Allot, Join, LauncherToAgent, TaskEnvironment, Tunnel};
+
+use crate::mailbox::AgentEvent;
+pub use crate::session::ledger::{BulkAmounts, BulkLeases, BulkShare, BulkShortage, Ledger};
+use crate::usage::{UsageEvent, UsagePublisher};
+
+/// An extension numbers its leases upward from this, so that none has the id of a master's lease.
+pub const FIRST_EXTENSION_LEASE: LeaseId = LeaseId(1 << 63);
+
+/// Makes an extension while the agent starts.
+pub type NewExtension = fn(&AgentFacts<'_>) -> Box<dyn AgentExtension>;
+
+/// What a new extension is told.
+pub struct AgentFacts<'a> {
+    /// How the agent presents itself to the master.
+    pub join: &'a Join,
+    /// What was free at the start, where scratch folders go.
+    pub disk_mib: u64,
+    /// Where the extension's own threads send [`AgentEvent::Extension`].
+    pub primary_shard: &'a Sender<AgentEvent>,
+}
+
+/// Work that another crate adds to an agent. Nothing here may block.
+pub trait AgentExtension: Send {
+    /// Makes what turns the usage collector's samples into HTTP pages.
+    fn usage_publisher(&self, agent: &AgentFacts<'_>, routes: HttpRoutes) -> Box<dyn UsagePublisher>;
+
+    /// The agent has connected to the master's store shard. This comes before the agent lists its own tasks there.
+    fn on_master_connected(&mut self, conn: ConnId, ledger: &Ledger, io: &mut Io);
+
+    /// The session has ended, and with it that connection and every bulk lease.
+    fn on_session_ended(&mut self);
+
+    /// The ledger has accepted a change to a bulk lease.
+    fn on_allot(&mut self, order: &Allot);
+
+    /// A message from the extension's counterpart on the master. An error closes the connection.
+    fn on_tunnel(
+        &mut self,
+        conn: ConnId,
+        tunnel: Tunnel,
+        ledger: &mut Ledger,
+        now: Instant,
+    ) -> Result<(), LinkError>;
+
+    /// The launcher's message about a lease that isn't the agent's own.
+    fn on_launcher_message(&mut self, message: LauncherToAgent, ledger: &mut Ledger, io: &mut Io);
+
+    /// The launcher has ended, and all its processes with it.
+    fn on_launcher_lost(&mut self, ledger: &mut Ledger, io: &mut Io);
+
+    /// The provisioner's answer, on its way to the launcher.
+    fn on_task_environment(&mut self, environment: &TaskEnvironment);
+
+    /// The content of an [`AgentEvent::Extension`].
+    fn on_event(&mut self, event: Box<dyn Any + Send>, io: &mut Io);
+
+    /// How large an HTTP request's body may be, if the connection is one of the extension's and may send any.
+    fn admit(&self, conn: ConnId) -> Option<usize>;
+
+    /// An HTTP request that was admitted.
+    fn on_request(&mut self, conn: ConnId, request: &Request<Vec<u8>>, ledger: &mut Ledger, io: &mut Io);
+
+    /// Returns whether the connection was one of the extension's.
+    fn on_closed(&mut self, conn: ConnId, now: Instant) -> bool;
+
+    /// The agent is stopping, and waits until the extension is idle.
+    fn on_stop(&mut self);
+
+    /// Whether it has no process.
+    fn is_idle(&self) -> bool;
+
+    /// Sends what the turn has produced, and says when it next needs a turn.
+    fn end_turn(&mut self, launcher: Option<ConnId>, ledger: &mut Ledger, io: &mut Io) -> Option<Instant>;
+
+    /// What the usage collector should hear, after what the launcher has said in this turn.
+    fn take_usage_events(&mut self) -> Vec<UsageEvent>;
+}

@@ -1,0 +1,40 @@
+//! Counts what a lease's holder has yet to acknowledge: bytes of output, or pieces of a call's blobs. No I/O.
+
+use std::time::{Duration, Instant};
+
+/// How long a holder may keep a task or an executor waiting in a slot that was recalled.
+pub(super) const HOLDER_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The sender waits while `WINDOW` units or more are unacknowledged.
+#[derive(Default)]
+pub(super) struct HolderCredit<const WINDOW: u64> {
+    unacknowledged: u64,
+    blocked_since: Option<Instant>,
+}
+
+impl<const WINDOW: u64> HolderCredit<WINDOW> {
+    pub fn on_sent(&mut self, units: u64, now: Instant) {
+        self.unacknowledged = self.unacknowledged.saturating_add(units);
+        if self.unacknowledged >= WINDOW {
+            self.blocked_since.get_or_insert(now);
+        }
+    }
+
+    pub fn on_acknowledged(&mut self, units: u64) {
+        self.unacknowledged = self.unacknowledged.saturating_sub(units);
+        if self.unacknowledged < WINDOW {
+            self.blocked_since = None;
+        }
+    }
+
+    /// If the sender is blocked, counts its wait from now.
+    pub fn restart_wait(&mut self, now: Instant) {
+        if let Some(since) = &mut self.blocked_since {
+            *since = now;
+        }
+    }
+
+    pub fn blocked_since(&self) -> Option<Instant> {
+        self.blocked_since
+    }
+}

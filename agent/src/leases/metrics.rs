@@ -1,0 +1,73 @@
+//! An agent's part of `/metrics`.
+
+use std::sync::LazyLock;
+
+use kaon_runtime::metrics::{
+    IntCounter, IntCounterVec, IntGauge, IntGaugeVec, TaskMeter, TaskMetrics, counters, gauges,
+};
+use kaon_schema::message::{Reports, Returned};
+
+/// Registered once, for all shards.
+struct AgentMetricFamilies {
+    tasks: TaskMetrics,
+    calls: IntCounterVec,
+    held: IntGaugeVec,
+    leases: IntGaugeVec,
+}
+
+static FAMILIES: LazyLock<AgentMetricFamilies> = LazyLock::new(|| AgentMetricFamilies {
+    tasks: TaskMetrics::new("kaon_agent"),
+    calls: counters("kaon_agent_calls_total", "Calls that executors have answered.", &["shard"]),
+    held: gauges("kaon_agent_tasks_held", "Commands that run or are queued here.", &["shard"]),
+    leases: gauges("kaon_agent_leases", "Leases on this agent.", &["shard"]),
+});
+
+/// Counts what passes through one shard's leases.
+pub(super) struct LeaseMetrics {
+    tasks: TaskMeter<2>,
+    calls: IntCounter,
+    held: IntGauge,
+    leases: IntGauge,
+}
+
+impl LeaseMetrics {
+    pub fn new(shard: u32) -> Self {
+        let label = &[format!("agent-{shard}")];
+        Self {
+            tasks: FAMILIES.tasks.meter(["spawned", "exited"]),
+            calls: FAMILIES.calls.with_label_values(label),
+            held: FAMILIES.held.with_label_values(label),
+            leases: FAMILIES.leases.with_label_values(label),
+        }
+    }
+
+    pub fn on_commands_queued(&self, count: usize) {
+        if count > 0 {
+            self.held.add(count as i64);
+        }
+    }
+
+    pub fn on_commands_returned(&self, returned: &Returned) {
+        self.held.sub(returned.indexes.len() as i64);
+    }
+
+    pub fn on_commands_reported(&mut self, reports: &Reports) {
+        self.held.sub(reports.reports.len() as i64);
+        for report in &reports.reports {
+            self.tasks.count(report, Some([report.queued_us, report.run_us]));
+        }
+    }
+
+    pub fn on_calls_answered(&self, answers: &Reports) {
+        self.calls.inc_by(answers.reports.len() as u64);
+    }
+
+    pub fn on_launcher_lost(&self) {
+        self.held.set(0);
+    }
+
+    pub fn end_turn(&mut self, leases: usize) {
+        self.tasks.flush();
+        self.leases.set(leases as i64);
+    }
+}

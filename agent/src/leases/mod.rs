@@ -1,0 +1,597 @@
+//! A shard's leases, and the routing of their messages.
+//!
+//! Every message names its lease. One lookup in the [`LeaseTable`] finds that, its [`LeaseKind`] handles the message,
+//! and says where the frame goes next. Frames are verified, and then passed on as they came.
+//!
+//! ```text
+//! tasks, durable tasks   holder <-> shard <-> launcher
+//! calls                  holder <-> shard <-> executor    (the launcher only starts and reaps executors)
+//! a service              master <-> shard <-> launcher    (the shard restarts and checks instances by itself)
+//! ```
+
+mod calls;
+mod clients;
+mod credit;
+mod effect;
+mod lease;
+mod metrics;
+mod output;
+mod peers;
+mod schedule;
+pub(crate) mod services;
+mod tasks;
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use kaon_runtime::{ConnId, ConnectionPurpose, Io, LinkError};
+use kaon_schema::message::{
+    Checked, Evict, ExecutorToAgent, Freed, Heartbeat, Hello, HolderToAgent, Installed, Kill,
+    LauncherToAgent, LeaseEnd, Recall, Resize, Returned, Window,
+};
+use kaon_schema::{LeaseId, STORE_SHARD};
+use rustc_hash::FxHashMap;
+
+use self::calls::ExecutorId;
+use self::effect::{LeaseEffect, dropped, unexpected};
+use self::lease::{AgentLease, LeaseKind};
+use self::metrics::LeaseMetrics;
+use self::output::{FlowStep, SHARD_SPOOL_BYTES};
+pub(crate) use self::peers::{LeasePeers, WorkerRequest};
+use self::schedule::StepSchedule;
+use self::services::logs::{self, LogRequest};
+use self::tasks::DurableOutbox;
+use crate::usage::UsageEvent;
+
+const REVOKED: &str = "its token was revoked";
+
+pub(crate) struct LeaseTable {
+    shard: u32,
+    leases: FxHashMap<LeaseId, AgentLease>,
+    pub peers: LeasePeers,
+    schedule: StepSchedule,
+    /// Leases that hold no slot any more.
+    ending: Vec<LeaseId>,
+    /// Leases whose output may be waiting for their holder's credit.
+    blocked: BTreeSet<LeaseId>,
+    outbox: DurableOutbox,
+    /// Absent while there is no service here.
+    next_log_sweep: Option<Instant>,
+    /// How long the host of a master or of a direct client may be silent.
+    pub silence_limit: Duration,
+    /// Whether the agent is stopping, so that a task which it kills is to run elsewhere.
+    is_stopping: bool,
+    metrics: LeaseMetrics,
+    /// For the shard to hand to the ledger, and to the master, at the end of its turn.
+    pub freed: Vec<Freed>,
+    pub installed: Vec<Installed>,
+}
+
+/// Messages, and the end of a turn.
+impl LeaseTable {
+    /// `socket` is the agent's Unix socket.
+    pub fn new(shard: u32, socket: &str) -> Self {
+        Self {
+            shard,
+            leases: FxHashMap::default(),
+            peers: LeasePeers::new(socket, shard),
+            schedule: StepSchedule::default(),
+            ending: Vec::new(),
+            blocked: BTreeSet::new(),
+            outbox: DurableOutbox::default(),
+            next_log_sweep: None,
+            silence_limit: kaon_runtime::DEFAULT_SILENCE_LIMIT,
+            is_stopping: false,
+            metrics: LeaseMetrics::new(shard),
+            freed: Vec::new(),
+            installed: Vec::new(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.leases.is_empty()
+    }
+
+    /// Whether the master has yet to store some result.
+    pub fn has_unstored_results(&self) -> bool {
+        self.outbox.has_frames()
+    }
+
+    /// From a master's shard or a direct client. An error closes its connection.
+    pub fn on_holder_message(
+        &mut self,
+        conn: ConnId,
+        message: HolderToAgent,
+        frame: &[u8],
+        io: &mut Io,
+    ) -> Result<(), LinkError> {
+        let id = match &message {
+            HolderToAgent::Assign(it) => it.lease,
+            HolderToAgent::Tasks(it) => it.lease,
+            HolderToAgent::TakeBack(it) => it.lease,
+            HolderToAgent::Kill(it) => it.lease,
+            HolderToAgent::EndRun(it) => it.lease,
+            HolderToAgent::Window(it) => it.lease,
+            HolderToAgent::StreamData(it) => it.lease,
+            HolderToAgent::Piece(it) => it.lease,
+            HolderToAgent::PieceTaken(it) => it.lease,
+            HolderToAgent::Heartbeat(_) => {
+                self.on_heartbeat(conn, io.now());
+                return Ok(());
+            }
+            HolderToAgent::Present(present) if self.peers.is_client(conn) => {
+                self.redeem_secret(&present.secret, conn, io);
+                return Ok(());
+            }
+            HolderToAgent::Present(_) => return Err(unexpected(message)),
+        };
+        let lease = self.leases.get_mut(&id).filter(|lease| lease.holder == Some(conn));
+        let mut task_count = 0;
+        if let HolderToAgent::Tasks(batch) = &message {
+            // The launcher would return them too, but perhaps after the lease has ended and has no way to its holder.
+            if lease.as_ref().is_none_or(|lease| lease.order.slots == 0) {
+                let indexes = batch.tasks.iter().map(|task| task.index).collect();
+                io.send(conn, Returned { lease: id, claim: batch.claim, indexes });
+                return Ok(());
+            }
+            task_count = batch.tasks.len();
+        }
+        let Some(lease) = lease.filter(|_| self.peers.launcher.is_some()) else { return Ok(()) };
+        let is_assign = matches!(message, HolderToAgent::Assign(_));
+        let forward = lease.on_holder_message(message, &mut self.outbox, io.now())?;
+        self.peers.unspool(lease, io);
+        self.peers.forward(lease, forward, frame, io);
+        match lease.kind {
+            LeaseKind::Tasks(_) | LeaseKind::DurableTasks(_) => self.metrics.on_commands_queued(task_count),
+            // Calls that come in one turn are batched together at its end.
+            LeaseKind::Calls(_) if !is_assign => self.schedule.on_changed(lease),
+            // The launcher must hear of these ahead of a later order.
+            LeaseKind::Calls(_) => self.step(id, io),
+            LeaseKind::Service(_) => {
+                self.next_log_sweep.get_or_insert(io.now());
+                self.step(id, io);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the message back if it is about a lease that isn't here, which may be the extension's.
+    pub fn on_launcher_message(
+        &mut self,
+        mut message: LauncherToAgent,
+        frame: &[u8],
+        io: &mut Io,
+    ) -> Option<LauncherToAgent> {
+        let id = match message {
+            LauncherToAgent::Output(ref it) => it.lease,
+            LauncherToAgent::Reports(ref it) => it.lease,
+            LauncherToAgent::Returned(ref it) => it.lease,
+            LauncherToAgent::StreamCredit(ref it) => it.lease,
+            LauncherToAgent::Freed(ref it) => it.lease,
+            LauncherToAgent::Started(ref it) => it.lease,
+            LauncherToAgent::Watch(ref it) => it.lease,
+            LauncherToAgent::Unwatch(ref it) => it.lease,
+            LauncherToAgent::Checked(ref it) => it.check.lease,
+            LauncherToAgent::WantImage(want) => {
+                self.peers.worker_requests.push(WorkerRequest::Image(want));
+                return None;
+            }
+            LauncherToAgent::WantTaskEnvironment(want) => {
+                self.peers.worker_requests.push(WorkerRequest::TaskEnvironment(want));
+                return None;
+            }
+        };
+        let lease = self.leases.get_mut(&id);
+        let usage_event = match &message {
+            LauncherToAgent::Watch(watch) => {
+                Some(UsageEvent::Watch { watch: Box::new(watch.clone()), is_native: lease.is_some() })
+            }
+            LauncherToAgent::Unwatch(unwatch) => Some(UsageEvent::Unwatch(unwatch.clone())),
+            _ => None,
+        };
+        if let Some(event) = usage_event {
+            self.peers.worker_requests.push(WorkerRequest::Usage(event));
+        }
+        let Some(lease) = lease else { return Some(message) };
+        let runs_commands = matches!(lease.kind, LeaseKind::Tasks(_) | LeaseKind::DurableTasks(_));
+        let mut rewritten_frame = None;
+        match &mut message {
+            LauncherToAgent::Freed(freed) => {
+                self.on_freed(id, freed.slots);
+                return None;
+            }
+            LauncherToAgent::Reports(reports) if runs_commands => {
+                if tasks::mark_interrupted(reports, lease.may_be_evicted, self.is_stopping) {
+                    rewritten_frame = Some(kaon_schema::encode(&reports.clone().into()));
+                }
+                self.metrics.on_commands_reported(reports);
+            }
+            LauncherToAgent::Returned(returned) if runs_commands => {
+                self.metrics.on_commands_returned(returned)
+            }
+            // Only a service has a use for these, and they are never for a holder.
+            LauncherToAgent::Watch(_) | LauncherToAgent::Checked(_)
+                if matches!(lease.kind, LeaseKind::Service(_)) => {}
+            LauncherToAgent::Watch(_)
+            | LauncherToAgent::Checked(_)
+            | LauncherToAgent::Unwatch(_)
+            | LauncherToAgent::Started(_) => return None,
+            _ => {}
+        }
+        let frame = rewritten_frame.as_deref().unwrap_or(frame);
+        let forward = lease.on_launcher_message(message, frame, &mut self.outbox, self.is_stopping, io.now());
+        self.peers.forward(lease, forward, frame, io);
+        if lease.output().is_some_and(|output| output.is_blocked()) {
+            self.blocked.insert(id);
+        }
+        self.schedule.on_changed(lease);
+        None
+    }
+
+    /// An error closes the executor's connection.
+    pub fn on_executor_message(
+        &mut self,
+        executor: ExecutorId,
+        message: ExecutorToAgent,
+        frame: &[u8],
+        io: &mut Io,
+    ) -> Result<(), LinkError> {
+        let Some(lease) = self.leases.get_mut(&executor.lease) else { return Err(unexpected(message)) };
+        let LeaseKind::Calls(calls) = &mut lease.kind else { return Err(unexpected(message)) };
+        if let ExecutorToAgent::Reports(answers) = &message {
+            self.metrics.on_calls_answered(answers);
+        }
+        let forward = calls.on_executor_message(executor, message, io.now())?;
+        self.peers.forward(lease, forward, frame, io);
+        self.schedule.on_changed(lease);
+        Ok(())
+    }
+
+    /// The result of a TCP or HTTP health check.
+    pub fn on_checked(&mut self, checked: Checked, io: &mut Io) {
+        self.on_launcher_message(checked.into(), &[], io);
+    }
+
+    pub fn on_stored(&mut self, count: u64) {
+        self.outbox.on_stored(count);
+    }
+
+    /// Says when it next needs a turn.
+    pub fn end_turn(&mut self, io: &mut Io) -> Option<Instant> {
+        for id in self.schedule.take_due(io.now()) {
+            self.step(id, io);
+        }
+        self.remove_ended(io);
+        self.sweep_logs(io.now());
+        self.metrics.end_turn(self.leases.len());
+        [self.unblock(io), self.schedule.next_deadline(), self.next_log_sweep].into_iter().flatten().min()
+    }
+
+    fn step(&mut self, id: LeaseId, io: &mut Io) {
+        let Some(lease) = self.leases.get_mut(&id) else { return };
+        let (effects, deadline) = lease.step(io.now());
+        lease.is_step_due = false;
+        self.schedule.set_deadline(lease, deadline);
+        for effect in effects {
+            self.peers.carry_out(lease, effect, io);
+        }
+    }
+
+    fn on_heartbeat(&mut self, conn: ConnId, now: Instant) {
+        for id in &self.blocked {
+            let Some(lease) = self.leases.get_mut(id).filter(|lease| lease.holder == Some(conn)) else {
+                continue;
+            };
+            let is_direct = lease.order.direct;
+            if let Some(output) = lease.output() {
+                output.on_heartbeat(is_direct, now);
+            }
+        }
+    }
+
+    /// Keeps a holder that doesn't read from holding on to recalled slots. Says when it next has to.
+    fn unblock(&mut self, io: &mut Io) -> Option<Instant> {
+        let mut spooled_bytes = 0;
+        self.blocked.retain(|id| match self.leases.get_mut(id).and_then(AgentLease::output) {
+            Some(output) if output.is_blocked() => {
+                spooled_bytes += output.spooled_bytes;
+                true
+            }
+            _ => false,
+        });
+        let mut soonest = None;
+        for &id in &self.blocked {
+            let Some(lease) = self.leases.get_mut(&id).filter(|it| it.held_slots > it.order.slots) else {
+                continue;
+            };
+            let is_direct = lease.order.direct;
+            let (Some(holder), Some(output)) = (lease.holder, lease.output()) else { continue };
+            match output.step(is_direct, spooled_bytes < SHARD_SPOOL_BYTES, io.now()) {
+                FlowStep::Wait(due) => soonest = [soonest, due].into_iter().flatten().min(),
+                FlowStep::Credit => self.peers.send_to_launcher(Window { lease: id, bytes: u64::MAX }, io),
+                FlowStep::Probe => io.send(holder, Heartbeat {}),
+                // Killing an executor would count as a crash of its call.
+                FlowStep::Evict if matches!(lease.kind, LeaseKind::Calls(_)) => {
+                    io.close(holder, dropped("it kept calls waiting in slots that were recalled"));
+                }
+                FlowStep::Evict => {
+                    let user = lease.order.account.as_ref().map(|account| &account.user);
+                    tracing::warn!(lease = id.0, user, "evicts tasks whose client doesn't read their output");
+                    self.peers.send_to_launcher(Evict { lease: id }, io);
+                }
+            }
+        }
+        soonest
+    }
+
+    /// Tells the log writer from time to time which instances are here, so that it keeps their logs.
+    fn sweep_logs(&mut self, now: Instant) {
+        if self.next_log_sweep.take_if(|due| *due <= now).is_none() {
+            return;
+        }
+        let mut present = Vec::new();
+        for lease in self.leases.values() {
+            if let LeaseKind::Service(service) = &lease.kind {
+                present.extend(service.instance_names());
+            }
+        }
+        if !present.is_empty() {
+            self.next_log_sweep = Some(now + logs::SWEEP_INTERVAL);
+            self.peers.worker_requests.push(WorkerRequest::Log(LogRequest::Sweep(present)));
+        }
+    }
+}
+
+/// A lease's start and end, and the connections that it depends on.
+impl LeaseTable {
+    /// Installs a lease or changes its size. Returns whether its holder has to be dialed.
+    pub fn on_resize(&mut self, order: Resize, io: &mut Io) -> bool {
+        let must_dial = !order.direct && self.peers.must_dial(order.holder);
+        let Resize { lease: id, slots, recall, .. } = order;
+        let lease = self.leases.entry(id).or_insert_with(|| {
+            let mut lease = AgentLease::new(order.clone());
+            if order.direct {
+                lease.secret = self.peers.clients.new_secret(id);
+                self.installed.push(Installed { lease: id, shard: self.shard, secret: lease.secret.clone() });
+            } else {
+                lease.holder = self.peers.masters[&order.holder];
+            }
+            lease
+        });
+        lease.order = order;
+        lease.set_slots(slots);
+        self.schedule.on_changed(lease);
+        self.peers.install(lease, io);
+        if recall != Recall::Finish {
+            self.peers.send_to_launcher(Evict { lease: id }, io);
+        }
+        if let Some(holder) = lease.holder.filter(|_| recall == Recall::Revoke && lease.order.direct) {
+            io.close(holder, LinkError::Unauthorized(REVOKED));
+        }
+        if self.peers.launcher.is_none() {
+            let recalled = lease.held_slots - slots;
+            self.on_freed(id, recalled);
+        }
+        must_dial
+    }
+
+    fn on_freed(&mut self, id: LeaseId, slots: u32) {
+        let Some(lease) = self.leases.get_mut(&id).filter(|_| slots > 0) else { return };
+        lease.held_slots = lease.held_slots.saturating_sub(slots);
+        if lease.held_slots == 0 {
+            self.ending.push(id);
+        }
+        self.freed.push(Freed { lease: id, slots });
+    }
+
+    /// Removes the leases that hold no slot, once nothing of theirs is on its way to the holder.
+    fn remove_ended(&mut self, io: &mut Io) {
+        for id in std::mem::take(&mut self.ending) {
+            let Some(lease) = self.leases.get_mut(&id) else { continue };
+            let may_get_answers =
+                matches!(lease.kind, LeaseKind::Calls(_)) && self.peers.executors.is_any_connected(id);
+            if may_get_answers || lease.output().is_some_and(|output| output.has_frames()) {
+                self.ending.push(id);
+                continue;
+            }
+            self.schedule.set_deadline(lease, None);
+            let Some(mut lease) = self.leases.remove(&id) else { continue };
+            if let LeaseKind::Calls(calls) = &mut lease.kind {
+                for message in calls.pool.close(io.now()) {
+                    self.peers.carry_out(&lease, LeaseEffect::ToHolder(message), io);
+                }
+                self.peers.executors.dismiss_all(id, io);
+            }
+            if let Some(holder) = lease.holder {
+                io.send(holder, LeaseEnd { lease: id, claim: lease.order.claim });
+            }
+            self.peers.clients.on_lease_end(lease.secret);
+        }
+    }
+
+    /// Installs the leases that were ordered while there was no launcher.
+    pub fn on_launcher_connected(&mut self, conn: ConnId, io: &mut Io) {
+        self.peers.launcher = Some(conn);
+        self.peers.worker_requests.push(WorkerRequest::Usage(UsageEvent::LauncherStarted));
+        for lease in self.leases.values().filter(|lease| lease.held_slots > 0) {
+            self.peers.install(lease, io);
+        }
+    }
+
+    /// Closes the launcher's connection, which ends it. Every lease ends with it.
+    pub fn drop_launcher(&mut self, io: &mut Io) {
+        if let Some(launcher) = self.peers.launcher.take() {
+            io.close(launcher, LinkError::Closed);
+        }
+        self.peers.clients.close_all(io);
+        // Closing these ends the session, and while the agent stops, its other shards may still have results to send.
+        if !self.is_stopping {
+            self.peers.close_masters(io);
+        }
+        self.outbox.on_launcher_lost();
+        self.metrics.on_launcher_lost();
+        self.schedule = StepSchedule::default();
+        for (id, lease) in self.leases.drain() {
+            self.peers.worker_requests.push(WorkerRequest::Usage(UsageEvent::LeaseLost(id)));
+            self.peers.executors.dismiss_all(id, io);
+            self.freed.push(Freed { lease: id, slots: lease.held_slots });
+        }
+    }
+
+    /// `is_rejoin` is whether the agent has had a session before this one.
+    pub fn on_master_connected(&mut self, shard: u32, conn: ConnId, is_rejoin: bool, io: &mut Io) {
+        self.peers.masters.insert(shard, Some(conn));
+        io.limit_silence(conn, self.silence_limit);
+        if shard == STORE_SHARD && is_rejoin {
+            self.send_leftovers(conn, io);
+        }
+        for (&id, lease) in &mut self.leases {
+            if lease.order.holder != shard || lease.order.direct {
+                continue;
+            }
+            if !lease.is_former {
+                lease.holder = Some(conn);
+                self.peers.announce(lease, io);
+                continue;
+            }
+            if lease.outlasts_sessions() {
+                lease.holder = Some(conn);
+            }
+            // Any credit that was on its way is lost.
+            self.peers.send_to_launcher(Window { lease: id, bytes: u64::MAX }, io);
+        }
+    }
+
+    /// Tells a new master of every instance and detached task, and sends again all that the last one didn't store.
+    fn send_leftovers(&mut self, conn: ConnId, io: &mut Io) {
+        let mut services = Vec::new();
+        for (&id, lease) in &mut self.leases {
+            if let LeaseKind::Service(service) = &mut lease.kind {
+                service.on_new_master();
+                services.push(id);
+            }
+        }
+        for id in services {
+            self.step(id, io);
+        }
+        let (leftovers, frames) = self.outbox.begin_connection();
+        for message in leftovers {
+            io.send(conn, message);
+        }
+        for frame in frames {
+            io.forward(conn, frame);
+        }
+    }
+
+    /// Admits a direct client or an executor, by its token.
+    pub fn on_hello(&mut self, conn: ConnId, hello: &Hello, io: &mut Io) -> Result<(), LinkError> {
+        let welcome = kaon_runtime::welcome(hello, "the agent")?;
+        if self.peers.clients.knows(&hello.token) {
+            if !io.has_room_for(conn, ConnectionPurpose::Client) {
+                return Err(LinkError::Busy);
+            }
+            self.peers.clients.admit(conn);
+            io.limit_silence(conn, self.silence_limit);
+        } else if !self.peers.executors.admit(&hello.token, conn) {
+            return Err(LinkError::Unauthorized("the secret is not that of a lease on this agent"));
+        }
+        io.trust(conn);
+        io.send(conn, welcome);
+        self.redeem_secret(&hello.token, conn, io);
+        Ok(())
+    }
+
+    /// Makes a client the holder of a lease. The lease may have ended meanwhile, so an unknown secret is no error.
+    fn redeem_secret(&mut self, secret: &str, conn: ConnId, io: &mut Io) {
+        let Some(id) = self.peers.clients.redeem(secret) else { return };
+        match self.leases.get_mut(&id) {
+            Some(lease) => {
+                lease.holder = Some(conn);
+                self.peers.announce(lease, io);
+            }
+            None => io.send(conn, LeaseEnd { lease: id, ..LeaseEnd::default() }),
+        }
+    }
+
+    /// Returns whether the connection was an executor's or a direct client's. A client's tasks end with it.
+    pub fn on_closed(&mut self, conn: ConnId, io: &mut Io) -> bool {
+        if let Some(executor) = self.peers.executors.on_closed(conn) {
+            if let Some(lease) = self.leases.get_mut(&executor.lease)
+                && let LeaseKind::Calls(calls) = &mut lease.kind
+            {
+                calls.pool.on_disconnected(executor.number, io.now());
+                self.schedule.on_changed(lease);
+            }
+            return true;
+        }
+        if !self.peers.clients.on_closed(conn) {
+            return false;
+        }
+        for (&id, lease) in self.leases.iter_mut().filter(|(_, lease)| lease.holder == Some(conn)) {
+            lease.disconnect();
+            self.schedule.on_changed(lease);
+            self.peers.send_to_launcher(Kill { lease: id, gently: self.is_stopping, index: None }, io);
+        }
+        true
+    }
+
+    /// Attached tasks are killed. Detached ones run to their end, services go on, and direct clients keep their leases.
+    pub fn on_session_ended(&mut self, io: &mut Io) {
+        self.peers.close_masters(io);
+        if self.peers.launcher.is_none() {
+            return self.drop_launcher(io);
+        }
+        for (&id, lease) in &mut self.leases {
+            lease.is_former = true;
+            if lease.order.direct {
+                continue;
+            }
+            lease.disconnect();
+            self.peers.recall(lease, io);
+            self.schedule.on_changed(lease);
+            if !lease.outlasts_sessions() {
+                self.peers.send_to_launcher(Kill { lease: id, gently: false, index: None }, io);
+            }
+        }
+    }
+
+    /// Recalls the leases that direct clients still have from former sessions. The master grants new ones.
+    pub fn recall_former_leases(&mut self, io: &mut Io) {
+        for lease in self.leases.values_mut().filter(|lease| lease.is_former && lease.order.direct) {
+            self.peers.recall(lease, io);
+            self.schedule.on_changed(lease);
+        }
+    }
+
+    /// Disconnects a user from their direct leases of former sessions, which the master doesn't know and can't revoke.
+    pub fn on_user_revoked(&mut self, user: &str, io: &mut Io) {
+        for lease in self.leases.values().filter(|lease| lease.is_former && lease.order.direct) {
+            if let Some(holder) = lease.holder
+                && lease.order.account.as_ref().is_some_and(|account| account.user == user)
+            {
+                io.close(holder, LinkError::Unauthorized(REVOKED));
+            }
+        }
+    }
+
+    /// Starts no more tasks, and asks the running ones to exit. Returns the longest grace period that any of them has.
+    pub fn stop(&mut self, io: &mut Io) -> Duration {
+        self.is_stopping = true;
+        if self.peers.launcher.is_none() {
+            return Duration::ZERO;
+        }
+        for (&id, lease) in &mut self.leases {
+            if let Some(output) = lease.output() {
+                output.on_ending();
+            }
+            self.peers.unspool(lease, io);
+            self.peers.recall(lease, io);
+            match &mut lease.kind {
+                LeaseKind::Service(service) => service.stop(None),
+                _ => self.peers.send_to_launcher(Kill { lease: id, gently: true, index: None }, io),
+            }
+            self.schedule.on_changed(lease);
+        }
+        self.leases.values().map(|lease| lease.grace).max().unwrap_or_default()
+    }
+}

@@ -1,0 +1,184 @@
+//! The connections and threads that a shard's leases talk to, and how a lease's messages and effects get to them.
+
+use kaon_runtime::{ConnId, Io, LinkError};
+use kaon_schema::STORE_SHARD;
+use kaon_schema::message::{AgentToLauncher, AgentToMaster, WantImage, WantTaskEnvironment, Window};
+use rustc_hash::FxHashMap;
+
+use super::calls::{ExecutorConnections, ExecutorId};
+use super::clients::DirectClients;
+use super::effect::{Forward, LeaseEffect, dropped};
+use super::lease::AgentLease;
+use super::services::logs::LogRequest;
+use super::services::prober::HealthProbe;
+use crate::usage::UsageEvent;
+
+/// Work that would block a shard, for one of the agent's other threads.
+pub(crate) enum WorkerRequest {
+    Image(WantImage),
+    TaskEnvironment(WantTaskEnvironment),
+    Usage(UsageEvent),
+    Log(LogRequest),
+    Probe(HealthProbe),
+}
+
+pub(crate) struct LeasePeers {
+    pub(super) launcher: Option<ConnId>,
+    /// The master's shards that hold leases here. One with no connection is being dialed.
+    pub(super) masters: FxHashMap<u32, Option<ConnId>>,
+    pub(super) clients: DirectClients,
+    pub(super) executors: ExecutorConnections,
+    /// For the shard to hand over at the end of its turn.
+    pub worker_requests: Vec<WorkerRequest>,
+}
+
+impl LeasePeers {
+    pub(super) fn new(socket: &str, shard: u32) -> Self {
+        Self {
+            launcher: None,
+            masters: FxHashMap::default(),
+            clients: DirectClients::default(),
+            executors: ExecutorConnections::new(socket, shard),
+            worker_requests: Vec::new(),
+        }
+    }
+
+    pub fn launcher(&self) -> Option<ConnId> {
+        self.launcher
+    }
+
+    pub fn executor(&self, conn: ConnId) -> Option<ExecutorId> {
+        self.executors.id_of(conn)
+    }
+
+    pub fn is_client(&self, conn: ConnId) -> bool {
+        self.clients.has(conn)
+    }
+
+    pub fn is_master(&self, conn: ConnId) -> bool {
+        self.masters().any(|master| master == Some(conn))
+    }
+
+    /// The connections to the master's shards. One that is absent is being dialed.
+    pub fn masters(&self) -> impl Iterator<Item = Option<ConnId>> {
+        self.masters.values().copied()
+    }
+
+    /// The connection to the master's store shard.
+    pub fn store(&self) -> Option<ConnId> {
+        *self.masters.get(&STORE_SHARD)?
+    }
+
+    /// Returns whether that shard of the master has yet to be dialed. From now on it counts as being dialed.
+    pub fn must_dial(&mut self, shard: u32) -> bool {
+        let is_new = !self.masters.contains_key(&shard);
+        self.masters.entry(shard).or_default();
+        is_new
+    }
+
+    /// Whether the direct clients' sockets have taken all that was sent to them.
+    pub fn are_clients_flushed(&self, io: &Io) -> bool {
+        self.clients.are_flushed(io)
+    }
+
+    /// It is dropped if there is no launcher.
+    pub fn send_to_launcher(&self, message: impl Into<AgentToLauncher>, io: &mut Io) {
+        if let Some(launcher) = self.launcher {
+            io.send(launcher, message.into());
+        }
+    }
+
+    /// It is dropped if the master's store shard isn't connected.
+    pub fn send_to_store(&self, message: impl Into<AgentToMaster>, io: &mut Io) {
+        if let Some(store) = self.store() {
+            io.send(store, message.into());
+        }
+    }
+
+    pub(super) fn close_masters(&mut self, io: &mut Io) {
+        for conn in self.masters.drain().filter_map(|(_, conn)| conn) {
+            io.close(conn, LinkError::Closed);
+        }
+    }
+
+    /// Tells the launcher a lease's size, and only then its holder.
+    pub(super) fn install(&self, lease: &AgentLease, io: &mut Io) {
+        self.send_to_launcher(lease.launcher_order(), io);
+        self.announce(lease, io);
+    }
+
+    /// Tells the holder a lease's size, unless that has to wait for a launcher.
+    pub(super) fn announce(&self, lease: &AgentLease, io: &mut Io) {
+        if let (Some(holder), Some(_)) = (lease.holder, self.launcher) {
+            io.send(holder, lease.announcement());
+        }
+    }
+
+    /// Takes all of a lease's slots away, without an order from the master.
+    pub(super) fn recall(&self, lease: &mut AgentLease, io: &mut Io) {
+        if lease.order.slots > 0 {
+            lease.set_slots(0);
+            self.install(lease, io);
+        }
+    }
+
+    pub(super) fn forward(&self, lease: &AgentLease, to: Forward, frame: &[u8], io: &mut Io) {
+        let conn = match to {
+            Forward::Nowhere => None,
+            Forward::ToHolder => lease.holder,
+            Forward::ToLauncher => self.launcher,
+            Forward::ToExecutor(number) => {
+                self.executors.conn_of(ExecutorId { lease: lease.order.lease, number })
+            }
+        };
+        if let Some(conn) = conn {
+            io.forward(conn, frame);
+        }
+    }
+
+    /// Sends the spooled output that the holder has given credit for. Once that is all of it, the launcher gets a full
+    /// window, and its further credit comes from the holder again.
+    pub(super) fn unspool(&self, lease: &mut AgentLease, io: &mut Io) {
+        let (id, holder) = (lease.order.lease, lease.holder);
+        let Some(output) = lease.output().filter(|output| output.is_spooling()) else { return };
+        while let Some(frame) = output.next_frame(io.now()) {
+            if let Some(holder) = holder {
+                io.forward(holder, &frame);
+            }
+        }
+        if !output.is_spooling() {
+            self.send_to_launcher(Window { lease: id, bytes: u64::MAX }, io);
+        }
+    }
+
+    pub(super) fn carry_out(&mut self, lease: &AgentLease, effect: LeaseEffect, io: &mut Io) {
+        let executor = |number| ExecutorId { lease: lease.order.lease, number };
+        match effect {
+            LeaseEffect::ToHolder(message) => {
+                if let Some(holder) = lease.holder {
+                    io.send(holder, message);
+                }
+            }
+            LeaseEffect::ToLauncher(message) => self.send_to_launcher(message, io),
+            LeaseEffect::ToStore(message) => self.send_to_store(message, io),
+            LeaseEffect::ToExecutor(number, message) => {
+                if let Some(conn) = self.executors.conn_of(executor(number)) {
+                    io.send(conn, message);
+                }
+            }
+            LeaseEffect::StartExecutor(number) => {
+                let task = self.executors.expect(executor(number));
+                self.send_to_launcher(task, io);
+            }
+            LeaseEffect::DismissExecutor(number) => self.executors.dismiss(executor(number), io),
+            LeaseEffect::DropHolder => {
+                if let Some(holder) = lease.holder {
+                    io.close(holder, dropped("it kept an executor waiting in a slot that was recalled"));
+                }
+            }
+            LeaseEffect::Reinstall => self.send_to_launcher(lease.launcher_order(), io),
+            LeaseEffect::Log(request) => self.worker_requests.push(WorkerRequest::Log(request)),
+            LeaseEffect::Probe(probe) => self.worker_requests.push(WorkerRequest::Probe(probe)),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! The thread that makes TCP and HTTP health checks.
+//!
+//! It polls all its sockets at once, and `httparse` reads the status. The blocking HTTP client would take a thread for each
+//! check, so instances that hang could delay the checks of healthy ones. It also couldn't use the source port that
+//! `connector` picks to reach one given instance.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use kaon_launcher::cgroups::is_shortage;
+use kaon_runtime::{Mailbox, Sender};
+use kaon_schema::message::{Checked, RunCheck};
+use kaon_schema::{CheckKind, HealthCheck};
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use super::connector::{FirstProcess, InstanceConnector};
+use super::instance::SupervisedInstance;
+use crate::mailbox::AgentEvent;
+
+/// As in `HTTP/1.1 200`.
+const STATUS_BYTES: usize = 12;
+/// How much of an answer is read. Closing the socket sooner would make the server log an error.
+const ANSWER_BYTES: usize = 256 << 10;
+const SHORTAGE_PAUSE: Duration = Duration::from_millis(100);
+
+/// One try at one check. An instance has at most one of each of its checks under way.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct HealthProbe {
+    check: RunCheck,
+    process: FirstProcess,
+    port: u16,
+    /// Absent for a TCP check.
+    path: Option<String>,
+    timeout: Duration,
+}
+
+impl HealthProbe {
+    pub(super) fn new(check: RunCheck, rule: &HealthCheck, instance: &SupervisedInstance) -> Self {
+        let port =
+            rule.port.or(instance.status.ports.get(rule.port_index as usize).copied()).unwrap_or(0) as u16;
+        let path = (rule.kind == CheckKind::Http).then(|| rule.target.clone());
+        Self { check, process: instance.process, port, path, timeout: Duration::from_micros(rule.timeout_us) }
+    }
+
+    fn result_event(&self, outcome: io::Result<()>) -> AgentEvent {
+        let request = self.path.as_ref().map(|path| format!("GET {path} on ")).unwrap_or_default();
+        let failure = outcome.err().map(|error| format!("{request}port {}: {error}", self.port));
+        AgentEvent::Checked(Checked { check: self.check.clone(), failure: failure.unwrap_or_default() })
+    }
+}
+
+struct PendingProbe {
+    probe: HealthProbe,
+    socket: TcpStream,
+    address: SocketAddr,
+    deadline: Instant,
+    is_connected: bool,
+    /// The start of the answer, and how much of it has come.
+    head: Vec<u8>,
+    answer_bytes: usize,
+}
+
+impl PendingProbe {
+    /// For a socket that is ready. Returns whether there is nothing more to wait for.
+    fn advance(&mut self, buffer: &mut [u8]) -> io::Result<bool> {
+        if !std::mem::replace(&mut self.is_connected, true) {
+            self.socket.take_error()?.map_or(Ok(()), Err)?;
+            let (Some(path), address) = (&self.probe.path, self.address) else { return Ok(true) };
+            let request = format!(
+                "GET {path} HTTP/1.1\r\nHost: {address}\r\nUser-Agent: kaon\r\nConnection: close\r\n\r\n"
+            );
+            return self.socket.write_all(request.as_bytes()).map(|()| false);
+        }
+        let count = match self.socket.read(buffer) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
+            Err(_) if self.head.len() == STATUS_BYTES => 0,
+            other => other?,
+        };
+        let has_status_now = self.head.len() < STATUS_BYTES && self.head.len() + count >= STATUS_BYTES;
+        self.head.extend(buffer[..count].iter().take(STATUS_BYTES - self.head.len()));
+        if has_status_now {
+            // A server may keep the connection open all the same.
+            self.deadline = self.deadline.min(Instant::now() + Duration::from_millis(100));
+        }
+        self.answer_bytes += count;
+        Ok(count == 0 || self.answer_bytes >= ANSWER_BYTES)
+    }
+
+    fn outcome(&self) -> io::Result<()> {
+        // The head is cut off behind the status, so the parse is partial at best. It has set the code by then.
+        let mut response = httparse::Response::new(&mut []);
+        let _ = response.parse(&self.head);
+        match response.code {
+            _ if self.probe.path.is_none() => Ok(()),
+            Some(200..400) => Ok(()),
+            Some(status) => Err(io::Error::other(format!("status {status}"))),
+            None => Err(io::Error::other("the answer is not HTTP")),
+        }
+    }
+}
+
+/// Serves for the rest of the process's life.
+pub(crate) fn run(mailbox: &Mailbox<HealthProbe>, mut primary_shard: Sender<AgentEvent>) {
+    let mut in_flight = Vec::<PendingProbe>::new();
+    let mut buffer = vec![0; 64 << 10];
+    let mut connector = InstanceConnector::default();
+    // The probes for which there was no descriptor. That says nothing of an instance's health.
+    let mut postponed = Vec::<HealthProbe>::new();
+    loop {
+        let (has_mail, ready) = wait(mailbox, &in_flight, (!postponed.is_empty()).then_some(SHORTAGE_PAUSE));
+        let (now, mut ready) = (Instant::now(), ready.into_iter());
+        in_flight.retain_mut(|pending| {
+            let is_over = if ready.next() == Some(true) { pending.advance(&mut buffer) } else { Ok(false) };
+            let outcome = match is_over {
+                Ok(false) if now < pending.deadline => return true,
+                Ok(false) if pending.head.len() < STATUS_BYTES => Err(io::Error::other("no answer in time")),
+                other => other.and_then(|_| pending.outcome()),
+            };
+            primary_shard.push(pending.probe.result_event(outcome));
+            false
+        });
+        if has_mail {
+            mailbox.acknowledge();
+        }
+        let new = std::iter::from_fn(|| mailbox.take()).flatten();
+        for probe in std::mem::take(&mut postponed).into_iter().chain(new) {
+            match connector.connect(probe.process, probe.port) {
+                Ok((socket, address)) => {
+                    let deadline = Instant::now() + probe.timeout;
+                    in_flight.push(PendingProbe {
+                        probe,
+                        socket,
+                        address,
+                        deadline,
+                        is_connected: false,
+                        head: Vec::new(),
+                        answer_bytes: 0,
+                    });
+                }
+                Err(error) if is_shortage(&error) => postponed.push(probe),
+                Err(error) => primary_shard.push(probe.result_event(Err(error))),
+            }
+        }
+        primary_shard.flush_blocking();
+    }
+}
+
+/// Returns whether the mailbox is ready, and the same for each flight.
+fn wait(
+    mailbox: &Mailbox<HealthProbe>,
+    in_flight: &[PendingProbe],
+    longest: Option<Duration>,
+) -> (bool, Vec<bool>) {
+    let wanted = |pending: &PendingProbe| if pending.is_connected { PollFlags::IN } else { PollFlags::OUT };
+    let sockets = in_flight.iter().map(|pending| PollFd::new(&pending.socket, wanted(pending)));
+    let mut polled = Vec::from_iter(sockets.chain([PollFd::new(mailbox, PollFlags::IN)]));
+    let left = in_flight
+        .iter()
+        .map(|pending| pending.deadline.saturating_duration_since(Instant::now()))
+        .chain(longest)
+        .min();
+    // After an error nothing is ready, and deadlines still pass.
+    let _ = rustix::event::poll(&mut polled, left.and_then(|left| Timespec::try_from(left).ok()).as_ref());
+    let mut ready = Vec::from_iter(polled.iter().map(|it| !it.revents().is_empty()));
+    (ready.pop() == Some(true), ready)
+}

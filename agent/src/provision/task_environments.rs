@@ -1,0 +1,173 @@
+//! Prepares the task environments that launchers ask for: the Unix account that a job's tasks run as, and their scratch
+//! folder. That holds the job's bundle, a tar of the files that were sent with it, which is fetched from the master.
+
+use std::fmt::Display;
+use std::fs::Permissions;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use kaon_image::{Blob, Library, Source};
+use kaon_runtime::{BlockingPool, ShardSenders};
+use kaon_schema::limits;
+use kaon_schema::message::{TaskEnvironment, WantTaskEnvironment};
+
+use super::blobs::{self, MasterSource};
+use super::scratch::{FolderOwner, ScratchFolders, ScratchPaths, default_parent};
+use super::{Dial, ProvisionError, account, new_pool, serve_requests};
+use crate::mailbox::AgentEvent;
+
+/// How long a scratch folder outlasts its job's last lease here, at most and at least. The least gives a launcher
+/// time to lock a new folder.
+const MAX_RETENTION: Duration = Duration::from_secs(60);
+const MIN_RETENTION: Duration = Duration::from_secs(2);
+
+/// Where an agent keeps jobs' files, and what it keeps from their accounts.
+#[derive(Clone)]
+pub struct TaskEnvironmentConfig {
+    /// The agent makes a directory of its own in this.
+    pub scratch_dir: PathBuf,
+    /// How long an unused bundle is kept, and a sandbox.
+    pub keep: Duration,
+    /// Files that no account may read, and directories that none may write.
+    pub private: Vec<PathBuf>,
+}
+
+impl TaskEnvironmentConfig {
+    /// The default for `keep`.
+    pub const KEEP: Duration = Duration::from_secs(3600);
+}
+
+impl Default for TaskEnvironmentConfig {
+    fn default() -> Self {
+        Self { scratch_dir: default_parent(), keep: Self::KEEP, private: Vec::new() }
+    }
+}
+
+pub(crate) struct Provisioner {
+    config: TaskEnvironmentConfig,
+    dial: Dial,
+    pub scratch_folders: ScratchFolders,
+    /// Two pools, so that no account lookup waits behind a large bundle.
+    lookups: BlockingPool,
+    fetches: BlockingPool,
+    /// One for each first digit of a digest, so that two jobs with one bundle fetch it once.
+    fetch_locks: [Mutex<()>; 16],
+}
+
+impl Provisioner {
+    pub fn new(config: TaskEnvironmentConfig, dial: Dial) -> Self {
+        Self {
+            scratch_folders: ScratchFolders::new(&config.scratch_dir),
+            config,
+            dial,
+            lookups: new_pool(),
+            fetches: new_pool(),
+            fetch_locks: Default::default(),
+        }
+    }
+
+    /// Serves for the rest of the process's life. Each request names its shard.
+    pub fn run(
+        self: Arc<Self>,
+        requests: &Receiver<Vec<(u32, WantTaskEnvironment)>>,
+        mut shards: ShardSenders<AgentEvent>,
+    ) {
+        let retention = self.config.keep.clamp(MIN_RETENTION, MAX_RETENTION);
+        let on_request = |(shard, want): (u32, WantTaskEnvironment)| {
+            let pool = if want.bundle.is_some() { &self.fetches } else { &self.lookups };
+            let (provisioner, mut sender, wanted) = (self.clone(), shards.to(shard).clone(), want.clone());
+            let queued = pool.spawn(move || {
+                let prepared = provisioner.prepare(&wanted);
+                sender.send_blocking(answer(wanted, prepared));
+            });
+            if let Err(error) = queued {
+                shards.to(shard).send_blocking(answer(want, Err(error.into())));
+            }
+        };
+        serve_requests(requests, retention, on_request, || self.collect(retention));
+    }
+
+    fn prepare(&self, want: &WantTaskEnvironment) -> Result<TaskEnvironment, ProvisionError> {
+        let login = account::look_up(&want.account, &self.config.private)?;
+        let owner = login.as_ref().map(|login| (login.uid, login.gid));
+        let key = |content: &dyn Display| format!("{} {owner:?} {content} {}", want.job.0, want.account.user);
+        let ScratchPaths { files, lock } = match &want.bundle {
+            Some(bundle) => {
+                let blob = Blob { digest: bundle.digest.parse()?, bytes: bundle.bytes };
+                let fill = |dir: &Path| {
+                    self.unpack(&blob, dir, owner)?;
+                    // An image may name any user. The folder above this keeps others out.
+                    let is_open = want.is_for_containers && owner.is_none();
+                    Ok(std::fs::set_permissions(
+                        dir,
+                        Permissions::from_mode(if is_open { 0o777 } else { 0o755 }),
+                    )?)
+                };
+                let folder = self.scratch_folders.provide(key(&blob.digest), owner, Duration::ZERO, fill);
+                folder.map_err(|error| format!("can't get the files that were sent: {error}"))?
+            }
+            None if want.is_for_sandboxes => {
+                self.scratch_folders.provide(key(&"sandboxes"), owner, self.config.keep, |_| Ok(()))?
+            }
+            None => return Ok(TaskEnvironment { login, ..TaskEnvironment::default() }),
+        };
+        let [scratch, lock] = [files, lock].map(|path| path.into_os_string().into_vec());
+        Ok(TaskEnvironment { login, scratch, lock, ..TaskEnvironment::default() })
+    }
+
+    fn unpack(&self, blob: &Blob, dir: &Path, owner: FolderOwner) -> Result<(), ProvisionError> {
+        let cache = Library::new(self.scratch_folders.cache_dir().ok_or("the agent is stopping")?);
+        let digit = usize::from_str_radix(&blob.digest.hex()[..1], 16)?;
+        let turn = self.fetch_locks[digit].lock().unwrap_or_else(PoisonError::into_inner);
+        if !cache.has(blob) {
+            self.fetch(blob, &cache)?;
+        }
+        let archive = cache.open(&blob.digest)?;
+        drop(turn);
+        Ok(kaon_image::bundle::unpack(archive, blob, dir, owner)?)
+    }
+
+    fn fetch(&self, blob: &Blob, cache: &Library) -> Result<(), ProvisionError> {
+        let link =
+            blobs::connect(&self.dial).map_err(|error| format!("can't reach the master at {error}"))?;
+        let (mut master, mut upload) =
+            (MasterSource { link, is_for_bundles: true }, cache.upload(blob.clone())?);
+        let (mut content, mut piece) = (master.open(blob)?, vec![0; limits::BATCH_BYTES]);
+        loop {
+            match content.read(&mut piece) {
+                Ok(0) => break,
+                Ok(count) => upload.append(&piece[..count])?,
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                    return Err(
+                        "the master no longer has them; send the job, or start the service, again".into()
+                    );
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        upload.finish()?;
+        tracing::info!(bytes = blob.bytes, "fetched a job's files");
+        Ok(())
+    }
+
+    fn collect(&self, retention: Duration) {
+        self.scratch_folders.collect(retention);
+        let cache = self.scratch_folders.cache_dir().map(Library::new);
+        if let Some(Err(error)) = cache.map(|cache| cache.collect_unused(self.config.keep.max(retention))) {
+            tracing::warn!(%error, "can't delete unused files");
+        }
+    }
+}
+
+fn answer(want: WantTaskEnvironment, prepared: Result<TaskEnvironment, ProvisionError>) -> AgentEvent {
+    let environment = match prepared {
+        Ok(environment) => TaskEnvironment { want, ..environment },
+        Err(error) => TaskEnvironment { want, error: error.to_string(), ..TaskEnvironment::default() },
+    };
+    AgentEvent::ForLauncher(environment.into())
+}

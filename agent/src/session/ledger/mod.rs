@@ -1,0 +1,391 @@
+//! The agent's own account of what it has leased out. Whatever a master orders, the agent never leases more than it has.
+//!
+//! Revocable leases are counted apart, since they borrow what other leases have reserved and don't use.
+//!
+//! A new master doesn't adopt leases. When a session ends, the agent recalls all its leases itself, and offers their
+//! resources as they come free. It also tells the master what each user still holds, which counts toward their quota.
+
+mod bulk;
+mod former;
+
+use kaon_schema::message::{AgentToMaster, Allot, Class, Freed, Recall, Resize, Slack, Vacant};
+use kaon_schema::{LeaseId, MilliCpus, Resources};
+use rustc_hash::FxHashMap;
+
+pub use self::bulk::{BulkAmounts, BulkLeases, BulkShare};
+use self::former::FormerHoldings;
+use super::retirement::Workload;
+use crate::mailbox::SpareResources;
+
+/// Why an order is refused.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum BadOrder {
+    #[error("a lease was ordered for another start of the master or of this agent")]
+    Fenced,
+    #[error("a lease was ordered for more than this agent has free")]
+    TooLarge,
+    #[error("a lease was ordered on other terms than it has, or to grow while it shrinks")]
+    Inconsistent,
+    #[error("a lease was ordered for no user")]
+    NoUser,
+}
+
+/// Revocable bulk leases hold more than is spare.
+pub struct BulkShortage {
+    /// What their tasks may keep.
+    pub spare: Resources,
+    /// What they hold.
+    pub held: BulkAmounts,
+}
+
+struct LedgerEntry {
+    user: String,
+    holder: u32,
+    /// The agent's shard that has it.
+    shard: u32,
+    class: Class,
+    slot: Resources,
+    slots: u32,
+    recalled: u32,
+    /// Whether it is from a former session, and so unknown to the master.
+    is_former: bool,
+    /// Whether the tasks in its recalled slots have been evicted.
+    is_evicted: bool,
+}
+
+/// What an agent has leased out, and what it has free.
+pub struct Ledger {
+    incarnation: u64,
+    total: Resources,
+    free: Resources,
+    /// What all revocable leases hold, and the part of that which is from former sessions.
+    revocable: Resources,
+    former_revocable: Resources,
+    /// The cpus of the leases that are neither revocable nor a service's.
+    pub(crate) batch_cpus: MilliCpus,
+    pub(crate) spare: SpareResources,
+    leases: FxHashMap<LeaseId, LedgerEntry>,
+    /// The leases that an extension divides among its tasks.
+    pub bulk: BulkLeases,
+    former: FormerHoldings,
+}
+
+impl Ledger {
+    pub(crate) fn new(incarnation: u64, total: Resources) -> Self {
+        Self {
+            incarnation,
+            total,
+            free: total,
+            revocable: Resources::NONE,
+            former_revocable: Resources::NONE,
+            batch_cpus: MilliCpus(0),
+            spare: SpareResources::default(),
+            leases: FxHashMap::default(),
+            bulk: BulkLeases::default(),
+            former: FormerHoldings::default(),
+        }
+    }
+
+    /// Records an order from the master of this epoch, for one of the agent's shards.
+    pub(crate) fn on_resize(&mut self, order: &Resize, epoch: u32, shard: u32) -> Result<(), BadOrder> {
+        if (order.epoch, order.incarnation) != (epoch, self.incarnation) {
+            return Err(BadOrder::Fenced);
+        }
+        let Resize { holder, class, slot, .. } = *order;
+        // Only a lease's first order names its user.
+        let user =
+            self.leases.get(&order.lease).map(|old| &old.user).or(order.account.as_ref().map(|it| &it.user));
+        let user = user.filter(|user| !user.is_empty()).ok_or(BadOrder::NoUser)?.clone();
+        let new = LedgerEntry {
+            user,
+            holder,
+            shard,
+            class,
+            slot,
+            slots: 0,
+            recalled: 0,
+            is_former: false,
+            is_evicted: false,
+        };
+        let old = self.leases.get(&order.lease).unwrap_or(&new);
+        let growth = order.slots.saturating_sub(old.slots);
+        let has_other_terms = (old.holder, old.class, old.slot) != (holder, class, slot) || !slot.is_valid();
+        let changes_nothing =
+            order.slots == old.slots && (order.recall == Recall::Finish || old.slots + old.recalled == 0);
+        if has_other_terms || old.is_former || (growth > 0 && old.recalled > 0) || changes_nothing {
+            return Err(BadOrder::Inconsistent);
+        }
+        let room = if class == Class::Revocable { self.total - self.revocable } else { self.free };
+        let more = slot * growth;
+        if !room.covers(more) {
+            return Err(BadOrder::TooLarge);
+        }
+        match class {
+            Class::Revocable => self.revocable += more,
+            _ => self.free -= more,
+        }
+        if class == Class::Batch {
+            self.batch_cpus.0 += more.milli_cpus.0;
+        }
+        let recalled = old.recalled + old.slots.saturating_sub(order.slots);
+        self.leases.insert(order.lease, LedgerEntry { slots: order.slots, recalled, ..new });
+        Ok(())
+    }
+
+    /// Records an order about a bulk lease. Only eviction holds a revocable one to what is spare.
+    pub(crate) fn on_allot(&mut self, order: &Allot, epoch: u32) -> Result<(), BadOrder> {
+        if (order.epoch, order.incarnation) != (epoch, self.incarnation) {
+            return Err(BadOrder::Fenced);
+        }
+        let is_firm = order.class != Class::Revocable;
+        let room = if is_firm { self.free } else { self.total };
+        if !room.covers(order.more) {
+            return Err(BadOrder::TooLarge);
+        }
+        if order.account.user.is_empty() && order.more != Resources::NONE {
+            return Err(BadOrder::NoUser);
+        }
+        if !self.bulk.change(order) {
+            return Err(BadOrder::Inconsistent);
+        }
+        if is_firm {
+            self.free = self.free - order.more + order.less;
+            self.batch_cpus.0 = self.batch_cpus.0 + order.more.milli_cpus.0 - order.less.milli_cpus.0;
+        }
+        Ok(())
+    }
+
+    /// What the master is told when the agent joins again.
+    pub(crate) fn first_vacant(&mut self) -> Vacant {
+        Vacant { resources: self.free, holdings: self.former.take_all() }
+    }
+
+    /// Frees what tasks have given back to bulk leases of former sessions. Returns what the master is to be told.
+    pub(crate) fn take_vacated(&mut self) -> Option<Vacant> {
+        if self.bulk.vacated.is_empty() && !self.former.has_changed() {
+            return None;
+        }
+        let mut resources = Resources::NONE;
+        for BulkShare { user, firm, revocable, .. } in self.bulk.vacated.drain(..) {
+            self.former.subtract(&user, Class::Batch, firm);
+            self.former.subtract(&user, Class::Revocable, revocable);
+            resources += firm;
+        }
+        self.free += resources;
+        self.batch_cpus.0 -= resources.milli_cpus.0;
+        Some(Vacant { resources, holdings: self.former.take_changed() })
+    }
+
+    /// Whether revocable bulk leases hold more than is spare.
+    pub fn bulk_shortage(&self) -> Option<BulkShortage> {
+        if self.bulk.is_empty() {
+            return None;
+        }
+        let (spare, held) = (self.spare(), self.bulk.amounts(Class::Revocable));
+        let is_short = !spare.covers(held.idle + held.used + self.bulk.former_revocable);
+        is_short.then_some(BulkShortage { spare, held })
+    }
+
+    /// What is leased and not revocable, without what is idle in bulk leases.
+    pub fn used(&self) -> Resources {
+        self.total - self.free - self.bulk.amounts(Class::Batch).idle
+    }
+
+    /// What revocable tasks may use. What is idle in a bulk lease is no reason to evict one.
+    fn spare(&self) -> Resources {
+        if self.spare.is_under_pressure {
+            Resources::NONE
+        } else {
+            self.free + self.spare.unused + self.bulk.amounts(Class::Batch).idle
+        }
+    }
+
+    /// Counts every slot as recalled, and as from a former session.
+    pub(crate) fn recall_all(&mut self) {
+        self.former_revocable = self.revocable;
+        let idle = self.bulk.end_session(&mut self.former);
+        self.free += idle;
+        self.batch_cpus.0 -= idle.milli_cpus.0;
+        for entry in self.leases.values_mut() {
+            if !entry.is_former {
+                self.former.add(&entry.user, entry.class, entry.slot * (entry.slots + entry.recalled));
+            }
+            entry.recalled += entry.slots;
+            entry.slots = 0;
+            entry.is_former = true;
+            entry.is_evicted = false;
+        }
+    }
+
+    pub(crate) fn has(&self, lease: LeaseId) -> bool {
+        self.leases.contains_key(&lease)
+    }
+
+    /// An idle bulk lease is no work, but a retiring agent waits for it, since a task may be on its way.
+    pub(crate) fn workload(&self, is_retiring: bool) -> Workload {
+        let has_bulk_tasks = if is_retiring { !self.bulk.is_empty() } else { self.bulk.is_in_use() };
+        if has_bulk_tasks || self.leases.values().any(|entry| entry.class != Class::Service) {
+            Workload::Tasks
+        } else if self.leases.is_empty() {
+            Workload::None
+        } else {
+            Workload::Services
+        }
+    }
+
+    /// What the master needs to know to lease what is spare, given what it was last `told`.
+    pub(crate) fn slack(&self, told: &Slack) -> Slack {
+        // Telling of every task in a bulk lease would cost two messages each. So a rise waits for a revocable slot.
+        let used = self.bulk.amounts(Class::Batch).used;
+        let untold =
+            if self.revocable == Resources::NONE { used - told.used_in_bulk } else { Resources::NONE };
+        Slack {
+            used_in_bulk: used - untold,
+            unused: self.spare.unused,
+            withheld: if self.spare.is_under_pressure {
+                self.total
+            } else {
+                self.former_revocable + self.bulk.former_revocable
+            },
+        }
+    }
+
+    /// While revocable leases hold more than is spare, returns those whose recalled slots must come free now, each after
+    /// its shard. The master hears of the same shortage, and recalls enough.
+    pub(crate) fn take_evictions(&mut self) -> Vec<(u32, LeaseId)> {
+        if self.revocable == Resources::NONE
+            || self.spare().covers(self.revocable + self.bulk.amounts(Class::Revocable).used)
+        {
+            return Vec::new();
+        }
+        let mut evictions = Vec::new();
+        for (&id, entry) in &mut self.leases {
+            if entry.class == Class::Revocable && entry.recalled > 0 && !entry.is_evicted {
+                entry.is_evicted = true;
+                evictions.push((entry.shard, id));
+            }
+        }
+        evictions
+    }
+
+    /// Returns what the master is to be told.
+    pub(crate) fn on_freed(&mut self, freed: &Freed) -> Option<AgentToMaster> {
+        let entry = self.leases.get_mut(&freed.lease)?;
+        let slots = freed.slots.min(entry.recalled);
+        let (resources, class, is_former) = (entry.slot * slots, entry.class, entry.is_former);
+        entry.recalled -= slots;
+        if is_former {
+            self.former.subtract(&entry.user, class, resources);
+        }
+        match class {
+            Class::Revocable => self.revocable -= resources,
+            _ => self.free += resources,
+        }
+        if class == Class::Batch {
+            self.batch_cpus.0 -= resources.milli_cpus.0;
+        }
+        if entry.slots + entry.recalled == 0 {
+            self.leases.remove(&freed.lease);
+        }
+        if is_former && class == Class::Revocable {
+            self.former_revocable -= resources;
+            return None;
+        }
+        Some(if is_former {
+            Vacant { resources, holdings: self.former.take_changed() }.into()
+        } else {
+            Freed { lease: freed.lease, slots }.into()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kaon_schema::MilliCpus;
+    use kaon_schema::message::{Account, Holding};
+
+    use super::*;
+
+    const CPU: Resources = Resources::new(MilliCpus(1000), 0);
+
+    fn order(lease: u64, slots: u32) -> Resize {
+        let account = Some(Account { user: "ada".into(), ..Account::default() });
+        Resize {
+            lease: LeaseId(lease),
+            epoch: 3,
+            incarnation: 7,
+            slot: CPU,
+            slots,
+            account,
+            ..Resize::default()
+        }
+    }
+
+    #[test]
+    fn a_lease_for_no_user_is_refused() {
+        let mut ledger = Ledger::new(7, CPU);
+        for account in [None, Some(Account { is_admin: true, ..Account::default() })] {
+            assert_eq!(ledger.on_resize(&Resize { account, ..order(1, 1) }, 3, 0), Err(BadOrder::NoUser));
+        }
+        let allot = Allot { epoch: 3, incarnation: 7, more: CPU, ..Allot::default() };
+        assert_eq!(ledger.on_allot(&allot, 3), Err(BadOrder::NoUser));
+    }
+
+    #[test]
+    fn each_new_master_hears_what_a_user_still_holds_from_former_sessions() {
+        let mut ledger = Ledger::new(7, CPU * 9);
+        let vacant = |free, held| Vacant {
+            resources: CPU * free,
+            holdings: vec![Holding { user: "ada".into(), class: Class::Batch, resources: CPU * held }],
+        };
+        ledger.on_resize(&order(1, 2), 3, 0).unwrap();
+        let account = order(1, 1).account.unwrap();
+        ledger
+            .on_allot(&Allot { epoch: 3, incarnation: 7, account, more: CPU * 3, ..Allot::default() }, 3)
+            .unwrap();
+        let share = ledger.bulk.take(Default::default(), [CPU, Resources::NONE]).unwrap();
+        for _ in 0..2 {
+            ledger.recall_all();
+            assert_eq!(ledger.first_vacant(), vacant(6, 3));
+        }
+        assert_eq!(ledger.on_freed(&Freed { lease: LeaseId(1), slots: 2 }), Some(vacant(2, 1).into()));
+        ledger.bulk.give_back(share);
+        assert_eq!([ledger.take_vacated(), ledger.take_vacated()], [Some(vacant(1, 0)), None]);
+    }
+
+    #[test]
+    fn a_recalled_slot_is_not_leased_again_until_it_is_freed() {
+        let mut ledger = Ledger::new(7, CPU * 4);
+        assert_eq!(ledger.on_resize(&order(1, 4), 3, 0), Ok(()));
+        assert_eq!(ledger.on_resize(&order(1, 2), 3, 0), Ok(()));
+        assert_eq!(ledger.on_resize(&order(2, 1), 3, 0), Err(BadOrder::TooLarge));
+        assert_eq!(ledger.on_resize(&order(1, 3), 3, 0), Err(BadOrder::Inconsistent));
+        ledger.on_freed(&Freed { lease: LeaseId(1), slots: 9 });
+        assert_eq!(ledger.on_resize(&order(2, 3), 3, 0), Err(BadOrder::TooLarge));
+        assert_eq!(ledger.on_resize(&order(2, 2), 3, 0), Ok(()));
+    }
+
+    #[test]
+    fn recalled_revocable_slots_are_evicted_only_while_too_little_is_spare() {
+        let (mut ledger, revocable) =
+            (Ledger::new(7, CPU * 4), |slots| Resize { class: Class::Revocable, ..order(2, slots) });
+        ledger.spare.unused = CPU * 3;
+        for order in [Resize { class: Class::Service, ..order(1, 4) }, revocable(3), revocable(2)] {
+            assert_eq!(ledger.on_resize(&order, 3, 0), Ok(()));
+        }
+        assert_eq!(ledger.take_evictions(), []);
+        ledger.spare.unused = CPU * 2;
+        assert_eq!([ledger.take_evictions(), ledger.take_evictions()], [vec![(0, LeaseId(2))], vec![]]);
+        ledger.recall_all();
+        assert_eq!(ledger.on_freed(&Freed { lease: LeaseId(2), slots: 1 }), None);
+        assert_eq!((ledger.slack(&Slack::default()).withheld, ledger.take_evictions()), (CPU * 2, vec![]));
+        ledger.spare.is_under_pressure = true;
+        assert_eq!((ledger.slack(&Slack::default()).withheld, ledger.take_evictions().len()), (CPU * 4, 1));
+    }
+
+    #[test]
+    fn an_order_from_or_for_another_start_is_refused() {
+        assert_eq!(Ledger::new(7, CPU).on_resize(&order(1, 1), 4, 0), Err(BadOrder::Fenced));
+        assert_eq!(Ledger::new(8, CPU).on_resize(&order(1, 1), 3, 0), Err(BadOrder::Fenced));
+    }
+}

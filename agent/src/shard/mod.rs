@@ -1,0 +1,489 @@
+//! An agent's shard. It turns each message into the type of its link, and hands it to the lease table. The primary shard
+//! also has the agent's session and its extension.
+
+mod workers;
+
+use std::time::{Duration, Instant};
+
+use http::Request;
+use kaon_runtime::{ConnId, Io, LinkError, NewConnection, Shard, ShardSenders};
+use kaon_schema::message::{
+    AgentToLauncher, AgentToMaster, Evict, Heartbeat, Join, Joined, Retire, UnexpectedMessage,
+};
+use kaon_schema::{AgentId, Message, STORE_SHARD, limits};
+
+pub use self::workers::WorkerSenders;
+use crate::extension::AgentExtension;
+use crate::leases::LeaseTable;
+use crate::leases::services::logs::LogRequest;
+use crate::mailbox::{AgentEvent, PRIMARY_SHARD, SessionNumber};
+use crate::session::ledger::BadOrder;
+use crate::session::retirement::{MasterStatus, RetirementStep, Workload};
+use crate::session::{AgentSession, DialRequest, ShardShutdown};
+use crate::usage::UsageEvent;
+
+/// How often a stopping shard looks whether its sockets have taken their last bytes, which no event tells.
+const FLUSH_POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// The logic of one shard.
+pub struct AgentShard {
+    index: u32,
+    session_number: SessionNumber,
+    leases: LeaseTable,
+    /// Only the primary shard has these three.
+    session: Option<AgentSession>,
+    extension: Option<Box<dyn AgentExtension>>,
+    on_retired: Option<Box<dyn FnOnce() + Send>>,
+    /// Present once the agent is stopping.
+    shutdown: Option<ShardShutdown>,
+    has_stopped: bool,
+    shards: ShardSenders<AgentEvent>,
+    workers: WorkerSenders,
+}
+
+impl Shard for AgentShard {
+    type Mail = AgentEvent;
+
+    fn on_mail(&mut self, event: AgentEvent, io: &mut Io) {
+        match event {
+            _ if self.has_stopped => {}
+            AgentEvent::Resize(..) | AgentEvent::Connected(_) | AgentEvent::Launcher(_)
+                if self.shutdown.is_some() => {}
+            AgentEvent::Launcher(link) => {
+                // The new launcher's connection can come before the old one is seen to close.
+                if self.leases.peers.launcher().is_some() {
+                    self.on_launcher_lost(io);
+                }
+                self.leases.on_launcher_connected(adopt_trusted(link, io), io);
+            }
+            AgentEvent::Connected(link) => _ = io.adopt(link),
+            AgentEvent::Attached(session, holder, link) if session == self.session_number => {
+                self.on_master_connected(holder, adopt_trusted(link, io), io);
+            }
+            AgentEvent::Attached(..) => {}
+            AgentEvent::Resize(agent, order) => {
+                let holder = order.holder;
+                if self.leases.on_resize(order, io) {
+                    self.dial_master(agent, holder);
+                }
+            }
+            AgentEvent::SessionEnded(next) => {
+                self.session_number = next;
+                self.leases.on_session_ended(io);
+            }
+            AgentEvent::RecallFormerLeases => self.leases.recall_former_leases(io),
+            AgentEvent::SilenceLimit(limit) => self.leases.silence_limit = limit,
+            AgentEvent::UserRevoked(user) => self.leases.on_user_revoked(&user, io),
+            AgentEvent::Stop => self.on_stop(io),
+            AgentEvent::ForLauncher(message) => {
+                if let (AgentToLauncher::TaskEnvironment(environment), Some(extension)) =
+                    (&message, &mut self.extension)
+                {
+                    extension.on_task_environment(environment);
+                }
+                self.leases.peers.send_to_launcher(message, io);
+            }
+            AgentEvent::Joined(joined, link) => self.on_joined(joined, adopt_trusted(link, io), io),
+            AgentEvent::Broken(session, why) => self.end_session(session, &why, io),
+            AgentEvent::Freed(freed) => {
+                if let Some(message) = self.session().ledger.on_freed(&freed) {
+                    self.send_to_master(message, io);
+                }
+            }
+            AgentEvent::Installed(installed) => self.send_to_master(installed, io),
+            AgentEvent::LogPiece(piece) => self.leases.peers.send_to_store(piece, io),
+            AgentEvent::Checked(checked) => self.leases.on_checked(checked, io),
+            AgentEvent::Spare(spare) => self.session().ledger.spare = spare,
+            AgentEvent::Http(connection) => self.workers.http.push(connection),
+            AgentEvent::Tenure(policy, on_retired) => {
+                self.session().retirement.set_policy(policy, io.now());
+                self.on_retired = Some(on_retired);
+            }
+            AgentEvent::Retire => self.session().retirement.retire_now(io.now()),
+            AgentEvent::Extension(event) => {
+                if let Some(extension) = &mut self.extension {
+                    extension.on_event(event, io);
+                }
+            }
+        }
+    }
+
+    fn on_message(
+        &mut self,
+        conn: ConnId,
+        message: Message,
+        frame: &[u8],
+        io: &mut Io,
+    ) -> Result<(), LinkError> {
+        let peers = &self.leases.peers;
+        if peers.launcher() == Some(conn) {
+            if let Some(unclaimed) = self.leases.on_launcher_message(for_link(message)?, frame, io)
+                && let (Some(extension), Some(session)) = (&mut self.extension, &mut self.session)
+            {
+                extension.on_launcher_message(unclaimed, &mut session.ledger, io);
+            }
+            Ok(())
+        } else if let Some(executor) = peers.executor(conn) {
+            self.leases.on_executor_message(executor, for_link(message)?, frame, io)
+        } else if peers.is_client(conn) {
+            self.leases.on_holder_message(conn, for_link(message)?, frame, io)
+        } else if peers.is_master(conn) || self.master() == Some(conn) {
+            self.on_master_message(conn, message, frame, io)
+        } else if let Message::Hello(hello) = message {
+            self.leases.on_hello(conn, &hello, io)
+        } else {
+            Err(LinkError::Unexpected(message.name()))
+        }
+    }
+
+    fn admit(&self, conn: ConnId, _: &Request<Vec<u8>>) -> Option<usize> {
+        self.extension.as_ref()?.admit(conn)
+    }
+
+    fn on_request(&mut self, conn: ConnId, request: Request<Vec<u8>>, io: &mut Io) {
+        if let (Some(extension), Some(session)) = (&mut self.extension, &mut self.session) {
+            extension.on_request(conn, &request, &mut session.ledger, io);
+        }
+    }
+
+    fn on_closed(&mut self, conn: ConnId, peer: &str, cause: LinkError, io: &mut Io) {
+        if self.leases.peers.launcher() == Some(conn) {
+            return self.on_launcher_lost(io);
+        }
+        if self.leases.peers.is_master(conn) {
+            let broken = AgentEvent::Broken(self.session_number, format!("the master at {peer}: {cause}"));
+            return self.tell(PRIMARY_SHARD, broken, io);
+        }
+        let was_known = self.leases.on_closed(conn, io)
+            || self.extension.as_mut().is_some_and(|extension| extension.on_closed(conn, io.now()));
+        if !was_known && !matches!(cause, LinkError::Closed) {
+            tracing::warn!(peer, "dropped a connection: {cause}");
+        }
+    }
+
+    fn end_turn(&mut self, io: &mut Io) -> Option<Instant> {
+        if self.has_stopped {
+            // The other shards' tasks may have a longer grace period.
+            return self.send_heartbeat(io);
+        }
+        let deadlines = [
+            self.end_leases_turn(io),
+            self.end_extensions_turn(io),
+            self.end_sessions_turn(io),
+            self.review_shutdown(io),
+            self.send_heartbeat(io),
+            self.shards.flush(io.now()),
+            self.workers.flush(io.now()),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+}
+
+impl AgentShard {
+    /// Makes the shard `index` of an agent.
+    pub fn new(index: u32, join: &Join, shards: ShardSenders<AgentEvent>, workers: WorkerSenders) -> Self {
+        Self {
+            index,
+            session_number: SessionNumber::default(),
+            leases: LeaseTable::new(index, &join.endpoint.socket),
+            session: (index == PRIMARY_SHARD).then(|| AgentSession::new(join.incarnation, join.resources)),
+            extension: None,
+            on_retired: None,
+            shutdown: None,
+            has_stopped: false,
+            shards,
+            workers,
+        }
+    }
+
+    /// Only for the primary shard.
+    pub fn set_extension(&mut self, extension: Box<dyn AgentExtension>) {
+        self.extension = Some(extension);
+    }
+
+    fn session(&mut self) -> &mut AgentSession {
+        self.session.as_mut().expect("only the primary shard is told of the session")
+    }
+
+    /// The connection on which the agent joined, if this is the primary shard.
+    fn master(&self) -> Option<ConnId> {
+        self.session.as_ref()?.conn()
+    }
+
+    fn send_to_master(&self, message: impl Into<AgentToMaster>, io: &mut Io) {
+        if let Some(master) = self.master() {
+            io.send(master, message.into());
+        }
+    }
+
+    /// An event for this shard itself is handled at once.
+    fn tell(&mut self, shard: u32, event: AgentEvent, io: &mut Io) {
+        if shard == self.index { self.on_mail(event, io) } else { self.shards.to(shard).push(event) }
+    }
+
+    fn tell_all(&mut self, event: impl Fn() -> AgentEvent, io: &mut Io) {
+        for shard in 0..self.shards.shards() {
+            self.tell(shard, event(), io);
+        }
+    }
+
+    fn dial_master(&mut self, agent: AgentId, holder: u32) {
+        self.workers.dialer.push(DialRequest::Attach {
+            stay: self.session_number,
+            agent,
+            holder,
+            reply_to: self.index,
+        });
+    }
+
+    /// Orders come on the connection on which the agent joined. Any of the master's shards may hold leases.
+    fn on_master_message(
+        &mut self,
+        conn: ConnId,
+        message: Message,
+        frame: &[u8],
+        io: &mut Io,
+    ) -> Result<(), LinkError> {
+        let gives_orders = self.master() == Some(conn);
+        let is_store = || self.leases.peers.store() == Some(conn);
+        let refused = |bad_order: BadOrder| LinkError::Dropped(bad_order.to_string());
+        match message {
+            Message::Resize(order) if gives_orders => {
+                let shards = self.shards.shards();
+                if !self.session().is_obsolete(&order) {
+                    let (shard, agent) = self.session().on_resize(&order, shards).map_err(refused)?;
+                    self.tell(shard, AgentEvent::Resize(agent, order), io);
+                }
+            }
+            Message::Allot(order) if gives_orders => {
+                self.session().on_allot(&order).map_err(refused)?;
+                if let Some(extension) = &mut self.extension {
+                    extension.on_allot(&order);
+                }
+            }
+            Message::RevokeUser(user) if gives_orders => {
+                self.tell_all(|| AgentEvent::UserRevoked(user.name.clone()), io)
+            }
+            Message::Readers(list) if gives_orders => {
+                self.workers.dialer.push(DialRequest::Readers(list.readers))
+            }
+            Message::Masters(masters) if gives_orders => {
+                self.workers.dialer.push(DialRequest::Masters(masters))
+            }
+            Message::Stored(stored) if is_store() => self.leases.on_stored(stored.count),
+            Message::ReadLog(read) if is_store() => self.workers.logs.push(LogRequest::Read(read)),
+            Message::Retire(echo) => self.on_retire_echo(conn, &echo),
+            Message::Tunnel(tunnel) => {
+                if let (Some(extension), Some(session)) = (&mut self.extension, &mut self.session) {
+                    extension.on_tunnel(conn, tunnel, &mut session.ledger, io.now())?;
+                }
+            }
+            other => self.leases.on_holder_message(conn, for_link(other)?, frame, io)?,
+        }
+        Ok(())
+    }
+
+    fn on_joined(&mut self, joined: Joined, conn: ConnId, io: &mut Io) {
+        let Joined { agent, shard: master_shard, .. } = joined;
+        let is_stopping = self.shutdown.is_some();
+        let session = self.session();
+        let silence_limit = session.on_joined(joined, conn, io.now());
+        if let Some(slack) = session.take_slack() {
+            io.send(conn, slack);
+        }
+        if session.retirement.is_retiring || is_stopping {
+            io.send(conn, Retire { is_stopping, ..Retire::default() });
+        }
+        let vacant = session.ledger.first_vacant();
+        self.tell_all(|| AgentEvent::SilenceLimit(silence_limit), io);
+        self.on_master_connected(master_shard, conn, io);
+        if !self.session_number.is_first() {
+            io.send(conn, vacant);
+            self.tell_all(|| AgentEvent::RecallFormerLeases, io);
+        }
+        // The store shard wants to hear of leftover tasks, and may ask for logs.
+        if self.leases.peers.must_dial(STORE_SHARD) {
+            self.dial_master(agent, STORE_SHARD);
+        }
+    }
+
+    /// The extension speaks first, since the master takes the last of the leftovers to mean that it has heard all.
+    fn on_master_connected(&mut self, shard: u32, conn: ConnId, io: &mut Io) {
+        if let (STORE_SHARD, Some(extension), Some(session)) = (shard, &mut self.extension, &self.session) {
+            extension.on_master_connected(conn, &session.ledger, io);
+        }
+        self.leases.on_master_connected(shard, conn, !self.session_number.is_first(), io);
+    }
+
+    fn end_session(&mut self, number: SessionNumber, why: &str, io: &mut Io) {
+        let Some(next) = self.session().end(number) else { return };
+        tracing::warn!(
+            "left the cluster: {why}; services, detached tasks and direct leases go on, and it joins again"
+        );
+        if let Some(extension) = &mut self.extension {
+            extension.on_session_ended();
+        }
+        self.tell_all(|| AgentEvent::SessionEnded(next), io);
+        self.workers.dialer.push(DialRequest::Rejoin);
+        if self.session().retirement.is_retiring {
+            self.announce_retirement(io);
+        }
+    }
+
+    /// The session ends first, so that the ledger has recalled the slots that are then freed.
+    fn on_launcher_lost(&mut self, io: &mut Io) {
+        self.tell(PRIMARY_SHARD, AgentEvent::Broken(self.session_number, "a launcher ended".into()), io);
+        self.leases.drop_launcher(io);
+        if let (Some(extension), Some(session)) = (&mut self.extension, &mut self.session) {
+            extension.on_launcher_lost(&mut session.ledger, io);
+        }
+    }
+
+    fn end_leases_turn(&mut self, io: &mut Io) -> Option<Instant> {
+        let deadline = self.leases.end_turn(io);
+        for installed in std::mem::take(&mut self.leases.installed) {
+            self.tell(PRIMARY_SHARD, AgentEvent::Installed(installed), io);
+        }
+        for freed in std::mem::take(&mut self.leases.freed) {
+            self.tell(PRIMARY_SHARD, AgentEvent::Freed(freed), io);
+        }
+        for request in self.leases.peers.worker_requests.drain(..) {
+            self.workers.push(self.index, request);
+        }
+        deadline
+    }
+
+    fn end_extensions_turn(&mut self, io: &mut Io) -> Option<Instant> {
+        let (extension, session) = (self.extension.as_mut()?, self.session.as_mut()?);
+        let deadline = extension.end_turn(self.leases.peers.launcher(), &mut session.ledger, io);
+        for event in extension.take_usage_events() {
+            self.workers.collector.push(event);
+        }
+        deadline
+    }
+
+    /// Acts on what this turn has changed in the ledger.
+    fn end_sessions_turn(&mut self, io: &mut Io) -> Option<Instant> {
+        if let Some(vacant) = self.session.as_mut()?.ledger.take_vacated() {
+            self.send_to_master(vacant, io);
+        }
+        if let Some(slack) = self.session().take_slack() {
+            self.send_to_master(slack, io);
+        }
+        if let Some(cpus) = self.session().take_batch_cpus() {
+            self.workers.collector.push(UsageEvent::BatchCpus(cpus));
+        }
+        for (shard, lease) in self.session().ledger.take_evictions() {
+            tracing::info!(lease = lease.0, "evicts revocable tasks: too little is spare");
+            self.tell(shard, AgentEvent::ForLauncher(Evict { lease }.into()), io);
+        }
+        self.review_retirement(io)
+    }
+
+    /// Sends a heartbeat if one is due, and says when the next is.
+    fn send_heartbeat(&mut self, io: &mut Io) -> Option<Instant> {
+        let session = self.session.as_mut()?;
+        if let Some(master) = session.take_heartbeat(io.now()) {
+            io.send(master, Heartbeat {});
+        }
+        session.next_heartbeat()
+    }
+}
+
+/// Retiring and stopping.
+impl AgentShard {
+    /// Says when it next has to.
+    fn review_retirement(&mut self, io: &mut Io) -> Option<Instant> {
+        let session =
+            self.session.as_mut().filter(|it| it.retirement.is_limited() && self.shutdown.is_none())?;
+        let workload = if self.leases.has_unstored_results() {
+            Workload::Tasks
+        } else {
+            session.ledger.workload(session.retirement.is_retiring)
+        };
+        match session.retirement.step(workload, self.leases.peers.store().is_some(), io.now()) {
+            RetirementStep::Wait(until) => until,
+            RetirementStep::Retire(why) => {
+                tracing::info!(
+                    "retires, since {why}: it takes no more tasks, and leaves when its own have ended; a service has a minute more to move"
+                );
+                self.announce_retirement(io);
+                Some(io.now())
+            }
+            RetirementStep::AskToLeave => {
+                self.leases.peers.send_to_store(Retire { is_last: true, ..Retire::default() }, io);
+                Some(io.now())
+            }
+            RetirementStep::Leave => {
+                self.on_retired.take()?();
+                None
+            }
+        }
+    }
+
+    /// With no master to recall the leases of direct clients, the agent does so itself.
+    fn announce_retirement(&mut self, io: &mut Io) {
+        match self.master() {
+            Some(master) => io.send(master, Retire::default()),
+            None => self.tell_all(|| AgentEvent::RecallFormerLeases, io),
+        }
+    }
+
+    /// The master echoes a `Retire` once it has acted on all that came before.
+    fn on_retire_echo(&mut self, conn: ConnId, echo: &Retire) {
+        match (&mut self.shutdown, &mut self.session) {
+            (Some(shutdown), _) if echo.is_last => shutdown.on_echo(conn),
+            (None, Some(session)) => {
+                session.retirement.master_status =
+                    if echo.is_last { MasterStatus::MayLeave } else { MasterStatus::GetsNoOrders };
+            }
+            _ => {}
+        }
+    }
+
+    fn on_stop(&mut self, io: &mut Io) {
+        self.send_to_master(Retire { is_stopping: true, ..Retire::default() }, io);
+        let mut grace = self.leases.stop(io);
+        if let Some(extension) = &mut self.extension {
+            extension.on_stop();
+            // Only the launcher knows the grace periods of the extension's processes.
+            if !extension.is_idle() {
+                grace = Duration::from_micros(*limits::SERVICE_TIMES_US.end());
+            }
+        }
+        self.shutdown = Some(ShardShutdown::new(grace, io.now()));
+    }
+
+    /// Ends the launcher once the tasks are gone and their holders know it, or else at a deadline, which it returns.
+    fn review_shutdown(&mut self, io: &mut Io) -> Option<Instant> {
+        let shutdown = self.shutdown.as_mut()?;
+        let peers = &self.leases.peers;
+        let is_flushed = peers.are_clients_flushed(io);
+        let mut is_done = self.leases.is_empty() && self.extension.as_ref().is_none_or(|it| it.is_idle());
+        if is_done {
+            shutdown.on_tasks_ended(io.now());
+            for conn in peers.masters().flatten().filter(|&conn| shutdown.must_ask(conn)) {
+                io.send(conn, Retire { is_last: true, is_stopping: true });
+            }
+            is_done = is_flushed
+                && peers.masters().all(|conn| conn.is_some_and(|conn| shutdown.has_answered(conn)));
+        }
+        if !is_done && io.now() < shutdown.deadline {
+            return Some(if is_flushed { shutdown.deadline } else { io.now() + FLUSH_POLL_INTERVAL });
+        }
+        self.has_stopped = true;
+        self.leases.drop_launcher(io);
+        None
+    }
+}
+
+/// A message that its link doesn't carry closes the connection.
+fn for_link<T: TryFrom<Message, Error = UnexpectedMessage>>(message: Message) -> Result<T, LinkError> {
+    T::try_from(message).map_err(|UnexpectedMessage(name)| LinkError::Unexpected(name))
+}
+
+fn adopt_trusted(link: NewConnection, io: &mut Io) -> ConnId {
+    let conn = io.adopt(link);
+    io.trust(conn);
+    conn
+}

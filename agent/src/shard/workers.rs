@@ -1,0 +1,65 @@
+//! A shard's channels to the threads that do its blocking work.
+
+use std::time::Instant;
+
+use kaon_runtime::Sender;
+use kaon_runtime::http::HttpConnection;
+use kaon_schema::message::{WantImage, WantTaskEnvironment};
+
+use crate::leases::WorkerRequest;
+use crate::leases::services::logs::LogRequest;
+use crate::leases::services::prober::HealthProbe;
+use crate::session::DialRequest;
+use crate::usage::UsageEvent;
+
+/// A shard's channels to the agent's other threads. What is sent to a thread that doesn't run is dropped.
+#[derive(Clone)]
+pub struct WorkerSenders {
+    pub(crate) dialer: Sender<DialRequest>,
+    /// Each request to these two names the shard that wants the answer.
+    pub(crate) images: Sender<(u32, WantImage)>,
+    pub(crate) provisioner: Sender<(u32, WantTaskEnvironment)>,
+    pub(crate) collector: Sender<UsageEvent>,
+    pub(crate) logs: Sender<LogRequest>,
+    pub(crate) prober: Sender<HealthProbe>,
+    pub(crate) http: Sender<HttpConnection>,
+}
+
+impl WorkerSenders {
+    /// With no thread but the dialer.
+    pub fn new(dialer: Sender<DialRequest>) -> Self {
+        Self {
+            dialer,
+            images: Sender::to_thread().0,
+            provisioner: Sender::to_thread().0,
+            collector: Sender::to_thread().0,
+            logs: Sender::to_thread().0,
+            prober: Sender::to_thread().0,
+            http: Sender::to_thread().0,
+        }
+    }
+
+    pub(super) fn push(&mut self, shard: u32, request: WorkerRequest) {
+        match request {
+            WorkerRequest::Image(want) => self.images.push((shard, want)),
+            WorkerRequest::TaskEnvironment(want) => self.provisioner.push((shard, want)),
+            WorkerRequest::Usage(event) => self.collector.push(event),
+            WorkerRequest::Log(request) => self.logs.push(request),
+            WorkerRequest::Probe(probe) => self.prober.push(probe),
+        }
+    }
+
+    /// Sends what has gathered. If a channel is full, says when to try again.
+    pub(super) fn flush(&mut self, now: Instant) -> Option<Instant> {
+        let retries = [
+            self.dialer.flush(now),
+            self.images.flush(now),
+            self.provisioner.flush(now),
+            self.collector.flush(now),
+            self.logs.flush(now),
+            self.prober.flush(now),
+            self.http.flush(now),
+        ];
+        retries.into_iter().flatten().min()
+    }
+}

@@ -1,0 +1,217 @@
+//! The usage collector: a thread that samples what tasks use, once a second. Nothing waits for it.
+//!
+//! It reads cgroup files that it holds open, and never walks `/proc`. It is part of the agent and not of the launcher, so
+//! that its thousands of open files slow no spawn. The launcher has a task watched only once that has run for a while,
+//! so a short task costs nothing here. The samples tell the ledger what is spare, and go to a [`UsagePublisher`].
+
+mod slack;
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+pub use kaon_launcher::cgroups::Usage;
+use kaon_launcher::cgroups::{Meter, Tree};
+use kaon_runtime::Sender;
+use kaon_schema::message::{Class, Unwatch, Watch};
+use kaon_schema::{LeaseId, MilliCpus, Resources};
+use rustix::process::{Pid, Resource};
+
+use self::slack::{MemoryPressure, RecentPeaks};
+use crate::mailbox::{AgentEvent, SpareResources};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// Of a task that has used no cpu since the last sample, only one file is read, except once in this many samples.
+const FULL_EVERY: u64 = 10;
+
+/// What shards tell the collector.
+pub enum UsageEvent {
+    /// A task is to be measured.
+    Watch {
+        /// The launcher's description of it.
+        watch: Box<Watch>,
+        /// Whether it is a job's or a service's, and not the extension's.
+        is_native: bool,
+    },
+    /// A task has ended.
+    Unwatch(Unwatch),
+    /// The tasks of this lease have ended with their launcher.
+    LeaseLost(LeaseId),
+    /// A launcher is starting, and may make the cgroup of plain tasks anew.
+    LauncherStarted,
+    /// The cpus of the leases that are neither revocable nor a service's.
+    BatchCpus(MilliCpus),
+    /// The address of the master that the agent has joined.
+    JoinedMaster(String),
+    /// From the extension, for its publisher.
+    Extension(Box<dyn Any + Send>),
+}
+
+/// Presents the samples. It runs on the collector's thread.
+pub trait UsagePublisher: Send {
+    /// Hears each event before the collector acts on it.
+    fn on_event(&mut self, event: &UsageEvent);
+
+    /// Gets every watched task, with its last sample if it can be measured.
+    fn publish(&mut self, tasks: &[(&Watch, Option<&Usage>)]);
+}
+
+struct WatchedTask {
+    watch: Watch,
+    /// Absent if it has no cgroup, or ended before that could be opened.
+    meter: Option<Meter>,
+    peaks: RecentPeaks,
+}
+
+pub(crate) struct UsageCollector {
+    publisher: Option<Box<dyn UsagePublisher>>,
+    cgroups: Option<Tree>,
+    watched: BTreeMap<(LeaseId, u64), WatchedTask>,
+    /// As many as there are descriptors for.
+    max_meters: usize,
+    has_warned: bool,
+    /// Whether the publisher has heard an event since the last sample.
+    has_changed: bool,
+    pressure: MemoryPressure,
+    /// What the ledger was last told.
+    told: SpareResources,
+    batch_cpus: MilliCpus,
+    plain_weight: MilliCpus,
+    /// Whether a launcher has started since the last task was watched. Only its first task shows that it is ready.
+    has_new_launcher: bool,
+    samples: u64,
+    buffer: Vec<u8>,
+}
+
+impl UsageCollector {
+    pub fn new(cgroups: Option<Tree>, publisher: Option<Box<dyn UsagePublisher>>) -> Self {
+        let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        // The rest are for sockets and logs.
+        let max_meters = ((descriptors.saturating_sub(512) / 2).max(descriptors / 8) / Meter::FILES) as usize;
+        Self {
+            publisher,
+            cgroups,
+            watched: BTreeMap::new(),
+            max_meters,
+            has_warned: false,
+            has_changed: true,
+            pressure: MemoryPressure::open(),
+            told: SpareResources::default(),
+            batch_cpus: MilliCpus(0),
+            plain_weight: MilliCpus::whole(1),
+            has_new_launcher: false,
+            samples: 0,
+            buffer: Vec::new(),
+        }
+    }
+
+    /// Serves for the rest of the process's life. With no task to watch, it sleeps.
+    pub fn run(mut self, events: &Receiver<Vec<UsageEvent>>, mut primary_shard: Sender<AgentEvent>) {
+        let mut due = Some(Instant::now());
+        let mut batch = Vec::new().into_iter();
+        loop {
+            let now = Instant::now();
+            if due.is_some_and(|due| due <= now) {
+                self.sample(now, &mut primary_shard);
+                due = (!self.watched.is_empty() || self.told.is_under_pressure).then(|| now + INTERVAL);
+            }
+            // One at a time, since a move into a cgroup can be slow.
+            if let Some(event) = batch.next() {
+                self.on_event(event);
+                continue;
+            }
+            self.weigh_plain_tasks();
+            due = due.or(self.has_changed.then_some(now));
+            let timeout = due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
+            match events.recv_timeout(timeout) {
+                Ok(next) => batch = next.into_iter(),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    fn on_event(&mut self, event: UsageEvent) {
+        if let Some(publisher) = &mut self.publisher {
+            publisher.on_event(&event);
+        }
+        self.has_changed |= !matches!(event, UsageEvent::LauncherStarted | UsageEvent::BatchCpus(_));
+        match event {
+            UsageEvent::Watch { watch, .. } => self.watch(*watch),
+            UsageEvent::Unwatch(Unwatch { lease, index }) => _ = self.watched.remove(&(lease, index)),
+            UsageEvent::LeaseLost(lost) => self.watched.retain(|&(lease, _), _| lease != lost),
+            UsageEvent::LauncherStarted => self.has_new_launcher = true,
+            UsageEvent::BatchCpus(cpus) => self.batch_cpus = cpus,
+            UsageEvent::JoinedMaster(_) | UsageEvent::Extension(_) => {}
+        }
+    }
+
+    fn watch(&mut self, watch: Watch) {
+        if std::mem::take(&mut self.has_new_launcher) {
+            self.plain_weight = MilliCpus(0);
+        }
+        let meter = self.open_meter(&watch);
+        let peaks = RecentPeaks::new(watch.needs);
+        self.watched.insert((watch.lease, watch.index), WatchedTask { watch, meter, peaks });
+    }
+
+    fn open_meter(&mut self, watch: &Watch) -> Option<Meter> {
+        let tree = self.cgroups.as_ref().filter(|_| !watch.cgroup.is_empty())?;
+        if let Some(pid) = watch.outside {
+            move_process_tree(tree, &watch.cgroup, pid);
+        }
+        let has_room = self.watched.len() < self.max_meters
+            || self.watched.values().filter(|task| task.meter.is_some()).count() < self.max_meters;
+        if has_room {
+            return Meter::open(tree, &watch.cgroup).ok();
+        }
+        if !std::mem::replace(&mut self.has_warned, true) {
+            tracing::warn!("only {} tasks are measured at once; raise `ulimit -Hn`", self.max_meters);
+        }
+        None
+    }
+
+    fn sample(&mut self, now: Instant, primary_shard: &mut Sender<AgentEvent>) {
+        self.samples += 1;
+        self.has_changed = false;
+        let mut unused = Resources::NONE;
+        for (turn, task) in (self.samples..).zip(self.watched.values_mut()) {
+            let Some(meter) = &mut task.meter else { continue };
+            // If a task has just ended, its cgroup may be gone. Its last sample then stands.
+            let is_fresh = meter.sample(turn % FULL_EVERY == 0, &mut self.buffer).is_ok();
+            if is_fresh && task.watch.class == Class::Service {
+                unused += task.peaks.unused(&meter.usage, now);
+            }
+        }
+        let spare =
+            SpareResources { unused, is_under_pressure: self.pressure.is_high(now, &mut self.buffer) };
+        if std::mem::replace(&mut self.told, spare) != spare {
+            primary_shard.send_blocking(AgentEvent::Spare(spare));
+        }
+        if let Some(publisher) = &mut self.publisher {
+            let tasks =
+                self.watched.values().map(|task| (&task.watch, task.meter.as_ref().map(|it| &it.usage)));
+            publisher.publish(&tasks.collect::<Vec<_>>());
+        }
+    }
+
+    /// Tasks with no cgroup of their own share one. Its weight is that of the batch leases, less the watched tasks.
+    fn weigh_plain_tasks(&mut self) {
+        let Some(tree) = self.cgroups.as_ref().filter(|_| self.batch_cpus.0 > 0) else { return };
+        let watched = self.watched.values().filter(|task| task.watch.class == Class::Batch);
+        let watched_milli_cpus: u64 = watched.map(|task| task.watch.needs.milli_cpus.0).sum();
+        // The launchers are in it too, and must stay quick.
+        let weight = MilliCpus(self.batch_cpus.0.saturating_sub(watched_milli_cpus)).max(MilliCpus::whole(1));
+        if weight != self.plain_weight && tree.set_weight(&tree.plain(), weight).is_ok() {
+            self.plain_weight = weight;
+        }
+    }
+}
+
+/// Moves a process and its descendants into a cgroup. A parent goes first, so that its later children are born there.
+fn move_process_tree(tree: &Tree, cgroup: &str, first: u32) {
+    if let Some(pid) = Pid::from_raw(first as i32).filter(|_| tree.admit(cgroup, first).is_ok()) {
+        kaon_launcher::orphans::visit_descendants(pid, |pid| _ = tree.admit(cgroup, pid.as_raw_pid() as u32));
+    }
+}

@@ -1,0 +1,121 @@
+//! A framework's own executor: what waits for it to subscribe, and the events that it gets.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kaon_agent::extension::BulkShare;
+use kaon_mesos::executor::{self, Call, Event};
+use kaon_mesos::notes::{Facts, Framework};
+use kaon_mesos::transport::{self, Records};
+use kaon_mesos::{Id, Raw};
+use kaon_runtime::{ConnId, HttpAnswer, Io};
+use kaon_schema::LeaseId;
+use kaon_schema::message::Started;
+
+use crate::processes::StatusChange;
+
+/// How long it has to subscribe, at its start and when its stream breaks.
+pub(crate) const SUBSCRIBE_TIME: Duration = Duration::from_secs(60);
+
+pub(crate) struct CustomExecutor {
+    pub framework: Arc<Framework>,
+    pub facts: Arc<Facts>,
+    pub info: Raw,
+    pub share: BulkShare,
+    pub process: LeaseId,
+    pub grace: Duration,
+    pub started: Option<Started>,
+    /// Calls that came before the launcher reported its start. Until then nobody can tell whether they are its own.
+    pub early: Vec<(ConnId, Call)>,
+    /// Its tasks that have not ended.
+    pub tasks: BTreeSet<Id>,
+    /// Those of them that it has not been sent.
+    pub queued: Vec<(Id, Raw)>,
+    pub stream: Option<(ConnId, Records)>,
+    pub has_subscribed: bool,
+    pub is_shutting_down: bool,
+    /// Once its process is gone.
+    pub ending: Option<StatusChange>,
+    /// When it is killed for not subscribing, or when its end is reported.
+    pub deadline: Option<Instant>,
+}
+
+impl CustomExecutor {
+    pub fn new(
+        framework: Arc<Framework>,
+        facts: Facts,
+        info: Raw,
+        share: BulkShare,
+        process: LeaseId,
+        grace: Duration,
+    ) -> Self {
+        Self {
+            framework,
+            facts: Arc::new(facts),
+            info,
+            share,
+            process,
+            grace,
+            started: None,
+            early: Vec::new(),
+            tasks: BTreeSet::new(),
+            queued: Vec::new(),
+            stream: None,
+            has_subscribed: false,
+            is_shutting_down: false,
+            ending: None,
+            deadline: None,
+        }
+    }
+
+    pub fn subscribe(&mut self, conn: ConnId, agent_info: serde_json::Value, io: &mut Io) {
+        self.close_stream(io);
+        self.has_subscribed = true;
+        io.answer(conn, HttpAnswer::Stream(transport::stream_head(None)));
+        let subscribed = executor::Subscribed {
+            executor_info: &self.info,
+            framework_info: &self.framework.info.raw,
+            agent_info,
+        };
+        let mut records = Records::default();
+        records.push(&Event::Subscribed { subscribed });
+        self.stream = Some((conn, records));
+        if self.ending.is_none() {
+            self.deadline = None;
+        }
+        for (id, task) in std::mem::take(&mut self.queued) {
+            self.launch(id, task);
+        }
+        if self.is_shutting_down {
+            self.send(&Event::Shutdown);
+        }
+    }
+
+    pub fn launch(&mut self, id: Id, task: Raw) {
+        self.tasks.insert(id.clone());
+        match self.stream {
+            Some(_) => self.send(&Event::Launch { launch: executor::Launch { task: &task } }),
+            None => self.queued.push((id, task)),
+        }
+    }
+
+    /// One that is not subscribed misses it.
+    pub fn send(&mut self, event: &Event<'_>) {
+        if let Some((_, records)) = &mut self.stream {
+            records.push(event);
+        }
+    }
+
+    pub fn flush(&mut self, io: &mut Io) {
+        if let Some((conn, records)) = self.stream.as_mut().filter(|(_, records)| !records.bytes.is_empty()) {
+            io.answer(*conn, HttpAnswer::Chunk(std::mem::take(&mut records.bytes)));
+        }
+    }
+
+    pub fn close_stream(&mut self, io: &mut Io) {
+        if let Some((conn, _)) = self.stream.take() {
+            io.answer(conn, HttpAnswer::Chunk(Vec::new()));
+        }
+    }
+}

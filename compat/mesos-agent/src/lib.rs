@@ -1,0 +1,262 @@
+//! Runs the tasks and executors of Mesos frameworks on a kaon agent, as its [`AgentExtension`].
+//!
+//! The gateway on the master sends orders, and hears notes, in `Tunnel` messages. Each task takes a share of its
+//! framework's bulk lease. Tasks go on without a master, and the next master learns of them from here.
+
+mod executors;
+pub mod fetcher;
+mod monitoring;
+mod orders;
+mod processes;
+mod tasks;
+mod turn;
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant, SystemTime};
+
+use http::Request;
+use kaon_agent::extension::{AgentExtension, AgentFacts, BulkAmounts, BulkShortage, Ledger};
+use kaon_agent::usage::{UsageEvent, UsagePublisher};
+use kaon_mesos::State;
+use kaon_mesos::notes::{self, CALL_BYTES, Note, Unpacker};
+use kaon_runtime::http::HttpRoutes;
+use kaon_runtime::{ConnId, Io, LinkError};
+use kaon_schema::message::{Allot, LauncherToAgent, TaskEnvironment, Tunnel};
+use kaon_schema::{ClaimId, Resources};
+
+use crate::executors::{ExecutorApi, ExecutorConnection};
+use crate::monitoring::{ExecutorMemory, MesosPages, MesosView, UsageReporter};
+use crate::processes::{FrameworkProcesses, ProcessEvent, StatusChange};
+use crate::tasks::AgentTasks;
+use crate::turn::TurnState;
+
+/// How much may wait for the master before no more is sent, and how soon that is then looked at again.
+const BACKLOG_BYTES: usize = 64 << 20;
+const BACKLOG_PAUSE: Duration = Duration::from_millis(5);
+
+/// Makes the extension, for an agent's configuration.
+pub fn new_extension(agent: &AgentFacts<'_>) -> Box<dyn AgentExtension> {
+    Box::new(MesosAgent {
+        tasks: AgentTasks::new(notes::agent_id(&agent.join.name, agent.join.incarnation)),
+        processes: FrameworkProcesses::default(),
+        executors: ExecutorApi::new(agent.join.name.clone(), agent.primary_shard.clone()),
+        usage_reporter: UsageReporter::default(),
+        gateway: None,
+        disk_mib: agent.disk_mib,
+        last_shortage: None,
+        started: Instant::now(),
+        started_since_1970: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+    })
+}
+
+struct MesosAgent {
+    tasks: AgentTasks,
+    processes: FrameworkProcesses,
+    executors: ExecutorApi,
+    usage_reporter: UsageReporter,
+    /// The connection to the master's store shard.
+    gateway: Option<(ConnId, Unpacker)>,
+    disk_mib: u64,
+    /// What revocable leases held when the gateway was last told that it is too much.
+    last_shortage: Option<BulkAmounts>,
+    started: Instant,
+    started_since_1970: Duration,
+}
+
+impl AgentExtension for MesosAgent {
+    fn usage_publisher(&self, agent: &AgentFacts<'_>, routes: HttpRoutes) -> Box<dyn UsagePublisher> {
+        Box::new(MesosPages::new(agent, routes))
+    }
+
+    /// Tells the gateway all that is here.
+    fn on_master_connected(&mut self, conn: ConnId, ledger: &Ledger, io: &mut Io) {
+        let executors = self.executors.all.values();
+        let of_tasks = self.tasks.all.values().map(|task| &task.framework);
+        let frameworks: BTreeMap<_, _> = of_tasks
+            .chain(executors.clone().map(|it| &it.framework))
+            .map(|it| (&it.key, it.clone()))
+            .collect();
+        self.tasks.notes = frameworks.into_values().map(Note::Framework).collect();
+        self.tasks
+            .notes
+            .extend(executors.map(|it| Note::Executor(it.framework.key.clone(), it.facts.clone())));
+        self.tasks.tell_all();
+        self.tasks.notes.push_back(Note::Ready { disk: self.disk_mib });
+        self.tasks.notes.extend(ledger.bulk.idle_leases().map(|(claim, more)| leased(claim, more)));
+        self.gateway = Some((conn, Unpacker::default()));
+        self.last_shortage = None;
+        self.send_notes(io);
+    }
+
+    fn on_session_ended(&mut self) {
+        self.gateway = None;
+    }
+
+    fn on_allot(&mut self, order: &Allot) {
+        if order.more != Resources::NONE {
+            self.tasks.notes.push_back(leased(order.claim, order.more));
+        }
+    }
+
+    fn on_tunnel(
+        &mut self,
+        conn: ConnId,
+        tunnel: Tunnel,
+        ledger: &mut Ledger,
+        now: Instant,
+    ) -> Result<(), LinkError> {
+        let Some((_, unpacker)) = self.gateway.as_mut().filter(|(gateway, _)| *gateway == conn) else {
+            return Ok(());
+        };
+        let orders = unpacker.take(tunnel).map_err(LinkError::Dropped)?;
+        let (executors, mut turn) = self.split(ledger, now);
+        for order in orders {
+            orders::carry_out(order, executors, now, &mut turn);
+        }
+        Ok(())
+    }
+
+    fn on_launcher_message(&mut self, message: LauncherToAgent, ledger: &mut Ledger, io: &mut Io) {
+        let Self { tasks, processes, executors, usage_reporter, .. } = self;
+        match message {
+            LauncherToAgent::Watch(watch) => {
+                usage_reporter.on_watch(watch.lease, MesosView { tasks, processes, executors })
+            }
+            LauncherToAgent::Unwatch(unwatch) => usage_reporter.on_unwatch(unwatch.lease),
+            other => {
+                if let Some(event) = processes.on_launcher_message(other, io.now()) {
+                    self.on_process_event(event, ledger, io);
+                }
+            }
+        }
+    }
+
+    fn on_launcher_lost(&mut self, ledger: &mut Ledger, io: &mut Io) {
+        self.usage_reporter.on_launcher_lost();
+        for event in self.processes.on_launcher_lost() {
+            self.on_process_event(event, ledger, io);
+        }
+    }
+
+    fn on_task_environment(&mut self, environment: &TaskEnvironment) {
+        self.usage_reporter.on_task_environment(environment, &self.processes);
+    }
+
+    fn on_event(&mut self, event: Box<dyn Any + Send>, io: &mut Io) {
+        if let Some(&ExecutorMemory { lease, rss_bytes }) = event.downcast_ref() {
+            self.processes.enforce_memory_limit(lease, rss_bytes, io.now());
+        } else if let Ok(connection) = event.downcast::<ExecutorConnection>() {
+            self.executors.on_connected(io.adopt(connection.link), connection.peer);
+        }
+    }
+
+    fn admit(&self, conn: ConnId) -> Option<usize> {
+        self.executors.admits(conn).then_some(CALL_BYTES)
+    }
+
+    fn on_request(&mut self, conn: ConnId, request: &Request<Vec<u8>>, ledger: &mut Ledger, io: &mut Io) {
+        let (executors, mut turn) = self.split(ledger, io.now());
+        executors.on_request(conn, request, io, &mut turn);
+    }
+
+    fn on_closed(&mut self, conn: ConnId, now: Instant) -> bool {
+        self.executors.on_closed(conn, now)
+    }
+
+    /// The gateway hears no more, so the tasks end as lost with their agent.
+    fn on_stop(&mut self) {
+        self.gateway = None;
+        self.processes.end_all();
+    }
+
+    fn is_idle(&self) -> bool {
+        self.processes.is_empty()
+    }
+
+    /// While there is no launcher, the messages for it wait.
+    fn end_turn(&mut self, launcher: Option<ConnId>, ledger: &mut Ledger, io: &mut Io) -> Option<Instant> {
+        self.relieve(ledger.bulk_shortage(), io.now());
+        let (executors, mut turn) = self.split(ledger, io.now());
+        let executors_due = executors.step(io, &mut turn);
+        let processes_due = self.processes.step(io.now());
+        if let Some(launcher) = launcher {
+            for message in self.processes.for_launcher.drain(..) {
+                io.send(launcher, message);
+            }
+        }
+        let Self { tasks, processes, executors, usage_reporter, gateway, .. } = self;
+        let usage_due = usage_reporter.step(
+            MesosView { tasks, processes, executors },
+            ledger,
+            gateway.is_some(),
+            io.now(),
+        );
+        [executors_due, processes_due, usage_due, self.send_notes(io)].into_iter().flatten().min()
+    }
+
+    fn take_usage_events(&mut self) -> Vec<UsageEvent> {
+        std::mem::take(&mut self.usage_reporter.events)
+    }
+}
+
+impl MesosAgent {
+    /// Evicts revocable tasks, and has the gateway take back the revocable resources that it only offers.
+    fn relieve(&mut self, shortage: Option<BulkShortage>, now: Instant) {
+        let Some(BulkShortage { spare, held }) = shortage else {
+            self.last_shortage = None;
+            return;
+        };
+        self.processes.evict(spare, now);
+        if self.last_shortage.replace(held) != Some(held) && held.idle != Resources::NONE {
+            self.tasks.notes.push_back(Note::Pressed);
+        }
+    }
+
+    /// Says when to try again with those that are left.
+    fn send_notes(&mut self, io: &mut Io) -> Option<Instant> {
+        let notes = &mut self.tasks.notes;
+        let Some((conn, _)) = self.gateway else {
+            notes.clear();
+            return None;
+        };
+        while !notes.is_empty() && io.backlog(conn) < BACKLOG_BYTES {
+            for tunnel in notes::pack(notes) {
+                io.send(conn, tunnel);
+            }
+        }
+        (!notes.is_empty()).then(|| io.now() + BACKLOG_PAUSE)
+    }
+
+    fn on_process_event(&mut self, event: ProcessEvent, ledger: &mut Ledger, io: &mut Io) {
+        let (executors, mut turn) = self.split(ledger, io.now());
+        match event {
+            ProcessEvent::Started(owner, started) if owner.is_executor => {
+                executors.on_started(&owner.framework, &owner.id, started, io, &mut turn);
+            }
+            ProcessEvent::Ended(owner, ending) if owner.is_executor => {
+                executors.on_ended(&owner.framework, &owner.id, ending, io.now());
+            }
+            ProcessEvent::Started(owner, _) => {
+                turn.report(&owner.framework, &owner.id, &StatusChange::plain(State::Running))
+            }
+            ProcessEvent::Ended(owner, ending) => turn.report(&owner.framework, &owner.id, &ending),
+        }
+    }
+
+    /// Borrows the executors apart from all that they act on.
+    fn split<'a>(&'a mut self, ledger: &'a mut Ledger, now: Instant) -> (&'a mut ExecutorApi, TurnState<'a>) {
+        let time = (self.started_since_1970 + now.saturating_duration_since(self.started)).as_secs_f64();
+        let turn = TurnState {
+            tasks: &mut self.tasks,
+            processes: &mut self.processes,
+            bulk_leases: &mut ledger.bulk,
+            time,
+        };
+        (&mut self.executors, turn)
+    }
+}
+
+fn leased(claim: ClaimId, more: Resources) -> Note {
+    Note::Leased { claim: claim.0, more: more.into() }
+}

@@ -1,0 +1,437 @@
+//! The processes of frameworks. Each gets a lease of one slot that only its launcher knows of, and a sandbox.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kaon_agent::extension::FIRST_EXTENSION_LEASE;
+use kaon_mesos::notes::Key;
+use kaon_mesos::{Bag, Id, Process, Reason, State};
+use kaon_schema::message::{
+    Account, AgentToLauncher, Assign, Kill, LauncherToAgent, Resize, Started, Task, Tasks,
+};
+use kaon_schema::{JobId, LeaseId, Outcome, Report, Resources, Template, Word, limits};
+
+use crate::fetcher;
+
+/// Mesos adds this to a command's limit, for its own executor. A custom executor gets it too.
+const SPARE_MEM_BYTES: u64 = 32 << 20;
+/// The sandboxes of so many seconds share a scratch folder, and are deleted together.
+const GENERATION_SECONDS: u64 = 600;
+const PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// A command task or an executor.
+#[derive(Clone)]
+pub(crate) struct ProcessOwner {
+    pub framework: Key,
+    pub id: Id,
+    pub is_executor: bool,
+}
+
+pub(crate) struct ProcessSpec {
+    pub owner: ProcessOwner,
+    pub process: Process,
+    pub needs: Bag,
+    pub account: Account,
+    pub grace: Duration,
+    /// As `NAME=VALUE`, unless the command sets them itself.
+    pub variables: Vec<String>,
+}
+
+/// What a task's next status update says. A process's end is one too.
+#[derive(Clone)]
+pub(crate) struct StatusChange {
+    pub state: State,
+    pub reason: Option<Reason>,
+    pub message: String,
+    /// As `wait` gives it, or -1.
+    pub status: i32,
+}
+
+impl StatusChange {
+    pub fn new(state: State, reason: Reason, message: impl ToString) -> Self {
+        Self { state, reason: Some(reason), message: message.to_string(), status: -1 }
+    }
+
+    /// For a live state, which needs no reason.
+    pub fn plain(state: State) -> Self {
+        Self { state, reason: None, message: String::new(), status: -1 }
+    }
+}
+
+pub(crate) enum ProcessEvent {
+    Started(ProcessOwner, Started),
+    Ended(ProcessOwner, StatusChange),
+}
+
+/// All who share a generation and an account have their sandboxes in one scratch folder.
+pub(crate) struct Sandbox {
+    pub generation: JobId,
+    pub account: Account,
+    /// Within that folder.
+    pub path: String,
+}
+
+struct ProcessEntry {
+    owner: ProcessOwner,
+    sandbox: Sandbox,
+    /// The process's own command, while a fetcher runs first.
+    next: Option<Assign>,
+    /// These two include an executor's live tasks.
+    revocable: Resources,
+    mem_bytes: u64,
+    /// The highest that `mem_bytes` has been. As in Mesos, an executor's limit never falls.
+    peak_mem_bytes: u64,
+    /// How long it may run, and once it does, until when.
+    time_limit: Option<Duration>,
+    expiry: Option<Instant>,
+    /// Why it is being ended, if it is.
+    ending: Option<StatusChange>,
+}
+
+#[derive(Default)]
+pub(crate) struct FrameworkProcesses {
+    all: BTreeMap<LeaseId, ProcessEntry>,
+    last: u64,
+    /// When each is killed that was asked to end, or that has a time limit.
+    deadlines: BTreeSet<(Instant, LeaseId)>,
+    pub for_launcher: Vec<AgentToLauncher>,
+}
+
+impl FrameworkProcesses {
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub fn get(&self, lease: LeaseId) -> Option<(&ProcessOwner, &Sandbox)> {
+        self.all.get(&lease).map(|entry| (&entry.owner, &entry.sandbox))
+    }
+
+    pub fn oldest_generation(&self) -> Option<JobId> {
+        self.all.values().next().map(|entry| entry.sandbox.generation)
+    }
+
+    /// `time` is in seconds since 1970.
+    pub fn start(
+        &mut self,
+        ProcessSpec { owner, process, needs, account, grace, mut variables }: ProcessSpec,
+        time: f64,
+    ) -> LeaseId {
+        self.last += 1;
+        let (lease, job) =
+            (LeaseId(FIRST_EXTENSION_LEASE.0 + self.last), JobId(time as u64 / GENERATION_SECONDS));
+        let Process { mut template, uris, time_limit, is_docker, .. } = process;
+        if template.container.is_none() {
+            variables.push(PATH.into());
+        }
+        if is_docker {
+            variables.push(format!("MESOS_CONTAINER_NAME=mesos-{}-{}", time as u64, self.last));
+        }
+        variables.retain(|entry| {
+            let name = entry.split_inclusive('=').next().unwrap_or_default();
+            !template.env.iter().any(|own| own.text.starts_with(name.as_bytes()))
+        });
+        // They aren't inherited, since an image replaces what is.
+        template.env.extend(variables.into_iter().map(Word::literal));
+        let path = format!("{}/{:.48}.{}", owner.framework.1, owner.id.value, self.last);
+        let sandbox = Sandbox { generation: job, account: account.clone(), path };
+        let template = Template {
+            sandbox: sandbox.path.clone().into(),
+            stdout_path: Some(Word::literal("stdout")),
+            stderr_path: Some(Word::literal("stderr")),
+            revocable: needs.revocable.milli_cpus.0 > 0,
+            grace_us: Some(
+                (grace.as_micros() as u64)
+                    .clamp(*limits::SERVICE_TIMES_US.start(), *limits::SERVICE_TIMES_US.end()),
+            ),
+            ..template
+        };
+        let mut slot = needs.firm + needs.revocable;
+        let mem_bytes = slot.mem_bytes;
+        // An executor's share grows with its tasks, and a slot can't. `enforce_memory_limit` applies its limit.
+        slot.mem_bytes =
+            if owner.is_executor || slot.mem_bytes == 0 { 0 } else { slot.mem_bytes + SPARE_MEM_BYTES };
+        slot.milli_cpus.0 = slot.milli_cpus.0.max(1);
+        self.for_launcher.push(
+            Resize {
+                lease,
+                slot,
+                slots: 1,
+                class: template.class(),
+                account: Some(account),
+                ..Resize::default()
+            }
+            .into(),
+        );
+        let fetch = (!uris.is_empty()).then(|| fetcher::template(&uris, &template));
+        let assign = |template| Assign { lease, job, template: Arc::new(template), durable: false };
+        let (first, next) = match fetch {
+            Some(fetch) => (assign(fetch), Some(assign(template))),
+            None => (assign(template), None),
+        };
+        self.run(first);
+        let revocable = needs.revocable;
+        self.all.insert(
+            lease,
+            ProcessEntry {
+                owner,
+                sandbox,
+                next,
+                revocable,
+                mem_bytes,
+                peak_mem_bytes: mem_bytes,
+                time_limit,
+                expiry: None,
+                ending: None,
+            },
+        );
+        lease
+    }
+
+    /// Counts a task's resources as its executor's. They may be revocable when the executor's own are not.
+    pub fn on_task_added(&mut self, executor: LeaseId, needs: &Bag) {
+        if let Some(entry) = self.all.get_mut(&executor) {
+            entry.revocable += needs.revocable;
+            entry.mem_bytes += needs.firm.mem_bytes + needs.revocable.mem_bytes;
+            entry.peak_mem_bytes = entry.peak_mem_bytes.max(entry.mem_bytes);
+        }
+    }
+
+    pub fn on_task_removed(&mut self, executor: LeaseId, needs: &Bag) {
+        if let Some(entry) = self.all.get_mut(&executor) {
+            entry.revocable -= needs.revocable;
+            entry.mem_bytes -= needs.firm.mem_bytes + needs.revocable.mem_bytes;
+        }
+    }
+
+    /// Kills an executor that uses more memory than it and its tasks have asked for, if they have asked for any.
+    pub fn enforce_memory_limit(&mut self, executor: LeaseId, rss_bytes: u64, now: Instant) {
+        let Some(entry) = self.all.get(&executor) else { return };
+        if entry.peak_mem_bytes > 0 && rss_bytes > entry.peak_mem_bytes + SPARE_MEM_BYTES {
+            let message = "Memory limit exceeded: its executor used more than the mem resources of itself and its tasks";
+            let ending = StatusChange::new(State::Failed, Reason::ContainerLimitationMemory, message);
+            self.end(executor, Some(ending), false, Some(now));
+        }
+    }
+
+    /// Sends it SIGTERM if `signal`, and kills it at `deadline`. The first ending that is given stands.
+    pub fn end(
+        &mut self,
+        lease: LeaseId,
+        ending: Option<StatusChange>,
+        signal: bool,
+        deadline: Option<Instant>,
+    ) {
+        let Some(entry) = self.all.get_mut(&lease) else { return };
+        // Its time limit must not replace the reason for which it is ended now.
+        if let Some(due) = entry.expiry.take() {
+            self.deadlines.remove(&(due, lease));
+        }
+        // Its fetcher may have ended already, so that nothing is there to be signalled.
+        entry.ending = entry.ending.take().or(ending).or_else(|| entry.next.as_ref().map(|_| killed_early()));
+        if signal {
+            self.for_launcher.push(Kill { lease, gently: true, index: None }.into());
+        }
+        if let Some(due) = deadline {
+            self.deadlines.insert((due, lease));
+        }
+    }
+
+    pub fn end_all(&mut self) {
+        self.for_launcher
+            .extend(self.all.keys().map(|&lease| Kill { lease, gently: true, index: None }.into()));
+    }
+
+    /// Kills the newest, until the rest have no more revocable resources than are spare.
+    pub fn evict(&mut self, mut spare: Resources, now: Instant) {
+        let mut evicted = Vec::new();
+        for (&lease, entry) in self.all.iter().filter(|(_, entry)| entry.ending.is_none()) {
+            if spare.covers(entry.revocable) { spare -= entry.revocable } else { evicted.push(lease) }
+        }
+        let ending = StatusChange::new(
+            State::Gone,
+            Reason::ContainerPreempted,
+            "its revocable resources were wanted back",
+        );
+        evicted.into_iter().for_each(|lease| self.end(lease, Some(ending.clone()), false, Some(now)));
+    }
+
+    pub fn on_launcher_message(&mut self, message: LauncherToAgent, now: Instant) -> Option<ProcessEvent> {
+        let lease = match &message {
+            LauncherToAgent::Started(it) => it.lease,
+            LauncherToAgent::Reports(it) => it.lease,
+            LauncherToAgent::Returned(it) => it.lease,
+            _ => return None,
+        };
+        let entry = self.all.get_mut(&lease)?;
+        let is_fetching = entry.next.is_some();
+        let ending = match (message, is_fetching) {
+            (LauncherToAgent::Started(started), false) => {
+                entry.expiry = entry.time_limit.and_then(|time| now.checked_add(time));
+                if let Some(due) = entry.expiry {
+                    self.deadlines.insert((due, lease));
+                }
+                return Some(ProcessEvent::Started(entry.owner.clone(), started));
+            }
+            (LauncherToAgent::Returned(it), _) if !it.indexes.is_empty() => killed_early(),
+            (LauncherToAgent::Reports(it), false) => ending_of(it.reports.first()?),
+            (LauncherToAgent::Reports(it), true) => match it.reports.first()? {
+                report if report.outcome == Outcome::Canceled || entry.ending.is_some() => killed_early(),
+                report if report.succeeded() => {
+                    let next = entry.next.take()?;
+                    self.run(next);
+                    return None;
+                }
+                report => {
+                    StatusChange::new(State::Failed, Reason::ContainerLaunchFailed, fetcher::failure(report))
+                }
+            },
+            _ => return None,
+        };
+        self.for_launcher.push(Resize { lease, ..Resize::default() }.into());
+        let entry = self.all.remove(&lease)?;
+        if let Some(due) = entry.expiry {
+            self.deadlines.remove(&(due, lease));
+        }
+        let own = entry
+            .ending
+            .filter(|_| ending.state != State::Finished)
+            .map(|own| StatusChange { status: ending.status, ..own });
+        Some(ProcessEvent::Ended(entry.owner, own.unwrap_or(ending)))
+    }
+
+    pub fn on_launcher_lost(&mut self) -> Vec<ProcessEvent> {
+        let ending = StatusChange::new(State::Gone, Reason::ExecutorTerminated, "its agent's launcher ended");
+        self.for_launcher.clear();
+        std::mem::take(&mut self.all)
+            .into_values()
+            .map(|entry| ProcessEvent::Ended(entry.owner, ending.clone()))
+            .collect()
+    }
+
+    /// Kills the processes whose deadline has come. Returns the next deadline.
+    pub fn step(&mut self, now: Instant) -> Option<Instant> {
+        while let Some(&(due, lease)) = self.deadlines.first() {
+            let is_there = self.all.contains_key(&lease);
+            if is_there && now < due {
+                return Some(due);
+            }
+            self.deadlines.pop_first();
+            if let Some(entry) = self.all.get_mut(&lease).filter(|entry| entry.expiry == Some(due)) {
+                let message = "it ran for longer than its `max_completion_time`";
+                entry.ending =
+                    Some(StatusChange::new(State::Failed, Reason::MaxCompletionTimeReached, message));
+            }
+            if is_there {
+                self.for_launcher.push(Kill { lease, gently: false, index: None }.into());
+            }
+        }
+        None
+    }
+
+    fn run(&mut self, assign: Assign) {
+        let tasks = Tasks {
+            lease: assign.lease,
+            tasks: vec![Task { attempt: 1, ..Task::default() }],
+            ..Tasks::default()
+        };
+        self.for_launcher.extend([assign.into(), tasks.into()]);
+    }
+}
+
+pub(crate) fn killed_early() -> StatusChange {
+    StatusChange::new(State::Killed, Reason::TaskKilledDuringLaunch, "it was killed before it began")
+}
+
+fn ending_of(report: &Report) -> StatusChange {
+    let (state, reason, message) = match (report.outcome, report.exit_code) {
+        (Outcome::Exited, Some(code)) => (
+            if code == 0 { State::Finished } else { State::Failed },
+            None,
+            format!("Command exited with status {code}"),
+        ),
+        (Outcome::Canceled, _) => (State::Killed, None, "Command was killed".into()),
+        (Outcome::OutOfMemory, _) => {
+            let message = "Memory limit exceeded: it used more than its mem resource".into();
+            (State::Failed, Some(Reason::ContainerLimitationMemory), message)
+        }
+        (outcome, _) => (
+            State::Failed,
+            outcome.is_launch_failure().then_some(Reason::ContainerLaunchFailed),
+            report.sentence(),
+        ),
+    };
+    let status =
+        report.signal.map(i32::from).or(report.exit_code.map(|code| i32::from(code) << 8)).unwrap_or(-1);
+    StatusChange { state, reason, message, status }
+}
+
+#[cfg(test)]
+mod tests {
+    use kaon_schema::MilliCpus;
+    use kaon_schema::message::Reports;
+
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    fn memory(mib: u64) -> Bag {
+        Bag { firm: Resources::new(MilliCpus(100), mib * MIB), ..Bag::default() }
+    }
+
+    fn start_executor(processes: &mut FrameworkProcesses, mib: u64) -> LeaseId {
+        let owner = ProcessOwner {
+            framework: Key("ada".into(), Id::default()),
+            id: Id::default(),
+            is_executor: true,
+        };
+        let process = Process {
+            template: Template::default(),
+            uris: Vec::new(),
+            time_limit: None,
+            is_docker: false,
+            user: None,
+        };
+        let spec = ProcessSpec {
+            owner,
+            process,
+            needs: memory(mib),
+            account: Account::default(),
+            grace: Duration::ZERO,
+            variables: Vec::new(),
+        };
+        processes.start(spec, 0.0)
+    }
+
+    fn is_killed_at(processes: &mut FrameworkProcesses, lease: LeaseId, mib: u64) -> bool {
+        let now = Instant::now();
+        processes.enforce_memory_limit(lease, mib * MIB, now);
+        processes.step(now);
+        processes.for_launcher.drain(..).any(|message| matches!(message, AgentToLauncher::Kill(_)))
+    }
+
+    #[test]
+    fn an_executor_is_limited_to_the_most_that_it_and_its_tasks_have_had_at_once() {
+        let mut processes = FrameworkProcesses::default();
+        let lease = start_executor(&mut processes, 100);
+        for _ in 0..2 {
+            processes.on_task_added(lease, &memory(200));
+            processes.on_task_removed(lease, &memory(200));
+        }
+        assert!(!is_killed_at(&mut processes, lease, 332));
+        assert!(is_killed_at(&mut processes, lease, 333));
+        let reports = vec![Report { outcome: Outcome::Canceled, ..Report::default() }];
+        let event = processes
+            .on_launcher_message(Reports { lease, reports, ..Reports::default() }.into(), Instant::now());
+        assert!(
+            matches!(event, Some(ProcessEvent::Ended(_, it)) if it.reason == Some(Reason::ContainerLimitationMemory))
+        );
+    }
+
+    #[test]
+    fn an_executor_that_asks_for_no_memory_has_no_limit() {
+        let mut processes = FrameworkProcesses::default();
+        let lease = start_executor(&mut processes, 0);
+        assert!(!is_killed_at(&mut processes, lease, 4096));
+    }
+}

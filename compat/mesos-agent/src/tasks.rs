@@ -1,0 +1,169 @@
+//! Frameworks' tasks on this agent, each with the updates that its framework has not acknowledged. A new master learns
+//! of them from here.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kaon_agent::extension::{BulkLeases, BulkShare};
+use kaon_mesos::notes::{Facts, Framework, Key, Note, Update};
+use kaon_mesos::{Id, Reason, Source, State, Status};
+use kaon_schema::LeaseId;
+
+use crate::processes::StatusChange;
+
+const MAX_UPDATES: usize = 1024;
+const MAX_HELD_BYTES: usize = 1 << 30;
+
+pub(crate) struct AgentTask {
+    pub framework: Arc<Framework>,
+    pub facts: Arc<Facts>,
+    pub state: State,
+    /// When it entered that state, in seconds since 1970.
+    pub since: f64,
+    /// It is given back when the task ends.
+    share: Option<BulkShare>,
+    /// The lease of a command's process.
+    pub process: Option<LeaseId>,
+    updates: VecDeque<Arc<Update>>,
+}
+
+pub(crate) struct AgentTasks {
+    pub all: BTreeMap<(Key, Id), AgentTask>,
+    pub agent: Id,
+    /// How many are in each live state, and how many have ended in each final one.
+    pub counts: BTreeMap<State, u64>,
+    /// The last update's uuid. They count up from a random number.
+    uuid: u128,
+    held_bytes: usize,
+    pub notes: VecDeque<Note>,
+}
+
+impl AgentTasks {
+    pub fn new(agent: Id) -> Self {
+        let uuid = u128::from_be_bytes(kaon_runtime::tls::random());
+        Self {
+            all: BTreeMap::new(),
+            agent,
+            counts: BTreeMap::new(),
+            uuid,
+            held_bytes: 0,
+            notes: VecDeque::new(),
+        }
+    }
+
+    pub fn add(
+        &mut self,
+        framework: Arc<Framework>,
+        facts: Facts,
+        share: Option<BulkShare>,
+        since: f64,
+    ) -> &mut AgentTask {
+        *self.counts.entry(State::Staging).or_default() += 1;
+        let (key, facts) = ((framework.key.clone(), facts.id.clone()), Arc::new(facts));
+        let task = AgentTask {
+            framework,
+            facts,
+            state: State::Staging,
+            since,
+            share,
+            process: None,
+            updates: VecDeque::new(),
+        };
+        self.all.entry(key).or_insert(task)
+    }
+
+    pub fn get(&self, framework: &Key, id: &Id) -> Option<&AgentTask> {
+        self.all.get(&(framework.clone(), id.clone()))
+    }
+
+    /// Whether it can hold another of an executor's updates.
+    pub fn has_room_for(&self, task: &AgentTask) -> bool {
+        task.updates.len() < MAX_UPDATES && self.held_bytes < MAX_HELD_BYTES
+    }
+
+    /// Makes an update whose source is the agent, or for a command the executor that Mesos would have run it in.
+    pub fn make(
+        &mut self,
+        framework: &Framework,
+        task: &Id,
+        executor: Option<&Id>,
+        ending: &StatusChange,
+        timestamp: f64,
+    ) -> Update {
+        self.uuid = self.uuid.wrapping_add(1);
+        let (StatusChange { state, reason, message, .. }, uuid) =
+            (ending, BASE64_STANDARD.encode(self.uuid.to_be_bytes()));
+        let state = state.for_framework(framework.info.fields.is_partition_aware());
+        let is_executors =
+            executor.is_none() && reason.is_none_or(|reason| reason == Reason::TaskKilledDuringLaunch);
+        let status = kaon_mesos::raw(&Status {
+            task_id: task,
+            state,
+            source: if is_executors { Source::Executor } else { Source::Agent },
+            reason: *reason,
+            message,
+            agent_id: Some(&self.agent),
+            executor_id: Some(executor.unwrap_or(task)),
+            uuid: Some(&uuid),
+            timestamp,
+        });
+        Update { task: task.clone(), state, uuid, status }
+    }
+
+    /// Makes an update for one of these tasks, and records it.
+    pub fn report(
+        &mut self,
+        key: &Key,
+        id: &Id,
+        ending: &StatusChange,
+        timestamp: f64,
+        bulk_leases: &mut BulkLeases,
+    ) {
+        let Some((framework, facts)) = self.get(key, id).map(|it| (it.framework.clone(), it.facts.clone()))
+        else {
+            return;
+        };
+        let update = self.make(&framework, id, facts.executor.as_ref(), ending, timestamp);
+        self.record(key, update, timestamp, bulk_leases);
+    }
+
+    /// Nothing follows a final update, and none comes twice.
+    pub fn record(&mut self, key: &Key, update: Update, time: f64, bulk_leases: &mut BulkLeases) {
+        let is_open = |task: &&mut AgentTask| {
+            !task.state.is_final() && task.updates.iter().all(|it| it.uuid != update.uuid)
+        };
+        let Some(task) = self.all.get_mut(&(key.clone(), update.task.clone())).filter(is_open) else {
+            return;
+        };
+        self.counts.entry(task.state).and_modify(|count| *count -= 1);
+        *self.counts.entry(update.state).or_default() += 1;
+        task.state = update.state;
+        task.since = time;
+        if let Some(share) = task.share.take_if(|_| update.state.is_final()) {
+            bulk_leases.give_back(share);
+        }
+        self.held_bytes += update.status.get().len();
+        let update = Arc::new(update);
+        task.updates.push_back(update.clone());
+        self.notes.push_back(Note::Update(key.clone(), update));
+    }
+
+    pub fn acknowledge(&mut self, framework: Key, id: Id, uuid: &str) {
+        let key = (framework, id);
+        let Some(task) = self.all.get_mut(&key) else { return };
+        let count = task.updates.iter().position(|update| update.uuid == uuid).map_or(0, |at| at + 1);
+        self.held_bytes -= task.updates.drain(..count).map(|update| update.status.get().len()).sum::<usize>();
+        if task.state.is_final() && task.updates.is_empty() {
+            self.all.remove(&key);
+        }
+    }
+
+    /// For a new connection to the master, once that has been told of the frameworks.
+    pub fn tell_all(&mut self) {
+        for ((key, _), task) in &self.all {
+            self.notes.push_back(Note::Task(key.clone(), task.facts.clone(), task.state));
+            self.notes.extend(task.updates.iter().map(|update| Note::Update(key.clone(), update.clone())));
+        }
+    }
+}
