@@ -4,18 +4,18 @@ use std::time::{Duration, Instant};
 
 use kaon_schema::message::Drain;
 
-use crate::line::{ask, over_line};
-use crate::{Error, Line};
+use crate::connection::{ask, wraps_connection};
+use crate::{Error, RetryingConnection};
 
 /// The longest pause between two looks at an agent that is waited for.
 const POLL_TIME: Duration = Duration::from_millis(200);
 
-/// A cluster's agents. Every method blocks, and rides through a restart of the master.
+/// A cluster's agents. Every method blocks, and survives a restart of the master.
 pub struct Agents {
-    line: Line,
+    connection: RetryingConnection,
 }
 
-over_line!(Agents);
+wraps_connection!(Agents);
 
 impl Agents {
     /// Gives an agent no more work, through restarts, until it is undrained. Its running tasks finish, its queued ones
@@ -33,11 +33,12 @@ impl Agents {
     pub fn wait_until_idle(&mut self, name: &str, time: Option<Duration>) -> Result<bool, Error> {
         let started = Instant::now();
         loop {
-            let is_idle = !self.line.agents()?.iter().any(|agent| agent.name == name && agent.is_busy());
+            let is_idle =
+                !self.connection.agents()?.iter().any(|agent| agent.name == name && agent.is_busy());
             if is_idle || time.is_some_and(|time| started.elapsed() >= time) {
                 return Ok(is_idle);
             }
-            self.line.rest((started.elapsed() / 4).clamp(POLL_TIME / 100, POLL_TIME))?;
+            self.connection.pause((started.elapsed() / 4).clamp(POLL_TIME / 100, POLL_TIME))?;
         }
     }
 }

@@ -38,7 +38,9 @@
 //!
 //! Images::connect(&Options::default())?.import(Import::open("web.tar".as_ref(), "web:2")?)?;
 //! let mut web = Service::new("web", ["serve"]);
-//! (web.image, web.instances, web.ports) = (Some("web:2".into()), Some(3), 1);
+//! web.image = Some("web:2".into());
+//! web.instances = Some(3);
+//! web.ports = 1;
 //! web.checks.push(Check::new(Probe::Http("/health".into())));
 //! let mut services = Services::connect(&Options::default())?;
 //! services.start(&web)?;
@@ -62,29 +64,21 @@
 
 pub mod agents;
 pub mod calls;
-mod client;
+mod connection;
+// The folder has the name of its subject, and the module the name that sets these jobs apart from a `Run`.
+#[path = "jobs/mod.rs"]
 pub mod detached;
-pub mod embedded;
+mod direct;
 mod error;
 pub mod executor;
-mod feed;
-mod fields;
-mod holder;
 pub mod images;
-mod job;
 pub mod json;
-mod line;
-mod peers;
-mod pool;
-mod rest;
 mod result;
 mod run;
-mod scheduler;
 pub mod services;
-mod stdin;
+pub mod spec;
 pub mod trace;
 pub mod users;
-pub mod values;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -96,21 +90,22 @@ pub use kaon_schema::{
     TaskState, limits,
 };
 
-pub use crate::calls::{Blob, CallError};
-pub use crate::client::{Client, Options};
+pub use crate::calls::{Blob, Call, CallError, Pool};
+pub use crate::connection::{Client, Options, Pause, RetryingConnection, embedded};
+pub use crate::direct::Traffic;
 pub use crate::error::Error;
-pub use crate::holder::Traffic;
-pub use crate::job::{
-    BadJob, Dialect, Inputs, Job, OutputFiles, Param, Preview, ScriptBinder, Source, Tasks, Variable, Volume,
-    fold_name, shell_operator,
-};
-pub use crate::line::{Line, Pause};
-pub use crate::pool::{Call, Pool};
-pub use crate::rest::Rest;
 pub use crate::result::TaskResult;
-pub use crate::run::{Event, Remote, Run};
+pub use crate::run::{Event, Remote, Rest, Run};
+pub use crate::spec::{
+    BadJob, Dialect, Inputs, Job, OutputFiles, Param, Preview, ScriptBinder, Source, TaskSpec, Tasks,
+    Variable, Volume, fold_name, shell_operator, values,
+};
 
-/// A caller's panic, in a waker or in a misuse that is checked first, leaves what is locked whole.
+#[allow(missing_docs)]
+#[deprecated(note = "use RetryingConnection")]
+pub type Line = RetryingConnection;
+
+/// Ignores poisoning: a caller's panic, as in a waker, never leaves the locked state half changed.
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

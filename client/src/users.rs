@@ -5,15 +5,15 @@ use kaon_schema::message::{AskUsers, Denial, PutUser, RevokeUser};
 pub use kaon_schema::message::{Role, UserInfo};
 pub use kaon_schema::{Amount, Quota};
 
-use crate::line::{ask, over_line};
-use crate::{Error, Line, MilliCpus, values};
+use crate::connection::{ask, wraps_connection};
+use crate::{Error, MilliCpus, RetryingConnection, values};
 
-/// A cluster's tokens. Only an admin may change them. Every method blocks, and rides through a restart of the master.
+/// A cluster's tokens. Only an admin may change them. Every method blocks, and survives a restart of the master.
 pub struct Users {
-    line: Line,
+    connection: RetryingConnection,
 }
 
-over_line!(Users);
+wraps_connection!(Users);
 
 /// What an update changes of a user.
 #[derive(Clone, Debug, Default)]
@@ -80,7 +80,7 @@ impl Users {
 
     /// Deletes a token. Its connections and leases end, its unfinished jobs are canceled, and its services stop.
     pub fn revoke(&mut self, name: &str) -> Result<(), Error> {
-        self.line.delete(RevokeUser { name: name.into() })
+        self.connection.delete(RevokeUser { name: name.into() })
     }
 
     fn get(&mut self, name: &str) -> Result<UserInfo, Error> {
@@ -96,16 +96,16 @@ impl Users {
             format!("The token of {}, for a kaon cluster. Keep it secret, in a file of mode 600.", user.name);
         let token = tls::new_token();
         let answer = ask!(self, PutUser { user, fingerprint: tls::fingerprint(&token), is_new }, Done);
-        let door = self.line.door();
+        let connector = self.connection.connector();
         // An admin who renews their own token loses the connection in place of the answer.
         if let Err(error) = answer {
-            Line::connect_to(door.endpoint.clone(), token.clone()).map_err(|_| error)?;
+            RetryingConnection::connect_to(connector.endpoint.clone(), token.clone()).map_err(|_| error)?;
         }
-        Ok(kaon_runtime::state::text(&comment, &door.access_for(token)))
+        Ok(kaon_runtime::state::text(&comment, &connector.access_for(token)))
     }
 }
 
-/// Reads limits such as `cpus=8,mem=16GiB,gpu=1`, or `none`. The error is the cure.
+/// Reads limits such as `cpus=8,mem=16GiB,gpu=1`, or `none`. The error says what to give instead.
 pub fn parse_quota(text: &str) -> Result<Vec<Amount>, &'static str> {
     let limit = |text: &str| {
         let (name, most) =

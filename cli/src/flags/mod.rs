@@ -2,5 +2,6 @@
 
 pub mod errors;
 pub mod help;
+pub mod spec;
 pub mod task;
 pub mod values;

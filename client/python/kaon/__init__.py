@@ -12,6 +12,7 @@ from kaon._client import Agent, Client, Image
 from kaon._errors import CallError, CallTimeoutError, ClusterError, JobError, KaonError, RemoteTraceback
 from kaon._executor import Executor
 from kaon._job import Job, Output, Reason, Result, Status, Task
+from kaon._keywords import CommonFlags
 from kaon._native import VERSION
 from kaon._service import Instance, Service, ServiceStatus
 from kaon._tasks import Step, TaskFlags
@@ -23,6 +24,7 @@ __all__ = [
     "CallTimeoutError",
     "Client",
     "ClusterError",
+    "CommonFlags",
     "Executor",
     "Image",
     "Instance",

@@ -10,11 +10,12 @@ from types import TracebackType
 from typing import TYPE_CHECKING, NamedTuple
 
 from kaon import _flags
-from kaon._flags import Environment, Resources, Text, Time, Word
 from kaon._job import Job, Status, Task
+from kaon._keywords import CommonFlags
 from kaon._native import Connection
 from kaon._service import Service, ServiceStatus, status_of
 from kaon._tasks import Step, TaskFlags, describe
+from kaon._values import Text, Time, Word
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -111,20 +112,6 @@ class Client:
         command: Sequence[Word] | str = (),
         *,
         instances: int | None = None,
-        shell: bool = False,
-        cpus: float | str = 0.1,
-        mem: int | str | None = None,
-        resources: Resources | None = None,
-        env: Environment | None = None,
-        cwd: Text | None = None,
-        image: str | None = None,
-        volumes: Iterable[Text] = (),
-        on: Iterable[str] | str = (),
-        ports: int = 0,
-        pids: int | None = None,
-        send: Iterable[Text] | Text = (),
-        exclusive: bool = False,
-        priority: int = 0,
         health_http: str | None = None,
         health_tcp: bool = False,
         health_command: str | None = None,
@@ -135,16 +122,15 @@ class Client:
         health_failures: int | None = None,
         backoff: Time | None = None,
         max_backoff: Time | None = None,
-        kill_grace: Time | None = None,
         stop_first: bool = False,
+        **common: "Unpack[CommonFlags]",
     ) -> Service:
         """Starts, updates or resumes a service. The keywords are the flags of `kaon service start`."""
-        common = _flags.shared(
-            (), cpus, mem, resources, env, cwd, image, volumes, on, timeout=None, retries=0, jobs=None
-        )._replace(send=_flags.paths(send), exclusive=bool(exclusive), priority=_flags.priority(priority))
+        for unknown in common.keys() - CommonFlags.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {unknown!r}; see help(kaon.CommonFlags)")
         flags = _flags.ServiceFlags(
             name=name,
-            launch=_flags.of_command(command, shell, ports, pids, common),
+            launch=_flags.of_command(command, common),
             instances=_flags.whole("instances", instances, least=0),
             health_http=health_http,
             health_tcp=bool(health_tcp),
@@ -156,7 +142,6 @@ class Client:
             health_failures=_flags.whole("health_failures", health_failures),
             backoff=_flags.duration(backoff),
             max_backoff=_flags.duration(max_backoff),
-            kill_grace=_flags.duration(kill_grace),
             stop_first=bool(stop_first),
         )
         self._connection.start_service(flags)

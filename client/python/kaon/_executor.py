@@ -14,15 +14,15 @@ from concurrent import futures
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
-from kaon import _exit, _flags, _frames
+from kaon import _exit, _flags, _frames, _values
 from kaon._errors import ClusterError
-from kaon._flags import Environment, Resources, Text, Time
 from kaon._future import Future
 from kaon._mirror import surroundings
 from kaon._mirror.origin import Function, Needs, Prepared
 from kaon._mirror.snapshot import ATOMS
 from kaon._native import VERSION, Calls, Connection
 from kaon._pool import Pool
+from kaon._values import Environment, Resources, Text, Time
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -98,7 +98,7 @@ class Executor(futures.Executor):
             raise TypeError("initializer must be callable")
         self._most_calls = _flags.whole("max_tasks_per_child", max_tasks_per_child, most=sys.maxsize)
         self._initializer, self._initargs = initializer, tuple(initargs)
-        sent, variables = _flags.paths(send), dict(env or {})
+        sent, variables = _values.paths(send), dict(env or {})
         self._inheritance = surroundings.Inheritance(
             environment=dict(os.environ) if image is None else None,
             own_variables=frozenset(variables),
@@ -114,11 +114,24 @@ class Executor(futures.Executor):
         path = [*self._inheritance.first_paths, *surroundings.own_path()]
         bootstrap = ["-c", _BOOTSTRAP, "{}.{}".format(*sys.version_info), VERSION, *path]
         command = [python or sys.executable, *surroundings.interpreter_flags(), *bootstrap]
-        flags = _flags.shared(
-            command, cpus, mem, resources, variables, cwd, image, volumes, on, timeout, retries, max_workers
-        )
-        self._cluster, self._flags = _flags.cluster(access, local, max_workers), flags
-        self._calls = Calls(self._cluster, flags._replace(send=sent))
+        keywords = {
+            "cpus": cpus,
+            "mem": mem,
+            "resources": resources,
+            "env": variables,
+            "cwd": cwd,
+            "send": sent,
+            "image": image,
+            "volumes": volumes,
+            "on": on,
+            "timeout": timeout,
+            "retries": retries,
+            "jobs": max_workers,
+        }
+        self._cluster = _flags.cluster(access, local, max_workers)
+        self._flags = _flags.of_command(command, keywords)
+        self._cpus = cpus
+        self._calls = Calls(self._cluster, self._flags)
         self._pool = Pool(self._calls, _flags.worded_duration(timeout))
         self._origin = self._pool.origin
         self._starting = threading.RLock()
@@ -132,7 +145,7 @@ class Executor(futures.Executor):
         if self._most_workers is not None:
             return self._most_workers
         if self._calls.is_embedded:
-            return max(1, int(len(os.sched_getaffinity(0)) / float(self._flags.cpus)))
+            return max(1, int(len(os.sched_getaffinity(0)) / float(self._cpus)))
         with contextlib.closing(Connection(self._cluster)) as connection:
             return max(1, connection.slots(self._flags))
 

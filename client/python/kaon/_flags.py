@@ -4,19 +4,15 @@ import json
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import timedelta
 from typing import Any, NamedTuple
 
-Text = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-Word = Text | int | float
-Environment = Mapping[str, Word | None]
+from kaon import _values
+from kaon._keywords import CONVERTERS
+from kaon._values import Text, Time, Word, word
+
 Row = Mapping[str, Any]
-Resources = Mapping[str, int] | str
-Time = float | str | timedelta
 
 MOST_TASKS = 10**12
-MOST_PRIORITY = 2**31 - 1
-MOST_PIDS = 2**22
 
 
 class Cluster(NamedTuple):
@@ -28,17 +24,8 @@ class Cluster(NamedTuple):
 
 class Flags(NamedTuple):
     command: Sequence[str]
-    cpus: str
-    mem: str | None
-    resources: Sequence[str]
-    env: Sequence[tuple[str, str | None]]
-    cwd: str | None
-    image: str | None
-    volumes: Sequence[str]
-    on: Sequence[str]
-    timeout: str | None
-    retries: int
-    jobs: int | None
+    # The keywords of `_keywords`, each with a value as its flag would have it.
+    settings: Sequence[tuple[str, str]]
     # The name is the flag's, and nothing counts with this tuple.
     count: int | None = None  # type: ignore[assignment]
     array: str | None = None
@@ -49,20 +36,6 @@ class Flags(NamedTuple):
     jsonl: str | None = None
     rows: str | None = None
     params: Sequence[tuple[str, Sequence[str]]] = ()
-    stdout: str | None = None
-    stderr: str | None = None
-    send: Sequence[str] = ()
-    preemptible: bool = False
-    priority: int = 0
-    shell: bool = False
-    clean_env: bool = False
-    max_failures: int | None = None
-    at_most_once: bool = False
-    ports: int = 0
-    pids: int | None = None
-    revocable: bool = False
-    exclusive: bool = False
-    kill_grace: str | None = None
 
 
 class ServiceFlags(NamedTuple):
@@ -79,7 +52,6 @@ class ServiceFlags(NamedTuple):
     health_failures: int | None
     backoff: str | None
     max_backoff: str | None
-    kill_grace: str | None
     stop_first: bool
 
 
@@ -89,54 +61,18 @@ def cluster(access: Text | None, local: bool, local_cpus: int | None) -> Cluster
     return Cluster(path(access), bool(local), local_cpus, _find_program())
 
 
-def shared(
-    command: Sequence[Word],
-    cpus: float | str,
-    mem: int | str | None,
-    resources: Resources | None,
-    env: Environment | None,
-    cwd: Text | None,
-    image: str | None,
-    volumes: Iterable[Text],
-    on: Iterable[str] | str,
-    timeout: Time | None,
-    retries: int,
-    jobs: int | None,
-) -> Flags:
-    """What executors and commands have in common."""
-    if isinstance(volumes, str | bytes | Mapping):
-        raise TypeError('give volumes as a list, such as ["data:/data:ro"]')
-    return Flags(
-        command=[word("the command", each) for each in command],
-        cpus=str(cpus),
-        mem=size(mem),
-        resources=[resources]
-        if isinstance(resources, str)
-        else [f"{name}={count}" for name, count in (resources or {}).items()],
-        env=[(name, None if value is None else word("env", value)) for name, value in (env or {}).items()],
-        cwd=path(cwd),
-        image=image,
-        volumes=[os.fsdecode(volume) for volume in volumes],
-        on=conditions(on),
-        timeout=duration(timeout),
-        retries=whole("retries", retries, least=0) or 0,
-        jobs=jobs,
-    )
-
-
-def of_command(
-    command: Sequence[Word] | str, shell: bool, ports: int, pids: int | None, common: Flags
-) -> Flags:
-    """Adds what jobs and services have in common."""
-    if isinstance(command, str | bytes) and not shell:
+def of_command(command: Sequence[Word] | str, keywords: Mapping[str, object]) -> Flags:
+    """Takes those of the keywords that describe a task. One whose value is None keeps its default."""
+    if isinstance(command, str | bytes) and not keywords.get("shell"):
         raise TypeError("give the command as a list of words, or as one script with shell=True")
     words = [command] if isinstance(command, str | bytes) else command
-    return common._replace(
-        command=[word("the command", each) for each in words],
-        shell=bool(shell),
-        ports=whole("ports", ports, least=0) or 0,
-        pids=whole("pids", pids, most=MOST_PIDS),
-    )
+    settings = [
+        (keyword, text)
+        for keyword, value in keywords.items()
+        if keyword in CONVERTERS and value is not None
+        for text in CONVERTERS[keyword](value)
+    ]
+    return Flags([word("the command", each) for each in words], settings)
 
 
 def with_inputs(flags: Flags, inputs: Iterable[Word] | Iterable[Row] | None) -> Flags:
@@ -159,37 +95,21 @@ def params(param: Mapping[str, Iterable[Word]] | None) -> list[tuple[str, list[s
     return [(name, [word("param", value) for value in values]) for name, values in lists.items()]
 
 
-def priority(number: int | None) -> int:
-    return whole("priority", number, least=-MOST_PRIORITY, most=MOST_PRIORITY) or 0
-
-
 def conditions(on: Iterable[str] | str) -> list[str]:
     return [on] if isinstance(on, str) else list(on)
 
 
-def paths(texts: Iterable[Text] | Text) -> list[str]:
-    return [
-        os.fsdecode(text) for text in ([texts] if isinstance(texts, str | bytes | os.PathLike) else texts)
-    ]
-
-
 def size(mem: int | str | None) -> str | None:
-    return f"{mem}B" if isinstance(mem, int) else None if mem is None else str(mem)
+    return None if mem is None else _values.size(mem)[0]
 
 
 def duration(time: Time | None) -> str | None:
-    return None if time is None else str(time.total_seconds() if isinstance(time, timedelta) else time)
+    return None if time is None else _values.time(time)[0]
 
 
 def worded_duration(time: Time | None) -> str | None:
     text = duration(time)
     return f"{float(text):g} s" if text is not None and text.replace(".", "", 1).isdigit() else text
-
-
-def word(where: str, value: Word) -> str:
-    if not isinstance(value, str | bytes | os.PathLike | int | float):
-        raise TypeError(f"{where} can hold text, paths and numbers, and not {value!r:.80}")
-    return str(value) if isinstance(value, int | float) else os.fsdecode(value)
 
 
 def path(text: Text | None) -> str | None:

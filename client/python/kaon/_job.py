@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from kaon import _flags
 from kaon._errors import JobError
-from kaon._flags import Time
 from kaon._native import Connection, LogReader
+from kaon._values import Time
 
 # How long a wait goes before it says why the job isn't running.
 NOTE_SECONDS = 1.0

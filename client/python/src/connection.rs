@@ -8,7 +8,7 @@ use std::time::Duration;
 use kaon_client::agents::Agents;
 use kaon_client::detached::{Changes, Files, Graph, JobRef, Jobs, Logs, Results};
 use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
-use kaon_client::services::{Logs as ServiceLogs, Service, Services, has_settled, obstacle};
+use kaon_client::services::{Logs as ServiceLogs, Services, has_settled, obstacle};
 use kaon_client::{AgentState, Client, Error, Job, JobId, JobInfo, Line, Options, TaskState, values};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -252,7 +252,7 @@ impl Connection {
     }
 
     fn apply_service(&self, py: Python<'_>, file: PathBuf) -> PyResult<String> {
-        let service = py.detach(|| Service::read(&file)).map_err(invalid)?;
+        let service = py.detach(|| kaon_marathon::read_service_file(&file)).map_err(invalid)?;
         Ok(self.with(py, |services: &mut Services| services.start(&service))?.name)
     }
 

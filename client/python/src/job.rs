@@ -6,7 +6,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use kaon_client::detached::Step;
-use kaon_client::{Constraint, Job, Named, Param, Source, Variable, values};
+use kaon_client::spec::{KEYS, ValueType};
+use kaon_client::{Constraint, Job, Param, Source, TaskSpec, values};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -14,6 +15,8 @@ use pyo3::prelude::*;
 #[derive(Clone, FromPyObject)]
 pub struct Flags {
     command: Vec<OsString>,
+    /// The keywords of the spec, each with a value as its flag would have it.
+    settings: Vec<(String, OsString)>,
     count: Option<u64>,
     array: Option<String>,
     inputs: Option<Vec<OsString>>,
@@ -23,73 +26,45 @@ pub struct Flags {
     jsonl: Option<PathBuf>,
     rows: Option<String>,
     params: Vec<(String, Vec<String>)>,
-    shell: bool,
-    cpus: String,
-    mem: Option<String>,
-    resources: Vec<String>,
-    env: Vec<(OsString, Option<OsString>)>,
-    clean_env: bool,
-    cwd: Option<PathBuf>,
-    stdout: Option<PathBuf>,
-    stderr: Option<PathBuf>,
-    send: Vec<PathBuf>,
-    image: Option<String>,
-    volumes: Vec<OsString>,
-    ports: u32,
-    pids: Option<u32>,
-    revocable: bool,
-    preemptible: bool,
-    priority: i32,
-    exclusive: bool,
-    on: Vec<String>,
-    timeout: Option<String>,
-    kill_grace: Option<String>,
-    retries: u32,
-    max_failures: Option<u64>,
-    jobs: Option<u32>,
-    at_most_once: bool,
 }
 
 impl Flags {
     /// It reads files, and so may block.
     pub fn into_job(self) -> PyResult<Job> {
-        let job = self.into_unchecked_job()?;
+        let (mut job, source) = self.into_parts()?;
+        job.read_tasks(source).map_err(invalid)?;
         job.check().map_err(invalid)?;
         Ok(job)
     }
 
-    pub fn into_unchecked_job(self) -> PyResult<Job> {
-        let (mut job, source) = self.into_parts()?;
-        job.read_tasks(source).map_err(invalid)?;
-        Ok(job)
+    /// Sets the command and each keyword that was given.
+    pub fn fill(&self, spec: &mut TaskSpec) -> PyResult<()> {
+        spec.command = self.command.clone();
+        for (keyword, value) in &self.settings {
+            let key = KEYS.iter().find(|key| key.is_named(keyword));
+            let key = key.ok_or_else(|| invalid(format!("there is no keyword {keyword}")))?;
+            let subject = match key.value_type {
+                ValueType::Counts | ValueType::PathList if key.flag != keyword => format!("a {}", key.flag),
+                _ => keyword.clone(),
+            };
+            parse(&subject, value, |value| key.set(spec, value))?;
+        }
+        Ok(())
     }
 
     /// The job has not read its tasks yet.
     pub fn into_parts(self) -> PyResult<(Job, Source)> {
-        let mut job = Job::new(self.command);
-        job.needs.milli_cpus = parse("cpus", self.cpus, |text| text.parse())?;
-        job.needs.mem_bytes = self.mem.map_or(Ok(0), |text| parse("mem", text, values::size))?;
-        let needs =
-            self.resources.into_iter().map(|text| parse("a resource", text, |text| Named::parse_need(&text)));
-        job.needs.named = Named::new(needs.collect::<PyResult<Vec<_>>>()?).map_err(invalid)?;
-        job.timeout = self.timeout.map(|text| parse("timeout", text, values::duration)).transpose()?;
-        job.kill_grace =
-            self.kill_grace.map(|text| parse("kill_grace", text, values::duration)).transpose()?;
-        job.env = self.env.into_iter().map(|(name, value)| Variable { name, value }).collect();
-        (job.shell, job.clean_env, job.cwd, job.at_most_once) =
-            (self.shell, self.clean_env, self.cwd, self.at_most_once);
-        (job.retries, job.max_failures, job.max_running) = (self.retries, self.max_failures, self.jobs);
-        let volumes = self.volumes.into_iter().map(|text| parse("a volume", text, values::volume));
-        (job.image, job.volumes) = (self.image, volumes.collect::<PyResult<_>>()?);
-        (job.ports, job.pids, job.revocable) = (self.ports, self.pids, self.revocable);
-        (job.exclusive, job.preemptible, job.priority) = (self.exclusive, self.preemptible, self.priority);
-        (job.stdout, job.stderr, job.send) = (self.stdout, self.stderr, self.send);
-        job.on = constraints(self.on)?;
+        let mut job = Job::new([""; 0]);
+        self.fill(&mut job.spec)?;
         let mut source = Source::default();
         source.array = self.array.map(|text| parse("array", text, values::ranges)).transpose()?;
         source.inputs = self.inputs.map(|inputs| inputs.into_iter().map(OsString::into_vec).collect());
-        (source.count, source.lines, source.nul) = (self.count, self.lines, self.null);
-        (source.csv, source.jsonl, source.rows) = (self.csv, self.jsonl, self.rows.map(String::into_bytes));
+        source.count = self.count;
+        source.lines = self.lines;
+        source.nul = self.null;
+        source.csv = self.csv;
+        source.jsonl = self.jsonl;
+        source.rows = self.rows.map(String::into_bytes);
         source.params = self.params.into_iter().map(|(name, values)| Param { name, values }).collect();
         Ok((job, source))
     }

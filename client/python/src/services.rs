@@ -25,17 +25,19 @@ pub struct ServiceFlags {
     health_failures: Option<u32>,
     backoff: Option<String>,
     max_backoff: Option<String>,
-    kill_grace: Option<String>,
+
     stop_first: bool,
 }
 
 impl ServiceFlags {
     pub fn into_service(self) -> PyResult<Service> {
-        let mut service = Service::like(self.name, self.launch.into_unchecked_job()?);
-        (service.instances, service.stop_first) = (self.instances, self.stop_first);
+        let mut service = Service::new(self.name, [""; 0]);
+        self.launch.fill(&mut service.spec)?;
+        service.instances = self.instances;
+        service.stop_first = self.stop_first;
         service.backoff = time("backoff", self.backoff)?.unwrap_or(service.backoff);
         service.max_backoff = time("max_backoff", self.max_backoff)?.unwrap_or(service.max_backoff);
-        service.kill_grace = time("kill_grace", self.kill_grace)?.unwrap_or(service.kill_grace);
+
         let checks = CheckFlags {
             http: self.health_http,
             tcp: self.health_tcp,

@@ -8,8 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::blobs::{Blob, Blobs};
 use super::{CallError, News};
-use crate::holder::Holder;
-use crate::peers::Ready;
+use crate::direct::{DirectHolder, ReadySockets};
 use crate::{Client, Error, Job};
 
 /// How much of what an executor wrote to stderr may explain why it couldn't start.
@@ -20,7 +19,7 @@ pub(super) type Staged = (Vec<u8>, Option<Blob>);
 
 pub(super) struct Engine {
     /// Before the client, so that agents see it leave before an embedded cluster is waited for.
-    pub holder: Holder,
+    pub holder: DirectHolder,
     client: Client,
     blobs: Blobs,
     pub staged: Vec<Staged>,
@@ -39,8 +38,8 @@ pub(super) struct Engine {
 
 impl Engine {
     pub fn new(mut client: Client, job: &Job, blobs: Blobs) -> Result<Self, Error> {
-        let submit = client.with_files(job.to_submit_for_calls(&client.door)?);
-        let mut holder = Holder::open(&mut client.link, submit, client.door.clone())?;
+        let submit = client.with_files(job.to_submit_for_calls(client.is_embedded())?);
+        let mut holder = DirectHolder::open(&mut client.link, submit, client.connector.clone())?;
         // Nobody else can want an embedded cluster's slots, so idle executors stay, and what calls left in them.
         holder.dispatcher.is_cut_off = client.is_embedded();
         Ok(Self {
@@ -88,7 +87,7 @@ impl Engine {
     }
 
     /// Reads what is ready, and sends. Says when it next needs a turn, or why the pool is over.
-    pub fn turn(&mut self, ready: &Ready, is_behind: bool, now: Instant) -> Result<Instant, String> {
+    pub fn turn(&mut self, ready: &ReadySockets, is_behind: bool, now: Instant) -> Result<Instant, String> {
         self.holder
             .on_ready(ready, &mut self.client.link, now)
             .map_err(|error| Error::Link(error).to_string())?;

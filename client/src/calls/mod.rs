@@ -7,6 +7,7 @@
 mod blobs;
 mod engine;
 mod error;
+mod pool;
 mod vigil;
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -19,8 +20,9 @@ use self::blobs::Blobs;
 use self::engine::{Engine, Staged};
 pub use self::error::CallError;
 pub(crate) use self::error::too_large;
+pub use self::pool::{Call, Pool};
 use self::vigil::Vigil;
-use crate::peers::Poller;
+use crate::direct::SocketPoller;
 use crate::{Client, Error, Job, Traffic, locked};
 
 /// How long after the last wait the background thread takes over.
@@ -96,7 +98,7 @@ struct Shared {
     desk: Mutex<Desk>,
     turn_ended: Condvar,
     background: Condvar,
-    poller: Poller,
+    poller: SocketPoller,
     /// For whoever has the turn.
     vigil: Mutex<Vigil>,
     blobs: Blobs,

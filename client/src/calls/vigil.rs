@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use kaon_runtime::AdaptiveYield;
 
-use crate::peers::{Poller, Ready};
+use crate::direct::{ReadySockets, SocketPoller};
 
 /// The longest that a waiting thread polls before it sleeps.
 const AWAKE: Duration = Duration::from_micros(150);
@@ -18,7 +18,7 @@ pub(super) struct Vigil {
 }
 
 impl Vigil {
-    pub fn wait(&mut self, poller: &Poller, time: Duration) -> Ready {
+    pub fn wait(&mut self, poller: &SocketPoller, time: Duration) -> ReadySockets {
         if time.is_zero() {
             return poller.wait(time);
         }

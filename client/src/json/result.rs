@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use crate::TaskResult;
 
 #[derive(Serialize)]
-struct Line<'a> {
+struct ResultLine<'a> {
     job: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     step: Option<&'a str>,
@@ -81,15 +81,16 @@ pub fn preview(result: &TaskResult, most_bytes: usize) -> Value {
     // A row may be nested too deeply for a `Value`, or have too large a number. It is then shown as text.
     short.has_named_input &=
         serde_json::from_slice::<Value>(short.input.as_deref().unwrap_or_default()).is_ok();
-    serde_json::to_value(Line { stdout_truncated, stderr_truncated, ..fields(&short) }).unwrap_or_default()
+    serde_json::to_value(ResultLine { stdout_truncated, stderr_truncated, ..fields(&short) })
+        .unwrap_or_default()
 }
 
-fn fields(result: &TaskResult) -> Line<'_> {
+fn fields(result: &TaskResult) -> ResultLine<'_> {
     let report = &result.report;
     let (input, input_base64) = result.input.as_deref().map(|it| input(it, result.has_named_input)).unzip();
     let ((stdout, stdout_base64), (stderr, stderr_base64)) =
         (text(cut(&report.stdout)), text(cut(&report.stderr)));
-    Line {
+    ResultLine {
         job: result.job.0,
         step: result.step.as_deref(),
         index: report.index,

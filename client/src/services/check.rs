@@ -5,7 +5,7 @@ use std::time::Duration;
 use kaon_schema::{CheckKind, HealthCheck};
 
 use crate::BadJob;
-use crate::values::micros;
+use crate::spec::values::micros;
 
 /// What a check does.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,7 +46,7 @@ impl Check {
         Self { probe, port: None, port_index: 0, interval, timeout, grace, failures: 3 }
     }
 
-    pub(super) fn on_the_wire(&self) -> HealthCheck {
+    pub(super) fn to_wire(&self) -> HealthCheck {
         let (kind, target) = match &self.probe {
             Probe::Tcp => (CheckKind::Tcp, String::new()),
             Probe::Http(path) => (CheckKind::Http, path.clone()),

@@ -1,55 +1,39 @@
-//! A service as a file.
+//! Reads a service from a TOML file.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use kaon_runtime::state::{self, FileFault};
 use serde::Deserialize;
-use serde_json::Value;
 
 use super::{CheckFlags, Service};
-use crate::BadJob;
-use crate::fields::{self, Command, Condition, Count, Cpus, Mount, Port, Priority, Size, Tables, Text, Time};
+use crate::spec::toml_values::{Count, OwnKeys, Port, SpecTable, TableArray, Time};
+use crate::{BadJob, TaskSpec};
 
+/// The keys of the file beside those of its [`TaskSpec`].
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct File {
+struct ServiceKeys {
     name: String,
     instances: Option<Count>,
-    command: Option<Command>,
     #[serde(default)]
-    shell: bool,
-    cpus: Option<Cpus>,
-    mem: Option<Size>,
-    #[serde(default)]
-    resources: BTreeMap<String, Count>,
-    pids: Option<Count>,
-    #[serde(default)]
-    on: Vec<Condition>,
-    ports: Option<Count>,
-    #[serde(default)]
-    env: BTreeMap<String, Text>,
-    cwd: Option<PathBuf>,
-    #[serde(default)]
-    send: Vec<PathBuf>,
-    #[serde(default)]
-    exclusive: bool,
-    priority: Option<Priority>,
-    image: Option<String>,
-    #[serde(default, alias = "volume")]
-    volumes: Vec<Mount>,
-    #[serde(default)]
-    health: Tables<Health>,
+    health: TableArray<HealthKeys>,
     backoff: Option<Time>,
     max_backoff: Option<Time>,
-    kill_grace: Option<Time>,
     #[serde(default)]
     stop_first: bool,
 }
 
+impl OwnKeys for ServiceKeys {
+    const EXPECTING: &str = "the keys of a service";
+    const IS_JOB: bool = false;
+
+    fn default_spec() -> TaskSpec {
+        Service::default_spec()
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [[health]] table, with two pairs of brackets")]
-struct Health {
+struct HealthKeys {
     http: Option<String>,
     #[serde(default)]
     tcp: bool,
@@ -62,70 +46,83 @@ struct Health {
 }
 
 impl Service {
-    /// Reads and checks a TOML file, or one of Marathon's apps in JSON. Relative paths in the first are from its own
-    /// directory.
+    /// Reads and checks a TOML file. Relative paths are from the file's own directory.
     pub fn read(path: &Path) -> Result<Self, BadJob> {
-        let text = state::read_text(path)?;
-        let service = if text.trim_start().starts_with('{') || path.extension() == Some("json".as_ref()) {
-            from_json(&text)
-        } else {
-            let file: File = state::parse_text(&text).map_err(|fault| fault.at(path))?;
-            file.into_service(path.parent().unwrap_or(path))
-        };
+        Self::from_toml(&state::read_text(path)?, path)
+    }
+
+    /// The same, for text that has been read from `path` already.
+    pub fn from_toml(text: &str, path: &Path) -> Result<Self, BadJob> {
+        let table = state::parse_text(text).map_err(|error| error.at(path))?;
+        let service = into_service(table, path.parent().unwrap_or(path));
         Ok(service.map_err(|why| FileFault::Invalid(why.to_string()).at(path))?)
     }
 }
 
-/// An app, bare or as `GET /v2/apps/ID` wraps it.
-fn from_json(text: &str) -> Result<Service, Box<dyn std::error::Error>> {
-    let mut json: Value =
-        serde_json::from_str(text).map_err(|error| format!("it is not valid JSON: {error}"))?;
-    match json.get_mut("app").map(Value::take).unwrap_or(json) {
-        Value::Object(app) if !["apps", "groups"].iter().any(|key| app.contains_key(*key)) => {
-            Ok(Service::from_app(app)?)
+fn into_service(
+    mut table: SpecTable<ServiceKeys>,
+    dir: &Path,
+) -> Result<Service, Box<dyn std::error::Error>> {
+    let spec = table.take_spec()?;
+    let keys = table.own;
+    let mut service = Service::from_spec(keys.name, spec);
+    service.instances = keys.instances.map(|count| count.0);
+    service.backoff = keys.backoff.map_or(service.backoff, |time| time.0);
+    service.max_backoff = keys.max_backoff.map_or(service.max_backoff, |time| time.0);
+    service.stop_first = keys.stop_first;
+    for health in keys.health.0 {
+        if health.http.is_none() && !health.tcp && health.command.is_none() {
+            return Err("a [[health]] table has no check; add `http`, `tcp = true` or `command`".into());
         }
-        _ => Err("it is not one app; give each app of a list or a group a file of its own".into()),
+        let flags = CheckFlags {
+            http: health.http,
+            tcp: health.tcp,
+            command: health.command,
+            port: health.port.map(|port| port.0),
+            interval: health.interval.map(|time| time.0),
+            timeout: health.timeout.map(|time| time.0),
+            grace: health.grace.map(|time| time.0),
+            failures: health.failures.map(|count| count.0),
+        };
+        service.checks.extend(flags.into_checks()?);
     }
+    service.spec = service.spec_with_absolute_paths(dir)?;
+    service.to_request()?;
+    Ok(service)
 }
 
-impl File {
-    fn into_service(self, dir: &Path) -> Result<Service, Box<dyn std::error::Error>> {
-        let words = Command::words(self.command, self.shell, self.image.is_some())?;
-        let (mut service, time) = (Service::new(self.name, words), |time: Option<Time>| time.map(|it| it.0));
-        service.needs.milli_cpus = self.cpus.map_or(service.needs.milli_cpus, |it| it.0);
-        service.needs.mem_bytes = self.mem.map_or(0, |it| it.0);
-        service.needs.named =
-            fields::named(&self.resources).map_err(|cure| format!("`resources` is wrong: {cure}"))?;
-        for Health { http, tcp, command, port, interval, timeout, grace, failures } in self.health.0 {
-            if http.is_none() && !tcp && command.is_none() {
-                return Err("a [[health]] table has no check; add `http`, `tcp = true` or `command`".into());
-            }
-            let (port, failures) = (port.map(|it| it.0), failures.map(|it| it.0));
-            let [interval, timeout, grace] = [interval, timeout, grace].map(time);
-            let flags = CheckFlags { http, tcp, command, port, interval, timeout, grace, failures };
-            service.checks.extend(flags.into_checks()?);
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::detached::Graph;
+
+    fn read(keys: &str) -> Result<Service, String> {
+        let text = format!("name = 'web'\ncommand = ['serve']\n{keys}");
+        Service::from_toml(&text, "/web.toml".as_ref()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_key_means_the_same_for_a_service_and_for_a_step() {
+        let keys = "on = 'rack=a'\nsend = 'site'\nimage = 'web'\nvolume = '/a:/b'\ncpus = 0.5\nresource = { gpu = 1 }\n\
+                    kill_grace = 2\nclean_env = true\nenv = { A = 1, B = 'b' }\nexclusive = false";
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, format!("[[step]]\nname = 'web'\ncommand = ['serve']\n{keys}")).unwrap();
+        let step = Graph::read(file.path()).unwrap().0.into_steps().next().unwrap();
+        assert_eq!(read(keys).unwrap().spec, step.job.spec);
+        assert_eq!((step.job.on.len(), step.job.env.len(), step.job.needs.milli_cpus.0), (1, 2, 500));
+    }
+
+    #[test]
+    fn an_error_has_the_line_of_its_key() {
+        for (keys, words) in [
+            ("retries = 1", "line 3: unknown field `retries`, expected one of `name`"),
+            ("ports = 1\non = ['rack']", "line 4: the value can't be \"rack\""),
+            ("shell = 'yes'", "line 3: invalid type"),
+            ("[env]\nA = 'a'\nB = 3.10", "line 5: put this number in quotes"),
+            ("env = { 'A=B' = 'c' }", "line 3: \"A=B\" can't be a name"),
+        ] {
+            let error = read(keys).unwrap_err();
+            assert!(error.contains(words), "{error}");
         }
-        let service = Service {
-            instances: self.instances.map(|it| it.0),
-            shell: self.shell,
-            env: fields::variables(self.env),
-            cwd: self.cwd,
-            send: self.send,
-            exclusive: self.exclusive,
-            priority: self.priority.map_or(0, |it| it.0),
-            image: self.image,
-            volumes: self.volumes.into_iter().map(|it| it.0).collect(),
-            ports: self.ports.map_or(0, |it| it.0),
-            pids: self.pids.map(|it| it.0),
-            on: self.on.into_iter().map(|it| it.0).collect(),
-            backoff: time(self.backoff).unwrap_or(service.backoff),
-            max_backoff: time(self.max_backoff).unwrap_or(service.max_backoff),
-            kill_grace: time(self.kill_grace).unwrap_or(service.kill_grace),
-            stop_first: self.stop_first,
-            ..service
-        };
-        let service = service.anchored(dir)?;
-        service.to_apply()?;
-        Ok(service)
     }
 }

@@ -8,8 +8,8 @@ use kaon_schema::{JobId, Stream};
 
 use super::{ServiceInfo, ServiceState, Services, has_settled};
 use crate::Error;
+use crate::connection::ask;
 use crate::detached::{Log, STREAMS};
-use crate::line::ask;
 
 const POLL_TIME: Duration = Duration::from_millis(200);
 /// The most of one log in one round. It is more than an agent keeps, and ends the turn of a log that never ends.
@@ -17,12 +17,18 @@ const TURN_BYTES: usize = 24 << 20;
 /// A longer line is not held back for its end.
 const LINE_BYTES: usize = 1 << 20;
 
-/// An index, its agent, and a place in [`STREAMS`].
-type Key = (u64, String, usize);
+/// Names one log file.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct LogKey {
+    index: u64,
+    agent: String,
+    /// Its position in [`STREAMS`].
+    stream: usize,
+}
 
 /// How far one log has been read.
 #[derive(Default)]
-struct Place {
+struct LogCursor {
     /// Absent until the agent has said where the log begins.
     offset: Option<u64>,
     unended_line: Vec<u8>,
@@ -35,11 +41,11 @@ pub struct Logs {
     service: JobId,
     index: Option<u64>,
     follows: bool,
-    places: BTreeMap<Key, Place>,
+    places: BTreeMap<LogKey, LogCursor>,
     /// The logs that have a member in this round. Any other is read for the last time.
-    current: BTreeSet<Key>,
+    current: BTreeSet<LogKey>,
     /// The logs that this round has yet to read, and the bytes that the first has given.
-    round: VecDeque<Key>,
+    round: VecDeque<LogKey>,
     turn_bytes: usize,
     is_last_round: bool,
     keeps_lines: bool,
@@ -62,20 +68,18 @@ impl Logs {
                 format!("service {name} has no instance {index}; its status lists those that it has");
             return Err(Error::Denied { kind: Denial::NotFound, message });
         }
-        let (places, current, round, turn_bytes, is_last_round, keeps_lines, ready) = Default::default();
-        let (name, service) = (name.into(), info.service);
         let mut logs = Self {
-            name,
-            service,
+            name: name.into(),
+            service: info.service,
             index,
             follows,
-            places,
-            current,
-            round,
-            turn_bytes,
-            is_last_round,
-            keeps_lines,
-            ready,
+            places: BTreeMap::new(),
+            current: BTreeSet::new(),
+            round: VecDeque::new(),
+            turn_bytes: 0,
+            is_last_round: false,
+            keeps_lines: false,
+            ready: VecDeque::new(),
         };
         if info.members.is_empty() && !follows {
             let why = "the master knows of no instance; the logs of earlier ones are in their agents' state directories";
@@ -90,14 +94,14 @@ impl Logs {
         !self.ready.is_empty()
     }
 
-    /// There is none at the end.
+    /// The next part of the output, or `None` at its end.
     pub fn next(&mut self, services: &mut Services) -> Result<Option<Log>, Error> {
         while self.ready.is_empty() {
             match self.round.front() {
                 Some(key) => self.read(services, key.clone())?,
                 None if self.is_last_round => break,
                 None => {
-                    services.line.rest(POLL_TIME)?;
+                    services.connection.pause(POLL_TIME)?;
                     self.begin_round(self.look_up(services)?);
                 }
             }
@@ -115,14 +119,18 @@ impl Logs {
 
     fn begin_round(&mut self, info: Option<ServiceInfo>) {
         let Some(info) = info else {
-            (self.is_last_round, self.round) = (true, VecDeque::new());
-            return std::mem::take(&mut self.places)
-                .into_iter()
-                .for_each(|(key, place)| self.close(&key, place));
+            self.is_last_round = true;
+            self.round.clear();
+            for (key, place) in std::mem::take(&mut self.places) {
+                self.close(&key, place);
+            }
+            return;
         };
         self.is_last_round = !self.follows || (info.state == ServiceState::Stopped && has_settled(&info));
         let members = info.members.iter().filter(|it| self.index.is_none_or(|index| index == it.index));
-        self.current = members.flat_map(|it| [0, 1].map(|at| (it.index, it.agent.clone(), at))).collect();
+        self.current = members
+            .flat_map(|it| [0, 1].map(|stream| LogKey { index: it.index, agent: it.agent.clone(), stream }))
+            .collect();
         for key in &self.current {
             self.places.entry(key.clone()).or_default();
         }
@@ -130,14 +138,14 @@ impl Logs {
         self.keeps_lines |= self.places.len() > STREAMS.len() || (self.index.is_none() && info.instances > 1);
     }
 
-    fn read(&mut self, services: &mut Services, key: Key) -> Result<(), Error> {
-        let (index, stream) = (key.0, STREAMS[key.2]);
+    fn read(&mut self, services: &mut Services, key: LogKey) -> Result<(), Error> {
+        let (index, stream) = (key.index, STREAMS[key.stream]);
         let offset = self.places.get(&key).and_then(|place| place.offset);
-        let (service, agent) = (self.service, key.1.clone());
+        let (service, agent) = (self.service, key.agent.clone());
         let request = ReadLog { service, agent, index, stream, offset: offset.unwrap_or(0), ticket: 0 };
         let answer = match ask!(services, request, LogPiece) {
             Ok(piece) if piece.error.is_empty() => Ok(piece),
-            Ok(piece) => Err(format!("{}: {}", key.1, piece.error)),
+            Ok(piece) => Err(format!("{}: {}", key.agent, piece.error)),
             Err(Error::Denied { kind: Denial::NotFound, .. }) if self.look_up(services)?.is_none() => {
                 self.begin_round(None);
                 return Ok(());
@@ -158,14 +166,18 @@ impl Logs {
                 piece.bytes
             }
             Err(why) => {
-                self.ready.extend((!had_failed).then_some(Log::Lacks(index, why)));
+                if !had_failed {
+                    self.ready.push_back(Log::Lacks(index, why));
+                }
                 Vec::new()
             }
         };
         self.turn_bytes += bytes.len();
         let ends_turn = bytes.is_empty() || self.turn_bytes >= TURN_BYTES;
         let whole = place.add(bytes, self.keeps_lines);
-        self.ready.extend((!whole.is_empty()).then_some(Log::Bytes(index, stream, whole)));
+        if !whole.is_empty() {
+            self.ready.push_back(Log::Bytes(index, stream, whole));
+        }
         if ends_turn {
             self.round.pop_front();
             self.turn_bytes = 0;
@@ -178,19 +190,19 @@ impl Logs {
         Ok(())
     }
 
-    fn close(&mut self, key: &Key, mut place: Place) {
-        self.end_line(key.0, STREAMS[key.2], &mut place);
+    fn close(&mut self, key: &LogKey, mut place: LogCursor) {
+        self.end_line(key.index, STREAMS[key.stream], &mut place);
     }
 
-    fn end_line(&mut self, index: u64, stream: Stream, place: &mut Place) {
+    fn end_line(&mut self, index: u64, stream: Stream, place: &mut LogCursor) {
         if !place.unended_line.is_empty() {
             self.ready.push_back(Log::Bytes(index, stream, place.add(b"\n".into(), false)));
         }
     }
 }
 
-impl Place {
-    /// Gives what need not wait for more.
+impl LogCursor {
+    /// Adds bytes, and returns those that can be printed now. With `keeps_lines`, an unended line is held back.
     fn add(&mut self, bytes: Vec<u8>, keeps_lines: bool) -> Vec<u8> {
         let mut text = std::mem::take(&mut self.unended_line);
         text.extend(bytes);

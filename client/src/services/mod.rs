@@ -3,7 +3,7 @@
 mod check;
 mod file;
 mod logs;
-pub mod marathon;
+
 mod service;
 
 use std::time::{Duration, Instant};
@@ -15,20 +15,20 @@ use kaon_schema::{InvalidJob, limits};
 
 pub use self::check::{Check, CheckFlags, Probe};
 pub use self::logs::Logs;
-pub use self::service::Service;
-use crate::images::bundle::Bundle;
-use crate::line::{ask, over_line};
-use crate::{BadJob, Error, Line};
+pub use self::service::{ImportedSettings, Service};
+use crate::connection::Bundle;
+use crate::connection::{ask, wraps_connection};
+use crate::{BadJob, Error, RetryingConnection};
 
 /// The longest pause between two looks at a service that is waited for.
 const POLL_TIME: Duration = Duration::from_millis(100);
 
-/// A cluster's services. Every method blocks, and rides through a restart of the master. One that changes a service
+/// A cluster's services. Every method blocks, and survives a restart of the master. One that changes a service
 /// returns once the change is stored, with where the service stands then.
 pub struct Services {
-    line: Line,
+    connection: RetryingConnection,
 }
-over_line!(Services);
+wraps_connection!(Services);
 
 impl Services {
     /// Makes a service, or updates the one of its name if that differs. With neither a command nor an image, it
@@ -48,8 +48,10 @@ impl Services {
     }
 
     fn apply(&mut self, service: &Service) -> Result<ServiceInfo, Error> {
-        let mut apply = service.to_apply()?;
-        Bundle::send(&service.send, &mut self.line)?.inspect(|bundle| bundle.enclose_in(&mut apply.template));
+        let mut apply = service.to_request()?;
+        if let Some(bundle) = Bundle::send(&service.send, &mut self.connection)? {
+            bundle.attach_to(&mut apply.template);
+        }
         only(ask!(self, apply, ServiceList)?)
     }
 
@@ -79,7 +81,7 @@ impl Services {
             if has_settled(&info) || time.is_some_and(|time| waited >= time) {
                 return Ok(info);
             }
-            self.line.rest((waited / 4).clamp(POLL_TIME / 20, POLL_TIME))?;
+            self.connection.pause((waited / 4).clamp(POLL_TIME / 20, POLL_TIME))?;
         }
     }
 
@@ -113,7 +115,7 @@ impl Services {
 
     /// Stops a service, and forgets it.
     pub fn remove(&mut self, name: &str) -> Result<(), Error> {
-        self.line.delete(request(name, ServiceVerb::Remove)?)
+        self.connection.delete(request(name, ServiceVerb::Remove)?)
     }
 
     fn control(&mut self, request: ControlService) -> Result<ServiceInfo, Error> {
@@ -121,7 +123,7 @@ impl Services {
     }
 }
 
-/// Whether its update has halted, or else it runs or is stopped, with no instance that is yet to end.
+/// Whether the last change is over: its update has halted, or the service runs or is stopped and no instance is still ending.
 pub fn has_settled(info: &ServiceInfo) -> bool {
     let mut states = info.members.iter().map(|member| member.state);
     match info.state {
@@ -132,7 +134,7 @@ pub fn has_settled(info: &ServiceInfo) -> bool {
     }
 }
 
-/// What holds a service up: its note, or else the last trouble of an instance that doesn't run.
+/// What holds a service up: its note, or else the last error of an instance that doesn't run.
 pub fn obstacle(info: &ServiceInfo) -> Option<String> {
     let is_troubled = |member: &&Instance| {
         matches!(member.state, InstanceState::Starting | InstanceState::Backoff) && !member.message.is_empty()

@@ -1,100 +1,124 @@
-//! Describing a service, and turning the description into what the master takes.
+//! A service's description, and how it becomes the master's `ApplyService`.
 
 use std::ffi::OsString;
+use std::ops::{Deref, DerefMut};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kaon_schema::message::{ApplyService, Submit};
-use kaon_schema::{InvalidJob, MilliCpus, Policy, Resources, Supervision, Template, limits};
+use kaon_schema::message::ApplyService;
+use kaon_schema::{InvalidJob, MilliCpus, Resources, Supervision, Template, Word, limits};
 
 use super::Check;
-use super::marathon::App;
-use crate::values::micros;
-use crate::{BadJob, Job, Variable, Volume};
+use crate::spec::values::micros;
+use crate::{BadJob, Job, TaskSpec, Tasks, Variable};
 
-/// A command to keep running. It inherits neither variables nor a directory. The fields that a [`Job`] has too mean
-/// what they do there.
+const DEFAULT_KILL_GRACE: Duration = Duration::from_secs(3);
+
+/// A command to keep running. It dereferences to its [`TaskSpec`], so `service.env` is `service.spec.env`.
+///
+/// A service doesn't inherit your environment variables or working directory. It starts in `/`, or in its image's
+/// directory, or in the folder of the files that are sent. Any change in those files makes a new version.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub struct Service {
+    /// No other service has it.
     pub name: String,
-    /// Without it, a new service has one, and another keeps its number.
+    /// What each instance runs, and what it needs. Settings that are only for jobs, such as `retries`, are refused.
+    pub spec: TaskSpec,
+    /// How many to keep running. By default a new service has one, and an existing one keeps its number.
     pub instances: Option<u32>,
-    pub command: Vec<OsString>,
-    pub shell: bool,
-    /// A tenth of a cpu by default.
-    pub needs: Resources,
-    pub env: Vec<Variable>,
-    /// `/` by default, or the image's directory, or the folder of the files that are sent.
-    pub cwd: Option<PathBuf>,
-    /// Any change in these files makes a new version.
-    pub send: Vec<PathBuf>,
-    pub exclusive: bool,
-    pub priority: i32,
-    pub image: Option<String>,
-    pub volumes: Vec<Volume>,
-    pub ports: u32,
-    pub pids: Option<u32>,
-    /// What its agents must meet.
-    pub on: Vec<crate::Constraint>,
-    /// An instance counts as running once all have passed, or with none after a second.
+    /// An instance counts as running once all of these have passed. With no checks, it does after a second.
     pub checks: Vec<Check>,
     /// The pause before a restart, which doubles with each failure in a row. 1 s by default.
     pub backoff: Duration,
     /// Where that doubling stops. 5 minutes by default.
     pub max_backoff: Duration,
-    /// How long an instance has from SIGTERM to SIGKILL. 3 s by default.
-    pub kill_grace: Duration,
     /// Whether an update stops each old instance before it starts the new one.
     pub stop_first: bool,
-    pub(super) app: Option<App>,
+    /// Set if the service was translated from another scheduler's format.
+    pub imported: Option<ImportedSettings>,
+}
+
+/// What only a service has that was translated from another scheduler's format. Its command and its variables have no
+/// placeholders, and stay as they were written.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ImportedSettings {
+    /// The original, which the master stores and gives back.
+    pub definition: String,
+    /// The account that instances run as. Empty for the user's usual one.
+    pub unix_user: String,
+    /// Whether each instance needs an agent of its own.
+    pub one_per_agent: bool,
+    /// The factor by which the backoff grows, in thousandths.
+    pub backoff_permille: u32,
+    /// For each port, a further variable that holds it, or an empty string.
+    pub port_variables: Vec<String>,
+    /// For each port, the number that the original gives it, or 0.
+    pub declared_ports: Vec<u32>,
+    /// Whether those numbers are the host's ports. Otherwise they only name variables, and are kept for load balancers.
+    pub requires_ports: bool,
+}
+
+impl Deref for Service {
+    type Target = TaskSpec;
+
+    fn deref(&self) -> &TaskSpec {
+        &self.spec
+    }
+}
+
+impl DerefMut for Service {
+    fn deref_mut(&mut self) -> &mut TaskSpec {
+        &mut self.spec
+    }
 }
 
 impl Service {
     /// A tenth of a cpu.
     pub const DEFAULT_NEEDS: Resources = Resources::new(MilliCpus(100), 0);
 
-    /// With every default.
+    /// A service with every default.
     pub fn new(name: impl Into<String>, command: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
-        Self {
-            name: name.into(),
-            instances: None,
-            command: command.into_iter().map(Into::into).collect(),
-            shell: false,
+        let command = command.into_iter().map(Into::into).collect();
+        Self::from_spec(name.into(), TaskSpec { command, ..Self::default_spec() })
+    }
+
+    /// A service whose instances are launched as this job's tasks are. The job's tasks are left out.
+    pub fn like(name: impl Into<String>, job: Job) -> Self {
+        Self::from_spec(name.into(), job.spec)
+    }
+
+    pub(super) fn default_spec() -> TaskSpec {
+        TaskSpec {
             needs: Self::DEFAULT_NEEDS,
-            env: Vec::new(),
-            cwd: None,
-            send: Vec::new(),
-            exclusive: false,
-            priority: 0,
-            image: None,
-            volumes: Vec::new(),
-            ports: 0,
-            pids: None,
-            on: Vec::new(),
-            checks: Vec::new(),
-            backoff: Duration::from_secs(1),
-            max_backoff: Duration::from_secs(300),
-            kill_grace: Duration::from_secs(3),
-            stop_first: false,
-            app: None,
+            clean_env: true,
+            kill_grace: Some(DEFAULT_KILL_GRACE),
+            ..TaskSpec::default()
         }
     }
 
-    /// With what `job` says of each task's launch: all the fields that the two have in common.
-    pub fn like(name: impl Into<String>, job: Job) -> Self {
-        let Job { command, shell, needs, env, cwd, send, exclusive, priority, .. } = job;
-        let Job { image, volumes, ports, pids, on, .. } = job;
-        let plain = Self::new(name, command);
-        Self { shell, needs, env, cwd, send, exclusive, priority, image, volumes, ports, pids, on, ..plain }
+    pub(super) fn from_spec(name: String, spec: TaskSpec) -> Self {
+        Self {
+            name,
+            spec,
+            instances: None,
+            checks: Vec::new(),
+            backoff: Duration::from_secs(1),
+            max_backoff: Duration::from_secs(300),
+            stop_first: false,
+            imported: None,
+        }
     }
 
-    /// Checks it without a cluster.
+    /// Checks the service without a cluster.
     pub fn check(&self) -> Result<(), BadJob> {
-        if self.only_resumes() { super::checked(&self.name).map(drop) } else { self.to_apply().map(drop) }
+        if self.only_resumes() {
+            Ok(kaon_schema::check_service_name(&self.name)?)
+        } else {
+            self.to_request().map(drop)
+        }
     }
 
     /// Whether it has nothing but a name, and perhaps a number of instances.
@@ -106,92 +130,94 @@ impl Service {
         self.image.is_none() && self.send.is_empty()
     }
 
-    /// Makes the relative paths on the host absolute, from `dir`. That includes a program such as `./serve`, unless
-    /// the service has a directory or sent files to find it in.
-    pub(super) fn anchored(mut self, dir: &Path) -> Result<Self, BadJob> {
+    /// The spec, with relative paths on the host made absolute from `dir`. That includes a program such as `./serve`,
+    /// unless the service has a directory or sent files to find it in.
+    pub(super) fn spec_with_absolute_paths(&self, dir: &Path) -> Result<TaskSpec, BadJob> {
         let absolute = |path: &Path| std::path::absolute(dir.join(path)).map_err(BadJob::NoDirectory);
-        for volume in &mut self.volumes {
+        let mut spec = self.spec.clone();
+        for volume in &mut spec.volumes {
             volume.source = absolute(&volume.source)?;
         }
-        let starts_on_the_host = self.starts_on_the_host();
-        match (&mut self.cwd, self.command.first_mut()) {
-            _ if !starts_on_the_host => {}
-            (Some(cwd), _) => *cwd = absolute(cwd)?.components().collect(),
-            (None, Some(program)) if !self.shell && program.as_bytes().contains(&b'/') => {
-                *program = absolute(program.as_ref())?.into();
-            }
-            (None, _) => {}
+        if !self.starts_on_the_host() {
+            return Ok(spec);
         }
-        Ok(self)
+        if let Some(cwd) = &mut spec.cwd {
+            *cwd = absolute(cwd)?.components().collect();
+        } else if let Some(program) = spec.command.first_mut()
+            && !spec.shell
+            && program.as_bytes().contains(&b'/')
+        {
+            *program = absolute(program.as_ref())?.into();
+        }
+        Ok(spec)
     }
 
-    pub(super) fn to_apply(&self) -> Result<ApplyService, BadJob> {
+    /// Checks the service, and gives the request that starts it. The files to send are not in that yet.
+    pub fn to_request(&self) -> Result<ApplyService, BadJob> {
         if self.command.is_empty() && self.image.is_none() {
             return Err(BadJob::ServiceInPart);
+        }
+        if self.has_job_settings() {
+            return Err(BadJob::JobSettingInService);
         }
         if self.instances.is_some_and(|instances| instances > limits::INSTANCES) {
             return Err(InvalidJob::Instances.into());
         }
         // Any difference makes a new version, so neither the caller's directory nor the order of variables may show.
-        let Self {
-            command,
-            shell,
-            needs,
-            mut env,
-            cwd,
-            image,
-            volumes,
-            ports,
-            pids,
-            exclusive,
-            priority,
-            ..
-        } = self.clone().anchored(Path::new("."))?;
-        env.sort_by(|one, other| one.name.cmp(&other.name));
-        let cwd = cwd.or_else(|| self.starts_on_the_host().then(|| "/".into()));
-        let job = Job {
-            shell,
-            needs,
-            env,
-            clean_env: true,
-            cwd,
-            image,
-            volumes,
-            ports,
-            pids,
-            exclusive,
-            ..Job::new(command)
-        };
-        let Submit { template, policy: Policy { needs, .. }, .. } = job.to_submit()?;
-        let supervision = Supervision {
+        let mut spec = self.spec_with_absolute_paths(Path::new("."))?;
+        spec.env.sort_by(|one, other| one.name.cmp(&other.name));
+        spec.clean_env = true;
+        if spec.cwd.is_none() && self.starts_on_the_host() {
+            spec.cwd = Some("/".into());
+        }
+        // A service's grace has limits of its own, which the check below applies.
+        let kill_grace = spec.kill_grace.take().unwrap_or(DEFAULT_KILL_GRACE);
+        let submit = Job::from_spec(spec, Tasks::count(1)).to_submit()?;
+        let mut supervision = Supervision {
             name: self.name.clone(),
-            checks: self.checks.iter().map(Check::on_the_wire).collect(),
+            checks: self.checks.iter().map(Check::to_wire).collect(),
             backoff_us: micros(self.backoff),
             longest_backoff_us: micros(self.max_backoff.max(self.backoff)),
             ..Supervision::default()
         };
         let mut template = Template {
-            base_dir: if job.image.is_some() { Vec::new() } else { b"/".into() },
-            grace_us: Some(micros(self.kill_grace)),
-            service: Some(supervision),
-            on: self.on.clone(),
+            base_dir: if self.image.is_some() { Vec::new() } else { b"/".into() },
+            grace_us: Some(micros(kill_grace)),
             untraced: true,
-            ..Arc::unwrap_or_clone(template)
+            ..Arc::unwrap_or_clone(submit.template)
         };
-        self.app.iter().for_each(|app| app.complete(self, &mut template));
+        if let Some(imported) = &self.imported {
+            template.argv = self.literal_argv();
+            template.env = self.env.iter().map(literal_entry).collect();
+            supervision.is_app = true;
+            supervision.backoff_permille = Some(imported.backoff_permille);
+            supervision.port_variables = imported.port_variables.clone();
+            supervision.declared_ports = imported.declared_ports.clone();
+            supervision.requires_ports = imported.requires_ports;
+        }
+        template.service = Some(supervision);
         template.check()?;
-        let (instances, stops_first) = (self.instances, self.stop_first);
-        let App { definition, unix_user, one_per_agent, .. } = self.app.clone().unwrap_or_default();
-        let template = Arc::new(template);
+        let imported = self.imported.clone().unwrap_or_default();
         Ok(ApplyService {
-            template,
-            needs,
-            instances,
-            stops_first,
-            one_per_agent,
-            unix_user,
-            definition,
-            priority,
+            template: Arc::new(template),
+            needs: submit.policy.needs,
+            instances: self.instances,
+            stops_first: self.stop_first,
+            one_per_agent: imported.one_per_agent,
+            unix_user: imported.unix_user,
+            definition: imported.definition,
+            priority: self.priority,
         })
     }
+
+    fn literal_argv(&self) -> Vec<Word> {
+        let mut argv =
+            if self.shell { vec![Word::literal("/bin/sh"), Word::literal("-c")] } else { Vec::new() };
+        argv.extend(self.command.iter().map(|word| Word::literal(word.as_bytes())));
+        argv
+    }
+}
+
+fn literal_entry(Variable { name, value }: &Variable) -> Word {
+    Word::literal([name.as_bytes(), b"=", value.as_deref().unwrap_or_default().as_bytes()].concat())
 }

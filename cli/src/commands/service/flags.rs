@@ -7,7 +7,7 @@ use bpaf::Bpaf;
 use kaon_client::services::{CheckFlags, Service};
 
 use crate::failure::Failure;
-use crate::flags::task::{Launch, launch};
+use crate::flags::spec::{SpecFlags, common_flags};
 use crate::flags::values;
 
 #[derive(Bpaf)]
@@ -15,17 +15,17 @@ pub struct Flags {
     /// How many to keep running [default: 1, or as many as it has]
     #[bpaf(long, argument::<String>("N"), parse(values::count), optional)]
     instances: Option<u32>,
-    #[bpaf(external)]
-    launch: Launch,
-    #[bpaf(external)]
-    health: Health,
-    #[bpaf(external)]
-    upkeep: Upkeep,
+    #[bpaf(external(common_flags))]
+    spec: SpecFlags,
+    #[bpaf(external(health_flags))]
+    health: HealthFlags,
+    #[bpaf(external(restart_flags))]
+    restarts: RestartFlags,
 }
 
 /// Health checks, which must all pass:
 #[derive(Bpaf)]
-struct Health {
+struct HealthFlags {
     /// GET this path from the instance's own socket on loopback, and pass on a status from 200 to 399
     #[bpaf(long("health-http"), argument("PATH"))]
     http: Option<String>,
@@ -54,16 +54,14 @@ struct Health {
 
 /// Restarts and updates:
 #[derive(Bpaf)]
-struct Upkeep {
+struct RestartFlags {
     /// The pause before a restart; it doubles with each failure in a row [default: 1s]
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
     backoff: Option<Duration>,
-    /// Where that doubling stops [default: 5m]
+    /// The longest pause before a restart [default: 5m]
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
     max_backoff: Option<Duration>,
-    /// The time from SIGTERM to SIGKILL [default: 3s]
-    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
-    kill_grace: Option<Duration>,
+
     /// In an update, stop each old instance before its new one starts, as a fixed port needs
     #[bpaf(long)]
     stop_first: bool,
@@ -71,13 +69,14 @@ struct Upkeep {
 
 impl Flags {
     pub fn into_service(self, name: String, command: Vec<OsString>) -> Result<Service, Failure> {
-        let Self { instances, launch, health, upkeep } = self;
-        let mut service = Service::like(name, launch.into_job(&command, Service::DEFAULT_NEEDS));
-        (service.instances, service.stop_first) = (instances, upkeep.stop_first);
-        service.backoff = upkeep.backoff.unwrap_or(service.backoff);
-        service.max_backoff = upkeep.max_backoff.unwrap_or(service.max_backoff);
-        service.kill_grace = upkeep.kill_grace.unwrap_or(service.kill_grace);
-        let Health { http, tcp, command, port, interval, timeout, grace, failures } = health;
+        let Self { instances, spec, health, restarts } = self;
+        let mut service = Service::new(name, command);
+        spec.fill(&mut service.spec);
+        service.instances = instances;
+        service.stop_first = restarts.stop_first;
+        service.backoff = restarts.backoff.unwrap_or(service.backoff);
+        service.max_backoff = restarts.max_backoff.unwrap_or(service.max_backoff);
+        let HealthFlags { http, tcp, command, port, interval, timeout, grace, failures } = health;
         let checks = CheckFlags { http, tcp, command, port, interval, timeout, grace, failures };
         service.checks = checks.into_checks().map_err(Failure::usage)?;
         service.check().map_err(Failure::usage)?;

@@ -106,8 +106,8 @@ pub fn run(command: ServiceCommand, task_command: Vec<OsString>, sink: &mut Sink
             return change.start(&service, sink);
         }
         ServiceCommand::Apply { change, file } => {
-            let service =
-                Service::read(&file).map_err(|error| Failure::usage(escape_control(&error.to_string())))?;
+            let service = kaon_marathon::read_service_file(&file)
+                .map_err(|error| Failure::usage(escape_control(&error.to_string())))?;
             return change.start(&service, sink);
         }
         ServiceCommand::Scale { change, name, instances } => {

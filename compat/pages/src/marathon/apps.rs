@@ -2,8 +2,8 @@
 
 use hyper::header::{HeaderValue, LOCATION};
 use hyper::{Method, StatusCode};
-use kaon_client::services::marathon::{BadApp, service_name};
 use kaon_client::services::{Service, ServiceInfo, ServiceVersion};
+use kaon_marathon::{BadApp, service_name};
 use serde_json::{Map, Value, json};
 
 use super::{MarathonError, MarathonRequest, MarathonResult, check_owner, json_response, ok, render};
@@ -42,7 +42,7 @@ fn selects(selector: &str, labels: &Value) -> bool {
 pub(super) fn create(call: &mut MarathonRequest<'_>) -> MarathonResult {
     let app: Map<_, _> = call.body()?;
     let id = app.get("id").and_then(Value::as_str).unwrap_or_default().to_owned();
-    let service = Service::from_app(app)?;
+    let service = kaon_marathon::to_service(app)?;
     if call.find(&id)?.is_some() {
         let message = format!("an app has the id {id} already; change it with PUT, or choose another");
         return Err(MarathonError::new(StatusCode::CONFLICT, message));
@@ -110,7 +110,7 @@ fn updated(
     }
     let whole = |mut app: Map<_, _>| {
         app.insert("id".into(), id.into());
-        Service::from_app(app)
+        kaon_marathon::to_service(app)
     };
     let info = match call.find(id)? {
         Some(info) => info,

@@ -3,8 +3,8 @@
 use hyper::header::{ALLOW, HeaderValue};
 use hyper::{Response, StatusCode};
 use kaon_client::services::ServiceInfo;
-use kaon_client::services::marathon::{BadApp, Fault};
 use kaon_client::{Denial, Error};
+use kaon_marathon::{BadApp, FieldError};
 use serde_json::{Value, json};
 
 pub(super) struct MarathonError {
@@ -60,7 +60,7 @@ impl MarathonError {
 impl From<BadApp> for MarathonError {
     fn from(bad: BadApp) -> Self {
         let mut rejection = Self::new(StatusCode::UNPROCESSABLE_ENTITY, &bad);
-        let detail = |Fault { path, error }| json!({"path": path, "errors": [error]});
+        let detail = |FieldError { path, error }| json!({"path": path, "errors": [error]});
         rejection.body["details"] = bad.0.into_iter().map(detail).collect();
         rejection
     }

@@ -9,9 +9,9 @@ use std::sync::{Mutex, PoisonError};
 
 use hyper::header::{CONTENT_TYPE, ORIGIN};
 use hyper::{Method, Request, Response, StatusCode};
-use kaon_client::services::marathon::{app_id, service_name};
 use kaon_client::services::{ServiceInfo, Services};
 use kaon_client::{Denial, Error, Line};
+use kaon_marathon::{app_id, service_name};
 use kaon_mesos::snapshot::PageRequest;
 use kaon_schema::message::{Endpoint, Role};
 use kaon_web::decode;

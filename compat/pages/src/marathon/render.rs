@@ -2,8 +2,8 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use kaon_client::services::marathon::app_id;
 use kaon_client::services::{Health, Instance, InstanceState, ServiceInfo, ServiceState, ServiceVersion};
+use kaon_marathon::app_id;
 use kaon_schema::Supervision;
 use serde_json::{Map, Value, json};
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use hyper::StatusCode;
-use kaon_client::services::marathon::BadApp;
 use kaon_client::services::{Instance, InstanceState, ServiceInfo};
+use kaon_marathon::BadApp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

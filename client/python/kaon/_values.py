@@ -1,0 +1,64 @@
+"""Turns the value of a keyword into the texts that its flag would be given."""
+
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+Text = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Word = Text | int | float
+Environment = Mapping[str, Word | None]
+Resources = Mapping[str, int] | str
+Time = float | str | timedelta
+
+Converter = Callable[[Any], list[str]]
+
+
+def switch(is_on: object) -> list[str]:
+    return [""] if is_on else []
+
+
+def integer(number: int) -> list[str]:
+    return [str(int(operator.index(number)))]
+
+
+def text(value: float | str) -> list[str]:
+    return [str(value)]
+
+
+def size(value: int | str) -> list[str]:
+    return [f"{value}B" if isinstance(value, int) else str(value)]
+
+
+def time(value: Time) -> list[str]:
+    return [str(value.total_seconds() if isinstance(value, timedelta) else value)]
+
+
+def path(value: Text) -> list[str]:
+    return [os.fsdecode(value)]
+
+
+def paths(values: Iterable[Text] | Text) -> list[str]:
+    if isinstance(values, Mapping):
+        raise TypeError(f"give a list, and not the dict {values!r:.80}")
+    each = [values] if isinstance(values, str | bytes | os.PathLike) else values
+    return [os.fsdecode(value) for value in each]
+
+
+def counts(values: Resources) -> list[str]:
+    return [values] if isinstance(values, str) else [f"{name}={count}" for name, count in values.items()]
+
+
+def variables(values: Environment) -> list[str]:
+    """A value of None forwards the caller's variable."""
+    for name in values:
+        if "=" in name:
+            raise ValueError(f"{name!r} can't name a variable; leave out the =")
+    return [name if value is None else f"{name}={word('env', value)}" for name, value in values.items()]
+
+
+def word(where: str, value: Word) -> str:
+    if not isinstance(value, str | bytes | os.PathLike | int | float):
+        raise TypeError(f"{where} can hold text, paths and numbers, and not {value!r:.80}")
+    return str(value) if isinstance(value, int | float) else os.fsdecode(value)

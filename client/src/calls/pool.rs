@@ -1,0 +1,218 @@
+//! A pool of executors, and calls to them as futures.
+
+use std::collections::hash_map::Entry;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use kaon_schema::Stream;
+use rustc_hash::FxHashMap;
+
+use crate::calls::{Calls, Listener, News};
+use crate::{Blob, CallError, Client, Error, Job, Traffic, locked};
+
+type Answer = Result<Vec<u8>, CallError>;
+
+impl Client {
+    /// Makes a pool whose executors run the job's command. The job's needs and `max_running` are those of the
+    /// executors, and its timeout and retries those of each call.
+    pub fn into_pool(mut self, job: &Job) -> Result<Pool, Error> {
+        self.send_files(job)?;
+        Pool::start(self, job)
+    }
+}
+
+/// What is known of a call. One that is pending, and has never been polled, has no entry.
+enum Place {
+    Polled(Waker),
+    Answered(Answer),
+    Dropped,
+}
+
+#[derive(Default)]
+struct Places {
+    by_index: FxHashMap<u64, Place>,
+    closed: Option<Arc<str>>,
+}
+
+#[derive(Default)]
+struct Board(Mutex<Places>);
+
+impl Listener for Board {
+    fn on_news(&self, news: &mut Vec<News>, _: bool) {
+        for news in &*news {
+            match news {
+                News::Output(chunk) => print(chunk.stream, &chunk.bytes),
+                News::Notice(words) => print(Stream::Stderr, format!("kaon: {words}\n").as_bytes()),
+                _ => {}
+            }
+        }
+        let (mut places, mut wakers) = (locked(&self.0), Vec::new());
+        for news in news.drain(..) {
+            match news {
+                News::Answer(index, answer) => match places.by_index.insert(index, Place::Answered(answer)) {
+                    Some(Place::Polled(waker)) => wakers.push(waker),
+                    Some(_) => _ = places.by_index.remove(&index),
+                    None => {}
+                },
+                News::Closed(why) => {
+                    places.closed = Some(why);
+                    let polled = places.by_index.extract_if(|_, place| matches!(place, Place::Polled(_)));
+                    wakers.extend(polled.filter_map(|(_, place)| {
+                        if let Place::Polled(waker) = place { Some(waker) } else { None }
+                    }));
+                }
+                _ => {}
+            }
+        }
+        drop(places);
+        wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// Takes none of the standard library's locks, which a thread that waits for an answer may hold.
+fn print(stream: Stream, mut bytes: &[u8]) {
+    let fd = if stream == Stream::Stdout { rustix::stdio::stdout() } else { rustix::stdio::stderr() };
+    // There is nobody to tell if this process's own output fails.
+    while let Ok(count @ 1..) = rustix::io::retry_on_intr(|| rustix::io::write(fd, bytes)) {
+        bytes = &bytes[count..];
+    }
+}
+
+struct Both {
+    calls: Calls,
+    board: Arc<Board>,
+}
+
+/// Executors on a cluster, which this process calls directly. They start as calls need them, and stay warm.
+/// What they print goes to this process's stdout and stderr.
+///
+/// Any thread may use it. Dropping it ends the executors, and the calls that have no answer yet.
+pub struct Pool(Arc<Both>);
+
+impl Pool {
+    pub(crate) fn start(client: Client, job: &Job) -> Result<Self, Error> {
+        let board = Arc::<Board>::default();
+        Ok(Self(Arc::new(Both { calls: Calls::start(client, job, board.clone())?, board })))
+    }
+
+    /// Starts a call, without waiting.
+    pub fn call(&self, input: impl AsRef<[u8]> + Send + 'static) -> Call {
+        let state = self.0.calls.submit(input).map_or_else(State::Failed, State::Pending);
+        Call { pool: self.0.clone(), state }
+    }
+
+    /// Offers bytes that many calls need. An executor can fetch them once, and keep them.
+    pub fn share(&self, bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Blob, CallError> {
+        self.0.calls.share(bytes)
+    }
+
+    /// The messages that it has exchanged.
+    pub fn traffic(&self) -> Traffic {
+        self.0.calls.traffic()
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.0.calls.close();
+    }
+}
+
+enum State {
+    Pending(u64),
+    Failed(CallError),
+    Taken,
+}
+
+/// A call's answer, to come. [Wait](Self::wait) for it on a thread, or await it on any runtime. The call runs even
+/// if this is dropped.
+pub struct Call {
+    pool: Arc<Both>,
+    state: State,
+}
+
+impl Call {
+    /// Blocks until the call has ended.
+    pub fn wait(mut self) -> Result<Vec<u8>, CallError> {
+        self.wait_until(None).expect("a wait with no deadline ends with an answer")
+    }
+
+    /// Blocks until the call has ended, or gives it back when the time is up.
+    pub fn wait_timeout(mut self, time: Duration) -> Result<Result<Vec<u8>, CallError>, Self> {
+        self.wait_until(Instant::now().checked_add(time)).ok_or(self)
+    }
+
+    /// Cancels it if it has not started, and returns whether it did. That can take an exchange with its agent.
+    pub fn cancel(&mut self) -> bool {
+        if let State::Pending(index) = self.state
+            && !self.pool.calls.cancel(&[index]).is_empty()
+        {
+            locked(&self.pool.board.0).by_index.remove(&index);
+            self.state = State::Failed(CallError::Canceled);
+        }
+        matches!(self.state, State::Failed(CallError::Canceled))
+    }
+
+    fn wait_until(&mut self, deadline: Option<Instant>) -> Option<Answer> {
+        let mut seen = None;
+        loop {
+            if let Some(answer) = self.take(None) {
+                return Some(answer);
+            }
+            if let Some(seen) = seen {
+                let left = deadline
+                    .map_or(Some(Duration::MAX), |deadline| deadline.checked_duration_since(Instant::now()));
+                self.pool.calls.wait(seen, left?);
+            }
+            seen = Some(self.pool.calls.round());
+        }
+    }
+
+    fn take(&mut self, waker: Option<&Waker>) -> Option<Answer> {
+        let index = match std::mem::replace(&mut self.state, State::Taken) {
+            State::Pending(index) => index,
+            State::Failed(error) => return Some(Err(error)),
+            State::Taken => panic!("a call was polled after it had ended"),
+        };
+        let mut places = locked(&self.pool.board.0);
+        match (places.by_index.remove(&index), &places.closed) {
+            (Some(Place::Answered(answer)), _) => Some(answer),
+            (_, Some(why)) => Some(Err(CallError::Closed(why.clone()))),
+            (_, None) => {
+                places.by_index.extend(waker.map(|waker| (index, Place::Polled(waker.clone()))));
+                self.state = State::Pending(index);
+                None
+            }
+        }
+    }
+}
+
+impl Future for Call {
+    type Output = Result<Vec<u8>, CallError>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.take(Some(context.waker())).map(Poll::Ready).unwrap_or_else(|| {
+            self.pool.calls.hurry();
+            Poll::Pending
+        })
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        if let State::Pending(index) = self.state {
+            match locked(&self.pool.board.0).by_index.entry(index) {
+                Entry::Occupied(place) if matches!(place.get(), Place::Answered(_)) => _ = place.remove(),
+                entry => _ = entry.insert_entry(Place::Dropped),
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for Call {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("Call").finish_non_exhaustive()
+    }
+}

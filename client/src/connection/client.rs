@@ -1,0 +1,117 @@
+//! [`Client`]: one connection to a cluster, on which one job or one pool runs at a time.
+//!
+//! The methods that start those are with them: `run` in `run/`, `into_pool` in `calls/`, and `jobs` in `jobs/`.
+
+use std::time::Instant;
+
+use kaon_runtime::{GREETING_TIMEOUT, Link};
+use kaon_schema::Message;
+use kaon_schema::message::{AgentInfo, ListAgents, Submit};
+
+use super::embedded::{EmbeddedCluster, Keys};
+use super::{Bundle, Connector, Options, RetryingConnection};
+use crate::{Error, Job};
+
+/// A connection to a cluster. Dropping it cancels its job, and ends an embedded cluster.
+pub struct Client {
+    pub(crate) link: Link,
+    pub(crate) connector: Connector,
+    /// The files of its job, and the connection that keeps them at the master.
+    bundle: Option<(Bundle, RetryingConnection)>,
+    /// Only the client that started an embedded cluster has it.
+    _embedded: Option<EmbeddedCluster>,
+    /// The id of the process that connected. A forked child's copy must not end the connection.
+    process: u32,
+}
+
+impl Client {
+    /// Connects. A configured cluster that doesn't answer is an error, never a reason to run locally.
+    pub fn connect(options: &Options) -> Result<Self, Error> {
+        if let Some(path) = options.access_file() {
+            return Self::open(Connector::from_access_file(path)?);
+        }
+        if std::env::var_os("KAON_NO_LOCAL").is_some_and(|value| !value.is_empty() && value != "0") {
+            return Err(if options.local { Error::LocalForbidden } else { Error::NoCluster });
+        }
+        let program = options.program.clone().unwrap_or_else(|| "kaon".into());
+        let endpoint = kaon_runtime::new_local_endpoint();
+        let keys = Keys { socket: endpoint.socket.clone(), token: kaon_runtime::tls::new_token() };
+        let (link, embedded) = EmbeddedCluster::start(&program, options.local_cpus, &keys)
+            .map_err(|cause| Error::Embedded { program, cause })?;
+        Ok(Self {
+            link,
+            connector: Connector::at(endpoint, keys.token),
+            bundle: None,
+            _embedded: Some(embedded),
+            process: std::process::id(),
+        })
+    }
+
+    /// Opens another connection to the same cluster, for a job beside this one's. An embedded cluster still ends with
+    /// the client that started it.
+    pub fn another(&self) -> Result<Self, Error> {
+        Self::open(self.connector.clone())
+    }
+
+    fn open(connector: Connector) -> Result<Self, Error> {
+        let any_shard = u32::from_le_bytes(kaon_runtime::tls::random());
+        let link = connector.dial_first(any_shard)?;
+        Ok(Self { link, connector, bundle: None, _embedded: None, process: std::process::id() })
+    }
+
+    /// Opens another connection, to make `Jobs`, `Services` or `Images` from.
+    pub fn line(&self) -> Result<RetryingConnection, Error> {
+        RetryingConnection::open(self.connector.clone())
+    }
+
+    /// Whether the cluster is private to this client, so that no other agent will ever join it.
+    pub fn is_embedded(&self) -> bool {
+        self.connector.is_embedded()
+    }
+
+    /// The cluster's agents, by name.
+    pub fn agents(&mut self) -> Result<Vec<AgentInfo>, Error> {
+        list_agents(&mut self.link)
+    }
+
+    /// Adds the files that were sent for its job.
+    pub(crate) fn with_files(&self, mut submit: Submit) -> Submit {
+        if let Some((bundle, _)) = &self.bundle {
+            bundle.attach_to(&mut submit.template);
+        }
+        submit
+    }
+
+    /// Uploads the job's files. The master keeps them as long as this client lives.
+    pub(crate) fn send_files(&mut self, job: &Job) -> Result<(), Error> {
+        self.bundle = None;
+        if !job.send.is_empty() {
+            job.check()?;
+            let mut connection = self.line()?;
+            self.bundle = Bundle::send(&job.send, &mut connection)?.map(|bundle| (bundle, connection));
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn list_agents(link: &mut Link) -> Result<Vec<AgentInfo>, Error> {
+    link.send(ListAgents {});
+    let mut agents = Vec::new();
+    loop {
+        // Anything else is about a run that was dropped.
+        if let Message::Agents(slice) = link.receive(Some(Instant::now() + GREETING_TIMEOUT))? {
+            agents.extend(slice.agents);
+            if slice.last {
+                return Ok(agents);
+            }
+        }
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        if self.process == std::process::id() {
+            self.link.hang_up();
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! A connection for requests about what the master stores. If the master restarts, it dials again and repeats the request.
+
+use std::time::{Duration, Instant};
+
+use kaon_runtime::{Link, LinkError};
+use kaon_schema::message::{AgentInfo, Denial, Endpoint};
+use kaon_schema::{Message, STORE_SHARD};
+
+use super::client::list_agents;
+use super::connector::{Connector, busy_pause, is_busy};
+use crate::{Error, Options};
+
+/// The longest that a request goes without a [`Pause`].
+const PAUSE_INTERVAL: Duration = Duration::from_millis(100);
+/// How long the master has to answer, before it is dialed anew.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Why a request is taking a while.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pause {
+    /// The answer has not come yet.
+    Waiting,
+    /// The master has been away for this long.
+    Redialing(Duration),
+}
+
+/// Takes an answer of the expected kind, and gives an error for any other.
+macro_rules! answer {
+    ($message:expr, $kind:ident) => {
+        match $message {
+            kaon_schema::Message::$kind(answer) => Ok(answer),
+            other => Err($crate::Error::from(kaon_runtime::LinkError::Unexpected(other.name()))),
+        }
+    };
+}
+
+/// Sends a request, again if the connection is lost, and takes the answer of the expected kind.
+macro_rules! ask {
+    ($client:expr, $request:expr, $kind:ident) => {{
+        let request = $request;
+        $client.connection.with_retries(|connection, _| {
+            $crate::connection::answer!(connection.exchange(request.clone())?, $kind)
+        })
+    }};
+}
+
+/// Adds `connect`, conversions and `Deref` to a type whose only field is a `connection`.
+macro_rules! wraps_connection {
+    ($client:ident) => {
+        impl $client {
+            /// Connects to the cluster that is configured. For an embedded one, convert a
+            /// [`Client::line`](crate::Client::line).
+            pub fn connect(options: &$crate::Options) -> Result<Self, $crate::Error> {
+                RetryingConnection::connect(options).map(Self::from)
+            }
+        }
+
+        impl From<RetryingConnection> for $client {
+            fn from(connection: RetryingConnection) -> Self {
+                Self { connection }
+            }
+        }
+
+        impl From<$client> for RetryingConnection {
+            fn from(client: $client) -> Self {
+                client.connection
+            }
+        }
+
+        impl std::ops::Deref for $client {
+            type Target = RetryingConnection;
+
+            fn deref(&self) -> &RetryingConnection {
+                &self.connection
+            }
+        }
+
+        impl std::ops::DerefMut for $client {
+            fn deref_mut(&mut self) -> &mut RetryingConnection {
+                &mut self.connection
+            }
+        }
+    };
+}
+pub(crate) use {answer, ask, wraps_connection};
+
+/// A connection that survives a restart of the master. [`Jobs`](crate::detached::Jobs),
+/// [`Services`](crate::services::Services) and [`Images`](crate::images::Images) are each made from one.
+pub struct RetryingConnection {
+    connector: Connector,
+    /// Absent after a failure, when an answer may still be on its way.
+    link: Option<Link>,
+    reconnect_timeout: Duration,
+    hook: Box<dyn FnMut(Pause) -> bool + Send>,
+}
+
+impl RetryingConnection {
+    /// Connects to the cluster that is configured.
+    pub fn connect(options: &Options) -> Result<Self, Error> {
+        Self::open(Connector::from_access_file(options.access_file().ok_or(Error::NoCluster)?)?)
+    }
+
+    /// Connects with no access file, and so does not wait for a master that has gone.
+    pub fn connect_to(endpoint: Endpoint, token: String) -> Result<Self, Error> {
+        Self::open(Connector::at(endpoint, token))
+    }
+
+    pub(crate) fn open(connector: Connector) -> Result<Self, Error> {
+        let link = Some(connector.dial_first(STORE_SHARD)?);
+        Ok(Self { connector, link, reconnect_timeout: Duration::from_secs(60), hook: Box::new(|_| true) })
+    }
+
+    /// How long to wait for a master that has gone. By default, a minute.
+    pub fn set_reconnect_timeout(&mut self, timeout: Duration) {
+        self.reconnect_timeout = timeout;
+    }
+
+    #[allow(missing_docs)]
+    #[deprecated(note = "use set_reconnect_timeout")]
+    pub fn set_patience(&mut self, timeout: Duration) {
+        self.set_reconnect_timeout(timeout);
+    }
+
+    /// Has `hook` called about ten times a second while a request takes long. If it returns false, the request ends
+    /// with [`Error::Interrupted`].
+    pub fn on_pause(&mut self, hook: impl FnMut(Pause) -> bool + Send + 'static) {
+        self.hook = Box::new(hook);
+    }
+
+    /// The cluster's agents, by name.
+    pub fn agents(&mut self) -> Result<Vec<AgentInfo>, Error> {
+        self.with_retries(|connection, _| {
+            let mut link = connection.take_link()?;
+            let agents = list_agents(&mut link)?;
+            connection.link = Some(link);
+            Ok(agents)
+        })
+    }
+
+    pub(crate) fn connector(&self) -> &Connector {
+        &self.connector
+    }
+
+    fn take_link(&mut self) -> Result<Link, Error> {
+        self.link.take().map_or_else(|| self.connector.reloaded().dial(STORE_SHARD), Ok)
+    }
+
+    /// Sleeps between two requests of a long series. The hook may end the series.
+    pub(crate) fn pause(&mut self, time: Duration) -> Result<(), Error> {
+        std::thread::sleep(time);
+        if (self.hook)(Pause::Waiting) { Ok(()) } else { Err(Error::Interrupted) }
+    }
+
+    /// Sends a request that deletes something. If a repeat finds it gone, the first try succeeded.
+    pub(crate) fn delete(&mut self, request: impl Into<Message> + Clone) -> Result<(), Error> {
+        self.with_retries(|connection, is_repeat| match connection.exchange(request.clone()) {
+            Err(Error::Denied { kind: Denial::NotFound, .. }) if is_repeat => Ok(()),
+            other => other.map(drop),
+        })
+    }
+
+    /// Runs a series of requests, and starts it again whenever the connection fails. `requests` is told whether it is a repeat.
+    pub(crate) fn with_retries<T>(
+        &mut self,
+        mut requests: impl FnMut(&mut Self, bool) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mut lost_at = None;
+        loop {
+            let error = match requests(self, lost_at.is_some()) {
+                Err(error) if is_busy(&error) => {
+                    // The master is there, so the wait for it begins anew.
+                    lost_at = lost_at.map(|_| Instant::now());
+                    self.pause(busy_pause())?;
+                    continue;
+                }
+                Err(error @ (Error::Link(_) | Error::Unreachable { .. }))
+                    if self.connector.is_worth_redialing(&error) =>
+                {
+                    error
+                }
+                other => return other,
+            };
+            let away = lost_at.get_or_insert_with(Instant::now).elapsed();
+            if away >= self.reconnect_timeout {
+                return Err(error);
+            }
+            if !(self.hook)(Pause::Redialing(away)) {
+                return Err(Error::Interrupted);
+            }
+            std::thread::sleep(away.min(PAUSE_INTERVAL));
+        }
+    }
+
+    /// One request and its answer, with no second try.
+    pub(crate) fn exchange(&mut self, request: impl Into<Message>) -> Result<Message, Error> {
+        let mut link = self.take_link()?;
+        link.send(request);
+        self.answer_on(link)
+    }
+
+    /// The same, and calls `meanwhile` while the master works. If that fails, the connection ends.
+    pub(crate) fn exchange_while(
+        &mut self,
+        request: Message,
+        meanwhile: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<Message, Error> {
+        let mut link = self.take_link()?;
+        link.send(request);
+        link.drain(Some(Instant::now() + PAUSE_INTERVAL));
+        meanwhile()?;
+        self.answer_on(link)
+    }
+
+    fn answer_on(&mut self, mut link: Link) -> Result<Message, Error> {
+        let asked_at = Instant::now();
+        let answer = loop {
+            match link.receive(Some(Instant::now() + PAUSE_INTERVAL)) {
+                Err(LinkError::Silent) if asked_at.elapsed() < ANSWER_TIMEOUT => {
+                    if !(self.hook)(Pause::Waiting) {
+                        return Err(Error::Interrupted);
+                    }
+                }
+                other => break other?,
+            }
+        };
+        self.link = Some(link);
+        match answer {
+            Message::Denied(denied) => Err(Error::Denied { kind: denied.kind, message: denied.message }),
+            other => Ok(other),
+        }
+    }
+}

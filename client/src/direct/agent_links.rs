@@ -1,0 +1,328 @@
+//! A direct client's connections to agents. Each is dialed on a thread of its own, when its first lease is granted.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kaon_runtime::{DialError, Link, LinkError, Mailbox};
+use kaon_schema::message::{AgentToHolder, Granted, Heartbeat, HolderToAgent, Installed, Present};
+use kaon_schema::{AgentId, LeaseId};
+use rustc_hash::FxHashMap;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::poller::{DialResult, MAILBOX, MASTER, ReadySockets, SocketPoller};
+use crate::connection::Connector;
+
+/// How long an agent that can't be reached is left alone.
+const AVOIDANCE_TIME: Duration = Duration::from_secs(5);
+const REDIAL_PAUSE: Duration = Duration::from_millis(200);
+
+pub(super) enum LinkEvent {
+    Message(AgentId, AgentToHolder),
+    /// The connection has ended, and these leases with it.
+    Gone(AgentId, Vec<LeaseId>),
+    /// An agent can't be dialed. This is the notice for the user.
+    Unreachable(String),
+    /// The set of agents on which the client wants no leases has changed.
+    AvoidanceChanged,
+}
+
+enum AgentLink {
+    /// Dialing with the secret of this lease. The other leases' secrets are presented once it has connected.
+    Dialing(LeaseId, Vec<Installed>),
+    Connected {
+        link: Box<Link>,
+        awaits_room: bool,
+    },
+}
+
+pub(super) struct AgentLinks {
+    poller: SocketPoller,
+    mailbox: Mailbox<DialResult>,
+    requires_tls: bool,
+    agents: FxHashMap<AgentId, AgentLink>,
+    names: FxHashMap<AgentId, String>,
+    leases: BTreeMap<LeaseId, AgentId>,
+    avoided: BTreeMap<AgentId, Instant>,
+    to_flush: Vec<AgentId>,
+    pub events: VecDeque<LinkEvent>,
+    /// A connection that replaces the lost one to the master. The poller watches it already.
+    pub new_master: Option<Link>,
+}
+
+impl AgentLinks {
+    pub fn new(master: &Link, requires_tls: bool) -> io::Result<Self> {
+        let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
+        let (waker, mailbox) = Mailbox::new()?;
+        epoll::add(&*epoll, master, EventData::new_u64(MASTER), EventFlags::IN)?;
+        epoll::add(&*epoll, &mailbox, EventData::new_u64(MAILBOX), EventFlags::IN)?;
+
+        Ok(Self {
+            poller: SocketPoller { epoll, waker },
+            mailbox,
+            requires_tls,
+            agents: FxHashMap::default(),
+            names: FxHashMap::default(),
+            leases: BTreeMap::new(),
+            avoided: BTreeMap::new(),
+            to_flush: Vec::new(),
+            events: VecDeque::new(),
+            new_master: None,
+        })
+    }
+
+    pub fn poller(&self) -> SocketPoller {
+        self.poller.clone()
+    }
+
+    pub fn name(&self, agent: AgentId) -> &str {
+        self.names.get(&agent).map_or("", String::as_str)
+    }
+
+    pub fn avoided(&self) -> impl Iterator<Item = AgentId> {
+        self.avoided.keys().copied()
+    }
+
+    pub fn has_leases(&self) -> bool {
+        self.leases.values().any(|agent| matches!(self.agents.get(agent), Some(AgentLink::Connected { .. })))
+    }
+
+    pub fn on_granted(
+        &mut self,
+        Granted { agent, name, mut endpoint, installed, .. }: Granted,
+        now: Instant,
+    ) {
+        let lease = installed.lease;
+        self.leases.insert(lease, agent);
+        self.names.insert(agent, name);
+        match self.agents.get_mut(&agent) {
+            Some(AgentLink::Dialing(_, others)) => others.push(installed),
+            Some(AgentLink::Connected { .. }) => {
+                self.send(agent, Present { secret: installed.secret }.into())
+            }
+            None => {
+                if self.requires_tls {
+                    endpoint.socket.clear();
+                }
+                self.agents.insert(agent, AgentLink::Dialing(lease, Vec::new()));
+                let mut mailbox = self.poller.waker.clone();
+                let dial = move || {
+                    mailbox.send_blocking(DialResult::Agent(
+                        agent,
+                        lease,
+                        kaon_runtime::dial(&endpoint, installed.shard, &installed.secret),
+                    ))
+                };
+                if let Err(error) = std::thread::Builder::new().name("kaon-dial".into()).spawn(dial) {
+                    self.avoid(agent, error, now);
+                }
+            }
+        }
+    }
+
+    pub fn send(&mut self, agent: AgentId, message: HolderToAgent) {
+        if let Some(AgentLink::Connected { link, .. }) = self.agents.get_mut(&agent) {
+            link.send(message);
+            if self.to_flush.last() != Some(&agent) {
+                self.to_flush.push(agent);
+            }
+        }
+    }
+
+    /// Tells every agent that this client is alive.
+    pub fn send_heartbeats(&mut self) {
+        for agent in Vec::from_iter(self.agents.keys().copied()) {
+            self.send(agent, Heartbeat {}.into());
+        }
+    }
+
+    /// Dials until the master answers, or this is dropped.
+    pub fn redial_master(&mut self, lost: &Link, connector: Connector) -> io::Result<()> {
+        epoll::delete(&*self.poller.epoll, lost)?;
+        lost.hang_up();
+        let mailbox = self.poller.waker.clone();
+        let redial = move || {
+            while mailbox.deliver(Vec::new()) {
+                match connector.reloaded().dial(u32::from_le_bytes(kaon_runtime::tls::random())) {
+                    Ok(link) => {
+                        mailbox.deliver(vec![DialResult::Master(link)]);
+                        return;
+                    }
+                    Err(_) => std::thread::sleep(REDIAL_PAUSE),
+                }
+            }
+        };
+        std::thread::Builder::new().name("kaon-dial".into()).spawn(redial).map(drop)
+    }
+
+    pub fn send_by_lease(&mut self, lease: LeaseId, message: HolderToAgent) {
+        if let Some(&agent) = self.leases.get(&lease) {
+            self.send(agent, message);
+        }
+    }
+
+    /// Drops an agent by name, because it gets another id each time that the master starts.
+    pub fn drop_named(&mut self, name: &str) {
+        for agent in Vec::from_iter(self.agents.keys().copied().filter(|&agent| self.name(agent) == name)) {
+            // The master's message can overtake the last reports of an agent that has stopped.
+            while self.is_readable(agent) {
+                self.read_agent(agent);
+            }
+            self.drop_agent(agent);
+        }
+    }
+
+    /// Drops the agents whose hosts have left this client unanswered for `limit`. They have ended its tasks by then.
+    pub fn drop_unreachable(&mut self, limit: Duration) {
+        let is_gone = |entry: &AgentLink| matches!(entry, AgentLink::Connected { link, .. } if link.is_peer_gone(limit));
+        let gone = self.agents.iter().filter(|(_, entry)| is_gone(entry)).map(|(&agent, _)| agent);
+        for agent in Vec::from_iter(gone) {
+            self.drop_agent(agent);
+        }
+    }
+
+    fn is_readable(&self, agent: AgentId) -> bool {
+        let Some(AgentLink::Connected { link, .. }) = self.agents.get(&agent) else { return false };
+        poll(&mut [PollFd::new(&**link, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+
+    pub fn drop_agent(&mut self, agent: AgentId) {
+        if let Some(entry) = self.agents.remove(&agent) {
+            // A forked child may hold the socket too, which would keep it open, and in the poller.
+            if let AgentLink::Connected { link, .. } = entry {
+                let _ = epoll::delete(&*self.poller.epoll, &*link);
+                link.hang_up();
+            }
+            let leases = self.leases.extract_if(.., |_, holder| *holder == agent).map(|(lease, _)| lease);
+            self.events.push_back(LinkEvent::Gone(agent, leases.collect()));
+        }
+    }
+
+    pub fn read(&mut self, ready: &ReadySockets, now: Instant) {
+        for token in ready.tokens() {
+            match token {
+                MASTER => {}
+                MAILBOX => {
+                    self.mailbox.acknowledge();
+                    while let Some(batch) = self.mailbox.take() {
+                        for result in batch {
+                            self.on_dial_result(result, now);
+                        }
+                    }
+                }
+                agent => self.read_agent(AgentId(agent)),
+            }
+        }
+    }
+
+    /// Stops avoiding agents that have been left alone long enough, and returns when the next is due.
+    pub fn retry(&mut self, now: Instant) -> Option<Instant> {
+        if self.avoided.extract_if(.., |_, until| *until <= now).count() > 0 {
+            self.events.push_back(LinkEvent::AvoidanceChanged);
+        }
+        self.avoided.values().copied().min()
+    }
+
+    /// What goes to the master is so little that its socket always has room, or will by the next heartbeat.
+    pub fn flush(&mut self, master: &mut Link) {
+        for agent in self.to_flush.drain(..) {
+            let Some(AgentLink::Connected { link, awaits_room }) = self.agents.get_mut(&agent) else {
+                continue;
+            };
+            let is_full = link.flush();
+            if std::mem::replace(awaits_room, is_full) != is_full {
+                let wanted = if is_full { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+                let _ = epoll::modify(&*self.poller.epoll, &**link, EventData::new_u64(agent.0), wanted);
+            }
+        }
+        master.flush();
+    }
+
+    fn on_dial_result(&mut self, result: DialResult, now: Instant) {
+        match result {
+            DialResult::Agent(agent, lease, dialed) => self.on_dialed(agent, lease, dialed, now),
+            DialResult::Master(link) => {
+                let watched =
+                    epoll::add(&*self.poller.epoll, &link, EventData::new_u64(MASTER), EventFlags::IN);
+                self.new_master = watched.is_ok().then_some(link);
+            }
+        }
+    }
+
+    fn on_dialed(&mut self, agent: AgentId, lease: LeaseId, dialed: Result<Link, DialError>, now: Instant) {
+        let Some(AgentLink::Dialing(_, others)) = self
+            .agents
+            .get_mut(&agent)
+            .filter(|entry| matches!(entry, AgentLink::Dialing(it, _) if *it == lease))
+        else {
+            return;
+        };
+        let mut link = match dialed {
+            Ok(link) => Box::new(link),
+            // The lease was over before it was taken up.
+            Err(DialError { cause: LinkError::Refused(refused), .. }) if refused.is_unauthorized => {
+                return self.drop_agent(agent);
+            }
+            Err(error @ DialError { cause: LinkError::Busy, .. }) => return self.avoid(agent, error, now),
+            Err(error) => {
+                return self.avoid(agent, format!("{error}; check its --listen and --advertise"), now);
+            }
+        };
+        for other in others.drain(..) {
+            link.send(Present { secret: other.secret });
+        }
+        if let Err(error) =
+            epoll::add(&*self.poller.epoll, &*link, EventData::new_u64(agent.0), EventFlags::IN)
+        {
+            return self.avoid(agent, error, now);
+        }
+        self.agents.insert(agent, AgentLink::Connected { link, awaits_room: true });
+        self.read_agent(agent);
+    }
+
+    fn avoid(&mut self, agent: AgentId, cause: impl std::fmt::Display, now: Instant) {
+        let name = self.name(agent);
+        let words = format!("can't reach the agent {name}, so it is left out for now: {cause}");
+        self.avoided.insert(agent, now + AVOIDANCE_TIME);
+        self.events.extend([LinkEvent::Unreachable(words), LinkEvent::AvoidanceChanged]);
+        self.drop_agent(agent);
+    }
+
+    fn read_agent(&mut self, agent: AgentId) {
+        let Some(AgentLink::Connected { link, awaits_room }) = self.agents.get_mut(&agent) else { return };
+        if *awaits_room {
+            self.to_flush.push(agent);
+        }
+        let mut read = || -> Result<(), LinkError> {
+            link.fill()?;
+            while let Some(message) = link.pop()? {
+                let Ok(message) = AgentToHolder::try_from(message) else { continue };
+                if let AgentToHolder::LeaseEnd(end) = &message {
+                    self.leases.remove(&end.lease);
+                }
+                self.events.push_back(LinkEvent::Message(agent, message));
+            }
+            Ok(())
+        };
+        if read().is_err() {
+            self.drop_agent(agent);
+        }
+    }
+}
+
+impl Drop for AgentLinks {
+    fn drop(&mut self) {
+        for agent in Vec::from_iter(self.agents.keys().copied()) {
+            self.drop_agent(agent);
+        }
+    }
+}
+
+impl AsFd for AgentLinks {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.epoll.as_fd()
+    }
+}

@@ -1,0 +1,162 @@
+//! Reads a detached job's output, of any size.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kaon_schema::message::ReadOutput;
+use kaon_schema::{JobId, Stream, TaskState};
+
+use super::results::read_output;
+use super::{Jobs, Results};
+use crate::{Error, TaskResult};
+
+pub(crate) const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
+
+/// The next part of a job's or a service's output.
+#[derive(Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Log {
+    /// The task of this index wrote these bytes.
+    Bytes(u64, Stream, Vec<u8>),
+    /// Here, bytes of that task are lost, for this reason.
+    Lacks(u64, String),
+    /// That task runs again, and what follows is from this attempt.
+    Again(u64, u32),
+}
+
+/// The output of one task as far as it has got, or of each task of a job whole, as they end.
+pub struct Logs {
+    /// In a graph, the step that is being read.
+    job: JobId,
+    step: Option<Arc<str>>,
+    index: Option<u64>,
+    follows: bool,
+    results: Results,
+    place: AttemptCursor,
+    ready: VecDeque<Log>,
+    is_done: bool,
+    input_words: Option<Vec<u8>>,
+}
+
+/// The attempt that is being read, and how far each of the [`STREAMS`] has been.
+#[derive(Default)]
+struct AttemptCursor {
+    index: u64,
+    attempt: u32,
+    offsets: [u64; 2],
+}
+
+impl Logs {
+    /// With `follows`, it goes on until the task or the job has ended. A job of one task is read as that task.
+    pub fn open(jobs: &mut Jobs, job: JobId, mut index: Option<u64>, follows: bool) -> Result<Self, Error> {
+        if index.is_none() {
+            index = jobs.status(job)?.only_index;
+        }
+        Ok(Self {
+            job,
+            step: None,
+            index,
+            follows,
+            results: Results::of(job, index).with_most_unrun(0),
+            place: AttemptCursor::default(),
+            ready: VecDeque::new(),
+            is_done: false,
+            input_words: None,
+        })
+    }
+
+    /// Whether [`next`](Self::next) has something without asking the master.
+    pub fn is_ready(&self) -> bool {
+        !self.ready.is_empty() || self.results.has_queued()
+    }
+
+    /// In a graph: the step that the last part came from.
+    pub fn step(&self) -> Option<(JobId, &str)> {
+        Some((self.job, self.step.as_deref()?))
+    }
+
+    /// The [input](TaskResult::input_words) of the task that the last part came from, if that task has ended.
+    pub fn input_words(&self) -> Option<&[u8]> {
+        self.input_words.as_deref()
+    }
+
+    /// The next part of the output, or `None` at its end.
+    pub fn next(&mut self, jobs: &mut Jobs) -> Result<Option<Log>, Error> {
+        while self.ready.is_empty() && !self.is_done {
+            self.advance(jobs)?;
+        }
+        Ok(self.ready.pop_front())
+    }
+
+    fn advance(&mut self, jobs: &mut Jobs) -> Result<(), Error> {
+        if let Some(result @ TaskResult { job, step, report, .. }) = self.results.peek(jobs)? {
+            self.job = *job;
+            self.step = step.clone();
+            self.input_words = result.input_words();
+            let (index, attempt, known) =
+                (report.index, report.attempt, [report.stdout_offset, report.stderr_offset]);
+            self.move_to(index, attempt);
+            match (0..2).find(|&at| self.place.offsets[at] < known[at]) {
+                Some(at) => self.read(jobs, at, known[at])?,
+                None => self.finish_task(),
+            }
+            return Ok(());
+        }
+        if let Some(index) = self.index.filter(|_| !self.results.has_ended())
+            && let Some(task) =
+                jobs.tasks(self.job, &[index])?.pop().filter(|task| task.state == TaskState::Running)
+        {
+            self.move_to(index, task.attempts);
+            (0..2).try_for_each(|at| self.read(jobs, at, 0))?;
+        }
+        if self.ready.is_empty() {
+            self.is_done = self.results.has_ended() || !self.follows;
+            if !self.is_done {
+                self.results.wait(jobs, Duration::MAX)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn move_to(&mut self, index: u64, attempt: u32) {
+        if (self.place.index, self.place.attempt) != (index, attempt) {
+            if self.place.offsets != [0; 2] {
+                self.ready.push_back(Log::Again(index, attempt));
+            }
+            self.place = AttemptCursor { index, attempt, offsets: [0; 2] };
+        }
+    }
+
+    fn read(&mut self, jobs: &mut Jobs, at: usize, known: u64) -> Result<(), Error> {
+        let AttemptCursor { index, attempt, offsets } = &mut self.place;
+        let request = ReadOutput {
+            job: self.job,
+            index: *index,
+            attempt: *attempt,
+            stream: STREAMS[at],
+            offset: offsets[at],
+        };
+        let page = read_output(jobs, request, known)?;
+        offsets[at] = page.next;
+        if !page.bytes.is_empty() {
+            self.ready.push_back(Log::Bytes(*index, STREAMS[at], page.bytes));
+        }
+        if !page.lacks.is_empty() {
+            self.ready.push_back(Log::Lacks(*index, page.lacks));
+        }
+        Ok(())
+    }
+
+    fn finish_task(&mut self) {
+        let Some(result) = self.results.skip() else { return };
+        let (index, tails) = (result.report.index, [result.report.stdout, result.report.stderr]);
+        let written = STREAMS.into_iter().zip(tails).filter(|(_, tail)| !tail.is_empty());
+        self.ready.extend(written.map(|(stream, tail)| Log::Bytes(index, stream, tail)));
+        if let Some(why) = result.lacks {
+            self.ready.push_back(Log::Lacks(index, why));
+        }
+        self.place = AttemptCursor::default();
+        self.is_done = self.index.is_some();
+    }
+}

@@ -1,0 +1,276 @@
+//! An attached job, as a stream of events. The job ends with its client.
+//!
+//! Taking events sends credit to the job's dispatcher, so the job never runs far ahead of its reader.
+
+mod input_sender;
+mod rest;
+mod scheduler;
+mod stdin;
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use kaon_runtime::{Mailbox, Sender};
+use kaon_schema::message::{Cancel, Credit, Results, Unfit};
+use kaon_schema::{Chunk, JobId, Message, Range, limits};
+
+use self::input_sender::{InputSender, ReadInput};
+pub use self::rest::Rest;
+use self::scheduler::RunScheduler;
+use self::stdin::StdinSender;
+use crate::{Client, Error, Job, TaskResult, Tasks};
+
+/// Something that happened in a job.
+#[non_exhaustive]
+pub enum Event {
+    /// Output of an attempt that is still running, and may yet be retried.
+    Output(Chunk),
+    /// A task's result.
+    Finished(TaskResult),
+    /// No agent can run a task, so the job waits.
+    Unfit(Box<Unfit>),
+    /// A message for the job's user.
+    Notice(String),
+    /// The last event, with the tasks that never started because the job gave up.
+    Ended(Box<Rest>),
+}
+
+/// Controls a run from another thread.
+#[derive(Clone)]
+pub struct Remote {
+    wants_cancel: Arc<AtomicBool>,
+    waker: Sender<ReadInput>,
+}
+
+impl Remote {
+    /// Ends the running tasks, and starts no more. The run goes on to its end.
+    pub fn cancel(&self) {
+        self.wants_cancel.store(true, Ordering::Release);
+        self.wake();
+    }
+
+    /// Makes [`Run::wait`] return.
+    pub fn wake(&self) {
+        self.waker.wake();
+    }
+}
+
+/// A job that is running. Dropping it cancels the job.
+pub struct Run<'a> {
+    scheduler: RunScheduler<'a>,
+    job: JobId,
+    ranges: Vec<Range>,
+    input_sender: Option<InputSender>,
+    stdin: Option<StdinSender>,
+    /// Made only when another thread needs to wake the run.
+    mailbox: Option<(Remote, Mailbox<ReadInput>)>,
+    results: VecDeque<TaskResult>,
+    /// The bytes of events that were taken, and for which no credit has been sent yet.
+    taken_bytes: u64,
+    /// The job's `most_ahead`, and the horizon that the master knows.
+    horizon: Option<(u64, u64)>,
+    is_held: bool,
+    has_ended: bool,
+}
+
+impl Client {
+    /// Starts a job. Dropping the [`Run`] cancels it.
+    pub fn run(&mut self, mut job: Job) -> Result<Run<'_>, Error> {
+        job.check_outputs()?;
+        self.send_files(&job)?;
+        Run::start(self, job)
+    }
+}
+
+impl<'a> Run<'a> {
+    fn start(client: &'a mut Client, mut job: Job) -> Result<Self, Error> {
+        let mut submit = job.to_submit()?;
+        // An embedded cluster's one agent can't be lost.
+        let runs_once = job.at_most_once
+            || (client.is_embedded() && job.retries == 0 && !job.revocable && !job.preemptible);
+        let stdin = job.stdin.take().map(|stdin| StdinSender::new(stdin, runs_once));
+        let stdin = stdin.transpose().map_err(Error::Stdin)?;
+        let template = Arc::make_mut(&mut submit.template);
+        template.stdin = stdin.as_ref().map(StdinSender::describe);
+        job.inheritance().add_to(template, client.is_embedded());
+        let ranges = if submit.streamed { Vec::new() } else { submit.ranges.clone() };
+        let horizon = submit.horizon.map(|most| (most, most));
+        let (id, scheduler) = RunScheduler::start(client, submit, job.direct)?;
+
+        let mut run = Self {
+            scheduler,
+            job: id,
+            ranges,
+            input_sender: None,
+            stdin,
+            mailbox: None,
+            results: VecDeque::new(),
+            taken_bytes: 0,
+            horizon,
+            is_held: false,
+            has_ended: false,
+        };
+        if let Tasks::Inputs(inputs) = job.tasks {
+            run.input_sender =
+                Some(InputSender::start(inputs, run.remote()?.waker).map_err(Error::Exhausted)?);
+        }
+        Ok(run)
+    }
+
+    /// The job's id.
+    pub fn job(&self) -> JobId {
+        self.job
+    }
+
+    /// How many tasks the job has, once that is known.
+    pub fn total(&self) -> Option<u64> {
+        match &self.input_sender {
+            Some(input_sender) => input_sender.has_ended.then_some(input_sender.taken),
+            None => Some(self.ranges.iter().map(|range| range.count).sum()),
+        }
+    }
+
+    /// A handle for other threads.
+    pub fn remote(&mut self) -> Result<Remote, Error> {
+        let (remote, _) = match &mut self.mailbox {
+            Some(made) => made,
+            unmade => {
+                let (waker, mailbox) = Mailbox::new().map_err(Error::Exhausted)?;
+                if let Some(stdin) = &self.stdin {
+                    stdin.watch(mailbox.as_fd()).map_err(Error::Exhausted)?;
+                }
+                unmade.insert((Remote { wants_cancel: Arc::default(), waker }, mailbox))
+            }
+        };
+        Ok(remote.clone())
+    }
+
+    /// For a job with [`Job::most_ahead`], says that this many tasks, from the first on, are dealt with.
+    pub fn advance(&mut self, tasks: u64) {
+        if let Some((most_ahead, known)) = &mut self.horizon
+            && tasks.saturating_add(*most_ahead - *most_ahead / 4) >= *known
+            && tasks.saturating_add(*most_ahead) > *known
+        {
+            *known = tasks.saturating_add(*most_ahead);
+            self.send_credit();
+        }
+    }
+
+    /// While the job is held, no further task is issued. Those that have been go on.
+    pub fn hold(&mut self, is_held: bool) {
+        if std::mem::replace(&mut self.is_held, is_held) != is_held {
+            self.send_credit();
+        }
+    }
+
+    /// Waits for the next event. There is none after [`Event::Ended`].
+    pub fn next_event(&mut self) -> Result<Option<Event>, Error> {
+        loop {
+            match self.ready_event()? {
+                None if !self.has_ended => self.wait(None)?,
+                event => return Ok(event),
+            }
+        }
+    }
+
+    /// The next event that has arrived already.
+    pub fn ready_event(&mut self) -> Result<Option<Event>, Error> {
+        loop {
+            if let Some(result) = self.results.pop_front() {
+                self.taken_bytes += result.report.window_bytes();
+                return Ok(Some(Event::Finished(result)));
+            }
+            if self.has_ended {
+                return Ok(None);
+            }
+            let Some(message) = self.scheduler.pop()? else { return Ok(None) };
+            if let (Message::StreamCredit(credit), Some(stdin)) = (&message, &mut self.stdin)
+                && credit.job == self.job
+            {
+                stdin.on_credit(credit).map_err(Error::Stdin)?;
+            }
+            if let Some(event) = self.on_message(message) {
+                return Ok(Some(event));
+            }
+        }
+    }
+
+    /// Sleeps until more events may be [ready](Self::ready_event), or until the deadline.
+    pub fn wait(&mut self, deadline: Option<Instant>) -> Result<(), Error> {
+        if self.taken_bytes >= limits::JOB_WINDOW_BYTES / 4 {
+            self.send_credit();
+        }
+        if let Some((remote, mailbox)) = &self.mailbox {
+            if remote.wants_cancel.swap(false, Ordering::AcqRel) {
+                self.scheduler.send(Cancel { job: self.job });
+            }
+            if let Some(input_sender) = &mut self.input_sender {
+                input_sender.send(self.job, mailbox, &mut self.scheduler);
+            }
+        }
+        let mailbox = self.mailbox.as_ref().map(|(_, mailbox)| mailbox);
+        if let Some(stdin) = &mut self.stdin {
+            stdin.send(&mut self.scheduler).map_err(Error::Stdin)?;
+        }
+        let also = self.stdin.as_ref().map(AsFd::as_fd).or(mailbox.map(AsFd::as_fd));
+        if self.scheduler.wait(also, deadline)? {
+            if let Some(stdin) = &self.stdin {
+                stdin.acknowledge();
+            }
+            if let Some(mailbox) = mailbox {
+                mailbox.acknowledge();
+            }
+        }
+        Ok(())
+    }
+
+    fn on_message(&mut self, message: Message) -> Option<Event> {
+        match message {
+            Message::Results(results) if results.job == self.job => self.on_results(results),
+            Message::JobOutput(output) if output.job == self.job => {
+                self.taken_bytes += output.chunk.window_bytes();
+                return Some(Event::Output(output.chunk));
+            }
+            Message::Unfit(unfit) if unfit.job == self.job && self.total() != Some(0) => {
+                return Some(Event::Unfit(Box::new(unfit)));
+            }
+            Message::Notice(notice) if notice.job == self.job => return Some(Event::Notice(notice.message)),
+            Message::JobEnd(end) if end.job == self.job => {
+                self.has_ended = true;
+                self.stdin = None;
+                let inputs = self.input_sender.take().zip(self.mailbox.take().map(|(_, mailbox)| mailbox));
+                return Some(Event::Ended(Box::new(Rest::new(end, self.ranges.clone(), inputs))));
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn on_results(&mut self, Results { job, agent, reports }: Results) {
+        let agent: Option<Arc<str>> = (!agent.is_empty()).then(|| agent.into());
+        self.results.extend(reports.into_iter().map(|report| {
+            let input =
+                self.input_sender.as_mut().and_then(|input_sender| input_sender.release(report.index));
+            let has_named_input =
+                self.input_sender.as_ref().is_some_and(|input_sender| input_sender.are_named);
+            TaskResult { job, step: None, input, has_named_input, agent: agent.clone(), report, lacks: None }
+        }));
+    }
+
+    fn send_credit(&mut self) {
+        let bytes = std::mem::take(&mut self.taken_bytes);
+        let horizon = if self.is_held { Some(0) } else { self.horizon.map(|(_, known)| known) };
+        self.scheduler.send(Credit { job: self.job, bytes, horizon });
+    }
+}
+
+impl Drop for Run<'_> {
+    fn drop(&mut self) {
+        if !self.has_ended {
+            self.scheduler.send(Cancel { job: self.job });
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Hides from a run whether the master schedules its tasks, or this process does so directly.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use kaon_runtime::{Link, LinkError};
+use kaon_schema::message::Submit;
+use kaon_schema::{JobId, Message};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::direct::DirectHolder;
+use crate::{Client, Error};
+
+pub(crate) struct RunScheduler<'a> {
+    master: &'a mut Link,
+    holder: Option<Box<DirectHolder>>,
+}
+
+impl<'a> RunScheduler<'a> {
+    pub fn start(client: &'a mut Client, submit: Submit, is_direct: bool) -> Result<(JobId, Self), Error> {
+        let submit = client.with_files(submit);
+        let (connector, master) = (&client.connector, &mut client.link);
+        if is_direct {
+            let holder = DirectHolder::open(master, submit, connector.clone())?;
+            return Ok((holder.job(), Self { master, holder: Some(Box::new(holder)) }));
+        }
+        master.send(submit);
+        loop {
+            // Anything else is about a run that was dropped.
+            if let Message::Accepted(accepted) = master.receive(None)? {
+                return Ok((accepted.job, Self { master, holder: None }));
+            }
+        }
+    }
+
+    pub fn send(&mut self, message: impl Into<Message>) {
+        match &mut self.holder {
+            Some(holder) => holder.send(message.into(), Instant::now()),
+            None => self.master.send(message),
+        }
+    }
+
+    pub fn pop(&mut self) -> Result<Option<Message>, LinkError> {
+        match &mut self.holder {
+            Some(holder) => Ok(holder.inbox.pop_front()),
+            None => self.master.pop(),
+        }
+    }
+
+    /// Sleeps until there may be a message, or `also` is readable. Returns whether it is.
+    pub fn wait(
+        &mut self,
+        also: Option<BorrowedFd<'_>>,
+        deadline: Option<Instant>,
+    ) -> Result<bool, LinkError> {
+        let Some(holder) = &mut self.holder else {
+            return match self.master.wait(also, deadline) {
+                Err(LinkError::Silent) => Ok(false),
+                other => other,
+            };
+        };
+        let now = Instant::now();
+        let due = holder.step(self.master, now);
+        if !holder.inbox.is_empty() {
+            return Ok(false);
+        }
+        let left = deadline.map_or(due, |deadline| deadline.min(due)).saturating_duration_since(now);
+        let mut fds = [holder.as_fd(), also.unwrap_or(holder.as_fd())]
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let _ = poll(&mut fds, Timespec::try_from(left).ok().as_ref());
+        let also_ready = also.is_some() && !fds[1].revents().is_empty();
+        let now = Instant::now();
+        holder.on_ready(&holder.poller().wait(Duration::ZERO), self.master, now)?;
+        holder.step(self.master, now);
+        Ok(also_ready)
+    }
+}
+
+impl Drop for RunScheduler<'_> {
+    fn drop(&mut self) {
+        if let Some(holder) = &mut self.holder {
+            holder.close(self.master);
+        }
+        self.master.flush();
+    }
+}

@@ -1,0 +1,123 @@
+//! Gives a job's one task this process's stdin, of which it takes only what it reads.
+//!
+//! A task on this host gets the descriptor itself. Any other gets a stream of bytes that are only peeked at, and are
+//! consumed once the task has read them.
+
+mod source;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use kaon_runtime::handover::DescriptorOffer;
+use kaon_schema::message::{StreamCredit, StreamData};
+use kaon_schema::{Stdin, StreamWindow, limits};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::fs::SeekFrom;
+
+use self::source::{PeekableStdin, Peeked};
+use super::scheduler::RunScheduler;
+
+pub(crate) struct StdinSender {
+    source: PeekableStdin,
+    offer: Option<DescriptorOffer>,
+    /// Whether an earlier attempt may have moved the source.
+    was_opened: bool,
+    /// What a later attempt was handed in place of the source.
+    reopened: Option<OwnedFd>,
+    /// The credit that opened the latest stream, and its window.
+    stream: Option<(StreamCredit, StreamWindow)>,
+    /// It is readable when the offer, the source or anything that is [watched](Self::watch) has something to read.
+    poller: OwnedFd,
+}
+
+impl StdinSender {
+    /// What a task has read of a pipe that it was handed is gone, so that is done only if it `runs_once`.
+    pub fn new(descriptor: OwnedFd, runs_once: bool) -> io::Result<Self> {
+        let (source, poller) = (PeekableStdin::new(descriptor)?, epoll::create(CreateFlags::CLOEXEC)?);
+        let offer = (source.is_seekable() || runs_once).then(DescriptorOffer::new).and_then(Result::ok);
+        let sender = Self { source, offer, was_opened: false, reopened: None, stream: None, poller };
+        if let Some(offer) = &sender.offer {
+            sender.watch(offer.as_fd())?;
+        }
+        Ok(sender)
+    }
+
+    /// What the job's template says of it.
+    pub fn describe(&self) -> Stdin {
+        let replay_bytes = match &self.offer {
+            _ if self.source.is_seekable() => Some(u64::MAX),
+            Some(_) => None,
+            None => Some(limits::STDIN_REPLAY_BYTES),
+        };
+        Stdin { replay_bytes, handover: self.offer.as_ref().map(DescriptorOffer::handover) }
+    }
+
+    /// Makes this readable whenever that gets more to read.
+    pub fn watch(&self, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+        Ok(epoll::add(&self.poller, descriptor, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?)
+    }
+
+    /// Call it when this was readable.
+    pub fn acknowledge(&self) {
+        let mut events = Vec::with_capacity(4);
+        let _ = epoll::wait(
+            &self.poller,
+            rustix::buffer::spare_capacity(&mut events),
+            Some(&Timespec::default()),
+        );
+    }
+
+    pub fn on_credit(&mut self, credit: &StreamCredit) -> io::Result<()> {
+        if self.stream.is_none() && !self.source.is_seekable() {
+            self.watch(self.source.as_fd())?;
+        }
+        self.stream.take_if(|(first, _)| (first.lease, first.stream) != (credit.lease, credit.stream));
+        let (_, window) = self.stream.get_or_insert_with(|| (credit.clone(), StreamWindow::default()));
+        window.on_credit(credit);
+        self.was_opened = true;
+        self.reopened = None;
+        self.source.consume_up_to(window.consumed())
+    }
+
+    /// Answers a request for the descriptor, and sends what the stream has room for.
+    pub fn send(&mut self, scheduler: &mut RunScheduler<'_>) -> io::Result<()> {
+        while let Some(offer) = &self.offer
+            && let Some(request) = offer.next_request()
+        {
+            if std::mem::replace(&mut self.was_opened, true) {
+                self.reopened = Some(self.source.reopen()?);
+            }
+            // It fails for a task that was killed before it started.
+            let _ = offer.answer(&request, self.reopened.as_ref().map_or(self.source.as_fd(), AsFd::as_fd));
+        }
+        let Some((StreamCredit { job, lease, stream, .. }, window)) = &mut self.stream else { return Ok(()) };
+        while !window.has_ended() && window.room() > 0 {
+            let (offset, most) = (window.sent(), limits::PIECE_BYTES.min(window.room() as usize));
+            let (bytes, last) = match self.source.peek(offset, most)? {
+                Peeked::Bytes(bytes) => (bytes, false),
+                Peeked::End => (Vec::new(), true),
+                Peeked::NothingYet => break,
+            };
+            let data = StreamData { job: *job, lease: *lease, stream: *stream, offset, bytes, last };
+            window.on_data(&data).map_err(io::Error::other)?;
+            scheduler.send(data);
+        }
+        Ok(())
+    }
+}
+
+impl AsFd for StdinSender {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}
+
+/// Leaves a file where the last attempt did.
+impl Drop for StdinSender {
+    fn drop(&mut self) {
+        if let Some(Ok(position)) = self.reopened.as_ref().map(rustix::fs::tell) {
+            let _ = rustix::fs::seek(&self.source, SeekFrom::Start(position));
+        }
+    }
+}

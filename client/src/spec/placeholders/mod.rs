@@ -1,0 +1,187 @@
+//! Finds the placeholders in a word.
+
+mod names;
+
+use kaon_schema::{Filler, Form, Hole, Word};
+
+pub use self::names::fold;
+pub(super) use self::names::{ITEM, InputNames, ItemKind, is_in_name};
+use super::BadJob;
+
+/// What kind of input a job's tasks have, which decides the placeholders that it may use.
+#[derive(Clone)]
+pub(crate) enum InputKind {
+    Nothing,
+    Line,
+    Row(InputNames),
+}
+
+pub(super) fn parse(text: &[u8], input_kind: &InputKind) -> Result<Word, BadJob> {
+    let mut word = Word::default();
+    append(&mut word, text, input_kind)?;
+    Ok(word)
+}
+
+pub(super) fn append(word: &mut Word, text: &[u8], input_kind: &InputKind) -> Result<(), BadJob> {
+    scan(word, text, |inside| input_kind.hole(inside))
+}
+
+/// What stands between single braces, where a column's name could: as it is, and without a path form's suffix.
+pub(super) fn mentions(text: &[u8]) -> Vec<[String; 2]> {
+    let mut word = Word::default();
+    let _ = scan(&mut word, text, |inside| Ok(Some(Hole { key: inside.into(), ..Hole::default() })));
+    let spellings = word.holes.into_iter().map(|Hole { key, .. }| [split_form(&key).0.into(), key]);
+    spellings.filter(|[name, _]: &[String; 2]| !name.is_empty()).collect()
+}
+
+/// A placeholder in doubled braces gives its own text, and so does a name that would be refused as unknown. `${…}` and
+/// all other braces stay as they are.
+fn scan(
+    word: &mut Word,
+    mut text: &[u8],
+    mut hole: impl FnMut(&str) -> Result<Option<Hole>, BadJob>,
+) -> Result<(), BadJob> {
+    while !text.is_empty() {
+        let escaped =
+            text.strip_prefix(b"{").and_then(braced).filter(|it| text.get(it.len() + 3) == Some(&b'}'));
+        let taken = if let Some(inside) = braced(text)
+            && let Some(hole) = hole(inside)?
+        {
+            word.holes.push(Hole { at: u32::try_from(word.text.len()).unwrap_or(u32::MAX), ..hole });
+            inside.len() + 2
+        } else if let Some(inside) = escaped
+            && !matches!(hole(inside), Ok(None))
+        {
+            word.text.extend(&text[1..inside.len() + 3]);
+            inside.len() + 4
+        } else {
+            let literal = if text.starts_with(b"${") { &text[..expansion_bytes(text)] } else { &text[..1] };
+            word.text.extend(literal);
+            literal.len()
+        };
+        text = &text[taken..];
+    }
+    Ok(())
+}
+
+impl InputKind {
+    pub(super) fn has_lines(&self) -> bool {
+        match self {
+            Self::Row(names) => names.item == Some(ItemKind::Line),
+            other => matches!(other, Self::Line),
+        }
+    }
+
+    /// The hole that this text makes between braces, if it makes one.
+    fn hole(&self, inside: &str) -> Result<Option<Hole>, BadJob> {
+        let field = |key: &str, form| Hole { filler: Filler::Field, key: key.into(), form, at: 0 };
+        Ok(match (self, split_form(inside)) {
+            (Self::Row(names), _) if inside == "index" && names.find(inside)?.is_some() => {
+                return Err(BadJob::IndexColumn);
+            }
+            _ if inside == "index" => Some(Hole { filler: Filler::Index, ..Hole::default() }),
+            (Self::Line, ("", form)) => Some(Hole { filler: Filler::Input, form, ..Hole::default() }),
+            (Self::Row(names), ("", form)) => names.item.map(|_| field(ITEM, form)),
+            // A column's own name may end as a form does.
+            (Self::Row(names), (name, form)) => match names.find(inside)? {
+                Some(key) => Some(field(key, Form::Whole)),
+                None => names.require(name)?.map(|key| field(key, form)),
+            },
+            _ => None,
+        })
+    }
+}
+
+fn split_form(inside: &str) -> (&str, Form) {
+    let forms = [Form::Stem, Form::Dirname, Form::Basename, Form::NoExtension];
+    let split = |form: Form| Some((inside.strip_suffix(form.suffix())?, form));
+    forms.into_iter().find_map(split).unwrap_or((inside, Form::Whole))
+}
+
+/// What is inside the innermost braces that the text starts with.
+fn braced(text: &[u8]) -> Option<&str> {
+    let rest = text.strip_prefix(b"{")?;
+    let end = rest.iter().position(|byte| b"{}".contains(byte)).filter(|&end| rest[end] == b'}')?;
+    str::from_utf8(&rest[..end]).ok()
+}
+
+/// The length of the `${…}` that the text starts with. One that is never closed runs to the end.
+fn expansion_bytes(text: &[u8]) -> usize {
+    let mut depth = 0;
+    let closes = |&byte: &u8| {
+        depth += i32::from(byte == b'{') - i32::from(byte == b'}');
+        byte == b'}' && depth == 0
+    };
+    text.iter().position(closes).map_or(text.len(), |at| at + 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const ROW: &str = r#"{"File Name":"a/b.c","No.":2,"é":"{index}"}"#;
+
+    fn expanded(text: &str, input: Option<&str>) -> String {
+        let mut out = Vec::new();
+        let input_kind = match input {
+            Some(ROW) => InputKind::Row(InputNames {
+                keys: ["File Name", "No.", "é"].map(String::from).into(),
+                ..InputNames::default()
+            }),
+            Some(_) => InputKind::Line,
+            None => InputKind::Nothing,
+        };
+        parse(text.as_bytes(), &input_kind)
+            .unwrap()
+            .expand(&kaon_schema::Filling::new(7, input.unwrap_or_default().as_bytes()), &mut out);
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn only_placeholders_and_their_escapes_change() {
+        for (text, wanted) in [
+            ("a{index}b{}c", "a7bINc"),
+            ("{{index}} {{}} {{name}} {{end}} {{1}}", "{index} {} {{name}} {{end}} {{1}}"),
+            ("${index} ${} ${x:-{}} ${#}{}", "${index} ${} ${x:-{}} ${#}IN"),
+            ("{print $1} {a,b} {name} {{.Id}} { }", "{print $1} {a,b} {name} {{.Id}} { }"),
+            (r#"{"n":{index}}"#, r#"{"n":7}"#),
+        ] {
+            assert_eq!(expanded(text, Some("IN")), wanted);
+        }
+        assert_eq!(expanded("find -exec rm {} +", None), "find -exec rm {} +");
+    }
+
+    #[test]
+    fn path_forms_need_a_line_or_a_name() {
+        assert_eq!(expanded("{.} {/} {//} {/.} {{/.}} {./}", Some("a/b.c")), "a/b b.c a b {/.} {./}");
+        assert_eq!(expanded("{.} {{.}} {{}} {{end}}", None), "{.} {{.}} {{}} {{end}}");
+    }
+
+    #[test]
+    fn a_name_is_matched_loosely_and_other_braces_stay() {
+        for (text, wanted) in [
+            ("{File Name} {file_name/.} {FILE-NAME//} {no.} {É} {index}", "a/b.c b a 2 {index} 7"),
+            ("{{File Name}} {{other}} {{a-b}} ${é}", "{File Name} {other} {a-b} ${é}"),
+            (
+                "{} {print $1} {print x} {a,b} { é } {1..3} {{.Id}}",
+                "{} {print $1} {print x} {a,b} { é } {1..3} {{.Id}}",
+            ),
+        ] {
+            assert_eq!(expanded(text, Some(ROW)), wanted);
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn an_input_is_never_expanded_again(input in r"(\{|\}|index|\$|a){0,8}") {
+            prop_assert_eq!(expanded("<{}>", Some(&input)), format!("<{input}>"));
+        }
+
+        #[test]
+        fn text_without_a_closed_name_is_unchanged(text in r"(\{|,\}|index|\$|é){0,12}") {
+            prop_assert_eq!(expanded(&text, Some("IN")), text);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Turns a job's command into words with holes.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+use kaon_schema::{Filler, InvalidJob, Word};
+
+use crate::spec::placeholders::{self, InputKind, is_in_name};
+use crate::spec::{BadJob, TaskSpec, shell};
+
+pub(in crate::spec) const INPUT_VARIABLE: &str = "KAON_INPUT";
+
+/// Returns the arguments, and the variables that carry values into a script. `env` has the spec's own variables.
+pub(in crate::spec) fn argv(
+    spec: &TaskSpec,
+    input_kind: &InputKind,
+    env: &[Word],
+) -> Result<(Vec<Word>, Vec<Word>), BadJob> {
+    if spec.command.is_empty() {
+        let is_the_images = spec.image.is_some() && !spec.shell;
+        return if is_the_images { Ok(Default::default()) } else { Err(InvalidJob::NoCommand.into()) };
+    }
+    if spec.shell {
+        let (script, values) = shell::bind_input(&script(&spec.command, input_kind, env)?)?;
+        return Ok((vec![Word::literal("/bin/sh"), Word::literal("-c"), script], values));
+    }
+    let words = spec.command.iter().map(|word| placeholders::parse(word.as_bytes(), input_kind));
+    let mut argv = words.collect::<Result<Vec<_>, _>>()?;
+    if argv.iter().any(has_value) {
+        for (at, dialect) in shell::scripts_in(&as_typed(spec)) {
+            argv[at].guarded = shell::guard(&argv[at], dialect)?;
+        }
+    } else if input_kind.has_lines() && argv.iter().all(|word| word.holes.is_empty()) {
+        argv.push(placeholders::parse(b"{}", input_kind)?);
+    }
+    Ok((argv, Vec::new()))
+}
+
+pub(in crate::spec) fn as_typed(spec: &TaskSpec) -> Vec<&[u8]> {
+    spec.command.iter().map(|word| word.as_bytes()).collect()
+}
+
+/// Whether a part of the input goes into it.
+pub(in crate::spec) fn has_value(word: &Word) -> bool {
+    word.holes.iter().any(|hole| hole.filler != Filler::Index)
+}
+
+/// One simple command that names no input gets the line as its last argument.
+fn script(command: &[OsString], input_kind: &InputKind, env: &[Word]) -> Result<Word, BadJob> {
+    let is_split = |word: &&OsString| word.is_empty() || word.as_bytes().iter().any(u8::is_ascii_whitespace);
+    if let Some(word) = command[1..].iter().find(is_split) {
+        return Err(BadJob::ScriptInPieces(word.clone()));
+    }
+    let mut text = command.join(" ".as_ref()).into_vec();
+    let script = placeholders::parse(&text, input_kind)?;
+    // As without a shell, an index among the arguments takes the line's place, and one in a file's name doesn't.
+    let is_literal =
+        |word: &&[u8]| placeholders::parse(word, input_kind).is_ok_and(|word| word.holes.is_empty());
+    if input_kind.has_lines()
+        && !has_value(&script)
+        && !names_input_variable(&text, env)
+        && let Some(end) =
+            shell::simple_command(&text).filter(|it| it.argv.iter().all(is_literal)).map(|it| it.end)
+    {
+        text.splice(end..end, *b" {}");
+        return placeholders::parse(&text, input_kind);
+    }
+    Ok(script)
+}
+
+fn names_input_variable(script: &[u8], env: &[Word]) -> bool {
+    let holds_input = |name: &[u8]| {
+        let is_named =
+            |entry: &Word| entry.text.strip_prefix(name).is_some_and(|rest| rest.starts_with(b"="));
+        name == INPUT_VARIABLE.as_bytes() || env.iter().any(|entry| is_named(entry) && has_value(entry))
+    };
+    script.split(|&byte| !is_in_name(byte.into())).any(holds_input)
+}

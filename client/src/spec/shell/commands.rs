@@ -1,0 +1,205 @@
+//! Recognizes commands: those that start a shell with a script, and scripts that are one simple command.
+
+use std::ops::Range;
+
+use super::lexer::{Lexer, QUOTES, ShellContext};
+
+/// The language of a shell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    /// That of `sh`, with or without extensions.
+    Posix,
+    /// Any other, such as that of fish.
+    Other,
+}
+
+impl Dialect {
+    /// That of the program with this name or path, if it is a shell.
+    pub fn of(program: &[u8]) -> Option<Self> {
+        let name = program.rsplit(|&byte| byte == b'/').next()?;
+        let name = name.strip_suffix(b"-static").unwrap_or(name);
+        let version =
+            name.iter().rev().take_while(|byte| byte.is_ascii_digit() || b".-".contains(byte)).count();
+        match &name[..name.len() - version] {
+            b"sh" | b"bash" | b"rbash" | b"dash" | b"ash" | b"hush" | b"zsh" | b"ksh" | b"mksh" | b"lksh"
+            | b"oksh" | b"pdksh" | b"posh" | b"yash" => Some(Self::Posix),
+            b"fish" | b"csh" | b"tcsh" | b"nu" | b"elvish" | b"xonsh" | b"pwsh" => Some(Self::Other),
+            _ => None,
+        }
+    }
+}
+
+/// Which of a command's words are scripts. A shell may stand anywhere, as it does after `env`, `sudo` or `timeout 5`.
+pub(in crate::spec) fn scripts_in(words: &[&[u8]]) -> Vec<(usize, Dialect)> {
+    let script = |at: usize| {
+        let arguments = &words[at + 1..];
+        let (place, dialect) = match words[at].rsplit(|&byte| byte == b'/').next()? {
+            // These hand the word after their flag to a shell.
+            b"su" | b"runuser" | b"flock" => {
+                let is_flag = |word: &&[u8]| {
+                    matches!(*word, b"--command" | [b'-', b'c'] | [b'-', b'a'..=b'z', .., b'c'])
+                };
+                (arguments.iter().position(is_flag)? + 1, Dialect::Posix)
+            }
+            program => {
+                Dialect::of(program).and_then(|dialect| Some((script_argument(arguments)?, dialect)))?
+            }
+        };
+        (place < arguments.len()).then_some((at + 1 + place, dialect))
+    };
+    (0..words.len()).filter_map(script).collect()
+}
+
+/// A shell's script is its first operand, if `c` is among the options before that.
+fn script_argument(arguments: &[&[u8]]) -> Option<usize> {
+    let (mut at, mut has_script) = (0, false);
+    loop {
+        match *arguments.get(at)? {
+            b"--" | b"-" => return has_script.then_some(at + 1),
+            b"--command" => return Some(at + 1),
+            b"--rcfile" | b"--init-file" | b"--emulate" => at += 1,
+            [b'-', b'-', ..] => {}
+            [b'-' | b'+', letters @ ..] if letters.iter().all(u8::is_ascii_alphanumeric) => {
+                has_script |= letters.contains(&b'c');
+                at += letters.iter().filter(|letter| b"oO".contains(letter)).count();
+            }
+            _ => return has_script.then_some(at),
+        }
+        at += 1;
+    }
+}
+
+/// Whether the word that begins at `start` is parsed again as a script, and is more than the hole in it.
+pub(super) fn is_inner_script(script: &[u8], start: usize, hole: usize) -> bool {
+    let command = script[..start].rsplit(|byte| b";&|(`\n".contains(byte)).next().unwrap_or_default();
+    let mut words = Vec::from_iter(command.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()));
+    words.push(b"script");
+    let is_script = matches!(words[..], [.., b"trap", _])
+        || scripts_in(&words).iter().any(|(at, _)| at + 1 == words.len());
+    let opening = &script[start..hole];
+    let is_only_the_hole = opening.iter().all(|byte| QUOTES.contains(byte))
+        && script[hole..]
+            .strip_prefix(opening)
+            .is_some_and(|rest| rest.first().is_none_or(|it| b" \t\n;&|)".contains(it)));
+    is_script && !is_only_the_hole
+}
+
+/// The first character of a command that only a shell could act on.
+pub fn shell_operator(command: &str) -> Option<char> {
+    let (text, mut lexer) = (command.trim().as_bytes(), Lexer::default());
+    (0..text.len()).find_map(|at| {
+        let is_bare = lexer.is_at_top();
+        lexer.step(text, at);
+        // The lexer takes `$(` as one token.
+        let byte = if text[at..].starts_with(b"$(") { b'(' } else { text[at] };
+        (is_bare && b"|&;<>()`\n".contains(&byte)).then_some(byte.into())
+    })
+}
+
+/// A script that runs one program.
+pub(in crate::spec) struct SimpleCommand<'a> {
+    /// The program and its arguments, without assignments and redirections.
+    pub argv: Vec<&'a [u8]>,
+    /// Where a further argument would go.
+    pub end: usize,
+}
+
+pub(in crate::spec) fn simple_command(script: &[u8]) -> Option<SimpleCommand<'_>> {
+    let words = words_of_one_command(script)?;
+    let (mut argv, mut awaits_file) = (Vec::new(), false);
+    for word in words.iter().map(|word| &script[word.clone()]) {
+        let after = |is_in: fn(&u8) -> bool| word.iter().find(|byte| !is_in(byte));
+        let is_assignment = after(|byte| byte.is_ascii_alphanumeric() || *byte == b'_') == Some(&b'=');
+        let is_redirection = matches!(after(u8::is_ascii_digit), Some(b'<' | b'>'));
+        if !(awaits_file || is_redirection || is_assignment && argv.is_empty()) {
+            argv.push(word);
+        }
+        awaits_file = matches!(word, [.., b'<' | b'>'] | [.., b'<' | b'>', b'&' | b'|']);
+    }
+    // The first would run the argument, and the others take no further one.
+    let takes_data = !matches!(*argv.first()?, b"eval" | b"trap" | b"exit" | b"!" | b"{" | b"[" | b"[[");
+    words.last().filter(|_| takes_data && !awaits_file).map(|word| SimpleCommand { argv, end: word.end })
+}
+
+/// There are none of a pipeline, a list or a compound command.
+fn words_of_one_command(script: &[u8]) -> Option<Vec<Range<usize>>> {
+    let (mut lexer, mut words, mut has_ended) = (Lexer::default(), Vec::<Range<usize>>::new(), false);
+    let is_in_comment = |lexer: &Lexer| lexer.open == [ShellContext::Comment];
+    for (at, byte) in script.iter().enumerate() {
+        let is_bare = lexer.is_at_top() || is_in_comment(&lexer);
+        lexer.step(script, at);
+        let follows_arrow = at > 0 && b"<>".contains(&script[at - 1]);
+        match byte {
+            _ if is_in_comment(&lexer) => {}
+            b' ' | b'\t' if is_bare => {}
+            b'\n' | b';' if is_bare => has_ended = !words.is_empty(),
+            b'&' | b'|' if is_bare && !follows_arrow => return None,
+            b'(' | b')' if is_bare => return None,
+            _ if has_ended || !lexer.announced.is_empty() => return None,
+            _ => match words.last_mut().filter(|word| word.end == at) {
+                Some(word) => word.end += 1,
+                None => words.push(at..at + 1),
+            },
+        }
+    }
+    (lexer.is_at_top() || is_in_comment(&lexer)).then_some(words)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_script_is_found_after_any_wrapper_and_options() {
+        for command in [
+            "sh -c S",
+            "/bin/sh -c S name S2",
+            "bash -ec S",
+            "bash -c -e S",
+            "bash -euo pipefail -c S",
+            "bash --norc --rcfile c +O extglob -c -- S",
+            "env -i A=1 timeout 5 /usr/bin/bash5.2 -lc S",
+            "busybox sh -c S",
+            "flock /tmp/lock -c S",
+            "su -lc S ada",
+            "bash run.sh -c x",
+            "python3 -c x",
+            "bash -c",
+        ] {
+            let words = Vec::from_iter(command.split(' ').map(str::as_bytes));
+            let wanted = words.iter().position(|word| word == b"S").map(|at| (at, Dialect::Posix));
+            assert_eq!(scripts_in(&words), Vec::from_iter(wanted), "{command}");
+        }
+    }
+
+    #[test]
+    fn only_a_simple_command_has_a_place_for_an_argument() {
+        for marked in [
+            "sha256sum^",
+            "  LC_ALL=C grep -c 'a|b' \"$(echo c; echo d)\"^ ; \n",
+            "# why\ngzip -c >> all.gz 2>&1^ # it's so\n",
+            "> out wc \\\n -l^",
+            "a | b",
+            "a && b",
+            "a; b",
+            "a\nb",
+            "a &",
+            "(a)",
+            "if a; then b; fi",
+            "A=1",
+            "A=1 > out",
+            "cat >",
+            "cat <<END",
+            "eval echo",
+            "echo 'a",
+            "echo \\",
+            "",
+        ] {
+            assert_eq!(
+                simple_command(marked.replace('^', "").as_bytes()).map(|it| it.end),
+                marked.find('^'),
+                "{marked}"
+            );
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! The one description of a task.
+//!
+//! To add a setting:
+//!
+//! 1. In this file, add a field to [`TaskSpec`], an entry to [`KEYS`], and a line to `TaskSpec::template` or
+//!    `TaskSpec::policy`. The entry makes the flag with its help, the key in both kinds of TOML file, and Python's keyword.
+//! 2. Add the field to `schema/kaon.fbs`, and to the checked `Template` or `Policy` in `schema/src`.
+//! 3. Give it its effect, in the launcher or the dispatcher.
+//! 4. Run `KAON_REGENERATE=1 cargo test --package kaon-client python_keywords`, which writes Python's type annotations.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use kaon_schema::{Constraint, MilliCpus, Named, Policy, Resources, Template};
+
+use super::ValueType::{Counts, Integer, Number, Path, PathList, Size, Text, TextList, Time, Variables};
+use super::process::{command, container, environment};
+use super::values::{self, micros};
+use super::{BadJob, Inheritance, InputKind, SpecKey, Variable, Volume, placeholders};
+
+/// What a task runs, what it needs, and how it is retried. A [`Job`](crate::Job) and a
+/// [`Service`](crate::services::Service) each dereference to one.
+///
+/// `command`, `env`, `cwd`, `stdout` and `stderr` may have placeholders: `{index}`, `{}` in a job with lines, and
+/// `{NAME}` in a job with named inputs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TaskSpec {
+    /// The program and its arguments. If the job has inputs and there is no placeholder, the input is the last argument.
+    /// With an image, the command goes to the image's entrypoint unless it is a script, and may be empty.
+    pub command: Vec<OsString>,
+    /// Whether the command, joined by spaces, is a script for `sh`. A script of one simple command gets its input as the
+    /// last argument too.
+    pub shell: bool,
+    /// What each task needs. By default one cpu, or a tenth of a cpu for a service.
+    pub needs: Resources,
+    /// The most processes and threads in one task.
+    pub pids: Option<u32>,
+    /// How many free ports each task gets, as `PORT0` and so on.
+    pub ports: u32,
+    /// Variables on top of those that are inherited. If a name comes twice, the last value counts.
+    pub env: Vec<Variable>,
+    /// Whether tasks inherit none of this process's variables.
+    pub clean_env: bool,
+    /// Where tasks start, relative to this process's directory, or to the image's.
+    pub cwd: Option<PathBuf>,
+    /// Files and folders that are copied once to each agent, into a scratch folder where the tasks start.
+    pub send: Vec<PathBuf>,
+    /// Each task runs in a container of this image, and inherits neither variables nor a directory.
+    pub image: Option<String>,
+    /// The paths of the agent's host that those containers see.
+    pub volumes: Vec<Volume>,
+    /// The conditions that an agent must meet to run the tasks.
+    pub on: Vec<Constraint>,
+    /// Of one user's jobs or services, those with the highest priority go first. It is 0 by default.
+    pub priority: i32,
+    /// Whether each task has whole physical cores to itself: one for each of its cpus, rounded up.
+    pub exclusive: bool,
+    /// The time from SIGTERM to SIGKILL when a task is ended. By default 1 s, or 3 s for a service.
+    pub kill_grace: Option<Duration>,
+    /// A file on the agent that gets each task's stdout, which is then not in its result. The path is relative to where
+    /// the task starts. Each task needs a file [of its own](crate::OutputFiles).
+    pub stdout: Option<PathBuf>,
+    /// The same for stderr.
+    pub stderr: Option<PathBuf>,
+    /// Whether tasks run in resources that others reserve and don't use. They are evicted, and run again, when those are
+    /// needed.
+    pub revocable: bool,
+    /// Whether tasks are evicted, and run again, for a user who has less than their share.
+    pub preemptible: bool,
+    /// The longest that one attempt may run.
+    pub timeout: Option<Duration>,
+    /// How many more attempts a failed task gets.
+    pub retries: u32,
+    /// Whether a task never runs twice. If its agent is lost, the task ends as lost.
+    pub at_most_once: bool,
+    /// After this many final failures, running tasks finish and the rest are skipped.
+    pub max_failures: Option<u64>,
+    /// The most tasks that run at once.
+    pub max_running: Option<u32>,
+}
+
+/// Every setting that a flag, a TOML file or a Python keyword can give, in the order of `--help`.
+#[rustfmt::skip]
+pub static KEYS: &[SpecKey] = &[
+    SpecKey::switch("shell", "Run the command as one sh script",
+        |spec, _| set(&mut spec.shell, true)),
+    SpecKey::new("cpus", Number, "N", "The cpus that it needs, such as 0.5; a weight, not a cap [default: 1, and 0.1 for a service]",
+        |spec, value| set(&mut spec.needs.milli_cpus, text(value).parse()?)),
+    SpecKey::new("mem", Size, "SIZE", "The most memory that it may use, such as 128MiB",
+        |spec, value| set(&mut spec.needs.mem_bytes, values::size(text(value))?)),
+    SpecKey::new("pids", Integer, "N", "The most processes and threads in it",
+        |spec, value| set(&mut spec.pids, Some(values::count(text(value))?))),
+    SpecKey::new("resource", Counts, "NAME=N", "How many it needs of a resource that agents offer, such as gpu=1; repeatable",
+        add_resource).plural("resources"),
+    SpecKey::new("ports", Integer, "N", "N free ports, as $PORT0 and so on",
+        |spec, value| set(&mut spec.ports, values::count(text(value))?)),
+    SpecKey::new("env", Variables, "K=V", "Set a variable, or give only K to forward yours; repeatable",
+        |spec, value| push(&mut spec.env, values::variable(value))),
+    SpecKey::switch("clean-env", "Don't inherit your variables; a service never does",
+        |spec, _| set(&mut spec.clean_env, true)),
+    SpecKey::new("cwd", Path, "DIR", "Where it starts [default: here; for a service, /; with --image, the image's directory]",
+        |spec, value| set(&mut spec.cwd, Some(value.into()))),
+    SpecKey::new("send", PathList, "PATH", "Copy this file or folder once to each agent, into a scratch folder where tasks start; repeatable",
+        |spec, value| push(&mut spec.send, value.into())),
+    SpecKey::new("image", Text, "REF", "Run in a container of this image; with no command, run the image's own",
+        |spec, value| set(&mut spec.image, Some(text(value)))),
+    SpecKey::new("volume", PathList, "SRC:DST[:ro]", "Mount a path of the agent's host in the container; repeatable",
+        |spec, value| push(&mut spec.volumes, values::volume(value.into())?)).plural("volumes"),
+    SpecKey::new("on", TextList, "K=V", "Run only on agents that meet this: rack=a, rack!=a or name=NODE; repeatable",
+        |spec, value| push(&mut spec.on, text(value).parse()?)),
+    SpecKey::new("priority", Integer, "N", "Of your own jobs or services, those with the highest priority go first [default: 0]",
+        |spec, value| set(&mut spec.priority, values::priority(text(value))?)),
+    SpecKey::switch("exclusive", "Give it whole physical cores to itself, one for each of its cpus",
+        |spec, _| set(&mut spec.exclusive, true)),
+    SpecKey::new("kill-grace", Time, "TIME", "The time from SIGTERM to SIGKILL when it is ended [default: 1s, and 3s for a service]",
+        |spec, value| set(&mut spec.kill_grace, Some(values::duration(text(value))?))),
+
+    SpecKey::new("stdout", Path, "PATH", "Write each task's stdout to this file on its agent, such as out/{index}.txt",
+        |spec, value| set(&mut spec.stdout, Some(value.into()))).jobs_only(),
+    SpecKey::new("stderr", Path, "PATH", "The same for its stderr",
+        |spec, value| set(&mut spec.stderr, Some(value.into()))).jobs_only(),
+    SpecKey::switch("revocable", "Run at idle priority in what services reserve and don't use; an evicted task runs again",
+        |spec, _| set(&mut spec.revocable, true)).jobs_only(),
+    SpecKey::switch("preemptible", "Let a user who has less than their share evict these tasks; an evicted task runs again",
+        |spec, _| set(&mut spec.preemptible, true)).jobs_only(),
+    SpecKey::new("timeout", Time, "TIME", "End an attempt that runs longer than this, such as 5s",
+        |spec, value| set(&mut spec.timeout, Some(values::duration(text(value))?))).jobs_only(),
+    SpecKey::new("retries", Integer, "N", "Try a failed task up to N more times, on another agent if there is one",
+        |spec, value| set(&mut spec.retries, values::count(text(value))?)).jobs_only(),
+    SpecKey::switch("at-most-once", "Never run a task twice, even if its agent is lost",
+        |spec, _| set(&mut spec.at_most_once, true)).jobs_only(),
+    SpecKey::new("max-failures", Integer, "N", "After N final failures, let running tasks finish and skip the rest",
+        |spec, value| set(&mut spec.max_failures, Some(values::positive(text(value))?))).jobs_only(),
+    SpecKey::new("jobs", Integer, "N", "The most tasks at once; an embedded cluster also gets N cpus",
+        |spec, value| set(&mut spec.max_running, Some(values::parallelism(text(value))?))).jobs_only().short('j'),
+];
+
+fn text(value: &OsStr) -> String {
+    value.to_string_lossy().into_owned()
+}
+
+fn set<T>(field: &mut T, value: T) -> Result<(), &'static str> {
+    *field = value;
+    Ok(())
+}
+
+fn push<T>(field: &mut Vec<T>, value: T) -> Result<(), &'static str> {
+    field.push(value);
+    Ok(())
+}
+
+fn add_resource(spec: &mut TaskSpec, value: &OsStr) -> Result<(), &'static str> {
+    let need = Named::parse_need(&text(value))?;
+    spec.needs.named = Named::new(spec.needs.named.iter().chain([need]))?;
+    Ok(())
+}
+
+impl TaskSpec {
+    /// One cpu.
+    pub const DEFAULT_NEEDS: Resources = Resources::new(MilliCpus::whole(1), 0);
+
+    /// Runs this command with one cpu, in this process's directory and environment.
+    pub fn new(command: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        let command = command.into_iter().map(Into::into).collect();
+        Self { command, needs: Self::DEFAULT_NEEDS, ..Self::default() }
+    }
+
+    /// Whether any of the `jobs_only` keys is set.
+    pub(crate) fn has_job_settings(&self) -> bool {
+        self.stdout.is_some()
+            || self.stderr.is_some()
+            || self.revocable
+            || self.preemptible
+            || self.timeout.is_some()
+            || self.retries > 0
+            || self.at_most_once
+            || self.max_failures.is_some()
+            || self.max_running.is_some()
+    }
+
+    pub(crate) fn inheritance(&self) -> Inheritance {
+        match (&self.image, self.clean_env) {
+            (Some(_), _) => Inheritance::Nothing,
+            (None, true) => Inheritance::Attributes,
+            (None, false) => Inheritance::AttributesAndVariables,
+        }
+    }
+
+    /// The settings that the allocator and the dispatcher act on.
+    pub(super) fn policy(&self) -> Policy {
+        let mut needs = self.needs;
+        if self.exclusive {
+            needs.milli_cpus.0 = needs.milli_cpus.0.checked_next_multiple_of(1000).unwrap_or(u64::MAX);
+        }
+        Policy {
+            needs,
+            retries: self.retries,
+            max_failures: self.max_failures,
+            max_running: self.max_running,
+            at_most_once: self.at_most_once,
+            priority: self.priority,
+        }
+    }
+
+    /// The settings that the agent acts on.
+    pub(super) fn template(&self, input_kind: &InputKind) -> Result<Template, BadJob> {
+        let parse_path = |path: &Option<PathBuf>| {
+            path.as_ref().map(|path| placeholders::parse(path.as_os_str().as_bytes(), input_kind)).transpose()
+        };
+        let cwd = parse_path(&self.cwd)?.unwrap_or_default();
+        let container = container::of(self)?;
+        let base_dir = match std::env::current_dir() {
+            _ if container.is_some() => Vec::new(),
+            Ok(dir) => dir.into_os_string().into_vec(),
+            Err(_) if cwd.text.starts_with(b"/") => Vec::new(),
+            Err(error) => return Err(BadJob::NoDirectory(error)),
+        };
+        let mut env = environment::own(&self.env, input_kind)?;
+        let (argv, script_variables) = command::argv(self, input_kind, &env)?;
+        env.extend(script_variables);
+        let inherited_env = match self.inheritance() {
+            Inheritance::AttributesAndVariables => {
+                environment::inherited(&env, &base_dir, self.cwd.is_some())
+            }
+            Inheritance::Attributes | Inheritance::Nothing => Vec::new(),
+        };
+        Ok(Template {
+            argv,
+            inherited_env,
+            env,
+            base_dir,
+            cwd,
+            container,
+            timeout_us: self.timeout.map(micros),
+            grace_us: self.kill_grace.map(micros),
+            ports: self.ports,
+            pids: self.pids,
+            revocable: self.revocable,
+            preemptible: self.preemptible,
+            exclusive: self.exclusive,
+            on: self.on.clone(),
+            has_named_inputs: matches!(input_kind, InputKind::Row(_)),
+            stdout_path: parse_path(&self.stdout)?,
+            stderr_path: parse_path(&self.stderr)?,
+            ..Template::default()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spec::KeyScope;
+
+    #[test]
+    fn each_key_sets_a_field_of_its_own_and_services_refuse_those_for_jobs() {
+        let mut seen = vec![TaskSpec::new(["true"])];
+        for key in KEYS {
+            let mut spec = TaskSpec::new(["true"]);
+            let is_set =
+                ["2", "2MiB", "a=2", "/a:/b"].iter().any(|value| key.set(&mut spec, value.as_ref()).is_ok());
+            assert!(is_set && !seen.contains(&spec), "{}", key.flag);
+            assert_eq!(spec.has_job_settings(), key.scope == KeyScope::Jobs, "{}", key.flag);
+            seen.push(spec);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! What is left of a job's tasks once some are done. Each keeps its index, so that `out.{index}` stays its own.
+
+use std::collections::BTreeSet;
+
+use kaon_schema::{Range, limits};
+
+use super::{BadJob, Inputs, Tasks};
+
+impl Tasks {
+    /// Leaves out the tasks of these `indexes`, or in a job with inputs, those for which `is_done` holds. Inputs are
+    /// read to their end here.
+    ///
+    /// A job has only so many ranges, so the rest comes in parts, each for one [run](crate::Client::run).
+    pub fn without(
+        self,
+        indexes: &BTreeSet<u64>,
+        is_done: impl Fn(&[u8]) -> bool,
+    ) -> Result<Vec<Self>, BadJob> {
+        let inputs = match self {
+            Self::Inputs(inputs) => inputs,
+            Self::Ranges(ranges) => {
+                kaon_schema::count_tasks(&ranges)?;
+                let left = Vec::from_iter(ranges.into_iter().flat_map(|range| pieces(range, indexes)));
+                return Ok(left.chunks(limits::RANGES).map(|part| Self::Ranges(part.to_vec())).collect());
+            }
+        };
+        let (mut left, mut ranges) = (Vec::new(), Vec::<Range>::new());
+        for (index, input) in (0..).zip(inputs.source) {
+            let input = input.map_err(BadJob::Input)?;
+            if !is_done(&input) {
+                left.push(input);
+                match ranges.last_mut().filter(|last| last.first + last.count == index) {
+                    Some(last) => last.count += 1,
+                    None => ranges.push(Range { first: index, step: 1, count: 1 }),
+                }
+            }
+        }
+        let mut left = left.into_iter();
+        let part = |indexes: &[Range]| {
+            let count = indexes.iter().map(|range| range.count as usize).sum();
+            let list = Inputs::list(left.by_ref().take(count).collect())?;
+            Ok(Self::Inputs(Inputs {
+                input_kind: inputs.input_kind.clone(),
+                indexes: indexes.to_vec(),
+                ..list
+            }))
+        };
+        ranges.chunks(limits::RANGES).map(part).collect()
+    }
+
+    /// Their indexes, in order. Those of inputs may go on beyond the last.
+    pub fn indexes(&self) -> Vec<Range> {
+        match self {
+            Self::Ranges(ranges) => ranges.clone(),
+            Self::Inputs(inputs) => inputs.indexes(),
+        }
+    }
+}
+
+fn pieces(Range { first, step, count }: Range, done: &BTreeSet<u64>) -> Vec<Range> {
+    let within = done.range(first..first + step * count).map(|index| index - first);
+    let gaps = within.filter(|offset| offset.is_multiple_of(step)).map(|offset| offset / step);
+    let mut next = 0;
+    let piece = |gap: u64| {
+        let start = std::mem::replace(&mut next, gap + 1);
+        (start < gap).then_some(Range { first: first + step * start, step, count: gap - start })
+    };
+    gaps.chain([count]).filter_map(piece).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn exactly_the_tasks_that_are_not_done_are_left(
+            (first, step, count) in (0..9u64, 1..4u64, 0..20u64),
+            done in prop::collection::btree_set(0..40u64, 0..30),
+        ) {
+            let inputs = Inputs::list((0..count).map(|index| vec![index as u8 + 1]).collect()).unwrap();
+            for tasks in [Tasks::Ranges(vec![Range { first, step, count }]), Tasks::Inputs(inputs)] {
+                let all = tasks.indexes().into_iter().flatten().take(count as usize);
+                let wanted = Vec::from_iter(all.filter(|index| !done.contains(index)));
+                let left = tasks.without(&done, |input| done.contains(&(u64::from(input[0]) - 1))).unwrap();
+                prop_assert_eq!(Vec::from_iter(left.iter().flat_map(Tasks::indexes).flatten()), wanted);
+            }
+        }
+    }
+}

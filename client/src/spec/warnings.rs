@@ -1,0 +1,120 @@
+//! Finds what is well formed in a job, and still can't be what its user means.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use kaon_schema::{Filler, Template, Word};
+
+use super::process::command::{self, INPUT_VARIABLE, has_value};
+use super::{BadJob, InputKind, Inputs, Job, Tasks, shell};
+
+fn outputs(template: &Template) -> impl Iterator<Item = (&'static str, &Word)> {
+    let paths = [("stdout", &template.stdout_path), ("stderr", &template.stderr_path)];
+    paths.into_iter().filter_map(|(stream, path)| Some((stream, path.as_ref()?)))
+}
+
+fn as_path(word: &Word) -> &Path {
+    OsStr::from_bytes(&word.text).as_ref()
+}
+
+/// Whether the path is known to be relative, whatever its placeholders give.
+fn is_relative(word: &Word) -> bool {
+    as_path(word).is_relative()
+        && word.holes.first().is_none_or(|hole| hole.at > 0 || hole.filler == Filler::Index)
+}
+
+pub(super) fn check_output_paths(template: &Template, tasks: Option<u64>) -> Result<(), BadJob> {
+    for (stream, word) in outputs(template) {
+        let path = as_path(word);
+        if word.text.ends_with(b"/") && word.holes.iter().all(|hole| (hole.at as usize) < word.text.len()) {
+            return Err(BadJob::OutputFolder(stream, path.display().to_string()));
+        }
+        let is_shared = word.holes.is_empty() && (path.is_absolute() || template.cwd.holes.is_empty());
+        let is_stream = || {
+            path.starts_with("/dev") && !path.starts_with("/dev/shm")
+                || as_path(&template.cwd).join(path).metadata().is_ok_and(|it| !it.is_file() && !it.is_dir())
+        };
+        if is_shared && tasks.is_none_or(|tasks| tasks > 1) && !is_stream() {
+            return Err(BadJob::SharedOutput(stream, path.display().to_string()));
+        }
+    }
+    Ok(())
+}
+
+impl Job {
+    /// Warnings about what is allowed but is likely a mistake, each with a hint.
+    pub fn warnings(&self) -> Vec<String> {
+        let input_kind = match &self.tasks {
+            Tasks::Inputs(Inputs { input_kind, .. }) => input_kind,
+            Tasks::Ranges(_) => &InputKind::Nothing,
+        };
+        if self.send.is_empty() && matches!(input_kind, InputKind::Nothing) {
+            return Vec::new();
+        }
+        let Ok(template) = self.template(input_kind) else { return Vec::new() };
+        let mut warnings = Vec::new();
+        if !self.send.is_empty() && is_relative(&template.cwd) {
+            warnings.extend(outputs(&template).filter(|(_, path)| is_relative(path)).map(|(stream, _)| {
+                format!(
+                    "--{stream} is relative, so its files are deleted with the scratch folder of --send\n  \
+                     hint: give an absolute path to keep them"
+                )
+            }));
+        }
+        let program = self.command.first().and_then(|word| word.to_str()?.split_whitespace().next());
+        let is_sent =
+            |name: &&str| self.send.iter().any(|it| it.file_name() == Some(name.as_ref()) && it.is_file());
+        if let Some(name) = program.filter(is_sent) {
+            warnings.push(format!(
+                "{name} is looked for on the PATH, not among the files that are sent\n  hint: write ./{name}"
+            ));
+        }
+        if !matches!(input_kind, InputKind::Nothing)
+            && self.tasks.total() != Some(0)
+            && !self.names_input(&template)
+        {
+            warnings.push(self.unused_input(input_kind));
+        }
+        warnings
+    }
+
+    fn names_input(&self, Template { argv, env, cwd, .. }: &Template) -> bool {
+        if env.iter().chain([cwd]).any(has_value)
+            || argv.iter().any(|it| shell::contains(&it.text, INPUT_VARIABLE))
+        {
+            return true;
+        }
+        // A line that is appended after a shell's script is one of that script's parameters, from `$0` on.
+        let has_appended_line = !self.shell && argv.len() > self.command.len();
+        let script = has_appended_line.then(|| shell::scripts_in(&command::as_typed(self)).pop()).flatten();
+        let Some((at, _)) = script else { return argv.iter().any(has_value) };
+        let number = self.command.len() - at - 1;
+        let has = |mark: &str| shell::contains(&argv[at].text, mark);
+        has(&format!("${number}"))
+            || has(&format!("${{{number}"))
+            || has("argv")
+            || number > 0 && ["$@", "$*", "${@", "${*", "shift", "for "].into_iter().any(has)
+    }
+
+    fn unused_input(&self, input_kind: &InputKind) -> String {
+        let has_braces = self.command.iter().any(|word| shell::contains(word.as_bytes(), "{}"));
+        let example = match input_kind {
+            InputKind::Row(names) if names.item.is_none() => {
+                let first = names.keys.first().map_or("NAME", |key| key);
+                if has_braces {
+                    return format!(
+                        "{{}} stays as it is, because these inputs have names: {}\n  hint: write one, as in {{{first}}}",
+                        names.list()
+                    );
+                }
+                first
+            }
+            _ => "",
+        };
+        format!(
+            "the command names none of its inputs\n  \
+             hint: write {{{example}}} where a value goes, unless the program reads ${INPUT_VARIABLE}"
+        )
+    }
+}

@@ -1,0 +1,156 @@
+//! Reads a JSON object field by field, and notes each that is wrong or left over.
+
+use std::cell::RefCell;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use super::FieldError;
+
+const MOST_ERRORS: usize = 32;
+const UNKNOWN: &str = "kaon doesn't know this field; check its spelling, or leave it out";
+
+pub(super) struct JsonFields<'a> {
+    path: String,
+    unread: Map<String, Value>,
+    /// What has been read, with the defaults. Two spellings of one app keep the same.
+    pub kept: Map<String, Value>,
+    errors: &'a RefCell<Vec<FieldError>>,
+}
+
+impl<'a> JsonFields<'a> {
+    pub fn new(path: String, mut unread: Map<String, Value>, errors: &'a RefCell<Vec<FieldError>>) -> Self {
+        unread.retain(|_, value| !value.is_null());
+        Self { path, unread, kept: Map::new(), errors }
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.unread.contains_key(key)
+    }
+
+    pub fn reject(&self, key: &str, error: impl ToString) {
+        let mut errors = self.errors.borrow_mut();
+        if errors.len() < MOST_ERRORS {
+            errors.push(FieldError { path: format!("{}/{key:.200}", self.path), error: error.to_string() });
+        }
+    }
+
+    /// Reads a field without keeping it. The error doesn't quote the value, which may be a secret.
+    pub fn take<T: FieldType>(&mut self, key: &str) -> Option<T> {
+        let value = serde_json::from_value(whole_numbers(self.unread.remove(key)?));
+        value.inspect_err(|_| self.reject(key, format!("it must be {}", T::NAME))).ok()
+    }
+
+    pub fn keep(&mut self, key: &str, value: impl Serialize) {
+        self.kept.insert(key.into(), json!(value));
+    }
+
+    /// An empty one counts as absent, since clients leave those out.
+    pub fn optional<T: FieldType>(&mut self, key: &str) -> Option<T> {
+        let value = self.take(key).filter(|it| json!(it).is_number() || !is_blank(&json!(it)))?;
+        self.keep(key, &value);
+        Some(value)
+    }
+
+    pub fn or<T: FieldType>(&mut self, key: &str, default: T) -> T {
+        let value = self.take(key).unwrap_or(default);
+        self.keep(key, &value);
+        value
+    }
+
+    pub fn object<T>(&mut self, key: &str, read: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        let object: Map<_, _> = self.take(key)?;
+        let (result, kept) = self.within(key, object, read);
+        self.keep(key, kept);
+        Some(result)
+    }
+
+    pub fn objects<T>(&mut self, key: &str, mut read: impl FnMut(&mut Self) -> T) -> Vec<T> {
+        let objects: Vec<Map<_, _>> = self.take(key).unwrap_or_default();
+        let each = |(at, object)| self.within(&format!("{key}({at})"), object, &mut read);
+        let (results, kept): (_, Vec<_>) = objects.into_iter().enumerate().map(each).unzip();
+        self.keep(key, kept);
+        results
+    }
+
+    pub fn ignore(&mut self, keys: &[&str]) {
+        for key in keys {
+            self.unread.remove(*key);
+        }
+    }
+
+    /// For fields that kaon doesn't honour. They may be blank, or have one of the `harmless` values.
+    pub fn refuse(&mut self, keys: &[&str], harmless: &[Value], hint: &str) {
+        for key in keys {
+            let value = self.unread.remove(*key).map(whole_numbers);
+            if value.is_some_and(|it| !is_blank(&it) && !harmless.contains(&it)) {
+                self.reject(key, hint);
+            }
+        }
+    }
+
+    pub fn finish(mut self) -> Map<String, Value> {
+        let unread = std::mem::take(&mut self.unread);
+        for (key, value) in &unread {
+            if !is_blank(value) {
+                self.reject(key, UNKNOWN);
+            }
+        }
+        self.kept
+    }
+
+    fn within<T>(
+        &self,
+        key: &str,
+        object: Map<String, Value>,
+        read: impl FnOnce(&mut Self) -> T,
+    ) -> (T, Value) {
+        let mut inner = Self::new(format!("{}/{key}", self.path), object, self.errors);
+        (read(&mut inner), inner.finish().into())
+    }
+}
+
+/// What a field may hold.
+pub(super) trait FieldType: DeserializeOwned + Serialize {
+    const NAME: &str;
+}
+
+macro_rules! kinds {
+    ($($kind:ty = $name:literal,)*) => {$(
+        impl FieldType for $kind {
+            const NAME: &str = $name;
+        }
+    )*};
+}
+
+kinds! {
+    f64 = "a number, with no quotes",
+    u32 = "a whole number from 0, with no quotes",
+    u16 = "a port from 0 to 65535, with no quotes",
+    bool = "true or false, with no quotes",
+    String = "a string",
+    Vec<u16> = "a list of ports from 0 to 65535",
+    Vec<String> = "a list of strings",
+    Vec<Vec<String>> = "a list of lists of strings",
+    Map<String, Value> = "an object",
+    Vec<Map<String, Value>> = "a list of objects",
+    std::collections::BTreeMap<String, String> = "an object whose values are strings",
+}
+
+fn is_blank(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Bool(truth) => !truth,
+        Value::Number(number) => number.as_f64() == Some(0.0),
+        Value::String(text) => text.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.is_empty(),
+    }
+}
+
+/// Some writers of JSON spell 2 as 2.0.
+fn whole_numbers(value: Value) -> Value {
+    let whole = value.as_f64().filter(|&number| f64::from(number as u32) == number);
+    whole.map_or(value, |number| json!(number as u32))
+}

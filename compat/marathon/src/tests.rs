@@ -1,0 +1,137 @@
+use std::time::Duration;
+
+use kaon_schema::Word;
+use kaon_schema::message::ApplyService;
+use proptest::prelude::*;
+
+use super::*;
+
+fn read(fields: &Value) -> Result<Service, BadApp> {
+    let mut app = json!({"id": "web", "cmd": "serve"}).as_object().unwrap().clone();
+    app.extend(fields.as_object().unwrap().clone());
+    to_service(app)
+}
+
+fn applied(fields: &Value) -> ApplyService {
+    read(fields).unwrap().to_request().unwrap()
+}
+
+fn full() -> Value {
+    json!({
+        "id": "/shop/web/", "instances": 2.0, "cpus": 0.25, "mem": 64, "gpus": 1, "env": {"A": "b"}, "user": "www",
+        "labels": {"tier-name": "front"}, "backoffSeconds": 0, "backoffFactor": 1.5, "taskKillGracePeriodSeconds": 9,
+        "constraints": [["hostname", "UNIQUE"], ["rack", "CLUSTER", "a"], ["hostname", "UNLIKE", "x|y\\.z"]],
+        "container": {"docker": {"image": "web:2", "network": "HOST", "privileged": false},
+                      "volumes": [{"hostPath": "/a", "containerPath": "/b", "mode": "RO"}]},
+        "portDefinitions": [{"port": 10001}, {"name": "admin-ui", "labels": {}}],
+        "upgradeStrategy": {"minimumHealthCapacity": 0.5, "maximumOverCapacity": 0},
+        "healthChecks": [{"path": "up", "portIndex": 1, "maxConsecutiveFailures": 0},
+                         {"protocol": "COMMAND", "command": {"value": "true"}, "intervalSeconds": 2}],
+    })
+}
+
+#[test]
+fn each_field_reaches_the_service() {
+    let (service, apply) = (read(&full()).unwrap(), applied(&full()));
+    assert_eq!((&*service.name, service.instances, service.ports), ("shop_web", Some(2), 2));
+    assert_eq!((apply.needs.milli_cpus.0, apply.needs.mem_bytes), (250, 64 << 20));
+    assert_eq!(apply.needs.named.get("gpu".parse().unwrap()), 1);
+    assert_eq!(
+        Vec::from_iter(service.on.iter().map(ToString::to_string)),
+        ["rack=a", "name!=x", "name!=y.z"]
+    );
+    assert!(
+        apply.one_per_agent && apply.stops_first && apply.unix_user == "www" && service.volumes[0].read_only
+    );
+    assert_eq!((service.image.as_deref(), service.kill_grace), (Some("web:2"), Some(Duration::from_secs(9))));
+    let rules = apply.template.service.as_ref().unwrap();
+    assert_eq!((rules.backoff_us, rules.backoff_permille), (10_000, Some(1500)));
+    assert_eq!(rules.port_variables, ["", "PORT_ADMIN-UI"]);
+    let checks = rules.checks.iter().map(|it| (&*it.target, it.port_index, it.interval_us, it.failures));
+    assert_eq!(Vec::from_iter(checks), [("/up", 1, 60_000_000, u32::MAX), ("true", 0, 2_000_000, 3)]);
+    for entry in ["A=b", "MARATHON_APP_LABEL_TIER_NAME=front", "MARATHON_APP_RESOURCE_MEM=64.0"] {
+        assert!(apply.template.env.contains(&Word::literal(entry)), "{entry}");
+    }
+}
+
+#[test]
+fn what_an_export_adds_changes_nothing() {
+    let export = json!({
+        "args": null, "user": null, "env": {}, "cpus": 1, "disk": 0, "executor": "", "uris": [], "fetch": [],
+        "ports": [0], "portDefinitions": [{"port": 0, "protocol": "tcp", "labels": {}}], "requirePorts": false,
+        "networks": [{"mode": "host"}], "killSelection": "YOUNGEST_FIRST", "acceptedResourceRoles": ["*"],
+        "unreachableStrategy": {"inactiveAfterSeconds": 0, "expungeAfterSeconds": 0}, "secrets": {},
+        "upgradeStrategy": {"minimumHealthCapacity": 1, "maximumOverCapacity": 1}, "tasksRunning": 3,
+        "version": "2020-01-02T03:04:05.678Z", "tasks": [{"id": "a"}],
+    });
+    assert_eq!(applied(&export), applied(&json!({})));
+}
+
+#[test]
+fn a_refusal_names_its_field() {
+    for (fields, path) in [
+        (json!({"id": "a_b"}), "/id"),
+        (json!({"id": "/a/../b"}), "/id"),
+        (json!({"cmd": null}), "/cmd"),
+        (json!({"args": ["a"]}), "/cmd"),
+        (json!({"cpu": 1}), "/cpu"),
+        (json!({"cpus": 0}), "/cpus"),
+        (json!({"mem": -1}), "/mem"),
+        (json!({"disk": 1}), "/disk"),
+        (json!({"instances": "2"}), "/instances"),
+        (json!({"env": {"A": {"secret": "a"}}}), "/env/A"),
+        (json!({"uris": ["/a"]}), "/uris"),
+        (json!({"requirePorts": true, "ports": [80, 80]}), "/portDefinitions"),
+        (json!({"constraints": [["rack", "UNIQUE"]]}), "/constraints(0)"),
+        (json!({"constraints": [["rack", "LIKE", "a.*"]]}), "/constraints(0)"),
+        (json!({"networks": [{"mode": "container/bridge"}]}), "/networks(0)/mode"),
+        (json!({"container": {"docker": {"image": "a", "network": "BRIDGE"}}}), "/container/docker/network"),
+        (json!({"healthChecks": [{"protocol": "HTTPS"}]}), "/healthChecks(0)/protocol"),
+        (json!({"healthChecks": [{"portIndex": 1}]}), "/healthChecks(0)/portIndex"),
+    ] {
+        assert_eq!(Vec::from_iter(read(&fields).unwrap_err().0.into_iter().map(|it| it.path)), [path]);
+    }
+}
+
+fn any_value() -> impl Strategy<Value = Value> {
+    let words = "UNIQUE|hostname|LIKE|COMMAND|/a|.{0,3}".prop_map(Value::from);
+    let leaf = prop_oneof![
+        Just(Value::Null),
+        any::<f64>().prop_map(Value::from),
+        (-1..4).prop_map(Value::from),
+        words
+    ];
+    leaf.prop_recursive(2, 8, 3, |inner| {
+        let object = prop::collection::btree_map("port|name|docker|image|path|protocol", inner.clone(), 0..3);
+        prop_oneof![prop::collection::vec(inner, 0..3).prop_map(Value::from), object.prop_map(|it| json!(it))]
+    })
+}
+
+proptest! {
+    #[test]
+    fn an_app_is_refused_or_its_definition_reads_back_the_same(key: prop::sample::Index, value in any_value()) {
+        let mut app = full();
+        let count = app.as_object().unwrap().len();
+        *app.as_object_mut().unwrap().values_mut().nth(key.index(count)).unwrap() = value;
+        if let Ok(mut service) = read(&app) {
+            let again = read(&serde_json::from_str(&service.imported.as_ref().unwrap().definition).unwrap());
+            service.instances = None;
+prop_assert_eq!(again, Ok(service));
+        }
+    }
+
+    #[test]
+    fn braces_are_no_placeholders(text in r"(\{|\}|index|\$|a){1,8}") {
+        let template = applied(&json!({"cmd": text, "env": {"A": text}})).template;
+        prop_assert_eq!(&template.argv[2], &Word::literal(&*text));
+        prop_assert_eq!(&template.env[0], &Word::literal(format!("A={text}")));
+    }
+
+    #[test]
+    fn no_two_ids_have_one_name(id in "[a1A/._-]{0,6}") {
+        if let Ok(name) = service_name(&id) {
+            prop_assert!(kaon_schema::check_service_name(&name).is_ok());
+            prop_assert_eq!(app_id(&name), Some(format!("/{}", id.trim_matches('/'))));
+        }
+    }
+}
