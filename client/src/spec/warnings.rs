@@ -87,8 +87,13 @@ impl Job {
         }
         // A line that is appended after a shell's script is one of that script's parameters, from `$0` on.
         let has_appended_line = !self.shell && argv.len() > self.command.len();
-        let script = has_appended_line.then(|| shell::scripts_in(&command::as_typed(self)).pop()).flatten();
-        let Some((at, _)) = script else { return argv.iter().any(has_value) };
+        let scripts = if self.shell { Vec::new() } else { shell::scripts_in(&command::as_typed(self)) };
+        let Some(at) = scripts.last().filter(|_| has_appended_line).map(|script| script.at) else {
+            let is_script = |at| scripts.iter().any(|script| script.at == at);
+            return argv.iter().enumerate().any(|(at, word)| {
+                if is_script(at) { shell::has_value_outside_comments(word) } else { has_value(word) }
+            });
+        };
         let number = self.command.len() - at - 1;
         let has = |mark: &str| shell::contains(&argv[at].text, mark);
         has(&format!("${number}"))

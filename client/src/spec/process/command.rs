@@ -27,8 +27,9 @@ pub(in crate::spec) fn argv(
     let words = spec.command.iter().map(|word| placeholders::parse(word.as_bytes(), input_kind));
     let mut argv = words.collect::<Result<Vec<_>, _>>()?;
     if argv.iter().any(has_value) {
-        for (at, dialect) in shell::scripts_in(&as_typed(spec)) {
-            argv[at].guarded = shell::guard(&argv[at], dialect)?;
+        for script in shell::scripts_in(&as_typed(spec)) {
+            argv[script.at].guarded =
+                shell::guard_after_flag(&argv[script.at], script.flag_bytes, script.dialect)?;
         }
     } else if input_kind.has_lines() && argv.iter().all(|word| word.holes.is_empty()) {
         argv.push(placeholders::parse(b"{}", input_kind)?);
@@ -53,6 +54,10 @@ fn script(command: &[OsString], input_kind: &InputKind, env: &[Word]) -> Result<
     }
     let mut text = command.join(" ".as_ref()).into_vec();
     let script = placeholders::parse(&text, input_kind)?;
+    // A script that is only a value is meant to run, as with `sh -c '{}'`.
+    if has_value(&script) && script.holes.len() == 1 && script.text.trim_ascii().is_empty() {
+        return placeholders::parse(&[b"eval ", text.trim_ascii()].concat(), input_kind);
+    }
     // As without a shell, an index among the arguments takes the line's place, and one in a file's name doesn't.
     let is_literal =
         |word: &&[u8]| placeholders::parse(word, input_kind).is_ok_and(|word| word.holes.is_empty());
@@ -75,4 +80,45 @@ fn names_input_variable(script: &[u8], env: &[Word]) -> bool {
         name == INPUT_VARIABLE.as_bytes() || env.iter().any(|entry| is_named(entry) && has_value(entry))
     };
     script.split(|&byte| !is_in_name(byte.into())).any(holds_input)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use crate::{Inputs, Job, Tasks};
+
+    fn job(command: &[&str], line: &str) -> Job {
+        let mut job = Job::new(command);
+        job.tasks = Tasks::Inputs(Inputs::list(vec![line.into()]).unwrap());
+        job
+    }
+
+    fn expanded(job: Job) -> Vec<String> {
+        let preview = job.into_previews().unwrap().next().unwrap().unwrap();
+        preview.command.into_iter().map(|word| String::from_utf8(word).unwrap()).collect()
+    }
+
+    #[test]
+    fn a_script_in_the_word_of_its_flag_keeps_a_value_as_data() {
+        let words = expanded(job(&["su", "--command=echo '{}'"], "x'; echo ran; '"));
+        let output =
+            Command::new("sh").args(["-c", words[1].strip_prefix("--command=").unwrap()]).output().unwrap();
+        assert_eq!(output.stdout, b"x'; echo ran; '\n");
+    }
+
+    #[test]
+    fn a_shell_script_that_is_only_a_value_runs_it() {
+        let mut job = job(&["{}"], "echo hi");
+        job.shell = true;
+        let output =
+            Command::new("sh").args(&expanded(job)[1..]).env("KAON_INPUT", "echo hi").output().unwrap();
+        assert_eq!(output.stdout, b"hi\n");
+    }
+
+    #[test]
+    fn a_placeholder_in_a_comment_names_no_input() {
+        assert_eq!(job(&["bash", "-c", "sha256sum # {}"], "a").warnings().len(), 1);
+        assert_eq!(job(&["bash", "-c", "sha256sum {} # {}"], "a").warnings().len(), 0);
+    }
 }

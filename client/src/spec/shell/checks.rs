@@ -10,6 +10,8 @@ pub(super) enum ValueCheck {
     Integer,
     /// A value may get there through a variable too. Its commands are in a subscript: `a[$(…)]`.
     NoSubscript,
+    /// The script may take the value for a variable's name, whose subscript bash evaluates.
+    NoCommandInSubscript,
     /// The value is in the text of a script for another shell, which parses it again.
     NoCode,
     /// The value is bare in the script's text.
@@ -27,6 +29,11 @@ impl ValueCheck {
                 "",
                 r"*\[*[\$\`]*".into(),
                 "is in a script with arithmetic, which could run a part of its value",
+            ),
+            Self::NoCommandInSubscript => (
+                "",
+                r"*\[*\$[\({]*|*\[*\`*".into(),
+                "is in a script that may take it for the name of a variable, which would run a part of its value",
             ),
             Self::NoCode => (
                 "",
@@ -48,6 +55,24 @@ impl ValueCheck {
 /// A placeholder, for a message in single quotes.
 fn shown(hole: &Hole) -> String {
     hole.to_string().replace(['\'', '\\'], "")
+}
+
+/// Whether bash might take text for a variable's name, or for an index or an offset. It errs on the side of yes, since the
+/// check that follows refuses only values with a command in a subscript.
+pub(super) fn may_evaluate_names(script: &[u8]) -> bool {
+    let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
+    // Anything but a plain `${NAME}`.
+    let has_complex_expansion = (0..script.len()).any(|at| {
+        script[at..]
+            .strip_prefix(b"${")
+            .is_some_and(|rest| rest.iter().find(|byte| !is_in_name(byte)) != Some(&b'}'))
+    });
+    // Builtins that take a name, ways to run code that isn't in the script, and bash's own integer variables.
+    const WORDS: &str = "read readarray mapfile unset export readonly local getopts wait compgen -v -R source . RANDOM SRANDOM OPTIND HISTCMD SECONDS";
+    let mut words = script.split(|byte| !is_in_name(byte) && !b"-./".contains(byte));
+    has_complex_expansion
+        || contains(script, "]+=")
+        || words.any(|word| WORDS.split(' ').any(|listed| listed.as_bytes() == word))
 }
 
 /// Whether the script has a construct in which bash evaluates text as an expression.

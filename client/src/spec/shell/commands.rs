@@ -29,41 +29,114 @@ impl Dialect {
     }
 }
 
-/// Which of a command's words are scripts. A shell may stand anywhere, as it does after `env`, `sudo` or `timeout 5`.
-pub(in crate::spec) fn scripts_in(words: &[&[u8]]) -> Vec<(usize, Dialect)> {
-    let script = |at: usize| {
-        let arguments = &words[at + 1..];
-        let (place, dialect) = match words[at].rsplit(|&byte| byte == b'/').next()? {
-            // These hand the word after their flag to a shell.
-            b"su" | b"runuser" | b"flock" => {
-                let is_flag = |word: &&[u8]| {
-                    matches!(*word, b"--command" | [b'-', b'c'] | [b'-', b'a'..=b'z', .., b'c'])
-                };
-                (arguments.iter().position(is_flag)? + 1, Dialect::Posix)
-            }
-            program => {
-                Dialect::of(program).and_then(|dialect| Some((script_argument(arguments)?, dialect)))?
-            }
-        };
-        (place < arguments.len()).then_some((at + 1 + place, dialect))
-    };
-    (0..words.len()).filter_map(script).collect()
+/// A word of a command that a shell will parse.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::spec) struct ScriptWord {
+    /// Its position among the command's words.
+    pub at: usize,
+    /// How many bytes of the word come before the script, as `--command=` does.
+    pub flag_bytes: usize,
+    pub dialect: Dialect,
 }
 
-/// A shell's script is its first operand, if `c` is among the options before that.
-fn script_argument(arguments: &[&[u8]]) -> Option<usize> {
+/// Which of a command's words are scripts. A shell may stand anywhere, as it does after `env`, `sudo` or `timeout 5`.
+pub(in crate::spec) fn scripts_in(words: &[&[u8]]) -> Vec<ScriptWord> {
+    let mut scripts = Vec::new();
+    for (at, program) in words.iter().enumerate() {
+        let arguments = &words[at + 1..];
+        if let Some(script) = script_of(program, arguments).filter(|script| script.at < arguments.len()) {
+            scripts.push(ScriptWord { at: at + 1 + script.at, ..script });
+        }
+    }
+    scripts.sort_by_key(|script| script.at);
+    scripts.dedup_by_key(|script| script.at);
+    scripts
+}
+
+/// The script among a program's arguments, if the program is a shell or hands a script to one.
+fn script_of(program: &[u8], arguments: &[&[u8]]) -> Option<ScriptWord> {
+    let name = program.rsplit(|&byte| byte == b'/').next()?;
+    // A user's own program may well be `./script`.
+    let is_installed = matches!(&program[..program.len() - name.len()], b"" | b"/bin/" | b"/usr/bin/");
+    match name {
+        b"su" | b"runuser" => command_option(arguments, b"flmpPT"),
+        b"flock" => command_option(arguments, b"enosuxF"),
+        b"script" if is_installed => command_option(arguments, b"aefq"),
+        b"sg" if is_installed => {
+            // sg [-] GROUP [-c] SCRIPT
+            let after_group = if *arguments.first()? == b"-" { 2 } else { 1 };
+            let at = if *arguments.get(after_group)? == b"-c" { after_group + 1 } else { after_group };
+            Some(ScriptWord { at, flag_bytes: 0, dialect: Dialect::Posix })
+        }
+        b"env" => script_after_split_string(arguments),
+        _ => {
+            let dialect = Dialect::of(program)?;
+            let (at, flag_bytes) = script_argument(arguments)?;
+            Some(ScriptWord { at, flag_bytes, dialect })
+        }
+    }
+}
+
+/// The value of `-c`, `--command` or `--session-command`, in any form that `getopt_long` takes. `switches` are the letters
+/// that may come before the `c` in one word.
+fn command_option(arguments: &[&[u8]], switches: &[u8]) -> Option<ScriptWord> {
+    let (at, flag_bytes) = arguments.iter().enumerate().find_map(|(at, word)| {
+        if let Some(option) = word.strip_prefix(b"--") {
+            // A long option may be cut short.
+            let name = option.split(|&byte| byte == b'=').next()?;
+            let is_command = !name.is_empty() && b"command".starts_with(name)
+                || name.len() > 1 && b"session-command".starts_with(name);
+            let script =
+                if name.len() == option.len() { (at + 1, 0) } else { (at, "--=".len() + name.len()) };
+            return is_command.then_some(script);
+        }
+        let letters = word.strip_prefix(b"-")?;
+        let before = letters.iter().take_while(|letter| switches.contains(letter)).count();
+        match &letters[before..] {
+            [b'c'] => Some((at + 1, 0)),
+            [b'c', ..] => Some((at, "-c".len() + before)),
+            _ => None,
+        }
+    })?;
+    Some(ScriptWord { at, flag_bytes, dialect: Dialect::Posix })
+}
+
+/// `env -S 'bash -c' SCRIPT` splits its option's value into the first words of the command.
+fn script_after_split_string(arguments: &[&[u8]]) -> Option<ScriptWord> {
+    let (at, text) = arguments.iter().enumerate().find_map(|(at, word)| {
+        let text = match word.strip_prefix(b"--split-string") {
+            Some(rest) => rest.strip_prefix(b"=").unwrap_or(rest),
+            None => {
+                let letters = word.strip_prefix(b"-")?;
+                letters[letters.iter().take_while(|letter| b"iv".contains(letter)).count()..]
+                    .strip_prefix(b"S")?
+            }
+        };
+        if text.is_empty() { Some((at + 1, *arguments.get(at + 1)?)) } else { Some((at, text)) }
+    })?;
+    let mut words = Vec::from_iter(text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()));
+    let split_words = words.len();
+    words.extend(&arguments[at + 1..]);
+    let script = scripts_in(&words).into_iter().find(|script| script.at >= split_words)?;
+    Some(ScriptWord { at: at + 1 + script.at - split_words, ..script })
+}
+
+/// A shell's script is its first operand, if `c` is among the options before that. Returns its position, and
+/// how many bytes of that word come before it.
+fn script_argument(arguments: &[&[u8]]) -> Option<(usize, usize)> {
     let (mut at, mut has_script) = (0, false);
     loop {
         match *arguments.get(at)? {
-            b"--" | b"-" => return has_script.then_some(at + 1),
-            b"--command" => return Some(at + 1),
+            b"--" | b"-" => return has_script.then_some((at + 1, 0)),
+            b"--command" => return Some((at + 1, 0)),
+            word if word.starts_with(b"--command=") => return Some((at, "--command=".len())),
             b"--rcfile" | b"--init-file" | b"--emulate" => at += 1,
             [b'-', b'-', ..] => {}
             [b'-' | b'+', letters @ ..] if letters.iter().all(u8::is_ascii_alphanumeric) => {
                 has_script |= letters.contains(&b'c');
                 at += letters.iter().filter(|letter| b"oO".contains(letter)).count();
             }
-            _ => return has_script.then_some(at),
+            _ => return has_script.then_some((at, 0)),
         }
         at += 1;
     }
@@ -73,9 +146,11 @@ fn script_argument(arguments: &[&[u8]]) -> Option<usize> {
 pub(super) fn is_inner_script(script: &[u8], start: usize, hole: usize) -> bool {
     let command = script[..start].rsplit(|byte| b";&|(`\n".contains(byte)).next().unwrap_or_default();
     let mut words = Vec::from_iter(command.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()));
-    words.push(b"script");
+    // The rest of the word is not known. Its start may be a flag, as in `--command=`.
+    let word = [&script[start..hole], b"x"].concat();
+    words.push(if word.starts_with(b"-") { &word } else { b"x" });
     let is_script = matches!(words[..], [.., b"trap", _])
-        || scripts_in(&words).iter().any(|(at, _)| at + 1 == words.len());
+        || scripts_in(&words).iter().any(|script| script.at + 1 == words.len());
     let opening = &script[start..hole];
     let is_only_the_hole = opening.iter().all(|byte| QUOTES.contains(byte))
         && script[hole..]
@@ -162,13 +237,38 @@ mod tests {
             "busybox sh -c S",
             "flock /tmp/lock -c S",
             "su -lc S ada",
+            "su --session-command S",
+            "sg staff -c S",
+            "sg - staff S",
+            "script -qc S /dev/null",
+            "./script -c x",
             "bash run.sh -c x",
             "python3 -c x",
             "bash -c",
         ] {
             let words = Vec::from_iter(command.split(' ').map(str::as_bytes));
-            let wanted = words.iter().position(|word| word == b"S").map(|at| (at, Dialect::Posix));
+            let wanted = words.iter().position(|word| word == b"S").map(|at| ScriptWord {
+                at,
+                flag_bytes: 0,
+                dialect: Dialect::Posix,
+            });
             assert_eq!(scripts_in(&words), Vec::from_iter(wanted), "{command}");
+        }
+    }
+
+    #[test]
+    fn a_script_is_found_in_the_word_of_its_flag_and_after_a_split_string() {
+        for (command, script) in [
+            ("su|--command=echo a", "echo a"),
+            ("su|-cecho c", "echo c"),
+            ("runuser|-l|--comm=echo a|root", "echo a"),
+            ("script|-qcecho a|/dev/null", "echo a"),
+            ("env|-S|bash -c|echo a", "echo a"),
+            ("env|-iSbash -e|-c|echo a", "echo a"),
+        ] {
+            let words = Vec::from_iter(command.split('|').map(str::as_bytes));
+            let found = scripts_in(&words).into_iter().map(|script| &words[script.at][script.flag_bytes..]);
+            assert_eq!(Vec::from_iter(found), [script.as_bytes()], "{command}");
         }
     }
 

@@ -14,8 +14,25 @@ use super::{BadJob, Dialect, ScriptBinder, VALUE_PREFIX, ValueCheck};
 const REFUSAL: &str = "sh -c 'echo \"kaon: this shell would split or expand a value in its script; \
                        use --shell to pass it as data, or eval there to run it\" >&2'; exit 2";
 
+/// Guards the script that follows the first `flag_bytes` of a word, such as `--command=`.
+pub(in crate::spec) fn guard_after_flag(
+    word: &Word,
+    flag_bytes: usize,
+    dialect: Dialect,
+) -> Result<Option<GuardedScript>, BadJob> {
+    let (flag, text) = word.text.split_at(flag_bytes);
+    let shift = flag_bytes as u32;
+    let holes = word.holes.iter().map(|hole| Hole { at: hole.at - shift, ..hole.clone() }).collect();
+    let Some(mut guarded) = guard(&Word { holes, ..Word::literal(text) }, dialect)? else { return Ok(None) };
+    guarded.text.splice(..0, flag.iter().copied());
+    for hole in &mut guarded.holes {
+        hole.at += shift;
+    }
+    Ok(Some(guarded))
+}
+
 /// There is none for a script without values, or for one that is only a value, which is meant to run.
-pub(in crate::spec) fn guard(script: &Word, dialect: Dialect) -> Result<Option<GuardedScript>, BadJob> {
+fn guard(script: &Word, dialect: Dialect) -> Result<Option<GuardedScript>, BadJob> {
     let is_only_a_value = script.holes.len() == 1 && script.text.trim_ascii().is_empty();
     if is_only_a_value || script.holes.iter().all(|hole| hole.filler == Filler::Index) {
         return Ok(None);
@@ -46,7 +63,7 @@ fn bind(script: &Word) -> Result<GuardedScript, BadJob> {
             guarded.text.extend(b"; ");
             values.push(value);
         }
-        let is_bare = binder.lexer.is_in_command();
+        let is_bare = binder.lexer.is_in_command() && !is_never_split(&script.text[..at]);
         let own = binder.checks().chain(is_bare.then_some(ValueCheck::OneWord));
         checks.extend(own.map(|check| check.code(&variable, hole)));
         // Here even a plain value could be an expression, end a here-document, or join what is before it.
@@ -66,6 +83,17 @@ fn bind(script: &Word) -> Result<GuardedScript, BadJob> {
     guarded.text.extend(body.text);
     guarded.holes.extend(body.holes.into_iter().map(|hole| Hole { at: hole.at + offset, ..hole }));
     Ok(guarded)
+}
+
+/// Whether this text ends in an assignment's value or in a here-string, where the shell doesn't split words.
+fn is_never_split(text: &[u8]) -> bool {
+    let command = text.rsplit(|byte| b";&|(`\n".contains(byte)).next().unwrap_or_default().trim_ascii_start();
+    let is_assignment = |word: &[u8]| {
+        let name_bytes =
+            word.iter().take_while(|byte| byte.is_ascii_alphanumeric() || **byte == b'_').count();
+        name_bytes > 0 && word.get(name_bytes) == Some(&b'=')
+    };
+    command.trim_ascii_end().ends_with(b"<<<") || command.split(u8::is_ascii_whitespace).all(is_assignment)
 }
 
 /// Whether it ends in a backslash, or in a variable's name.
@@ -190,6 +218,33 @@ mod tests {
         {
             let Output { status, stderr, .. } = run("bash", script, "a[$(echo ran >&2)]");
             assert!(status.code() == Some(2) && stderr.starts_with(b"kaon: "), "{script}");
+        }
+    }
+
+    #[test]
+    fn bash_takes_no_value_for_a_name_with_a_command_in_it() {
+        let line = "a[$(echo ran >&2)]";
+        for script in [
+            r#"i="{}"; a=(p q); echo "${a[$i]}""#,
+            r#"x="{}"; s=abc; echo ${s:x}"#,
+            r#"x="{}"; echo ${!x}"#,
+            r#"read "{}" <<<1"#,
+            r#"test -v "{}""#,
+            r#"a=(p); unset "{}""#,
+            "OPTIND={}",
+        ] {
+            let Output { status, stderr, .. } = run("bash", script, line);
+            assert!(status.code() == Some(2) && stderr.starts_with(b"kaon: "), "{script}");
+        }
+        assert_eq!(run("bash", r#"x="{}"; printf %s "${x}""#, line).stdout, line.as_bytes());
+    }
+
+    #[test]
+    fn a_bare_value_passes_where_the_shell_splits_nothing() {
+        for script in
+            [r#"x={}; echo "$x""#, r#"true; y=1 x=a{} sh -c 'echo "${x#a}"'"#, "cat <<<{}", "cat <<< {}"]
+        {
+            assert_eq!(run("bash", script, "a  *; b").stdout, b"a  *; b\n", "{script}");
         }
     }
 

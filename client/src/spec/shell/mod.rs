@@ -14,7 +14,7 @@ use kaon_schema::{Filler, Form, Hole, Word};
 use self::checks::ValueCheck;
 pub use self::commands::{Dialect, shell_operator};
 pub(super) use self::commands::{scripts_in, simple_command};
-pub(super) use self::guarded::guard;
+pub(super) use self::guarded::guard_after_flag;
 use self::lexer::{HereDocument, Lexer, ShellContext};
 use super::BadJob;
 
@@ -28,13 +28,21 @@ pub struct ScriptBinder<'a> {
     lexer: Lexer,
     bound: Word,
     has_arithmetic: bool,
+    may_evaluate_names: bool,
 }
 
 impl<'a> ScriptBinder<'a> {
     /// Starts at the script's first byte.
     pub fn new(script: &'a [u8]) -> Self {
         let has_arithmetic = checks::has_arithmetic(script);
-        Self { script, done: 0, lexer: Lexer::default(), bound: Word::default(), has_arithmetic }
+        Self {
+            script,
+            done: 0,
+            lexer: Lexer::default(),
+            bound: Word::default(),
+            has_arithmetic,
+            may_evaluate_names: checks::may_evaluate_names(script),
+        }
     }
 
     /// Replaces these bytes, which follow all earlier holes, with one word that is exactly the variable's value.
@@ -81,6 +89,7 @@ impl<'a> ScriptBinder<'a> {
         let checks = [
             in_arithmetic.then_some(ValueCheck::Integer),
             (self.has_arithmetic && !in_arithmetic).then_some(ValueCheck::NoSubscript),
+            (self.may_evaluate_names && !self.has_arithmetic).then_some(ValueCheck::NoCommandInSubscript),
             self.lexer.word_starts().any(is_code).then_some(ValueCheck::NoCode),
         ];
         checks.into_iter().flatten()
@@ -131,6 +140,15 @@ pub(super) fn bind_input(script: &Word) -> Result<(Word, Vec<Word>), BadJob> {
         Word { holes: vec![Hole { at: text.len() as u32, ..hole }], ..Word::literal(text) }
     };
     Ok((bound, values.into_iter().enumerate().map(entry).collect()))
+}
+
+/// Whether a part of the input goes into the script anywhere but in a comment.
+pub(super) fn has_value_outside_comments(script: &Word) -> bool {
+    let mut binder = ScriptBinder::new(&script.text);
+    script.holes.iter().any(|hole| {
+        binder.pass(hole.at as usize..hole.at as usize);
+        hole.filler != Filler::Index && binder.lexer.open.last() != Some(&ShellContext::Comment)
+    })
 }
 
 /// Whether a script has this text anywhere.

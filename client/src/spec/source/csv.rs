@@ -47,8 +47,8 @@ pub(super) fn read(
     let keys = columns.into_iter().filter(|key| !key.is_empty()).collect();
     let names = InputNames { keys, place: Some(format!("{name}, line {line}")), ..InputNames::default() };
     let (name, row_bytes) = (name.into(), requirements.row_bytes);
-    // In a list of one column, `[a]` is as likely to be a value.
-    let ends_at_section = is_in_section || prefixes.len() > 1;
+    // Outside a sheet with sections, `[deleted]` is a value.
+    let ends_at_section = is_in_section;
     let rows =
         CsvRows { parser, prefixes, name, header_line: line, row_bytes, frame_bytes, pass, ends_at_section };
     Ok((Box::new(rows.fuse()), InputKind::Row(names)))
@@ -99,9 +99,7 @@ impl<R: BufRead> CsvRows<R> {
                 break;
             }
         }
-        let is_section =
-            |cell| header::section_name(cell).is_some() && self.parser.cells().skip(1).all(is_blank);
-        if self.ends_at_section && self.parser.cells().next().is_some_and(is_section) {
+        if self.ends_at_section && self.parser.cells().next().is_some_and(header::is_bracketed) {
             return Ok(None);
         }
         let (cells, columns) = (self.parser.cells, self.prefixes.len());

@@ -64,12 +64,24 @@ struct HeaderCandidate {
 }
 
 /// The name in a line such as `[Data]`, which a spreadsheet may have quoted and padded.
-pub(super) fn section_name(line: &[u8]) -> Option<&[u8]> {
+fn section_name(line: &[u8]) -> Option<&[u8]> {
     let start = line.iter().position(|byte| !b" \"".contains(byte))?;
     let end = line.iter().rposition(|byte| !is_padding(byte))?;
     let name = line.get(start..=end)?.strip_prefix(b"[")?.strip_suffix(b"]")?.trim_ascii();
     let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || !byte.is_ascii() || b" _-.".contains(byte);
     (!name.first()?.is_ascii_digit() && name.iter().all(is_in_name)).then_some(name)
+}
+
+/// In a sheet that has sections, any line whose first cell is like this opens another.
+pub(super) fn is_bracketed(cell: &[u8]) -> bool {
+    matches!(cell.trim_ascii(), [b'[', .., b']'])
+}
+
+/// The name in a line's first cell, if that is [bracketed](is_bracketed).
+fn bracketed_name(line: &[u8], delimiter: u8) -> Option<&[u8]> {
+    let cell = line.split(|&byte| byte == delimiter).next()?.trim_ascii();
+    let cell = cell.strip_prefix(b"\"").and_then(|cell| cell.strip_suffix(b"\"")).unwrap_or(cell);
+    Some(cell.strip_prefix(b"[")?.strip_suffix(b"]")?.trim_ascii())
 }
 
 fn is_padding(byte: &u8) -> bool {
@@ -153,7 +165,8 @@ fn candidates(
             Vec::from_iter(delimiters.iter().map(|&delimiter| split(rest, delimiter, requirements)));
         splits.sort_by_key(|split| std::cmp::Reverse(split.rank()));
         let best = splits[0];
-        if let Some(name) = section_name(text).filter(|_| best.mentioned == 0) {
+        let later_section = || bracketed_name(text, best.delimiter).filter(|_| section != Section::None);
+        if let Some(name) = section_name(text).or_else(later_section).filter(|_| best.mentioned == 0) {
             let is_data =
                 name.to_ascii_lowercase().ends_with(b"data") && !name.eq_ignore_ascii_case(b"metadata");
             section = if is_data { Section::Data } else { Section::Other };

@@ -82,6 +82,11 @@ fn a_header_is_found_with_no_name_to_go_by() {
 }
 
 #[test]
+fn a_cell_in_brackets_is_a_value_in_a_table_that_no_section_opened() {
+    assert_eq!(csv("{name}", "name,alt\nann,a\n[deleted],\nbob,b\n").unwrap().len(), 3);
+}
+
+#[test]
 fn a_table_among_sections_is_read_alone() {
     let settings = String::from_iter((0..40).map(|at| format!("Key{at},{at}\n")));
     let sheet = format!(
@@ -98,7 +103,10 @@ fn a_table_among_sections_is_read_alone() {
         }
         refused(csv("{Sample_IDs}", &text), "did you mean {Sample_ID}?");
     }
-    assert_eq!(csv("{a}", "a,b\n1,2\n[More],\n3,4"), Ok(vec![json!({"a": "1", "b": "2"})]));
+    for next in ["[More],", "[Settings (v2)],", "[Run/Settings]", "[Settings],note"] {
+        let sheet = format!("[Top]\nx,y\n{next}\na,b\n1,2\n{next}\n3,4");
+        assert_eq!(csv("{a}", &sheet), Ok(vec![json!({"a": "1", "b": "2"})]), "{next}");
+    }
     assert_eq!(csv("{a}", "[Top]\na,x\n[Rows]\nb,a,c\n1,2,3\n[End]\n4").unwrap().len(), 1);
 }
 
