@@ -21,7 +21,7 @@ from kaon._output import Output
 # lost.
 _OUTPUT_TIMEOUT_SECONDS = 5
 _MOST_REPLIES = 4096
-_PICKLED = EventKind.PICKLED
+_PICKLED, _AFTER_MARK = EventKind.PICKLED, _frames.AFTER_MARK[0]
 
 # Its kind, its call's future and manifest if it has a call, and its data.
 _Event = tuple[EventKind, Any, Any]
@@ -105,7 +105,7 @@ class Pool:
                 return
             elif (event := events.popleft())[1] is None:
                 self._on_pool_event(event[0], event[2])
-            elif type(body := event[2]) is bytearray and body.endswith(_frames.AFTER_MARK):
+            elif type(body := event[2]) is bytearray and body and body[-1] == _AFTER_MARK:
                 sender, mark, _ = _frames.WAIT.unpack(body[-_frames.WAIT.size :])
                 del body[-_frames.WAIT.size :]
                 if not held:
@@ -125,7 +125,10 @@ class Pool:
         future, prepared = call
         try:
             if kind == _PICKLED:
-                value = _load_value(data)
+                try:
+                    value = _payload.load(data)
+                except BaseException as cause:
+                    raise pickle.UnpicklingError(f"can't unpickle the call's value: {cause!r}") from cause
                 if not self.calls.settle_if_unwatched(future, value):
                     future.set_result(value)
             elif kind == EventKind.VALUE:
@@ -174,13 +177,6 @@ class Pool:
             reply, kept = self.origin.answer(*pickle.loads(message))
         finally:
             self._replies.append((self.calls.share_as(sender, pickle.dumps(reply)), kept))
-
-
-def _load_value(body: bytearray) -> object:
-    try:
-        return _payload.load(body)
-    except BaseException as cause:
-        raise pickle.UnpicklingError(f"can't unpickle the call's value: {cause!r}") from cause
 
 
 def _disown_all() -> None:

@@ -42,8 +42,8 @@ def find(token: int) -> Any:
 
 def get(token: int) -> Any:
     """Pickles call this."""
-    found = find(token)
-    if found is None:
+    found = _by_token.get(token)
+    if found is None and (found := _kept.get(token)) is None:
         raise LookupError("it holds a function or a class that this process no longer has")
     return found
 
