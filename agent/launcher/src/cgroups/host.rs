@@ -6,20 +6,22 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
 
-use super::{Controller, Tree, Version, read, write};
+use super::files::{MOUNT, enable_controllers, read, write};
+use super::tree::{CgroupTree, CgroupVersion, Controller, PREFIX};
 
-pub const MOUNT: &str = "/sys/fs/cgroup";
-/// Version 2 keeps processes out of a cgroup whose children have limits, so the agent moves here.
+/// CgroupVersion 2 keeps processes out of a cgroup whose children have limits, so the agent moves here.
 const AGENT_LEAF: &str = "kaon-agent";
 
 /// Why an agent has no cgroups.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
 pub enum NoCgroups {
+    /// This controller is missing.
     #[error("the {0} controller is not mounted under {MOUNT}")]
     Unmounted(&'static str),
+    /// It can't write to this cgroup.
     #[error("it may not make cgroups in {}; run it as root, or alone in a unit with Delegate=yes", .0.display())]
     Forbidden(PathBuf),
+    /// A trial failed.
     #[error("making one failed: {0}")]
     Unusable(#[from] std::io::Error),
 }
@@ -48,18 +50,18 @@ fn directories(membership: &str, controller: &str) -> Vec<PathBuf> {
         .collect()
 }
 
-impl Tree {
-    /// Finds a place for one, and makes nothing there yet. Call it before any child is started: a process that
+impl CgroupTree {
+    /// Finds a place for a tree, and makes nothing there yet. Call it before any child is started: a process that
     /// `may_move` steps down into a leaf of a version 2 cgroup that it has to itself.
     pub fn find(may_move: bool) -> Result<Self, NoCgroups> {
         let own = |controller: Controller| {
             ancestry(controller).into_iter().next().ok_or(NoCgroups::Unmounted(controller.name()))
         };
-        let name = format!("{}{}", super::PREFIX, kaon_runtime::tls::hex(&kaon_runtime::tls::random::<6>()));
+        let name = format!("{}{}", PREFIX, kaon_runtime::tls::hex(&kaon_runtime::tls::random::<6>()));
         if Path::new(MOUNT).join("cgroup.controllers").exists() {
-            let (base, home) = place(&own(Controller::Memory)?, may_move)?;
+            let (base, home) = choose_base(&own(Controller::Memory)?, may_move)?;
             return Ok(Self {
-                version: Version::Two,
+                version: CgroupVersion::Two,
                 bases: Controller::ALL.map(|_| base.clone()),
                 home,
                 cpuset: None,
@@ -67,19 +69,19 @@ impl Tree {
             });
         }
         let [cpu, accounting, memory, pids] = Controller::ALL.map(|it| {
-            own(it).and_then(|dir| if is_ours(&dir) { Ok(dir) } else { Err(NoCgroups::Forbidden(dir)) })
+            own(it).and_then(|dir| if is_writable(&dir) { Ok(dir) } else { Err(NoCgroups::Forbidden(dir)) })
         });
         let bases = [cpu?, accounting?, memory?, pids?];
         let cpuset = ancestry_by_name("cpuset").into_iter().next();
-        Ok(Self { version: Version::One, home: bases[0].clone(), bases, cpuset, name })
+        Ok(Self { version: CgroupVersion::One, home: bases[0].clone(), bases, cpuset, name })
     }
 
-    /// Makes one for this process, which stays where it is, and removes it. Returns whether it had cpu weights.
+    /// Makes a tree for this process, which stays where it is, and removes it. Returns whether it had cpu weights.
     pub fn probe() -> Result<bool, NoCgroups> {
         Ok(Self::find(false)?.tried()?.weighs())
     }
 
-    /// Makes sure that it can be made.
+    /// Makes the tree once and removes it, to be sure that this works.
     pub fn tried(self) -> Result<Self, NoCgroups> {
         let opened = self.open().map(drop);
         self.sweep();
@@ -88,17 +90,17 @@ impl Tree {
 }
 
 /// The cgroup to make others in, and the one that this process is in afterwards.
-fn place(own: &Path, may_move: bool) -> Result<(PathBuf, PathBuf), NoCgroups> {
+fn choose_base(own: &Path, may_move: bool) -> Result<(PathBuf, PathBuf), NoCgroups> {
     let pid = std::process::id().to_string();
-    if is_ours(own) && lists_limits(own, "cgroup.controllers") {
+    if is_writable(own) && lists_limits(own, "cgroup.controllers") {
         // Only the root takes both processes and such children.
-        if super::hand_down(own).is_ok() {
+        if enable_controllers(own).is_ok() {
             return Ok((own.to_owned(), own.to_owned()));
         }
         let leaf = own.join(AGENT_LEAF);
         if may_move && read(own, "cgroup.procs").is_some_and(|all| all == pid) {
             let _ = fs::create_dir(&leaf);
-            if write(&leaf, "cgroup.procs", &pid).and_then(|()| super::hand_down(own)).is_ok() {
+            if write(&leaf, "cgroup.procs", &pid).and_then(|()| enable_controllers(own)).is_ok() {
                 return Ok((own.to_owned(), leaf));
             }
         }
@@ -108,7 +110,7 @@ fn place(own: &Path, may_move: bool) -> Result<(PathBuf, PathBuf), NoCgroups> {
         .ancestors()
         .take_while(|dir| *dir != Path::new(MOUNT) && !is_limited(dir))
         .filter_map(Path::parent);
-    let mut usable = above.filter(|dir| is_ours(dir) && lists_limits(dir, "cgroup.subtree_control"));
+    let mut usable = above.filter(|dir| is_writable(dir) && lists_limits(dir, "cgroup.subtree_control"));
     usable
         .next()
         .map(|base| (base.to_owned(), own.to_owned()))
@@ -126,7 +128,7 @@ fn is_limited(dir: &Path) -> bool {
         || LIMITS.iter().filter_map(|file| read(dir, file)).any(|it| !it.is_empty() && !it.starts_with("max"))
 }
 
-fn is_ours(dir: &Path) -> bool {
+fn is_writable(dir: &Path) -> bool {
     [dir.to_owned(), dir.join("cgroup.procs")]
         .iter()
         .all(|path| rustix::fs::access(path, Access::WRITE_OK).is_ok())

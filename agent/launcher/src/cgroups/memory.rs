@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use super::meter::field;
-use super::{Controller, IDLE_SUFFIX, Tree, Version, ancestry, read, subdirectories};
+use super::files::{field, read, subdirectories};
+use super::host::ancestry;
+use super::tree::{CgroupTree, CgroupVersion, Controller, IDLE_SUFFIX};
 
 /// In bytes, of a cgroup and all below it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct MemoryUse {
+pub(crate) struct MemoryUse {
     pub anonymous: u64,
     /// Shared memory, and files in a tmpfs.
     pub shared: u64,
@@ -18,7 +19,7 @@ impl MemoryUse {
         Self::parse(&read(dir, "memory.stat").unwrap_or_default())
     }
 
-    /// Version 1 has the sums under `total_`, and version 2 has only sums.
+    /// CgroupVersion 1 has the sums under `total_`, and version 2 has only sums.
     fn parse(stat: &str) -> Self {
         Self {
             anonymous: field(stat, "total_rss") + field(stat, "anon"),
@@ -31,28 +32,29 @@ impl MemoryUse {
     }
 }
 
-impl Tree {
+impl CgroupTree {
     /// Of all tasks, and the launchers.
-    pub fn memory_use(&self) -> MemoryUse {
+    pub(crate) fn memory_use(&self) -> MemoryUse {
         let [ordinary, idle] = self.tops().map(|top| self.memory_use_of(&top));
         MemoryUse { anonymous: ordinary.anonymous + idle.anonymous, shared: ordinary.shared + idle.shared }
     }
 
-    pub fn memory_use_of(&self, name: &str) -> MemoryUse {
+    pub(crate) fn memory_use_of(&self, name: &str) -> MemoryUse {
         MemoryUse::of(&self.dir(Controller::Memory, name))
     }
 
     /// Whether files that ended tasks left in a tmpfs take up enough of this limit to harm another task.
-    pub fn has_leftovers(&self, name: &str, limit_bytes: u64) -> bool {
-        let (dir, most_bytes) = (self.dir(Controller::Memory, name), limit_bytes / 64);
+    pub(crate) fn has_leftovers(&self, name: &str, limit_bytes: u64) -> bool {
+        let (dir, max_bytes) = (self.dir(Controller::Memory, name), limit_bytes / 64);
         // That file is far quicker to read, but counts the page cache too.
-        let file = if self.version == Version::One { "memory.usage_in_bytes" } else { "memory.current" };
+        let file =
+            if self.version == CgroupVersion::One { "memory.usage_in_bytes" } else { "memory.current" };
         let charged_bytes = read(&dir, file).and_then(|text| text.parse::<u64>().ok());
-        charged_bytes > Some(most_bytes) && MemoryUse::of(&dir).shared > most_bytes
+        charged_bytes > Some(max_bytes) && MemoryUse::of(&dir).shared > max_bytes
     }
 
     /// The names of the cgroups that all launchers have made for single tasks.
-    pub fn task_cgroups(&self) -> impl Iterator<Item = String> {
+    pub(crate) fn task_cgroups(&self) -> impl Iterator<Item = String> {
         let below = |top: String| {
             subdirectories(&self.dir(Controller::Memory, &top)).map(move |name| format!("{top}/{name}"))
         };
@@ -68,10 +70,12 @@ impl Tree {
 /// A cgroup that this process is in or below, and whose memory is limited.
 pub struct MemoryLimit {
     dir: PathBuf,
+    /// The limit.
     pub bytes: u64,
 }
 
 impl MemoryLimit {
+    /// All limits that apply to this process.
     pub fn all() -> Vec<Self> {
         let limit = |dir: PathBuf| {
             let text = read(&dir, "memory.max").or_else(|| read(&dir, "memory.limit_in_bytes"))?;
@@ -80,6 +84,7 @@ impl MemoryLimit {
         ancestry(Controller::Memory).into_iter().filter_map(limit).collect()
     }
 
+    /// How much more its processes can take.
     pub fn left_bytes(&self) -> u64 {
         self.bytes.saturating_sub(MemoryUse::of(&self.dir).total())
     }

@@ -2,57 +2,69 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+
 use std::path::PathBuf;
 
-use super::{Controller, Tree, Version};
+use super::files::{field, number, read, text};
+use super::tree::{CgroupTree, CgroupVersion, Controller};
 
 /// What a cgroup has used, and uses now.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
+pub struct CgroupUsage {
     /// User and system time.
     pub cpu_us: [u64; 2],
+    /// Periods of a cpu quota that have passed.
     pub periods: u64,
+    /// Those in which it was throttled.
     pub throttled_periods: u64,
+    /// How long it was throttled.
     pub throttled_us: u64,
+    /// All memory that is charged to it.
     pub mem_bytes: u64,
+    /// Anonymous memory.
     pub rss_bytes: u64,
+    /// Page cache.
     pub cache_bytes: u64,
+    /// Its processes.
     pub processes: u64,
+    /// Their threads.
     pub threads: u64,
 }
 
-pub struct Meter {
-    version: Version,
-    /// In version 1, the exact time and its split. Version 2 has both in `cpu`.
+/// The open files of one cgroup.
+pub struct CgroupMeter {
+    version: CgroupVersion,
+    /// In version 1, the exact time and its split. CgroupVersion 2 has both in `cpu`.
     accounting: Option<[File; 2]>,
     cpu: File,
     memory: File,
     memory_kinds: File,
     processes: File,
-    /// Version 1 gives an open file the same list until that has gone unread for a second, so it is opened anew here.
+    /// CgroupVersion 1 gives an open file the same list until that has gone unread for a second, so it is opened anew here.
     processes_path: PathBuf,
     threads: File,
     /// The exact time at the last full reading.
     exact_time: Option<u64>,
-    pub usage: Usage,
+    /// The last sample.
+    pub usage: CgroupUsage,
 }
 
-impl Meter {
-    /// The most that it keeps open.
+impl CgroupMeter {
+    /// The most files that a meter keeps open.
     pub const FILES: u64 = 7;
 
-    pub fn open(tree: &Tree, name: &str) -> io::Result<Self> {
+    /// Opens the files of the cgroup of this name.
+    pub fn open(tree: &CgroupTree, name: &str) -> io::Result<Self> {
         let open = |controller, file: &str| File::open(tree.dir(controller, name).join(file));
         let (accounting, memory) = match tree.version {
-            Version::One => {
+            CgroupVersion::One => {
                 let files = [
                     open(Controller::Accounting, "cpuacct.usage")?,
                     open(Controller::Accounting, "cpuacct.stat")?,
                 ];
                 (Some(files), "memory.usage_in_bytes")
             }
-            Version::Two => (None, "memory.current"),
+            CgroupVersion::Two => (None, "memory.current"),
         };
         let processes_path = tree.dir(Controller::Pids, name).join("cgroup.procs");
         Ok(Self {
@@ -65,11 +77,11 @@ impl Meter {
             processes_path,
             threads: open(Controller::Pids, "pids.current")?,
             exact_time: None,
-            usage: Usage::default(),
+            usage: CgroupUsage::default(),
         })
     }
 
-    /// Renews `usage`. A cgroup that has not run has no other news but reclaimed memory, so unless it `must_read_all`,
+    /// Renews `usage`. A cgroup that has not run changes only by reclaimed memory, so unless it `must_read_all`,
     /// that takes one read.
     pub fn sample(&mut self, must_read_all: bool, buffer: &mut Vec<u8>) -> io::Result<()> {
         let exact_time = match &self.accounting {
@@ -79,22 +91,27 @@ impl Meter {
         if self.exact_time.replace(exact_time) == Some(exact_time) && !must_read_all {
             return Ok(());
         }
-        let (cpu, mut usage) = (text(&self.cpu, buffer)?, Usage::default());
+        let (cpu, mut usage) = (text(&self.cpu, buffer)?, CgroupUsage::default());
         (usage.periods, usage.throttled_periods) = (field(cpu, "nr_periods"), field(cpu, "nr_throttled"));
         usage.throttled_us = field(cpu, "throttled_usec") + field(cpu, "throttled_time") / 1000;
         usage.cpu_us = match &self.accounting {
             Some([_, split]) => cpu_us(self.version, text(split, buffer)?),
             None => cpu_us(self.version, cpu),
         };
-        let (kinds, names) = (text(&self.memory_kinds, buffer)?, [["rss", "cache"], ["anon", "file"]]);
-        [usage.rss_bytes, usage.cache_bytes] = names[self.version as usize].map(|name| field(kinds, name));
+        let kinds = text(&self.memory_kinds, buffer)?;
+        let (rss, cache) = match self.version {
+            CgroupVersion::One => ("rss", "cache"),
+            CgroupVersion::Two => ("anon", "file"),
+        };
+        usage.rss_bytes = field(kinds, rss);
+        usage.cache_bytes = field(kinds, cache);
         usage.mem_bytes = number(text(&self.memory, buffer)?);
         usage.threads = number(text(&self.threads, buffer)?);
-        // Listing them is the dearest read, and one thread is one process.
+        // Listing them is the most expensive read, and one thread is one process.
         usage.processes = if usage.threads <= 1 {
             usage.threads
         } else {
-            if self.version == Version::One
+            if self.version == CgroupVersion::One
                 && let Ok(fresh) = File::open(&self.processes_path)
             {
                 self.processes = fresh;
@@ -106,46 +123,21 @@ impl Meter {
     }
 }
 
-impl Tree {
-    /// As in [`Usage`].
-    pub fn cpu_us(&self, name: &str) -> [u64; 2] {
-        let file = if self.version == Version::One { "cpuacct.stat" } else { "cpu.stat" };
-        cpu_us(self.version, &super::read(&self.dir(Controller::Accounting, name), file).unwrap_or_default())
+impl CgroupTree {
+    /// A cgroup's user and system time.
+    pub(crate) fn cpu_us(&self, name: &str) -> [u64; 2] {
+        let file = if self.version == CgroupVersion::One { "cpuacct.stat" } else { "cpu.stat" };
+        cpu_us(self.version, &read(&self.dir(Controller::Accounting, name), file).unwrap_or_default())
     }
 }
 
-fn cpu_us(version: Version, text: &str) -> [u64; 2] {
-    /// Version 1 counts in `USER_HZ`, which is 100 wherever kaon runs.
+fn cpu_us(version: CgroupVersion, text: &str) -> [u64; 2] {
+    /// CgroupVersion 1 counts in `USER_HZ`, which is 100 wherever kaon runs.
     const TICK_US: u64 = 10_000;
     match version {
-        Version::One => ["user", "system"].map(|name| field(text, name) * TICK_US),
-        Version::Two => ["user_usec", "system_usec"].map(|name| field(text, name)),
+        CgroupVersion::One => ["user", "system"].map(|name| field(text, name) * TICK_US),
+        CgroupVersion::Two => ["user_usec", "system_usec"].map(|name| field(text, name)),
     }
-}
-
-/// The kernel makes such a file a page at a time, so one that is well short of a page is whole after one read.
-pub fn text<'a>(file: &File, buffer: &'a mut Vec<u8>) -> io::Result<&'a str> {
-    const PAGE: usize = 4096;
-    let mut length = 0;
-    loop {
-        if buffer.len() < length + PAGE {
-            buffer.resize(length + PAGE, 0);
-        }
-        let count = file.read_at(&mut buffer[length..], length as u64)?;
-        length += count;
-        if count < PAGE - 128 {
-            return str::from_utf8(&buffer[..length]).map_err(io::Error::other);
-        }
-    }
-}
-
-fn number(text: &str) -> u64 {
-    text.trim().parse().unwrap_or(0)
-}
-
-/// The number in the line `NAME NUMBER`, or 0.
-pub fn field(text: &str, name: &str) -> u64 {
-    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')).map_or(0, number)
 }
 
 #[cfg(test)]
@@ -155,7 +147,7 @@ mod tests {
     use kaon_schema::Resources;
 
     use super::*;
-    use crate::cgroups::Limits;
+    use crate::cgroups::tree::CgroupLimits;
 
     #[test]
     fn a_field_is_not_taken_for_one_whose_name_starts_the_same() {
@@ -165,18 +157,21 @@ mod tests {
 
     #[test]
     fn both_versions_give_microseconds() {
-        assert_eq!(cpu_us(Version::One, "user 150\nsystem 2\n"), [1_500_000, 20_000]);
-        assert_eq!(cpu_us(Version::Two, "usage_usec 12\nuser_usec 9\nsystem_usec 3\n"), [9, 3]);
+        assert_eq!(cpu_us(CgroupVersion::One, "user 150\nsystem 2\n"), [1_500_000, 20_000]);
+        assert_eq!(cpu_us(CgroupVersion::Two, "usage_usec 12\nuser_usec 9\nsystem_usec 3\n"), [9, 3]);
     }
 
     #[test]
     fn each_sample_counts_the_processes_anew() {
-        let Ok(tree) = Tree::find(false).and_then(Tree::tried) else { return };
+        let Ok(tree) = CgroupTree::find(false).and_then(CgroupTree::tried) else { return };
         let lock = tree.open().unwrap();
         let name = tree
-            .make(0, &Limits { needs: Resources::default(), pids: None, is_idle: false, is_service: false })
+            .make(
+                0,
+                &CgroupLimits { needs: Resources::default(), pids: None, is_idle: false, is_service: false },
+            )
             .unwrap();
-        let (mut meter, mut children) = (Meter::open(&tree, &name).unwrap(), Vec::new());
+        let (mut meter, mut children) = (CgroupMeter::open(&tree, &name).unwrap(), Vec::new());
         let counts = [(); 4].map(|()| {
             children.push(Command::new("sleep").arg("60").spawn().ok()?);
             tree.admit(&name, children.last()?.id()).ok()?;

@@ -1,0 +1,260 @@
+//! A job's template, completed with its image and its workdir, and prepared once for all of the job's tasks.
+
+use std::cell::Cell;
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use kaon_schema::message::{Assign, Task};
+use kaon_schema::{Filling, JobId, Outcome, Template, Word};
+
+use super::child::{AttributeChanges, ChildOutputs, OutputLocation, WriteMode};
+use super::variables::{THREADS, sets};
+use crate::environment::ProcessIdentity;
+use crate::environment::images::TaskRoot;
+use crate::environment::workdirs::{Workdir, WorkdirState};
+
+/// Where programs are looked for when a task has no `PATH`.
+const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
+
+/// What all tasks of one job share on this agent.
+pub struct Assignment {
+    pub(crate) job: JobId,
+    pub(crate) root: TaskRoot,
+    pub(crate) workdir: WorkdirState,
+    /// Whose lease it is in.
+    pub(crate) user: Rc<str>,
+    pub(super) agent: String,
+    pub(crate) template: Arc<Template>,
+    pub(crate) durable: bool,
+    /// `NAME=VALUE` entries, each ended by a NUL.
+    pub(super) env: Vec<u8>,
+    pub(super) env_starts: Vec<usize>,
+    /// The inherited `PWD`, if tasks start elsewhere and so get another.
+    old_pwd: Option<Vec<u8>>,
+    pub(super) attribute_changes: AttributeChanges,
+    pub(super) path: Vec<u8>,
+    max_input_bytes: usize,
+    pub(super) sets_threads: bool,
+    /// Which entry of the path held the program, where all tasks run the same one.
+    pub(super) found_at: Option<Cell<usize>>,
+}
+
+impl Assignment {
+    /// For the agent of this name, with no account or scratch folder.
+    pub fn new(assign: Assign, root: TaskRoot, agent: &str) -> Self {
+        Self::for_user(assign, root, WorkdirState::Plain, Rc::default(), agent)
+    }
+
+    /// The template stays as it came for as long as anything is awaited.
+    pub(crate) fn for_user(
+        assign: Assign,
+        mut root: TaskRoot,
+        workdir: WorkdirState,
+        user: Rc<str>,
+        agent: &str,
+    ) -> Self {
+        let Assign { job, mut template, durable, .. } = assign;
+        if let (TaskRoot::Image(image), WorkdirState::Plain | WorkdirState::Ready(_)) = (&root, &workdir) {
+            image.complete(Arc::make_mut(&mut template));
+            if template.argv.is_empty() {
+                root = TaskRoot::Missing("the image has no command of its own; give one after --".into());
+            }
+        }
+        if let (TaskRoot::Host | TaskRoot::Image(_), WorkdirState::Ready(workdir)) = (&root, &workdir) {
+            workdir.complete(Arc::make_mut(&mut template));
+        }
+        let mut sets_threads = template.env.iter().any(|entry| entry.text.starts_with(THREADS));
+        let mut env = template.inherited_env.clone();
+        if let Some(service) = &template.service {
+            env.extend(format!("KAON_SERVICE={}\0", service.name).bytes());
+        }
+        env.extend(format!("KAON_JOB={}\0KAON_AGENT={agent}\0", job.0).bytes());
+        let (mut env_starts, mut path, mut start) = (Vec::new(), DEFAULT_PATH, 0);
+        let mut old_pwd = None;
+        while let Ok(entry) = CStr::from_bytes_until_nul(&env[start..]) {
+            // The first entry of a name counts, and the task's own ports come after these.
+            let name = entry
+                .to_bytes()
+                .split(|&byte| byte == b'=')
+                .next()
+                .and_then(|name| name.strip_prefix(b"PORT"));
+            let is_port = name.is_some_and(|rest| rest == b"S" || rest.iter().all(u8::is_ascii_digit));
+            match entry.to_bytes().strip_prefix(b"PWD=").filter(|_| template.cwd != Word::default()) {
+                Some(pwd) => old_pwd = Some(pwd.to_vec()),
+                None if is_port && template.ports > 0 => {}
+                None => env_starts.push(start),
+            }
+            path = entry.to_bytes().strip_prefix(b"PATH=").unwrap_or(path);
+            sets_threads |= entry.to_bytes().starts_with(THREADS);
+            start += entry.count_bytes() + 1;
+        }
+        let found_at = template.starts_alike().then(Cell::default);
+        Self {
+            job,
+            root,
+            workdir,
+            user,
+            sets_threads,
+            agent: agent.to_owned(),
+            old_pwd,
+            attribute_changes: AttributeChanges::new(template.attributes.as_ref()),
+            path: path.to_vec(),
+            max_input_bytes: template.most_input_bytes(),
+            found_at,
+            template,
+            durable,
+            env,
+            env_starts,
+        }
+    }
+
+    pub(crate) fn is_awaiting(&self) -> bool {
+        matches!(self.root, TaskRoot::Awaited) || matches!(self.workdir, WorkdirState::Awaited(_))
+    }
+
+    /// The same, now that its image or its workdir has come or failed.
+    pub(crate) fn with(&self, root: TaskRoot, workdir: WorkdirState) -> Self {
+        let assign = Assign {
+            job: self.job,
+            template: self.template.clone(),
+            durable: self.durable,
+            ..Assign::default()
+        };
+        Self::for_user(assign, root, workdir, self.user.clone(), &self.agent)
+    }
+
+    /// For a script that runs beside one of its tasks.
+    pub(crate) fn for_script(&self, script: &str, timeout_us: u64) -> Self {
+        let argv = ["/bin/sh", "-c", script].map(Word::literal).to_vec();
+        let template = Template {
+            argv,
+            timeout_us: Some(timeout_us),
+            grace_us: None,
+            live: false,
+            stdout_path: None,
+            stderr_path: None,
+            ..(*self.template).clone()
+        };
+        let assign = Assign { job: self.job, template: Arc::new(template), ..Assign::default() };
+        let (root, workdir, user) = (self.root.clone(), self.workdir.clone(), self.user.clone());
+        Self { root, workdir, user, ..Self::new(assign, TaskRoot::Host, &self.agent) }
+    }
+
+    /// Gives a task's output files, or says why it can't start.
+    pub(crate) fn admit(&self, task: &Task) -> Result<Option<Rc<ChildOutputs>>, (Outcome, String)> {
+        match (&self.workdir, &self.root) {
+            (WorkdirState::Refused(why), _) => Err((Outcome::SpawnFailed, why.clone())),
+            (_, TaskRoot::Missing(why)) => Err((Outcome::BadContainer, why.clone())),
+            _ if task.input.len() > self.max_input_bytes => Err((
+                Outcome::SpawnFailed,
+                "with its input in it, the command is too long; pass large data in a file".into(),
+            )),
+            _ => {
+                self.template.check_fields(&task.input).map_err(|why| (Outcome::SpawnFailed, why))?;
+                self.output_files(task).map_err(|why| (Outcome::BadDirectory, why))
+            }
+        }
+    }
+
+    /// Absent where its tasks run as the agent does.
+    pub(crate) fn account(&self) -> Option<&Rc<ProcessIdentity>> {
+        self.workdir()?.account.as_ref()
+    }
+
+    /// The user id that its tasks start with.
+    pub(crate) fn uid(&self) -> u32 {
+        match (self.account(), &self.root) {
+            (Some(account), _) => account.uid,
+            (None, TaskRoot::Image(image)) => image.identity.uid,
+            (None, _) => rustix::process::geteuid().as_raw(),
+        }
+    }
+
+    pub(crate) fn has_output_files(&self) -> bool {
+        self.template.stdout_path.is_some() || self.template.stderr_path.is_some()
+    }
+
+    /// The files for a task's output, which are on the host even for a container. The error is for the user.
+    fn output_files(&self, task: &Task) -> Result<Option<Rc<ChildOutputs>>, String> {
+        let Template { container, stdout_path, stderr_path, sandbox, .. } = &*self.template;
+        let (mut dir, filling) = (Vec::new(), Filling::new(task.index, &task.input));
+        let mut locate = |word: &Word| {
+            let mut path = Vec::new();
+            word.expand(&filling, &mut path);
+            dir.clear();
+            match (container, self.workdir().and_then(Workdir::scratch)) {
+                _ if path.starts_with(b"/") => return Ok(OutputLocation { path, untrusted_from: None }),
+                (None, _) => self.write_cwd(&filling, &mut dir),
+                (Some(_), Some(scratch)) => dir.extend(scratch),
+                (Some(_), None) => {
+                    let path = String::from_utf8_lossy(&path);
+                    return Err(format!(
+                        "output files are on the agent, outside the container; give {path:.200} as an absolute path"
+                    ));
+                }
+            }
+            let dir = dir.strip_suffix(b"/").unwrap_or(&dir);
+            let untrusted_from = (container.is_some() || !sandbox.is_empty()).then_some(dir.len());
+            Ok(OutputLocation { path: [dir, b"/", &path].concat(), untrusted_from })
+        };
+        let paths = [
+            stdout_path.as_ref().map(&mut locate).transpose()?,
+            stderr_path.as_ref().map(locate).transpose()?,
+        ];
+        let mode = if sandbox.is_empty() {
+            WriteMode::TemporaryName
+        } else {
+            WriteMode::InPlace { is_world_writable: container.is_some() }
+        };
+        Ok(self.has_output_files().then(|| Rc::new(ChildOutputs::new(paths, mode))))
+    }
+
+    fn workdir(&self) -> Option<&Workdir> {
+        if let WorkdirState::Ready(workdir) = &self.workdir { Some(workdir) } else { None }
+    }
+
+    /// What a shell would set `PWD` to, for a task that starts elsewhere than its caller. There is none where only the
+    /// file system could tell: after a `..` that follows a name, which may be a link's.
+    pub(super) fn pwd(&self, filling: &Filling<'_>) -> Option<PathBuf> {
+        let (old_pwd, mut cwd) = (self.old_pwd.as_ref()?, Vec::new());
+        self.template.cwd.expand(filling, &mut cwd);
+        let mut parts =
+            Path::new(OsStr::from_bytes(&cwd)).components().filter(|it| *it != Component::CurDir).peekable();
+        let goes_up = parts.peek() == Some(&Component::ParentDir);
+        let mut pwd =
+            PathBuf::from(OsStr::from_bytes(if goes_up { &self.template.base_dir } else { old_pwd }));
+        while parts.next_if_eq(&Component::ParentDir).is_some() {
+            pwd.pop();
+        }
+        for part in parts {
+            if part == Component::ParentDir {
+                return None;
+            }
+            pwd.push(part);
+        }
+        Some(pwd)
+    }
+
+    /// The `NAME=VALUE` that a task sets or inherits.
+    pub(super) fn entry(&self, name: &str, filling: &Filling<'_>) -> Option<Vec<u8>> {
+        let Some(word) = self.template.env.iter().find(|word| sets(&word.text, name)) else {
+            return self.env.split(|&byte| byte == 0).find(|entry| sets(entry, name)).map(<[u8]>::to_vec);
+        };
+        let mut entry = Vec::new();
+        word.expand(filling, &mut entry);
+        Some(entry)
+    }
+
+    /// Writes where a task starts into `out`, which is empty.
+    pub(super) fn write_cwd(&self, filling: &Filling<'_>, out: &mut Vec<u8>) {
+        let Template { cwd, base_dir, .. } = &*self.template;
+        cwd.expand(filling, out);
+        if !out.starts_with(b"/") {
+            let slash = (!out.is_empty() && !base_dir.ends_with(b"/")).then_some(&b'/');
+            out.splice(..0, base_dir.iter().chain(slash).copied());
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! What one task has to itself while it runs.
+
+pub(crate) mod cores;
+pub(crate) mod ports;
+
+use self::cores::ExclusiveCores;
+use self::ports::ReservedPort;
+use crate::cgroups::pool::TaskCgroup;
+use crate::devices::pool::{DeviceGrant, DeviceVariable};
+
+/// What a task has to itself, beside its slot.
+#[derive(Default)]
+pub(crate) struct TaskResources {
+    pub cgroup: Option<TaskCgroup>,
+    pub ports: Vec<ReservedPort>,
+    pub cores: Option<ExclusiveCores>,
+    pub _devices: Vec<DeviceGrant>,
+    /// The variables that name its devices.
+    pub variables: Vec<DeviceVariable>,
+    /// Its slot's cpus, rounded down.
+    pub whole_cpus: u64,
+}
+
+impl TaskResources {
+    pub fn port_numbers(&self) -> Vec<u32> {
+        self.ports.iter().map(|port| port.number.into()).collect()
+    }
+}

@@ -1,0 +1,36 @@
+//! How an agent starts a launcher.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cgroups::CgroupTree;
+use crate::devices::inventory::DeviceList;
+
+/// The argument that makes this program a launcher.
+pub const SUBCOMMAND: &str = "internal-launcher";
+/// The variable that holds its [`Setup`], in TOML.
+pub const SETUP_VARIABLE: &str = "KAON_LAUNCHER";
+
+/// What an agent tells its launchers at their start.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Setup {
+    /// The agent's name.
+    pub agent: String,
+    /// The agent's process.
+    pub agent_pid: i32,
+    /// Tells this start of the agent from every other on the host.
+    pub agent_key: String,
+    /// The devices that tasks can be given.
+    pub items: Vec<DeviceList>,
+    /// The agent's cgroups, if it has any.
+    pub cgroups: Option<CgroupTree>,
+    /// Whether the agent measures long tasks. If not, no cgroup is touched until a task needs one.
+    pub watches: bool,
+    /// The roots of the image cache, where containers can run.
+    pub roots: Option<OsString>,
+    /// The limit on open files that the agent started with.
+    pub open_files: Option<u64>,
+    /// The memory that the agent offers.
+    pub mem_bytes: u64,
+}

@@ -1,0 +1,425 @@
+//! The launcher's leases: which task starts next, and which recalled slots are free. No I/O.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use kaon_schema::message::{
+    Account, Freed, Kill, LauncherToAgent, Output, Reports, Resize, Returned, Task, Tasks,
+};
+use kaon_schema::{Chunk, ClaimId, LeaseId, Report, Resources, limits};
+use rustc_hash::FxHashMap;
+
+use crate::process::assignment::Assignment;
+
+/// The longest that a report waits to be batched with others, and only while its lease has tasks queued to go on with. Each
+/// message wakes three processes, which costs a tenth of a spawn.
+const REPORT_BATCH_TIME: Duration = Duration::from_millis(25);
+
+/// A task that waits for a slot.
+pub struct Queued {
+    /// The lease that it waits in.
+    pub lease: LeaseId,
+    /// The task.
+    pub task: Task,
+    /// What it shares with its job's other tasks.
+    pub assignment: Rc<Assignment>,
+    /// The size of its slot.
+    pub slot: Resources,
+    /// When it was queued.
+    pub since: Instant,
+}
+
+#[derive(Default)]
+struct LeaseQueue {
+    claim: ClaimId,
+    /// That of its first order.
+    account: Account,
+    slot: Resources,
+    slots: u32,
+    /// Its slots, and those that were recalled and are not free yet.
+    held: u32,
+    running: u32,
+    queue: VecDeque<Queued>,
+    assignment: Option<Rc<Assignment>>,
+    /// Output that it may still send. What a task leaves in its pipes is sent regardless, so it can be negative.
+    window_bytes: i64,
+    /// Reports that wait to be sent, each with when it was made.
+    reports: Vec<(Report, Instant)>,
+    report_bytes: u64,
+    /// When the oldest of `reports` has waited long enough.
+    reports_due: Option<Instant>,
+    is_listed_ready: bool,
+    is_parked: bool,
+}
+
+impl LeaseQueue {
+    fn is_durable(&self) -> bool {
+        self.assignment.as_ref().is_some_and(|assignment| assignment.durable)
+    }
+
+    fn can_start(&self) -> bool {
+        let has_task = self.queue.front().is_some_and(|next| !next.assignment.is_awaiting());
+        self.running < self.slots && has_task && self.window_bytes > 0 && !self.is_parked
+    }
+
+    fn send_reports(&mut self, id: LeaseId, now: Instant, outbox: &mut Vec<LauncherToAgent>) {
+        if !self.reports.is_empty() {
+            self.report_bytes = 0;
+            self.reports_due = None;
+            let held = |(report, since)| Report {
+                reported_us: now.saturating_duration_since(since).as_micros() as u64,
+                ..report
+            };
+            let reports = self.reports.drain(..).map(held).collect();
+            outbox.push(Reports { lease: id, claim: self.claim, reports, durable: self.is_durable() }.into());
+        }
+    }
+}
+
+/// All of a launcher's leases.
+#[derive(Default)]
+pub struct Queues {
+    leases: FxHashMap<LeaseId, LeaseQueue>,
+    /// Leases that may be able to start a task. They take turns.
+    ready: VecDeque<LeaseId>,
+    /// Those whose next task waits for cores or devices.
+    parked: Vec<LeaseId>,
+    /// Leases that may have reports to send or slots to free.
+    changed: BTreeSet<LeaseId>,
+    /// Messages for the agent, which the caller sends.
+    pub outbox: Vec<LauncherToAgent>,
+}
+
+impl Queues {
+    /// Adds a lease, or changes how many slots it has.
+    pub fn on_resize(&mut self, resize: &Resize) {
+        let lease = self.leases.entry(resize.lease).or_insert_with(|| {
+            let account = resize.account.clone().unwrap_or_default();
+            LeaseQueue { account, ..LeaseQueue::default() }
+        });
+        lease.claim = resize.claim;
+        lease.slots = resize.slots;
+        lease.held = lease.held.max(resize.slots);
+        lease.slot = resize.slot;
+        if resize.slots == 0 && !lease.queue.is_empty() {
+            self.give_back(resize.lease, u32::MAX);
+        }
+        self.changed.insert(resize.lease);
+        self.list_if_ready(resize.lease);
+    }
+
+    /// Sets the job that a lease's next tasks belong to.
+    pub fn on_assign(&mut self, id: LeaseId, assignment: Assignment) {
+        if let Some(lease) = self.leases.get_mut(&id) {
+            lease.assignment = Some(Rc::new(assignment));
+            lease.window_bytes = limits::LEASE_WINDOW_BYTES as i64;
+        }
+    }
+
+    pub(crate) fn claim(&self, id: LeaseId) -> ClaimId {
+        self.leases.get(&id).map(|lease| lease.claim).unwrap_or_default()
+    }
+
+    pub(crate) fn account(&self, id: LeaseId) -> Option<&Account> {
+        self.leases.get(&id).map(|lease| &lease.account)
+    }
+
+    /// Replaces those of a lease's jobs for which `renew` gives a new one.
+    pub(crate) fn renew(&mut self, id: LeaseId, renew: impl Fn(&Assignment) -> Option<Assignment>) {
+        let Some(lease) = self.leases.get_mut(&id) else { return };
+        // Neighbours mostly share one assignment, so the last old and new pair is remembered.
+        let mut done: Option<[Rc<Assignment>; 2]> = None;
+        for assignment in
+            lease.queue.iter_mut().map(|queued| &mut queued.assignment).chain(&mut lease.assignment)
+        {
+            done.take_if(|[old, _]| !Rc::ptr_eq(old, assignment));
+            done = done.or_else(|| renew(assignment).map(|new| [assignment.clone(), Rc::new(new)]));
+            if let Some([_, new]) = &done {
+                *assignment = new.clone();
+            }
+        }
+        self.list_if_ready(id);
+    }
+
+    /// How many of a lease's tasks run in slots that were recalled.
+    pub(crate) fn running_in_recalled_slots(&self, id: LeaseId) -> u32 {
+        self.leases.get(&id).map_or(0, |lease| lease.running.saturating_sub(lease.slots))
+    }
+
+    /// Queues the tasks that there is room for, and returns the rest.
+    pub fn on_tasks(&mut self, Tasks { lease: id, claim, tasks }: Tasks, now: Instant) {
+        let mut tasks = tasks.into_iter();
+        if let Some(lease) = self.leases.get_mut(&id).filter(|lease| lease.slots > 0)
+            && let Some(assignment) = &lease.assignment
+        {
+            let room =
+                (lease.slots as usize + limits::PREFETCH_TASKS as usize).saturating_sub(lease.queue.len());
+            let queued = |task| Queued {
+                lease: id,
+                task,
+                assignment: assignment.clone(),
+                slot: lease.slot,
+                since: now,
+            };
+            lease.queue.extend(tasks.by_ref().take(room).map(queued));
+        }
+        let indexes: Vec<u64> = tasks.map(|task| task.index).collect();
+        if !indexes.is_empty() {
+            self.outbox.push(Returned { lease: id, claim, indexes }.into());
+        }
+        self.list_if_ready(id);
+    }
+
+    /// Returns up to `count` tasks from the back of the queue, but none that is about to start.
+    pub fn take_back(&mut self, id: LeaseId, count: u32) {
+        if let Some(lease) = self.leases.get(&id) {
+            let startable =
+                if lease.window_bytes > 0 { lease.slots.saturating_sub(lease.running) } else { 0 };
+            let waiting = (lease.queue.len() as u32).saturating_sub(startable);
+            self.give_back(id, count.min(waiting));
+        }
+    }
+
+    /// Returns the tasks that it names and that have not started. Of a job's, that is all or none.
+    pub fn on_kill(&mut self, &Kill { lease: id, index, .. }: &Kill) {
+        let Some(index) = index else { return self.give_back(id, u32::MAX) };
+        let is_it =
+            |queued: &Queued| queued.task.index == index && queued.assignment.template.service.is_some();
+        if let Some(lease) = self.leases.get_mut(&id)
+            && let Some(at) = lease.queue.iter().position(is_it)
+        {
+            lease.queue.remove(at);
+            self.outbox.push(Returned { lease: id, claim: lease.claim, indexes: vec![index] }.into());
+        }
+    }
+
+    /// Returns up to `count` tasks from the back of the queue.
+    fn give_back(&mut self, id: LeaseId, count: u32) {
+        if let Some(lease) = self.leases.get_mut(&id) {
+            let kept = lease.queue.len().saturating_sub(count as usize);
+            let indexes = lease.queue.drain(kept..).map(|queued| queued.task.index).collect();
+            self.outbox.push(Returned { lease: id, claim: lease.claim, indexes }.into());
+        }
+    }
+
+    /// Adds to the output that a lease may send.
+    pub fn on_window(&mut self, id: LeaseId, bytes: u64) {
+        if let Some(lease) = self.leases.get_mut(&id) {
+            let widened = lease.window_bytes.saturating_add_unsigned(bytes);
+            lease.window_bytes = widened.min(limits::LEASE_WINDOW_BYTES as i64);
+        }
+        self.list_if_ready(id);
+    }
+
+    /// Whether a detached job's output is held up until the master has stored more.
+    pub fn waits_for_store(&self, id: LeaseId) -> bool {
+        self.leases.get(&id).is_some_and(|lease| lease.window_bytes <= 0 && lease.is_durable())
+    }
+
+    /// Whether a lease has credit for output.
+    pub fn may_send_output(&self, id: LeaseId) -> bool {
+        self.leases.get(&id).is_some_and(|lease| lease.window_bytes > 0)
+    }
+
+    /// The next task to start, which has a slot from now until it is [finished](Self::finish) or
+    /// [put back](Self::put_back).
+    pub fn next_to_start(&mut self) -> Option<Queued> {
+        while let Some(id) = self.ready.pop_front() {
+            let Some(lease) = self.leases.get_mut(&id) else { continue };
+            lease.is_listed_ready = false;
+            if lease.can_start() {
+                lease.running += 1;
+                let next = lease.queue.pop_front();
+                self.list_if_ready(id);
+                return next;
+            }
+        }
+        None
+    }
+
+    /// Takes back the task that [`Self::next_to_start`] gave last.
+    pub fn put_back(&mut self, queued: Queued) {
+        let id = queued.lease;
+        let lease = running_lease(&mut self.leases, id);
+        lease.running -= 1;
+        lease.queue.push_front(queued);
+        self.list_if_ready(id);
+    }
+
+    /// The same, and passes its lease over until [`Self::unpark`].
+    pub(crate) fn park(&mut self, queued: Queued) {
+        self.parked.push(queued.lease);
+        running_lease(&mut self.leases, queued.lease).is_parked = true;
+        self.put_back(queued);
+    }
+
+    pub(crate) fn unpark(&mut self) {
+        for id in std::mem::take(&mut self.parked) {
+            self.leases.entry(id).and_modify(|lease| lease.is_parked = false);
+            self.list_if_ready(id);
+        }
+    }
+
+    /// Sends a running task's output, against its lease's credit.
+    pub fn send_output(&mut self, id: LeaseId, chunk: Chunk) {
+        let lease = running_lease(&mut self.leases, id);
+        lease.window_bytes -= chunk.window_bytes() as i64;
+        self.outbox.push(Output { lease: id, claim: lease.claim, chunk, durable: lease.is_durable() }.into());
+    }
+
+    /// Frees a task's slot, and queues its report.
+    pub fn finish(&mut self, id: LeaseId, report: Report, now: Instant) {
+        let lease = running_lease(&mut self.leases, id);
+        lease.running -= 1;
+        lease.window_bytes -= report.output_bytes() as i64;
+        lease.report_bytes += report.window_bytes();
+        lease.reports.push((report, now));
+        lease.reports_due.get_or_insert(now + REPORT_BATCH_TIME);
+        if lease.report_bytes >= limits::BATCH_BYTES as u64 {
+            lease.send_reports(id, now, &mut self.outbox);
+        }
+        self.changed.insert(id);
+        self.list_if_ready(id);
+    }
+
+    /// Sends the reports that are due and frees slots, and says when more will be due. A lease's last `Freed` is
+    /// its last message.
+    pub fn end_turn(&mut self, now: Instant) -> Option<Instant> {
+        let mut soonest = None;
+        self.changed.retain(|&id| {
+            let Some(lease) = self.leases.get_mut(&id) else { return false };
+            let has_work_ahead = lease.queue.len() > lease.reports.len() && lease.window_bytes > 0;
+            let due = lease.reports_due.filter(|&due| has_work_ahead && now < due);
+            if due.is_none() {
+                lease.send_reports(id, now, &mut self.outbox);
+            }
+            let freed = lease.held - lease.slots.max(lease.running);
+            lease.held -= freed;
+            if freed > 0 {
+                self.outbox.push(Freed { lease: id, slots: freed }.into());
+            }
+            if lease.held == 0 {
+                self.leases.remove(&id);
+            }
+            soonest = soonest.into_iter().chain(due).min();
+            due.is_some()
+        });
+        soonest
+    }
+
+    fn list_if_ready(&mut self, id: LeaseId) {
+        if let Some(lease) = self.leases.get_mut(&id).filter(|lease| lease.can_start())
+            && !std::mem::replace(&mut lease.is_listed_ready, true)
+        {
+            self.ready.push_back(id);
+        }
+    }
+}
+
+fn running_lease(leases: &mut FxHashMap<LeaseId, LeaseQueue>, id: LeaseId) -> &mut LeaseQueue {
+    leases.get_mut(&id).expect("a lease lasts as long as a task runs in it")
+}
+
+#[cfg(test)]
+mod tests {
+    use kaon_schema::message::Assign;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::TaskRoot;
+
+    const LEASE: LeaseId = LeaseId(1);
+
+    fn leased(slots: u32) -> Queues {
+        let mut queues = Queues::default();
+        resize(&mut queues, slots);
+        queues.on_assign(LEASE, Assignment::new(Assign::default(), TaskRoot::Host, "node"));
+        queues
+    }
+
+    fn resize(queues: &mut Queues, slots: u32) {
+        queues.on_resize(&Resize { lease: LEASE, slots, ..Resize::default() });
+    }
+
+    fn send(queues: &mut Queues, indexes: std::ops::Range<u64>) {
+        let tasks = indexes.map(|index| Task { index, ..Task::default() }).collect();
+        queues.on_tasks(Tasks { lease: LEASE, tasks, ..Tasks::default() }, Instant::now());
+    }
+
+    #[test]
+    fn no_task_starts_while_the_lease_is_out_of_window() {
+        let mut queues = leased(1);
+        send(&mut queues, 0..2);
+        queues.next_to_start().unwrap();
+        let stdout = vec![0; limits::LEASE_WINDOW_BYTES as usize];
+        queues.finish(LEASE, Report { stdout, ..Report::default() }, Instant::now());
+        assert!(queues.next_to_start().is_none());
+        queues.on_window(LEASE, 1);
+        assert_eq!(queues.next_to_start().unwrap().task.index, 1);
+    }
+
+    #[test]
+    fn a_report_is_batched_only_briefly_and_only_behind_a_queue() {
+        for (tasks, waits) in [(1, false), (9, true)] {
+            let (mut queues, now) = (leased(1), Instant::now());
+            send(&mut queues, 0..tasks);
+            queues.next_to_start().unwrap();
+            queues.finish(LEASE, Report::default(), now);
+            assert_eq!(queues.end_turn(now), waits.then_some(now + REPORT_BATCH_TIME));
+            assert_eq!(queues.outbox.is_empty(), waits);
+            assert_eq!((queues.end_turn(now + REPORT_BATCH_TIME), queues.outbox.len()), (None, 1));
+        }
+    }
+
+    #[test]
+    fn tasks_beyond_the_queues_bound_are_returned() {
+        let mut queues = leased(1);
+        let max = u64::from(limits::PREFETCH_TASKS) + 1;
+        send(&mut queues, 0..max + 1);
+        let returned = Returned { lease: LEASE, indexes: vec![max], ..Returned::default() };
+        assert_eq!(queues.outbox, [returned.into()]);
+    }
+
+    proptest! {
+        #[test]
+        fn each_task_comes_back_once_and_no_slot_is_freed_under_one(
+            steps in prop::collection::vec((0..4u8, 0..6u32), 0..60),
+        ) {
+            let (mut queues, mut slots, mut held) = (leased(4), 4, 4);
+            let (mut sent, mut running, mut back) = (0, Vec::new(), BTreeSet::new());
+            let wind_down = [(3, 9), (1, 9)];
+            for (kind, count) in steps.into_iter().chain(wind_down) {
+                match kind {
+                    0 => {
+                        send(&mut queues, sent..sent + u64::from(count));
+                        sent += u64::from(count);
+                    }
+                    1 => running.drain(..running.len().min(count as usize)).for_each(|index| {
+                        queues.finish(LEASE, Report { index, ..Report::default() }, Instant::now());
+                    }),
+                    2 => queues.take_back(LEASE, count),
+                    _ => {
+                        slots -= count.min(slots);
+                        resize(&mut queues, slots);
+                    }
+                }
+                while let Some(queued) = queues.next_to_start() {
+                    running.push(queued.task.index);
+                    prop_assert!(running.len() <= slots as usize);
+                }
+                queues.end_turn(Instant::now());
+                for message in queues.outbox.drain(..) {
+                    match message {
+                        LauncherToAgent::Freed(freed) => held -= freed.slots,
+                        LauncherToAgent::Returned(it) => it.indexes.iter().for_each(|&index| assert!(back.insert(index))),
+                        LauncherToAgent::Reports(it) => it.reports.iter().for_each(|it| assert!(back.insert(it.index))),
+                        other => prop_assert!(false, "{other:?}"),
+                    }
+                }
+                prop_assert_eq!(held, slots.max(running.len() as u32));
+            }
+            prop_assert_eq!((held, back.len() as u64, queues.leases.len()), (0, sent, 0));
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Takes a task from its queue to its process: what it holds, its command and its pipes. Whatever can be made before the
+//! task comes is made then, which takes it off the task's path.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::rc::Rc;
+use std::time::Instant;
+
+use kaon_runtime::AdaptiveYield;
+use kaon_schema::message::Task;
+use rustix::process::{Resource, Rlimit};
+use rustix::time::ClockId;
+
+use super::queues::Queued;
+use crate::devices::container::ContainerDevices;
+use crate::isolation::Isolator;
+use crate::isolation::warm_container::{self, ContainerShape, WarmContainer};
+use crate::process::capture::Pipes;
+use crate::process::child::{ChildOutputs, ChildStdin, Confinement};
+use crate::process::command::ExecCommand;
+use crate::process::spawn::{ChildSpawner, SpawnedProcess};
+use crate::resources::TaskResources;
+use crate::resources::ports::ReservedPort;
+use crate::sys::descriptors::{CountedFd, DescriptorBudget, DescriptorUse};
+
+/// An instant, and the same on the clock that other processes can read.
+pub(crate) struct StartTime {
+    pub instant: Instant,
+    pub monotonic_ns: u64,
+}
+
+impl StartTime {
+    pub fn now() -> Self {
+        let clock = rustix::time::clock_gettime(ClockId::Monotonic);
+        Self {
+            instant: Instant::now(),
+            monotonic_ns: clock.tv_sec as u64 * 1_000_000_000 + clock.tv_nsec as u64,
+        }
+    }
+}
+
+pub(crate) struct Starter<'a> {
+    pub poller: BorrowedFd<'a>,
+    pub spawner: ChildSpawner,
+    pub descriptors: DescriptorBudget,
+    /// The pipes of tasks that have ended.
+    pub to_close: Vec<CountedFd>,
+    spare_pipes: Option<Pipes>,
+    warm_container: Option<WarmContainer>,
+    next_shape: Option<ContainerShape>,
+    adaptive_yield: AdaptiveYield,
+    next_id: u64,
+}
+
+impl<'a> Starter<'a> {
+    /// `open_files` is the limit that tasks get, where that isn't this process's own.
+    pub fn new(poller: BorrowedFd<'a>, open_files: Option<u64>) -> Self {
+        let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
+        let [rlim_cur, rlim_max] =
+            [open_files.or(current), maximum].map(|limit| limit.unwrap_or(libc::RLIM_INFINITY));
+        let raised = rlim_cur != rlim_max
+            && rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).is_ok();
+        let descriptors = if raised { rlim_max } else { rlim_cur };
+        Self {
+            poller,
+            spawner: ChildSpawner::new(raised.then_some(libc::rlimit { rlim_cur, rlim_max })),
+            descriptors: DescriptorBudget(descriptors as usize),
+            to_close: Vec::new(),
+            spare_pipes: None,
+            warm_container: None,
+            next_shape: None,
+            adaptive_yield: AdaptiveYield::default(),
+            next_id: 0,
+        }
+    }
+
+    pub fn has_descriptors(&mut self, purpose: DescriptorUse) -> bool {
+        if self.descriptors.has_room(purpose, self.spawner.lent_count()) {
+            return true;
+        }
+        self.close_unused();
+        self.descriptors.has_room(purpose, self.spawner.lent_count())
+    }
+
+    pub fn start(
+        &mut self,
+        queued: &Queued,
+        outputs: Option<Rc<ChildOutputs>>,
+        stdin: Option<ChildStdin>,
+        isolator: &mut Isolator,
+        now: Instant,
+    ) -> io::Result<(SpawnedProcess, TaskResources, StartTime)> {
+        let Queued { task, assignment, slot, .. } = queued;
+        let port = |n| match assignment.template.service.as_ref().and_then(|it| it.required_port(n)) {
+            Some(number) => Ok(ReservedPort::fixed(number)),
+            None => isolator.ports.take(),
+        };
+        let ports = (0..assignment.template.ports).map(port).collect::<io::Result<Vec<_>>>()?;
+        let wanted_cores = assignment.template.exclusive.then(|| slot.milli_cpus.0.div_ceil(1000) as usize);
+        let grants = isolator.devices.take(&slot.named)?;
+        let devices = match &assignment.template.container {
+            Some(container) => {
+                ContainerDevices::find(&grants, &container.volumes).map_err(io::Error::other)?
+            }
+            None => None,
+        };
+        let own = TaskResources {
+            cgroup: None,
+            ports,
+            variables: isolator.devices.variables(&grants, devices.as_ref()),
+            _devices: grants,
+            whole_cpus: slot.milli_cpus.0 / 1000,
+            cores: wanted_cores.map(|count| isolator.cores.take(count)).transpose()?,
+        };
+        let mut command = ExecCommand::new(assignment.clone(), task, &own);
+        command.outputs = outputs;
+        command.stdin = stdin;
+        let (shape, started) =
+            (ContainerShape::of(assignment, *slot).filter(|_| devices.is_none()), StartTime::now());
+        let is_ready = |it: &mut WarmContainer| {
+            it.until.is_some() && shape.as_ref().is_some_and(|shape| shape.matches(&it.shape))
+        };
+        let (process, resources) = match self.warm_container.take_if(is_ready) {
+            Some(WarmContainer { process, resources, .. }) => {
+                self.spawner.send_command(process.pid, command);
+                (process, resources)
+            }
+            None => {
+                let isolated = isolator.for_task(assignment, *slot, devices.as_ref())?;
+                self.spawn_isolated(command, isolated, isolator, now)?
+            }
+        };
+        if let Some(cores) = &own.cores {
+            cores.pin(process.pid);
+        }
+        self.next_shape = shape.or(self.next_shape.take());
+        Ok((process, TaskResources { cgroup: resources.cgroup, ..own }, started))
+    }
+
+    /// Call for every child that is reaped, since any may be the warm container.
+    pub fn on_reaped(&mut self, id: u64, isolator: &mut Isolator, now: Instant) {
+        if let Some(warm_container) = self.warm_container.take_if(|it| it.process.id == id) {
+            isolator.put_back(warm_container.resources, true, now);
+        }
+    }
+
+    /// Gets ready for the next task, and returns when to call it again. That task's pipes are made only when none runs: a new
+    /// child often waits for this thread's cpu.
+    pub fn prepare(&mut self, is_idle: bool, isolator: &mut Isolator, now: Instant) -> Option<Instant> {
+        if is_idle && self.spare_pipes.is_none() {
+            self.adaptive_yield.yield_if_cheap(now);
+            self.spare_pipes = self.take_pipes().ok();
+        }
+        let warm_container_due = self.keep_warm_container(isolator, now);
+        self.close_unused();
+        warm_container_due
+    }
+
+    pub fn dismiss_warm_container(&mut self) {
+        if let Some(warm_container) = &mut self.warm_container {
+            warm_container.dismiss();
+        }
+    }
+
+    /// Starts a warm container for the last container, or dismisses one that has waited in vain. Says when that is next due.
+    fn keep_warm_container(&mut self, isolator: &mut Isolator, now: Instant) -> Option<Instant> {
+        if let Some(shape @ ContainerShape { assignment, needs }) =
+            &self.next_shape.take().filter(|_| self.warm_container.is_none())
+            && self.has_descriptors(DescriptorUse::Task(3))
+        {
+            let unused = ExecCommand::new(assignment.clone(), &Task::default(), &TaskResources::default());
+            let spawned = isolator.for_task(assignment, *needs, None).and_then(|(resources, confinement)| {
+                self.spawn_isolated(unused, (resources, confinement.map(Confinement::waiting)), isolator, now)
+            });
+            let until = Some(now + warm_container::KEEP_TIME);
+            self.warm_container = spawned.ok().map(|(process, resources)| WarmContainer {
+                shape: shape.clone(),
+                process,
+                resources,
+                until,
+            });
+        }
+        let warm_container = self.warm_container.as_mut()?;
+        if warm_container.until? <= now {
+            warm_container.dismiss();
+        }
+        warm_container.until
+    }
+
+    fn spawn_isolated(
+        &mut self,
+        command: ExecCommand,
+        (resources, confinement): (TaskResources, Option<Confinement>),
+        isolator: &mut Isolator,
+        now: Instant,
+    ) -> io::Result<(SpawnedProcess, TaskResources)> {
+        match self.spawn(command, confinement, None) {
+            Ok(process) => Ok((process, resources)),
+            Err(error) => {
+                isolator.put_back(resources, true, now);
+                Err(error)
+            }
+        }
+    }
+
+    pub fn spawn(
+        &mut self,
+        command: ExecCommand,
+        confinement: Option<Confinement>,
+        namespace: Option<OwnedFd>,
+    ) -> io::Result<SpawnedProcess> {
+        let Pipes { id, captures, write_ends } = self.take_pipes()?;
+        let pid = self.spawner.spawn(
+            id,
+            command,
+            confinement,
+            write_ends.into_iter().chain(namespace).collect(),
+        )?;
+        Ok(SpawnedProcess { id, pid, captures })
+    }
+
+    fn take_pipes(&mut self) -> io::Result<Pipes> {
+        self.spare_pipes.take().map(Ok).unwrap_or_else(|| {
+            self.close_unused();
+            self.next_id += 1;
+            Pipes::new(self.next_id, self.poller)
+        })
+    }
+
+    fn close_unused(&mut self) {
+        self.to_close.clear();
+        self.spawner.take_back_descriptors();
+    }
+}
