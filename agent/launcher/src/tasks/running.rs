@@ -21,6 +21,8 @@ use crate::sys::syscalls::Exit;
 
 /// How long a task has from SIGTERM to SIGKILL, unless its job says otherwise.
 const GRACE: Duration = Duration::from_secs(1);
+/// The longest grace at an eviction. Another claim waits for the slot, so a job's own grace must not keep it.
+const MAX_EVICTION_GRACE: Duration = Duration::from_secs(30);
 /// The most reads of one pipe after its task's end. Only a writer outside the launcher's reach needs more.
 const LAST_READS: usize = 1024;
 
@@ -89,6 +91,12 @@ impl RunningTask {
             self.deadline =
                 Some(now + self.assignment.template.grace_us.map_or(GRACE, Duration::from_micros));
         }
+    }
+
+    /// Asks it to end, to free its slot. This also shortens a grace that has already begun.
+    pub fn evict(&mut self, now: Instant) {
+        self.end(Outcome::Evicted, true, now);
+        self.deadline = self.deadline.map(|due| due.min(now + MAX_EVICTION_GRACE));
     }
 
     /// Its timeout doesn't run while it may be blocked through no fault of its own.
@@ -242,5 +250,71 @@ fn failure_of_check(report: &Report) -> String {
         _ if report.succeeded() => String::new(),
         Some(line) => format!("{}: {line:.CHECK_OUTPUT_CHARS$}", report.sentence()),
         None => report.sentence(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+    use std::os::unix::process::CommandExt;
+    use std::process::Command;
+    use std::sync::Arc;
+
+    use kaon_schema::Template;
+    use kaon_schema::message::Assign;
+    use rustix::event::epoll;
+
+    use super::*;
+    use crate::environment::images::TaskRoot;
+    use crate::process::capture::Pipes;
+
+    const DAY: Duration = Duration::from_secs(86_400);
+
+    /// How long after `end` a task with this grace is killed.
+    fn time_to_kill(grace: Duration, end: impl FnOnce(&mut RunningTask, Instant)) -> Duration {
+        let mut child = Command::new("sleep").arg("60").process_group(0).spawn().unwrap();
+        let template = Template { grace_us: Some(grace.as_micros() as u64), ..Template::default() };
+        let assign = Assign { template: Arc::new(template), ..Assign::default() };
+        let poller = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+        let now = Instant::now();
+        let mut task = RunningTask {
+            lease: LeaseId(1),
+            assignment: Rc::new(Assignment::new(assign, TaskRoot::Host, "node")),
+            needs: Resources::default(),
+            resources: TaskResources::default(),
+            check: None,
+            is_watched: false,
+            captures: Pipes::new(1, poller.as_fd()).unwrap().captures,
+            outputs: None,
+            live: false,
+            started: now,
+            deadline: None,
+            suspended: None,
+            pid: Some(Pid::from_child(&child)),
+            lingering: None,
+            earlier_oom_kills: None,
+            report: Report::default(),
+        };
+        end(&mut task, now);
+        assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGTERM));
+        task.deadline.unwrap() - now
+    }
+
+    #[test]
+    fn an_evicted_task_gets_its_grace_only_up_to_30_seconds() {
+        assert_eq!(time_to_kill(DAY, RunningTask::evict), Duration::from_secs(30));
+        assert_eq!(time_to_kill(Duration::from_secs(5), RunningTask::evict), Duration::from_secs(5));
+    }
+
+    #[test]
+    fn a_canceled_task_keeps_its_whole_grace_unless_it_is_then_evicted() {
+        let cancel = |task: &mut RunningTask, now| task.end(Outcome::Canceled, true, now);
+        assert_eq!(time_to_kill(DAY, cancel), DAY);
+        let cancel_and_evict = |task: &mut RunningTask, now| {
+            cancel(task, now);
+            task.evict(now);
+            assert_eq!(task.report.outcome, Outcome::Canceled);
+        };
+        assert_eq!(time_to_kill(DAY, cancel_and_evict), Duration::from_secs(30));
     }
 }

@@ -133,7 +133,7 @@ impl<'a> TaskTable<'a> {
         let goes_on = |task: &RunningTask| task.pid.is_some() && task.report.outcome == Outcome::Exited;
         ids.sort_by_key(|&id| (goes_on(&self.running[&id]), std::cmp::Reverse(id)));
         for id in ids.into_iter().take(count as usize) {
-            self.end(id, Outcome::Evicted, true, now);
+            self.change(id, |task| task.evict(now));
         }
     }
 
