@@ -1,5 +1,7 @@
-//! The dashboard and `/api/v1/`. It is an ordinary client of the master: its threads make each request with that
-//! request's own token, so no shard does its work and the master's checks apply.
+//! The dashboard and its API, `/api/v1/`.
+//!
+//! This runs in the master's process, but as an ordinary client on a blocking pool. It passes each request to the master
+//! with that request's own token, so no shard does its work, and the master's access checks apply.
 
 mod api;
 mod files;
@@ -8,33 +10,35 @@ mod reply;
 mod summary;
 mod timeline;
 
-use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use kaon_runtime::http::Visits;
+use kaon_runtime::http::HttpHandler;
 use kaon_schema::message::Endpoint;
 
 use crate::api::Api;
 pub use crate::query::{decode, parameter};
+use crate::reply::ApiError;
 pub use crate::reply::{status_of, with_type};
 use crate::summary::SummaryCache;
 
-const THREADS: usize = 4;
-
-/// Starts the threads that answer `visits`, as clients of the master at `endpoint`.
-pub fn start(visits: &Visits, endpoint: &Endpoint) -> io::Result<()> {
+/// Makes `handler` answer requests, as a client of the master at `endpoint`.
+pub fn start(handler: &HttpHandler, endpoint: &Endpoint) {
+    let endpoint = endpoint.clone();
     let summaries = Arc::new(SummaryCache::default());
-    for number in 0..THREADS {
-        let (visits, mut api) = (visits.clone(), Api::new(endpoint.clone(), summaries.clone()));
-        kaon_runtime::spawn_pinned(format!("web-{number}"), None, move || {
-            visits.serve(|request| {
-                let answer = match request.uri().path().strip_prefix("/api/v1/") {
-                    Some(route) => api.answer(route, request).map(|value| reply::json(&value)),
-                    None => files::answer(request),
-                };
-                answer.unwrap_or_else(reply::ApiError::into_response)
-            })
-        })?;
-    }
-    Ok(())
+    // Each keeps its connection between requests. There are never more than the handler has threads.
+    let idle_clients = Mutex::new(Vec::new());
+    handler.start(move |request| {
+        let Some(route) = request.uri().path().strip_prefix("/api/v1/") else {
+            return files::answer(request).unwrap_or_else(ApiError::into_response);
+        };
+        let lock_idle = || idle_clients.lock().unwrap_or_else(PoisonError::into_inner);
+        let idle = lock_idle().pop();
+        let mut api = idle.unwrap_or_else(|| Api::new(endpoint.clone(), summaries.clone()));
+        let answer = api.answer(route, request);
+        lock_idle().push(api);
+        match answer {
+            Ok(value) => reply::json(&value),
+            Err(error) => error.into_response(),
+        }
+    });
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bpaf::Bpaf;
 use kaon_master::{Config, Ending, Host, MesosConfig, ServeError, UserPolicy};
-use kaon_runtime::http::{Handler, Visits};
+use kaon_runtime::http::HttpHandler;
 use kaon_runtime::{Access, StartError};
 use kaon_schema::message::{Endpoint, Role, UserInfo};
 
@@ -116,7 +116,7 @@ pub fn serve(given: MasterArgs) -> Result<u8, Failure> {
     let mut daemon = Daemon::begin(&common)?;
     let cores = daemon.topology.place_master(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
     let (state_dir, http_insecure) = (common.state_dir()?, common.http_insecure);
-    let (handler, visits) = Handler::new();
+    let handler = HttpHandler::default();
     let config = Config {
         library_dir: library_dir.unwrap_or(state_dir.clone()),
         state_dir,
@@ -124,7 +124,7 @@ pub fn serve(given: MasterArgs) -> Result<u8, Failure> {
         advertise,
         http: with_last_port(http, 1),
         http_insecure,
-        handler,
+        handler: handler.clone(),
         cores,
         agent_timeout,
         keep_jobs,
@@ -137,7 +137,7 @@ pub fn serve(given: MasterArgs) -> Result<u8, Failure> {
         }),
     };
     let mut process =
-        MasterProcess { daemon: &mut daemon, visits, state_dir: &config.state_dir, ports: [0; 3] };
+        MasterProcess { daemon: &mut daemon, handler, state_dir: &config.state_dir, ports: [0; 3] };
     if let Some(etcd) = etcd {
         return match kaon_master::serve_elected(&config, &etcd, &mut process).map_err(failure)? {
             Ending::Stopped => Ok(status::SUCCESS),
@@ -173,7 +173,7 @@ pub fn failure(error: ServeError) -> Failure {
 /// What the master calls back as it stands by and takes the lead.
 struct MasterProcess<'a> {
     daemon: &'a mut Daemon,
-    visits: Visits,
+    handler: HttpHandler,
     state_dir: &'a Path,
     ports: [u16; 3],
 }
@@ -190,7 +190,8 @@ impl Host for MasterProcess<'_> {
     }
 
     fn on_elected(&mut self, endpoint: &Endpoint) -> Result<(), StartError> {
-        Ok(kaon_web::start(&self.visits, endpoint)?)
+        kaon_web::start(&self.handler, endpoint);
+        Ok(())
     }
 }
 

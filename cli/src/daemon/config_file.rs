@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use bpaf::{OptionParser, ParseFailure, Parser};
-use kaon_runtime::state::{self, Entry};
+use kaon_runtime::state::{self, TomlEntry};
 use toml::Value;
 
 use crate::failure::Failure;
@@ -19,7 +19,7 @@ pub fn merge_with_flags<T: 'static>(file: &Path, parser: impl Parser<T> + 'stati
     reject_daemon_files(file, &entries)?;
     let (flags, given) = (LongFlag::all_of(&parser), Vec::from_iter(std::env::args_os().skip(2)));
     let mut words = given.clone();
-    for Entry { line, key, value } in &entries {
+    for TomlEntry { line, key, value } in &entries {
         let at_line = |fault: String| Failure::usage(format!("{}, line {line}: {fault}", file.display()));
         let Some(flag) = flags.iter().find(|flag| flag.name == *key) else {
             return Err(
@@ -38,7 +38,7 @@ pub fn merge_with_flags<T: 'static>(file: &Path, parser: impl Parser<T> + 'stati
 }
 
 /// Rejects access files and state files. They are TOML too, and are easily mistaken for a config file.
-fn reject_daemon_files(file: &Path, entries: &[Entry]) -> Result<(), Failure> {
+fn reject_daemon_files(file: &Path, entries: &[TomlEntry]) -> Result<(), Failure> {
     let has = |keys: &[&str]| entries.iter().any(|entry| keys.contains(&&*entry.key));
     let (kind, hint) = if has(&["masters", "certificate"]) {
         ("an access file", "give it to an agent with --access, or name it in a config file as `access`")

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 pub use kaon_client::values::{count, duration, parallelism, port, positive, ranges, size};
-use kaon_runtime::cores::MOST_SHARDS;
+use kaon_runtime::cores::MAX_SHARDS;
 
 pub fn shards(text: String) -> Result<usize, String> {
-    let valid = text.parse().ok().filter(|shards| (1..=MOST_SHARDS).contains(shards));
-    valid.ok_or_else(|| format!("give a number of shards from 1 to {MOST_SHARDS}"))
+    let valid = text.parse().ok().filter(|shards| (1..=MAX_SHARDS).contains(shards));
+    valid.ok_or_else(|| format!("give a number of shards from 1 to {MAX_SHARDS}"))
 }
 
 pub fn agent_name(text: String) -> Result<String, &'static str> {

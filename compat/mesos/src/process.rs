@@ -7,7 +7,7 @@ use kaon_schema::{Container, Template, Volume, Word};
 
 use crate::Uri;
 use crate::json::{Given, refuse_any};
-use crate::task::{self, CommandInfo, ContainerInfo, Docker};
+use crate::task::{self, CommandInfo, ContainerInfo, Docker, DurationInfo, Parsed, TaskInfo};
 
 const MAX_URIS: usize = 256;
 
@@ -23,8 +23,31 @@ pub struct MesosProcess {
     pub is_docker: bool,
 }
 
+impl TaskInfo {
+    /// The process to start: the task's own command, or its executor's.
+    pub fn process(&self) -> Result<MesosProcess, String> {
+        if self.max_completion_time.is_some_and(|time| time.nanoseconds < 0) {
+            return Err("`max_completion_time` can't be negative; give 0 for no limit".into());
+        }
+        if let Some(Parsed { fields: executor, .. }) = &self.executor {
+            let command =
+                executor.command.as_ref().ok_or("kaon has no default executor; give `executor.command`")?;
+            return MesosProcess::new(command, executor.container.as_ref(), None);
+        }
+        const WATCH: &str = "check it from the framework, or run it as a service";
+        refuse_any([
+            (self.health_check, "`health_check` on a command task", WATCH),
+            (self.check, "`check` on a command task", WATCH),
+            (self.limits, "`limits`", "memory is limited to the `mem` resource, and cpus are a weight"),
+        ])?;
+        let command = self.command.as_ref().ok_or("a task has exactly one of `command` and `executor`")?;
+        let time_limit = self.max_completion_time.map(DurationInfo::get).filter(|time| !time.is_zero());
+        MesosProcess::new(command, self.container.as_ref(), time_limit)
+    }
+}
+
 impl MesosProcess {
-    pub(crate) fn new(
+    fn new(
         command: &CommandInfo,
         container: Option<&ContainerInfo>,
         time_limit: Option<Duration>,

@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::json::{Given, nullable, refuse_any, signed};
-use crate::{MesosId, MesosProcess, Raw, Resource, ResourceSet};
+use crate::json::{Given, nullable, signed};
+use crate::{MesosId, Raw, Resource, ResourceSet};
 
 /// The fields of a message that kaon reads, and the whole message as it came.
 #[derive(Debug)]
@@ -36,27 +36,27 @@ pub struct TaskInfo {
     pub agent_id: MesosId,
     #[serde(default, deserialize_with = "nullable")]
     resources: Vec<Resource>,
-    command: Option<CommandInfo>,
+    pub(crate) command: Option<CommandInfo>,
     pub executor: Option<Parsed<ExecutorInfo>>,
-    container: Option<ContainerInfo>,
+    pub(crate) container: Option<ContainerInfo>,
     kill_policy: Option<KillPolicy>,
-    max_completion_time: Option<DurationInfo>,
+    pub(crate) max_completion_time: Option<DurationInfo>,
     #[serde(default)]
-    health_check: Given,
+    pub(crate) health_check: Given,
     #[serde(default)]
-    check: Given,
+    pub(crate) check: Given,
     #[serde(default)]
-    limits: Given,
+    pub(crate) limits: Given,
 }
 
 #[derive(Debug, Deserialize)]
 pub struct ExecutorInfo {
     pub executor_id: MesosId,
     pub name: Option<String>,
-    command: Option<CommandInfo>,
+    pub(crate) command: Option<CommandInfo>,
     #[serde(default, deserialize_with = "nullable")]
     resources: Vec<Resource>,
-    container: Option<ContainerInfo>,
+    pub(crate) container: Option<ContainerInfo>,
     shutdown_grace_period: Option<DurationInfo>,
     /// A hash in place of the data, which may be large.
     #[serde(default)]
@@ -171,9 +171,9 @@ pub struct KillPolicy {
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
-struct DurationInfo {
+pub(crate) struct DurationInfo {
     #[serde(deserialize_with = "signed")]
-    nanoseconds: i64,
+    pub(crate) nanoseconds: i64,
 }
 
 #[derive(Debug, Default)]
@@ -192,7 +192,7 @@ impl KillPolicy {
 }
 
 impl DurationInfo {
-    fn get(self) -> Duration {
+    pub(crate) fn get(self) -> Duration {
         Duration::from_nanos(self.nanoseconds.max(0) as u64)
     }
 }
@@ -210,27 +210,6 @@ impl TaskInfo {
             }
             _ => Ok(needs),
         }
-    }
-
-    /// The process to start: the task's own command, or its executor's.
-    pub fn process(&self) -> Result<MesosProcess, String> {
-        if self.max_completion_time.is_some_and(|time| time.nanoseconds < 0) {
-            return Err("`max_completion_time` can't be negative; give 0 for no limit".into());
-        }
-        if let Some(Parsed { fields: executor, .. }) = &self.executor {
-            let command =
-                executor.command.as_ref().ok_or("kaon has no default executor; give `executor.command`")?;
-            return MesosProcess::new(command, executor.container.as_ref(), None);
-        }
-        const WATCH: &str = "check it from the framework, or run it as a service";
-        refuse_any([
-            (self.health_check, "`health_check` on a command task", WATCH),
-            (self.check, "`check` on a command task", WATCH),
-            (self.limits, "`limits`", "memory is limited to the `mem` resource, and cpus are a weight"),
-        ])?;
-        let command = self.command.as_ref().ok_or("a task has exactly one of `command` and `executor`")?;
-        let time_limit = self.max_completion_time.map(DurationInfo::get).filter(|time| !time.is_zero());
-        MesosProcess::new(command, self.container.as_ref(), time_limit)
     }
 
     /// The time from SIGTERM to SIGKILL, if the task sets one.

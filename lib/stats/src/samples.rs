@@ -74,7 +74,9 @@ mod tests {
 
     fn rounds(values: &[u64]) -> Samples {
         let mut samples = Samples::default();
-        values.iter().for_each(|&value| samples.add_round(vec![value]));
+        for &value in values {
+            samples.add_round(vec![value]);
+        }
         samples
     }
 

@@ -12,7 +12,7 @@ use hyper::{Method, Request};
 use kaon_client::detached::{JobRef, Jobs};
 use kaon_client::services::Services;
 use kaon_client::{JobInfo, Line, json};
-use kaon_runtime::http::Bearer;
+use kaon_runtime::http::BearerToken;
 use kaon_schema::message::Endpoint;
 use serde_json::Value;
 
@@ -35,7 +35,7 @@ impl Api {
     }
 
     pub fn answer(&mut self, route: &str, request: &Request<Bytes>) -> ApiResult {
-        let Bearer(token) = request.extensions().get().ok_or_else(ApiError::unauthorized)?;
+        let BearerToken(token) = request.extensions().get().ok_or_else(ApiError::unauthorized)?;
         let parts = Vec::from_iter(route.split('/').map(query::decode));
         let parts = Vec::from_iter(parts.iter().map(String::as_str));
         let query = Query(request.uri().query().unwrap_or_default());

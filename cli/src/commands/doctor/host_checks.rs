@@ -40,10 +40,10 @@ fn io_uring(host: &HostFacts) -> DoctorFinding {
     match (&*host.forced_io, &host.uring) {
         ("" | "uring", Ok(())) => check.ok("it works"),
         ("epoll", _) => check.ok("it is not used, since KAON_IO asks for epoll"),
-        ("", Err(why)) => check.warning(format!("kaon runs on epoll, since {why}"), why.cure()),
+        ("", Err(why)) => check.warning(format!("kaon runs on epoll, since {why}"), why.hint()),
         ("uring", Err(why)) => check.error(
             format!("KAON_IO asks for io_uring, and {why}"),
-            format!("unset KAON_IO to run on epoll, or {}", why.cure()),
+            format!("unset KAON_IO to run on epoll, or {}", why.hint()),
         ),
         (other, _) => check.error(format!("KAON_IO can't be `{other}`"), "give uring or epoll, or unset it"),
     }
@@ -54,7 +54,7 @@ fn memlock(host: &HostFacts) -> DoctorFinding {
     let limit = host.memlock_bytes.map_or("no limit".into(), |bytes| format!("{} KiB", bytes >> 10));
     match &host.uring {
         Err(why @ UringError::LockedMemory(_)) if host.forced_io != "epoll" => {
-            check.warning(format!("{limit} is too little for io_uring"), why.cure())
+            check.warning(format!("{limit} is too little for io_uring"), why.hint())
         }
         _ => check.ok(limit),
     }

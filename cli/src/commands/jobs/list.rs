@@ -144,13 +144,17 @@ pub fn tasks(
         sink.write(Stream::Stdout, line.as_bytes())
     };
     let Some((job, indexes)) = job.zip(indexes) else {
-        return jobs.running(job)?.into_iter().try_for_each(print);
+        for task in jobs.running(job)? {
+            print(task)?;
+        }
+        return Ok(());
     };
     let mut indexes = indexes.into_iter().flatten().peekable();
     while indexes.peek().is_some() {
-        jobs.tasks(job, &Vec::from_iter(indexes.by_ref().take(limits::RECONCILE_TASKS)))?
-            .into_iter()
-            .try_for_each(&mut print)?;
+        let batch = Vec::from_iter(indexes.by_ref().take(limits::RECONCILE_TASKS));
+        for task in jobs.tasks(job, &batch)? {
+            print(task)?;
+        }
     }
     Ok(())
 }

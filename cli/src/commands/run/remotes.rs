@@ -13,6 +13,8 @@ impl Remotes {
     }
 
     pub fn each(&self, act: impl Fn(&Remote)) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(act);
+        for remote in self.0.lock().unwrap_or_else(PoisonError::into_inner).iter() {
+            act(remote);
+        }
     }
 }
