@@ -102,9 +102,10 @@ def main() -> None:
         found["single"] = [nanoseconds(lambda: gather([submit()])) for _ in range(min(flood // 5, 3000))]
         found["flood"] = [flood * 10**9 // nanoseconds(lambda: gather([submit() for _ in range(flood)]))]
         if executor is not None:
-            started = time.perf_counter_ns()
-            in_function = sum(executor.map(work, range(min(flood, 20_000))))
-            found["map"] = [in_function * 10**6 // (workers * (time.perf_counter_ns() - started))]
+            for key, chunksize, items in [("map", 1, min(flood, 20_000)), ("chunks", 100, 20_000)]:
+                started = time.perf_counter_ns()
+                in_function = sum(executor.map(work, range(items), chunksize=chunksize))
+                found[key] = [in_function * 10**6 // (workers * (time.perf_counter_ns() - started))]
         if executor is not None and importlib.util.find_spec("numpy"):
             array = importlib.import_module("numpy").ones(100_000_000 // 8)
             found["array"] = [nanoseconds(lambda: executor.submit(same, array).result()) for _ in range(3)]

@@ -88,16 +88,16 @@ impl Report {
     }
 
     pub fn ratio_target(&mut self, what: &str, measured: Estimate, bound: Bound) {
-        self.targets.push(Target { what: what.to_owned(), unit: Unit::Ratio, measured, bound });
+        self.estimate_target(what, Unit::Ratio, measured, bound);
     }
 
+    pub fn estimate_target(&mut self, what: &str, unit: Unit, measured: Estimate, bound: Bound) {
+        self.targets.push(Target { what: what.to_owned(), unit, measured, bound });
+    }
+
+    /// For a figure that is read once, such as a size or a count, and so has no interval.
     pub fn target(&mut self, what: &str, unit: Unit, value: f64, bound: Bound) {
-        self.targets.push(Target {
-            what: what.to_owned(),
-            unit,
-            measured: Estimate { value, interval: None },
-            bound,
-        });
+        self.estimate_target(what, unit, Estimate { value, interval: None }, bound);
     }
 
     pub fn to_text(&self) -> String {

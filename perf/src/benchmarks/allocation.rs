@@ -172,12 +172,7 @@ pub fn decisions(settings: &Settings, report: &mut Report) -> Result<()> {
         let name = scene.name;
         report.row(&format!("{name}: 100"), Unit::Nanoseconds, &all[0]);
         report.row(&format!("{name}: 10,000"), Unit::Nanoseconds, &all[1]);
-        report.target(
-            &format!("{name}: p99"),
-            Unit::Nanoseconds,
-            all[1].percentile(99.0) as f64,
-            Bound::AtMost(20e3),
-        );
+        report.estimate_target(&format!("{name}: p99"), Unit::Nanoseconds, all[1].p99(), Bound::AtMost(20e3));
         report.ratio_target(
             &format!("{name}: p99 / that at 100"),
             tails[1].ratio_to(&tails[0]),

@@ -84,16 +84,17 @@ fn rust(settings: &Settings, report: &mut Report) -> Result<()> {
             rates.add_round(vec![PIPELINED.0 * 1_000_000_000 / time(|| pipeline(pool, PIPELINED.0))?]);
         }
         report.row(&label, Unit::PerSecond, &rates);
-        report.target(&label, Unit::PerSecond, rates.percentile(50.0) as f64, Bound::AtLeast(1e6));
+        report.estimate_target(&label, Unit::PerSecond, rates.median(), Bound::AtLeast(1e6));
     }
     Ok(())
 }
 
 /// A key in the script's output, its label and its unit.
-const MEASUREMENTS: [(&str, &str, Unit); 5] = [
+const MEASUREMENTS: [(&str, &str, Unit); 6] = [
     ("single", "one call", Unit::Nanoseconds),
     ("flood", "a submit each", Unit::PerSecond),
     ("map", "map, time in the function", Unit::Millionths),
+    ("chunks", "map with chunksize=100, time in the function", Unit::Millionths),
     ("array", "100 MB there and back", Unit::Nanoseconds),
     ("cold", "start to first result", Unit::Nanoseconds),
 ];
@@ -134,8 +135,18 @@ fn python(settings: &Settings, report: &mut Report) -> Result<()> {
             }
         }
     }
-    let median = |key| found[&(key, "kaon")].percentile(50.0) as f64;
-    report.target("Python, map, time in the function", Unit::Millionths, median("map"), Bound::AtLeast(85e4));
-    report.target("Python, start to first result", Unit::Nanoseconds, median("cold"), Bound::AtMost(150e6));
+    let median = |key| found[&(key, "kaon")].median();
+    report.estimate_target(
+        "Python, map, time in the function",
+        Unit::Millionths,
+        median("map"),
+        Bound::AtLeast(85e4),
+    );
+    report.estimate_target(
+        "Python, start to first result",
+        Unit::Nanoseconds,
+        median("cold"),
+        Bound::AtMost(150e6),
+    );
     Ok(())
 }

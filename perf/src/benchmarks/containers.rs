@@ -290,12 +290,7 @@ fn time_scrapes(settings: &Settings, yard: &Yard, most_ns: f64, report: &mut Rep
     });
     report.row(&format!("both pages, {count} containers, {} kB", bytes / 1000), Unit::Nanoseconds, &kaon);
     report.row("floor, a thread that has those bytes", Unit::Nanoseconds, &floor);
-    report.target(
-        &format!("p99 at {count}"),
-        Unit::Nanoseconds,
-        kaon.percentile(99.0) as f64,
-        Bound::AtMost(most_ns),
-    );
+    report.estimate_target(&format!("p99 at {count}"), Unit::Nanoseconds, kaon.p99(), Bound::AtMost(most_ns));
     Ok(())
 }
 

@@ -85,17 +85,22 @@ pub fn reconcile(settings: &Settings, report: &mut Report) -> Result<()> {
             Subject::timed(labels[1], 1, || check(implicit.running(None)?)),
         ];
         let (found, beats) = with_heartbeats(&cluster, || interleave(settings.rounds, subjects, report));
-        medians.push(Vec::from_iter(found?.iter().map(|(_, samples)| samples.percentile(50.0) as f64)));
+        medians.push(Vec::from_iter(found?.iter().map(|(_, samples)| samples.median())));
         if count == MILLION {
             judge_heartbeats(&cluster, &beats, report)?;
         }
     }
     for (at, kind) in ["explicit", "implicit"].into_iter().enumerate() {
-        report.target(&format!("{kind}, 100,000"), Unit::Nanoseconds, medians[0][at], Bound::AtMost(50e6));
+        report.estimate_target(
+            &format!("{kind}, 100,000"),
+            Unit::Nanoseconds,
+            medians[0][at],
+            Bound::AtMost(50e6),
+        );
         report.target(
             &format!("{kind}, 1,000,000 / 100,000"),
             Unit::Ratio,
-            medians[1][at] / medians[0][at],
+            medians[1][at].value / medians[0][at].value,
             Bound::AtMost(12.0),
         );
     }
@@ -158,7 +163,7 @@ pub fn restart(settings: &Settings, report: &mut Report) -> Result<()> {
         vec![Subject::new("SIGKILL to first answer", restart)],
         report,
     )?;
-    report.target("p50", Unit::Nanoseconds, found[0].1.percentile(50.0) as f64, Bound::AtMost(1e9));
+    report.estimate_target("p50", Unit::Nanoseconds, found[0].1.median(), Bound::AtMost(1e9));
     Ok(())
 }
 

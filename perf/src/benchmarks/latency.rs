@@ -92,6 +92,6 @@ pub fn cold(settings: &Settings, report: &mut Report) -> Result<()> {
         Subject::new("true", repeat(Command::new("true"))),
     ];
     let found = interleave(settings.rounds, subjects, report)?;
-    report.target("p50", Unit::Nanoseconds, found[0].1.percentile(50.0) as f64, Bound::AtMost(15e6));
+    report.estimate_target("p50", Unit::Nanoseconds, found[0].1.median(), Bound::AtMost(15e6));
     Ok(())
 }

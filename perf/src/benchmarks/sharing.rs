@@ -95,10 +95,10 @@ pub fn latecomer(settings: &Settings, report: &mut Report) -> Result<()> {
         })?;
         let label = format!("submit to spawn, {agents} × {cpus} cpus");
         report.row(&label, Unit::Nanoseconds, &starts);
-        report.target(
+        report.estimate_target(
             &format!("{label}, p50"),
             Unit::Nanoseconds,
-            starts.percentile(50.0) as f64,
+            starts.median(),
             Bound::AtMost(5e6),
         );
     }

@@ -38,12 +38,7 @@ pub fn submit(settings: &Settings, report: &mut Report) -> Result<()> {
         Subject::new("1,000,000 rows", || acknowledge(&large)),
     ];
     let found = interleave(settings.rounds.div_ceil(2), subjects, report)?;
-    report.target(
-        "1,000,000 rows",
-        Unit::Nanoseconds,
-        found[1].1.percentile(50.0) as f64,
-        Bound::AtMost(2e9),
-    );
+    report.estimate_target("1,000,000 rows", Unit::Nanoseconds, found[1].1.median(), Bound::AtMost(2e9));
     report.ratio_target("1,000,000 / 100,000", found[1].1.ratio_to(&found[0].1), Bound::AtMost(12.0));
     Ok(())
 }

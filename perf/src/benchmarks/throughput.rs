@@ -128,10 +128,10 @@ pub fn scheduling(settings: &Settings, report: &mut Report) -> Result<()> {
         report.row(&format!("{label}, by the clock"), Unit::PerSecond, per_wall);
     }
     let [alone, together, sharded] = [0, 1, 2].map(|at| &contenders[at].3[0]);
-    report.target(
+    report.estimate_target(
         "1 job, by the master's cpu time",
         Unit::PerSecond,
-        alone.percentile(50.0) as f64,
+        alone.median(),
         Bound::AtLeast(1e6),
     );
     report.ratio_target(

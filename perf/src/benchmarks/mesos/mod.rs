@@ -99,7 +99,7 @@ pub fn echo(settings: &Settings, report: &mut Report) -> Result<()> {
     let mut subjects = vec![Subject::new("pymesos, exec to exit", || time_command(&mut framework, 0, said))];
     subjects.extend(floors(&floor, ECHOES, ECHOES * "hello world\n".len() as u64));
     let found = interleave(settings.rounds, subjects, report)?;
-    report.target("p50", Unit::Nanoseconds, median(&found[0].1), Bound::AtMost(2e9));
+    report.estimate_target("p50", Unit::Nanoseconds, found[0].1.median(), Bound::AtMost(2e9));
     report
         .notes
         .push(format!("pymesos / the faster floor: {:.3}×", found[0].1.ratio_to(fastest(&found[1..])).value));
@@ -136,7 +136,7 @@ pub fn offer(settings: &Settings, report: &mut Report) -> Result<()> {
     };
     let subjects = vec![repeated("end to offer", offered), repeated("floor, end to a parent's wait", reaped)];
     let found = interleave(settings.rounds, subjects, report)?;
-    report.target("p50", Unit::Nanoseconds, median(&found[0].1), Bound::AtMost(300e3));
+    report.estimate_target("p50", Unit::Nanoseconds, found[0].1.median(), Bound::AtMost(300e3));
     report.notes.push(format!("over the floor: {:.1} µs", (median(&found[0].1) - median(&found[1].1)) / 1e3));
     Ok(())
 }
@@ -202,7 +202,7 @@ pub fn executor(settings: &Settings, report: &mut Report) -> Result<()> {
         report.row(&format!("{label}, the whole"), Unit::Nanoseconds, &whole);
         let label = format!("{label}, kaon's share");
         report.row(&label, Unit::Nanoseconds, &own);
-        report.target(&label, Unit::Nanoseconds, median(&own), Bound::AtMost(300e3));
+        report.estimate_target(&label, Unit::Nanoseconds, own.median(), Bound::AtMost(300e3));
     }
     Ok(())
 }
@@ -280,7 +280,7 @@ pub fn reconcile(settings: &Settings, report: &mut Report) -> Result<()> {
     ];
     let (found, beats) = with_heartbeats(&cluster, || interleave(settings.rounds, subjects, report));
     for (label, samples) in found? {
-        report.target(label, Unit::Nanoseconds, median(&samples), Bound::AtMost(500e6));
+        report.estimate_target(label, Unit::Nanoseconds, samples.median(), Bound::AtMost(500e6));
     }
     judge_heartbeats(&cluster, &beats, report)
 }
