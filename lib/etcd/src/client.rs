@@ -12,14 +12,18 @@ use tonic::{Code, Request, Streaming};
 use tonic_prost::ProstCodec;
 
 use crate::etcdserverpb::{
-    AuthenticateRequest, AuthenticateResponse, CompactionRequest, KeyValue, LeaseGrantRequest,
-    LeaseGrantResponse, LeaseKeepAliveRequest, LeaseKeepAliveResponse, LeaseRevokeRequest, RangeRequest,
-    RangeResponse, StatusResponse, TxnRequest, TxnResponse, WatchCreateRequest, WatchRequest, WatchResponse,
+    AuthenticateResponse, CompactionRequest, KeyValue, LeaseGrantRequest, LeaseGrantResponse,
+    LeaseKeepAliveRequest, LeaseKeepAliveResponse, LeaseRevokeRequest, RangeRequest, RangeResponse,
+    StatusResponse, TxnRequest, TxnResponse, WatchCreateRequest, WatchRequest, WatchResponse,
 };
 use crate::members::{EtcdMembers, root_cause};
 
 /// The pause once every member has failed.
 const ROUND_PAUSE: Duration = Duration::from_millis(100);
+
+/// The least time that a login gets. etcd checks the password with bcrypt, which is slow on a busy host.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
+const STATUS_PATH: &str = "/etcdserverpb.Maintenance/Status";
 
 /// Why a call failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -124,7 +128,7 @@ impl EtcdClient {
 
     /// The bytes in use in the database of the member that answers, history included.
     pub fn used_bytes(&mut self) -> Result<u64, EtcdError> {
-        let status: StatusResponse = self.call("/etcdserverpb.Maintenance/Status", &())?;
+        let status: StatusResponse = self.call(STATUS_PATH, &())?;
         Ok(status.db_size_in_use.max(0) as u64)
     }
 
@@ -214,36 +218,36 @@ impl EtcdClient {
         call: &impl AsyncFn(&mut GrpcSession) -> Result<A, tonic::Status>,
     ) -> Result<A, tonic::Status> {
         let Self { members, timeouts, member_index, session, runtime } = self;
-        let exchange = async {
+        runtime.block_on(async {
             let session = match session {
                 Some(session) => session,
-                None => session.insert(GrpcSession::open(members, *member_index).await?),
+                None => session.insert(GrpcSession::open(members, *member_index, timeouts.attempt).await?),
             };
-            call(session).await
-        };
-        let answer = runtime.block_on(async { tokio::time::timeout(timeouts.attempt, exchange).await });
-        answer.unwrap_or_else(|_| Err(tonic::Status::deadline_exceeded("it did not answer in time")))
+            within(timeouts.attempt, call(session)).await?
+        })
     }
 }
 
 impl GrpcSession {
-    async fn open(members: &EtcdMembers, member_index: usize) -> Result<Self, tonic::Status> {
-        let channel = members.endpoints[member_index].1.connect().await;
+    async fn open(
+        members: &EtcdMembers,
+        member_index: usize,
+        timeout: Duration,
+    ) -> Result<Self, tonic::Status> {
+        let channel = within(timeout, members.endpoints[member_index].1.connect()).await?;
         let grpc = Grpc::new(channel.map_err(|error| tonic::Status::unavailable(root_cause(&error)))?);
         let mut session = Self { grpc: grpc.max_decoding_message_size(usize::MAX), token: None };
-        if let Some(login) = &members.login {
-            match session
-                .call::<AuthenticateRequest, AuthenticateResponse>(
-                    "/etcdserverpb.Auth/Authenticate",
-                    login.clone(),
-                )
-                .await
-            {
-                Ok(answer) => session.token = answer.token.parse().ok(),
-                // So that masters can be given their password before etcd asks for it.
-                Err(status) if status.message().contains("authentication is not enabled") => {}
-                Err(status) => return Err(status),
-            }
+        let Some(login) = &members.login else { return Ok(session) };
+        // Any answer, even a refusal, shows that the member is alive. One that hangs must not get a login's long wait.
+        let _ = within(timeout, session.call::<(), StatusResponse>(STATUS_PATH, ())).await?;
+        let authenticate =
+            session.call::<_, AuthenticateResponse>("/etcdserverpb.Auth/Authenticate", login.clone());
+        let response = within(timeout.max(LOGIN_TIMEOUT), authenticate).await?;
+        match response {
+            Ok(response) => session.token = response.token.parse().ok(),
+            // So that masters can be given their password before etcd asks for it.
+            Err(status) if status.message().contains("authentication is not enabled") => {}
+            Err(status) => return Err(status),
         }
         Ok(session)
     }
@@ -273,6 +277,11 @@ impl GrpcSession {
         self.grpc.ready().await.map_err(|error| tonic::Status::unavailable(root_cause(&error)))?;
         Ok(request)
     }
+}
+
+async fn within<T>(timeout: Duration, work: impl Future<Output = T>) -> Result<T, tonic::Status> {
+    let outcome = tokio::time::timeout(timeout, work).await;
+    outcome.map_err(|_| tonic::Status::deadline_exceeded("it did not answer in time"))
 }
 
 fn is_about_token(message: &str) -> bool {

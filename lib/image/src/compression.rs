@@ -2,7 +2,7 @@
 
 use std::io::{self, BufReader, Cursor, Read};
 
-use crate::Fault;
+use crate::ImageFault;
 
 pub(crate) const BUFFER_BYTES: usize = 128 << 10;
 
@@ -12,7 +12,7 @@ pub(crate) fn decompress<'a>(mut source: impl Read + 'a) -> io::Result<(Box<dyn 
     source.by_ref().take(10).read_to_end(&mut start)?;
     let whole = BufReader::with_capacity(BUFFER_BYTES, Cursor::new(start.clone()).chain(source));
     let unsupported = |name| {
-        io::Error::other(Fault::Unsupported(format!(
+        io::Error::other(ImageFault::Unsupported(format!(
             "it is compressed with {name}; use gzip or zstd instead"
         )))
     };

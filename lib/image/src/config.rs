@@ -3,18 +3,18 @@
 use serde::Deserialize;
 
 use crate::platform::Platform;
-use crate::{Digest, Fault};
+use crate::{Digest, ImageFault};
 
-pub(crate) struct Config {
+pub(crate) struct ParsedConfig {
     /// The digests of the layers' plain tars.
     pub diff_ids: Vec<Digest>,
-    pub process: Process,
+    pub process: ProcessConfig,
 }
 
 /// How the image runs. Tools write `null` for any of these.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct Process {
+pub(crate) struct ProcessConfig {
     pub entrypoint: Option<Vec<String>>,
     pub cmd: Option<Vec<String>>,
     pub env: Option<Vec<String>>,
@@ -23,7 +23,7 @@ pub(crate) struct Process {
     pub stop_signal: Option<String>,
 }
 
-impl Process {
+impl ProcessConfig {
     /// `WorkingDir` as an absolute path. As with Docker, `..` undoes the name before it, which need not exist.
     pub fn directory(&self) -> String {
         let mut parts = Vec::new();
@@ -39,10 +39,10 @@ impl Process {
 }
 
 #[derive(Deserialize)]
-struct Document {
+struct ConfigDocument {
     #[serde(flatten)]
     platform: Platform,
-    config: Option<Process>,
+    config: Option<ProcessConfig>,
     rootfs: Option<Rootfs>,
 }
 
@@ -51,24 +51,26 @@ struct Rootfs {
     diff_ids: Option<Vec<Digest>>,
 }
 
-impl Config {
+impl ParsedConfig {
     /// Reads the config of an image that has `layers` layers and is to run on this host.
-    pub fn parse(json: &[u8], layers: usize) -> Result<Config, Fault> {
-        let Document { platform, config, rootfs } = serde_json::from_slice(json).map_err(Fault::malformed)?;
-        let no_rootfs = || Fault::Unsupported("it has no rootfs, so this is not a container image".into());
+    pub fn parse(json: &[u8], layers: usize) -> Result<ParsedConfig, ImageFault> {
+        let ConfigDocument { platform, config, rootfs } =
+            serde_json::from_slice(json).map_err(ImageFault::malformed)?;
+        let no_rootfs =
+            || ImageFault::Unsupported("it has no rootfs, so this is not a container image".into());
         let diff_ids = rootfs.ok_or_else(no_rootfs)?.diff_ids.unwrap_or_default();
         if !platform.runs_here() {
             return Err(Platform::lacking([&platform]));
         }
         if diff_ids.len() != layers {
-            return Err(Fault::malformed(format!("{} diff_ids for {layers} layers", diff_ids.len())));
+            return Err(ImageFault::malformed(format!("{} diff_ids for {layers} layers", diff_ids.len())));
         }
         let process = config.unwrap_or_default();
         let lists = [&process.entrypoint, &process.cmd, &process.env].into_iter().flatten().flatten();
         if lists.chain(&process.user).chain(&process.working_dir).any(|text| text.contains('\0')) {
             let why = "its Entrypoint, Cmd, Env, User or WorkingDir has a NUL byte; build the image again";
-            return Err(Fault::Unsupported(why.into()));
+            return Err(ImageFault::Unsupported(why.into()));
         }
-        Ok(Config { diff_ids, process })
+        Ok(ParsedConfig { diff_ids, process })
     }
 }

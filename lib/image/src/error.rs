@@ -8,14 +8,14 @@ use kaon_blobs::{BlobError, Digest, Mismatch};
 /// Why an image can't be read, kept or unpacked.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
-pub enum Error {
+pub enum ImageError {
     #[error(transparent)]
     Blob(#[from] BlobError),
     #[error("{name} is not an image name: {why}; write it as [HOST[:PORT]/]PATH[:TAG][@DIGEST]")]
     BadName { name: String, why: &'static str },
     /// `place` names the file or image, and the part of it.
     #[error("{place}: {fault}")]
-    BadImage { place: String, fault: Fault },
+    BadImage { place: String, fault: ImageFault },
     #[error("{}: {cause}", path.display())]
     Unreadable { path: PathBuf, cause: io::Error },
     #[error("can't send {}: {why}", path.display())]
@@ -39,7 +39,7 @@ pub enum Error {
 /// What is wrong with a part of an image.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
-pub enum Fault {
+pub enum ImageFault {
     #[error(
         "it is neither an OCI layout nor an archive from `docker save`: it has no index.json or manifest.json"
     )]
@@ -66,13 +66,13 @@ pub enum Fault {
     NoSuchAccount { kind: &'static str, name: String, file: &'static str },
 }
 
-impl Error {
+impl ImageError {
     /// Whether the image, blob or archive that was asked for doesn't exist.
     pub fn is_not_found(&self) -> bool {
         match self {
-            Error::Blob(error) => error.is_not_found(),
-            Error::NoSuchImage(_) | Error::NotInRegistry { .. } => true,
-            Error::Unreadable { cause, .. } | Error::Fetch { cause, .. } => {
+            ImageError::Blob(error) => error.is_not_found(),
+            ImageError::NoSuchImage(_) | ImageError::NotInRegistry { .. } => true,
+            ImageError::Unreadable { cause, .. } | ImageError::Fetch { cause, .. } => {
                 cause.kind() == io::ErrorKind::NotFound
             }
             _ => false,
@@ -83,81 +83,81 @@ impl Error {
     /// another try would end the same way. What is not found counts, and so do wrong credentials.
     pub fn is_bad_input(&self) -> bool {
         match self {
-            Error::Blob(error) => error.is_bad_input(),
-            Error::BadName { .. } | Error::BadImage { .. } => true,
-            Error::Denied { .. } | Error::BadAuthFile { .. } => true,
-            Error::Unreadable { cause, .. } if cause.kind() == io::ErrorKind::PermissionDenied => true,
+            ImageError::Blob(error) => error.is_bad_input(),
+            ImageError::BadName { .. } | ImageError::BadImage { .. } => true,
+            ImageError::Denied { .. } | ImageError::BadAuthFile { .. } => true,
+            ImageError::Unreadable { cause, .. } if cause.kind() == io::ErrorKind::PermissionDenied => true,
             _ => self.is_not_found(),
         }
     }
 }
 
-impl Fault {
-    pub(crate) fn at(self, place: impl ToString) -> Error {
-        Error::BadImage { place: place.to_string(), fault: self }
+impl ImageFault {
+    pub(crate) fn at(self, place: impl ToString) -> ImageError {
+        ImageError::BadImage { place: place.to_string(), fault: self }
     }
 
-    pub(crate) fn malformed(why: impl ToString) -> Fault {
-        Fault::Malformed(printable(&why.to_string()))
+    pub(crate) fn malformed(why: impl ToString) -> ImageFault {
+        ImageFault::Malformed(printable(&why.to_string()))
     }
 
     /// What an error from a decoder means. The readers below a decoder pass their faults up through it.
-    pub(crate) fn of_decoder(error: io::Error) -> Fault {
-        error.downcast().unwrap_or_else(Fault::malformed)
+    pub(crate) fn of_decoder(error: io::Error) -> ImageFault {
+        error.downcast().unwrap_or_else(ImageFault::malformed)
     }
 
-    pub(crate) fn in_entry(name: &[u8], why: impl ToString) -> Fault {
-        Fault::Entry { name: quoted(name), why: why.to_string() }
+    pub(crate) fn in_entry(name: &[u8], why: impl ToString) -> ImageFault {
+        ImageFault::Entry { name: quoted(name), why: why.to_string() }
     }
 }
 
 /// Ends work on a part of an image, in code that doesn't know what the part is called.
 #[derive(Debug)]
-pub(crate) enum Stop {
-    Fault(Fault),
-    Failed(Error),
+pub(crate) enum PartError {
+    Fault(ImageFault),
+    Failed(ImageError),
 }
 
-impl Stop {
-    pub fn at(self, place: impl ToString) -> Error {
+impl PartError {
+    pub fn at(self, place: impl ToString) -> ImageError {
         match self {
-            Stop::Fault(fault) => fault.at(place),
-            Stop::Failed(error) => error,
+            PartError::Fault(fault) => fault.at(place),
+            PartError::Failed(error) => error,
         }
     }
 }
 
-impl From<Fault> for Stop {
-    fn from(fault: Fault) -> Stop {
-        Stop::Fault(fault)
+impl From<ImageFault> for PartError {
+    fn from(fault: ImageFault) -> PartError {
+        PartError::Fault(fault)
     }
 }
 
-impl From<Mismatch> for Stop {
-    fn from(mismatch: Mismatch) -> Stop {
-        Stop::Fault(mismatch.into())
+impl From<Mismatch> for PartError {
+    fn from(mismatch: Mismatch) -> PartError {
+        PartError::Fault(mismatch.into())
     }
 }
 
-impl From<BlobError> for Stop {
-    fn from(error: BlobError) -> Stop {
-        Stop::Failed(error.into())
+impl From<BlobError> for PartError {
+    fn from(error: BlobError) -> PartError {
+        PartError::Failed(error.into())
     }
 }
 
-impl From<Error> for Stop {
-    fn from(error: Error) -> Stop {
-        Stop::Failed(error)
+impl From<ImageError> for PartError {
+    fn from(error: ImageError) -> PartError {
+        PartError::Failed(error)
     }
 }
 
 /// Names the file in a failure of kaon's own disk.
 pub(crate) trait OnDisk<T> {
-    fn on_disk(self, path: &Path) -> Result<T, Error>;
+    fn on_disk(self, path: &Path) -> Result<T, ImageError>;
 }
 
 impl<T, E: Into<io::Error>> OnDisk<T> for Result<T, E> {
-    fn on_disk(self, path: &Path) -> Result<T, Error> {
+    fn on_disk(self, path: &Path) -> Result<T, ImageError> {
         self.map_err(|cause| BlobError::Disk { path: path.to_owned(), cause: cause.into() }.into())
     }
 }

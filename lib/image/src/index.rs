@@ -6,9 +6,9 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use crate::error::Stop;
-use crate::platform::{Demand, Platform};
-use crate::{Blob, Digest, Error, Fault, Manifest, limits};
+use crate::error::PartError;
+use crate::platform::{Platform, PlatformChoice};
+use crate::{Blob, Digest, ImageError, ImageFault, ImageManifest, limits};
 
 /// How the media types of manifests and indexes start.
 const DOCUMENT_TYPES: [&str; 3] = [
@@ -20,7 +20,7 @@ const DOCUMENT_TYPES: [&str; 3] = [
 /// A manifest or an index. Its fields tell which, since its media type is optional.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Document {
+pub(crate) struct IndexDocument {
     schema_version: Option<u32>,
     #[serde(default, deserialize_with = "entries")]
     pub manifests: Option<Vec<Descriptor>>,
@@ -72,38 +72,41 @@ impl Descriptor {
     }
 
     /// Lower is better.
-    pub fn rank(&self) -> (Demand, bool) {
+    pub fn rank(&self) -> (PlatformChoice, bool) {
         (self.platform.as_ref().map(Platform::demand).unwrap_or_default(), self.platform.is_none())
     }
 }
 
-impl Document {
-    pub fn parse(json: &[u8]) -> Result<Document, Fault> {
-        serde_json::from_slice(json).map_err(Fault::malformed)
+impl IndexDocument {
+    pub fn parse(json: &[u8]) -> Result<IndexDocument, ImageFault> {
+        serde_json::from_slice(json).map_err(ImageFault::malformed)
     }
 
-    fn into_manifest(self) -> Result<Manifest, Fault> {
+    fn into_manifest(self) -> Result<ImageManifest, ImageFault> {
         if self.schema_version == Some(1) {
-            return Err(Fault::Unsupported("it has the obsolete schema 1; push it with a newer tool".into()));
+            return Err(ImageFault::Unsupported(
+                "it has the obsolete schema 1; push it with a newer tool".into(),
+            ));
         }
-        let config = self.config.ok_or_else(|| Fault::malformed("it has neither config nor manifests"))?;
+        let config =
+            self.config.ok_or_else(|| ImageFault::malformed("it has neither config nor manifests"))?;
         let layers = self.layers.unwrap_or_default();
         if layers
             .iter()
             .filter_map(|layer| layer.media_type.as_ref())
             .any(|kind| kind.ends_with("+encrypted"))
         {
-            return Err(Fault::Unsupported("its layers are encrypted; decrypt the image first".into()));
+            return Err(ImageFault::Unsupported("its layers are encrypted; decrypt the image first".into()));
         }
         let manifest =
-            Manifest { config: config.blob(), layers: layers.iter().map(Descriptor::blob).collect() };
+            ImageManifest { config: config.blob(), layers: layers.iter().map(Descriptor::blob).collect() };
         manifest.check_limits()?;
         Ok(manifest)
     }
 }
 
 /// Those of an index's images that may run on this host, the best first. There is at least one.
-pub(crate) fn runnable(mut images: Vec<&Descriptor>) -> Result<Vec<&Descriptor>, Fault> {
+pub(crate) fn runnable(mut images: Vec<&Descriptor>) -> Result<Vec<&Descriptor>, ImageFault> {
     images.retain(|image| image.is_image());
     let offered: Vec<_> = images.iter().filter_map(|image| image.platform.as_ref()).collect();
     images.retain(|image| image.platform.as_ref().is_none_or(Platform::runs_here));
@@ -111,26 +114,26 @@ pub(crate) fn runnable(mut images: Vec<&Descriptor>) -> Result<Vec<&Descriptor>,
     match (images.is_empty(), offered.is_empty()) {
         (false, _) => Ok(images),
         (true, false) => Err(Platform::lacking(offered)),
-        (true, true) => Err(Fault::Unsupported("its index lists no container image".into())),
+        (true, true) => Err(ImageFault::Unsupported("its index lists no container image".into())),
     }
 }
 
 /// A search for this host's manifest, below one image's top document.
 pub(crate) struct Search<'a> {
     place: &'a str,
-    fetch: &'a mut dyn FnMut(&Blob) -> Result<Vec<u8>, Stop>,
+    fetch: &'a mut dyn FnMut(&Blob) -> Result<Vec<u8>, PartError>,
     fetched: u64,
 }
 
 impl<'a> Search<'a> {
-    pub fn new(place: &'a str, fetch: &'a mut dyn FnMut(&Blob) -> Result<Vec<u8>, Stop>) -> Search<'a> {
+    pub fn new(place: &'a str, fetch: &'a mut dyn FnMut(&Blob) -> Result<Vec<u8>, PartError>) -> Search<'a> {
         Search { place, fetch, fetched: 0 }
     }
 
     /// Fetches and checks a document that lies under `depth` indexes, and goes on from there.
-    pub fn follow(&mut self, blob: &Blob, depth: u64) -> Result<Manifest, Error> {
+    pub fn follow(&mut self, blob: &Blob, depth: u64) -> Result<ImageManifest, ImageError> {
         let place = format!("{}: manifest {}", self.place, blob.digest);
-        let mut fetch = || -> Result<Vec<u8>, Stop> {
+        let mut fetch = || -> Result<Vec<u8>, PartError> {
             self.fetched += 1;
             limits::DOCUMENTS.check(self.fetched)?;
             limits::DOCUMENT_BYTES.check(blob.bytes)?;
@@ -142,15 +145,17 @@ impl<'a> Search<'a> {
         self.enter(&json, depth).map_err(|stop| stop.at(&place))
     }
 
-    pub fn enter(&mut self, json: &[u8], depth: u64) -> Result<Manifest, Stop> {
-        let document = Document::parse(json)?;
+    pub fn enter(&mut self, json: &[u8], depth: u64) -> Result<ImageManifest, PartError> {
+        let document = IndexDocument::parse(json)?;
         let Some(images) = &document.manifests else { return Ok(document.into_manifest()?) };
         limits::INDEX_DEPTH.check(depth + 1)?;
         let mut lack = None;
         for image in runnable(images.iter().collect())? {
             match self.follow(&image.blob(), depth + 1) {
                 // An inner index need not say which platforms it has.
-                Err(error @ Error::BadImage { fault: Fault::NoPlatform { .. }, .. }) => lack = Some(error),
+                Err(error @ ImageError::BadImage { fault: ImageFault::NoPlatform { .. }, .. }) => {
+                    lack = Some(error)
+                }
                 outcome => return Ok(outcome?),
             }
         }
@@ -174,8 +179,9 @@ mod tests {
         })
     }
 
-    fn runnable_sizes(entries: &[Value]) -> Result<Vec<u64>, Fault> {
-        let index = Document::parse(json!({"manifests": entries}).to_string().as_bytes())?.manifests.unwrap();
+    fn runnable_sizes(entries: &[Value]) -> Result<Vec<u64>, ImageFault> {
+        let index =
+            IndexDocument::parse(json!({"manifests": entries}).to_string().as_bytes())?.manifests.unwrap();
         Ok(runnable(index.iter().collect())?.iter().map(|image| image.size).collect())
     }
 

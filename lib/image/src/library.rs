@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use kaon_blobs::{Blob, BlobStore, NamedRecord, disk};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Manifest, canonical_name};
+use crate::{ImageError, ImageManifest, canonical_name};
 
 /// Images by name, in a directory that several processes may share.
 #[derive(Clone, Debug)]
@@ -19,7 +19,7 @@ pub struct ImportedImage {
     /// As [`canonical_name`] gives it.
     pub name: String,
     /// Its blobs.
-    pub manifest: Manifest,
+    pub manifest: ImageManifest,
     /// When it got its name, since the Unix epoch.
     pub imported_us: u64,
 }
@@ -42,20 +42,20 @@ impl Library {
     }
 
     /// Every image, in the order of their names.
-    pub fn list(&self) -> Result<Vec<ImportedImage>, Error> {
+    pub fn list(&self) -> Result<Vec<ImportedImage>, ImageError> {
         let mut images: Vec<ImportedImage> = self.blobs.records()?;
         images.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(images)
     }
 
     /// The image of this name.
-    pub fn get(&self, name: &str) -> Result<ImportedImage, Error> {
+    pub fn get(&self, name: &str) -> Result<ImportedImage, ImageError> {
         let name = canonical_name(name)?;
-        self.blobs.record(&name)?.ok_or(Error::NoSuchImage(name))
+        self.blobs.record(&name)?.ok_or(ImageError::NoSuchImage(name))
     }
 
     /// Gives `name` to an image whose blobs have all been uploaded, durably and atomically.
-    pub fn put(&self, name: &str, manifest: &Manifest) -> Result<ImportedImage, Error> {
+    pub fn put(&self, name: &str, manifest: &ImageManifest) -> Result<ImportedImage, ImageError> {
         let name = canonical_name(name)?;
         manifest.check_limits().map_err(|fault| fault.at(&name))?;
         let image = ImportedImage { name, manifest: manifest.clone(), imported_us: disk::now_us() };
@@ -64,9 +64,9 @@ impl Library {
     }
 
     /// Removes a name, and deletes the blobs that only it needed.
-    pub fn remove(&self, name: &str) -> Result<ImportedImage, Error> {
+    pub fn remove(&self, name: &str) -> Result<ImportedImage, ImageError> {
         let name = canonical_name(name)?;
-        self.blobs.remove_name(&name)?.ok_or(Error::NoSuchImage(name))
+        self.blobs.remove_name(&name)?.ok_or(ImageError::NoSuchImage(name))
     }
 }
 
@@ -78,15 +78,15 @@ impl Library {
         self.blobs.pin_if_present(blob)
     }
     #[deprecated(note = "use kaon_blobs::BlobStore")]
-    pub fn open(&self, digest: &crate::Digest) -> Result<std::fs::File, Error> {
+    pub fn open(&self, digest: &crate::Digest) -> Result<std::fs::File, ImageError> {
         Ok(self.blobs.open(digest)?)
     }
     #[deprecated(note = "use kaon_blobs::BlobStore")]
-    pub fn upload(&self, blob: Blob) -> Result<kaon_blobs::Upload, Error> {
+    pub fn upload(&self, blob: Blob) -> Result<kaon_blobs::Upload, ImageError> {
         Ok(self.blobs.upload(blob)?)
     }
     #[deprecated(note = "use kaon_blobs::BlobStore")]
-    pub fn collect_unused(&self, unused_for: std::time::Duration) -> Result<(), Error> {
+    pub fn collect_unused(&self, unused_for: std::time::Duration) -> Result<(), ImageError> {
         Ok(self.blobs.collect_unused(unused_for)?)
     }
 }

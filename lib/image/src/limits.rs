@@ -1,6 +1,6 @@
 //! What an image may hold at most. Beyond any of these it is refused.
 
-use crate::Fault;
+use crate::ImageFault;
 
 /// One limit.
 #[derive(Clone, Copy, Debug)]
@@ -44,11 +44,11 @@ pub const BUNDLE_BYTES: Limit = Limit { max: 4 << 30, what: "bytes", hint: SEND_
 pub const BUNDLE_ENTRIES: Limit = Limit { max: 100_000, what: "files", hint: SEND_LESS };
 
 impl Limit {
-    pub(crate) fn check(self, count: impl TryInto<u64>) -> Result<(), Fault> {
+    pub(crate) fn check(self, count: impl TryInto<u64>) -> Result<(), ImageFault> {
         if count.try_into().is_ok_and(|count| count <= self.max) { Ok(()) } else { Err(self.fault()) }
     }
 
-    pub(crate) fn fault(self) -> Fault {
-        Fault::TooLarge { max: self.max, what: self.what, hint: self.hint }
+    pub(crate) fn fault(self) -> ImageFault {
+        ImageFault::TooLarge { max: self.max, what: self.what, hint: self.hint }
     }
 }

@@ -4,11 +4,11 @@ use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Blob, Digest, Fault, limits};
+use crate::{Blob, Digest, ImageFault, limits};
 
 /// The blobs of one image for one platform.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Manifest {
+pub struct ImageManifest {
     /// The JSON that says how the image runs, and what its layers unpack to.
     pub config: Blob,
     /// Tars, plain or compressed, the lowest first.
@@ -16,12 +16,12 @@ pub struct Manifest {
 }
 
 /// Gives the content of blobs. The reader checks it, so a source need not.
-pub trait Source {
+pub trait BlobSource {
     /// Starts to read a blob.
     fn open(&mut self, blob: &Blob) -> io::Result<Box<dyn Read + '_>>;
 }
 
-impl Manifest {
+impl ImageManifest {
     /// The image's id, which is its config's digest. It doesn't depend on how the layers are compressed.
     pub fn id(&self) -> &Digest {
         &self.config.digest
@@ -38,7 +38,7 @@ impl Manifest {
         self.blobs().fold(0, |sum, blob| sum.saturating_add(blob.bytes))
     }
 
-    pub(crate) fn check_limits(&self) -> Result<(), Fault> {
+    pub(crate) fn check_limits(&self) -> Result<(), ImageFault> {
         limits::DOCUMENT_BYTES.check(self.config.bytes)?;
         limits::LAYERS.check(self.layers.len())?;
         self.layers.iter().try_for_each(|layer| limits::BYTES.check(layer.bytes))

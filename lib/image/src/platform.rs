@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Deserialize;
 
-use crate::Fault;
+use crate::ImageFault;
 use crate::error::listed;
 
 /// This host's architecture, by Go's name for it, as images have it.
@@ -28,7 +28,7 @@ pub(crate) struct Platform {
 
 /// What a variant needs beyond its architecture's first processors, the least first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Demand {
+pub(crate) enum PlatformChoice {
     #[default]
     Baseline,
     /// As in `amd64/v3` or `arm64/v8.2`.
@@ -38,9 +38,9 @@ pub(crate) enum Demand {
 
 impl Platform {
     /// The fault of an image that is only for the `offered` platforms.
-    pub fn lacking<'a>(offered: impl IntoIterator<Item = &'a Platform>) -> Fault {
+    pub fn lacking<'a>(offered: impl IntoIterator<Item = &'a Platform>) -> ImageFault {
         let offered = listed(offered.into_iter().map(Platform::to_string));
-        Fault::NoPlatform { wanted: format!("linux/{ARCHITECTURE}"), offered }
+        ImageFault::NoPlatform { wanted: format!("linux/{ARCHITECTURE}"), offered }
     }
 
     /// An image that doesn't say what it is for gets the benefit of the doubt.
@@ -49,13 +49,13 @@ impl Platform {
             && ["", ARCHITECTURE, std::env::consts::ARCH].contains(&&*self.architecture)
     }
 
-    pub fn demand(&self) -> Demand {
+    pub fn demand(&self) -> PlatformChoice {
         let level = match self.variant.as_deref() {
-            None | Some("" | "v1" | "v8" | "v8.0") => return Demand::Baseline,
+            None | Some("" | "v1" | "v8" | "v8.0") => return PlatformChoice::Baseline,
             Some(variant) => variant.trim_start_matches(char::is_alphabetic),
         };
         let (major, minor) = level.split_once('.').unwrap_or((level, "0"));
-        major.parse().ok().zip(minor.parse().ok()).map_or(Demand::Unknown, Demand::Level)
+        major.parse().ok().zip(minor.parse().ok()).map_or(PlatformChoice::Unknown, PlatformChoice::Level)
     }
 
     /// BuildKit marks attestations so.

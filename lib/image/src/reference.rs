@@ -3,14 +3,14 @@
 use std::net::Ipv6Addr;
 
 use crate::error::quoted;
-use crate::{Digest, Error};
+use crate::{Digest, ImageError};
 
 const MOST_NAME_BYTES: usize = 255;
 const MOST_TAG_BYTES: usize = 128;
 pub(crate) const DOCKER_HUB: &str = "docker.io";
 
 /// Checks an image's name, and adds `:latest` if it has neither tag nor digest.
-pub fn canonical_name(name: &str) -> Result<String, Error> {
+pub fn canonical_name(name: &str) -> Result<String, ImageError> {
     let reference = Reference::parse(name)?;
     let tag = reference.tag.map(|tag| format!(":{tag}")).unwrap_or_default();
     let digest = reference.digest.map(|digest| format!("@{digest}")).unwrap_or_default();
@@ -29,8 +29,8 @@ pub(crate) struct Reference {
 }
 
 impl Reference {
-    pub fn parse(text: &str) -> Result<Reference, Error> {
-        let bad = |why| Error::BadName { name: quoted(text), why };
+    pub fn parse(text: &str) -> Result<Reference, ImageError> {
+        let bad = |why| ImageError::BadName { name: quoted(text), why };
         let (rest, digest) = match text.split_once('@') {
             Some((rest, digest)) => (
                 rest,

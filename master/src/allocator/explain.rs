@@ -6,34 +6,35 @@ use kaon_schema::ClaimId;
 use kaon_schema::message::{Class, Obstacle, Reason};
 
 use super::ClaimTerms;
-use super::books::Books;
+use super::quotas::{allowance, fits_quota};
 use super::reclaim::is_outranked;
+use super::state::TierState;
 use crate::auth::UserId;
 
 const USERS_NAMED: usize = 5;
 
-pub(super) fn claim(books: &Books, id: ClaimId) -> Option<Reason> {
-    let claim = books.claims.get(&id).filter(|claim| claim.unmet() > 0)?;
+pub(super) fn claim(tier: &TierState, id: ClaimId) -> Option<Reason> {
+    let claim = tier.claims.get(&id).filter(|claim| claim.unmet() > 0)?;
     let ClaimTerms { user, slot, class, priority, .. } = claim.terms;
-    let name = |user: UserId| books.users.get(user).map_or("a revoked user", |it| &it.info.name);
-    if let Some(quota) = books.quota(user).filter(|_| books.allowance(id) == 0) {
-        let (name, held) = (name(user), books.usage(user).held);
-        if books.is_recovering {
+    let name = |user: UserId| tier.users.get(user).map_or("a revoked user", |it| &it.info.name);
+    if let Some(quota) = tier.quota(user).filter(|_| allowance(tier, id) == 0) {
+        let (name, held) = (name(user), tier.usage(user).held);
+        if tier.is_recovering {
             let message =
                 format!("the master has restarted, and not all agents have said what {name} has of a quota");
             return Some(Reason::new(Obstacle::Master, message, "it goes on within --agent-timeout"));
         }
-        if books.without_mem.contains(&id) {
-            let cure = match books.users.get(user).is_some_and(|it| it.with_default_mem(slot) != slot) {
+        if tier.without_mem.contains(&id) {
+            let hint = match tier.users.get(user).is_some_and(|it| it.with_default_mem(slot) != slot) {
                 true => "it goes on with the default once its running tasks have ended".into(),
                 false => format!(
                     "start it again with --mem, or have an admin run `kaon token update {name} --default-mem SIZE`"
                 ),
             };
             let message = format!("{name} has a quota of {quota}, and its tasks ask for no memory");
-            return Some(Reason::new(Obstacle::Quota, message, cure));
+            return Some(Reason::new(Obstacle::Quota, message, hint));
         }
-        let wait = match books.fits_quota(id) {
+        let wait = match fits_quota(tier, id) {
             true => format!("it goes on as {name}'s tasks end"),
             false => "no such task fits in it".into(),
         };
@@ -43,8 +44,8 @@ pub(super) fn claim(books: &Books, id: ClaimId) -> Option<Reason> {
             format!("{wait}; an admin can raise a limit in `kaon token update {name} --quota {quota}`"),
         ));
     }
-    if !books.fits_an_agent(id) {
-        let (message, cure) = match class {
+    if !tier.fits_an_agent(id) {
+        let (message, hint) = match class {
             Class::Revocable => ("no agent has that much to spare", "wait, or submit it without --revocable"),
             _ => (
                 "services have that on every agent that is large enough",
@@ -54,10 +55,10 @@ pub(super) fn claim(books: &Books, id: ClaimId) -> Option<Reason> {
         return Some(Reason::new(
             Obstacle::Resource,
             format!("each task asks for {slot}, and {message}"),
-            cure,
+            hint,
         ));
     }
-    if is_outranked(books, id) {
+    if is_outranked(tier, id) {
         let message =
             format!("a job of {}'s with a higher priority than {priority} is waiting too", name(user));
         return Some(Reason::new(
@@ -66,21 +67,21 @@ pub(super) fn claim(books: &Books, id: ClaimId) -> Option<Reason> {
             "wait for that, cancel it, or submit with a higher --priority",
         ));
     }
-    let mut holders = Vec::from_iter(books.holders());
-    holders.sort_by_key(|&(user, held)| (Reverse(held.dominant_share(books.shares.total())), user));
-    let mut own = books.shares.holding_of(user).chain(books.shares.waiting_of(user));
+    let mut holders = Vec::from_iter(tier.holders());
+    holders.sort_by_key(|&(user, held)| (Reverse(held.dominant_share(tier.shares.total())), user));
+    let mut own = tier.shares.holding_of(user).chain(tier.shares.waiting_of(user));
     let helps = [
         Some("more agents"),
         own.any(|other| other != id).then_some("a higher --priority"),
         holders.iter().any(|&(other, _)| other != user).then_some("a greater weight"),
     ];
     let helps = Vec::from_iter(helps.into_iter().flatten()).join(" or ");
-    let holding = |&(user, held)| format!("{} has {held} (weight {})", name(user), books.shares.weight(user));
+    let holding = |&(user, held)| format!("{} has {held} (weight {})", name(user), tier.shares.weight(user));
     let holders = Vec::from_iter(holders.iter().take(USERS_NAMED).map(holding)).join(", ");
-    let place = claim.reserved_agents.first().map(|agent| &books.agents[agent].info.name);
+    let reserved_agent = claim.reserved_agents.first().map(|agent| &tier.agents[agent].info.name);
     Some(Reason::new(
         Obstacle::Turn,
-        match place {
+        match reserved_agent {
             Some(agent) => format!("it is next on {agent}, once tasks there have ended; {holders}"),
             None => format!("no agent has {slot} free; {holders}"),
         },

@@ -1,19 +1,32 @@
 //! The allocator decides who may use what. It hands out leases, and hears nothing of single tasks.
 //!
-//! Free resources go to the poorest claim that fits. When a claim is owed resources that others hold, the
-//! allocator *reserves* an agent for it and recalls slots there; see [`reclaim`]. Services come before all that.
+//! Free resources go to the poorest claim that fits ([`grant`]): first between users, by their dominant share divided
+//! by their weight, and then between one user's claims, by priority and share ([`shares`]). Services come before all
+//! other claims, and their slots are never recalled. When a claim is owed resources that others hold, the allocator
+//! *reserves* an agent for it and recalls slots there ([`reclaim`]). Resources are free only when the agent says so, or
+//! is lost.
 //!
-//! Revocable claims are served in the same way from a second set of books, whose agents have what is spare.
+//! A lease belongs to one claim, and has slots of one size. So an agent enforces it by counting, and fairness between
+//! one user's jobs needs no second scheduler.
+//!
+//! The same code serves two **tiers**. The firm tier has all of each agent. In the revocable tier, an agent has only
+//! what is spare: what the firm tier has free, what is only on offer to frameworks, and what its services don't use.
+//! When that shrinks, the allocator recalls the excess, and the agent kills the tasks in those slots.
+//!
+//! A pass costs what has changed, and not what the cluster has: see [`fit_index`] and [`search_budget`]. Agents that
+//! join or leave change every share, so the claims are sorted again once for the pass.
 
-mod books;
+mod bench;
 mod bulk;
-mod effort;
 mod explain;
+mod fit_index;
+mod grant;
 mod quotas;
 mod reclaim;
-mod rig;
-mod room;
+mod search_budget;
 mod shares;
+mod state;
+mod terms;
 mod thread;
 
 #[cfg(test)]
@@ -22,174 +35,140 @@ mod tests;
 use std::sync::Arc;
 
 use kaon_dispatch::AllocatorRequest;
-use kaon_schema::message::{AgentInfo, Allot, Class, Freed, Holding, OpenClaim, Reason, Resize, Slack};
-use kaon_schema::{AgentId, ClaimId, Constraint, LeaseId, MilliCpus, Resources};
-
+use kaon_schema::message::{AgentInfo, Allot, Class, Freed, Holding, Reason, Resize, Slack};
+use kaon_schema::{AgentId, ClaimId, LeaseId, Resources};
 use rustc_hash::FxHashMap;
 
-use self::books::Books;
+pub use self::bench::AllocatorBench;
 pub use self::bulk::{Bulk, LEAST_BULK};
-use self::effort::Effort;
-pub use self::rig::AllocatorBench;
+use self::quotas::{allowance, fits_quota};
+use self::search_budget::SearchBudget;
+use self::state::TierState;
+pub(crate) use self::terms::ClaimTerms;
 pub use self::thread::AllocatorLoop;
 pub(crate) use self::thread::AllocatorMail;
 use crate::auth::{UserId, Users};
 use crate::mailbox::contention::{Contention, WaitingClaims};
 
-/// What a claim is for. It never changes, but to get its user's default memory.
-#[derive(Clone, Debug)]
-pub(crate) struct ClaimTerms {
-    pub user: UserId,
-    /// The master shard whose dispatcher fills the leases.
-    pub holder: u32,
-    pub slot: Resources,
-    /// Whether a client of that shard fills them instead.
-    pub direct: bool,
-    pub class: Class,
-    pub on: Vec<Constraint>,
-    /// Among its user's claims.
-    pub priority: i32,
-    pub is_preemptible: bool,
-    /// Whether its leases are of any amount; see [`bulk`].
-    pub is_bulk: bool,
-}
-
-impl ClaimTerms {
-    /// For plain tasks that may run anywhere.
-    pub fn new(user: UserId, holder: u32, slot: Resources) -> Self {
-        let (direct, on, priority, is_preemptible, is_bulk) = Default::default();
-        Self { user, holder, slot, direct, class: Class::Batch, on, priority, is_preemptible, is_bulk }
-    }
-
-    /// For a job's tasks, which a shard dispatches.
-    pub fn of_job(user: UserId, holder: u32, claim: OpenClaim) -> Self {
-        let OpenClaim { slot, revocable, on, priority, preemptible: is_preemptible } = claim;
-        let class = if revocable { Class::Revocable } else { Class::Batch };
-        Self { class, on, priority, is_preemptible, ..Self::new(user, holder, slot) }
-    }
-
-    pub fn bulk(user: UserId, holder: u32, class: Class) -> Self {
-        Self { class, is_bulk: true, ..Self::new(user, holder, Resources::new(MilliCpus::whole(1), 0)) }
-    }
-
-    /// The least that it is granted.
-    fn least(&self) -> Resources {
-        if self.is_bulk { LEAST_BULK } else { self.slot }
-    }
-
-    /// Whether others' slots are recalled for it. What they free may be none of what a revocable bulk lease can have.
-    fn may_reclaim(&self) -> bool {
-        !self.is_bulk || self.class != Class::Revocable
-    }
-}
-
-/// How many agents a service is spread among at each step.
-const SPREAD: usize = 64;
+/// How many claims or agents are compared for one choice, so that its cost doesn't grow with the cluster.
+const CANDIDATES: usize = 8;
 
 pub(crate) struct Allocator {
-    books: Books,
-    spare: Books,
+    firm: TierState,
+    revocable: TierState,
     slack: FxHashMap<AgentId, Slack>,
-    effort: Effort,
+    budget: SearchBudget,
 }
 
 impl Allocator {
     pub fn new(epoch: u32) -> Self {
         let first = LeaseId::first_of(epoch);
         Self {
-            books: Books::new(epoch, first),
-            spare: Books::new(epoch, LeaseId(first.0 + 1)),
+            firm: TierState::new(epoch, first),
+            revocable: TierState::new(epoch, LeaseId(first.0 + 1)),
             slack: FxHashMap::default(),
-            effort: Effort::default(),
+            budget: SearchBudget::default(),
         }
     }
 
     pub fn on_users(&mut self, users: &Arc<Users>) {
-        self.both().for_each(|books| books.set_users(users.clone()));
+        for tier in self.tiers() {
+            tier.set_users(users.clone());
+        }
     }
 
     /// Why a claim doesn't get the slots that it wants.
     pub fn explain(&mut self, claim: ClaimId) -> Option<Reason> {
-        explain::claim(self.books_of(claim), claim)
+        explain::claim(self.tier_of(claim), claim)
     }
 
     pub fn on_agent_joined(&mut self, agent: AgentId, incarnation: u64, info: &AgentInfo) {
-        self.both().for_each(|books| books.add_agent(agent, incarnation, info.clone()));
+        for tier in self.tiers() {
+            tier.add_agent(agent, incarnation, info.clone());
+        }
     }
 
     pub fn on_vacant(&mut self, agent: AgentId, resources: Resources) {
-        if let Some(occupied) = self.books.agents.get(&agent).map(|it| it.occupied) {
-            self.books.set_occupied(agent, occupied - resources);
+        if let Some(occupied) = self.firm.agents.get(&agent).map(|it| it.occupied) {
+            self.firm.set_occupied(agent, occupied - resources);
         }
     }
 
     pub fn on_holding(&mut self, agent: AgentId, holding: Holding) {
-        let books = if holding.class == Class::Revocable { &mut self.spare } else { &mut self.books };
-        books.set_former(agent, holding);
+        let tier = if holding.class == Class::Revocable { &mut self.revocable } else { &mut self.firm };
+        tier.set_inherited(agent, holding);
     }
 
-    /// The users who may run no tasks, and whose jobs have leases of earlier stays on an agent.
+    /// The users who may run no tasks, and whose jobs have leases of earlier sessions on an agent.
     pub fn revoked_holders(&self, agent: AgentId) -> impl Iterator<Item = &str> {
-        let both = [&self.books, &self.spare].into_iter().filter_map(move |books| books.agents.get(&agent));
+        let tiers = [&self.firm, &self.revocable].into_iter().filter_map(move |tier| tier.agents.get(&agent));
         let holders =
-            both.flat_map(|agent| agent.former.keys()).filter(|(_, class)| *class != Class::Service);
-        holders.map(|(name, _)| &**name).filter(|name| self.books.users.runner(UserId::of(name)).is_none())
+            tiers.flat_map(|agent| agent.inherited.keys()).filter(|(_, class)| *class != Class::Service);
+        holders.map(|(name, _)| &**name).filter(|name| self.firm.users.runner(UserId::of(name)).is_none())
     }
 
-    /// While agents may yet tell of leases from before the master's start, users with a quota get no more.
+    /// While agents may still report leases from before the master's start, users with a quota get no more.
     pub fn set_recovering(&mut self, is_recovering: bool) {
-        self.both().for_each(|books| books.is_recovering = is_recovering);
+        for tier in self.tiers() {
+            tier.is_recovering = is_recovering;
+        }
     }
 
     pub fn on_slack(&mut self, agent: AgentId, slack: Slack) {
-        if self.books.agents.contains_key(&agent) {
+        if self.firm.agents.contains_key(&agent) {
             self.slack.insert(agent, slack);
-            self.books.changed.insert(agent);
+            self.firm.changed.insert(agent);
         }
     }
 
     /// The agent must have joined.
     pub fn on_draining(&mut self, agent: AgentId, is_draining: bool) {
-        self.both().for_each(|books| books.set_draining(agent, is_draining));
+        for tier in self.tiers() {
+            tier.set_draining(agent, is_draining);
+        }
     }
 
     pub fn on_agent_lost(&mut self, agent: AgentId) {
-        self.both().for_each(|books| books.remove_agent(agent));
+        for tier in self.tiers() {
+            tier.remove_agent(agent);
+        }
         self.slack.remove(&agent);
     }
 
     pub fn on_freed(&mut self, agent: AgentId, freed: &Freed) {
-        self.both().for_each(|books| books.free(agent, freed.lease, freed.slots));
+        for tier in self.tiers() {
+            tier.free(agent, freed.lease, freed.slots);
+        }
     }
 
     pub fn on_claim_opened(&mut self, claim: ClaimId, terms: ClaimTerms) {
-        let books = if terms.class == Class::Revocable { &mut self.spare } else { &mut self.books };
-        books.open_claim(claim, terms);
+        let tier = if terms.class == Class::Revocable { &mut self.revocable } else { &mut self.firm };
+        tier.open_claim(claim, terms);
     }
 
     pub fn on_claim_closed(&mut self, claim: ClaimId) {
-        self.books_of(claim).close_claim(claim);
+        self.tier_of(claim).close_claim(claim);
     }
 
     pub fn on_claim_emptied(&mut self, claim: ClaimId) {
-        self.books_of(claim).empty_claim(claim);
+        self.tier_of(claim).empty_claim(claim);
     }
 
     /// The claim of a lease, if that is on this agent.
     pub fn claim_of(&self, lease: LeaseId, agent: AgentId) -> Option<ClaimId> {
-        let lease = self.books.leases.get(&lease).or(self.spare.leases.get(&lease));
+        let lease = self.firm.leases.get(&lease).or(self.revocable.leases.get(&lease));
         lease.filter(|lease| lease.agent == agent).map(|lease| lease.claim)
     }
 
     pub fn on_request(&mut self, claim: ClaimId, request: AllocatorRequest) {
-        let books = self.books_of(claim);
-        let slots_of = |lease| books.leases.get(&lease).filter(|it| it.claim == claim).map(|it| it.slots);
+        let tier = self.tier_of(claim);
+        let slots_of = |lease| tier.leases.get(&lease).filter(|it| it.claim == claim).map(|it| it.slots);
         match request {
-            AllocatorRequest::Demand { slots, avoid } => books.set_demand(claim, slots, avoid),
-            AllocatorRequest::Filled(lease) if slots_of(lease).is_some() => books.settle(lease),
+            AllocatorRequest::Demand { slots, avoid } => tier.set_demand(claim, slots, avoid),
+            AllocatorRequest::Filled(lease) if slots_of(lease).is_some() => tier.settle(lease),
             AllocatorRequest::Release { lease, keep } => {
                 if let Some(slots) = slots_of(lease) {
-                    books.recall(lease, slots.saturating_sub(keep));
+                    tier.recall(lease, slots.saturating_sub(keep));
                 }
             }
             AllocatorRequest::Filled(_) => {}
@@ -197,150 +176,102 @@ impl Allocator {
     }
 
     pub fn on_bulk(&mut self, claim: ClaimId, agent: AgentId, request: Bulk) {
-        bulk::on_request(self.books_of(claim), claim, agent, request);
+        bulk::on_request(self.tier_of(claim), claim, agent, request);
     }
 
     /// The orders about bulk leases. They go ahead of the others, which may be for what these have freed.
     pub fn take_allots(&mut self) -> Vec<(AgentId, Allot)> {
-        self.both().flat_map(|books| books.allots.drain(..)).collect()
+        self.tiers().flat_map(|tier| tier.allots.drain(..)).collect()
     }
 
-    /// Acts on all that it has heard. Returns the orders for agents, at most one per lease.
-    pub fn allocate(&mut self, has_news: bool) -> Vec<(AgentId, Resize)> {
-        self.effort.begin_pass(has_news);
-        let mut orders = allocate(&mut self.books, &self.effort);
+    /// Runs one pass. Returns the orders for agents, at most one per lease.
+    pub fn allocate(&mut self, has_mail: bool) -> Vec<(AgentId, Resize)> {
+        self.budget.begin_pass(has_mail);
+        let mut orders = allocate(&mut self.firm, &self.budget);
         // With no revocable claim, the changes gather: at most one for each agent.
-        if !self.spare.claims.is_empty() {
-            std::mem::take(&mut self.books.changed).into_iter().for_each(|agent| self.measure_spare(agent));
-            orders.extend(allocate(&mut self.spare, &self.effort));
+        if !self.revocable.claims.is_empty() {
+            for agent in std::mem::take(&mut self.firm.changed) {
+                self.measure_spare(agent);
+            }
+            orders.extend(allocate(&mut self.revocable, &self.budget));
         }
         orders
     }
 
-    /// Whether another pass could find more to do, even with no news.
+    /// Whether another pass could find more to do, even with no new mail.
     pub fn is_cut_short(&self) -> bool {
-        self.effort.is_cut_short()
+        self.budget.is_cut_short()
     }
 
-    /// What an agent's leases have, but the revocable ones, and how many it has of any class.
+    /// What an agent's firm leases hold, and how many leases it has in both tiers.
     pub fn leased(&self, agent: AgentId) -> (Resources, u32) {
-        let Some((firm, spare)) = self.books.agents.get(&agent).zip(self.spare.agents.get(&agent)) else {
+        let Some((firm, spare)) = self.firm.agents.get(&agent).zip(self.revocable.agents.get(&agent)) else {
             return Default::default();
         };
         (firm.in_use(), [firm, spare].map(|it| (it.leases.len() + it.bulk.len()) as u32).iter().sum())
     }
 
-    /// How many leases are not revocable, and how many are.
+    /// The number of firm leases, and of revocable ones.
     pub fn leases(&self) -> [usize; 2] {
-        [self.books.leases.len(), self.spare.leases.len()]
+        [self.firm.leases.len(), self.revocable.leases.len()]
     }
 
     pub fn waiting(&self) -> Contention {
-        fn in_slots(books: &Books) -> impl Iterator<Item = ClaimId> {
-            books.shares.poorest_waiting().filter(|id| !books.bulk_claims.contains(id))
+        fn in_slots(tier: &TierState) -> impl Iterator<Item = ClaimId> {
+            tier.shares.poorest_waiting().filter(|id| !tier.bulk_claims.contains(id))
         }
-        let wanting = |books| {
-            let mut waiting = in_slots(books).filter(|&id| books.allowance(id) > 0);
+        let wanting = |tier| {
+            let mut waiting = in_slots(tier).filter(|&id| allowance(tier, id) > 0);
             match (waiting.next(), waiting.next()) {
                 (None, _) => WaitingClaims::None,
                 (Some(claim), None) => WaitingClaims::One(claim),
                 _ => WaitingClaims::Many,
             }
         };
-        let beside_bulk = |books: &Books| {
-            let mut all = in_slots(books).chain(books.starving_services().map(|it| it.claim));
-            !books.bulk_claims.is_empty() && all.any(|id| books.fits_quota(id) && books.fits_an_agent(id))
+        let beside_bulk = |tier: &TierState| {
+            let mut all = in_slots(tier).chain(tier.starving_services().map(|it| it.claim));
+            !tier.bulk_claims.is_empty() && all.any(|id| fits_quota(tier, id) && tier.fits_an_agent(id))
         };
-        let both = [&self.books, &self.spare];
-        Contention { jobs: both.map(wanting), beside_bulk: both.map(beside_bulk) }
+        let tiers = [&self.firm, &self.revocable];
+        Contention { jobs: tiers.map(wanting), beside_bulk: tiers.map(beside_bulk) }
     }
 
     /// What nobody leases is spare, and so is what services don't use, and what is only on offer to a framework.
     fn measure_spare(&mut self, id: AgentId) {
-        let (agent, Slack { unused, withheld, used_in_bulk }) =
-            (&self.books.agents[&id], self.slack.get(&id).cloned().unwrap_or_default());
+        let agent = &self.firm.agents[&id];
+        let Slack { unused, withheld, used_in_bulk } = self.slack.get(&id).cloned().unwrap_or_default();
         let within_total = |resources: Resources| agent.total - (agent.total - resources);
         let in_use = agent.total - (agent.free + (agent.in_bulk() - used_in_bulk)) - within_total(unused);
         let occupied = within_total(in_use + within_total(withheld));
-        self.spare.change_agent(id, |agent| agent.unused = unused);
-        reclaim::withhold(&mut self.spare, id, occupied);
+        self.revocable.change_agent(id, |agent| agent.unused = unused);
+        reclaim::withhold(&mut self.revocable, id, occupied);
     }
 
-    fn both(&mut self) -> impl Iterator<Item = &mut Books> {
-        [&mut self.books, &mut self.spare].into_iter()
+    fn tiers(&mut self) -> impl Iterator<Item = &mut TierState> {
+        [&mut self.firm, &mut self.revocable].into_iter()
     }
 
-    fn books_of(&mut self, claim: ClaimId) -> &mut Books {
-        if self.spare.claims.contains_key(&claim) { &mut self.spare } else { &mut self.books }
+    fn tier_of(&mut self, claim: ClaimId) -> &mut TierState {
+        if self.revocable.claims.contains_key(&claim) { &mut self.revocable } else { &mut self.firm }
     }
 }
 
-fn allocate(books: &mut Books, effort: &Effort) -> Vec<(AgentId, Resize)> {
-    books.shares.set_total(books.total);
-    for claim in books.without_mem.clone() {
-        books.try_default_mem(claim);
+fn allocate(tier: &mut TierState, budget: &SearchBudget) -> Vec<(AgentId, Resize)> {
+    tier.shares.set_total(tier.total);
+    for claim in tier.without_mem.clone() {
+        tier.try_default_mem(claim);
     }
-    bulk::review_refusals(books);
-    let changed = std::mem::take(&mut books.reserved_and_changed);
-    changed.into_iter().for_each(|agent| reclaim::honour(books, agent));
-    grant_what_is_free(books);
-    reclaim::for_the_starving(books, effort);
+    bulk::review_refusals(tier);
+    for agent in std::mem::take(&mut tier.reserved_and_changed) {
+        reclaim::serve_reservation(tier, agent);
+    }
+    grant::free_resources(tier);
+    reclaim::starvation::set_agents_aside(tier, budget);
     // An agent that is no longer set aside may have room.
-    grant_what_is_free(books);
-    reclaim::for_fairness(books, effort);
-    quotas::enforce(books);
-    books.take_orders()
-}
-
-/// Progressive filling: the poorest claim that fits anywhere gets a slot, again and again.
-fn grant_what_is_free(books: &mut Books) {
-    grant_to_services(books);
-    loop {
-        let mut placeable = books.poorest_with_room().filter_map(|id| {
-            let (claim, (agent, free)) = (&books.claims[&id], books.with_room_for(id).next()?);
-            let slots = free.slots_of(claim.terms.least()).min(claim.unmet()).min(books.allowance(id));
-            (slots > 0).then_some((id, agent, slots))
-        });
-        let Some((claim, agent, most)) = placeable.next() else { return };
-        let alone = most > 1 && placeable.next().is_none();
-        drop(placeable);
-        books.grant(claim, agent, if alone { most } else { 1 });
-    }
-}
-
-/// The longest waiting first. One that a service of its own user outranks lets all others pass.
-fn grant_to_services(books: &mut Books) {
-    let mut starving = Vec::from_iter(books.starving_services());
-    starving.sort_unstable();
-    let mut left = Vec::from_iter(starving.into_iter().map(|place| place.claim));
-    left.retain(|&id| grant_unless_outranked(books, id));
-    left.sort_by_key(|id| std::cmp::Reverse(books.claims[id].terms.priority));
-    left.into_iter().for_each(|id| _ = grant_unless_outranked(books, id));
-}
-
-/// Each slot goes to the agent where its service has the fewest. Returns whether it had to leave room to another.
-fn grant_unless_outranked(books: &mut Books, id: ClaimId) -> bool {
-    if books.allowance(id) == 0 || books.with_room_for(id).next().is_none() {
-        return false;
-    }
-    if reclaim::is_outranked(books, id) {
-        return true;
-    }
-    let mut slots = FxHashMap::<AgentId, u32>::default();
-    for lease in books.claims[&id].leases.iter().map(|lease| &books.leases[lease]) {
-        *slots.entry(lease.agent).or_default() += lease.slots;
-    }
-    while books.claims[&id].unmet().min(books.allowance(id)) > 0
-        && let Some(agent) = books
-            .with_room_for(id)
-            .take(SPREAD)
-            .map(|it| it.0)
-            .min_by_key(|it| slots.get(it).copied().unwrap_or(0))
-    {
-        *slots.entry(agent).or_default() += 1;
-        books.grant(id, agent, 1);
-    }
-    false
+    grant::free_resources(tier);
+    reclaim::fairness::rebalance(tier, budget);
+    quotas::enforce(tier);
+    tier.take_orders()
 }
 
 // TEMPORARY

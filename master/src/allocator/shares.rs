@@ -7,12 +7,12 @@ use std::sync::Arc;
 use kaon_schema::{ClaimId, Resources};
 use rustc_hash::FxHashMap;
 
-use super::room::NeedId;
+use super::fit_index::NeedId;
 use crate::auth::{UserId, Users};
 
-/// A claim's part in the order.
+/// What decides the rank of a claim.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Standing {
+pub(super) struct ClaimShare {
     pub user: UserId,
     pub priority: i32,
     pub used: Resources,
@@ -22,19 +22,33 @@ pub(super) struct Standing {
     pub turn: u64,
 }
 
-type Rank = (Reverse<i32>, u64, u64, ClaimId);
-/// A user's weighted share, and the turn of their first claim in line, so that equals take turns.
-type Place = (u64, u64, UserId);
+/// A claim's position among its user's claims. The lowest is served first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct ClaimRank {
+    priority: Reverse<i32>,
+    share: u64,
+    turn: u64,
+    claim: ClaimId,
+}
+
+/// A user's position among users. The lowest is served first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct UserRank {
+    weighted_share: u64,
+    /// That of their first claim in line, so that equals take turns.
+    turn: u64,
+    user: UserId,
+}
 
 #[derive(Default)]
-struct User {
-    /// By their claims.
+struct UserShare {
+    /// The sum over their claims.
     used: Resources,
     weight: u32,
-    place: Option<Place>,
-    holding: BTreeSet<Rank>,
-    waiting: BTreeSet<Rank>,
-    /// How many of those wait for each.
+    user_rank: Option<UserRank>,
+    holding: BTreeSet<ClaimRank>,
+    waiting: BTreeSet<ClaimRank>,
+    /// How many of their claims wait for each need.
     needs: BTreeMap<NeedId, u32>,
 }
 
@@ -43,13 +57,13 @@ struct User {
 pub(super) struct Shares {
     total: Resources,
     weights: Arc<Users>,
-    standings: FxHashMap<ClaimId, Standing>,
-    /// What users' jobs still have in leases of earlier stays, which are no claim's.
-    former: FxHashMap<UserId, Resources>,
-    users: FxHashMap<UserId, User>,
-    holding: BTreeSet<Place>,
-    waiting: BTreeSet<Place>,
-    waiting_for: BTreeMap<NeedId, BTreeSet<Place>>,
+    claim_shares: FxHashMap<ClaimId, ClaimShare>,
+    /// What users' jobs still have in leases of earlier sessions, which are no claim's.
+    inherited: FxHashMap<UserId, Resources>,
+    users: FxHashMap<UserId, UserShare>,
+    holding: BTreeSet<UserRank>,
+    waiting: BTreeSet<UserRank>,
+    waiting_for: BTreeMap<NeedId, BTreeSet<UserRank>>,
 }
 
 impl Shares {
@@ -69,40 +83,51 @@ impl Shares {
 
     fn reorder(&mut self, total: Resources, weights: Arc<Users>) {
         let old = std::mem::replace(self, Self { total, weights, ..Self::default() });
-        self.former = old.former;
-        old.standings.into_iter().for_each(|(claim, standing)| self.set(claim, Some(standing)));
+        self.inherited = old.inherited;
+        for (claim, claim_share) in old.claim_shares {
+            self.set(claim, Some(claim_share));
+        }
     }
 
-    pub fn set(&mut self, claim: ClaimId, new: Option<Standing>) {
+    pub fn set(&mut self, claim: ClaimId, new: Option<ClaimShare>) {
         let old = match new {
-            Some(standing) => self.standings.insert(claim, standing),
-            None => self.standings.remove(&claim),
+            Some(claim_share) => self.claim_shares.insert(claim, claim_share),
+            None => self.claim_shares.remove(&claim),
         };
-        let Some(id) = old.or(new).map(|standing| standing.user).filter(|_| old != new) else { return };
+        let Some(id) = old.or(new).map(|claim_share| claim_share.user).filter(|_| old != new) else { return };
         self.update(id, claim, old, new);
     }
 
-    /// Changes what a user has in leases of earlier stays.
-    pub fn change_former(&mut self, id: UserId, less: Resources, more: Resources) {
-        let former = self.former.remove(&id).unwrap_or_default() - less + more;
-        self.former.extend((former != Resources::NONE).then_some((id, former)));
+    /// Changes what a user has in leases of earlier sessions.
+    pub fn change_inherited(&mut self, id: UserId, less: Resources, more: Resources) {
+        let inherited = self.inherited.remove(&id).unwrap_or_default() - less + more;
+        if inherited != Resources::NONE {
+            self.inherited.insert(id, inherited);
+        }
         self.update(id, ClaimId::default(), None, None);
     }
 
-    fn former(&self, id: UserId) -> Resources {
-        self.former.get(&id).copied().unwrap_or_default()
+    fn inherited(&self, id: UserId) -> Resources {
+        self.inherited.get(&id).copied().unwrap_or_default()
     }
 
-    /// Replaces one standing of a user's, if any is given, and puts the user in their place.
-    fn update(&mut self, id: UserId, claim: ClaimId, old: Option<Standing>, new: Option<Standing>) {
-        let rank = |it: &Standing| (Reverse(it.priority), it.used.dominant_share(self.total), it.turn, claim);
-        let (weight, former) = (self.weight(id), self.former(id));
-        let user = self.users.entry(id).or_insert_with(|| User { weight, ..User::default() });
-        if let Some(place) = user.place {
-            self.holding.remove(&place);
-            self.waiting.remove(&place);
+    /// Replaces the share of one of a user's claims, if one is given, and ranks the user again.
+    fn update(&mut self, id: UserId, claim: ClaimId, old: Option<ClaimShare>, new: Option<ClaimShare>) {
+        let rank = |it: &ClaimShare| ClaimRank {
+            priority: Reverse(it.priority),
+            share: it.used.dominant_share(self.total),
+            turn: it.turn,
+            claim,
+        };
+        let (weight, inherited) = (self.weight(id), self.inherited(id));
+        let user = self.users.entry(id).or_insert_with(|| UserShare { weight, ..UserShare::default() });
+        if let Some(user_rank) = user.user_rank {
+            self.holding.remove(&user_rank);
+            self.waiting.remove(&user_rank);
             for need in user.needs.keys() {
-                self.waiting_for.get_mut(need).map(|users| users.remove(&place));
+                if let Some(users) = self.waiting_for.get_mut(need) {
+                    users.remove(&user_rank);
+                }
             }
         }
         if let Some(old) = &old {
@@ -110,22 +135,35 @@ impl Shares {
             user.used -= old.used;
             user.holding.remove(&rank);
             user.waiting.remove(&rank);
-            old.waits_for.map(|need| user.needs.entry(need).and_modify(|claims| *claims -= 1));
+            if let Some(claims) = old.waits_for.and_then(|need| user.needs.get_mut(&need)) {
+                *claims -= 1;
+            }
         }
         if let Some(new) = &new {
             let rank = rank(new);
             user.used += new.used;
-            user.holding.extend((new.used != Resources::NONE).then_some(rank));
-            user.waiting.extend(new.waits_for.map(|_| rank));
-            new.waits_for.inspect(|&need| *user.needs.entry(need).or_default() += 1);
+            if new.used != Resources::NONE {
+                user.holding.insert(rank);
+            }
+            if let Some(need) = new.waits_for {
+                user.waiting.insert(rank);
+                *user.needs.entry(need).or_default() += 1;
+            }
         }
-        let share = (user.used + former).dominant_share(self.total) / u64::from(weight);
-        let place = *user.place.insert((share, user.waiting.first().map_or(0, |it| it.2), id));
-        self.holding.extend((!user.holding.is_empty()).then_some(place));
-        self.waiting.extend((!user.waiting.is_empty()).then_some(place));
+        let share = (user.used + inherited).dominant_share(self.total) / u64::from(weight);
+        let turn = user.waiting.first().map_or(0, |it| it.turn);
+        let user_rank = *user.user_rank.insert(UserRank { weighted_share: share, turn, user: id });
+        if !user.holding.is_empty() {
+            self.holding.insert(user_rank);
+        }
+        if !user.waiting.is_empty() {
+            self.waiting.insert(user_rank);
+        }
         user.needs.retain(|&need, &mut claims| {
             let users = self.waiting_for.entry(need).or_default();
-            users.extend((claims > 0).then_some(place));
+            if claims > 0 {
+                users.insert(user_rank);
+            }
             if users.is_empty() {
                 self.waiting_for.remove(&need);
             }
@@ -138,22 +176,22 @@ impl Shares {
 
     /// Poorest first.
     pub fn waiting_users(&self) -> impl Iterator<Item = UserId> {
-        self.waiting.iter().map(|place| place.2)
+        self.waiting.iter().map(|user_rank| user_rank.user)
     }
 
     /// Richest first.
     fn holding_users(&self) -> impl Iterator<Item = UserId> {
-        self.holding.iter().rev().map(|place| place.2)
+        self.holding.iter().rev().map(|user_rank| user_rank.user)
     }
 
     /// In the order that they are served.
     pub fn waiting_of(&self, user: UserId) -> impl Iterator<Item = ClaimId> {
-        self.users.get(&user).into_iter().flat_map(|it| &it.waiting).map(|rank| rank.3)
+        self.users.get(&user).into_iter().flat_map(|it| &it.waiting).map(|rank| rank.claim)
     }
 
     /// In the order that they give way.
     pub fn holding_of(&self, user: UserId) -> impl Iterator<Item = ClaimId> {
-        self.users.get(&user).into_iter().flat_map(|it| it.holding.iter().rev()).map(|rank| rank.3)
+        self.users.get(&user).into_iter().flat_map(|it| it.holding.iter().rev()).map(|rank| rank.claim)
     }
 
     pub fn poorest_waiting(&self) -> impl Iterator<Item = ClaimId> {
@@ -165,7 +203,7 @@ impl Shares {
         let first =
             self.waiting_for.iter().filter(|(need, _)| can_meet(**need)).filter_map(|it| it.1.first()).min();
         let users = first.into_iter().flat_map(|first| self.waiting.range(first..));
-        users.flat_map(|place| self.waiting_of(place.2))
+        users.flat_map(|user_rank| self.waiting_of(user_rank.user))
     }
 
     pub fn richest(&self) -> impl Iterator<Item = ClaimId> {
@@ -174,7 +212,7 @@ impl Shares {
 
     /// What a user has, and is promised.
     pub fn used_by(&self, user: UserId) -> Resources {
-        self.users.get(&user).map(|it| it.used).unwrap_or_default() + self.former(user)
+        self.users.get(&user).map(|it| it.used).unwrap_or_default() + self.inherited(user)
     }
 
     pub fn weight(&self, user: UserId) -> u32 {
@@ -186,12 +224,12 @@ impl Shares {
         used.dominant_share(self.total) / u64::from(self.weight(user))
     }
 
-    /// A user's share, were what they have to change so.
+    /// A user's share after a change to what they hold.
     pub fn share_after(&self, id: UserId, change: impl FnOnce(&mut Resources)) -> u64 {
         let user = self.users.get(&id);
         let mut used = *user.map_or(&Resources::NONE, |it| &it.used);
-        if let Some(&former) = self.former.get(&id) {
-            used += former;
+        if let Some(&inherited) = self.inherited.get(&id) {
+            used += inherited;
         }
         change(&mut used);
         used.dominant_share(self.total) / u64::from(user.map_or_else(|| self.weight(id), |it| it.weight))
@@ -199,7 +237,7 @@ impl Shares {
 
     /// Whether `rich` could lose `loss` and `poor` gain `gain`, and `rich` still have no less than `poor`.
     pub fn is_fair_to_move(&self, rich: ClaimId, loss: Resources, poor: ClaimId, gain: Resources) -> bool {
-        let (rich, poor) = (&self.standings[&rich], &self.standings[&poor]);
+        let (rich, poor) = (&self.claim_shares[&rich], &self.claim_shares[&poor]);
         if rich.user != poor.user {
             let has = self.share_after(rich.user, |used| *used -= loss);
             return has >= self.share_after(poor.user, |used| *used += gain);

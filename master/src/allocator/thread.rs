@@ -34,9 +34,9 @@ pub(crate) enum AllocatorMail {
     Users(Arc<Users>),
     /// A client of the first shard is told that its change is done, once every shard has what came of it.
     Confirm(ConnId),
-    /// The same is told what a claim waits for.
+    /// A client of the first shard asks what a claim waits for.
     Explain(ConnId, ClaimId),
-    /// The claim's own shard is told the same.
+    /// A claim's own shard asks what it waits for.
     ExplainWait(ClaimId),
     Freed(AgentId, Freed),
     Vacant(AgentId, Vacant),
@@ -49,12 +49,17 @@ pub(crate) enum AllocatorMail {
     Bulk(ClaimId, AgentId, Bulk),
 }
 
-/// The most batches that are heard before the allocator acts.
+/// The most batches that are handled before the allocator acts.
 const BATCHES_PER_PASS: usize = 256;
 
-struct Recovery {
+enum PendingAnswer {
+    Done(ConnId),
+    Explanation(ConnId, ClaimId),
+}
+
+struct AgentRecovery {
     awaits_agents: bool,
-    /// Those that have joined again, and have yet to say what their leases have.
+    /// The agents that have rejoined, and have yet to report their leases.
     unreported: BTreeSet<AgentId>,
 }
 
@@ -64,14 +69,14 @@ pub struct AllocatorLoop {
     waiting: Contention,
     members: FxHashMap<AgentId, (Arc<JoinedAgent>, DrainState)>,
     drained: BTreeSet<String>,
-    /// Those that have said that they are stopping, and so are not missed.
+    /// The agents that have said that they are stopping, so that their loss is no warning.
     stopping: BTreeSet<AgentId>,
     /// Present until all is known of the leases from before the master's start.
-    recovery: Option<Recovery>,
-    /// Those whose leases have changed in this pass.
+    recovery: Option<AgentRecovery>,
+    /// The agents whose leases have changed in this pass.
     touched: Vec<AgentId>,
     /// What clients are told at the end of this pass.
-    answers: Vec<(ConnId, Option<ClaimId>)>,
+    answers: Vec<PendingAnswer>,
     mailbox: Receiver<Vec<AllocatorMail>>,
     shards: ShardSenders<MasterMail>,
 }
@@ -90,7 +95,7 @@ impl AllocatorLoop {
         allocator.set_recovering(awaits_agents);
         Self {
             stopping: BTreeSet::new(),
-            recovery: awaits_agents.then(|| Recovery { awaits_agents, unreported: BTreeSet::new() }),
+            recovery: awaits_agents.then(|| AgentRecovery { awaits_agents, unreported: BTreeSet::new() }),
             allocator,
             answers: Vec::new(),
             waiting: Contention::default(),
@@ -104,7 +109,7 @@ impl AllocatorLoop {
 
     /// Runs until every shard has stopped.
     pub(crate) fn run(mut self) {
-        self.show();
+        self.update_metrics();
         while let Ok(first) = self.mailbox.recv() {
             self.work(first);
         }
@@ -112,7 +117,9 @@ impl AllocatorLoop {
 
     /// Acts on the mail that has come. Returns whether there was any.
     pub fn poll(&mut self) -> bool {
-        self.mailbox.try_recv().map(|first| self.work(first)).is_ok()
+        let Ok(first) = self.mailbox.try_recv() else { return false };
+        self.work(first);
+        true
     }
 
     fn work(&mut self, first: Vec<AllocatorMail>) {
@@ -124,14 +131,16 @@ impl AllocatorLoop {
 
     fn pass(&mut self, mut mail: Vec<AllocatorMail>) {
         mail.extend(self.mailbox.try_iter().take(BATCHES_PER_PASS).flatten());
-        let has_news = !mail.is_empty();
-        mail.into_iter().for_each(|mail| self.hear(mail));
+        let has_mail = !mail.is_empty();
+        for mail in mail {
+            self.on_mail(mail);
+        }
         if self.recovery.take_if(|it| !it.awaits_agents && it.unreported.is_empty()).is_some() {
             self.allocator.set_recovering(false);
         }
-        // The first shard's goes first, so it knows of an agent before that is told that it has joined.
+        // The first shard's mail goes first, so that shard knows of an agent before the agent learns that it has joined.
         self.shards.flush_blocking();
-        let resizes = self.allocator.allocate(has_news);
+        let resizes = self.allocator.allocate(has_mail);
         for (agent, allot) in self.allocator.take_allots() {
             self.touched.push(agent);
             self.shards
@@ -154,30 +163,41 @@ impl AllocatorLoop {
                 .to(owner(agent.0, self.shards.shards()))
                 .push(ShardEvent::Order(agent, resize.into()).into());
         }
-        self.show();
-        if std::mem::replace(&mut self.waiting, self.allocator.waiting()) != self.waiting {
+        self.update_metrics();
+        let waiting = self.allocator.waiting();
+        if waiting != self.waiting {
+            self.waiting = waiting;
             self.shards.broadcast(|| ShardEvent::Waiting(self.waiting).into());
         }
         self.shards.flush_blocking();
-        for (conn, claim) in self.answers.drain(..) {
-            let explain =
-                |claim| Explanation { reasons: Vec::from_iter(self.allocator.explain(claim)) }.into();
-            let answer = claim.map_or(Message::Done(Done {}), explain);
+        for pending in self.answers.drain(..) {
+            let (conn, answer) = match pending {
+                PendingAnswer::Done(conn) => (conn, Message::Done(Done {})),
+                PendingAnswer::Explanation(conn, claim) => {
+                    (conn, Explanation { reasons: Vec::from_iter(self.allocator.explain(claim)) }.into())
+                }
+            };
             self.shards.to(STORE_SHARD).send_blocking(ShardEvent::Answer(conn, answer).into());
         }
     }
 
-    fn show(&mut self) {
+    fn update_metrics(&mut self) {
         for agent in self.touched.drain(..) {
-            self.members.get(&agent).inspect(|(member, _)| *member.leased() = self.allocator.leased(agent));
+            if let Some((member, _)) = self.members.get(&agent) {
+                *member.leased() = self.allocator.leased(agent);
+            }
         }
         let meter = AllocatorMeter::get();
         meter.agents.set(self.members.len() as i64);
-        meter.leases.iter().zip(self.allocator.leases()).for_each(|(gauge, count)| gauge.set(count as i64));
+        for (gauge, count) in meter.leases.iter().zip(self.allocator.leases()) {
+            gauge.set(count as i64);
+        }
     }
 
-    fn set_duty(&mut self, agent: AgentId, new: DrainState) {
-        let Some((member, duty)) = self.members.get_mut(&agent).filter(|(_, duty)| *duty != new) else {
+    fn set_drain_state(&mut self, agent: AgentId, new: DrainState) {
+        let Some((member, drain_state)) =
+            self.members.get_mut(&agent).filter(|(_, drain_state)| *drain_state != new)
+        else {
             return;
         };
         let name = &member.info.name;
@@ -187,20 +207,20 @@ impl AllocatorLoop {
                 tracing::info!(agent = name, "agent {name} is draining")
             }
         }
-        *duty = new;
+        *drain_state = new;
         self.allocator.on_draining(agent, new != DrainState::Serving);
         self.shards.broadcast(|| ShardEvent::DrainState(agent, new).into());
     }
 
-    /// No order can name a lease of an earlier stay, so the agent is given the user.
-    fn revoke_former_leases(&mut self, agent: AgentId) {
+    /// No order can name a lease of an earlier session, so the agent is given the user.
+    fn revoke_inherited_leases(&mut self, agent: AgentId) {
         for name in self.allocator.revoked_holders(agent) {
             let order = ShardEvent::Order(agent, RevokeUser { name: name.into() }.into());
             self.shards.to(owner(agent.0, self.shards.shards())).push(order.into());
         }
     }
 
-    fn hear(&mut self, mail: AllocatorMail) {
+    fn on_mail(&mut self, mail: AllocatorMail) {
         if let Some(recovery) = &mut self.recovery {
             match &mail {
                 AllocatorMail::AgentJoined(member) if member.has_past => {
@@ -228,13 +248,13 @@ impl AllocatorLoop {
                 let (id, is_drained) = (member.id, self.drained.contains(&member.info.name));
                 members.insert(id, (member, DrainState::Serving));
                 if is_drained {
-                    self.set_duty(id, DrainState::Drained);
+                    self.set_drain_state(id, DrainState::Drained);
                 }
             }
             AllocatorMail::AgentLost(agent, why) => {
-                let Some((member, duty)) = members.remove(&agent) else { return };
+                let Some((member, drain_state)) = members.remove(&agent) else { return };
                 let name = &member.info.name;
-                match duty {
+                match drain_state {
                     _ if self.stopping.remove(&agent) => {
                         tracing::info!(agent = name, "agent {name} has stopped")
                     }
@@ -252,11 +272,11 @@ impl AllocatorLoop {
                 allocator.on_users(&users);
                 shards.broadcast(|| ShardEvent::Users(users.clone()).into());
                 for agent in Vec::from_iter(members.keys().copied()) {
-                    self.revoke_former_leases(agent);
+                    self.revoke_inherited_leases(agent);
                 }
             }
-            AllocatorMail::Confirm(conn) => self.answers.push((conn, None)),
-            AllocatorMail::Explain(conn, claim) => self.answers.push((conn, Some(claim))),
+            AllocatorMail::Confirm(conn) => self.answers.push(PendingAnswer::Done(conn)),
+            AllocatorMail::Explain(conn, claim) => self.answers.push(PendingAnswer::Explanation(conn, claim)),
             AllocatorMail::ExplainWait(claim) => {
                 if let Some(reason) = allocator.explain(claim) {
                     shards
@@ -265,18 +285,27 @@ impl AllocatorLoop {
                 }
             }
             AllocatorMail::AgentRetires { agent, is_stopping } => {
-                self.stopping.extend((is_stopping && members.contains_key(&agent)).then_some(agent));
-                self.set_duty(agent, DrainState::Retiring)
+                if is_stopping && members.contains_key(&agent) {
+                    self.stopping.insert(agent);
+                }
+                self.set_drain_state(agent, DrainState::Retiring)
             }
             AllocatorMail::Recovered => {}
             AllocatorMail::Drained(name, is_drained) => {
-                let named = members
-                    .iter()
-                    .find(|(_, (member, duty))| member.info.name == name && *duty != DrainState::Retiring);
+                let named = members.iter().find(|(_, (member, drain_state))| {
+                    member.info.name == name && *drain_state != DrainState::Retiring
+                });
                 if let Some((&agent, _)) = named {
-                    self.set_duty(agent, if is_drained { DrainState::Drained } else { DrainState::Serving });
+                    self.set_drain_state(
+                        agent,
+                        if is_drained { DrainState::Drained } else { DrainState::Serving },
+                    );
                 }
-                _ = if is_drained { self.drained.insert(name) } else { self.drained.remove(&name) };
+                if is_drained {
+                    self.drained.insert(name);
+                } else {
+                    self.drained.remove(&name);
+                }
             }
             AllocatorMail::Freed(agent, freed) => allocator.on_freed(agent, &freed),
             AllocatorMail::Vacant(agent, Vacant { resources, holdings }) => {
@@ -284,7 +313,7 @@ impl AllocatorLoop {
                 for holding in holdings {
                     allocator.on_holding(agent, holding);
                 }
-                self.revoke_former_leases(agent);
+                self.revoke_inherited_leases(agent);
             }
             AllocatorMail::Slack(agent, slack) => allocator.on_slack(agent, slack),
             AllocatorMail::ClaimOpened(claim, terms) => allocator.on_claim_opened(claim, terms),

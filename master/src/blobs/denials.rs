@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use kaon_blobs::{Blob, QuotaError};
 use kaon_schema::message::{Denial, Denied};
 
-pub(super) fn denied(error: impl Into<kaon_image::Error>) -> Denied {
+pub(super) fn denied(error: impl Into<kaon_image::ImageError>) -> Denied {
     let error = error.into();
     let kind = if error.is_not_found() {
         Denial::NotFound

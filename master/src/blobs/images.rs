@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use kaon_blobs::Blob;
-use kaon_image::{ImportedImage, Library, Manifest};
+use kaon_image::{ImageManifest, ImportedImage, Library};
 use kaon_schema::message::{AskImages, Denial, Denied, ImageBlob, ImageInfo, ImageList};
 use kaon_schema::{InvalidJob, Template};
 
@@ -39,7 +39,7 @@ pub(super) fn list(
 /// If the name stood for another image that a service uses, that image stays as `NAME@ID`.
 pub(super) fn add(library: &Library, image: &ImageInfo, in_use: &ImagesInUse) -> Result<ImageList, Denied> {
     let layers = image.layers.iter().map(parse_blob).collect::<Result<_, _>>()?;
-    let manifest = Manifest { config: parse_blob(&image.config)?, layers };
+    let manifest = ImageManifest { config: parse_blob(&image.config)?, layers };
     if let Ok(old) = library.get(&image.name)
         && let old_id = old.manifest.id()
         && old_id != manifest.id()

@@ -58,13 +58,13 @@ impl EtcdKeyspace {
         answer.map_err(|error| {
             let (cause, hint) = (format!("{}: {error}", self.name), hint(&error));
             match error {
-                EtcdError::Refused(_) => return StoreError::new(cause).with_cure(hint),
+                EtcdError::Refused(_) => return StoreError::new(cause).with_hint(hint),
                 EtcdError::Unreachable { .. } => {
                     _ = self.outage.get_or_insert((Instant::now() + FAIL_FAST_TIME, error))
                 }
                 EtcdError::Full => {}
             }
-            StoreError::passing(cause, hint)
+            StoreError::transient(cause, hint)
         })
     }
 }
@@ -92,7 +92,7 @@ impl Keyspace for EtcdKeyspace {
             };
             let bytes = changes.iter().map(size).sum::<u64>() + self.fence_key.len() as u64 + CHANGE_BYTES;
             quota.take(bytes).map_err(|(cause, hint)| {
-                StoreError::passing(format!("{}, which {cause}", self.name), hint)
+                StoreError::transient(format!("{}, which {cause}", self.name), hint)
             })?;
         }
         let op = |change: &StoreChange| match change {

@@ -123,7 +123,7 @@ fn snapshot(
             let mut keys = EtcdKeyspace::new(etcd)?;
             keys.revision = view.revision;
             let mut store = FencedStore::new(keys, epoch);
-            if !store.is_midway().map_err(copy_failed)? {
+            if !store.has_unfinished_commit().map_err(copy_failed)? {
                 return Ok((Stored { epoch, secrets }, store));
             } else if began.elapsed() > BACKUP_TIMEOUT {
                 return Err(ServeError::Etcd(

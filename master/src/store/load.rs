@@ -71,7 +71,7 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<LoadedState, Sto
             .collect(),
         ..LoadedState::default()
     };
-    let (mut described, mut lone) = (None, None);
+    let (mut described, mut incomplete) = (None, None);
     RowKind::Job.scan(store, &[], &[], |[job], part| {
         match (part, described.take()) {
             (JobRow::Description(description), None) => described = Some((job, description)),
@@ -79,15 +79,17 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<LoadedState, Sto
                 loaded.jobs.insert(JobId(job), LoadedJob { description, standing, pages: Vec::new() });
             }
             (JobRow::Template(_), None) => {}
-            _ => lone = Some(job),
+            _ => incomplete = Some(job),
         }
-        lone.is_none()
+        incomplete.is_none()
     })?;
-    if let Some(job) = lone.or(described.map(|(job, _)| job)) {
+    if let Some(job) = incomplete.or(described.map(|(job, _)| job)) {
         return Err(StoreError::new(format!("{} is damaged, in job {job}", store.name())));
     }
     for ([job, page], runs) in all(store, RowKind::Marks)? {
-        loaded.jobs.entry(JobId(job)).and_modify(|job| job.pages.push((page, runs)));
+        if let Some(job) = loaded.jobs.get_mut(&JobId(job)) {
+            job.pages.push((page, runs));
+        }
     }
     for ([service, version], part) in all(store, RowKind::Service)? {
         let service = loaded.services.entry(JobId(service)).or_default();
@@ -106,9 +108,9 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<LoadedState, Sto
     Ok(loaded)
 }
 
-/// The bearers of the tokens that were made.
+/// The users that an admin has added.
 pub fn users(store: &mut dyn Store) -> Result<Vec<User>, StoreError> {
-    let users = all::<StoredUser, 1>(store, RowKind::User)?.into_iter().map(|(_, bearer)| bearer.into_user());
+    let users = all::<StoredUser, 1>(store, RowKind::User)?.into_iter().map(|(_, stored)| stored.into_user());
     users
         .collect::<Option<_>>()
         .ok_or_else(|| StoreError::new(format!("{} is damaged, in a token", store.name())))

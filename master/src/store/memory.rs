@@ -84,12 +84,12 @@ struct MemoryKeysState {
     rows: MemoryStore,
     fence: Fence,
     writes_left: Option<u32>,
-    /// Those that failed, and are still on their way.
+    /// The writes that failed, and may still arrive.
     late: Vec<(Range<Fence>, Vec<StoreChange>)>,
 }
 
 impl MemoryKeys {
-    /// Has every call fail once so many more writes have worked.
+    /// Makes every call fail after this many more writes.
     pub fn fail_after(&self, writes: Option<u32>) {
         self.keys().writes_left = writes;
     }
@@ -97,9 +97,9 @@ impl MemoryKeys {
     /// Lets the writes that failed arrive after all.
     pub fn deliver_late_writes(&self) {
         let mut keys = self.keys();
-        std::mem::take(&mut keys.late)
-            .into_iter()
-            .for_each(|(fence, changes)| _ = keys.write(fence, &changes));
+        for (fence, changes) in std::mem::take(&mut keys.late) {
+            keys.write(fence, &changes);
+        }
     }
 
     fn keys(&self) -> MutexGuard<'_, MemoryKeysState> {
@@ -117,7 +117,7 @@ impl MemoryKeysState {
     }
 
     fn check(&self) -> Result<(), StoreError> {
-        let away = || StoreError::passing("the keyspace does not answer".into(), "wait");
+        let away = || StoreError::transient("the keyspace does not answer".into(), "wait");
         if self.writes_left == Some(0) { Err(away()) } else { Ok(()) }
     }
 }
@@ -147,17 +147,22 @@ impl Keyspace for MemoryKeys {
         }
         assert!(changes.len() <= self.limits().changes && bytes <= self.limits().bytes + 64, "it fits");
         let mut keys = self.keys();
-        keys.check().inspect_err(|_| keys.late.push((fence.clone(), changes.to_vec())))?;
-        keys.writes_left.iter_mut().for_each(|left| *left -= 1);
+        if let Err(error) = keys.check() {
+            keys.late.push((fence, changes.to_vec()));
+            return Err(error);
+        }
+        if let Some(left) = &mut keys.writes_left {
+            *left -= 1;
+        }
         Ok(keys.write(fence, changes))
     }
 
-    fn read(&mut self, from: &[u8], to: &[u8], most: usize, _: bool) -> Result<KeyPage, StoreError> {
+    fn read(&mut self, from: &[u8], to: &[u8], limit: usize, _: bool) -> Result<KeyPage, StoreError> {
         self.keys().check()?;
         let mut page = KeyPage::new();
         self.keys().rows.scan(from, to, &mut |key, value| {
             page.push((key.to_vec(), value.to_vec()));
-            Ok(page.len() < most)
+            Ok(page.len() < limit)
         })?;
         Ok(page)
     }

@@ -31,21 +31,21 @@ pub(crate) use self::worker::{StoreOp, StoreReply, StoreWrite};
 pub struct StoreError {
     cause: String,
     pub(crate) cure: &'static str,
-    /// Whether the store is only out of reach, so that nothing may be given up for it.
+    /// Whether the store is only unreachable for now, so that no job may fail because of it.
     pub(crate) is_passing: bool,
 }
 
 impl StoreError {
-    /// One that a disk is to blame for.
+    /// An error of the disk.
     pub fn new(cause: String) -> Self {
         Self { cause, cure: "make room on the master's disk, or mend it", is_passing: false }
     }
 
-    pub(crate) fn passing(cause: String, cure: &'static str) -> Self {
+    pub(crate) fn transient(cause: String, cure: &'static str) -> Self {
         Self { cause, cure, is_passing: true }
     }
 
-    pub(crate) fn with_cure(self, cure: &'static str) -> Self {
+    pub(crate) fn with_hint(self, cure: &'static str) -> Self {
         Self { cure, ..self }
     }
 }
@@ -59,7 +59,7 @@ pub enum StoreChange {
     Delete(Vec<u8>, Vec<u8>),
 }
 
-/// Hears a key and its value, and says whether to go on.
+/// Gets a key and its value, and returns whether the scan goes on.
 pub type Visitor<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> Result<bool, StoreError>;
 
 /// Ordered keys and values, with atomic commits. Keys are those of [`rows`].
@@ -79,11 +79,11 @@ pub trait Store: Send {
     }
 
     /// Whether a later master has taken it over, so that no commit will ever work again.
-    fn is_taken(&self) -> bool {
+    fn is_taken_over(&self) -> bool {
         false
     }
 
-    /// Fails if that has happened by now. What was read before may then be the other's, and half written.
+    /// Fails if a later master has taken it over. Earlier reads may then have seen that master's half-written commits.
     fn confirm(&mut self) -> Result<(), StoreError> {
         Ok(())
     }

@@ -12,8 +12,8 @@ use super::rows::{Extent, JobRow, ResultBatch, RowKind, ServiceRow};
 use super::{Store, StoreError, StoreReply};
 
 /// The most results that one read looks at.
-const MOST_LOOKED_AT: usize = 100_000;
-const MOST_CHUNKS: usize = 4096;
+const MAX_SCANNED_RESULTS: usize = 100_000;
+const MAX_CHUNKS: usize = 4096;
 
 pub(crate) enum StoreRead {
     Template(JobId),
@@ -33,6 +33,7 @@ pub(crate) struct ResultsRead {
     pub ended_round: Option<u32>,
     /// With records in it already, they only get their inputs, and those that don't fit are dropped.
     pub page: ResultPage,
+    /// Whether the page is of tasks that have no stored result of their own.
     pub is_of_rest: bool,
 }
 
@@ -91,7 +92,8 @@ fn results(store: &mut dyn Store, output: &mut OutputLog, read: &mut ResultsRead
             page = inputs(store, read.request.job, index)?;
         }
         record.input = page.1.get((index - page.0) as usize).cloned().unwrap_or_default();
-        (bytes, fitting) = (bytes + record.input.len(), fitting + 1);
+        bytes += record.input.len();
+        fitting += 1;
     }
     if *has_inputs && fitting < records.len() {
         match numbers.get(fitting) {
@@ -106,7 +108,7 @@ fn results(store: &mut dyn Store, output: &mut OutputLog, read: &mut ResultsRead
     Ok(())
 }
 
-/// Returns whether they were the last.
+/// Adds stored results to the page, and their numbers to `numbers`. Returns whether it reached the last.
 fn stored_results(
     store: &mut dyn Store,
     output: &mut OutputLog,
@@ -114,7 +116,7 @@ fn stored_results(
     numbers: &mut Vec<u64>,
 ) -> Result<bool, StoreError> {
     let (ResultPage { records, cursor, .. }, wanted) = (&mut read.page, read.request.index);
-    let (mut looked_at, mut bytes, mut is_full) = (0, 0, false);
+    let (mut scanned, mut bytes, mut is_full) = (0, 0, false);
     let mut failure = Ok(());
     RowKind::Results.scan(
         store,
@@ -128,17 +130,24 @@ fn stored_results(
             let needs_output = row.results.iter().any(|result| is_wanted(result.index));
             let read =
                 row.output.filter(|_| needs_output).map_or(Ok(Ok(Vec::new())), |extent| output.read(extent));
-            let Ok(written) = read.map_err(|error| failure = Err(error)) else { return false };
+            let written = match read {
+                Ok(written) => written,
+                Err(error) => {
+                    failure = Err(error);
+                    return false;
+                }
+            };
             let (mut rest, first) =
                 (written.as_deref().unwrap_or_default(), last.saturating_sub(row.results.len() as u64));
-            looked_at += row.results.len();
+            scanned += row.results.len();
             for (number, result) in (first + 1..=last).zip(row.results) {
                 let has_output = result.output_bytes != [0; 2];
                 let [stdout, stderr] =
                     result.output_bytes.map(|count| rest.split_off(..count as usize).unwrap_or_default());
                 if number > cursor.result && is_wanted(result.index) {
                     let mut report = result.into_report();
-                    (report.stdout, report.stderr) = (stdout.to_vec(), stderr.to_vec());
+                    report.stdout = stdout.to_vec();
+                    report.stderr = stderr.to_vec();
                     let lacks = written.as_ref().err().filter(|_| has_output).cloned().unwrap_or_default();
                     bytes += report.window_bytes() as usize + row.agent.len() + lacks.len();
                     records.push(Record { agent: row.agent.clone(), input: Vec::new(), report, lacks });
@@ -146,7 +155,7 @@ fn stored_results(
                 }
             }
             cursor.result = last;
-            is_full = bytes >= limits::BATCH_BYTES || looked_at >= MOST_LOOKED_AT;
+            is_full = bytes >= limits::BATCH_BYTES || scanned >= MAX_SCANNED_RESULTS;
             !is_full
         },
     )?;
@@ -163,7 +172,8 @@ fn chunks(
     let stream = [request.job.0, request.index, request.attempt.into(), request.stream as u64];
     RowKind::Chunk.scan(store, &stream, &[request.offset], |[_, _, _, _, offset], extent: Extent| {
         if offset != page.next {
-            (page.lacks, page.next) = ("it was never stored".into(), offset);
+            page.lacks = "it was never stored".into();
+            page.next = offset;
             return false;
         }
         match output.read(extent) {
@@ -171,11 +181,12 @@ fn chunks(
             Ok(Err(why)) => page.lacks = why,
             Err(error) => failure = Err(error),
         }
-        (page.next, count) = (offset.saturating_add(extent.bytes.into()), count + 1);
+        page.next = offset.saturating_add(extent.bytes.into());
+        count += 1;
         failure.is_ok()
             && page.lacks.is_empty()
             && page.bytes.len() < limits::BATCH_BYTES
-            && count < MOST_CHUNKS
+            && count < MAX_CHUNKS
     })?;
     failure.map(|()| page)
 }

@@ -12,7 +12,7 @@ const ROWS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("rows");
 const CACHE_BYTES: usize = 8 << 20;
 const PAGE_BYTES: u64 = 4096;
 /// The file is compacted once what was deleted is this much, and a quarter of its size.
-const LEAST_WASTE_BYTES: u64 = 8 << 20;
+const MIN_WASTE_BYTES: u64 = 8 << 20;
 
 /// A [`Store`] in a file, which it locks.
 pub struct RedbStore {
@@ -27,9 +27,9 @@ impl RedbStore {
     pub fn open(path: &Path, may_be_new: bool) -> Result<Self, StoreError> {
         let mut store = Self { path: path.to_owned(), database: None, deleted_bytes: 0 };
         if may_be_new && !path.exists() {
-            store.create().map_err(|error| store.fault(error))?;
+            store.create().map_err(|error| store.describe(error))?;
         }
-        store.mend_end().map_err(|error| store.fault(error))?;
+        store.pad_truncated_file().map_err(|error| store.describe(error))?;
         store.with(|_| Ok(()))?;
         Ok(store)
     }
@@ -48,7 +48,7 @@ impl RedbStore {
     }
 
     /// redb refuses a file that has lost its end, which is mostly spare room. Its check then shows whether it was.
-    fn mend_end(&self) -> Result<(), redb::Error> {
+    fn pad_truncated_file(&self) -> Result<(), redb::Error> {
         let (file, size) = (File::options().write(true).open(&self.path)?, fs::metadata(&self.path)?.len());
         let wanted = match Self::builder().open_read_only(&self.path) {
             _ if size < PAGE_BYTES => size,
@@ -85,7 +85,7 @@ impl RedbStore {
             self.database = Some(database);
             Ok(done)
         });
-        outcome.inspect_err(|_| self.forget_cached_pages()).map_err(|error| self.fault(error))
+        outcome.inspect_err(|_| self.forget_cached_pages()).map_err(|error| self.describe(error))
     }
 
     /// After a failed sync, Linux keeps the pages that it could not write, and takes them for written. The next open
@@ -98,7 +98,7 @@ impl RedbStore {
         }
     }
 
-    fn fault(&self, error: redb::Error) -> StoreError {
+    fn describe(&self, error: redb::Error) -> StoreError {
         match error {
             redb::Error::Corrupted(why) => StoreError::new(format!("{} is damaged: {why}", self.name())),
             redb::Error::Io(error) => StoreError::new(format!("{}: {error}", self.name())),
@@ -147,7 +147,7 @@ impl Store for RedbStore {
 
     fn compact(&mut self) -> Result<(), StoreError> {
         let size = || fs::metadata(&self.path).map_or(0, |file| file.len());
-        if self.deleted_bytes >= LEAST_WASTE_BYTES && self.deleted_bytes >= size() / 4 {
+        if self.deleted_bytes >= MIN_WASTE_BYTES && self.deleted_bytes >= size() / 4 {
             self.deleted_bytes = 0;
             self.with(|database| Ok(database.compact(CompactionMode::Balanced)?))?;
         }

@@ -36,7 +36,7 @@ impl StoreWrite {
     }
 }
 
-/// What the first shard wants of the store.
+/// A request from the first shard to the store worker.
 pub struct StoreRequest(pub(crate) StoreOp);
 
 pub(crate) enum StoreOp {
@@ -81,14 +81,14 @@ impl StoreWorker {
         opened.map(|(output, loaded)| (Self { store, output }, loaded))
     }
 
-    /// Returns the answer for the first shard, or none after the last order, or once the store is another's.
+    /// Runs one request. Returns `None` after the last one, or once another master has taken over the store.
     pub fn carry_out(&mut self, order: StoreRequest) -> Option<StoreAnswer> {
         let reply = match order.0 {
             StoreOp::Close => return None,
             StoreOp::Read(read) => reads::answer(read, &mut *self.store, &mut self.output),
             StoreOp::Commit(writes) => match self.commit(&writes) {
                 Ok(()) => StoreReply::Committed,
-                Err(_) if self.store.is_taken() => return None,
+                Err(_) if self.store.is_taken_over() => return None,
                 Err(error) => {
                     self.output.on_failed();
                     StoreReply::Failed(writes, error)
@@ -98,7 +98,7 @@ impl StoreWorker {
         Some(StoreAnswer(reply))
     }
 
-    /// For when no order waits.
+    /// Compacts the store if that is due. Call it when no request is waiting.
     pub fn tidy(&mut self) {
         self.store.compact().unwrap_or_else(|error| tracing::warn!("can't compact {error}"));
     }
@@ -115,29 +115,25 @@ impl StoreWorker {
                 StoreWrite::Results { job, number, agent, reports } => {
                     let outputs: Vec<&[u8]> =
                         reports.iter().flat_map(|it| [&it.stdout[..], &it.stderr]).collect();
-                    let (results, output) = (
-                        reports.iter().map(StoredResult::new).collect(),
-                        self.output.add(*job, &outputs.concat()),
-                    );
-                    changes.push(
-                        RowKind::Results
-                            .put(&[job.0, *number], &ResultBatch { agent: agent.clone(), results, output }),
-                    );
+                    let batch = ResultBatch {
+                        agent: agent.clone(),
+                        results: reports.iter().map(StoredResult::new).collect(),
+                        output: self.output.add(*job, &outputs.concat()),
+                    };
+                    changes.push(RowKind::Results.put(&[job.0, *number], &batch));
                 }
                 StoreWrite::Chunk(job, Chunk { index, attempt, stream, bytes, offset }) => {
                     let key = [job.0, *index, (*attempt).into(), *stream as u64, *offset];
-                    changes
-                        .extend(self.output.add(*job, bytes).map(|extent| RowKind::Chunk.put(&key, &extent)));
+                    if let Some(extent) = self.output.add(*job, bytes) {
+                        changes.push(RowKind::Chunk.put(&key, &extent));
+                    }
                 }
                 StoreWrite::Forget(job) => forgotten.push(*job),
             }
         }
-        changes.extend(
-            self.output
-                .newcomers
-                .iter()
-                .map(|job| RowKind::Segment.put(&[job.0, self.output.open_segment()], &())),
-        );
+        for job in &self.output.new_jobs {
+            changes.push(RowKind::Segment.put(&[job.0, self.output.open_segment()], &()));
+        }
         changes.extend(forgotten.iter().flat_map(|job| RowKind::OF_JOBS.map(|kind| kind.delete(&[job.0]))));
         self.output.write()?;
         self.store.commit(&changes)?;

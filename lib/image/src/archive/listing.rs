@@ -2,40 +2,40 @@
 
 use serde::Deserialize;
 
-use super::members::Members;
-use crate::error::{Stop, listed};
-use crate::index::{Descriptor, Document, Search, runnable};
+use super::members::ArchiveMembers;
+use crate::error::{PartError, listed};
+use crate::index::{Descriptor, IndexDocument, Search, runnable};
 use crate::reference::Reference;
-use crate::{Blob, Digest, Error, Fault, limits};
+use crate::{Blob, Digest, ImageError, ImageFault, limits};
 
 /// A config or a layer, and what the archive claims of it.
-pub(super) struct Part {
+pub(super) struct ArchivePart {
     pub member: String,
     pub digest: Option<Digest>,
     pub bytes: Option<u64>,
 }
 
-pub(super) struct Listing {
-    pub config: Part,
-    pub layers: Vec<Part>,
+pub(super) struct ArchiveListing {
+    pub config: ArchivePart,
+    pub layers: Vec<ArchivePart>,
 }
 
 /// An image in the `manifest.json` of `docker save`.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Saved {
+struct SavedImage {
     config: String,
     repo_tags: Option<Vec<String>>,
     layers: Option<Vec<String>>,
 }
 
-impl Listing {
-    pub fn find(members: &mut Members, name: &str) -> Result<Listing, Error> {
+impl ArchiveListing {
+    pub fn find(members: &mut ArchiveMembers, name: &str) -> Result<ArchiveListing, ImageError> {
         let wanted = Reference::parse(name)?;
         let index = match members.document("index.json") {
-            Err(Stop::Fault(Fault::Missing)) => None,
+            Err(PartError::Fault(ImageFault::Missing)) => None,
             json => {
-                let index = json.and_then(|json| Ok(Document::parse(&json)?));
+                let index = json.and_then(|json| Ok(IndexDocument::parse(&json)?));
                 Some(
                     index.map_err(|stop| stop.at(members.place("index.json")))?.manifests.unwrap_or_default(),
                 )
@@ -44,7 +44,7 @@ impl Listing {
         // Docker 25 leaves an image without a tag out of its index.
         if index.as_ref().is_none_or(Vec::is_empty) {
             match members.document("manifest.json") {
-                Err(Stop::Fault(Fault::Missing)) => {}
+                Err(PartError::Fault(ImageFault::Missing)) => {}
                 json => {
                     let listing = json.and_then(|json| Ok(pick_saved(&json, name, &wanted)?));
                     return listing.map_err(|stop| stop.at(members.place("manifest.json")));
@@ -52,21 +52,21 @@ impl Listing {
             }
         }
         let place = members.path.display().to_string();
-        let index = index.ok_or_else(|| Fault::NotAnImage.at(&place))?;
+        let index = index.ok_or_else(|| ImageFault::NotAnImage.at(&place))?;
         let top = pick_indexed(&index, name, &wanted).map_err(|fault| fault.at(&place))?;
-        let manifest =
-            Search::new(&place, &mut |blob| members.document(&Part::of(blob).member)).follow(&top, 1)?;
-        Ok(Listing {
-            config: Part::of(&manifest.config),
-            layers: manifest.layers.iter().map(Part::of).collect(),
+        let manifest = Search::new(&place, &mut |blob| members.document(&ArchivePart::of(blob).member))
+            .follow(&top, 1)?;
+        Ok(ArchiveListing {
+            config: ArchivePart::of(&manifest.config),
+            layers: manifest.layers.iter().map(ArchivePart::of).collect(),
         })
     }
 }
 
-impl Part {
-    fn of(blob: &Blob) -> Part {
+impl ArchivePart {
+    fn of(blob: &Blob) -> ArchivePart {
         let member = format!("blobs/sha256/{}", blob.digest.hex());
-        Part { member, digest: Some(blob.digest.clone()), bytes: Some(blob.bytes) }
+        ArchivePart { member, digest: Some(blob.digest.clone()), bytes: Some(blob.bytes) }
     }
 }
 
@@ -78,7 +78,7 @@ fn is_named(label: &str, wanted: &Reference) -> bool {
     Reference::parse(label).is_ok_and(|label| label.names_the_same_as(wanted))
 }
 
-fn pick_indexed(index: &[Descriptor], name: &str, wanted: &Reference) -> Result<Blob, Fault> {
+fn pick_indexed(index: &[Descriptor], name: &str, wanted: &Reference) -> Result<Blob, ImageFault> {
     let all = || index.iter().filter(|image| image.is_image());
     let tests: [&dyn Fn(&Descriptor) -> bool; 4] = [
         &|image| wanted.digest.as_ref() == Some(&image.digest),
@@ -98,21 +98,22 @@ fn pick_indexed(index: &[Descriptor], name: &str, wanted: &Reference) -> Result<
             Some(label) if !is_shared(label) => label.to_owned(),
             _ => format!("{stem}@{}", image.digest),
         });
-        return Err(Fault::Ambiguous { name: name.into(), held: listed(held) });
+        return Err(ImageFault::Ambiguous { name: name.into(), held: listed(held) });
     }
     Ok(best.blob())
 }
 
-fn pick_saved(json: &[u8], name: &str, wanted: &Reference) -> Result<Listing, Fault> {
-    let images: Vec<Saved> = serde_json::from_slice(json).map_err(Fault::malformed)?;
+fn pick_saved(json: &[u8], name: &str, wanted: &Reference) -> Result<ArchiveListing, ImageFault> {
+    let images: Vec<SavedImage> = serde_json::from_slice(json).map_err(ImageFault::malformed)?;
     // A config is named `HEX.json`, `sha256:HEX` or `blobs/sha256/HEX`, depending on the tool.
-    let id =
-        |image: &Saved| Digest::from_hex(image.config.trim_end_matches(".json").rsplit(['/', ':']).next()?);
-    let is_wanted = |image: &&Saved| {
+    let id = |image: &SavedImage| {
+        Digest::from_hex(image.config.trim_end_matches(".json").rsplit(['/', ':']).next()?)
+    };
+    let is_wanted = |image: &&SavedImage| {
         image.repo_tags.iter().flatten().any(|tag| is_named(tag, wanted))
             || wanted.digest.is_some() && id(image) == wanted.digest
     };
-    let first = images.first().ok_or_else(|| Fault::Unsupported("it lists no image".into()))?;
+    let first = images.first().ok_or_else(|| ImageFault::Unsupported("it lists no image".into()))?;
     let only = images.iter().all(|image| image.config == first.config).then_some(first);
     let Some(image) = images.iter().find(is_wanted).or(only) else {
         let stem = name.split('@').next().unwrap_or(name);
@@ -120,15 +121,15 @@ fn pick_saved(json: &[u8], name: &str, wanted: &Reference) -> Result<Listing, Fa
             Some(tags) if !tags.is_empty() => tags.clone(),
             _ => id(image).map(|id| format!("{stem}@{id}")).into_iter().collect(),
         });
-        return Err(Fault::Ambiguous { name: name.into(), held: listed(held) });
+        return Err(ImageFault::Ambiguous { name: name.into(), held: listed(held) });
     };
     let layers = image.layers.as_deref().unwrap_or_default();
     limits::LAYERS.check(layers.len())?;
-    Ok(Listing {
-        config: Part { member: image.config.clone(), digest: id(image), bytes: None },
+    Ok(ArchiveListing {
+        config: ArchivePart { member: image.config.clone(), digest: id(image), bytes: None },
         layers: layers
             .iter()
-            .map(|member| Part { member: member.clone(), digest: None, bytes: None })
+            .map(|member| ArchivePart { member: member.clone(), digest: None, bytes: None })
             .collect(),
     })
 }

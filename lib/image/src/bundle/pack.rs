@@ -7,18 +7,18 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
+use kaon_blobs::Hasher;
 use tar::{Builder, EntryType, Header};
 
 use crate::error::OnDisk;
-use crate::{Blob, Digest, Error, limits};
-use kaon_blobs::Hasher;
+use crate::{Blob, Digest, ImageError, limits};
 
 /// By their names in the bundle. A folder that only leads to something has no source.
-type Members = BTreeMap<PathBuf, Option<(PathBuf, Metadata)>>;
+type BundleMembers = BTreeMap<PathBuf, Option<(PathBuf, Metadata)>>;
 
 /// Packs files and folders into a temporary file. One below `dir` keeps its relative path, and any other its last
 /// name. Without the `secret`, nobody can tell the blob's digest from its files, and so nobody can ask for it.
-pub fn pack(dir: &Path, paths: &[PathBuf], secret: &str) -> Result<(File, Blob), Error> {
+pub fn pack(dir: &Path, paths: &[PathBuf], secret: &str) -> Result<(File, Blob), ImageError> {
     let members = list(dir, paths)?;
     let temp_dir = std::env::temp_dir();
     let file = tempfile::tempfile_in(&temp_dir).on_disk(&temp_dir)?;
@@ -36,8 +36,8 @@ pub fn pack(dir: &Path, paths: &[PathBuf], secret: &str) -> Result<(File, Blob),
     Ok((file.into_inner().on_disk(&temp_dir)?, hasher.blob()))
 }
 
-fn list(dir: &Path, paths: &[PathBuf]) -> Result<Members, Error> {
-    let (mut members, mut waiting, mut bytes) = (Members::new(), Vec::new(), 0u64);
+fn list(dir: &Path, paths: &[PathBuf]) -> Result<BundleMembers, ImageError> {
+    let (mut members, mut waiting, mut bytes) = (BundleMembers::new(), Vec::new(), 0u64);
     for given in paths {
         let path = dir.join(given);
         let found = fs::metadata(&path).map_err(|cause| unsendable(&path, cause))?;
@@ -59,24 +59,28 @@ fn list(dir: &Path, paths: &[PathBuf]) -> Result<Members, Error> {
             let why = format!("{} would have the same name there; rename one", other.display());
             return Err(unsendable(&path, why));
         }
-        for child in
-            found.is_dir().then(|| fs::read_dir(&path)).transpose().map_err(unreadable)?.into_iter().flatten()
-        {
-            let child = child.map_err(unreadable)?;
-            waiting.push((name.join(child.file_name()), child.path(), child.metadata().map_err(unreadable)?));
+        if found.is_dir() {
+            for child in fs::read_dir(&path).map_err(unreadable)? {
+                let child = child.map_err(unreadable)?;
+                waiting.push((
+                    name.join(child.file_name()),
+                    child.path(),
+                    child.metadata().map_err(unreadable)?,
+                ));
+            }
         }
         bytes = bytes.saturating_add(if found.is_file() { found.len() } else { 0 });
-        name.ancestors().skip(1).for_each(|folder| _ = members.entry(folder.into()).or_default());
+        for folder in name.ancestors().skip(1) {
+            members.entry(folder.into()).or_default();
+        }
         let within = limits::BUNDLE_BYTES.check(bytes).and(limits::BUNDLE_ENTRIES.check(members.len()));
         within.map_err(|fault| too_much(&path, fault))?;
         members.insert(name, Some((path, found)));
     }
     members.remove(Path::new(""));
     for name in members.keys() {
-        if let Some(Some((path, _))) = name
-            .parent()
-            .and_then(|it| members.get(it))
-            .filter(|it| it.as_ref().is_some_and(|it| !it.1.is_dir()))
+        if let Some(Some((path, found))) = name.parent().and_then(|parent| members.get(parent))
+            && !found.is_dir()
         {
             return Err(unsendable(path, format!("{} needs a folder of that name there", name.display())));
         }
@@ -122,11 +126,11 @@ fn header(kind: EntryType, bytes: u64) -> Header {
     header
 }
 
-fn unsendable(path: &Path, why: impl ToString) -> Error {
-    Error::Unsendable { path: path.into(), why: why.to_string() }
+fn unsendable(path: &Path, why: impl ToString) -> ImageError {
+    ImageError::Unsendable { path: path.into(), why: why.to_string() }
 }
 
-fn too_much(path: &Path, fault: crate::Fault) -> Error {
+fn too_much(path: &Path, fault: crate::ImageFault) -> ImageError {
     unsendable(path, format!("with the rest, {fault}"))
 }
 
@@ -134,7 +138,9 @@ struct Hashing<W>(W, Hasher);
 
 impl<W: Write> Write for Hashing<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes).inspect(|&count| self.1.update(&bytes[..count]))
+        let count = self.0.write(bytes)?;
+        self.1.update(&bytes[..count]);
+        Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -5,18 +5,19 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use super::work::{self, Work};
-use super::{CLAIM, Cache, LAYERS, RECORDS, ROOTS, Record, TAGS, Tag, WORK};
-use crate::error::OnDisk;
-use crate::{Digest, Error};
 use kaon_blobs::disk::{self, ABANDONED_AFTER};
 
-pub(super) fn collect(cache: &Cache, unused_for: Duration) -> Result<(), Error> {
+use super::work::{self, WorkDir};
+use super::{CLAIM, Cache, LAYERS, RECORDS, ROOTS, RootRecord, TAGS, TagRecord, WORK};
+use crate::error::OnDisk;
+use crate::{Digest, ImageError};
+
+pub(super) fn collect(cache: &Cache, unused_for: Duration) -> Result<(), ImageError> {
     let list = |part| cache.dir.list(part);
     // Things are moved here in one step under their locks, and deleted at leisure.
-    let trash = Work::take(cache.dir.path.join(WORK).join("trash"))?;
+    let trash = WorkDir::take(cache.dir.path.join(WORK).join("trash"))?;
     for left in list(WORK)?.iter().filter(|left| left.is_dir()) {
-        Work::try_take(left)?;
+        WorkDir::try_take(left)?;
     }
     let ids: BTreeSet<_> =
         list(ROOTS)?.iter().chain(&list(RECORDS)?).filter_map(|path| disk::digest_of(path)).collect();
@@ -25,8 +26,10 @@ pub(super) fn collect(cache: &Cache, unused_for: Duration) -> Result<(), Error> 
     }
     collect_layers(cache, &trash.dir)?;
     for path in list(TAGS)? {
-        let is_ready =
-            disk::read_json(&path).ok().flatten().is_some_and(|tag: Tag| cache.path(ROOTS, &tag.id).exists());
+        let is_ready = disk::read_json(&path)
+            .ok()
+            .flatten()
+            .is_some_and(|tag: TagRecord| cache.path(ROOTS, &tag.id).exists());
         // A tag may be noted before its root is made.
         if !is_ready && disk::age(&path).is_some_and(|age| age >= unused_for.max(ABANDONED_AFTER)) {
             disk::delete(&path)?;
@@ -36,8 +39,8 @@ pub(super) fn collect(cache: &Cache, unused_for: Duration) -> Result<(), Error> 
     Ok(())
 }
 
-fn collect_root(cache: &Cache, id: &Digest, unused_for: Duration, trash: &Path) -> Result<(), Error> {
-    let Some(_work) = Work::try_take(&cache.work_path(ROOTS, id))? else { return Ok(()) };
+fn collect_root(cache: &Cache, id: &Digest, unused_for: Duration, trash: &Path) -> Result<(), ImageError> {
+    let Some(_work) = WorkDir::try_take(&cache.work_path(ROOTS, id))? else { return Ok(()) };
     let (dir, record) = (cache.path(ROOTS, id), cache.path(RECORDS, id));
     if dir.exists() {
         let Some(_lock) = work::lock_dir(&dir, work::try_exclusive)? else {
@@ -52,7 +55,7 @@ fn collect_root(cache: &Cache, id: &Digest, unused_for: Duration, trash: &Path) 
     Ok(disk::delete(&record)?)
 }
 
-fn collect_layers(cache: &Cache, trash: &Path) -> Result<(), Error> {
+fn collect_layers(cache: &Cache, trash: &Path) -> Result<(), ImageError> {
     let list = |part| cache.dir.list(part);
     // No claim is made meanwhile. Claims are read first, because each ends only after its record is written.
     let _lock = cache.dir.lock()?;
@@ -62,9 +65,9 @@ fn collect_layers(cache: &Cache, trash: &Path) -> Result<(), Error> {
     }
     // A root has its own links to its files, so a damaged record costs at most another fetch.
     for path in list(RECORDS)? {
-        needed.extend(
-            disk::read_json(&path).ok().flatten().into_iter().flat_map(|record: Record| record.layers),
-        );
+        if let Ok(Some(RootRecord { layers, .. })) = disk::read_json(&path) {
+            needed.extend(layers);
+        }
     }
     for dir in list(LAYERS)? {
         if let Some(diff_id) = disk::digest_of(&dir).filter(|diff_id| !needed.contains(diff_id)) {

@@ -9,50 +9,50 @@ use rustix::fs::{self, AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::{inode, unpack};
-use crate::error::{OnDisk, Stop};
-use crate::layer::Attributes;
-use crate::tree::{DirId, Node, Origin, ROOT, Tree};
+use crate::error::{OnDisk, PartError};
+use crate::layer::FileAttributes;
+use crate::tree::{DirId, FileTree, Origin, ROOT, TreeNode};
 
 /// `layers` are the directories of the tree's layers, in order. Scratch files are left beside `root`.
-pub(super) fn write(tree: &Tree, layers: &[PathBuf], root: &Path) -> Result<(), Stop> {
+pub(super) fn write(tree: &FileTree, layers: &[PathBuf], root: &Path) -> Result<(), PartError> {
     let dir = make_dir(CWD, root.as_os_str().as_encoded_bytes()).on_disk(root)?;
-    Writer { tree, layers, root, stand_ins: HashMap::new(), copies: 0 }.fill(ROOT, &dir, b"")
+    RootWriter { tree, layers, root, copies_by_origin: HashMap::new(), copies: 0 }.fill(ROOT, &dir, b"")
 }
 
-struct Writer<'a> {
-    tree: &'a Tree,
+struct RootWriter<'a> {
+    tree: &'a FileTree,
     layers: &'a [PathBuf],
     root: &'a Path,
     /// Copies of the inodes that can take no more links.
-    stand_ins: HashMap<Origin, PathBuf>,
+    copies_by_origin: HashMap<Origin, PathBuf>,
     copies: usize,
 }
 
-impl Writer<'_> {
-    fn fill(&mut self, id: DirId, dir: &OwnedFd, path: &[u8]) -> Result<(), Stop> {
+impl RootWriter<'_> {
+    fn fill(&mut self, id: DirId, dir: &OwnedFd, path: &[u8]) -> Result<(), PartError> {
         for (name, child) in &self.tree.dir(id).children {
             match child.node {
-                Node::Dir(below) => {
+                TreeNode::Dir(below) => {
                     self.fill(below, &make_dir(dir, name).on_disk(self.root)?, &[path, name, b"/"].concat())?;
                 }
-                Node::File(origin) | Node::Fifo(origin) | Node::Symlink(origin, _) => {
+                TreeNode::File(origin) | TreeNode::Fifo(origin) | TreeNode::Symlink(origin, _) => {
                     self.link(origin, dir, name)?;
                 }
-                Node::Device => {}
+                TreeNode::Device => {}
             }
         }
         // Last, because each new child would change the time.
-        let implied = Attributes { mode: 0o755, ..Attributes::default() };
+        let implied = FileAttributes { mode: 0o755, ..FileAttributes::default() };
         let attributes = self.tree.dir(id).attributes.as_ref().unwrap_or(&implied);
         inode::set_on_open(dir, attributes, true).map_err(|errno| inode::failure(errno, path, self.root))
     }
 
     /// ext4 allows an inode 65,000 links, and each root over a BusyBox takes some 400 of one.
-    fn link(&mut self, origin: Origin, dir: &OwnedFd, name: &[u8]) -> Result<(), Stop> {
+    fn link(&mut self, origin: Origin, dir: &OwnedFd, name: &[u8]) -> Result<(), PartError> {
         let layer = &self.layers[origin.layer];
         let own = unpack::inode_path(layer, origin.change);
         let link = |inode: &Path| fs::linkat(CWD, inode, dir, name, AtFlags::empty());
-        match link(self.stand_ins.get(&origin).unwrap_or(&own)) {
+        match link(self.copies_by_origin.get(&origin).unwrap_or(&own)) {
             Err(Errno::MLINK) => {}
             outcome => return Ok(outcome.on_disk(&own)?),
         }
@@ -60,7 +60,7 @@ impl Writer<'_> {
         let copy = self.root.with_extension(self.copies.to_string());
         unpack::duplicate(layer, origin.change, &copy)?;
         link(&copy).on_disk(&copy)?;
-        self.stand_ins.insert(origin, copy);
+        self.copies_by_origin.insert(origin, copy);
         Ok(())
     }
 }

@@ -9,11 +9,11 @@ use std::path::Path;
 use rustix::fs::{self, AtFlags, CWD, Gid, Mode, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::{Errno, Result};
 
-use crate::error::Stop;
-use crate::layer::Attributes;
-use crate::{Error, Fault};
+use crate::error::PartError;
+use crate::layer::FileAttributes;
+use crate::{ImageError, ImageFault};
 
-pub(super) fn set_on_open(file: impl AsFd, attributes: &Attributes, is_dir: bool) -> Result<()> {
+pub(super) fn set_on_open(file: impl AsFd, attributes: &FileAttributes, is_dir: bool) -> Result<()> {
     let owner = owner(attributes);
     // First, because a change of owner clears setuid bits and capabilities.
     if let Some((uid, gid)) = owner {
@@ -36,7 +36,7 @@ pub(super) fn set_on_open(file: impl AsFd, attributes: &Attributes, is_dir: bool
 }
 
 /// For a symbolic link or a named pipe, which can't be opened.
-pub(super) fn set_by_path(path: &Path, attributes: &Attributes, is_symlink: bool) -> Result<()> {
+pub(super) fn set_by_path(path: &Path, attributes: &FileAttributes, is_symlink: bool) -> Result<()> {
     if let Some((uid, gid)) = owner(attributes) {
         fs::chownat(CWD, path, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
     }
@@ -47,22 +47,23 @@ pub(super) fn set_by_path(path: &Path, attributes: &Attributes, is_symlink: bool
 }
 
 /// Blames the entry `name` for what the kernel won't have, and the disk for the rest.
-pub(super) fn failure(errno: Errno, name: &[u8], path: &Path) -> Stop {
+pub(super) fn failure(errno: Errno, name: &[u8], path: &Path) -> PartError {
     match errno {
         Errno::INVAL | Errno::RANGE | Errno::TOOBIG => {
-            Fault::in_entry(name, format!("this host can't give it its owner or attributes: {errno}")).into()
+            ImageFault::in_entry(name, format!("this host can't give it its owner or attributes: {errno}"))
+                .into()
         }
-        _ => Error::Blob(kaon_blobs::BlobError::Disk { path: path.into(), cause: errno.into() }).into(),
+        _ => ImageError::Blob(kaon_blobs::BlobError::Disk { path: path.into(), cause: errno.into() }).into(),
     }
 }
 
-fn owner(attributes: &Attributes) -> Option<(Uid, Gid)> {
+fn owner(attributes: &FileAttributes) -> Option<(Uid, Gid)> {
     rustix::process::geteuid()
         .is_root()
         .then(|| (Uid::from_raw(attributes.uid), Gid::from_raw(attributes.gid)))
 }
 
-fn times(attributes: &Attributes) -> Timestamps {
+fn times(attributes: &FileAttributes) -> Timestamps {
     let time = Timespec { tv_sec: attributes.mtime_s, tv_nsec: attributes.mtime_ns.into() };
     Timestamps { last_access: time, last_modification: time }
 }

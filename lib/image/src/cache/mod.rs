@@ -18,15 +18,15 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use kaon_blobs::disk::{self, DataDir, Lock};
 pub use run_config::RunConfig;
 use serde::{Deserialize, Serialize};
-use work::Work;
+use work::WorkDir;
 
-use crate::config::Config;
-use crate::error::{OnDisk, Stop};
-use crate::tree::Tree;
-use crate::{Blob, Digest, Error, Fault, Manifest, Source, limits};
-use kaon_blobs::disk::{self, DataDir, Lock};
+use crate::config::ParsedConfig;
+use crate::error::{OnDisk, PartError};
+use crate::tree::FileTree;
+use crate::{Blob, BlobSource, Digest, ImageError, ImageFault, ImageManifest, limits};
 
 const LAYERS: &str = "layers";
 const ROOTS: &str = "roots";
@@ -44,7 +44,7 @@ pub struct Cache {
 
 /// An image's files, which are not collected while this lives.
 #[derive(Debug)]
-pub struct Root {
+pub struct UnpackedImage {
     /// The image's id.
     pub id: Digest,
     /// Its tree. Other images share the inodes, so nothing may write to it.
@@ -55,13 +55,13 @@ pub struct Root {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct RootRecord {
     config: RunConfig,
     layers: Vec<Digest>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Tag {
+struct TagRecord {
     id: Digest,
     seen_us: u64,
 }
@@ -78,27 +78,33 @@ impl Cache {
     }
 
     /// The image's root, if it is ready.
-    pub fn get(&self, id: &Digest) -> Result<Option<Root>, Error> {
+    pub fn get(&self, id: &Digest) -> Result<Option<UnpackedImage>, ImageError> {
         self.dir.exists()?;
         let dir = self.path(ROOTS, id);
         let Some(lock) = work::lock_dir(&dir, |file| file.lock_shared().map(|()| true))? else {
             return Ok(None);
         };
-        let Some(Record { config, .. }) = disk::read_json(&self.path(RECORDS, id))? else { return Ok(None) };
+        let Some(RootRecord { config, .. }) = disk::read_json(&self.path(RECORDS, id))? else {
+            return Ok(None);
+        };
         self.mark_used(id);
-        Ok(Some(Root { id: id.clone(), dir, config, _lock: lock }))
+        Ok(Some(UnpackedImage { id: id.clone(), dir, config, _lock: lock }))
     }
 
     /// Makes the image's root, taking from `source` only what is not here. Waits for whoever else is making
     /// the same root or one of its layers.
-    pub fn prepare(&self, manifest: &Manifest, source: &mut dyn Source) -> Result<Root, Error> {
+    pub fn prepare(
+        &self,
+        manifest: &ImageManifest,
+        source: &mut dyn BlobSource,
+    ) -> Result<UnpackedImage, ImageError> {
         let id = manifest.id();
         if let Some(root) = self.get(id)? {
             return Ok(root);
         }
         manifest.check_limits().map_err(|fault| fault.at(format_args!("image {id}")))?;
         self.create()?;
-        let work = Work::take(self.work_path(ROOTS, id))?;
+        let work = WorkDir::take(self.work_path(ROOTS, id))?;
         if let Some(root) = self.get(id)? {
             return Ok(root);
         }
@@ -109,42 +115,49 @@ impl Cache {
 
     /// Deletes the roots that nobody holds and that have not been used for `unused_for`, then the layers that
     /// no root needs, and what a crash left. A root that is held counts as used now.
-    pub fn collect(&self, unused_for: Duration) -> Result<(), Error> {
+    pub fn collect(&self, unused_for: Duration) -> Result<(), ImageError> {
         if self.dir.exists()? { collect::collect(self, unused_for) } else { Ok(()) }
     }
 
     /// Notes that a registry's `name` means the image `id` now.
-    pub fn remember(&self, name: &str, id: &Digest) -> Result<(), Error> {
+    pub fn cache_tag(&self, name: &str, id: &Digest) -> Result<(), ImageError> {
         self.create()?;
-        Ok(self.dir.write_json(&self.tag_path(name), &Tag { id: id.clone(), seen_us: disk::now_us() })?)
+        Ok(self
+            .dir
+            .write_json(&self.tag_path(name), &TagRecord { id: id.clone(), seen_us: disk::now_us() })?)
     }
 
     /// What `name` last meant, and how long ago that was.
-    pub fn recall(&self, name: &str) -> Option<(Digest, Duration)> {
+    pub fn cached_tag(&self, name: &str) -> Option<(Digest, Duration)> {
         self.dir.exists().ok()?;
-        let tag: Tag = disk::read_json(&self.tag_path(name)).ok()??;
+        let tag: TagRecord = disk::read_json(&self.tag_path(name)).ok()??;
         // After the clock was set back, a tag must not look fresh until the clock has caught up.
         Some((tag.id, Duration::from_micros(disk::now_us().abs_diff(tag.seen_us))))
     }
 
-    fn build(&self, manifest: &Manifest, source: &mut dyn Source, work: &Path) -> Result<(), Stop> {
+    fn build(
+        &self,
+        manifest: &ImageManifest,
+        source: &mut dyn BlobSource,
+        work: &Path,
+    ) -> Result<(), PartError> {
         let id = manifest.id();
-        let Config { diff_ids, process } = fetch_config(manifest, source)?;
+        let ParsedConfig { diff_ids, process } = fetch_config(manifest, source)?;
         {
             let (_lock, claim) = (self.dir.lock()?, work.join(CLAIM));
             fs::write(&claim, serde_json::to_vec(&diff_ids).on_disk(&claim)?).on_disk(&claim)?;
         }
         let layers: Vec<_> = diff_ids.iter().map(|diff_id| self.path(LAYERS, diff_id)).collect();
-        let mut tree = Tree::default();
+        let mut tree = FileTree::default();
         for (place, (blob, diff_id)) in manifest.layers.iter().zip(&diff_ids).enumerate() {
-            let mut apply = || -> Result<(), Stop> {
+            let mut apply = || -> Result<(), PartError> {
                 self.fetch_layer(blob, diff_id, source)?;
                 Ok(tree.apply(&unpack::changes(&layers[place])?)?)
             };
             apply()
                 .map_err(|stop| stop.at(format_args!("image {id}: layer {} ({})", place + 1, blob.digest)))?;
         }
-        let read = |path| -> Result<String, Stop> {
+        let read = |path| -> Result<String, PartError> {
             let Some(origin) = tree.file(path) else { return Ok(String::new()) };
             let path = unpack::inode_path(&layers[origin.layer], origin.change);
             limits::DOCUMENT_BYTES.check(fs::metadata(&path).on_disk(&path)?.len())?;
@@ -154,7 +167,7 @@ impl Cache {
         tree.make_working_dir(&config.directory)?;
         let (draft, dir) = (work.join("root"), self.path(ROOTS, id));
         compose::write(&tree, &layers, &draft)?;
-        self.dir.write_json(&self.path(RECORDS, id), &Record { config, layers: diff_ids })?;
+        self.dir.write_json(&self.path(RECORDS, id), &RootRecord { config, layers: diff_ids })?;
         // If only the record was lost, the root may be in use, and is the same anyway.
         if !dir.exists() {
             work::publish(&draft, &dir)?;
@@ -162,12 +175,17 @@ impl Cache {
         Ok(())
     }
 
-    fn fetch_layer(&self, blob: &Blob, diff_id: &Digest, source: &mut dyn Source) -> Result<(), Stop> {
+    fn fetch_layer(
+        &self,
+        blob: &Blob,
+        diff_id: &Digest,
+        source: &mut dyn BlobSource,
+    ) -> Result<(), PartError> {
         let dir = self.path(LAYERS, diff_id);
         if dir.exists() {
             return Ok(());
         }
-        let work = Work::take(self.work_path(LAYERS, diff_id))?;
+        let work = WorkDir::take(self.work_path(LAYERS, diff_id))?;
         if !dir.exists() {
             let draft = work.dir.join("layer");
             unpack::unpack(source, blob, diff_id, &draft)?;
@@ -176,7 +194,7 @@ impl Cache {
         Ok(())
     }
 
-    fn create(&self) -> Result<(), Error> {
+    fn create(&self) -> Result<(), ImageError> {
         self.dir.create(&[LAYERS, ROOTS, RECORDS, TAGS, WORK])?;
         // Images hold setuid files, and someone else may have made the directory.
         fs::set_permissions(&self.dir.path, fs::Permissions::from_mode(0o700)).on_disk(&self.dir.path)
@@ -200,13 +218,13 @@ impl Cache {
     }
 }
 
-fn fetch_config(manifest: &Manifest, source: &mut dyn Source) -> Result<Config, Error> {
+fn fetch_config(manifest: &ImageManifest, source: &mut dyn BlobSource) -> Result<ParsedConfig, ImageError> {
     let (blob, mut json) = (&manifest.config, Vec::new());
     let read = source.open(blob).and_then(|reader| reader.take(blob.bytes + 1).read_to_end(&mut json));
     read.map_err(|cause| unpack::fetch_failure(blob, cause))?;
     let config = blob
         .check(Blob::of(&json))
-        .map_err(Fault::from)
-        .and_then(|()| Config::parse(&json, manifest.layers.len()));
+        .map_err(ImageFault::from)
+        .and_then(|()| ParsedConfig::parse(&json, manifest.layers.len()));
     config.map_err(|fault| fault.at(format_args!("image {}: config", blob.digest)))
 }

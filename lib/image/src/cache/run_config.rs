@@ -4,13 +4,13 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Fault;
-use crate::config::Process;
+use crate::ImageFault;
+use crate::config::ProcessConfig;
 use crate::error::quoted;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The kernel's NGROUPS_MAX.
-const MOST_GROUPS: usize = 65536;
+const MAX_GROUPS: usize = 65536;
 
 /// What an image says of its process, with names resolved and defaults filled in. No text has a NUL byte.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,7 +40,11 @@ pub struct RunConfig {
 
 impl RunConfig {
     /// `passwd` and `group` are the text of the image's own files.
-    pub(super) fn resolve(process: Process, passwd: &str, group: &str) -> Result<RunConfig, Fault> {
+    pub(super) fn resolve(
+        process: ProcessConfig,
+        passwd: &str,
+        group: &str,
+    ) -> Result<RunConfig, ImageFault> {
         let directory = process.directory();
         let has_directory = process.working_dir.as_ref().is_some_and(|it| !it.is_empty());
         let spec = process.user.unwrap_or_default();
@@ -63,7 +67,7 @@ impl RunConfig {
         groups.sort_unstable();
         groups.dedup();
         groups.insert(0, gid);
-        groups.truncate(MOST_GROUPS);
+        groups.truncate(MAX_GROUPS);
 
         let mut env = process.env.unwrap_or_default();
         // The last value of a name counts, as with Docker, whereas `getenv` would find the first.
@@ -100,12 +104,12 @@ fn find<'a>(
     wanted: &str,
     kind: &'static str,
     file: &'static str,
-) -> Result<(u32, Vec<&'a str>), Fault> {
+) -> Result<(u32, Vec<&'a str>), ImageFault> {
     let number = id(wanted);
     let mut rows = rows(table).filter_map(|row| Some((id(row.get(2)?)?, row)));
     rows.find(|(id, row)| number.map_or(row[0] == wanted, |number| number == *id))
         .or(number.map(|number| (number, Vec::new())))
-        .ok_or_else(|| Fault::NoSuchAccount { kind, name: quoted(wanted), file })
+        .ok_or_else(|| ImageFault::NoSuchAccount { kind, name: quoted(wanted), file })
 }
 
 fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
@@ -127,8 +131,12 @@ mod tests {
     const PASSWD: &str = "# users\nroot:x:0:0::/root:/bin/sh\nbroken\nann:x:1000:100::/home/ann:/bin/sh\r\n";
     const GROUP: &str = "root:x:0:\nusers:x:100:ann\nvideo:x:44:bob,ann\nannex:x:45:anna\n";
 
-    fn resolve(user: &str) -> Result<RunConfig, Fault> {
-        RunConfig::resolve(Process { user: Some(user.into()), ..Process::default() }, PASSWD, GROUP)
+    fn resolve(user: &str) -> Result<RunConfig, ImageFault> {
+        RunConfig::resolve(
+            ProcessConfig { user: Some(user.into()), ..ProcessConfig::default() },
+            PASSWD,
+            GROUP,
+        )
     }
 
     #[test]
@@ -155,7 +163,7 @@ mod tests {
             passwd in "[a01:::\n\0é]{0,40}",
             group in "[a01:::,\n\0]{0,40}",
         ) {
-            let process = Process { user: Some(user), ..Process::default() };
+            let process = ProcessConfig { user: Some(user), ..ProcessConfig::default() };
             if let Ok(config) = RunConfig::resolve(process, &passwd, &group) {
                 prop_assert_eq!(config.groups[0], config.gid);
                 prop_assert!(!config.env.concat().contains('\0'));
@@ -166,14 +174,15 @@ mod tests {
     #[test]
     fn an_unknown_user_never_becomes_root() {
         for user in ["bob", "broken", "ann:staff", "-1", "4294967295", "4294967296"] {
-            assert!(matches!(resolve(user), Err(Fault::NoSuchAccount { .. })), "{user}");
+            assert!(matches!(resolve(user), Err(ImageFault::NoSuchAccount { .. })), "{user}");
         }
     }
 
     #[test]
     fn a_variable_that_is_set_twice_has_its_last_value() {
         let env = ["PATH=/base", "HOME=/h", "=x", "bare", "PATH=/own"].map(String::from).into();
-        let config = RunConfig::resolve(Process { env: Some(env), ..Process::default() }, "", "").unwrap();
+        let config =
+            RunConfig::resolve(ProcessConfig { env: Some(env), ..ProcessConfig::default() }, "", "").unwrap();
         assert_eq!(config.env, ["HOME=/h", "PATH=/own"]);
     }
 }

@@ -10,16 +10,21 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, FileType, Mode};
 
 use super::inode;
-use crate::error::{OnDisk, Stop};
-use crate::layer::{self, Change, Expected, Kind};
-use crate::{Blob, Digest, Error, Source};
+use crate::error::{OnDisk, PartError};
+use crate::layer::{self, ChangeKind, ExpectedLayer, LayerChange};
+use crate::{Blob, BlobSource, Digest, ImageError};
 
 const CHANGES: &str = "changes";
 
-pub(super) fn unpack(source: &mut dyn Source, blob: &Blob, diff_id: &Digest, dir: &Path) -> Result<(), Stop> {
+pub(super) fn unpack(
+    source: &mut dyn BlobSource,
+    blob: &Blob,
+    diff_id: &Digest,
+    dir: &Path,
+) -> Result<(), PartError> {
     fs::create_dir(dir).on_disk(dir)?;
     let reader = source.open(blob).map_err(|cause| fetch_failure(blob, cause))?;
-    let expected = Expected { bytes: blob.bytes, digest: Some(&blob.digest), diff_id };
+    let expected = ExpectedLayer { bytes: blob.bytes, digest: Some(&blob.digest), diff_id };
     let mut changes = Vec::new();
     layer::read(reader, expected, |cause| fetch_failure(blob, cause), &mut |change, content| {
         let path = inode_path(dir, changes.len());
@@ -42,10 +47,10 @@ pub(super) fn unpack(source: &mut dyn Source, blob: &Blob, diff_id: &Digest, dir
 }
 
 /// The changes of the layer in `dir`.
-pub(super) fn changes(dir: &Path) -> Result<Vec<Change>, Error> {
+pub(super) fn changes(dir: &Path) -> Result<Vec<LayerChange>, ImageError> {
     let path = dir.join(CHANGES);
     postcard::from_bytes(&fs::read(&path).on_disk(&path)?).map_err(|error| {
-        Error::Blob(kaon_blobs::BlobError::BadRecord { path: dir.into(), why: error.to_string() })
+        ImageError::Blob(kaon_blobs::BlobError::BadRecord { path: dir.into(), why: error.to_string() })
     })
 }
 
@@ -54,12 +59,14 @@ pub(super) fn inode_path(dir: &Path, change: usize) -> PathBuf {
 }
 
 /// This crate's own sources wrap errors that say more.
-pub(super) fn fetch_failure(blob: &Blob, cause: io::Error) -> Error {
-    cause.downcast().unwrap_or_else(|cause| Error::Fetch { place: format!("blob {}", blob.digest), cause })
+pub(super) fn fetch_failure(blob: &Blob, cause: io::Error) -> ImageError {
+    cause
+        .downcast()
+        .unwrap_or_else(|cause| ImageError::Fetch { place: format!("blob {}", blob.digest), cause })
 }
 
 /// Makes another inode at `path`, like that of a change of the layer in `dir`.
-pub(super) fn duplicate(dir: &Path, change: usize, path: &Path) -> Result<(), Stop> {
+pub(super) fn duplicate(dir: &Path, change: usize, path: &Path) -> Result<(), PartError> {
     let changes = changes(dir)?;
     make(changes.get(change).ok_or(io::ErrorKind::NotFound).on_disk(dir)?, path, |mut file| {
         let original = File::open(inode_path(dir, change));
@@ -68,9 +75,13 @@ pub(super) fn duplicate(dir: &Path, change: usize, path: &Path) -> Result<(), St
 }
 
 /// `fill` writes a file's content, and says where that ended.
-fn make(change: &Change, path: &Path, fill: impl FnOnce(&File) -> Result<u64, Stop>) -> Result<(), Stop> {
+fn make(
+    change: &LayerChange,
+    path: &Path,
+    fill: impl FnOnce(&File) -> Result<u64, PartError>,
+) -> Result<(), PartError> {
     match &change.kind {
-        Kind::File { bytes } => {
+        ChangeKind::File { bytes } => {
             let file = File::create_new(path).on_disk(path)?;
             if fill(&file)? < *bytes {
                 file.set_len(*bytes).on_disk(path)?;
@@ -78,16 +89,20 @@ fn make(change: &Change, path: &Path, fill: impl FnOnce(&File) -> Result<u64, St
             inode::set_on_open(&file, &change.attributes, false)
                 .map_err(|errno| inode::failure(errno, &change.path, path))
         }
-        Kind::Symlink { target } => {
+        ChangeKind::Symlink { target } => {
             symlink(OsStr::from_bytes(target), path).on_disk(path)?;
             inode::set_by_path(path, &change.attributes, true)
                 .map_err(|errno| inode::failure(errno, &change.path, path))
         }
-        Kind::Fifo => {
+        ChangeKind::Fifo => {
             rustix::fs::mknodat(CWD, path, FileType::Fifo, Mode::empty(), 0).on_disk(path)?;
             inode::set_by_path(path, &change.attributes, false)
                 .map_err(|errno| inode::failure(errno, &change.path, path))
         }
-        Kind::Directory | Kind::HardLink { .. } | Kind::Device | Kind::Whiteout | Kind::Opaque => Ok(()),
+        ChangeKind::Directory
+        | ChangeKind::HardLink { .. }
+        | ChangeKind::Device
+        | ChangeKind::Whiteout
+        | ChangeKind::Opaque => Ok(()),
     }
 }

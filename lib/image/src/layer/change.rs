@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 use tar::{EntryType, Header};
 
-use super::pax::Records;
-use crate::{Fault, limits};
+use super::pax::PaxRecords;
+use crate::{ImageFault, limits};
 
 const WHITEOUT: &[u8] = b".wh.";
 /// Starts the names that aufs keeps for itself.
@@ -14,15 +14,15 @@ const MOST_PART_BYTES: usize = 255;
 const MOST_PATH_BYTES: usize = 4095;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Change {
+pub(crate) struct LayerChange {
     /// As [`clean`] gives it.
     pub path: Vec<u8>,
-    pub kind: Kind,
-    pub attributes: Attributes,
+    pub kind: ChangeKind,
+    pub attributes: FileAttributes,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Kind {
+pub(crate) enum ChangeKind {
     Directory,
     File {
         bytes: u64,
@@ -43,7 +43,7 @@ pub(crate) enum Kind {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Attributes {
+pub(crate) struct FileAttributes {
     pub uid: u32,
     pub gid: u32,
     pub mode: u32,
@@ -52,22 +52,22 @@ pub(crate) struct Attributes {
     pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
-impl Change {
+impl LayerChange {
     /// `None` for an entry that means nothing in a root.
     pub(super) fn parse(
         header: &Header,
         name: &[u8],
         target: &[u8],
         bytes: u64,
-        records: &Records,
-    ) -> Result<Option<Change>, Fault> {
-        let bad = |why: &str| Fault::in_entry(name, why);
+        records: &PaxRecords,
+    ) -> Result<Option<LayerChange>, ImageFault> {
+        let bad = |why: &str| ImageFault::in_entry(name, why);
         let mut path = clean(name).map_err(bad)?;
         limits::PATH_DEPTH.check(path.split(|byte| *byte == b'/').count())?;
         let last = path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);
         let kind = if path[last..] == *OPAQUE {
             path.truncate(last.saturating_sub(1));
-            Kind::Opaque
+            ChangeKind::Opaque
         } else if path.split(|byte| *byte == b'/').any(|part| part.starts_with(RESERVED)) {
             return Ok(None);
         } else if let Some(hidden) = path[last..].strip_prefix(WHITEOUT) {
@@ -75,30 +75,32 @@ impl Change {
                 return Err(bad("it is a whiteout that names no file"));
             }
             path.drain(last..last + WHITEOUT.len());
-            Kind::Whiteout
+            ChangeKind::Whiteout
         } else {
             match header.entry_type() {
-                EntryType::Directory => Kind::Directory,
+                EntryType::Directory => ChangeKind::Directory,
                 // Tars from before POSIX mark directories so.
-                EntryType::Regular if name.ends_with(b"/") => Kind::Directory,
-                EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => Kind::File { bytes },
+                EntryType::Regular if name.ends_with(b"/") => ChangeKind::Directory,
+                EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                    ChangeKind::File { bytes }
+                }
                 EntryType::Symlink
                     if !(1..=MOST_PATH_BYTES).contains(&target.len()) || target.contains(&0) =>
                 {
                     return Err(bad("its target is empty, too long, or has a NUL byte"));
                 }
-                EntryType::Symlink => Kind::Symlink { target: target.into() },
+                EntryType::Symlink => ChangeKind::Symlink { target: target.into() },
                 EntryType::Link => {
                     let target = clean(target).map_err(|why| bad(&format!("as for its target, {why}")))?;
-                    Kind::HardLink { target }
+                    ChangeKind::HardLink { target }
                 }
-                EntryType::Fifo => Kind::Fifo,
-                EntryType::Char | EntryType::Block => Kind::Device,
+                EntryType::Fifo => ChangeKind::Fifo,
+                EntryType::Char | EntryType::Block => ChangeKind::Device,
                 _ => return Err(bad("it is of a type that a layer can't have")),
             }
         };
-        let attributes = Attributes::parse(header, records);
-        Ok(Some(Change {
+        let attributes = FileAttributes::parse(header, records);
+        Ok(Some(LayerChange {
             path,
             kind,
             attributes: attributes.ok_or_else(|| bad("its attributes are not valid"))?,
@@ -106,8 +108,8 @@ impl Change {
     }
 }
 
-impl Attributes {
-    fn parse(header: &Header, records: &Records) -> Option<Attributes> {
+impl FileAttributes {
+    fn parse(header: &Header, records: &PaxRecords) -> Option<FileAttributes> {
         let old = header.as_old();
         // Some writers leave a field blank for zero.
         let field = |raw: &[u8], parsed: std::io::Result<u64>| {
@@ -130,7 +132,7 @@ impl Attributes {
                 xattrs.push((name.into(), value.into()));
             }
         }
-        Some(Attributes {
+        Some(FileAttributes {
             uid: id("uid", field(&old.uid, header.uid()))?,
             gid: id("gid", field(&old.gid, header.gid()))?,
             mode: field(&old.mode, header.mode().map(u64::from))? as u32 & 0o7777,
@@ -161,22 +163,24 @@ pub(crate) fn clean(name: &[u8]) -> Result<Vec<u8>, &'static str> {
 
 /// How much of the limits some changes have used.
 #[derive(Default)]
-pub(crate) struct Budget {
+pub(crate) struct EntryBudget {
     entries: u64,
     file_bytes: u64,
     name_bytes: usize,
 }
 
-impl Budget {
-    pub fn charge(&mut self, change: &Change) -> Result<(), Fault> {
+impl EntryBudget {
+    pub fn charge(&mut self, change: &LayerChange) -> Result<(), ImageFault> {
         self.entries += 1;
         self.name_bytes += change.path.len();
         for xattr in &change.attributes.xattrs {
             self.name_bytes += size_of_val(xattr) + xattr.0.len() + xattr.1.len();
         }
         match &change.kind {
-            Kind::File { bytes } => self.file_bytes = self.file_bytes.saturating_add(*bytes),
-            Kind::Symlink { target } | Kind::HardLink { target } => self.name_bytes += target.len(),
+            ChangeKind::File { bytes } => self.file_bytes = self.file_bytes.saturating_add(*bytes),
+            ChangeKind::Symlink { target } | ChangeKind::HardLink { target } => {
+                self.name_bytes += target.len()
+            }
             _ => {}
         }
         limits::ENTRIES.check(self.entries)?;

@@ -2,11 +2,11 @@
 
 use std::io::Read;
 
-use super::pax::{Records, number};
-use crate::error::Stop;
-use crate::{Fault, limits};
+use super::pax::{PaxRecords, number};
+use crate::error::PartError;
+use crate::{ImageFault, limits};
 
-pub(crate) struct Content<'a> {
+pub(crate) struct FileContent<'a> {
     stored: &'a mut dyn Read,
     buffer: &'a mut [u8],
     /// An offset and a length for each run of `stored`.
@@ -16,17 +16,17 @@ pub(crate) struct Content<'a> {
     pub bytes: u64,
 }
 
-impl<'a> Content<'a> {
+impl<'a> FileContent<'a> {
     /// Reads the map of a sparse file in any of GNU's PAX formats. The tar crate knows only the older format,
     /// and fills its holes with zeros.
     pub(super) fn new<R: Read>(
         entry: &'a mut tar::Entry<'_, R>,
-        records: &Records,
+        records: &PaxRecords,
         buffer: &'a mut [u8],
-    ) -> Option<Content<'a>> {
+    ) -> Option<FileContent<'a>> {
         let Some(bytes) = records.get("GNU.sparse.realsize").or(records.get("GNU.sparse.size")) else {
             let (bytes, is_sparse) = (entry.size(), entry.header().entry_type().is_gnu_sparse());
-            return Some(Content { stored: entry, buffer, extents: vec![[0, bytes]], is_sparse, bytes });
+            return Some(FileContent { stored: entry, buffer, extents: vec![[0, bytes]], is_sparse, bytes });
         };
         let map: Option<Vec<u64>> = if records.get("GNU.sparse.major") == Some(b"1") {
             leading_map(entry)
@@ -46,7 +46,7 @@ impl<'a> Content<'a> {
                     if *offset < end { None } else { offset.checked_add(*length) }
                 },
             )?;
-        (end <= bytes).then(|| Content {
+        (end <= bytes).then(|| FileContent {
             stored: entry,
             buffer,
             extents: extents.into(),
@@ -56,14 +56,14 @@ impl<'a> Content<'a> {
     }
 
     /// Calls `write` with each piece that is not a hole, and its offset.
-    pub fn copy(self, mut write: impl FnMut(u64, &[u8]) -> Result<(), Stop>) -> Result<(), Stop> {
+    pub fn copy(self, mut write: impl FnMut(u64, &[u8]) -> Result<(), PartError>) -> Result<(), PartError> {
         for [start, length] in self.extents {
             for done in (0..length).step_by(self.buffer.len()) {
                 let count = (length - done).min(self.buffer.len() as u64) as usize;
                 let piece = &mut self.buffer[..count];
                 self.stored.read_exact(piece).map_err(|error| match error.kind() {
-                    std::io::ErrorKind::UnexpectedEof => Fault::malformed("the tar ends inside a file"),
-                    _ => Fault::of_decoder(error),
+                    std::io::ErrorKind::UnexpectedEof => ImageFault::malformed("the tar ends inside a file"),
+                    _ => ImageFault::of_decoder(error),
                 })?;
                 if !self.is_sparse || piece.iter().any(|byte| *byte != 0) {
                     write(start + done, piece)?;

@@ -7,17 +7,18 @@ mod walk;
 
 use std::io::{self, Read};
 
-pub(crate) use change::{Attributes, Budget, Change, Kind, clean};
-pub(crate) use content::Content;
-pub(crate) use walk::{Meter, Metered};
+pub(crate) use change::{ChangeKind, EntryBudget, FileAttributes, LayerChange, clean};
+pub(crate) use content::FileContent;
+pub(crate) use walk::{ByteMeter, Metered};
 
-use crate::error::Stop;
-use crate::{Blob, Digest, Error, Fault, compression, limits};
 use kaon_blobs::Hasher;
 use kaon_blobs::disk::uninterrupted;
 
+use crate::error::PartError;
+use crate::{Blob, Digest, ImageError, ImageFault, compression, limits};
+
 /// What a layer should be.
-pub(crate) struct Expected<'a> {
+pub(crate) struct ExpectedLayer<'a> {
     pub bytes: u64,
     /// Old archives from `docker save` don't give it.
     pub digest: Option<&'a Digest>,
@@ -28,14 +29,15 @@ pub(crate) struct Expected<'a> {
 /// returned `Ok`. `failed` words an error of `source` itself.
 pub(crate) fn read(
     source: impl Read,
-    expected: Expected<'_>,
-    failed: impl FnOnce(io::Error) -> Error,
-    visit: &mut dyn FnMut(Change, Content<'_>) -> Result<(), Stop>,
-) -> Result<Blob, Stop> {
+    expected: ExpectedLayer<'_>,
+    failed: impl FnOnce(io::Error) -> ImageError,
+    visit: &mut dyn FnMut(LayerChange, FileContent<'_>) -> Result<(), PartError>,
+) -> Result<Blob, PartError> {
     limits::BYTES.check(expected.bytes)?;
     let mut raw = Hashed::new(source.take(expected.bytes + 1));
     let unpacked = unpack(&mut raw, visit);
-    let refused = matches!(unpacked, Err(Stop::Failed(_) | Stop::Fault(Fault::TooLarge { .. })));
+    let refused =
+        matches!(unpacked, Err(PartError::Failed(_) | PartError::Fault(ImageFault::TooLarge { .. })));
     if !refused && raw.failure.is_none() {
         // A wrong digest explains more than whatever the damage did to the decoder.
         let _ = io::copy(&mut raw, &mut io::sink());
@@ -50,18 +52,18 @@ pub(crate) fn read(
     }
     match unpacked? {
         found if found == *expected.diff_id => Ok(blob),
-        found => Err(Fault::WrongDiffId { expected: expected.diff_id.clone(), found }.into()),
+        found => Err(ImageFault::WrongDiffId { expected: expected.diff_id.clone(), found }.into()),
     }
 }
 
 fn unpack(
     raw: impl Read,
-    visit: &mut dyn FnMut(Change, Content<'_>) -> Result<(), Stop>,
-) -> Result<Digest, Stop> {
-    let mut plain = Hashed::new(compression::decompress(raw).map_err(Fault::of_decoder)?.0);
+    visit: &mut dyn FnMut(LayerChange, FileContent<'_>) -> Result<(), PartError>,
+) -> Result<Digest, PartError> {
+    let mut plain = Hashed::new(compression::decompress(raw).map_err(ImageFault::of_decoder)?.0);
     let walked = walk::walk(&mut plain, visit);
     if let Some(failure) = plain.failure {
-        return Err(Fault::of_decoder(failure).into());
+        return Err(ImageFault::of_decoder(failure).into());
     }
     walked.map(|()| plain.hasher.digest())
 }
@@ -98,7 +100,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::tree::Tree;
+    use crate::tree::FileTree;
     use kaon_testbed::images::Layer;
 
     proptest! {
@@ -130,13 +132,13 @@ mod tests {
                 header.set_cksum();
                 block.copy_from_slice(header.as_bytes());
             }
-            let expected = Expected { bytes: tar.len() as u64, digest: None, diff_id: &Digest::of(&tar) };
+            let expected = ExpectedLayer { bytes: tar.len() as u64, digest: None, diff_id: &Digest::of(&tar) };
             let mut changes = Vec::new();
             let _ = read(&tar[..], expected, |error| panic!("{error}"), &mut |change, content| {
                 changes.push(change);
                 content.copy(|_, _| Ok(()))
             });
-            let _ = Tree::default().apply(&changes);
+            let _ = FileTree::default().apply(&changes);
         }
     }
 }

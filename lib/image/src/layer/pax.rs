@@ -2,28 +2,29 @@
 
 use std::io::Read;
 
-use crate::Fault;
+use crate::ImageFault;
 
 #[derive(Default)]
-pub(super) struct Records(Vec<(Vec<u8>, Vec<u8>)>);
+pub(super) struct PaxRecords(Vec<(Vec<u8>, Vec<u8>)>);
 
-impl Records {
+impl PaxRecords {
     /// Finds the records among the blocks that lead up to an entry's own header.
-    pub fn among(blocks: &[u8]) -> Result<Records, Fault> {
+    pub fn among(blocks: &[u8]) -> Result<PaxRecords, ImageFault> {
         let mut archive = tar::Archive::new(blocks);
-        for entry in archive.entries().map_err(Fault::malformed)?.raw(true) {
-            let mut entry = entry.map_err(Fault::malformed)?;
+        for entry in archive.entries().map_err(ImageFault::malformed)?.raw(true) {
+            let mut entry = entry.map_err(ImageFault::malformed)?;
             if entry.header().entry_type().is_pax_local_extensions() {
                 let mut text = Vec::new();
-                entry.read_to_end(&mut text).map_err(Fault::malformed)?;
-                return Records::parse(&text).ok_or_else(|| Fault::malformed("a PAX record is not valid"));
+                entry.read_to_end(&mut text).map_err(ImageFault::malformed)?;
+                return PaxRecords::parse(&text)
+                    .ok_or_else(|| ImageFault::malformed("a PAX record is not valid"));
             }
         }
-        Ok(Records::default())
+        Ok(PaxRecords::default())
     }
 
     /// Each is `LENGTH KEY=VALUE\n`, and the length counts all of that.
-    fn parse(mut text: &[u8]) -> Option<Records> {
+    fn parse(mut text: &[u8]) -> Option<PaxRecords> {
         let mut records = Vec::new();
         while !text.is_empty() {
             let space = text.iter().position(|byte| *byte == b' ')?;
@@ -33,7 +34,7 @@ impl Records {
             records.push((pair[..equals].to_vec(), pair[equals + 1..].to_vec()));
             text = rest;
         }
-        Some(Records(records))
+        Some(PaxRecords(records))
     }
 
     /// An empty value leaves the header's own field in force.

@@ -3,23 +3,23 @@
 use std::cell::{Cell, RefCell};
 use std::io::{self, Read, Seek, SeekFrom};
 
-use super::pax::{self, Records};
-use super::{Budget, Change, Content};
+use super::pax::{self, PaxRecords};
+use super::{EntryBudget, FileContent, LayerChange};
 use crate::compression::BUFFER_BYTES;
-use crate::error::Stop;
-use crate::{Fault, limits};
+use crate::error::PartError;
+use crate::{ImageFault, limits};
 
 const BLOCK_BYTES: u64 = 512;
 
 /// Reads `plain` to its end, since a diff_id covers the padding too.
 pub(super) fn walk(
     plain: impl Read,
-    visit: &mut dyn FnMut(Change, Content<'_>) -> Result<(), Stop>,
-) -> Result<(), Stop> {
-    let meter = Meter::default();
+    visit: &mut dyn FnMut(LayerChange, FileContent<'_>) -> Result<(), PartError>,
+) -> Result<(), PartError> {
+    let meter = ByteMeter::default();
     let mut archive = tar::Archive::new(Metered { source: plain, meter: &meter });
-    let mut entries = archive.entries().map_err(Fault::of_decoder)?;
-    let (mut budget, mut buffer) = (Budget::default(), vec![0; BUFFER_BYTES]);
+    let mut entries = archive.entries().map_err(ImageFault::of_decoder)?;
+    let (mut budget, mut buffer) = (EntryBudget::default(), vec![0; BUFFER_BYTES]);
     loop {
         let start = meter.position.get();
         let (entry, headers) = meter.record(|| entries.next().transpose());
@@ -27,44 +27,44 @@ pub(super) fn walk(
         if entry.is_err() && headers.is_empty() && !start.is_multiple_of(BLOCK_BYTES) {
             break;
         }
-        let Some(mut entry) = entry.map_err(Fault::of_decoder)? else { break };
+        let Some(mut entry) = entry.map_err(ImageFault::of_decoder)? else { break };
         limits::BYTES.check(entry.size())?;
         if !entry.header().entry_type().is_pax_global_extensions() {
             let own = entry.raw_header_position().saturating_sub(start) as usize;
             let padding = (start.next_multiple_of(BLOCK_BYTES) - start) as usize;
-            let records = Records::among(headers.get(padding..own).unwrap_or_default())?;
+            let records = PaxRecords::among(headers.get(padding..own).unwrap_or_default())?;
             let name = records.get("GNU.sparse.name").or(records.get("path"));
             let name = name.map_or_else(|| entry.path_bytes().into_owned(), Vec::from);
             let target = records.get("linkpath").map(Vec::from).or(entry.link_name_bytes().map(Vec::from));
             let header = entry.header().clone();
             let size = records.get("size").filter(|_| !header.entry_type().is_gnu_sparse());
             if size.is_some_and(|size| pax::number(size) != Some(entry.size())) {
-                return Err(Fault::in_entry(&name, "its size is in doubt").into());
+                return Err(ImageFault::in_entry(&name, "its size is in doubt").into());
             }
-            let content = Content::new(&mut entry, &records, &mut buffer)
-                .ok_or_else(|| Fault::in_entry(&name, "its map of holes is not valid"))?;
+            let content = FileContent::new(&mut entry, &records, &mut buffer)
+                .ok_or_else(|| ImageFault::in_entry(&name, "its map of holes is not valid"))?;
             if let Some(change) =
-                Change::parse(&header, &name, &target.unwrap_or_default(), content.bytes, &records)?
+                LayerChange::parse(&header, &name, &target.unwrap_or_default(), content.bytes, &records)?
             {
                 budget.charge(&change)?;
                 visit(change, content)?;
             }
         }
         // Otherwise what is left would count as the next entry's headers.
-        io::copy(&mut entry, &mut io::sink()).map_err(Fault::of_decoder)?;
+        io::copy(&mut entry, &mut io::sink()).map_err(ImageFault::of_decoder)?;
     }
-    io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(Fault::of_decoder)?;
+    io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(ImageFault::of_decoder)?;
     Ok(())
 }
 
 /// Watches what the tar crate reads, which would take a long name or PAX records of any size into memory.
 #[derive(Default)]
-pub(crate) struct Meter {
+pub(crate) struct ByteMeter {
     position: Cell<u64>,
     headers: RefCell<Option<Vec<u8>>>,
 }
 
-impl Meter {
+impl ByteMeter {
     /// Gives the bytes that `next` has read, and fails its reads beyond the limit on headers.
     pub fn record<T>(&self, next: impl FnOnce() -> T) -> (T, Vec<u8>) {
         self.headers.replace(Some(Vec::new()));
@@ -74,7 +74,7 @@ impl Meter {
 
 pub(crate) struct Metered<'a, R> {
     pub source: R,
-    pub meter: &'a Meter,
+    pub meter: &'a ByteMeter,
 }
 
 impl<R: Read> Read for Metered<'_, R> {

@@ -10,11 +10,11 @@ use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
 use serde::Deserialize;
 
 use crate::reference::{Reference, normal_host};
-use crate::{Error, limits};
+use crate::{ImageError, limits};
 
 /// What the file has for one repository.
 #[derive(Default)]
-pub(super) struct Credentials {
+pub(super) struct RegistryCredentials {
     /// The value of an `Authorization` header.
     pub basic: Option<String>,
     /// An OAuth refresh token, which some registries give at `docker login`.
@@ -26,24 +26,24 @@ pub(super) struct Credentials {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct AuthFile {
-    auths: Option<BTreeMap<String, Login>>,
+    auths: Option<BTreeMap<String, AuthEntry>>,
     creds_store: Option<String>,
     cred_helpers: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Default, PartialEq, Deserialize)]
 #[serde(default)]
-struct Login {
+struct AuthEntry {
     auth: String,
     username: String,
     password: String,
     identitytoken: String,
 }
 
-impl Credentials {
-    pub fn load(given: Option<&Path>, reference: &Reference) -> Result<Credentials, Error> {
+impl RegistryCredentials {
+    pub fn load(given: Option<&Path>, reference: &Reference) -> Result<RegistryCredentials, ImageError> {
         let Some(path) = given.map(PathBuf::from).or_else(default_file) else {
-            return Ok(Credentials::default());
+            return Ok(RegistryCredentials::default());
         };
         let mut text = Vec::new();
         let read = File::open(&path).and_then(|file| {
@@ -52,20 +52,20 @@ impl Credentials {
         });
         let credentials = match read {
             Err(error) if error.kind() == ErrorKind::NotFound && given.is_none() => {
-                Ok(Credentials::default())
+                Ok(RegistryCredentials::default())
             }
             Err(error) => Err(error.to_string()),
-            Ok(_) => Credentials::parse(&text, reference),
+            Ok(_) => RegistryCredentials::parse(&text, reference),
         };
         match credentials {
-            Ok(credentials) => Ok(Credentials { file: Some(path), ..credentials }),
-            Err(why) => Err(Error::BadAuthFile { path, why }),
+            Ok(credentials) => Ok(RegistryCredentials { file: Some(path), ..credentials }),
+            Err(why) => Err(ImageError::BadAuthFile { path, why }),
         }
     }
 
-    fn parse(text: &[u8], reference: &Reference) -> Result<Credentials, String> {
+    fn parse(text: &[u8], reference: &Reference) -> Result<RegistryCredentials, String> {
         if text.trim_ascii().is_empty() {
-            return Ok(Credentials::default());
+            return Ok(RegistryCredentials::default());
         }
         let file: AuthFile = serde_json::from_slice(text).map_err(|error| {
             // Only an error about a value's type quotes the value.
@@ -76,12 +76,12 @@ impl Credentials {
             format!("line {line}, column {column}: it is not in the format of Docker's config.json")
         })?;
         let uses_helper = file.creds_store.is_some()
-            || file.cred_helpers.iter().flatten().any(|(key, _)| closeness(key, reference).is_some());
+            || file.cred_helpers.iter().flatten().any(|(key, _)| match_length(key, reference).is_some());
         // Docker leaves an empty entry for a login that a helper keeps.
-        let logins = file.auths.into_iter().flatten().filter(|(_, login)| *login != Login::default());
-        let logins = logins.filter_map(|(key, login)| Some((closeness(&key, reference)?, login)));
+        let logins = file.auths.into_iter().flatten().filter(|(_, login)| *login != AuthEntry::default());
+        let logins = logins.filter_map(|(key, login)| Some((match_length(&key, reference)?, login)));
         let login =
-            logins.max_by_key(|(closeness, _)| *closeness).map(|(_, login)| login).unwrap_or_default();
+            logins.max_by_key(|(match_length, _)| *match_length).map(|(_, login)| login).unwrap_or_default();
         let pair = match (login.auth.trim().trim_end_matches('='), &*login.username) {
             ("", "") => None,
             ("", user) => Some(format!("{user}:{}", login.password).into_bytes()),
@@ -92,7 +92,7 @@ impl Credentials {
                 })?)
             }
         };
-        Ok(Credentials {
+        Ok(RegistryCredentials {
             basic: pair.map(|pair| format!("Basic {}", BASE64_STANDARD.encode(pair))),
             identity_token: Some(login.identitytoken).filter(|token| !token.is_empty()),
             file: None,
@@ -121,7 +121,7 @@ fn default_file() -> Option<PathBuf> {
 
 /// How much of the repository's path a key names, if it applies. A key is a host, a URL whose path means
 /// nothing, or a host and the start of a path.
-fn closeness(key: &str, reference: &Reference) -> Option<usize> {
+fn match_length(key: &str, reference: &Reference) -> Option<usize> {
     let url = key.strip_prefix("https://").or(key.strip_prefix("http://"));
     let (host, path) = url.unwrap_or(key).split_once('/').unwrap_or((url.unwrap_or(key), ""));
     let path = if url.is_some() { "" } else { path.trim_end_matches('/') };
@@ -149,7 +149,7 @@ mod tests {
             ("a.test:5000/app", None),
             ("a.test.b.test/app", None),
         ] {
-            let found = Credentials::parse(text, &Reference::parse(name).unwrap()).unwrap().basic;
+            let found = RegistryCredentials::parse(text, &Reference::parse(name).unwrap()).unwrap().basic;
             assert_eq!(
                 found,
                 user.map(|user| format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:x"))))

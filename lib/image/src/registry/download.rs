@@ -4,9 +4,9 @@ use std::io::{self, Read};
 
 use ureq::BodyReader;
 
-use super::repository::{Repository, Request};
-use super::retry::{Backoff, Failure};
-use crate::{Blob, Error};
+use super::repository::{RegistryRequest, Repository};
+use super::retry::{Backoff, RequestFailure};
+use crate::{Blob, ImageError};
 
 /// After this many bytes, earlier breaks count no more.
 const PROGRESS_BYTES: u64 = 1 << 20;
@@ -18,10 +18,10 @@ pub(super) struct Download<'a> {
     offset: u64,
     backoff_offset: u64,
     backoff: Backoff,
-    body: Option<Body>,
+    body: Option<OpenBody>,
 }
 
-struct Body {
+struct OpenBody {
     reader: BodyReader<'static>,
     /// Where in the blob its next byte is.
     offset: u64,
@@ -30,7 +30,7 @@ struct Body {
 }
 
 impl<'a> Download<'a> {
-    pub fn start(repository: &'a mut Repository, blob: &Blob) -> Result<Download<'a>, Error> {
+    pub fn start(repository: &'a mut Repository, blob: &Blob) -> Result<Download<'a>, ImageError> {
         let backoff = repository.backoff();
         let mut download =
             Download { repository, blob: blob.clone(), offset: 0, backoff_offset: 0, backoff, body: None };
@@ -39,21 +39,22 @@ impl<'a> Download<'a> {
         Ok(download)
     }
 
-    fn read_with_retries(&mut self, buffer: &mut [u8]) -> Result<usize, Error> {
+    fn read_with_retries(&mut self, buffer: &mut [u8]) -> Result<usize, ImageError> {
         loop {
             let failure = match self.try_read(buffer) {
                 Ok(count) => return Ok(count),
                 Err(failure) => failure,
             };
             if self.offset >= self.backoff_offset + PROGRESS_BYTES {
-                (self.backoff, self.backoff_offset) = (self.repository.backoff(), self.offset);
+                self.backoff = self.repository.backoff();
+                self.backoff_offset = self.offset;
             }
             self.body = None;
             self.backoff.wait(failure, true)?;
         }
     }
 
-    fn try_read(&mut self, buffer: &mut [u8]) -> Result<usize, Failure> {
+    fn try_read(&mut self, buffer: &mut [u8]) -> Result<usize, RequestFailure> {
         let body = self.body.take().map_or_else(|| self.request(), Ok)?;
         let body = self.body.insert(body);
         if buffer.is_empty() {
@@ -71,11 +72,15 @@ impl<'a> Download<'a> {
             Err(_) if self.offset >= self.blob.bytes => return Ok(0),
             Err(cause) => cause,
         };
-        Err(Failure::Transient(Error::Fetch { place: format!("blob {}", self.blob.digest), cause }, None))
+        Err(RequestFailure::Transient(
+            ImageError::Fetch { place: format!("blob {}", self.blob.digest), cause },
+            None,
+        ))
     }
 
-    fn request(&mut self) -> Result<Body, Failure> {
-        let answer = self.repository.ask(&Request::blob(&self.blob.digest.to_string(), self.offset))?;
+    fn request(&mut self) -> Result<OpenBody, RequestFailure> {
+        let answer =
+            self.repository.ask(&RegistryRequest::blob(&self.blob.digest.to_string(), self.offset))?;
         let start =
             answer.header("content-range").and_then(|it| it.strip_prefix("bytes ")?.split('-').next());
         let offset = match answer.status() {
@@ -84,7 +89,7 @@ impl<'a> Download<'a> {
         };
         let offset = offset.ok_or_else(|| answer.bad("answers with another range than was asked for"))?;
         let has_length = answer.header("content-length").is_some();
-        Ok(Body { reader: answer.response.into_body().into_reader(), offset, has_length })
+        Ok(OpenBody { reader: answer.response.into_body().into_reader(), offset, has_length })
     }
 }
 

@@ -10,13 +10,13 @@ use kaon_runtime::http::{ClientConfig, Trust, client};
 use ureq::http::{Method, Response, Uri};
 use ureq::{Agent, Body};
 
-use super::retry::{self, Failure};
+use super::retry::{self, RequestFailure};
 use crate::error::printable;
-use crate::{Error, limits};
+use crate::{ImageError, limits};
 
-const MOST_REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
 
-pub(super) struct Http {
+pub(super) struct RegistryHttp {
     /// Goes through the environment's proxy, if it has one.
     remote: Agent,
     local: Agent,
@@ -25,7 +25,7 @@ pub(super) struct Http {
     has_connected: AtomicBool,
 }
 
-pub(super) struct Answer {
+pub(super) struct RegistryResponse {
     pub response: Response<Body>,
     /// Where it came from, after redirects.
     pub url: Uri,
@@ -44,15 +44,15 @@ fn with_timeouts(config: ClientConfig, timeout: Duration) -> ClientConfig {
 pub fn download(url: &str) -> std::io::Result<impl Read + use<>> {
     let agent = client(Trust::SystemRoots, |config| {
         with_timeouts(config, Duration::from_secs(60))
-            .max_redirects(MOST_REDIRECTS as u32)
+            .max_redirects(MAX_REDIRECTS as u32)
             .http_status_as_error(true)
     });
     Ok(agent.get(url).call().map_err(ureq::Error::into_io)?.into_body().into_reader())
 }
 
-impl Http {
-    pub fn new(registry: &Uri, timeout: Duration) -> Http {
-        Http {
+impl RegistryHttp {
+    pub fn new(registry: &Uri, timeout: Duration) -> RegistryHttp {
+        RegistryHttp {
             remote: client(Trust::SystemRoots, |config| with_timeouts(config, timeout)),
             local: client(Trust::SystemRoots, |config| with_timeouts(config, timeout).proxy(None)),
             is_local: is_loopback(registry),
@@ -61,7 +61,7 @@ impl Http {
     }
 
     /// `base`, which is HTTPS, or its plain form if it is on this host and doesn't speak TLS.
-    pub fn settle_scheme(&self, base: String) -> String {
+    pub fn detect_scheme(&self, base: String) -> String {
         let is_plain = self.is_local
             && match self.local.get(&base).call() {
                 Ok(_) | Err(ureq::Error::Timeout(_)) => false,
@@ -88,9 +88,9 @@ impl Http {
         accept: &str,
         offset: u64,
         authorization: Option<&str>,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<RegistryResponse, RequestFailure> {
         let mut url = first.clone();
-        for _ in 0..=MOST_REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             let agent = self.agent(&url)?;
             let request = if method == Method::HEAD { agent.head(&url) } else { agent.get(&url) };
             let mut request = request.header("accept", accept);
@@ -102,7 +102,7 @@ impl Http {
             }
             let response = self.receive(&url, request.call())?;
             if !matches!(response.status().as_u16(), 301 | 302 | 303 | 307 | 308) {
-                return Ok(Answer { response, url });
+                return Ok(RegistryResponse { response, url });
             }
             let location = response.headers().get("location").and_then(|location| location.to_str().ok());
             let next = location.and_then(|location| join(&url, location));
@@ -111,9 +111,9 @@ impl Http {
         Err(bad_answer(first, "redirects without end").into())
     }
 
-    pub fn post(&self, url: &Uri, form: &[(&str, &str)]) -> Result<Answer, Failure> {
+    pub fn post(&self, url: &Uri, form: &[(&str, &str)]) -> Result<RegistryResponse, RequestFailure> {
         let sent = self.agent(url)?.post(url).send_form(form.iter().copied());
-        Ok(Answer { response: self.receive(url, sent)?, url: url.clone() })
+        Ok(RegistryResponse { response: self.receive(url, sent)?, url: url.clone() })
     }
 
     /// A status that says to come back later is a failure.
@@ -121,7 +121,7 @@ impl Http {
         &self,
         url: &Uri,
         sent: Result<Response<Body>, ureq::Error>,
-    ) -> Result<Response<Body>, Failure> {
+    ) -> Result<Response<Body>, RequestFailure> {
         use std::io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
         let has_connected = match &sent {
             Err(ureq::Error::Io(cause)) => {
@@ -136,13 +136,13 @@ impl Http {
         }
         let asked = retry::retry_after(response.headers());
         let when = asked.map_or("later".into(), |time| format!("in {} s", time.as_secs()));
-        Err(Failure::Transient(
+        Err(RequestFailure::Transient(
             bad_answer(url, &format!("answers {}; try again {when}", response.status())),
             asked,
         ))
     }
 
-    fn agent(&self, url: &Uri) -> Result<&Agent, Error> {
+    fn agent(&self, url: &Uri) -> Result<&Agent, ImageError> {
         match (url.scheme_str(), is_loopback(url)) {
             (Some("https"), false) => Ok(&self.remote),
             (Some("https"), true) => Ok(&self.local),
@@ -155,7 +155,7 @@ impl Http {
     }
 }
 
-impl Answer {
+impl RegistryResponse {
     pub fn status(&self) -> u16 {
         self.response.status().as_u16()
     }
@@ -164,11 +164,11 @@ impl Answer {
         self.response.headers().get(name)?.to_str().ok()
     }
 
-    pub fn bad(&self, what: &str) -> Error {
+    pub fn bad(&self, what: &str) -> ImageError {
         bad_answer(&self.url, what)
     }
 
-    pub fn document(self) -> Result<Vec<u8>, Failure> {
+    pub fn document(self) -> Result<Vec<u8>, RequestFailure> {
         let mut json = Vec::new();
         let mut reader = self.response.into_body().into_reader().take(limits::DOCUMENT_BYTES.max + 1);
         reader.read_to_end(&mut json).map_err(|cause| unreachable(&self.url, cause.into()))?;
@@ -179,7 +179,7 @@ impl Answer {
     }
 
     /// The error for a status that has no meaning of its own. The body is left out: it may echo a secret.
-    pub fn unexpected(&self) -> Error {
+    pub fn unexpected(&self) -> ImageError {
         self.bad(&format!("answers {}; check that it is an OCI registry", self.response.status()))
     }
 }
@@ -190,8 +190,8 @@ pub(super) fn same_origin(one: &Uri, other: &Uri) -> bool {
     origin(one) == origin(other)
 }
 
-pub(super) fn bad_answer(url: &Uri, what: &str) -> Error {
-    Error::BadAnswer { host: host(url), what: what.into() }
+pub(super) fn bad_answer(url: &Uri, what: &str) -> ImageError {
+    ImageError::BadAnswer { host: host(url), what: what.into() }
 }
 
 /// What `location` means in an answer from `base`.
@@ -222,7 +222,7 @@ fn host(url: &Uri) -> String {
     printable(&format!("{}{port}", url.host().unwrap_or_default()))
 }
 
-fn unreachable(url: &Uri, cause: ureq::Error) -> Failure {
+fn unreachable(url: &Uri, cause: ureq::Error) -> RequestFailure {
     let is_transient = match &cause {
         ureq::Error::Io(cause) => !cause.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()),
         ureq::Error::Timeout(_)
@@ -241,8 +241,8 @@ fn unreachable(url: &Uri, cause: ureq::Error) -> Failure {
     if cause.contains("UnknownIssuer") {
         cause += "; add its authority to this host's trust roots, or set SSL_CERT_FILE";
     }
-    let error = Error::Unreachable { host: host(url), cause: printable(&cause) };
-    if is_transient { Failure::Transient(error, None) } else { Failure::Final(error) }
+    let error = ImageError::Unreachable { host: host(url), cause: printable(&cause) };
+    if is_transient { RequestFailure::Transient(error, None) } else { RequestFailure::Final(error) }
 }
 
 #[cfg(test)]
@@ -263,7 +263,7 @@ mod tests {
     #[test]
     fn plain_http_is_only_for_loopback_from_loopback() {
         let allows = |registry: &str, url: &str| {
-            Http::new(&registry.parse().unwrap(), Duration::MAX).agent(&url.parse().unwrap()).is_ok()
+            RegistryHttp::new(&registry.parse().unwrap(), Duration::MAX).agent(&url.parse().unwrap()).is_ok()
         };
         assert!(allows("https://localhost:5000/", "http://[::1]:1/"));
         assert!(allows("https://a.test/", "https://b.test/"));

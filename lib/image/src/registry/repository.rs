@@ -5,10 +5,10 @@ use std::time::Duration;
 use serde::Deserialize;
 use ureq::http::{Method, Uri};
 
-use super::credentials::Credentials;
-use super::http::{self, Answer, Http};
-use super::retry::{Backoff, Failure};
-use crate::Error;
+use super::credentials::RegistryCredentials;
+use super::http::{self, RegistryHttp, RegistryResponse};
+use super::retry::{Backoff, RequestFailure};
+use crate::ImageError;
 use crate::error::quoted;
 use crate::reference::{DOCKER_HUB, Reference};
 
@@ -18,20 +18,20 @@ const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.v2+json";
 
 pub(super) struct Repository {
-    http: Http,
+    http: RegistryHttp,
     reference: Reference,
     /// Ends in `/v2/`.
     base: String,
     /// Until it has, the scheme of `base` is not settled.
     has_answered: bool,
-    credentials: Credentials,
+    credentials: RegistryCredentials,
     authorization: Option<String>,
     /// How long after its first failure a request may be tried again.
-    pub patience: Duration,
+    pub retry_time: Duration,
 }
 
 /// For one of the repository's manifests or blobs.
-pub(super) struct Request<'a> {
+pub(super) struct RegistryRequest<'a> {
     method: Method,
     kind: &'static str,
     name: &'a str,
@@ -40,18 +40,18 @@ pub(super) struct Request<'a> {
     offset: u64,
 }
 
-impl<'a> Request<'a> {
-    pub fn blob(digest: &'a str, offset: u64) -> Request<'a> {
-        Request { method: Method::GET, kind: "blob", name: digest, accept: "*/*", offset }
+impl<'a> RegistryRequest<'a> {
+    pub fn blob(digest: &'a str, offset: u64) -> RegistryRequest<'a> {
+        RegistryRequest { method: Method::GET, kind: "blob", name: digest, accept: "*/*", offset }
     }
 
-    fn manifest(method: Method, name: &'a str) -> Request<'a> {
-        Request { method, kind: "manifest", name, accept: MANIFEST_TYPES, offset: 0 }
+    fn manifest(method: Method, name: &'a str) -> RegistryRequest<'a> {
+        RegistryRequest { method, kind: "manifest", name, accept: MANIFEST_TYPES, offset: 0 }
     }
 }
 
 #[derive(Deserialize)]
-struct Grant {
+struct TokenResponse {
     token: Option<String>,
     access_token: Option<String>,
 }
@@ -59,13 +59,13 @@ struct Grant {
 impl Repository {
     pub fn new(
         reference: Reference,
-        credentials: Credentials,
+        credentials: RegistryCredentials,
         timeout: Duration,
-        patience: Duration,
-    ) -> Result<Repository, Error> {
+        retry_time: Duration,
+    ) -> Result<Repository, ImageError> {
         let host = if reference.host == DOCKER_HUB { "registry-1.docker.io" } else { &reference.host };
         let base = format!("https://{host}/v2/");
-        let http = Http::new(&parse(&base)?, timeout);
+        let http = RegistryHttp::new(&parse(&base)?, timeout);
         Ok(Repository {
             base,
             has_answered: false,
@@ -73,31 +73,31 @@ impl Repository {
             reference,
             credentials,
             authorization: None,
-            patience,
+            retry_time,
         })
     }
 
     pub fn backoff(&self) -> Backoff {
-        Backoff::new(self.patience)
+        Backoff::new(self.retry_time)
     }
 
     /// The manifest or the index of a tag or a digest.
-    pub fn manifest(&mut self, name: &str) -> Result<Vec<u8>, Error> {
-        self.with_retries(|it| it.ask(&Request::manifest(Method::GET, name))?.document())
+    pub fn manifest(&mut self, name: &str) -> Result<Vec<u8>, ImageError> {
+        self.with_retries(|it| it.ask(&RegistryRequest::manifest(Method::GET, name))?.document())
     }
 
     /// What a tag stands for, if the registry tells that to a HEAD. Otherwise a GET will tell, or say why not.
     #[cfg(feature = "cache")]
-    pub fn digest_of(&mut self, tag: &str) -> Result<Option<crate::Digest>, Error> {
+    pub fn digest_of(&mut self, tag: &str) -> Result<Option<crate::Digest>, ImageError> {
         self.with_retries(|it| {
-            let answer = it.send(&Request::manifest(Method::HEAD, tag))?;
+            let answer = it.send(&RegistryRequest::manifest(Method::HEAD, tag))?;
             let digest = answer.header("docker-content-digest").filter(|_| answer.status() == 200);
             Ok(digest.and_then(|digest| digest.parse().ok()))
         })
     }
 
     /// Makes one try at getting something.
-    pub fn ask(&mut self, request: &Request<'_>) -> Result<Answer, Failure> {
+    pub fn ask(&mut self, request: &RegistryRequest<'_>) -> Result<RegistryResponse, RequestFailure> {
         let answer = self.send(request)?;
         match answer.status() {
             200 => Ok(answer),
@@ -105,13 +105,16 @@ impl Repository {
             401 | 403 if http::same_origin(&parse(&self.base)?, &answer.url) => Err(self.denied().into()),
             404 => {
                 let what = format!("{} {} in {}", request.kind, request.name, self.reference.repository);
-                Err(Error::NotInRegistry { host: self.reference.host.clone(), what }.into())
+                Err(ImageError::NotInRegistry { host: self.reference.host.clone(), what }.into())
             }
             _ => Err(answer.unexpected().into()),
         }
     }
 
-    fn with_retries<T>(&mut self, attempt: impl Fn(&mut Self) -> Result<T, Failure>) -> Result<T, Error> {
+    fn with_retries<T>(
+        &mut self,
+        attempt: impl Fn(&mut Self) -> Result<T, RequestFailure>,
+    ) -> Result<T, ImageError> {
         let mut backoff = self.backoff();
         loop {
             match attempt(self) {
@@ -121,22 +124,23 @@ impl Repository {
         }
     }
 
-    fn send(&mut self, request: &Request<'_>) -> Result<Answer, Failure> {
-        let Request { method, kind, name, accept, offset } = request;
+    fn send(&mut self, request: &RegistryRequest<'_>) -> Result<RegistryResponse, RequestFailure> {
+        let RegistryRequest { method, kind, name, accept, offset } = request;
         let base =
-            if self.has_answered { self.base.clone() } else { self.http.settle_scheme(self.base.clone()) };
+            if self.has_answered { self.base.clone() } else { self.http.detect_scheme(self.base.clone()) };
         let url = parse(&format!("{base}{}/{kind}s/{name}", self.reference.repository))?;
         let mut answer = self.http.send(method, &url, accept, *offset, self.authorization.as_deref())?;
-        (self.base, self.has_answered) = (base, true);
+        self.base = base;
+        self.has_answered = true;
         // This also renews a token that has expired. A challenge from elsewhere must not get the credentials.
         if answer.status() == 401 && http::same_origin(&url, &answer.url) {
-            self.authorization = Some(self.meet_challenge(&answer)?);
+            self.authorization = Some(self.answer_challenge(&answer)?);
             answer = self.http.send(method, &url, accept, *offset, self.authorization.as_deref())?;
         }
         Ok(answer)
     }
 
-    fn meet_challenge(&self, answer: &Answer) -> Result<String, Failure> {
+    fn answer_challenge(&self, answer: &RegistryResponse) -> Result<String, RequestFailure> {
         let headers = answer.response.headers().get_all("www-authenticate");
         let parsed =
             headers.iter().filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok());
@@ -159,7 +163,12 @@ impl Repository {
     }
 
     /// `demanded` are the challenge's scopes. A mirror or a proxy may know the repository by another name.
-    fn fetch_token(&self, realm: &Uri, service: Option<&str>, demanded: &str) -> Result<String, Failure> {
+    fn fetch_token(
+        &self,
+        realm: &Uri,
+        service: Option<&str>,
+        demanded: &str,
+    ) -> Result<String, RequestFailure> {
         let own = format!("repository:{}:pull", self.reference.repository);
         let mut scopes = Vec::from_iter(demanded.split_whitespace().filter(|scope| *scope != own));
         scopes.push(&own);
@@ -182,21 +191,21 @@ impl Repository {
             400 | 401 | 403 => return Err(self.denied().into()),
             _ => return Err(answer.unexpected().into()),
         }
-        let grant = serde_json::from_slice::<Grant>(&answer.document()?).ok();
+        let grant = serde_json::from_slice::<TokenResponse>(&answer.document()?).ok();
         let mut tokens = grant.into_iter().flat_map(|grant| [grant.token, grant.access_token]).flatten();
         let token =
             tokens.find(|token| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()));
         Ok(format!("Bearer {}", token.ok_or_else(|| http::bad_answer(realm, "gives no token"))?))
     }
 
-    fn denied(&self) -> Error {
+    fn denied(&self) -> ImageError {
         let Reference { host, repository, .. } = self.reference.clone();
-        Error::Denied { host, repository, hint: self.credentials.hint() }
+        ImageError::Denied { host, repository, hint: self.credentials.hint() }
     }
 }
 
-fn parse(url: &str) -> Result<Uri, Error> {
-    url.parse().map_err(|_| Error::BadName { name: quoted(url), why: "it makes no URL" })
+fn parse(url: &str) -> Result<Uri, ImageError> {
+    url.parse().map_err(|_| ImageError::BadName { name: quoted(url), why: "it makes no URL" })
 }
 
 fn escaped(value: &str) -> percent_encoding::PercentEncode<'_> {

@@ -5,49 +5,49 @@ use std::time::{Duration, Instant, SystemTime};
 
 use ureq::http::HeaderMap;
 
-use crate::Error;
+use crate::ImageError;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// The pauses double, so these take about a minute.
-const MOST_RETRIES: u32 = 8;
+const MAX_RETRIES: u32 = 8;
 /// For a host that has never answered, whose name may well be wrong. These take about 4 s.
-const MOST_RETRIES_UNHEARD: u32 = 4;
+const MAX_RETRIES_UNCONNECTED: u32 = 4;
 /// Where the registry says when to come back.
-const MOST_INVITED_RETRIES: u32 = 60;
+const MAX_REQUESTED_RETRIES: u32 = 60;
 
 /// A failed request.
-pub(super) enum Failure {
+pub(super) enum RequestFailure {
     /// Another try would end the same way.
-    Final(Error),
+    Final(ImageError),
     /// With the pause that the registry asks for.
-    Transient(Error, Option<Duration>),
+    Transient(ImageError, Option<Duration>),
 }
 
-impl From<Error> for Failure {
-    fn from(error: Error) -> Failure {
-        Failure::Final(error)
+impl From<ImageError> for RequestFailure {
+    fn from(error: ImageError) -> RequestFailure {
+        RequestFailure::Final(error)
     }
 }
 
 /// The retries of one request.
 pub(super) struct Backoff {
-    patience: Duration,
+    retry_time: Duration,
     first_failure: Option<Instant>,
     retries: u32,
-    invited_retries: u32,
+    requested_retries: u32,
 }
 
 impl Backoff {
-    /// No retry begins later than `patience` after the first failure.
-    pub fn new(patience: Duration) -> Backoff {
-        Backoff { patience, first_failure: None, retries: 0, invited_retries: 0 }
+    /// No retry begins later than `retry_time` after the first failure.
+    pub fn new(retry_time: Duration) -> Backoff {
+        Backoff { retry_time, first_failure: None, retries: 0, requested_retries: 0 }
     }
 
     /// Sleeps until the next try, or gives the error if there is to be none.
-    pub fn wait(&mut self, failure: Failure, has_answered: bool) -> Result<(), Error> {
+    pub fn wait(&mut self, failure: RequestFailure, has_answered: bool) -> Result<(), ImageError> {
         match failure {
-            Failure::Final(error) => Err(error),
-            Failure::Transient(error, asked) => {
+            RequestFailure::Final(error) => Err(error),
+            RequestFailure::Transient(error, asked) => {
                 self.pause(asked, has_answered, Instant::now()).map(std::thread::sleep).ok_or(error)
             }
         }
@@ -56,16 +56,16 @@ impl Backoff {
     fn pause(&mut self, asked: Option<Duration>, has_answered: bool, now: Instant) -> Option<Duration> {
         let pause = match asked {
             Some(asked) => {
-                self.invited_retries += 1;
-                (self.invited_retries <= MOST_INVITED_RETRIES).then_some(asked.max(FIRST_PAUSE))?
+                self.requested_retries += 1;
+                (self.requested_retries <= MAX_REQUESTED_RETRIES).then_some(asked.max(FIRST_PAUSE))?
             }
             None => {
                 self.retries += 1;
-                let max = if has_answered { MOST_RETRIES } else { MOST_RETRIES_UNHEARD };
+                let max = if has_answered { MAX_RETRIES } else { MAX_RETRIES_UNCONNECTED };
                 (self.retries <= max).then(|| FIRST_PAUSE * (1 << (self.retries - 1)))?
             }
         };
-        let left = self.patience.saturating_sub(now - *self.first_failure.get_or_insert(now));
+        let left = self.retry_time.saturating_sub(now - *self.first_failure.get_or_insert(now));
         // Agents that failed together come back apart.
         let jitter = (pause / 4000).saturating_mul((RandomState::new().hash_one(now) % 1000) as u32);
         (pause <= left).then(|| pause.saturating_add(jitter))
@@ -99,14 +99,14 @@ mod tests {
             asked in prop::option::of(prop_oneof![0..400u64, Just(u64::MAX)]),
             has_answered: bool,
         ) {
-            let (patience, asked, start) = (Duration::from_secs(300), asked.map(Duration::from_secs), Instant::now());
-            let (mut backoff, mut now, mut last) = (Backoff::new(patience), start, Duration::ZERO);
+            let (retry_time, asked, start) = (Duration::from_secs(300), asked.map(Duration::from_secs), Instant::now());
+            let (mut backoff, mut now, mut last) = (Backoff::new(retry_time), start, Duration::ZERO);
             while let Some(pause) = backoff.pause(asked, has_answered, now) {
                 prop_assert!(pause >= asked.unwrap_or(last).max(FIRST_PAUSE));
                 (now, last) = (now + pause, pause);
             }
-            prop_assert!(now - start <= patience * 5 / 4);
-            prop_assert_eq!(now == start, asked > Some(patience));
+            prop_assert!(now - start <= retry_time * 5 / 4);
+            prop_assert_eq!(now == start, asked > Some(retry_time));
         }
     }
 }

@@ -7,8 +7,8 @@ mod tests;
 use std::collections::BTreeMap;
 
 use crate::error::quoted;
-use crate::layer::{Attributes, Budget, Change, Kind, clean};
-use crate::{Fault, limits};
+use crate::layer::{ChangeKind, EntryBudget, FileAttributes, LayerChange, clean};
+use crate::{ImageFault, limits};
 
 /// The kernel's own limit on the links in one path.
 const MOST_LINKS: usize = 40;
@@ -18,33 +18,33 @@ const MOST_STEPS: usize = 1024;
 pub(crate) type DirId = usize;
 pub(crate) const ROOT: DirId = 0;
 
-pub(crate) struct Tree {
+pub(crate) struct FileTree {
     /// Deleted directories stay here, out of reach.
     dirs: Vec<Dir>,
     /// How many layers have been begun, which is the number of the one being applied.
     layers: usize,
-    budget: Budget,
+    budget: EntryBudget,
 }
 
 #[derive(Default)]
 pub(crate) struct Dir {
     /// Absent if it is only known as the parent of something.
-    pub attributes: Option<Attributes>,
+    pub attributes: Option<FileAttributes>,
     /// No name is empty, `.` or `..`, and none has a slash.
-    pub children: BTreeMap<Vec<u8>, Child>,
+    pub children: BTreeMap<Vec<u8>, DirChild>,
     /// The last layer that hid all that lower layers had here.
     cleared_by: usize,
 }
 
-pub(crate) struct Child {
-    pub node: Node,
+pub(crate) struct DirChild {
+    pub node: TreeNode,
     /// The last layer that put something at or below it. That layer's whiteouts spare it.
     touched_by: usize,
 }
 
 #[derive(Clone)]
 #[cfg_attr(not(feature = "cache"), allow(dead_code))]
-pub(crate) enum Node {
+pub(crate) enum TreeNode {
     Dir(DirId),
     File(Origin),
     Fifo(Origin),
@@ -60,23 +60,23 @@ pub(crate) struct Origin {
 }
 
 /// A path without links: each name, and the directory that it is, if it is one.
-type Trail = Vec<(Vec<u8>, Option<DirId>)>;
+type ResolvedPath = Vec<(Vec<u8>, Option<DirId>)>;
 
-impl Default for Tree {
-    fn default() -> Tree {
-        Tree { dirs: vec![Dir::default()], layers: 0, budget: Budget::default() }
+impl Default for FileTree {
+    fn default() -> FileTree {
+        FileTree { dirs: vec![Dir::default()], layers: 0, budget: EntryBudget::default() }
     }
 }
 
-impl Tree {
+impl FileTree {
     /// Puts a layer on top.
-    pub fn apply(&mut self, changes: &[Change]) -> Result<(), Fault> {
+    pub fn apply(&mut self, changes: &[LayerChange]) -> Result<(), ImageFault> {
         self.layers += 1;
         for (place, change) in changes.iter().enumerate() {
             self.budget.charge(change)?;
             self.change(change, Origin { layer: self.layers - 1, change: place }).map_err(
                 |fault| match fault {
-                    Fault::Unsupported(why) => Fault::in_entry(&change.path, why),
+                    ImageFault::Unsupported(why) => ImageFault::in_entry(&change.path, why),
                     fault => fault,
                 },
             )?;
@@ -85,7 +85,7 @@ impl Tree {
     }
 
     /// Makes the directory in which the image's process starts, if no layer has.
-    pub fn make_working_dir(&mut self, path: &str) -> Result<(), Fault> {
+    pub fn make_working_dir(&mut self, path: &str) -> Result<(), ImageFault> {
         let mut make = || {
             let trail = self.resolve(path.as_bytes())?;
             match trail.iter().position(|(_, dir)| dir.is_none()) {
@@ -93,7 +93,7 @@ impl Tree {
                 _ => self.make_dirs(trail),
             }
         };
-        let unusable = |fault| Fault::Unsupported(format!("its WorkingDir {}: {fault}", quoted(path)));
+        let unusable = |fault| ImageFault::Unsupported(format!("its WorkingDir {}: {fault}", quoted(path)));
         make().map(drop).map_err(unusable)
     }
 
@@ -106,27 +106,27 @@ impl Tree {
     #[cfg(feature = "cache")]
     pub fn file(&self, path: &str) -> Option<Origin> {
         match self.node_at(&self.resolve(path.as_bytes()).ok()?)? {
-            Node::File(origin) => Some(*origin),
+            TreeNode::File(origin) => Some(*origin),
             _ => None,
         }
     }
 
-    fn change(&mut self, change: &Change, origin: Origin) -> Result<(), Fault> {
+    fn change(&mut self, change: &LayerChange, origin: Origin) -> Result<(), ImageFault> {
         let (parent, name) = split(&change.path);
         let node = match &change.kind {
-            Kind::Opaque => {
+            ChangeKind::Opaque => {
                 if let Some(dir) = end_of(&self.resolve(&change.path)?) {
                     self.clear(dir);
                 }
                 return Ok(());
             }
-            Kind::Whiteout => {
+            ChangeKind::Whiteout => {
                 if let Some(dir) = end_of(&self.resolve(parent)?) {
                     self.hide(dir, name);
                 }
                 return Ok(());
             }
-            Kind::Directory => {
+            ChangeKind::Directory => {
                 let trail = self.resolve(parent)?;
                 limits::PATH_DEPTH.check(trail.len() + 1)?;
                 let parent = self.make_dirs(trail)?;
@@ -134,14 +134,14 @@ impl Tree {
                 self.dirs[dir].attributes = Some(change.attributes.clone());
                 return Ok(());
             }
-            Kind::File { .. } => Node::File(origin),
-            Kind::Fifo => Node::Fifo(origin),
-            Kind::Device => Node::Device,
-            Kind::Symlink { target } => Node::Symlink(origin, target[..].into()),
-            Kind::HardLink { target } => {
+            ChangeKind::File { .. } => TreeNode::File(origin),
+            ChangeKind::Fifo => TreeNode::Fifo(origin),
+            ChangeKind::Device => TreeNode::Device,
+            ChangeKind::Symlink { target } => TreeNode::Symlink(origin, target[..].into()),
+            ChangeKind::HardLink { target } => {
                 let (parent, name) = split(target);
                 match end_of(&self.resolve(parent)?).and_then(|dir| self.dirs[dir].children.get(name)) {
-                    Some(Child { node: Node::Dir(_), .. }) | None => {
+                    Some(DirChild { node: TreeNode::Dir(_), .. }) | None => {
                         return Err(refusal(&format!(
                             "it links to {}, which is no file in the image",
                             quoted(target)
@@ -155,13 +155,13 @@ impl Tree {
             return Err(refusal("the root can only be a directory"));
         }
         let dir = self.make_dirs(self.resolve(parent)?)?;
-        self.dirs[dir].children.insert(name.into(), Child { node, touched_by: self.layers });
+        self.dirs[dir].children.insert(name.into(), DirChild { node, touched_by: self.layers });
         Ok(())
     }
 
     /// Follows every link in `path` as a process would whose root this is.
-    fn resolve(&self, path: &[u8]) -> Result<Trail, Fault> {
-        let (mut trail, mut links) = (Trail::new(), 0);
+    fn resolve(&self, path: &[u8]) -> Result<ResolvedPath, ImageFault> {
+        let (mut trail, mut links) = (ResolvedPath::new(), 0);
         let mut ahead: Vec<&[u8]> = path.rsplit(|byte| *byte == b'/').collect();
         for _ in 0..MOST_STEPS {
             match ahead.pop() {
@@ -169,15 +169,15 @@ impl Tree {
                 Some(b"" | b".") => {}
                 Some(b"..") => _ = trail.pop(),
                 Some(name) => match end_of(&trail).and_then(|dir| self.dirs[dir].children.get(name)) {
-                    Some(Child { node: Node::Symlink(..), .. }) if links == MOST_LINKS => break,
-                    Some(Child { node: Node::Symlink(_, target), .. }) => {
+                    Some(DirChild { node: TreeNode::Symlink(..), .. }) if links == MOST_LINKS => break,
+                    Some(DirChild { node: TreeNode::Symlink(_, target), .. }) => {
                         links += 1;
                         if target.starts_with(b"/") {
                             trail.clear();
                         }
                         ahead.extend(target.rsplit(|byte| *byte == b'/'));
                     }
-                    Some(Child { node: Node::Dir(dir), .. }) => trail.push((name.into(), Some(*dir))),
+                    Some(DirChild { node: TreeNode::Dir(dir), .. }) => trail.push((name.into(), Some(*dir))),
                     _ => trail.push((clean(name).map_err(refusal)?, None)),
                 },
             }
@@ -185,13 +185,13 @@ impl Tree {
         Err(refusal("its path has too many symbolic links"))
     }
 
-    fn node_at(&self, trail: &[(Vec<u8>, Option<DirId>)]) -> Option<&Node> {
+    fn node_at(&self, trail: &[(Vec<u8>, Option<DirId>)]) -> Option<&TreeNode> {
         let ((name, _), above) = trail.split_last()?;
         Some(&self.dirs[end_of(above)?].children.get(name)?.node)
     }
 
     /// Makes what is missing of `trail`. As in an overlay, a directory covers a lower layer's file.
-    fn make_dirs(&mut self, trail: Trail) -> Result<DirId, Fault> {
+    fn make_dirs(&mut self, trail: ResolvedPath) -> Result<DirId, ImageFault> {
         limits::PATH_DEPTH.check(trail.len())?;
         trail.into_iter().try_fold(ROOT, |parent, (name, existing)| {
             let child = self.dirs[parent].children.get(&name);
@@ -203,16 +203,18 @@ impl Tree {
     }
 
     /// The directory `name`, which replaces anything else of that name.
-    fn keep_dir(&mut self, parent: DirId, name: Vec<u8>) -> Result<DirId, Fault> {
+    fn keep_dir(&mut self, parent: DirId, name: Vec<u8>) -> Result<DirId, ImageFault> {
         let dir = match self.dirs[parent].children.get(&name) {
-            Some(Child { node: Node::Dir(dir), .. }) => *dir,
+            Some(DirChild { node: TreeNode::Dir(dir), .. }) => *dir,
             _ => {
                 limits::ENTRIES.check(self.dirs.len())?;
                 self.dirs.push(Dir::default());
                 self.dirs.len() - 1
             }
         };
-        self.dirs[parent].children.insert(name, Child { node: Node::Dir(dir), touched_by: self.layers });
+        self.dirs[parent]
+            .children
+            .insert(name, DirChild { node: TreeNode::Dir(dir), touched_by: self.layers });
         Ok(dir)
     }
 
@@ -220,7 +222,7 @@ impl Tree {
     fn hide(&mut self, dir: DirId, name: &[u8]) {
         match self.dirs[dir].children.get(name) {
             Some(child) if child.touched_by < self.layers => _ = self.dirs[dir].children.remove(name),
-            Some(Child { node: Node::Dir(below), .. }) => self.clear(*below),
+            Some(DirChild { node: TreeNode::Dir(below), .. }) => self.clear(*below),
             _ => {}
         }
     }
@@ -229,7 +231,9 @@ impl Tree {
         // Once is enough, and a layer of many whiteouts must not take quadratic time.
         if std::mem::replace(&mut self.dirs[dir].cleared_by, self.layers) < self.layers {
             let names: Vec<_> = self.dirs[dir].children.keys().cloned().collect();
-            names.iter().for_each(|name| self.hide(dir, name));
+            for name in &names {
+                self.hide(dir, name);
+            }
         }
     }
 }
@@ -244,6 +248,6 @@ fn split(path: &[u8]) -> (&[u8], &[u8]) {
         .map_or((b"", path), |slash| (&path[..slash], &path[slash + 1..]))
 }
 
-fn refusal(why: &str) -> Fault {
-    Fault::Unsupported(why.into())
+fn refusal(why: &str) -> ImageFault {
+    ImageFault::Unsupported(why.into())
 }

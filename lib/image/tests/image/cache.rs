@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
-use kaon_image::{Blob, Cache, Source};
+use kaon_image::{Blob, BlobSource, Cache};
 use kaon_testbed::images::Packed;
 
 use crate::harness::{HttpRoutes, child, child_input, expect_pass, fails_with, sample, text};
@@ -16,7 +16,7 @@ const DAY: Duration = Duration::from_secs(86400);
 /// Calls its function before it opens a blob.
 struct Watched<F>(Packed, F);
 
-impl<F: FnMut(&Blob)> Source for Watched<F> {
+impl<F: FnMut(&Blob)> BlobSource for Watched<F> {
     fn open(&mut self, blob: &Blob) -> io::Result<Box<dyn Read + '_>> {
         (self.1)(blob);
         self.0.open(blob)
@@ -130,10 +130,10 @@ fn what_a_killed_process_left_is_collected_or_taken_over() {
 #[test]
 fn a_name_recalls_the_image_that_it_last_meant() {
     let site = HttpRoutes::new();
-    assert!(site.cache.recall("app:1").is_none());
+    assert!(site.cache.cached_tag("app:1").is_none());
     for own in ["a", "b"] {
-        site.cache.remember("app:1", &sample(own).id()).unwrap();
-        assert_eq!(site.cache.recall("app:1").unwrap().0, sample(own).id());
+        site.cache.cache_tag("app:1", &sample(own).id()).unwrap();
+        assert_eq!(site.cache.cached_tag("app:1").unwrap().0, sample(own).id());
     }
 }
 

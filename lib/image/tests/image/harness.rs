@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use kaon_image::{Archive, Cache, Error, Registry, Root};
+use kaon_image::{Archive, Cache, ImageError, Registry, UnpackedImage};
 use kaon_testbed::images::{Image, Layer};
 use tempfile::TempDir;
 
@@ -27,17 +27,17 @@ impl HttpRoutes {
         self.dir.path().join(name)
     }
 
-    pub fn prepare(&self, image: &Image) -> Result<Root, Error> {
+    pub fn prepare(&self, image: &Image) -> Result<UnpackedImage, ImageError> {
         let mut packed = image.pack();
         self.cache.prepare(&packed.manifest.clone(), &mut packed)
     }
 
-    pub fn import(&self, archive: &str, name: &str) -> Result<Root, Error> {
+    pub fn import(&self, archive: &str, name: &str) -> Result<UnpackedImage, ImageError> {
         let mut archive = Archive::open(&self.path(archive), name)?;
         self.cache.prepare(&archive.manifest().clone(), &mut archive)
     }
 
-    pub fn pull(&self, registry: &Registry, name: &str) -> Result<Root, Error> {
+    pub fn pull(&self, registry: &Registry, name: &str) -> Result<UnpackedImage, ImageError> {
         let mut pull = registry.pull(name)?;
         self.cache.prepare(&pull.manifest().clone(), &mut pull)
     }
@@ -45,7 +45,7 @@ impl HttpRoutes {
     /// A registry client that has no credentials, whatever the user of this host has, and tries nothing twice.
     pub fn anonymous(&self) -> Registry {
         fs::write(self.path("auth.json"), "{}").unwrap();
-        Registry::new(Some(self.path("auth.json"))).with_patience(Duration::ZERO)
+        Registry::new(Some(self.path("auth.json"))).with_retry_time(Duration::ZERO)
     }
 
     /// How many things the cache has in `part`.
@@ -68,7 +68,7 @@ pub fn sample(text: &str) -> Image {
     image_of([Layer::new().file("base", "shared"), Layer::new().file("own", text)])
 }
 
-pub fn text(root: &Root, path: &str) -> String {
+pub fn text(root: &UnpackedImage, path: &str) -> String {
     fs::read_to_string(root.dir.join(path)).unwrap()
 }
 
@@ -88,7 +88,7 @@ pub fn paths(dir: &Path) -> Vec<String> {
 }
 
 #[track_caller]
-pub fn fails_with(outcome: Result<impl Debug, Error>, words: &[&str]) -> Error {
+pub fn fails_with(outcome: Result<impl Debug, ImageError>, words: &[&str]) -> ImageError {
     let error = outcome.unwrap_err();
     assert!(words.iter().all(|word| error.to_string().contains(word)), "{words:?} are not all in: {error}");
     error

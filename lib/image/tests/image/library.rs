@@ -3,12 +3,12 @@
 use std::fs::{self, File};
 use std::time::UNIX_EPOCH;
 
-use kaon_image::{Blob, Library, Manifest};
+use kaon_image::{Blob, ImageManifest, Library};
 use kaon_testbed::images::Image;
 
 use crate::harness::{HttpRoutes, fails_with, paths, sample};
 
-fn upload(library: &Library, image: &Image) -> Manifest {
+fn upload(library: &Library, image: &Image) -> ImageManifest {
     let packed = image.pack();
     for blob in packed.manifest.blobs().filter(|blob| !library.blobs().pin_if_present(blob)) {
         let mut upload = library.blobs().upload(blob.clone()).unwrap();

@@ -29,9 +29,9 @@ impl Mock {
         Mock { host, image, requests }
     }
 
-    fn fetch(&self, site: &HttpRoutes, rest: &str) -> Result<Fetched, kaon_image::Error> {
+    fn fetch(&self, site: &HttpRoutes, rest: &str) -> Result<Fetched, kaon_image::ImageError> {
         site.anonymous()
-            .with_patience(Duration::from_secs(60))
+            .with_retry_time(Duration::from_secs(60))
             .fetch(&site.cache, &format!("{}/app{rest}", self.host))
     }
 

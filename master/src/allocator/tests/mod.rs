@@ -14,7 +14,7 @@ use proptest::prelude::*;
 
 use super::{Allocator, ClaimTerms, UserId, Users};
 
-struct Lease {
+struct ModelLease {
     agent: AgentId,
     order: Resize,
     held: u32,
@@ -23,7 +23,7 @@ struct Lease {
 struct World {
     allocator: Allocator,
     agents: BTreeMap<AgentId, Resources>,
-    leases: BTreeMap<LeaseId, Lease>,
+    leases: BTreeMap<LeaseId, ModelLease>,
     /// Holders answer once the allocator has come to rest.
     unfilled: Vec<(ClaimId, LeaseId)>,
     users: Users,
@@ -114,8 +114,8 @@ impl World {
         any
     }
 
-    fn pass(&mut self, has_news: bool) -> bool {
-        let orders = self.allocator.allocate(has_news);
+    fn pass(&mut self, has_mail: bool) -> bool {
+        let orders = self.allocator.allocate(has_mail);
         for (agent, order) in &orders {
             let (slots, held) =
                 self.leases.get(&order.lease).map_or((0, 0), |old| (old.order.slots, old.held));
@@ -127,7 +127,7 @@ impl World {
             );
             self.leases.insert(
                 order.lease,
-                Lease { agent: *agent, order: order.clone(), held: held.max(order.slots) },
+                ModelLease { agent: *agent, order: order.clone(), held: held.max(order.slots) },
             );
             assert!(
                 order.class != Class::Service || order.slots > slots || self.may_shrink_services,
@@ -361,7 +361,7 @@ proptest! {
         }
         claims.into_values().for_each(|claim| world.allocator.on_claim_closed(ClaimId(claim)));
         world.settle();
-        prop_assert!(world.leases.is_empty() && world.allocator.both().all(|books| books.claims.is_empty()));
+        prop_assert!(world.leases.is_empty() && world.allocator.tiers().all(|tier| tier.claims.is_empty()));
         world.open(1, 2, size(1, 0), u32::MAX);
         world.settle();
         prop_assert_eq!(world.slots(1), world.agents.values().map(|total| total.slots_of(size(1, 0))).sum::<u32>());

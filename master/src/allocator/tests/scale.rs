@@ -5,34 +5,34 @@ use std::collections::BTreeSet;
 use super::*;
 
 impl World {
-    /// Compares the books' indexes and sums with what a visit to every agent gives.
+    /// Compares each tier's indexes and sums with what a visit to every agent gives.
     pub(super) fn check_indexes(&mut self) {
-        for books in self.allocator.both() {
+        for tier in self.allocator.tiers() {
             let agents = |test: &dyn Fn(AgentId) -> bool| {
-                BTreeSet::from_iter(books.agents.keys().copied().filter(|&agent| test(agent)))
+                BTreeSet::from_iter(tier.agents.keys().copied().filter(|&agent| test(agent)))
             };
-            for (&id, claim) in &books.claims {
-                let fits = |agent| books.agents[&agent].on_offer().covers(claim.terms.slot);
-                let found = BTreeSet::from_iter(books.with_room_for(id).map(|it| it.0));
-                assert_eq!(found, agents(&|agent| fits(agent) && claim.welcomes(agent)));
+            for (&id, claim) in &tier.claims {
+                let fits = |agent| tier.agents[&agent].on_offer().covers(claim.terms.slot);
+                let found = BTreeSet::from_iter(tier.with_room_for(id).map(|it| it.0));
+                assert_eq!(found, agents(&|agent| fits(agent) && claim.accepts(agent)));
                 let may_gain = claim.unmet() > 0 && !claim.is_service() && !found.is_empty();
-                assert!(!may_gain || books.poorest_with_room().any(|it| it == id));
-                let could_fit = |agent| books.agents[&agent].attainable().covers(claim.terms.slot);
-                let found = BTreeSet::from_iter(books.attainable_for(id));
-                assert_eq!(found, agents(&|agent| could_fit(agent) && claim.welcomes(agent)));
+                assert!(!may_gain || tier.poorest_with_room().any(|it| it == id));
+                let could_fit = |agent| tier.agents[&agent].attainable().covers(claim.terms.slot);
+                let found = BTreeSet::from_iter(tier.attainable_for(id));
+                assert_eq!(found, agents(&|agent| could_fit(agent) && claim.accepts(agent)));
                 let is_urgent =
-                    |agent| books.agents[&agent].reservation.is_some_and(|it| it.urgent && it.claim == id);
+                    |agent| tier.agents[&agent].reservation.is_some_and(|it| it.urgent && it.claim == id);
                 assert_eq!(BTreeSet::from_iter(claim.set_aside), agents(&is_urgent));
                 assert!(
                     claim.reserved <= claim.unmet()
-                        && claim.reserved_agents.iter().all(|&it| claim.welcomes(it))
+                        && claim.reserved_agents.iter().all(|&it| claim.accepts(it))
                 );
             }
-            for agent in books.agents.values() {
-                let leases = agent.leases.keys().map(|lease| &books.leases[lease]);
+            for agent in tier.agents.values() {
+                let leases = agent.leases.keys().map(|lease| &tier.leases[lease]);
                 assert_eq!(
                     agent.granted(),
-                    leases.fold(Resources::NONE, |sum, it| sum + books.slot_of(it) * it.slots)
+                    leases.fold(Resources::NONE, |sum, it| sum + tier.slot_of(it) * it.slots)
                 );
             }
         }

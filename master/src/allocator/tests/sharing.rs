@@ -277,7 +277,7 @@ proptest! {
     }
 }
 
-/// Has a user hold that many cpus of agent 0 from an earlier stay.
+/// Has a user hold that many cpus of agent 0 from an earlier session.
 fn hold_from_before(world: &mut World, user: u32, cpus: u32) {
     let holding = Holding { user: name(user), class: Class::Batch, resources: CPU * cpus };
     world.allocator.on_holding(AgentId(0), holding);
@@ -291,8 +291,8 @@ fn leases_of_an_earlier_stay_count_toward_a_quota_until_they_or_their_agent_are_
     world.arrive(1, ClaimTerms { on: vec!["name=1".parse().unwrap()], ..terms(1, CPU) }, FLOOD);
     assert_eq!((world.slots(1), world.obstacle(1)), (0, Some(Obstacle::Master)));
     world.allocator.set_recovering(false);
-    for (former, granted) in [(3, 0), (2, 1)] {
-        hold_from_before(&mut world, 1, former);
+    for (inherited, granted) in [(3, 0), (2, 1)] {
+        hold_from_before(&mut world, 1, inherited);
         world.settle();
         assert_eq!(world.slots(1), granted);
     }
@@ -304,7 +304,7 @@ fn leases_of_an_earlier_stay_count_toward_a_quota_until_they_or_their_agent_are_
 #[test]
 fn leases_of_an_earlier_stay_count_toward_a_share() {
     let mut world = World::new(&[size(4, 0), size(8, 0)]);
-    world.allocator.books.set_occupied(AgentId(0), size(4, 0));
+    world.allocator.firm.set_occupied(AgentId(0), size(4, 0));
     hold_from_before(&mut world, 1, 4);
     [1, 2].into_iter().for_each(|user| world.arrive(user.into(), terms(user, CPU), FLOOD));
     assert_eq!([1, 2].map(|claim| world.slots(claim)), [2, 6]);

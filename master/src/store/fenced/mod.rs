@@ -27,7 +27,7 @@ use super::{RowSegmentStore, Store, StoreChange, StoreError, Visitor};
 const INTENT: u8 = b'i';
 /// A scan asks for this many rows at first, since most want only one, and then for about this many bytes at a time.
 pub(crate) const FIRST_PAGE_ROWS: usize = 4;
-const MOST_PAGE_ROWS: usize = 2048;
+const MAX_PAGE_ROWS: usize = 2048;
 const PAGE_BYTES: usize = 4 << 20;
 
 /// What orders all writes: the leader's epoch, and a count of its transactions.
@@ -55,22 +55,22 @@ pub trait Keyspace: Send {
     /// What to call it in an error.
     fn name(&self) -> String;
 
-    /// Those of its transactions.
+    /// The limits of one transaction.
     fn limits(&self) -> TxnLimits;
 
     /// Makes changes of which none overlaps another, and raises the fence to the range's end, all at once. Returns false,
     /// and does nothing, unless it was in that range. After an error, it may happen at any later time.
     fn write(&mut self, fence: Range<Fence>, changes: &[StoreChange]) -> Result<bool, StoreError>;
 
-    /// The first `most` keys from `from`, and below `to`.
-    fn read(&mut self, from: &[u8], to: &[u8], most: usize, keys_only: bool) -> Result<KeyPage, StoreError>;
+    /// The first `limit` keys from `from`, and below `to`.
+    fn read(&mut self, from: &[u8], to: &[u8], limit: usize, keys_only: bool) -> Result<KeyPage, StoreError>;
 }
 
 /// A [`Store`] for the leader of one epoch.
 pub struct FencedStore<K> {
     keys: K,
-    /// Its segment store has the same.
-    writer: Arc<Mutex<FenceState>>,
+    /// Shared with its segment store.
+    fence_state: Arc<Mutex<FenceState>>,
 }
 
 struct FenceState {
@@ -79,48 +79,48 @@ struct FenceState {
     confirmed: Fence,
     /// Whether it is known that there is no intent, and that no write is on its way.
     is_settled: bool,
-    is_taken: bool,
+    is_taken_over: bool,
 }
 
 impl<K: Keyspace> FencedStore<K> {
     /// It touches nothing yet. Until it is [settled](Self::settle), a scan may see part of a commit.
     pub fn new(keys: K, epoch: u32) -> Self {
-        let writer = FenceState {
+        let fence_state = FenceState {
             fence: Fence { epoch, count: 0 },
             confirmed: Fence::default(),
             is_settled: false,
-            is_taken: false,
+            is_taken_over: false,
         };
-        Self { keys, writer: Arc::new(Mutex::new(writer)) }
+        Self { keys, fence_state: Arc::new(Mutex::new(fence_state)) }
     }
 
-    /// A segment store in it, for the same thread. That needs a way in of its own, since it is read during a scan.
+    /// A segment store in it, for the same thread. It needs a connection of its own, since it is read during a scan.
     pub fn segment_store(&self, keys: K) -> RowSegmentStore<Self> {
-        RowSegmentStore::new(Self { keys, writer: self.writer.clone() })
+        RowSegmentStore::new(Self { keys, fence_state: self.fence_state.clone() })
     }
 
-    /// Shuts out every earlier write, and finishes the commit that one has decided.
+    /// Fences off every earlier write, and finishes any commit that was decided and left unfinished.
     pub fn settle(&mut self) -> Result<(), StoreError> {
-        if !self.writer().is_settled {
+        if !self.fence_state().is_settled {
             self.write(&[])?;
             for changes in self.intent()? {
                 self.write(&changes)?;
             }
             self.write(&[end_of_intent()])?;
-            self.writer().is_settled = true;
+            self.fence_state().is_settled = true;
         }
         Ok(())
     }
 
     /// Whether a scan could see part of a commit.
-    pub(crate) fn is_midway(&mut self) -> Result<bool, StoreError> {
+    pub(crate) fn has_unfinished_commit(&mut self) -> Result<bool, StoreError> {
         self.keys.read(&[INTENT], &[INTENT, 0], 1, true).map(|marks| !marks.is_empty())
     }
 
     /// The transactions of a commit that is decided, and may not be finished.
     fn intent(&mut self) -> Result<Vec<Vec<StoreChange>>, StoreError> {
         let mut transactions = Vec::new();
-        if self.is_midway()? {
+        if self.has_unfinished_commit()? {
             self.pages(vec![INTENT, 0], &[INTENT + 1], false, |keys, _, value| {
                 let damaged = |_| StoreError::new(format!("{} is damaged, in its last commit", keys.name()));
                 transactions.push(postcard::from_bytes(value).map_err(damaged)?);
@@ -131,19 +131,20 @@ impl<K: Keyspace> FencedStore<K> {
     }
 
     fn write(&mut self, changes: &[StoreChange]) -> Result<(), StoreError> {
-        let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
-        writer.fence.count += 1;
-        writer.is_taken = writer.is_taken || !self.keys.write(writer.confirmed..writer.fence, changes)?;
-        if writer.is_taken {
+        let mut fence_state = self.fence_state.lock().unwrap_or_else(PoisonError::into_inner);
+        fence_state.fence.count += 1;
+        fence_state.is_taken_over = fence_state.is_taken_over
+            || !self.keys.write(fence_state.confirmed..fence_state.fence, changes)?;
+        if fence_state.is_taken_over {
             let cause = format!("{} has another leader, or was restored from a snapshot", self.name());
-            return Err(StoreError::passing(cause, "try again"));
+            return Err(StoreError::transient(cause, "try again"));
         }
-        writer.confirmed = writer.fence;
+        fence_state.confirmed = fence_state.fence;
         Ok(())
     }
 
-    fn writer(&self) -> MutexGuard<'_, FenceState> {
-        self.writer.lock().unwrap_or_else(PoisonError::into_inner)
+    fn fence_state(&self) -> MutexGuard<'_, FenceState> {
+        self.fence_state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn pages(
@@ -153,12 +154,13 @@ impl<K: Keyspace> FencedStore<K> {
         keys_only: bool,
         mut visit: impl FnMut(&mut K, &[u8], &[u8]) -> Result<bool, StoreError>,
     ) -> Result<(), StoreError> {
-        let (mut most, mut ceiling) = (FIRST_PAGE_ROWS, MOST_PAGE_ROWS);
+        let (mut limit, mut ceiling) = (FIRST_PAGE_ROWS, MAX_PAGE_ROWS);
         loop {
-            let page = match self.keys.read(&from, to, most, keys_only) {
+            let page = match self.keys.read(&from, to, limit, keys_only) {
                 // Large rows after small ones may have made it too large to arrive in time.
-                Err(error) if error.is_passing && most > FIRST_PAGE_ROWS => {
-                    (most, ceiling) = (FIRST_PAGE_ROWS, FIRST_PAGE_ROWS.max(most / 8));
+                Err(error) if error.is_passing && limit > FIRST_PAGE_ROWS => {
+                    ceiling = FIRST_PAGE_ROWS.max(limit / 8);
+                    limit = FIRST_PAGE_ROWS;
                     continue;
                 }
                 other => other?,
@@ -168,10 +170,10 @@ impl<K: Keyspace> FencedStore<K> {
                     return Ok(());
                 }
             }
-            let Some((last, _)) = page.last().filter(|_| page.len() == most) else { return Ok(()) };
+            let Some((last, _)) = page.last().filter(|_| page.len() == limit) else { return Ok(()) };
             let bytes: usize = page.iter().map(|(key, value)| key.len() + value.len()).sum();
             from = [last, &[0][..]].concat();
-            most = (most * PAGE_BYTES / bytes).clamp(1, ceiling.min(most * 8));
+            limit = (limit * PAGE_BYTES / bytes).clamp(1, ceiling.min(limit * 8));
         }
     }
 }
@@ -183,7 +185,7 @@ impl<K: Keyspace> Store for FencedStore<K> {
 
     fn commit(&mut self, changes: &[StoreChange]) -> Result<(), StoreError> {
         self.settle()?;
-        self.writer().is_settled = false;
+        self.fence_state().is_settled = false;
         let mut transactions = plan::transactions(changes, self.keys.limits());
         if let [first, rest @ ..] = &mut transactions[..]
             && !rest.is_empty()
@@ -196,7 +198,7 @@ impl<K: Keyspace> Store for FencedStore<K> {
             rest[rest.len() - 1].push(end_of_intent());
         }
         transactions.iter().try_for_each(|changes| self.write(changes))?;
-        self.writer().is_settled = true;
+        self.fence_state().is_settled = true;
         Ok(())
     }
 
@@ -208,7 +210,9 @@ impl<K: Keyspace> Store for FencedStore<K> {
                 let (count, mut row) = (u32::from_be_bytes([*a, *b, *c, *d]), first.to_vec());
                 // A piece that is missing shows in the row's checksum.
                 let pieces = keys.read(&piece_key(key, 0), &piece_key(key, count), count as usize, false)?;
-                pieces.iter().for_each(|(_, piece)| row.extend(piece.get(1..).unwrap_or_default()));
+                for (_, piece) in &pieces {
+                    row.extend(piece.get(1..).unwrap_or_default());
+                }
                 visit(&key[1..], &row)
             }
             _ => Err(StoreError::new(format!("{} is damaged, at the start of a row", keys.name()))),
@@ -221,8 +225,8 @@ impl<K: Keyspace> Store for FencedStore<K> {
         })
     }
 
-    fn is_taken(&self) -> bool {
-        self.writer().is_taken
+    fn is_taken_over(&self) -> bool {
+        self.fence_state().is_taken_over
     }
 
     fn confirm(&mut self) -> Result<(), StoreError> {

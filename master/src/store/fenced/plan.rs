@@ -20,12 +20,12 @@ pub(super) fn piece_key(row_key: &[u8], number: u32) -> Vec<u8> {
     [row_key, &[u8::MAX], &number.to_be_bytes()].concat()
 }
 
-/// A row's own key has two letters and whole numbers.
+/// A row's own key is two letters and some 8-byte numbers, and a piece's is 5 bytes longer.
 pub(super) fn is_piece_key(key: &[u8]) -> bool {
     key.len() % size_of::<u64>() != 2
 }
 
-/// Each has room for one more small change.
+/// Splits a commit. Each transaction has room for one more small change.
 pub(super) fn transactions(changes: &[StoreChange], limits: TxnLimits) -> Vec<Vec<StoreChange>> {
     let (mut puts, mut deleted) = (BTreeMap::new(), RangeSet::new());
     for change in changes {
@@ -39,7 +39,9 @@ pub(super) fn transactions(changes: &[StoreChange], limits: TxnLimits) -> Vec<Ve
         }
     }
     if !deleted.is_empty() {
-        puts.keys().for_each(|key| deleted.remove(key.clone()..[key, &[0][..]].concat()));
+        for key in puts.keys() {
+            deleted.remove(key.clone()..[key, &[0][..]].concat());
+        }
     }
     let deletes = deleted.into_iter().map(|range| StoreChange::Delete(range.start, range.end));
     let (mut transactions, mut bytes) = (Vec::<Vec<StoreChange>>::new(), 0);

@@ -44,7 +44,7 @@ proptest! {
                 epoch += 1;
                 let mut old = std::mem::replace(&mut store, FencedStore::new(keys.clone(), epoch));
                 store.settle().unwrap();
-                prop_assert!(old.commit(&[RowKind::Job.delete(&[])]).is_err() && old.is_taken());
+                prop_assert!(old.commit(&[RowKind::Job.delete(&[])]).is_err() && old.is_taken_over());
             }
             store.settle().unwrap();
             keys.deliver_late_writes();

@@ -15,7 +15,7 @@ impl DirectorySegmentStore {
         self.0.join(format!("{segment:08}.out"))
     }
 
-    fn fault(&self, segment: u64, error: io::Error) -> StoreError {
+    fn describe(&self, segment: u64, error: io::Error) -> StoreError {
         match error.kind() {
             io::ErrorKind::UnexpectedEof => StoreError::new(format!("{} is cut short", self.name(segment))),
             _ => StoreError::new(format!("{}: {error}", self.name(segment))),
@@ -31,7 +31,9 @@ impl SegmentStore for DirectorySegmentStore {
     fn list(&mut self) -> Result<Vec<(u64, u64)>, StoreError> {
         let list = || -> io::Result<_> {
             DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-            self.0.parent().map(|parent| File::open(parent)?.sync_all()).transpose()?;
+            if let Some(parent) = self.0.parent() {
+                File::open(parent)?.sync_all()?;
+            }
             let mut segments = Vec::new();
             for file in fs::read_dir(&self.0)? {
                 let file = file?;
@@ -59,20 +61,20 @@ impl SegmentStore for DirectorySegmentStore {
             file.sync_data()?;
             if offset == 0 { File::open(&self.0)?.sync_all() } else { Ok(()) }
         };
-        write().map_err(|error| self.fault(segment, error))
+        write().map_err(|error| self.describe(segment, error))
     }
 
     fn read(&mut self, segment: u64, offset: u64, bytes: usize) -> Result<Vec<u8>, StoreError> {
         let mut read = vec![0; bytes];
         let file = File::open(self.path(segment));
         file.and_then(|file| file.read_exact_at(&mut read, offset))
-            .map_err(|error| self.fault(segment, error))?;
+            .map_err(|error| self.describe(segment, error))?;
         Ok(read)
     }
 
     fn remove(&mut self, segment: u64) {
         if let Err(error) = fs::remove_file(self.path(segment)) {
-            tracing::warn!("can't delete {}", self.fault(segment, error));
+            tracing::warn!("can't delete {}", self.describe(segment, error));
         }
     }
 }

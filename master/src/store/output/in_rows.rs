@@ -22,7 +22,7 @@ pub struct RowSegmentStore<S> {
 }
 
 impl<S: Store> RowSegmentStore<S> {
-    /// The one that the store has.
+    /// Keeps segments in this store.
     pub fn new(store: S) -> Self {
         Self { store, cached: BTreeMap::new(), cached_bytes: 0 }
     }
@@ -35,11 +35,13 @@ impl<S: Store> RowSegmentStore<S> {
 
     fn fetch(&mut self, segment: u64, offset: u64) -> Result<(), StoreError> {
         if self.cached_bytes > CACHE_BYTES {
-            (self.cached, self.cached_bytes) = Default::default();
+            self.cached.clear();
+            self.cached_bytes = 0;
         }
         let (mut count, mut bytes) = (0, 0);
         RowKind::Piece.scan(&mut self.store, &[segment], &[offset + 1], |[_, end], piece: Vec<u8>| {
-            (count, bytes) = (count + 1, bytes + piece.len());
+            count += 1;
+            bytes += piece.len();
             self.cached_bytes += piece.len() + size_of::<((u64, u64), Vec<u8>)>();
             self.cached.insert((segment, end), piece);
             count < READ_AHEAD_PIECES && bytes < READ_AHEAD_BYTES

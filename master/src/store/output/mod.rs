@@ -14,7 +14,7 @@ use super::{SegmentStore, StoreError};
 
 /// What every segment starts with. The last byte is the format's version.
 const HEADER: &[u8] = b"kaonout\x01";
-const MOST_SEGMENT_BYTES: u64 = 64 << 20;
+const MAX_SEGMENT_BYTES: u64 = 64 << 20;
 
 #[derive(Default)]
 struct Segment {
@@ -24,20 +24,20 @@ struct Segment {
 
 pub(super) struct OutputLog {
     segment_store: Box<dyn SegmentStore>,
-    most_bytes: u64,
+    max_bytes: u64,
     segments: BTreeMap<u64, Segment>,
     /// The segment that grows. Each start has a new one, so nothing follows what a crash cut short.
     open: u64,
     /// What the commit under way adds to it, and the jobs that are new to it.
     added: Vec<u8>,
-    pub newcomers: BTreeSet<JobId>,
+    pub new_jobs: BTreeSet<JobId>,
 }
 
 impl OutputLog {
     /// `uses` are the segments that jobs refer to.
     pub fn open(
         mut segment_store: Box<dyn SegmentStore>,
-        most_bytes: u64,
+        max_bytes: u64,
         uses: &[(JobId, u64)],
     ) -> Result<Self, StoreError> {
         let listed = segment_store
@@ -45,16 +45,19 @@ impl OutputLog {
             .into_iter()
             .map(|(number, bytes)| (number, Segment { bytes, ..Segment::default() }));
         let mut segments: BTreeMap<_, _> = listed.collect();
-        uses.iter()
-            .for_each(|&(job, number)| _ = segments.entry(number).and_modify(|it| _ = it.jobs.insert(job)));
+        for (job, number) in uses {
+            if let Some(segment) = segments.get_mut(number) {
+                segment.jobs.insert(*job);
+            }
+        }
         let last = segments.keys().copied().chain(uses.iter().map(|&(_, number)| number)).max().unwrap_or(0);
         let mut output = Self {
             segment_store,
-            most_bytes,
+            max_bytes,
             segments,
             open: last.saturating_add(1),
             added: Vec::new(),
-            newcomers: BTreeSet::new(),
+            new_jobs: BTreeSet::new(),
         };
         output.on_committed(&[]);
         Ok(output)
@@ -72,7 +75,9 @@ impl OutputLog {
         if segment.is_none() && self.added.is_empty() {
             self.added.extend(HEADER);
         }
-        self.newcomers.extend(segment.is_none_or(|it| !it.jobs.contains(&job)).then_some(job));
+        if segment.is_none_or(|it| !it.jobs.contains(&job)) {
+            self.new_jobs.insert(job);
+        }
         let offset = self.size() + self.added.len() as u64;
         self.added.extend_from_slice(bytes);
         Some(Extent {
@@ -92,9 +97,10 @@ impl OutputLog {
         }
     }
 
-    /// The same commit comes again, and its output goes to the same place.
+    /// The failed commit will be retried, and its output goes to the same place.
     pub fn on_failed(&mut self) {
-        (self.added, self.newcomers) = Default::default();
+        self.added = Vec::new();
+        self.new_jobs.clear();
     }
 
     /// Deletes the segments that no job needs, and the oldest beyond the limit.
@@ -102,19 +108,25 @@ impl OutputLog {
         if !self.added.is_empty() {
             let segment = self.segments.entry(self.open).or_default();
             segment.bytes += std::mem::take(&mut self.added).len() as u64;
-            segment.jobs.append(&mut self.newcomers);
-            self.open += u64::from(segment.bytes >= MOST_SEGMENT_BYTES.min(self.most_bytes / 8));
+            segment.jobs.append(&mut self.new_jobs);
+            if segment.bytes >= MAX_SEGMENT_BYTES.min(self.max_bytes / 8) {
+                self.open += 1;
+            }
         }
         let mut total: u64 = self.segments.values().map(|segment| segment.bytes).sum();
         self.segments.retain(|&number, segment| {
-            forgotten.iter().for_each(|job| _ = segment.jobs.remove(job));
-            let stays = !segment.jobs.is_empty() && total <= self.most_bytes;
-            if !stays {
+            for job in forgotten {
+                segment.jobs.remove(job);
+            }
+            let is_kept = !segment.jobs.is_empty() && total <= self.max_bytes;
+            if !is_kept {
                 total -= segment.bytes;
-                self.open += u64::from(number == self.open);
+                if number == self.open {
+                    self.open += 1;
+                }
                 self.segment_store.remove(number);
             }
-            stays
+            is_kept
         });
     }
 
@@ -131,18 +143,18 @@ impl OutputLog {
         Extent { segment, offset, bytes, checksum }: Extent,
     ) -> Result<Vec<u8>, StoreError> {
         let name = self.segment_store.name(segment);
-        let fault = |what: &str| Err(StoreError::new(format!("{name} {what}")));
+        let describe = |what: &str| Err(StoreError::new(format!("{name} {what}")));
         if !self.segments.contains_key(&segment) {
-            return fault(
+            return describe(
                 "is gone: either it was the oldest beyond the master's --keep-output, or someone deleted it",
             );
         }
         if self.segment_store.read(segment, 0, HEADER.len())? != HEADER {
-            return fault("is damaged at its start, or is from a newer kaon");
+            return describe("is damaged at its start, or is from a newer kaon");
         }
         match self.segment_store.read(segment, offset, (bytes as usize).min(limits::FRAME_BYTES))? {
             found if crc32fast::hash(&found) == checksum => Ok(found),
-            _ => fault(&format!("is damaged, in the {bytes} bytes from {offset}")),
+            _ => describe(&format!("is damaged, in the {bytes} bytes from {offset}")),
         }
     }
 

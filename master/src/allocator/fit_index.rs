@@ -3,6 +3,9 @@
 //! Most cpus first is the order of choice, but the agents at its head may lack memory, a GPU or a label. So agents are
 //! also kept in the order in which their offers last changed, and each *need* remembers how far along that it has found
 //! no room. An agent is thus turned down once for each change and need, however many claims and passes ask.
+//!
+//! Of the 8 agents with most cpus free, a slot goes to the first that suits. Failing those, it goes to the agent that
+//! suits and has been unchanged for longest.
 
 use std::cell::Cell;
 use std::cmp::Reverse;
@@ -25,23 +28,23 @@ struct Need {
 
 /// An agent's entry, while it has any cpu on offer.
 #[derive(Clone, Copy)]
-pub(super) struct Listing {
+pub(super) struct FitEntry {
     cpus: MilliCpus,
     since: u64,
 }
 
 #[derive(Default)]
-pub(super) struct Room {
+pub(super) struct FitIndex {
     by_cpus: BTreeSet<(Reverse<MilliCpus>, AgentId)>,
     by_age: BTreeMap<u64, AgentId>,
     needs: BTreeMap<NeedId, Need>,
     clock: u64,
 }
 
-impl Room {
+impl FitIndex {
     /// Call whenever what an agent has on offer changes.
-    pub fn relist(&mut self, agent: AgentId, listing: &mut Option<Listing>, cpus: MilliCpus) {
-        if let Some(old) = listing.take() {
+    pub fn update(&mut self, agent: AgentId, fit_entry: &mut Option<FitEntry>, cpus: MilliCpus) {
+        if let Some(old) = fit_entry.take() {
             self.by_cpus.remove(&(Reverse(old.cpus), agent));
             self.by_age.remove(&old.since);
         }
@@ -49,7 +52,7 @@ impl Room {
             let since = self.tick();
             self.by_cpus.insert((Reverse(cpus), agent));
             self.by_age.insert(since, agent);
-            *listing = Some(Listing { cpus, since });
+            *fit_entry = Some(FitEntry { cpus, since });
         }
     }
 
@@ -69,7 +72,7 @@ impl Room {
     }
 
     /// Most cpus first.
-    pub fn roomiest(&self) -> impl Iterator<Item = AgentId> {
+    pub fn by_free_cpus(&self) -> impl Iterator<Item = AgentId> {
         self.by_cpus.iter().map(|&(_, agent)| agent)
     }
 
@@ -79,12 +82,12 @@ impl Room {
         id: NeedId,
         offer: impl Fn(AgentId) -> (&'a AgentInfo, Resources),
     ) -> impl Iterator<Item = AgentId> {
-        let (need, mut is_fruitless) = (&self.needs[&id], true);
+        let (need, mut has_no_match) = (&self.needs[&id], true);
         self.by_age.range(need.searched.get()..).filter_map(move |(&since, &agent)| {
             let (info, offer) = offer(agent);
             let meets = offer.covers(need.least) && info.meets(&need.on);
-            is_fruitless &= !meets;
-            if is_fruitless {
+            has_no_match &= !meets;
+            if has_no_match {
                 need.searched.set(since + 1);
             }
             meets.then_some(agent)

@@ -16,7 +16,7 @@ pub struct AllocatorBench {
 }
 
 impl AllocatorBench {
-    /// One with agents of these sizes, and that many users.
+    /// An allocator with agents of these sizes, and that many users.
     pub fn new(agents: impl Iterator<Item = Resources>, users: usize) -> Self {
         let (mut allocator, mut table) = (Allocator::new(1), Users::default());
         let add = |number| {
@@ -37,17 +37,17 @@ impl AllocatorBench {
         self.allocator.on_claim_opened(claim, ClaimTerms::new(self.users[user], 0, slot));
     }
 
-    /// It ends.
+    /// A job ends.
     pub fn close(&mut self, claim: ClaimId) {
         self.allocator.on_claim_closed(claim);
     }
 
-    /// Its dispatcher speaks.
+    /// A job's dispatcher sends a request.
     pub fn on_request(&mut self, claim: ClaimId, request: AllocatorRequest) {
         self.allocator.on_request(claim, request);
     }
 
-    /// An agent speaks.
+    /// An agent has freed slots.
     pub fn on_freed(&mut self, agent: AgentId, freed: &Freed) {
         self.allocator.on_freed(agent, freed);
     }

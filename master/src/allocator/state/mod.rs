@@ -1,158 +1,24 @@
-//! The allocator's accounts of agents, claims and leases. Every change goes through here, which keeps the sums
-//! and the indexes true. Policy lives elsewhere.
+//! One tier's record of agents, claims and leases. Every change goes through [`TierState`], which keeps the sums and
+//! the indexes correct. It makes no decisions.
+
+mod agent;
+mod claim;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use kaon_schema::message::{AgentInfo, Allot, Class, Holding, Recall, Resize};
-use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Quota, Resources};
+use kaon_schema::{AgentId, ClaimId, LeaseId, Quota, Resources};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::ClaimTerms;
-use super::bulk::{self, Holdings};
-use super::reclaim::CANDIDATES;
-use super::room::{Listing, NeedId, Room};
-use super::shares::{Shares, Standing};
-use crate::auth::{User, UserId, Users};
+pub(super) use self::agent::{AgentReservation, TierAgent};
+pub(super) use self::claim::{StarvationRank, TierClaim};
+use super::fit_index::{FitIndex, NeedId};
+use super::shares::{ClaimShare, Shares};
+use super::{CANDIDATES, ClaimTerms, bulk};
+use crate::auth::{UserId, Users};
 
-pub(super) struct Agent {
-    pub incarnation: u64,
-    pub info: AgentInfo,
-    pub total: Resources,
-    pub free: Resources,
-    /// What these books can't lease: what its earlier stays still have, or in the spare books what is not spare.
-    pub occupied: Resources,
-    /// How much of that each user has, in each class.
-    pub former: BTreeMap<(String, Class), Resources>,
-    /// What their leases hold, and how much of that is services', and how much was recalled.
-    pub held: Resources,
-    for_services: Resources,
-    recalled: Resources,
-    pub leases: BTreeMap<LeaseId, ClaimId>,
-    listing: Option<Listing>,
-    pub reservation: Option<Reservation>,
-    /// What that is for.
-    promised: Resources,
-    /// What each bulk claim has there, and what it has refused.
-    pub bulk: BTreeMap<ClaimId, Resources>,
-    pub refusals: BTreeMap<ClaimId, Resources>,
-    /// In the spare books: what its services reserve and don't use.
-    pub unused: Resources,
-    /// Nothing more is granted there.
-    is_draining: bool,
-}
-
-impl Agent {
-    /// The most that recalls can bring free.
-    pub fn attainable(&self) -> Resources {
-        self.leasable() - self.for_services
-    }
-
-    /// What its leases have, without what was recalled.
-    pub fn granted(&self) -> Resources {
-        self.held - self.recalled
-    }
-
-    pub fn in_use(&self) -> Resources {
-        self.occupied + self.held
-    }
-
-    /// What any claim may have. One that waits for a GPU, say, keeps few cpus from the others.
-    pub fn on_offer(&self) -> Resources {
-        self.free - self.promised
-    }
-
-    pub fn in_bulk(&self) -> Resources {
-        self.bulk.values().fold(Resources::NONE, |sum, &held| sum + held)
-    }
-
-    fn leasable(&self) -> Resources {
-        if self.is_draining { Resources::default() } else { self.total - self.occupied }
-    }
-}
-
-/// A starving claim's place in their order.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Place {
-    pub is_batch: bool,
-    turn: u64,
-    pub claim: ClaimId,
-}
-
-/// What comes free on the agent goes to this claim first, until it has had this many slots.
-#[derive(Clone, Copy)]
-pub(super) struct Reservation {
-    pub claim: ClaimId,
-    pub slots: u32,
-    /// Whether it is for a claim that has nothing, and so takes from everyone on the agent.
-    pub urgent: bool,
-}
-
-pub(super) struct Claim {
-    pub terms: ClaimTerms,
-    need: NeedId,
-    wanted: u32,
-    avoid: FxHashSet<AgentId>,
-    /// The agents that meet its conditions, if it has any.
-    eligible: BTreeSet<AgentId>,
-    /// The sum of its leases' `slots`.
-    granted: u32,
-    /// The sum of its leases' `slots` and `recalled`.
-    pub held: u32,
-    pub reserved: u32,
-    pub leases: BTreeSet<LeaseId>,
-    /// The last that gave to a poorer claim. Those before it are likely to have nothing left to give.
-    pub last_giver: LeaseId,
-    pub reserved_agents: BTreeSet<AgentId>,
-    /// The one of those whose reservation is urgent.
-    pub set_aside: Option<AgentId>,
-    pub bulk: Holdings,
-    /// When it was last granted anything.
-    pub turn: u64,
-    closed: bool,
-}
-
-impl Claim {
-    pub fn unmet(&self) -> u32 {
-        if self.bulk.is_sated { 0 } else { self.wanted.saturating_sub(self.held) }
-    }
-
-    pub fn unpromised(&self) -> u32 {
-        if self.terms.may_reclaim() { self.unmet().saturating_sub(self.reserved) } else { 0 }
-    }
-
-    pub fn is_service(&self) -> bool {
-        self.terms.class == Class::Service
-    }
-
-    /// A service starves for as long as it lacks anything.
-    pub fn is_starving(&self) -> bool {
-        let has_nothing = self.held == 0 && self.bulk.sum.milli_cpus == MilliCpus(0);
-        self.unmet() > 0 && self.terms.may_reclaim() && (has_nothing || self.is_service())
-    }
-
-    fn place(&self, claim: ClaimId) -> Place {
-        Place { is_batch: !self.is_service(), turn: self.turn, claim }
-    }
-
-    pub fn is_choosy(&self) -> bool {
-        !self.avoid.is_empty() || !self.terms.on.is_empty() || !self.bulk.refused.is_empty()
-    }
-
-    /// Whether what it waits for could be the very resources that a claim on these terms takes.
-    pub fn is_rival_of(&self, other: &ClaimTerms) -> bool {
-        let is_shared = |(kind, _)| other.slot.named.get(kind) > 0;
-        (self.terms.on.is_empty() || self.terms.on == other.on) && self.terms.slot.named.iter().all(is_shared)
-    }
-
-    pub fn welcomes(&self, agent: AgentId) -> bool {
-        !self.avoid.contains(&agent)
-            && !self.bulk.refused.contains(&agent)
-            && (self.terms.on.is_empty() || self.eligible.contains(&agent))
-    }
-}
-
-pub(super) struct Lease {
+pub(super) struct TierLease {
     pub claim: ClaimId,
     pub agent: AgentId,
     pub slots: u32,
@@ -165,9 +31,9 @@ pub(super) struct Lease {
     recall: Recall,
 }
 
-/// What one user's leases have, with services' and those of earlier stays.
+/// What one user's leases have, with services' and those of earlier sessions.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Usage {
+pub(super) struct UserUsage {
     pub granted: Resources,
     /// With what was recalled, and is not free yet.
     pub held: Resources,
@@ -175,18 +41,18 @@ pub(super) struct Usage {
     pub for_jobs: Resources,
 }
 
-pub(super) struct Books {
+pub(super) struct TierState {
     pub epoch: u32,
-    pub agents: FxHashMap<AgentId, Box<Agent>>,
-    /// Clusters have few sizes.
+    pub agents: FxHashMap<AgentId, Box<TierAgent>>,
+    /// The agents of each size. Clusters have few sizes.
     by_size: BTreeMap<Resources, BTreeSet<AgentId>>,
-    /// The sum of their sizes. Shares follow it at the next pass, since all change with it.
+    /// The sum of all agents' sizes. Shares follow it at the next pass, since all change with it.
     pub total: Resources,
-    pub claims: FxHashMap<ClaimId, Claim>,
-    pub leases: FxHashMap<LeaseId, Lease>,
+    pub claims: FxHashMap<ClaimId, TierClaim>,
+    pub leases: FxHashMap<LeaseId, TierLease>,
     pub shares: Shares,
     pub users: Arc<Users>,
-    usage: FxHashMap<UserId, Usage>,
+    usage: FxHashMap<UserId, UserUsage>,
     /// Users with a quota whose claims have changed.
     pub limited_and_changed: BTreeSet<UserId>,
     /// Whether agents may yet tell of leases from before the master's start. Until then, no quota is known to have room.
@@ -195,11 +61,11 @@ pub(super) struct Books {
     pub without_mem: BTreeSet<ClaimId>,
     /// Claims that have conditions.
     conditional: BTreeSet<ClaimId>,
-    pub room: Room,
+    pub fit_index: FitIndex,
     /// Starving claims that have no agent set aside yet.
-    pub unaided: BTreeSet<Place>,
-    /// Those that have.
-    pub aided: BTreeSet<Place>,
+    pub starving: BTreeSet<StarvationRank>,
+    /// Starving claims that have one.
+    pub starving_with_agent: BTreeSet<StarvationRank>,
     /// Agents whose free resources may have changed.
     pub changed: FxHashSet<AgentId>,
     pub reserved_and_changed: BTreeSet<AgentId>,
@@ -213,8 +79,8 @@ pub(super) struct Books {
     next_turn: u64,
 }
 
-impl Books {
-    /// Its leases get every other id from this one.
+impl TierState {
+    /// The tiers take alternate lease ids, so this one gets every second id from `first_lease`.
     pub fn new(epoch: u32, first_lease: LeaseId) -> Self {
         Self {
             epoch,
@@ -230,9 +96,9 @@ impl Books {
             is_recovering: false,
             without_mem: BTreeSet::new(),
             conditional: BTreeSet::new(),
-            room: Room::default(),
-            unaided: BTreeSet::new(),
-            aided: BTreeSet::new(),
+            fit_index: FitIndex::default(),
+            starving: BTreeSet::new(),
+            starving_with_agent: BTreeSet::new(),
             changed: FxHashSet::default(),
             reserved_and_changed: BTreeSet::new(),
             bulk_claims: BTreeSet::new(),
@@ -254,17 +120,18 @@ impl Books {
     pub fn with_room_for(&self, id: ClaimId) -> impl Iterator<Item = (AgentId, Resources)> {
         let claim = &self.claims[&id];
         let mut meeting = self.meeting(claim.need).peekable();
-        let roomiest = self.room.roomiest().take(if meeting.peek().is_some() { CANDIDATES } else { 0 });
+        let by_free_cpus =
+            self.fit_index.by_free_cpus().take(if meeting.peek().is_some() { CANDIDATES } else { 0 });
         let offer = move |agent| match claim.terms.is_bulk {
             true => (agent, bulk::on_offer(self, id, agent)),
             false => (agent, self.agents[&agent].on_offer()),
         };
-        let welcome = roomiest.chain(meeting).filter(|&agent| claim.welcomes(agent));
+        let welcome = by_free_cpus.chain(meeting).filter(|&agent| claim.accepts(agent));
         welcome.map(offer).filter(|(_, free)| free.covers(claim.terms.least()))
     }
 
     fn meeting(&self, need: NeedId) -> impl Iterator<Item = AgentId> {
-        self.room.meeting(need, |id| {
+        self.fit_index.meeting(need, |id| {
             let agent = &self.agents[&id];
             (&agent.info, agent.on_offer())
         })
@@ -280,16 +147,15 @@ impl Books {
             .take_while(move |_| is_open)
             .filter(|(size, _)| size.covers(claim.terms.slot));
         let likely = sizes.flat_map(|(_, agents)| agents).chain(&claim.eligible).copied();
-        likely.filter(|agent| {
-            claim.welcomes(*agent) && self.agents[agent].attainable().covers(claim.terms.slot)
-        })
+        likely
+            .filter(|agent| claim.accepts(*agent) && self.agents[agent].attainable().covers(claim.terms.slot))
     }
 
-    pub fn slot_of(&self, lease: &Lease) -> Resources {
+    pub fn slot_of(&self, lease: &TierLease) -> Resources {
         self.claims[&lease.claim].terms.slot
     }
 
-    pub fn usage(&self, user: UserId) -> Usage {
+    pub fn usage(&self, user: UserId) -> UserUsage {
         self.usage.get(&user).copied().unwrap_or_default()
     }
 
@@ -303,57 +169,20 @@ impl Books {
         self.users.get(user).map(|it| &it.quota).filter(|quota| !quota.is_unlimited())
     }
 
-    /// How many more slots a claim's user may have for it. A slot of their first claim in line is kept for that, while it
-    /// starves or lacks the room. Otherwise tasks that are smaller, or easier to place, would always take it.
-    pub fn allowance(&self, id: ClaimId) -> u32 {
-        let claim = &self.claims[&id];
-        let Some(User { quota, .. }) = self.users.runner(claim.terms.user) else { return 0 };
-        if quota.is_unlimited() {
-            return u32::MAX;
-        }
-        // A service that runs keeps its terms until its next version.
-        if self.is_recovering || (self.without_mem.contains(&id) && !(claim.is_service() && claim.held > 0)) {
-            return 0;
-        }
-        let held = self.usage(claim.terms.user).held;
-        // A reservation moves its claim back in line, and must not undo itself by that.
-        let must_yield = !claim.is_service() && claim.reserved == 0;
-        let first = self.first_in_line(claim.terms.user).filter(|&first| first != id && must_yield);
-        let is_kept = |it: &&Claim| it.is_starving() || quota.slots_left(held, it.terms.slot) == 0;
-        let kept = first.map(|it| &self.claims[&it]).filter(is_kept).map(|it| it.terms.slot);
-        quota.slots_left(held + kept.unwrap_or_default(), claim.terms.slot)
-    }
-
-    /// Of a user's waiting claims that their quota and some agent could let run: a service's, else one that has an agent
-    /// set aside, else the poorest.
-    pub fn first_in_line(&self, user: UserId) -> Option<ClaimId> {
-        let ahead = self.starving_services().chain(self.aided.iter().copied()).map(|it| it.claim);
-        let mut line =
-            ahead.filter(|id| self.claims[id].terms.user == user).chain(self.shares.waiting_of(user));
-        line.find(|&id| self.fits_quota(id) && self.fits_an_agent(id))
-    }
-
-    /// Whether its user's quota has room for one of its slots, with nothing else in it.
-    pub fn fits_quota(&self, id: ClaimId) -> bool {
-        let ClaimTerms { user, slot, .. } = self.claims[&id].terms;
-        self.quota(user).is_none_or(|quota| quota.slots_left(Resources::NONE, slot) > 0)
-            && !self.without_mem.contains(&id)
-    }
-
     /// Whether recalls could make room for one of its slots.
     pub fn fits_an_agent(&self, id: ClaimId) -> bool {
         self.attainable_for(id).next().is_some()
     }
 
     /// In no order.
-    pub fn starving_services(&self) -> impl Iterator<Item = Place> {
-        [&self.unaided, &self.aided]
+    pub fn starving_services(&self) -> impl Iterator<Item = StarvationRank> {
+        [&self.starving, &self.starving_with_agent]
             .into_iter()
             .flat_map(|it| it.iter().take_while(|it| !it.is_batch))
             .copied()
     }
 
-    /// A user who may run nothing any more loses all at once. One whose account has changed gives up the leases that have the old one.
+    /// A user who may no longer run tasks loses every lease at once. One whose account has changed gives up the leases that have the old one.
     pub fn set_users(&mut self, users: Arc<Users>) {
         let old = std::mem::replace(&mut self.users, users.clone());
         self.shares.set_weights(users.clone());
@@ -366,11 +195,9 @@ impl Books {
                 _ => continue,
             };
             bulk::renew(self, id);
-            self.claims[&id]
-                .leases
-                .clone()
-                .into_iter()
-                .for_each(|lease| self.recall_so(lease, u32::MAX, recall));
+            for lease in self.claims[&id].leases.clone() {
+                self.recall_with(lease, u32::MAX, recall);
+            }
             if recall == Recall::Revoke {
                 self.set_demand(id, 0, Vec::new());
             }
@@ -389,33 +216,42 @@ impl Books {
 
     /// Gives a claim that is `without_mem` its user's default, once it holds no slot of the old size.
     pub fn try_default_mem(&mut self, id: ClaimId) {
-        let Claim { terms, held, reserved_agents, need: old_need, .. } = &self.claims[&id];
+        let TierClaim { terms, held, reserved_agents, need: old_need, .. } = &self.claims[&id];
         let slot = self.users.get(terms.user).map_or(terms.slot, |user| user.with_default_mem(terms.slot));
         if *held > 0 || slot == terms.slot {
             return;
         }
-        let (need, old_need) = (self.room.add_claim(slot, &terms.on), *old_need);
+        let (need, old_need) = (self.fit_index.add_claim(slot, &terms.on), *old_need);
         for agent in reserved_agents.clone() {
             self.reserve(agent, None);
         }
-        self.change_claim(id, |claim| (claim.terms.slot, claim.need) = (slot, need));
-        self.room.remove_claim(old_need);
+        self.change_claim(id, |claim| {
+            claim.terms.slot = slot;
+            claim.need = need;
+        });
+        self.fit_index.remove_claim(old_need);
         self.without_mem.remove(&id);
     }
 
-    /// Takes an agent's word on what one user still has there of its earlier stays.
-    pub fn set_former(&mut self, id: AgentId, Holding { user: name, class, resources: new }: Holding) {
+    /// Records what one user still holds on an agent, in leases of its earlier sessions.
+    pub fn set_inherited(&mut self, id: AgentId, Holding { user: name, class, resources: new }: Holding) {
         let Some(agent) = self.agents.get_mut(&id) else { return };
-        let (user, key, new) = (UserId::of(&name), (name, class), agent.total - (agent.total - new));
-        let old = agent.former.remove(&key).unwrap_or_default();
-        agent.former.extend((new != Resources::NONE).then_some((key, new)));
+        let user = UserId::of(&name);
+        let key = (name, class);
+        // Subtraction saturates, so this caps it at the total.
+        let new = agent.total - (agent.total - new);
+        let old = agent.inherited.remove(&key).unwrap_or_default();
+        if new != Resources::NONE {
+            agent.inherited.insert(key, new);
+        }
         let usage = self.usage.entry(user).or_default();
-        (usage.granted, usage.held) = (usage.granted - old + new, usage.held - old + new);
+        usage.granted = usage.granted - old + new;
+        usage.held = usage.held - old + new;
         if class != Class::Service {
             usage.for_jobs = usage.for_jobs - old + new;
-            self.shares.change_former(user, old, new);
+            self.shares.change_inherited(user, old, new);
         }
-        if *usage == Usage::default() {
+        if *usage == UserUsage::default() {
             self.usage.remove(&user);
         }
         self.limited_and_changed.insert(user);
@@ -423,35 +259,17 @@ impl Books {
 
     pub fn add_agent(&mut self, id: AgentId, incarnation: u64, info: AgentInfo) {
         for claim in &self.conditional {
-            self.claims
-                .entry(*claim)
-                .and_modify(|it| it.eligible.extend(info.meets(&it.terms.on).then_some(id)));
+            if let Some(claim) = self.claims.get_mut(claim)
+                && info.meets(&claim.terms.on)
+            {
+                claim.eligible.insert(id);
+            }
         }
         let total = info.resources;
-        let (free, held, for_services, recalled, leases, listing, reservation) = Default::default();
-        let agent = Agent {
-            incarnation,
-            info,
-            total,
-            free,
-            occupied: total,
-            former: BTreeMap::new(),
-            held,
-            for_services,
-            recalled,
-            leases,
-            listing,
-            reservation,
-            promised: Resources::NONE,
-            bulk: BTreeMap::new(),
-            refusals: BTreeMap::new(),
-            unused: Resources::NONE,
-            is_draining: false,
-        };
-        self.agents.insert(id, Box::new(agent));
+        self.agents.insert(id, Box::new(TierAgent::new(incarnation, info)));
         self.by_size.entry(total).or_default().insert(id);
         self.total += total;
-        self.bulk_claims.clone().into_iter().for_each(|claim| self.change_claim(claim, |_| {}));
+        self.refresh_bulk_claims();
     }
 
     /// An agent begins wholly occupied.
@@ -478,62 +296,62 @@ impl Books {
             self.resized.remove(&lease);
             self.free(id, lease, u32::MAX);
         }
-        for (user, class) in self.agents[&id].former.clone().into_keys() {
-            self.set_former(id, Holding { user, class, resources: Resources::NONE });
+        for (user, class) in self.agents[&id].inherited.clone().into_keys() {
+            self.set_inherited(id, Holding { user, class, resources: Resources::NONE });
         }
         bulk::remove_agent(self, id);
         self.reserve(id, None);
         self.set_occupied(id, total);
         self.changed.remove(&id);
         for claim in &self.conditional {
-            self.claims.entry(*claim).and_modify(|it| _ = it.eligible.remove(&id));
+            if let Some(claim) = self.claims.get_mut(claim) {
+                claim.eligible.remove(&id);
+            }
         }
         self.agents.remove(&id);
         if self.by_size.get_mut(&total).is_some_and(|agents| agents.remove(&id) && agents.is_empty()) {
             self.by_size.remove(&total);
         }
         self.total -= total;
-        self.bulk_claims.clone().into_iter().for_each(|claim| self.change_claim(claim, |_| {}));
+        self.refresh_bulk_claims();
+    }
+
+    /// Whether a bulk claim has refused every agent depends on their number.
+    fn refresh_bulk_claims(&mut self) {
+        for claim in self.bulk_claims.clone() {
+            self.change_claim(claim, |_| {});
+        }
     }
 
     pub fn open_claim(&mut self, id: ClaimId, mut terms: ClaimTerms) {
         // A service's, or a job's that was stored before its user had a quota.
         if let Some(user) = self.users.get(terms.user).filter(|_| !terms.is_bulk) {
             terms.slot = user.with_default_mem(terms.slot);
-            self.without_mem.extend(user.escapes_quota(terms.slot).then_some(id));
+            if user.escapes_quota(terms.slot) {
+                self.without_mem.insert(id);
+            }
         }
-        let (avoid, leases, reserved_agents) = Default::default();
-        let (wanted, granted, held, reserved, turn) = (0, 0, 0, 0, self.take_turn());
-        let meeting = self.agents.iter().filter(|(_, agent)| agent.info.meets(&terms.on));
-        let eligible =
-            if terms.on.is_empty() { BTreeSet::new() } else { meeting.map(|(&id, _)| id).collect() };
-        self.bulk_claims.extend(terms.is_bulk.then_some(id));
-        self.conditional.extend((!terms.on.is_empty()).then_some(id));
-        let claim = Claim {
-            need: self.room.add_claim(terms.least(), &terms.on),
-            bulk: Holdings::default(),
-            eligible,
-            terms,
-            wanted,
-            avoid,
-            granted,
-            held,
-            reserved,
-            leases,
-            last_giver: LeaseId(0),
-            reserved_agents,
-            set_aside: None,
-            turn,
-            closed: false,
-        };
-        self.claims.insert(id, claim);
+        let turn = self.take_turn();
+        let mut eligible = BTreeSet::new();
+        if !terms.on.is_empty() {
+            let meeting = self.agents.iter().filter(|(_, agent)| agent.info.meets(&terms.on));
+            eligible = meeting.map(|(&id, _)| id).collect();
+            self.conditional.insert(id);
+        }
+        if terms.is_bulk {
+            self.bulk_claims.insert(id);
+        }
+        let need = self.fit_index.add_claim(terms.least(), &terms.on);
+        self.claims.insert(id, TierClaim::new(terms, need, eligible, turn));
         self.change_claim(id, |_| {});
     }
 
     /// Recalls all that the claim has, and ends its demand.
     pub fn empty_claim(&mut self, id: ClaimId) {
-        let leases = self.claims.get(&id).map(|claim| claim.leases.clone());
-        leases.into_iter().flatten().for_each(|lease| self.recall(lease, u32::MAX));
+        let Some(claim) = self.claims.get(&id) else { return };
+        for lease in claim.leases.clone() {
+            self.recall(lease, u32::MAX);
+        }
         self.set_demand(id, 0, Vec::new());
     }
 
@@ -549,9 +367,12 @@ impl Books {
     pub fn set_demand(&mut self, id: ClaimId, wanted: u32, avoid: Vec<AgentId>) {
         if self.claims.contains_key(&id) {
             self.change_claim(id, |claim| {
-                (claim.wanted, claim.avoid) = (wanted, avoid.iter().copied().collect())
+                claim.wanted = wanted;
+                claim.avoid = avoid.iter().copied().collect();
             });
-            avoid.into_iter().for_each(|agent| self.unreserve(id, agent));
+            for agent in avoid {
+                self.unreserve(id, agent);
+            }
             self.trim_reservations(id);
         }
     }
@@ -564,8 +385,10 @@ impl Books {
         let is_steady = |&(id, of): &(&LeaseId, &ClaimId)| *of == claim && self.leases[id].recalled == 0;
         let steady = self.agents[&agent].leases.iter().find(is_steady).map(|(&id, _)| id);
         let id = steady.unwrap_or(self.next_lease);
-        self.next_lease.0 += 2 * u64::from(steady.is_none());
-        let lease = self.leases.entry(id).or_insert(Lease {
+        if steady.is_none() {
+            self.next_lease.0 += 2;
+        }
+        let lease = self.leases.entry(id).or_insert(TierLease {
             claim,
             agent,
             slots: 0,
@@ -574,23 +397,29 @@ impl Books {
             recall: Recall::Finish,
         });
         self.resized.entry(id).or_insert(lease.slots);
-        (lease.slots, lease.settled) = (lease.slots + slots, false);
+        lease.slots += slots;
+        lease.settled = false;
 
         let (slot, turn) = (self.claims[&claim].terms.slot, self.take_turn());
         let is_service = self.claims[&claim].is_service();
         self.change_agent(agent, |agent| {
             assert!(agent.free.covers(slot * slots), "only what is free is granted");
             agent.held += slot * slots;
-            agent.for_services += slot * (slots * u32::from(is_service));
+            if is_service {
+                agent.for_services += slot * slots;
+            }
             agent.leases.insert(id, claim);
         });
         self.change_claim(claim, |claim| {
-            (claim.granted, claim.held, claim.turn) = (claim.granted + slots, claim.held + slots, turn);
+            claim.granted += slots;
+            claim.held += slots;
+            claim.turn = turn;
             claim.leases.insert(id);
         });
         self.trim_reservations(claim);
     }
 
+    /// Records that the holder has had the chance to fill a lease.
     pub fn settle(&mut self, id: LeaseId) {
         let Some(lease) = self.leases.get_mut(&id) else { return };
         lease.settled = true;
@@ -606,15 +435,16 @@ impl Books {
         };
         let (slots, claim) = (slots.min(lease.slots), lease.claim);
         self.resized.entry(id).or_insert(lease.slots);
-        (lease.slots, lease.recalled) = (lease.slots - slots, lease.recalled + slots);
-        self.agents
-            .entry(lease.agent)
-            .and_modify(|agent| agent.recalled += self.claims[&claim].terms.slot * slots);
+        lease.slots -= slots;
+        lease.recalled += slots;
+        if let Some(agent) = self.agents.get_mut(&lease.agent) {
+            agent.recalled += self.claims[&claim].terms.slot * slots;
+        }
         self.change_claim(claim, |claim| claim.granted -= slots);
     }
 
-    /// The same, with what becomes of the tasks in all its recalled slots.
-    pub fn recall_so(&mut self, id: LeaseId, slots: u32, recall: Recall) {
+    /// Like [`Self::recall`], and says what happens to the tasks in all of the lease's recalled slots.
+    pub fn recall_with(&mut self, id: LeaseId, slots: u32, recall: Recall) {
         self.recall(id, slots);
         if let Some(lease) = self.leases.get_mut(&id).filter(|it| it.recalled > 0 && recall != Recall::Finish)
         {
@@ -623,13 +453,13 @@ impl Books {
         }
     }
 
-    /// Takes an agent's word that recalled slots are free. It can free no more than was recalled from it.
+    /// Records that an agent has freed recalled slots. It can free no more than was recalled from it.
     pub fn free(&mut self, agent: AgentId, id: LeaseId, slots: u32) {
         let Some(lease) = self.leases.get_mut(&id).filter(|lease| lease.agent == agent) else { return };
         let (slots, claim) = (slots.min(lease.recalled), lease.claim);
         lease.recalled -= slots;
-        let spent = lease.slots + lease.recalled == 0;
-        if spent {
+        let is_empty = lease.slots + lease.recalled == 0;
+        if is_empty {
             self.leases.remove(&id);
             self.resized.remove(&id);
         }
@@ -637,21 +467,23 @@ impl Books {
         self.change_agent(agent, |agent| {
             agent.held -= slot * slots;
             agent.recalled -= slot * slots;
-            agent.for_services -= slot * (slots * u32::from(is_service));
-            if spent {
+            if is_service {
+                agent.for_services -= slot * slots;
+            }
+            if is_empty {
                 agent.leases.remove(&id);
             }
         });
         self.change_claim(claim, |claim| {
             claim.held -= slots;
-            if spent {
+            if is_empty {
                 claim.leases.remove(&id);
             }
         });
     }
 
     /// Replaces an agent's reservation.
-    pub fn reserve(&mut self, agent: AgentId, new: Option<Reservation>) {
+    pub fn reserve(&mut self, agent: AgentId, new: Option<AgentReservation>) {
         let new = new.filter(|new| new.slots > 0);
         let promised = new.map(|it| self.claims[&it.claim].terms.slot * it.slots).unwrap_or_default();
         let old = self.change_agent(agent, |agent| {
@@ -674,6 +506,7 @@ impl Books {
         }
     }
 
+    /// The orders for the leases that changed in this pass.
     pub fn take_orders(&mut self) -> Vec<(AgentId, Resize)> {
         let resized = std::mem::take(&mut self.resized);
         let order = |(id, known): (LeaseId, u32)| {
@@ -720,33 +553,39 @@ impl Books {
             && let Some(&agent) = claim.reserved_agents.first()
             && let Some(old) = self.agents[&agent].reservation
         {
-            self.reserve(agent, Some(Reservation { slots: old.slots.saturating_sub(excess), ..old }));
+            self.reserve(agent, Some(AgentReservation { slots: old.slots.saturating_sub(excess), ..old }));
         }
     }
 
-    pub fn change_agent<T>(&mut self, id: AgentId, change: impl FnOnce(&mut Agent) -> T) -> T {
+    /// Changes an agent, and updates the indexes that depend on it.
+    pub fn change_agent<T>(&mut self, id: AgentId, change: impl FnOnce(&mut TierAgent) -> T) -> T {
         let agent = self.agents.get_mut(&id).expect("leases and reservations are on known agents");
         let offered = agent.on_offer();
         let result = change(agent);
         agent.free = agent.leasable() - agent.held;
         self.changed.insert(id);
-        self.reserved_and_changed.extend(agent.reservation.map(|_| id));
-        self.refused_and_changed.extend((!agent.refusals.is_empty()).then_some(id));
+        if agent.reservation.is_some() {
+            self.reserved_and_changed.insert(id);
+        }
+        if !agent.refusals.is_empty() {
+            self.refused_and_changed.insert(id);
+        }
         let on_offer = agent.on_offer();
         if on_offer != offered {
-            self.room.relist(id, &mut agent.listing, on_offer.milli_cpus);
+            self.fit_index.update(id, &mut agent.fit_entry, on_offer.milli_cpus);
         }
         result
     }
 
-    pub fn change_claim(&mut self, id: ClaimId, change: impl FnOnce(&mut Claim)) {
+    /// Changes a claim, and updates its usage, share and rank. Forgets a closed claim once it holds nothing.
+    pub fn change_claim(&mut self, id: ClaimId, change: impl FnOnce(&mut TierClaim)) {
         let claim = self.claims.get_mut(&id).expect("leases and reservations are for known claims");
-        self.unaided.remove(&claim.place(id));
-        self.aided.remove(&claim.place(id));
+        self.starving.remove(&claim.rank(id));
+        self.starving_with_agent.remove(&claim.rank(id));
         let (user, slot, granted, held) = (claim.terms.user, claim.terms.slot, claim.granted, claim.held);
         let in_bulk = claim.bulk.sum;
         change(claim);
-        claim.bulk.is_sated = claim.terms.is_bulk && claim.bulk.refused.len() >= self.agents.len();
+        claim.bulk.has_refused_all = claim.terms.is_bulk && claim.bulk.refused.len() >= self.agents.len();
         if (granted, held, in_bulk) != (claim.granted, claim.held, claim.bulk.sum) {
             let usage = self.usage.entry(user).or_default();
             let [old, new] = [slot * held + in_bulk, slot * claim.held + claim.bulk.sum];
@@ -755,22 +594,24 @@ impl Books {
             if !claim.is_service() {
                 usage.for_jobs = usage.for_jobs - old + new;
             }
-            if *usage == Usage::default() {
+            if *usage == UserUsage::default() {
                 self.usage.remove(&user);
             }
         }
-        self.limited_and_changed
-            .extend(self.users.get(user).filter(|it| !it.quota.is_unlimited()).map(|_| user));
+        if self.users.get(user).is_some_and(|it| !it.quota.is_unlimited()) {
+            self.limited_and_changed.insert(user);
+        }
         if claim.closed && claim.held == 0 {
-            self.room.remove_claim(claim.need);
+            self.fit_index.remove_claim(claim.need);
             self.conditional.remove(&id);
             self.without_mem.remove(&id);
             self.claims.remove(&id);
             return self.shares.set(id, None);
         }
         if claim.is_starving() {
-            let starving = if claim.set_aside.is_some() { &mut self.aided } else { &mut self.unaided };
-            starving.insert(claim.place(id));
+            let starving =
+                if claim.set_aside.is_some() { &mut self.starving_with_agent } else { &mut self.starving };
+            starving.insert(claim.rank(id));
         }
         if claim.is_service() {
             return;
@@ -779,7 +620,7 @@ impl Books {
         let used = claim.terms.slot * (claim.granted + claim.reserved) + claim.bulk.sum;
         self.shares.set(
             id,
-            Some(Standing {
+            Some(ClaimShare {
                 user,
                 priority: claim.terms.priority,
                 used,

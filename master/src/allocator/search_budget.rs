@@ -4,32 +4,34 @@
 use std::cell::Cell;
 
 /// How many leases or claims each search looks at, in a pass that has mail.
-const LOOKS: usize = 16;
+const STEPS: usize = 16;
 /// After this many passes in a row that gave up, one doesn't, so that steady mail hides nothing for long.
-const MOST_CUT_SHORT: u32 = 1024;
+const MAX_CUT_SHORT: u32 = 1024;
 
 #[derive(Default)]
-pub(super) struct Effort {
-    looks: usize,
+pub(super) struct SearchBudget {
+    steps: usize,
     is_cut_short: Cell<bool>,
     passes_cut_short: u32,
 }
 
-impl Effort {
+impl SearchBudget {
     /// Doubling delays the next mail by no more than the time since the last.
-    pub fn begin_pass(&mut self, has_news: bool) {
+    pub fn begin_pass(&mut self, has_mail: bool) {
         self.passes_cut_short = if self.is_cut_short.take() { self.passes_cut_short + 1 } else { 0 };
-        self.looks = match () {
-            () if self.passes_cut_short >= MOST_CUT_SHORT => usize::MAX,
-            () if has_news => LOOKS,
-            () => self.looks.saturating_mul(2).max(LOOKS),
+        self.steps = if self.passes_cut_short >= MAX_CUT_SHORT {
+            usize::MAX
+        } else if has_mail {
+            STEPS
+        } else {
+            self.steps.saturating_mul(2).max(STEPS)
         };
     }
 
-    /// Whether a search may go on, once it has had this many looks.
-    pub fn allows(&self, looks: usize) -> bool {
-        self.is_cut_short.set(self.is_cut_short.get() || looks >= self.looks);
-        looks < self.looks
+    /// Whether a search may go on, after this many steps.
+    pub fn allows(&self, steps: usize) -> bool {
+        self.is_cut_short.set(self.is_cut_short.get() || steps >= self.steps);
+        steps < self.steps
     }
 
     pub fn is_cut_short(&self) -> bool {
@@ -43,15 +45,15 @@ mod tests {
 
     #[test]
     fn a_search_of_any_length_is_finished_with_or_without_mail() {
-        for (has_news, most_passes) in [(false, 20), (true, MOST_CUT_SHORT + 1)] {
-            let mut effort = Effort::default();
+        for (has_mail, most_passes) in [(false, 20), (true, MAX_CUT_SHORT + 1)] {
+            let mut budget = SearchBudget::default();
             assert!((0..most_passes).any(|_| {
-                effort.begin_pass(has_news);
-                effort.allows(1_000_000)
+                budget.begin_pass(has_mail);
+                budget.allows(1_000_000)
             }));
-            assert!(!effort.is_cut_short());
-            effort.begin_pass(true);
-            assert!(!effort.allows(LOOKS) && effort.is_cut_short());
+            assert!(!budget.is_cut_short());
+            budget.begin_pass(true);
+            assert!(!budget.allows(STEPS) && budget.is_cut_short());
         }
     }
 }
