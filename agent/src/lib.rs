@@ -24,8 +24,8 @@ mod shard;
 pub mod usage;
 
 pub use kaon_launcher as launcher;
-pub use kaon_launcher::cgroups::{NoCgroups, Tree};
-pub use kaon_launcher::inventory::{Inventory, Items, Offer};
+pub use kaon_launcher::cgroups::{CgroupTree, NoCgroups};
+pub use kaon_launcher::inventory::{DeviceList, Inventory, ResourceOffer};
 
 pub use crate::daemon::{
     Agent, AgentConfig, AgentDaemon, AgentServeError, AgentSetup, IsolationMode, serve, usable_cpus,
@@ -40,4 +40,5 @@ pub use crate::shard::{AgentShard, WorkerSenders};
 #[rustfmt::skip]
 pub use crate::{
     AgentEvent as Mail, DialRequest as Request, PRIMARY_SHARD as HOME, RetirementPolicy as Terms, WorkerSenders as Aides,
+    CgroupTree as Tree, ResourceOffer as Offer,
 };

@@ -13,8 +13,8 @@ use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 
 use kaon_image::Cache;
-use kaon_launcher::cgroups::Tree;
-use kaon_launcher::inventory::Items;
+use kaon_launcher::cgroups::CgroupTree;
+use kaon_launcher::inventory::DeviceList;
 use kaon_runtime::cores::AgentCores;
 use kaon_runtime::http::{HttpListener, HttpRoutes};
 use kaon_runtime::{
@@ -37,13 +37,13 @@ use crate::usage::{UsageCollector, UsagePublisher};
 /// What an agent may use of its host.
 pub struct AgentSetup {
     /// Where its tasks' cgroups go.
-    pub cgroups: Option<Tree>,
+    pub cgroups: Option<CgroupTree>,
     /// With this, it runs containers.
     pub images: Option<ImageConfig>,
     /// How tasks get their accounts and scratch folders.
     pub task_environments: TaskEnvironmentConfig,
     /// The resources whose items have names.
-    pub items: Vec<Items>,
+    pub items: Vec<DeviceList>,
     /// Where services' logs go.
     pub logs_dir: PathBuf,
     /// With this, it serves HTTP and measures its tasks.
@@ -192,7 +192,7 @@ impl WorkerStarter {
 
     fn start_collector(
         &mut self,
-        cgroups: Option<Tree>,
+        cgroups: Option<CgroupTree>,
         publisher: Option<Box<dyn UsagePublisher>>,
         cpu: Option<usize>,
     ) -> io::Result<()> {

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use kaon_launcher::cgroups::{NoCgroups, Tree};
-use kaon_launcher::inventory::Items;
+use kaon_launcher::cgroups::{CgroupTree, NoCgroups};
+use kaon_launcher::inventory::DeviceList;
 use kaon_runtime::cores::AgentCores;
 use kaon_runtime::http::HttpListener;
 use kaon_runtime::state::{self, FileError};
@@ -42,7 +42,7 @@ pub struct AgentConfig {
     pub keep_images: Duration,
     pub registry_auth: Option<PathBuf>,
     /// Those of `resources` that have names.
-    pub items: Vec<Items>,
+    pub items: Vec<DeviceList>,
     pub scratch_dir: Option<PathBuf>,
     pub keep_files: Duration,
     pub extension: Option<NewExtension>,
@@ -171,7 +171,7 @@ pub fn serve(
         "shards are on cpus {shards:?}, the collector on {collector}, and tasks on {tasks}"
     );
 
-    for Items { kind, names, .. } in items.iter().filter(|items| !items.names.is_empty()) {
+    for DeviceList { kind, names, .. } in items.iter().filter(|items| !items.names.is_empty()) {
         tracing::info!("offers {} {kind}: {}", names.len(), names.join(","));
     }
 
@@ -214,11 +214,11 @@ pub fn serve(
 }
 
 /// Finds out what can be enforced, and logs it.
-fn find_cgroups(isolation: IsolationMode) -> Result<Option<Tree>, NoCgroups> {
+fn find_cgroups(isolation: IsolationMode) -> Result<Option<CgroupTree>, NoCgroups> {
     if isolation == IsolationMode::None {
         return Ok(None);
     }
-    let cgroups = Tree::find(true).and_then(Tree::tried);
+    let cgroups = CgroupTree::find(true).and_then(CgroupTree::tried);
     match &cgroups {
         Ok(tree) => {
             tracing::info!("tasks are limited and measured in {tree}");

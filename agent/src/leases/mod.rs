@@ -190,7 +190,7 @@ impl LeaseTable {
             _ => None,
         };
         if let Some(event) = usage_event {
-            self.peers.worker_requests.push(WorkerRequest::Usage(event));
+            self.peers.worker_requests.push(WorkerRequest::CgroupUsage(event));
         }
         let Some(lease) = lease else { return Some(message) };
         let runs_commands = matches!(lease.kind, LeaseKind::Tasks(_) | LeaseKind::DurableTasks(_));
@@ -412,7 +412,7 @@ impl LeaseTable {
     /// Installs the leases that were ordered while there was no launcher.
     pub fn on_launcher_connected(&mut self, conn: ConnId, io: &mut Io) {
         self.peers.launcher = Some(conn);
-        self.peers.worker_requests.push(WorkerRequest::Usage(UsageEvent::LauncherStarted));
+        self.peers.worker_requests.push(WorkerRequest::CgroupUsage(UsageEvent::LauncherStarted));
         for lease in self.leases.values().filter(|lease| lease.held_slots > 0) {
             self.peers.install(lease, io);
         }
@@ -432,7 +432,7 @@ impl LeaseTable {
         self.metrics.on_launcher_lost();
         self.schedule = StepSchedule::default();
         for (id, lease) in self.leases.drain() {
-            self.peers.worker_requests.push(WorkerRequest::Usage(UsageEvent::LeaseLost(id)));
+            self.peers.worker_requests.push(WorkerRequest::CgroupUsage(UsageEvent::LeaseLost(id)));
             self.peers.executors.dismiss_all(id, io);
             self.freed.push(Freed { lease: id, slots: lease.held_slots });
         }

@@ -17,7 +17,7 @@ use crate::usage::UsageEvent;
 pub(crate) enum WorkerRequest {
     Image(WantImage),
     TaskEnvironment(WantTaskEnvironment),
-    Usage(UsageEvent),
+    CgroupUsage(UsageEvent),
     Log(LogRequest),
     Probe(HealthProbe),
 }

@@ -11,7 +11,8 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use kaon_image::{Blob, Library, Source};
+use kaon_blobs::BlobStore;
+use kaon_image::{Blob, Source};
 use kaon_runtime::{BlockingPool, ShardSenders};
 use kaon_schema::limits;
 use kaon_schema::message::{TaskEnvironment, WantTaskEnvironment};
@@ -121,10 +122,10 @@ impl Provisioner {
     }
 
     fn unpack(&self, blob: &Blob, dir: &Path, owner: FolderOwner) -> Result<(), ProvisionError> {
-        let cache = Library::new(self.scratch_folders.cache_dir().ok_or("the agent is stopping")?);
+        let cache = BlobStore::new(self.scratch_folders.cache_dir().ok_or("the agent is stopping")?);
         let digit = usize::from_str_radix(&blob.digest.hex()[..1], 16)?;
         let turn = self.fetch_locks[digit].lock().unwrap_or_else(PoisonError::into_inner);
-        if !cache.has(blob) {
+        if !cache.pin_if_present(blob) {
             self.fetch(blob, &cache)?;
         }
         let archive = cache.open(&blob.digest)?;
@@ -132,7 +133,7 @@ impl Provisioner {
         Ok(kaon_image::bundle::unpack(archive, blob, dir, owner)?)
     }
 
-    fn fetch(&self, blob: &Blob, cache: &Library) -> Result<(), ProvisionError> {
+    fn fetch(&self, blob: &Blob, cache: &BlobStore) -> Result<(), ProvisionError> {
         let link =
             blobs::connect(&self.dial).map_err(|error| format!("can't reach the master at {error}"))?;
         let (mut master, mut upload) =
@@ -157,7 +158,7 @@ impl Provisioner {
 
     fn collect(&self, retention: Duration) {
         self.scratch_folders.collect(retention);
-        let cache = self.scratch_folders.cache_dir().map(Library::new);
+        let cache = self.scratch_folders.cache_dir().map(BlobStore::new);
         if let Some(Err(error)) = cache.map(|cache| cache.collect_unused(self.config.keep.max(retention))) {
             tracing::warn!(%error, "can't delete unused files");
         }

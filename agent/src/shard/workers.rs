@@ -43,7 +43,7 @@ impl WorkerSenders {
         match request {
             WorkerRequest::Image(want) => self.images.push((shard, want)),
             WorkerRequest::TaskEnvironment(want) => self.provisioner.push((shard, want)),
-            WorkerRequest::Usage(event) => self.collector.push(event),
+            WorkerRequest::CgroupUsage(event) => self.collector.push(event),
             WorkerRequest::Log(request) => self.logs.push(request),
             WorkerRequest::Probe(probe) => self.prober.push(probe),
         }

@@ -11,8 +11,8 @@ use std::collections::BTreeMap;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-pub use kaon_launcher::cgroups::Usage;
-use kaon_launcher::cgroups::{Meter, Tree};
+pub use kaon_launcher::cgroups::CgroupUsage;
+use kaon_launcher::cgroups::{CgroupMeter, CgroupTree};
 use kaon_runtime::Sender;
 use kaon_schema::message::{Class, Unwatch, Watch};
 use kaon_schema::{LeaseId, MilliCpus, Resources};
@@ -54,19 +54,19 @@ pub trait UsagePublisher: Send {
     fn on_event(&mut self, event: &UsageEvent);
 
     /// Gets every watched task, with its last sample if it can be measured.
-    fn publish(&mut self, tasks: &[(&Watch, Option<&Usage>)]);
+    fn publish(&mut self, tasks: &[(&Watch, Option<&CgroupUsage>)]);
 }
 
 struct WatchedTask {
     watch: Watch,
     /// Absent if it has no cgroup, or ended before that could be opened.
-    meter: Option<Meter>,
+    meter: Option<CgroupMeter>,
     peaks: RecentPeaks,
 }
 
 pub(crate) struct UsageCollector {
     publisher: Option<Box<dyn UsagePublisher>>,
-    cgroups: Option<Tree>,
+    cgroups: Option<CgroupTree>,
     watched: BTreeMap<(LeaseId, u64), WatchedTask>,
     /// As many as there are descriptors for.
     max_meters: usize,
@@ -85,10 +85,11 @@ pub(crate) struct UsageCollector {
 }
 
 impl UsageCollector {
-    pub fn new(cgroups: Option<Tree>, publisher: Option<Box<dyn UsagePublisher>>) -> Self {
+    pub fn new(cgroups: Option<CgroupTree>, publisher: Option<Box<dyn UsagePublisher>>) -> Self {
         let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         // The rest are for sockets and logs.
-        let max_meters = ((descriptors.saturating_sub(512) / 2).max(descriptors / 8) / Meter::FILES) as usize;
+        let max_meters =
+            ((descriptors.saturating_sub(512) / 2).max(descriptors / 8) / CgroupMeter::FILES) as usize;
         Self {
             publisher,
             cgroups,
@@ -156,7 +157,7 @@ impl UsageCollector {
         self.watched.insert((watch.lease, watch.index), WatchedTask { watch, meter, peaks });
     }
 
-    fn open_meter(&mut self, watch: &Watch) -> Option<Meter> {
+    fn open_meter(&mut self, watch: &Watch) -> Option<CgroupMeter> {
         let tree = self.cgroups.as_ref().filter(|_| !watch.cgroup.is_empty())?;
         if let Some(pid) = watch.outside {
             move_process_tree(tree, &watch.cgroup, pid);
@@ -164,7 +165,7 @@ impl UsageCollector {
         let has_room = self.watched.len() < self.max_meters
             || self.watched.values().filter(|task| task.meter.is_some()).count() < self.max_meters;
         if has_room {
-            return Meter::open(tree, &watch.cgroup).ok();
+            return CgroupMeter::open(tree, &watch.cgroup).ok();
         }
         if !std::mem::replace(&mut self.has_warned, true) {
             tracing::warn!("only {} tasks are measured at once; raise `ulimit -Hn`", self.max_meters);
@@ -210,7 +211,7 @@ impl UsageCollector {
 }
 
 /// Moves a process and its descendants into a cgroup. A parent goes first, so that its later children are born there.
-fn move_process_tree(tree: &Tree, cgroup: &str, first: u32) {
+fn move_process_tree(tree: &CgroupTree, cgroup: &str, first: u32) {
     if let Some(pid) = Pid::from_raw(first as i32).filter(|_| tree.admit(cgroup, first).is_ok()) {
         kaon_launcher::orphans::visit_descendants(pid, |pid| _ = tree.admit(cgroup, pid.as_raw_pid() as u32));
     }

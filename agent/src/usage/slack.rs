@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::time::{Duration, Instant};
 
-use kaon_launcher::cgroups::{Usage, text};
+use kaon_launcher::cgroups::{CgroupUsage, text};
 use kaon_schema::{MilliCpus, Resources};
 
 /// How long a peak of use, or of pressure, counts after its end.
@@ -42,7 +42,7 @@ impl RecentPeaks {
     }
 
     /// Nothing is unused until there are two samples.
-    pub fn unused(&mut self, usage: &Usage, now: Instant) -> Resources {
+    pub fn unused(&mut self, usage: &CgroupUsage, now: Instant) -> Resources {
         let cpu_us = usage.cpu_us[0] + usage.cpu_us[1];
         let Some((then, earlier_us)) = self.last.replace((now, cpu_us)) else { return Resources::default() };
         let milli_cpus = cpu_us.saturating_sub(earlier_us) * 1000 / (now - then).as_micros().max(1) as u64;
@@ -98,7 +98,7 @@ mod tests {
     fn a_rise_in_use_counts_at_once_and_a_fall_only_later() {
         let (mut peaks, start) = (RecentPeaks::new(Resources::new(MilliCpus(2000), 1000)), Instant::now());
         let mut unused = |second, cpu_ms: u64, mem_bytes| {
-            let usage = Usage { cpu_us: [cpu_ms * 1000, 0], mem_bytes, ..Usage::default() };
+            let usage = CgroupUsage { cpu_us: [cpu_ms * 1000, 0], mem_bytes, ..CgroupUsage::default() };
             let unused = peaks.unused(&usage, start + Duration::from_secs(second));
             (unused.milli_cpus.0, unused.mem_bytes)
         };

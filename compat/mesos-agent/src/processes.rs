@@ -253,7 +253,9 @@ impl FrameworkProcesses {
             Reason::ContainerPreempted,
             "its revocable resources were wanted back",
         );
-        evicted.into_iter().for_each(|lease| self.end(lease, Some(ending.clone()), false, Some(now)));
+        for lease in evicted {
+            self.end(lease, Some(ending.clone()), false, Some(now));
+        }
     }
 
     pub fn on_launcher_message(&mut self, message: LauncherToAgent, now: Instant) -> Option<ProcessEvent> {

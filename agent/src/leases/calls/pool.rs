@@ -494,7 +494,9 @@ mod tests {
     fn a_call_past_its_timeout_alone_is_charged() {
         let mut harness = PoolHarness::new(1, Some(Duration::from_millis(1)));
         harness.call(0..9);
-        (0..50).for_each(|_| harness.turn(&BTreeSet::new(), Some(4)));
+        for _ in 0..50 {
+            harness.turn(&BTreeSet::new(), Some(4));
+        }
         assert!(
             harness.results.iter().all(|(&index, &outcome)| (index == 4) == (outcome == Outcome::TimedOut))
         );
@@ -507,7 +509,9 @@ mod tests {
         harness.call(0..3);
         harness.turn(&BTreeSet::new(), None);
         harness.pool.slots = 0;
-        (0..5).for_each(|_| harness.turn(&BTreeSet::new(), None));
+        for _ in 0..5 {
+            harness.turn(&BTreeSet::new(), None);
+        }
         assert_eq!((harness.results.len(), harness.pool.executors.len()), (1, 0));
     }
 
@@ -515,7 +519,9 @@ mod tests {
     fn a_holder_that_keeps_a_recalled_slot_waiting_is_evicted() {
         let mut harness = PoolHarness::new(1, None);
         harness.call([7]);
-        (0..2).for_each(|_| harness.turn(&BTreeSet::new(), Some(7)));
+        for _ in 0..2 {
+            harness.turn(&BTreeSet::new(), Some(7));
+        }
         harness.pool.on_piece_awaited(0, harness.now);
         for (slots, effects) in [(1, vec![]), (0, vec![LeaseEffect::DropHolder])] {
             harness.pool.slots = slots;
@@ -528,7 +534,9 @@ mod tests {
     fn calls_that_are_declined_keep_their_place() {
         let mut harness = PoolHarness::new(1, None);
         harness.call([0]);
-        (0..2).for_each(|_| harness.turn(&BTreeSet::new(), None));
+        for _ in 0..2 {
+            harness.turn(&BTreeSet::new(), None);
+        }
         harness.call(1..4);
         harness.turn(&BTreeSet::new(), Some(1));
         harness.call(4..6);
@@ -543,7 +551,9 @@ mod tests {
         harness.turn(&BTreeSet::new(), None);
         harness.turn(&BTreeSet::new(), None);
         harness.pool.on_retiring(0);
-        (0..5).for_each(|_| harness.turn(&BTreeSet::new(), None));
+        for _ in 0..5 {
+            harness.turn(&BTreeSet::new(), None);
+        }
         assert!(harness.results.values().eq(&[Outcome::Exited; 3]));
         assert!(harness.pool.executors.keys().eq(&[1]));
     }
@@ -552,7 +562,9 @@ mod tests {
     fn an_answer_out_of_turn_is_refused() {
         let mut harness = PoolHarness::new(1, None);
         harness.call([7]);
-        (0..2).for_each(|_| harness.turn(&BTreeSet::new(), Some(7)));
+        for _ in 0..2 {
+            harness.turn(&BTreeSet::new(), Some(7));
+        }
         let other = Reports { reports: vec![Report::default()], ..Reports::default() };
         assert!(harness.pool.on_answers(0, &other, harness.now).is_err());
     }

@@ -235,7 +235,9 @@ mod tests {
     fn only_the_logs_of_indexes_that_left_long_ago_are_deleted() {
         let dir = tempfile::tempdir().unwrap();
         let mut logs = LogWriter::new(dir.path());
-        (0..3).for_each(|index| logs.append(log(index), b"x").unwrap());
+        for index in 0..3 {
+            logs.append(log(index), b"x").unwrap();
+        }
         for index in 0..2 {
             File::open(logs.path(log(index))).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
         }

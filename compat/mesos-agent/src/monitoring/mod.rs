@@ -11,7 +11,7 @@ use std::time::SystemTime;
 
 use kaon_agent::AgentEvent;
 use kaon_agent::extension::AgentFacts;
-use kaon_agent::usage::{Usage, UsageEvent, UsagePublisher};
+use kaon_agent::usage::{CgroupUsage, UsageEvent, UsagePublisher};
 use kaon_runtime::Sender;
 use kaon_runtime::http::HttpRoutes;
 use kaon_schema::LeaseId;
@@ -89,7 +89,7 @@ impl UsagePublisher for MesosPages {
         self.has_changed = true;
     }
 
-    fn publish(&mut self, samples: &[(&Watch, Option<&Usage>)]) {
+    fn publish(&mut self, samples: &[(&Watch, Option<&CgroupUsage>)]) {
         let mut shown = Vec::with_capacity(samples.len());
         for &(watch, usage) in samples {
             let Some(ShownTask { entry: Some(entry), is_executor, .. }) =

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use kaon_agent::usage::Usage;
+use kaon_agent::usage::CgroupUsage;
 use kaon_mesos::monitoring::{self, Metrics};
 use kaon_mesos::notes::{self, Facts};
 use kaon_mesos::{Bag, Id};
@@ -214,7 +214,7 @@ struct MeasuredJson {
     threads: u64,
 }
 
-pub(super) fn statistics(tasks: &[(&Watch, &PageEntry, Option<&Usage>)], now: f64) -> Vec<u8> {
+pub(super) fn statistics(tasks: &[(&Watch, &PageEntry, Option<&CgroupUsage>)], now: f64) -> Vec<u8> {
     let (mut page, seconds) = (Vec::with_capacity(2 + 512 * tasks.len()), |us: u64| us as f64 / 1e6);
     page.push(b'[');
     for (at, (watch, entry, usage)) in tasks.iter().enumerate() {
