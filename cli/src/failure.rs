@@ -100,7 +100,7 @@ impl From<Error> for Failure {
             Error::NoCluster => Self::cluster(error)
                 .hint("name an access file with --access or KAON_ACCESS; `kaon master` writes one"),
             Error::Unreachable { cause, .. } if cause.is_refusal() => Self::cluster(error)
-                .hint(format!("{}; or run on this host with --local", Error::CURE_FOR_REFUSAL)),
+                .hint(format!("{}; or run on this host with --local", Error::HINT_FOR_REFUSAL)),
             Error::Unreachable { .. } => {
                 Self::cluster(error).hint("start its master, or run on this host with --local")
             }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_client::{Error, Line, Options, Pause};
+use kaon_client::{Error, Options, Pause, RetryingConnection};
 
 use crate::failure::Failure;
 use crate::output::sink;
@@ -29,27 +29,27 @@ impl ClusterFlags {
         options(self.access.clone(), false)
     }
 
-    pub fn connect(&self, what: &str) -> Result<Line, Failure> {
+    pub fn connect(&self, what: &str) -> Result<RetryingConnection, Failure> {
         connect(&self.options()?, what)
     }
 }
 
 /// Connects to a configured cluster, never an embedded one. `what` names the thing that needs it, such as "a service".
-pub fn connect(options: &Options, what: &str) -> Result<Line, Failure> {
-    let line = Line::connect(options).map_err(|error| match error {
+pub fn connect(options: &Options, what: &str) -> Result<RetryingConnection, Failure> {
+    let connection = RetryingConnection::connect(options).map_err(|error| match error {
         Error::NoCluster => Failure::cluster(format!(
             "no cluster is configured, and {what} needs a master to keep it"
         ))
         .hint("start `kaon master` and `kaon agent`, or name an access file with --access or KAON_ACCESS"),
         Error::Unreachable { ref cause, .. } if cause.is_refusal() => {
-            Failure::cluster(error).hint(Error::CURE_FOR_REFUSAL)
+            Failure::cluster(error).hint(Error::HINT_FOR_REFUSAL)
         }
         Error::Unreachable { .. } => {
             Failure::cluster(error).hint("start its master, or use `kaon run --local`")
         }
         other => other.into(),
     })?;
-    Ok(warn_when_disconnected(line))
+    Ok(warn_when_disconnected(connection))
 }
 
 /// The client's options for `--access` and `--local`.
@@ -65,9 +65,9 @@ pub fn options(access: Option<PathBuf>, local: bool) -> Result<Options, Failure>
 }
 
 /// Makes the connection print a warning each time that it loses the master.
-pub fn warn_when_disconnected(mut line: Line) -> Line {
+pub fn warn_when_disconnected(mut connection: RetryingConnection) -> RetryingConnection {
     let mut was_away = Duration::MAX;
-    line.on_pause(move |pause| {
+    connection.on_pause(move |pause| {
         if let Pause::Redialing(away) = pause
             && (std::mem::replace(&mut was_away, away)..away).contains(&WARN_AFTER)
         {
@@ -75,5 +75,5 @@ pub fn warn_when_disconnected(mut line: Line) -> Line {
         }
         true
     });
-    line
+    connection
 }

@@ -52,7 +52,7 @@ pub fn run(command: DrainCommand, sink: &mut Sink) -> Result<u8, Failure> {
     if !wait {
         return sink.say(&format!("{name} is draining")).map(|()| status::SUCCESS);
     }
-    agents.set_patience(LONG_RECONNECT_TIMEOUT);
+    agents.set_reconnect_timeout(LONG_RECONNECT_TIMEOUT);
     if !agents.wait_until_idle(name, Some(QUIET_WAIT))? {
         sink.say(&format!("{name} is draining, and still has work"))?;
         for service in

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use bpaf::Bpaf;
 use bytesize::ByteSize;
-use kaon_master::{EtcdConfig, Moved, ServeError};
+use kaon_master::{CopiedBytes, EtcdConfig, ServeError};
 
 use crate::daemon::etcd::{EtcdFlags, etcd_flags};
 use crate::failure::{Failure, status};
@@ -33,7 +33,7 @@ pub struct CopyArgs {
 }
 
 pub fn run(command: EtcdCommand, sink: &mut Sink) -> Result<u8, Failure> {
-    type CopyFn = fn(&Path, &EtcdConfig) -> Result<Moved, ServeError>;
+    type CopyFn = fn(&Path, &EtcdConfig) -> Result<CopiedBytes, ServeError>;
     let (CopyArgs { etcd, json, dir }, copy, next): (_, CopyFn, _) = match command {
         EtcdCommand::Import(it) => {
             (it, kaon_master::import, "start the masters with the same flags for etcd")
@@ -46,7 +46,7 @@ pub fn run(command: EtcdCommand, sink: &mut Sink) -> Result<u8, Failure> {
         Failure::usage("no etcd is named")
             .hint("name its members, as in --etcd http://etcd-1:2379,http://etcd-2:2379")
     })?;
-    let Moved { row_bytes, output_bytes, output_bytes_left } =
+    let CopiedBytes { row_bytes, output_bytes, output_bytes_left } =
         copy(&dir, &etcd).map_err(crate::commands::master::failure)?;
     let [rows, output, left] = [row_bytes, output_bytes, output_bytes_left].map(ByteSize);
     sink.say(&format!("copied {rows} of jobs, services and tokens, and {output} of output; {next}"))?;

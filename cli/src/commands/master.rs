@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_master::{Config, Ending, Host, MesosConfig, ServeError, UserPolicy};
+use kaon_master::{Config, Host, MesosConfig, ServeError, StopReason, UserPolicy};
 use kaon_runtime::http::HttpHandler;
 use kaon_runtime::{Access, StartError};
 use kaon_schema::message::{Endpoint, Role, UserInfo};
@@ -140,8 +140,8 @@ pub fn serve(given: MasterArgs) -> Result<u8, Failure> {
         MasterProcess { daemon: &mut daemon, handler, state_dir: &config.state_dir, ports: [0; 3] };
     if let Some(etcd) = etcd {
         return match kaon_master::serve_elected(&config, &etcd, &mut process).map_err(failure)? {
-            Ending::Stopped => Ok(status::SUCCESS),
-            Ending::Deposed => {
+            StopReason::Stopped => Ok(status::SUCCESS),
+            StopReason::Deposed => {
                 let ports = process.ports.map(|port| port.to_string()).join(",");
                 daemon.reexec(LAST_PORTS, &ports)
             }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_etcd::{Credentials, Members};
+use kaon_etcd::{EtcdCredentials, EtcdMembers};
 use kaon_master::{Compaction, EtcdConfig};
 
 use crate::failure::Failure;
@@ -89,8 +89,8 @@ impl EtcdFlags {
         let identity = both(self.etcd_cert, self.etcd_key, "--etcd-cert and --etcd-key")?;
         let urls =
             self.urls.iter().flat_map(|urls| urls.split(',')).map(str::trim).filter(|url| !url.is_empty());
-        let credentials = Credentials { authority: self.etcd_cacert, identity, login };
-        let members = Members::new(&Vec::from_iter(urls.map(String::from)), &credentials);
+        let credentials = EtcdCredentials { authority: self.etcd_cacert, identity, login };
+        let members = EtcdMembers::new(&Vec::from_iter(urls.map(String::from)), &credentials);
         Ok(Some(EtcdConfig {
             members: members.map_err(|fault| Failure::usage(format!("--etcd: {fault}")))?,
             prefix: self.etcd_prefix.unwrap_or("/kaon".into()),

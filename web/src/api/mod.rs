@@ -11,7 +11,7 @@ use hyper::body::Bytes;
 use hyper::{Method, Request};
 use kaon_client::detached::{JobRef, Jobs};
 use kaon_client::services::Services;
-use kaon_client::{JobInfo, Line, json};
+use kaon_client::{JobInfo, RetryingConnection, json};
 use kaon_runtime::http::BearerToken;
 use kaon_schema::message::Endpoint;
 use serde_json::Value;
@@ -26,7 +26,7 @@ pub struct Api {
     endpoint: Endpoint,
     summaries: Arc<SummaryCache>,
     /// The last request's token and connection, which the next request with that token reuses.
-    idle: Option<(String, Line)>,
+    idle: Option<(String, RetryingConnection)>,
 }
 
 impl Api {
@@ -60,7 +60,7 @@ impl Api {
     }
 
     /// Calls `ask` with a connection that has this token.
-    fn with_client<C: From<Line> + Into<Line>>(
+    fn with_client<C: From<RetryingConnection> + Into<RetryingConnection>>(
         &mut self,
         token: &str,
         ask: impl Fn(&mut C) -> ApiResult,
@@ -69,7 +69,7 @@ impl Api {
         let is_reused = idle.is_some();
         let mut client = C::from(match idle {
             Some((_, line)) => line,
-            None => Line::connect_to(self.endpoint.clone(), token.into())?,
+            None => RetryingConnection::connect_to(self.endpoint.clone(), token.into())?,
         });
         let answer = match ask(&mut client) {
             // The master closes a connection when its token's role changes. Asking again reconnects.

@@ -38,7 +38,7 @@ pub fn wait(after: Vec<JobRef>, options: &Options) -> Result<bool, Failure> {
         return Err(Failure::usage("an embedded cluster has no job to come --after").hint("drop --local"));
     }
     let mut jobs = Jobs::from(connect::connect(options, "a job to come --after")?);
-    jobs.set_patience(LONG_RECONNECT_TIMEOUT);
+    jobs.set_reconnect_timeout(LONG_RECONNECT_TIMEOUT);
     let after = after.into_iter().map(|job| jobs.status(job).map(|info| info.job));
     for job in after.collect::<Result<Vec<_>, _>>()? {
         if jobs.status(job)?.ended_us.is_none() {

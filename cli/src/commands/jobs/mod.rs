@@ -193,7 +193,7 @@ pub fn run(command: JobCommand, task_command: Vec<OsString>, sink: &mut Sink) ->
             crate::output::tag::check(tag, target.common.json)?;
             let (mut jobs, id, is_json) = target.open()?;
             if follow {
-                jobs.set_patience(LONG_RECONNECT_TIMEOUT);
+                jobs.set_reconnect_timeout(LONG_RECONNECT_TIMEOUT);
             }
             return logs::print(
                 &mut jobs,
@@ -248,7 +248,7 @@ pub fn run(command: JobCommand, task_command: Vec<OsString>, sink: &mut Sink) ->
 fn wait(target: JobTarget, sink: &mut Sink) -> Result<u8, Failure> {
     let (mut jobs, id, is_json) = target.open()?;
     let mut last_note = String::new();
-    jobs.set_patience(LONG_RECONNECT_TIMEOUT);
+    jobs.set_reconnect_timeout(LONG_RECONNECT_TIMEOUT);
     let info = loop {
         let info = jobs.wait(id, Some(Duration::from_secs(1)))?;
         if info.ended_us.is_some() {

@@ -212,7 +212,7 @@ fn wait(
     is_done: impl Fn(&ServiceInfo) -> bool,
     sink: &mut Sink,
 ) -> Result<ServiceInfo, Failure> {
-    services.set_patience(LONG_RECONNECT_TIMEOUT);
+    services.set_reconnect_timeout(LONG_RECONNECT_TIMEOUT);
     let mut last_obstacle = note.clone();
     loop {
         sink.flush()?;
@@ -238,7 +238,7 @@ fn logs(
 ) -> Result<u8, Failure> {
     let (mut services, mut printer) = (connect(common)?, LogPrinter::of_service(name, common.json));
     if follows {
-        services.set_patience(LONG_RECONNECT_TIMEOUT);
+        services.set_reconnect_timeout(LONG_RECONNECT_TIMEOUT);
     }
     let mut logs = Logs::open(&mut services, name, index, follows)?;
     while let Some(log) = logs.next(&mut services)? {

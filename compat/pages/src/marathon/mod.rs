@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use hyper::header::{CONTENT_TYPE, ORIGIN};
 use hyper::{Method, Request, Response, StatusCode};
 use kaon_client::services::{ServiceInfo, Services};
-use kaon_client::{Denial, Error, Line};
+use kaon_client::{Denial, Error, RetryingConnection};
 use kaon_marathon::{app_id, service_name};
 use kaon_mesos::snapshot::PageRequest;
 use kaon_schema::message::{Endpoint, Role};
@@ -46,7 +46,7 @@ fn authorize_and_route(
             return Err(MarathonError::forbidden("this token is a viewer's, and can only list things"));
         }
     }
-    let services = Line::connect_to(endpoint.clone(), token.clone())?.into();
+    let services = RetryingConnection::connect_to(endpoint.clone(), token.clone())?.into();
     let _lock = is_change.then(|| CHANGE_LOCK.lock().unwrap_or_else(PoisonError::into_inner));
     route(&mut MarathonRequest { request, services })
 }
