@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bpaf::Bpaf;
 use kaon_agent::{
-    AgentConfig, AgentServeError, ImageConfig, Inventory, IsolationMode, Offer, RetirementPolicy,
+    AgentConfig, AgentServeError, ImageConfig, Inventory, IsolationMode, ResourceOffer, RetirementPolicy,
     TaskEnvironmentConfig,
 };
 use kaon_runtime::Access;
@@ -34,7 +34,7 @@ pub struct AgentArgs {
     mem: Option<u64>,
     /// A resource to offer: a count such as seats=4, or devices such as gpu=0,1; repeatable [default: the GPUs that it detects]
     #[bpaf(long("resource"), argument("NAME=N|A,B"), many)]
-    resources: Vec<Offer>,
+    resources: Vec<ResourceOffer>,
     /// A label that jobs can select with --on, such as rack=a; repeatable
     #[bpaf(long("label"), argument::<String>("K=V"), parse(label), many, parse(distinct_labels))]
     labels: Vec<String>,

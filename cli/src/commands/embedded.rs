@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use kaon_agent::{Agent, AgentSetup, ImageConfig, Inventory, TaskEnvironmentConfig, Tree};
+use kaon_agent::{Agent, AgentSetup, CgroupTree, ImageConfig, Inventory, TaskEnvironmentConfig};
 use kaon_client::embedded::Keys;
 use kaon_master::store::{MemorySegmentStore, MemoryStore};
 use kaon_master::{Entrance, Master, Settings, Tokens};
@@ -97,7 +97,7 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(Entrance, Agent), F
         auth_file: None,
     });
     let setup = AgentSetup {
-        cgroups: Tree::find(false).ok(),
+        cgroups: CgroupTree::find(false).ok(),
         images,
         logs_dir: own_dir.join("logs"),
         http: None,

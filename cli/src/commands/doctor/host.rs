@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kaon_agent::{NoCgroups, Tree};
+use kaon_agent::{CgroupTree, NoCgroups};
 use kaon_runtime::UringError;
 use kaon_runtime::cores::CpuList;
 use rustix::process::{Resource, getrlimit};
@@ -38,7 +38,7 @@ impl HostFacts {
             forced_io: std::env::var_os("KAON_IO").unwrap_or_default().to_string_lossy().into_owned(),
             memlock_bytes: getrlimit(Resource::Memlock).current,
             open_files: getrlimit(Resource::Nofile).maximum,
-            has_cpu_controller: Tree::probe(),
+            has_cpu_controller: CgroupTree::probe(),
             allowed: CpuList(described.cpus),
             isolated: system("cpu/isolated").and_then(|list| list.parse().ok()).unwrap_or_default(),
             governors: described.governors,
