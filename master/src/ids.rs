@@ -1,16 +1,34 @@
-//! Ids that every shard can make alone: each counts in strides of the number of shards.
+//! Ids that every shard can make without asking another. Each shard counts in strides of the number of shards.
 
-pub(crate) struct Counter {
+use kaon_schema::{ClaimId, JobId};
+
+/// A shard's supply of job ids and claim ids.
+pub(crate) struct IdSource {
+    pub jobs: IdCounter,
+    pub claims: IdCounter,
+}
+
+impl IdSource {
+    pub fn new_job_id(&mut self) -> JobId {
+        JobId(self.jobs.take())
+    }
+
+    pub fn new_claim_id(&mut self) -> ClaimId {
+        ClaimId(self.claims.take())
+    }
+}
+
+pub(crate) struct IdCounter {
     next: u64,
     stride: u64,
 }
 
-impl Counter {
+impl IdCounter {
     pub fn new(shard: u32, shards: u32) -> Self {
         Self { next: u64::from(shard) + 1, stride: shards.into() }
     }
 
-    /// The same, but with ids above this one.
+    /// Skips all ids up to this one.
     pub fn above(self, id: u64) -> Self {
         let strides = (id + 1).saturating_sub(self.next).div_ceil(self.stride);
         Self { next: self.next + strides * self.stride, ..self }

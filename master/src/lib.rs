@@ -1,5 +1,15 @@
-//! kaon's master: shards that hold jobs and agents' connections, the allocator that leases agents to them, the
-//! store of detached jobs and services, and the library of images.
+//! kaon's master. Its shards hold the connections and run the jobs, and its allocator leases agents' resources to them.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `daemon` | The process: its files, ports and threads |
+//! | `shard` | Routes each connection's messages. `mailbox` has what other threads send it |
+//! | `holders` | Fill leases with work: jobs' dispatchers, direct clients and a gateway |
+//! | `allocator` | Decides who gets which lease |
+//! | `control_plane` | All that is stored, on the first shard: `jobs`, `services`, `users` and `cluster`'s drains |
+//! | `journal` | Holds back what depends on a write, until `store` has it |
+//! | `blobs` | Imported images and sent files |
+//! | `ha` | Elects one of several masters |
 
 mod allocator;
 mod auth;
@@ -7,159 +17,36 @@ mod blobs;
 mod cluster;
 mod control_plane;
 mod daemon;
+mod effects;
 mod ha;
 mod holders;
 mod ids;
 mod jobs;
 mod journal;
 mod mailbox;
-mod mesos;
 mod metrics;
+mod pending;
 mod services;
 mod shard;
 pub mod store;
+#[cfg(test)]
+mod testing;
+
 mod users;
 
-use std::path::Path;
-use std::sync::mpsc::{self, Receiver, TryRecvError};
-use std::time::Duration;
-
-use kaon_image::Library;
-use kaon_runtime::cores::MasterCores;
-use kaon_runtime::{Link, NewConnection, Post, Sender, ShardThread, StartError};
-use kaon_schema::STORE_SHARD;
-
 pub use crate::allocator::{AllocatorBench, AllocatorLoop, Rig};
-use crate::blobs::bundles::{Bundles, Census};
-use crate::blobs::service::BlobService;
-pub use crate::blobs::service::Errand;
+pub use crate::auth::{Anonymous, TOKEN_OUTDATED, Tokens, User, UserId, UserPolicy, Users};
+pub use crate::blobs::service::BlobMail;
+pub use crate::cluster::agent_table::AgentTable;
 pub use crate::daemon::parts::{Parts, Settings};
-pub use crate::daemon::serve::{Config, MesosConfig, ServeError, Serving, serve};
+pub use crate::daemon::serve::{Config, ServeError, Serving, serve};
+pub use crate::daemon::threads::{Entrance, Master};
 pub use crate::ha::{Compaction, Ending, EtcdConfig, Host, Moved, Term, back_up, import, serve_elected};
 pub use crate::ha::{CopiedBytes, MasterProcess, StopReason};
+pub use crate::holders::gateway::{Gateway, GatewayConfig, GatewayFactory, GatewaySettings};
+pub use crate::holders::{ClusterEvent, LeaseHolder, MIN_BULK_LEASE, ShardState};
 pub use crate::mailbox::MasterMail;
-use crate::mesos::Gateway;
-pub use crate::mesos::MesosSettings;
 // TEMPORARY
-pub use crate::auth::{Anonymous, Tokens, UserPolicy};
-use crate::blobs::uploads::Uploads;
 pub use crate::mailbox::MasterMail as Mail;
 pub use crate::mailbox::member::JoinedAgent;
 pub use crate::shard::MasterShard;
-use crate::store::{Order, SegmentStore, Store, StoreWorker};
-
-/// How long a master that stops waits for its store.
-const STOP_TIME: Duration = Duration::from_secs(10);
-
-/// A running master, which listens nowhere by itself. Its shards last as long as the process.
-pub struct Master {
-    entrance: Entrance,
-    /// Disconnected once the store is closed.
-    closed: Receiver<()>,
-}
-
-/// Where connections enter a master.
-#[derive(Clone)]
-pub struct Entrance(Post<Mail>);
-
-impl Entrance {
-    /// Hands a connection to a shard, counted modulo their number. The peer must still show a token.
-    pub fn accept(&mut self, shard: u32, link: Link) {
-        self.tell(shard, Mail::connected(NewConnection::new(link)));
-    }
-
-    fn tell(&self, shard: u32, mail: Mail) {
-        self.0.deliver(shard, mail);
-    }
-}
-
-impl Master {
-    /// Reads the store, and starts the threads. Without `cores` there is one shard, and nothing is pinned.
-    /// Imported images are kept in `state_dir`, and jobs' files in `bundles_dir`, which must be this master's alone.
-    pub fn start(
-        cores: Option<&MasterCores>,
-        settings: &Settings,
-        store: Box<dyn Store>,
-        segment_store: Box<dyn SegmentStore>,
-        state_dir: Option<&Path>,
-        bundles_dir: &Path,
-    ) -> Result<Self, ServeError> {
-        Self::start_with(UserPolicy::default(), cores, settings, store, segment_store, state_dir, bundles_dir)
-    }
-
-    fn start_with(
-        policy: UserPolicy,
-        cores: Option<&MasterCores>,
-        settings: &Settings,
-        store: Box<dyn Store>,
-        segment_store: Box<dyn SegmentStore>,
-        state_dir: Option<&Path>,
-        bundles_dir: &Path,
-    ) -> Result<Self, ServeError> {
-        let cpus: Vec<_> = cores.map_or(vec![None], |cores| cores.shards.iter().copied().map(Some).collect());
-        let (mut post, mailboxes) = Post::new(cpus.len()).map_err(StartError::Thread)?;
-        let Parts { mut shards, allocator, store_worker, orders, to_store_worker, errands } =
-            Parts::new(settings, policy, store, segment_store, post.clone())?;
-        let gateway =
-            settings.mesos.as_ref().map(|mesos| Gateway::start(settings, mesos, post.to(STORE_SHARD)));
-        shards[STORE_SHARD as usize].gateway = gateway.transpose().map_err(StartError::Thread)?;
-        let mut threads = Vec::new();
-        for (index, ((shard, mailbox), cpu)) in shards.into_iter().zip(mailboxes).zip(cpus).enumerate() {
-            threads.push(ShardThread::spawn(format!("master-{index}"), cpu, mailbox, shard)?);
-        }
-        let ((is_open, closed), replies) = (mpsc::channel(), post.to(STORE_SHARD).clone());
-        let (bundles, census) = Bundles::new(bundles_dir, settings.keep_jobs, to_store_worker);
-        let keep = move || {
-            keep_store(store_worker, &census, &orders, replies);
-            drop(is_open);
-        };
-        kaon_runtime::spawn_pinned("store".into(), None, keep).map_err(StartError::Thread)?;
-        let blob_service = BlobService::new(
-            state_dir.map(|dir| Library::new(dir.join(crate::blobs::service::DIR))),
-            bundles,
-            Uploads::new(policy.upload_bytes),
-            post.clone(),
-        );
-        kaon_runtime::spawn_pinned("librarian".into(), None, move || blob_service.run(&errands))
-            .map_err(StartError::Thread)?;
-        kaon_runtime::spawn_pinned("allocator".into(), cores.map(|cores| cores.allocator), || {
-            allocator.run()
-        })
-        .map_err(StartError::Thread)?;
-        threads.iter().try_for_each(ShardThread::started)?;
-        Ok(Self { entrance: Entrance(post), closed })
-    }
-
-    /// A way in, for a thread that accepts connections.
-    pub fn entrance(&self) -> Entrance {
-        self.entrance.clone()
-    }
-
-    /// Whether it has found its store taken over by another master.
-    fn is_deposed(&self) -> bool {
-        self.closed.try_recv() == Err(TryRecvError::Disconnected)
-    }
-
-    /// Stores all that it has decided, and closes the store. Tasks go on, for the next master to adopt.
-    pub fn stop(self) {
-        self.entrance.tell(STORE_SHARD, Mail::stop());
-        let _ = self.closed.recv_timeout(STOP_TIME);
-    }
-}
-
-fn keep_store(
-    mut store_worker: StoreWorker,
-    census: &Census,
-    orders: &Receiver<Vec<Order>>,
-    mut replies: Sender<Mail>,
-) {
-    for batch in orders {
-        for order in batch {
-            let Some(reply) = store_worker.carry_out(order) else { return };
-            #[allow(clippy::useless_conversion)] // TEMPORARY
-            replies.send_blocking(reply.into());
-        }
-        census.answer(&mut store_worker);
-        store_worker.tidy();
-    }
-}

@@ -2,14 +2,14 @@
 
 use std::sync::LazyLock;
 
-use kaon_dispatch::{Action, News};
+use kaon_dispatch::{DispatchAction, JobEvent};
 use kaon_runtime::metrics::{IntGauge, IntGaugeVec, TaskMeter, TaskMetrics, gauges};
 use kaon_schema::{SPANS, spans_us};
 
-/// A shard's jobs.
+/// The metrics of one shard's jobs.
 pub(crate) struct JobsMeter {
     tasks: TaskMeter<7>,
-    /// Of the tasks that wait, and of those that are out.
+    /// The numbers of tasks that wait at the master, and that are on agents.
     depths: [IntGauge; 2],
 }
 
@@ -26,10 +26,10 @@ impl JobsMeter {
         Self { tasks, depths: DEPTHS.each_ref().map(|it| it.with_label_values(&[format!("master-{shard}")])) }
     }
 
-    /// For what a dispatcher did in a step, and its depths before and after.
-    pub fn on_step(&mut self, actions: &[Action], before: [u64; 2], after: [u64; 2]) {
+    /// Counts the tasks that finished in a dispatcher's step, and the change in its queue depths.
+    pub fn on_step(&mut self, actions: &[DispatchAction], before: [u64; 2], after: [u64; 2]) {
         for action in actions {
-            let Action::Tell(News::Finished(_, reports)) = action else { continue };
+            let DispatchAction::Tell(JobEvent::Finished(_, reports)) = action else { continue };
             for report in reports {
                 self.tasks.count(report, report.steps_us().map(spans_us));
             }
@@ -44,7 +44,7 @@ impl JobsMeter {
     }
 }
 
-/// The allocator's accounts.
+/// The allocator's gauges.
 pub(crate) struct AllocatorMeter {
     pub agents: IntGauge,
     /// Those that are not revocable, and those that are.
@@ -65,29 +65,7 @@ impl AllocatorMeter {
     }
 }
 
-/// The gateway's accounts.
-pub(crate) struct FrameworksMeter {
-    /// Those that are subscribed, and those that may come back.
-    pub frameworks: [IntGauge; 2],
-    pub offers: IntGauge,
-    pub tasks: IntGauge,
-}
-
-impl FrameworksMeter {
-    pub fn get() -> &'static Self {
-        static METER: LazyLock<FrameworksMeter> = LazyLock::new(|| {
-            let frameworks = gauges("kaon_mesos_frameworks", "Mesos frameworks.", &["state"]);
-            FrameworksMeter {
-                frameworks: ["subscribed", "away"].map(|state| frameworks.with_label_values(&[state])),
-                offers: single("kaon_mesos_offers", "Offers that frameworks have not answered."),
-                tasks: single("kaon_mesos_tasks", "Frameworks' tasks, until their end is acknowledged."),
-            }
-        });
-        &METER
-    }
-}
-
-/// Those of one of several masters.
+/// The gauges of a master that is one of several.
 pub(crate) struct ElectionMeter {
     pub leads: IntGauge,
     pub epoch: IntGauge,

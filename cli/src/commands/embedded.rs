@@ -62,7 +62,7 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(Entrance, Agent), F
         keep_jobs: Duration::MAX,
         keep_output_bytes: OUTPUT_BYTES,
         clock: Settings::now(),
-        mesos: None,
+        gateway: None,
     };
     let state_dir = kaon_runtime::state::default_dir();
     let (store, segment_store) = (Box::<MemoryStore>::default(), Box::<MemorySegmentStore>::default());

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_master::{Config, Host, MesosConfig, ServeError, StopReason, UserPolicy};
+use kaon_master::{Config, Host, ServeError, StopReason, UserPolicy};
 use kaon_runtime::http::HttpHandler;
 use kaon_runtime::{Access, StartError};
 use kaon_schema::message::{Endpoint, Role, UserInfo};
@@ -130,10 +130,8 @@ pub fn serve(given: MasterArgs) -> Result<u8, Failure> {
         keep_jobs,
         keep_output_bytes: keep_output,
         policy: UserPolicy { default_mem_bytes: default_mem.unwrap_or(0), upload_bytes: max_uploads },
-        mesos: mesos.map(|listen| MesosConfig {
-            listen: with_last_port(listen, 2),
-            anonymous_as,
-            pages: kaon_compat_pages::pages,
+        gateway: mesos.map(|listen| {
+            kaon_mesos_master::gateway(with_last_port(listen, 2), anonymous_as, kaon_compat_pages::pages)
         }),
     };
     let mut process =

@@ -8,142 +8,150 @@ use kaon_schema::message::{AgentInfo, AgentState, Reason, Unfit};
 use kaon_schema::{AgentId, Constraint, JobId, Named, Resources};
 use rustc_hash::FxHashMap;
 
-/// How many lost agents are still listed.
-const MOST_LOST: usize = 1024;
-const MOST_SURVEYS: usize = 4096;
+use crate::mailbox::member::{DrainState, JoinedAgent};
 
-// TEMPORARY
-pub(crate) use crate::mailbox::member::{DrainState as Duty, JoinedAgent as Member};
+/// How many lost agents are still listed.
+const MAX_LOST: usize = 1024;
+const MAX_CACHED_FITS: usize = 4096;
 
 /// An agent's labels, with `name=NAME`, as keys of the index by label.
-fn label_keys(agent: &Member) -> impl Iterator<Item = (String, AgentId)> {
+fn label_keys(agent: &JoinedAgent) -> impl Iterator<Item = (String, AgentId)> {
     let own = agent.info.labels.iter().cloned();
     own.chain([format!("name={}", agent.info.name)]).map(|label| (label, agent.id))
 }
 
-/// What the agents that meet some conditions are to a task of some size.
-struct Survey {
+/// How well the agents that meet some constraints fit a task of some size.
+struct FitSummary {
     fitting: usize,
-    /// The one that lacks the least.
+    /// The agent that lacks the least of what the task needs.
     nearest: Option<AgentId>,
-    /// One for each mix of named resources.
+    /// One agent for each mix of named resources.
     samples: BTreeMap<Named, AgentId>,
 }
 
-type Question = (Resources, Vec<Constraint>);
+type FitQuery = (Resources, Vec<Constraint>);
 
+/// The agents that are up, and the latest that were lost.
 #[derive(Default)]
-pub(crate) struct AgentTable {
-    up: FxHashMap<AgentId, Arc<Member>>,
-    lost: VecDeque<(Arc<Member>, Duty)>,
+pub struct AgentTable {
+    up: FxHashMap<AgentId, Arc<JoinedAgent>>,
+    lost: VecDeque<(Arc<JoinedAgent>, DrainState)>,
     /// Those of `up` that get no work.
-    draining: FxHashMap<AgentId, Duty>,
+    draining: FxHashMap<AgentId, DrainState>,
     /// How many agents get work, by size. Clusters have few sizes.
     sizes: BTreeMap<Resources, usize>,
     /// Those of `up`, under each of their labels and under `name=NAME`.
     by_label: BTreeSet<(String, AgentId)>,
     without_containers: BTreeSet<AgentId>,
-    /// Many jobs ask the same, and each answer may take a visit to every agent. They hold until any agent changes.
-    surveys: RefCell<FxHashMap<Question, Arc<Survey>>>,
+    /// A cache, since many jobs ask the same and an answer may scan every agent. Any change of an agent clears it.
+    fit_cache: RefCell<FxHashMap<FitQuery, Arc<FitSummary>>>,
 }
 
 impl AgentTable {
-    pub fn add(&mut self, member: Arc<Member>) {
+    pub(crate) fn add(&mut self, member: Arc<JoinedAgent>) {
         self.lost.retain(|(lost, _)| lost.info.name != member.info.name);
         self.count(member.info.resources, 1);
         self.by_label.extend(label_keys(&member));
         let has_containers = member.info.isolation.is_some_and(|it| it.containers);
-        self.without_containers.extend((!has_containers).then_some(member.id));
+        if !has_containers {
+            self.without_containers.insert(member.id);
+        }
         self.up.insert(member.id, member);
     }
 
-    pub fn set_duty(&mut self, id: AgentId, duty: Duty) {
+    pub(crate) fn set_drain_state(&mut self, id: AgentId, drain_state: DrainState) {
         let Some(size) = self.up.get(&id).map(|member| member.info.resources) else { return };
         let was_draining = self.draining.remove(&id).is_some();
-        self.draining.extend((duty != Duty::Serving).then_some((id, duty)));
-        self.count(size, isize::from(was_draining) - isize::from(duty != Duty::Serving));
+        if drain_state != DrainState::Serving {
+            self.draining.insert(id, drain_state);
+        }
+        self.count(size, isize::from(was_draining) - isize::from(drain_state != DrainState::Serving));
     }
 
-    pub fn remove(&mut self, id: AgentId) {
+    pub(crate) fn remove(&mut self, id: AgentId) {
         let Some(member) = self.up.remove(&id) else { return };
-        let duty = self.draining.remove(&id).unwrap_or(Duty::Serving);
-        self.count(member.info.resources, -isize::from(duty == Duty::Serving));
-        label_keys(&member).for_each(|entry| _ = self.by_label.remove(&entry));
+        let drain_state = self.draining.remove(&id).unwrap_or(DrainState::Serving);
+        self.count(member.info.resources, -isize::from(drain_state == DrainState::Serving));
+        for key in label_keys(&member) {
+            self.by_label.remove(&key);
+        }
         self.without_containers.remove(&id);
-        if self.lost.len() == MOST_LOST {
+        if self.lost.len() == MAX_LOST {
             self.lost.pop_front();
         }
-        self.lost.push_back((member, duty));
+        self.lost.push_back((member, drain_state));
     }
 
+    /// Whether the agent is drained or retiring, and so gets no new work.
     pub fn is_draining(&self, id: AgentId) -> bool {
         self.draining.contains_key(&id)
     }
 
-    /// Whether an agent of this name is listed.
-    pub fn knows(&self, name: &str) -> bool {
+    /// Whether an agent of this name is up, or was lost lately.
+    pub(crate) fn knows(&self, name: &str) -> bool {
         self.named(name).is_some() || self.lost.iter().any(|(lost, _)| lost.info.name == name)
     }
 
     /// An agent that is up.
-    pub fn get(&self, id: AgentId) -> Option<&Member> {
+    pub fn get(&self, id: AgentId) -> Option<&JoinedAgent> {
         self.up.get(&id).map(Arc::as_ref)
     }
 
-    /// The same, by its name.
-    pub fn named(&self, name: &str) -> Option<AgentId> {
+    /// The agent of this name, if it is up.
+    pub(crate) fn named(&self, name: &str) -> Option<AgentId> {
         self.labelled(format!("name={name}")).find(|member| member.info.name == name).map(|member| member.id)
     }
 
-    /// Those that are up, in no order.
-    pub fn members(&self) -> impl Iterator<Item = &Member> {
+    /// The agents that are up, in no order.
+    pub(crate) fn members(&self) -> impl Iterator<Item = &JoinedAgent> {
         self.up.values().map(Arc::as_ref)
     }
 
-    /// Those that are up and run no containers, unless that is all of them.
-    pub fn odd_ones_without_containers(&self) -> Option<&BTreeSet<AgentId>> {
+    /// The agents that can't run containers, or `None` if no agent can.
+    pub(crate) fn agents_without_containers(&self) -> Option<&BTreeSet<AgentId>> {
         Some(&self.without_containers).filter(|it| it.len() < self.up.len())
     }
 
-    pub fn name(&self, id: AgentId) -> &str {
+    pub(crate) fn name(&self, id: AgentId) -> &str {
         let member =
             self.up.get(&id).or_else(|| self.lost.iter().map(|(lost, _)| lost).rfind(|lost| lost.id == id));
         member.map_or("", |member| &member.info.name)
     }
 
     /// How many agents get work, are large enough for a task, and meet its conditions.
-    pub fn fitting(&self, needs: Resources, on: &[Constraint]) -> usize {
+    pub(crate) fn fitting(&self, needs: Resources, on: &[Constraint]) -> usize {
         if !on.is_empty() {
-            return self.survey(needs, on).fitting;
+            return self.fit_summary(needs, on).fitting;
         }
         self.sizes.iter().filter(|(size, _)| size.covers(needs)).map(|(_, count)| count).sum()
     }
 
     /// Of the agents that meet a task's conditions, the one that lacks the least of what it needs.
-    pub fn nearest(&self, needs: Resources, on: &[Constraint]) -> Option<AgentInfo> {
-        let nearest = self.get(self.survey(needs, on).nearest?)?;
+    pub(crate) fn nearest(&self, needs: Resources, on: &[Constraint]) -> Option<AgentInfo> {
+        let nearest = self.get(self.fit_summary(needs, on).nearest?)?;
         Some(AgentInfo { state: self.state(nearest.id), ..nearest.info.clone() })
     }
 
     /// What a job's client is told, if no agent can run its tasks.
-    pub fn unfit(&self, job: JobId, needs: Resources, on: &[Constraint]) -> Option<Unfit> {
+    pub(crate) fn unfit(&self, job: JobId, needs: Resources, on: &[Constraint]) -> Option<Unfit> {
         let reason = self.why_unfit("task", needs, on)?;
         Some(Unfit { job, nearest: self.nearest(needs, on), reason })
     }
 
     /// Why no agent can run a `thing` with these needs, if none can.
-    pub fn why_unfit(&self, thing: &str, needs: Resources, on: &[Constraint]) -> Option<Reason> {
+    pub(crate) fn why_unfit(&self, thing: &str, needs: Resources, on: &[Constraint]) -> Option<Reason> {
         (self.fitting(needs, on) == 0).then(|| {
-            // These few lead to the words that all would. Where none is allowed, any one does.
-            let survey = self.survey(needs, on);
-            let telling = survey.nearest.iter().chain(survey.samples.values()).chain(self.up.keys().take(1));
-            Reason::unfit(thing, needs, on, &Vec::from_iter(telling.map(|id| &self.up[id].info)))
+            // These few agents give the same explanation as all would. If none meets the constraints, any one does.
+            let fit_summary = self.fit_summary(needs, on);
+            let samples =
+                fit_summary.nearest.iter().chain(fit_summary.samples.values()).chain(self.up.keys().take(1));
+            Reason::unfit(thing, needs, on, &Vec::from_iter(samples.map(|id| &self.up[id].info)))
         })
     }
 
-    /// By name. One that has retired is not missed, and one that is `awaited` after a restart counts as busy.
-    pub fn list<'a>(&self, awaited: impl Iterator<Item = &'a str>) -> Vec<AgentInfo> {
-        let lost = self.lost.iter().filter(|(_, duty)| *duty != Duty::Retiring);
+    /// All agents, by name. A retired agent is left out, and one that is `awaited` after a restart counts as busy.
+    pub(crate) fn list<'a>(&self, awaited: impl Iterator<Item = &'a str>) -> Vec<AgentInfo> {
+        let lost = self.lost.iter().filter(|(_, drain_state)| *drain_state != DrainState::Retiring);
         let lost = lost.map(|(lost, _)| AgentInfo { state: AgentState::Lost, ..lost.info.clone() });
         let up = self.members().map(|member| self.info(member));
         let awaited = awaited.map(|name| AgentInfo {
@@ -158,8 +166,8 @@ impl AgentTable {
         agents
     }
 
-    /// Of one that is up.
-    pub fn info(&self, member: &Member) -> AgentInfo {
+    /// The description of an agent that is up, with its current state and leases.
+    pub fn info(&self, member: &JoinedAgent) -> AgentInfo {
         let (leased, leases) = *member.leased();
         AgentInfo { state: self.state(member.id), leased, leases, ..member.info.clone() }
     }
@@ -168,38 +176,39 @@ impl AgentTable {
         if self.is_draining(id) { AgentState::Draining } else { AgentState::Up }
     }
 
-    fn labelled(&self, label: String) -> impl Iterator<Item = &Member> {
+    fn labelled(&self, label: String) -> impl Iterator<Item = &JoinedAgent> {
         let entries = self.by_label.range((label.clone(), AgentId(0))..=(label, AgentId(u64::MAX)));
         entries.map(|(_, id)| &*self.up[id])
     }
 
-    fn survey(&self, needs: Resources, on: &[Constraint]) -> Arc<Survey> {
-        let mut surveys = self.surveys.borrow_mut();
-        if surveys.len() >= MOST_SURVEYS {
-            surveys.clear();
+    fn fit_summary(&self, needs: Resources, on: &[Constraint]) -> Arc<FitSummary> {
+        let mut fit_cache = self.fit_cache.borrow_mut();
+        if fit_cache.len() >= MAX_CACHED_FITS {
+            fit_cache.clear();
         }
-        surveys.entry((needs, on.to_vec())).or_insert_with(|| self.make_survey(needs, on).into()).clone()
+        fit_cache.entry((needs, on.to_vec())).or_insert_with(|| self.summarize_fit(needs, on).into()).clone()
     }
 
-    fn make_survey(&self, needs: Resources, on: &[Constraint]) -> Survey {
+    fn summarize_fit(&self, needs: Resources, on: &[Constraint]) -> FitSummary {
         let narrowest = on.iter().filter(|it| !it.negated).max_by_key(|it| it.label.starts_with("name="));
         let mut allowed = match narrowest {
             Some(it) => Vec::from_iter(self.labelled(it.label.clone())),
             None => Vec::from_iter(self.members()),
         };
         allowed.retain(|it| it.info.meets(on));
-        let fits = |it: &&&Member| it.info.resources.covers(needs) && !self.is_draining(it.id);
+        let fits = |it: &&&JoinedAgent| it.info.resources.covers(needs) && !self.is_draining(it.id);
         let nearest = allowed.iter().min_by_key(|it| it.info.distance(needs));
-        let mut samples = BTreeMap::new();
-        allowed.iter().for_each(|it| _ = samples.insert(it.info.resources.named, it.id));
-        Survey { fitting: allowed.iter().filter(fits).count(), nearest: nearest.map(|it| it.id), samples }
+        let samples = allowed.iter().map(|agent| (agent.info.resources.named, agent.id)).collect();
+        FitSummary { fitting: allowed.iter().filter(fits).count(), nearest: nearest.map(|it| it.id), samples }
     }
 
-    /// Every change comes through here.
+    /// Updates the number of agents of one size. Every change of the table comes through here.
     fn count(&mut self, size: Resources, more: isize) {
-        self.surveys.take();
+        self.fit_cache.take();
         let count = self.sizes.remove(&size).unwrap_or(0).saturating_add_signed(more);
-        self.sizes.extend((count > 0).then_some((size, count)));
+        if count > 0 {
+            self.sizes.insert(size, count);
+        }
     }
 }
 
@@ -214,11 +223,11 @@ mod tests {
         Resources::new(MilliCpus(1000 * count), 0)
     }
 
-    fn member(id: u64) -> Arc<Member> {
+    fn member(id: u64) -> Arc<JoinedAgent> {
         let (name, labels) = (format!("n{id}"), vec![format!("rack={}", id % 3)]);
         let info = AgentInfo { name, labels, resources: cpus(1 + id % 2), ..AgentInfo::default() };
         let (identity, incarnation, endpoint, has_past, leased) = Default::default();
-        Arc::new(Member { id: AgentId(id), identity, incarnation, info, endpoint, has_past, leased })
+        Arc::new(JoinedAgent { id: AgentId(id), identity, incarnation, info, endpoint, has_past, leased })
     }
 
     proptest! {
@@ -229,8 +238,8 @@ mod tests {
                 match change {
                     0 if agent_table.get(AgentId(id)).is_none() => agent_table.add(member(id)),
                     1 => agent_table.remove(AgentId(id)),
-                    2 => agent_table.set_duty(AgentId(id), Duty::Drained),
-                    _ => agent_table.set_duty(AgentId(id), Duty::Serving),
+                    2 => agent_table.set_drain_state(AgentId(id), DrainState::Drained),
+                    _ => agent_table.set_drain_state(AgentId(id), DrainState::Serving),
                 }
                 prop_assert_eq!(agent_table.named(&format!("n{id}")), agent_table.get(AgentId(id)).map(|it| it.id));
                 for on in ["", "rack=1", "rack!=1", "name=n3", "rack=0 name=n3", "rack=1 name=n3", "name!=n3 rack=0"] {

@@ -1,5 +1,5 @@
-//! The agents whose home is one shard: who may join, and who has fallen silent. An agent's name picks its
-//! home, so two of one name always meet here.
+//! Decides which agents may join on one shard, and which have stopped sending heartbeats. An agent's name picks the
+//! shard that it joins on, so two agents of one name always meet here.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,10 +9,10 @@ use kaon_schema::message::{AgentInfo, AgentState, Join};
 use kaon_schema::{AgentId, limits};
 use rustc_hash::FxHashMap;
 
-use crate::cluster::agent_table::Member;
-use crate::ids::Counter;
+use crate::ids::IdCounter;
+use crate::mailbox::member::JoinedAgent;
 
-const MOST_ENDPOINT_BYTES: usize = 16 << 10;
+const MAX_ENDPOINT_BYTES: usize = 16 << 10;
 
 /// Why an agent may not join.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,22 +26,22 @@ pub(crate) enum JoinRefusal {
 }
 
 pub(crate) struct Admission {
-    pub member: Arc<Member>,
-    /// The same agent's earlier stay, which is over now.
+    pub agent: Arc<JoinedAgent>,
+    /// The same agent's previous session, which has now ended.
     pub replaces: Option<AgentId>,
 }
 
 pub(crate) struct Membership {
-    ids: Counter,
+    ids: IdCounter,
     /// Each member, and how many sweeps it has been silent for.
-    members: FxHashMap<AgentId, (Arc<Member>, u32)>,
+    members: FxHashMap<AgentId, (Arc<JoinedAgent>, u32)>,
     by_name: HashMap<String, AgentId>,
     pub heartbeat: Duration,
     next_sweep: Option<Instant>,
 }
 
 impl Membership {
-    pub fn new(ids: Counter, timeout: Duration) -> Self {
+    pub fn new(ids: IdCounter, timeout: Duration) -> Self {
         let heartbeat = timeout / limits::MISSED_HEARTBEATS;
         Self { ids, members: FxHashMap::default(), by_name: HashMap::new(), heartbeat, next_sweep: None }
     }
@@ -57,7 +57,7 @@ impl Membership {
             .map(|text| text.len() + 8)
             .sum();
         if !kaon_schema::is_agent_name(&name)
-            || endpoint_bytes > MOST_ENDPOINT_BYTES
+            || endpoint_bytes > MAX_ENDPOINT_BYTES
             || !resources.is_valid()
             || kaon_schema::check_labels(&labels).is_err()
             || !http_is_valid
@@ -69,7 +69,9 @@ impl Membership {
             Some(old) if old.incarnation > incarnation => return Err(JoinRefusal::Superseded(name)),
             old => old.map(|old| old.id),
         };
-        replaces.inspect(|&old| self.remove(old));
+        if let Some(old) = replaces {
+            self.remove(old);
+        }
         let id = AgentId(self.ids.take());
         self.by_name.insert(name.clone(), id);
         let info = AgentInfo {
@@ -81,7 +83,7 @@ impl Membership {
             labels,
             ..AgentInfo::default()
         };
-        let member = Arc::new(Member {
+        let member = Arc::new(JoinedAgent {
             id,
             identity,
             incarnation,
@@ -92,7 +94,7 @@ impl Membership {
         });
         self.members.insert(id, (member.clone(), 0));
         self.next_sweep.get_or_insert(now + self.heartbeat);
-        Ok(Admission { member, replaces })
+        Ok(Admission { agent: member, replaces })
     }
 
     pub fn has(&self, id: AgentId) -> bool {
@@ -115,8 +117,8 @@ impl Membership {
         self.next_sweep
     }
 
-    /// The agents that have been silent for the timeout. Silence is counted in sweeps and not in time, so a
-    /// master that was itself stalled blames nobody.
+    /// Returns the agents that have been silent for the timeout. Silence is counted in sweeps and not in time, so a
+    /// master that was itself stalled doesn't drop its agents.
     pub fn sweep(&mut self, now: Instant) -> Vec<AgentId> {
         if self.next_sweep.is_none_or(|due| now < due) {
             return Vec::new();
@@ -147,8 +149,8 @@ mod tests {
 
     #[test]
     fn only_a_later_life_of_the_same_agent_takes_over_a_name() {
-        let (mut membership, now) = (Membership::new(Counter::new(0, 1), 4 * SECOND), Instant::now());
-        let first = membership.admit(join(1, 5), now).unwrap().member.id;
+        let (mut membership, now) = (Membership::new(IdCounter::new(0, 1), 4 * SECOND), Instant::now());
+        let first = membership.admit(join(1, 5), now).unwrap().agent.id;
         assert_eq!(membership.admit(join(2, 9), now).err(), Some(JoinRefusal::NameTaken("node".into())));
         assert_eq!(membership.admit(join(1, 4), now).err(), Some(JoinRefusal::Superseded("node".into())));
         assert_eq!(membership.admit(join(1, 6), now).unwrap().replaces, Some(first));
@@ -156,8 +158,8 @@ mod tests {
 
     #[test]
     fn an_agent_is_lost_after_its_own_silence_and_not_the_masters() {
-        let (mut membership, start) = (Membership::new(Counter::new(0, 1), 4 * SECOND), Instant::now());
-        let id = membership.admit(join(1, 1), start).unwrap().member.id;
+        let (mut membership, start) = (Membership::new(IdCounter::new(0, 1), 4 * SECOND), Instant::now());
+        let id = membership.admit(join(1, 1), start).unwrap().agent.id;
         assert_eq!(membership.sweep(start + 600 * SECOND), []);
         membership.on_heard(id);
         for second in 601..=604 {

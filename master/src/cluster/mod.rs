@@ -1,5 +1,6 @@
-//! The agents that are in the cluster.
+//! The agents of the cluster: who may join, which are there, and which are drained.
 
+pub(crate) mod agent_index;
 pub(crate) mod agent_table;
-pub(crate) mod guests;
+pub(crate) mod drains;
 pub(crate) mod membership;

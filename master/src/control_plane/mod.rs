@@ -1,409 +1,255 @@
-//! The first shard's part in all that is stored: detached jobs, services, users, drains and images. No I/O: the store
-//! is reached through orders.
+//! The first shard's state machine for all that is stored. It does no I/O, and reaches the store through orders.
 //!
-//! [`requests`] serves clients, whose answers wait at the [`desk`]. Whatever a turn decides goes through one
-//! [journal](crate::journal), which holds back all that depends on a write.
+//! Each subject serves its own requests: [`jobs`](crate::jobs), [`services`](crate::services), [`users`](crate::users)
+//! and [`drains`](crate::cluster::drains). Requests about blobs go on to the blob service's thread. All subjects write
+//! through one [journal](crate::journal), which holds back whatever depends on a write.
+//!
+//! It is on one shard because the store has one writer, which is slower than a shard. So names, ids and recovery need no
+//! agreement between shards, and `--shards` may change at a restart.
 
-mod control;
-mod desk;
-mod drains;
-mod explain;
-mod reconcile;
-mod requests;
-mod results;
-mod submissions;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Denial, Denied, Output, Retire, Stored};
-use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message};
+use kaon_schema::JobId;
+use kaon_schema::message::{
+    BlobRequest, Denial, Denied, DrainRequest, Inputs, JobRequest, ServiceRequest, Submit, UserRequest,
+};
 
-use self::desk::View;
-use self::requests::{Context, Requests};
-use self::results::Step;
-use crate::Settings;
 use crate::allocator;
-use crate::blobs::service::Errand;
-use crate::cluster::agent_table::{AgentTable, Member};
-use crate::holders::dispatchers::{Effect, Jobs};
-use crate::jobs::feeds::{Feed, Feeds};
-use crate::jobs::records::Records;
-use crate::jobs::recovery::Recovery;
-use crate::journal::{Answer, Held};
-use crate::services::{Deed, Services};
-use crate::store::rows::{Kind, Stay};
-use crate::store::{Loaded, Order, Read, Reply, Work, Write};
-use crate::users::{User, Users};
+use crate::auth::{TOKEN_OUTDATED, User, Users};
+use crate::blobs::service::{BlobEvent, BlobMail};
+use crate::cluster::drains::Drains;
+use crate::holders::dispatchers::Dispatchers;
+use crate::holders::{ClusterEvent, LeaseHolder, ShardState};
+use crate::jobs::{DetachedJobs, JobContext};
+use crate::journal::{HeldAnswer, HeldOutput, Journal, cant_write};
+use crate::pending::{PendingRequests, Served};
+use crate::services::ServiceTable;
+use crate::store::{LoadedState, StoreOp, StoreReply, StoreRequest};
+use crate::users::UserRegistry;
 
-/// The most jobs and steps that are kept after their end.
-const MOST_ENDED: usize = 100_000;
-/// The most that are forgotten in one turn.
-const FORGOTTEN_PER_TURN: usize = 16;
-const REREAD: Duration = Duration::from_secs(1);
+/// A client's request to the control plane.
+#[allow(clippy::large_enum_variant)]
+pub(crate) enum ControlRequest {
+    /// A detached job, or one step of a graph.
+    Submit(Submit),
+    /// More inputs of the job that the client is submitting.
+    Inputs(Inputs),
+    Job(JobRequest),
+    Service(ServiceRequest),
+    Blob(BlobRequest),
+    User(UserRequest),
+    Drain(DrainRequest),
+}
 
 pub(crate) struct ControlPlane {
-    records: Records,
-    feeds: Feeds,
-    recovery: Recovery,
-    services: Services,
-    requests: Requests,
-    /// For each agent's connection: how many durable messages it has sent.
-    received: BTreeMap<ConnId, u64>,
-    /// Agents' messages that wait, with all that follow them, until the templates of a restart have been read.
-    early: Option<VecDeque<(ConnId, AgentId, Message)>>,
-    /// The agents that ask whether they may go.
-    leaving: BTreeSet<AgentId>,
-    /// An instant, and the same in microseconds since 1970.
-    clock: (Instant, u64),
-    keep: Duration,
-    /// When the reads that failed are tried again.
-    reread_at: Option<Instant>,
+    pub journal: Journal,
+    pub pending: PendingRequests,
+    pub jobs: DetachedJobs,
+    pub services: ServiceTable,
+    users: UserRegistry,
+    drains: Drains,
+    /// The clients that have sent a blob. The blob service must hear when they leave.
+    uploaders: BTreeSet<ConnId>,
     is_stopping: bool,
-    /// Whether the allocator has yet to hear that no agent of an earlier start is awaited any more.
-    is_recovering: bool,
-    /// Why nothing more is taken in, while the store is nearly full.
-    pub shortage: Option<String>,
-    pub orders: Vec<Order>,
-    pub errands: Vec<Errand>,
+    pub to_store: Vec<StoreRequest>,
+    pub to_blob_service: Vec<BlobMail>,
 }
 
 impl ControlPlane {
-    /// The error is a job that is damaged.
-    pub fn load(loaded: Loaded, users: Arc<Users>, settings: &Settings) -> Result<Self, JobId> {
-        let mut records = Records::load(loaded.jobs, loaded.last_job, LeaseId::first_of(settings.epoch).0)?;
-        records.forget(loaded.abandoned);
-        let mut feeds = Feeds { awaits_agents: !loaded.stays.is_empty(), ..Feeds::default() };
-        records.jobs.keys().for_each(|&id| feeds.start(id, &records));
+    /// The error is the id of a job or a service whose rows are damaged.
+    pub fn load(
+        mut loaded: LoadedState,
+        users: Arc<Users>,
+        epoch: u32,
+        heartbeat: Duration,
+        keep_jobs: Duration,
+    ) -> Result<Self, JobId> {
+        let mut journal = Journal::new(loaded.last_job);
         Ok(Self {
-            is_recovering: feeds.awaits_agents,
-            recovery: Recovery::new(loaded.stays, &records, settings.heartbeat()),
-            records,
-            feeds,
-            services: Services::load(loaded.services)?,
-            requests: Requests::new(users, loaded.drained),
-            received: BTreeMap::new(),
-            early: Some(VecDeque::new()),
-            leaving: BTreeSet::new(),
-            clock: settings.clock,
-            keep: settings.keep_jobs,
-            reread_at: None,
+            jobs: DetachedJobs::load(&mut loaded, epoch, heartbeat, keep_jobs, &mut journal)?,
+            journal,
+            pending: PendingRequests::default(),
+            services: ServiceTable::load(loaded.services)?,
+            users: UserRegistry { current: users.clone() },
+            drains: Drains { names: loaded.drained },
+            uploaders: BTreeSet::new(),
             is_stopping: false,
-            shortage: None,
-            orders: Vec::new(),
-            errands: Vec::new(),
+            to_store: Vec::new(),
+            to_blob_service: vec![BlobMail(BlobEvent::Users(users))],
         })
     }
 
-    /// Whether a client's message is a request about what is stored.
-    pub fn takes(control_plane: Option<&Self>, conn: ConnId, message: &Message) -> bool {
-        Requests::takes(control_plane.map(|it| &it.requests), conn, message)
-    }
-
-    /// Returns whether the client was allowed to ask.
+    /// Returns false if the client already has a request open.
     pub fn on_request(
         &mut self,
         conn: ConnId,
         user: &Arc<User>,
-        request: Message,
-        jobs: &mut Jobs,
-        agent_table: &AgentTable,
-        now: Instant,
+        request: ControlRequest,
+        dispatchers: &mut Dispatchers,
+        shard: &mut ShardState,
     ) -> bool {
-        let is_allowed = self.requests.desk.admit(conn, user);
-        // A master that is stopping leaves it to the next.
-        if is_allowed && !self.is_stopping {
-            let context = Context {
-                now_us: self.now_us(now),
-                records: &mut self.records,
-                feeds: &mut self.feeds,
-                services: &mut self.services,
-                recovery: &self.recovery,
-                shortage: self.shortage.as_deref(),
-                errands: &mut self.errands,
-                jobs,
-                agent_table,
-                now,
-            };
-            self.requests.on_request(conn, user, request, context);
+        if !self.pending.admit(conn, user) {
+            return false;
         }
-        is_allowed
-    }
-
-    pub fn on_closed(&mut self, conn: ConnId) {
-        self.errands.extend(self.requests.on_closed(conn, &mut self.records));
-        self.received.remove(&conn);
-    }
-
-    /// From the blob service or the allocator.
-    pub fn on_answer(&mut self, conn: ConnId, answer: Message) {
-        self.requests.desk.answer(conn, Ok(answer));
-    }
-
-    pub fn on_agent_joined(&mut self, member: &Member) {
-        let stay = Stay {
-            name: member.info.name.clone(),
-            identity: member.identity,
-            incarnation: member.incarnation,
-        };
-        self.records.journal.write(Write::Row(None, Kind::Stay.put(&[member.id.0], &stay)));
-        self.recovery.on_joined(member);
-        self.services.on_agent_joined();
-    }
-
-    /// The agents that an earlier start had, and that may yet come back with their tasks.
-    pub fn awaited_agents(&self) -> impl Iterator<Item = &str> {
-        self.recovery.awaited()
-    }
-
-    pub fn on_duty_changed(&mut self, agent: AgentId) {
-        self.services.on_duty_changed(agent);
-    }
-
-    /// The dispatchers hear of it in the same turn, so the same commit has what became of its tasks.
-    pub fn on_agent_lost(&mut self, agent: AgentId) {
-        self.records.journal.write(Write::Row(None, Kind::Stay.delete(&[agent.0])));
-        self.services.on_agent_lost(agent);
-    }
-
-    /// Whether an agent's message is about detached tasks or services.
-    pub fn concerns(&self, message: &Message) -> bool {
-        match message {
-            _ if self.services.concerns(message) => true,
-            Message::Retire(retire) => retire.is_last,
-            Message::Reports(reports) => reports.durable,
-            Message::Output(output) => output.durable,
-            Message::Returned(returned) => {
-                self.early.is_some() || self.recovery.adopted.contains_key(&returned.lease)
-            }
-            other => matches!(other, Message::Leftovers(_)),
+        // The client will ask the next master instead.
+        if self.is_stopping {
+            return true;
         }
+        match self.serve(conn, user, request, dispatchers, shard) {
+            Ok(Served::Now(answer)) => self.pending.answer(conn, answer),
+            Ok(Served::WhenStored(answer)) => self.journal.hold_answer(conn, answer),
+            Ok(Served::Later) => {}
+            Err(denied) => self.pending.answer(conn, denied),
+        }
+        true
     }
 
-    pub fn on_agent_message(
+    fn serve(
         &mut self,
         conn: ConnId,
-        agent: AgentId,
-        message: Message,
-        jobs: &mut Jobs,
-        agent_table: &AgentTable,
-        now: Instant,
-    ) {
-        if let Some(early) = &mut self.early {
-            return early.push_back((conn, agent, message));
-        }
-        let Some(member) = agent_table.get(agent) else { return };
-        if self.services.concerns(&message) {
-            return self.services.on_agent_message(member, message);
-        }
-        let claim_of = |lease, claim: ClaimId| self.recovery.adopted.get(&lease).copied().unwrap_or(claim);
-        match message {
-            Message::Retire(_) => {
-                self.leaving.insert(agent);
-                return;
+        user: &User,
+        request: ControlRequest,
+        dispatchers: &mut Dispatchers,
+        shard: &mut ShardState,
+    ) -> Result<Served, Denied> {
+        let users = &*self.users.current;
+        // A revoked token's connection stays open until the revocation is stored.
+        users.still_valid(user).ok_or_else(|| Denied::new(Denial::Forbidden, TOKEN_OUTDATED))?;
+        let cx = &mut JobContext { dispatchers, journal: &mut self.journal, shard };
+        match request {
+            ControlRequest::Submit(submit) => self.jobs.on_submit(conn, user, submit, cx),
+            ControlRequest::Inputs(inputs) => self.jobs.on_inputs(conn, inputs, cx),
+            ControlRequest::Job(request) => self.jobs.serve(conn, user, users, request, cx),
+            ControlRequest::Service(request) => {
+                self.services.serve(conn, user, users, request, cx.journal, cx.shard)
             }
-            Message::Leftovers(it) => {
-                return self.recovery.on_leftovers(member, it, &mut self.records, &mut self.feeds, jobs, now);
-            }
-            Message::Returned(it) => {
-                jobs.with_claim(claim_of(it.lease, it.claim), |to, _| to.on_returned(agent, &it, now));
-                return;
-            }
-            Message::Reports(it) => {
-                _ = jobs
-                    .with_claim(claim_of(it.lease, it.claim), |to, out| to.on_reports(agent, it, now, out))
-            }
-            Message::Output(it) => {
-                let job = jobs.with_claim(claim_of(it.lease, it.claim), |to, _| {
-                    to.job().filter(|_| to.on_output(agent, &it))
-                });
-                if let (Some(job), Output { chunk, .. }) =
-                    (job.flatten().filter(|job| self.feeds.all.contains_key(job)), it)
-                {
-                    self.records.write(job, Write::Chunk(job, chunk));
+            ControlRequest::Drain(request) => self.drains.serve(request, &cx.shard.agents, cx.journal),
+            ControlRequest::User(request) => {
+                let (served, barred) = self.users.serve(user, request, cx.journal)?;
+                if let Some(name) = barred {
+                    self.jobs.cancel_all_of(&name, cx.dispatchers);
+                    self.services.stop_all_of(&name, cx.shard);
                 }
+                Ok(served)
             }
-            _ => return,
+            ControlRequest::Blob(request) => {
+                let mut in_use = BTreeMap::new();
+                match request {
+                    BlobRequest::PutBlob(_) => {
+                        self.uploaders.insert(conn);
+                    }
+                    BlobRequest::AddImage(_) | BlobRequest::RemoveImage(_) => in_use = self.services.images(),
+                    BlobRequest::AskImages(_) | BlobRequest::ReadBlob(_) => {}
+                }
+                let request = Box::new(request.into());
+                self.to_blob_service.push(BlobMail(BlobEvent::Request {
+                    conn,
+                    user: user.id,
+                    request,
+                    in_use,
+                }));
+                Ok(Served::Later)
+            }
         }
-        let count = self.received.entry(conn).or_default();
-        *count += 1;
-        self.records.journal.hold(Held::Stored(conn, Stored { count: *count }));
     }
 
-    pub fn on_reply(&mut self, reply: Reply, now: Instant) {
-        if matches!(reply, Reply::Template(_, Err(_)) | Reply::Inputs(_, Err(_))) {
-            self.reread_at.get_or_insert(now + REREAD);
+    pub fn on_event(&mut self, event: ClusterEvent<'_>, shard: &mut ShardState) {
+        self.jobs.on_event(event, &mut self.journal);
+        self.services.on_event(event, shard);
+        match event {
+            ClusterEvent::ClientLeft(conn) => {
+                self.pending.on_client_left(conn);
+                if self.uploaders.remove(&conn) {
+                    self.to_blob_service.push(BlobMail(BlobEvent::Closed(conn)));
+                }
+            }
+            ClusterEvent::UsersChanged => {
+                self.to_blob_service.push(BlobMail(BlobEvent::Users(shard.users.clone())))
+            }
+            _ => {}
         }
-        let of_store = |error| Denied::new(Denial::Store, error);
+    }
+
+    pub fn on_store_reply(&mut self, reply: StoreReply, now: Instant) {
+        let had_failed = self.journal.failure().is_some();
+        let store_denial = |error| Denied::new(Denial::Store, error);
         match reply {
-            Reply::Committed => {
-                if self.records.journal.failure().is_some() {
-                    self.feeds.changed.extend(self.feeds.all.keys());
-                }
-                self.records.on_committed().into_iter().for_each(|job| self.feeds.start(job, &self.records));
-                self.requests.desk.due = Some(now);
+            StoreReply::Committed => {
+                self.journal.on_committed();
+                self.jobs.on_committed(now);
             }
-            Reply::Failed(writes, error) => {
-                if self.records.journal.failure().is_none() {
-                    self.feeds.changed.extend(self.feeds.all.keys());
+            StoreReply::Failed(writes, error) => {
+                let mut denied = cant_write(&error);
+                if error.is_passing {
+                    denied.message += "\n  the request may yet take effect, so look before you repeat it";
                 }
-                for conn in self.records.on_failed(writes, error.clone(), now) {
-                    self.requests.on_unwritten(conn, &error, &mut self.records);
+                let clients = self.journal.on_failed(writes, error, now);
+                self.jobs.on_commit_failed(&clients, &mut self.journal);
+                for conn in clients {
+                    self.pending.answer(conn, denied.clone());
                 }
-                self.feeds.fresh_templates.retain(|job, _| self.records.jobs.contains_key(job));
             }
-            Reply::Template(job, template) => self.feeds.on_template(job, template),
-            Reply::Inputs(job, inputs) => self.feeds.on_inputs(job, inputs),
-            Reply::Output(conn, page) => self.requests.desk.answer(conn, page.map_err(of_store)),
-            Reply::Results(conn, read) => {
-                match read.map_err(of_store).and_then(|read| results::on_read(read, &self.records)) {
-                    Ok(Step::Read(read)) => self.feeds.reads.push(Read::Results(conn, read)),
-                    Ok(Step::Done(page)) => self.requests.desk.answer(conn, Ok(page)),
-                    Err(denied) => self.requests.desk.answer(conn, Err::<Message, _>(denied)),
+            StoreReply::Template(job, template) => self.jobs.loaders.on_template(job, template, now),
+            StoreReply::Inputs(job, inputs) => self.jobs.loaders.on_inputs(job, inputs, now),
+            StoreReply::Output(conn, page) => self.pending.answer_or_deny(conn, page.map_err(store_denial)),
+            StoreReply::Results(conn, read) => {
+                let page = read.map_err(store_denial).and_then(|read| self.jobs.on_results_read(conn, read));
+                if let Some(page) = page.transpose() {
+                    self.pending.answer_or_deny(conn, page);
                 }
             }
         }
+        // Every job pauses when commits begin to fail, and resumes when they work again.
+        if had_failed != self.journal.failure().is_some() {
+            self.jobs.loaders.wake_all();
+        }
     }
 
-    /// Has the store closed, once what was decided is in it.
+    /// Closes the store, once all that has been decided is in it.
     pub fn stop(&mut self) {
         self.is_stopping = true;
     }
 
-    /// The part of a turn's end that comes before the dispatchers step. Says when it next needs a turn.
-    pub fn prepare(&mut self, jobs: &mut Jobs, agent_table: &AgentTable, now: Instant) -> Option<Instant> {
-        let now_us = self.now_us(now);
-        if self.reread_at.take_if(|due| *due <= now).is_some() {
-            self.feeds.forgive();
-        }
-        self.feeds.feed(&mut self.records, jobs, agent_table, (now, now_us));
-        let is_unready = |feed: &Feed| {
-            feed.claim.is_none()
-                && feed.fault.as_ref().is_none_or(|it| it.is_passing)
-                && feed.expected.unaccounted > 0
-        };
-        if let Some(early) = self.early.take_if(|_| !self.feeds.all.values().any(is_unready)) {
-            early.into_iter().for_each(|(conn, agent, message)| {
-                self.on_agent_message(conn, agent, message, jobs, agent_table, now)
-            });
-        }
-        let due = self.recovery.step(&mut self.records, &mut self.feeds, jobs, agent_table, now);
-        self.feeds.feed(&mut self.records, jobs, agent_table, (now, now_us));
-        due
-    }
+    /// Steps the dispatchers, the jobs and the services, and starts the next commit. Returns when it next needs a turn.
+    pub fn end_turn(&mut self, dispatchers: &mut Dispatchers, shard: &mut ShardState) -> Option<Instant> {
+        let jobs_due = self.jobs.end_turn(&mut JobContext { dispatchers, journal: &mut self.journal, shard });
+        let services_due = self.services.end_turn(shard);
+        self.services.flush(&mut self.journal, &mut self.pending, &mut shard.effects);
 
-    /// The part that comes after. Says when it next needs a turn.
-    pub fn conclude(&mut self, jobs: &mut Jobs, agent_table: &AgentTable, now: Instant) -> Option<Instant> {
-        let now_us = self.now_us(now);
-        let (mut is_hungry, mut jobs_due) =
-            (self.feeds.absorb(&mut self.records, jobs, agent_table, now_us), None);
-        // So one commit has both a result and the tasks that it lets through.
-        if !self.records.dependents.events.is_empty() {
-            self.feeds.feed(&mut self.records, jobs, agent_table, (now, now_us));
-            jobs_due = jobs.step(agent_table, now);
-            is_hungry = self.feeds.absorb(&mut self.records, jobs, agent_table, now_us);
+        let is_last_turn = self.is_stopping && self.journal.is_idle();
+        let has_unwritten = self.jobs.write_changes(&mut self.journal, shard.now);
+        if let Some(writes) = self.journal.next_commit(has_unwritten, shard.now) {
+            self.to_store.push(StoreRequest(StoreOp::Commit(writes)));
         }
-        if self.feeds.all.is_empty() {
-            self.recovery.adopted.clear();
-        }
-        if self.is_recovering && !self.feeds.awaits_agents {
-            self.is_recovering = false;
-            jobs.effects.push(Effect::Allocator(allocator::Mail::Recovered));
-        }
-        let services_due = self.services.step(jobs, agent_table, self.feeds.awaits_agents, (now, now_us));
-        self.note_deeds();
-        for agent in self.leaving.extract_if(.., |_| !self.recovery.is_settling()) {
-            self.records.journal.hold(Held::Effect(Effect::Agent(
-                agent,
-                Retire { is_last: true, ..Retire::default() }.into(),
-            )));
-        }
-        let expiry = self.forget_the_oldest(now);
-        let is_last = self.is_stopping && self.records.journal.is_idle();
-        let reads = self.feeds.reads.drain(..).map(Work::Read);
-        self.orders.extend(self.records.cut(now).map(Work::Commit).into_iter().chain(reads).map(Order));
-        if is_last {
-            self.orders.push(Order(Work::Close));
+        self.to_store.extend(self.jobs.loaders.reads.drain(..).map(|read| StoreRequest(StoreOp::Read(read))));
+        if is_last_turn {
+            self.to_store.push(StoreRequest(StoreOp::Close));
         }
 
-        let released = std::mem::take(&mut self.records.journal.released);
-        let (view, mut effects) =
-            (View { records: &self.records, feeds: &self.feeds, jobs, agent_table }, Vec::new());
-        for held in released {
+        for held in std::mem::take(&mut self.journal.released) {
             match held {
-                Held::Effect(effect) => effects.push(effect),
-                Held::Stored(conn, stored) => effects.push(Effect::Custodian(conn, stored)),
-                Held::Answer(conn, Answer::Done) => {
-                    effects.push(Effect::Allocator(allocator::Mail::Confirm(conn)))
+                HeldOutput::Effect(effect) => shard.effects.push(effect),
+                HeldOutput::Answer(conn, HeldAnswer::Message(answer)) => self.pending.answer(conn, *answer),
+                HeldOutput::Answer(conn, HeldAnswer::DoneOnAllShards) => {
+                    shard.effects.tell_allocator(allocator::AllocatorMail::Confirm(conn));
                 }
-                Held::Answer(conn, answer) => self.requests.desk.on_stored(conn, answer, view),
-            }
-        }
-        effects.extend(self.requests.desk.end_turn(view, now));
-        jobs.effects.append(&mut effects);
-        [
-            is_hungry.then_some(now),
-            jobs_due,
-            self.reread_at,
-            services_due,
-            expiry,
-            self.requests.desk.due,
-            self.records.journal.next_deadline(),
-        ]
-        .into_iter()
-        .flatten()
-        .min()
-    }
-
-    fn note_deeds(&mut self) {
-        for deed in self.services.deeds.drain(..) {
-            match deed {
-                Deed::Write(change) => self.records.journal.write(Write::Row(None, change)),
-                Deed::Retire(id) => self.records.retire(id),
-                Deed::Effect(effect) => self.records.journal.hold(Held::Effect(effect)),
-                Deed::Ask(agent, request) => {
-                    self.records.journal.released.push(Held::Effect(Effect::Agent(agent, request.into())))
+                HeldOutput::Answer(conn, HeldAnswer::JobInfo(job)) => {
+                    let info = self.jobs.view(dispatchers, &self.journal, &shard.agents).info(job);
+                    self.pending.answer_or_deny(conn, info);
                 }
-                Deed::Answer(conn, answer) => self.requests.desk.answer(conn, answer),
             }
         }
+        let watches_due = self.jobs.answer_watches(
+            &mut self.pending,
+            &JobContext { dispatchers, journal: &mut self.journal, shard },
+        );
+        self.pending.flush(&mut shard.effects);
+        [jobs_due, services_due, watches_due, self.journal.next_deadline()].into_iter().flatten().min()
     }
-
-    /// Says when the next is due.
-    fn forget_the_oldest(&mut self, now: Instant) -> Option<Instant> {
-        for _ in 0..FORGOTTEN_PER_TURN {
-            let &(ended_us, job) = self.records.ended.first()?;
-            let left =
-                self.keep.saturating_sub(Duration::from_micros(self.now_us(now).saturating_sub(ended_us)));
-            if !left.is_zero() && self.records.ended_count <= MOST_ENDED {
-                return now.checked_add(left);
-            }
-            // What depends on it has to hear of its end first.
-            if !self.records.dependents.events.is_empty() {
-                break;
-            }
-            if self.records.has_new_dependent(job) {
-                return Some(now + Duration::from_millis(10));
-            }
-            self.records.forget([job]);
-        }
-        Some(now)
-    }
-
-    fn now_us(&self, now: Instant) -> u64 {
-        self.clock.1 + now.saturating_duration_since(self.clock.0).as_micros() as u64
-    }
-}
-
-fn no_job(job: JobId) -> Denied {
-    Denied::new(
-        Denial::NotFound,
-        format!(
-            "there is no job {}: the master stores only submitted jobs, until they are forgotten, and none of `kaon run`; \
-             `kaon jobs` lists them",
-            job.0
-        ),
-    )
 }

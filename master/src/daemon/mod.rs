@@ -4,3 +4,4 @@ pub(crate) mod parts;
 pub(crate) mod ports;
 pub(crate) mod serve;
 pub(crate) mod state_dir;
+pub(crate) mod threads;

@@ -4,15 +4,20 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant, SystemTime};
 
-use kaon_runtime::{Post, Sender};
-use kaon_schema::limits;
+use kaon_runtime::{Sender, ShardSenders};
+use kaon_schema::{LeaseId, STORE_SHARD, limits};
 
-use crate::blobs::service::Work;
+use crate::allocator::AllocatorLoop;
+use crate::auth::{Tokens, UserPolicy, Users};
+use crate::blobs::service::BlobMail;
+use crate::cluster::membership::Membership;
 use crate::control_plane::ControlPlane;
-use crate::shard::Staff;
-use crate::store::{Order, SegmentStore, Store, StoreError, StoreWorker};
-use crate::users::Users;
-use crate::{AllocatorLoop, Errand, Mail, MasterShard, MesosSettings, Tokens, UserPolicy};
+use crate::holders::ShardState;
+use crate::holders::gateway::GatewaySettings;
+use crate::ids::IdCounter;
+use crate::mailbox::MasterMail;
+use crate::shard::{ConnectedControlPlane, MasterShard};
+use crate::store::{SegmentStore, Store, StoreError, StoreRequest, StoreWorker};
 
 /// What a master is told at its start.
 #[derive(Clone)]
@@ -29,12 +34,12 @@ pub struct Settings {
     pub keep_output_bytes: u64,
     /// An instant, and the same in microseconds since 1970.
     pub clock: (Instant, u64),
-    /// With these, it serves Mesos frameworks.
-    pub mesos: Option<MesosSettings>,
+    /// `Some` if it also serves another scheduler's API.
+    pub gateway: Option<GatewaySettings>,
 }
 
 impl Settings {
-    /// The present, for `clock`.
+    /// The current time, for `clock`.
     pub fn now() -> (Instant, u64) {
         (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64))
     }
@@ -44,58 +49,68 @@ impl Settings {
     }
 }
 
-/// A master that nothing drives yet.
+/// The state machines of a master, before anything drives them.
 #[allow(missing_docs)]
 pub struct Parts {
     pub shards: Vec<MasterShard>,
     pub allocator: AllocatorLoop,
     pub store_worker: StoreWorker,
     /// For the store worker, whose answers are mail for the first shard.
-    pub orders: Receiver<Vec<Order>>,
-    pub to_store_worker: Sender<Order>,
+    pub orders: Receiver<Vec<StoreRequest>>,
+    pub to_store_worker: Sender<StoreRequest>,
     /// For the blob service.
-    pub errands: Receiver<Vec<Errand>>,
+    pub errands: Receiver<Vec<BlobMail>>,
 }
 
 impl Parts {
-    /// Reads the store. There is a shard for each sender of the post.
+    /// Reads the store. It makes one shard for each mailbox in `post`.
     pub fn new(
         settings: &Settings,
         policy: UserPolicy,
         store: Box<dyn Store>,
         segment_store: Box<dyn SegmentStore>,
-        post: Post<Mail>,
+        mut post: ShardSenders<MasterMail>,
     ) -> Result<Self, StoreError> {
         let name = store.name();
         let (store_worker, mut loaded) =
             StoreWorker::open(store, segment_store, settings.epoch, settings.keep_output_bytes)?;
         let (last_job, drained) = (loaded.last_job.min(limits::INDEX), loaded.drained.clone());
-        let anonymous = settings.mesos.as_ref().and_then(|it| it.anonymous.as_ref());
-        let users = Users::new(&settings.tokens, std::mem::take(&mut loaded.users)).with(anonymous);
+        let anonymous = settings.gateway.as_ref().and_then(|it| it.anonymous.as_ref());
+        let users = Users::new(&settings.tokens, std::mem::take(&mut loaded.users)).with_anonymous(anonymous);
         let users = Arc::new(users.with_default_mem(policy.default_mem_bytes));
         let awaits_agents = !loaded.stays.is_empty();
-        let mut control_plane = ControlPlane::load(loaded, users.clone(), settings)
+        let Settings { epoch, agent_timeout, keep_jobs, clock, .. } = *settings;
+        let plane = ControlPlane::load(loaded, users.clone(), epoch, settings.heartbeat(), keep_jobs)
             .map_err(|job| StoreError::new(format!("{name} is damaged, in job {}", job.0)))?;
-        control_plane.errands.push(Errand(Work::Users(users.clone())));
-        let ((to_allocator, requests), (to_store_worker, orders)) =
-            (Sender::to_thread(), Sender::to_thread());
+        let (to_allocator, requests) = Sender::to_thread();
+        let (to_store_worker, orders) = Sender::to_thread();
         let (blob_service, errands) = Sender::to_thread();
-        let (count, mut store) = (
-            post.shards(),
-            Some((control_plane, Staff { store_worker: to_store_worker.clone(), blob_service })),
-        );
-        let shard = |index| {
-            MasterShard::new(
-                (index, count),
-                settings,
-                users.clone(),
-                last_job,
+        let mut control =
+            Some(ConnectedControlPlane { plane, store_worker: to_store_worker.clone(), blob_service });
+        let (count, mut shards) = (post.shards(), Vec::new());
+        for index in 0..count {
+            let mut state = ShardState::new(index, count, epoch, last_job, clock, users.clone());
+            state.awaits_agents = awaits_agents && control.is_some();
+            let membership = Membership::new(
+                IdCounter::new(index, count).above(LeaseId::first_of(epoch).0),
+                agent_timeout,
+            );
+            shards.push(MasterShard::new(
+                state,
+                epoch,
+                membership,
+                agent_timeout,
                 to_allocator.clone(),
-                store.take(),
-            )
-        };
+                control.take(),
+            ));
+        }
+        if let Some(gateway) = &settings.gateway {
+            let mailbox = post.to(STORE_SHARD).clone();
+            shards[STORE_SHARD as usize].gateway =
+                Some(gateway.factory.start(gateway, epoch, clock.1, mailbox));
+        }
         Ok(Self {
-            shards: (0..count).map(shard).collect(),
+            shards,
             allocator: AllocatorLoop::new(settings.epoch, users, drained, awaits_agents, requests, post),
             store_worker,
             orders,

@@ -1,4 +1,4 @@
-//! A master's listening sockets, and who gets their connections.
+//! A master's listening sockets, and the router that hands their connections to the master or to the standby.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -8,16 +8,19 @@ use kaon_runtime::http::{HttpListener, HttpRoutes};
 use kaon_runtime::{Acceptor, Access, Link, NewConnection, StartError, advertised, raise_descriptor_limit};
 use kaon_schema::STORE_SHARD;
 
+use super::serve::{Config, ServeError};
+use super::threads::Entrance;
+use crate::auth::Anonymous;
 use crate::daemon::state_dir::Secrets;
-use crate::shard::Letter;
-use crate::{Anonymous, Config, Entrance, MesosConfig, MesosSettings, ServeError};
+use crate::holders::gateway::{GatewayConfig, GatewaySettings};
+use crate::mailbox::ShardEvent;
 
-/// Where a master is found.
+/// The addresses that a master has bound.
 pub(crate) struct Whereabouts {
     pub listen: SocketAddr,
     pub http: SocketAddr,
-    pub mesos: Option<MesosSettings>,
-    /// For its own addresses alone, with the agents' token.
+    pub gateway: Option<GatewaySettings>,
+    /// An access file's content with only this master's addresses, and the agents' token.
     pub access: Access,
 }
 
@@ -32,11 +35,11 @@ pub(crate) enum PortKind {
 
 type StandbyHandler = dyn Fn(NewConnection, PortKind) + Send;
 
-/// They are bound, and accept nothing yet.
+/// The master's sockets. They are bound, and accept nothing yet.
 pub(crate) struct Ports {
     acceptor: Acceptor,
     http: HttpListener,
-    mesos: Option<HttpListener>,
+    gateway: Option<HttpListener>,
 }
 
 /// Connections go to the standby, if there is one, until there is a master that serves.
@@ -44,15 +47,15 @@ pub(crate) struct Ports {
 pub(crate) struct Switch {
     master: Arc<Mutex<Option<Entrance>>>,
     standby: Option<Arc<Mutex<StandbyHandler>>>,
-    /// The same, once this clone has seen it.
+    /// This clone's copy of `master`, which saves taking the lock.
     known: Option<Entrance>,
 }
 
 impl Ports {
     pub fn bind(config: &Config, secrets: &Secrets) -> Result<(Self, Whereabouts), ServeError> {
         let tls = secrets.tls.server().map_err(|error| {
-            let cure = format!("restore {} from a backup", crate::daemon::state_dir::FILE);
-            ServeError::Unfit(format!("the cluster's certificate is damaged: {error}"), cure)
+            let hint = format!("restore {} from a backup", crate::daemon::state_dir::FILE);
+            ServeError::Unfit(format!("the cluster's certificate is damaged: {error}"), hint)
         })?;
         raise_descriptor_limit();
         let cant_listen = |flag, address: &str| {
@@ -76,37 +79,39 @@ impl Ports {
         };
         let (acceptor, listen, access) = bind().map_err(cant_listen("--listen", &config.listen))?;
         let (http_address, http) = bind_http("--http", &config.http)?;
-        let bind_mesos = |MesosConfig { listen, anonymous_as, pages }: &MesosConfig| {
-            let (bound, listener) = bind_http("--mesos", listen)?;
-            tracing::info!(mesos = %bound, "listens for Mesos frameworks and Marathon's clients");
+        let bind_gateway = |GatewayConfig { listen, anonymous_as, factory }: &GatewayConfig| {
+            let (bound, listener) = bind_http(factory.flag(), listen)?;
+            factory.on_listening(bound);
             let token = kaon_runtime::tls::new_token();
-            let settings = MesosSettings {
+            let settings = GatewaySettings {
                 address: advertised(bound, None)[0].parse().unwrap_or(bound),
-                pages: pages(&access.endpoint()),
+                endpoint: access.endpoint(),
+                factory: factory.clone(),
                 anonymous: anonymous_as.clone().map(|unix_user| Anonymous { token, unix_user }),
             };
             Ok::<_, ServeError>((listener, settings))
         };
-        let (mesos, settings) = config.mesos.as_ref().map(bind_mesos).transpose()?.unzip();
+        let (gateway, settings) = config.gateway.as_ref().map(bind_gateway).transpose()?.unzip();
         Ok((
-            Self { acceptor, http, mesos },
-            Whereabouts { listen, http: http_address, mesos: settings, access },
+            Self { acceptor, http, gateway },
+            Whereabouts { listen, http: http_address, gateway: settings, access },
         ))
     }
 
     /// Accepts for the rest of the process's life.
     pub fn open(self, switch: &Switch) -> Result<(), StartError> {
-        if let Some(mesos) = self.mesos {
+        if let Some(gateway) = self.gateway {
             let mut switch = switch.clone();
-            mesos.spawn_links(move |link| switch.connect(STORE_SHARD, link, PortKind::Gateway))?;
+            gateway.spawn_links(move |link| switch.connect(STORE_SHARD, link, PortKind::Gateway))?;
         }
         let mut for_http = switch.clone();
         self.http.spawn(move |connection| match for_http.master() {
-            Some(master) => master.tell(STORE_SHARD, Letter::Http(connection).into()),
-            None => connection
-                .into_link()
-                .into_iter()
-                .for_each(|link| for_http.connect_standby(link, PortKind::Http)),
+            Some(master) => master.tell(STORE_SHARD, ShardEvent::Http(connection).into()),
+            None => {
+                if let Ok(link) = connection.into_link() {
+                    for_http.connect_standby(link, PortKind::Http);
+                }
+            }
         })?;
         let mut switch = switch.clone();
         Ok(self
@@ -121,11 +126,11 @@ impl Switch {
         Self { standby: Some(Arc::new(Mutex::new(standby))), ..Self::default() }
     }
 
-    /// From now on, and for good.
+    /// Sends all later connections to this master.
     pub fn turn_to(&self, master: Entrance, config: &Config) {
-        let site = HttpRoutes::default();
-        site.set_handler(config.handler.clone());
-        master.tell(STORE_SHARD, Letter::HttpRoutes(site).into());
+        let routes = HttpRoutes::default();
+        routes.set_handler(config.handler.clone());
+        master.tell(STORE_SHARD, ShardEvent::HttpRoutes(routes).into());
         *self.master.lock().unwrap_or_else(PoisonError::into_inner) = Some(master);
     }
 

@@ -5,17 +5,19 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kaon_mesos::snapshot::Pages;
 use kaon_runtime::cores::MasterCores;
-use kaon_runtime::http::Handler;
+use kaon_runtime::http::HttpHandler;
 use kaon_runtime::state::{self, FileError, FileFault};
 use kaon_runtime::{Access, StartError};
 use kaon_schema::message::Endpoint;
 
+use super::parts::Settings;
+use super::threads::Master;
+use crate::auth::{Tokens, UserPolicy};
 use crate::daemon::ports::{Ports, Switch, Whereabouts};
 use crate::daemon::state_dir::{self, Seat, Stored};
+use crate::holders::gateway::GatewayConfig;
 use crate::store::{DirectorySegmentStore, RedbStore, SegmentStore, Store, StoreError};
-use crate::{Master, Settings, Tokens, UserPolicy};
 
 /// How to run a master.
 #[allow(missing_docs)]
@@ -30,30 +32,20 @@ pub struct Config {
     /// Whether HTTP is plain even on an address other than loopback.
     pub http_insecure: bool,
     /// Answers the HTTP requests that the master has no page for.
-    pub handler: Handler,
+    pub handler: HttpHandler,
     pub cores: MasterCores,
     pub agent_timeout: Duration,
     pub keep_jobs: Duration,
     pub keep_output_bytes: u64,
     pub policy: UserPolicy,
-    pub mesos: Option<MesosConfig>,
-}
-
-/// How to serve Mesos frameworks.
-pub struct MesosConfig {
-    /// Where.
-    pub listen: String,
-    /// With this, no token is needed there, and tasks run as this Unix account.
-    pub anonymous_as: Option<String>,
-    /// Given where the master's clients connect, makes what answers all routes there but the scheduler API.
-    pub pages: fn(&Endpoint) -> Pages,
+    pub gateway: Option<GatewayConfig>,
 }
 
 /// Why a master can't start.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum ServeError {
-    #[error("can't use {0}\n  hint: {hint}", hint = cure(&.0.cause))]
+    #[error("can't use {0}\n  hint: {hint}", hint = hint(&.0.cause))]
     State(#[from] FileError),
     #[error(
         "can't listen on {address}: {cause}\n  hint: {}",
@@ -64,16 +56,17 @@ pub enum ServeError {
         "can't use the store: {0}\n  hint: restore it from a backup, or start anew in another --state-dir"
     )]
     Store(#[from] StoreError),
-    /// What it was given doesn't fit together. With the cure, as is the next.
+    /// The flags or the files contradict each other. The second string is the hint.
     #[error("{0}\n  hint: {1}")]
     Unfit(String, String),
+    /// A problem with etcd, and the hint.
     #[error("{0}\n  hint: {1}")]
     Etcd(String, &'static str),
     #[error(transparent)]
     Start(#[from] StartError),
 }
 
-fn cure(fault: &FileFault) -> &'static str {
+fn hint(fault: &FileFault) -> &'static str {
     match fault {
         FileFault::Io(error) if error.kind() == io::ErrorKind::StorageFull => {
             "make room on its disk; nothing is lost"
@@ -113,7 +106,7 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
             "give --etcd; to go back to a single master, start it on the directory that `kaon etcd backup` makes".into(),
         ));
     }
-    // A store that has gone from a cluster that had one must not pass for an empty one.
+    // If the cluster has run before, a missing store is an error, and not an empty store.
     let mut store = RedbStore::open(&dir.join(state_dir::STORE_FILE), !dir.join(state_dir::FILE).exists())?;
     let Stored { epoch, secrets } = Stored::begin_epoch(dir, crate::store::last_epoch(&mut store)?)?;
     let (ports, whereabouts) = Ports::bind(config, &secrets)?;
@@ -130,8 +123,8 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
 impl Config {
     pub(crate) fn settings(&self, epoch: u32, tokens: &Tokens, whereabouts: &Whereabouts) -> Settings {
         let Self { agent_timeout, keep_jobs, keep_output_bytes, .. } = *self;
-        let (tokens, clock, mesos) = (tokens.clone(), Settings::now(), whereabouts.mesos.clone());
-        Settings { epoch, tokens, agent_timeout, keep_jobs, keep_output_bytes, clock, mesos }
+        let (tokens, clock, gateway) = (tokens.clone(), Settings::now(), whereabouts.gateway.clone());
+        Settings { epoch, tokens, agent_timeout, keep_jobs, keep_output_bytes, clock, gateway }
     }
 
     pub(crate) fn start(

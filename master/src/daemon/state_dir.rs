@@ -1,14 +1,14 @@
-//! What a master keeps between starts, beside its store: a single one the cluster's secrets and the epoch, and one of
-//! several its seat.
+//! The files in a master's state directory, beside its store. A single master keeps the cluster's secrets and the epoch
+//! there. One of several masters keeps its member id.
 
 use std::path::Path;
 
 use kaon_runtime::state::{self, FileError};
-use kaon_runtime::tls::{self, Identity};
+use kaon_runtime::tls::{self, TlsIdentity};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Tokens;
+use crate::auth::Tokens;
 
 /// The names in a state directory.
 pub(crate) const FILE: &str = "master.toml";
@@ -17,24 +17,25 @@ pub(crate) const LOCK_FILE: &str = "master.lock";
 pub(crate) const STORE_FILE: &str = "jobs.redb";
 pub(crate) const OUTPUT_DIR: &str = "output";
 
-/// What makes a cluster itself.
+/// The tokens and the certificate that identify a cluster.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Secrets {
     pub tokens: Tokens,
-    pub tls: Identity,
+    pub tls: TlsIdentity,
 }
 
 impl Secrets {
     pub fn generate() -> Self {
-        Self { tokens: Tokens::generate(), tls: Identity::generate() }
+        Self { tokens: Tokens::generate(), tls: TlsIdentity::generate() }
     }
 
-    /// What tells it from another, and is no secret.
+    /// Tells this cluster from another. It is not secret.
     pub fn fingerprint(&self) -> String {
         tls::fingerprint(&self.tls.certificate)
     }
 }
 
+/// A single master's `master.toml`.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Stored {
     pub epoch: u32,
@@ -51,8 +52,8 @@ impl Stored {
         state::write(&dir.join(FILE), "The master's secrets. Never copy this file to another host.", self)
     }
 
-    /// Reads the file, or founds a cluster, and durably raises the epoch. The directory must be locked.
-    /// `of_store` is the store's last epoch, which outlasts this file.
+    /// Reads the file, or creates a new cluster, and durably raises the epoch. The directory must be locked. `of_store`
+    /// is the last epoch in the store, which counts if this file was deleted.
     pub fn begin_epoch(dir: &Path, of_store: u32) -> Result<Self, FileError> {
         let mut stored = Self::read(dir)?.unwrap_or_else(|| Self { epoch: 0, secrets: Secrets::generate() });
         stored.epoch = stored.epoch.max(of_store).saturating_add(1);
@@ -60,13 +61,13 @@ impl Stored {
     }
 }
 
-/// One master's place among several.
+/// The `seat.toml` of one of several masters.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Seat {
     pub id: String,
     /// The [fingerprint](Secrets::fingerprint) of its cluster.
     pub cluster: String,
-    /// The highest that it has seen. An etcd that was restored has a lower one, which agents would refuse.
+    /// The highest epoch that it has seen. An etcd restored from a backup has a lower one, which agents would refuse.
     pub epoch: u32,
 }
 

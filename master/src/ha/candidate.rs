@@ -270,8 +270,8 @@ impl<'a> ElectionCandidate<'a> {
                 other => other?,
             }
             if self.listed.replace(addresses).is_none() {
-                let Whereabouts { listen, http, mesos, .. } = &self.listen_addresses;
-                let mesos = mesos.as_ref().map_or(0, |it| it.address.port());
+                let Whereabouts { listen, http, gateway, .. } = &self.listen_addresses;
+                let mesos = gateway.as_ref().map_or(0, |it| it.address.port());
                 self.host.on_seated(&access.masters, [listen.port(), http.port(), mesos]);
             }
         }

@@ -42,7 +42,7 @@ impl MasterAddresses {
         };
         let (http, mesos) = (
             reached(listen_addresses.http),
-            listen_addresses.mesos.as_ref().map(|it| it.address.to_string()),
+            listen_addresses.gateway.as_ref().map(|it| it.address.to_string()),
         );
         Self { addresses, http, mesos }
     }

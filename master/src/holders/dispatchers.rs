@@ -1,147 +1,159 @@
-//! One shard's jobs. Each has a dispatcher and a claim, which outlive it for a moment, for the next job.
+//! The dispatchers of one shard's jobs, each with its claim.
+//!
+//! An attached job's dispatcher sends to agents and to its client at once. A detached job's actions are left in
+//! `detached_actions`, so that [`jobs`](crate::jobs) can store them first. A claim lingers for a moment after its job has
+//! ended, and the user's next job takes over its leases if they fit.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use kaon_dispatch::{Action, Dispatcher, Refusal};
+use kaon_dispatch::{DispatchAction, DispatchError, Dispatcher};
 use kaon_runtime::ConnId;
 use kaon_schema::message::{
-    Accepted, Denied, JobOutput, Obstacle, OpenClaim, Output, Reason, Stored, StreamCredit, Submit,
+    Accepted, Denied, JobOutput, Obstacle, OpenClaim, Output, Reason, RunRequest, StreamCredit, Submit,
 };
-use kaon_schema::{AgentId, ClaimId, JobId, Message, Resources};
+use kaon_schema::{AgentId, ClaimId, JobId, Resources};
 
-use crate::allocator::{self, Terms, Waiting};
-use crate::blobs::service::{Catalog, check_image};
+use super::wait_notice::WaitNotice;
+use super::{ClusterEvent, LeaseHolder, ShardState};
+use crate::allocator::{self, ClaimTerms};
+use crate::auth::{User, UserId};
+use crate::blobs::check_image;
+use crate::cluster::agent_index::AgentIndex;
 use crate::cluster::agent_table::AgentTable;
-use crate::cluster::guests::Guests;
-use crate::holders::wait_notice::WaitNotice;
-use crate::ids::Counter;
+use crate::effects::{Effect, Effects};
 use crate::metrics::JobsMeter;
-use crate::users::{User, UserId};
 
 /// The most jobs that one connection may have running.
 pub(crate) const JOBS_PER_CLIENT: usize = 1024;
 
-/// What the jobs need sent.
-pub(crate) enum Effect {
-    Client(ConnId, Message),
-    Agent(AgentId, Message),
-    /// For an agent, on the connection whose messages it counts.
-    Custodian(ConnId, Stored),
-    Allocator(allocator::Mail),
-}
-
+/// Why an attached job or a direct claim is refused. It ends the client's connection.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum JobError {
+pub(crate) enum RunRefusal {
     #[error(transparent)]
-    Refused(#[from] Refusal),
+    Invalid(#[from] DispatchError),
     #[error("one connection may run at most {JOBS_PER_CLIENT} jobs at once")]
-    TooMany,
+    TooManyJobs,
     #[error("calls to an executor are scheduled by their client, under a claim")]
     Calls,
     #[error("{}", .0.message)]
     Quota(Denied),
 }
 
-struct Claim {
+struct JobClaim {
     dispatcher: Dispatcher,
     user: UserId,
-    /// Absent once the job has ended, or its client has left.
+    /// `None` once the job has ended or its client has left, and for a detached job.
     client: Option<ConnId>,
     /// Its job, if that is detached.
     detached: Option<JobId>,
     unfit: Unfitness,
     wait_notice: WaitNotice,
     deadline: Option<Instant>,
-    actions: Vec<Action>,
-    /// As the metrics have them.
+    actions: Vec<DispatchAction>,
+    /// The numbers of waiting and running tasks that the metrics were last given.
     depths: [u64; 2],
 }
 
+/// Whether any agent can run the job's tasks, and if none can, whether the client knows.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Unfitness {
     Fits,
     Untold,
-    /// With its [gist](kaon_schema::message::Unfit::gist).
+    /// The client was told, and this is the [gist](kaon_schema::message::Unfit::gist) of it.
     Told((Obstacle, Option<Resources>)),
 }
 
-pub(crate) struct Jobs {
-    shard: u32,
-    ids: Counter,
-    claim_ids: Counter,
-    claims: BTreeMap<ClaimId, Claim>,
-    guests: Guests<ClaimId>,
+pub(crate) struct Dispatchers {
+    claims: BTreeMap<ClaimId, JobClaim>,
+    by_agent: AgentIndex<ClaimId>,
+    /// The attached jobs that are running.
     running: BTreeMap<(ConnId, JobId), ClaimId>,
+    /// The claims whose job has ended.
     lingering: BTreeSet<ClaimId>,
+    /// The claims that must step in this turn.
     changed: BTreeSet<ClaimId>,
     deadlines: BTreeSet<(Instant, ClaimId)>,
-    waiting: Waiting,
     supply_changed: bool,
     meter: JobsMeter,
-    pub catalog: Catalog,
-    pub effects: Vec<Effect>,
-    /// What detached jobs' dispatchers need done, and which of them have stepped.
-    pub detached_actions: Vec<(JobId, ClaimId, Action)>,
+    /// What the dispatchers of detached jobs want done.
+    pub detached_actions: Vec<(JobId, ClaimId, DispatchAction)>,
+    /// The detached jobs whose dispatchers have stepped.
     pub detached_stepped: Vec<JobId>,
 }
 
-impl Jobs {
-    pub fn new(shard: u32, ids: Counter, claim_ids: Counter) -> Self {
-        let (detached_actions, detached_stepped) = Default::default();
-        let (claims, running, lingering, changed, deadlines, waiting, effects) = Default::default();
+impl Dispatchers {
+    pub fn new(shard: u32) -> Self {
         Self {
-            shard,
-            ids,
-            claim_ids,
-            claims,
-            guests: Guests::default(),
-            running,
-            lingering,
-            changed,
-            deadlines,
-            waiting,
+            claims: BTreeMap::new(),
+            by_agent: AgentIndex::default(),
+            running: BTreeMap::new(),
+            lingering: BTreeSet::new(),
+            changed: BTreeSet::new(),
+            deadlines: BTreeSet::new(),
             supply_changed: false,
             meter: JobsMeter::new(shard),
-            catalog: Catalog::default(),
-            effects,
-            detached_actions,
-            detached_stepped,
+            detached_actions: Vec::new(),
+            detached_stepped: Vec::new(),
         }
     }
 
-    pub fn submit(
+    /// Serves a request about an attached job. One that names another client's job, or an ended one, is ignored.
+    pub fn on_request(
+        &mut self,
+        client: ConnId,
+        user: &User,
+        request: RunRequest,
+        shard: &mut ShardState,
+    ) -> Result<(), RunRefusal> {
+        match request {
+            RunRequest::Submit(submit) => self.submit(client, user, submit, shard)?,
+            RunRequest::Inputs(inputs) => {
+                self.with_job(client, inputs.job, |dispatcher, _| dispatcher.on_inputs(inputs, shard.now))
+                    .transpose()?;
+            }
+            RunRequest::StreamData(data) => {
+                self.with_job(client, data.job, |dispatcher, out| dispatcher.on_stream_data(data, out))
+                    .transpose()?;
+            }
+            RunRequest::Credit(credit) => {
+                self.with_job(client, credit.job, |dispatcher, _| dispatcher.on_credit(&credit));
+            }
+            RunRequest::Cancel(cancel) => {
+                self.with_job(client, cancel.job, Dispatcher::cancel);
+            }
+        }
+        Ok(())
+    }
+
+    fn submit(
         &mut self,
         client: ConnId,
         user: &User,
         mut submit: Submit,
-        agent_table: &AgentTable,
-        now: Instant,
-    ) -> Result<(), JobError> {
+        shard: &mut ShardState,
+    ) -> Result<(), RunRefusal> {
         if self.jobs_of(client).nth(JOBS_PER_CLIENT - 1).is_some() {
-            return Err(JobError::TooMany);
+            return Err(RunRefusal::TooManyJobs);
         }
         if submit.template.executor {
-            return Err(JobError::Calls);
+            return Err(RunRefusal::Calls);
         }
-        check_image(&submit.template).map_err(Refusal::from)?;
-        user.check_quota(submit.policy.needs).map_err(JobError::Quota)?;
+        check_image(&submit.template).map_err(DispatchError::from)?;
+        user.check_quota(submit.policy.needs).map_err(RunRefusal::Quota)?;
         submit.policy.needs = user.with_default_mem(submit.policy.needs);
-        self.catalog.pin(&mut submit.template);
-        let job = self.new_job_id();
-        let unfit = if agent_table.fitting(submit.policy.needs, &submit.template.on) == 0 {
-            Unfitness::Untold
-        } else {
-            Unfitness::Fits
-        };
-        let id = self.take_over_or_open(job, user.id, submit, agent_table, now)?;
+        let job = shard.ids.new_job_id();
+        let fits = shard.agents.fitting(submit.policy.needs, &submit.template.on) > 0;
+        let id = self.take_over_or_open(job, user.id, submit, shard)?;
         tracing::debug!(job = job.0, claim = id.0, "a run begins");
-        self.claims.entry(id).and_modify(|claim| {
-            (claim.client, claim.unfit, claim.wait_notice) = (Some(client), unfit, WaitNotice::default())
-        });
+        if let Some(claim) = self.claims.get_mut(&id) {
+            claim.client = Some(client);
+            claim.unfit = if fits { Unfitness::Fits } else { Unfitness::Untold };
+            claim.wait_notice = WaitNotice::default();
+        }
         self.running.insert((client, job), id);
         self.changed.insert(id);
-        self.effects.push(Effect::Client(client, Accepted { job }.into()));
+        shard.effects.tell_client(client, Accepted { job });
         Ok(())
     }
 
@@ -150,22 +162,12 @@ impl Jobs {
         &mut self,
         job: JobId,
         user: UserId,
-        mut submit: Submit,
-        agent_table: &AgentTable,
-        now: Instant,
-    ) -> Result<ClaimId, Refusal> {
-        self.catalog.pin(&mut submit.template);
-        let id = self.take_over_or_open(job, user, submit, agent_table, now)?;
+        submit: Submit,
+        shard: &mut ShardState,
+    ) -> Result<ClaimId, DispatchError> {
+        let id = self.take_over_or_open(job, user, submit, shard)?;
         self.claims.entry(id).and_modify(|claim| claim.detached = Some(job));
         Ok(id)
-    }
-
-    pub fn new_job_id(&mut self) -> JobId {
-        JobId(self.ids.take())
-    }
-
-    pub fn new_claim_id(&mut self) -> ClaimId {
-        ClaimId(self.claim_ids.take())
     }
 
     pub fn dispatcher(&self, id: ClaimId) -> Option<&Dispatcher> {
@@ -176,111 +178,96 @@ impl Jobs {
         &mut self,
         job: JobId,
         user: UserId,
-        submit: Submit,
-        agent_table: &AgentTable,
-        now: Instant,
-    ) -> Result<ClaimId, Refusal> {
-        let suits = |claim: &Claim| claim.user == user && claim.dispatcher.suits(&submit);
+        mut submit: Submit,
+        shard: &mut ShardState,
+    ) -> Result<ClaimId, DispatchError> {
+        shard.pin_image(&mut submit.template);
+        let suits = |claim: &JobClaim| claim.user == user && claim.dispatcher.suits(&submit);
         if let Some(id) = self.lingering.iter().copied().find(|id| suits(&self.claims[id])) {
-            self.with_claim(id, |dispatcher, _| dispatcher.take_over(job, submit, now)).transpose()?;
+            self.with_claim(id, |dispatcher, _| dispatcher.take_over(job, submit, shard.now)).transpose()?;
             self.lingering.remove(&id);
             return Ok(id);
         }
-        let id = self.new_claim_id();
-        let terms = Terms::of_job(user, self.shard, OpenClaim::of(&submit.template, &submit.policy));
-        let dispatcher = Dispatcher::new(job, submit, agent_table.fitting(terms.slot, &terms.on), now)?;
-        let (client, detached, wait_notice, deadline, actions, depths) = Default::default();
-        self.claims.insert(
-            id,
-            Claim {
-                dispatcher,
-                user,
-                client,
-                detached,
-                unfit: Unfitness::Fits,
-                wait_notice,
-                deadline,
-                actions,
-                depths,
-            },
-        );
-        self.effects.push(Effect::Allocator(allocator::Mail::ClaimOpened(id, terms)));
+        let id = shard.ids.new_claim_id();
+        let terms = ClaimTerms::of_job(user, shard.index, OpenClaim::of(&submit.template, &submit.policy));
+        let claim = JobClaim {
+            dispatcher: Dispatcher::new(job, submit, shard.agents.fitting(terms.slot, &terms.on), shard.now)?,
+            user,
+            client: None,
+            detached: None,
+            unfit: Unfitness::Fits,
+            wait_notice: WaitNotice::default(),
+            deadline: None,
+            actions: Vec::new(),
+            depths: [0; 2],
+        };
+        self.claims.insert(id, claim);
+        shard.effects.tell_allocator(allocator::AllocatorMail::ClaimOpened(id, terms));
         Ok(id)
     }
 
-    /// Passes an event to a claim's dispatcher. One for a claim that is gone comes too late to matter.
+    /// Passes an event to a claim's dispatcher. An event for a closed claim is dropped.
     pub fn with_claim<T>(
         &mut self,
         id: ClaimId,
-        event: impl FnOnce(&mut Dispatcher, &mut Vec<Action>) -> T,
+        event: impl FnOnce(&mut Dispatcher, &mut Vec<DispatchAction>) -> T,
     ) -> Option<T> {
         let claim = self.claims.get_mut(&id)?;
         self.changed.insert(id);
         Some(event(&mut claim.dispatcher, &mut claim.actions))
     }
 
-    /// The same for one that gives it a lease on an agent.
+    /// Passes an event that gives the claim a lease on `agent`.
     pub fn with_claim_on(&mut self, agent: AgentId, id: ClaimId, event: impl FnOnce(&mut Dispatcher)) {
         if self.with_claim(id, |dispatcher, _| event(dispatcher)).is_some() {
-            self.guests.add(agent, id);
+            self.by_agent.add(agent, id);
         }
     }
 
     /// Passes an event to the dispatcher of a job, if that is running and is the client's own.
-    pub fn with_job<T>(
+    fn with_job<T>(
         &mut self,
         client: ConnId,
         job: JobId,
-        event: impl FnOnce(&mut Dispatcher, &mut Vec<Action>) -> T,
+        event: impl FnOnce(&mut Dispatcher, &mut Vec<DispatchAction>) -> T,
     ) -> Option<T> {
         self.with_claim(*self.running.get(&(client, job))?, event)
     }
 
-    pub fn on_output(&mut self, agent: AgentId, output: Output) {
+    pub fn on_output(&mut self, agent: AgentId, output: Output, effects: &mut Effects) {
         if self.with_claim(output.claim, |dispatcher, _| dispatcher.on_output(agent, &output)) == Some(true) {
             let claim = &self.claims[&output.claim];
             if let (Some(client), Some(job)) = (claim.client, claim.dispatcher.job()) {
-                self.effects.push(Effect::Client(client, JobOutput { job, chunk: output.chunk }.into()));
+                effects.tell_client(client, JobOutput { job, chunk: output.chunk });
             }
         }
     }
 
-    pub fn on_stream_credit(&mut self, agent: AgentId, credit: StreamCredit) {
+    pub fn on_stream_credit(&mut self, agent: AgentId, credit: StreamCredit, effects: &mut Effects) {
         if let Some(claim) = self.claims.get_mut(&credit.claim)
             && claim.dispatcher.on_stream_credit(agent, &credit)
             && let Some(client) = claim.client
         {
-            self.effects.push(Effect::Client(client, credit.into()));
+            effects.tell_client(client, credit);
         }
     }
 
-    pub fn on_wait_reason(&mut self, id: ClaimId, reason: &Reason) {
+    fn on_wait_reason(&mut self, id: ClaimId, reason: &Reason, effects: &mut Effects) {
         if let Some(claim) = self.claims.get_mut(&id)
             && let (Some(client), Some(job)) = (claim.client, claim.dispatcher.job())
             && let Some(notice) = claim.wait_notice.on_reason(job, reason)
         {
-            self.effects.push(Effect::Client(client, notice.into()));
+            effects.tell_client(client, notice);
         }
     }
 
     /// An attached job lives as long as its client.
-    pub fn on_client_left(&mut self, client: ConnId) {
+    fn on_client_left(&mut self, client: ConnId) {
         for (job, id) in self.jobs_of(client).collect::<Vec<_>>() {
             self.with_claim(id, Dispatcher::cancel);
             self.running.remove(&(client, job));
             self.claims.entry(id).and_modify(|claim| claim.client = None);
         }
-    }
-
-    pub fn on_agent_lost(&mut self, agent: AgentId, now: Instant) {
-        for id in self.guests.remove_agent(agent) {
-            self.with_claim(id, |dispatcher, out| dispatcher.on_agent_lost(agent, now, out));
-        }
-    }
-
-    /// Every claim hears of it, and so only once in a turn, however many agents come or go.
-    pub fn on_supply_changed(&mut self) {
-        self.supply_changed = true;
     }
 
     fn tell_supply(&mut self, agent_table: &AgentTable) {
@@ -298,38 +285,20 @@ impl Jobs {
         self.changed.extend(self.claims.keys());
     }
 
-    pub fn on_waiting(&mut self, waiting: Waiting) {
-        self.waiting = waiting;
-        // A claim with idle slots has a deadline, at which they would stop lingering.
-        self.changed.extend(self.deadlines.iter().map(|&(_, id)| id));
-    }
-
-    /// Steps each dispatcher that has news or a deadline behind it, and says when the next one is due.
-    pub fn step(&mut self, agent_table: &AgentTable, now: Instant) -> Option<Instant> {
-        if std::mem::take(&mut self.supply_changed) {
-            self.tell_supply(agent_table);
-        }
-        self.changed.extend(self.deadlines.iter().take_while(|(due, _)| *due <= now).map(|&(_, id)| id));
-        while let Some(id) = self.changed.pop_first() {
-            self.step_claim(id, agent_table, now);
-        }
-        self.meter.flush();
-        self.deadlines.first().map(|&(due, _)| due)
-    }
-
-    fn step_claim(&mut self, id: ClaimId, agent_table: &AgentTable, now: Instant) {
+    fn step_claim(&mut self, id: ClaimId, shard: &mut ShardState) {
+        let now = shard.now;
         let Some(claim) = self.claims.get_mut(&id) else { return };
         let job = claim.dispatcher.job();
         let due = claim.dispatcher.step(
             now,
-            self.waiting.includes_other_than(id, claim.dispatcher.is_revocable()),
+            shard.waiting.includes_other_than(id, claim.dispatcher.is_revocable()),
             &mut claim.actions,
         );
         let [waiting, running] = claim.dispatcher.depths();
         let is_waiting =
             claim.client.is_some() && waiting > 0 && running == 0 && claim.unfit == Unfitness::Fits;
         if claim.wait_notice.step(is_waiting, now) {
-            self.effects.push(Effect::Allocator(allocator::Mail::ExplainWait(id)));
+            shard.effects.tell_allocator(allocator::AllocatorMail::ExplainWait(id));
         }
         let due = due.into_iter().chain(claim.wait_notice.deadline()).min();
         if let Some(old) = std::mem::replace(&mut claim.deadline, due) {
@@ -344,40 +313,73 @@ impl Jobs {
         let listener = claim.client.zip(job);
         for action in claim.actions.drain(..) {
             match (action, listener) {
-                (Action::Send(agent, message), _) => self.effects.push(Effect::Agent(agent, message.into())),
-                (Action::Ask(request), _) => {
-                    self.effects.push(Effect::Allocator(allocator::Mail::Request(id, request)))
+                (DispatchAction::Send(agent, message), _) => {
+                    shard.effects.push(Effect::Lease(agent, message))
                 }
-                (Action::Tell(news), Some((client, job))) => {
-                    self.effects.push(Effect::Client(
-                        client,
-                        news.into_message(job, |agent| agent_table.name(agent)).into(),
-                    ));
+                (DispatchAction::Ask(request), _) => shard.ask_allocator(id, request),
+                (DispatchAction::Tell(news), Some((client, job))) => {
+                    let message = news.into_message(job, |agent| shard.agents.name(agent));
+                    shard.effects.tell_client(client, message);
                 }
-                (Action::Tell(_), None) | (Action::Requeued(..), _) => {}
+                (DispatchAction::Tell(_), None) | (DispatchAction::Requeued(..), _) => {}
             }
         }
         if claim.dispatcher.job().is_none() {
-            listener.inspect(|listener| _ = self.running.remove(listener));
+            if let Some(listener) = listener {
+                self.running.remove(&listener);
+            }
             claim.client = None;
             self.lingering.insert(id);
-        } else if let Some((client, job)) = listener.filter(|_| claim.unfit == Unfitness::Untold)
-            && let Some(unfit) = agent_table.unfit(job, claim.dispatcher.slot(), claim.dispatcher.on())
+        } else if claim.unfit == Unfitness::Untold
+            && let Some((client, job)) = listener
+            && let Some(unfit) = shard.agents.unfit(job, claim.dispatcher.slot(), claim.dispatcher.on())
         {
             claim.unfit = Unfitness::Told(unfit.gist());
-            self.effects.push(Effect::Client(client, unfit.into()));
+            shard.effects.tell_client(client, unfit);
         }
         if claim.dispatcher.is_spent() {
             self.claims.remove(&id);
-            self.guests.remove_guest(id);
+            self.by_agent.remove_holder(id);
             self.lingering.remove(&id);
-            self.effects.push(Effect::Allocator(allocator::Mail::ClaimClosed(id)));
-        } else {
-            self.deadlines.extend(due.map(|due| (due, id)));
+            shard.close_claim(id);
+        } else if let Some(due) = due {
+            self.deadlines.insert((due, id));
         }
     }
 
     fn jobs_of(&self, client: ConnId) -> impl Iterator<Item = (JobId, ClaimId)> {
         self.running.range((client, JobId(0))..=(client, JobId(u64::MAX))).map(|(&(_, job), &id)| (job, id))
+    }
+}
+
+impl LeaseHolder for Dispatchers {
+    fn on_event(&mut self, event: ClusterEvent<'_>, shard: &mut ShardState) {
+        // Every claim must hear of the supply, so that happens once in a turn, however many agents come or go.
+        self.supply_changed |= event.changes_supply();
+        match event {
+            ClusterEvent::AgentDisconnected(agent) => {
+                for id in self.by_agent.remove_agent(agent) {
+                    self.with_claim(id, |dispatcher, out| dispatcher.on_agent_lost(agent, shard.now, out));
+                }
+            }
+            // Only claims with idle slots care, and each of those has a deadline for giving them back.
+            ClusterEvent::ContentionChanged => self.changed.extend(self.deadlines.iter().map(|&(_, id)| id)),
+            ClusterEvent::WaitReason(claim, reason) => self.on_wait_reason(claim, reason, &mut shard.effects),
+            ClusterEvent::ClientLeft(client) => self.on_client_left(client),
+            _ => {}
+        }
+    }
+
+    fn end_turn(&mut self, shard: &mut ShardState) -> Option<Instant> {
+        if std::mem::take(&mut self.supply_changed) {
+            self.tell_supply(&shard.agents);
+        }
+        self.changed
+            .extend(self.deadlines.iter().take_while(|(due, _)| *due <= shard.now).map(|&(_, id)| id));
+        while let Some(id) = self.changed.pop_first() {
+            self.step_claim(id, shard);
+        }
+        self.meter.flush();
+        self.deadlines.first().map(|&(due, _)| due)
     }
 }

@@ -18,7 +18,7 @@ pub(crate) enum WaitNotice {
 }
 
 impl WaitNotice {
-    /// Returns whether the allocator is to be asked for the reason now. It is asked again if it has none.
+    /// Returns whether to ask the allocator for the reason now. If it has none, it is asked again later.
     pub fn step(&mut self, is_waiting: bool, now: Instant) -> bool {
         let is_due = is_waiting && self.deadline().is_some_and(|due| due <= now);
         match *self {

@@ -3,72 +3,75 @@
 use kaon_schema::message::{Denial, Denied, Dependency, JobInfo, JobState};
 use kaon_schema::{JobId, Outcome, TaskState};
 
-use super::marks::Marks;
-use super::positions::Positions;
-use crate::store::rows::{self, Description, Standing};
+use super::positions::TaskPositions;
+use super::task_states::TaskStateMap;
+use crate::store::rows::{self, JobDescription, StoredJobState};
 
 const DEPENDENCIES_SHOWN: usize = 16;
 
-/// By state.
-pub(crate) type Counts = [u64; TaskState::ALL.len()];
+/// How many tasks are in each state.
+pub(crate) type CountsByState = [u64; TaskState::ALL.len()];
 
-/// What changes of a job.
+/// The part of a job that changes as it runs.
 #[derive(Clone)]
-pub(crate) struct State {
-    pub standing: Standing,
-    pub marks: Marks,
+pub(crate) struct DetachedJobState {
+    pub standing: StoredJobState,
+    pub task_states: TaskStateMap,
 }
 
-impl State {
-    /// The state of a task with this mark. One that has no result when its job ends shares the rest's.
-    pub fn of(&self, mark: TaskState) -> TaskState {
-        self.rest().filter(|_| !mark.is_final()).map_or(mark, TaskState::after)
+impl DetachedJobState {
+    /// The state that clients are shown for a task. Once the job has ended, a task with no result has the job's `rest`.
+    pub fn of(&self, entry: TaskState) -> TaskState {
+        self.rest().filter(|_| !entry.is_final()).map_or(entry, TaskState::after)
     }
 
-    /// Present once the job has ended.
+    /// The outcome of the tasks that never got a result. `None` until the job has ended.
     pub fn rest(&self) -> Option<Outcome> {
         self.standing.end.as_ref().map(|end| rows::outcome(end.rest))
     }
 
-    /// Present once the job has ended. Of a graph, which has no tasks, the rest's outcome tells.
+    /// `None` until the job has ended. A graph has no tasks, so its `rest` tells.
     pub fn success(&self) -> Option<bool> {
-        let (rest, tasks) = (self.rest()?, self.marks.counts.iter().sum::<u64>());
+        let (rest, tasks) = (self.rest()?, self.task_states.counts.iter().sum::<u64>());
         Some(match tasks {
             0 => !matches!(rest, Outcome::Blocked | Outcome::Canceled),
-            _ => self.marks.count(TaskState::Succeeded) == tasks,
+            _ => self.task_states.count(TaskState::Succeeded) == tasks,
         })
     }
 
-    pub fn counts(&self) -> Counts {
-        let mut counts = Counts::default();
-        TaskState::ALL.iter().for_each(|&state| counts[self.of(state) as usize] += self.marks.count(state));
+    pub fn counts(&self) -> CountsByState {
+        let mut counts = CountsByState::default();
+        for &state in TaskState::ALL {
+            counts[self.of(state) as usize] += self.task_states.count(state);
+        }
         counts
     }
 }
 
-pub(crate) struct Job {
-    pub description: Description,
-    pub positions: Positions,
-    pub decided: State,
-    /// Absent until the job's first commit.
-    pub shown: Option<State>,
+pub(crate) struct DetachedJob {
+    pub description: JobDescription,
+    pub positions: TaskPositions,
+    pub decided: DetachedJobState,
+    /// What the store has. `None` until the job's first commit.
+    pub stored: Option<DetachedJobState>,
     pub version: u64,
-    /// Of a graph: its steps, each after those that it depends on, and how many have not ended.
+    /// A graph's steps, each after those that it depends on.
     pub steps: Vec<JobId>,
+    /// How many of them have not ended.
     pub open_steps: usize,
 }
 
-impl Job {
-    pub fn new(description: Description, positions: Positions, decided: State) -> Self {
-        Self { description, positions, decided, shown: None, version: 0, steps: Vec::new(), open_steps: 0 }
+impl DetachedJob {
+    pub fn new(description: JobDescription, positions: TaskPositions, decided: DetachedJobState) -> Self {
+        Self { description, positions, decided, stored: None, version: 0, steps: Vec::new(), open_steps: 0 }
     }
 
-    /// Of a step.
+    /// The graph that this job is a step of.
     pub fn graph(&self) -> Option<JobId> {
         self.description.graph.map(JobId)
     }
 
-    /// What a sentence calls it.
+    /// What messages call it, such as `job 7` or `step 7/build`.
     pub fn title(&self, id: JobId) -> String {
         match self.graph() {
             Some(graph) => format!("step {}/{}", graph.0, self.description.name),
@@ -76,7 +79,7 @@ impl Job {
         }
     }
 
-    /// The answer to an index that it doesn't have.
+    /// The error for an index that the job doesn't have.
     pub fn no_task(&self, JobId(id): JobId, index: u64) -> Denied {
         let message = match self.steps.is_empty() {
             true => format!("job {id} has no task {index}; `kaon results {id}` lists those that have ended"),
@@ -88,19 +91,20 @@ impl Job {
         Denied::new(Denial::NotFound, message)
     }
 
-    /// The job must be shown.
-    pub fn info(&self, job: JobId, counts: Counts) -> JobInfo {
-        let Description { name, command, submitted_us, owner, after, .. } = &self.description;
-        let shown = self.shown.as_ref().expect("clients know only of jobs that are stored");
-        let Standing { round, is_canceled, end, priority, .. } = &shown.standing;
-        let state = match shown.success() {
+    /// The job must be stored.
+    pub fn info(&self, job: JobId, counts: CountsByState) -> JobInfo {
+        let JobDescription { name, command, submitted_us, owner, after, .. } = &self.description;
+        let stored = self.stored.as_ref().expect("clients know only of jobs that are stored");
+        let StoredJobState { round, is_canceled, end, priority, .. } = &stored.standing;
+        let state = match stored.success() {
             None if counts[TaskState::Waiting as usize] == counts.iter().sum::<u64>() => JobState::Waiting,
             None => JobState::Running,
             Some(true) => JobState::Succeeded,
             Some(false) if *is_canceled => JobState::Canceled,
             Some(false) => JobState::Failed,
         };
-        let dependency = |it: &rows::After| Dependency { job: JobId(it.job), step: 0, by_index: it.by_index };
+        let dependency =
+            |it: &rows::StoredDependency| Dependency { job: JobId(it.job), step: 0, by_index: it.by_index };
         JobInfo {
             job,
             name: name.clone(),

@@ -1,17 +1,19 @@
-//! A task's *position* is its place in its job, from 0, whatever the indexes are. What is kept by position stays small.
+//! Maps a task's index to its *position*: its place in the job, counted from 0. Indexes may have gaps and positions
+//! don't, so what is kept by position stays small.
 
 use kaon_schema::{InvalidJob, Range};
 
 #[derive(Default)]
-pub(crate) struct Positions {
+pub(crate) struct TaskPositions {
     /// Each range that isn't empty, and the position of its first task.
     ranges: Vec<(Range, u64)>,
-    /// Places in `ranges` by first index, each with the highest index in it and in those before it.
+    /// Offsets into `ranges`, sorted by first index. Each comes with the highest index in that range and those before
+    /// it.
     by_first: Vec<(usize, u64)>,
     pub count: u64,
 }
 
-impl Positions {
+impl TaskPositions {
     pub fn new(triples: &[[u64; 3]]) -> Result<Self, InvalidJob> {
         let ranges: Vec<_> =
             triples.iter().map(|&[first, step, count]| Range { first, step, count }).collect();
@@ -33,7 +35,7 @@ impl Positions {
 
     /// Whether each position has the same index in both.
     pub fn has_same_indexes(&self, other: &Self) -> bool {
-        // Between two such places, both go up in even steps.
+        // Between two neighbouring edges, both sets of indexes rise in even steps.
         let edges = self
             .ranges
             .iter()
@@ -68,7 +70,7 @@ mod tests {
     proptest! {
         #[test]
         fn positions_are_places_in_the_list_of_indexes(triples in prop::collection::vec([0..90u64, 1..9u64, 0..6u64], 0..5)) {
-            let Ok(positions) = Positions::new(&triples) else { return Ok(()) };
+            let Ok(positions) = TaskPositions::new(&triples) else { return Ok(()) };
             let all: Vec<u64> = triples.iter().flat_map(|&[first, step, count]| Range { first, step, count }).collect();
             prop_assert_eq!(&Vec::from_iter((0..positions.count).map(|at| positions.index(at))), &all);
             for index in 0..150 {
@@ -80,9 +82,9 @@ mod tests {
         fn the_same_indexes_are_known_however_they_are_split(
             [one, other] in prop::array::uniform2(prop::collection::vec([0..4u64, 1..3u64, 0..4u64], 0..3)),
         ) {
-            let (Ok(one), Ok(other)) = (Positions::new(&one), Positions::new(&other)) else { return Ok(()) };
-            let all = |it: &Positions| Vec::from_iter((0..it.count).map(|at| it.index(at)));
-            let split = Positions::new(&Vec::from_iter(all(&one).into_iter().map(|index| [index, 1, 1]))).unwrap();
+            let (Ok(one), Ok(other)) = (TaskPositions::new(&one), TaskPositions::new(&other)) else { return Ok(()) };
+            let all = |it: &TaskPositions| Vec::from_iter((0..it.count).map(|at| it.index(at)));
+            let split = TaskPositions::new(&Vec::from_iter(all(&one).into_iter().map(|index| [index, 1, 1]))).unwrap();
             prop_assert!(one.has_same_indexes(&split));
             prop_assert_eq!(one.has_same_indexes(&other), all(&one) == all(&other));
         }

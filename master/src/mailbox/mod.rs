@@ -57,15 +57,6 @@ impl From<StoreAnswer> for MasterMail {
     }
 }
 
-impl ShardEvent {
-    // TEMPORARY
-    #[allow(non_snake_case)]
-    #[deprecated(note = "use ShardEvent::DrainState")]
-    pub fn Duty(agent: AgentId, state: DrainState) -> Self {
-        Self::DrainState(agent, state)
-    }
-}
-
 pub(crate) enum ShardEvent {
     Connected(NewConnection),
     Store(StoreReply),

@@ -1,17 +1,18 @@
-//! Which services hold which fixed ports, on which agents.
+//! Which services hold which fixed ports, on which agents. The allocator doesn't know of ports, so a service's claim
+//! avoids the agents where its ports are taken.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use kaon_schema::{AgentId, JobId, LeaseId};
 
 /// Ports, each with its agent.
-pub(super) type Held = BTreeSet<(u32, AgentId)>;
+pub(super) type HeldPorts = BTreeSet<(u32, AgentId)>;
 
 /// An instance holds its ports until its agent says that it has stopped, even if its service has been removed.
 #[derive(Default)]
 pub(super) struct FixedPorts {
     holders: BTreeSet<(u32, AgentId, JobId)>,
-    by_service: BTreeMap<JobId, (String, Held)>,
+    by_service: BTreeMap<JobId, (String, HeldPorts)>,
     /// The instances of removed services, by lease and index.
     orphans: BTreeMap<(LeaseId, u64), (AgentId, Vec<u32>)>,
     /// Whether any has come free since this was last reset.
@@ -20,7 +21,7 @@ pub(super) struct FixedPorts {
 
 impl FixedPorts {
     /// Replaces all that a service holds.
-    pub fn set(&mut self, service: JobId, name: &str, held: Held) {
+    pub fn set(&mut self, service: JobId, name: &str, held: HeldPorts) {
         let (_, old) = self.by_service.remove(&service).unwrap_or_default();
         for &(port, agent) in old.difference(&held) {
             self.has_freed |= self.holders.remove(&(port, agent, service));

@@ -1,22 +1,22 @@
-//! Which instances to start and which to stop: a pure function of what a service is meant to be, and of what it has.
+//! Decides which instances to start and to stop, as a pure function of a service's desired state and its instances.
 
 use std::collections::BTreeMap;
 
 use kaon_schema::message::{Instance, InstanceState};
 use kaon_schema::{AgentId, LeaseId};
 
-use crate::store::rows::Course;
+use crate::store::rows::DesiredService;
 
 /// An index and a lease.
-pub(super) type Key = (u64, LeaseId);
+pub(super) type InstanceKey = (u64, LeaseId);
 
 /// An instance that has not stopped.
-pub(super) struct Placed {
+pub(super) struct PlacedInstance {
     pub agent: AgentId,
     pub info: Instance,
 }
 
-impl Placed {
+impl PlacedInstance {
     pub fn is_running(&self) -> bool {
         self.info.state == InstanceState::Running
     }
@@ -26,7 +26,7 @@ impl Placed {
     }
 }
 
-impl Course {
+impl DesiredService {
     pub(super) fn wanted(&self) -> u64 {
         if self.is_stopped { 0 } else { self.instances.into() }
     }
@@ -42,35 +42,35 @@ impl Course {
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Plan {
-    pub stop: Vec<Key>,
+pub(super) struct RolloutPlan {
+    pub stop: Vec<InstanceKey>,
     /// The indexes that need an instance of the current version.
     pub start: Vec<u64>,
-    /// The old instances of those, which would give them room.
-    pub in_the_way: Vec<Key>,
-    /// Those that must stop before their successors start on another agent, once there is a slot for that.
-    pub stop_for_move: Vec<Key>,
+    /// The old instances of those indexes. Stopping them would make room.
+    pub in_the_way: Vec<InstanceKey>,
+    /// The instances that must stop before their successors start on another agent, once that has a slot.
+    pub stop_for_move: Vec<InstanceKey>,
     /// Whether it stops an old instance that has no successor yet.
     pub opens_gap: bool,
 }
 
-/// An index with no instance holds an update up, unless it `ignores_gaps`. An instance on an agent that it
-/// `must_leave` is replaced as an old one is.
+/// An index with no instance holds an update back, unless `ignores_gaps` is set. An instance on an agent that it
+/// `must_leave` is replaced like one of an old version.
 pub(super) fn plan(
-    course: &Course,
-    members: &BTreeMap<Key, Placed>,
+    desired: &DesiredService,
+    members: &BTreeMap<InstanceKey, PlacedInstance>,
     stops_first: bool,
     ignores_gaps: bool,
     must_leave: impl Fn(AgentId) -> bool,
-) -> Plan {
-    let (mut plan, current, is_halted) = (Plan::default(), course.current(), course.halt.is_some());
-    let surplus = members.range((course.wanted(), LeaseId(0))..).filter(|(_, member)| !member.is_stopping());
+) -> RolloutPlan {
+    let (mut plan, current, is_halted) = (RolloutPlan::default(), desired.current(), desired.halt.is_some());
+    let surplus = members.range((desired.wanted(), LeaseId(0))..).filter(|(_, member)| !member.is_stopping());
     plan.stop.extend(surplus.map(|(&key, _)| key));
     let (mut outdated, mut under_way, mut has_proof) = (Vec::new(), 0, false);
-    for index in 0..course.wanted() {
+    for index in 0..desired.wanted() {
         let all = || members.range((index, LeaseId(0))..=(index, LeaseId(u64::MAX)));
         let live = || all().filter(|(_, member)| !member.is_stopping());
-        // Of equals, the one in the older lease stays.
+        // Of two equal instances, the one in the older lease stays.
         let best = |is_current: bool| {
             let of_kind = live()
                 .rev()
@@ -80,11 +80,11 @@ pub(super) fn plan(
                 .map(|(&key, member)| (key, member.is_running()))
         };
         let (new, mut old) = (best(true), best(false));
-        // An old one stays for as long as it serves in a new one's place, or until its turn comes.
+        // An old instance stays while it serves in place of a new one that isn't running yet, or until its turn comes.
         old.take_if(|&mut (_, runs)| new.map_or(is_halted && !runs, |(_, new_runs)| new_runs || !runs));
-        let is_kept = |key: &Key| [new, old].iter().flatten().any(|kept| kept.0 == *key);
+        let is_kept = |key: &InstanceKey| [new, old].iter().flatten().any(|kept| kept.0 == *key);
         plan.stop.extend(live().map(|(&key, _)| key).filter(|key| !is_kept(key)));
-        // Two of one index never share a lease.
+        // Two instances of one index never share a lease.
         let must_wait = all()
             .any(|(_, it)| !is_kept(&(index, it.info.lease)) && (stops_first || it.info.version == current));
         match (new, old) {
@@ -92,15 +92,20 @@ pub(super) fn plan(
             (Some(_), _) => under_way += 1,
             (None, None) => {
                 under_way += usize::from(!ignores_gaps);
-                plan.start.extend((!must_wait).then_some(index));
+                if !must_wait {
+                    plan.start.push(index);
+                }
             }
-            (None, Some((key, runs))) => outdated
-                .extend((!is_halted || must_leave(members[&key].agent)).then_some((runs, key, must_wait))),
+            (None, Some((key, runs))) => {
+                if !is_halted || must_leave(members[&key].agent) {
+                    outdated.push((runs, key, must_wait));
+                }
+            }
         }
     }
-    let width = match course.stable {
+    let width = match desired.stable {
         None => usize::MAX,
-        Some(_) if has_proof => (course.wanted() as usize / 4).max(1),
+        Some(_) if has_proof => (desired.wanted() as usize / 4).max(1),
         Some(_) => 1,
     };
     outdated.sort_unstable();
@@ -112,7 +117,9 @@ pub(super) fn plan(
             plan.opens_gap = true;
         } else if !must_wait {
             plan.start.push(key.0);
-            plan.in_the_way.extend((!must_leave(members[&key].agent)).then_some(key));
+            if !must_leave(members[&key].agent) {
+                plan.in_the_way.push(key);
+            }
         }
     }
     plan

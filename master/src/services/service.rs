@@ -1,4 +1,4 @@
-//! One service: its versions, its instances, and how far it is from what it is meant to be.
+//! One service: its versions, its instances, and the steps that take it toward its desired state.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,22 +10,22 @@ use kaon_schema::message::{
 };
 use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Message, Supervision, limits};
 
-use super::holdings::{Holdings, Wish};
-use super::ports::{FixedPorts, Held};
-use super::rollout::{self, Key, Placed};
-use super::{Deed, tell};
-use crate::blobs::service::Catalog;
+use super::leases::{PlacementRequest, ServiceLeases};
+use super::ports::{FixedPorts, HeldPorts};
+use super::rollout::{self, InstanceKey, PlacedInstance};
+use super::{ServiceDecision, tell};
+use crate::auth::{User, UserId, Users};
 use crate::cluster::agent_table::AgentTable;
+use crate::mailbox::catalog::ImageCatalog;
 use crate::store::LoadedService;
-use crate::store::rows::{Course, Kind, Owner, ServicePart};
-use crate::users::{User, UserId, Users};
+use crate::store::rows::{DesiredService, OwnerName, RowKind, ServiceRow};
 
 /// How long a new instance waits for room beside the old one.
-const ROOM_PATIENCE: Duration = Duration::from_secs(2);
-/// And how long in its place, before the update halts.
-const GAP_PATIENCE: Duration = Duration::from_secs(10);
-/// How long a port is kept for the successor of an instance that has stopped. It outlasts the wait before a halt.
-const PORT_PATIENCE: Duration = Duration::from_secs(15);
+const ROOM_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long it then waits for room in the old one's place, before the update halts.
+const GAP_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a port is reserved for the successor of a stopped instance. It is longer than the wait before a halt.
+const PORT_TIMEOUT: Duration = Duration::from_secs(15);
 /// The most of a frame that a service's members may take.
 const MEMBERS_BYTES: usize = limits::FRAME_BYTES * 3 / 4;
 
@@ -41,12 +41,12 @@ pub(super) fn check(apply: &ApplyService) -> Result<&str, InvalidJob> {
     }
 }
 
-/// What a service steps in.
+/// What a service needs to know of the cluster for a step.
 #[derive(Clone, Copy)]
-pub(super) struct Surroundings<'a> {
-    /// Without this, it may have instances that it doesn't know of, and starts none.
-    pub is_surveyed: bool,
-    pub agent_table: &'a AgentTable,
+pub(super) struct StepContext<'a> {
+    /// False while agents may have instances that they haven't reported yet. The service then starts none.
+    pub has_all_reports: bool,
+    pub agents: &'a AgentTable,
     pub ports: &'a FixedPorts,
     pub now: Instant,
 }
@@ -59,24 +59,25 @@ struct PortWait {
     is_everywhere: bool,
 }
 
-pub(super) struct Service {
+pub(super) struct ManagedService {
     pub id: JobId,
     pub name: String,
-    course: Course,
-    /// Those that the course names.
+    desired: DesiredService,
+    /// The target version, and the last one that ran well.
     versions: BTreeMap<u32, ApplyService>,
-    members: BTreeMap<Key, Placed>,
+    members: BTreeMap<InstanceKey, PlacedInstance>,
     /// The last of each index to stop, which says where its logs are.
-    stopped: BTreeMap<u64, Placed>,
-    pub holdings: Holdings,
+    stopped: BTreeMap<u64, PlacedInstance>,
+    pub leases: ServiceLeases,
     /// How many instances lack a slot, and since when none has been found.
     unplaced: Option<(usize, Instant)>,
-    is_cramped: bool,
+    /// Whether instances have lacked a slot for `ROOM_TIMEOUT`.
+    lacks_room: bool,
     /// Whether an old instance was stopped ahead of its successor, and no slot has been found since.
     has_gap: bool,
     /// The ports that it keeps for the successors of instances that it has stopped, and until when. A service that
     /// waits for one would otherwise take it in the middle of an update or a move.
-    kept_ports: BTreeMap<(u32, AgentId), Instant>,
+    reserved_ports: BTreeMap<(u32, AgentId), Instant>,
     port_wait: Option<PortWait>,
     /// Whether it has an instance on an agent that is draining.
     pub would_move: bool,
@@ -84,90 +85,96 @@ pub(super) struct Service {
     pub due: Option<Instant>,
 }
 
-impl Service {
+impl ManagedService {
     /// It has no version until it is applied.
     pub fn new(id: JobId, name: String, owner: String) -> Self {
-        let (versions, members, stopped, holdings, unplaced, is_cramped, has_gap) = Default::default();
         Self {
             id,
             name,
-            course: Course { instances: 1, owner: Owner(owner), ..Course::default() },
-            versions,
-            members,
-            stopped,
-            holdings,
-            unplaced,
-            is_cramped,
-            has_gap,
-            kept_ports: BTreeMap::new(),
+            desired: DesiredService { instances: 1, owner: OwnerName(owner), ..DesiredService::default() },
+            versions: BTreeMap::new(),
+            members: BTreeMap::new(),
+            stopped: BTreeMap::new(),
+            leases: ServiceLeases::default(),
+            unplaced: None,
+            lacks_room: false,
+            has_gap: false,
+            reserved_ports: BTreeMap::new(),
             port_wait: None,
             would_move: false,
             due: None,
         }
     }
 
-    pub fn load(id: JobId, LoadedService { course, versions }: LoadedService) -> Option<Self> {
+    pub fn load(id: JobId, loaded: LoadedService) -> Option<Self> {
+        let (desired, versions) = (loaded.course, loaded.versions);
         let read = |number: u32| match kaon_schema::decode(versions.get(&number)?) {
             Ok(Message::ApplyService(apply)) if check(&apply).is_ok() => Some((number, apply)),
             _ => None,
         };
         let versions: BTreeMap<_, _> =
-            course.stable.into_iter().chain([course.target]).map(read).collect::<Option<_>>()?;
-        let name = check(&versions[&course.target]).ok()?.to_owned();
-        (course.instances <= limits::INSTANCES).then(|| Self {
-            course,
+            desired.stable.into_iter().chain([desired.target]).map(read).collect::<Option<_>>()?;
+        let name = check(&versions[&desired.target]).ok()?.to_owned();
+        (desired.instances <= limits::INSTANCES).then(|| Self {
+            desired,
             versions,
             ..Self::new(id, name, String::new())
         })
     }
 
     pub fn owner(&self) -> &str {
-        &self.course.owner.0
+        &self.desired.owner.0
     }
 
-    pub fn apply(&mut self, mut apply: ApplyService, now_us: u64, deeds: &mut Vec<Deed>) {
-        let instances = apply.instances.take().unwrap_or(self.course.instances);
-        let newest = self.versions.get(&self.course.target);
+    pub fn apply(&mut self, mut apply: ApplyService, now_us: u64, decisions: &mut Vec<ServiceDecision>) {
+        let instances = apply.instances.take().unwrap_or(self.desired.instances);
+        let newest = self.versions.get(&self.desired.target);
         let is_same =
-            newest.is_some_and(|it| *it == numbered(apply.clone(), self.course.target, made_us(it)));
-        let target = if is_same { self.course.target } else { self.add_version(apply, now_us, deeds) };
-        self.steer(Course { instances, is_stopped: false, target, halt: None, ..self.course.clone() }, deeds);
+            newest.is_some_and(|it| *it == numbered(apply.clone(), self.desired.target, made_us(it)));
+        let target = if is_same { self.desired.target } else { self.add_version(apply, now_us, decisions) };
+        self.set_desired(
+            DesiredService { instances, is_stopped: false, target, halt: None, ..self.desired.clone() },
+            decisions,
+        );
     }
 
     pub fn control(
         &mut self,
         control: &ControlService,
-        catalog: &Catalog,
+        catalog: &ImageCatalog,
         now_us: u64,
-        deeds: &mut Vec<Deed>,
+        decisions: &mut Vec<ServiceDecision>,
     ) {
-        let mut course = Course { is_stopped: false, ..self.course.clone() };
+        let mut desired = DesiredService { is_stopped: false, ..self.desired.clone() };
         match control.verb {
-            ServiceVerb::Scale => course.instances = control.instances,
-            ServiceVerb::Restart if control.version == course.target => {
-                let mut again = self.versions[&course.target].clone();
+            ServiceVerb::Scale => desired.instances = control.instances,
+            ServiceVerb::Restart if control.version == desired.target => {
+                let mut again = self.versions[&desired.target].clone();
                 catalog.pin(&mut again.template);
-                (course.target, course.halt) = (self.add_version(again, now_us, deeds), None);
+                desired.target = self.add_version(again, now_us, decisions);
+                desired.halt = None;
             }
             ServiceVerb::Restart => return,
-            ServiceVerb::Stop | ServiceVerb::Remove => course.is_stopped = true,
+            ServiceVerb::Stop | ServiceVerb::Remove => desired.is_stopped = true,
             ServiceVerb::Resume => {}
             ServiceVerb::EndRuns => {
                 let runs = BTreeMap::from_iter(control.runs.iter().map(|run| ((run.index, run.lease), run)));
                 let order = |(key, &run)| Some(tell(self.members.get(key)?.agent, EndRun::clone(run)));
-                return deeds.extend(runs.iter().filter_map(order));
+                return decisions.extend(runs.iter().filter_map(order));
             }
         }
-        self.steer(course, deeds);
+        self.set_desired(desired, decisions);
     }
 
-    pub fn remove(mut self, ports: &mut FixedPorts, deeds: &mut Vec<Deed>) {
+    pub fn remove(mut self, ports: &mut FixedPorts, decisions: &mut Vec<ServiceDecision>) {
         for (&(index, lease), member) in &self.members {
             ports.add_orphan(lease, index, member.agent, member.info.fixed_ports.clone());
         }
-        deeds.push(Deed::Write(Kind::Service.delete(&[self.id.0])));
-        Vec::from_iter(self.members.keys().copied()).into_iter().for_each(|key| self.stop(key, deeds));
-        self.holdings.close(deeds);
+        decisions.push(ServiceDecision::Write(RowKind::Service.delete(&[self.id.0])));
+        for key in Vec::from_iter(self.members.keys().copied()) {
+            self.stop(key, decisions);
+        }
+        self.leases.close(decisions);
     }
 
     pub fn on_instance(&mut self, agent: AgentId, mut info: Instance) {
@@ -175,31 +182,36 @@ impl Service {
         if info.state == InstanceState::Stopped {
             self.members.remove(&key);
             info.health = Health::Unknown;
-            self.stopped
-                .extend((key.0 < limits::INSTANCES.into()).then_some((key.0, Placed { agent, info })));
+            if key.0 < limits::INSTANCES.into() {
+                self.stopped.insert(key.0, PlacedInstance { agent, info });
+            }
             return;
         }
         if info.fixed_ports.is_empty() {
             // An agent of an older release doesn't say.
             info.fixed_ports = self.versions.get(&info.version).map(fixed_ports).unwrap_or_default();
         }
-        // It may have crossed the order to stop.
+        // The agent may have sent this before it got the order to stop.
         if self.members.get(&key).is_some_and(|known| known.agent == agent && known.is_stopping()) {
             info.state = InstanceState::Stopping;
         }
         let known = self.members.get(&key).filter(|known| known.info.restarts == info.restarts);
         info.since_us = known.map_or(0, |known| known.info.since_us);
-        self.members.insert(key, Placed { agent, info });
+        self.members.insert(key, PlacedInstance { agent, info });
     }
 
-    /// Gives a time to the runs that are new.
-    pub fn date_runs(&mut self, now_us: u64) {
-        self.members.values_mut().filter(|it| it.info.since_us == 0).for_each(|it| it.info.since_us = now_us);
+    /// Sets the start time of each instance that has started or restarted since the last call.
+    pub fn set_start_times(&mut self, now_us: u64) {
+        for member in self.members.values_mut().filter(|member| member.info.since_us == 0) {
+            member.info.since_us = now_us;
+        }
     }
 
     pub fn on_returned(&mut self, agent: AgentId, Returned { lease, indexes, .. }: &Returned) {
         for key in indexes.iter().map(|&index| (index, *lease)) {
-            self.members.extract_if(key..=key, |_, member| member.agent == agent).for_each(drop);
+            if self.members.get(&key).is_some_and(|member| member.agent == agent) {
+                self.members.remove(&key);
+            }
         }
     }
 
@@ -207,8 +219,8 @@ impl Service {
     pub fn on_agent_lost(&mut self, agent: AgentId) -> bool {
         let lost =
             Vec::from_iter(self.members.values().filter(|it| it.agent == agent).map(|it| it.info.clone()));
-        let kept_any = self.kept_ports.extract_if(.., |key, _| key.1 == agent).count() > 0;
-        let had_any = self.holdings.on_agent_lost(agent) || !lost.is_empty() || kept_any;
+        let kept_any = self.reserved_ports.extract_if(.., |key, _| key.1 == agent).count() > 0;
+        let had_any = self.leases.on_agent_lost(agent) || !lost.is_empty() || kept_any;
         for info in lost {
             let (state, message) = (InstanceState::Stopped, "its agent was lost".into());
             self.on_instance(agent, Instance { state, message, ports: Vec::new(), ..info });
@@ -217,61 +229,63 @@ impl Service {
     }
 
     /// The fixed ports of its instances, and those that it keeps.
-    pub fn held_ports(&self) -> Held {
+    pub fn held_ports(&self) -> HeldPorts {
         let used =
             self.members.values().flat_map(|it| it.info.fixed_ports.iter().map(|&port| (port, it.agent)));
-        used.chain(self.kept_ports.keys().copied()).collect()
+        used.chain(self.reserved_ports.keys().copied()).collect()
     }
 
     pub fn waits_for_port(&self) -> bool {
         self.port_wait.is_some()
     }
 
-    /// Moves toward its course, and says when it next has to.
+    /// Moves toward the desired state, and returns when it next needs a step.
     pub fn step(
         &mut self,
-        around @ Surroundings { is_surveyed, agent_table, now, .. }: Surroundings<'_>,
+        cx @ StepContext { has_all_reports, agents, now, .. }: StepContext<'_>,
         new_claim: &mut dyn FnMut() -> ClaimId,
-        deeds: &mut Vec<Deed>,
+        decisions: &mut Vec<ServiceDecision>,
     ) -> Option<Instant> {
-        self.leave_unfit_agents(agent_table, now, deeds);
-        self.leave_taken_ports(around.ports, deeds);
-        self.judge(deeds);
-        let version = self.course.current();
+        self.leave_unfit_agents(agents, now, decisions);
+        self.leave_taken_ports(cx.ports, decisions);
+        self.evaluate_update(decisions);
+        let version = self.desired.current();
         let description = &self.versions[&version];
         let ports = fixed_ports(description);
         // The old instance would keep a fixed port, or whole cores, from the new one.
         let stops_first = description.stops_first || description.template.exclusive || !ports.is_empty();
         let one_per_agent = description.one_per_agent || !ports.is_empty();
         let mut unable =
-            BTreeSet::from_iter(unable_agents(description, agent_table).into_iter().flatten().copied());
-        unable.extend(self.holdings.agents().filter(|&agent| agent_table.is_draining(agent)));
+            BTreeSet::from_iter(unable_agents(description, agents).into_iter().flatten().copied());
+        unable.extend(self.leases.agents().filter(|&agent| agents.is_draining(agent)));
         if description.one_per_agent {
             unable.extend(self.members.values().map(|member| member.agent));
         }
-        unable.extend(self.taken(&ports, around.ports).into_keys());
-        self.would_move = self.members.values().any(|member| agent_table.is_draining(member.agent));
-        let may_fit = agent_table.fitting(description.needs, &description.template.on) > 0;
+        unable.extend(self.taken(&ports, cx.ports).into_keys());
+        self.would_move = self.members.values().any(|member| agents.is_draining(member.agent));
+        let may_fit = agents.fitting(description.needs, &description.template.on) > 0;
         let (ignores_gaps, must_leave) =
-            (self.is_cramped && !self.has_gap, |agent| may_fit && agent_table.is_draining(agent));
-        let mut plan = rollout::plan(&self.course, &self.members, stops_first, ignores_gaps, must_leave);
-        self.has_gap |= plan.opens_gap && is_surveyed;
-        if !is_surveyed {
+            (self.lacks_room && !self.has_gap, |agent| may_fit && agents.is_draining(agent));
+        let mut plan = rollout::plan(&self.desired, &self.members, stops_first, ignores_gaps, must_leave);
+        self.has_gap |= plan.opens_gap && has_all_reports;
+        if !has_all_reports {
             plan.start.clear();
-            plan.stop.retain(|key| key.0 >= self.course.wanted());
+            plan.stop.retain(|key| key.0 >= self.desired.wanted());
         }
         for key in plan.stop {
-            let Placed { agent, info } = &self.members[&key];
-            if key.0 < self.course.wanted() && !agent_table.is_draining(*agent) {
-                self.kept_ports
-                    .extend(info.fixed_ports.iter().map(|&port| ((port, *agent), now + PORT_PATIENCE)));
+            let PlacedInstance { agent, info } = &self.members[&key];
+            if key.0 < self.desired.wanted() && !agents.is_draining(*agent) {
+                self.reserved_ports
+                    .extend(info.fixed_ports.iter().map(|&port| ((port, *agent), now + PORT_TIMEOUT)));
             }
-            self.stop(key, deeds);
+            self.stop(key, decisions);
         }
 
         let mut used = BTreeMap::<LeaseId, u32>::new();
-        self.members.keys().for_each(|key| *used.entry(key.1).or_default() += 1);
-        let mut wish = Wish {
+        for &(_, lease) in self.members.keys() {
+            *used.entry(lease).or_default() += 1;
+        }
+        let mut request = PlacementRequest {
             service: self.id,
             user: UserId::of(self.owner()),
             version,
@@ -280,95 +294,101 @@ impl Service {
             one_per_agent,
             unable,
         };
-        let placed = self.holdings.place(&mut wish, &mut used, deeds);
+        let placed = self.leases.place(&mut request, &mut used, decisions);
         for &(index, lease, agent) in &placed {
             let info = Instance {
                 service: self.id,
                 version,
                 lease,
                 index,
-                agent: agent_table.name(agent).into(),
+                agent: agents.name(agent).into(),
                 fixed_ports: ports.clone(),
                 ..Instance::default()
             };
-            self.members.insert((index, lease), Placed { agent, info });
-            // Any others stay kept, for the last good version, in case the update halts.
+            self.members.insert((index, lease), PlacedInstance { agent, info });
+            // Other ports stay reserved for the last good version, in case the update halts.
             for &port in &ports {
-                self.kept_ports.remove(&(port, agent));
+                self.reserved_ports.remove(&(port, agent));
             }
         }
         let mut moving = plan.stop_for_move;
-        if !moving.is_empty() && self.members.values().any(Placed::is_stopping) {
-            // Those are for the instances that are moving already.
-            wish.unable.extend(self.kept_ports.keys().map(|&(_, agent)| agent));
+        if !moving.is_empty() && self.members.values().any(PlacedInstance::is_stopping) {
+            // The reserved ports are for the instances that are moving already.
+            request.unable.extend(self.reserved_ports.keys().map(|&(_, agent)| agent));
         }
-        let destinations = self.holdings.idle_slots(&wish, &used);
+        let destinations = self.leases.idle_slots(&request, &used);
         let unready = moving.split_off(moving.len().min(destinations.len()));
         for &agent in destinations.iter().take(moving.len()) {
-            self.kept_ports.extend(ports.iter().map(|&port| ((port, agent), now + PORT_PATIENCE)));
+            self.reserved_ports.extend(ports.iter().map(|&port| ((port, agent), now + PORT_TIMEOUT)));
         }
-        wish.indexes.extend(unready.iter().map(|key| key.0).filter(|_| is_surveyed));
-        let forgiveness = self.holdings.settle(&wish, &used, new_claim, now, deeds);
+        request.indexes.extend(unready.iter().map(|key| key.0).filter(|_| has_all_reports));
+        let retry_agent_at = self.leases.settle(&request, &used, new_claim, now, decisions);
 
-        // What is stopping will leave room, and where no agent is large enough none can be made.
-        let unplaced = BTreeSet::from_iter(wish.indexes);
-        moving.into_iter().for_each(|key| self.stop(key, deeds));
-        self.renew_kept_ports(unplaced.is_empty(), now);
-        self.port_wait = if unplaced.is_empty() { None } else { self.explain_port_wait(&ports, around) };
-        let is_stuck = placed.is_empty() && !self.members.values().any(Placed::is_stopping);
+        // An instance that is stopping will leave room, so the wait for room doesn't count meanwhile.
+        let unplaced = BTreeSet::from_iter(request.indexes);
+        for key in moving {
+            self.stop(key, decisions);
+        }
+        self.renew_reserved_ports(unplaced.is_empty(), now);
+        self.port_wait = if unplaced.is_empty() { None } else { self.explain_port_wait(&ports, cx) };
+        let is_stuck = placed.is_empty() && !self.members.values().any(PlacedInstance::is_stopping);
         let since = self.unplaced.filter(|_| is_stuck).map_or(now, |(_, since)| since);
         self.unplaced = (!unplaced.is_empty()).then_some((unplaced.len(), since));
-        self.is_cramped = since + ROOM_PATIENCE <= now;
+        self.lacks_room = since + ROOM_TIMEOUT <= now;
         self.has_gap &= placed.is_empty() || plan.opens_gap;
-        if self.has_gap && self.course.is_updating() && since + GAP_PATIENCE <= now {
+        if self.has_gap && self.desired.is_updating() && since + GAP_TIMEOUT <= now {
             let cause = self.port_wait.as_ref().map(|it| format!(": {}", it.cause)).unwrap_or_default();
             let halt = Some(format!(
                 "there is no room for version {version}, even in an old instance's place{cause}"
             ));
-            self.steer(Course { halt, ..self.course.clone() }, deeds);
+            self.set_desired(DesiredService { halt, ..self.desired.clone() }, decisions);
             return Some(now);
         }
         let in_the_way = plan.in_the_way.into_iter().filter(|key| unplaced.contains(&key.0));
-        for key in Vec::from_iter(in_the_way.filter(|_| self.is_cramped && may_fit)) {
-            self.stop(key, deeds);
+        for key in Vec::from_iter(in_the_way.filter(|_| self.lacks_room && may_fit)) {
+            self.stop(key, decisions);
             self.has_gap = true;
         }
-        let next_look = self.unplaced.map(|_| if self.is_cramped { now } else { since } + ROOM_PATIENCE);
-        let kept_until = self.kept_ports.values().copied();
-        next_look.into_iter().chain(forgiveness).chain(kept_until).min()
+        let next_look = self.unplaced.map(|_| if self.lacks_room { now } else { since } + ROOM_TIMEOUT);
+        let kept_until = self.reserved_ports.values().copied();
+        next_look.into_iter().chain(retry_agent_at).chain(kept_until).min()
     }
 
-    /// Without its members.
+    /// Describes the service, without its instances.
     pub fn info(
         &self,
         caller: &User,
         users: &Users,
-        agent_table: &AgentTable,
-        is_unsurveyed: bool,
+        agents: &AgentTable,
+        awaits_reports: bool,
     ) -> ServiceInfo {
-        let (course, ApplyService { template, needs, one_per_agent, .. }) =
-            (&self.course, &self.versions[&self.course.current()]);
-        let state = match () {
-            () if course.is_stopped => ServiceState::Stopped,
-            () if course.halt.is_some() => ServiceState::Halted,
-            () if self.is_complete() => ServiceState::Running,
-            () if course.is_updating() => ServiceState::Updating,
-            () => ServiceState::Deploying,
+        let (desired, ApplyService { template, needs, one_per_agent, .. }) =
+            (&self.desired, &self.versions[&self.desired.current()]);
+        let state = if desired.is_stopped {
+            ServiceState::Stopped
+        } else if desired.halt.is_some() {
+            ServiceState::Halted
+        } else if self.is_complete() {
+            ServiceState::Running
+        } else if desired.is_updating() {
+            ServiceState::Updating
+        } else {
+            ServiceState::Deploying
         };
         let port_cause = self.port_wait.as_ref().map(|it| format!("; {}", it.cause)).unwrap_or_default();
-        let note = match (&course.halt, self.unplaced) {
-            _ if course.is_stopped => None,
+        let note = match (&desired.halt, self.unplaced) {
+            _ if desired.is_stopped => None,
             (None, _) if state == ServiceState::Running => self
                 .would_move
                 .then(|| format!("an instance stays on a draining agent until another has room for it{port_cause}")),
             (Some(halt), _) => Some(halt.clone()),
-            _ if is_unsurveyed => Some("the master has restarted, and waits for its agents to report".into()),
+            _ if awaits_reports => Some("the master has restarted, and waits for its agents to report".into()),
             (None, Some((count, _))) if self.port_wait.as_ref().is_some_and(|it| it.is_everywhere) => Some(
                 format!("no agent has the port free for {count} of its instances{port_cause}; start another agent, or free the port"),
             ),
             (None, unplaced) => {
-                agent_table.why_unfit("instance", *needs, &template.on).map(|it| it.message).or_else(|| {
-                    let (count, _) = unplaced.filter(|_| self.is_cramped)?;
+                agents.why_unfit("instance", *needs, &template.on).map(|it| it.message).or_else(|| {
+                    let (count, _) = unplaced.filter(|_| self.lacks_room)?;
                     let apart = if *one_per_agent { " and on an agent with no other" } else { "" };
                     let owner = users.named(self.owner()).filter(|owner| !owner.quota.is_unlimited());
                     let within = owner.map(|it| format!(", within {}'s quota of {}", it.info.name, it.quota));
@@ -383,15 +403,15 @@ impl Service {
         let version = |(&number, it): (&u32, &ApplyService)| ServiceVersion {
             number,
             made_us: made_us(it),
-            is_good: course.stable == Some(number),
+            is_good: desired.stable == Some(number),
             definition: if is_open_to_caller { it.definition.clone() } else { String::new() },
         };
         ServiceInfo {
             service: self.id,
             name: self.name.clone(),
             state,
-            version: course.target,
-            instances: course.wanted() as u32,
+            version: desired.target,
+            instances: desired.wanted() as u32,
             running: self.members.values().filter(|member| member.is_running()).count() as u32,
             needs: *needs,
             command: template.shown(),
@@ -404,10 +424,10 @@ impl Service {
         }
     }
 
-    pub fn members(&self, agent_table: &AgentTable) -> Vec<Instance> {
-        let has_successor = |it: &Placed| {
+    pub fn members(&self, agents: &AgentTable) -> Vec<Instance> {
+        let has_successor = |it: &PlacedInstance| {
             self.of_index(it.info.index)
-                .any(|later| later.info.agent == it.info.agent || agent_table.get(it.agent).is_none())
+                .any(|later| later.info.agent == it.info.agent || agents.get(it.agent).is_none())
         };
         let mut members = Vec::from_iter(
             self.stopped.values().filter(|it| !has_successor(it)).chain(self.members.values()),
@@ -421,23 +441,23 @@ impl Service {
         members.into_iter().map(|member| member.info.clone()).take_while(fits).collect()
     }
 
-    /// Whether it has what it is meant to have, and nothing else but what is stopping.
+    /// Whether each index has one running instance of the target version, and any other instance is stopping.
     fn is_complete(&self) -> bool {
         let mut live = self.members.values().filter(|member| !member.is_stopping());
-        let is_right = |it: &Placed, index| {
-            it.is_running() && (it.info.index, it.info.version) == (index, self.course.target)
+        let is_right = |it: &PlacedInstance, index| {
+            it.is_running() && (it.info.index, it.info.version) == (index, self.desired.target)
         };
-        (0..self.course.wanted()).all(|index| live.next().is_some_and(|it| is_right(it, index)))
+        (0..self.desired.wanted()).all(|index| live.next().is_some_and(|it| is_right(it, index)))
             && live.next().is_none()
     }
 
     /// Whether it is complete but for the instances that there is no room for.
     fn has_replaced_all(&self) -> bool {
         let mut live = self.members.values().filter(|member| !member.is_stopping()).peekable();
-        let may_be_short = self.is_cramped && !self.has_gap;
+        let may_be_short = self.lacks_room && !self.has_gap;
         live.peek().is_some()
             && (self.is_complete()
-                || (may_be_short && live.all(|it| it.is_running() && it.info.version == self.course.target)))
+                || (may_be_short && live.all(|it| it.is_running() && it.info.version == self.desired.target)))
     }
 
     /// The ids of the imported images of its versions.
@@ -445,7 +465,7 @@ impl Service {
         self.versions.values().filter_map(|version| Some(&*version.template.container.as_ref()?.pinned))
     }
 
-    fn of_index(&self, index: u64) -> impl Iterator<Item = &Placed> {
+    fn of_index(&self, index: u64) -> impl Iterator<Item = &PlacedInstance> {
         self.members.range((index, LeaseId(0))..=(index, LeaseId(u64::MAX))).map(|(_, member)| member)
     }
 
@@ -460,14 +480,14 @@ impl Service {
         taken
     }
 
-    fn explain_port_wait(&self, ports: &[u32], around: Surroundings<'_>) -> Option<PortWait> {
-        let (agent_table, description) = (around.agent_table, &self.versions[&self.course.current()]);
+    fn explain_port_wait(&self, ports: &[u32], cx: StepContext<'_>) -> Option<PortWait> {
+        let (agents, description) = (cx.agents, &self.versions[&self.desired.current()]);
         let suits = |info: &AgentInfo| {
             info.resources.covers(description.needs) && info.meets(&description.template.on)
         };
-        let mut taken = self.taken(ports, around.ports);
+        let mut taken = self.taken(ports, cx.ports);
         taken.retain(|&agent, _| {
-            !agent_table.is_draining(agent) && agent_table.get(agent).is_some_and(|it| suits(&it.info))
+            !agents.is_draining(agent) && agents.get(agent).is_some_and(|it| suits(&it.info))
         });
         let (&agent, &(port, holder)) =
             taken.iter().min_by_key(|(_, (_, holder))| *holder == Some(&self.name))?;
@@ -482,124 +502,134 @@ impl Service {
             count => format!(", and is taken on {count} other agents"),
         };
         Some(PortWait {
-            cause: format!("port {port} is held by {holder} on {}{elsewhere}", agent_table.name(agent)),
-            is_everywhere: taken.len() >= agent_table.fitting(description.needs, &description.template.on),
+            cause: format!("port {port} is held by {holder} on {}{elsewhere}", agents.name(agent)),
+            is_everywhere: taken.len() >= agents.fitting(description.needs, &description.template.on),
         })
     }
 
-    /// Their time runs from when the last instance has stopped.
-    fn renew_kept_ports(&mut self, has_placed_all: bool, now: Instant) {
-        if self.course.wanted() == 0 {
-            self.kept_ports.clear();
+    /// Extends or drops the reserved ports. Their timeout runs only once no instance is starting or stopping.
+    fn renew_reserved_ports(&mut self, has_placed_all: bool, now: Instant) {
+        if self.desired.wanted() == 0 {
+            self.reserved_ports.clear();
         } else if self.members.values().any(|it| it.is_stopping() || it.info.state == InstanceState::Starting)
         {
-            self.kept_ports.values_mut().for_each(|until| *until = now + PORT_PATIENCE);
+            for until in self.reserved_ports.values_mut() {
+                *until = now + PORT_TIMEOUT;
+            }
         } else {
-            self.kept_ports.retain(|_, until| !has_placed_all && now < *until);
+            self.reserved_ports.retain(|_, until| !has_placed_all && now < *until);
         }
     }
 
     /// Stops an instance that keeps failing beside another holder of its port, as an older master may have left it.
-    fn leave_taken_ports(&mut self, all: &FixedPorts, deeds: &mut Vec<Deed>) {
+    fn leave_taken_ports(&mut self, all: &FixedPorts, decisions: &mut Vec<ServiceDecision>) {
         let is_failing =
-            |it: &Placed| it.info.state == InstanceState::Backoff && !it.info.fixed_ports.is_empty();
+            |it: &PlacedInstance| it.info.state == InstanceState::Backoff && !it.info.fixed_ports.is_empty();
         for key in Vec::from_iter(self.members.iter().filter(|(_, it)| is_failing(it)).map(|(&key, _)| key)) {
-            let Placed { agent, info } = &self.members[&key];
-            let shares_port = |(other_key, other): (&Key, &Placed)| {
+            let PlacedInstance { agent, info } = &self.members[&key];
+            let shares_port = |(other_key, other): (&InstanceKey, &PlacedInstance)| {
                 (other.agent == *agent && *other_key != key && !other.is_stopping())
                     && other.info.fixed_ports.iter().any(|port| info.fixed_ports.contains(port))
             };
             if self.members.iter().any(shares_port)
                 || all.taken(&info.fixed_ports, self.id).contains_key(agent)
             {
-                self.stop(key, deeds);
+                self.stop(key, decisions);
             }
         }
     }
 
-    fn leave_unfit_agents(&mut self, agent_table: &AgentTable, now: Instant, deeds: &mut Vec<Deed>) {
-        let version = self.course.current();
-        let is_stuck = |it: &Placed| {
+    fn leave_unfit_agents(
+        &mut self,
+        agents: &AgentTable,
+        now: Instant,
+        decisions: &mut Vec<ServiceDecision>,
+    ) {
+        let version = self.desired.current();
+        let is_stuck = |it: &PlacedInstance| {
             it.info.cant_start && it.info.version == version && it.info.state == InstanceState::Backoff
         };
         let stuck = self.members.iter().filter(|(_, it)| is_stuck(it)).map(|(&key, it)| (key, it.agent));
         for (key, agent) in Vec::from_iter(stuck) {
             let description = &self.versions[&version];
-            let unable = unable_agents(description, agent_table);
-            let fitting = agent_table.fitting(description.needs, &description.template.on);
+            let unable = unable_agents(description, agents);
+            let fitting = agents.fitting(description.needs, &description.template.on);
             let fitting = fitting.saturating_sub(unable.map_or(0, BTreeSet::len));
-            if unable.is_some_and(|it| it.contains(&agent))
-                || self.holdings.avoid(version, agent, fitting, now)
+            if unable.is_some_and(|it| it.contains(&agent)) || self.leases.avoid(version, agent, fitting, now)
             {
-                self.stop(key, deeds);
+                self.stop(key, decisions);
             }
         }
     }
 
-    /// Notes that the newest version has proved good, or bad.
-    fn judge(&mut self, deeds: &mut Vec<Deed>) {
-        let mut course = self.course.clone();
+    /// Marks the target version as stable once it runs, or halts the update if one of its instances fails.
+    fn evaluate_update(&mut self, decisions: &mut Vec<ServiceDecision>) {
+        let mut desired = self.desired.clone();
         let mut newest =
-            self.members.values().filter(|it| it.info.version == course.target && !it.is_stopping());
-        let has_failed = |it: &&Placed| it.info.state == InstanceState::Backoff || it.info.restarts > 0;
-        if course.stable.is_none() {
-            course.stable = newest.any(Placed::is_running).then_some(course.target);
-        } else if course.is_updating() && !course.is_stopped {
+            self.members.values().filter(|it| it.info.version == desired.target && !it.is_stopping());
+        let has_failed =
+            |it: &&PlacedInstance| it.info.state == InstanceState::Backoff || it.info.restarts > 0;
+        if desired.stable.is_none() {
+            desired.stable = newest.any(PlacedInstance::is_running).then_some(desired.target);
+        } else if desired.is_updating() && !desired.is_stopped {
             match newest.find(has_failed) {
-                Some(Placed { info: Instance { index, agent, message, .. }, .. }) => {
-                    course.halt = Some(format!(
+                Some(PlacedInstance { info: Instance { index, agent, message, .. }, .. }) => {
+                    desired.halt = Some(format!(
                         "instance {index} of version {} failed on {agent}: {message}",
-                        course.target
+                        desired.target
                     ));
                 }
-                None if self.has_replaced_all() => course.stable = Some(course.target),
+                None if self.has_replaced_all() => desired.stable = Some(desired.target),
                 None => {}
             }
         }
-        self.steer(course, deeds);
+        self.set_desired(desired, decisions);
     }
 
-    fn stop(&mut self, key: Key, deeds: &mut Vec<Deed>) {
+    fn stop(&mut self, key: InstanceKey, decisions: &mut Vec<ServiceDecision>) {
         if let Some(member) = self.members.get_mut(&key).filter(|member| !member.is_stopping()) {
             member.info.state = InstanceState::Stopping;
-            deeds.push(tell(member.agent, Kill { lease: key.1, gently: true, index: Some(key.0) }));
+            decisions.push(tell(member.agent, Kill { lease: key.1, gently: true, index: Some(key.0) }));
         }
     }
 
-    fn add_version(&mut self, apply: ApplyService, now_us: u64, deeds: &mut Vec<Deed>) -> u32 {
-        let number = self.course.target.saturating_add(1);
+    fn add_version(&mut self, apply: ApplyService, now_us: u64, decisions: &mut Vec<ServiceDecision>) -> u32 {
+        let number = self.desired.target.saturating_add(1);
         // Marathon's API names a version by its millisecond.
         let earliest_us = self.versions.values().map(|it| made_us(it).saturating_add(1000)).max();
         let version = numbered(apply, number, now_us.max(earliest_us.unwrap_or(0)));
         let frame = kaon_schema::encode(&version.clone().into());
-        deeds.push(Deed::Write(Kind::Service.put(&[self.id.0, number.into()], &ServicePart::Version(frame))));
+        decisions.push(ServiceDecision::Write(
+            RowKind::Service.put(&[self.id.0, number.into()], &ServiceRow::Version(frame)),
+        ));
         self.versions.insert(number, version);
         number
     }
 
-    fn steer(&mut self, course: Course, deeds: &mut Vec<Deed>) {
-        if course != self.course {
-            if course.current() != self.course.current() {
-                (self.unplaced, self.is_cramped) = (None, false);
+    fn set_desired(&mut self, desired: DesiredService, decisions: &mut Vec<ServiceDecision>) {
+        if desired != self.desired {
+            if desired.current() != self.desired.current() {
+                self.unplaced = None;
+                self.lacks_room = false;
             }
             let unnamed = self
                 .versions
-                .extract_if(.., |&number, _| number != course.target && Some(number) != course.stable);
-            deeds.extend(
-                unnamed.map(|(number, _)| Deed::Write(Kind::Service.delete(&[self.id.0, number.into()]))),
-            );
-            deeds.push(Deed::Write(Kind::Service.put(&[self.id.0, 0], &ServicePart::Course(course.clone()))));
-            self.course = course;
+                .extract_if(.., |&number, _| number != desired.target && Some(number) != desired.stable);
+            decisions.extend(unnamed.map(|(number, _)| {
+                ServiceDecision::Write(RowKind::Service.delete(&[self.id.0, number.into()]))
+            }));
+            decisions.push(ServiceDecision::Write(
+                RowKind::Service.put(&[self.id.0, 0], &ServiceRow::Course(desired.clone())),
+            ));
+            self.desired = desired;
         }
     }
 }
 
-/// Those that run no containers, for a version that has one. If that is all of them, they may say so themselves.
-fn unable_agents<'a>(
-    description: &ApplyService,
-    agent_table: &'a AgentTable,
-) -> Option<&'a BTreeSet<AgentId>> {
-    description.template.container.as_ref().and(agent_table.odd_ones_without_containers())
+/// The agents that can't run this version's container. If no agent can, they are tried anyway, and report the
+/// error.
+fn unable_agents<'a>(description: &ApplyService, agents: &'a AgentTable) -> Option<&'a BTreeSet<AgentId>> {
+    description.template.container.as_ref().and(agents.agents_without_containers())
 }
 
 fn fixed_ports(version: &ApplyService) -> Vec<u32> {
@@ -611,9 +641,9 @@ fn made_us(version: &ApplyService) -> u64 {
 }
 
 fn numbered(mut apply: ApplyService, version: u32, made_us: u64) -> ApplyService {
-    Arc::make_mut(&mut apply.template)
-        .service
-        .iter_mut()
-        .for_each(|supervision| (supervision.version, supervision.made_us) = (version, made_us));
+    if let Some(supervision) = &mut Arc::make_mut(&mut apply.template).service {
+        supervision.version = version;
+        supervision.made_us = made_us;
+    }
     apply
 }

@@ -4,34 +4,34 @@ use kaon_schema::message::{Instance, InstanceState};
 use kaon_schema::{AgentId, LeaseId};
 use proptest::prelude::*;
 
-use super::rollout::{Key, Placed, plan};
-use crate::store::rows::Course;
+use super::rollout::{InstanceKey, PlacedInstance, plan};
+use crate::store::rows::DesiredService;
 
 /// A service's members, and agents that do as they are told when a test lets them.
 #[derive(Default)]
-struct World {
-    course: Course,
+struct RolloutFixture {
+    desired: DesiredService,
     stops_first: bool,
-    members: BTreeMap<Key, Placed>,
+    members: BTreeMap<InstanceKey, PlacedInstance>,
     leases: u64,
     /// Where new instances go. Those before it are draining.
     agent: u64,
 }
 
-impl World {
+impl RolloutFixture {
     fn running(instances: u32, stops_first: bool) -> Self {
-        let mut world = Self {
-            course: Course { instances, target: 1, ..Course::default() },
+        let mut fixture = Self {
+            desired: DesiredService { instances, target: 1, ..DesiredService::default() },
             stops_first,
             ..Self::default()
         };
-        world.converge();
-        (world.course.stable, world.course.target) = (Some(1), 2);
-        world
+        fixture.converge();
+        (fixture.desired.stable, fixture.desired.target) = (Some(1), 2);
+        fixture
     }
 
     fn step(&mut self) {
-        let plan = plan(&self.course, &self.members, self.stops_first, false, |agent| agent.0 < self.agent);
+        let plan = plan(&self.desired, &self.members, self.stops_first, false, |agent| agent.0 < self.agent);
         plan.stop
             .iter()
             .chain(&plan.stop_for_move)
@@ -41,10 +41,10 @@ impl World {
             let info = Instance {
                 index,
                 lease: LeaseId(self.leases),
-                version: self.course.current(),
+                version: self.desired.current(),
                 ..Instance::default()
             };
-            self.members.insert((index, info.lease), Placed { agent: AgentId(self.agent), info });
+            self.members.insert((index, info.lease), PlacedInstance { agent: AgentId(self.agent), info });
         }
     }
 
@@ -64,7 +64,7 @@ impl World {
         assert!((0..1000).any(|_| (self.step(), !self.advance(0)).1), "it never comes to rest");
     }
 
-    fn count(&self, is_it: impl Fn(&Placed) -> bool) -> u32 {
+    fn count(&self, is_it: impl Fn(&PlacedInstance) -> bool) -> u32 {
         self.members.values().filter(|it| is_it(it)).count() as u32
     }
 }
@@ -76,17 +76,17 @@ proptest! {
         stops_first: bool,
         choices in prop::collection::vec(0..100usize, 0..80),
     ) {
-        let (mut world, quarter) = (World::running(instances, stops_first), (instances / 4).max(1));
+        let (mut fixture, quarter) = (RolloutFixture::running(instances, stops_first), (instances / 4).max(1));
         for choice in choices {
-            world.step();
-            let (running, live) = (world.count(Placed::is_running), world.count(|it| !it.is_stopping()));
+            fixture.step();
+            let (running, live) = (fixture.count(PlacedInstance::is_running), fixture.count(|it| !it.is_stopping()));
             prop_assert!(running + quarter * u32::from(stops_first) >= instances && live <= instances + quarter);
-            prop_assert!(!stops_first || world.members.len() as u32 <= instances);
-            prop_assert!(world.count(|it| it.info.version == 2) <= 1 || world.count(|it| it.info.version == 2 && it.is_running()) > 0);
-            world.advance(choice);
+            prop_assert!(!stops_first || fixture.members.len() as u32 <= instances);
+            prop_assert!(fixture.count(|it| it.info.version == 2) <= 1 || fixture.count(|it| it.info.version == 2 && it.is_running()) > 0);
+            fixture.advance(choice);
         }
-        world.converge();
-        let members = Vec::from_iter(world.members.values().map(|it| (it.info.index, it.info.version)));
+        fixture.converge();
+        let members = Vec::from_iter(fixture.members.values().map(|it| (it.info.index, it.info.version)));
         prop_assert_eq!(members, Vec::from_iter((0..instances.into()).map(|index| (index, 2))));
     }
 
@@ -95,21 +95,21 @@ proptest! {
         stops_first: bool,
         steps in prop::collection::vec((0..8u8, 0..12usize), 0..60),
     ) {
-        let mut world = World::running(6, stops_first);
+        let mut fixture = RolloutFixture::running(6, stops_first);
         for (kind, number) in steps {
             match kind {
-                0 => world.course.halt = Some(String::new()),
-                1 => (world.course.target, world.course.halt) = (world.course.target + 1, None),
-                2 => world.course.instances = number as u32,
-                3 => world.members.retain(|key, _| key.1.0 % 12 != number as u64),
-                4 => world.agent += 1,
-                _ => _ = world.advance(number),
+                0 => fixture.desired.halt = Some(String::new()),
+                1 => (fixture.desired.target, fixture.desired.halt) = (fixture.desired.target + 1, None),
+                2 => fixture.desired.instances = number as u32,
+                3 => fixture.members.retain(|key, _| key.1.0 % 12 != number as u64),
+                4 => fixture.agent += 1,
+                _ => _ = fixture.advance(number),
             }
-            world.step();
+            fixture.step();
         }
-        world.converge();
-        let indexes = Vec::from_iter(world.members.keys().map(|key| key.0));
-        prop_assert_eq!(indexes, Vec::from_iter(0..world.course.wanted()));
-        prop_assert_eq!(world.count(|it| it.agent.0 < world.agent), 0);
+        fixture.converge();
+        let indexes = Vec::from_iter(fixture.members.keys().map(|key| key.0));
+        prop_assert_eq!(indexes, Vec::from_iter(0..fixture.desired.wanted()));
+        prop_assert_eq!(fixture.count(|it| it.agent.0 < fixture.agent), 0);
     }
 }

@@ -331,7 +331,7 @@ pub fn serve(
         keep_jobs: Duration::MAX,
         keep_output_bytes: 99,
         clock: (void.now, 0),
-        mesos: None,
+        gateway: None,
     };
     let Ok(mut parts) = Parts::new(
         &settings,

@@ -44,7 +44,7 @@ impl SimMaster {
             keep_jobs: Duration::MAX,
             keep_output_bytes: u64::MAX,
             clock,
-            mesos: None,
+            gateway: None,
         };
         let parts = disk.open(epoch).and_then(|(store, segment_store)| {
             Parts::new(&settings, UserPolicy::default(), store, segment_store, post.clone())

@@ -1,0 +1,47 @@
+//! Does on other threads what would hold up the shard: parsing large calls, and rendering pages.
+
+use http::{Response, StatusCode};
+use kaon_master::MasterMail;
+use kaon_mesos::scheduler::Call;
+use kaon_mesos::snapshot::{Pages, Visit};
+use kaon_mesos::transport::Refusal;
+use kaon_runtime::{BlockingPool, ConnId, Sender};
+
+use crate::auth::MesosCaller;
+
+const THREADS: usize = 3;
+const MAX_QUEUED: usize = 64;
+
+/// What comes back to the shard.
+pub(crate) enum WorkResult {
+    Call(MesosCaller, Box<Result<Call, Refusal>>),
+    Page(Response<Vec<u8>>),
+}
+
+pub(crate) struct BackgroundWork {
+    pool: BlockingPool,
+    pages: Pages,
+    shard: Sender<MasterMail>,
+}
+
+impl BackgroundWork {
+    pub fn new(pages: Pages, shard: Sender<MasterMail>) -> Self {
+        Self { pool: BlockingPool::new("mesos", THREADS, MAX_QUEUED), pages, shard }
+    }
+
+    pub fn parse_call(&self, conn: ConnId, caller: MesosCaller, body: Vec<u8>) -> Result<(), Refusal> {
+        self.spawn(conn, move || WorkResult::Call(caller, Box::new(Call::parse(&body))))
+    }
+
+    pub fn render_page(&self, conn: ConnId, request: Visit) -> Result<(), Refusal> {
+        let pages = self.pages.clone();
+        self.spawn(conn, move || WorkResult::Page(pages(&request)))
+    }
+
+    fn spawn(&self, conn: ConnId, work: impl FnOnce() -> WorkResult + Send + 'static) -> Result<(), Refusal> {
+        let mut shard = self.shard.clone();
+        let spawned =
+            self.pool.spawn(move || shard.send_blocking(MasterMail::for_gateway(conn, Box::new(work()))));
+        spawned.map_err(|full| Refusal(StatusCode::SERVICE_UNAVAILABLE, full.to_string()))
+    }
+}

@@ -1,0 +1,500 @@
+//! One framework: what its calls do, and what it is told of its agents.
+
+use std::collections::btree_map::Entry;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+use kaon_mesos::notes::{self, Facts, Key, Launch, Order, Update};
+use kaon_mesos::scheduler::{self, Allocation, Body, Event, Failure, FromExecutor, TaskRef, ToExecutor};
+use kaon_mesos::snapshot::Activity;
+use kaon_mesos::transport::Refusal;
+use kaon_mesos::{Bag, Id, Parsed, Raw, Reason, State, TaskInfo};
+use kaon_runtime::Io;
+use kaon_schema::{AgentId, ClaimId};
+
+use crate::context::FrameworkContext;
+use crate::offers::{AgentContention, OfferPool, OpenOffer};
+use crate::reconcile::Reconciliation;
+use crate::stream::{BACKLOG_BYTES, BACKLOG_PAUSE, EventStream, StatusFromMaster};
+use crate::tasks::{FrameworkExecutors, FrameworkTasks, TaskPlace, acknowledge};
+use crate::teardown::Teardown;
+
+/// This includes ended tasks whose last update has not been acknowledged.
+const MAX_TASKS: usize = 1_000_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum FrameworkLifecycle {
+    Subscribed,
+    /// It has disconnected, and is torn down at this time unless it subscribes again.
+    AwayUntil(Instant),
+    /// It goes once its tasks and executors have ended.
+    TornDown,
+}
+
+pub(crate) struct ActiveFramework {
+    pub description: Arc<notes::Framework>,
+    pub lifecycle: FrameworkLifecycle,
+    pub stream: EventStream,
+    pub offers: OfferPool,
+    tasks: FrameworkTasks,
+    executors: FrameworkExecutors,
+    reconciliation: Reconciliation,
+    teardown: Option<Teardown>,
+    registered: f64,
+}
+
+impl ActiveFramework {
+    pub fn new(
+        description: Arc<notes::Framework>,
+        claims: [ClaimId; 2],
+        lifecycle: FrameworkLifecycle,
+        registered: f64,
+    ) -> Self {
+        let mut stream = EventStream::default();
+        stream.is_partition_aware = description.info.fields.is_partition_aware();
+        Self {
+            description,
+            lifecycle,
+            stream,
+            offers: OfferPool::new(claims),
+            tasks: FrameworkTasks::default(),
+            executors: FrameworkExecutors::new(),
+            reconciliation: Reconciliation::default(),
+            teardown: None,
+            registered,
+        }
+    }
+
+    /// Its stream must be open.
+    pub fn on_subscribed(
+        &mut self,
+        description: Arc<notes::Framework>,
+        is_suppressed: bool,
+        cx: &mut FrameworkContext<'_>,
+    ) {
+        let info = &description.info.fields;
+        self.offers.takes_revocable = info.is_able("REVOCABLE_RESOURCES");
+        self.offers.takes_gpus = info.is_able("GPU_RESOURCES");
+        self.offers.is_wanted = !is_suppressed;
+        self.stream.is_partition_aware = info.is_partition_aware();
+        self.description = description;
+        self.lifecycle = FrameworkLifecycle::Subscribed;
+        self.offers.revive(cx);
+        self.tasks.resend_all(cx.now);
+    }
+
+    /// Its stream must be closed.
+    pub fn on_left(&mut self, cx: &mut FrameworkContext<'_>) {
+        self.lifecycle =
+            FrameworkLifecycle::AwayUntil(cx.now + self.description.info.fields.failover_timeout());
+        self.offers.is_wanted = false;
+        self.reconciliation = Reconciliation::default();
+        self.offers.withdraw(|_| true, cx);
+    }
+
+    /// As [`Self::on_left`].
+    pub fn tear_down(&mut self, cx: &mut FrameworkContext<'_>) {
+        self.on_left(cx);
+        self.lifecycle = FrameworkLifecycle::TornDown;
+        self.teardown = Some(Teardown::WHOLE);
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.lifecycle == FrameworkLifecycle::TornDown
+            && self.tasks.all.is_empty()
+            && self.executors.is_empty()
+    }
+
+    /// For any call but those that begin or end its stream.
+    pub fn on_call(&mut self, call: Body, io: &Io, cx: &mut FrameworkContext<'_>) -> Result<(), Refusal> {
+        let (framework, mut has_room) = (self.key().clone(), true);
+        match call {
+            Body::Accept { offers, tasks, refusal } => self.accept(&offers, tasks, refusal, io, cx),
+            Body::Suppress => self.offers.is_wanted = false,
+            Body::Revive => {
+                self.offers.is_wanted = true;
+                self.offers.revive(cx);
+            }
+            Body::Kill(task) => {
+                match self.tasks.all.get(&task.task_id).is_some_and(|it| it.shown.state < State::Unreachable)
+                {
+                    true => self.kill(task, cx),
+                    false => has_room = self.reconciliation.ask(vec![task], true, cx.now),
+                }
+            }
+            Body::Reconcile(tasks) => has_room = self.reconciliation.ask(tasks, false, cx.now),
+            Body::Acknowledge(scheduler::Acknowledge { task_id: task, uuid }) => {
+                if let Some(agent) = self.tasks.acknowledge(&task, &uuid, &mut self.stream, cx.now) {
+                    cx.agents.order(agent, Order::Acknowledge { framework, task, uuid });
+                }
+            }
+            Body::Message(ToExecutor { agent_id, executor_id: executor, data }) => {
+                let agent = cx.agents.find(&agent_id).filter(|&agent| cx.backlog(agent, io) < BACKLOG_BYTES);
+                if let Some((agent, data)) = agent.zip(data) {
+                    cx.agents.order(agent, Order::Message { framework, executor, data });
+                }
+            }
+            Body::Shutdown(ToExecutor { agent_id, executor_id: executor, .. }) => {
+                if let Some(agent) = cx.agents.find(&agent_id) {
+                    cx.agents.order(agent, Order::Shutdown { framework, executor });
+                }
+            }
+            Body::Request | Body::Subscribe(_) | Body::Teardown => {}
+        }
+        let too_many = || {
+            Refusal(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "too many tasks wait to be reconciled; read the answers first".into(),
+            )
+        };
+        has_room.then_some(()).ok_or_else(too_many)
+    }
+
+    /// Whether the tasks that a reconnected agent reports are still wanted. A framework that isn't partition-aware was
+    /// told that they are lost.
+    pub fn wants_back(&self, agent: &Id, cx: &FrameworkContext<'_>) -> bool {
+        self.lifecycle != FrameworkLifecycle::TornDown
+            && (self.stream.is_partition_aware || !cx.agents.was_lost(agent))
+    }
+
+    /// Adopts a task, or an executor if `state` is `None`. Returns false if a task of that id is running already.
+    pub fn adopt(
+        &mut self,
+        agent: AgentId,
+        facts: Arc<Facts>,
+        state: Option<State>,
+        cx: &mut FrameworkContext<'_>,
+    ) -> bool {
+        let (place, Some(host)) = (TaskPlace { agent, is_leased: false }, cx.agents.all.get_mut(&agent))
+        else {
+            return false;
+        };
+        let old = self.tasks.all.get(&facts.id).map(|task| task.shown.state).filter(|_| state.is_some());
+        if old.is_some_and(|old| old != State::Unreachable) {
+            return false;
+        }
+        if !state.is_some_and(State::is_final) {
+            host.taken += &facts.needs;
+        }
+        let Some(state) = state else {
+            return self.executors.insert((agent, facts.id.clone()), (facts, place)).is_none();
+        };
+        if old.is_some() && !state.is_final() {
+            let (task, agent, reason) = (&facts.id, Some(&host.id), Reason::Reconciliation);
+            self.stream
+                .tell(StatusFromMaster { task, agent, state, reason, message: "its agent is back" }, cx.time);
+        }
+        self.tasks.add(facts, (host.id.clone(), place), state, cx.time);
+        true
+    }
+
+    /// An agent has reported all of its tasks, so any other task that was on it is gone.
+    pub fn on_agent_ready(&mut self, name: &str, cx: &mut FrameworkContext<'_>) {
+        let was_there = |agent: &Id| agent.value.rsplit_once("-S").is_some_and(|(it, _)| it == name);
+        let id_prefix = format!("{name}-S");
+        let missed = self.tasks.on_agents(&id_prefix).map(|task| &task.shown);
+        let gone = missed.filter(|task| task.state == State::Unreachable && was_there(&task.agent));
+        for id in Vec::from_iter(gone.map(|task| task.facts.id.clone())) {
+            self.declare(&id, State::Gone, Reason::AgentRestarted, "its agent has come back without it", cx);
+        }
+    }
+
+    pub fn on_update(&mut self, agent: AgentId, update: Arc<Update>, cx: &mut FrameworkContext<'_>) {
+        let Some(task) = self.tasks.all.get(&update.task).filter(|task| task.place.agent == agent) else {
+            return acknowledge(self.key(), agent, &update, cx);
+        };
+        if update.state.is_final() && !task.shown.state.is_final() {
+            *cx.ended.entry(update.state).or_default() += 1;
+            free(&mut self.offers, &task.shown.facts, task.place, cx);
+        }
+        if self.lifecycle != FrameworkLifecycle::TornDown {
+            return self.tasks.on_update(update, &mut self.stream, (cx.now, cx.time));
+        }
+        // This stands for its earlier updates too.
+        acknowledge(self.key(), agent, &update, cx);
+        if update.state.is_final() {
+            self.tasks.complete(&update.task, update.state);
+        }
+    }
+
+    /// Drops the message if the scheduler is behind. Mesos doesn't promise to deliver messages.
+    pub fn on_message(&mut self, agent_id: &Id, executor_id: &Id, data: &Raw) {
+        if !self.stream.is_behind() {
+            self.stream.send(&Event::Message { message: FromExecutor { agent_id, executor_id, data } });
+        }
+    }
+
+    pub fn on_executor_ended(
+        &mut self,
+        (agent, agent_id): (AgentId, &Id),
+        (id, serial): (Id, u64),
+        status: i32,
+        cx: &mut FrameworkContext<'_>,
+    ) {
+        let Entry::Occupied(known) = self.executors.entry((agent, id)) else { return };
+        // An executor that wasn't adopted may end after a new one of the same id has been launched.
+        if known.get().0.serial != serial {
+            return;
+        }
+        let (facts, place) = known.remove();
+        free(&mut self.offers, &facts, place, cx);
+        self.stream.send(&Event::Failure {
+            failure: Failure { agent_id, executor_id: Some(&facts.id), status: Some(status) },
+        });
+    }
+
+    pub fn on_agent_lost(&mut self, (agent, agent_id): (AgentId, &Id), cx: &mut FrameworkContext<'_>) {
+        self.rescind(agent, |_| true, cx);
+        self.offers.on_agent_lost(agent, cx);
+        for executor in executors_on(&self.executors, agent) {
+            self.executors.remove(&(agent, executor));
+        }
+        let there = self.tasks.on_agents(&agent_id.value).filter(|task| task.place.agent == agent);
+        let lost = there.filter(|task| !task.shown.state.is_final());
+        for id in Vec::from_iter(lost.map(|task| task.shown.facts.id.clone())) {
+            self.declare(&id, State::Unreachable, Reason::AgentRemoved, "its agent is lost", cx);
+        }
+        self.stream.send(&Event::Failure { failure: Failure { agent_id, executor_id: None, status: None } });
+    }
+
+    pub fn rescind(
+        &mut self,
+        agent: AgentId,
+        is_it: impl Fn(&OpenOffer) -> bool,
+        cx: &mut FrameworkContext<'_>,
+    ) {
+        let numbers = self.offers.withdraw_on(agent, is_it, cx);
+        self.tell_rescinded(numbers);
+    }
+
+    pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
+        let away = if let FrameworkLifecycle::AwayUntil(end) = self.lifecycle { Some(end) } else { None };
+        let soonest = if self.stream.is_behind() { now + BACKLOG_PAUSE } else { now };
+        let [updates, answers] =
+            [self.tasks.next_deadline(), self.reconciliation.due].map(|due| Some(due?.max(soonest)));
+        let teardown = self.teardown.as_ref().map(|_| now);
+        [away, self.offers.next_deadline(now), updates, answers, teardown].into_iter().flatten().min()
+    }
+
+    pub fn step(&mut self, contention: AgentContention<'_>, cx: &mut FrameworkContext<'_>) {
+        let changes = self.offers.step(contention, cx);
+        self.tell_rescinded(changes.rescinded);
+        let offer = |number: u64| {
+            let OpenOffer { agent: id, bag, .. } = self.offers.open.get(&number)?;
+            let (agent, role) = (cx.agents.all.get(id)?, self.description.info.fields.role());
+            Some(scheduler::Offer {
+                id: self.offers.id(number),
+                framework_id: &self.description.key.1,
+                agent_id: &agent.id,
+                hostname: &agent.name,
+                allocation_info: Allocation { role: role.into() },
+                resources: bag.list(Some(role)),
+                attributes: agent.attributes.as_deref(),
+                executor_ids: executors_on(&self.executors, *id),
+            })
+        };
+        if !changes.made.is_empty() {
+            let offers = scheduler::Offers { offers: changes.made.into_iter().filter_map(offer).collect() };
+            self.stream.send(&Event::Offers { offers });
+        }
+        if let Some(teardown) = self.teardown.take() {
+            self.teardown = teardown.step(&self.description.key, &mut self.tasks, &self.executors, cx);
+        }
+        self.tasks.step(&mut self.stream, cx.now);
+        for task in self.reconciliation.step(&self.tasks, &mut self.stream, cx) {
+            self.kill(task, cx);
+        }
+    }
+
+    pub fn task_count(&self) -> usize {
+        self.tasks.all.len()
+    }
+
+    pub fn activity(&self, cx: &FrameworkContext<'_>) -> Activity {
+        let id_of = |agent| cx.agents.all.get(&agent).map(|it| it.id.clone()).unwrap_or_default();
+        Activity {
+            framework: self.description.clone(),
+            is_connected: self.lifecycle == FrameworkLifecycle::Subscribed,
+            is_completed: self.lifecycle == FrameworkLifecycle::TornDown,
+            registered: self.registered,
+            offers: self
+                .offers
+                .open
+                .iter()
+                .map(|(&at, it)| (self.offers.id(at), id_of(it.agent), it.bag.clone()))
+                .collect(),
+            executors: self
+                .executors
+                .values()
+                .map(|(facts, place)| (id_of(place.agent), facts.clone()))
+                .collect(),
+            tasks: self.tasks.all.values().map(|task| task.shown.clone()).collect(),
+            completed_tasks: self.tasks.completed.iter().rev().cloned().collect(),
+        }
+    }
+
+    fn key(&self) -> &Key {
+        &self.description.key
+    }
+
+    fn accept(
+        &mut self,
+        offers: &[Id],
+        tasks: Vec<Parsed<TaskInfo>>,
+        refusal: Duration,
+        io: &Io,
+        cx: &mut FrameworkContext<'_>,
+    ) {
+        let (mut taken, mut has_launched) = (self.offers.take(offers, cx), false);
+        for task in tasks {
+            let (id, agent_id) = (task.fields.task_id.clone(), task.fields.agent_id.clone());
+            let dropped = |why: &str| Err((State::Dropped, Reason::InvalidOffers, why.into()));
+            let launched = match &mut taken {
+                None => {
+                    dropped("an offer was used, rescinded or never made, or the offers are of several agents")
+                }
+                Some((agent, _)) if cx.backlog(*agent, io) >= BACKLOG_BYTES => {
+                    dropped("too much data is on its way to its agent")
+                }
+                Some((agent, left)) => self
+                    .launch(task, *agent, left, cx)
+                    .map_err(|why| (State::Error, Reason::TaskInvalid, why)),
+            };
+            has_launched |= launched.is_ok();
+            if let Err((state, reason, message)) = launched {
+                *cx.ended.entry(state.for_framework(self.stream.is_partition_aware)).or_default() += 1;
+                self.stream.tell(
+                    StatusFromMaster { task: &id, agent: Some(&agent_id), state, reason, message: &message },
+                    cx.time,
+                );
+            }
+        }
+        if let Some((agent, left)) = taken {
+            self.offers.refuse(agent, &left, refusal, has_launched, cx);
+        }
+    }
+
+    /// Takes what the task needs from `left`. The error is for the framework.
+    fn launch(
+        &mut self,
+        task: Parsed<TaskInfo>,
+        agent: AgentId,
+        left: &mut Bag,
+        cx: &mut FrameworkContext<'_>,
+    ) -> Result<(), String> {
+        let TaskInfo { name, task_id, agent_id, executor, .. } = &task.fields;
+        let (needs, process) = (task.fields.needs()?, task.fields.process()?);
+        if cx.agents.find(agent_id) != Some(agent) {
+            return Err("its agent_id is not that of the offer".into());
+        }
+        if self.tasks.all.contains_key(task_id) {
+            return Err(format!("the task id {task_id} is in use"));
+        }
+        if self.tasks.all.len() >= MAX_TASKS {
+            return Err(format!("the framework has {MAX_TASKS} tasks; acknowledge their updates"));
+        }
+
+        let executor = executor.as_ref().map(|it| &it.fields);
+        let new_executor = match executor.map(|it| (it, self.executors.get(&(agent, it.executor_id.clone()))))
+        {
+            Some((given, Some((known, _)))) if given.digest() != known.digest => {
+                return Err(format!("the executor {} runs there with another ExecutorInfo", known.id));
+            }
+            Some((given, None)) => {
+                Some(Facts::of_executor(given, u64::from_be_bytes(kaon_runtime::tls::random()))?)
+            }
+            _ => None,
+        };
+        let shares_port =
+            |executor: &Facts| needs.ports.iter().any(|ports| executor.needs.ports.overlaps(ports));
+        if new_executor.as_ref().is_some_and(shares_port) {
+            return Err("it names a port that its executor names too".into());
+        }
+        let mut all = needs.clone();
+        if let Some(executor) = &new_executor {
+            all += &executor.needs;
+        }
+        // A task of an executor that runs already starts no process.
+        if let Some(user) =
+            cx.shard.users.named(&self.key().0).filter(|_| executor.is_none() || new_executor.is_some())
+            && user.escapes_quota(all.firm + all.revocable)
+        {
+            return Err(format!(
+                "{}'s quota is {}, so it must have a `mem` resource",
+                user.info.name, user.quota
+            ));
+        }
+        if !left.covers(&all) {
+            return Err(format!("it needs {}, and the offer has {} left", all.summary(), left.summary()));
+        }
+        *left -= &all;
+        let (place, starts_executor) =
+            (TaskPlace { agent, is_leased: true }, new_executor.as_ref().map(|it| it.serial));
+        if let Some(facts) = new_executor {
+            self.executors.insert((agent, facts.id.clone()), (Arc::new(facts), place));
+        }
+        let facts = Facts::of_task(task_id, name, needs, executor);
+        self.tasks.add(Arc::new(facts), (agent_id.clone(), place), State::Staging, cx.time);
+        let mut template = Arc::new(process.template);
+        cx.shard.pin_image(&mut template);
+        let pinned = template.container.as_ref().map(|it| it.pinned.clone()).unwrap_or_default();
+        let (framework, claims) = (self.description.clone(), self.offers.claims.map(|claim| claim.0));
+        cx.agents.order(
+            agent,
+            Order::Launch(Box::new(Launch { framework, claims, task, starts_executor, pinned })),
+        );
+        Ok(())
+    }
+
+    fn kill(&self, TaskRef { task_id, kill_policy, .. }: TaskRef, cx: &mut FrameworkContext<'_>) {
+        let (agent, grace) = (self.tasks.all[&task_id].place.agent, kill_policy.and_then(|it| it.grace()));
+        cx.agents.order(agent, Order::Kill { framework: self.key().clone(), task: task_id, grace });
+    }
+
+    /// Tells the framework a task's new state, when the task's agent can't.
+    fn declare(
+        &mut self,
+        id: &Id,
+        state: State,
+        reason: Reason,
+        message: &str,
+        cx: &mut FrameworkContext<'_>,
+    ) {
+        self.tasks.drop_updates(id);
+        let Some(task) = self.tasks.all.get_mut(id) else { return };
+        (task.shown.state, task.shown.since) = (state.for_framework(self.stream.is_partition_aware), cx.time);
+        let state = task.shown.state;
+        self.stream.tell(
+            StatusFromMaster { task: id, agent: Some(&task.shown.agent), state, reason, message },
+            cx.time,
+        );
+        if state.is_final() || self.lifecycle == FrameworkLifecycle::TornDown {
+            *cx.ended.entry(state).or_default() += 1;
+            self.tasks.complete(id, state);
+        }
+    }
+
+    fn tell_rescinded(&mut self, numbers: Vec<u64>) {
+        for offer_id in numbers.into_iter().map(|number| self.offers.id(number)) {
+            self.stream.send(&Event::Rescind { rescind: scheduler::Rescind { offer_id } });
+        }
+    }
+}
+
+fn executors_on(all: &FrameworkExecutors, agent: AgentId) -> Vec<Id> {
+    let there = all.range((agent, Id::default())..).take_while(|((there, _), _)| *there == agent);
+    there.map(|((_, id), _)| id.clone()).collect()
+}
+
+fn free(
+    offers: &mut OfferPool,
+    facts: &Facts,
+    TaskPlace { agent, is_leased }: TaskPlace,
+    cx: &mut FrameworkContext<'_>,
+) {
+    cx.agents.give_back(agent, &facts.needs);
+    if is_leased {
+        offers.on_freed(agent, &facts.needs, cx);
+    }
+}

@@ -1,0 +1,107 @@
+//! The stream of events to a framework's scheduler, while it is subscribed.
+
+use std::time::{Duration, Instant};
+
+use kaon_mesos::scheduler::{self, Event, Update};
+use kaon_mesos::transport::Records;
+use kaon_mesos::{Id, Reason, Source, State, Status};
+use kaon_runtime::{ConnId, HttpAnswer, Io};
+
+pub(crate) const HEARTBEAT: Duration = Duration::from_secs(15);
+/// How much may wait unsent on a connection before no more is made for it.
+pub(crate) const BACKLOG_BYTES: usize = 64 << 20;
+/// How soon such a connection is looked at again.
+pub(crate) const BACKLOG_PAUSE: Duration = Duration::from_millis(5);
+
+struct OpenEventStream {
+    conn: ConnId,
+    records: Records,
+    /// What was unsent after the last flush.
+    backlog: usize,
+    heartbeat_due: Instant,
+}
+
+/// Events for one that is not subscribed are dropped.
+#[derive(Default)]
+pub(crate) struct EventStream {
+    open: Option<OpenEventStream>,
+    pub is_partition_aware: bool,
+}
+
+/// A task's status from the master itself. It is sent once, and not acknowledged.
+pub(crate) struct StatusFromMaster<'a> {
+    pub task: &'a Id,
+    pub agent: Option<&'a Id>,
+    pub state: State,
+    pub reason: Reason,
+    pub message: &'a str,
+}
+
+impl EventStream {
+    pub fn open(&mut self, conn: ConnId, now: Instant) {
+        self.open =
+            Some(OpenEventStream { conn, records: Records::default(), backlog: 0, heartbeat_due: now });
+    }
+
+    /// Whether its scheduler has so much left to read that whatever can wait should.
+    pub fn is_behind(&self) -> bool {
+        self.open.as_ref().is_some_and(|open| open.backlog + open.records.bytes.len() >= BACKLOG_BYTES)
+    }
+
+    pub fn send(&mut self, event: &Event<'_>) {
+        if let Some(open) = &mut self.open {
+            open.records.push(event);
+        }
+    }
+
+    pub fn tell(
+        &mut self,
+        StatusFromMaster { task, agent, state, reason, message }: StatusFromMaster<'_>,
+        timestamp: f64,
+    ) {
+        let status = Status {
+            task_id: task,
+            state: state.for_framework(self.is_partition_aware),
+            source: Source::Master,
+            reason: Some(reason),
+            message,
+            agent_id: agent,
+            executor_id: None,
+            uuid: None,
+            timestamp,
+        };
+        self.send(&Event::Update { update: Update::Own { status } });
+    }
+
+    /// Unsubscribes, with an error if one is given. Returns the stream's last events, which the caller must send.
+    pub fn close(&mut self, error: Option<&str>) -> Option<ClosedStream> {
+        if let Some(message) = error {
+            self.send(&Event::Error { error: scheduler::Error { message } });
+        }
+        self.open.take().map(ClosedStream)
+    }
+
+    /// Sends the events, and returns when a heartbeat is due. A heartbeat ends every batch, since some clients act on
+    /// an event only when the next begins.
+    pub fn flush(&mut self, io: &mut Io) -> Option<Instant> {
+        let OpenEventStream { conn, records, backlog, heartbeat_due } = self.open.as_mut()?;
+        if !records.bytes.is_empty() || *heartbeat_due <= io.now() {
+            records.push(&Event::Heartbeat);
+            io.answer(*conn, HttpAnswer::Chunk(std::mem::take(&mut records.bytes)));
+            *heartbeat_due = io.now() + HEARTBEAT;
+        }
+        *backlog = io.backlog(*conn);
+        Some(*heartbeat_due)
+    }
+}
+
+/// The unsent end of a stream.
+pub(crate) struct ClosedStream(OpenEventStream);
+
+impl ClosedStream {
+    pub fn finish(self, io: &mut Io) {
+        let conn = self.0.conn;
+        EventStream { open: Some(self.0), ..EventStream::default() }.flush(io);
+        io.answer(conn, HttpAnswer::Chunk(Vec::new()));
+    }
+}

@@ -1,0 +1,119 @@
+use kaon_dispatch::AllocatorRequest;
+use kaon_schema::message::{Cancel, CloseClaim, Demand, Leased, MasterToClient, OpenClaim, Reports};
+use kaon_schema::{ClaimId, JobId, LeaseId, limits};
+
+use super::direct::DirectClaims;
+use super::dispatchers::Dispatchers;
+use super::{ClusterEvent, LeaseHolder, ShardState};
+use crate::allocator::AllocatorMail;
+use crate::testing::*;
+
+const LEASE: LeaseId = LeaseId(1);
+
+fn turn(holder: &mut impl LeaseHolder, shard: &mut ShardState) -> SentMessages {
+    holder.end_turn(shard);
+    SentMessages::take(shard)
+}
+
+/// Ann's attached job 1, whose one task is running.
+fn running_job() -> (Dispatchers, ShardState, ClaimId) {
+    let (mut dispatchers, mut shard) = (Dispatchers::new(0), shard_state(1, 0));
+    shard.agents.add(agent(AGENT, 1));
+    dispatchers.on_request(CLIENT, &user(&shard, "ann"), submit(1).into(), &mut shard).unwrap();
+    let claim = turn(&mut dispatchers, &mut shard).opened_claim().unwrap();
+    dispatchers
+        .with_claim_on(AGENT, claim, |it| it.on_leased(AGENT, &Leased { lease: LEASE, claim, slots: 1 }));
+    assert_eq!(turn(&mut dispatchers, &mut shard).tasks(), [(0, 1)]);
+    (dispatchers, shard, claim)
+}
+
+#[test]
+fn a_users_next_job_takes_over_the_lease_of_the_last() {
+    let (mut dispatchers, mut shard, claim) = running_job();
+    let reports = Reports { lease: LEASE, claim, reports: vec![exit(0, 0)], durable: false };
+    dispatchers.with_claim(claim, |it, out| it.on_reports(AGENT, reports, shard.now, out));
+    assert!(matches!(turn(&mut dispatchers, &mut shard).to_clients.last(), Some(MasterToClient::JobEnd(_))));
+
+    dispatchers.on_request(CLIENT, &user(&shard, "bob"), submit(1).into(), &mut shard).unwrap();
+    assert!(
+        turn(&mut dispatchers, &mut shard).opened_claim().is_some(),
+        "another user gets a claim of their own"
+    );
+    dispatchers.on_request(CLIENT, &user(&shard, "ann"), submit(1).into(), &mut shard).unwrap();
+    let sent = turn(&mut dispatchers, &mut shard);
+    assert_eq!((sent.opened_claim(), sent.tasks()), (None, vec![(0, 1)]));
+}
+
+#[test]
+fn an_attached_job_is_canceled_by_its_clients_departure_and_not_by_another_client() {
+    let (mut dispatchers, mut shard, _) = running_job();
+    let cancel = Cancel { job: JobId(1) }.into();
+    dispatchers.on_request(OTHER_CLIENT, &user(&shard, "ann"), cancel, &mut shard).unwrap();
+    assert!(!turn(&mut dispatchers, &mut shard).has_kill());
+    dispatchers.on_event(ClusterEvent::ClientLeft(CLIENT), &mut shard);
+    assert!(turn(&mut dispatchers, &mut shard).has_kill());
+}
+
+#[test]
+fn a_client_is_told_once_that_no_agent_fits_its_job() {
+    let (mut dispatchers, mut shard) = (Dispatchers::new(0), shard_state(1, 0));
+    dispatchers.on_request(CLIENT, &user(&shard, "ann"), submit(1).into(), &mut shard).unwrap();
+    let sent = turn(&mut dispatchers, &mut shard);
+    assert!(matches!(sent.to_clients[..], [MasterToClient::Accepted(_), MasterToClient::Unfit(_)]));
+    dispatchers.on_event(ClusterEvent::AgentRemoved(AGENT), &mut shard);
+    assert_eq!(turn(&mut dispatchers, &mut shard).to_clients, []);
+}
+
+/// Ann's direct claim, which wants two slots of a cluster with no agent.
+fn direct_claim() -> (DirectClaims, ShardState, ClaimId) {
+    let (mut direct, mut shard) = (DirectClaims::new(HEARTBEAT), shard_state(1, 0));
+    let ann = user(&shard, "ann");
+    direct
+        .on_request(CLIENT, &ann, OpenClaim { slot: CPU, ..OpenClaim::default() }.into(), &mut shard)
+        .unwrap();
+    let claim = SentMessages::take(&mut shard).opened_claim().unwrap();
+    direct
+        .on_request(CLIENT, &ann, Demand { claim, slots: 2, avoid: Vec::new() }.into(), &mut shard)
+        .unwrap();
+    turn(&mut direct, &mut shard);
+    (direct, shard, claim)
+}
+
+#[test]
+fn a_hung_direct_client_loses_its_leases_and_gets_its_demand_back_when_it_speaks() {
+    let (mut direct, mut shard, _) = direct_claim();
+    for _ in 0..limits::MISSED_HEARTBEATS {
+        shard.now += HEARTBEAT;
+        assert!(turn(&mut direct, &mut shard).to_allocator.is_empty());
+    }
+    shard.now += HEARTBEAT;
+    assert!(matches!(turn(&mut direct, &mut shard).to_allocator[..], [AllocatorMail::ClaimEmptied(_)]));
+    direct.on_heard(CLIENT, &mut shard);
+    assert!(matches!(
+        turn(&mut direct, &mut shard).to_allocator[..],
+        [AllocatorMail::Request(_, AllocatorRequest::Demand { slots: 2, .. })]
+    ));
+}
+
+#[test]
+fn a_direct_client_hears_of_the_supply_only_when_it_changes() {
+    let (mut direct, mut shard, _) = direct_claim();
+    let joined = agent(AGENT, 1);
+    shard.agents.add(joined.clone());
+    direct.on_event(ClusterEvent::AgentJoined(&joined), &mut shard);
+    let sent = turn(&mut direct, &mut shard);
+    assert!(matches!(&sent.to_clients[..], [MasterToClient::Supply(supply)] if supply.fitting == 1));
+    direct.on_event(ClusterEvent::ContentionChanged, &mut shard);
+    assert_eq!(turn(&mut direct, &mut shard).to_clients, []);
+}
+
+#[test]
+fn a_direct_claim_is_closed_by_its_clients_departure_and_not_by_another_client() {
+    let (mut direct, mut shard, claim) = direct_claim();
+    direct.on_request(OTHER_CLIENT, &user(&shard, "bob"), CloseClaim { claim }.into(), &mut shard).unwrap();
+    assert!(turn(&mut direct, &mut shard).to_allocator.is_empty());
+    direct.on_event(ClusterEvent::ClientLeft(CLIENT), &mut shard);
+    assert!(
+        matches!(turn(&mut direct, &mut shard).to_allocator[..], [AllocatorMail::ClaimClosed(closed)] if closed == claim)
+    );
+}

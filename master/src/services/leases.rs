@@ -1,0 +1,219 @@
+//! A service's claims and their leases. Each version that has or needs a slot has one claim.
+//!
+//! A service needs no dispatcher: an instance has no queue, result or retry, and its slot is never recalled.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use kaon_dispatch::AllocatorRequest;
+use kaon_schema::message::{ApplyService, Assign, Class, Leased, Task, Tasks};
+use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD};
+
+use super::{ServiceDecision, tell};
+use crate::allocator::{AllocatorMail, ClaimTerms};
+use crate::auth::UserId;
+use crate::effects::Effect;
+
+/// How long an agent that failed to start a version gets no instance of it.
+const AVOIDED_FOR: Duration = Duration::from_secs(60);
+/// If this many agents fail to start a version, the version is at fault.
+const MAX_AVOIDED: usize = 8;
+
+struct VersionClaim {
+    id: ClaimId,
+    told: Option<AllocatorRequest>,
+}
+
+struct VersionLease {
+    agent: AgentId,
+    version: u32,
+    slots: u32,
+    is_assigned: bool,
+    /// Whether it has changed since the allocator last heard of it.
+    is_new: bool,
+}
+
+/// The instances that are to start.
+pub(super) struct PlacementRequest<'a> {
+    pub service: JobId,
+    pub user: UserId,
+    pub version: u32,
+    pub description: &'a ApplyService,
+    pub indexes: Vec<u64>,
+    /// Whether the service asks for that, or has a fixed port.
+    pub one_per_agent: bool,
+    /// The agents to leave out: they can't run it, are draining, already have an instance, or hold one of its ports.
+    pub unable: BTreeSet<AgentId>,
+}
+
+#[derive(Default)]
+pub(super) struct ServiceLeases {
+    /// By version.
+    claims: BTreeMap<u32, VersionClaim>,
+    /// Leases from before a reconnection or a restart aren't here. Their agents give them up as their instances stop.
+    leases: BTreeMap<LeaseId, VersionLease>,
+    /// The agents that have failed to start a version, and until when they count as such.
+    avoided: BTreeMap<(u32, AgentId), Instant>,
+}
+
+impl ServiceLeases {
+    pub fn claims(&self) -> impl Iterator<Item = ClaimId> {
+        self.claims.values().map(|claim| claim.id)
+    }
+
+    pub fn agents(&self) -> impl Iterator<Item = AgentId> {
+        self.leases.values().map(|lease| lease.agent)
+    }
+
+    /// The agent of each idle slot where an instance could start now.
+    pub fn idle_slots(&self, request: &PlacementRequest<'_>, used: &BTreeMap<LeaseId, u32>) -> Vec<AgentId> {
+        let usable = self
+            .leases
+            .iter()
+            .filter(|(_, it)| it.version == request.version && !request.unable.contains(&it.agent));
+        let mut agents = Vec::from_iter(usable.flat_map(|(id, it)| {
+            std::iter::repeat_n(
+                it.agent,
+                it.slots.saturating_sub(used.get(id).copied().unwrap_or(0)) as usize,
+            )
+        }));
+        if request.one_per_agent {
+            agents.sort_unstable();
+            agents.dedup();
+        }
+        agents
+    }
+
+    pub fn on_leased(&mut self, agent: AgentId, &Leased { lease, claim, slots }: &Leased) {
+        let Some((&version, _)) = self.claims.iter().find(|(_, it)| it.id == claim) else { return };
+        let lease = self.leases.entry(lease).or_insert(VersionLease {
+            agent,
+            version,
+            slots,
+            is_assigned: false,
+            is_new: true,
+        });
+        lease.slots = slots;
+        lease.is_new = true;
+    }
+
+    /// Returns whether it had a lease there.
+    pub fn on_agent_lost(&mut self, agent: AgentId) -> bool {
+        self.avoided.retain(|key, _| key.1 != agent);
+        self.leases.extract_if(.., |_, lease| lease.agent == agent).count() > 0
+    }
+
+    /// Avoids an agent that can't start a version, unless too few of the `fitting` agents would be left. Returns
+    /// whether it is avoided.
+    pub fn avoid(&mut self, version: u32, agent: AgentId, fitting: usize, now: Instant) -> bool {
+        if self.avoided.keys().filter(|key| key.0 == version).count() + 1 < fitting.min(MAX_AVOIDED) {
+            self.avoided.entry((version, agent)).or_insert(now + AVOIDED_FOR);
+        }
+        self.avoided.contains_key(&(version, agent))
+    }
+
+    /// Starts the instances that it has slots for, and removes their indexes from the request. `used` counts each
+    /// lease's instances.
+    pub fn place(
+        &mut self,
+        request: &mut PlacementRequest<'_>,
+        used: &mut BTreeMap<LeaseId, u32>,
+        decisions: &mut Vec<ServiceDecision>,
+    ) -> Vec<(u64, LeaseId, AgentId)> {
+        let Some(claim) = self.claims.get(&request.version) else { return Vec::new() };
+        let mut placed = Vec::new();
+        let is_not_avoided = |agent| !self.avoided.contains_key(&(request.version, agent));
+        let usable = self
+            .leases
+            .iter_mut()
+            .filter(|(_, it)| it.version == request.version && is_not_avoided(it.agent));
+        for (&id, lease) in usable {
+            let used = used.entry(id).or_default();
+            let mut count = request.indexes.len().min(lease.slots.saturating_sub(*used) as usize);
+            if count == 0 || request.unable.contains(&lease.agent) {
+                continue;
+            }
+            if request.one_per_agent {
+                count = 1;
+                request.unable.insert(lease.agent);
+            }
+            if !std::mem::replace(&mut lease.is_assigned, true) {
+                let template = request.description.template.clone();
+                decisions.push(tell(
+                    lease.agent,
+                    Assign { lease: id, job: request.service, template, ..Assign::default() },
+                ));
+            }
+            let tasks = Vec::from_iter(request.indexes.drain(..count).map(|index| Task {
+                index,
+                attempt: 1,
+                input: Vec::new(),
+            }));
+            placed.extend(tasks.iter().map(|task| (task.index, id, lease.agent)));
+            decisions.push(tell(lease.agent, Tasks { lease: id, claim: claim.id, tasks }));
+            *used += count as u32;
+        }
+        placed
+    }
+
+    /// Asks the allocator for the missing slots, and gives back idle ones. Returns when an agent is next tried again.
+    pub fn settle(
+        &mut self,
+        request: &PlacementRequest<'_>,
+        used: &BTreeMap<LeaseId, u32>,
+        new_claim: &mut dyn FnMut() -> ClaimId,
+        now: Instant,
+        decisions: &mut Vec<ServiceDecision>,
+    ) -> Option<Instant> {
+        let mut ask = |mail| decisions.push(ServiceDecision::Effect(Effect::Allocator(mail)));
+        if !request.indexes.is_empty() && !self.claims.contains_key(&request.version) {
+            let (id, slot) = (new_claim(), request.description.needs);
+            self.claims.insert(request.version, VersionClaim { id, told: None });
+            let (class, on) = (Class::Service, request.description.template.on.clone());
+            let (priority, plain) =
+                (request.description.priority, ClaimTerms::new(request.user, STORE_SHARD, slot));
+            ask(AllocatorMail::ClaimOpened(id, ClaimTerms { class, on, priority, ..plain }));
+        }
+        let used = |lease: &LeaseId| used.get(lease).copied().unwrap_or(0);
+        self.avoided.retain(|_, until| now < *until);
+        self.claims.retain(|&version, claim| {
+            let filled: u32 =
+                self.leases.iter().filter(|(_, it)| it.version == version).map(|(id, _)| used(id)).sum();
+            if filled == 0 && version != request.version {
+                self.leases.retain(|_, lease| lease.version != version);
+                ask(AllocatorMail::ClaimClosed(claim.id));
+                return false;
+            }
+            let slots = filled + if version == request.version { request.indexes.len() as u32 } else { 0 };
+            let avoided = self.avoided.keys().filter(|key| key.0 == version).map(|key| key.1);
+            let demand = AllocatorRequest::Demand {
+                slots,
+                avoid: avoided.chain(request.unable.iter().copied()).collect(),
+            };
+            if claim.told.replace(demand.clone()).as_ref() != Some(&demand) {
+                ask(AllocatorMail::Request(claim.id, demand));
+            }
+            for (&id, lease) in self.leases.iter_mut().filter(|(_, it)| it.version == version) {
+                if lease.slots > used(&id) {
+                    lease.slots = used(&id);
+                    ask(AllocatorMail::Request(
+                        claim.id,
+                        AllocatorRequest::Release { lease: id, keep: lease.slots },
+                    ));
+                } else if std::mem::take(&mut lease.is_new) {
+                    ask(AllocatorMail::Request(claim.id, AllocatorRequest::Filled(id)));
+                }
+            }
+            true
+        });
+        self.leases.retain(|id, lease| lease.slots + used(id) > 0);
+        self.avoided.values().copied().min()
+    }
+
+    pub fn close(self, decisions: &mut Vec<ServiceDecision>) {
+        decisions.extend(
+            self.claims()
+                .map(|claim| ServiceDecision::Effect(Effect::Allocator(AllocatorMail::ClaimClosed(claim)))),
+        );
+    }
+}

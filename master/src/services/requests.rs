@@ -1,0 +1,198 @@
+//! Serves clients' requests about services. Only a service's owner or an admin may change it or read its logs.
+
+use std::ops::Bound;
+
+use kaon_runtime::ConnId;
+use kaon_schema::message::{
+    ApplyService, AskServices, ControlService, Denial, Denied, ServiceList, ServiceRequest, ServiceVerb,
+    UserInfo,
+};
+use kaon_schema::{InvalidJob, JobId, limits};
+
+use super::ServiceTable;
+use super::ports::HeldPorts;
+use super::service::{self, ManagedService};
+use crate::auth::{User, Users};
+use crate::blobs::check_image;
+use crate::cluster::agent_table::AgentTable;
+use crate::holders::ShardState;
+use crate::journal::Journal;
+use crate::pending::Served;
+
+const SERVICES_PER_LIST: usize = 512;
+
+impl ServiceTable {
+    pub fn serve(
+        &mut self,
+        conn: ConnId,
+        user: &User,
+        users: &Users,
+        request: ServiceRequest,
+        journal: &mut Journal,
+        shard: &mut ShardState,
+    ) -> Result<Served, Denied> {
+        match request {
+            ServiceRequest::AskServices(ask) => {
+                let list = self.list(user, users, &ask, &shard.agents)?;
+                // The list may show changes that aren't stored yet. While commits fail, that is better than no answer.
+                Ok(if journal.failure().is_some() { Served::now(list) } else { Served::when_stored(list) })
+            }
+            ServiceRequest::ApplyService(apply) => {
+                let name = self.apply(user, users, apply, journal, shard)?;
+                let list =
+                    self.list(user, users, &AskServices { name, after: String::new() }, &shard.agents)?;
+                Ok(Served::when_stored(list))
+            }
+            ServiceRequest::ControlService(control) => {
+                self.control(user, users, &control, journal, shard).map(Served::when_stored)
+            }
+            ServiceRequest::ReadLog(read) => {
+                let Some(service) = self.all.get(&read.service) else {
+                    return Err(Denied::new(Denial::NotFound, "the service has been removed"));
+                };
+                check_owner(user, service)?;
+                self.log_reads.start(conn, read, &shard.agents, shard.now)?;
+                Ok(Served::Later)
+            }
+        }
+    }
+
+    /// Creates or updates a service, and returns its name.
+    fn apply(
+        &mut self,
+        user: &User,
+        users: &Users,
+        mut apply: ApplyService,
+        journal: &mut Journal,
+        shard: &mut ShardState,
+    ) -> Result<String, Denied> {
+        let existing = apply.template.service.as_ref().and_then(|supervision| self.named(&supervision.name));
+        let owner = match existing {
+            Some(service) => check_may_start(user, users, service)?,
+            None => user,
+        };
+        check_account(owner, &apply.unix_user)?;
+        journal.check_writable()?;
+        let invalid = |error: InvalidJob| Denied::new(Denial::Invalid, error);
+        apply.template.check_as_sent(apply.needs).and(check_image(&apply.template)).map_err(invalid)?;
+        let name = service::check(&apply).map_err(invalid)?.to_owned();
+        user.check_quota(apply.needs)?;
+        shard.pin_image(&mut apply.template);
+        if !self.by_name.contains_key(&name) {
+            if self.all.len() >= limits::SERVICES {
+                let message = format!("a cluster has at most {} services; remove one", limits::SERVICES);
+                return Err(Denied::new(Denial::Conflict, message));
+            }
+            let id = shard.ids.new_job_id();
+            journal.retire_id(id);
+            self.insert(ManagedService::new(id, name.clone(), user.info.name.clone()));
+        }
+        let id = self.by_name[&name];
+        self.all.entry(id).and_modify(|service| service.apply(apply, shard.now_us(), &mut self.decisions));
+        self.changed.insert(id);
+        Ok(name)
+    }
+
+    fn control(
+        &mut self,
+        user: &User,
+        users: &Users,
+        control: &ControlService,
+        journal: &Journal,
+        shard: &ShardState,
+    ) -> Result<ServiceList, Denied> {
+        let service = self.named(&control.name).ok_or_else(|| no_service(&control.name))?;
+        if matches!(control.verb, ServiceVerb::Stop | ServiceVerb::Remove) {
+            check_owner(user, service)?;
+        } else {
+            check_may_start(user, users, service)?;
+        }
+        journal.check_writable()?;
+        if control.instances > limits::INSTANCES {
+            return Err(Denied::new(Denial::Invalid, InvalidJob::Instances));
+        }
+        let id = service.id;
+        self.all.entry(id).and_modify(|service| {
+            service.control(control, &shard.catalog, shard.now_us(), &mut self.decisions)
+        });
+        self.changed.insert(id);
+        let ask = AskServices { name: control.name.clone(), after: String::new() };
+        let list = self.list(user, users, &ask, &shard.agents)?;
+        if control.verb == ServiceVerb::Remove {
+            self.remove(id);
+        }
+        Ok(list)
+    }
+
+    fn remove(&mut self, id: JobId) {
+        let Some(service) = self.all.remove(&id) else { return };
+        self.by_name.remove(&service.name);
+        self.by_claim.retain(|_, holder| *holder != id);
+        self.by_agent.remove_holder(id);
+        if let Some(due) = service.due {
+            self.deadlines.remove(&(due, id));
+        }
+        self.ports.set(id, &service.name, HeldPorts::new());
+        service.remove(&mut self.ports, &mut self.decisions);
+    }
+
+    /// One service with its instances, or a page of all services without theirs.
+    fn list(
+        &self,
+        user: &User,
+        users: &Users,
+        ask: &AskServices,
+        agents: &AgentTable,
+    ) -> Result<ServiceList, Denied> {
+        let info = |id: &JobId| self.all[id].info(user, users, agents, self.awaiting_reports.contains(id));
+        if !ask.name.is_empty() {
+            let id = self.by_name.get(&ask.name).ok_or_else(|| no_service(&ask.name))?;
+            let mut info = info(id);
+            info.members = self.all[id].members(agents);
+            return Ok(ServiceList { services: vec![info], last: true });
+        }
+        let later = self.by_name.range::<str, _>((Bound::Excluded(&*ask.after), Bound::Unbounded));
+        let (mut services, mut bytes) = (Vec::new(), 0);
+        for info in later.map(|(_, id)| info(id)) {
+            if services.len() == SERVICES_PER_LIST || bytes > limits::BATCH_BYTES {
+                return Ok(ServiceList { services, last: false });
+            }
+            bytes += info.versions.iter().map(|version| version.definition.len()).sum::<usize>();
+            services.push(info);
+        }
+        Ok(ServiceList { services, last: true })
+    }
+
+    fn named(&self, name: &str) -> Option<&ManagedService> {
+        self.all.get(self.by_name.get(name)?)
+    }
+}
+
+fn check_owner(user: &User, service: &ManagedService) -> Result<(), Denied> {
+    user.check_use(service.owner(), format_args!("service {}", service.name))
+}
+
+/// Returns the service's owner. A service whose owner may no longer run tasks stays stopped, even for an admin.
+fn check_may_start<'a>(user: &User, users: &'a Users, service: &ManagedService) -> Result<&'a User, Denied> {
+    check_owner(user, service)?;
+    users.check_runner(service.owner(), format_args!("service {}", service.name))
+}
+
+/// Refuses a service that names a Unix account other than its owner's. An admin with no account may name root.
+fn check_account(owner: &User, named: &str) -> Result<(), Denied> {
+    let UserInfo { name, unix_user, .. } = &owner.info;
+    if [unix_user.as_str(), ""].contains(&named)
+        || (named == "root" && unix_user.is_empty() && owner.is_admin())
+    {
+        return Ok(());
+    }
+    let why = format!(
+        "`user` is {named:.100}, but {name}'s services run as their token's account; leave it out, or use a token \
+         that was made with that --unix-user"
+    );
+    Err(Denied::new(Denial::Invalid, why))
+}
+
+fn no_service(name: &str) -> Denied {
+    Denied::new(Denial::NotFound, format!("no service is named {name:.200}; `kaon service list` lists them"))
+}

@@ -1,0 +1,124 @@
+//! Checks the right that each client's request needs, and passes the request to the state machine that serves it.
+
+use std::sync::Arc;
+
+use kaon_runtime::{ConnId, ConnectionPurpose, DEFAULT_SILENCE_LIMIT, Io, LinkError};
+use kaon_schema::message::{
+    Agents, ClientToMaster, ClusterRequest, Denial, Denied, DirectRequest, JobRequest, Role, RunRequest,
+};
+use kaon_schema::{Message, limits};
+
+use super::{MasterShard, dropped};
+use crate::auth::User;
+use crate::control_plane::ControlRequest;
+
+const AGENTS_PER_FRAME: usize = 1000;
+
+/// A request, by who serves it.
+#[allow(clippy::large_enum_variant)]
+enum RoutedRequest {
+    Shard(ClusterRequest),
+    Dispatchers(RunRequest),
+    DirectClaims(DirectRequest),
+    ControlPlane(ControlRequest),
+}
+
+impl MasterShard {
+    pub(super) fn on_client_message(
+        &mut self,
+        conn: ConnId,
+        user: &Arc<User>,
+        message: Message,
+        io: &mut Io,
+    ) -> Result<(), LinkError> {
+        let request =
+            ClientToMaster::try_from(message).map_err(|unexpected| LinkError::Unexpected(unexpected.0))?;
+        let (right, role) = (request.right(), user.info.role);
+        let request = self.route(conn, request);
+        if !right.is_given_to(role) {
+            // Only the control plane's clients wait for an answer that may be a denial.
+            if !matches!(request, RoutedRequest::ControlPlane(_)) || role == Role::Agent {
+                return Err(LinkError::Unauthorized(right.refusal(role)));
+            }
+            io.send(conn, Denied::new(Denial::Forbidden, right.refusal(role)));
+            return Ok(());
+        }
+        self.direct.on_heard(conn, &mut self.state);
+        match request {
+            RoutedRequest::Shard(ClusterRequest::Join(join)) => self.on_join(conn, join, io),
+            RoutedRequest::Shard(ClusterRequest::Attach(attach)) => self.on_attach(conn, &attach),
+            RoutedRequest::Shard(ClusterRequest::ListAgents(_)) => self.list_agents(conn, io),
+            RoutedRequest::Dispatchers(request) => {
+                // An attached job ends for good with its connection, so a silent client gets more time than an agent.
+                if matches!(request, RunRequest::Submit(_)) {
+                    io.limit_silence(conn, self.agent_timeout.max(DEFAULT_SILENCE_LIMIT));
+                }
+                self.dispatchers.on_request(conn, user, request, &mut self.state).map_err(dropped)
+            }
+            RoutedRequest::DirectClaims(request) => {
+                if matches!(request, DirectRequest::OpenClaim(_)) {
+                    io.limit_silence(conn, self.agent_timeout);
+                }
+                self.direct.on_request(conn, user, request, &mut self.state).map_err(dropped)
+            }
+            RoutedRequest::ControlPlane(request) => self.on_control_request(conn, user, request, io),
+        }
+    }
+
+    fn route(&self, conn: ConnId, request: ClientToMaster) -> RoutedRequest {
+        let expects_inputs =
+            || self.control.as_ref().is_some_and(|control| control.plane.jobs.expects_inputs(conn));
+        RoutedRequest::ControlPlane(match request {
+            ClientToMaster::Run(RunRequest::Submit(submit)) if submit.detach.is_some() => {
+                ControlRequest::Submit(submit)
+            }
+            ClientToMaster::Run(RunRequest::Inputs(inputs)) if expects_inputs() => {
+                ControlRequest::Inputs(inputs)
+            }
+            ClientToMaster::Run(request) => return RoutedRequest::Dispatchers(request),
+            ClientToMaster::Cluster(request) => return RoutedRequest::Shard(request),
+            ClientToMaster::Direct(request) => return RoutedRequest::DirectClaims(request),
+            ClientToMaster::Job(request) => ControlRequest::Job(request),
+            ClientToMaster::Service(request) => ControlRequest::Service(request),
+            ClientToMaster::Blob(request) => ControlRequest::Blob(request),
+            ClientToMaster::User(request) => ControlRequest::User(request),
+            ClientToMaster::Drain(request) => ControlRequest::Drain(request),
+        })
+    }
+
+    fn on_control_request(
+        &mut self,
+        conn: ConnId,
+        user: &Arc<User>,
+        mut request: ControlRequest,
+        io: &mut Io,
+    ) -> Result<(), LinkError> {
+        if let ControlRequest::Job(JobRequest::AskJob(ask)) = &mut request
+            && ask.patience_us > 0
+            && !io.has_room_for(conn, ConnectionPurpose::Waiting)
+        {
+            ask.patience_us = 0;
+            self.to_close.push(conn);
+        }
+        let Some(control) = &mut self.control else {
+            return Err(dropped("detached jobs, services and images are on shard 0; dial that one"));
+        };
+        if !control.plane.on_request(conn, user, request, &mut self.dispatchers, &mut self.state) {
+            return Err(dropped("a request was sent before the last was answered"));
+        }
+        Ok(())
+    }
+
+    fn list_agents(&self, conn: ConnId, io: &mut Io) -> Result<(), LinkError> {
+        // A list of many agents takes megabytes, and one read may bring thousands of requests.
+        if io.backlog(conn) > limits::FRAME_BYTES {
+            return Err(dropped("it asks for the agents, and doesn't read the answers"));
+        }
+        let awaited = self.control.iter().flat_map(|control| control.plane.jobs.awaited_agents());
+        for agents in self.state.agents.list(awaited).chunks(AGENTS_PER_FRAME) {
+            io.send(conn, Agents { agents: agents.to_vec(), last: false });
+        }
+        io.send(conn, Agents { agents: Vec::new(), last: true });
+        Ok(())
+    }
+}
