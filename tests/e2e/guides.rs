@@ -11,6 +11,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::path::PathBuf;
 use std::process::Command;
 
 use kaon_testbed::skip;
@@ -172,4 +173,55 @@ fn kaons_commands_that_cant_run_here_are_parsed() {
     for wrong in ["run --imgae x", "run --mem much", "service start", "drian a"] {
         assert!(!parses(&shell_words::split(wrong).unwrap()), "{wrong}");
     }
+}
+
+/// The Markdown files in a directory and below it.
+fn pages_under(directory: &Path) -> Vec<PathBuf> {
+    let mut pages = Vec::new();
+    for entry in fs::read_dir(directory).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            pages.extend(pages_under(&path));
+        } else if path.extension().is_some_and(|extension| extension == "md") {
+            pages.push(path);
+        }
+    }
+    pages
+}
+
+/// A page's text without its code blocks.
+fn prose(page: &Path) -> String {
+    fs::read_to_string(page).unwrap().split("```").step_by(2).collect()
+}
+
+/// Whether the page has a heading to which GitHub gives this anchor.
+fn has_anchor(page: &Path, anchor: &str) -> bool {
+    prose(page).lines().filter(|line| line.starts_with('#')).any(|heading| {
+        let mut title = heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-");
+        title.retain(|c| c.is_alphanumeric() || c == '-' || c == '_');
+        title == anchor
+    })
+}
+
+#[test]
+fn every_relative_link_in_the_manual_resolves() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
+    let mut pages = pages_under(&root.join("docs"));
+    pages.extend(["README.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(|name| root.join(name)));
+    let mut broken = Vec::new();
+    for page in pages {
+        for rest in prose(&page).split("](").skip(1) {
+            let (link, _) = rest.split_once(')').unwrap();
+            if link.contains("://") {
+                continue;
+            }
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.parent().unwrap().join(file) };
+            let resolves = target.exists() && (anchor.is_empty() || has_anchor(&target, anchor));
+            if !resolves {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+        }
+    }
+    assert!(broken.is_empty(), "{broken:#?}");
 }
