@@ -35,8 +35,8 @@ _BOOTSTRAP = """\
 import sys
 ours, (wanted, version), path = "%d.%d" % sys.version_info[:2], sys.argv[1:3], sys.argv[3:]
 if ours != wanted:
-    cure = "name a matching interpreter with python="
-    sys.exit("%s is Python version %s, and the caller's is %s; %s" % (sys.executable, ours, wanted, cure))
+    hint = "name a matching interpreter with python="
+    sys.exit("%s is Python version %s, and the caller's is %s; %s" % (sys.executable, ours, wanted, hint))
 sys.path[:] = path + [entry for entry in sys.path if entry]
 try:
     from kaon._serve import serve
@@ -96,7 +96,7 @@ class Executor(futures.Executor):
         max_workers = _flags.whole("max_workers", max_workers)
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be callable")
-        self._most_calls = _flags.whole("max_tasks_per_child", max_tasks_per_child, most=sys.maxsize)
+        self._max_calls = _flags.whole("max_tasks_per_child", max_tasks_per_child, most=sys.maxsize)
         self._initializer, self._initargs = initializer, tuple(initargs)
         sent, variables = _values.paths(send), dict(env or {})
         self._inheritance = surroundings.Inheritance(
@@ -136,14 +136,14 @@ class Executor(futures.Executor):
         self._origin = self._pool.origin
         self._starting = threading.RLock()
         self._is_started = False
-        self._most_workers = max_workers
+        self._worker_limit = max_workers
         weakref.finalize(self, self._calls.shut).atexit = False
 
     @property
     def _max_workers(self) -> int:
         """How many calls are worth having out at once. Dask reads this from any executor."""
-        if self._most_workers is not None:
-            return self._most_workers
+        if self._worker_limit is not None:
+            return self._worker_limit
         if self._calls.is_embedded:
             return max(1, int(len(os.sched_getaffinity(0)) / float(self._cpus)))
         with contextlib.closing(Connection(self._cluster)) as connection:
@@ -277,7 +277,7 @@ class Executor(futures.Executor):
                     self._pool.output.prefix,
                     taken,
                     prepared.blob.number,
-                    self._most_calls,
+                    self._max_calls,
                     self._hides_hash_seed,
                 )
                 self._pool.start = (prepared, self._calls.share_as(_frames.START_BLOB, pickle.dumps(start)))

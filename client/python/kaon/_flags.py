@@ -12,7 +12,7 @@ from kaon._values import Text, Time, Word, word
 
 Row = Mapping[str, Any]
 
-MOST_TASKS = 10**12
+MAX_TASKS = 10**12
 
 
 class Cluster(NamedTuple):

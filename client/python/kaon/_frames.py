@@ -2,6 +2,9 @@
 
 A frame begins with its pool's random prefix. It is written at once and fits in a pipe's atomic write, so
 nothing cuts it.
+
+Output and answers reach the caller by different routes. So after a call that printed, the executor writes a
+numbered *mark* to both streams and names it in the answer. The answer then waits for that mark.
 """
 
 import enum

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class _MadeWhenWatched:
+class _LazyCondition:
     """A future's lock and lists cost more than a short call, and `result` alone needs none of them."""
 
     def __get__(self, future: "Future[Any] | None", _owner: object) -> object:
@@ -31,7 +31,7 @@ class Future(futures.Future[T]):
     _state = PENDING
     _result: Any = None
     _exception: BaseException | None = None
-    _condition: Any = _MadeWhenWatched()
+    _condition: Any = _LazyCondition()
     _is_watched = False
     # Set by the native half, once the call is made.
     _index: int

@@ -169,7 +169,7 @@ class Job:
         Raises ValueError if a file that was sent has changed, unless `send` sends the files anew,
         or `as_sent` runs them as they were.
         """
-        max_failures = _flags.whole("max_failures", max_failures, most=_flags.MOST_TASKS)
+        max_failures = _flags.whole("max_failures", max_failures, most=_flags.MAX_TASKS)
         self._connection.retry(
             self.id,
             _flags.size(mem),

@@ -17,10 +17,10 @@ from kaon._mirror.origin import Origin
 from kaon._native import Calls, EventKind
 from kaon._output import Output
 
-# An answer waits for what its call printed until no output has come for this long. Its agent may have been
-# lost.
+# An answer waits for what its call printed. It stops waiting once no output has come for this long, since the
+# agent may have been lost.
 _OUTPUT_TIMEOUT_SECONDS = 5
-_MOST_REPLIES = 4096
+_MAX_REPLIES = 4096
 _PICKLED, _AFTER_MARK = EventKind.PICKLED, _frames.AFTER_MARK[0]
 
 # Its kind, its call's future and manifest if it has a call, and its data.
@@ -42,7 +42,8 @@ class Pool:
         # Answers that wait for output, or behind one that does, each with the sender and number of its mark.
         self._held: deque[tuple[tuple[int, int] | None, _Event]] = deque()
         self._last_output_at = 0.0
-        self._replies: deque[object] = deque(maxlen=_MOST_REPLIES)
+        # Keeps the latest replies to questions alive, until executors have fetched them.
+        self._replies: deque[object] = deque(maxlen=_MAX_REPLIES)
         self._is_closed = False
         self._thread = threading.Thread(target=self._serve, name="kaon-futures", daemon=True)
         live.add(self)
@@ -99,7 +100,7 @@ class Pool:
         events, held = self._events, self._held
         events += self.calls.take_events()
         while True:
-            if held and self._may_go(held[0][0]):
+            if held and self._may_settle(held[0][0]):
                 self._settle(*held.popleft()[1])
             elif not events:
                 return
@@ -116,7 +117,7 @@ class Pool:
             else:
                 self._settle(*event)
 
-    def _may_go(self, mark: tuple[int, int] | None) -> bool:
+    def _may_settle(self, mark: tuple[int, int] | None) -> bool:
         if mark is None or self._is_closed or self.output.has_mark(*mark):
             return True
         return not self._events and time.monotonic() - self._last_output_at > _OUTPUT_TIMEOUT_SECONDS
@@ -179,7 +180,7 @@ class Pool:
             self._replies.append((self.calls.share_as(sender, pickle.dumps(reply)), kept))
 
 
-def _disown_all() -> None:
+def _detach_after_fork() -> None:
     for pool in live:
         pool.calls.disown()
         pool.ended = threading.Event()
@@ -187,4 +188,4 @@ def _disown_all() -> None:
     live.clear()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_detach_after_fork)

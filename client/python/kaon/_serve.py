@@ -18,7 +18,7 @@ from kaon._mirror.manifest import Manifest, Question, unpack
 from kaon._mirror.replica import Replica
 from kaon._mirror.values import ResultPickler
 
-_MOST_MANIFESTS = 256
+_MAX_MANIFESTS = 256
 
 
 class Start(NamedTuple):
@@ -27,7 +27,7 @@ class Start(NamedTuple):
     prefix: bytes
     surroundings: surroundings.Surroundings
     manifest: int
-    most_calls: int | None
+    max_calls: int | None
     # Whether PYTHONHASHSEED is set only because the pool did so.
     hides_hash_seed: bool
 
@@ -44,7 +44,7 @@ def serve(callers_version: str) -> None:
 
 class _Server:
     def __init__(self, agent: _native.Executor, start: Start) -> None:
-        self._agent, self._calls_left = agent, start.most_calls
+        self._agent, self._calls_left = agent, start.max_calls
         self._channel = channel = Channel(agent, start.prefix)
         importer = Importer(channel.fetch, channel.ask, channel.muted)
         self._replica = Replica(channel.fetch, channel.ask, importer)
@@ -62,7 +62,7 @@ class _Server:
             del os.environ["PYTHONHASHSEED"]
         surroundings.apply(start.surroundings, importer, channel.ask)
         # Set if the initializer needs a package that this agent lacks. Every call is then refused.
-        self._lack: BaseException | None = None
+        self._import_error: BaseException | None = None
         self._initialize(start.manifest)
 
     def run(self) -> None:
@@ -112,11 +112,11 @@ class _Server:
             self._agent.retire()
 
     def _install(self, number: int) -> tuple[Callee | None, object]:
-        if self._lack is not None:
-            raise self._lack.with_traceback(None)
+        if self._import_error is not None:
+            raise self._import_error.with_traceback(None)
         manifest = self._manifests.get(number)
         if manifest is None:
-            if len(self._manifests) >= _MOST_MANIFESTS:
+            if len(self._manifests) >= _MAX_MANIFESTS:
                 self._manifests, self._ready = {}, {}
             manifest = self._manifests[number] = pickle.loads(self._channel.fetch(number))
         kept = self._replica.install(manifest)
@@ -144,7 +144,7 @@ class _Server:
             self._agent.refuse(missing, body)
 
     def _missing_package(self, error: BaseException) -> str | None:
-        """The words for it, if the error is about a module that the caller has."""
+        """The message for the user, if the error is about a module that the caller has."""
         name = error.name if isinstance(error, ModuleNotFoundError) else None
         if not name or name in sys.modules or not self._channel.ask(Question.IS_INSTALLED, name):
             return None
@@ -163,7 +163,7 @@ class _Server:
             raise
         except BaseException as error:
             if self._missing_package(error):
-                self._lack = error
+                self._import_error = error
                 return
             import traceback
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kaon import _flags
-from kaon._flags import MOST_TASKS, Flags, Row
+from kaon._flags import MAX_TASKS, Flags, Row
 from kaon._keywords import JobFlags
 from kaon._values import Text, Word
 
@@ -58,7 +58,7 @@ def describe(command: Sequence[Word] | str, given: TaskFlags) -> Flags:
         raise TypeError(f"unexpected keyword argument {unknown!r}; help(kaon.TaskFlags) lists them")
     array = given.get("array")
     flags = _flags.of_command(command, given)._replace(
-        count=_flags.whole("count", given.get("count"), least=0, most=MOST_TASKS),
+        count=_flags.whole("count", given.get("count"), least=0, most=MAX_TASKS),
         array=_array(array) if isinstance(array, range) else array,
         lines=_flags.path(given.get("lines")),
         null=bool(given.get("null")),

@@ -149,7 +149,7 @@ def test_a_global_crosses_once_however_many_functions_name_it(run_script, tmp_pa
 def test_old_versions_of_a_global_are_let_go(run_script):
     run_script("""
         import kaon
-        kaon._mirror.origin.MOST_BYTES = 16 << 20
+        kaon._mirror.origin.MAX_BYTES = 16 << 20
         def peak():
             return len(DATA), int(open("/proc/self/statm").read().split()[1]) >> 8
         with kaon.Executor(1) as pool:
@@ -243,3 +243,15 @@ def test_executors_agree_on_hashes_and_differ_in_draws(run_script):
             hashes, draws = zip(*pool.map(lambda _: (hash("a"), np.random.rand()), range(2)))
         assert (len(set(hashes)), len(set(draws))) == (1, 2)
     """)
+
+
+def test_a_file_whose_position_is_hidden_is_refused_and_stays_usable(run_script, tmp_path):
+    (tmp_path / "rows").write_text("header\n1\n")
+    printed, _ = run_script(f"""
+        import kaon
+        ROWS = open({str(tmp_path / "rows")!r})
+        next(ROWS)
+        with kaon.Executor(1) as pool:
+            print(pool.submit(lambda: list(ROWS)).exception(), list(ROWS))
+    """)
+    assert "readline()" in printed and "['1\\n']" in printed

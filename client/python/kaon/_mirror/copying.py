@@ -4,28 +4,32 @@ import contextlib
 import copyreg
 import operator
 import pickle
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from kaon import _payload
 from kaon._mirror import classes, definitions, flat, inherited, names, reducers, snapshot
 from kaon._mirror.manifest import Reference
-from kaon._mirror.snapshot import ATOM_IDS, Nature
+from kaon._mirror.snapshot import ATOM_IDS, Mutability
 from kaon._mirror.unavailable import Unavailable
 
 # Another thread may change an object while it is pickled.
 _ATTEMPTS = 5
 # `pickle` calls `reducer_override` for all other types.
 BUILTIN_IDS = ATOM_IDS | {id(it) for it in (list, dict, set, frozenset, tuple, bytearray)}
+# An instance of a subclass of these can be made empty, and filled later.
+_REFILLABLE = (object, SimpleNamespace, list, dict, set)
 
 
 class Linker(NamedTuple):
     """Gives the reference for an object that is not to be in the pickle, and what that needs."""
 
     link_of: Callable[[object], tuple[Reference, Any] | None]
-    # The answers that are known already, and the only numbers and strings that it has to be asked about, by
-    # their ids.
+    # The answers of `link_of` that are known already, by the ids of the objects.
     known: Mapping[int, tuple[Reference, Any] | None]
+    # The ids of the only numbers and strings that may have a link.
     constants: Container[int]
     # Whether it links to none of the types in `BUILTIN_IDS`, so that it needn't be asked about every object.
     is_simple: bool
@@ -39,8 +43,9 @@ class Dumped(NamedTuple):
     body: bytes
     references: tuple[Reference, ...]
     needs: list[Any]
-    # Whether nothing in it is unavailable, and whether nothing is shared with the caller either.
+    # Whether no object in it had to be replaced by `Unavailable`.
     is_whole: bool
+    # Whether it is whole, and shares no descriptor with the caller.
     is_self_contained: bool
 
 
@@ -83,7 +88,7 @@ def dump(
     value: object, linker: Linker, uses_hooks: bool = False, shells: list[object] | None = None
 ) -> Dumped:
     dumper = _payload.Dumper(
-        _Pickler if linker.is_simple and not (shells or uses_hooks) else _ThoroughPickler
+        _Pickler if linker.is_simple and not (shells or uses_hooks) else _PersistentIdPickler
     )
     pickler = dumper.pickler
     pickler.start(value, linker, uses_hooks, shells or [])
@@ -98,8 +103,10 @@ class _Pickler(pickle.Pickler):
         self._top, self._uses_hooks = top, uses_hooks
         self._link_of, self._known, self._constants, _ = linker
         self._shells = {id(it): reducers.Call(classes.make_inherited, type(it), ()) for it in shells}
-        # By the ids of types: whether they are copied raw, and those for which `pickle` does just that.
+        # By the id of a type: whether its instances are copied raw, which means attribute by attribute,
+        # without a call of `__reduce__`, `__getstate__` or `__init__`.
         self._raw: dict[int, bool] = {}
+        # The ids of those raw types for which `pickle` does the same by itself, and faster.
         self._ordinary: set[int] = set()
         self.places: dict[Reference, int] = {}
         self.needs: dict[object, None] = {}
@@ -145,11 +152,15 @@ class _Pickler(pickle.Pickler):
             if (unnamed := reducers.unnamed_type(value)) or names.declared(value):
                 return unnamed or NotImplemented
             raise TypeError(f"cannot pickle {value}")
-        nature = snapshot.nature_of(kind)
+        mutability = snapshot.mutability_of(kind)
         reducer = (
-            reducers.of_type(kind)
-            or inherited.value_reducer(kind)
-            or (inherited.handle_reducer(kind) if nature is Nature.HANDLE else inherited.shared_memory(value))
+            inherited.value_reducer(kind)
+            or reducers.of_type(kind)
+            or (
+                inherited.handle_reducer(kind)
+                if mutability is Mutability.HANDLE
+                else inherited.shared_memory(value)
+            )
         )
         if reducer is not None:
             return reducer(value)
@@ -161,12 +172,14 @@ class _Pickler(pickle.Pickler):
             return _reduce_without_hooks(value)
         reducer = copyreg.dispatch_table.get(kind)
         reduction = reducer(value) if reducer else kind.__reduce_ex__(value, 5)  # type: ignore[call-arg]
-        if isinstance(reduction, str) and nature is not Nature.FIXED and _is_of_script(kind):
+        if isinstance(reduction, str) and mutability is not Mutability.FIXED and _is_of_script(kind):
             return _reduce_without_hooks(value)
         return reduction
 
 
-class _ThoroughPickler(_Pickler):
+class _PersistentIdPickler(_Pickler):
+    """Slower, since `pickle` asks it about every object, even lists, dicts and strings."""
+
     def persistent_id(self, value: Any) -> object:
         """A place among the references, or the call that makes a shell, which the pickle's memo makes only
         once."""
@@ -176,7 +189,7 @@ class _ThoroughPickler(_Pickler):
 
 
 def _is_copied_raw(kind: type, uses_hooks: bool) -> bool:
-    if names.is_native(kind) or snapshot.nature_of(kind) is not Nature.TRANSPARENT:
+    if names.is_native(kind) or snapshot.mutability_of(kind) is not Mutability.TRANSPARENT:
         return False
     has_hooks = any(it is kind for it in copyreg.dispatch_table) or bool(snapshot.hook_owners(kind))
     return not has_hooks or (not uses_hooks and _is_of_script(kind))
@@ -203,10 +216,11 @@ def _is_ordinary(kind: type) -> bool:
 
 
 def _has_shell(kind: type) -> bool:
-    if kind is list or kind is dict or kind is set:
+    """Whether an instance can be made empty and filled later, as `flat` does."""
+    if kind is list or kind is dict or kind is set or kind is SimpleNamespace:
         return True
     is_plain = reducers.of_type(kind) is None and inherited.value_reducer(kind) is None
-    return is_plain and _is_copied_raw(kind, False) and classes.native_base(kind) in (object, list, dict, set)
+    return is_plain and _is_copied_raw(kind, False) and classes.native_base(kind) in _REFILLABLE
 
 
 def _is_of_script(kind: type) -> bool:
@@ -215,13 +229,35 @@ def _is_of_script(kind: type) -> bool:
 
 def _reduce_without_hooks(value: Any) -> tuple[Any, ...]:
     base = classes.native_base(type(value))
-    if base in (object, list, dict, set):
-        state = (None if base is object else base.copy(value), classes.instance_state(value))
+    if base in _REFILLABLE:
+        state = (base.copy(value) if base in (list, dict, set) else None, classes.instance_state(value))
         return classes.make_inherited, (type(value), ()), state, None, None, _fill_instance
     if base in (tuple, frozenset, int, float, str, bytes):
         content = base.__getnewargs__(value) if base is not frozenset else (list(frozenset.__iter__(value)),)
         return reducers.with_state(classes.make_inherited, (type(value), content), value)
+    if base in (OrderedDict, defaultdict, deque):
+        # Their own pickles would call the subclass's `__init__` and `__setitem__`.
+        items = list(
+            deque.__iter__(value)
+            if base is deque
+            else (OrderedDict if base is OrderedDict else dict).items(value)
+        )
+        option = value.maxlen if base is deque else value.default_factory if base is defaultdict else None
+        parts = (items, option, classes.instance_state(value))
+        return classes.make_inherited, (type(value), ()), parts, None, None, _fill_collection
     return value.__reduce_ex__(5)  # type: ignore[no-any-return]
+
+
+def _fill_collection(value: Any, parts: tuple[list[Any], Any, dict[str, Any]]) -> None:
+    items, option, attributes = parts
+    if isinstance(value, deque):
+        deque.__init__(value, items, option)
+    elif isinstance(value, defaultdict):
+        defaultdict.__init__(value, option, items)
+    else:
+        for key, item in items:
+            OrderedDict.__setitem__(value, key, item)
+    classes.set_instance_state(value, attributes)
 
 
 def _fill_instance(value: Any, state: tuple[Any, dict[str, Any]]) -> None:

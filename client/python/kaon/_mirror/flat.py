@@ -25,10 +25,10 @@ def contents(shells: list[Any]) -> list[Call]:
     scalars, others, sequences, tables = list[Call](), list[Call](), list[Call](), list[Call]()
     for shell in reversed(shells):
         base = classes.native_base(type(shell))
-        if base is not object:
+        if base in (list, dict, set):
             items = list(dict.items(shell) if base is dict else base.__iter__(shell))
             (sequences if base is list else tables).append(Call(base.__init__, shell, items))
-        if type(shell) is not base and (state := classes.instance_state(shell)):
+        if type(shell) not in (list, dict, set) and (state := classes.instance_state(shell)):
             first = {name: it if id(type(it)) in ATOM_IDS else None for name, it in state.items()}
             scalars.append(Call(classes.set_instance_state, shell, first))
             others.append(Call(classes.set_instance_state, shell, state))

@@ -12,12 +12,12 @@ from kaon._mirror.definitions import Namespace
 from kaon._mirror.manifest import Kind, Share
 from kaon._mirror.nodes import (
     AllGlobals,
-    Changing,
     Code,
     Definition,
     Global,
     Loggers,
     Module,
+    MutableNode,
     OwnCode,
     Registry,
     Source,
@@ -58,7 +58,7 @@ class Graph:
             node = next((it for it in stack[-1][1] if it not in seen), None)
             if node is not None:
                 seen.add(node)
-                if isinstance(node, Changing):
+                if isinstance(node, MutableNode):
                     node.refresh(self)
                 stack.append((node, iter(node.needs)))
             elif (done := stack.pop()[0]) is not None:
@@ -181,6 +181,8 @@ class Graph:
         needs = self.module(name[0])
         if needs and registries.is_small_container(value):
             needs.append(self.registry(*name, value))
+        elif needs and (attributes := registries.attributes_of(value)) is not None:
+            needs.append(self.registry(name[0], f"{name[1]}.__dict__", attributes))
         return (Kind.IMPORTED, *name), self._group(needs)
 
     def _name_in_module(self, value: object) -> names.Name | None:

@@ -104,7 +104,7 @@ class Importer:
         if loader is not None:
             spec.loader = _Wrapped(spec, functools.partial(self._run_own, own))  # type: ignore[assignment]
         self._imported[name] = own
-        sources.vouch_for(name, spec, content)
+        sources.set_content(name, spec, content)
         return spec
 
     def _run_own(self, own: OwnModule, run: Callable[[], None], module: ModuleType) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import gc
 import io
 import itertools
 import logging
@@ -12,6 +13,7 @@ import sys
 import threading
 import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator
 from concurrent import futures
 from typing import Any
@@ -21,6 +23,13 @@ from kaon._mirror.reducers import Reducer, Reduction
 from kaon._mirror.unavailable import Unavailable
 
 _pickling = threading.local()
+
+# The method that makes each type of view.
+DICT_VIEWS: dict[type, Any] = {
+    type(method(kind())): method
+    for kind in (dict, OrderedDict)
+    for method in (kind.keys, kind.values, kind.items)
+}
 
 
 def handle_reducer(kind: type) -> Reducer | None:
@@ -36,7 +45,29 @@ def handle_reducer(kind: type) -> Reducer | None:
 
 
 def value_reducer(kind: type) -> Reducer | None:
-    return _VALUES.get(id(kind))
+    """For a type whose instances can change, and whose own pickle is missing or loses something."""
+    return _array_subclass if _is_array_subclass(kind) else _VALUES.get(id(kind))
+
+
+def _is_array_subclass(kind: type) -> bool:
+    """Whether it has attributes, and leaves its pickling to NumPy, which drops them."""
+    base = getattr(kind.__reduce__, "__objclass__", object)
+    return (
+        (base.__module__, base.__name__) == ("numpy", "ndarray")
+        and kind.__reduce_ex__ is base.__reduce_ex__
+        and all(it is base or not str(it.__module__).startswith("numpy") for it in kind.__mro__)
+        and kind is not base
+    )
+
+
+def _array_subclass(array: Any) -> Reduction:
+    make, arguments, state = array.__reduce__()
+    return make, arguments, (state, classes.instance_state(array)), None, None, _fill_array
+
+
+def _fill_array(array: Any, state: tuple[object, dict[str, Any]]) -> None:
+    classes.native_base(type(array)).__setstate__(array, state[0])
+    classes.set_instance_state(array, state[1])
 
 
 def shared_memory(value: Any) -> Reducer | None:
@@ -49,7 +80,7 @@ def shared_memory(value: Any) -> Reducer | None:
 
 
 class _Spawner:
-    """What `multiprocessing` wants to see of a process that is being started, before it pickles for one."""
+    """Poses as a `Popen` of `multiprocessing`, which pickles its locks and queues only while it has one."""
 
     @staticmethod
     def duplicate_for_child(number: int) -> int:
@@ -109,8 +140,12 @@ def _file(value: Any) -> Reduction:
     path, position = os.readlink(f"/proc/self/fd/{raw.fileno()}"), None
     if not raw.writable() and raw.seekable():
         # It is where the script has read to, which is behind what the buffer has.
-        with contextlib.suppress(OSError):
+        try:
             position = value.tell()
+        except OSError:
+            raise TypeError(
+                f"Python hides the position in {raw.name} after next() or a for loop, unlike after readline()"
+            ) from None
     mode = getattr(value, "mode", raw.mode)
     arguments = (
         _Spawner.DupFd(raw.fileno()),
@@ -266,6 +301,43 @@ def _open_database(file: str, script: str | None, isolation_level: Any, rows: An
     return connection
 
 
+def _cursor(value: Any) -> Reduction:
+    if value.description is not None:
+        raise TypeError("cannot pickle a cursor that holds the result of a query")
+    return _open_cursor, (type(value), value.connection, value.row_factory, value.arraysize)
+
+
+def _open_cursor(kind: type, connection: Any, rows: Any, size: int) -> object:
+    cursor = connection.cursor(kind)
+    cursor.row_factory, cursor.arraysize = rows, size
+    return cursor
+
+
+def _csv_writer(value: Any) -> Reduction:
+    [write] = (it for it in gc.get_referents(value) if callable(it) and not isinstance(it, type))
+    return _make_csv_writer, (write, _csv_options(value))
+
+
+def _csv_reader(value: Any) -> Reduction:
+    if value.line_num:
+        raise TypeError("cannot pickle a csv reader that has started")
+    [lines] = (it for it in gc.get_referents(value) if isinstance(it, Iterator))
+    return _call, (names.find("csv", "reader"), [lines], _csv_options(value))
+
+
+def _csv_options(value: Any) -> dict[str, Any]:
+    return {name: getattr(value.dialect, name) for name in dir(value.dialect) if not name.startswith("_")}
+
+
+def _make_csv_writer(write: object, options: dict[str, Any]) -> object:
+    return names.find("csv", "writer")(types.SimpleNamespace(write=write), **options)
+
+
+def _dict_view(view: object) -> Reduction:
+    """It stays a view of the same dict."""
+    return DICT_VIEWS[type(view)], tuple(gc.get_referents(view))
+
+
 def _thread_local(value: threading.local) -> Reduction:
     return classes.make_instance, (type(value), ()), dict(vars(value)), None, None, _fill_thread_local
 
@@ -392,9 +464,13 @@ _HANDLES: dict[str, Reducer] = {
     "socket.socket": _socket,
     "ssl.SSLSocket": _refuse,
     "sqlite3.Connection": _database,
+    "sqlite3.Cursor": _cursor,
+    "_csv.reader": _csv_reader,
+    "_csv.writer": _csv_writer,
 }
 
 _VALUES: dict[int, Reducer] = {
+    **dict.fromkeys(map(id, DICT_VIEWS), _dict_view),
     id(contextvars.ContextVar): _context_variable,
     id(weakref.ref): _weak_reference,
     id(itertools.count): _count,
@@ -412,7 +488,19 @@ def _make_view(content: bytearray, format: Any, shape: tuple[int, ...]) -> memor
     return memoryview(content).cast(format, shape)
 
 
+def _get_logger_as(kind: type[logging.Logger], name: str) -> logging.Logger:
+    logger = logging.getLogger(name)
+    logger.__class__ = kind
+    return logger
+
+
 def _logger(value: logging.Logger) -> Any:
-    if value is logging.root or logging.root.manager.loggerDict.get(value.name) is value:
+    is_registered = logging.root.manager.loggerDict.get(value.name) is value
+    if is_registered and type(value) is not logging.Logger:
+        # `logging.setLoggerClass` made it. The standard attributes are sent by `logs`.
+        standard = {*vars(logging.Logger("")), "manager"}
+        added = {name: it for name, it in vars(value).items() if name not in standard}
+        return _get_logger_as, (type(value), value.name), added
+    if value is logging.root or is_registered:
         return logging.getLogger, () if value is logging.root else (value.name,)
     return reducers.with_state(classes.make_instance, (type(value), ()), value)

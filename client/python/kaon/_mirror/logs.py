@@ -12,6 +12,8 @@ from kaon._native import Watch
 _MODULE = " "
 # `setLevel` and `disable` empty the root logger's cache of levels, and so remove this key.
 _UNCHANGED = "unchanged since the last call"
+# The field of a record that holds its finished text, if a call or the initializer gave the stub a formatter.
+_FORMATTED = "kaon formatted text"
 
 _handlers: "weakref.WeakValueDictionary[int, logging.Handler]" = weakref.WeakValueDictionary()
 
@@ -88,14 +90,35 @@ def handle(key: int, is_filtered: bool, fields: dict[str, Any]) -> None:
     """Gives one of the caller's handlers a record from an executor."""
     handler, record = _handlers.get(key), logging.LogRecord.__new__(logging.LogRecord)
     vars(record).update(fields)
-    if handler is not None and is_filtered:
-        with handler.lock or contextlib.nullcontext():
-            handler.emit(record)
-    elif handler is not None:
-        handler.handle(record)
+    text = vars(record).pop(_FORMATTED, None)
+    if handler is None:
+        return
+    deliver = handler.emit if is_filtered else handler.handle
+    if text is None and not is_filtered:
+        deliver(record)
+        return
+    with handler.lock or contextlib.nullcontext():
+        formatter = handler.formatter
+        if text is not None:
+            handler.formatter = _FixedText(text)
+        try:
+            deliver(record)
+        finally:
+            handler.formatter = formatter
+
+
+class _FixedText(logging.Formatter):
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self._text = text
+
+    def format(self, record: logging.LogRecord) -> str:
+        return self._text
 
 
 class Stub(logging.Handler):
+    """Stands for one of the caller's handlers, and sends its records there."""
+
     # Takes the arguments of `handle` to the caller.
     send: Callable[[int, bool, dict[str, Any]], None]
     described: _Handler
@@ -117,6 +140,8 @@ class Stub(logging.Handler):
 
     def _fields(self, record: logging.LogRecord) -> dict[str, Any]:
         fields = vars(record) | {"exc_info": None}
+        if self.formatter is not None:
+            fields[_FORMATTED] = self.format(record)
         arguments = record.args if isinstance(record.args, tuple) else (record.args,)
         if not all(type(it) in (str, int, float, bool, type(None)) for it in (record.msg, *arguments)):
             is_structured = type(record.msg) is dict and not record.args

@@ -21,6 +21,7 @@ class Kind(enum.Enum):
 
     ABSENT = enum.auto()
     SCALAR = enum.auto()  # Its pickle.
+    MODULE_CONSTANT = enum.auto()  # A module's name with the constant's, and the string that it holds.
     COPY = enum.auto()  # The copy's number, and the object's place in that.
     DEFINITION = enum.auto()  # Its token.
     CLASS_DICT = enum.auto()  # The token of the class.
@@ -91,6 +92,7 @@ class Manifest(NamedTuple):
     slots: list[tuple[Holder | int, str, Reference]]
     # Pickled `OwnModule`s by their names, if the call is known to use one.
     own_modules: Payload | None
+    # Modules to import first, which the call may reach without an import of its own.
     submodules: list[str]
     # All names of `__main__` in their order, if the call looks up globals by computed names.
     all_names: list[str] | None

@@ -10,7 +10,7 @@ from concurrent import futures
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from kaon._mirror import classes, definitions, logs, names, registries, tokens, usage
+from kaon._mirror import classes, definitions, logs, names, registries, sources, tokens, usage
 from kaon._mirror.copies import Node
 from kaon._mirror.definitions import Namespace, Shape
 from kaon._mirror.manifest import ABSENT, Blob, Holder, Payload, Pickled, Record, Reference, pack
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _NO_WATCH = Watch()
 
 
-class Changing(Node):
+class MutableNode(Node):
     """A node that is read again when it has changed."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Changing(Node):
         return reference
 
     def refer_if_whole(self, graph: "Graph", value: object) -> Reference | None:
-        """For what an executor would rather make for itself than get in part, or share with the caller."""
+        """As `refer`, but gives None if part of the value can't be pickled or is shared with the caller."""
         reference, node = graph.copier.link(value)
         if node is None or not graph.copier.is_self_contained(node):
             return None
@@ -62,7 +62,9 @@ class Changing(Node):
         return reference
 
 
-class Global(Changing):
+class Global(MutableNode):
+    """One global variable."""
+
     def __init__(self, namespace: dict[str, Any], name: str) -> None:
         super().__init__()
         self._namespace, self._name = namespace, name
@@ -89,7 +91,7 @@ def _added_builtin(name: str, default: object) -> object:
     )
 
 
-class AllGlobals(Changing):
+class AllGlobals(MutableNode):
     """For code that can look up any global, or with `only_classes`, any subclass."""
 
     def __init__(self, namespace: dict[str, Any], only_classes: bool) -> None:
@@ -116,7 +118,9 @@ def _holds_futures(value: object) -> bool:
     return any(isinstance(it, futures.Future) for it in (first if type(first) is tuple else (first,)))
 
 
-class Code(Changing):
+class Code(MutableNode):
+    """The code of a function. It needs the globals that it names."""
+
     def __init__(self, code: CodeType, namespace: dict[str, Any]) -> None:
         super().__init__()
         self._code, self._namespace = code, namespace
@@ -138,7 +142,7 @@ class Code(Changing):
             self.needs.append(graph.own_code)
 
 
-class Source(Changing):
+class Source(MutableNode):
     """The text of a script or a cell, for tracebacks."""
 
     def __init__(self, code: CodeType) -> None:
@@ -161,7 +165,9 @@ class Module(Node):
         self.name, self.needs = name, []
 
 
-class Definition(Changing):
+class Definition(MutableNode):
+    """A function, a class or the like that can't be imported, and the current `Record` of it."""
+
     def __init__(self, value: Any, shape: Shape) -> None:
         super().__init__()
         self.value, self.shape = value, shape
@@ -212,12 +218,16 @@ class Definition(Changing):
             self.payload = pack(pickle.dumps(record), graph.share, self.blobs)
 
 
-class OwnCode(Changing):
+class OwnCode(MutableNode):
     """The caller's own modules, and what has been registered with them."""
 
     def __init__(self) -> None:
         super().__init__()
         self.payload: Payload | None = None
+        # The modules that derive a class from one in another own module, in the order of their imports, and
+        # whether an own module calls `__subclasses__`, for which an executor must import those.
+        self.deriving_modules: list[str] = []
+        self.lists_subclasses = False
         self._body = b""
         self._sizes = (0, 0)
 
@@ -231,6 +241,7 @@ class OwnCode(Changing):
             self._body, self.blobs = body, []
             self.payload = pack(body, graph.share, self.blobs)
         order = {name: at for at, name in enumerate(modules)} | {"__main__": len(modules)}
+        self._read_subclasses(graph, modules)
         empty = []
         for at, (name, module) in enumerate(modules.items()):
             for path, container in registries.in_module(module):
@@ -240,19 +251,44 @@ class OwnCode(Changing):
                     empty.append(container)
         self.watch = Watch(empty, [(names.module_dict(it), "__spec__") for it in modules.values()])
 
+    def _read_subclasses(self, graph: "Graph", modules: dict[str, ModuleType]) -> None:
+        def derived_classes(namespace: dict[str, Any]) -> list[str]:
+            home = namespace.get("__name__")
+            return [
+                name
+                for name, value in list(namespace.items())
+                if issubclass(type(value), type)
+                and value.__module__ == home
+                and any(it.__module__ != home and it.__module__ in modules for it in value.__mro__)
+            ]
 
-class Registry(Changing):
+        namespaces = {name: names.module_dict(module) for name, module in modules.items()}
+        self.deriving_modules = [name for name, it in namespaces.items() if derived_classes(it)]
+        contents = (sources.content(name, it) or b"" for name, it in namespaces.items())
+        self.lists_subclasses = any(b"__subclasses__" in it for it in contents)
+        if self.lists_subclasses:
+            self.needs += (graph.global_(graph.main, name) for name in derived_classes(graph.main))
+
+
+class Registry(MutableNode):
+    """A container in an own module, whose contents go to executors. See `registries`."""
+
     def __init__(self, name: str, container: object) -> None:
         super().__init__()
         self.container, self._name = container, name
 
     def read(self, graph: "Graph") -> None:
         self.watch = Watch([self.container])
+        # An object that holds more than settings, such as a model, is left as the executor's import made it.
+        if self._name.endswith(".__dict__") and not registries.is_plain(self.container):
+            return
         if reference := self.refer_if_whole(graph, registries.contents(self.container)):
             self.slots = [(Holder.REGISTRIES, self._name, reference)]
 
 
-class Loggers(Changing):
+class Loggers(MutableNode):
+    """The settings of the caller's loggers."""
+
     def __init__(self) -> None:
         super().__init__()
         self._settings: dict[str, object] = {}
@@ -272,8 +308,8 @@ class Loggers(Changing):
         self.slots = [(Holder.LOGGERS, name, self.refer(graph, it)) for name, it in self._settings.items()]
 
 
-class Constant(Changing):
-    """A value of the pool's own."""
+class Constant(MutableNode):
+    """A value that the pool itself sends, such as the initializer and its arguments."""
 
     def __init__(self, name: str, value: object) -> None:
         super().__init__()

@@ -22,9 +22,9 @@ from kaon._mirror.snapshot import Snapshot
 from kaon._native import Watch, digest
 
 # Beyond any of these, the functions and manifests that are remembered are forgotten.
-MOST_FUNCTIONS = 1024
-MOST_MANIFESTS = 4096
-MOST_BYTES = 128 << 20
+MAX_FUNCTIONS = 1024
+MAX_MANIFESTS = 4096
+MAX_BYTES = 128 << 20
 # A callable object up to this size goes with its arguments, and so keeps what it has in common with them.
 _SMALL_BYTES = 16 << 10
 
@@ -42,8 +42,10 @@ class Prepared:
 
 
 class Function:
-    """A callable as it was last pickled. Without a payload, it stands for those that go with their
-    arguments."""
+    """A callable as it was last pickled.
+
+    One without a payload is *inline*: the callable is pickled anew with each call's arguments.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -53,13 +55,13 @@ class Function:
         self.needs: Needs = ()
         self.watch = Watch()
         self.is_small_object = False
-        # By what the arguments need.
+        # Its manifests, by what a call's arguments need.
         self.prepared: dict[Needs, Prepared] = {}
-        # For arguments that need nothing.
+        # The manifest for arguments that need nothing, which the fast path of `submit` uses.
         self.plain: Prepared | None = None
 
 
-class _Sighting:
+class _CacheEntry:
     """The last callable that had some code. A lambda or a bound method is often made anew for each call."""
 
     def __init__(self, callable: object, parts: list[object]) -> None:
@@ -68,11 +70,13 @@ class _Sighting:
 
 
 class Origin:
+    """What one pool remembers of the callables and manifests that it has sent."""
+
     def __init__(self, share: Share) -> None:
         self._share = share
         self._lock = threading.RLock()
         self._graph = Graph(share)
-        self._sightings: dict[int, _Sighting] = {}
+        self._callables: dict[int, _CacheEntry] = {}
         self._inline: dict[str, Function] = {}
         self._manifests = 0
         self._dumpers: list[_payload.Dumper[_Pickler]] = []
@@ -84,12 +88,13 @@ class Origin:
         self.known: dict[int, tuple[object, Any, list[Node]]] = {}
 
     def function(self, callable: Any, is_repeated: bool = False) -> Function:
-        sighting = self._sightings.get(id(callable))
-        if sighting is not None and sighting.callable is callable and sighting.function is not None:
-            return sighting.function
+        """A new closure, partial or method is inline at first, and is pickled apart once it comes again."""
+        entry = self._callables.get(id(callable))
+        if entry is not None and entry.callable is callable and entry.function is not None:
+            return entry.function
         if type(callable) is FunctionType and not (callable.__closure__ or callable.__defaults__):
             # The commonest lambda is nothing but its code.
-            bare = self._sightings.get(id(callable.__code__))
+            bare = self._callables.get(id(callable.__code__))
             is_bare = (
                 bare is not None
                 and len(bare.parts) == 2
@@ -98,17 +103,17 @@ class Origin:
             if is_bare and bare and bare.function and bare.parts[1] is callable.__globals__:
                 return bare.function
         key, parts = _parts(callable)
-        sighting = self._sightings.get(key)
-        if sighting is None or len(parts) != len(sighting.parts) or not all(map(is_, parts, sighting.parts)):
-            if len(self._sightings) > MOST_FUNCTIONS:
+        entry = self._callables.get(key)
+        if entry is None or len(parts) != len(entry.parts) or not all(map(is_, parts, entry.parts)):
+            if len(self._callables) > MAX_FUNCTIONS:
                 self._forget()
-            sighting = self._sightings[key] = _Sighting(callable, parts)
+            entry = self._callables[key] = _CacheEntry(callable, parts)
             if not is_repeated and key != id(callable):
                 return self.inline(callable)
-        if sighting.function is None:
+        if entry.function is None:
             with self._lock:
-                sighting.function = self._pickle(Function(_name_of(callable)), callable)
-        return sighting.function
+                entry.function = self._pickle(Function(_name_of(callable)), callable)
+        return entry.function
 
     def inline(self, callable: object) -> Function:
         name = _name_of(callable)
@@ -134,7 +139,7 @@ class Origin:
         if before is not None and before.watch.holds():
             return before
         with self._lock:
-            if self._manifests > MOST_MANIFESTS or self._graph.copier.shared_bytes > MOST_BYTES:
+            if self._manifests > MAX_MANIFESTS or self._graph.copier.shared_bytes > MAX_BYTES:
                 self._forget()
             if not function.watch.holds():
                 self._pickle(function, callable)
@@ -181,7 +186,7 @@ class Origin:
     def close(self) -> None:
         """Lets go of the script's objects."""
         self._dumpers = []
-        self._graph, self._sightings, self._inline, self._asked, self.known = (
+        self._graph, self._callables, self._inline, self._asked, self.known = (
             Graph(self._share),
             {},
             {},
@@ -211,7 +216,7 @@ class Origin:
 
     def _forget(self) -> None:
         with self._lock:
-            self._sightings, self._inline, self.known, self._manifests = {}, {}, {}, 0
+            self._callables, self._inline, self.known, self._manifests = {}, {}, {}, 0
             self._graph.copier.shared_bytes = 0
             self._graph.drop_unused()
 
@@ -235,10 +240,10 @@ class Origin:
         watches, kept = [function.watch], list[object](function.blobs)
         packages, attributes, has_classes = [], set[str](), False
         for node in self._graph.collect(roots):
-            if isinstance(node, nodes.Changing | Copy):
+            if isinstance(node, nodes.MutableNode | Copy):
                 watches.append(node.watch)
                 kept += node.blobs
-            if isinstance(node, nodes.Changing):
+            if isinstance(node, nodes.MutableNode):
                 manifest.slots.extend(node.slots)
             match node:
                 case Copy():
@@ -256,6 +261,9 @@ class Origin:
                     manifest = manifest._replace(own_modules=node.payload)
                 case nodes.AllGlobals() if node.namespace is main:
                     manifest = manifest._replace(all_names=list(main))
+        own_code = self._graph.own_code
+        if manifest.own_modules is not None and (own_code.lists_subclasses or "__subclasses__" in attributes):
+            manifest.submodules.extend(own_code.deriving_modules)
         absent: list[tuple[dict[str, Any], object]] = []
         manifest.submodules.extend(
             it for name in packages for it in nodes.submodules(name, attributes, absent)
@@ -306,7 +314,11 @@ class _Pickler(values.ValuePickler):
 
 
 def _parts(callable: Any) -> tuple[int, list[object]]:
-    """The id of what it has in common with others like it, and the objects that make it what it is."""
+    """A cache key, and the objects that must be identical for two callables to be interchangeable.
+
+    The key is the id of what similar callables share, such as their code. Ids are aligned, so adding 1, 2
+    or 3 keeps a method, a partial and an instance apart from the function or class itself.
+    """
     kind = type(callable)
     if kind is FunctionType:
         if "<" not in callable.__qualname__ and names.declared(callable):

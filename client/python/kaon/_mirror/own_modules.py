@@ -32,17 +32,17 @@ class OwnModules:
 
     def __init__(self, share: Share) -> None:
         self._share = share
-        self._verdicts: dict[str, tuple[object, bool]] = {}
+        self._is_own: dict[str, tuple[object, bool]] = {}
         self._read: dict[str, tuple[object, OwnModule]] = {}
         # Calls that are on their way may need an earlier version.
         self._blobs: list[Blob] = []
 
     def is_own(self, name: str) -> bool:
-        module, known = sys.modules.get(name), self._verdicts.get(name)
+        module, known = sys.modules.get(name), self._is_own.get(name)
         if known is None or known[0] is not module:
             if not names.is_importable(name):
                 return False
-            known = self._verdicts[name] = (module, is_own_spec(_spec_of(name, module)))
+            known = self._is_own[name] = (module, is_own_spec(_spec_of(name, module)))
         return known[1]
 
     def imported(self) -> dict[str, ModuleType]:

@@ -1,9 +1,11 @@
 """Small containers in the caller's own modules, to which the script or a later import has added.
 
 An import alone would lose a class that `__init_subclass__` put in one, or a function that a decorator did.
+The attributes of an object that the script imported by name, such as `settings`, count as such a container.
 """
 
 import contextlib
+import enum
 import gc
 import itertools
 from collections.abc import Callable, Iterator
@@ -12,7 +14,7 @@ from typing import Any
 
 from kaon._mirror import classes, names
 
-MOST_ITEMS = 1000
+MAX_ITEMS = 1000
 
 # What each held when it was imported here or last updated, by its id.
 _baselines: dict[int, tuple[object, Any]] = {}
@@ -20,7 +22,26 @@ _baselines: dict[int, tuple[object, Any]] = {}
 
 def is_small_container(value: Any) -> bool:
     kind = type(value)
-    return issubclass(kind, dict | list | set) and names.is_native(kind) and len(value) <= MOST_ITEMS
+    return issubclass(kind, dict | list | set) and names.is_native(kind) and len(value) <= MAX_ITEMS
+
+
+def attributes_of(value: object) -> dict[str, Any] | None:
+    """The `__dict__` of an instance of a class that is written in Python."""
+    kind = type(value)
+    return (
+        None if names.is_native(kind) or issubclass(kind, type | ModuleType) else classes.instance_dict(value)
+    )
+
+
+def is_plain(value: Any, depth: int = 4) -> bool:
+    """Whether it is such as settings are made of: numbers, strings, paths, and small containers of them."""
+    kind = type(value)
+    if kind in (dict, list, set, tuple, frozenset):
+        return (
+            depth > 0 and len(value) <= MAX_ITEMS and all(is_plain(it, depth - 1) for it in _entries(value))
+        )
+    is_scalar = value is None or issubclass(kind, int | float | str | enum.Enum)
+    return is_scalar or str(kind.__module__).partition(".")[0] in ("pathlib", "datetime", "decimal")
 
 
 def in_module(module: ModuleType) -> Iterator[tuple[str, Any]]:
@@ -49,7 +70,9 @@ def has_entry_from(container: Any, is_later: Callable[[object], bool]) -> bool:
 
 
 def remember(module: ModuleType) -> None:
-    for _, container in in_module(module):
+    instances = map(attributes_of, list(names.module_dict(module).values()))
+    containers = [it for _, it in in_module(module)] + [it for it in instances if it is not None]
+    for container in containers:
         _baselines.setdefault(id(container), (container, contents(container)))
 
 
@@ -70,7 +93,8 @@ def update(name: str, new: Any) -> None:
             container.pop(key, None)
         container.update({key: it for key, it in new.items() if key not in old or not _is_same(old[key], it)})
         # A function of `singledispatch` remembers what it has found in its registry.
-        getattr(names.find(module, path.rpartition(".")[0]), "_clear_cache", int)()
+        if type(owner := names.find(module, path.rpartition(".")[0])) is FunctionType:
+            getattr(owner, "_clear_cache", int)()
     elif not _is_same(old, new):
         container.clear()
         (container.extend if isinstance(container, list) else container.update)(new)
@@ -88,7 +112,7 @@ def _is_same(old: object, new: object) -> bool:
 
 def _entries(container: Any) -> Iterator[object]:
     entries = itertools.chain(container, container.values()) if isinstance(container, dict) else container
-    return itertools.islice(entries, 2 * MOST_ITEMS)
+    return itertools.islice(entries, 2 * MAX_ITEMS)
 
 
 def _unwrap(value: object) -> Any:

@@ -39,15 +39,18 @@ from kaon._mirror.snapshot import Snapshot
 from kaon._mirror.unavailable import Unavailable
 from kaon._mirror.values import ResultPickler
 
-_MOST_CLASSES = 256
+_MAX_CLASSES = 256
 
 
 class _Slots:
     """The slots of one holder."""
 
-    def __init__(self, assign: Callable[[str, Any], object], remove: Callable[[str], object]) -> None:
+    def __init__(
+        self, assign: Callable[[str, Any], object], remove: Callable[[str], object] = lambda _: None
+    ) -> None:
         self.assign, self.remove = assign, remove
-        # What was last assigned to each: its reference, its value, and what keeps that reference good.
+        # What was last assigned to each: its reference, its value, and the copy or definition that has
+        # the value, which lives as long as this refers to it.
         self.installed: dict[str, tuple[Reference, object, object]] = {}
         # Those that the initializer has set or changed.
         self.pinned: set[str] = set()
@@ -68,6 +71,8 @@ class _Copy:
 
 
 class Replica:
+    """The definitions, copies and slots that this executor has installed."""
+
     def __init__(self, fetch: Fetch, ask: Ask, importer: Importer) -> None:
         self.fetch, self.importer, self._ask = fetch, importer, ask
         self._lock = threading.RLock()
@@ -75,16 +80,16 @@ class Replica:
         self.version = 0
         self.definitions: weakref.WeakValueDictionary[int, _Definition] = weakref.WeakValueDictionary()
         self.copies: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
-        # One that no global names keeps what calls have changed in it for as long as it is among these.
-        self.classes: deque[_Definition] = deque(maxlen=_MOST_CLASSES)
+        # Keeps the latest classes alive, with what calls have changed in them, even if no global names them.
+        self.classes: deque[_Definition] = deque(maxlen=_MAX_CLASSES)
         self.pool_values: dict[str, Any] = {}
         self.main = self._make_main()
         self.holders = {
             Holder.MAIN: _Slots(self._assign_global, lambda name: self.main.pop(name, None)),
-            Holder.SOURCES: _Slots(_add_source, len),
-            Holder.LOGGERS: _Slots(_unless_unavailable(logs.apply), len),
-            Holder.REGISTRIES: _Slots(_unless_unavailable(registries.update), len),
-            Holder.POOL: _Slots(self.pool_values.__setitem__, len),
+            Holder.SOURCES: _Slots(_add_source),
+            Holder.LOGGERS: _Slots(_unless_unavailable(logs.apply)),
+            Holder.REGISTRIES: _Slots(_unless_unavailable(registries.update)),
+            Holder.POOL: _Slots(self.pool_values.__setitem__),
         }
 
     def install(self, manifest: Manifest) -> object:
@@ -154,15 +159,18 @@ class Replica:
 
 
 class _Installation:
-    """First come all skeletons and all that needs no unpickling, since unpickling may run the script's
-    methods."""
+    """Installs one manifest.
+
+    It makes all definitions first and unpickles copies last, since unpickling may run the script's methods.
+    """
 
     def __init__(self, replica: Replica, manifest: Manifest) -> None:
         self._replica, self._manifest = replica, manifest
         self._definitions: dict[int, _Definition] = {}
         self._copies: dict[int, _Copy] = {}
-        # Those that differ from what is installed, and those of them whose copies are still to be assigned.
+        # The definitions that differ from what is installed, by their tokens.
         self._records: dict[int, Record] = {}
+        # The tokens of those whose copies are still to be assigned.
         self._incomplete: set[int] = set()
         self._failed: list[tuple[_Slots, str, Reference]] = []
 
@@ -181,12 +189,12 @@ class _Installation:
         for token in self._in_order_of_creation():
             # The slots that refer to a definition that can't be made meet the same error.
             with contextlib.suppress(Exception):
-                self._fill(self._definition(token), self._records[token].attributes.items(), False)
-        self._fill_slots(False)
+                self._fill(self._definition(token), self._records[token].attributes.items(), are_copies=False)
+        self._fill_slots(are_copies=False)
         for token in self._records:
             self._complete(token)
-        self._fill_slots(True)
-        # What a copy's methods needed may have come after it.
+        self._fill_slots(are_copies=True)
+        # Unpickling may have failed for want of a global that was assigned later, so try once more.
         for slots, name, reference in self._failed[:]:
             del slots.installed[name]
             self._assign(slots, name, reference)
@@ -232,7 +240,7 @@ class _Installation:
             )
             value, part = Unavailable(cause), None
             self._failed.append((slots, name, reference))
-        # A function takes only a tuple for its defaults, for one.
+        # Some slots refuse `Unavailable`. For example, `__defaults__` takes only a tuple.
         with contextlib.suppress(*([TypeError] if type(value) is Unavailable else [])):
             slots.assign(name, value)
         slots.installed[name] = (reference, value, part)
@@ -245,10 +253,10 @@ class _Installation:
         definition, (skeleton, attributes) = self._definitions[token], self._records[token]
         self._complete_all(skeleton.references)
         # A class that is made anew may have failed above, for a module that is missing.
-        self._fill(definition, attributes.items(), False)
+        self._fill(definition, attributes.items(), are_copies=False)
         # Among these are classmethods and properties, which instances among the others may need.
         dunders = [it for it in attributes.items() if it[0].startswith("__")]
-        self._fill(definition, [*dunders, *attributes.items()], True)
+        self._fill(definition, [*dunders, *attributes.items()], are_copies=True)
         self._complete_all(attributes.values())
         if definition.shape is not definitions.NAMESPACE:
             for name in definition.installed.keys() - attributes.keys():
@@ -307,6 +315,9 @@ class _Installation:
         match kind:
             case Kind.SCALAR:
                 return _scalar(first), None
+            case Kind.MODULE_CONSTANT:
+                held = getattr(names.find(first[0]), first[1], None)
+                return (held if type(held) is str and held == second else second), None
             case Kind.IMPORTED:
                 return names.find(first, second), None
             case Kind.COPY:

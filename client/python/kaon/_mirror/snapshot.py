@@ -17,7 +17,7 @@ from typing import Any
 from kaon._mirror import classes, definitions, inherited, names, reducers
 from kaon._native import Watch, digest
 
-MOST_TYPES = 512
+MAX_TYPES = 512
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 ATOM_IDS = frozenset(map(id, ATOMS))
 PICKLING_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
@@ -27,6 +27,7 @@ _TRANSPARENT_BASES = frozenset(
         *(object, dict, list, set, frozenset, tuple, property, classmethod, staticmethod, functools.partial),
         *(collections.deque, collections.OrderedDict, collections.defaultdict),
         *(types.SimpleNamespace, types.MethodType, types.MappingProxyType, types.CellType),
+        *inherited.DICT_VIEWS,
     }
 )
 _FIXED_MODULES = frozenset(
@@ -37,42 +38,42 @@ _FIXED_NAMES = frozenset(
 )
 
 
-class Nature(enum.Enum):
+class Mutability(enum.Enum):
     # It can't change, and its identity means nothing.
     FIXED = enum.auto()
-    # It stands for something outside of it.
+    # It stands for an outside resource, as a lock or a file does, and never counts as changed.
     HANDLE = enum.auto()
     TRANSPARENT = enum.auto()
     OPAQUE = enum.auto()
 
 
-_natures: dict[int, tuple[Nature, type]] = {}
+_mutabilities: dict[int, tuple[Mutability, type]] = {}
 
 
-def nature_of(kind: type) -> Nature:
-    known = _natures.get(id(kind))
+def mutability_of(kind: type) -> Mutability:
+    known = _mutabilities.get(id(kind))
     if known is None:
-        if len(_natures) > MOST_TYPES:
-            _natures.clear()
-        known = _natures[id(kind)] = (_find_nature(kind), kind)
+        if len(_mutabilities) > MAX_TYPES:
+            _mutabilities.clear()
+        known = _mutabilities[id(kind)] = (_find_mutability(kind), kind)
     return known[0]
 
 
 def hook_owners(kind: type) -> list[type]:
-    """Those of its bases, written in Python, that have a say in how it is pickled."""
+    """The bases, written in Python, that define one of `PICKLING_HOOKS`."""
     python = (base for base in kind.__mro__ if not names.is_native(base))
     return [base for base in python if any(hook in base.__dict__ for hook in PICKLING_HOOKS)]
 
 
-def _find_nature(kind: type) -> Nature:
+def _find_mutability(kind: type) -> Mutability:
     if kind is types.CellType:
-        return Nature.TRANSPARENT
+        return Mutability.TRANSPARENT
     if definitions.shape_of_type(kind) or issubclass(kind, types.ModuleType):
-        return Nature.FIXED
+        return Mutability.FIXED
     if inherited.handle_reducer(kind):
-        return Nature.HANDLE
+        return Mutability.HANDLE
     if str(kind.__module__).partition(".")[0] in _FIXED_MODULES or kind.__name__ in _FIXED_NAMES:
-        return Nature.FIXED
+        return Mutability.FIXED
     base = classes.native_base(kind)
     if kind is types.BuiltinMethodType or base in _TRANSPARENT_BASES:
         is_weak = kind.__module__ in ("weakref", "_weakrefset")
@@ -81,14 +82,14 @@ def _find_nature(kind: type) -> Nature:
             it for it in hook_owners(kind) if it.__module__ != "collections" and "_fields" not in vars(it)
         )
         foreign = [it for it in owners if not definitions.shape_of(it)]
-        return Nature.OPAQUE if foreign or is_weak else Nature.TRANSPARENT
+        return Mutability.OPAQUE if foreign or is_weak else Mutability.TRANSPARENT
     is_value = base.__hash__ not in (None, object.__hash__) and not inherited.value_reducer(kind)
     if is_value and kind is not base and kind.__dictoffset__ and base in ATOMS:
-        return Nature.TRANSPARENT
-    return Nature.FIXED if is_value or base.__name__.endswith("_descriptor") else Nature.OPAQUE
+        return Mutability.TRANSPARENT
+    return Mutability.FIXED if is_value or base.__name__.endswith("_descriptor") else Mutability.OPAQUE
 
 
-# Takes objects of one type by their ids, and gives the ids of those that are someone else's to watch.
+# Takes objects of one type by their ids, and gives the ids of those at which the walk must stop.
 Boundary = Callable[[type, dict[int, Any]], Collection[int]]
 
 
@@ -99,29 +100,29 @@ class Snapshot:
     """
 
     def __init__(
-        self, root: object, boundary: Boundary = lambda _kind, _values: (), sought: Set[int] = frozenset()
+        self, root: object, boundary: Boundary = lambda _kind, _values: (), constants: Set[int] = frozenset()
     ) -> None:
-        # Those whose identity matters, from the root on.
+        # The mutable objects, whose identity matters, in the order of the walk.
         self.members: list[object] = []
         # The `__dict__` of each instance among them.
         self.attribute_dicts: list[object] = []
         self._watched: list[object] = []
         self._opaque: list[object] = []
         self._boundary: set[int] = set()
-        # Whether one of the `sought` ids is among those that it has met.
-        self.has_sought = False
-        self._walk(root, boundary, sought)
+        # Whether one of the `constants` ids is among those that it has met.
+        self.has_constant = False
+        self._walk(root, boundary, constants)
         self.is_transparent = not self._opaque
         checks = [_Fingerprint(self._opaque, self._boundary).holds] if self._opaque else []
         self.watch = Watch(self._watched, checks=checks)
 
-    def _walk(self, root: object, boundary: Boundary, sought: Set[int]) -> None:
+    def _walk(self, root: object, boundary: Boundary, constants: Set[int]) -> None:
         seen = {id(root)}
         holders = self._visit(type(root), [root], seen)
         while holders:
             by_type: dict[int, dict[int, Any]] = collections.defaultdict(dict)
             level = gc.get_referents(*holders)
-            self.has_sought |= bool(sought) and not sought.isdisjoint(map(id, level))
+            self.has_constant |= bool(constants) and not constants.isdisjoint(map(id, level))
             for value in level:
                 if (key := id(type(value))) not in ATOM_IDS and id(value) not in seen:
                     by_type[key][id(value)] = value
@@ -145,12 +146,12 @@ class Snapshot:
             parts = [[it.__closure__, *definitions.FUNCTION.attributes(it).values()] for it in by_value]
             self._watched += (holder for it in by_value for holder in definitions.FUNCTION.holders(it))
             return parts
-        nature = nature_of(kind)
-        if nature is not Nature.FIXED:
+        mutability = mutability_of(kind)
+        if mutability is not Mutability.FIXED:
             self.members += values
-        if nature is Nature.OPAQUE:
+        if mutability is Mutability.OPAQUE:
             self._opaque += (it for it in values if not inherited.shared_memory(it))
-        if nature is not Nature.TRANSPARENT:
+        if mutability is not Mutability.TRANSPARENT:
             return []
         dicts = (
             [it for it in map(classes.instance_dict, values) if it is not None] if kind.__dictoffset__ else []
@@ -162,14 +163,15 @@ class Snapshot:
 
 
 class _Fingerprint:
+    """A hash of opaque objects. `holds` computes it again and compares."""
+
     def __init__(self, values: list[object], boundary: set[int]) -> None:
         self._values, self._boundary = values, boundary
         # The items of arrays of objects, by a hash of their addresses, and whether none of them can change.
         self._items: dict[int, tuple[object, bool]] = {}
+        self._is_taken = False
         self._first = self._take()
         self._is_taken = True
-
-    _is_taken = False
 
     def holds(self) -> bool:
         return self._take() == self._first
@@ -220,8 +222,8 @@ class _FingerprintPickler(pickle.Pickler):
         kind = type(value)
         if kind is types.FunctionType or issubclass(kind, type) or self.fingerprint.is_boundary(value):
             return _mark, (id(value),)
-        nature = nature_of(kind)
-        if nature is Nature.HANDLE or issubclass(kind, types.ModuleType | enum.Enum):
+        mutability = mutability_of(kind)
+        if mutability is Mutability.HANDLE or issubclass(kind, types.ModuleType | enum.Enum):
             return _mark, (id(value),)
         if found := self.fingerprint.of_array(value):
             return _mark, found
@@ -231,7 +233,7 @@ class _FingerprintPickler(pickle.Pickler):
             # Arrow's arrays never change, and pandas would copy them to pickle them.
             return _mark, (value._pa_array,)
         try:
-            reducer = reducers.of_type(kind) or inherited.value_reducer(kind)
+            reducer = inherited.value_reducer(kind) or reducers.of_type(kind)
             reduction = reducer(value) if reducer else value.__reduce_ex__(5)
         except Exception:
             return _mark, (id(value),)
@@ -242,4 +244,4 @@ class _FingerprintPickler(pickle.Pickler):
 
 
 def _mark(*_: object) -> None:
-    """Never called."""
+    """Stands for an object in a pickle that is only hashed. It is never called."""

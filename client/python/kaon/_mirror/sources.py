@@ -47,7 +47,7 @@ def content(name: str, attributes: dict[str, Any]) -> bytes | None:
     return known[1]
 
 
-def vouch_for(name: str, spec: object, content: bytes) -> None:
+def set_content(name: str, spec: object, content: bytes) -> None:
     """For an executor, whose own modules are the caller's whatever its files hold."""
     _known[name] = (spec, content)
 

@@ -16,7 +16,7 @@ from kaon._mirror import classes, definitions, names, reducers, tokens, usage
 from kaon._mirror.definitions import Namespace, Shape
 from kaon._mirror.reducers import Reduction
 
-MOST_PLAIN_TYPES = 512
+MAX_PLAIN_TYPES = 512
 
 # Types whose instances need nothing of this module, by their ids.
 _plain_types: dict[int, type] = {}
@@ -50,7 +50,7 @@ class ValuePickler(pickle.Pickler):
             if isinstance(reduction, str):
                 self.on_global(reduction.partition(".")[0])
             return reduction
-        if len(_plain_types) > MOST_PLAIN_TYPES:
+        if len(_plain_types) > MAX_PLAIN_TYPES:
             _plain_types.clear()
         _plain_types[id(kind)] = kind
         return NotImplemented
@@ -67,6 +67,8 @@ class ValuePickler(pickle.Pickler):
             return names.find, (self.on_module(module.__name__),)
         state = {name: value for name, value in vars(module).items() if name != "__builtins__"}
         return ModuleType, (module.__name__,), state
+
+    # The caller's subclass overrides these three, to learn what the pickle refers to by name.
 
     def on_module(self, name: str) -> str:
         return name

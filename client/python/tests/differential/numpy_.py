@@ -51,7 +51,20 @@ def adds(array, amount):
     return array[0]
 
 
-show_all(draws, draws, divides, formats, mutates, mutates, writes)
+class WithUnit(np.ndarray):
+    def __array_finalize__(self, source):
+        self.unit = getattr(source, "unit", None)
+
+
+LENGTHS, LABELS = np.ones(2).view(WithUnit), {np.nan: "missing"}
+LENGTHS.unit = "m"
+
+
+def keeps(default=np.nan):
+    return LENGTHS[:1].unit, LENGTHS.tolist(), LABELS.get(np.nan), default is np.nan
+
+
+show_all(keeps, draws, draws, divides, formats, mutates, mutates, writes)
 print(MAPPED, SHARED)
 with Pool() as pool:
     for size in (3, 300_000):

@@ -20,6 +20,16 @@ class Plugin:
     def __init_subclass__(cls, key):
         Plugin.known[key] = cls
 
+class Options:
+    def __init__(self):
+        self.debug, self.paths, self.calls = False, [], 0
+options = Options()
+
+class Reader:
+    pass
+def readers():
+    return [it.__name__ for it in Reader.__subclasses__()]
+
 def handler(function):
     HANDLERS[function.__name__] = function
     return function
@@ -39,6 +49,7 @@ def run(name):
     return HANDLERS[name](), sorted(Plugin.known), describe(1)
 """,
     "shop/extra.py": "from . import base\nclass Extra(base.Plugin, key='extra'): pass",
+    "shop/formats.py": "from . import base\nclass Json(base.Reader): pass",
     "shop/lazy.py": "VALUE = 'lazy'",
     "elsewhere/loose.py": "COUNT = 0\ndef bump():\n    global COUNT\n    COUNT += 1\n    return COUNT",
 }
@@ -48,13 +59,25 @@ for name, source in SOURCES.items():
 sys.path.insert(0, os.getcwd())
 
 import shop.extra  # noqa: E402
-from shop.base import CACHE, MISSING, SETTINGS, Plugin, client, describe, handler  # noqa: E402
+import shop.formats  # noqa: E402
+from shop.base import CACHE, MISSING, SETTINGS, Plugin, client, describe, handler, options  # noqa: E402
 
 spec = importlib.util.spec_from_file_location("loose", "elsewhere/loose.py")
 loose = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(loose)
 SETTINGS["debug"] = True
 CLIENT = client()
+options.debug = True
+options.paths.append("a")
+
+
+class Yaml(shop.base.Reader):
+    pass
+
+
+def configured():
+    options.calls += 1
+    return vars(options)
 
 
 class Mine(Plugin, key="mine"):
@@ -87,4 +110,4 @@ def bumps():
     return loose.bump(), loose.COUNT
 
 
-show_all(runs, by_name, imports, bumps, bumps)
+show_all(shop.base.readers, configured, configured, runs, by_name, imports, bumps, bumps)
