@@ -1,13 +1,13 @@
 //! A pool's calls and their futures.
 //!
 //! A plain value is put in its future by whichever thread sees it first, if nothing watches that future. All else
-//! runs Python code, which a Ctrl-C could cut short, so it becomes an [`Event`] for the pool's own Python thread.
+//! runs Python code, which a Ctrl-C could cut short, so it becomes a [`PythonEvent`] for the pool's own Python thread.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use kaon_client::calls::{self, Listener, News};
+use kaon_client::calls::{self, Listener, PoolEvent};
 use kaon_client::{Stream, limits};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -15,8 +15,8 @@ use pyo3::types::{PyByteArray, PyBytes};
 use pyo3::{IntoPyObjectExt, intern};
 use rustc_hash::FxHashMap;
 
-use crate::connection::Cluster;
-use crate::job::Flags;
+use crate::connection::ClusterKeywords;
+use crate::job::JobKeywords;
 use crate::watch::Watch;
 use crate::{CallError, ClusterError, SLICE, interruptibly, locked, plain, to_exception};
 
@@ -32,30 +32,30 @@ impl Blob {
 }
 
 #[derive(Default)]
-struct Inbox {
+struct EventInbox {
     /// What has come, and whether the pool's thread should look.
-    news: Mutex<(Vec<News>, bool)>,
+    events: Mutex<(Vec<PoolEvent>, bool)>,
     rung: Condvar,
     /// Output that the pool's thread has not taken.
     output_bytes: AtomicUsize,
 }
 
-impl Inbox {
+impl EventInbox {
     fn ring(&self) {
-        if !std::mem::replace(&mut locked(&self.news).1, true) {
+        if !std::mem::replace(&mut locked(&self.events).1, true) {
             self.rung.notify_one();
         }
     }
 }
 
-impl Listener for Inbox {
-    fn on_news(&self, news: &mut Vec<News>, is_awaited: bool) {
-        for news in &*news {
-            if let News::Output(chunk) = news {
+impl Listener for EventInbox {
+    fn on_events(&self, events: &mut Vec<PoolEvent>, is_awaited: bool) {
+        for event in &*events {
+            if let PoolEvent::Output(chunk) = event {
                 self.output_bytes.fetch_add(chunk.window_bytes() as usize, Ordering::Relaxed);
             }
         }
-        locked(&self.news).0.append(news);
+        locked(&self.events).0.append(events);
         if !is_awaited {
             self.ring();
         }
@@ -85,15 +85,15 @@ pub enum EventKind {
 /// A call's future, and what must live as long as the call may run.
 type Pending = (Py<PyAny>, Py<PyAny>);
 /// Its kind, its call if it has one, and its data.
-type Event = (EventKind, Option<Pending>, Py<PyAny>);
+type PythonEvent = (EventKind, Option<Pending>, Py<PyAny>);
 
 /// Its locks are taken under the interpreter's, and never held while Python code could run.
 #[pyclass(frozen, module = "kaon._native")]
 pub struct Calls {
     calls: calls::Calls,
-    inbox: Arc<Inbox>,
+    inbox: Arc<EventInbox>,
     pending: Mutex<FxHashMap<u64, Pending>>,
-    events: Mutex<Vec<Event>>,
+    events: Mutex<Vec<PythonEvent>>,
     waiters: AtomicUsize,
     #[pyo3(get)]
     is_embedded: bool,
@@ -105,10 +105,10 @@ pub struct Calls {
 #[pymethods]
 impl Calls {
     #[new]
-    fn new(py: Python<'_>, cluster: Cluster, flags: Flags) -> PyResult<Self> {
+    fn new(py: Python<'_>, cluster: ClusterKeywords, flags: JobKeywords) -> PyResult<Self> {
         let job = flags.into_job()?;
         interruptibly(py, move || {
-            let inbox = Arc::<Inbox>::default();
+            let inbox = Arc::<EventInbox>::default();
             let client = cluster.connect()?;
             let is_embedded = client.is_embedded();
             let calls = calls::Calls::start(client, &job, inbox.clone()).map_err(to_exception)?;
@@ -170,13 +170,14 @@ impl Calls {
             self.calls.announce();
         }
         py.detach(|| {
-            let (news, time) = (locked(&self.inbox.news), seconds.map_or(Duration::MAX, Duration::from_secs));
-            let rung = self.inbox.rung.wait_timeout_while(news, time, |(_, is_rung)| !*is_rung);
+            let (events, time) =
+                (locked(&self.inbox.events), seconds.map_or(Duration::MAX, Duration::from_secs));
+            let rung = self.inbox.rung.wait_timeout_while(events, time, |(_, is_rung)| !*is_rung);
             rung.unwrap_or_else(PoisonError::into_inner).0.1 = false;
         });
     }
 
-    fn take_events(&self, py: Python<'_>) -> PyResult<Vec<Event>> {
+    fn take_events(&self, py: Python<'_>) -> PyResult<Vec<PythonEvent>> {
         self.sort_news(py)?;
         let was_behind = self.inbox.is_behind();
         self.inbox.output_bytes.store(0, Ordering::Relaxed);
@@ -201,7 +202,7 @@ impl Calls {
         let indexes = indexes.unwrap_or_else(|| locked(&self.pending).keys().copied().collect());
         let canceled = py.detach(|| self.calls.cancel(&indexes));
         let calls: Vec<_> = canceled.iter().filter_map(|index| locked(&self.pending).remove(index)).collect();
-        let events: Vec<Event> = calls
+        let events: Vec<PythonEvent> = calls
             .iter()
             .map(|(future, _)| (EventKind::Withdrawn, Some((future.clone_ref(py), py.None())), py.None()))
             .collect();
@@ -286,13 +287,13 @@ impl Calls {
     }
 
     fn sort_news(&self, py: Python<'_>) -> PyResult<()> {
-        let news = std::mem::take(&mut locked(&self.inbox.news).0);
-        if news.is_empty() {
+        let events = std::mem::take(&mut locked(&self.inbox.events).0);
+        if events.is_empty() {
             return Ok(());
         }
         let mut has_events = false;
-        for news in news {
-            if let Some(event) = self.sort(py, news)? {
+        for event in events {
+            if let Some(event) = self.sort(py, event)? {
                 locked(&self.events).push(event);
                 has_events = true;
             }
@@ -303,9 +304,9 @@ impl Calls {
         Ok(())
     }
 
-    fn sort(&self, py: Python<'_>, news: News) -> PyResult<Option<Event>> {
-        let (kind, call, data) = match news {
-            News::Answer(index, answer) => {
+    fn sort(&self, py: Python<'_>, event: PoolEvent) -> PyResult<Option<PythonEvent>> {
+        let (kind, call, data) = match event {
+            PoolEvent::Answer(index, answer) => {
                 let Some((future, keep)) = locked(&self.pending).remove(&index) else { return Ok(None) };
                 let (kind, data) = match answer {
                     Ok(body) => match plain::load(py, &body) {
@@ -325,12 +326,12 @@ impl Calls {
                 };
                 (kind, Some((future, keep)), data)
             }
-            News::Output(chunk) => {
+            PoolEvent::Output(chunk) => {
                 let kind = if chunk.stream == Stream::Stdout { EventKind::Stdout } else { EventKind::Stderr };
                 (kind, None, (chunk.index, PyBytes::new(py, &chunk.bytes)).into_py_any(py)?)
             }
-            News::Notice(words) => (EventKind::Notice, None, words.into_py_any(py)?),
-            News::Closed(why) => {
+            PoolEvent::Notice(words) => (EventKind::Notice, None, words.into_py_any(py)?),
+            PoolEvent::Closed(why) => {
                 let left = std::mem::take(&mut *locked(&self.pending));
                 let futures: Vec<_> = left.into_values().map(|(future, _)| future).collect();
                 (EventKind::Closed, None, (&*why, futures).into_py_any(py)?)

@@ -9,11 +9,13 @@ use kaon_client::agents::Agents;
 use kaon_client::detached::{Changes, Files, Graph, JobRef, Jobs, Logs, Results};
 use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
 use kaon_client::services::{Logs as ServiceLogs, Services, has_settled, obstacle};
-use kaon_client::{AgentState, Client, Error, Job, JobId, JobInfo, Line, Options, TaskState, values};
+use kaon_client::{
+    AgentState, Client, Error, Job, JobId, JobInfo, Options, RetryingConnection, TaskState, values,
+};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::job::{Flags, StepFlags, constraints, invalid, parse};
+use crate::job::{JobKeywords, StepFlags, constraints, invalid, parse};
 use crate::readers::{AnyLogs, LogReader, ResultReader};
 use crate::services::{self, ServiceFlags};
 use crate::{ClusterError, interruptibly, locked, to_exception};
@@ -25,40 +27,42 @@ thread_local! {
 
 /// `kaon._flags.Cluster`.
 #[derive(FromPyObject)]
-pub struct Cluster {
+pub struct ClusterKeywords {
     access: Option<PathBuf>,
     local: bool,
     local_cpus: Option<u32>,
     program: PathBuf,
 }
 
-impl Cluster {
+impl ClusterKeywords {
     pub fn connect(self) -> PyResult<Client> {
         let mut options = Options::default();
-        (options.access, options.local) = (self.access, self.local);
-        (options.local_cpus, options.program) = (self.local_cpus, Some(self.program));
+        options.access = self.access;
+        options.local = self.local;
+        options.local_cpus = self.local_cpus;
+        options.program = Some(self.program);
         Client::connect(&options).map_err(to_exception)
     }
 }
 
 /// A job, an index, a state, the attempts and an agent.
-type Task = (u64, u64, &'static str, u32, Option<String>);
+type TaskRow = (u64, u64, &'static str, u32, Option<String>);
 
 /// A name, an id, the layers, the bytes, and when it was imported.
-type Image = (String, String, usize, u64, f64);
+type ImageRow = (String, String, usize, u64, f64);
 
 #[pyclass(frozen, weakref, module = "kaon._native")]
 pub struct Connection {
     client: Mutex<Option<Client>>,
     /// Those that no thread is using.
-    idle: Mutex<Vec<Line>>,
+    idle: Mutex<Vec<RetryingConnection>>,
     #[pyo3(get)]
     is_embedded: bool,
 }
 
 impl Connection {
     /// Makes requests without the interpreter's lock, and looks for a Ctrl-C while they take long.
-    pub fn with<C: From<Line> + Into<Line>, T: Send>(
+    pub fn with<C: From<RetryingConnection> + Into<RetryingConnection>, T: Send>(
         &self,
         py: Python<'_>,
         requests: impl FnOnce(&mut C) -> Result<T, Error> + Send,
@@ -75,7 +79,10 @@ impl Connection {
             });
             let mut client = C::from(line);
             let outcome = requests(&mut client);
-            locked(&self.idle).extend(locked(&self.client).is_some().then(|| client.into()));
+            let mut idle = locked(&self.idle);
+            if locked(&self.client).is_some() {
+                idle.push(client.into());
+            }
             Some(outcome)
         });
         let outcome = outcome.ok_or_else(|| ClusterError::new_err("the client is closed"))?;
@@ -90,7 +97,9 @@ impl Connection {
         after: Vec<u64>,
     ) -> PyResult<u64> {
         for step in graph.steps() {
-            step.job.warnings().iter().for_each(|warning| say(py, &format!("step {}: {warning}", step.name)));
+            for warning in step.job.warnings() {
+                say(py, &format!("step {}: {warning}", step.name));
+            }
         }
         Ok(self.with(py, |jobs: &mut Jobs| jobs.submit_graph(graph, name.as_deref(), &ids(after)))?.0)
     }
@@ -99,7 +108,7 @@ impl Connection {
 #[pymethods]
 impl Connection {
     #[new]
-    fn new(py: Python<'_>, cluster: Cluster) -> PyResult<Self> {
+    fn new(py: Python<'_>, cluster: ClusterKeywords) -> PyResult<Self> {
         interruptibly(py, || {
             let client = cluster.connect()?;
             let (idle, is_embedded) =
@@ -108,25 +117,35 @@ impl Connection {
         })?
     }
 
-    fn submit(&self, py: Python<'_>, flags: Flags, name: Option<String>, after: Vec<u64>) -> PyResult<u64> {
+    fn submit(
+        &self,
+        py: Python<'_>,
+        flags: JobKeywords,
+        name: Option<String>,
+        after: Vec<u64>,
+    ) -> PyResult<u64> {
         let job = py.detach(|| flags.into_job())?;
-        job.warnings().iter().for_each(|warning| say(py, warning));
+        for warning in job.warnings() {
+            say(py, &warning);
+        }
         Ok(self.with(py, |jobs: &mut Jobs| jobs.submit_after(job, name.as_deref(), &ids(after)))?.0)
     }
 
     fn submit_on_each_agent(
         &self,
         py: Python<'_>,
-        flags: Flags,
+        flags: JobKeywords,
         name: Option<String>,
         after: Vec<u64>,
     ) -> PyResult<u64> {
         if !flags.clone().into_parts()?.1.is_bare() {
             return Err(invalid("each_agent and an input each name all the tasks; give one"));
         }
-        let agents = self.with(py, Line::agents)?;
+        let agents = self.with(py, RetryingConnection::agents)?;
         let job = || flags.clone().into_parts().expect("it has been read once").0;
-        Job::agents_left_out(&agents, &job().on).iter().for_each(|sentence| say(py, sentence));
+        for warning in Job::agents_left_out(&agents, &job().on) {
+            say(py, &warning);
+        }
         self.submit_steps(py, Graph::on_each_agent(&agents, job).map_err(invalid)?, name, after)
     }
 
@@ -204,7 +223,9 @@ impl Connection {
                 if changes.files == Files::Compare { jobs.missing_files(JobId(job))? } else { None };
             jobs.retry(JobId(job), &changes).map(|_| missing)
         })?;
-        missing.inspect(|sentence| say(py, sentence));
+        if let Some(warning) = missing {
+            say(py, &warning);
+        }
         Ok(())
     }
 
@@ -217,7 +238,7 @@ impl Connection {
         self.with(py, |jobs: &mut Jobs| jobs.forget(JobId(job)))
     }
 
-    fn tasks(&self, py: Python<'_>, job: Option<u64>, indexes: Option<Vec<u64>>) -> PyResult<Vec<Task>> {
+    fn tasks(&self, py: Python<'_>, job: Option<u64>, indexes: Option<Vec<u64>>) -> PyResult<Vec<TaskRow>> {
         let tasks = self.with(py, |jobs: &mut Jobs| match (job.map(JobId), indexes) {
             (Some(job), Some(indexes)) => jobs.tasks(job, &indexes),
             (job, _) => jobs.running(job),
@@ -301,12 +322,12 @@ impl Connection {
         Ok(LogReader { connection: this, logs: AnyLogs::Service(logs) })
     }
 
-    fn import_image(&self, py: Python<'_>, file: PathBuf, name: String) -> PyResult<Image> {
+    fn import_image(&self, py: Python<'_>, file: PathBuf, name: String) -> PyResult<ImageRow> {
         let import = interruptibly(py, move || Import::open(&file, &name))?.map_err(to_exception)?;
         self.with(py, |images: &mut Images| images.import(import)).map(image)
     }
 
-    fn images(&self, py: Python<'_>) -> PyResult<Vec<Image>> {
+    fn images(&self, py: Python<'_>) -> PyResult<Vec<ImageRow>> {
         Ok(self.with(py, Images::list)?.into_iter().map(image).collect())
     }
 
@@ -317,14 +338,14 @@ impl Connection {
     /// As JSON.
     fn agents(&self, py: Python<'_>) -> PyResult<Vec<String>> {
         Ok(self
-            .with(py, Line::agents)?
+            .with(py, RetryingConnection::agents)?
             .iter()
             .map(|agent| kaon_client::json::agent(agent).to_string())
             .collect())
     }
 
-    fn slots(&self, py: Python<'_>, flags: Flags) -> PyResult<u64> {
-        let (job, agents) = (flags.into_parts()?.0, self.with(py, Line::agents)?);
+    fn slots(&self, py: Python<'_>, flags: JobKeywords) -> PyResult<u64> {
+        let (job, agents) = (flags.into_parts()?.0, self.with(py, RetryingConnection::agents)?);
         let fitting = agents.iter().filter(|agent| agent.state == AgentState::Up && agent.meets(&job.on));
         Ok(fitting.map(|agent| u64::from(agent.resources.slots_of(job.needs))).sum())
     }
@@ -362,7 +383,7 @@ fn time(seconds: f64) -> Option<Duration> {
     Duration::try_from_secs_f64(seconds.max(0.0)).ok()
 }
 
-fn image(info: ImageInfo) -> Image {
+fn image(info: ImageInfo) -> ImageRow {
     let bytes = stored_bytes(&info);
     (info.name, info.config.digest, info.layers.len(), bytes, info.imported_us as f64 / 1e6)
 }

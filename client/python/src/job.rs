@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 
 /// `kaon._flags.Flags`.
 #[derive(Clone, FromPyObject)]
-pub struct Flags {
+pub struct JobKeywords {
     command: Vec<OsString>,
     /// The keywords of the spec, each with a value as its flag would have it.
     settings: Vec<(String, OsString)>,
@@ -28,7 +28,7 @@ pub struct Flags {
     params: Vec<(String, Vec<String>)>,
 }
 
-impl Flags {
+impl JobKeywords {
     /// It reads files, and so may block.
     pub fn into_job(self) -> PyResult<Job> {
         let (mut job, source) = self.into_parts()?;
@@ -77,14 +77,16 @@ pub struct StepFlags {
     after: Vec<String>,
     after_each: Vec<String>,
     #[pyo3(attribute("_flags"))]
-    flags: Flags,
+    flags: JobKeywords,
 }
 
 impl StepFlags {
     pub fn into_step(self) -> PyResult<Step> {
         let (job, source) = self.flags.into_parts()?;
         let mut step = Step::new(self.name, job);
-        (step.source, step.after, step.after_each) = (Some(source), self.after, self.after_each);
+        step.source = Some(source);
+        step.after = self.after;
+        step.after_each = self.after_each;
         Ok(step)
     }
 }
@@ -98,7 +100,7 @@ pub fn parse<S: Clone + Debug, T>(
     text: S,
     read: impl FnOnce(S) -> Result<T, &'static str>,
 ) -> PyResult<T> {
-    read(text.clone()).map_err(|cure| invalid(format!("{keyword} can't be {text:?}: {cure}")))
+    read(text.clone()).map_err(|hint| invalid(format!("{keyword} can't be {text:?}: {hint}")))
 }
 
 pub fn invalid(why: impl ToString) -> PyErr {

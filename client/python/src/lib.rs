@@ -75,7 +75,7 @@ fn interruptibly<T: Send + 'static>(
 
 fn to_exception(error: kaon_client::Error) -> PyErr {
     use kaon_client::{Denial, Error};
-    let cure = match &error {
+    let hint = match &error {
         Error::Denied { kind: Denial::NotFound | Denial::Conflict, message } => {
             return JobError::new_err(message.clone());
         }
@@ -84,12 +84,12 @@ fn to_exception(error: kaon_client::Error) -> PyErr {
         }
         Error::NoCluster => "; name an access file with access= or KAON_ACCESS",
         Error::Unreachable { cause, .. } if cause.is_refusal() => {
-            &format!("\n  hint: {}", Error::CURE_FOR_REFUSAL)
+            &format!("\n  hint: {}", Error::HINT_FOR_REFUSAL)
         }
         Error::Access(_) | Error::Unreachable { .. } => {
             "\n  hint: use the access.toml of a master that is up, or run on this host with local=True"
         }
         _ => "",
     };
-    ClusterError::new_err(format!("{error}{cure}"))
+    ClusterError::new_err(format!("{error}{hint}"))
 }

@@ -7,13 +7,13 @@ use kaon_client::values;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::job::{Flags, invalid, parse};
+use crate::job::{JobKeywords, invalid, parse};
 
 /// `kaon._flags.ServiceFlags`.
 #[derive(FromPyObject)]
 pub struct ServiceFlags {
     name: String,
-    launch: Flags,
+    launch: JobKeywords,
     instances: Option<u32>,
     health_http: Option<String>,
     health_tcp: bool,

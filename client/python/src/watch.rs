@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 /// A dict, a key, and the value that it had there, if any.
-type Item = (Py<PyDict>, Py<PyAny>, Option<Py<PyAny>>);
+type WatchedItem = (Py<PyDict>, Py<PyAny>, Option<Py<PyAny>>);
 
 /// It keeps all that it has seen alive, so no address is used again.
 #[pyclass(frozen, module = "kaon._native")]
@@ -15,7 +15,7 @@ pub struct Watch {
     /// Each object, and where its referents end.
     objects: Vec<(Py<PyAny>, usize)>,
     referents: Vec<Py<PyAny>>,
-    items: Vec<Item>,
+    items: Vec<WatchedItem>,
     /// Functions that return whether something else still holds.
     checks: Vec<Py<PyAny>>,
     parts: Vec<Py<Watch>>,

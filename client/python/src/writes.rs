@@ -49,7 +49,8 @@ impl Writes {
 
     /// Disregards all writes so far.
     pub fn forget(&mut self) {
-        (self.count, self.counted_at) = (self.read(), Instant::now());
+        self.count = self.read();
+        self.counted_at = Instant::now();
     }
 
     fn read(&self) -> Option<u64> {

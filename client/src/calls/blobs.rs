@@ -9,13 +9,13 @@ use rustc_hash::FxHashMap;
 use crate::{CallError, locked};
 
 #[derive(Default)]
-struct Shelf {
+struct BlobTable {
     last_number: u64,
     blobs: FxHashMap<u64, Box<dyn AsRef<[u8]> + Send>>,
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Blobs(Arc<Mutex<Shelf>>);
+pub(super) struct Blobs(Arc<Mutex<BlobTable>>);
 
 /// Bytes that a pool's executors can [fetch](crate::executor::Executor::fetch) for as long as this lives.
 pub struct Blob {

@@ -5,10 +5,10 @@
 //! background thread takes it when nobody has waited for a moment.
 
 mod blobs;
-mod engine;
+mod driver;
 mod error;
 mod pool;
-mod vigil;
+mod spin_wait;
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -17,11 +17,11 @@ use kaon_schema::{Chunk, Envelope, limits};
 
 pub use self::blobs::Blob;
 use self::blobs::Blobs;
-use self::engine::{Engine, Staged};
+use self::driver::{PoolDriver, StagedCall};
 pub use self::error::CallError;
 pub(crate) use self::error::too_large;
 pub use self::pool::{Call, Pool};
-use self::vigil::Vigil;
+use self::spin_wait::SpinWait;
 use crate::direct::SocketPoller;
 use crate::{Client, Error, Job, Traffic, locked};
 
@@ -32,23 +32,23 @@ const CANCEL_TIME: Duration = Duration::from_millis(40);
 /// How long idle executors have to end, and to print their last.
 const CLOSE_TIME: Duration = Duration::from_secs(2);
 
-/// What a [`Listener`] hears.
+/// Something that happened in a pool, for its [`Listener`].
 #[non_exhaustive]
-pub enum News {
+pub enum PoolEvent {
     /// The call of this index has ended.
     Answer(u64, Result<Vec<u8>, CallError>),
     /// An executor printed this. The chunk's index is the executor's number in its lease.
     Output(Chunk),
-    /// Something that the user should hear.
+    /// A message for the user.
     Notice(String),
-    /// The last news. Calls that have no answer get none, for this reason.
+    /// The last event. Calls that have no answer get none, for this reason.
     Closed(Arc<str>),
 }
 
-/// Takes a pool's news.
+/// Takes a pool's events.
 pub trait Listener: Send + Sync {
-    /// Empties `news`, and must not use the pool. `is_awaited` says that this thread is in [`Calls::wait`].
-    fn on_news(&self, news: &mut Vec<News>, is_awaited: bool);
+    /// Empties `events`, and must not use the pool. `is_awaited` says that this thread is in [`Calls::wait`].
+    fn on_events(&self, events: &mut Vec<PoolEvent>, is_awaited: bool);
 
     /// While this holds the pool pauses, so that output can't pile up. [Announce](Calls::announce) its end.
     fn is_behind(&self) -> bool {
@@ -56,18 +56,18 @@ pub trait Listener: Send + Sync {
     }
 }
 
-/// Counts turns, so that a thread can tell whether there has been news since it last looked.
+/// Counts turns, so that a thread can tell whether there were events since it last looked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Round(u64);
 
-/// What threads share outside their turns. Whoever locks both this and the engine locks the engine first.
-struct Desk {
-    staged: Vec<Staged>,
+/// What threads share outside their turns. Whoever locks both this and the driver locks the driver first.
+struct TurnState {
+    staged: Vec<StagedCall>,
     next_index: u64,
     has_idle_slot: bool,
     /// Calls that the dispatcher has, beyond its slots.
     surplus: u64,
-    /// When the engine next needs a turn.
+    /// When the driver next needs a turn.
     due: Instant,
     round: Round,
     is_turn_taken: bool,
@@ -79,28 +79,28 @@ struct Desk {
     closed: Option<Arc<str>>,
 }
 
-impl Desk {
+impl TurnState {
     /// A few more behind many that wait for a slot can go with the next answer.
     fn has_urgent_calls(&self) -> bool {
         self.staged.len() as u64 > self.surplus / 4
     }
 
-    fn look_at(&mut self, engine: &Engine) {
-        let dispatcher = &engine.holder.dispatcher;
-        (self.has_idle_slot, self.surplus) =
-            (dispatcher.has_idle_slot(), engine.unfinished.saturating_sub(dispatcher.slots()));
+    fn update_from(&mut self, driver: &PoolDriver) {
+        let dispatcher = &driver.holder.dispatcher;
+        self.has_idle_slot = dispatcher.has_idle_slot();
+        self.surplus = driver.unfinished.saturating_sub(dispatcher.slots());
     }
 }
 
-struct Shared {
+struct SharedPool {
     /// Absent once the pool is over.
-    engine: Mutex<Option<Engine>>,
-    desk: Mutex<Desk>,
+    driver: Mutex<Option<PoolDriver>>,
+    state: Mutex<TurnState>,
     turn_ended: Condvar,
     background: Condvar,
     poller: SocketPoller,
     /// For whoever has the turn.
-    vigil: Mutex<Vigil>,
+    spin_wait: Mutex<SpinWait>,
     blobs: Blobs,
     listener: Arc<dyn Listener>,
 }
@@ -108,14 +108,14 @@ struct Shared {
 /// A pool that tells a [`Listener`] of its answers. [`Pool`](crate::Pool) and the Python package are built on it.
 /// It lives until it is [closed](Self::close).
 #[derive(Clone)]
-pub struct Calls(Arc<Shared>);
+pub struct Calls(Arc<SharedPool>);
 
 impl Calls {
     /// As [`Client::into_pool`].
     pub fn start(client: Client, job: &Job, listener: Arc<dyn Listener>) -> Result<Self, Error> {
         let blobs = Blobs::default();
-        let engine = Engine::new(client, job, blobs.clone())?;
-        let desk = Desk {
+        let driver = PoolDriver::new(client, job, blobs.clone())?;
+        let state = TurnState {
             staged: Vec::new(),
             next_index: 0,
             has_idle_slot: false,
@@ -128,10 +128,18 @@ impl Calls {
             was_awaited: false,
             closed: None,
         };
-        let (poller, engine, desk) = (engine.holder.poller(), Mutex::new(Some(engine)), Mutex::new(desk));
-        let (turn_ended, background, vigil) = Default::default();
-        let shared =
-            Arc::new(Shared { engine, desk, turn_ended, background, poller, vigil, blobs, listener });
+        let (poller, driver, state) = (driver.holder.poller(), Mutex::new(Some(driver)), Mutex::new(state));
+
+        let shared = Arc::new(SharedPool {
+            driver,
+            state,
+            turn_ended: Condvar::new(),
+            background: Condvar::new(),
+            poller,
+            spin_wait: Mutex::default(),
+            blobs,
+            listener,
+        });
         let same = shared.clone();
         let thread = std::thread::Builder::new().name("kaon-calls".into());
         thread.spawn(move || same.take_spare_turns()).map_err(Error::Exhausted)?;
@@ -146,20 +154,22 @@ impl Calls {
             let blob = self.share(input)?;
             (Envelope::seal_apart(blob.number()), Some(blob))
         };
-        let mut desk = locked(&self.0.desk);
-        if let Some(why) = &desk.closed {
+        let mut state = locked(&self.0.state);
+        if let Some(why) = &state.closed {
             return Err(CallError::Closed(why.clone()));
         }
-        let index = desk.next_index;
-        desk.next_index += 1;
-        desk.staged.push(staged);
-        if std::mem::take(&mut desk.has_idle_slot)
-            && let Ok(mut engine) = self.0.engine.try_lock()
+        let index = state.next_index;
+        state.next_index += 1;
+        state.staged.push(staged);
+        if std::mem::take(&mut state.has_idle_slot)
+            && let Ok(mut driver) = self.0.driver.try_lock()
         {
-            drop(desk);
-            engine.iter_mut().for_each(|engine| self.0.send_now(engine));
-        } else if desk.has_urgent_calls() {
-            self.0.rouse(desk);
+            drop(state);
+            if let Some(driver) = driver.as_mut() {
+                self.0.send_now(driver);
+            }
+        } else if state.has_urgent_calls() {
+            self.0.wake_turn_taker(state);
         }
         Ok(index)
     }
@@ -177,34 +187,34 @@ impl Calls {
 
     /// Take it before looking for an answer, and then give it to [`wait`](Self::wait).
     pub fn round(&self) -> Round {
-        locked(&self.0.desk).round
+        locked(&self.0.state).round
     }
 
-    /// Returns once there may be news since `seen`, when the time is up, and perhaps on a signal.
+    /// Returns once there may be events since `seen`, when the time is up, and perhaps on a signal.
     pub fn wait(&self, seen: Round, time: Duration) {
-        let mut desk = locked(&self.0.desk);
-        desk.was_awaited = true;
-        if desk.round != seen {
+        let mut state = locked(&self.0.state);
+        state.was_awaited = true;
+        if state.round != seen {
             return;
         }
-        if desk.is_turn_taken || desk.closed.is_some() {
-            drop(self.0.follow(desk, time));
+        if state.is_turn_taken || state.closed.is_some() {
+            drop(self.0.follow(state, time));
         } else {
-            self.0.take_turn(desk, time, true);
+            self.0.take_turn(state, time, true);
         }
     }
 
     /// Ends every [`wait`](Self::wait).
     pub fn announce(&self) {
-        let mut desk = locked(&self.0.desk);
-        self.0.end_round(&mut desk);
-        self.0.rouse(desk);
+        let mut state = locked(&self.0.state);
+        self.0.end_round(&mut state);
+        self.0.wake_turn_taker(state);
     }
 
     /// Says that an answer is wanted by someone who will not [`wait`](Self::wait) for it.
     pub fn hurry(&self) {
-        let mut desk = locked(&self.0.desk);
-        if std::mem::take(&mut desk.was_awaited) && !desk.is_turn_taken {
+        let mut state = locked(&self.0.state);
+        if std::mem::take(&mut state.was_awaited) && !state.is_turn_taken {
             self.0.background.notify_one();
         }
     }
@@ -212,57 +222,63 @@ impl Calls {
     /// Cancels those of the calls that have not started, and says which. They get no answer. It waits a moment for
     /// those that are queued at an agent.
     pub fn cancel(&self, calls: &[u64]) -> Vec<u64> {
-        self.with_engine(|engine| {
-            self.0.unstage(engine, Instant::now());
-            engine.cancel(calls.iter().copied().collect());
-            self.0.send_now(engine);
+        self.with_driver(|driver| {
+            self.0.unstage(driver, Instant::now());
+            driver.cancel(calls.iter().copied().collect());
+            self.0.send_now(driver);
         });
-        self.wait_until(CANCEL_TIME, |engine| !calls.iter().any(|index| engine.wanted_back.contains(index)));
-        let give_up = |engine: &mut Engine| {
-            calls.iter().for_each(|index| _ = engine.wanted_back.remove(index));
-            calls.iter().copied().filter(|index| engine.withdrawn.remove(index)).collect()
+        self.wait_until(CANCEL_TIME, |driver| !calls.iter().any(|index| driver.wanted_back.contains(index)));
+        let give_up = |driver: &mut PoolDriver| {
+            for index in calls {
+                driver.wanted_back.remove(index);
+            }
+            calls.iter().copied().filter(|index| driver.withdrawn.remove(index)).collect()
         };
-        self.with_engine(give_up).unwrap_or_default()
+        self.with_driver(give_up).unwrap_or_default()
     }
 
     /// Whether a call has an executor, as far as that can be told without asking.
     pub fn is_running(&self, index: u64) -> bool {
-        self.with_engine(|engine| engine.holder.dispatcher.is_running(index)).unwrap_or(false)
+        self.with_driver(|driver| driver.holder.dispatcher.is_running(index)).unwrap_or(false)
     }
 
     /// The messages so far. They are forgotten once it is closed.
     pub fn traffic(&self) -> Traffic {
-        self.with_engine(|engine| engine.holder.traffic).unwrap_or_default()
+        self.with_driver(|driver| driver.holder.traffic).unwrap_or_default()
     }
 
     /// Ends the pool. Executors are killed if any call is unfinished, and otherwise have a moment to end.
     pub fn close(&self) {
-        let is_idle = self.with_engine(|engine| {
-            self.0.unstage(engine, Instant::now());
-            (engine.unfinished == 0).then(|| engine.give_back_leases()).is_some()
+        let is_idle = self.with_driver(|driver| {
+            self.0.unstage(driver, Instant::now());
+            let is_idle = driver.unfinished == 0;
+            if is_idle {
+                driver.give_back_leases();
+            }
+            is_idle
         });
         if is_idle == Some(true) {
-            self.wait_until(CLOSE_TIME, |engine| !engine.holder.has_leases());
+            self.wait_until(CLOSE_TIME, |driver| !driver.holder.has_leases());
         }
         let why: Arc<str> = "the pool was closed before the call ended".into();
-        let mut desk = locked(&self.0.desk);
-        desk.closed.get_or_insert(why.clone());
-        // The waker is the engine's, so that must outlast the turn.
-        while desk.is_turn_taken {
+        let mut state = locked(&self.0.state);
+        state.closed.get_or_insert(why.clone());
+        // The waker is the driver's, so that must outlast the turn.
+        while state.is_turn_taken {
             self.0.poller.wake();
-            desk = self.0.follow(desk, CLOSE_TIME);
+            state = self.0.follow(state, CLOSE_TIME);
         }
-        drop(desk);
-        self.0.end(&mut locked(&self.0.engine), why);
+        drop(state);
+        self.0.end(&mut locked(&self.0.driver), why);
     }
 
-    fn with_engine<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> Option<T> {
-        locked(&self.0.engine).as_mut().map(action)
+    fn with_driver<T>(&self, action: impl FnOnce(&mut PoolDriver) -> T) -> Option<T> {
+        locked(&self.0.driver).as_mut().map(action)
     }
 
-    fn wait_until(&self, time: Duration, holds: impl Fn(&mut Engine) -> bool) {
+    fn wait_until(&self, time: Duration, holds: impl Fn(&mut PoolDriver) -> bool) {
         let deadline = Instant::now() + time;
-        while let (seen, Some(false)) = (self.round(), self.with_engine(&holds))
+        while let (seen, Some(false)) = (self.round(), self.with_driver(&holds))
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {
             self.wait(seen, left);
@@ -270,107 +286,108 @@ impl Calls {
     }
 }
 
-impl Shared {
+impl SharedPool {
     fn take_spare_turns(&self) {
         let mut last_round = None;
         loop {
-            let mut desk = locked(&self.desk);
-            if desk.closed.is_some() {
+            let mut state = locked(&self.state);
+            if state.closed.is_some() {
                 return;
             }
-            if desk.is_turn_taken && last_round.replace(desk.round) == Some(desk.round) {
+            if state.is_turn_taken && last_round.replace(state.round) == Some(state.round) {
                 // A long wait needs no ticking.
-                drop(self.follow(desk, Duration::MAX));
-            } else if std::mem::take(&mut desk.was_awaited) || desk.is_turn_taken {
-                drop(self.background.wait_timeout(desk, TICK));
+                drop(self.follow(state, Duration::MAX));
+            } else if std::mem::take(&mut state.was_awaited) || state.is_turn_taken {
+                drop(self.background.wait_timeout(state, TICK));
             } else {
-                self.take_turn(desk, Duration::MAX, false);
+                self.take_turn(state, Duration::MAX, false);
             }
         }
     }
 
-    fn take_turn(&self, mut desk: MutexGuard<'_, Desk>, time: Duration, is_awaited: bool) {
-        let time = if !desk.has_urgent_calls() {
-            time.min(desk.due.saturating_duration_since(Instant::now()))
+    fn take_turn(&self, mut state: MutexGuard<'_, TurnState>, time: Duration, is_awaited: bool) {
+        let time = if !state.has_urgent_calls() {
+            time.min(state.due.saturating_duration_since(Instant::now()))
         } else {
             Duration::ZERO
         };
         // Behind a queue, an answer that comes a little later delays nothing.
-        let is_urgent = is_awaited && desk.surplus == 0;
-        (desk.is_turn_taken, desk.is_asleep) = (true, !time.is_zero());
-        drop(desk);
+        let is_urgent = is_awaited && state.surplus == 0;
+        state.is_turn_taken = true;
+        state.is_asleep = !time.is_zero();
+        drop(state);
         let ready =
-            if is_urgent { locked(&self.vigil).wait(&self.poller, time) } else { self.poller.wait(time) };
+            if is_urgent { locked(&self.spin_wait).wait(&self.poller, time) } else { self.poller.wait(time) };
 
-        let mut slot = locked(&self.engine);
-        let outcome = slot.as_mut().map(|engine| {
+        let mut slot = locked(&self.driver);
+        let outcome = slot.as_mut().map(|driver| {
             let now = Instant::now();
-            locked(&self.desk).is_asleep = false;
-            self.unstage(engine, now);
-            let due = engine.turn(&ready, self.listener.is_behind(), now)?;
-            if !engine.news.is_empty() {
-                self.listener.on_news(&mut engine.news, is_awaited);
+            locked(&self.state).is_asleep = false;
+            self.unstage(driver, now);
+            let due = driver.turn(&ready, self.listener.is_behind(), now)?;
+            if !driver.events.is_empty() {
+                self.listener.on_events(&mut driver.events, is_awaited);
             }
             Ok::<_, String>(due)
         });
         if let Some(Err(why)) = &outcome {
             self.end(&mut slot, why.as_str().into());
         }
-        let mut desk = locked(&self.desk);
-        if let (Some(engine), Some(Ok(due))) = (&*slot, outcome) {
-            desk.due = due;
-            desk.look_at(engine);
+        let mut state = locked(&self.state);
+        if let (Some(driver), Some(Ok(due))) = (&*slot, outcome) {
+            state.due = due;
+            state.update_from(driver);
         }
         drop(slot);
-        desk.is_turn_taken = false;
-        self.end_round(&mut desk);
+        state.is_turn_taken = false;
+        self.end_round(&mut state);
     }
 
     /// Sends without reading. Whatever else comes of it is left for the next turn.
-    fn send_now(&self, engine: &mut Engine) {
+    fn send_now(&self, driver: &mut PoolDriver) {
         let now = Instant::now();
-        self.unstage(engine, now);
-        let due = engine.send(now);
-        let mut desk = locked(&self.desk);
-        desk.look_at(engine);
-        if due < desk.due {
-            desk.due = due;
-            self.rouse(desk);
+        self.unstage(driver, now);
+        let due = driver.send(now);
+        let mut state = locked(&self.state);
+        state.update_from(driver);
+        if due < state.due {
+            state.due = due;
+            self.wake_turn_taker(state);
         }
     }
 
-    fn unstage(&self, engine: &mut Engine, now: Instant) {
-        std::mem::swap(&mut locked(&self.desk).staged, &mut engine.staged);
-        engine.add_staged(now);
+    fn unstage(&self, driver: &mut PoolDriver, now: Instant) {
+        std::mem::swap(&mut locked(&self.state).staged, &mut driver.staged);
+        driver.add_staged(now);
     }
 
-    fn rouse(&self, mut desk: MutexGuard<'_, Desk>) {
-        if std::mem::take(&mut desk.is_asleep) {
-            drop(desk);
+    fn wake_turn_taker(&self, mut state: MutexGuard<'_, TurnState>) {
+        if std::mem::take(&mut state.is_asleep) {
+            drop(state);
             self.poller.wake();
         }
     }
 
-    fn follow<'a>(&self, mut desk: MutexGuard<'a, Desk>, time: Duration) -> MutexGuard<'a, Desk> {
-        desk.followers += 1;
-        let (mut desk, _) =
-            self.turn_ended.wait_timeout(desk, time).unwrap_or_else(|poisoned| poisoned.into_inner());
-        desk.followers -= 1;
-        desk
+    fn follow<'a>(&self, mut state: MutexGuard<'a, TurnState>, time: Duration) -> MutexGuard<'a, TurnState> {
+        state.followers += 1;
+        let (mut state, _) =
+            self.turn_ended.wait_timeout(state, time).unwrap_or_else(|poisoned| poisoned.into_inner());
+        state.followers -= 1;
+        state
     }
 
-    fn end_round(&self, desk: &mut Desk) {
-        desk.round.0 += 1;
-        if desk.followers > 0 {
+    fn end_round(&self, state: &mut TurnState) {
+        state.round.0 += 1;
+        if state.followers > 0 {
             self.turn_ended.notify_all();
         }
     }
 
-    fn end(&self, slot: &mut Option<Engine>, why: Arc<str>) {
-        let Some(mut engine) = slot.take() else { return };
-        locked(&self.desk).closed = Some(why.clone());
-        engine.news.push(News::Closed(why));
-        self.listener.on_news(&mut engine.news, false);
-        self.end_round(&mut locked(&self.desk));
+    fn end(&self, slot: &mut Option<PoolDriver>, why: Arc<str>) {
+        let Some(mut driver) = slot.take() else { return };
+        locked(&self.state).closed = Some(why.clone());
+        driver.events.push(PoolEvent::Closed(why));
+        self.listener.on_events(&mut driver.events, false);
+        self.end_round(&mut locked(&self.state));
     }
 }

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use kaon_schema::Stream;
 use rustc_hash::FxHashMap;
 
-use crate::calls::{Calls, Listener, News};
+use crate::calls::{Calls, Listener, PoolEvent};
 use crate::{Blob, CallError, Client, Error, Job, Traffic, locked};
 
-type Answer = Result<Vec<u8>, CallError>;
+type CallAnswer = Result<Vec<u8>, CallError>;
 
 impl Client {
     /// Makes a pool whose executors run the job's command. The job's needs and `max_running` are those of the
@@ -24,50 +24,55 @@ impl Client {
 }
 
 /// What is known of a call. One that is pending, and has never been polled, has no entry.
-enum Place {
+enum CallProgress {
     Polled(Waker),
-    Answered(Answer),
+    Answered(CallAnswer),
     Dropped,
 }
 
 #[derive(Default)]
-struct Places {
-    by_index: FxHashMap<u64, Place>,
+struct CallTable {
+    by_index: FxHashMap<u64, CallProgress>,
     closed: Option<Arc<str>>,
 }
 
 #[derive(Default)]
-struct Board(Mutex<Places>);
+struct AnswerListener(Mutex<CallTable>);
 
-impl Listener for Board {
-    fn on_news(&self, news: &mut Vec<News>, _: bool) {
-        for news in &*news {
-            match news {
-                News::Output(chunk) => print(chunk.stream, &chunk.bytes),
-                News::Notice(words) => print(Stream::Stderr, format!("kaon: {words}\n").as_bytes()),
+impl Listener for AnswerListener {
+    fn on_events(&self, events: &mut Vec<PoolEvent>, _: bool) {
+        for event in &*events {
+            match event {
+                PoolEvent::Output(chunk) => print(chunk.stream, &chunk.bytes),
+                PoolEvent::Notice(words) => print(Stream::Stderr, format!("kaon: {words}\n").as_bytes()),
                 _ => {}
             }
         }
-        let (mut places, mut wakers) = (locked(&self.0), Vec::new());
-        for news in news.drain(..) {
-            match news {
-                News::Answer(index, answer) => match places.by_index.insert(index, Place::Answered(answer)) {
-                    Some(Place::Polled(waker)) => wakers.push(waker),
-                    Some(_) => _ = places.by_index.remove(&index),
-                    None => {}
-                },
-                News::Closed(why) => {
-                    places.closed = Some(why);
-                    let polled = places.by_index.extract_if(|_, place| matches!(place, Place::Polled(_)));
+        let (mut table, mut wakers) = (locked(&self.0), Vec::new());
+        for event in events.drain(..) {
+            match event {
+                PoolEvent::Answer(index, answer) => {
+                    match table.by_index.insert(index, CallProgress::Answered(answer)) {
+                        Some(CallProgress::Polled(waker)) => wakers.push(waker),
+                        Some(_) => _ = table.by_index.remove(&index),
+                        None => {}
+                    }
+                }
+                PoolEvent::Closed(why) => {
+                    table.closed = Some(why);
+                    let polled =
+                        table.by_index.extract_if(|_, place| matches!(place, CallProgress::Polled(_)));
                     wakers.extend(polled.filter_map(|(_, place)| {
-                        if let Place::Polled(waker) = place { Some(waker) } else { None }
+                        if let CallProgress::Polled(waker) = place { Some(waker) } else { None }
                     }));
                 }
                 _ => {}
             }
         }
-        drop(places);
-        wakers.into_iter().for_each(Waker::wake);
+        drop(table);
+        for waker in wakers {
+            waker.wake();
+        }
     }
 }
 
@@ -80,26 +85,26 @@ fn print(stream: Stream, mut bytes: &[u8]) {
     }
 }
 
-struct Both {
+struct PoolHandle {
     calls: Calls,
-    board: Arc<Board>,
+    board: Arc<AnswerListener>,
 }
 
 /// Executors on a cluster, which this process calls directly. They start as calls need them, and stay warm.
 /// What they print goes to this process's stdout and stderr.
 ///
 /// Any thread may use it. Dropping it ends the executors, and the calls that have no answer yet.
-pub struct Pool(Arc<Both>);
+pub struct Pool(Arc<PoolHandle>);
 
 impl Pool {
     pub(crate) fn start(client: Client, job: &Job) -> Result<Self, Error> {
-        let board = Arc::<Board>::default();
-        Ok(Self(Arc::new(Both { calls: Calls::start(client, job, board.clone())?, board })))
+        let board = Arc::<AnswerListener>::default();
+        Ok(Self(Arc::new(PoolHandle { calls: Calls::start(client, job, board.clone())?, board })))
     }
 
     /// Starts a call, without waiting.
     pub fn call(&self, input: impl AsRef<[u8]> + Send + 'static) -> Call {
-        let state = self.0.calls.submit(input).map_or_else(State::Failed, State::Pending);
+        let state = self.0.calls.submit(input).map_or_else(CallState::Failed, CallState::Pending);
         Call { pool: self.0.clone(), state }
     }
 
@@ -120,7 +125,7 @@ impl Drop for Pool {
     }
 }
 
-enum State {
+enum CallState {
     Pending(u64),
     Failed(CallError),
     Taken,
@@ -129,8 +134,8 @@ enum State {
 /// A call's answer, to come. [Wait](Self::wait) for it on a thread, or await it on any runtime. The call runs even
 /// if this is dropped.
 pub struct Call {
-    pool: Arc<Both>,
-    state: State,
+    pool: Arc<PoolHandle>,
+    state: CallState,
 }
 
 impl Call {
@@ -146,16 +151,16 @@ impl Call {
 
     /// Cancels it if it has not started, and returns whether it did. That can take an exchange with its agent.
     pub fn cancel(&mut self) -> bool {
-        if let State::Pending(index) = self.state
+        if let CallState::Pending(index) = self.state
             && !self.pool.calls.cancel(&[index]).is_empty()
         {
             locked(&self.pool.board.0).by_index.remove(&index);
-            self.state = State::Failed(CallError::Canceled);
+            self.state = CallState::Failed(CallError::Canceled);
         }
-        matches!(self.state, State::Failed(CallError::Canceled))
+        matches!(self.state, CallState::Failed(CallError::Canceled))
     }
 
-    fn wait_until(&mut self, deadline: Option<Instant>) -> Option<Answer> {
+    fn wait_until(&mut self, deadline: Option<Instant>) -> Option<CallAnswer> {
         let mut seen = None;
         loop {
             if let Some(answer) = self.take(None) {
@@ -170,19 +175,19 @@ impl Call {
         }
     }
 
-    fn take(&mut self, waker: Option<&Waker>) -> Option<Answer> {
-        let index = match std::mem::replace(&mut self.state, State::Taken) {
-            State::Pending(index) => index,
-            State::Failed(error) => return Some(Err(error)),
-            State::Taken => panic!("a call was polled after it had ended"),
+    fn take(&mut self, waker: Option<&Waker>) -> Option<CallAnswer> {
+        let index = match std::mem::replace(&mut self.state, CallState::Taken) {
+            CallState::Pending(index) => index,
+            CallState::Failed(error) => return Some(Err(error)),
+            CallState::Taken => panic!("a call was polled after it had ended"),
         };
-        let mut places = locked(&self.pool.board.0);
-        match (places.by_index.remove(&index), &places.closed) {
-            (Some(Place::Answered(answer)), _) => Some(answer),
+        let mut table = locked(&self.pool.board.0);
+        match (table.by_index.remove(&index), &table.closed) {
+            (Some(CallProgress::Answered(answer)), _) => Some(answer),
             (_, Some(why)) => Some(Err(CallError::Closed(why.clone()))),
             (_, None) => {
-                places.by_index.extend(waker.map(|waker| (index, Place::Polled(waker.clone()))));
-                self.state = State::Pending(index);
+                table.by_index.extend(waker.map(|waker| (index, CallProgress::Polled(waker.clone()))));
+                self.state = CallState::Pending(index);
                 None
             }
         }
@@ -202,10 +207,12 @@ impl Future for Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if let State::Pending(index) = self.state {
+        if let CallState::Pending(index) = self.state {
             match locked(&self.pool.board.0).by_index.entry(index) {
-                Entry::Occupied(place) if matches!(place.get(), Place::Answered(_)) => _ = place.remove(),
-                entry => _ = entry.insert_entry(Place::Dropped),
+                Entry::Occupied(place) if matches!(place.get(), CallProgress::Answered(_)) => {
+                    _ = place.remove()
+                }
+                entry => _ = entry.insert_entry(CallProgress::Dropped),
             }
         }
     }

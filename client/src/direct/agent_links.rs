@@ -30,7 +30,7 @@ pub(super) enum LinkEvent {
     AvoidanceChanged,
 }
 
-enum AgentLink {
+enum LinkState {
     /// Dialing with the secret of this lease. The other leases' secrets are presented once it has connected.
     Dialing(LeaseId, Vec<Installed>),
     Connected {
@@ -43,7 +43,7 @@ pub(super) struct AgentLinks {
     poller: SocketPoller,
     mailbox: Mailbox<DialResult>,
     requires_tls: bool,
-    agents: FxHashMap<AgentId, AgentLink>,
+    agents: FxHashMap<AgentId, LinkState>,
     names: FxHashMap<AgentId, String>,
     leases: BTreeMap<LeaseId, AgentId>,
     avoided: BTreeMap<AgentId, Instant>,
@@ -87,7 +87,7 @@ impl AgentLinks {
     }
 
     pub fn has_leases(&self) -> bool {
-        self.leases.values().any(|agent| matches!(self.agents.get(agent), Some(AgentLink::Connected { .. })))
+        self.leases.values().any(|agent| matches!(self.agents.get(agent), Some(LinkState::Connected { .. })))
     }
 
     pub fn on_granted(
@@ -99,15 +99,15 @@ impl AgentLinks {
         self.leases.insert(lease, agent);
         self.names.insert(agent, name);
         match self.agents.get_mut(&agent) {
-            Some(AgentLink::Dialing(_, others)) => others.push(installed),
-            Some(AgentLink::Connected { .. }) => {
+            Some(LinkState::Dialing(_, others)) => others.push(installed),
+            Some(LinkState::Connected { .. }) => {
                 self.send(agent, Present { secret: installed.secret }.into())
             }
             None => {
                 if self.requires_tls {
                     endpoint.socket.clear();
                 }
-                self.agents.insert(agent, AgentLink::Dialing(lease, Vec::new()));
+                self.agents.insert(agent, LinkState::Dialing(lease, Vec::new()));
                 let mut mailbox = self.poller.waker.clone();
                 let dial = move || {
                     mailbox.send_blocking(DialResult::Agent(
@@ -124,7 +124,7 @@ impl AgentLinks {
     }
 
     pub fn send(&mut self, agent: AgentId, message: HolderToAgent) {
-        if let Some(AgentLink::Connected { link, .. }) = self.agents.get_mut(&agent) {
+        if let Some(LinkState::Connected { link, .. }) = self.agents.get_mut(&agent) {
             link.send(message);
             if self.to_flush.last() != Some(&agent) {
                 self.to_flush.push(agent);
@@ -177,7 +177,7 @@ impl AgentLinks {
 
     /// Drops the agents whose hosts have left this client unanswered for `limit`. They have ended its tasks by then.
     pub fn drop_unreachable(&mut self, limit: Duration) {
-        let is_gone = |entry: &AgentLink| matches!(entry, AgentLink::Connected { link, .. } if link.is_peer_gone(limit));
+        let is_gone = |entry: &LinkState| matches!(entry, LinkState::Connected { link, .. } if link.is_peer_gone(limit));
         let gone = self.agents.iter().filter(|(_, entry)| is_gone(entry)).map(|(&agent, _)| agent);
         for agent in Vec::from_iter(gone) {
             self.drop_agent(agent);
@@ -185,14 +185,14 @@ impl AgentLinks {
     }
 
     fn is_readable(&self, agent: AgentId) -> bool {
-        let Some(AgentLink::Connected { link, .. }) = self.agents.get(&agent) else { return false };
+        let Some(LinkState::Connected { link, .. }) = self.agents.get(&agent) else { return false };
         poll(&mut [PollFd::new(&**link, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     }
 
     pub fn drop_agent(&mut self, agent: AgentId) {
         if let Some(entry) = self.agents.remove(&agent) {
             // A forked child may hold the socket too, which would keep it open, and in the poller.
-            if let AgentLink::Connected { link, .. } = entry {
+            if let LinkState::Connected { link, .. } = entry {
                 let _ = epoll::delete(&*self.poller.epoll, &*link);
                 link.hang_up();
             }
@@ -229,7 +229,7 @@ impl AgentLinks {
     /// What goes to the master is so little that its socket always has room, or will by the next heartbeat.
     pub fn flush(&mut self, master: &mut Link) {
         for agent in self.to_flush.drain(..) {
-            let Some(AgentLink::Connected { link, awaits_room }) = self.agents.get_mut(&agent) else {
+            let Some(LinkState::Connected { link, awaits_room }) = self.agents.get_mut(&agent) else {
                 continue;
             };
             let is_full = link.flush();
@@ -253,10 +253,10 @@ impl AgentLinks {
     }
 
     fn on_dialed(&mut self, agent: AgentId, lease: LeaseId, dialed: Result<Link, DialError>, now: Instant) {
-        let Some(AgentLink::Dialing(_, others)) = self
+        let Some(LinkState::Dialing(_, others)) = self
             .agents
             .get_mut(&agent)
-            .filter(|entry| matches!(entry, AgentLink::Dialing(it, _) if *it == lease))
+            .filter(|entry| matches!(entry, LinkState::Dialing(it, _) if *it == lease))
         else {
             return;
         };
@@ -279,7 +279,7 @@ impl AgentLinks {
         {
             return self.avoid(agent, error, now);
         }
-        self.agents.insert(agent, AgentLink::Connected { link, awaits_room: true });
+        self.agents.insert(agent, LinkState::Connected { link, awaits_room: true });
         self.read_agent(agent);
     }
 
@@ -292,7 +292,7 @@ impl AgentLinks {
     }
 
     fn read_agent(&mut self, agent: AgentId) {
-        let Some(AgentLink::Connected { link, awaits_room }) = self.agents.get_mut(&agent) else { return };
+        let Some(LinkState::Connected { link, awaits_room }) = self.agents.get_mut(&agent) else { return };
         if *awaits_room {
             self.to_flush.push(agent);
         }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use kaon_runtime::{DialError, LinkError};
 
-use self::session::Session;
+use self::session::ExecutorSession;
 use crate::locked;
 
 /// A batch is meant to take 10 ms. One that has taken this long gives back the calls that have not started.
@@ -51,12 +51,12 @@ pub fn serve<V: AsRef<[u8]>, E: Display>(
 }
 
 /// An executor's connection to its agent, for a program that needs more than [`serve`].
-pub struct Executor(Arc<(Mutex<Session>, Condvar)>);
+pub struct Executor(Arc<(Mutex<ExecutorSession>, Condvar)>);
 
 impl Executor {
     /// Connects to the agent that started this process. It works once.
     pub fn connect() -> Result<Self, ExecutorError> {
-        let shared = Arc::new((Mutex::new(Session::open()?), Condvar::new()));
+        let shared = Arc::new((Mutex::new(ExecutorSession::open()?), Condvar::new()));
         let watched = shared.clone();
         let thread = std::thread::Builder::new().name("kaon-watchdog".into());
         thread.spawn(move || watch(&watched.0, &watched.1)).map_err(ExecutorError::Exhausted)?;
@@ -121,7 +121,7 @@ impl Drop for Executor {
 }
 
 /// Sees to it that a call which turns out slow holds up neither the answers before it nor the calls after it.
-fn watch(session: &Mutex<Session>, needed: &Condvar) {
+fn watch(session: &Mutex<ExecutorSession>, needed: &Condvar) {
     let mut guard = locked(session);
     while !guard.is_closed {
         let left = OVERDUE.checked_sub(guard.batch_age());

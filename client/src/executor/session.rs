@@ -10,7 +10,7 @@ use kaon_schema::{ClaimId, Envelope, LeaseId, Message, Outcome, Report, limits};
 use super::ExecutorError;
 use crate::calls::too_large;
 
-pub(super) struct Session {
+pub(super) struct ExecutorSession {
     link: Link,
     lease: LeaseId,
     claim: ClaimId,
@@ -29,7 +29,7 @@ pub(super) struct Session {
     pub is_closed: bool,
 }
 
-impl Session {
+impl ExecutorSession {
     pub fn open() -> Result<Self, ExecutorError> {
         let input = std::env::var("KAON_INPUT").unwrap_or_default();
         let parse = || {
@@ -155,7 +155,8 @@ impl Session {
             while awaited < limits::PIECE_WINDOW && Some(asked) < total {
                 self.shed();
                 self.link.send(Fetch { lease, executor, blob, offset: asked as u64 });
-                (asked, awaited) = (asked + limits::PIECE_BYTES, awaited + 1);
+                asked += limits::PIECE_BYTES;
+                awaited += 1;
             }
         }
         failure.map_or(Ok(whole), Err)

@@ -32,7 +32,7 @@ pub enum BadJob {
     #[error("calls run again after a crash in their batch, so a pool can't promise at most once")]
     PoolAtMostOnce,
     #[error(transparent)]
-    Image(Box<kaon_image::Error>),
+    Image(Box<kaon_image::ImageError>),
     #[error("a volume is mounted in a container, and no image is given; name one, or drop the volume")]
     VolumeWithoutImage,
     #[error(
@@ -109,7 +109,7 @@ pub enum BadJob {
 }
 
 impl BadJob {
-    pub(crate) fn image(cause: kaon_image::Error) -> Self {
+    pub(crate) fn image(cause: kaon_image::ImageError) -> Self {
         Self::Image(Box::new(cause))
     }
 }

@@ -250,7 +250,7 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for SpecKeyFilter<A> {
                 Some(TableKey::Own(name)) => return seed.deserialize(name.into_deserializer()).map(Some),
                 Some(TableKey::Command) => self.command = Some(self.table.next_value()?),
                 Some(TableKey::Spec(key)) => {
-                    self.table.next_value_seed(KeyValue { key, spec: &mut self.spec })?
+                    self.table.next_value_seed(SpecValue { key, spec: &mut self.spec })?
                 }
                 None => return Ok(None),
             }
@@ -296,18 +296,18 @@ impl<'de> DeserializeSeed<'de> for KnownKeys {
 }
 
 /// Reads the value of one of the spec's keys into the spec.
-struct KeyValue<'a> {
+struct SpecValue<'a> {
     key: &'static SpecKey,
     spec: &'a mut TaskSpec,
 }
 
-impl KeyValue<'_> {
+impl SpecValue<'_> {
     fn set<E: de::Error>(&mut self, text: &str) -> Result<(), E> {
         self.key.set(self.spec, text.as_ref()).map_err(|hint| bad_value(text, hint))
     }
 }
 
-impl<'de> DeserializeSeed<'de> for KeyValue<'_> {
+impl<'de> DeserializeSeed<'de> for SpecValue<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(mut self, value: D) -> Result<(), D::Error> {
@@ -332,7 +332,7 @@ impl<'de> DeserializeSeed<'de> for KeyValue<'_> {
 }
 
 /// Each entry of a table such as `[env]` is set as its flag's `NAME=VALUE`.
-impl<'de> Visitor<'de> for KeyValue<'_> {
+impl<'de> Visitor<'de> for SpecValue<'_> {
     type Value = ();
 
     fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {

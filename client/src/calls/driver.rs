@@ -1,4 +1,4 @@
-//! A pool's dealings with the cluster, for whichever thread has the turn. Nothing here waits.
+//! Drives a pool's leases and calls, for whichever thread has the turn. Nothing here waits.
 
 use std::time::Instant;
 
@@ -7,22 +7,22 @@ use kaon_schema::{Chunk, Envelope, Message, Outcome, Report, Stream, limits};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::blobs::{Blob, Blobs};
-use super::{CallError, News};
+use super::{CallError, PoolEvent};
 use crate::direct::{DirectHolder, ReadySockets};
 use crate::{Client, Error, Job};
 
 /// How much of what an executor wrote to stderr may explain why it couldn't start.
-const LAST_WORDS_BYTES: usize = 1024;
+const STDERR_TAIL_BYTES: usize = 1024;
 
 /// A call on its way to the dispatcher: its envelope, and its input if that is too large for one.
-pub(super) type Staged = (Vec<u8>, Option<Blob>);
+pub(super) type StagedCall = (Vec<u8>, Option<Blob>);
 
-pub(super) struct Engine {
+pub(super) struct PoolDriver {
     /// Before the client, so that agents see it leave before an embedded cluster is waited for.
     pub holder: DirectHolder,
     client: Client,
     blobs: Blobs,
-    pub staged: Vec<Staged>,
+    pub staged: Vec<StagedCall>,
     next_index: u64,
     /// Calls that have no answer yet.
     pub unfinished: u64,
@@ -32,11 +32,11 @@ pub(super) struct Engine {
     pub wanted_back: FxHashSet<u64>,
     pub withdrawn: FxHashSet<u64>,
     uncredited_bytes: u64,
-    last_words: Vec<u8>,
-    pub news: Vec<News>,
+    stderr_tail: Vec<u8>,
+    pub events: Vec<PoolEvent>,
 }
 
-impl Engine {
+impl PoolDriver {
     pub fn new(mut client: Client, job: &Job, blobs: Blobs) -> Result<Self, Error> {
         let submit = client.with_files(job.to_submit_for_calls(client.is_embedded())?);
         let mut holder = DirectHolder::open(&mut client.link, submit, client.connector.clone())?;
@@ -54,8 +54,8 @@ impl Engine {
             wanted_back: FxHashSet::default(),
             withdrawn: FxHashSet::default(),
             uncredited_bytes: 0,
-            last_words: Vec::new(),
-            news: Vec::new(),
+            stderr_tail: Vec::new(),
+            events: Vec::new(),
         })
     }
 
@@ -80,13 +80,13 @@ impl Engine {
         self.holder.close(&mut self.client.link);
     }
 
-    /// Sends what there is to send, and says when it next needs a turn.
+    /// Sends what there is to send, and returns when it next needs a turn.
     pub fn send(&mut self, now: Instant) -> Instant {
         let due = self.holder.step(&mut self.client.link, now);
         if self.holder.inbox.is_empty() { due } else { now }
     }
 
-    /// Reads what is ready, and sends. Says when it next needs a turn, or why the pool is over.
+    /// Reads what is ready, and sends. Returns when it next needs a turn, or why the pool is over.
     pub fn turn(&mut self, ready: &ReadySockets, is_behind: bool, now: Instant) -> Result<Instant, String> {
         self.holder
             .on_ready(ready, &mut self.client.link, now)
@@ -135,7 +135,9 @@ impl Engine {
     fn on_message(&mut self, message: Message, now: Instant) -> Result<(), String> {
         match message {
             Message::Results(results) => {
-                results.reports.into_iter().for_each(|report| self.on_report(report))
+                for report in results.reports {
+                    self.on_report(report);
+                }
             }
             Message::JobOutput(output) => self.on_output(output.chunk),
             Message::Fetch(fetch) => self.holder.send(self.blobs.answer(fetch).into(), now),
@@ -143,7 +145,7 @@ impl Engine {
                 self.holder.send(PieceTaken { lease: piece.lease, executor: piece.executor }.into(), now);
                 self.on_piece(piece);
             }
-            Message::Notice(notice) => self.news.push(News::Notice(notice.message)),
+            Message::Notice(notice) => self.events.push(PoolEvent::Notice(notice.message)),
             Message::Unfit(unfit) => self.on_unfit(unfit)?,
             Message::JobEnd(end) => {
                 return Err(format!("the pool has stopped: {}", self.explain(end.rest, end.message)));
@@ -176,7 +178,7 @@ impl Engine {
             (Outcome::TimedOut, _) => Err(CallError::TimedOut),
             (outcome, _) => Err(CallError::Broke(self.explain(outcome, report.message).into())),
         };
-        self.news.push(News::Answer(report.index, answer));
+        self.events.push(PoolEvent::Answer(report.index, answer));
     }
 
     fn on_piece(&mut self, Piece { index, offset, total, bytes, .. }: Piece) {
@@ -194,15 +196,15 @@ impl Engine {
     fn on_output(&mut self, chunk: Chunk) {
         self.uncredited_bytes += chunk.window_bytes();
         if chunk.stream == Stream::Stderr {
-            self.last_words.extend(&chunk.bytes[chunk.bytes.len().saturating_sub(LAST_WORDS_BYTES)..]);
-            self.last_words.drain(..self.last_words.len().saturating_sub(LAST_WORDS_BYTES));
+            self.stderr_tail.extend(&chunk.bytes[chunk.bytes.len().saturating_sub(STDERR_TAIL_BYTES)..]);
+            self.stderr_tail.drain(..self.stderr_tail.len().saturating_sub(STDERR_TAIL_BYTES));
         }
-        self.news.push(News::Output(chunk));
+        self.events.push(PoolEvent::Output(chunk));
     }
 
     fn on_unfit(&mut self, Unfit { nearest, reason, .. }: Unfit) -> Result<(), String> {
         if !self.client.is_embedded() {
-            self.news.push(News::Notice(format!("calls wait, because {}", reason.message)));
+            self.events.push(PoolEvent::Notice(format!("calls wait, because {}", reason.message)));
             return Ok(());
         }
         match nearest {
@@ -220,7 +222,7 @@ impl Engine {
 
     /// An executor that couldn't start has usually said why.
     fn explain(&self, outcome: Outcome, message: String) -> String {
-        match String::from_utf8_lossy(&self.last_words).trim_end().lines().last() {
+        match String::from_utf8_lossy(&self.stderr_tail).trim_end().lines().last() {
             Some(line) if outcome == Outcome::SpawnFailed => format!("{message}: {line}"),
             _ => message,
         }
