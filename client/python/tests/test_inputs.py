@@ -89,6 +89,7 @@ def test_tasks_and_executors_start_among_sent_files(cluster, tmp_path, monkeypat
         assert in_order(client.submit(["ls"], send="sent.py")) == [(None, "sent.py\n")]
     with kaon.Executor(access=cluster.access, send=["sent.py"]) as pool:
         assert pool.submit(lambda: __import__("sent").ANSWER).result() == 42
+        assert pool.submit(Path.cwd).result() != tmp_path
 
 
 def test_unused_inputs_get_a_warning_and_a_shared_output_file_is_refused(client, tmp_path, capsys):

@@ -112,7 +112,8 @@ pub struct Calls(Arc<SharedPool>);
 
 impl Calls {
     /// As [`Client::into_pool`].
-    pub fn start(client: Client, job: &Job, listener: Arc<dyn Listener>) -> Result<Self, Error> {
+    pub fn start(mut client: Client, job: &Job, listener: Arc<dyn Listener>) -> Result<Self, Error> {
+        client.send_files(job)?;
         let blobs = Blobs::default();
         let driver = PoolDriver::new(client, job, blobs.clone())?;
         let state = TurnState {

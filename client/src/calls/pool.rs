@@ -17,8 +17,7 @@ type CallAnswer = Result<Vec<u8>, CallError>;
 impl Client {
     /// Makes a pool whose executors run the job's command. The job's needs and `max_running` are those of the
     /// executors, and its timeout and retries those of each call.
-    pub fn into_pool(mut self, job: &Job) -> Result<Pool, Error> {
-        self.send_files(job)?;
+    pub fn into_pool(self, job: &Job) -> Result<Pool, Error> {
         Pool::start(self, job)
     }
 }
