@@ -1,4 +1,4 @@
-"""A direct client in pure Python, from docs/protocol.md and schema/kaon.fbs alone.
+"""A direct client in pure Python, from docs/reference/protocol.md and schema/kaon.fbs alone.
 
 It leases one cpu, and runs a command there COUNT times, in two messages each.
 

@@ -11,7 +11,7 @@ use http::Request;
 use kaon_runtime::http::HttpRoutes;
 use kaon_runtime::{ConnId, Io, LinkError, Sender};
 use kaon_schema::LeaseId;
-use kaon_schema::message::{Allot, Join, LauncherToAgent, TaskEnvironment, Tunnel};
+use kaon_schema::message::{Join, LauncherToAgent, ResizeBulk, TaskEnvironment, Tunnel};
 
 use crate::mailbox::AgentEvent;
 pub use crate::session::ledger::{BulkAmounts, BulkLeases, BulkShare, BulkShortage, Ledger};
@@ -45,7 +45,7 @@ pub trait AgentExtension: Send {
     fn on_session_ended(&mut self);
 
     /// The ledger has accepted a change to a bulk lease.
-    fn on_allot(&mut self, order: &Allot);
+    fn on_allot(&mut self, order: &ResizeBulk);
 
     /// A message from the extension's counterpart on the master. An error closes the connection.
     fn on_tunnel(

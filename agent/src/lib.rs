@@ -35,10 +35,3 @@ pub use crate::mailbox::{AgentEvent, PRIMARY_SHARD, RetirementPolicy};
 pub use crate::provision::{Dial, ImageConfig, TaskEnvironmentConfig};
 pub use crate::session::DialRequest;
 pub use crate::shard::{AgentShard, WorkerSenders};
-
-// TEMPORARY
-#[rustfmt::skip]
-pub use crate::{
-    AgentEvent as Mail, DialRequest as Request, PRIMARY_SHARD as HOME, RetirementPolicy as Terms, WorkerSenders as Aides,
-    CgroupTree as Tree, ResourceOffer as Offer,
-};

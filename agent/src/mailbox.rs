@@ -81,7 +81,7 @@ pub enum AgentEvent {
     /// A connection to the agent's HTTP port.
     Http(HttpConnection),
     /// When to retire, and what to call once the agent has retired and has nothing left to do.
-    Tenure(RetirementPolicy, Box<dyn FnOnce() + Send>),
+    SetRetirementPolicy(RetirementPolicy, Box<dyn FnOnce() + Send>),
     /// Retire now.
     Retire,
     /// From one of the extension's own threads, for the extension.

@@ -42,9 +42,6 @@ impl Error {
     /// What to do when a master is [unreachable](Self::Unreachable) because it doesn't let the client in.
     pub const HINT_FOR_REFUSAL: &str =
         "ask an admin for a new access file, or use the access.toml that this master wrote";
-    #[allow(missing_docs)]
-    #[deprecated(note = "use HINT_FOR_REFUSAL")]
-    pub const CURE_FOR_REFUSAL: &str = Self::HINT_FOR_REFUSAL;
 }
 
 fn link_ended(cause: &LinkError) -> String {

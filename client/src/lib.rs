@@ -101,10 +101,6 @@ pub use crate::spec::{
     Variable, Volume, fold_name, shell_operator, values,
 };
 
-#[allow(missing_docs)]
-#[deprecated(note = "use RetryingConnection")]
-pub type Line = RetryingConnection;
-
 /// Ignores poisoning: a caller's panic, as in a waker, never leaves the locked state half changed.
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

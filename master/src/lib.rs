@@ -34,19 +34,18 @@ mod testing;
 
 mod users;
 
-pub use crate::allocator::{AllocatorBench, AllocatorLoop, Rig};
+pub use crate::allocator::{AllocatorBench, AllocatorLoop};
 pub use crate::auth::{Anonymous, TOKEN_OUTDATED, Tokens, User, UserId, UserPolicy, Users};
 pub use crate::blobs::service::BlobMail;
 pub use crate::cluster::agent_table::AgentTable;
-pub use crate::daemon::parts::{Parts, Settings};
-pub use crate::daemon::serve::{Config, ServeError, Serving, serve};
-pub use crate::daemon::threads::{Entrance, Master};
-pub use crate::ha::{Compaction, Ending, EtcdConfig, Host, Moved, Term, back_up, import, serve_elected};
-pub use crate::ha::{CopiedBytes, MasterProcess, StopReason};
+pub use crate::daemon::parts::{MasterSettings, Parts};
+pub use crate::daemon::serve::{MasterConfig, ServeError, Serving, serve};
+pub use crate::daemon::threads::{Master, MasterHandle};
+pub use crate::ha::{
+    Compaction, CopiedBytes, ElectionHost, EtcdConfig, StopReason, Term, back_up, import, serve_elected,
+};
 pub use crate::holders::gateway::{Gateway, GatewayConfig, GatewayFactory, GatewaySettings};
 pub use crate::holders::{ClusterEvent, LeaseHolder, MIN_BULK_LEASE, ShardState};
 pub use crate::mailbox::MasterMail;
-// TEMPORARY
-pub use crate::mailbox::MasterMail as Mail;
 pub use crate::mailbox::member::JoinedAgent;
 pub use crate::shard::MasterShard;

@@ -17,7 +17,7 @@ use anyhow::{Result, bail};
 use bpaf::{Bpaf, Parser};
 
 use crate::benchmarks::guests;
-use crate::report::Report;
+use crate::report::BenchmarkReport;
 
 /// Runs kaon's benchmarks against their floors and peers.
 #[derive(Bpaf)]
@@ -82,7 +82,7 @@ fn measure(settings: &Settings) -> Result<()> {
     let is_chosen =
         |name: &str| settings.names.is_empty() || settings.names.iter().any(|chosen| chosen == name);
     for benchmark in benchmarks::ALL.iter().filter(|benchmark| is_chosen(benchmark.name)) {
-        let mut report = Report::default();
+        let mut report = BenchmarkReport::default();
         (benchmark.run)(settings, &mut report)?;
         if settings.json {
             println!("{}", report.to_json(benchmark.name));

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use kaon_client::{Client, Event, Job, TaskResult};
 use kaon_stats::Samples;
 
-use crate::report::{Report, Unit};
+use crate::report::{BenchmarkReport, Unit};
 
 /// One contender: its label, and what gives one round's nanoseconds.
 pub struct Subject<'a> {
@@ -37,7 +37,7 @@ impl<'a> Subject<'a> {
 pub fn interleave(
     rounds: usize,
     mut subjects: Vec<Subject<'_>>,
-    report: &mut Report,
+    report: &mut BenchmarkReport,
 ) -> Result<Vec<(&'static str, Samples)>> {
     let mut found: Vec<_> = subjects.iter().map(|subject| (subject.label, Samples::default())).collect();
     for round in 0..rounds {

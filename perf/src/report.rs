@@ -73,7 +73,7 @@ impl Target {
 }
 
 #[derive(Default)]
-pub struct Report {
+pub struct BenchmarkReport {
     rows: Vec<(String, Unit, Samples)>,
     targets: Vec<Target>,
     pub notes: Vec<String>,
@@ -82,7 +82,7 @@ pub struct Report {
 const PERCENTILES: [(&str, f64); 5] =
     [("min", 0.0), ("p50", 50.0), ("p90", 90.0), ("p99", 99.0), ("max", 100.0)];
 
-impl Report {
+impl BenchmarkReport {
     pub fn row(&mut self, subject: &str, unit: Unit, samples: &Samples) {
         self.rows.push((subject.to_owned(), unit, samples.clone()));
     }

@@ -39,18 +39,3 @@ pub use {
     shard::event_loop::{ShardThread, StartError},
     shard::network::{ConnId, HttpAnswer, Io, Network, NewConnection, Shard},
 };
-
-/// TEMPORARY
-#[deprecated(note = "use ShardSenders")]
-pub type Post<M> = ShardSenders<M>;
-/// TEMPORARY
-#[deprecated(note = "use LeaderWatch")]
-pub type Watch = LeaderWatch;
-/// TEMPORARY
-#[cfg(feature = "shards")]
-#[deprecated(note = "use HttpAnswer")]
-pub type Answer = HttpAnswer;
-/// TEMPORARY
-#[cfg(feature = "shards")]
-#[deprecated(note = "use ConnectionPurpose")]
-pub type Purpose = ConnectionPurpose;

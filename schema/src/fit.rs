@@ -6,14 +6,14 @@ use crate::message::{AgentInfo, Obstacle, Reason, Unfit};
 use crate::{Constraint, Resources};
 
 impl AgentInfo {
-    /// Least for the agent that comes nearest to these needs.
+    /// How far an agent is from these needs. The nearest agent has the lowest value.
     pub fn distance(&self, needs: Resources) -> impl Ord {
         ((needs - self.resources).dominant_share(needs), &self.name)
     }
 }
 
 impl Unfit {
-    /// A user hears of it again only when this changes, and not for each of many like agents that leave.
+    /// The part that matters to a user, who is told again only when it changes, and not each time a similar agent leaves.
     pub fn gist(&self) -> (Obstacle, Option<Resources>) {
         (self.reason.obstacle, self.nearest.as_ref().map(|agent| agent.resources))
     }

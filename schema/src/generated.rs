@@ -1795,7 +1795,7 @@ pub const ENUM_VALUES_BODY: [Body; 103] = [
   Body::Ready,
   Body::Vacant,
   Body::Stored,
-  Body::Leftovers,
+  Body::SurvivingTasks,
   Body::Staged,
   Body::Denied,
   Body::AskJob,
@@ -1843,7 +1843,7 @@ pub const ENUM_VALUES_BODY: [Body; 103] = [
   Body::UserList,
   Body::WantTaskEnvironment,
   Body::TaskEnvironment,
-  Body::Allot,
+  Body::ResizeBulk,
   Body::Tunnel,
   Body::Started,
   Body::EndRun,
@@ -1905,7 +1905,7 @@ impl Body {
   pub const Ready: Self = Self(45);
   pub const Vacant: Self = Self(46);
   pub const Stored: Self = Self(47);
-  pub const Leftovers: Self = Self(48);
+  pub const SurvivingTasks: Self = Self(48);
   pub const Staged: Self = Self(49);
   pub const Denied: Self = Self(50);
   pub const AskJob: Self = Self(51);
@@ -1953,7 +1953,7 @@ impl Body {
   pub const UserList: Self = Self(93);
   pub const WantTaskEnvironment: Self = Self(94);
   pub const TaskEnvironment: Self = Self(95);
-  pub const Allot: Self = Self(96);
+  pub const ResizeBulk: Self = Self(96);
   pub const Tunnel: Self = Self(97);
   pub const Started: Self = Self(98);
   pub const EndRun: Self = Self(99);
@@ -2012,7 +2012,7 @@ impl Body {
     Self::Ready,
     Self::Vacant,
     Self::Stored,
-    Self::Leftovers,
+    Self::SurvivingTasks,
     Self::Staged,
     Self::Denied,
     Self::AskJob,
@@ -2060,7 +2060,7 @@ impl Body {
     Self::UserList,
     Self::WantTaskEnvironment,
     Self::TaskEnvironment,
-    Self::Allot,
+    Self::ResizeBulk,
     Self::Tunnel,
     Self::Started,
     Self::EndRun,
@@ -2119,7 +2119,7 @@ impl Body {
       Self::Ready => Some("Ready"),
       Self::Vacant => Some("Vacant"),
       Self::Stored => Some("Stored"),
-      Self::Leftovers => Some("Leftovers"),
+      Self::SurvivingTasks => Some("SurvivingTasks"),
       Self::Staged => Some("Staged"),
       Self::Denied => Some("Denied"),
       Self::AskJob => Some("AskJob"),
@@ -2167,7 +2167,7 @@ impl Body {
       Self::UserList => Some("UserList"),
       Self::WantTaskEnvironment => Some("WantTaskEnvironment"),
       Self::TaskEnvironment => Some("TaskEnvironment"),
-      Self::Allot => Some("Allot"),
+      Self::ResizeBulk => Some("ResizeBulk"),
       Self::Tunnel => Some("Tunnel"),
       Self::Started => Some("Started"),
       Self::EndRun => Some("EndRun"),
@@ -4989,6 +4989,7 @@ impl<'a> Template<'a> {
   pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 50;
   pub const VT_ATTRIBUTES: ::flatbuffers::VOffsetT = 52;
   pub const VT_STDIN: ::flatbuffers::VOffsetT = 54;
+  pub const VT_MERGES_STDERR: ::flatbuffers::VOffsetT = 56;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5019,6 +5020,7 @@ impl<'a> Template<'a> {
     if let Some(x) = args.env { builder.add_env(x); }
     if let Some(x) = args.inherited_env { builder.add_inherited_env(x); }
     if let Some(x) = args.argv { builder.add_argv(x); }
+    builder.add_merges_stderr(args.merges_stderr);
     builder.add_has_named_inputs(args.has_named_inputs);
     builder.add_preemptible(args.preemptible);
     builder.add_exclusive(args.exclusive);
@@ -5231,6 +5233,14 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Stdin>>(Template::VT_STDIN, None)}
   }
+  /// A task's stderr is the same pipe as its stdout, which keeps the order between them.
+  #[inline]
+  pub fn merges_stderr(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Template::VT_MERGES_STDERR, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Template<'_> {
@@ -5265,6 +5275,7 @@ impl ::flatbuffers::Verifiable for Template<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("sandbox", Self::VT_SANDBOX, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<ProcessAttributes>>("attributes", Self::VT_ATTRIBUTES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Stdin>>("stdin", Self::VT_STDIN, false)?
+     .visit_field::<bool>("merges_stderr", Self::VT_MERGES_STDERR, false)?
      .finish();
     Ok(())
   }
@@ -5296,6 +5307,7 @@ pub struct TemplateArgs<'a> {
     pub sandbox: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub attributes: Option<::flatbuffers::WIPOffset<ProcessAttributes<'a>>>,
     pub stdin: Option<::flatbuffers::WIPOffset<Stdin<'a>>>,
+    pub merges_stderr: bool,
 }
 impl<'a> Default for TemplateArgs<'a> {
   #[inline]
@@ -5327,6 +5339,7 @@ impl<'a> Default for TemplateArgs<'a> {
       sandbox: None,
       attributes: None,
       stdin: None,
+      merges_stderr: false,
     }
   }
 }
@@ -5441,6 +5454,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TemplateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Stdin>>(Template::VT_STDIN, stdin);
   }
   #[inline]
+  pub fn add_merges_stderr(&mut self, merges_stderr: bool) {
+    self.fbb_.push_slot::<bool>(Template::VT_MERGES_STDERR, merges_stderr, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TemplateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TemplateBuilder {
@@ -5484,6 +5501,7 @@ impl ::core::fmt::Debug for Template<'_> {
       ds.field("sandbox", &self.sandbox());
       ds.field("attributes", &self.attributes());
       ds.field("stdin", &self.stdin());
+      ds.field("merges_stderr", &self.merges_stderr());
       ds.finish()
   }
 }
@@ -6648,7 +6666,7 @@ impl<'a> Join<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Endpoint>>(Join::VT_ENDPOINT, None)}
   }
-  /// This start of the agent has joined before. It sends Leftovers, and its resources are in use until they are Vacant.
+  /// This start of the agent has joined before. It sends SurvivingTasks, and its resources are in use until they are Vacant.
   #[inline]
   pub fn has_past(&self) -> bool {
     // Safety:
@@ -7895,7 +7913,7 @@ impl ::core::fmt::Debug for Freed<'_> {
 pub enum HoldingOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// What one user's leases of earlier stays have on an agent, in one class.
+/// What one user's leases of earlier sessions have on an agent, in one class.
 pub struct Holding<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -8026,7 +8044,7 @@ impl ::core::fmt::Debug for Holding<'_> {
 pub enum VacantOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// No lease of an earlier stay is on these resources any more.
+/// No lease of an earlier session is on these resources any more.
 pub struct Vacant<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -8174,7 +8192,7 @@ impl<'a> Retire<'a> {
   }
 
 
-  /// To shard 0: it has none. That echoes it once the store has no task there any more.
+  /// To shard 0: the agent has no work left. The shard echoes this once the store has no task on that agent.
   #[inline]
   pub fn is_last(&self) -> bool {
     // Safety:
@@ -8182,7 +8200,7 @@ impl<'a> Retire<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Retire::VT_IS_LAST, Some(false)).unwrap()}
   }
-  /// It ends its tasks and services now, and waits for no recall.
+  /// The agent ends its tasks and services now, and waits for no recall.
   #[inline]
   pub fn is_stopping(&self) -> bool {
     // Safety:
@@ -8254,23 +8272,23 @@ impl ::core::fmt::Debug for Retire<'_> {
       ds.finish()
   }
 }
-pub enum AllotOffset {}
+pub enum ResizeBulkOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Changes a bulk claim's lease on an agent, which has no slots, but any amount. Only what no task uses is taken away.
-pub struct Allot<'a> {
+/// Changes a bulk lease, which holds any amount of resources and is not divided into slots. Only what no task uses is taken away.
+pub struct ResizeBulk<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Allot<'a> {
-  type Inner = Allot<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for ResizeBulk<'a> {
+  type Inner = ResizeBulk<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> Allot<'a> {
+impl<'a> ResizeBulk<'a> {
   pub const VT_EPOCH: ::flatbuffers::VOffsetT = 4;
   pub const VT_INCARNATION: ::flatbuffers::VOffsetT = 6;
   pub const VT_CLAIM: ::flatbuffers::VOffsetT = 8;
@@ -8281,14 +8299,14 @@ impl<'a> Allot<'a> {
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Allot { _tab: table }
+    ResizeBulk { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args AllotArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<Allot<'bldr>> {
-    let mut builder = AllotBuilder::new(_fbb);
+    args: &'args ResizeBulkArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ResizeBulk<'bldr>> {
+    let mut builder = ResizeBulkBuilder::new(_fbb);
     builder.add_claim(args.claim);
     builder.add_incarnation(args.incarnation);
     if let Some(x) = args.less { builder.add_less(x); }
@@ -8305,53 +8323,53 @@ impl<'a> Allot<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(Allot::VT_EPOCH, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u32>(ResizeBulk::VT_EPOCH, Some(0)).unwrap()}
   }
   #[inline]
   pub fn incarnation(&self) -> u64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Allot::VT_INCARNATION, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(ResizeBulk::VT_INCARNATION, Some(0)).unwrap()}
   }
   #[inline]
   pub fn claim(&self) -> u64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Allot::VT_CLAIM, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(ResizeBulk::VT_CLAIM, Some(0)).unwrap()}
   }
   #[inline]
   pub fn class(&self) -> Class {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<Class>(Allot::VT_CLASS, Some(Class::Batch)).unwrap()}
+    unsafe { self._tab.get::<Class>(ResizeBulk::VT_CLASS, Some(Class::Batch)).unwrap()}
   }
   #[inline]
   pub fn account(&self) -> Option<Account<'a>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Account>>(Allot::VT_ACCOUNT, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Account>>(ResizeBulk::VT_ACCOUNT, None)}
   }
   #[inline]
   pub fn more(&self) -> Option<Resources<'a>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(Allot::VT_MORE, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(ResizeBulk::VT_MORE, None)}
   }
   #[inline]
   pub fn less(&self) -> Option<Resources<'a>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(Allot::VT_LESS, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(ResizeBulk::VT_LESS, None)}
   }
 }
 
-impl ::flatbuffers::Verifiable for Allot<'_> {
+impl ::flatbuffers::Verifiable for ResizeBulk<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
@@ -8368,7 +8386,7 @@ impl ::flatbuffers::Verifiable for Allot<'_> {
     Ok(())
   }
 }
-pub struct AllotArgs<'a> {
+pub struct ResizeBulkArgs<'a> {
     pub epoch: u32,
     pub incarnation: u64,
     pub claim: u64,
@@ -8377,10 +8395,10 @@ pub struct AllotArgs<'a> {
     pub more: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub less: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
 }
-impl<'a> Default for AllotArgs<'a> {
+impl<'a> Default for ResizeBulkArgs<'a> {
   #[inline]
   fn default() -> Self {
-    AllotArgs {
+    ResizeBulkArgs {
       epoch: 0,
       incarnation: 0,
       claim: 0,
@@ -8392,57 +8410,57 @@ impl<'a> Default for AllotArgs<'a> {
   }
 }
 
-pub struct AllotBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct ResizeBulkBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AllotBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResizeBulkBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_epoch(&mut self, epoch: u32) {
-    self.fbb_.push_slot::<u32>(Allot::VT_EPOCH, epoch, 0);
+    self.fbb_.push_slot::<u32>(ResizeBulk::VT_EPOCH, epoch, 0);
   }
   #[inline]
   pub fn add_incarnation(&mut self, incarnation: u64) {
-    self.fbb_.push_slot::<u64>(Allot::VT_INCARNATION, incarnation, 0);
+    self.fbb_.push_slot::<u64>(ResizeBulk::VT_INCARNATION, incarnation, 0);
   }
   #[inline]
   pub fn add_claim(&mut self, claim: u64) {
-    self.fbb_.push_slot::<u64>(Allot::VT_CLAIM, claim, 0);
+    self.fbb_.push_slot::<u64>(ResizeBulk::VT_CLAIM, claim, 0);
   }
   #[inline]
   pub fn add_class(&mut self, class: Class) {
-    self.fbb_.push_slot::<Class>(Allot::VT_CLASS, class, Class::Batch);
+    self.fbb_.push_slot::<Class>(ResizeBulk::VT_CLASS, class, Class::Batch);
   }
   #[inline]
   pub fn add_account(&mut self, account: ::flatbuffers::WIPOffset<Account<'b >>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Account>>(Allot::VT_ACCOUNT, account);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Account>>(ResizeBulk::VT_ACCOUNT, account);
   }
   #[inline]
   pub fn add_more(&mut self, more: ::flatbuffers::WIPOffset<Resources<'b >>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(Allot::VT_MORE, more);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(ResizeBulk::VT_MORE, more);
   }
   #[inline]
   pub fn add_less(&mut self, less: ::flatbuffers::WIPOffset<Resources<'b >>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(Allot::VT_LESS, less);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(ResizeBulk::VT_LESS, less);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AllotBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResizeBulkBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    AllotBuilder {
+    ResizeBulkBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Allot<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ResizeBulk<'a>> {
     let o = self.fbb_.end_table(self.start_);
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for Allot<'_> {
+impl ::core::fmt::Debug for ResizeBulk<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Allot");
+    let mut ds = f.debug_struct("ResizeBulk");
       ds.field("epoch", &self.epoch());
       ds.field("incarnation", &self.incarnation());
       ds.field("claim", &self.claim());
@@ -8456,7 +8474,7 @@ impl ::core::fmt::Debug for Allot<'_> {
 pub enum TunnelOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Between an agent and the master's first shard: a part of a JSON list of notes about Mesos frameworks.
+/// Between an agent and the master's first shard: a part of a message between their extensions, which the core doesn't read.
 pub struct Tunnel<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -9988,23 +10006,23 @@ impl ::core::fmt::Debug for Stored<'_> {
       ds.finish()
   }
 }
-pub enum LeftoversOffset {}
+pub enum SurvivingTasksOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Durable tasks of an earlier stay, which run or whose reports are held. The last has no lease.
-pub struct Leftovers<'a> {
+/// Durable tasks of an earlier session, which run or whose reports are held. The last has no lease.
+pub struct SurvivingTasks<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Leftovers<'a> {
-  type Inner = Leftovers<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for SurvivingTasks<'a> {
+  type Inner = SurvivingTasks<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> Leftovers<'a> {
+impl<'a> SurvivingTasks<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
   pub const VT_JOB: ::flatbuffers::VOffsetT = 6;
   pub const VT_TASKS: ::flatbuffers::VOffsetT = 8;
@@ -10012,14 +10030,14 @@ impl<'a> Leftovers<'a> {
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Leftovers { _tab: table }
+    SurvivingTasks { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args LeftoversArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<Leftovers<'bldr>> {
-    let mut builder = LeftoversBuilder::new(_fbb);
+    args: &'args SurvivingTasksArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SurvivingTasks<'bldr>> {
+    let mut builder = SurvivingTasksBuilder::new(_fbb);
     builder.add_job(args.job);
     builder.add_lease(args.lease);
     if let Some(x) = args.tasks { builder.add_tasks(x); }
@@ -10033,32 +10051,32 @@ impl<'a> Leftovers<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Leftovers::VT_LEASE, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(SurvivingTasks::VT_LEASE, Some(0)).unwrap()}
   }
   #[inline]
   pub fn job(&self) -> u64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Leftovers::VT_JOB, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(SurvivingTasks::VT_JOB, Some(0)).unwrap()}
   }
   #[inline]
   pub fn tasks(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Task<'a>>>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Task>>>>(Leftovers::VT_TASKS, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Task>>>>(SurvivingTasks::VT_TASKS, None)}
   }
   #[inline]
   pub fn last(&self) -> bool {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<bool>(Leftovers::VT_LAST, Some(false)).unwrap()}
+    unsafe { self._tab.get::<bool>(SurvivingTasks::VT_LAST, Some(false)).unwrap()}
   }
 }
 
-impl ::flatbuffers::Verifiable for Leftovers<'_> {
+impl ::flatbuffers::Verifiable for SurvivingTasks<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
@@ -10072,16 +10090,16 @@ impl ::flatbuffers::Verifiable for Leftovers<'_> {
     Ok(())
   }
 }
-pub struct LeftoversArgs<'a> {
+pub struct SurvivingTasksArgs<'a> {
     pub lease: u64,
     pub job: u64,
     pub tasks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Task<'a>>>>>,
     pub last: bool,
 }
-impl<'a> Default for LeftoversArgs<'a> {
+impl<'a> Default for SurvivingTasksArgs<'a> {
   #[inline]
   fn default() -> Self {
-    LeftoversArgs {
+    SurvivingTasksArgs {
       lease: 0,
       job: 0,
       tasks: None,
@@ -10090,45 +10108,45 @@ impl<'a> Default for LeftoversArgs<'a> {
   }
 }
 
-pub struct LeftoversBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct SurvivingTasksBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LeftoversBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SurvivingTasksBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_lease(&mut self, lease: u64) {
-    self.fbb_.push_slot::<u64>(Leftovers::VT_LEASE, lease, 0);
+    self.fbb_.push_slot::<u64>(SurvivingTasks::VT_LEASE, lease, 0);
   }
   #[inline]
   pub fn add_job(&mut self, job: u64) {
-    self.fbb_.push_slot::<u64>(Leftovers::VT_JOB, job, 0);
+    self.fbb_.push_slot::<u64>(SurvivingTasks::VT_JOB, job, 0);
   }
   #[inline]
   pub fn add_tasks(&mut self, tasks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Task<'b >>>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Leftovers::VT_TASKS, tasks);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SurvivingTasks::VT_TASKS, tasks);
   }
   #[inline]
   pub fn add_last(&mut self, last: bool) {
-    self.fbb_.push_slot::<bool>(Leftovers::VT_LAST, last, false);
+    self.fbb_.push_slot::<bool>(SurvivingTasks::VT_LAST, last, false);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LeftoversBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SurvivingTasksBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    LeftoversBuilder {
+    SurvivingTasksBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Leftovers<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SurvivingTasks<'a>> {
     let o = self.fbb_.end_table(self.start_);
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for Leftovers<'_> {
+impl ::core::fmt::Debug for SurvivingTasks<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Leftovers");
+    let mut ds = f.debug_struct("SurvivingTasks");
       ds.field("lease", &self.lease());
       ds.field("job", &self.job());
       ds.field("tasks", &self.tasks());
@@ -19175,7 +19193,7 @@ impl ::core::fmt::Debug for Instance<'_> {
 pub enum InstancesOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Instances that have changed. A new connection begins with all of them, ahead of its Leftovers.
+/// Instances that have changed. A new connection begins with all of them, ahead of its SurvivingTasks.
 pub struct Instances<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -21582,7 +21600,7 @@ impl<'a> WantTaskEnvironment<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Account>>(WantTaskEnvironment::VT_ACCOUNT, None)}
   }
-  /// With this, the job gets a scratch folder.
+  /// If it is set, the job gets a scratch folder with these files.
   #[inline]
   pub fn parcel(&self) -> Option<ImageBlob<'a>> {
     // Safety:
@@ -21604,7 +21622,7 @@ impl<'a> WantTaskEnvironment<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(WantTaskEnvironment::VT_IS_FOR_CONTAINERS, Some(false)).unwrap()}
   }
-  /// It gets one with this too, which is kept for longer.
+  /// Whether the job gets a folder for sandboxes, which is kept for longer than a scratch folder.
   #[inline]
   pub fn is_for_sandboxes(&self) -> bool {
     // Safety:
@@ -22501,7 +22519,7 @@ impl<'a> Watch<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Watch::VT_PID, Some(0)).unwrap()}
   }
-  /// Whom it was started as.
+  /// The uid that it was started with.
   #[inline]
   pub fn uid(&self) -> u32 {
     // Safety:
@@ -22729,7 +22747,7 @@ impl<'a> Started<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Started::VT_PID, Some(0)).unwrap()}
   }
-  /// Whom it runs as.
+  /// The uid that it runs with.
   #[inline]
   pub fn uid(&self) -> u32 {
     // Safety:
@@ -24039,13 +24057,13 @@ impl<'a> Frame<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
-  pub fn body_as_leftovers(&self) -> Option<Leftovers<'a>> {
-    if self.body_type() == Body::Leftovers {
+  pub fn body_as_surviving_tasks(&self) -> Option<SurvivingTasks<'a>> {
+    if self.body_type() == Body::SurvivingTasks {
       self.body().map(|t| {
        // Safety:
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
-       unsafe { Leftovers::init_from_table(t) }
+       unsafe { SurvivingTasks::init_from_table(t) }
      })
     } else {
       None
@@ -24759,13 +24777,13 @@ impl<'a> Frame<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
-  pub fn body_as_allot(&self) -> Option<Allot<'a>> {
-    if self.body_type() == Body::Allot {
+  pub fn body_as_resize_bulk(&self) -> Option<ResizeBulk<'a>> {
+    if self.body_type() == Body::ResizeBulk {
       self.body().map(|t| {
        // Safety:
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
-       unsafe { Allot::init_from_table(t) }
+       unsafe { ResizeBulk::init_from_table(t) }
      })
     } else {
       None
@@ -24919,7 +24937,7 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Ready => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Ready>>("Body::Ready", pos),
           Body::Vacant => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Vacant>>("Body::Vacant", pos),
           Body::Stored => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Stored>>("Body::Stored", pos),
-          Body::Leftovers => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Leftovers>>("Body::Leftovers", pos),
+          Body::SurvivingTasks => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SurvivingTasks>>("Body::SurvivingTasks", pos),
           Body::Staged => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Staged>>("Body::Staged", pos),
           Body::Denied => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Denied>>("Body::Denied", pos),
           Body::AskJob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskJob>>("Body::AskJob", pos),
@@ -24967,7 +24985,7 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::UserList => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<UserList>>("Body::UserList", pos),
           Body::WantTaskEnvironment => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WantTaskEnvironment>>("Body::WantTaskEnvironment", pos),
           Body::TaskEnvironment => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TaskEnvironment>>("Body::TaskEnvironment", pos),
-          Body::Allot => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Allot>>("Body::Allot", pos),
+          Body::ResizeBulk => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ResizeBulk>>("Body::ResizeBulk", pos),
           Body::Tunnel => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Tunnel>>("Body::Tunnel", pos),
           Body::Started => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Started>>("Body::Started", pos),
           Body::EndRun => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<EndRun>>("Body::EndRun", pos),
@@ -25357,8 +25375,8 @@ impl ::core::fmt::Debug for Frame<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
-        Body::Leftovers => {
-          if let Some(x) = self.body_as_leftovers() {
+        Body::SurvivingTasks => {
+          if let Some(x) = self.body_as_surviving_tasks() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -25693,8 +25711,8 @@ impl ::core::fmt::Debug for Frame<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
-        Body::Allot => {
-          if let Some(x) = self.body_as_allot() {
+        Body::ResizeBulk => {
+          if let Some(x) = self.body_as_resize_bulk() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -11,7 +11,7 @@ number! {
 }
 
 number! {
-    /// One stay of an agent in the cluster. An agent that rejoins gets a new one.
+    /// One session of an agent in the cluster. An agent that rejoins gets a new one.
     AgentId
 }
 

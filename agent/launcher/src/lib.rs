@@ -36,7 +36,3 @@ pub use self::setup::{SETUP_VARIABLE, SUBCOMMAND, Setup};
 pub use self::sys::features::{NoContainers, NoThreads, check_containers, check_threads};
 pub use self::sys::orphans;
 pub use self::tasks::queues::{Queued, Queues};
-
-/// TEMPORARY
-#[deprecated(note = "use TaskRoot")]
-pub type Root = TaskRoot;

@@ -127,7 +127,9 @@ impl Agent {
         policy: RetirementPolicy,
         on_retired: impl FnOnce() + Send + 'static,
     ) {
-        self.shards.to(PRIMARY_SHARD).send_blocking(AgentEvent::Tenure(policy, Box::new(on_retired)));
+        self.shards
+            .to(PRIMARY_SHARD)
+            .send_blocking(AgentEvent::SetRetirementPolicy(policy, Box::new(on_retired)));
     }
 
     /// Retires now: it takes no more tasks, and finishes those that it has.

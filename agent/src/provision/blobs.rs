@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
-use kaon_image::{Blob, Digest, Source};
+use kaon_image::{Blob, BlobSource, Digest};
 use kaon_runtime::{DEFAULT_SILENCE_LIMIT, DialError, Link, LinkError};
 use kaon_schema::message::{AskImages, Denial, ImageInfo, ReadBlob};
 use kaon_schema::{Message, STORE_SHARD};
@@ -58,7 +58,7 @@ fn refusal(answer: Message) -> io::Error {
     }
 }
 
-impl Source for MasterSource {
+impl BlobSource for MasterSource {
     fn open(&mut self, blob: &Blob) -> io::Result<Box<dyn Read + '_>> {
         Ok(Box::new(BlobReader {
             master: self,

@@ -7,7 +7,7 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use kaon_image::{Blob, Cache, Fetched, Manifest, Registry, Root};
+use kaon_image::{Blob, Cache, Fetched, ImageManifest, Registry, UnpackedImage};
 use kaon_runtime::{BlockingPool, ShardSenders};
 use kaon_schema::STORE_SHARD;
 use kaon_schema::message::{AskImages, ImageBlob, ImageInfo, ImageRoot, WantImage};
@@ -42,7 +42,7 @@ pub(crate) struct ImageFetcher {
     cache: Cache,
     dial: Dial,
     pool: BlockingPool,
-    handed_over: Mutex<VecDeque<(Instant, Root)>>,
+    handed_over: Mutex<VecDeque<(Instant, UnpackedImage)>>,
 }
 
 impl ImageFetcher {
@@ -86,8 +86,8 @@ impl ImageFetcher {
         }
     }
 
-    fn fetch(&self, want: &WantImage) -> Result<Root, ProvisionError> {
-        let remembered = || self.cache.get(&self.cache.recall(&want.name)?.0).ok()?;
+    fn fetch(&self, want: &WantImage) -> Result<UnpackedImage, ProvisionError> {
+        let remembered = || self.cache.get(&self.cache.cached_tag(&want.name)?.0).ok()?;
         // A stalled master is waited for, unless there is a copy to go on with.
         let link = if remembered().is_some() { (self.dial)(STORE_SHARD) } else { blobs::connect(&self.dial) };
         let imported = match link {
@@ -111,7 +111,7 @@ impl ImageFetcher {
         &self,
         want: &WantImage,
         mut master: MasterSource,
-    ) -> Result<Option<Root>, ProvisionError> {
+    ) -> Result<Option<UnpackedImage>, ProvisionError> {
         let mut found = None;
         if !want.pinned.is_empty() {
             found = master.find(AskImages { id: want.pinned.clone(), ..AskImages::default() })?;
@@ -131,15 +131,17 @@ impl ImageFetcher {
         let blob = |blob: &ImageBlob| {
             Ok::<_, ProvisionError>(Blob { digest: blob.digest.parse()?, bytes: blob.bytes })
         };
-        let manifest =
-            Manifest { config: blob(&config)?, layers: layers.iter().map(blob).collect::<Result<_, _>>()? };
+        let manifest = ImageManifest {
+            config: blob(&config)?,
+            layers: layers.iter().map(blob).collect::<Result<_, _>>()?,
+        };
         Ok(Some(self.cache.prepare(&manifest, &mut master)?))
     }
 
     fn answer(
         &self,
         WantImage { name, pinned }: WantImage,
-        root: Result<Root, ProvisionError>,
+        root: Result<UnpackedImage, ProvisionError>,
     ) -> AgentEvent {
         let answer = match root {
             Err(error) => ImageRoot { name, pinned, error: error.to_string(), ..ImageRoot::default() },

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use kaon_blobs::BlobStore;
-use kaon_image::{Blob, Source};
+use kaon_image::{Blob, BlobSource};
 use kaon_runtime::{BlockingPool, ShardSenders};
 use kaon_schema::limits;
 use kaon_schema::message::{TaskEnvironment, WantTaskEnvironment};

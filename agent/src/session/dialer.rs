@@ -29,7 +29,7 @@ pub enum DialRequest {
     /// The leader's list of its standbys.
     Masters(Masters),
     /// The agent's shard `reply_to` needs a connection to the master's shard `holder`.
-    Attach { stay: SessionNumber, agent: AgentId, holder: u32, reply_to: u32 },
+    Attach { session: SessionNumber, agent: AgentId, holder: u32, reply_to: u32 },
 }
 
 pub(crate) struct Dialer {
@@ -63,28 +63,30 @@ impl Dialer {
                         watch.learn(&masters);
                     }
                 }
-                DialRequest::Attach { stay: session, agent, holder, reply_to } => match (self.dial)(holder) {
-                    Ok(mut link) => {
-                        link.send(Attach { agent, identity: self.join.identity });
-                        self.shards.to(reply_to).send_blocking(AgentEvent::Attached(
-                            session,
-                            holder,
-                            NewConnection::new(link),
-                        ));
-                    }
-                    // A stalled master doesn't end the session.
-                    Err(error) if error.is_delay() => {
-                        std::thread::sleep(FIRST_RETRY_DELAY);
-                        pending.extend(requests.try_iter().flatten());
-                        if !pending.iter().any(|request| matches!(request, DialRequest::Rejoin)) {
-                            pending.push_back(request);
+                DialRequest::Attach { session, agent, holder, reply_to } => {
+                    match (self.dial)(holder) {
+                        Ok(mut link) => {
+                            link.send(Attach { agent, identity: self.join.identity });
+                            self.shards.to(reply_to).send_blocking(AgentEvent::Attached(
+                                session,
+                                holder,
+                                NewConnection::new(link),
+                            ));
                         }
+                        // A stalled master doesn't end the session.
+                        Err(error) if error.is_delay() => {
+                            std::thread::sleep(FIRST_RETRY_DELAY);
+                            pending.extend(requests.try_iter().flatten());
+                            if !pending.iter().any(|request| matches!(request, DialRequest::Rejoin)) {
+                                pending.push_back(request);
+                            }
+                        }
+                        Err(error) => self
+                            .shards
+                            .to(PRIMARY_SHARD)
+                            .send_blocking(AgentEvent::Broken(session, error.to_string())),
                     }
-                    Err(error) => self
-                        .shards
-                        .to(PRIMARY_SHARD)
-                        .send_blocking(AgentEvent::Broken(session, error.to_string())),
-                },
+                }
             }
         }
     }

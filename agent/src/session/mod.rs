@@ -12,7 +12,7 @@ mod shutdown;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Allot, Joined, Recall, Resize, Slack};
+use kaon_schema::message::{Joined, Recall, Resize, ResizeBulk, Slack};
 use kaon_schema::{AgentId, MilliCpus, Resources, STORE_SHARD, limits};
 
 pub use self::dialer::DialRequest;
@@ -113,7 +113,7 @@ impl AgentSession {
     }
 
     /// Records an order about a bulk lease.
-    pub fn on_allot(&mut self, order: &Allot) -> Result<(), BadOrder> {
+    pub fn on_allot(&mut self, order: &ResizeBulk) -> Result<(), BadOrder> {
         let epoch = self.membership.as_ref().ok_or(BadOrder::Fenced)?.joined.epoch;
         self.ledger.on_allot(order, epoch)
     }

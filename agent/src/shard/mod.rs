@@ -95,7 +95,7 @@ impl Shard for AgentShard {
             AgentEvent::Checked(checked) => self.leases.on_checked(checked, io),
             AgentEvent::Spare(spare) => self.session().ledger.spare = spare,
             AgentEvent::Http(connection) => self.workers.http.push(connection),
-            AgentEvent::Tenure(policy, on_retired) => {
+            AgentEvent::SetRetirementPolicy(policy, on_retired) => {
                 self.session().retirement.set_policy(policy, io.now());
                 self.on_retired = Some(on_retired);
             }
@@ -229,7 +229,7 @@ impl AgentShard {
 
     fn dial_master(&mut self, agent: AgentId, holder: u32) {
         self.workers.dialer.push(DialRequest::Attach {
-            stay: self.session_number,
+            session: self.session_number,
             agent,
             holder,
             reply_to: self.index,
@@ -255,7 +255,7 @@ impl AgentShard {
                     self.tell(shard, AgentEvent::Resize(agent, order), io);
                 }
             }
-            Message::Allot(order) if gives_orders => {
+            Message::ResizeBulk(order) if gives_orders => {
                 self.session().on_allot(&order).map_err(refused)?;
                 if let Some(extension) = &mut self.extension {
                     extension.on_allot(&order);

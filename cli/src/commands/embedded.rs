@@ -9,7 +9,7 @@ use std::time::Duration;
 use kaon_agent::{Agent, AgentSetup, CgroupTree, ImageConfig, Inventory, TaskEnvironmentConfig};
 use kaon_client::embedded::Keys;
 use kaon_master::store::{MemorySegmentStore, MemoryStore};
-use kaon_master::{Entrance, Master, Settings, Tokens};
+use kaon_master::{Master, MasterHandle, MasterSettings, Tokens};
 use kaon_runtime::cores::CpuList;
 use kaon_runtime::{Acceptor, DialError, Link, LinkError};
 use kaon_schema::message::{Join, Refused};
@@ -51,17 +51,17 @@ pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
     }
 }
 
-fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(Entrance, Agent), Failure> {
+fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(MasterHandle, Agent), Failure> {
     let Keys { socket, token } =
         Keys::inherited().ok_or_else(|| Failure::usage("only a client can start this"))?;
     let tokens = Tokens { admin: token.clone(), agent: String::new() };
-    let settings = Settings {
+    let settings = MasterSettings {
         epoch: 1,
         tokens,
         agent_timeout: AGENT_TIMEOUT,
         keep_jobs: Duration::MAX,
         keep_output_bytes: OUTPUT_BYTES,
-        clock: Settings::now(),
+        clock: MasterSettings::now(),
         gateway: None,
     };
     let state_dir = kaon_runtime::state::default_dir();

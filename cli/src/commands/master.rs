@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_master::{Config, Host, ServeError, StopReason, UserPolicy};
+use kaon_master::{ElectionHost, MasterConfig, ServeError, StopReason, UserPolicy};
 use kaon_runtime::http::HttpHandler;
 use kaon_runtime::{Access, StartError};
 use kaon_schema::message::{Endpoint, Role, UserInfo};
@@ -117,7 +117,7 @@ pub fn serve(given: MasterArgs) -> Result<u8, Failure> {
     let cores = daemon.topology.place_master(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
     let (state_dir, http_insecure) = (common.state_dir()?, common.http_insecure);
     let handler = HttpHandler::default();
-    let config = Config {
+    let config = MasterConfig {
         library_dir: library_dir.unwrap_or(state_dir.clone()),
         state_dir,
         listen: with_last_port(listen, 0),
@@ -176,12 +176,12 @@ struct MasterProcess<'a> {
     ports: [u16; 3],
 }
 
-impl Host for MasterProcess<'_> {
+impl ElectionHost for MasterProcess<'_> {
     fn is_stopping(&mut self) -> bool {
         self.daemon.is_stopping()
     }
 
-    fn on_seated(&mut self, addresses: &[String], ports: [u16; 3]) {
+    fn on_registered(&mut self, addresses: &[String], ports: [u16; 3]) {
         self.ports = ports;
         say_how_to_join(addresses, self.state_dir);
         self.daemon.say_ready();

@@ -54,7 +54,7 @@ struct SourceFlags {
 }
 
 /// What is known of a job's tasks before it starts.
-pub struct Shape {
+pub struct JobShape {
     /// Whether no flag named any tasks, so that `kaon run` acts as its one command would.
     pub is_bare: bool,
     pub total: Option<u64>,
@@ -71,9 +71,9 @@ pub struct Shape {
 }
 
 /// All of a job but its tasks.
-pub struct Recipe(TaskSpec);
+pub struct JobFactory(TaskSpec);
 
-impl Recipe {
+impl JobFactory {
     pub fn job(&self, tasks: Tasks) -> Job {
         Job::from_spec(self.0.clone(), tasks)
     }
@@ -96,25 +96,29 @@ impl Flags {
     }
 
     /// Makes and checks the job. `verb` is the command that has these flags, for a hint.
-    pub fn into_recipe(self, verb: &str, command: Vec<OsString>) -> Result<(Job, Shape, Recipe), Failure> {
+    pub fn into_job(
+        self,
+        verb: &str,
+        command: Vec<OsString>,
+    ) -> Result<(Job, JobShape, JobFactory), Failure> {
         let spec = self.to_spec(command);
         if spec.command.is_empty() && (spec.image.is_none() || spec.shell) {
             return Err(Failure::usage("no command is given")
                 .hint(format!("put it after --, as in: kaon {verb} -- echo hello")));
         }
-        let recipe = Recipe(spec);
-        let mut job = recipe.job(Tasks::count(1));
-        let shape = Shape { is_dry: self.dry_run, ..self.source.read_into(&mut job)? };
+        let factory = JobFactory(spec);
+        let mut job = factory.job(Tasks::count(1));
+        let shape = JobShape { is_dry: self.dry_run, ..self.source.read_into(&mut job)? };
         job.check().map_err(Failure::usage)?;
         for warning in job.warnings() {
             sink::warn(&warning);
         }
-        Ok((job, shape, recipe))
+        Ok((job, shape, factory))
     }
 }
 
 impl SourceFlags {
-    fn read_into(self, job: &mut Job) -> Result<Shape, Failure> {
+    fn read_into(self, job: &mut Job) -> Result<JobShape, Failure> {
         let mut source = Source::default();
         source.count = self.count;
         source.array = self.array;
@@ -134,7 +138,7 @@ impl SourceFlags {
         let total = job.read_tasks(source).map_err(Failure::usage)?;
         let is_single = total == Some(1) && !has_file && !self.each_agent;
         let order = job.tasks.indexes();
-        Ok(Shape {
+        Ok(JobShape {
             is_bare,
             is_single,
             is_typed,

@@ -15,7 +15,7 @@ struct DryRunLine<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     step: Option<&'a str>,
     index: u64,
-    input: Option<json::Input<'a>>,
+    input: Option<json::InputJson<'a>>,
     command: Vec<Cow<'a, str>>,
     env: Vec<Cow<'a, str>>,
     cwd: Option<Cow<'a, str>>,

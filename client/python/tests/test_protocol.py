@@ -1,4 +1,4 @@
-"""docs/protocol.md is enough to write a client from."""
+"""docs/reference/protocol.md is enough to write a client from."""
 
 import os
 import re
@@ -21,5 +21,5 @@ def test_the_example_client_runs_tasks_on_a_real_cluster(cluster, tmp_path):
 
 def test_the_document_describes_every_message():
     [body] = re.findall(r"union Body \{(.*?)\}", (ROOT / "schema/kaon.fbs").read_text(), re.DOTALL)
-    described = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/protocol.md").read_text(), re.MULTILINE)
+    described = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/reference/protocol.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"\w+", body)) - set(described) == set()

@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use kaon_image::{Blob, Source};
+use kaon_image::{Blob, BlobSource};
 use kaon_schema::Template;
 use kaon_schema::message::ImageBlob;
 
@@ -43,7 +43,7 @@ impl Bundle {
 
 struct PackedBundle(File);
 
-impl Source for PackedBundle {
+impl BlobSource for PackedBundle {
     fn open(&mut self, _: &Blob) -> io::Result<Box<dyn Read + '_>> {
         self.0.rewind()?;
         Ok(Box::new(&self.0))

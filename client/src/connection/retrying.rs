@@ -116,12 +116,6 @@ impl RetryingConnection {
         self.reconnect_timeout = timeout;
     }
 
-    #[allow(missing_docs)]
-    #[deprecated(note = "use set_reconnect_timeout")]
-    pub fn set_patience(&mut self, timeout: Duration) {
-        self.set_reconnect_timeout(timeout);
-    }
-
     /// Has `hook` called about ten times a second while a request takes long. If it returns false, the request ends
     /// with [`Error::Interrupted`].
     pub fn on_pause(&mut self, hook: impl FnMut(Pause) -> bool + Send + 'static) {

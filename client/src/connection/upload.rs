@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::time::Duration;
 
-use kaon_image::{Blob, Source};
+use kaon_image::{Blob, BlobSource};
 use kaon_runtime::LinkError;
 use kaon_schema::message::{Denial, ImageBlob, PutBlob};
 
@@ -17,7 +17,7 @@ const PIECE_BYTES: u64 = 1 << 20;
 pub(crate) fn upload(
     connection: &mut RetryingConnection,
     blob: &Blob,
-    source: &mut dyn Source,
+    source: &mut dyn BlobSource,
     path: &Path,
     is_bundle: bool,
 ) -> Result<(), Error> {

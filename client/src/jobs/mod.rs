@@ -346,12 +346,7 @@ impl Jobs {
     fn watch(&mut self, job: JobId, version: Option<u64>, time: Duration) -> Result<JobInfo, Error> {
         ask!(
             self,
-            AskJob {
-                job,
-                patience_us: time.min(WATCH_TIME).as_micros() as u64,
-                version,
-                ..AskJob::default()
-            },
+            AskJob { job, wait_us: time.min(WATCH_TIME).as_micros() as u64, version, ..AskJob::default() },
             JobInfo
         )
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::{Map, Value, json};
 
-pub use self::result::{Input, from_base64, input, line, preview, text};
+pub use self::result::{InputJson, from_base64, input, line, preview, text};
 use crate::detached::TaskStatus;
 use crate::services::{Instance, ServiceInfo};
 use crate::users::{Amount, UserInfo};

@@ -16,7 +16,7 @@ struct ResultLine<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     step: Option<&'a str>,
     index: u64,
-    input: Option<Input<'a>>,
+    input: Option<InputJson<'a>>,
     state: &'static str,
     reason: Option<&'static str>,
     message: Option<String>,
@@ -44,18 +44,18 @@ struct ResultLine<'a> {
 #[derive(Serialize)]
 #[serde(untagged)]
 #[allow(missing_docs)]
-pub enum Input<'a> {
+pub enum InputJson<'a> {
     Line(Cow<'a, str>),
     Row(&'a RawValue),
 }
 
 /// An input as JSON, and also in base64 if that loses any of it.
-pub fn input(bytes: &[u8], is_named: bool) -> (Input<'_>, Option<String>) {
+pub fn input(bytes: &[u8], is_named: bool) -> (InputJson<'_>, Option<String>) {
     if is_named && let Ok(row) = serde_json::from_slice(bytes) {
-        return (Input::Row(row), None);
+        return (InputJson::Row(row), None);
     }
     let (line, exact) = text(bytes);
-    (Input::Line(line), exact)
+    (InputJson::Line(line), exact)
 }
 
 /// A result as one line. Its report must hold the task's output from its start.

@@ -23,6 +23,8 @@ pub struct Job {
     pub stdin: Option<OwnedFd>,
     /// Whether output comes as it is written. Otherwise a small output comes with the task's result, which is cheaper.
     pub live: bool,
+    /// Whether a task's stderr goes into its stdout, in the order of writing, as with `2>&1`.
+    pub merges_stderr: bool,
     /// How many tasks may be issued beyond those that the caller has [dealt with](crate::Run::advance).
     pub most_ahead: Option<u64>,
     /// Whether this process sends the tasks straight to the agents. The master then only grants it leases.
@@ -57,7 +59,16 @@ impl Job {
     /// These tasks, each as the spec describes it.
     pub fn from_spec(spec: TaskSpec, tasks: Tasks) -> Self {
         let traced = std::env::var_os("KAON_NO_TRACE").is_none_or(|value| value != "1");
-        Self { spec, tasks, stdin: None, live: false, most_ahead: None, direct: false, traced }
+        Self {
+            spec,
+            tasks,
+            stdin: None,
+            live: false,
+            merges_stderr: false,
+            most_ahead: None,
+            direct: false,
+            traced,
+        }
     }
 
     /// Makes a job of one task for each agent that is up and meets the conditions of `job`, and gives it with the
@@ -98,6 +109,7 @@ impl Job {
         let policy = self.spec.policy();
         let mut template = self.spec.template(input_kind)?;
         template.live = self.live;
+        template.merges_stderr = self.merges_stderr;
         template.untraced = !self.traced;
         kaon_schema::count_tasks(&ranges)?;
         let total = self.tasks.total();

@@ -18,18 +18,18 @@ use std::time::{Duration, Instant, SystemTime};
 use http::Request;
 use kaon_agent::extension::{AgentExtension, AgentFacts, BulkAmounts, BulkShortage, Ledger};
 use kaon_agent::usage::{UsageEvent, UsagePublisher};
-use kaon_mesos::State;
-use kaon_mesos::notes::{self, CALL_BYTES, Note, Unpacker};
+use kaon_mesos::MesosTaskState;
+use kaon_mesos::tunnel::{self, CALL_BYTES, MesosAgentEvent, Unpacker};
 use kaon_runtime::http::HttpRoutes;
 use kaon_runtime::{ConnId, Io, LinkError};
-use kaon_schema::message::{Allot, LauncherToAgent, TaskEnvironment, Tunnel};
+use kaon_schema::message::{LauncherToAgent, ResizeBulk, TaskEnvironment, Tunnel};
 use kaon_schema::{ClaimId, Resources};
 
 use crate::executors::{ExecutorApi, ExecutorConnection};
 use crate::monitoring::{ExecutorMemory, MesosPages, MesosView, UsageReporter};
 use crate::processes::{FrameworkProcesses, ProcessEvent, StatusChange};
 use crate::tasks::AgentTasks;
-use crate::turn::TurnState;
+use crate::turn::ExtensionTurn;
 
 /// How much may wait for the master before no more is sent, and how soon that is then looked at again.
 const BACKLOG_BYTES: usize = 64 << 20;
@@ -38,7 +38,7 @@ const BACKLOG_PAUSE: Duration = Duration::from_millis(5);
 /// Makes the extension, for an agent's configuration.
 pub fn new_extension(agent: &AgentFacts<'_>) -> Box<dyn AgentExtension> {
     Box::new(MesosAgent {
-        tasks: AgentTasks::new(notes::agent_id(&agent.join.name, agent.join.incarnation)),
+        tasks: AgentTasks::new(tunnel::agent_id(&agent.join.name, agent.join.incarnation)),
         processes: FrameworkProcesses::default(),
         executors: ExecutorApi::new(agent.join.name.clone(), agent.primary_shard.clone()),
         usage_reporter: UsageReporter::default(),
@@ -77,12 +77,12 @@ impl AgentExtension for MesosAgent {
             .chain(executors.clone().map(|it| &it.framework))
             .map(|it| (&it.key, it.clone()))
             .collect();
-        self.tasks.notes = frameworks.into_values().map(Note::Framework).collect();
-        self.tasks
-            .notes
-            .extend(executors.map(|it| Note::Executor(it.framework.key.clone(), it.facts.clone())));
+        self.tasks.notes = frameworks.into_values().map(MesosAgentEvent::Framework).collect();
+        self.tasks.notes.extend(
+            executors.map(|it| MesosAgentEvent::Executor(it.framework.key.clone(), it.facts.clone())),
+        );
         self.tasks.tell_all();
-        self.tasks.notes.push_back(Note::Ready { disk: self.disk_mib });
+        self.tasks.notes.push_back(MesosAgentEvent::Ready { disk: self.disk_mib });
         self.tasks.notes.extend(ledger.bulk.idle_leases().map(|(claim, more)| leased(claim, more)));
         self.gateway = Some((conn, Unpacker::default()));
         self.last_shortage = None;
@@ -93,7 +93,7 @@ impl AgentExtension for MesosAgent {
         self.gateway = None;
     }
 
-    fn on_allot(&mut self, order: &Allot) {
+    fn on_allot(&mut self, order: &ResizeBulk) {
         if order.more != Resources::NONE {
             self.tasks.notes.push_back(leased(order.claim, order.more));
         }
@@ -209,7 +209,7 @@ impl MesosAgent {
         };
         self.processes.evict(spare, now);
         if self.last_shortage.replace(held) != Some(held) && held.idle != Resources::NONE {
-            self.tasks.notes.push_back(Note::Pressed);
+            self.tasks.notes.push_back(MesosAgentEvent::Pressed);
         }
     }
 
@@ -221,7 +221,7 @@ impl MesosAgent {
             return None;
         };
         while !notes.is_empty() && io.backlog(conn) < BACKLOG_BYTES {
-            for tunnel in notes::pack(notes) {
+            for tunnel in tunnel::pack(notes) {
                 io.send(conn, tunnel);
             }
         }
@@ -238,16 +238,20 @@ impl MesosAgent {
                 executors.on_ended(&owner.framework, &owner.id, ending, io.now());
             }
             ProcessEvent::Started(owner, _) => {
-                turn.report(&owner.framework, &owner.id, &StatusChange::plain(State::Running))
+                turn.report(&owner.framework, &owner.id, &StatusChange::plain(MesosTaskState::Running))
             }
             ProcessEvent::Ended(owner, ending) => turn.report(&owner.framework, &owner.id, &ending),
         }
     }
 
     /// Borrows the executors apart from all that they act on.
-    fn split<'a>(&'a mut self, ledger: &'a mut Ledger, now: Instant) -> (&'a mut ExecutorApi, TurnState<'a>) {
+    fn split<'a>(
+        &'a mut self,
+        ledger: &'a mut Ledger,
+        now: Instant,
+    ) -> (&'a mut ExecutorApi, ExtensionTurn<'a>) {
         let time = (self.started_since_1970 + now.saturating_duration_since(self.started)).as_secs_f64();
-        let turn = TurnState {
+        let turn = ExtensionTurn {
             tasks: &mut self.tasks,
             processes: &mut self.processes,
             bulk_leases: &mut ledger.bulk,
@@ -257,6 +261,6 @@ impl MesosAgent {
     }
 }
 
-fn leased(claim: ClaimId, more: Resources) -> Note {
-    Note::Leased { claim: claim.0, more: more.into() }
+fn leased(claim: ClaimId, more: Resources) -> MesosAgentEvent {
+    MesosAgentEvent::Leased { claim: claim.0, more: more.into() }
 }

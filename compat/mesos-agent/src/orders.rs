@@ -3,38 +3,47 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kaon_mesos::executor::{self, Data, Event};
-use kaon_mesos::notes::{Facts, Key, Launch, Note, Order};
-use kaon_mesos::{ExecutorInfo, Id, Parsed, Process, Reason, State, TaskInfo};
+use kaon_mesos::executor::{self, Data, MesosExecutorEvent};
+use kaon_mesos::tunnel::{FrameworkKey, GatewayCommand, LaunchCommand, MesosAgentEvent, TaskProperties};
+use kaon_mesos::{ExecutorInfo, MesosId, MesosProcess, MesosTaskState, Parsed, StatusReason, TaskInfo};
 use kaon_schema::ClaimId;
 use kaon_schema::message::Account;
 
 use crate::executors::{CustomExecutor, ExecutorApi};
 use crate::processes::{ProcessOwner, ProcessSpec, StatusChange, killed_early};
-use crate::turn::TurnState;
+use crate::turn::ExtensionTurn;
 
 /// From SIGTERM or a shutdown event to SIGKILL, as in Mesos.
 const COMMAND_GRACE: Duration = Duration::from_secs(3);
 const EXECUTOR_GRACE: Duration = Duration::from_secs(5);
 const LONGEST_GRACE: Duration = Duration::from_secs(86_400);
 
-pub(crate) fn carry_out(order: Order, executors: &mut ExecutorApi, now: Instant, turn: &mut TurnState<'_>) {
+pub(crate) fn carry_out(
+    order: GatewayCommand,
+    executors: &mut ExecutorApi,
+    now: Instant,
+    turn: &mut ExtensionTurn<'_>,
+) {
     match order {
-        Order::Launch(order) => launch(*order, executors, turn),
-        Order::Kill { framework, task, grace } => kill(&framework, &task, grace, executors, now, turn),
-        Order::Acknowledge { framework, task, uuid } => turn.tasks.acknowledge(framework, task, &uuid),
-        Order::Message { framework, executor, data } => {
+        GatewayCommand::Launch(order) => launch(*order, executors, turn),
+        GatewayCommand::Kill { framework, task, grace } => {
+            kill(&framework, &task, grace, executors, now, turn)
+        }
+        GatewayCommand::Acknowledge { framework, task, uuid } => {
+            turn.tasks.acknowledge(framework, task, &uuid)
+        }
+        GatewayCommand::Message { framework, executor, data } => {
             if let Some(executor) = executors.get(&framework, &executor) {
-                executor.send(&Event::Message { message: Data { data: &data } });
+                executor.send(&MesosExecutorEvent::Message { message: Data { data: &data } });
             }
         }
-        Order::Shutdown { framework, executor } => {
+        GatewayCommand::Shutdown { framework, executor } => {
             let Some(executor) = executors.get(&framework, &executor).filter(|it| !it.is_shutting_down)
             else {
                 return;
             };
             executor.is_shutting_down = true;
-            executor.send(&Event::Shutdown);
+            executor.send(&MesosExecutorEvent::Shutdown);
             let grace = if executor.has_subscribed { executor.grace } else { Duration::ZERO };
             turn.processes.end(executor.process, None, false, Some(now + grace));
         }
@@ -42,10 +51,10 @@ pub(crate) fn carry_out(order: Order, executors: &mut ExecutorApi, now: Instant,
 }
 
 /// Whatever goes wrong, the gateway hears of the end of all that it has charged for.
-fn launch(order: Launch, executors: &mut ExecutorApi, turn: &mut TurnState<'_>) {
+fn launch(order: LaunchCommand, executors: &mut ExecutorApi, turn: &mut ExtensionTurn<'_>) {
     let (framework, TaskInfo { name, task_id, executor, .. }) = (order.framework.clone(), &order.task.fields);
     let (key, id, needs) = (&framework.key, task_id.clone(), order.task.fields.needs().unwrap_or_default());
-    let facts = Facts::of_task(&id, name, needs, executor.as_ref().map(|it| &it.fields));
+    let facts = TaskProperties::of_task(&id, name, needs, executor.as_ref().map(|it| &it.fields));
     let (executor, starts_executor) = (facts.executor.clone(), order.starts_executor);
     let is_duplicate = turn.tasks.get(key, &id).is_some();
     let started = match is_duplicate {
@@ -55,12 +64,12 @@ fn launch(order: Launch, executors: &mut ExecutorApi, turn: &mut TurnState<'_>) 
     let Err(ending) = started else { return };
     if is_duplicate {
         let update = turn.tasks.make(&framework, &id, executor.as_ref(), &ending, turn.time);
-        turn.tasks.notes.push_back(Note::Update(key.clone(), Arc::new(update)));
+        turn.tasks.notes.push_back(MesosAgentEvent::Update(key.clone(), Arc::new(update)));
     } else {
         turn.report(key, &id, &ending);
     }
     if let (Some(executor), Some(serial)) = (executor, starts_executor) {
-        turn.tasks.notes.push_back(Note::ExecutorEnded {
+        turn.tasks.notes.push_back(MesosAgentEvent::ExecutorEnded {
             framework: key.clone(),
             executor,
             serial,
@@ -70,23 +79,23 @@ fn launch(order: Launch, executors: &mut ExecutorApi, turn: &mut TurnState<'_>) 
 }
 
 fn start(
-    order: Launch,
-    facts: Facts,
+    order: LaunchCommand,
+    facts: TaskProperties,
     executors: &mut ExecutorApi,
-    turn: &mut TurnState<'_>,
+    turn: &mut ExtensionTurn<'_>,
 ) -> Result<(), StatusChange> {
     let (claims, id, needs) = (order.claims.map(ClaimId), facts.id.clone(), facts.needs.clone());
     let share = turn.bulk_leases.take(claims, needs.leased());
     let has_share = share.is_some();
     turn.tasks.add(order.framework.clone(), facts, share, turn.time);
     let account = turn.bulk_leases.account(claims).filter(|_| has_share).ok_or_else(unleased)?.clone();
-    let Launch { framework, task: Parsed { fields: task, raw }, starts_executor, pinned, .. } = &order;
+    let LaunchCommand { framework, task: Parsed { fields: task, raw }, starts_executor, pinned, .. } = &order;
     let key = &framework.key;
     let is_executor = task.executor.is_some();
     let default_grace = if is_executor { EXECUTOR_GRACE } else { COMMAND_GRACE };
     let grace = task.grace().unwrap_or(default_grace).min(LONGEST_GRACE);
     let agent = turn.tasks.agent.clone();
-    let plan = |id: &Id, needs, mut variables: Vec<String>| {
+    let plan = |id: &MesosId, needs, mut variables: Vec<String>| {
         let mut process = task.process().map_err(invalid)?;
         if let Some(container) = &mut process.template.container {
             container.pinned.clone_from(pinned);
@@ -109,7 +118,7 @@ fn start(
         return Ok(());
     };
     if let Some(serial) = *starts_executor {
-        let facts = Facts::of_executor(info, serial).map_err(invalid)?;
+        let facts = TaskProperties::of_executor(info, serial).map_err(invalid)?;
         let start = plan(&facts.id, facts.needs.clone(), variables_for(info, key, grace, executors)?)?;
         let share = turn.bulk_leases.take(claims, facts.needs.leased()).ok_or_else(unleased)?;
         let process = turn.processes.start(start, turn.time);
@@ -118,7 +127,7 @@ fn start(
     let executor =
         executors.get(key, &info.executor_id).filter(|it| it.ending.is_none() && !it.is_shutting_down);
     let executor = executor.ok_or_else(|| {
-        StatusChange::new(State::Dropped, Reason::ExecutorTerminated, "its executor is ending")
+        StatusChange::new(MesosTaskState::Dropped, StatusReason::ExecutorTerminated, "its executor is ending")
     })?;
     turn.processes.on_task_added(executor.process, &needs);
     executor.launch(id, raw.clone());
@@ -128,21 +137,21 @@ fn start(
 /// `MESOS_CHECKPOINT` is left out: some executors take any value for yes, and then wait for a dead agent to return.
 fn variables_for(
     info: &ExecutorInfo,
-    key: &Key,
+    key: &FrameworkKey,
     grace: Duration,
     executors: &mut ExecutorApi,
 ) -> Result<Vec<String>, StatusChange> {
     if executors.get(key, &info.executor_id).is_some() {
         return Err(StatusChange::new(
-            State::Dropped,
-            Reason::ExecutorTerminated,
+            MesosTaskState::Dropped,
+            StatusReason::ExecutorTerminated,
             "an earlier executor of that id is still ending",
         ));
     }
     let cant_listen = |error| {
         StatusChange::new(
-            State::Failed,
-            Reason::ContainerLaunchFailed,
+            MesosTaskState::Failed,
+            StatusReason::ContainerLaunchFailed,
             format!("can't listen for its executor: {error}"),
         )
     };
@@ -155,7 +164,7 @@ fn variables_for(
 }
 
 /// An admin may name any account, and another only their own.
-fn account_for(process: &Process, account: Account) -> Result<Account, StatusChange> {
+fn account_for(process: &MesosProcess, account: Account) -> Result<Account, StatusChange> {
     match &process.user {
         Some(user) if account.is_admin => Ok(Account { unix_user: user.clone(), ..account }),
         Some(user) if *user != account.unix_user => Err(invalid(format!(
@@ -167,19 +176,19 @@ fn account_for(process: &Process, account: Account) -> Result<Account, StatusCha
 }
 
 fn kill(
-    key: &Key,
-    id: &Id,
+    key: &FrameworkKey,
+    id: &MesosId,
     grace: Option<Duration>,
     executors: &mut ExecutorApi,
     now: Instant,
-    turn: &mut TurnState<'_>,
+    turn: &mut ExtensionTurn<'_>,
 ) {
     let Some(task) = turn.tasks.get(key, id).filter(|task| !task.state.is_final()) else { return };
     let change = if let Some(process) = task.process {
         let is_told =
-            task.state == State::Running && task.framework.info.fields.is_able("TASK_KILLING_STATE");
+            task.state == MesosTaskState::Running && task.framework.info.fields.is_able("TASK_KILLING_STATE");
         turn.processes.end(process, None, true, grace.map(|grace| now + grace.min(LONGEST_GRACE)));
-        is_told.then(|| StatusChange::plain(State::Killing))
+        is_told.then(|| StatusChange::plain(MesosTaskState::Killing))
     } else {
         let Some(executor) = task.facts.executor.as_ref().and_then(|executor| executors.get(key, executor))
         else {
@@ -192,7 +201,7 @@ fn kill(
         }
         let kill_policy =
             grace.map(|it| serde_json::json!({"grace_period": {"nanoseconds": it.as_nanos() as u64}}));
-        executor.send(&Event::Kill { kill: executor::Kill { task_id: id, kill_policy } });
+        executor.send(&MesosExecutorEvent::Kill { kill: executor::KillEvent { task_id: id, kill_policy } });
         was_queued.then(killed_early)
     };
     if let Some(change) = change {
@@ -201,13 +210,13 @@ fn kill(
 }
 
 fn invalid(why: impl ToString) -> StatusChange {
-    StatusChange::new(State::Error, Reason::TaskInvalid, why)
+    StatusChange::new(MesosTaskState::Error, StatusReason::TaskInvalid, why)
 }
 
 fn unleased() -> StatusChange {
     StatusChange::new(
-        State::Dropped,
-        Reason::InvalidOffers,
+        MesosTaskState::Dropped,
+        StatusReason::InvalidOffers,
         "its agent has not leased that much to the framework",
     )
 }

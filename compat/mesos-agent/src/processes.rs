@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_agent::extension::FIRST_EXTENSION_LEASE;
-use kaon_mesos::notes::Key;
-use kaon_mesos::{Bag, Id, Process, Reason, State};
+use kaon_mesos::tunnel::FrameworkKey;
+use kaon_mesos::{MesosId, MesosProcess, MesosTaskState, ResourceSet, StatusReason};
 use kaon_schema::message::{
     Account, AgentToLauncher, Assign, Kill, LauncherToAgent, Resize, Started, Task, Tasks,
 };
@@ -23,15 +23,15 @@ const PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin
 /// A command task or an executor.
 #[derive(Clone)]
 pub(crate) struct ProcessOwner {
-    pub framework: Key,
-    pub id: Id,
+    pub framework: FrameworkKey,
+    pub id: MesosId,
     pub is_executor: bool,
 }
 
 pub(crate) struct ProcessSpec {
     pub owner: ProcessOwner,
-    pub process: Process,
-    pub needs: Bag,
+    pub process: MesosProcess,
+    pub needs: ResourceSet,
     pub account: Account,
     pub grace: Duration,
     /// As `NAME=VALUE`, unless the command sets them itself.
@@ -41,20 +41,20 @@ pub(crate) struct ProcessSpec {
 /// What a task's next status update says. A process's end is one too.
 #[derive(Clone)]
 pub(crate) struct StatusChange {
-    pub state: State,
-    pub reason: Option<Reason>,
+    pub state: MesosTaskState,
+    pub reason: Option<StatusReason>,
     pub message: String,
     /// As `wait` gives it, or -1.
     pub status: i32,
 }
 
 impl StatusChange {
-    pub fn new(state: State, reason: Reason, message: impl ToString) -> Self {
+    pub fn new(state: MesosTaskState, reason: StatusReason, message: impl ToString) -> Self {
         Self { state, reason: Some(reason), message: message.to_string(), status: -1 }
     }
 
     /// For a live state, which needs no reason.
-    pub fn plain(state: State) -> Self {
+    pub fn plain(state: MesosTaskState) -> Self {
         Self { state, reason: None, message: String::new(), status: -1 }
     }
 }
@@ -120,7 +120,7 @@ impl FrameworkProcesses {
         self.last += 1;
         let (lease, job) =
             (LeaseId(FIRST_EXTENSION_LEASE.0 + self.last), JobId(time as u64 / GENERATION_SECONDS));
-        let Process { mut template, uris, time_limit, is_docker, .. } = process;
+        let MesosProcess { mut template, uris, time_limit, is_docker, .. } = process;
         if template.container.is_none() {
             variables.push(PATH.into());
         }
@@ -189,7 +189,7 @@ impl FrameworkProcesses {
     }
 
     /// Counts a task's resources as its executor's. They may be revocable when the executor's own are not.
-    pub fn on_task_added(&mut self, executor: LeaseId, needs: &Bag) {
+    pub fn on_task_added(&mut self, executor: LeaseId, needs: &ResourceSet) {
         if let Some(entry) = self.all.get_mut(&executor) {
             entry.revocable += needs.revocable;
             entry.mem_bytes += needs.firm.mem_bytes + needs.revocable.mem_bytes;
@@ -197,7 +197,7 @@ impl FrameworkProcesses {
         }
     }
 
-    pub fn on_task_removed(&mut self, executor: LeaseId, needs: &Bag) {
+    pub fn on_task_removed(&mut self, executor: LeaseId, needs: &ResourceSet) {
         if let Some(entry) = self.all.get_mut(&executor) {
             entry.revocable -= needs.revocable;
             entry.mem_bytes -= needs.firm.mem_bytes + needs.revocable.mem_bytes;
@@ -209,7 +209,8 @@ impl FrameworkProcesses {
         let Some(entry) = self.all.get(&executor) else { return };
         if entry.peak_mem_bytes > 0 && rss_bytes > entry.peak_mem_bytes + SPARE_MEM_BYTES {
             let message = "Memory limit exceeded: its executor used more than the mem resources of itself and its tasks";
-            let ending = StatusChange::new(State::Failed, Reason::ContainerLimitationMemory, message);
+            let ending =
+                StatusChange::new(MesosTaskState::Failed, StatusReason::ContainerLimitationMemory, message);
             self.end(executor, Some(ending), false, Some(now));
         }
     }
@@ -249,8 +250,8 @@ impl FrameworkProcesses {
             if spare.covers(entry.revocable) { spare -= entry.revocable } else { evicted.push(lease) }
         }
         let ending = StatusChange::new(
-            State::Gone,
-            Reason::ContainerPreempted,
+            MesosTaskState::Gone,
+            StatusReason::ContainerPreempted,
             "its revocable resources were wanted back",
         );
         for lease in evicted {
@@ -284,9 +285,11 @@ impl FrameworkProcesses {
                     self.run(next);
                     return None;
                 }
-                report => {
-                    StatusChange::new(State::Failed, Reason::ContainerLaunchFailed, fetcher::failure(report))
-                }
+                report => StatusChange::new(
+                    MesosTaskState::Failed,
+                    StatusReason::ContainerLaunchFailed,
+                    fetcher::failure(report),
+                ),
             },
             _ => return None,
         };
@@ -297,13 +300,17 @@ impl FrameworkProcesses {
         }
         let own = entry
             .ending
-            .filter(|_| ending.state != State::Finished)
+            .filter(|_| ending.state != MesosTaskState::Finished)
             .map(|own| StatusChange { status: ending.status, ..own });
         Some(ProcessEvent::Ended(entry.owner, own.unwrap_or(ending)))
     }
 
     pub fn on_launcher_lost(&mut self) -> Vec<ProcessEvent> {
-        let ending = StatusChange::new(State::Gone, Reason::ExecutorTerminated, "its agent's launcher ended");
+        let ending = StatusChange::new(
+            MesosTaskState::Gone,
+            StatusReason::ExecutorTerminated,
+            "its agent's launcher ended",
+        );
         self.for_launcher.clear();
         std::mem::take(&mut self.all)
             .into_values()
@@ -321,8 +328,11 @@ impl FrameworkProcesses {
             self.deadlines.pop_first();
             if let Some(entry) = self.all.get_mut(&lease).filter(|entry| entry.expiry == Some(due)) {
                 let message = "it ran for longer than its `max_completion_time`";
-                entry.ending =
-                    Some(StatusChange::new(State::Failed, Reason::MaxCompletionTimeReached, message));
+                entry.ending = Some(StatusChange::new(
+                    MesosTaskState::Failed,
+                    StatusReason::MaxCompletionTimeReached,
+                    message,
+                ));
             }
             if is_there {
                 self.for_launcher.push(Kill { lease, gently: false, index: None }.into());
@@ -342,24 +352,28 @@ impl FrameworkProcesses {
 }
 
 pub(crate) fn killed_early() -> StatusChange {
-    StatusChange::new(State::Killed, Reason::TaskKilledDuringLaunch, "it was killed before it began")
+    StatusChange::new(
+        MesosTaskState::Killed,
+        StatusReason::TaskKilledDuringLaunch,
+        "it was killed before it began",
+    )
 }
 
 fn ending_of(report: &Report) -> StatusChange {
     let (state, reason, message) = match (report.outcome, report.exit_code) {
         (Outcome::Exited, Some(code)) => (
-            if code == 0 { State::Finished } else { State::Failed },
+            if code == 0 { MesosTaskState::Finished } else { MesosTaskState::Failed },
             None,
             format!("Command exited with status {code}"),
         ),
-        (Outcome::Canceled, _) => (State::Killed, None, "Command was killed".into()),
+        (Outcome::Canceled, _) => (MesosTaskState::Killed, None, "Command was killed".into()),
         (Outcome::OutOfMemory, _) => {
             let message = "Memory limit exceeded: it used more than its mem resource".into();
-            (State::Failed, Some(Reason::ContainerLimitationMemory), message)
+            (MesosTaskState::Failed, Some(StatusReason::ContainerLimitationMemory), message)
         }
         (outcome, _) => (
-            State::Failed,
-            outcome.is_launch_failure().then_some(Reason::ContainerLaunchFailed),
+            MesosTaskState::Failed,
+            outcome.is_launch_failure().then_some(StatusReason::ContainerLaunchFailed),
             report.sentence(),
         ),
     };
@@ -377,17 +391,17 @@ mod tests {
 
     const MIB: u64 = 1 << 20;
 
-    fn memory(mib: u64) -> Bag {
-        Bag { firm: Resources::new(MilliCpus(100), mib * MIB), ..Bag::default() }
+    fn memory(mib: u64) -> ResourceSet {
+        ResourceSet { firm: Resources::new(MilliCpus(100), mib * MIB), ..ResourceSet::default() }
     }
 
     fn start_executor(processes: &mut FrameworkProcesses, mib: u64) -> LeaseId {
         let owner = ProcessOwner {
-            framework: Key("ada".into(), Id::default()),
-            id: Id::default(),
+            framework: FrameworkKey("ada".into(), MesosId::default()),
+            id: MesosId::default(),
             is_executor: true,
         };
-        let process = Process {
+        let process = MesosProcess {
             template: Template::default(),
             uris: Vec::new(),
             time_limit: None,
@@ -426,7 +440,7 @@ mod tests {
         let event = processes
             .on_launcher_message(Reports { lease, reports, ..Reports::default() }.into(), Instant::now());
         assert!(
-            matches!(event, Some(ProcessEvent::Ended(_, it)) if it.reason == Some(Reason::ContainerLimitationMemory))
+            matches!(event, Some(ProcessEvent::Ended(_, it)) if it.reason == Some(StatusReason::ContainerLimitationMemory))
         );
     }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kaon_agent::extension::{BulkLeases, BulkShare};
-use kaon_mesos::notes::{Facts, Framework, Key, Note, Update};
-use kaon_mesos::{Id, Reason, Source, State, Status};
+use kaon_mesos::tunnel::{FrameworkKey, FrameworkRecord, MesosAgentEvent, TaskProperties, UnackedUpdate};
+use kaon_mesos::{MesosId, MesosTaskState, MesosTaskStatus, StatusReason, StatusSource};
 use kaon_schema::LeaseId;
 
 use crate::processes::StatusChange;
@@ -16,31 +16,31 @@ const MAX_UPDATES: usize = 1024;
 const MAX_HELD_BYTES: usize = 1 << 30;
 
 pub(crate) struct AgentTask {
-    pub framework: Arc<Framework>,
-    pub facts: Arc<Facts>,
-    pub state: State,
+    pub framework: Arc<FrameworkRecord>,
+    pub facts: Arc<TaskProperties>,
+    pub state: MesosTaskState,
     /// When it entered that state, in seconds since 1970.
     pub since: f64,
     /// It is given back when the task ends.
     share: Option<BulkShare>,
     /// The lease of a command's process.
     pub process: Option<LeaseId>,
-    updates: VecDeque<Arc<Update>>,
+    updates: VecDeque<Arc<UnackedUpdate>>,
 }
 
 pub(crate) struct AgentTasks {
-    pub all: BTreeMap<(Key, Id), AgentTask>,
-    pub agent: Id,
+    pub all: BTreeMap<(FrameworkKey, MesosId), AgentTask>,
+    pub agent: MesosId,
     /// How many are in each live state, and how many have ended in each final one.
-    pub counts: BTreeMap<State, u64>,
+    pub counts: BTreeMap<MesosTaskState, u64>,
     /// The last update's uuid. They count up from a random number.
     uuid: u128,
     held_bytes: usize,
-    pub notes: VecDeque<Note>,
+    pub notes: VecDeque<MesosAgentEvent>,
 }
 
 impl AgentTasks {
-    pub fn new(agent: Id) -> Self {
+    pub fn new(agent: MesosId) -> Self {
         let uuid = u128::from_be_bytes(kaon_runtime::tls::random());
         Self {
             all: BTreeMap::new(),
@@ -54,17 +54,17 @@ impl AgentTasks {
 
     pub fn add(
         &mut self,
-        framework: Arc<Framework>,
-        facts: Facts,
+        framework: Arc<FrameworkRecord>,
+        facts: TaskProperties,
         share: Option<BulkShare>,
         since: f64,
     ) -> &mut AgentTask {
-        *self.counts.entry(State::Staging).or_default() += 1;
+        *self.counts.entry(MesosTaskState::Staging).or_default() += 1;
         let (key, facts) = ((framework.key.clone(), facts.id.clone()), Arc::new(facts));
         let task = AgentTask {
             framework,
             facts,
-            state: State::Staging,
+            state: MesosTaskState::Staging,
             since,
             share,
             process: None,
@@ -73,7 +73,7 @@ impl AgentTasks {
         self.all.entry(key).or_insert(task)
     }
 
-    pub fn get(&self, framework: &Key, id: &Id) -> Option<&AgentTask> {
+    pub fn get(&self, framework: &FrameworkKey, id: &MesosId) -> Option<&AgentTask> {
         self.all.get(&(framework.clone(), id.clone()))
     }
 
@@ -85,22 +85,22 @@ impl AgentTasks {
     /// Makes an update whose source is the agent, or for a command the executor that Mesos would have run it in.
     pub fn make(
         &mut self,
-        framework: &Framework,
-        task: &Id,
-        executor: Option<&Id>,
+        framework: &FrameworkRecord,
+        task: &MesosId,
+        executor: Option<&MesosId>,
         ending: &StatusChange,
         timestamp: f64,
-    ) -> Update {
+    ) -> UnackedUpdate {
         self.uuid = self.uuid.wrapping_add(1);
         let (StatusChange { state, reason, message, .. }, uuid) =
             (ending, BASE64_STANDARD.encode(self.uuid.to_be_bytes()));
         let state = state.for_framework(framework.info.fields.is_partition_aware());
         let is_executors =
-            executor.is_none() && reason.is_none_or(|reason| reason == Reason::TaskKilledDuringLaunch);
-        let status = kaon_mesos::raw(&Status {
+            executor.is_none() && reason.is_none_or(|reason| reason == StatusReason::TaskKilledDuringLaunch);
+        let status = kaon_mesos::raw(&MesosTaskStatus {
             task_id: task,
             state,
-            source: if is_executors { Source::Executor } else { Source::Agent },
+            source: if is_executors { StatusSource::Executor } else { StatusSource::Agent },
             reason: *reason,
             message,
             agent_id: Some(&self.agent),
@@ -108,14 +108,14 @@ impl AgentTasks {
             uuid: Some(&uuid),
             timestamp,
         });
-        Update { task: task.clone(), state, uuid, status }
+        UnackedUpdate { task: task.clone(), state, uuid, status }
     }
 
     /// Makes an update for one of these tasks, and records it.
     pub fn report(
         &mut self,
-        key: &Key,
-        id: &Id,
+        key: &FrameworkKey,
+        id: &MesosId,
         ending: &StatusChange,
         timestamp: f64,
         bulk_leases: &mut BulkLeases,
@@ -129,7 +129,13 @@ impl AgentTasks {
     }
 
     /// Nothing follows a final update, and none comes twice.
-    pub fn record(&mut self, key: &Key, update: Update, time: f64, bulk_leases: &mut BulkLeases) {
+    pub fn record(
+        &mut self,
+        key: &FrameworkKey,
+        update: UnackedUpdate,
+        time: f64,
+        bulk_leases: &mut BulkLeases,
+    ) {
         let is_open = |task: &&mut AgentTask| {
             !task.state.is_final() && task.updates.iter().all(|it| it.uuid != update.uuid)
         };
@@ -146,10 +152,10 @@ impl AgentTasks {
         self.held_bytes += update.status.get().len();
         let update = Arc::new(update);
         task.updates.push_back(update.clone());
-        self.notes.push_back(Note::Update(key.clone(), update));
+        self.notes.push_back(MesosAgentEvent::Update(key.clone(), update));
     }
 
-    pub fn acknowledge(&mut self, framework: Key, id: Id, uuid: &str) {
+    pub fn acknowledge(&mut self, framework: FrameworkKey, id: MesosId, uuid: &str) {
         let key = (framework, id);
         let Some(task) = self.all.get_mut(&key) else { return };
         let count = task.updates.iter().position(|update| update.uuid == uuid).map_or(0, |at| at + 1);
@@ -162,8 +168,10 @@ impl AgentTasks {
     /// For a new connection to the master, once that has been told of the frameworks.
     pub fn tell_all(&mut self) {
         for ((key, _), task) in &self.all {
-            self.notes.push_back(Note::Task(key.clone(), task.facts.clone(), task.state));
-            self.notes.extend(task.updates.iter().map(|update| Note::Update(key.clone(), update.clone())));
+            self.notes.push_back(MesosAgentEvent::Task(key.clone(), task.facts.clone(), task.state));
+            self.notes.extend(
+                task.updates.iter().map(|update| MesosAgentEvent::Update(key.clone(), update.clone())),
+            );
         }
     }
 }

@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use kaon_master::JoinedAgent;
-use kaon_mesos::notes::{self, Order, Unpacker};
-use kaon_mesos::{Bag, Id, Raw};
+use kaon_mesos::tunnel::{self, GatewayCommand, Unpacker};
+use kaon_mesos::{MesosId, Raw, ResourceSet};
 use kaon_schema::{AgentId, MilliCpus, Resources};
 use rustc_hash::FxHashMap;
 use serde_json::json;
@@ -18,18 +18,18 @@ const MAX_LOST: usize = 16_384;
 const ACKNOWLEDGEMENT_DELAY: Duration = Duration::from_millis(100);
 
 pub(crate) struct OfferedAgent {
-    pub id: Id,
+    pub id: MesosId,
     pub name: String,
     pub attributes: Option<Raw>,
-    pub total: Bag,
+    pub total: ResourceSet,
     /// What offers, tasks and executors hold. Only its ports and its disk are used.
-    pub taken: Bag,
+    pub taken: ResourceSet,
     pub joined: f64,
     pub is_draining: bool,
     /// Whether this master has lost it before, with no restart of its own since.
     was_lost: bool,
     pub unpacker: Unpacker,
-    orders: VecDeque<Order>,
+    orders: VecDeque<GatewayCommand>,
     /// About how large `orders` will be once they are packed.
     pub order_bytes: usize,
 }
@@ -40,12 +40,12 @@ impl OfferedAgent {
     }
 
     /// An offer gets the same share of the ports and the disk as of the cpus, so that some are left for the next offer.
-    pub fn take_for_offer(&mut self, [firm, revocable]: [Resources; 2]) -> Bag {
+    pub fn take_for_offer(&mut self, [firm, revocable]: [Resources; 2]) -> ResourceSet {
         let (MilliCpus(cpus), MilliCpus(all)) = ((firm + revocable).milli_cpus, self.total.firm.milli_cpus);
         let part = |whole: u64| (u128::from(whole) * u128::from(cpus)).div_ceil(all.max(1).into()) as u64;
         let disk = part(self.total.disk).min(self.total.disk.saturating_sub(self.taken.disk));
         let (mut bag, mut wanted) =
-            (Bag { firm, revocable, disk, ..Bag::default() }, part(PORTS.len() as u64));
+            (ResourceSet { firm, revocable, disk, ..ResourceSet::default() }, part(PORTS.len() as u64));
         for gap in self.taken.ports.gaps(&PORTS) {
             let count = wanted.min(gap.len() as u64);
             wanted -= count;
@@ -61,10 +61,10 @@ impl OfferedAgent {
 #[derive(Default)]
 pub(crate) struct OfferedAgents {
     pub all: FxHashMap<AgentId, OfferedAgent>,
-    by_id: HashMap<Id, AgentId>,
+    by_id: HashMap<MesosId, AgentId>,
     /// The agents that this master has lost lately. `lost_in_order` has the same ones, oldest first.
-    lost: HashSet<Id>,
-    lost_in_order: VecDeque<Id>,
+    lost: HashSet<MesosId>,
+    lost_in_order: VecDeque<MesosId>,
     /// The agents with orders that must go in this turn.
     urgent: BTreeSet<AgentId>,
     /// The agents with acknowledgements, which may wait until `owed_by`.
@@ -75,7 +75,7 @@ pub(crate) struct OfferedAgents {
 impl OfferedAgents {
     pub fn find_or_add(&mut self, member: &JoinedAgent, is_draining: bool, time: f64) -> &mut OfferedAgent {
         self.all.entry(member.id).or_insert_with(|| {
-            let (id, info) = (notes::agent_id(&member.info.name, member.incarnation), &member.info);
+            let (id, info) = (tunnel::agent_id(&member.info.name, member.incarnation), &member.info);
             self.by_id.insert(id.clone(), member.id);
             let attribute = |(name, value)| json!({"name": name, "type": "TEXT", "text": {"value": value}});
             let attributes =
@@ -85,8 +85,8 @@ impl OfferedAgents {
                 id,
                 name: info.name.clone(),
                 attributes: (!attributes.is_empty()).then(|| kaon_mesos::raw(&attributes)),
-                total: Bag { firm: info.resources, ports: [PORTS].into(), ..Bag::default() },
-                taken: Bag::default(),
+                total: ResourceSet { firm: info.resources, ports: [PORTS].into(), ..ResourceSet::default() },
+                taken: ResourceSet::default(),
                 joined: time,
                 is_draining,
                 unpacker: Unpacker::default(),
@@ -96,7 +96,7 @@ impl OfferedAgents {
         })
     }
 
-    pub fn remove(&mut self, agent: AgentId) -> Option<Id> {
+    pub fn remove(&mut self, agent: AgentId) -> Option<MesosId> {
         let OfferedAgent { id, .. } = self.all.remove(&agent)?;
         self.by_id.remove(&id);
         if self.lost.insert(id.clone()) {
@@ -110,21 +110,25 @@ impl OfferedAgents {
         Some(id)
     }
 
-    pub fn find(&self, id: &Id) -> Option<AgentId> {
+    pub fn find(&self, id: &MesosId) -> Option<AgentId> {
         self.by_id.get(id).copied()
     }
 
     /// Whether this master has lost the agent before. It is false for an agent that isn't here now.
-    pub fn was_lost(&self, id: &Id) -> bool {
+    pub fn was_lost(&self, id: &MesosId) -> bool {
         self.find(id).is_some_and(|agent| self.all[&agent].was_lost)
     }
 
-    pub fn give_back(&mut self, agent: AgentId, bag: &Bag) {
+    pub fn give_back(&mut self, agent: AgentId, bag: &ResourceSet) {
         self.all.entry(agent).and_modify(|agent| agent.taken -= bag);
     }
 
-    pub fn order(&mut self, agent: AgentId, order: Order) {
-        let list = if matches!(order, Order::Acknowledge { .. }) { &mut self.owed } else { &mut self.urgent };
+    pub fn order(&mut self, agent: AgentId, order: GatewayCommand) {
+        let list = if matches!(order, GatewayCommand::Acknowledge { .. }) {
+            &mut self.owed
+        } else {
+            &mut self.urgent
+        };
         list.insert(agent);
         if let Some(agent) = self.all.get_mut(&agent) {
             agent.order_bytes += order.bytes();
@@ -133,7 +137,7 @@ impl OfferedAgents {
     }
 
     /// Returns the orders to send now.
-    pub fn take_orders(&mut self, now: Instant) -> Vec<(AgentId, VecDeque<Order>)> {
+    pub fn take_orders(&mut self, now: Instant) -> Vec<(AgentId, VecDeque<GatewayCommand>)> {
         if self.owed_by.take_if(|due| *due <= now).is_some() {
             self.urgent.append(&mut self.owed);
         }

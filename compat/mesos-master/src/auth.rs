@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::header::AUTHORIZATION;
 use http::{Request, StatusCode};
 use kaon_master::{User, Users};
-use kaon_mesos::transport::Refusal;
+use kaon_mesos::transport::MesosHttpError;
 use kaon_runtime::http::token_in;
 use kaon_schema::message::Right;
 
@@ -57,15 +57,15 @@ impl MesosCaller {
     }
 
     /// The answer to a caller with no valid token.
-    pub(crate) fn unknown(&self) -> Refusal {
+    pub(crate) fn unknown(&self) -> MesosHttpError {
         let cause =
             if self.token.is_some() { "the token is not this cluster's, or was revoked; " } else { "" };
         let cure = "send a kaon token as the password of Basic authentication, with any name";
-        Refusal(StatusCode::UNAUTHORIZED, format!("{cause}{cure}"))
+        MesosHttpError(StatusCode::UNAUTHORIZED, format!("{cause}{cure}"))
     }
 }
 
-pub(crate) fn check(user: &User, right: Right) -> Result<(), Refusal> {
+pub(crate) fn check(user: &User, right: Right) -> Result<(), MesosHttpError> {
     let role = user.info.role;
-    if right.is_given_to(role) { Ok(()) } else { Err(Refusal::forbidden(right.refusal(role))) }
+    if right.is_given_to(role) { Ok(()) } else { Err(MesosHttpError::forbidden(right.refusal(role))) }
 }

@@ -2,9 +2,9 @@
 
 use http::{Response, StatusCode};
 use kaon_master::MasterMail;
-use kaon_mesos::scheduler::Call;
-use kaon_mesos::snapshot::{Pages, Visit};
-use kaon_mesos::transport::Refusal;
+use kaon_mesos::scheduler::SchedulerCall;
+use kaon_mesos::snapshot::{PageHandler, PageRequest};
+use kaon_mesos::transport::MesosHttpError;
 use kaon_runtime::{BlockingPool, ConnId, Sender};
 
 use crate::auth::MesosCaller;
@@ -14,34 +14,38 @@ const MAX_QUEUED: usize = 64;
 
 /// What comes back to the shard.
 pub(crate) enum WorkResult {
-    Call(MesosCaller, Box<Result<Call, Refusal>>),
+    Call(MesosCaller, Box<Result<SchedulerCall, MesosHttpError>>),
     Page(Response<Vec<u8>>),
 }
 
 pub(crate) struct BackgroundWork {
     pool: BlockingPool,
-    pages: Pages,
+    pages: PageHandler,
     shard: Sender<MasterMail>,
 }
 
 impl BackgroundWork {
-    pub fn new(pages: Pages, shard: Sender<MasterMail>) -> Self {
+    pub fn new(pages: PageHandler, shard: Sender<MasterMail>) -> Self {
         Self { pool: BlockingPool::new("mesos", THREADS, MAX_QUEUED), pages, shard }
     }
 
-    pub fn parse_call(&self, conn: ConnId, caller: MesosCaller, body: Vec<u8>) -> Result<(), Refusal> {
-        self.spawn(conn, move || WorkResult::Call(caller, Box::new(Call::parse(&body))))
+    pub fn parse_call(&self, conn: ConnId, caller: MesosCaller, body: Vec<u8>) -> Result<(), MesosHttpError> {
+        self.spawn(conn, move || WorkResult::Call(caller, Box::new(SchedulerCall::parse(&body))))
     }
 
-    pub fn render_page(&self, conn: ConnId, request: Visit) -> Result<(), Refusal> {
+    pub fn render_page(&self, conn: ConnId, request: PageRequest) -> Result<(), MesosHttpError> {
         let pages = self.pages.clone();
         self.spawn(conn, move || WorkResult::Page(pages(&request)))
     }
 
-    fn spawn(&self, conn: ConnId, work: impl FnOnce() -> WorkResult + Send + 'static) -> Result<(), Refusal> {
+    fn spawn(
+        &self,
+        conn: ConnId,
+        work: impl FnOnce() -> WorkResult + Send + 'static,
+    ) -> Result<(), MesosHttpError> {
         let mut shard = self.shard.clone();
         let spawned =
             self.pool.spawn(move || shard.send_blocking(MasterMail::for_gateway(conn, Box::new(work()))));
-        spawned.map_err(|full| Refusal(StatusCode::SERVICE_UNAVAILABLE, full.to_string()))
+        spawned.map_err(|full| MesosHttpError(StatusCode::SERVICE_UNAVAILABLE, full.to_string()))
     }
 }

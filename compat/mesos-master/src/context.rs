@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use kaon_master::ShardState;
-use kaon_mesos::State;
+use kaon_mesos::MesosTaskState;
 use kaon_runtime::Io;
 use kaon_schema::AgentId;
 
@@ -14,7 +14,7 @@ use crate::agents::OfferedAgents;
 pub(crate) struct SharedState {
     pub agents: OfferedAgents,
     /// How many tasks have ended in each state.
-    pub ended: BTreeMap<State, u64>,
+    pub ended: BTreeMap<MesosTaskState, u64>,
 }
 
 impl SharedState {
@@ -27,7 +27,7 @@ impl SharedState {
 /// The shared state and the shard's, lent to a framework while it handles one event.
 pub(crate) struct FrameworkContext<'a> {
     pub agents: &'a mut OfferedAgents,
-    pub ended: &'a mut BTreeMap<State, u64>,
+    pub ended: &'a mut BTreeMap<MesosTaskState, u64>,
     pub shard: &'a mut ShardState,
     pub now: Instant,
     /// `now`, in seconds since 1970.

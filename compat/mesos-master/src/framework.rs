@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
-use kaon_mesos::notes::{self, Facts, Key, Launch, Order, Update};
-use kaon_mesos::scheduler::{self, Allocation, Body, Event, Failure, FromExecutor, TaskRef, ToExecutor};
-use kaon_mesos::snapshot::Activity;
-use kaon_mesos::transport::Refusal;
-use kaon_mesos::{Bag, Id, Parsed, Raw, Reason, State, TaskInfo};
+use kaon_mesos::scheduler::{
+    self, Allocation, FailureEvent, FromExecutor, SchedulerCallBody, SchedulerEvent, TaskRef, ToExecutor,
+};
+use kaon_mesos::snapshot::FrameworkSnapshot;
+use kaon_mesos::transport::MesosHttpError;
+use kaon_mesos::tunnel::{self, FrameworkKey, GatewayCommand, LaunchCommand, TaskProperties, UnackedUpdate};
+use kaon_mesos::{MesosId, MesosTaskState, Parsed, Raw, ResourceSet, StatusReason, TaskInfo};
 use kaon_runtime::Io;
 use kaon_schema::{AgentId, ClaimId};
 
@@ -33,7 +35,7 @@ pub(crate) enum FrameworkLifecycle {
 }
 
 pub(crate) struct ActiveFramework {
-    pub description: Arc<notes::Framework>,
+    pub description: Arc<tunnel::FrameworkRecord>,
     pub lifecycle: FrameworkLifecycle,
     pub stream: EventStream,
     pub offers: OfferPool,
@@ -46,7 +48,7 @@ pub(crate) struct ActiveFramework {
 
 impl ActiveFramework {
     pub fn new(
-        description: Arc<notes::Framework>,
+        description: Arc<tunnel::FrameworkRecord>,
         claims: [ClaimId; 2],
         lifecycle: FrameworkLifecycle,
         registered: f64,
@@ -69,7 +71,7 @@ impl ActiveFramework {
     /// Its stream must be open.
     pub fn on_subscribed(
         &mut self,
-        description: Arc<notes::Framework>,
+        description: Arc<tunnel::FrameworkRecord>,
         is_suppressed: bool,
         cx: &mut FrameworkContext<'_>,
     ) {
@@ -107,43 +109,54 @@ impl ActiveFramework {
     }
 
     /// For any call but those that begin or end its stream.
-    pub fn on_call(&mut self, call: Body, io: &Io, cx: &mut FrameworkContext<'_>) -> Result<(), Refusal> {
+    pub fn on_call(
+        &mut self,
+        call: SchedulerCallBody,
+        io: &Io,
+        cx: &mut FrameworkContext<'_>,
+    ) -> Result<(), MesosHttpError> {
         let (framework, mut has_room) = (self.key().clone(), true);
         match call {
-            Body::Accept { offers, tasks, refusal } => self.accept(&offers, tasks, refusal, io, cx),
-            Body::Suppress => self.offers.is_wanted = false,
-            Body::Revive => {
+            SchedulerCallBody::Accept { offers, tasks, refusal } => {
+                self.accept(&offers, tasks, refusal, io, cx)
+            }
+            SchedulerCallBody::Suppress => self.offers.is_wanted = false,
+            SchedulerCallBody::Revive => {
                 self.offers.is_wanted = true;
                 self.offers.revive(cx);
             }
-            Body::Kill(task) => {
-                match self.tasks.all.get(&task.task_id).is_some_and(|it| it.shown.state < State::Unreachable)
+            SchedulerCallBody::Kill(task) => {
+                match self
+                    .tasks
+                    .all
+                    .get(&task.task_id)
+                    .is_some_and(|it| it.shown.state < MesosTaskState::Unreachable)
                 {
                     true => self.kill(task, cx),
                     false => has_room = self.reconciliation.ask(vec![task], true, cx.now),
                 }
             }
-            Body::Reconcile(tasks) => has_room = self.reconciliation.ask(tasks, false, cx.now),
-            Body::Acknowledge(scheduler::Acknowledge { task_id: task, uuid }) => {
+            SchedulerCallBody::Reconcile(tasks) => has_room = self.reconciliation.ask(tasks, false, cx.now),
+            SchedulerCallBody::Acknowledge(scheduler::Acknowledge { task_id: task, uuid }) => {
                 if let Some(agent) = self.tasks.acknowledge(&task, &uuid, &mut self.stream, cx.now) {
-                    cx.agents.order(agent, Order::Acknowledge { framework, task, uuid });
+                    cx.agents.order(agent, GatewayCommand::Acknowledge { framework, task, uuid });
                 }
             }
-            Body::Message(ToExecutor { agent_id, executor_id: executor, data }) => {
+            SchedulerCallBody::Message(ToExecutor { agent_id, executor_id: executor, data }) => {
                 let agent = cx.agents.find(&agent_id).filter(|&agent| cx.backlog(agent, io) < BACKLOG_BYTES);
                 if let Some((agent, data)) = agent.zip(data) {
-                    cx.agents.order(agent, Order::Message { framework, executor, data });
+                    cx.agents.order(agent, GatewayCommand::Message { framework, executor, data });
                 }
             }
-            Body::Shutdown(ToExecutor { agent_id, executor_id: executor, .. }) => {
+            SchedulerCallBody::Shutdown(ToExecutor { agent_id, executor_id: executor, .. }) => {
                 if let Some(agent) = cx.agents.find(&agent_id) {
-                    cx.agents.order(agent, Order::Shutdown { framework, executor });
+                    cx.agents.order(agent, GatewayCommand::Shutdown { framework, executor });
                 }
             }
-            Body::Request | Body::Subscribe(_) | Body::Teardown => {}
+            SchedulerCallBody::Request | SchedulerCallBody::Subscribe(_) | SchedulerCallBody::Teardown => {}
         }
         let too_many = || {
-            Refusal(
+            MesosHttpError(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "too many tasks wait to be reconciled; read the answers first".into(),
             )
@@ -153,7 +166,7 @@ impl ActiveFramework {
 
     /// Whether the tasks that a reconnected agent reports are still wanted. A framework that isn't partition-aware was
     /// told that they are lost.
-    pub fn wants_back(&self, agent: &Id, cx: &FrameworkContext<'_>) -> bool {
+    pub fn wants_back(&self, agent: &MesosId, cx: &FrameworkContext<'_>) -> bool {
         self.lifecycle != FrameworkLifecycle::TornDown
             && (self.stream.is_partition_aware || !cx.agents.was_lost(agent))
     }
@@ -162,8 +175,8 @@ impl ActiveFramework {
     pub fn adopt(
         &mut self,
         agent: AgentId,
-        facts: Arc<Facts>,
-        state: Option<State>,
+        facts: Arc<TaskProperties>,
+        state: Option<MesosTaskState>,
         cx: &mut FrameworkContext<'_>,
     ) -> bool {
         let (place, Some(host)) = (TaskPlace { agent, is_leased: false }, cx.agents.all.get_mut(&agent))
@@ -171,17 +184,17 @@ impl ActiveFramework {
             return false;
         };
         let old = self.tasks.all.get(&facts.id).map(|task| task.shown.state).filter(|_| state.is_some());
-        if old.is_some_and(|old| old != State::Unreachable) {
+        if old.is_some_and(|old| old != MesosTaskState::Unreachable) {
             return false;
         }
-        if !state.is_some_and(State::is_final) {
+        if !state.is_some_and(MesosTaskState::is_final) {
             host.taken += &facts.needs;
         }
         let Some(state) = state else {
             return self.executors.insert((agent, facts.id.clone()), (facts, place)).is_none();
         };
         if old.is_some() && !state.is_final() {
-            let (task, agent, reason) = (&facts.id, Some(&host.id), Reason::Reconciliation);
+            let (task, agent, reason) = (&facts.id, Some(&host.id), StatusReason::Reconciliation);
             self.stream
                 .tell(StatusFromMaster { task, agent, state, reason, message: "its agent is back" }, cx.time);
         }
@@ -191,16 +204,22 @@ impl ActiveFramework {
 
     /// An agent has reported all of its tasks, so any other task that was on it is gone.
     pub fn on_agent_ready(&mut self, name: &str, cx: &mut FrameworkContext<'_>) {
-        let was_there = |agent: &Id| agent.value.rsplit_once("-S").is_some_and(|(it, _)| it == name);
+        let was_there = |agent: &MesosId| agent.value.rsplit_once("-S").is_some_and(|(it, _)| it == name);
         let id_prefix = format!("{name}-S");
         let missed = self.tasks.on_agents(&id_prefix).map(|task| &task.shown);
-        let gone = missed.filter(|task| task.state == State::Unreachable && was_there(&task.agent));
+        let gone = missed.filter(|task| task.state == MesosTaskState::Unreachable && was_there(&task.agent));
         for id in Vec::from_iter(gone.map(|task| task.facts.id.clone())) {
-            self.declare(&id, State::Gone, Reason::AgentRestarted, "its agent has come back without it", cx);
+            self.declare(
+                &id,
+                MesosTaskState::Gone,
+                StatusReason::AgentRestarted,
+                "its agent has come back without it",
+                cx,
+            );
         }
     }
 
-    pub fn on_update(&mut self, agent: AgentId, update: Arc<Update>, cx: &mut FrameworkContext<'_>) {
+    pub fn on_update(&mut self, agent: AgentId, update: Arc<UnackedUpdate>, cx: &mut FrameworkContext<'_>) {
         let Some(task) = self.tasks.all.get(&update.task).filter(|task| task.place.agent == agent) else {
             return acknowledge(self.key(), agent, &update, cx);
         };
@@ -219,16 +238,17 @@ impl ActiveFramework {
     }
 
     /// Drops the message if the scheduler is behind. Mesos doesn't promise to deliver messages.
-    pub fn on_message(&mut self, agent_id: &Id, executor_id: &Id, data: &Raw) {
+    pub fn on_message(&mut self, agent_id: &MesosId, executor_id: &MesosId, data: &Raw) {
         if !self.stream.is_behind() {
-            self.stream.send(&Event::Message { message: FromExecutor { agent_id, executor_id, data } });
+            self.stream
+                .send(&SchedulerEvent::Message { message: FromExecutor { agent_id, executor_id, data } });
         }
     }
 
     pub fn on_executor_ended(
         &mut self,
-        (agent, agent_id): (AgentId, &Id),
-        (id, serial): (Id, u64),
+        (agent, agent_id): (AgentId, &MesosId),
+        (id, serial): (MesosId, u64),
         status: i32,
         cx: &mut FrameworkContext<'_>,
     ) {
@@ -239,12 +259,12 @@ impl ActiveFramework {
         }
         let (facts, place) = known.remove();
         free(&mut self.offers, &facts, place, cx);
-        self.stream.send(&Event::Failure {
-            failure: Failure { agent_id, executor_id: Some(&facts.id), status: Some(status) },
+        self.stream.send(&SchedulerEvent::Failure {
+            failure: FailureEvent { agent_id, executor_id: Some(&facts.id), status: Some(status) },
         });
     }
 
-    pub fn on_agent_lost(&mut self, (agent, agent_id): (AgentId, &Id), cx: &mut FrameworkContext<'_>) {
+    pub fn on_agent_lost(&mut self, (agent, agent_id): (AgentId, &MesosId), cx: &mut FrameworkContext<'_>) {
         self.rescind(agent, |_| true, cx);
         self.offers.on_agent_lost(agent, cx);
         for executor in executors_on(&self.executors, agent) {
@@ -253,9 +273,17 @@ impl ActiveFramework {
         let there = self.tasks.on_agents(&agent_id.value).filter(|task| task.place.agent == agent);
         let lost = there.filter(|task| !task.shown.state.is_final());
         for id in Vec::from_iter(lost.map(|task| task.shown.facts.id.clone())) {
-            self.declare(&id, State::Unreachable, Reason::AgentRemoved, "its agent is lost", cx);
+            self.declare(
+                &id,
+                MesosTaskState::Unreachable,
+                StatusReason::AgentRemoved,
+                "its agent is lost",
+                cx,
+            );
         }
-        self.stream.send(&Event::Failure { failure: Failure { agent_id, executor_id: None, status: None } });
+        self.stream.send(&SchedulerEvent::Failure {
+            failure: FailureEvent { agent_id, executor_id: None, status: None },
+        });
     }
 
     pub fn rescind(
@@ -283,7 +311,7 @@ impl ActiveFramework {
         let offer = |number: u64| {
             let OpenOffer { agent: id, bag, .. } = self.offers.open.get(&number)?;
             let (agent, role) = (cx.agents.all.get(id)?, self.description.info.fields.role());
-            Some(scheduler::Offer {
+            Some(scheduler::OfferInfo {
                 id: self.offers.id(number),
                 framework_id: &self.description.key.1,
                 agent_id: &agent.id,
@@ -295,8 +323,9 @@ impl ActiveFramework {
             })
         };
         if !changes.made.is_empty() {
-            let offers = scheduler::Offers { offers: changes.made.into_iter().filter_map(offer).collect() };
-            self.stream.send(&Event::Offers { offers });
+            let offers =
+                scheduler::OffersEvent { offers: changes.made.into_iter().filter_map(offer).collect() };
+            self.stream.send(&SchedulerEvent::Offers { offers });
         }
         if let Some(teardown) = self.teardown.take() {
             self.teardown = teardown.step(&self.description.key, &mut self.tasks, &self.executors, cx);
@@ -311,9 +340,9 @@ impl ActiveFramework {
         self.tasks.all.len()
     }
 
-    pub fn activity(&self, cx: &FrameworkContext<'_>) -> Activity {
+    pub fn activity(&self, cx: &FrameworkContext<'_>) -> FrameworkSnapshot {
         let id_of = |agent| cx.agents.all.get(&agent).map(|it| it.id.clone()).unwrap_or_default();
-        Activity {
+        FrameworkSnapshot {
             framework: self.description.clone(),
             is_connected: self.lifecycle == FrameworkLifecycle::Subscribed,
             is_completed: self.lifecycle == FrameworkLifecycle::TornDown,
@@ -334,13 +363,13 @@ impl ActiveFramework {
         }
     }
 
-    fn key(&self) -> &Key {
+    fn key(&self) -> &FrameworkKey {
         &self.description.key
     }
 
     fn accept(
         &mut self,
-        offers: &[Id],
+        offers: &[MesosId],
         tasks: Vec<Parsed<TaskInfo>>,
         refusal: Duration,
         io: &Io,
@@ -349,7 +378,7 @@ impl ActiveFramework {
         let (mut taken, mut has_launched) = (self.offers.take(offers, cx), false);
         for task in tasks {
             let (id, agent_id) = (task.fields.task_id.clone(), task.fields.agent_id.clone());
-            let dropped = |why: &str| Err((State::Dropped, Reason::InvalidOffers, why.into()));
+            let dropped = |why: &str| Err((MesosTaskState::Dropped, StatusReason::InvalidOffers, why.into()));
             let launched = match &mut taken {
                 None => {
                     dropped("an offer was used, rescinded or never made, or the offers are of several agents")
@@ -359,7 +388,7 @@ impl ActiveFramework {
                 }
                 Some((agent, left)) => self
                     .launch(task, *agent, left, cx)
-                    .map_err(|why| (State::Error, Reason::TaskInvalid, why)),
+                    .map_err(|why| (MesosTaskState::Error, StatusReason::TaskInvalid, why)),
             };
             has_launched |= launched.is_ok();
             if let Err((state, reason, message)) = launched {
@@ -380,7 +409,7 @@ impl ActiveFramework {
         &mut self,
         task: Parsed<TaskInfo>,
         agent: AgentId,
-        left: &mut Bag,
+        left: &mut ResourceSet,
         cx: &mut FrameworkContext<'_>,
     ) -> Result<(), String> {
         let TaskInfo { name, task_id, agent_id, executor, .. } = &task.fields;
@@ -402,12 +431,12 @@ impl ActiveFramework {
                 return Err(format!("the executor {} runs there with another ExecutorInfo", known.id));
             }
             Some((given, None)) => {
-                Some(Facts::of_executor(given, u64::from_be_bytes(kaon_runtime::tls::random()))?)
+                Some(TaskProperties::of_executor(given, u64::from_be_bytes(kaon_runtime::tls::random()))?)
             }
             _ => None,
         };
         let shares_port =
-            |executor: &Facts| needs.ports.iter().any(|ports| executor.needs.ports.overlaps(ports));
+            |executor: &TaskProperties| needs.ports.iter().any(|ports| executor.needs.ports.overlaps(ports));
         if new_executor.as_ref().is_some_and(shares_port) {
             return Err("it names a port that its executor names too".into());
         }
@@ -434,30 +463,36 @@ impl ActiveFramework {
         if let Some(facts) = new_executor {
             self.executors.insert((agent, facts.id.clone()), (Arc::new(facts), place));
         }
-        let facts = Facts::of_task(task_id, name, needs, executor);
-        self.tasks.add(Arc::new(facts), (agent_id.clone(), place), State::Staging, cx.time);
+        let facts = TaskProperties::of_task(task_id, name, needs, executor);
+        self.tasks.add(Arc::new(facts), (agent_id.clone(), place), MesosTaskState::Staging, cx.time);
         let mut template = Arc::new(process.template);
         cx.shard.pin_image(&mut template);
         let pinned = template.container.as_ref().map(|it| it.pinned.clone()).unwrap_or_default();
         let (framework, claims) = (self.description.clone(), self.offers.claims.map(|claim| claim.0));
         cx.agents.order(
             agent,
-            Order::Launch(Box::new(Launch { framework, claims, task, starts_executor, pinned })),
+            GatewayCommand::Launch(Box::new(LaunchCommand {
+                framework,
+                claims,
+                task,
+                starts_executor,
+                pinned,
+            })),
         );
         Ok(())
     }
 
     fn kill(&self, TaskRef { task_id, kill_policy, .. }: TaskRef, cx: &mut FrameworkContext<'_>) {
         let (agent, grace) = (self.tasks.all[&task_id].place.agent, kill_policy.and_then(|it| it.grace()));
-        cx.agents.order(agent, Order::Kill { framework: self.key().clone(), task: task_id, grace });
+        cx.agents.order(agent, GatewayCommand::Kill { framework: self.key().clone(), task: task_id, grace });
     }
 
     /// Tells the framework a task's new state, when the task's agent can't.
     fn declare(
         &mut self,
-        id: &Id,
-        state: State,
-        reason: Reason,
+        id: &MesosId,
+        state: MesosTaskState,
+        reason: StatusReason,
         message: &str,
         cx: &mut FrameworkContext<'_>,
     ) {
@@ -477,19 +512,19 @@ impl ActiveFramework {
 
     fn tell_rescinded(&mut self, numbers: Vec<u64>) {
         for offer_id in numbers.into_iter().map(|number| self.offers.id(number)) {
-            self.stream.send(&Event::Rescind { rescind: scheduler::Rescind { offer_id } });
+            self.stream.send(&SchedulerEvent::Rescind { rescind: scheduler::Rescind { offer_id } });
         }
     }
 }
 
-fn executors_on(all: &FrameworkExecutors, agent: AgentId) -> Vec<Id> {
-    let there = all.range((agent, Id::default())..).take_while(|((there, _), _)| *there == agent);
+fn executors_on(all: &FrameworkExecutors, agent: AgentId) -> Vec<MesosId> {
+    let there = all.range((agent, MesosId::default())..).take_while(|((there, _), _)| *there == agent);
     there.map(|((_, id), _)| id.clone()).collect()
 }
 
 fn free(
     offers: &mut OfferPool,
-    facts: &Facts,
+    facts: &TaskProperties,
     TaskPlace { agent, is_leased }: TaskPlace,
     cx: &mut FrameworkContext<'_>,
 ) {

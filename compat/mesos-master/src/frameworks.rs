@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 
 use http::StatusCode;
 use kaon_master::{TOKEN_OUTDATED, User, UserId};
-use kaon_mesos::Id;
-use kaon_mesos::notes::{self, Key, Note, Order};
-use kaon_mesos::scheduler::{Body, Call, Event, Subscribe, Subscribed};
-use kaon_mesos::snapshot::Activity;
-use kaon_mesos::transport::{self, Refusal};
+use kaon_mesos::MesosId;
+use kaon_mesos::scheduler::{
+    SchedulerCall, SchedulerCallBody, SchedulerEvent, SchedulerSubscribed, SubscribeCall,
+};
+use kaon_mesos::snapshot::FrameworkSnapshot;
+use kaon_mesos::transport::{self, MesosHttpError};
+use kaon_mesos::tunnel::{self, FrameworkKey, GatewayCommand, MesosAgentEvent};
 use kaon_runtime::{ConnId, HttpAnswer, Io, tls};
 use kaon_schema::message::Class;
 use kaon_schema::{AgentId, ClaimId, Resources};
@@ -30,19 +32,19 @@ const MAX_REMOVED: usize = 10_000;
 const RECOVERY_TIME: Duration = Duration::from_secs(300);
 
 struct Subscription {
-    key: Key,
+    key: FrameworkKey,
     conn: ConnId,
     user: Arc<User>,
 }
 
 #[derive(Default)]
 pub(crate) struct Frameworks {
-    pub all: BTreeMap<Key, Box<ActiveFramework>>,
-    by_claim: BTreeMap<ClaimId, Key>,
+    pub all: BTreeMap<FrameworkKey, Box<ActiveFramework>>,
+    by_claim: BTreeMap<ClaimId, FrameworkKey>,
     /// By the id of their stream, which is a secret.
     subscriptions: HashMap<String, Subscription>,
-    removed: VecDeque<Key>,
-    pub completed: VecDeque<Activity>,
+    removed: VecDeque<FrameworkKey>,
+    pub completed: VecDeque<FrameworkSnapshot>,
     /// The streams that have ended in this turn.
     closed: Vec<ClosedStream>,
     /// Whether a claim of kaon's own waits for firm resources, and for revocable ones.
@@ -59,20 +61,20 @@ impl Frameworks {
         &mut self,
         conn: ConnId,
         user: &Arc<User>,
-        Subscribe { framework_info, suppressed_roles, .. }: Subscribe,
+        SubscribeCall { framework_info, suppressed_roles, .. }: SubscribeCall,
         master_info: &serde_json::Value,
         io: &mut Io,
         cx: &mut FrameworkContext<'_>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MesosHttpError> {
         let id = framework_info
             .fields
             .id
             .clone()
             .filter(|id| !id.value.is_empty())
-            .unwrap_or_else(|| Id::new(new_uuid()));
-        let (key, stream_id) = (Key(user.info.name.as_str().into(), id.clone()), new_uuid());
+            .unwrap_or_else(|| MesosId::new(new_uuid()));
+        let (key, stream_id) = (FrameworkKey(user.info.name.as_str().into(), id.clone()), new_uuid());
         if self.all.len() >= MAX_FRAMEWORKS && !self.all.contains_key(&key) {
-            return Err(Refusal(
+            return Err(MesosHttpError(
                 StatusCode::TOO_MANY_REQUESTS,
                 format!("there are {MAX_FRAMEWORKS} frameworks; tear some down"),
             ));
@@ -88,16 +90,16 @@ impl Frameworks {
         self.disconnect(&key, Some("Framework failed over"), cx);
         tracing::info!(user = user.info.name, framework = %id, "framework {:.200?} has subscribed", framework_info.fields.name);
         let description =
-            Arc::new(notes::Framework { key: key.clone(), info: framework_info.with_id(id.clone()) });
+            Arc::new(tunnel::FrameworkRecord { key: key.clone(), info: framework_info.with_id(id.clone()) });
         self.subscriptions.insert(stream_id, Subscription { key, conn, user: user.clone() });
         let framework = self.find_or_add(&description, cx);
         framework.stream.open(conn, cx.now);
-        let subscribed = Subscribed {
+        let subscribed = SchedulerSubscribed {
             framework_id: &id,
             heartbeat_interval_seconds: HEARTBEAT.as_secs_f64(),
             master_info,
         };
-        framework.stream.send(&Event::Subscribed { subscribed });
+        framework.stream.send(&SchedulerEvent::Subscribed { subscribed });
         framework.stream.flush(io);
         framework.on_subscribed(description, !suppressed_roles.is_empty(), cx);
         Ok(())
@@ -108,25 +110,27 @@ impl Frameworks {
         &mut self,
         user: &User,
         stream: Option<&str>,
-        call: Call,
+        call: SchedulerCall,
         io: &mut Io,
         cx: &mut FrameworkContext<'_>,
-    ) -> Result<(), Refusal> {
-        let id = call.framework_id.ok_or_else(|| Refusal::bad("a call needs a `framework_id`"))?;
-        let key = Key(user.info.name.as_str().into(), id);
+    ) -> Result<(), MesosHttpError> {
+        let id = call.framework_id.ok_or_else(|| MesosHttpError::bad("a call needs a `framework_id`"))?;
+        let key = FrameworkKey(user.info.name.as_str().into(), id);
         let framework = self.all.get_mut(&key).filter(|it| it.lifecycle != FrameworkLifecycle::TornDown);
         let framework =
-            framework.ok_or_else(|| Refusal::bad(format!("{} has no framework {}", key.0, key.1)))?;
+            framework.ok_or_else(|| MesosHttpError::bad(format!("{} has no framework {}", key.0, key.1)))?;
         if framework.lifecycle != FrameworkLifecycle::Subscribed {
-            return Err(Refusal::forbidden("the framework is not subscribed; send SUBSCRIBE with its id"));
+            return Err(MesosHttpError::forbidden(
+                "the framework is not subscribed; send SUBSCRIBE with its id",
+            ));
         }
         if stream.and_then(|stream| self.subscriptions.get(stream)).is_none_or(|it| it.key != key) {
-            return Err(Refusal::bad(
+            return Err(MesosHttpError::bad(
                 "send the Mesos-Stream-Id header that the framework's last SUBSCRIBE got",
             ));
         }
         match call.body {
-            Body::Teardown => self.tear_down(&key, None, cx),
+            SchedulerCallBody::Teardown => self.tear_down(&key, None, cx),
             other => framework.on_call(other, io, cx)?,
         }
         Ok(())
@@ -139,7 +143,7 @@ impl Frameworks {
     }
 
     pub fn on_users(&mut self, cx: &mut FrameworkContext<'_>) {
-        let is_barred = |key: &&Key| cx.shard.users.runner(UserId::of(&key.0)).is_none();
+        let is_barred = |key: &&FrameworkKey| cx.shard.users.runner(UserId::of(&key.0)).is_none();
         for key in Vec::from_iter(self.all.keys().filter(is_barred).cloned()) {
             self.tear_down(&key, Some(TOKEN_OUTDATED), cx);
         }
@@ -161,32 +165,32 @@ impl Frameworks {
         }
     }
 
-    pub fn on_note(&mut self, agent: AgentId, note: Note, cx: &mut FrameworkContext<'_>) {
+    pub fn on_note(&mut self, agent: AgentId, note: MesosAgentEvent, cx: &mut FrameworkContext<'_>) {
         let Some(host) = cx.agents.all.get_mut(&agent) else { return };
         let id = host.id.clone();
         match note {
-            Note::Framework(description) => {
+            MesosAgentEvent::Framework(description) => {
                 if cx.shard.users.runner(UserId::of(&description.key.0)).is_some()
                     && !self.removed.contains(&description.key)
                 {
                     self.find_or_add(&description, cx);
                 }
             }
-            Note::Executor(framework, facts) => {
+            MesosAgentEvent::Executor(framework, facts) => {
                 let (executor, wanted) =
                     (facts.id.clone(), self.all.get_mut(&framework).filter(|it| it.wants_back(&id, cx)));
                 if !wanted.is_some_and(|it| it.adopt(agent, facts, None, cx)) {
-                    cx.agents.order(agent, Order::Shutdown { framework, executor });
+                    cx.agents.order(agent, GatewayCommand::Shutdown { framework, executor });
                 }
             }
-            Note::Task(framework, facts, state) => {
+            MesosAgentEvent::Task(framework, facts, state) => {
                 let (task, wanted) =
                     (facts.id.clone(), self.all.get_mut(&framework).filter(|it| it.wants_back(&id, cx)));
                 if !wanted.is_some_and(|it| it.adopt(agent, facts, Some(state), cx)) {
-                    cx.agents.order(agent, Order::Kill { framework, task, grace: None });
+                    cx.agents.order(agent, GatewayCommand::Kill { framework, task, grace: None });
                 }
             }
-            Note::Ready { disk } => {
+            MesosAgentEvent::Ready { disk } => {
                 host.total.disk = disk.saturating_mul(1000);
                 let name = host.name.clone();
                 for framework in self.all.values_mut() {
@@ -194,27 +198,27 @@ impl Frameworks {
                 }
             }
             // A claim that is closed has given back all that it had.
-            Note::Leased { claim, more } => {
+            MesosAgentEvent::Leased { claim, more } => {
                 if let Some(framework) =
                     self.by_claim.get(&ClaimId(claim)).and_then(|key| self.all.get_mut(key))
                 {
                     framework.offers.on_leased(agent, ClaimId(claim), more.into());
                 }
             }
-            Note::Pressed => {
+            MesosAgentEvent::Pressed => {
                 for framework in self.all.values_mut() {
                     framework.rescind(agent, |offer| offer.bag.revocable != Resources::NONE, cx);
                     framework.offers.on_pressed(agent, cx);
                 }
             }
-            Note::Update(key, update) => match self.all.get_mut(&key) {
+            MesosAgentEvent::Update(key, update) => match self.all.get_mut(&key) {
                 Some(framework) => framework.on_update(agent, update, cx),
                 None => acknowledge(&key, agent, &update, cx),
             },
-            Note::Message { framework, executor, data } => {
+            MesosAgentEvent::Message { framework, executor, data } => {
                 self.all.entry(framework).and_modify(|it| it.on_message(&id, &executor, &data));
             }
-            Note::ExecutorEnded { framework, executor, serial, status } => {
+            MesosAgentEvent::ExecutorEnded { framework, executor, serial, status } => {
                 self.all
                     .entry(framework)
                     .and_modify(|it| it.on_executor_ended((agent, &id), (executor, serial), status, cx));
@@ -272,7 +276,7 @@ impl Frameworks {
     /// Finds or adds a framework. A new one counts as away until it subscribes.
     fn find_or_add(
         &mut self,
-        description: &Arc<notes::Framework>,
+        description: &Arc<tunnel::FrameworkRecord>,
         cx: &mut FrameworkContext<'_>,
     ) -> &mut ActiveFramework {
         self.all.entry(description.key.clone()).or_insert_with(|| {
@@ -288,7 +292,7 @@ impl Frameworks {
         })
     }
 
-    fn disconnect(&mut self, key: &Key, error: Option<&str>, cx: &mut FrameworkContext<'_>) {
+    fn disconnect(&mut self, key: &FrameworkKey, error: Option<&str>, cx: &mut FrameworkContext<'_>) {
         let Some(framework) =
             self.all.get_mut(key).filter(|it| it.lifecycle == FrameworkLifecycle::Subscribed)
         else {
@@ -299,7 +303,7 @@ impl Frameworks {
         framework.on_left(cx);
     }
 
-    fn tear_down(&mut self, key: &Key, error: Option<&str>, cx: &mut FrameworkContext<'_>) {
+    fn tear_down(&mut self, key: &FrameworkKey, error: Option<&str>, cx: &mut FrameworkContext<'_>) {
         self.disconnect(key, error, cx);
         let Some(framework) = self.all.get_mut(key).filter(|it| it.lifecycle != FrameworkLifecycle::TornDown)
         else {

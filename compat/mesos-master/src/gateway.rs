@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use http::{Request, Response};
 use kaon_master::{ClusterEvent, Gateway, GatewaySettings, LeaseHolder, ShardState};
 use kaon_mesos::monitoring;
-use kaon_mesos::notes::{self, CALL_BYTES};
-use kaon_mesos::scheduler::{Body, Call, Credentials};
-use kaon_mesos::snapshot::{self, Snapshot, Visit};
-use kaon_mesos::transport::{self, Refusal};
+use kaon_mesos::scheduler::{FrameworkCredentials, SchedulerCall, SchedulerCallBody};
+use kaon_mesos::snapshot::{self, GatewaySnapshot, PageRequest};
+use kaon_mesos::transport::{self, MesosHttpError};
+use kaon_mesos::tunnel::{self, CALL_BYTES};
 use kaon_runtime::{ConnId, HttpAnswer, Io, LinkError};
 use kaon_schema::AgentId;
 use kaon_schema::message::{Right, Tunnel};
@@ -46,7 +46,7 @@ pub(crate) struct MesosGateway {
     started: f64,
     master_info: Value,
     /// The last large snapshot, and until when it may be shared.
-    last_snapshot: Option<(Weak<Snapshot>, Instant)>,
+    last_snapshot: Option<(Weak<GatewaySnapshot>, Instant)>,
     /// The token of whoever shows none, if that is allowed.
     anonymous: Option<String>,
 }
@@ -77,12 +77,12 @@ impl MesosGateway {
         &mut self,
         conn: ConnId,
         mut caller: MesosCaller,
-        call: Result<Call, Refusal>,
+        call: Result<SchedulerCall, MesosHttpError>,
         shard: &mut ShardState,
         io: &mut Io,
-    ) -> Result<(), Refusal> {
-        if let Ok(Call { body: Body::Subscribe(subscribe), .. }) = &call {
-            caller = caller.or_token(subscribe.credentials.as_ref().and_then(Credentials::secret));
+    ) -> Result<(), MesosHttpError> {
+        if let Ok(SchedulerCall { body: SchedulerCallBody::Subscribe(subscribe), .. }) = &call {
+            caller = caller.or_token(subscribe.credentials.as_ref().and_then(FrameworkCredentials::secret));
         }
         let user = caller
             .user(&shard.users, &self.frameworks, self.anonymous.as_deref())
@@ -91,10 +91,10 @@ impl MesosGateway {
 
         let cx = &mut self.shared.context(shard);
         match call? {
-            Call { body: Body::Subscribe(_), .. } if caller.stream.is_some() => {
-                Err(Refusal::bad("a SUBSCRIBE has no Mesos-Stream-Id header"))
+            SchedulerCall { body: SchedulerCallBody::Subscribe(_), .. } if caller.stream.is_some() => {
+                Err(MesosHttpError::bad("a SUBSCRIBE has no Mesos-Stream-Id header"))
             }
-            Call { body: Body::Subscribe(subscribe), .. } => {
+            SchedulerCall { body: SchedulerCallBody::Subscribe(subscribe), .. } => {
                 self.frameworks.subscribe(conn, &user, subscribe, &self.master_info, io, cx)
             }
             call => {
@@ -112,7 +112,7 @@ impl MesosGateway {
         request: Request<Vec<u8>>,
         shard: &mut ShardState,
         now: Instant,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MesosHttpError> {
         let (path, mut snapshot) = (request.uri().path(), Arc::default());
         let caller = match caller.bearer(&shard.users, self.anonymous.as_deref()) {
             // Clients ask for the version before they show their credentials.
@@ -126,15 +126,15 @@ impl MesosGateway {
             let last = self.last_snapshot.as_ref().filter(|(_, until)| now < *until);
             snapshot = last.and_then(|(last, _)| last.upgrade()).unwrap_or_else(|| self.snapshot(shard, now));
         }
-        self.background.render_page(conn, Visit { request, caller, snapshot })
+        self.background.render_page(conn, PageRequest { request, caller, snapshot })
     }
 
-    fn snapshot(&mut self, shard: &mut ShardState, now: Instant) -> Arc<Snapshot> {
+    fn snapshot(&mut self, shard: &mut ShardState, now: Instant) -> Arc<GatewaySnapshot> {
         let cx = self.shared.context(shard);
         let agent_table = &cx.shard.agents;
         let agent = |(&id, agent): (&AgentId, &agents::OfferedAgent)| {
             let member = agent_table.get(id)?;
-            Some(snapshot::Agent {
+            Some(snapshot::AgentSnapshot {
                 id: agent.id.clone(),
                 info: agent_table.info(member),
                 http: monitoring::address(&member.info.http, &member.endpoint),
@@ -143,7 +143,7 @@ impl MesosGateway {
             })
         };
         let active = self.frameworks.all.values().map(|framework| framework.activity(&cx));
-        let snapshot = Arc::new(Snapshot {
+        let snapshot = Arc::new(GatewaySnapshot {
             master_info: self.master_info.clone(),
             started: self.started,
             agents: cx.agents.all.iter().filter_map(agent).collect(),
@@ -208,7 +208,7 @@ impl Gateway for MesosGateway {
             }
             _ => transport::check_head(&request).and_then(|()| match request.into_body() {
                 body if body.len() > INLINE_BYTES => self.background.parse_call(conn, caller, body),
-                body => self.on_call(conn, caller, Call::parse(&body), shard, io),
+                body => self.on_call(conn, caller, SchedulerCall::parse(&body), shard, io),
             }),
         };
         if let Err(refusal) = handled {
@@ -220,8 +220,10 @@ impl Gateway for MesosGateway {
         let handled = match *result.downcast().expect("the gateway sends itself only `WorkResult`s") {
             WorkResult::Page(response) => return io.answer(conn, HttpAnswer::Whole(response)),
             // The connection may have closed meanwhile, and nothing would then end the subscription.
-            WorkResult::Call(_, call) if matches!(*call, Ok(Call { body: Body::Subscribe(_), .. })) => {
-                Err(Refusal::bad(format!("a SUBSCRIBE has at most {INLINE_BYTES} bytes")))
+            WorkResult::Call(_, call)
+                if matches!(*call, Ok(SchedulerCall { body: SchedulerCallBody::Subscribe(_), .. })) =>
+            {
+                Err(MesosHttpError::bad(format!("a SUBSCRIBE has at most {INLINE_BYTES} bytes")))
             }
             WorkResult::Call(caller, call) => self.on_call(conn, caller, *call, shard, io),
         };
@@ -253,7 +255,7 @@ impl Gateway for MesosGateway {
         for (agent, mut orders) in self.shared.agents.take_orders(shard.now) {
             let Some(&conn) = shard.agent_conns.get(&agent) else { continue };
             while !orders.is_empty() {
-                for tunnel in notes::pack(&mut orders) {
+                for tunnel in tunnel::pack(&mut orders) {
                     io.send(conn, tunnel);
                 }
             }

@@ -28,7 +28,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use kaon_master::{Gateway, GatewayConfig, GatewayFactory, GatewaySettings, MasterMail};
-use kaon_mesos::snapshot::Pages;
+use kaon_mesos::snapshot::PageHandler;
 use kaon_runtime::Sender;
 use kaon_schema::message::Endpoint;
 
@@ -39,12 +39,16 @@ use crate::gateway::MesosGateway;
 ///
 /// With `anonymous_as`, the port needs no token, and tasks that come without one run as that Unix account. `pages` is
 /// given the master's endpoint, and makes the handler of every route but the scheduler API.
-pub fn gateway(listen: String, anonymous_as: Option<String>, pages: fn(&Endpoint) -> Pages) -> GatewayConfig {
+pub fn gateway(
+    listen: String,
+    anonymous_as: Option<String>,
+    pages: fn(&Endpoint) -> PageHandler,
+) -> GatewayConfig {
     GatewayConfig { listen, anonymous_as, factory: Arc::new(MesosFactory { pages }) }
 }
 
 struct MesosFactory {
-    pages: fn(&Endpoint) -> Pages,
+    pages: fn(&Endpoint) -> PageHandler,
 }
 
 impl GatewayFactory for MesosFactory {

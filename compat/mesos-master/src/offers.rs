@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use kaon_dispatch::AllocatorRequest;
 use kaon_master::MIN_BULK_LEASE;
-use kaon_mesos::{Bag, Id};
+use kaon_mesos::{MesosId, ResourceSet};
 use kaon_schema::{AgentId, ClaimId, Resources};
 use rustc_hash::FxHashMap;
 
@@ -35,7 +35,7 @@ pub(crate) type AgentContention<'a> = &'a dyn Fn(AgentId) -> [bool; 2];
 
 pub(crate) struct OpenOffer {
     pub agent: AgentId,
-    pub bag: Bag,
+    pub bag: ResourceSet,
     made: Instant,
 }
 
@@ -96,8 +96,8 @@ impl OfferPool {
     }
 
     /// An offer's id, which is unique among all frameworks and masters.
-    pub fn id(&self, number: u64) -> Id {
-        Id::new(format!("{:x}-O{number}", self.claims[FIRM].0))
+    pub fn id(&self, number: u64) -> MesosId {
+        MesosId::new(format!("{:x}-O{number}", self.claims[FIRM].0))
     }
 
     /// Whether it would take what an agent has free.
@@ -114,7 +114,7 @@ impl OfferPool {
     }
 
     /// Takes back what a task has freed. That lifts the agent's filter, which was for a smaller amount.
-    pub fn on_freed(&mut self, agent: AgentId, bag: &Bag, cx: &mut FrameworkContext<'_>) {
+    pub fn on_freed(&mut self, agent: AgentId, bag: &ResourceSet, cx: &mut FrameworkContext<'_>) {
         for class in [FIRM, REVOCABLE] {
             if bag.leased()[class] != Resources::NONE {
                 self.lift(agent, class, cx);
@@ -124,9 +124,10 @@ impl OfferPool {
     }
 
     /// Takes offers that the framework has answered. It gets their sum if all are open, and on one agent.
-    pub fn take(&mut self, ids: &[Id], cx: &mut FrameworkContext<'_>) -> Option<(AgentId, Bag)> {
+    pub fn take(&mut self, ids: &[MesosId], cx: &mut FrameworkContext<'_>) -> Option<(AgentId, ResourceSet)> {
         self.pause = None;
-        let number = |id: &Id| id.value.rsplit_once("-O")?.1.parse().ok().filter(|&it| self.id(it) == *id);
+        let number =
+            |id: &MesosId| id.value.rsplit_once("-O")?.1.parse().ok().filter(|&it| self.id(it) == *id);
         let numbers = Vec::from_iter(ids.iter().filter_map(number));
         let taken = Vec::from_iter(numbers.into_iter().filter_map(|number| self.close(number)));
         let agent = taken.first()?.agent;
@@ -136,7 +137,7 @@ impl OfferPool {
             }
             return None;
         }
-        let mut sum = Bag::default();
+        let mut sum = ResourceSet::default();
         for offer in &taken {
             sum += &offer.bag;
         }
@@ -147,7 +148,7 @@ impl OfferPool {
     pub fn refuse(
         &mut self,
         agent: AgentId,
-        left: &Bag,
+        left: &ResourceSet,
         time: Duration,
         has_launched: bool,
         cx: &mut FrameworkContext<'_>,
@@ -332,12 +333,12 @@ impl OfferPool {
         Some(offer)
     }
 
-    fn put_back(&mut self, agent: AgentId, bag: &Bag, cx: &mut FrameworkContext<'_>) {
+    fn put_back(&mut self, agent: AgentId, bag: &ResourceSet, cx: &mut FrameworkContext<'_>) {
         cx.agents.give_back(agent, bag);
         self.add_idle(agent, bag);
     }
 
-    fn add_idle(&mut self, agent: AgentId, bag: &Bag) {
+    fn add_idle(&mut self, agent: AgentId, bag: &ResourceSet) {
         let idle = &mut self.idle.entry(agent).or_default().resources;
         for (idle, more) in idle.iter_mut().zip(bag.leased()) {
             *idle += more;

@@ -5,7 +5,7 @@ use std::ops::Bound;
 use std::time::{Duration, Instant};
 
 use kaon_mesos::scheduler::TaskRef;
-use kaon_mesos::{Id, Reason, State};
+use kaon_mesos::{MesosId, MesosTaskState, StatusReason};
 
 use crate::context::FrameworkContext;
 use crate::stream::{EventStream, StatusFromMaster};
@@ -33,7 +33,7 @@ pub(crate) struct Reconciliation {
     /// How many tasks the two have.
     open: usize,
     /// How far a reconciliation of all tasks has got.
-    implicit: Option<Bound<Id>>,
+    implicit: Option<Bound<MesosId>>,
     pub due: Option<Instant>,
 }
 
@@ -73,7 +73,9 @@ impl Reconciliation {
             for question in asked.take(slice) {
                 let TaskRef { task_id, agent_id, .. } = &question;
                 match tasks.all.get(task_id) {
-                    Some(task) if *is_kill && task.shown.state < State::Unreachable => to_kill.push(question),
+                    Some(task) if *is_kill && task.shown.state < MesosTaskState::Unreachable => {
+                        to_kill.push(question)
+                    }
                     Some(task) => tell_of(task, stream, cx),
                     None => match state_of_unknown(agent_id.as_ref(), cx) {
                         Some(state) => stream.tell(
@@ -105,10 +107,12 @@ impl Reconciliation {
 }
 
 /// The state of a task that the master doesn't know, or `None` while its agent may still reconnect.
-fn state_of_unknown(agent: Option<&Id>, cx: &FrameworkContext<'_>) -> Option<State> {
+fn state_of_unknown(agent: Option<&MesosId>, cx: &FrameworkContext<'_>) -> Option<MesosTaskState> {
     match agent {
-        Some(agent) if cx.agents.find(agent).is_some() && !cx.shard.awaits_agents => Some(State::Gone),
-        _ => (!cx.shard.awaits_agents).then_some(State::Unknown),
+        Some(agent) if cx.agents.find(agent).is_some() && !cx.shard.awaits_agents => {
+            Some(MesosTaskState::Gone)
+        }
+        _ => (!cx.shard.awaits_agents).then_some(MesosTaskState::Unknown),
     }
 }
 
@@ -117,10 +121,10 @@ fn tell_of(FrameworkTask { shown, .. }: &FrameworkTask, stream: &mut EventStream
 }
 
 fn master_status<'a>(
-    task: &'a Id,
-    agent: Option<&'a Id>,
-    state: State,
+    task: &'a MesosId,
+    agent: Option<&'a MesosId>,
+    state: MesosTaskState,
     message: &'a str,
 ) -> StatusFromMaster<'a> {
-    StatusFromMaster { task, agent, state, reason: Reason::Reconciliation, message }
+    StatusFromMaster { task, agent, state, reason: StatusReason::Reconciliation, message }
 }

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_mesos::scheduler::{self, Event, Update};
-use kaon_mesos::transport::Records;
-use kaon_mesos::{Id, Reason, Source, State, Status};
+use kaon_mesos::scheduler::{self, SchedulerEvent, UpdateEvent};
+use kaon_mesos::transport::RecordIoBuffer;
+use kaon_mesos::{MesosId, MesosTaskState, MesosTaskStatus, StatusReason, StatusSource};
 use kaon_runtime::{ConnId, HttpAnswer, Io};
 
 pub(crate) const HEARTBEAT: Duration = Duration::from_secs(15);
@@ -15,7 +15,7 @@ pub(crate) const BACKLOG_PAUSE: Duration = Duration::from_millis(5);
 
 struct OpenEventStream {
     conn: ConnId,
-    records: Records,
+    records: RecordIoBuffer,
     /// What was unsent after the last flush.
     backlog: usize,
     heartbeat_due: Instant,
@@ -30,17 +30,21 @@ pub(crate) struct EventStream {
 
 /// A task's status from the master itself. It is sent once, and not acknowledged.
 pub(crate) struct StatusFromMaster<'a> {
-    pub task: &'a Id,
-    pub agent: Option<&'a Id>,
-    pub state: State,
-    pub reason: Reason,
+    pub task: &'a MesosId,
+    pub agent: Option<&'a MesosId>,
+    pub state: MesosTaskState,
+    pub reason: StatusReason,
     pub message: &'a str,
 }
 
 impl EventStream {
     pub fn open(&mut self, conn: ConnId, now: Instant) {
-        self.open =
-            Some(OpenEventStream { conn, records: Records::default(), backlog: 0, heartbeat_due: now });
+        self.open = Some(OpenEventStream {
+            conn,
+            records: RecordIoBuffer::default(),
+            backlog: 0,
+            heartbeat_due: now,
+        });
     }
 
     /// Whether its scheduler has so much left to read that whatever can wait should.
@@ -48,7 +52,7 @@ impl EventStream {
         self.open.as_ref().is_some_and(|open| open.backlog + open.records.bytes.len() >= BACKLOG_BYTES)
     }
 
-    pub fn send(&mut self, event: &Event<'_>) {
+    pub fn send(&mut self, event: &SchedulerEvent<'_>) {
         if let Some(open) = &mut self.open {
             open.records.push(event);
         }
@@ -59,10 +63,10 @@ impl EventStream {
         StatusFromMaster { task, agent, state, reason, message }: StatusFromMaster<'_>,
         timestamp: f64,
     ) {
-        let status = Status {
+        let status = MesosTaskStatus {
             task_id: task,
             state: state.for_framework(self.is_partition_aware),
-            source: Source::Master,
+            source: StatusSource::Master,
             reason: Some(reason),
             message,
             agent_id: agent,
@@ -70,13 +74,13 @@ impl EventStream {
             uuid: None,
             timestamp,
         };
-        self.send(&Event::Update { update: Update::Own { status } });
+        self.send(&SchedulerEvent::Update { update: UpdateEvent::Own { status } });
     }
 
     /// Unsubscribes, with an error if one is given. Returns the stream's last events, which the caller must send.
     pub fn close(&mut self, error: Option<&str>) -> Option<ClosedStream> {
         if let Some(message) = error {
-            self.send(&Event::Error { error: scheduler::Error { message } });
+            self.send(&SchedulerEvent::Error { error: scheduler::ErrorEvent { message } });
         }
         self.open.take().map(ClosedStream)
     }
@@ -86,7 +90,7 @@ impl EventStream {
     pub fn flush(&mut self, io: &mut Io) -> Option<Instant> {
         let OpenEventStream { conn, records, backlog, heartbeat_due } = self.open.as_mut()?;
         if !records.bytes.is_empty() || *heartbeat_due <= io.now() {
-            records.push(&Event::Heartbeat);
+            records.push(&SchedulerEvent::Heartbeat);
             io.answer(*conn, HttpAnswer::Chunk(std::mem::take(&mut records.bytes)));
             *heartbeat_due = io.now() + HEARTBEAT;
         }

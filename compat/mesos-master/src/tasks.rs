@@ -5,9 +5,9 @@ use std::ops::Bound;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kaon_mesos::notes::{Facts, Key, Order, Update};
-use kaon_mesos::scheduler::{self, Event};
-use kaon_mesos::{Id, State, snapshot};
+use kaon_mesos::scheduler::{self, SchedulerEvent};
+use kaon_mesos::tunnel::{FrameworkKey, GatewayCommand, TaskProperties, UnackedUpdate};
+use kaon_mesos::{MesosId, MesosTaskState, snapshot};
 use kaon_schema::AgentId;
 
 use crate::context::FrameworkContext;
@@ -29,38 +29,49 @@ pub(crate) struct TaskPlace {
 }
 
 pub(crate) struct FrameworkTask {
-    pub shown: snapshot::Task,
+    pub shown: snapshot::TaskSnapshot,
     pub place: TaskPlace,
-    updates: VecDeque<Arc<Update>>,
+    updates: VecDeque<Arc<UnackedUpdate>>,
     /// When the first of those is sent again, and the pause until then.
     resend: Option<(Instant, Duration)>,
 }
 
 #[derive(Default)]
 pub(crate) struct FrameworkTasks {
-    pub all: BTreeMap<Id, FrameworkTask>,
+    pub all: BTreeMap<MesosId, FrameworkTask>,
     /// Pairs of an agent's id and a task's, so that an agent's arrival or loss doesn't cost a scan of all tasks.
-    by_agent: BTreeSet<(Id, Id)>,
-    resends: BTreeSet<(Instant, Id)>,
-    pub completed: VecDeque<snapshot::Task>,
+    by_agent: BTreeSet<(MesosId, MesosId)>,
+    resends: BTreeSet<(Instant, MesosId)>,
+    pub completed: VecDeque<snapshot::TaskSnapshot>,
 }
 
 impl FrameworkTasks {
-    pub fn add(&mut self, facts: Arc<Facts>, (agent, place): (Id, TaskPlace), state: State, since: f64) {
+    pub fn add(
+        &mut self,
+        facts: Arc<TaskProperties>,
+        (agent, place): (MesosId, TaskPlace),
+        state: MesosTaskState,
+        since: f64,
+    ) {
         self.take(&facts.id);
         self.by_agent.insert((agent.clone(), facts.id.clone()));
-        let (id, shown) = (facts.id.clone(), snapshot::Task { facts, agent, state, since });
+        let (id, shown) = (facts.id.clone(), snapshot::TaskSnapshot { facts, agent, state, since });
         self.all.insert(id, FrameworkTask { shown, place, updates: VecDeque::new(), resend: None });
     }
 
     /// The tasks on the agents whose ids have this prefix.
     pub fn on_agents<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a FrameworkTask> {
-        let from = self.by_agent.range((Id::new(prefix), Id::default())..);
+        let from = self.by_agent.range((MesosId::new(prefix), MesosId::default())..);
         from.take_while(move |(agent, _)| agent.value.starts_with(prefix)).map(|(_, id)| &self.all[id])
     }
 
     /// The task must be here.
-    pub fn on_update(&mut self, update: Arc<Update>, stream: &mut EventStream, (now, time): (Instant, f64)) {
+    pub fn on_update(
+        &mut self,
+        update: Arc<UnackedUpdate>,
+        stream: &mut EventStream,
+        (now, time): (Instant, f64),
+    ) {
         let Some(task) = self.all.get_mut(&update.task) else { return };
         if !task.shown.state.is_final() {
             (task.shown.state, task.shown.since) = (update.state, time);
@@ -74,7 +85,7 @@ impl FrameworkTasks {
     /// Returns the agent that holds the update, if it is the one that was sent.
     pub fn acknowledge(
         &mut self,
-        id: &Id,
+        id: &MesosId,
         uuid: &str,
         stream: &mut EventStream,
         now: Instant,
@@ -91,7 +102,7 @@ impl FrameworkTasks {
     }
 
     /// Gives what has not been acknowledged of a task, which nobody will any more.
-    pub fn drop_updates(&mut self, id: &Id) -> VecDeque<Arc<Update>> {
+    pub fn drop_updates(&mut self, id: &MesosId) -> VecDeque<Arc<UnackedUpdate>> {
         let Some(task) = self.all.get_mut(id) else { return VecDeque::new() };
         if let Some((due, _)) = task.resend.take() {
             self.resends.remove(&(due, id.clone()));
@@ -99,10 +110,10 @@ impl FrameworkTasks {
         std::mem::take(&mut task.updates)
     }
 
-    pub fn complete(&mut self, id: &Id, state: State) {
+    pub fn complete(&mut self, id: &MesosId, state: MesosTaskState) {
         self.completed.truncate(MAX_COMPLETED - 1);
         if let Some(task) = self.take(id) {
-            self.completed.push_front(snapshot::Task { state, ..task.shown });
+            self.completed.push_front(snapshot::TaskSnapshot { state, ..task.shown });
         }
     }
 
@@ -128,7 +139,7 @@ impl FrameworkTasks {
         }
     }
 
-    fn send_first(&mut self, id: &Id, pause: Duration, stream: &mut EventStream, now: Instant) {
+    fn send_first(&mut self, id: &MesosId, pause: Duration, stream: &mut EventStream, now: Instant) {
         let Some(task) = self.all.get_mut(id) else { return };
         if let Some((due, _)) = task.resend.take() {
             self.resends.remove(&(due, id.clone()));
@@ -137,14 +148,16 @@ impl FrameworkTasks {
         let (due, pause) = if stream.is_behind() {
             (now, pause / 2)
         } else {
-            stream.send(&Event::Update { update: scheduler::Update::Passed { status: &update.status } });
+            stream.send(&SchedulerEvent::Update {
+                update: scheduler::UpdateEvent::Passed { status: &update.status },
+            });
             (now + pause, pause)
         };
         task.resend = Some((due, pause));
         self.resends.insert((due, id.clone()));
     }
 
-    fn take(&mut self, id: &Id) -> Option<FrameworkTask> {
+    fn take(&mut self, id: &MesosId) -> Option<FrameworkTask> {
         self.drop_updates(id);
         let task = self.all.remove(id)?;
         self.by_agent.remove(&(task.shown.agent.clone(), id.clone()));
@@ -162,10 +175,15 @@ pub(crate) fn visit_slice<K: Clone + Ord, V>(
     entries.nth(TASKS_PER_TURN - 1).map(|(last, _)| Bound::Excluded(last.clone()))
 }
 
-pub(crate) type FrameworkExecutors = BTreeMap<(AgentId, Id), (Arc<Facts>, TaskPlace)>;
+pub(crate) type FrameworkExecutors = BTreeMap<(AgentId, MesosId), (Arc<TaskProperties>, TaskPlace)>;
 
 /// Acknowledges an update for a framework that is gone, or that doesn't know the task.
-pub(crate) fn acknowledge(framework: &Key, agent: AgentId, update: &Update, cx: &mut FrameworkContext<'_>) {
+pub(crate) fn acknowledge(
+    framework: &FrameworkKey,
+    agent: AgentId,
+    update: &UnackedUpdate,
+    cx: &mut FrameworkContext<'_>,
+) {
     let (framework, task, uuid) = (framework.clone(), update.task.clone(), update.uuid.clone());
-    cx.agents.order(agent, Order::Acknowledge { framework, task, uuid });
+    cx.agents.order(agent, GatewayCommand::Acknowledge { framework, task, uuid });
 }

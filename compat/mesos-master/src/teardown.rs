@@ -2,8 +2,8 @@
 
 use std::ops::Bound;
 
-use kaon_mesos::notes::{Key, Order};
-use kaon_mesos::{Id, State};
+use kaon_mesos::tunnel::{FrameworkKey, GatewayCommand};
+use kaon_mesos::{MesosId, MesosTaskState};
 use kaon_schema::AgentId;
 
 use crate::context::FrameworkContext;
@@ -12,8 +12,8 @@ use crate::tasks::{FrameworkExecutors, FrameworkTasks, acknowledge, visit_slice}
 
 /// Where a teardown goes on in the next turn.
 pub(crate) enum Teardown {
-    Tasks(Bound<Id>),
-    Executors(Bound<(AgentId, Id)>),
+    Tasks(Bound<MesosId>),
+    Executors(Bound<(AgentId, MesosId)>),
 }
 
 impl Teardown {
@@ -22,7 +22,7 @@ impl Teardown {
     /// Returns what is left.
     pub fn step(
         self,
-        framework: &Key,
+        framework: &FrameworkKey,
         tasks: &mut FrameworkTasks,
         executors: &FrameworkExecutors,
         cx: &mut FrameworkContext<'_>,
@@ -39,7 +39,7 @@ impl Teardown {
             Self::Executors(from) => {
                 let rest = visit_slice(executors, from, |(agent, executor), _| {
                     let (framework, executor) = (framework.clone(), executor.clone());
-                    cx.agents.order(*agent, Order::Shutdown { framework, executor });
+                    cx.agents.order(*agent, GatewayCommand::Shutdown { framework, executor });
                 });
                 rest.map(Self::Executors)
             }
@@ -47,16 +47,16 @@ impl Teardown {
     }
 }
 
-fn abandon(framework: &Key, id: Id, tasks: &mut FrameworkTasks, cx: &mut FrameworkContext<'_>) {
+fn abandon(framework: &FrameworkKey, id: MesosId, tasks: &mut FrameworkTasks, cx: &mut FrameworkContext<'_>) {
     let task = &tasks.all[&id];
     let (agent, state, has_executor) =
         (task.place.agent, task.shown.state, task.shown.facts.executor.is_some());
     for update in tasks.drop_updates(&id) {
         acknowledge(framework, agent, &update, cx);
     }
-    if state >= State::Unreachable {
+    if state >= MesosTaskState::Unreachable {
         tasks.complete(&id, state);
     } else if !has_executor {
-        cx.agents.order(agent, Order::Kill { framework: framework.clone(), task: id, grace: None });
+        cx.agents.order(agent, GatewayCommand::Kill { framework: framework.clone(), task: id, grace: None });
     }
 }

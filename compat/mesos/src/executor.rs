@@ -154,9 +154,3 @@ pub struct Acknowledged<'a> {
 pub struct Data<T> {
     pub data: T,
 }
-
-// TEMPORARY
-pub use self::{
-    ExecutorCallBody as Body, ExecutorSubscribed as Subscribed, ExecutorUpdate as Update, KillEvent as Kill,
-    LaunchEvent as Launch, MesosExecutorCall as Call, MesosExecutorEvent as Event,
-};

@@ -25,10 +25,3 @@ pub use crate::task::{ExecutorInfo, Parsed, TaskInfo, Uri};
 
 /// The release of Mesos whose API this is. Clients accept only digits and dots here.
 pub const VERSION: &str = "1.11.0";
-
-// TEMPORARY
-pub use self::{
-    MesosId as Id, MesosProcess as Process, MesosTaskState as State, MesosTaskStatus as Status,
-    ResourceSet as Bag, ResourceSummary as Summary, StatusReason as Reason, StatusSource as Source,
-    tunnel as notes,
-};

@@ -121,9 +121,6 @@ impl MetricsSnapshot {
     }
 }
 
-// TEMPORARY
-pub use self::{MetricsSnapshot as Metrics, MonitoredTask as Task};
-
 #[cfg(test)]
 mod tests {
     use super::*;

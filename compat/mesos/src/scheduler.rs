@@ -348,13 +348,6 @@ pub struct ErrorEvent<'a> {
     pub message: &'a str,
 }
 
-// TEMPORARY
-pub use self::{
-    ErrorEvent as Error, FailureEvent as Failure, FrameworkCredentials as Credentials, OfferInfo as Offer,
-    OffersEvent as Offers, SchedulerCall as Call, SchedulerCallBody as Body, SchedulerEvent as Event,
-    SchedulerSubscribed as Subscribed, SubscribeCall as Subscribe, UpdateEvent as Update,
-};
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

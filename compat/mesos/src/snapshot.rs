@@ -68,9 +68,3 @@ pub struct TaskSnapshot {
     /// When it entered that state.
     pub since: f64,
 }
-
-// TEMPORARY
-pub use self::{
-    AgentSnapshot as Agent, FrameworkSnapshot as Activity, GatewaySnapshot as Snapshot, PageHandler as Pages,
-    PageRequest as Visit, TaskSnapshot as Task,
-};

@@ -26,7 +26,7 @@ impl MesosHttpError {
     pub fn unsupported(what: impl std::fmt::Display) -> Self {
         Self(
             StatusCode::NOT_IMPLEMENTED,
-            format!("kaon does not support {what:.200}; docs/mesos.md says what works"),
+            format!("kaon does not support {what:.200}; docs/reference/mesos-api.md says what works"),
         )
     }
 
@@ -112,6 +112,3 @@ impl RecordIoBuffer {
         self.event.shrink_to(1 << 16);
     }
 }
-
-// TEMPORARY
-pub use self::{MesosHttpError as Refusal, RecordIoBuffer as Records};

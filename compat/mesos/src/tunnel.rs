@@ -205,9 +205,3 @@ impl Unpacker {
         })
     }
 }
-
-// TEMPORARY
-pub use self::{
-    ExactResources as Exact, FrameworkKey as Key, FrameworkRecord as Framework, GatewayCommand as Order,
-    LaunchCommand as Launch, MesosAgentEvent as Note, TaskProperties as Facts, UnackedUpdate as Update,
-};

@@ -38,22 +38,6 @@ pub use dispatcher::Dispatcher;
 pub use history::History;
 pub use job::{DispatchError, StoredTasks};
 
-#[allow(missing_docs)]
-#[deprecated(note = "use DispatchAction")]
-pub type Action = DispatchAction;
-#[allow(missing_docs)]
-#[deprecated(note = "use AllocatorRequest")]
-pub type Request = AllocatorRequest;
-#[allow(missing_docs)]
-#[deprecated(note = "use JobEvent")]
-pub type News = JobEvent;
-#[allow(missing_docs)]
-#[deprecated(note = "use DispatchError")]
-pub type Refusal = DispatchError;
-#[allow(missing_docs)]
-#[deprecated(note = "use StoredTasks")]
-pub type Expected = StoredTasks;
-
 /// What a dispatcher asks its driver to do.
 #[derive(Debug, PartialEq, Eq)]
 pub enum DispatchAction {

@@ -18,11 +18,3 @@ pub use self::etcdserverpb::{
 };
 pub use self::members::{EtcdCredentials, EtcdMembers};
 pub use self::metrics::MetricsReader;
-
-// TEMPORARY
-#[deprecated(note = "use EtcdCredentials")]
-#[allow(dead_code, missing_docs)]
-pub type Credentials = EtcdCredentials;
-#[deprecated(note = "use EtcdMembers")]
-#[allow(dead_code, missing_docs)]
-pub type Members = EtcdMembers;

@@ -36,26 +36,5 @@ pub use registry::Fetched;
 #[cfg(feature = "registry")]
 pub use registry::{Pull, Registry, download};
 
-// TEMPORARY
-#[deprecated(note = "use ImageError")]
-#[allow(dead_code, missing_docs)]
-pub type Error = ImageError;
-#[deprecated(note = "use ImageFault")]
-#[allow(dead_code, missing_docs)]
-pub type Fault = ImageFault;
-#[deprecated(note = "use ImageManifest")]
-#[allow(dead_code, missing_docs)]
-pub type Manifest = ImageManifest;
-pub use BlobSource as Source;
 #[cfg(feature = "cache")]
-#[deprecated(note = "use UnpackedImage")]
-#[allow(missing_docs)]
-pub type Root = UnpackedImage;
-#[cfg(feature = "cache")]
-impl Cache {
-    #[deprecated(note = "use cached_tag")]
-    #[allow(missing_docs)]
-    pub fn recall(&self, name: &str) -> Option<(Digest, std::time::Duration)> {
-        self.cached_tag(name)
-    }
-}
+impl Cache {}

@@ -69,24 +69,3 @@ impl Library {
         self.blobs.remove_name(&name)?.ok_or(ImageError::NoSuchImage(name))
     }
 }
-
-// TEMPORARY
-#[allow(missing_docs)]
-impl Library {
-    #[deprecated(note = "use kaon_blobs::BlobStore::pin_if_present")]
-    pub fn has(&self, blob: &Blob) -> bool {
-        self.blobs.pin_if_present(blob)
-    }
-    #[deprecated(note = "use kaon_blobs::BlobStore")]
-    pub fn open(&self, digest: &crate::Digest) -> Result<std::fs::File, ImageError> {
-        Ok(self.blobs.open(digest)?)
-    }
-    #[deprecated(note = "use kaon_blobs::BlobStore")]
-    pub fn upload(&self, blob: Blob) -> Result<kaon_blobs::Upload, ImageError> {
-        Ok(self.blobs.upload(blob)?)
-    }
-    #[deprecated(note = "use kaon_blobs::BlobStore")]
-    pub fn collect_unused(&self, unused_for: std::time::Duration) -> Result<(), ImageError> {
-        Ok(self.blobs.collect_unused(unused_for)?)
-    }
-}

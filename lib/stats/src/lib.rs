@@ -32,7 +32,3 @@ impl Estimate {
         self.interval.is_some_and(|(_, high)| high < limit)
     }
 }
-
-/// The old name.
-#[deprecated(note = "use SeriesSummary")]
-pub type Summary = SeriesSummary;

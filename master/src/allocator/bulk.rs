@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use kaon_schema::message::{Allot, Class};
+use kaon_schema::message::{Class, ResizeBulk};
 use kaon_schema::{AgentId, ClaimId, MilliCpus, Resources};
 
 use super::state::TierState;
@@ -144,6 +144,8 @@ fn change(tier: &mut TierState, claim: ClaimId, id: AgentId, more: Resources, le
     tier.trim_reservations(claim);
     let terms = &tier.claims[&claim].terms;
     let account = tier.users.get(terms.user).map(|it| it.account()).unwrap_or_default();
-    tier.allots
-        .push((id, Allot { epoch: tier.epoch, incarnation, claim, class: terms.class, account, more, less }));
+    tier.allots.push((
+        id,
+        ResizeBulk { epoch: tier.epoch, incarnation, claim, class: terms.class, account, more, less },
+    ));
 }

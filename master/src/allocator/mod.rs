@@ -35,7 +35,7 @@ mod tests;
 use std::sync::Arc;
 
 use kaon_dispatch::AllocatorRequest;
-use kaon_schema::message::{AgentInfo, Allot, Class, Freed, Holding, Reason, Resize, Slack};
+use kaon_schema::message::{AgentInfo, Class, Freed, Holding, Reason, Resize, ResizeBulk, Slack};
 use kaon_schema::{AgentId, ClaimId, LeaseId, Resources};
 use rustc_hash::FxHashMap;
 
@@ -180,7 +180,7 @@ impl Allocator {
     }
 
     /// The orders about bulk leases. They go ahead of the others, which may be for what these have freed.
-    pub fn take_allots(&mut self) -> Vec<(AgentId, Allot)> {
+    pub fn take_allots(&mut self) -> Vec<(AgentId, ResizeBulk)> {
         self.tiers().flat_map(|tier| tier.allots.drain(..)).collect()
     }
 
@@ -273,19 +273,3 @@ fn allocate(tier: &mut TierState, budget: &SearchBudget) -> Vec<(AgentId, Resize
     quotas::enforce(tier);
     tier.take_orders()
 }
-
-// TEMPORARY
-#[deprecated(note = "use AllocatorMail")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Mail = AllocatorMail;
-#[deprecated(note = "use ClaimTerms")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Terms = ClaimTerms;
-#[deprecated(note = "use Contention")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Waiting = Contention;
-
-// TEMPORARY
-#[deprecated(note = "use AllocatorBench")]
-#[allow(dead_code, missing_docs)]
-pub type Rig = AllocatorBench;

@@ -128,7 +128,3 @@ impl BundleQueries {
         }
     }
 }
-
-// TEMPORARY
-#[deprecated(note = "use BundleQueries")]
-pub(crate) type Census = BundleQueries;

@@ -224,11 +224,3 @@ fn log_collection(outcome: Result<(), BlobError>) {
         tracing::warn!(%error, "can't delete unused blobs");
     }
 }
-
-// TEMPORARY: use BlobMail and blobs::check_image.
-pub(crate) use super::check_image;
-pub use BlobMail as Errand;
-#[deprecated(note = "use BlobEvent")]
-pub(crate) type Work = BlobEvent;
-#[deprecated(note = "use mailbox::catalog::ImageCatalog")]
-pub(crate) type Catalog = ImageCatalog;

@@ -186,7 +186,7 @@ impl ControlPlane {
             }
             StoreReply::Failed(writes, error) => {
                 let mut denied = cant_write(&error);
-                if error.is_passing {
+                if error.is_transient {
                     denied.message += "\n  the request may yet take effect, so look before you repeat it";
                 }
                 let clients = self.journal.on_failed(writes, error, now);

@@ -21,7 +21,7 @@ use crate::store::{SegmentStore, Store, StoreError, StoreRequest, StoreWorker};
 
 /// What a master is told at its start.
 #[derive(Clone)]
-pub struct Settings {
+pub struct MasterSettings {
     /// Higher at every start.
     pub epoch: u32,
     /// The cluster's tokens.
@@ -38,7 +38,7 @@ pub struct Settings {
     pub gateway: Option<GatewaySettings>,
 }
 
-impl Settings {
+impl MasterSettings {
     /// The current time, for `clock`.
     pub fn now() -> (Instant, u64) {
         (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64))
@@ -59,13 +59,13 @@ pub struct Parts {
     pub orders: Receiver<Vec<StoreRequest>>,
     pub to_store_worker: Sender<StoreRequest>,
     /// For the blob service.
-    pub errands: Receiver<Vec<BlobMail>>,
+    pub blob_requests: Receiver<Vec<BlobMail>>,
 }
 
 impl Parts {
     /// Reads the store. It makes one shard for each mailbox in `post`.
     pub fn new(
-        settings: &Settings,
+        settings: &MasterSettings,
         policy: UserPolicy,
         store: Box<dyn Store>,
         segment_store: Box<dyn SegmentStore>,
@@ -78,13 +78,13 @@ impl Parts {
         let anonymous = settings.gateway.as_ref().and_then(|it| it.anonymous.as_ref());
         let users = Users::new(&settings.tokens, std::mem::take(&mut loaded.users)).with_anonymous(anonymous);
         let users = Arc::new(users.with_default_mem(policy.default_mem_bytes));
-        let awaits_agents = !loaded.stays.is_empty();
-        let Settings { epoch, agent_timeout, keep_jobs, clock, .. } = *settings;
+        let awaits_agents = !loaded.agent_sessions.is_empty();
+        let MasterSettings { epoch, agent_timeout, keep_jobs, clock, .. } = *settings;
         let plane = ControlPlane::load(loaded, users.clone(), epoch, settings.heartbeat(), keep_jobs)
             .map_err(|job| StoreError::new(format!("{name} is damaged, in job {}", job.0)))?;
         let (to_allocator, requests) = Sender::to_thread();
         let (to_store_worker, orders) = Sender::to_thread();
-        let (blob_service, errands) = Sender::to_thread();
+        let (blob_service, blob_requests) = Sender::to_thread();
         let mut control =
             Some(ConnectedControlPlane { plane, store_worker: to_store_worker.clone(), blob_service });
         let (count, mut shards) = (post.shards(), Vec::new());
@@ -115,7 +115,7 @@ impl Parts {
             store_worker,
             orders,
             to_store_worker,
-            errands,
+            blob_requests,
         })
     }
 }

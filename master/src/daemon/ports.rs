@@ -8,15 +8,15 @@ use kaon_runtime::http::{HttpListener, HttpRoutes};
 use kaon_runtime::{Acceptor, Access, Link, NewConnection, StartError, advertised, raise_descriptor_limit};
 use kaon_schema::STORE_SHARD;
 
-use super::serve::{Config, ServeError};
-use super::threads::Entrance;
+use super::serve::{MasterConfig, ServeError};
+use super::threads::MasterHandle;
 use crate::auth::Anonymous;
 use crate::daemon::state_dir::Secrets;
 use crate::holders::gateway::{GatewayConfig, GatewaySettings};
 use crate::mailbox::ShardEvent;
 
 /// The addresses that a master has bound.
-pub(crate) struct Whereabouts {
+pub(crate) struct ListenAddresses {
     pub listen: SocketAddr,
     pub http: SocketAddr,
     pub gateway: Option<GatewaySettings>,
@@ -36,7 +36,7 @@ pub(crate) enum PortKind {
 type StandbyHandler = dyn Fn(NewConnection, PortKind) + Send;
 
 /// The master's sockets. They are bound, and accept nothing yet.
-pub(crate) struct Ports {
+pub(crate) struct MasterPorts {
     acceptor: Acceptor,
     http: HttpListener,
     gateway: Option<HttpListener>,
@@ -44,15 +44,15 @@ pub(crate) struct Ports {
 
 /// Connections go to the standby, if there is one, until there is a master that serves.
 #[derive(Clone, Default)]
-pub(crate) struct Switch {
-    master: Arc<Mutex<Option<Entrance>>>,
+pub(crate) struct ConnectionRouter {
+    master: Arc<Mutex<Option<MasterHandle>>>,
     standby: Option<Arc<Mutex<StandbyHandler>>>,
     /// This clone's copy of `master`, which saves taking the lock.
-    known: Option<Entrance>,
+    known: Option<MasterHandle>,
 }
 
-impl Ports {
-    pub fn bind(config: &Config, secrets: &Secrets) -> Result<(Self, Whereabouts), ServeError> {
+impl MasterPorts {
+    pub fn bind(config: &MasterConfig, secrets: &Secrets) -> Result<(Self, ListenAddresses), ServeError> {
         let tls = secrets.tls.server().map_err(|error| {
             let hint = format!("restore {} from a backup", crate::daemon::state_dir::FILE);
             ServeError::Unfit(format!("the cluster's certificate is damaged: {error}"), hint)
@@ -94,12 +94,12 @@ impl Ports {
         let (gateway, settings) = config.gateway.as_ref().map(bind_gateway).transpose()?.unzip();
         Ok((
             Self { acceptor, http, gateway },
-            Whereabouts { listen, http: http_address, gateway: settings, access },
+            ListenAddresses { listen, http: http_address, gateway: settings, access },
         ))
     }
 
     /// Accepts for the rest of the process's life.
-    pub fn open(self, switch: &Switch) -> Result<(), StartError> {
+    pub fn open(self, switch: &ConnectionRouter) -> Result<(), StartError> {
         if let Some(gateway) = self.gateway {
             let mut switch = switch.clone();
             gateway.spawn_links(move |link| switch.connect(STORE_SHARD, link, PortKind::Gateway))?;
@@ -120,21 +120,21 @@ impl Ports {
     }
 }
 
-impl Switch {
+impl ConnectionRouter {
     /// `standby` takes the connections that come before this master leads.
     pub fn with_fallback(standby: impl Fn(NewConnection, PortKind) + Send + 'static) -> Self {
         Self { standby: Some(Arc::new(Mutex::new(standby))), ..Self::default() }
     }
 
     /// Sends all later connections to this master.
-    pub fn turn_to(&self, master: Entrance, config: &Config) {
+    pub fn turn_to(&self, master: MasterHandle, config: &MasterConfig) {
         let routes = HttpRoutes::default();
         routes.set_handler(config.handler.clone());
         master.tell(STORE_SHARD, ShardEvent::HttpRoutes(routes).into());
         *self.master.lock().unwrap_or_else(PoisonError::into_inner) = Some(master);
     }
 
-    fn master(&mut self) -> Option<&mut Entrance> {
+    fn master(&mut self) -> Option<&mut MasterHandle> {
         if self.known.is_none() {
             self.known = self.master.lock().unwrap_or_else(PoisonError::into_inner).clone();
         }

@@ -11,17 +11,17 @@ use kaon_runtime::state::{self, FileError, FileFault};
 use kaon_runtime::{Access, StartError};
 use kaon_schema::message::Endpoint;
 
-use super::parts::Settings;
+use super::parts::MasterSettings;
 use super::threads::Master;
 use crate::auth::{Tokens, UserPolicy};
-use crate::daemon::ports::{Ports, Switch, Whereabouts};
-use crate::daemon::state_dir::{self, Seat, Stored};
+use crate::daemon::ports::{ConnectionRouter, ListenAddresses, MasterPorts};
+use crate::daemon::state_dir::{self, MasterFile, MemberFile};
 use crate::holders::gateway::GatewayConfig;
 use crate::store::{DirectorySegmentStore, RedbStore, SegmentStore, Store, StoreError};
 
 /// How to run a master.
 #[allow(missing_docs)]
-pub struct Config {
+pub struct MasterConfig {
     pub state_dir: PathBuf,
     /// Where imported images and the files sent with jobs are kept.
     pub library_dir: PathBuf,
@@ -97,10 +97,10 @@ impl Serving {
 }
 
 /// Starts a single master, and writes its access files once it serves.
-pub fn serve(config: &Config) -> Result<Serving, ServeError> {
+pub fn serve(config: &MasterConfig) -> Result<Serving, ServeError> {
     let dir = &config.state_dir;
     let lock = state::lock(dir, state_dir::LOCK_FILE)?;
-    if Seat::read(dir)?.is_some() {
+    if MemberFile::read(dir)?.is_some() {
         return Err(ServeError::Unfit(
             format!("{} is that of a master whose cluster is in etcd", dir.display()),
             "give --etcd; to go back to a single master, start it on the directory that `kaon etcd backup` makes".into(),
@@ -108,11 +108,11 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
     }
     // If the cluster has run before, a missing store is an error, and not an empty store.
     let mut store = RedbStore::open(&dir.join(state_dir::STORE_FILE), !dir.join(state_dir::FILE).exists())?;
-    let Stored { epoch, secrets } = Stored::begin_epoch(dir, crate::store::last_epoch(&mut store)?)?;
-    let (ports, whereabouts) = Ports::bind(config, &secrets)?;
+    let MasterFile { epoch, secrets } = MasterFile::begin_epoch(dir, crate::store::last_epoch(&mut store)?)?;
+    let (ports, whereabouts) = MasterPorts::bind(config, &secrets)?;
     let segment_store = DirectorySegmentStore(dir.join(state_dir::OUTPUT_DIR));
     let master = config.start(config.settings(epoch, &secrets.tokens, &whereabouts), store, segment_store)?;
-    let switch = Switch::default();
+    let switch = ConnectionRouter::default();
     switch.turn_to(master.entrance(), config);
     ports.open(&switch)?;
     write_access_files(dir, &whereabouts.access, &secrets.tokens)?;
@@ -120,16 +120,21 @@ pub fn serve(config: &Config) -> Result<Serving, ServeError> {
     Ok(Serving { master, endpoint: whereabouts.access.endpoint(), _lock: lock })
 }
 
-impl Config {
-    pub(crate) fn settings(&self, epoch: u32, tokens: &Tokens, whereabouts: &Whereabouts) -> Settings {
+impl MasterConfig {
+    pub(crate) fn settings(
+        &self,
+        epoch: u32,
+        tokens: &Tokens,
+        whereabouts: &ListenAddresses,
+    ) -> MasterSettings {
         let Self { agent_timeout, keep_jobs, keep_output_bytes, .. } = *self;
-        let (tokens, clock, gateway) = (tokens.clone(), Settings::now(), whereabouts.gateway.clone());
-        Settings { epoch, tokens, agent_timeout, keep_jobs, keep_output_bytes, clock, gateway }
+        let (tokens, clock, gateway) = (tokens.clone(), MasterSettings::now(), whereabouts.gateway.clone());
+        MasterSettings { epoch, tokens, agent_timeout, keep_jobs, keep_output_bytes, clock, gateway }
     }
 
     pub(crate) fn start(
         &self,
-        settings: Settings,
+        settings: MasterSettings,
         store: impl Store + 'static,
         segment_store: impl SegmentStore + 'static,
     ) -> Result<Master, ServeError> {
@@ -145,7 +150,7 @@ impl Config {
         )
     }
 
-    pub(crate) fn announce(&self, epoch: u32, Whereabouts { listen, http, .. }: &Whereabouts) {
+    pub(crate) fn announce(&self, epoch: u32, ListenAddresses { listen, http, .. }: &ListenAddresses) {
         let MasterCores { shards, allocator } = &self.cores;
         tracing::info!(epoch, %listen, %http, "master is serving");
         tracing::info!("shards are on cpus {shards:?}, and the allocator is on cpu {allocator}");

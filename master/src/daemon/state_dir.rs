@@ -37,13 +37,13 @@ impl Secrets {
 
 /// A single master's `master.toml`.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Stored {
+pub(crate) struct MasterFile {
     pub epoch: u32,
     #[serde(flatten)]
     pub secrets: Secrets,
 }
 
-impl Stored {
+impl MasterFile {
     pub fn read(dir: &Path) -> Result<Option<Self>, FileError> {
         if_present(&dir.join(FILE))
     }
@@ -63,7 +63,7 @@ impl Stored {
 
 /// The `seat.toml` of one of several masters.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Seat {
+pub(crate) struct MemberFile {
     pub id: String,
     /// The [fingerprint](Secrets::fingerprint) of its cluster.
     pub cluster: String,
@@ -71,7 +71,7 @@ pub(crate) struct Seat {
     pub epoch: u32,
 }
 
-impl Seat {
+impl MemberFile {
     pub fn read(dir: &Path) -> Result<Option<Self>, FileError> {
         if_present(&dir.join(SEAT_FILE))
     }

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::time::Duration;
 
-use super::parts::{Parts, Settings};
+use super::parts::{MasterSettings, Parts};
 use super::serve::ServeError;
 use crate::auth::UserPolicy;
 use crate::blobs::bundles::{BundleQueries, Bundles};
@@ -22,16 +22,16 @@ const STOP_TIME: Duration = Duration::from_secs(10);
 
 /// A running master, which listens nowhere by itself. Its shards last as long as the process.
 pub struct Master {
-    pub(crate) entrance: Entrance,
+    pub(crate) entrance: MasterHandle,
     /// Disconnected once the store is closed.
     closed: Receiver<()>,
 }
 
 /// A handle for giving a master its connections.
 #[derive(Clone)]
-pub struct Entrance(pub(crate) ShardSenders<MasterMail>);
+pub struct MasterHandle(pub(crate) ShardSenders<MasterMail>);
 
-impl Entrance {
+impl MasterHandle {
     /// Hands a connection to a shard, counted modulo their number. The peer must still show a token.
     pub fn accept(&mut self, shard: u32, link: Link) {
         self.tell(shard, MasterMail::connected(NewConnection::new(link)));
@@ -47,7 +47,7 @@ impl Master {
     /// Imported images are kept in `state_dir`, and jobs' files in `bundles_dir`, which must be this master's alone.
     pub fn start(
         cores: Option<&MasterCores>,
-        settings: &Settings,
+        settings: &MasterSettings,
         store: Box<dyn Store>,
         segment_store: Box<dyn SegmentStore>,
         state_dir: Option<&Path>,
@@ -59,7 +59,7 @@ impl Master {
     pub(crate) fn start_with(
         policy: UserPolicy,
         cores: Option<&MasterCores>,
-        settings: &Settings,
+        settings: &MasterSettings,
         store: Box<dyn Store>,
         segment_store: Box<dyn SegmentStore>,
         state_dir: Option<&Path>,
@@ -67,7 +67,7 @@ impl Master {
     ) -> Result<Self, ServeError> {
         let cpus: Vec<_> = cores.map_or(vec![None], |cores| cores.shards.iter().copied().map(Some).collect());
         let (mut post, mailboxes) = ShardSenders::new(cpus.len()).map_err(StartError::Thread)?;
-        let Parts { shards, allocator, store_worker, orders, to_store_worker, errands } =
+        let Parts { shards, allocator, store_worker, orders, to_store_worker, blob_requests } =
             Parts::new(settings, policy, store, segment_store, post.clone())?;
 
         let mut threads = Vec::new();
@@ -87,18 +87,18 @@ impl Master {
             Uploads::new(policy.upload_bytes),
             post.clone(),
         );
-        kaon_runtime::spawn_pinned("blobs".into(), None, move || blob_service.run(&errands))
+        kaon_runtime::spawn_pinned("blobs".into(), None, move || blob_service.run(&blob_requests))
             .map_err(StartError::Thread)?;
         kaon_runtime::spawn_pinned("allocator".into(), cores.map(|cores| cores.allocator), || {
             allocator.run()
         })
         .map_err(StartError::Thread)?;
         threads.iter().try_for_each(ShardThread::started)?;
-        Ok(Self { entrance: Entrance(post), closed })
+        Ok(Self { entrance: MasterHandle(post), closed })
     }
 
     /// Returns a handle for a thread that accepts connections.
-    pub fn entrance(&self) -> Entrance {
+    pub fn entrance(&self) -> MasterHandle {
         self.entrance.clone()
     }
 
@@ -123,7 +123,6 @@ fn run_store_worker(
     for batch in orders {
         for order in batch {
             let Some(reply) = store_worker.carry_out(order) else { return };
-            #[allow(clippy::useless_conversion)] // TEMPORARY
             replies.send_blocking(reply.into());
         }
         census.answer(&mut store_worker);

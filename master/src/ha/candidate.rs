@@ -14,29 +14,29 @@ use super::lease::EtcdLease;
 use super::quota::EtcdQuota;
 use super::registry::{MasterAddresses, MasterRegistry, RegistrySnapshot};
 use super::standby::{LeaderInfo, Standby, StandbyMail};
-use super::{EtcdConfig, MasterProcess, POLL_INTERVAL, StopReason, Term};
+use super::{ElectionHost, EtcdConfig, POLL_INTERVAL, StopReason, Term};
 use crate::auth::Users;
-use crate::daemon::ports::{Ports, Switch, Whereabouts};
+use crate::daemon::ports::{ConnectionRouter, ListenAddresses, MasterPorts};
 use crate::daemon::serve::write_access_files;
-use crate::daemon::state_dir::{Seat, Secrets};
+use crate::daemon::state_dir::{MemberFile, Secrets};
 use crate::metrics::ElectionMeter;
 use crate::store::FencedStore;
-use crate::{Config, Master, MasterMail, ServeError, Settings};
+use crate::{Master, MasterConfig, MasterMail, MasterSettings, ServeError};
 
 /// How often a standby reads who has a token.
 const USERS_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(super) struct ElectionCandidate<'a> {
-    config: &'a Config,
+    config: &'a MasterConfig,
     etcd: &'a EtcdConfig,
-    host: &'a mut dyn MasterProcess,
+    host: &'a mut dyn ElectionHost,
     registry: MasterRegistry,
     lease: EtcdLease,
     secrets: Secrets,
-    member: Seat,
-    listen_addresses: Whereabouts,
+    member: MemberFile,
+    listen_addresses: ListenAddresses,
     addresses: MasterAddresses,
-    router: Switch,
+    router: ConnectionRouter,
     standby: Sender<StandbyMail>,
     /// The addresses in its access files.
     listed: Option<Vec<String>>,
@@ -45,20 +45,20 @@ pub(super) struct ElectionCandidate<'a> {
 impl<'a> ElectionCandidate<'a> {
     /// Opens its ports.
     pub fn new(
-        config: &'a Config,
+        config: &'a MasterConfig,
         etcd: &'a EtcdConfig,
-        host: &'a mut dyn MasterProcess,
+        host: &'a mut dyn ElectionHost,
         registry: MasterRegistry,
         secrets: Secrets,
-        member: Seat,
+        member: MemberFile,
     ) -> Result<Self, ServeError> {
-        let (ports, listen_addresses) = Ports::bind(config, &secrets)?;
+        let (ports, listen_addresses) = MasterPorts::bind(config, &secrets)?;
         let (standby, mailbox) = Mailbox::new().map_err(StartError::Thread)?;
         let certificate = (!config.http_insecure).then(|| secrets.tls.certificate.clone());
         ShardThread::spawn("standby".into(), None, mailbox, Standby::new(standby.clone(), certificate))?
             .started()?;
         let to_standby = standby.clone();
-        let router = Switch::with_fallback(move |connection, port| {
+        let router = ConnectionRouter::with_fallback(move |connection, port| {
             _ = to_standby.deliver(vec![StandbyMail::Connected(connection, port)])
         });
         ports.open(&router)?;
@@ -124,7 +124,7 @@ impl<'a> ElectionCandidate<'a> {
             if last_info.replace(leader_info.clone()).as_ref() != Some(&leader_info) {
                 self.standby.send_blocking(StandbyMail::Leader(leader_info.clone()));
                 self.update_access_files(&leader_info.masters)?;
-                let Whereabouts { listen, http, .. } = self.listen_addresses;
+                let ListenAddresses { listen, http, .. } = self.listen_addresses;
                 tracing::info!(%listen, %http, "master stands by, and {} leads", leader_info.leader());
             }
             if let (None, Some(lease)) = (&view.leader, own) {
@@ -196,7 +196,7 @@ impl<'a> ElectionCandidate<'a> {
         segment_store_keys.quota = Some(quota.clone());
         let mut store = FencedStore::new(keys, epoch);
         let segment_store = store.segment_store(segment_store_keys);
-        let settings = Settings {
+        let settings = MasterSettings {
             keep_output_bytes: self.config.keep_output_bytes.min(self.etcd.max_output_bytes()),
             ..self.config.settings(epoch, &self.secrets.tokens, &self.listen_addresses)
         };
@@ -205,7 +205,7 @@ impl<'a> ElectionCandidate<'a> {
             .map_err(ServeError::from)
             .and_then(|()| self.config.start(settings, store, segment_store))
         {
-            Err(ServeError::Store(error)) if error.is_passing => {
+            Err(ServeError::Store(error)) if error.is_transient => {
                 tracing::warn!("can't take over: {error}");
                 self.lease.revoke(&mut self.registry);
                 Ok(None)
@@ -270,9 +270,9 @@ impl<'a> ElectionCandidate<'a> {
                 other => other?,
             }
             if self.listed.replace(addresses).is_none() {
-                let Whereabouts { listen, http, gateway, .. } = &self.listen_addresses;
+                let ListenAddresses { listen, http, gateway, .. } = &self.listen_addresses;
                 let mesos = gateway.as_ref().map_or(0, |it| it.address.port());
-                self.host.on_seated(&access.masters, [listen.port(), http.port(), mesos]);
+                self.host.on_registered(&access.masters, [listen.port(), http.port(), mesos]);
             }
         }
         Ok(())

@@ -5,9 +5,9 @@ use std::path::Path;
 use kaon_etcd::EtcdError;
 
 use super::registry::{MasterRegistry, RegistrySnapshot};
-use super::{EtcdConfig, MasterProcess, POLL_INTERVAL};
+use super::{ElectionHost, EtcdConfig, POLL_INTERVAL};
 use crate::ServeError;
-use crate::daemon::state_dir::{Seat, Secrets, Stored};
+use crate::daemon::state_dir::{MasterFile, MemberFile, Secrets};
 
 /// Waits for etcd, and creates a cluster if it has none. A state directory is tied to one cluster, so that an etcd that
 /// was emptied, or a wrong one, never passes for a new cluster.
@@ -15,9 +15,9 @@ pub(super) fn join_cluster(
     dir: &Path,
     etcd: &EtcdConfig,
     registry: &mut MasterRegistry,
-    host: &mut dyn MasterProcess,
-) -> Result<Option<(Secrets, Seat)>, ServeError> {
-    let (member, single) = (Seat::read(dir)?, Stored::read(dir)?);
+    host: &mut dyn ElectionHost,
+) -> Result<Option<(Secrets, MemberFile)>, ServeError> {
+    let (member, single) = (MemberFile::read(dir)?, MasterFile::read(dir)?);
     let own =
         member.as_ref().map(|it| it.cluster.clone()).or(single.as_ref().map(|it| it.secrets.fingerprint()));
     let mismatch = |what: &str, hint: &str| {
@@ -38,7 +38,7 @@ pub(super) fn join_cluster(
                 return mismatch("another", "check --etcd and --etcd-prefix");
             }
             Ok(RegistrySnapshot { secrets: Some(secrets), .. }) => {
-                let member = member.map_or_else(|| Seat::take(dir, &secrets), Ok)?;
+                let member = member.map_or_else(|| MemberFile::take(dir, &secrets), Ok)?;
                 return Ok(Some((secrets, member)));
             }
             Ok(RegistrySnapshot { epoch: Some(_), .. }) => {

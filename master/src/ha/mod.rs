@@ -36,20 +36,19 @@ use self::join::join_cluster;
 use self::registry::MasterRegistry;
 pub use self::transfer::{CopiedBytes, back_up, import};
 use crate::daemon::state_dir;
-// TEMPORARY
 pub use crate::mailbox::term::Term;
-use crate::{Config, ServeError};
+use crate::{MasterConfig, ServeError};
 
 /// How often a master reads the registry. A watch would be quicker by half of this, and could go silent unnoticed.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The process that a master runs in.
-pub trait MasterProcess {
+pub trait ElectionHost {
     /// Whether it has been told to end.
     fn is_stopping(&mut self) -> bool;
 
     /// The access files are written, and list these addresses. Its own ports are for peers, HTTP and Mesos, or 0.
-    fn on_seated(&mut self, addresses: &[String], ports: [u16; 3]);
+    fn on_registered(&mut self, addresses: &[String], ports: [u16; 3]);
 
     /// It leads, and its own clients connect there.
     fn on_elected(&mut self, endpoint: &Endpoint) -> Result<(), StartError>;
@@ -66,9 +65,9 @@ pub enum StopReason {
 
 /// Stands by, and leads if it is elected.
 pub fn serve_elected(
-    config: &Config,
+    config: &MasterConfig,
     etcd: &EtcdConfig,
-    host: &mut dyn MasterProcess,
+    host: &mut dyn ElectionHost,
 ) -> Result<StopReason, ServeError> {
     let _lock = state::lock(&config.state_dir, state_dir::LOCK_FILE)?;
     let mut registry = MasterRegistry::new(etcd)?;
@@ -79,12 +78,3 @@ pub fn serve_elected(
         None => Ok(StopReason::Stopped),
     }
 }
-
-// TEMPORARY
-#[deprecated(note = "use StopReason")]
-#[allow(dead_code, missing_docs)]
-pub type Ending = StopReason;
-#[deprecated(note = "use CopiedBytes")]
-#[allow(dead_code, missing_docs)]
-pub type Moved = CopiedBytes;
-pub use MasterProcess as Host;

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::EtcdConfig;
 use super::hints::hint;
 use super::layout::{self, fence_bytes};
-use crate::daemon::ports::Whereabouts;
-use crate::daemon::state_dir::{Seat, Secrets};
+use crate::daemon::ports::ListenAddresses;
+use crate::daemon::state_dir::{MemberFile, Secrets};
 use crate::store::Fence;
 
 /// Short, so that a member that hangs costs no lease.
@@ -32,7 +32,7 @@ pub(super) struct MasterAddresses {
 }
 
 impl MasterAddresses {
-    pub fn of(listen_addresses: &Whereabouts) -> Self {
+    pub fn of(listen_addresses: &ListenAddresses) -> Self {
         let mut addresses = listen_addresses.access.masters.clone();
         // The last of several addresses is loopback, which on another master's host would lead to that master.
         addresses.truncate((addresses.len() - 1).max(1));
@@ -72,7 +72,7 @@ impl RegistrySnapshot {
     }
 
     /// Whether this is the cluster that a master belongs to.
-    pub fn is_cluster_of(&self, member: &Seat) -> bool {
+    pub fn is_cluster_of(&self, member: &MemberFile) -> bool {
         self.secrets.as_ref().is_some_and(|secrets| secrets.fingerprint() == member.cluster)
     }
 
@@ -178,7 +178,7 @@ impl MasterRegistry {
     /// Publishes a master's addresses, if they have changed or are due for renewal.
     pub fn register(
         &mut self,
-        member: &Seat,
+        member: &MemberFile,
         addresses: &MasterAddresses,
         view: &mut RegistrySnapshot,
     ) -> Result<(), EtcdError> {
@@ -197,14 +197,19 @@ impl MasterRegistry {
     }
 
     /// Takes the vacant leader key and raises the fence, in one transaction. The next snapshot shows who has won.
-    pub fn campaign(&mut self, member: &Seat, lease: i64, view: &RegistrySnapshot) -> Result<(), EtcdError> {
+    pub fn campaign(
+        &mut self,
+        member: &MemberFile,
+        lease: i64,
+        view: &RegistrySnapshot,
+    ) -> Result<(), EtcdError> {
         let epoch = view.epoch.unwrap_or_default();
         let raise = RequestOp::put(self.key("fence"), first_fence_after(epoch.max(member.epoch)));
         self.txn_if(self.is_vacant(epoch), vec![self.put_leader(member, lease), raise]).map(drop)
     }
 
     /// Takes the leader key again, for the epoch that this master already leads.
-    pub fn reclaim(&mut self, member: &Seat, lease: i64, epoch: u32) -> Result<(), EtcdError> {
+    pub fn reclaim(&mut self, member: &MemberFile, lease: i64, epoch: u32) -> Result<(), EtcdError> {
         self.txn_if(self.is_vacant(epoch), vec![self.put_leader(member, lease)]).map(drop)
     }
 
@@ -239,7 +244,7 @@ impl MasterRegistry {
         vec![Compare::absent(self.key("leader")), Compare::below(self.key("fence"), first_fence_after(epoch))]
     }
 
-    fn put_leader(&self, member: &Seat, lease: i64) -> RequestOp {
+    fn put_leader(&self, member: &MemberFile, lease: i64) -> RequestOp {
         RequestOp::put_leased(self.key("leader"), member.id.clone().into(), lease)
     }
 

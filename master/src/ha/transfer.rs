@@ -13,7 +13,7 @@ use super::lease::EtcdLease;
 use super::registry::{MasterRegistry, TIMEOUTS};
 use super::{EtcdConfig, POLL_INTERVAL};
 use crate::ServeError;
-use crate::daemon::state_dir::{self, Seat, Stored};
+use crate::daemon::state_dir::{self, MasterFile, MemberFile};
 use crate::store::rows::RowKind;
 use crate::store::{
     DirectorySegmentStore, FencedStore, RedbStore, RowSegmentStore, SegmentStore, Store, StoreChange,
@@ -45,14 +45,14 @@ pub fn import(dir: &Path, etcd: &EtcdConfig) -> Result<CopiedBytes, ServeError> 
         let hint = "name the --state-dir of a single master, or what `kaon etcd backup` made";
         refusal(format!("{} has no {}", dir.display(), state_dir::FILE), hint)
     };
-    let Stored { epoch, secrets } = Stored::read(dir)?.ok_or_else(no_state)?;
+    let MasterFile { epoch, secrets } = MasterFile::read(dir)?.ok_or_else(no_state)?;
     let _lock = state::lock(dir, state_dir::LOCK_FILE).map_err(|error| match error.cause {
         FileFault::Locked => {
             refusal(format!("a master is running on {}", dir.display()), "stop it first; its tasks go on")
         }
         _ => error.into(),
     })?;
-    if Seat::read(dir)?.is_some() {
+    if MemberFile::read(dir)?.is_some() {
         let cause = format!("{} has moved into etcd already, so its own state is out of date", dir.display());
         return Err(refusal(cause, "import a backup, or delete its seat.toml to go back to that state"));
     }
@@ -87,7 +87,7 @@ pub fn import(dir: &Path, etcd: &EtcdConfig) -> Result<CopiedBytes, ServeError> 
     check_free(registry.end_import(&secrets, epoch))?;
     // Otherwise its master could start again, and lead beside the others. A backup has no access file.
     if dir.join(Access::ADMIN_FILE).exists() {
-        Seat::take(dir, &secrets)?;
+        MemberFile::take(dir, &secrets)?;
     }
     Ok(CopiedBytes { row_bytes, ..moved })
 }
@@ -108,7 +108,7 @@ fn snapshot(
     etcd: &EtcdConfig,
     registry: &mut MasterRegistry,
     lease: &EtcdLease,
-) -> Result<(Stored, FencedStore<EtcdKeyspace>), ServeError> {
+) -> Result<(MasterFile, FencedStore<EtcdKeyspace>), ServeError> {
     let (began, mut is_held) = (Instant::now(), false);
     loop {
         let view = registry.read_snapshot().map_err(|error| etcd.failure(&error))?;
@@ -124,7 +124,7 @@ fn snapshot(
             keys.revision = view.revision;
             let mut store = FencedStore::new(keys, epoch);
             if !store.has_unfinished_commit().map_err(copy_failed)? {
-                return Ok((Stored { epoch, secrets }, store));
+                return Ok((MasterFile { epoch, secrets }, store));
             } else if began.elapsed() > BACKUP_TIMEOUT {
                 return Err(ServeError::Etcd(
                     "a large commit is unfinished".into(),
@@ -142,7 +142,7 @@ fn snapshot(
 /// The directory gets its name only once it is complete.
 fn write_backup(
     dir: &Path,
-    stored: &Stored,
+    stored: &MasterFile,
     mut source: FencedStore<EtcdKeyspace>,
 ) -> Result<CopiedBytes, ServeError> {
     let parent = dir.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Leftovers, Output, Reports, Retire, Returned, Stored};
+use kaon_schema::message::{Output, Reports, Retire, Returned, Stored, SurvivingTasks};
 use kaon_schema::{AgentId, LeaseId};
 
 use super::{DetachedJobs, JobContext};
@@ -16,7 +16,7 @@ use crate::store::StoreWrite;
 /// An agent's message whose consequences must be stored.
 pub(crate) enum DurableMessage {
     /// The tasks that the agent has from an earlier session.
-    Leftovers(Leftovers),
+    SurvivingTasks(SurvivingTasks),
     Reports(Reports),
     Output(Output),
     Returned(Returned),
@@ -80,7 +80,7 @@ impl DetachedJobs {
             DurableMessage::MayLeave => {
                 self.inbox.leaving.insert(agent);
             }
-            DurableMessage::Leftovers(leftovers) => {
+            DurableMessage::SurvivingTasks(leftovers) => {
                 self.recovery.on_leftovers(agent, leftovers, &mut self.records, &mut self.loaders, cx);
             }
             DurableMessage::Returned(returned) => {

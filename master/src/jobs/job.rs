@@ -15,7 +15,7 @@ pub(crate) type CountsByState = [u64; TaskState::ALL.len()];
 /// The part of a job that changes as it runs.
 #[derive(Clone)]
 pub(crate) struct DetachedJobState {
-    pub standing: StoredJobState,
+    pub job_state: StoredJobState,
     pub task_states: TaskStateMap,
 }
 
@@ -27,7 +27,7 @@ impl DetachedJobState {
 
     /// The outcome of the tasks that never got a result. `None` until the job has ended.
     pub fn rest(&self) -> Option<Outcome> {
-        self.standing.end.as_ref().map(|end| rows::outcome(end.rest))
+        self.job_state.end.as_ref().map(|end| rows::outcome(end.rest))
     }
 
     /// `None` until the job has ended. A graph has no tasks, so its `rest` tells.
@@ -95,7 +95,7 @@ impl DetachedJob {
     pub fn info(&self, job: JobId, counts: CountsByState) -> JobInfo {
         let JobDescription { name, command, submitted_us, owner, after, .. } = &self.description;
         let stored = self.stored.as_ref().expect("clients know only of jobs that are stored");
-        let StoredJobState { round, is_canceled, end, priority, .. } = &stored.standing;
+        let StoredJobState { round, is_canceled, end, priority, .. } = &stored.job_state;
         let state = match stored.success() {
             None if counts[TaskState::Waiting as usize] == counts.iter().sum::<u64>() => JobState::Waiting,
             None => JobState::Running,

@@ -65,7 +65,7 @@ impl TaskLoaders {
     /// Starts loading a job, unless it has ended or is loading already. Its running tasks count as unaccounted for.
     pub fn start(&mut self, id: JobId, records: &JobRecords) {
         let is_open = |job: &&DetachedJob| {
-            job.decided.standing.end.is_none() && job.steps.is_empty() && !self.all.contains_key(&id)
+            job.decided.job_state.end.is_none() && job.steps.is_empty() && !self.all.contains_key(&id)
         };
         let Some(job) = records.jobs.get(&id).filter(is_open) else { return };
         let expected = StoredTasks {
@@ -117,7 +117,7 @@ impl TaskLoaders {
     /// Whether every job that had running tasks before a restart has a dispatcher, or will never get one.
     pub fn can_adopt(&self) -> bool {
         let is_reading_template = |loader: &TaskLoader| {
-            loader.claim.is_none() && loader.fault.as_ref().is_none_or(|fault| fault.is_passing)
+            loader.claim.is_none() && loader.fault.as_ref().is_none_or(|fault| fault.is_transient)
         };
         !self.all.values().any(|loader| loader.expected.unaccounted > 0 && is_reading_template(loader))
     }
@@ -176,9 +176,9 @@ impl TaskLoaders {
         cx: &mut JobContext<'_>,
     ) -> Option<ClaimId> {
         let (loader, job) = (self.all.get_mut(&id)?, records.jobs.get(&id)?);
-        let (standing, now_us) = (&job.decided.standing, cx.shard.now_us());
+        let (job_state, now_us) = (&job.decided.job_state, cx.shard.now_us());
         let StoredTasks { waiting, unaccounted, is_gated, .. } = loader.expected;
-        if unaccounted == 0 && standing.is_canceled {
+        if unaccounted == 0 && job_state.is_canceled {
             self.end(id, Outcome::Canceled, String::new(), records, now_us);
             return None;
         }
@@ -197,16 +197,16 @@ impl TaskLoaders {
         };
         // A retry may have changed these.
         let changed = Arc::make_mut(&mut template);
-        changed.timeout_us = standing.timeout_us;
-        if let Some(on) = standing.on() {
+        changed.timeout_us = job_state.timeout_us;
+        if let Some(on) = job_state.on() {
             changed.on = on;
         }
-        if let Some((digest, bytes)) = standing.bundle.clone() {
+        if let Some((digest, bytes)) = job_state.bundle.clone() {
             changed.bundle = Some(ImageBlob { digest, bytes });
         }
         let submit = Submit {
             template,
-            policy: standing.policy(),
+            policy: job_state.policy(),
             detach: Some(Detach::default()),
             ..Submit::default()
         };
@@ -217,8 +217,8 @@ impl TaskLoaders {
             }
         }
         cx.dispatchers.with_claim(loader.claim?, |dispatcher, out| {
-            dispatcher.set_age(now_us.saturating_sub(job.description.submitted_us), standing.round_us);
-            if standing.is_canceled {
+            dispatcher.set_age(now_us.saturating_sub(job.description.submitted_us), job_state.round_us);
+            if job_state.is_canceled {
                 dispatcher.cancel(out);
             }
             dispatcher.on_failures(job.decided.task_states.failures());

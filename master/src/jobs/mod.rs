@@ -75,7 +75,7 @@ impl DetachedJobs {
             loaders.start(id, &records);
         }
         Ok(Self {
-            recovery: TaskRecovery::new(std::mem::take(&mut loaded.stays), &records, heartbeat),
+            recovery: TaskRecovery::new(std::mem::take(&mut loaded.agent_sessions), &records, heartbeat),
             records,
             loaders,
             inbox: AgentInbox::new(),

@@ -12,7 +12,7 @@ use super::job::{DetachedJob, DetachedJobState};
 use super::positions::TaskPositions;
 use super::task_states::{PAGE, TaskEntry, TaskStateMap};
 use crate::journal::Journal;
-use crate::store::rows::{JobDescription, JobEnd, JobRow, RowKind, StoredJobState};
+use crate::store::rows::{JobDescription, JobRow, RowKind, StoredJobEnd, StoredJobState};
 use crate::store::{LoadedJob, StoreWrite};
 
 /// The most results in one row, so that reading one takes little time.
@@ -22,7 +22,7 @@ const RESULTS_PER_ROW: usize = 1024;
 #[derive(Default)]
 struct JobChanges {
     task_states: Vec<(Range<u64>, TaskEntry)>,
-    standing: Option<StoredJobState>,
+    job_state: Option<StoredJobState>,
 }
 
 #[derive(Default)]
@@ -59,13 +59,13 @@ impl JobRecords {
             last_version: base,
             ..Self::default()
         };
-        for (id, LoadedJob { description, standing, pages }) in jobs {
+        for (id, LoadedJob { description, job_state, pages }) in jobs {
             let positions = TaskPositions::new(&description.ranges)
                 .ok()
-                .filter(|_| standing.policy().check().is_ok())
+                .filter(|_| job_state.policy().check().is_ok())
                 .ok_or(id)?;
             let decided = DetachedJobState {
-                standing,
+                job_state,
                 task_states: TaskStateMap::load(positions.count, &pages).ok_or(id)?,
             };
             if description.graph.is_some_and(|graph| !records.jobs.contains_key(&JobId(graph))) {
@@ -85,11 +85,11 @@ impl JobRecords {
         id: JobId,
         description: JobDescription,
         positions: TaskPositions,
-        standing: StoredJobState,
+        job_state: StoredJobState,
         journal: &mut Journal,
     ) {
         journal.write(JobRow::Description(description.clone()).put(id));
-        let decided = DetachedJobState { standing, task_states: TaskStateMap::new(positions.count) };
+        let decided = DetachedJobState { job_state, task_states: TaskStateMap::new(positions.count) };
         self.insert(id, DetachedJob::new(description, positions, decided));
         self.change_standing(id, |_| {});
     }
@@ -143,14 +143,16 @@ impl JobRecords {
     pub fn change_standing(&mut self, id: JobId, change: impl FnOnce(&mut StoredJobState)) {
         self.count_end(id, false);
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        change(&mut job.decided.standing);
-        self.unwritten.entry(id).or_default().standing = Some(job.decided.standing.clone());
+        change(&mut job.decided.job_state);
+        self.unwritten.entry(id).or_default().job_state = Some(job.decided.job_state.clone());
         self.count_end(id, true);
     }
 
     /// Ends a job. If it is a graph's last open step, the graph ends too.
     pub fn end(&mut self, id: JobId, rest: Outcome, message: String, at_us: u64) {
-        self.change_standing(id, |standing| standing.end = Some(JobEnd { at_us, rest: rest as u8, message }));
+        self.change_standing(id, |job_state| {
+            job_state.end = Some(StoredJobEnd { at_us, rest: rest as u8, message })
+        });
         if self.dependents.of(id).next().is_some() {
             self.dependents.events.push((id, DependencyEvent::Ended));
         }
@@ -258,8 +260,8 @@ impl JobRecords {
                     RowKind::Marks.put(&[id.0, page], &job.decided.task_states.page(page)),
                 ));
             }
-            if let Some(standing) = &changes.standing {
-                journal.write(JobRow::Standing(standing.clone()).put(id));
+            if let Some(job_state) = &changes.job_state {
+                journal.write(JobRow::Standing(job_state.clone()).put(id));
             }
             self.written.push((id, changes));
         }
@@ -272,15 +274,15 @@ impl JobRecords {
         self.last_stored_result = self.last_written_result;
         self.last_version += 1;
         let mut changed = Vec::new();
-        for (id, JobChanges { task_states, standing }) in self.written.drain(..) {
+        for (id, JobChanges { task_states, job_state }) in self.written.drain(..) {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             job.version = self.last_version;
-            if let Some(standing) = standing {
+            if let Some(job_state) = job_state {
                 let task_states = job
                     .stored
                     .take()
                     .map_or_else(|| TaskStateMap::new(job.positions.count), |stored| stored.task_states);
-                job.stored = Some(DetachedJobState { standing, task_states });
+                job.stored = Some(DetachedJobState { job_state, task_states });
                 changed.push(id);
             }
             if let Some(stored) = &mut job.stored {
@@ -327,7 +329,7 @@ impl JobRecords {
     /// If the job has ended, adds it to the counts of ended jobs and steps, or takes it out of them.
     fn count_end(&mut self, id: JobId, counts: bool) {
         let Some(job) = self.jobs.get(&id) else { return };
-        let Some(JobEnd { at_us, .. }) = job.decided.standing.end else { return };
+        let Some(StoredJobEnd { at_us, .. }) = job.decided.job_state.end else { return };
         match (job.graph(), counts) {
             (Some(graph), true) => _ = self.jobs.entry(graph).and_modify(|graph| graph.open_steps -= 1),
             (Some(graph), false) => _ = self.jobs.entry(graph).and_modify(|graph| graph.open_steps += 1),

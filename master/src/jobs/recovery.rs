@@ -3,7 +3,7 @@
 //!
 //! | That agent | The task |
 //! |---|---|
-//! | Lists it in its `Leftovers` | Is adopted. The agent sends its output and its report again |
+//! | Lists it in its `SurvivingTasks` | Is adopted. The agent sends its output and its report again |
 //! | Hasn't restarted, and doesn't list it | Never began, and waits again at no cost, even with `--at-most-once` |
 //! | Has restarted, or stays away for the timeout | Is lost with the agent |
 //!
@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{Kill, Leftovers};
+use kaon_schema::message::{Kill, SurvivingTasks};
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, TaskState};
 use rustc_hash::FxHashMap;
 
@@ -60,7 +60,7 @@ impl TaskRecovery {
             .into_iter()
             .map(|(id, session)| (id, AwaitedSession { session, tasks: Vec::new() }))
             .collect();
-        for (&id, job) in records.jobs.iter().filter(|(_, job)| job.decided.standing.end.is_none()) {
+        for (&id, job) in records.jobs.iter().filter(|(_, job)| job.decided.job_state.end.is_none()) {
             for (range, entry) in job
                 .decided
                 .task_states
@@ -105,14 +105,14 @@ impl TaskRecovery {
     pub fn on_leftovers(
         &mut self,
         agent: AgentId,
-        leftovers: Leftovers,
+        leftovers: SurvivingTasks,
         records: &mut JobRecords,
         loaders: &mut TaskLoaders,
         cx: &mut JobContext<'_>,
     ) {
         let Some(joined) = cx.shard.agents.get(agent) else { return };
         let now = cx.shard.now;
-        let Leftovers { lease, job: id, tasks, last } = leftovers;
+        let SurvivingTasks { lease, job: id, tasks, last } = leftovers;
         let sessions = Vec::from_iter(
             self.sessions_named(&joined.info.name)
                 .filter(|(_, session)| is_same(session, joined))
@@ -141,7 +141,7 @@ impl TaskRecovery {
             });
             adopted.push((position..position + 1, TaskEntry { agent: joined.id, ..entry }));
         }
-        let is_canceled = records.jobs.get(&id).is_some_and(|job| job.decided.standing.is_canceled);
+        let is_canceled = records.jobs.get(&id).is_some_and(|job| job.decided.job_state.is_canceled);
         // A kill doesn't name an attempt, so it must spare an index of which another attempt was adopted.
         superseded.retain(|&index| {
             records.jobs.get(&id).and_then(|job| job.positions.of(index)).is_none_or(|at| !seen.contains(&at))
@@ -220,7 +220,7 @@ fn settle(
     cx: &mut JobContext<'_>,
 ) {
     let (Some(job), Some(loader)) = (records.jobs.get(&id), loaders.all.get_mut(&id)) else { return };
-    let (policy, mut waiting, mut lost) = (job.decided.standing.policy(), Vec::new(), Vec::new());
+    let (policy, mut waiting, mut lost) = (job.decided.job_state.policy(), Vec::new(), Vec::new());
     // If the job's template couldn't be read, nothing was adopted, and the agent was told to kill the tasks.
     let is_lost = outcome == SessionOutcome::Lost || loader.claim.is_none();
     for (run, entry) in job

@@ -94,10 +94,10 @@ impl MasterShard {
         io: &mut Io,
     ) -> Result<(), LinkError> {
         if let ControlRequest::Job(JobRequest::AskJob(ask)) = &mut request
-            && ask.patience_us > 0
+            && ask.wait_us > 0
             && !io.has_room_for(conn, ConnectionPurpose::Waiting)
         {
-            ask.patience_us = 0;
+            ask.wait_us = 0;
             self.to_close.push(conn);
         }
         let Some(control) = &mut self.control else {

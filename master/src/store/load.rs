@@ -13,7 +13,7 @@ use crate::auth::User;
 
 pub(crate) struct LoadedJob {
     pub description: JobDescription,
-    pub standing: StoredJobState,
+    pub job_state: StoredJobState,
     pub pages: Vec<(u64, Vec<TaskStateRun>)>,
 }
 
@@ -27,7 +27,7 @@ pub(crate) struct LoadedService {
 pub(crate) struct LoadedState {
     pub services: BTreeMap<JobId, LoadedService>,
     pub last_job: u64,
-    pub stays: BTreeMap<AgentId, StoredAgent>,
+    pub agent_sessions: BTreeMap<AgentId, StoredAgent>,
     pub drained: BTreeSet<String>,
     pub users: Vec<User>,
     pub jobs: BTreeMap<JobId, LoadedJob>,
@@ -62,7 +62,10 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<LoadedState, Sto
     store.commit(&[RowKind::Format.put(&[], &FORMAT), RowKind::Epoch.put(&[], &epoch)])?;
     let mut loaded = LoadedState {
         last_job: all::<u64, 0>(store, RowKind::LastJob)?.pop().map_or(0, |(_, last)| last),
-        stays: all(store, RowKind::Stay)?.into_iter().map(|([agent], stay)| (AgentId(agent), stay)).collect(),
+        agent_sessions: all(store, RowKind::Stay)?
+            .into_iter()
+            .map(|([agent], stay)| (AgentId(agent), stay))
+            .collect(),
         users: users(store)?,
         drained: all::<_, 1>(store, RowKind::Drained)?.into_iter().map(|(_, name)| name).collect(),
         segment_uses: all(store, RowKind::Segment)?
@@ -75,8 +78,8 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<LoadedState, Sto
     RowKind::Job.scan(store, &[], &[], |[job], part| {
         match (part, described.take()) {
             (JobRow::Description(description), None) => described = Some((job, description)),
-            (JobRow::Standing(standing), Some((same, description))) if same == job => {
-                loaded.jobs.insert(JobId(job), LoadedJob { description, standing, pages: Vec::new() });
+            (JobRow::Standing(job_state), Some((same, description))) if same == job => {
+                loaded.jobs.insert(JobId(job), LoadedJob { description, job_state, pages: Vec::new() });
             }
             (JobRow::Template(_), None) => {}
             _ => incomplete = Some(job),

@@ -32,17 +32,17 @@ pub struct StoreError {
     cause: String,
     pub(crate) cure: &'static str,
     /// Whether the store is only unreachable for now, so that no job may fail because of it.
-    pub(crate) is_passing: bool,
+    pub(crate) is_transient: bool,
 }
 
 impl StoreError {
     /// An error of the disk.
     pub fn new(cause: String) -> Self {
-        Self { cause, cure: "make room on the master's disk, or mend it", is_passing: false }
+        Self { cause, cure: "make room on the master's disk, or mend it", is_transient: false }
     }
 
     pub(crate) fn transient(cause: String, cure: &'static str) -> Self {
-        Self { cause, cure, is_passing: true }
+        Self { cause, cure, is_transient: true }
     }
 
     pub(crate) fn with_hint(self, cure: &'static str) -> Self {
@@ -111,32 +111,3 @@ pub trait SegmentStore: Send {
     /// Deletes a segment, if it can.
     fn remove(&mut self, segment: u64);
 }
-
-// TEMPORARY
-#[deprecated(note = "use StoreChange")]
-#[allow(dead_code, missing_docs)]
-pub type Change = StoreChange;
-#[deprecated(note = "use TxnLimits")]
-#[allow(dead_code, missing_docs)]
-pub type Limits = TxnLimits;
-#[deprecated(note = "use KeyPage")]
-#[allow(dead_code, missing_docs)]
-pub type Page = KeyPage;
-
-// TEMPORARY
-#[deprecated(note = "use StoreOp")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Work = StoreOp;
-#[deprecated(note = "use StoreReply")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Reply = StoreReply;
-#[deprecated(note = "use StoreWrite")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Write = StoreWrite;
-#[deprecated(note = "use StoreRead")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Read = StoreRead;
-#[deprecated(note = "use LoadedState")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Loaded = LoadedState;
-pub use StoreRequest as Order;

@@ -4,14 +4,14 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use kaon_dispatch::Request;
-use kaon_master::Rig;
+use kaon_dispatch::AllocatorRequest;
+use kaon_master::AllocatorBench;
 use kaon_schema::message::{Freed, Resize};
 use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Resources};
 use kaon_stats::Samples;
 
 use crate::Settings;
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 const USERS: usize = 1000;
 const AGENT: Resources = size(32, 128);
@@ -57,17 +57,17 @@ const SCENES: [Scene; 4] = [
     },
 ];
 
-enum Event {
+enum AllocationEvent {
     Opened(ClaimId, usize, Resources, u32),
     Closed(ClaimId),
-    Request(ClaimId, Request),
+    Request(ClaimId, AllocatorRequest),
     Freed(AgentId, Freed),
 }
 
 /// Agents that free recalled slots at once, and holders that fill new ones at once.
 struct Model {
-    rig: Rig,
-    events: VecDeque<Event>,
+    rig: AllocatorBench,
+    events: VecDeque<AllocationEvent>,
     leases: HashMap<LeaseId, (ClaimId, u32)>,
     /// Some of these have ended.
     granted: Vec<LeaseId>,
@@ -80,7 +80,7 @@ impl Model {
     fn new(agents: usize, scene: &Scene) -> Result<Self> {
         let (events, leases, granted, next_claim, times) = Default::default();
         let (rig, random) =
-            (Rig::new(std::iter::repeat_n(AGENT, agents), USERS), fastrand::Rng::with_seed(1));
+            (AllocatorBench::new(std::iter::repeat_n(AGENT, agents), USERS), fastrand::Rng::with_seed(1));
         let mut model = Self { rig, events, leases, granted, next_claim, random, times };
         for user in 0..USERS {
             model.open(user, scene.slots[user % scene.slots.len()], scene.wanted * agents as u32 / 100);
@@ -94,7 +94,7 @@ impl Model {
 
     fn open(&mut self, user: usize, slot: Resources, wanted: u32) -> ClaimId {
         self.next_claim += 1;
-        self.events.push_back(Event::Opened(ClaimId(self.next_claim), user, slot, wanted));
+        self.events.push_back(AllocationEvent::Opened(ClaimId(self.next_claim), user, slot, wanted));
         ClaimId(self.next_claim)
     }
 
@@ -102,7 +102,7 @@ impl Model {
         let user = self.random.usize(..USERS);
         let claim = self.open(user, size(1, 2), 1);
         self.settle();
-        self.events.push_back(Event::Closed(claim));
+        self.events.push_back(AllocationEvent::Closed(claim));
         self.settle();
     }
 
@@ -111,8 +111,8 @@ impl Model {
             let at = self.random.usize(..self.granted.len());
             match self.leases.get(&self.granted[at]) {
                 Some(&(claim, slots)) => {
-                    let request = Request::Release { lease: self.granted[at], keep: slots - 1 };
-                    self.events.push_back(Event::Request(claim, request));
+                    let request = AllocatorRequest::Release { lease: self.granted[at], keep: slots - 1 };
+                    self.events.push_back(AllocationEvent::Request(claim, request));
                 }
                 None => _ = self.granted.swap_remove(at),
             }
@@ -131,13 +131,13 @@ impl Model {
         let started = Instant::now();
         for event in self.events.drain(..most_events.min(self.events.len())) {
             match event {
-                Event::Opened(claim, user, slot, slots) => {
+                AllocationEvent::Opened(claim, user, slot, slots) => {
                     self.rig.open(claim, user, slot);
-                    self.rig.on_request(claim, Request::Demand { slots, avoid: Vec::new() });
+                    self.rig.on_request(claim, AllocatorRequest::Demand { slots, avoid: Vec::new() });
                 }
-                Event::Closed(claim) => self.rig.close(claim),
-                Event::Request(claim, request) => self.rig.on_request(claim, request),
-                Event::Freed(agent, freed) => self.rig.on_freed(agent, &freed),
+                AllocationEvent::Closed(claim) => self.rig.close(claim),
+                AllocationEvent::Request(claim, request) => self.rig.on_request(claim, request),
+                AllocationEvent::Freed(agent, freed) => self.rig.on_freed(agent, &freed),
             }
         }
         let orders = self.rig.pass();
@@ -150,13 +150,13 @@ impl Model {
             if slots == 0 { self.leases.remove(&lease) } else { self.leases.insert(lease, (claim, slots)) };
         self.granted.extend(old.is_none().then_some(lease));
         self.events.push_back(match old.map_or(0, |(_, slots)| slots).checked_sub(slots) {
-            Some(slots) => Event::Freed(agent, Freed { lease, slots }),
-            None => Event::Request(claim, Request::Filled(lease)),
+            Some(slots) => AllocationEvent::Freed(agent, Freed { lease, slots }),
+            None => AllocationEvent::Request(claim, AllocatorRequest::Filled(lease)),
         });
     }
 }
 
-pub fn decisions(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn decisions(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     for scene in &SCENES {
         let mut models = [Model::new(100, scene)?, Model::new(10_000, scene)?];
         let [mut all, mut tails] = <[[Samples; 2]; 2]>::default();

@@ -5,13 +5,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use kaon_stats::Samples;
-use kaon_stats::Summary;
+use kaon_stats::SeriesSummary;
 use kaon_testbed::{Cluster, Process, children_of, wait_until};
 use serde_json::Value;
 
 use crate::Settings;
 use crate::measure::{Subject, interleave};
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 /// The argument that makes this program the cpu-bound command. A number of steps follows it.
 pub const SPINNER: &str = "spin";
@@ -26,7 +26,7 @@ pub fn spin() -> Result<()> {
     Ok(())
 }
 
-pub fn all(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn all(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let mut cluster = Cluster::start(&settings.kaon, &[]);
     cluster.add_agent("a", &[]);
     let spinner = Spinner::calibrate(&cluster)?;
@@ -50,7 +50,7 @@ pub fn all(settings: &Settings, report: &mut Report) -> Result<()> {
     flooded(&cluster, &spinner.taking(20.0), settings.rounds.min(MOST_FLOODED_ROUNDS), report)
 }
 
-fn verdicts(cluster: &Cluster, spinner: &Spinner, report: &mut Report) -> Result<()> {
+fn verdicts(cluster: &Cluster, spinner: &Spinner, report: &mut BenchmarkReport) -> Result<()> {
     let count = |trials: usize, flags: &str, commands: [&str; 2], verdicts: &[&str]| -> Result<f64> {
         let mut count = 0;
         for _ in 0..trials {
@@ -78,7 +78,7 @@ fn verdicts(cluster: &Cluster, spinner: &Spinner, report: &mut Report) -> Result
     Ok(())
 }
 
-fn flooded(cluster: &Cluster, command: &str, rounds: usize, report: &mut Report) -> Result<()> {
+fn flooded(cluster: &Cluster, command: &str, rounds: usize, report: &mut BenchmarkReport) -> Result<()> {
     let mut flood = Process::spawn(&mut cluster.kaon(&[
         "run",
         "--count",
@@ -96,7 +96,7 @@ fn flooded(cluster: &Cluster, command: &str, rounds: usize, report: &mut Report)
             0 => times(&kaon(cluster, "-w 3 -r 40", &[command])?[0])?,
             _ => hyperfine("-w 3 -r 40", command)?,
         };
-        let summary = Summary::of(&times);
+        let summary = SeriesSummary::of(&times);
         let spread = (summary.percentile(75.0) - summary.percentile(25.0)) / summary.median();
         spreads[at].add_round(vec![(spread * 1e6).max(1.0) as u64]);
         all[at].add_round(times);
@@ -125,8 +125,10 @@ impl Spinner {
         let path = std::env::current_exe()?.display().to_string();
         let program = format!("'{}' {SPINNER}", path.replace('\'', r"'\''"));
         let results = kaon(cluster, "-w 3 -r 30", &[&format!("{program} 0"), &format!("{program} {STEPS}")])?;
-        let (start_ns, whole_ns) =
-            (Summary::of(&times(&results[0])?).median(), Summary::of(&times(&results[1])?).median());
+        let (start_ns, whole_ns) = (
+            SeriesSummary::of(&times(&results[0])?).median(),
+            SeriesSummary::of(&times(&results[1])?).median(),
+        );
         Ok(Self { program, start_ns, step_ns: (whole_ns - start_ns) / STEPS })
     }
 

@@ -12,7 +12,7 @@ use crate::Settings;
 use crate::chain::Chain;
 use crate::measure::{Subject, interleave, time};
 use crate::peers::Peer;
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 /// The argument that makes this program an executor, which answers each call with its input.
 pub const EXECUTOR: &str = "--executor";
@@ -52,12 +52,12 @@ pub fn pipeline(pool: &Pool, count: u64) -> Result<()> {
     Ok(out.into_iter().try_for_each(|call| call.wait().map(drop))?)
 }
 
-pub fn all(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn all(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     rust(settings, report)?;
     python(settings, report)
 }
 
-fn rust(settings: &Settings, report: &mut Report) -> Result<()> {
+fn rust(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let (local, remote) = (pool(settings, true)?, pool(settings, false)?);
     let (unix, tcp) = (Chain::over_unix()?, Chain::over_tcp()?);
     let subjects = vec![
@@ -109,7 +109,7 @@ const RATIOS: [(&str, &str, Bound); 6] = [
     ("array", "pool", Bound::AtMost(1.0)),
 ];
 
-fn python(settings: &Settings, report: &mut Report) -> Result<()> {
+fn python(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let Some(kaon) = Peer::kaon(&settings.python, &mut report.notes) else { return Ok(()) };
     let peers = super::peers(settings, report).into_iter().filter(Peer::takes_calls);
     let contenders: Vec<_> = [kaon].into_iter().chain(peers).collect();

@@ -21,7 +21,7 @@ use super::latency::bare_spawns;
 use crate::floor::Floor;
 use crate::measure::{Subject, fastest, interleave, run_job, time};
 use crate::peers::find_program;
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 use crate::{Settings, crowd};
 
 const IMAGE: &str = "127.0.0.1:1/perf";
@@ -127,7 +127,10 @@ fn one_container_with(client: &mut Client, volumes: Vec<Volume>) -> Result<()> {
 }
 
 /// Runs a benchmark on a crowded host, if this one can run containers.
-fn crowded(report: &mut Report, benchmark: impl FnOnce(&mut Report) -> Result<()> + Send) -> Result<()> {
+fn crowded(
+    report: &mut BenchmarkReport,
+    benchmark: impl FnOnce(&mut BenchmarkReport) -> Result<()> + Send,
+) -> Result<()> {
     if rustix::fs::access("/sys/fs/cgroup", rustix::fs::Access::WRITE_OK).is_err() {
         report.notes.push("skipped: it needs root".into());
         return Ok(());
@@ -164,7 +167,7 @@ fn runc(bundle: &Path) -> Result<Command> {
     Ok(runc)
 }
 
-pub fn single(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn single(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     crowded(report, |report| {
         let (yard, floor, bundle) = (Yard::new(settings)?, Floor::new(TRUE)?, tempfile::tempdir()?);
         let mut client = yard.cluster.client();
@@ -200,7 +203,7 @@ pub fn single(settings: &Settings, report: &mut Report) -> Result<()> {
 }
 
 /// One start says little, so the 100th stands for the ten up to it, and so does the 1,000th.
-pub fn density(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn density(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     crowded(report, |report| {
         let mut places = [("1st to 10th", 10), ("91st to 100th", 100), ("991st to 1,000th", MOST)]
             .map(|it| (it, Samples::default()));
@@ -225,7 +228,7 @@ pub fn density(settings: &Settings, report: &mut Report) -> Result<()> {
     })
 }
 
-pub fn scrape(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn scrape(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     crowded(report, |report| {
         let mut yard = Yard::new(settings)?;
         let (own_before, host_before) = (yard.resident_bytes(), available_bytes()?);
@@ -275,7 +278,7 @@ pub fn scrape(settings: &Settings, report: &mut Report) -> Result<()> {
     })
 }
 
-fn time_scrapes(settings: &Settings, yard: &Yard, most_ns: f64, report: &mut Report) -> Result<()> {
+fn time_scrapes(settings: &Settings, yard: &Yard, most_ns: f64, report: &mut BenchmarkReport) -> Result<()> {
     let mut scraper = yard.cluster.scraper("a");
     let (count, bytes) = (yard.residents.len(), crowd::scrape(&mut scraper)?);
     let (mut scrapers, mut times) = ([scraper, bare_server(bytes / 2)?], [Vec::new(), Vec::new()]);
@@ -309,7 +312,7 @@ fn bare_server(bytes: usize) -> Result<Scraper> {
     Ok(scraper)
 }
 
-fn launch_under_scrapes(settings: &Settings, yard: &Yard, report: &mut Report) -> Result<()> {
+fn launch_under_scrapes(settings: &Settings, yard: &Yard, report: &mut BenchmarkReport) -> Result<()> {
     let found = crowd::polled(yard.cluster.scraper("a"), |switch| {
         let subject = |(label, is_on)| {
             let mut client = yard.cluster.client();

@@ -14,7 +14,7 @@ use kaon_testbed::{Cluster, status_bytes, wait_until};
 use super::TRUE;
 use crate::Settings;
 use crate::measure::{Subject, interleave, time, time_command};
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 const MILLION: u64 = 1_000_000;
 /// The light ones whose tasks are reconciled.
@@ -44,7 +44,11 @@ pub(super) fn with_heartbeats<T>(cluster: &Cluster, work: impl FnOnce() -> T) ->
     })
 }
 
-pub(super) fn judge_heartbeats(cluster: &Cluster, beats: &Samples, report: &mut Report) -> Result<()> {
+pub(super) fn judge_heartbeats(
+    cluster: &Cluster,
+    beats: &Samples,
+    report: &mut BenchmarkReport,
+) -> Result<()> {
     report.row("a heartbeat meanwhile", Unit::Nanoseconds, beats);
     report.target(
         "the latest heartbeat",
@@ -58,7 +62,7 @@ pub(super) fn judge_heartbeats(cluster: &Cluster, beats: &Samples, report: &mut 
     Ok(())
 }
 
-pub fn reconcile(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn reconcile(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let mut medians = Vec::new();
     for (count, labels) in [
         (100_000, ["explicit, 100,000", "implicit, 100,000"]),
@@ -107,7 +111,7 @@ pub fn reconcile(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub fn submit(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn submit(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let mut cluster = Cluster::start(&settings.kaon, &[]);
     cluster.add_agent("a", &["--cpus", "12"]);
     let flood = |verb| cluster.kaon(&[verb, "--count", "10000", "--", TRUE[0]]);
@@ -136,7 +140,7 @@ pub fn submit(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub fn restart(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn restart(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let mut cluster = Cluster::start(&settings.kaon, &["--shards", "1"]);
     cluster.add_light_agents(8, 16);
     let (mut jobs, mut too_large) = (cluster.client().jobs()?, counted(TRUE, 0));
@@ -167,7 +171,7 @@ pub fn restart(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub fn flat(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn flat(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let cluster = Cluster::start(&settings.kaon, &["--shards", "1"]);
     cluster.add_light_agents(8, 16);
     let (mut jobs, mut sizes, mut rates) = (cluster.client().jobs()?, Vec::new(), Samples::default());

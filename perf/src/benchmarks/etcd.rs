@@ -12,12 +12,12 @@ use super::TRUE;
 use super::detached::{counted, run_to_end};
 use crate::Settings;
 use crate::measure::{Subject, interleave, time};
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 /// The default of `--etcd-lease`.
 const LEASE_NS: f64 = 5e9;
 
-fn lacks_etcd(report: &mut Report) -> bool {
+fn lacks_etcd(report: &mut BenchmarkReport) -> bool {
     let lacks = Command::new("etcd").arg("--version").output().is_err();
     report.notes.extend(lacks.then(|| "skipped: it needs etcd on the PATH".into()));
     lacks
@@ -34,7 +34,7 @@ fn elected(settings: &Settings, etcd: &Etcd) -> Cluster {
 }
 
 /// Each turn has daemons of its own, since even idle members and standbys would slow the other subjects.
-pub fn flood(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn flood(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     if lacks_etcd(report) {
         return Ok(());
     }
@@ -57,7 +57,7 @@ pub fn flood(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub fn failover(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn failover(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     if lacks_etcd(report) {
         return Ok(());
     }

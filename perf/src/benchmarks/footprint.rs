@@ -11,11 +11,11 @@ use kaon_testbed::{Cluster, Process, children_of, status_bytes};
 use super::TRUE;
 use crate::Settings;
 use crate::measure::{cpu_ns, run_job};
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 const MIB: f64 = (1 << 20) as f64;
 
-pub fn memory(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn memory(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     const COUNT: u64 = 10_000_000;
     let cluster = Cluster::start(&settings.kaon, &["--shards", "1"]);
     let mut peak = |what: &str, pid: u32| -> Result<()> {
@@ -42,7 +42,7 @@ pub fn memory(settings: &Settings, report: &mut Report) -> Result<()> {
     peak("master, lines on stdin", cluster.master.pid())
 }
 
-pub fn idle(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn idle(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     const WATCHED: Duration = Duration::from_secs(20);
     let mut cluster = Cluster::start(&settings.kaon, &[]);
     cluster.add_agent("a", &[]);

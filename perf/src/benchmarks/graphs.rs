@@ -12,7 +12,7 @@ use crate::Settings;
 use crate::chain::Chain;
 use crate::floor::Floor;
 use crate::measure::{Subject, interleave, time};
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 const LINKS: u64 = 1000;
 
@@ -28,7 +28,7 @@ fn chain_of(tasks_each: u64) -> Result<Graph> {
     Ok(Graph::new((0..LINKS).map(step).collect())?)
 }
 
-pub fn chain(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn chain(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let mut cluster = Cluster::start(&settings.kaon, &[]);
     cluster.stay_local();
     cluster.add_agent("a", &[]);
@@ -57,7 +57,7 @@ pub fn chain(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub fn waiting(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn waiting(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     const TASKS: u64 = 1_000_000;
     let cluster = Cluster::start(&settings.kaon, &[]);
     let resident = || status_bytes(cluster.master.pid(), "VmRSS").context("the master has gone");

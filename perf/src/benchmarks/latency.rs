@@ -11,7 +11,7 @@ use super::TRUE;
 use crate::Settings;
 use crate::floor::Floor;
 use crate::measure::{Subject, fastest, interleave, run_job, time_command};
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 pub(super) const REPEATS: usize = 200;
 
@@ -27,7 +27,7 @@ fn one_task(client: &mut Client) -> Result<()> {
     Ok(())
 }
 
-pub fn single(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn single(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let [mut local, mut remote] = [(); 2].map(|()| Cluster::start(&settings.kaon, &[]));
     local.stay_local();
     local.add_agent("a", &[]);
@@ -51,7 +51,7 @@ pub fn single(settings: &Settings, report: &mut Report) -> Result<()> {
 }
 
 /// The gap runs from the launcher's waking to a task's end. The cycle, from spawn to spawn, hides nothing.
-pub fn refill(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn refill(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let mut cluster = Cluster::start(&settings.kaon, &[]);
     cluster.add_agent("a", &["--cpus", "1"]);
     let (floor, mut client, mut gaps) = (Floor::new(TRUE)?, cluster.client(), Samples::default());
@@ -76,7 +76,7 @@ pub fn refill(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub fn cold(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn cold(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let repeat = |mut command: Command| {
         move || {
             (0..10)

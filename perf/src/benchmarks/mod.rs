@@ -27,12 +27,12 @@ pub use self::mesos::guests;
 pub use self::revocable::{SERVER, serve};
 use crate::Settings;
 use crate::peers::Peer;
-use crate::report::Report;
+use crate::report::BenchmarkReport;
 
 pub struct Benchmark {
     pub name: &'static str,
     pub about: &'static str,
-    pub run: fn(&Settings, &mut Report) -> Result<()>,
+    pub run: fn(&Settings, &mut BenchmarkReport) -> Result<()>,
 }
 
 pub const ALL: &[Benchmark] = &[
@@ -204,6 +204,6 @@ pub const ALL: &[Benchmark] = &[
 
 const TRUE: &[&str] = &["/bin/true"];
 
-fn peers(settings: &Settings, report: &mut Report) -> Vec<Peer> {
+fn peers(settings: &Settings, report: &mut BenchmarkReport) -> Vec<Peer> {
     if settings.no_peers { Vec::new() } else { Peer::installed(&settings.python, &mut report.notes) }
 }

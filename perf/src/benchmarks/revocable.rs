@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::Settings;
 use crate::measure::time;
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 /// The argument that makes this program the service.
 pub const SERVER: &str = "server";
@@ -36,7 +36,7 @@ pub fn serve() -> Result<()> {
     Ok(())
 }
 
-pub fn tail(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn tail(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let mut cluster = Cluster::start(&settings.kaon, &[]);
     cluster.add_agent("a", &[]);
     let agent = cluster.client().agents()?.remove(0);

@@ -13,7 +13,7 @@ use super::detached::counted;
 use crate::Settings;
 use crate::echo_server::{self, HEARTBEAT};
 use crate::measure::cpu_ns;
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 const AGENTS: usize = 10_000;
 
@@ -56,7 +56,7 @@ fn submit_sleepers(cluster: &Cluster, count: u64) -> Result<JobId> {
     Ok(job)
 }
 
-pub fn agents(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn agents(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let cluster = start(settings);
     let empty = resident(&cluster)?;
     let fleet = join(&cluster, 16)?;
@@ -88,7 +88,7 @@ pub fn agents(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub fn reconnect(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn reconnect(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     const CPUS: u32 = 16;
     const TASKS: u64 = AGENTS as u64 * CPUS as u64;
     let mut cluster = start(settings);
@@ -115,7 +115,7 @@ pub fn reconnect(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub fn running(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn running(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     const TASKS: u64 = 1_000_000;
     for verb in ["submit", "run"] {
         let cluster = start(settings);
@@ -135,7 +135,7 @@ pub fn running(settings: &Settings, report: &mut Report) -> Result<()> {
 }
 
 /// Jobs that wait together take turns at each agent that joins, so a lease has only a slot or two.
-pub fn leases(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn leases(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     const CPUS: u32 = 16;
     let mut costs = Vec::new();
     for jobs in [0, CPUS] {

@@ -7,7 +7,7 @@ use kaon_stats::Samples;
 
 use crate::Settings;
 use crate::peers::Peer;
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 const WORKERS: usize = 2;
 
@@ -18,7 +18,7 @@ const BESIDE_THE_POOL: [(&str, &str, Unit, Bound); 3] = [
     ("eigh", "8 × NumPy's eigh", Unit::Nanoseconds, Bound::AtMost(1.0)),
 ];
 
-pub fn all(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn all(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let Some(kaon) = Peer::kaon(&settings.python, &mut report.notes) else { return Ok(()) };
     let pool = Peer::installed(&settings.python, &mut Vec::new()).into_iter().find(|peer| peer.key == "pool");
     let contenders = [kaon, pool.context("Python has no ProcessPoolExecutor")?];

@@ -12,7 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::TRUE;
 use crate::Settings;
 use crate::measure::run_job;
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 const SHORT: &[&str] = &["sleep", "0.001"];
 const REPEATS: usize = 50;
@@ -83,7 +83,7 @@ fn time_start(client: &mut Client) -> Result<u64> {
     spawned_ns.checked_sub(submitted.as_nanos() as u64).context("the agent has another clock")
 }
 
-pub fn latecomer(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn latecomer(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     for shape @ (agents, cpus) in [(1, 2), (3, 4)] {
         let (_cluster, [first, second]) = start(settings, shape, [1, 1]);
         let (mut client, mut starts) = (second.client(), Samples::default());
@@ -105,7 +105,7 @@ pub fn latecomer(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub fn weights(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn weights(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     for shape @ (agents, cpus) in [(1, 4), (3, 4), (1, 2), (3, 2)] {
         let (_cluster, [light, heavy]) = start(settings, shape, [1, 3]);
         let (mut shares, mut sums) = (Samples::default(), [0, 0]);

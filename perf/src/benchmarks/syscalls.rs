@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 use super::TRUE;
 use crate::Settings;
 use crate::measure::run_job;
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 const TASKS: u64 = 2000;
 /// Connecting, looking up a name, and asking the kernel for the time.
@@ -20,7 +20,7 @@ const UNWANTED: [&str; 6] = ["connect", "socket", LOOKUP, "clock_gettime", "gett
 /// A lookup that dials nobody reads /etc. The collector's cgroup files are no lookups.
 const LOOKUP: &str = "opens in /etc";
 
-pub fn count(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn count(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     if crate::peers::find_program("strace").is_none() {
         report.notes.push("strace is not installed".into());
         return Ok(());
@@ -66,7 +66,7 @@ pub fn count(settings: &Settings, report: &mut Report) -> Result<()> {
 }
 
 /// Notes the calls for each task, and says how many are unwanted.
-fn note(whose: &str, calls: &[(String, u64)], report: &mut Report) -> u64 {
+fn note(whose: &str, calls: &[(String, u64)], report: &mut BenchmarkReport) -> u64 {
     let per_task = |count: u64| count as f64 / TASKS as f64;
     let common = calls.iter().filter(|(_, count)| *count >= TASKS / 100);
     let common: Vec<_> = common.map(|(call, count)| format!("{call} {:.2}", per_task(*count))).collect();

@@ -8,7 +8,7 @@ use tempfile::NamedTempFile;
 
 use crate::Settings;
 use crate::measure::{Subject, interleave, time};
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 fn table(rows: u64) -> Result<NamedTempFile> {
     let mut file = BufWriter::new(NamedTempFile::new()?);
@@ -19,7 +19,7 @@ fn table(rows: u64) -> Result<NamedTempFile> {
     Ok(file.into_inner().map_err(|error| error.into_error())?)
 }
 
-pub fn submit(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn submit(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let (small, large) = (table(100_000)?, table(1_000_000)?);
     // Each has a new master with no agent, so that no earlier job is stored or runs meanwhile.
     let acknowledge = |table: &NamedTempFile| {

@@ -11,7 +11,7 @@ use super::TRUE;
 use super::detached::counted;
 use crate::floor::Floor;
 use crate::measure::{Subject, cpu_ns, fastest, interleave, run_job, time, time_command};
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 use crate::{Settings, peers};
 
 const SLOTS: usize = 12;
@@ -55,7 +55,7 @@ fn contenders<'a>(
     subjects
 }
 
-pub fn echo(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn echo(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let mut cluster = Cluster::start(&settings.kaon, &[]);
     ["a", "b", "c"].into_iter().for_each(|name| cluster.add_agent(name, &["--cpus", "4"]));
     let (floor, peers) = (Floor::new(ECHO)?, super::peers(settings, report));
@@ -79,7 +79,7 @@ pub fn echo(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub fn flood(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn flood(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let (floor, mut kaon) = (Floor::new(TRUE)?, Command::new(&settings.kaon));
     kaon.args(["run", "--local", "-j", &SLOTS.to_string()]);
     let found =
@@ -93,7 +93,7 @@ pub fn flood(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub fn scheduling(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn scheduling(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     const COUNT: u64 = 1_000_000;
     let mut contenders = Vec::new();
     for (label, shards, jobs) in

@@ -10,7 +10,7 @@ use super::EXECUTOR;
 use super::calls::{one_call, pipeline};
 use crate::Settings;
 use crate::measure::{Subject, interleave, run_job, time};
-use crate::report::{Bound, Report};
+use crate::report::{BenchmarkReport, Bound};
 
 #[derive(Clone, Copy)]
 struct Variant<'a> {
@@ -37,18 +37,18 @@ impl<'a> Variant<'a> {
     }
 }
 
-pub fn tracing(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn tracing(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let untraced = Variant { is_traced: false, ..Variant::default("untraced", settings) };
     compare([Variant::default("traced", settings), untraced], [1.03, 1.03], settings, report)
 }
 
-pub fn epoll(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn epoll(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let epoll = Variant { env: &["KAON_IO=epoll"], ..Variant::default("epoll", settings) };
     let uring = Variant { env: &["KAON_IO=uring"], ..Variant::default("io_uring", settings) };
     compare([epoll, uring], [1.1, 1.5], settings, report)
 }
 
-pub fn change(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn change(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let Some(kaon) = &settings.before else {
         report.notes.push("skipped: it needs --before".into());
         return Ok(());
@@ -62,7 +62,7 @@ fn compare(
     variants: [Variant<'_>; 2],
     bounds: [f64; 2],
     settings: &Settings,
-    report: &mut Report,
+    report: &mut BenchmarkReport,
 ) -> Result<()> {
     let mut judge = |what: &str, rounds, bound, subjects: [Subject<'_>; 2]| -> Result<()> {
         let found = interleave(rounds, subjects.into(), report)?;

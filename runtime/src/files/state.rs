@@ -101,10 +101,6 @@ pub struct TomlEntry {
     pub value: toml::Value,
 }
 
-/// TEMPORARY
-#[deprecated(note = "use TomlEntry")]
-pub type Entry = TomlEntry;
-
 /// Reads the top-level keys of a TOML file, in the order in which they are written.
 pub fn read_entries(path: &Path) -> Result<Vec<TomlEntry>, FileError> {
     let text = read_text(path)?;

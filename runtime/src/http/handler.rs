@@ -75,38 +75,6 @@ impl HttpHandler {
     }
 }
 
-// TEMPORARY, down to the end of `impl Visits`.
-type Visit = (Request<Bytes>, mpsc::SyncSender<Response<Bytes>>);
-
-/// TEMPORARY
-#[derive(Clone)]
-pub struct Visits(Arc<std::sync::Mutex<mpsc::Receiver<Visit>>>);
-
-impl HttpHandler {
-    /// TEMPORARY
-    #[deprecated(note = "use HttpHandler::default and HttpHandler::start")]
-    pub fn new() -> (Self, Visits) {
-        let (handler, (sender, receiver)) = (Self::default(), mpsc::sync_channel(0));
-        handler.start(move |request| {
-            let (reply, response) = mpsc::sync_channel(1);
-            let _ = sender.send((request.clone(), reply));
-            response.recv().unwrap_or_default()
-        });
-        (handler, Visits(Arc::new(receiver.into())))
-    }
-}
-
-impl Visits {
-    /// TEMPORARY
-    #[deprecated(note = "use HttpHandler::start")]
-    pub fn serve(&self, mut answer: impl FnMut(&Request<Bytes>) -> Response<Bytes>) {
-        let next = || self.0.lock().ok()?.recv().ok();
-        while let Some((request, reply)) = next() {
-            let _ = reply.try_send(answer(&request));
-        }
-    }
-}
-
 fn refusal(status: StatusCode, why: String) -> Response<Bytes> {
     let response = Response::builder().status(status).header(CONTENT_TYPE, "text/plain");
     response.body(why.into()).expect("its headers are valid")

@@ -17,7 +17,3 @@ pub use {
     routes::{HttpRoutes, token_in},
     server::{HttpConnection, HttpListener},
 };
-
-// TEMPORARY
-#[cfg(feature = "shards")]
-pub use handler::{BearerToken as Bearer, HttpHandler as Handler, Visits};

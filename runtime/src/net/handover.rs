@@ -21,10 +21,6 @@ pub struct DescriptorOffer {
     handover: Handover,
 }
 
-/// TEMPORARY
-#[deprecated(note = "use DescriptorOffer")]
-pub type Offer = DescriptorOffer;
-
 /// A launcher that has shown the secret.
 pub struct DescriptorRequest(SocketAddrAny);
 

@@ -124,12 +124,6 @@ impl LeaderDiscovery {
         Ok(link)
     }
 
-    /// TEMPORARY
-    #[deprecated(note = "use set_credentials")]
-    pub fn show(&self, certificate: &str, token: &str) {
-        self.set_credentials(certificate, token);
-    }
-
     /// Sets the certificate and token that watchers use. What was learnt of another cluster is dropped.
     pub fn set_credentials(&self, certificate: &str, token: &str) {
         let mut state = self.state();

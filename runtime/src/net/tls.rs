@@ -49,10 +49,6 @@ impl TlsIdentity {
     }
 }
 
-/// TEMPORARY
-#[deprecated(note = "use TlsIdentity")]
-pub type Identity = TlsIdentity;
-
 /// Unguessable bytes from the kernel.
 pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];

@@ -13,12 +13,6 @@ pub struct AdaptiveYield {
 }
 
 impl AdaptiveYield {
-    /// TEMPORARY
-    #[deprecated(note = "use yield_if_cheap")]
-    pub fn give_way(&mut self, now: Instant) -> bool {
-        self.yield_if_cheap(now)
-    }
-
     /// Lets whatever waits for this cpu go first. `now` may be a little behind. Returns whether that is cheap.
     pub fn yield_if_cheap(&mut self, now: Instant) -> bool {
         if self.paused_until.is_none_or(|until| until <= now) {

@@ -9,10 +9,6 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 /// The most shards in one daemon.
 pub const MAX_SHARDS: usize = 256;
 
-/// TEMPORARY
-#[deprecated(note = "use MAX_SHARDS")]
-pub const MOST_SHARDS: usize = MAX_SHARDS;
-
 /// Cpu numbers, written as `0-3,8`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CpuList(pub Vec<usize>);

@@ -136,12 +136,6 @@ impl<M> Sender<M> {
         self.flush_blocking();
     }
 
-    /// TEMPORARY
-    #[deprecated(note = "use wake")]
-    pub fn ring(&self) {
-        self.wake();
-    }
-
     /// Wakes the receiver, with or without mail.
     pub fn wake(&self) {
         if let Some(waker) = &self.waker {

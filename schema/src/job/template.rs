@@ -56,6 +56,8 @@ table! {
         attributes: Option<ProcessAttributes>,
         /// Without it, a task's stdin is empty.
         stdin: Option<Stdin>,
+        /// Whether a task's stderr is the same pipe as its stdout, which keeps the order between them.
+        merges_stderr: bool,
     }
 }
 

@@ -15,7 +15,7 @@ table! {
 }
 
 table! {
-    /// An agent asks to enter the cluster. `identity` tells its own earlier life from another agent of its name.
+    /// An agent asks to enter the cluster. `identity` tells a restart of this agent from another agent with the same name.
     Join, JoinArgs {
         name: String,
         identity: u64,
@@ -23,7 +23,7 @@ table! {
         resources: Resources,
         http: String,
         endpoint: Endpoint,
-        /// Whether this start of it has joined before, and so has [`Leftovers`](super::Leftovers).
+        /// Whether this process has joined before, and so has [`SurvivingTasks`](super::SurvivingTasks).
         has_past: bool,
         isolation: Option<Isolation>,
         /// As `KEY=VALUE`.
@@ -91,7 +91,7 @@ table! {
 }
 
 impl AgentInfo {
-    /// Whether anything runs there, or may.
+    /// Whether the agent runs work or can take some.
     pub fn is_busy(&self) -> bool {
         self.leases > 0 || self.leased != Resources::default()
     }
@@ -100,9 +100,9 @@ impl AgentInfo {
 table! {
     /// The agent wants no more work, and will leave when it has none. The master echoes it, and orders no more slots.
     Retire, RetireArgs {
-        /// To shard 0: it has none. That echoes it once the store has no task there any more.
+        /// To shard 0: the agent has no work left. The shard echoes this once the store has no task on that agent.
         is_last: bool,
-        /// It ends its tasks and services now, and waits for no recall.
+        /// The agent ends its tasks and services now, and waits for no recall.
         is_stopping: bool,
     }
 }

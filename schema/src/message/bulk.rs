@@ -5,8 +5,8 @@ use crate::pack::table;
 use crate::{ClaimId, Resources};
 
 table! {
-    /// Changes a bulk claim's lease on an agent, which has no slots, but any amount. Only what no task uses is taken away.
-    Allot, AllotArgs {
+    /// Changes a bulk lease, which holds any amount of resources and is not divided into slots. Only what no task uses is taken away.
+    ResizeBulk, ResizeBulkArgs {
         epoch: u32,
         incarnation: u64,
         claim: ClaimId,
@@ -18,7 +18,7 @@ table! {
 }
 
 table! {
-    /// Between an agent and the master's first shard: a part of a JSON list of notes about Mesos frameworks.
+    /// Between an agent and the master's first shard: a part of a message between their extensions, which the core doesn't read.
     Tunnel, TunnelArgs {
         bytes: Vec<u8>,
         last: bool,

@@ -5,7 +5,7 @@ use crate::pack::{choice, table};
 use crate::{JobId, LeaseId, Outcome, Report, Resources, Stream, TaskState};
 
 table! {
-    /// What one user's leases of earlier stays have on an agent, in one class.
+    /// What one user's leases of earlier sessions have on an agent, in one class.
     Holding, HoldingArgs {
         user: String,
         class: Class,
@@ -14,7 +14,7 @@ table! {
 }
 
 table! {
-    /// No lease of an agent's earlier stay is on these resources any more.
+    /// No lease of an agent's earlier session is on these resources any more.
     Vacant, VacantArgs {
         resources: Resources,
         /// Those that have changed. The first of a stay has all.
@@ -30,8 +30,8 @@ table! {
 }
 
 table! {
-    /// Durable tasks of an earlier stay, which run or whose reports are held.
-    Leftovers, LeftoversArgs {
+    /// Durable tasks of an earlier session, which run or whose reports are held.
+    SurvivingTasks, SurvivingTasksArgs {
         lease: LeaseId,
         job: JobId,
         tasks: Vec<Task>,
@@ -95,11 +95,11 @@ table! {
 
 table! {
     /// Asks for the [`JobInfo`] of an id, else of the caller's newest job of a name, else of the caller's newest.
-    /// The answer waits up to `patience_us` for the job to end, or for its version to be another than `version`.
+    /// The answer waits up to `wait_us` for the job to end, or for its version to be another than `version`.
     AskJob, AskJobArgs {
         job: JobId,
         name: String,
-        patience_us: u64,
+        wait_us as patience_us: u64,
         version: Option<u64>,
         /// With neither id nor name, asks for anyone's newest job.
         is_anyones: bool,

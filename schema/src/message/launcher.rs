@@ -38,11 +38,11 @@ table! {
     /// The launcher needs an account looked up, or a scratch folder made, before it can start a lease's tasks.
     WantTaskEnvironment, WantTaskEnvironmentArgs {
         account: Account,
-        /// With this, the job gets a scratch folder.
+        /// If it is set, the job gets a scratch folder with these files.
         bundle as parcel: Option<ImageBlob>,
         job: JobId,
         is_for_containers: bool,
-        /// It gets one with this too, which is kept for longer.
+        /// Whether the job gets a folder for sandboxes, which is kept for longer than a scratch folder.
         is_for_sandboxes: bool,
     }
 }
@@ -93,7 +93,7 @@ table! {
         outside: Option<u32>,
         /// Its first process, of which all its others are descendants.
         pid: u32,
-        /// Whom it was started as.
+        /// The uid that it was started with.
         uid: u32,
     }
 }
@@ -137,7 +137,7 @@ table! {
     Started, StartedArgs {
         lease: LeaseId,
         pid: u32,
-        /// Whom it runs as.
+        /// The uid that it runs with.
         uid: u32,
     }
 }

@@ -59,10 +59,10 @@ links! {
     AgentToHolder { Leased, Output, Reports, Returned, StreamCredit, LeaseEnd, Fetch, Piece }
 
     /// From a master's shard, beside what it says as a holder.
-    MasterToAgent { Joined, RevokeUser, Readers, Masters, Heartbeat, Resize, Allot, Retire, Stored, ReadLog, Tunnel }
+    MasterToAgent { Joined, RevokeUser, Readers, Masters, Heartbeat, Resize, ResizeBulk, Retire, Stored, ReadLog, Tunnel }
 
     /// To a master's shard, beside what it hears as a holder.
-    AgentToMaster { Heartbeat, Installed, Freed, Vacant, Slack, Retire, Leftovers, Instances, LogPiece, Tunnel }
+    AgentToMaster { Heartbeat, Installed, Freed, Vacant, Slack, Retire, SurvivingTasks, Instances, LogPiece, Tunnel }
 
     /// From an agent's shard to its launcher.
     AgentToLauncher {

@@ -96,7 +96,7 @@ table! {
 }
 
 table! {
-    /// Instances that have changed. A new connection begins with all of them, ahead of its Leftovers.
+    /// Instances that have changed. A new connection begins with all of them, ahead of its SurvivingTasks.
     Instances, InstancesArgs {
         instances: Vec<Instance>,
     }

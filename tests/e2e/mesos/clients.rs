@@ -8,7 +8,7 @@ use kaon_testbed::skip;
 use kaon_testbed::{User, wait_until};
 
 use super::*;
-use crate::hosts::Host;
+use crate::cluster::hosts::Host;
 
 const HOME: &str = "/var/cache/kaon-mesos-clients";
 /// With pymesos 0.3.9 and all the others, and with pymesos 0.3.15.

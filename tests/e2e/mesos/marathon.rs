@@ -249,7 +249,7 @@ fn what_is_not_honoured_is_refused_with_its_cure() {
         ("GET /v2/apps/native/versions/2020-01-01T00:00:00.000Z", Value::Null, 404, "last good"),
         ("GET /v2/apps/native/restart", Value::Null, 405, "POST"),
         ("GET /v2/apps/%ff%00/tasks/.", Value::Null, 404, "no app"),
-        ("GET /v2/groups", Value::Null, 501, "docs/marathon.md"),
+        ("GET /v2/groups", Value::Null, 501, "docs/reference/marathon-api.md"),
     ] {
         let refusal = marathon.send(line, body, status);
         assert!(refusal["message"].as_str().unwrap().contains(words), "{line}: {refusal}");

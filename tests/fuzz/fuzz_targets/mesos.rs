@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use kaon_mesos::notes::{Note, Order, Unpacker};
+use kaon_mesos::tunnel::{GatewayCommand, MesosAgentEvent, Unpacker};
 use kaon_mesos::{executor, scheduler};
 use kaon_schema::message::Tunnel;
 
@@ -21,15 +21,15 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let sound = SOUND.get(usize::from(which % 4)).map_or(&[][..], |it| it.as_bytes());
     let (before, after) = sound.split_at(usize::from(u16::from_be_bytes([high, low])) % (sound.len() + 1));
     let body = [before, bytes, after.get(cut.into()..).unwrap_or_default()].concat();
-    match scheduler::Call::parse(&body).map(|call| call.body) {
-        Ok(scheduler::Body::Subscribe(it)) => _ = it.framework_info.fields.failover_timeout(),
-        Ok(scheduler::Body::Accept { tasks, .. }) => {
+    match scheduler::SchedulerCall::parse(&body).map(|call| call.body) {
+        Ok(scheduler::SchedulerCallBody::Subscribe(it)) => _ = it.framework_info.fields.failover_timeout(),
+        Ok(scheduler::SchedulerCallBody::Accept { tasks, .. }) => {
             tasks
                 .iter()
                 .for_each(|task| _ = (task.fields.needs(), task.fields.process(), task.fields.grace()));
         }
-        _ => _ = executor::Call::parse(&body),
+        _ => _ = executor::MesosExecutorCall::parse(&body),
     }
-    let _ = Unpacker::default().take::<Order>(Tunnel { bytes: body.clone(), last: true });
-    let _ = Unpacker::default().take::<Note>(Tunnel { bytes: body, last: true });
+    let _ = Unpacker::default().take::<GatewayCommand>(Tunnel { bytes: body.clone(), last: true });
+    let _ = Unpacker::default().take::<MesosAgentEvent>(Tunnel { bytes: body, last: true });
 });

@@ -6,8 +6,8 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use kaon_master::store::{MemorySegmentStore, MemoryStore};
-use kaon_master::{Mail, Parts, Settings, Tokens, UserPolicy};
-use kaon_runtime::{Answer, NewConnection, ConnId, LinkError, Network, Post, Sender, Shard};
+use kaon_master::{MasterMail, MasterSettings, Parts, Tokens, UserPolicy};
+use kaon_runtime::{ConnId, HttpAnswer, LinkError, Network, NewConnection, Sender, Shard, ShardSenders};
 use kaon_schema::message::*;
 use kaon_schema::{
     Amount, Chunk, ClaimId, Inbox, JobId, LeaseId, Message, MilliCpus, Named, Policy, Range, Report,
@@ -36,7 +36,7 @@ impl Default for Void {
 }
 
 impl Network for Void {
-    fn answer(&mut self, _: ConnId, _: Answer) {}
+    fn answer(&mut self, _: ConnId, _: HttpAnswer) {}
 
     fn backlog(&self, _: ConnId) -> usize {
         0
@@ -70,7 +70,7 @@ impl Void {
     pub fn turn<S: Shard>(
         &mut self,
         shard: &mut S,
-        mailbox: &Receiver<Vec<S::Mail>>,
+        mailbox: &Receiver<Vec<S::MasterMail>>,
         message: Option<(ConnId, Message)>,
     ) {
         self.now += Duration::from_millis(20);
@@ -195,7 +195,7 @@ pub fn samples() -> Vec<Message> {
         Leased { lease, claim, slots: 2 }.into(),
         Freed { lease, slots: 1 }.into(),
         Returned { lease, claim, indexes: vec![1] }.into(),
-        Leftovers { lease, job, tasks: tasks.clone(), last: true }.into(),
+        SurvivingTasks { lease, job, tasks: tasks.clone(), last: true }.into(),
         Credit { job, bytes: 1, horizon: one }.into(),
         Cancel { job }.into(),
         OpenClaim { slot: CPU, priority: 1, preemptible: true, ..OpenClaim::default() }.into(),
@@ -203,7 +203,7 @@ pub fn samples() -> Vec<Message> {
         Release { claim, lease, keep: 1 }.into(),
         CloseClaim { claim }.into(),
         Installed { lease, shard: 1, secret: "a".into() }.into(),
-        AskJob { job, name: "a".into(), patience_us: 1, version: one, is_anyones: true }.into(),
+        AskJob { job, name: "a".into(), wait_us: 1, version: one, is_anyones: true }.into(),
         ListJobs { after: job, graph: job }.into(),
         ReadResults { job, cursor: Cursor { result: 1, rest: 1 }, index: None, most_rest: one }.into(),
         ReadResults { job, cursor: Cursor::default(), index: one, most_rest: None }.into(),
@@ -290,8 +290,16 @@ pub fn samples() -> Vec<Message> {
         Explain { job }.into(),
         StreamCredit { job, claim, lease, stream: 1, consumed: 0, limit: 2 }.into(),
         StreamData { job, lease, stream: 1, offset: 0, bytes: b"a".into(), last: true }.into(),
-        Allot { epoch: 1, incarnation: 1, claim, account: account(), more: CPU, ..Allot::default() }.into(),
-        Allot { epoch: 1, incarnation: 1, claim, less: CPU, ..Allot::default() }.into(),
+        ResizeBulk {
+            epoch: 1,
+            incarnation: 1,
+            claim,
+            account: account(),
+            more: CPU,
+            ..ResizeBulk::default()
+        }
+        .into(),
+        ResizeBulk { epoch: 1, incarnation: 1, claim, less: CPU, ..ResizeBulk::default() }.into(),
         Tunnel {
             bytes: br#"[{"Shutdown":{"framework":["a",{"value":"f"}],"executor":{"value":"e"}}}]"#.into(),
             last: true,
@@ -324,7 +332,7 @@ pub fn serve(
 ) {
     let ((mut sender, mailbox), mut void) = (Sender::to_thread(), Void::default());
     let tokens = Tokens { admin: "a".into(), agent: "b".into() };
-    let settings = Settings {
+    let settings = MasterSettings {
         epoch,
         tokens,
         agent_timeout: Duration::from_secs(1),
@@ -338,11 +346,11 @@ pub fn serve(
         UserPolicy::default(),
         Box::new(store.clone()),
         Box::new(segment_store.clone()),
-        Post::from_iter([sender.clone()]),
+        ShardSenders::from_iter([sender.clone()]),
     ) else {
         return;
     };
-    (0..4).for_each(|conn| sender.send_blocking(Mail::connected(NewConnection::new(ConnId(conn)))));
+    (0..4).for_each(|conn| sender.send_blocking(MasterMail::connected(NewConnection::new(ConnId(conn)))));
     let hello = |conn| (conn, Hello { version: VERSION, oldest_version: VERSION, token: "a".into() }.into());
     for (number, message) in (0..4).map(hello).chain(messages) {
         void.turn(&mut parts.shards[0], &mailbox, Some((ConnId(u64::from(number % 4)), message)));

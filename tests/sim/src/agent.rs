@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use kaon_agent::{AgentShard, Aides, HOME, Mail, Request, Terms};
-use kaon_runtime::{ConnId, Leadership, NewConnection, Post, Sender};
+use kaon_agent::{AgentEvent, AgentShard, DialRequest, PRIMARY_SHARD, RetirementPolicy, WorkerSenders};
+use kaon_runtime::{ConnId, Leadership, NewConnection, Sender, ShardSenders};
 use kaon_schema::message::{Attach, Join};
 use kaon_schema::{Message, MilliCpus, Resources};
 
@@ -25,10 +25,10 @@ pub struct SimAgent {
     join: Join,
     shards: Vec<DrivenShard<AgentShard>>,
     pub launchers: Vec<Option<ModelLauncher>>,
-    post: Post<Mail>,
-    requests: Receiver<Vec<Request>>,
+    post: ShardSenders<AgentEvent>,
+    requests: Receiver<Vec<DialRequest>>,
     /// What each connection that the dialer has is for.
-    dialing: BTreeMap<ConnId, Request>,
+    dialing: BTreeMap<ConnId, DialRequest>,
     pub is_stopping: bool,
     pub leadership: Leadership,
     has_retired: Arc<AtomicBool>,
@@ -46,11 +46,11 @@ impl SimAgent {
         };
         let (senders, mailboxes): (Vec<_>, Vec<_>) =
             (0..net.rng.u32(1..=2)).map(|_| Sender::to_thread()).unzip();
-        let (post, (dialer, requests)) = (Post::from_iter(senders), Sender::to_thread());
+        let (post, (dialer, requests)) = (ShardSenders::from_iter(senders), Sender::to_thread());
         let shard = |(at, mailbox)| {
             DrivenShard::new(
                 SimNode::AgentShard(number, at),
-                AgentShard::new(at, &join, post.clone(), Aides::new(dialer.clone())),
+                AgentShard::new(at, &join, post.clone(), WorkerSenders::new(dialer.clone())),
                 mailbox,
             )
         };
@@ -82,7 +82,7 @@ impl SimAgent {
     pub fn accept(&mut self, from: SimNode, shard: u32, net: &mut Net) -> Option<ConnId> {
         let driven = self.shards.get_mut(shard as usize)?;
         let [ours, theirs] = net.connect(from, SimNode::AgentShard(self.number, shard));
-        self.post.to(shard).send_blocking(Mail::Connected(NewConnection::new(theirs)));
+        self.post.to(shard).send_blocking(AgentEvent::Connected(NewConnection::new(theirs)));
         driven.check_mail(net);
         Some(ours)
     }
@@ -101,7 +101,7 @@ impl SimAgent {
 
     pub fn stop(&mut self, net: &mut Net) {
         self.is_stopping = true;
-        self.post.broadcast(|| Mail::Stop);
+        self.post.broadcast(|| AgentEvent::Stop);
         self.post.flush_blocking();
         self.shards.iter_mut().for_each(|shard| shard.check_mail(net));
     }
@@ -109,9 +109,11 @@ impl SimAgent {
     pub fn retire(&mut self, net: &mut Net) {
         let has_retired = self.has_retired.clone();
         let on_retired = Box::new(move || has_retired.store(true, Ordering::Relaxed));
-        self.post.to(HOME).push(Mail::Tenure(Terms::default(), on_retired));
-        self.post.to(HOME).send_blocking(Mail::Retire);
-        self.shards[HOME as usize].check_mail(net);
+        self.post
+            .to(PRIMARY_SHARD)
+            .push(AgentEvent::SetRetirementPolicy(RetirementPolicy::default(), on_retired));
+        self.post.to(PRIMARY_SHARD).send_blocking(AgentEvent::Retire);
+        self.shards[PRIMARY_SHARD as usize].check_mail(net);
     }
 
     pub fn kill_launcher(&mut self, shard: u32, truth: &mut Truth, net: &mut Net) {
@@ -139,18 +141,18 @@ impl SimAgent {
                 } else {
                     launcher.on_event(event, truth, net);
                     for conn in launcher.dialed.drain(..) {
-                        self.post.to(shard).send_blocking(Mail::Connected(NewConnection::new(conn)));
+                        self.post.to(shard).send_blocking(AgentEvent::Connected(NewConnection::new(conn)));
                     }
                 }
             }
             (_, SimEvent::Wake(_)) if self.is_stopping => {}
-            (_, SimEvent::Wake(JOIN)) => self.dial(Request::Rejoin, master.as_deref_mut(), net),
+            (_, SimEvent::Wake(JOIN)) => self.dial(DialRequest::Rejoin, master.as_deref_mut(), net),
             (_, SimEvent::Wake(shard)) => {
                 let (shard, node) = (shard as u32, SimNode::Launcher(self.number, shard as u32));
                 let [its_own, shards] = net.connect(node, SimNode::AgentShard(self.number, shard));
                 self.launchers[shard as usize] =
                     Some(ModelLauncher::new(node, SimNode::AgentShard(self.number, shard), its_own));
-                self.post.to(shard).send_blocking(Mail::Launcher(NewConnection::new(shards)));
+                self.post.to(shard).send_blocking(AgentEvent::Launcher(NewConnection::new(shards)));
             }
             (_, SimEvent::Frame(conn, frame)) => {
                 self.on_answer(conn, kaon_schema::decode(&frame).expect("it is sound"), net)
@@ -168,11 +170,11 @@ impl SimAgent {
         self.shards.iter_mut().for_each(|shard| shard.check_mail(net));
     }
 
-    fn dial(&mut self, request: Request, master: Option<&mut SimMaster>, net: &mut Net) {
+    fn dial(&mut self, request: DialRequest, master: Option<&mut SimMaster>, net: &mut Net) {
         let shard = match request {
-            Request::Rejoin => kaon_schema::home_shard(&self.join.name),
-            Request::Attach { holder, .. } => holder,
-            Request::Readers(_) | Request::Masters(_) => return,
+            DialRequest::Rejoin => kaon_schema::home_shard(&self.join.name),
+            DialRequest::Attach { holder, .. } => holder,
+            DialRequest::Readers(_) | DialRequest::Masters(_) => return,
         };
         match master {
             Some(master) => {
@@ -190,14 +192,14 @@ impl SimAgent {
             return self.dialing.remove(&conn).into_iter().for_each(|request| self.on_failed(request, net));
         }
         let (shard, mail) = match (&self.dialing[&conn], answer) {
-            (Request::Rejoin, Message::Welcome(_)) => return net.send(conn, self.join.clone()),
-            (Request::Rejoin, Message::Joined(joined)) => {
+            (DialRequest::Rejoin, Message::Welcome(_)) => return net.send(conn, self.join.clone()),
+            (DialRequest::Rejoin, Message::Joined(joined)) => {
                 self.join.has_past = true;
-                (HOME, Mail::Joined(joined, NewConnection::new(conn)))
+                (PRIMARY_SHARD, AgentEvent::Joined(joined, NewConnection::new(conn)))
             }
-            (&Request::Attach { stay, agent, holder, reply_to }, Message::Welcome(_)) => {
+            (&DialRequest::Attach { session, agent, holder, reply_to }, Message::Welcome(_)) => {
                 net.send(conn, Attach { agent, identity: self.join.identity });
-                (reply_to, Mail::Attached(stay, holder, NewConnection::new(conn)))
+                (reply_to, AgentEvent::Attached(session, holder, NewConnection::new(conn)))
             }
             (_, other) => panic!("the dialer got {other:?}"),
         };
@@ -206,12 +208,12 @@ impl SimAgent {
         self.post.to(shard).send_blocking(mail);
     }
 
-    fn on_failed(&mut self, request: Request, net: &mut Net) {
+    fn on_failed(&mut self, request: DialRequest, net: &mut Net) {
         match request {
-            Request::Rejoin => net.wake(SimNode::Dialer(self.number), AGENT_TIMEOUT / 10, JOIN),
-            Request::Readers(_) | Request::Masters(_) => {}
-            Request::Attach { stay, .. } => {
-                self.post.to(HOME).send_blocking(Mail::Broken(stay, "no answer".into()))
+            DialRequest::Rejoin => net.wake(SimNode::Dialer(self.number), AGENT_TIMEOUT / 10, JOIN),
+            DialRequest::Readers(_) | DialRequest::Masters(_) => {}
+            DialRequest::Attach { session, .. } => {
+                self.post.to(PRIMARY_SHARD).send_blocking(AgentEvent::Broken(session, "no answer".into()))
             }
         }
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use kaon_dispatch::{Action, Dispatcher, News, Request};
+use kaon_dispatch::{AllocatorRequest, DispatchAction, Dispatcher, JobEvent};
 use kaon_runtime::ConnId;
 use kaon_schema::message::{Demand, Granted, Heartbeat, Hello, OpenClaim, Present, Release, Submit};
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message, Template, VERSION, Word, limits};
@@ -42,7 +42,7 @@ pub struct SimDirectClient {
     unread: Vec<SimEvent>,
     leaves_at: Duration,
     results: BTreeSet<u64>,
-    actions: Vec<Action>,
+    actions: Vec<DispatchAction>,
 }
 
 impl SimDirectClient {
@@ -265,12 +265,12 @@ impl SimDirectClient {
         let mut has_ended = false;
         for action in std::mem::take(&mut self.actions) {
             match action {
-                Action::Send(agent, message) => {
+                DispatchAction::Send(agent, message) => {
                     if let Some(link) = self.agents.get(&agent) {
                         net.send(link.conn, message);
                     }
                 }
-                Action::Ask(Request::Demand { slots, avoid }) => {
+                DispatchAction::Ask(AllocatorRequest::Demand { slots, avoid }) => {
                     if let (Some(conn), Some(claim)) = (self.master, self.claim) {
                         net.send(
                             conn,
@@ -278,14 +278,16 @@ impl SimDirectClient {
                         );
                     }
                 }
-                Action::Ask(Request::Release { lease, keep }) => self.release(lease, keep, net),
-                Action::Tell(News::Finished(_, reports)) => {
+                DispatchAction::Ask(AllocatorRequest::Release { lease, keep }) => {
+                    self.release(lease, keep, net)
+                }
+                DispatchAction::Tell(JobEvent::Finished(_, reports)) => {
                     for report in reports {
                         truth.check(self.number, &report);
                         assert!(self.results.insert(report.index), "a task has two results");
                     }
                 }
-                Action::Tell(News::Ended(end)) => {
+                DispatchAction::Tell(JobEvent::Ended(end)) => {
                     assert_eq!(end.issued, self.results.len() as u64, "a task has no result");
                     has_ended = true;
                 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use fastrand::Rng;
 use kaon_master::store::{
-    Change, FencedStore, MemoryKeys, MemorySegmentStore, MemoryStore, SegmentStore, Store, StoreError,
+    FencedStore, MemoryKeys, MemorySegmentStore, MemoryStore, SegmentStore, Store, StoreChange, StoreError,
     Visitor,
 };
 
@@ -13,7 +13,7 @@ type Opened = (Box<dyn Store>, Box<dyn SegmentStore>);
 
 /// What a commit does.
 #[derive(Clone, Copy)]
-enum Health {
+enum DiskHealth {
     Works,
     Fails,
     /// As when only its last sync does.
@@ -36,17 +36,17 @@ impl SimDisk {
     }
 
     pub fn fail(&self, rng: &mut Rng) {
-        self.set(if rng.bool() { Health::Fails } else { Health::FailsButLasts });
+        self.set(if rng.bool() { DiskHealth::Fails } else { DiskHealth::FailsButLasts });
         self.etcd.iter().for_each(|etcd| etcd.fail_after(Some(rng.u32(..12))));
     }
 
     pub fn mend(&self) {
-        self.set(Health::Works);
+        self.set(DiskHealth::Works);
         self.etcd.iter().for_each(|etcd| etcd.fail_after(None));
     }
 
     pub fn works(&self) -> bool {
-        self.health.load(Ordering::Relaxed) == Health::Works as u8
+        self.health.load(Ordering::Relaxed) == DiskHealth::Works as u8
     }
 
     /// For the master of an epoch.
@@ -60,7 +60,7 @@ impl SimDisk {
         Ok((Box::new(store), Box::new(segment_store)))
     }
 
-    fn set(&self, health: Health) {
+    fn set(&self, health: DiskHealth) {
         self.health.store(health as u8, Ordering::Relaxed);
     }
 }
@@ -70,8 +70,8 @@ impl Store for SimDisk {
         "the disk".into()
     }
 
-    fn commit(&mut self, changes: &[Change]) -> Result<(), StoreError> {
-        if self.health.load(Ordering::Relaxed) != Health::Fails as u8 {
+    fn commit(&mut self, changes: &[StoreChange]) -> Result<(), StoreError> {
+        if self.health.load(Ordering::Relaxed) != DiskHealth::Fails as u8 {
             self.rows.commit(changes)?;
         }
         if self.works() { Ok(()) } else { Err(StoreError::new("the disk is full".into())) }

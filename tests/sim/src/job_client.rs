@@ -131,9 +131,8 @@ impl JobScript {
     /// Until the job has ended, and then checks all of it, or of its last step.
     async fn follow(&mut self, job: JobId, step: JobId) -> JobState {
         loop {
-            let patience_us = self.link.rng.u64(..1_500_000);
-            let Message::JobInfo(info) =
-                self.link.ask(AskJob { job, patience_us, ..AskJob::default() }).await
+            let wait_us = self.link.rng.u64(..1_500_000);
+            let Message::JobInfo(info) = self.link.ask(AskJob { job, wait_us, ..AskJob::default() }).await
             else {
                 panic!("no info")
             };

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use kaon_agent::launcher::{Assignment, Queued, Queues, Root};
+use kaon_agent::launcher::{Assignment, Queued, Queues, TaskRoot};
 use kaon_runtime::ConnId;
 use kaon_schema::message::{Assign, Task, Watch};
 use kaon_schema::{Chunk, LeaseId, Message, Outcome, Report, Stream};
@@ -191,7 +191,7 @@ impl ModelLauncher {
             }
             Message::Assign(assign) => {
                 self.leases.entry(assign.lease).and_modify(|lease| lease.assign = assign.clone());
-                self.queues.on_assign(assign.lease, Assignment::new(assign, Root::Host, "agent"));
+                self.queues.on_assign(assign.lease, Assignment::new(assign, TaskRoot::Host, "agent"));
             }
             Message::Tasks(tasks) => self.queues.on_tasks(tasks, net.instant()),
             Message::TakeBack(ask) => self.queues.take_back(ask.lease, ask.count),

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use kaon_master::store::{Order, StoreWorker};
-use kaon_master::{AllocatorLoop, Mail, MasterShard, Parts, Settings, Term, Tokens, UserPolicy};
-use kaon_runtime::{ConnId, NewConnection, Post, Sender};
+use kaon_master::store::{StoreRequest, StoreWorker};
+use kaon_master::{AllocatorLoop, MasterMail, MasterSettings, MasterShard, Parts, Term, Tokens, UserPolicy};
+use kaon_runtime::{ConnId, NewConnection, Sender, ShardSenders};
 use kaon_schema::message::{Hello, Masters};
 use kaon_schema::{STORE_SHARD, VERSION};
 
@@ -21,13 +21,13 @@ const TOKEN: &str = "token";
 pub struct SimMaster {
     pub epoch: u32,
     shards: Vec<DrivenShard<MasterShard>>,
-    post: Post<Mail>,
+    post: ShardSenders<MasterMail>,
     allocator: AllocatorLoop,
     store_worker: StoreWorker,
-    orders: Receiver<Vec<Order>>,
+    orders: Receiver<Vec<StoreRequest>>,
     /// The store worker's work, and its answers that have not been sent yet.
-    work: VecDeque<Order>,
-    replies: VecDeque<Mail>,
+    work: VecDeque<StoreRequest>,
+    replies: VecDeque<MasterMail>,
     pub stalled_until: Duration,
 }
 
@@ -35,9 +35,10 @@ impl SimMaster {
     /// It can't on a disk that fails.
     pub fn start(epoch: u32, shards: u32, disk: &SimDisk, net: &mut Net) -> Option<Self> {
         let (senders, mailboxes): (Vec<_>, Vec<_>) = (0..shards).map(|_| Sender::to_thread()).unzip();
-        let (post, tokens) = (Post::from_iter(senders), Tokens { admin: TOKEN.into(), agent: String::new() });
+        let (post, tokens) =
+            (ShardSenders::from_iter(senders), Tokens { admin: TOKEN.into(), agent: String::new() });
         let clock = (net.instant(), net.now.as_micros() as u64);
-        let settings = Settings {
+        let settings = MasterSettings {
             epoch,
             tokens,
             agent_timeout: AGENT_TIMEOUT,
@@ -56,7 +57,7 @@ impl SimMaster {
         let term = Arc::new(Term { masters, sure_until: net.instant(), shortage: None });
         (0..shards)
             .filter(|_| disk.etcd.is_some())
-            .for_each(|shard| post.deliver(shard, Mail::term(term.clone())));
+            .for_each(|shard| post.deliver(shard, MasterMail::term(term.clone())));
         let Parts { shards, allocator, store_worker, orders, .. } =
             parts.expect("whatever a master stored, the next can read");
         let shards = (0..)
@@ -90,7 +91,7 @@ impl SimMaster {
     pub fn dial(&mut self, from: SimNode, shard: u32, net: &mut Net) -> ConnId {
         let shard = shard % self.post.shards();
         let [ours, theirs] = net.connect(from, SimNode::MasterShard(self.epoch, shard));
-        self.post.to(shard).send_blocking(Mail::connected(NewConnection::new(theirs)));
+        self.post.to(shard).send_blocking(MasterMail::connected(NewConnection::new(theirs)));
         self.shards[shard as usize].check_mail(net);
         net.send(ours, Hello { version: VERSION, oldest_version: VERSION, token: TOKEN.into() });
         ours

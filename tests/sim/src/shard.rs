@@ -38,7 +38,7 @@ impl Network for SimTurn {
         self.sent.push((conn, Some(frame.to_vec())));
     }
 
-    fn answer(&mut self, _: ConnId, _: kaon_runtime::Answer) {
+    fn answer(&mut self, _: ConnId, _: kaon_runtime::HttpAnswer) {
         unreachable!("no peer here speaks HTTP");
     }
 

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use kaon_mesos::notes::{self, Launch, Note, Order, Unpacker, Update};
-use kaon_mesos::{Source, State, Status};
+use kaon_mesos::tunnel::{self, GatewayCommand, LaunchCommand, MesosAgentEvent, UnackedUpdate, Unpacker};
+use kaon_mesos::{MesosTaskState, MesosTaskStatus, StatusSource};
 use kaon_runtime::{Access, LinkError};
 use kaon_schema::message::{
-    Assign, Freed, Heartbeat, Join, Joined, Leased, Leftovers, Reports, Resize, Returned, Task, Tasks, Vacant,
+    Assign, Freed, Heartbeat, Join, Joined, Leased, Reports, Resize, Returned, SurvivingTasks, Task, Tasks,
+    Vacant,
 };
 use kaon_schema::{LeaseId, Message, MilliCpus, Report, Resources, STORE_SHARD};
 
@@ -44,10 +45,10 @@ impl LightAgent {
         let mut resources = self.join.resources;
         for (&lease, Lease { order, assign, sleepers }) in &self.leases {
             resources -= order.slot * sleepers.len() as u32;
-            let leftovers = Leftovers { lease, job: assign.job, tasks: sleepers.clone(), last: false };
+            let leftovers = SurvivingTasks { lease, job: assign.job, tasks: sleepers.clone(), last: false };
             out.push((STORE_SHARD, leftovers.into()));
         }
-        out.push((STORE_SHARD, Leftovers { last: true, ..Leftovers::default() }.into()));
+        out.push((STORE_SHARD, SurvivingTasks { last: true, ..SurvivingTasks::default() }.into()));
         out.push((joined.shard, Vacant { resources, ..Vacant::default() }.into()));
     }
 
@@ -84,12 +85,13 @@ impl LightAgent {
                 let Resize { lease, claim, holder, .. } = self.lease(ask.lease).order;
                 out.push((holder, Returned { lease, claim, indexes: Vec::new() }.into()));
             }
-            Message::Allot(order) if order.more != Resources::NONE => {
-                tell([Note::Leased { claim: order.claim.0, more: order.more.into() }].into(), out);
+            Message::ResizeBulk(order) if order.more != Resources::NONE => {
+                tell([MesosAgentEvent::Leased { claim: order.claim.0, more: order.more.into() }].into(), out);
             }
             Message::Tunnel(tunnel) => {
                 let orders = self.unpacker.take(tunnel).map_err(LinkError::Dropped)?.into_iter();
-                let answer = |order| if let Order::Launch(it) = order { Some(running(&it)) } else { None };
+                let answer =
+                    |order| if let GatewayCommand::Launch(it) = order { Some(running(&it)) } else { None };
                 tell(orders.filter_map(answer).collect(), out);
             }
             _ => {}
@@ -132,20 +134,20 @@ fn success(&Task { index, attempt, .. }: &Task) -> Report {
     }
 }
 
-fn tell(mut notes: VecDeque<Note>, out: &mut Outbox) {
+fn tell(mut notes: VecDeque<MesosAgentEvent>, out: &mut Outbox) {
     while !notes.is_empty() {
-        out.extend(notes::pack(&mut notes).into_iter().map(|tunnel| (STORE_SHARD, tunnel.into())));
+        out.extend(tunnel::pack(&mut notes).into_iter().map(|tunnel| (STORE_SHARD, tunnel.into())));
     }
 }
 
-fn running(Launch { framework, task, .. }: &Launch) -> Note {
+fn running(LaunchCommand { framework, task, .. }: &LaunchCommand) -> MesosAgentEvent {
     // An update is told only from the others of its task.
     const UUID: &str = "AAAAAAAAAAAAAAAAAAAAAA==";
-    let (task_id, state) = (&task.fields.task_id, State::Running);
-    let status = kaon_mesos::raw(&Status {
+    let (task_id, state) = (&task.fields.task_id, MesosTaskState::Running);
+    let status = kaon_mesos::raw(&MesosTaskStatus {
         task_id,
         state,
-        source: Source::Executor,
+        source: StatusSource::Executor,
         reason: None,
         message: "",
         agent_id: Some(&task.fields.agent_id),
@@ -153,8 +155,8 @@ fn running(Launch { framework, task, .. }: &Launch) -> Note {
         uuid: Some(UUID),
         timestamp: 0.0,
     });
-    Note::Update(
+    MesosAgentEvent::Update(
         framework.key.clone(),
-        Arc::new(Update { task: task_id.clone(), state, uuid: UUID.into(), status }),
+        Arc::new(UnackedUpdate { task: task_id.clone(), state, uuid: UUID.into(), status }),
     )
 }

@@ -114,5 +114,5 @@ fn job_route(
 }
 
 fn no_route() -> ApiError {
-    ApiError::not_found("there is no such route; docs/dashboard.md lists them")
+    ApiError::not_found("there is no such route; docs/reference/http-api.md lists them")
 }

@@ -18,15 +18,3 @@ pub use self::host::{NoCgroups, ancestry};
 pub use self::memory::MemoryLimit;
 pub use self::meter::{CgroupMeter, CgroupUsage};
 pub use self::tree::{CgroupTree, CgroupVersion, Controller};
-
-/// TEMPORARY
-#[deprecated(note = "use CgroupTree")]
-pub type Tree = CgroupTree;
-
-/// TEMPORARY
-#[deprecated(note = "use CgroupMeter")]
-pub type Meter = CgroupMeter;
-
-/// TEMPORARY
-#[deprecated(note = "use CgroupUsage")]
-pub type Usage = CgroupUsage;

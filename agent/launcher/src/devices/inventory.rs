@@ -84,14 +84,6 @@ impl DeviceList {
     }
 }
 
-/// TEMPORARY
-#[deprecated(note = "use ResourceOffer")]
-pub type Offer = ResourceOffer;
-
-/// TEMPORARY
-#[deprecated(note = "use DeviceList")]
-pub type Items = DeviceList;
-
 /// All of an agent's named resources.
 pub struct Inventory {
     /// What the master is told.

@@ -29,13 +29,13 @@ pub enum TaskRoot {
     /// An image that the agent is fetching.
     Awaited,
     /// An image.
-    Image(Rc<UnpackedImage>),
+    Image(Rc<OpenImage>),
     /// An image that can't be had, for this reason.
     Missing(String),
 }
 
 /// An unpacked image, which is not collected while this lives.
-pub struct UnpackedImage {
+pub struct OpenImage {
     pub(crate) overlay_options: CString,
     pub(crate) identity: ProcessIdentity,
     /// What its process gets in place of SIGTERM.
@@ -48,7 +48,7 @@ pub struct UnpackedImage {
     _lock: CountedLock,
 }
 
-impl UnpackedImage {
+impl OpenImage {
     /// Fills in what a template leaves to its image.
     pub(crate) fn complete(&self, template: &mut Template) {
         let words =
@@ -81,7 +81,7 @@ pub(crate) struct ImageCache {
     roots: Option<PathBuf>,
     pub mount_template: Option<MountTemplate>,
     /// By the id that they were pinned to, each with when it expires. A name alone may mean another image at any time.
-    cached: BTreeMap<String, (Rc<UnpackedImage>, Instant)>,
+    cached: BTreeMap<String, (Rc<OpenImage>, Instant)>,
     /// The leases that wait, by name and pinned id.
     wanted: BTreeMap<(String, String), Vec<LeaseId>>,
 }
@@ -129,7 +129,7 @@ impl ImageCache {
         self.cached.values().map(|&(_, until)| until).min()
     }
 
-    fn open(&mut self, answer: ImageRoot) -> Result<UnpackedImage, String> {
+    fn open(&mut self, answer: ImageRoot) -> Result<OpenImage, String> {
         let ImageRoot {
             error,
             root,
@@ -156,7 +156,7 @@ impl ImageCache {
         }
         let options = format!("lowerdir=/base:/images/{root},upperdir=/own/upper,workdir=/own/work,volatile");
         let overlay_options = CString::new(options).map_err(|error| error.to_string())?;
-        Ok(UnpackedImage {
+        Ok(OpenImage {
             overlay_options,
             identity: ProcessIdentity { uid, gid, groups },
             entrypoint,

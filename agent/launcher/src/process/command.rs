@@ -144,6 +144,10 @@ impl ExecCommand {
         self.assignment.account().cloned()
     }
 
+    pub fn merges_stderr(&self) -> bool {
+        self.assignment.template.merges_stderr
+    }
+
     pub fn attribute_changes(&self) -> &AttributeChanges {
         &self.assignment.attribute_changes
     }

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use kaon_schema::message::{Leftovers, Reports, Returned, Task, Tasks};
+use kaon_schema::message::{Reports, Returned, SurvivingTasks, Task, Tasks};
 use kaon_schema::{JobId, LeaseId, Outcome, Report, limits};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -109,9 +109,9 @@ impl DurableOutbox {
 
     /// What a new connection starts with: the list of tasks, and then every frame again. The attempts of one index stay
     /// in one message.
-    pub fn begin_connection(&mut self) -> (Vec<Leftovers>, impl Iterator<Item = &[u8]>) {
+    pub fn begin_connection(&mut self) -> (Vec<SurvivingTasks>, impl Iterator<Item = &[u8]>) {
         self.stored = 0;
-        let mut leftovers = Vec::<Leftovers>::new();
+        let mut leftovers = Vec::<SurvivingTasks>::new();
         let mut bytes = 0;
         for (&AttemptKey { lease, index, attempt }, UnstoredTask { job, input, .. }) in &self.tasks {
             let task = Task { index, attempt, input: input.clone() };
@@ -123,10 +123,10 @@ impl DurableOutbox {
                 open.tasks.push(task);
             } else {
                 bytes = input.len();
-                leftovers.push(Leftovers { lease, job: *job, tasks: vec![task], last: false });
+                leftovers.push(SurvivingTasks { lease, job: *job, tasks: vec![task], last: false });
             }
         }
-        leftovers.push(Leftovers { last: true, ..Leftovers::default() });
+        leftovers.push(SurvivingTasks { last: true, ..SurvivingTasks::default() });
         (leftovers, self.frames.iter().map(|it| &it.frame[..]))
     }
 }

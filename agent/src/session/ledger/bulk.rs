@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use kaon_schema::message::{Account, Allot, Class};
+use kaon_schema::message::{Account, Class, ResizeBulk};
 use kaon_schema::{ClaimId, Resources};
 
 use super::former::FormerHoldings;
@@ -95,7 +95,7 @@ impl BulkLeases {
     }
 
     /// Returns false, and changes nothing, if the lease is of another class or lacks what the order takes from it.
-    pub(super) fn change(&mut self, order: &Allot) -> bool {
+    pub(super) fn change(&mut self, order: &ResizeBulk) -> bool {
         let lease = self.leases.entry(order.claim).or_insert_with(|| BulkLease {
             class: order.class,
             account: Account::default(),

@@ -8,7 +8,7 @@
 mod bulk;
 mod former;
 
-use kaon_schema::message::{AgentToMaster, Allot, Class, Freed, Recall, Resize, Slack, Vacant};
+use kaon_schema::message::{AgentToMaster, Class, Freed, Recall, Resize, ResizeBulk, Slack, Vacant};
 use kaon_schema::{LeaseId, MilliCpus, Resources};
 use rustc_hash::FxHashMap;
 
@@ -133,7 +133,7 @@ impl Ledger {
     }
 
     /// Records an order about a bulk lease. Only eviction holds a revocable one to what is spare.
-    pub(crate) fn on_allot(&mut self, order: &Allot, epoch: u32) -> Result<(), BadOrder> {
+    pub(crate) fn on_allot(&mut self, order: &ResizeBulk, epoch: u32) -> Result<(), BadOrder> {
         if (order.epoch, order.incarnation) != (epoch, self.incarnation) {
             return Err(BadOrder::Fenced);
         }
@@ -327,7 +327,7 @@ mod tests {
         for account in [None, Some(Account { is_admin: true, ..Account::default() })] {
             assert_eq!(ledger.on_resize(&Resize { account, ..order(1, 1) }, 3, 0), Err(BadOrder::NoUser));
         }
-        let allot = Allot { epoch: 3, incarnation: 7, more: CPU, ..Allot::default() };
+        let allot = ResizeBulk { epoch: 3, incarnation: 7, more: CPU, ..ResizeBulk::default() };
         assert_eq!(ledger.on_allot(&allot, 3), Err(BadOrder::NoUser));
     }
 
@@ -341,7 +341,10 @@ mod tests {
         ledger.on_resize(&order(1, 2), 3, 0).unwrap();
         let account = order(1, 1).account.unwrap();
         ledger
-            .on_allot(&Allot { epoch: 3, incarnation: 7, account, more: CPU * 3, ..Allot::default() }, 3)
+            .on_allot(
+                &ResizeBulk { epoch: 3, incarnation: 7, account, more: CPU * 3, ..ResizeBulk::default() },
+                3,
+            )
             .unwrap();
         let share = ledger.bulk.take(Default::default(), [CPU, Resources::NONE]).unwrap();
         for _ in 0..2 {

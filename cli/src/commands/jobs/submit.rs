@@ -59,12 +59,12 @@ pub fn run(
         let id = jobs.submit_graph(graph, name.or(own_name).as_deref(), &after)?;
         (jobs, id, wait_check)
     } else {
-        let (job, shape, recipe) = flags.into_recipe("submit", command)?;
+        let (job, shape, factory) = flags.into_job("submit", command)?;
         crate::stdin::warn_if_dropped(&job);
         let each_agent = || {
             let agents = common.connect("a submitted job")?.agents()?;
             agent_checks::check_each_agent(&agents, &job.on, agent_checks::unmet(status::CLUSTER))?;
-            Graph::on_each_agent(&agents, || recipe.job(Tasks::count(1))).map_err(Failure::usage)
+            Graph::on_each_agent(&agents, || factory.job(Tasks::count(1))).map_err(Failure::usage)
         };
         let graph = shape.is_on_each_agent.then(each_agent).transpose()?;
         if shape.is_dry {

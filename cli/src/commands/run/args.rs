@@ -10,7 +10,7 @@ use kaon_client::{Job, Options};
 use super::joblog::Successes;
 use crate::cluster::connect;
 use crate::failure::Failure;
-use crate::flags::task::{Flags, Recipe, Shape, flags};
+use crate::flags::task::{Flags, JobFactory, JobShape, flags};
 use crate::output::trace::Tracer;
 
 pub const EXAMPLES: &str =
@@ -115,12 +115,12 @@ impl RunArgs {
         }
     }
 
-    pub fn into_recipe(self, command: Vec<OsString>) -> Result<(Job, Shape, Recipe), Failure> {
+    pub fn into_job(self, command: Vec<OsString>) -> Result<(Job, JobShape, JobFactory), Failure> {
         crate::output::tag::check(self.output.tag, self.output.json)?;
-        let (job, shape, recipe) = self.flags.into_recipe("run", command)?;
+        let (job, shape, factory) = self.flags.into_job("run", command)?;
         if shape.is_on_each_agent && self.cluster.direct {
             return Err(Failure::usage("--each-agent needs the master to schedule").hint("drop --direct"));
         }
-        Ok((job, shape, recipe))
+        Ok((job, shape, factory))
     }
 }

@@ -20,7 +20,7 @@ use super::remotes::Remotes;
 use super::tally::RunTally;
 use crate::cluster::agent_checks;
 use crate::failure::{Failure, status};
-use crate::flags::task::Shape;
+use crate::flags::task::JobShape;
 use crate::output::sink::escape_control;
 use crate::output::tag::Tagger;
 use crate::output::trace::Tracer;
@@ -34,7 +34,7 @@ pub struct RunFollower {
     pub next_tick: Option<Instant>,
     pub tally: RunTally,
     pub style: PrintStyle,
-    pub shape: Shape,
+    pub shape: JobShape,
     pub needs: Resources,
     pub is_embedded: bool,
     pub local_cpus: Option<u32>,

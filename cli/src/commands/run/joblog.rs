@@ -26,7 +26,7 @@ struct JoblogLine<'a> {
     version: u32,
     job: u64,
     index: u64,
-    input: Option<json::Input<'a>>,
+    input: Option<json::InputJson<'a>>,
     state: &'static str,
     reason: Option<&'static str>,
     exit_code: Option<u8>,

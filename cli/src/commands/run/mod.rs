@@ -43,20 +43,20 @@ pub fn run(args: RunArgs, command: Vec<OsString>) -> Result<u8, Failure> {
     let options = args.options()?;
     let tracer = args.tracer()?;
     let done = args.successes()?;
-    // `into_recipe` consumes the flags.
+    // `into_job` consumes the flags.
     let (output, is_direct, no_stdin) = (args.output, args.is_direct(), args.no_stdin);
     let (joblog, name) = (args.joblog.clone(), args.name.clone());
     // This comes before the inputs are read, because those jobs may write them.
     if !args.is_dry() && !crate::commands::jobs::after::wait(args.after.clone(), &options)? {
         return Ok(status::TASK_FAILED);
     }
-    let (job, mut shape, recipe) = args.into_recipe(command)?;
+    let (job, mut shape, factory) = args.into_job(command)?;
     let joblog = joblog.filter(|_| !shape.is_dry).map(|path| Joblog::open(&path)).transpose()?;
     let (required, kill_grace, has_retries) = (Requirements::of(&job), job.kill_grace, job.retries > 0);
     let mut client = shape.is_on_each_agent.then(|| Client::connect(&options)).transpose()?;
     let mut plan = match &mut client {
-        Some(client) => RunPlan::on_each_agent(&job, &recipe, &done, &mut shape, client)?,
-        None => RunPlan::of_job(job, &recipe, &done, &mut shape)?,
+        Some(client) => RunPlan::on_each_agent(&job, &factory, &done, &mut shape, client)?,
+        None => RunPlan::of_job(job, &factory, &done, &mut shape)?,
     };
     if let Some(count) = plan.resumed {
         sink::warn(&format!("tasks that succeeded earlier are skipped: {count}"));
@@ -87,6 +87,7 @@ pub fn run(args: RunArgs, command: Vec<OsString>) -> Result<u8, Failure> {
         job.traced |= tracer.is_some();
         job.direct = is_direct;
         job.live = style == PrintStyle::Live;
+        job.merges_stderr = job.live && job.stdout.is_none() && job.stderr.is_none() && has_one_output();
         job.most_ahead = output.keep_order.then_some(MAX_AHEAD);
         if shape.is_single && !no_stdin {
             job.stdin = stdin::for_task().map_err(kaon_client::Error::Stdin)?;
@@ -130,4 +131,12 @@ pub fn run(args: RunArgs, command: Vec<OsString>) -> Result<u8, Failure> {
         let _ = std::io::Write::write_all(&mut std::io::stderr(), tracer.finish(output.json)?.as_bytes());
     }
     outcome
+}
+
+/// Whether stdout and stderr are the same file, as after `2>&1` or at a terminal.
+fn has_one_output() -> bool {
+    match (rustix::fs::fstat(std::io::stdout()), rustix::fs::fstat(std::io::stderr())) {
+        (Ok(stdout), Ok(stderr)) => (stdout.st_dev, stdout.st_ino) == (stderr.st_dev, stderr.st_ino),
+        _ => false,
+    }
 }

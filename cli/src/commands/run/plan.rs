@@ -8,7 +8,7 @@ use kaon_client::{BadJob, Client, Job, OutputFiles, Tasks};
 use super::joblog::Successes;
 use crate::cluster::agent_checks;
 use crate::failure::{Failure, status};
-use crate::flags::task::{Recipe, Shape};
+use crate::flags::task::{JobFactory, JobShape};
 
 /// Each job that runs at the same time takes two descriptors.
 const MAX_AT_ONCE: u32 = 256;
@@ -31,9 +31,9 @@ impl RunPlan {
     /// The job without the tasks that have already succeeded.
     pub fn of_job(
         mut job: Job,
-        recipe: &Recipe,
+        factory: &JobFactory,
         done: &Successes,
-        shape: &mut Shape,
+        shape: &mut JobShape,
     ) -> Result<Self, Failure> {
         if done.is_empty() {
             return Ok(Self { parts: vec![PlannedJob { job, agent: None }], at_once: 1, resumed: None });
@@ -54,7 +54,7 @@ impl RunPlan {
         };
         let left = job.tasks.without(&done.indexes, is_done).map_err(Failure::usage)?;
         let mut parts =
-            Vec::from_iter(left.into_iter().map(|tasks| PlannedJob { job: recipe.job(tasks), agent: None }));
+            Vec::from_iter(left.into_iter().map(|tasks| PlannedJob { job: factory.job(tasks), agent: None }));
         if has_inputs {
             check_outputs(files, &mut parts).map_err(Failure::usage)?;
         }
@@ -64,9 +64,9 @@ impl RunPlan {
     /// A task for each agent that is up and meets `--on`, indexed in the order of their names.
     pub fn on_each_agent(
         job: &Job,
-        recipe: &Recipe,
+        factory: &JobFactory,
         done: &Successes,
-        shape: &mut Shape,
+        shape: &mut JobShape,
         client: &mut Client,
     ) -> Result<Self, Failure> {
         let agents = agent_checks::list_once_joined(client)?;
@@ -76,7 +76,7 @@ impl RunPlan {
             agent_checks::unmet(status::CLUSTER)
         };
         agent_checks::check_each_agent(&agents, &job.on, unmet)?;
-        let agents = Job::on_each_agent(&agents, || recipe.job(Tasks::count(1)));
+        let agents = Job::on_each_agent(&agents, || factory.job(Tasks::count(1)));
         let all = agents.len() as u64;
         let left = agents.into_iter().filter(|(name, _)| !done.agents.contains(name));
         let mut parts = Vec::from_iter(left.map(|(name, job)| PlannedJob { job, agent: Some(name) }));
@@ -87,7 +87,7 @@ impl RunPlan {
         Ok(Self::of_parts(parts, at_once as usize, all, shape))
     }
 
-    fn of_parts(parts: Vec<PlannedJob>, at_once: usize, all: u64, shape: &mut Shape) -> Self {
+    fn of_parts(parts: Vec<PlannedJob>, at_once: usize, all: u64, shape: &mut JobShape) -> Self {
         let left = parts.iter().map(PlannedJob::tasks).sum();
         shape.total = Some(left);
         shape.order = parts.iter().flat_map(|part| part.job.tasks.indexes()).collect();

@@ -11,7 +11,7 @@ use crate::flags::spec::{SpecFlags, common_flags};
 use crate::flags::values;
 
 #[derive(Bpaf)]
-pub struct Flags {
+pub struct ServiceArgs {
     /// How many to keep running [default: 1, or as many as it has]
     #[bpaf(long, argument::<String>("N"), parse(values::count), optional)]
     instances: Option<u32>,
@@ -67,7 +67,7 @@ struct RestartFlags {
     stop_first: bool,
 }
 
-impl Flags {
+impl ServiceArgs {
     pub fn into_service(self, name: String, command: Vec<OsString>) -> Result<Service, Failure> {
         let Self { instances, spec, health, restarts } = self;
         let mut service = Service::new(name, command);

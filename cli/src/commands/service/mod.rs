@@ -28,8 +28,8 @@ pub enum ServiceCommand {
     /// Start a service, update it, or resume it
     #[bpaf(command, usage("Usage: kaon service start NAME [FLAGS] -- COMMAND [ARGUMENTS]"), footer(EXAMPLES))]
     Start {
-        #[bpaf(external(flags::flags), map(Box::new))]
-        flags: Box<flags::Flags>,
+        #[bpaf(external(flags::service_args), map(Box::new))]
+        flags: Box<flags::ServiceArgs>,
         #[bpaf(external(change_flags))]
         change: ChangeFlags,
         #[bpaf(external)]

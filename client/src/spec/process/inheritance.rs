@@ -1,6 +1,6 @@
 //! What a task inherits from this process as its job is sent, which depends on where the cluster is.
 
-use kaon_schema::Template;
+use kaon_schema::{Template, Word};
 
 use super::environment;
 
@@ -31,8 +31,27 @@ impl Inheritance {
             attributes.ignored_signals &= !(1 << (signal - 1));
         }
         template.attributes = Some(attributes);
+        if is_embedded {
+            for word in &mut template.argv {
+                point_at_own_descriptor(word);
+            }
+        }
         if self == Self::AttributesAndVariables && is_embedded {
             environment::add_local(template);
+        }
+    }
+}
+
+/// A shell turns `<(command)` into `/dev/fd/N`. A task has no such descriptor, but on this host it can open this process's.
+fn point_at_own_descriptor(word: &mut Word) {
+    let Ok(text) = std::str::from_utf8(&word.text) else { return };
+    let Some((flag, number)) = text.rsplit_once("/dev/fd/") else { return };
+    let is_whole_value =
+        word.holes.is_empty() && (flag.is_empty() || (flag.ends_with('=') && !flag.contains(' ')));
+    if is_whole_value && number.parse().is_ok_and(|number: u32| number > 2) {
+        let path = format!("/proc/{}/fd/{number}", std::process::id());
+        if std::fs::symlink_metadata(&path).is_ok() {
+            word.text = format!("{flag}{path}").into_bytes();
         }
     }
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_agent::extension::BulkShare;
-use kaon_mesos::executor::{self, Call, Event};
-use kaon_mesos::notes::{Facts, Framework};
-use kaon_mesos::transport::{self, Records};
-use kaon_mesos::{Id, Raw};
+use kaon_mesos::executor::{self, MesosExecutorCall, MesosExecutorEvent};
+use kaon_mesos::transport::{self, RecordIoBuffer};
+use kaon_mesos::tunnel::{FrameworkRecord, TaskProperties};
+use kaon_mesos::{MesosId, Raw};
 use kaon_runtime::{ConnId, HttpAnswer, Io};
 use kaon_schema::LeaseId;
 use kaon_schema::message::Started;
@@ -19,20 +19,20 @@ use crate::processes::StatusChange;
 pub(crate) const SUBSCRIBE_TIME: Duration = Duration::from_secs(60);
 
 pub(crate) struct CustomExecutor {
-    pub framework: Arc<Framework>,
-    pub facts: Arc<Facts>,
+    pub framework: Arc<FrameworkRecord>,
+    pub facts: Arc<TaskProperties>,
     pub info: Raw,
     pub share: BulkShare,
     pub process: LeaseId,
     pub grace: Duration,
     pub started: Option<Started>,
     /// Calls that came before the launcher reported its start. Until then nobody can tell whether they are its own.
-    pub early: Vec<(ConnId, Call)>,
+    pub early: Vec<(ConnId, MesosExecutorCall)>,
     /// Its tasks that have not ended.
-    pub tasks: BTreeSet<Id>,
+    pub tasks: BTreeSet<MesosId>,
     /// Those of them that it has not been sent.
-    pub queued: Vec<(Id, Raw)>,
-    pub stream: Option<(ConnId, Records)>,
+    pub queued: Vec<(MesosId, Raw)>,
+    pub stream: Option<(ConnId, RecordIoBuffer)>,
     pub has_subscribed: bool,
     pub is_shutting_down: bool,
     /// Once its process is gone.
@@ -43,8 +43,8 @@ pub(crate) struct CustomExecutor {
 
 impl CustomExecutor {
     pub fn new(
-        framework: Arc<Framework>,
-        facts: Facts,
+        framework: Arc<FrameworkRecord>,
+        facts: TaskProperties,
         info: Raw,
         share: BulkShare,
         process: LeaseId,
@@ -73,13 +73,13 @@ impl CustomExecutor {
         self.close_stream(io);
         self.has_subscribed = true;
         io.answer(conn, HttpAnswer::Stream(transport::stream_head(None)));
-        let subscribed = executor::Subscribed {
+        let subscribed = executor::ExecutorSubscribed {
             executor_info: &self.info,
             framework_info: &self.framework.info.raw,
             agent_info,
         };
-        let mut records = Records::default();
-        records.push(&Event::Subscribed { subscribed });
+        let mut records = RecordIoBuffer::default();
+        records.push(&MesosExecutorEvent::Subscribed { subscribed });
         self.stream = Some((conn, records));
         if self.ending.is_none() {
             self.deadline = None;
@@ -88,20 +88,22 @@ impl CustomExecutor {
             self.launch(id, task);
         }
         if self.is_shutting_down {
-            self.send(&Event::Shutdown);
+            self.send(&MesosExecutorEvent::Shutdown);
         }
     }
 
-    pub fn launch(&mut self, id: Id, task: Raw) {
+    pub fn launch(&mut self, id: MesosId, task: Raw) {
         self.tasks.insert(id.clone());
         match self.stream {
-            Some(_) => self.send(&Event::Launch { launch: executor::Launch { task: &task } }),
+            Some(_) => {
+                self.send(&MesosExecutorEvent::Launch { launch: executor::LaunchEvent { task: &task } })
+            }
             None => self.queued.push((id, task)),
         }
     }
 
     /// One that is not subscribed misses it.
-    pub fn send(&mut self, event: &Event<'_>) {
+    pub fn send(&mut self, event: &MesosExecutorEvent<'_>) {
         if let Some((_, records)) = &mut self.stream {
             records.push(event);
         }

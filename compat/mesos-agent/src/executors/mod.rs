@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 
 use http::{Request, StatusCode};
 use kaon_agent::AgentEvent;
-use kaon_mesos::executor::{Acknowledged, Body, Call, Event, Update};
-use kaon_mesos::notes::{Key, Note};
-use kaon_mesos::transport::{self, Refusal};
-use kaon_mesos::{Id, Reason, State};
+use kaon_mesos::executor::{
+    Acknowledged, ExecutorCallBody, ExecutorUpdate, MesosExecutorCall, MesosExecutorEvent,
+};
+use kaon_mesos::transport::{self, MesosHttpError};
+use kaon_mesos::tunnel::{FrameworkKey, MesosAgentEvent};
+use kaon_mesos::{MesosId, MesosTaskState, StatusReason};
 use kaon_runtime::{ConnId, HttpAnswer, Io, Sender};
 use kaon_schema::message::Started;
 use rustc_hash::FxHashMap;
@@ -22,7 +24,7 @@ use self::executor::SUBSCRIBE_TIME;
 pub(crate) use self::listener::ExecutorConnection;
 use self::listener::{ExecutorListener, ExecutorPeer};
 use crate::processes::StatusChange;
-use crate::turn::TurnState;
+use crate::turn::ExtensionTurn;
 
 /// An executor's last update may be read after the launcher has reported its exit.
 const LAST_UPDATE_WAIT: Duration = Duration::from_millis(100);
@@ -31,7 +33,7 @@ const MAX_EARLY_CALLS: usize = 8;
 const MAX_NOTES: usize = 1024;
 
 /// The executor's id comes first, since a call doesn't say whose its framework is.
-type ExecutorName = (Id, Key);
+type ExecutorName = (MesosId, FrameworkKey);
 
 pub(crate) struct ExecutorApi {
     pub all: BTreeMap<ExecutorName, CustomExecutor>,
@@ -68,7 +70,7 @@ impl ExecutorApi {
         self.all.insert((executor.facts.id.clone(), executor.framework.key.clone()), executor);
     }
 
-    pub fn get(&mut self, framework: &Key, id: &Id) -> Option<&mut CustomExecutor> {
+    pub fn get(&mut self, framework: &FrameworkKey, id: &MesosId) -> Option<&mut CustomExecutor> {
         let name = (id.clone(), framework.clone());
         let executor = self.all.get_mut(&name)?;
         self.changed.insert(name);
@@ -77,11 +79,11 @@ impl ExecutorApi {
 
     pub fn on_started(
         &mut self,
-        framework: &Key,
-        id: &Id,
+        framework: &FrameworkKey,
+        id: &MesosId,
         started: Started,
         io: &mut Io,
-        turn: &mut TurnState<'_>,
+        turn: &mut ExtensionTurn<'_>,
     ) {
         if let Some(listener) = self.listener.as_ref().filter(|_| started.uid == 0) {
             listener.set_root(started.pid, true);
@@ -95,7 +97,7 @@ impl ExecutorApi {
         }
     }
 
-    pub fn on_ended(&mut self, framework: &Key, id: &Id, ending: StatusChange, now: Instant) {
+    pub fn on_ended(&mut self, framework: &FrameworkKey, id: &MesosId, ending: StatusChange, now: Instant) {
         let Some(executor) = self.get(framework, id) else { return };
         let may_have_spoken = executor.started.is_some() && !executor.tasks.is_empty();
         executor.ending = Some(ending);
@@ -121,12 +123,14 @@ impl ExecutorApi {
         conn: ConnId,
         request: &Request<Vec<u8>>,
         io: &mut Io,
-        turn: &mut TurnState<'_>,
+        turn: &mut ExtensionTurn<'_>,
     ) {
         let handled = match request.uri().path().ends_with("/api/v1/executor") {
             true => transport::check_head(request)
-                .and_then(|()| self.on_call(conn, Call::parse(request.body())?, io, turn)),
-            false => Err(Refusal(StatusCode::NOT_FOUND, "only /api/v1/executor is served here".into())),
+                .and_then(|()| self.on_call(conn, MesosExecutorCall::parse(request.body())?, io, turn)),
+            false => {
+                Err(MesosHttpError(StatusCode::NOT_FOUND, "only /api/v1/executor is served here".into()))
+            }
         };
         handled.unwrap_or_else(|refusal| io.answer(conn, HttpAnswer::Whole(refusal.into_response())));
     }
@@ -143,7 +147,7 @@ impl ExecutorApi {
     }
 
     /// Sends events and acts on deadlines. Returns the next deadline.
-    pub fn step(&mut self, io: &mut Io, turn: &mut TurnState<'_>) -> Option<Instant> {
+    pub fn step(&mut self, io: &mut Io, turn: &mut ExtensionTurn<'_>) -> Option<Instant> {
         for name in std::mem::take(&mut self.changed) {
             let Some(executor) = self.all.get_mut(&name) else { continue };
             executor.flush(io);
@@ -158,8 +162,8 @@ impl ExecutorApi {
                 Some(CustomExecutor { ending: Some(_), .. }) => self.conclude(&name, io, turn),
                 Some(executor) => {
                     let ending = StatusChange::new(
-                        State::Failed,
-                        Reason::ExecutorRegistrationTimeout,
+                        MesosTaskState::Failed,
+                        StatusReason::ExecutorRegistrationTimeout,
                         "its executor did not subscribe in time",
                     );
                     turn.processes.end(executor.process, Some(ending), false, executor.deadline.take());
@@ -176,7 +180,7 @@ impl ExecutorApi {
         self.deadlines.first().map(|it| it.0)
     }
 
-    fn conclude(&mut self, name @ (id, framework): &ExecutorName, io: &mut Io, turn: &mut TurnState<'_>) {
+    fn conclude(&mut self, name @ (id, framework): &ExecutorName, io: &mut Io, turn: &mut ExtensionTurn<'_>) {
         let Some(mut executor) = self.all.remove(name) else { return };
         executor.close_stream(io);
         for (conn, _) in &executor.early {
@@ -188,12 +192,13 @@ impl ExecutorApi {
         let ending = match executor.ending.expect("only one that has ended is concluded") {
             own @ StatusChange { reason: Some(_), .. } => own,
             StatusChange { message, status, .. } => {
-                let state = if executor.is_shutting_down { State::Gone } else { State::Failed };
+                let state =
+                    if executor.is_shutting_down { MesosTaskState::Gone } else { MesosTaskState::Failed };
                 StatusChange {
                     status,
                     ..StatusChange::new(
                         state,
-                        Reason::ExecutorTerminated,
+                        StatusReason::ExecutorTerminated,
                         format!("its executor has ended: {message}"),
                     )
                 }
@@ -203,7 +208,7 @@ impl ExecutorApi {
             turn.report(framework, task, &ending);
         }
         turn.bulk_leases.give_back(executor.share);
-        turn.tasks.notes.push_back(Note::ExecutorEnded {
+        turn.tasks.notes.push_back(MesosAgentEvent::ExecutorEnded {
             framework: framework.clone(),
             executor: id.clone(),
             serial: executor.facts.serial,
@@ -214,34 +219,36 @@ impl ExecutorApi {
     fn on_call(
         &mut self,
         conn: ConnId,
-        call: Call,
+        call: MesosExecutorCall,
         io: &mut Io,
-        turn: &mut TurnState<'_>,
-    ) -> Result<(), Refusal> {
+        turn: &mut ExtensionTurn<'_>,
+    ) -> Result<(), MesosHttpError> {
         let Some((peer, subscriber)) = self.connections.get_mut(&conn) else { return Ok(()) };
-        if matches!(call.body, Body::Heartbeat) {
+        if matches!(call.body, ExecutorCallBody::Heartbeat) {
             io.answer(conn, HttpAnswer::Whole(transport::accepted()));
             return Ok(());
         }
-        let same_id =
-            self.all.range_mut((call.executor_id.clone(), Key(Default::default(), Id::default()))..);
+        let same_id = self
+            .all
+            .range_mut((call.executor_id.clone(), FrameworkKey(Default::default(), MesosId::default()))..);
         let mut named = same_id
             .take_while(|(name, _)| name.0 == call.executor_id)
             .filter(|(name, _)| name.1.1 == call.framework_id)
             .peekable();
-        named.peek().ok_or_else(|| Refusal::bad("no such executor of that framework runs here"))?;
+        named.peek().ok_or_else(|| MesosHttpError::bad("no such executor of that framework runs here"))?;
         let found = named.find(|(_, it)| {
             it.started.as_ref().map_or(it.early.len() < MAX_EARLY_CALLS, |it| peer.may_be(it.pid, it.uid))
         });
-        let (name, executor) = found
-            .ok_or_else(|| Refusal::forbidden("this connection is another account's than the executor's"))?;
+        let (name, executor) = found.ok_or_else(|| {
+            MesosHttpError::forbidden("this connection is another account's than the executor's")
+        })?;
         if executor.started.is_none() {
             executor.early.push((conn, call));
             return Ok(());
         }
         self.changed.insert(name.clone());
         match call.body {
-            Body::Subscribe(updates, held) => {
+            ExecutorCallBody::Subscribe(updates, held) => {
                 let mut sent = executor.tasks.clone();
                 for id in executor.queued.iter().map(|(id, _)| id).chain(&held) {
                     sent.remove(id);
@@ -263,17 +270,17 @@ impl ExecutorApi {
                 return Ok(());
             }
             _ if !executor.has_subscribed => {
-                return Err(Refusal::forbidden("the executor is not subscribed"));
+                return Err(MesosHttpError::forbidden("the executor is not subscribed"));
             }
-            Body::Update(update) => on_update(executor, update, turn)?,
-            Body::Message(data) if turn.tasks.notes.len() < MAX_NOTES => {
-                turn.tasks.notes.push_back(Note::Message {
+            ExecutorCallBody::Update(update) => on_update(executor, update, turn)?,
+            ExecutorCallBody::Message(data) if turn.tasks.notes.len() < MAX_NOTES => {
+                turn.tasks.notes.push_back(MesosAgentEvent::Message {
                     framework: name.1.clone(),
                     executor: name.0.clone(),
                     data,
                 });
             }
-            Body::Message(_) | Body::Heartbeat => {}
+            ExecutorCallBody::Message(_) | ExecutorCallBody::Heartbeat => {}
         }
         io.answer(conn, HttpAnswer::Whole(transport::accepted()));
         Ok(())
@@ -281,26 +288,32 @@ impl ExecutorApi {
 }
 
 /// For a task that was sent on a stream that broke, and that its executor doesn't say it has.
-fn drop_if_unheard_of(executor: &mut CustomExecutor, id: &Id, turn: &mut TurnState<'_>) {
+fn drop_if_unheard_of(executor: &mut CustomExecutor, id: &MesosId, turn: &mut ExtensionTurn<'_>) {
     let key = &executor.framework.key;
-    let Some(task) = turn.tasks.get(key, id).filter(|task| task.state == State::Staging) else { return };
+    let Some(task) = turn.tasks.get(key, id).filter(|task| task.state == MesosTaskState::Staging) else {
+        return;
+    };
     executor.tasks.remove(id);
     turn.processes.on_task_removed(executor.process, &task.facts.needs);
     let ending = StatusChange::new(
-        State::Dropped,
-        Reason::AgentRestarted,
+        MesosTaskState::Dropped,
+        StatusReason::AgentRestarted,
         "its executor's stream broke before the task reached it",
     );
     turn.report(key, id, &ending);
 }
 
 /// An update for a task that has ended, or isn't its own, is only acknowledged.
-fn on_update(executor: &mut CustomExecutor, update: Update, turn: &mut TurnState<'_>) -> Result<(), Refusal> {
+fn on_update(
+    executor: &mut CustomExecutor,
+    update: ExecutorUpdate,
+    turn: &mut ExtensionTurn<'_>,
+) -> Result<(), MesosHttpError> {
     let (key, task, state, uuid) =
         (&executor.framework.key, update.task_id.clone(), update.state, update.uuid.clone());
     if let Some(known) = turn.tasks.get(key, &task).filter(|_| executor.tasks.contains(&task)) {
         if !turn.tasks.has_room_for(known) {
-            return Err(Refusal(
+            return Err(MesosHttpError(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "too many updates wait for their framework to acknowledge them".into(),
             ));
@@ -311,11 +324,13 @@ fn on_update(executor: &mut CustomExecutor, update: Update, turn: &mut TurnState
         let status = update.into_status(&turn.tasks.agent, &executor.facts.id, turn.time);
         turn.tasks.record(
             key,
-            kaon_mesos::notes::Update { task: task.clone(), state, uuid: uuid.clone(), status },
+            kaon_mesos::tunnel::UnackedUpdate { task: task.clone(), state, uuid: uuid.clone(), status },
             turn.time,
             turn.bulk_leases,
         );
     }
-    executor.send(&Event::Acknowledged { acknowledged: Acknowledged { task_id: &task, uuid: &uuid } });
+    executor.send(&MesosExecutorEvent::Acknowledged {
+        acknowledged: Acknowledged { task_id: &task, uuid: &uuid },
+    });
     Ok(())
 }

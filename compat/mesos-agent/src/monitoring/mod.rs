@@ -17,14 +17,14 @@ use kaon_runtime::http::HttpRoutes;
 use kaon_schema::LeaseId;
 use kaon_schema::message::Watch;
 
-use self::pages::{AgentDescription, FrameworkProcess, PageEntry, TaskCounts};
+use self::pages::{AgentDescription, AgentTaskCounts, FrameworkProcess, PageEntry};
 pub(crate) use self::usage_reporter::{MesosView, UsageReporter};
 
 /// From the shard to the collector's thread.
 enum MonitoringEvent {
     /// What a lease's watched process is to its framework. It comes again when that changes.
     Process(LeaseId, FrameworkProcess),
-    Counts(TaskCounts),
+    Counts(AgentTaskCounts),
 }
 
 /// From the collector's thread to the shard: a sample of an executor.
@@ -45,7 +45,7 @@ pub(crate) struct MesosPages {
     routes: HttpRoutes,
     shard: Sender<AgentEvent>,
     tasks: BTreeMap<(LeaseId, u64), ShownTask>,
-    counts: TaskCounts,
+    counts: AgentTaskCounts,
     /// Whether `/state` and `/metrics/snapshot` are out of date.
     has_changed: bool,
 }
@@ -58,7 +58,7 @@ impl MesosPages {
             routes,
             shard: agent.primary_shard.clone(),
             tasks: BTreeMap::new(),
-            counts: TaskCounts::default(),
+            counts: AgentTaskCounts::default(),
             has_changed: true,
         }
     }

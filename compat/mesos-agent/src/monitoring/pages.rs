@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use kaon_agent::usage::CgroupUsage;
-use kaon_mesos::monitoring::{self, Metrics};
-use kaon_mesos::notes::{self, Facts};
-use kaon_mesos::{Bag, Id};
+use kaon_mesos::monitoring::{self, MetricsSnapshot};
+use kaon_mesos::tunnel::{self, TaskProperties};
+use kaon_mesos::{MesosId, ResourceSet};
 use kaon_schema::Resources;
 use kaon_schema::message::{Class, Join, Watch};
 use serde::Serialize;
@@ -29,10 +29,10 @@ pub(super) const VERSION: &[&str] = &["/version"];
 
 /// What `/state` says of the agent.
 pub(super) struct AgentDescription {
-    id: Id,
+    id: MesosId,
     name: String,
     pid: String,
-    total: Bag,
+    total: ResourceSet,
     labels: Vec<String>,
     /// In seconds since 1970.
     pub started: f64,
@@ -42,10 +42,14 @@ pub(super) struct AgentDescription {
 impl AgentDescription {
     pub fn new(join: &Join, disk_mib: u64, started: f64) -> Self {
         Self {
-            id: notes::agent_id(&join.name, join.incarnation),
+            id: tunnel::agent_id(&join.name, join.incarnation),
             name: join.name.clone(),
             pid: monitoring::pid(&monitoring::address(&join.http, &join.endpoint)),
-            total: Bag { firm: join.resources, disk: disk_mib.saturating_mul(1000), ..Bag::default() },
+            total: ResourceSet {
+                firm: join.resources,
+                disk: disk_mib.saturating_mul(1000),
+                ..ResourceSet::default()
+            },
             labels: join.labels.clone(),
             started,
             master: String::new(),
@@ -55,32 +59,32 @@ impl AgentDescription {
 
 /// A framework's command task or executor.
 pub(super) struct FrameworkProcess {
-    pub framework: Arc<notes::Framework>,
+    pub framework: Arc<tunnel::FrameworkRecord>,
     /// A command has none, and one task.
-    pub executor: Option<Arc<Facts>>,
+    pub executor: Option<Arc<TaskProperties>>,
     pub tasks: Vec<TaskDescription>,
     pub directory: PathBuf,
 }
 
 pub(super) struct TaskDescription {
-    pub facts: Arc<Facts>,
-    pub state: kaon_mesos::State,
+    pub facts: Arc<TaskProperties>,
+    pub state: kaon_mesos::MesosTaskState,
     /// Since when it has that state, in seconds since 1970.
     pub since: f64,
 }
 
 /// What the primary shard counts.
 #[derive(Clone, Default, PartialEq, Eq)]
-pub(super) struct TaskCounts {
+pub(super) struct AgentTaskCounts {
     /// Frameworks' tasks: those in each live state, and those that have ended in each final one.
-    pub tasks: BTreeMap<kaon_mesos::State, u64>,
+    pub tasks: BTreeMap<kaon_mesos::MesosTaskState, u64>,
     pub used: Resources,
     pub is_registered: bool,
 }
 
 /// A framework without its lists.
 #[derive(Serialize)]
-struct FrameworkHeader {
+struct AgentFrameworkHeader {
     id: String,
     /// Whose token it has. Two users' frameworks may have one id.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -90,7 +94,7 @@ struct FrameworkHeader {
     role: String,
 }
 
-impl FrameworkHeader {
+impl AgentFrameworkHeader {
     /// Its name may change when it subscribes again.
     fn key(&self) -> (&str, Option<&str>) {
         (&self.id, self.principal.as_deref())
@@ -98,20 +102,20 @@ impl FrameworkHeader {
 }
 
 #[derive(Serialize)]
-struct ExecutorJson<'a> {
+struct AgentExecutorJson<'a> {
     id: &'a str,
     name: &'a str,
     source: &'a str,
     container: &'a str,
     directory: &'a str,
-    resources: kaon_mesos::Summary<'a>,
-    tasks: Vec<monitoring::Task<'a>>,
+    resources: kaon_mesos::ResourceSummary<'a>,
+    tasks: Vec<monitoring::MonitoredTask<'a>>,
     queued_tasks: [(); 0],
     completed_tasks: [(); 0],
 }
 
 pub(super) struct PageEntry {
-    header: FrameworkHeader,
+    header: AgentFrameworkHeader,
     /// Its object in the statistics, up to the value of `statistics`.
     head: String,
     executor: Box<RawValue>,
@@ -125,15 +129,20 @@ impl PageEntry {
         let name =
             if watch.class == Class::Service { watch.name.clone() } else { format!("job-{}", watch.job.0) };
         // Two versions of a service may run one index at once.
-        let id = Id::new(format!("{name}.{}.{}-{}", watch.index, watch.lease.0, watch.attempt));
+        let id = MesosId::new(format!("{name}.{}.{}-{}", watch.index, watch.lease.0, watch.attempt));
         let ports = watch.ports.iter().map(|&port| port..port.saturating_add(1)).collect();
-        let facts = Facts::of_task(&id, &name, Bag { firm: watch.needs, ports, ..Bag::default() }, None);
+        let facts = TaskProperties::of_task(
+            &id,
+            &name,
+            ResourceSet { firm: watch.needs, ports, ..ResourceSet::default() },
+            None,
+        );
         let task = TaskDescription {
             facts: Arc::new(facts),
-            state: kaon_mesos::State::Running,
+            state: kaon_mesos::MesosTaskState::Running,
             since: now - watch.age_us as f64 / 1e6,
         };
-        let header = FrameworkHeader {
+        let header = AgentFrameworkHeader {
             id: watch.job.0.to_string(),
             principal: None,
             name,
@@ -148,15 +157,16 @@ impl PageEntry {
         cgroup: &str,
         agent: &AgentDescription,
     ) -> Self {
-        let (notes::Key(principal, id), [name, user, role]) = (&framework.key, framework.info.fields.names());
+        let (tunnel::FrameworkKey(principal, id), [name, user, role]) =
+            (&framework.key, framework.info.fields.names());
         let header =
-            FrameworkHeader { id: id.to_string(), principal: Some(principal.clone()), name, user, role };
+            AgentFrameworkHeader { id: id.to_string(), principal: Some(principal.clone()), name, user, role };
         Self::new(header, executor.as_deref(), tasks, &directory.to_string_lossy(), cgroup, agent)
     }
 
     fn new(
-        header: FrameworkHeader,
-        executor: Option<&Facts>,
+        header: AgentFrameworkHeader,
+        executor: Option<&TaskProperties>,
         tasks: &[TaskDescription],
         directory: &str,
         cgroup: &str,
@@ -164,7 +174,7 @@ impl PageEntry {
     ) -> Self {
         let all = executor.into_iter().chain(tasks.iter().map(|task| &*task.facts));
         let (id, name) = all.clone().next().map_or(("", ""), |it| (&it.id.value, &it.name));
-        let mut resources = Bag::default();
+        let mut resources = ResourceSet::default();
         for facts in all {
             resources += &facts.needs;
         }
@@ -173,9 +183,9 @@ impl PageEntry {
                 .to_string();
         head.replace_range(head.len() - 1.., r#","statistics":"#);
         let tasks = tasks.iter().map(|TaskDescription { facts, state, since }| {
-            monitoring::Task::new(facts, &header.id, &agent.id.value, *state, *since)
+            monitoring::MonitoredTask::new(facts, &header.id, &agent.id.value, *state, *since)
         });
-        let executor = kaon_mesos::raw(&ExecutorJson {
+        let executor = kaon_mesos::raw(&AgentExecutorJson {
             id,
             name,
             source: id,
@@ -249,13 +259,13 @@ pub(super) fn statistics(tasks: &[(&Watch, &PageEntry, Option<&CgroupUsage>)], n
 struct StateJson<'a> {
     #[serde(flatten)]
     agent: Value,
-    frameworks: Vec<FrameworkJson<'a>>,
+    frameworks: Vec<AgentFrameworkJson<'a>>,
 }
 
 #[derive(Serialize)]
-struct FrameworkJson<'a> {
+struct AgentFrameworkJson<'a> {
     #[serde(flatten)]
-    header: &'a FrameworkHeader,
+    header: &'a AgentFrameworkHeader,
     executors: Vec<&'a RawValue>,
     completed_executors: [(); 0],
 }
@@ -263,7 +273,7 @@ struct FrameworkJson<'a> {
 pub(super) fn state<'a>(agent: &AgentDescription, entries: impl Iterator<Item = &'a PageEntry>) -> Vec<u8> {
     let mut frameworks = BTreeMap::new();
     for PageEntry { header, executor, .. } in entries {
-        let new = || FrameworkJson { header, executors: Vec::new(), completed_executors: [] };
+        let new = || AgentFrameworkJson { header, executors: Vec::new(), completed_executors: [] };
         frameworks.entry(header.key()).or_insert_with(new).executors.push(executor);
     }
     let agent = json!({
@@ -277,17 +287,20 @@ pub(super) fn state<'a>(agent: &AgentDescription, entries: impl Iterator<Item = 
 
 pub(super) fn metrics<'a>(
     agent: &AgentDescription,
-    task_counts: &TaskCounts,
+    task_counts: &AgentTaskCounts,
     entries: impl Iterator<Item = &'a PageEntry> + Clone,
-) -> Metrics {
+) -> MetricsSnapshot {
     let natives = entries.clone().filter(|entry| entry.header.principal.is_none()).count() as u64;
     let tasks = |state| {
         task_counts.tasks.get(&state).unwrap_or(&0)
-            + if state == kaon_mesos::State::Running { natives } else { 0 }
+            + if state == kaon_mesos::MesosTaskState::Running { natives } else { 0 }
     };
-    let used =
-        Bag { firm: task_counts.used, disk: entries.clone().map(|entry| entry.disk).sum(), ..Bag::default() };
-    let mut metrics = Metrics::new("slave", &agent.total, &used, tasks);
+    let used = ResourceSet {
+        firm: task_counts.used,
+        disk: entries.clone().map(|entry| entry.disk).sum(),
+        ..ResourceSet::default()
+    };
+    let mut metrics = MetricsSnapshot::new("slave", &agent.total, &used, tasks);
     metrics.set("registered", task_counts.is_registered.into());
     metrics.set("executors_running", entries.clone().count() as f64);
     metrics.set("frameworks_active", BTreeSet::from_iter(entries.map(|it| it.header.key())).len() as f64);

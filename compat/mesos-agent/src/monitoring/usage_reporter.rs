@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use kaon_agent::extension::Ledger;
 use kaon_agent::usage::UsageEvent;
-use kaon_mesos::Id;
+use kaon_mesos::MesosId;
 use kaon_schema::message::{Account, TaskEnvironment};
 use kaon_schema::{JobId, LeaseId};
 
 use super::MonitoringEvent;
-use super::pages::{FrameworkProcess, TaskCounts, TaskDescription};
+use super::pages::{AgentTaskCounts, FrameworkProcess, TaskDescription};
 use crate::executors::ExecutorApi;
 use crate::processes::FrameworkProcesses;
 use crate::tasks::AgentTasks;
@@ -41,7 +41,7 @@ pub(crate) struct UsageReporter {
     watched: BTreeSet<LeaseId>,
     folders: Vec<SandboxFolder>,
     last_report: Option<Instant>,
-    last_counts: Option<TaskCounts>,
+    last_counts: Option<AgentTaskCounts>,
     pub events: Vec<UsageEvent>,
 }
 
@@ -86,7 +86,7 @@ impl UsageReporter {
             return Some(due);
         }
         self.last_report = Some(now);
-        let counts = TaskCounts { tasks: view.tasks.counts.clone(), used: ledger.used(), is_registered };
+        let counts = AgentTaskCounts { tasks: view.tasks.counts.clone(), used: ledger.used(), is_registered };
         let old = self.last_counts.replace(counts.clone());
         if old.as_ref().is_none_or(|old| old.tasks != counts.tasks) {
             // Only an executor's tasks change.
@@ -109,7 +109,7 @@ impl UsageReporter {
             .iter()
             .find(|it| (it.generation, &it.account) == (sandbox.generation, &sandbox.account));
         let directory = folder.map(|it| it.path.join(&sandbox.path)).unwrap_or_default();
-        let describe_task = |id: &Id| {
+        let describe_task = |id: &MesosId| {
             let task = view.tasks.get(&owner.framework, id)?;
             Some(TaskDescription { facts: task.facts.clone(), state: task.state, since: task.since })
         };

@@ -93,7 +93,7 @@ fn route(call: &mut MarathonRequest<'_>) -> MarathonResult {
         )),
         _ => Err(MarathonError::new(
             StatusCode::NOT_IMPLEMENTED,
-            format!("kaon does not serve {path:.200}; docs/marathon.md says what works"),
+            format!("kaon does not serve {path:.200}; docs/reference/marathon-api.md says what works"),
         )),
     }
 }

@@ -7,7 +7,7 @@ mod claim;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use kaon_schema::message::{AgentInfo, Allot, Class, Holding, Recall, Resize};
+use kaon_schema::message::{AgentInfo, Class, Holding, Recall, Resize, ResizeBulk};
 use kaon_schema::{AgentId, ClaimId, LeaseId, Quota, Resources};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -72,7 +72,7 @@ pub(super) struct TierState {
     pub bulk_claims: BTreeSet<ClaimId>,
     pub refused_and_changed: BTreeSet<AgentId>,
     /// What has changed of bulk leases in this pass, in order.
-    pub allots: Vec<(AgentId, Allot)>,
+    pub allots: Vec<(AgentId, ResizeBulk)>,
     /// Leases that changed size in this pass, and the sizes that their agents know.
     resized: BTreeMap<LeaseId, u32>,
     next_lease: LeaseId,

@@ -81,7 +81,7 @@ fn a_job_is_forgotten_when_its_time_is_up_and_its_id_is_not_used_again() {
 fn a_client_that_waits_for_a_job_is_answered_at_its_end() {
     let mut master = PlaneFixture::new();
     let job = master.run_job();
-    let wait = AskJob { job, patience_us: 10_000_000, ..AskJob::default() };
+    let wait = AskJob { job, wait_us: 10_000_000, ..AskJob::default() };
     assert_eq!(master.request("bob", ControlRequest::Job(wait.into())).to_clients, []);
     let [MasterToClient::JobInfo(info)] = &master.report(AGENT, exit(0, 0)).to_clients[..] else {
         panic!("no answer")

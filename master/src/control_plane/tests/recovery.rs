@@ -1,7 +1,7 @@
 //! What becomes of a running task when the master restarts.
 
 use kaon_schema::limits;
-use kaon_schema::message::{JobState, Leftovers, Task};
+use kaon_schema::message::{JobState, SurvivingTasks, Task};
 
 use super::*;
 
@@ -17,7 +17,7 @@ fn restart_with_running_task() -> (PlaneFixture, JobId) {
 
 fn leftovers(job: JobId, attempt: u32) -> DurableMessage {
     let tasks = vec![Task { index: 0, attempt, input: Vec::new() }];
-    DurableMessage::Leftovers(Leftovers { lease: LEASE, job, tasks, last: true })
+    DurableMessage::SurvivingTasks(SurvivingTasks { lease: LEASE, job, tasks, last: true })
 }
 
 #[test]

@@ -21,17 +21,17 @@ pub(super) fn cancel(
     loaders: &mut TaskLoaders,
     dispatchers: &mut Dispatchers,
 ) {
-    let Some(job) = records.jobs.get(&id).filter(|job| job.decided.standing.end.is_none()) else { return };
+    let Some(job) = records.jobs.get(&id).filter(|job| job.decided.job_state.end.is_none()) else { return };
     for step in job.steps.clone() {
         cancel(step, records, loaders, dispatchers);
     }
-    records.change_standing(id, |standing| standing.is_canceled = true);
+    records.change_standing(id, |job_state| job_state.is_canceled = true);
     loaders.cancel(id, dispatchers);
 }
 
 /// A job's state with the settings that a retry changes. A graph's step that was only skipped keeps its own.
 fn changed(job: &DetachedJob, control: &Control, users: &Users) -> Result<StoredJobState, Denied> {
-    let (mut new, owner) = (job.decided.standing.clone(), &job.description.owner.0);
+    let (mut new, owner) = (job.decided.job_state.clone(), &job.description.owner.0);
     let was_skipped = job.decided.rest() == Some(Outcome::Blocked) && job.decided.task_states.failures() == 0;
     if !(was_skipped && job.graph() == Some(control.job)) {
         new.mem_bytes = control.mem_bytes.unwrap_or(new.mem_bytes);
@@ -69,7 +69,7 @@ fn followers(asked_for: &[JobId], records: &JobRecords) -> Vec<JobId> {
         };
         let others = records.dependents.of(id).filter(was_skipped).chain(job.graph());
         opened
-            .extend(others.filter(|it| records.jobs[it].decided.standing.end.is_some() && seen.insert(*it)));
+            .extend(others.filter(|it| records.jobs[it].decided.job_state.end.is_some() && seen.insert(*it)));
     }
     opened.split_off(asked_for.len())
 }
@@ -79,8 +79,8 @@ pub(super) fn sent_files(id: JobId, records: &JobRecords) -> Vec<SentFiles> {
     let (asked_for, mut by_manifest) = (asked_for(id, records), BTreeMap::<_, Vec<u64>>::new());
     for id in asked_for.iter().chain(&followers(&asked_for, records)) {
         let DetachedJob { decided, steps, .. } = &records.jobs[id];
-        if steps.is_empty() && decided.success() != Some(true) && !decided.standing.manifest.is_empty() {
-            by_manifest.entry(&decided.standing.manifest).or_default().push(id.0);
+        if steps.is_empty() && decided.success() != Some(true) && !decided.job_state.manifest.is_empty() {
+            by_manifest.entry(&decided.job_state.manifest).or_default().push(id.0);
         }
     }
     let mut bytes = 0;
@@ -104,10 +104,10 @@ pub(super) fn retry(
         standings.push((*id, changed(&records.jobs[id], control, users)?));
     }
     let followers = followers(&asked_for, records);
-    standings.extend(followers.iter().map(|id| (*id, records.jobs[id].decided.standing.clone())));
+    standings.extend(followers.iter().map(|id| (*id, records.jobs[id].decided.job_state.clone())));
     replace_files(&mut standings, &control.sent)?;
-    for (at, (id, standing)) in standings.into_iter().enumerate() {
-        reopen(id, standing, at < asked_for.len(), records, now_us);
+    for (at, (id, job_state)) in standings.into_iter().enumerate() {
+        reopen(id, job_state, at < asked_for.len(), records, now_us);
         // A dependent job that hasn't ended may have been about to, and must look again.
         loaders.changed.extend(records.dependents.of(id));
     }
@@ -121,7 +121,7 @@ fn replace_files(standings: &mut [(JobId, StoredJobState)], sent: &[SentFiles]) 
     let by_job =
         BTreeMap::from_iter(sent.iter().flat_map(|it| it.jobs.iter().map(move |&id| (JobId(id), it))));
     let mut bytes = 0;
-    for (id, standing) in standings {
+    for (id, job_state) in standings {
         let Some(SentFiles { manifest, bundle, .. }) = by_job.get(id) else { continue };
         bytes += manifest.len();
         let is_bounded = manifest.len() <= limits::MANIFEST_BYTES && bytes <= limits::GRAPH_BYTES;
@@ -132,8 +132,8 @@ fn replace_files(standings: &mut [(JobId, StoredJobState)], sent: &[SentFiles]) 
                 "new files need their parcel, and a manifest of at most 1 MiB",
             ));
         };
-        standing.manifest = manifest.clone();
-        standing.bundle = Some((bundle.digest.clone(), bundle.bytes));
+        job_state.manifest = manifest.clone();
+        job_state.bundle = Some((bundle.digest.clone(), bundle.bytes));
     }
     Ok(())
 }
@@ -156,5 +156,5 @@ fn reopen(id: JobId, mut new: StoredJobState, is_asked_for: bool, records: &mut 
     });
     let again: Vec<_> = again.collect();
     records.set_entries(id, again);
-    records.change_standing(id, |standing| *standing = new);
+    records.change_standing(id, |job_state| *job_state = new);
 }

@@ -75,5 +75,5 @@ fn obstacle(view: JobView<'_>, id: JobId) -> Option<Reason> {
 fn unfitness(view: JobView<'_>, id: JobId) -> Option<Reason> {
     let (loader, (_, stored)) = view.loaders.all.get(&id).zip(view.records.stored(id))?;
     let dispatcher = loader.claim.and_then(|claim| view.dispatchers.dispatcher(claim));
-    view.agents.why_unfit("task", stored.standing.policy().needs, dispatcher.map_or(&[], |it| it.on()))
+    view.agents.why_unfit("task", stored.job_state.policy().needs, dispatcher.map_or(&[], |it| it.on()))
 }

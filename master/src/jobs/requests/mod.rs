@@ -162,14 +162,14 @@ impl DetachedJobs {
         self.check_owner(user, id)?;
         cx.journal.check_writable()?;
         let (job, stored) = self.records.stored(id).ok_or_else(|| no_job(id))?;
-        let standing = &job.decided.standing;
-        let has_ended = standing.end.is_some() && stored.standing.end.is_some();
+        let job_state = &job.decided.job_state;
+        let has_ended = job_state.end.is_some() && stored.job_state.end.is_some();
         let conflict = |what: &str| Err(Denied::new(Denial::Conflict, format!("{} {what}", job.title(id))));
         let view = self.view(cx.dispatchers, cx.journal, &cx.shard.agents);
         match control.verb {
             Verb::Cancel => control::cancel(id, &mut self.records, &mut self.loaders, cx.dispatchers),
             // This retry has been done already, and only its answer was lost.
-            Verb::Retry if standing.round != control.round => {}
+            Verb::Retry if job_state.round != control.round => {}
             Verb::Forget if job.graph().is_some() => {
                 return conflict("goes only with its graph; forget that");
             }

@@ -29,7 +29,7 @@ pub(super) fn begin(request: ReadResults, records: &JobRecords) -> Result<Box<Re
         is_of_graph: !job.steps.is_empty(),
         ..ResultPage::default()
     };
-    let ended_round = stored.standing.end.as_ref().map(|_| stored.standing.round);
+    let ended_round = stored.job_state.end.as_ref().map(|_| stored.job_state.round);
     Ok(Box::new(ResultsRead {
         request,
         last_number: records.last_stored_result(),
@@ -53,7 +53,7 @@ pub(super) fn on_read(mut read: Box<ResultsRead>, records: &JobRecords) -> Resul
             .is_some_and(|at| stored.task_states.get(at) == TaskEntry::ended(report))
     };
     page.records.retain(|record| is_current(&record.report));
-    let end = stored.standing.end.as_ref().filter(|_| read.ended_round == Some(stored.standing.round));
+    let end = stored.job_state.end.as_ref().filter(|_| read.ended_round == Some(stored.job_state.round));
     let Some(end) = end.filter(|_| page.caught_up_to.is_some()) else {
         return Ok(PageProgress::Done(read.page));
     };

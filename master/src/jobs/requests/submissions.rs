@@ -29,7 +29,7 @@ const INPUT_BYTES_PER_ROW: usize = 32 << 10;
 struct DraftJob {
     id: JobId,
     description: JobDescription,
-    standing: StoredJobState,
+    job_state: StoredJobState,
     template: Arc<Template>,
     frame: Vec<u8>,
 }
@@ -173,9 +173,9 @@ impl OpenSubmission {
             after,
             graph: self.graph.map(|graph| graph.0),
         };
-        let mut standing = StoredJobState::new(&policy, template.timeout_us);
-        standing.manifest = detach.manifest;
-        self.drafts.push(DraftJob { id: ids.new_job_id(), description, standing, template, frame });
+        let mut job_state = StoredJobState::new(&policy, template.timeout_us);
+        job_state.manifest = detach.manifest;
+        self.drafts.push(DraftJob { id: ids.new_job_id(), description, job_state, template, frame });
         self.inputs = streamed.then_some(0);
         self.has_last_draft = self.graph.is_none() || detach.is_last_step;
         Ok(())
@@ -266,9 +266,9 @@ impl OpenSubmission {
                 owner: OwnerName(self.owner),
                 ..JobDescription::default()
             };
-            records.add(id, description, TaskPositions::default(), self.drafts[0].standing.clone(), journal);
+            records.add(id, description, TaskPositions::default(), self.drafts[0].job_state.clone(), journal);
         }
-        for (DraftJob { id, description, standing, template, frame }, positions) in
+        for (DraftJob { id, description, job_state, template, frame }, positions) in
             self.drafts.into_iter().zip(positions)
         {
             journal.write(JobRow::Template(frame).put(id));
@@ -276,7 +276,7 @@ impl OpenSubmission {
                 id,
                 JobDescription { submitted_us: now_us, ..description },
                 positions,
-                standing,
+                job_state,
                 journal,
             );
             loaders.templates.insert(id, template);

@@ -42,7 +42,7 @@ impl Watches {
             ),
             _ => no_job(ask.job),
         })?;
-        let deadline = now + Duration::from_micros(ask.patience_us).min(MAX_WAIT);
+        let deadline = now + Duration::from_micros(ask.wait_us).min(MAX_WAIT);
         self.all.insert(conn, JobWatch { job, version: ask.version, deadline });
         self.check_at(now);
         Ok(())
@@ -67,7 +67,7 @@ impl Watches {
         }
         let is_finished = |_: &ConnId, watch: &mut JobWatch| {
             let has_changed = records.stored(watch.job).is_none_or(|(job, stored)| {
-                watch.version.map_or(stored.standing.end.is_some(), |version| version != job.version)
+                watch.version.map_or(stored.job_state.end.is_some(), |version| version != job.version)
             });
             has_changed || watch.deadline <= now
         };

@@ -158,7 +158,7 @@ impl<K: Keyspace> FencedStore<K> {
         loop {
             let page = match self.keys.read(&from, to, limit, keys_only) {
                 // Large rows after small ones may have made it too large to arrive in time.
-                Err(error) if error.is_passing && limit > FIRST_PAGE_ROWS => {
+                Err(error) if error.is_transient && limit > FIRST_PAGE_ROWS => {
                     ceiling = FIRST_PAGE_ROWS.max(limit / 8);
                     limit = FIRST_PAGE_ROWS;
                     continue;

@@ -85,5 +85,5 @@ fn a_master_that_is_overtaken_while_it_loads_reports_no_damage() {
     };
     let (overtaken, successor) = (settled(1), settled(2));
     successor().unwrap();
-    assert!(overtaken().unwrap_err().is_passing);
+    assert!(overtaken().unwrap_err().is_transient);
 }

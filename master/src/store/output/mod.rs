@@ -133,7 +133,7 @@ impl OutputLog {
     /// The bytes, or why they are lost. The outer error says that they can't be read just now.
     pub fn read(&mut self, extent: Extent) -> Result<Result<Vec<u8>, String>, StoreError> {
         match self.read_checked(extent) {
-            Err(error) if error.is_passing => Err(error),
+            Err(error) if error.is_transient => Err(error),
             other => Ok(other.map_err(|error| error.to_string())),
         }
     }

@@ -73,7 +73,7 @@ pub(crate) struct StoredJobState {
     /// When that round began, from the job's submission.
     pub round_us: u64,
     pub is_canceled: bool,
-    pub end: Option<JobEnd>,
+    pub end: Option<StoredJobEnd>,
     #[serde(deserialize_with = "may_be_absent")]
     pub priority: i32,
     #[serde(deserialize_with = "may_be_absent")]
@@ -90,7 +90,7 @@ pub(crate) struct StoredJobState {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct JobEnd {
+pub(crate) struct StoredJobEnd {
     pub at_us: u64,
     /// The outcome of the tasks that have no result of their own, and why.
     pub rest: u8,

@@ -10,7 +10,9 @@ mod users;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 
-pub(crate) use self::jobs::{JobDescription, JobEnd, JobRow, StoredDependency, StoredJobState, TaskStateRun};
+pub(crate) use self::jobs::{
+    JobDescription, JobRow, StoredDependency, StoredJobEnd, StoredJobState, TaskStateRun,
+};
 pub(crate) use self::results::{Extent, ResultBatch, StoredResult, outcome};
 pub(crate) use self::services::{DesiredService, ServiceRow};
 pub(crate) use self::users::{OwnerName, StoredUser};
@@ -133,51 +135,4 @@ pub(crate) struct StoredAgent {
     pub name: String,
     pub identity: u64,
     pub incarnation: u64,
-}
-
-// TEMPORARY
-#[deprecated(note = "use RowKind")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Kind = RowKind;
-#[deprecated(note = "use JobRow")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Part = JobRow;
-#[deprecated(note = "use ServiceRow")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type ServicePart = ServiceRow;
-#[deprecated(note = "use DesiredService")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Course = DesiredService;
-#[deprecated(note = "use StoredAgent")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Stay = StoredAgent;
-#[deprecated(note = "use JobDescription")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Description = JobDescription;
-#[deprecated(note = "use StoredJobState")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Standing = StoredJobState;
-#[deprecated(note = "use JobEnd")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type End = JobEnd;
-#[deprecated(note = "use StoredDependency")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type After = StoredDependency;
-#[deprecated(note = "use TaskStateRun")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Run = TaskStateRun;
-#[deprecated(note = "use ResultBatch")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Results = ResultBatch;
-#[deprecated(note = "use StoredResult")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Ending = StoredResult;
-#[deprecated(note = "use StoredUser")]
-#[allow(dead_code, missing_docs)]
-pub(crate) type Bearer = StoredUser;
-pub(crate) use OwnerName as Owner;
-#[deprecated(note = "use ids::hash_name")]
-#[allow(dead_code)]
-pub(crate) fn number_of(name: &str) -> u64 {
-    crate::ids::hash_name(name)
 }

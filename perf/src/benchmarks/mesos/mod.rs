@@ -23,7 +23,7 @@ use super::throughput::{ECHO, ECHOES, floors};
 use crate::Settings;
 use crate::floor::Floor;
 use crate::measure::{Subject, fastest, interleave, time, time_command};
-use crate::report::{Bound, Report, Unit};
+use crate::report::{BenchmarkReport, Bound, Unit};
 
 const FRAMEWORK: &str = include_str!("../../../../examples/mesos_framework.py");
 const MESOS: [&str; 2] = ["--mesos", "127.0.0.1:0"];
@@ -84,7 +84,7 @@ fn median(samples: &Samples) -> f64 {
     samples.percentile(50.0) as f64
 }
 
-pub fn echo(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn echo(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let python: &OsStr = settings.mesos_python.as_ref().unwrap_or(&settings.python);
     if !Command::new(python).args(["-c", "import pymesos"]).output().is_ok_and(|ran| ran.status.success()) {
         report.notes.push("it is left out: give --mesos-python an interpreter that has pymesos".into());
@@ -107,7 +107,7 @@ pub fn echo(settings: &Settings, report: &mut Report) -> Result<()> {
 }
 
 /// The end is the task's last instruction, so the kernel's clearing away of its process counts too. The floor is that alone.
-pub fn offer(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn offer(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let (mut single, dir, program) = (Single::start(settings, "1"), tempfile::tempdir()?, own_program()?);
     let path = dir.path().join("socket").display().to_string();
     let (listener, argv) = (UnixListener::bind(&path)?, [&program, guests::STAMPER, &path]);
@@ -141,7 +141,7 @@ pub fn offer(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub fn launch(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn launch(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let (mut single, floor) = (Single::start(settings, "1"), Floor::new(TRUE)?);
     let running = || {
         let began = single.launch(&[("command", command(TRUE))]);
@@ -172,7 +172,7 @@ pub fn launch(settings: &Settings, report: &mut Report) -> Result<()> {
 }
 
 /// kaon's share runs from the scheduler's write to its read, less the executor's own time between the two.
-pub fn executor(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn executor(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let mut single = Single::start(settings, "2");
     let command = command(&[&own_program()?, guests::EXECUTOR]);
     let executor =
@@ -209,7 +209,7 @@ pub fn executor(settings: &Settings, report: &mut Report) -> Result<()> {
 
 /// What a scheduler needs of an event, to bring its table up to date.
 #[derive(Deserialize)]
-struct Event<'a> {
+struct StatusEvent<'a> {
     #[serde(borrow)]
     update: Option<Update<'a>>,
 }
@@ -231,7 +231,7 @@ struct Id<'a> {
     value: &'a str,
 }
 
-pub fn reconcile(settings: &Settings, report: &mut Report) -> Result<()> {
+pub fn reconcile(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     const COUNT: usize = 100_000;
     let cluster = Cluster::start(&settings.kaon, &[&MESOS[..], &["--shards", "1"]].concat());
     cluster.add_light_agents(AGENTS, (COUNT / AGENTS) as u32);
@@ -267,7 +267,9 @@ pub fn reconcile(settings: &Settings, report: &mut Report) -> Result<()> {
         let (mut is_known, mut left) = (vec![false; COUNT], COUNT);
         while left > 0 {
             let record = events.record().context("the stream ended")?;
-            let Some(Update { status }) = serde_json::from_slice::<Event>(&record)?.update else { continue };
+            let Some(Update { status }) = serde_json::from_slice::<StatusEvent>(&record)?.update else {
+                continue;
+            };
             let was_known = std::mem::replace(&mut is_known[status.task_id.value.parse::<usize>()?], true);
             ensure!(status.state == "TASK_RUNNING" && !was_known, "{}", String::from_utf8_lossy(&record));
             left -= 1;

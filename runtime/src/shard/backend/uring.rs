@@ -39,12 +39,6 @@ pub enum UringError {
 }
 
 impl UringError {
-    /// TEMPORARY
-    #[deprecated(note = "use hint")]
-    pub fn cure(&self) -> &'static str {
-        self.hint()
-    }
-
     /// What would make it work.
     pub fn hint(&self) -> &'static str {
         match self {

@@ -5,7 +5,7 @@ use std::fs;
 use std::io::{self, Cursor, Read, Write};
 use std::path::Path;
 
-use kaon_image::{ARCHITECTURE, Blob, Digest, Manifest, Source};
+use kaon_image::{ARCHITECTURE, Blob, BlobSource, Digest, ImageManifest};
 use serde_json::{Value, json};
 
 use super::Layer;
@@ -127,7 +127,7 @@ impl Image {
         };
         let config = keep(self.config.to_string().into());
         let layers = self.tars.iter().map(|tar| keep(self.compression.apply(tar))).collect();
-        let manifest = Manifest { config, layers };
+        let manifest = ImageManifest { config, layers };
         let suffix = ["", "+gzip", "+zstd"][self.compression as usize];
         let layer_type = format!("application/vnd.oci.image.layer.v1.tar{suffix}");
         let document = json!({
@@ -187,11 +187,11 @@ impl Image {
     }
 }
 
-/// An image's blobs in memory, as a [`Source`].
+/// An image's blobs in memory, as a [`BlobSource`].
 #[derive(Clone, Debug)]
 pub struct Packed {
     /// Lists the blobs.
-    pub manifest: Manifest,
+    pub manifest: ImageManifest,
     /// The content of the config and the layers.
     pub blobs: BTreeMap<Digest, Vec<u8>>,
     /// The OCI manifest.
@@ -202,7 +202,7 @@ pub struct Packed {
     pub opened: Vec<Digest>,
 }
 
-impl Source for Packed {
+impl BlobSource for Packed {
     fn open(&mut self, blob: &Blob) -> io::Result<Box<dyn Read + '_>> {
         self.opened.push(blob.digest.clone());
         Ok(Box::new(Cursor::new(self.blobs.get(&blob.digest).ok_or(io::ErrorKind::NotFound)?)))

@@ -15,7 +15,7 @@ use super::identity::acting_as;
 use super::{CWD_FD, address, call, must, text};
 use crate::devices::container::{ContainerDevices, covers_dev};
 use crate::environment::ProcessIdentity;
-use crate::environment::images::UnpackedImage;
+use crate::environment::images::OpenImage;
 use crate::environment::mount_template::{DEVICE_LINKS, DEVICES};
 
 const NAMESPACES: usize = (libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS) as usize;
@@ -84,7 +84,7 @@ pub(crate) struct ContainerPlan {
     pub namespace: NamespaceSource,
     /// The descriptor of `namespace`, as the child has it.
     descriptor: Cell<RawFd>,
-    image: Rc<UnpackedImage>,
+    image: Rc<OpenImage>,
     cgroups: Vec<BindMount>,
     /// Its volumes and its devices' files. A mount comes after any that contains it.
     volumes: Vec<BindMount>,
@@ -100,7 +100,7 @@ pub(crate) struct ContainerPlan {
 impl ContainerPlan {
     pub fn new(
         namespace: NamespaceSource,
-        image: Rc<UnpackedImage>,
+        image: Rc<OpenImage>,
         host: HostMounts<'_>,
         capabilities: u64,
     ) -> Self {

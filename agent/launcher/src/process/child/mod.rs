@@ -191,6 +191,9 @@ impl ChildPlan {
             // It fails where there is only one node.
             call(libc::SYS_set_mempolicy, [libc::MPOL_LOCAL as usize]);
         }
+        if self.command().merges_stderr() {
+            must(ChildStep::SetUp, libc::SYS_dup3, [1, 2])?;
+        }
         self.command().attribute_changes().apply()?;
         block_signals(0)?;
         if !self.command().cwd().is_empty() {

@@ -17,16 +17,16 @@ use std::process::Command;
 use kaon_testbed::skip;
 use kaon_testbed::wait_until;
 
+use crate::cluster::hosts::Host;
 use crate::harness::*;
-use crate::hosts::Host;
 
-const README: &str = include_str!("../../README.md");
-const TUTORIAL: &str = include_str!("../../docs/tutorial.md");
-const CLUSTER: &str = include_str!("../../docs/guides/cluster.md");
-const OPERATIONS: &str = include_str!("../../docs/guides/operations.md");
-const SLURM: &str = include_str!("../../docs/guides/slurm.md");
-const USERS: &str = include_str!("../../docs/guides/users.md");
-const MIGRATING: &str = include_str!("../../docs/guides/migrating.md");
+const README: &str = include_str!("../../../README.md");
+const TUTORIAL: &str = include_str!("../../../docs/tutorial.md");
+const CLUSTER: &str = include_str!("../../../docs/guides/cluster.md");
+const OPERATIONS: &str = include_str!("../../../docs/guides/operations.md");
+const SLURM: &str = include_str!("../../../docs/guides/slurm.md");
+const USERS: &str = include_str!("../../../docs/guides/users.md");
+const MIGRATING: &str = include_str!("../../../docs/guides/migrating.md");
 
 /// Each block's fence, and its lines that aren't blank.
 fn blocks(page: &str) -> impl Iterator<Item = (&str, Vec<&str>)> {

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use kaon_testbed::{Cluster, wait_until};
 use rustix::process::Signal;
 
-use crate::calls;
+use crate::cluster::calls;
 use crate::harness::*;
 
 /// A program, `tool`, that prints what is in `data`.

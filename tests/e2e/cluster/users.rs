@@ -107,10 +107,10 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
         [Admin]: AddImage RemoveImage Drain PutUser RevokeUser;
         []: Hello Welcome Refused Joined Resize Freed Leased Assign Tasks TakeBack Returned Kill Window Output Reports
             Accepted JobOutput Results Unfit Notice JobEnd Agents Installed ClaimOpened Supply Granted AgentLost Present
-            LeaseEnd Fetch Piece PieceTaken Ready Vacant Stored Leftovers Staged Denied JobInfo JobList ResultPage
+            LeaseEnd Fetch Piece PieceTaken Ready Vacant Stored SurvivingTasks Staged Denied JobInfo JobList ResultPage
             OutputPage TaskStates Instances ServiceList LogPiece Slack ImageList BlobPiece WantImage ImageRoot Watch
             Unwatch Evict RunCheck Checked Retire Done Readers Explanation UserList WantTaskEnvironment TaskEnvironment
-            Allot Tunnel Started EndRun Masters StreamCredit;
+            ResizeBulk Tunnel Started EndRun Masters StreamCredit;
     };
     let mut all = Vec::from_iter(
         rules
@@ -124,7 +124,7 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
 
 #[test]
 fn every_message_has_a_rule() {
-    let schema = include_str!("../../schema/kaon.fbs");
+    let schema = include_str!("../../../schema/kaon.fbs");
     let union = schema.split_once("union Body {").unwrap().1.split_once('}').unwrap().0;
     let (rules, names) = (rules(), union.split(',').map(str::trim).filter(|name| !name.is_empty()));
     let unruled = Vec::from_iter(names.filter(|&name| rules.iter().all(|(_, it)| it.name() != name)));

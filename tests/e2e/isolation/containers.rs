@@ -292,7 +292,7 @@ fn a_program_under_a_shell_gets_its_grace_in_a_container() {
     let Some(cluster) = with_busybox("", |image| image) else { return };
     let scratch = Scratch::new();
     let flags = format!("--timeout 1s --kill-grace 1h --volume {}:/v", scratch.file(""));
-    inside(&cluster, &flags, &crate::processes::slow_to_stop("/v")).exits(124);
+    inside(&cluster, &flags, &crate::commands::processes::slow_to_stop("/v")).exits(124);
     assert!(scratch.path("saved").exists());
 }
 

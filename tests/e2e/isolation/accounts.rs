@@ -8,7 +8,7 @@ use std::process::Command;
 use kaon_client::{Client, Options};
 use kaon_testbed::{Cluster, wait_until};
 
-use crate::calls;
+use crate::cluster::calls;
 use crate::harness::*;
 
 /// A cluster that root runs, with the users ada as `nobody` and bob as `daemon`, and a directory that both may write.

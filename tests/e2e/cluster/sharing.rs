@@ -227,7 +227,7 @@ fn under_a_quota_of_memory_work_without_mem_gets_the_default_or_is_refused() {
     for words in ["run", "run --direct", "submit", "service start web"] {
         ada.shell(words, "true").finish().exits(125).says("give --mem");
     }
-    let refusal = ada.client().into_pool(&crate::calls::job()).err().unwrap().to_string();
+    let refusal = ada.client().into_pool(&crate::cluster::calls::job()).err().unwrap().to_string();
     assert!(refusal.contains("--default-mem"), "{refusal}");
     ada.shell("run --mem 50MiB", "true").finish().exits(0);
 

@@ -6,7 +6,7 @@ use kaon_client::Named;
 use kaon_testbed::images::Layer;
 use kaon_testbed::{Cluster, wait_until};
 
-use crate::calls;
+use crate::cluster::calls;
 use crate::harness::*;
 
 const SHOW: &str = "echo ${CUDA_VISIBLE_DEVICES-unset}";

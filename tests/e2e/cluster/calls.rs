@@ -34,7 +34,7 @@ fn an_executor_that_no_agent_started_says_so() {
 }
 
 pub fn job() -> Job {
-    let script = r#"exec "$0" --exact calls::an_executor_that_no_agent_started_says_so >/dev/null"#;
+    let script = r#"exec "$0" --exact cluster::calls::an_executor_that_no_agent_started_says_so >/dev/null"#;
     Job::new(["sh".into(), "-c".into(), script.into(), std::env::current_exe().unwrap()])
 }
 

@@ -201,7 +201,8 @@ fn the_tasks_and_leases_of_a_direct_client_or_a_pool_go_with_its_host() {
     let mut options = kaon_client::Options::default();
     options.access = Some(access.clone().into());
     let (_pool, _call) = client.within(|| {
-        let pool = kaon_client::Client::connect(&options).unwrap().into_pool(&crate::calls::job()).unwrap();
+        let pool =
+            kaon_client::Client::connect(&options).unwrap().into_pool(&crate::cluster::calls::job()).unwrap();
         let call = pool.call(format!("sh {sleep}"));
         (pool, call)
     });

@@ -172,7 +172,7 @@ fn a_call_that_takes_its_executor_over_its_memory_says_so() {
     if lacks_root() {
         return;
     }
-    let (cluster, mut job) = (cluster(&[1]), crate::calls::job());
+    let (cluster, mut job) = (cluster(&[1]), crate::cluster::calls::job());
     job.needs.mem_bytes = 64 << 20;
     let pool = cluster.client().into_pool(&job).unwrap();
     let error = pool.call(format!("sh {HOG}; {}", Sleep::new())).wait().unwrap_err().to_string();

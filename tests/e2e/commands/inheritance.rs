@@ -81,3 +81,16 @@ fn a_task_has_its_kill_grace_to_clean_up() {
     let ran = local("--timeout 1s --kill-grace 1m --shell", &[script]).finish().exits(124);
     assert_eq!(ran.stdout, "cleaned\n");
 }
+
+#[test]
+fn a_single_tasks_stdout_and_stderr_keep_their_order_in_one_file() {
+    let script =
+        format!("{KAON} run --local --shell -- 'for n in 1 3 5; do echo $n; echo $((n + 1)) >&2; done' 2>&1");
+    assert_eq!(bash(&script, &Scratch::new()), "1\n2\n3\n4\n5\n6\n");
+}
+
+#[test]
+fn a_task_of_an_embedded_cluster_reads_a_process_substitution() {
+    let script = format!("{KAON} run --local -- grep --file=<(echo b) <(printf 'a\\nb\\n')");
+    assert_eq!(bash(&script, &Scratch::new()), "b\n");
+}

@@ -8,8 +8,8 @@ use kaon_client::{JobId, Options, TaskState};
 use kaon_testbed::{Etcd, Process};
 use rustix::process::Signal;
 
+use crate::cluster::hosts::Host;
 use crate::harness::*;
-use crate::hosts::Host;
 
 #[test]
 fn no_task_is_lost_or_recorded_twice() {

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use kaon_runtime::Access;
 
+use crate::cluster::hosts::Host;
 use crate::harness::*;
-use crate::hosts::Host;
 
 /// A master's host, an agent's and a client's: 10.77.0.1 to 3, and fd77::1 to 3.
 struct HttpRoutes {

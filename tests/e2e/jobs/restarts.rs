@@ -273,7 +273,7 @@ fn an_orderly_stop_gives_every_task_its_grace_and_charges_none() {
     let job = submitted(&cluster, "--kill-grace 1m --shell", &[&script]);
     let runs = ["", "--direct"]
         .map(|flag| on(&cluster, &format!("{flag} --kill-grace 1m --json --shell"), &[&script]).start());
-    let pool = cluster.client().into_pool(&crate::calls::job()).unwrap();
+    let pool = cluster.client().into_pool(&crate::cluster::calls::job()).unwrap();
     let call = pool.call(format!("sh [ -e {done} ] || {sleep}; printf whole"));
     for stop in 1..=4 {
         cluster.add_agent("a", &["--cpus", "4", "--shards", "2"]);
@@ -292,7 +292,7 @@ fn an_orderly_stop_gives_every_task_its_grace_and_charges_none() {
     for run in runs {
         assert_eq!(run.finish().exits(0).column("attempts"), [5]);
     }
-    assert_eq!(crate::calls::text(call), "whole");
+    assert_eq!(crate::cluster::calls::text(call), "whole");
     assert!(!cluster.master.log().contains("is lost"), "{}", cluster.master.log());
 }
 

@@ -57,7 +57,7 @@ fn a_wrong_token_is_refused() {
 #[test]
 fn a_master_with_another_certificate_is_not_trusted() {
     while_a_task_runs(|cluster| {
-        let certificate = kaon_runtime::tls::Identity::generate().certificate;
+        let certificate = kaon_runtime::tls::TlsIdentity::generate().certificate;
         let access = Access { certificate, ..cluster.load_access() };
         is_refused(cluster, &access, "its certificate is not the one", "another cluster's certificate");
     });

@@ -71,7 +71,7 @@ impl Api {
 
 /// As the manual lists them, and whether each is only for the owner and admins.
 fn routes(job: &str) -> Vec<(&'static str, String, bool)> {
-    let rows = include_str!("../../docs/reference/http-api.md").lines().filter_map(|line| {
+    let rows = include_str!("../../../docs/reference/http-api.md").lines().filter_map(|line| {
         let (method, route) = line.strip_prefix("| `")?.split('`').next()?.split_once(" /api/v1/")?;
         let route = route.replace("JOB", job).replace("INDEX", "0").replace("NAME", "web");
         Some((method, route, line.contains("` | owner |")))

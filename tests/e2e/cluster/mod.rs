@@ -1,0 +1,16 @@
+//! Masters, agents, users, and how they share the work.
+
+mod addresses;
+mod backends;
+pub mod calls;
+mod chaos;
+mod config;
+mod direct;
+mod draining;
+pub mod hosts;
+mod membership;
+mod placement;
+mod scheduling;
+mod security;
+mod sharing;
+mod users;

@@ -1,0 +1,7 @@
+//! Detached jobs: storing them, their graphs, and restarts.
+
+mod detached;
+mod graphs;
+mod restarts;
+mod store;
+mod traces;
