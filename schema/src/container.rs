@@ -13,7 +13,7 @@ table! {
 }
 
 table! {
-    /// What a task runs in.
+    /// The container that a task runs in.
     Container, ContainerArgs {
         /// The name of an imported image, or a reference to one in a registry.
         image: String,
@@ -22,9 +22,9 @@ table! {
         volumes: Vec<Volume>,
         /// Whether the command is run by itself, and not given to the image's entrypoint.
         skips_entrypoint: bool,
-        /// Whether the command follows the first word of the image's, where that has no entrypoint.
+        /// If the image has no entrypoint: whether the command is appended to the first word of the image's command.
         keeps_program: bool,
-        /// Whether it starts in its sandbox, where the image names no working directory.
+        /// Whether the task starts in its sandbox if the image sets no working directory.
         prefers_sandbox: bool,
     }
 }

@@ -19,7 +19,7 @@ impl Envelope {
         if bytes.is_empty() { Vec::new() } else { [bytes, &[HERE]].concat() }
     }
 
-    /// The same of [`Envelope::Apart`].
+    /// The bytes on the wire of [`Envelope::Apart`].
     pub fn seal_apart(number: u64) -> Vec<u8> {
         [&number.to_le_bytes()[..], &[APART]].concat()
     }

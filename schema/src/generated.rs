@@ -106,7 +106,8 @@ pub const ENUM_VALUES_FORM: [Form; 5] = [
   Form::Stem,
 ];
 
-/// A value as it is, or as a path: without its extension, its last part, its directory, or its last part's stem.
+/// Which part of a value to use: all of it or, for a path, the path without its extension, its basename, its
+/// directory or its stem.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
 pub struct Form(pub u8);
@@ -599,7 +600,8 @@ pub const ENUM_VALUES_RECALL: [Recall; 3] = [
   Recall::Revoke,
 ];
 
-/// What becomes of the tasks in recalled slots: they finish, are Evicted, or are killed with their holder's connection.
+/// What happens to the tasks in recalled slots: they finish, are Evicted, or are killed and their holder is
+/// disconnected.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
 pub struct Recall(pub u8);
@@ -2233,7 +2235,7 @@ pub struct BodyUnionTableOffset {}
 pub enum AmountOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// So many of a resource that has a name, such as gpu.
+/// A quantity of a named resource, such as 2 of gpu.
 pub struct Amount<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -2648,7 +2650,7 @@ impl<'a> Welcome<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Welcome::VT_VERSION, Some(0)).unwrap()}
   }
-  /// From a master that is one of several.
+  /// Set only by a master in a cluster that has several masters.
   #[inline]
   pub fn masters(&self) -> Option<Masters<'a>> {
     // Safety:
@@ -2723,7 +2725,8 @@ impl ::core::fmt::Debug for Welcome<'_> {
 pub enum MastersOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Who leads. A standby sends it again at each change, and a leader does so to its agents.
+/// Says which master is the leader. At each change, a standby resends it to its peers, and a leader to its
+/// agents.
 pub struct Masters<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -2762,7 +2765,7 @@ impl<'a> Masters<'a> {
   }
 
 
-  /// The highest that any leader has had.
+  /// The highest epoch that any leader has had.
   #[inline]
   pub fn epoch(&self) -> u32 {
     // Safety:
@@ -2794,7 +2797,7 @@ impl<'a> Masters<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Endpoint>>>>(Masters::VT_STANDBYS, None)}
   }
-  /// From a leader that can store no new job: why, in words for a person.
+  /// If the leader can't store new jobs, a human-readable reason.
   #[inline]
   pub fn trouble(&self) -> Option<&'a str> {
     // Safety:
@@ -2935,7 +2938,7 @@ impl<'a> Refused<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Refused::VT_MESSAGE, None)}
   }
-  /// The token or the secret that was shown doesn't allow it.
+  /// The peer's token or secret doesn't allow the connection.
   #[inline]
   pub fn is_unauthorized(&self) -> bool {
     // Safety:
@@ -3177,7 +3180,7 @@ impl ::core::fmt::Debug for Endpoint<'_> {
 pub enum HoleOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// A place in a Word's text, as a byte offset, where a value of the task goes.
+/// A placeholder: the byte offset in a Word's text at which a task's index, input or field is inserted.
 pub struct Hole<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -3326,8 +3329,9 @@ impl ::core::fmt::Debug for Hole<'_> {
 pub enum GuardedScriptOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// What stands in for a shell's script when a value is not plain. A plain value has only letters, digits, bytes above
-/// 127 and _-./:,+@%=. Any other goes in these holes in single quotes.
+/// The shell script to use instead when a value needs quoting. A plain value has only letters, digits, bytes
+/// above
+/// 127 and _-./:,+@%=. Any other value is single-quoted and inserted at these holes.
 pub struct GuardedScript<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -3376,7 +3380,7 @@ impl<'a> GuardedScript<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Hole>>>>(GuardedScript::VT_HOLES, None)}
   }
-  /// Whether it stands in when all values are plain too.
+  /// Whether to use this script even when all values are plain.
   #[inline]
   pub fn is_always_used(&self) -> bool {
     // Safety:
@@ -3589,7 +3593,7 @@ impl ::core::fmt::Debug for Word<'_> {
 pub enum ConstraintOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// An agent has a label, or lacks it. Its name counts as the label name=NAME.
+/// Requires that an agent has a label, or that it lacks one. An agent's name counts as the label name=NAME.
 pub struct Constraint<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -3834,7 +3838,7 @@ impl ::core::fmt::Debug for Volume<'_> {
 pub enum ContainerOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// What a task runs in.
+/// The container that a task runs in.
 pub struct Container<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -3906,7 +3910,7 @@ impl<'a> Container<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Container::VT_SKIPS_ENTRYPOINT, Some(false)).unwrap()}
   }
-  /// Whether the command follows the first word of the image's, where that has no entrypoint.
+  /// If the image has no entrypoint: whether the command is appended to the first word of the image's command.
   #[inline]
   pub fn keeps_program(&self) -> bool {
     // Safety:
@@ -3914,7 +3918,7 @@ impl<'a> Container<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Container::VT_KEEPS_PROGRAM, Some(false)).unwrap()}
   }
-  /// Whether it starts in its sandbox, where the image names no working directory.
+  /// Whether the task starts in its sandbox if the image sets no working directory.
   #[inline]
   pub fn prefers_sandbox(&self) -> bool {
     // Safety:
@@ -4241,7 +4245,7 @@ impl ::core::fmt::Debug for HealthCheck<'_> {
 pub enum SupervisionOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Makes a template a service's: the agent keeps its tasks running.
+/// Marks a template as a service: the agent keeps its tasks running.
 pub struct Supervision<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -4314,7 +4318,8 @@ impl<'a> Supervision<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<HealthCheck>>>>(Supervision::VT_CHECKS, None)}
   }
-  /// The pause before a restart. It doubles with each failure in a row, up to the next.
+  /// The first delay before a restart. It grows with each consecutive failure, up to the maximum in the next
+  /// field.
   #[inline]
   pub fn backoff_us(&self) -> u64 {
     // Safety:
@@ -4329,7 +4334,7 @@ impl<'a> Supervision<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Supervision::VT_LONGEST_BACKOFF_US, Some(0)).unwrap()}
   }
-  /// What each failure multiplies the pause by, in thousandths. It doubles, if absent.
+  /// The factor by which each failure multiplies the delay, in thousandths. By default the delay doubles.
   #[inline]
   pub fn backoff_permille(&self) -> Option<u32> {
     // Safety:
@@ -4337,7 +4342,7 @@ impl<'a> Supervision<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Supervision::VT_BACKOFF_PERMILLE, None)}
   }
-  /// When the version was made, since 1970. The master sets it.
+  /// When the version was created, in Unix time. The master sets it.
   #[inline]
   pub fn made_us(&self) -> u64 {
     // Safety:
@@ -4353,7 +4358,7 @@ impl<'a> Supervision<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Supervision::VT_IS_APP, Some(false)).unwrap()}
   }
-  /// Another variable for each port in turn, or an empty string.
+  /// For each port, the name of an extra environment variable, or an empty string.
   #[inline]
   pub fn port_variables(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
     // Safety:
@@ -4361,7 +4366,7 @@ impl<'a> Supervision<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Supervision::VT_PORT_VARIABLES, None)}
   }
-  /// The number that an app gives each port in turn, or 0.
+  /// For each port, the number that the Marathon app gives it, or 0.
   #[inline]
   pub fn declared_ports(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
     // Safety:
@@ -4369,7 +4374,7 @@ impl<'a> Supervision<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Supervision::VT_DECLARED_PORTS, None)}
   }
-  /// Whether those are its ports on the host, in place of free ones.
+  /// Whether instances use those numbers as their host ports, instead of any free ports.
   #[inline]
   pub fn requires_ports(&self) -> bool {
     // Safety:
@@ -4702,7 +4707,7 @@ impl ::core::fmt::Debug for ProcessAttributes<'_> {
 pub enum HandoverOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// How an agent on the client's own host gets the client's descriptor.
+/// How an agent on the client's own host gets the client's stdin file descriptor.
 pub struct Handover<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -4745,7 +4750,7 @@ impl<'a> Handover<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Handover::VT_HOST, None)}
   }
-  /// The end of an abstract datagram socket's name, which answers the secret with the descriptor.
+  /// The suffix of an abstract datagram socket's name. The socket replies to the secret with the file descriptor.
   #[inline]
   pub fn socket(&self) -> Option<&'a str> {
     // Safety:
@@ -5093,7 +5098,7 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Template::VT_EXECUTOR, Some(false)).unwrap()}
   }
-  /// With one, argv may be empty, base_dir is unused, and the image gives what the rest leaves open.
+  /// If set, argv may be empty, base_dir is unused, and the image supplies defaults for unset fields.
   #[inline]
   pub fn container(&self) -> Option<Container<'a>> {
     // Safety:
@@ -5117,7 +5122,8 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Template::VT_PIDS, None)}
   }
-  /// The tasks run in what others have to spare, at idle priority, and may be Evicted.
+  /// The tasks use resources that others have reserved but don't use. They run at idle priority, and may be
+  /// Evicted.
   #[inline]
   pub fn revocable(&self) -> bool {
     // Safety:
@@ -5125,7 +5131,7 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Template::VT_REVOCABLE, Some(false)).unwrap()}
   }
-  /// How long a task has from SIGTERM to SIGKILL. A second, if absent.
+  /// The time between SIGTERM and SIGKILL. The default is one second.
   #[inline]
   pub fn grace_us(&self) -> Option<u64> {
     // Safety:
@@ -5140,7 +5146,7 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Supervision>>(Template::VT_SERVICE, None)}
   }
-  /// Its holder times no stages.
+  /// Turns tracing off: the lease's holder doesn't time the stages of each task.
   #[inline]
   pub fn untraced(&self) -> bool {
     // Safety:
@@ -5156,7 +5162,7 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Template::VT_EXCLUSIVE, Some(false)).unwrap()}
   }
-  /// Its agents must meet all of these.
+  /// The tasks run only on agents that meet all of these constraints.
   #[inline]
   pub fn on(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>> {
     // Safety:
@@ -5180,7 +5186,8 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Template::VT_HAS_NAMED_INPUTS, Some(false)).unwrap()}
   }
-  /// Files on the agent, relative to where a task starts, that get its output in place of its report.
+  /// Files on the agent that receive a task's output, which is then left out of its report. The paths are
+  /// relative to the task's working directory.
   #[inline]
   pub fn stdout_path(&self) -> Option<Word<'a>> {
     // Safety:
@@ -5195,7 +5202,8 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Word>>(Template::VT_STDERR_PATH, None)}
   }
-  /// The files that tasks start among, in place of base_dir: an archive among the master's blobs.
+  /// The job's bundle: an archive of its sent files, stored as a blob on the master. Tasks start in the unpacked
+  /// files instead of in base_dir.
   #[inline]
   pub fn parcel(&self) -> Option<ImageBlob<'a>> {
     // Safety:
@@ -5203,7 +5211,7 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageBlob>>(Template::VT_PARCEL, None)}
   }
-  /// The file to run, where that isn't argv's first word. Only an agent sets it, and the next.
+  /// The file to run, if that isn't argv's first word. Only an agent sets this field and the next.
   #[inline]
   pub fn program(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
     // Safety:
@@ -5584,7 +5592,7 @@ impl<'a> Policy<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Policy::VT_AT_MOST_ONCE, Some(false)).unwrap()}
   }
-  /// Of one user's jobs, those with the highest go first.
+  /// Among one user's jobs, those with the highest priority run first.
   #[inline]
   pub fn priority(&self) -> i32 {
     // Safety:
@@ -5997,7 +6005,7 @@ impl<'a> Report<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Report::VT_VALUE, None)}
   }
-  /// How much of each stream went before, in Chunks.
+  /// How many bytes of each stream were already sent in Chunks.
   #[inline]
   pub fn stdout_offset(&self) -> u64 {
     // Safety:
@@ -6012,8 +6020,9 @@ impl<'a> Report<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Report::VT_STDERR_OFFSET, Some(0)).unwrap()}
   }
-  /// The holder sets these, if it traces. The first is from the job's start, and each other from the stage before. run_us
-  /// comes before the last, for which the agent gives how long it held the report.
+  /// Stage timings, which the holder sets if it traces. The first counts from the job's start, and each later one
+  /// from the previous stage.
+  /// run_us is the stage before reported_us. In reported_us, the agent gives how long it held the report.
   #[inline]
   pub fn submitted_us(&self) -> u64 {
     // Safety:
@@ -6056,7 +6065,7 @@ impl<'a> Report<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Report::VT_REPORTED_US, Some(0)).unwrap()}
   }
-  /// With Lost: its agent ended it on purpose, so the loss doesn't count against it.
+  /// With Lost: the agent ended the task on purpose, so the loss doesn't count against the task.
   #[inline]
   pub fn is_blameless(&self) -> bool {
     // Safety:
@@ -6666,7 +6675,8 @@ impl<'a> Join<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Endpoint>>(Join::VT_ENDPOINT, None)}
   }
-  /// This start of the agent has joined before. It sends SurvivingTasks, and its resources are in use until they are Vacant.
+  /// This agent process has joined before. It sends SurvivingTasks, and its resources count as in use until it
+  /// reports them in Vacant.
   #[inline]
   pub fn has_past(&self) -> bool {
     // Safety:
@@ -7114,7 +7124,7 @@ impl<'a> Attach<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Attach::VT_AGENT, Some(0)).unwrap()}
   }
-  /// As in its Join, which no other agent knows.
+  /// The same value as in the agent's Join. No other agent knows it.
   #[inline]
   pub fn identity(&self) -> u64 {
     // Safety:
@@ -7267,7 +7277,7 @@ impl ::core::fmt::Debug for Heartbeat<'_> {
 pub enum AccountOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Whom a lease's tasks run for.
+/// The user that a lease's tasks belong to.
 pub struct Account<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -7309,7 +7319,7 @@ impl<'a> Account<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Account::VT_USER, None)}
   }
-  /// What they run as on an agent that root runs.
+  /// The Unix account that the tasks run as, if the agent runs as root.
   #[inline]
   pub fn unix_user(&self) -> Option<&'a str> {
     // Safety:
@@ -7317,7 +7327,7 @@ impl<'a> Account<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Account::VT_UNIX_USER, None)}
   }
-  /// With no unix_user, an admin's run as root there, and another's not at all.
+  /// Without a unix_user, such an agent runs an admin's tasks as root, and refuses other users' tasks.
   #[inline]
   pub fn is_admin(&self) -> bool {
     // Safety:
@@ -7500,7 +7510,7 @@ impl<'a> Resize<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Resize::VT_SLOTS, Some(0)).unwrap()}
   }
-  /// A client of the shard `holder` holds it, and not the shard itself.
+  /// The lease is held by a direct client of the shard `holder`, not by the shard itself.
   #[inline]
   pub fn direct(&self) -> bool {
     // Safety:
@@ -7515,7 +7525,7 @@ impl<'a> Resize<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Class>(Resize::VT_CLASS, Some(Class::Batch)).unwrap()}
   }
-  /// That of the lease's first order counts.
+  /// Only the account in the lease's first Resize is used.
   #[inline]
   pub fn account(&self) -> Option<Account<'a>> {
     // Safety:
@@ -7913,7 +7923,7 @@ impl ::core::fmt::Debug for Freed<'_> {
 pub enum HoldingOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// What one user's leases of earlier sessions have on an agent, in one class.
+/// The resources that one user's leases from earlier sessions still hold on an agent, in one class.
 pub struct Holding<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -8044,7 +8054,7 @@ impl ::core::fmt::Debug for Holding<'_> {
 pub enum VacantOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// No lease of an earlier session is on these resources any more.
+/// These resources are no longer held by any lease from an earlier session.
 pub struct Vacant<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -8084,7 +8094,7 @@ impl<'a> Vacant<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(Vacant::VT_RESOURCES, None)}
   }
-  /// Those that have changed. The first Vacant of a stay has all.
+  /// The holdings that have changed. The first Vacant of a session lists all of them.
   #[inline]
   pub fn holdings(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Holding<'a>>>> {
     // Safety:
@@ -8275,7 +8285,8 @@ impl ::core::fmt::Debug for Retire<'_> {
 pub enum ResizeBulkOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Changes a bulk lease, which holds any amount of resources and is not divided into slots. Only what no task uses is taken away.
+/// Resizes a bulk lease, which holds any amount of resources and is not divided into slots. Only resources that
+/// no task uses are taken away.
 pub struct ResizeBulk<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -8474,7 +8485,8 @@ impl ::core::fmt::Debug for ResizeBulk<'_> {
 pub enum TunnelOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Between an agent and the master's first shard: a part of a message between their extensions, which the core doesn't read.
+/// Carries part of a message between an agent's extension and the extension on the master's shard 0. Only the
+/// extensions read it.
 pub struct Tunnel<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -9912,7 +9924,7 @@ impl ::core::fmt::Debug for Reports<'_> {
 pub enum StoredOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// The first `count` durable messages of this connection need not be held any more.
+/// The master has stored this connection's first `count` durable messages, so the agent may discard them.
 pub struct Stored<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -10009,7 +10021,8 @@ impl ::core::fmt::Debug for Stored<'_> {
 pub enum SurvivingTasksOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Durable tasks of an earlier session, which run or whose reports are held. The last has no lease.
+/// Durable tasks from an earlier session that are still running, or whose reports the agent still holds. The
+/// last of these messages names no lease.
 pub struct SurvivingTasks<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -10524,7 +10537,8 @@ impl ::core::fmt::Debug for StreamData<'_> {
 pub enum DependencyOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// A job or a step that must succeed first: all of it, or for each task the one of the same index.
+/// A job or a step that must succeed first. Each task waits either for all of it, or for its task with the same
+/// index.
 pub struct Dependency<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -11877,7 +11891,7 @@ impl<'a> Unfit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Unfit::VT_JOB, Some(0)).unwrap()}
   }
-  /// The agent that comes nearest. Absent if none is up that meets the job's conditions.
+  /// The agent that comes closest to fitting. Absent if no running agent meets the job's constraints.
   #[inline]
   pub fn nearest(&self) -> Option<AgentInfo<'a>> {
     // Safety:
@@ -12392,7 +12406,7 @@ impl<'a> AgentInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(AgentInfo::VT_LABELS, None)}
   }
-  /// What its leases have now, but the revocable ones.
+  /// The resources that its leases hold now, not counting revocable leases.
   #[inline]
   pub fn leased(&self) -> Option<Resources<'a>> {
     // Safety:
@@ -12750,7 +12764,7 @@ impl ::core::fmt::Debug for Drain<'_> {
 pub enum DoneOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// A change is stored.
+/// Confirms that a requested change has been stored.
 pub struct Done<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -13075,7 +13089,7 @@ impl<'a> AskJob<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskJob::VT_NAME, None)}
   }
-  /// Wait this long for the job to end, or for its version to be another than `version`.
+  /// Wait up to this long for the job to end, or for its version to differ from `version`.
   #[inline]
   pub fn patience_us(&self) -> u64 {
     // Safety:
@@ -13267,7 +13281,7 @@ impl<'a> JobInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(JobInfo::VT_NAME, None)}
   }
-  /// Its start, for a person to read.
+  /// The beginning of the command, for display.
   #[inline]
   pub fn command(&self) -> Option<&'a str> {
     // Safety:
@@ -13290,7 +13304,7 @@ impl<'a> JobInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(JobInfo::VT_COUNTS, None)}
   }
-  /// How often it was retried.
+  /// How many times the job has been retried.
   #[inline]
   pub fn round(&self) -> u32 {
     // Safety:
@@ -13306,7 +13320,7 @@ impl<'a> JobInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(JobInfo::VT_VERSION, Some(0)).unwrap()}
   }
-  /// Since 1970.
+  /// In Unix time.
   #[inline]
   pub fn submitted_us(&self) -> u64 {
     // Safety:
@@ -13329,7 +13343,7 @@ impl<'a> JobInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(JobInfo::VT_NOTE, None)}
   }
-  /// Of a job of one task.
+  /// The task's index, if the job has only one task.
   #[inline]
   pub fn only_index(&self) -> Option<u64> {
     // Safety:
@@ -13359,7 +13373,7 @@ impl<'a> JobInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(JobInfo::VT_IS_OPEN_TO_CALLER, Some(false)).unwrap()}
   }
-  /// Of a graph: how many it has. Its counts are the sums of theirs.
+  /// For a graph, the number of its steps. A graph's counts are the sums of its steps' counts.
   #[inline]
   pub fn steps(&self) -> u32 {
     // Safety:
@@ -13367,7 +13381,7 @@ impl<'a> JobInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(JobInfo::VT_STEPS, Some(0)).unwrap()}
   }
-  /// Of a step.
+  /// For a step, the id of its graph.
   #[inline]
   pub fn graph(&self) -> u64 {
     // Safety:
@@ -13375,7 +13389,7 @@ impl<'a> JobInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(JobInfo::VT_GRAPH, Some(0)).unwrap()}
   }
-  /// The first 16.
+  /// The job's first 16 dependencies.
   #[inline]
   pub fn after(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Dependency<'a>>>> {
     // Safety:
@@ -13383,7 +13397,7 @@ impl<'a> JobInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Dependency>>>>(JobInfo::VT_AFTER, None)}
   }
-  /// In the answer to ListSent: those of every job that a Retry would run.
+  /// In the answer to ListSent: the sent files of every job that a Retry would run.
   #[inline]
   pub fn sent(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SentFiles<'a>>>> {
     // Safety:
@@ -13636,7 +13650,7 @@ impl<'a> SentFiles<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(SentFiles::VT_MANIFEST, None)}
   }
-  /// In a Retry: it replaces the template's.
+  /// In a Retry, this bundle replaces the template's bundle.
   #[inline]
   pub fn parcel(&self) -> Option<ImageBlob<'a>> {
     // Safety:
@@ -14034,7 +14048,7 @@ impl<'a> Control<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Control::VT_MAX_FAILURES, None)}
   }
-  /// If there are any, they replace the template's.
+  /// If not empty, these constraints replace the template's constraints.
   #[inline]
   pub fn on(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>> {
     // Safety:
@@ -14329,7 +14343,7 @@ impl<'a> ReadResults<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Cursor>>(ReadResults::VT_CURSOR, None)}
   }
-  /// Only this task's.
+  /// If set, asks only for the result of this task.
   #[inline]
   pub fn index(&self) -> Option<u64> {
     // Safety:
@@ -14643,7 +14657,7 @@ impl<'a> ResultPage<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ResultPage::VT_HAS_INPUTS, Some(false)).unwrap()}
   }
-  /// No more are stored as of this version of the job.
+  /// No more results are stored, as of this version of the job.
   #[inline]
   pub fn caught_up_to(&self) -> Option<u64> {
     // Safety:
@@ -14651,7 +14665,7 @@ impl<'a> ResultPage<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ResultPage::VT_CAUGHT_UP_TO, None)}
   }
-  /// Nor will be.
+  /// No more results will be stored later either.
   #[inline]
   pub fn last(&self) -> bool {
     // Safety:
@@ -14977,7 +14991,7 @@ impl ::core::fmt::Debug for ReadOutput<'_> {
 pub enum OutputPageOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// After `bytes` come bytes that are lost, for the reason `lacks`, up to the offset `next`.
+/// A page of output. Any output between the end of `bytes` and the offset `next` is lost, and `lacks` says why.
 pub struct OutputPage<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -15257,7 +15271,8 @@ impl ::core::fmt::Debug for Reconcile<'_> {
 pub enum TaskStatesOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// One entry of each column for each task. An entry of `agents` is a place in `names`, whose first is empty.
+/// Parallel arrays, with one entry for each task. Each entry of `agents` is an index into `names`, and the
+/// first name is empty.
 pub struct TaskStates<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -15619,7 +15634,7 @@ impl<'a> Reason<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Reason::VT_MESSAGE, None)}
   }
-  /// What would change that.
+  /// A hint that tells the user how to end the wait.
   #[inline]
   pub fn cure(&self) -> Option<&'a str> {
     // Safety:
@@ -15702,7 +15717,7 @@ impl ::core::fmt::Debug for Reason<'_> {
 pub enum ExplanationOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// With no reason, nothing of the job waits.
+/// Answers Explain. If it has no reasons, nothing is holding the job up.
 pub struct Explanation<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -15868,7 +15883,7 @@ impl<'a> UserInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(UserInfo::VT_WEIGHT, Some(0)).unwrap()}
   }
-  /// The most that their leases may have. `cpus` is in thousandths, and `mem` in bytes.
+  /// The most that the user's leases may hold. `cpus` is in thousandths, and `mem` in bytes.
   #[inline]
   pub fn quota(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Amount<'a>>>> {
     // Safety:
@@ -15983,7 +15998,7 @@ impl ::core::fmt::Debug for UserInfo<'_> {
 pub enum PutUserOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Makes or changes a user. Answered by Done, as is the next.
+/// Creates or changes a user. Answered by Done, as is RevokeUser.
 pub struct PutUser<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -16025,7 +16040,7 @@ impl<'a> PutUser<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<UserInfo>>(PutUser::VT_USER, None)}
   }
-  /// The SHA-256, in hex, of their token from now on. With none they keep theirs.
+  /// The SHA-256, in hex, of the user's new token. Without it, the user keeps the current token.
   #[inline]
   pub fn fingerprint(&self) -> Option<&'a str> {
     // Safety:
@@ -16628,7 +16643,7 @@ impl<'a> ClaimOpened<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ClaimOpened::VT_CLAIM, Some(0)).unwrap()}
   }
-  /// A client that sends nothing for four of these loses its leases until it speaks again.
+  /// A client that is silent for four of these intervals loses its leases until it sends something again.
   #[inline]
   pub fn heartbeat_us(&self) -> u64 {
     // Safety:
@@ -17520,7 +17535,7 @@ impl ::core::fmt::Debug for AgentLost<'_> {
 pub enum PresentOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Takes up a further lease on a connection that was opened with another's secret.
+/// Presents the secret of one more lease, on a connection that was opened with another lease's secret.
 pub struct Present<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -18255,7 +18270,8 @@ impl ::core::fmt::Debug for PieceTaken<'_> {
 pub enum ApplyServiceOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Makes a service, or changes the one of the name in its template. Answered by ServiceList, as are the next two.
+/// Creates a service, or updates the one that its template names. Answered by ServiceList, as are
+/// ControlService and AskServices.
 pub struct ApplyService<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -18314,7 +18330,7 @@ impl<'a> ApplyService<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(ApplyService::VT_NEEDS, None)}
   }
-  /// Without it, a new service has one, and another keeps its number.
+  /// If absent, a new service gets one instance, and an existing service keeps its number of instances.
   #[inline]
   pub fn instances(&self) -> Option<u32> {
     // Safety:
@@ -18346,7 +18362,8 @@ impl<'a> ApplyService<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ApplyService::VT_UNIX_USER, None)}
   }
-  /// What it was translated from. The master keeps it with the version, and never reads it.
+  /// The definition that the service was translated from, such as a Marathon app. The master keeps it with the
+  /// version, and never reads it.
   #[inline]
   pub fn definition(&self) -> Option<&'a str> {
     // Safety:
@@ -18354,7 +18371,7 @@ impl<'a> ApplyService<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ApplyService::VT_DEFINITION, None)}
   }
-  /// Of one user's services that wait for room, the highest goes first.
+  /// Among one user's services that wait for resources, the one with the highest priority goes first.
   #[inline]
   pub fn priority(&self) -> i32 {
     // Safety:
@@ -18642,7 +18659,7 @@ impl ::core::fmt::Debug for ControlService<'_> {
 pub enum EndRunOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Ends an instance's process if that is still of this attempt. Its agent then starts it again.
+/// Ends an instance's process, if the instance is still on this attempt. The agent then restarts the instance.
 pub struct EndRun<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -19022,7 +19039,7 @@ impl<'a> Instance<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Instance::VT_AGENT, None)}
   }
-  /// When the master first heard of this run, since 1970.
+  /// When the master first heard of this run, in Unix time.
   #[inline]
   pub fn since_us(&self) -> u64 {
     // Safety:
@@ -19399,7 +19416,7 @@ impl<'a> ServiceInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(ServiceInfo::VT_NEEDS, None)}
   }
-  /// Its start, for a person to read.
+  /// The beginning of the command, for display.
   #[inline]
   pub fn command(&self) -> Option<&'a str> {
     // Safety:
@@ -19422,7 +19439,7 @@ impl<'a> ServiceInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServiceInfo::VT_NOTE, None)}
   }
-  /// By index. The last to stop of each index is among them, unless a later one has its logs.
+  /// Sorted by index. Includes the last stopped instance of each index, unless a later instance has its logs.
   #[inline]
   pub fn members(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Instance<'a>>>> {
     // Safety:
@@ -19437,7 +19454,7 @@ impl<'a> ServiceInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServiceInfo::VT_USER, None)}
   }
-  /// The last good version, and then the newest if that is another.
+  /// The last good version, followed by the newest version if that is different.
   #[inline]
   pub fn versions(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ServiceVersion<'a>>>> {
     // Safety:
@@ -20516,7 +20533,7 @@ impl<'a> ImageInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ImageBlob>>>>(ImageInfo::VT_LAYERS, None)}
   }
-  /// Since 1970.
+  /// In Unix time.
   #[inline]
   pub fn imported_us(&self) -> u64 {
     // Safety:
@@ -20852,7 +20869,7 @@ impl ::core::fmt::Debug for ImageList<'_> {
 pub enum PutBlobOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// The next bytes of a blob. With none, at offset 0, it begins the upload.
+/// The next bytes of a blob. An empty message at offset 0 begins the upload.
 pub struct PutBlob<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -21246,7 +21263,7 @@ impl ::core::fmt::Debug for BlobPiece<'_> {
 pub enum AddImageOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Names an image whose blobs the master has. Answered by ImageList, as is the next.
+/// Gives a name to an image whose blobs the master has. Answered by ImageList, as is RemoveImage.
 pub struct AddImage<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -22357,7 +22374,8 @@ impl ::core::fmt::Debug for ImageRoot<'_> {
 pub enum WatchOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// A task is a service's, or has run for long enough to be measured.
+/// Asks the agent to measure a task's usage. Sent for a service's task, and for any task that has run long
+/// enough.
 pub struct Watch<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -22488,7 +22506,7 @@ impl<'a> Watch<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Watch::VT_CGROUP, None)}
   }
-  /// What earlier tasks used there.
+  /// What earlier tasks used in that cgroup.
   #[inline]
   pub fn earlier_user_us(&self) -> u64 {
     // Safety:
@@ -22503,7 +22521,7 @@ impl<'a> Watch<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Watch::VT_EARLIER_SYSTEM_US, Some(0)).unwrap()}
   }
-  /// A process that has yet to be moved there, with its descendants.
+  /// A process that has yet to be moved into the cgroup, with its descendants.
   #[inline]
   pub fn outside(&self) -> Option<u32> {
     // Safety:

@@ -9,7 +9,7 @@ use crate::{InvalidJob, limits};
 const CURE: &str = "write it as KEY=VALUE, each of 1 to 128 letters, digits, dots, dashes and underscores";
 
 table! {
-    /// An agent has a label, or lacks it. Its name counts as the label `name=NAME`.
+    /// Requires that an agent has a label, or that it lacks one. An agent's name counts as the label `name=NAME`.
     #[derive(Hash)]
     Constraint, ConstraintArgs {
         /// As `KEY=VALUE`.
@@ -55,7 +55,7 @@ fn is_label(text: &str) -> bool {
     text.split_once('=').is_some_and(|(key, value)| crate::is_agent_name(key) && crate::is_agent_name(value))
 }
 
-/// Checks those of one agent. The error is the cure.
+/// Checks one agent's labels. The error is a hint for the user.
 pub fn check_labels(labels: &[String]) -> Result<(), &'static str> {
     match () {
         () if labels.len() > limits::LABELS => Err("give at most 64 labels"),
@@ -70,7 +70,7 @@ pub fn check_labels(labels: &[String]) -> Result<(), &'static str> {
     }
 }
 
-/// Checks those of one job.
+/// Checks one job's constraints.
 pub fn check_constraints(constraints: &[Constraint]) -> Result<(), InvalidJob> {
     let are_sound = constraints.len() <= limits::LABELS && constraints.iter().all(|it| is_label(&it.label));
     if are_sound { Ok(()) } else { Err(InvalidJob::Constraint) }

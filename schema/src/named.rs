@@ -14,7 +14,7 @@ const NAME_BYTES: usize = 16;
 const MOST_KINDS: usize = 8;
 
 table! {
-    /// So many of a resource that has a name.
+    /// A quantity of a named resource, such as 2 of gpu.
     Amount, AmountArgs {
         name: String,
         count: u64,
@@ -63,7 +63,7 @@ impl Named {
     /// The most of one kind that an agent may offer, or a task ask for.
     pub const MOST: u32 = 1_000_000;
 
-    /// From what a user gave. The error is the cure.
+    /// Checks the amounts that a user gave. The error is a hint for the user.
     pub fn new(amounts: impl IntoIterator<Item = (Kind, u32)>) -> Result<Self, &'static str> {
         let mut amounts = Vec::from_iter(amounts.into_iter().take(MOST_KINDS + 1));
         amounts.sort_unstable();
@@ -74,7 +74,7 @@ impl Named {
         }
     }
 
-    /// Reads a task's `NAME=N`. The error is the cure.
+    /// Parses a task's `NAME=N`. The error is a hint for the user.
     pub fn parse_need(text: &str) -> Result<(Kind, u32), &'static str> {
         let (name, count) = text.split_once('=').ok_or("write it as NAME=N, such as gpu=1")?;
         let count = count.trim().parse().ok().filter(|&count| count <= Self::MOST);
@@ -100,7 +100,8 @@ impl Named {
         self.iter().find(|it| it.0 == kind).map_or(0, |it| it.1)
     }
 
-    /// Combines the counts of each kind. Only a sum over several agents can have more kinds than fit: the last go.
+    /// Combines the counts of each kind. Only a sum over several agents can have more kinds than fit, and then the
+    /// last kinds are dropped.
     #[inline(never)]
     pub(crate) fn zip(&self, other: &Self, each: impl Fn(u64, u64) -> u64) -> Self {
         let mut kinds = Vec::from_iter(self.iter().chain(other.iter()).map(|(kind, _)| kind));

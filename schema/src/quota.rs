@@ -28,7 +28,7 @@ impl Limited {
 pub struct Quota(Vec<(Limited, u64)>);
 
 impl Quota {
-    /// From its form on the wire. The error is the cure.
+    /// Builds a quota from its wire form. The error is a hint for the user.
     pub fn new(amounts: &[Amount]) -> Result<Self, &'static str> {
         let mut limits = Vec::new();
         for Amount { name, count } in amounts {
@@ -61,7 +61,7 @@ impl Quota {
         self.0.iter().filter_map(fit).min().and_then(|slots| slots.try_into().ok()).unwrap_or(u32::MAX)
     }
 
-    /// What of `used` is beyond it.
+    /// The part of `used` that exceeds the quota.
     pub fn excess(&self, used: Resources) -> Resources {
         let over = |&(limited, most): &(Limited, u64)| match (limited, limited.of(&used).saturating_sub(most))
         {

@@ -54,7 +54,7 @@ impl Outcome {
 }
 
 choice! {
-    /// Where a task stands.
+    /// A task's state.
     #[derive(PartialOrd, Ord)]
     #[allow(missing_docs)]
     TaskState { Waiting, Running, Succeeded, Failed, TimedOut, Lost, Canceled, Skipped, }
@@ -77,7 +77,7 @@ impl TaskState {
         self >= Self::Succeeded
     }
 
-    /// Its word in JSON.
+    /// Its name in JSON.
     pub fn word(self) -> &'static str {
         ["waiting", "running", "succeeded", "failed", "timed_out", "lost", "canceled", "skipped"]
             [self as usize]
@@ -120,12 +120,12 @@ table! {
         spawned_us: u64,
         /// An agent gives how long it held the report, and the holder adds the way back.
         reported_us: u64,
-        /// With [`Outcome::Lost`]: its agent ended it on purpose, so the loss doesn't count against it.
+        /// With [`Outcome::Lost`]: the agent ended the task on purpose, so the loss doesn't count against the task.
         is_blameless: bool,
     }
 }
 
-/// What a task passes, in order.
+/// The stages that a task goes through, in order.
 pub const STAGES: [&str; 7] = ["submitted", "leased", "sent", "received", "spawned", "exited", "reported"];
 
 /// The stages that have a time since the one before, and the sum of those.

@@ -30,26 +30,27 @@ table! {
 }
 
 table! {
-    /// Makes a template a service's: the agent keeps its tasks running.
+    /// Marks a template as a service: the agent keeps its tasks running.
     Supervision, SupervisionArgs {
         name: String,
         /// The master sets it.
         version: u32,
         checks: Vec<HealthCheck>,
-        /// The pause before a restart. It doubles with each failure in a row, up to the next.
+        /// The first delay before a restart. It grows with each consecutive failure, up to the maximum in the next
+        /// field.
         backoff_us: u64,
         longest_backoff_us: u64,
-        /// What each failure multiplies the pause by, in thousandths. It doubles, if absent.
+        /// The factor by which each failure multiplies the delay, in thousandths. By default the delay doubles.
         backoff_permille: Option<u32>,
-        /// When the version was made, since 1970. The master sets it.
+        /// When the version was created, in Unix time. The master sets it.
         made_us: u64,
         /// Its instances get the variables of a Marathon task.
         is_app: bool,
-        /// Another variable for each port in turn, or an empty string.
+        /// For each port, the name of an extra environment variable, or an empty string.
         port_variables: Vec<String>,
-        /// The number that an app gives each port in turn, or 0.
+        /// For each port, the number that the Marathon app gives it, or 0.
         declared_ports: Vec<u32>,
-        /// Whether those are its ports on the host, in place of free ones.
+        /// Whether instances use those numbers as their host ports, instead of any free ports.
         requires_ports: bool,
     }
 }

@@ -295,7 +295,7 @@ pub fn sh(script: &str) -> Ran {
     Command::new("sh").args(["-ec", script]).finish().exits(0)
 }
 
-/// If the import were lost, this name would still lead to no other host.
+/// Even if the imported image were lost, pulling this name would contact no other host.
 pub const APP: &str = "127.0.0.1:1/app";
 
 #[track_caller]

@@ -307,7 +307,8 @@ impl AgentShard {
         }
     }
 
-    /// The extension speaks first, since the master takes the last of the leftovers to mean that it has heard all.
+    /// The extension sends first, since the master takes the last `SurvivingTasks` to mean that it has heard
+    /// everything.
     fn on_master_connected(&mut self, shard: u32, conn: ConnId, io: &mut Io) {
         if let (STORE_SHARD, Some(extension), Some(session)) = (shard, &mut self.extension, &self.session) {
             extension.on_master_connected(conn, &session.ledger, io);

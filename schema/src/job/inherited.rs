@@ -33,11 +33,11 @@ table! {
 }
 
 table! {
-    /// How an agent on the client's own host gets the client's descriptor.
+    /// How an agent on the client's own host gets the client's stdin file descriptor.
     Handover, HandoverArgs {
         /// The host's boot id and its network namespace.
         host: String,
-        /// The end of an abstract datagram socket's name, which answers the secret with the descriptor.
+        /// The suffix of an abstract datagram socket's name. The socket replies to the secret with the file descriptor.
         socket: String,
         secret: String,
     }

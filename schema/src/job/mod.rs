@@ -23,9 +23,9 @@ table! {
         max_failures: Option<u64>,
         /// The most tasks at once.
         max_running: Option<u32>,
-        /// Whether a task whose agent is lost ends so, and never runs again.
+        /// Whether a task whose agent is lost ends as lost, and never runs again.
         at_most_once: bool,
-        /// Of one user's jobs, those with the highest go first.
+        /// Among one user's jobs, those with the highest priority run first.
         priority: i32,
     }
 }
@@ -47,7 +47,7 @@ impl Policy {
     }
 }
 
-/// Checks that a job's name can't be taken for another way to name a job.
+/// Checks that a job's name can't be mistaken for another kind of job reference, such as an id.
 pub fn check_job_name(name: &str) -> Result<(), InvalidJob> {
     let is_taken = name == "last" || name.bytes().all(|byte| byte.is_ascii_digit());
     let is_bad = is_taken || name.len() > limits::NAME_BYTES || name.contains(char::is_control);

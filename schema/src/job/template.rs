@@ -21,38 +21,41 @@ table! {
         live: bool,
         /// Whether the command is an executor, and the tasks are calls to it.
         executor: bool,
-        /// With one, `argv` may be empty, `base_dir` is unused, and the image gives what the rest leaves open.
+        /// If set, `argv` may be empty, `base_dir` is unused, and the image supplies defaults for unset fields.
         container: Option<Container>,
         /// How many free ports each task gets, as `PORT0` and so on.
         ports: u32,
         /// The most processes and threads in one task.
         pids: Option<u32>,
-        /// Whether the tasks run in what others have to spare, at idle priority, and may be evicted.
+        /// Whether the tasks use resources that others have reserved but don't use. Such tasks run at idle priority,
+        /// and may be evicted.
         revocable: bool,
-        /// How long a task has from SIGTERM to SIGKILL. A second, if absent.
+        /// The time between SIGTERM and SIGKILL. The default is one second.
         grace_us: Option<u64>,
         service: Option<Supervision>,
-        /// Whether its holder times no stages.
+        /// Turns tracing off: the lease's holder doesn't time the stages of each task.
         untraced: bool,
         /// Whether each task gets whole cores to itself.
         exclusive: bool,
-        /// What its agents must meet.
+        /// The tasks run only on agents that meet all of these constraints.
         on: Vec<Constraint>,
         /// Whether its tasks are evicted for a user who has less than their share.
         preemptible: bool,
         /// Whether each input is a JSON object.
         has_named_inputs: bool,
-        /// A file on the agent, relative to where a task starts, that gets its output in place of its report.
+        /// A file on the agent that receives a task's stdout, which is then left out of its report. The path is
+        /// relative to the task's working directory.
         stdout_path: Option<Word>,
         /// As `stdout_path`.
         stderr_path: Option<Word>,
-        /// The files that tasks start among, in place of `base_dir`: an archive among the master's blobs.
+        /// An archive of the job's sent files, stored as a blob on the master. Tasks start in the unpacked files
+        /// instead of in `base_dir`.
         bundle as parcel: Option<ImageBlob>,
-        /// The file to run, where that isn't the first word. Only an agent sets it, and the next.
+        /// The file to run, if that isn't the first word of `argv`. Only an agent sets this field and the next.
         program: Vec<u8>,
         /// A folder that is made within the account's sandboxes, in place of `base_dir`. Output files go straight there.
         sandbox: Vec<u8>,
-        /// Without them, tasks have the agent's.
+        /// If absent, tasks inherit the agent's process attributes.
         attributes: Option<ProcessAttributes>,
         /// Without it, a task's stdin is empty.
         stdin: Option<Stdin>,

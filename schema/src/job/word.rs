@@ -70,12 +70,12 @@ impl Form {
 }
 
 table! {
-    /// A place in a [`Word`] where a value of the task goes.
+    /// A placeholder: the place in a [`Word`] at which a task's index, input or field is inserted.
     Hole, HoleArgs {
         /// A byte offset in the text.
         at: u32,
         filler: Filler,
-        /// Of a field.
+        /// The key, if the hole is filled with a field.
         key: String,
         form: Form,
     }
@@ -94,18 +94,18 @@ table! {
     Word, WordArgs {
         text: Vec<u8>,
         holes: Vec<Hole>,
-        /// Of a shell's script.
+        /// Set only if the word is a shell script.
         guarded: Option<GuardedScript>,
     }
 }
 
 table! {
-    /// What stands in for a shell's script when a value is not [plain](Self::is_plain). Such a value goes in these
+    /// The shell script to use instead when a value is not [plain](Self::is_plain). Such a value goes in these
     /// holes in single quotes.
     GuardedScript, GuardedScriptArgs {
         text: Vec<u8>,
         holes: Vec<Hole>,
-        /// Whether it stands in when all values are plain too.
+        /// Whether to use this script even when all values are plain.
         is_always_used: bool,
     }
 }

@@ -47,7 +47,7 @@ table! {
     /// Opens an agent's connection to a shard other than its home.
     Attach, AttachArgs {
         agent: AgentId,
-        /// As in its [`Join`], which no other agent knows.
+        /// The same value as in the agent's [`Join`]. No other agent knows it.
         identity: u64,
     }
 }
@@ -83,7 +83,7 @@ table! {
         http: String,
         isolation: Option<Isolation>,
         labels: Vec<String>,
-        /// What its leases have now, but the revocable ones.
+        /// The resources that its leases hold now, not counting revocable leases.
         leased: Resources,
         /// How many leases it has, of any class.
         leases: u32,
@@ -116,12 +116,12 @@ table! {
 }
 
 table! {
-    /// A change is stored.
+    /// Confirms that a requested change has been stored.
     Done, DoneArgs {}
 }
 
 table! {
-    /// A slice of the agent table.
+    /// One page of the list of agents.
     Agents, AgentsArgs {
         agents: Vec<AgentInfo>,
         last: bool,

@@ -5,7 +5,8 @@ use crate::pack::table;
 use crate::{ClaimId, Resources};
 
 table! {
-    /// Changes a bulk lease, which holds any amount of resources and is not divided into slots. Only what no task uses is taken away.
+    /// Resizes a bulk lease, which holds any amount of resources and is not divided into slots. Only resources that
+    /// no task uses are taken away.
     ResizeBulk, ResizeBulkArgs {
         epoch: u32,
         incarnation: u64,
@@ -18,7 +19,8 @@ table! {
 }
 
 table! {
-    /// Between an agent and the master's first shard: a part of a message between their extensions, which the core doesn't read.
+    /// Carries part of a message between an agent's extension and the extension on the master's shard 0. Only the
+    /// extensions read it.
     Tunnel, TunnelArgs {
         bytes: Vec<u8>,
         last: bool,

@@ -16,15 +16,16 @@ table! {
     /// Accepts a [`Hello`], and settles the version.
     Welcome, WelcomeArgs {
         version: u32,
-        /// From a master that is one of several.
+        /// Set only by a master in a cluster that has several masters.
         masters: Option<Masters>,
     }
 }
 
 table! {
-    /// Who leads. A standby sends it again at each change, and a leader does so to its agents.
+    /// Says which master is the leader. At each change, a standby resends it to its peers, and a leader to its
+    /// agents.
     Masters, MastersArgs {
-        /// The highest that any leader has had.
+        /// The highest epoch that any leader has had.
         epoch: u32,
         /// Whether the sender leads. A standby takes no request.
         is_leader: bool,
@@ -32,7 +33,7 @@ table! {
         leader: Vec<String>,
         /// The addresses of each other master.
         standbys: Vec<Endpoint>,
-        /// From a leader that can store no new job: why, in words for a person.
+        /// If the leader can't store new jobs, a human-readable reason.
         trouble: String,
     }
 }
@@ -41,7 +42,7 @@ table! {
     /// The last message on a connection: why it is being closed.
     Refused, RefusedArgs {
         message: String,
-        /// The token or the secret that was shown doesn't allow it.
+        /// The peer's token or secret doesn't allow the connection.
         is_unauthorized: bool,
         /// The daemon has too many connections for now, so dial again after a pause.
         is_busy: bool,

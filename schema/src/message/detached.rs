@@ -5,7 +5,7 @@ use crate::pack::{choice, table};
 use crate::{JobId, LeaseId, Outcome, Report, Resources, Stream, TaskState};
 
 table! {
-    /// What one user's leases of earlier sessions have on an agent, in one class.
+    /// The resources that one user's leases from earlier sessions still hold on an agent, in one class.
     Holding, HoldingArgs {
         user: String,
         class: Class,
@@ -14,23 +14,23 @@ table! {
 }
 
 table! {
-    /// No lease of an agent's earlier session is on these resources any more.
+    /// These resources are no longer held by any lease from an agent's earlier session.
     Vacant, VacantArgs {
         resources: Resources,
-        /// Those that have changed. The first of a stay has all.
+        /// The holdings that have changed. The first `Vacant` of a session lists all of them.
         holdings: Vec<Holding>,
     }
 }
 
 table! {
-    /// The first `count` durable messages of this connection need not be held any more.
+    /// The master has stored this connection's first `count` durable messages, so the agent may discard them.
     Stored, StoredArgs {
         count: u64,
     }
 }
 
 table! {
-    /// Durable tasks of an earlier session, which run or whose reports are held.
+    /// Durable tasks from an earlier session that are still running, or whose reports the agent still holds.
     SurvivingTasks, SurvivingTasksArgs {
         lease: LeaseId,
         job: JobId,
@@ -40,7 +40,8 @@ table! {
 }
 
 table! {
-    /// A job or a step that must succeed first: all of it, or for each task the one of the same index.
+    /// A job or a step that must succeed first. Each task waits either for all of it, or for its task with the same
+    /// index.
     #[derive(Copy)]
     Dependency, DependencyArgs {
         job: JobId,
@@ -72,11 +73,11 @@ table! {
 choice! {
     /// Why a request failed.
     Denial {
-        /// It makes no sense.
+        /// The request is invalid.
         Invalid,
         /// There is no such job or task.
         NotFound,
-        /// The job is in no state for it.
+        /// The job's state doesn't allow the request.
         Conflict,
         /// The store can't be written or read.
         Store,
@@ -95,7 +96,7 @@ table! {
 
 table! {
     /// Asks for the [`JobInfo`] of an id, else of the caller's newest job of a name, else of the caller's newest.
-    /// The answer waits up to `wait_us` for the job to end, or for its version to be another than `version`.
+    /// The answer waits up to `wait_us` for the job to end, or for its version to differ from `version`.
     AskJob, AskJobArgs {
         job: JobId,
         name: String,
@@ -107,13 +108,13 @@ table! {
 }
 
 choice! {
-    /// Where a job stands.
+    /// A job's state.
     #[allow(missing_docs)]
     JobState { Waiting, Running, Succeeded, Failed, Canceled, }
 }
 
 impl JobState {
-    /// Its word in JSON.
+    /// Its name in JSON.
     pub fn word(self) -> &'static str {
         ["waiting", "running", "succeeded", "failed", "canceled"][self as usize]
     }
@@ -124,33 +125,33 @@ table! {
     JobInfo, JobInfoArgs {
         job: JobId,
         name: String,
-        /// Its start, for a person to read.
+        /// The beginning of the command, for display.
         command: String,
         state: JobState,
         /// By [`TaskState`].
         counts: Vec<u64>,
-        /// How often it was retried.
+        /// How many times the job has been retried.
         round: u32,
         /// Changes whenever anything of the job is stored.
         version: u64,
-        /// Since 1970, as is the next.
+        /// In Unix time, as is the next field.
         submitted_us: u64,
         ended_us: Option<u64>,
         /// Why it waits or gave up, if there is something to say.
         note: String,
-        /// Of a job of one task.
+        /// The task's index, if the job has only one task.
         only_index: Option<u64>,
         user: String,
         priority: i32,
         /// Whether the caller may read its results and change it.
         is_open_to_caller: bool,
-        /// Of a graph: how many it has. Its counts are the sums of theirs.
+        /// For a graph, the number of its steps. A graph's counts are the sums of its steps' counts.
         steps: u32,
-        /// Of a step.
+        /// For a step, the id of its graph.
         graph: JobId,
-        /// The first 16.
+        /// The job's first 16 dependencies.
         after: Vec<Dependency>,
-        /// In the answer to [`Verb::ListSent`]: those of every job that a retry would run.
+        /// In the answer to [`Verb::ListSent`]: the sent files of every job that a retry would run.
         sent: Vec<SentFiles>,
     }
 }
@@ -161,7 +162,7 @@ table! {
         jobs: Vec<u64>,
         /// As in [`Detach`].
         manifest: Vec<u8>,
-        /// In a retry: it replaces the template's.
+        /// In a retry, this bundle replaces the template's bundle.
         bundle as parcel: Option<ImageBlob>,
     }
 }
@@ -210,7 +211,7 @@ table! {
         mem_bytes: Option<u64>,
         timeout_us: Option<u64>,
         max_failures: Option<u64>,
-        /// If there are any, they replace the template's.
+        /// If not empty, these constraints replace the template's constraints.
         on: Vec<crate::Constraint>,
         /// New files for the jobs that a retry runs.
         sent: Vec<SentFiles>,
@@ -254,9 +255,9 @@ table! {
         records: Vec<Record>,
         cursor: Cursor,
         has_inputs: bool,
-        /// No more are stored as of this version of the job.
+        /// No more results are stored, as of this version of the job.
         caught_up_to: Option<u64>,
-        /// Nor will be.
+        /// No more results will be stored later either.
         last: bool,
         has_named_inputs: bool,
         /// A graph has no results but those of its steps.
@@ -279,7 +280,7 @@ table! {
 }
 
 table! {
-    /// After `bytes` come bytes that are lost, for the reason `lacks`, up to the offset `next`.
+    /// A page of output. Any output between the end of `bytes` and the offset `next` is lost, and `lacks` says why.
     OutputPage, OutputPageArgs {
         bytes: Vec<u8>,
         lacks: String,
@@ -298,7 +299,8 @@ table! {
 }
 
 table! {
-    /// One entry of each column for each task. An entry of `agents` is a place in `names`, whose first is empty.
+    /// Parallel arrays, with one entry for each task. Each entry of `agents` is an index into `names`, and the
+    /// first name is empty.
     TaskStates, TaskStatesArgs {
         jobs: Vec<u64>,
         indexes: Vec<u64>,
@@ -342,7 +344,7 @@ choice! {
 }
 
 impl Obstacle {
-    /// Its word in JSON.
+    /// Its name in JSON.
     pub fn word(self) -> &'static str {
         ["dependency", "quota", "label", "resource", "turn", "limit", "drain", "master"][self as usize]
     }
@@ -353,7 +355,7 @@ table! {
     Reason, ReasonArgs {
         obstacle: Obstacle,
         message: String,
-        /// What would change that.
+        /// A hint that tells the user how to end the wait.
         cure: String,
     }
 }
@@ -366,7 +368,7 @@ impl Reason {
 }
 
 table! {
-    /// Answers [`Explain`]. With no reason, nothing of the job waits.
+    /// Answers [`Explain`]. If it has no reasons, nothing is holding the job up.
     Explanation, ExplanationArgs {
         reasons: Vec<Reason>,
     }

@@ -113,7 +113,7 @@ table! {
 }
 
 table! {
-    /// Takes up a further lease on a connection that was opened with another's secret.
+    /// Presents the secret of one more lease, on a connection that was opened with another lease's secret.
     Present, PresentArgs {
         secret: String,
     }

@@ -17,7 +17,7 @@ table! {
         name: String,
         config: ImageBlob,
         layers: Vec<ImageBlob>,
-        /// Since 1970.
+        /// In Unix time.
         imported_us: u64,
     }
 }
@@ -40,7 +40,7 @@ table! {
 }
 
 table! {
-    /// The next bytes of a blob. With none, at offset 0, it begins the upload.
+    /// The next bytes of a blob. An empty message at offset 0 begins the upload.
     PutBlob, PutBlobArgs {
         blob: ImageBlob,
         offset: u64,
@@ -68,7 +68,7 @@ table! {
 }
 
 table! {
-    /// Names an image whose blobs the master has. Answered by ImageList, as is the next.
+    /// Gives a name to an image whose blobs the master has. Answered by ImageList, as is RemoveImage.
     AddImage, AddImageArgs {
         image: ImageInfo,
     }

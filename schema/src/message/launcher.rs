@@ -72,7 +72,8 @@ table! {
 }
 
 table! {
-    /// A task is a service's, or has run for long enough to be measured.
+    /// Asks the agent to measure a task's usage. Sent for a service's task, and for any task that has run long
+    /// enough.
     Watch, WatchArgs {
         lease: LeaseId,
         job: JobId,
@@ -86,10 +87,10 @@ table! {
         age_us: u64,
         /// The name of its cgroup, if it has one.
         cgroup: String,
-        /// What earlier tasks used there.
+        /// What earlier tasks used in that cgroup.
         earlier_user_us: u64,
         earlier_system_us: u64,
-        /// A process that has yet to be moved there, with its descendants.
+        /// A process that has yet to be moved into the cgroup, with its descendants.
         outside: Option<u32>,
         /// Its first process, of which all its others are descendants.
         pid: u32,

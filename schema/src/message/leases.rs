@@ -42,10 +42,10 @@ table! {
         claim: ClaimId,
         slot: Resources,
         slots: u32,
-        /// Whether a client of that shard holds it, and not the shard itself.
+        /// Whether the lease is held by a direct client of that shard, not by the shard itself.
         direct: bool,
         class: Class,
-        /// That of the lease's first order counts.
+        /// Only the account in the lease's first Resize is used.
         account: Option<Account>,
         recall: Recall,
     }

@@ -52,16 +52,16 @@ links! {
         ServiceList, LogPiece, ImageList, BlobPiece, UserList,
     }
 
-    /// From whoever fills a lease: a master's shard, or a direct client.
+    /// From a lease's holder to its agent. The holder is a master's shard or a direct client.
     HolderToAgent { Assign, Tasks, TakeBack, Kill, Window, StreamData, EndRun, Piece, PieceTaken, Present, Heartbeat }
 
-    /// To whoever fills a lease.
+    /// From an agent to a lease's holder.
     AgentToHolder { Leased, Output, Reports, Returned, StreamCredit, LeaseEnd, Fetch, Piece }
 
-    /// From a master's shard, beside what it says as a holder.
+    /// From a master's shard to an agent, in addition to [`HolderToAgent`].
     MasterToAgent { Joined, RevokeUser, Readers, Masters, Heartbeat, Resize, ResizeBulk, Retire, Stored, ReadLog, Tunnel }
 
-    /// To a master's shard, beside what it hears as a holder.
+    /// From an agent to a master's shard, in addition to [`AgentToHolder`].
     AgentToMaster { Heartbeat, Installed, Freed, Vacant, Slack, Retire, SurvivingTasks, Instances, LogPiece, Tunnel }
 
     /// From an agent's shard to its launcher.

@@ -6,11 +6,12 @@ use crate::pack::{choice, table};
 use crate::{JobId, LeaseId, Resources, Stream, Template};
 
 table! {
-    /// Makes a service, or changes the one of the name in its template. Answered by ServiceList, as are the next two.
+    /// Creates a service, or updates the one that its template names. Answered by ServiceList, as are
+    /// ControlService and AskServices.
     ApplyService, ApplyServiceArgs {
         template: Arc<Template>,
         needs: Resources,
-        /// Without it, a new service has one, and another keeps its number.
+        /// If absent, a new service gets one instance, and an existing service keeps its number of instances.
         instances: Option<u32>,
         /// Whether an update stops each old instance before it starts the new one.
         stops_first: bool,
@@ -18,9 +19,10 @@ table! {
         one_per_agent: bool,
         /// If not empty, it is refused unless the owner's tasks run as this account.
         unix_user: String,
-        /// What it was translated from. The master keeps it with the version, and never reads it.
+        /// The definition that the service was translated from, such as a Marathon app. The master keeps it with the
+        /// version, and never reads it.
         definition: String,
-        /// Of one user's services that wait for room, the highest goes first.
+        /// Among one user's services that wait for resources, the one with the highest priority goes first.
         priority: i32,
     }
 }
@@ -43,7 +45,7 @@ table! {
 }
 
 table! {
-    /// Ends an instance's process if that is still of this attempt. Its agent then starts it again.
+    /// Ends an instance's process, if the instance is still on this attempt. The agent then restarts the instance.
     EndRun, EndRunArgs {
         lease: LeaseId,
         index: u64,
@@ -88,7 +90,7 @@ table! {
         cant_start: bool,
         /// The master sets it.
         agent: String,
-        /// When the master first heard of this run, since 1970.
+        /// When the master first heard of this run, in Unix time.
         since_us: u64,
         /// The ports that no other instance on its agent may need, until it has stopped.
         fixed_ports: Vec<u32>,
@@ -121,15 +123,15 @@ table! {
         /// How many are Running, of any version.
         running: u32,
         needs: Resources,
-        /// Its start, for a person to read.
+        /// The beginning of the command, for display.
         command: String,
         image: String,
         /// Why it waits or has halted, if there is something to say.
         note: String,
-        /// By index. The last to stop of each index is among them, unless a later one has its logs.
+        /// Sorted by index. Includes the last stopped instance of each index, unless a later instance has its logs.
         members: Vec<Instance>,
         user: String,
-        /// The last good version, and then the newest if that is another.
+        /// The last good version, followed by the newest version if that is different.
         versions: Vec<ServiceVersion>,
         /// Whether the caller is its owner or an admin.
         is_open_to_caller: bool,
@@ -140,7 +142,7 @@ table! {
     /// A version that the master keeps.
     ServiceVersion, ServiceVersionArgs {
         number: u32,
-        /// Since 1970.
+        /// In Unix time.
         made_us: u64,
         /// Whether its instances have proved that they run.
         is_good: bool,
@@ -199,21 +201,21 @@ impl Instance {
 }
 
 impl InstanceState {
-    /// Its word in JSON.
+    /// Its name in JSON.
     pub fn word(self) -> &'static str {
         ["starting", "running", "backoff", "stopping", "stopped"][self as usize]
     }
 }
 
 impl Health {
-    /// Its word in JSON.
+    /// Its name in JSON.
     pub fn word(self) -> &'static str {
         ["unknown", "healthy", "unhealthy"][self as usize]
     }
 }
 
 impl ServiceState {
-    /// Its word in JSON.
+    /// Its name in JSON.
     pub fn word(self) -> &'static str {
         ["deploying", "running", "updating", "halted", "stopped"][self as usize]
     }

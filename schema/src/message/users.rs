@@ -8,7 +8,7 @@ choice! {
     Role {
         /// See agents, jobs and services listed, and nothing of their content.
         Viewer,
-        /// That, and run and read their own.
+        /// What a viewer may do, and also run their own work and read its output.
         User,
         /// Join agents.
         Agent,
@@ -18,7 +18,7 @@ choice! {
 }
 
 impl Role {
-    /// Its word in flags and JSON.
+    /// Its name in flags and JSON.
     pub fn word(self) -> &'static str {
         ["viewer", "user", "agent", "admin"][self as usize]
     }
@@ -33,12 +33,12 @@ impl std::str::FromStr for Role {
 }
 
 table! {
-    /// Whom a lease's tasks run for.
+    /// The user that a lease's tasks belong to.
     Account, AccountArgs {
         user: String,
-        /// What they run as on an agent that root runs.
+        /// The Unix account that the tasks run as, if the agent runs as root.
         unix_user: String,
-        /// With no `unix_user`, an admin's run as root there, and another's not at all.
+        /// Without a `unix_user`, such an agent runs an admin's tasks as root, and refuses other users' tasks.
         is_admin: bool,
     }
 }
@@ -55,11 +55,11 @@ table! {
     UserInfo, UserInfoArgs {
         name: String,
         role: Role,
-        /// What their tasks run as on an agent that root runs.
+        /// The Unix account that the user's tasks run as, if the agent runs as root.
         unix_user: String,
         /// Their share, relative to other users'.
         weight: u32,
-        /// The most that their leases may have. `cpus` is in thousandths, and `mem` in bytes.
+        /// The most that the user's leases may hold. `cpus` is in thousandths, and `mem` in bytes.
         quota: Vec<Amount>,
         /// The memory of their tasks that ask for none. With 0, the master's default applies under a quota of memory.
         default_mem_bytes: u64,
@@ -72,7 +72,7 @@ impl UserInfo {
         Self { name: name.into(), role, weight: 1, ..Self::default() }
     }
 
-    /// Checks it, and gives its quota. The error is the cure.
+    /// Checks the user's settings, and returns the quota. The error is a hint for the user.
     pub fn check(&self) -> Result<Quota, &'static str> {
         let is_name = |name: &str| crate::is_agent_name(name) && !name.starts_with('-');
         match () {
@@ -90,7 +90,7 @@ impl UserInfo {
         }
     }
 
-    /// The same for a token that is being made. One that is changed keeps terms that its role has no use for.
+    /// The same check for a new token. An existing token may keep settings that its role doesn't use.
     pub fn check_new(&self) -> Result<Quota, &'static str> {
         let may_run = matches!(self.role, Role::User | Role::Admin);
         if !may_run && *self != Self::new(&self.name, self.role) {
@@ -103,10 +103,10 @@ impl UserInfo {
 }
 
 table! {
-    /// Makes or changes a user. Answered by [`Done`](super::Done), as is the next.
+    /// Creates or changes a user. Answered by [`Done`](super::Done), as is [`RevokeUser`].
     PutUser, PutUserArgs {
         user: UserInfo,
-        /// The SHA-256, in hex, of their token from now on. With none they keep theirs.
+        /// The SHA-256, in hex, of the user's new token. Without it, the user keeps the current token.
         fingerprint: String,
         is_new: bool,
     }

@@ -139,7 +139,8 @@ fn a_new_job_on_a_lease_owes_no_credit_for_the_last() {
     let (_master, Granted { endpoint, installed, claim, .. }) = lease(&cluster);
     let (mut agent, lease) =
         (kaon_runtime::dial(&endpoint, installed.shard, &installed.secret).unwrap(), installed.lease);
-    // Together they pass the window. The second outlasts the patience with a silent holder whose lease is recalled.
+    // Together the two jobs exceed the output window. The second runs for longer than the agent waits for a silent
+    // holder whose lease is recalled.
     for (job, then) in [(1, ""), (2, "sleep 6")] {
         let argv = ["/bin/sh", "-c", &format!("head -c 400000 /dev/zero; {then}")].map(Word::literal).into();
         let template = Arc::new(Template { argv, ..Template::default() });
@@ -158,7 +159,7 @@ fn a_new_job_on_a_lease_owes_no_credit_for_the_last() {
     }
 }
 
-/// Sends a message, and gives the words with which it is refused.
+/// Sends a message, and returns the reason why it is refused.
 fn refusal(mut link: Link, message: impl Into<Message>) -> String {
     link.send(message);
     loop {

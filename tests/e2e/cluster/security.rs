@@ -1,4 +1,4 @@
-//! Who gets in, and that whoever doesn't harms nobody else.
+//! Who may connect, and that a refused peer can't harm anyone else.
 
 use std::fs;
 use std::io::{Read, Write};

@@ -5,7 +5,7 @@ use rustix::process::Signal;
 
 use crate::harness::*;
 
-/// Waits until a job is said to wait for this, and checks the words for it.
+/// Waits until a job is reported to be waiting for this, and checks the explanation.
 #[track_caller]
 fn waits_for(user: &User, job: &str, obstacle: &str, message: &str, cure: &str) {
     let reason = wait_for(&format!("{obstacle}: {message}"), || {

@@ -133,7 +133,7 @@ fn every_message_has_a_rule() {
 
 #[derive(Debug, PartialEq)]
 enum Verdict {
-    /// The master looked into it, and may have found it wanting.
+    /// The master allowed the request, though it may have rejected its content.
     Heard,
     Forbidden,
     OutOfPlace,

@@ -1,4 +1,4 @@
-//! What else a job gives: a spreadsheet, tagged lines, a joblog to resume from, and a dry run.
+//! A job's other output formats: a spreadsheet, tagged lines, a joblog to resume from, and a dry run.
 
 use std::collections::BTreeMap;
 use std::fs;

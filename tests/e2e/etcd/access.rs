@@ -1,4 +1,4 @@
-//! Getting into etcd.
+//! Connecting to etcd, and authenticating.
 
 use std::fs;
 

@@ -226,7 +226,7 @@ fn when_an_agents_memory_runs_out_the_largest_task_that_reserved_none_dies() {
     }
     let (mut cluster, sleep) = (cluster(&[]), Sleep::new());
     cluster.add_agent("a", &["--cpus", "8", "--mem", "400MiB", "--shards", "2"]);
-    // Each of these two is larger than what is left for the glutton.
+    // Each of these two is larger than what is left for the task that keeps allocating.
     cluster.kaon(&["service", "start", "web", "--shell", "--", &holding(150, &sleep)]).finish().exits(0);
     submitted(&cluster, "--mem 200MiB --shell", &[&holding(150, &sleep)]);
     let _small =

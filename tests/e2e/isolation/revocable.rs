@@ -4,7 +4,7 @@ use kaon_testbed::{Cluster, wait_until};
 
 use crate::harness::*;
 
-/// An agent that a service has all to itself. That does `later` once there is a file `go`.
+/// An agent that is fully reserved by one service. The service runs `later` once the file `go` exists.
 fn reserved(scratch: &Scratch, later: &str) -> Option<Cluster> {
     if lacks_root() {
         return None;

@@ -37,7 +37,7 @@ fn a_masters_restart_kills_no_task_and_repeats_none() {
         wait_until("them to be adopted", || status(&cluster, &job)["note"].is_null());
         assert_eq!(about(&cluster, "tasks --json").stdout, running);
 
-        // These end with no master to tell.
+        // These tasks end while no master is up.
         cluster.master.signal(Signal::KILL);
         scratch.create("go");
         wait_until("them to end", || scratch.lines("ends").len() == 4);
@@ -187,7 +187,7 @@ fn a_restarted_agent_kills_what_its_last_start_left() {
     let (mut cluster, sleep) = (cluster(&[1]), Sleep::new());
     submitted(&cluster, "--at-most-once --shell", &[&format!("setsid {sleep} & {sleep}")]);
     sleep.wait_for(2);
-    // Stopped first, neither can clear up after the other.
+    // Both are stopped first, so that neither can clean up after the other.
     let agent = cluster.agents["a"].pid();
     let both = [agent, children_of(agent)[0]].map(|pid| Pid::from_raw(pid as i32).unwrap());
     cluster.agents["a"].signal(Signal::STOP);

@@ -14,7 +14,7 @@ use crate::harness::*;
 
 const SEGMENT: &str = "output/00000001.out";
 
-/// A cluster with the finished job 1, whose master has been ended so.
+/// A cluster with the finished job 1, whose master has been ended in the given way.
 fn stopped_after_a_job(signal: Signal) -> Cluster {
     let mut cluster = cluster(&[1]);
     submitted(&cluster, "--count 20 --name needle", &["echo", "{index}"]);

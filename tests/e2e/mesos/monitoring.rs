@@ -28,7 +28,7 @@ fn page(cluster: &Cluster, path: &str) -> Value {
     serde_json::from_str(&reply.body).unwrap()
 }
 
-/// The values at these JSON pointers, which are apart by spaces.
+/// The values at these JSON pointers, which are separated by spaces.
 fn pick(value: &Value, pointers: &str) -> Value {
     pointers.split(' ').map(|it| value.pointer(it).cloned().unwrap_or_default()).collect()
 }

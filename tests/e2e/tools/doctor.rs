@@ -7,7 +7,7 @@ use rustix::process::Signal;
 
 use crate::harness::*;
 
-/// A check's level, message and cure, on one line.
+/// A check's level, message and hint, on one line.
 #[track_caller]
 fn finding(ran: &Ran, check: &str) -> String {
     let found = ran.json().into_iter().find(|finding| finding["check"] == check).unwrap();

@@ -1,4 +1,4 @@
-//! What a master says to an agent's shard.
+//! Fuzzes the messages that a master sends to an agent's shard.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! What clients and agents that have a token say to a master, and then to its next start.
+//! Fuzzes the messages that authenticated clients and agents send to a master, before and after its restart.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! The calls of a scheduler and of an executor, and the notes in a tunnel: as they come, and spliced into sound ones.
+//! Fuzzes scheduler calls, executor calls and tunnel messages, both as raw bytes and spliced into valid ones.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! One start of a real agent, with models of the threads that dial the master and keep its launchers.
+//! A real agent from its start to its exit, with models of the threads that dial the master and supervise launchers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

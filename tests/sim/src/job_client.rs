@@ -216,7 +216,7 @@ impl JobScript {
         assert!(matches!(answer, Message::JobInfo(_)), "{answer:?}");
     }
 
-    /// Tells the truth about its job, or about both of its steps.
+    /// Applies a change to the simulator's record of its job, or of both of its steps.
     fn note(&self, change: impl Fn(&mut JobTruth)) {
         [0, FIRST_STEP]
             .into_iter()

@@ -1,4 +1,4 @@
-//! One start of the real master.
+//! The real master, from its start to its exit.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -79,7 +79,7 @@ impl Net {
         self.origin + self.now
     }
 
-    /// Mostly a small part of `most`, and now and then much of it.
+    /// Usually a small fraction of `most`, and occasionally a large one.
     pub fn delay(&mut self, most_ms: u64) -> Duration {
         let most_us = most_ms * if self.rng.u8(..16) == 0 { 1000 } else { 20 };
         Duration::from_micros(self.rng.u64(1..=most_us))
@@ -93,7 +93,7 @@ impl Net {
         self.wake(node, time.saturating_duration_since(self.instant()).max(Duration::from_micros(1)), 0);
     }
 
-    /// Gives the next event that still has a taker, and moves the clock to it.
+    /// Returns the next event whose recipient still exists, and advances the clock to it.
     pub fn next(&mut self) -> Option<(SimNode, SimEvent)> {
         loop {
             let Reverse((time, id)) = self.queue.pop()?;

@@ -145,7 +145,7 @@ pub fn simulate(seed: u64, trace: bool) -> SeedSummary {
             && world.direct_clients.iter().all(SimDirectClient::is_done)
     });
     world.run_until("no process and no lease to be left", SimWorld::is_clear);
-    // Only if the allocator has leaked nothing either can one job have every cpu.
+    // One job can get every cpu only if the allocator has leaked nothing either.
     let count = world.agents.iter().map(|&(cpus, _)| cpus).sum::<u32>();
     let policy = Policy { needs: Resources::new(MilliCpus::whole(1), 0), ..Policy::default() };
     let probe = JobPlan {

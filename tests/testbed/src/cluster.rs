@@ -116,12 +116,12 @@ impl Cluster {
         self.admin().kaon(args)
     }
 
-    /// The bearer of its own `access.toml`.
+    /// The user whose token is in the cluster's own `access.toml`.
     pub fn admin(&self) -> User {
         User { access: self.access(), program: self.program.clone() }
     }
 
-    /// A client of the library's.
+    /// A client from the Rust library.
     pub fn client(&self) -> Client {
         self.admin().client()
     }
@@ -146,7 +146,7 @@ impl Cluster {
         self.wait_for_agent(name, AgentState::Up);
     }
 
-    /// The same, but it waits only for the agent's own word that it has joined.
+    /// The same, but it waits only until the agent itself says that it has joined.
     pub fn start_agent(&mut self, wrapper: &[&str], name: &str, flags: &[&str]) {
         self.agents.remove(name);
         let mut command = Command::new("env");
@@ -178,17 +178,17 @@ impl Cluster {
         agents.into_iter().find(|agent| agent.name == name).expect("the agent has joined").http
     }
 
-    /// The address of the master's.
+    /// The address of the master's HTTP port.
     pub fn http(&self) -> String {
         self.master.logged("http")
     }
 
-    /// A connection to an agent's, with the admin's token.
+    /// A connection to an agent's HTTP port, with the admin's token.
     pub fn scraper(&self, name: &str) -> Scraper {
         Scraper::new(&self.http_of(name), &self.load_access().token)
     }
 
-    /// Waits until the master lists an agent so.
+    /// Waits until the master lists an agent in this state.
     #[track_caller]
     pub fn wait_for_agent(&self, name: &str, state: AgentState) {
         let mut client = self.client();

@@ -21,9 +21,9 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use crate::light_agent::{LightAgent, Outbox};
 use crate::wait_until;
 
-/// Those of a real agent, whose master has the default timeout.
+/// The same values as a real agent uses, if its master has the default timeout.
 const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
-/// The most agents that act on the time before the sockets are heard again.
+/// The most agents whose timers are handled before the sockets are polled again.
 const SLICE: usize = 256;
 
 /// Light agents, named `light-0` and so on. They join again whenever they are cut off, until this is dropped.
@@ -82,7 +82,7 @@ impl Fleet {
         self.shared.tasks.load(Ordering::Relaxed)
     }
 
-    /// Lets each stay until it is cut off, and no longer.
+    /// Keeps each agent connected until the master disconnects it. The agents don't rejoin.
     pub fn leave_to_master(mut self) {
         self.shared.is_last_stay.store(true, Ordering::Relaxed);
         self.leaves_at_drop = false;
@@ -167,7 +167,7 @@ impl Driver {
         }
     }
 
-    /// Sends what comes of an event. Any failure ends the agent's stay.
+    /// Sends the messages that an event produced. Any failure ends the agent's session.
     fn act(&mut self, number: usize, event: impl FnOnce(&mut Self, usize) -> Result<(), LinkError>) {
         if event(self, number).and_then(|()| self.send(number)).is_ok() {
             return;
@@ -267,7 +267,7 @@ impl Driver {
             Message::Joined(joined) => {
                 agent.on_joined(&joined, &mut self.outbox);
                 lines[at].shard = joined.shard;
-                // Real agents have started at any time.
+                // Real agents start at different times.
                 let first_beat = part_of(Duration::from_micros(joined.heartbeat_us));
                 *stay = Some(joined);
                 self.set_timer(number, first_beat);
@@ -280,7 +280,7 @@ impl Driver {
         Ok(())
     }
 
-    /// Dials the shard, if this is the first word for it.
+    /// Dials the shard, if this is the first message for it.
     fn line_to(&mut self, number: usize, shard: u32) -> Result<&mut Line, LinkError> {
         let Host { agent, stay, lines, .. } = &self.hosts[number];
         let at = lines.iter().position(|line| line.shard == shard).unwrap_or(lines.len());

@@ -36,7 +36,7 @@ impl LightAgent {
         Self { join, leases: BTreeMap::new(), unpacker: Unpacker::default() }
     }
 
-    /// From its second stay on, it says what it has free, and which detached tasks it still runs.
+    /// From its second session on, it reports its free resources and the detached tasks that it still runs.
     pub fn on_joined(&mut self, joined: &Joined, out: &mut Outbox) {
         if !std::mem::replace(&mut self.join.has_past, true) {
             return;

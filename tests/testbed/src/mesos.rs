@@ -19,7 +19,7 @@ pub struct Http {
     pub last_used: Instant,
 }
 
-/// The answer to a request. That which begins a stream has no body.
+/// The response to a request. A response that begins a stream has no body.
 #[derive(Debug)]
 #[allow(missing_docs)]
 pub struct Reply {
@@ -125,7 +125,7 @@ pub fn task(offer: &Value, id: &str, scalars: &[(&str, f64)]) -> Value {
     json!({"name": id, "task_id": {"value": id}, "agent_id": offer["agent_id"], "resources": resources(scalars)})
 }
 
-/// One of one cpu that runs a script.
+/// A task with one cpu that runs a script.
 pub fn script(offer: &Value, id: &str, script: &str) -> Value {
     let mut task = task(offer, id, &[("cpus", 1.0), ("mem", 32.0)]);
     task["command"] = json!({"value": script});
@@ -152,11 +152,11 @@ pub fn scalar(offer: &Value, name: &str) -> f64 {
 pub struct Scheduler {
     /// As `{"value": …}`.
     pub id: Value,
-    /// What its calls show.
+    /// The credentials that its calls carry.
     pub headers: Vec<String>,
-    /// The connection of its events.
+    /// The connection that carries its events.
     pub events: Http,
-    /// That of its calls.
+    /// The connection that carries its calls.
     pub calls: Http,
     /// Events that were passed over in a wait for another type.
     pub passed: VecDeque<Value>,
@@ -192,7 +192,7 @@ impl Scheduler {
         self.calls.ask(SCHEDULER, &Vec::from_iter(self.headers.iter().map(String::as_str)), &call.to_string())
     }
 
-    /// Makes one that must be taken.
+    /// Makes a call that must be accepted.
     #[track_caller]
     pub fn send(&mut self, name: &str, body: Value) {
         let reply = self.attempt(name, body);

@@ -1,4 +1,4 @@
-//! The bearer of one of a cluster's tokens.
+//! A user who holds one of a cluster's tokens.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use kaon_client::{Client, Options};
 use kaon_runtime::Access;
 
-/// One of any role.
+/// A user of any role.
 pub struct User {
     /// Their access file.
     pub access: PathBuf,
@@ -26,7 +26,7 @@ impl User {
         command
     }
 
-    /// A client of the library's.
+    /// A client from the Rust library.
     pub fn client(&self) -> Client {
         let mut options = Options::default();
         options.access = Some(self.access.clone());

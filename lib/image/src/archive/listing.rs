@@ -8,7 +8,7 @@ use crate::index::{Descriptor, IndexDocument, Search, runnable};
 use crate::reference::Reference;
 use crate::{Blob, Digest, ImageError, ImageFault, limits};
 
-/// A config or a layer, and what the archive claims of it.
+/// A config or a layer, as the archive describes it. The description is not verified yet.
 pub(super) struct ArchivePart {
     pub member: String,
     pub digest: Option<Digest>,

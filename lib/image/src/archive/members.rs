@@ -25,7 +25,7 @@ pub(super) struct ArchiveMembers {
 struct Tar {
     file: File,
     members: HashMap<Vec<u8>, ArchiveMember>,
-    /// Starts every name of the image, and is empty or ends in a slash.
+    /// The prefix of all of the image's file names. It is empty or ends in a slash.
     folder: Vec<u8>,
 }
 
@@ -56,7 +56,7 @@ impl ArchiveMembers {
         Ok(ArchiveMembers { path: path.into(), tar: Some(Tar { file, folder: folder(&members), members }) })
     }
 
-    /// Starts to read a member, whose length is the reader's limit. That ends the reading of any other.
+    /// Opens a member. The reader's limit is the member's length. Only one member can be read at a time.
     pub fn reader(&mut self, name: &str) -> Result<Take<File>, PartError> {
         let name = clean(name.as_bytes()).map_err(ImageFault::malformed)?;
         let Some(Tar { file, members, folder }) = &self.tar else {
@@ -109,7 +109,7 @@ fn spool(mut plain: impl Read, path: &Path) -> Result<File, PartError> {
         if piece.map_err(|error| read_failure(error, path))? == 0 {
             return Ok(file);
         }
-        // What is no tar, such as /dev/zero, must not fill the disk first.
+        // Reject input that isn't a tar, such as /dev/zero, before it fills the disk.
         if total == 0 && buffer.get(257..262) != Some(b"ustar") {
             return Err(ImageFault::NotAnImage.into());
         }

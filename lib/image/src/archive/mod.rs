@@ -16,7 +16,7 @@ use crate::layer::{self, ExpectedLayer};
 use crate::tree::FileTree;
 use crate::{Blob, BlobSource, Digest, ImageError, ImageManifest};
 
-/// One image in an archive, checked through and through.
+/// One fully verified image in an archive.
 pub struct Archive {
     members: ArchiveMembers,
     manifest: ImageManifest,

@@ -7,7 +7,7 @@ use super::pax::PaxRecords;
 use crate::{ImageFault, limits};
 
 const WHITEOUT: &[u8] = b".wh.";
-/// Starts the names that aufs keeps for itself.
+/// The prefix of the names that aufs reserves.
 const RESERVED: &[u8] = b".wh..wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 const MOST_PART_BYTES: usize = 255;
@@ -34,7 +34,7 @@ pub(crate) enum ChangeKind {
         target: Vec<u8>,
     },
     Fifo,
-    /// Never made, but it still hides what a lower layer has at its path.
+    /// Never created, but it still hides what a lower layer has at its path.
     Device,
     /// Deletes its path from the lower layers.
     Whiteout,
@@ -53,7 +53,7 @@ pub(crate) struct FileAttributes {
 }
 
 impl LayerChange {
-    /// `None` for an entry that means nothing in a root.
+    /// Returns `None` for an entry that has no effect on the root file system.
     pub(super) fn parse(
         header: &Header,
         name: &[u8],
@@ -79,7 +79,7 @@ impl LayerChange {
         } else {
             match header.entry_type() {
                 EntryType::Directory => ChangeKind::Directory,
-                // Tars from before POSIX mark directories so.
+                // Pre-POSIX tars mark directories this way.
                 EntryType::Regular if name.ends_with(b"/") => ChangeKind::Directory,
                 EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                     ChangeKind::File { bytes }

@@ -17,7 +17,7 @@ use kaon_blobs::disk::uninterrupted;
 use crate::error::PartError;
 use crate::{Blob, Digest, ImageError, ImageFault, compression, limits};
 
-/// What a layer should be.
+/// The values that a layer is verified against.
 pub(crate) struct ExpectedLayer<'a> {
     pub bytes: u64,
     /// Old archives from `docker save` don't give it.
@@ -26,7 +26,7 @@ pub(crate) struct ExpectedLayer<'a> {
 }
 
 /// Calls `visit` with each change and its content. Nothing that `visit` saw can be trusted until this has
-/// returned `Ok`. `failed` words an error of `source` itself.
+/// returned `Ok`. `failed` converts an I/O error from `source` itself.
 pub(crate) fn read(
     source: impl Read,
     expected: ExpectedLayer<'_>,
@@ -39,7 +39,7 @@ pub(crate) fn read(
     let refused =
         matches!(unpacked, Err(PartError::Failed(_) | PartError::Fault(ImageFault::TooLarge { .. })));
     if !refused && raw.failure.is_none() {
-        // A wrong digest explains more than whatever the damage did to the decoder.
+        // Report a wrong digest first, since it is more useful than the decoder's error about the damaged data.
         let _ = io::copy(&mut raw, &mut io::sink());
     }
     if let Some(failure) = raw.failure {
@@ -68,7 +68,7 @@ fn unpack(
     walked.map(|()| plain.hasher.digest())
 }
 
-/// Hashes what passes, and keeps its source's error, which a decoder above would reword.
+/// Hashes the bytes that it reads. It keeps the source's original error, which a decoder would replace with its own.
 struct Hashed<R> {
     source: R,
     hasher: Hasher,
@@ -126,7 +126,7 @@ mod tests {
             for (place, byte) in edits {
                 tar[place] = if byte % 2 == 0 { b'0' + byte / 26 } else { byte };
             }
-            // With its checksums mended, the damage gets past the first check.
+            // With the checksums recomputed, the damage gets past the first check.
             for block in tar.chunks_mut(512).filter(|block| block[257..].starts_with(b"ustar")) {
                 let mut header = tar::Header::from_byte_slice(block).clone();
                 header.set_cksum();

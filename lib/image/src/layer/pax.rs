@@ -37,7 +37,7 @@ impl PaxRecords {
         Some(PaxRecords(records))
     }
 
-    /// An empty value leaves the header's own field in force.
+    /// An empty value means that the header's own field applies.
     pub fn get(&self, key: &str) -> Option<&[u8]> {
         let (_, value) = self.0.iter().rfind(|(other, _)| other == key.as_bytes())?;
         (!value.is_empty()).then_some(value)

@@ -57,7 +57,7 @@ pub(super) fn walk(
     Ok(())
 }
 
-/// Watches what the tar crate reads, which would take a long name or PAX records of any size into memory.
+/// Limits what the tar crate reads. Otherwise it would load a long name or PAX records of any size into memory.
 #[derive(Default)]
 pub(crate) struct ByteMeter {
     position: Cell<u64>,

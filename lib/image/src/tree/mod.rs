@@ -14,12 +14,12 @@ use crate::{ImageFault, limits};
 const MOST_LINKS: usize = 40;
 const MOST_STEPS: usize = 1024;
 
-/// A directory's place in a tree.
+/// A directory's index in a tree.
 pub(crate) type DirId = usize;
 pub(crate) const ROOT: DirId = 0;
 
 pub(crate) struct FileTree {
-    /// Deleted directories stay here, out of reach.
+    /// Deleted directories remain in this list, but are unreachable.
     dirs: Vec<Dir>,
     /// How many layers have been begun, which is the number of the one being applied.
     layers: usize,
@@ -28,11 +28,11 @@ pub(crate) struct FileTree {
 
 #[derive(Default)]
 pub(crate) struct Dir {
-    /// Absent if it is only known as the parent of something.
+    /// Absent if the directory has no entry of its own, and is only implied by a path below it.
     pub attributes: Option<FileAttributes>,
     /// No name is empty, `.` or `..`, and none has a slash.
     pub children: BTreeMap<Vec<u8>, DirChild>,
-    /// The last layer that hid all that lower layers had here.
+    /// The last layer that made this directory opaque, hiding what lower layers had in it.
     cleared_by: usize,
 }
 
@@ -159,7 +159,7 @@ impl FileTree {
         Ok(())
     }
 
-    /// Follows every link in `path` as a process would whose root this is.
+    /// Follows every link in `path`, as a process would if this tree were its root.
     fn resolve(&self, path: &[u8]) -> Result<ResolvedPath, ImageFault> {
         let (mut trail, mut links) = (ResolvedPath::new(), 0);
         let mut ahead: Vec<&[u8]> = path.rsplit(|byte| *byte == b'/').collect();
@@ -190,7 +190,7 @@ impl FileTree {
         Some(&self.dirs[end_of(above)?].children.get(name)?.node)
     }
 
-    /// Makes what is missing of `trail`. As in an overlay, a directory covers a lower layer's file.
+    /// Creates the missing directories of `trail`. As in an overlay, a directory covers a lower layer's file.
     fn make_dirs(&mut self, trail: ResolvedPath) -> Result<DirId, ImageFault> {
         limits::PATH_DEPTH.check(trail.len())?;
         trail.into_iter().try_fold(ROOT, |parent, (name, existing)| {

@@ -28,7 +28,7 @@ fn flatten(tree: &FileTree, dir: DirId, prefix: &str, out: &mut Model) {
     }
 }
 
-/// The specification's own account: a layer's whiteouts come first, wherever they stand in it.
+/// A model of the specification: a layer's whiteouts apply first, wherever they appear in the layer.
 fn apply_to_model(model: &mut Model, layer: usize, changes: &[LayerChange]) {
     let below = |path: &str, dir: &str| path.starts_with(&format!("{dir}/"));
     let changes = changes.iter().map(|change| (str::from_utf8(&change.path).unwrap(), &change.kind));

@@ -21,7 +21,7 @@ pub fn serve() {
         }
         Ok::<_, std::io::Error>(input)
     };
-    // It fails when its agent is killed, which is no news.
+    // It fails when its agent is killed, which is expected.
     let _ = executor::serve(echo);
 }
 

@@ -46,7 +46,7 @@ pub fn abandoned(site: &HttpRoutes, rng: &mut Rng) -> u64 {
     let is_running = || {
         let processes = fs::read_dir("/proc").expect("it is mounted").flatten();
         let mut lines = processes.filter_map(|process| fs::read(process.path().join("cmdline")).ok());
-        // The search is dear, so it is not repeated at once.
+        // The search is expensive, so it is not repeated at once.
         std::thread::sleep(Duration::from_millis(100));
         lines.any(|line| line == format!("sleep\0{seconds}\0").as_bytes())
     };

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::site::HttpRoutes;
 
-/// Every task that it launches must end, as finished or as lost. One that was lost is made up for.
+/// Every task that it launches must end, as finished or as lost. A lost task is replaced.
 pub fn life(site: &HttpRoutes, rng: &mut Rng) -> u64 {
     let _master = site.keep_master();
     let mut scheduler = Scheduler::subscribe(&site.mesos_address, &site.admin.load_access().token, json!({}));

@@ -14,7 +14,7 @@ use serde_json::Value;
 pub const STEADY: &str = "steady";
 /// The agent that is killed too.
 pub const FRAIL: &str = "frail";
-/// If the import were lost, this name would still lead to no other host.
+/// Even if the imported image were lost, pulling this name would contact no other host.
 pub const IMAGE: &str = "127.0.0.1:1/busybox";
 pub const AGENT_TIMEOUT: Duration = Duration::from_secs(3);
 const AGENT_FLAGS: [&str; 2] = ["--cpus", "4"];
