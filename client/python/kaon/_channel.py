@@ -14,6 +14,7 @@ from kaon import _frames, _native, _payload
 from kaon._errors import ClusterError
 from kaon._mirror.manifest import Question
 from kaon._mirror.values import ResultPickler
+from kaon._output import Stream
 
 # For this long after a mark, further answers wait for it too, so that they overtake nothing that was printed.
 _MARK_SECONDS = 0.25
@@ -47,7 +48,7 @@ class Channel:
         self.muted_thread: int | None = None
         # What the next answer has to end with.
         self.trailer = b""
-        self.stdout, self.stderr = self._take_over("stdout", 1), self._take_over("stderr", 2)
+        self.stdout, self.stderr = self._take_over(Stream.STDOUT, 1), self._take_over(Stream.STDERR, 2)
 
     def after_call(self) -> bytes:
         """What the call's answer has to end with, so that it waits for what was printed."""
@@ -123,7 +124,8 @@ class Channel:
         for frame in _frames.encode(self._prefix, kind, sender, message):
             os.write(pipe, frame)
 
-    def _take_over(self, name: str, number: int) -> io.TextIOWrapper:
+    def _take_over(self, which: Stream, number: int) -> io.TextIOWrapper:
+        name = which.value
         raw = _Raw(number, "w", closefd=False)
         raw.channel, raw.name = self, f"<{name}>"
         stream = io.TextIOWrapper(io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=True)

@@ -1,6 +1,5 @@
 """Command jobs, services and images."""
 
-import atexit
 import json
 import os
 import sys
@@ -9,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, NamedTuple
 
-from kaon import _flags
+from kaon import _exit, _flags
 from kaon._job import Job, Status, Task
 from kaon._keywords import CommonFlags
 from kaon._native import Connection
@@ -201,7 +200,7 @@ class Client:
             self.close()
 
 
-@atexit.register
+@_exit.always_run
 def _warn_of_unfinished_jobs() -> None:
     if unfinished := sum(job["ended"] is None for connection in _embedded for job in connection.all()):
         cure = "to wait for them, use `with` or call wait()"

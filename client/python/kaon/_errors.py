@@ -25,3 +25,12 @@ class CallTimeoutError(CallError, TimeoutError):
 
 class RemoteTraceback(KaonError):
     """The `__cause__` of an exception that a call raised. Its text is the traceback in the executor."""
+
+
+def of_pool(kind: type[KaonError], message: str) -> KaonError:
+    """The exception for a failure that the native module reports, which it gives only as text."""
+    if "before it was ready" not in message:
+        return kind(message)
+    from kaon._broken_pool import BrokenPoolError
+
+    return BrokenPoolError(message)

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from kaon import _payload
+from kaon import _errors, _payload
 from kaon._errors import CallError, RemoteTraceback
 from kaon._mirror.values import ResultPickler
 
@@ -24,7 +24,7 @@ def dump(error: BaseException, trailer: bytes) -> bytes:
 
 def load(body: bytearray) -> BaseException:
     if not _payload.is_pickled(body):
-        return CallError(body.decode(errors="replace"))
+        return _errors.of_pool(CallError, body.decode(errors="replace"))
     inner, summary, text = _payload.load(body)
     try:
         error: BaseException = _payload.load(bytearray(inner))

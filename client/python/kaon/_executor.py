@@ -14,7 +14,7 @@ from concurrent import futures
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
-from kaon import _exit, _flags, _frames, _values
+from kaon import _errors, _exit, _flags, _frames, _values
 from kaon._errors import ClusterError
 from kaon._future import Future
 from kaon._mirror import surroundings
@@ -263,7 +263,7 @@ class Executor(futures.Executor):
             raise RuntimeError(_SHUT) from None
         # As the standard library's pools do once they are broken.
         if isinstance(error, ClusterError):
-            raise error
+            raise _errors.of_pool(ClusterError, str(error)) from None
         future.set_exception(error)
 
     def _start(self) -> None:

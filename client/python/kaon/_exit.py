@@ -8,6 +8,37 @@ from collections.abc import Callable, Iterator
 
 from kaon._pool import Pool, live
 
+_own_functions: list[Callable[[], None]] = []
+
+
+def always_run(function: Callable[[], None]) -> Callable[[], None]:
+    """As `atexit.register`, but it also holds in an executor."""
+    _own_functions.append(function)
+    return atexit.register(function)
+
+
+@contextlib.contextmanager
+def as_forked_worker() -> Iterator[None]:
+    """Afterwards, drops the `atexit` functions that a forked worker would not run."""
+    try:
+        yield
+    finally:
+        if not _forked_workers_run_atexit():
+            atexit._clear()
+            if util := sys.modules.get("multiprocessing.util"):
+                atexit.register(util._exit_function)
+            for function in _own_functions:
+                atexit.register(function)
+
+
+def _forked_workers_run_atexit() -> bool:
+    if sys.version_info[:2] != (3, 12):
+        return sys.version_info >= (3, 13)
+    # It changed between releases of 3.12.
+    from multiprocessing import popen_fork
+
+    return hasattr(popen_fork, "atexit")
+
 
 def _finish_calls() -> None:
     """Comes before other threads are joined and before `atexit` functions, all of which may still make
@@ -53,7 +84,7 @@ def _ends_by_interrupt() -> bool:
 
 
 def register() -> None:
-    atexit.register(_end_pools)
+    always_run(_end_pools)
     before_joining: Callable[[Callable[[], None]], None] = vars(threading)["_register_atexit"]
     # It refuses once the main thread has ended.
     with contextlib.suppress(RuntimeError):

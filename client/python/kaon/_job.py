@@ -1,5 +1,6 @@
 """A job that was submitted."""
 
+import enum
 import math
 import sys
 import time
@@ -195,11 +196,19 @@ class Job:
             raise TimeoutError(f"job {self.id} has not ended")
 
 
+class _PieceKind(enum.Enum):
+    """What a `LogReader` gives."""
+
+    STDOUT = "stdout"
+    STDERR = "stderr"
+    MISSING = "lacks"
+
+
 def outputs(reader: LogReader, noun: str) -> Iterator[Output]:
     """`noun` is what an index stands for."""
     lacks = None
     while piece := reader.next():
-        if piece[1] == "lacks":
+        if _PieceKind(piece[1]) is _PieceKind.MISSING:
             lacks = lacks or f"output is missing, first of {noun} {piece[0]}: {piece[2].decode()}"
         else:
             yield Output(*piece)

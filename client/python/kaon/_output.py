@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import enum
 import os
 import sys
 from collections.abc import Callable
@@ -9,20 +10,27 @@ from collections.abc import Callable
 from kaon import _frames
 
 
+class Stream(enum.Enum):
+    """The values are their names in `sys`."""
+
+    STDOUT = "stdout"
+    STDERR = "stderr"
+
+
 class Output:
     def __init__(self, on_message: Callable[[_frames.Kind, int, bytearray], None]) -> None:
         """`on_message` takes a frame's kind, its sender and its whole message. Marks stay here."""
         self.prefix = os.urandom(_frames.PREFIX_BYTES)
         self._on_message = on_message
-        self._decoders: dict[tuple[str, int], codecs.IncrementalDecoder] = {}
+        self._decoders: dict[tuple[Stream, int], codecs.IncrementalDecoder] = {}
         self._unfinished: dict[int, bytearray] = {}
         # The last mark of each sender in each stream.
-        self._marks: dict[tuple[str, int], int] = {}
+        self._marks: dict[tuple[Stream, int], int] = {}
 
     def has_mark(self, sender: int, mark: int) -> bool:
-        return min(self._marks.get(("stdout", sender), 0), self._marks.get(("stderr", sender), 0)) >= mark
+        return all(self._marks.get((stream, sender), 0) >= mark for stream in Stream)
 
-    def on_chunk(self, stream: str, executor: int, chunk: bytes) -> None:
+    def on_chunk(self, stream: Stream, executor: int, chunk: bytes) -> None:
         text, *framed = chunk.split(self.prefix)
         self._print(stream, executor, text)
         for part in framed:
@@ -39,27 +47,27 @@ class Output:
                     self._on_message(_frames.Kind(kind), sender, message)
             self._print(stream, executor, part[end:])
 
-    def _print(self, name: str, executor: int, chunk: bytes) -> None:
+    def _print(self, stream: Stream, executor: int, chunk: bytes) -> None:
         if chunk:
             # There is nobody to tell if the caller's own output fails.
             with contextlib.suppress(Exception):
-                self._write(name, executor, chunk)
+                self._write(stream, executor, chunk)
 
-    def _write(self, name: str, executor: int, chunk: bytes) -> None:
-        stream = getattr(sys, name)
-        if stream is getattr(sys, f"__{name}__"):
+    def _write(self, stream: Stream, executor: int, chunk: bytes) -> None:
+        file = getattr(sys, stream.value)
+        if file is getattr(sys, f"__{stream.value}__"):
             # Blocked in the stream's own write, this thread would hold a lock that the exit needs.
-            stream.flush()
+            file.flush()
             while chunk:
-                chunk = chunk[os.write(stream.fileno(), chunk) :]
+                chunk = chunk[os.write(file.fileno(), chunk) :]
             return
-        key = (name, executor)
+        key = (stream, executor)
         decoder = self._decoders.pop(key, None) or codecs.getincrementaldecoder("utf-8")("backslashreplace")
         text = decoder.decode(chunk)
         if decoder.getstate()[0]:
             self._decoders[key] = decoder
         try:
-            stream.write(text)
+            file.write(text)
         except UnicodeEncodeError:
-            stream.write(text.encode("ascii", "backslashreplace").decode())
-        stream.flush()
+            file.write(text.encode("ascii", "backslashreplace").decode())
+        file.flush()

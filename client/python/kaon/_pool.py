@@ -9,13 +9,13 @@ import time
 from collections import deque
 from typing import Any
 
-from kaon import _exceptions, _frames, _payload
+from kaon import _errors, _exceptions, _frames, _payload
 from kaon._errors import CallError, CallTimeoutError, ClusterError
 from kaon._future import Future
 from kaon._mirror import logs
 from kaon._mirror.origin import Origin
 from kaon._native import Calls, EventKind
-from kaon._output import Output
+from kaon._output import Output, Stream
 
 # An answer waits for what its call printed. It stops waiting once no output has come for this long, since the
 # agent may have been lost.
@@ -152,14 +152,14 @@ class Pool:
                     f"the call of {prepared.name} ran past its timeout of {self._timeout}"
                 )
             case EventKind.CLOSED:
-                return ClusterError(data)
+                return _errors.of_pool(ClusterError, data)
             case _:
-                return CallError(data)
+                return _errors.of_pool(CallError, data)
 
     def _on_pool_event(self, kind: EventKind, data: Any) -> None:
         match kind:
             case EventKind.STDOUT | EventKind.STDERR:
-                self.output.on_chunk("stdout" if kind == EventKind.STDOUT else "stderr", *data)
+                self.output.on_chunk(Stream.STDOUT if kind == EventKind.STDOUT else Stream.STDERR, *data)
                 self._last_output_at = time.monotonic()
             case EventKind.NOTICE:
                 with contextlib.suppress(Exception):

@@ -2,16 +2,17 @@
 
 import contextlib
 import copyreg
+import functools
 import os
 import pickle
 import signal
 import sys
 from typing import NamedTuple
 
-from kaon import _exceptions, _frames, _native, _payload
+from kaon import _exceptions, _exit, _frames, _native, _payload
 from kaon._channel import Channel
 from kaon._errors import ClusterError
-from kaon._mirror import logs, surroundings, tokens
+from kaon._mirror import libraries, logs, surroundings, tokens
 from kaon._mirror.callee import Callee
 from kaon._mirror.importer import Importer
 from kaon._mirror.manifest import Manifest, Question, unpack
@@ -36,7 +37,7 @@ def serve(callers_version: str) -> None:
     if callers_version != _native.VERSION:
         sys.exit(f"this agent has kaon {_native.VERSION}, and the caller {callers_version}; they must match")
     # An executor may be dismissed at any time, even as it starts.
-    with contextlib.suppress(ClusterError):
+    with contextlib.suppress(ClusterError), _exit.as_forked_worker():
         agent = _native.Executor()
         if (start := agent.fetch(_frames.START_BLOB)) is not None:
             _Server(agent, Start(*pickle.loads(start))).run()
@@ -153,10 +154,13 @@ class _Server:
     def _initialize(self, manifest: int) -> None:
         try:
             self._install(manifest)
-            initializer, arguments, reducers, handlers = self._replica.pool_values["start"]
+            initializer, arguments, reducers, handlers, accessors = self._replica.pool_values["start"]
             copyreg.dispatch_table.update(reducers)
             for number, handler in handlers.items():
                 signal.signal(number, handler)
+            if accessors:
+                register = functools.partial(libraries.register_pandas_accessors, accessors)
+                self._replica.importer.after_import("pandas", register)
             if initializer is not None:
                 self._replica.initialize(initializer, arguments)
         except ClusterError:

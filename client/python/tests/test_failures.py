@@ -73,6 +73,14 @@ def test_an_executor_that_cannot_start_fails_calls_with_the_cause(tmp_path):
                     future.result()
 
 
+def test_an_initializer_that_raises_gives_a_call_error_that_is_a_broken_executor():
+    with kaon.Executor(1, initializer=lambda: 1 / 0) as pool:
+        for _ in range(5):
+            with pytest.raises(kaon.CallError, match="ZeroDivisionError") as raised:
+                pool.submit(abs, 0).result()
+            assert isinstance(raised.value, BrokenExecutor)
+
+
 def test_a_pool_that_has_stopped_refuses_a_call():
     with kaon.Executor(1, python="/no/python") as pool, pytest.raises(BrokenExecutor, match="/no/python"):
         for _ in range(1000):

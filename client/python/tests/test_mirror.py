@@ -245,13 +245,24 @@ def test_executors_agree_on_hashes_and_differ_in_draws(run_script):
     """)
 
 
-def test_a_file_whose_position_is_hidden_is_refused_and_stays_usable(run_script, tmp_path):
-    (tmp_path / "rows").write_text("header\n1\n")
-    printed, _ = run_script(f"""
-        import kaon
-        ROWS = open({str(tmp_path / "rows")!r})
-        next(ROWS)
+def test_calls_see_a_late_registration_and_a_cleared_cache(run_script):
+    stdout, _ = run_script("""
+        import functools, kaon
+        @functools.singledispatch
+        def describe(value): return "any"
+        @functools.lru_cache
+        def bounded(x): return RATE * x
+        @functools.cache
+        def unbounded(x): return RATE * x
+        def call(): return describe(1), bounded(1), unbounded(1)
+        def clear(): bounded.cache_clear(), unbounded.cache_clear()
         with kaon.Executor(1) as pool:
-            print(pool.submit(lambda: list(ROWS)).exception(), list(ROWS))
+            def show(): print(*pool.submit(call).result())
+            RATE = 1; show()
+            RATE = 2; describe.register(int, lambda _: "int"); show()
+            clear(); show()
+            RATE = 3; clear(); describe.register(int, lambda _: "new"); show()
+            RATE = 4; bounded(2), unbounded(2); show()
+            clear(); bounded(3), unbounded(3); show()
     """)
-    assert "readline()" in printed and "['1\\n']" in printed
+    assert stdout.splitlines() == ["any 1 1", "int 1 1", "int 2 2", "new 3 3", "new 3 3", "new 4 4"]

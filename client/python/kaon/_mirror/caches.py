@@ -2,11 +2,25 @@
 
 import functools
 import gc
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 # A call's arguments, its keywords and its result.
 Entry = tuple[tuple[Any, ...], dict[str, Any], object]
+
+
+class _Seen(NamedTuple):
+    """A cache, when it was last looked at."""
+
+    clears: int
+    misses: int
+    # The ids of each key and its value.
+    items: set[tuple[int, int]]
+
+
+_seen: weakref.WeakKeyDictionary[Any, _Seen] = weakref.WeakKeyDictionary()
+_CLEARED_SIZE = dict[Any, Any]().__sizeof__()
 
 
 def make(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
@@ -21,6 +35,29 @@ def table(cached: Any) -> dict[Any, Any] | None:
     size = cached.cache_info().currsize
     tables = (it for it in _fields(cached) if type(it) is dict and it is not vars(cached))
     return next((it for it in tables if len(it) == size), None)
+
+
+def count_clears(cached: Any) -> int:
+    """A number that grows if `cache_clear` was called since the last time, even on an empty cache."""
+    results, information = table(cached), cached.cache_info()
+    if results is None:
+        return 0
+    items = {(id(key), id(value)) for key, value in results.copy().items()}
+    before, clears = _seen.get(cached), 0
+    if before is not None:
+        has_lost_items = not before.items <= items and len(items) != information.maxsize
+        was_cleared = has_lost_items or information.misses < before.misses or _has_no_storage(results)
+        clears = before.clears + was_cleared
+    if _has_no_storage(results):
+        # An empty dict keeps its storage until it is cleared, which is the only trace that clearing leaves.
+        results[_Seen] = None
+        results.pop(_Seen, None)
+    _seen[cached] = _Seen(clears, information.misses, items)
+    return clears
+
+
+def _has_no_storage(results: dict[Any, Any]) -> bool:
+    return not results and results.__sizeof__() == _CLEARED_SIZE
 
 
 def entries(cached: Any) -> list[Entry]:

@@ -7,11 +7,12 @@ import functools
 import gc
 import sys
 import typing
+import weakref
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from kaon._mirror import caches, classes, names
+from kaon._mirror import caches, classes, libraries, names
 
 Skeleton = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -60,6 +61,10 @@ class Shape:
         """The objects that change when its attributes do."""
         return [classes.instance_dict(value)]
 
+    def checks(self, value: Any) -> list[Callable[[], bool]]:
+        """For changes that no holder shows. Each returns whether all is as it is now."""
+        return []
+
     def assign(self, value: Any, name: str, attribute: Any) -> None:
         classes.set_instance_state(value, {name: attribute})
 
@@ -71,6 +76,8 @@ class _Function(Shape):
     _FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
     # Sets the entries of `__dict__` apart from those.
     _OWN = "."
+    # The `dispatch` of a `singledispatch` function has this, so that a new registry empties its cache.
+    _REGISTRY = "dispatch registry"
 
     def skeleton(self, value: FunctionType) -> Skeleton:
         return _make_function, (value.__code__, Namespace(value.__globals__), value.__closure__)
@@ -83,6 +90,8 @@ class _Function(Shape):
             found["__annotations__"] = value.__annotations__
         if parameters := getattr(value, "__type_params__", None):
             found["__type_params__"] = parameters
+        if value.__globals__ is vars(functools) and value.__code__.co_name == "dispatch":
+            found[self._REGISTRY] = _free_variable(value, "registry")
         return found | {self._OWN + name: it for name, it in list(vars(value).items())}
 
     def holders(self, value: FunctionType) -> list[object]:
@@ -91,6 +100,9 @@ class _Function(Shape):
     def assign(self, value: FunctionType, name: str, attribute: Any) -> None:
         if name.startswith(self._OWN):
             vars(value)[name[1:]] = attribute
+        elif name == self._REGISTRY:
+            if isinstance(cache := _free_variable(value, "dispatch_cache"), weakref.WeakKeyDictionary):
+                cache.clear()
         else:
             setattr(value, name, attribute)
 
@@ -119,6 +131,8 @@ class _Cell(Shape):
 
 
 class _Class(Shape):
+    _SUBSCRIPTIONS = "subscripted models"
+
     def skeleton(self, value: type) -> Skeleton:
         return classes.make, classes.skeleton(value)
 
@@ -128,8 +142,23 @@ class _Class(Shape):
     def holders(self, value: type) -> list[object]:
         return [classes.real_dict(value)]
 
+    def extras(self, value: type) -> dict[str, Any]:
+        found = libraries.subscriptions(value) if libraries.is_generic_model(value) else []
+        return {self._SUBSCRIPTIONS: found} if found else {}
+
+    def checks(self, value: type) -> list[Callable[[], bool]]:
+        if not libraries.is_generic_model(value):
+            return []
+        subclasses: list[type] = type.__subclasses__(value)
+        return [lambda: type.__subclasses__(value) == subclasses]
+
     def assign(self, value: type, name: str, attribute: Any) -> None:
-        classes.assign(value, name, attribute)
+        if name != self._SUBSCRIPTIONS:
+            classes.assign(value, name, attribute)
+        elif type(attribute) is list:
+            # It relies on a private function of pydantic, and models work without it.
+            with contextlib.suppress(Exception):
+                libraries.register_subscriptions(value, attribute)
 
     def remove(self, value: type, name: str) -> None:
         classes.remove(value, name)
@@ -171,23 +200,37 @@ class _Namespace(Shape):
 
 class _CachedFunction(Shape):
     _ENTRIES = "cached results"
+    _CLEARS = "times cleared"
 
     def skeleton(self, value: Any) -> Skeleton:
         return caches.make, (value.__wrapped__, value.cache_parameters())
 
+    def attributes(self, value: Any) -> dict[str, Any]:
+        clears = caches.count_clears(value)
+        return super().attributes(value) | ({self._CLEARS: clears} if clears else {})
+
     def holders(self, value: Any) -> list[object]:
         return [vars(value), caches.table(value)]
 
+    def checks(self, value: Any) -> list[Callable[[], bool]]:
+        if caches.table(value):
+            return []
+        clears = caches.count_clears(value)
+        return [lambda: caches.count_clears(value) == clears]
+
     def extras(self, value: Any) -> dict[str, Any]:
+        # With the count, equal entries are filled in again after a clearing.
         entries = caches.entries(value)
-        return {self._ENTRIES: entries} if entries else {}
+        return {self._ENTRIES: [caches.count_clears(value), entries]} if entries else {}
 
     def assign(self, value: Any, name: str, attribute: Any) -> None:
-        if name != self._ENTRIES:
+        if name == self._CLEARS:
+            value.cache_clear()
+        elif name != self._ENTRIES:
             super().assign(value, name, attribute)
         elif type(attribute) is list:
             with contextlib.suppress(Exception):
-                caches.fill(value, attribute)
+                caches.fill(value, attribute[1])
 
     def remove(self, value: Any, name: str) -> None:
         if name == self._ENTRIES:
@@ -261,6 +304,13 @@ def shape_of(value: Any) -> Shape | None:
     if shape is CLASS and names.is_native(value):
         return None
     return None if names.has_importable_name(value) else shape
+
+
+def _free_variable(function: FunctionType, name: str) -> object:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    with contextlib.suppress(KeyError, ValueError):
+        return cells[name].cell_contents
+    return None
 
 
 def _dunder(value: object, name: str) -> Any:

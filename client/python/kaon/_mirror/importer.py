@@ -139,12 +139,13 @@ def _loader_of(file: str) -> Any:
 
 
 def _write_temporary(name: str, content: bytes) -> str:
-    import atexit
     import shutil
     import tempfile
+    from multiprocessing.util import Finalize
 
     folder = tempfile.mkdtemp(prefix="kaon-module-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    # An executor may skip `atexit` functions.
+    Finalize(None, shutil.rmtree, (folder,), {"ignore_errors": True}, exitpriority=0)
     with open(file := os.path.join(folder, os.path.basename(name)), "wb") as opened:
         opened.write(content)
     return file

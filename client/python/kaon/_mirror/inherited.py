@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from concurrent import futures
 from typing import Any
 
-from kaon._mirror import classes, logs, names, reducers
+from kaon._mirror import classes, logs, names, reducers, text_files
 from kaon._mirror.reducers import Reducer, Reduction
 from kaon._mirror.unavailable import Unavailable
 
@@ -132,7 +132,9 @@ def _file(value: Any) -> Reduction:
     is_text = isinstance(value, io.TextIOWrapper)
     buffered = value.buffer if is_text else value
     raw = getattr(buffered, "raw", buffered)
-    text = (value.encoding, value.errors, value.line_buffering) if is_text else None
+    text = (
+        (value.encoding, value.errors, text_files.newline(value), value.line_buffering) if is_text else None
+    )
     if not isinstance(raw, io.FileIO):
         raise TypeError(f"cannot pickle a {type(value).__name__} over a {type(raw).__name__}")
     if raw.closed:
@@ -140,12 +142,7 @@ def _file(value: Any) -> Reduction:
     path, position = os.readlink(f"/proc/self/fd/{raw.fileno()}"), None
     if not raw.writable() and raw.seekable():
         # It is where the script has read to, which is behind what the buffer has.
-        try:
-            position = value.tell()
-        except OSError:
-            raise TypeError(
-                f"Python hides the position in {raw.name} after next() or a for loop, unlike after readline()"
-            ) from None
+        position = text_files.position(value) if is_text else value.tell()
     mode = getattr(value, "mode", raw.mode)
     arguments = (
         _Spawner.DupFd(raw.fileno()),
@@ -167,7 +164,7 @@ def _open_file(
     raw_mode: str,
     mode: str,
     is_buffered: bool,
-    text: tuple[str, str, bool] | None,
+    text: tuple[str, str, str | None, bool] | None,
     position: int | None,
 ) -> object:
     if position is not None and os.path.isfile(path):
@@ -177,7 +174,7 @@ def _open_file(
     file: Any = open(number, raw_mode, -1 if is_buffered else 0)  # noqa: SIM115
     getattr(file, "raw", file).name = name
     if text is not None:
-        file = io.TextIOWrapper(file, text[0], text[1], line_buffering=text[2])
+        file = io.TextIOWrapper(file, *text)
         file.mode = mode
     if position is not None:
         file.seek(position)
@@ -319,10 +316,17 @@ def _csv_writer(value: Any) -> Reduction:
 
 
 def _csv_reader(value: Any) -> Reduction:
-    if value.line_num:
-        raise TypeError("cannot pickle a csv reader that has started")
     [lines] = (it for it in gc.get_referents(value) if isinstance(it, Iterator))
-    return _call, (names.find("csv", "reader"), [lines], _csv_options(value))
+    return _make_csv_reader, (lines, value.line_num, _csv_options(value))
+
+
+def _make_csv_reader(lines: Iterator[str], line_number: int, options: dict[str, Any]) -> object:
+    # Only reading advances `line_num`, so it first reads that many empty lines.
+    padded = itertools.chain(itertools.repeat("", line_number), lines) if line_number else lines
+    reader = names.find("csv", "reader")(padded, **options)
+    for _ in range(line_number):
+        next(reader)
+    return reader
 
 
 def _csv_options(value: Any) -> dict[str, Any]:

@@ -197,7 +197,7 @@ class Definition(MutableNode):
         self.needs += self._skeleton_needs
         # Asking for some attributes makes them, which must not count as a change.
         self.shape.attributes(value)
-        self.watch = Watch(self.shape.holders(value))
+        self.watch = Watch(self.shape.holders(value), checks=self.shape.checks(value))
         attributes, namespace = self.shape.attributes(value), graph.main
         if isinstance(value, FunctionType):
             namespace = value.__globals__

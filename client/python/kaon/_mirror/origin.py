@@ -12,7 +12,7 @@ from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleT
 from typing import Any
 
 from kaon import _payload
-from kaon._mirror import definitions, names, nodes, own_modules, tokens, values
+from kaon._mirror import definitions, libraries, names, nodes, own_modules, tokens, values
 from kaon._mirror.copies import Copy, Node
 from kaon._mirror.definitions import Namespace, Shape
 from kaon._mirror.graph import Graph
@@ -158,8 +158,9 @@ class Origin:
         }
         handlers = {int(it): signal.getsignal(it) for it in signal.valid_signals()}
         of_script = {number: it for number, it in handlers.items() if callable(it) and _is_of_script(it)}
-        start = nodes.Constant("start", (initializer, initargs, reducers, of_script))
         with self._lock:
+            accessors = [it for it in libraries.pandas_accessors() if self._is_callers(it[2])]
+            start = nodes.Constant("start", (initializer, initargs, reducers, of_script, accessors))
             return self._prepare([self._graph.loggers, start], Function("the initializer"), None)
 
     def answer(self, question: Question, name: str) -> tuple[object, object]:
@@ -213,6 +214,9 @@ class Origin:
     def needs(self, find: Callable[[Graph], list[Node]]) -> list[Node]:
         with self._lock:
             return find(self._graph)
+
+    def _is_callers(self, value: object) -> bool:
+        return _is_of_script(value) or self._graph.own_modules.is_own(str(getattr(value, "__module__", "")))
 
     def _forget(self) -> None:
         with self._lock:

@@ -69,3 +69,20 @@ with Pool(initializer=start) as pool:
     fitted = pool.submit(Shift(3).fit, X).result()
     print(type(fitted) is Shift, fitted, fitted.mean_)
     print(dask.compute(*(dask.delayed(abs)(-n) for n in range(3)), scheduler=pool), pool._max_workers)
+
+
+@pd.api.extensions.register_dataframe_accessor("extent")
+class Extent:
+    def __init__(self, frame):
+        self.frame = frame
+
+    def cells(self):
+        return self.frame.size
+
+
+def uses_an_accessor():
+    return pd.DataFrame({"a": [1, 2]}).extent.cells()
+
+
+with Pool() as pool:
+    show(pool, uses_an_accessor)

@@ -112,3 +112,16 @@ show_all(validates, refuses, schemas, others, derives, raises)
 with Pool() as pool:
     back = list(pool.map(older, [DEFAULT, Admin(name="f")]))
     print(back, type(back[1]) is Admin, back[0].role is Role.ADMIN)
+
+
+def subscripts():
+    return Page[User] is UserPage, isinstance(UserPage(items=[]), Page[User])
+
+
+def makes_a_page(kind):
+    return Page[kind](items=[])
+
+
+FLOATS = Page[float]
+with Pool() as pool:
+    print(pool.submit(subscripts).result(), type(pool.submit(makes_a_page, float).result()) is FLOATS)
