@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use bpaf::{Bpaf, Parser};
 
-use crate::benchmarks::guests;
+use crate::benchmarks::programs;
 use crate::report::BenchmarkReport;
 
 /// Runs kaon's benchmarks against their floors and peers.
@@ -64,8 +64,8 @@ fn main() -> Result<()> {
         Some(benchmarks::EXECUTOR) => Ok(kaon_client::executor::serve(Ok::<_, String>)?),
         Some(benchmarks::SERVER) => benchmarks::serve(),
         Some(benchmarks::SPINNER) => benchmarks::spin(),
-        Some(guests::STAMPER) => guests::stamp(),
-        Some(guests::EXECUTOR) => guests::execute(),
+        Some(programs::STAMPER) => programs::stamp(),
+        Some(programs::EXECUTOR) => programs::execute(),
         _ => measure(&settings().run()),
     }
 }

@@ -14,7 +14,6 @@ const THREADS: &[&str] = &[
     "master-",
     "allocator",
     "store",
-    "librarian",
     "blob",
     "agent-",
     "kaon-launcher",

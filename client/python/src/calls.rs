@@ -178,7 +178,7 @@ impl Calls {
     }
 
     fn take_events(&self, py: Python<'_>) -> PyResult<Vec<PythonEvent>> {
-        self.sort_news(py)?;
+        self.handle_events(py)?;
         let was_behind = self.inbox.is_behind();
         self.inbox.output_bytes.store(0, Ordering::Relaxed);
         if was_behind {
@@ -274,7 +274,7 @@ impl Calls {
         let (py, mut is_last_look) = (future.py(), false);
         loop {
             let seen = self.calls.round();
-            self.sort_news(py)?;
+            self.handle_events(py)?;
             let is_pending = future.getattr(intern!(py, "_state"))?.eq(intern!(py, "PENDING"))?;
             if !is_pending || is_last_look || (until_events && !locked(&self.events).is_empty()) {
                 return Ok(());
@@ -286,7 +286,7 @@ impl Calls {
         }
     }
 
-    fn sort_news(&self, py: Python<'_>) -> PyResult<()> {
+    fn handle_events(&self, py: Python<'_>) -> PyResult<()> {
         let events = std::mem::take(&mut locked(&self.inbox.events).0);
         if events.is_empty() {
             return Ok(());

@@ -86,7 +86,7 @@ fn print(stream: Stream, mut bytes: &[u8]) {
 
 struct PoolHandle {
     calls: Calls,
-    board: Arc<AnswerListener>,
+    answers: Arc<AnswerListener>,
 }
 
 /// Executors on a cluster, which this process calls directly. They start as calls need them, and stay warm.
@@ -97,8 +97,8 @@ pub struct Pool(Arc<PoolHandle>);
 
 impl Pool {
     pub(crate) fn start(client: Client, job: &Job) -> Result<Self, Error> {
-        let board = Arc::<AnswerListener>::default();
-        Ok(Self(Arc::new(PoolHandle { calls: Calls::start(client, job, board.clone())?, board })))
+        let answers = Arc::<AnswerListener>::default();
+        Ok(Self(Arc::new(PoolHandle { calls: Calls::start(client, job, answers.clone())?, answers })))
     }
 
     /// Starts a call, without waiting.
@@ -153,7 +153,7 @@ impl Call {
         if let CallState::Pending(index) = self.state
             && !self.pool.calls.cancel(&[index]).is_empty()
         {
-            locked(&self.pool.board.0).by_index.remove(&index);
+            locked(&self.pool.answers.0).by_index.remove(&index);
             self.state = CallState::Failed(CallError::Canceled);
         }
         matches!(self.state, CallState::Failed(CallError::Canceled))
@@ -180,7 +180,7 @@ impl Call {
             CallState::Failed(error) => return Some(Err(error)),
             CallState::Taken => panic!("a call was polled after it had ended"),
         };
-        let mut table = locked(&self.pool.board.0);
+        let mut table = locked(&self.pool.answers.0);
         match (table.by_index.remove(&index), &table.closed) {
             (Some(CallProgress::Answered(answer)), _) => Some(answer),
             (_, Some(why)) => Some(Err(CallError::Closed(why.clone()))),
@@ -207,7 +207,7 @@ impl Future for Call {
 impl Drop for Call {
     fn drop(&mut self) {
         if let CallState::Pending(index) = self.state {
-            match locked(&self.pool.board.0).by_index.entry(index) {
+            match locked(&self.pool.answers.0).by_index.entry(index) {
                 Entry::Occupied(place) if matches!(place.get(), CallProgress::Answered(_)) => {
                     _ = place.remove()
                 }

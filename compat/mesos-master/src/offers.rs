@@ -216,8 +216,8 @@ impl OfferPool {
     }
 
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        let has_news = !self.changed.is_empty() || self.demands != self.wanted_classes();
-        [has_news.then_some(now), self.review_due, self.filter_ends.first().map(|it| it.0)]
+        let has_changed = !self.changed.is_empty() || self.demands != self.wanted_classes();
+        [has_changed.then_some(now), self.review_due, self.filter_ends.first().map(|it| it.0)]
             .into_iter()
             .flatten()
             .min()

@@ -98,11 +98,11 @@ impl DetachedJobs {
                     identity: agent.identity,
                     incarnation: agent.incarnation,
                 };
-                journal.write_row(RowKind::Stay.put(&[agent.id.0], &session));
+                journal.write_row(RowKind::Agent.put(&[agent.id.0], &session));
                 self.recovery.on_joined(agent);
             }
             // The dispatchers have heard of the loss by now, so this commit also has what became of the agent's tasks.
-            ClusterEvent::AgentRemoved(agent) => journal.write_row(RowKind::Stay.delete(&[agent.0])),
+            ClusterEvent::AgentRemoved(agent) => journal.write_row(RowKind::Agent.delete(&[agent.0])),
             ClusterEvent::ClientLeft(conn) => {
                 self.watches.remove(conn);
                 self.submissions.abandon(conn, &mut self.records, journal);

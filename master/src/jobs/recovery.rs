@@ -194,7 +194,7 @@ impl TaskRecovery {
                 }
                 loaders.wake_all();
             }
-            cx.journal.write_row(RowKind::Stay.delete(&[agent.0]));
+            cx.journal.write_row(RowKind::Agent.delete(&[agent.0]));
         }
         if self.decided.is_empty() { self.timeout.next_sweep } else { Some(now) }
     }

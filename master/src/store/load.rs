@@ -62,7 +62,7 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<LoadedState, Sto
     store.commit(&[RowKind::Format.put(&[], &FORMAT), RowKind::Epoch.put(&[], &epoch)])?;
     let mut loaded = LoadedState {
         last_job: all::<u64, 0>(store, RowKind::LastJob)?.pop().map_or(0, |(_, last)| last),
-        agent_sessions: all(store, RowKind::Stay)?
+        agent_sessions: all(store, RowKind::Agent)?
             .into_iter()
             .map(|([agent], stay)| (AgentId(agent), stay))
             .collect(),

@@ -267,7 +267,7 @@ pub fn scrape(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
         }
         let own = (yard.resident_bytes() - own_before) as f64 / MOST as f64;
         report.target(
-            "agent, launcher and minders, for each container",
+            "agent, launcher and inits, for each container",
             Unit::Bytes,
             own,
             Bound::AtMost(200e3),

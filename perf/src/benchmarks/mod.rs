@@ -23,7 +23,7 @@ use anyhow::Result;
 
 pub use self::bench::{SPINNER, spin};
 pub use self::calls::EXECUTOR;
-pub use self::mesos::guests;
+pub use self::mesos::programs;
 pub use self::revocable::{SERVER, serve};
 use crate::Settings;
 use crate::peers::Peer;

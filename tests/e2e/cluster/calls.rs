@@ -43,7 +43,7 @@ fn pool(cluster: &Cluster) -> Pool {
 }
 
 pub fn text(call: Call) -> String {
-    String::from_utf8(call.wait_timeout(kaon_testbed::PATIENCE).unwrap().unwrap()).unwrap()
+    String::from_utf8(call.wait_timeout(kaon_testbed::WAIT_LIMIT).unwrap().unwrap()).unwrap()
 }
 
 fn echoes(pool: &Pool, count: u32) {

@@ -5,7 +5,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use kaon_client::AgentState;
-use kaon_testbed::PATIENCE;
+use kaon_testbed::WAIT_LIMIT;
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -94,7 +94,7 @@ fn daemons_tell_the_service_manager_when_they_serve_and_stop_and_tasks_do_not_le
     let of_agent = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&path).unwrap()).unwrap();
     let hear = |socket: &UnixDatagram| {
         let mut bytes = [0; 64];
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(WAIT_LIMIT)).unwrap();
         let count = socket.recv(&mut bytes).unwrap();
         String::from_utf8_lossy(&bytes[..count]).trim().to_owned()
     };

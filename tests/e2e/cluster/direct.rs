@@ -6,7 +6,7 @@ use std::time::Instant;
 use kaon_runtime::{Link, LinkError};
 use kaon_schema::message::{ApplyService, Assign, Demand, Detach, Granted, OpenClaim, Submit, Task, Tasks};
 use kaon_schema::{Container, Message, MilliCpus, Policy, Resources, Supervision, Template, Word};
-use kaon_testbed::{Cluster, PATIENCE, wait_until};
+use kaon_testbed::{Cluster, WAIT_LIMIT, wait_until};
 use rustix::process::Signal;
 
 use crate::harness::{KAON, Runnable, Scratch, Sleep, cluster, local, on};
@@ -96,7 +96,7 @@ fn lease_of(cluster: &Cluster, slot: Resources) -> (Link, Granted) {
     let mut master = cluster.load_access().dial(0).unwrap();
     master.send(OpenClaim { slot, ..OpenClaim::default() });
     loop {
-        match master.receive(Some(Instant::now() + PATIENCE)).unwrap() {
+        match master.receive(Some(Instant::now() + WAIT_LIMIT)).unwrap() {
             Message::ClaimOpened(opened) => {
                 master.send(Demand { claim: opened.claim, slots: 1, avoid: Vec::new() })
             }
@@ -127,7 +127,7 @@ fn an_agent_takes_tasks_only_with_their_leases_secret() {
         });
         agent.send(Tasks { lease, claim: mine.claim, tasks: vec![Task::default()] });
     }
-    let answers = [(); 3].map(|()| agent.receive(Some(Instant::now() + PATIENCE)).unwrap().name());
+    let answers = [(); 3].map(|()| agent.receive(Some(Instant::now() + WAIT_LIMIT)).unwrap().name());
     assert_eq!(answers, ["Leased", "Returned", "Reports"]);
     assert!(scratch.path("mine").exists() && !scratch.path("theirs").exists());
 }
@@ -148,7 +148,7 @@ fn a_new_job_on_a_lease_owes_no_credit_for_the_last() {
         agent.send(Tasks { lease, claim, tasks: vec![Task::default()] });
         let mut rival = None;
         loop {
-            match agent.receive(Some(Instant::now() + PATIENCE)).unwrap() {
+            match agent.receive(Some(Instant::now() + WAIT_LIMIT)).unwrap() {
                 Message::Output(_) if job == 2 => {
                     _ = rival.get_or_insert_with(|| on(&cluster, "", &["true"]).start())
                 }
@@ -163,7 +163,7 @@ fn a_new_job_on_a_lease_owes_no_credit_for_the_last() {
 fn refusal(mut link: Link, message: impl Into<Message>) -> String {
     link.send(message);
     loop {
-        match link.receive(Some(Instant::now() + PATIENCE)) {
+        match link.receive(Some(Instant::now() + WAIT_LIMIT)) {
             Ok(Message::Leased(_)) => {}
             Ok(Message::Denied(denied)) => return denied.message,
             Err(LinkError::Refused(refused)) => return refused.message,

@@ -121,7 +121,7 @@ fn a_bad_frame_or_message_ends_its_own_connection_and_is_told_why() {
             let mut link = access.dial(0).unwrap();
             rustix::io::write(&link, &bytes).unwrap();
             assert!(
-                matches!(link.receive(Some(std::time::Instant::now() + kaon_testbed::PATIENCE)), Err(LinkError::Refused(why)) if why.message.contains(cause)),
+                matches!(link.receive(Some(std::time::Instant::now() + kaon_testbed::WAIT_LIMIT)), Err(LinkError::Refused(why)) if why.message.contains(cause)),
                 "{cause}"
             );
             cluster.master.wait_for_log(cause);

@@ -6,13 +6,13 @@ use std::time::Instant;
 use kaon_runtime::{Access, Link, LinkError};
 use kaon_schema::message::{self, AskImages, Cancel, Denial, Detach, Join, Role, Submit};
 use kaon_schema::{JobId, Message, MilliCpus, Resources};
-use kaon_testbed::{Cluster, PATIENCE, Scraper, User, wait_until};
+use kaon_testbed::{Cluster, Scraper, User, WAIT_LIMIT, wait_until};
 use serde_json::json;
 
 use crate::harness::*;
 
 fn receive(link: &mut Link) -> Result<Message, LinkError> {
-    link.receive(Some(Instant::now() + PATIENCE))
+    link.receive(Some(Instant::now() + WAIT_LIMIT))
 }
 
 fn one_of_each_role(cluster: &Cluster) -> Vec<(Role, User)> {

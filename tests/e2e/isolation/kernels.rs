@@ -68,7 +68,7 @@ fn without_newer_calls_limits_hold_and_health_checks_run() {
             .exits(0);
         let inits = || children_of(agent.pid()).into_iter().flat_map(children_of);
         let holds_nothing = |pid| fs::read_dir(format!("/proc/{pid}/fd")).is_ok_and(|it| it.count() == 0);
-        wait_until("the minder to close its descriptors", || {
+        wait_until("the init to close its descriptors", || {
             inits().any(|pid| holds_nothing(pid) && !children_of(pid).is_empty())
         });
     }

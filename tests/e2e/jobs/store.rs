@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use kaon_schema::Message;
 use kaon_schema::message::{ImageBlob, PutBlob};
-use kaon_testbed::{Cluster, PATIENCE, User, wait_until};
+use kaon_testbed::{Cluster, User, WAIT_LIMIT, wait_until};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -134,7 +134,7 @@ fn put_a_blob(user: &User, number: usize) -> Result<(), String> {
         ImageBlob { digest: format!("sha256:{}", kaon_runtime::tls::fingerprint(&text)), bytes: 1 << 19 };
     let mut master = user.load_access().dial(0).unwrap();
     master.send(PutBlob { blob, bytes: text.into(), ..PutBlob::default() });
-    match master.receive(Some(Instant::now() + PATIENCE)).unwrap() {
+    match master.receive(Some(Instant::now() + WAIT_LIMIT)).unwrap() {
         Message::Denied(denied) => Err(denied.message),
         _ => Ok(()),
     }

@@ -101,12 +101,12 @@ fn new_questions_do_not_put_off_one_that_waits_for_an_agent() {
     ask(&mut scheduler, "long");
     cluster.agents["a"].signal(Signal::CONT);
     // Until its recovery is over the master has no answers, and a wait for one would be a pause.
-    let (mut client, mut sightings) = (cluster.client(), 0);
+    let (mut client, mut observations) = (cluster.client(), 0);
     wait_until("the agent to have been up a while", || {
         ask(&mut scheduler, "none");
-        sightings +=
+        observations +=
             client.agents().unwrap().iter().filter(|it| it.state == kaon_client::AgentState::Up).count();
-        sightings == 50
+        observations == 50
     });
     let is_answered = (0..500).any(|_| {
         ask(&mut scheduler, "none");

@@ -10,7 +10,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let is_submit =
         |it: &&kaon_schema::Message| matches!(it, kaon_schema::Message::Submit(it) if it.detach.is_some());
     let from_agent = |it: &&kaon_schema::Message| {
-        matches!(it.name(), "Join" | "Vacant" | "Leased" | "Output" | "Reports" | "Leftovers")
+        matches!(it.name(), "Join" | "Vacant" | "Leased" | "Output" | "Reports" | "SurvivingTasks")
     };
     let is_request = |it: &&kaon_schema::Message| {
         it.name().starts_with("Re") && !from_agent(it) && it.name() != "Returned"

@@ -37,7 +37,7 @@ struct Shared {
     stays: AtomicUsize,
     echoes: AtomicUsize,
     tasks: AtomicUsize,
-    is_last_stay: AtomicBool,
+    is_last_connection: AtomicBool,
     must_leave: AtomicBool,
 }
 
@@ -84,7 +84,7 @@ impl Fleet {
 
     /// Keeps each agent connected until the master disconnects it. The agents don't rejoin.
     pub fn leave_to_master(mut self) {
-        self.shared.is_last_stay.store(true, Ordering::Relaxed);
+        self.shared.is_last_connection.store(true, Ordering::Relaxed);
         self.leaves_at_drop = false;
     }
 }
@@ -177,7 +177,7 @@ impl Driver {
         host.lines.clear();
         let pause = if host.stay.take().is_some() { Duration::ZERO } else { host.pause };
         host.pause = (pause * 2).clamp(PAUSES[0], PAUSES[1]);
-        if self.shared.is_last_stay.load(Ordering::Relaxed) {
+        if self.shared.is_last_connection.load(Ordering::Relaxed) {
             self.timers.remove(&(host.due, number));
         } else {
             self.set_timer(number, pause / 2 + part_of(pause / 2));

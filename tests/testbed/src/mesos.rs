@@ -8,7 +8,7 @@ use std::time::Instant;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::{Cluster, PATIENCE};
+use crate::{Cluster, WAIT_LIMIT};
 
 /// One HTTP connection.
 pub struct Http {
@@ -39,7 +39,7 @@ impl Http {
     /// To `HOST:PORT`.
     pub fn connect(address: &str) -> Self {
         let socket = TcpStream::connect(address).expect("it listens");
-        socket.set_nodelay(true).and(socket.set_read_timeout(Some(PATIENCE))).expect("it is TCP");
+        socket.set_nodelay(true).and(socket.set_read_timeout(Some(WAIT_LIMIT))).expect("it is TCP");
         Self {
             socket: BufReader::with_capacity(1 << 16, socket),
             records: VecDeque::new(),

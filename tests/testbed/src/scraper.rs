@@ -34,7 +34,7 @@ impl Scraper {
 
     /// Waits for more than was asked for, and says whether the connection's end came instead.
     pub fn is_closed(&mut self) -> bool {
-        self.stream.get_ref().set_read_timeout(Some(crate::PATIENCE)).expect("it is not zero");
+        self.stream.get_ref().set_read_timeout(Some(crate::WAIT_LIMIT)).expect("it is not zero");
         matches!(self.stream.read(&mut [0]), Ok(0))
     }
 }

@@ -129,7 +129,7 @@ fn replace_files(standings: &mut [(JobId, StoredJobState)], sent: &[SentFiles]) 
         else {
             return Err(Denied::new(
                 Denial::Invalid,
-                "new files need their parcel, and a manifest of at most 1 MiB",
+                "new files need their bundle, and a manifest of at most 1 MiB",
             ));
         };
         job_state.manifest = manifest.clone();

@@ -32,7 +32,7 @@ pub(crate) enum RowKind {
     /// Key: nothing more. Row: the epoch of the last start. Ids and result numbers are counted within it.
     Epoch = b'E',
     /// Key: an agent's id. Row: a [`StoredAgent`].
-    Stay = b'A',
+    Agent = b'A',
     /// Key: a job, and which of its rows this is. Row: a [`JobRow`].
     Job = b'J',
     /// Key: a job, and the index after the row's last input. Row: some inputs.

@@ -1,6 +1,6 @@
 //! How fast Mesos frameworks go. The daemons talk over TLS.
 
-pub mod guests;
+pub mod programs;
 
 use std::cell::RefCell;
 use std::ffi::OsStr;
@@ -110,13 +110,13 @@ pub fn echo(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
 pub fn offer(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let (mut single, dir, program) = (Single::start(settings, "1"), tempfile::tempdir()?, own_program()?);
     let path = dir.path().join("socket").display().to_string();
-    let (listener, argv) = (UnixListener::bind(&path)?, [&program, guests::STAMPER, &path]);
+    let (listener, argv) = (UnixListener::bind(&path)?, [&program, programs::STAMPER, &path]);
     let release = || {
         let (mut socket, _) = listener.accept()?;
         socket.write_all(&[0]).map(|()| socket)
     };
     let since_stamp = |mut socket: UnixStream| {
-        let (now, mut stamp) = (guests::clock_ns(), [0; 8]);
+        let (now, mut stamp) = (programs::clock_ns(), [0; 8]);
         socket.read_exact(&mut stamp)?;
         now.checked_sub(u64::from_le_bytes(stamp)).context("the task had not ended")
     };
@@ -174,7 +174,7 @@ pub fn launch(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
 /// kaon's share runs from the scheduler's write to its read, less the executor's own time between the two.
 pub fn executor(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let mut single = Single::start(settings, "2");
-    let command = command(&[&own_program()?, guests::EXECUTOR]);
+    let command = command(&[&own_program()?, programs::EXECUTOR]);
     let executor =
         json!({"executor_id": {"value": "e"}, "command": command, "resources": resources(&[("cpus", 1.0)])});
     // The whole time, the part between write and read, and the executor's part of the task before.

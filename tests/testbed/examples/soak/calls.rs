@@ -5,7 +5,7 @@ use std::process::Command;
 use fastrand::Rng;
 use kaon_client::{CallError, Job, executor};
 use kaon_schema::MilliCpus;
-use kaon_testbed::PATIENCE;
+use kaon_testbed::WAIT_LIMIT;
 
 use crate::site::HttpRoutes;
 
@@ -43,7 +43,7 @@ pub fn batch(site: &HttpRoutes, rng: &mut Rng) -> u64 {
         }));
         let calls = Vec::from_iter(inputs.iter().map(|input| pool.call(input.clone())));
         for (call, input) in calls.into_iter().zip(inputs) {
-            match call.wait_timeout(PATIENCE).unwrap_or_else(|_| panic!("a call got no answer")) {
+            match call.wait_timeout(WAIT_LIMIT).unwrap_or_else(|_| panic!("a call got no answer")) {
                 Ok(value) => assert!(value == input && input != KILL, "a call got another's answer"),
                 Err(error) => assert!(input == KILL && matches!(error, CallError::Broke(_)), "{error}"),
             }

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use kaon_testbed::{Cluster, PATIENCE, Process, children_of, status_bytes};
+use kaon_testbed::{Cluster, Process, WAIT_LIMIT, children_of, status_bytes};
 
 use crate::site::STEADY;
 
@@ -28,7 +28,7 @@ struct Figure {
 impl Footprint {
     /// Measures once the cluster has settled. What is beyond `first` gets some more time to go.
     pub fn at_rest(cluster: &Cluster, trees: &[String], first: Option<&Self>) -> Self {
-        let deadline = Instant::now() + PATIENCE / 2;
+        let deadline = Instant::now() + WAIT_LIMIT / 2;
         loop {
             std::thread::sleep(SETTLING);
             let now = Self::measure(cluster, trees);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use fastrand::Rng;
-use kaon_testbed::PATIENCE;
+use kaon_testbed::WAIT_LIMIT;
 use kaon_testbed::mesos::{Scheduler, scalar, task};
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ use crate::site::HttpRoutes;
 pub fn life(site: &HttpRoutes, rng: &mut Rng) -> u64 {
     let _master = site.keep_master();
     let mut scheduler = Scheduler::subscribe(&site.mesos_address, &site.admin.load_access().token, json!({}));
-    let (wanted, deadline) = (rng.usize(1..20), Instant::now() + PATIENCE);
+    let (wanted, deadline) = (rng.usize(1..20), Instant::now() + WAIT_LIMIT);
     let (mut launched, mut finished, mut open) = (0, 0, BTreeSet::new());
     while finished < wanted {
         assert!(Instant::now() < deadline, "{finished} of {wanted} tasks finished, and {open:?} are open");

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use fastrand::Rng;
-use kaon_testbed::{PATIENCE, wait_until};
+use kaon_testbed::{WAIT_LIMIT, wait_until};
 use serde_json::Value;
 
 use crate::site::{HttpRoutes, IMAGE, Running};
@@ -43,7 +43,7 @@ fn await_serving(site: &HttpRoutes, instances: usize) {
 fn serves(port: &Value) -> bool {
     let mut page = String::new();
     let fetched = TcpStream::connect(format!("127.0.0.1:{port}")).and_then(|mut stream| {
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(WAIT_LIMIT))?;
         stream.write_all(b"GET /passwd HTTP/1.0\r\n\r\n")?;
         stream.read_to_string(&mut page)
     });
