@@ -14,7 +14,8 @@ pub fn warn_if_dropped(job: &Job) {
     let stdin = io::stdin();
     let has_data = rustix::fs::fstat(&stdin)
         .is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_file() && stat.st_size > 0);
-    if has_data && rustix::fs::tell(&stdin) == Ok(0) && !matches!(job.tasks, Tasks::Inputs(_)) {
+    let has_tasks_without_inputs = matches!(job.tasks, Tasks::Ranges(_)) && job.tasks.total() != Some(0);
+    if has_data && rustix::fs::tell(&stdin) == Ok(0) && has_tasks_without_inputs {
         sink::warn(
             "the file on stdin is not read: only the single task of a `kaon run` gets stdin\n  hint: for a task on each line, add --lines -; to give tasks the file, use --send",
         );

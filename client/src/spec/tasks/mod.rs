@@ -72,7 +72,7 @@ impl Tasks {
     }
 
     /// How many they are, if that is known before they run.
-    pub(crate) fn total(&self) -> Option<u64> {
+    pub fn total(&self) -> Option<u64> {
         match self {
             Self::Ranges(ranges) => kaon_schema::count_tasks(ranges).ok(),
             Self::Inputs(inputs) => inputs.total,

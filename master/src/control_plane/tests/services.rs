@@ -9,7 +9,12 @@ use super::*;
 
 fn apply() -> ControlRequest {
     let mut template = submit(1).template;
-    Arc::make_mut(&mut template).service = Some(Supervision { name: "web".into(), ..Supervision::default() });
+    Arc::make_mut(&mut template).service = Some(Supervision {
+        name: "web".into(),
+        backoff_us: 50_000,
+        longest_backoff_us: 200_000,
+        ..Supervision::default()
+    });
     ControlRequest::Service(ApplyService { template, needs: CPU, ..ApplyService::default() }.into())
 }
 
