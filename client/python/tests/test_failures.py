@@ -146,13 +146,24 @@ def test_ctrl_c_ends_every_wait_and_every_process(script, wait):
     wait_until(lambda: not is_alive(pid))
 
 
-@pytest.mark.parametrize("last_line", ["pass", "1 / 0", "slow.result()"])
+# A signal that came any earlier would interrupt the interpreter's own exit, and not the wait.
+ANNOUNCE_WAIT = """
+import sys, threading, time, traceback
+def announce():
+    names = set()
+    while not {"_finish_calls", "wait"} <= names:
+        time.sleep(0.01)
+        innermost = sys._current_frames().get(threading.main_thread().ident, sys._getframe())
+        names = {frame.f_code.co_name for frame, _ in traceback.walk_stack(innermost)}
+    print("exiting")
+threading.Thread(target=announce, daemon=True).start()
+"""
+
+
+@pytest.mark.parametrize("last_line", ["pass", "1 / 0", "print('exiting'); slow.result()"])
 def test_ctrl_c_ends_the_wait_at_exit(script, last_line):
-    waits = (
-        "threading._register_atexit(print, 'exiting')" if last_line != "slow.result()" else "print('exiting')"
-    )
-    opening = "import threading\nif pool := kaon.Executor(1):"
-    process = script(HELD.format(opening=opening, last_line=f"{waits}; {last_line}"))
+    opening = ANNOUNCE_WAIT + "if pool := kaon.Executor(1):"
+    process = script(HELD.format(opening=opening, last_line=last_line))
     pid = int(process.stdout.readline())
     said = ""
     while not ("started" in said and "exiting" in said):
