@@ -20,6 +20,7 @@ pub(crate) struct ProcessConfig {
     pub env: Option<Vec<String>>,
     pub user: Option<String>,
     pub working_dir: Option<String>,
+    #[cfg(feature = "cache")]
     pub stop_signal: Option<String>,
 }
 

@@ -70,7 +70,7 @@ impl Void {
     pub fn turn<S: Shard>(
         &mut self,
         shard: &mut S,
-        mailbox: &Receiver<Vec<S::MasterMail>>,
+        mailbox: &Receiver<Vec<S::Mail>>,
         message: Option<(ConnId, Message)>,
     ) {
         self.now += Duration::from_millis(20);
@@ -361,7 +361,7 @@ pub fn serve(
                 .try_iter()
                 .flatten()
                 .filter_map(|order| parts.store_worker.carry_out(order))
-                .for_each(|reply| sender.send_blocking(reply));
+                .for_each(|reply| sender.send_blocking(reply.into()));
             void.turn(&mut parts.shards[0], &mailbox, None);
         }
     }
