@@ -5,12 +5,12 @@
 use std::fs;
 use std::sync::LazyLock;
 
-use kaon_master::store::{Change, RedbStore, Store};
+use kaon_master::store::{RedbStore, Store, StoreChange};
 
 static SOUND: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("store");
-    let rows = Vec::from_iter((0..99).map(|key| Change::Put(vec![key], vec![key; 99])));
+    let rows = Vec::from_iter((0..99).map(|key| StoreChange::Put(vec![key], vec![key; 99])));
     RedbStore::open(&path, true).unwrap().commit(&rows).unwrap();
     fs::read(path).unwrap()
 });

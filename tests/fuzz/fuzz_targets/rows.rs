@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use kaon_master::store::{Change, MemorySegmentStore, MemoryStore, SegmentStore, Store, rows};
+use kaon_master::store::{MemorySegmentStore, MemoryStore, SegmentStore, Store, StoreChange, rows};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut store, mut segment_store, samples) =
@@ -43,7 +43,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         }
     }
     let put = |(key, body): (Vec<u8>, Vec<u8>)| {
-        Change::Put(key.clone(), [&body[..], &rows::checksum(&key, &body)].concat())
+        StoreChange::Put(key.clone(), [&body[..], &rows::checksum(&key, &body)].concat())
     };
     let mut store = MemoryStore::default();
     store.commit(&Vec::from_iter(all.into_iter().map(put))).unwrap();
