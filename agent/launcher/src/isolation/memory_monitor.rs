@@ -66,6 +66,14 @@ struct KillCandidate {
     is_service: bool,
 }
 
+/// The tasks that still have a process, of any launcher.
+struct RunningTasks {
+    candidates: Vec<KillCandidate>,
+    /// Of all of them, including those that reserved memory.
+    bytes: u64,
+    shared_bytes: u64,
+}
+
 impl MemoryMonitor {
     pub fn new(setup: &Setup) -> Self {
         let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |mask| mask.count().max(1));
@@ -98,10 +106,13 @@ impl MemoryMonitor {
         if let Some(tree) =
             self.tree.as_ref().filter(|_| used_bytes > self.offered_bytes && self.kill.is_none())
         {
-            let (candidates, shared_bytes) = list_candidates(tree);
-            self.abandoned_bytes = tree.memory_use().shared.saturating_sub(shared_bytes);
+            let running = measure_running_tasks(tree);
+            self.abandoned_bytes = tree.memory_use().shared.saturating_sub(running.shared_bytes);
             used_bytes = self.used_bytes();
-            let chosen = choose(&candidates, used_bytes.saturating_sub(self.offered_bytes));
+            // A process that is exiting has no size any more, but stays charged until its pages are freed. That
+            // memory must not cost another task its life.
+            let held_bytes = used_bytes.min(running.bytes);
+            let chosen = choose(&running.candidates, held_bytes.saturating_sub(self.offered_bytes));
             victim = chosen.and_then(|chosen| own_child_above(chosen.pid));
         }
         let (mut left_bytes, is_host_short) = self.left_on_host();
@@ -157,11 +168,10 @@ fn choose(candidates: &[KillCandidate], excess_bytes: u64) -> Option<KillCandida
     of_kind(takes_service).filter(|_| excess_bytes > 0).max_by_key(|it| (it.bytes, it.pid.as_raw_pid()))
 }
 
-/// Also gives the shared memory of all the tasks that still run.
-fn list_candidates(tree: &CgroupTree) -> (Vec<KillCandidate>, u64) {
+fn measure_running_tasks(tree: &CgroupTree) -> RunningTasks {
     let processes =
         |name: &str| Vec::from_iter(tree.processes(name).into_iter().filter_map(ProcStatus::read));
-    let (mut candidates, mut shared_bytes) = (Vec::new(), 0);
+    let (mut candidates, mut reserved_bytes, mut shared_bytes) = (Vec::new(), 0, 0);
     // Tasks leave this cgroup so soon that each process can stand for itself.
     for process in processes(&tree.plain()).into_iter().filter(|it| !it.shares_launchers_memory) {
         candidates.push(KillCandidate { pid: process.pid, bytes: process.bytes, is_service: false });
@@ -174,7 +184,7 @@ fn list_candidates(tree: &CgroupTree) -> (Vec<KillCandidate>, u64) {
         shared_bytes += charged.shared.max(members.iter().map(|it| it.shared_bytes).sum());
         let bytes = charged.total().max(members.iter().map(|it| it.bytes).sum());
         match MemoryReservation::of_cgroup(&name) {
-            MemoryReservation::Memory => {}
+            MemoryReservation::Memory => reserved_bytes += bytes,
             kind => candidates.push(KillCandidate {
                 pid: first.pid,
                 bytes,
@@ -182,7 +192,8 @@ fn list_candidates(tree: &CgroupTree) -> (Vec<KillCandidate>, u64) {
             }),
         }
     }
-    (candidates, shared_bytes)
+    let bytes = reserved_bytes + candidates.iter().map(|it| it.bytes).sum::<u64>();
+    RunningTasks { candidates, bytes, shared_bytes }
 }
 
 /// The child of this launcher that a process is, or descends from.
