@@ -198,7 +198,7 @@ class Executor(futures.Executor):
             if cancel_futures:
                 self._pool.cancel(None)
             if wait and not self._pool.is_own_thread():
-                self._pool.ended.wait()
+                self._pool.wait_until_ended()
         except KeyboardInterrupt:
             self._pool.abort()
             raise

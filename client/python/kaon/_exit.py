@@ -54,7 +54,7 @@ def _end_pools() -> None:
         for pool in list(live):
             pool.calls.shut()
         for pool in list(live):
-            pool.ended.wait()
+            pool.wait_until_ended()
 
 
 @contextlib.contextmanager

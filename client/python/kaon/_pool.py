@@ -63,6 +63,11 @@ class Pool:
             self.calls.wait(future, 1 if deadline is None else min(1, deadline - time.monotonic()), True)
             self._handle_events()
 
+    def wait_until_ended(self) -> None:
+        """Wakes now and then, because a signal that comes just before a lock's wait doesn't interrupt it."""
+        while not self.ended.wait(0.05):
+            pass
+
     def unfinished(self) -> list[Future[Any]]:
         waiting = [*self._events.copy(), *(event for _, event in self._held.copy())]
         return [*self.calls.futures(), *(call[0] for _, call, _ in waiting if call is not None)]
