@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import BrokenExecutor
+from pathlib import Path
 
 import kaon
 import pytest
@@ -114,6 +115,25 @@ def test_what_calls_print_reaches_the_caller(capsys):
     assert capsys.readouterr() == ("é" * 3_000_000 + "\n", "no line end")
 
 
+def interrupt_when_asleep(process):
+    """CPython misses a signal that comes after a wait has released the GIL, and before it sleeps.
+
+    That is just when the pool's thread gets to print, so the signal must wait until the main thread has slept a while.
+    """
+
+    def main_thread():
+        status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+        return [line for line in status if line.startswith(("State", "voluntary_ctxt"))]
+
+    def stays_asleep():
+        before = main_thread()
+        time.sleep(0.02)
+        return "sleeping" in before[0] and main_thread() == before
+
+    wait_until(stays_asleep)
+    process.send_signal(signal.SIGINT)
+
+
 HELD = """
 import asyncio, os, time, kaon
 from concurrent import futures
@@ -141,7 +161,7 @@ def test_ctrl_c_ends_every_wait_and_every_process(script, wait):
     process = script(HELD.format(opening="with kaon.Executor(1) as pool:", last_line=wait))
     pid = int(process.stdout.readline())
     assert process.stdout.readline() == "started\n"
-    process.send_signal(signal.SIGINT)
+    interrupt_when_asleep(process)
     assert "KeyboardInterrupt" in process.communicate()[1]
     wait_until(lambda: not is_alive(pid))
 
@@ -168,7 +188,7 @@ def test_ctrl_c_ends_the_wait_at_exit(script, last_line):
     said = ""
     while not ("started" in said and "exiting" in said):
         said += process.stdout.readline()
-    process.send_signal(signal.SIGINT)
+    interrupt_when_asleep(process)
     assert "KeyboardInterrupt" in process.communicate()[1]
     wait_until(lambda: not is_alive(pid))
 
