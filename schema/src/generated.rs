@@ -1745,10 +1745,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 102;
+pub const ENUM_MAX_BODY: u8 = 108;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 103] = [
+pub const ENUM_VALUES_BODY: [Body; 109] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1852,6 +1852,12 @@ pub const ENUM_VALUES_BODY: [Body; 103] = [
   Body::Masters,
   Body::StreamCredit,
   Body::StreamData,
+  Body::Rings,
+  Body::Wake,
+  Body::Pause,
+  Body::WantExecutors,
+  Body::ExecutorEnd,
+  Body::Partial,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1962,9 +1968,15 @@ impl Body {
   pub const Masters: Self = Self(100);
   pub const StreamCredit: Self = Self(101);
   pub const StreamData: Self = Self(102);
+  pub const Rings: Self = Self(103);
+  pub const Wake: Self = Self(104);
+  pub const Pause: Self = Self(105);
+  pub const WantExecutors: Self = Self(106);
+  pub const ExecutorEnd: Self = Self(107);
+  pub const Partial: Self = Self(108);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 102;
+  pub const ENUM_MAX: u8 = 108;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2069,6 +2081,12 @@ impl Body {
     Self::Masters,
     Self::StreamCredit,
     Self::StreamData,
+    Self::Rings,
+    Self::Wake,
+    Self::Pause,
+    Self::WantExecutors,
+    Self::ExecutorEnd,
+    Self::Partial,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2176,6 +2194,12 @@ impl Body {
       Self::Masters => Some("Masters"),
       Self::StreamCredit => Some("StreamCredit"),
       Self::StreamData => Some("StreamData"),
+      Self::Rings => Some("Rings"),
+      Self::Wake => Some("Wake"),
+      Self::Pause => Some("Pause"),
+      Self::WantExecutors => Some("WantExecutors"),
+      Self::ExecutorEnd => Some("ExecutorEnd"),
+      Self::Partial => Some("Partial"),
       _ => None,
     }
   }
@@ -5866,6 +5890,7 @@ impl<'a> Report<'a> {
   pub const VT_SPAWNED_US: ::flatbuffers::VOffsetT = 44;
   pub const VT_REPORTED_US: ::flatbuffers::VOffsetT = 46;
   pub const VT_IS_BLAMELESS: ::flatbuffers::VOffsetT = 48;
+  pub const VT_ITEM: ::flatbuffers::VOffsetT = 50;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5891,6 +5916,7 @@ impl<'a> Report<'a> {
     builder.add_spawned_ns(args.spawned_ns);
     builder.add_queued_us(args.queued_us);
     builder.add_index(args.index);
+    builder.add_item(args.item);
     if let Some(x) = args.value { builder.add_value(x); }
     if let Some(x) = args.stderr { builder.add_stderr(x); }
     if let Some(x) = args.stdout { builder.add_stdout(x); }
@@ -6073,6 +6099,14 @@ impl<'a> Report<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Report::VT_IS_BLAMELESS, Some(false)).unwrap()}
   }
+  /// With Crashed or TimedOut, for a call that has several items: the one that was running, counted from 0.
+  #[inline]
+  pub fn item(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Report::VT_ITEM, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Report<'_> {
@@ -6104,6 +6138,7 @@ impl ::flatbuffers::Verifiable for Report<'_> {
      .visit_field::<u64>("spawned_us", Self::VT_SPAWNED_US, false)?
      .visit_field::<u64>("reported_us", Self::VT_REPORTED_US, false)?
      .visit_field::<bool>("is_blameless", Self::VT_IS_BLAMELESS, false)?
+     .visit_field::<u32>("item", Self::VT_ITEM, false)?
      .finish();
     Ok(())
   }
@@ -6132,6 +6167,7 @@ pub struct ReportArgs<'a> {
     pub spawned_us: u64,
     pub reported_us: u64,
     pub is_blameless: bool,
+    pub item: u32,
 }
 impl<'a> Default for ReportArgs<'a> {
   #[inline]
@@ -6160,6 +6196,7 @@ impl<'a> Default for ReportArgs<'a> {
       spawned_us: 0,
       reported_us: 0,
       is_blameless: false,
+      item: 0,
     }
   }
 }
@@ -6262,6 +6299,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReportBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Report::VT_IS_BLAMELESS, is_blameless, false);
   }
   #[inline]
+  pub fn add_item(&mut self, item: u32) {
+    self.fbb_.push_slot::<u32>(Report::VT_ITEM, item, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReportBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReportBuilder {
@@ -6302,6 +6343,7 @@ impl ::core::fmt::Debug for Report<'_> {
       ds.field("spawned_us", &self.spawned_us());
       ds.field("reported_us", &self.reported_us());
       ds.field("is_blameless", &self.is_blameless());
+      ds.field("item", &self.item());
       ds.finish()
   }
 }
@@ -8748,6 +8790,7 @@ impl<'a> Assign<'a> {
   pub const VT_JOB: ::flatbuffers::VOffsetT = 6;
   pub const VT_TEMPLATE: ::flatbuffers::VOffsetT = 8;
   pub const VT_DURABLE: ::flatbuffers::VOffsetT = 10;
+  pub const VT_TAKES_RINGS: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8762,6 +8805,7 @@ impl<'a> Assign<'a> {
     builder.add_job(args.job);
     builder.add_lease(args.lease);
     if let Some(x) = args.template { builder.add_template(x); }
+    builder.add_takes_rings(args.takes_rings);
     builder.add_durable(args.durable);
     builder.finish()
   }
@@ -8796,6 +8840,14 @@ impl<'a> Assign<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Assign::VT_DURABLE, Some(false)).unwrap()}
   }
+  /// For a lease of calls: the client is on a Unix socket, and wants the executors' rings.
+  #[inline]
+  pub fn takes_rings(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Assign::VT_TAKES_RINGS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Assign<'_> {
@@ -8808,6 +8860,7 @@ impl ::flatbuffers::Verifiable for Assign<'_> {
      .visit_field::<u64>("job", Self::VT_JOB, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Template>>("template", Self::VT_TEMPLATE, false)?
      .visit_field::<bool>("durable", Self::VT_DURABLE, false)?
+     .visit_field::<bool>("takes_rings", Self::VT_TAKES_RINGS, false)?
      .finish();
     Ok(())
   }
@@ -8817,6 +8870,7 @@ pub struct AssignArgs<'a> {
     pub job: u64,
     pub template: Option<::flatbuffers::WIPOffset<Template<'a>>>,
     pub durable: bool,
+    pub takes_rings: bool,
 }
 impl<'a> Default for AssignArgs<'a> {
   #[inline]
@@ -8826,6 +8880,7 @@ impl<'a> Default for AssignArgs<'a> {
       job: 0,
       template: None,
       durable: false,
+      takes_rings: false,
     }
   }
 }
@@ -8852,6 +8907,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AssignBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Assign::VT_DURABLE, durable, false);
   }
   #[inline]
+  pub fn add_takes_rings(&mut self, takes_rings: bool) {
+    self.fbb_.push_slot::<bool>(Assign::VT_TAKES_RINGS, takes_rings, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AssignBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AssignBuilder {
@@ -8873,6 +8932,7 @@ impl ::core::fmt::Debug for Assign<'_> {
       ds.field("job", &self.job());
       ds.field("template", &self.template());
       ds.field("durable", &self.durable());
+      ds.field("takes_rings", &self.takes_rings());
       ds.finish()
   }
 }
@@ -17746,7 +17806,7 @@ impl ::core::fmt::Debug for LeaseEnd<'_> {
 pub enum ReadyOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// An executor takes calls from now on.
+/// An executor takes calls from now on. It also answers Pause with this, and goes on when the agent echoes it.
 pub struct Ready<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -17760,6 +17820,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Ready<'a> {
 }
 
 impl<'a> Ready<'a> {
+  pub const VT_TAKES_RINGS: ::flatbuffers::VOffsetT = 4;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -17768,12 +17829,22 @@ impl<'a> Ready<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    _args: &'args ReadyArgs
+    args: &'args ReadyArgs
   ) -> ::flatbuffers::WIPOffset<Ready<'bldr>> {
     let mut builder = ReadyBuilder::new(_fbb);
+    builder.add_takes_rings(args.takes_rings);
     builder.finish()
   }
 
+
+  /// It wants its calls in Rings, and not in Tasks.
+  #[inline]
+  pub fn takes_rings(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Ready::VT_TAKES_RINGS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Ready<'_> {
@@ -17782,16 +17853,19 @@ impl ::flatbuffers::Verifiable for Ready<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
+     .visit_field::<bool>("takes_rings", Self::VT_TAKES_RINGS, false)?
      .finish();
     Ok(())
   }
 }
 pub struct ReadyArgs {
+    pub takes_rings: bool,
 }
 impl<'a> Default for ReadyArgs {
   #[inline]
   fn default() -> Self {
     ReadyArgs {
+      takes_rings: false,
     }
   }
 }
@@ -17801,6 +17875,10 @@ pub struct ReadyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_takes_rings(&mut self, takes_rings: bool) {
+    self.fbb_.push_slot::<bool>(Ready::VT_TAKES_RINGS, takes_rings, false);
+  }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadyBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
@@ -17819,6 +17897,657 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadyBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for Ready<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Ready");
+      ds.field("takes_rings", &self.takes_rings());
+      ds.finish()
+  }
+}
+pub enum RingsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Hands an executor's rings to that executor, or to the lease's client. Their memory comes with it as a descriptor.
+pub struct Rings<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Rings<'a> {
+  type Inner = Rings<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Rings<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_EXECUTOR: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_DIRECT: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Rings { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RingsArgs
+  ) -> ::flatbuffers::WIPOffset<Rings<'bldr>> {
+    let mut builder = RingsBuilder::new(_fbb);
+    builder.add_executor(args.executor);
+    builder.add_lease(args.lease);
+    builder.add_is_direct(args.is_direct);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Rings::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn executor(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Rings::VT_EXECUTOR, Some(0)).unwrap()}
+  }
+  /// The client writes the calls, and a second descriptor is the socket on which it and the executor wake each other.
+  #[inline]
+  pub fn is_direct(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Rings::VT_IS_DIRECT, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Rings<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("executor", Self::VT_EXECUTOR, false)?
+     .visit_field::<bool>("is_direct", Self::VT_IS_DIRECT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RingsArgs {
+    pub lease: u64,
+    pub executor: u64,
+    pub is_direct: bool,
+}
+impl<'a> Default for RingsArgs {
+  #[inline]
+  fn default() -> Self {
+    RingsArgs {
+      lease: 0,
+      executor: 0,
+      is_direct: false,
+    }
+  }
+}
+
+pub struct RingsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RingsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Rings::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_executor(&mut self, executor: u64) {
+    self.fbb_.push_slot::<u64>(Rings::VT_EXECUTOR, executor, 0);
+  }
+  #[inline]
+  pub fn add_is_direct(&mut self, is_direct: bool) {
+    self.fbb_.push_slot::<bool>(Rings::VT_IS_DIRECT, is_direct, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RingsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RingsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Rings<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Rings<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Rings");
+      ds.field("lease", &self.lease());
+      ds.field("executor", &self.executor());
+      ds.field("is_direct", &self.is_direct());
+      ds.finish()
+  }
+}
+pub enum WakeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// An agent or an executor tells the other, which sleeps, to look at their rings.
+pub struct Wake<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Wake<'a> {
+  type Inner = Wake<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Wake<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Wake { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args WakeArgs
+  ) -> ::flatbuffers::WIPOffset<Wake<'bldr>> {
+    let mut builder = WakeBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Wake<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WakeArgs {
+}
+impl<'a> Default for WakeArgs {
+  #[inline]
+  fn default() -> Self {
+    WakeArgs {
+    }
+  }
+}
+
+pub struct WakeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WakeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WakeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WakeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Wake<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Wake<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Wake");
+      ds.finish()
+  }
+}
+pub enum PauseOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks an executor with rings to start no more calls, and to send Ready once it runs none.
+pub struct Pause<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Pause<'a> {
+  type Inner = Pause<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Pause<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Pause { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args PauseArgs
+  ) -> ::flatbuffers::WIPOffset<Pause<'bldr>> {
+    let mut builder = PauseBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Pause<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PauseArgs {
+}
+impl<'a> Default for PauseArgs {
+  #[inline]
+  fn default() -> Self {
+    PauseArgs {
+    }
+  }
+}
+
+pub struct PauseBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PauseBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PauseBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PauseBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Pause<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Pause<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Pause");
+      ds.finish()
+  }
+}
+pub enum WantExecutorsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A client that has a lease's rings could use this many executors in all. It asks again after each ExecutorEnd.
+pub struct WantExecutors<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for WantExecutors<'a> {
+  type Inner = WantExecutors<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> WantExecutors<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_COUNT: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    WantExecutors { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WantExecutorsArgs
+  ) -> ::flatbuffers::WIPOffset<WantExecutors<'bldr>> {
+    let mut builder = WantExecutorsBuilder::new(_fbb);
+    builder.add_lease(args.lease);
+    builder.add_count(args.count);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WantExecutors::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn count(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(WantExecutors::VT_COUNT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for WantExecutors<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u32>("count", Self::VT_COUNT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WantExecutorsArgs {
+    pub lease: u64,
+    pub count: u32,
+}
+impl<'a> Default for WantExecutorsArgs {
+  #[inline]
+  fn default() -> Self {
+    WantExecutorsArgs {
+      lease: 0,
+      count: 0,
+    }
+  }
+}
+
+pub struct WantExecutorsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WantExecutorsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(WantExecutors::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_count(&mut self, count: u32) {
+    self.fbb_.push_slot::<u32>(WantExecutors::VT_COUNT, count, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WantExecutorsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WantExecutorsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<WantExecutors<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for WantExecutors<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("WantExecutors");
+      ds.field("lease", &self.lease());
+      ds.field("count", &self.count());
+      ds.finish()
+  }
+}
+pub enum ExecutorEndOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Tells a client that has a lease's rings that an executor has ended, or could not start. The report's index is the
+/// executor's number, and the rest is for the call that is to blame, if there is one.
+pub struct ExecutorEnd<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ExecutorEnd<'a> {
+  type Inner = ExecutorEnd<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ExecutorEnd<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REPORT: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ExecutorEnd { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ExecutorEndArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ExecutorEnd<'bldr>> {
+    let mut builder = ExecutorEndBuilder::new(_fbb);
+    builder.add_lease(args.lease);
+    if let Some(x) = args.report { builder.add_report(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ExecutorEnd::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn report(&self) -> Option<Report<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Report>>(ExecutorEnd::VT_REPORT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ExecutorEnd<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Report>>("report", Self::VT_REPORT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ExecutorEndArgs<'a> {
+    pub lease: u64,
+    pub report: Option<::flatbuffers::WIPOffset<Report<'a>>>,
+}
+impl<'a> Default for ExecutorEndArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ExecutorEndArgs {
+      lease: 0,
+      report: None,
+    }
+  }
+}
+
+pub struct ExecutorEndBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExecutorEndBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(ExecutorEnd::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_report(&mut self, report: ::flatbuffers::WIPOffset<Report<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Report>>(ExecutorEnd::VT_REPORT, report);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExecutorEndBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ExecutorEndBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ExecutorEnd<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ExecutorEnd<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ExecutorEnd");
+      ds.field("lease", &self.lease());
+      ds.field("report", &self.report());
+      ds.finish()
+  }
+}
+pub enum PartialOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A call that has several items is overdue. `value` has the answers so far. The executor finishes only one more item.
+pub struct Partial<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Partial<'a> {
+  type Inner = Partial<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Partial<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
+  pub const VT_VALUE: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Partial { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PartialArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Partial<'bldr>> {
+    let mut builder = PartialBuilder::new(_fbb);
+    builder.add_index(args.index);
+    builder.add_lease(args.lease);
+    if let Some(x) = args.value { builder.add_value(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Partial::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Partial::VT_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn value(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Partial::VT_VALUE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Partial<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("value", Self::VT_VALUE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PartialArgs<'a> {
+    pub lease: u64,
+    pub index: u64,
+    pub value: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for PartialArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PartialArgs {
+      lease: 0,
+      index: 0,
+      value: None,
+    }
+  }
+}
+
+pub struct PartialBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartialBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Partial::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(Partial::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_value(&mut self, value: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Partial::VT_VALUE, value);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PartialBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PartialBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Partial<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Partial<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Partial");
+      ds.field("lease", &self.lease());
+      ds.field("index", &self.index());
+      ds.field("value", &self.value());
       ds.finish()
   }
 }
@@ -24898,6 +25627,96 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_rings(&self) -> Option<Rings<'a>> {
+    if self.body_type() == Body::Rings {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Rings::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_wake(&self) -> Option<Wake<'a>> {
+    if self.body_type() == Body::Wake {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Wake::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_pause(&self) -> Option<Pause<'a>> {
+    if self.body_type() == Body::Pause {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Pause::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_want_executors(&self) -> Option<WantExecutors<'a>> {
+    if self.body_type() == Body::WantExecutors {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { WantExecutors::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_executor_end(&self) -> Option<ExecutorEnd<'a>> {
+    if self.body_type() == Body::ExecutorEnd {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ExecutorEnd::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_partial(&self) -> Option<Partial<'a>> {
+    if self.body_type() == Body::Partial {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Partial::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -25010,6 +25829,12 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Masters => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Masters>>("Body::Masters", pos),
           Body::StreamCredit => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StreamCredit>>("Body::StreamCredit", pos),
           Body::StreamData => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StreamData>>("Body::StreamData", pos),
+          Body::Rings => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Rings>>("Body::Rings", pos),
+          Body::Wake => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Wake>>("Body::Wake", pos),
+          Body::Pause => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Pause>>("Body::Pause", pos),
+          Body::WantExecutors => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WantExecutors>>("Body::WantExecutors", pos),
+          Body::ExecutorEnd => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ExecutorEnd>>("Body::ExecutorEnd", pos),
+          Body::Partial => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Partial>>("Body::Partial", pos),
           _ => Ok(()),
         }
      })?
@@ -25773,6 +26598,48 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::StreamData => {
           if let Some(x) = self.body_as_stream_data() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Rings => {
+          if let Some(x) = self.body_as_rings() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Wake => {
+          if let Some(x) = self.body_as_wake() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Pause => {
+          if let Some(x) = self.body_as_pause() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::WantExecutors => {
+          if let Some(x) = self.body_as_want_executors() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ExecutorEnd => {
+          if let Some(x) = self.body_as_executor_end() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Partial => {
+          if let Some(x) = self.body_as_partial() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

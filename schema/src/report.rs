@@ -122,6 +122,8 @@ table! {
         reported_us: u64,
         /// With [`Outcome::Lost`]: the agent ended the task on purpose, so the loss doesn't count against the task.
         is_blameless: bool,
+        /// Of a call that has several items: the one that was running when its executor ended.
+        item: u32,
     }
 }
 

@@ -179,7 +179,7 @@ impl ExecutorSession {
 
     fn receive_batch(&mut self) -> Result<(), LinkError> {
         if self.batch_came.is_none() {
-            self.link.send(Ready {});
+            self.link.send(Ready::default());
         }
         match self.link.receive(None)? {
             Message::Tasks(batch) => (self.claim, self.waiting) = (batch.claim, batch.tasks.into()),

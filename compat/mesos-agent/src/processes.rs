@@ -164,7 +164,7 @@ impl FrameworkProcesses {
             .into(),
         );
         let fetch = (!uris.is_empty()).then(|| fetcher::template(&uris, &template));
-        let assign = |template| Assign { lease, job, template: Arc::new(template), durable: false };
+        let assign = |template| Assign { lease, job, template: Arc::new(template), ..Assign::default() };
         let (first, next) = match fetch {
             Some(fetch) => (assign(fetch), Some(assign(template))),
             None => (assign(template), None),

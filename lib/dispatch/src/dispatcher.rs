@@ -557,8 +557,13 @@ fn send(
         let Some(mut task) = job.take(lease, now, out) else { break };
         if lease.assigned.replace(job.id) != Some(job.id) {
             lease.owed_bytes = 0;
-            let assign =
-                Assign { lease: id, job: job.id, template: job.template.clone(), durable: job.is_detached };
+            let assign = Assign {
+                lease: id,
+                job: job.id,
+                template: job.template.clone(),
+                durable: job.is_detached,
+                takes_rings: false,
+            };
             out.push(DispatchAction::Send(lease.agent, assign.into()));
         }
         lease.since.get_or_insert(now);

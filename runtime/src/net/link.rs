@@ -1,6 +1,8 @@
 //! A connection that an ordinary thread drives. Shards adopt one to drive it themselves.
 
-use std::io;
+use std::collections::VecDeque;
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -9,12 +11,14 @@ use kaon_schema::message::Masters;
 use kaon_schema::{Encoder, Message, limits};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::RecvFlags;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 
 use super::leader_discovery::LeaderWatch;
-use super::wire::{LinkError, Wire};
+use super::wire::{DESCRIPTORS_AT_ONCE, LinkError, Wire};
 
 const READ_BYTES: usize = 128 << 10;
+/// The most descriptors that wait on one connection, to be sent or to be taken.
+pub(crate) const MAX_DESCRIPTORS: usize = 4096;
 
 /// A socket that carries messages. Only [`Link::wait`], [`Link::receive`] and [`Link::drain`] block.
 pub struct Link {
@@ -29,6 +33,8 @@ pub struct Link {
     pub(crate) watch: Option<LeaderWatch>,
     encoder: Encoder,
     buffer: Vec<u8>,
+    /// The descriptors that have come and have not been taken, if the link accepts any.
+    descriptors: Option<VecDeque<OwnedFd>>,
 }
 
 impl Link {
@@ -43,6 +49,7 @@ impl Link {
             watch: None,
             encoder: Encoder::default(),
             buffer: Vec::new(),
+            descriptors: None,
         }
     }
 
@@ -100,17 +107,33 @@ impl Link {
         let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
     }
 
+    /// Keeps the descriptors that come from now on. Returns whether any can, which takes a Unix socket.
+    pub fn accept_descriptors(&mut self) -> bool {
+        if !self.wire.has_tls() {
+            self.descriptors.get_or_insert_default();
+        }
+        self.descriptors.is_some()
+    }
+
+    /// The next descriptor. Each comes no later than the message that it belongs to.
+    pub fn take_descriptor(&mut self) -> Option<OwnedFd> {
+        self.descriptors.as_mut()?.pop_front()
+    }
+
     /// Reads what has arrived.
     pub fn fill(&mut self) -> Result<(), LinkError> {
-        self.buffer.clear();
-        self.buffer.reserve(READ_BYTES);
-        match rustix::net::recv(
-            &self.socket,
-            rustix::buffer::spare_capacity(&mut self.buffer),
-            RecvFlags::DONTWAIT,
-        ) {
-            Ok((0, _)) | Err(Errno::CONNRESET) => Err(LinkError::Closed),
-            Ok(_) => self.wire.receive(&self.buffer).inspect_err(|_| {
+        let received = match &mut self.descriptors {
+            Some(descriptors) => receive_with_descriptors(&self.socket, &mut self.buffer, descriptors),
+            None => {
+                self.buffer.clear();
+                self.buffer.reserve(READ_BYTES);
+                let room = rustix::buffer::spare_capacity(&mut self.buffer);
+                rustix::net::recv(&self.socket, room, RecvFlags::DONTWAIT).map(|(count, _)| count)
+            }
+        };
+        match received {
+            Ok(0) | Err(Errno::CONNRESET) => Err(LinkError::Closed),
+            Ok(count) => self.wire.receive(&self.buffer[..count]).inspect_err(|_| {
                 // Sends the TLS alert, so that the peer can log the cause.
                 self.flush();
             }),
@@ -168,6 +191,28 @@ impl AsFd for Link {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
+}
+
+fn receive_with_descriptors(
+    socket: &OwnedFd,
+    buffer: &mut Vec<u8>,
+    descriptors: &mut VecDeque<OwnedFd>,
+) -> Result<usize, Errno> {
+    buffer.resize(READ_BYTES, 0);
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS_AT_ONCE))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let received = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(buffer)], &mut control, flags)?;
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(more) = message {
+            descriptors.extend(more);
+        }
+    }
+    // The kernel drops the descriptors that this process has no room for.
+    if received.flags.contains(ReturnFlags::CTRUNC) || descriptors.len() > MAX_DESCRIPTORS {
+        return Err(Errno::MFILE);
+    }
+    Ok(received.bytes)
 }
 
 fn timeout_for(deadline: Option<Instant>) -> Option<Timespec> {

@@ -1,12 +1,14 @@
 //! One connection's bytes, without its socket: TLS where there is any, and frames.
 
-use std::io::{self, BufRead, Write};
-use std::os::fd::AsFd;
+use std::collections::VecDeque;
+use std::io::{self, BufRead, IoSlice, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
 
 use kaon_schema::message::Refused;
 use kaon_schema::{FrameError, Inbox};
 use rustix::io::Errno;
-use rustix::net::SendFlags;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 /// Why a connection ended.
 #[derive(Debug, thiserror::Error)]
@@ -76,6 +78,8 @@ impl From<rustls::Error> for LinkError {
 
 /// Buffers keep this much between bursts.
 const KEPT_BYTES: usize = 256 << 10;
+/// The most descriptors that go with one byte. Linux takes 253.
+pub(crate) const DESCRIPTORS_AT_ONCE: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct Wire {
@@ -86,6 +90,8 @@ pub(crate) struct Wire {
     /// Bytes as the socket takes them, of which `written` have gone.
     sealed: Vec<u8>,
     written: usize,
+    /// Descriptors that must reach the peer no later than the frames that are queued.
+    pub descriptors: VecDeque<OwnedFd>,
 }
 
 impl Wire {
@@ -117,12 +123,42 @@ impl Wire {
 
     /// Writes what the socket takes now. Returns whether all has gone.
     pub fn write_to(&mut self, socket: impl AsFd) -> io::Result<bool> {
+        if !self.write_descriptors(&socket)? {
+            return Ok(false);
+        }
         self.write_with(|bytes| {
             match rustix::net::send(&socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
                 Err(Errno::AGAIN) => Ok(0),
                 other => Ok(other?),
             }
         })
+    }
+
+    /// Sends the descriptors with the next bytes. Returns whether all have gone, as they must before any other write.
+    pub fn write_descriptors(&mut self, socket: impl AsFd) -> io::Result<bool> {
+        while !self.descriptors.is_empty() {
+            if self.written == self.sealed.len() {
+                self.seal()?;
+            }
+            let group = Vec::from_iter(self.descriptors.iter().take(DESCRIPTORS_AT_ONCE).map(AsFd::as_fd));
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS_AT_ONCE))];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            control.push(SendAncillaryMessage::ScmRights(&group));
+            // Each group takes one byte, and a frame has more bytes than descriptors.
+            let byte = [IoSlice::new(&self.sealed[self.written..=self.written])];
+            match rustix::net::sendmsg(
+                &socket,
+                &byte,
+                &mut control,
+                SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+            ) {
+                Err(Errno::AGAIN) => return Ok(false),
+                sent => self.written += sent?,
+            }
+            let sent = group.len();
+            self.descriptors.drain(..sent);
+        }
+        Ok(true)
     }
 
     /// Gives `write` what is waiting, until it takes none. Returns whether all has gone.
@@ -171,7 +207,6 @@ impl Wire {
     }
 
     /// Whether it has TLS, as every connection to another host does.
-    #[cfg(feature = "shards")]
     pub fn has_tls(&self) -> bool {
         self.tls.is_some()
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
@@ -21,7 +21,7 @@ use super::http_codec::{HEAD_BYTES, HttpCodec};
 use super::network::{ConnId, HttpAnswer, Network, NewConnection};
 use super::readiness::ReadyEvent;
 use crate::net::dial::GREETING_TIMEOUT;
-use crate::net::link::Link;
+use crate::net::link::{Link, MAX_DESCRIPTORS};
 use crate::net::liveness;
 use crate::net::wire::{LinkError, Wire};
 use crate::process::descriptors::ConnectionPurpose;
@@ -64,6 +64,10 @@ impl ShardConnection {
             return self.wire.write_to(&self.socket);
         }
         let mut context = Context::from_waker(&self.on_writable);
+        if !self.wire.write_descriptors(&self.socket)? {
+            // The socket is full. Like any other bytes, they must wait until it is writable.
+            return Ok(false);
+        }
         self.wire.write_with(|bytes| match Pin::new(&mut self.socket).poll_write(&mut context, bytes) {
             Poll::Ready(written) => written,
             Poll::Pending => Ok(0),
@@ -244,6 +248,20 @@ impl Network for SocketNetwork {
         self.mark_for_writing(conn);
         if let Some(connection) = self.connections.get_mut(&conn) {
             self.encoder.encode(&message, &mut connection.wire.outbox);
+        }
+    }
+
+    fn send_with_descriptors(&mut self, conn: ConnId, message: Message, descriptors: Vec<OwnedFd>) {
+        self.send_message(conn, message);
+        let Some(connection) = self.connections.get_mut(&conn).filter(|it| !it.wire.has_tls()) else {
+            return;
+        };
+        connection.wire.descriptors.extend(descriptors);
+        if connection.wire.descriptors.len() > MAX_DESCRIPTORS {
+            self.close(
+                conn,
+                LinkError::Dropped(format!("it left over {MAX_DESCRIPTORS} descriptors unread")),
+            );
         }
     }
 

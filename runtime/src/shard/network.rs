@@ -2,6 +2,7 @@
 //! Real sockets implement `Network` in a daemon, and a model does in the simulator.
 
 use std::any::Any;
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use hyper::{Request, Response};
@@ -97,6 +98,11 @@ pub trait Network {
 
     /// Queues a message for the end of the turn.
     fn send_message(&mut self, conn: ConnId, message: Message);
+
+    /// As [`Self::send_message`]. The descriptors reach a peer on a Unix socket no later than the message does.
+    fn send_with_descriptors(&mut self, conn: ConnId, message: Message, _descriptors: Vec<OwnedFd>) {
+        self.send_message(conn, message);
+    }
 
     /// Queues a frame as it came from another connection.
     fn forward(&mut self, conn: ConnId, frame: &[u8]);

@@ -2,7 +2,7 @@
 
 use super::{AgentInfo, Reason};
 use crate::pack::table;
-use crate::{AgentId, ClaimId, JobId, LeaseId, Policy, Resources, Template};
+use crate::{AgentId, ClaimId, JobId, LeaseId, Policy, Report, Resources, Template};
 
 table! {
     /// Where a daemon listens: with TLS and this certificate, or on an abstract Unix socket that `uid` owns.
@@ -128,8 +128,57 @@ table! {
 }
 
 table! {
-    /// An executor takes calls from now on.
-    Ready, ReadyArgs {}
+    /// An executor takes calls from now on. It also answers [`Pause`] with this, and goes on when the agent echoes it.
+    Ready, ReadyArgs {
+        takes_rings: bool,
+    }
+}
+
+table! {
+    /// Hands an executor's rings to that executor, or to the lease's client. Their memory comes with it as a descriptor.
+    Rings, RingsArgs {
+        lease: LeaseId,
+        executor: u64,
+        /// The client writes the calls. A second descriptor is the socket on which it and the executor wake each other.
+        is_direct: bool,
+    }
+}
+
+table! {
+    /// An agent or an executor tells the other, which sleeps, to look at their rings.
+    Wake, WakeArgs {}
+}
+
+table! {
+    /// Asks an executor with rings to start no more calls, and to send [`Ready`] once it runs none.
+    Pause, PauseArgs {}
+}
+
+table! {
+    /// A client that has a lease's rings could use this many executors in all. It asks again after each [`ExecutorEnd`].
+    WantExecutors, WantExecutorsArgs {
+        lease: LeaseId,
+        count: u32,
+    }
+}
+
+table! {
+    /// Tells a client that has a lease's rings that an executor has ended, or could not start.
+    ExecutorEnd, ExecutorEndArgs {
+        lease: LeaseId,
+        /// Its index is the executor's number. The rest is for the call that is to blame, if there is one.
+        report: Report,
+    }
+}
+
+table! {
+    /// A call that has several items is overdue. The executor finishes only one more item.
+    Partial, PartialArgs {
+        lease: LeaseId,
+        index: u64,
+        /// The answers so far.
+        value: Vec<u8>,
+    }
 }
 
 table! {

@@ -76,6 +76,8 @@ table! {
         template: Arc<Template>,
         /// Whether its tasks outlast the connection, and what they send is held until it is [`Stored`](super::Stored).
         durable: bool,
+        /// For a lease of calls: the client wants the executors' [rings](super::Rings).
+        takes_rings: bool,
     }
 }
 

@@ -174,4 +174,10 @@ messages! {
     Masters: body_as_masters,
     StreamCredit: body_as_stream_credit,
     StreamData: body_as_stream_data,
+    Rings: body_as_rings,
+    Wake: body_as_wake,
+    Pause: body_as_pause,
+    WantExecutors: body_as_want_executors,
+    ExecutorEnd: body_as_executor_end,
+    Partial: body_as_partial,
 }

@@ -114,7 +114,7 @@ fn a_bad_frame_or_message_ends_its_own_connection_and_is_told_why() {
         for (bytes, cause) in [
             (u32::MAX.to_le_bytes().to_vec(), "oversized frame"),
             ([&8u32.to_le_bytes()[..], &[0xFF; 8]].concat(), "malformed frame"),
-            (frame(Ready {}.into()), "unexpected Ready"),
+            (frame(Ready::default().into()), "unexpected Ready"),
             (frame(Submit::default().into()), "the command is empty"),
         ] {
             // The Unix socket has no TLS, so bytes can be put straight on it.

@@ -216,7 +216,7 @@ pub fn samples() -> Vec<Message> {
         Window { lease, bytes: 1 }.into(),
         Stored { count: 1 }.into(),
         Piece { lease, executor: 1, index: 1, offset: 1, total: one, bytes: b"a".into() }.into(),
-        Assign { lease, job, template: template(true), durable: false }.into(),
+        Assign { lease, job, template: template(true), durable: false, takes_rings: false }.into(),
     ];
     all.extend([Verb::Cancel, Verb::Retry, Verb::Forget, Verb::ListSent].map(control));
     let supervision = Supervision {
@@ -268,7 +268,7 @@ pub fn samples() -> Vec<Message> {
         }
         .into(),
         run.into(),
-        Assign { lease, job, template: service, durable: false }.into(),
+        Assign { lease, job, template: service, durable: false, takes_rings: false }.into(),
         Resize {
             lease,
             epoch: 1,
@@ -318,7 +318,7 @@ pub fn samples() -> Vec<Message> {
         all.extend([submit(flag, false), submit(flag, true), resize(flag, 2), resize(flag, 0)]);
         all.push(Reports { lease, claim, reports: vec![report.clone()], durable: flag }.into());
         all.push(Output { lease, claim, chunk: chunk.clone(), durable: flag }.into());
-        all.push(Assign { lease, job, template: template(false), durable: flag }.into());
+        all.push(Assign { lease, job, template: template(false), durable: flag, takes_rings: false }.into());
     }
     all
 }

@@ -30,7 +30,7 @@ impl ModelExecutor {
     pub fn on_message(&mut self, message: Message, truth: &mut Truth, net: &mut Net) -> Option<Duration> {
         match message {
             Message::Welcome(_) => {
-                net.send(self.conn, Ready {});
+                net.send(self.conn, Ready::default());
                 None
             }
             Message::Tasks(batch) => {
