@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::fmt;
 use std::sync::Arc;
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 /// JSON that is passed on unchanged.
@@ -89,6 +89,12 @@ impl<'de> Deserialize<'de> for Given {
             Value::Object(map) => !map.is_empty(),
             _ => true,
         }))
+    }
+}
+
+impl Serialize for Given {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        self.0.then_some(true).serialize(out)
     }
 }
 

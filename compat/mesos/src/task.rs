@@ -1,10 +1,11 @@
 //! The tasks and executors that a framework launches, with their commands and containers.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
+use twox_hash::XxHash3_128;
 
 use crate::json::{Given, nullable, signed};
 use crate::{MesosId, Raw, Resource, ResourceSet};
@@ -49,7 +50,7 @@ pub struct TaskInfo {
     pub(crate) limits: Given,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct ExecutorInfo {
     pub executor_id: MesosId,
     pub name: Option<String>,
@@ -63,7 +64,7 @@ pub struct ExecutorInfo {
     data: DataHash,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct CommandInfo {
     pub value: Option<String>,
@@ -77,13 +78,13 @@ pub(crate) struct CommandInfo {
     pub user: Option<String>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct EnvironmentInfo {
     #[serde(default, deserialize_with = "nullable")]
     pub variables: Vec<VariableInfo>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct VariableInfo {
     pub name: String,
     pub value: Option<String>,
@@ -100,7 +101,7 @@ pub struct Uri {
     pub output_file: Option<String>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct ContainerInfo {
     #[serde(rename = "type")]
@@ -116,7 +117,7 @@ pub(crate) struct ContainerInfo {
     pub tty_info: Given,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Docker {
     pub image: String,
@@ -127,18 +128,18 @@ pub(crate) struct Docker {
     pub force_pull_image: Given,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct MesosContainer {
     pub image: Option<ImageSpec>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct ImageSpec {
     pub docker: Option<DockerImage>,
     pub cached: Option<bool>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct DockerImage {
     pub name: String,
     #[serde(default)]
@@ -147,7 +148,7 @@ pub(crate) struct DockerImage {
     pub config: Given,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct VolumeInfo {
     pub container_path: String,
     pub host_path: Option<String>,
@@ -155,12 +156,12 @@ pub(crate) struct VolumeInfo {
     pub source: Option<VolumeSource>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct VolumeSource {
     pub host_path: Option<HostPath>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct HostPath {
     pub path: String,
 }
@@ -170,18 +171,18 @@ pub struct KillPolicy {
     grace_period: Option<DurationInfo>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct DurationInfo {
     #[serde(deserialize_with = "signed")]
     pub(crate) nanoseconds: i64,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize)]
 struct DataHash(u64);
 
 impl<'de> Deserialize<'de> for DataHash {
     fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
-        Ok(Self(digest(&Option::<String>::deserialize(value)?)))
+        Ok(Option::<String>::deserialize(value)?.map_or(Self(0), |data| Self(hash(data.as_bytes()))))
     }
 }
 
@@ -228,13 +229,75 @@ impl ExecutorInfo {
     }
 
     /// A hash that is equal for equal executors, however their JSON is laid out.
+    ///
+    /// An agent computes it, and a master of a later version may compare it. So it covers only the fields that are set,
+    /// by their names in Mesos's JSON, and a field that kaon learns to read changes it only for those who set that field.
     pub fn digest(&self) -> u64 {
-        digest(&(format!("{self:?}"), self.data.0))
+        let mut fields = Vec::new();
+        list_fields("", &serde_json::to_value(self).expect("it is plain data"), &mut fields);
+        fields.sort_unstable();
+        hash(
+            fields
+                .join(
+                    "
+",
+                )
+                .as_bytes(),
+        )
     }
 }
 
-fn digest(value: &impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
+/// Adds `PATH=JSON` for each value that is not null.
+fn list_fields(path: &str, value: &Value, fields: &mut Vec<String>) {
+    match value {
+        Value::Null => {}
+        Value::Object(object) => {
+            for (key, value) in object {
+                list_fields(&format!("{path}/{key}"), value, fields);
+            }
+        }
+        Value::Array(array) => {
+            for (index, value) in array.iter().enumerate() {
+                list_fields(&format!("{path}/{index}"), value, fields);
+            }
+        }
+        scalar => fields.push(format!("{path}={scalar}")),
+    }
+}
+
+fn hash(bytes: &[u8]) -> u64 {
+    XxHash3_128::oneshot(bytes) as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn digest(fields: &str) -> u64 {
+        let json = format!(r#"{{"executor_id": {{"value": "e"}}, {fields}}}"#);
+        serde_json::from_str::<ExecutorInfo>(&json).unwrap().digest()
+    }
+
+    #[test]
+    fn a_digest_is_of_the_fields_that_are_set_and_so_is_the_same_in_every_version() {
+        let fields = "/command/arguments/0=\"a\"
+/command/shell=false
+/data=0
+/executor_id/value=\"e\"";
+        assert_eq!(digest(r#""command": {"shell": false, "arguments": ["a"]}"#), hash(fields.as_bytes()));
+        assert_eq!(hash(b""), 0x6001_c324_468d_497f);
+    }
+
+    #[test]
+    fn a_digest_ignores_layout_and_tells_executors_apart() {
+        let plain = digest(r#""name": "n", "command": {"value": "run"}"#);
+        assert_eq!(digest(r#""command": {"uris": [], "value": "run"}, "data": null, "name": "n""#), plain);
+        for other in [
+            r#"{"value": "walk"}"#,
+            r#"{"value": "run", "shell": false}"#,
+            r#"{"value": "run"}, "data": "eA==""#,
+        ] {
+            assert_ne!(digest(&format!(r#""name": "n", "command": {other}"#)), plain, "{other}");
+        }
+    }
 }
