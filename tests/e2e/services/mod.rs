@@ -157,6 +157,18 @@ fn a_wait_says_why_an_instance_is_not_running() {
 }
 
 #[test]
+fn a_wait_gives_up_on_a_first_version_that_keeps_failing_and_the_service_goes_on() {
+    let (cluster, scratch) = (cluster(&[1]), Scratch::new());
+    let script = format!("test -e {} || exit 3; exec {}", scratch.file("ready"), Sleep::new());
+    let check = format!("test -e {}", scratch.file("ready"));
+    let mut waiting =
+        start_checked(&cluster, "--backoff 10ms --max-backoff 20ms --wait", Some(&check), &script);
+    waiting.finish().exits(1).says("doesn't start: instance 0 has failed").says("code 3");
+    scratch.create("ready");
+    web_when(&cluster, "its start", |it| it["state"] == "running");
+}
+
+#[test]
 fn a_service_that_fits_no_agent_says_so_and_starts_when_one_joins() {
     let mut cluster = cluster(&[1]);
     let waiting = start_checked(&cluster, "--cpus 2 --wait", Some("true"), &Sleep::new().to_string()).start();

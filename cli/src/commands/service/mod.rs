@@ -8,7 +8,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_client::services::{Logs, Service, ServiceInfo, ServiceState, Services, has_settled, obstacle};
+use kaon_client::services::{
+    Instance, InstanceState, Logs, Service, ServiceInfo, ServiceState, Services, has_settled, obstacle,
+};
 use kaon_client::{Error, Stream};
 
 use crate::cluster::connect::{ClusterFlags, LONG_RECONNECT_TIMEOUT, cluster_flags};
@@ -22,6 +24,9 @@ const EXAMPLES: &str = "With no command and no image, this resumes a stopped ser
 
 Examples:
  kaon service start web --ports 1 --health-http / --cwd . --shell -- 'exec ./serve $PORT0'";
+
+/// `--wait` gives up on an instance that has failed this often since the wait began.
+const MAX_FAILURES: u32 = 5;
 
 #[derive(Bpaf)]
 pub enum ServiceCommand {
@@ -92,7 +97,7 @@ fn name() -> impl bpaf::Parser<String> {
 
 #[derive(Bpaf)]
 pub struct ChangeFlags {
-    /// Wait until the change is complete; exit with 1 if an update halts
+    /// Wait until the change is complete; exit with 1 if an update halts, or an instance fails 5 times
     #[bpaf(long)]
     wait: bool,
     #[bpaf(external(cluster_flags))]
@@ -160,10 +165,16 @@ impl ChangeFlags {
         let was_halted = info.state == ServiceState::Halted;
         let is_done =
             |info: &ServiceInfo| has_settled(info) && (!was_halted || info.running == info.instances);
+        let mut has_failed = false;
         if self.wait && !is_done(&info) {
-            info = wait(&mut services, &info, is_done, sink)?;
-            sink.say(&match info.state {
-                ServiceState::Halted if was_halted => {
+            let before = info;
+            info =
+                wait(&mut services, &before, |info| is_done(info) || failing(info, &before).is_some(), sink)?;
+            let failing = failing(&info, &before);
+            has_failed = failing.is_some() || (info.state == ServiceState::Halted && !was_halted);
+            sink.say(&match (failing, info.state) {
+                (Some(instance), _) => describe_failure(&info.name, instance),
+                (None, ServiceState::Halted) if was_halted => {
                     format!("service {} has {} running, of its last good version", info.name, info.running)
                 }
                 _ => describe_state(&info),
@@ -172,12 +183,31 @@ impl ChangeFlags {
         if self.common.json {
             sink.write(Stream::Stdout, list::status(&info, true).as_bytes())?;
         }
-        Ok(if self.wait && info.state == ServiceState::Halted && !was_halted {
-            status::TASK_FAILED
-        } else {
-            status::SUCCESS
-        })
+        Ok(if has_failed { status::TASK_FAILED } else { status::SUCCESS })
     }
+}
+
+/// An instance that keeps the service from running, because it has failed again and again since `before`.
+fn failing<'a>(info: &'a ServiceInfo, before: &ServiceInfo) -> Option<&'a Instance> {
+    let has_kept_failing = |now: &&Instance| {
+        let earlier = before.members.iter().find(|it| (it.lease, it.index) == (now.lease, now.index));
+        now.restarts.saturating_sub(earlier.map_or(0, |it| it.restarts)) >= MAX_FAILURES
+    };
+    let is_down = |it: &&Instance| matches!(it.state, InstanceState::Starting | InstanceState::Backoff);
+    let may_be_stuck = matches!(info.state, ServiceState::Deploying | ServiceState::Halted);
+    info.members
+        .iter()
+        .filter(|it| may_be_stuck && it.restarts >= MAX_FAILURES)
+        .filter(is_down)
+        .find(has_kept_failing)
+}
+
+fn describe_failure(name: &str, Instance { index, agent, restarts, message, .. }: &Instance) -> String {
+    format!(
+        "service {name} doesn't start: instance {index} has failed {restarts} times on {agent}: {}\n  \
+         hint: see `kaon service logs {name}`; the instance keeps restarting until you change or stop the service",
+        escape_control(message)
+    )
 }
 
 /// A sentence on a service's state, and on what to do next.
