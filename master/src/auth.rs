@@ -9,7 +9,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use kaon_runtime::tls::{fingerprint, new_token};
-use kaon_schema::message::{Account, Denial, Denied, PutUser, Right, Role, UserInfo, UserList};
+use kaon_schema::message::{Account, Denial, Denied, PutUser, Readers, Right, Role, UserInfo, UserList};
 use kaon_schema::{Quota, Resources};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -241,11 +241,23 @@ impl Users {
 
     /// The hashes of the tokens that may read an agent's HTTP endpoints.
     pub(crate) fn readers(&self) -> Vec<String> {
-        self.by_name
-            .values()
-            .filter(|it| it.info.role != Role::Agent)
-            .map(|it| it.fingerprint.clone())
-            .collect()
+        self.by_fingerprint.keys().filter(|it| self.is_reader(it)).cloned().collect()
+    }
+
+    /// What an agent that knows the readers of `earlier` has to be told.
+    pub(crate) fn readers_since(&self, earlier: &Self) -> Readers {
+        let only_in = |one: &Self, other: &Self| {
+            one.by_fingerprint
+                .keys()
+                .filter(|it| one.is_reader(it) && !other.is_reader(it))
+                .cloned()
+                .collect()
+        };
+        Readers { added: only_in(self, earlier), removed: only_in(earlier, self) }
+    }
+
+    fn is_reader(&self, fingerprint: &str) -> bool {
+        self.by_fingerprint.get(fingerprint).is_some_and(|it| it.info.role != Role::Agent)
     }
 
     pub(crate) fn list(&self, caller: &User, after: &str) -> UserList {
@@ -334,4 +346,28 @@ fn built_in(name: &str) -> Denied {
 
 fn no_user(name: &str) -> Denied {
     Denied::new(Denial::NotFound, format!("no token is named {name:.200}; `kaon token list` lists them"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn agents_are_told_only_of_the_tokens_that_changed() {
+        let mut users = Users::new(&Tokens::generate(), Vec::new());
+        let mut put = |name: &str, role, token: &str, is_new| {
+            let earlier = users.clone();
+            users
+                .put(PutUser { user: UserInfo::new(name, role), fingerprint: fingerprint(token), is_new })
+                .unwrap();
+            let Readers { added, removed } = users.readers_since(&earlier);
+            (added, removed)
+        };
+        let only = |token| vec![fingerprint(token)];
+        assert_eq!(put("ada", Role::User, "first", true), (only("first"), vec![]));
+        assert_eq!(put("ada", Role::User, "renewed", false), (only("renewed"), only("first")));
+        assert_eq!(put("ada", Role::Viewer, "renewed", false), (vec![], vec![]));
+        assert_eq!(put("ada", Role::Agent, "renewed", false), (vec![], only("renewed")));
+        assert_eq!(put("rack", Role::Agent, "other", true), (vec![], vec![]));
+    }
 }

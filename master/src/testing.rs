@@ -47,7 +47,16 @@ pub fn agent(id: AgentId, incarnation: u64) -> Arc<JoinedAgent> {
         ..AgentInfo::default()
     };
     let (endpoint, leased) = Default::default();
-    Arc::new(JoinedAgent { id, identity: 7, incarnation, info, endpoint, has_past: true, leased })
+    Arc::new(JoinedAgent {
+        id,
+        identity: 7,
+        incarnation,
+        info,
+        endpoint,
+        has_past: true,
+        can_attach_later: false,
+        leased,
+    })
 }
 
 /// A job of tasks of one cpu each.

@@ -6651,6 +6651,7 @@ impl<'a> Join<'a> {
   pub const VT_HAS_PAST: ::flatbuffers::VOffsetT = 16;
   pub const VT_ISOLATION: ::flatbuffers::VOffsetT = 18;
   pub const VT_LABELS: ::flatbuffers::VOffsetT = 20;
+  pub const VT_CAN_ATTACH_LATER: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6670,6 +6671,7 @@ impl<'a> Join<'a> {
     if let Some(x) = args.http { builder.add_http(x); }
     if let Some(x) = args.resources { builder.add_resources(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_can_attach_later(args.can_attach_later);
     builder.add_has_past(args.has_past);
     builder.finish()
   }
@@ -6741,6 +6743,14 @@ impl<'a> Join<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Join::VT_LABELS, None)}
   }
+  /// It has no detached task, service or service log, so it has nothing to report to shard 0.
+  #[inline]
+  pub fn can_attach_later(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Join::VT_CAN_ATTACH_LATER, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Join<'_> {
@@ -6758,6 +6768,7 @@ impl ::flatbuffers::Verifiable for Join<'_> {
      .visit_field::<bool>("has_past", Self::VT_HAS_PAST, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Isolation>>("isolation", Self::VT_ISOLATION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("labels", Self::VT_LABELS, false)?
+     .visit_field::<bool>("can_attach_later", Self::VT_CAN_ATTACH_LATER, false)?
      .finish();
     Ok(())
   }
@@ -6772,6 +6783,7 @@ pub struct JoinArgs<'a> {
     pub has_past: bool,
     pub isolation: Option<::flatbuffers::WIPOffset<Isolation<'a>>>,
     pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub can_attach_later: bool,
 }
 impl<'a> Default for JoinArgs<'a> {
   #[inline]
@@ -6786,6 +6798,7 @@ impl<'a> Default for JoinArgs<'a> {
       has_past: false,
       isolation: None,
       labels: None,
+      can_attach_later: false,
     }
   }
 }
@@ -6832,6 +6845,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Join::VT_LABELS, labels);
   }
   #[inline]
+  pub fn add_can_attach_later(&mut self, can_attach_later: bool) {
+    self.fbb_.push_slot::<bool>(Join::VT_CAN_ATTACH_LATER, can_attach_later, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinBuilder {
@@ -6858,6 +6875,7 @@ impl ::core::fmt::Debug for Join<'_> {
       ds.field("has_past", &self.has_past());
       ds.field("isolation", &self.isolation());
       ds.field("labels", &self.labels());
+      ds.field("can_attach_later", &self.can_attach_later());
       ds.finish()
   }
 }
@@ -6882,6 +6900,7 @@ impl<'a> Joined<'a> {
   pub const VT_SHARD: ::flatbuffers::VOffsetT = 8;
   pub const VT_HEARTBEAT_US: ::flatbuffers::VOffsetT = 10;
   pub const VT_READERS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_CAN_ATTACH_LATER: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6898,6 +6917,7 @@ impl<'a> Joined<'a> {
     if let Some(x) = args.readers { builder.add_readers(x); }
     builder.add_shard(args.shard);
     builder.add_epoch(args.epoch);
+    builder.add_can_attach_later(args.can_attach_later);
     builder.finish()
   }
 
@@ -6938,6 +6958,14 @@ impl<'a> Joined<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Joined::VT_READERS, None)}
   }
+  /// The master takes the Join as an empty SurvivingTasks. The agent attaches to shard 0 only when it needs to.
+  #[inline]
+  pub fn can_attach_later(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Joined::VT_CAN_ATTACH_LATER, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Joined<'_> {
@@ -6951,6 +6979,7 @@ impl ::flatbuffers::Verifiable for Joined<'_> {
      .visit_field::<u32>("shard", Self::VT_SHARD, false)?
      .visit_field::<u64>("heartbeat_us", Self::VT_HEARTBEAT_US, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("readers", Self::VT_READERS, false)?
+     .visit_field::<bool>("can_attach_later", Self::VT_CAN_ATTACH_LATER, false)?
      .finish();
     Ok(())
   }
@@ -6961,6 +6990,7 @@ pub struct JoinedArgs<'a> {
     pub shard: u32,
     pub heartbeat_us: u64,
     pub readers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub can_attach_later: bool,
 }
 impl<'a> Default for JoinedArgs<'a> {
   #[inline]
@@ -6971,6 +7001,7 @@ impl<'a> Default for JoinedArgs<'a> {
       shard: 0,
       heartbeat_us: 0,
       readers: None,
+      can_attach_later: false,
     }
   }
 }
@@ -7001,6 +7032,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinedBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Joined::VT_READERS, readers);
   }
   #[inline]
+  pub fn add_can_attach_later(&mut self, can_attach_later: bool) {
+    self.fbb_.push_slot::<bool>(Joined::VT_CAN_ATTACH_LATER, can_attach_later, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinedBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinedBuilder {
@@ -7023,13 +7058,14 @@ impl ::core::fmt::Debug for Joined<'_> {
       ds.field("shard", &self.shard());
       ds.field("heartbeat_us", &self.heartbeat_us());
       ds.field("readers", &self.readers());
+      ds.field("can_attach_later", &self.can_attach_later());
       ds.finish()
   }
 }
 pub enum ReadersOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Replaces the `readers` of Joined.
+/// A change to the `readers` of Joined.
 pub struct Readers<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -7043,7 +7079,8 @@ impl<'a> ::flatbuffers::Follow<'a> for Readers<'a> {
 }
 
 impl<'a> Readers<'a> {
-  pub const VT_READERS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ADDED: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REMOVED: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7055,17 +7092,25 @@ impl<'a> Readers<'a> {
     args: &'args ReadersArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Readers<'bldr>> {
     let mut builder = ReadersBuilder::new(_fbb);
-    if let Some(x) = args.readers { builder.add_readers(x); }
+    if let Some(x) = args.removed { builder.add_removed(x); }
+    if let Some(x) = args.added { builder.add_added(x); }
     builder.finish()
   }
 
 
   #[inline]
-  pub fn readers(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+  pub fn added(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Readers::VT_READERS, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Readers::VT_ADDED, None)}
+  }
+  #[inline]
+  pub fn removed(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Readers::VT_REMOVED, None)}
   }
 }
 
@@ -7075,19 +7120,22 @@ impl ::flatbuffers::Verifiable for Readers<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("readers", Self::VT_READERS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("added", Self::VT_ADDED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("removed", Self::VT_REMOVED, false)?
      .finish();
     Ok(())
   }
 }
 pub struct ReadersArgs<'a> {
-    pub readers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub added: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub removed: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
 impl<'a> Default for ReadersArgs<'a> {
   #[inline]
   fn default() -> Self {
     ReadersArgs {
-      readers: None,
+      added: None,
+      removed: None,
     }
   }
 }
@@ -7098,8 +7146,12 @@ pub struct ReadersBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadersBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_readers(&mut self, readers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Readers::VT_READERS, readers);
+  pub fn add_added(&mut self, added: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Readers::VT_ADDED, added);
+  }
+  #[inline]
+  pub fn add_removed(&mut self, removed: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Readers::VT_REMOVED, removed);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadersBuilder<'a, 'b, A> {
@@ -7119,7 +7171,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadersBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for Readers<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Readers");
-      ds.field("readers", &self.readers());
+      ds.field("added", &self.added());
+      ds.field("removed", &self.removed());
       ds.finish()
   }
 }

@@ -116,7 +116,15 @@ impl Agent {
             post.to(preamble.shard).send_blocking(AgentEvent::Connected(NewConnection::new(link)))
         })?;
         let collector = workers.senders.collector;
-        let dialer = Dialer { dial, join, shards: shards.clone(), collector, routes, watch: None };
+        let dialer = Dialer {
+            dial,
+            join,
+            shards: shards.clone(),
+            collector,
+            routes,
+            readers: Default::default(),
+            watch: None,
+        };
         spawn_pinned("dialer".into(), None, move || dialer.run(&dial_requests).unwrap_or_else(on_refusal))?;
         Ok(Self { shards, launchers, launcher_threads, provisioner })
     }

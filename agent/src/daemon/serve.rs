@@ -203,6 +203,7 @@ pub fn serve(
         http,
         endpoint,
         has_past: false,
+        can_attach_later: !logs_dir.exists(),
         isolation: None,
         labels,
     };

@@ -438,6 +438,11 @@ impl LeaseTable {
         }
     }
 
+    /// Whether a new master's store shard has to hear of a detached task or a service here.
+    pub fn has_work_for_store(&self) -> bool {
+        !self.outbox.is_empty() || self.leases.values().any(|it| !it.order.direct && it.outlasts_sessions())
+    }
+
     /// `is_rejoin` is whether the agent has had a session before this one.
     pub fn on_master_connected(&mut self, shard: u32, conn: ConnId, is_rejoin: bool, io: &mut Io) {
         self.peers.masters.insert(shard, Some(conn));

@@ -1,7 +1,6 @@
 //! Opens an agent's connections to the master. That blocks, so it has a thread of its own.
 
-use std::collections::VecDeque;
-
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -9,7 +8,7 @@ use kaon_runtime::http::HttpRoutes;
 use kaon_runtime::{
     DialError, GREETING_TIMEOUT, LeaderWatch, Link, LinkError, NewConnection, Sender, ShardSenders,
 };
-use kaon_schema::message::{Attach, Join, Joined, Masters};
+use kaon_schema::message::{Attach, Join, Joined, Masters, Readers};
 use kaon_schema::{AgentId, Message, limits};
 
 use crate::mailbox::{AgentEvent, PRIMARY_SHARD, SessionNumber};
@@ -23,9 +22,9 @@ const MAX_RETRY_DELAY: Duration = Duration::from_secs(3);
 #[allow(missing_docs)]
 pub enum DialRequest {
     /// The session has ended.
-    Rejoin,
-    /// The fingerprints of those who may read the agent's HTTP pages from now on.
-    Readers(Vec<String>),
+    Rejoin { can_attach_later: bool },
+    /// A change to who may read the agent's HTTP pages.
+    Readers(Readers),
     /// The leader's list of its standbys.
     Masters(Masters),
     /// The agent's shard `reply_to` needs a connection to the master's shard `holder`.
@@ -38,6 +37,8 @@ pub(crate) struct Dialer {
     pub shards: ShardSenders<AgentEvent>,
     pub collector: Sender<UsageEvent>,
     pub routes: HttpRoutes,
+    /// The fingerprints of the tokens that may read `routes`.
+    pub readers: BTreeSet<String>,
     /// Notices when the leader that the agent joined has been replaced.
     pub watch: Option<LeaderWatch>,
 }
@@ -55,9 +56,17 @@ impl Dialer {
                 continue;
             };
             match request {
-                // A restarted master waits only this timeout for its agents, so retry well within it.
-                DialRequest::Rejoin => timeout = self.join_with_backoff(MAX_RETRY_DELAY.min(timeout / 10))?,
-                DialRequest::Readers(readers) => self.routes.set_readers(readers),
+                DialRequest::Rejoin { can_attach_later } => {
+                    self.join.can_attach_later = can_attach_later;
+                    // A restarted master waits only this timeout for its agents, so retry well within it.
+                    timeout = self.join_with_backoff(MAX_RETRY_DELAY.min(timeout / 10))?;
+                }
+                DialRequest::Readers(Readers { added, removed }) => {
+                    for fingerprint in &removed {
+                        self.readers.remove(fingerprint);
+                    }
+                    self.add_readers(added);
+                }
                 DialRequest::Masters(masters) => {
                     if let Some(watch) = &self.watch {
                         watch.learn(&masters);
@@ -77,7 +86,7 @@ impl Dialer {
                         Err(error) if error.is_delay() => {
                             std::thread::sleep(FIRST_RETRY_DELAY);
                             pending.extend(requests.try_iter().flatten());
-                            if !pending.iter().any(|request| matches!(request, DialRequest::Rejoin)) {
+                            if !pending.iter().any(|request| matches!(request, DialRequest::Rejoin { .. })) {
                                 pending.push_back(request);
                             }
                         }
@@ -91,6 +100,11 @@ impl Dialer {
         }
     }
 
+    fn add_readers(&mut self, added: Vec<String>) {
+        self.readers.extend(added);
+        self.routes.set_readers(self.readers.iter().cloned().collect());
+    }
+
     /// Returns how long either side may be silent.
     ///
     /// A refusal of the first join is an error. A later one is retried, since the master may be being replaced.
@@ -99,11 +113,12 @@ impl Dialer {
         self.watch = None;
         loop {
             match self.join_once() {
-                Ok((mut link, joined)) => {
+                Ok((mut link, mut joined)) => {
                     self.watch = link.take_watch();
                     tracing::info!("{} joined {} with {}", self.join.name, link.peer(), self.join.resources);
                     let timeout = Duration::from_micros(joined.heartbeat_us) * limits::MISSED_HEARTBEATS;
-                    self.routes.set_readers(joined.readers.clone());
+                    self.readers.clear();
+                    self.add_readers(std::mem::take(&mut joined.readers));
                     self.collector.send_blocking(UsageEvent::JoinedMaster(link.peer().to_owned()));
                     self.shards
                         .to(PRIMARY_SHARD)

@@ -59,6 +59,11 @@ impl AgentSession {
         self.membership.as_ref().map(|membership| membership.conn)
     }
 
+    /// The agent's id in this session.
+    pub fn agent(&self) -> Option<AgentId> {
+        self.membership.as_ref().map(|membership| membership.joined.agent)
+    }
+
     /// Returns how long either side may be silent.
     pub fn on_joined(&mut self, joined: Joined, conn: ConnId, now: Instant) -> Duration {
         let interval = heartbeat_interval(&joined);
@@ -139,7 +144,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn late_news_of_a_former_session_does_not_end_the_next() {
+    fn a_late_event_of_a_former_session_does_not_end_the_next() {
         let mut session = AgentSession::new(1, Resources::NONE);
         session.on_joined(Joined::default(), ConnId(1), Instant::now());
         assert_eq!(session.end(SessionNumber(0)), Some(SessionNumber(1)));

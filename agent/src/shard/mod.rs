@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use http::Request;
 use kaon_runtime::{ConnId, Io, LinkError, NewConnection, Shard, ShardSenders};
 use kaon_schema::message::{
-    AgentToLauncher, AgentToMaster, Evict, Heartbeat, Join, Joined, Retire, UnexpectedMessage,
+    AgentToLauncher, AgentToMaster, Class, Evict, Heartbeat, Join, Joined, Retire, UnexpectedMessage,
 };
 use kaon_schema::{AgentId, Message, STORE_SHARD, limits};
 
@@ -37,6 +37,8 @@ pub struct AgentShard {
     /// Present once the agent is stopping.
     shutdown: Option<ShardShutdown>,
     has_stopped: bool,
+    /// Whether the master may ask for a log, even of an instance that has left.
+    has_service_logs: bool,
     shards: ShardSenders<AgentEvent>,
     workers: WorkerSenders,
 }
@@ -63,6 +65,7 @@ impl Shard for AgentShard {
             AgentEvent::Attached(..) => {}
             AgentEvent::Resize(agent, order) => {
                 let holder = order.holder;
+                self.has_service_logs |= order.class == Class::Service;
                 if self.leases.on_resize(order, io) {
                     self.dial_master(agent, holder);
                 }
@@ -191,6 +194,7 @@ impl AgentShard {
             on_retired: None,
             shutdown: None,
             has_stopped: false,
+            has_service_logs: !join.can_attach_later,
             shards,
             workers,
         }
@@ -264,8 +268,8 @@ impl AgentShard {
             Message::RevokeUser(user) if gives_orders => {
                 self.tell_all(|| AgentEvent::UserRevoked(user.name.clone()), io)
             }
-            Message::Readers(list) if gives_orders => {
-                self.workers.dialer.push(DialRequest::Readers(list.readers))
+            Message::Readers(change) if gives_orders => {
+                self.workers.dialer.push(DialRequest::Readers(change))
             }
             Message::Masters(masters) if gives_orders => {
                 self.workers.dialer.push(DialRequest::Masters(masters))
@@ -284,7 +288,7 @@ impl AgentShard {
     }
 
     fn on_joined(&mut self, joined: Joined, conn: ConnId, io: &mut Io) {
-        let Joined { agent, shard: master_shard, .. } = joined;
+        let Joined { shard: master_shard, can_attach_later, .. } = joined;
         let is_stopping = self.shutdown.is_some();
         let session = self.session();
         let silence_limit = session.on_joined(joined, conn, io.now());
@@ -301,8 +305,18 @@ impl AgentShard {
             io.send(conn, vacant);
             self.tell_all(|| AgentEvent::RecallFormerLeases, io);
         }
-        // The store shard wants to hear of leftover tasks, and may ask for logs.
-        if self.leases.peers.must_dial(STORE_SHARD) {
+        // The store shard wants to hear of surviving tasks, and may ask for logs. Agents that have neither stay away, so
+        // that a restarted master's handshakes are spread over its shards.
+        if !can_attach_later {
+            self.attach_to_store_shard();
+        }
+    }
+
+    /// Does nothing if the agent is attached or is attaching, or has no session.
+    fn attach_to_store_shard(&mut self) {
+        if let Some(agent) = self.session().agent()
+            && self.leases.peers.must_dial(STORE_SHARD)
+        {
             self.dial_master(agent, STORE_SHARD);
         }
     }
@@ -325,7 +339,8 @@ impl AgentShard {
             extension.on_session_ended();
         }
         self.tell_all(|| AgentEvent::SessionEnded(next), io);
-        self.workers.dialer.push(DialRequest::Rejoin);
+        let can_attach_later = !self.has_service_logs && !self.leases.has_work_for_store();
+        self.workers.dialer.push(DialRequest::Rejoin { can_attach_later });
         if self.session().retirement.is_retiring {
             self.announce_retirement(io);
         }
@@ -395,6 +410,10 @@ impl AgentShard {
 impl AgentShard {
     /// Says when it next has to.
     fn review_retirement(&mut self, io: &mut Io) -> Option<Instant> {
+        // Only the store shard can say that the agent may leave.
+        if self.session.as_ref()?.retirement.is_retiring && self.shutdown.is_none() {
+            self.attach_to_store_shard();
+        }
         let session =
             self.session.as_mut().filter(|it| it.retirement.is_limited() && self.shutdown.is_none())?;
         let workload = if self.leases.has_unstored_results() {

@@ -226,8 +226,17 @@ mod tests {
     fn member(id: u64) -> Arc<JoinedAgent> {
         let (name, labels) = (format!("n{id}"), vec![format!("rack={}", id % 3)]);
         let info = AgentInfo { name, labels, resources: cpus(1 + id % 2), ..AgentInfo::default() };
-        let (identity, incarnation, endpoint, has_past, leased) = Default::default();
-        Arc::new(JoinedAgent { id: AgentId(id), identity, incarnation, info, endpoint, has_past, leased })
+        let (identity, incarnation, endpoint, has_past, can_attach_later, leased) = Default::default();
+        Arc::new(JoinedAgent {
+            id: AgentId(id),
+            identity,
+            incarnation,
+            info,
+            endpoint,
+            has_past,
+            can_attach_later,
+            leased,
+        })
     }
 
     proptest! {

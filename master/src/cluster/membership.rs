@@ -47,8 +47,18 @@ impl Membership {
     }
 
     pub fn admit(&mut self, join: Join, now: Instant) -> Result<Admission, JoinRefusal> {
-        let Join { name, identity, incarnation, resources, http, endpoint, has_past, isolation, labels } =
-            join;
+        let Join {
+            name,
+            identity,
+            incarnation,
+            resources,
+            http,
+            endpoint,
+            has_past,
+            isolation,
+            labels,
+            can_attach_later,
+        } = join;
         let http_is_valid = http.is_empty() || http.parse::<std::net::SocketAddr>().is_ok();
         let endpoint_bytes: usize = endpoint
             .addresses
@@ -90,6 +100,7 @@ impl Membership {
             info,
             endpoint,
             has_past,
+            can_attach_later,
             leased: Default::default(),
         });
         self.members.insert(id, (member.clone(), 0));

@@ -105,6 +105,9 @@ impl Parts {
             ));
         }
         if let Some(gateway) = &settings.gateway {
+            for shard in &mut shards {
+                shard.master_has_gateway = true;
+            }
             let mailbox = post.to(STORE_SHARD).clone();
             shards[STORE_SHARD as usize].gateway =
                 Some(gateway.factory.start(gateway, epoch, clock.1, mailbox));

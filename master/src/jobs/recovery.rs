@@ -4,7 +4,7 @@
 //! | That agent | The task |
 //! |---|---|
 //! | Lists it in its `SurvivingTasks` | Is adopted. The agent sends its output and its report again |
-//! | Hasn't restarted, and doesn't list it | Never began, and waits again at no cost, even with `--at-most-once` |
+//! | Hasn't restarted, and doesn't list it or joins with no tasks | Never began, and waits again at no cost, even with `--at-most-once` |
 //! | Has restarted, or stays away for the timeout | Is lost with the agent |
 //!
 //! Leases are not adopted. An agent revokes those of its previous session, and offers their resources as they come free.
@@ -51,6 +51,8 @@ pub(crate) struct TaskRecovery {
     pub adopted: FxHashMap<LeaseId, ClaimId>,
     /// The sessions whose outcome is known, and whose tasks have yet to be settled.
     decided: VecDeque<(AgentId, SessionOutcome)>,
+    /// The sessions whose agents have joined with no tasks. They are decided once the jobs are loaded.
+    without_tasks: Vec<AgentId>,
     timeout: RecoveryTimeout,
 }
 
@@ -76,7 +78,14 @@ impl TaskRecovery {
         }
         let by_name = awaited.iter().map(|(&id, it)| (it.session.name.clone(), id)).collect();
         let timeout = RecoveryTimeout::new(heartbeat);
-        Self { awaited, by_name, adopted: FxHashMap::default(), decided: VecDeque::new(), timeout }
+        Self {
+            awaited,
+            by_name,
+            adopted: FxHashMap::default(),
+            decided: VecDeque::new(),
+            without_tasks: Vec::new(),
+            timeout,
+        }
     }
 
     pub fn name(&self, agent: AgentId) -> Option<&str> {
@@ -94,11 +103,16 @@ impl TaskRecovery {
     }
 
     pub fn on_joined(&mut self, joined: &JoinedAgent) {
-        let is_gone = |(_, session): &(AgentId, &StoredAgent)| !(joined.has_past && is_same(session, joined));
-        let gone = Vec::from_iter(
-            self.sessions_named(&joined.info.name).filter(is_gone).map(|(id, _)| (id, SessionOutcome::Lost)),
-        );
-        self.decided.extend(gone);
+        let sessions = self.sessions_named(&joined.info.name);
+        for (id, goes_on) in
+            Vec::from_iter(sessions.map(|(id, it)| (id, joined.has_past && is_same(it, joined))))
+        {
+            if !goes_on {
+                self.decided.push_back((id, SessionOutcome::Lost));
+            } else if joined.can_attach_later {
+                self.without_tasks.push(id);
+            }
+        }
     }
 
     /// Adopts what is still wanted, and has the rest killed.
@@ -171,6 +185,9 @@ impl TaskRecovery {
         if self.awaited.is_empty() {
             self.decided.clear();
             return None;
+        }
+        if !self.without_tasks.is_empty() && loaders.can_adopt() {
+            self.decided.extend(self.without_tasks.drain(..).map(|id| (id, SessionOutcome::Reported)));
         }
         if self.timeout.runs_out(self.awaited.len(), now) {
             // An agent that has reconnected is about to report its tasks.

@@ -29,6 +29,8 @@ pub struct JoinedAgent {
     pub endpoint: Endpoint,
     /// Whether it will report tasks from an earlier session.
     pub has_past: bool,
+    /// Whether its `Join` has said that there are no such tasks, so that no report follows.
+    pub can_attach_later: bool,
     /// The resources of its leases, and their number. The allocator writes this, and it is only for display.
     pub leased: Mutex<(Resources, u32)>,
 }

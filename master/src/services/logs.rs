@@ -9,6 +9,7 @@ use kaon_schema::message::{Denial, Denied, LogPiece, ReadLog};
 
 use crate::cluster::agent_table::AgentTable;
 use crate::effects::{Effect, Effects};
+use crate::holders::ShardState;
 use crate::pending::PendingRequests;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,21 +30,22 @@ pub(super) struct LogReads {
 }
 
 impl LogReads {
-    pub fn start(
-        &mut self,
-        client: ConnId,
-        request: ReadLog,
-        agents: &AgentTable,
-        now: Instant,
-    ) -> Result<(), Denied> {
-        let Some(agent) = agents.named(&request.agent) else {
+    pub fn start(&mut self, client: ConnId, request: ReadLog, shard: &ShardState) -> Result<(), Denied> {
+        let Some(agent) = shard.agents.named(&request.agent) else {
             return Err(Denied::new(
                 Denial::NotFound,
                 format!("its agent, {:.200}, is not up", request.agent),
             ));
         };
+        // Such an agent has no logs, and no connection to be asked on.
+        if shard.agents.get(agent).is_some_and(|it| it.can_attach_later)
+            && !shard.agent_conns.contains_key(&agent)
+        {
+            self.answers.push((client, Ok(LogPiece { offset: request.offset, ..LogPiece::default() })));
+            return Ok(());
+        }
         self.last_ticket += 1;
-        self.open.insert(self.last_ticket, OpenLogRead { client, agent, deadline: now + READ_TIMEOUT });
+        self.open.insert(self.last_ticket, OpenLogRead { client, agent, deadline: shard.now + READ_TIMEOUT });
         self.unsent.push((agent, ReadLog { ticket: self.last_ticket, ..request }));
         Ok(())
     }

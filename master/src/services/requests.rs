@@ -51,7 +51,7 @@ impl ServiceTable {
                     return Err(Denied::new(Denial::NotFound, "the service has been removed"));
                 };
                 check_owner(user, service)?;
-                self.log_reads.start(conn, read, &shard.agents, shard.now)?;
+                self.log_reads.start(conn, read, shard)?;
                 Ok(Served::Later)
             }
         }

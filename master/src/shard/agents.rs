@@ -1,6 +1,7 @@
 //! A shard's connections to agents: how they begin and end, and where each of their messages goes.
 //!
-//! An agent *joins* on one shard, which its name picks, and then *attaches* to each of the others.
+//! An agent *joins* on one shard, which its name picks, and *attaches* to another when it has something to do
+//! with that one.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +20,8 @@ use crate::mailbox::member::{DrainState, JoinedAgent};
 const GATEWAY_PAUSE: Duration = Duration::from_secs(5);
 
 impl MasterShard {
-    pub(super) fn on_join(&mut self, conn: ConnId, join: Join, io: &mut Io) -> Result<(), LinkError> {
+    pub(super) fn on_join(&mut self, conn: ConnId, mut join: Join, io: &mut Io) -> Result<(), LinkError> {
+        join.can_attach_later &= !self.master_has_gateway;
         let admission = self.membership.admit(join, io.now()).map_err(dropped)?;
         if let Some(earlier) = admission.replaces {
             self.drop_agent(earlier, "it has joined again", io);
@@ -49,6 +51,7 @@ impl MasterShard {
             shard: self.state.index,
             heartbeat_us: self.membership.heartbeat.as_micros() as u64,
             readers: self.state.users.readers(),
+            can_attach_later: agent.can_attach_later,
         };
         self.send_to_agent(agent.id, joined, io);
         // The standbys may have changed since its welcome.

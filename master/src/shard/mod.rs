@@ -62,6 +62,8 @@ pub struct MasterShard {
     /// Only the first shard has a control plane or a gateway.
     control: Option<ConnectedControlPlane>,
     pub(crate) gateway: Option<Box<dyn Gateway>>,
+    /// Whether the first shard has a gateway, which has to hear from every agent.
+    pub(crate) master_has_gateway: bool,
     /// Until then, the gateway tells its clients nothing.
     gateway_paused_until: Option<Instant>,
     allocator: Sender<allocator::AllocatorMail>,
@@ -89,6 +91,7 @@ impl MasterShard {
             membership,
             control,
             gateway: None,
+            master_has_gateway: false,
             gateway_paused_until: None,
             allocator,
         }
@@ -132,13 +135,13 @@ impl MasterShard {
                 None => io.close(conn, LinkError::Unauthorized(TOKEN_OUTDATED)),
             }
         }
-        let readers = users.readers();
-        if readers != self.state.users.readers() {
+        let change = users.readers_since(&self.state.users);
+        if change != Readers::default() {
             for conn in self.joined_agents() {
-                io.send(conn, Readers { readers: readers.clone() });
+                io.send(conn, change.clone());
             }
+            self.http_routes.set_readers(users.readers());
         }
-        self.http_routes.set_readers(readers);
         self.state.users = users;
         self.tell_holders(ClusterEvent::UsersChanged);
     }

@@ -28,6 +28,8 @@ table! {
         isolation: Option<Isolation>,
         /// As `KEY=VALUE`.
         labels: Vec<String>,
+        /// Whether it has no detached task, service or service log, and so nothing to report to the store shard.
+        can_attach_later: bool,
     }
 }
 
@@ -40,6 +42,8 @@ table! {
         heartbeat_us: u64,
         /// The SHA-256, in hex, of each token that may read the agent's HTTP endpoints.
         readers: Vec<String>,
+        /// Whether the agent need not attach to the store shard until it gets a lease from there, or retires.
+        can_attach_later: bool,
     }
 }
 

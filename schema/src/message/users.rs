@@ -44,9 +44,10 @@ table! {
 }
 
 table! {
-    /// Replaces the `readers` of [`Joined`](super::Joined).
+    /// A change to the `readers` of [`Joined`](super::Joined).
     Readers, ReadersArgs {
-        readers: Vec<String>,
+        added: Vec<String>,
+        removed: Vec<String>,
     }
 }
 

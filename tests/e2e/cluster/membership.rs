@@ -57,6 +57,33 @@ fn a_restarted_master_keeps_its_credentials_and_its_agents_come_back() {
 }
 
 #[test]
+fn an_agent_with_nothing_stored_connects_to_shard_0_only_for_work_or_to_retire() {
+    let mut cluster = Cluster::start(KAON, &["--shards", "2"]);
+    assert_eq!(["b", "d"].map(|name| kaon_schema::home_shard(name) % 2), [1, 1]);
+    cluster.add_agent("b", &["--cpus", "1"]);
+    let sockets = |cluster: &Cluster| {
+        let open = std::fs::read_dir(format!("/proc/{}/fd", cluster.agents["b"].child.id())).unwrap();
+        let targets = open.filter_map(|fd| std::fs::read_link(fd.ok()?.path()).ok());
+        targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
+    };
+    let run_detached = |cluster: &Cluster| {
+        about(cluster, &format!("wait {}", submitted(cluster, "", &["true"]))).exits(0);
+        wait_until("its lease to end", || cluster.client().agents().unwrap()[0].leases == 0);
+    };
+    run_detached(&cluster);
+    let when_attached = sockets(&cluster);
+    cluster.restart_master_with(&["--shards", "2"]);
+    cluster.wait_for_agent("b", AgentState::Up);
+    wait_until("one connection less", || sockets(&cluster) < when_attached);
+    let when_rejoined = sockets(&cluster);
+    run_detached(&cluster);
+    assert!(sockets(&cluster) > when_rejoined);
+
+    cluster.start_agent(&[], "d", &["--cpus", "1", "--idle-timeout", "500ms"]);
+    assert_eq!(cluster.agents.get_mut("d").unwrap().wait().code(), Some(0));
+}
+
+#[test]
 fn a_name_belongs_to_one_agent_across_its_restarts() {
     let (mut cluster, scratch) = (cluster(&[1]), Scratch::new());
     let second = |dir: &str| cluster.kaon(&["agent", "--name", "a", "--state-dir", dir]).finish();

@@ -307,10 +307,10 @@ pub fn samples() -> Vec<Message> {
         .into(),
         AskUsers { after: "a".into() }.into(),
         RevokeUser { name: "a".into() }.into(),
-        Readers { readers: vec!["a".into()] }.into(),
+        Readers { added: vec!["a".into()], removed: vec!["b".into()] }.into(),
         Masters { epoch: 1, standbys: vec![Endpoint::default()], ..Masters::default() }.into(),
         OpenClaim { slot: with_gpu, ..OpenClaim::default() }.into(),
-        Join { name: "b".into(), identity: 1, resources: with_gpu * 2, ..Join::default() }.into(),
+        Join { name: "b".into(), identity: 1, resources: with_gpu * 2, can_attach_later: true, ..Join::default() }.into(),
     ]);
     for flag in [false, true] {
         all.push(Retire { is_last: flag, is_stopping: !flag }.into());

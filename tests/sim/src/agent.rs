@@ -42,6 +42,7 @@ impl SimAgent {
             identity: number as u64,
             incarnation,
             resources,
+            can_attach_later: true,
             ..Join::default()
         };
         let (senders, mailboxes): (Vec<_>, Vec<_>) =
@@ -146,7 +147,11 @@ impl SimAgent {
                 }
             }
             (_, SimEvent::Wake(_)) if self.is_stopping => {}
-            (_, SimEvent::Wake(JOIN)) => self.dial(DialRequest::Rejoin, master.as_deref_mut(), net),
+            (_, SimEvent::Wake(JOIN)) => self.dial(
+                DialRequest::Rejoin { can_attach_later: self.join.can_attach_later },
+                master.as_deref_mut(),
+                net,
+            ),
             (_, SimEvent::Wake(shard)) => {
                 let (shard, node) = (shard as u32, SimNode::Launcher(self.number, shard as u32));
                 let [its_own, shards] = net.connect(node, SimNode::AgentShard(self.number, shard));
@@ -172,7 +177,10 @@ impl SimAgent {
 
     fn dial(&mut self, request: DialRequest, master: Option<&mut SimMaster>, net: &mut Net) {
         let shard = match request {
-            DialRequest::Rejoin => kaon_schema::home_shard(&self.join.name),
+            DialRequest::Rejoin { can_attach_later } => {
+                self.join.can_attach_later = can_attach_later;
+                kaon_schema::home_shard(&self.join.name)
+            }
             DialRequest::Attach { holder, .. } => holder,
             DialRequest::Readers(_) | DialRequest::Masters(_) => return,
         };
@@ -192,8 +200,8 @@ impl SimAgent {
             return self.dialing.remove(&conn).into_iter().for_each(|request| self.on_failed(request, net));
         }
         let (shard, mail) = match (&self.dialing[&conn], answer) {
-            (DialRequest::Rejoin, Message::Welcome(_)) => return net.send(conn, self.join.clone()),
-            (DialRequest::Rejoin, Message::Joined(joined)) => {
+            (DialRequest::Rejoin { .. }, Message::Welcome(_)) => return net.send(conn, self.join.clone()),
+            (DialRequest::Rejoin { .. }, Message::Joined(joined)) => {
                 self.join.has_past = true;
                 (PRIMARY_SHARD, AgentEvent::Joined(joined, NewConnection::new(conn)))
             }
@@ -210,7 +218,7 @@ impl SimAgent {
 
     fn on_failed(&mut self, request: DialRequest, net: &mut Net) {
         match request {
-            DialRequest::Rejoin => net.wake(SimNode::Dialer(self.number), AGENT_TIMEOUT / 10, JOIN),
+            DialRequest::Rejoin { .. } => net.wake(SimNode::Dialer(self.number), AGENT_TIMEOUT / 10, JOIN),
             DialRequest::Readers(_) | DialRequest::Masters(_) => {}
             DialRequest::Attach { session, .. } => {
                 self.post.to(PRIMARY_SHARD).send_blocking(AgentEvent::Broken(session, "no answer".into()))

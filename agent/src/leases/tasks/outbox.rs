@@ -39,6 +39,10 @@ impl DurableOutbox {
         !self.frames.is_empty()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.tasks.is_empty() && self.frames.is_empty()
+    }
+
     pub fn on_tasks(&mut self, job: JobId, batch: Tasks) {
         for Task { index, attempt, input } in batch.tasks {
             let key = AttemptKey { lease: batch.lease, index, attempt };

@@ -5,6 +5,7 @@ mod jobs;
 mod recovery;
 mod services;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use kaon_schema::message::{AskJob, Denial, Detach, JobInfo, Leased, MasterToClient, Reports, Submit};
@@ -14,6 +15,7 @@ use super::{ControlPlane, ControlRequest};
 use crate::holders::dispatchers::Dispatchers;
 use crate::holders::{ClusterEvent, LeaseHolder, ShardState};
 use crate::jobs::{DurableMessage, JobContext};
+use crate::mailbox::member::JoinedAgent;
 use crate::mailbox::{MasterMail, ShardEvent};
 use crate::store::{MemorySegmentStore, MemoryStore, StoreWorker};
 use crate::testing::*;
@@ -56,7 +58,10 @@ impl PlaneFixture {
     }
 
     fn join(&mut self, id: AgentId, incarnation: u64) {
-        let joined = agent(id, incarnation);
+        self.announce(agent(id, incarnation));
+    }
+
+    fn announce(&mut self, joined: Arc<JoinedAgent>) {
         self.shard.agents.add(joined.clone());
         self.dispatchers.on_event(ClusterEvent::AgentJoined(&joined), &mut self.shard);
         self.plane.on_event(ClusterEvent::AgentJoined(&joined), &mut self.shard);

@@ -40,6 +40,18 @@ fn another_attempt_is_killed_and_the_task_that_never_began_runs_as_its_first() {
 }
 
 #[test]
+fn an_agent_that_joins_with_no_tasks_is_not_awaited_and_its_task_runs_as_its_first_attempt() {
+    let (mut master, _) = restart_with_running_task();
+    let mut joined = agent(NEW_SESSION, 1);
+    Arc::get_mut(&mut joined).unwrap().can_attach_later = true;
+    master.announce(joined);
+    master.settle();
+    assert!(!master.shard.awaits_agents);
+    master.lease(NEW_SESSION);
+    assert_eq!(master.settle().tasks(), [(0, 1)]);
+}
+
+#[test]
 fn a_task_is_lost_with_an_agent_that_has_restarted() {
     let (mut master, _) = restart_with_running_task();
     master.join(NEW_SESSION, 2);
