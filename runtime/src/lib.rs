@@ -2,7 +2,7 @@
 //!
 //! - `shard/`: the event loop that daemons run on, its two back ends, and mailboxes between threads.
 //! - `net/`: connections that carry messages: dialing, accepting, TLS and finding the leader.
-//! - `http/`: a daemon's HTTP port, and the one HTTP client.
+//! - `http/`: a daemon's HTTP port and its async executor, and the one HTTP client.
 //! - `process/`: this process's cpus, threads, descriptors and attributes.
 //! - `files/`: state directories and text files.
 //!
@@ -27,15 +27,17 @@ pub use net::wire::LinkError;
 pub use net::{handover, tls};
 pub use process::adaptive_yield::AdaptiveYield;
 pub use process::blocking::{BlockingPool, PoolFull};
+pub use process::busy_poll::BusyPoll;
 pub use process::threads::spawn_pinned;
 pub use process::{attributes, cores};
 pub use shard::mailbox::{Mailbox, Sender, ShardSenders};
 #[cfg(feature = "shards")]
 pub use {
+    http::executor::prepare_process,
     net::acceptor::Acceptor,
     net::advertise::{advertised, listen_hint},
     process::descriptors::{ConnectionPurpose, raise_descriptor_limit},
-    shard::backend::{BackendError, UringError, prepare_process, probe_uring},
+    shard::backend::choice::{BackendError, UringError, probe_uring},
     shard::event_loop::{ShardThread, StartError},
     shard::network::{ConnId, HttpAnswer, Io, Network, NewConnection, Shard},
 };

@@ -1,7 +1,6 @@
 //! Starts and stops an agent: its shards, their launchers, and the threads that do its blocking work.
 
 mod capacity;
-mod http;
 mod launcher_supervisor;
 mod serve;
 mod stale_processes;
@@ -15,7 +14,7 @@ use std::thread::JoinHandle;
 use kaon_image::Cache;
 use kaon_launcher::cgroups::CgroupTree;
 use kaon_launcher::inventory::DeviceList;
-use kaon_runtime::cores::AgentCores;
+use kaon_runtime::cores::{AgentCores, Pinning};
 use kaon_runtime::http::{HttpListener, HttpRoutes};
 use kaon_runtime::{
     Acceptor, DialError, Mailbox, NewConnection, Sender, ShardSenders, ShardThread, StartError, spawn_pinned,
@@ -72,7 +71,9 @@ impl Agent {
         dial: Dial,
         on_refusal: impl FnOnce(DialError) + Send + 'static,
     ) -> Result<Self, StartError> {
-        let cpus: Vec<_> = cores.map_or(vec![None], |cores| cores.shards.iter().copied().map(Some).collect());
+        let cpus: Vec<_> = cores.map_or(vec![Pinning::Unpinned], |cores| {
+            cores.shards.iter().map(|&cpu| cores.pinning(cpu)).collect()
+        });
         let (mut shards, mailboxes) = ShardSenders::new(cpus.len())?;
         setup.images.take_if(|_| kaon_launcher::check_containers().is_err());
         join.isolation =
@@ -195,9 +196,9 @@ impl WorkerStarter {
     }
 
     fn start_http(&mut self, listener: HttpListener, routes: HttpRoutes) -> io::Result<()> {
-        let (sender, connections) = Mailbox::new()?;
-        self.senders.http = sender;
-        http::open(listener, routes, connections, self.primary_shard())
+        self.senders.http = routes;
+        let mut shard = self.primary_shard();
+        listener.spawn(move |connection| shard.send_blocking(AgentEvent::Http(connection)))
     }
 
     fn start_collector(

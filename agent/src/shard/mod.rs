@@ -97,7 +97,7 @@ impl Shard for AgentShard {
             AgentEvent::LogPiece(piece) => self.leases.peers.send_to_store(piece, io),
             AgentEvent::Checked(checked) => self.leases.on_checked(checked, io),
             AgentEvent::Spare(spare) => self.session().ledger.spare = spare,
-            AgentEvent::Http(connection) => self.workers.http.push(connection),
+            AgentEvent::Http(connection) => connection.serve(self.workers.http.clone()),
             AgentEvent::SetRetirementPolicy(policy, on_retired) => {
                 self.session().retirement.set_policy(policy, io.now());
                 self.on_retired = Some(on_retired);

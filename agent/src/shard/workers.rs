@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use kaon_runtime::Sender;
-use kaon_runtime::http::HttpConnection;
+use kaon_runtime::http::HttpRoutes;
 use kaon_schema::message::{WantImage, WantTaskEnvironment};
 
 use crate::leases::WorkerRequest;
@@ -22,7 +22,7 @@ pub struct WorkerSenders {
     pub(crate) collector: Sender<UsageEvent>,
     pub(crate) logs: Sender<LogRequest>,
     pub(crate) prober: Sender<HealthProbe>,
-    pub(crate) http: Sender<HttpConnection>,
+    pub(crate) http: HttpRoutes,
 }
 
 impl WorkerSenders {
@@ -35,7 +35,7 @@ impl WorkerSenders {
             collector: Sender::to_thread().0,
             logs: Sender::to_thread().0,
             prober: Sender::to_thread().0,
-            http: Sender::to_thread().0,
+            http: HttpRoutes::default(),
         }
     }
 
@@ -58,7 +58,6 @@ impl WorkerSenders {
             self.collector.flush(now),
             self.logs.flush(now),
             self.prober.flush(now),
-            self.http.flush(now),
         ];
         retries.into_iter().flatten().min()
     }

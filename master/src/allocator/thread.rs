@@ -1,11 +1,12 @@
-//! The allocator's thread. It has no sockets, so it simply blocks on its mailbox.
+//! The allocator's thread. It has no sockets, so it waits only for its mailbox.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
+use std::time::Instant;
 
 use kaon_dispatch::AllocatorRequest;
-use kaon_runtime::{ConnId, ShardSenders};
+use kaon_runtime::{BusyPoll, ConnId, ShardSenders};
 use kaon_schema::message::{Done, Explanation, Freed, Installed, RevokeUser, Slack, Vacant};
 use kaon_schema::{AgentId, ClaimId, Message, STORE_SHARD};
 use rustc_hash::FxHashMap;
@@ -108,10 +109,18 @@ impl AllocatorLoop {
     }
 
     /// Runs until every shard has stopped.
-    pub(crate) fn run(mut self) {
+    pub(crate) fn run(mut self, mut busy_poll: BusyPoll) {
         self.update_metrics();
         while let Ok(first) = self.mailbox.recv() {
             self.work(first);
+            busy_poll.on_work(Instant::now());
+            while busy_poll.is_polling() {
+                if self.poll() {
+                    busy_poll.on_work(Instant::now());
+                } else {
+                    busy_poll.on_idle(Instant::now());
+                }
+            }
         }
     }
 

@@ -151,7 +151,7 @@ impl MasterConfig {
     }
 
     pub(crate) fn announce(&self, epoch: u32, ListenAddresses { listen, http, .. }: &ListenAddresses) {
-        let MasterCores { shards, allocator } = &self.cores;
+        let MasterCores { shards, allocator, .. } = &self.cores;
         tracing::info!(epoch, %listen, %http, "master is serving");
         tracing::info!("shards are on cpus {shards:?}, and the allocator is on cpu {allocator}");
         tracing::info!(

@@ -1,8 +1,8 @@
 //! Starts and stops a master's threads: the shards, the allocator, the store worker and the blob service.
 
 use kaon_image::Library;
-use kaon_runtime::cores::MasterCores;
-use kaon_runtime::{Link, NewConnection, Sender, ShardSenders, ShardThread, StartError};
+use kaon_runtime::cores::{MasterCores, Pinning};
+use kaon_runtime::{BusyPoll, Link, NewConnection, Sender, ShardSenders, ShardThread, StartError};
 use kaon_schema::STORE_SHARD;
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, TryRecvError};
@@ -65,7 +65,9 @@ impl Master {
         state_dir: Option<&Path>,
         bundles_dir: &Path,
     ) -> Result<Self, ServeError> {
-        let cpus: Vec<_> = cores.map_or(vec![None], |cores| cores.shards.iter().copied().map(Some).collect());
+        let cpus: Vec<_> = cores.map_or(vec![Pinning::Unpinned], |cores| {
+            cores.shards.iter().map(|&cpu| cores.pinning(cpu)).collect()
+        });
         let (mut post, mailboxes) = ShardSenders::new(cpus.len()).map_err(StartError::Thread)?;
         let Parts { shards, allocator, store_worker, orders, to_store_worker, blob_requests } =
             Parts::new(settings, policy, store, segment_store, post.clone())?;
@@ -89,10 +91,10 @@ impl Master {
         );
         kaon_runtime::spawn_pinned("blobs".into(), None, move || blob_service.run(&blob_requests))
             .map_err(StartError::Thread)?;
-        kaon_runtime::spawn_pinned("allocator".into(), cores.map(|cores| cores.allocator), || {
-            allocator.run()
-        })
-        .map_err(StartError::Thread)?;
+        let pinning = cores.map_or(Pinning::Unpinned, |cores| cores.pinning(cores.allocator));
+        let busy_poll = BusyPoll::new(pinning.owns_core());
+        kaon_runtime::spawn_pinned("allocator".into(), pinning.cpu(), || allocator.run(busy_poll))
+            .map_err(StartError::Thread)?;
         threads.iter().try_for_each(ShardThread::started)?;
         Ok(Self { entrance: MasterHandle(post), closed })
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_etcd::EtcdError;
+use kaon_runtime::cores::Pinning;
 use kaon_runtime::{Access, LeaderDiscovery, Mailbox, Sender, ShardThread, StartError};
 use kaon_schema::message::Masters;
 
@@ -55,8 +56,13 @@ impl<'a> ElectionCandidate<'a> {
         let (ports, listen_addresses) = MasterPorts::bind(config, &secrets)?;
         let (standby, mailbox) = Mailbox::new().map_err(StartError::Thread)?;
         let certificate = (!config.http_insecure).then(|| secrets.tls.certificate.clone());
-        ShardThread::spawn("standby".into(), None, mailbox, Standby::new(standby.clone(), certificate))?
-            .started()?;
+        ShardThread::spawn(
+            "standby".into(),
+            Pinning::Unpinned,
+            mailbox,
+            Standby::new(standby.clone(), certificate),
+        )?
+        .started()?;
         let to_standby = standby.clone();
         let router = ConnectionRouter::with_fallback(move |connection, port| {
             _ = to_standby.deliver(vec![StandbyMail::Connected(connection, port)])

@@ -1,4 +1,4 @@
-//! Moves the requests that `HttpRoutes` has no page for off the shard, to a blocking pool.
+//! Moves the requests that `HttpRoutes` has no page for off the HTTP thread, to a blocking pool.
 
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock, mpsc};
@@ -9,9 +9,9 @@ use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, RETRY_AFTER};
 use hyper::{Request, Response, StatusCode};
 
+use crate::http::executor::AsyncStream;
 use crate::process::blocking::{BlockingPool, PoolFull};
 use crate::process::descriptors::ConnectionPurpose;
-use crate::shard::backend::ShardStream;
 
 const MAX_QUEUED: usize = 64;
 const MAX_BODY_BYTES: usize = 16 << 10;
@@ -19,7 +19,7 @@ const MAX_THREADS: usize = 4;
 
 type RespondFn = Box<dyn Fn(&Request<Bytes>) -> Response<Bytes> + Send + Sync>;
 
-/// Answers requests on other threads, so that no shard waits for them. Clones share the threads.
+/// Answers requests on other threads, so that no other request waits for them. Clones share the threads.
 #[derive(Clone)]
 pub struct HttpHandler {
     pool: BlockingPool,
@@ -57,7 +57,7 @@ impl HttpHandler {
 
     /// Returns `None` if the queue is full or descriptors are short.
     async fn ask(&self, request: Request<Bytes>) -> Option<Response<Bytes>> {
-        // Closing `done` wakes the shard. Like mail, that goes through the back end, and not through a waker.
+        // Closing `done` wakes the executor, through a socket like any other.
         let (wait_for_done, done) = UnixStream::pair().ok()?;
         if !ConnectionPurpose::Cluster.may_keep(&done) {
             return None;
@@ -70,7 +70,7 @@ impl HttpHandler {
             drop(done);
         };
         self.pool.spawn(work).ok()?;
-        ShardStream::new(wait_for_done.into()).read(&mut [0]).await.ok()?;
+        AsyncStream::new(wait_for_done.into()).read(&mut [0]).await.ok()?;
         response.try_recv().ok()
     }
 }
@@ -89,7 +89,7 @@ mod tests {
     #[test]
     fn a_full_queue_refuses_at_once_and_those_in_it_are_still_answered() {
         let handler = HttpHandler::default();
-        crate::shard::backend::ShardExecutor::new().unwrap().run(async move {
+        crate::http::executor::AsyncExecutor::new().unwrap().run(async move {
             let mut waiting = Vec::new();
             loop {
                 let mut asked = Box::pin(handler.ask(Request::new(waiting.len().to_string().into())));

@@ -1,6 +1,8 @@
 //! HTTP: a daemon's port, which hyper serves, and the one client, which is `ureq`.
 
 mod client;
+#[cfg(feature = "shards")]
+pub(crate) mod executor;
 mod forward;
 #[cfg(feature = "shards")]
 mod handler;

@@ -12,7 +12,7 @@ use hyper::{Method, Request, Response, StatusCode};
 use super::handler::{BearerToken, HttpHandler};
 use crate::net::tls;
 
-/// The pages of one port. Clones share them. The lock is held only for a lookup or a swap, and never by two shards.
+/// The pages of one port. Clones share them. The lock is held only for a lookup or a swap.
 #[derive(Clone, Default)]
 pub struct HttpRoutes(Arc<Mutex<RouteTable>>);
 

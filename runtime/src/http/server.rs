@@ -1,22 +1,26 @@
-//! A daemon's HTTP port. hyper serves it on a shard's thread, so `/health` shows that the shard is running.
+//! A daemon's HTTP port. hyper serves it on an async executor, on an unpinned thread that starts with the first
+//! connection. So a scrape neither holds up a shard nor waits for a shard's cpu. Each connection passes through a shard
+//! on its way there, so an answer to `/health` shows that this shard is running.
 
 use std::cell::Cell;
 use std::convert::Infallible;
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use futures_lite::{AsyncRead, AsyncWrite, FutureExt};
+use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, FutureExt};
 use futures_rustls::TlsAcceptor;
 use http_body_util::Full;
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::rt::ReadBufCursor;
 use rustls::{ServerConfig, ServerConnection};
 
+use super::executor::{self, AsyncExecutor, AsyncStream};
 use super::routes::HttpRoutes;
 use crate::net::acceptor::ACCEPT_PAUSE;
 use crate::net::dial::{GREETING_TIMEOUT, tune};
@@ -24,7 +28,7 @@ use crate::net::link::Link;
 use crate::net::wire::{LinkError, Wire};
 use crate::process::descriptors::{self, ConnectionPurpose, RETRY_PAUSE};
 use crate::process::threads::spawn_pinned;
-use crate::shard::backend::{self, ShardStream};
+use crate::shard::mailbox::{MAX_BATCHES, Mailbox, Sender};
 
 const MAX_CONNECTIONS: u64 = 128;
 const IDLE_TIME: Duration = Duration::from_secs(120);
@@ -35,12 +39,17 @@ pub struct HttpListener {
     tls: Option<Arc<ServerConfig>>,
 }
 
-/// An accepted connection, on its way to a shard.
-pub struct HttpConnection {
+struct Accepted {
     socket: TcpStream,
     tls: Option<Arc<ServerConfig>>,
     /// How many of its listener's connections are open.
     open: Arc<AtomicUsize>,
+}
+
+/// An accepted connection, on its way to a shard.
+pub struct HttpConnection {
+    accepted: Accepted,
+    server: Sender<(Accepted, HttpRoutes)>,
 }
 
 impl HttpListener {
@@ -68,15 +77,24 @@ impl HttpListener {
     }
 
     /// Accepts on a thread of its own, for the rest of the process's life.
-    pub fn spawn(self, deliver: impl FnMut(HttpConnection) + Send + 'static) -> io::Result<()> {
+    pub fn spawn(self, mut deliver: impl FnMut(HttpConnection) + Send + 'static) -> io::Result<()> {
+        let (server, mailbox) = Mailbox::new()?;
+        let mut unstarted = Some(mailbox);
         // These connections are few, so they may use the reserve: then `/health` is answered however many clients there are.
-        self.accept_for(ConnectionPurpose::Cluster, deliver)
+        self.accept_for(ConnectionPurpose::Cluster, move |accepted| {
+            if let Some(mailbox) = unstarted.take()
+                && let Err(error) = spawn_pinned("http".into(), None, move || run_server(mailbox))
+            {
+                tracing::error!(%error, "can't serve HTTP");
+            }
+            deliver(HttpConnection { accepted, server: server.clone() });
+        })
     }
 
     fn accept_for(
         self,
         purpose: ConnectionPurpose,
-        mut deliver: impl FnMut(HttpConnection) + Send + 'static,
+        mut deliver: impl FnMut(Accepted) + Send + 'static,
     ) -> io::Result<()> {
         let open = Arc::new(AtomicUsize::new(0));
         let accept = move || {
@@ -89,7 +107,7 @@ impl HttpListener {
                             std::thread::sleep(RETRY_PAUSE);
                         }
                         open.fetch_add(1, Ordering::Relaxed);
-                        deliver(HttpConnection {
+                        deliver(Accepted {
                             socket: socket.into(),
                             tls: self.tls.clone(),
                             open: open.clone(),
@@ -106,23 +124,54 @@ impl HttpListener {
                 }
             }
         };
-        spawn_pinned("http".into(), None, accept).map(drop)
+        spawn_pinned("http-acceptor".into(), None, accept).map(drop)
     }
 }
 
 impl HttpConnection {
     /// As [`Link::http`].
     pub fn into_link(self) -> io::Result<Link> {
+        self.accepted.into_link()
+    }
+
+    /// Has the HTTP thread answer its requests. It doesn't block, since that thread's mailbox has room for all
+    /// connections that can be open.
+    pub fn serve(self, routes: HttpRoutes) {
+        const { assert!(MAX_CONNECTIONS <= MAX_BATCHES as u64) };
+        self.server.deliver(vec![(self.accepted, routes)]);
+    }
+}
+
+fn run_server(mailbox: Mailbox<(Accepted, HttpRoutes)>) {
+    let started = AsyncExecutor::new().map_err(io::Error::other).and_then(|executor| {
+        let wake_socket = mailbox.as_fd().try_clone_to_owned()?;
+        executor.run(async move {
+            let mut wake_socket = AsyncStream::new(wake_socket);
+            while let Ok(1..) = wake_socket.read(&mut [0; 8]).await {
+                mailbox.waker.reset();
+                for (accepted, routes) in std::iter::from_fn(|| mailbox.take()).flatten() {
+                    accepted.serve(routes);
+                }
+            }
+        });
+        Ok(())
+    });
+    if let Err(error) = started {
+        tracing::error!(%error, "can't serve HTTP");
+    }
+}
+
+impl Accepted {
+    fn into_link(self) -> io::Result<Link> {
         self.open.fetch_sub(1, Ordering::Relaxed);
         Link::http(self.socket, self.tls)
     }
 
-    /// Answers its requests, beside the turns of the calling shard.
-    pub fn serve(self, routes: HttpRoutes) {
+    fn serve(self, routes: HttpRoutes) {
         let Self { socket, tls, open } = self;
         let _ = socket.set_nodelay(true);
-        let stream = ShardStream::new(socket.into());
-        backend::spawn(async move {
+        let stream = AsyncStream::new(socket.into());
+        executor::spawn(async move {
             let deadline = Cell::new(Instant::now() + GREETING_TIMEOUT);
             let exchange = async {
                 match tls {
@@ -135,7 +184,7 @@ impl HttpConnection {
             };
             let idle_timeout = async {
                 while Instant::now() < deadline.get() {
-                    backend::sleep_until(deadline.get()).await;
+                    executor::sleep_until(deadline.get()).await;
                 }
             };
             exchange.or(idle_timeout).await;

@@ -126,20 +126,22 @@ impl Wire {
         if !self.write_descriptors(&socket)? {
             return Ok(false);
         }
-        self.write_with(|bytes| {
-            match rustix::net::send(&socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
-                Err(Errno::AGAIN) => Ok(0),
-                other => Ok(other?),
+        loop {
+            self.seal_if_sent()?;
+            if self.unsent().is_empty() {
+                return Ok(true);
             }
-        })
+            match rustix::net::send(&socket, self.unsent(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+                Err(Errno::AGAIN) => return Ok(false),
+                sent => self.on_sent(sent?),
+            }
+        }
     }
 
     /// Sends the descriptors with the next bytes. Returns whether all have gone, as they must before any other write.
-    pub fn write_descriptors(&mut self, socket: impl AsFd) -> io::Result<bool> {
+    fn write_descriptors(&mut self, socket: impl AsFd) -> io::Result<bool> {
         while !self.descriptors.is_empty() {
-            if self.written == self.sealed.len() {
-                self.seal()?;
-            }
+            self.seal_if_sent()?;
             let group = Vec::from_iter(self.descriptors.iter().take(DESCRIPTORS_AT_ONCE).map(AsFd::as_fd));
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS_AT_ONCE))];
             let mut control = SendAncillaryBuffer::new(&mut space);
@@ -153,34 +155,41 @@ impl Wire {
                 SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
             ) {
                 Err(Errno::AGAIN) => return Ok(false),
-                sent => self.written += sent?,
+                sent => _ = sent?,
             }
             let sent = group.len();
             self.descriptors.drain(..sent);
+            self.on_sent(1);
         }
         Ok(true)
     }
 
-    /// Gives `write` what is waiting, until it takes none. Returns whether all has gone.
-    pub fn write_with(&mut self, mut write: impl FnMut(&[u8]) -> io::Result<usize>) -> io::Result<bool> {
-        loop {
-            if self.written == self.sealed.len() {
-                self.seal()?;
-                if self.sealed.is_empty() {
-                    return Ok(true);
-                }
-            }
-            match write(&self.sealed[self.written..])? {
-                0 => return Ok(false),
-                taken => self.written += taken,
-            }
+    /// The bytes that the socket gets next.
+    pub fn unsent(&self) -> &[u8] {
+        &self.sealed[self.written..]
+    }
+
+    /// Notes that the socket has taken this many of them.
+    pub fn on_sent(&mut self, count: usize) {
+        self.written += count;
+        if self.written == self.sealed.len() {
+            self.written = 0;
+            self.sealed.clear();
+            self.sealed.shrink_to(KEPT_BYTES);
         }
     }
 
-    fn seal(&mut self) -> io::Result<()> {
-        self.written = 0;
-        self.sealed.clear();
-        self.sealed.shrink_to(KEPT_BYTES);
+    /// Whether more waits behind [`Self::unsent`].
+    #[cfg(feature = "shards")]
+    pub fn has_unsealed(&self) -> bool {
+        !self.outbox.is_empty() || self.tls_wants_write()
+    }
+
+    /// Turns the outbox into bytes for the socket, unless earlier ones still wait.
+    pub fn seal_if_sent(&mut self) -> io::Result<()> {
+        if !self.sealed.is_empty() {
+            return Ok(());
+        }
         let Some(tls) = &mut self.tls else {
             std::mem::swap(&mut self.sealed, &mut self.outbox);
             return Ok(());

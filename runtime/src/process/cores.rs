@@ -85,6 +85,32 @@ pub struct OutsideMask {
     allowed: CpuList,
 }
 
+/// Where one thread runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pinning {
+    /// On any cpu of its process.
+    Unpinned,
+    /// On this cpu, beside other work.
+    Shared(usize),
+    /// On this cpu, which is set aside for it, so it may [poll](crate::BusyPoll).
+    Owned(usize),
+}
+
+impl Pinning {
+    /// Its cpu, if it has one.
+    pub fn cpu(self) -> Option<usize> {
+        match self {
+            Self::Unpinned => None,
+            Self::Shared(cpu) | Self::Owned(cpu) => Some(cpu),
+        }
+    }
+
+    /// Whether its cpu is set aside for it.
+    pub fn owns_core(self) -> bool {
+        matches!(self, Self::Owned(_))
+    }
+}
+
 /// Where a master's threads run.
 #[derive(Debug, PartialEq, Eq)]
 pub struct MasterCores {
@@ -92,6 +118,16 @@ pub struct MasterCores {
     pub shards: Vec<usize>,
     /// The allocator's cpu.
     pub allocator: usize,
+    /// Whether `--cores` named them. Otherwise the host may have other work for them.
+    pub are_chosen: bool,
+}
+
+impl MasterCores {
+    /// How the thread on one of these cpus is pinned.
+    pub fn pinning(&self, cpu: usize) -> Pinning {
+        let threads = self.shards.iter().chain([&self.allocator]).filter(|&&it| it == cpu).count();
+        if self.are_chosen && threads == 1 { Pinning::Owned(cpu) } else { Pinning::Shared(cpu) }
+    }
 }
 
 /// Where an agent's threads and tasks run.
@@ -103,6 +139,14 @@ pub struct AgentCores {
     pub collector: usize,
     /// What is left to tasks.
     pub tasks: CpuList,
+}
+
+impl AgentCores {
+    /// How the shard on one of these cpus is pinned.
+    pub fn pinning(&self, cpu: usize) -> Pinning {
+        let shards = self.shards.iter().filter(|&&it| it == cpu).count();
+        if shards == 1 && !self.tasks.0.contains(&cpu) { Pinning::Owned(cpu) } else { Pinning::Shared(cpu) }
+    }
 }
 
 impl Topology {
@@ -133,7 +177,7 @@ impl Topology {
         let count =
             shards.unwrap_or(if chosen.is_some() { spare } else { cpus.len() / 8 }).clamp(1, MAX_SHARDS);
         let shards = cpus[..spare].iter().copied().cycle().take(count).collect();
-        Ok(MasterCores { shards, allocator: cpus[count.min(cpus.len() - 1)] })
+        Ok(MasterCores { shards, allocator: cpus[count.min(cpus.len() - 1)], are_chosen: chosen.is_some() })
     }
 
     /// An agent has a shard per 32 cores, on the last cores, away from a master on the same host, and the collector on
@@ -196,7 +240,7 @@ mod tests {
     }
 
     fn master(shards: &[usize], allocator: usize) -> MasterCores {
-        MasterCores { shards: shards.to_vec(), allocator }
+        MasterCores { shards: shards.to_vec(), allocator, are_chosen: false }
     }
 
     fn agent(shards: &[usize], collector: usize, tasks: &str) -> AgentCores {
@@ -231,10 +275,29 @@ mod tests {
 
     #[test]
     fn chosen_cores_override_the_rule_within_the_mask() {
-        assert_eq!(host(8, 1).place_master(None, Some(&list("4-6"))).unwrap(), master(&[4, 5], 6));
+        assert_eq!(
+            host(8, 1).place_master(None, Some(&list("4-6"))).unwrap(),
+            MasterCores { are_chosen: true, ..master(&[4, 5], 6) }
+        );
         assert_eq!(host(2, 1).place_agent(None, Some(&list("0"))).unwrap(), agent(&[0], 0, "1"));
         assert_eq!(host(2, 1).place_agent(None, Some(&list("0-1"))).unwrap(), agent(&[1], 0, "0-1"));
         assert!(host(2, 1).place_agent(None, Some(&list("2"))).is_err());
+    }
+
+    #[test]
+    fn a_thread_owns_only_a_core_that_is_set_aside_for_it_alone() {
+        let master = |shards, chosen: &str| {
+            let cores = host(2, 1).place_master(Some(shards), chosen.parse().ok().as_ref()).unwrap();
+            [cores.shards[0], cores.allocator].map(|cpu| cores.pinning(cpu).owns_core())
+        };
+        assert_eq!([master(1, ""), master(1, "0")], [[false; 2]; 2]);
+        assert_eq!([master(1, "0-1"), master(2, "0-1")], [[true, true], [false, true]]);
+        let agent = |count, shards, chosen: &str| {
+            let cores = host(count, 1).place_agent(Some(shards), chosen.parse().ok().as_ref()).unwrap();
+            cores.pinning(cores.shards[0]).owns_core()
+        };
+        assert_eq!([agent(2, 1, "0"), agent(8, 1, "")], [true; 2]);
+        assert_eq!([agent(2, 1, ""), agent(2, 1, "0-1"), agent(2, 2, "0")], [false; 3]);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 pub(crate) mod adaptive_yield;
 pub mod attributes;
 pub(crate) mod blocking;
+pub(crate) mod busy_poll;
 pub mod cores;
 #[cfg(feature = "shards")]
 pub(crate) mod descriptors;

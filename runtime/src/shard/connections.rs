@@ -1,13 +1,12 @@
-//! A shard's connections: reading what is ready, and writing once per peer and turn.
+//! A shard's connections: taking in what has come, and sending once per peer and turn.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_lite::{AsyncRead, AsyncWrite};
 use hyper::{Request, Response};
 use kaon_schema::message::Refused;
 use kaon_schema::{Encoder, Inbox, Message, limits};
@@ -15,71 +14,50 @@ use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
-use super::backend::ShardStream;
+use super::backend::{Backend, Event, FilledBuffer, Outgoing};
 use super::buffer_pool::BufferPool;
 use super::http_codec::{HEAD_BYTES, HttpCodec};
 use super::network::{ConnId, HttpAnswer, Network, NewConnection};
-use super::readiness::ReadyEvent;
 use crate::net::dial::GREETING_TIMEOUT;
 use crate::net::link::{Link, MAX_DESCRIPTORS};
 use crate::net::liveness;
 use crate::net::wire::{LinkError, Wire};
 use crate::process::descriptors::ConnectionPurpose;
 
-/// The most that is read from one socket in one turn.
+/// The most that one read takes from a socket.
 const READ_BYTES: usize = 256 << 10;
 /// Credit keeps an honest peer far below this much unread data.
 const BACKLOG_BYTES: usize = 256 << 20;
 /// The most connections that have shown no token yet. Beyond it the oldest is dropped.
 const MAX_UNAUTHENTICATED: usize = 4096;
+/// What the back end knows the mailbox's socket as.
+const MAILBOX: ConnId = ConnId(u64::MAX >> 8);
 
 struct ShardConnection {
-    socket: ShardStream,
+    socket: OwnedFd,
     wire: Wire,
     peer: String,
-    on_readable: Waker,
-    on_writable: Waker,
     /// Whether it is on the list of those to write at the end of the turn.
     listed: bool,
+    /// Whether its socket takes nothing more, until the back end says so.
+    is_full: bool,
     trusted: bool,
     /// Present if it speaks HTTP.
     http: Option<Box<HttpCodec>>,
 }
 
-/// An early turn (see `EventLoop::turn_early`) bypasses the back end, so it registers no waker.
 impl ShardConnection {
-    fn read(&mut self, buffer: &mut [u8], is_early: bool) -> Poll<io::Result<usize>> {
-        if !is_early {
-            return Pin::new(&mut self.socket).poll_read(&mut Context::from_waker(&self.on_readable), buffer);
-        }
-        match rustix::net::recv(&self.socket, buffer, RecvFlags::DONTWAIT) {
-            Err(Errno::AGAIN) => Poll::Pending,
-            received => Poll::Ready(Ok(received?.0)),
-        }
-    }
-
-    /// Returns whether all has gone.
-    fn write(&mut self, is_early: bool) -> io::Result<bool> {
-        if is_early {
-            return self.wire.write_to(&self.socket);
-        }
-        let mut context = Context::from_waker(&self.on_writable);
-        if !self.wire.write_descriptors(&self.socket)? {
-            // The socket is full. Like any other bytes, they must wait until it is writable.
-            return Ok(false);
-        }
-        self.wire.write_with(|bytes| match Pin::new(&mut self.socket).poll_write(&mut context, bytes) {
-            Poll::Ready(written) => written,
-            Poll::Pending => Ok(0),
-        })
+    /// Whether it ends once all has gone.
+    fn is_closing(&self) -> bool {
+        self.http.as_ref().is_some_and(|http| http.is_closing())
     }
 }
 
-/// A connection that no back end has.
-struct DetachedConnection {
-    link: Link,
-    trusted: bool,
-    http: Option<Box<HttpCodec>>,
+/// Where a connection's next bytes are.
+pub(super) enum Source {
+    Inbox,
+    Buffer(FilledBuffer),
+    Socket,
 }
 
 /// The connections whose peers' hosts must keep answering.
@@ -104,16 +82,6 @@ impl SilenceLimits {
     }
 }
 
-/// A shard's connections, on their way to another thread.
-#[derive(Default)]
-pub(super) struct DetachedConnections {
-    connections: Vec<(ConnId, DetachedConnection)>,
-    unauthenticated: BTreeMap<ConnId, Instant>,
-    silence: SilenceLimits,
-    next_id: u64,
-    closed: Vec<ClosedConnection>,
-}
-
 pub(super) struct ClosedConnection {
     pub conn: ConnId,
     pub peer: String,
@@ -122,14 +90,12 @@ pub(super) struct ClosedConnection {
 
 pub(super) struct SocketNetwork {
     pub(super) now: Instant,
-    /// Whether the turn runs inside the back end's own work, and so may not use it.
-    pub(super) is_early: bool,
-    /// Connections to read in the next turn, without waiting to hear that they are ready.
+    backend: Box<dyn Backend>,
+    wake_socket: Arc<UnixStream>,
+    /// Connections whose inboxes may hold something for the next turn.
     pub(super) unread: Vec<ConnId>,
     pub(super) closed: Vec<ClosedConnection>,
     connections: FxHashMap<ConnId, ShardConnection>,
-    /// The sockets of closed connections, until the back end may be told.
-    pub(super) to_drop: Vec<ShardStream>,
     /// When each connection that has shown no token is dropped. Later ids have later deadlines.
     unauthenticated: BTreeMap<ConnId, Instant>,
     silence: SilenceLimits,
@@ -138,6 +104,8 @@ pub(super) struct SocketNetwork {
     /// HTTP connections are written after the others. Each write may cost a wake-up, and the answer to a call is less
     /// urgent than the work that the call started.
     http_to_write: Vec<ConnId>,
+    /// Connections whose bytes go out with the next exchange.
+    to_send: Vec<ConnId>,
     next_id: u64,
     encoder: Encoder,
     buffer: Vec<u8>,
@@ -145,66 +113,25 @@ pub(super) struct SocketNetwork {
 }
 
 impl SocketNetwork {
-    pub(super) fn new(
-        DetachedConnections { connections, unauthenticated, silence, next_id, closed }: DetachedConnections,
-    ) -> Self {
-        let mut sockets = Self {
+    pub(super) fn new(mut backend: Box<dyn Backend>, wake_socket: Arc<UnixStream>) -> io::Result<Self> {
+        backend.add(MAILBOX, wake_socket.as_fd())?;
+        Ok(Self {
             now: Instant::now(),
-            is_early: false,
-            to_drop: Vec::new(),
+            backend,
+            wake_socket,
             unread: Vec::new(),
-            closed,
+            closed: Vec::new(),
             connections: FxHashMap::default(),
-            unauthenticated,
-            silence,
+            unauthenticated: BTreeMap::new(),
+            silence: SilenceLimits::default(),
             to_write: Vec::new(),
             http_to_write: Vec::new(),
-            next_id,
+            to_send: Vec::new(),
+            next_id: 0,
             encoder: Encoder::default(),
             buffer: vec![0; READ_BYTES],
             buffer_pool: BufferPool::default(),
-        };
-        for (conn, detached) in connections {
-            sockets.insert(conn, detached);
-            sockets.mark_for_writing(conn);
-        }
-        sockets
-    }
-
-    /// Call between turns. What is half read or half written goes along.
-    pub(super) fn pack(self) -> DetachedConnections {
-        let Self { connections, unauthenticated, silence, next_id, closed, .. } = self;
-        let mut detached =
-            DetachedConnections { connections: Vec::new(), unauthenticated, silence, next_id, closed };
-        for (conn, ShardConnection { socket, wire, peer, trusted, http, .. }) in connections {
-            // glommio gives no descriptor back.
-            match socket.as_fd().try_clone_to_owned() {
-                Ok(fd) => detached
-                    .connections
-                    .push((conn, DetachedConnection { link: Link::new(fd, wire, peer), trusted, http })),
-                Err(error) => detached.closed.push(ClosedConnection { conn, peer, cause: error.into() }),
-            }
-        }
-        detached
-    }
-
-    pub(super) fn count(&self) -> usize {
-        self.connections.len()
-    }
-
-    fn insert(&mut self, conn: ConnId, DetachedConnection { link, trusted, http }: DetachedConnection) {
-        let connection = ShardConnection {
-            socket: ShardStream::new(link.socket),
-            wire: link.wire,
-            peer: link.peer,
-            on_readable: ReadyEvent::Readable(conn).waker(),
-            on_writable: ReadyEvent::Writable(conn).waker(),
-            listed: false,
-            trusted,
-            http,
-        };
-        self.connections.insert(conn, connection);
-        self.unread.push(conn);
+        })
     }
 }
 
@@ -214,13 +141,19 @@ impl Network for SocketNetwork {
     }
 
     fn adopt(&mut self, connection: NewConnection) -> ConnId {
-        let link: Link = connection.open();
-        assert!(!self.is_early, "an early turn takes no mail");
+        let Link { socket, wire, peer, is_http, .. } = connection.open();
         let conn = ConnId(self.next_id);
         self.next_id += 1;
-        let http = link.is_http.then(Box::default);
-        self.insert(conn, DetachedConnection { link, trusted: false, http });
+        let added = self.backend.add(conn, socket.as_fd());
+        let http = is_http.then(Box::default);
+        let connection =
+            ShardConnection { socket, wire, peer, listed: false, is_full: false, trusted: false, http };
+        self.connections.insert(conn, connection);
         self.unauthenticated.insert(conn, self.now + GREETING_TIMEOUT);
+        self.unread.push(conn);
+        if let Err(error) = added {
+            self.close(conn, error.into());
+        }
         conn
     }
 
@@ -310,15 +243,15 @@ impl Network for SocketNetwork {
         self.silence.remove(conn);
         if let Some(mut connection) = self.connections.remove(&conn) {
             // The refusal is sent only if the socket takes it at once.
-            let _ = connection.write(true);
-            self.to_drop.push(connection.socket);
+            let _ = connection.wire.write_to(&connection.socket);
+            self.backend.remove(conn, connection.socket.as_fd());
             self.closed.push(ClosedConnection { conn, peer: connection.peer, cause });
         }
     }
 }
 
 impl SocketNetwork {
-    pub(super) fn mark_for_writing(&mut self, conn: ConnId) {
+    fn mark_for_writing(&mut self, conn: ConnId) {
         if let Some(connection) = self.connections.get_mut(&conn)
             && !std::mem::replace(&mut connection.listed, true)
         {
@@ -331,32 +264,30 @@ impl SocketNetwork {
         }
     }
 
-    /// Reads the socket, and lends out the inbox. The error, if any, comes after the frames in it.
-    pub(super) fn read(&mut self, conn: ConnId) -> Option<(Inbox, Result<(), LinkError>)> {
+    /// Takes in the bytes, and lends out the inbox. The error, if any, comes after the frames in it.
+    pub(super) fn read(&mut self, conn: ConnId, source: Source) -> Option<(Inbox, Result<(), LinkError>)> {
+        if conn == MAILBOX && matches!(source, Source::Socket) {
+            let _ = rustix::net::recv(&self.wake_socket, &mut self.buffer[..], RecvFlags::DONTWAIT);
+            self.backend.after_read(MAILBOX, self.wake_socket.as_fd());
+        }
         let connection = self.connections.get_mut(&conn)?;
         self.buffer_pool.lend_inbox(&mut connection.wire.inbox);
-        let mut budget = READ_BYTES;
-        let outcome = loop {
-            match connection.read(&mut self.buffer, self.is_early) {
-                Poll::Pending => break Ok(()),
-                Poll::Ready(Ok(0)) => break Err(LinkError::Closed),
-                Poll::Ready(Err(error)) => break Err(ended_by(error)),
-                Poll::Ready(Ok(bytes)) => {
-                    if let Err(error) = connection.wire.receive(&self.buffer[..bytes]) {
-                        break Err(error);
-                    }
-                    budget = budget.saturating_sub(bytes);
-                    if budget == 0 || self.is_early {
-                        if !self.is_early {
-                            self.unread.push(conn);
-                        }
-                        break Ok(());
-                    }
-                }
+        let outcome = match source {
+            Source::Inbox => Ok(()),
+            Source::Buffer(buffer) => connection.wire.receive(self.backend.bytes(&buffer)),
+            Source::Socket => {
+                let outcome =
+                    match rustix::net::recv(&connection.socket, &mut self.buffer[..], RecvFlags::DONTWAIT) {
+                        Ok((0, _)) => Err(LinkError::Closed),
+                        Ok((count, _)) => connection.wire.receive(&self.buffer[..count]),
+                        Err(Errno::AGAIN | Errno::INTR) => Ok(()),
+                        Err(errno) => Err(ended_by(errno.into())),
+                    };
+                outcome.inspect(|()| self.backend.after_read(conn, connection.socket.as_fd()))
             }
         };
         let inbox = std::mem::take(&mut connection.wire.inbox);
-        if connection.wire.tls_wants_write() {
+        if connection.wire.tls_wants_write() || (!connection.is_full && connection.wire.backlog() > 0) {
             self.mark_for_writing(conn);
         }
         Some((inbox, outcome))
@@ -409,37 +340,108 @@ impl SocketNetwork {
         Some(if self.connections.get(&conn)?.trusted { limits::FRAME_BYTES } else { limits::GREETING_BYTES })
     }
 
-    pub(super) fn write_all(&mut self) {
-        let mut to_write = std::mem::take(&mut self.to_write);
+    pub(super) fn on_writable(&mut self, conn: ConnId) {
+        self.mark_for_writing(conn);
+        if let Err(error) = self.set_full(conn, false) {
+            self.on_failed(conn, error);
+        }
+    }
+
+    pub(super) fn on_failed(&mut self, conn: ConnId, error: io::Error) {
+        if conn == MAILBOX {
+            self.backend.after_read(MAILBOX, self.wake_socket.as_fd());
+        }
+        self.close(conn, ended_by(error));
+    }
+
+    fn set_full(&mut self, conn: ConnId, is_full: bool) -> io::Result<()> {
+        let Some(connection) = self.connections.get_mut(&conn).filter(|it| it.is_full != is_full) else {
+            return Ok(());
+        };
+        connection.is_full = is_full;
+        self.backend.watch_writable(conn, connection.socket.as_fd(), is_full)
+    }
+
+    /// Makes what the turn has queued ready for the next exchange. It may close connections.
+    pub(super) fn prepare_sends(&mut self) {
+        // A turn may end several times, and each connection is sent to once.
+        let mut to_write = std::mem::take(&mut self.to_send);
+        to_write.append(&mut self.to_write);
         to_write.append(&mut self.http_to_write);
         to_write.retain(|&conn| {
-            let Some(connection) = self.connections.get_mut(&conn) else { return false };
-            for buffer in connection.wire.buffers() {
-                self.buffer_pool.lend(buffer);
+            self.prepare_send(conn).unwrap_or_else(|cause| {
+                self.close(conn, cause);
+                false
+            })
+        });
+        self.to_send = to_write;
+    }
+
+    /// Returns whether the connection has bytes for the back end, and so stays listed.
+    fn prepare_send(&mut self, conn: ConnId) -> Result<bool, LinkError> {
+        let Some(connection) = self.connections.get_mut(&conn) else { return Ok(false) };
+        if connection.wire.backlog() > BACKLOG_BYTES {
+            return Err(LinkError::Dropped(format!("it left over {BACKLOG_BYTES} bytes unread")));
+        }
+        connection.listed = false;
+        if connection.is_full {
+            return Ok(false);
+        }
+        if connection.is_closing() || !connection.wire.descriptors.is_empty() {
+            match connection.wire.write_to(&connection.socket).map_err(ended_by)? {
+                true if connection.is_closing() => return Err(LinkError::Closed),
+                true => {}
+                false => self.set_full(conn, true)?,
             }
-            let written = connection.write(self.is_early);
+            return Ok(false);
+        }
+        for buffer in connection.wire.buffers() {
+            self.buffer_pool.lend(buffer);
+        }
+        connection.wire.seal_if_sent()?;
+        for buffer in connection.wire.buffers() {
+            self.buffer_pool.take_back(buffer);
+        }
+        connection.listed = !connection.wire.unsent().is_empty();
+        Ok(connection.listed)
+    }
+
+    /// As [`Backend::exchange`], with the sends that are prepared. `events` must be empty.
+    pub(super) fn exchange(&mut self, mut timeout: Option<Duration>, events: &mut Vec<Event>) {
+        let mut to_send = std::mem::take(&mut self.to_send);
+        let open = || to_send.iter().filter_map(|&conn| Some((conn, self.connections.get(&conn)?)));
+        // What was queued behind these bytes follows in the next turn.
+        if open().any(|(_, connection)| connection.wire.has_unsealed()) {
+            timeout = Some(Duration::ZERO);
+        }
+        let mut sends =
+            open().map(|(conn, it)| Outgoing { conn, socket: it.socket.as_fd(), bytes: it.wire.unsent() });
+        self.backend.exchange(&mut sends, timeout, events);
+
+        // A failure is handled last, after whatever its peer said before it left.
+        let short_sends =
+            Vec::from_iter(events.extract_if(.., |event| matches!(event, Event::ShortSend(..))));
+        for event in short_sends {
+            let Event::ShortSend(conn, sent) = event else { continue };
+            let Some(connection) = self.connections.get_mut(&conn) else { continue };
+            connection.listed = false;
+            let sent = sent.map(|count| connection.wire.on_sent(count));
+            if let Err(error) = sent.and_then(|()| self.set_full(conn, true)) {
+                events.push(Event::ShortSend(conn, Err(error)));
+            }
+        }
+        for conn in to_send.drain(..) {
+            let Some(connection) = self.connections.get_mut(&conn).filter(|it| it.listed) else { continue };
+            connection.listed = false;
+            connection.wire.on_sent(connection.wire.unsent().len());
             for buffer in connection.wire.buffers() {
                 self.buffer_pool.take_back(buffer);
             }
-            let stays_listed = self.is_early && matches!(written, Ok(false));
-            connection.listed = stays_listed;
-            match written {
-                Err(error) => self.close(conn, ended_by(error)),
-                Ok(true) if connection.http.as_ref().is_some_and(|it| it.is_closing()) => {
-                    self.close(conn, LinkError::Closed)
-                }
-                Ok(_) if connection.wire.backlog() > BACKLOG_BYTES => {
-                    self.close(
-                        conn,
-                        LinkError::Dropped(format!("it left over {BACKLOG_BYTES} bytes unread")),
-                    );
-                }
-                Ok(_) => {}
+            if connection.wire.has_unsealed() {
+                events.push(Event::Writable(conn));
             }
-            stays_listed
-        });
-        // Anything that was listed meanwhile has been closed, so the old list and its memory can come back.
-        self.to_write = to_write;
+        }
+        self.to_send = to_send;
     }
 
     /// Ends the connections whose peers' hosts are gone.

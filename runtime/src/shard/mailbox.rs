@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
 use std::time::{Duration, Instant};
 
@@ -15,46 +15,65 @@ pub(crate) const MAX_BATCHES: usize = 256;
 /// How soon a sender tries a full mailbox again.
 const RETRY: Duration = Duration::from_millis(1);
 
+/// A receiver's states. Only one that is asleep costs its sender a system call.
+const ASLEEP: u8 = 0;
+const WOKEN: u8 = 1;
+#[cfg(feature = "shards")]
+const AWAKE: u8 = 2;
+
 /// Wakes a receiver through a socket, which every back end can wait for.
 pub(crate) struct MailboxWaker {
     write_end: UnixStream,
-    is_woken: AtomicBool,
+    state: AtomicU8,
 }
 
 impl MailboxWaker {
     pub fn wake(&self) {
-        if !self.is_woken.swap(true, Ordering::AcqRel) {
+        if self.state.swap(WOKEN, Ordering::AcqRel) == ASLEEP {
             // It fails only when the receiver has stopped.
             let _ = rustix::net::send(&self.write_end, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     }
 
-    #[cfg(feature = "shards")]
-    pub fn is_woken(&self) -> bool {
-        self.is_woken.load(Ordering::Acquire)
+    /// Call before looking for mail, so that later mail makes the socket readable again.
+    pub fn reset(&self) {
+        self.state.swap(ASLEEP, Ordering::AcqRel);
+    }
+}
+
+/// For a receiver that says when it sleeps.
+#[cfg(feature = "shards")]
+impl MailboxWaker {
+    /// Call before looking for mail.
+    pub fn stay_awake(&self) {
+        self.state.swap(AWAKE, Ordering::AcqRel);
     }
 
-    /// Call before looking for mail, so that later mail wakes the receiver again.
-    pub fn reset(&self) {
-        self.is_woken.swap(false, Ordering::AcqRel);
+    pub fn is_woken(&self) -> bool {
+        self.state.load(Ordering::Acquire) == WOKEN
+    }
+
+    /// Returns false if mail has come since [`Self::stay_awake`].
+    pub fn try_to_sleep(&self) -> bool {
+        self.state.compare_exchange(AWAKE, ASLEEP, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 }
 
 /// The receiving end, for a shard or for a thread that also waits for a socket. It is readable once a sender has woken it.
 pub struct Mailbox<M> {
-    pub(crate) batches: Receiver<Vec<M>>,
+    batches: Receiver<Vec<M>>,
     pub(crate) waker: Arc<MailboxWaker>,
-    pub(crate) wake_socket: UnixStream,
+    pub(crate) wake_socket: Arc<UnixStream>,
 }
 
 impl<M> Mailbox<M> {
     /// A mailbox and its first sender.
     pub fn new() -> io::Result<(Sender<M>, Self)> {
         let (write_end, wake_socket) = UnixStream::pair()?;
-        let waker = Arc::new(MailboxWaker { write_end, is_woken: AtomicBool::new(false) });
+        let waker = Arc::new(MailboxWaker { write_end, state: AtomicU8::new(ASLEEP) });
         let (mut sender, batches) = Sender::to_thread();
         sender.waker = Some(waker.clone());
-        Ok((sender, Self { batches, waker, wake_socket }))
+        Ok((sender, Self { batches, waker, wake_socket: Arc::new(wake_socket) }))
     }
 
     /// Call once it is readable, before taking mail.

@@ -18,8 +18,12 @@ fn master(mut kaon: Command, scratch: &Scratch) -> Process {
 }
 
 fn has_ring(process: &Process) -> bool {
+    has_descriptor(process, "anon_inode:[io_uring]")
+}
+
+fn has_descriptor(process: &Process, kind: &str) -> bool {
     let descriptors = fs::read_dir(format!("/proc/{}/fd", process.pid())).unwrap().flatten();
-    descriptors.filter_map(|fd| fs::read_link(fd.path()).ok()).any(|it| it.ends_with("anon_inode:[io_uring]"))
+    descriptors.filter_map(|fd| fs::read_link(fd.path()).ok()).any(|it| it.ends_with(kind))
 }
 
 #[test]
@@ -63,7 +67,7 @@ fn io_uring_is_the_default_and_either_can_be_forced() {
 }
 
 #[test]
-fn a_shard_with_many_connections_moves_to_epoll_and_drops_none() {
+fn a_shard_with_many_connections_stays_on_its_ring() {
     if let Err(why) = kaon_runtime::probe_uring() {
         return kaon_testbed::skip(&format!("io_uring ({why})"));
     }
@@ -73,10 +77,10 @@ fn a_shard_with_many_connections_moves_to_epoll_and_drops_none() {
     assert_eq!(early.get("/metrics").0, 200);
     // A larger host's master has more shards, and every agent dials the first.
     let fleet = Fleet::join(cluster.load_access(), 300, 1);
-    cluster.master.wait_for_log("moves to epoll");
     cluster.kaon(&["run", "--count", "1000", "--", "true"]).finish().exits(0);
     assert_eq!((client.agents().unwrap().len(), fleet.stays()), (300, 300));
     assert_eq!((early.get("/metrics").0, scraper().get("/metrics").0), (200, 200));
+    assert!(has_ring(&cluster.master) && !has_descriptor(&cluster.master, "anon_inode:[eventpoll]"));
 }
 
 #[test]

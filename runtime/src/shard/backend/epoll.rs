@@ -1,83 +1,82 @@
-//! The epoll back end: a runtime of tokio's that stays on one thread. This is all that kaon asks of tokio.
+//! The epoll back end. It is level-triggered, so a socket that has more to read is simply reported again.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::task::{Context, Poll, ready};
-use std::time::Instant;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::Duration;
 
-use rustix::net::{RecvFlags, SendFlags};
-use tokio::io::unix::AsyncFd;
-use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::net::SendFlags;
 
-pub struct EpollExecutor(LocalRuntime);
+use super::{Backend, Event, FilledBuffer, Outgoing};
+use crate::shard::network::ConnId;
 
-impl EpollExecutor {
+/// The most sockets in one turn. The kernel takes those that are ready in rotation.
+const MAX_READY: usize = 256;
+/// Longer timeouts need a newer kernel.
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+
+pub(super) struct Epoll {
+    poller: OwnedFd,
+    ready: Vec<epoll::Event>,
+}
+
+impl Epoll {
     pub fn new() -> io::Result<Self> {
-        Builder::new_current_thread().enable_io().enable_time().build_local(LocalOptions::default()).map(Self)
+        Ok(Self { poller: epoll::create(CreateFlags::CLOEXEC)?, ready: Vec::with_capacity(MAX_READY) })
+    }
+}
+
+impl Backend for Epoll {
+    fn add(&mut self, conn: ConnId, socket: BorrowedFd<'_>) -> io::Result<()> {
+        Ok(epoll::add(&self.poller, socket, EventData::new_u64(conn.0), EventFlags::IN)?)
     }
 
-    pub fn run(&self, future: impl Future<Output = ()> + 'static) {
-        // Waking the future of `block_on` costs two system calls, and waking a task none. A shard bounds its own turns.
-        let task = self.0.spawn_local(tokio::task::unconstrained(future));
-        if let Err(ended) = self.0.block_on(task) {
-            std::panic::resume_unwind(ended.into_panic());
+    fn remove(&mut self, _: ConnId, socket: BorrowedFd<'_>) {
+        // It fails only for a socket that couldn't be added.
+        let _ = epoll::delete(&self.poller, socket);
+    }
+
+    fn after_read(&mut self, _: ConnId, _: BorrowedFd<'_>) {}
+
+    fn watch_writable(&mut self, conn: ConnId, socket: BorrowedFd<'_>, is_wanted: bool) -> io::Result<()> {
+        let flags = if is_wanted { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        Ok(epoll::modify(&self.poller, socket, EventData::new_u64(conn.0), flags)?)
+    }
+
+    fn exchange(
+        &mut self,
+        sends: &mut dyn Iterator<Item = Outgoing<'_>>,
+        mut timeout: Option<Duration>,
+        events: &mut Vec<Event>,
+    ) {
+        for Outgoing { conn, socket, bytes } in sends {
+            let sent = match rustix::net::send(socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+                Ok(count) if count == bytes.len() => continue,
+                Err(Errno::AGAIN) => Ok(0),
+                other => other.map_err(io::Error::from),
+            };
+            events.push(Event::ShortSend(conn, sent));
+            timeout = Some(Duration::ZERO);
         }
-    }
-}
-
-pub fn spawn(future: impl Future<Output = ()> + 'static) {
-    tokio::task::spawn_local(future);
-}
-
-pub async fn sleep_until(deadline: Instant) {
-    tokio::time::sleep_until(deadline.into()).await;
-}
-
-pub struct EpollStream {
-    /// Made at the first use, so that a failure ends this one connection. It is dropped ahead of the socket.
-    watch: Option<AsyncFd<RawFd>>,
-    socket: OwnedFd,
-}
-
-impl EpollStream {
-    pub fn new(socket: OwnedFd) -> Self {
-        Self { watch: None, socket }
-    }
-
-    pub fn poll_read(&mut self, context: &mut Context<'_>, out: &mut [u8]) -> Poll<io::Result<usize>> {
-        let (watch, socket) = self.watched()?;
-        loop {
-            let receive = |_: &_| Ok(rustix::net::recv(socket, &mut *out, RecvFlags::DONTWAIT)?.0);
-            if let Ok(received) = ready!(watch.poll_read_ready(context))?.try_io(receive) {
-                return Poll::Ready(received);
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout.min(LONGEST_WAIT)).ok());
+        match epoll::wait(&self.poller, rustix::buffer::spare_capacity(&mut self.ready), timeout.as_ref()) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(errno) => panic!("a shard's epoll descriptor has stopped working: {errno}"),
+        }
+        for epoll::Event { data, flags, .. } in self.ready.drain(..) {
+            let conn = ConnId(data.u64());
+            if flags != EventFlags::OUT {
+                events.push(Event::Readable(conn));
+            }
+            if flags.contains(EventFlags::OUT) {
+                events.push(Event::Writable(conn));
             }
         }
     }
 
-    pub fn poll_write(&mut self, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let (watch, socket) = self.watched()?;
-        loop {
-            let send =
-                |_: &_| Ok(rustix::net::send(socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?);
-            if let Ok(sent) = ready!(watch.poll_write_ready(context))?.try_io(send) {
-                return Poll::Ready(sent);
-            }
-        }
-    }
-
-    #[allow(unsafe_code)]
-    fn watched(&mut self) -> io::Result<(&AsyncFd<RawFd>, &OwnedFd)> {
-        let watch = match &mut self.watch {
-            Some(watch) => watch,
-            // SAFETY: the socket is never replaced, and outlives its watch.
-            unwatched => unwatched.insert(unsafe { AsyncFd::register(self.socket.as_raw_fd()) }?),
-        };
-        Ok((watch, &self.socket))
-    }
-}
-
-impl AsFd for EpollStream {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+    fn bytes(&self, _: &FilledBuffer) -> &[u8] {
+        unreachable!("epoll leaves reading to its caller")
     }
 }
