@@ -1,4 +1,4 @@
-//! Makes a flag of each of the client's [`KEYS`], so that a task's settings are listed in one place.
+//! Makes a flag of each key in one of the client's tables, such as [`KEYS`], so that a setting is listed in one place.
 
 use std::ffi::OsString;
 
@@ -6,25 +6,25 @@ use bpaf::{Parser, construct};
 use kaon_client::TaskSpec;
 use kaon_client::spec::{KEYS, KeyScope, SpecKey, ValueType};
 
-/// The flags of a spec that were given, each with its value. All of them are known to be valid together.
-pub struct SpecFlags(Vec<(&'static SpecKey, OsString)>);
+/// The flags of a `T` that were given, each with its value. All of them are known to be valid together.
+pub struct SpecFlags<T: 'static = TaskSpec>(Vec<(&'static SpecKey<T>, OsString)>);
 
-impl SpecFlags {
+impl<T: Default> SpecFlags<T> {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// Sets them in a spec that has its defaults.
-    pub fn fill(&self, spec: &mut TaskSpec) {
-        self.try_fill(spec).expect("the parser has tried these values");
+    /// Sets them in a `T` that has its defaults.
+    pub fn fill(&self, target: &mut T) {
+        self.try_fill(target).expect("the parser has tried these values");
     }
 
-    fn try_fill(&self, spec: &mut TaskSpec) -> Result<(), &'static str> {
-        self.0.iter().try_for_each(|(key, value)| key.set(spec, value))
+    fn try_fill(&self, target: &mut T) -> Result<(), &'static str> {
+        self.0.iter().try_for_each(|(key, value)| key.set(target, value))
     }
 
     fn checked(self) -> Result<Self, &'static str> {
-        self.try_fill(&mut TaskSpec::default())?;
+        self.try_fill(&mut T::default())?;
         Ok(self)
     }
 
@@ -36,21 +36,25 @@ impl SpecFlags {
 
 /// The flags that jobs and services share.
 pub fn common_flags() -> impl Parser<SpecFlags> {
-    flags_of(KeyScope::JobsAndServices).group_help("What each one gets:")
+    flags_of(KEYS.iter().filter(|key| key.scope == KeyScope::JobsAndServices))
+        .group_help("What each one gets:")
 }
 
 /// Those, and the flags that only a job has.
 pub fn job_flags() -> impl Parser<SpecFlags> {
-    let job_only = flags_of(KeyScope::Jobs).group_help("How they run:");
+    let job_only =
+        flags_of(KEYS.iter().filter(|key| key.scope == KeyScope::Jobs)).group_help("How they run:");
     construct!(common_flags(), job_only).map(SpecFlags::join)
 }
 
-fn flags_of(scope: KeyScope) -> impl Parser<SpecFlags> {
-    all_of(&Vec::from_iter(KEYS.iter().filter(|key| key.scope == scope))).parse(SpecFlags::checked)
+pub fn flags_of<T: Default + 'static>(
+    keys: impl IntoIterator<Item = &'static SpecKey<T>>,
+) -> impl Parser<SpecFlags<T>> {
+    all_of(&Vec::from_iter(keys)).parse(SpecFlags::checked)
 }
 
 /// Joins by halves, because bpaf copies the help of both sides at each join.
-fn all_of(keys: &[&'static SpecKey]) -> Box<dyn Parser<SpecFlags>> {
+fn all_of<T: Default>(keys: &[&'static SpecKey<T>]) -> Box<dyn Parser<SpecFlags<T>>> {
     if let [key] = keys {
         return flag(key);
     }
@@ -59,7 +63,7 @@ fn all_of(keys: &[&'static SpecKey]) -> Box<dyn Parser<SpecFlags>> {
     construct!(first, second).map(SpecFlags::join).boxed()
 }
 
-fn flag(key: &'static SpecKey) -> Box<dyn Parser<SpecFlags>> {
+fn flag<T: Default>(key: &'static SpecKey<T>) -> Box<dyn Parser<SpecFlags<T>>> {
     let mut name = bpaf::long(key.flag).help(key.help);
     if let Some(letter) = key.short {
         name = name.short(letter);
@@ -71,7 +75,7 @@ fn flag(key: &'static SpecKey) -> Box<dyn Parser<SpecFlags>> {
     // Each value is tried here, where bpaf can still quote it in the error.
     let value = name
         .argument::<OsString>(key.metavar)
-        .parse(move |value| key.set(&mut TaskSpec::default(), &value).map(|()| (key, value)));
+        .parse(move |value| key.set(&mut T::default(), &value).map(|()| (key, value)));
     if key.value_type.is_repeatable() {
         value.many().map(SpecFlags).boxed()
     } else {

@@ -3,14 +3,14 @@
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use bpaf::Bpaf;
+use kaon_client::spec::SOURCE_KEYS;
 use kaon_client::{Job, Param, Range, Source, TaskSpec, Tasks};
 
 use crate::failure::Failure;
-use crate::flags::spec::{SpecFlags, job_flags};
-use crate::flags::values;
+use crate::flags::spec::{SpecFlags, flags_of, job_flags};
 use crate::output::sink;
 
 #[derive(Bpaf)]
@@ -25,32 +25,20 @@ pub struct Flags {
 }
 
 /// Which tasks (without one of these, a single task):
-#[derive(Bpaf, Default, PartialEq)]
+#[derive(Bpaf)]
 struct SourceFlags {
-    /// N tasks, with indexes from 0
-    #[bpaf(long, argument::<String>("N"), parse(values::count), optional)]
-    count: Option<u64>,
-    /// Tasks with these indexes, such as 1-100:2,200
-    #[bpaf(long, argument::<String>("LIST"), parse(values::ranges), optional)]
-    array: Option<Vec<Range>>,
-    /// A task for each non-empty line; - is stdin
-    #[bpaf(long, argument("FILE"))]
-    lines: Option<PathBuf>,
-    /// Split --lines on NUL, as find -print0 writes
-    #[bpaf(short('0'), long("null"))]
-    nul: bool,
-    /// A task for each row under the header, with {COLUMN} as a placeholder
-    #[bpaf(long, argument("FILE"))]
-    csv: Option<PathBuf>,
-    /// A task for each JSON object, one on each line, with {KEY} as a placeholder
-    #[bpaf(long, argument("FILE"))]
-    jsonl: Option<PathBuf>,
+    #[bpaf(external(source_keys))]
+    keys: SpecFlags<Source>,
     /// A task for each value, as {NAME}; repeatable, and combined in every way with the others and with one of the flags above
     #[bpaf(long("param"), argument("NAME=a,b,c"), many)]
     params: Vec<Param>,
     /// One task on each agent that is up and meets --on
     #[bpaf(long)]
     each_agent: bool,
+}
+
+fn source_keys() -> impl bpaf::Parser<SpecFlags<Source>> {
+    flags_of(SOURCE_KEYS)
 }
 
 /// What is known of a job's tasks before it starts.
@@ -82,7 +70,8 @@ impl JobFactory {
 impl Flags {
     /// Whether no flag that describes tasks is given.
     pub fn are_defaults(&self) -> bool {
-        self.source == SourceFlags::default() && self.spec.is_empty()
+        let SourceFlags { keys, params, each_agent } = &self.source;
+        keys.is_empty() && params.is_empty() && !each_agent && self.spec.is_empty()
     }
 
     pub fn max_running(&self) -> Option<u32> {
@@ -120,12 +109,7 @@ impl Flags {
 impl SourceFlags {
     fn read_into(self, job: &mut Job) -> Result<JobShape, Failure> {
         let mut source = Source::default();
-        source.count = self.count;
-        source.array = self.array;
-        source.lines = self.lines;
-        source.nul = self.nul;
-        source.csv = self.csv;
-        source.jsonl = self.jsonl;
+        self.keys.fill(&mut source);
         source.params = self.params;
         let is_typed =
             source.file().is_some_and(|path| path == Path::new("-")) && std::io::stdin().is_terminal();

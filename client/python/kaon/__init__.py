@@ -12,7 +12,7 @@ from kaon._client import Agent, Client, Image
 from kaon._errors import CallError, CallTimeoutError, ClusterError, JobError, KaonError, RemoteTraceback
 from kaon._executor import Executor
 from kaon._job import Job, Output, Reason, Result, Status, Task
-from kaon._keywords import CommonFlags
+from kaon._keywords import CommonFlags, JobFlags, ServiceFlags, SourceFlags
 from kaon._native import VERSION
 from kaon._service import Instance, Service, ServiceStatus
 from kaon._tasks import Step, TaskFlags
@@ -30,13 +30,16 @@ __all__ = [
     "Instance",
     "Job",
     "JobError",
+    "JobFlags",
     "KaonError",
     "Output",
     "Reason",
     "RemoteTraceback",
     "Result",
     "Service",
+    "ServiceFlags",
     "ServiceStatus",
+    "SourceFlags",
     "Status",
     "Step",
     "Task",

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kaon import _exit, _flags
 from kaon._job import Job, Status, Task
-from kaon._keywords import CommonFlags
+from kaon._keywords import ServiceFlags
 from kaon._native import Connection
 from kaon._service import Service, ServiceStatus, status_of
 from kaon._tasks import Step, TaskFlags, describe
-from kaon._values import Text, Time, Word
+from kaon._values import Text, Word
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -106,44 +106,12 @@ class Client:
         return [Task(*task) for task in self._connection.tasks(None, None)]
 
     def start_service(
-        self,
-        name: str,
-        command: Sequence[Word] | str = (),
-        *,
-        instances: int | None = None,
-        health_http: str | None = None,
-        health_tcp: bool = False,
-        health_command: str | None = None,
-        health_port: int | None = None,
-        health_interval: Time | None = None,
-        health_timeout: Time | None = None,
-        health_grace: Time | None = None,
-        health_failures: int | None = None,
-        backoff: Time | None = None,
-        max_backoff: Time | None = None,
-        stop_first: bool = False,
-        **common: "Unpack[CommonFlags]",
+        self, name: str, command: Sequence[Word] | str = (), **flags: "Unpack[ServiceFlags]"
     ) -> Service:
         """Starts, updates or resumes a service. The keywords are the flags of `kaon service start`."""
-        for unknown in common.keys() - CommonFlags.__annotations__.keys():
-            raise TypeError(f"unexpected keyword argument {unknown!r}; see help(kaon.CommonFlags)")
-        flags = _flags.ServiceFlags(
-            name=name,
-            launch=_flags.of_command(command, common),
-            instances=_flags.whole("instances", instances, least=0),
-            health_http=health_http,
-            health_tcp=bool(health_tcp),
-            health_command=health_command,
-            health_port=_flags.whole("health_port", health_port, most=65_535),
-            health_interval=_flags.duration(health_interval),
-            health_timeout=_flags.duration(health_timeout),
-            health_grace=_flags.duration(health_grace),
-            health_failures=_flags.whole("health_failures", health_failures),
-            backoff=_flags.duration(backoff),
-            max_backoff=_flags.duration(max_backoff),
-            stop_first=bool(stop_first),
-        )
-        self._connection.start_service(flags)
+        for unknown in flags.keys() - ServiceFlags.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {unknown!r}; see help(kaon.ServiceFlags)")
+        self._connection.start_service(name, _flags.of_command(command, flags))
         return Service(self._connection, name)
 
     def apply_service(self, file: Text) -> Service:

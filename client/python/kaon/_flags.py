@@ -26,33 +26,9 @@ class Flags(NamedTuple):
     command: Sequence[str]
     # The keywords of `_keywords`, each with a value as its flag would have it.
     settings: Sequence[tuple[str, str]]
-    # The name is the flag's, and nothing counts with this tuple.
-    count: int | None = None  # type: ignore[assignment]
-    array: str | None = None
     inputs: Sequence[str] | None = None
-    lines: str | None = None
-    null: bool = False
-    csv: str | None = None
-    jsonl: str | None = None
     rows: str | None = None
     params: Sequence[tuple[str, Sequence[str]]] = ()
-
-
-class ServiceFlags(NamedTuple):
-    name: str
-    launch: Flags
-    instances: int | None
-    health_http: str | None
-    health_tcp: bool
-    health_command: str | None
-    health_port: int | None
-    health_interval: str | None
-    health_timeout: str | None
-    health_grace: str | None
-    health_failures: int | None
-    backoff: str | None
-    max_backoff: str | None
-    stop_first: bool
 
 
 def cluster(access: Text | None, local: bool, local_cpus: int | None) -> Cluster:

@@ -42,6 +42,34 @@ class JobFlags(CommonFlags, total=False):
     jobs: int | None
 
 
+class SourceFlags(JobFlags, total=False):
+    """Those, and the flags that say which tasks there are."""
+
+    count: int | None
+    array: str | range | None
+    lines: Text | None
+    null: bool
+    csv: Text | None
+    jsonl: Text | None
+
+
+class ServiceFlags(CommonFlags, total=False):
+    """The flags of `kaon service start`."""
+
+    instances: int | None
+    backoff: Time | None
+    max_backoff: Time | None
+    stop_first: bool
+    health_http: str | None
+    health_tcp: bool
+    health_command: str | None
+    health_port: int | None
+    health_interval: Time | None
+    health_timeout: Time | None
+    health_grace: Time | None
+    health_failures: int | None
+
+
 CONVERTERS: dict[str, Converter] = {
     "shell": _values.switch,
     "cpus": _values.text,
@@ -68,4 +96,22 @@ CONVERTERS: dict[str, Converter] = {
     "at_most_once": _values.switch,
     "max_failures": _values.integer,
     "jobs": _values.integer,
+    "count": _values.integer,
+    "array": _values.indexes,
+    "lines": _values.path,
+    "null": _values.switch,
+    "csv": _values.path,
+    "jsonl": _values.path,
+    "instances": _values.integer,
+    "backoff": _values.time,
+    "max_backoff": _values.time,
+    "stop_first": _values.switch,
+    "health_http": _values.text,
+    "health_tcp": _values.switch,
+    "health_command": _values.text,
+    "health_port": _values.integer,
+    "health_interval": _values.time,
+    "health_timeout": _values.time,
+    "health_grace": _values.time,
+    "health_failures": _values.integer,
 }

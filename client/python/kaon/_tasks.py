@@ -4,24 +4,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kaon import _flags
-from kaon._flags import MAX_TASKS, Flags, Row
-from kaon._keywords import JobFlags
-from kaon._values import Text, Word
+from kaon._flags import Flags, Row
+from kaon._keywords import SourceFlags
+from kaon._values import Word
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class TaskFlags(JobFlags, total=False):
+class TaskFlags(SourceFlags, total=False):
     """The flags of `kaon submit` that describe tasks, and `inputs`."""
 
-    count: int | None
-    array: str | range | None
     inputs: Iterable[Word] | Iterable[Row] | None
-    lines: Text | None
-    null: bool
-    csv: Text | None
-    jsonl: Text | None
     param: Mapping[str, Iterable[Word]] | None
 
 
@@ -56,25 +50,10 @@ class Step:
 def describe(command: Sequence[Word] | str, given: TaskFlags) -> Flags:
     for unknown in given.keys() - TaskFlags.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {unknown!r}; help(kaon.TaskFlags) lists them")
-    array = given.get("array")
-    flags = _flags.of_command(command, given)._replace(
-        count=_flags.whole("count", given.get("count"), least=0, most=MAX_TASKS),
-        array=_array(array) if isinstance(array, range) else array,
-        lines=_flags.path(given.get("lines")),
-        null=bool(given.get("null")),
-        csv=_flags.path(given.get("csv")),
-        jsonl=_flags.path(given.get("jsonl")),
-        params=_flags.params(given.get("param")),
-    )
+    flags = _flags.of_command(command, given)._replace(params=_flags.params(given.get("param")))
     return _flags.with_inputs(flags, given.get("inputs"))
 
 
 def _names(steps: Iterable[Step | str] | Step | str) -> list[str]:
     each = [steps] if isinstance(steps, Step | str) else steps
     return [step.name if isinstance(step, Step) else step for step in each]
-
-
-def _array(indexes: range) -> str:
-    if not indexes:
-        raise ValueError("array is an empty range; use count=0 for a job with no task")
-    return f"{indexes[0]}-{indexes[-1]}:{indexes.step}"

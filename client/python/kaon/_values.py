@@ -35,6 +35,14 @@ def time(value: Time) -> list[str]:
     return [str(value.total_seconds() if isinstance(value, timedelta) else value)]
 
 
+def indexes(value: str | range) -> list[str]:
+    if not isinstance(value, range):
+        return [str(value)]
+    if not value:
+        raise ValueError("array is an empty range; use count=0 for a job with no task")
+    return [f"{value[0]}-{value[-1]}:{value.step}"]
+
+
 def path(value: Text) -> list[str]:
     return [os.fsdecode(value)]
 

@@ -17,7 +17,7 @@ use pyo3::types::PyDict;
 
 use crate::job::{JobKeywords, StepFlags, constraints, invalid, parse};
 use crate::readers::{AnyLogs, LogReader, ResultReader};
-use crate::services::{self, ServiceFlags};
+use crate::services;
 use crate::{ClusterError, interruptibly, locked, to_exception};
 
 thread_local! {
@@ -267,8 +267,8 @@ impl Connection {
         Ok(LogReader { connection: this, logs: AnyLogs::Job(logs) })
     }
 
-    fn start_service(&self, py: Python<'_>, flags: ServiceFlags) -> PyResult<()> {
-        let service = flags.into_service()?;
+    fn start_service(&self, py: Python<'_>, name: String, flags: JobKeywords) -> PyResult<()> {
+        let service = services::from_keywords(name, &flags)?;
         self.with(py, |services: &mut Services| services.start(&service).map(drop))
     }
 

@@ -3,11 +3,10 @@
 use std::ffi::OsString;
 use std::fmt::Debug;
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
 
 use kaon_client::detached::Step;
-use kaon_client::spec::{KEYS, ValueType};
-use kaon_client::{Constraint, Job, Param, Source, TaskSpec, values};
+use kaon_client::spec::{KEYS, SOURCE_KEYS, SpecKey, ValueType};
+use kaon_client::{Constraint, Job, Param, Source, TaskSpec};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -15,15 +14,9 @@ use pyo3::prelude::*;
 #[derive(Clone, FromPyObject)]
 pub struct JobKeywords {
     command: Vec<OsString>,
-    /// The keywords of the spec, each with a value as its flag would have it.
+    /// The keywords that are in a table of keys, each with a value as its flag would have it.
     settings: Vec<(String, OsString)>,
-    count: Option<u64>,
-    array: Option<String>,
     inputs: Option<Vec<OsString>>,
-    lines: Option<PathBuf>,
-    null: bool,
-    csv: Option<PathBuf>,
-    jsonl: Option<PathBuf>,
     rows: Option<String>,
     params: Vec<(String, Vec<String>)>,
 }
@@ -37,17 +30,21 @@ impl JobKeywords {
         Ok(job)
     }
 
-    /// Sets the command and each keyword that was given.
+    /// Sets the command and each of the spec's keywords that was given.
     pub fn fill(&self, spec: &mut TaskSpec) -> PyResult<()> {
         spec.command = self.command.clone();
+        self.set_keys(KEYS, spec)
+    }
+
+    /// Sets those of the keys that were given.
+    pub fn set_keys<T>(&self, keys: &[SpecKey<T>], target: &mut T) -> PyResult<()> {
         for (keyword, value) in &self.settings {
-            let key = KEYS.iter().find(|key| key.is_named(keyword));
-            let key = key.ok_or_else(|| invalid(format!("there is no keyword {keyword}")))?;
+            let Some(key) = keys.iter().find(|key| key.is_named(keyword)) else { continue };
             let subject = match key.value_type {
                 ValueType::Counts | ValueType::PathList if key.flag != keyword => format!("a {}", key.flag),
                 _ => keyword.clone(),
             };
-            parse(&subject, value, |value| key.set(spec, value))?;
+            parse(&subject, value, |value| key.set(target, value))?;
         }
         Ok(())
     }
@@ -57,13 +54,8 @@ impl JobKeywords {
         let mut job = Job::new([""; 0]);
         self.fill(&mut job.spec)?;
         let mut source = Source::default();
-        source.array = self.array.map(|text| parse("array", text, values::ranges)).transpose()?;
+        self.set_keys(SOURCE_KEYS, &mut source)?;
         source.inputs = self.inputs.map(|inputs| inputs.into_iter().map(OsString::into_vec).collect());
-        source.count = self.count;
-        source.lines = self.lines;
-        source.nul = self.null;
-        source.csv = self.csv;
-        source.jsonl = self.jsonl;
         source.rows = self.rows.map(String::into_bytes);
         source.params = self.params.into_iter().map(|(name, values)| Param { name, values }).collect();
         Ok((job, source))

@@ -1,60 +1,18 @@
 //! Services, from the keywords that describe them and as the fields of their status.
 
-use std::time::Duration;
-
-use kaon_client::services::{CheckFlags, Instance, Service, ServiceInfo};
-use kaon_client::values;
+use kaon_client::services::{CheckFlags, HEALTH_KEYS, Instance, SERVICE_KEYS, Service, ServiceInfo};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::job::{JobKeywords, invalid, parse};
+use crate::job::{JobKeywords, invalid};
 
-/// `kaon._flags.ServiceFlags`.
-#[derive(FromPyObject)]
-pub struct ServiceFlags {
-    name: String,
-    launch: JobKeywords,
-    instances: Option<u32>,
-    health_http: Option<String>,
-    health_tcp: bool,
-    health_command: Option<String>,
-    health_port: Option<u16>,
-    health_interval: Option<String>,
-    health_timeout: Option<String>,
-    health_grace: Option<String>,
-    health_failures: Option<u32>,
-    backoff: Option<String>,
-    max_backoff: Option<String>,
-
-    stop_first: bool,
-}
-
-impl ServiceFlags {
-    pub fn into_service(self) -> PyResult<Service> {
-        let mut service = Service::new(self.name, [""; 0]);
-        self.launch.fill(&mut service.spec)?;
-        service.instances = self.instances;
-        service.stop_first = self.stop_first;
-        service.backoff = time("backoff", self.backoff)?.unwrap_or(service.backoff);
-        service.max_backoff = time("max_backoff", self.max_backoff)?.unwrap_or(service.max_backoff);
-
-        let checks = CheckFlags {
-            http: self.health_http,
-            tcp: self.health_tcp,
-            command: self.health_command,
-            port: self.health_port,
-            interval: time("health_interval", self.health_interval)?,
-            timeout: time("health_timeout", self.health_timeout)?,
-            grace: time("health_grace", self.health_grace)?,
-            failures: self.health_failures,
-        };
-        service.checks = checks.into_checks().map_err(invalid)?;
-        Ok(service)
-    }
-}
-
-fn time(keyword: &str, text: Option<String>) -> PyResult<Option<Duration>> {
-    text.map(|text| parse(keyword, text, values::duration)).transpose()
+pub fn from_keywords(name: String, keywords: &JobKeywords) -> PyResult<Service> {
+    let (mut service, mut checks) = (Service::new(name, [""; 0]), CheckFlags::default());
+    keywords.fill(&mut service.spec)?;
+    keywords.set_keys(SERVICE_KEYS, &mut service)?;
+    keywords.set_keys(HEALTH_KEYS, &mut checks)?;
+    service.checks = checks.into_checks().map_err(invalid)?;
+    Ok(service)
 }
 
 pub fn fields<'py>(py: Python<'py>, info: &ServiceInfo) -> PyResult<Bound<'py, PyDict>> {

@@ -5,7 +5,10 @@ use std::time::Duration;
 use kaon_schema::{CheckKind, HealthCheck};
 
 use crate::BadJob;
-use crate::spec::values::micros;
+use crate::spec::SpecKey;
+use crate::spec::ValueType::{Integer, Text, Time};
+use crate::spec::key::{set, text};
+use crate::spec::values::{self, micros};
 
 /// What a check does.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,6 +81,27 @@ pub struct CheckFlags {
     pub grace: Option<Duration>,
     pub failures: Option<u32>,
 }
+
+/// The settings of [`CheckFlags`]. A `[[health]]` table has them without their prefix.
+#[rustfmt::skip]
+pub static HEALTH_KEYS: &[SpecKey<CheckFlags>] = &[
+    SpecKey::new("health-http", Text, "PATH", "GET this path from the instance's own socket on loopback, and pass on a status from 200 to 399",
+        |check, value| set(&mut check.http, Some(text(value)))),
+    SpecKey::switch("health-tcp", "Connect to the instance's own socket on loopback",
+        |check, _| set(&mut check.tcp, true)),
+    SpecKey::new("health-command", Text, "SCRIPT", "Run this sh script in the instance's container and environment",
+        |check, value| set(&mut check.command, Some(value.to_str().ok_or("give a script in UTF-8")?.into()))),
+    SpecKey::new("health-port", Integer, "N", "A fixed port to check, which no other instance on its agent may have [default: the instance's $PORT0]",
+        |check, value| set(&mut check.port, Some(values::port(text(value))?))),
+    SpecKey::new("health-interval", Time, "TIME", "The time between two checks [default: 5s]",
+        |check, value| set(&mut check.interval, Some(values::duration(text(value))?))),
+    SpecKey::new("health-timeout", Time, "TIME", "The longest that a check may take [default: 5s]",
+        |check, value| set(&mut check.timeout, Some(values::duration(text(value))?))),
+    SpecKey::new("health-grace", Time, "TIME", "How long a new instance may fail before it first passes [default: 30s]",
+        |check, value| set(&mut check.grace, Some(values::duration(text(value))?))),
+    SpecKey::new("health-failures", Integer, "N", "Restart an instance after N failures in a row [default: 3]",
+        |check, value| set(&mut check.failures, Some(values::count(text(value))?))),
+];
 
 impl CheckFlags {
     /// A setting that no check would use is an error.

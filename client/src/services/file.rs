@@ -3,46 +3,42 @@
 use std::path::Path;
 
 use kaon_runtime::state::{self, FileFault};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
-use super::{CheckFlags, Service};
-use crate::spec::toml_values::{Count, OwnKeys, Port, SpecTable, TableArray, Time};
+use super::{CheckFlags, HEALTH_KEYS, SERVICE_KEYS, Service};
+use crate::spec::SpecKey;
+use crate::spec::toml_values::{OwnKeys, PrefixedKeys, SpecTable, TableArray};
 use crate::{BadJob, TaskSpec};
 
-/// The keys of the file beside those of its [`TaskSpec`].
+/// The keys of the file that no flag has.
 #[derive(Deserialize)]
 struct ServiceKeys {
     name: String,
-    instances: Option<Count>,
     #[serde(default)]
-    health: TableArray<HealthKeys>,
-    backoff: Option<Time>,
-    max_backoff: Option<Time>,
-    #[serde(default)]
-    stop_first: bool,
+    health: TableArray<HealthTable>,
 }
 
 impl OwnKeys for ServiceKeys {
+    type Settings = Service;
     const EXPECTING: &str = "the keys of a service";
     const IS_JOB: bool = false;
+
+    fn keys() -> &'static [SpecKey<Service>] {
+        SERVICE_KEYS
+    }
 
     fn default_spec() -> TaskSpec {
         Service::default_spec()
     }
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a [[health]] table, with two pairs of brackets")]
-struct HealthKeys {
-    http: Option<String>,
-    #[serde(default)]
-    tcp: bool,
-    command: Option<String>,
-    port: Option<Port>,
-    interval: Option<Time>,
-    timeout: Option<Time>,
-    grace: Option<Time>,
-    failures: Option<Count>,
+struct HealthTable(CheckFlags);
+
+impl<'de> Deserialize<'de> for HealthTable {
+    fn deserialize<D: Deserializer<'de>>(table: D) -> Result<Self, D::Error> {
+        let expecting = "a [[health]] table, with two pairs of brackets";
+        table.deserialize_map(PrefixedKeys { keys: HEALTH_KEYS, prefix: "health_", expecting }).map(Self)
+    }
 }
 
 impl Service {
@@ -64,27 +60,12 @@ fn into_service(
     dir: &Path,
 ) -> Result<Service, Box<dyn std::error::Error>> {
     let spec = table.take_spec()?;
-    let keys = table.own;
-    let mut service = Service::from_spec(keys.name, spec);
-    service.instances = keys.instances.map(|count| count.0);
-    service.backoff = keys.backoff.map_or(service.backoff, |time| time.0);
-    service.max_backoff = keys.max_backoff.map_or(service.max_backoff, |time| time.0);
-    service.stop_first = keys.stop_first;
-    for health in keys.health.0 {
+    let mut service = Service { name: table.own.name, spec, ..table.settings };
+    for HealthTable(health) in table.own.health.0 {
         if health.http.is_none() && !health.tcp && health.command.is_none() {
             return Err("a [[health]] table has no check; add `http`, `tcp = true` or `command`".into());
         }
-        let flags = CheckFlags {
-            http: health.http,
-            tcp: health.tcp,
-            command: health.command,
-            port: health.port.map(|port| port.0),
-            interval: health.interval.map(|time| time.0),
-            timeout: health.timeout.map(|time| time.0),
-            grace: health.grace.map(|time| time.0),
-            failures: health.failures.map(|count| count.0),
-        };
-        service.checks.extend(flags.into_checks()?);
+        service.checks.extend(health.into_checks()?);
     }
     service.spec = service.spec_with_absolute_paths(dir)?;
     service.to_request()?;

@@ -3,7 +3,6 @@
 mod check;
 mod file;
 mod logs;
-
 mod service;
 
 use std::time::{Duration, Instant};
@@ -13,9 +12,9 @@ use kaon_schema::message::{AskServices, ControlService, Denial, EndRun, ServiceL
 pub use kaon_schema::message::{Health, Instance, InstanceState, ServiceInfo, ServiceState, ServiceVersion};
 use kaon_schema::{InvalidJob, limits};
 
-pub use self::check::{Check, CheckFlags, Probe};
+pub use self::check::{Check, CheckFlags, HEALTH_KEYS, Probe};
 pub use self::logs::Logs;
-pub use self::service::{ImportedSettings, Service};
+pub use self::service::{ImportedSettings, SERVICE_KEYS, Service};
 use crate::connection::Bundle;
 use crate::connection::{ask, wraps_connection};
 use crate::{BadJob, Error, RetryingConnection};

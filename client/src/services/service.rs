@@ -11,7 +11,10 @@ use kaon_schema::message::ApplyService;
 use kaon_schema::{InvalidJob, MilliCpus, Resources, Supervision, Template, Word, limits};
 
 use super::Check;
-use crate::spec::values::micros;
+use crate::spec::SpecKey;
+use crate::spec::ValueType::{Integer, Time};
+use crate::spec::key::{set, text};
+use crate::spec::values::{self, micros};
 use crate::{BadJob, Job, TaskSpec, Tasks, Variable};
 
 const DEFAULT_KILL_GRACE: Duration = Duration::from_secs(3);
@@ -41,6 +44,19 @@ pub struct Service {
     pub imported: Option<ImportedSettings>,
 }
 
+/// The settings of a [`Service`] beside its spec and its checks.
+#[rustfmt::skip]
+pub static SERVICE_KEYS: &[SpecKey<Service>] = &[
+    SpecKey::new("instances", Integer, "N", "How many to keep running [default: 1, or as many as it has]",
+        |service, value| set(&mut service.instances, Some(values::count(text(value))?))),
+    SpecKey::new("backoff", Time, "TIME", "The pause before a restart; it doubles with each failure in a row [default: 1s]",
+        |service, value| set(&mut service.backoff, values::duration(text(value))?)),
+    SpecKey::new("max-backoff", Time, "TIME", "The longest pause before a restart [default: 5m]",
+        |service, value| set(&mut service.max_backoff, values::duration(text(value))?)),
+    SpecKey::switch("stop-first", "In an update, stop each old instance before its new one starts, as a fixed port needs",
+        |service, _| set(&mut service.stop_first, true)),
+];
+
 /// What only a service has that was translated from another scheduler's format. Its command and its variables have no
 /// placeholders, and stay as they were written.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -59,6 +75,13 @@ pub struct ImportedSettings {
     pub declared_ports: Vec<u32>,
     /// Whether those numbers are the host's ports. Otherwise they only name variables, and are kept for load balancers.
     pub requires_ports: bool,
+}
+
+impl Default for Service {
+    /// With neither a name nor a command.
+    fn default() -> Self {
+        Self::from_spec(String::new(), Self::default_spec())
+    }
 }
 
 impl Deref for Service {
@@ -99,7 +122,7 @@ impl Service {
         }
     }
 
-    pub(super) fn from_spec(name: String, spec: TaskSpec) -> Self {
+    fn from_spec(name: String, spec: TaskSpec) -> Self {
         Self {
             name,
             spec,

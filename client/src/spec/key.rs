@@ -1,11 +1,11 @@
-//! One setting of a [`TaskSpec`] as users write it: a flag, a key in a TOML file, and a keyword in Python.
+//! One setting as users write it: a flag, a key in a TOML file, and a keyword in Python.
 
 use std::ffi::OsStr;
 
 use super::TaskSpec;
 
-/// Parses one value into a spec. The error says what to give instead.
-type Setter = fn(&mut TaskSpec, &OsStr) -> Result<(), &'static str>;
+/// Parses one value into a `T`. The error says what to give instead.
+type Setter<T> = fn(&mut T, &OsStr) -> Result<(), &'static str>;
 
 /// What a key holds. It decides the key's type in TOML and in Python, and whether its flag can be repeated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +20,8 @@ pub enum ValueType {
     Size,
     /// A duration, such as `5s`.
     Time,
+    /// Tasks' indexes, such as `1-100:2,200`.
+    Indexes,
     /// Any text.
     Text,
     /// A path.
@@ -50,10 +52,10 @@ pub enum KeyScope {
     Jobs,
 }
 
-/// An entry of [`KEYS`](super::KEYS).
+/// One setting of a `T`: an entry of [`KEYS`](super::KEYS), or of a table like it.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct SpecKey {
+pub struct SpecKey<T = TaskSpec> {
     /// The long flag, without its two dashes.
     pub flag: &'static str,
     /// The short flag, if there is one.
@@ -67,35 +69,35 @@ pub struct SpecKey {
     /// What the key may describe.
     pub scope: KeyScope,
     plural: Option<&'static str>,
-    setter: Setter,
+    setter: Setter<T>,
 }
 
-impl SpecKey {
-    pub(super) const fn new(
+impl<T> SpecKey<T> {
+    pub(crate) const fn new(
         flag: &'static str,
         value_type: ValueType,
         metavar: &'static str,
         help: &'static str,
-        setter: Setter,
+        setter: Setter<T>,
     ) -> Self {
         let scope = KeyScope::JobsAndServices;
         Self { flag, short: None, metavar, help, value_type, scope, plural: None, setter }
     }
 
-    pub(super) const fn switch(flag: &'static str, help: &'static str, setter: Setter) -> Self {
+    pub(crate) const fn switch(flag: &'static str, help: &'static str, setter: Setter<T>) -> Self {
         Self::new(flag, ValueType::Switch, "", help, setter)
     }
 
-    pub(super) const fn jobs_only(self) -> Self {
+    pub(crate) const fn jobs_only(self) -> Self {
         Self { scope: KeyScope::Jobs, ..self }
     }
 
-    pub(super) const fn short(self, letter: char) -> Self {
+    pub(crate) const fn short(self, letter: char) -> Self {
         Self { short: Some(letter), ..self }
     }
 
     /// Gives the key another name in TOML and Python, where it holds all its values at once.
-    pub(super) const fn plural(self, name: &'static str) -> Self {
+    pub(crate) const fn plural(self, name: &'static str) -> Self {
         Self { plural: Some(name), ..self }
     }
 
@@ -109,8 +111,22 @@ impl SpecKey {
         self.plural == Some(name) || self.flag.replace('-', "_") == name
     }
 
-    /// Sets the key in a spec, or adds a value to a repeatable key. The error says what to give instead.
-    pub fn set(&self, spec: &mut TaskSpec, value: &OsStr) -> Result<(), &'static str> {
-        (self.setter)(spec, value)
+    /// Sets the key, or adds a value to a repeatable key. The error says what to give instead.
+    pub fn set(&self, target: &mut T, value: &OsStr) -> Result<(), &'static str> {
+        (self.setter)(target, value)
     }
+}
+
+pub(crate) fn text(value: &OsStr) -> String {
+    value.to_string_lossy().into_owned()
+}
+
+pub(crate) fn set<T>(field: &mut T, value: T) -> Result<(), &'static str> {
+    *field = value;
+    Ok(())
+}
+
+pub(crate) fn push<T>(field: &mut Vec<T>, value: T) -> Result<(), &'static str> {
+    field.push(value);
+    Ok(())
 }

@@ -2,6 +2,7 @@
 //!
 //! A [`TaskSpec`] says what a task runs and what it needs. Jobs, a graph's steps, pools and services all have one.
 //! Flags, TOML files and Python's keywords fill it through one table, [`KEYS`], so each setting works alike everywhere.
+//! [`SOURCE_KEYS`] does the same for a job's inputs, and [`services`](crate::services) has tables for a service's own keys.
 //!
 //! | Module | Has |
 //! |---|---|
@@ -15,7 +16,7 @@
 mod error;
 pub(crate) mod graph;
 mod job;
-mod key;
+pub(crate) mod key;
 mod outputs;
 mod placeholders;
 mod preview;
@@ -43,6 +44,6 @@ pub(crate) use self::process::container::image_name;
 pub use self::process::environment::Variable;
 pub(crate) use self::process::inheritance::Inheritance;
 pub use self::shell::{Dialect, ScriptBinder, shell_operator};
-pub use self::source::{Param, Source};
+pub use self::source::{Param, SOURCE_KEYS, Source};
 pub use self::task::{KEYS, TaskSpec};
 pub use self::tasks::{Inputs, Tasks};

@@ -1,6 +1,7 @@
-//! Generates the Python package's typed keywords from [`KEYS`], and checks that the file in the repository is current.
+//! Generates the Python package's typed keywords from the tables of keys, and checks that the file in the repository is current.
 
-use super::{KEYS, KeyScope, ValueType};
+use super::{KEYS, KeyScope, SOURCE_KEYS, SpecKey, ValueType};
+use crate::services::{HEALTH_KEYS, SERVICE_KEYS};
 
 const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/python/kaon/_keywords.py");
 
@@ -12,6 +13,7 @@ fn python_type(value_type: ValueType) -> (&'static str, &'static str) {
         ValueType::Number => ("float | str", "text"),
         ValueType::Size => ("int | str | None", "size"),
         ValueType::Time => ("Time | None", "time"),
+        ValueType::Indexes => ("str | range | None", "indexes"),
         ValueType::Text => ("str | None", "text"),
         ValueType::Path => ("Text | None", "path"),
         ValueType::TextList => ("Iterable[str] | str", "paths"),
@@ -21,17 +23,29 @@ fn python_type(value_type: ValueType) -> (&'static str, &'static str) {
     }
 }
 
+/// Returns the keys' annotations, and adds their entries to `converters`.
+fn declare<'a, T: 'a>(keys: impl IntoIterator<Item = &'a SpecKey<T>>, converters: &mut String) -> String {
+    let mut annotations = String::new();
+    for key in keys {
+        let (name, (annotation, converter)) = (key.name(), python_type(key.value_type));
+        annotations += &format!(
+            "    {name}: {annotation}
+"
+        );
+        *converters += &format!(
+            "    \"{name}\": _values.{converter},
+"
+        );
+    }
+    annotations
+}
+
 fn generate() -> String {
-    let annotations = |scope| {
-        let keys = KEYS.iter().filter(|key| key.scope == scope);
-        String::from_iter(keys.map(|key| format!("    {}: {}\n", key.name(), python_type(key.value_type).0)))
-    };
-    let common = annotations(KeyScope::JobsAndServices);
-    let for_jobs = annotations(KeyScope::Jobs);
-    let converters = String::from_iter(
-        KEYS.iter()
-            .map(|key| format!("    \"{}\": _values.{},\n", key.name(), python_type(key.value_type).1)),
-    );
+    let mut converters = String::new();
+    let [common, for_jobs] = [KeyScope::JobsAndServices, KeyScope::Jobs]
+        .map(|scope| declare(KEYS.iter().filter(|key| key.scope == scope), &mut converters));
+    let for_sources = declare(SOURCE_KEYS, &mut converters);
+    let for_services = declare(SERVICE_KEYS, &mut converters) + &declare(HEALTH_KEYS, &mut converters);
     format!(
         r#""""The keywords that describe a task. Generated from client/src/spec/task.rs, which says how."""
 
@@ -51,6 +65,16 @@ class JobFlags(CommonFlags, total=False):
     """Those, and the flags that only a job has."""
 
 {for_jobs}
+
+class SourceFlags(JobFlags, total=False):
+    """Those, and the flags that say which tasks there are."""
+
+{for_sources}
+
+class ServiceFlags(CommonFlags, total=False):
+    """The flags of `kaon service start`."""
+
+{for_services}
 
 CONVERTERS: dict[str, Converter] = {{
 {converters}}}

@@ -16,6 +16,7 @@ use std::time::Duration;
 use kaon_schema::{Constraint, MilliCpus, Named, Policy, Resources, Template};
 
 use super::ValueType::{Counts, Integer, Number, Path, PathList, Size, Text, TextList, Time, Variables};
+use super::key::{push, set, text};
 use super::process::{command, container, environment};
 use super::values::{self, micros};
 use super::{BadJob, Inheritance, InputKind, SpecKey, Variable, Volume, placeholders};
@@ -82,75 +83,63 @@ pub struct TaskSpec {
     pub max_running: Option<u32>,
 }
 
+type TaskKey = SpecKey<TaskSpec>;
+
 /// Every setting that a flag, a TOML file or a Python keyword can give, in the order of `--help`.
 #[rustfmt::skip]
 pub static KEYS: &[SpecKey] = &[
-    SpecKey::switch("shell", "Run the command as one sh script",
+    TaskKey::switch("shell", "Run the command as one sh script",
         |spec, _| set(&mut spec.shell, true)),
-    SpecKey::new("cpus", Number, "N", "The cpus that it needs, such as 0.5; a weight, not a cap [default: 1, and 0.1 for a service]",
+    TaskKey::new("cpus", Number, "N", "The cpus that it needs, such as 0.5; a weight, not a cap [default: 1, and 0.1 for a service]",
         |spec, value| set(&mut spec.needs.milli_cpus, text(value).parse()?)),
-    SpecKey::new("mem", Size, "SIZE", "The most memory that it may use, such as 128MiB",
+    TaskKey::new("mem", Size, "SIZE", "The most memory that it may use, such as 128MiB",
         |spec, value| set(&mut spec.needs.mem_bytes, values::size(text(value))?)),
-    SpecKey::new("pids", Integer, "N", "The most processes and threads in it",
+    TaskKey::new("pids", Integer, "N", "The most processes and threads in it",
         |spec, value| set(&mut spec.pids, Some(values::count(text(value))?))),
-    SpecKey::new("resource", Counts, "NAME=N", "How many it needs of a resource that agents offer, such as gpu=1; repeatable",
+    TaskKey::new("resource", Counts, "NAME=N", "How many it needs of a resource that agents offer, such as gpu=1; repeatable",
         add_resource).plural("resources"),
-    SpecKey::new("ports", Integer, "N", "N free ports, as $PORT0 and so on",
+    TaskKey::new("ports", Integer, "N", "N free ports, as $PORT0 and so on",
         |spec, value| set(&mut spec.ports, values::count(text(value))?)),
-    SpecKey::new("env", Variables, "K=V", "Set a variable, or give only K to forward yours; repeatable",
+    TaskKey::new("env", Variables, "K=V", "Set a variable, or give only K to forward yours; repeatable",
         |spec, value| push(&mut spec.env, values::variable(value))),
-    SpecKey::switch("clean-env", "Don't inherit your variables; a service never does",
+    TaskKey::switch("clean-env", "Don't inherit your variables; a service never does",
         |spec, _| set(&mut spec.clean_env, true)),
-    SpecKey::new("cwd", Path, "DIR", "Where it starts [default: here; for a service, /; with --image, the image's directory]",
+    TaskKey::new("cwd", Path, "DIR", "Where it starts [default: here; for a service, /; with --image, the image's directory]",
         |spec, value| set(&mut spec.cwd, Some(value.into()))),
-    SpecKey::new("send", PathList, "PATH", "Copy this file or folder once to each agent, into a scratch folder where tasks start; repeatable",
+    TaskKey::new("send", PathList, "PATH", "Copy this file or folder once to each agent, into a scratch folder where tasks start; repeatable",
         |spec, value| push(&mut spec.send, value.into())),
-    SpecKey::new("image", Text, "REF", "Run in a container of this image; with no command, run the image's own",
+    TaskKey::new("image", Text, "REF", "Run in a container of this image; with no command, run the image's own",
         |spec, value| set(&mut spec.image, Some(text(value)))),
-    SpecKey::new("volume", PathList, "SRC:DST[:ro]", "Mount a path of the agent's host in the container; repeatable",
+    TaskKey::new("volume", PathList, "SRC:DST[:ro]", "Mount a path of the agent's host in the container; repeatable",
         |spec, value| push(&mut spec.volumes, values::volume(value.into())?)).plural("volumes"),
-    SpecKey::new("on", TextList, "K=V", "Run only on agents that meet this: rack=a, rack!=a or name=NODE; repeatable",
+    TaskKey::new("on", TextList, "K=V", "Run only on agents that meet this: rack=a, rack!=a or name=NODE; repeatable",
         |spec, value| push(&mut spec.on, text(value).parse()?)),
-    SpecKey::new("priority", Integer, "N", "Of your own jobs or services, those with the highest priority go first [default: 0]",
+    TaskKey::new("priority", Integer, "N", "Of your own jobs or services, those with the highest priority go first [default: 0]",
         |spec, value| set(&mut spec.priority, values::priority(text(value))?)),
-    SpecKey::switch("exclusive", "Give it whole physical cores to itself, one for each of its cpus",
+    TaskKey::switch("exclusive", "Give it whole physical cores to itself, one for each of its cpus",
         |spec, _| set(&mut spec.exclusive, true)),
-    SpecKey::new("kill-grace", Time, "TIME", "The time from SIGTERM to SIGKILL when it is ended [default: 1s, and 3s for a service]",
+    TaskKey::new("kill-grace", Time, "TIME", "The time from SIGTERM to SIGKILL when it is ended [default: 1s, and 3s for a service]",
         |spec, value| set(&mut spec.kill_grace, Some(values::duration(text(value))?))),
 
-    SpecKey::new("stdout", Path, "PATH", "Write each task's stdout to this file on its agent, such as out/{index}.txt",
+    TaskKey::new("stdout", Path, "PATH", "Write each task's stdout to this file on its agent, such as out/{index}.txt",
         |spec, value| set(&mut spec.stdout, Some(value.into()))).jobs_only(),
-    SpecKey::new("stderr", Path, "PATH", "The same for its stderr",
+    TaskKey::new("stderr", Path, "PATH", "The same for its stderr",
         |spec, value| set(&mut spec.stderr, Some(value.into()))).jobs_only(),
-    SpecKey::switch("revocable", "Run at idle priority in what services reserve and don't use; an evicted task runs again",
+    TaskKey::switch("revocable", "Run at idle priority in what services reserve and don't use; an evicted task runs again",
         |spec, _| set(&mut spec.revocable, true)).jobs_only(),
-    SpecKey::switch("preemptible", "Let a user who has less than their share evict these tasks; an evicted task runs again",
+    TaskKey::switch("preemptible", "Let a user who has less than their share evict these tasks; an evicted task runs again",
         |spec, _| set(&mut spec.preemptible, true)).jobs_only(),
-    SpecKey::new("timeout", Time, "TIME", "End an attempt that runs longer than this, such as 5s",
+    TaskKey::new("timeout", Time, "TIME", "End an attempt that runs longer than this, such as 5s",
         |spec, value| set(&mut spec.timeout, Some(values::duration(text(value))?))).jobs_only(),
-    SpecKey::new("retries", Integer, "N", "Try a failed task up to N more times, on another agent if there is one",
+    TaskKey::new("retries", Integer, "N", "Try a failed task up to N more times, on another agent if there is one",
         |spec, value| set(&mut spec.retries, values::count(text(value))?)).jobs_only(),
-    SpecKey::switch("at-most-once", "Never run a task twice, even if its agent is lost",
+    TaskKey::switch("at-most-once", "Never run a task twice, even if its agent is lost",
         |spec, _| set(&mut spec.at_most_once, true)).jobs_only(),
-    SpecKey::new("max-failures", Integer, "N", "After N final failures, let running tasks finish and skip the rest",
+    TaskKey::new("max-failures", Integer, "N", "After N final failures, let running tasks finish and skip the rest",
         |spec, value| set(&mut spec.max_failures, Some(values::positive(text(value))?))).jobs_only(),
-    SpecKey::new("jobs", Integer, "N", "The most tasks at once; an embedded cluster also gets N cpus",
+    TaskKey::new("jobs", Integer, "N", "The most tasks at once; an embedded cluster also gets N cpus",
         |spec, value| set(&mut spec.max_running, Some(values::parallelism(text(value))?))).jobs_only().short('j'),
 ];
-
-fn text(value: &OsStr) -> String {
-    value.to_string_lossy().into_owned()
-}
-
-fn set<T>(field: &mut T, value: T) -> Result<(), &'static str> {
-    *field = value;
-    Ok(())
-}
-
-fn push<T>(field: &mut Vec<T>, value: T) -> Result<(), &'static str> {
-    field.push(value);
-    Ok(())
-}
 
 fn add_resource(spec: &mut TaskSpec, value: &OsStr) -> Result<(), &'static str> {
     let need = Named::parse_need(&text(value))?;

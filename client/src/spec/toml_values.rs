@@ -1,78 +1,53 @@
 //! Reads the TOML tables of services and steps. Values are written as their flags are, with or without quotes, and every
 //! error is raised while its key or value is being read, so that it gets the right line number.
 
-use std::fmt::{self, Display};
+use std::fmt;
 use std::marker::PhantomData;
-use std::time::Duration;
 
-use kaon_schema::Range;
 use serde::Deserialize;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, DeserializeSeed, Deserializer, IntoDeserializer, MapAccess, SeqAccess, Visitor};
 
-use super::{KEYS, KeyScope, SpecKey, TaskSpec, ValueType, values};
+use super::{KEYS, KeyScope, SpecKey, TaskSpec, ValueType};
 
-/// Declares values that are parsed from their text.
-macro_rules! scalars {
-    ($($name:ident($inner:ty) = $parse:expr, takes_fractions: $takes_fractions:literal;)*) => {$(
-        pub(crate) struct $name(pub $inner);
+/// Text, a whole number or a boolean, as text. A fraction is refused, because 3.10 would become 3.1.
+pub(crate) struct Text(pub String);
 
-        impl<'de> Deserialize<'de> for $name {
-            fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
-                value.deserialize_any(ScalarVisitor { parse: $parse, takes_fractions: $takes_fractions }).map(Self)
-            }
-        }
-    )*};
-}
-
-scalars! {
-    Count(u32) = values::count, takes_fractions: true;
-    Total(u64) = values::count, takes_fractions: true;
-    Indexes(Vec<Range>) = values::ranges, takes_fractions: true;
-    Port(u16) = values::port, takes_fractions: true;
-    Time(Duration) = values::duration, takes_fractions: true;
-    Number(String) = Ok, takes_fractions: true;
-    // 3.10 would become 3.1.
-    Text(String) = Ok, takes_fractions: false;
-}
-
-fn bad_value<E: de::Error>(text: &str, hint: &str) -> E {
-    E::custom(format!("the value can't be {text:?}: {hint}"))
-}
-
-struct ScalarVisitor<F> {
-    parse: F,
-    takes_fractions: bool,
-}
-
-impl<T, F: FnOnce(String) -> Result<T, &'static str>> ScalarVisitor<F> {
-    fn take<E: de::Error>(self, value: impl Display) -> Result<T, E> {
-        let text = value.to_string();
-        (self.parse)(text.clone()).map_err(|hint| bad_value(&text, hint))
+impl<'de> Deserialize<'de> for Text {
+    fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
+        value.deserialize_any(ScalarVisitor { takes_fractions: false }).map(Self)
     }
 }
 
-impl<T, F: FnOnce(String) -> Result<T, &'static str>> Visitor<'_> for ScalarVisitor<F> {
-    type Value = T;
+struct ScalarVisitor {
+    takes_fractions: bool,
+}
+
+impl Visitor<'_> for ScalarVisitor {
+    type Value = String;
 
     fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str("text or a number")
     }
 
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
-        self.take(text)
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<String, E> {
+        Ok(text.into())
     }
 
-    fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
-        self.take(number)
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<String, E> {
+        Ok(number.to_string())
     }
 
-    fn visit_f64<E: de::Error>(self, number: f64) -> Result<T, E> {
-        if self.takes_fractions { self.take(number) } else { Err(E::custom("put this number in quotes")) }
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<String, E> {
+        if self.takes_fractions {
+            Ok(number.to_string())
+        } else {
+            Err(E::custom("put this number in quotes"))
+        }
     }
 
-    fn visit_bool<E: de::Error>(self, truth: bool) -> Result<T, E> {
-        self.take(truth)
+    fn visit_bool<E: de::Error>(self, truth: bool) -> Result<String, E> {
+        Ok(truth.to_string())
     }
 }
 
@@ -154,23 +129,29 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for TableArray<T> {
 
 /// The keys that a table has beside `command` and the spec's [`KEYS`]. Derive `Deserialize` for it.
 pub(crate) trait OwnKeys {
+    /// What the keys of [`Self::keys`] fill.
+    type Settings: Default + 'static;
     /// What an error calls the table.
     const EXPECTING: &str;
     /// Whether the table may have the keys that are only for jobs.
     const IS_JOB: bool;
+
+    /// The table's further keys that are flags too.
+    fn keys() -> &'static [SpecKey<Self::Settings>];
 
     /// The spec with this kind of table's defaults.
     fn default_spec() -> TaskSpec;
 }
 
 /// A table that describes a task. It does what `#[serde(flatten)]` would, and keeps the line numbers of errors.
-pub(crate) struct SpecTable<T> {
+pub(crate) struct SpecTable<T: OwnKeys> {
     pub own: T,
+    pub settings: T::Settings,
     spec: TaskSpec,
     command: Option<OneOrMany<Text>>,
 }
 
-impl<T> SpecTable<T> {
+impl<T: OwnKeys> SpecTable<T> {
     /// Takes the spec out, with its command. The error says what to change.
     pub fn take_spec(&mut self) -> Result<TaskSpec, &'static str> {
         let mut spec = std::mem::take(&mut self.spec);
@@ -199,10 +180,16 @@ impl<'de, T: OwnKeys + Deserialize<'de>> Deserialize<'de> for SpecTable<T> {
             }
 
             fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Self::Value, A::Error> {
-                let known = KnownKeys { own: &[], is_job: T::IS_JOB };
-                let mut filter = SpecKeyFilter { table, known, spec: T::default_spec(), command: None };
+                let known = KnownKeys { own: &[], settings: T::keys(), is_job: T::IS_JOB };
+                let mut filter = SpecKeyFilter {
+                    table,
+                    known,
+                    settings: T::Settings::default(),
+                    spec: T::default_spec(),
+                    command: None,
+                };
                 let own = T::deserialize(&mut filter)?;
-                Ok(SpecTable { own, spec: filter.spec, command: filter.command })
+                Ok(SpecTable { own, settings: filter.settings, spec: filter.spec, command: filter.command })
             }
         }
 
@@ -211,14 +198,15 @@ impl<'de, T: OwnKeys + Deserialize<'de>> Deserialize<'de> for SpecTable<T> {
 }
 
 /// Reads the spec's keys out of a table, and passes the others on to a derived `Deserialize`.
-struct SpecKeyFilter<A> {
+struct SpecKeyFilter<A, S: 'static> {
     table: A,
-    known: KnownKeys,
+    known: KnownKeys<S>,
+    settings: S,
     spec: TaskSpec,
     command: Option<OneOrMany<Text>>,
 }
 
-impl<'de, A: MapAccess<'de>> Deserializer<'de> for &mut SpecKeyFilter<A> {
+impl<'de, A: MapAccess<'de>, S> Deserializer<'de> for &mut SpecKeyFilter<A, S> {
     type Error = A::Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, A::Error> {
@@ -241,16 +229,19 @@ impl<'de, A: MapAccess<'de>> Deserializer<'de> for &mut SpecKeyFilter<A> {
     }
 }
 
-impl<'de, A: MapAccess<'de>> MapAccess<'de> for SpecKeyFilter<A> {
+impl<'de, A: MapAccess<'de>, S> MapAccess<'de> for SpecKeyFilter<A, S> {
     type Error = A::Error;
 
     fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>, A::Error> {
         loop {
-            match self.table.next_key_seed(self.known)? {
+            match self.table.next_key_seed(&self.known)? {
                 Some(TableKey::Own(name)) => return seed.deserialize(name.into_deserializer()).map(Some),
                 Some(TableKey::Command) => self.command = Some(self.table.next_value()?),
                 Some(TableKey::Spec(key)) => {
-                    self.table.next_value_seed(SpecValue { key, spec: &mut self.spec })?
+                    self.table.next_value_seed(KeyValue { key, target: &mut self.spec })?
+                }
+                Some(TableKey::Setting(key)) => {
+                    self.table.next_value_seed(KeyValue { key, target: &mut self.settings })?
                 }
                 None => return Ok(None),
             }
@@ -262,23 +253,24 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for SpecKeyFilter<A> {
     }
 }
 
-enum TableKey {
+enum TableKey<S: 'static> {
     Own(String),
     Command,
     Spec(&'static SpecKey),
+    Setting(&'static SpecKey<S>),
 }
 
 /// Reads a key's name, and refuses one that the table can't have.
-#[derive(Clone, Copy)]
-struct KnownKeys {
+struct KnownKeys<S: 'static> {
     own: &'static [&'static str],
+    settings: &'static [SpecKey<S>],
     is_job: bool,
 }
 
-impl<'de> DeserializeSeed<'de> for KnownKeys {
-    type Value = TableKey;
+impl<'de, S> DeserializeSeed<'de> for &KnownKeys<S> {
+    type Value = TableKey<S>;
 
-    fn deserialize<D: Deserializer<'de>>(self, name: D) -> Result<TableKey, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(self, name: D) -> Result<TableKey<S>, D::Error> {
         let name = String::deserialize(name)?;
         let spec_keys = KEYS.iter().filter(|key| self.is_job || key.scope == KeyScope::JobsAndServices);
         if name == "command" {
@@ -287,27 +279,70 @@ impl<'de> DeserializeSeed<'de> for KnownKeys {
             Ok(TableKey::Own(name))
         } else if let Some(key) = spec_keys.clone().find(|key| key.is_named(&name)) {
             Ok(TableKey::Spec(key))
+        } else if let Some(key) = self.settings.iter().find(|key| key.is_named(&name)) {
+            Ok(TableKey::Setting(key))
         } else {
             let own = self.own.iter().chain(&["command"]).map(ToString::to_string);
-            let known = Vec::from_iter(own.chain(spec_keys.map(SpecKey::name))).join("`, `");
-            Err(de::Error::custom(format!("unknown field `{name}`, expected one of `{known}`")))
+            let settings = self.settings.iter().map(SpecKey::name);
+            Err(unknown_key(&name, own.chain(settings).chain(spec_keys.map(SpecKey::name))))
         }
     }
 }
 
-/// Reads the value of one of the spec's keys into the spec.
-struct SpecValue<'a> {
-    key: &'static SpecKey,
-    spec: &'a mut TaskSpec,
+fn unknown_key<E: de::Error>(name: &str, known: impl Iterator<Item = String>) -> E {
+    E::custom(format!("unknown field `{name}`, expected one of `{}`", Vec::from_iter(known).join("`, `")))
 }
 
-impl SpecValue<'_> {
-    fn set<E: de::Error>(&mut self, text: &str) -> Result<(), E> {
-        self.key.set(self.spec, text.as_ref()).map_err(|hint| bad_value(text, hint))
+/// Reads a table that has only these keys, each without the prefix that its flag has.
+pub(crate) struct PrefixedKeys<T: 'static> {
+    pub keys: &'static [SpecKey<T>],
+    pub prefix: &'static str,
+    /// What an error calls the table.
+    pub expecting: &'static str,
+}
+
+impl<'de, T: Default> Visitor<'de> for PrefixedKeys<T> {
+    type Value = T;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(self.expecting)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut table: A) -> Result<T, A::Error> {
+        let mut target = T::default();
+        while let Some(key) = table.next_key_seed(&self)? {
+            table.next_value_seed(KeyValue { key, target: &mut target })?;
+        }
+        Ok(target)
     }
 }
 
-impl<'de> DeserializeSeed<'de> for SpecValue<'_> {
+impl<'de, T> DeserializeSeed<'de> for &PrefixedKeys<T> {
+    type Value = &'static SpecKey<T>;
+
+    fn deserialize<D: Deserializer<'de>>(self, name: D) -> Result<Self::Value, D::Error> {
+        let name = String::deserialize(name)?;
+        let name_of = |key: &SpecKey<T>| key.name().trim_start_matches(self.prefix).to_owned();
+        let found = self.keys.iter().find(|key| name_of(key) == name);
+        found.ok_or_else(|| unknown_key(&name, self.keys.iter().map(name_of)))
+    }
+}
+
+/// Reads the value of one key into its target.
+struct KeyValue<'a, T: 'static> {
+    key: &'static SpecKey<T>,
+    target: &'a mut T,
+}
+
+impl<T> KeyValue<'_, T> {
+    fn set<E: de::Error>(&mut self, text: &str) -> Result<(), E> {
+        self.key
+            .set(self.target, text.as_ref())
+            .map_err(|hint| E::custom(format!("the value can't be {text:?}: {hint}")))
+    }
+}
+
+impl<'de, T> DeserializeSeed<'de> for KeyValue<'_, T> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(mut self, value: D) -> Result<(), D::Error> {
@@ -319,8 +354,12 @@ impl<'de> DeserializeSeed<'de> for SpecValue<'_> {
                     Ok(())
                 }
             }
-            ValueType::Integer | ValueType::Number | ValueType::Size | ValueType::Time => {
-                self.set(&Number::deserialize(value)?.0)
+            ValueType::Integer
+            | ValueType::Number
+            | ValueType::Size
+            | ValueType::Time
+            | ValueType::Indexes => {
+                self.set(&value.deserialize_any(ScalarVisitor { takes_fractions: true })?)
             }
             ValueType::Text | ValueType::Path => self.set(&String::deserialize(value)?),
             ValueType::TextList | ValueType::PathList => {
@@ -332,7 +371,7 @@ impl<'de> DeserializeSeed<'de> for SpecValue<'_> {
 }
 
 /// Each entry of a table such as `[env]` is set as its flag's `NAME=VALUE`.
-impl<'de> Visitor<'de> for SpecValue<'_> {
+impl<'de, T> Visitor<'de> for KeyValue<'_, T> {
     type Value = ();
 
     fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,15 +1,15 @@
 //! Reads a graph from a TOML file.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use kaon_runtime::state::{self, FileFault};
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::{BadGraph, Graph, Step};
-use crate::spec::toml_values::{Indexes, List, OwnKeys, SpecTable, TableArray, Text, Total};
-use crate::spec::{BadJob, Job, Param, Source, TaskSpec, Tasks};
+use crate::spec::toml_values::{List, OwnKeys, SpecTable, TableArray, Text};
+use crate::spec::{BadJob, Job, Param, SOURCE_KEYS, Source, SpecKey, TaskSpec, Tasks};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -19,26 +19,25 @@ struct GraphFile {
     step: TableArray<SpecTable<StepKeys>>,
 }
 
-/// The keys of a `[[step]]` beside those of its [`TaskSpec`].
+/// The keys of a `[[step]]` beside those of its [`TaskSpec`] and [`SOURCE_KEYS`].
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct StepKeys {
     name: Option<Text>,
     after: List<Text>,
     after_each: List<Text>,
-    count: Option<Total>,
-    array: Option<Indexes>,
-    lines: Option<PathBuf>,
-    null: bool,
-    csv: Option<PathBuf>,
-    jsonl: Option<PathBuf>,
     #[serde(alias = "params")]
     param: BTreeMap<Spanned<String>, List<Text>>,
 }
 
 impl OwnKeys for StepKeys {
+    type Settings = Source;
     const EXPECTING: &str = "a [[step]] table, with two pairs of brackets";
     const IS_JOB: bool = true;
+
+    fn keys() -> &'static [SpecKey<Source>] {
+        SOURCE_KEYS
+    }
 
     fn default_spec() -> TaskSpec {
         TaskSpec::new([""; 0])
@@ -71,16 +70,7 @@ fn into_step(mut table: SpecTable<StepKeys>) -> Result<Step, BadGraph> {
     params.sort_by_key(|(name, _)| name.span().start);
     let params =
         params.into_iter().map(|(name, values)| Param { name: name.into_inner(), values: texts(values) });
-    let source = Source {
-        count: keys.count.map(|count| count.0),
-        array: keys.array.map(|array| array.0),
-        lines: keys.lines,
-        nul: keys.null,
-        csv: keys.csv,
-        jsonl: keys.jsonl,
-        params: params.collect(),
-        ..Source::default()
-    };
+    let source = Source { params: params.collect(), ..table.settings };
     Ok(Step {
         source: Some(source),
         after: texts(keys.after),

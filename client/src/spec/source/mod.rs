@@ -17,8 +17,10 @@ use self::file::{Bytes, InputStream};
 use self::lines::Lines;
 pub use self::params::Param;
 use self::params::{Grid, push_field};
+use super::ValueType::{Indexes, Integer, Path};
+use super::key::{set, text};
 use super::placeholders::{self, ITEM, InputKind, InputNames, ItemKind, fold};
-use super::{BadJob, Inputs, Job, Tasks};
+use super::{BadJob, Inputs, Job, SpecKey, Tasks, values};
 
 /// Which tasks a job has, as a user describes them. [`Job::read_tasks`] takes it. With nothing set, there is one task.
 /// At most one of `count`, `array`, `lines`, `csv`, `jsonl`, `inputs` and `rows` may be set. A path of `-` is stdin.
@@ -44,6 +46,24 @@ pub struct Source {
     /// One for each combination of their values, and of whatever else is set. The last changes fastest.
     pub params: Vec<Param>,
 }
+
+/// The settings of a [`Source`] that a flag, a step's table or a Python keyword can give. Each of the three has its own
+/// way to write `params`.
+#[rustfmt::skip]
+pub static SOURCE_KEYS: &[SpecKey<Source>] = &[
+    SpecKey::new("count", Integer, "N", "N tasks, with indexes from 0",
+        |source, value| set(&mut source.count, Some(values::count(text(value))?))),
+    SpecKey::new("array", Indexes, "LIST", "Tasks with these indexes, such as 1-100:2,200",
+        |source, value| set(&mut source.array, Some(values::ranges(text(value))?))),
+    SpecKey::new("lines", Path, "FILE", "A task for each non-empty line; - is stdin",
+        |source, value| set(&mut source.lines, Some(value.into()))),
+    SpecKey::<Source>::switch("null", "Split --lines on NUL, as find -print0 writes",
+        |source, _| set(&mut source.nul, true)).short('0'),
+    SpecKey::new("csv", Path, "FILE", "A task for each row under the header, with {COLUMN} as a placeholder",
+        |source, value| set(&mut source.csv, Some(value.into()))),
+    SpecKey::new("jsonl", Path, "FILE", "A task for each JSON object, one on each line, with {KEY} as a placeholder",
+        |source, value| set(&mut source.jsonl, Some(value.into()))),
+];
 
 /// What a reader of rows has to know of its job.
 struct RowRequirements {
