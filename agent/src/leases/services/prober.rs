@@ -1,8 +1,8 @@
 //! The thread that makes TCP and HTTP health checks.
 //!
-//! It polls all its sockets at once, and `httparse` reads the status. The blocking HTTP client would take a thread for each
-//! check, so instances that hang could delay the checks of healthy ones. It also couldn't use the source port that
-//! `connector` picks to reach one given instance.
+//! It polls all its sockets at once, and `httparse` reads the status. A blocking client or pool would need a thread
+//! for each check that hangs, and no thread can be started once tasks have used up the host's processes. The HTTP client
+//! also couldn't use the source port that `connector` picks to reach one given instance.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -146,7 +146,7 @@ pub(crate) fn run(mailbox: &Mailbox<HealthProbe>, mut primary_shard: Sender<Agen
     }
 }
 
-/// Returns whether the mailbox is ready, and the same for each flight.
+/// Returns whether the mailbox is ready, and the same for each probe.
 fn wait(
     mailbox: &Mailbox<HealthProbe>,
     in_flight: &[PendingProbe],
