@@ -45,7 +45,7 @@ pub trait AgentExtension: Send {
     fn on_session_ended(&mut self);
 
     /// The ledger has accepted a change to a bulk lease.
-    fn on_allot(&mut self, order: &ResizeBulk);
+    fn on_resize_bulk(&mut self, order: &ResizeBulk);
 
     /// A message from the extension's counterpart on the master. An error closes the connection.
     fn on_tunnel(

@@ -18,7 +18,7 @@ wraps_connection!(Users);
 /// What an update changes of a user.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub struct Changes {
+pub struct UserChanges {
     /// The other terms stay, even with one that runs no tasks.
     pub role: Option<Role>,
     /// An empty one names none.
@@ -31,7 +31,7 @@ pub struct Changes {
     pub default_mem_bytes: Option<u64>,
 }
 
-impl Changes {
+impl UserChanges {
     /// The user with these changes.
     pub fn apply(self, old: UserInfo) -> UserInfo {
         UserInfo {
@@ -56,8 +56,8 @@ impl Users {
         self.get(name).and_then(|user| self.issue(user, false))
     }
 
-    /// Changes a user, and says how they stand then.
-    pub fn update(&mut self, name: &str, changes: Changes) -> Result<UserInfo, Error> {
+    /// Changes a user, and returns their new settings.
+    pub fn update(&mut self, name: &str, changes: UserChanges) -> Result<UserInfo, Error> {
         let user = changes.apply(self.get(name)?);
         ask!(self, PutUser { user: user.clone(), ..PutUser::default() }, Done).map(|_| user)
     }

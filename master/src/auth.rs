@@ -19,7 +19,8 @@ use crate::ids::hash_name;
 /// The names of the two tokens that a cluster begins with.
 pub(crate) const ADMIN: &str = "admin";
 const AGENT: &str = "agent";
-/// The user for requests to a gateway's port that show no token. Stored rows have this name.
+/// The user for requests to a gateway's port that show no token. Stored rows have this name, and it is reserved even on a
+/// master with no gateway, so it can't come from the gateway.
 const ANONYMOUS: &str = "mesos-anonymous";
 /// Why a connection ends when its user changes.
 pub const TOKEN_OUTDATED: &str = "its token was revoked, renewed or given another role";
@@ -162,7 +163,7 @@ impl User {
 
 /// A snapshot of all users. The first shard makes changes, and every thread has the last stored snapshot.
 #[derive(Clone, Default)]
-pub struct Users {
+pub struct UserTable {
     by_name: BTreeMap<String, Arc<User>>,
     by_id: FxHashMap<UserId, Arc<User>>,
     by_fingerprint: BTreeMap<String, Arc<User>>,
@@ -170,7 +171,7 @@ pub struct Users {
     default_mem_bytes: u64,
 }
 
-impl Users {
+impl UserTable {
     pub(crate) fn new(tokens: &Tokens, stored: Vec<User>) -> Self {
         let mut users = Self::default();
         for user in stored {
@@ -354,7 +355,7 @@ mod tests {
 
     #[test]
     fn agents_are_told_only_of_the_tokens_that_changed() {
-        let mut users = Users::new(&Tokens::generate(), Vec::new());
+        let mut users = UserTable::new(&Tokens::generate(), Vec::new());
         let mut put = |name: &str, role, token: &str, is_new| {
             let earlier = users.clone();
             users

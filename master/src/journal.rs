@@ -168,7 +168,7 @@ impl Journal {
 
 pub(crate) fn cant_write(error: &StoreError) -> Denied {
     let message =
-        format!("the master can't write {error}\n  hint: {}; it then goes on by itself", error.cure);
+        format!("the master can't write {error}\n  hint: {}; it then goes on by itself", error.hint);
     Denied::new(Denial::Store, message)
 }
 

@@ -9,7 +9,7 @@ use kaon_schema::message::{AgentInfo, HolderToAgent, MasterToClient, Role, Submi
 use kaon_schema::{AgentId, ClaimId, MilliCpus, Policy, Range, Report, Resources, Template, Word};
 
 use crate::allocator::AllocatorMail;
-use crate::auth::{Tokens, User, Users};
+use crate::auth::{Tokens, User, UserTable};
 use crate::effects::Effect;
 use crate::holders::ShardState;
 use crate::mailbox::member::JoinedAgent;
@@ -31,7 +31,7 @@ pub fn shard_state(epoch: u32, last_job: u64) -> ShardState {
         epoch,
         last_job,
         (Instant::now(), 1_000_000),
-        Arc::new(Users::new(&tokens, users.into())),
+        Arc::new(UserTable::new(&tokens, users.into())),
     )
 }
 

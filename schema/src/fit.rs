@@ -14,7 +14,7 @@ impl AgentInfo {
 
 impl Unfit {
     /// The part that matters to a user, who is told again only when it changes, and not each time a similar agent leaves.
-    pub fn gist(&self) -> (Obstacle, Option<Resources>) {
+    pub fn cause_key(&self) -> (Obstacle, Option<Resources>) {
         (self.reason.obstacle, self.nearest.as_ref().map(|agent| agent.resources))
     }
 }
@@ -48,11 +48,11 @@ impl Reason {
                         format!("no agent{which} offers {}, only {others:.200}", kind.name())
                     }
                 };
-                let cure = match is_named {
+                let hint = match is_named {
                     true => "restart that agent with more, or cancel and ask for less",
                     false => "start an agent that has that, or cancel and ask for less",
                 };
-                Self::new(Obstacle::Resource, format!("each {thing} asks for {needs}, and {lack}"), cure)
+                Self::new(Obstacle::Resource, format!("each {thing} asks for {needs}, and {lack}"), hint)
             }
             None if agents.is_empty() => {
                 let message = "no agent is up; start one with `kaon agent`";
@@ -62,9 +62,9 @@ impl Reason {
                 let on = Vec::from_iter(on.iter().map(Constraint::to_string)).join(" --on ");
                 let message =
                     format!("no agent that is up meets --on {on}; `kaon agents` lists their labels");
-                let cure =
+                let hint =
                     "start an agent with that --label or --name, or cancel and retry with another --on";
-                Self::new(Obstacle::Label, message, cure)
+                Self::new(Obstacle::Label, message, hint)
             }
         }
     }

@@ -6,7 +6,7 @@ use crate::message::AgentInfo;
 use crate::pack::table;
 use crate::{InvalidJob, limits};
 
-const CURE: &str = "write it as KEY=VALUE, each of 1 to 128 letters, digits, dots, dashes and underscores";
+const HINT: &str = "write it as KEY=VALUE, each of 1 to 128 letters, digits, dots, dashes and underscores";
 
 table! {
     /// Requires that an agent has a label, or that it lacks one. An agent's name counts as the label `name=NAME`.
@@ -66,7 +66,7 @@ pub fn check_labels(labels: &[String]) -> Result<(), &'static str> {
             Err("give each key once")
         }
         () if labels.iter().all(|label| is_label(label)) => Ok(()),
-        () => Err(CURE),
+        () => Err(HINT),
     }
 }
 

@@ -28,15 +28,15 @@ impl FromStr for MilliCpus {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const CURE: &str =
+        const HINT: &str =
             "give a number of cpus from 0.001 to 1000000 with at most three decimals, such as 0.5";
         let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
         let fraction = fraction.trim_end_matches('0');
         let digits = format!("{whole}{fraction:0<3}");
         if fraction.len() > 3 || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
-            return Err(CURE);
+            return Err(HINT);
         }
-        digits.parse().ok().map(Self).filter(|cpus| (Self(1)..=Self::MAX).contains(cpus)).ok_or(CURE)
+        digits.parse().ok().map(Self).filter(|cpus| (Self(1)..=Self::MAX).contains(cpus)).ok_or(HINT)
     }
 }
 

@@ -1,6 +1,6 @@
 //! How an agent keeps a service's tasks running.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use crate::pack::{choice, table};
 use crate::{InvalidJob, JobId, limits};
@@ -80,20 +80,6 @@ impl Supervision {
         BTreeSet::from_iter(checked.chain(required)).into_iter().collect()
     }
 
-    /// Marathon's variables for an instance that has these ports: one for each port's number, and one for its name.
-    pub fn port_aliases(&self, ports: &[u32]) -> BTreeMap<String, u32> {
-        let mut aliases = BTreeMap::new();
-        for (n, &port) in ports.iter().enumerate() {
-            let declared = self.declared_ports.get(n).copied().filter(|&number| number > 0);
-            aliases.insert(format!("PORT_{}", declared.unwrap_or(port)), port);
-        }
-        for (name, &port) in self.port_variables.iter().zip(ports).filter(|(name, _)| !name.is_empty()) {
-            // Marathon keeps a name's dashes, and a shell can't read such a variable.
-            aliases.extend([(name.replace('-', "_"), port), (name.clone(), port)]);
-        }
-        aliases
-    }
-
     /// For a template with that many ports.
     pub(crate) fn check(&self, ports: u32) -> Result<(), InvalidJob> {
         check_service_name(&self.name)?;
@@ -116,7 +102,7 @@ impl Supervision {
             if ![check.interval_us, check.timeout_us, check.grace_us].into_iter().all(is_time) {
                 return Err(InvalidJob::ServiceTime);
             }
-            check.fault(ports).map_or(Ok(()), |cure| Err(InvalidJob::Check(cure)))?;
+            check.fault(ports).map_or(Ok(()), |hint| Err(InvalidJob::Check(hint)))?;
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use kaon_testbed::images::{Image, Layer};
 use kaon_testbed::skip;
-use kaon_testbed::{Cluster, Process, User, wait_until};
+use kaon_testbed::{Cluster, Process, TestUser, wait_until};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -53,7 +53,7 @@ pub fn submit(cluster: &Cluster, flags: &str, command: &[&str]) -> Command {
     kaon
 }
 
-/// The id of a job that was accepted.
+/// Submits a job, which must be accepted, and returns its id.
 #[track_caller]
 pub fn submitted(cluster: &Cluster, flags: &str, command: &[&str]) -> String {
     submit(cluster, flags, command).finish().exits(0).stdout.trim().into()
@@ -71,7 +71,7 @@ pub fn status(cluster: &Cluster, job: &str) -> Value {
 }
 
 /// A user with these further flags, whose tasks run as `nobody` on an agent of root's.
-pub fn user(cluster: &Cluster, name: &str, flags: &str) -> User {
+pub fn user(cluster: &Cluster, name: &str, flags: &str) -> TestUser {
     let flags = ["--role", "user", "--unix-user", "nobody"].into_iter().chain(flags.split_whitespace());
     cluster.add_user(name, &Vec::from_iter(flags))
 }
@@ -82,14 +82,14 @@ pub trait Bearer {
     fn shell(&self, words: &str, script: impl ToString) -> Command;
     fn about(&self, words: &str) -> Ran;
 
-    /// The id of a job that was accepted.
+    /// Submits a job, which must be accepted, and returns its id.
     #[track_caller]
     fn submitted(&self, flags: &str, script: impl ToString) -> String {
         self.shell(&format!("submit {flags}"), script).finish().exits(0).stdout.trim().into()
     }
 }
 
-impl Bearer for User {
+impl Bearer for TestUser {
     fn shell(&self, words: &str, script: impl ToString) -> Command {
         let mut kaon = self.kaon(&Vec::from_iter(words.split_whitespace()));
         kaon.args(["--shell", "--", &script.to_string()]).current_dir("/");
@@ -208,7 +208,7 @@ impl Scratch {
         Self(TempDir::new().unwrap())
     }
 
-    /// One that the tasks of any [`user`] can write in.
+    /// A directory that the tasks of any [`user`] can write in.
     pub fn shared() -> Self {
         let scratch = Self::new();
         fs::set_permissions(scratch.0.path(), fs::Permissions::from_mode(0o777)).unwrap();
@@ -312,4 +312,23 @@ pub fn with_busybox(flags: &str, more: impl FnOnce(Image) -> Image) -> Option<Cl
     cluster.add_agent("a", &Vec::from_iter(flags.split_whitespace()));
     import(&cluster, &more(Image::new().layer(base)), APP);
     Some(cluster)
+}
+
+/// Runs a script in a container of the image [`APP`].
+pub fn in_container(cluster: &Cluster, flags: &str, script: &str) -> Ran {
+    on(cluster, &format!("--image {APP} --shell {flags}"), &[script]).finish()
+}
+
+/// `kaon service start web` in a container of the image [`APP`], with a command check and flags that are split at spaces.
+pub fn start_in_container(cluster: &Cluster, check: &str, flags: &str) -> Command {
+    let mut start = cluster.kaon(&["service", "start", "web", "--image", APP, "--health-command", check]);
+    start.args(flags.split(' '));
+    start
+}
+
+/// Random bytes, which don't compress. They are the same in each run.
+pub fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
+    bytes
 }

@@ -132,8 +132,8 @@ find("#sign-in").onsubmit = async (event) => {
     draw();
     main.focus();
   } catch (error) {
-    const cure = "That token can't read this cluster. Use the one in your access file or in access.toml, not an agent's.";
-    find("#refusal").textContent = error.status === 401 ? cure : error.message;
+    const hint = "That token can't read this cluster. Use the one in your access file or in access.toml, not an agent's.";
+    find("#refusal").textContent = error.status === 401 ? hint : error.message;
   }
 };
 find("#sign-out").onclick = () => signOut("");

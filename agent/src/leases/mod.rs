@@ -448,7 +448,7 @@ impl LeaseTable {
         self.peers.masters.insert(shard, Some(conn));
         io.limit_silence(conn, self.silence_limit);
         if shard == STORE_SHARD && is_rejoin {
-            self.send_leftovers(conn, io);
+            self.send_surviving_tasks(conn, io);
         }
         for (&id, lease) in &mut self.leases {
             if lease.order.holder != shard || lease.order.direct {
@@ -468,7 +468,7 @@ impl LeaseTable {
     }
 
     /// Tells a new master of every instance and detached task, and sends again all that the last one didn't store.
-    fn send_leftovers(&mut self, conn: ConnId, io: &mut Io) {
+    fn send_surviving_tasks(&mut self, conn: ConnId, io: &mut Io) {
         let mut services = Vec::new();
         for (&id, lease) in &mut self.leases {
             if let LeaseKind::Service(service) = &mut lease.kind {
@@ -479,8 +479,8 @@ impl LeaseTable {
         for id in services {
             self.step(id, io);
         }
-        let (leftovers, frames) = self.outbox.begin_connection();
-        for message in leftovers {
+        let (surviving, frames) = self.outbox.begin_connection();
+        for message in surviving {
             io.send(conn, message);
         }
         for frame in frames {

@@ -118,9 +118,9 @@ impl AgentSession {
     }
 
     /// Records an order about a bulk lease.
-    pub fn on_allot(&mut self, order: &ResizeBulk) -> Result<(), BadOrder> {
+    pub fn on_resize_bulk(&mut self, order: &ResizeBulk) -> Result<(), BadOrder> {
         let epoch = self.membership.as_ref().ok_or(BadOrder::Fenced)?.joined.epoch;
-        self.ledger.on_allot(order, epoch)
+        self.ledger.on_resize_bulk(order, epoch)
     }
 
     /// Returns where to send a heartbeat, if one is due.

@@ -260,9 +260,9 @@ impl AgentShard {
                 }
             }
             Message::ResizeBulk(order) if gives_orders => {
-                self.session().on_allot(&order).map_err(refused)?;
+                self.session().on_resize_bulk(&order).map_err(refused)?;
                 if let Some(extension) = &mut self.extension {
-                    extension.on_allot(&order);
+                    extension.on_resize_bulk(&order);
                 }
             }
             Message::RevokeUser(user) if gives_orders => {

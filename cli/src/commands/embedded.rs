@@ -68,7 +68,7 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(MasterHandle, Agent
     let (store, segment_store) = (Box::<MemoryStore>::default(), Box::<MemorySegmentStore>::default());
     let master =
         Master::start(None, &settings, store, segment_store, state_dir.as_deref(), &own_dir.join("parcels"));
-    let master = master.map_err(Failure::cluster)?.entrance();
+    let master = master.map_err(Failure::cluster)?.handle();
     let milli_cpus = match cpus {
         Some(cpus) => cpus,
         None => kaon_agent::usable_cpus(CpuList::allowed().map_err(Failure::cluster)?.0.len()),

@@ -171,8 +171,8 @@ class Client:
 @_exit.always_run
 def _warn_of_unfinished_jobs() -> None:
     if unfinished := sum(job["ended"] is None for connection in _embedded for job in connection.all()):
-        cure = "to wait for them, use `with` or call wait()"
-        print(f"kaon: unfinished jobs end with the embedded cluster: {unfinished}; {cure}", file=sys.stderr)
+        hint = "to wait for them, use `with` or call wait()"
+        print(f"kaon: unfinished jobs end with the embedded cluster: {unfinished}; {hint}", file=sys.stderr)
 
 
 os.register_at_fork(after_in_child=_embedded.clear)

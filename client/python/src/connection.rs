@@ -6,14 +6,11 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use kaon_client::agents::Agents;
-use kaon_client::detached::{Changes, Files, Graph, JobRef, Jobs, Logs, Results};
+use kaon_client::detached::{Files, Graph, JobLogs, JobRef, JobResults, Jobs, RetryChanges};
 use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
-use kaon_client::services::{Logs as ServiceLogs, Services, has_settled, obstacle};
-use kaon_client::{
-    AgentState, Client, Error, Job, JobId, JobInfo, Options, RetryingConnection, TaskState, values,
-};
+use kaon_client::services::{ServiceLogs, Services, has_settled, obstacle};
+use kaon_client::{AgentState, Client, Error, Job, JobId, JobInfo, Options, RetryingConnection, values};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
 
 use crate::job::{JobKeywords, StepFlags, constraints, invalid, parse};
 use crate::readers::{AnyLogs, LogReader, ResultReader};
@@ -69,10 +66,11 @@ impl Connection {
     ) -> PyResult<T> {
         let outcome = py.detach(|| {
             let idle = locked(&self.idle).pop().map(Ok);
-            let mut line = match idle.or_else(|| locked(&self.client).as_ref().map(Client::line))? {
-                Ok(line) => line,
-                Err(error) => return Some(Err(error)),
-            };
+            let mut line =
+                match idle.or_else(|| locked(&self.client).as_ref().map(Client::open_connection))? {
+                    Ok(line) => line,
+                    Err(error) => return Some(Err(error)),
+                };
             line.on_pause(|_| {
                 Python::try_attach(|py| py.check_signals().map_err(|raised| RAISED.set(Some(raised))).is_ok())
                     == Some(true)
@@ -112,7 +110,7 @@ impl Connection {
         interruptibly(py, || {
             let client = cluster.connect()?;
             let (idle, is_embedded) =
-                (Mutex::new(vec![client.line().map_err(to_exception)?]), client.is_embedded());
+                (Mutex::new(vec![client.open_connection().map_err(to_exception)?]), client.is_embedded());
             Ok(Self { client: Mutex::new(Some(client)), idle, is_embedded })
         })?
     }
@@ -171,23 +169,23 @@ impl Connection {
         self.submit_steps(py, graph, name.or(own_name), after)
     }
 
-    fn steps<'py>(&self, py: Python<'py>, graph: u64) -> PyResult<Vec<Bound<'py, PyDict>>> {
+    fn steps<'py>(&self, py: Python<'py>, graph: u64) -> PyResult<Vec<Bound<'py, PyAny>>> {
         self.with(py, |jobs: &mut Jobs| jobs.steps(JobId(graph)))?
             .into_iter()
             .map(|info| fields(py, info))
             .collect()
     }
 
-    fn all<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyDict>>> {
+    fn all<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         self.with(py, Jobs::list)?.into_iter().map(|info| fields(py, info)).collect()
     }
 
-    fn status<'py>(&self, py: Python<'py>, job: &str) -> PyResult<Bound<'py, PyDict>> {
+    fn status<'py>(&self, py: Python<'py>, job: &str) -> PyResult<Bound<'py, PyAny>> {
         let Ok(job) = job.parse::<JobRef>();
         fields(py, self.with(py, |jobs: &mut Jobs| jobs.status(job))?)
     }
 
-    fn wait<'py>(&self, py: Python<'py>, job: u64, seconds: f64) -> PyResult<Bound<'py, PyDict>> {
+    fn wait<'py>(&self, py: Python<'py>, job: u64, seconds: f64) -> PyResult<Bound<'py, PyAny>> {
         fields(py, self.with(py, |jobs: &mut Jobs| jobs.wait(JobId(job), time(seconds)))?)
     }
 
@@ -207,7 +205,7 @@ impl Connection {
         send: bool,
         as_sent: bool,
     ) -> PyResult<()> {
-        let mut changes = Changes::default();
+        let mut changes = RetryChanges::default();
         changes.mem_bytes = mem.map(|text| parse("mem", text, values::size)).transpose()?;
         changes.timeout = timeout.map(|text| parse("timeout", text, values::duration)).transpose()?;
         changes.max_failures = max_failures;
@@ -252,8 +250,8 @@ impl Connection {
     }
 
     fn results(this: Py<Self>, job: u64, has_all: bool) -> ResultReader {
-        let most = if has_all { u64::MAX } else { Results::MOST_UNRUN_LISTED };
-        ResultReader { connection: this, results: Results::of(JobId(job), None).with_most_unrun(most) }
+        let most = if has_all { u64::MAX } else { JobResults::MOST_UNRUN_LISTED };
+        ResultReader { connection: this, results: JobResults::of(JobId(job), None).with_most_unrun(most) }
     }
 
     fn logs(
@@ -263,7 +261,7 @@ impl Connection {
         index: Option<u64>,
         follows: bool,
     ) -> PyResult<LogReader> {
-        let logs = this.get().with(py, |jobs| Logs::open(jobs, JobId(job), index, follows))?;
+        let logs = this.get().with(py, |jobs| JobLogs::open(jobs, JobId(job), index, follows))?;
         Ok(LogReader { connection: this, logs: AnyLogs::Job(logs) })
     }
 
@@ -277,11 +275,11 @@ impl Connection {
         Ok(self.with(py, |services: &mut Services| services.start(&service))?.name)
     }
 
-    fn services<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyDict>>> {
+    fn services<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         self.with(py, Services::list)?.iter().map(|info| services::fields(py, info)).collect()
     }
 
-    fn service_status<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyDict>> {
+    fn service_status<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
         services::fields(py, &self.with(py, |services: &mut Services| services.status(name))?)
     }
 
@@ -388,26 +386,14 @@ fn image(info: ImageInfo) -> ImageRow {
     (info.name, info.config.digest, info.layers.len(), bytes, info.imported_us as f64 / 1e6)
 }
 
-fn fields(py: Python<'_>, info: JobInfo) -> PyResult<Bound<'_, PyDict>> {
-    let (fields, counts, seconds) = (PyDict::new(py), PyDict::new(py), |us: u64| us as f64 / 1e6);
-    TaskState::ALL.iter().try_for_each(|&state| counts.set_item(state.word(), info.count(state)))?;
-    fields.set_item("job", info.job.0)?;
-    fields.set_item("name", Some(&info.name).filter(|name| !name.is_empty()))?;
-    fields.set_item("state", info.state.word())?;
-    fields.set_item("tasks", info.tasks())?;
-    fields.set_item("counts", counts)?;
-    fields.set_item("command", &info.command)?;
-    fields.set_item("submitted", seconds(info.submitted_us))?;
-    fields.set_item("ended", info.ended_us.map(seconds))?;
-    fields.set_item("note", Some(&info.note).filter(|note| !note.is_empty()))?;
-    fields.set_item("user", &info.user)?;
-    fields.set_item("priority", info.priority)?;
-    fields.set_item("steps", info.steps)?;
-    fields.set_item("graph", Some(info.graph.0).filter(|&graph| graph > 0))?;
-    let dependency = |it: &kaon_client::Dependency| {
-        let fields = PyDict::new(py);
-        fields.set_item("job", it.job.0).and(fields.set_item("by_index", it.by_index)).map(|()| fields)
-    };
-    fields.set_item("after", info.after.iter().map(dependency).collect::<PyResult<Vec<_>>>()?)?;
-    Ok(fields)
+/// A job's JSON status, with its times in seconds since 1970.
+fn fields(py: Python<'_>, info: JobInfo) -> PyResult<Bound<'_, PyAny>> {
+    let (mut status, seconds) = (kaon_client::json::job(&info), |us: u64| us as f64 / 1e6);
+    status["submitted"] = seconds(info.submitted_us).into();
+    status["ended"] = info.ended_us.map(seconds).into();
+    to_python(py, &status)
+}
+
+pub fn to_python<'py>(py: Python<'py>, value: &serde_json::Value) -> PyResult<Bound<'py, PyAny>> {
+    py.import("json")?.call_method1("loads", (value.to_string(),))
 }

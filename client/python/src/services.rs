@@ -1,9 +1,10 @@
 //! Services, from the keywords that describe them and as the fields of their status.
 
-use kaon_client::services::{CheckFlags, HEALTH_KEYS, Instance, SERVICE_KEYS, Service, ServiceInfo};
+use kaon_client::json;
+use kaon_client::services::{CheckFlags, HEALTH_KEYS, SERVICE_KEYS, Service, ServiceInfo};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
 
+use crate::connection::to_python;
 use crate::job::{JobKeywords, invalid};
 
 pub fn from_keywords(name: String, keywords: &JobKeywords) -> PyResult<Service> {
@@ -15,36 +16,9 @@ pub fn from_keywords(name: String, keywords: &JobKeywords) -> PyResult<Service> 
     Ok(service)
 }
 
-pub fn fields<'py>(py: Python<'py>, info: &ServiceInfo) -> PyResult<Bound<'py, PyDict>> {
-    let (fields, members) = (PyDict::new(py), info.members.iter().map(|it| member(py, it)));
-    fields.set_item("name", &info.name)?;
-    fields.set_item("state", info.state.word())?;
-    fields.set_item("version", info.version)?;
-    fields.set_item("instances", info.instances)?;
-    fields.set_item("running", info.running)?;
-    fields.set_item("cpus", info.needs.milli_cpus.0 as f64 / 1000.0)?;
-    fields.set_item("mem_bytes", info.needs.mem_bytes)?;
-    fields.set_item("image", text(&info.image))?;
-    fields.set_item("command", &info.command)?;
-    fields.set_item("user", &info.user)?;
-    fields.set_item("note", text(&info.note))?;
-    fields.set_item("members", members.collect::<PyResult<Vec<_>>>()?)?;
-    Ok(fields)
-}
-
-fn member<'py>(py: Python<'py>, instance: &Instance) -> PyResult<Bound<'py, PyDict>> {
-    let fields = PyDict::new(py);
-    fields.set_item("index", instance.index)?;
-    fields.set_item("version", instance.version)?;
-    fields.set_item("agent", &instance.agent)?;
-    fields.set_item("state", instance.state.word())?;
-    fields.set_item("ports", &instance.ports)?;
-    fields.set_item("health", instance.health.word())?;
-    fields.set_item("restarts", instance.restarts)?;
-    fields.set_item("message", text(&instance.message))?;
-    Ok(fields)
-}
-
-fn text(text: &str) -> Option<&str> {
-    Some(text).filter(|text| !text.is_empty())
+pub fn fields<'py>(py: Python<'py>, info: &ServiceInfo) -> PyResult<Bound<'py, PyAny>> {
+    let mut status = json::service_status(info);
+    // JSON has whole cpus as an integer.
+    status["cpus"] = status["cpus"].as_f64().into();
+    to_python(py, &status)
 }

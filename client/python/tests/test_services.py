@@ -10,7 +10,7 @@ import kaon
 import pytest
 from conftest import KAON, wait_until
 
-BRISK = {"health_command": "true", "health_interval": 0.02}
+FAST_CHECKS = {"health_command": "true", "health_interval": 0.02}
 
 
 def tar(files):
@@ -26,7 +26,9 @@ def tar(files):
 def test_a_service_outlives_its_client_and_has_the_fields_of_the_commands_json(cluster):
     with kaon.Client(cluster.access) as client:
         script = "echo $WHO $PORT0; exec sleep 600"
-        web = client.start_service("web", script, shell=True, instances=2, ports=1, env={"WHO": 7}, **BRISK)
+        web = client.start_service(
+            "web", script, shell=True, instances=2, ports=1, env={"WHO": 7}, **FAST_CHECKS
+        )
         assert web.wait()
     with kaon.Client(cluster.access) as client:
         web = client.service("web")
@@ -43,7 +45,7 @@ def test_a_service_outlives_its_client_and_has_the_fields_of_the_commands_json(c
 def test_a_service_can_be_scaled_updated_stopped_and_removed(tmp_path):
     (tmp_path / "web.toml").write_text("name = 'web'\ncommand = ['false']\n")
     with kaon.Client() as client:
-        web = client.start_service("web", ["sleep", 600], **BRISK)
+        web = client.start_service("web", ["sleep", 600], **FAST_CHECKS)
         web.scale(3)
         assert web.wait() and web.status().running == 3
         web.restart()
@@ -66,7 +68,7 @@ def test_a_wait_that_times_out_says_why():
 
 
 @pytest.mark.parametrize(
-    ("keywords", "cure"),
+    ("keywords", "hint"),
     [
         ({"health_tcp": True}, "no port"),
         ({"health_interval": 1}, "no check"),
@@ -76,8 +78,8 @@ def test_a_wait_that_times_out_says_why():
         ({"image": "app", "volumes": ["/a"]}, "SRC:DST"),
     ],
 )
-def test_a_bad_description_is_a_value_error(keywords, cure):
-    with kaon.Client() as client, pytest.raises(ValueError, match=cure):
+def test_a_bad_description_is_a_value_error(keywords, hint):
+    with kaon.Client() as client, pytest.raises(ValueError, match=hint):
         client.start_service("web", ["true"], **keywords)
 
 
@@ -113,6 +115,6 @@ def test_a_service_takes_files_cores_and_a_priority(cluster, tmp_path):
     (tmp_path / "word").write_text("hello\n")
     with kaon.Client(cluster.access) as client:
         options = {"send": tmp_path / "word", "exclusive": True, "priority": 3}
-        web = client.start_service("web", "cat word; exec sleep 600", shell=True, **options, **BRISK)
+        web = client.start_service("web", "cat word; exec sleep 600", shell=True, **options, **FAST_CHECKS)
         assert web.wait() and web.status().cpus == 1
         wait_until(lambda: list(web.logs()) == [(0, "stdout", b"hello\n")])

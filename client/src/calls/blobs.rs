@@ -51,16 +51,16 @@ impl Blobs {
         if bytes.as_ref().len() > limits::PAYLOAD_BYTES {
             return Err(CallError::TooLarge(bytes.as_ref().len()));
         }
-        let mut shelf = locked(&self.0);
-        shelf.last_number += u64::from(number.is_none());
-        let number = number.unwrap_or(shelf.last_number);
-        shelf.blobs.insert(number, Box::new(bytes));
+        let mut table = locked(&self.0);
+        table.last_number += u64::from(number.is_none());
+        let number = number.unwrap_or(table.last_number);
+        table.blobs.insert(number, Box::new(bytes));
         Ok(Blob { number, blobs: self.clone() })
     }
 
     pub fn answer(&self, Fetch { lease, executor, blob, offset }: Fetch) -> Piece {
-        let shelf = locked(&self.0);
-        let whole = shelf.blobs.get(&blob).map(|whole| (**whole).as_ref());
+        let table = locked(&self.0);
+        let whole = table.blobs.get(&blob).map(|whole| (**whole).as_ref());
         let rest = whole.and_then(|whole| whole.get(offset as usize..)).unwrap_or_default();
         let bytes = rest[..rest.len().min(limits::PIECE_BYTES)].to_vec();
         Piece { lease, executor, index: 0, offset, total: whole.map(|whole| whole.len() as u64), bytes }

@@ -268,9 +268,9 @@ impl DirectHolder {
         let job = self.job();
         let unfit =
             |it: &Supply| Some(Unfit { job, nearest: it.nearest.clone(), reason: it.reason.clone()? });
-        let told = self.supply.as_ref().and_then(unfit).map(|it| it.gist());
+        let told = self.supply.as_ref().and_then(unfit).map(|it| it.cause_key());
         if let Some(unfit) = unfit(&supply)
-            && Some(unfit.gist()) != told
+            && Some(unfit.cause_key()) != told
         {
             self.inbox.push_back(unfit.into());
         }

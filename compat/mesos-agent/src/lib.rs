@@ -79,7 +79,7 @@ impl AgentExtension for MesosAgent {
             .collect();
         self.tasks.notes = frameworks.into_values().map(MesosAgentEvent::Framework).collect();
         self.tasks.notes.extend(
-            executors.map(|it| MesosAgentEvent::Executor(it.framework.key.clone(), it.facts.clone())),
+            executors.map(|it| MesosAgentEvent::Executor(it.framework.key.clone(), it.properties.clone())),
         );
         self.tasks.tell_all();
         self.tasks.notes.push_back(MesosAgentEvent::Ready { disk: self.disk_mib });
@@ -93,7 +93,7 @@ impl AgentExtension for MesosAgent {
         self.gateway = None;
     }
 
-    fn on_allot(&mut self, order: &ResizeBulk) {
+    fn on_resize_bulk(&mut self, order: &ResizeBulk) {
         if order.more != Resources::NONE {
             self.tasks.notes.push_back(leased(order.claim, order.more));
         }

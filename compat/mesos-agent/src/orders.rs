@@ -54,12 +54,12 @@ pub(crate) fn carry_out(
 fn launch(order: LaunchCommand, executors: &mut ExecutorApi, turn: &mut ExtensionTurn<'_>) {
     let (framework, TaskInfo { name, task_id, executor, .. }) = (order.framework.clone(), &order.task.fields);
     let (key, id, needs) = (&framework.key, task_id.clone(), order.task.fields.needs().unwrap_or_default());
-    let facts = TaskProperties::of_task(&id, name, needs, executor.as_ref().map(|it| &it.fields));
-    let (executor, starts_executor) = (facts.executor.clone(), order.starts_executor);
+    let properties = TaskProperties::of_task(&id, name, needs, executor.as_ref().map(|it| &it.fields));
+    let (executor, starts_executor) = (properties.executor.clone(), order.starts_executor);
     let is_duplicate = turn.tasks.get(key, &id).is_some();
     let started = match is_duplicate {
         true => Err(invalid("an earlier task of that id is still ending on its agent")),
-        false => start(order, facts, executors, turn),
+        false => start(order, properties, executors, turn),
     };
     let Err(ending) = started else { return };
     if is_duplicate {
@@ -80,14 +80,14 @@ fn launch(order: LaunchCommand, executors: &mut ExecutorApi, turn: &mut Extensio
 
 fn start(
     order: LaunchCommand,
-    facts: TaskProperties,
+    properties: TaskProperties,
     executors: &mut ExecutorApi,
     turn: &mut ExtensionTurn<'_>,
 ) -> Result<(), StatusChange> {
-    let (claims, id, needs) = (order.claims.map(ClaimId), facts.id.clone(), facts.needs.clone());
+    let (claims, id, needs) = (order.claims.map(ClaimId), properties.id.clone(), properties.needs.clone());
     let share = turn.bulk_leases.take(claims, needs.leased());
     let has_share = share.is_some();
-    turn.tasks.add(order.framework.clone(), facts, share, turn.time);
+    turn.tasks.add(order.framework.clone(), properties, share, turn.time);
     let account = turn.bulk_leases.account(claims).filter(|_| has_share).ok_or_else(unleased)?.clone();
     let LaunchCommand { framework, task: Parsed { fields: task, raw }, starts_executor, pinned, .. } = &order;
     let key = &framework.key;
@@ -118,11 +118,19 @@ fn start(
         return Ok(());
     };
     if let Some(serial) = *starts_executor {
-        let facts = TaskProperties::of_executor(info, serial).map_err(invalid)?;
-        let start = plan(&facts.id, facts.needs.clone(), variables_for(info, key, grace, executors)?)?;
-        let share = turn.bulk_leases.take(claims, facts.needs.leased()).ok_or_else(unleased)?;
+        let properties = TaskProperties::of_executor(info, serial).map_err(invalid)?;
+        let start =
+            plan(&properties.id, properties.needs.clone(), variables_for(info, key, grace, executors)?)?;
+        let share = turn.bulk_leases.take(claims, properties.needs.leased()).ok_or_else(unleased)?;
         let process = turn.processes.start(start, turn.time);
-        executors.add(CustomExecutor::new(framework.clone(), facts, raw_info.clone(), share, process, grace));
+        executors.add(CustomExecutor::new(
+            framework.clone(),
+            properties,
+            raw_info.clone(),
+            share,
+            process,
+            grace,
+        ));
     }
     let executor =
         executors.get(key, &info.executor_id).filter(|it| it.ending.is_none() && !it.is_shutting_down);
@@ -190,14 +198,15 @@ fn kill(
         turn.processes.end(process, None, true, grace.map(|grace| now + grace.min(LONGEST_GRACE)));
         is_told.then(|| StatusChange::plain(MesosTaskState::Killing))
     } else {
-        let Some(executor) = task.facts.executor.as_ref().and_then(|executor| executors.get(key, executor))
+        let Some(executor) =
+            task.properties.executor.as_ref().and_then(|executor| executors.get(key, executor))
         else {
             return;
         };
         let was_queued = executor.queued.extract_if(.., |queued| queued.0 == *id).count() > 0;
         if was_queued {
             executor.tasks.remove(id);
-            turn.processes.on_task_removed(executor.process, &task.facts.needs);
+            turn.processes.on_task_removed(executor.process, &task.properties.needs);
         }
         let kill_policy =
             grace.map(|it| serde_json::json!({"grace_period": {"nanoseconds": it.as_nanos() as u64}}));

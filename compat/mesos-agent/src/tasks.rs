@@ -17,7 +17,7 @@ const MAX_HELD_BYTES: usize = 1 << 30;
 
 pub(crate) struct AgentTask {
     pub framework: Arc<FrameworkRecord>,
-    pub facts: Arc<TaskProperties>,
+    pub properties: Arc<TaskProperties>,
     pub state: MesosTaskState,
     /// When it entered that state, in seconds since 1970.
     pub since: f64,
@@ -55,15 +55,15 @@ impl AgentTasks {
     pub fn add(
         &mut self,
         framework: Arc<FrameworkRecord>,
-        facts: TaskProperties,
+        properties: TaskProperties,
         share: Option<BulkShare>,
         since: f64,
     ) -> &mut AgentTask {
         *self.counts.entry(MesosTaskState::Staging).or_default() += 1;
-        let (key, facts) = ((framework.key.clone(), facts.id.clone()), Arc::new(facts));
+        let (key, properties) = ((framework.key.clone(), properties.id.clone()), Arc::new(properties));
         let task = AgentTask {
             framework,
-            facts,
+            properties,
             state: MesosTaskState::Staging,
             since,
             share,
@@ -120,11 +120,12 @@ impl AgentTasks {
         timestamp: f64,
         bulk_leases: &mut BulkLeases,
     ) {
-        let Some((framework, facts)) = self.get(key, id).map(|it| (it.framework.clone(), it.facts.clone()))
+        let Some((framework, properties)) =
+            self.get(key, id).map(|it| (it.framework.clone(), it.properties.clone()))
         else {
             return;
         };
-        let update = self.make(&framework, id, facts.executor.as_ref(), ending, timestamp);
+        let update = self.make(&framework, id, properties.executor.as_ref(), ending, timestamp);
         self.record(key, update, timestamp, bulk_leases);
     }
 
@@ -168,7 +169,7 @@ impl AgentTasks {
     /// For a new connection to the master, once that has been told of the frameworks.
     pub fn tell_all(&mut self) {
         for ((key, _), task) in &self.all {
-            self.notes.push_back(MesosAgentEvent::Task(key.clone(), task.facts.clone(), task.state));
+            self.notes.push_back(MesosAgentEvent::Task(key.clone(), task.properties.clone(), task.state));
             self.notes.extend(
                 task.updates.iter().map(|update| MesosAgentEvent::Update(key.clone(), update.clone())),
             );

@@ -44,17 +44,17 @@ impl OfferedAgent {
         let (MilliCpus(cpus), MilliCpus(all)) = ((firm + revocable).milli_cpus, self.total.firm.milli_cpus);
         let part = |whole: u64| (u128::from(whole) * u128::from(cpus)).div_ceil(all.max(1).into()) as u64;
         let disk = part(self.total.disk).min(self.total.disk.saturating_sub(self.taken.disk));
-        let (mut bag, mut wanted) =
+        let (mut amounts, mut wanted) =
             (ResourceSet { firm, revocable, disk, ..ResourceSet::default() }, part(PORTS.len() as u64));
         for gap in self.taken.ports.gaps(&PORTS) {
             let count = wanted.min(gap.len() as u64);
             wanted -= count;
             if count > 0 {
-                bag.ports.insert(gap.start..gap.start + count as u32);
+                amounts.ports.insert(gap.start..gap.start + count as u32);
             }
         }
-        self.taken += &bag;
-        bag
+        self.taken += &amounts;
+        amounts
     }
 }
 
@@ -119,8 +119,8 @@ impl OfferedAgents {
         self.find(id).is_some_and(|agent| self.all[&agent].was_lost)
     }
 
-    pub fn give_back(&mut self, agent: AgentId, bag: &ResourceSet) {
-        self.all.entry(agent).and_modify(|agent| agent.taken -= bag);
+    pub fn give_back(&mut self, agent: AgentId, amounts: &ResourceSet) {
+        self.all.entry(agent).and_modify(|agent| agent.taken -= amounts);
     }
 
     pub fn order(&mut self, agent: AgentId, order: GatewayCommand) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::header::AUTHORIZATION;
 use http::{Request, StatusCode};
-use kaon_master::{User, Users};
+use kaon_master::{User, UserTable};
 use kaon_mesos::transport::MesosHttpError;
 use kaon_runtime::http::token_in;
 use kaon_schema::message::Right;
@@ -34,7 +34,7 @@ impl MesosCaller {
     /// The user and their token. `anonymous` is the token of whoever shows none of the cluster's, if that is allowed.
     pub(crate) fn bearer<'a>(
         &'a self,
-        users: &'a Users,
+        users: &'a UserTable,
         anonymous: Option<&'a str>,
     ) -> Option<(&'a Arc<User>, &'a str)> {
         self.token
@@ -47,7 +47,7 @@ impl MesosCaller {
     /// For the scheduler API, where a stream's id stands for the token that subscribed.
     pub(crate) fn user(
         &self,
-        users: &Users,
+        users: &UserTable,
         frameworks: &Frameworks,
         anonymous: Option<&str>,
     ) -> Option<Arc<User>> {
@@ -60,8 +60,8 @@ impl MesosCaller {
     pub(crate) fn unknown(&self) -> MesosHttpError {
         let cause =
             if self.token.is_some() { "the token is not this cluster's, or was revoked; " } else { "" };
-        let cure = "send a kaon token as the password of Basic authentication, with any name";
-        MesosHttpError(StatusCode::UNAUTHORIZED, format!("{cause}{cure}"))
+        let hint = "send a kaon token as the password of Basic authentication, with any name";
+        MesosHttpError(StatusCode::UNAUTHORIZED, format!("{cause}{hint}"))
     }
 }
 

@@ -175,7 +175,7 @@ impl ActiveFramework {
     pub fn adopt(
         &mut self,
         agent: AgentId,
-        facts: Arc<TaskProperties>,
+        properties: Arc<TaskProperties>,
         state: Option<MesosTaskState>,
         cx: &mut FrameworkContext<'_>,
     ) -> bool {
@@ -183,22 +183,22 @@ impl ActiveFramework {
         else {
             return false;
         };
-        let old = self.tasks.all.get(&facts.id).map(|task| task.shown.state).filter(|_| state.is_some());
+        let old = self.tasks.all.get(&properties.id).map(|task| task.shown.state).filter(|_| state.is_some());
         if old.is_some_and(|old| old != MesosTaskState::Unreachable) {
             return false;
         }
         if !state.is_some_and(MesosTaskState::is_final) {
-            host.taken += &facts.needs;
+            host.taken += &properties.needs;
         }
         let Some(state) = state else {
-            return self.executors.insert((agent, facts.id.clone()), (facts, place)).is_none();
+            return self.executors.insert((agent, properties.id.clone()), (properties, place)).is_none();
         };
         if old.is_some() && !state.is_final() {
-            let (task, agent, reason) = (&facts.id, Some(&host.id), StatusReason::Reconciliation);
+            let (task, agent, reason) = (&properties.id, Some(&host.id), StatusReason::Reconciliation);
             self.stream
                 .tell(StatusFromMaster { task, agent, state, reason, message: "its agent is back" }, cx.time);
         }
-        self.tasks.add(facts, (host.id.clone(), place), state, cx.time);
+        self.tasks.add(properties, (host.id.clone(), place), state, cx.time);
         true
     }
 
@@ -208,7 +208,7 @@ impl ActiveFramework {
         let id_prefix = format!("{name}-S");
         let missed = self.tasks.on_agents(&id_prefix).map(|task| &task.shown);
         let gone = missed.filter(|task| task.state == MesosTaskState::Unreachable && was_there(&task.agent));
-        for id in Vec::from_iter(gone.map(|task| task.facts.id.clone())) {
+        for id in Vec::from_iter(gone.map(|task| task.properties.id.clone())) {
             self.declare(
                 &id,
                 MesosTaskState::Gone,
@@ -225,7 +225,7 @@ impl ActiveFramework {
         };
         if update.state.is_final() && !task.shown.state.is_final() {
             *cx.ended.entry(update.state).or_default() += 1;
-            free(&mut self.offers, &task.shown.facts, task.place, cx);
+            free(&mut self.offers, &task.shown.properties, task.place, cx);
         }
         if self.lifecycle != FrameworkLifecycle::TornDown {
             return self.tasks.on_update(update, &mut self.stream, (cx.now, cx.time));
@@ -257,10 +257,10 @@ impl ActiveFramework {
         if known.get().0.serial != serial {
             return;
         }
-        let (facts, place) = known.remove();
-        free(&mut self.offers, &facts, place, cx);
+        let (properties, place) = known.remove();
+        free(&mut self.offers, &properties, place, cx);
         self.stream.send(&SchedulerEvent::Failure {
-            failure: FailureEvent { agent_id, executor_id: Some(&facts.id), status: Some(status) },
+            failure: FailureEvent { agent_id, executor_id: Some(&properties.id), status: Some(status) },
         });
     }
 
@@ -272,7 +272,7 @@ impl ActiveFramework {
         }
         let there = self.tasks.on_agents(&agent_id.value).filter(|task| task.place.agent == agent);
         let lost = there.filter(|task| !task.shown.state.is_final());
-        for id in Vec::from_iter(lost.map(|task| task.shown.facts.id.clone())) {
+        for id in Vec::from_iter(lost.map(|task| task.shown.properties.id.clone())) {
             self.declare(
                 &id,
                 MesosTaskState::Unreachable,
@@ -309,7 +309,7 @@ impl ActiveFramework {
         let changes = self.offers.step(contention, cx);
         self.tell_rescinded(changes.rescinded);
         let offer = |number: u64| {
-            let OpenOffer { agent: id, bag, .. } = self.offers.open.get(&number)?;
+            let OpenOffer { agent: id, amounts, .. } = self.offers.open.get(&number)?;
             let (agent, role) = (cx.agents.all.get(id)?, self.description.info.fields.role());
             Some(scheduler::OfferInfo {
                 id: self.offers.id(number),
@@ -317,7 +317,7 @@ impl ActiveFramework {
                 agent_id: &agent.id,
                 hostname: &agent.name,
                 allocation_info: Allocation { role: role.into() },
-                resources: bag.list(Some(role)),
+                resources: amounts.list(Some(role)),
                 attributes: agent.attributes.as_deref(),
                 executor_ids: executors_on(&self.executors, *id),
             })
@@ -351,12 +351,12 @@ impl ActiveFramework {
                 .offers
                 .open
                 .iter()
-                .map(|(&at, it)| (self.offers.id(at), id_of(it.agent), it.bag.clone()))
+                .map(|(&at, it)| (self.offers.id(at), id_of(it.agent), it.amounts.clone()))
                 .collect(),
             executors: self
                 .executors
                 .values()
-                .map(|(facts, place)| (id_of(place.agent), facts.clone()))
+                .map(|(properties, place)| (id_of(place.agent), properties.clone()))
                 .collect(),
             tasks: self.tasks.all.values().map(|task| task.shown.clone()).collect(),
             completed_tasks: self.tasks.completed.iter().rev().cloned().collect(),
@@ -460,11 +460,11 @@ impl ActiveFramework {
         *left -= &all;
         let (place, starts_executor) =
             (TaskPlace { agent, is_leased: true }, new_executor.as_ref().map(|it| it.serial));
-        if let Some(facts) = new_executor {
-            self.executors.insert((agent, facts.id.clone()), (Arc::new(facts), place));
+        if let Some(properties) = new_executor {
+            self.executors.insert((agent, properties.id.clone()), (Arc::new(properties), place));
         }
-        let facts = TaskProperties::of_task(task_id, name, needs, executor);
-        self.tasks.add(Arc::new(facts), (agent_id.clone(), place), MesosTaskState::Staging, cx.time);
+        let properties = TaskProperties::of_task(task_id, name, needs, executor);
+        self.tasks.add(Arc::new(properties), (agent_id.clone(), place), MesosTaskState::Staging, cx.time);
         let mut template = Arc::new(process.template);
         cx.shard.pin_image(&mut template);
         let pinned = template.container.as_ref().map(|it| it.pinned.clone()).unwrap_or_default();
@@ -524,12 +524,12 @@ fn executors_on(all: &FrameworkExecutors, agent: AgentId) -> Vec<MesosId> {
 
 fn free(
     offers: &mut OfferPool,
-    facts: &TaskProperties,
+    properties: &TaskProperties,
     TaskPlace { agent, is_leased }: TaskPlace,
     cx: &mut FrameworkContext<'_>,
 ) {
-    cx.agents.give_back(agent, &facts.needs);
+    cx.agents.give_back(agent, &properties.needs);
     if is_leased {
-        offers.on_freed(agent, &facts.needs, cx);
+        offers.on_freed(agent, &properties.needs, cx);
     }
 }

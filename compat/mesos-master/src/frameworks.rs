@@ -176,17 +176,17 @@ impl Frameworks {
                     self.find_or_add(&description, cx);
                 }
             }
-            MesosAgentEvent::Executor(framework, facts) => {
+            MesosAgentEvent::Executor(framework, properties) => {
                 let (executor, wanted) =
-                    (facts.id.clone(), self.all.get_mut(&framework).filter(|it| it.wants_back(&id, cx)));
-                if !wanted.is_some_and(|it| it.adopt(agent, facts, None, cx)) {
+                    (properties.id.clone(), self.all.get_mut(&framework).filter(|it| it.wants_back(&id, cx)));
+                if !wanted.is_some_and(|it| it.adopt(agent, properties, None, cx)) {
                     cx.agents.order(agent, GatewayCommand::Shutdown { framework, executor });
                 }
             }
-            MesosAgentEvent::Task(framework, facts, state) => {
+            MesosAgentEvent::Task(framework, properties, state) => {
                 let (task, wanted) =
-                    (facts.id.clone(), self.all.get_mut(&framework).filter(|it| it.wants_back(&id, cx)));
-                if !wanted.is_some_and(|it| it.adopt(agent, facts, Some(state), cx)) {
+                    (properties.id.clone(), self.all.get_mut(&framework).filter(|it| it.wants_back(&id, cx)));
+                if !wanted.is_some_and(|it| it.adopt(agent, properties, Some(state), cx)) {
                     cx.agents.order(agent, GatewayCommand::Kill { framework, task, grace: None });
                 }
             }
@@ -207,7 +207,7 @@ impl Frameworks {
             }
             MesosAgentEvent::Pressed => {
                 for framework in self.all.values_mut() {
-                    framework.rescind(agent, |offer| offer.bag.revocable != Resources::NONE, cx);
+                    framework.rescind(agent, |offer| offer.amounts.revocable != Resources::NONE, cx);
                     framework.offers.on_pressed(agent, cx);
                 }
             }

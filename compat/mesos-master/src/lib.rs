@@ -23,6 +23,8 @@ mod reconcile;
 mod stream;
 mod tasks;
 mod teardown;
+#[cfg(test)]
+mod tests;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -58,6 +60,11 @@ impl GatewayFactory for MesosFactory {
 
     fn on_listening(&self, address: SocketAddr) {
         tracing::info!(mesos = %address, "listens for Mesos frameworks and Marathon's clients");
+    }
+
+    /// Marathon's clients and monitors drop their token at a redirect. Schedulers expect one.
+    fn is_forwarded_by_standby(&self, path: &str) -> bool {
+        !path.ends_with("/scheduler")
     }
 
     fn start(

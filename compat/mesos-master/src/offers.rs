@@ -35,7 +35,7 @@ pub(crate) type AgentContention<'a> = &'a dyn Fn(AgentId) -> [bool; 2];
 
 pub(crate) struct OpenOffer {
     pub agent: AgentId,
-    pub bag: ResourceSet,
+    pub amounts: ResourceSet,
     made: Instant,
 }
 
@@ -114,13 +114,13 @@ impl OfferPool {
     }
 
     /// Takes back what a task has freed. That lifts the agent's filter, which was for a smaller amount.
-    pub fn on_freed(&mut self, agent: AgentId, bag: &ResourceSet, cx: &mut FrameworkContext<'_>) {
+    pub fn on_freed(&mut self, agent: AgentId, amounts: &ResourceSet, cx: &mut FrameworkContext<'_>) {
         for class in [FIRM, REVOCABLE] {
-            if bag.leased()[class] != Resources::NONE {
+            if amounts.leased()[class] != Resources::NONE {
                 self.lift(agent, class, cx);
             }
         }
-        self.add_idle(agent, bag);
+        self.add_idle(agent, amounts);
     }
 
     /// Takes offers that the framework has answered. It gets their sum if all are open, and on one agent.
@@ -133,13 +133,13 @@ impl OfferPool {
         let agent = taken.first()?.agent;
         if taken.len() < ids.len() || taken.iter().any(|offer| offer.agent != agent) {
             for offer in &taken {
-                self.put_back(offer.agent, &offer.bag, cx);
+                self.put_back(offer.agent, &offer.amounts, cx);
             }
             return None;
         }
         let mut sum = ResourceSet::default();
         for offer in &taken {
-            sum += &offer.bag;
+            sum += &offer.amounts;
         }
         Some((agent, sum))
     }
@@ -264,8 +264,8 @@ impl OfferPool {
         if let Some((_, end)) = &mut self.pause {
             end.take_if(|end| *end <= now || !cx.agents.all.keys().any(|&agent| contention(agent)[FIRM]));
         }
-        let is_in_the_way = |OpenOffer { agent, bag, made }: &OpenOffer| {
-            let mut parts = bag.leased().into_iter().zip(contention(*agent));
+        let is_in_the_way = |OpenOffer { agent, amounts, made }: &OpenOffer| {
+            let mut parts = amounts.leased().into_iter().zip(contention(*agent));
             *made + timeout <= now
                 && parts.any(|(part, is_contended)| is_contended && part != Resources::NONE)
         };
@@ -310,10 +310,10 @@ impl OfferPool {
             }
             cx.shard.release_bulk(self.claims[class], id, idle);
         }
-        let bag =
+        let amounts =
             cx.agents.all.get_mut(&id).filter(|_| offered != [Resources::NONE; 2])?.take_for_offer(offered);
         self.next_number += 1;
-        self.open.insert(self.next_number, OpenOffer { agent: id, bag, made: cx.now });
+        self.open.insert(self.next_number, OpenOffer { agent: id, amounts, made: cx.now });
         self.by_agent.insert((id, self.next_number));
         Some(self.next_number)
     }
@@ -321,7 +321,7 @@ impl OfferPool {
     fn take_back(&mut self, numbers: Vec<u64>, cx: &mut FrameworkContext<'_>) -> Vec<u64> {
         for &number in &numbers {
             if let Some(offer) = self.close(number) {
-                self.put_back(offer.agent, &offer.bag, cx);
+                self.put_back(offer.agent, &offer.amounts, cx);
             }
         }
         numbers
@@ -333,14 +333,14 @@ impl OfferPool {
         Some(offer)
     }
 
-    fn put_back(&mut self, agent: AgentId, bag: &ResourceSet, cx: &mut FrameworkContext<'_>) {
-        cx.agents.give_back(agent, bag);
-        self.add_idle(agent, bag);
+    fn put_back(&mut self, agent: AgentId, amounts: &ResourceSet, cx: &mut FrameworkContext<'_>) {
+        cx.agents.give_back(agent, amounts);
+        self.add_idle(agent, amounts);
     }
 
-    fn add_idle(&mut self, agent: AgentId, bag: &ResourceSet) {
+    fn add_idle(&mut self, agent: AgentId, amounts: &ResourceSet) {
         let idle = &mut self.idle.entry(agent).or_default().resources;
-        for (idle, more) in idle.iter_mut().zip(bag.leased()) {
+        for (idle, more) in idle.iter_mut().zip(amounts.leased()) {
             *idle += more;
         }
         self.changed.insert(agent);

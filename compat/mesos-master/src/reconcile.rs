@@ -117,7 +117,7 @@ fn state_of_unknown(agent: Option<&MesosId>, cx: &FrameworkContext<'_>) -> Optio
 }
 
 fn tell_of(FrameworkTask { shown, .. }: &FrameworkTask, stream: &mut EventStream, cx: &FrameworkContext<'_>) {
-    stream.tell(master_status(&shown.facts.id, Some(&shown.agent), shown.state, ""), cx.time);
+    stream.tell(master_status(&shown.properties.id, Some(&shown.agent), shown.state, ""), cx.time);
 }
 
 fn master_status<'a>(

@@ -77,6 +77,15 @@ impl EventStream {
         self.send(&SchedulerEvent::Update { update: UpdateEvent::Own { status } });
     }
 
+    /// Takes the events that the next flush would send.
+    #[cfg(test)]
+    pub fn take_events(&mut self) -> Vec<serde_json::Value> {
+        let records = std::mem::take(&mut self.open.as_mut().expect("it is subscribed").records.bytes);
+        // Each event follows its length, which reads as a JSON number.
+        let values = serde_json::Deserializer::from_slice(&records).into_iter().map(Result::unwrap);
+        values.filter(serde_json::Value::is_object).collect()
+    }
+
     /// Unsubscribes, with an error if one is given. Returns the stream's last events, which the caller must send.
     pub fn close(&mut self, error: Option<&str>) -> Option<ClosedStream> {
         if let Some(message) = error {

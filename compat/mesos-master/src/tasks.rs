@@ -48,14 +48,14 @@ pub(crate) struct FrameworkTasks {
 impl FrameworkTasks {
     pub fn add(
         &mut self,
-        facts: Arc<TaskProperties>,
+        properties: Arc<TaskProperties>,
         (agent, place): (MesosId, TaskPlace),
         state: MesosTaskState,
         since: f64,
     ) {
-        self.take(&facts.id);
-        self.by_agent.insert((agent.clone(), facts.id.clone()));
-        let (id, shown) = (facts.id.clone(), snapshot::TaskSnapshot { facts, agent, state, since });
+        self.take(&properties.id);
+        self.by_agent.insert((agent.clone(), properties.id.clone()));
+        let (id, shown) = (properties.id.clone(), snapshot::TaskSnapshot { properties, agent, state, since });
         self.all.insert(id, FrameworkTask { shown, place, updates: VecDeque::new(), resend: None });
     }
 

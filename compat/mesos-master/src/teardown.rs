@@ -7,7 +7,6 @@ use kaon_mesos::{MesosId, MesosTaskState};
 use kaon_schema::AgentId;
 
 use crate::context::FrameworkContext;
-
 use crate::tasks::{FrameworkExecutors, FrameworkTasks, acknowledge, visit_slice};
 
 /// Where a teardown goes on in the next turn.
@@ -50,7 +49,7 @@ impl Teardown {
 fn abandon(framework: &FrameworkKey, id: MesosId, tasks: &mut FrameworkTasks, cx: &mut FrameworkContext<'_>) {
     let task = &tasks.all[&id];
     let (agent, state, has_executor) =
-        (task.place.agent, task.shown.state, task.shown.facts.executor.is_some());
+        (task.place.agent, task.shown.state, task.shown.properties.executor.is_some());
     for update in tasks.drop_updates(&id) {
         acknowledge(framework, agent, &update, cx);
     }

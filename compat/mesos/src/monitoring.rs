@@ -55,20 +55,20 @@ struct MonitoredStatus {
 impl<'a> MonitoredTask<'a> {
     /// `since` is when the task entered `state`, in seconds since 1970.
     pub fn new(
-        facts: &'a TaskProperties,
+        properties: &'a TaskProperties,
         framework_id: &'a str,
         slave_id: &'a str,
         state: MesosTaskState,
         since: f64,
     ) -> Self {
         Self {
-            id: &facts.id.value,
-            name: &facts.name,
+            id: &properties.id.value,
+            name: &properties.name,
             framework_id,
-            executor_id: facts.executor.as_ref().map_or("", |id| &id.value),
+            executor_id: properties.executor.as_ref().map_or("", |id| &id.value),
             slave_id,
             state,
-            resources: facts.needs.summary(),
+            resources: properties.needs.summary(),
             statuses: [MonitoredStatus { state, timestamp: since }],
         }
     }

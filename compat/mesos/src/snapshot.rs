@@ -62,7 +62,7 @@ pub struct FrameworkSnapshot {
 
 #[derive(Clone)]
 pub struct TaskSnapshot {
-    pub facts: Arc<TaskProperties>,
+    pub properties: Arc<TaskProperties>,
     pub agent: MesosId,
     pub state: MesosTaskState,
     /// When it entered that state.

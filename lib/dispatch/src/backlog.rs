@@ -80,7 +80,7 @@ impl TrackedTask {
         }
     }
 
-    pub fn is_on_last_life(&self) -> bool {
+    pub fn is_on_last_attempt(&self) -> bool {
         self.failures.as_ref().is_some_and(|failures| failures.placement.crash_risk == CrashRisk::LastAttempt)
     }
 }
@@ -96,7 +96,7 @@ struct RetryGroup {
 pub(crate) struct FreeSlot {
     pub agent: AgentId,
     pub takes_fresh: bool,
-    pub takes_last_life: bool,
+    pub takes_last_attempt: bool,
     /// Whether the task would wait at the agent for a slot.
     pub queued: bool,
 }
@@ -212,14 +212,14 @@ impl Backlog {
         self.retry_count + self.fresh_in_horizon()
     }
 
-    pub fn has_last_life(&self) -> bool {
+    pub fn has_last_attempt(&self) -> bool {
         self.retry_groups.keys().any(|placement| placement.crash_risk == CrashRisk::LastAttempt)
     }
 
     pub fn take(&mut self, opening: FreeSlot, now: Instant) -> Option<TrackedTask> {
         let suits = |placement: &Placement| {
             !placement.avoid.contains(&opening.agent)
-                && (opening.takes_last_life || placement.crash_risk != CrashRisk::LastAttempt)
+                && (opening.takes_last_attempt || placement.crash_risk != CrashRisk::LastAttempt)
         };
         let Some((placement, group)) = self.retry_groups.iter_mut().find(|(placement, _)| suits(placement))
         else {

@@ -148,7 +148,7 @@ impl Dispatcher {
     }
 
     /// How many more tasks of a detached job it would take now.
-    pub fn appetite(&self) -> u64 {
+    pub fn wanted_tasks(&self) -> u64 {
         let enough = (self.leases.slots + self.leases.tasks_out + 1).min(TASKS_PER_STEP.into());
         if self.job.has_given_up() { 0 } else { enough.saturating_sub(self.job.backlog.runnable()) }
     }

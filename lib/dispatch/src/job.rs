@@ -202,10 +202,10 @@ impl JobProgress {
         if self.health.is_excluded(agent) {
             return None;
         }
-        let takes_last_life =
-            self.backlog.has_last_life() && !lease.tasks.values().any(TrackedTask::is_on_last_life);
+        let takes_last_attempt =
+            self.backlog.has_last_attempt() && !lease.tasks.values().any(TrackedTask::is_on_last_attempt);
         self.backlog.take(
-            FreeSlot { agent, takes_fresh: self.health.takes_fresh(agent), takes_last_life, queued },
+            FreeSlot { agent, takes_fresh: self.health.takes_fresh(agent), takes_last_attempt, queued },
             now,
         )
     }

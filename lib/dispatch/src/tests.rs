@@ -15,12 +15,12 @@ use proptest::prelude::*;
 
 use crate::{AllocatorRequest, DispatchAction, Dispatcher, JobEvent};
 
-/// An agent, with one lease of its own number.
+/// A model of an agent. It has one lease, whose id is the agent's.
 #[derive(Default)]
 struct ModelAgent {
     slots: usize,
     running: usize,
-    /// The first are those that are running.
+    /// The tasks at the front are running, and the rest are queued.
     tasks: VecDeque<Task>,
 }
 
@@ -89,7 +89,7 @@ impl World {
         self.dispatcher.on_supply(self.agents.len());
     }
 
-    /// Ends an agent's oldest task so, if it has any.
+    /// Ends an agent's oldest task in the given way, if it has any.
     fn finish(&mut self, id: u64, report: Report) {
         let agent = self.agents.get_mut(&id).unwrap();
         agent.running = agent.running.saturating_sub(1);

@@ -7,7 +7,7 @@ use kaon_schema::message::{AgentInfo, Freed, PutUser, Resize, Role, UserInfo};
 use kaon_schema::{AgentId, ClaimId, Resources};
 
 use super::{Allocator, ClaimTerms};
-use crate::auth::{UserId, Users};
+use crate::auth::{UserId, UserTable};
 
 /// An allocator whose agents and users are numbered from 0.
 pub struct AllocatorBench {
@@ -18,7 +18,7 @@ pub struct AllocatorBench {
 impl AllocatorBench {
     /// An allocator with agents of these sizes, and that many users.
     pub fn new(agents: impl Iterator<Item = Resources>, users: usize) -> Self {
-        let (mut allocator, mut table) = (Allocator::new(1), Users::default());
+        let (mut allocator, mut table) = (Allocator::new(1), UserTable::default());
         let add = |number| {
             let user = UserInfo::new(format!("user-{number}"), Role::User);
             Some(table.put(PutUser { user, fingerprint: format!("{number:064}"), is_new: true }).ok()?.id)
@@ -55,7 +55,7 @@ impl AllocatorBench {
     /// All that the allocator's thread asks of it after a batch of mail.
     pub fn pass(&mut self) -> Vec<(AgentId, Resize)> {
         let orders = self.allocator.allocate(true);
-        std::hint::black_box((self.allocator.take_allots(), self.allocator.waiting()));
+        std::hint::black_box((self.allocator.take_bulk_resizes(), self.allocator.waiting()));
         orders
     }
 }

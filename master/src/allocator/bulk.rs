@@ -90,7 +90,7 @@ pub(super) fn remove_agent(tier: &mut TierState, agent: AgentId) {
     for claim in tier.bulk_claims.clone() {
         leave(tier, claim, agent);
     }
-    tier.allots.retain(|(there, _)| *there != agent);
+    tier.bulk_resizes.retain(|(there, _)| *there != agent);
 }
 
 fn leave(tier: &mut TierState, claim: ClaimId, agent: AgentId) {
@@ -144,7 +144,7 @@ fn change(tier: &mut TierState, claim: ClaimId, id: AgentId, more: Resources, le
     tier.trim_reservations(claim);
     let terms = &tier.claims[&claim].terms;
     let account = tier.users.get(terms.user).map(|it| it.account()).unwrap_or_default();
-    tier.allots.push((
+    tier.bulk_resizes.push((
         id,
         ResizeBulk { epoch: tier.epoch, incarnation, claim, class: terms.class, account, more, less },
     ));

@@ -47,7 +47,7 @@ use self::state::TierState;
 pub(crate) use self::terms::ClaimTerms;
 pub use self::thread::AllocatorLoop;
 pub(crate) use self::thread::AllocatorMail;
-use crate::auth::{UserId, Users};
+use crate::auth::{UserId, UserTable};
 use crate::mailbox::contention::{Contention, WaitingClaims};
 
 /// How many claims or agents are compared for one choice, so that its cost doesn't grow with the cluster.
@@ -71,7 +71,7 @@ impl Allocator {
         }
     }
 
-    pub fn on_users(&mut self, users: &Arc<Users>) {
+    pub fn on_users(&mut self, users: &Arc<UserTable>) {
         for tier in self.tiers() {
             tier.set_users(users.clone());
         }
@@ -180,8 +180,8 @@ impl Allocator {
     }
 
     /// The orders about bulk leases. They go ahead of the others, which may be for what these have freed.
-    pub fn take_allots(&mut self) -> Vec<(AgentId, ResizeBulk)> {
-        self.tiers().flat_map(|tier| tier.allots.drain(..)).collect()
+    pub fn take_bulk_resizes(&mut self) -> Vec<(AgentId, ResizeBulk)> {
+        self.tiers().flat_map(|tier| tier.bulk_resizes.drain(..)).collect()
     }
 
     /// Runs one pass. Returns the orders for agents, at most one per lease.

@@ -8,7 +8,7 @@ use kaon_schema::{ClaimId, Resources};
 use rustc_hash::FxHashMap;
 
 use super::fit_index::NeedId;
-use crate::auth::{UserId, Users};
+use crate::auth::{UserId, UserTable};
 
 /// What decides the rank of a claim.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,7 +56,7 @@ struct UserShare {
 #[derive(Default)]
 pub(super) struct Shares {
     total: Resources,
-    weights: Arc<Users>,
+    weights: Arc<UserTable>,
     claim_shares: FxHashMap<ClaimId, ClaimShare>,
     /// What users' jobs still have in leases of earlier sessions, which are no claim's.
     inherited: FxHashMap<UserId, Resources>,
@@ -77,11 +77,11 @@ impl Shares {
         }
     }
 
-    pub fn set_weights(&mut self, weights: Arc<Users>) {
+    pub fn set_weights(&mut self, weights: Arc<UserTable>) {
         self.reorder(self.total, weights);
     }
 
-    fn reorder(&mut self, total: Resources, weights: Arc<Users>) {
+    fn reorder(&mut self, total: Resources, weights: Arc<UserTable>) {
         let old = std::mem::replace(self, Self { total, weights, ..Self::default() });
         self.inherited = old.inherited;
         for (claim, claim_share) in old.claim_shares {

@@ -12,7 +12,7 @@ use kaon_schema::{AgentId, ClaimId, Message, STORE_SHARD};
 use rustc_hash::FxHashMap;
 
 use super::{Allocator, Bulk, ClaimTerms};
-use crate::auth::Users;
+use crate::auth::UserTable;
 use crate::ids::owner;
 use crate::mailbox::contention::Contention;
 use crate::mailbox::member::{DrainState, JoinedAgent};
@@ -32,7 +32,7 @@ pub(crate) enum AllocatorMail {
     Recovered,
     /// Whether the agent of this name is drained, whenever it is in the cluster.
     Drained(String, bool),
-    Users(Arc<Users>),
+    Users(Arc<UserTable>),
     /// A client of the first shard is told that its change is done, once every shard has what came of it.
     Confirm(ConnId),
     /// A client of the first shard asks what a claim waits for.
@@ -85,7 +85,7 @@ pub struct AllocatorLoop {
 impl AllocatorLoop {
     pub(crate) fn new(
         epoch: u32,
-        users: Arc<Users>,
+        users: Arc<UserTable>,
         drained: BTreeSet<String>,
         awaits_agents: bool,
         mailbox: Receiver<Vec<AllocatorMail>>,
@@ -150,11 +150,11 @@ impl AllocatorLoop {
         // The first shard's mail goes first, so that shard knows of an agent before the agent learns that it has joined.
         self.shards.flush_blocking();
         let resizes = self.allocator.allocate(has_mail);
-        for (agent, allot) in self.allocator.take_allots() {
+        for (agent, resize) in self.allocator.take_bulk_resizes() {
             self.touched.push(agent);
             self.shards
                 .to(owner(agent.0, self.shards.shards()))
-                .push(ShardEvent::Order(agent, allot.into()).into());
+                .push(ShardEvent::Order(agent, resize.into()).into());
         }
         for (agent, resize) in resizes {
             tracing::debug!(

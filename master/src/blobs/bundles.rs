@@ -11,7 +11,7 @@ use kaon_image::limits;
 use kaon_runtime::{ConnId, Sender};
 use kaon_schema::message::{Denial, Denied};
 
-use crate::auth::{UserId, Users};
+use crate::auth::{UserId, UserTable};
 use crate::store::{BundleRef, StoreRequest, StoreWorker};
 
 const MAX_TOTAL_BYTES: u64 = 64 << 30;
@@ -83,7 +83,7 @@ impl Bundles {
     }
 
     /// Deletes the bundles that nothing has needed for a while.
-    pub fn collect(&self, users: &Users) -> Result<(), BlobError> {
+    pub fn collect(&self, users: &UserTable) -> Result<(), BlobError> {
         if self.store.total_bytes() == 0 {
             return Ok(());
         }
@@ -95,7 +95,7 @@ impl Bundles {
     }
 
     /// Deletes one owner's bundles that nothing needs right now. Connections keep none for a revoked user.
-    pub fn collect_of(&self, owner: OwnerId, users: &Users) -> Result<(), BlobError> {
+    pub fn collect_of(&self, owner: OwnerId, users: &UserTable) -> Result<(), BlobError> {
         let Some(mut needed) = self.ask_store(users) else { return Ok(()) };
         if users.get(UserId(owner.0)).is_some() {
             needed.extend(self.by_connection.values().flatten().cloned());
@@ -107,7 +107,7 @@ impl Bundles {
     }
 
     /// The bundles of stored jobs and services, except those of revoked users. `None` if the store doesn't answer.
-    fn ask_store(&self, users: &Users) -> Option<BTreeSet<Digest>> {
+    fn ask_store(&self, users: &UserTable) -> Option<BTreeSet<Digest>> {
         let (reply, answer) = mpsc::sync_channel(1);
         self.queries.try_send(reply).ok()?;
         // An empty batch wakes the store's thread.

@@ -14,7 +14,7 @@ use super::bundles::Bundles;
 use super::denials::{denied, no_space};
 use super::images::{self, ImagesInUse};
 use super::uploads::{OpenUpload, Uploads};
-use crate::auth::{UserId, Users};
+use crate::auth::{UserId, UserTable};
 use crate::mailbox::catalog::ImageCatalog;
 use crate::mailbox::{MasterMail, ShardEvent};
 
@@ -37,7 +37,7 @@ pub(crate) enum BlobEvent {
     },
     Closed(ConnId),
     /// The stored users. This is the first event, and comes again at each change.
-    Users(Arc<Users>),
+    Users(Arc<UserTable>),
 }
 
 pub(crate) struct BlobService {
@@ -45,7 +45,7 @@ pub(crate) struct BlobService {
     library: Option<Library>,
     bundles: Bundles,
     uploads: Uploads,
-    users: Arc<Users>,
+    users: Arc<UserTable>,
     shards: ShardSenders<MasterMail>,
 }
 
@@ -104,7 +104,7 @@ impl BlobService {
         }
     }
 
-    fn delete_blobs_of_revoked_users(&mut self, previous: &Users) -> Result<(), BlobError> {
+    fn delete_blobs_of_revoked_users(&mut self, previous: &UserTable) -> Result<(), BlobError> {
         let is_revoked = |owner: OwnerId| self.users.get(UserId(owner.0)).is_none();
         self.uploads.abandon_those_of(is_revoked);
         for owner in self.bundles.store.owners()? {

@@ -159,7 +159,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_later_life_of_the_same_agent_takes_over_a_name() {
+    fn only_a_later_start_of_the_same_agent_takes_over_a_name() {
         let (mut membership, now) = (Membership::new(IdCounter::new(0, 1), 4 * SECOND), Instant::now());
         let first = membership.admit(join(1, 5), now).unwrap().agent.id;
         assert_eq!(membership.admit(join(2, 9), now).err(), Some(JoinRefusal::NameTaken("node".into())));

@@ -21,7 +21,7 @@ use kaon_schema::message::{
 };
 
 use crate::allocator;
-use crate::auth::{TOKEN_OUTDATED, User, Users};
+use crate::auth::{TOKEN_OUTDATED, User, UserTable};
 use crate::blobs::service::{BlobEvent, BlobMail};
 use crate::cluster::drains::Drains;
 use crate::holders::dispatchers::Dispatchers;
@@ -65,7 +65,7 @@ impl ControlPlane {
     /// The error is the id of a job or a service whose rows are damaged.
     pub fn load(
         mut loaded: LoadedState,
-        users: Arc<Users>,
+        users: Arc<UserTable>,
         epoch: u32,
         heartbeat: Duration,
         keep_jobs: Duration,

@@ -8,7 +8,7 @@ use kaon_runtime::{Sender, ShardSenders};
 use kaon_schema::{LeaseId, STORE_SHARD, limits};
 
 use crate::allocator::AllocatorLoop;
-use crate::auth::{Tokens, UserPolicy, Users};
+use crate::auth::{Tokens, UserPolicy, UserTable};
 use crate::blobs::service::BlobMail;
 use crate::cluster::membership::Membership;
 use crate::control_plane::ControlPlane;
@@ -76,7 +76,8 @@ impl Parts {
             StoreWorker::open(store, segment_store, settings.epoch, settings.keep_output_bytes)?;
         let (last_job, drained) = (loaded.last_job.min(limits::INDEX), loaded.drained.clone());
         let anonymous = settings.gateway.as_ref().and_then(|it| it.anonymous.as_ref());
-        let users = Users::new(&settings.tokens, std::mem::take(&mut loaded.users)).with_anonymous(anonymous);
+        let users =
+            UserTable::new(&settings.tokens, std::mem::take(&mut loaded.users)).with_anonymous(anonymous);
         let users = Arc::new(users.with_default_mem(policy.default_mem_bytes));
         let awaits_agents = !loaded.agent_sessions.is_empty();
         let MasterSettings { epoch, agent_timeout, keep_jobs, clock, .. } = *settings;

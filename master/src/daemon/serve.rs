@@ -109,15 +109,15 @@ pub fn serve(config: &MasterConfig) -> Result<Serving, ServeError> {
     // If the cluster has run before, a missing store is an error, and not an empty store.
     let mut store = RedbStore::open(&dir.join(state_dir::STORE_FILE), !dir.join(state_dir::FILE).exists())?;
     let MasterFile { epoch, secrets } = MasterFile::begin_epoch(dir, crate::store::last_epoch(&mut store)?)?;
-    let (ports, whereabouts) = MasterPorts::bind(config, &secrets)?;
+    let (ports, addresses) = MasterPorts::bind(config, &secrets)?;
     let segment_store = DirectorySegmentStore(dir.join(state_dir::OUTPUT_DIR));
-    let master = config.start(config.settings(epoch, &secrets.tokens, &whereabouts), store, segment_store)?;
+    let master = config.start(config.settings(epoch, &secrets.tokens, &addresses), store, segment_store)?;
     let switch = ConnectionRouter::default();
-    switch.turn_to(master.entrance(), config);
+    switch.turn_to(master.handle(), config);
     ports.open(&switch)?;
-    write_access_files(dir, &whereabouts.access, &secrets.tokens)?;
-    config.announce(epoch, &whereabouts);
-    Ok(Serving { master, endpoint: whereabouts.access.endpoint(), _lock: lock })
+    write_access_files(dir, &addresses.access, &secrets.tokens)?;
+    config.announce(epoch, &addresses);
+    Ok(Serving { master, endpoint: addresses.access.endpoint(), _lock: lock })
 }
 
 impl MasterConfig {
@@ -125,10 +125,10 @@ impl MasterConfig {
         &self,
         epoch: u32,
         tokens: &Tokens,
-        whereabouts: &ListenAddresses,
+        addresses: &ListenAddresses,
     ) -> MasterSettings {
         let Self { agent_timeout, keep_jobs, keep_output_bytes, .. } = *self;
-        let (tokens, clock, gateway) = (tokens.clone(), MasterSettings::now(), whereabouts.gateway.clone());
+        let (tokens, clock, gateway) = (tokens.clone(), MasterSettings::now(), addresses.gateway.clone());
         MasterSettings { epoch, tokens, agent_timeout, keep_jobs, keep_output_bytes, clock, gateway }
     }
 

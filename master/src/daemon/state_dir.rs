@@ -12,7 +12,7 @@ use crate::auth::Tokens;
 
 /// The names in a state directory.
 pub(crate) const FILE: &str = "master.toml";
-pub(crate) const SEAT_FILE: &str = "seat.toml";
+pub(crate) const MEMBER_FILE: &str = "seat.toml";
 pub(crate) const LOCK_FILE: &str = "master.lock";
 pub(crate) const STORE_FILE: &str = "jobs.redb";
 pub(crate) const OUTPUT_DIR: &str = "output";
@@ -61,7 +61,7 @@ impl MasterFile {
     }
 }
 
-/// The `seat.toml` of one of several masters.
+/// The `member.toml` of one of several masters.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct MemberFile {
     pub id: String,
@@ -73,18 +73,18 @@ pub(crate) struct MemberFile {
 
 impl MemberFile {
     pub fn read(dir: &Path) -> Result<Option<Self>, FileError> {
-        if_present(&dir.join(SEAT_FILE))
+        if_present(&dir.join(MEMBER_FILE))
     }
 
     pub fn take(dir: &Path, secrets: &Secrets) -> Result<Self, FileError> {
-        let seat = Self { id: tls::hex(&tls::random::<8>()), cluster: secrets.fingerprint(), epoch: 0 };
-        seat.write(dir).map(|()| seat)
+        let member = Self { id: tls::hex(&tls::random::<8>()), cluster: secrets.fingerprint(), epoch: 0 };
+        member.write(dir).map(|()| member)
     }
 
     pub fn write(&self, dir: &Path) -> Result<(), FileError> {
         let comment =
             "This master's seat in a cluster whose state is in etcd. Never copy this file to another master.";
-        state::write(&dir.join(SEAT_FILE), comment, self)
+        state::write(&dir.join(MEMBER_FILE), comment, self)
     }
 }
 

@@ -22,7 +22,7 @@ const STOP_TIME: Duration = Duration::from_secs(10);
 
 /// A running master, which listens nowhere by itself. Its shards last as long as the process.
 pub struct Master {
-    pub(crate) entrance: MasterHandle,
+    pub(crate) handle: MasterHandle,
     /// Disconnected once the store is closed.
     closed: Receiver<()>,
 }
@@ -77,9 +77,9 @@ impl Master {
             threads.push(ShardThread::spawn(format!("master-{index}"), cpu, mailbox, shard)?);
         }
         let ((is_open, closed), replies) = (mpsc::channel(), post.to(STORE_SHARD).clone());
-        let (bundles, census) = Bundles::new(bundles_dir, settings.keep_jobs, to_store_worker);
+        let (bundles, bundle_queries) = Bundles::new(bundles_dir, settings.keep_jobs, to_store_worker);
         let keep = move || {
-            run_store_worker(store_worker, &census, &orders, replies);
+            run_store_worker(store_worker, &bundle_queries, &orders, replies);
             drop(is_open);
         };
         kaon_runtime::spawn_pinned("store".into(), None, keep).map_err(StartError::Thread)?;
@@ -96,12 +96,12 @@ impl Master {
         kaon_runtime::spawn_pinned("allocator".into(), pinning.cpu(), || allocator.run(busy_poll))
             .map_err(StartError::Thread)?;
         threads.iter().try_for_each(ShardThread::started)?;
-        Ok(Self { entrance: MasterHandle(post), closed })
+        Ok(Self { handle: MasterHandle(post), closed })
     }
 
     /// Returns a handle for a thread that accepts connections.
-    pub fn entrance(&self) -> MasterHandle {
-        self.entrance.clone()
+    pub fn handle(&self) -> MasterHandle {
+        self.handle.clone()
     }
 
     /// Whether it has found its store taken over by another master.
@@ -111,14 +111,14 @@ impl Master {
 
     /// Stores all that it has decided, and closes the store. Tasks go on, for the next master to adopt.
     pub fn stop(self) {
-        self.entrance.tell(STORE_SHARD, MasterMail::stop());
+        self.handle.tell(STORE_SHARD, MasterMail::stop());
         let _ = self.closed.recv_timeout(STOP_TIME);
     }
 }
 
 fn run_store_worker(
     mut store_worker: StoreWorker,
-    census: &BundleQueries,
+    bundle_queries: &BundleQueries,
     orders: &Receiver<Vec<StoreRequest>>,
     mut replies: Sender<MasterMail>,
 ) {
@@ -127,7 +127,7 @@ fn run_store_worker(
             let Some(reply) = store_worker.carry_out(order) else { return };
             replies.send_blocking(reply.into());
         }
-        census.answer(&mut store_worker);
+        bundle_queries.answer(&mut store_worker);
         store_worker.tidy();
     }
 }

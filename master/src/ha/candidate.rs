@@ -16,7 +16,7 @@ use super::quota::EtcdQuota;
 use super::registry::{MasterAddresses, MasterRegistry, RegistrySnapshot};
 use super::standby::{LeaderInfo, Standby, StandbyMail};
 use super::{ElectionHost, EtcdConfig, POLL_INTERVAL, StopReason, Term};
-use crate::auth::Users;
+use crate::auth::UserTable;
 use crate::daemon::ports::{ConnectionRouter, ListenAddresses, MasterPorts};
 use crate::daemon::serve::write_access_files;
 use crate::daemon::state_dir::{MemberFile, Secrets};
@@ -56,11 +56,12 @@ impl<'a> ElectionCandidate<'a> {
         let (ports, listen_addresses) = MasterPorts::bind(config, &secrets)?;
         let (standby, mailbox) = Mailbox::new().map_err(StartError::Thread)?;
         let certificate = (!config.http_insecure).then(|| secrets.tls.certificate.clone());
+        let gateway = config.gateway.as_ref().map(|it| it.factory.clone());
         ShardThread::spawn(
             "standby".into(),
             Pinning::Unpinned,
             mailbox,
-            Standby::new(standby.clone(), certificate),
+            Standby::new(standby.clone(), certificate, gateway),
         )?
         .started()?;
         let to_standby = standby.clone();
@@ -117,7 +118,8 @@ impl<'a> ElectionCandidate<'a> {
                     Err(_) => None,
                 };
                 if let Some(stored) = stored {
-                    self.standby.send_blocking(StandbyMail::Users(Users::new(&self.secrets.tokens, stored)));
+                    self.standby
+                        .send_blocking(StandbyMail::Users(UserTable::new(&self.secrets.tokens, stored)));
                 }
                 users_due = Instant::now() + USERS_INTERVAL;
             }
@@ -155,7 +157,7 @@ impl<'a> ElectionCandidate<'a> {
         leader_discovery.set_credentials(&self.secrets.tls.certificate, &self.secrets.tokens.agent);
         let mut term = self.term(&view, &quota);
         self.publish(&term, &master, &leader_discovery);
-        self.router.turn_to(master.entrance(), self.config);
+        self.router.turn_to(master.handle(), self.config);
         self.standby.send_blocking(StandbyMail::Retire(term.masters.clone()));
         self.host.on_elected(&self.listen_addresses.access.endpoint())?;
         ElectionMeter::get().leads.set(1);
@@ -232,9 +234,9 @@ impl<'a> ElectionCandidate<'a> {
     }
 
     fn publish(&mut self, term: &Arc<Term>, master: &Master, leader_discovery: &LeaderDiscovery) {
-        let entrance = &master.entrance;
-        for shard in 0..entrance.0.shards() {
-            entrance.tell(shard, MasterMail::term(term.clone()));
+        let handle = &master.handle;
+        for shard in 0..handle.0.shards() {
+            handle.tell(shard, MasterMail::term(term.clone()));
         }
         leader_discovery.learn(&term.masters);
         let _ = self.update_access_files(&term.masters);
@@ -277,8 +279,8 @@ impl<'a> ElectionCandidate<'a> {
             }
             if self.listed.replace(addresses).is_none() {
                 let ListenAddresses { listen, http, gateway, .. } = &self.listen_addresses;
-                let mesos = gateway.as_ref().map_or(0, |it| it.address.port());
-                self.host.on_registered(&access.masters, [listen.port(), http.port(), mesos]);
+                let gateway_port = gateway.as_ref().map_or(0, |it| it.address.port());
+                self.host.on_registered(&access.masters, [listen.port(), http.port(), gateway_port]);
             }
         }
         Ok(())

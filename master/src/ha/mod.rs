@@ -47,7 +47,7 @@ pub trait ElectionHost {
     /// Whether it has been told to end.
     fn is_stopping(&mut self) -> bool;
 
-    /// The access files are written, and list these addresses. Its own ports are for peers, HTTP and Mesos, or 0.
+    /// The access files are written, and list these addresses. Its own ports are for peers, HTTP and the gateway, or 0.
     fn on_registered(&mut self, addresses: &[String], ports: [u16; 3]);
 
     /// It leads, and its own clients connect there.

@@ -28,7 +28,8 @@ const REGISTRATION_TTL: Duration = Duration::from_secs(7 * 86_400);
 pub(super) struct MasterAddresses {
     pub addresses: Vec<String>,
     pub http: String,
-    pub mesos: Option<String>,
+    #[serde(rename = "mesos")]
+    pub gateway: Option<String>,
 }
 
 impl MasterAddresses {
@@ -40,11 +41,11 @@ impl MasterAddresses {
         let reached = |bound: SocketAddr| {
             if bound.ip().is_unspecified() { format!("{host}:{}", bound.port()) } else { bound.to_string() }
         };
-        let (http, mesos) = (
+        let (http, gateway) = (
             reached(listen_addresses.http),
             listen_addresses.gateway.as_ref().map(|it| it.address.to_string()),
         );
-        Self { addresses, http, mesos }
+        Self { addresses, http, gateway }
     }
 }
 

@@ -14,8 +14,9 @@ use kaon_schema::message::{Masters, Right, Welcome};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::registry::{MasterAddresses, RegistrySnapshot};
-use crate::auth::Users;
+use crate::auth::UserTable;
 use crate::daemon::ports::PortKind;
+use crate::holders::gateway::GatewayFactory;
 
 /// How long a request waits for an election. Some clients ask again with no pause.
 const ELECTION_WAIT: Duration = Duration::from_secs(1);
@@ -28,7 +29,7 @@ pub(crate) struct LeaderInfo {
     pub(super) masters: Masters,
     /// The leader's addresses. One that is this master's too is on loopback, and leads nowhere.
     http: Option<String>,
-    mesos: Option<String>,
+    gateway: Option<String>,
 }
 
 impl LeaderInfo {
@@ -36,8 +37,9 @@ impl LeaderInfo {
         let member = view.leader.as_ref().map(|leader| &leader.member_id);
         let leader = member.and_then(|member| view.members.get(member));
         let http = leader.map(|it| it.http.clone()).filter(|http| *http != own.http);
-        let mesos = leader.and_then(|it| it.mesos.clone()).filter(|mesos| Some(mesos) != own.mesos.as_ref());
-        Self { masters: view.masters(member), http, mesos }
+        let gateway =
+            leader.and_then(|it| it.gateway.clone()).filter(|gateway| Some(gateway) != own.gateway.as_ref());
+        Self { masters: view.masters(member), http, gateway }
     }
 
     pub(super) fn leader(&self) -> &str {
@@ -47,7 +49,7 @@ impl LeaderInfo {
 
 pub(crate) enum StandbyMail {
     Connected(NewConnection, PortKind),
-    Users(Users),
+    Users(UserTable),
     Leader(LeaderInfo),
     /// The leader's answer to a request that was passed on.
     Forwarded(ConnId, Response<Vec<u8>>),
@@ -59,8 +61,9 @@ pub(crate) struct Standby {
     mailbox: Sender<StandbyMail>,
     /// The cluster's, if its HTTP ports speak TLS off loopback. Each request that is being passed on has a clone.
     certificate: Arc<Option<String>>,
+    gateway: Option<Arc<dyn GatewayFactory>>,
     leader_info: LeaderInfo,
-    users: Option<Users>,
+    users: Option<UserTable>,
     ports: FxHashMap<ConnId, PortKind>,
     /// The peers that have shown a token, and are told of each new leader.
     watchers: FxHashSet<ConnId>,
@@ -70,11 +73,16 @@ pub(crate) struct Standby {
 }
 
 impl Standby {
-    pub fn new(mailbox: Sender<StandbyMail>, certificate: Option<String>) -> Self {
+    pub fn new(
+        mailbox: Sender<StandbyMail>,
+        certificate: Option<String>,
+        gateway: Option<Arc<dyn GatewayFactory>>,
+    ) -> Self {
         let (leader_info, users, ports, watchers, requests) = Default::default();
         Self {
             mailbox,
             certificate: Arc::new(certificate),
+            gateway,
             leader_info,
             users,
             ports,
@@ -92,21 +100,25 @@ impl Standby {
 
     /// Returns false if the request should wait for a leader, which it may until it is due.
     fn serve(&self, conn: ConnId, request: &Request<Vec<u8>>, is_due: bool, io: &mut Io) -> bool {
-        let (path, is_for_mesos) = (request.uri().path(), self.ports.get(&conn) == Some(&PortKind::Gateway));
+        let path = request.uri().path();
+        let gateway = self.gateway.as_ref().filter(|_| self.ports.get(&conn) == Some(&PortKind::Gateway));
         let token = request.headers().get(AUTHORIZATION).and_then(|it| token_in(it.to_str().ok()?));
         let may_view = || {
             let user = token.as_ref().and_then(|token| self.users.as_ref()?.bearer_of(token));
             user.is_some_and(|user| Right::View.is_given_to(user.info.role))
         };
-        let response = match if is_for_mesos { &self.leader_info.mesos } else { &self.leader_info.http } {
+        let response = match if gateway.is_some() {
+            &self.leader_info.gateway
+        } else {
+            &self.leader_info.http
+        } {
             _ if ["/health", "/master/health"].contains(&path) => text(StatusCode::OK, "ok\n".into()),
             _ if path == "/metrics" && may_view() => text(StatusCode::OK, metrics::render()),
             _ if path == "/metrics" => {
                 text(StatusCode::UNAUTHORIZED, "send `Authorization: Bearer TOKEN`\n".into())
             }
             Some(leader) if path.ends_with("/redirect") => redirect(format!("//{leader}")),
-            // Marathon's clients and monitors drop their token at a redirect. Schedulers expect one.
-            Some(leader) if is_for_mesos && token.is_some() && !path.ends_with("/scheduler") => {
+            Some(leader) if token.is_some() && gateway.is_some_and(|it| it.is_forwarded_by_standby(path)) => {
                 match leader
                     .parse()
                     .ok()

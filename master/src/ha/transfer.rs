@@ -219,5 +219,5 @@ fn refusal(cause: String, hint: &str) -> ServeError {
 }
 
 fn copy_failed(error: StoreError) -> ServeError {
-    ServeError::Etcd(format!("the copy was cut short, and can be made again: {error}"), error.cure)
+    ServeError::Etcd(format!("the copy was cut short, and can be made again: {error}"), error.hint)
 }

@@ -274,10 +274,11 @@ impl Dispatchers {
         for claim in self.claims.values_mut() {
             let (needs, on) = (claim.dispatcher.slot(), claim.dispatcher.on());
             let fitting = agent_table.fitting(needs, on);
-            let gist = || agent_table.unfit(claim.dispatcher.job()?, needs, on).map(|unfit| unfit.gist());
+            let cause_key =
+                || agent_table.unfit(claim.dispatcher.job()?, needs, on).map(|unfit| unfit.cause_key());
             claim.unfit = match claim.unfit {
                 _ if fitting > 0 => Unfitness::Fits,
-                Unfitness::Told(told) if Some(told) == gist() => claim.unfit,
+                Unfitness::Told(told) if Some(told) == cause_key() => claim.unfit,
                 _ => Unfitness::Untold,
             };
             claim.dispatcher.on_supply(fitting);
@@ -317,8 +318,8 @@ impl Dispatchers {
                     shard.effects.push(Effect::Lease(agent, message))
                 }
                 (DispatchAction::Ask(request), _) => shard.ask_allocator(id, request),
-                (DispatchAction::Tell(news), Some((client, job))) => {
-                    let message = news.into_message(job, |agent| shard.agents.name(agent));
+                (DispatchAction::Tell(event), Some((client, job))) => {
+                    let message = event.into_message(job, |agent| shard.agents.name(agent));
                     shard.effects.tell_client(client, message);
                 }
                 (DispatchAction::Tell(_), None) | (DispatchAction::Requeued(..), _) => {}
@@ -334,7 +335,7 @@ impl Dispatchers {
             && let Some((client, job)) = listener
             && let Some(unfit) = shard.agents.unfit(job, claim.dispatcher.slot(), claim.dispatcher.on())
         {
-            claim.unfit = Unfitness::Told(unfit.gist());
+            claim.unfit = Unfitness::Told(unfit.cause_key());
             shard.effects.tell_client(client, unfit);
         }
         if claim.dispatcher.is_spent() {

@@ -46,6 +46,9 @@ pub trait GatewayFactory: Send + Sync {
     /// Logs that the port is bound.
     fn on_listening(&self, address: SocketAddr);
 
+    /// Whether a standby passes a request for this path on to the leader, if it has a token. Otherwise it redirects.
+    fn is_forwarded_by_standby(&self, path: &str) -> bool;
+
     /// `mailbox` is that of the shard that the gateway will run on.
     fn start(
         &self,

@@ -10,7 +10,7 @@ use kaon_schema::{AgentId, ClaimId, LeaseId, Resources, Template};
 use rustc_hash::FxHashMap;
 
 use crate::allocator::{AllocatorMail, Bulk, ClaimTerms, LEAST_BULK};
-use crate::auth::{UserId, Users};
+use crate::auth::{UserId, UserTable};
 use crate::cluster::agent_table::AgentTable;
 use crate::effects::Effects;
 use crate::ids::{IdCounter, IdSource};
@@ -28,7 +28,7 @@ pub struct ShardState {
     /// An instant, and the same time in microseconds since 1970.
     clock: (Instant, u64),
     /// The users, as they were last stored.
-    pub users: Arc<Users>,
+    pub users: Arc<UserTable>,
     /// All agents of the cluster.
     pub agents: AgentTable,
     /// This shard's connection to each agent that has one.
@@ -48,7 +48,7 @@ impl ShardState {
         epoch: u32,
         last_job: u64,
         clock: (Instant, u64),
-        users: Arc<Users>,
+        users: Arc<UserTable>,
     ) -> Self {
         // Agents, clients and the store may still have ids from an earlier epoch.
         let ids = IdSource {
@@ -68,6 +68,11 @@ impl ShardState {
             ids,
             effects: Effects::default(),
         }
+    }
+
+    /// The state of a shard that has no users, agents or peers, for a holder's unit tests.
+    pub fn empty(now: Instant) -> Self {
+        Self::new(0, 1, 1, 0, (now, 0), Arc::default())
     }
 
     /// `now`, in microseconds since 1970.

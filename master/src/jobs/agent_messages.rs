@@ -80,8 +80,8 @@ impl DetachedJobs {
             DurableMessage::MayLeave => {
                 self.inbox.leaving.insert(agent);
             }
-            DurableMessage::SurvivingTasks(leftovers) => {
-                self.recovery.on_leftovers(agent, leftovers, &mut self.records, &mut self.loaders, cx);
+            DurableMessage::SurvivingTasks(surviving) => {
+                self.recovery.on_surviving_tasks(agent, surviving, &mut self.records, &mut self.loaders, cx);
             }
             DurableMessage::Returned(returned) => {
                 let claim = claim_of(returned.lease, returned.claim);

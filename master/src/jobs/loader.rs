@@ -279,7 +279,7 @@ impl TaskLoaders {
                 && !loader.is_reading
                 && !loader.expected.is_stalled
                 && let Some(dispatcher) = loader.claim.and_then(|claim| cx.dispatchers.dispatcher(claim))
-                && dispatcher.appetite() > 0
+                && dispatcher.wanted_tasks() > 0
             {
                 self.changed.insert(*id);
             }
@@ -335,9 +335,9 @@ fn top_up(
     dispatcher: &mut Dispatcher,
     now: Instant,
 ) -> Option<u64> {
-    let mut appetite =
-        if loader.expected.is_stalled || loader.is_reading { 0 } else { dispatcher.appetite() };
-    while let Some(first) = loader.waiting.first().filter(|_| appetite > 0).cloned() {
+    let mut wanted_tasks =
+        if loader.expected.is_stalled || loader.is_reading { 0 } else { dispatcher.wanted_tasks() };
+    while let Some(first) = loader.waiting.first().filter(|_| wanted_tasks > 0).cloned() {
         let (start, inputs) = &loader.inputs;
         let at_hand =
             if job.description.has_inputs { *start..start + inputs.len() as u64 } else { 0..u64::MAX };
@@ -345,14 +345,14 @@ fn top_up(
             loader.is_reading = true;
             return Some(first.start);
         }
-        let taken = first.start..first.end.min(first.start + appetite).min(at_hand.end);
+        let taken = first.start..first.end.min(first.start + wanted_tasks).min(at_hand.end);
         for (run, entry) in job.decided.task_states.within(taken.clone()) {
             for position in run {
                 let input = inputs.get((position - start) as usize).cloned().unwrap_or_default();
                 dispatcher.on_task(job.positions.index(position), input, entry.history, now);
             }
         }
-        appetite -= taken.end - taken.start;
+        wanted_tasks -= taken.end - taken.start;
         loader.expected.waiting -= taken.end - taken.start;
         loader.waiting.remove(taken);
     }

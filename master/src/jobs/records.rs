@@ -91,7 +91,7 @@ impl JobRecords {
         journal.write(JobRow::Description(description.clone()).put(id));
         let decided = DetachedJobState { job_state, task_states: TaskStateMap::new(positions.count) };
         self.insert(id, DetachedJob::new(description, positions, decided));
-        self.change_standing(id, |_| {});
+        self.change_state(id, |_| {});
     }
 
     /// A job and its stored state, once it has one.
@@ -140,7 +140,7 @@ impl JobRecords {
         self.jobs.get(&id).map_or_else(|| format!("job {}", id.0), |job| job.title(id))
     }
 
-    pub fn change_standing(&mut self, id: JobId, change: impl FnOnce(&mut StoredJobState)) {
+    pub fn change_state(&mut self, id: JobId, change: impl FnOnce(&mut StoredJobState)) {
         self.count_end(id, false);
         let Some(job) = self.jobs.get_mut(&id) else { return };
         change(&mut job.decided.job_state);
@@ -150,7 +150,7 @@ impl JobRecords {
 
     /// Ends a job. If it is a graph's last open step, the graph ends too.
     pub fn end(&mut self, id: JobId, rest: Outcome, message: String, at_us: u64) {
-        self.change_standing(id, |job_state| {
+        self.change_state(id, |job_state| {
             job_state.end = Some(StoredJobEnd { at_us, rest: rest as u8, message })
         });
         if self.dependents.of(id).next().is_some() {
@@ -261,7 +261,7 @@ impl JobRecords {
                 ));
             }
             if let Some(job_state) = &changes.job_state {
-                journal.write(JobRow::Standing(job_state.clone()).put(id));
+                journal.write(JobRow::State(job_state.clone()).put(id));
             }
             self.written.push((id, changes));
         }

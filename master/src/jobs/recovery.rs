@@ -116,17 +116,17 @@ impl TaskRecovery {
     }
 
     /// Adopts what is still wanted, and has the rest killed.
-    pub fn on_leftovers(
+    pub fn on_surviving_tasks(
         &mut self,
         agent: AgentId,
-        leftovers: SurvivingTasks,
+        surviving: SurvivingTasks,
         records: &mut JobRecords,
         loaders: &mut TaskLoaders,
         cx: &mut JobContext<'_>,
     ) {
         let Some(joined) = cx.shard.agents.get(agent) else { return };
         let now = cx.shard.now;
-        let SurvivingTasks { lease, job: id, tasks, last } = leftovers;
+        let SurvivingTasks { lease, job: id, tasks, last } = surviving;
         let sessions = Vec::from_iter(
             self.sessions_named(&joined.info.name)
                 .filter(|(_, session)| is_same(session, joined))

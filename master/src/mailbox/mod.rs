@@ -17,7 +17,7 @@ use self::catalog::ImageCatalog;
 use self::contention::Contention;
 use self::member::{DrainState, JoinedAgent};
 use self::term::Term;
-use crate::auth::Users;
+use crate::auth::UserTable;
 use crate::store::{StoreAnswer, StoreReply};
 
 /// A message for a master's shard.
@@ -68,7 +68,7 @@ pub(crate) enum ShardEvent {
     HttpRoutes(HttpRoutes),
     Http(HttpConnection),
     GatewayWorkDone(ConnId, Box<dyn Any + Send>),
-    Users(Arc<Users>),
+    Users(Arc<UserTable>),
     Term(Arc<Term>),
     AgentJoined(Arc<JoinedAgent>),
     AgentLost(AgentId),

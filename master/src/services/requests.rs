@@ -12,7 +12,7 @@ use kaon_schema::{InvalidJob, JobId, limits};
 use super::ServiceTable;
 use super::ports::HeldPorts;
 use super::service::{self, ManagedService};
-use crate::auth::{User, Users};
+use crate::auth::{User, UserTable};
 use crate::blobs::check_image;
 use crate::cluster::agent_table::AgentTable;
 use crate::holders::ShardState;
@@ -26,7 +26,7 @@ impl ServiceTable {
         &mut self,
         conn: ConnId,
         user: &User,
-        users: &Users,
+        users: &UserTable,
         request: ServiceRequest,
         journal: &mut Journal,
         shard: &mut ShardState,
@@ -61,7 +61,7 @@ impl ServiceTable {
     fn apply(
         &mut self,
         user: &User,
-        users: &Users,
+        users: &UserTable,
         mut apply: ApplyService,
         journal: &mut Journal,
         shard: &mut ShardState,
@@ -96,7 +96,7 @@ impl ServiceTable {
     fn control(
         &mut self,
         user: &User,
-        users: &Users,
+        users: &UserTable,
         control: &ControlService,
         journal: &Journal,
         shard: &ShardState,
@@ -140,7 +140,7 @@ impl ServiceTable {
     fn list(
         &self,
         user: &User,
-        users: &Users,
+        users: &UserTable,
         ask: &AskServices,
         agents: &AgentTable,
     ) -> Result<ServiceList, Denied> {
@@ -173,7 +173,11 @@ fn check_owner(user: &User, service: &ManagedService) -> Result<(), Denied> {
 }
 
 /// Returns the service's owner. A service whose owner may no longer run tasks stays stopped, even for an admin.
-fn check_may_start<'a>(user: &User, users: &'a Users, service: &ManagedService) -> Result<&'a User, Denied> {
+fn check_may_start<'a>(
+    user: &User,
+    users: &'a UserTable,
+    service: &ManagedService,
+) -> Result<&'a User, Denied> {
     check_owner(user, service)?;
     users.check_runner(service.owner(), format_args!("service {}", service.name))
 }

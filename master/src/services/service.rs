@@ -14,7 +14,7 @@ use super::leases::{PlacementRequest, ServiceLeases};
 use super::ports::{FixedPorts, HeldPorts};
 use super::rollout::{self, InstanceKey, PlacedInstance};
 use super::{ServiceDecision, tell};
-use crate::auth::{User, UserId, Users};
+use crate::auth::{User, UserId, UserTable};
 use crate::cluster::agent_table::AgentTable;
 use crate::mailbox::catalog::ImageCatalog;
 use crate::store::LoadedService;
@@ -107,7 +107,7 @@ impl ManagedService {
     }
 
     pub fn load(id: JobId, loaded: LoadedService) -> Option<Self> {
-        let (desired, versions) = (loaded.course, loaded.versions);
+        let (desired, versions) = (loaded.desired, loaded.versions);
         let read = |number: u32| match kaon_schema::decode(versions.get(&number)?) {
             Ok(Message::ApplyService(apply)) if check(&apply).is_ok() => Some((number, apply)),
             _ => None,
@@ -358,7 +358,7 @@ impl ManagedService {
     pub fn info(
         &self,
         caller: &User,
-        users: &Users,
+        users: &UserTable,
         agents: &AgentTable,
         awaits_reports: bool,
     ) -> ServiceInfo {
@@ -595,7 +595,7 @@ impl ManagedService {
 
     fn add_version(&mut self, apply: ApplyService, now_us: u64, decisions: &mut Vec<ServiceDecision>) -> u32 {
         let number = self.desired.target.saturating_add(1);
-        // Marathon's API names a version by its millisecond.
+        // No two versions share a millisecond, so that an API can name a version by its time.
         let earliest_us = self.versions.values().map(|it| made_us(it).saturating_add(1000)).max();
         let version = numbered(apply, number, now_us.max(earliest_us.unwrap_or(0)));
         let frame = kaon_schema::encode(&version.clone().into());
@@ -619,7 +619,7 @@ impl ManagedService {
                 ServiceDecision::Write(RowKind::Service.delete(&[self.id.0, number.into()]))
             }));
             decisions.push(ServiceDecision::Write(
-                RowKind::Service.put(&[self.id.0, 0], &ServiceRow::Course(desired.clone())),
+                RowKind::Service.put(&[self.id.0, 0], &ServiceRow::Desired(desired.clone())),
             ));
             self.desired = desired;
         }

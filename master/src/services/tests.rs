@@ -14,7 +14,7 @@ struct RolloutFixture {
     stops_first: bool,
     members: BTreeMap<InstanceKey, PlacedInstance>,
     leases: u64,
-    /// Where new instances go. Those before it are draining.
+    /// The agent that new instances go to. Agents with a lower id are draining.
     agent: u64,
 }
 
@@ -48,7 +48,7 @@ impl RolloutFixture {
         }
     }
 
-    /// Lets one of those that are starting or stopping get there. Returns whether there was one.
+    /// Lets one instance finish starting or stopping. Returns whether there was one.
     fn advance(&mut self, choice: usize) -> bool {
         let moving =
             Vec::from_iter(self.members.iter().filter(|(_, it)| !it.is_running()).map(|(&key, _)| key));

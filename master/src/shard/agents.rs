@@ -160,7 +160,7 @@ impl MasterShard {
         match message {
             Message::Reports(reports) if reports.durable => for_jobs = Some(DurableMessage::Reports(reports)),
             Message::Output(output) if output.durable => for_jobs = Some(DurableMessage::Output(output)),
-            Message::SurvivingTasks(leftovers) => for_jobs = Some(DurableMessage::SurvivingTasks(leftovers)),
+            Message::SurvivingTasks(surviving) => for_jobs = Some(DurableMessage::SurvivingTasks(surviving)),
             Message::Retire(retire) if retire.is_last => for_jobs = Some(DurableMessage::MayLeave),
             Message::Instances(instances) => plane.services.on_instances(agent, instances, &shard.agents),
             Message::LogPiece(piece) => plane.services.on_log_piece(agent, piece),

@@ -17,7 +17,7 @@ use kaon_schema::{AgentId, Message};
 use rustc_hash::FxHashMap;
 
 use crate::allocator;
-use crate::auth::{TOKEN_OUTDATED, User, Users};
+use crate::auth::{TOKEN_OUTDATED, User, UserTable};
 use crate::blobs::service::BlobMail;
 use crate::cluster::membership::Membership;
 use crate::control_plane::ControlPlane;
@@ -128,7 +128,7 @@ impl MasterShard {
     }
 
     /// Closes each connection whose token was revoked or whose role has changed.
-    fn on_users(&mut self, users: Arc<Users>, io: &mut Io) {
+    fn on_users(&mut self, users: Arc<UserTable>, io: &mut Io) {
         for (&conn, peer) in &mut self.peers {
             match users.still_valid(&peer.user) {
                 Some(user) => peer.user = user.clone(),

@@ -19,7 +19,7 @@ pub(crate) struct LoadedJob {
 
 #[derive(Default)]
 pub(crate) struct LoadedService {
-    pub course: DesiredService,
+    pub desired: DesiredService,
     pub versions: BTreeMap<u32, Vec<u8>>,
 }
 
@@ -78,7 +78,7 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<LoadedState, Sto
     RowKind::Job.scan(store, &[], &[], |[job], part| {
         match (part, described.take()) {
             (JobRow::Description(description), None) => described = Some((job, description)),
-            (JobRow::Standing(job_state), Some((same, description))) if same == job => {
+            (JobRow::State(job_state), Some((same, description))) if same == job => {
                 loaded.jobs.insert(JobId(job), LoadedJob { description, job_state, pages: Vec::new() });
             }
             (JobRow::Template(_), None) => {}
@@ -97,7 +97,7 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<LoadedState, Sto
     for ([service, version], part) in all(store, RowKind::Service)? {
         let service = loaded.services.entry(JobId(service)).or_default();
         match part {
-            ServiceRow::Course(course) => service.course = course,
+            ServiceRow::Desired(desired) => service.desired = desired,
             ServiceRow::Version(frame) => _ = service.versions.insert(version as u32, frame),
         }
     }

@@ -30,7 +30,7 @@ pub(crate) use self::worker::{StoreOp, StoreReply, StoreWrite};
 #[error("{cause}")]
 pub struct StoreError {
     cause: String,
-    pub(crate) cure: &'static str,
+    pub(crate) hint: &'static str,
     /// Whether the store is only unreachable for now, so that no job may fail because of it.
     pub(crate) is_transient: bool,
 }
@@ -38,15 +38,15 @@ pub struct StoreError {
 impl StoreError {
     /// An error of the disk.
     pub fn new(cause: String) -> Self {
-        Self { cause, cure: "make room on the master's disk, or mend it", is_transient: false }
+        Self { cause, hint: "make room on the master's disk, or mend it", is_transient: false }
     }
 
-    pub(crate) fn transient(cause: String, cure: &'static str) -> Self {
-        Self { cause, cure, is_transient: true }
+    pub(crate) fn transient(cause: String, hint: &'static str) -> Self {
+        Self { cause, hint, is_transient: true }
     }
 
-    pub(crate) fn with_hint(self, cure: &'static str) -> Self {
-        Self { cure, ..self }
+    pub(crate) fn with_hint(self, hint: &'static str) -> Self {
+        Self { hint, ..self }
     }
 }
 

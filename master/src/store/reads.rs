@@ -206,7 +206,7 @@ pub(super) fn bundles(store: &mut dyn Store) -> Result<BTreeSet<BundleRef>, Stor
     RowKind::Job.scan(store, &[], &[], |[_], row| {
         match row {
             JobRow::Description(job) => latest = Some(BundleRef { owner: job.owner.0, digest: job.bundle }),
-            JobRow::Standing(state) => {
+            JobRow::State(state) => {
                 let Some(mut bundle) = latest.take() else { return true };
                 if let Some((digest, _)) = state.bundle {
                     bundle.digest = digest;
@@ -223,7 +223,7 @@ pub(super) fn bundles(store: &mut dyn Store) -> Result<BTreeSet<BundleRef>, Stor
     let mut owner = String::new();
     RowKind::Service.scan(store, &[], &[], |[_, _], row| {
         match row {
-            ServiceRow::Course(desired) => owner = desired.owner.0,
+            ServiceRow::Desired(desired) => owner = desired.owner.0,
             ServiceRow::Version(frame) => {
                 if let Ok(Message::ApplyService(version)) = kaon_schema::decode(&frame)
                     && let Some(bundle) = &version.template.bundle

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use kaon_schema::message::{Denied, UserRequest};
 
 use crate::allocator::AllocatorMail;
-use crate::auth::{User, UserId, Users};
+use crate::auth::{User, UserId, UserTable};
 use crate::effects::Effect;
 use crate::journal::{HeldAnswer, Journal};
 use crate::pending::Served;
@@ -16,7 +16,7 @@ use crate::store::rows::{RowKind, StoredUser};
 
 pub(crate) struct UserRegistry {
     /// The users with all changes so far, including those that are not stored yet.
-    pub current: Arc<Users>,
+    pub current: Arc<UserTable>,
 }
 
 impl UserRegistry {
@@ -34,14 +34,14 @@ impl UserRegistry {
             }
             UserRequest::RevokeUser(revoke) => {
                 journal.check_writable()?;
-                users = Users::clone(&self.current);
+                users = UserTable::clone(&self.current);
                 users.revoke(&revoke.name)?;
                 journal.write_row(RowKind::User.delete(&[UserId::of(&revoke.name).0]));
                 revoke.name
             }
             UserRequest::PutUser(put) => {
                 journal.check_writable()?;
-                users = Users::clone(&self.current);
+                users = UserTable::clone(&self.current);
                 let user = users.put(put)?;
                 journal.write_row(RowKind::User.put(&[user.id.0], &StoredUser::new(user)));
                 user.info.name.clone()

@@ -77,7 +77,7 @@ pub fn agents(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     ensure!(floor.status().is_none(), "the echo server has ended: {}", floor.log());
     let beats = (fleet.echoes() - echoes) as f64 / (rounds * AGENTS) as f64;
     ensure!(
-        (beats - 1.0).abs() < 0.05 && fleet.stays() == AGENTS,
+        (beats - 1.0).abs() < 0.05 && fleet.joins() == AGENTS,
         "the agents did not beat as the floor's do"
     );
     report.row("the master's cpu for a heartbeat", Unit::Nanoseconds, &costs[0]);
@@ -98,7 +98,7 @@ pub fn reconnect(settings: &Settings, report: &mut BenchmarkReport) -> Result<()
         let killed = Instant::now();
         cluster.restart_master();
         let serving = Instant::now();
-        wait_until("all to be back", || fleet.stays() >= (round + 1) * AGENTS);
+        wait_until("all to be back", || fleet.joins() >= (round + 1) * AGENTS);
         times.add_round(vec![killed.elapsed().as_nanos() as u64]);
         costs.add_round(vec![cpu_ns(cluster.master.pid())? / AGENTS as u64]);
         // By then the master has given up on whoever it still misses.
@@ -108,7 +108,7 @@ pub fn reconnect(settings: &Settings, report: &mut BenchmarkReport) -> Result<()
     report.row("from the SIGKILL until all have joined", Unit::Nanoseconds, &times);
     report.row("the master's cpu until then, for each", Unit::Nanoseconds, &costs);
     report.target("the slowest", Unit::Nanoseconds, times.percentile(100.0) as f64, Bound::AtMost(10e9));
-    let cut_off = fleet.stays() - (rounds + 1) * AGENTS + AGENTS - count_up(&cluster)?;
+    let cut_off = fleet.joins() - (rounds + 1) * AGENTS + AGENTS - count_up(&cluster)?;
     report.target("agents cut off after joining", Unit::Count, cut_off as f64, Bound::AtMost(0.0));
     let running = cluster.client().jobs()?.status(job)?.count(TaskState::Running);
     report.target("tasks lost with their agents", Unit::Count, (TASKS - running) as f64, Bound::AtMost(0.0));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use kaon_client::{Client, Event, Job, Tasks};
 use kaon_stats::Samples;
-use kaon_testbed::{Cluster, User, wait_until};
+use kaon_testbed::{Cluster, TestUser, wait_until};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::TRUE;
@@ -23,7 +23,7 @@ const WINDOW: Duration = Duration::from_secs(1);
 /// Agents, and the cpus of each.
 type Shape = (usize, u32);
 
-fn start(settings: &Settings, (agents, cpus): Shape, weights: [u32; 2]) -> (Cluster, [User; 2]) {
+fn start(settings: &Settings, (agents, cpus): Shape, weights: [u32; 2]) -> (Cluster, [TestUser; 2]) {
     let mut cluster = Cluster::start(&settings.kaon, &[]);
     (0..agents).for_each(|number| cluster.add_agent(&format!("a{number}"), &["--cpus", &cpus.to_string()]));
     let users = [("first", weights[0]), ("second", weights[1])].map(|(name, weight)| {
@@ -55,7 +55,7 @@ fn flood(mut client: Client, ended: &AtomicU64, is_over: &AtomicBool) -> Result<
 
 /// Takes a measurement while each of these users floods the cluster. It is given their counts of tasks.
 fn during_floods<const N: usize, T>(
-    users: [&User; N],
+    users: [&TestUser; N],
     measure: impl FnOnce(&[AtomicU64; N]) -> Result<T>,
 ) -> Result<T> {
     let (ended, is_over) = ([const { AtomicU64::new(0) }; N], &AtomicBool::new(false));

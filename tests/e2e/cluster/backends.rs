@@ -78,13 +78,13 @@ fn a_shard_with_many_connections_stays_on_its_ring() {
     // A larger host's master has more shards, and every agent dials the first.
     let fleet = Fleet::join(cluster.load_access(), 300, 1);
     cluster.kaon(&["run", "--count", "1000", "--", "true"]).finish().exits(0);
-    assert_eq!((client.agents().unwrap().len(), fleet.stays()), (300, 300));
+    assert_eq!((client.agents().unwrap().len(), fleet.joins()), (300, 300));
     assert_eq!((early.get("/metrics").0, scraper().get("/metrics").0), (200, 200));
     assert!(has_ring(&cluster.master) && !has_descriptor(&cluster.master, "anon_inode:[eventpoll]"));
 }
 
 #[test]
-fn a_back_end_that_cant_be_had_is_refused_with_the_cure() {
+fn a_back_end_that_cant_be_had_is_refused_with_the_hint() {
     let mut forced = local("", &["true"]);
     forbid(forced.env("KAON_IO", "uring"), &URING, libc::EPERM);
     forced.finish().exits(125).says("Operation not permitted").says("unset KAON_IO");

@@ -81,7 +81,7 @@ fn a_call_is_one_message_each_way_and_none_at_the_master() {
         pool.traffic().with_master == before
     });
     let before = pool.traffic();
-    // A master that had any part in them would hold them up.
+    // If the master had any part in these calls, they would hang.
     cluster.master.signal(Signal::STOP);
     (0..1000).for_each(|_| echoes(&pool, 1));
     cluster.master.signal(Signal::CONT);

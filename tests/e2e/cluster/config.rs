@@ -47,9 +47,9 @@ fn a_config_file_saved_on_windows_reads_like_a_clean_one() {
 }
 
 #[test]
-fn a_mistake_in_a_config_file_is_named_with_its_line_and_its_cure() {
+fn a_mistake_in_a_config_file_is_named_with_its_line_and_its_hint() {
     let scratch = Scratch::new();
-    for (daemon, line, fault, cure) in [
+    for (daemon, line, fault, hint) in [
         ("master", "keep_jobs = '1d'", "unknown key \"keep_jobs\"", "did you mean `keep-jobs`?"),
         ("agent", "labels = ['a=b']", "unknown key", "did you mean `label`?"),
         ("master", "cpus = 2", "unknown key", "the keys are listen, advertise"),
@@ -70,7 +70,7 @@ fn a_mistake_in_a_config_file_is_named_with_its_line_and_its_cure() {
             .exits(2)
             .says(&file)
             .says(&format!("line 4: {fault}"))
-            .says(cure);
+            .says(hint);
     }
     kaon(&["master", "--config", &scratch.file("absent")]).finish().exits(2).says(&scratch.file("absent"));
 }

@@ -43,7 +43,7 @@ impl Host {
         hosts
     }
 
-    /// Sockets that `work` opens are this host's.
+    /// Runs `work` in this host's network namespace.
     pub fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let namespace = fs::File::open(format!("/proc/{}/ns/net", self.0.pid())).unwrap();
         let enter =
@@ -51,7 +51,7 @@ impl Host {
         std::thread::scope(|scope| scope.spawn(|| (enter(), work()).1).join().unwrap())
     }
 
-    /// What runs the words after it there.
+    /// The prefix that makes a command run on this host.
     pub fn wrapper(&self) -> Vec<String> {
         ["nsenter", "--net", "--target", &self.0.pid().to_string()].map(String::from).into()
     }

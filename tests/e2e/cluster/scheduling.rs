@@ -32,7 +32,7 @@ fn agents_that_join_mid_job_get_work_and_each_index_runs_once() {
 #[test]
 fn no_task_waits_behind_a_long_one_while_a_cpu_is_idle() {
     let (cluster, scratch) = (cluster(&[1, 1, 2]), Scratch::new());
-    // Each of the last four lasts until all four have started.
+    // Each of the last four tasks waits until all four have started.
     let gates = ["996", "997", "998", "999"].map(|name| scratch.gate(name)).join("; ");
     let script = format!("[ {{index}} -lt 996 ] || {{ touch {}{{index}}; {gates}; }}", scratch.file(""));
     on(&cluster, "--count 1000 --shell", &[&script]).finish().exits(0);

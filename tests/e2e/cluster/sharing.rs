@@ -1,18 +1,18 @@
 //! Quotas, weights, priorities, preemption and `kaon explain`.
 
-use kaon_testbed::{Cluster, User, wait_for, wait_until};
+use kaon_testbed::{Cluster, TestUser, wait_for, wait_until};
 use rustix::process::Signal;
 
 use crate::harness::*;
 
 /// Waits until a job is reported to be waiting for this, and checks the explanation.
 #[track_caller]
-fn waits_for(user: &User, job: &str, obstacle: &str, message: &str, cure: &str) {
+fn waits_for(user: &TestUser, job: &str, obstacle: &str, message: &str, hint: &str) {
     let reason = wait_for(&format!("{obstacle}: {message}"), || {
         let reason = user.about(&format!("explain {job} --json")).exits(0).json()[0]["reasons"][0].take();
         (reason["waits_for"] == obstacle && reason["message"].as_str()?.contains(message)).then_some(reason)
     });
-    assert!(reason["cure"].as_str().unwrap().contains(cure), "{reason}");
+    assert!(reason["cure"].as_str().unwrap().contains(hint), "{reason}");
     let text = user.about(&format!("explain {job}")).exits(0).stdout;
     assert!(text.contains(&format!("\n{obstacle}: ")) && text.contains("\n  hint: "), "{text}");
 }

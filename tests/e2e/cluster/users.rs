@@ -6,7 +6,7 @@ use std::time::Instant;
 use kaon_runtime::{Access, Link, LinkError};
 use kaon_schema::message::{self, AskImages, Cancel, Denial, Detach, Join, Role, Submit};
 use kaon_schema::{JobId, Message, MilliCpus, Resources};
-use kaon_testbed::{Cluster, Scraper, User, WAIT_LIMIT, wait_until};
+use kaon_testbed::{Cluster, Scraper, TestUser, WAIT_LIMIT, wait_until};
 use serde_json::json;
 
 use crate::harness::*;
@@ -15,7 +15,7 @@ fn receive(link: &mut Link) -> Result<Message, LinkError> {
     link.receive(Some(Instant::now() + WAIT_LIMIT))
 }
 
-fn one_of_each_role(cluster: &Cluster) -> Vec<(Role, User)> {
+fn one_of_each_role(cluster: &Cluster) -> Vec<(Role, TestUser)> {
     let add =
         |&role: &Role| (role, cluster.add_user(&format!("some-{}", role.word()), &["--role", role.word()]));
     Role::ALL.iter().map(add).collect()
@@ -51,11 +51,11 @@ fn a_token_is_kept_as_a_hash_and_outlasts_a_restart() {
 }
 
 #[test]
-fn a_bad_token_command_is_told_its_cure_and_changes_nothing() {
+fn a_bad_token_command_is_told_its_hint_and_changes_nothing() {
     let cluster = cluster(&[]);
     let ada = user(&cluster, "ada", "");
     let before = about(&cluster, "token list").stdout;
-    for (words, cure) in [
+    for (words, hint) in [
         ("create ada --role user", "named ada already"),
         ("create a/b --role user", "letters, digits"),
         ("create bob --role boss", "viewer, user, agent or admin"),
@@ -69,7 +69,7 @@ fn a_bad_token_command_is_told_its_cure_and_changes_nothing() {
         ("revoke admin", "master's own"),
         ("revoke bob", "no token is named bob"),
     ] {
-        about(&cluster, &format!("token {words}")).exits(2).says(cure);
+        about(&cluster, &format!("token {words}")).exits(2).says(hint);
     }
     for words in ["create bob --role admin", "update ada --weight 9", "update ada --renew", "revoke ada"] {
         ada.about(&format!("token {words}")).exits(125).says("only an admin");
@@ -219,7 +219,7 @@ fn every_page_of_both_daemons_is_for_every_role_but_an_agents_until_it_is_revoke
         closed.extend([(&agent, path.into()), (&agent, format!("/slave(1){path}"))]);
     }
     let mut readers = one_of_each_role(&cluster);
-    // The agent has heard of all of them once it knows the last.
+    // Tokens reach the agent in order, so it knows all of them once it knows the last.
     let last = readers.last().unwrap().1.load_access().token;
     wait_until("the agent to know it", || Scraper::new(&agent, &last).get("/state").0 == 200);
     for (role, user) in &readers {

@@ -30,7 +30,7 @@ fn within(dir: &Scratch, mut command: Command) -> Ran {
     command.current_dir(dir.path("")).finish()
 }
 
-/// Adds an agent whose scratch folders are in the result.
+/// Adds an agent, and returns the directory of its scratch folders.
 fn add_agent(cluster: &mut Cluster, name: &str, flags: &[&str]) -> Scratch {
     let dir = Scratch::new();
     cluster.add_agent(name, &[&["--cpus", "2", "--scratch-dir", &dir.file("")], flags].concat());
@@ -102,7 +102,7 @@ fn files_last_while_a_job_may_need_them_and_then_go() {
     let waiting = waiting.current_dir(project.path("")).start();
     let bundles = cluster.state_dir().join("parcels");
     wait_until("two parcels", || count(&bundles, "/blobs/") == 2);
-    // Its bundle is the youngest, so the others have outlived their time when it has gone.
+    // This job's bundle is the newest. Once it is deleted, the others are old enough to be deleted too.
     within(&project, on(&cluster, "--send tool", &["true"])).exits(0);
     wait_until("the third has gone", || count(&bundles, "/blobs/") <= 2);
     wait_until("the agent has deleted its own", || {
@@ -339,7 +339,7 @@ fn a_service_keeps_its_files_until_it_is_removed_and_other_files_update_it() {
     };
     let _dir = add_agent(&mut cluster, "a", &[]);
     start(&cluster, "").says("no agent that is up meets --on name=b");
-    // This bundle is the younger, so the service's has outlived its time when it has gone.
+    // This bundle is newer than the service's. Once it is deleted, the service's is old enough to be deleted too.
     within(&project, on(&cluster, "--send tool", &["true"])).exits(0);
     wait_until("the second has gone", || count(&bundles, "/blobs/") <= 1);
     let _dir = add_agent(&mut cluster, "b", &[]);

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::harness::*;
 
-/// Its rows, by index.
+/// The rows of the command's CSV output, by index.
 fn sheet(ran: Ran) -> Vec<BTreeMap<String, String>> {
     let mut rows: Vec<BTreeMap<String, String>> =
         csv::Reader::from_reader(&ran.exits(0).bytes[..]).deserialize().map(Result::unwrap).collect();

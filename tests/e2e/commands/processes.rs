@@ -210,7 +210,7 @@ fn a_script_with_no_interpreter_line_is_run_by_sh_and_a_foreign_binary_is_not() 
     }
     local("", &[&program("empty", b"")]).finish().exits(0);
     let mut binary = fs::read("/bin/true").unwrap();
-    // Its `e_machine` becomes one that no host has.
+    // Changes the ELF header's `e_machine` to an architecture that no host has.
     binary[18..20].copy_from_slice(&[0xff, 0xfe]);
     let foreign = program("foreign", &binary);
     let interpreted = program("interpreted", format!("#!{foreign}\necho wrong\n").as_bytes());
@@ -223,8 +223,8 @@ fn a_script_with_no_interpreter_line_is_run_by_sh_and_a_foreign_binary_is_not() 
     scratch.wait_for("served");
 }
 
-/// Children that ignore SIGTERM, each in a session of its own: chains that keep growing, and some that only pass their
-/// life on. All hold a lock on the file in `$1`, and make a file `$2` once they are many.
+/// Children that ignore SIGTERM, each in a session of its own: chains that keep growing, and some that fork a
+/// successor and exit. All hold a lock on the file in `$1`, and make a file `$2` once they are many.
 const FORKERS: &str = r#"
 import fcntl, os, signal, sys, time
 lock = open(sys.argv[1], "w")

@@ -27,13 +27,6 @@ fn bash(script: &str) -> Command {
     bash
 }
 
-fn noise(length: usize) -> Vec<u8> {
-    let mut random = fastrand::Rng::with_seed(1);
-    let mut bytes = vec![0; length];
-    random.fill(&mut bytes);
-    bytes
-}
-
 #[test]
 fn every_byte_of_a_file_or_a_pipe_reaches_the_task() {
     let (cluster, bytes) = (cluster(&[1]), noise(20_000_001));

@@ -3,9 +3,9 @@
 use crate::harness::*;
 
 #[test]
-fn bad_flags_exit_2_with_a_cure_before_anything_runs() {
+fn bad_flags_exit_2_with_a_hint_before_anything_runs() {
     let scratch = Scratch::new();
-    for (flags, cure) in [
+    for (flags, hint) in [
         ("--count x", "whole number"),
         ("--count 1000000000001", "split it"),
         ("--count 2 --array 1", "give one"),
@@ -35,10 +35,10 @@ fn bad_flags_exit_2_with_a_cure_before_anything_runs() {
         ("--resource abacus=1", "drop --resource"),
         ("--keep-ordre", "--keep-order"),
     ] {
-        assert_eq!(local(flags, &["touch", &scratch.file("ran")]).finish().exits(2).says(cure).stdout, "");
+        assert_eq!(local(flags, &["touch", &scratch.file("ran")]).finish().exits(2).says(hint).stdout, "");
     }
     assert!(!scratch.path("ran").exists());
-    for (args, cure) in [
+    for (args, hint) in [
         (&["run"][..], "after --"),
         (&["run", "echo", "hi"], "after --"),
         (&["run", "--shell", "--", "echo", "a b"], "quote the whole script"),
@@ -51,7 +51,7 @@ fn bad_flags_exit_2_with_a_cure_before_anything_runs() {
         (&["master", "--cores", "1023"], "choose among"),
         (&["master", "--state-dir", &scratch.file("state"), "--listen", "nowhere"], "HOST:PORT"),
     ] {
-        kaon(args).finish().exits(2).says(cure);
+        kaon(args).finish().exits(2).says(hint);
     }
 }
 
@@ -73,7 +73,7 @@ fn a_configured_cluster_that_is_down_is_never_replaced_by_a_local_one() {
 }
 
 #[test]
-fn a_likely_mistake_gets_a_warning_and_its_cure() {
+fn a_likely_mistake_gets_a_warning_and_its_hint() {
     let scratch = Scratch::new();
     scratch.create("s.sh");
     let dry = |flags: &str, command: &[&str]| {
@@ -98,8 +98,8 @@ fn run_takes_a_name_and_a_negative_priority_as_submit_does() {
 }
 
 #[test]
-fn a_word_in_the_wrong_place_gets_its_own_cure() {
-    for (words, cure) in [
+fn a_word_in_the_wrong_place_gets_its_own_hint() {
+    for (words, hint) in [
         ("ps", "no command `ps`\n  hint: `kaon --help`"),
         ("service ls", "no command `ls`\n  hint: `kaon service --help`"),
         ("--access file jobs", "flags follow the command"),
@@ -109,6 +109,6 @@ fn a_word_in_the_wrong_place_gets_its_own_cure() {
         ("version", "write: kaon --version"),
         ("token create bob", "`--role=ROLE`\n  hint: add --help"),
     ] {
-        kaon(&Vec::from_iter(words.split(' '))).finish().exits(2).says(cure);
+        kaon(&Vec::from_iter(words.split(' '))).finish().exits(2).says(hint);
     }
 }

@@ -64,7 +64,7 @@ fn a_user_needs_only_the_prefix_and_outlasts_their_token() {
 #[test]
 fn flags_that_lead_to_no_etcd_are_refused() {
     let scratch = Scratch::new();
-    for (flags, cure) in [
+    for (flags, hint) in [
         ("--etcd localhost:2379", "http://HOST:PORT"),
         ("--etcd http://ada:pw@localhost:2379", "may not hold a user"),
         ("--etcd http://localhost:2379 --etcd-compact yes", "auto, always or never"),
@@ -73,6 +73,6 @@ fn flags_that_lead_to_no_etcd_are_refused() {
         ("--etcd http://localhost:2379 --etcd-user ada", "go together"),
         ("--etcd https://localhost:2379 --etcd-cacert /dev/null", "not in PEM"),
     ] {
-        master(&scratch, flags).exits(2).says(cure);
+        master(&scratch, flags).exits(2).says(hint);
     }
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::*;
 
-/// Long enough for a loaded machine not to lose it by accident.
+/// Long enough that a leader on a loaded machine doesn't lose its lease by accident.
 const LEASE: &str = "--etcd-lease 4s";
 
 /// Four tasks, of which two run and wait for the file `go`.
@@ -67,7 +67,7 @@ fn a_paused_leader_is_left_and_stands_by_when_it_wakes() {
     cluster.master.wait_for_log(&format!("stands by, and {} leads", cluster.standbys[0].logged("listen")));
     assert_each_ran_once(&cluster, &scratch, &job);
 
-    // One that is stopped hands over.
+    // A leader that is told to stop hands over to a standby.
     cluster.standbys[0].signal(Signal::TERM);
     cluster.master.wait_for_log("epoch=3");
     on(&cluster, "", &["true"]).finish().exits(0);

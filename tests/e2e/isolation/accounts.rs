@@ -191,21 +191,8 @@ fn a_container_runs_as_the_account_even_after_another_users() {
         }
     }
     let (volume, check) = (format!("{}:/shared", team.dir.file("")), "id -u > /shared/check");
-    let start = [
-        "service",
-        "start",
-        "web",
-        "--image",
-        APP,
-        "--volume",
-        &volume,
-        "--health-command",
-        check,
-        "--",
-        "sleep",
-        "600",
-    ];
-    team.by("ada", team.cluster.kaon(&start)).finish().exits(0);
+    let start = start_in_container(&team.cluster, check, &format!("--volume {volume} -- sleep 600"));
+    team.by("ada", start).finish().exits(0);
     let nobody = sh("id -u nobody").stdout;
     wait_until("the check", || team.dir.lines("check") == [nobody.trim()]);
 }
@@ -240,7 +227,7 @@ fn sent_files_are_their_senders_alone() {
     team.sh("bob", "", &format!("cat {}/notes", ran.stdout.trim())).exits(1).says("Permission denied");
     let contained = team.sh("bob", &format!("--send notes --image {APP}"), "touch new && cat notes");
     assert_eq!(contained.exits(0).stdout, "private\n");
-    // So neither can name the other's.
+    // Each user's bundle has its own digest, so neither can name the other's.
     assert_eq!(fs::read_dir(team.cluster.state_dir().join("parcels/blobs")).unwrap().count(), 2);
 }
 
@@ -250,7 +237,7 @@ fn output_follows_no_link_that_a_container_has_made() {
     fs::write(team.dir.path("notes"), "").unwrap();
     fs::write(team.dir.path("host"), "mine\n").unwrap();
     chmod(&team.dir.path("host"), 0o666);
-    // The first task lays a link where the second's output goes.
+    // The first task puts a symlink at the path of the second task's output.
     for (link, state) in [
         (format!("mkdir 1 && ln -s {} 1/host", team.dir.file("host")), "succeeded"),
         (format!("ln -s {} 1", team.dir.file("")), "failed"),

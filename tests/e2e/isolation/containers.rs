@@ -6,16 +6,12 @@ use std::net::TcpStream;
 
 use kaon_testbed::images::{Image, Layer};
 use kaon_testbed::skip;
-use kaon_testbed::{Cluster, children_of, wait_for, wait_until};
+use kaon_testbed::{children_of, wait_for, wait_until};
 use rustix::process::Signal;
 
 use crate::harness::*;
 
 #[track_caller]
-fn inside(cluster: &Cluster, flags: &str, script: &str) -> Ran {
-    on(cluster, &format!("--image {APP} --shell {flags}"), &[script]).finish()
-}
-
 #[test]
 fn a_container_has_its_own_namespaces_but_the_network_and_a_minimal_dev() {
     let Some(cluster) = with_busybox("", |image| image) else { return };
@@ -23,22 +19,27 @@ fn a_container_has_its_own_namespaces_but_the_network_and_a_minimal_dev() {
         let (path, ours) =
             (format!("/proc/self/ns/{kind}"), |path| fs::read_link(path).unwrap().display().to_string());
         assert_eq!(
-            inside(&cluster, "", &format!("readlink {path}")).exits(0).stdout.trim() == ours(&path),
+            in_container(&cluster, "", &format!("readlink {path}")).exits(0).stdout.trim() == ours(&path),
             is_shared,
             "{kind}"
         );
     }
-    let dev = inside(&cluster, "", "echo $(ls /dev) > /dev/stdout; echo x > /dev/null; echo x > /dev/shm/x")
-        .exits(0);
+    let dev =
+        in_container(&cluster, "", "echo $(ls /dev) > /dev/stdout; echo x > /dev/null; echo x > /dev/shm/x")
+            .exits(0);
     assert_eq!(dev.stdout, "fd full null ptmx pts random shm stderr stdin stdout tty urandom zero\n");
-    assert_eq!(inside(&cluster, "", "echo /proc/[0-9]*").stdout, "/proc/1 /proc/2\n");
-    assert_eq!(inside(&cluster, "", "cat /etc/hosts").stdout, fs::read_to_string("/etc/hosts").unwrap());
+    assert_eq!(in_container(&cluster, "", "echo /proc/[0-9]*").stdout, "/proc/1 /proc/2\n");
+    assert_eq!(
+        in_container(&cluster, "", "cat /etc/hosts").stdout,
+        fs::read_to_string("/etc/hosts").unwrap()
+    );
 }
 
 #[test]
 fn root_in_a_container_cant_reach_the_host() {
     let Some(cluster) = with_busybox("", |image| image) else { return };
-    let status = inside(&cluster, "", "grep -E 'CapEff|CapBnd|NoNewPrivs' /proc/self/status").exits(0).stdout;
+    let status =
+        in_container(&cluster, "", "grep -E 'CapEff|CapBnd|NoNewPrivs' /proc/self/status").exits(0).stdout;
     assert_eq!(status, "CapEff:\t00000000a00405fb\nCapBnd:\t00000000a00405fb\nNoNewPrivs:\t1\n");
     for script in [
         "mount -t tmpfs none /etc",
@@ -51,11 +52,11 @@ fn root_in_a_container_cant_reach_the_host() {
         "ls /proc/1/root/",
         "cat /proc/1/exe",
     ] {
-        assert_eq!(inside(&cluster, "--json", script).column("reason"), ["nonzero_exit"], "{script}");
+        assert_eq!(in_container(&cluster, "--json", script).column("reason"), ["nonzero_exit"], "{script}");
     }
     assert_eq!(
-        inside(&cluster, "", "cd /../..; ls; ls /proc/$$/fd; true").stdout,
-        inside(&cluster, "", "ls /; printf '0\\n1\\n2\\n'").stdout
+        in_container(&cluster, "", "cd /../..; ls; ls /proc/$$/fd; true").stdout,
+        in_container(&cluster, "", "ls /; printf '0\\n1\\n2\\n'").stdout
     );
 }
 
@@ -65,8 +66,9 @@ fn writes_stay_in_their_container_and_its_mounts_out_of_the_hosts_table() {
     else {
         return;
     };
-    let ran = inside(&cluster, "--count 2", "cat /file; echo changed > /file; rm /bin/ls; ! test -e /bin/ls")
-        .exits(0);
+    let ran =
+        in_container(&cluster, "--count 2", "cat /file; echo changed > /file; rm /bin/ls; ! test -e /bin/ls")
+            .exits(0);
     assert_eq!(ran.stdout, "first\nfirst\n");
     let (sleep, scratch) = (Sleep::new(), Scratch::new());
     let flags = format!("--image {APP} --volume {}:/data --shell", scratch.file(""));
@@ -93,16 +95,16 @@ fn volumes_may_be_files_nested_or_read_only_and_a_link_leads_none_out() {
     sh(&format!("cd {}; mkdir out in outside; echo one > file; echo two > in/file", scratch.file("")));
     let [out, inner, file] = ["out", "in", "file"].map(|name| scratch.file(name));
     let flags = format!("--volume {inner}:/a/b/in:ro --volume {out}:/a/b --volume {file}:/etc/file:ro");
-    inside(
+    in_container(
         &cluster,
         &flags,
         "cat /etc/file /a/b/in/file > /a/b/both; ! touch /a/b/in/new && ! touch /etc/file",
     )
     .exits(0);
     assert_eq!(scratch.lines("out/both"), ["one", "two"]);
-    inside(&cluster, &format!("--volume {out}:/link/made"), "true");
+    in_container(&cluster, &format!("--volume {out}:/link/made"), "true");
     assert_eq!(fs::read_dir(scratch.path("outside")).unwrap().count(), 0);
-    inside(&cluster, "--volume /nonexistent:/data", "true").exits(126).says("/nonexistent:/data");
+    in_container(&cluster, "--volume /nonexistent:/data", "true").exits(126).says("/nonexistent:/data");
 }
 
 #[test]
@@ -118,16 +120,17 @@ fn the_images_user_environment_and_directory_hold() {
         return;
     };
     let script = "echo $(id -u) $(id -G) $A $B $HOME $(pwd) > /dev/stdout; touch /owned && ! touch /other && grep CapEff /proc/self/status";
-    let ran = inside(&cluster, "--env B=flag", script).exits(0);
+    let ran = in_container(&cluster, "--env B=flag", script).exits(0);
     assert_eq!(ran.stdout, "1234 50 51 image flag /home/app /srv\nCapEff:\t0000000000000000\n");
 }
 
 #[test]
 fn a_containers_status_signal_and_timeout_are_its_commands() {
     let Some(cluster) = with_busybox("", |image| image) else { return };
-    inside(&cluster, "", "exit 7").exits(7);
-    inside(&cluster, "", "kill -USR1 $$").exits(138);
-    let ran = inside(&cluster, "--timeout 1s", "trap 'echo term; exit' TERM; sleep 600 & wait").exits(124);
+    in_container(&cluster, "", "exit 7").exits(7);
+    in_container(&cluster, "", "kill -USR1 $$").exits(138);
+    let ran =
+        in_container(&cluster, "--timeout 1s", "trap 'echo term; exit' TERM; sleep 600 & wait").exits(124);
     assert_eq!(ran.stdout, "term\n");
     on(&cluster, &format!("--image {APP}"), &["nonesuch"]).finish().exits(127).says("in the image");
     on(&cluster, &format!("--direct --count 2 --image {APP}"), &["true"]).finish().exits(0);
@@ -142,8 +145,8 @@ fn a_container_that_was_built_ahead_serves_only_a_task_of_its_image_and_limits()
     import(&cluster, &other, "127.0.0.1:1/other");
     let script = "cat /which; dd if=/dev/zero of=/dev/null bs=64M count=1";
     for _ in 0..2 {
-        inside(&cluster, "--mem 32MiB", script).exits(137);
-        assert_eq!(inside(&cluster, "--mem 128MiB", script).exits(0).stdout, "app\n");
+        in_container(&cluster, "--mem 32MiB", script).exits(137);
+        assert_eq!(in_container(&cluster, "--mem 128MiB", script).exits(0).stdout, "app\n");
         let ran = on(&cluster, "--image 127.0.0.1:1/other --mem 128MiB --shell", &[script]).finish();
         assert_eq!(ran.exits(0).stdout, "other\n");
     }
@@ -161,21 +164,10 @@ fn a_check_leaves_no_process_in_its_container() {
         format!("{}:/v", scratch.file("")),
         format!("test -e /v/calm && exit; echo >> /v/checks; {left} & test -e /v/hang && {hung}; false"),
     );
-    let mut start = cluster.kaon(&[
-        "service",
-        "start",
-        "web",
-        "--image",
-        APP,
-        "--volume",
-        &volume,
-        "--health-command",
-        &check,
-    ]);
-    start
-        .args("--health-interval 10ms --health-timeout 200ms --health-grace 1h -- sleep 600".split(' '))
-        .finish()
-        .exits(0);
+    let flags = format!(
+        "--volume {volume} --health-interval 10ms --health-timeout 200ms --health-grace 1h -- sleep 600"
+    );
+    start_in_container(&cluster, &check, &flags).finish().exits(0);
     wait_until("some checks", || scratch.lines("checks").len() > 2);
     scratch.create("hang");
     wait_until("one that hangs", || hung.running() > 0);
@@ -197,17 +189,17 @@ fn containers_die_with_their_agent() {
 fn an_image_is_collected_once_nothing_uses_it() {
     let Some(cluster) = with_busybox("--keep-images 1s", |image| image) else { return };
     let unpacked = |part| fs::read_dir(cluster.state_dir().join("unpacked").join(part)).unwrap().count();
-    inside(&cluster, "", "sleep 3; ls /bin/ls").exits(0);
+    in_container(&cluster, "", "sleep 3; ls /bin/ls").exits(0);
     wait_until("a collection", || unpacked("roots") + unpacked("layers") == 0);
-    inside(&cluster, "", "true").exits(0);
+    in_container(&cluster, "", "true").exits(0);
 }
 
 #[test]
 fn an_agent_that_runs_no_containers_leaves_them_to_one_that_does() {
     let Some(mut cluster) = with_busybox("--isolation none --cpus 8", |image| image) else { return };
-    inside(&cluster, "", "true").exits(126).says("runs no containers");
+    in_container(&cluster, "", "true").exits(126).says("runs no containers");
     cluster.add_agent("b", &["--cpus", "1"]);
-    assert_eq!(inside(&cluster, "--count 2 --json", "true").exits(0).column("agent"), ["b", "b"]);
+    assert_eq!(in_container(&cluster, "--count 2 --json", "true").exits(0).column("agent"), ["b", "b"]);
 }
 
 #[test]
@@ -224,19 +216,9 @@ fn nginx_drops_its_privileges_in_a_container_and_serves() {
     let Some(cluster) = with_busybox("", |image| image.layer(layer)) else { return };
     let config = "daemon off; user www; pid /pid; events {} http { access_log /dev/stdout; server { listen 127.0.0.1:$PORT0; root /srv; } }";
     let script = format!("echo \"{config}\" > /conf; exec nginx -e stderr -c /conf");
-    let mut start = cluster.kaon(&[
-        "service",
-        "start",
-        "web",
-        "--image",
-        APP,
-        "--health-command",
-        "ps | grep -q 'www.*[n]ginx: worker'",
-    ]);
-    let started = start
-        .args("--ports 1 --mem 64MiB --health-http / --wait --json --shell --".split(' '))
-        .arg(script)
-        .finish();
+    let flags = "--ports 1 --mem 64MiB --health-http / --wait --json --shell --";
+    let started =
+        start_in_container(&cluster, "ps | grep -q 'www.*[n]ginx: worker'", flags).arg(script).finish();
     let address = format!("127.0.0.1:{}", started.exits(0).json()[0]["members"][0]["ports"][0]);
     let mut page = String::new();
     let mut stream = TcpStream::connect(&address).unwrap();
@@ -258,7 +240,7 @@ fn a_container_sees_sys_and_its_own_cgroup_and_can_change_neither() {
         ! echo 1G >$limit && ! mkdir $(dirname $limit)/new && ! grep ' /sys[^ ]* rw' /proc/self/mountinfo";
     // The later tasks get containers that were built ahead.
     for mib in [48, 64] {
-        let ran = inside(&cluster, &format!("--mem {mib}MiB --count 3 -j 1"), script).exits(0);
+        let ran = in_container(&cluster, &format!("--mem {mib}MiB --count 3 -j 1"), script).exits(0);
         assert_eq!(ran.stdout, format!("{}\n/\n", mib << 20).repeat(3));
     }
 }
@@ -276,7 +258,10 @@ fn java_in_a_container_sizes_its_heap_by_the_limit() {
     let volumes = String::from_iter(dirs.map(|dir| format!(" --volume {dir}:{dir}:ro")));
     let script =
         format!("{} -XX:+PrintFlagsFinal -version | awk '$2 == \"MaxHeapSize\" {{ print $4 }}'", java.trim());
-    assert_eq!(inside(&cluster, &format!("--mem 512MiB{volumes}"), &script).exits(0).numbers(), [128 << 20]);
+    assert_eq!(
+        in_container(&cluster, &format!("--mem 512MiB{volumes}"), &script).exits(0).numbers(),
+        [128 << 20]
+    );
 }
 
 #[test]
@@ -284,7 +269,7 @@ fn a_container_is_asked_to_end_with_its_images_stop_signal() {
     let quits = |image: Image| image.edit(|config| config["config"]["StopSignal"] = "SIGUSR1".into());
     let Some(cluster) = with_busybox("", quits) else { return };
     let script = "trap 'echo term; exit' TERM; trap 'echo usr1; exit' USR1; while :; do sleep 0.05; done";
-    assert_eq!(inside(&cluster, "--timeout 1s", script).exits(124).stdout, "usr1\n");
+    assert_eq!(in_container(&cluster, "--timeout 1s", script).exits(124).stdout, "usr1\n");
 }
 
 #[test]
@@ -292,7 +277,7 @@ fn a_program_under_a_shell_gets_its_grace_in_a_container() {
     let Some(cluster) = with_busybox("", |image| image) else { return };
     let scratch = Scratch::new();
     let flags = format!("--timeout 1s --kill-grace 1h --volume {}:/v", scratch.file(""));
-    inside(&cluster, &flags, &crate::commands::processes::slow_to_stop("/v")).exits(124);
+    in_container(&cluster, &flags, &crate::commands::processes::slow_to_stop("/v")).exits(124);
     assert!(scratch.path("saved").exists());
 }
 

@@ -102,7 +102,7 @@ fn a_task_with_several_cpus_is_told_how_many_threads_to_run() {
 }
 
 #[test]
-fn a_bad_offer_is_refused_with_its_cure() {
+fn a_bad_offer_is_refused_with_its_hint() {
     kaon(&["agent", "--resource", "gpu=0,0"]).finish().exits(2).says("give each item once");
     let twice = ["agent", "--access", "unused", "--resource", "a=1", "--resource", "a=2"];
     kaon(&twice).finish().exits(2).says("give each resource once");
@@ -150,10 +150,6 @@ fn with_hardware(prepare: &str, flags: &str) -> Option<Cluster> {
 }
 
 #[track_caller]
-fn in_container(cluster: &Cluster, flags: &str, script: &str) -> Ran {
-    on(cluster, &format!("--image {APP} --shell {flags}"), &[script]).finish()
-}
-
 #[test]
 fn a_container_gets_what_the_cdi_file_has_for_its_own_gpu() {
     let scratch = Scratch::new();

@@ -9,13 +9,7 @@ use serde_json::json;
 
 use crate::harness::*;
 
-/// Bytes that don't compress.
-fn noise(bytes: usize) -> Vec<u8> {
-    let mut random = fastrand::Rng::with_seed(bytes as u64);
-    std::iter::repeat_with(|| random.u8(..)).take(bytes).collect()
-}
-
-/// One whose own command prints `greeting`. It takes root to run it.
+/// An image whose own command prints `greeting`. It takes root to run it.
 fn greeter(greeting: &str) -> Option<Image> {
     let base = Layer::busybox().filter(|_| !lacks_root())?;
     Some(
@@ -93,8 +87,8 @@ fn a_damaged_archive_is_named_and_leaves_no_image() {
 }
 
 #[test]
-fn bad_flags_of_a_container_exit_2_with_a_cure() {
-    for (flags, command, cure) in [
+fn bad_flags_of_a_container_exit_2_with_a_hint() {
+    for (flags, command, hint) in [
         ("--volume /a:/b", &["true"][..], "no image"),
         ("--image app --volume /a", &[], "SRC:DST"),
         ("--image app --volume /a:/b/../..", &[], "`..`"),
@@ -105,7 +99,7 @@ fn bad_flags_of_a_container_exit_2_with_a_cure() {
         ("--pids 0", &["true"], "limit of 1"),
         ("--revocable --at-most-once", &["true"], "revocable"),
     ] {
-        local(flags, command).env("KAON_NO_LOCAL", "1").finish().exits(2).says(cure);
+        local(flags, command).env("KAON_NO_LOCAL", "1").finish().exits(2).says(hint);
     }
 }
 

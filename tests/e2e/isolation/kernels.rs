@@ -40,7 +40,7 @@ fn without_newer_calls_tasks_run_get_no_foreign_descriptor_and_leave_no_process(
         let _others = on(&cluster, "--count 70 --shell", &[&sleep.to_string()]).start();
         sleep.wait_for(70);
         for flags in ["", "--pids 10"] {
-            // The last is the listing's own.
+            // The last descriptor belongs to the command that lists them.
             assert_eq!(
                 on(&cluster, flags, &["ls", "/proc/self/fd"]).finish().exits(0).numbers(),
                 [0, 1, 2, 3]

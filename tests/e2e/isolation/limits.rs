@@ -28,7 +28,7 @@ fn a_task_over_its_memory_ends_as_out_of_memory_and_the_next_in_its_slot_does_no
         return;
     }
     let (cluster, sleep) = (cluster(&[1]), Sleep::new());
-    // Alone, in a child whose end the task ignores, and in one that it would outlive.
+    // The memory is taken by the task itself, by a child whose failure it ignores, and by a child that it would outlive.
     let script = format!("case {{index}} in 0) exec {HOG};; 2) {HOG}; true;; 4) {HOG}; {sleep};; esac");
     let ran = on(&cluster, "--count 6 --mem 32MiB --json --shell", &[&script]).finish().exits(1);
     assert_eq!(ran.column("state"), ["failed", "succeeded"].repeat(3));
@@ -217,7 +217,7 @@ fn holding(mib: u32, then: impl std::fmt::Display) -> String {
 }
 
 /// Takes memory without end, and hides its failure.
-const GLUTTON: &str = "tail /dev/zero; true";
+const MEMORY_HOG: &str = "tail /dev/zero; true";
 
 #[test]
 fn when_an_agents_memory_runs_out_the_largest_task_that_reserved_none_dies() {
@@ -234,7 +234,7 @@ fn when_an_agents_memory_runs_out_the_largest_task_that_reserved_none_dies() {
     sleep.wait_for(4);
     for flags in ["", "--direct", "--pids 50"] {
         let ran =
-            on(&cluster, &format!("--json --shell {flags}"), &[&format!("ulimit -v 4000000; {GLUTTON}")]);
+            on(&cluster, &format!("--json --shell {flags}"), &[&format!("ulimit -v 4000000; {MEMORY_HOG}")]);
         let ran = { ran }.finish().exits(137);
         assert_eq!(ran.column("reason"), ["out_of_memory"]);
         assert!(ran.stdout.contains("reserved none; set --mem"), "{}", ran.stdout);
@@ -244,7 +244,7 @@ fn when_an_agents_memory_runs_out_the_largest_task_that_reserved_none_dies() {
 }
 
 #[test]
-fn neither_a_reservation_nor_a_file_that_was_left_in_memory_costs_a_task_its_life() {
+fn no_task_is_killed_for_a_reservation_or_for_a_file_that_was_left_in_memory() {
     if lacks_root() {
         return;
     }
@@ -310,7 +310,7 @@ fn jobs_wait_for_the_descriptors_that_keep_their_scratch_folders() {
     scratch.create("sent");
     let send = |_| submit(&cluster, "--send sent", &["cat", "sent"]).current_dir(scratch.path("")).finish();
     let jobs = Vec::from_iter((0..50).map(send).map(|ran| ran.exits(0).stdout));
-    // A third of these may be such locks.
+    // A third of these descriptors may be used for such locks.
     cluster.add_wrapped_agent(&["prlimit", "--nofile=128"], "a", &["--cpus", "50", "--shards", "1"]);
     jobs.iter().for_each(|job| _ = about(&cluster, &format!("wait {}", job.trim())).exits(0));
 }

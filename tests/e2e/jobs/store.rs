@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use kaon_schema::Message;
 use kaon_schema::message::{ImageBlob, PutBlob};
-use kaon_testbed::{Cluster, User, WAIT_LIMIT, wait_until};
+use kaon_testbed::{Cluster, TestUser, WAIT_LIMIT, wait_until};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -19,7 +19,7 @@ fn stopped_after_a_job(signal: Signal) -> Cluster {
     let mut cluster = cluster(&[1]);
     submitted(&cluster, "--count 20 --name needle", &["echo", "{index}"]);
     about(&cluster, "wait 1").exits(0);
-    // Later commits, so that the job's are old ones.
+    // Makes more commits, so that the job's are not the newest.
     submitted(&cluster, "", &["true"]);
     about(&cluster, "wait last").exits(0);
     cluster.master.signal(signal);
@@ -79,7 +79,7 @@ fn a_flipped_byte_is_named() {
     }
 }
 
-/// A small disk, which is taken away again.
+/// A small file system, which is unmounted when this is dropped.
 struct Disk(Scratch);
 
 impl Drop for Disk {
@@ -122,13 +122,13 @@ fn a_full_disk_refuses_jobs_loses_none_and_recovers() {
 }
 
 /// Has a user submit a job with a new file of 1 MiB, or run one.
-fn send_a_file(user: &User, verb: &str, scratch: &Scratch) -> Ran {
+fn send_a_file(user: &TestUser, verb: &str, scratch: &Scratch) -> Ran {
     sh(&format!("head -c 1048576 /dev/urandom > {}", scratch.file("data")));
     user.shell(&format!("{verb} --send {}", scratch.file("data")), "test -s data").finish()
 }
 
 /// Uploads a blob for an image, of half a MiB. The error is the master's.
-fn put_a_blob(user: &User, number: usize) -> Result<(), String> {
+fn put_a_blob(user: &TestUser, number: usize) -> Result<(), String> {
     let text = format!("{number:08}").repeat(1 << 16);
     let blob =
         ImageBlob { digest: format!("sha256:{}", kaon_runtime::tls::fingerprint(&text)), bytes: 1 << 19 };
@@ -149,7 +149,7 @@ fn a_users_uploads_are_bounded_across_restarts_and_go_with_their_token() {
     let (mut cluster, scratch) = (Cluster::start(KAON, &["--max-uploads", "3MiB"]), Scratch::new());
     cluster.add_agent("a", &["--cpus", "1"]);
     let (ada, bob) = (user(&cluster, "ada", ""), user(&cluster, "bob", ""));
-    // The files of a run that has ended make way.
+    // The files of a run that has ended are deleted to make room.
     for verb in ["run", "run", "run", "submit", "submit"] {
         send_a_file(&ada, verb, &scratch).exits(0);
     }

@@ -70,7 +70,7 @@ fn a_retried_task_counts_as_submitted_at_its_retry() {
 
 #[test]
 fn flags_that_would_overwrite_or_confuse_are_refused() {
-    for (words, cure) in [
+    for (words, hint) in [
         ("run --out x -- true", "--trace"),
         ("trace 1 --out -", "/dev/stdout"),
         ("bench true --export-json -", "/dev/stdout"),
@@ -83,7 +83,7 @@ fn flags_that_would_overwrite_or_confuse_are_refused() {
             .current_dir(std::env::temp_dir())
             .finish()
             .exits(2)
-            .says(cure);
+            .says(hint);
     }
 }
 

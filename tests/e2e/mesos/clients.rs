@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use kaon_testbed::skip;
-use kaon_testbed::{User, wait_until};
+use kaon_testbed::{TestUser, wait_until};
 
 use super::*;
 use crate::cluster::hosts::Host;
@@ -27,7 +27,7 @@ fn lacks_clients() -> bool {
 fn client(
     python: &str,
     cluster: &Cluster,
-    user: &User,
+    user: &TestUser,
     scratch: &Scratch,
     (name, source): (&str, &str),
 ) -> Command {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use kaon_testbed::mesos::{Http, JSON, basic};
-use kaon_testbed::{Cluster, User, wait_for, wait_until};
+use kaon_testbed::{Cluster, TestUser, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use super::{MESOS, mesos_cluster};
@@ -20,7 +20,7 @@ impl<'a> Marathon<'a> {
         Self::of(cluster, &cluster.admin())
     }
 
-    fn of(cluster: &'a Cluster, user: &User) -> Self {
+    fn of(cluster: &'a Cluster, user: &TestUser) -> Self {
         Self(cluster, basic(&user.load_access().token))
     }
 
@@ -47,7 +47,7 @@ impl<'a> Marathon<'a> {
         wait_for(what, || Some(self.get(&format!("/v2/apps/{id}"))["app"].take()).filter(&holds))
     }
 
-    /// Once it has that many tasks, all running, and no deployment.
+    /// Waits until the app has that many tasks, all running, and no deployment.
     #[track_caller]
     fn settled(&self, id: &str, count: usize) -> Value {
         self.app_when(id, "the app to settle", |app| {
@@ -100,7 +100,7 @@ fn an_app_is_made_scaled_updated_restarted_and_deleted() {
     assert_eq!(marathon.get("/v2/apps?embed=app.tasks")["apps"][0], first);
     assert_eq!(marathon.get("/v2/tasks")["tasks"], marathon.get("/v2/apps/shop/web/tasks")["tasks"]);
 
-    // Neither what it was shown nor a new count replaces a task.
+    // No task is replaced if a client sends back the app that it read, or only changes the number of instances.
     assert_eq!(marathon.send("PUT /v2/apps/shop/web", first.clone(), 200)["version"], version);
     marathon.send("PUT /v2/apps//shop/web?force=False", json!({"instances": 2, "cmd": null}), 200);
     assert_eq!(marathon.settled("shop/web", 2)["tasks"][0], *task);
@@ -230,7 +230,7 @@ fn an_app_from_a_file_survives_the_masters_restart() {
 }
 
 #[test]
-fn what_is_not_honoured_is_refused_with_its_cure() {
+fn what_is_not_honoured_is_refused_with_its_hint() {
     let cluster = mesos_cluster(&[]);
     let marathon = Marathon::admin(&cluster);
     let refusal =
@@ -258,7 +258,7 @@ fn what_is_not_honoured_is_refused_with_its_cure() {
 }
 
 #[test]
-fn every_route_heeds_every_role() {
+fn every_route_checks_every_role() {
     let (cluster, sleep) = (mesos_cluster(&ONE_AGENT), Sleep::new());
     let [owner, other] = ["ann", "bob"].map(|name| Marathon::of(&cluster, &user(&cluster, name, "")));
     let [viewer, agent] = ["viewer", "agent"]

@@ -37,7 +37,7 @@ fn start_sleeper(scheduler: &mut Scheduler, id: &str, sleep: &Sleep) -> Value {
     status
 }
 
-/// Its state, its reason or else nothing, and its message.
+/// A status update's state, its reason if it has one, and its message.
 fn verdict(status: &Value) -> String {
     ["state", "reason", "message"].map(|key| status[key].as_str().unwrap_or_default()).join(" ")
 }

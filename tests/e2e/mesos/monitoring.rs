@@ -15,7 +15,7 @@ fn get(address: &str, token: &str, path: &str) -> Reply {
     Http::connect(address).ask(&format!("GET {path}"), &[&basic(token)], "")
 }
 
-/// With the admin's token. An agent's pages are null until its first snapshot.
+/// Gets a page with the admin's token. An agent's pages are null until its first snapshot.
 fn page_at(cluster: &Cluster, address: &str, path: &str) -> Value {
     let mut scraper = Scraper::new(address, &cluster.load_access().token);
     serde_json::from_slice(scraper.get(path).1).unwrap_or_default()
@@ -77,7 +77,7 @@ fn every_route_is_for_every_role_but_an_agents_and_only_for_reading() {
     assert!(unknown.status == 404 && unknown.body.contains("state-summary"), "{unknown:?}");
     assert_eq!(get(&master, &admin, "/redirect").header("Location"), Some("//kaon"));
     assert_eq!(page(&cluster, "/version")["version"], "1.11.0");
-    // A browser would repeat these for any site.
+    // A browser would resend Basic credentials with any site's requests.
     assert_eq!(["/api/v1/jobs", "/metrics"].map(|it| get(&cluster.http(), &admin, it).status), [401; 2]);
 }
 

@@ -14,7 +14,7 @@ fn wait_for_leased_cpus(cluster: &Cluster, cpus: u64) {
     wait_until("leases to change", || about(cluster, "agents --json").json()[0]["leased_cpus"] == cpus);
 }
 
-/// A reconciliation comes back behind any offer that was due.
+/// The answer to a reconciliation comes after any offer that was due, so no fixed wait is needed.
 #[track_caller]
 fn assert_no_offer(scheduler: &mut Scheduler) {
     scheduler.send("RECONCILE", json!({"tasks": [{"task_id": {"value": "none"}}]}));

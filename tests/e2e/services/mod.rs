@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use crate::harness::*;
 
 /// Checks that come at once, and that a loaded machine can't fail.
-const BRISK: &str = "--health-interval 20ms --health-timeout 1m";
+const FAST_CHECKS: &str = "--health-interval 20ms --health-timeout 1m";
 
 /// `kaon service start web` with a script, and flags that are split at spaces.
 fn start(cluster: &Cluster, flags: &str, script: &str) -> Command {
@@ -28,7 +28,7 @@ fn start(cluster: &Cluster, flags: &str, script: &str) -> Command {
 fn start_checked(cluster: &Cluster, flags: &str, check: Option<&str>, script: &str) -> Command {
     let mut kaon = cluster.kaon(&["service", "start", "web", "--shell"]);
     if let Some(check) = check {
-        kaon.args(["--health-command", check]).args(BRISK.split(' '));
+        kaon.args(["--health-command", check]).args(FAST_CHECKS.split(' '));
     }
     kaon.args(flags.split_whitespace()).args(["--", script]);
     kaon
@@ -74,7 +74,7 @@ fn server(scratch: &Scratch, arguments: &str) -> String {
     format!("python3 -IS {} {arguments}", scratch.file("server.py"))
 }
 
-/// It is below those that the kernel and agents hand out.
+/// A free port, below the ranges that the kernel and agents hand out.
 pub(crate) fn free_port() -> u16 {
     let is_free = |&port: &u16| TcpListener::bind(("127.0.0.1", port)).is_ok();
     std::iter::repeat_with(|| fastrand::u16(10_000..20_000)).find(is_free).unwrap()
@@ -207,7 +207,7 @@ fn an_http_check_passes_on_a_redirect_and_an_instance_that_fails_it_starts_again
     let (cluster, scratch, sleep) = (cluster(&[1]), Scratch::new(), Sleep::new());
     let set_status = |status: &str| fs::write(scratch.path("status"), status).unwrap();
     set_status("302");
-    let flags = format!("--wait --backoff 10ms --ports 1 --health-http /ready {BRISK}");
+    let flags = format!("--wait --backoff 10ms --ports 1 --health-http /ready {FAST_CHECKS}");
     let serve = server(&scratch, &format!("127.0.0.1 $PORT0 {}", scratch.file("status")));
     start(&cluster, &flags, &format!("{serve} & exec {sleep}")).finish().exits(0);
     assert_eq!(live(&web(&cluster), "health"), ["healthy"]);
@@ -522,9 +522,9 @@ fn a_file_says_what_the_flags_do_however_it_was_saved() {
 }
 
 #[test]
-fn a_bad_file_is_named_with_its_line_and_a_cure() {
+fn a_bad_file_is_named_with_its_line_and_a_hint() {
     let scratch = Scratch::new();
-    for (text, cure) in [
+    for (text, hint) in [
         ("command = ['x']\ninstance = 3", "line 3: unknown field `instance`"),
         ("command = ['x']\n[[health]]\ntcp = true\nperiod = 1", "line 5: unknown field `period`"),
         ("command = ['x']\nmem = 512", "line 3: the value can't be \"512\": give a size with its unit"),
@@ -541,13 +541,13 @@ fn a_bad_file_is_named_with_its_line_and_a_cure() {
             .finish()
             .exits(2)
             .says("web.toml: ")
-            .says(cure);
+            .says(hint);
     }
 }
 
 #[test]
 fn bad_flags_of_a_service_exit_2_before_any_cluster_is_asked() {
-    for (words, cure) in [
+    for (words, hint) in [
         ("a/b -- true", "letters"),
         ("web true", "after --"),
         ("web --mem 1GiB", "no command or image"),
@@ -560,7 +560,7 @@ fn bad_flags_of_a_service_exit_2_before_any_cluster_is_asked() {
         ("web --health-tcp --health-port 0 -- true", "1 to 65535"),
         ("web --backoff 1ms -- true", "10ms"),
     ] {
-        kaon(&["service", "start"]).args(words.split(' ')).finish().exits(2).says(cure);
+        kaon(&["service", "start"]).args(words.split(' ')).finish().exits(2).says(hint);
     }
     kaon(&["service", "start", "web", "--", "true"]).finish().exits(125).says("a service needs a master");
 }
@@ -568,7 +568,7 @@ fn bad_flags_of_a_service_exit_2_before_any_cluster_is_asked() {
 #[test]
 fn an_exclusive_service_has_whole_cores_and_is_updated_in_place() {
     let (mut cluster, scratch) = (cluster(&[]), Scratch::new());
-    // With one cpu it shares that, so no other test's exclusive task can keep it waiting.
+    // An agent with one cpu shares that cpu, so no other test's exclusive task can keep it waiting.
     let cpu = CpuList::allowed().unwrap().0[0].to_string();
     cluster.add_wrapped_agent(&["taskset", "-c", &cpu], "a", &["--cpus", "2"]);
     for version in ["1", "2"] {

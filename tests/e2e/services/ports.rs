@@ -7,7 +7,8 @@ const STRANGER: &str = "no process of this instance";
 /// Agents share this host, so its instances share their port by `SO_REUSEPORT`.
 #[track_caller]
 fn start_on_port(cluster: &Cluster, scratch: &Scratch, name: &str, port: u16, flags: &str) -> Ran {
-    let words = format!("service start {name} --health-tcp --health-port {port} {BRISK} {flags} --shell --");
+    let words =
+        format!("service start {name} --health-tcp --health-port {port} {FAST_CHECKS} {flags} --shell --");
     let script = format!("exec {}", server(scratch, &format!("127.0.0.1 {port} - shared")));
     cluster.kaon(&Vec::from_iter(words.split_whitespace())).arg(script).finish().exits(0)
 }
@@ -54,7 +55,7 @@ fn instances_with_a_fixed_port_never_share_an_agent_through_drains_and_scaling()
 #[test]
 fn a_service_keeps_its_port_from_one_that_waits_through_updates_and_a_restart_of_the_master() {
     let (mut cluster, scratch, port) = (cluster(&[1]), Scratch::new(), free_port());
-    // The one that will wait has the lower id, and so steps first.
+    // The service that will wait for the port has the lower id, so the master handles it first.
     start_on_port(&cluster, &scratch, "other", port, "--instances 0");
     start_on_port(&cluster, &scratch, "web", port, "--wait");
     about(&cluster, "service scale other 1").exits(0);
@@ -66,7 +67,7 @@ fn a_service_keeps_its_port_from_one_that_waits_through_updates_and_a_restart_of
     start_on_port(&cluster, &scratch, "web", port, "--wait --env NEW=1");
     waits(&cluster);
 
-    // Even an update to another port that halts gives the old one back.
+    // If an update to another port halts, the service gets its old port back.
     start(&cluster, &format!("--wait --health-tcp --health-port {}", free_port()), "exit 3")
         .finish()
         .exits(1);
@@ -82,9 +83,13 @@ fn a_removed_service_holds_its_port_until_its_instance_has_stopped() {
     let (mut cluster, scratch, port) = (cluster(&[1]), Scratch::new(), free_port());
     let serve = server(&scratch, &format!("127.0.0.1 {port} -"));
     let script = format!("(trap '' TERM; exec {serve}) & trap '' TERM; {}; kill -9 $!", scratch.gate("go"));
-    start(&cluster, &format!("--wait --kill-grace 1h --health-tcp --health-port {port} {BRISK}"), &script)
-        .finish()
-        .exits(0);
+    start(
+        &cluster,
+        &format!("--wait --kill-grace 1h --health-tcp --health-port {port} {FAST_CHECKS}"),
+        &script,
+    )
+    .finish()
+    .exits(0);
     about(&cluster, "service remove web").exits(0);
     start_on_port(&cluster, &scratch, "web", port, "");
     let waits = |it: &Value| says(it, "held by a removed service") && agents(it).is_empty();
@@ -114,7 +119,7 @@ fn a_check_passes_by_any_process_of_the_instance_on_either_loopback_and_by_no_ot
         let flags = ["--on name=plain", "--on name=confining --mem 64MiB"][at % 2];
         start(
             &cluster,
-            &format!("--wait --ports 1 --health-tcp --health-http /ready {BRISK} {flags}"),
+            &format!("--wait --ports 1 --health-tcp --health-http /ready {FAST_CHECKS} {flags}"),
             &script,
         )
         .finish()
@@ -126,7 +131,7 @@ fn a_check_passes_by_any_process_of_the_instance_on_either_loopback_and_by_no_ot
     let serve = format!("exec {}", server(&scratch, &format!("127.0.0.1 {port} -")));
     let _foreign = kaon_testbed::Process::spawn(Command::new("sh").args(["-c", &serve]));
     for check in ["--health-tcp", "--health-http /ready"] {
-        let flags = format!("{check} --health-port {port} {BRISK}");
+        let flags = format!("{check} --health-port {port} {FAST_CHECKS}");
         start(&cluster, &flags, "exec sleep 600").finish().exits(0);
         assert_eq!(live(&web_when(&cluster, "a failure", |it| says(it, STRANGER)), "health"), ["unknown"]);
         about(&cluster, "service remove web").exits(0);
@@ -167,7 +172,7 @@ fn a_check_tells_whose_a_socket_is_under_any_account_even_if_the_agent_cant_look
     for agent in ["root", "blind"] {
         let start = |flags: &str| {
             let words = format!(
-                "service start {agent} --on name={agent} --ports 1 --health-tcp {BRISK} {flags} --shell --"
+                "service start {agent} --on name={agent} --ports 1 --health-tcp {FAST_CHECKS} {flags} --shell --"
             );
             let script = format!("exec {}", server(&scratch, "127.0.0.1 $PORT0 - hidden"));
             ada.kaon(&Vec::from_iter(words.split_whitespace())).arg(script).finish().exits(0);

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use kaon_runtime::Access;
-use kaon_testbed::{Cluster, User, wait_for, wait_until};
+use kaon_testbed::{Cluster, TestUser, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -19,7 +19,7 @@ impl Api {
         Self::for_user(cluster, &cluster.admin())
     }
 
-    fn for_user(cluster: &Cluster, user: &User) -> Self {
+    fn for_user(cluster: &Cluster, user: &TestUser) -> Self {
         Self { address: cluster.http(), token: Some(user.load_access().token) }
     }
 
@@ -69,7 +69,7 @@ impl Api {
     }
 }
 
-/// As the manual lists them, and whether each is only for the owner and admins.
+/// The routes that the manual lists, and whether each is only for the owner and admins.
 fn routes(job: &str) -> Vec<(&'static str, String, bool)> {
     let rows = include_str!("../../../docs/reference/http-api.md").lines().filter_map(|line| {
         let (method, route) = line.strip_prefix("| `")?.split('`').next()?.split_once(" /api/v1/")?;
@@ -88,7 +88,7 @@ fn every_route_needs_a_token_and_no_token_is_logged() {
     let (admin, agent) = (Api::of(&cluster), Access::load(&cluster.agent_access()).unwrap().token);
     assert_eq!(routes(&job).len(), 15);
     for token in [None, Some(String::new()), Some("wrong".into()), Some(agent.clone())] {
-        // A connection to the master that the admin has left open serves nobody else.
+        // The API must not reuse the admin's connection to the master for another user.
         admin.get("cluster");
         let stranger = Api { token, ..Api::of(&cluster) };
         for (method, route, _) in routes(&job) {
@@ -113,7 +113,7 @@ fn each_role_gets_the_routes_that_the_manual_gives_it() {
     ada.about("service start web -- sleep 600").exits(0);
     sleep.wait_for(1);
     let owner = Api::for_user(&cluster, &ada);
-    // What the master keeps for the owner serves nobody else.
+    // What the master has cached for the owner must not be shown to another user.
     wait_until("a result", || owner.summary(&job)["read"] == 1);
     for other in [user(&cluster, "bob", ""), viewer].map(|it| Api::for_user(&cluster, &it)) {
         for (method, route, is_owners) in routes(&job) {

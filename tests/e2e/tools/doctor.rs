@@ -43,7 +43,7 @@ fn forbidden_io_uring_is_a_warning_unless_it_is_forced() {
 }
 
 #[test]
-fn a_low_limit_on_open_files_is_named_with_its_cure() {
+fn a_low_limit_on_open_files_is_named_with_its_hint() {
     let mut limited = Command::new("prlimit");
     limited.args(["--nofile=256", KAON]).env_remove("KAON_ACCESS").env("XDG_STATE_HOME", "/nonexistent");
     finds(&mut limited, 0, "open_files", "warning", "ulimit -Hn");

@@ -152,7 +152,7 @@ fn kaon_prints_what_xargs_and_parallel_print() {
     }
 }
 
-/// The parser names the first word that it has no use for, so it names a last one only if all else is right.
+/// The parser reports the first argument that it doesn't know. So it reports an extra last one only if all others are valid.
 fn parses(words: &[String]) -> bool {
     let own = words.iter().take_while(|word| !["--", "|", "||", "&&"].contains(&word.as_str()));
     kaon(&[]).args(own).arg("--zzzzzzzz").finish().exits(2).stderr.contains("`--zzzzzzzz` is not expected")

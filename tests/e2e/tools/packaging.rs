@@ -19,7 +19,7 @@ fn systemd_finds_no_fault_in_the_units() {
         scratch.path(name)
     });
     let verified = Command::new("systemd-analyze").args(["verify", "--man=no"]).args(units).finish().exits(0);
-    // A key that it doesn't know only gets a warning.
+    // systemd only warns of a key that it doesn't know.
     assert!(!verified.stderr.contains("kaon"), "{}", verified.stderr);
 }
 

@@ -105,7 +105,7 @@ impl TaskAttempt {
         ]
     }
 
-    fn dice(self) -> Rng {
+    fn rng(self) -> Rng {
         Rng::with_seed((self.client as u64) << 40 | self.index << 20 | u64::from(self.number))
     }
 }
@@ -285,9 +285,9 @@ pub fn client_of(template: &Template) -> usize {
 }
 
 fn fails(plan: &JobPlan, attempt: TaskAttempt) -> bool {
-    attempt.dice().u64(..plan.failing) == 0
+    attempt.rng().u64(..plan.failing) == 0
 }
 
 fn run_time(plan: &JobPlan, attempt: TaskAttempt) -> Duration {
-    Duration::from_micros(attempt.dice().fork().u64(plan.longest_task_us / 2..=plan.longest_task_us))
+    Duration::from_micros(attempt.rng().fork().u64(plan.longest_task_us / 2..=plan.longest_task_us))
 }

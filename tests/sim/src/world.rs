@@ -245,8 +245,11 @@ impl SimWorld {
     /// Every peer hears from a standby that the deposed leader's epoch is over.
     fn announce_leader(&mut self) {
         let Some(old) = self.deposed.as_ref().map(|it| it.epoch) else { return };
-        let news = Masters { epoch: old + 1, ..Masters::default() };
-        self.agents.iter_mut().flat_map(|(_, agent)| agent).for_each(|agent| agent.leadership.learn(&news));
+        let announcement = Masters { epoch: old + 1, ..Masters::default() };
+        self.agents
+            .iter_mut()
+            .flat_map(|(_, agent)| agent)
+            .for_each(|agent| agent.leadership.learn(&announcement));
         let conns = self.net.conns_between(|_| true, |peer| SimMaster::epoch_of(peer) == Some(old));
         conns.into_iter().for_each(|conn| self.net.shut_down(conn));
     }

@@ -11,7 +11,7 @@ use kaon_client::{AgentState, Client};
 use kaon_runtime::Access;
 use tempfile::TempDir;
 
-use crate::{Process, Scraper, User, wait_until};
+use crate::{Process, Scraper, TestUser, wait_until};
 
 /// A cluster. All of its connections use TLS, as between hosts, unless it is told to [stay local](Self::stay_local).
 pub struct Cluster {
@@ -117,8 +117,8 @@ impl Cluster {
     }
 
     /// The user whose token is in the cluster's own `access.toml`.
-    pub fn admin(&self) -> User {
-        User { access: self.access(), program: self.program.clone() }
+    pub fn admin(&self) -> TestUser {
+        TestUser { access: self.access(), program: self.program.clone() }
     }
 
     /// A client from the Rust library.
@@ -127,12 +127,12 @@ impl Cluster {
     }
 
     /// Makes a token with these flags of `kaon token create`.
-    pub fn add_user(&self, name: &str, flags: &[&str]) -> User {
+    pub fn add_user(&self, name: &str, flags: &[&str]) -> TestUser {
         let made = self.kaon(&["token", "create", name]).args(flags).output().expect("the program starts");
         assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
         let access = self.dir.path().join(format!("user-{name}.toml"));
         fs::write(&access, made.stdout).expect("the directory is this process's own");
-        User { access, program: self.program.clone() }
+        TestUser { access, program: self.program.clone() }
     }
 
     /// Starts an agent with these further flags, and waits until it has joined.

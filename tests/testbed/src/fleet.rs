@@ -34,7 +34,7 @@ pub struct Fleet {
 
 #[derive(Default)]
 struct Shared {
-    stays: AtomicUsize,
+    joins: AtomicUsize,
     echoes: AtomicUsize,
     tasks: AtomicUsize,
     is_last_connection: AtomicBool,
@@ -47,8 +47,8 @@ impl Fleet {
         let now = Instant::now();
         let host = |number| Host {
             agent: LightAgent::new(format!("light-{number}"), cpus_each),
-            stay: None,
-            lines: Vec::new(),
+            session: None,
+            connections: Vec::new(),
             due: now,
             pause: PAUSES[0],
         };
@@ -63,13 +63,13 @@ impl Fleet {
         };
         let fleet = Self { shared: driver.shared.clone(), leaves_at_drop: true };
         std::thread::spawn(move || driver.run());
-        wait_until("light agents to join", || fleet.stays() >= count);
+        wait_until("light agents to join", || fleet.joins() >= count);
         fleet
     }
 
     /// How many times they have joined, in all.
-    pub fn stays(&self) -> usize {
-        self.shared.stays.load(Ordering::Relaxed)
+    pub fn joins(&self) -> usize {
+        self.shared.joins.load(Ordering::Relaxed)
     }
 
     /// How many of their heartbeats have been answered.
@@ -103,16 +103,16 @@ impl Drop for Fleet {
 
 struct Host {
     agent: LightAgent,
-    stay: Option<Joined>,
+    session: Option<Joined>,
     /// The first leads to its home shard.
-    lines: Vec<Line>,
+    connections: Vec<ShardConnection>,
     /// When it dials, gives up waiting for an answer, or sends a heartbeat.
     due: Instant,
     pause: Duration,
 }
 
 /// A connection to one shard.
-struct Line {
+struct ShardConnection {
     shard: u32,
     socket: Socket,
     /// What waits for the master's `Welcome`.
@@ -174,8 +174,8 @@ impl Driver {
         }
         self.outbox.clear();
         let host = &mut self.hosts[number];
-        host.lines.clear();
-        let pause = if host.stay.take().is_some() { Duration::ZERO } else { host.pause };
+        host.connections.clear();
+        let pause = if host.session.take().is_some() { Duration::ZERO } else { host.pause };
         host.pause = (pause * 2).clamp(PAUSES[0], PAUSES[1]);
         if self.shared.is_last_connection.load(Ordering::Relaxed) {
             self.timers.remove(&(host.due, number));
@@ -192,12 +192,12 @@ impl Driver {
 
     fn on_due(&mut self, number: usize) -> Result<(), LinkError> {
         let host = &self.hosts[number];
-        match &host.stay {
+        match &host.session {
             Some(joined) => {
                 self.outbox.push((joined.shard, Heartbeat {}.into()));
                 self.set_timer(number, Duration::from_micros(joined.heartbeat_us));
             }
-            None if host.lines.is_empty() => {
+            None if host.connections.is_empty() => {
                 self.dial(number, home_shard(&host.agent.join.name), host.agent.join.clone().into())?;
                 self.set_timer(number, GREETING_TIMEOUT);
             }
@@ -216,33 +216,34 @@ impl Driver {
         {
             return Err(io::Error::from(errno).into());
         }
-        let lines = &mut self.hosts[number].lines;
-        let at = lines.len();
+        let connections = &mut self.hosts[number].connections;
+        let at = connections.len();
         epoll::add(&self.epoll, &socket, key(number, at), EventFlags::IN | EventFlags::OUT)
             .map_err(io::Error::from)?;
         let socket = Socket::Connecting(socket.into());
-        lines.push(Line { shard, socket, early: Some(vec![first]), awaits_room: true });
+        connections.push(ShardConnection { shard, socket, early: Some(vec![first]), awaits_room: true });
         // On loopback it has connected already, unless the master's queue is full.
         self.on_ready(number, at)
     }
 
     fn on_ready(&mut self, number: usize, at: usize) -> Result<(), LinkError> {
-        let lines = &mut self.hosts[number].lines;
-        match lines.get_mut(at).map(|line| &mut line.socket) {
+        let connections = &mut self.hosts[number].connections;
+        match connections.get_mut(at).map(|connection| &mut connection.socket) {
             None => return Ok(()),
             Some(Socket::Open(link)) => link.fill()?,
             Some(Socket::Connecting(socket)) if socket.peer_addr().is_err() => {
                 return socket.take_error()?.map_or(Ok(()), |error| Err(error.into()));
             }
             Some(Socket::Connecting(_)) => {
-                let mut line = lines.remove(at);
-                if let Socket::Connecting(socket) = line.socket {
-                    line.socket = Socket::Open(Box::new(greet(socket, line.shard, &self.access)?));
+                let mut connection = connections.remove(at);
+                if let Socket::Connecting(socket) = connection.socket {
+                    connection.socket =
+                        Socket::Open(Box::new(greet(socket, connection.shard, &self.access)?));
                 }
-                lines.insert(at, line);
+                connections.insert(at, connection);
             }
         }
-        while let Socket::Open(link) = &mut self.hosts[number].lines[at].socket
+        while let Socket::Open(link) = &mut self.hosts[number].connections[at].socket
             && let Some(message) = link.pop()?
         {
             self.on_message(number, at, message)?;
@@ -251,62 +252,64 @@ impl Driver {
     }
 
     fn on_message(&mut self, number: usize, at: usize, message: Message) -> Result<(), LinkError> {
-        let Host { agent, stay, lines, .. } = &mut self.hosts[number];
+        let Host { agent, session, connections, .. } = &mut self.hosts[number];
         if let Message::Tasks(batch) = &message {
             self.shared.tasks.fetch_add(batch.tasks.len(), Ordering::Relaxed);
         }
         match message {
             Message::Welcome(_) => {
-                if let Line { socket: Socket::Open(link), early, .. } = &mut lines[at] {
+                if let ShardConnection { socket: Socket::Open(link), early, .. } = &mut connections[at] {
                     early.take().into_iter().flatten().for_each(|message| link.send(message));
                 }
-                if stay.is_none() {
+                if session.is_none() {
                     self.set_timer(number, GREETING_TIMEOUT);
                 }
             }
             Message::Joined(joined) => {
                 agent.on_joined(&joined, &mut self.outbox);
-                lines[at].shard = joined.shard;
+                connections[at].shard = joined.shard;
                 // Real agents start at different times.
                 let first_beat = part_of(Duration::from_micros(joined.heartbeat_us));
-                *stay = Some(joined);
+                *session = Some(joined);
                 self.set_timer(number, first_beat);
-                self.line_to(number, STORE_SHARD)?;
-                self.shared.stays.fetch_add(1, Ordering::Relaxed);
+                self.connection_to(number, STORE_SHARD)?;
+                self.shared.joins.fetch_add(1, Ordering::Relaxed);
             }
             Message::Heartbeat(_) => _ = self.shared.echoes.fetch_add(1, Ordering::Relaxed),
-            other => agent.on_message(other, lines[0].shard, &mut self.outbox)?,
+            other => agent.on_message(other, connections[0].shard, &mut self.outbox)?,
         }
         Ok(())
     }
 
     /// Dials the shard, if this is the first message for it.
-    fn line_to(&mut self, number: usize, shard: u32) -> Result<&mut Line, LinkError> {
-        let Host { agent, stay, lines, .. } = &self.hosts[number];
-        let at = lines.iter().position(|line| line.shard == shard).unwrap_or(lines.len());
-        if at == lines.len() {
+    fn connection_to(&mut self, number: usize, shard: u32) -> Result<&mut ShardConnection, LinkError> {
+        let Host { agent, session, connections, .. } = &self.hosts[number];
+        let at =
+            connections.iter().position(|connection| connection.shard == shard).unwrap_or(connections.len());
+        if at == connections.len() {
             let attach = Attach {
-                agent: stay.as_ref().ok_or(LinkError::Closed)?.agent,
+                agent: session.as_ref().ok_or(LinkError::Closed)?.agent,
                 identity: agent.join.identity,
             };
             self.dial(number, shard, attach.into())?;
         }
-        Ok(&mut self.hosts[number].lines[at])
+        Ok(&mut self.hosts[number].connections[at])
     }
 
     fn send(&mut self, number: usize) -> Result<(), LinkError> {
         for (shard, message) in std::mem::take(&mut self.outbox) {
-            match self.line_to(number, shard)? {
-                Line { socket: Socket::Open(link), early: None, .. } => link.send(message),
-                Line { early, .. } => early.get_or_insert_default().push(message),
+            match self.connection_to(number, shard)? {
+                ShardConnection { socket: Socket::Open(link), early: None, .. } => link.send(message),
+                ShardConnection { early, .. } => early.get_or_insert_default().push(message),
             }
         }
-        for (at, line) in self.hosts[number].lines.iter_mut().enumerate() {
-            let Socket::Open(link) = &mut line.socket else { continue };
+        for (at, connection) in self.hosts[number].connections.iter_mut().enumerate() {
+            let Socket::Open(link) = &mut connection.socket else { continue };
             let awaits_room = link.flush();
-            if std::mem::replace(&mut line.awaits_room, awaits_room) != awaits_room {
+            if std::mem::replace(&mut connection.awaits_room, awaits_room) != awaits_room {
                 let flags = if awaits_room { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
-                epoll::modify(&self.epoll, &line.socket, key(number, at), flags).map_err(io::Error::from)?;
+                epoll::modify(&self.epoll, &connection.socket, key(number, at), flags)
+                    .map_err(io::Error::from)?;
             }
         }
         Ok(())
@@ -324,8 +327,8 @@ fn greet(socket: TcpStream, shard: u32, access: &Access) -> Result<Link, LinkErr
     Ok(link)
 }
 
-fn key(host: usize, line: usize) -> EventData {
-    EventData::new_u64((host as u64) << 32 | line as u64)
+fn key(host: usize, connection: usize) -> EventData {
+    EventData::new_u64((host as u64) << 32 | connection as u64)
 }
 
 fn part_of(time: Duration) -> Duration {

@@ -21,7 +21,7 @@ pub use crate::fleet::Fleet;
 pub use crate::process::{Process, children_of, status_bytes};
 pub use crate::scraper::Scraper;
 pub use crate::seccomp::forbid;
-pub use crate::user::User;
+pub use crate::user::TestUser;
 
 /// How long anything is waited for. It is far beyond what a loaded machine needs.
 pub const WAIT_LIMIT: Duration = Duration::from_secs(60);

@@ -45,8 +45,8 @@ impl LightAgent {
         let mut resources = self.join.resources;
         for (&lease, Lease { order, assign, sleepers }) in &self.leases {
             resources -= order.slot * sleepers.len() as u32;
-            let leftovers = SurvivingTasks { lease, job: assign.job, tasks: sleepers.clone(), last: false };
-            out.push((STORE_SHARD, leftovers.into()));
+            let surviving = SurvivingTasks { lease, job: assign.job, tasks: sleepers.clone(), last: false };
+            out.push((STORE_SHARD, surviving.into()));
         }
         out.push((STORE_SHARD, SurvivingTasks { last: true, ..SurvivingTasks::default() }.into()));
         out.push((joined.shard, Vacant { resources, ..Vacant::default() }.into()));

@@ -7,13 +7,13 @@ use kaon_client::{Client, Options};
 use kaon_runtime::Access;
 
 /// A user of any role.
-pub struct User {
+pub struct TestUser {
     /// Their access file.
     pub access: PathBuf,
     pub(crate) program: PathBuf,
 }
 
-impl User {
+impl TestUser {
     /// The content of their access file.
     pub fn load_access(&self) -> Access {
         Access::load(&self.access).expect("kaon wrote it")

@@ -13,8 +13,8 @@ use kaon_schema::message::{ImageRoot, WantImage};
 use kaon_schema::{Container, LeaseId, Template, Word};
 
 use super::ProcessIdentity;
+use super::compat::SANDBOX_MOUNT_POINT;
 use super::mount_template::MountTemplate;
-use super::workdirs::SANDBOX_MOUNT_POINT;
 use crate::sys::descriptors::CountedLock;
 use crate::sys::features::check_containers;
 

@@ -12,6 +12,7 @@ use kaon_schema::message::{self, Account, Assign, Login, WantTaskEnvironment};
 use kaon_schema::{JobId, LeaseId, Template, Volume};
 
 use super::ProcessIdentity;
+use super::compat::{SANDBOX_HOST_PATH_VARIABLE, SANDBOX_MOUNT_POINT, SANDBOX_VARIABLE};
 use crate::sys::descriptors::CountedLock;
 
 /// How long a workdir is cached for the next lease, after which the agent is asked again.
@@ -20,11 +21,6 @@ const KEEP_TIME: Duration = Duration::from_secs(2);
 const MAX_WANTED: usize = 1024;
 /// Where a container sees the scratch folder.
 const MOUNT_POINT: &[u8] = b"/scratch";
-/// Where a container sees its sandbox: a folder of its own, inside the scratch folder. Frameworks rely on this path
-/// and on the two variables.
-pub(crate) const SANDBOX_MOUNT_POINT: &[u8] = b"/mnt/mesos/sandbox";
-const SANDBOX_VARIABLE: &[u8] = b"MESOS_SANDBOX=";
-const SANDBOX_HOST_PATH_VARIABLE: &[u8] = b"MESOS_DIRECTORY=";
 
 /// Where a job stands with its workdir.
 #[derive(Clone)]

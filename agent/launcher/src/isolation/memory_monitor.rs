@@ -1,4 +1,4 @@
-//! Keeps an agent's tasks together within the memory that it offers, at the cost of those that reserved none.
+//! Keeps an agent's tasks together within the memory that it offers, by killing tasks that reserved none.
 //!
 //! A limit on their common cgroup would leave the choice to the kernel, which takes the largest process: a service, or
 //! a child that still shares its launcher's memory. So each launcher that has such tasks watches the total instead, more
@@ -74,6 +74,15 @@ struct RunningTasks {
     shared_bytes: u64,
 }
 
+impl RunningTasks {
+    /// `charged_bytes` is what the kernel charges to all tasks together.
+    fn choose_victim(&self, charged_bytes: u64, offered_bytes: u64) -> Option<KillCandidate> {
+        // A process that is exiting has no size any more, but stays charged until its pages are freed. No other task
+        // may be killed for that memory.
+        choose(&self.candidates, charged_bytes.min(self.bytes).saturating_sub(offered_bytes))
+    }
+}
+
 impl MemoryMonitor {
     pub fn new(setup: &Setup) -> Self {
         let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |mask| mask.count().max(1));
@@ -109,11 +118,9 @@ impl MemoryMonitor {
             let running = measure_running_tasks(tree);
             self.abandoned_bytes = tree.memory_use().shared.saturating_sub(running.shared_bytes);
             used_bytes = self.used_bytes();
-            // A process that is exiting has no size any more, but stays charged until its pages are freed. That
-            // memory must not cost another task its life.
-            let held_bytes = used_bytes.min(running.bytes);
-            let chosen = choose(&running.candidates, held_bytes.saturating_sub(self.offered_bytes));
-            victim = chosen.and_then(|chosen| own_child_above(chosen.pid));
+            victim = running
+                .choose_victim(used_bytes, self.offered_bytes)
+                .and_then(|chosen| own_child_above(chosen.pid));
         }
         let (mut left_bytes, is_host_short) = self.left_on_host();
         if self.tree.is_some() {
@@ -269,5 +276,16 @@ mod tests {
         let chosen = |excess| choose(&candidates, excess).map(|it| it.pid.as_raw_pid());
         assert_eq!([0, 1, 40, 41, 641].map(chosen), [None, Some(2), Some(2), Some(3), Some(2)]);
         assert_eq!(choose(&candidates[2..], 601), None);
+    }
+
+    #[test]
+    fn no_task_is_killed_for_memory_that_an_exiting_process_has_yet_to_free() {
+        let small = KillCandidate { pid: Pid::INIT, bytes: 10, is_service: false };
+        let running = |bytes| RunningTasks { candidates: vec![small], bytes, shared_bytes: 0 };
+        assert_eq!(running(10).choose_victim(510, 100), None);
+        // Here a task that reserved its memory, and still runs, has the other 500 bytes.
+        assert_eq!(running(510).choose_victim(510, 100), Some(small));
+        // Processes that share pages count them twice, and the kernel once.
+        assert_eq!(running(510).choose_victim(90, 100), None);
     }
 }

@@ -145,8 +145,8 @@ impl Isolator {
 
     /// Releases what has been unused for a while, and returns when more is due.
     pub fn clean_up(&mut self, now: Instant) -> Option<Instant> {
-        let pens_due = self.cgroups.as_mut().and_then(|cgroups| cgroups.clean_up(now));
-        [pens_due, self.images.expire(now), self.workdirs.expire(now)].into_iter().flatten().min()
+        let cgroups_due = self.cgroups.as_mut().and_then(|cgroups| cgroups.clean_up(now));
+        [cgroups_due, self.images.expire(now), self.workdirs.expire(now)].into_iter().flatten().min()
     }
 
     fn confinement(

@@ -12,9 +12,10 @@ use rustix::thread::CpuSet;
 
 use super::assignment::Assignment;
 use super::child::{AttributeChanges, ChildOutputs, ChildStdin};
-use super::variables::{THREADS, app_variables, port_variables, sets};
+use super::variables::{THREADS, port_variables, sets};
 use crate::devices::pool::{DeviceVariable, Precedence};
 use crate::environment::ProcessIdentity;
+use crate::environment::compat::app_variables;
 use crate::resources::TaskResources;
 
 /// What runs a script that has no `#!` line.

@@ -69,8 +69,8 @@ mod tests {
 
     /// The tasks that a new master is told of, and how many frames it is sent again.
     fn reconnect(outbox: &mut DurableOutbox) -> (Vec<u64>, usize) {
-        let (leftovers, frames) = outbox.begin_connection();
-        (leftovers.iter().flat_map(|it| &it.tasks).map(|task| task.index).collect(), frames.count())
+        let (surviving, frames) = outbox.begin_connection();
+        (surviving.iter().flat_map(|it| &it.tasks).map(|task| task.index).collect(), frames.count())
     }
 
     #[test]

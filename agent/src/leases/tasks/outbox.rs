@@ -115,22 +115,22 @@ impl DurableOutbox {
     /// in one message.
     pub fn begin_connection(&mut self) -> (Vec<SurvivingTasks>, impl Iterator<Item = &[u8]>) {
         self.stored = 0;
-        let mut leftovers = Vec::<SurvivingTasks>::new();
+        let mut surviving = Vec::<SurvivingTasks>::new();
         let mut bytes = 0;
         for (&AttemptKey { lease, index, attempt }, UnstoredTask { job, input, .. }) in &self.tasks {
             let task = Task { index, attempt, input: input.clone() };
             bytes += input.len() + limits::RESULT_BYTES as usize;
-            if let Some(open) = leftovers.last_mut()
+            if let Some(open) = surviving.last_mut()
                 && (open.lease, open.job) == (lease, *job)
                 && (bytes < limits::BATCH_BYTES || open.tasks.last().is_some_and(|last| last.index == index))
             {
                 open.tasks.push(task);
             } else {
                 bytes = input.len();
-                leftovers.push(SurvivingTasks { lease, job: *job, tasks: vec![task], last: false });
+                surviving.push(SurvivingTasks { lease, job: *job, tasks: vec![task], last: false });
             }
         }
-        leftovers.push(SurvivingTasks { last: true, ..SurvivingTasks::default() });
-        (leftovers, self.frames.iter().map(|it| &it.frame[..]))
+        surviving.push(SurvivingTasks { last: true, ..SurvivingTasks::default() });
+        (surviving, self.frames.iter().map(|it| &it.frame[..]))
     }
 }

@@ -133,7 +133,7 @@ impl Ledger {
     }
 
     /// Records an order about a bulk lease. Only eviction holds a revocable one to what is spare.
-    pub(crate) fn on_allot(&mut self, order: &ResizeBulk, epoch: u32) -> Result<(), BadOrder> {
+    pub(crate) fn on_resize_bulk(&mut self, order: &ResizeBulk, epoch: u32) -> Result<(), BadOrder> {
         if (order.epoch, order.incarnation) != (epoch, self.incarnation) {
             return Err(BadOrder::Fenced);
         }
@@ -327,8 +327,8 @@ mod tests {
         for account in [None, Some(Account { is_admin: true, ..Account::default() })] {
             assert_eq!(ledger.on_resize(&Resize { account, ..order(1, 1) }, 3, 0), Err(BadOrder::NoUser));
         }
-        let allot = ResizeBulk { epoch: 3, incarnation: 7, more: CPU, ..ResizeBulk::default() };
-        assert_eq!(ledger.on_allot(&allot, 3), Err(BadOrder::NoUser));
+        let resize = ResizeBulk { epoch: 3, incarnation: 7, more: CPU, ..ResizeBulk::default() };
+        assert_eq!(ledger.on_resize_bulk(&resize, 3), Err(BadOrder::NoUser));
     }
 
     #[test]
@@ -341,7 +341,7 @@ mod tests {
         ledger.on_resize(&order(1, 2), 3, 0).unwrap();
         let account = order(1, 1).account.unwrap();
         ledger
-            .on_allot(
+            .on_resize_bulk(
                 &ResizeBulk { epoch: 3, incarnation: 7, account, more: CPU * 3, ..ResizeBulk::default() },
                 3,
             )

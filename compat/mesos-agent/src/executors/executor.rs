@@ -20,7 +20,7 @@ pub(crate) const SUBSCRIBE_TIME: Duration = Duration::from_secs(60);
 
 pub(crate) struct CustomExecutor {
     pub framework: Arc<FrameworkRecord>,
-    pub facts: Arc<TaskProperties>,
+    pub properties: Arc<TaskProperties>,
     pub info: Raw,
     pub share: BulkShare,
     pub process: LeaseId,
@@ -44,7 +44,7 @@ pub(crate) struct CustomExecutor {
 impl CustomExecutor {
     pub fn new(
         framework: Arc<FrameworkRecord>,
-        facts: TaskProperties,
+        properties: TaskProperties,
         info: Raw,
         share: BulkShare,
         process: LeaseId,
@@ -52,7 +52,7 @@ impl CustomExecutor {
     ) -> Self {
         Self {
             framework,
-            facts: Arc::new(facts),
+            properties: Arc::new(properties),
             info,
             share,
             process,

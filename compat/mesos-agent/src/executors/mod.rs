@@ -67,7 +67,7 @@ impl ExecutorApi {
     }
 
     pub fn add(&mut self, executor: CustomExecutor) {
-        self.all.insert((executor.facts.id.clone(), executor.framework.key.clone()), executor);
+        self.all.insert((executor.properties.id.clone(), executor.framework.key.clone()), executor);
     }
 
     pub fn get(&mut self, framework: &FrameworkKey, id: &MesosId) -> Option<&mut CustomExecutor> {
@@ -211,7 +211,7 @@ impl ExecutorApi {
         turn.tasks.notes.push_back(MesosAgentEvent::ExecutorEnded {
             framework: framework.clone(),
             executor: id.clone(),
-            serial: executor.facts.serial,
+            serial: executor.properties.serial,
             status: ending.status,
         });
     }
@@ -294,7 +294,7 @@ fn drop_if_unheard_of(executor: &mut CustomExecutor, id: &MesosId, turn: &mut Ex
         return;
     };
     executor.tasks.remove(id);
-    turn.processes.on_task_removed(executor.process, &task.facts.needs);
+    turn.processes.on_task_removed(executor.process, &task.properties.needs);
     let ending = StatusChange::new(
         MesosTaskState::Dropped,
         StatusReason::AgentRestarted,
@@ -319,9 +319,9 @@ fn on_update(
             ));
         }
         if state.is_final() && executor.tasks.remove(&task) {
-            turn.processes.on_task_removed(executor.process, &known.facts.needs);
+            turn.processes.on_task_removed(executor.process, &known.properties.needs);
         }
-        let status = update.into_status(&turn.tasks.agent, &executor.facts.id, turn.time);
+        let status = update.into_status(&turn.tasks.agent, &executor.properties.id, turn.time);
         turn.tasks.record(
             key,
             kaon_mesos::tunnel::UnackedUpdate { task: task.clone(), state, uuid: uuid.clone(), status },

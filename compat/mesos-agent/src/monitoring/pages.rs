@@ -67,7 +67,7 @@ pub(super) struct FrameworkProcess {
 }
 
 pub(super) struct TaskDescription {
-    pub facts: Arc<TaskProperties>,
+    pub properties: Arc<TaskProperties>,
     pub state: kaon_mesos::MesosTaskState,
     /// Since when it has that state, in seconds since 1970.
     pub since: f64,
@@ -131,14 +131,14 @@ impl PageEntry {
         // Two versions of a service may run one index at once.
         let id = MesosId::new(format!("{name}.{}.{}-{}", watch.index, watch.lease.0, watch.attempt));
         let ports = watch.ports.iter().map(|&port| port..port.saturating_add(1)).collect();
-        let facts = TaskProperties::of_task(
+        let properties = TaskProperties::of_task(
             &id,
             &name,
             ResourceSet { firm: watch.needs, ports, ..ResourceSet::default() },
             None,
         );
         let task = TaskDescription {
-            facts: Arc::new(facts),
+            properties: Arc::new(properties),
             state: kaon_mesos::MesosTaskState::Running,
             since: now - watch.age_us as f64 / 1e6,
         };
@@ -172,18 +172,18 @@ impl PageEntry {
         cgroup: &str,
         agent: &AgentDescription,
     ) -> Self {
-        let all = executor.into_iter().chain(tasks.iter().map(|task| &*task.facts));
+        let all = executor.into_iter().chain(tasks.iter().map(|task| &*task.properties));
         let (id, name) = all.clone().next().map_or(("", ""), |it| (&it.id.value, &it.name));
         let mut resources = ResourceSet::default();
-        for facts in all {
-            resources += &facts.needs;
+        for properties in all {
+            resources += &properties.needs;
         }
         let mut head =
             json!({"framework_id": header.id, "executor_id": id, "executor_name": name, "source": id})
                 .to_string();
         head.replace_range(head.len() - 1.., r#","statistics":"#);
-        let tasks = tasks.iter().map(|TaskDescription { facts, state, since }| {
-            monitoring::MonitoredTask::new(facts, &header.id, &agent.id.value, *state, *since)
+        let tasks = tasks.iter().map(|TaskDescription { properties, state, since }| {
+            monitoring::MonitoredTask::new(properties, &header.id, &agent.id.value, *state, *since)
         });
         let executor = kaon_mesos::raw(&AgentExecutorJson {
             id,

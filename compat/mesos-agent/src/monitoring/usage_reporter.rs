@@ -111,14 +111,18 @@ impl UsageReporter {
         let directory = folder.map(|it| it.path.join(&sandbox.path)).unwrap_or_default();
         let describe_task = |id: &MesosId| {
             let task = view.tasks.get(&owner.framework, id)?;
-            Some(TaskDescription { facts: task.facts.clone(), state: task.state, since: task.since })
+            Some(TaskDescription {
+                properties: task.properties.clone(),
+                state: task.state,
+                since: task.since,
+            })
         };
         let process = if owner.is_executor {
             let executor = view.executors.all.get(&(owner.id.clone(), owner.framework.clone()))?;
             let tasks = executor.tasks.iter().filter_map(describe_task).collect();
             FrameworkProcess {
                 framework: executor.framework.clone(),
-                executor: Some(executor.facts.clone()),
+                executor: Some(executor.properties.clone()),
                 tasks,
                 directory,
             }

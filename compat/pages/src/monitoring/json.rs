@@ -177,8 +177,8 @@ impl<'a> FrameworkHeader<'a> {
     }
 }
 
-fn summary<S: Serializer>(bag: &ResourceSet, out: S) -> Result<S::Ok, S::Error> {
-    bag.summary().serialize(out)
+fn summary<S: Serializer>(amounts: &ResourceSet, out: S) -> Result<S::Ok, S::Error> {
+    amounts.summary().serialize(out)
 }
 
 #[derive(Serialize)]
@@ -214,18 +214,18 @@ impl<'a> FrameworkJson<'a> {
         let framework_id = &*activity.framework.key.1.value;
         let [tasks, completed_tasks] = [&activity.tasks, &activity.completed_tasks]
             .map(|list| list.iter().map(|it| task(activity, it)).collect());
-        let offers = activity.offers.iter().map(|(id, agent, bag)| OfferJson {
+        let offers = activity.offers.iter().map(|(id, agent, amounts)| OfferJson {
             id: &id.value,
             framework_id,
             slave_id: &agent.value,
-            resources: bag.summary(),
+            resources: amounts.summary(),
         });
-        let executors = activity.executors.iter().map(|(agent, facts)| ExecutorJson {
-            executor_id: &facts.id.value,
-            name: &facts.name,
+        let executors = activity.executors.iter().map(|(agent, properties)| ExecutorJson {
+            executor_id: &properties.id.value,
+            name: &properties.name,
             framework_id,
             slave_id: &agent.value,
-            resources: facts.needs.summary(),
+            resources: properties.needs.summary(),
         });
         let (offers, executors) = (offers.collect(), executors.collect());
         Self {
@@ -241,7 +241,7 @@ impl<'a> FrameworkJson<'a> {
 
 pub fn task<'a>(activity: &'a FrameworkSnapshot, task: &'a snapshot::TaskSnapshot) -> MonitoredTask<'a> {
     MonitoredTask::new(
-        &task.facts,
+        &task.properties,
         &activity.framework.key.1.value,
         &task.agent.value,
         task.state,

@@ -108,7 +108,7 @@ fn tasks(page_request: &PageRequest) -> Result<Response<Vec<u8>>, MesosHttpError
         page_request.snapshot.frameworks.iter().filter(|it| matches(&it.framework.key.1, &framework_id));
     let all =
         frameworks.flat_map(|it| it.tasks.iter().chain(&it.completed_tasks).map(move |task| (it, task)));
-    let mut all = Vec::from_iter(all.filter(|(_, task)| matches(&task.facts.id, &task_id)));
+    let mut all = Vec::from_iter(all.filter(|(_, task)| matches(&task.properties.id, &task_id)));
     all.sort_by(|one, other| one.1.since.total_cmp(&other.1.since));
     if !is_ascending {
         all.reverse();

@@ -66,9 +66,9 @@ impl<'a> AgentUsage<'a> {
                 usage.used += needs;
                 usage.frameworks.insert(&activity.framework.key.1.value);
             }
-            for (_, agent, bag) in &activity.offers {
+            for (_, agent, amounts) in &activity.offers {
                 if let Some(usage) = all.get_mut(agent) {
-                    usage.offered += bag;
+                    usage.offered += amounts;
                 }
             }
             for task in activity.tasks.iter().chain(&activity.completed_tasks) {
@@ -93,6 +93,6 @@ impl<'a> AgentUsage<'a> {
 /// What a framework's live tasks and its executors have, each with its agent.
 pub fn holdings(activity: &FrameworkSnapshot) -> impl Iterator<Item = (&MesosId, &ResourceSet)> {
     let tasks =
-        activity.tasks.iter().filter(|it| !it.state.is_final()).map(|it| (&it.agent, &it.facts.needs));
-    tasks.chain(activity.executors.iter().map(|(agent, facts)| (agent, &facts.needs)))
+        activity.tasks.iter().filter(|it| !it.state.is_final()).map(|it| (&it.agent, &it.properties.needs));
+    tasks.chain(activity.executors.iter().map(|(agent, properties)| (agent, &properties.needs)))
 }

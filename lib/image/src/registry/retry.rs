@@ -95,7 +95,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn retries_end_within_their_patience_and_never_come_sooner_than_asked(
+        fn retries_end_within_their_time_limit_and_never_come_sooner_than_asked(
             asked in prop::option::of(prop_oneof![0..400u64, Just(u64::MAX)]),
             has_answered: bool,
         ) {

@@ -10,7 +10,7 @@ use kaon_image::Registry;
 use kaon_testbed::images::Server;
 use serde_json::json;
 
-use crate::harness::{HttpRoutes, fails_with, sample, text};
+use crate::harness::{ImageFixture, fails_with, sample, text};
 use crate::web::{header, reply, serve};
 
 /// `ann:secret`.
@@ -68,10 +68,10 @@ fn registry_with_tokens() -> Option<Server> {
 #[test]
 fn basic_authentication_takes_only_the_right_password() {
     let Some(server) = Server::with_password("ann", "se:cret") else { return };
-    let (site, name) = (HttpRoutes::new(), server.push("app", &sample("a")));
+    let (fixture, name) = (ImageFixture::new(), server.push("app", &sample("a")));
     let registry = Registry::new(Some(server.auth_file()));
-    assert_eq!(text(&site.pull(&registry, &name).unwrap(), "own"), "a");
-    fails_with(site.anonymous().pull(&name), &["denies access", "put credentials", "auth.json"]);
+    assert_eq!(text(&fixture.pull(&registry, &name).unwrap(), "own"), "a");
+    fails_with(fixture.anonymous().pull(&name), &["denies access", "put credentials", "auth.json"]);
     server.log_in("ann", "wrong");
     assert!(fails_with(registry.pull(&name), &["denies access", "the credentials in"]).is_bad_input());
 }
@@ -81,8 +81,8 @@ fn a_token_is_fetched_anonymously_by_password_or_by_identity_token() {
     let Some(server) = registry_with_tokens() else { return };
     let registry = Registry::new(Some(server.auth_file()));
     let pull = |repository| {
-        let site = HttpRoutes::new();
-        site.pull(&registry, &format!("{}/{repository}", server.host())).map(|root| text(&root, "own"))
+        let fixture = ImageFixture::new();
+        fixture.pull(&registry, &format!("{}/{repository}", server.host())).map(|root| text(&root, "own"))
     };
     assert_eq!(pull("public").unwrap(), "public");
     fails_with(pull("private"), &["denies access to private", "put credentials"]);
@@ -97,7 +97,7 @@ fn a_token_is_fetched_anonymously_by_password_or_by_identity_token() {
 
 #[test]
 fn a_redirect_to_another_server_carries_no_credentials() {
-    let (site, (sender, requests)) = (HttpRoutes::new(), mpsc::channel());
+    let (fixture, (sender, requests)) = (ImageFixture::new(), mpsc::channel());
     let storage = serve(move |request| {
         sender.send(request.to_owned()).unwrap();
         reply("200 OK", "", sample("a").pack().document)
@@ -107,27 +107,27 @@ fn a_redirect_to_another_server_carries_no_credentials() {
         _ => reply("401 Unauthorized", "www-authenticate: Basic realm=\"r\"\r\n", ""),
     });
     let auths = json!({"auths": {&host: {"username": "ann", "password": "secret"}}});
-    fs::write(site.path("auth.json"), auths.to_string()).unwrap();
-    Registry::new(Some(site.path("auth.json"))).pull(&format!("{host}/app")).unwrap();
+    fs::write(fixture.path("auth.json"), auths.to_string()).unwrap();
+    Registry::new(Some(fixture.path("auth.json"))).pull(&format!("{host}/app")).unwrap();
     assert_eq!(header(&requests.recv().unwrap(), "authorization"), None);
 }
 
 #[test]
 fn a_bad_auth_file_is_named_and_never_quoted() {
     let host = serve(|_| reply("401 Unauthorized", "www-authenticate: Basic realm=\"r\"\r\n", ""));
-    let site = HttpRoutes::new();
-    let pull = || Registry::new(Some(site.path("auth.json"))).pull(&format!("{host}/app"));
+    let fixture = ImageFixture::new();
+    let pull = || Registry::new(Some(fixture.path("auth.json"))).pull(&format!("{host}/app"));
     fails_with(pull(), &["auth.json", "No such file"]);
-    fs::write(site.path("auth.json"), "{\"auths\": {},}").unwrap();
+    fs::write(fixture.path("auth.json"), "{\"auths\": {},}").unwrap();
     fails_with(pull(), &["auth.json", "trailing comma at line 1"]);
-    fs::write(site.path("auth.json"), "\u{feff}{}\r\n").unwrap();
+    fs::write(fixture.path("auth.json"), "\u{feff}{}\r\n").unwrap();
     fails_with(pull(), &["denies access"]);
     for (content, cause) in [
         (json!({"auths": "secret"}), "line 1"),
         (json!({"auths": {&host: {"auth": "ann:secret"}}}), "base64"),
         (json!({"auths": {&host: {}}, "credsStore": "secret"}), "no credential helper"),
     ] {
-        fs::write(site.path("auth.json"), content.to_string()).unwrap();
+        fs::write(fixture.path("auth.json"), content.to_string()).unwrap();
         assert!(!fails_with(pull(), &["auth.json", cause]).to_string().contains("secret"));
     }
 }
@@ -146,10 +146,10 @@ fn a_token_is_asked_for_with_the_scope_of_the_challenge() {
             reply("401 Unauthorized", &format!("www-authenticate: {challenge}\r\n"), "")
         }
     });
-    let site = HttpRoutes::new();
+    let fixture = ImageFixture::new();
     for login in [json!({}), json!({"identitytoken": "anns"})] {
-        fs::write(site.path("logins"), json!({"auths": {&host: login}}).to_string()).unwrap();
-        let pull = Registry::new(Some(site.path("logins"))).pull(&format!("{host}/app")).unwrap();
+        fs::write(fixture.path("logins"), json!({"auths": {&host: login}}).to_string()).unwrap();
+        let pull = Registry::new(Some(fixture.path("logins"))).pull(&format!("{host}/app")).unwrap();
         assert_eq!(pull.manifest(), &sample("a").pack().manifest);
     }
 }

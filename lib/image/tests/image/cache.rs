@@ -9,7 +9,7 @@ use std::time::Duration;
 use kaon_image::{Blob, BlobSource, Cache};
 use kaon_testbed::images::Packed;
 
-use crate::harness::{HttpRoutes, child, child_input, expect_pass, fails_with, sample, text};
+use crate::harness::{ImageFixture, child, child_input, expect_pass, fails_with, sample, text};
 
 const DAY: Duration = Duration::from_secs(86400);
 
@@ -25,10 +25,10 @@ impl<F: FnMut(&Blob)> BlobSource for Watched<F> {
 
 #[test]
 fn a_shared_layer_is_fetched_and_stored_once() {
-    let (site, mut packed) = (HttpRoutes::new(), sample("b").pack());
-    let (first, manifest) = (site.prepare(&sample("a")).unwrap(), packed.manifest.clone());
-    site.cache.prepare(&manifest, &mut packed).unwrap();
-    let second = site.cache.prepare(&manifest, &mut packed).unwrap();
+    let (fixture, mut packed) = (ImageFixture::new(), sample("b").pack());
+    let (first, manifest) = (fixture.prepare(&sample("a")).unwrap(), packed.manifest.clone());
+    fixture.cache.prepare(&manifest, &mut packed).unwrap();
+    let second = fixture.cache.prepare(&manifest, &mut packed).unwrap();
     assert_eq!(packed.opened, [manifest.id().clone(), manifest.layers[1].digest.clone()]);
     let [one, other] = [first, second].map(|root| fs::metadata(root.dir.join("base")).unwrap().ino());
     assert_eq!(one, other);
@@ -36,27 +36,27 @@ fn a_shared_layer_is_fetched_and_stored_once() {
 
 #[test]
 fn only_what_is_neither_held_nor_recent_is_collected() {
-    let site = HttpRoutes::new();
-    let held = site.prepare(&sample("held")).unwrap();
-    site.prepare(&sample("idle")).unwrap();
+    let fixture = ImageFixture::new();
+    let held = fixture.prepare(&sample("held")).unwrap();
+    fixture.prepare(&sample("idle")).unwrap();
     let counts_after = |unused_for| {
-        site.cache.collect(unused_for).unwrap();
-        (site.count("roots"), site.count("layers"))
+        fixture.cache.collect(unused_for).unwrap();
+        (fixture.count("roots"), fixture.count("layers"))
     };
     assert_eq!(counts_after(DAY), (2, 3));
     assert_eq!(counts_after(Duration::ZERO), (1, 2));
-    assert!(site.cache.get(&sample("idle").id()).unwrap().is_none());
+    assert!(fixture.cache.get(&sample("idle").id()).unwrap().is_none());
     assert_eq!(text(&held, "base"), "shared");
     drop(held);
     assert_eq!(counts_after(Duration::ZERO), (0, 0));
-    site.assert_nothing_half_made();
+    fixture.assert_nothing_half_made();
 }
 
 #[test]
 fn a_collection_spares_the_layers_of_a_root_in_the_making() {
-    let (site, packed) = (HttpRoutes::new(), sample("a").pack());
-    let mut source = Watched(packed.clone(), |_: &Blob| site.cache.collect(Duration::ZERO).unwrap());
-    assert_eq!(text(&site.cache.prepare(&packed.manifest, &mut source).unwrap(), "base"), "shared");
+    let (fixture, packed) = (ImageFixture::new(), sample("a").pack());
+    let mut source = Watched(packed.clone(), |_: &Blob| fixture.cache.collect(Duration::ZERO).unwrap());
+    assert_eq!(text(&fixture.cache.prepare(&packed.manifest, &mut source).unwrap(), "base"), "shared");
 }
 
 #[test]
@@ -69,13 +69,13 @@ fn processes_that_want_the_same_layers_fetch_each_once() {
         let root = Cache::new(Path::new(&dir).join("cache")).prepare(&packed.manifest, &mut source).unwrap();
         return assert_eq!(text(&root, "own"), own);
     }
-    let site = HttpRoutes::new();
-    let mut children: Vec<_> = (0..6).map(|_| child(site.path("")).spawn().unwrap()).collect();
+    let fixture = ImageFixture::new();
+    let mut children: Vec<_> = (0..6).map(|_| child(fixture.path("")).spawn().unwrap()).collect();
     for (child, own) in children.iter_mut().zip([b"a", b"b"].iter().cycle()) {
         child.stdin.take().unwrap().write_all(*own).unwrap();
     }
     children.into_iter().for_each(expect_pass);
-    assert_eq!(fs::read(site.path("log")).unwrap().len(), 5, "two configs and three layers");
+    assert_eq!(fs::read(fixture.path("log")).unwrap().len(), 5, "two configs and three layers");
 }
 
 #[test]
@@ -90,11 +90,11 @@ fn processes_may_prepare_and_collect_at_once() {
         }
         return;
     }
-    let site = HttpRoutes::new();
-    let children: Vec<_> = (0..3).map(|_| child(site.path("cache")).spawn().unwrap()).collect();
+    let fixture = ImageFixture::new();
+    let children: Vec<_> = (0..3).map(|_| child(fixture.path("cache")).spawn().unwrap()).collect();
     children.into_iter().for_each(expect_pass);
-    site.cache.collect(Duration::ZERO).unwrap();
-    site.assert_nothing_half_made();
+    fixture.cache.collect(Duration::ZERO).unwrap();
+    fixture.assert_nothing_half_made();
 }
 
 #[test]
@@ -111,39 +111,39 @@ fn what_a_killed_process_left_is_collected_or_taken_over() {
         return;
     }
     for is_wanted_again in [false, true] {
-        let site = HttpRoutes::new();
-        let mut child = child(site.path("cache")).spawn().unwrap();
+        let fixture = ImageFixture::new();
+        let mut child = child(fixture.path("cache")).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         assert!(lines.any(|line| line.unwrap().contains("half way")));
         child.kill().unwrap();
         child.wait().unwrap();
-        assert_eq!((site.count("work"), site.count("roots")), (2, 0));
+        assert_eq!((fixture.count("work"), fixture.count("roots")), (2, 0));
         if is_wanted_again {
-            assert_eq!(text(&site.prepare(&sample("a")).unwrap(), "own"), "a");
+            assert_eq!(text(&fixture.prepare(&sample("a")).unwrap(), "own"), "a");
         }
-        site.cache.collect(Duration::ZERO).unwrap();
-        site.assert_nothing_half_made();
-        assert_eq!(site.count("layers"), 0);
+        fixture.cache.collect(Duration::ZERO).unwrap();
+        fixture.assert_nothing_half_made();
+        assert_eq!(fixture.count("layers"), 0);
     }
 }
 
 #[test]
 fn a_name_recalls_the_image_that_it_last_meant() {
-    let site = HttpRoutes::new();
-    assert!(site.cache.cached_tag("app:1").is_none());
+    let fixture = ImageFixture::new();
+    assert!(fixture.cache.cached_tag("app:1").is_none());
     for own in ["a", "b"] {
-        site.cache.cache_tag("app:1", &sample(own).id()).unwrap();
-        assert_eq!(site.cache.cached_tag("app:1").unwrap().0, sample(own).id());
+        fixture.cache.cache_tag("app:1", &sample(own).id()).unwrap();
+        assert_eq!(fixture.cache.cached_tag("app:1").unwrap().0, sample(own).id());
     }
 }
 
 #[test]
 fn a_cache_of_a_newer_format_is_left_alone() {
-    let site = HttpRoutes::new();
-    site.prepare(&sample("a")).unwrap();
-    assert_eq!(fs::read_to_string(site.path("cache/version")).unwrap(), "1");
-    fs::write(site.path("cache/version"), "2").unwrap();
-    fails_with(site.prepare(&sample("a")), &["version 2", "upgrade kaon"]);
-    fails_with(site.cache.collect(Duration::ZERO), &["version 2"]);
-    assert_eq!(site.count("roots"), 1);
+    let fixture = ImageFixture::new();
+    fixture.prepare(&sample("a")).unwrap();
+    assert_eq!(fs::read_to_string(fixture.path("cache/version")).unwrap(), "1");
+    fs::write(fixture.path("cache/version"), "2").unwrap();
+    fails_with(fixture.prepare(&sample("a")), &["version 2", "upgrade kaon"]);
+    fails_with(fixture.cache.collect(Duration::ZERO), &["version 2"]);
+    assert_eq!(fixture.count("roots"), 1);
 }

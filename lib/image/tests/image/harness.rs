@@ -12,15 +12,15 @@ use tempfile::TempDir;
 
 const CHILD_INPUT: &str = "KAON_TEST_CHILD_INPUT";
 
-pub struct HttpRoutes {
+pub struct ImageFixture {
     dir: TempDir,
     pub cache: Cache,
 }
 
-impl HttpRoutes {
-    pub fn new() -> HttpRoutes {
+impl ImageFixture {
+    pub fn new() -> ImageFixture {
         let dir = tempfile::tempdir().unwrap();
-        HttpRoutes { cache: Cache::new(dir.path().join("cache")), dir }
+        ImageFixture { cache: Cache::new(dir.path().join("cache")), dir }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

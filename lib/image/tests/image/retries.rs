@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use kaon_image::{Digest, Fetched};
 use kaon_testbed::images::Image;
 
-use crate::harness::{HttpRoutes, fails_with, sample, text};
+use crate::harness::{ImageFixture, fails_with, sample, text};
 use crate::web::{header, reply, serve};
 
 /// A registry with tokens, whose every tag is one image.
@@ -29,10 +29,11 @@ impl Mock {
         Mock { host, image, requests }
     }
 
-    fn fetch(&self, site: &HttpRoutes, rest: &str) -> Result<Fetched, kaon_image::ImageError> {
-        site.anonymous()
+    fn fetch(&self, fixture: &ImageFixture, rest: &str) -> Result<Fetched, kaon_image::ImageError> {
+        fixture
+            .anonymous()
             .with_retry_time(Duration::from_secs(60))
-            .fetch(&site.cache, &format!("{}/app{rest}", self.host))
+            .fetch(&fixture.cache, &format!("{}/app{rest}", self.host))
     }
 
     /// The methods of the requests for manifests that had a token, since the last call.
@@ -66,8 +67,8 @@ fn answer(request: &str, image: &Image) -> Vec<u8> {
 }
 
 /// Makes every tag old enough to be looked up again.
-fn age_tags(site: &HttpRoutes) {
-    for path in fs::read_dir(site.path("cache/tags")).unwrap().map(|entry| entry.unwrap().path()) {
+fn age_tags(fixture: &ImageFixture) {
+    for path in fs::read_dir(fixture.path("cache/tags")).unwrap().map(|entry| entry.unwrap().path()) {
         let mut tag: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
         tag["seen_us"] = 0.into();
         fs::write(path, tag.to_string()).unwrap();
@@ -92,7 +93,7 @@ fn every_kind_of_request_outlasts_every_kind_of_failure() {
             seen.push(line);
             if is_first { failure(whole) } else { whole }
         });
-        assert_eq!(text(&mock.fetch(&HttpRoutes::new(), ":1").unwrap().root, "own"), "a");
+        assert_eq!(text(&mock.fetch(&ImageFixture::new(), ":1").unwrap().root, "own"), "a");
     };
     std::thread::scope(|scope| failures.map(|failure| scope.spawn(move || fetch_despite(failure))).map(drop));
 }
@@ -105,7 +106,7 @@ fn a_blob_that_breaks_off_goes_on_from_there_whether_or_not_ranges_are_honoured(
             Some(_) if !honours_ranges => answer(&request.replace("range: ", "other: "), &sample("a")),
             _ => whole,
         });
-        assert_eq!(text(&mock.fetch(&HttpRoutes::new(), ":1").unwrap().root, "own"), "a");
+        assert_eq!(text(&mock.fetch(&ImageFixture::new(), ":1").unwrap().root, "own"), "a");
         assert_eq!(mock.requests.lock().unwrap().iter().filter(|it| it.contains("range: ")).count(), 3);
     }
 }
@@ -123,7 +124,7 @@ fn a_retry_comes_no_sooner_than_the_registry_asks() {
             Some(time) if time.elapsed() < Duration::from_secs(1) => reply("404 Too Soon", "", ""),
             Some(_) => whole,
         });
-        mock.fetch(&HttpRoutes::new(), ":1").unwrap();
+        mock.fetch(&ImageFixture::new(), ":1").unwrap();
         assert_eq!(mock.lookups(), ["HEAD", "GET"]);
     }
 }
@@ -136,24 +137,24 @@ fn a_refusal_or_a_wait_of_hours_is_not_tried_again() {
         ("403 Forbidden", "", "denies access", 2),
     ] {
         let mock = Mock::start(move |_, _| reply(status, headers, ""));
-        fails_with(mock.fetch(&HttpRoutes::new(), ":1"), &[words]);
+        fails_with(mock.fetch(&ImageFixture::new(), ":1"), &[words]);
         assert_eq!(mock.requests.lock().unwrap().len(), requests);
     }
 }
 
 #[test]
 fn a_cached_digest_is_not_looked_up_and_a_tag_only_by_head_until_it_moves() {
-    let (site, mock) = (HttpRoutes::new(), Mock::start(|_, whole| whole));
-    let own = |rest: &str| text(&mock.fetch(&site, rest).unwrap().root, "own");
+    let (fixture, mock) = (ImageFixture::new(), Mock::start(|_, whole| whole));
+    let own = |rest: &str| text(&mock.fetch(&fixture, rest).unwrap().root, "own");
     assert_eq!((own(":1"), mock.lookups()), ("a".into(), vec!["HEAD".into(), "GET".into()]));
-    age_tags(&site);
+    age_tags(&fixture);
     let digest = Digest::of(sample("a").pack().document.as_bytes());
     assert_eq!([own(&format!("@{digest}")), own(&format!(":7@{digest}"))], ["a", "a"]);
     assert!(mock.requests.lock().unwrap().is_empty());
     assert_eq!([own(":1"), own(":1"), own(":same")], ["a", "a", "a"]);
     assert_eq!(mock.lookups(), ["HEAD", "HEAD"]);
     *mock.image.lock().unwrap() = sample("b");
-    age_tags(&site);
+    age_tags(&fixture);
     assert_eq!((own(":1"), mock.lookups()), ("b".into(), vec!["HEAD".into(), "GET".into()]));
 }
 
@@ -166,9 +167,9 @@ fn a_registry_without_head_is_asked_by_get_and_one_that_stays_away_leaves_the_co
         false if request.starts_with("HEAD") => reply("405 Method Not Allowed", "", ""),
         false => whole,
     });
-    let site = HttpRoutes::new();
-    assert!(mock.fetch(&site, ":1").unwrap().stale_because.is_none());
-    age_tags(&site);
+    let fixture = ImageFixture::new();
+    assert!(mock.fetch(&fixture, ":1").unwrap().stale_because.is_none());
+    age_tags(&fixture);
     *is_away.lock().unwrap() = true;
-    assert!(mock.fetch(&site, ":1").unwrap().stale_because.unwrap().to_string().contains("503"));
+    assert!(mock.fetch(&fixture, ":1").unwrap().stale_because.unwrap().to_string().contains("503"));
 }

@@ -16,7 +16,7 @@ pub(super) use self::claim::{StarvationRank, TierClaim};
 use super::fit_index::{FitIndex, NeedId};
 use super::shares::{ClaimShare, Shares};
 use super::{CANDIDATES, ClaimTerms, bulk};
-use crate::auth::{UserId, Users};
+use crate::auth::{UserId, UserTable};
 
 pub(super) struct TierLease {
     pub claim: ClaimId,
@@ -51,7 +51,7 @@ pub(super) struct TierState {
     pub claims: FxHashMap<ClaimId, TierClaim>,
     pub leases: FxHashMap<LeaseId, TierLease>,
     pub shares: Shares,
-    pub users: Arc<Users>,
+    pub users: Arc<UserTable>,
     usage: FxHashMap<UserId, UserUsage>,
     /// Users with a quota whose claims have changed.
     pub limited_and_changed: BTreeSet<UserId>,
@@ -72,7 +72,7 @@ pub(super) struct TierState {
     pub bulk_claims: BTreeSet<ClaimId>,
     pub refused_and_changed: BTreeSet<AgentId>,
     /// What has changed of bulk leases in this pass, in order.
-    pub allots: Vec<(AgentId, ResizeBulk)>,
+    pub bulk_resizes: Vec<(AgentId, ResizeBulk)>,
     /// Leases that changed size in this pass, and the sizes that their agents know.
     resized: BTreeMap<LeaseId, u32>,
     next_lease: LeaseId,
@@ -103,7 +103,7 @@ impl TierState {
             reserved_and_changed: BTreeSet::new(),
             bulk_claims: BTreeSet::new(),
             refused_and_changed: BTreeSet::new(),
-            allots: Vec::new(),
+            bulk_resizes: Vec::new(),
             resized: BTreeMap::new(),
             next_lease: first_lease,
             next_turn: 0,
@@ -183,7 +183,7 @@ impl TierState {
     }
 
     /// A user who may no longer run tasks loses every lease at once. One whose account has changed gives up the leases that have the old one.
-    pub fn set_users(&mut self, users: Arc<Users>) {
+    pub fn set_users(&mut self, users: Arc<UserTable>) {
         let old = std::mem::replace(&mut self.users, users.clone());
         self.shares.set_weights(users.clone());
         self.limited_and_changed.extend(self.usage.keys());

@@ -15,7 +15,7 @@ fn with_bulk_claim(total: Resources) -> World {
 /// What the bulk lease gains until all is at rest.
 fn gain(world: &mut World) -> Resources {
     world.settle();
-    world.allocator.take_allots().iter().fold(Resources::NONE, |sum, (_, allot)| sum + allot.more)
+    world.allocator.take_bulk_resizes().iter().fold(Resources::NONE, |sum, (_, resize)| sum + resize.more)
 }
 
 #[test]

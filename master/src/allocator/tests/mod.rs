@@ -12,7 +12,7 @@ use kaon_schema::message::{AgentInfo, Class, Freed, PutUser, Recall, Resize, Rol
 use kaon_schema::{AgentId, Amount, ClaimId, LeaseId, MilliCpus, Named, Resources};
 use proptest::prelude::*;
 
-use super::{Allocator, ClaimTerms, UserId, Users};
+use super::{Allocator, ClaimTerms, UserId, UserTable};
 
 struct ModelLease {
     agent: AgentId,
@@ -26,7 +26,7 @@ struct World {
     leases: BTreeMap<LeaseId, ModelLease>,
     /// Holders answer once the allocator has come to rest.
     unfilled: Vec<(ClaimId, LeaseId)>,
-    users: Users,
+    users: UserTable,
     /// The claims whose tasks never end by themselves.
     endless: Vec<u64>,
     /// The claim of each order that ended tasks.
@@ -61,7 +61,7 @@ impl World {
             agents: BTreeMap::new(),
             leases: BTreeMap::new(),
             unfilled: Vec::new(),
-            users: Users::default(),
+            users: UserTable::default(),
             endless: Vec::new(),
             evicted: Vec::new(),
             may_shrink_services: false,

@@ -15,7 +15,7 @@ fn restart_with_running_task() -> (PlaneFixture, JobId) {
     (master, job)
 }
 
-fn leftovers(job: JobId, attempt: u32) -> DurableMessage {
+fn surviving(job: JobId, attempt: u32) -> DurableMessage {
     let tasks = vec![Task { index: 0, attempt, input: Vec::new() }];
     DurableMessage::SurvivingTasks(SurvivingTasks { lease: LEASE, job, tasks, last: true })
 }
@@ -24,7 +24,7 @@ fn leftovers(job: JobId, attempt: u32) -> DurableMessage {
 fn a_task_that_its_agent_still_has_is_adopted() {
     let (mut master, job) = restart_with_running_task();
     master.join(NEW_SESSION, 1);
-    assert!(!master.hear(NEW_SESSION, leftovers(job, 1)).has_kill());
+    assert!(!master.hear(NEW_SESSION, surviving(job, 1)).has_kill());
     assert!(!master.shard.awaits_agents);
     master.report(NEW_SESSION, exit(0, 0));
     assert_eq!(master.info(job).unwrap().state, JobState::Succeeded);
@@ -34,7 +34,7 @@ fn a_task_that_its_agent_still_has_is_adopted() {
 fn another_attempt_is_killed_and_the_task_that_never_began_runs_as_its_first() {
     let (mut master, job) = restart_with_running_task();
     master.join(NEW_SESSION, 1);
-    assert!(master.hear(NEW_SESSION, leftovers(job, 5)).has_kill());
+    assert!(master.hear(NEW_SESSION, surviving(job, 5)).has_kill());
     master.lease(NEW_SESSION);
     assert_eq!(master.settle().tasks(), [(0, 1)]);
 }

@@ -7,7 +7,7 @@ use kaon_image::Digest;
 use kaon_schema::message::{Control, Denial, Denied, SentFiles};
 use kaon_schema::{JobId, Outcome, TaskState, limits};
 
-use crate::auth::Users;
+use crate::auth::UserTable;
 use crate::holders::dispatchers::Dispatchers;
 use crate::jobs::job::DetachedJob;
 use crate::jobs::loader::TaskLoaders;
@@ -25,12 +25,12 @@ pub(super) fn cancel(
     for step in job.steps.clone() {
         cancel(step, records, loaders, dispatchers);
     }
-    records.change_standing(id, |job_state| job_state.is_canceled = true);
+    records.change_state(id, |job_state| job_state.is_canceled = true);
     loaders.cancel(id, dispatchers);
 }
 
 /// A job's state with the settings that a retry changes. A graph's step that was only skipped keeps its own.
-fn changed(job: &DetachedJob, control: &Control, users: &Users) -> Result<StoredJobState, Denied> {
+fn changed(job: &DetachedJob, control: &Control, users: &UserTable) -> Result<StoredJobState, Denied> {
     let (mut new, owner) = (job.decided.job_state.clone(), &job.description.owner.0);
     let was_skipped = job.decided.rest() == Some(Outcome::Blocked) && job.decided.task_states.failures() == 0;
     if !(was_skipped && job.graph() == Some(control.job)) {
@@ -93,7 +93,7 @@ pub(super) fn sent_files(id: JobId, records: &JobRecords) -> Vec<SentFiles> {
 
 pub(super) fn retry(
     control: &Control,
-    users: &Users,
+    users: &UserTable,
     records: &mut JobRecords,
     loaders: &mut TaskLoaders,
     now_us: u64,
@@ -156,5 +156,5 @@ fn reopen(id: JobId, mut new: StoredJobState, is_asked_for: bool, records: &mut 
     });
     let again: Vec<_> = again.collect();
     records.set_entries(id, again);
-    records.change_standing(id, |job_state| *job_state = new);
+    records.change_state(id, |job_state| *job_state = new);
 }

@@ -48,7 +48,7 @@ fn obstacle(view: JobView<'_>, id: JobId) -> Option<Reason> {
     let (loader, _) = view.loaders.all.get(&id).zip(view.records.stored(id))?;
     if let Some(error) = view.journal.failure().or(loader.fault.as_ref()) {
         let message = format!("it is paused, because the master can't use its store: {error}");
-        return Some(Reason::new(Obstacle::Master, message, error.cure));
+        return Some(Reason::new(Obstacle::Master, message, error.hint));
     }
     if let tasks @ 1.. = loader.expected.unaccounted {
         let message =
@@ -64,9 +64,9 @@ fn obstacle(view: JobView<'_>, id: JobId) -> Option<Reason> {
         && dispatcher.map_or(loader.expected.waiting, |it| it.depths()[0]) == 0
     {
         let message = format!("it depends on {}, which has not ended", view.records.title(other));
-        let cure =
+        let hint =
             format!("it goes on as that succeeds; `kaon explain {}` says what that waits for", other.0);
-        return Some(Reason::new(Obstacle::Dependency, message, cure));
+        return Some(Reason::new(Obstacle::Dependency, message, hint));
     }
     unfitness(view, id)
 }

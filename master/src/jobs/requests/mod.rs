@@ -24,7 +24,7 @@ use self::view::JobView;
 pub(super) use self::watches::Watches;
 use super::{DetachedJobs, JobContext, no_job};
 use crate::allocator;
-use crate::auth::{User, Users};
+use crate::auth::{User, UserTable};
 use crate::cluster::agent_table::AgentTable;
 use crate::holders::dispatchers::Dispatchers;
 use crate::journal::{HeldAnswer, Journal};
@@ -70,7 +70,7 @@ impl DetachedJobs {
         &mut self,
         conn: ConnId,
         user: &User,
-        users: &Users,
+        users: &UserTable,
         request: JobRequest,
         cx: &mut JobContext<'_>,
     ) -> Result<Served, Denied> {
@@ -147,7 +147,7 @@ impl DetachedJobs {
     fn on_control(
         &mut self,
         user: &User,
-        users: &Users,
+        users: &UserTable,
         control: &Control,
         cx: &mut JobContext<'_>,
     ) -> Result<Served, Denied> {

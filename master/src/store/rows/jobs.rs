@@ -10,7 +10,8 @@ use crate::store::StoreWrite;
 #[derive(Serialize, Deserialize)]
 pub(crate) enum JobRow {
     Description(JobDescription),
-    Standing(StoredJobState),
+    #[serde(rename = "Standing")]
+    State(StoredJobState),
     /// An `Assign` frame of the protocol.
     Template(Vec<u8>),
 }
@@ -21,7 +22,7 @@ impl JobRow {
     pub fn put(&self, job: JobId) -> StoreWrite {
         let number = match self {
             Self::Description(_) => 0,
-            Self::Standing(_) => 1,
+            Self::State(_) => 1,
             Self::Template(_) => Self::TEMPLATE,
         };
         StoreWrite::Row(Some(job), RowKind::Job.put(&[job.0, number], self))

@@ -7,7 +7,8 @@ use super::{OwnerName, may_be_absent};
 /// One of a service's rows.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ServiceRow {
-    Course(DesiredService),
+    #[serde(rename = "Course")]
+    Desired(DesiredService),
     /// An `ApplyService` frame of the protocol.
     Version(Vec<u8>),
 }

@@ -7,7 +7,7 @@ use kaon_client::{CallError, Job, executor};
 use kaon_schema::MilliCpus;
 use kaon_testbed::WAIT_LIMIT;
 
-use crate::site::HttpRoutes;
+use crate::soak_cluster::SoakCluster;
 
 pub const EXECUTOR_FLAG: &str = "--executor";
 const KILL: &[u8] = b"kill -KILL $PPID";
@@ -26,12 +26,12 @@ pub fn serve() {
 }
 
 /// The life of a pool. Only a call that kills its executor may fail.
-pub fn batch(site: &HttpRoutes, rng: &mut Rng) -> u64 {
+pub fn batch(soak_cluster: &SoakCluster, rng: &mut Rng) -> u64 {
     let mut job = Job::new([std::env::current_exe().expect("/proc is mounted"), EXECUTOR_FLAG.into()]);
     (job.needs.milli_cpus, job.max_running) = (MilliCpus(250), Some(3));
     let pool = {
-        let _master = site.keep_master();
-        site.admin.client().into_pool(&job).expect("the master takes a pool")
+        let _master = soak_cluster.keep_master();
+        soak_cluster.admin.client().into_pool(&job).expect("the master takes a pool")
     };
     let mut count = 0;
     for _ in 0..5 {

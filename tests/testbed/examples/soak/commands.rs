@@ -8,41 +8,44 @@ use kaon_testbed::wait_until;
 use serde_json::Value;
 
 use crate::faults;
-use crate::site::{HttpRoutes, IMAGE, Running};
+use crate::soak_cluster::{IMAGE, Running, SoakCluster};
 
 /// Revocable tasks are left out: on a busy host they may rightly never get a cpu.
-pub fn attached(site: &HttpRoutes, rng: &mut Rng) -> u64 {
+pub fn attached(soak_cluster: &SoakCluster, rng: &mut Rng) -> u64 {
     let flags = pick(rng, &["", "--direct", "--keep-order", "--mem 32MiB", "--ports 1"]);
     let count = rng.u64(1..60);
-    run(site, rng, flags, count)
+    run(soak_cluster, rng, flags, count)
 }
 
-pub fn contained(site: &HttpRoutes, rng: &mut Rng) -> u64 {
+pub fn contained(soak_cluster: &SoakCluster, rng: &mut Rng) -> u64 {
     let flags = format!("--image {IMAGE} {}", pick(rng, &["", "--direct", "--mem 32MiB"]));
     let count = rng.u64(1..10);
-    run(site, rng, &flags, count)
+    run(soak_cluster, rng, &flags, count)
 }
 
-pub fn submitted(site: &HttpRoutes, rng: &mut Rng) -> u64 {
+pub fn submitted(soak_cluster: &SoakCluster, rng: &mut Rng) -> u64 {
     let count = rng.u64(1..60);
     let job = {
-        let _master = site.keep_master();
-        Running::start(site.kaon(&format!("submit {}", tasks(count))).arg(script(rng))).succeeds()[0]["job"]
+        let _master = soak_cluster.keep_master();
+        Running::start(soak_cluster.kaon(&format!("submit {}", tasks(count))).arg(script(rng))).succeeds()[0]
+            ["job"]
             .take()
     };
     std::thread::sleep(Duration::from_millis(rng.u64(..500)));
     // Until a job is forgotten, the master rightly keeps it.
-    let [_, results, _] = ["wait", "results", "forget"].map(|verb| site.ask(&format!("{verb} {job} --json")));
+    let [_, results, _] =
+        ["wait", "results", "forget"].map(|verb| soak_cluster.ask(&format!("{verb} {job} --json")));
     check(&results, count)
 }
 
 /// Kills a client whose tasks run, and sees them end.
-pub fn abandoned(site: &HttpRoutes, rng: &mut Rng) -> u64 {
-    let _master = site.keep_master();
+pub fn abandoned(soak_cluster: &SoakCluster, rng: &mut Rng) -> u64 {
+    let _master = soak_cluster.keep_master();
     let flags = pick(rng, &["", "--direct", "--mem 32MiB", &format!("--image {IMAGE}")]).to_owned();
     let seconds = format!("600.{}{}", std::process::id(), rng.u32(..));
-    let client =
-        Running::start(&mut site.kaon(&format!("run --cpus 0.25 --count 2 {flags} -- sleep {seconds}")));
+    let client = Running::start(
+        &mut soak_cluster.kaon(&format!("run --cpus 0.25 --count 2 {flags} -- sleep {seconds}")),
+    );
     let is_running = || {
         let processes = fs::read_dir("/proc").expect("it is mounted").flatten();
         let mut lines = processes.filter_map(|process| fs::read(process.path().join("cmdline")).ok());
@@ -56,9 +59,9 @@ pub fn abandoned(site: &HttpRoutes, rng: &mut Rng) -> u64 {
     2
 }
 
-fn run(site: &HttpRoutes, rng: &mut Rng, flags: &str, count: u64) -> u64 {
-    let _master = site.keep_master();
-    let client = Running::start(site.kaon(&format!("run {flags} {}", tasks(count))).arg(script(rng)));
+fn run(soak_cluster: &SoakCluster, rng: &mut Rng, flags: &str, count: u64) -> u64 {
+    let _master = soak_cluster.keep_master();
+    let client = Running::start(soak_cluster.kaon(&format!("run {flags} {}", tasks(count))).arg(script(rng)));
     if rng.u8(..10) == 0 {
         std::thread::sleep(Duration::from_millis(rng.u64(..50)));
         faults::pause(client.process.pid(), Duration::from_millis(rng.u64(..2000)));

@@ -6,22 +6,23 @@ use fastrand::Rng;
 use kaon_testbed::{Cluster, children_of};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::site::{self, AGENT_TIMEOUT, FRAIL, STEADY};
+use crate::soak_cluster::{self, AGENT_TIMEOUT, STEADY, UNRELIABLE};
 
 /// One fault, which is over when this returns. A new agent's cgroups are added to `trees`.
 pub fn inflict(cluster: &mut Cluster, rng: &mut Rng, trees: &mut Vec<String>) {
-    let (either, frail) = (if rng.bool() { STEADY } else { FRAIL }, cluster.agents[FRAIL].pid());
+    let (either, unreliable) =
+        (if rng.bool() { STEADY } else { UNRELIABLE }, cluster.agents[UNRELIABLE].pid());
     // A third of the pauses make the master give the agent up.
     let time = AGENT_TIMEOUT.mul_f64(rng.f64() * 1.5);
     let launcher_of = |agent| *children_of(agent).first().expect("an agent has a launcher");
     match rng.u8(..6) {
         0 | 1 => pause(cluster.agents[either].pid(), time),
         2 => pause(launcher_of(cluster.agents[either].pid()), time),
-        3 => signal(launcher_of(frail), Signal::KILL),
+        3 => signal(launcher_of(unreliable), Signal::KILL),
         kind => {
-            signal(frail, if kind == 4 { Signal::KILL } else { Signal::TERM });
+            signal(unreliable, if kind == 4 { Signal::KILL } else { Signal::TERM });
             std::thread::sleep(time / 2);
-            trees.push(site::start_frail(cluster));
+            trees.push(soak_cluster::start_frail(cluster));
         }
     }
     let agents = cluster.agents.iter_mut().map(|(name, agent)| (name.as_str(), agent));

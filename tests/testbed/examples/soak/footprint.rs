@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use kaon_testbed::{Cluster, Process, WAIT_LIMIT, children_of, status_bytes};
 
-use crate::site::STEADY;
+use crate::soak_cluster::STEADY;
 
 /// Memory may grow by this much and a tenth. What the allocator keeps of large calls comes and goes by some 3 MiB.
 const MEMORY_SLACK_KIB: u64 = 4096;

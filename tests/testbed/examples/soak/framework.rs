@@ -8,12 +8,13 @@ use kaon_testbed::WAIT_LIMIT;
 use kaon_testbed::mesos::{Scheduler, scalar, task};
 use serde_json::{Value, json};
 
-use crate::site::HttpRoutes;
+use crate::soak_cluster::SoakCluster;
 
 /// Every task that it launches must end, as finished or as lost. A lost task is replaced.
-pub fn life(site: &HttpRoutes, rng: &mut Rng) -> u64 {
-    let _master = site.keep_master();
-    let mut scheduler = Scheduler::subscribe(&site.mesos_address, &site.admin.load_access().token, json!({}));
+pub fn subscribe_and_launch(soak_cluster: &SoakCluster, rng: &mut Rng) -> u64 {
+    let _master = soak_cluster.keep_master();
+    let mut scheduler =
+        Scheduler::subscribe(&soak_cluster.mesos_address, &soak_cluster.admin.load_access().token, json!({}));
     let (wanted, deadline) = (rng.usize(1..20), Instant::now() + WAIT_LIMIT);
     let (mut launched, mut finished, mut open) = (0, 0, BTreeSet::new());
     while finished < wanted {

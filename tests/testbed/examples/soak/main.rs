@@ -11,7 +11,7 @@ mod faults;
 mod footprint;
 mod framework;
 mod services;
-mod site;
+mod soak_cluster;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -23,12 +23,12 @@ use fastrand::Rng;
 use kaon_testbed::Cluster;
 
 use crate::footprint::Footprint;
-use crate::site::{FRAIL, HttpRoutes, STEADY};
+use crate::soak_cluster::{STEADY, SoakCluster, UNRELIABLE};
 
 const ROUNDS: u32 = 5;
 
 /// Does one batch of work and checks it, within a bounded time. Returns how many tasks that was.
-type Workload = fn(&HttpRoutes, &mut Rng) -> u64;
+type Workload = fn(&SoakCluster, &mut Rng) -> u64;
 
 const WORKLOADS: [(&str, Workload); 7] = [
     ("attached", commands::attached),
@@ -36,8 +36,8 @@ const WORKLOADS: [(&str, Workload); 7] = [
     ("containers", commands::contained),
     ("abandoned", commands::abandoned),
     ("calls", calls::batch),
-    ("instances", services::life),
-    ("mesos", framework::life),
+    ("instances", services::start_and_remove),
+    ("mesos", framework::subscribe_and_launch),
 ];
 
 /// Runs every kind of work under faults, and looks for leaks
@@ -61,15 +61,15 @@ fn main() {
     }
     let Options { kaon, minutes, seed } = options().run();
     assert!(rustix::process::geteuid().is_root(), "containers need root");
-    let (mut cluster, site) = site::start(&kaon);
+    let (mut cluster, soak_cluster) = soak_cluster::start(&kaon);
     let (mut rng, round_time) = (Rng::with_seed(seed), Duration::from_secs(60) * minutes / ROUNDS);
     let mut trees = vec![footprint::tree_of(&cluster.agents[STEADY])];
     let mut first = None;
     for round in 1..=ROUNDS {
         println!("round {round} of {ROUNDS}");
-        trees.push(site::start_frail(&mut cluster));
-        work(&mut cluster, &site, &mut rng, &mut trees, round_time, round == 1);
-        faults::stop(&mut cluster, FRAIL);
+        trees.push(soak_cluster::start_frail(&mut cluster));
+        work(&mut cluster, &soak_cluster, &mut rng, &mut trees, round_time, round == 1);
+        faults::stop(&mut cluster, UNRELIABLE);
         let now = Footprint::at_rest(&cluster, &trees, first.as_ref());
         println!("{now}");
         let first = first.get_or_insert_with(|| now.clone());
@@ -84,7 +84,7 @@ fn main() {
 /// One round. It ends early when a workload fails.
 fn work(
     cluster: &mut Cluster,
-    site: &HttpRoutes,
+    soak_cluster: &SoakCluster,
     rng: &mut Rng,
     trees: &mut Vec<String>,
     time: Duration,
@@ -98,7 +98,7 @@ fn work(
             let repeat = move || {
                 let mut tasks = 0;
                 while goes_on() {
-                    tasks += workload(site, &mut rng);
+                    tasks += workload(soak_cluster, &mut rng);
                     thread::sleep(Duration::from_millis(rng.u64(200..1500)));
                 }
                 format!("{tasks} {name}")
@@ -107,7 +107,7 @@ fn work(
         });
         if restarts_master {
             thread::sleep(time / 8);
-            site.restart_master(cluster);
+            soak_cluster.restart_master(cluster);
         }
         let mut faults = 0;
         while goes_on() {

@@ -7,47 +7,47 @@ use std::sync::{RwLock, RwLockReadGuard};
 use std::time::Duration;
 
 use kaon_testbed::images::{Image, Layer};
-use kaon_testbed::{Cluster, Process, User};
+use kaon_testbed::{Cluster, Process, TestUser};
 use serde_json::Value;
 
 /// The agent that is only ever paused, so that a leak in it adds up.
 pub const STEADY: &str = "steady";
 /// The agent that is killed too.
-pub const FRAIL: &str = "frail";
+pub const UNRELIABLE: &str = "frail";
 /// Even if the imported image were lost, pulling this name would contact no other host.
 pub const IMAGE: &str = "127.0.0.1:1/busybox";
 pub const AGENT_TIMEOUT: Duration = Duration::from_secs(3);
 const AGENT_FLAGS: [&str; 2] = ["--cpus", "4"];
 
-pub struct HttpRoutes {
-    pub admin: User,
+pub struct SoakCluster {
+    pub admin: TestUser,
     pub mesos_address: String,
     restart: RwLock<()>,
 }
 
 /// Starts the master and the steady agent.
-pub fn start(kaon: &Path) -> (Cluster, HttpRoutes) {
+pub fn start(kaon: &Path) -> (Cluster, SoakCluster) {
     let timeout = AGENT_TIMEOUT.as_secs().to_string();
     let mut cluster = Cluster::start(kaon, &["--agent-timeout", &timeout, "--mesos", "127.0.0.1:0"]);
     cluster.add_agent(STEADY, &AGENT_FLAGS);
-    let site = HttpRoutes {
+    let soak_cluster = SoakCluster {
         admin: cluster.admin(),
         mesos_address: cluster.mesos_address(),
         restart: RwLock::new(()),
     };
     let archive = cluster.state_dir().with_file_name("image.tar");
     Image::new().layer(Layer::busybox().expect("busybox is installed")).write_oci_tar(&archive, "saved");
-    Running::start(site.kaon(&format!("image import --name {IMAGE} --json")).arg(archive)).succeeds();
-    (cluster, site)
+    Running::start(soak_cluster.kaon(&format!("image import --name {IMAGE} --json")).arg(archive)).succeeds();
+    (cluster, soak_cluster)
 }
 
 /// Returns the name of its cgroups.
 pub fn start_frail(cluster: &mut Cluster) -> String {
-    cluster.add_agent(FRAIL, &AGENT_FLAGS);
-    crate::footprint::tree_of(&cluster.agents[FRAIL])
+    cluster.add_agent(UNRELIABLE, &AGENT_FLAGS);
+    crate::footprint::tree_of(&cluster.agents[UNRELIABLE])
 }
 
-impl HttpRoutes {
+impl SoakCluster {
     /// Holds off the master's restart, for what is not promised to outlive that.
     pub fn keep_master(&self) -> RwLockReadGuard<'_, ()> {
         self.restart.read().expect("the master has restarted")
