@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use kaon_runtime::{Link, LinkError};
+use kaon_runtime::{BusyPoll, Link, LinkError};
 use kaon_schema::Container;
 use kaon_schema::message::{
     AgentToLauncher, Assign, Checked, ImageRoot, LauncherToAgent, RunCheck, TaskEnvironment,
@@ -78,6 +78,8 @@ struct LauncherLoop<'a> {
     awaits_room: bool,
     poller: BorrowedFd<'a>,
     signals: OwnedFd,
+    busy_poll: BusyPoll,
+    dedicated_cpus: usize,
     queues: Queues,
     tasks: TaskTable<'a>,
     /// What waits for descriptors: an instance's checks, and the requests of jobs whose answers had to be dropped.
@@ -98,6 +100,8 @@ impl<'a> LauncherLoop<'a> {
             awaits_room: false,
             poller,
             signals,
+            busy_poll: BusyPoll::new(setup.dedicated_cpus > 0),
+            dedicated_cpus: setup.dedicated_cpus,
             queues: Queues::default(),
             tasks,
             postponed_checks: VecDeque::new(),
@@ -109,8 +113,11 @@ impl<'a> LauncherLoop<'a> {
         let mut events: Vec<Event> = Vec::with_capacity(256);
         let mut deadline = None;
         loop {
-            self.sleep(&mut events, deadline)?;
+            self.wait(&mut events, deadline)?;
             let now = Instant::now();
+            if !events.is_empty() {
+                self.busy_poll.on_work(now);
+            }
             for Event { data, flags, .. } in events.drain(..) {
                 match data.u64() {
                     LINK => self.read_link(now)?,
@@ -134,6 +141,18 @@ impl<'a> LauncherLoop<'a> {
             self.flush()?;
             deadline = deadline.into_iter().chain(self.tasks.clean_up(now)).min();
         }
+    }
+
+    fn wait(&mut self, events: &mut Vec<Event>, deadline: Option<Instant>) -> io::Result<()> {
+        while self.busy_poll.is_polling() && self.tasks.running_count() < self.dedicated_cpus {
+            let now = Instant::now();
+            self.sleep(events, Some(now))?;
+            if !events.is_empty() || deadline.is_some_and(|deadline| deadline <= now) {
+                return Ok(());
+            }
+            self.busy_poll.on_idle(now);
+        }
+        self.sleep(events, deadline)
     }
 
     fn sleep(&self, events: &mut Vec<Event>, deadline: Option<Instant>) -> io::Result<()> {

@@ -33,4 +33,8 @@ pub struct Setup {
     pub open_files: Option<u64>,
     /// The memory that the agent offers.
     pub mem_bytes: u64,
+    /// While a launcher runs fewer tasks than this, it has a core to itself, and polls after work. It is 0 unless the
+    /// agent's shards own their cores.
+    #[serde(default)]
+    pub dedicated_cpus: usize,
 }

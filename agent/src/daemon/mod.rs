@@ -79,7 +79,7 @@ impl Agent {
         join.isolation =
             Some(Isolation { limits: setup.cgroups.is_some(), containers: setup.images.is_some() });
         let launchers =
-            LauncherSupervisor::new(&launcher_setup(&join, &setup), cores.map(|it| it.tasks.clone()))?;
+            LauncherSupervisor::new(&launcher_setup(&join, &setup, cores), cores.map(|it| it.tasks.clone()))?;
 
         let routes = HttpRoutes::default();
         let free_disk = rustix::fs::statvfs(&setup.task_environments.scratch_dir);
@@ -158,8 +158,10 @@ impl Agent {
     }
 }
 
-fn launcher_setup(join: &Join, setup: &AgentSetup) -> kaon_launcher::Setup {
+fn launcher_setup(join: &Join, setup: &AgentSetup, cores: Option<&AgentCores>) -> kaon_launcher::Setup {
+    let dedicated = cores.filter(|cores| cores.shards.iter().all(|&cpu| cores.pinning(cpu).owns_core()));
     kaon_launcher::Setup {
+        dedicated_cpus: dedicated.map_or(0, |cores| cores.tasks.0.len() / cores.shards.len()),
         mem_bytes: join.resources.mem_bytes,
         agent: join.name.clone(),
         agent_pid: std::process::id() as i32,

@@ -200,3 +200,71 @@ impl<S: Shard> EventLoop<S> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use kaon_schema::message::{Heartbeat, Task, Tasks};
+
+    use super::*;
+    use crate::{Io, Link, LinkError, NewConnection};
+
+    /// Sends every message back, and a descriptor with each heartbeat.
+    struct Echo;
+
+    impl Shard for Echo {
+        type Mail = Link;
+
+        fn on_mail(&mut self, link: Link, io: &mut Io) {
+            let conn = io.adopt(NewConnection::new(link));
+            io.trust(conn);
+        }
+
+        fn on_message(
+            &mut self,
+            conn: ConnId,
+            message: Message,
+            frame: &[u8],
+            io: &mut Io,
+        ) -> Result<(), LinkError> {
+            match message {
+                Message::Heartbeat(_) => {
+                    io.send_with_descriptors(conn, message, vec![File::open("/dev/null")?.into()])
+                }
+                _ => io.forward(conn, frame),
+            }
+            Ok(())
+        }
+
+        fn on_closed(&mut self, _: ConnId, _: &str, _: LinkError, _: &mut Io) {}
+
+        fn end_turn(&mut self, _: &mut Io) -> Option<Instant> {
+            None
+        }
+    }
+
+    #[test]
+    fn a_peer_that_reads_late_gets_every_message_and_descriptor_in_order() {
+        let (mut sender, mailbox) = Mailbox::new().unwrap();
+        ShardThread::spawn("echo".into(), Pinning::Unpinned, mailbox, Echo).unwrap().started().unwrap();
+        let (mut link, shards_end) = Link::pair("the shard", "the test").unwrap();
+        sender.send_blocking(shards_end);
+        link.accept_descriptors();
+        let message = |index: u64| match index % 10 {
+            9 => Message::from(Heartbeat {}),
+            _ => {
+                let task = Task { index, attempt: 1, input: vec![index as u8; 100_000] };
+                Tasks { tasks: vec![task], ..Tasks::default() }.into()
+            }
+        };
+        let deadline = Some(Instant::now() + Duration::from_secs(20));
+        (0..100).for_each(|index| link.send(message(index)));
+        link.drain(deadline);
+        for index in 0..100 {
+            assert!(link.receive(deadline).unwrap() == message(index));
+            assert!(index % 10 < 9 || link.take_descriptor().is_some());
+        }
+        assert!(link.take_descriptor().is_none());
+    }
+}

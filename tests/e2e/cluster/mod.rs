@@ -5,6 +5,7 @@ mod backends;
 pub mod calls;
 mod chaos;
 mod config;
+mod cores;
 mod direct;
 mod draining;
 pub mod hosts;

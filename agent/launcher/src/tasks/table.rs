@@ -223,6 +223,10 @@ impl<'a> TaskTable<'a> {
         .min()
     }
 
+    pub fn running_count(&self) -> usize {
+        self.running.len()
+    }
+
     /// Does what can wait until reports have gone, and returns when more is due.
     pub fn clean_up(&mut self, now: Instant) -> Option<Instant> {
         let starter_due = self.starter.prepare(self.running.is_empty(), &mut self.isolator, now);

@@ -10,7 +10,8 @@
 //! | The completion queue overflows | The kernel keeps the rest in order, and the exchange collects all of it |
 //!
 //! The kernel tears a ring down some time after its process has gone. So no listener is in a ring, where it would keep
-//! its port from a restarted daemon.
+//! its port from a restarted daemon. Nor are sockets registered files: those close last of all, so peers would hear of
+//! a daemon's death 25 ms later, and registering saves no time that can be measured.
 
 #![allow(unsafe_code)]
 
@@ -19,20 +20,17 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use io_uring::squeue::{Entry, Flags};
-use io_uring::types::{Fd, Fixed, SubmitArgs, Timespec};
+use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode};
 use rustix::net::{AddressFamily, Shutdown};
 
 use super::provided_buffers::{self, BUFFERS, ProvidedBuffers};
 use super::{Backend, Event, FilledBuffer, Outgoing};
-use crate::process::descriptors;
 use crate::shard::network::ConnId;
 
 const SUBMISSIONS: u32 = 128;
 /// The kernel also sizes by this the hash table in which it finds a request to cancel.
 const COMPLETIONS: u32 = 2048;
-/// A socket is registered under the number of its descriptor, if that is below this.
-const MAX_REGISTERED: u64 = 16 << 10;
 /// Since Linux 6.13, one call does the receives of only 20 sockets. An exchange calls again until it has this many events.
 const ENOUGH_EVENTS: usize = BUFFERS as usize / 2;
 
@@ -53,8 +51,6 @@ fn user_data(conn: ConnId, request: u64) -> u64 {
 pub(super) struct Ring {
     ring: IoUring,
     buffers: ProvidedBuffers,
-    /// The size of the table of registered files.
-    registered: u32,
     wait_flags: EnterFlags,
 }
 
@@ -75,19 +71,11 @@ impl Ring {
             .build(submissions)?;
         // SAFETY: both are dropped together, and the ring defers its work until it is entered.
         let buffers = unsafe { ProvidedBuffers::register(&ring) }?;
-        let registered = descriptors::limit().min(MAX_REGISTERED) as u32;
-        ring.submitter().register_files_sparse(registered)?;
         ring.submit()?;
         // Otherwise the host's statistics count a sleeping shard as waiting for a disk.
         let wait_flags =
             if ring.params().is_feature_no_iowait() { EnterFlags::NO_IOWAIT } else { EnterFlags::empty() };
-        Ok(Self { ring, buffers, registered, wait_flags })
-    }
-
-    /// Only sends use it. Before Linux 6.13, a lasting request on a registered file keeps every file that is
-    /// unregistered after it from being closed.
-    fn slot_of(&self, socket: BorrowedFd<'_>) -> Option<u32> {
-        u32::try_from(socket.as_raw_fd()).ok().filter(|&slot| slot < self.registered)
+        Ok(Self { ring, buffers, wait_flags })
     }
 
     /// Queues a request that points to no memory.
@@ -180,9 +168,6 @@ impl Ring {
 
 impl Backend for Ring {
     fn add(&mut self, conn: ConnId, socket: BorrowedFd<'_>) -> io::Result<()> {
-        if let Some(slot) = self.slot_of(socket) {
-            self.ring.submitter().register_files_update(slot, &[socket.as_raw_fd()])?;
-        }
         self.after_read(conn, socket);
         // On some kernels, a multishot receive misses the end of a Unix stream that comes together with its last bytes.
         if rustix::net::sockopt::socket_domain(socket)? == AddressFamily::UNIX {
@@ -197,10 +182,6 @@ impl Backend for Ring {
         self.cancel_receive(conn);
         // A request that stayed queued would find another socket under this number.
         self.enter(Some(Duration::ZERO));
-        if let Some(slot) = self.slot_of(socket) {
-            // If this fails, the next socket with this number replaces it.
-            let _ = self.ring.submitter().register_files_update(slot, &[-1]);
-        }
     }
 
     fn after_read(&mut self, conn: ConnId, socket: BorrowedFd<'_>) {
@@ -224,10 +205,7 @@ impl Backend for Ring {
         self.buffers.give_back();
         for Outgoing { conn, socket, bytes } in sends {
             let len = i32::try_from(bytes.len()).expect("a connection's backlog is bounded") as u32;
-            let send = match self.slot_of(socket) {
-                Some(slot) => opcode::Send::new(Fixed(slot), bytes.as_ptr(), len),
-                None => opcode::Send::new(Fd(socket.as_raw_fd()), bytes.as_ptr(), len),
-            };
+            let send = opcode::Send::new(Fd(socket.as_raw_fd()), bytes.as_ptr(), len);
             // `MSG_WAITALL` makes a short send a failure, which has a completion.
             let send = send.flags(libc::MSG_DONTWAIT | libc::MSG_WAITALL | libc::MSG_NOSIGNAL).build();
             let send = send.flags(Flags::SKIP_SUCCESS).user_data(user_data(conn, request::SEND));
