@@ -32,7 +32,8 @@ pub fn start() -> Result<(Process, String)> {
     ))
 }
 
-/// The agents have a process of their own, since two fleets can be over one's limit on open files.
+/// The agents have a process of their own, since two fleets can be over one's limit on open files. `address` is
+/// the server's, or the path of a master's access file.
 pub fn add_agents(address: &str, count: usize) -> Result<Process> {
     let agents =
         Process::spawn(Command::new(std::env::current_exe()?).args([AGENTS, address, &count.to_string()]));
@@ -43,7 +44,10 @@ pub fn add_agents(address: &str, count: usize) -> Result<Process> {
 pub fn beat() -> Result<()> {
     let argument = |at| std::env::args().nth(at).context("an argument is missing");
     let (token, local_uid, certificate) = Default::default();
-    let access = Access { masters: vec![argument(2)?], token, local_uid, certificate };
+    let access = match argument(2)? {
+        path if path.starts_with('/') => Access::load(path.as_ref())?,
+        address => Access { masters: vec![address], token, local_uid, certificate },
+    };
     let _fleet = Fleet::join(access, argument(3)?.parse()?, 1);
     eprintln!("joined");
     loop {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use kaon_client::{Job, Tasks};
+use kaon_runtime::cores::CpuList;
 use kaon_testbed::{Cluster, Process, children_of, status_bytes};
 
 use super::TRUE;
@@ -44,8 +45,11 @@ pub fn memory(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
 
 pub fn idle(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     const WATCHED: Duration = Duration::from_secs(20);
-    let mut cluster = Cluster::start(&settings.kaon, &[]);
-    cluster.add_agent("a", &[]);
+    // Their threads own cores, if the host has enough, and so must stop polling.
+    let mut cpus = CpuList::allowed()?;
+    cpus.0.truncate(2);
+    let mut cluster = Cluster::start(&settings.kaon, &["--cores", &cpus.to_string()]);
+    cluster.add_agent("a", &["--cores", &cpus.0[0].to_string()]);
     let mut job = Job::new(TRUE);
     job.tasks = Tasks::count(1000);
     run_job(&mut cluster.client(), job, drop)?;

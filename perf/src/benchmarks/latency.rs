@@ -22,7 +22,7 @@ pub(super) fn bare_spawns(floor: &Floor) -> [Subject<'_>; 2] {
     ]
 }
 
-fn one_task(client: &mut Client) -> Result<()> {
+pub(super) fn one_task(client: &mut Client) -> Result<()> {
     ensure!(run_job(client, Job::new(TRUE), drop)? == 1, "the result is missing");
     Ok(())
 }
@@ -43,7 +43,7 @@ pub fn single(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
         .extend(peers.iter().map(|peer| Subject::new(peer.label, || peer.time([1, 2], 1, 30, TRUE)).slow()));
     let found = interleave(settings.rounds, subjects, report)?;
     let (kaon, floor) = (&found[0].1, fastest(&found[2..4]));
-    report.ratio_target("on one host / the faster floor", kaon.ratio_to(floor), Bound::AtMost(1.4));
+    report.ratio_target("on one host / the faster floor", kaon.ratio_to(floor), Bound::AtMost(1.25));
     let tail = kaon.percentile(99.0) as f64 / kaon.percentile(50.0) as f64;
     report.target("on one host, p99 / p50", Unit::Ratio, tail, Bound::AtMost(3.0));
     report.notes.push(format!("over TLS / the faster floor: {:.3}×", found[1].1.ratio_to(floor).value));

@@ -1,9 +1,11 @@
 //! The benchmarks. `docs/performance.md` has their methods and their current figures.
 
 mod allocation;
+mod backends;
 mod bench;
 mod calls;
 mod containers;
+mod dedicated;
 mod detached;
 mod etcd;
 mod footprint;
@@ -182,7 +184,21 @@ pub const ALL: &[Benchmark] = &[
         about: "echo and call with their stages, and without",
         run: variants::tracing,
     },
-    Benchmark { name: "epoll", about: "echo and call on epoll, and on io_uring", run: variants::epoll },
+    Benchmark {
+        name: "epoll",
+        about: "one command, echo and call on io_uring, and on epoll",
+        run: variants::epoll,
+    },
+    Benchmark {
+        name: "epoll-agents",
+        about: "10,000 idle light agents on io_uring, and on epoll",
+        run: backends::heartbeats,
+    },
+    Benchmark {
+        name: "dedicated",
+        about: "a message and a command, for shards that own their cores",
+        run: dedicated::all,
+    },
     Benchmark {
         name: "change",
         about: "echo and call on this build, and on that of --before",

@@ -15,7 +15,7 @@ use crate::echo_server::{self, HEARTBEAT};
 use crate::measure::cpu_ns;
 use crate::report::{BenchmarkReport, Bound, Unit};
 
-const AGENTS: usize = 10_000;
+pub(super) const AGENTS: usize = 10_000;
 
 /// It has one shard on any host, as it has by default on a small one.
 fn start(settings: &Settings) -> Cluster {
@@ -24,13 +24,13 @@ fn start(settings: &Settings) -> Cluster {
 }
 
 /// Threads and processes that `work` starts stay on one cpu.
-fn on_cpu<T: Send>(cpu: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+pub(super) fn on_cpu<T: Send>(cpu: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let confined = || CpuList(vec![cpu]).confine().map_err(Into::into).and_then(|()| work());
     std::thread::scope(|scope| scope.spawn(confined).join().expect("it doesn't panic"))
 }
 
 /// Agents are on other hosts, so they keep off the shard's cpu.
-fn apart<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+pub(super) fn apart<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     on_cpu(*CpuList::allowed()?.0.last().context("there is no cpu")?, work)
 }
 
@@ -43,7 +43,7 @@ fn resident(cluster: &Cluster) -> Result<f64> {
     Ok(status_bytes(cluster.master.pid(), "VmRSS").context("the master has gone")? as f64)
 }
 
-fn count_up(cluster: &Cluster) -> Result<usize> {
+pub(super) fn count_up(cluster: &Cluster) -> Result<usize> {
     Ok(cluster.client().agents()?.iter().filter(|agent| agent.state == AgentState::Up).count())
 }
 

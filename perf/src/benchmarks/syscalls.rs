@@ -30,7 +30,7 @@ pub fn count(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let (mut client, agent) = (cluster.client(), cluster.agents["a"].pid());
     run_job(&mut client, Job::new(TRUE), drop)?;
     let daemons = [("master", cluster.master.pid()), ("agent", agent), ("launcher", children_of(agent)[0])];
-    let mut unwanted = 0;
+    let (mut unwanted, mut epoll_waits) = (0, 0);
     for (manner, jobs) in [("in a flood", 1), ("one job at a time", TASKS)] {
         // Tracing slows a daemon, which makes the others' batches larger. So one is traced at a time.
         for (name, pid) in daemons {
@@ -42,6 +42,8 @@ pub fn count(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
                 })
             })?;
             unwanted += note(&format!("{name}, {manner}"), &calls, report);
+            let is_shards_wait = |call: &str| name != "launcher" && call.starts_with("epoll_");
+            epoll_waits += calls.iter().filter(|(call, _)| is_shards_wait(call)).map(|it| it.1).sum::<u64>();
         }
     }
 
@@ -61,6 +63,14 @@ pub fn count(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
         unwanted += if name == "client" { 0 } else { found };
     }
     drop(pool);
+    if kaon_runtime::probe_uring().is_ok() {
+        report.target(
+            "calls to epoll in the master and the agent",
+            Unit::Count,
+            epoll_waits as f64,
+            Bound::AtMost(0.0),
+        );
+    }
     report.target("connects, name lookups and clock calls", Unit::Count, unwanted as f64, Bound::AtMost(0.0));
     Ok(())
 }

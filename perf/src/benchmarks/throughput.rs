@@ -132,7 +132,7 @@ pub fn scheduling(settings: &Settings, report: &mut BenchmarkReport) -> Result<(
         "1 job, by the master's cpu time",
         Unit::PerSecond,
         alone.median(),
-        Bound::AtLeast(1e6),
+        Bound::AtLeast(2e6),
     );
     report.ratio_target(
         "a task's cpu time, 4 jobs on 4 shards / 1 on 1",

@@ -45,7 +45,8 @@ pub fn tracing(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> 
 pub fn epoll(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     let epoll = Variant { env: &["KAON_IO=epoll"], ..Variant::default("epoll", settings) };
     let uring = Variant { env: &["KAON_IO=uring"], ..Variant::default("io_uring", settings) };
-    compare([epoll, uring], [1.1, 1.5], settings, report)
+    super::backends::one_command(settings, report)?;
+    compare([uring, epoll], [1.05, 1.05], settings, report)
 }
 
 pub fn change(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
