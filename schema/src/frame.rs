@@ -3,7 +3,7 @@
 use flatbuffers::{FlatBufferBuilder, InvalidFlatbuffer, VerifierOptions};
 
 use crate::message::Hello;
-use crate::{Message, generated, limits};
+use crate::{Message, batch, generated, limits};
 
 /// The version of the protocol that this build speaks.
 pub const VERSION: u32 = 1;
@@ -70,12 +70,16 @@ pub struct Encoder(FlatBufferBuilder<'static>);
 impl Encoder {
     /// Appends the frame of `message` to `out`.
     pub fn encode(&mut self, message: &Message, out: &mut Vec<u8>) {
-        self.0.reset();
-        let frame = message.build(&mut self.0);
-        self.0.finish_minimal(frame);
-        let body = self.0.finished_data();
-        out.extend_from_slice(&(body.len() as u32).to_le_bytes());
-        out.extend_from_slice(body);
+        let start = out.len();
+        out.extend_from_slice(&[0; LENGTH_BYTES]);
+        if !batch::encode(message, out) {
+            self.0.reset();
+            let frame = message.build(&mut self.0);
+            self.0.finish_minimal(frame);
+            out.extend_from_slice(self.0.finished_data());
+        }
+        let length = (out.len() - start - LENGTH_BYTES) as u32;
+        out[start..][..LENGTH_BYTES].copy_from_slice(&length.to_le_bytes());
     }
 }
 
@@ -89,9 +93,18 @@ pub fn encode(message: &Message) -> Vec<u8> {
 /// Verifies and reads a frame that an [`Inbox`] gave.
 pub fn decode(frame: &[u8]) -> Result<Message, FrameError> {
     let body = frame.get(LENGTH_BYTES..).unwrap_or_default();
-    // Offsets may point to one place many times, so a small frame could otherwise unpack to gigabytes.
-    // Honest frames share only vtables.
-    let options = VerifierOptions { max_apparent_size: 1024 + 8 * body.len(), ..VerifierOptions::default() };
+    batch::decode(body).map_or_else(|| verify_and_read(body), Ok)
+}
+
+/// Offsets may point to one place many times, so a small frame could otherwise unpack to gigabytes. Honest frames share
+/// only vtables.
+pub(crate) fn max_apparent_size(body: &[u8]) -> usize {
+    1024 + 8 * body.len()
+}
+
+pub(crate) fn verify_and_read(body: &[u8]) -> Result<Message, FrameError> {
+    let options =
+        VerifierOptions { max_apparent_size: max_apparent_size(body), ..VerifierOptions::default() };
     Message::read(generated::root_as_frame_with_opts(&options, body)?)
 }
 

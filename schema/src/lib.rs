@@ -6,6 +6,7 @@
 #[rustfmt::skip]
 mod generated;
 
+mod batch;
 mod container;
 mod envelope;
 mod fit;
