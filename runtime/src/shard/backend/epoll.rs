@@ -9,11 +9,9 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
-use super::{Backend, Event, FilledBuffer, Outgoing};
+use super::{Backend, ENOUGH_EVENTS, Event, FilledBuffer, Outgoing};
 use crate::shard::network::ConnId;
 
-/// The most sockets in one turn. The kernel takes those that are ready in rotation.
-const MAX_READY: usize = 256;
 /// Longer timeouts need a newer kernel.
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
@@ -24,7 +22,7 @@ pub(super) struct Epoll {
 
 impl Epoll {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { poller: epoll::create(CreateFlags::CLOEXEC)?, ready: Vec::with_capacity(MAX_READY) })
+        Ok(Self { poller: epoll::create(CreateFlags::CLOEXEC)?, ready: Vec::with_capacity(ENOUGH_EVENTS) })
     }
 }
 

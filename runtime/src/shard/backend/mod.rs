@@ -14,7 +14,12 @@ use std::time::Duration;
 
 use self::choice::BackendError;
 pub(super) use self::provided_buffers::FilledBuffer;
+use super::mailbox::MAX_BATCHES;
 use super::network::ConnId;
+
+/// An exchange looks no further once it has this many events. A turn may adopt a mailbox full of connections, each with
+/// a handshake of several messages, so with fewer a storm of them would pile up.
+const ENOUGH_EVENTS: usize = 4 * MAX_BATCHES;
 
 /// What [`Backend::exchange`] found. A connection's events are in order, and may come after its removal.
 #[derive(Debug)]

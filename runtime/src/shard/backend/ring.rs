@@ -24,15 +24,13 @@ use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode};
 use rustix::net::{AddressFamily, Shutdown};
 
-use super::provided_buffers::{self, BUFFERS, ProvidedBuffers};
-use super::{Backend, Event, FilledBuffer, Outgoing};
+use super::provided_buffers::{self, ProvidedBuffers};
+use super::{Backend, ENOUGH_EVENTS, Event, FilledBuffer, Outgoing};
 use crate::shard::network::ConnId;
 
 const SUBMISSIONS: u32 = 128;
 /// The kernel also sizes by this the hash table in which it finds a request to cancel.
 const COMPLETIONS: u32 = 2048;
-/// Since Linux 6.13, one call does the receives of only 20 sockets. An exchange calls again until it has this many events.
-const ENOUGH_EVENTS: usize = BUFFERS as usize / 2;
 
 /// The low bits of a request's user data. The rest is its connection.
 mod request {
@@ -216,7 +214,8 @@ impl Backend for Ring {
             self.enter(timeout);
         }
         self.collect(events);
-        // The flag can outlast the work that set it, so a call that brings nothing is the last.
+        // Since Linux 6.13, one call does the receives of only 20 sockets, and flags that more wait. The flag can
+        // outlast its work, so a call that brings nothing is the last.
         while self.ring.submission().taskrun() && events.len() < ENOUGH_EVENTS {
             let before = events.len();
             self.enter(Some(Duration::ZERO));

@@ -165,6 +165,19 @@ fn one_receive_serves_more_messages_than_there_are_buffers() {
 }
 
 #[test]
+fn one_exchange_reports_every_socket_that_has_bytes() {
+    for mut driver in Driver::both() {
+        let mut peers = Vec::from_iter((0..150).map(|_| driver.add_unix().1));
+        driver.exchange(&[], Duration::ZERO);
+        for peer in &mut peers {
+            peer.write_all(b"!").unwrap();
+        }
+        driver.exchange(&[], PATIENCE);
+        assert!(driver.received.values().all(|bytes| bytes == b"!"));
+    }
+}
+
+#[test]
 fn peers_that_take_every_buffer_lose_nothing_and_starve_nobody() {
     let Some(mut driver) = Driver::ring(128, 2048) else { return };
     let busy = Vec::from_iter((0..16).map(|_| driver.add_unix()));
@@ -178,7 +191,6 @@ fn peers_that_take_every_buffer_lose_nothing_and_starve_nobody() {
         }
         quiet_peer.write_all(b"!").unwrap();
         driver.exchange(&[], PATIENCE);
-        driver.exchange(&[], Duration::ZERO);
         assert_eq!(driver.received[&quiet].len() as u64, round);
     }
     assert!(sent.concat().len() > BUFFERS as usize * BUFFER_BYTES && driver.own_reads > 0);
